@@ -1,0 +1,191 @@
+/* The public calls on stores and tables: each checks its arguments and hands over to the engine. */
+#include "api/c/options.h"
+
+embtier_status embtier_open(const embtier_store_options *options, embtier_store **store_out)
+{
+    embtier_store_options checked;
+    embtier_status status = given(store_out);
+    if (status != EMBTIER_OK) return status;
+    *store_out = NULL;
+    status = read_store_options(options, &checked);
+    return status == EMBTIER_OK ? store_open(&checked, store_out) : status;
+}
+
+embtier_status embtier_close(embtier_store *store)
+{
+    return store ? store_close(store) : EMBTIER_OK;
+}
+
+void embtier_abandon(embtier_store *store)
+{
+    if (store) store_free(store);
+}
+
+static embtier_status create(embtier_store *store, const char *name,
+                             const embtier_table_options *options, embtier_table *source,
+                             embtier_table **table_out)
+{
+    struct table_definition definition;
+    bool exist_ok = false;
+    embtier_status status = given(table_out);
+    if (status != EMBTIER_OK) return status;
+    *table_out = NULL;
+    status = given(store);
+    if (status == EMBTIER_OK)
+        status = read_table_options(name, options, source ? &source->definition : NULL, &definition,
+                                    &exist_ok);
+    return status == EMBTIER_OK
+               ? store_create_table(store, &definition, exist_ok, source, table_out)
+               : status;
+}
+
+embtier_status embtier_table_create(embtier_store *store, const char *name,
+                                    const embtier_table_options *options, embtier_table **table_out)
+{
+    return create(store, name, options, NULL, table_out);
+}
+
+embtier_status embtier_table_create_from(embtier_store *store, const char *name,
+                                         const embtier_table_options *options,
+                                         embtier_table *source, embtier_table **table_out)
+{
+    return source ? create(store, name, options, source, table_out) : given(source);
+}
+
+embtier_status embtier_table_open(embtier_store *store, const char *name, embtier_table **table_out)
+{
+    embtier_status status = given(store);
+    if (status == EMBTIER_OK) status = given(table_out);
+    if (status == EMBTIER_OK) status = definition_check_name(name);
+    return status == EMBTIER_OK ? store_open_table(store, name, table_out) : status;
+}
+
+embtier_status embtier_table_list(embtier_store *store, embtier_table **tables_out, size_t capacity,
+                                  size_t *count_out)
+{
+    embtier_status status = given(store);
+    if (status == EMBTIER_OK) status = given(count_out);
+    if (status == EMBTIER_OK && capacity) status = given(tables_out);
+    return status == EMBTIER_OK ? store_list_tables(store, tables_out, capacity, count_out)
+                                : status;
+}
+
+embtier_status embtier_table_drop(embtier_store *store, const char *name)
+{
+    embtier_status status = given(store);
+    if (status == EMBTIER_OK) status = definition_check_name(name);
+    return status == EMBTIER_OK ? store_drop_table(store, name) : status;
+}
+
+static embtier_status check_output(const void *out, size_t size)
+{
+    if (out && size >= sizeof size) return EMBTIER_OK;
+    return fail(EMBTIER_INVALID,
+                "the struct to fill is %s, with size %zu; pass its address and sizeof",
+                out ? "given" : "NULL", size);
+}
+
+embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *info_out,
+                                      size_t size)
+{
+    embtier_table_info info;
+    embtier_status status = given(table);
+    if (status == EMBTIER_OK) status = check_output(info_out, size);
+    if (status == EMBTIER_OK) status = table_info(table, &info);
+    if (status == EMBTIER_OK) write_struct(info_out, size, &info, sizeof info);
+    return status;
+}
+
+embtier_status embtier_dram_for_rows(const embtier_store_options *store_options,
+                                     const embtier_table_options *table_options, uint64_t rows,
+                                     uint64_t *dram_bytes_out)
+{
+    embtier_store_options options;
+    struct table_definition definition;
+    bool exist_ok = false;
+    embtier_status status = given(dram_bytes_out);
+    if (status == EMBTIER_OK) status = read_store_options(store_options, &options);
+    if (status == EMBTIER_OK)
+        status = read_table_options("planned", table_options, NULL, &definition, &exist_ok);
+    return status == EMBTIER_OK ? sizing_dram_for_rows(&options, &definition, rows, dram_bytes_out)
+                                : status;
+}
+
+embtier_status embtier_commit(embtier_store *store, const void *meta, size_t meta_bytes,
+                              uint64_t *number_out)
+{
+    embtier_status status = given(store);
+    if (status == EMBTIER_OK && meta_bytes) status = given(meta);
+    if (status == EMBTIER_OK && meta_bytes > EMBTIER_MAX_META_BYTES)
+        status = fail(EMBTIER_INVALID,
+                      "meta_bytes is %zu, but a commit holds at most %s; keep the rest in a file",
+                      meta_bytes, size_text(EMBTIER_MAX_META_BYTES).text);
+    struct commit_request request = {.meta = meta ? meta : "", .meta_bytes = meta_bytes};
+    return status == EMBTIER_OK ? store_commit(store, &request, number_out) : status;
+}
+
+embtier_status embtier_get_meta(embtier_store *store, void *meta_out, size_t capacity,
+                                size_t *meta_bytes_out)
+{
+    embtier_status status = given(store);
+    if (status == EMBTIER_OK) status = given(meta_bytes_out);
+    if (status == EMBTIER_OK && capacity) status = given(meta_out);
+    return status == EMBTIER_OK ? store_get_meta(store, meta_out, capacity, meta_bytes_out)
+                                : status;
+}
+
+embtier_status embtier_compact(embtier_store *store)
+{
+    return store ? store_compact(store) : given(store);
+}
+
+embtier_status embtier_refresh(embtier_store *store)
+{
+    return store ? store_refresh(store) : given(store);
+}
+
+embtier_status embtier_snapshot(embtier_store *store, const char *path)
+{
+    return store ? store_snapshot(store, path) : given(store);
+}
+
+embtier_status embtier_restore(const char *snapshot_path, const char *path)
+{
+    return store_restore(snapshot_path, path);
+}
+
+embtier_status embtier_export_delta(embtier_store *store, const char *file, const char *since_path)
+{
+    return store ? store_export_delta(store, file, since_path) : given(store);
+}
+
+embtier_status embtier_apply_delta(embtier_store *store, const char *file)
+{
+    return store ? store_apply_delta(store, file) : given(store);
+}
+
+embtier_status embtier_verify(const char *path, const embtier_verify_options *options)
+{
+    embtier_verify_options checked;
+    embtier_status status = read_verify_options(options, &checked);
+    return status == EMBTIER_OK ? store_verify(path, &checked) : status;
+}
+
+embtier_status embtier_get_stats(embtier_store *store, embtier_stats *stats_out, size_t size)
+{
+    embtier_stats stats;
+    embtier_status status = store ? check_output(stats_out, size) : given(store);
+    if (status == EMBTIER_OK) status = store_stats(store, &stats);
+    if (status == EMBTIER_OK) write_struct(stats_out, size, &stats, sizeof stats);
+    return status;
+}
+
+embtier_status embtier_get_tier_stats(embtier_store *store, embtier_tier tier,
+                                      embtier_tier_stats *stats_out, size_t size)
+{
+    embtier_tier_stats stats;
+    embtier_status status = store ? check_output(stats_out, size) : given(store);
+    if (status == EMBTIER_OK) status = store_tier_stats(store, tier, &stats);
+    if (status == EMBTIER_OK) write_struct(stats_out, size, &stats, sizeof stats);
+    return status;
+}

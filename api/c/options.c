@@ -1,0 +1,264 @@
+/* Option structs as callers of any version pass them: defaults, sizes and checks. A new field must
+ * lie past its struct's earlier size, not in the padding at its end, or size would not tell of it.
+ */
+#include "api/c/options.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+#include <sched.h>
+#include <string.h>
+
+enum { DEFAULT_MOST_THREADS = 8, MAX_STRUCT_BYTES = 4096 };
+
+void write_struct(void *out, size_t size, const void *ours, size_t our_size)
+{
+    if (!out || size < sizeof size) return;
+    memset(out, 0, size);
+    memcpy(out, ours, least(size, our_size));
+    memcpy(out, &size, sizeof size);
+}
+
+/* Lay the caller's struct over the defaults that out holds. */
+static embtier_status read_struct(const void *given, void *out, size_t our_size, const char *name)
+{
+    if (!given) return EMBTIER_OK;
+    size_t size;
+    memcpy(&size, given, sizeof size);
+    if (size <= sizeof size || size > MAX_STRUCT_BYTES)
+        return fail(EMBTIER_INVALID, "%s has size %zu; fill it with %s_init first", name, size,
+                    name);
+    for (size_t i = our_size; i < size; i++)
+        if (((const uint8_t *)given)[i])
+            return fail(
+                EMBTIER_UNSUPPORTED,
+                "%s of size %zu sets a field that embtier %s does not have; upgrade embtier", name,
+                size, EMBTIER_VERSION);
+    memcpy(out, given, least(size, our_size));
+    memcpy(out, &our_size, sizeof our_size);
+    return EMBTIER_OK;
+}
+
+void embtier_store_options_init(embtier_store_options *options, size_t size)
+{
+    cpu_set_t cpus;
+    int cpu_count =
+        sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : DEFAULT_MOST_THREADS;
+    embtier_store_options defaults = {
+        .dram_bytes = GIB,
+        .threads = (uint32_t)clamp((uint64_t)cpu_count, 1, DEFAULT_MOST_THREADS),
+        .max_batch = EMBTIER_STORED_MAX_BATCH,
+        .create = true,
+        .background = true};
+    write_struct(options, size, &defaults, sizeof defaults);
+}
+
+void embtier_optimizer_init(embtier_optimizer *optimizer, size_t size, embtier_optimizer_kind kind)
+{
+    embtier_optimizer defaults = optimizer_defaults(kind);
+    write_struct(optimizer, size, &defaults, sizeof defaults);
+}
+
+void embtier_initializer_init(embtier_initializer *initializer, size_t size,
+                              embtier_initializer_kind kind)
+{
+    embtier_initializer defaults = initializer_defaults(kind);
+    write_struct(initializer, size, &defaults, sizeof defaults);
+}
+
+void embtier_table_options_init(embtier_table_options *options, size_t size)
+{
+    write_struct(options, size, &(embtier_table_options){.admit_after = 1}, sizeof *options);
+}
+
+static const embtier_call_options CALL_DEFAULTS = {.size = sizeof CALL_DEFAULTS,
+                                                   .max_norm = INFINITY,
+                                                   .lr = EMBTIER_TABLE_LR,
+                                                   .gradient_scale = 1,
+                                                   .clip_value = INFINITY,
+                                                   .clip_norm = INFINITY};
+
+void embtier_call_options_init(embtier_call_options *options, size_t size)
+{
+    write_struct(options, size, &CALL_DEFAULTS, sizeof *options);
+}
+
+void embtier_verify_options_init(embtier_verify_options *options, size_t size)
+{
+    write_struct(options, size, &(embtier_verify_options){0}, sizeof *options);
+}
+
+static embtier_status check_range(const char *name, uint64_t value, uint64_t low, uint64_t high)
+{
+    if (value >= low && value <= high) return EMBTIER_OK;
+    return fail(EMBTIER_INVALID, "%s is %" PRIu64 "; it must be from %" PRIu64 " to %" PRIu64, name,
+                value, low, high);
+}
+
+static embtier_status check_size(const char *name, uint64_t bytes, uint64_t low, uint64_t high)
+{
+    if (bytes >= low && bytes <= high) return EMBTIER_OK;
+    return fail(EMBTIER_INVALID, "%s is %" PRIu64 "; it must be from %s to %s", name, bytes,
+                size_text(low).text, size_text(high).text);
+}
+
+static embtier_status check_tiers(const embtier_store_options *options)
+{
+    embtier_status status = check_range("pmem_kind", options->pmem_kind, 0, EMBTIER_PMEM_LIBPMEM);
+    if (status == EMBTIER_OK && (options->dram_bytes || !(options->pmem_bytes || options->path)))
+        status =
+            check_size("dram_bytes", options->dram_bytes, EMBTIER_MIN_DRAM_BYTES, MAX_CACHE_BYTES);
+    if (status == EMBTIER_OK && options->pmem_bytes)
+        status = check_size("pmem_bytes", options->pmem_bytes, EMBTIER_MIN_PMEM_BYTES,
+                            MAX_CACHE_BYTES - options->dram_bytes);
+    if (status != EMBTIER_OK) return status;
+    if (!options->pmem_bytes && (options->pmem_path || options->pmem_kind))
+        return fail(EMBTIER_INVALID, "pmem_path and pmem_kind need a size for pmem");
+    if (options->pmem_kind == EMBTIER_PMEM_LIBPMEM && !options->pmem_path)
+        return fail(EMBTIER_INVALID, "libpmem needs a directory for its file; give a pmem_path");
+    if (options->hot_set_path && !options->path)
+        return fail(EMBTIER_INVALID, "a hot set needs the path of a store to reload from");
+    return EMBTIER_OK;
+}
+
+embtier_status read_store_options(const embtier_store_options *given, embtier_store_options *out)
+{
+    embtier_store_options_init(out, sizeof *out);
+    embtier_status status = read_struct(given, out, sizeof *out, "embtier_store_options");
+    if (status == EMBTIER_OK) status = check_tiers(out);
+    if (status == EMBTIER_OK) status = check_range("threads", out->threads, 1, EMBTIER_MAX_THREADS);
+    if (status == EMBTIER_OK)
+        status = check_range("policy", out->policy, 0, EMBTIER_POLICY_TIMESTAMP);
+    if (status == EMBTIER_OK) status = check_range("io_path", out->io_path, 0, EMBTIER_IO_PREAD);
+    if (status == EMBTIER_OK)
+        status = check_range("simd_path", out->simd_path, 0, EMBTIER_SIMD_NEON);
+    if (status == EMBTIER_OK && out->max_batch != EMBTIER_STORED_MAX_BATCH)
+        status = check_range("max_batch", out->max_batch, 0, EMBTIER_MAX_CALL_KEYS);
+    if (status == EMBTIER_OK && out->segment_bytes)
+        status = check_size("segment_bytes", out->segment_bytes, 64 * KIB, GIB);
+    if (status == EMBTIER_OK && out->readonly && !out->path)
+        status = fail(EMBTIER_INVALID, "readonly needs the path of a store");
+    return status;
+}
+
+static embtier_status check_limit(const char *name, double value)
+{
+    if (value >= 0) return EMBTIER_OK;
+    return fail(EMBTIER_INVALID, "%s is %g; it must be at least 0, or INFINITY for none", name,
+                value);
+}
+
+embtier_status read_call_options(const embtier_call_options *given, embtier_call_options *out)
+{
+    *out = CALL_DEFAULTS;
+    if (!given) return EMBTIER_OK;
+    embtier_status status = read_struct(given, out, sizeof *out, "embtier_call_options");
+    if (status == EMBTIER_OK) status = check_range("memory", out->memory, 0, EMBTIER_MEMORY_DEVICE);
+    if (status == EMBTIER_OK)
+        status = check_range("missing", out->missing, 0, EMBTIER_MISSING_ZEROS);
+    if (status == EMBTIER_OK && out->memory == EMBTIER_MEMORY_DEVICE)
+        status = fail(EMBTIER_UNSUPPORTED,
+                      "device memory needs a GPU tier, and this store has none; pass host arrays");
+    if (status == EMBTIER_OK && out->lr != EMBTIER_TABLE_LR &&
+        !(out->lr >= 0 && out->lr <= FLT_MAX))
+        status = fail(EMBTIER_INVALID, "lr is %g; it must be finite and at least 0", out->lr);
+    if (status == EMBTIER_OK && !(fabs(out->gradient_scale) <= FLT_MAX))
+        status = fail(EMBTIER_INVALID, "gradient_scale is %g; it must be a finite float32",
+                      out->gradient_scale);
+    if (status == EMBTIER_OK) status = check_range("combiner", out->combiner, 0, EMBTIER_SQRTN);
+    out->has_padding_key |= out->padding_key != 0;
+    if (status == EMBTIER_OK && out->max_norm == 0)
+        status = fail(EMBTIER_INVALID, "max_norm is 0, which would make every row zeros; fill the "
+                                       "options with embtier_call_options_init");
+    if (status == EMBTIER_OK) status = check_limit("max_norm", out->max_norm);
+    if (status == EMBTIER_OK) status = check_limit("clip_value", out->clip_value);
+    return status == EMBTIER_OK ? check_limit("clip_norm", out->clip_norm) : status;
+}
+
+embtier_status read_feature_struct(const void *given, size_t size, embtier_feature *out)
+{
+    size_t own_size;
+    memcpy(&own_size, given, sizeof own_size);
+    if (own_size == size && size > offsetof(embtier_feature, options) && size <= MAX_STRUCT_BYTES)
+        return read_struct(given, out, sizeof *out, "embtier_feature");
+    return fail(EMBTIER_INVALID, "its size is %zu; set it to sizeof(embtier_feature)", own_size);
+}
+
+embtier_status read_keys(embtier_table *table, const int64_t **keys, size_t count,
+                         const embtier_call_options *options, struct scratch **scratch)
+{
+    if (count > EMBTIER_MAX_CALL_KEYS)
+        return fail(EMBTIER_INVALID, "key_count is %zu, but a call takes at most %d keys; split it",
+                    count, EMBTIER_MAX_CALL_KEYS);
+    if (*keys && options->int32_keys)
+        return fail(EMBTIER_INVALID, "both keys and int32_keys are given; pass NULL for one");
+    if (*keys || count == 0) return EMBTIER_OK;
+    if (!options->int32_keys)
+        return fail(EMBTIER_INVALID, "keys is NULL, but key_count is %zu", count);
+    if (!*scratch) *scratch = scratch_borrow(&table->store->scratch);
+    int64_t *wide = scratch_take(*scratch, count * sizeof *wide);
+    if (!wide) return fail_memory();
+    for (size_t i = 0; i < count; i++) wide[i] = options->int32_keys[i];
+    *keys = wide;
+    return EMBTIER_OK;
+}
+
+embtier_status read_verify_options(const embtier_verify_options *given, embtier_verify_options *out)
+{
+    embtier_verify_options_init(out, sizeof *out);
+    return read_struct(given, out, sizeof *out, "embtier_verify_options");
+}
+
+/* What a table has unless its options say otherwise. A source's optimizer and initializer stand
+ * wherever the new row type can have them. */
+static struct table_definition table_defaults(const char *name, embtier_row_type type,
+                                              const struct table_definition *source)
+{
+    struct table_definition defaults = {
+        .optimizer = optimizer_defaults(EMBTIER_SGD),
+        .initializer =
+            initializer_defaults(row_type_is_plain(type) ? EMBTIER_CONSTANT : EMBTIER_NORMAL),
+        .seed = (uint64_t)embtier_hash_text(name, strlen(name))};
+    if (!source) return defaults;
+    defaults.dim = source->dim;
+    defaults.seed = source->seed;
+    if (row_type_is_trained(type)) defaults.optimizer = source->optimizer;
+    if (row_type_is_plain(type) == row_type_is_plain(source->row_type))
+        defaults.initializer = source->initializer;
+    return defaults;
+}
+
+embtier_status read_table_options(const char *name, const embtier_table_options *given,
+                                  const struct table_definition *source,
+                                  struct table_definition *definition_out, bool *exist_ok_out)
+{
+    embtier_table_options options;
+    embtier_table_options_init(&options, sizeof options);
+    if (source && !given) {
+        options.row_type = source->row_type;
+        options.max_batch = source->max_batch;
+        options.admit_after = source->admit_after;
+    }
+    embtier_status status = definition_check_name(name);
+    if (status == EMBTIER_OK)
+        status = read_struct(given, &options, sizeof options, "embtier_table_options");
+    if (status != EMBTIER_OK) return status;
+
+    struct table_definition *out = definition_out;
+    *out = table_defaults(name, options.row_type, source);
+    if (options.dim) out->dim = options.dim;
+    if (options.optimizer) out->optimizer = optimizer_defaults(options.optimizer->kind);
+    if (options.initializer) out->initializer = initializer_defaults(options.initializer->kind);
+    if (options.has_seed || options.seed) out->seed = options.seed;
+    out->row_type = options.row_type;
+    out->max_batch = options.max_batch;
+    out->admit_after = (uint32_t)most(options.admit_after, 1);
+    memcpy(out->name, name, strlen(name) + 1);
+    *exist_ok_out = options.exist_ok;
+    status =
+        read_struct(options.optimizer, &out->optimizer, sizeof out->optimizer, "embtier_optimizer");
+    if (status == EMBTIER_OK)
+        status = read_struct(options.initializer, &out->initializer, sizeof out->initializer,
+                             "embtier_initializer");
+    return status == EMBTIER_OK ? definition_check(out) : status;
+}

@@ -1,0 +1,31 @@
+/* Option structs as callers of any version pass them: defaults, sizes and checks. */
+#ifndef API_C_OPTIONS_H
+#define API_C_OPTIONS_H
+
+#include "engine/store.h"
+
+/* The status of a pointer that must not be NULL. */
+#define given(pointer) ((pointer) ? EMBTIER_OK : fail(EMBTIER_INVALID, "%s is NULL", #pointer))
+
+/* Each takes the caller's struct, or NULL, and gives this version's, checked. */
+embtier_status read_store_options(const embtier_store_options *given, embtier_store_options *out);
+embtier_status read_call_options(const embtier_call_options *given, embtier_call_options *out);
+embtier_status read_verify_options(const embtier_verify_options *given,
+                                   embtier_verify_options *out);
+/* source is NULL, or what the options default to. */
+embtier_status read_table_options(const char *name, const embtier_table_options *given,
+                                  const struct table_definition *source,
+                                  struct table_definition *definition_out, bool *exist_ok_out);
+
+/* One of an array of features, whose entries are size bytes. */
+embtier_status read_feature_struct(const void *given, size_t size, embtier_feature *out);
+
+/* Check a call's keys. If the options have int32_keys instead, widen them into scratch, which is
+ * borrowed if it is NULL. */
+embtier_status read_keys(embtier_table *table, const int64_t **keys, size_t count,
+                         const embtier_call_options *options, struct scratch **scratch);
+
+/* Fill the caller's struct of size bytes from ours. Fields that we do not know become zero. */
+void write_struct(void *out, size_t size, const void *ours, size_t our_size);
+
+#endif

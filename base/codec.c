@@ -1,0 +1,52 @@
+/* What all stored files share: the checksum, the version stamp and LZ4 packing. */
+#include "base/codec.h"
+
+#include <isa-l/crc.h>
+#include <lz4.h>
+#include <string.h>
+
+uint32_t crc32c(uint32_t previous, const void *data, size_t bytes)
+{
+    return ~crc32_iscsi((unsigned char *)data, (int)bytes, ~previous);
+}
+
+/* ISA-L picks its routine at the first call, by a plain write that threads must not race. */
+__attribute__((constructor)) static void pick_crc_routine(void)
+{
+    crc32c(0, "", 1);
+}
+
+struct stamp stamp_make(const char magic[8])
+{
+    struct stamp stamp = {.version = FORMAT_VERSION};
+    memcpy(stamp.magic, magic, sizeof stamp.magic);
+    return stamp;
+}
+
+embtier_status stamp_check(const struct stamp *stamp, const char *path)
+{
+    if (stamp->version == FORMAT_VERSION && stamp->features == 0) return EMBTIER_OK;
+    return fail(EMBTIER_UNSUPPORTED,
+                "'%s' has format %u with features 0x%x, but embtier %s reads format %d with none; "
+                "upgrade embtier",
+                path, stamp->version, stamp->features, EMBTIER_VERSION, FORMAT_VERSION);
+}
+
+uint32_t pack(const void *raw, uint32_t raw_bytes, void *out)
+{
+    if (raw_bytes == 0) return 0;
+    int bytes = LZ4_compress_default(raw, out, (int)raw_bytes, (int)raw_bytes - 1);
+    if (bytes > 0) return (uint32_t)bytes;
+    memcpy(out, raw, raw_bytes);
+    return raw_bytes;
+}
+
+bool unpack(const void *packed, uint32_t packed_bytes, void *raw_out, uint32_t raw_bytes)
+{
+    if (packed_bytes == raw_bytes) {
+        memcpy(raw_out, packed, raw_bytes);
+        return true;
+    }
+    return packed_bytes < raw_bytes && LZ4_decompress_safe(packed, raw_out, (int)packed_bytes,
+                                                           (int)raw_bytes) == (int)raw_bytes;
+}

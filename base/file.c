@@ -1,0 +1,171 @@
+/* Paths, whole reads and writes, syncs and locks, on top of the file seam. */
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+enum { NAME_ROOM_BYTES = 96 };
+
+struct path path_format(const char *format, ...)
+{
+    struct path path;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(path.text, sizeof path.text, format, arguments);
+    va_end(arguments);
+    return path;
+}
+
+embtier_status path_absolute(const char *text, struct path *path_out)
+{
+    if (!text || !*text) return fail(EMBTIER_INVALID, "the path is empty");
+    struct path here;
+    if (*text != '/' && !getcwd(here.text, sizeof here.text))
+        return fail_io(-errno, "resolve", text);
+    *path_out = *text == '/' ? path_format("%s", text) : path_format("%s/%s", here.text, text);
+    size_t length = strlen(path_out->text);
+    if (length > PATH_MAX - NAME_ROOM_BYTES)
+        return fail(EMBTIER_INVALID, "the path '%.60s...' is longer than %d bytes", text,
+                    PATH_MAX - NAME_ROOM_BYTES);
+    while (length > 1 && path_out->text[length - 1] == '/') path_out->text[--length] = '\0';
+    return EMBTIER_OK;
+}
+
+struct path path_parent(const char *path)
+{
+    int length = (int)(strrchr(path, '/') - path);
+    return path_format("%.*s", length ? length : 1, path);
+}
+
+int64_t file_read(int fd, void *data, size_t bytes, uint64_t offset)
+{
+    size_t done = 0;
+    while (done < bytes) {
+        int64_t result = fs->read(fd, (uint8_t *)data + done, bytes - done, offset + done);
+        /* Direct I/O cannot go on from the unaligned end of a file that was cut. */
+        if (result == 0 || (result == -EINVAL && done > 0)) break;
+        if (result < 0) return result;
+        done += (size_t)result;
+    }
+    return (int64_t)done;
+}
+
+int64_t file_write(int fd, const void *data, size_t bytes, uint64_t offset)
+{
+    size_t done = 0;
+    while (done < bytes) {
+        int64_t result = fs->write(fd, (const uint8_t *)data + done, bytes - done, offset + done);
+        if (result <= 0) return result ? result : -ENOSPC;
+        done += (size_t)result;
+    }
+    return (int64_t)done;
+}
+
+embtier_status file_sync(int fd, const char *path)
+{
+    int result = fs->sync(fd);
+    return result < 0 ? fail_io(result, "sync", path) : EMBTIER_OK;
+}
+
+embtier_status directory_sync(const char *path)
+{
+    int fd = fs->open(path, O_RDONLY | O_DIRECTORY);
+    /* A directory that may be entered but not read, such as another user's, cannot be synced. */
+    if (fd == -EACCES) return EMBTIER_OK;
+    if (fd < 0) return fail_io(fd, "open", path);
+    int result = fs->sync(fd);
+    fs->close(fd);
+    /* A read-only image, such as a container's root, has no sync and needs none. */
+    return result < 0 && result != -EINVAL && result != -EROFS ? fail_io(result, "sync", path)
+                                                               : EMBTIER_OK;
+}
+
+embtier_status directory_make_parents(const char *path)
+{
+    for (const char *end = strchr(path + 1, '/'); end; end = strchr(end + 1, '/')) {
+        struct path parent = path_format("%.*s", (int)(end - path), path);
+        int result = fs->mkdir(parent.text);
+        if (result < 0 && result != -EEXIST) return fail_io(result, "create", parent.text);
+        /* One that exists may be from an attempt that died before this sync. */
+        embtier_status status = directory_sync(path_parent(parent.text).text);
+        if (status != EMBTIER_OK) return status;
+    }
+    return EMBTIER_OK;
+}
+
+static pthread_mutex_t locks_guard = PTHREAD_MUTEX_INITIALIZER;
+static struct file_lock *held_locks;
+static uint32_t generation;
+
+static void before_fork(void)
+{
+    pthread_mutex_lock(&locks_guard);
+}
+
+static void in_parent(void)
+{
+    pthread_mutex_unlock(&locks_guard);
+}
+
+/* A flock lasts while any copy of its descriptor is open, so a child that outlived a killed parent
+ * would keep the store locked. */
+static void in_child(void)
+{
+    for (; held_locks; held_locks = held_locks->next) {
+        if (held_locks->fs->native) close(held_locks->fd);
+        held_locks->held = false;
+    }
+    generation++;
+    pthread_mutex_unlock(&locks_guard);
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(before_fork, in_parent, in_child);
+}
+
+uint32_t fork_generation(void)
+{
+    return generation;
+}
+
+int file_lock_take(struct file_lock *lock, const char *path, int flags, int operation)
+{
+    return file_lock_take_on(fs, lock, path, flags, operation);
+}
+
+int file_lock_take_on(const struct fs_ops *ops, struct file_lock *lock, const char *path, int flags,
+                      int operation)
+{
+    pthread_mutex_lock(&locks_guard);
+    int fd = ops->open(path, flags);
+    int result = fd < 0 ? fd : ops->lock(fd, operation);
+    if (result == 0) {
+        *lock = (struct file_lock){.held = true, .fd = fd, .fs = ops, .next = held_locks};
+        held_locks = lock;
+    } else if (fd >= 0) {
+        ops->close(fd);
+    }
+    pthread_mutex_unlock(&locks_guard);
+    return result;
+}
+
+void file_lock_release(struct file_lock *lock)
+{
+    if (!lock->held) return;
+    pthread_mutex_lock(&locks_guard);
+    struct file_lock **link = &held_locks;
+    while (*link != lock) link = &(*link)->next;
+    *link = lock->next;
+    /* A child between its fork and its handler, or one made by vfork, still has a copy. */
+    lock->fs->lock(lock->fd, LOCK_UN);
+    lock->fs->close(lock->fd);
+    lock->held = false;
+    pthread_mutex_unlock(&locks_guard);
+}

@@ -1,0 +1,47 @@
+/* Paths, whole reads and writes, syncs and locks, on top of the file seam. */
+#ifndef BASE_FILE_H
+#define BASE_FILE_H
+
+#include <limits.h>
+
+#include "base/error.h"
+#include "base/fs.h"
+
+struct path {
+    char text[PATH_MAX];
+};
+
+/* A user's path, made absolute so that a later chdir is harmless, with room left for our names. */
+embtier_status path_absolute(const char *text, struct path *path_out);
+__attribute__((format(printf, 1, 2))) struct path path_format(const char *format, ...);
+struct path path_parent(const char *path);
+
+/* These give the bytes moved, or -errno. A read is short only at the end of the file. */
+int64_t file_read(int fd, void *data, size_t bytes, uint64_t offset);
+int64_t file_write(int fd, const void *data, size_t bytes, uint64_t offset);
+
+embtier_status file_sync(int fd, const char *path);
+embtier_status directory_sync(const char *path);
+
+/* Make the directory that holds path, and those above it, where they are missing. */
+embtier_status directory_make_parents(const char *path);
+
+/* A flock that a forked child does not keep. Zero is not held. It must not move while held. */
+struct file_lock {
+    bool held;
+    int fd;
+    const struct fs_ops *fs;
+    struct file_lock *next;
+};
+
+/* Open path with flags, and lock it without waiting. Gives 0 or -errno. */
+int file_lock_take(struct file_lock *lock, const char *path, int flags, int operation);
+/* The same for a file that does not pass the seam, as one that is mapped. */
+int file_lock_take_on(const struct fs_ops *ops, struct file_lock *lock, const char *path, int flags,
+                      int operation);
+void file_lock_release(struct file_lock *lock);
+
+/* A number that differs between a process and the children that it forks later. */
+uint32_t fork_generation(void);
+
+#endif

@@ -1,0 +1,224 @@
+/* Many reads or writes in flight at once: on io_uring, or on threads where that is denied. */
+#include "base/io.h"
+
+#include <errno.h>
+#include <liburing.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/pool.h"
+
+enum {
+    RING_DEPTH = 256,
+    REAP_COUNT = 32, /* Completions to wait for at once: fewer system calls, a queue still deep. */
+    PREAD_THREADS = 32
+};
+#define RING_BUFFER_BYTES ((size_t)RING_DEPTH * IO_LENT_BYTES)
+
+/* One caller at a time borrows a ring, and returns it empty. So no request outlives its thread. */
+struct ring {
+    struct io_uring uring;
+    uint8_t *buffers;
+    struct ring *next;
+};
+
+struct io {
+    bool uring;
+    struct pool *pool;
+    pthread_mutex_t lock;
+    struct ring *idle;
+};
+
+struct transfer {
+    bool write;
+    const struct io_request *requests;
+    io_done *done;
+    void *context;
+    struct io_chores chores;
+};
+
+/* liburing maps its rings by bare system calls. Without the order that this count gives,
+ * ThreadSanitizer takes a new ring at an old one's address for a race with its last user. */
+static _Atomic size_t ring_count;
+
+static void ring_free(struct ring *ring)
+{
+    ring_count--;
+    io_uring_queue_exit(&ring->uring);
+    pages_unmap(ring->buffers, RING_BUFFER_BYTES);
+    free(ring);
+}
+
+static embtier_status ring_create(struct ring **ring_out)
+{
+    struct ring *ring = calloc(1, sizeof *ring);
+    if (!ring) return fail_memory();
+    int result = -EINVAL;
+#ifdef IORING_SETUP_COOP_TASKRUN
+    result = io_uring_queue_init(RING_DEPTH, &ring->uring, IORING_SETUP_COOP_TASKRUN);
+#endif
+    if (result == -EINVAL) result = io_uring_queue_init(RING_DEPTH, &ring->uring, 0);
+    if (result < 0) {
+        free(ring);
+        return fail_io(result, "set up", "io_uring");
+    }
+    ring_count++;
+    io_uring_ring_dontfork(&ring->uring);
+    /* This feature came with the plain read and write operations, in Linux 5.6. */
+    bool recent = ring->uring.features & IORING_FEAT_RW_CUR_POS;
+    ring->buffers = pages_map(RING_BUFFER_BYTES);
+    if (!recent || !ring->buffers) {
+        ring_free(ring);
+        return recent ? fail_memory() : fail_io(-ENOSYS, "set up", "io_uring");
+    }
+    *ring_out = ring;
+    return EMBTIER_OK;
+}
+
+/* Move what is left of a request after its first moved bytes, and report it. */
+static embtier_status finish(const struct transfer *transfer, size_t index, uint8_t *data,
+                             int64_t moved)
+{
+    const struct io_request *request = &transfer->requests[index];
+    if (moved == -EAGAIN || moved == -EINTR) moved = 0;
+    if (moved >= 0 && moved < request->bytes) {
+        size_t left = request->bytes - (size_t)moved;
+        uint64_t offset = request->offset + (uint64_t)moved;
+        int64_t result = transfer->write ? file_write(request->fd, data + moved, left, offset)
+                                         : file_read(request->fd, data + moved, left, offset);
+        moved = result < 0 ? result : moved + result;
+    }
+    return transfer->done(transfer->context, index, data, moved);
+}
+
+static embtier_status run_one(void *context, size_t index)
+{
+    const struct transfer *transfer = context;
+    _Alignas(PAGE_BYTES) uint8_t buffer[IO_LENT_BYTES];
+    uint8_t *data = transfer->requests[index].data;
+    return finish(transfer, index, data ? data : buffer, 0);
+}
+
+static uint8_t *data_of(const struct ring *ring, const struct io_request *request, size_t buffer)
+{
+    return request->data ? request->data : ring->buffers + buffer * IO_LENT_BYTES;
+}
+
+/* Gives 0, or -errno if the ring is of no more use. Either way the kernel holds no request. */
+static int run_on_ring(struct ring *ring, const struct transfer *transfer, size_t count,
+                       struct failure *failure)
+{
+    uint16_t spare[RING_DEPTH];
+    size_t spare_count = least(count, RING_DEPTH), queued = 0, finished = 0;
+    for (size_t i = 0; i < spare_count; i++) spare[i] = (uint16_t)i;
+    int broken = 0;
+    bool chores_left = transfer->chores.step != NULL;
+    while (finished < (broken ? queued - io_uring_sq_ready(&ring->uring) : count)) {
+        for (; !broken && queued < count && spare_count > 0; queued++) {
+            const struct io_request *request = &transfer->requests[queued];
+            size_t buffer = spare[--spare_count];
+            struct io_uring_sqe *entry = io_uring_get_sqe(&ring->uring);
+            io_uring_prep_rw(transfer->write ? IORING_OP_WRITE : IORING_OP_READ, entry, request->fd,
+                             data_of(ring, request, buffer), request->bytes, request->offset);
+            entry->user_data = queued * RING_DEPTH + buffer;
+        }
+        if (chores_left && !broken && io_uring_submit(&ring->uring) >= 0)
+            chores_left = transfer->chores.step(transfer->chores.context);
+        struct io_uring_cqe *completion;
+        unsigned wanted = (unsigned)least(queued - finished, REAP_COUNT);
+        int result = broken ? io_uring_wait_cqe(&ring->uring, &completion)
+                            : io_uring_submit_and_wait(&ring->uring, wanted);
+        if (result < 0 && result != -EINTR && result != -EAGAIN && result != -EBUSY) {
+            if (broken) break;
+            broken = result;
+        }
+        while (io_uring_peek_cqe(&ring->uring, &completion) == 0) {
+            size_t index = completion->user_data / RING_DEPTH;
+            size_t buffer = completion->user_data % RING_DEPTH;
+            uint8_t *data = data_of(ring, &transfer->requests[index], buffer);
+            failure_keep(failure, finish(transfer, index, data, completion->res));
+            io_uring_cqe_seen(&ring->uring, completion);
+            spare[spare_count++] = (uint16_t)buffer;
+            finished++;
+        }
+    }
+    return broken;
+}
+
+static embtier_status run(struct io *io, struct transfer *transfer, size_t count)
+{
+    if (!io->uring || count == 0) return pool_run(io->pool, count, run_one, transfer);
+
+    pthread_mutex_lock(&io->lock);
+    struct ring *ring = io->idle;
+    if (ring) io->idle = ring->next;
+    pthread_mutex_unlock(&io->lock);
+    embtier_status status = ring ? EMBTIER_OK : ring_create(&ring);
+    if (status != EMBTIER_OK) return status;
+
+    struct failure failure = {0};
+    int broken = run_on_ring(ring, transfer, count, &failure);
+    if (broken) {
+        ring_free(ring);
+        return fail_io(broken, "submit to", "io_uring");
+    }
+    pthread_mutex_lock(&io->lock);
+    ring->next = io->idle;
+    io->idle = ring;
+    pthread_mutex_unlock(&io->lock);
+    return failure_raise(&failure);
+}
+
+embtier_status io_read(struct io *io, const struct io_request *requests, size_t count,
+                       io_done *done, void *context, struct io_chores chores)
+{
+    return run(io, &(struct transfer){false, requests, done, context, chores}, count);
+}
+
+embtier_status io_write(struct io *io, const struct io_request *requests, size_t count,
+                        io_done *done, void *context)
+{
+    return run(io, &(struct transfer){true, requests, done, context, {0}}, count);
+}
+
+embtier_status io_create(embtier_io_path path, bool threads, struct io **io_out)
+{
+    struct io *io = calloc(1, sizeof *io);
+    if (!io) return fail_memory();
+    pthread_mutex_init(&io->lock, NULL);
+    embtier_status status = EMBTIER_OK;
+    if (path != EMBTIER_IO_PREAD) {
+        status = fs->native ? ring_create(&io->idle) : fail_io(-ENOSYS, "set up", "io_uring");
+        io->uring = status == EMBTIER_OK;
+    }
+    if (status == EMBTIER_IO && path == EMBTIER_IO_URING)
+        status = fail(EMBTIER_UNSUPPORTED, "%s; allow io_uring, or use the pread path",
+                      embtier_last_error());
+    if (status == EMBTIER_IO) status = EMBTIER_OK;
+    if (status == EMBTIER_OK && !io->uring && threads)
+        status = pool_create(PREAD_THREADS, POOL_BLOCKING, &io->pool);
+    if (status == EMBTIER_OK)
+        *io_out = io;
+    else
+        io_free(io);
+    return status;
+}
+
+void io_free(struct io *io)
+{
+    if (!io) return;
+    while (io->idle) {
+        struct ring *ring = io->idle;
+        io->idle = ring->next;
+        ring_free(ring);
+    }
+    pool_free(io->pool);
+    free(io);
+}
+
+const char *io_name(const struct io *io)
+{
+    return io->uring ? "io_uring" : "pread";
+}

@@ -1,0 +1,164 @@
+/* Threads that share the tasks of one call with its caller. */
+#include "base/pool.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/interrupt.h"
+#include "base/memory.h"
+
+/* Long enough to bridge the stages of a call, and back-to-back calls. Waking costs about as much.
+ */
+enum { SPIN_NS = 100000 };
+
+struct job {
+    pool_task *task;
+    void *context;
+    size_t count;
+    struct failure failure;
+};
+
+struct pool {
+    /* A thread reads job only while it holds a ticket, and a job outlives its tickets. */
+    _Atomic size_t tickets;
+    struct job *job;
+    char own_line[LINE_BYTES];
+    _Atomic size_t unfinished;
+    _Atomic uint32_t sleepers;
+    _Atomic bool stopping;
+    enum pool_kind kind;
+    pthread_mutex_t in_use, sleep_lock;
+    pthread_cond_t posted, finished;
+    uint32_t worker_count;
+    pthread_t workers[];
+};
+
+static bool has_tickets(const struct pool *pool)
+{
+    return pool->tickets > 0 || pool->stopping;
+}
+
+static bool is_finished(const struct pool *pool)
+{
+    return pool->unfinished == 0;
+}
+
+static void wait_until(struct pool *pool, bool (*ready)(const struct pool *),
+                       pthread_cond_t *signal)
+{
+    if (ready(pool)) return;
+    if (pool->kind == POOL_COMPUTE) {
+        for (int64_t end_ns = now_ns() + SPIN_NS; now_ns() < end_ns;) {
+            if (ready(pool)) return;
+#ifdef __x86_64__
+            __builtin_ia32_pause();
+#endif
+        }
+    }
+    pthread_mutex_lock(&pool->sleep_lock);
+    /* Counted before the test, so that either the test sees the change or wake sees the count. */
+    pool->sleepers++;
+    while (!ready(pool)) pthread_cond_wait(signal, &pool->sleep_lock);
+    pool->sleepers--;
+    pthread_mutex_unlock(&pool->sleep_lock);
+}
+
+static void wake(struct pool *pool, pthread_cond_t *signal)
+{
+    if (pool->sleepers == 0) return;
+    pthread_mutex_lock(&pool->sleep_lock);
+    pthread_cond_broadcast(signal);
+    pthread_mutex_unlock(&pool->sleep_lock);
+}
+
+static void work(struct pool *pool)
+{
+    for (size_t ticket = pool->tickets; ticket > 0;) {
+        if (!atomic_compare_exchange_weak(&pool->tickets, &ticket, ticket - 1)) continue;
+        struct job *job = pool->job;
+        failure_keep(&job->failure, job->task(job->context, job->count - ticket));
+        if (--pool->unfinished == 0) wake(pool, &pool->finished);
+        ticket = pool->tickets;
+    }
+}
+
+static void *worker_main(void *argument)
+{
+    struct pool *pool = argument;
+    while (!pool->stopping) {
+        wait_until(pool, has_tickets, &pool->posted);
+        work(pool);
+    }
+    return NULL;
+}
+
+embtier_status thread_start(pthread_t *thread_out, void *(*run)(void *), void *argument)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread_out, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error)
+        return fail(EMBTIER_NO_MEMORY, "cannot start a thread; lower threads, or raise ulimit -u");
+    return EMBTIER_OK;
+}
+
+embtier_status pool_create(uint32_t threads, enum pool_kind kind, struct pool **pool_out)
+{
+    struct pool *pool = calloc(1, sizeof *pool + threads * sizeof(pthread_t));
+    if (!pool) return fail_memory();
+    pool->kind = kind;
+    pthread_mutex_init(&pool->in_use, NULL);
+    pthread_mutex_init(&pool->sleep_lock, NULL);
+    pthread_cond_init(&pool->posted, NULL);
+    pthread_cond_init(&pool->finished, NULL);
+    for (; pool->worker_count + 1 < threads; pool->worker_count++) {
+        embtier_status status = thread_start(&pool->workers[pool->worker_count], worker_main, pool);
+        if (status != EMBTIER_OK) {
+            pool_free(pool);
+            return status;
+        }
+    }
+    *pool_out = pool;
+    return EMBTIER_OK;
+}
+
+void pool_free(struct pool *pool)
+{
+    if (!pool) return;
+    pool->stopping = true;
+    wake(pool, &pool->posted);
+    for (uint32_t i = 0; i < pool->worker_count; i++) pthread_join(pool->workers[i], NULL);
+    free(pool);
+}
+
+uint32_t pool_threads(const struct pool *pool)
+{
+    return pool ? pool->worker_count + 1 : 1;
+}
+
+static bool acquire(struct pool *pool)
+{
+    if (pool->kind == POOL_BLOCKING) return pthread_mutex_lock(&pool->in_use) == 0;
+    return pthread_mutex_trylock(&pool->in_use) == 0;
+}
+
+embtier_status pool_run(struct pool *pool, size_t count, pool_task *task, void *context)
+{
+    struct job job = {.task = task, .context = context, .count = count};
+    if (count > 1 && pool_threads(pool) > 1 && acquire(pool)) {
+        pool->job = &job;
+        pool->unfinished = count;
+        pool->tickets = count;
+        wake(pool, &pool->posted);
+        work(pool);
+        wait_until(pool, is_finished, &pool->finished);
+        pool->job = NULL;
+        pthread_mutex_unlock(&pool->in_use);
+    } else {
+        for (size_t i = 0; i < count; i++) failure_keep(&job.failure, task(context, i));
+    }
+    return failure_raise(&job.failure);
+}

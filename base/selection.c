@@ -1,0 +1,66 @@
+/* Finding the number of a given rank among more than memory holds. */
+#include "base/selection.h"
+
+#include <stdlib.h>
+
+#include "base/bits.h"
+
+/* The margin is five standard deviations of a sampled rank. A miss only costs more passes. */
+enum { SAMPLE_NUMBERS = 1 << 17, MARGIN = 900 };
+#define HIGHEST (~(__uint128_t)0)
+
+embtier_status selection_begin(struct selection *selection, uint64_t rank, uint64_t count)
+{
+    *selection =
+        (struct selection){.high = HIGHEST, .rank = rank, .capacity = least(count, SAMPLE_NUMBERS)};
+    selection->sample = malloc(selection->capacity * sizeof *selection->sample);
+    return selection->sample ? EMBTIER_OK : fail_memory();
+}
+
+void selection_free(struct selection *selection)
+{
+    free(selection->sample);
+}
+
+void selection_add(struct selection *selection, __uint128_t number)
+{
+    selection->below += number < selection->low;
+    if (number < selection->low || number > selection->high) return;
+    uint64_t place = selection->inside++;
+    if (place >= selection->capacity)
+        place = (uint64_t)((__uint128_t)mix(place) * (place + 1) >> 64);
+    if (place < selection->capacity) selection->sample[place] = number;
+}
+
+static int compare(const void *left, const void *right)
+{
+    __uint128_t a = *(const __uint128_t *)left, b = *(const __uint128_t *)right;
+    return (a > b) - (a < b);
+}
+
+static void narrow(struct selection *selection, uint64_t rank_inside)
+{
+    uint64_t sampled = least(selection->inside, selection->capacity);
+    uint64_t place = (uint64_t)((__uint128_t)rank_inside * sampled / selection->inside);
+    qsort(selection->sample, sampled, sizeof *selection->sample, compare);
+    selection->done = sampled == selection->inside;
+    if (selection->done || place > MARGIN)
+        selection->low = selection->sample[selection->done ? place : place - MARGIN];
+    if (place + MARGIN < sampled) selection->high = selection->sample[place + MARGIN];
+}
+
+void selection_end_pass(struct selection *selection)
+{
+    if (selection->rank < selection->below) {
+        selection->high = selection->low - 1;
+        selection->low = 0;
+    } else if (selection->rank - selection->below < selection->inside) {
+        narrow(selection, selection->rank - selection->below);
+    } else {
+        /* With fewer numbers than was said, the answer lies above them all. */
+        selection->done = selection->high == HIGHEST;
+        selection->low = selection->done ? HIGHEST : selection->high + 1;
+        selection->high = HIGHEST;
+    }
+    selection->below = selection->inside = 0;
+}

@@ -1,0 +1,74 @@
+/* The locks that a call on rows takes. */
+#include "engine/store.h"
+
+embtier_status store_enter(embtier_store *store, const struct feature *features, size_t count)
+{
+    embtier_status status = store_check_process(store);
+    if (status != EMBTIER_OK) return status;
+    pthread_rwlock_rdlock(&store->gate);
+    for (size_t f = 0; f < count; f++) {
+        if (!features[f].table->dropped) continue;
+        store_leave(store);
+        return fail(EMBTIER_NOT_FOUND, "table '%s' was dropped",
+                    features[f].table->definition.name);
+    }
+    return EMBTIER_OK;
+}
+
+void store_leave(embtier_store *store)
+{
+    pthread_rwlock_unlock(&store->gate);
+}
+
+static void on_write_locks(const struct feature *features, size_t count,
+                           int (*act)(pthread_mutex_t *))
+{
+    for (size_t f = 0; f < count; f++)
+        if (f == 0 || features[f].table != features[f - 1].table)
+            act(&features[f].table->write_lock);
+}
+
+embtier_status store_enter_writing(embtier_store *store, const struct feature *features,
+                                   size_t count)
+{
+    embtier_status status = store_check_writable(store);
+    if (status != EMBTIER_OK) return status;
+    pthread_rwlock_rdlock(&store->writes);
+    on_write_locks(features, count, pthread_mutex_lock);
+    status = store_enter(store, features, count);
+    if (status == EMBTIER_OK) return status;
+    on_write_locks(features, count, pthread_mutex_unlock);
+    pthread_rwlock_unlock(&store->writes);
+    return status;
+}
+
+embtier_status store_leave_writing(embtier_store *store, const struct feature *features,
+                                   size_t count, embtier_status status)
+{
+    store_leave(store);
+    on_write_locks(features, count, pthread_mutex_unlock);
+    pthread_rwlock_unlock(&store->writes);
+    /* After a failure that work could replace its message. */
+    if (status == EMBTIER_OK) background_catch_up(store);
+    return status;
+}
+
+embtier_status table_enter(embtier_table *table)
+{
+    return store_enter(table->store, &(struct feature){.table = table}, 1);
+}
+
+void table_leave(embtier_table *table)
+{
+    store_leave(table->store);
+}
+
+embtier_status table_enter_writing(embtier_table *table)
+{
+    return store_enter_writing(table->store, &(struct feature){.table = table}, 1);
+}
+
+embtier_status table_leave_writing(embtier_table *table, embtier_status status)
+{
+    return store_leave_writing(table->store, &(struct feature){.table = table}, 1, status);
+}

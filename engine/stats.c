@@ -1,0 +1,136 @@
+/* Gathering a store's and a table's figures. */
+#include "engine/store.h"
+
+embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
+{
+    embtier_status status = store_check_process(store);
+    if (status != EMBTIER_OK) return status;
+    const struct counters *counters = &store->counters;
+    struct log *log = store->log;
+    struct log_totals totals = log_totals(log);
+    *stats_out = (embtier_stats){.io_path = log ? io_name(store->io) : "none",
+                                 .simd_path = store->kernels->name,
+                                 .policy = store->policy->name,
+                                 .direct_io = log && log->direct,
+                                 .huge_pages = store->dram.huge,
+                                 .refusing_writes = log && log->failure.status != EMBTIER_OK,
+                                 .threads = store->options.threads,
+                                 .format_version = FORMAT_VERSION,
+                                 .dram_budget_bytes = store->options.dram_bytes,
+                                 .lookups = counters->lookups,
+                                 .absent = counters->absent,
+                                 .misses = counters->misses,
+                                 .oversized_calls = counters->oversized_calls,
+                                 .evictions = counters->evictions,
+                                 .dirty_bytes = log ? log->fresh_bytes : 0,
+                                 .ssd_rows_read = counters->ssd_rows_read,
+                                 .ssd_reads = counters->ssd_reads,
+                                 .ssd_bytes_read = log ? log->bytes_read : 0,
+                                 .ssd_bytes_written = log ? log->bytes_written : 0,
+                                 .segments = totals.segments,
+                                 .live_bytes = totals.live_bytes,
+                                 .compacted_segments = counters->compacted_segments,
+                                 .compacted_rows = counters->compacted_rows,
+                                 .prefetched_rows = counters->prefetched_rows,
+                                 .ssd_waits = counters->ssd_waits,
+                                 .pmem_budget_bytes = store->options.pmem_bytes,
+                                 .reloaded_rows = store->reloader.rows,
+                                 .reloading = store->reloader.running};
+    pthread_rwlock_rdlock(&store->gate);
+    for (size_t t = 0; t < store->table_count; t++) {
+        stats_out->ssd_index_bytes += store->tables[t]->log.index.bytes;
+        if (definition_is_counts(&store->tables[t]->definition)) continue;
+        stats_out->tables++;
+        stats_out->rows += store->tables[t]->rows;
+    }
+    pthread_mutex_lock(&store->state_lock);
+    stats_out->commit = store->manifest.number;
+    pthread_mutex_unlock(&store->state_lock);
+    pthread_rwlock_unlock(&store->gate);
+    return EMBTIER_OK;
+}
+
+static void add_shard(const struct cache *cache, embtier_tier tier, embtier_tier_stats *stats)
+{
+    const struct plan *plan = &cache->plan;
+    if (tier == EMBTIER_TIER_SSD) {
+        stats->promotions += cache->admissions;
+        return;
+    }
+    bool pmem = tier == EMBTIER_TIER_PMEM;
+    for (uint32_t unit = pmem ? plan->dram_units : 0;
+         unit < (pmem ? cache->unit_count : plan->dram_units); unit++) {
+        stats->rows += cache->units[unit].used;
+        stats->bytes += (uint64_t)(cache->units[unit].use != UNIT_FREE) << plan->unit_shift;
+    }
+    if (pmem ? plan->pmem_ghosts : plan->dram_ghosts)
+        stats->bytes += cache->ghost_buckets * sizeof(uint64_t);
+    stats->promotions += pmem ? cache->promotions : 0;
+    stats->demotions += pmem ? cache->pmem_evictions : cache->demotions + cache->dram_evictions;
+}
+
+embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
+                                embtier_tier_stats *stats_out)
+{
+    embtier_status status = store_check_process(store);
+    if (status != EMBTIER_OK) return status;
+    const struct counters *counters = &store->counters;
+    struct log_totals totals = log_totals(store->log);
+    /* In this order, so that a lookup beside this cannot make the part exceed the whole. */
+    uint64_t pmem_hits = counters->pmem_hits;
+    uint64_t cache_hits = counters->cache_hits;
+    double cache_s = 1e-9 * (double)counters->cache_ns;
+    double pmem_share =
+        store->options.dram_bytes ? (double)pmem_hits / (double)most(cache_hits, 1) : 1;
+    if (tier == EMBTIER_TIER_DRAM && store->options.dram_bytes)
+        /* Buffers beyond their share belong to the fixed allowance, not to the budget. */
+        *stats_out =
+            (embtier_tier_stats){.name = "dram",
+                                 .bytes = least(totals.buffer_bytes, store->plan.buffer_bytes),
+                                 .hits = cache_hits - pmem_hits,
+                                 .seconds = cache_s * (1 - pmem_share)};
+    else if (tier == EMBTIER_TIER_PMEM && store->pmem.memory)
+        *stats_out = (embtier_tier_stats){.name = "pmem",
+                                          .hits = pmem_hits,
+                                          .seconds = cache_s * pmem_share +
+                                                     1e-9 * (double)counters->promotion_ns,
+                                          .emulated = store->pmem.emulated};
+    else if (tier == EMBTIER_TIER_SSD && store->log)
+        *stats_out = (embtier_tier_stats){.name = "ssd",
+                                          .rows = totals.live_records,
+                                          .bytes = totals.disk_bytes,
+                                          .hits = counters->ssd_hits,
+                                          .seconds = 1e-9 * (double)counters->ssd_ns};
+    else
+        return fail(EMBTIER_NOT_FOUND, "the store has no tier %d", tier);
+    pthread_rwlock_rdlock(&store->gate);
+    for (uint32_t s = 0; s < store->shard_count; s++) {
+        pthread_rwlock_rdlock(&store->shards[s].lock);
+        add_shard(&store->shards[s].cache, tier, stats_out);
+        pthread_rwlock_unlock(&store->shards[s].lock);
+    }
+    pthread_rwlock_unlock(&store->gate);
+    return EMBTIER_OK;
+}
+
+embtier_status table_info(embtier_table *table, embtier_table_info *info_out)
+{
+    embtier_status status = table_enter(table);
+    if (status != EMBTIER_OK) return status;
+    const struct table_definition *definition = &table->definition;
+    *info_out = (embtier_table_info){.name = definition->name,
+                                     .optimizer = &definition->optimizer,
+                                     .initializer = &definition->initializer,
+                                     .dim = definition->dim,
+                                     .slot_floats = table->slot_bytes / (uint32_t)sizeof(float),
+                                     .seed = definition->seed,
+                                     .max_batch = definition->max_batch,
+                                     .rows = table->rows,
+                                     .step = table->step,
+                                     .row_type = definition->row_type,
+                                     .stored_bytes = table->weight_bytes,
+                                     .admit_after = definition->admit_after,
+                                     .waiting_keys = table->counts ? table->counts->rows : 0};
+    table_leave(table);
+    return EMBTIER_OK;
+}

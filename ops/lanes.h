@@ -1,0 +1,185 @@
+/* The type that arithmetic is written in: LANES floats, worked on side by side with C's operators.
+ *
+ * Lanes mix only in reduce.h, so the width cannot change a result. A SIMD kernel file defines LANES
+ * and LANES_TARGET before it includes this, and supplies the functions left open here, in packed.h
+ * and in reduce.h. Without them a lane is a plain float, as the scalar reference or a GPU thread
+ * needs. */
+#ifndef OPS_LANES_H
+#define OPS_LANES_H
+
+#include <float.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifndef LANES
+#define LANES 1
+#endif
+#ifndef LANES_TARGET
+#define LANES_TARGET
+#endif
+#define LANES_INLINE static inline __attribute__((always_inline)) LANES_TARGET
+
+#if LANES == 1
+
+typedef float lanes;
+typedef uint32_t lanes_u32;
+typedef int32_t lanes_i32; /* Also what a comparison gives. */
+typedef float lanes_unaligned __attribute__((may_alias));
+
+LANES_INLINE lanes lanes_load(const float *from, size_t floats_left)
+{
+    (void)floats_left;
+    return *(const lanes_unaligned *)from;
+}
+
+LANES_INLINE void lanes_store(float *to, size_t floats_left, lanes value)
+{
+    (void)floats_left;
+    *(lanes_unaligned *)to = value;
+}
+
+LANES_INLINE lanes lanes_sqrt(lanes value)
+{
+    return sqrtf(value);
+}
+
+LANES_INLINE lanes lanes_from_signed(lanes_u32 value)
+{
+    return (float)(int32_t)value;
+}
+
+LANES_INLINE lanes_u32 lanes_select_bits(lanes_i32 condition, lanes_u32 yes, lanes_u32 no)
+{
+    return condition ? yes : no;
+}
+
+#else
+
+typedef float lanes __attribute__((vector_size(4 * LANES)));
+typedef uint32_t lanes_u32 __attribute__((vector_size(4 * LANES)));
+typedef int32_t lanes_i32 __attribute__((vector_size(4 * LANES)));
+typedef float lanes_unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+/* These touch only the first count floats, fewer than LANES. The other lanes load as zero. */
+LANES_INLINE lanes lanes_load_part(const float *from, size_t count);
+LANES_INLINE void lanes_store_part(float *to, size_t count, lanes value);
+LANES_INLINE lanes lanes_sqrt(lanes value);
+
+/* Loads and stores stop at the end of the row, which is floats_left away. */
+LANES_INLINE lanes lanes_load(const float *from, size_t floats_left)
+{
+    if (__builtin_expect(floats_left < LANES, 0)) return lanes_load_part(from, floats_left);
+    return *(const lanes_unaligned *)from;
+}
+
+LANES_INLINE void lanes_store(float *to, size_t floats_left, lanes value)
+{
+    if (__builtin_expect(floats_left < LANES, 0))
+        lanes_store_part(to, floats_left, value);
+    else
+        *(lanes_unaligned *)to = value;
+}
+
+LANES_INLINE lanes lanes_from_signed(lanes_u32 value)
+{
+    return __builtin_convertvector((lanes_i32)value, lanes);
+}
+
+LANES_INLINE lanes_u32 lanes_select_bits(lanes_i32 condition, lanes_u32 yes, lanes_u32 no)
+{
+    return (yes & (lanes_u32)condition) | (no & ~(lanes_u32)condition);
+}
+
+#endif
+
+LANES_INLINE lanes_u32 lanes_bits(lanes value)
+{
+    lanes_u32 bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+LANES_INLINE lanes lanes_from_bits(lanes_u32 bits)
+{
+    lanes value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+LANES_INLINE lanes lanes_all(float value)
+{
+    return value - (lanes){0}; /* Adding 0 would lose a -0. */
+}
+
+LANES_INLINE lanes lanes_select(lanes_i32 condition, lanes yes, lanes no)
+{
+    return lanes_from_bits(lanes_select_bits(condition, lanes_bits(yes), lanes_bits(no)));
+}
+
+/* These give b if either is NaN, or if they are equal. */
+LANES_INLINE lanes lanes_min(lanes a, lanes b)
+{
+    return lanes_select(a < b, a, b);
+}
+
+LANES_INLINE lanes lanes_max(lanes a, lanes b)
+{
+    return lanes_select(a > b, a, b);
+}
+
+LANES_INLINE lanes lanes_abs(lanes value)
+{
+    return lanes_from_bits(lanes_bits(value) & 0x7FFFFFFFU);
+}
+
+/* To at most limit either way. A NaN stays. */
+LANES_INLINE lanes lanes_clip(lanes value, float limit)
+{
+    return lanes_max(lanes_all(-limit), lanes_min(lanes_all(limit), value));
+}
+
+/* 0 where the divisor is 0. */
+LANES_INLINE lanes lanes_quotient(lanes dividend, lanes divisor)
+{
+    return lanes_select(divisor != 0.0F, dividend / divisor, (lanes){0});
+}
+
+LANES_INLINE lanes_i32 lanes_finite(lanes value)
+{
+    return lanes_abs(value) <= FLT_MAX;
+}
+
+/* A lane's top bit is set if its value is not finite: only a full exponent carries that far. */
+LANES_INLINE lanes_u32 mark_non_finite(lanes value)
+{
+    return (lanes_bits(value) & 0x7F800000U) + 0x00800000U;
+}
+
+LANES_INLINE bool any_marked(lanes_u32 marks)
+{
+    uint32_t each[LANES], all = 0;
+    memcpy(each, &marks, sizeof each);
+    for (size_t lane = 0; lane < LANES; lane++) all |= each[lane];
+    return all >> 31;
+}
+
+/* The column of each lane, given that of the first. */
+LANES_INLINE lanes_u32 lanes_columns(size_t first)
+{
+    const uint32_t offsets[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    lanes_u32 columns;
+    memcpy(&columns, offsets, sizeof columns);
+    return columns + (uint32_t)first;
+}
+
+/* Replace the lanes that lie past the end of the row. */
+LANES_INLINE lanes lanes_pad(lanes value, size_t floats_left, lanes padding)
+{
+    if (__builtin_expect(floats_left >= LANES, 1)) return value;
+    return lanes_select((lanes_i32)lanes_columns(0) < (int32_t)floats_left, value, padding);
+}
+
+#endif

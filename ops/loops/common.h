@@ -1,0 +1,88 @@
+/* What the kernels' loops share: how they are compiled, and how they prefetch. */
+#ifndef OPS_LOOPS_COMMON_H
+#define OPS_LOOPS_COMMON_H
+
+#include "ops/weights.h"
+
+/* Not inlined, which keeps the arithmetic inside the float mode that the caller set. */
+#define KERNEL_BODY static __attribute__((noinline)) LANES_TARGET
+
+enum {
+    LINE_FLOATS = 16,
+    BLOCK_FLOATS = LANES == 1 ? 16 : 64, /* What a loop over a row takes in one turn. */
+    BURST_ROWS = 16,
+    LINES_AHEAD = 96,      /* About what a core can have in flight. */
+    PREFETCH_FLOATS = 512, /* In a longer row the hardware takes over. */
+};
+
+LANES_INLINE void prefetch_line(const void *at)
+{
+    __builtin_prefetch(at);
+}
+
+LANES_INLINE void prefetch_later_lines(const float *floats, size_t count)
+{
+    for (size_t at = LINE_FLOATS; at < count; at += LINE_FLOATS) prefetch_line(floats + at);
+    /* Rows of whole lines seldom straddle one more, and a prefetch too many is not free. */
+    if (count % LINE_FLOATS || (uintptr_t)floats % (LINE_FLOATS * sizeof *floats))
+        prefetch_line(floats + count - 1);
+}
+
+LANES_INLINE void prefetch_floats(const float *floats, size_t count)
+{
+    prefetch_line(floats);
+    prefetch_later_lines(floats, count);
+}
+
+/* Rows that are read in order, with the first floats of each fetched some rows before its turn.
+ *
+ * Scattered rows miss the TLB, and a prefetch that does so holds up all that follows it. So first
+ * lines are fetched earlier still, and in bursts, where their page walks overlap. */
+struct row_stream {
+    const void *const *rows;
+    size_t count, ahead, floats;
+};
+
+LANES_INLINE void stream_burst(struct row_stream stream, size_t begin)
+{
+    if (begin + BURST_ROWS <= stream.count) {
+#pragma GCC unroll 16
+        for (size_t i = 0; i < BURST_ROWS; i++) prefetch_line(stream.rows[begin + i]);
+    } else {
+        for (size_t i = begin; i < stream.count; i++) prefetch_line(stream.rows[i]);
+    }
+}
+
+LANES_INLINE struct row_stream stream_start(const void *const *rows, size_t count,
+                                            size_t row_floats)
+{
+    size_t floats = row_floats < PREFETCH_FLOATS ? row_floats : PREFETCH_FLOATS;
+    struct row_stream stream = {rows, count, LINES_AHEAD / (floats / LINE_FLOATS + 2), floats};
+    for (size_t i = 0; i < count && i < stream.ahead + BURST_ROWS; i++) prefetch_line(rows[i]);
+    for (size_t i = 0; i < count && i < stream.ahead; i++)
+        if (rows[i]) prefetch_later_lines(rows[i], floats);
+    return stream;
+}
+
+LANES_INLINE struct row_stream stream_weights(struct row_format format, const void *const *rows,
+                                              size_t count)
+{
+    return stream_start(rows, count, format.stored_bytes / 4);
+}
+
+LANES_INLINE const void *stream_row(struct row_stream stream, size_t i)
+{
+    size_t later = i + stream.ahead;
+    if (__builtin_expect(i % BURST_ROWS == 0, 0)) stream_burst(stream, later + BURST_ROWS);
+    if (later < stream.count && stream.rows[later])
+        prefetch_later_lines(stream.rows[later], stream.floats);
+    return stream.rows[i];
+}
+
+/* A constant for the common widths, which then get loops with no inner branch. */
+LANES_INLINE struct row_format float32_format(uint32_t dim)
+{
+    return (struct row_format){EMBTIER_FLOAT32, dim, 4 * dim, 4};
+}
+
+#endif

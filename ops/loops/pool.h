@@ -1,0 +1,208 @@
+/* The loops over bags: pooling, and its gradients. docs/rows.md gives the formulas. */
+#ifndef OPS_LOOPS_POOL_H
+#define OPS_LOOPS_POOL_H
+
+#include "ops/loops/gather.h"
+
+enum { POOL_VECTORS = 8 }; /* Of a bag's sum, held in registers. */
+
+/* One bag: entries begin to end - 1 of the rows and weights. */
+struct bag {
+    const float *weights;
+    size_t begin, end;
+};
+
+LANES_INLINE struct bag bag_at(const struct bags *bags, size_t b)
+{
+    const int64_t *offsets = bags->offsets;
+    return (struct bag){bags->weights, offsets[b] - offsets[0], offsets[b + 1] - offsets[0]};
+}
+
+LANES_INLINE struct row_stream stream_bags(const struct reading *reading, struct row_format format,
+                                           const struct bags *bags)
+{
+    return stream_weights(format, reading->rows, bags->offsets[bags->count] - bags->offsets[0]);
+}
+
+LANES_INLINE float weight_at(struct bag bag, size_t i)
+{
+    return bag.weights ? bag.weights[i] : 1;
+}
+
+/* 0 for a bag with no rows, whatever the combiner. */
+LANES_INLINE float bag_divisor(struct bag bag, const void *const *rows, embtier_combiner combiner)
+{
+    size_t present = 0;
+    for (size_t i = bag.begin; i < bag.end; i++) {
+        if (!rows[i]) continue;
+        if (combiner == EMBTIER_SUM) return 1;
+        present++;
+    }
+    double total = bag.weights ? 0 : (double)(int64_t)present;
+    for (size_t i = bag.begin; bag.weights && i < bag.end; i++) {
+        double weight = bag.weights[i];
+        if (rows[i]) total += combiner == EMBTIER_MEAN ? weight : weight * weight;
+    }
+    return (float)(combiner == EMBTIER_SQRTN ? sqrt(total) : total);
+}
+
+LANES_INLINE lanes over_divisor(lanes sum, float divisor)
+{
+    return divisor == 1 ? sum : divisor == 0 ? (lanes){0} : sum / divisor;
+}
+
+/* Pool a run of columns. vectors is a constant at each call, so the sums stay in registers. They
+ * start at -0, the one value whose addition changes no bit. */
+LANES_INLINE void pool_columns(struct row_format format, struct row_stream stream, struct bag bag,
+                               float divisor, size_t column, size_t vectors, size_t floats_each,
+                               float *out)
+{
+    lanes sums[POOL_VECTORS];
+#pragma GCC unroll 8
+    for (size_t v = 0; v < vectors; v++) sums[v] = lanes_all(-0.0F);
+    for (size_t i = bag.begin; i < bag.end; i++) {
+        const void *row = column == 0 ? stream_row(stream, i) : stream.rows[i];
+        if (!row) continue;
+        float weight = weight_at(bag, i);
+#pragma GCC unroll 8
+        for (size_t v = 0; v < vectors; v++)
+            sums[v] += weight * weights_load_part(format, row, column + v * LANES, floats_each);
+    }
+    if (divisor != 1) {
+#pragma GCC unroll 8
+        for (size_t v = 0; v < vectors; v++) sums[v] = over_divisor(sums[v], divisor);
+    }
+#pragma GCC unroll 8
+    for (size_t v = 0; v < vectors; v++)
+        lanes_store(out + column + v * LANES, floats_each, sums[v]);
+}
+
+LANES_INLINE void pool_bags(const struct reading *reading, struct row_format format,
+                            struct bags bags, float *out)
+{
+    struct row_stream stream = stream_bags(reading, format, &bags);
+    size_t dim = format.dim, stride = reading->stride, block = (size_t)POOL_VECTORS * LANES;
+    for (size_t b = 0; b < bags.count; b++, out += stride) {
+        struct bag bag = bag_at(&bags, b);
+        /* Most features have one id, and every combiner then gives its row. */
+        if (__builtin_expect(bag.end - bag.begin == 1 && !bag.weights && stream.rows[bag.begin],
+                             1)) {
+            widen_row(format, stream_row(stream, bag.begin), out);
+            continue;
+        }
+        float divisor = bag_divisor(bag, stream.rows, bags.combiner);
+        size_t column = 0;
+        for (; column + block <= dim; column += block)
+            pool_columns(format, stream, bag, divisor, column, POOL_VECTORS, LANES, out);
+        if (column + block / 2 <= dim) {
+            pool_columns(format, stream, bag, divisor, column, POOL_VECTORS / 2, LANES, out);
+            column += block / 2;
+        }
+        if (column + block / 4 <= dim) {
+            pool_columns(format, stream, bag, divisor, column, POOL_VECTORS / 4, LANES, out);
+            column += block / 4;
+        }
+        for (; column < dim; column += LANES)
+            pool_columns(format, stream, bag, divisor, column, 1, dim - column, out);
+    }
+}
+
+/* A norm takes the whole row, so here the sums go a row at a time, and are kept in the output. */
+KERNEL_BODY void pool_clipped(const struct reading *reading, const struct bags *bags, float *out)
+{
+    struct row_format format = reading->format;
+    struct row_stream stream = stream_bags(reading, format, bags);
+    size_t dim = format.dim;
+    for (size_t b = 0; b < bags->count; b++, out += reading->stride) {
+        struct bag bag = bag_at(bags, b);
+        for (size_t column = 0; column < dim; column += LANES)
+            lanes_store(out + column, dim - column, lanes_all(-0.0F));
+        for (size_t i = bag.begin; i < bag.end; i++) {
+            const void *row = stream_row(stream, i);
+            if (!row) continue;
+            float factor = max_norm_factor(format, row, reading->max_norm);
+            float weight = weight_at(bag, i);
+            for (size_t column = 0; column < dim; column += LANES) {
+                lanes term = weight * (factor * weights_load(format, row, column));
+                lanes_store(out + column, dim - column,
+                            lanes_load(out + column, dim - column) + term);
+            }
+        }
+        float divisor = bag_divisor(bag, stream.rows, bags->combiner);
+        for (size_t column = 0; divisor != 1 && column < dim; column += LANES)
+            lanes_store(out + column, dim - column,
+                        over_divisor(lanes_load(out + column, dim - column), divisor));
+    }
+}
+
+KERNEL_BODY void pool_body(const struct reading *reading, const struct bags *bags, float *rows_out)
+{
+    struct row_format format = reading->format;
+    if (bags->count == 0) return;
+    if (reading->max_norm < INFINITY)
+        pool_clipped(reading, bags, rows_out);
+    else if (format.type == EMBTIER_FLOAT16)
+        pool_bags(reading, format_as(format, EMBTIER_FLOAT16), *bags, rows_out);
+    else if (format.type == EMBTIER_BFLOAT16)
+        pool_bags(reading, format_as(format, EMBTIER_BFLOAT16), *bags, rows_out);
+    else if (format.type == EMBTIER_INT8)
+        pool_bags(reading, format_as(format, EMBTIER_INT8), *bags, rows_out);
+    else if (format.dim == 16)
+        pool_bags(reading, float32_format(16), *bags, rows_out);
+    else if (format.dim == 64)
+        pool_bags(reading, float32_format(64), *bags, rows_out);
+    else
+        pool_bags(reading, float32_format(format.dim), *bags, rows_out);
+}
+
+/* The dot product of a gradient and a row as a lookup gives it. */
+LANES_INLINE float row_dot(const struct reading *reading, const void *row, const float *gradient)
+{
+    struct row_format format = reading->format;
+    float factor =
+        reading->max_norm < INFINITY ? max_norm_factor(format, row, reading->max_norm) : 1;
+    struct dot dot;
+    dot_start(&dot);
+    for (size_t column = 0; column < format.dim; column += LANES)
+        dot_add(&dot, factor * weights_load(format, row, column),
+                lanes_load(gradient + column, format.dim - column));
+    return (float)dot_total(&dot);
+}
+
+KERNEL_BODY void weight_gradients_body(const struct reading *reading, const struct bags *bags,
+                                       const float *gradients, float *out)
+{
+    if (bags->count == 0) return;
+    struct row_stream stream = stream_bags(reading, reading->format, bags);
+    for (size_t b = 0; b < bags->count; b++) {
+        struct bag bag = bag_at(bags, b);
+        double total = 0;
+        for (size_t i = bag.begin; i < bag.end; i++) {
+            const void *row = stream_row(stream, i);
+            out[i] = row ? row_dot(reading, row, gradients + b * reading->stride) : 0;
+            if (row) total += (double)weight_at(bag, i) * out[i];
+        }
+        if (bags->combiner == EMBTIER_SUM) continue;
+
+        /* The quotient rule, where slope is the divisor's derivative by this weight. */
+        double divisor = bag_divisor(bag, stream.rows, bags->combiner);
+        for (size_t i = bag.begin; i < bag.end; i++) {
+            double slope = bags->combiner == EMBTIER_MEAN ? 1 : weight_at(bag, i) / divisor;
+            bool counts = stream.rows[i] && divisor != 0;
+            out[i] = counts ? (float)((out[i] - slope * (total / divisor)) / divisor) : 0;
+        }
+    }
+}
+
+KERNEL_BODY void bag_factors_body(const void *const *rows, const struct bags *bags,
+                                  float *factors_out)
+{
+    for (size_t b = 0; b < bags->count; b++) {
+        struct bag bag = bag_at(bags, b);
+        float divisor = bag_divisor(bag, rows, bags->combiner);
+        for (size_t i = bag.begin; i < bag.end; i++)
+            factors_out[i] = rows[i] && divisor != 0 ? weight_at(bag, i) / divisor : 0;
+    }
+}
+
+#endif

@@ -1,0 +1,137 @@
+/* Arithmetic on rows: what the engine asks of optimizers, initializers and the SIMD kernels.
+ *
+ * Every kernel set gives the scalar set's bits, whatever the caller's rounding and denormal modes.
+ * Kernels take a whole batch, and prefetch the rows and gradients ahead of themselves. */
+#ifndef OPS_OPS_H
+#define OPS_OPS_H
+
+#include <embtier.h>
+
+/* How a table's weights are stored. In a row they take stored_bytes, and the slots follow. No
+ * pointer is aligned beyond 4 bytes. */
+struct row_format {
+    embtier_row_type type;
+    uint32_t dim;
+    uint32_t stored_bytes; /* A multiple of 4. What pads it is zero. */
+    uint32_t value_bytes;  /* Of one weight as calls give and take it: 4, or 8. */
+};
+
+/* The type must be known. */
+struct row_format row_format(embtier_row_type type, uint32_t dim);
+
+/* Such as "float16"; NULL if the type is unknown. */
+const char *row_type_name(embtier_row_type type);
+
+static inline bool row_type_is_plain(embtier_row_type type)
+{
+    return type >= EMBTIER_INT32;
+}
+
+static inline bool row_type_is_narrow(embtier_row_type type)
+{
+    return type != EMBTIER_FLOAT32 && !row_type_is_plain(type);
+}
+
+static inline bool row_type_is_trained(embtier_row_type type)
+{
+    return type <= EMBTIER_BFLOAT16;
+}
+
+/* Stored rows, on their way out to a caller. A row that is NULL is passed over. */
+struct reading {
+    struct row_format format;
+    const void *const *rows;
+    size_t count;
+    float max_norm; /* INFINITY for none, as with every plain type. */
+    size_t stride;  /* Values from one of the caller's rows to the next. */
+};
+
+/* Bag b is entries offsets[b] - offsets[0] up to offsets[b + 1] - offsets[0] of the rows, and of
+ * weights unless that is NULL. */
+struct bags {
+    const int64_t *offsets;
+    size_t count;
+    const float *weights;
+    embtier_combiner combiner;
+};
+
+/* The gradient at position p is factors[p] * the dim floats at rows[p]. With NULL rows those are at
+ * base + p * dim; with NULL factors nothing is multiplied. factors needs rows. */
+struct gradients {
+    const float *base;
+    const float *const *rows;
+    const float *factors;
+    size_t dim;
+};
+
+/* One optimizer step. Each gradient is scaled, clipped by value, then by norm; INFINITY is no clip.
+ */
+struct step {
+    const embtier_optimizer *optimizer;
+    struct row_format format;
+    uint64_t number; /* From 1. */
+    uint64_t seed;   /* The table's, for stochastic rounding. */
+    double lr, scale, clip_value, clip_norm;
+};
+
+struct kernels {
+    const char *name;
+
+    /* For each group g of group_count, sum the gradients at positions[starts[g]] to
+     * positions[starts[g + 1] - 1], in that order, and point sums_out[g] at the result. With no
+     * factors, a group of one points at its gradient; any other takes the next dim floats of spare.
+     * Returns the first group whose sum, or that times scale, is not finite; or group_count. */
+    size_t (*sum)(const struct gradients *gradients, const uint32_t *positions,
+                  const uint32_t *starts, size_t group_count, double scale, float *spare,
+                  const float **sums_out);
+
+    /* The sum of the squares of each row's weights, in double. Not for plain types. */
+    void (*squares)(struct row_format format, const void *const *rows, size_t count,
+                    double *squares_out);
+
+    /* Give each row's weights, as values, to its place in rows_out. */
+    void (*gather)(const struct reading *reading, void *rows_out);
+
+    /* These three take no plain type, and a row that is NULL counts in no bag. */
+    void (*pool)(const struct reading *reading, const struct bags *bags, float *rows_out);
+    /* With gradients for each bag, at the reading's stride: that of each weight, 0 for no row. */
+    void (*weight_gradients)(const struct reading *reading, const struct bags *bags,
+                             const float *gradients, float *weight_gradients_out);
+    /* For an apply: each entry's weight over its bag's divisor, or 0 if that is 0. Only whether a
+     * row is NULL matters. */
+    void (*bag_factors)(const void *const *rows, const struct bags *bags, float *factors_out);
+
+    /* Round rows of float32, one after another, to the nearest of a narrow type. Returns the first
+     * that the type cannot hold, or count. */
+    size_t (*narrow)(struct row_format format, const float *rows, size_t count, void *stored_out);
+
+    /* Store the initial weights of keys[i] in rows[i]. A narrow type has the nearest to float32's.
+     */
+    void (*initialize)(const embtier_initializer *initializer, struct row_format format,
+                       uint64_t seed, const int64_t *keys, void *const *rows, size_t count);
+
+    /* Take a step on each of the distinct rows, of a trained type. Only a narrow one reads keys. */
+    void (*update)(const struct step *step, const int64_t *keys, void *const *rows,
+                   const float *const *gradients, size_t count);
+};
+
+/* The set for that path, the best one for AUTO, or NULL if this CPU or build lacks it. */
+const struct kernels *kernels_select(embtier_simd_path path);
+
+/* The defaults of a kind, with size set. An unknown kind is kept, for the check to refuse. */
+embtier_optimizer optimizer_defaults(embtier_optimizer_kind kind);
+embtier_initializer initializer_defaults(embtier_initializer_kind kind);
+
+/* Refuse an unknown kind or a bad value, by name, with EMBTIER_INVALID. */
+embtier_status optimizer_check(const embtier_optimizer *optimizer);
+embtier_status initializer_check(const embtier_initializer *initializer, embtier_row_type type);
+
+/* Whether rows trained under the one can go on, slots and all, under the other. */
+bool optimizer_same_slots(const embtier_optimizer *a, const embtier_optimizer *b);
+
+uint32_t optimizer_slot_floats(const embtier_optimizer *optimizer, uint32_t dim);
+
+/* Write the slots of a row that has taken no step. */
+void optimizer_fresh_slots(const embtier_optimizer *optimizer, uint32_t dim, float *slots_out);
+
+#endif

@@ -1,0 +1,130 @@
+/* An optimizer's options and slots, by kind. */
+#include "ops/float_mode.h"
+#include "ops/ops.h"
+#include "ops/optimizers/all.h"
+#include "ops/parameter.h"
+
+enum range { NOT_NEGATIVE, BELOW_ONE, UP_TO_ONE, ANY, FLAG };
+
+/* A field has one range in every kind that uses it. */
+static const struct field {
+    const char *name;
+    size_t offset;
+    enum range range;
+} FIELDS[] = {
+#define NAMED(name) #name, FIELD(name)
+    {NAMED(lr), NOT_NEGATIVE},
+    {NAMED(eps), NOT_NEGATIVE},
+    {NAMED(initial_accumulator), NOT_NEGATIVE},
+    {NAMED(weight_decay), NOT_NEGATIVE},
+    {NAMED(momentum), NOT_NEGATIVE},
+    {NAMED(lr_decay), NOT_NEGATIVE},
+    {NAMED(beta1), BELOW_ONE},
+    {NAMED(beta2), BELOW_ONE},
+    {NAMED(alpha), UP_TO_ONE},
+    {NAMED(lr_power), ANY},
+    {NAMED(l1), NOT_NEGATIVE},
+    {NAMED(l2), NOT_NEGATIVE},
+    {NAMED(l2_shrinkage), NOT_NEGATIVE},
+    {NAMED(beta), NOT_NEGATIVE},
+    {NAMED(nesterov), FLAG},
+    {NAMED(amsgrad), FLAG},
+    {NAMED(centered), FLAG},
+#undef NAMED
+};
+enum { FIELD_COUNT = sizeof FIELDS / sizeof *FIELDS };
+
+/* NULL if it is unknown. */
+static const struct optimizer_kind *find_kind(embtier_optimizer_kind kind)
+{
+    switch (kind) {
+#define OPTIMIZER(kind, name, first_pass)                                                          \
+    case kind:                                                                                     \
+        return &name##_kind;
+#include "ops/optimizers/all.h"
+    }
+    return NULL;
+}
+
+/* NULL if the kind does not use the field. */
+static const struct parameter *find_parameter(const struct optimizer_kind *kind,
+                                              const struct field *field)
+{
+    for (size_t p = 0; p < sizeof kind->parameters / sizeof *kind->parameters; p++)
+        if (kind->parameters[p].field == field->offset) return &kind->parameters[p];
+    return NULL;
+}
+
+embtier_optimizer optimizer_defaults(embtier_optimizer_kind kind)
+{
+    embtier_optimizer optimizer = {.size = sizeof optimizer, .kind = kind};
+    const struct optimizer_kind *known = find_kind(kind);
+    for (const struct field *field = FIELDS; known && field < FIELDS + FIELD_COUNT; field++) {
+        const struct parameter *parameter = find_parameter(known, field);
+        if (parameter && field->range != FLAG)
+            memcpy((char *)&optimizer + field->offset, &parameter->initial, sizeof(double));
+    }
+    return optimizer;
+}
+
+static embtier_status check_field(const struct optimizer_kind *kind, const struct field *field,
+                                  const embtier_optimizer *optimizer)
+{
+    const unsigned char *at = (const unsigned char *)optimizer + field->offset;
+    double value = *at;
+    if (field->range != FLAG) memcpy(&value, at, sizeof value);
+    if (value != 0 && !find_parameter(kind, field))
+        return fail(EMBTIER_INVALID, "%s: %s is %g, but this optimizer does not use it; leave it 0",
+                    kind->name, field->name, value);
+    if ((field->range == BELOW_ONE && value >= 1) || (field->range == UP_TO_ONE && value > 1))
+        return fail(EMBTIER_INVALID, "%s: %s is %g, but must be %s 1", kind->name, field->name,
+                    value, field->range == BELOW_ONE ? "below" : "at most");
+    return parameter_check(kind->name, field->name, value, field->range == ANY ? -FLT_MAX : 0);
+}
+
+embtier_status optimizer_check(const embtier_optimizer *optimizer)
+{
+    const struct optimizer_kind *kind = find_kind(optimizer->kind);
+    if (!kind) return fail(EMBTIER_INVALID, "optimizer kind %d is unknown", (int)optimizer->kind);
+    for (const struct field *field = FIELDS; field < FIELDS + FIELD_COUNT; field++) {
+        embtier_status status = check_field(kind, field, optimizer);
+        if (status != EMBTIER_OK) return status;
+    }
+    return kind->check ? kind->check(optimizer) : EMBTIER_OK;
+}
+
+static struct slots slots_of(const embtier_optimizer *optimizer)
+{
+    const struct optimizer_kind *kind = find_kind(optimizer->kind);
+    return kind ? kind->slots(optimizer) : (struct slots){.meaning = ""};
+}
+
+bool optimizer_same_slots(const embtier_optimizer *a, const embtier_optimizer *b)
+{
+    struct slots first = slots_of(a), second = slots_of(b);
+    return first.count == second.count && strcmp(first.meaning, second.meaning) == 0;
+}
+
+uint32_t optimizer_slot_floats(const embtier_optimizer *optimizer, uint32_t dim)
+{
+    struct slots slots = slots_of(optimizer);
+    return slots.count * (slots.row_wise ? 1 : dim);
+}
+
+static __attribute__((noinline)) void write_fresh_slots(const embtier_optimizer *optimizer,
+                                                        uint32_t dim, float *slots_out)
+{
+    struct slots slots = slots_of(optimizer);
+    if (slots.count == 0) return;
+    size_t each = slots.row_wise ? 1 : dim;
+    float first = (float)optimizer->initial_accumulator;
+    for (size_t at = 0; at < each; at++) slots_out[at] = first;
+    for (size_t at = each; at < slots.count * each; at++) slots_out[at] = 0;
+}
+
+void optimizer_fresh_slots(const embtier_optimizer *optimizer, uint32_t dim, float *slots_out)
+{
+    float_mode mode = float_mode_enter();
+    write_fresh_slots(optimizer, dim, slots_out);
+    float_mode_leave(mode);
+}

@@ -1,0 +1,30 @@
+/* How an optimizer's file describes its options and its slots. */
+#ifndef OPS_OPTIMIZER_KIND_H
+#define OPS_OPTIMIZER_KIND_H
+
+#include "base/error.h"
+#include "ops/trainee.h"
+
+/* In a fresh row the first slot is initial_accumulator, and the others are 0. */
+struct slots {
+    const char *meaning; /* Optimizers with the same meaning and count can share rows. */
+    uint32_t count;
+    bool row_wise; /* A slot is one float, rather than one for each weight. */
+};
+
+#define NO_FIRST_PASS(factors, row) (void)0
+#define FIELD(name) offsetof(embtier_optimizer, name)
+
+struct optimizer_kind {
+    const char *name;
+    /* The fields that it uses, with their defaults. Any other must be 0. */
+    struct parameter {
+        size_t field;
+        double initial;
+    } parameters[8];
+    struct slots (*slots)(const embtier_optimizer *optimizer);
+    /* What the range of each field, in optimizer.c, leaves unchecked. It may be NULL. */
+    embtier_status (*check)(const embtier_optimizer *optimizer);
+};
+
+#endif

@@ -1,0 +1,44 @@
+/* Adagrad, as torch.optim.Adagrad. */
+#ifndef OPS_OPTIMIZERS_ADAGRAD_H
+#define OPS_OPTIMIZERS_ADAGRAD_H
+
+#include "ops/optimizer_kind.h"
+
+static inline struct slots adagrad_slots(const embtier_optimizer *optimizer)
+{
+    (void)optimizer;
+    return (struct slots){.meaning = "Adagrad", .count = 1};
+}
+
+static const struct optimizer_kind adagrad_kind = {
+    .name = "Adagrad",
+    .parameters = {{FIELD(lr), 0.01},
+                   {FIELD(eps), 1e-10},
+                   {FIELD(initial_accumulator), 0},
+                   {FIELD(weight_decay), 0},
+                   {FIELD(lr_decay), 0}},
+    .slots = adagrad_slots,
+};
+
+struct adagrad_factors {
+    float lr, eps, weight_decay;
+};
+
+static inline struct adagrad_factors adagrad_prepare(const embtier_optimizer *optimizer, double lr,
+                                                     uint64_t step)
+{
+    return (struct adagrad_factors){(float)(lr / (1 + (double)(step - 1) * optimizer->lr_decay)),
+                                    (float)optimizer->eps, (float)optimizer->weight_decay};
+}
+
+LANES_INLINE void adagrad_update(struct adagrad_factors factors, const struct trainee *row)
+{
+    lanes w = weight_load(row);
+    lanes g = decayed(gradient_load(row), factors.weight_decay, w);
+    lanes sum = slot_load(row, 0) + g * g;
+    slot_store(row, 0, sum);
+    weight_store(row, w - lanes_quotient(factors.lr * g, lanes_sqrt(sum) + factors.eps));
+}
+
+#endif
+OPTIMIZER(EMBTIER_ADAGRAD, adagrad, NO_FIRST_PASS)

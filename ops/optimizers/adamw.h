@@ -1,0 +1,40 @@
+/* AdamW, as torch.optim.AdamW: Adam whose decay shrinks the weights and stays out of the moments.
+ */
+#ifndef OPS_OPTIMIZERS_ADAMW_H
+#define OPS_OPTIMIZERS_ADAMW_H
+
+#include "ops/optimizer_kind.h"
+
+/* all.h has included adam.h. To do so again would repeat its OPTIMIZER line. */
+
+static const struct optimizer_kind adamw_kind = {
+    .name = "AdamW",
+    .parameters = {{FIELD(lr), 0.001},
+                   {FIELD(eps), 1e-8},
+                   {FIELD(weight_decay), 0.01},
+                   {FIELD(beta1), 0.9},
+                   {FIELD(beta2), 0.999},
+                   {FIELD(amsgrad), 0}},
+    .slots = adam_slots,
+};
+
+struct adamw_factors {
+    struct adam_factors adam;
+};
+
+static inline struct adamw_factors adamw_prepare(const embtier_optimizer *optimizer, double lr,
+                                                 uint64_t step)
+{
+    struct adam_factors adam = adam_prepare(optimizer, lr, step);
+    adam.weight_decay = 0;
+    adam.kept = finite_factor(1 - lr * optimizer->weight_decay);
+    return (struct adamw_factors){adam};
+}
+
+LANES_INLINE void adamw_update(struct adamw_factors factors, const struct trainee *row)
+{
+    adam_update(factors.adam, row);
+}
+
+#endif
+OPTIMIZER(EMBTIER_ADAMW, adamw, NO_FIRST_PASS)

@@ -1,0 +1,70 @@
+/* RMSprop, as torch.optim.RMSprop. */
+#ifndef OPS_OPTIMIZERS_RMSPROP_H
+#define OPS_OPTIMIZERS_RMSPROP_H
+
+#include "ops/optimizer_kind.h"
+
+static inline struct slots rmsprop_slots(const embtier_optimizer *optimizer)
+{
+    return (struct slots){.meaning = optimizer->centered ? "centered RMSprop" : "RMSprop",
+                          .count = 1 + optimizer->centered + (optimizer->momentum != 0)};
+}
+
+static const struct optimizer_kind rmsprop_kind = {
+    .name = "RMSprop",
+    .parameters = {{FIELD(lr), 0.01},
+                   {FIELD(eps), 1e-8},
+                   {FIELD(weight_decay), 0},
+                   {FIELD(momentum), 0},
+                   {FIELD(alpha), 0.99},
+                   {FIELD(centered), 0}},
+    .slots = rmsprop_slots,
+};
+
+struct rmsprop_factors {
+    float lr, eps, weight_decay, momentum, alpha, gain;
+    bool centered, buffered;
+};
+
+static inline struct rmsprop_factors rmsprop_prepare(const embtier_optimizer *optimizer, double lr,
+                                                     uint64_t step)
+{
+    (void)step;
+    return (struct rmsprop_factors){
+        .lr = (float)lr,
+        .eps = (float)optimizer->eps,
+        .weight_decay = (float)optimizer->weight_decay,
+        .momentum = (float)optimizer->momentum,
+        .alpha = (float)optimizer->alpha,
+        .gain = (float)(1 - optimizer->alpha),
+        .centered = optimizer->centered,
+        .buffered = optimizer->momentum != 0,
+    };
+}
+
+LANES_INLINE void rmsprop_update(struct rmsprop_factors factors, const struct trainee *row)
+{
+    lanes w = weight_load(row);
+    lanes g = decayed(gradient_load(row), factors.weight_decay, w);
+    lanes square = factors.alpha * slot_load(row, 0) + factors.gain * g * g;
+    slot_store(row, 0, square);
+    if (factors.centered) {
+        lanes mean = slot_load(row, 1);
+        mean += factors.gain * (g - mean);
+        slot_store(row, 1, mean);
+        /* Under a steady gradient, rounding can take the variance below 0. */
+        square = lanes_max(square - mean * mean, (lanes){0});
+    }
+    lanes move =
+        lanes_quotient(factors.buffered ? g : factors.lr * g, lanes_sqrt(square) + factors.eps);
+    if (factors.buffered) {
+        size_t slot = 1 + factors.centered;
+        lanes buffer = factors.momentum * slot_load(row, slot) + move;
+        slot_store(row, slot, buffer);
+        move = factors.lr * buffer;
+    }
+    weight_store(row, w - move);
+}
+
+#endif
+OPTIMIZER(EMBTIER_RMSPROP, rmsprop, NO_FIRST_PASS)

@@ -1,0 +1,62 @@
+/* Adagrad with one sum for the whole row, as FBGEMM's EXACT_ROWWISE_ADAGRAD with L2 decay. */
+#ifndef OPS_OPTIMIZERS_ROWWISE_ADAGRAD_H
+#define OPS_OPTIMIZERS_ROWWISE_ADAGRAD_H
+
+#include "ops/optimizer_kind.h"
+
+static inline struct slots rowwise_adagrad_slots(const embtier_optimizer *optimizer)
+{
+    (void)optimizer;
+    return (struct slots){.meaning = "RowWiseAdagrad", .count = 1, .row_wise = true};
+}
+
+static const struct optimizer_kind rowwise_adagrad_kind = {
+    .name = "RowWiseAdagrad",
+    .parameters = {{FIELD(lr), 0.01},
+                   {FIELD(eps), 1e-8},
+                   {FIELD(initial_accumulator), 0},
+                   {FIELD(weight_decay), 0}},
+    .slots = rowwise_adagrad_slots,
+};
+
+struct rowwise_adagrad_factors {
+    float lr, eps, weight_decay;
+    float rate, kept; /* Of the row at hand. */
+};
+
+static inline struct rowwise_adagrad_factors
+rowwise_adagrad_prepare(const embtier_optimizer *optimizer, double lr, uint64_t step)
+{
+    (void)step;
+    return (struct rowwise_adagrad_factors){.lr = (float)lr,
+                                            .eps = (float)optimizer->eps,
+                                            .weight_decay = (float)optimizer->weight_decay};
+}
+
+LANES_INLINE void rowwise_adagrad_first_pass(struct rowwise_adagrad_factors *factors,
+                                             struct trainee *row)
+{
+    struct dot squares;
+    dot_start(&squares);
+    for (size_t column = 0; column < row->format.dim; column += LANES) {
+        trainee_seek(row, column);
+        lanes g = decayed(gradient_load(row), factors->weight_decay, weight_load(row));
+        dot_add(&squares, g, g);
+    }
+    float sum = row->slots[0] + (float)(dot_total(&squares) / row->format.dim);
+    row->slots[0] = sum;
+
+    float divisor = sqrtf(sum) + factors->eps;
+    float rate = divisor == 0 ? 0 : factors->lr / divisor;
+    factors->rate = rate > FLT_MAX ? FLT_MAX : rate; /* Infinity would make NaN of a zero. */
+    factors->kept = 1 - factors->rate * factors->weight_decay;
+}
+
+LANES_INLINE void rowwise_adagrad_update(struct rowwise_adagrad_factors factors,
+                                         const struct trainee *row)
+{
+    weight_store(row, factors.kept * weight_load(row) - factors.rate * gradient_load(row));
+}
+
+#endif
+OPTIMIZER(EMBTIER_ROWWISE_ADAGRAD, rowwise_adagrad, rowwise_adagrad_first_pass)

@@ -1,0 +1,56 @@
+/* Gradient descent, as torch.optim.SGD with no dampening. */
+#ifndef OPS_OPTIMIZERS_SGD_H
+#define OPS_OPTIMIZERS_SGD_H
+
+#include "ops/optimizer_kind.h"
+
+static inline struct slots sgd_slots(const embtier_optimizer *optimizer)
+{
+    return (struct slots){.meaning = "SGD", .count = optimizer->momentum != 0};
+}
+
+static inline embtier_status sgd_check(const embtier_optimizer *optimizer)
+{
+    if (optimizer->nesterov && optimizer->momentum == 0)
+        return fail(EMBTIER_INVALID, "SGD: nesterov is set, which needs a momentum above 0");
+    return EMBTIER_OK;
+}
+
+static const struct optimizer_kind sgd_kind = {
+    .name = "SGD",
+    .parameters = {{FIELD(lr), 0.001},
+                   {FIELD(weight_decay), 0},
+                   {FIELD(momentum), 0},
+                   {FIELD(nesterov), 0}},
+    .slots = sgd_slots,
+    .check = sgd_check,
+};
+
+struct sgd_factors {
+    float lr, weight_decay, momentum;
+    bool buffered, nesterov;
+};
+
+static inline struct sgd_factors sgd_prepare(const embtier_optimizer *optimizer, double lr,
+                                             uint64_t step)
+{
+    (void)step;
+    return (struct sgd_factors){(float)lr, (float)optimizer->weight_decay,
+                                (float)optimizer->momentum, optimizer->momentum != 0,
+                                optimizer->nesterov};
+}
+
+LANES_INLINE void sgd_update(struct sgd_factors factors, const struct trainee *row)
+{
+    lanes w = weight_load(row);
+    lanes g = decayed(gradient_load(row), factors.weight_decay, w);
+    if (factors.buffered) {
+        lanes buffer = factors.momentum * slot_load(row, 0) + g;
+        slot_store(row, 0, buffer);
+        g = factors.nesterov ? g + factors.momentum * buffer : buffer;
+    }
+    weight_store(row, w - factors.lr * g);
+}
+
+#endif
+OPTIMIZER(EMBTIER_SGD, sgd, NO_FIRST_PASS)

@@ -1,0 +1,124 @@
+/* Read and round the stored weights of a row. docs/rows.md specifies the bits. */
+#ifndef OPS_WEIGHTS_H
+#define OPS_WEIGHTS_H
+
+#include "ops/ops.h"
+#include "ops/packed.h"
+#include "ops/random.h"
+#include "ops/reduce.h"
+
+#define FLOAT16_MAX 65504.0F
+#define BFLOAT16_MAX 0x1.FEp127F
+
+/* What ends an int8 row. A byte b stands for b * scale + bias. */
+struct int8_range {
+    float scale, bias;
+};
+
+/* The format with its type as a constant, which takes the choice out of the loops that inline it.
+ */
+LANES_INLINE struct row_format format_as(struct row_format format, embtier_row_type type)
+{
+    format.type = type;
+    return format;
+}
+
+/* The weights from a column on, and zeros past the end of the row, which is left away. */
+LANES_INLINE lanes weights_load_part(struct row_format format, const void *row, size_t column,
+                                     size_t left)
+{
+    const char *bytes = row;
+    if (format.type == EMBTIER_FLOAT32) return lanes_load((const float *)row + column, left);
+    if (format.type == EMBTIER_INT8) {
+        struct int8_range range;
+        lanes_u8 packed;
+        memcpy(&range, bytes + format.stored_bytes - sizeof range, sizeof range);
+        packed_load(bytes + column, 1, left, &packed);
+        lanes steps = lanes_from_signed(lanes_from_u8(packed));
+        return lanes_pad(steps * range.scale + range.bias, left, (lanes){0});
+    }
+    lanes_u16 packed;
+    packed_load(bytes + 2 * column, 2, left, &packed);
+    lanes value = format.type == EMBTIER_FLOAT16 ? lanes_from_float16(packed)
+                                                 : lanes_from_bits(lanes_from_u16(packed) << 16);
+    return lanes_pad(value, left, (lanes){0});
+}
+
+LANES_INLINE lanes weights_load(struct row_format format, const void *row, size_t column)
+{
+    return weights_load_part(format, row, column, format.dim - column);
+}
+
+LANES_INLINE double weights_squares(struct row_format format, const void *row)
+{
+    struct dot dot;
+    dot_start(&dot);
+    for (size_t column = 0; column < format.dim; column += LANES) {
+        lanes w = weights_load(format, row, column);
+        dot_add(&dot, w, w);
+    }
+    return dot_total(&dot);
+}
+
+/* The rounding functions work on a size, with no sign, and give its 15 bits. */
+
+LANES_INLINE lanes_u32 float16_nearest(lanes size)
+{
+    lanes_u32 bits = lanes_bits(lanes_min(size, lanes_all(65536)));
+    lanes_u32 normal = ((bits + 0xFFFU + (bits >> 13 & 1U)) >> 13) - (112U << 10);
+    /* Beside 0.5, float32's spacing is that of float16's denormals. */
+    lanes_u32 denormal = lanes_bits(size + 0.5F) - 0x3F000000U;
+    return lanes_select_bits(size < 0x1p-14F, denormal, normal);
+}
+
+LANES_INLINE lanes_u32 bfloat16_nearest(lanes size)
+{
+    lanes_u32 bits = lanes_bits(size);
+    return (bits + 0x7FFFU + (bits >> 16 & 1U)) >> 16;
+}
+
+/* Random bits added below the last kept one carry into it as often as the dropped part says. */
+LANES_INLINE lanes_u32 float16_stochastic(lanes size, lanes_u32 random)
+{
+    /* Denormals have the spacing of the smallest normal numbers, so they round among those. */
+    lanes_i32 denormal = size < 0x1p-14F;
+    lanes lifted = lanes_select(denormal, size + 0x1p-14F, lanes_min(size, lanes_all(FLOAT16_MAX)));
+    lanes_u32 rounded = ((lanes_bits(lifted) + (random >> 19)) >> 13) - (112U << 10);
+    return lanes_select_bits(denormal, rounded - 0x400U, rounded);
+}
+
+LANES_INLINE lanes_u32 bfloat16_stochastic(lanes size, lanes_u32 random)
+{
+    return (lanes_bits(lanes_min(size, lanes_all(BFLOAT16_MAX))) + (random >> 16)) >> 16;
+}
+
+/* Store the rounded sizes of 16-bit weights, with the signs of the values. A NaN stays one. */
+LANES_INLINE void halves_store(struct row_format format, void *row, size_t column, lanes value,
+                               lanes_u32 rounded)
+{
+    size_t left = format.dim - column;
+    lanes_u32 nan = (lanes_u32){0} + (format.type == EMBTIER_FLOAT16 ? 0x7E00U : 0x7FC0U);
+    lanes_u32 bits = lanes_select_bits(lanes_abs(value) <= INFINITY,
+                                       rounded | (lanes_bits(value) >> 16 & 0x8000U), nan);
+    bits = lanes_bits(lanes_pad(lanes_from_bits(bits), left, (lanes){0}));
+    lanes_u16 packed = LANES_TRUNCATE(bits, lanes_u16);
+    packed_store((char *)row + 2 * column, 2, left, &packed);
+}
+
+/* The seed, for row_state, of one step's rounding. It is not that of the initial values. */
+LANES_INLINE uint64_t rounding_seed(uint64_t seed, uint64_t step)
+{
+    return mix64(seed + 0xD1B54A32D192ED03U) + step;
+}
+
+LANES_INLINE void halves_store_stochastic(struct row_format format, void *row, size_t column,
+                                          lanes value, uint64_t state)
+{
+    lanes size = lanes_abs(value);
+    lanes_u32 random = random_bits(state, column);
+    halves_store(format, row, column, value,
+                 format.type == EMBTIER_FLOAT16 ? float16_stochastic(size, random)
+                                                : bfloat16_stochastic(size, random));
+}
+
+#endif

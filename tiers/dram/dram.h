@@ -1,0 +1,21 @@
+/* The DRAM tier's memory. */
+#ifndef TIERS_DRAM_DRAM_H
+#define TIERS_DRAM_DRAM_H
+
+#include "base/error.h"
+#include "tiers/cache/plan.h"
+
+/* Zero is unmapped. */
+struct dram {
+    uint8_t *memory;
+    size_t bytes;
+    bool huge;
+};
+
+embtier_status dram_map(struct dram *dram, const struct plan *plan);
+void dram_unmap(struct dram *dram);
+/* Fill in what DRAM gives to a shard's cache. */
+void dram_share(const struct dram *dram, const struct plan *plan, uint32_t shard,
+                struct cache_memory *memory);
+
+#endif

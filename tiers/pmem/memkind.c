@@ -1,0 +1,106 @@
+/* Volatile PMEM: one block from memkind, on a KMEM node or over a nameless file. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "tiers/pmem/pmem.h"
+
+int memkind_check_available(void *kind);
+int memkind_create_fixed(void *memory, size_t bytes, void **kind_out);
+int memkind_destroy_kind(void *kind);
+int memkind_posix_memalign(void *kind, void **block_out, size_t alignment, size_t bytes);
+void memkind_free(void *kind, void *block);
+
+static embtier_status take_block(struct pmem *pmem)
+{
+    void *block = NULL;
+    if (PMEM_CALL(pmem, memkind_posix_memalign)(pmem->kind, &block, (size_t)getpagesize(),
+                                                pmem->bytes) != 0)
+        return fail(EMBTIER_NO_MEMORY, "memkind refuses %s; lower pmem",
+                    size_text(pmem->bytes).text);
+    pmem->memory = block;
+    madvise(block, pmem->bytes, MADV_DONTFORK);
+    return EMBTIER_OK;
+}
+
+static embtier_status open_node(struct pmem *pmem)
+{
+    void **kind = dlsym(pmem->library, "MEMKIND_DAX_KMEM_ALL");
+    if (!kind || PMEM_CALL(pmem, memkind_check_available)(*kind) != 0)
+        return fail(EMBTIER_UNSUPPORTED,
+                    "pmem with no pmem_path needs a KMEM or CXL memory node, and this machine has "
+                    "none; make one with 'daxctl reconfigure-device --mode=system-ram', or give a "
+                    "directory as pmem_path");
+    pmem->kind = *kind;
+    return take_block(pmem);
+}
+
+/* In a forked child memkind still knows the parent's kinds, and refuses their addresses. A mapping
+ * that it refuses is held until one elsewhere is accepted. */
+static embtier_status make_kind(struct pmem *pmem, int fd, size_t bytes, const char *directory,
+                                int tries)
+{
+    /* Only a DAX file allows MAP_SYNC. */
+    void *reserve =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED_VALIDATE | MAP_SYNC, fd, 0);
+    pmem->emulated = reserve == MAP_FAILED;
+    if (pmem->emulated) reserve = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (reserve == MAP_FAILED) return fail_io(-errno, "map a file in", directory);
+    madvise(reserve, bytes, MADV_DONTFORK);
+    void *kind = NULL;
+    if (PMEM_CALL(pmem, memkind_create_fixed)(reserve, bytes, &kind) == 0) {
+        pmem->kind = kind;
+        pmem->reserve = reserve;
+        pmem->reserve_bytes = bytes;
+        return EMBTIER_OK;
+    }
+    embtier_status status =
+        tries ? make_kind(pmem, fd, bytes, directory, tries - 1)
+              : fail(EMBTIER_NO_MEMORY, "memkind refuses another kind; close some stores");
+    munmap(reserve, bytes);
+    return status;
+}
+
+/* memkind's own files are zeroed when a forked child exits, so it gets a mapping of ours. It rounds
+ * a block up, so that mapping is larger, but only the block is given space. */
+static embtier_status open_file(struct pmem *pmem, int fd, const char *directory)
+{
+    enum { TRIES = 64 };
+    size_t bytes = round_up(2 * pmem->bytes + 16 * MIB, 2 * MIB);
+    if (ftruncate(fd, (off_t)bytes) != 0) return fail_io(-errno, "make a file in", directory);
+    embtier_status status = make_kind(pmem, fd, bytes, directory, TRIES);
+    if (status == EMBTIER_OK) status = take_block(pmem);
+    return status == EMBTIER_OK
+               ? pmem_allocate(pmem, fd, (size_t)(pmem->memory - (uint8_t *)pmem->reserve),
+                               directory)
+               : status;
+}
+
+embtier_status memkind_source_open(struct pmem *pmem, const char *directory)
+{
+    embtier_status status = pmem_load(pmem, "libmemkind.so.0", "libmemkind0");
+    if (status != EMBTIER_OK) return status;
+    if (!directory) return open_node(pmem);
+    if (!PMEM_CALL(pmem, memkind_create_fixed))
+        return fail(EMBTIER_UNSUPPORTED, "this memkind is too old; install 1.12 or later");
+    int fd = open(directory, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    if (fd < 0) return pmem_fail_directory(errno, directory);
+    status = open_file(pmem, fd, directory);
+    close(fd);
+    return status;
+}
+
+void memkind_source_close(struct pmem *pmem)
+{
+    if (pmem->memory) {
+        /* A node's memory goes back to a heap that others use. */
+        if (!pmem->reserve) madvise(pmem->memory, pmem->bytes, MADV_DOFORK);
+        PMEM_CALL(pmem, memkind_free)(pmem->kind, pmem->memory);
+    }
+    if (!pmem->reserve) return;
+    PMEM_CALL(pmem, memkind_destroy_kind)(pmem->kind);
+    munmap(pmem->reserve, pmem->reserve_bytes);
+}

@@ -1,0 +1,120 @@
+/* The PMEM tier's memory: a page of header, then for each shard its units, tags and ghosts. */
+#include "tiers/pmem/pmem.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "base/codec.h"
+#include "base/memory.h"
+
+/* Raise it with any change to slabs, heads, seals or hashes. An older file then starts cold. */
+enum { LAYOUT = 1 };
+
+struct header {
+    char magic[8];
+    uint64_t salt, shard_bytes;
+    uint32_t layout, shard_bits, unit_shift, units, widest_slab, checksum;
+};
+
+static struct header header_make(const struct plan *plan, uint64_t salt)
+{
+    struct header header = {"EMBTPMEM",
+                            salt,
+                            plan->pmem_shard_bytes,
+                            LAYOUT,
+                            plan->shard_bits,
+                            plan->unit_shift,
+                            plan->pmem_units,
+                            plan->widest_slab,
+                            0};
+    header.checksum = crc32c(0, &header, sizeof header);
+    return header;
+}
+
+static void keep_or_format(struct pmem *pmem, const struct plan *plan)
+{
+    struct header *header = (struct header *)pmem->memory;
+    struct header expected = header_make(plan, header->salt);
+    if (memcmp(header, &expected, sizeof expected) != 0) {
+        for (uint32_t shard = 0; shard < 1U << plan->shard_bits; shard++) {
+            struct cache_memory memory = {0};
+            pmem_share(pmem, plan, shard, &memory);
+            if (memory.tags) memset(memory.tags, 0, plan->pmem_units * sizeof *memory.tags);
+        }
+        *header = header_make(plan, fs->random());
+    }
+    pmem->salt = header->salt;
+}
+
+embtier_status pmem_open(struct pmem *pmem, const embtier_store_options *options,
+                         const struct plan *plan)
+{
+    if (options->pmem_bytes == 0) return EMBTIER_OK;
+    struct path directory;
+    embtier_status status =
+        options->pmem_path ? path_absolute(options->pmem_path, &directory) : EMBTIER_OK;
+    if (status != EMBTIER_OK) return status;
+    pmem->bytes = options->pmem_bytes / PAGE_BYTES * PAGE_BYTES;
+    status = options->pmem_kind == EMBTIER_PMEM_LIBPMEM
+                 ? libpmem_source_open(pmem, directory.text)
+                 : memkind_source_open(pmem, options->pmem_path ? directory.text : NULL);
+    if (status == EMBTIER_OK && plan->sealed) keep_or_format(pmem, plan);
+    return status;
+}
+
+void pmem_close(struct pmem *pmem, bool store_opened)
+{
+    if (pmem->lock.held)
+        libpmem_source_close(pmem, store_opened);
+    else
+        memkind_source_close(pmem);
+}
+
+void pmem_share(const struct pmem *pmem, const struct plan *plan, uint32_t shard,
+                struct cache_memory *memory)
+{
+    if (!pmem->memory) return;
+    memory->pmem = pmem->memory + PAGE_BYTES + shard * plan->pmem_shard_bytes;
+    uint64_t *tags = (uint64_t *)(memory->pmem + ((size_t)plan->pmem_units << plan->unit_shift));
+    if (plan->sealed) memory->tags = tags;
+    if (plan->pmem_ghosts) memory->ghosts = tags + plan->pmem_units;
+}
+
+/* It is never unloaded: memkind leaves handlers with the process. */
+embtier_status pmem_load(struct pmem *pmem, const char *name, const char *package)
+{
+    pmem->library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+    if (pmem->library) return EMBTIER_OK;
+    return fail(EMBTIER_UNSUPPORTED, "this kind of PMEM needs a library: %s; install %s", dlerror(),
+                package);
+}
+
+embtier_status pmem_allocate(const struct pmem *pmem, int fd, uint64_t offset,
+                             const char *directory)
+{
+    struct stat file;
+    int64_t free_bytes = fs_posix.free_bytes(directory);
+    /* An allocation that fails would fill the file system for a while, under all its other users.
+     */
+    bool fits = fstat(fd, &file) != 0 || free_bytes < 0 ||
+                (uint64_t)(free_bytes + file.st_blocks * 512) >= pmem->bytes;
+    int error = fits ? EINTR : ENOSPC;
+    while (error == EINTR) error = posix_fallocate(fd, (off_t)offset, (off_t)pmem->bytes);
+    if (error != ENOSPC) return error ? fail_io(-error, "reserve space in", directory) : EMBTIER_OK;
+    return fail(EMBTIER_IO,
+                "pmem = %s does not fit '%s', which has %s free; lower pmem, or free some space",
+                size_text(pmem->bytes).text, directory,
+                size_text(free_bytes > 0 ? (uint64_t)free_bytes : 0).text);
+}
+
+embtier_status pmem_fail_directory(int error, const char *directory)
+{
+    if (error != ENOENT && error != ENOTDIR) return fail_io(-error, "make a file in", directory);
+    return fail(EMBTIER_NOT_FOUND,
+                "pmem_path '%s' is not a directory; mount the DAX file system there, or make an "
+                "ordinary directory to emulate it",
+                directory);
+}

@@ -1,0 +1,62 @@
+/* The PMEM tier's memory, from memkind or libpmem. Each library is loaded only when a store asks
+ * for it, so embtier builds and runs without them.
+ *
+ *   P1  Every byte has its space on the file system before it is touched, so a full one is an error
+ *       at open and not a SIGBUS later.
+ *   P2  A forked child gets neither the mapping nor the lock.
+ *   P3  What an earlier process left is only a hint: see engine/persist.c. */
+#ifndef TIERS_PMEM_PMEM_H
+#define TIERS_PMEM_PMEM_H
+
+#include "base/file.h"
+#include "tiers/cache/plan.h"
+
+/* Zero is closed. */
+struct pmem {
+    uint8_t *memory;
+    size_t bytes;
+    bool emulated; /* It is an ordinary file's pages. */
+    uint64_t salt; /* For the tables' hashes, which rows keep from one open to the next. */
+    void *library;
+    /* memkind's: */
+    void *kind, *reserve;
+    size_t reserve_bytes;
+    /* libpmem's: */
+    struct file_lock lock;
+    struct path file;
+    bool created;
+};
+
+/* It needs pmem_close even if it fails. */
+embtier_status pmem_open(struct pmem *pmem, const embtier_store_options *options,
+                         const struct plan *plan);
+/* Unless the store opened, a file that this made is removed. */
+void pmem_close(struct pmem *pmem, bool store_opened);
+/* Fill in what PMEM gives to a shard's cache. */
+void pmem_share(const struct pmem *pmem, const struct plan *plan, uint32_t shard,
+                struct cache_memory *memory);
+
+static inline bool pmem_holds(const struct pmem *pmem, const void *row)
+{
+    return (uintptr_t)row - (uintptr_t)pmem->memory < pmem->bytes;
+}
+
+/* ---- The sources ---- */
+
+/* These map pmem->bytes. With a NULL directory, memkind takes them from a KMEM node. */
+embtier_status memkind_source_open(struct pmem *pmem, const char *directory);
+void memkind_source_close(struct pmem *pmem);
+embtier_status libpmem_source_open(struct pmem *pmem, const char *directory);
+void libpmem_source_close(struct pmem *pmem, bool store_opened);
+/* Make all of it last through a loss of power. */
+embtier_status libpmem_source_flush(const struct pmem *pmem);
+
+/* For the sources: load a library, and call one of its functions, which the source declares. */
+embtier_status pmem_load(struct pmem *pmem, const char *name, const char *package);
+#define PMEM_CALL(pmem, function) ((__typeof__(&(function)))dlsym((pmem)->library, #function))
+/* P1 */
+embtier_status pmem_allocate(const struct pmem *pmem, int fd, uint64_t offset,
+                             const char *directory);
+embtier_status pmem_fail_directory(int error, const char *directory);
+
+#endif

@@ -1,0 +1,224 @@
+/* Where each key's record is in the log: sorted hash tables of 12-byte entries.
+ *
+ * Entries lie in order of hash, with no empty place between one and its home, which may be on
+ * either side. So a probe only compares, a miss ends as soon as a hit, and a table is resized in
+ * place in two sweeps. Place 0 and place capacity + 1 stay empty, and end every scan. */
+#include "tiers/ssd/key_index.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    LOAD_MOST = 82,
+    LOAD_GROWN = 66,
+    LOAD_LEAST = 63,
+    LOAD_SHRUNK = 74,
+    HIGH_MASK = KEY_TABLES - 1
+};
+
+/* From here up, tables are mapped: growing through malloc would leave the old sizes resident. */
+#define MAPPED_BYTES (24 * KIB)
+
+static struct key_table *table_of(struct key_index *index, uint64_t hash)
+{
+    return &index->tables[hash >> (64 - KEY_TABLE_BITS)];
+}
+
+static uint64_t address_of(struct key_entry entry)
+{
+    return ((entry.word & HIGH_MASK) - 1) << 32 | entry.low;
+}
+
+/* The place that holds the hash, or before which it belongs. */
+static inline bool seek(const struct key_table *table, uint64_t hash, uint64_t *place_out)
+{
+    const struct key_entry *entries = table->entries;
+    uint64_t word = hash << KEY_TABLE_BITS, place = key_home(table, word);
+    while (entries[place].word - 1 < word) place++;
+    while (entries[place - 1].word > word) place--;
+    *place_out = place;
+    return entries[place].word - word - 1 < HIGH_MASK;
+}
+
+static void insert_before(struct key_table *table, uint64_t place, struct key_entry entry)
+{
+    struct key_entry *entries = table->entries;
+    uint64_t gap = place;
+    while (entries[gap].word) gap++;
+    if (gap <= table->capacity) {
+        memmove(&entries[place + 1], &entries[place], (gap - place) * sizeof entry);
+    } else {
+        for (gap = --place; entries[gap].word;) gap--;
+        memmove(&entries[gap], &entries[gap + 1], (place - gap) * sizeof entry);
+    }
+    entries[place] = entry;
+}
+
+/* Pull in the neighbours that the gap would cut off from their homes. */
+static void erase_at(struct key_table *table, uint64_t place)
+{
+    struct key_entry *entries = table->entries;
+    for (; entries[place + 1].word && key_home(table, entries[place + 1].word) <= place; place++)
+        entries[place] = entries[place + 1];
+    for (; entries[place - 1].word && key_home(table, entries[place - 1].word) >= place; place--)
+        entries[place] = entries[place - 1];
+    entries[place] = (struct key_entry){0};
+}
+
+/* Neither sweep has a branch that depends on the entries. */
+static void gather_at_front(struct key_table table)
+{
+    for (uint64_t from = 1, to = 1; from <= table.capacity; from++) {
+        struct key_entry entry = table.entries[from];
+        table.entries[from] = (struct key_entry){0};
+        table.entries[to] = entry;
+        to += entry.word != 0;
+    }
+}
+
+static void spread_from_front(struct key_table table)
+{
+    for (uint64_t from = table.count, to = table.capacity + 1; from > 0; from--) {
+        struct key_entry entry = table.entries[from];
+        table.entries[from] = (struct key_entry){0};
+        to = most(least(key_home(&table, entry.word), to - 1), from);
+        table.entries[to] = entry;
+    }
+}
+
+static size_t bytes_of(uint64_t capacity)
+{
+    return capacity ? (capacity + 2) * sizeof(struct key_entry) : 0;
+}
+
+static void release(void *entries, size_t bytes)
+{
+    if (bytes >= MAPPED_BYTES)
+        pages_unmap(entries, bytes);
+    else
+        free(entries);
+}
+
+/* What is added is zero. */
+static void *reallocate(void *entries, size_t old_bytes, size_t bytes)
+{
+    if (least(old_bytes, bytes) >= MAPPED_BYTES) return pages_remap(entries, old_bytes, bytes);
+    void *moved = bytes >= MAPPED_BYTES ? pages_map(bytes) : calloc(1, bytes);
+    if (!moved) return NULL;
+    if (entries) memcpy(moved, entries, least(old_bytes, bytes));
+    release(entries, old_bytes);
+    return moved;
+}
+
+static embtier_status resize(struct key_index *index, struct key_table *table, uint64_t keys,
+                             uint64_t load)
+{
+    uint64_t capacity = keys * 100 / load + 1;
+    gather_at_front(*table);
+    struct key_entry *entries =
+        reallocate(table->entries, bytes_of(table->capacity), bytes_of(capacity));
+    if (entries) {
+        index->bytes += bytes_of(capacity) - bytes_of(table->capacity);
+        table->entries = entries;
+        table->capacity = capacity;
+    }
+    spread_from_front(*table);
+    return entries ? EMBTIER_OK : fail_memory();
+}
+
+uint64_t key_index_get(const struct key_index *index, uint64_t hash)
+{
+    const struct key_table *table = &index->tables[hash >> (64 - KEY_TABLE_BITS)];
+    uint64_t place;
+    return table->count && seek(table, hash, &place) ? address_of(table->entries[place]) : 0;
+}
+
+embtier_status key_index_reserve(struct key_index *index, uint64_t hash)
+{
+    struct key_table *table = table_of(index, hash);
+    uint64_t keys = table->count + table->reserved + 1;
+    embtier_status status = EMBTIER_OK;
+    if (keys * 100 > table->capacity * LOAD_MOST) status = resize(index, table, keys, LOAD_GROWN);
+    if (status == EMBTIER_OK) table->reserved++;
+    return status;
+}
+
+void key_index_unreserve(struct key_index *index, uint64_t hash)
+{
+    table_of(index, hash)->reserved--;
+}
+
+uint64_t key_index_put(struct key_index *index, uint64_t hash, uint64_t address)
+{
+    struct key_table *table = table_of(index, hash);
+    struct key_entry entry = {hash << KEY_TABLE_BITS | ((address >> 32) + 1), (uint32_t)address};
+    uint64_t place;
+    if (seek(table, hash, &place)) {
+        uint64_t before = address_of(table->entries[place]);
+        table->entries[place] = entry;
+        return before;
+    }
+    insert_before(table, place, entry);
+    table->count++;
+    return 0;
+}
+
+embtier_status key_index_add(struct key_index *index, uint64_t hash, uint64_t *address)
+{
+    embtier_status status = key_index_reserve(index, hash);
+    if (status != EMBTIER_OK) return status;
+    *address = key_index_put(index, hash, *address);
+    key_index_unreserve(index, hash);
+    return EMBTIER_OK;
+}
+
+/* If there is no memory to shrink with, the table just stays as it is. */
+static void shrink_if_sparse(struct key_index *index, struct key_table *table)
+{
+    uint64_t keys = table->count + table->reserved;
+    if ((keys + 4) * 100 < table->capacity * LOAD_LEAST) resize(index, table, keys, LOAD_SHRUNK);
+}
+
+uint64_t key_index_erase(struct key_index *index, uint64_t hash)
+{
+    struct key_table *table = table_of(index, hash);
+    uint64_t place;
+    if (table->count == 0 || !seek(table, hash, &place)) return 0;
+    uint64_t before = address_of(table->entries[place]);
+    erase_at(table, place);
+    table->count--;
+    shrink_if_sparse(index, table);
+    return before;
+}
+
+void key_index_filter(struct key_index *index, uint32_t number, key_filter *drop, void *context)
+{
+    struct key_table *table = &index->tables[number];
+    for (uint64_t place = 1; place <= table->capacity; place++) {
+        struct key_entry entry = table->entries[place];
+        uint64_t hash = (uint64_t)number << (64 - KEY_TABLE_BITS) | entry.word >> KEY_TABLE_BITS;
+        if (!entry.word || !drop(context, hash, address_of(entry))) continue;
+        table->entries[place] = (struct key_entry){0};
+        table->count--;
+    }
+    gather_at_front(*table);
+    spread_from_front(*table);
+    shrink_if_sparse(index, table);
+}
+
+embtier_status key_index_expect(struct key_index *index, uint64_t keys)
+{
+    embtier_status status = EMBTIER_OK;
+    for (size_t i = 0; i < KEY_TABLES && keys >= KEY_TABLES && status == EMBTIER_OK; i++)
+        status = resize(index, &index->tables[i], keys / KEY_TABLES, LOAD_SHRUNK);
+    return status;
+}
+
+void key_index_clear(struct key_index *index)
+{
+    for (size_t i = 0; i < KEY_TABLES; i++) {
+        release(index->tables[i].entries, bytes_of(index->tables[i].capacity));
+        index->tables[i] = (struct key_table){0};
+    }
+    index->bytes = 0;
+}

@@ -1,0 +1,67 @@
+/* Where each key's record is in the log: sorted hash tables of 12-byte entries.
+ *
+ * The top bits of a hash pick one of 64 tables, so they need not be stored, one table grows at a
+ * time, and each lies within one shard, whose lock guards it. A table is 63% to 82% full: 15 to
+ * 19 bytes a key. */
+#ifndef TIERS_SSD_KEY_INDEX_H
+#define TIERS_SSD_KEY_INDEX_H
+
+#include "base/error.h"
+#include "base/memory.h"
+
+enum { KEY_TABLE_BITS = 6, KEY_TABLES = 1 << KEY_TABLE_BITS };
+
+/* An address is below 63 * 2^32 and is never 0. */
+struct __attribute__((packed, aligned(4))) key_entry {
+    uint64_t word; /* The hash's low 58 bits, above the address's top 6 plus one. 0 if empty. */
+    uint32_t low;
+};
+
+struct key_table {
+    struct key_entry *entries;
+    uint64_t capacity, count, reserved;
+};
+
+/* Zero is empty. */
+struct key_index {
+    struct key_table tables[KEY_TABLES];
+    _Atomic uint64_t bytes;
+};
+
+static inline uint64_t key_home(const struct key_table *table, uint64_t word)
+{
+    return 1 + (uint64_t)((__uint128_t)(word & -(uint64_t)KEY_TABLES) * table->capacity >> 64);
+}
+
+/* The home, and as far as an insertion usually shifts entries. */
+static inline void key_index_prefetch(const struct key_index *index, uint64_t hash)
+{
+    const struct key_table *table = &index->tables[hash >> (64 - KEY_TABLE_BITS)];
+    if (!table->entries) return;
+    const struct key_entry *home = &table->entries[key_home(table, hash << KEY_TABLE_BITS)];
+    for (size_t line = 0; line < 4; line++) prefetch((const char *)(home - 1) + line * LINE_BYTES);
+}
+
+/* 0 if the hash is absent. */
+uint64_t key_index_get(const struct key_index *index, uint64_t hash);
+
+/* Set room aside for this hash, so that a put cannot fail; and give it up again, put or not. */
+embtier_status key_index_reserve(struct key_index *index, uint64_t hash);
+void key_index_unreserve(struct key_index *index, uint64_t hash);
+
+/* These give the address that the hash had, or 0. A put of a new hash needs a reservation. */
+uint64_t key_index_put(struct key_index *index, uint64_t hash, uint64_t address);
+uint64_t key_index_erase(struct key_index *index, uint64_t hash);
+
+/* Erase the entries of one table for which drop gives true. */
+typedef bool key_filter(void *context, uint64_t hash, uint64_t address);
+void key_index_filter(struct key_index *index, uint32_t number, key_filter *drop, void *context);
+
+/* Reserve and put in one. The address becomes the one that the hash had. */
+embtier_status key_index_add(struct key_index *index, uint64_t hash, uint64_t *address);
+
+/* Size an empty index for that many keys. */
+embtier_status key_index_expect(struct key_index *index, uint64_t keys);
+void key_index_clear(struct key_index *index);
+
+#endif
