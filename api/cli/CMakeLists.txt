@@ -1,0 +1,11 @@
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
+
+add_library(embtier_cli STATIC dispatch.c flags.c output.c progress.c scratch.c)
+target_include_directories(embtier_cli PUBLIC .)
+target_link_libraries(embtier_cli PUBLIC embtier PkgConfig::JANSSON Threads::Threads m)
+
+# The library has the target name, so only the file is called embtier.
+file(GLOB PROGRAM_SOURCES CONFIGURE_DEPENDS embtier/*.c)
+add_executable(embtier_program ${PROGRAM_SOURCES})
+set_target_properties(embtier_program PROPERTIES OUTPUT_NAME embtier)
+target_link_libraries(embtier_program PRIVATE embtier_cli)

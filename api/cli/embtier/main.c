@@ -1,0 +1,21 @@
+/* embtier: the list of its commands. */
+#include "commands.h"
+
+int main(int argc, char **argv)
+{
+    static const struct cli_command commands[] = {
+        {"info", info_main, "show a store's last commit, tables and size"},
+        {"verify", verify_main, "check every live row and all metadata against their checksums"},
+        {"compact", compact_main, "give back the disk space of dead rows"},
+        {"snapshot", snapshot_main, "keep a store's last commit as a store of its own"},
+        {"restore", restore_main, "make a new store from a snapshot"},
+        {0}};
+    static const struct cli_program program = {
+        .name = "embtier",
+        .summary = "Inspects and maintains embtier stores.",
+        .examples = "  embtier info /data/model\n"
+                    "  embtier verify /data/model --json\n"
+                    "  embtier snapshot /data/model /data/model-monday\n",
+        .commands = commands};
+    return cli_dispatch(&program, argc, argv);
+}

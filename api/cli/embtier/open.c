@@ -1,0 +1,22 @@
+/* Opens a store for upkeep. */
+#include "commands.h"
+
+embtier_store *open_existing(const char *path, bool readonly)
+{
+    embtier_store *store = NULL;
+    embtier_store_options options;
+    embtier_store_options_init(&options, sizeof options);
+    options.path = path;
+    options.readonly = readonly;
+    options.create = false;
+    /* Upkeep trains nothing, so the tables' batches need not fit this budget. */
+    options.max_batch = 0;
+
+    cli_progress_wait("Opening");
+    embtier_status status = embtier_open(&options, &store);
+    cli_progress_end();
+    if (status == EMBTIER_OK) return store;
+    cli_fail_engine();
+    if (status == EMBTIER_CORRUPT) cli_note("'embtier verify' lists all the damage");
+    return NULL;
+}

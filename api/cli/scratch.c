@@ -1,0 +1,103 @@
+/* A scratch directory that is removed however the program ends, short of a kill or a crash. */
+#include "cli.h"
+
+#include <errno.h>
+#include <ftw.h>
+#include <limits.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static char directory[PATH_MAX];
+static pid_t owner;
+static atomic_int caught_signal;
+static sem_t signal_came;
+
+static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk)
+{
+    (void)info, (void)type, (void)walk;
+    remove(path);
+    return 0;
+}
+
+bool cli_remove_tree(const char *path)
+{
+    /* After a signal the store's threads still run, and may add a file behind the walk. */
+    for (int attempt = 0; attempt < 100; attempt++) {
+        nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+        if (access(path, F_OK) != 0) return errno == ENOENT;
+    }
+    return false;
+}
+
+bool cli_interrupted(void)
+{
+    return caught_signal != 0;
+}
+
+/* Dying of the signal itself tells a shell's loop to stop too. */
+static void clean_up(void)
+{
+    if (getpid() != owner) return;
+    cli_remove_tree(directory);
+    if (caught_signal == 0) return;
+    signal(caught_signal, SIG_DFL);
+    raise(caught_signal);
+}
+
+/* A handler may not walk a directory, so it wakes a thread that can. */
+static void on_signal(int number)
+{
+    caught_signal = number;
+    sem_post(&signal_came);
+}
+
+static void *await_signal(void *unused)
+{
+    while (sem_wait(&signal_came) != 0) continue;
+    clean_up();
+    return unused;
+}
+
+static void catch_signals(void)
+{
+    static const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART}, before;
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
+        /* Under nohup a signal is ignored, and should stay so. */
+        if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN)
+            sigaction(numbers[i], &action, NULL);
+    }
+}
+
+const char *cli_scratch(const char *parent)
+{
+    if (owner != 0) return directory;
+    if (!parent) parent = ".";
+
+    /* The handlers come first, so that no signal finds a directory and nobody to remove it. */
+    sem_init(&signal_came, 0, 0);
+    catch_signals();
+    int length = snprintf(directory, sizeof directory, "%s/tierbench-XXXXXX", parent);
+    errno = ENAMETOOLONG;
+    if (length >= (int)sizeof directory || !mkdtemp(directory)) {
+        cli_fail("cannot make a scratch directory in '%s': %s; name another place with --dir",
+                 parent, strerror(errno));
+        return NULL;
+    }
+    owner = getpid();
+    atexit(clean_up);
+
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, await_signal, NULL);
+    if (error != 0) {
+        cli_fail("cannot start a thread: %s", strerror(error));
+        return NULL;
+    }
+    pthread_detach(thread);
+    return directory;
+}

@@ -1,0 +1,15 @@
+/* The outcome of a case of tierbench compare, as JSON and as text. */
+#ifndef EMBTIER_BENCH_COMPARE_REPORT_H
+#define EMBTIER_BENCH_COMPARE_REPORT_H
+
+#include "compare_cases.h"
+
+#include <jansson.h>
+
+/* With no peer, the peer, ratio and verdict are null. */
+json_t *report_case(const char *name, const char *peer, const char *unit, double target,
+                    const struct plan *plan);
+
+void report_print(const json_t *outcome);
+
+#endif

@@ -1,0 +1,86 @@
+/* What a long run of overwrites costs in disk space and in bytes written. */
+#include "compare_embtier.h"
+#include "costs_cases.h"
+
+#include <fts.h>
+#include <math.h>
+#include <sys/stat.h>
+
+struct disk_use {
+    double bytes, largest_file_bytes;
+};
+
+/* Blocks count, so that space reserved past a file's end does. */
+static struct disk_use measure(struct match *match)
+{
+    struct disk_use use = {0};
+    FTS *walk = fts_open((char *[]){match->ours.dir, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+    for (FTSENT *entry; walk && (entry = fts_read(walk));) {
+        if (entry->fts_info != FTS_F) continue;
+        double bytes = 512.0 * (double)entry->fts_statp->st_blocks;
+        use.bytes += bytes;
+        use.largest_file_bytes = fmax(use.largest_file_bytes, bytes);
+    }
+    if (walk) fts_close(walk);
+    if (use.bytes == 0) match_ok(match, NULL, "cannot measure the store's directory");
+    return use;
+}
+
+static double written_over_dirty(embtier_stats from, embtier_stats to)
+{
+    return (double)(to.ssd_bytes_written - from.ssd_bytes_written) /
+           (double)(to.dirty_bytes - from.dirty_bytes);
+}
+
+static bool overwrite(struct costs *costs, double exponent)
+{
+    enum { SPARE_SEGMENTS = 4, MAX_COMMITS_A_PASS = 100 };
+    struct match match;
+    costs_begin(costs, &match, costs->shape.keys);
+    struct side *ours = &match.ours;
+    match_open(&match, ours, (uint32_t)costs->threads);
+    match_load(&match, ours);
+
+    /* The cache absorbs hot rows, so the run's length goes by what reaches the log. */
+    uint64_t live_bytes = costs->shape.keys * costs->shape.dim * sizeof(float);
+    uint64_t wanted = costs->passes * live_bytes, dirty = 0, commits = 0;
+    embtier_stats start = ours_stats(ours->self), halfway = start, now = start;
+    struct disk_use worst = {0}, last = {0};
+    while (!match.failed && dirty < wanted && commits < costs->passes * MAX_COMMITS_A_PASS) {
+        match_progress(&match, "overwriting", dirty, wanted);
+        if (dirty <= wanted / 2) halfway = now;
+        match_overwrite(&match, ours, costs->shape.keys / 4, exponent);
+        match_flush(&match, ours);
+        commits++;
+        last = measure(&match);
+        worst.bytes = fmax(worst.bytes, last.bytes);
+        worst.largest_file_bytes = fmax(worst.largest_file_bytes, last.largest_file_bytes);
+        now = ours_stats(ours->self);
+        dirty = now.dirty_bytes - start.dirty_bytes;
+    }
+    match_settle(&match, ours); /* Compaction that lags behind is still owed. */
+    now = ours_stats(ours->self);
+    if (!costs_end(&match)) return false;
+
+    double live = (double)live_bytes;
+    costs_figure(costs, "commits", (double)commits, 0);
+    costs_figure(costs, "dirty_over_live", (double)dirty / live, 0);
+    costs_figure(costs, "compacted_segments", (double)now.compacted_segments, 0);
+    costs_figure(costs, "largest_file_bytes", worst.largest_file_bytes, 0);
+    costs_figure(costs, "disk_over_live_last", last.bytes / live, 0);
+    costs_figure(costs, "disk_over_live_worst", worst.bytes / live,
+                 2 + SPARE_SEGMENTS * worst.largest_file_bytes / live);
+    costs_figure(costs, "written_over_dirty", written_over_dirty(start, now), 2.5);
+    costs_figure(costs, "written_over_dirty_second_half", written_over_dirty(halfway, now), 2.5);
+    return true;
+}
+
+bool costs_overwrite_zipf(struct costs *costs)
+{
+    return overwrite(costs, costs->shape.zipf);
+}
+
+bool costs_overwrite_uniform(struct costs *costs)
+{
+    return overwrite(costs, 0);
+}

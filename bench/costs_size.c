@@ -1,0 +1,146 @@
+/* What a table's size costs: memory as it grows, and opening and committing at ten times the keys.
+ */
+#include "cli.h"
+#include "compare_embtier.h"
+#include "costs_cases.h"
+
+#include <malloc.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A size from the kernel's account of this process, or NaN. */
+static double process_bytes(const char *field)
+{
+    double bytes = NAN;
+    char line[256];
+    FILE *status = fopen("/proc/self/status", "re");
+    while (status && fgets(line, sizeof line, status))
+        if (strncmp(line, field, strlen(field)) == 0)
+            bytes = 1024 * strtod(line + strlen(field), NULL);
+    if (status) fclose(status);
+    return bytes;
+}
+
+/* Give back what earlier work freed, so that a store cannot reuse it unseen, and start the peak
+ * afresh. Where the kernel refuses that, the peak can only read too high. */
+static double resident_baseline(void)
+{
+    malloc_trim(0);
+    FILE *reset = fopen("/proc/self/clear_refs", "we");
+    if (reset) {
+        fputs("5", reset);
+        fclose(reset);
+    }
+    return process_bytes("VmRSS:");
+}
+
+struct index_peak {
+    double bytes_per_key, keys;
+};
+
+/* The fixed part of the index would swamp the figure for the first few keys. */
+static void watch_index(struct match *match, struct index_peak *peak)
+{
+    embtier_tier_stats ssd = {0};
+    if (match->failed) return;
+    embtier_get_tier_stats(ours_store(match->ours.self), EMBTIER_TIER_SSD, &ssd, sizeof ssd);
+    if (ssd.rows < 100000 && ssd.rows < match->options.keys / 2) return;
+    double bytes_per_key = (double)ours_stats(match->ours.self).ssd_index_bytes / (double)ssd.rows;
+    if (bytes_per_key > peak->bytes_per_key)
+        *peak = (struct index_peak){bytes_per_key, (double)ssd.rows};
+}
+
+bool costs_memory(struct costs *costs)
+{
+    struct match match;
+    uint64_t keys = costs->shape.keys;
+    costs_begin(costs, &match, keys);
+    struct side *ours = &match.ours;
+    struct work *work = &match.work;
+    if (!match.failed && !work_list(work)) match_ok(&match, NULL, "out of memory for the keys");
+    double baseline = resident_baseline();
+    match_open(&match, ours, (uint32_t)costs->threads);
+
+    struct index_peak peak = {0};
+    for (size_t i = 0; i < work_batch_count(work) && !match.failed; i++) {
+        match_progress(&match, "growing", i, work_batch_count(work));
+        struct side_batch batch = work_batch(work, i);
+        match_ok(&match, ours, ours->ops->put(ours->self, &batch, work_listed_rows(work, i)));
+        watch_index(&match, &peak);
+    }
+    /* The peak must also cover a commit, an open, dead rows, compaction and a full cache. */
+    match_flush(&match, ours);
+    watch_index(&match, &peak);
+    match_reopen(&match, ours, (uint32_t)costs->threads);
+    watch_index(&match, &peak);
+    match_age(&match, ours);
+    watch_index(&match, &peak);
+    match_warm(&match);
+    double resident = process_bytes("VmHWM:") - baseline;
+    embtier_stats stats = ours_stats(ours->self);
+    if (!costs_end(&match)) return false;
+
+    double budget = (double)stats.dram_budget_bytes;
+    costs_figure(costs, "index_bytes_per_key_last", (double)stats.ssd_index_bytes / (double)keys,
+                 20);
+    costs_figure(costs, "index_bytes_per_key_worst", peak.bytes_per_key, 20);
+    costs_figure(costs, "keys_at_worst", peak.keys, 0);
+    costs_figure(costs, "dram_bytes", budget, 0);
+    costs_figure(costs, "peak_resident_bytes", resident, budget + 20 * (double)keys + (64 << 20));
+    return true;
+}
+
+struct size_costs {
+    double open_ms, resident_bytes, commit_ms;
+};
+
+static bool measure_size(struct costs *costs, uint64_t keys, struct size_costs *size_out)
+{
+    enum { COMMIT_ROWS = 10000, COMMITS_A_ROUND = 4 };
+    double open_ms[COSTS_MAX_ROUNDS], commit_ms[COSTS_MAX_ROUNDS * COMMITS_A_ROUND];
+    struct match match;
+    costs_begin(costs, &match, keys);
+    struct side *ours = &match.ours;
+    /* One cache for both sizes, which holds the rows until they are committed. */
+    match.options.cache_rows = costs->shape.keys / 10 + 2 * (uint64_t)COMMIT_ROWS;
+    match_open(&match, ours, (uint32_t)costs->threads);
+    match_load(&match, ours);
+
+    for (size_t round = 0; round < costs->rounds && !match.failed; round++) {
+        match_ok(&match, ours, ours_shut(ours->self));
+        double baseline = resident_baseline(), start_s = cli_seconds();
+        match_reopen(&match, ours, (uint32_t)costs->threads);
+        open_ms[round] = 1000 * (cli_seconds() - start_s);
+        size_out->resident_bytes = process_bytes("VmRSS:") - baseline;
+    }
+    size_t commits = costs->rounds * COMMITS_A_ROUND;
+    for (size_t i = 0; i < commits; i++) {
+        match_overwrite(&match, ours, COMMIT_ROWS, 0);
+        double start_s = cli_seconds();
+        match_flush(&match, ours);
+        commit_ms[i] = 1000 * (cli_seconds() - start_s);
+    }
+    if (!costs_end(&match)) return false;
+    size_out->open_ms = quantile(open_ms, costs->rounds, 0.5);
+    size_out->commit_ms = quantile(commit_ms, commits, 0.5);
+    return true;
+}
+
+bool costs_scale(struct costs *costs)
+{
+    struct size_costs small = {0}, large = {0};
+    if (!measure_size(costs, costs->shape.keys, &small) ||
+        !measure_size(costs, 10 * costs->shape.keys, &large))
+        return false;
+    costs_figure(costs, "open_ms", small.open_ms, 0);
+    costs_figure(costs, "open_ms_10x", large.open_ms, 0);
+    costs_figure(costs, "open_ratio", large.open_ms / small.open_ms, 10);
+    costs_figure(costs, "resident_bytes", small.resident_bytes, 0);
+    costs_figure(costs, "resident_bytes_10x", large.resident_bytes, 0);
+    costs_figure(costs, "resident_ratio", large.resident_bytes / small.resident_bytes, 10);
+    costs_figure(costs, "commit_ms", small.commit_ms, 0);
+    costs_figure(costs, "commit_ms_10x", large.commit_ms, 0);
+    costs_figure(costs, "commit_ratio", large.commit_ms / small.commit_ms, 2);
+    return true;
+}

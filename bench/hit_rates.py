@@ -1,0 +1,172 @@
+"""Hit rates of embtier's policies, beside libcachesim's at the same number of rows.
+
+Both sides start cold and get the same requests: each batch's distinct ids. The real traces are
+looked for in --data. It needs libcachesim, and matplotlib for --plot.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import libcachesim
+import numpy as np
+from numpy.typing import NDArray
+
+import embtier
+
+Ids = NDArray[np.int64]
+PEERS = ("LRU", "LFU", "S3FIFO", "WTinyLFU")
+SHARES = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
+BATCH = 64
+ZIPF_KEYS, ZIPF_IDS = 200_000, 4_000_000
+
+
+@dataclass
+class Trace:
+    name: str
+    ids: Ids
+
+    def __post_init__(self) -> None:
+        cuts = range(0, len(self.ids), BATCH)
+        self.batches = [
+            np.array(list(dict.fromkeys(self.ids[i : i + BATCH].tolist()))) for i in cuts
+        ]
+        self.requests = np.concatenate(self.batches)
+        self.keys = np.unique(self.ids)
+
+
+def real_traces(data: Path) -> Iterator[Trace]:
+    lines = (data / "criteo_8k_train.tsv").read_text().splitlines()
+    fields = (pair for line in lines for pair in enumerate(line.split("\t")[14:]))
+    yield Trace("Criteo", np.array([column << 32 | int(id, 16) for column, id in fields if id]))
+    lines = (data / "movietweetings_100k_ratings.dat").read_text().splitlines()
+    ratings = np.array([line.split("::") for line in lines], dtype=np.int64)
+    by_time = ratings[np.argsort(ratings[:, 3], kind="stable")]
+    yield Trace("MovieTweetings", (by_time[:, :2] + [0, 1 << 32]).ravel())
+    yield Trace("CloudPhysics", np.loadtxt(data / "cloudPhysicsIO.txt", dtype=np.int64))
+
+
+def zipf_odds(exponent: float, keys: int) -> NDArray[np.float64]:
+    odds = np.arange(1.0, keys + 1) ** -exponent
+    return odds / odds.sum()
+
+
+def zipf_ids(exponent: float, keys: int, count: int, seed: int = 1) -> Ids:
+    """An id is its rank, from 0."""
+    return np.random.default_rng(seed).choice(keys, count, p=zipf_odds(exponent, keys))
+
+
+class Ours:
+    """A cold store of some keys, which caches about that many rows."""
+
+    def __init__(self, keys: Ids, rows: int, policy: Literal["lfu", "lru"], path: str) -> None:
+        dim = max(16, 2**19 // rows)  # Wide enough to need twice the least budget.
+        with embtier.open(path, "64MiB") as store:
+            table = store.create_table("t", dim, max_batch=BATCH)
+            for some in np.array_split(keys, len(keys) // 4096 + 1):
+                table.upsert(some, np.zeros((len(some), dim), np.float32))
+        dram = embtier.dram_for_rows(rows, dim, path=path, policy=policy, threads=1)
+        self.store = embtier.open(path, dram, policy, threads=1, readonly=True)
+
+    def hit_rate(self, batches: list[Ids]) -> float:
+        table, before = self.store["t"], self.store.stats()["misses"]
+        for batch in batches:
+            table.lookup(batch)
+        return float(1 - (self.store.stats()["misses"] - before) / sum(map(len, batches)))
+
+    def rows(self) -> int:
+        return int(self.store.stats()["tiers"]["dram"]["rows"])
+
+
+def peer_hit_rate(name: str, rows: int, requests: Ids) -> float:
+    cache, request = getattr(libcachesim, name)(cache_size=rows), libcachesim.Request()
+    request.obj_size, hits = 1, 0
+    for id in requests.tolist():
+        request.obj_id = id
+        hits += cache.get(request)
+    return hits / len(requests)
+
+
+def compare(trace: Trace, share: float, directory: str | Path) -> dict[str, float]:
+    """In percent. Each peer holds as many rows as the policy of ours that it is compared with."""
+    rates = {}
+    policies: dict[Literal["lfu", "lru"], tuple[str, ...]] = {"lru": PEERS[:1], "lfu": PEERS[1:]}
+    for policy, peers in policies.items():
+        with tempfile.TemporaryDirectory(dir=directory) as path:
+            ours = Ours(trace.keys, int(share * len(trace.keys)), policy, path)
+            with ours.store:
+                rates[f"embtier {policy}"] = 100 * ours.hit_rate(trace.batches)
+                rates |= {p: 100 * peer_hit_rate(p, ours.rows(), trace.requests) for p in peers}
+    return rates
+
+
+def lead(rates: dict[str, float]) -> float:
+    """Of the default policy over the best of its peers, in points."""
+    return rates["embtier lfu"] - max(rates[peer] for peer in PEERS[1:])
+
+
+def after_a_move(exponent: float, keys: int, directory: str | Path) -> Iterator[tuple[int, float]]:
+    """Points behind the best fixed tenth of the rows: at the end of a steady run, then at so many
+    cachefuls of ids after every rank has gone to another key."""
+    rows = keys // 10
+    with tempfile.TemporaryDirectory(dir=directory) as path:
+        ours = Ours(np.arange(keys), rows, "lfu", path)
+        with ours.store:
+            ours.hit_rate(Trace("", zipf_ids(exponent, keys, 150 * rows)).batches)
+            moved, done = np.random.default_rng(0).permutation(keys), 0
+            for end in (0, 10, 20, 40, 80):
+                ranks = Trace("", zipf_ids(exponent, keys, (end - done or 5) * rows, seed=2 + end))
+                batches = [moved[batch] if end else batch for batch in ranks.batches]
+                last = len(batches) - 5 * rows // BATCH
+                if last > 0:
+                    ours.hit_rate(batches[:last])
+                rate = ours.hit_rate(batches[max(last, 0) :])
+                best = np.mean(np.concatenate(ranks.batches[max(last, 0) :]) < ours.rows())
+                yield end, 100 * (float(best) - rate)
+                done = end
+
+
+def plot(results: dict[str, list[dict[str, float]]], file: str) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "embtier", "font.size": 9}
+    figure, grid = pyplot.subplots(2, 3, figsize=(10, 6), layout="constrained")
+    for axes, (name, points) in zip(grid.flat, results.items(), strict=False):
+        for policy in points[0]:
+            style = {"lw": 2.5, "alpha": 0.7} if "embtier" in policy else {"lw": 1, "ls": "--"}
+            axes.plot([100 * s for s in SHARES], [p[policy] for p in points], label=policy, **style)
+        axes.set_title(name)
+    figure.supxlabel("Rows cached, % of distinct ids")
+    figure.supylabel("Hit rate, %")
+    figure.legend(*grid.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
+    figure.savefig(file, metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="the directory of the real traces")
+    parser.add_argument("--dir", default=".", help="where to make scratch stores")
+    parser.add_argument("--plot", help="an SVG or PNG file to write")
+    options = parser.parse_args()
+    traces = list(real_traces(options.data)) if options.data else []
+    traces += [Trace(f"Zipf {s}", zipf_ids(s, ZIPF_KEYS, ZIPF_IDS)) for s in (0.8, 1.05, 1.2)]
+    results: dict[str, list[dict[str, float]]] = {}
+    for trace in traces:
+        for share in SHARES:
+            rates = compare(trace, share, options.dir)
+            results.setdefault(trace.name, []).append(rates)
+            figures = "  ".join(f"{name} {rate:.1f}" for name, rate in rates.items())
+            print(f"{trace.name}, {share:.0%}: {figures}  lead {lead(rates):+.1f}", flush=True)
+    for exponent in (0.8, 1.05, 1.2):
+        gaps = after_a_move(exponent, ZIPF_KEYS, options.dir)
+        figures = ", ".join(f"{gap:.1f} at {end}" for end, gap in gaps)
+        print(f"Zipf {exponent}, points behind the best fixed rows, by cachefuls: {figures}")
+    if options.plot:
+        plot(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+/* tierbench: the list of its commands. */
+#include "cli.h"
+#include "compare.h"
+#include "costs.h"
+#include "run.h"
+
+int main(int argc, char **argv)
+{
+    static const struct cli_command commands[] = {
+        {"run", run_main, "time a trace, or generated ids, on one memory budget"},
+        {"compare", compare_main, "time embtier against other stores and the hardware's limits"},
+        {"costs", costs_main, "measure what a store costs in memory, disk and writes"},
+        {0}};
+    static const struct cli_program program = {
+        .name = "tierbench",
+        .summary = "Measures embtier on your workload and your hardware.",
+        .examples = "  tierbench run --keys 10M --zipf 1.05 --dim 64 --batch 16384 --dram 256MiB\n"
+                    "  tierbench run --trace clicks.csv --columns user,item --dim 64 --batch 4096 "
+                    "--dram 1GiB\n"
+                    "  tierbench compare\n",
+        .commands = commands};
+    return cli_dispatch(&program, argc, argv);
+}

@@ -1,0 +1,103 @@
+/* Persistent threads that share a rival's batch. */
+#ifndef BENCH_PEERS_TEAM_H
+#define BENCH_PEERS_TEAM_H
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+class Team
+{
+  public:
+    /* Spinning suits work in memory. Threads that wait for the disk outnumber the CPUs, and sleep.
+     */
+    Team(unsigned size, bool spin)
+        : size_(size), spin_(spin && size <= std::thread::hardware_concurrency())
+    {
+        try {
+            for (unsigned member = 1; member < size; member++)
+                threads_.emplace_back(&Team::serve, this, member);
+        } catch (...) {
+            stop();
+            throw;
+        }
+    }
+
+    ~Team()
+    {
+        stop();
+    }
+
+    unsigned size() const
+    {
+        return size_;
+    }
+
+    /* Call job(member) on every member, the caller being 0. The job must not throw. */
+    void run(const std::function<void(unsigned)> &job)
+    {
+        busy_ = size_ - 1;
+        post(&job);
+        job(0);
+        wait(finished_, [&] { return busy_ == 0; });
+    }
+
+  private:
+    void post(const std::function<void(unsigned)> *job)
+    {
+        job_ = job;
+        posts_++;
+        wake(posted_);
+    }
+
+    void stop()
+    {
+        post(nullptr);
+        for (auto &thread : threads_) thread.join();
+    }
+
+    void serve(unsigned member)
+    {
+        for (uint64_t seen = 0;; seen++) {
+            wait(posted_, [&] { return posts_ != seen; });
+            if (!job_) return;
+            (*job_)(member);
+            if (--busy_ == 0) wake(finished_);
+        }
+    }
+
+    /* The spin is bounded, so that an idle team leaves the CPUs to the other side. */
+    template <class Ready> void wait(std::condition_variable &signal, Ready ready)
+    {
+        auto limit = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
+        while (spin_ && std::chrono::steady_clock::now() < limit) {
+            if (ready()) return;
+            std::this_thread::yield(); /* The thread that we wait for may share this CPU. */
+        }
+        std::unique_lock<std::mutex> lock(mutex_);
+        signal.wait(lock, ready);
+    }
+
+    /* Passing through the mutex orders this against a waiter between its test and its sleep. */
+    void wake(std::condition_variable &signal)
+    {
+        mutex_.lock();
+        mutex_.unlock();
+        signal.notify_all();
+    }
+
+    const unsigned size_;
+    const bool spin_;
+    const std::function<void(unsigned)> *job_ = nullptr;
+    std::atomic<uint64_t> posts_{0};
+    std::atomic<unsigned> busy_{0};
+    std::mutex mutex_;
+    std::condition_variable posted_, finished_;
+    std::vector<std::thread> threads_;
+};
+
+#endif

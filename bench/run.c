@@ -1,0 +1,227 @@
+/* The steps of tierbench run: get the ids, store their rows, reopen cold, and time the calls. */
+#include "run.h"
+
+#include "cli.h"
+#include "key_set.h"
+#include "workload.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#define TABLE_NAME "tierbench"
+
+static bool is_empty_directory(const char *path)
+{
+    DIR *directory = opendir(path);
+    if (!directory) return false;
+    int entries = 0; /* "." and ".." are two. */
+    while (entries <= 2 && readdir(directory)) entries++;
+    closedir(directory);
+    return entries <= 2;
+}
+
+static int choose_directory(struct run_options *options, struct run_result *result)
+{
+    const char *given = options->directory;
+    if (given && mkdir(given, 0777) != 0 && errno != EEXIST)
+        return cli_fail("cannot make the directory '%s': %s", given, strerror(errno));
+    result->store_is_kept = given && is_empty_directory(given);
+    options->store.path = result->store_is_kept ? given : cli_scratch(given);
+    if (options->store.pmem_bytes && !options->store.pmem_path && !options->uses_kmem)
+        options->store.pmem_path = options->store.path;
+    return options->store.path ? CLI_OK : CLI_FAILED;
+}
+
+/* Spares the user a long load that can only end in a full disk. */
+static int check_disk_space(const struct run_options *options)
+{
+    struct statvfs disk;
+    static const unsigned full_slots[] = {[EMBTIER_ADAGRAD] = 1,
+                                          [EMBTIER_ADAM] = 2,
+                                          [EMBTIER_ADAMW] = 2,
+                                          [EMBTIER_RMSPROP] = 1,
+                                          [EMBTIER_FTRL] = 2};
+    uint64_t row_floats = (uint64_t)options->dim * (1 + full_slots[options->optimizer]);
+    uint64_t least_bytes = options->key_count * (sizeof(int64_t) + row_floats * sizeof(float));
+    if (statvfs(options->store.path, &disk) != 0 || least_bytes <= disk.f_bavail * disk.f_frsize)
+        return CLI_OK;
+    return cli_fail("%s rows need over %s, but the disk of '%s' has %s free; lower --keys or "
+                    "--dim, or name another disk with --dir",
+                    cli_count(options->key_count).text, cli_bytes(least_bytes).text,
+                    options->directory ? options->directory : ".",
+                    cli_bytes(disk.f_bavail * disk.f_frsize).text);
+}
+
+static int prepare_workload(const struct run_options *options, struct workload *workload)
+{
+    if (options->trace.path)
+        return workload_read_trace(workload, &options->trace, options->store.path) ? CLI_OK
+                                                                                   : CLI_FAILED;
+    zipf_init(&workload->zipf, options->key_count, options->exponent, options->seed);
+    workload->id_count = options->batch_count * options->batch_ids;
+    return check_disk_space(options);
+}
+
+static embtier_status create_table(embtier_store *store, const struct run_options *options,
+                                   struct run_result *result, embtier_table **table_out)
+{
+    embtier_optimizer optimizer;
+    embtier_table_options table;
+    embtier_optimizer_init(&optimizer, sizeof optimizer, options->optimizer);
+    embtier_table_options_init(&table, sizeof table);
+    table.dim = options->dim;
+    table.optimizer = &optimizer;
+    table.max_batch = options->batch_ids;
+    embtier_status status = embtier_table_create(store, TABLE_NAME, &table, table_out);
+    result->batch_fits = status != EMBTIER_FULL;
+    if (result->batch_fits) return status;
+
+    uint64_t needed_bytes;
+    status = embtier_dram_for_rows(&options->store, &table, options->batch_ids, &needed_bytes);
+    if (status != EMBTIER_OK) return status;
+    cli_note("a batch of %s rows does not fit --dram %s (it needs %s), so the run declares no "
+             "max_batch%s",
+             cli_count(options->batch_ids).text, cli_bytes(options->store.dram_bytes).text,
+             cli_bytes(needed_bytes).text,
+             options->trains ? ", and a step may read a row twice" : "");
+    table.max_batch = 0;
+    return embtier_table_create(store, TABLE_NAME, &table, table_out);
+}
+
+/* libpmem's file loses its name at once, so that each open is cold and nothing is left behind. */
+static int open_store(const struct run_options *options, embtier_store **store_out)
+{
+    char file[PATH_MAX] = "";
+    if (options->store.pmem_kind == EMBTIER_PMEM_LIBPMEM)
+        snprintf(file, sizeof file, "%s/embtier.pmem", options->store.pmem_path);
+    if (access(file, F_OK) == 0)
+        return cli_fail("'%s' holds a store's rows; name another --pmem-path", file);
+    if (embtier_open(&options->store, store_out) != EMBTIER_OK) return cli_fail_engine();
+    unlink(file);
+    return CLI_OK;
+}
+
+static int load(const struct run_options *options, struct workload *workload,
+                struct run_result *result)
+{
+    embtier_store *store = NULL;
+    embtier_table *table = NULL;
+    double start_s = cli_seconds();
+    if (open_store(options, &store) != CLI_OK) return CLI_FAILED;
+    bool ok = create_table(store, options, result, &table) == EMBTIER_OK;
+    if (!ok) cli_fail_engine();
+    if (!ok || !workload_store_rows(workload, table, options->dim)) {
+        embtier_abandon(store);
+        return CLI_FAILED;
+    }
+    cli_progress_wait("Committing");
+    if (embtier_close(store) != EMBTIER_OK) return cli_fail_engine();
+    result->load_s = cli_seconds() - start_s;
+    return CLI_OK;
+}
+
+static int time_batches(const struct run_options *options, struct workload *workload,
+                        embtier_table *table, struct run_result *result)
+{
+    int status = CLI_FAILED;
+    size_t capacity = MIN(options->batch_ids, workload->id_count), floats = capacity * options->dim;
+    struct key_set distinct;
+    int64_t *keys = malloc(capacity * sizeof *keys);
+    float *rows = malloc(floats * sizeof *rows);
+    float *gradients = options->trains ? malloc(floats * sizeof *gradients) : NULL;
+    if (!key_set_init(&distinct, capacity) || !keys || !rows || (options->trains && !gradients)) {
+        cli_fail("out of memory for a batch; lower --batch");
+        goto done;
+    }
+    /* Filling rows too keeps its page faults out of the first batch's time. */
+    workload_fill_floats(rows, floats);
+    if (gradients) workload_fill_floats(gradients, floats);
+
+    while (result->ids < workload->id_count) {
+        size_t count = MIN(capacity, workload->id_count - result->ids);
+        if (!workload_next(workload, keys, count)) goto done;
+        key_set_clear(&distinct);
+        for (size_t i = 0; i < count; i++) key_set_add(&distinct, keys[i]);
+
+        double start_s = cli_seconds();
+        if (embtier_lookup(table, keys, count, rows, NULL) != EMBTIER_OK ||
+            (gradients && embtier_apply(table, keys, count, gradients, NULL) != EMBTIER_OK)) {
+            cli_fail_engine();
+            goto done;
+        }
+        latency_add(&result->batches, cli_seconds() - start_s);
+
+        result->ids += count;
+        result->batch_distinct_ids += distinct.count;
+        cli_progress("Running", result->ids, workload->id_count);
+    }
+    status = CLI_OK;
+done:
+    key_set_free(&distinct);
+    free(gradients);
+    free(rows);
+    free(keys);
+    return status;
+}
+
+static int collect_stats(embtier_store *store, struct run_result *result)
+{
+    embtier_status status = embtier_get_stats(store, &result->stats, sizeof result->stats);
+    static const embtier_tier order[] = {EMBTIER_TIER_DRAM, EMBTIER_TIER_PMEM, EMBTIER_TIER_SSD};
+    for (size_t i = 0; i < sizeof order / sizeof *order; i++)
+        result->tier_count +=
+            embtier_get_tier_stats(store, order[i], &result->tiers[result->tier_count],
+                                   sizeof *result->tiers) == EMBTIER_OK;
+    return status == EMBTIER_OK ? CLI_OK : cli_fail_engine();
+}
+
+static int measure(const struct run_options *options, struct workload *workload,
+                   struct run_result *result)
+{
+    embtier_store *store = NULL;
+    embtier_table *table = NULL;
+    cli_progress_wait("Reopening");
+    double start_s = cli_seconds();
+    if (open_store(options, &store) != CLI_OK) return CLI_FAILED;
+    result->open_s = cli_seconds() - start_s;
+    cli_progress_end();
+
+    start_s = cli_seconds();
+    int status = embtier_table_open(store, TABLE_NAME, &table) == EMBTIER_OK
+                     ? time_batches(options, workload, table, result)
+                     : cli_fail_engine();
+    result->wall_s = cli_seconds() - start_s;
+
+    /* Rows that are still dirty belong in the bytes written. */
+    if (status == CLI_OK && options->trains) {
+        cli_progress_wait("Committing");
+        start_s = cli_seconds();
+        if (embtier_commit(store, NULL, 0, NULL) != EMBTIER_OK) status = cli_fail_engine();
+        result->commit_s = cli_seconds() - start_s;
+    }
+    if (status == CLI_OK) status = collect_stats(store, result);
+    if (status == CLI_OK) status = run_report(options, result);
+    embtier_abandon(store);
+    return status;
+}
+
+int run_main(int argc, char **argv)
+{
+    struct run_options options = {0};
+    struct run_result result = {0};
+    struct workload workload = {0};
+    run_parse_flags(&options, argc, argv);
+
+    int status = choose_directory(&options, &result);
+    if (status == CLI_OK) status = prepare_workload(&options, &workload);
+    if (status == CLI_OK) status = load(&options, &workload, &result);
+    if (status == CLI_OK) status = measure(&options, &workload, &result);
+    workload_close(&workload);
+    return status;
+}

@@ -1,0 +1,144 @@
+/* Prints the result of tierbench run, for people or as JSON. */
+#include "cli.h"
+#include "run.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+/* getrusage would count the peak of whatever process forked this one, so it comes second. */
+static uint64_t peak_rss_bytes(void)
+{
+    uint64_t kibibytes = 0;
+    char line[256];
+    FILE *status = fopen("/proc/self/status", "re");
+    while (status && kibibytes == 0 && fgets(line, sizeof line, status))
+        if (strncmp(line, "VmHWM:", 6) == 0) kibibytes = strtoull(line + 6, NULL, 10);
+    if (status) fclose(status);
+
+    struct rusage usage;
+    if (kibibytes == 0 && getrusage(RUSAGE_SELF, &usage) == 0)
+        kibibytes = (uint64_t)usage.ru_maxrss;
+    return kibibytes * 1024;
+}
+
+static double hit_rate(const struct run_result *result)
+{
+    return 1 - (double)result->stats.misses / (double)result->batch_distinct_ids;
+}
+
+static double ids_per_s(const struct run_result *result)
+{
+    return (double)result->ids / result->batches.total_s;
+}
+
+static json_t *tiers_json(const struct run_result *result)
+{
+    json_t *tiers = json_object();
+    for (const embtier_tier_stats *tier = result->tiers; tier < result->tiers + result->tier_count;
+         tier++) {
+        const struct cli_field fields[] = {{"hits", cli_json_count(tier->hits)},
+                                           {"rows", cli_json_count(tier->rows)},
+                                           {"bytes", cli_json_count(tier->bytes)},
+                                           {"promotions", cli_json_count(tier->promotions)},
+                                           {"demotions", cli_json_count(tier->demotions)},
+                                           {"seconds", json_real(tier->seconds)},
+                                           {"emulated", json_boolean(tier->emulated)},
+                                           {0}};
+        json_object_set_new(tiers, tier->name, cli_json_object(fields));
+    }
+    return tiers;
+}
+
+static int print_json(const struct run_options *options, const struct run_result *result)
+{
+    const embtier_stats *stats = &result->stats;
+    const struct cli_field fields[] = {
+        {"ids", cli_json_count(result->ids)},
+        {"distinct_ids", cli_json_count(stats->rows)},
+        {"ids_per_s", json_real(ids_per_s(result))},
+        {"hit_rate", json_real(hit_rate(result))},
+        {"p50_ms", json_real(latency_percentile_ms(&result->batches, 50))},
+        {"p99_ms", json_real(latency_percentile_ms(&result->batches, 99))},
+        {"peak_rss_bytes", cli_json_count(peak_rss_bytes())},
+        {"ssd_reads", cli_json_count(stats->ssd_reads)},
+        {"ssd_rows_read", cli_json_count(stats->ssd_rows_read)},
+        {"ssd_bytes_read", cli_json_count(stats->ssd_bytes_read)},
+        {"ssd_bytes_written", cli_json_count(stats->ssd_bytes_written)},
+        {"ssd_index_bytes", cli_json_count(stats->ssd_index_bytes)},
+        {"batches", cli_json_count(result->batches.count)},
+        {"batch_distinct_ids", cli_json_count(result->batch_distinct_ids)},
+        {"misses", cli_json_count(stats->misses)},
+        {"tiers", tiers_json(result)},
+        {"engine_s", json_real(result->batches.total_s)},
+        {"wall_s", json_real(result->wall_s)},
+        {"load_s", json_real(result->load_s)},
+        {"open_s", json_real(result->open_s)},
+        {"commit_s", json_real(result->commit_s)},
+        {"mode", json_string(options->trains ? "train" : "lookup")},
+        {"optimizer", json_string(options->optimizer_name)},
+        {"dim", cli_json_count(options->dim)},
+        {"batch", cli_json_count(options->batch_ids)},
+        {"batch_fits", json_boolean(result->batch_fits)},
+        {"dram_bytes", cli_json_count(options->store.dram_bytes)},
+        {"pmem_bytes", cli_json_count(options->store.pmem_bytes)},
+        {"policy", json_string(stats->policy)},
+        {"threads", cli_json_count(stats->threads)},
+        {"io_path", json_string(stats->io_path)},
+        {"direct_io", json_boolean(stats->direct_io)},
+        {"simd_path", json_string(stats->simd_path)},
+        {"huge_pages", json_boolean(stats->huge_pages)},
+        {"store", cli_json_text(result->store_is_kept ? options->store.path : NULL)},
+        {0}};
+    return cli_print_json(cli_json_object(fields));
+}
+
+static void print_text(const struct run_options *options, const struct run_result *result)
+{
+    const embtier_stats *stats = &result->stats;
+    printf("Workload  %s ids in %s batches, on %s rows of dim %u; %s, %s\n",
+           cli_count(result->ids).text, cli_count(result->batches.count).text,
+           cli_count(stats->rows).text, options->dim, options->trains ? "train" : "lookup",
+           options->optimizer_name);
+    printf("Engine    %s of DRAM, ", cli_bytes(options->store.dram_bytes).text);
+    if (options->store.pmem_bytes)
+        printf("%s of PMEM, ", cli_bytes(options->store.pmem_bytes).text);
+    printf("%s, %u thread%s, %s, %s\n", stats->policy, stats->threads,
+           stats->threads == 1 ? "" : "s", stats->simd_path, stats->io_path);
+    printf("Speed     %s ids/s; a batch takes %.3f ms (p50), %.3f ms (p99)\n",
+           cli_count((uint64_t)ids_per_s(result)).text, latency_percentile_ms(&result->batches, 50),
+           latency_percentile_ms(&result->batches, 99));
+    printf("Hit rate  %.1f%% of each batch's distinct ids, from cold\n", 100 * hit_rate(result));
+    printf("SSD       %s rows in %s reads; %s written\n", cli_count(stats->ssd_rows_read).text,
+           cli_count(stats->ssd_reads).text, cli_bytes(stats->ssd_bytes_written).text);
+    printf("Memory    %s at the peak; the SSD's index takes %s\n", cli_bytes(peak_rss_bytes()).text,
+           cli_bytes(stats->ssd_index_bytes).text);
+
+    printf("\n%-5s%15s%14s%11s%13s%13s%9s\n", "Tier", "Ids served", "Rows", "Size", "Promoted",
+           "Demoted", "Seconds");
+    bool emulated = false;
+    for (const embtier_tier_stats *tier = result->tiers; tier < result->tiers + result->tier_count;
+         tier++) {
+        printf("%-5s%15s%14s%11s%13s%13s%9.3f\n", tier->name, cli_count(tier->hits).text,
+               cli_count(tier->rows).text, cli_bytes(tier->bytes).text,
+               cli_count(tier->promotions).text, cli_count(tier->demotions).text, tier->seconds);
+        emulated |= tier->emulated;
+    }
+    if (emulated) printf("\nPMEM is emulated by an ordinary file, so it has DRAM's speed.\n");
+    if (result->store_is_kept) {
+        printf("\nThe store is kept in ");
+        cli_print_text(stdout, options->store.path);
+        putchar('\n');
+    }
+}
+
+int run_report(const struct run_options *options, const struct run_result *result)
+{
+    cli_progress_end();
+    if (!result->stats.direct_io)
+        cli_note("this file system refuses O_DIRECT, so the page cache may have served the SSD's "
+                 "reads; name another disk with --dir");
+    if (cli_json) return print_json(options, result);
+    print_text(options, result);
+    return CLI_OK;
+}

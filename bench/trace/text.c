@@ -1,0 +1,169 @@
+/* Reads the ids of a text trace: one a line, or picked columns of CSV, TSV and the like. */
+#include "layout.h"
+#include "number.h"
+#include "reader.h"
+
+#include <embtier.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Words rarer than this in a column of numbers are damage, a NaN or a second header: not ids. */
+enum { NUMBERS_PER_STRAY = 100 };
+
+/* What a picked column has held so far. */
+struct tally {
+    size_t index;
+    uint64_t numbers, words;
+    bool has_hashes;
+    uint64_t first_word_line;
+    char first_word[44];
+};
+
+struct text_reader {
+    struct source *source;
+    const struct trace_options *options;
+    struct rows *rows;
+    struct layout layout;
+    struct tally *tallies;
+    size_t column_count;
+};
+
+static bool check_strays(struct source *source, const struct tally *tally)
+{
+    if (tally->words == 0 || tally->numbers / tally->words < NUMBERS_PER_STRAY) return true;
+    return source_fail(source, tally->first_word_line,
+                       "'%s' is not a whole number, unlike the other ids in column %zu; fix the "
+                       "line, or add --ids text",
+                       tally->first_word, tally->index + 1);
+}
+
+static uint64_t hash_field(const char *field)
+{
+    return (uint64_t)embtier_hash_text(field, strlen(field));
+}
+
+static bool read_any_id(struct text_reader *reader, struct tally *tally, uint64_t *value_out)
+{
+    const char *field = reader->rows->fields[tally->index];
+    if (number_parse(field, value_out)) {
+        tally->numbers++;
+        return true;
+    }
+    *value_out = hash_field(field);
+    /* Hashes that were not padded with zeros come in every length. */
+    uint64_t hex;
+    if (number_is_hash(field) || (tally->has_hashes && number_parse_hex(field, &hex))) {
+        tally->has_hashes = true;
+        tally->numbers++;
+        return true;
+    }
+    if (number_is_rounded(field))
+        return source_fail(reader->source, reader->rows->line,
+                           "'%.40s' in column %zu has an exponent, so ids may have lost digits; "
+                           "save them as whole numbers, or add --ids text",
+                           field, tally->index + 1);
+    if (tally->words++ == 0) {
+        tally->first_word_line = reader->rows->line;
+        snprintf(tally->first_word, sizeof tally->first_word, "%.40s", field);
+    }
+    return check_strays(reader->source, tally);
+}
+
+static bool read_id(struct text_reader *reader, struct tally *tally, uint64_t *value_out)
+{
+    const char *field = reader->rows->fields[tally->index];
+    enum trace_ids ids = reader->options->ids;
+    if (ids == TRACE_IDS_AUTO) return read_any_id(reader, tally, value_out);
+    if (ids == TRACE_IDS_TEXT) {
+        *value_out = hash_field(field);
+        return true;
+    }
+    if ((ids == TRACE_IDS_HEX ? number_parse_hex : number_parse_decimal)(field, value_out))
+        return true;
+    return source_fail(reader->source, reader->rows->line,
+                       "'%.40s' in column %zu is not a %s number of at most 64 bits; fix the "
+                       "line, or use --ids text",
+                       field, tally->index + 1, ids == TRACE_IDS_HEX ? "hex" : "decimal");
+}
+
+/* A whole row of a table would pass for one text id, and nearly every one would be distinct. */
+static bool check_is_one_id(const struct text_reader *reader)
+{
+    const char *line = reader->rows->fields[0];
+    uint64_t value;
+    char first[24] = "";
+    bool numbers_apart =
+        strchr(line, ' ') && sscanf(line, "%23s", first) == 1 && number_parse(first, &value);
+    if (!strpbrk(line, ",;|\t") && !strstr(line, "::") && !numbers_apart) return true;
+    return source_fail(reader->source, reader->rows->line,
+                       "'%.60s' has several fields; pick the ids with --columns, or add --ids "
+                       "text if each line is one id",
+                       line);
+}
+
+static bool check_row(const struct text_reader *reader)
+{
+    const struct rows *rows = reader->rows;
+    if (rows->count < reader->layout.least_fields || rows->filled > reader->layout.most_fields)
+        return source_fail(reader->source, rows->line,
+                           "it has %zu field%s where the table has %zu; fix or remove the line",
+                           rows->count, rows->count == 1 ? "" : "s", reader->layout.most_fields);
+    bool is_one_stream = reader->options->columns->count == 0;
+    return !is_one_stream || reader->options->ids == TRACE_IDS_TEXT || check_is_one_id(reader);
+}
+
+static bool read_row(struct text_reader *reader, struct sink *sink)
+{
+    const struct rows *rows = reader->rows;
+    if (!check_row(reader)) return false;
+    for (size_t i = 0; i < reader->column_count; i++) {
+        struct tally *tally = &reader->tallies[i];
+        uint64_t value;
+        if (tally->index >= reader->layout.most_fields)
+            return source_fail(reader->source, rows->line,
+                               "there is no column %zu, for the table has %zu; check --columns, "
+                               "or give --separator",
+                               tally->index + 1, reader->layout.most_fields);
+        if (tally->index >= rows->count || !rows->fields[tally->index][0]) continue;
+        if (!read_id(reader, tally, &value) || !sink_add(sink, i, value)) return false;
+    }
+    return true;
+}
+
+static bool read_rows(struct text_reader *reader, struct sink *sink)
+{
+    struct source *source = reader->source;
+    const struct columns *columns = reader->options->columns;
+    if (!layout_find(source, reader->rows, reader->options, &reader->layout)) return false;
+    for (size_t i = 0; i < columns->count; i++) reader->tallies[i].index = columns->picked[i].index;
+
+    while (rows_next(reader->rows, source))
+        if (!read_row(reader, sink)) return false;
+    if (source->failed) return false;
+
+    for (size_t i = 0; i < reader->column_count; i++) {
+        const struct tally *tally = &reader->tallies[i];
+        if (!check_strays(source, tally)) return false;
+        if (tally->words > 0 && tally->words < tally->numbers)
+            cli_note("%s, line %" PRIu64 ": '%s' is read as a text id, though most of column %zu "
+                     "is numbers; if that is right, add --ids text",
+                     source->name, tally->first_word_line, tally->first_word, tally->index + 1);
+    }
+    return true;
+}
+
+bool text_read(struct source *source, const struct trace_options *options, struct sink *sink)
+{
+    size_t column_count = options->columns->count ? options->columns->count : 1;
+    struct text_reader reader = {.source = source,
+                                 .options = options,
+                                 .rows = rows_new(),
+                                 .tallies = calloc(column_count, sizeof(struct tally)),
+                                 .column_count = column_count};
+    bool ok = reader.rows && reader.tallies ? read_rows(&reader, sink)
+                                            : source_fail(source, 0, "out of memory");
+    rows_free(reader.rows);
+    free(reader.tallies);
+    return ok;
+}

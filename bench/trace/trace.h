@@ -1,0 +1,23 @@
+/* Turns a trace file into keys, in one pass and bounded memory. docs/tierbench.md has the rules. */
+#ifndef EMBTIER_BENCH_TRACE_H
+#define EMBTIER_BENCH_TRACE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+
+enum trace_ids { TRACE_IDS_AUTO, TRACE_IDS_DECIMAL, TRACE_IDS_HEX, TRACE_IDS_TEXT };
+
+struct trace_options {
+    const char *path;        /* "-" is standard input. */
+    struct columns *columns; /* None picked: the file is one stream of ids. */
+    const char *separator;   /* NULL: see what the first rows agree on. */
+    enum trace_ids ids;
+    bool has_skip; /* If not set, a title and a header are recognised. */
+    uint64_t skip_lines;
+};
+
+/* Append the trace's keys to spool, as int64. Gives false after saying why. */
+bool trace_read(const struct trace_options *options, FILE *spool, uint64_t *id_count_out);
+
+#endif

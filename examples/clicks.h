@@ -1,0 +1,30 @@
+/* A stream of impressions: from a file in Criteo's format, or made up. */
+#ifndef EXAMPLES_CLICKS_H
+#define EXAMPLES_CLICKS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+
+enum { INTEGER_FIELDS = 13, ID_FIELDS = 26, FIELDS = INTEGER_FIELDS + ID_FIELDS };
+
+struct clicks {
+    const char *path; /* NULL for made-up data. */
+    FILE *file;
+    char *line;
+    size_t line_capacity, line_number;
+    uint64_t done, total; /* Bytes of a file, or else impressions. A pipe's total is 0. */
+    uint64_t random;
+    bool past_header;
+    bool failed; /* The cause is on standard error. */
+};
+
+/* Read path or, if it is NULL, make up that many impressions. */
+bool clicks_open(struct clicks *clicks, const char *path, uint64_t impressions);
+
+/* Give an impression's key for each field. Returns false at the end, or with failed set. */
+bool clicks_next(struct clicks *clicks, int64_t keys_out[FIELDS], bool *clicked_out);
+
+void clicks_close(struct clicks *clicks);
+
+#endif
