@@ -1,0 +1,107 @@
+"""Embedding tables larger than memory.
+
+    with embtier.open("store", dram="256MiB") as store:
+        users = store.create_table("users", dim=64, optimizer=embtier.Adagrad(lr=0.05))
+        rows = users.lookup(keys)
+        users.apply(keys, gradients)
+
+`embtier.torch` has the PyTorch modules.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from . import _c
+from ._batch import Feature
+from ._errors import (
+    AbandonedWarning,
+    ClosedError,
+    CorruptError,
+    Damage,
+    DiskError,
+    Error,
+    ExistsError,
+    ForkedError,
+    FullError,
+    InvalidError,
+    LockedError,
+    MismatchError,
+    NoMemoryError,
+    NotFoundError,
+    ReadOnlyError,
+    UnsupportedError,
+)
+from ._functions import dram_for_rows, hash_strings, parse_size, restore, verify
+from ._optimizers import (
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    Constant,
+    Ftrl,
+    Initializer,
+    Normal,
+    Optimizer,
+    RMSprop,
+    RowWiseAdagrad,
+    TruncatedNormal,
+    Uniform,
+)
+from ._store import Store, open
+from ._table import Table
+
+__all__ = [
+    "SGD",
+    "AbandonedWarning",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "ClosedError",
+    "Constant",
+    "CorruptError",
+    "Damage",
+    "DiskError",
+    "Error",
+    "ExistsError",
+    "Feature",
+    "ForkedError",
+    "Ftrl",
+    "FullError",
+    "Initializer",
+    "InvalidError",
+    "LockedError",
+    "MismatchError",
+    "NoMemoryError",
+    "Normal",
+    "NotFoundError",
+    "Optimizer",
+    "RMSprop",
+    "ReadOnlyError",
+    "RowWiseAdagrad",
+    "Store",
+    "Table",
+    "TruncatedNormal",
+    "Uniform",
+    "UnsupportedError",
+    "dram_for_rows",
+    "hash_strings",
+    "open",
+    "parse_size",
+    "restore",
+    "verify",
+]
+
+__version__: str = _c.version().decode()
+
+for _name in __all__:
+    if _name.endswith(("Error", "Warning")):
+        globals()[_name].__module__ = __name__  # Tracebacks then show the public name.
+
+if not TYPE_CHECKING:  # A type checker would take it to allow every name.
+
+    def __getattr__(name: str) -> ModuleType:
+        """`embtier.torch` imports PyTorch, so it is loaded on first use."""
+        if name == "torch":
+            return importlib.import_module(".torch", __name__)
+        raise AttributeError(f"module 'embtier' has no attribute {name!r}")

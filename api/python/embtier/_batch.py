@@ -1,0 +1,190 @@
+"""The arguments of one call on keys, checked and laid out for C."""
+
+from __future__ import annotations
+
+from ctypes import addressof, byref, sizeof
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+from . import _arrays, _c, _values
+from ._arrays import Array, ArrayLike, Shape, address
+
+if TYPE_CHECKING:
+    from ._table import Table
+
+Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
+Missing: TypeAlias = Literal["initial", "zeros"]
+
+
+@dataclass(slots=True, eq=False)
+class Feature:
+    """One lookup or apply within a call on many. With `offsets` it is pooled.
+
+    The fields mean what they do on `Table`'s methods. A lookup reads those from `out` to
+    `found`, and an apply those from `grads` on, so one Feature can serve both. `out` and `grads`
+    may be adjacent columns of a wider matrix.
+    """
+
+    table: Table
+    keys: ArrayLike
+    offsets: ArrayLike | None = None
+    _: KW_ONLY
+    combiner: Combiner = "sum"
+    weights: ArrayLike | None = None
+    padding_key: int | None = None
+
+    out: Any = None
+    missing: Missing = "initial"
+    max_norm: float | None = None
+    found: Any = None
+
+    grads: ArrayLike | None = None
+    lr: float | None = None
+    gradient_scale: float | None = None
+    clip_value: float | None = None
+    clip_norm: float | None = None
+
+
+_DEFAULTS = _c.CallOptions()
+_c.call_options_init(byref(_DEFAULTS), sizeof(_DEFAULTS))
+_FEATURE_BYTES = sizeof(_c.Feature)
+
+
+class Batch:
+    """Holds the addresses that C is given, and keeps the arrays behind them alive."""
+
+    __slots__ = (
+        "_options",
+        "arrays",
+        "bag_count",
+        "key_count",
+        "key_shape",
+        "keys",
+        "offsets",
+        "options_address",
+        "row_shape",
+        "rows",
+    )
+
+    def __init__(self, keys: ArrayLike) -> None:
+        array = _arrays.keys(keys)
+        self.arrays = [array]
+        self._options: _c.CallOptions | None = None
+        self.options_address: int | None = None
+        self.key_shape: Shape = array.shape
+        self.row_shape = self.key_shape  # Without the last axis, which is the table's.
+        self.key_count = array.size
+        self.keys: int | None = address(array)
+        self.offsets: int | None = None
+        self.bag_count = 0
+        self.rows: int | None = None
+        if array.itemsize == 4:
+            self.options.int32_keys, self.keys = self.keys, None
+
+    @property
+    def options(self) -> _c.CallOptions:
+        """Made on first use, since the commonest calls need none."""
+        if self._options is None:
+            self._options = _c.CallOptions.from_buffer_copy(_DEFAULTS)
+            self.options_address = addressof(self._options)
+        return self._options
+
+    def hold(self, array: Array) -> int:
+        self.arrays.append(array)
+        return address(array)
+
+    def _hold_output(self, name: str, array: Array) -> int:
+        for other in self.arrays:
+            if np.may_share_memory(array, other):
+                raise ValueError(f"{name} overlaps another array of this call")
+        return self.hold(array)
+
+    def pool(self, offsets: ArrayLike, combiner: str, weights: ArrayLike | None) -> None:
+        if len(self.key_shape) != 1:
+            raise ValueError(f"keys has shape {self.key_shape}, but bags need it one-dimensional")
+        array = _arrays.offsets(offsets)
+        self.offsets, self.bag_count = self.hold(array), array.size - 1
+        self.row_shape = (self.bag_count,)
+        if combiner != "sum":
+            self.options.combiner = _values.choice("combiner", combiner, _c.COMBINERS)
+        if weights is not None:
+            array = _arrays.values("weights", weights, self.key_shape, _arrays.FLOAT32)
+            self.options.weights = self.hold(array)
+
+    def pad(self, key: int | None) -> None:
+        if key is not None:
+            self.options.padding_key = _values.integer("padding_key", key, -(2**63), 2**63 - 1)
+            self.options.has_padding_key = True
+
+    def read_as(self, missing: str, max_norm: float | None) -> None:
+        if missing != "initial":
+            self.options.missing = _values.choice("missing", missing, _c.MISSING)
+        if max_norm is not None:
+            self.options.max_norm = _values.real("max_norm", max_norm)
+
+    def report_found(self, found: Any) -> None:
+        if found is not None:
+            array = _arrays.output("found", found, self.key_shape, _arrays.BOOL)
+            self.options.found = self._hold_output("found", array)
+
+    def write_to(self, table: Table, out: Any) -> Any:
+        """Give what the lookup should return."""
+        shape = (*self.row_shape, table._dim)
+        if out is None:
+            out = np.empty(shape, table._row_dtype)
+            self.rows = self.hold(out)
+            return out
+        array, stride = _arrays.output_rows(out, shape, table._row_dtype)
+        self.rows = self._hold_output("out", array)
+        if stride:
+            self.options.row_stride = stride
+        return out
+
+    def take_gradients(self, table: Table, grads: ArrayLike) -> None:
+        array, stride = _arrays.gradients(grads, (*self.row_shape, table._dim))
+        self.rows = self.hold(array)
+        if stride:
+            self.options.row_stride = stride
+
+    def step_with(
+        self,
+        lr: float | None,
+        gradient_scale: float | None,
+        clip_value: float | None,
+        clip_norm: float | None,
+    ) -> None:
+        if lr is not None:
+            self.options.lr = _values.real("lr", lr)
+        if gradient_scale is not None:
+            self.options.gradient_scale = _values.real("gradient_scale", gradient_scale)
+        if clip_value is not None:
+            self.options.clip_value = _values.real("clip_value", clip_value)
+        if clip_norm is not None:
+            self.options.clip_norm = _values.real("clip_norm", clip_norm)
+
+    def as_feature(self, table: Table) -> Any:
+        """The fields of an embtier_feature. Each call reads only one of its two row pointers."""
+        return (
+            _FEATURE_BYTES,
+            table._pointer,
+            self.keys,
+            self.key_count,
+            self.offsets,
+            self.bag_count,
+            self.rows,
+            self.rows,
+            self.options_address,
+        )
+
+
+def batch_of(feature: Feature) -> Batch:
+    """What a feature's lookup and apply have in common."""
+    batch = Batch(feature.keys)
+    if feature.offsets is not None:
+        batch.pool(feature.offsets, feature.combiner, feature.weights)
+    elif feature.weights is not None or feature.combiner != "sum":
+        raise ValueError("weights and a combiner are for bags; give the feature offsets too")
+    batch.pad(feature.padding_key)
+    return batch

@@ -1,0 +1,103 @@
+"""An exception for each status of the C library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import _c
+
+
+@dataclass(frozen=True)
+class Damage:
+    """One finding of `verify`. Upserting or removing `keys` repairs their rows."""
+
+    file: str
+    table: str | None
+    cause: str
+    keys: tuple[int, ...]
+    unnamed_rows: int
+
+
+class Error(Exception):
+    """The base of the engine's errors. A call that raises one has changed nothing."""
+
+
+class InvalidError(Error, ValueError):
+    """A bad argument, such as a gradient that is not finite."""
+
+
+class NoMemoryError(Error, MemoryError):
+    """The system refused memory or a thread."""
+
+
+class FullError(Error):
+    """The rows do not fit the budget, and cannot spill."""
+
+
+class DiskError(Error, OSError):
+    """The file system failed, now or in an earlier write."""
+
+
+class CorruptError(Error):
+    """A file is damaged, cut short or missing. From `verify`, `damage` lists the findings."""
+
+    damage: Sequence[Damage] = ()
+
+
+class NotFoundError(Error, KeyError):
+    """There is no such store, table or file."""
+
+    __str__ = Exception.__str__  # KeyError would quote the message.
+
+
+class ExistsError(Error):
+    """The name is taken, or the directory holds something else."""
+
+
+class LockedError(Error):
+    """Another writer has the store open."""
+
+
+class ReadOnlyError(Error):
+    """A write through a reader."""
+
+
+class UnsupportedError(Error):
+    """A newer format, or a tier or path that this machine or build lacks."""
+
+
+class ForkedError(Error):
+    """The store belongs to the parent process."""
+
+
+class MismatchError(Error):
+    """A delta or snapshot belongs to another state or store."""
+
+
+class ClosedError(Error, ValueError):
+    """The store is closed."""
+
+
+class AbandonedWarning(ResourceWarning):
+    """A writer was never closed, so all since its last commit was discarded."""
+
+
+BY_STATUS: dict[int, type[Error]] = {
+    1: InvalidError,
+    2: NoMemoryError,
+    3: FullError,
+    4: DiskError,
+    5: CorruptError,
+    6: NotFoundError,
+    7: ExistsError,
+    8: LockedError,
+    9: ReadOnlyError,
+    10: UnsupportedError,
+    11: ForkedError,
+    12: MismatchError,
+}
+
+
+def check(status: int | None) -> None:
+    """Raise for a failure. The message is this thread's, so call it where the failure was."""
+    if status:
+        raise BY_STATUS.get(status, Error)(_c.last_error().decode(errors="backslashreplace"))

@@ -1,0 +1,212 @@
+"""Optimizers and initializers, as plain values. The engine checks their ranges in create_table."""
+
+import ctypes
+from dataclasses import KW_ONLY, InitVar, dataclass, fields
+from typing import Any, ClassVar
+
+from . import _c, _values
+
+# Where the header's name for a field is not PyTorch's or Keras's.
+_C_NAMES = {
+    "initial_accumulator_value": "initial_accumulator",
+    "learning_rate_power": "lr_power",
+    "l1_regularization_strength": "l1",
+    "l2_regularization_strength": "l2",
+    "l2_shrinkage_regularization_strength": "l2_shrinkage",
+}
+
+
+@dataclass(frozen=True)
+class _Settings:
+    _kind: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value: Any = getattr(self, field.name)
+            if field.name != "betas":
+                value = (_values.flag if field.type is bool else _values.real)(field.name, value)
+            elif isinstance(value, tuple | list) and len(value) == 2:
+                value = tuple(_values.real("betas", beta) for beta in value)
+            else:
+                raise TypeError(f"betas must be a pair of numbers, not {value!r}")
+            object.__setattr__(self, field.name, value)
+
+
+@dataclass(frozen=True)
+class Optimizer(_Settings):
+    """The base of the optimizers. All are lazy: a row moves only when an apply names it."""
+
+    lr: float
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """As torch.optim.SGD."""
+
+    _kind = 0
+    lr: float = 1e-3
+    momentum: float = 0
+    nesterov: bool = False
+    _: KW_ONLY
+    weight_decay: float = 0
+
+
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """As torch.optim.Adagrad."""
+
+    _kind = 1
+    lr: float = 1e-2
+    lr_decay: float = 0
+    weight_decay: float = 0
+    initial_accumulator_value: float = 0
+    eps: float = 1e-10
+
+
+@dataclass(frozen=True)
+class RowWiseAdagrad(Optimizer):
+    """As FBGEMM's row-wise Adagrad: one accumulator for a whole row."""
+
+    _kind = 2
+    lr: float = 1e-2
+    _: KW_ONLY
+    eps: float = 1e-8
+    weight_decay: float = 0
+    initial_accumulator_value: float = 0
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """As torch.optim.Adam. Its t is the table's step."""
+
+    _kind = 3
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    amsgrad: bool = False
+    _: KW_ONLY
+    weight_decay: float = 0
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """As torch.optim.AdamW."""
+
+    _kind = 4
+    _: KW_ONLY
+    weight_decay: float = 1e-2
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    """As torch.optim.RMSprop."""
+
+    _kind = 5
+    lr: float = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0
+    momentum: float = 0
+    centered: bool = False
+
+
+@dataclass(frozen=True)
+class Ftrl(Optimizer):
+    """As keras.optimizers.Ftrl. `learning_rate` is Keras's name for `lr`, and overrides it."""
+
+    _kind = 6
+    lr: float = 1e-3
+    learning_rate_power: float = -0.5
+    initial_accumulator_value: float = 0.1
+    l1_regularization_strength: float = 0
+    l2_regularization_strength: float = 0
+    l2_shrinkage_regularization_strength: float = 0
+    beta: float = 0
+    _: KW_ONLY
+    learning_rate: InitVar[float | None] = None
+
+    def __post_init__(self, learning_rate: float | None) -> None:
+        if learning_rate is not None:
+            object.__setattr__(self, "lr", learning_rate)
+        super().__post_init__()
+
+
+@dataclass(frozen=True)
+class Initializer(_Settings):
+    """The base of the initializers. Each is a pure function of (seed, key, column)."""
+
+
+@dataclass(frozen=True)
+class Constant(Initializer):
+    """Every weight starts at `value`."""
+
+    _kind = 0
+    value: float = 0
+
+
+@dataclass(frozen=True)
+class Uniform(Initializer):
+    """Uniform from `low` to `high`."""
+
+    _kind = 1
+    low: float = -0.05
+    high: float = 0.05
+
+
+@dataclass(frozen=True)
+class Normal(Initializer):
+    """A normal distribution."""
+
+    _kind = 2
+    mean: float = 0
+    std: float = 0.01
+
+
+@dataclass(frozen=True)
+class TruncatedNormal(Initializer):
+    """A normal of (mean, std), cut at two std from the mean."""
+
+    _kind = 3
+    mean: float = 0
+    std: float = 0.01
+
+
+# In the order of their kinds.
+OPTIMIZERS = (SGD, Adagrad, RowWiseAdagrad, Adam, AdamW, RMSprop, Ftrl)
+INITIALIZERS = (Constant, Uniform, Normal, TruncatedNormal)
+
+
+def _write(settings: _Settings, struct: _c.Struct, init: Any) -> Any:
+    init(ctypes.byref(struct), ctypes.sizeof(struct), settings._kind)
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if field.name == "betas":
+            struct.beta1, struct.beta2 = value
+        else:
+            setattr(struct, _C_NAMES.get(field.name, field.name), value)
+    return ctypes.pointer(struct)
+
+
+def optimizer_to_c(optimizer: Optimizer) -> Any:
+    if not isinstance(optimizer, OPTIMIZERS):
+        raise TypeError(
+            f"optimizer must be one such as embtier.Adagrad(lr=0.05), not {optimizer!r}"
+        )
+    return _write(optimizer, _c.Optimizer(), _c.optimizer_init)
+
+
+def initializer_to_c(initializer: Initializer) -> Any:
+    if not isinstance(initializer, INITIALIZERS):
+        raise TypeError(
+            f"initializer must be one such as embtier.Normal(std=0.01), not {initializer!r}"
+        )
+    return _write(initializer, _c.Initializer(), _c.initializer_init)
+
+
+def from_c(struct: _c.Struct) -> Any:
+    kind = (OPTIMIZERS if isinstance(struct, _c.Optimizer) else INITIALIZERS)[struct.kind]
+    values = struct.as_dict()
+    values["betas"] = values.get("beta1"), values.get("beta2")
+    return kind(
+        **{field.name: values[_C_NAMES.get(field.name, field.name)] for field in fields(kind)}
+    )

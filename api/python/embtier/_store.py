@@ -1,0 +1,408 @@
+"""A store: a directory, or memory alone, that holds tables."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from ctypes import byref, c_double, c_size_t, c_uint64, c_void_p, create_string_buffer, sizeof
+from typing import Any, Literal, NoReturn, TypeAlias, overload
+
+import numpy as np
+
+from . import _c, _options, _values
+from ._arrays import Array, ArrayLike, address
+from ._batch import Batch, Feature, Missing, batch_of
+from ._errors import NotFoundError, UnsupportedError
+from ._handle import Handle, interruptibly
+from ._optimizers import Initializer, Optimizer
+from ._table import Definition, Table, read_definition
+from ._values import Path, Size
+
+Policy: TypeAlias = Literal["lfu", "lru", "timestamp"]
+Lookups: TypeAlias = Mapping[str, ArrayLike] | Iterable[Feature]
+Applies: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike]] | Iterable[Feature]
+
+
+def open(
+    path: Path | None,
+    dram: Size = "1GiB",
+    policy: Policy = "lfu",
+    threads: int | None = None,
+    *,
+    readonly: bool = False,
+    create: bool = True,
+    max_batch: int | None = None,
+    background: bool = True,
+    io_path: Literal["auto", "io_uring", "pread"] = "auto",
+    simd_path: Literal["auto", "scalar", "avx2", "avx512", "neon"] = "auto",
+    segment_bytes: Size | None = None,
+    gpu: Size | None = None,
+    pmem: Size | None = None,
+    pmem_path: Path | None = None,
+    pmem_kind: Literal["memkind", "libpmem"] | None = None,
+    hot_set: Path | None = None,
+) -> Store:
+    """Open the store in a directory at its last commit, or make it. Nothing there is wiped.
+
+    path: None keeps the store in memory alone.
+    dram: the budget for all tables' cached rows, in bytes or as text such as "512MiB".
+    policy: which rows leave DRAM first. It changes speed, never a result.
+    threads: that work on one call. By default the CPUs, up to 8.
+    readonly: open as a reader, beside the writer if there is one.
+    create: if False, an absent store is a NotFoundError.
+    max_batch: stands for every stored table's, during this open; 0 skips the check.
+    pmem: the size of a tier between DRAM and the SSD, in the directory pmem_path.
+    pmem_kind: "memkind" by default, which with no pmem_path takes a KMEM or CXL node; or "libpmem",
+        whose rows are there again at the next open.
+    hot_set: a file in which a close lists the cached keys, for the next open to reload.
+    gpu: this build has no such tier, and raises UnsupportedError.
+
+    The others are those of embtier_store_options in embtier.h.
+    """
+    if gpu is not None and _values.size("gpu", gpu):
+        raise UnsupportedError(f"gpu is {gpu!r}, but this build has no GPU tier; leave it out")
+    options = _options.store_options(path, policy, threads, segment_bytes)
+    options.dram_bytes = _values.size("dram", dram)
+    options.readonly = _values.flag("readonly", readonly)
+    options.create = _values.flag("create", create)
+    options.background = _values.flag("background", background)
+    options.io_path = _values.choice("io_path", io_path, _c.IO_PATHS)
+    options.simd_path = _values.choice("simd_path", simd_path, _c.SIMD_PATHS)
+    if max_batch is not None:
+        options.max_batch = _values.integer("max_batch", max_batch)
+    if pmem is not None:
+        options.pmem_bytes = _values.size("pmem", pmem)
+    if pmem_path is not None:
+        options.pmem_path = _values.path("pmem_path", pmem_path)
+    if pmem_kind is not None:
+        options.pmem_kind = _values.choice("pmem_kind", pmem_kind, _c.PMEM_KINDS)
+    if hot_set is not None:
+        options.hot_set_path = _values.path("hot_set", hot_set)
+    caller = sys._getframe(1)
+    return Store(options, (caller.f_code.co_filename, caller.f_lineno))
+
+
+class Store:
+    """Get one from `embtier.open`. Any threads may share it; a forked child may not.
+
+    As a context manager it closes, or abandons on an exception.
+    """
+
+    def __init__(self, options: _c.StoreOptions, opened_at: tuple[str, int]) -> None:
+        self._path = None if options.path is None else os.fsdecode(options.path)
+        self._readonly = bool(options.readonly)
+        self._definitions: dict[int, Definition] = {}
+        # Weak, so that no cycle keeps a forgotten store locked.
+        self._tables: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+        label = f"the store {self._path!r}" if self._path else "the store in memory"
+        self._handle = handle = Handle(label, bool(self._path) and not self._readonly, opened_at)
+        self._pointer = handle.pointer
+        try:
+            handle.call_long(_c.open, byref(options), byref(self._pointer))
+        except BaseException:
+            self.abandon()  # Ctrl-C may have come too late to stop it.
+            raise
+
+    @property
+    def path(self) -> str | None:
+        """The directory, as an absolute path."""
+        return self._path
+
+    @property
+    def readonly(self) -> bool:
+        return self._readonly
+
+    @property
+    def closed(self) -> bool:
+        return self._handle.closed
+
+    def close(self) -> None:
+        """Commit what changed, keeping the last meta, and free the store, even if that fails.
+
+        It first waits for the calls of other threads. Closing again does nothing.
+        """
+        self._handle.free(_c.close)
+
+    def abandon(self) -> None:
+        """Free the store, discarding all since the last commit."""
+        self._handle.free(_c.abandon)
+
+    def __enter__(self) -> Store:
+        self._handle.check_open()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abandon()
+
+    def __repr__(self) -> str:
+        where = repr(self._path) if self._path else "in memory"
+        return f"<embtier.Store {where}{', closed' if self.closed else ''}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a store cannot be pickled or copied; pass its path and open it there, with "
+            "readonly=True beside a writer"
+        )
+
+    def create_table(
+        self,
+        name: str,
+        dim: int | None = None,
+        optimizer: Optimizer | None = None,
+        initializer: Initializer | None = None,
+        *,
+        seed: int | None = None,
+        dtype: Any = None,
+        max_batch: int | None = None,
+        admit_after: int | None = None,
+        exist_ok: bool = False,
+        source: Table | None = None,
+    ) -> Table:
+        """Add a table. Like any change, it lasts from the next commit.
+
+        optimizer, initializer: by default SGD() and Normal().
+        seed: by default the hash of the name.
+        dtype: "float32" (the default), "float16", "bfloat16" or "int8", which all read as float32;
+            or "int32", "int64" or "float64" for plain values, which cannot be trained.
+        max_batch: the most keys in one step. The store checks that such a batch fits its DRAM.
+        admit_after: an absent key gets a row at the apply that names it for this many times.
+        exist_ok: give the table of that name, if there is one and its options are these.
+        source: a table of any store to start from. Its options stand where none is given.
+        """
+        if source is not None:
+            if not isinstance(source, Table):
+                raise TypeError(f"source must be a Table, not {type(source).__name__}")
+            dtype = source.dtype if dtype is None else dtype
+            max_batch = source.max_batch if max_batch is None else max_batch
+            admit_after = source.admit_after if admit_after is None else admit_after
+        elif dim is None:
+            raise TypeError("create_table needs a dim, or a source table")
+        options = _options.table_options(
+            dim, optimizer, initializer, seed, dtype, max_batch, admit_after
+        )
+        options.exist_ok = _values.flag("exist_ok", exist_ok)
+        arguments = self._pointer, _values.text("the table's name", name), byref(options)
+        table = c_void_p()
+
+        def warm_start(source: Table) -> None:
+            self._handle.call(_c.table_create_from, *arguments, source._pointer, byref(table))
+
+        if source is None:
+            self._handle.call(_c.table_create, *arguments, byref(table))
+        else:
+            interruptibly(lambda: source._call(warm_start, source))
+        return self._table_at(table.value or 0)
+
+    def __getitem__(self, name: str) -> Table:
+        table = c_void_p()
+        encoded = _values.text("the table's name", name)
+        self._handle.call(_c.table_open, self._pointer, encoded, byref(table))
+        return self._table_at(table.value or 0)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tables
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tables)
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """The tables by name, oldest first."""
+        count = c_size_t(64)
+        while True:
+            pointers = (c_void_p * count.value)()
+            self._handle.call(_c.table_list, self._pointer, pointers, len(pointers), byref(count))
+            if count.value <= len(pointers):
+                break
+        tables = {}
+        for pointer in pointers[: count.value]:
+            try:
+                table = self._table_at(pointer or 0)
+            except NotFoundError:  # Another thread dropped it meanwhile.
+                continue
+            tables[table.name] = table
+        return tables
+
+    def drop_table(self, name: str) -> None:
+        """Remove a table and its rows. Calls on it then raise NotFoundError."""
+        self._handle.call(_c.table_drop, self._pointer, _values.text("the table's name", name))
+
+    def _table_at(self, pointer: int) -> Table:
+        table = self._tables.get(pointer)
+        if table is not None:
+            return table
+        if pointer not in self._definitions:
+            self._definitions[pointer] = self._handle.pinned(lambda: read_definition(self, pointer))
+        return self._tables.setdefault(pointer, Table(self, pointer, self._definitions[pointer]))
+
+    @overload
+    def lookup_many(
+        self, features: Mapping[str, ArrayLike], missing: Missing | None = ...
+    ) -> dict[str, Array]: ...
+    @overload
+    def lookup_many(
+        self, features: Iterable[Feature], missing: Missing | None = ...
+    ) -> list[Any]: ...
+    def lookup_many(self, features: Lookups, missing: Missing | None = None) -> Any:
+        """Look up in several tables, with one wait for the SSD.
+
+        {name: keys} gives {name: rows}. Features give a list of their rows, or of their `out`.
+        `missing`, if given, stands for every feature's.
+        """
+        results = []
+
+        def prepare(f: Feature) -> Batch:
+            batch = batch_of(f)
+            batch.read_as(f.missing if missing is None else missing, f.max_norm)
+            batch.report_found(f.found)
+            results.append(batch.write_to(f.table, f.out))
+            return batch
+
+        self._call_many(_c.lookup_many, self._lookups(features), prepare)
+        if isinstance(features, Mapping):
+            return dict(zip(features, results, strict=True))
+        return results
+
+    def apply_many(
+        self,
+        features: Applies,
+        lr: float | None = None,
+        *,
+        gradient_scale: float | None = None,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        """Take one step on each table that is named: on all, or after a failure on none.
+
+        It takes {name: (keys, grads)}, or Features. Those that share a table have their gradients
+        summed. The other arguments are those of `Table.apply`; a feature's own come first.
+        """
+
+        def prepare(f: Feature) -> Batch:
+            batch = _batch_with_gradients(f)
+            batch.step_with(lr, gradient_scale, clip_value, clip_norm)
+            batch.step_with(f.lr, f.gradient_scale, f.clip_value, f.clip_norm)
+            return batch
+
+        self._call_many(_c.apply_many, self._applies(features), prepare)
+
+    def prefetch_many(self, features: Lookups) -> None:
+        """Prefetch for a `lookup_many` of the same."""
+        self._call_many(_c.prefetch_many, self._lookups(features), lambda f: Batch(f.keys))
+
+    def gradient_norm(self, features: Applies) -> float:
+        """The L2 norm of the summed gradients that `apply_many` would take, before any scaling.
+
+        It is not finite if one of them is not. To clip by it, pass `gradient_scale` to the apply.
+        """
+        norm = c_double()
+        self._call_many(
+            _c.gradient_norm, self._applies(features), _batch_with_gradients, byref(norm)
+        )
+        return norm.value
+
+    def _lookups(self, features: Lookups) -> Iterable[Feature]:
+        if not isinstance(features, Mapping):
+            return features
+        return [Feature(self[name], keys) for name, keys in features.items()]
+
+    def _applies(self, features: Applies) -> Iterable[Feature]:
+        if not isinstance(features, Mapping):
+            return features
+        for name, pair in features.items():
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"the entry for table {name!r} must be a pair (keys, grads)")
+        return [Feature(self[name], keys, grads=grads) for name, (keys, grads) in features.items()]
+
+    def _call_many(
+        self,
+        function: Any,
+        features: Iterable[Feature],
+        prepare: Callable[[Feature], Batch],
+        *results: object,
+    ) -> None:
+        batches, structs = [], []
+        for index, feature in enumerate(features):
+            if not isinstance(feature, Feature) or not isinstance(feature.table, Table):
+                raise TypeError(f"feature {index} must be an embtier.Feature with a Table")
+            table = feature.table
+            try:
+                if table._store is not self:
+                    raise ValueError("its table belongs to another store")
+                batches.append(prepare(feature))
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"feature {index} (table {table.name!r}): {error}") from None
+            structs.append(batches[-1].as_feature(table))
+        array = (_c.Feature * len(structs))(*structs)
+        self._handle.call(function, self._pointer, array, len(structs), *results)
+
+    def commit(self, meta: bytes | bytearray | memoryview = b"") -> int:
+        """Make all tables durable together with `meta`, and give the commit's number."""
+        if not isinstance(meta, bytes):
+            try:
+                meta = memoryview(meta).tobytes()
+            except TypeError:
+                raise TypeError(f"meta must be bytes, not {type(meta).__name__}") from None
+        number, view = c_uint64(), np.frombuffer(meta, np.uint8)
+        self._handle.call(_c.commit, self._pointer, address(view), len(meta), byref(number))
+        return number.value
+
+    @property
+    def meta(self) -> bytes:
+        """The bytes of the last commit."""
+        size = c_size_t()
+        while True:
+            buffer = create_string_buffer(size.value)
+            self._handle.call(_c.get_meta, self._pointer, buffer, len(buffer), byref(size))
+            if size.value <= len(buffer):
+                return buffer.raw[: size.value]
+
+    def compact(self) -> None:
+        """Give the space of dead rows back, and commit, keeping the last meta."""
+        self._handle.call_long(_c.compact, self._pointer)
+
+    def refresh(self) -> None:
+        """Move a reader to the newest commit. For a writer it does nothing."""
+        self._handle.call_long(_c.refresh, self._pointer)
+
+    def snapshot(self, path: Path) -> None:
+        """Commit, keeping the last meta, and make `path` a store of its own with that commit."""
+        self._handle.call_long(_c.snapshot, self._pointer, _values.path("path", path))
+
+    def export_delta(self, file: Path, since: Path) -> None:
+        """Commit, keeping the last meta, and write all that differs from the snapshot `since`."""
+        paths = _values.path("file", file), _values.path("since", since)
+        self._handle.call_long(_c.export_delta, self._pointer, *paths)
+
+    def apply_delta(self, file: Path) -> None:
+        """Bring the store from a delta's base to its end, and commit."""
+        self._handle.call_long(_c.apply_delta, self._pointer, _values.path("file", file))
+
+    def stats(self) -> dict[str, Any]:
+        """The fields of embtier_stats, and under "tiers" those of embtier_tier_stats."""
+        stats, tier, tiers = _c.Stats(), _c.TierStats(), {}
+        self._handle.call(_c.get_stats, self._pointer, byref(stats), sizeof(stats))
+        for name in ("dram", "pmem", "ssd"):
+            number = _c.TIERS.index(name)
+            try:
+                self._handle.call(
+                    _c.get_tier_stats, self._pointer, number, byref(tier), sizeof(tier)
+                )
+            except NotFoundError:
+                continue
+            tiers[name] = tier.as_dict()
+        return stats.as_dict() | {"tiers": tiers}
+
+
+def _batch_with_gradients(feature: Feature) -> Batch:
+    if feature.grads is None:
+        raise TypeError("it has no grads")
+    batch = batch_of(feature)
+    batch.take_gradients(feature.table, feature.grads)
+    return batch

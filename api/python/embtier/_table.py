@@ -1,0 +1,487 @@
+"""A table: every int64 key maps to a row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from ctypes import byref, c_size_t, c_uint64, c_void_p, sizeof
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, overload
+
+import numpy as np
+
+from . import _arrays, _c, _optimizers, _values
+from ._arrays import Array, ArrayLike, Dtype, Shape, address
+from ._batch import Batch, Combiner, Missing
+from ._errors import ClosedError
+from ._optimizers import Initializer, Optimizer
+
+if TYPE_CHECKING:
+    from ._store import Store
+
+Out = TypeVar("Out")
+
+_SCAN_BATCH_BYTES = 4 << 20
+_PLAIN_TYPES = ("int32", "int64", "float64")
+# The field of a row with state, and the call option that carries it.
+_STATE_OPTIONS = {"slots": "slots", "count": "counts", "timestamp": "timestamps"}
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What never changes about a table."""
+
+    name: str
+    dim: int
+    dtype: str
+    optimizer: Optimizer
+    initializer: Initializer
+    seed: int
+    admit_after: int
+    slot_floats: int
+    stored_bytes: int
+
+
+def _info(store: Store, pointer: int) -> _c.TableInfo:
+    info = _c.TableInfo()
+    store._handle.call(_c.get_table_info, pointer, byref(info), sizeof(info))
+    return info
+
+
+def read_definition(store: Store, pointer: int) -> Definition:
+    info = _info(store, pointer)
+    return Definition(
+        _c.text(info.name),
+        info.dim,
+        _c.ROW_TYPES[info.row_type],
+        _optimizers.from_c(info.optimizer.contents),
+        _optimizers.from_c(info.initializer.contents),
+        info.seed,
+        info.admit_after,
+        info.slot_floats,
+        info.stored_bytes,
+    )
+
+
+class Table:
+    """Get one from `Store.create_table` or `store[name]`. It keeps its store alive.
+
+    Arrays may be NumPy arrays, CPU tensors or lists. Keys are integers of any shape, and may
+    repeat. Rows and gradients have the keys' shape + (dim,).
+    """
+
+    __slots__ = ("__weakref__", "_call", "_definition", "_dim", "_pointer", "_row_dtype", "_store")
+
+    def __init__(self, store: Store, pointer: int, definition: Definition) -> None:
+        self._store = store
+        self._call = store._handle.call
+        self._pointer = pointer
+        self._definition = definition
+        self._dim = definition.dim
+        self._row_dtype = np.dtype(self.dtype if self.dtype in _PLAIN_TYPES else "float32")
+
+    @property
+    def store(self) -> Store:
+        return self._store
+
+    @property
+    def name(self) -> str:
+        return self._definition.name
+
+    @property
+    def dim(self) -> int:
+        return self._dim
+
+    @property
+    def dtype(self) -> str:
+        """How the weights are stored."""
+        return self._definition.dtype
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._definition.optimizer
+
+    @property
+    def initializer(self) -> Initializer:
+        return self._definition.initializer
+
+    @property
+    def seed(self) -> int:
+        return self._definition.seed
+
+    @property
+    def admit_after(self) -> int:
+        return self._definition.admit_after
+
+    @property
+    def max_batch(self) -> int:
+        return int(_info(self._store, self._pointer).max_batch)
+
+    @property
+    def step(self) -> int:
+        """The applies so far. Set it to finish restoring an exported table."""
+        return int(_info(self._store, self._pointer).step)
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._call(_c.set_step, self._pointer, _values.integer("step", step))
+
+    def info(self) -> dict[str, Any]:
+        """The table's options, with its `rows`, `step` and `waiting_keys`."""
+        now = _info(self._store, self._pointer)
+        changing = ("max_batch", "rows", "step", "waiting_keys")
+        return vars(self._definition) | {name: getattr(now, name) for name in changing}
+
+    def __len__(self) -> int:
+        return int(_info(self._store, self._pointer).rows)
+
+    def __contains__(self, key: int) -> bool:
+        return bool(self.contains(_values.integer("key", key, -(2**63), 2**63 - 1)))
+
+    def __repr__(self) -> str:
+        return f"<embtier.Table {self.name!r}, dim {self.dim}, {self.dtype}, in {self._store!r}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"table {self.name!r} cannot be pickled or copied, as its rows live in its store; "
+            "pass the store's path and open it there, or take a snapshot"
+        )
+
+    @overload
+    def lookup(
+        self,
+        keys: ArrayLike,
+        missing: Missing = ...,
+        *,
+        out: None = ...,
+        found: Any = ...,
+        padding_key: int | None = ...,
+        max_norm: float | None = ...,
+    ) -> Array: ...
+    @overload
+    def lookup(
+        self,
+        keys: ArrayLike,
+        missing: Missing = ...,
+        *,
+        out: Out,
+        found: Any = ...,
+        padding_key: int | None = ...,
+        max_norm: float | None = ...,
+    ) -> Out: ...
+    def lookup(
+        self,
+        keys: ArrayLike,
+        missing: Missing = "initial",
+        *,
+        out: Any = None,
+        found: Any = None,
+        padding_key: int | None = None,
+        max_norm: float | None = None,
+    ) -> Any:
+        """Give each key's row. An absent key reads as its initial value, and stays absent.
+
+        missing: "zeros" gives zeros for an absent key instead.
+        out: the array or tensor to fill and return.
+        found: a bool array of the keys' shape, set where the key is present.
+        padding_key: reads as zeros.
+        max_norm: a row of a larger L2 norm is scaled down to it. What is stored stays.
+        """
+        b = Batch(keys)
+        b.pad(padding_key)
+        b.read_as(missing, max_norm)
+        b.report_found(found)
+        out = b.write_to(self, out)
+        self._call(_c.lookup, self._pointer, b.keys, b.key_count, b.rows, b.options_address)
+        return out
+
+    @overload
+    def lookup_pooled(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike,
+        combiner: Combiner = ...,
+        weights: ArrayLike | None = ...,
+        *,
+        missing: Missing = ...,
+        out: None = ...,
+        found: Any = ...,
+        padding_key: int | None = ...,
+        max_norm: float | None = ...,
+    ) -> Array: ...
+    @overload
+    def lookup_pooled(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike,
+        combiner: Combiner = ...,
+        weights: ArrayLike | None = ...,
+        *,
+        missing: Missing = ...,
+        out: Out,
+        found: Any = ...,
+        padding_key: int | None = ...,
+        max_norm: float | None = ...,
+    ) -> Out: ...
+    def lookup_pooled(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike,
+        combiner: Combiner = "sum",
+        weights: ArrayLike | None = None,
+        *,
+        missing: Missing = "initial",
+        out: Any = None,
+        found: Any = None,
+        padding_key: int | None = None,
+        max_norm: float | None = None,
+    ) -> Any:
+        """Give a row for each bag. Bag b is keys[offsets[b]:offsets[b + 1]].
+
+        "sum" is Σ w·row; "mean" divides that by Σw, and "sqrtn" by √Σw². An empty bag, or a
+        divisor of 0, gives zeros. The other arguments are those of `lookup`.
+        """
+        b = Batch(keys)
+        b.pool(offsets, combiner, weights)
+        b.pad(padding_key)
+        b.read_as(missing, max_norm)
+        b.report_found(found)
+        out = b.write_to(self, out)
+        bags = b.keys, b.key_count, b.offsets, b.bag_count
+        self._call(_c.lookup_pooled, self._pointer, *bags, b.rows, b.options_address)
+        return out
+
+    def apply(
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        lr: float | None = None,
+        *,
+        padding_key: int | None = None,
+        gradient_scale: float | None = None,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        """Take one optimizer step, even with no keys. `lr` stands for the optimizer's, this once.
+
+        A repeated key's gradients are summed. Each sum is then multiplied by `gradient_scale`,
+        clipped to ±`clip_value`, and scaled down to an L2 norm of `clip_norm`.
+        """
+        b = Batch(keys)
+        b.pad(padding_key)
+        b.take_gradients(self, grads)
+        b.step_with(lr, gradient_scale, clip_value, clip_norm)
+        self._call(_c.apply, self._pointer, b.keys, b.key_count, b.rows, b.options_address)
+
+    def apply_pooled(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike,
+        grads: ArrayLike,
+        combiner: Combiner = "sum",
+        weights: ArrayLike | None = None,
+        lr: float | None = None,
+        *,
+        padding_key: int | None = None,
+        gradient_scale: float | None = None,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        """An `apply`, given the gradient of each bag of `lookup_pooled`."""
+        b = Batch(keys)
+        b.pool(offsets, combiner, weights)
+        b.pad(padding_key)
+        b.take_gradients(self, grads)
+        b.step_with(lr, gradient_scale, clip_value, clip_norm)
+        bags = b.keys, b.key_count, b.offsets, b.bag_count
+        self._call(_c.apply_pooled, self._pointer, *bags, b.rows, b.options_address)
+
+    def weight_gradients(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike,
+        grads: ArrayLike,
+        combiner: Combiner = "sum",
+        weights: ArrayLike | None = None,
+        *,
+        missing: Missing = "initial",
+        padding_key: int | None = None,
+        max_norm: float | None = None,
+    ) -> Array:
+        """The gradient of each key's weight, given those of the bags. Call it before the apply."""
+        b = Batch(keys)
+        b.pool(offsets, combiner, weights)
+        b.pad(padding_key)
+        b.read_as(missing, max_norm)
+        b.take_gradients(self, grads)
+        out = np.empty(b.key_shape, np.float32)
+        bags = b.keys, b.key_count, b.offsets, b.bag_count
+        self._call(
+            _c.weight_gradients, self._pointer, *bags, b.rows, address(out), b.options_address
+        )
+        return out
+
+    def upsert(
+        self, keys: ArrayLike, rows: ArrayLike, state: bool = False, *, stored: bool = False
+    ) -> None:
+        """Set each key's row; the last duplicate wins. Its slots and count start afresh.
+
+        With `state` or `stored`, the rows are as `export` gives them with the same arguments.
+        """
+        b = self._batch_of_rows(keys, rows, state, stored)
+        self._call(_c.upsert, self._pointer, b.keys, b.key_count, b.rows, b.options_address)
+
+    def insert(
+        self,
+        keys: ArrayLike,
+        rows: ArrayLike,
+        state: bool = False,
+        *,
+        stored: bool = False,
+        found: Any = None,
+    ) -> int:
+        """Upsert the absent keys alone, and give how many there were. The first duplicate wins."""
+        b, count = self._batch_of_rows(keys, rows, state, stored), c_size_t()
+        b.report_found(found)
+        self._call(
+            _c.insert, self._pointer, b.keys, b.key_count, b.rows, byref(count), b.options_address
+        )
+        return count.value
+
+    def remove(self, keys: ArrayLike) -> int:
+        """Remove the keys that are present, and give how many there were."""
+        b, count = Batch(keys), c_size_t()
+        self._call(_c.remove, self._pointer, b.keys, b.key_count, byref(count), b.options_address)
+        return count.value
+
+    def contains(self, keys: ArrayLike) -> Array:
+        """A bool for each key. It reads nothing from the SSD."""
+        b = Batch(keys)
+        out = np.empty(b.key_shape, np.bool_)
+        self._call(_c.contains, self._pointer, b.keys, b.key_count, address(out), b.options_address)
+        return out
+
+    def prefetch(self, keys: ArrayLike) -> None:
+        """Start bringing these rows into memory, and return at once. It changes no result."""
+        b = Batch(keys)
+        self._call(_c.prefetch, self._pointer, b.keys, b.key_count, b.options_address)
+
+    def scan(
+        self, batch_size: int | None = None, state: bool = False, *, stored: bool = False
+    ) -> Iterator[tuple[Array, Array]]:
+        """Yield (keys, rows) in any order, at most `batch_size` at a time: by default about 4 MiB.
+
+        Each key that is present throughout comes once. `state` and `stored` are as for `export`.
+        """
+        record = self.state_dtype(stored=stored)
+        if batch_size is None:
+            batch_size = max(1, _SCAN_BATCH_BYTES // record.itemsize)
+        capacity = _values.integer("batch_size", batch_size, 1)
+        self._store._handle.check_open()
+        return self._scan(capacity, record, _values.flag("state", state), stored)
+
+    def export(self, state: bool = False, *, stored: bool = False) -> tuple[Array, Array]:
+        """Give all keys, sorted, and their rows. It needs memory for twice the result.
+
+        state: the rows are records of `state_dtype()`, which `upsert(..., state=True)` takes.
+        stored: the weights are the bytes that the table keeps, as uint8, not converted.
+        """
+        parts = list(self.scan(state=state, stored=stored))
+        keys = np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)])
+        order = np.argsort(keys)
+        places = np.empty_like(order)
+        places[order] = np.arange(len(keys))
+        record = self.state_dtype(stored=stored)
+        rows = np.empty(len(keys), record if state else record["weights"])
+        end = len(keys)
+        while parts:
+            part = parts.pop()[1]
+            rows[places[end - len(part) : end]] = part
+            end -= len(part)
+        return keys[order], rows
+
+    def state_dtype(self, *, stored: bool = False) -> Dtype:
+        """A row with its state: `weights`, the optimizer's `slots`, `count` and `timestamp`."""
+        dtype, width = self._weights_layout(stored)
+        slots = ("slots", np.float32, (self._definition.slot_floats,))
+        return np.dtype(
+            [("weights", dtype, (width,)), slots, ("count", np.uint32), ("timestamp", np.uint64)]
+        )
+
+    def restrict(self, rows: int, by: Literal["frequency", "timestamp"] = "frequency") -> int:
+        """Keep that many rows, and give how many went. A tie keeps the smaller key."""
+        ranking = _values.choice("by", by, _c.RANKINGS)
+        return self._prune(_c.restrict, _values.integer("rows", rows), ranking)
+
+    def expire(self, older_than: int) -> int:
+        """Remove the rows where step - timestamp > older_than, and give how many."""
+        return self._prune(_c.expire, _values.integer("older_than", older_than))
+
+    def remove_small(self, min_norm: float) -> int:
+        """Remove the rows whose L2 norm is below min_norm, and give how many."""
+        return self._prune(_c.remove_small, _values.real("min_norm", min_norm))
+
+    def _prune(self, function: Any, *arguments: float) -> int:
+        removed = c_uint64()
+        self._store._handle.call_long(function, self._pointer, *arguments, byref(removed))
+        return removed.value
+
+    def _weights_layout(self, stored: bool) -> tuple[Dtype, int]:
+        if _values.flag("stored", stored):
+            return _arrays.UINT8, self._definition.stored_bytes
+        return self._row_dtype, self._dim
+
+    def _batch_of_rows(self, keys: ArrayLike, rows: ArrayLike, state: bool, stored: bool) -> Batch:
+        b = Batch(keys)
+        if _values.flag("state", state):
+            record = self.state_dtype(stored=stored)
+            if not isinstance(rows, np.ndarray) or rows.dtype.names != record.names:
+                raise TypeError(
+                    "with state=True, rows must be records as export(state=True) gives them, of "
+                    f"dtype {record}"
+                )
+            for field, option in _STATE_OPTIONS.items():
+                shape: Shape = b.key_shape + record[field].shape
+                column = _arrays.values(f"rows[{field!r}]", rows[field], shape, record[field].base)
+                setattr(b.options, option, b.hold(column))
+            rows = rows["weights"]
+        elif isinstance(rows, np.ndarray) and rows.dtype.names:
+            raise TypeError("rows are records with state; pass state=True, or rows['weights']")
+        dtype, width = self._weights_layout(stored)
+        b.rows = b.hold(_arrays.values("rows", rows, (*b.key_shape, width), dtype))
+        if stored:
+            b.options.stored_rows = True
+        return b
+
+    def _scan(
+        self, capacity: int, record: Dtype, state: bool, stored: bool
+    ) -> Iterator[tuple[Array, Array]]:
+        scan = c_void_p()
+        try:
+            self._call(_c.scan_open, self._pointer, byref(scan))
+            capacity = min(capacity, len(self) + 1)
+            while len((part := self._scan_next(scan, capacity, record, state, stored))[0]):
+                yield part
+        finally:
+            if not self._store._handle.inherited:
+                with suppress(ClosedError):  # The store closed its scans.
+                    self._call(_c.scan_close, scan)
+
+    def _scan_next(
+        self, scan: c_void_p, capacity: int, record: Dtype, state: bool, stored: bool
+    ) -> tuple[Array, Array]:
+        keys, count = np.empty(capacity, np.int64), c_size_t()
+        b = Batch(keys)
+        b.options.stored_rows = stored
+        columns = {"weights": np.empty(capacity, record["weights"])}
+        for field, option in _STATE_OPTIONS.items() if state else ():
+            columns[field] = np.empty((capacity, *record[field].shape), record[field].base)
+            setattr(b.options, option, address(columns[field]))
+        weights = address(columns["weights"])
+        self._call(_c.scan_next, scan, capacity, b.keys, weights, byref(count), b.options_address)
+        if not state:
+            return keys[: count.value], columns["weights"][: count.value]
+        records = np.empty(count.value, record)
+        for field, column in columns.items():
+            records[field] = column[: count.value]
+        return keys[: count.value], records

@@ -1,0 +1,224 @@
+"""One forward pass's ids, laid out for the engine's many-feature calls.
+
+`embtier.Feature` checks each feature's arrays by itself, which for dozens of small features takes
+longer than the engine does. Here all features share one array of keys and one matrix of rows, so
+their C structs are filled a field at a time, as the columns of a NumPy array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from ctypes import byref, c_double, sizeof
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import Table, _c
+from .._arrays import address
+from .._batch import Batch as Arguments
+
+WORD = 8
+FEATURE_BYTES = sizeof(_c.Feature)
+KEYS, KEY_COUNT, OFFSETS, BAG_COUNT, ROWS_OUT, GRADIENTS, OPTIONS = (
+    getattr(_c.Feature, name).offset // WORD
+    for name in ("keys", "key_count", "offsets", "bag_count", "rows_out", "gradients", "options")
+)
+WEIGHTS, LR, SCALE = (
+    getattr(_c.CallOptions, name).offset // WORD for name in ("weights", "lr", "gradient_scale")
+)
+
+
+class Layout:
+    """What never changes about a layer's features: each one's table, columns and options."""
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        modes: Sequence[str],
+        padding_key: int | None = None,
+        max_norm: float | None = None,
+    ) -> None:
+        self.tables, self.modes, self.padding_key = tables, modes, padding_key
+        self.store, self.max_norm = tables[0].store, max_norm
+        *self.columns, self.width = accumulate((table.dim for table in tables), initial=0)
+        self.column_bytes = 4 * np.array(self.columns)
+        features, options = [], []
+        for table, mode in zip(tables, modes, strict=True):
+            arguments = Arguments([])
+            arguments.pad(padding_key)
+            arguments.read_as("initial", max_norm)
+            arguments.options.combiner = _c.COMBINERS.index(mode)
+            arguments.options.row_stride = self.width
+            options.append(np.frombuffer(bytes(arguments.options), np.int64))
+            features.append(
+                np.frombuffer(bytes(_c.Feature(FEATURE_BYTES, table._pointer)), np.int64)
+            )
+        self.features, self.options = np.stack(features), np.stack(options)
+        self.numbers = np.arange(len(tables))
+        self.option_bytes = self.numbers * sizeof(_c.CallOptions)
+
+    def call(self, function: Any, features: int | bytes, count: int, *results: object) -> None:
+        self.store._handle.call(function, self.store._pointer, features, count, *results)
+
+
+class Batch:
+    """Ids in TorchRec's jagged form: `bags` bags of one feature, then of the next, and so on.
+
+    The tensors are contiguous, on the CPU, and int64 or float32. With no `offsets`, each key is a
+    bag. The layout's feature i is number places[i] here; with no `places`, number i.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        keys: Tensor,
+        offsets: Tensor | None,
+        weights: Tensor | None,
+        bags: int,
+        places: Sequence[int] | None,
+    ) -> None:
+        self.layout, self.keys, self.weights, self.bags = layout, keys, weights, bags
+        self.features = features = layout.features.copy()
+        self.options = layout.options.copy()
+        self.real_options = self.options.view(np.float64)
+        self.offsets = None
+        numbers = layout.numbers if places is None else np.array(places)
+        if offsets is None or (weights is None and _are_single(offsets, keys.numel())):
+            self.starts = numbers * bags
+            features[:, KEY_COUNT] = bags
+        else:
+            self.starts, self.offsets = _split(offsets.numpy(), keys.numel(), bags, numbers)
+            features[:, KEY_COUNT] = self.offsets[:, -1]
+            features[:, OFFSETS] = layout.numbers * (WORD * (bags + 1)) + address(self.offsets)
+            features[:, BAG_COUNT] = bags
+        features[:, KEYS] = self.starts * WORD + keys.data_ptr()
+        features[:, OPTIONS] = layout.option_bytes + address(self.options)
+        if weights is not None:
+            self.options[:, WEIGHTS] = self.starts * 4 + weights.data_ptr()
+
+    def _call(self, function: Any) -> None:
+        self.layout.call(function, address(self.features), len(self.features))
+
+    def prefetch(self) -> None:
+        self._call(_c.prefetch_many)
+
+    def lookup(self) -> Tensor:
+        rows = torch.empty(self.bags, self.layout.width, dtype=torch.float32, device="cpu")
+        self.features[:, ROWS_OUT] = self.layout.column_bytes + rows.data_ptr()
+        self._call(_c.lookup_many)
+        return rows
+
+
+def _are_single(offsets: Tensor, key_count: int) -> bool:
+    """Whether each bag has one key. The engine is quicker with no bags than with such bags."""
+    return offsets.numel() == key_count + 1 and np.array_equal(
+        offsets.numpy(), np.arange(key_count + 1)
+    )
+
+
+def _split(offsets: Any, key_count: int, bags: int, numbers: Any) -> tuple[Any, Any]:
+    """Give where each feature's keys start, and its offsets from there.
+
+    This keeps every feature inside the keys. The engine checks the offsets within a feature.
+    """
+    edges = offsets[:: bags or 1]
+    if edges[0] != 0 or edges[-1] != key_count or (len(edges) > 2 and np.diff(edges).min() < 0):
+        raise ValueError(
+            f"offsets must start at 0, never fall, and end at the number of ids, {key_count}; "
+            f"but they are {np.array2string(offsets, threshold=12)}"
+        )
+    if len(edges) == 2 and len(numbers) == 1:
+        return numbers, offsets[None].copy()
+    windows = np.ndarray(
+        (max(len(edges) - 1, numbers.max() + 1), bags + 1),
+        np.int64,
+        offsets,
+        strides=(bags * WORD, WORD),
+    )[numbers]
+    starts = windows[:, 0].copy()
+    windows -= starts[:, None]
+    return starts, windows
+
+
+class Gradients:
+    """A batch, and the gradient of its output: a float32 matrix that fills its CPU storage."""
+
+    def __init__(self, batch: Batch, rows: Tensor) -> None:
+        self.batch, self.rows = batch, rows
+
+    def features(self) -> Any:
+        """For one call. The rows may be a lazy copy, which moves when it becomes a real one."""
+        features = self.batch.features.copy()
+        start = torch._C._data_address(self.rows)  # type: ignore[attr-defined]
+        features[:, GRADIENTS] = self.batch.layout.column_bytes + start
+        return features
+
+    def of_weights(self) -> Tensor:
+        """The gradient of the batch's per-sample weights."""
+        batch = self.batch
+        result = torch.zeros(batch.keys.shape, dtype=torch.float32, device="cpu")
+        for table, start, feature in zip(
+            batch.layout.tables, batch.starts.tolist(), self.features().tolist(), strict=True
+        ):
+            arguments = feature[KEYS : BAG_COUNT + 1] + [feature[GRADIENTS]]
+            out = result.data_ptr() + 4 * start
+            table._call(_c.weight_gradients, table._pointer, *arguments, out, feature[OPTIONS])
+        return result
+
+
+Part: TypeAlias = tuple[Gradients, int]  # One feature of them.
+Step: TypeAlias = tuple[Sequence[Part], float, float]  # One table's parts, lr and scale.
+
+
+def _call_on(parts: Sequence[Part], function: Any, *results: object) -> None:
+    structs = {each: each.features().tobytes() for each in {each for each, _ in parts}}
+    packed = [structs[each][i * FEATURE_BYTES : (i + 1) * FEATURE_BYTES] for each, i in parts]
+    parts[0][0].batch.layout.call(function, b"".join(packed), len(packed), *results)
+
+
+def apply(steps: Sequence[Step]) -> None:
+    """Take one step on each of some tables of one store."""
+    for parts, lr, scale in steps:
+        for gradients, i in parts:
+            gradients.batch.real_options[i, LR] = lr
+            gradients.batch.real_options[i, SCALE] = scale
+    _call_on([part for parts, _, _ in steps for part in parts], _c.apply_many)
+
+
+def gradient_norm(parts: Sequence[Part]) -> float:
+    norm = c_double()
+    _call_on(parts, _c.gradient_norm, byref(norm))
+    return norm.value
+
+
+def coalesce(parts: Sequence[Part]) -> Gradients:
+    """Give the same gradient of one table as a row for each distinct key. This is the slow path."""
+    keys, rows = zip(*(_by_key(*part) for part in parts), strict=True)
+    distinct, places = torch.unique(torch.cat(keys), return_inverse=True)
+    gradients, i = parts[0]
+    table = gradients.batch.layout.tables[i]
+    sums = rows[0].new_zeros(len(distinct), table.dim).index_add_(0, places, torch.cat(rows))
+    batch = Batch(Layout([table], ["sum"]), distinct, None, None, len(distinct), None)
+    return Gradients(batch, sums)
+
+
+def _by_key(gradients: Gradients, i: int) -> tuple[Tensor, Tensor]:
+    batch, layout = gradients.batch, gradients.batch.layout
+    span = slice(batch.starts[i], batch.starts[i] + batch.features[i, KEY_COUNT])
+    keys = batch.keys[span]
+    rows = gradients.rows.narrow(1, layout.columns[i], layout.tables[i].dim)
+    kept = (
+        torch.ones_like(keys).bool() if layout.padding_key is None else keys != layout.padding_key
+    )
+    if batch.offsets is None:
+        return keys[kept], rows[kept]
+    bags = torch.repeat_interleave(torch.from_numpy(batch.offsets[i]).diff())[kept]
+    weights = rows.new_ones(len(bags)) if batch.weights is None else batch.weights[span][kept]
+    if layout.modes[i] != "sum":
+        power = 1 if layout.modes[i] == "mean" else 2
+        divisors = rows.new_zeros(batch.bags).index_add_(0, bags, weights**power) ** (1 / power)
+        weights = torch.where(divisors[bags] == 0, 0, weights / divisors[bags])
+    return keys[kept], rows[bags] * weights[:, None]

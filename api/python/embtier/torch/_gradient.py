@@ -1,0 +1,294 @@
+"""A table's gradient between backward() and step().
+
+PyTorch's tools reach gradients through ``parameter.grad``. A table has no dense weight, so a module
+holds an *anchor* for it: a parameter of one element, whose value means nothing. While the table has
+a gradient, the anchor's ``grad`` is a `StandIn`, which passes on what is done to it. So zero_grad,
+clipping and GradScaler work unchanged, and nothing is computed unless they ask.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils._pytree import tree_map_only
+
+from .. import Table
+from ._batch import Part, coalesce, gradient_norm
+
+# How many backward passes may go by without a step before the loop is told.
+PASSES_WITHOUT_OPTIMIZER = 3
+PASSES_WITHOUT_STEP = 100
+
+_ONLY_IN_PLACE = (
+    "the gradient of an embtier table cannot be assigned to; change it in place, as in "
+    "parameter.grad.mul_(0.5) or parameter.grad.clamp_(-1, 1)"
+)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: Function) -> Function:
+    """torch.compiler.disable, with types."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class Ledger:
+    """What the next step will apply to one table, from all the modules that use it."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self.passes = 0  # Backward passes since the last step.
+        self._last_pass = -1
+        # One anchor alone shows the gradient, so that a global norm counts it once.
+        self._anchor: torch.Tensor | None = None
+        self._stand_in: StandIn | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self.parts: list[Part] = []
+        self.scale = 1.0
+        self._norm: float | None = None  # Before scaling.
+        self._zeroed = False
+        self._unscaled = False
+        self.overflowed = False  # GradScaler will skip the step that would have used it up.
+        self._stepped_over = False
+        self._hidden = False
+
+    def clear(self) -> None:
+        if self.parts and self._anchor is not None:
+            self._anchor.grad = None
+        self._reset()
+
+    def _was_cleared(self) -> bool:
+        """Whether a zero_grad has reached the anchor since the last backward pass."""
+        assert self._anchor is not None
+        gradient = self._anchor.grad
+        if gradient is self._stand_in:
+            return self._zeroed
+        if gradient is not None and gradient.any():
+            raise RuntimeError(
+                f"table '{self.table.name}': its anchor's grad was replaced, which cannot change "
+                "the rows' gradients; change it in place, as in parameter.grad.mul_(0.5)"
+            )
+        return True
+
+    def is_due(self) -> bool:
+        """Whether a step has something to apply.
+
+        In ``dense.step(); dense.zero_grad(); sparse.step()``, a dense optimizer that was given all
+        the model's parameters clears the anchor too. The gradient outlives that.
+        """
+        return bool(self.parts) and (not self._was_cleared() or self._stepped_over)
+
+    def add(self, part: Part, anchor: torch.Tensor, backward_pass: int) -> None:
+        if self.parts and (self._was_cleared() or self.overflowed):
+            self.clear()
+        if not self.parts:
+            if anchor is not self._anchor or self._stand_in is None:
+                self._anchor, self._stand_in = anchor, StandIn(self, anchor)
+            try:
+                anchor.grad = self._stand_in
+            except RuntimeError:  # The model has moved to another dtype or device.
+                anchor.grad = self._stand_in = StandIn(self, anchor)
+        else:
+            if self.scale != 1:
+                self._summed()
+            self._norm = None
+            self._unscaled = self._stepped_over = False
+        self.parts.append(part)
+        if backward_pass != self._last_pass:
+            self._last_pass = backward_pass
+            self.passes += 1
+            if self.passes in (PASSES_WITHOUT_OPTIMIZER, PASSES_WITHOUT_STEP):
+                self._warn_if_forgotten()
+
+    def _warn_if_forgotten(self) -> None:
+        if self.passes == PASSES_WITHOUT_STEP or not self.optimizers:
+            warnings.warn(
+                f"table '{self.table.name}' has had {self.passes} backward passes and no step, so "
+                "it is not learning, and its gradients pile up in memory unless they are cleared; "
+                "call step() on an embtier.torch.Optimizer(model), or freeze the layer with "
+                "requires_grad_(False)",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _summed(self) -> torch.Tensor:
+        """Make the gradient one scaled row for each distinct key, and give those rows."""
+        summed = coalesce(self.parts)
+        summed.rows.mul_(self.scale)
+        self.parts, self.scale, self._norm = [(summed, 0)], 1.0, None
+        return summed.rows
+
+    # What follows is done through the stand-in.
+
+    def norm(self, order: float = 2) -> float:
+        if not self.parts or self._zeroed:
+            return 0.0
+        if order != 2:
+            rows = self._summed()
+            return float(torch.linalg.vector_norm(rows, order)) if len(rows) else 0.0
+        if self._norm is None:
+            self._norm = gradient_norm(self.parts)
+        return self._norm * abs(self.scale)
+
+    def change(self, name: str, *arguments: Any, **options: Any) -> None:
+        """Do the in-place operation of that name."""
+        if not self.parts:
+            return
+        if name == "zero_":
+            self._zeroed = True
+        elif name in ("mul_", "div_") and not options:
+            factor = float(arguments[0])
+            self.scale *= factor if name == "mul_" else 1 / factor if factor else math.inf
+            if not 0 < self.scale < math.inf:  # The engine takes no other scale.
+                self._summed()
+        elif name in ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_"):
+            getattr(self._summed(), name)(*arguments, **options)
+        else:
+            raise NotImplementedError(
+                f"table '{self.table.name}': its gradient can be scaled, clamped or zeroed, but "
+                f"has no {name}(); leave its anchor out of the parameters that you change"
+            )
+
+    def unscale(self, factor: float) -> None:
+        # GradScaler unscales once for each optimizer that holds the anchor, and checks with 1.
+        if factor != 1 and not self._unscaled:
+            self._unscaled = True
+            self.change("mul_", factor)
+
+    # What follows is done around the step of any other optimizer.
+
+    def hide_from(self, parameter_ids: set[int], has_closure: bool) -> None:
+        if id(self._anchor) in parameter_ids and not self._was_cleared():
+            assert self._anchor is not None
+            self._stepped_over = True
+            if not has_closure:  # Which might add to the gradient.
+                self._hidden, self._anchor.grad = True, None
+
+    def show(self) -> None:
+        if self._hidden:
+            assert self._anchor is not None
+            self._hidden, self._anchor.grad = False, self._stand_in
+
+
+class StandIn(torch.Tensor):
+    """An anchor's grad. It reads as the norm of the table's gradient, and passes changes on."""
+
+    _ledger: weakref.ref[Ledger]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, ledger: Ledger, like: torch.Tensor) -> StandIn:  # noqa: PYI034
+        self: StandIn = torch.Tensor._make_wrapper_subclass(
+            cls, like.shape, dtype=like.dtype, device=like.device
+        )
+        # The garbage collector cannot follow a cycle through a tensor's grad.
+        self._ledger = weakref.ref(ledger)
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<gradient of an embtier table, of norm {self._value().item():g}>"
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: torch.Tensor) -> None:
+        raise NotImplementedError(_ONLY_IN_PLACE)
+
+    def _value(self, order: float = 2) -> torch.Tensor:
+        ledger = self._ledger()
+        norm = torch.full(self.shape, ledger.norm(order) if ledger else 0.0, dtype=torch.float64)
+        return norm.to(self.device, self.dtype)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Any,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        first, *rest = args
+        if any(isinstance(each, StandIn) for each in kwargs.values()):  # As out=.
+            raise NotImplementedError(_ONLY_IN_PLACE)
+        if name == "_amp_foreach_non_finite_check_and_unscale_":
+            return _unscale(func, first, *rest)
+        changes_many = name.startswith("_foreach_") and name.endswith("_")
+        if changes_many and any(isinstance(each, StandIn) for each in first):
+            for i, tensor in enumerate(first):
+                own = [each[i] if isinstance(each, list) else each for each in rest]
+                getattr(tensor, name.removeprefix("_foreach_"))(*own, **kwargs)
+            return None
+        if isinstance(first, StandIn) and (ledger := first._ledger()):
+            if name in ("add", "add_") and torch._C._current_graph_task_id() != -1:
+                return first  # Autograd is adding a gradient for the anchor's own value.
+            if func.is_view:
+                plain = torch.empty(first.shape, dtype=first.dtype, device=first.device)
+                return StandIn(ledger, func(plain, *rest, **kwargs))
+            if name.endswith("_"):
+                ledger.change(name, *rest, **kwargs)
+                return first
+        is_norm = name in ("linalg_vector_norm", "_foreach_norm", "norm")
+        order = rest[0] if is_norm and rest and rest[0] is not None else 2
+        args, kwargs = tree_map_only(StandIn, lambda each: each._value(order), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _unscale(
+    func: Callable[..., None],
+    gradients: list[torch.Tensor],
+    found_inf: torch.Tensor,
+    factor: torch.Tensor,
+) -> None:
+    if dense := [each for each in gradients if not isinstance(each, StandIn)]:
+        func(dense, found_inf, factor)
+    for each in gradients:
+        if isinstance(each, StandIn) and (ledger := each._ledger()):
+            if not math.isfinite(ledger.norm()):
+                found_inf.fill_(1)
+                ledger.overflowed = True
+            ledger.unscale(float(factor))
+
+
+_ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()  # By id(table).
+
+
+def ledger_of(table: Table) -> Ledger:
+    _watch_other_optimizers()
+    return _ledgers.setdefault(id(table), Ledger(table))
+
+
+@functools.cache
+def _watch_other_optimizers() -> None:
+    """Keep stand-ins from dense optimizers, which would pay for a norm just to move an anchor."""
+
+    def before(optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if getattr(optimizer, "_steps_tables", False):
+            return
+        if waiting := [each for each in _ledgers.values() if each.parts]:
+            ids = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            has_closure = any(callable(each) for each in (*args, *kwargs.values()))
+            for ledger in waiting:
+                ledger.hide_from(ids, has_closure)
+
+    def after(optimizer: Any, args: object, kwargs: object) -> None:
+        if not getattr(optimizer, "_steps_tables", False):
+            for ledger in _ledgers.values():
+                ledger.show()
+
+    register_optimizer_step_pre_hook(uncompiled(before))
+    register_optimizer_step_post_hook(uncompiled(after))

@@ -1,0 +1,318 @@
+"""What the modules share: their place in autograd, in compiled graphs and in a state dict."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import Table, _c
+from . import _reference
+from ._batch import Batch, Gradients, Layout
+from ._gradient import ledger_of
+
+
+class Layer(torch.nn.Module):
+    """Looks up features, each in its table, and gives their rows side by side."""
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        modes: Sequence[str],
+        padding_idx: int | None,
+        max_norm: float | None,
+    ) -> None:
+        super().__init__()
+        _check(tables, modes, max_norm)
+        # A lookup and its gradient differ in one case: see Embedding._read_padding_row.
+        self._reading = self._layout = Layout(tables, modes, padding_idx, max_norm)
+        self._width = self._layout.width
+        distinct = list(dict.fromkeys(tables))
+        self._ledgers = [ledger_of(table) for table in distinct]
+        self._table_numbers = [distinct.index(table) for table in tables]
+        for number in range(len(distinct)):
+            self.register_parameter(f"anchor{number}", torch.nn.Parameter(torch.zeros(1)))
+        # Random, so that a graph exported from another process cannot find the wrong layer. In a
+        # tensor, so that one compiled graph serves every layer of this shape.
+        ticket = secrets.randbits(63)
+        self._ticket = torch.tensor(ticket, device="cpu")
+        _layers[ticket] = self
+
+    @property
+    def padding_idx(self) -> int | None:
+        return self._layout.padding_key
+
+    @property
+    def max_norm(self) -> float | None:
+        return self._layout.max_norm
+
+    def prefetch(self, input: Any) -> None:
+        """Start bringing the rows of a coming input into memory, and return at once."""
+        self._layout.tables[0].prefetch(as_ids("input", input))
+
+    def _anchors(self) -> list[Tensor]:
+        return [self._parameters[f"anchor{i}"] for i in range(len(self._ledgers))]  # type: ignore[misc]
+
+    def _lookup(
+        self,
+        keys: Tensor,
+        offsets: Tensor | None,
+        weights: Tensor | None,
+        bags: int,
+        places: list[int] | None = None,
+    ) -> Tensor:
+        """The arguments are those of `Batch`, but need not be contiguous."""
+        anchors = self._anchors()
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            rows = _lookup_op(
+                self._ticket, anchors, keys, offsets, weights, bags, places, self._width
+            )
+        elif torch.is_grad_enabled():
+            rows = _Lookup.apply(self, (keys, offsets, bags, places), weights, *anchors)
+        else:
+            rows = _batch(self._reading, keys, offsets, weights, bags, places).lookup()
+        return rows.to(anchors[0])  # type: ignore[no-any-return]
+
+    def _record(self, gradients: Gradients, wanted: Sequence[bool]) -> None:
+        """Keep a backward pass's gradients for the step, for the tables that want them."""
+        anchors = self._anchors()
+        if not torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+            # This is autograd.grad() or backward(inputs=...), which may pass the tables by.
+            wanted = [want and _is_asked_for(a) for want, a in zip(wanted, anchors, strict=True)]
+        backward_pass = torch._C._current_graph_task_id()
+        for feature, number in enumerate(self._table_numbers):
+            if wanted[number]:
+                self._ledgers[number].add((gradients, feature), anchors[number], backward_pass)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for number, ledger in enumerate(self._ledgers):
+            _reference.save(ledger.table, destination, f"{prefix}rows{number}")
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        tables = {f"{prefix}rows{i}": ledger.table for i, ledger in enumerate(self._ledgers)}
+        for key, table in tables.items():
+            if key not in state_dict:
+                missing_keys.append(key)
+            elif fault := _reference.find_fault(table, state_dict[key]):
+                error_msgs.append(f"{key}: {fault}")
+        if prefix + "weight" in state_dict:  # Even with strict=False, which would drop them.
+            error_msgs.append(
+                f"{prefix}weight: an embtier layer cannot load dense weights; load them into the "
+                "torch.nn model, and then call embtier.torch.convert"
+            )
+        unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in tables]
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            f"embtier.torch.{type(self).__name__} cannot be copied or pickled, since the rows of "
+            f"table '{self._layout.tables[0].name}' live in its store; save model.state_dict(), or "
+            "use embtier.torch.Checkpoints"
+        )
+
+
+def layers_of(model: torch.nn.Module) -> list[Layer]:
+    return [module for module in model.modules() if isinstance(module, Layer)]
+
+
+def dense_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """The model's parameters, without those that stand for tables."""
+    anchors = {anchor for layer in layers_of(model) for anchor in layer._anchors()}
+    return [parameter for parameter in model.parameters() if parameter not in anchors]
+
+
+def as_ids(name: str, ids: Any) -> Tensor:
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"{name} must be a tensor of int64 or int32, not a {type(ids).__name__}")
+    if ids.dtype != torch.int64 and ids.dtype != torch.int32:
+        raise TypeError(f"{name} is {ids.dtype}, but must be int64 or int32")
+    return ids.cpu().long()
+
+
+def _check(tables: Sequence[Table], modes: Sequence[str], max_norm: float | None) -> None:
+    for table, mode in zip(tables, modes, strict=True):
+        if not isinstance(table, Table):
+            raise TypeError(
+                f"expected an embtier.Table, not {type(table).__name__}; "
+                "make one with store.create_table(name, dim)"
+            )
+        if table._row_dtype != "float32":
+            raise TypeError(f"table '{table.name}' holds plain {table.dtype} values, not weights")
+        if table.store is not tables[0].store:
+            raise ValueError(
+                f"tables '{tables[0].name}' and '{table.name}' are in different stores; "
+                "use a collection for each store"
+            )
+        if mode not in _c.COMBINERS:
+            raise ValueError(f"mode is {mode!r}, but embtier pools by 'sum', 'mean' or 'sqrtn'")
+    if max_norm is not None and not max_norm > 0:
+        raise ValueError(f"max_norm is {max_norm}, but must be above 0")
+
+
+def _is_asked_for(anchor: Tensor) -> bool:
+    autograd = torch._C.DispatchKey.AutogradFunctionality  # A custom op runs without it.
+    with torch.enable_grad(), torch._C._SetExcludeDispatchKeyGuard(autograd, False):
+        node: Any = anchor.clone().grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        raise RuntimeError(
+            "torch.autograd.grad cannot return the gradient of an embtier table; call backward(), "
+            "or leave the layer's parameters out of the inputs"
+        ) from None
+
+
+def _batch(
+    layout: Layout,
+    keys: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    bags: int,
+    places: Sequence[int] | None,
+    copy: bool = False,
+) -> Batch:
+    """With `copy`, the caller may then write over its tensors. A batch always copies offsets."""
+    own = _copy if copy else Tensor.contiguous
+    return Batch(
+        layout,
+        own(keys),
+        None if offsets is None else offsets.contiguous(),
+        None if weights is None else own(weights),
+        bags,
+        places,
+    )
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _lazy_copy(rows: Tensor) -> Tensor:
+    """A copy that is made only if someone writes to the rows: it would take a third of a step."""
+    storage = rows.untyped_storage()
+    # NumPy or another process could write to such memory unseen.
+    is_private = storage.resizable() and not storage.is_shared()
+    if is_private and rows.is_contiguous() and storage.nbytes() == rows.nbytes > 0:
+        with suppress(RuntimeError):  # As from an allocator that cannot share.
+            return torch._lazy_clone(rows.resolve_neg())
+    return _copy(rows)
+
+
+class _Lookup(torch.autograd.Function):
+    """The eager path. The custom ops below would serve too, at several times the cost per call."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: Layer, ids: Any, weights: Tensor | None, *_: Tensor) -> Tensor:
+        keys, offsets, bags, places = ids
+        ctx.layer = layer
+        ctx.batch = batch = _batch(layer._layout, keys, offsets, weights, bags, places, copy=True)
+        if layer._reading is not layer._layout:
+            batch = _batch(layer._reading, keys, offsets, weights, bags, places)
+        return batch.lookup()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, rows: Tensor) -> tuple[Tensor | None, ...]:
+        _, _, of_weights, *wanted = ctx.needs_input_grad
+        gradients = Gradients(ctx.batch, _lazy_copy(rows))
+        ctx.layer._record(gradients, wanted)
+        return None, None, gradients.of_weights() if of_weights else None, *[None] * len(wanted)
+
+
+# In a compiled graph a lookup is a pure read, since only a step writes, and no graph holds one.
+# Recording a gradient is not pure, and a compiler would drop or merge such calls. So that op
+# returns the anchors' gradient, which is always needed, and each call has its own serial number.
+
+_layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
+
+
+def _layer(ticket: Tensor) -> Layer:
+    if (layer := _layers.get(int(ticket))) is None:
+        raise RuntimeError(
+            "this graph's embtier layer no longer exists; a compiled or exported graph runs only "
+            "in the process of its model, and while that is alive"
+        )
+    return layer
+
+
+@torch.library.custom_op("embtier::lookup", mutates_args=())
+def _lookup_op(
+    ticket: Tensor,
+    anchors: Sequence[Tensor],
+    keys: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    bags: int,
+    places: Sequence[int] | None,
+    width: int,
+) -> Tensor:
+    return _batch(_layer(ticket)._reading, keys, offsets, weights, bags, places).lookup()
+
+
+@torch.library.custom_op("embtier::record", mutates_args=())
+def _record_op(
+    ticket: Tensor,
+    rows: Tensor,
+    keys: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    places: Sequence[int] | None,
+    wanted: Sequence[bool],
+    of_weights: bool,
+    serial: int,
+) -> tuple[Tensor, Tensor]:
+    layer = _layer(ticket)
+    batch = _batch(layer._layout, keys, offsets, weights, len(rows), places, copy=True)
+    gradients = Gradients(batch, _copy(rows))
+    layer._record(gradients, wanted)
+    return rows.new_zeros(1), gradients.of_weights() if of_weights else rows.new_empty(0)
+
+
+@_lookup_op.register_fake
+def _(ticket: Tensor, *arguments: Any) -> Tensor:
+    *_, bags, _places, width = arguments
+    return ticket.new_empty((bags, width), dtype=torch.float32)
+
+
+@_record_op.register_fake
+def _(ticket: Tensor, rows: Tensor, keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, of_weights, _serial = arguments
+    return rows.new_empty(1), rows.new_empty(keys.shape if of_weights else 0)
+
+
+_serials = itertools.count()
+
+
+def _prepare_backward(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ticket, anchors, keys, offsets, weights, _, ctx.places, _ = inputs
+    ctx.save_for_backward(ticket, keys, offsets, weights)
+    ctx.wanted = [anchor.requires_grad for anchor in anchors]
+    ctx.kinds = [(anchor.device, anchor.dtype) for anchor in anchors]
+    ctx.of_weights = weights is not None and weights.requires_grad
+
+
+def _backward(ctx: Any, rows: Tensor) -> tuple[Any, ...]:
+    ticket, *ids = ctx.saved_tensors
+    zero, of_weights = _record_op(
+        ticket, rows, *ids, ctx.places, ctx.wanted, ctx.of_weights, next(_serials)
+    )
+    anchors = [zero.to(*kind) for kind in ctx.kinds]
+    return None, anchors, None, None, of_weights if ctx.of_weights else None, None, None, None
+
+
+_lookup_op.register_autograd(_backward, setup_context=_prepare_backward)

@@ -1,0 +1,284 @@
+"""The modules, each of which turns its input into the jagged form that a layer looks up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .. import Table
+from ._batch import Layout
+from ._layer import Layer, _batch, as_ids
+
+# Ids; the offsets of their bags, with the last, or None if each id is a bag; their weights; and the
+# number of bags.
+Bags: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, int]
+
+
+class _OneTable(Layer):
+    @property
+    def table(self) -> Table:
+        return self._layout.tables[0]
+
+    @property
+    def embedding_dim(self) -> int:
+        return self._width
+
+    def extra_repr(self) -> str:
+        options = {"padding_idx": self.padding_idx, "max_norm": self.max_norm}
+        given = "".join(f", {name}={each}" for name, each in options.items() if each is not None)
+        return f"{self.table.name!r}, {self._width}{given}"
+
+
+class Embedding(_OneTable):
+    """torch.nn.Embedding over a table. Every int64 is an id.
+
+    padding_idx: that id reads as zeros, and takes no gradient.
+    max_norm: a row of a larger L2 norm is returned scaled down to it. What is stored stays.
+    sparse: ignored, since a table's gradient is always sparse.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        *,
+        sparse: bool = True,
+    ) -> None:
+        super().__init__([table], ["sum"], padding_idx, max_norm)
+
+    def _read_padding_row(self) -> None:
+        """Give the padding id its stored row, as torch.nn does: a model may have filled it."""
+        self._reading = Layout([self.table], ["sum"], None, self.max_norm)
+
+    def forward(self, input: Tensor) -> Tensor:
+        keys = as_ids("input", input).reshape(-1)
+        return self._lookup(keys, None, None, keys.numel()).view(*input.shape, self._width)
+
+
+class EmbeddingBag(_OneTable):
+    """torch.nn.EmbeddingBag over a table. Every int64 is an id.
+
+    mode: "sum", "mean" or "sqrtn". With weights w, "mean" divides by Σw, and "sqrtn" by √Σw².
+    padding_idx: that id counts in no bag, and takes no gradient.
+    max_norm: a row of a larger L2 norm is scaled down to it before pooling. What is stored stays.
+    sparse: ignored, since a table's gradient is always sparse.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        mode: str = "mean",
+        *,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        sparse: bool = True,
+    ) -> None:
+        super().__init__([table], [mode], padding_idx, max_norm)
+        self.include_last_offset = include_last_offset
+
+    @property
+    def mode(self) -> str:
+        return self._layout.modes[0]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+    def forward(
+        self,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+    ) -> Tensor:
+        return self._lookup(
+            *_bags("input", input, offsets, per_sample_weights, self.include_last_offset)
+        )
+
+
+class EmbeddingBagCollection(Layer):
+    """Pools many features in one call of the engine, and so with one wait for the SSD.
+
+    tables: each feature's name and table. They belong to one store, and features may share one.
+    mode: for all features, or a dict with each one's. It and the rest are as in `EmbeddingBag`.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, Table],
+        mode: str | Mapping[str, str] = "sum",
+        *,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+    ) -> None:
+        if not isinstance(tables, Mapping):
+            raise TypeError(f"tables must be a dict by feature, not a {type(tables).__name__}")
+        if not tables:
+            raise ValueError("tables is empty, but a collection needs a feature")
+        modes = mode if isinstance(mode, Mapping) else dict.fromkeys(tables, mode)
+        if modes.keys() != tables.keys():
+            raise ValueError(f"mode names {list(modes)}, but the features are {list(tables)}")
+        super().__init__(list(tables.values()), [modes[f] for f in tables], padding_idx, max_norm)
+        self.include_last_offset = include_last_offset
+        self._features = list(tables)
+        self._dims = [table.dim for table in tables.values()]
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """Each feature's table."""
+        return dict(zip(self._features, self._layout.tables, strict=True))
+
+    def extra_repr(self) -> str:
+        return f"{len(self._features)} features in {len(self._ledgers)} tables"
+
+    def forward(self, features: Any) -> PooledRows:
+        """Take a KeyedJaggedTensor, or a dict by feature. Other features in it are ignored.
+
+        A dict's entry is what EmbeddingBag takes: 2-D ids, or a tuple (ids, offsets) or (ids,
+        offsets, weights). 1-D ids with no offsets are one id for each example.
+        """
+        return PooledRows(self._features, self._dims, self._lookup(*self._jagged(features)))
+
+    def prefetch(self, input: Any) -> None:
+        """Start bringing the rows of a coming input into memory, and return at once."""
+        keys, offsets, _, bags, places = self._jagged(input)
+        _batch(self._layout, keys, offsets, None, bags, places).prefetch()
+
+    def _jagged(
+        self, features: Any
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, int, list[int] | None]:
+        if isinstance(features, Mapping):
+            self._check_names(list(features))
+            return *self._join(features), None
+        if not hasattr(features, "weights_or_none"):
+            raise TypeError(
+                f"features must be a dict or a KeyedJaggedTensor, not a {type(features).__name__}"
+            )
+        if features.variable_stride_per_key():
+            raise ValueError("every feature of the KeyedJaggedTensor must have the same batch size")
+        names, places = features.keys(), None
+        if names != self._features:
+            self._check_names(names)
+            places = [names.index(name) for name in self._features]
+        keys, offsets, weights, bags = _bags(
+            "values()", features.values(), features.offsets(), features.weights_or_none(), True
+        )
+        if bags % len(names):
+            raise ValueError(f"{bags} bags cannot be shared equally among {len(names)} features")
+        return keys, offsets, weights, bags // len(names), places
+
+    def _check_names(self, names: list[str]) -> None:
+        if names != self._features and (lost := [f for f in self._features if f not in names]):
+            raise KeyError(f"the input lacks the features {lost}; it has {names}")
+
+    def _join(self, features: Mapping[str, Any]) -> Bags:
+        parts = [self._feature(name, features[name]) for name in self._features]
+        bags = parts[0][3]
+        for name, part in zip(self._features, parts):  # noqa: B905
+            if part[3] != bags:
+                raise ValueError(
+                    f"feature {name!r} has {part[3]} bags, but {self._features[0]!r} has {bags}"
+                )
+        keys = torch.cat([part[0] for part in parts])
+        if all(part[1] is None for part in parts):
+            return keys, None, None, bags
+        offsets = torch.stack([_even(bags, 1) if part[1] is None else part[1] for part in parts])
+        counts = torch.tensor([part[0].numel() for part in parts], device="cpu")
+        # Joining would hide offsets that miss their feature's ends. A compiled graph cannot branch
+        # on that, so there they become -1, which the lookup refuses.
+        is_whole = (offsets[:, 0] == 0) & (offsets[:, -1] == counts)
+        if not torch.compiler.is_compiling() and not is_whole.all():
+            i = int(is_whole.int().argmin())
+            raise ValueError(
+                f"the offsets of {self._features[i]} run from {offsets[i, 0]} to {offsets[i, -1]}, "
+                f"but must run from 0 to the number of its ids, {counts[i]}"
+            )
+        ends = counts.cumsum(0)
+        starts = torch.where(is_whole[:, None], offsets[:, :-1] + (ends - counts)[:, None], -1)
+        offsets = torch.cat([starts.reshape(-1), ends[-1:]])
+        if all(part[2] is None for part in parts):
+            return keys, offsets, None, bags
+        weights = [
+            torch.ones_like(k, dtype=torch.float32) if w is None else w for k, _, w, _ in parts
+        ]
+        return keys, offsets, torch.cat(weights), bags
+
+    def _feature(self, name: str, entry: Any) -> Bags:
+        if isinstance(entry, Tensor) and entry.dim() == 1:
+            return as_ids(name, entry), None, None, entry.numel()
+        # A DataLoader turns a tuple into a list.
+        given = list(entry) if isinstance(entry, (tuple, list)) else [entry]  # noqa: UP038
+        if not 1 <= len(given) <= 3:
+            raise TypeError(f"{name} must be ids, (ids, offsets) or (ids, offsets, weights)")
+        ids, offsets, weights = given + [None] * (3 - len(given))
+        return _bags(name, ids, offsets, weights, self.include_last_offset)
+
+
+class PooledRows:
+    """A collection's output, with the methods of TorchRec's KeyedTensor."""
+
+    def __init__(self, features: list[str], dims: list[int], rows: Tensor) -> None:
+        self._features, self._dims, self._rows = features, dims, rows
+        self._by_feature: dict[str, Tensor] | None = None
+
+    def values(self) -> Tensor:
+        """A row for each example, with the features side by side in the order of `keys`."""
+        return self._rows
+
+    def keys(self) -> list[str]:
+        return list(self._features)
+
+    def length_per_key(self) -> list[int]:
+        return list(self._dims)
+
+    def to_dict(self) -> dict[str, Tensor]:
+        """Each feature's columns, as views."""
+        if self._by_feature is None:  # One split has a cheaper backward pass than many slices.
+            columns = self._rows.split_with_sizes(self._dims, 1)
+            self._by_feature = dict(zip(self._features, columns))  # noqa: B905
+        return dict(self._by_feature)
+
+    def __getitem__(self, feature: str) -> Tensor:
+        return self.to_dict()[feature]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._features)
+
+
+def _even(bags: int, length: int) -> Tensor:
+    return torch.arange(bags + 1, device="cpu") * length
+
+
+def _bags(name: str, ids: Any, offsets: Any, weights: Any, has_last_offset: bool) -> Bags:
+    """Read the arguments of torch.nn.EmbeddingBag.forward."""
+    keys = as_ids(name, ids)
+    if weights is not None:
+        if not isinstance(weights, Tensor) or not weights.is_floating_point():
+            raise TypeError(f"the weights of {name} must be a tensor of floats")
+        if weights.shape != keys.shape:
+            raise ValueError(
+                f"{name} has shape {tuple(keys.shape)}, but its weights {tuple(weights.shape)}"
+            )
+        weights = weights.cpu().float().reshape(-1)
+    if keys.dim() == 2 and offsets is None:
+        bags, length = keys.shape
+        is_plain = length == 1 and weights is None
+        return keys.reshape(-1), None if is_plain else _even(bags, length), weights, bags
+    if keys.dim() != 1 or offsets is None:
+        raise ValueError(
+            f"{name} has shape {tuple(keys.shape)}, but must be 2-D with no offsets, or 1-D with "
+            "offsets"
+        )
+    offsets = as_ids("offsets", offsets)
+    if offsets.dim() != 1 or (has_last_offset and offsets.numel() == 0):
+        raise ValueError(
+            f"offsets has shape {tuple(offsets.shape)}, but must be 1-D, with an entry for each "
+            "bag, and one more with include_last_offset"
+        )
+    if not has_last_offset:
+        offsets = torch.cat([offsets, offsets.new_full((1,), keys.numel())])
+    return keys, offsets, weights, offsets.numel() - 1

@@ -1,0 +1,105 @@
+"""The optimizer that steps a model's tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._batch import Step, apply
+from ._gradient import Ledger, uncompiled
+from ._layer import layers_of
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Applies the gradients of all the tables in a model.
+
+    The formula and its state belong to each table. This holds only the learning rates: there is a
+    parameter group for each table, with its name under "table". `lr` replaces their own rates.
+    """
+
+    _steps_tables = True
+
+    def __init__(self, model: torch.nn.Module, lr: float | None = None) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(
+                f"embtier.torch.Optimizer takes the model itself, not a {type(model).__name__}: "
+                "write Optimizer(model) in place of Optimizer(model.parameters())"
+            )
+        if lr is not None and not 0 <= lr < float("inf"):
+            raise ValueError(f"lr is {lr}, but must be finite and at least 0")
+        anchors: dict[Ledger, dict[torch.Tensor, None]] = {}  # Tied layers share one.
+        for layer in layers_of(model):
+            for ledger, anchor in zip(layer._ledgers, layer._anchors(), strict=True):
+                anchors.setdefault(ledger, {})[anchor] = None
+        if not anchors:
+            raise ValueError(
+                f"{type(model).__name__} has no embtier layer; build it with embtier.torch's "
+                "modules, or call embtier.torch.convert on it first"
+            )
+        self._ledgers: list[Ledger] = []
+        groups = [
+            {
+                "params": list(parameters),
+                "table": ledger.table.name,
+                "lr": ledger.table.optimizer.lr if lr is None else lr,
+            }
+            for ledger, parameters in anchors.items()
+        ]
+        super().__init__(groups, {"lr": groups[0]["lr"]})
+        self._ledgers = list(anchors)
+        for ledger in self._ledgers:
+            ledger.optimizers.add(self)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._ledgers:
+            raise TypeError(
+                "embtier.torch.Optimizer steps only the tables of the model that it was given; "
+                "make another optimizer for other parameters"
+            )
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = [group.get("table") for group in state_dict["param_groups"]]
+        own = [group["table"] for group in self.param_groups]
+        if saved != own:
+            raise ValueError(f"the state is for the tables {saved}, but this optimizer has {own}")
+        super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError(
+            "embtier.torch.Optimizer cannot be copied or pickled, since it refers to open tables; "
+            "save its state_dict()"
+        )
+
+    @uncompiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Make one apply on each table that has a gradient, and use that gradient up.
+
+        A store's tables change together. If a gradient is not finite, none of them changes, and
+        this raises.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        by_store: dict[int, list[Step]] = {}
+        for ledger, group in zip(self._ledgers, self.param_groups, strict=True):
+            if ledger.is_due():
+                step = (ledger.parts, float(group["lr"]), ledger.scale)
+                by_store.setdefault(id(ledger.table.store), []).append(step)
+        for store, steps in by_store.items():
+            apply(steps)
+            for ledger in self._ledgers:
+                if id(ledger.table.store) == store:
+                    ledger.clear()
+                    ledger.passes = 0
+        return loss
+
+    @uncompiled
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the tables' gradients."""
+        for ledger in self._ledgers:
+            if ledger.parts:
+                ledger.clear()
