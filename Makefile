@@ -1,0 +1,124 @@
+# The usual commands, over CMake. "make help" lists them.
+
+BUILD ?= build
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+CTEST_FLAGS ?=
+TEST_TARGETS ?= all
+PYTEST_FLAGS ?=
+TORCH ?= yes
+VENV ?= $(BUILD)/venv
+DIST ?= dist
+
+MAKEFLAGS += --no-print-directory
+.NOTPARALLEL:
+.PHONY: all demo test test-c test-python venv wheel soak install packages peers lint lint-c \
+	lint-python format clean help
+
+ROOMS := api base bench engine examples ops policy tests tiers
+UNITS = $(shell find $(ROOMS) -name '*.c' -o -name '*.cc')
+CODE = $(UNITS) $(shell find $(ROOMS) -name '*.h')
+PYTHON_CODE = $(shell find $(ROOMS) -name '*.py')
+
+# A variable's path, quoted, with ~/ expanded in case the shell left it.
+path = "$$(printf %s "$($(1))" | sed "s|^~/|$$HOME/|")"
+data = "$$(test -z "$(EMBTIER_DATA)" || realpath -m $(call path,EMBTIER_DATA))"
+# Takes check or install, and the groups that are needed beside the library's.
+packages = sh cmake/packages.sh $(1) compiler cmake library $(2)
+venv = sh cmake/packages.sh install python && sh cmake/venv.sh "$(VENV)" $(1)
+torch := $(if $(filter no,$(TORCH)),,torch)
+# Takes whether to build the programs, and whether to build the tests.
+configure = cmake -S . -B "$(BUILD)" --log-level=WARNING --no-warn-unused-cli \
+	-DEMBTIER_PROGRAMS=$(1) -DEMBTIER_TESTS=$(2) \
+	-DEMBTIER_DATA:PATH=$(data) $(CMAKE_FLAGS) >/dev/null
+build = cmake --build "$(BUILD)" --parallel $(JOBS)
+
+all: ## Build the library and the programs, into build/lib and build/bin
+	@$(call packages,check,programs)
+	@$(call configure,ON,OFF)
+	@$(build)
+
+demo: ## Train a click model on a table larger than memory; DATA=file takes a Criteo log
+	@$(call packages,install)
+	@$(call configure,OFF,OFF)
+	@$(build) --target demo
+	@"$(BUILD)/bin/demo" --dir "$(BUILD)" $(DEMO_FLAGS) $(if $(DATA),-- $(call path,DATA))
+
+test: ## Run all tests; EMBTIER_DATA=dir adds those on real data, TORCH=no skips PyTorch's
+	@$(call packages,install,programs tests python)
+	@# The download runs beside the compiler.
+	@printf '%s\n' venv test-c | xargs -P 2 -n 1 $(MAKE)
+	@$(MAKE) test-python
+
+test-c: ## Run the C tests alone
+	@$(call packages,install,programs tests)
+	@$(call configure,ON,ON)
+	@$(build) --target $(TEST_TARGETS)
+	@cd "$(BUILD)" && ctest --output-on-failure --no-tests=error --parallel $(JOBS) $(CTEST_FLAGS)
+	@test -n "$(EMBTIER_DATA)" || echo "The tests on real data were skipped: EMBTIER_DATA is not set."
+
+test-python: venv ## Run the Python tests alone
+	@$(call packages,install,programs)
+	@$(call configure,ON,OFF)
+	@$(build) --target embtier embtier_program >/dev/null
+	@EMBTIER_BUILD="$$(realpath "$(BUILD)")" PYTHONPATH="$(CURDIR)/api/python" EMBTIER_DATA=$(data) \
+		"$(VENV)/bin/python" -m pytest -q --basetemp "$(BUILD)/pytest" \
+		$(if $(torch),,--ignore-glob 'tests/python/torch*') $(PYTEST_FLAGS)
+
+venv: ## Install what the Python tests need, into build/venv
+	@$(call venv,test $(torch))
+
+wheel: ## Build a Python wheel that holds all its libraries, into dist/
+	@$(call packages,install,programs)
+	@$(call venv,wheel)
+	@rm -rf "$(BUILD)/wheel"
+	@"$(VENV)/bin/uv" build --quiet --python "$(VENV)/bin/python" --out-dir "$(BUILD)/wheel"
+	@PATH="$$(realpath "$(VENV)")/bin:$$PATH" auditwheel repair -w "$(DIST)" "$(BUILD)"/wheel/*.whl
+
+soak: ## Run the long fault tests
+	@$(call packages,install,programs tests)
+	@$(call configure,ON,ON)
+	@$(build) --target soak
+
+install: all ## Install under PREFIX=dir (default /usr/local)
+	@cmake --install "$(BUILD)" --prefix "$$(realpath -ms $(call path,PREFIX))"
+
+packages: ## Install the system packages that "make" needs
+	@$(call packages,install,programs)
+
+peers: ## Install the optional rivals of "tierbench compare", and build with them
+	@$(call packages,install,programs peers)
+	@# CMake remembers that it found no C++ compiler, and would not look again.
+	@test ! -f "$(BUILD)/CMakeCache.txt" || \
+		sed -i '/^CMAKE_CXX_COMPILER:.*NOTFOUND/s/^/#/' "$(BUILD)/CMakeCache.txt"
+	@$(call configure,ON,OFF)
+	@$(build)
+
+lint: lint-c lint-python ## Check all code: clang-format, clang-tidy, ruff and mypy
+
+lint-c:
+	@$(call packages,install,programs tests peers lint)
+	@clang-format --dry-run --Werror $(CODE)
+	@$(call configure,ON,ON)
+	@printf '%s\n' $(UNITS) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p "$(BUILD)" \
+		--extra-arg=-fno-caret-diagnostics
+
+lint-python:
+	@$(call venv,lint $(torch))
+	@"$(VENV)/bin/ruff" check --no-cache --quiet $(PYTHON_CODE)
+	@"$(VENV)/bin/ruff" format --no-cache --quiet --diff $(PYTHON_CODE)
+	@"$(VENV)/bin/mypy" --cache-dir "$(BUILD)/mypy" $(if $(torch),,--exclude embtier/torch)
+
+format: ## Format all code
+	@clang-format -i $(CODE)
+	@$(call venv,lint)
+	@"$(VENV)/bin/ruff" format --no-cache --quiet $(PYTHON_CODE)
+
+clean: ## Remove the build directory
+	@test ! -e "$(BUILD)" || test -d "$(BUILD)/CMakeFiles" || test -f "$(BUILD)/venv/pyvenv.cfg" || \
+		{ echo "$(BUILD) is not a build directory, so it stays" >&2; exit 1; }
+	rm -rf "$(BUILD)"
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 13

@@ -1,0 +1,26 @@
+# The engine, through its public header alone.
+add_library(embtier_scratch STATIC scratch.c)
+target_compile_definitions(embtier_scratch PRIVATE SCRATCH_ROOT="${CMAKE_CURRENT_BINARY_DIR}")
+
+add_library(embtier_rig STATIC rig.c skew.c)
+target_link_libraries(embtier_rig PUBLIC embtier_model embtier_scratch PkgConfig::CRITERION)
+if(EMBTIER_SANITIZE)
+  target_compile_definitions(embtier_rig PUBLIC SANITIZED)
+endif()
+
+embtier_test(engine_sequences sequences.c)
+embtier_test(engine_calls arguments.c helpers.c interrupts.c refusals.c rows.c scans.c tables.c)
+embtier_test(engine_training admission.c pruning.c training.c warm_starts.c)
+embtier_test(engine_cache budget.c policies.c sharing.c traces.c)
+embtier_test(engine_files commits.c damage.c deltas.c processes.c readers.c snapshots.c space.c)
+embtier_test(engine_tiers pmem.c restarts.c)
+foreach(name sequences calls training cache files tiers)
+  target_link_libraries(test_engine_${name} PRIVATE embtier_rig)
+endforeach()
+
+# A plain program, since Criterion does not run under ThreadSanitizer.
+add_executable(test_engine_race race.c)
+set_target_properties(test_engine_race PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+target_link_libraries(test_engine_race PRIVATE embtier_model embtier_scratch)
+embtier_register(engine_race test_engine_race)
+set_tests_properties(engine_race PROPERTIES LABELS race)

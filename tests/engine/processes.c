@@ -1,0 +1,323 @@
+/* Other processes, forks, and what a container or a plain user is denied. */
+#include "rig.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+RIG_SUITE(processes);
+
+enum { KEYS = 8000, DIM = 32, ROUNDS = 5, NOBODY = 65534 };
+
+static int to_child[2], to_parent[2];
+
+/* After this, a child that dies wakes the parent with the end of the pipe. */
+static pid_t fork_with_pipes(void (*body)(void))
+{
+    REQUIRE(pipe(to_child) == 0 && pipe(to_parent) == 0);
+    pid_t child = rig_fork(body);
+    close(to_parent[1]);
+    return child;
+}
+
+static void tell(const int ends[2])
+{
+    REQUIRE(write(ends[1], "", 1) == 1);
+}
+
+static void await(const int ends[2])
+{
+    char byte;
+    REQUIRE(read(ends[0], &byte, 1) == 1);
+}
+
+static void start_with_rows(void)
+{
+    rig_start(NULL);
+    rig_create("t", DIM, EMBTIER_ADAGRAD);
+    rig_apply("t", keys_run(0, KEYS));
+    rig_commit("");
+}
+
+static void be_second_writer(void)
+{
+    REFUSED(try_open(&rig.options), EMBTIER_LOCKED, "store");
+}
+
+Test(processes, a_second_writer_is_refused_here_and_elsewhere)
+{
+    start_with_rows();
+    rig.options.background = false;
+    rig_reopen();
+    rig_apply("t", keys_run(0, KEYS)); /* Leaves files that a writer's open would sweep away. */
+    uint64_t digest = tree_of("store").digest;
+    be_second_writer();
+    OK(embtier_close(open_reader("store", MIB))); /* Closing a descriptor must not drop the lock. */
+    rig_join(rig_fork(be_second_writer));
+    REQUIRE(tree_of("store").digest == digest);
+    rig_reopen();
+    rig_check();
+}
+
+static embtier_table *inherited_table;
+static embtier_scan *inherited_scan;
+
+static void use_inherited_handles(void)
+{
+    int64_t key = 0;
+    float row[DIM] = {1};
+    size_t count;
+    embtier_stats stats;
+    embtier_table *table = inherited_table;
+    REFUSED(embtier_lookup(table, &key, 1, row, NULL), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_apply(table, &key, 1, row, NULL), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_upsert(table, &key, 1, row, NULL), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_remove(table, &key, 1, NULL, NULL), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_prefetch(table, &key, 1, NULL), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_lookup_many(rig.store, NULL, 0), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_apply_many(rig.store, NULL, 0), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_restrict(table, 0, EMBTIER_BY_FREQUENCY, NULL), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_set_step(table, 0), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_scan_next(inherited_scan, 1, &key, row, &count, NULL), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_table_open(rig.store, "t", &table), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_table_drop(rig.store, "t"), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_commit(rig.store, NULL, 0, NULL), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_snapshot(rig.store, "snapshot"), EMBTIER_FORKED, "fork");
+    REFUSED(embtier_get_stats(rig.store, &stats, sizeof stats), EMBTIER_FORKED, "fork");
+    embtier_scan_close(inherited_scan);
+    embtier_close(rig.store);
+    require_store_holds("store", rig.committed); /* A handle of its own works. */
+}
+
+Test(processes, a_forked_child_is_refused_and_its_close_does_nothing)
+{
+    start_with_rows();
+    rig_apply("t", keys_run(KEYS / 2, KEYS));
+    inherited_table = rig_table("t");
+    OK(embtier_scan_open(inherited_table, &inherited_scan));
+    rig_join(rig_fork(use_inherited_handles));
+    be_second_writer();
+    rig_apply("t", keys_run(0, KEYS));
+    rig_check();
+}
+
+static void linger(void)
+{
+    await(to_child);
+}
+
+Test(processes, a_forked_child_keeps_neither_the_lock_nor_a_readers_files)
+{
+    start_with_rows();
+    embtier_store *reader = open_reader("store", MIB);
+    pid_t child = fork_with_pipes(linger);
+    OK(embtier_close(reader));
+    rig_reopen();
+    OK(mirror_drop(&rig, "t"));
+    rig_commit("");
+    COMPARE(tree_of("store").bytes, <, 64 * KIB);
+    tell(to_child);
+    rig_join(child);
+}
+
+static void write_fork_and_die(void)
+{
+    open_writer("store");
+    pid_t grandchild = fork();
+    REQUIRE(grandchild >= 0);
+    if (grandchild) return;
+    close(to_child[1]);
+    tell(to_parent);
+    linger();
+}
+
+Test(processes, the_orphan_of_a_dead_writer_does_not_keep_the_lock)
+{
+    rig_join(fork_with_pipes(write_fork_and_die));
+    await(to_parent);
+    embtier_store_options options = rig_options();
+    OK(try_open(&options));
+    tell(to_child);
+}
+
+/* Both processes draw the same values, since the child has a copy of the rig's generator. */
+static void next_round(struct keys *keys, const float **gradients)
+{
+    *keys = keys_random(KEYS, KEYS + 1000);
+    *gradients = rig_random_floats((size_t)KEYS * DIM);
+}
+
+static void follow_the_writer(void)
+{
+    embtier_store *reader = open_reader("store", MIB);
+    for (int round = 0; round < ROUNDS; round++) {
+        tell(to_parent);
+        await(to_child);
+        SAME(rig.live, reader); /* The writer has compacted all this away. */
+        struct keys keys;
+        const float *gradients;
+        next_round(&keys, &gradients);
+        model_apply(rig.live->tables[0], keys.at, keys.count, gradients, NULL);
+        OK(embtier_refresh(reader));
+        SAME(rig.live, reader);
+    }
+}
+
+Test(processes, a_reader_in_another_process_follows_and_its_death_frees_its_files)
+{
+    start_with_rows();
+    pid_t child = fork_with_pipes(follow_the_writer);
+    for (int round = 0; round < ROUNDS; round++) {
+        await(to_parent);
+        struct keys keys;
+        const float *gradients;
+        next_round(&keys, &gradients);
+        OK(mirror_apply(&rig, "t", keys.at, keys.count, gradients, NULL));
+        OK(mirror_compact(&rig));
+        tell(to_child);
+    }
+    rig_join(child);
+    OK(mirror_drop(&rig, "t"));
+    rig_commit("");
+    COMPARE(tree_of("store").bytes, <, 64 * KIB);
+}
+
+static void run_random_calls(void)
+{
+    struct driver driver;
+    struct driver_plan plan = driver_default_plan();
+    driver_init(&driver, &rig, &plan, 3);
+    for (int call = 0; call < 100; call++) OK(driver_step(&driver));
+    driver_stop(&driver);
+    rig_reopen();
+    rig_check();
+    COMPARE(stats_of(rig.store).ssd_rows_read, >, 0);
+}
+
+/* For this test's process: the system call fails if its third argument has all the given flags. */
+static void deny(uint32_t call, uint32_t flags, uint32_t error)
+{
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 4),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, flags),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, flags, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    struct sock_fprog program = {COUNT_OF(steps), steps};
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program))
+        cr_skip_test("this kernel takes no seccomp filter");
+}
+
+Test(processes, where_io_uring_is_denied_pread_serves_and_the_stats_say_so)
+{
+    deny(SYS_io_uring_setup, 0, EPERM);
+    embtier_store_options options = rig_options();
+    options.io_path = EMBTIER_IO_URING;
+    REFUSED(try_open(&options), EMBTIER_UNSUPPORTED, "io_uring");
+    REQUIRE(!path_exists("store"));
+    start_with_rows();
+    cr_assert_str_eq(stats_of(rig.store).io_path, "pread");
+    run_random_calls();
+}
+
+Test(processes, where_direct_io_is_refused_the_page_cache_serves_and_the_stats_say_so)
+{
+    deny(SYS_openat, O_DIRECT, EINVAL);
+    start_with_rows();
+    REQUIRE(!stats_of(rig.store).direct_io);
+    run_random_calls();
+    REQUIRE(!stats_of(rig.store).direct_io);
+}
+
+/* Root is exempt from some limits, such as that on locked memory. */
+static void become_a_plain_user(void)
+{
+    if (geteuid() == 0) REQUIRE(setgid(NOBODY) == 0 && setuid(NOBODY) == 0);
+}
+
+/* The build directory may lie where only root can go. */
+static void move_where_a_plain_user_may_write(void)
+{
+    char path[PATH_MAX];
+    REQUIRE(chmod(".", 0777) == 0 && getcwd(path, sizeof path));
+    pid_t child = fork();
+    if (child == 0) {
+        become_a_plain_user();
+        _exit(access(path, W_OK) != 0);
+    }
+    int unreachable;
+    REQUIRE(waitpid(child, &unreachable, 0) == child);
+    if (!unreachable) return;
+    const char *other = scratch_make("/var/tmp");
+    REQUIRE(other && chmod(other, 0777) == 0 && chdir(other) == 0);
+}
+
+static void outgrow_the_descriptor_limit(void)
+{
+    enum { LIMIT = 64, MANY_KEYS = 60000 };
+    become_a_plain_user();
+    REQUIRE(setrlimit(RLIMIT_NOFILE, &(struct rlimit){LIMIT, LIMIT}) == 0);
+    REQUIRE(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){64 * KIB, 64 * KIB}) == 0);
+    start_with_rows();
+    rig.options.segment_bytes = 64 * KIB;
+    rig_reopen();
+    rig_upsert("t", keys_run(0, MANY_KEYS));
+    OK(mirror_snapshot(&rig, "snapshot"));
+    COMPARE(stats_of(rig.store).segments, >, 3 * LIMIT);
+    rig_reopen();
+    rig_apply("t", keys_random(20000, MANY_KEYS)); /* One call that reads from every file. */
+    OK(mirror_compact(&rig));
+    OK(mirror_export_delta(&rig, "delta", "snapshot"));
+    rig_check();
+    require_store_holds("store", rig.live);
+}
+
+Test(processes, a_plain_user_may_have_more_segments_than_descriptors)
+{
+    move_where_a_plain_user_may_write();
+    rig_join(rig_fork(outgrow_the_descriptor_limit));
+}
+
+static void read_what_cannot_be_written(void)
+{
+    become_a_plain_user();
+    require_store_holds("store", rig.live);
+}
+
+Test(processes, a_reader_needs_no_right_to_write)
+{
+    move_where_a_plain_user_may_write();
+    umask(022);
+    start_with_rows();
+    REQUIRE(chmod("store", 0555) == 0);
+    pid_t child = rig_fork(read_what_cannot_be_written);
+    rig_join(child);
+    REQUIRE(chmod("store", 0755) == 0);
+}
+
+Test(processes, closing_gives_back_every_descriptor)
+{
+    size_t before = 0;
+    for (int fd = 0; fd < 1024; fd++) before += fcntl(fd, F_GETFD) >= 0;
+    start_with_rows();
+    OK(mirror_snapshot(&rig, "snapshot"));
+    run_random_calls();
+    OK(mirror_export_delta(&rig, "delta", "snapshot"));
+    require_store_holds("store", rig.live);
+    OK(mirror_close(&rig));
+    size_t after = 0;
+    for (int fd = 0; fd < 1024; fd++) after += fcntl(fd, F_GETFD) >= 0;
+    COMPARE(after, ==, before);
+}

@@ -1,0 +1,216 @@
+/* Readers beside a writer in one process, and refresh. */
+#include "model/scan_check.h"
+#include "rig.h"
+
+RIG_SUITE(readers);
+
+enum { KEYS = 10000 };
+
+static void start_with_rows(void)
+{
+    rig_start(NULL);
+    rig_create("t", 16, EMBTIER_ADAGRAD);
+    rig_apply("t", keys_run(0, KEYS));
+    rig_commit("first");
+}
+
+Test(readers, a_reader_sees_commits_only_and_only_when_it_refreshes)
+{
+    start_with_rows();
+    struct model *first = model_clone(rig.live);
+    rig_apply("t", keys_run(KEYS / 2, KEYS));
+    embtier_store *reader = open_reader("store", MIB);
+    OK(embtier_refresh(reader));
+    SAME(first, reader);
+    rig_commit("second");
+    SAME(first, reader);
+    OK(embtier_refresh(reader));
+    SAME(rig.live, reader);
+    COMPARE(stats_of(reader).commit, ==, 2);
+
+    rig_remove("t", keys_run(0, 10));
+    OK(embtier_refresh(rig.store));
+    rig_check();
+    OK(embtier_close(reader));
+    model_free(first);
+}
+
+Test(readers, every_write_is_refused_and_no_file_is_touched)
+{
+    start_with_rows();
+    OK(mirror_close(&rig));
+    uint64_t digest = tree_of("store").digest;
+    rig.options.readonly = true;
+    OK(mirror_open(&rig));
+    const int64_t key = 0;
+    const float row[16] = {1};
+    struct model_spec spec = model_spec("u", 1, EMBTIER_SGD);
+    REFUSED(mirror_apply(&rig, "t", &key, 1, row, NULL), EMBTIER_READ_ONLY, "read");
+    REFUSED(mirror_upsert(&rig, "t", &key, 1, row, NULL), EMBTIER_READ_ONLY, "read");
+    REFUSED(mirror_remove(&rig, "t", &key, 1, NULL), EMBTIER_READ_ONLY, "read");
+    REFUSED(mirror_insert(&rig, "t", &key, 1, row, NULL), EMBTIER_READ_ONLY, "read");
+    REFUSED(mirror_restrict(&rig, "t", 1, EMBTIER_BY_FREQUENCY), EMBTIER_READ_ONLY, "read");
+    REFUSED(mirror_expire(&rig, "t", 0), EMBTIER_READ_ONLY, "read");
+    REFUSED(mirror_remove_small(&rig, "t", 100), EMBTIER_READ_ONLY, "read");
+    REFUSED(mirror_set_step(&rig, "t", 100), EMBTIER_READ_ONLY, "read");
+    struct model_feature features[] = {model_feature("t", NULL, 0), model_feature("t", NULL, 0)};
+    REFUSED(mirror_apply_many(&rig, features, 2), EMBTIER_READ_ONLY, "read");
+    OK(mirror_prefetch_many(&rig, features, 2));
+    REFUSED(mirror_create(&rig, &spec), EMBTIER_READ_ONLY, "read");
+    spec.dim = rig.live->tables[0]->spec.dim;
+    REFUSED(mirror_create_from(&rig, &spec, rig_table("t"), rig.live->tables[0]), EMBTIER_READ_ONLY,
+            "read");
+    REFUSED(mirror_drop(&rig, "t"), EMBTIER_READ_ONLY, "read");
+    REFUSED(embtier_commit(rig.store, NULL, 0, NULL), EMBTIER_READ_ONLY, "read");
+    REFUSED(embtier_compact(rig.store), EMBTIER_READ_ONLY, "read");
+    REFUSED(embtier_apply_delta(rig.store, "delta"), EMBTIER_READ_ONLY, "read");
+    rig_check();
+    OK(mirror_close(&rig));
+    REQUIRE(tree_of("store").digest == digest);
+}
+
+Test(readers, refresh_keeps_the_cached_rows_that_did_not_change)
+{
+    start_with_rows();
+    struct keys all = keys_run(0, KEYS);
+    embtier_store *reader = open_reader("store", 16 * MIB);
+    COMPARE(rows_read_by_lookup(reader, "t", all), ==, KEYS);
+    rig_apply("t", keys_every(0, 100, 50));
+    rig_remove("t", keys_every(1, 100, 50));
+    rig_commit("");
+    OK(embtier_refresh(reader));
+    COMPARE(rows_read_by_lookup(reader, "t", all), <=, 100);
+
+    rig_upsert("t", keys_every(0, KEYS / 2, 2));
+    OK(mirror_compact(&rig));
+    COMPARE(stats_of(rig.store).compacted_rows, >, KEYS / 3);
+    OK(embtier_refresh(reader));
+    COMPARE(rows_read_by_lookup(reader, "t", keys_every(1, KEYS / 2, 2)), ==, 0);
+    SAME(rig.live, reader);
+    OK(embtier_close(reader));
+}
+
+Test(readers, refresh_drops_a_cached_row_that_changed_and_then_moved)
+{
+    start_with_rows();
+    embtier_store *reader = open_reader("store", 16 * MIB);
+    SAME(rig.live, reader);
+    for (int turn = 0; turn < 2; turn++) {
+        rig_upsert("t", keys_run(0, KEYS)); /* Neither the step nor a count tells these apart. */
+        rig_commit("");
+        rig_upsert("t", keys_every(0, KEYS / 2, 2));
+        OK(mirror_compact(&rig));
+        OK(embtier_refresh(reader));
+        SAME(rig.live, reader);
+        rig_reopen();
+    }
+    OK(embtier_close(reader));
+}
+
+Test(readers, refresh_reads_in_proportion_to_the_change)
+{
+    embtier_store_options options = rig_options();
+    options.segment_bytes = 0;
+    rig_start(&options);
+    rig_create("t", 1, EMBTIER_SGD);
+    rig_upsert("t", keys_run(0, 400000));
+    rig_commit("");
+    embtier_store *reader = open_reader("store", MIB);
+    uint64_t opening = stats_of(reader).ssd_bytes_read;
+    for (int i = 0; i < 10; i++) {
+        rig_apply("t", keys_random(50, 400000));
+        rig_commit("");
+        OK(embtier_refresh(reader));
+    }
+    COMPARE((stats_of(reader).ssd_bytes_read - opening) / 10, <, opening / 50);
+    OK(embtier_close(reader));
+}
+
+Test(readers, a_reader_many_commits_behind_keeps_its_own_and_then_catches_up)
+{
+    start_with_rows();
+    struct model *first = model_clone(rig.live);
+    embtier_store *reader = open_reader("store", MIB);
+    rows_read_by_lookup(reader, "t", keys_run(0, 1000));
+    for (int i = 1; i <= 150; i++) {
+        rig_apply("t", keys_random(150, KEYS));
+        rig_remove("t", keys_random(10, KEYS));
+        rig_commit("");
+        if (i % 40 == 0) OK(mirror_compact(&rig));
+        if (i % 60 == 0) rig_reopen();
+    }
+    SAME(first, reader);
+    OK(embtier_refresh(reader));
+    SAME(rig.live, reader);
+    OK(embtier_close(reader));
+    model_free(first);
+}
+
+Test(readers, handles_follow_tables_through_a_refresh)
+{
+    start_with_rows();
+    rig_create("u", 1, EMBTIER_SGD);
+    rig_commit("");
+    embtier_store *reader = open_reader("store", MIB);
+    embtier_table *kept;
+    embtier_table *dropped;
+    embtier_table *again;
+    OK(embtier_table_open(reader, "u", &kept));
+    OK(embtier_table_open(reader, "t", &dropped));
+    OK(mirror_drop(&rig, "t"));
+    rig_create("t", 4, EMBTIER_SGD);
+    rig_apply("t", keys_run(0, 10));
+    rig_commit("");
+    OK(embtier_refresh(reader));
+    SAME(rig.live, reader);
+    OK(embtier_table_open(reader, "u", &again));
+    REQUIRE(again == kept);
+    float row[16];
+    REFUSED(embtier_lookup(dropped, &(int64_t){0}, 1, row, NULL), EMBTIER_NOT_FOUND, "'t'");
+    OK(embtier_close(reader));
+}
+
+Test(readers, a_scan_outlasts_a_refresh_and_the_files_that_it_frees)
+{
+    start_with_rows();
+    embtier_store *reader = open_reader("store", MIB);
+    embtier_table *table;
+    struct scan_check *check;
+    OK(embtier_table_open(reader, "t", &table));
+    OK(scan_check_open(rig.live->tables[0], table, &check));
+    for (bool ended = false; !ended;) {
+        const char *wrong;
+        OK(scan_check_next(check, KEYS / 4, &ended, &wrong));
+        OK(mirror_judge(&rig, wrong));
+        rig_apply("t", keys_run(0, KEYS));
+        scan_check_note(check, rig.live->tables[0]);
+        OK(mirror_compact(&rig));
+        OK(embtier_refresh(reader));
+        rig_commit("");
+    }
+    scan_check_close(check);
+    OK(embtier_close(reader));
+}
+
+Test(readers, readers_of_unlike_pace_and_budget_follow_random_calls)
+{
+    struct driver driver;
+    struct driver_plan plan = driver_default_plan();
+    plan.odds[DRIVER_COMMIT] = 30;
+    plan.odds[DRIVER_DROP] = 2;
+    plan.odds[DRIVER_ABANDON] = plan.odds[DRIVER_COMPACT] = 4;
+    rig_start(NULL);
+    driver_init(&driver, &rig, &plan, rig_seed(2));
+    embtier_store *readers[] = {open_reader("store", 32 * MIB), open_reader("store", MIB)};
+    for (int call = 1; call <= rig_length(240); call++) {
+        rig_case("call %d", call);
+        OK(driver_step(&driver));
+        for (size_t i = 0; i < COUNT_OF(readers); i++) {
+            if (call % (i ? 80 : 10)) continue;
+            OK(embtier_refresh(readers[i]));
+            SAME(rig.committed, readers[i]);
+        }
+    }
+    driver_stop(&driver);
+    for (size_t i = 0; i < COUNT_OF(readers); i++) OK(embtier_close(readers[i]));
+}

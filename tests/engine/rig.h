@@ -1,0 +1,112 @@
+/* What the engine's tests share. Each test is a process of its own that runs in an empty directory,
+ * with one mirrored store, the rig. The helpers assert that their calls succeed. */
+#ifndef TESTS_ENGINE_RIG_H
+#define TESTS_ENGINE_RIG_H
+
+#include "model/compare.h"
+#include "model/driver.h"
+#include "scratch.h"
+
+#include <criterion/criterion.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/types.h>
+
+#define KIB ((uint64_t)1024)
+#define MIB (1024 * KIB)
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+
+#define RIG_SUITE(name) TestSuite(name, .init = rig_setup, .fini = rig_teardown, .timeout = 300)
+void rig_setup(void);
+void rig_teardown(void);
+
+/* Unlike Criterion's assertions, these also count in a child of rig_fork. */
+#define REQUIRE(condition) ((condition) ? (void)0 : rig_fail(__FILE__, __LINE__, "%s", #condition))
+#define OK(call) rig_status(call, EMBTIER_OK, "", #call, __FILE__, __LINE__)
+#define REFUSED(call, status, words) rig_status(call, status, words, #call, __FILE__, __LINE__)
+#define SAME(model, store) OK(mirror_judge(&rig, model_compare(model, store)))
+#define COMPARE(a, relation, b)                                                                    \
+    do {                                                                                           \
+        __typeof__((a) + 0) left_ = (a);                                                           \
+        __typeof__((b) + 0) right_ = (b);                                                          \
+        if (!((double)left_ relation(double) right_))                                              \
+            rig_fail(__FILE__, __LINE__, "%s %s %s: %.10g, %.10g", #a, #relation, #b,              \
+                     (double)left_, (double)right_);                                               \
+    } while (0)
+
+__attribute__((format(printf, 3, 4), noreturn)) void rig_fail(const char *file, int line,
+                                                              const char *format, ...);
+void rig_status(embtier_status actual, embtier_status expected, const char *words, const char *call,
+                const char *file, int line);
+
+/* Says, in any later failure, which case of a loop was running. */
+__attribute__((format(printf, 1, 2))) void rig_case(const char *format, ...);
+
+/* EMBTIER_SEED picks other random sequences, and EMBTIER_LONGER multiplies their lengths. */
+uint64_t rig_seed(uint64_t seed);
+int rig_length(int calls);
+
+/* Zeroed memory that lasts until the test ends. */
+void *rig_memory(size_t count, size_t item_bytes);
+float *rig_random_floats(size_t count);
+
+struct keys {
+    int64_t *at;
+    size_t count;
+};
+
+/* The keys that driver_key gives to count numbers from first, stride apart. */
+struct keys keys_every(size_t first, size_t count, size_t stride);
+struct keys keys_run(size_t first, size_t count);
+struct keys keys_random(size_t count, size_t range);
+
+extern struct mirror rig;
+
+/* The directory "store", the least budget, small segments and two threads. */
+embtier_store_options rig_options(void);
+/* The same with PMEM, in the directory "pmem". */
+embtier_store_options rig_pmem_options(embtier_pmem_kind kind, uint64_t dram_bytes,
+                                       uint64_t pmem_bytes);
+embtier_call_options call_options(void);
+
+/* Open a new store, in place of any earlier one. NULL means rig_options(). */
+void rig_start(const embtier_store_options *options);
+void rig_reopen(void); /* With rig.options, which the test may have changed. Caches are cold. */
+void rig_abandon_and_open(void);
+void rig_commit(const char *meta);
+void rig_check(void);
+
+embtier_table *rig_create(const char *name, uint32_t dim, embtier_optimizer_kind kind);
+embtier_table *rig_create_as(const struct model_spec *spec);
+embtier_table *rig_table(const char *name);
+
+/* Each is one call, with random values. */
+void rig_prefetch(const char *name, struct keys keys);
+void rig_lookup(const char *name, struct keys keys);
+void rig_apply(const char *name, struct keys keys);
+void rig_upsert(const char *name, struct keys keys);
+void rig_remove(const char *name, struct keys keys);
+
+/* A feature with random gradients. Its keys are in bags of bag_keys, unless that is 0. */
+struct model_feature rig_feature(const char *name, struct keys keys, size_t bag_keys);
+
+/* Look keys up in any store, against the rig's live model. Gives the rows read from the SSD. */
+uint64_t rows_read_by_lookup(embtier_store *store, const char *name, struct keys keys);
+
+/* Other stores, with rig_options() but for the path and the budget. The test closes them. */
+embtier_store *open_writer(const char *path);
+embtier_store *open_reader(const char *path, uint64_t dram_bytes);
+embtier_status try_open(const embtier_store_options *options);         /* And abandon. */
+void require_store_holds(const char *path, const struct model *model); /* It verifies, too. */
+
+embtier_stats stats_of(embtier_store *store);
+embtier_tier_stats tier_of(embtier_store *store, embtier_tier tier);
+
+void save_file(const char *path, const void *data, size_t bytes);
+uint8_t *load_file(const char *path, size_t *bytes_out); /* Into rig_memory, with a final 0. */
+
+/* Run body in a forked child. rig_join fails the test unless the child's checks all held. */
+pid_t rig_fork(void (*body)(void));
+void rig_join(pid_t child);
+
+#endif

@@ -1,0 +1,92 @@
+# Crashes, failing disks and damaged files. docs/testing.md says what each test proves.
+option(EMBTIER_FUZZ "Build the libFuzzer targets (needs clang)" OFF)
+
+# The model is built again here, so that its memory is never refused along with the library's.
+add_library(embtier_faults OBJECT disk.c harness.c memory.c pmem_file.c recovery.c sample.c
+  workload.c ../model/model.c)
+set_source_files_properties(../model/model.c PROPERTIES
+  COMPILE_DEFINITIONS "calloc=spared_calloc;realloc=spared_realloc")
+target_link_libraries(embtier_faults PUBLIC embtier_model)
+foreach(call malloc calloc realloc aligned_alloc strdup free mmap mremap munmap)
+  target_link_options(embtier_faults INTERFACE LINKER:--wrap=${call})
+endforeach()
+
+function(fault_program name)
+  add_executable(${name} ${ARGN})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_link_libraries(${name} PRIVATE embtier_faults)
+endfunction()
+
+foreach(name sweep overtaken full_disk remap kills damage)
+  fault_program(test_${name} ${name}.c)
+endforeach()
+fault_program(test_fixture fixture.c decoder.c)
+
+# Try one fault in so many. A sanitizer, which is several times slower, gets a third of those.
+function(fault_share name every)
+  if(EMBTIER_SANITIZE)
+    math(EXPR every "3 * ${every}")
+  endif()
+  embtier_register(faults_${name} ${ARGN} every=${every})
+endfunction()
+
+fault_share(crash 5 test_sweep fault=crash seed=1)
+fault_share(crash_pmem 11 test_sweep fault=crash seed=1 seeds=2 pmem=1)
+fault_share(memory_pmem 97 test_sweep fault=memory seed=4 pmem=1)
+fault_share(sync 2 test_sweep fault=sync seed=3)
+fault_share(eio 17 test_sweep fault=eio seed=4)
+fault_share(short 17 test_sweep fault=short seed=5)
+fault_share(full 5 test_sweep fault=full seed=6)
+fault_share(capacity 2 test_sweep fault=capacity seed=1)
+fault_share(memory 41 test_sweep fault=memory seed=2)
+fault_share(damage 32 test_damage)
+embtier_register(faults_overtaken test_overtaken)
+embtier_register(faults_full_disk test_full_disk)
+embtier_register(faults_remap test_remap)
+embtier_register(faults_kills test_kills kills=30)
+embtier_register(faults_kills_pmem test_kills kills=15 pmem=1)
+embtier_register(faults_fixture test_fixture from=${CMAKE_CURRENT_SOURCE_DIR}/fixtures/format-1)
+
+# Objects come before archives in a link, so these copies take the place of the library's own. If a
+# sync appears in a file that is not copied, teeth.sh reports it as missed.
+set(mutants mutant.c)
+foreach(name base/file.c base/stream.c engine/compact.c engine/lookup.c engine/snapshot.c
+    engine/store.c tiers/ssd/capture.c)
+  string(REPLACE / _ copy mutant/${name})
+  add_custom_command(OUTPUT ${copy} DEPENDS mutate.awk ${PROJECT_SOURCE_DIR}/${name} VERBATIM
+    COMMAND awk -v name=${name} -f ${CMAKE_CURRENT_SOURCE_DIR}/mutate.awk
+      ${PROJECT_SOURCE_DIR}/${name} > ${copy})
+  list(APPEND mutants ${copy})
+endforeach()
+add_library(embtier_mutants OBJECT ${mutants})
+target_link_libraries(embtier_mutants PUBLIC embtier_internal)
+foreach(name sweep overtaken)
+  fault_program(mutant_${name} ${name}.c)
+  target_link_libraries(mutant_${name} PRIVATE embtier_mutants)
+endforeach()
+# This tests the tests, which a sanitizer would only slow.
+if(NOT EMBTIER_SANITIZE)
+  embtier_register(faults_teeth sh ${CMAKE_CURRENT_SOURCE_DIR}/teeth.sh ${PROJECT_SOURCE_DIR}
+    $<TARGET_FILE:mutant_sweep> $<TARGET_FILE:mutant_overtaken>)
+endif()
+
+add_custom_target(soak USES_TERMINAL DEPENDS test_sweep test_kills test_damage
+  COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/soak.sh WORKING_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
+if(EMBTIER_FUZZ)
+  # The library is built again, so that no other program needs the fuzzer's runtime.
+  add_library(embtier_fuzzed OBJECT ${SOURCES})
+  target_compile_options(embtier_fuzzed PUBLIC -fsanitize=fuzzer-no-link,address,undefined)
+  target_link_libraries(embtier_fuzzed PUBLIC embtier_internal)
+  foreach(name manifest footer delta)
+    string(TOUPPER ${name} target)
+    fault_program(fuzz_${name} fuzz.c)
+    target_compile_definitions(fuzz_${name} PRIVATE FUZZ_TARGET=${target})
+    target_link_libraries(fuzz_${name} PRIVATE embtier_fuzzed)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer,address,undefined
+      LINKER:--wrap=crc32_iscsi LINKER:--wrap=LZ4_compress_default)
+    embtier_register(fuzz_${name} fuzz_${name} -seed=1 -runs=3000 -malloc_limit_mb=16 -timeout=20
+      corpus_${name})
+    set_tests_properties(fuzz_${name} PROPERTIES LABELS fuzz)
+  endforeach()
+endif()

@@ -1,0 +1,412 @@
+/* Format 1, read as docs/format.md describes it. The limits here suit a fixture, not any store. */
+#include "decoder.h"
+
+#include <inttypes.h>
+#include <lz4.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "disk.h"
+#include "harness.h"
+#include "model/arithmetic.h"
+
+enum { MAX_TABLES = 16, MAX_SEGMENTS = 32, MAX_WORDS = 64, MAX_RAW_BYTES = 65536 };
+
+struct cursor {
+    const uint8_t *at, *end;
+};
+
+struct stored_segment {
+    uint64_t id, live[MAX_WORDS];
+    uint32_t footer_offset, footer_bytes;
+    size_t table;
+};
+
+struct stored_table {
+    uint64_t id;
+    struct model_table *rows; /* For a table of counts, the waiting keys of the one before. */
+    size_t weight_bytes, slot_bytes;
+    bool is_counts;
+};
+
+/* A manifest. Its model has no rows until the segments are read. */
+struct commit {
+    uint64_t base, state_id;
+    struct model *model;
+    struct stored_table tables[MAX_TABLES];
+    size_t table_count;
+    struct stored_segment segments[MAX_SEGMENTS];
+    size_t segment_count;
+};
+
+/* ---- Shared pieces ---- */
+
+static const uint8_t *take(struct cursor *cursor, size_t bytes)
+{
+    check(bytes <= (size_t)(cursor->end - cursor->at), "the bytes end early");
+    cursor->at += bytes;
+    return cursor->at - bytes;
+}
+
+static uint32_t u32(struct cursor *cursor)
+{
+    const uint8_t *b = take(cursor, 4);
+    return b[0] | b[1] << 8 | b[2] << 16 | (uint32_t)b[3] << 24;
+}
+
+static uint64_t u64(struct cursor *cursor)
+{
+    uint64_t low = u32(cursor);
+    return low | (uint64_t)u32(cursor) << 32;
+}
+
+static struct cursor piece(struct cursor *cursor, size_t bytes)
+{
+    const uint8_t *at = take(cursor, bytes);
+    return (struct cursor){at, at + bytes};
+}
+
+static struct cursor file(const char *path)
+{
+    size_t bytes;
+    const uint8_t *data = disk_bytes(path, &bytes);
+    return (struct cursor){data, data + bytes};
+}
+
+static uint32_t crc(uint32_t before, const uint8_t *data, size_t bytes)
+{
+    uint32_t value = ~before;
+    for (size_t i = 0; i < 8 * bytes; i++)
+        value = value >> 1 ^ ((value ^ data[i / 8] >> i % 8) & 1 ? 0x82F63B78 : 0);
+    return ~value;
+}
+
+static uint32_t placed(const uint8_t *data, size_t bytes, uint64_t id, uint64_t offset)
+{
+    uint64_t x = (id + offset) * 0x9E3779B97F4A7C15;
+    x = (x ^ x >> 32) * 0xD6E8FEB86659FD93;
+    return crc(0, data, bytes) ^ (uint32_t)(x ^ x >> 32);
+}
+
+static void stamp(struct cursor *cursor, const char *magic)
+{
+    check(memcmp(take(cursor, 8), magic, 8) == 0 && u32(cursor) == 1 && u32(cursor) == 0,
+          "no stamp of %s, format 1", magic);
+}
+
+static void unpack_to(struct cursor packed, uint8_t *raw, size_t raw_bytes, size_t room_bytes)
+{
+    size_t bytes = (size_t)(packed.end - packed.at);
+    check(raw_bytes <= room_bytes, "too much for this decoder");
+    if (bytes == raw_bytes)
+        memcpy(raw, packed.at, bytes);
+    else
+        check(bytes < raw_bytes &&
+                  LZ4_decompress_safe((const char *)packed.at, (char *)raw, (int)bytes,
+                                      (int)raw_bytes) == (int)raw_bytes,
+              "bad packed bytes");
+}
+
+/* The content lasts until the next call. */
+static struct cursor stream(const char *path, const char *magic)
+{
+    static uint8_t content[MAX_RAW_BYTES];
+    struct cursor in = file(path);
+    uint32_t checksum = crc(0, in.at, 16), raw_bytes;
+    stamp(&in, magic);
+    check(u32(&in) == checksum, "%s: the stamp's checksum", path);
+    size_t bytes = 0;
+    do {
+        uint32_t stored = u32(&in);
+        const uint8_t *start = in.at;
+        raw_bytes = u32(&in);
+        unpack_to(piece(&in, u32(&in)), content + bytes, raw_bytes, sizeof content - bytes);
+        checksum = crc(checksum, start, (size_t)(in.at - start));
+        check(stored == checksum, "%s: a frame's checksum", path);
+        bytes += raw_bytes;
+    } while (raw_bytes);
+    check(in.at == in.end, "%s goes on past its last frame", path);
+    return (struct cursor){content, content + bytes};
+}
+
+static void doubles(struct cursor *in, double *const *values, uint32_t most)
+{
+    uint32_t count = u32(in);
+    check(count <= most, "too many values");
+    for (uint32_t i = 0; i < count; i++) memcpy(values[i], take(in, 8), 8);
+}
+
+static void meta(struct cursor *in, struct model *model)
+{
+    uint32_t bytes = u32(in);
+    model_set_meta(model, take(in, bytes), bytes);
+}
+
+/* ---- Tables ---- */
+
+static size_t weight_bytes_of(const struct model_spec *spec)
+{
+    static const size_t sizes[] = {4, 2, 2, 1, 4, 8, 8};
+    check(spec->row_type < COUNT_OF(sizes), "row type %d", spec->row_type);
+    return (spec->dim * sizes[spec->row_type] + 3) / 4 * 4 + (spec->row_type == 3 ? 8 : 0);
+}
+
+static size_t slot_bytes_of(const struct model_spec *spec)
+{
+    const embtier_optimizer *o = &spec->optimizer;
+    size_t dim = spec->dim, buffer = o->momentum != 0, adam = dim * (2 + o->amsgrad);
+    const size_t floats[] = {dim * buffer, dim, 1, adam, adam, dim * (1 + o->centered + buffer),
+                             dim * 2};
+    check(o->kind < COUNT_OF(floats), "optimizer %d", o->kind);
+    return 4 * floats[o->kind];
+}
+
+static void optimizer(struct cursor *in, embtier_optimizer *o)
+{
+    double nesterov = 0, amsgrad = 0, centered = 0;
+    embtier_optimizer_init(o, sizeof *o, (embtier_optimizer_kind)u32(in));
+    doubles(in,
+            (double *[]){&o->lr, &o->eps, &o->initial_accumulator, &o->weight_decay, &o->momentum,
+                         &o->lr_decay, &o->beta1, &o->beta2, &o->alpha, &o->lr_power, &o->l1,
+                         &o->l2, &o->l2_shrinkage, &o->beta, &nesterov, &amsgrad, &centered},
+            17);
+    o->nesterov = nesterov == 1;
+    o->amsgrad = amsgrad == 1;
+    o->centered = centered == 1;
+}
+
+/* Adds the table to the commit. */
+static void table_head(struct cursor *in, struct commit *commit)
+{
+    check(commit->table_count < MAX_TABLES, "too many tables for this decoder");
+    struct stored_table *table = &commit->tables[commit->table_count++];
+    struct model_spec spec = {0};
+    embtier_initializer *i = &spec.initializer;
+    table->id = u64(in);
+    uint32_t name_bytes = u32(in);
+    check(name_bytes >= 1 && name_bytes <= 255, "a name of %u bytes", name_bytes);
+    memcpy(spec.name, take(in, name_bytes), name_bytes);
+    spec.dim = u32(in);
+    spec.row_type = (embtier_row_type)u32(in);
+    optimizer(in, &spec.optimizer);
+    embtier_initializer_init(i, sizeof *i, (embtier_initializer_kind)u32(in));
+    doubles(in, (double *[]){&i->value, &i->low, &i->high, &i->mean, &i->std}, 5);
+    spec.seed = u64(in);
+    spec.max_batch = u64(in);
+    spec.admit_after = u32(in);
+    uint64_t step = u64(in);
+    table->weight_bytes = weight_bytes_of(&spec);
+    table->slot_bytes = slot_bytes_of(&spec);
+    table->is_counts = spec.admit_after == 0;
+
+    const struct model_table *owner = table > commit->tables ? table[-1].rows : NULL;
+    check(table->is_counts == (owner && owner->waiting), "a table of counts is out of place");
+    if (table->is_counts) {
+        check(strcmp(spec.name, owner->spec.name) == 0 && step == owner->step && spec.dim == 1 &&
+                  spec.row_type == 4 && spec.optimizer.kind == 0 && i->kind == 0 && !spec.seed &&
+                  !spec.max_batch,
+              "a bad table of counts");
+        table->rows = owner->waiting;
+        return;
+    }
+    table->rows = model_create(commit->model, &spec);
+    table->rows->step = step;
+    check(table->slot_bytes == 4 * table->rows->slot_floats, "the model has other slots");
+}
+
+static void require_zeros(struct cursor in)
+{
+    while (in.at < in.end) check(*take(&in, 1) == 0, "a byte that must be 0 is not");
+}
+
+static void weights(struct cursor in, const struct model_spec *spec, float *out)
+{
+    size_t bytes = (size_t)(in.end - in.at);
+    if (spec->row_type == 1 || spec->row_type == 2) {
+        for (size_t j = 0; j < spec->dim; j++) {
+            const uint8_t *b = take(&in, 2);
+            out[j] = (spec->row_type == 1 ? widen_float16 : widen_bfloat16)(b[0] | b[1] << 8);
+        }
+    } else if (spec->row_type == 3) {
+        float scale_and_bias[2];
+        in.end -= sizeof scale_and_bias;
+        memcpy(scale_and_bias, in.end, sizeof scale_and_bias);
+        for (size_t j = 0; j < spec->dim; j++)
+            out[j] = (float)*take(&in, 1) * scale_and_bias[0] + scale_and_bias[1];
+    } else {
+        memcpy(out, take(&in, bytes), bytes);
+    }
+    require_zeros(in);
+}
+
+/* Where each field of the next row is. In a record they are all the same cursor. */
+struct columns {
+    struct cursor *keys, *timestamps, *counts, *weights, *slots;
+};
+
+static void put_row(const struct stored_table *table, struct columns from)
+{
+    struct model_row *row = model_new_row(table->rows, (int64_t)u64(from.keys));
+    row->timestamp = u64(from.timestamps);
+    row->count = u32(from.counts);
+    if (table->is_counts)
+        require_zeros(piece(from.weights, table->weight_bytes));
+    else
+        weights(piece(from.weights, table->weight_bytes), &table->rows->spec, row->values);
+    memcpy(row->values + table->rows->width, take(from.slots, table->slot_bytes),
+           table->slot_bytes);
+    model_put(table->rows, row);
+}
+
+/* ---- Manifests ---- */
+
+static struct stored_segment *find_segment(struct commit *commit, uint64_t id)
+{
+    for (size_t s = 0; s < commit->segment_count; s++)
+        if (commit->segments[s].id == id) return &commit->segments[s];
+    return NULL;
+}
+
+/* Read a manifest, and write its words into the bitmaps of newest unless that is NULL. */
+static void manifest(const char *directory, uint64_t number, struct commit *out,
+                     struct commit *newest)
+{
+    char path[128];
+    snprintf(path, sizeof path, "%s/%016" PRIu64 ".manifest", directory, number);
+    if (!disk_exists(path))
+        snprintf(path, sizeof path, "%s/%016" PRIu64 ".history", directory, number);
+    struct cursor in = stream(path, "embtmani");
+    *out = (struct commit){.model = model_new()};
+    check(u64(&in) == number, "%s has another number", path);
+    out->base = u64(&in);
+    out->state_id = u64(&in);
+    take(&in, 16 * (size_t)u32(&in));
+    meta(&in, out->model);
+    for (uint32_t t = 0, tables = u32(&in); t < tables; t++) {
+        table_head(&in, out);
+        for (uint32_t segments = u32(&in); segments > 0; segments--) {
+            check(out->segment_count < MAX_SEGMENTS, "too many segments for this decoder");
+            struct stored_segment *segment = &out->segments[out->segment_count++];
+            segment->table = t;
+            segment->id = u64(&in);
+            segment->footer_offset = u32(&in);
+            segment->footer_bytes = u32(&in);
+            struct stored_segment *into = newest ? find_segment(newest, segment->id) : NULL;
+            for (uint32_t words = u32(&in); words > 0; words--) {
+                uint32_t word = u32(&in);
+                uint64_t bits = u64(&in);
+                check(word < MAX_WORDS, "too many records for this decoder");
+                if (into) into->live[word] = bits;
+            }
+        }
+    }
+    check(in.at == in.end, "%s has more content", path);
+}
+
+/* ---- Segments ---- */
+
+static struct cursor range(struct cursor whole, size_t offset, size_t bytes)
+{
+    take(&whole, offset);
+    return piece(&whole, bytes);
+}
+
+static void records(const char *directory, const struct stored_segment *segment,
+                    const struct stored_table *table)
+{
+    static uint8_t raw[MAX_RAW_BYTES];
+    char path[128];
+    snprintf(path, sizeof path, "%s/%016" PRIx64 ".segment", directory, segment->id);
+    struct cursor whole = file(path);
+    size_t record_bytes = table->weight_bytes + table->slot_bytes + 28;
+    for (uint32_t offset = segment->footer_offset, bytes = segment->footer_bytes; bytes > 0;) {
+        struct cursor footer = range(whole, offset, bytes);
+        uint32_t checksum = u32(&footer);
+        check(checksum == placed(footer.at, bytes - 4, segment->id, offset), "%s: a footer", path);
+        stamp(&footer, "embtfoot");
+        size_t first = u32(&footer), count = u32(&footer);
+        check((first + count) * record_bytes == offset, "%s: a footer follows its records", path);
+        offset = u32(&footer);
+        bytes = u32(&footer);
+        unpack_to(footer, raw, 24 * count, sizeof raw);
+
+        for (size_t i = 0, r = first; i < count; i++, r++) {
+            struct cursor in = range(whole, r * record_bytes, record_bytes);
+            checksum = placed(in.at, record_bytes - 4, segment->id, r * record_bytes);
+            check(memcmp(in.at, raw + 8 * i, 8) == 0 &&
+                      memcmp(in.at + 8, raw + 8 * (count + i), 8) == 0 &&
+                      memcmp(in.at + 16, raw + 16 * count + 4 * i, 4) == 0 &&
+                      memcmp(in.at + 20, raw + 20 * count + 4 * i, 4) == 0,
+                  "%s: record %zu differs from its footer", path, r);
+            struct cursor head = piece(&in, 24), row = piece(&in, record_bytes - 28);
+            check(u32(&in) == checksum, "%s: record %zu", path, r);
+            if (r / 64 >= MAX_WORDS || !(segment->live[r / 64] >> r % 64 & 1)) continue;
+            size_t rows_before = table->rows->row_count;
+            put_row(table, (struct columns){&head, &head, &head, &row, &row});
+            check(table->rows->row_count > rows_before, "%s: a key is live twice", path);
+        }
+    }
+}
+
+/* ---- Deltas ---- */
+
+static void changes(struct cursor *in, const struct stored_table *table)
+{
+    for (size_t count; (count = u32(in)) > 0;) {
+        struct cursor keys = piece(in, 8 * count), timestamps = piece(in, 8 * count);
+        struct cursor counts = piece(in, 4 * count), rows = piece(in, count * table->weight_bytes);
+        struct cursor slots = piece(in, count * table->slot_bytes);
+        while (count--)
+            put_row(table, (struct columns){&keys, &timestamps, &counts, &rows, &slots});
+    }
+    for (size_t count; (count = u32(in)) > 0;)
+        while (count--) model_remove(table->rows, &(int64_t){(int64_t)u64(in)}, 1);
+}
+
+static void copy_rows(const struct model_table *from, struct model_table *to)
+{
+    for (size_t i = 0; i < from->capacity; i++) {
+        if (!from->rows[i]) continue;
+        from->rows[i]->references++;
+        model_put(to, from->rows[i]);
+    }
+}
+
+static struct model *apply_delta(const char *path, const struct commit *base)
+{
+    struct cursor in = stream(path, "embtdelt");
+    struct commit end = {.model = model_new()};
+    check(u64(&in) == base->state_id, "%s has another base", path);
+    u64(&in);
+    meta(&in, end.model);
+    for (uint32_t tables = u32(&in); tables > 0; tables--) table_head(&in, &end);
+    for (size_t t = 0; t < end.table_count; t++) {
+        for (size_t old = 0; old < base->table_count; old++)
+            if (base->tables[old].id == end.tables[t].id)
+                copy_rows(base->tables[old].rows, end.tables[t].rows);
+        changes(&in, &end.tables[t]);
+    }
+    check(in.at == in.end, "%s has more content", path);
+    model_free(base->model);
+    return end.model;
+}
+
+struct model *decode(const char *directory, const char *delta)
+{
+    static struct commit newest, link;
+    uint64_t number = 0;
+    for (size_t i = 0; disk_entry(directory, i); i++) {
+        char *suffix;
+        uint64_t found = strtoull(disk_entry(directory, i), &suffix, 10);
+        if (strcmp(suffix, ".manifest") == 0 && found > number) number = found;
+    }
+    manifest(directory, number, &newest, NULL);
+    for (uint64_t k = newest.base; k <= number; k++) {
+        manifest(directory, k, &link, &newest);
+        model_free(link.model);
+    }
+    for (size_t s = 0; s < newest.segment_count; s++)
+        records(directory, &newest.segments[s], &newest.tables[newest.segments[s].table]);
+    return delta ? apply_delta(delta, &newest) : newest.model;
+}

@@ -1,0 +1,28 @@
+/* What every fault test shares: its arguments, and a failure that says how to replay it. */
+#ifndef FAULTS_HARNESS_H
+#define FAULTS_HARNESS_H
+
+#include <embtier.h>
+
+/* The exit status of a failed check, which tells it from a crash or a usage error. */
+enum { EXIT_CHECK_FAILED = 3 };
+
+#define COUNT_OF(array) (sizeof(array) / sizeof(array)[0])
+
+/* Name the case under way, as the arguments that run it alone. */
+__attribute__((format(printf, 1, 2))) void set_replay(const char *format, ...);
+
+__attribute__((format(printf, 3, 4))) _Noreturn void check_failed(const char *file, int line,
+                                                                  const char *format, ...);
+#define check(condition, ...)                                                                      \
+    ((condition) ? (void)0 : check_failed(__FILE__, __LINE__, __VA_ARGS__))
+#define check_ok(call) check((call) == EMBTIER_OK, "%s: %s", #call, embtier_last_error())
+
+/* The value of the argument name=value, or the fallback. */
+const char *text_argument(char **argv, const char *name, const char *fallback);
+uint64_t number_argument(char **argv, const char *name, uint64_t fallback);
+
+/* The options of every store on a simulated disk: small, and with no thread. */
+embtier_store_options small_store_options(const char *path);
+
+#endif

@@ -1,0 +1,36 @@
+# Copies one source file of the library, with a switch on each sync and each check of a read that a
+# write may have overtaken. The environment variable MUTANT names the one to take out: see teeth.sh.
+# With -v list=1 it prints the switches instead, each with the kind of test that must notice.
+
+function switch_for(kind) {
+    if (list) print kind, name ":" FNR
+    return "is_removed(\"" name ":" FNR "\")"
+}
+
+function weaken(text, operator,    at) {
+    at = index($0, text)
+    if (at) $0 = substr($0, 1, at - 1) operator switch_for("race") (operator ? " && " : " || ") substr($0, at)
+}
+
+FNR == 1 && !list {
+    print "_Bool is_removed(const char *site);"
+    print "#define SYNC_UNLESS(removed, sync, ...) ((removed) ? 0 : sync(__VA_ARGS__))"
+    print "#line 1 \"" FILENAME "\""
+}
+
+# A call is indented; a definition is not.
+/^ / && match($0, /(file_sync|directory_sync|fs->sync)\(/) {
+    $0 = substr($0, 1, RSTART - 1) "SYNC_UNLESS(" switch_for("sync") ", " \
+        substr($0, RSTART, RLENGTH - 1) ", " substr($0, RSTART + RLENGTH)
+}
+
+name == "engine/lookup.c" {
+    weaken("key_index_get(&table->log.index, hash) == record->address", "")
+    weaken("part_find(part, hash).slot != NO_SLOT", "!")
+}
+
+name == "engine/compact.c" {
+    weaken("key_index_get(index, hashes[i]) == originals[i].address", "")
+}
+
+!list { print }

@@ -1,0 +1,132 @@
+/* No lock is held across I/O, so a write can overtake a lookup, a compaction or a commit. Here one
+ * does, from inside the simulated disk's read or sync. */
+#include <stdlib.h>
+
+#include "disk.h"
+#include "engine/store.h"
+#include "harness.h"
+#include "model/compare.h"
+#include "model/mirror.h"
+
+/* The even keys below 2 * RACED_KEYS are overtaken. Twice the cache holds the others. */
+enum { DIM = 1000, RACED_KEYS = 40, OTHER_KEYS = 512, FIRST_OTHER_KEY = 1000 };
+
+enum rival { OVERWRITE, OVERWRITE_AND_EVICT, REMOVE, REMOVE_AND_EVICT, LOOK_UP, RIVALS };
+
+enum victim { LOOKUP, COMPACTION, COMMIT, VICTIMS };
+
+struct race {
+    struct mirror mirror;
+    struct rng rng;
+    enum rival rival;
+    bool ran;
+};
+
+static const int64_t *keys_from(int64_t first, int64_t stride)
+{
+    static int64_t keys[OTHER_KEYS];
+    for (int64_t i = 0; i < OTHER_KEYS; i++) keys[i] = first + i * stride;
+    return keys;
+}
+
+static void upsert(struct race *race, const int64_t *keys, size_t count)
+{
+    static float rows[OTHER_KEYS * DIM];
+    rng_fill(&race->rng, rows, count * DIM);
+    check_ok(mirror_upsert(&race->mirror, "t", keys, count, rows, NULL));
+}
+
+static void overtake(void *context)
+{
+    struct race *race = context;
+    struct mirror *mirror = &race->mirror;
+    /* Else this call would take its turn at compaction, and wait for the one that it is inside. */
+    mirror->store->background_runs = true;
+    if (race->rival == OVERWRITE || race->rival == OVERWRITE_AND_EVICT)
+        upsert(race, keys_from(0, 2), RACED_KEYS);
+    if (race->rival == REMOVE || race->rival == REMOVE_AND_EVICT)
+        check_ok(mirror_remove(mirror, "t", keys_from(0, 2), RACED_KEYS, NULL));
+    if (race->rival == OVERWRITE_AND_EVICT || race->rival == REMOVE_AND_EVICT)
+        upsert(race, keys_from(FIRST_OTHER_KEY, 1), OTHER_KEYS);
+    if (race->rival == LOOK_UP)
+        check_ok(mirror_lookup(mirror, "t", keys_from(0, 2), RACED_KEYS, EMBTIER_MISSING_INITIAL));
+    mirror->store->background_runs = false;
+    race->ran = true;
+}
+
+static void look_up_beside_rival(struct mirror *mirror)
+{
+    static float rows[RACED_KEYS * DIM];
+    int64_t keys[RACED_KEYS];
+    for (int64_t i = 0; i < RACED_KEYS; i++) keys[i] = 2 * i;
+    struct model_table *before = model_table_clone(mirror->live->tables[0]);
+    embtier_table *table;
+    check_ok(embtier_table_open(mirror->store, "t", &table));
+    check_ok(embtier_lookup(table, keys, RACED_KEYS, rows, NULL));
+    for (size_t i = 0; i < RACED_KEYS; i++)
+        check(!model_compare_lookup(before, &keys[i], 1, rows + i * DIM, NULL) ||
+                  !model_compare_lookup(mirror->live->tables[0], &keys[i], 1, rows + i * DIM, NULL),
+              "row %zu is neither the old nor the new", i);
+    model_table_free(before);
+}
+
+static void check_right(struct mirror *mirror, embtier_status status)
+{
+    check(status == EMBTIER_OK, "%s", mirror_error(mirror, status));
+}
+
+/* The rival's write comes after the commit. It empties segments that the commit still needs. */
+static void commit_beside_rival(struct race *race, struct disk *disk)
+{
+    struct mirror *mirror = &race->mirror;
+    upsert(race, keys_from(0, 2), RACED_KEYS);
+    disk->during_sync = overtake;
+    check_ok(mirror_commit(mirror, NULL, 0));
+    mirror_abandon(mirror);
+    check_ok(mirror_open(mirror));
+}
+
+static void run(enum victim victim, enum rival rival)
+{
+    set_replay("# victim %d, rival %d", victim, rival);
+    struct disk *disk = disk_create(1);
+    struct race race = {.rival = rival};
+    struct mirror *mirror = &race.mirror;
+    struct model_spec spec = model_spec("t", DIM, EMBTIER_SGD);
+    embtier_store_options options = small_store_options("/store");
+    options.policy = EMBTIER_POLICY_LRU;
+    mirror_init(mirror, &options);
+    check_ok(mirror_open(mirror));
+    check_ok(mirror_create(mirror, &spec));
+    upsert(&race, keys_from(0, 1), 2 * RACED_KEYS);
+    check_ok(mirror_close(mirror));
+
+    /* The cache is now cold, and a few dead rows give compaction its victims. */
+    check_ok(mirror_open(mirror));
+    check_ok(mirror_remove(mirror, "t", keys_from(1, 8), RACED_KEYS / 4, NULL));
+    check_ok(mirror_commit(mirror, NULL, 0));
+    disk->during_read = victim == COMMIT ? NULL : overtake;
+    disk->context = &race;
+    if (victim == LOOKUP) look_up_beside_rival(mirror);
+    if (victim == COMPACTION) check_ok(mirror_compact(mirror));
+    if (victim == COMMIT) commit_beside_rival(&race, disk);
+    check(race.ran, "the rival never ran");
+
+    /* A key that was cached twice would outlive its removal. */
+    check_right(mirror, mirror_lookup(mirror, "t", keys_from(0, 1), 2 * RACED_KEYS, 0));
+    check_right(mirror, mirror_remove(mirror, "t", keys_from(0, 4), RACED_KEYS / 2, NULL));
+    check_right(mirror, mirror_lookup(mirror, "t", keys_from(0, 1), 2 * RACED_KEYS, 0));
+    check_right(mirror, mirror_check(mirror));
+    check_ok(mirror_close(mirror));
+    check_ok(mirror_open(mirror));
+    check_right(mirror, mirror_check(mirror));
+    mirror_free(mirror);
+    disk_free(disk);
+}
+
+int main(void)
+{
+    for (enum victim victim = 0; victim < VICTIMS; victim++)
+        for (enum rival rival = 0; rival < RIVALS; rival++) run(victim, rival);
+    return 0;
+}

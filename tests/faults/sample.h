@@ -1,0 +1,24 @@
+/* A small store with a history, to be damaged, fuzzed and kept as a fixture. */
+#ifndef FAULTS_SAMPLE_H
+#define FAULTS_SAMPLE_H
+
+#include "disk.h"
+#include "model/mirror.h"
+
+#define SAMPLE_STORE "/store"
+#define SAMPLE_BASE "/base"   /* An earlier snapshot of the store. */
+#define SAMPLE_DELTA "/delta" /* From the base to the store's last commit. */
+
+struct sample {
+    struct disk *disk; /* Mounted, with no store open. */
+    struct model *base, *end;
+};
+
+/* The same bytes every time. add_tables, unless it is NULL, runs just after the base is taken. */
+struct sample sample_make(void (*add_tables)(struct mirror *mirror));
+void sample_free(struct sample *sample);
+
+/* Open one of its stores, which must be there. */
+embtier_status sample_open(const char *path, bool readonly, embtier_store **store_out);
+
+#endif

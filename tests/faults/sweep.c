@@ -1,0 +1,215 @@
+/* Runs the workload once for each operation that a fault can strike, and checks what follows.
+ *
+ *   test_sweep fault=crash|eio|full|short|sync|memory|capacity [seed=1] [seeds=1]
+ *              [every=1]    try one operation in so many, starting where the seed says
+ *              [pmem=1]     give the store persistent PMEM, which outlives each crash
+ *              [at=N]       try that operation alone
+ *              [crashes=N]  go on to further seeds until there have been that many crashes */
+#include <inttypes.h>
+#include <malloc.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "harness.h"
+#include "memory.h"
+#include "model/compare.h"
+#include "recovery.h"
+
+/* Beside the disk's own: a refused allocation, and a disk of N times CAPACITY_STEP_BYTES. */
+enum { FAULT_MEMORY = FAULT_COUNT, FAULT_CAPACITY, CAPACITY_STEP_BYTES = 32768 };
+
+/* A run takes a small part of a second. */
+enum { HANG_SECONDS = 60 };
+
+static const char *const fault_names[] = {
+    [FAULT_NONE] = "none",     [FAULT_EIO] = "eio",           [FAULT_FULL] = "full",
+    [FAULT_SHORT] = "short",   [FAULT_SYNC] = "sync",         [FAULT_HALT] = "crash",
+    [FAULT_MEMORY] = "memory", [FAULT_CAPACITY] = "capacity",
+};
+
+static uint64_t failed_calls;
+static bool has_pmem;
+
+static void arm(struct workload *workload, int fault, uint64_t at)
+{
+    memory.refused = false;
+    memory.refuse_at = fault == FAULT_MEMORY ? memory.requests + at : UINT64_MAX;
+    workload->disk->capacity_bytes =
+        fault == FAULT_CAPACITY ? at * CAPACITY_STEP_BYTES : UINT64_MAX;
+    disk_arm(workload->disk, fault < FAULT_COUNT ? (enum fault)fault : FAULT_NONE, at);
+}
+
+static bool is_refusing(embtier_store *store)
+{
+    embtier_stats stats;
+    check_ok(embtier_get_stats(store, &stats, sizeof stats));
+    return stats.refusing_writes;
+}
+
+static void check_writes_refused(const struct mirror *mirror)
+{
+    static const float row[EMBTIER_MAX_DIM];
+    const int64_t key = 0;
+    embtier_table *table = NULL;
+    size_t count;
+    check_ok(embtier_table_list(mirror->store, &table, 1, &count));
+    check(embtier_commit(mirror->store, NULL, 0, NULL) == EMBTIER_IO, "a commit was not refused");
+    check(!count || (embtier_upsert(table, &key, 1, row, NULL) == EMBTIER_IO &&
+                     embtier_apply(table, &key, 1, row, NULL) == EMBTIER_IO &&
+                     embtier_insert(table, &key, 1, row, NULL, NULL) == EMBTIER_IO &&
+                     embtier_restrict(table, 0, EMBTIER_BY_FREQUENCY, NULL) == EMBTIER_IO &&
+                     embtier_set_step(table, 0) == EMBTIER_IO &&
+                     embtier_remove(table, &key, 1, NULL, NULL) == EMBTIER_IO),
+          "a write was not refused");
+}
+
+/* Promise 9, while the disk is still as the fault left it. */
+static void check_unchanged_or_refusing(struct mirror *mirror)
+{
+    if (!mirror->store) return;
+    if (is_refusing(mirror->store)) {
+        check_writes_refused(mirror);
+        check_ok(look_up_all(mirror->store, mirror->live, mirror->intended));
+        return;
+    }
+    const char *wrong = model_compare(mirror->live, mirror->store);
+    check(!wrong, "the store still takes writes, but has changed: %s", wrong);
+    model_free(mirror->attempted);
+    mirror->attempted = NULL;
+}
+
+static void reopen_if_refusing(struct mirror *mirror)
+{
+    if (!mirror->store || !is_refusing(mirror->store)) return;
+    check(embtier_close(mirror->store) == EMBTIER_IO, "a close hid the loss of its commit");
+    mirror->store = NULL;
+    embtier_status status = mirror_open(mirror);
+    if (status == EMBTIER_OK) status = mirror_check(mirror);
+    check(status == EMBTIER_OK, "the reopen: %s", mirror_error(mirror, status));
+}
+
+static bool is_fitting(int fault, enum step step, embtier_status status)
+{
+    if (fault == FAULT_MEMORY) return status == EMBTIER_NO_MEMORY;
+    /* To verify, a row that cannot be read is a lost row. */
+    if (fault == FAULT_EIO && step == STEP_VERIFY && status == EMBTIER_CORRUPT) return true;
+    return fault != FAULT_SHORT && status == EMBTIER_IO;
+}
+
+/* Check what a fault has left, then mend the disk, so that the script can go on. */
+static void survive(struct workload *workload, int fault, enum step step, embtier_status status)
+{
+    if (status != EMBTIER_OK) {
+        check(is_fitting(fault, step, status), "step %d gave status %d: %s", step, status,
+              embtier_last_error());
+        failed_calls++;
+    }
+    check_unchanged_or_refusing(&workload->store);
+    check_unchanged_or_refusing(&workload->replica);
+    const char *wrong =
+        workload->reader ? model_compare(workload->reader_state, workload->reader) : NULL;
+    check(!wrong, "the reader has changed: %s", wrong);
+
+    arm(workload, FAULT_NONE, 0);
+    if (fault != FAULT_MEMORY) check_power_loss(workload, LOSS_TORN);
+    reopen_if_refusing(&workload->store);
+    reopen_if_refusing(&workload->replica);
+    /* Try the step again, unless the reopen found the delta applied. */
+    if (status == EMBTIER_OK || (step == STEP_APPLY_DELTA &&
+                                 !model_compare(workload->delta.state, workload->replica.store)))
+        return;
+    check_ok(workload_step(workload, step == STEP_CLOSE ? STEP_OPEN : step));
+}
+
+static void crash(struct workload *workload)
+{
+    for (enum loss loss = LOSS_ALL; loss < LOSS_COUNT; loss++) check_power_loss(workload, loss);
+    check_power_loss_and_work(workload, LOSS_NONE);
+    check_power_loss_and_work(workload, LOSS_TORN);
+    check_exit_and_work(workload);
+}
+
+/* A small disk may refuse a write, or the library may see that there is no room for one. */
+static bool has_struck(const struct workload *workload, int fault, embtier_status status)
+{
+    if (fault == FAULT_CAPACITY) return status != EMBTIER_OK || workload->disk->refusals;
+    return workload->disk->struck || memory.refused;
+}
+
+/* Gives whether the fault struck: it does not if the workload has too few operations. */
+static bool run(int fault, uint64_t seed, uint64_t at)
+{
+    set_replay("fault=%s seed=%" PRIu64 " at=%" PRIu64 " pmem=%d", fault_names[fault], seed, at,
+               has_pmem);
+    alarm(HANG_SECONDS);
+    int64_t blocks = memory.blocks, mapped_bytes = memory.mapped_bytes;
+    struct workload workload;
+    workload_init(&workload, seed, has_pmem);
+    arm(&workload, fault, at);
+
+    bool struck = false;
+    for (const enum step *step = workload_script; *step != STEP_END; step++) {
+        embtier_status status = workload_step(&workload, *step);
+        if (struck || !has_struck(&workload, fault, status)) {
+            check(status == EMBTIER_OK, "step %d: %s", *step, embtier_last_error());
+            continue;
+        }
+        struck = true;
+        if (fault == FAULT_HALT) break;
+        survive(&workload, fault, *step, status);
+    }
+    if (!struck) {
+        check(workload.evictions && workload.compacted_rows && workload.pruned_rows &&
+                  workload.waiting_keys && workload.delta.promised,
+              "the workload is too small: %" PRIu64 " evictions, %" PRIu64
+              " rows compacted, %" PRIu64 " pruned, %" PRIu64 " keys waiting",
+              workload.evictions, workload.compacted_rows, workload.pruned_rows,
+              workload.waiting_keys);
+        arm(&workload, FAULT_NONE, 0);
+    }
+    if (fault == FAULT_HALT)
+        crash(&workload);
+    else
+        check_power_loss(&workload, LOSS_ALL);
+    workload_free(&workload);
+    check(memory.blocks == blocks && memory.mapped_bytes == mapped_bytes,
+          "leaked %" PRId64 " blocks and %" PRId64 " mapped bytes", memory.blocks - blocks,
+          memory.mapped_bytes - mapped_bytes);
+    return struck;
+}
+
+int main(int argc, char **argv)
+{
+    (void)argc;
+    const char *name = text_argument(argv, "fault", "");
+    int fault = FAULT_EIO;
+    while (fault <= FAULT_CAPACITY && strcmp(name, fault_names[fault]) != 0) fault++;
+    if (fault > FAULT_CAPACITY) {
+        fprintf(stderr, "give fault=crash, eio, full, short, sync, memory or capacity\n");
+        return 2;
+    }
+    uint64_t first = number_argument(argv, "seed", 1), seed = first;
+    uint64_t seeds = number_argument(argv, "seeds", 1), every = number_argument(argv, "every", 1);
+    uint64_t crashes = number_argument(argv, "crashes", 0), faults = 0;
+    has_pmem = number_argument(argv, "pmem", 0);
+    /* Each run frees megabytes that the next takes again, and page faults would cost the most. */
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 256 << 20);
+    memory.recycles = true;
+
+    if (text_argument(argv, "at", NULL)) {
+        check(run(fault, seed++, number_argument(argv, "at", 0)), "there is no such operation");
+        faults++;
+    } else {
+        for (; seed < first + seeds || crash_count < crashes; seed++)
+            for (uint64_t at = seed % every; run(fault, seed, at); at += every) faults++;
+        check(faults && (failed_calls || fault == FAULT_SHORT || fault == FAULT_HALT),
+              "no fault had any effect");
+        check(!has_pmem || believed_rows, "PMEM never kept a row through a crash");
+    }
+    printf("%s, seeds %" PRIu64 " to %" PRIu64 ": %" PRIu64 " faults, %" PRIu64
+           " failed calls, %" PRIu64 " simulated crashes\n",
+           name, first, seed - 1, faults, failed_calls, crash_count);
+    return 0;
+}

@@ -1,0 +1,44 @@
+#!/bin/sh
+# Shows that the fault tests can fail: each sync in the library's source, and each check of an
+# overtaken read, is taken out in turn, and a test must notice.
+#
+#   teeth.sh SOURCE_DIRECTORY MUTANT_SWEEP MUTANT_OVERTAKEN
+set -eu
+cd "$1"
+sweep=$2 overtaken=$3
+check_failed=3 race_checks=3
+
+sites=$(find api/c base engine tiers -name '*.c' | sort | while read -r name; do
+    awk -v list=1 -v name="$name" -f tests/faults/mutate.awk "$name"
+done)
+if [ "$(echo "$sites" | grep -c '^race')" != $race_checks ] || ! echo "$sites" | grep -q '^sync'; then
+    echo "The patterns in mutate.awk no longer match the source. They find: $sites"
+    exit 1
+fi
+
+# Seed 2 has a disk without links, so snapshots copy. A sample of the crashes is enough for most.
+try() {
+    case $1 in
+    sync) MUTANT=$2 "$sweep" fault=crash seed=2 every=16 && MUTANT=$2 "$sweep" fault=crash seed=2 ;;
+    race) MUTANT=$2 "$overtaken" ;;
+    esac
+}
+
+# With nothing taken out the copies must pass, or their failures would show nothing.
+MUTANT=none "$sweep" fault=crash seed=2 every=16
+MUTANT=none "$overtaken"
+
+echo "$sites" | {
+    missed=0
+    while read -r kind site; do
+        status=0
+        output=$(try "$kind" "$site" 2>&1) || status=$?
+        if [ $status = $check_failed ]; then
+            echo "caught $site: $(echo "$output" | tail -n 2 | sed -n '1s/^[^ ]* //p')"
+        else
+            echo "MISSED $site, with exit status $status: $output"
+            missed=1
+        fi
+    done
+    exit $missed
+}

@@ -1,0 +1,86 @@
+/* The run that every fault is tried on: a seeded script of calls on a simulated disk, beside a
+ * model of what each file of that disk must hold. */
+#ifndef FAULTS_WORKLOAD_H
+#define FAULTS_WORKLOAD_H
+
+#include "disk.h"
+#include "model/mirror.h"
+#include "pmem_file.h"
+
+/* Each has a parent of its own, so that no sync of a directory stands in for another. The
+ * library has to make those named "new". */
+#define STORE_PATH "/a/new/store"
+#define SNAPSHOT_PATH "/b/new/snapshot"
+#define DELTA_PATH "/c/delta"
+#define REPLICA_PATH "/d/replica"
+
+enum step {
+    STEP_OPEN,
+    STEP_CREATE,
+    STEP_DROP,
+    STEP_FILL, /* Upserts more rows than the cache holds. */
+    STEP_UPSERT,
+    STEP_APPLY,
+    STEP_REMOVE,
+    STEP_LOOKUP,
+    /* The model's driver draws the arguments of these seven. */
+    STEP_TRAIN, /* Many features at once, on all tables. */
+    STEP_INSERT,
+    STEP_RESTRICT,
+    STEP_EXPIRE,
+    STEP_REMOVE_SMALL,
+    STEP_SET_STEP,
+    STEP_WARM_START,
+    STEP_SCAN,
+    STEP_COMMIT,
+    STEP_COMPACT,
+    STEP_CLOSE,
+    STEP_ABANDON,
+    STEP_READ, /* Opens a reader, or refreshes it, and looks up every row. */
+    STEP_VERIFY,
+    STEP_SNAPSHOT,
+    STEP_EXPORT,
+    STEP_RESTORE,
+    STEP_OPEN_REPLICA,
+    STEP_APPLY_DELTA,
+    STEP_END
+};
+
+extern const enum step workload_script[];
+
+/* A snapshot or a delta. */
+struct product {
+    struct model *state; /* What it must hold if it exists. NULL before the first attempt. */
+    bool promised;       /* Its call returned, so it must exist. */
+};
+
+struct workload {
+    struct disk *disk;
+    struct rng rng;
+    struct mirror store, replica;
+    struct pmem_file pmem; /* The store's. */
+    struct product snapshot, delta;
+    bool replica_promised;
+    embtier_store *reader;
+    struct model *reader_state;
+    uint64_t evictions, compacted_rows, pruned_rows, waiting_keys; /* To show that each arose. */
+};
+
+/* The seed also picks the policy, the disk's alignment, and whether it has O_DIRECT and links. With
+ * has_pmem, an odd one leaves out DRAM. */
+void workload_init(struct workload *workload, uint64_t seed, bool has_pmem);
+
+/* Go on from another's promises, on a disk that outlived it. No store is open. */
+void workload_inherit(struct workload *workload, const struct workload *from, struct disk *disk);
+
+/* Abandon its stores, check that no descriptor is left, and free it with its disk. */
+void workload_free(struct workload *workload);
+
+/* Gives the status of the step's call. A wrong answer fails the test. */
+embtier_status workload_step(struct workload *workload, enum step step);
+
+/* Look up every key. Each row must be as in state, or as in other if that is not NULL. */
+embtier_status look_up_all(embtier_store *store, const struct model *state,
+                           const struct model *other);
+
+#endif

@@ -1,0 +1,27 @@
+#!/bin/sh
+# Install from the build directory given, move the tree, and use it in each way that a user can.
+set -eu
+work=$(mktemp -d "$(realpath "$1")/install-XXXXXX")
+trap 'rm -rf "$work"' EXIT
+make install BUILD="$1" PREFIX="$work/first" >/dev/null
+prefix=$work/moved
+mv "$work/first" "$prefix"
+
+for program in embtier tierbench; do
+    "$prefix/bin/$program" --help >/dev/null
+    ldd "$prefix/bin/$program" | grep -qF "$prefix/"
+done
+if nm -D --defined-only "$prefix/lib/libembtier.so" | grep -v ' embtier_'; then
+    echo "the library exports the names above, which lack its prefix" >&2
+    exit 1
+fi
+
+# shellcheck disable=SC2046 # The flags are split into words on purpose.
+cc -std=c11 -Wall -Wextra -Wpedantic -Werror tests/install/user.c -o "$work/user" \
+    $(PKG_CONFIG_PATH="$prefix/lib/pkgconfig" pkg-config --cflags --libs embtier)
+LD_LIBRARY_PATH="$prefix/lib" "$work/user"
+
+cmake -S tests/install -B "$work/build" -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
+cmake --build "$work/build" >/dev/null
+"$work/build/user"
+echo "The installed tree works through pkg-config and find_package."

@@ -1,0 +1,42 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import embtier
+
+
+@pytest.fixture
+def store(tmp_path):
+    """On disk, with the smallest cache, so that rows spill."""
+    store = embtier.open(tmp_path / "store", dram="1MiB")
+    yield store
+    store.abandon()
+
+
+@pytest.fixture
+def data():
+    if not os.environ.get("EMBTIER_DATA"):
+        pytest.skip("EMBTIER_DATA is not set")
+    return Path(os.environ["EMBTIER_DATA"])
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Runs Python in a process of its own, in tmp_path. It must exit with 0."""
+
+    def run(script):
+        environment = os.environ | {"PYTHONPATH": str(Path(embtier.__file__).parents[1])}
+        if "EMBTIER_BUILD" in environment:
+            environment["EMBTIER_BUILD"] = os.path.abspath(environment["EMBTIER_BUILD"])
+        command = [sys.executable, "-c", "import numpy as np, embtier\n" + textwrap.dedent(script)]
+        result = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=100
+        )
+        assert result.returncode == 0, result.stderr
+        return result
+
+    return run

@@ -1,0 +1,235 @@
+"""State dicts and checkpoints bring all of a model back, or raise."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import trainee
+from torch import nn
+from twins import Model, child_environment, draw, ones, rows_of, twins
+
+import embtier
+from embtier.torch import Checkpoints, Embedding, Optimizer
+
+IDS = torch.tensor([[1, 2], [3, 999_999]])
+
+
+def learn(model, ids=IDS):
+    model(ids).sum().backward()
+    Optimizer(model).step()
+
+
+def test_the_usual_save_gives_the_same_predictions_or_an_error(tmp_path):
+    store = embtier.open(tmp_path / "store")
+    store.commit(b"the caller's")
+    model = trainee.build(store).eval()
+    learn(model)
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    expected = model(IDS).tolist()
+    assert store.meta == b"the caller's"
+    store.abandon()  # As if the process had died.
+
+    script = """if True:
+        import shutil, torch, embtier, trainee
+        def predict():
+            with embtier.open("store") as store:
+                model = trainee.build(store).eval()
+                model.load_state_dict(torch.load("model.pt", weights_only=True))
+                print(model(torch.tensor([[1, 2], [3, 999_999]])).tolist())
+        predict()
+        shutil.rmtree("store")
+        predict()
+    """
+    command = [sys.executable, "-c", script]
+    child = subprocess.run(
+        command, cwd=tmp_path, env=child_environment(), capture_output=True, text=True
+    )
+    assert child.stdout == f"{expected}\n", child.stderr
+    assert child.returncode == 1
+    assert "table 't' does not hold the rows that were saved: it has step 0, not 1" in child.stderr
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        (lambda model, table: learn(model), "step 2, not 1"),
+        (lambda model, table: table.remove([1]), "rows 3, not 4"),
+        (lambda model, table: table.upsert([2], torch.zeros(1, 64)), "other weights"),
+    ],
+)
+def test_a_state_dict_is_refused_once_the_rows_change(tmp_path, change, words):
+    with embtier.open(tmp_path) as store:
+        model = trainee.build(store)
+        learn(model)
+        state = model.state_dict()
+        model.load_state_dict(state)
+        change(model, store["t"])
+        with pytest.raises(RuntimeError, match=words):
+            model.load_state_dict(state, strict=False)
+
+
+def test_a_state_dict_names_every_table_with_one_commit(tmp_path):
+    with embtier.open(tmp_path) as store:
+        plain, ours = twins(store)
+        state = ours.state_dict()
+        assert store.stats()["commit"] == 1
+        tables = ["item.rows0", "history.rows0", "tags.rows0"]
+        assert list(state) == ["attention", *tables, "head.weight", "head.bias"]
+        with embtier.open(tmp_path, readonly=True) as reader:
+            served = embtier.torch.convert(Model(), reader, embtier.SGD(lr=0.1), exist_ok=True)
+            served.load_state_dict({name: each.clone() for name, each in state.items()})
+            ours.load_state_dict(served.state_dict())
+            ids = draw()
+            assert served(ids) == ours(ids)
+        for bad, words in [
+            ({k: v for k, v in state.items() if k != "tags.rows0"}, "Missing.*tags.rows0"),
+            (state | {"tags.rows1": state["tags.rows0"]}, "Unexpected.*tags.rows1"),
+            (state | {"tags.rows0": state["item.rows0"]}, "does not hold"),
+            (state | {"tags.rows0": state["tags.rows0"][:40]}, "not a reference"),
+            (state | {"tags.rows0": torch.zeros(3)}, "not a reference"),
+        ]:
+            with pytest.raises(RuntimeError, match=words):
+                ours.load_state_dict(bad)
+        with pytest.raises(RuntimeError, match="cannot load dense weights"):
+            ours.load_state_dict(plain.state_dict(), strict=False)
+
+
+def test_rows_in_memory_alone_have_no_state_dict():
+    with (
+        embtier.open(None) as store,
+        pytest.raises(RuntimeError, match="'t' is in a store with no"),
+    ):
+        trainee.build(store).state_dict()
+
+
+def test_a_killed_run_resumes_to_the_bits_of_an_uninterrupted_one(tmp_path):
+    command = [sys.executable, trainee.__file__, tmp_path / "killed"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=child_environment(), **pipes) as child:
+        _, expected = trainee.train(tmp_path / "whole")
+        assert child.stdout.readline() == b"ready\n"
+        with pytest.raises(embtier.LockedError):
+            Checkpoints(tmp_path / "killed").open_store()
+        child.kill()
+    assert trainee.train(tmp_path / "killed") == (101, expected)
+    assert Checkpoints(tmp_path / "killed").numbers == [2, 3]
+
+
+def advance(checkpoints, number=None, saves=1):
+    """Step a row and a dense weight before each save. Give both as they were loaded."""
+    with checkpoints.open_store(number) as store:
+        table = store.create_table("t", 1, embtier.SGD(lr=1), embtier.Constant(0), exist_ok=True)
+        model = nn.ModuleList([Embedding(table), nn.PReLU(init=0)])
+        step = checkpoints.load(model=model).get("step", 0)
+        loaded = step, -rows_of(table, 1).item(), model[1].weight.item()
+        for later in range(step + 1, step + 1 + saves):
+            learn(model[0], torch.tensor([0]))
+            model[1].weight.data += 1
+            checkpoints.save(model=model, step=later)
+        return loaded
+
+
+def test_the_last_few_are_kept_and_any_of_them_resumes(tmp_path):
+    checkpoints = Checkpoints(tmp_path, keep=3)
+    assert advance(checkpoints, saves=5) == (0, 0, 0)
+    assert checkpoints.numbers == [3, 4, 5]
+    with checkpoints.open_store(4, readonly=True) as reader:
+        assert (reader["t"].step, checkpoints.load()) == (4, {"step": 4})
+    assert advance(checkpoints, 3) == (3, 3, 3)
+    assert checkpoints.numbers == [4, 5, 6]
+    assert advance(checkpoints, saves=0) == (4, 4, 4)
+    with pytest.raises(embtier.NotFoundError, match=r"no checkpoint 2; it has \[4, 5, 6\]"):
+        checkpoints.open_store(2)
+
+
+def test_a_model_that_was_not_loaded_cannot_replace_the_saved_one(tmp_path):
+    checkpoints = Checkpoints(tmp_path, keep=1)
+    advance(checkpoints)
+    with checkpoints.open_store() as store:
+        assert checkpoints.load() == {"step": 1}
+        with pytest.raises(RuntimeError, match="never loaded"):
+            checkpoints.save(model=nn.ModuleList([Embedding(store["t"]), nn.PReLU()]))
+    assert advance(checkpoints) == (1, 1, 1)
+
+
+def test_a_reader_is_told_that_its_checkpoint_was_pruned(tmp_path):
+    advance(Checkpoints(tmp_path))
+    reader = Checkpoints(tmp_path)
+    with reader.open_store(readonly=True):
+        advance(Checkpoints(tmp_path, keep=1))
+        with pytest.raises(embtier.NotFoundError, match=r"removed since.*\[2\]"):
+            reader.load()
+
+
+def test_a_bad_option_discards_nothing(tmp_path):
+    with Checkpoints(tmp_path).open_store() as store:
+        store.create_table("t", 1)
+    with pytest.raises(TypeError, match="drma"):
+        Checkpoints(tmp_path).open_store(drma="1GiB")
+    with embtier.open(tmp_path / "live") as store:
+        assert store["t"].dim == 1
+
+
+def test_a_crash_at_any_point_leaves_a_whole_checkpoint(tmp_path, monkeypatch):
+    """What the directory holds before each rename and sync stands for a crash there."""
+    run, images = tmp_path / "run", []
+
+    def copy_first(function):
+        def wrapped(*arguments):
+            images.append(shutil.copytree(run, tmp_path / str(len(images))))
+            return function(*arguments)
+
+        return wrapped
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", copy_first(Path.rename))
+        patch.setattr(os, "fsync", copy_first(os.fsync))
+        for _ in range(2):
+            advance(Checkpoints(run, keep=1))
+    states = [advance(Checkpoints(image), saves=0) for image in images]
+    assert states == sorted(states) and set(states) == {(0, 0, 0), (1, 1, 1), (2, 2, 2)}
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "no state", "no rows"])
+def test_a_damaged_checkpoint_raises_and_an_earlier_one_works(tmp_path, damage):
+    checkpoints = Checkpoints(tmp_path)
+    advance(checkpoints, saves=2)
+    state = tmp_path / "checkpoint-000002" / "state.pt"
+    data = bytearray(state.read_bytes())
+    data[data.index(b"embtier rows")] ^= 1
+    {
+        "flip": lambda: state.write_bytes(data),
+        "cut": lambda: os.truncate(state, 100),
+        "no state": state.unlink,
+        "no rows": lambda: shutil.rmtree(state.with_name("store")),
+    }[damage]()
+    with pytest.raises(embtier.Error, match="checkpoint-000002"):
+        advance(checkpoints)
+    assert advance(checkpoints, 1) == (1, 1, 1)
+
+
+def test_misuse_of_checkpoints_is_refused(tmp_path, store):
+    (tmp_path / "mine" / "live").mkdir(parents=True)
+    with pytest.raises(FileExistsError, match="holds other files"):
+        Checkpoints(tmp_path / "mine").open_store()
+    with pytest.raises(ValueError, match="keep is 0"):
+        Checkpoints(tmp_path, keep=0)
+    checkpoints = Checkpoints(tmp_path / "run")
+    with pytest.raises(RuntimeError, match="open_store"):
+        checkpoints.save()
+    advance(checkpoints)
+    with checkpoints.open_store():
+        with pytest.raises(RuntimeError, match="never loaded"):
+            checkpoints.save()
+        with pytest.raises(KeyError, match=r"has no \['other'\]"):
+            checkpoints.load(other=nn.PReLU())
+        checkpoints.load()
+        with pytest.raises(ValueError, match="no checkpoint would hold its rows"):
+            checkpoints.save(model=Embedding(ones(store)))
+        with pytest.raises(TypeError, match="would refuse"):
+            checkpoints.save(path=tmp_path)
+    assert checkpoints.numbers == [1]
