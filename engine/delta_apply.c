@@ -82,7 +82,8 @@ static embtier_status check_base(const embtier_store *store, const struct manife
                     : "it is out of order, or from another store";
     for (size_t t = 0; t < head->table_count && !cause; t++) {
         const embtier_table *table = table_with_id(store, head->tables[t].definition.id);
-        if (table && definition_difference(&table->definition, &head->tables[t].definition))
+        if (table &&
+            definition_check_same(&table->definition, &head->tables[t].definition) != EMBTIER_OK)
             cause = "it disagrees about a table";
     }
     if (!cause) return EMBTIER_OK;

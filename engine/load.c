@@ -146,7 +146,7 @@ static embtier_status prepare(embtier_store *store, struct change *change,
     embtier_status status = EMBTIER_OK;
     if (!before)
         status = table_make(store, &stored->definition, &change->table);
-    else if (definition_difference(&before->definition, &stored->definition))
+    else if (definition_check_same(&before->definition, &stored->definition) != EMBTIER_OK)
         status = fail_damaged(store->directory.text, "its manifests disagree about a table");
     else
         change->table = table_with_id(store, stored->definition.id);

@@ -88,14 +88,9 @@ static embtier_status reuse(embtier_table *table, const struct table_definition 
         return fail(EMBTIER_EXISTS,
                     "table '%s' exists; open it, pass exist_ok, or choose another name",
                     definition->name);
-    const char *option = definition_difference(&table->definition, definition);
-    if (option)
-        return fail(
-            EMBTIER_EXISTS,
-            "table '%s' exists with another %s; pass the stored one, or choose another name",
-            definition->name, option);
-    *table_out = table;
-    return EMBTIER_OK;
+    embtier_status status = definition_check_same(&table->definition, definition);
+    if (status == EMBTIER_OK) *table_out = table;
+    return status;
 }
 
 static void drop_with_counts(embtier_table *table)

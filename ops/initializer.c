@@ -12,6 +12,15 @@ embtier_initializer initializer_defaults(embtier_initializer_kind kind)
         .size = sizeof(embtier_initializer), .kind = kind, .low = -0.05, .high = 0.05, .std = 0.01};
 }
 
+const char *initializer_name(embtier_initializer_kind kind)
+{
+    static const char *const names[] = {[EMBTIER_CONSTANT] = "Constant",
+                                        [EMBTIER_UNIFORM] = "Uniform",
+                                        [EMBTIER_NORMAL] = "Normal",
+                                        [EMBTIER_TRUNCATED_NORMAL] = "TruncatedNormal"};
+    return names[kind];
+}
+
 static embtier_status check_uniform(double low, double high)
 {
     embtier_status status = parameter_check("Uniform", "low", low, -FLT_MAX);
@@ -40,9 +49,9 @@ static embtier_status check_float32(const embtier_initializer *initializer)
     case EMBTIER_UNIFORM:
         return check_uniform(initializer->low, initializer->high);
     case EMBTIER_NORMAL:
-        return check_normal("Normal", initializer->mean, initializer->std);
     case EMBTIER_TRUNCATED_NORMAL:
-        return check_normal("TruncatedNormal", initializer->mean, initializer->std);
+        return check_normal(initializer_name(initializer->kind), initializer->mean,
+                            initializer->std);
     }
     return fail(EMBTIER_INVALID, "initializer kind %d is unknown", (int)initializer->kind);
 }

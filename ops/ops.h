@@ -121,6 +121,9 @@ const struct kernels *kernels_select(embtier_simd_path path);
 /* The defaults of a kind, with size set. An unknown kind is kept, for the check to refuse. */
 embtier_optimizer optimizer_defaults(embtier_optimizer_kind kind);
 embtier_initializer initializer_defaults(embtier_initializer_kind kind);
+/* These two take a kind that has been checked. */
+const char *optimizer_name(embtier_optimizer_kind kind);
+const char *initializer_name(embtier_initializer_kind kind);
 
 /* Refuse an unknown kind or a bad value, by name, with EMBTIER_INVALID. */
 embtier_status optimizer_check(const embtier_optimizer *optimizer);

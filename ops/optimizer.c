@@ -67,6 +67,12 @@ embtier_optimizer optimizer_defaults(embtier_optimizer_kind kind)
     return optimizer;
 }
 
+const char *optimizer_name(embtier_optimizer_kind kind)
+{
+    const struct optimizer_kind *known = find_kind(kind);
+    return known ? known->name : "unknown";
+}
+
 static embtier_status check_field(const struct optimizer_kind *kind, const struct field *field,
                                   const embtier_optimizer *optimizer)
 {

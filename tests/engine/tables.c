@@ -75,6 +75,16 @@ Test(tables, exist_ok_takes_only_the_same_options)
     others[7].row_type = EMBTIER_FLOAT16;
     others[8].admit_after = 2;
     others[9].optimizer.weight_decay = 0.1;
+    const char *const causes[] = {"'users' exists with dim 4, not 5",
+                                  "with seed ",
+                                  "with max_batch 0, not 1",
+                                  "with optimizer Adagrad, not SGD",
+                                  "with optimizer.lr ",
+                                  "with optimizer.eps ",
+                                  "with initializer.high ",
+                                  "with row type float32, not float16",
+                                  "with admit_after 1, not 2",
+                                  "with optimizer.weight_decay 0, not 0.1;"};
     embtier_table *table = NULL;
     for (size_t i = 0; i < COUNT_OF(others); i++) {
         rig_case("case %zu", i);
@@ -82,7 +92,7 @@ Test(tables, exist_ok_takes_only_the_same_options)
         options.exist_ok = true;
         embtier_status status = embtier_table_create(rig.store, "users", &options, &table);
         if (i + 1 < COUNT_OF(others))
-            REFUSED(status, EMBTIER_EXISTS, "users");
+            REFUSED(status, EMBTIER_EXISTS, causes[i]);
         else
             OK(status);
     }

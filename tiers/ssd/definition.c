@@ -1,6 +1,7 @@
 /* What is fixed about a table, and how manifests and deltas store it. */
 #include "tiers/ssd/definition.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
@@ -9,12 +10,13 @@
 /* An optimizer or initializer is stored as its kind, then these fields as doubles. A new one goes
  * at the end, and older files get its default. */
 struct field {
+    const char *name;
     size_t offset, bytes; /* A double, or a bool. */
 };
 
 #define FIELD(name)                                                                                \
     {                                                                                              \
-        offsetof(struct table_definition, name), sizeof((struct table_definition){0}.name)         \
+#name, offsetof(struct table_definition, name), sizeof((struct table_definition){0}.name)  \
     }
 
 static const struct field OPTIMIZER_FIELDS[] = {
@@ -102,27 +104,47 @@ embtier_status definition_check(const struct table_definition *definition)
     return status;
 }
 
-static bool same_fields(const struct table_definition *a, const struct table_definition *b,
-                        const struct field *fields, size_t count)
+#define fail_other(stored, option, format, has, wanted)                                            \
+    fail(EMBTIER_EXISTS,                                                                           \
+         "table '%s' exists with %s " format ", not " format                                       \
+         "; pass the stored value, or choose another name",                                        \
+         (stored)->name, option, has, wanted)
+
+static embtier_status check_same_fields(const struct table_definition *a,
+                                        const struct table_definition *b,
+                                        const struct field *fields, size_t count)
 {
-    for (size_t i = 0; i < count; i++)
-        if (field_value(a, fields[i]) != field_value(b, fields[i])) return false;
-    return true;
+    for (const struct field *field = fields; field < fields + count; field++) {
+        double has = field_value(a, *field), wanted = field_value(b, *field);
+        if (has == wanted) continue;
+        if ((float)has == (float)wanted) return fail_other(a, field->name, "%.17g", has, wanted);
+        return fail_other(a, field->name, "%.9g", has, wanted);
+    }
+    return EMBTIER_OK;
 }
 
-const char *definition_difference(const struct table_definition *a,
-                                  const struct table_definition *b)
+embtier_status definition_check_same(const struct table_definition *stored,
+                                     const struct table_definition *other)
 {
-    if (strcmp(a->name, b->name) != 0) return "name";
-    if (a->dim != b->dim) return "dim";
-    if (a->row_type != b->row_type) return "row type";
-    if (a->optimizer.kind != b->optimizer.kind || !same_fields(a, b, ALL(OPTIMIZER_FIELDS)))
-        return "optimizer";
-    if (a->initializer.kind != b->initializer.kind || !same_fields(a, b, ALL(INITIALIZER_FIELDS)))
-        return "initializer";
-    if (a->seed != b->seed) return "seed";
-    if (a->admit_after != b->admit_after) return "admit_after";
-    return a->max_batch != b->max_batch ? "max_batch" : NULL;
+    const struct table_definition *a = stored, *b = other;
+    if (strcmp(a->name, b->name) != 0) return fail_other(a, "name", "'%s'", a->name, b->name);
+    if (a->dim != b->dim) return fail_other(a, "dim", "%u", a->dim, b->dim);
+    if (a->row_type != b->row_type)
+        return fail_other(a, "row type", "%s", row_type_name(a->row_type),
+                          row_type_name(b->row_type));
+    if (a->optimizer.kind != b->optimizer.kind)
+        return fail_other(a, "optimizer", "%s", optimizer_name(a->optimizer.kind),
+                          optimizer_name(b->optimizer.kind));
+    if (a->initializer.kind != b->initializer.kind)
+        return fail_other(a, "initializer", "%s", initializer_name(a->initializer.kind),
+                          initializer_name(b->initializer.kind));
+    if (a->seed != b->seed) return fail_other(a, "seed", "%" PRIu64, a->seed, b->seed);
+    if (a->admit_after != b->admit_after)
+        return fail_other(a, "admit_after", "%u", a->admit_after, b->admit_after);
+    if (a->max_batch != b->max_batch)
+        return fail_other(a, "max_batch", "%" PRIu64, a->max_batch, b->max_batch);
+    embtier_status status = check_same_fields(a, b, ALL(OPTIMIZER_FIELDS));
+    return status == EMBTIER_OK ? check_same_fields(a, b, ALL(INITIALIZER_FIELDS)) : status;
 }
 
 static void put_fields(struct stream *stream, const struct table_definition *definition,

@@ -29,9 +29,9 @@ uint32_t definition_row_bytes(const struct table_definition *definition);
 embtier_status definition_check_name(const char *name);
 embtier_status definition_check(const struct table_definition *definition);
 
-/* The name of the first option that differs, or NULL. The id is no option. */
-const char *definition_difference(const struct table_definition *a,
-                                  const struct table_definition *b);
+/* Refuse another with EMBTIER_EXISTS, naming the first option that differs. The id is no option. */
+embtier_status definition_check_same(const struct table_definition *stored,
+                                     const struct table_definition *other);
 
 void definition_put(struct stream *stream, const struct table_definition *definition);
 /* Gives whether the stream is still good, and so the definition valid. */

@@ -91,7 +91,7 @@ struct manifest_table *manifest_get_table(struct stream *stream, struct manifest
     bool expected = table > manifest->tables && table[-1].definition.admit_after > 1;
     if (stream_require(stream, counts == expected, "a table of counts is out of place") && counts) {
         struct table_definition right = definition_of_counts(&table[-1].definition, 0);
-        stream_require(stream, !definition_difference(&table->definition, &right),
+        stream_require(stream, definition_check_same(&table->definition, &right) == EMBTIER_OK,
                        "a table of counts is not valid");
     }
     table->step = stream_get64(stream);
@@ -170,7 +170,7 @@ static embtier_status merge(struct manifest *newest, size_t *words_so_far,
     for (size_t t = 0; t < newest->table_count; t++) {
         struct manifest_table *table = &newest->tables[t];
         const struct manifest_table *before = manifest_find_table(link, table->definition.id);
-        if (before && definition_difference(&before->definition, &table->definition))
+        if (before && definition_check_same(&before->definition, &table->definition) != EMBTIER_OK)
             return fail_damaged(path.text, "it disagrees with the next about a table");
         for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++, words_so_far++) {
             const struct manifest_segment *segment =
