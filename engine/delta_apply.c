@@ -95,27 +95,37 @@ static embtier_status check_base(const embtier_store *store, const struct manife
         file, cause, base_state, store->manifest.state_id);
 }
 
-static embtier_status match_tables(embtier_store *store, const struct manifest *head)
+/* Make the tables that the delta adds, unlisted, if the store would open again with them. room has
+ * twice as many places as the delta has tables. */
+static embtier_status make_tables(embtier_store *store, const struct manifest *head,
+                                  embtier_table **room, struct table_span *added_out)
 {
-    for (size_t t = store->table_count; t-- > 0;)
-        if (!manifest_find_table(head, store->tables[t]->definition.id))
-            table_drop(store->tables[t]);
-    for (size_t t = 0; t < head->table_count; t++) {
-        if (table_with_id(store, head->tables[t].definition.id)) continue;
-        embtier_table *table = NULL;
-        embtier_status status = table_make(store, &head->tables[t].definition, &table);
-        if (status != EMBTIER_OK) return status;
-        table_list(table);
+    embtier_table **kept = room, **added = room + head->table_count;
+    size_t kept_count = 0, added_count = 0;
+    embtier_status status = EMBTIER_OK;
+    for (size_t t = 0; t < head->table_count && status == EMBTIER_OK; t++) {
+        const struct table_definition *definition = &head->tables[t].definition;
+        embtier_table *table = table_with_id(store, definition->id);
+        if (table)
+            kept[kept_count++] = table;
+        else
+            status = table_make_stored(store, definition, &added[added_count++]);
     }
-    return EMBTIER_OK;
+    *added_out = (struct table_span){added, added_count};
+    if (status != EMBTIER_OK) return status;
+    return sizing_check_batches(store, (struct table_span){kept, kept_count}, *added_out);
 }
 
 /* A delta may be larger than memory, so there is no way back from half of one but to reopen. */
 static embtier_status apply_checked(embtier_store *store, struct stream *stream,
-                                    const struct manifest *head)
+                                    const struct manifest *head, struct table_span added)
 {
     pthread_rwlock_wrlock(&store->gate);
-    if (stream_keep(stream, match_tables(store, head))) get_body(stream, store, head, true);
+    for (size_t t = store->table_count; t-- > 0;)
+        if (!manifest_find_table(head, store->tables[t]->definition.id))
+            table_drop(store->tables[t]);
+    for (size_t t = 0; t < added.count; t++) table_list(added.tables[t]);
+    get_body(stream, store, head, true);
     pthread_rwlock_unlock(&store->gate);
     struct commit_request request = {.meta = head->meta ? head->meta : (const void *)"",
                                      .meta_bytes = head->meta_bytes,
@@ -135,14 +145,19 @@ static embtier_status check_then_apply(embtier_store *store, struct stream *stre
     stream_rewind(stream, DELTA_MAGIC);
     get_head(stream, &base_state, head);
     if (stream->status != EMBTIER_OK) return stream->status;
+    embtier_table **room = calloc(2 * head->table_count + 1, sizeof *room);
+    if (!room) return fail_memory();
 
+    struct table_span added = {0};
     pthread_mutex_lock(&store->commit_lock);
     pthread_rwlock_wrlock(&store->writes);
     embtier_status status = log_check_writable(store->log);
     if (status == EMBTIER_OK) status = check_base(store, head, base_state, stream->path.text);
-    if (status == EMBTIER_OK) status = apply_checked(store, stream, head);
+    if (status == EMBTIER_OK) status = make_tables(store, head, room, &added);
+    if (status == EMBTIER_OK) status = apply_checked(store, stream, head, added);
     pthread_rwlock_unlock(&store->writes);
     pthread_mutex_unlock(&store->commit_lock);
+    free(room);
     return status;
 }
 

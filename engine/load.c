@@ -145,7 +145,7 @@ static embtier_status prepare(embtier_store *store, struct change *change,
     change->last_commit = store->manifest.number;
     embtier_status status = EMBTIER_OK;
     if (!before)
-        status = table_make(store, &stored->definition, &change->table);
+        status = table_make_stored(store, &stored->definition, &change->table);
     else if (definition_check_same(&before->definition, &stored->definition) != EMBTIER_OK)
         status = fail_damaged(store->directory.text, "its manifests disagree about a table");
     else
@@ -190,11 +190,7 @@ static void publish(const struct change *change, const struct manifest_table *st
     }
     table->step = stored->step;
     table->rows = table->log.live_count;
-    if (change->before) return;
-    uint64_t max_batch = table->store->options.max_batch;
-    if (max_batch != EMBTIER_STORED_MAX_BATCH && !definition_is_counts(&table->definition))
-        table->max_batch = max_batch;
-    table_list(table);
+    if (!change->before) table_list(table);
 }
 
 static void undo(const struct change *change)

@@ -29,11 +29,11 @@ static uint64_t batch_that_fits(struct plan plan, const embtier_table *table, ui
     return plan.shard_bits ? most(rows, (uint64_t)(root * root * (1 << plan.shard_bits))) : rows;
 }
 
-static uint64_t all_batch_units(const embtier_store *store, const embtier_table *extra,
-                                struct plan plan)
+static uint64_t all_batch_units(struct plan plan, struct table_span kept, struct table_span added)
 {
-    uint64_t units = extra ? batch_units(plan, extra) : 0;
-    for (size_t t = 0; t < store->table_count; t++) units += batch_units(plan, store->tables[t]);
+    uint64_t units = 0;
+    for (size_t t = 0; t < kept.count; t++) units += batch_units(plan, kept.tables[t]);
+    for (size_t t = 0; t < added.count; t++) units += batch_units(plan, added.tables[t]);
     return units;
 }
 
@@ -82,24 +82,25 @@ static embtier_status check_tiers(const embtier_store *store, const embtier_tabl
     return status == EMBTIER_OK ? check_tier(store, table, false) : status;
 }
 
-embtier_status sizing_check_batches(const embtier_store *store, const embtier_table *extra)
+embtier_status sizing_check_batches(const embtier_store *store, struct table_span kept,
+                                    struct table_span added)
 {
-    embtier_status status = extra ? check_tiers(store, extra) : EMBTIER_OK;
-    for (size_t t = 0; !extra && t < store->table_count && status == EMBTIER_OK; t++)
-        status = check_tiers(store, store->tables[t]);
+    embtier_status status = EMBTIER_OK;
+    for (size_t t = 0; t < added.count && status == EMBTIER_OK; t++)
+        status = check_tiers(store, added.tables[t]);
     struct plan plan = store->plan;
     bool pmem = starts_in_pmem(&store->options);
-    uint64_t units = all_batch_units(store, extra, plan), room = units_in(plan, pmem);
-    if (status != EMBTIER_OK || units <= room) return status;
+    uint64_t units = all_batch_units(plan, kept, added), room = units_in(plan, pmem);
+    if (status != EMBTIER_OK || added.count == 0 || units <= room) return status;
 
-    const embtier_table *blamed = extra ? extra : store->tables[0];
-    for (size_t t = 0; !extra && t < store->table_count; t++)
-        if (batch_units(plan, store->tables[t]) > batch_units(plan, blamed))
-            blamed = store->tables[t];
+    const embtier_table *blamed = added.tables[0];
+    for (size_t t = 1; t < added.count; t++)
+        if (batch_units(plan, added.tables[t]) > batch_units(plan, blamed))
+            blamed = added.tables[t];
     uint64_t bytes = pmem ? store->options.pmem_bytes : store->options.dram_bytes;
     uint64_t others = units - batch_units(plan, blamed), enough = bytes;
     for (struct plan trial = plan;
-         all_batch_units(store, extra, trial) > units_in(trial, pmem) && enough < MAX_CACHE_BYTES;)
+         all_batch_units(trial, kept, added) > units_in(trial, pmem) && enough < MAX_CACHE_BYTES;)
         trial = plan_with(store->options, pmem, enough = next_trial(enough));
     const char *tier = pmem ? "pmem" : "dram";
     return fail(EMBTIER_FULL,

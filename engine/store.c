@@ -84,7 +84,8 @@ static embtier_status find_or_create(embtier_store *store, uint64_t *number_out)
  * must be durable before anything is removed or built on them. */
 static embtier_status start_writing(embtier_store *store)
 {
-    embtier_status status = sizing_check_batches(store, NULL);
+    embtier_status status = sizing_check_batches(
+        store, (struct table_span){0}, (struct table_span){store->tables, store->table_count});
     if (status == EMBTIER_OK) status = directory_sync(store->directory.text);
     if (status == EMBTIER_OK) status = directory_sync(path_parent(store->directory.text).text);
     if (status != EMBTIER_OK) return status;

@@ -203,6 +203,9 @@ embtier_status store_check_writable(embtier_store *store);
 /* A table that is not yet listed, and that the store frees. Needs commit_lock. */
 embtier_status table_make(embtier_store *store, const struct table_definition *definition,
                           embtier_table **table_out);
+/* The same for one from a manifest or delta, whose max_batch the store's options may replace. */
+embtier_status table_make_stored(embtier_store *store, const struct table_definition *definition,
+                                 embtier_table **table_out);
 /* These two need commit_lock and the whole gate. Dropping suits a table that is not listed, too. */
 void table_list(embtier_table *table);
 void table_drop(embtier_table *table);
@@ -249,9 +252,15 @@ embtier_status warm_copy(embtier_table *table, embtier_table *source);
 
 /* ---- sizing.c ---- */
 
-/* Check that the listed tables' batches fit the first tier, with that of extra if it is not NULL,
- * and that beside PMEM both tiers are large enough to be of use to each. */
-embtier_status sizing_check_batches(const embtier_store *store, const embtier_table *extra);
+struct table_span {
+    embtier_table *const *tables;
+    size_t count;
+};
+
+/* Check that the batches of the added tables fit the first tier beside those of the kept ones, and
+ * that beside PMEM both tiers are large enough to be of use to each. */
+embtier_status sizing_check_batches(const embtier_store *store, struct table_span kept,
+                                    struct table_span added);
 embtier_status sizing_dram_for_rows(const embtier_store_options *options,
                                     const struct table_definition *definition, uint64_t rows,
                                     uint64_t *dram_bytes_out);

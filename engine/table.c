@@ -32,6 +32,16 @@ embtier_status table_make(embtier_store *store, const struct table_definition *d
     return EMBTIER_OK;
 }
 
+embtier_status table_make_stored(embtier_store *store, const struct table_definition *definition,
+                                 embtier_table **table_out)
+{
+    embtier_status status = table_make(store, definition, table_out);
+    if (status == EMBTIER_OK && store->options.max_batch != EMBTIER_STORED_MAX_BATCH &&
+        !definition_is_counts(definition))
+        (*table_out)->max_batch = store->options.max_batch;
+    return status;
+}
+
 void table_list(embtier_table *table)
 {
     embtier_store *store = table->store;
@@ -119,7 +129,9 @@ static embtier_status add(embtier_store *store, struct table_definition *definit
         struct table_definition of_counts = definition_of_counts(definition, fs->random());
         status = table_make(store, &of_counts, &counts);
     }
-    if (status == EMBTIER_OK) status = sizing_check_batches(store, table);
+    if (status == EMBTIER_OK)
+        status = sizing_check_batches(store, (struct table_span){store->tables, store->table_count},
+                                      (struct table_span){&table, 1});
     if (status != EMBTIER_OK) return status;
     table->tentative = true;
     pthread_rwlock_wrlock(&store->gate);

@@ -570,11 +570,11 @@ embtier_status embtier_export_delta(embtier_store *store, const char *file, cons
 
 /* Bring a store from a delta's base to its end, in all tables, and commit. Other calls wait while
  * the rows change. The file is checked in full first. If the system fails after that, the store
- * refuses writes, and reopens at the base or the end. A new table's max_batch is checked only at
- * the next open.
+ * refuses writes, and reopens at the base or the end.
  *
  * Returns: EMBTIER_MISMATCH if the store is not exactly at the base, as when a delta is out of
- *          order; EMBTIER_CORRUPT if the file is damaged or cut short. */
+ *          order; EMBTIER_CORRUPT if the file is damaged or cut short; EMBTIER_FULL if a new
+ *          table's max_batch does not fit, which the store's max_batch option overrides. */
 embtier_status embtier_apply_delta(embtier_store *store, const char *file);
 
 /* One finding of embtier_verify, valid during the callback. A file may have several. */

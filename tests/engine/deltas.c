@@ -109,6 +109,34 @@ Test(deltas, tables_are_added_dropped_and_recreated)
     finish(copy);
 }
 
+Test(deltas, a_new_table_must_fit_its_batch_unless_the_open_overrides_it)
+{
+    embtier_store *copy = start_with_copy();
+    struct model *base = model_clone(rig.live);
+    rig.options.dram_bytes = 16 * MIB;
+    rig_reopen();
+    struct model_spec wide = model_spec("wide", 512, EMBTIER_SGD);
+    wide.max_batch = 1280;
+    rig_create_as(&wide);
+    rig_apply("wide", keys_run(0, 10));
+    OK(mirror_drop(&rig, "u"));
+    OK(mirror_export_delta(&rig, "delta", "base"));
+    REFUSED(embtier_apply_delta(copy, "delta"), EMBTIER_FULL, "max_batch is 1280; raise dram");
+    SAME(base, copy);
+    OK(embtier_close(copy));
+
+    embtier_store_options options = rig_options();
+    options.path = "copy";
+    options.max_batch = 0;
+    OK(embtier_open(&options, &copy));
+    OK(embtier_apply_delta(copy, "delta"));
+    rows_read_by_lookup(copy, "wide", keys_run(0, 1281));
+    COMPARE(stats_of(copy).oversized_calls, ==, 0);
+    SAME(rig.live, copy);
+    embtier_abandon(copy);
+    model_free(base);
+}
+
 Test(deltas, a_step_or_meta_alone_is_carried)
 {
     embtier_store *copy = start_with_copy();
