@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 /* Words rarer than this in a column of numbers are damage, a NaN or a second header: not ids. */
 enum { NUMBERS_PER_STRAY = 100 };
@@ -23,7 +24,7 @@ struct tally {
 struct text_reader {
     struct source *source;
     const struct trace_options *options;
-    struct rows *rows;
+    struct rows *rows, *ahead;
     struct layout layout;
     struct tally *tallies;
     size_t column_count;
@@ -131,6 +132,43 @@ static bool read_row(struct text_reader *reader, struct sink *sink)
     return true;
 }
 
+/* As a spreadsheet labels the sums under a table. */
+static bool is_labelled_total(const struct text_reader *reader)
+{
+    static const char *const labels[] = {"total", "totals", "grand total", "sum"};
+    if (reader->layout.most_fields == 1) return false;
+    const char *const *field = reader->rows->fields;
+    while (!**field) field++;
+    size_t length = strlen(*field);
+    length -= (*field)[length - 1] == ':';
+    for (size_t i = 0; i < sizeof labels / sizeof *labels; i++)
+        if (strlen(labels[i]) == length && strncasecmp(*field, labels[i], length) == 0) return true;
+    return false;
+}
+
+/* Anywhere but in the last row, such a label is a word like any other. */
+static bool read_body(struct text_reader *reader, struct sink *sink)
+{
+    struct source *source = reader->source;
+    reader->ahead->separator = reader->rows->separator;
+    while (rows_next(reader->rows, source)) {
+        while (is_labelled_total(reader)) {
+            struct rows *labelled = reader->rows;
+            if (!rows_next(reader->ahead, source)) {
+                if (source->failed) return false;
+                cli_note("%s, line %" PRIu64 ": left out, as a row of totals", source->name,
+                         labelled->line);
+                return true;
+            }
+            if (!read_row(reader, sink)) return false;
+            reader->rows = reader->ahead;
+            reader->ahead = labelled;
+        }
+        if (!read_row(reader, sink)) return false;
+    }
+    return !source->failed;
+}
+
 static bool read_rows(struct text_reader *reader, struct sink *sink)
 {
     struct source *source = reader->source;
@@ -138,9 +176,7 @@ static bool read_rows(struct text_reader *reader, struct sink *sink)
     if (!layout_find(source, reader->rows, reader->options, &reader->layout)) return false;
     for (size_t i = 0; i < columns->count; i++) reader->tallies[i].index = columns->picked[i].index;
 
-    while (rows_next(reader->rows, source))
-        if (!read_row(reader, sink)) return false;
-    if (source->failed) return false;
+    if (!read_body(reader, sink)) return false;
 
     for (size_t i = 0; i < reader->column_count; i++) {
         const struct tally *tally = &reader->tallies[i];
@@ -159,11 +195,14 @@ bool text_read(struct source *source, const struct trace_options *options, struc
     struct text_reader reader = {.source = source,
                                  .options = options,
                                  .rows = rows_new(),
+                                 .ahead = rows_new(),
                                  .tallies = calloc(column_count, sizeof(struct tally)),
                                  .column_count = column_count};
-    bool ok = reader.rows && reader.tallies ? read_rows(&reader, sink)
-                                            : source_fail(source, 0, "out of memory");
+    bool ok = reader.rows && reader.ahead && reader.tallies
+                  ? read_rows(&reader, sink)
+                  : source_fail(source, 0, "out of memory");
     rows_free(reader.rows);
+    rows_free(reader.ahead);
     free(reader.tallies);
     return ok;
 }

@@ -51,6 +51,8 @@ Test(traces, every_way_to_save_a_table_gives_the_same_ids)
         "user::item::n\n7::7::a: b\n8::x::1\n7::::1\n9::x::1\n",
         "\"user\",\"item\",n\n\"7\",\"7\",\"a,\"\"b\n\nc\"\n8,\"x\",1\n7,\"\",1\n9,x,1\n",
         "Clicks, by day\n\nuser,item,n\n7,7,1\n8,x,1\n7,,1\n9,x,1\n",
+        "user,item,n\n7,7,1\n8,x,1\n7,,1\n9,x,1\n\nTotal,7,4\n,,\n",
+        "user,item,n\n7,7,1\n8,x,1\n7,,1\n9,x,1\n,GRAND TOTAL:,4",
         "sep=;\nuser;item;n\n7;7;1\n8;x;1\n7;;1\n9;x;1\n",
         "# user,item,n,\n7.0,007,1,\n0x8,x,1,\n+7,,1,\n9,x,1,\n"};
     for (size_t i = 0; i < sizeof forms / sizeof *forms; i++) {
@@ -81,6 +83,8 @@ Test(traces, ids_are_told_apart_by_value)
                  {"id\n5\n6\n5\n", "--skip 0", 4, 3},
                  {"id\n5\n6\n5\n", "--columns ID", 3, 2},
                  {"from,to\na,b\nb,b\n", "--columns 1,2 --skip 1", 4, 3},
+                 {"word,n\ntotal,1\nsum,2\ntotal,3\nsummer,4\n", "--columns word", 4, 3},
+                 {"part\ntotal\n", "", 2, 2},
                  {"id,ID\n1,2\n1,3\n", "--columns ID", 2, 2},
                  {"10 5 512\n11 6 512\n12 5 512\n", "--columns 2", 3, 2},
                  {"1,5;2\n3,5;4\n", "--columns 2 --separator ';'", 2, 2}};
@@ -124,6 +128,7 @@ Test(traces, a_bad_line_is_named_by_file_line_and_cause)
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
         expect_error(run_text(cases[i][0], cases[i][1]), 1, cases[i][2]);
     expect_error(run_text("1\n2\nn/a\n3\n", ""), 0, "t.csv, line 3: 'n/a' is read as a text id");
+    expect_error(run_text("a,b\n1,2\nTotal,2\n", "--columns b"), 0, "t.csv, line 3: left out");
     expect_error(run(RUN "absent"), 1, "absent: cannot open it");
     expect_error(run(RUN "."), 1, "Is a directory");
     expect_error(run(RUN "t.csv --columns 0"), 2, "not a column from 1");
