@@ -61,23 +61,51 @@ __attribute__((format(printf, 2, 3))) static bool refuse(struct clicks *clicks, 
     return false;
 }
 
-/* Drop the line end, and the spaces and quotes that spreadsheets put around a value. */
+/* Lines end in LF, CRLF or CR. Gives false at the end of the file, too. */
+static bool read_line(struct clicks *clicks)
+{
+    size_t length = 0;
+    int byte;
+    clicks->line_number++;
+    while ((byte = getc_unlocked(clicks->file)) != EOF && byte != '\n' && byte != '\r') {
+        if (byte == '\0')
+            return refuse(clicks, "this is not UTF-8 text; if it is compressed, unpack it first");
+        if (length == sizeof clicks->line - 1)
+            return refuse(clicks, "the line is longer than %zu bytes; is this a click log?",
+                          length);
+        clicks->line[length++] = (char)byte;
+    }
+    if (ferror(clicks->file)) {
+        clicks->line_number = 0; /* No line is at fault. */
+        return refuse(clicks, "%s", strerror(errno));
+    }
+    if (byte == '\r' && (byte = getc(clicks->file)) != '\n') ungetc(byte, clicks->file);
+    clicks->line[length] = '\0';
+    clicks->done += length + 1;
+    return length > 0 || byte != EOF;
+}
+
+/* Drop the spaces and quotes that spreadsheets put around a value. */
 static char *trim(char *text)
 {
     text += strspn(text, " \"");
     size_t length = strlen(text);
-    while (length > 0 && strchr(" \"\r\n", text[length - 1])) text[--length] = '\0';
+    while (length > 0 && strchr(" \"", text[length - 1])) text[--length] = '\0';
     return text;
 }
 
-/* Returns how many columns the line has, and keeps the first 1 + FIELDS. */
+/* Returns how many columns the line has, but for empty ones past the 1 + FIELDS that it keeps. */
 static size_t split(char *line, char *columns_out[1 + FIELDS])
 {
-    const char *separator = strchr(line, '\t') ? "\t" : ",";
+    const char *separator = strchr(line, '\t')  ? "\t"
+                            : strchr(line, ';') ? ";"
+                            : strchr(line, '|') ? "|"
+                                                : ",";
     size_t count = 0;
-    for (; line; count++) {
+    for (size_t at = 0; line; at++) {
         char *column = trim(strsep(&line, separator));
-        if (count < 1 + FIELDS) columns_out[count] = column;
+        if (at < 1 + FIELDS) columns_out[at] = column;
+        if (at < 1 + FIELDS || *column) count = at + 1;
     }
     return count;
 }
@@ -115,29 +143,24 @@ static bool parse(struct clicks *clicks, char *const columns[1 + FIELDS], int64_
 bool clicks_next(struct clicks *clicks, int64_t keys_out[FIELDS], bool *clicked_out)
 {
     if (!clicks->path) return make_up(clicks, keys_out, clicked_out);
-    ssize_t bytes;
-    while ((bytes = getline(&clicks->line, &clicks->line_capacity, clicks->file)) > 0) {
+    while (read_line(clicks)) {
         char *line = clicks->line, *columns[1 + FIELDS];
-        clicks->done += (uint64_t)bytes;
-        clicks->line_number++;
-        if (strlen(line) != (size_t)bytes)
-            return refuse(clicks, "this is not plain text; if it is compressed, unpack it first");
         if (strncmp(line, "\xEF\xBB\xBF", 3) == 0) line += 3; /* A byte order mark. */
-        if (line[strspn(line, " \t\r\n")] == '\0') continue;
-        const char *line_end = line + strcspn(line, "\r");
-        if (line_end[strspn(line_end, "\r\n")] != '\0')
-            return refuse(clicks, "lines end in a bare CR; convert it with: tr '\\r' '\\n'");
-
+        line += strspn(line, " \"");
+        if (line[strspn(line, " \t,;|\"")] == '\0') continue;
         size_t count = split(line, columns);
+        /* A title or header begins with a word, and has no integer after it. */
+        double number;
+        if (!clicks->past_header && (isalpha((unsigned char)*line) || *line == '#') &&
+            (count == 1 || !read_number(columns[1], &number)))
+            continue;
+        clicks->past_header = true;
         if (count != 1 + FIELDS)
             return refuse(
                 clicks, "expected 40 columns (a label, 13 integers, 26 ids), but found %zu", count);
-        bool is_header = !clicks->past_header && isalpha((unsigned char)columns[0][0]) &&
-                         isalpha((unsigned char)columns[1][0]);
-        clicks->past_header = true;
-        if (!is_header) return parse(clicks, columns, keys_out, clicked_out);
+        return parse(clicks, columns, keys_out, clicked_out);
     }
-    return feof(clicks->file) ? false : refuse(clicks, "%s", strerror(errno));
+    return false;
 }
 
 bool clicks_open(struct clicks *clicks, const char *path, uint64_t impressions)
@@ -155,5 +178,4 @@ bool clicks_open(struct clicks *clicks, const char *path, uint64_t impressions)
 void clicks_close(struct clicks *clicks)
 {
     if (clicks->file) fclose(clicks->file);
-    free(clicks->line);
 }

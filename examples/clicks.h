@@ -11,8 +11,8 @@ enum { INTEGER_FIELDS = 13, ID_FIELDS = 26, FIELDS = INTEGER_FIELDS + ID_FIELDS 
 struct clicks {
     const char *path; /* NULL for made-up data. */
     FILE *file;
-    char *line;
-    size_t line_capacity, line_number;
+    char line[4096];
+    size_t line_number;
     uint64_t done, total; /* Bytes of a file, or else impressions. A pipe's total is 0. */
     uint64_t random;
     bool past_header;

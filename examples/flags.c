@@ -11,7 +11,7 @@ static const char USAGE[] =
     "\n"
     "Usage: demo [FILE] [--dram SIZE] [--dir DIR] [--memory-only] [--impressions N]\n"
     "  FILE             a Criteo click log: a label, 13 integers and 26 ids a line,\n"
-    "                   between tabs or commas; without one the data is made up\n"
+    "                   between tabs, commas or the like; without one the data is made up\n"
     "  --dram SIZE      the budget, such as 64MiB; by default far less than the table\n"
     "  --dir DIR        where the temporary store goes (default: here)\n"
     "  --memory-only    use no SSD; the digest of the rows must come out the same\n"

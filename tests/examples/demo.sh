@@ -73,7 +73,12 @@ formats)
     sed 's/,\([0-9][0-9]*\),/,\1.0,/' commas >decimals
     { printf '\357\273\277label' && seq -f ',c%g' 39 | tr -d '\n' && echo && cat commas; } >header
     head -c -1 plain >no_last_newline
-    for file in crlf_and_blanks commas quotes decimals header no_last_newline; do
+    tr '\n' '\r' <plain >returns
+    tr , ';' <header >semicolons
+    sed 's/$/,,/; 5s/^/,,,\n/' commas >trailing
+    { echo "Clicks, day 0" && tail -c +4 header; } >title
+    for file in crlf_and_blanks commas quotes decimals header no_last_newline returns semicolons \
+        trailing title; do
         run 0 $file
         [ "$(digest)" = "$plain" ] || fail "$file gave other rows"
     done
@@ -91,8 +96,10 @@ bad_input)
     sed '3s/\t[^\t]*/\t1.382/' plain >point && refuses point "point:3: column 2 is '1.382'"
     sed '9s/$/\tmore/' plain >long && refuses long "long:9: expected 40 columns"
     cut -f 2- plain >unlabelled && refuses unlabelled "but found 39"
-    tr '\n' '\r' <plain >returns && refuses returns "returns:1: lines end in a bare CR"
-    gzip <plain >packed && refuses packed "packed:1: this is not plain text"
+    sed '1s/^.\t[^\t]*/yes\t7/' plain >word && refuses word "word:1: the label is 'yes'"
+    tr -d '\n' <plain >endless && refuses endless "endless:1: the line is longer than 4095 bytes"
+    refuses /dev/zero "zero:1: this is not UTF-8 text"
+    gzip <plain >packed && refuses packed "packed:1: this is not UTF-8 text"
     : >empty && refuses empty "no impressions"
     refuses absent "absent: No such file"
     refuses stores "stores: Is a directory"
