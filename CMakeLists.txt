@@ -11,6 +11,7 @@ project(embtier VERSION 0.1.0 LANGUAGES C)
 
 option(EMBTIER_TESTS "Build the tests (needs Criterion)" OFF)
 option(EMBTIER_PROGRAMS "Build embtier and tierbench" ON)
+option(EMBTIER_CUDA "Build the GPU tier, if nvcc is found" ON)
 option(EMBTIER_WERROR "Treat warnings as errors" OFF)
 set(EMBTIER_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
@@ -55,6 +56,7 @@ target_link_libraries(embtier PRIVATE embtier_objects)
 target_include_directories(embtier INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/api/c>)
 add_library(embtier::embtier ALIAS embtier)
 
+include(cmake/cuda.cmake)
 if(EMBTIER_PROGRAMS)
   add_subdirectory(api/cli)
   add_subdirectory(bench)

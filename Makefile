@@ -18,7 +18,7 @@ MAKEFLAGS += --no-print-directory
 
 ROOMS := api base bench engine examples ops policy tests tiers
 UNITS = $(shell find $(ROOMS) -name '*.c' -o -name '*.cc')
-CODE = $(UNITS) $(shell find $(ROOMS) -name '*.h')
+CODE = $(UNITS) $(shell find $(ROOMS) -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 PYTHON_CODE = $(shell find $(ROOMS) -name '*.py')
 
 # A variable's path, quoted, with ~/ expanded in case the shell left it.

@@ -18,6 +18,7 @@ __attribute__((cold)) void error_set_io(int64_t negative_errno, const char *verb
 
 #define fail_memory() fail(EMBTIER_NO_MEMORY, "out of memory; lower dram or the size of the call")
 
+#ifndef __cplusplus
 /* The first failure among several threads, carried to the one that reports it. Zero is empty. */
 struct failure {
     _Atomic int status;
@@ -30,6 +31,7 @@ void failure_keep(struct failure *failure, embtier_status status);
 
 /* Give the kept status, and make its message this thread's. */
 embtier_status failure_raise(const struct failure *failure);
+#endif
 
 /* A size for a message, such as "1.5 MiB". */
 struct size_text {

@@ -174,22 +174,12 @@ static embtier_status add_apply(struct round *round, struct apply *apply,
                                 const struct table_gradients *gradients)
 {
     embtier_table *table = gradients->features->table;
-    const embtier_call_options *options = &gradients->features->options;
-    const struct table_definition *definition = &table->definition;
     if (table->step >= MAX_TIMESTAMP)
         return fail(EMBTIER_FULL, "table '%s' is at step %" PRIu64 ", the last; set a lower one",
-                    definition->name, MAX_TIMESTAMP);
-    *apply = (struct apply){
-        .write = {fill_misses, change_hits, .used = true},
-        .gradients = gradients,
-        .step = {.optimizer = &definition->optimizer,
-                 .format = table->format,
-                 .number = table->step + 1,
-                 .seed = definition->seed,
-                 .lr = options->lr == EMBTIER_TABLE_LR ? definition->optimizer.lr : options->lr,
-                 .scale = options->gradient_scale,
-                 .clip_value = options->clip_value,
-                 .clip_norm = options->clip_norm}};
+                    table->definition.name, MAX_TIMESTAMP);
+    *apply = (struct apply){.write = {fill_misses, change_hits, .used = true},
+                            .gradients = gradients,
+                            .step = step_of(gradients->features)};
     return write_add(round, &apply->write, table, gradients->keys, gradients->key_count);
 }
 
@@ -213,7 +203,7 @@ static embtier_status take_steps(struct round *round, struct apply *applies, siz
         embtier_table *table = round->batches[t].table;
         if (applies[t].counting)
             table_remove(table->counts, applies[t].counting->keys, applies[t].admitted);
-        if (table->max_batch && round->batches[t].count > table->max_batch)
+        if (!round->store->front && table->max_batch && round->batches[t].count > table->max_batch)
             round->store->counters.oversized_calls++;
         table_set_step(table, applies[t].step.number);
         table->spared_keys = 0;

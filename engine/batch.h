@@ -76,6 +76,9 @@ void group_find_items(struct group *group);
 /* With the shard locked: sort the items into hits and misses. */
 void group_locate(struct group *group);
 
+/* Cache the count misses that were read. That is for speed alone, so it cannot fail. */
+void group_admit(const struct group *group, size_t count, bool reloads);
+
 /* Write the initial row of each miss that is absent. */
 void group_initialize(const struct group *group);
 

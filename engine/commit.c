@@ -48,7 +48,8 @@ static bool fold_is_due(const embtier_store *store, const struct manifest *next)
 /* C2 */
 static embtier_status capture(embtier_store *store, struct manifest *next)
 {
-    embtier_status status = store_flush(store, NULL, true);
+    embtier_status status = front_flush(store, NULL);
+    if (status == EMBTIER_OK) status = store_flush(store, NULL, true);
     if (status != EMBTIER_OK) return status;
     next->tables = calloc(store->table_count + 1, sizeof *next->tables);
     if (!next->tables) return fail_memory();
@@ -84,12 +85,23 @@ static embtier_status check_directory(const embtier_store *store)
                 store->directory.text);
 }
 
+static embtier_status flush_gpu(embtier_store *store)
+{
+    if (!store->front) return EMBTIER_OK;
+    embtier_status status = store_enter_alone(store, NULL, 0);
+    if (status != EMBTIER_OK) return status;
+    status = front_flush(store, NULL);
+    store_leave_alone(store, NULL, 0);
+    return status;
+}
+
 static embtier_status write_commit(embtier_store *store, const struct commit_request *request,
                                    struct manifest *next)
 {
     /* Most of the work is done before writes are held off. It also kills the old records of the
      * dirty rows, which compaction must see to leave the disk within its bound. */
-    embtier_status status = store_flush(store, NULL, false);
+    embtier_status status = request->writes_held ? EMBTIER_OK : flush_gpu(store);
+    if (status == EMBTIER_OK) status = store_flush(store, NULL, false);
     if (status != EMBTIER_OK) return status;
     compact_for_commit(store);
 

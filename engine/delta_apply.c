@@ -124,6 +124,8 @@ static embtier_status apply_checked(embtier_store *store, struct stream *stream,
     for (size_t t = store->table_count; t-- > 0;)
         if (!manifest_find_table(head, store->tables[t]->definition.id))
             table_drop(store->tables[t]);
+    /* None is dirty, since the store has not changed. */
+    for (size_t t = 0; t < store->table_count; t++) front_clear(store->tables[t]);
     for (size_t t = 0; t < added.count; t++) table_list(added.tables[t]);
     get_body(stream, store, head, true);
     pthread_rwlock_unlock(&store->gate);

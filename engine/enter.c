@@ -20,34 +20,44 @@ void store_leave(embtier_store *store)
     pthread_rwlock_unlock(&store->gate);
 }
 
-static void on_write_locks(const struct feature *features, size_t count,
+static void on_write_locks(embtier_store *store, const struct feature *features, size_t count,
                            int (*act)(pthread_mutex_t *))
 {
-    for (size_t f = 0; f < count; f++)
+    if (store->front) act(&store->front->lock);
+    for (size_t f = 0; f < count && !store->front; f++)
         if (f == 0 || features[f].table != features[f - 1].table)
             act(&features[f].table->write_lock);
+}
+
+embtier_status store_enter_alone(embtier_store *store, const struct feature *features, size_t count)
+{
+    pthread_rwlock_rdlock(&store->writes);
+    on_write_locks(store, features, count, pthread_mutex_lock);
+    embtier_status status = store_enter(store, features, count);
+    if (status == EMBTIER_OK) return status;
+    on_write_locks(store, features, count, pthread_mutex_unlock);
+    pthread_rwlock_unlock(&store->writes);
+    return status;
 }
 
 embtier_status store_enter_writing(embtier_store *store, const struct feature *features,
                                    size_t count)
 {
     embtier_status status = store_check_writable(store);
-    if (status != EMBTIER_OK) return status;
-    pthread_rwlock_rdlock(&store->writes);
-    on_write_locks(features, count, pthread_mutex_lock);
-    status = store_enter(store, features, count);
-    if (status == EMBTIER_OK) return status;
-    on_write_locks(features, count, pthread_mutex_unlock);
+    return status == EMBTIER_OK ? store_enter_alone(store, features, count) : status;
+}
+
+void store_leave_alone(embtier_store *store, const struct feature *features, size_t count)
+{
+    store_leave(store);
+    on_write_locks(store, features, count, pthread_mutex_unlock);
     pthread_rwlock_unlock(&store->writes);
-    return status;
 }
 
 embtier_status store_leave_writing(embtier_store *store, const struct feature *features,
                                    size_t count, embtier_status status)
 {
-    store_leave(store);
-    on_write_locks(features, count, pthread_mutex_unlock);
-    pthread_rwlock_unlock(&store->writes);
+    store_leave_alone(store, features, count);
     /* After a failure that work could replace its message. */
     if (status == EMBTIER_OK) background_catch_up(store);
     return status;

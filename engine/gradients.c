@@ -17,10 +17,20 @@ size_t features_tables(const struct feature *features, size_t count, size_t *key
     return tables;
 }
 
-static bool has_factors(const struct feature *feature)
+struct step step_of(const struct feature *feature)
 {
-    return feature->offsets &&
-           (feature->options.weights || feature->options.combiner != EMBTIER_SUM);
+    const embtier_table *table = feature->table;
+    const embtier_call_options *options = &feature->options;
+    const struct table_definition *definition = &table->definition;
+    return (struct step){.optimizer = &definition->optimizer,
+                         .format = table->format,
+                         .number = table->step + 1,
+                         .seed = definition->seed,
+                         .lr = options->lr == EMBTIER_TABLE_LR ? definition->optimizer.lr
+                                                               : options->lr,
+                         .scale = options->gradient_scale,
+                         .clip_value = options->clip_value,
+                         .clip_norm = options->clip_norm};
 }
 
 /* Gives how many keys it listed. */
@@ -37,12 +47,12 @@ static size_t list_feature(const struct feature *feature, int64_t *keys, const f
     for (size_t i = 0; options->has_padding_key && i < count; i++)
         if (feature->keys[i] == options->padding_key) rows[i] = NULL;
 
-    if (has_factors(feature))
+    if (feature_has_factors(feature))
         feature->table->store->kernels->bag_factors(
             (const void *const *)rows,
             &(struct bags){offsets, feature->bag_count, options->weights, options->combiner},
             factors);
-    for (size_t i = 0; factors && !has_factors(feature) && i < count; i++) factors[i] = 1;
+    for (size_t i = 0; factors && !feature_has_factors(feature) && i < count; i++) factors[i] = 1;
 
     if (count) memcpy(keys, feature->keys, count * sizeof *keys);
     if (!options->has_padding_key) return count;
@@ -76,7 +86,7 @@ static embtier_status list_table(void *context, size_t index)
     }
 
     bool factored = false;
-    for (size_t f = 0; f < table->feature_count; f++) factored |= has_factors(&features[f]);
+    for (size_t f = 0; f < table->feature_count; f++) factored |= feature_has_factors(&features[f]);
     int64_t *keys = round_take(work->round, count * sizeof *keys);
     const float **rows = round_take(work->round, count * sizeof *rows);
     float *factors = factored ? round_take(work->round, count * sizeof *factors) : NULL;

@@ -14,6 +14,15 @@ struct table_gradients {
     const float **sums; /* Of each item; a group's stretch starts at its offset. */
 };
 
+static inline bool feature_has_factors(const struct feature *feature)
+{
+    return feature->offsets &&
+           (feature->options.weights || feature->options.combiner != EMBTIER_SUM);
+}
+
+/* The next step of the feature's table. */
+struct step step_of(const struct feature *feature);
+
 size_t features_tables(const struct feature *features, size_t count, size_t *keys_out);
 
 /* Fill one of tables_out for each table of the features. */

@@ -168,6 +168,18 @@ static embtier_status prepare(embtier_store *store, struct change *change,
     return status == EMBTIER_OK && before ? find_removed(change, &store->scratch) : status;
 }
 
+static void evict_from_gpu(embtier_table *table, const struct keyed_record *records, size_t count)
+{
+    enum { AT_ONCE = 4096 };
+    int64_t keys[AT_ONCE];
+    for (size_t i = 0; i < count && table->front.rows > 0;) {
+        size_t some = 0;
+        for (; i < count && some < AT_ONCE; i++)
+            if (!records[i].moved_only) keys[some++] = table_key(table, records[i].hash);
+        if (front_evict(table, keys, some) != EMBTIER_OK) front_clear(table);
+    }
+}
+
 /* These two need the whole gate, which stands for every shard's lock. */
 static void publish(const struct change *change, const struct manifest_table *stored)
 {
@@ -188,6 +200,8 @@ static void publish(const struct change *change, const struct manifest_table *st
         discard(table, key_index_erase(index, removed->hash));
         part_forget(part_of(table, removed->hash), removed->hash);
     }
+    evict_from_gpu(table, change->born, change->born_count);
+    evict_from_gpu(table, change->removed, change->removed_count);
     table->step = stored->step;
     table->rows = table->log.live_count;
     if (!change->before) table_list(table);

@@ -237,8 +237,7 @@ static bool still_current(const embtier_table *table, const struct part *part, u
     return key_index_get(&table->log.index, hash) == record->address;
 }
 
-/* Caching is for speed alone: a row that finds no room is still returned. */
-static void admit(const struct group *group, size_t count, bool reloads)
+void group_admit(const struct group *group, size_t count, bool reloads)
 {
     embtier_table *table = group->batch->table;
     struct part *part = group_part(group);
@@ -285,7 +284,7 @@ static embtier_status serve_misses(struct group *group)
     if (served[false]) counters->ssd_hits += served[false];
     if (group->miss_count && lookup->kind != CALL_RELOAD)
         counters->misses += lookup->kind == CALL_LOOKUP ? group->miss_count : rows_read;
-    if (rows_read) admit(group, rows_read, lookup->kind == CALL_RELOAD);
+    if (rows_read) group_admit(group, rows_read, lookup->kind == CALL_RELOAD);
     return EMBTIER_OK;
 }
 

@@ -50,23 +50,32 @@ static struct prefetch_job *job_make(const struct feature *features, size_t coun
     return job;
 }
 
-/* Needs the gate, and the prefetcher's lock, which it lets go meanwhile. */
-static void job_run(embtier_store *store, struct prefetch_job *job)
+/* Needs the gate, and the prefetcher's lock, which it lets go meanwhile. Gives the job, to free. */
+static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *job)
 {
     struct prefetcher *prefetcher = &store->prefetcher;
     job->taken = true;
     pthread_mutex_unlock(&prefetcher->lock);
     bool dropped = false;
     for (size_t f = 0; f < job->feature_count; f++) dropped |= job->features[f].table->dropped;
-    if (!dropped) store_lookup(store, job->features, job->feature_count, CALL_PREFETCH);
+    if (!dropped && store->log)
+        store_lookup(store, job->features, job->feature_count, CALL_PREFETCH);
     pthread_mutex_lock(&prefetcher->lock);
     struct prefetch_job **link = &prefetcher->jobs;
     while (*link != job) link = &(*link)->next;
     *link = job->next;
     prefetcher->key_count -= job->key_count;
     prefetcher->job_count--;
-    free(job);
     pthread_cond_broadcast(&prefetcher->changed);
+    return job;
+}
+
+/* With no lock held: its rows are in DRAM now, so the GPU is not kept waiting for the SSD. */
+static void job_move_up(embtier_store *store, const struct prefetch_job *job)
+{
+    if (store_enter_alone(store, job->features, job->feature_count) != EMBTIER_OK) return;
+    front_lookup(store, job->features, job->feature_count, true);
+    store_leave_alone(store, job->features, job->feature_count);
 }
 
 static struct prefetch_job *first_free(const struct prefetcher *prefetcher)
@@ -80,6 +89,7 @@ static void *prefetcher_main(void *argument)
 {
     embtier_store *store = argument;
     struct prefetcher *prefetcher = &store->prefetcher;
+    if (store->front) gpu_adopt_thread(&store->front->gpu);
     pthread_mutex_lock(&prefetcher->lock);
     while (!prefetcher->stopping) {
         if (!first_free(prefetcher)) {
@@ -89,8 +99,13 @@ static void *prefetcher_main(void *argument)
         pthread_mutex_unlock(&prefetcher->lock);
         pthread_rwlock_rdlock(&store->gate);
         pthread_mutex_lock(&prefetcher->lock);
-        if (first_free(prefetcher)) job_run(store, first_free(prefetcher));
+        struct prefetch_job *job =
+            first_free(prefetcher) ? job_run(store, first_free(prefetcher)) : NULL;
+        pthread_mutex_unlock(&prefetcher->lock);
         pthread_rwlock_unlock(&store->gate);
+        if (job && store->front) job_move_up(store, job);
+        free(job);
+        pthread_mutex_lock(&prefetcher->lock);
     }
     pthread_mutex_unlock(&prefetcher->lock);
     return NULL;
@@ -101,7 +116,7 @@ embtier_status store_prefetch(embtier_store *store, const struct feature *featur
     struct prefetcher *prefetcher = &store->prefetcher;
     size_t key_count = 0;
     for (size_t f = 0; f < count; f++) key_count += features[f].count;
-    if (!store->log || key_count == 0) return EMBTIER_OK;
+    if (!(store->log || store->front) || key_count == 0) return EMBTIER_OK;
     struct prefetch_job *job = job_make(features, count, key_count);
     if (!job) return fail_memory();
 
@@ -120,7 +135,7 @@ embtier_status store_prefetch(embtier_store *store, const struct feature *featur
         prefetcher->key_count += key_count;
         prefetcher->job_count++;
         pthread_cond_broadcast(&prefetcher->changed);
-        if (!store->options.background) job_run(store, job);
+        if (!store->options.background) free(job_run(store, job));
     } else {
         free(job);
     }
@@ -131,9 +146,11 @@ embtier_status store_prefetch(embtier_store *store, const struct feature *featur
 static bool job_covers(const struct prefetch_job *job, const embtier_table *table,
                        const int64_t *keys, const uint32_t *positions, size_t count)
 {
-    for (size_t i = 0; i < SAMPLE_KEYS; i++)
-        if (!bit_get(job->filter, filter_bit(job, table, keys[positions[i * count / SAMPLE_KEYS]])))
+    for (size_t i = 0; i < SAMPLE_KEYS; i++) {
+        size_t at = i * count / SAMPLE_KEYS;
+        if (!bit_get(job->filter, filter_bit(job, table, keys[positions ? positions[at] : at])))
             return false;
+    }
     return true;
 }
 
@@ -146,7 +163,7 @@ void prefetch_await(embtier_table *table, const int64_t *keys, const uint32_t *p
     struct prefetch_job *job = prefetcher->jobs;
     while (job && !job_covers(job, table, keys, positions, count)) job = job->next;
     if (job && !job->taken) {
-        job_run(table->store, job);
+        free(job_run(table->store, job));
     } else if (job) {
         uint64_t number = job->number;
         do {

@@ -87,17 +87,15 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
     store->scans = scan;
     pthread_mutex_unlock(&store->state_lock);
 
-    pthread_rwlock_rdlock(&store->writes);
-    pthread_mutex_lock(&table->write_lock);
-    status = table_enter(table);
+    const struct feature whole = {.table = table};
+    status = store_enter_alone(store, &whole, 1);
     if (status == EMBTIER_OK) {
+        status = front_flush(store, table);
         pthread_mutex_lock(&store->move_lock);
-        status = capture(scan);
+        if (status == EMBTIER_OK) status = capture(scan);
         pthread_mutex_unlock(&store->move_lock);
-        table_leave(table);
+        store_leave_alone(store, &whole, 1);
     }
-    pthread_mutex_unlock(&table->write_lock);
-    pthread_rwlock_unlock(&store->writes);
     if (status == EMBTIER_OK)
         *scan_out = scan;
     else

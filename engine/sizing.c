@@ -82,16 +82,40 @@ static embtier_status check_tiers(const embtier_store *store, const embtier_tabl
     return status == EMBTIER_OK ? check_tier(store, table, false) : status;
 }
 
+static embtier_status check_gpu(const embtier_store *store, struct table_span kept,
+                                struct table_span added)
+{
+    uint64_t bytes = store->options.gpu_bytes, needed = 0;
+    const embtier_table *blamed = added.tables[0];
+    for (size_t t = 0; t < kept.count; t++) needed += front_least_bytes(kept.tables[t]);
+    for (size_t t = 0; t < added.count; t++) {
+        needed += front_least_bytes(added.tables[t]);
+        if (front_least_bytes(added.tables[t]) > front_least_bytes(blamed))
+            blamed = added.tables[t];
+    }
+    if (needed <= bytes) return EMBTIER_OK;
+    uint64_t others = needed - front_least_bytes(blamed);
+    return fail(EMBTIER_FULL,
+                "table '%s': gpu = %s holds %" PRIu64 " rows of %u B%s, but max_batch is %" PRIu64
+                "; raise gpu to at least %" PRIu64 " MiB%s",
+                blamed->definition.name, size_text(bytes).text,
+                front_batch_that_fits(blamed, bytes - least(others, bytes)), blamed->log.row_bytes,
+                others ? " beside the other tables' batches" : "", blamed->max_batch,
+                divide_up(needed, MIB), blamed->max_batch ? ", or lower max_batch" : "");
+}
+
 embtier_status sizing_check_batches(const embtier_store *store, struct table_span kept,
                                     struct table_span added)
 {
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < added.count && status == EMBTIER_OK; t++)
         status = check_tiers(store, added.tables[t]);
+    if (status != EMBTIER_OK || added.count == 0) return status;
+    if (store->front) return check_gpu(store, kept, added);
     struct plan plan = store->plan;
     bool pmem = starts_in_pmem(&store->options);
     uint64_t units = all_batch_units(plan, kept, added), room = units_in(plan, pmem);
-    if (status != EMBTIER_OK || added.count == 0 || units <= room) return status;
+    if (units <= room) return EMBTIER_OK;
 
     const embtier_table *blamed = added.tables[0];
     for (size_t t = 1; t < added.count; t++)
@@ -123,7 +147,8 @@ static bool suffices(const embtier_store_options *options,
     /* With nowhere to spill, the fullest shard decides. */
     if (!options->path && plan.shard_bits) held = fmax(held - (DEVIATIONS + 1) * sqrt(held), 0);
     return (uint64_t)held << plan.shard_bits >= rows &&
-           units_for_batch(plan, row_bytes, definition->max_batch) <= plan.dram_units;
+           (options->gpu_bytes ||
+            units_for_batch(plan, row_bytes, definition->max_batch) <= plan.dram_units);
 }
 
 embtier_status sizing_dram_for_rows(const embtier_store_options *options,

@@ -8,34 +8,37 @@ embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
     const struct counters *counters = &store->counters;
     struct log *log = store->log;
     struct log_totals totals = log_totals(log);
-    *stats_out = (embtier_stats){.io_path = log ? io_name(store->io) : "none",
-                                 .simd_path = store->kernels->name,
-                                 .policy = store->policy->name,
-                                 .direct_io = log && log->direct,
-                                 .huge_pages = store->dram.huge,
-                                 .refusing_writes = log && log->failure.status != EMBTIER_OK,
-                                 .threads = store->options.threads,
-                                 .format_version = FORMAT_VERSION,
-                                 .dram_budget_bytes = store->options.dram_bytes,
-                                 .lookups = counters->lookups,
-                                 .absent = counters->absent,
-                                 .misses = counters->misses,
-                                 .oversized_calls = counters->oversized_calls,
-                                 .evictions = counters->evictions,
-                                 .dirty_bytes = log ? log->fresh_bytes : 0,
-                                 .ssd_rows_read = counters->ssd_rows_read,
-                                 .ssd_reads = counters->ssd_reads,
-                                 .ssd_bytes_read = log ? log->bytes_read : 0,
-                                 .ssd_bytes_written = log ? log->bytes_written : 0,
-                                 .segments = totals.segments,
-                                 .live_bytes = totals.live_bytes,
-                                 .compacted_segments = counters->compacted_segments,
-                                 .compacted_rows = counters->compacted_rows,
-                                 .prefetched_rows = counters->prefetched_rows,
-                                 .ssd_waits = counters->ssd_waits,
-                                 .pmem_budget_bytes = store->options.pmem_bytes,
-                                 .reloaded_rows = store->reloader.rows,
-                                 .reloading = store->reloader.running};
+    *stats_out = (embtier_stats){
+        .io_path = log ? io_name(store->io) : "none",
+        .simd_path = store->kernels->name,
+        .policy = store->policy->name,
+        .direct_io = log && log->direct,
+        .huge_pages = store->dram.huge,
+        .refusing_writes = (log && log->failure.status != EMBTIER_OK) ||
+                           (store->front && store->front->gpu.failure.status != EMBTIER_OK),
+        .threads = store->options.threads,
+        .format_version = FORMAT_VERSION,
+        .dram_budget_bytes = store->options.dram_bytes,
+        .lookups = counters->lookups,
+        .absent = counters->absent,
+        .misses = counters->misses,
+        .oversized_calls = counters->oversized_calls,
+        .evictions = counters->evictions,
+        .dirty_bytes = log ? log->fresh_bytes : 0,
+        .ssd_rows_read = counters->ssd_rows_read,
+        .ssd_reads = counters->ssd_reads,
+        .ssd_bytes_read = log ? log->bytes_read : 0,
+        .ssd_bytes_written = log ? log->bytes_written : 0,
+        .segments = totals.segments,
+        .live_bytes = totals.live_bytes,
+        .compacted_segments = counters->compacted_segments,
+        .compacted_rows = counters->compacted_rows,
+        .prefetched_rows = counters->prefetched_rows,
+        .ssd_waits = counters->ssd_waits,
+        .pmem_budget_bytes = store->options.pmem_bytes,
+        .reloaded_rows = store->reloader.rows,
+        .reloading = store->reloader.running,
+        .gpu_budget_bytes = store->options.gpu_bytes};
     pthread_rwlock_rdlock(&store->gate);
     for (size_t t = 0; t < store->table_count; t++) {
         stats_out->ssd_index_bytes += store->tables[t]->log.index.bytes;
@@ -74,6 +77,16 @@ embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
 {
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
+    const struct front *front = store->front;
+    if (tier == EMBTIER_TIER_GPU && front) {
+        *stats_out = (embtier_tier_stats){.name = "gpu",
+                                          .rows = front->rows,
+                                          .bytes = front->gpu.cache_bytes,
+                                          .hits = front->hits,
+                                          .demotions = front->demotions,
+                                          .seconds = 1e-9 * (double)front->ns};
+        return EMBTIER_OK;
+    }
     const struct counters *counters = &store->counters;
     struct log_totals totals = log_totals(store->log);
     /* In this order, so that a lookup beside this cannot make the part exceed the whole. */
@@ -88,6 +101,7 @@ embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
             (embtier_tier_stats){.name = "dram",
                                  .bytes = least(totals.buffer_bytes, store->plan.buffer_bytes),
                                  .hits = cache_hits - pmem_hits,
+                                 .promotions = front ? front->admissions : 0,
                                  .seconds = cache_s * (1 - pmem_share)};
     else if (tier == EMBTIER_TIER_PMEM && store->pmem.memory)
         *stats_out = (embtier_tier_stats){.name = "pmem",

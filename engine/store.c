@@ -47,6 +47,14 @@ static embtier_status start_memory(embtier_store *store)
                                 : status;
 }
 
+static embtier_status start_gpu(embtier_store *store)
+{
+    store->front = calloc(1, sizeof *store->front);
+    if (!store->front) return fail_memory();
+    pthread_mutex_init(&store->front->lock, NULL);
+    return gpu_open(&store->front->gpu, (int)store->options.gpu_device, store->options.gpu_bytes);
+}
+
 /* The lock is on the directory itself, so that taking it touches nothing. */
 static embtier_status lock_for_writing(embtier_store *store)
 {
@@ -142,6 +150,7 @@ embtier_status store_open(const embtier_store_options *options, embtier_store **
 
     embtier_status status = hot_set_open(store);
     if (status == EMBTIER_OK) status = check_for_store(options);
+    if (status == EMBTIER_OK && options->gpu_bytes) status = start_gpu(store);
     if (status == EMBTIER_OK) status = start_memory(store);
     if (status == EMBTIER_OK && options->path) status = start_log(store);
     store->opened = status == EMBTIER_OK;
@@ -201,6 +210,8 @@ void store_free(embtier_store *store)
     scratch_pool_free(&store->scratch);
     dram_unmap(&store->dram);
     pmem_close(&store->pmem, store->opened);
+    if (store->front) gpu_close(&store->front->gpu);
+    free(store->front);
     free(store->shards);
     free(store->tables);
     free(store);
@@ -221,7 +232,8 @@ embtier_status store_check_writable(embtier_store *store)
     if (store->options.readonly)
         return fail(EMBTIER_READ_ONLY, "'%s' is open readonly; open it as the writer to change it",
                     store->directory.text);
-    return log_check_writable(store->log);
+    status = store->front ? failure_raise(&store->front->gpu.failure) : EMBTIER_OK;
+    return status == EMBTIER_OK ? log_check_writable(store->log) : status;
 }
 
 embtier_status store_check_stored(const embtier_store *store, const char *what)

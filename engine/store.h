@@ -4,6 +4,7 @@
  *   commit_lock   One commit, refresh, or change to the list of tables at a time.
  *   writes        Shared by each write call. A commit takes it whole, so it holds whole calls only.
  *   write_lock    A table's writes run one at a time. Several are taken in order of serial.
+ *                 With a GPU, the front's one lock stands for them all, and lookups take it too.
  *   compact_lock  One segment is compacted at a time.
  *   gate          Shared by every call on rows. Taken whole to add or drop a table, or to move all
  *                 tables to another commit.
@@ -17,6 +18,7 @@
 #define ENGINE_STORE_H
 
 #include "base/pool.h"
+#include "engine/front/front.h"
 #include "ops/ops.h"
 #include "tiers/cache/cache.h"
 #include "tiers/dram/dram.h"
@@ -53,6 +55,7 @@ struct embtier_table {
     /* The keys prefetched but not yet looked up, and the ticks of the last two prefetches. */
     _Atomic uint64_t early_keys, early_ticks[2];
     _Atomic uint64_t pmem_hits; /* That have not yet paid for promotion. */
+    struct front_table front;
     struct log_table log;
     struct part parts[]; /* One for each shard. */
 };
@@ -95,6 +98,7 @@ struct embtier_store {
     struct plan plan;
     struct dram dram;
     struct pmem pmem;
+    struct front *front; /* NULL with no GPU. */
     bool opened;
     struct shard *shards;
     uint32_t shard_count;
@@ -181,6 +185,11 @@ static inline size_t features_of_table(const struct feature *first, const struct
     return (size_t)(feature - first);
 }
 
+static inline bool feature_is_on_gpu(const struct feature *feature)
+{
+    return feature->options.memory == EMBTIER_MEMORY_DEVICE;
+}
+
 static inline bool feature_pads(const struct feature *feature, int64_t key)
 {
     return feature->options.has_padding_key && key == feature->options.padding_key;
@@ -232,6 +241,10 @@ embtier_status store_enter_writing(embtier_store *store, const struct feature *f
                                    size_t count);
 embtier_status store_leave_writing(embtier_store *store, const struct feature *features,
                                    size_t count, embtier_status status);
+/* Take the locks of a write, also in a store that takes none. */
+embtier_status store_enter_alone(embtier_store *store, const struct feature *features,
+                                 size_t count);
+void store_leave_alone(embtier_store *store, const struct feature *features, size_t count);
 
 /* The same for one table. */
 embtier_status table_enter(embtier_table *table);
@@ -326,7 +339,8 @@ embtier_status store_lookup(embtier_store *store, const struct feature *features
 embtier_status table_contains(embtier_table *table, const int64_t *keys, size_t count,
                               uint8_t *found_out);
 embtier_status store_prefetch(embtier_store *store, const struct feature *features, size_t count);
-/* If keys[positions[i]] look like the keys of a prefetch that is not done, see it through. */
+/* If keys[positions[i]], or with NULL positions the keys, look like the keys of a prefetch that is
+ * not done, see it through. */
 void prefetch_await(embtier_table *table, const int64_t *keys, const uint32_t *positions,
                     size_t count);
 /* With no call under way. */
@@ -339,6 +353,9 @@ embtier_status store_gradient_norm(embtier_store *store, const struct feature *f
                                    size_t count, double *norm_out);
 embtier_status table_upsert(embtier_table *table, const int64_t *keys, size_t count,
                             const void *rows, const embtier_call_options *options);
+/* Upsert rows that come down from the GPU. If used, they displace others under any policy. */
+embtier_status table_put_records(embtier_table *table, const int64_t *keys,
+                                 const struct log_record *records, size_t count, bool used);
 embtier_status table_insert(embtier_table *table, const int64_t *keys, size_t count,
                             const void *rows, const embtier_call_options *options,
                             size_t *inserted_out);

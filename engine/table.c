@@ -21,6 +21,8 @@ embtier_status table_make(embtier_store *store, const struct table_definition *d
     table->format = row_format(definition->row_type, definition->dim);
     table->weight_bytes = table->log.weight_bytes;
     table->slot_bytes = table->log.row_bytes - table->weight_bytes;
+    table->front.cache = (struct gpu_cache){.seed = table->hash_seed,
+                                            .row_bytes = round_up(table->log.row_bytes, 16)};
     for (uint32_t s = 0; s < store->shard_count; s++)
         part_init(&table->parts[s], &store->shards[s].cache, table->log.row_bytes, table,
                   definition->id);
@@ -62,6 +64,7 @@ void table_drop(embtier_table *table)
     if (kept < store->table_count) store->max_batch_total -= table->max_batch;
     store->table_count = kept;
     table->dropped = true;
+    front_clear(table);
     for (uint32_t s = 0; s < store->shard_count; s++) part_clear(&table->parts[s]);
     log_table_drop(&table->log);
     free(table->zero_row);
@@ -70,6 +73,7 @@ void table_drop(embtier_table *table)
 
 void table_free(embtier_table *table)
 {
+    front_clear(table);
     for (uint32_t s = 0; s < table->store->shard_count; s++) free(table->parts[s].own_pages);
     key_index_clear(&table->log.index);
     free(table->zero_row);

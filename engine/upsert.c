@@ -7,7 +7,8 @@
 struct upsert {
     struct write write;
     const embtier_call_options *options;
-    const uint8_t *rows; /* As they are stored. */
+    const uint8_t *rows;              /* As they are stored. */
+    const struct log_record *records; /* If not NULL, they stand for the rows and options. */
     bool only_absent;
 };
 
@@ -19,6 +20,12 @@ static void take(const struct group *group, uint32_t item, struct log_record *re
     const embtier_call_options *options = upsert->options;
     size_t position =
         group->positions[upsert->only_absent ? group->starts[item] : group->starts[item + 1] - 1];
+    if (upsert->records) {
+        record->head = upsert->records[position].head;
+        record->weights = upsert->records[position].weights;
+        record->slots = upsert->records[position].slots;
+        return;
+    }
     record->weights = (void *)(upsert->rows + position * table->weight_bytes);
     record->slots = options->slots ? (uint8_t *)options->slots + position * table->slot_bytes
                                    : table->fresh_slots;
@@ -119,6 +126,14 @@ embtier_status table_upsert(embtier_table *table, const int64_t *keys, size_t co
                             const void *rows, const embtier_call_options *options)
 {
     return write_rows(&(struct upsert){.options = options, .rows = rows}, table, keys, count);
+}
+
+embtier_status table_put_records(embtier_table *table, const int64_t *keys,
+                                 const struct log_record *records, size_t count, bool used)
+{
+    const embtier_call_options options = {.stored_rows = true};
+    return write_rows(&(struct upsert){.write.used = used, .options = &options, .records = records},
+                      table, keys, count);
 }
 
 embtier_status table_insert(embtier_table *table, const int64_t *keys, size_t count,

@@ -22,6 +22,11 @@
 #endif
 #define LANES_INLINE static inline __attribute__((always_inline)) LANES_TARGET
 
+/* For a loop whose sum goes through reduce.h. On a GPU, a team of threads shares its columns. */
+#ifndef FOR_COLUMNS
+#define FOR_COLUMNS(column, dim) for (size_t column = 0; (column) < (dim); (column) += LANES)
+#endif
+
 #if LANES == 1
 
 typedef float lanes;

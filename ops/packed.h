@@ -50,7 +50,7 @@ LANES_INLINE void packed_load(const void *from, size_t bytes, size_t values_left
     if (LANES == 1 || __builtin_expect(values_left >= LANES, 1)) {
         memcpy(packed_out, from, bytes * LANES);
     } else {
-        lanes words = lanes_load(from, (values_left * bytes + 3) / 4 % LANES);
+        lanes words = lanes_load((const float *)from, (values_left * bytes + 3) / 4 % LANES);
         memcpy(packed_out, &words, bytes * LANES);
     }
 }
@@ -63,7 +63,7 @@ LANES_INLINE void packed_store(void *to, size_t bytes, size_t values_left, const
     } else {
         lanes words = {0};
         memcpy(&words, packed, bytes * LANES);
-        lanes_store(to, (values_left * bytes + 3) / 4 % LANES, words);
+        lanes_store((float *)to, (values_left * bytes + 3) / 4 % LANES, words);
     }
 }
 

@@ -8,6 +8,32 @@
 
 enum { PARTIAL_SUMS = 16 };
 
+#ifdef LANES_IN_TEAMS
+
+/* Each thread of a GPU's team holds one partial sum, and all of them get the total. */
+struct dot {
+    double partial;
+};
+
+LANES_INLINE void dot_start(struct dot *dot)
+{
+    dot->partial = 0;
+}
+
+LANES_INLINE void dot_add(struct dot *dot, lanes a, lanes b)
+{
+    dot->partial += (double)a * b;
+}
+
+LANES_INLINE double dot_total(struct dot *dot)
+{
+    for (int half = PARTIAL_SUMS / 2; half > 0; half /= 2)
+        dot->partial += team_exchange(dot->partial, half);
+    return dot->partial;
+}
+
+#else
+
 #if LANES == 1
 typedef double doubles;
 #else
@@ -73,6 +99,8 @@ LANES_INLINE double dot_total(struct dot *dot)
         for (size_t lane = 0; lane < half; lane++) each[lane] += each[lane + half];
     return each[0];
 }
+
+#endif
 
 /* What brings a vector with that sum of squares down to an L2 norm of limit; 1 if it is within. */
 LANES_INLINE float norm_factor(double squares, double limit)

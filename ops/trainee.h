@@ -51,6 +51,32 @@ LANES_INLINE void slot_store(const struct trainee *row, size_t slot, lanes value
     lanes_store(row->slots + slot * row->format.dim + row->column, row->left, value);
 }
 
+LANES_INLINE float clip_norm_factor(struct trainee row, double clip_norm)
+{
+    struct dot dot;
+    dot_start(&dot);
+    FOR_COLUMNS (column, row.format.dim) {
+        trainee_seek(&row, column);
+        lanes g = gradient_load(&row);
+        dot_add(&dot, g, g);
+    }
+    return norm_factor(dot_total(&dot), clip_norm);
+}
+
+/* Set all but the weights and the gradient. Only a narrow row reads its key. */
+LANES_INLINE void trainee_shape(struct trainee *row, const struct step *step, const int64_t *key)
+{
+    row->format = step->format;
+    row->slots = (float *)row->weights + row->format.stored_bytes / 4;
+    if (row->format.type != EMBTIER_FLOAT32)
+        row->rounding_state = row_state(rounding_seed(step->seed, step->number), *key);
+    row->shaped = true;
+    row->scale = (float)step->scale;
+    row->clip_value = (float)step->clip_value;
+    row->norm_factor = 1;
+    if (step->clip_norm < INFINITY) row->norm_factor = clip_norm_factor(*row, step->clip_norm);
+}
+
 /* The gradient with L2 weight decay. */
 LANES_INLINE lanes decayed(lanes g, float weight_decay, lanes w)
 {

@@ -27,7 +27,7 @@ LANES_INLINE struct row_format format_as(struct row_format format, embtier_row_t
 LANES_INLINE lanes weights_load_part(struct row_format format, const void *row, size_t column,
                                      size_t left)
 {
-    const char *bytes = row;
+    const char *bytes = (const char *)row;
     if (format.type == EMBTIER_FLOAT32) return lanes_load((const float *)row + column, left);
     if (format.type == EMBTIER_INT8) {
         struct int8_range range;
@@ -53,7 +53,7 @@ LANES_INLINE double weights_squares(struct row_format format, const void *row)
 {
     struct dot dot;
     dot_start(&dot);
-    for (size_t column = 0; column < format.dim; column += LANES) {
+    FOR_COLUMNS (column, format.dim) {
         lanes w = weights_load(format, row, column);
         dot_add(&dot, w, w);
     }

@@ -5,6 +5,10 @@
 
 #include <embtier.h>
 
+#ifndef POLICY_INLINE
+#define POLICY_INLINE static inline
+#endif
+
 enum { POLICY_MAX_IDLE = (1 << 24) - 1 };
 
 /* What is known of a row. A tick is a fixed number of keys given to calls. */
@@ -32,10 +36,8 @@ extern const struct policy policy_lfu, policy_lru, policy_timestamp;
 
 static inline const struct policy *policy_of(embtier_policy policy)
 {
-    const struct policy *const policies[] = {[EMBTIER_POLICY_LFU] = &policy_lfu,
-                                             [EMBTIER_POLICY_LRU] = &policy_lru,
-                                             [EMBTIER_POLICY_TIMESTAMP] = &policy_timestamp};
-    return policies[policy];
+    if (policy == EMBTIER_POLICY_LFU) return &policy_lfu;
+    return policy == EMBTIER_POLICY_LRU ? &policy_lru : &policy_timestamp;
 }
 
 #endif

@@ -2,8 +2,8 @@
  *
  * A store is a directory (or memory alone) that holds tables. A table maps every int64 key to a
  * row: dim weights, the optimizer's slots, a count of the applies that named it, and a timestamp
- * (the table's step at its last write). Hot rows stay in DRAM, warm ones in PMEM if there is
- * any, and the rest in a log on the SSD.
+ * (the table's step at its last write). The hottest rows stay on a GPU if there is one, then in
+ * DRAM, then in PMEM if there is any, and the rest in a log on the SSD.
  *
  * What holds for every call
  *   Results   The same calls in the same order give the same bits, whatever the budget, policy,
@@ -37,6 +37,7 @@ extern "C" {
 
 #define EMBTIER_MIN_DRAM_BYTES 1048576
 #define EMBTIER_MIN_PMEM_BYTES 1048576
+#define EMBTIER_MIN_GPU_BYTES 1048576
 #define EMBTIER_MAX_DIM 16384
 #define EMBTIER_MAX_TABLES 4096
 #define EMBTIER_MAX_NAME_BYTES 255
@@ -56,7 +57,7 @@ typedef enum {
     EMBTIER_INVALID = 1,      /* A bad argument, such as a gradient that is not finite. */
     EMBTIER_NO_MEMORY = 2,    /* The system refused memory or a thread. */
     EMBTIER_FULL = 3,         /* Rows fit no tier, or a count such as the step is at its limit. */
-    EMBTIER_IO = 4,           /* The file system failed, now or in an earlier write. */
+    EMBTIER_IO = 4,           /* The file system or GPU failed, now or in an earlier call. */
     EMBTIER_CORRUPT = 5,      /* A file is damaged, cut short or missing. */
     EMBTIER_NOT_FOUND = 6,    /* No such store, table or file. */
     EMBTIER_EXISTS = 7,       /* The name is taken, or the directory holds something else. */
@@ -152,6 +153,11 @@ typedef struct {
     embtier_pmem_kind pmem_kind; /* Default memkind. */
     const char *hot_set_path; /* A file in which embtier_close lists the cached keys, and from which
                                  the next open reloads them in the background. Default NULL. */
+    uint64_t gpu_bytes;  /* A cache in a CUDA device's memory, in front of the other tiers. The open
+                            takes all of it, and calls take scratch beside it. Such a store runs one
+                            call on rows at a time, and its lookups wait for commits as writes do.
+                            Default 0, for none. */
+    uint32_t gpu_device; /* As CUDA numbers them. Default 0. */
 } embtier_store_options;
 
 void embtier_store_options_init(embtier_store_options *options, size_t size);
@@ -164,7 +170,9 @@ void embtier_store_options_init(embtier_store_options *options, size_t size);
  *          for a newer format; EMBTIER_CORRUPT; EMBTIER_FULL if the tables' max_batch does not fit
  *          the first tier (readers skip that check). No file of the store is touched in any of
  *          these cases. PMEM that cannot be had gives EMBTIER_NOT_FOUND (no directory), EMBTIER_IO
- *          (no space), EMBTIER_LOCKED or EMBTIER_UNSUPPORTED (no library or node). */
+ *          (no space), EMBTIER_LOCKED or EMBTIER_UNSUPPORTED (no library or node). A GPU gives
+ * EMBTIER_UNSUPPORTED if it or the build's CUDA is not there, and EMBTIER_NO_MEMORY if it has too
+ * little free. */
 embtier_status embtier_open(const embtier_store_options *options, embtier_store **store_out);
 
 /* Commit what changed, keeping the last meta, and free the store with its tables and scans.
@@ -250,10 +258,11 @@ typedef struct {
     embtier_row_type row_type; /* Default float32. */
     const embtier_optimizer *optimizer;     /* NULL: SGD with its defaults. */
     const embtier_initializer *initializer; /* NULL: a normal with its defaults. */
-    uint64_t seed;        /* A seed of 0 needs has_seed. With none, it is the hash of the name. */
-    uint64_t max_batch;   /* The most keys in one training step. All tables' batches must fit DRAM
-                             together, so that an apply finds the rows just looked up. A larger call
-                             still works, and the stats count it. The default, 0, declares none. */
+    uint64_t seed; /* A seed of 0 needs has_seed. With none, it is the hash of the name. */
+    uint64_t
+        max_batch; /* The most keys in one training step. All tables' batches must fit the first
+                      tier together, so that an apply finds the rows just looked up. A larger call
+                      still works, and the stats count it. The default, 0, declares none. */
     uint32_t admit_after; /* An absent key gets a row at the apply that names it for this many
                              times. Until then it has an exact count, which commits and expires as a
                              row does, and which an upsert or remove clears. Default 1. */
@@ -332,10 +341,10 @@ embtier_status embtier_dram_for_rows(const embtier_store_options *store_options,
  * tables of plain values. Every int64 is a key, and keys may repeat. An array with no entries, but
  * for offsets, may be NULL. */
 
-typedef enum {
-    EMBTIER_MEMORY_HOST = 0,
-    EMBTIER_MEMORY_DEVICE = 1 /* Needs a GPU tier; without one, EMBTIER_UNSUPPORTED. */
-} embtier_memory;
+/* With device memory, all of a call's arrays are on the store's GPU: keys, offsets, rows, gradients
+ * and those of the options. The call runs on the stream, after the work already there, and is over
+ * when it returns. It gives EMBTIER_UNSUPPORTED with no GPU tier, and so does a scan. */
+typedef enum { EMBTIER_MEMORY_HOST = 0, EMBTIER_MEMORY_DEVICE = 1 } embtier_memory;
 
 typedef enum { EMBTIER_MISSING_INITIAL = 0, EMBTIER_MISSING_ZEROS = 1 } embtier_missing;
 
@@ -354,7 +363,7 @@ typedef struct {
     size_t size;
     embtier_memory memory;     /* Where the call's arrays are. */
     embtier_missing missing;   /* lookup: what an absent key reads as. */
-    void *stream;              /* The cudaStream_t for device memory. */
+    void *stream;              /* The cudaStream_t for device memory: one for a whole call. */
     const int32_t *int32_keys; /* Any call that takes keys: stands for them, if they are NULL. */
     uint8_t *found;            /* lookup, insert: set to 1 where the key was present, else 0. */
 
@@ -612,7 +621,7 @@ typedef struct {
     const char *policy;    /* "lfu", "lru" or "timestamp". */
     bool direct_io;        /* False where the file system refuses O_DIRECT. */
     bool huge_pages;       /* Whether the kernel offers them to the cache. */
-    bool refusing_writes;  /* A write to disk failed: reopen the store. */
+    bool refusing_writes;  /* A write to disk, or the GPU, failed: reopen the store. */
     uint32_t threads;
     uint32_t format_version;
     uint64_t commit; /* The number of the last commit. */
@@ -639,23 +648,30 @@ typedef struct {
     uint64_t pmem_budget_bytes;
     uint64_t reloaded_rows; /* Of the hot set. They are not misses, nor in ssd_rows_read. */
     bool reloading;
+    uint64_t gpu_budget_bytes;
 } embtier_stats;
 
 embtier_status embtier_get_stats(embtier_store *store, embtier_stats *stats_out, size_t size);
 
-typedef enum { EMBTIER_TIER_DRAM = 0, EMBTIER_TIER_SSD = 1, EMBTIER_TIER_PMEM = 2 } embtier_tier;
+typedef enum {
+    EMBTIER_TIER_DRAM = 0,
+    EMBTIER_TIER_SSD = 1,
+    EMBTIER_TIER_PMEM = 2,
+    EMBTIER_TIER_GPU = 3
+} embtier_tier;
 
 typedef struct {
     size_t size;
-    const char *name;    /* "dram", "pmem" or "ssd". */
-    uint64_t rows;       /* A cached row that has a copy in the log counts in both. */
+    const char *name;    /* "gpu", "dram", "pmem" or "ssd". */
+    uint64_t rows;       /* A row counts in each tier that has a copy. */
     uint64_t bytes;      /* In use, with indexes and buffers (DRAM) or dead rows (SSD). */
     uint64_t hits;       /* Keys given to lookup, repeats included, that this tier served. */
     uint64_t promotions; /* Rows that went from this tier to a faster one. */
     uint64_t demotions;  /* And to a slower one. */
     double seconds;      /* That calls waited for its reads (SSD), or spent copying and updating its
                             rows. DRAM and PMEM are served in one pass, whose time is split by their
-                            hits. Moves between the two count for PMEM. */
+                            hits. Moves between the two count for PMEM. For the GPU, the time in its
+                            calls less that in the other tiers. */
     bool emulated;       /* This PMEM is an ordinary file, not real persistent memory. */
 } embtier_tier_stats;
 

@@ -17,6 +17,7 @@ static embtier_status check_offsets(const struct feature *feature)
     if (bags > EMBTIER_MAX_CALL_KEYS)
         return fail(EMBTIER_INVALID, "bag_count is %zu, but a call takes at most %d bags; split it",
                     bags, EMBTIER_MAX_CALL_KEYS);
+    if (feature_is_on_gpu(feature)) return EMBTIER_OK; /* A kernel checks those, and the weights. */
     if (offsets[0] != 0 || offsets[bags] != (int64_t)feature->count)
         return fail(EMBTIER_INVALID,
                     "offsets run from %" PRId64 " to %" PRId64
@@ -65,6 +66,7 @@ static embtier_status check_arrays(const struct feature *feature, enum action ac
                     options->row_stride, feature->table->format.dim);
     if (options->weights && !feature->offsets)
         return fail(EMBTIER_INVALID, "weights need bags; give offsets, or leave the weights out");
+    if (feature_is_on_gpu(feature)) return device_check_feature(feature);
     for (size_t i = 0; action == APPLY && options->weights && i < feature->count; i++)
         if (!isfinite(options->weights[i]) && !feature_pads(feature, feature->keys[i]))
             return fail(
@@ -79,9 +81,11 @@ static embtier_status read_feature(const embtier_feature *given, enum action act
 {
     *out = (struct feature){.table = given->table, .keys = given->keys, .count = given->key_count};
     embtier_status status = read_call_options(given->options, &out->options);
+    if (status == EMBTIER_OK) status = device_check_tier(given->table->store, &out->options);
     if (status == EMBTIER_OK)
         status = read_keys(given->table, &out->keys, out->count, &out->options, scratch);
-    if (status != EMBTIER_OK || action == PREFETCH) return status;
+    if (status != EMBTIER_OK) return status;
+    if (action == PREFETCH) return feature_is_on_gpu(out) ? device_check_feature(out) : EMBTIER_OK;
     out->offsets = given->offsets;
     out->bag_count = given->offsets ? given->bag_count : 0;
     out->out = action < APPLY ? given->rows_out : NULL;
@@ -94,9 +98,40 @@ static embtier_status read_feature(const embtier_feature *given, enum action act
     return status == EMBTIER_OK ? check_arrays(out, action) : status;
 }
 
+static embtier_status check_streams(const struct feature *features, size_t count)
+{
+    const struct feature *first = NULL;
+    for (const struct feature *feature = features; feature < features + count; feature++) {
+        if (!feature_is_on_gpu(feature)) continue;
+        if (first && first->options.stream != feature->options.stream)
+            return fail(EMBTIER_INVALID,
+                        "the features name different streams, but a call runs on one");
+        first = feature;
+    }
+    return EMBTIER_OK;
+}
+
+static embtier_status run_on_gpu(embtier_store *store, const struct feature *features, size_t count,
+                                 enum action action, double *norm_out)
+{
+    embtier_status status = check_streams(features, count);
+    if (status == EMBTIER_OK)
+        status = action == APPLY ? store_enter_writing(store, features, count)
+                                 : store_enter_alone(store, features, count);
+    if (status != EMBTIER_OK) return status;
+    if (action == APPLY)
+        return store_leave_writing(store, features, count, front_apply(store, features, count));
+    status = action == PREFETCH ? front_prefetch(store, features, count)
+             : action == NORM   ? front_gradient_norm(store, features, count, norm_out)
+                                : front_lookup(store, features, count, false);
+    store_leave_alone(store, features, count);
+    return status;
+}
+
 static embtier_status run(embtier_store *store, const struct feature *features, size_t count,
                           enum action action, double *norm_out)
 {
+    if (store->front) return run_on_gpu(store, features, count, action, norm_out);
     embtier_status status = action == APPLY ? store_enter_writing(store, features, count)
                                             : store_enter(store, features, count);
     if (status != EMBTIER_OK) return status;

@@ -111,7 +111,13 @@ static embtier_status check_tiers(const embtier_store_options *options)
     if (status == EMBTIER_OK && options->pmem_bytes)
         status = check_size("pmem_bytes", options->pmem_bytes, EMBTIER_MIN_PMEM_BYTES,
                             MAX_CACHE_BYTES - options->dram_bytes);
+    if (status == EMBTIER_OK && options->gpu_bytes)
+        status =
+            check_size("gpu_bytes", options->gpu_bytes, EMBTIER_MIN_GPU_BYTES, MAX_CACHE_BYTES);
+    if (status == EMBTIER_OK) status = check_range("gpu_device", options->gpu_device, 0, INT32_MAX);
     if (status != EMBTIER_OK) return status;
+    if (!options->gpu_bytes && options->gpu_device)
+        return fail(EMBTIER_INVALID, "gpu_device needs a size for gpu");
     if (!options->pmem_bytes && (options->pmem_path || options->pmem_kind))
         return fail(EMBTIER_INVALID, "pmem_path and pmem_kind need a size for pmem");
     if (options->pmem_kind == EMBTIER_PMEM_LIBPMEM && !options->pmem_path)
@@ -156,9 +162,6 @@ embtier_status read_call_options(const embtier_call_options *given, embtier_call
     if (status == EMBTIER_OK) status = check_range("memory", out->memory, 0, EMBTIER_MEMORY_DEVICE);
     if (status == EMBTIER_OK)
         status = check_range("missing", out->missing, 0, EMBTIER_MISSING_ZEROS);
-    if (status == EMBTIER_OK && out->memory == EMBTIER_MEMORY_DEVICE)
-        status = fail(EMBTIER_UNSUPPORTED,
-                      "device memory needs a GPU tier, and this store has none; pass host arrays");
     if (status == EMBTIER_OK && out->lr != EMBTIER_TABLE_LR &&
         !(out->lr >= 0 && out->lr <= FLT_MAX))
         status = fail(EMBTIER_INVALID, "lr is %g; it must be finite and at least 0", out->lr);
@@ -195,6 +198,7 @@ embtier_status read_keys(embtier_table *table, const int64_t **keys, size_t coun
     if (*keys || count == 0) return EMBTIER_OK;
     if (!options->int32_keys)
         return fail(EMBTIER_INVALID, "keys is NULL, but key_count is %zu", count);
+    if (options->memory == EMBTIER_MEMORY_DEVICE) return EMBTIER_OK;
     if (!*scratch) *scratch = scratch_borrow(&table->store->scratch);
     int64_t *wide = scratch_take(*scratch, count * sizeof *wide);
     if (!wide) return fail_memory();

@@ -17,6 +17,9 @@ static embtier_status run(embtier_table *table, enum action action, const int64_
         table_leave(table);
         return status;
     }
+    /* An insert changes no row that is present, and the GPU has no other. */
+    if (action != INSERT) status = front_evict(table, keys, count);
+    if (status != EMBTIER_OK) return table_leave_writing(table, status);
     if (action == UPSERT) status = table_upsert(table, keys, count, array, options);
     if (action == INSERT) status = table_insert(table, keys, count, array, options, count_out);
     size_t removed = action == REMOVE ? table_remove(table, keys, count) : 0;
@@ -35,6 +38,37 @@ static embtier_status read_whole_row_options(const embtier_call_options *options
                 out->row_stride);
 }
 
+/* These calls run on the host, so device arrays are copied there, and the mask back. */
+static embtier_status run_on_copies(embtier_table *table, enum action action, const int64_t *keys,
+                                    size_t count, void *array, size_t *count_out,
+                                    embtier_call_options options, struct scratch **scratch)
+{
+    struct device_copies copies = {table->store, options.stream, scratch, EMBTIER_OK};
+    keys = device_stand_in(&copies, "keys", keys, count * sizeof *keys, true);
+    options.int32_keys =
+        device_stand_in(&copies, "int32_keys", options.int32_keys, count * sizeof(int32_t), true);
+    uint8_t *mask = action == CONTAINS ? array : action == INSERT ? options.found : NULL;
+    options.found = device_stand_in(&copies, "found", mask, count, false);
+    if (action == CONTAINS) array = options.found;
+    if (action == UPSERT || action == INSERT) {
+        size_t row_bytes = options.stored_rows
+                               ? table->weight_bytes
+                               : (size_t)table->format.dim * table->format.value_bytes;
+        array = device_stand_in(&copies, "rows", array, count * row_bytes, true);
+        options.slots =
+            device_stand_in(&copies, "slots", options.slots, count * table->slot_bytes, true);
+        options.counts =
+            device_stand_in(&copies, "counts", options.counts, count * sizeof(uint32_t), true);
+        options.timestamps = device_stand_in(&copies, "timestamps", options.timestamps,
+                                             count * sizeof(uint64_t), true);
+    }
+    options.memory = EMBTIER_MEMORY_HOST;
+    embtier_status status = copies.status;
+    if (status == EMBTIER_OK) status = read_keys(table, &keys, count, &options, scratch);
+    if (status == EMBTIER_OK) status = run(table, action, keys, count, array, count_out, &options);
+    return status == EMBTIER_OK ? device_write_out(&copies, mask, options.found, count) : status;
+}
+
 /* array is the call's rows, or its mask. */
 static embtier_status call(embtier_table *table, enum action action, const int64_t *keys,
                            size_t count, const void *array, size_t *count_out,
@@ -45,12 +79,16 @@ static embtier_status call(embtier_table *table, enum action action, const int64
     embtier_call_options checked;
     struct scratch *scratch = NULL;
     status = read_whole_row_options(options, &checked);
+    if (status == EMBTIER_OK) status = device_check_tier(table->store, &checked);
     if (status == EMBTIER_OK) status = read_keys(table, &keys, count, &checked, &scratch);
     if (status == EMBTIER_OK && action != REMOVE && count && !array)
         status = fail(EMBTIER_INVALID, "%s is NULL, but key_count is %zu",
                       action == CONTAINS ? "found_out" : "rows", count);
     if (status == EMBTIER_OK)
-        status = run(table, action, keys, count, (void *)array, count_out, &checked);
+        status = checked.memory == EMBTIER_MEMORY_HOST
+                     ? run(table, action, keys, count, (void *)array, count_out, &checked)
+                     : run_on_copies(table, action, keys, count, (void *)array, count_out, checked,
+                                     &scratch);
     scratch_return(&table->store->scratch, scratch);
     return status;
 }
@@ -103,6 +141,8 @@ embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *k
                         "capacity is 0, which could not be told from the end; make it at least 1");
     if (status == EMBTIER_OK) status = given(keys_out);
     if (status == EMBTIER_OK) status = read_whole_row_options(options, &checked);
+    if (status == EMBTIER_OK && checked.memory != EMBTIER_MEMORY_HOST)
+        status = fail(EMBTIER_UNSUPPORTED, "a scan reads the host's tiers; give it host arrays");
     return status == EMBTIER_OK ? scan_next(scan, capacity, keys_out, rows_out, count_out, &checked)
                                 : status;
 }
@@ -127,10 +167,20 @@ embtier_status embtier_set_step(embtier_table *table, uint64_t step)
     return table_leave_writing(table, EMBTIER_OK);
 }
 
+/* Pruning sees only the host's rows, and does not say which it removed. */
+static embtier_status enter_pruning(embtier_table *table)
+{
+    embtier_status status = enter(table);
+    if (status != EMBTIER_OK) return status;
+    status = front_flush(table->store, table);
+    return status == EMBTIER_OK ? status : table_leave_writing(table, status);
+}
+
 static embtier_status leave_pruned(embtier_table *table, uint64_t rows_before,
                                    uint64_t *removed_out, embtier_status status)
 {
     if (removed_out) *removed_out = rows_before - table->rows;
+    if (table->rows != rows_before) front_clear(table);
     return table_leave_writing(table, status);
 }
 
@@ -140,7 +190,7 @@ embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ran
     if (by != EMBTIER_BY_FREQUENCY && by != EMBTIER_BY_TIMESTAMP)
         return fail(EMBTIER_INVALID, "the ranking %d is unknown; rank by frequency or by timestamp",
                     (int)by);
-    embtier_status status = enter(table);
+    embtier_status status = enter_pruning(table);
     if (status != EMBTIER_OK) return status;
     uint64_t before = table->rows;
     return leave_pruned(table, before, removed_out, table_restrict(table, rows, by));
@@ -148,7 +198,7 @@ embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ran
 
 embtier_status embtier_expire(embtier_table *table, uint64_t older_than, uint64_t *removed_out)
 {
-    embtier_status status = enter(table);
+    embtier_status status = enter_pruning(table);
     if (status != EMBTIER_OK) return status;
     uint64_t before = table->rows;
     return leave_pruned(table, before, removed_out, table_expire(table, older_than));
@@ -163,7 +213,7 @@ embtier_status embtier_remove_small(embtier_table *table, double min_norm, uint6
             EMBTIER_INVALID,
             "table '%s': rows of %s are plain values, with no norm; scan and remove them instead",
             table->definition.name, row_type_name(table->format.type));
-    embtier_status status = enter(table);
+    embtier_status status = enter_pruning(table);
     if (status != EMBTIER_OK) return status;
     uint64_t before = table->rows;
     return leave_pruned(table, before, removed_out, table_remove_small(table, min_norm));

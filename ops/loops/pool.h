@@ -2,53 +2,15 @@
 #ifndef OPS_LOOPS_POOL_H
 #define OPS_LOOPS_POOL_H
 
+#include "ops/bag.h"
 #include "ops/loops/gather.h"
 
 enum { POOL_VECTORS = 8 }; /* Of a bag's sum, held in registers. */
-
-/* One bag: entries begin to end - 1 of the rows and weights. */
-struct bag {
-    const float *weights;
-    size_t begin, end;
-};
-
-LANES_INLINE struct bag bag_at(const struct bags *bags, size_t b)
-{
-    const int64_t *offsets = bags->offsets;
-    return (struct bag){bags->weights, offsets[b] - offsets[0], offsets[b + 1] - offsets[0]};
-}
 
 LANES_INLINE struct row_stream stream_bags(const struct reading *reading, struct row_format format,
                                            const struct bags *bags)
 {
     return stream_weights(format, reading->rows, bags->offsets[bags->count] - bags->offsets[0]);
-}
-
-LANES_INLINE float weight_at(struct bag bag, size_t i)
-{
-    return bag.weights ? bag.weights[i] : 1;
-}
-
-/* 0 for a bag with no rows, whatever the combiner. */
-LANES_INLINE float bag_divisor(struct bag bag, const void *const *rows, embtier_combiner combiner)
-{
-    size_t present = 0;
-    for (size_t i = bag.begin; i < bag.end; i++) {
-        if (!rows[i]) continue;
-        if (combiner == EMBTIER_SUM) return 1;
-        present++;
-    }
-    double total = bag.weights ? 0 : (double)(int64_t)present;
-    for (size_t i = bag.begin; bag.weights && i < bag.end; i++) {
-        double weight = bag.weights[i];
-        if (rows[i]) total += combiner == EMBTIER_MEAN ? weight : weight * weight;
-    }
-    return (float)(combiner == EMBTIER_SQRTN ? sqrt(total) : total);
-}
-
-LANES_INLINE lanes over_divisor(lanes sum, float divisor)
-{
-    return divisor == 1 ? sum : divisor == 0 ? (lanes){0} : sum / divisor;
 }
 
 /* Pool a run of columns. vectors is a constant at each call, so the sums stay in registers. They
@@ -155,54 +117,30 @@ KERNEL_BODY void pool_body(const struct reading *reading, const struct bags *bag
         pool_bags(reading, float32_format(format.dim), *bags, rows_out);
 }
 
-/* The dot product of a gradient and a row as a lookup gives it. */
-LANES_INLINE float row_dot(const struct reading *reading, const void *row, const float *gradient)
-{
-    struct row_format format = reading->format;
-    float factor =
-        reading->max_norm < INFINITY ? max_norm_factor(format, row, reading->max_norm) : 1;
-    struct dot dot;
-    dot_start(&dot);
-    for (size_t column = 0; column < format.dim; column += LANES)
-        dot_add(&dot, factor * weights_load(format, row, column),
-                lanes_load(gradient + column, format.dim - column));
-    return (float)dot_total(&dot);
-}
-
 KERNEL_BODY void weight_gradients_body(const struct reading *reading, const struct bags *bags,
                                        const float *gradients, float *out)
 {
     if (bags->count == 0) return;
-    struct row_stream stream = stream_bags(reading, reading->format, bags);
+    struct row_format format = reading->format;
+    struct row_stream stream = stream_bags(reading, format, bags);
     for (size_t b = 0; b < bags->count; b++) {
         struct bag bag = bag_at(bags, b);
-        double total = 0;
         for (size_t i = bag.begin; i < bag.end; i++) {
             const void *row = stream_row(stream, i);
-            out[i] = row ? row_dot(reading, row, gradients + b * reading->stride) : 0;
-            if (row) total += (double)weight_at(bag, i) * out[i];
+            float factor = row && reading->max_norm < INFINITY
+                               ? max_norm_factor(format, row, reading->max_norm)
+                               : 1;
+            out[i] = row ? row_dot(format, row, factor, gradients + b * reading->stride) : 0;
         }
-        if (bags->combiner == EMBTIER_SUM) continue;
-
-        /* The quotient rule, where slope is the divisor's derivative by this weight. */
-        double divisor = bag_divisor(bag, stream.rows, bags->combiner);
-        for (size_t i = bag.begin; i < bag.end; i++) {
-            double slope = bags->combiner == EMBTIER_MEAN ? 1 : weight_at(bag, i) / divisor;
-            bool counts = stream.rows[i] && divisor != 0;
-            out[i] = counts ? (float)((out[i] - slope * (total / divisor)) / divisor) : 0;
-        }
+        bag_weight_gradients(bag, stream.rows, bags->combiner, out);
     }
 }
 
 KERNEL_BODY void bag_factors_body(const void *const *rows, const struct bags *bags,
                                   float *factors_out)
 {
-    for (size_t b = 0; b < bags->count; b++) {
-        struct bag bag = bag_at(bags, b);
-        float divisor = bag_divisor(bag, rows, bags->combiner);
-        for (size_t i = bag.begin; i < bag.end; i++)
-            factors_out[i] = rows[i] && divisor != 0 ? weight_at(bag, i) / divisor : 0;
-    }
+    for (size_t b = 0; b < bags->count; b++)
+        bag_factors(bag_at(bags, b), rows, bags->combiner, factors_out);
 }
 
 #endif

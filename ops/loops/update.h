@@ -25,33 +25,13 @@ LANES_INLINE struct trainee bare_trainee(struct update update, uint32_t dim, siz
                             .gradient = update.gradients[i]};
 }
 
-LANES_INLINE float clip_norm_factor(struct trainee row, double clip_norm)
-{
-    struct dot dot;
-    dot_start(&dot);
-    for (size_t column = 0; column < row.format.dim; column += LANES) {
-        trainee_seek(&row, column);
-        lanes g = gradient_load(&row);
-        dot_add(&dot, g, g);
-    }
-    return norm_factor(dot_total(&dot), clip_norm);
-}
-
 /* Row i of any other. */
 LANES_INLINE struct trainee shaped_trainee(struct update update, size_t i)
 {
     const struct step *step = update.step;
     struct trainee row = bare_trainee(update, step->format.dim, i);
-    row.format = step->format;
-    if (!row_type_is_trained(row.format.type)) __builtin_unreachable();
-    row.slots = (float *)row.weights + row.format.stored_bytes / 4;
-    if (row.format.type != EMBTIER_FLOAT32)
-        row.rounding_state = row_state(rounding_seed(step->seed, step->number), update.keys[i]);
-    row.shaped = true;
-    row.scale = (float)step->scale;
-    row.clip_value = (float)step->clip_value;
-    row.norm_factor = 1;
-    if (step->clip_norm < INFINITY) row.norm_factor = clip_norm_factor(row, step->clip_norm);
+    if (!row_type_is_trained(step->format.type)) __builtin_unreachable();
+    trainee_shape(&row, step, update.keys + i);
     return row;
 }
 

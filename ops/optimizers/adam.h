@@ -6,7 +6,7 @@
 
 static inline struct slots adam_slots(const embtier_optimizer *optimizer)
 {
-    return (struct slots){.meaning = "Adam", .count = 2 + optimizer->amsgrad};
+    return (struct slots){.meaning = "Adam", .count = 2U + optimizer->amsgrad};
 }
 
 static const struct optimizer_kind adam_kind = {

@@ -7,7 +7,7 @@
 static inline struct slots rmsprop_slots(const embtier_optimizer *optimizer)
 {
     return (struct slots){.meaning = optimizer->centered ? "centered RMSprop" : "RMSprop",
-                          .count = 1 + optimizer->centered + (optimizer->momentum != 0)};
+                          .count = 1U + optimizer->centered + (optimizer->momentum != 0)};
 }
 
 static const struct optimizer_kind rmsprop_kind = {

@@ -36,14 +36,15 @@ rowwise_adagrad_prepare(const embtier_optimizer *optimizer, double lr, uint64_t 
 LANES_INLINE void rowwise_adagrad_first_pass(struct rowwise_adagrad_factors *factors,
                                              struct trainee *row)
 {
+    float before = row->slots[0]; /* Before the total, after which any of a team may write it. */
     struct dot squares;
     dot_start(&squares);
-    for (size_t column = 0; column < row->format.dim; column += LANES) {
+    FOR_COLUMNS (column, row->format.dim) {
         trainee_seek(row, column);
         lanes g = decayed(gradient_load(row), factors->weight_decay, weight_load(row));
         dot_add(&squares, g, g);
     }
-    float sum = row->slots[0] + (float)(dot_total(&squares) / row->format.dim);
+    float sum = before + (float)(dot_total(&squares) / row->format.dim);
     row->slots[0] = sum;
 
     float divisor = sqrtf(sum) + factors->eps;

@@ -1,11 +1,13 @@
 /* Evict the least recently written row, and among those the least recently used. */
+#ifndef POLICY_TIMESTAMP_H
+#define POLICY_TIMESTAMP_H
+
 #include "policy/policy.h"
 
-static uint64_t rank(struct usage usage)
+POLICY_INLINE uint64_t timestamp_rank(struct usage usage)
 {
     return (uint64_t)(POLICY_MAX_IDLE - usage.idle_steps) << 24 |
            (POLICY_MAX_IDLE - usage.idle_ticks);
 }
 
-const struct policy policy_timestamp = {
-    .name = "timestamp", .rank = rank, .reads_steps = true, .admits_upserts = true};
+#endif

@@ -1,0 +1,57 @@
+/* Arrays in device memory: checking where they are, and copying those that the host must read. */
+#include "api/c/options.h"
+
+embtier_status device_check_tier(const embtier_store *store, const embtier_call_options *options)
+{
+    if (options->memory == EMBTIER_MEMORY_HOST || store->front) return EMBTIER_OK;
+    return fail(EMBTIER_UNSUPPORTED, "device memory needs a GPU tier, and this store has none; "
+                                     "open it with one, or pass host arrays");
+}
+
+embtier_status device_check_feature(const struct feature *feature)
+{
+    const embtier_call_options *options = &feature->options;
+    bool keys = feature->count > 0, rows = feature->offsets ? feature->bag_count > 0 : keys;
+    const struct {
+        const char *name;
+        const void *array;
+        size_t alignment;
+    } arrays[] = {{"keys", keys ? feature->keys : NULL, 8},
+                  {"int32_keys", keys ? options->int32_keys : NULL, 4},
+                  {"offsets", feature->offsets, 8},
+                  {"weights", keys && feature->offsets ? options->weights : NULL, 4},
+                  {"found", keys && feature->out ? options->found : NULL, 1},
+                  {"gradients", rows ? feature->gradients : NULL, 4},
+                  {"the output", (feature->gradients ? keys : rows) ? feature->out : NULL, 4}};
+    embtier_status status = EMBTIER_OK;
+    for (size_t i = 0; i < sizeof arrays / sizeof *arrays && status == EMBTIER_OK; i++)
+        status = (uintptr_t)arrays[i].array % arrays[i].alignment
+                     ? fail(EMBTIER_INVALID, "%s is not aligned to %zu bytes", arrays[i].name,
+                            arrays[i].alignment)
+                     : gpu_check_array(&feature->table->store->front->gpu, arrays[i].name,
+                                       arrays[i].array);
+    return status;
+}
+
+void *device_stand_in(struct device_copies *copies, const char *name, const void *array,
+                      size_t bytes, bool input)
+{
+    if (!array || copies->status != EMBTIER_OK) return NULL;
+    const struct gpu *gpu = &copies->store->front->gpu;
+    if (!*copies->scratch) *copies->scratch = scratch_borrow(&copies->store->scratch);
+    void *copy = scratch_take(*copies->scratch, bytes);
+    copies->status = !copy ? fail_memory() : bytes ? gpu_check_array(gpu, name, array) : EMBTIER_OK;
+    if (copies->status == EMBTIER_OK && input)
+        copies->status = gpu_copy_now(gpu, (struct gpu_copy){GPU_TO_HOST, copy, array, bytes, 1, 0},
+                                      copies->stream);
+    return copy;
+}
+
+embtier_status device_write_out(const struct device_copies *copies, void *array,
+                                const void *stand_in, size_t bytes)
+{
+    if (!array) return EMBTIER_OK;
+    return gpu_copy_now(&copies->store->front->gpu,
+                        (struct gpu_copy){GPU_TO_DEVICE, array, stand_in, bytes, 1, 0},
+                        copies->stream);
+}

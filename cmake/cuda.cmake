@@ -1,0 +1,36 @@
+# The GPU tier's driver. It is one file, so nvcc is run by hand: CMake's CUDA language would need a
+# newer CMake for each new toolkit, and would link the library as C++.
+find_program(NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+if(NOT EMBTIER_CUDA OR NOT NVCC OR EMBTIER_SANITIZE)
+  return()
+endif()
+execute_process(COMMAND ${NVCC} --version OUTPUT_VARIABLE NVCC_VERSION)
+get_filename_component(CUDA_BIN ${NVCC} REALPATH)
+get_filename_component(CUDA_BIN ${CUDA_BIN} DIRECTORY)
+find_library(CUDART cudart_static HINTS ${CUDA_BIN}/../lib64 ${CUDA_BIN}/../lib)
+if(NOT CUDART OR NOT NVCC_VERSION MATCHES "release (1[2-9]|[2-9][0-9])")
+  message(WARNING "The GPU tier is left out: it needs CUDA 12 or later, with libcudart_static.")
+  return()
+endif()
+
+# As on the CPU, nothing is fused or approximated, and denormals are kept.
+set(NVCC_FLAGS -std=c++17 -O2 -fmad=false -prec-div=true -prec-sqrt=true -ftz=false --threads 2
+  -gencode=arch=compute_80,code=sm_80 "-gencode=arch=compute_90,code=[sm_90,compute_90]"
+  -Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics,-ffp-contract=off
+  -Xptxas=--warn-on-spills -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/api/c)
+if(EMBTIER_WERROR)
+  list(APPEND NVCC_FLAGS --Werror=all-warnings)
+endif()
+file(GLOB_RECURSE DRIVER_INPUTS CONFIGURE_DEPENDS tiers/gpu/*.cuh tiers/gpu/*.h ops/*.h policy/*.h)
+set(DRIVER ${PROJECT_BINARY_DIR}/driver.cu.o)
+add_custom_command(OUTPUT ${DRIVER} COMMENT "Building CUDA object driver.cu.o" VERBATIM
+  COMMAND ${NVCC} ${NVCC_FLAGS} -c ${PROJECT_SOURCE_DIR}/tiers/gpu/driver.cu -o ${DRIVER}
+  DEPENDS tiers/gpu/driver.cu api/c/embtier.h base/error.h ${DRIVER_INPUTS})
+add_custom_target(embtier_driver DEPENDS ${DRIVER})
+
+# An object, not an archive: the engine's reference to the driver is weak, and would not fetch it.
+add_library(embtier_cuda INTERFACE)
+add_dependencies(embtier_cuda embtier_driver)
+target_link_libraries(embtier_cuda INTERFACE ${DRIVER} ${CUDART} rt Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(embtier_cuda INTERFACE LINKER:--exclude-libs,ALL)
+target_link_libraries(embtier PRIVATE embtier_cuda)

@@ -1,0 +1,48 @@
+/* The device memory of a table's cache: tags, heads and rows, in one allocation. */
+#include "tiers/gpu/gpu.h"
+
+uint64_t gpu_set_bytes(uint32_t row_bytes)
+{
+    return GPU_WAYS * (1 + sizeof(struct gpu_head) + round_up(row_bytes, 16));
+}
+
+void gpu_cache_free(struct gpu *gpu, struct gpu_cache *cache)
+{
+    if (cache->sets) gpu_driver.release(false, cache->slots.rows);
+    gpu->cache_bytes -= cache->sets * gpu_set_bytes(cache->row_bytes);
+    cache->sets = 0;
+}
+
+void gpu_cache_resize(struct gpu *gpu, struct gpu_cache *cache, uint32_t sets)
+{
+    if (gpu_wait(gpu) != EMBTIER_OK) return;
+    gpu_cache_free(gpu, cache);
+    if (gpu->ballast) gpu_driver.release(false, gpu->ballast);
+    gpu->ballast = NULL;
+    if (sets == 0) return;
+    size_t slots = (size_t)sets * GPU_WAYS, bytes = sets * gpu_set_bytes(cache->row_bytes);
+    void *memory = NULL;
+    int error = gpu_driver.allocate(false, bytes, &memory);
+    if (error) {
+        gpu->status =
+            fail(EMBTIER_NO_MEMORY,
+                 "GPU %d no longer has %s of the budget (%s); lower gpu, or stop what else uses it",
+                 gpu->device, size_text(bytes).text, gpu_driver.describe(error));
+        return;
+    }
+    gpu->cache_bytes += bytes;
+    cache->sets = sets;
+    cache->slots.rows = memory;
+    cache->slots.heads = (struct gpu_head *)(cache->slots.rows + slots * cache->row_bytes);
+    cache->tags = (uint8_t *)(cache->slots.heads + slots);
+    gpu_do(gpu, fill, cache->slots.heads, 0, slots * (sizeof(struct gpu_head) + 1));
+}
+
+/* If another program has taken it meanwhile, the next cache to grow says so. */
+void gpu_hold_ballast(struct gpu *gpu)
+{
+    void *memory = NULL;
+    if (!gpu->ballast && gpu->cache_bytes < gpu->budget_bytes &&
+        gpu_driver.allocate(false, gpu->budget_bytes - gpu->cache_bytes, &memory) == 0)
+        gpu->ballast = memory;
+}

@@ -1,0 +1,146 @@
+/* The driver over CUDA's runtime: memory, copies, the sort, and launching each kernel. */
+#include <cub/device/device_radix_sort.cuh>
+#include <cuda_runtime.h>
+
+#include "ops/float_mode.h"
+#include "tiers/gpu/driver.h"
+#include "tiers/gpu/kernels/index.cuh"
+#include "tiers/gpu/kernels/train.cuh"
+
+/* An error that is not taken here would be blamed on the next launch. */
+static int taken(cudaError_t error)
+{
+    if (error != cudaSuccess) cudaGetLastError();
+    return error;
+}
+
+#define ENTRY(name, type, team)                                                                    \
+    static __global__ void __launch_bounds__(GPU_BLOCK, 2)                                            \
+        name##_entry(const __grid_constant__ type job, uint64_t items)                             \
+    {                                                                                              \
+        uint64_t item = ((uint64_t)blockIdx.x * GPU_BLOCK + threadIdx.x) / (team);                 \
+        if (item < items) name(job, item);                                                         \
+    }                                                                                              \
+    static int name##_launch(const type *job, uint64_t items, void *stream)                        \
+    {                                                                                              \
+        uint64_t blocks = (items * (team) + GPU_BLOCK - 1) / GPU_BLOCK;                            \
+        void *arguments[] = {(void *)job, &items};                                                 \
+        if (blocks == 0) return cudaSuccess;                                                       \
+        if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;                              \
+        return taken(cudaLaunchKernel(name##_entry, dim3((uint32_t)blocks), dim3(GPU_BLOCK),       \
+                                      arguments, 0, (cudaStream_t)stream));                        \
+    }
+GPU_KERNELS(ENTRY)
+#define OPTIMIZER(kind, name, first_pass) ENTRY(name##_step, name##_job, GPU_TEAM)
+#include "ops/optimizers/all.h"
+
+/* A step's powers and roots are worked out here, once. */
+static __attribute__((noinline)) int prepare_and_update(const runs_job *runs, uint64_t items,
+                                                        void *stream)
+{
+    const step &at = runs->step;
+    switch (at.optimizer->kind) {
+#define OPTIMIZER(kind, name, first_pass)                                                          \
+    case kind: {                                                                                   \
+        name##_job job = {*runs, name##_prepare(at.optimizer, at.lr, at.number)};                  \
+        return name##_step_launch(&job, items, stream);                                            \
+    }
+#include "ops/optimizers/all.h"
+    }
+    return cudaErrorInvalidValue;
+}
+
+static int update(const runs_job *runs, uint64_t items, void *stream)
+{
+    float_mode mode = float_mode_enter();
+    int error = prepare_and_update(runs, items, stream);
+    float_mode_leave(mode);
+    return error;
+}
+
+static const char *describe(int error)
+{
+    return cudaGetErrorString((cudaError_t)error);
+}
+
+static int count(int *devices_out)
+{
+    return taken(cudaGetDeviceCount(devices_out));
+}
+
+static int select_device(int device, int *previous_out)
+{
+    int error = taken(cudaGetDevice(previous_out));
+    return error || *previous_out == device ? error : taken(cudaSetDevice(device));
+}
+
+static int inspect(size_t *free_bytes_out, size_t *total_bytes_out)
+{
+    cudaFuncAttributes attributes;
+    int error = taken(cudaFuncGetAttributes(&attributes, probe_entry));
+    return error ? error : taken(cudaMemGetInfo(free_bytes_out, total_bytes_out));
+}
+
+static int locate(const void *memory, int *device_out)
+{
+    cudaPointerAttributes attributes = {};
+    int error = taken(cudaPointerGetAttributes(&attributes, memory));
+    *device_out = attributes.type == cudaMemoryTypeDevice ? attributes.device : -1;
+    return error;
+}
+
+static int allocate(bool pinned, size_t bytes, void **memory_out)
+{
+    return taken(pinned ? cudaMallocHost(memory_out, bytes) : cudaMalloc(memory_out, bytes));
+}
+
+static int release(bool pinned, void *memory)
+{
+    return taken(pinned ? cudaFreeHost(memory) : cudaFree(memory));
+}
+
+static int stream_make(void **stream_out)
+{
+    return taken(cudaStreamCreateWithFlags((cudaStream_t *)stream_out, cudaStreamNonBlocking));
+}
+
+static int stream_free(void *stream)
+{
+    return taken(cudaStreamDestroy((cudaStream_t)stream));
+}
+
+static int wait_for(void *stream)
+{
+    return taken(cudaStreamSynchronize((cudaStream_t)stream));
+}
+
+static int copy(const gpu_copy *what, void *stream)
+{
+    bool up = what->direction == GPU_TO_DEVICE;
+    cudaMemcpyKind kind = up ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
+    size_t width = what->width;
+    if (what->rows == 1 || what->pitch == width)
+        return taken(
+            cudaMemcpyAsync(what->to, what->from, what->rows * width, kind, (cudaStream_t)stream));
+    return taken(cudaMemcpy2DAsync(what->to, up ? width : what->pitch, what->from,
+                                   up ? what->pitch : width, width, what->rows, kind,
+                                   (cudaStream_t)stream));
+}
+
+static int fill(void *memory, int byte, size_t bytes, void *stream)
+{
+    return taken(cudaMemsetAsync(memory, byte, bytes, (cudaStream_t)stream));
+}
+
+static int sort(gpu_sort *what, void *stream)
+{
+    return taken(cub::DeviceRadixSort::SortPairs(
+        what->room, what->room_bytes, what->places, what->places_out, what->positions,
+        what->positions_out, what->count, 0, (int)what->bits, (cudaStream_t)stream));
+}
+
+#define LAUNCHER(name, type, team) name##_launch,
+const struct gpu_driver gpu_driver = {
+    describe, count,   select_device, inspect,     locate,
+    allocate, release, stream_make,   stream_free, wait_for,
+    copy,     fill,    sort,          update,      GPU_KERNELS(LAUNCHER)};

@@ -1,0 +1,53 @@
+/* The seam between the library and CUDA. Each call gives 0, or CUDA's error. */
+#ifndef TIERS_GPU_DRIVER_H
+#define TIERS_GPU_DRIVER_H
+
+#include "tiers/gpu/jobs.h"
+
+enum gpu_direction { GPU_TO_DEVICE, GPU_TO_HOST };
+
+/* Rows of width bytes, which lie pitch bytes apart on the host and are packed on the device. */
+struct gpu_copy {
+    enum gpu_direction direction;
+    void *to;
+    const void *from;
+    size_t width, rows, pitch;
+};
+
+/* A stable sort of positions by the low bits of their places. With NULL room it only gives the
+ * bytes that it needs. */
+struct gpu_sort {
+    void *room;
+    size_t room_bytes;
+    const uint32_t *places, *positions;
+    uint32_t *places_out, *positions_out;
+    uint32_t count, bits;
+};
+
+struct gpu_driver {
+    const char *(*describe)(int error);
+    int (*count)(int *devices_out);
+    int (*select)(int device, int *previous_out);
+    /* It fails if this build has no kernels for the device. */
+    int (*inspect)(size_t *free_bytes_out, size_t *total_bytes_out);
+    /* Gives -1 for memory that is on no device. */
+    int (*locate)(const void *memory, int *device_out);
+    int (*allocate)(bool pinned, size_t bytes, void **memory_out);
+    int (*release)(bool pinned, void *memory);
+    int (*stream_make)(void **stream_out);
+    int (*stream_free)(void *stream);
+    int (*wait)(void *stream);
+    int (*copy)(const struct gpu_copy *copy, void *stream);
+    int (*fill)(void *memory, int byte, size_t bytes, void *stream);
+    int (*sort)(struct gpu_sort *sort, void *stream);
+    int (*update)(const struct runs_job *job, uint64_t items, void *stream);
+#define GPU_LAUNCHER(name, type, team)                                                             \
+    int (*name)(const struct type *job, uint64_t items, void *stream);
+    GPU_KERNELS(GPU_LAUNCHER)
+#undef GPU_LAUNCHER
+};
+
+/* Its address is NULL in a build without CUDA. */
+extern const struct gpu_driver gpu_driver __attribute__((weak, visibility("hidden")));
+
+#endif

@@ -1,0 +1,213 @@
+/* The set-associative index: probing, finding the distinct misses, and moving rows in and out. */
+#ifndef TIERS_GPU_KERNELS_INDEX_CUH
+#define TIERS_GPU_KERNELS_INDEX_CUH
+
+#include "tiers/gpu/kernels/team.cuh"
+
+#include "policy/lfu.h"
+#include "policy/lru.h"
+#include "policy/timestamp.h"
+
+struct home {
+    uint32_t first_slot;
+    uint8_t tag;
+};
+
+KERNEL uint32_t bucket_of(uint64_t hash, uint32_t buckets)
+{
+    return (uint32_t)((hash >> 32) * buckets >> 32);
+}
+
+KERNEL home home_of(const gpu_cache &cache, int64_t key)
+{
+    uint64_t hash = mix64((uint64_t)key ^ cache.seed);
+    return {bucket_of(hash, cache.sets) * GPU_WAYS, (uint8_t)((uint32_t)hash % 255 + 1)};
+}
+
+/* A bit for each byte of the word that is 0. */
+KERNEL uint32_t zero_bytes(uint32_t word)
+{
+    uint32_t tops = ~(((word & 0x7F7F7F7FU) + 0x7F7F7F7FU) | word) & 0x80808080U;
+    return tops * 0x00204081U >> 28;
+}
+
+KERNEL uint32_t matches(uint4 tags, uint8_t tag)
+{
+    uint32_t all = tag * 0x01010101U;
+    return zero_bytes(tags.x ^ all) | zero_bytes(tags.y ^ all) << 4 |
+           zero_bytes(tags.z ^ all) << 8 | zero_bytes(tags.w ^ all) << 12;
+}
+
+KERNEL uint32_t find(const gpu_cache &cache, int64_t key)
+{
+    if (cache.sets == 0) return PLACE_MISSED;
+    home at = home_of(cache, key);
+    const uint4 *tags = (const uint4 *)&cache.tags[at.first_slot];
+    for (uint32_t ways = matches(tags[0], at.tag) | matches(tags[1], at.tag) << 16; ways;
+         ways &= ways - 1) {
+        uint32_t slot = at.first_slot + __ffs((int)ways) - 1;
+        if (cache.slots.heads[slot].key == key) return slot;
+    }
+    return PLACE_MISSED;
+}
+
+/* Counts are halved when they are read, once for each half-life that began since their tick. */
+KERNEL uint32_t aged(uint32_t uses, uint32_t tick, gpu_use use)
+{
+    if (use.half_life_ticks == 0) return uses;
+    uint32_t halvings = (tick % use.half_life_ticks + (use.tick - tick)) / use.half_life_ticks;
+    return halvings < 32 ? uses >> halvings : 0;
+}
+
+/* An item is a position. */
+KERNEL void probe(const probe_job &job, uint32_t i)
+{
+    int64_t key = job.keys ? job.keys[i] : job.int32_keys[i];
+    if (job.has_padding_key && key == job.padding_key) {
+        job.places_out[i] = PLACE_PADDING;
+        atomicAdd(&job.tally->padded, 1U);
+        return;
+    }
+    if (job.weights && !lanes_finite(job.weights[i])) atomicExch(&job.tally->bad_weights, 1U);
+    uint32_t slot = job.places_out[i] = find(job.cache, key);
+    if (slot == PLACE_MISSED) {
+        job.missed_keys_out[i] = key;
+        atomicAdd(&job.tally->missed, 1U);
+        return;
+    }
+    /* Of a key's positions, the one that moves the tick counts the use. */
+    gpu_head *head = &job.cache.slots.heads[slot];
+    if (!job.scores || head->tick == job.use.tick) return;
+    uint32_t last = atomicExch(&head->tick, job.use.tick);
+    if (last != job.use.tick) head->uses = aged(head->uses, last, job.use) + job.use.uses;
+}
+
+/* An item is a position. Which of a key's positions numbers it changes no result. */
+KERNEL void dedup(const dedup_job &job, uint32_t i)
+{
+    if (job.places[i] != PLACE_MISSED) return;
+    int64_t key = job.keys[i];
+    uint32_t bucket = bucket_of(mix64((uint64_t)key + job.seed), job.bucket_count), other;
+    while ((other = atomicCAS(&job.buckets[bucket], PLACE_PADDING, i)) != PLACE_PADDING) {
+        if (job.keys[other] == key) {
+            job.places[i] = PLACE_REPEAT | other;
+            return;
+        }
+        bucket = bucket + 1 == job.bucket_count ? 0 : bucket + 1;
+    }
+    uint32_t number = atomicAdd(&job.tally->distinct, 1U);
+    job.places[i] = job.first_place + number;
+    job.distinct_out[number] = key;
+    job.repeats_out[number] = 1;
+}
+
+KERNEL void number_repeats(const dedup_job &job, uint32_t i)
+{
+    uint32_t place = job.places[i];
+    if (place < PLACE_REPEAT || place == PLACE_PADDING) return;
+    job.places[i] = place = job.places[place - PLACE_REPEAT];
+    atomicAdd(&job.repeats_out[place - job.first_place], 1U);
+}
+
+KERNEL uint32_t at_most_max_idle(uint64_t idle)
+{
+    return idle < POLICY_MAX_IDLE ? (uint32_t)idle : (uint32_t)POLICY_MAX_IDLE;
+}
+
+/* The lowest leaves first. */
+KERNEL uint64_t rank_of(const admit_job &job, const gpu_head &head)
+{
+    if (head.state == GPU_ABSENT) return 0;
+    uint32_t idle = job.use.tick - head.tick;
+    /* Nothing here remembers an evicted row, so none starts on LFU's probation of two uses. */
+    usage of = {aged(head.uses, head.tick, job.use) + 3, at_most_max_idle(idle),
+                at_most_max_idle(job.step - head.timestamp), GPU_CACHEFUL_TICKS};
+    uint64_t rank = job.policy == EMBTIER_POLICY_LFU   ? lfu_rank(of)
+                    : job.policy == EMBTIER_POLICY_LRU ? lru_rank(of)
+                                                       : timestamp_rank(of);
+    return (uint64_t)(idle <= job.spare_ticks) << 62 | (rank + 1);
+}
+
+/* An item is a distinct miss. A slot is taken by giving it this call's tick, which the hits have
+ * already. A row whose set has no other slot stays out. */
+KERNEL void claim(const admit_job &job, uint32_t i)
+{
+    const gpu_head &row = job.cache.scratch.heads[i];
+    job.slots[i] = PLACE_PADDING;
+    if (row.state == GPU_ABSENT) return;
+    uint32_t first = home_of(job.cache, row.key).first_slot, tried = 0;
+    gpu_head *set = &job.cache.slots.heads[first];
+    for (;;) {
+        uint64_t lowest = UINT64_MAX;
+        uint32_t best = 0;
+        for (uint32_t turn = 0; turn < GPU_WAYS && lowest > 0; turn++) {
+            uint32_t way = (i + turn) % GPU_WAYS; /* So that rivals try different empty slots. */
+            if (tried >> way & 1 || set[way].tick == job.use.tick) continue;
+            uint64_t rank = rank_of(job, set[way]);
+            if (rank >= lowest) continue;
+            lowest = rank;
+            best = way;
+        }
+        if (lowest == UINT64_MAX) return;
+        tried |= 1U << best;
+        if (atomicExch(&set[best].tick, job.use.tick) == job.use.tick) continue;
+        job.slots[i] = first + best;
+        return;
+    }
+}
+
+KERNEL void copy_row(const gpu_cache &cache, char *to, const char *from)
+{
+    FOR_COLUMNS (quad, cache.row_bytes / 16) ((uint4 *)to)[quad] = ((const uint4 *)from)[quad];
+}
+
+/* An item is a distinct miss. The row that its slot held is clean by now. */
+KERNEL void install(const admit_job &job, uint32_t i)
+{
+    const gpu_cache &cache = job.cache;
+    uint32_t slot = job.slots[i];
+    if (slot == PLACE_PADDING) return;
+    copy_row(cache, row_at(cache, slot), row_at(cache, slot_count(cache) + i));
+    if (team_lane() != 0) return;
+    gpu_head head = cache.scratch.heads[i];
+    head.tick = job.use.tick;
+    head.uses = job.use.uses;
+    atomicAdd(cache.tags[slot] ? &job.tally->evicted : &job.tally->filled, 1U);
+    cache.slots.heads[slot] = head;
+    cache.tags[slot] = home_of(cache, head.key).tag;
+}
+
+/* The items of the other four are a job's slots. This one needs whole warps of them. */
+KERNEL void list_dirty(const slots_job &job, uint32_t i)
+{
+    uint32_t slot = i >= job.count ? PLACE_PADDING : job.places ? job.places[i] : job.first + i;
+    bool dirty = slot < slot_count(job.cache) && job.cache.slots.heads[slot].state == GPU_DIRTY;
+    uint32_t all = __ballot_sync(~0U, dirty), lane = threadIdx.x % 32, first = 0;
+    if (all == 0) return;
+    if (lane == 0) first = atomicAdd(&job.tally->listed, (uint32_t)__popc(all));
+    first = __shfl_sync(~0U, first, 0);
+    if (dirty) job.dirty_out[first + __popc(all & ((1U << lane) - 1))] = slot;
+}
+
+KERNEL void pack(const slots_job &job, uint32_t i)
+{
+    const gpu_cache &cache = job.cache;
+    copy_row(cache, &job.rows_out.rows[(size_t)i * cache.row_bytes], row_at(cache, job.places[i]));
+    if (team_lane() == 0) job.rows_out.heads[i] = cache.slots.heads[job.places[i]];
+}
+
+KERNEL void mark_clean(const slots_job &job, uint32_t i)
+{
+    job.cache.slots.heads[job.places[i]].state = GPU_CLEAN;
+}
+
+KERNEL void forget(const slots_job &job, uint32_t i)
+{
+    uint32_t slot = job.places[i];
+    if (slot >= slot_count(job.cache)) return;
+    job.cache.tags[slot] = 0;
+    if (atomicExch(&job.cache.slots.heads[slot].state, (uint32_t)GPU_ABSENT) != GPU_ABSENT)
+        atomicAdd(&job.tally->evicted, 1U);
+}
+
+#endif

@@ -1,0 +1,63 @@
+/* What the kernels share: teams of threads, the CPU's arithmetic on them, and finding a place.
+ *
+ * A kernel is a function of its job and one item. Every thread of a team gets the same item. */
+#ifndef TIERS_GPU_KERNELS_TEAM_CUH
+#define TIERS_GPU_KERNELS_TEAM_CUH
+
+#include "tiers/gpu/jobs.h"
+
+#define KERNEL static __device__ __forceinline__
+
+KERNEL uint32_t team_lane()
+{
+    return threadIdx.x % GPU_TEAM;
+}
+
+/* The value of the thread whose lane differs from this one's in those bits. */
+KERNEL double team_exchange(double value, int bits)
+{
+    return __shfl_xor_sync(0xFFFFU << (threadIdx.x & GPU_TEAM), value, bits);
+}
+
+#define LANES_TARGET __device__
+#define LANES_IN_TEAMS
+#define FOR_COLUMNS(column, dim)                                                                   \
+    for (uint32_t column = team_lane(); (column) < (dim); (column) += GPU_TEAM)
+#define POLICY_INLINE KERNEL
+#include "ops/weights.h"
+
+static_assert((int)GPU_TEAM == (int)PARTIAL_SUMS, "a team sums in the order of the CPU");
+
+KERNEL uint32_t slot_count(const gpu_cache &cache)
+{
+    return cache.sets * GPU_WAYS;
+}
+
+KERNEL gpu_head *head_at(const gpu_cache &cache, uint32_t place)
+{
+    uint32_t slots = slot_count(cache);
+    return place < slots ? &cache.slots.heads[place] : &cache.scratch.heads[place - slots];
+}
+
+KERNEL char *row_at(const gpu_cache &cache, uint32_t place)
+{
+    uint32_t slots = slot_count(cache);
+    return place < slots ? &cache.slots.rows[(size_t)place * cache.row_bytes]
+                         : &cache.scratch.rows[(size_t)(place - slots) * cache.row_bytes];
+}
+
+/* The bag that holds a position. */
+KERNEL uint32_t bag_of(const gpu_bags &bags, uint32_t position)
+{
+    uint32_t low = 0, high = bags.count - 1;
+    while (low < high) {
+        uint32_t middle = (low + high + 1) / 2;
+        if (bags.offsets[middle] <= position)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return low;
+}
+
+#endif

@@ -1,0 +1,170 @@
+/* The kernels of an apply. A key's gradients are added in order of appearance, by one thread for
+ * each column, and never by atomics. */
+#ifndef TIERS_GPU_KERNELS_TRAIN_CUH
+#define TIERS_GPU_KERNELS_TRAIN_CUH
+
+#include "tiers/gpu/kernels/read.cuh"
+
+#include "ops/optimizers/all.h"
+
+/* An item is a position. */
+KERNEL void list_gradients(const list_job &job, uint32_t i)
+{
+    uint32_t row = job.bags.offsets ? bag_of(job.bags, i) : i;
+    job.positions_out[i] = job.first_position + i;
+    job.rows_out[i] = job.places[i] == PLACE_PADDING ? nullptr : &job.gradients[row * job.stride];
+    if (job.factors_out) job.factors_out[i] = 1;
+}
+
+/* An item is a bag. */
+KERNEL void list_factors(const list_job &job, uint32_t b)
+{
+    bag_factors(bag_number(job.bags, b), job.rows_out, job.bags.combiner, job.factors_out);
+}
+
+KERNEL bool run_has(const runs_job &job, uint32_t place, uint32_t i)
+{
+    return i < job.count && job.places[i] == place;
+}
+
+KERNEL float term_at(const runs_job &job, uint32_t position, uint32_t column)
+{
+    float term = ((const float *)job.rows[position])[column];
+    return job.factors ? term * job.factors[position] : term;
+}
+
+KERNEL float *sum_room(const runs_job &job, uint32_t start)
+{
+    uint32_t place = job.places[start], slots = slot_count(job.cache);
+    size_t dim = job.step.format.dim;
+    return place < slots ? &job.spare[start * dim] : &job.missed_sums[(place - slots) * dim];
+}
+
+KERNEL void check_sum(const runs_job &job, uint32_t place, float sum)
+{
+    if (lanes_finite(sum * (float)job.step.scale) || atomicExch(&job.tally->bad_sums, 1U)) return;
+    uint32_t slots = slot_count(job.cache);
+    job.tally->bad_key =
+        place < slots ? job.cache.slots.heads[place].key : job.missed_keys[place - slots];
+}
+
+/* An item is GPU_SUM_SPAN columns of a sorted position. A lone gradient of a cached row is checked
+ * and pointed at, not copied. */
+KERNEL void sum_runs(const runs_job &job, uint64_t item)
+{
+    enum { EACH = GPU_SUM_SPAN / GPU_TEAM };
+    uint32_t dim = job.step.format.dim, span = dim <= GPU_SUM_SPAN ? 0 : item / job.count;
+    uint32_t start = item - (uint64_t)span * job.count, place = job.places[start];
+    uint32_t first = span * GPU_SUM_SPAN + team_lane();
+    if (place == PLACE_PADDING || (start > 0 && job.places[start - 1] == place)) {
+        if (first == 0) job.sums[start] = nullptr;
+        return;
+    }
+    bool copies = job.factors || place >= slot_count(job.cache) || run_has(job, place, start + 1);
+    float *room = copies ? sum_room(job, start) : nullptr;
+    if (first == 0) job.sums[start] = copies ? room : (const float *)job.rows[job.positions[start]];
+    if (run_has(job, place, start + GPU_LONG_RUN)) {
+        if (first == 0) job.long_runs[atomicAdd(&job.tally->long_runs, 1U)] = start;
+        return;
+    }
+    float sums[EACH];
+    for (float &sum : sums) sum = -0.0F;
+    for (uint32_t i = start; run_has(job, place, i); i++) {
+        uint32_t position = job.positions[i];
+#pragma unroll
+        for (uint32_t s = 0; s < EACH; s++)
+            if (first + s * GPU_TEAM < dim) sums[s] += term_at(job, position, first + s * GPU_TEAM);
+    }
+#pragma unroll
+    for (uint32_t s = 0; s < EACH; s++) {
+        if (first + s * GPU_TEAM >= dim) break;
+        check_sum(job, place, sums[s]);
+        if (copies) room[first + s * GPU_TEAM] = sums[s];
+    }
+}
+
+KERNEL uint32_t run_end(const runs_job &job, uint32_t start)
+{
+    uint32_t low = start + 1, high = job.count;
+    while (low < high) {
+        uint32_t middle = (low + high) / 2;
+        if (job.places[middle] == job.places[start])
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* An item is a block, and the blocks share out GPU_TEAM columns of a long run at a time. The order
+ * of the additions is fixed, but that of the loads is not: all threads fetch a tile of terms, and
+ * one team adds them up. */
+KERNEL void sum_long_runs(const runs_job &job, uint32_t block)
+{
+    enum { TILE_ROWS = 512, TEAMS = GPU_BLOCK / GPU_TEAM };
+    __shared__ float tile[TILE_ROWS][GPU_TEAM];
+    uint32_t dim = job.step.format.dim, spans = (dim + GPU_TEAM - 1) / GPU_TEAM;
+    uint32_t team = threadIdx.x / GPU_TEAM, lane = team_lane();
+    for (uint64_t work = block; work < (uint64_t)job.tally->long_runs * spans; work += gridDim.x) {
+        uint32_t start = job.long_runs[work / spans], end = run_end(job, start);
+        uint32_t column = work % spans * GPU_TEAM + lane;
+        float sum = -0.0F;
+        for (uint32_t first = start; first < end; first += TILE_ROWS) {
+            uint32_t rows = end - first < TILE_ROWS ? end - first : (uint32_t)TILE_ROWS;
+            for (uint32_t row = team; row < rows && column < dim; row += TEAMS)
+                tile[row][lane] = term_at(job, job.positions[first + row], column);
+            __syncthreads();
+            for (uint32_t row = 0; team == 0 && column < dim && row < rows; row++)
+                sum += tile[row][lane];
+            __syncthreads();
+        }
+        if (team != 0 || column >= dim) continue;
+        check_sum(job, job.places[start], sum);
+        sum_room(job, start)[column] = sum;
+    }
+}
+
+/* An item of the last two is a sorted position. */
+KERNEL void square_sums(const runs_job &job, uint32_t i)
+{
+    struct row_format format = format_as(job.step.format, EMBTIER_FLOAT32);
+    double squares = job.sums[i] ? weights_squares(format, job.sums[i]) : 0;
+    if (team_lane() == 0) job.squares_out[job.positions[i]] = squares;
+}
+
+/* Gives whether this position starts the run of a cached row. If so, it stamps the row. */
+KERNEL bool begin_update(const runs_job &job, uint32_t i, trainee *row_out)
+{
+    uint32_t slot = job.places[i];
+    if (slot >= slot_count(job.cache) || !job.sums[i]) return false;
+    gpu_head *head = &job.cache.slots.heads[slot];
+    if (team_lane() == 0) {
+        head->count += head->count < UINT32_MAX;
+        head->timestamp = job.step.number;
+        head->state = GPU_DIRTY;
+    }
+    row_out->weights = row_at(job.cache, slot);
+    row_out->gradient = job.sums[i];
+    trainee_shape(row_out, &job.step, &head->key);
+    return true;
+}
+
+#define OPTIMIZER(kind, name, first_pass)                                                          \
+    struct name##_job {                                                                            \
+        runs_job runs;                                                                             \
+        name##_factors factors;                                                                    \
+    };                                                                                             \
+    KERNEL void name##_step(const name##_job &job, uint32_t i)                                     \
+    {                                                                                              \
+        trainee row = {};                                                                          \
+        if (!begin_update(job.runs, i, &row)) return;                                              \
+        name##_factors factors = job.factors;                                                      \
+        first_pass(&factors, &row);                                                                \
+        FOR_COLUMNS (column, row.format.dim) {                                                     \
+            trainee_seek(&row, column);                                                            \
+            name##_update(factors, &row);                                                          \
+        }                                                                                          \
+    }
+#include "ops/optimizers/all.h"
+
+#endif
