@@ -13,7 +13,7 @@ DIST ?= dist
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python venv wheel soak install packages peers lint lint-c \
+.PHONY: all demo test test-c test-python venv wheel soak gpu-check install packages peers lint lint-c \
 	lint-python format clean help
 
 ROOMS := api base bench engine examples ops policy tests tiers
@@ -80,6 +80,11 @@ soak: ## Run the long fault tests
 	@$(call packages,install,programs tests)
 	@$(call configure,ON,ON)
 	@$(build) --target soak
+
+gpu-check: ## Bundle the GPU tier's tests and benchmarks into dist/, and run them if there is a GPU
+	@$(call packages,install,programs tests)
+	@$(call configure,ON,ON)
+	@sh tests/gpu/bundle.sh "$(BUILD)" "$(DIST)"
 
 install: all ## Install under PREFIX=dir (default /usr/local)
 	@cmake --install "$(BUILD)" --prefix "$$(realpath -ms $(call path,PREFIX))"

@@ -82,14 +82,18 @@ static embtier_status create_table(embtier_store *store, const struct run_option
     result->batch_fits = status != EMBTIER_FULL;
     if (result->batch_fits) return status;
 
+    const char *effect = options->trains ? ", and a step may read a row twice" : "";
     uint64_t needed_bytes;
-    status = embtier_dram_for_rows(&options->store, &table, options->batch_ids, &needed_bytes);
-    if (status != EMBTIER_OK) return status;
-    cli_note("a batch of %s rows does not fit --dram %s (it needs %s), so the run declares no "
-             "max_batch%s",
-             cli_count(options->batch_ids).text, cli_bytes(options->store.dram_bytes).text,
-             cli_bytes(needed_bytes).text,
-             options->trains ? ", and a step may read a row twice" : "");
+    if (options->store.gpu_bytes) {
+        cli_note("the run declares no max_batch%s: %s", effect, embtier_last_error());
+    } else {
+        status = embtier_dram_for_rows(&options->store, &table, options->batch_ids, &needed_bytes);
+        if (status != EMBTIER_OK) return status;
+        cli_note("a batch of %s rows does not fit --dram %s (it needs %s), so the run declares no "
+                 "max_batch%s",
+                 cli_count(options->batch_ids).text, cli_bytes(options->store.dram_bytes).text,
+                 cli_bytes(needed_bytes).text, effect);
+    }
     table.max_batch = 0;
     return embtier_table_create(store, TABLE_NAME, &table, table_out);
 }
@@ -173,7 +177,8 @@ done:
 static int collect_stats(embtier_store *store, struct run_result *result)
 {
     embtier_status status = embtier_get_stats(store, &result->stats, sizeof result->stats);
-    static const embtier_tier order[] = {EMBTIER_TIER_DRAM, EMBTIER_TIER_PMEM, EMBTIER_TIER_SSD};
+    static const embtier_tier order[] = {EMBTIER_TIER_GPU, EMBTIER_TIER_DRAM, EMBTIER_TIER_PMEM,
+                                         EMBTIER_TIER_SSD};
     for (size_t i = 0; i < sizeof order / sizeof *order; i++)
         result->tier_count +=
             embtier_get_tier_stats(store, order[i], &result->tiers[result->tier_count],

@@ -30,7 +30,7 @@ struct run_result {
     double load_s, open_s, wall_s, commit_s;
     struct latency batches;
     embtier_stats stats;         /* These count from the reopen. */
-    embtier_tier_stats tiers[3]; /* Fastest first. */
+    embtier_tier_stats tiers[4]; /* Fastest first. */
     size_t tier_count;
 };
 

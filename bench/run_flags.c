@@ -18,8 +18,8 @@ static const char *const modes[] = {"lookup", "train", NULL};
 
 /* The values that run_options holds in another form, and which flags were given. */
 struct given {
-    const char *columns, *separator, *pmem_path, *gpu;
-    uint64_t dim, threads, dram_bytes, pmem_bytes;
+    const char *columns, *separator, *pmem_path;
+    uint64_t dim, threads, dram_bytes, pmem_bytes, gpu_bytes;
     int policy, optimizer, io_path, ids, mode, pmem_kind;
     bool has_exponent, has_generator_flag, has_trace_flag, has_dram, has_pmem_flag;
 };
@@ -56,7 +56,8 @@ static void read_flags(struct run_options *options, struct given *given, int arg
          .text = &given->pmem_path, .given = &given->has_pmem_flag},
         {"pmem-kind", "K", "memkind (default), libpmem, or kmem for a KMEM or CXL node",
          .choices = pmem_kinds, .choice = &given->pmem_kind, .given = &given->has_pmem_flag},
-        {"gpu", "SIZE", "not in this version", .text = &given->gpu},
+        {"gpu", "SIZE", "a tier in front of DRAM, on the first visible CUDA device",
+         .bytes = &given->gpu_bytes},
         {"policy", "P", "lfu (default), lru or timestamp", .choices = policies,
          .choice = &given->policy},
         {"mode", "M", "lookup (default), or train: a lookup, then an apply", .choices = modes,
@@ -131,12 +132,16 @@ static void finish_tiers(struct run_options *options, const struct given *given)
     if (given->pmem_bytes && given->pmem_bytes < EMBTIER_MIN_PMEM_BYTES)
         cli_usage_error("--pmem is %s, but the least is 1.0 MiB, or 0 for none",
                         cli_bytes(given->pmem_bytes).text);
+    if (given->gpu_bytes && given->gpu_bytes < EMBTIER_MIN_GPU_BYTES)
+        cli_usage_error("--gpu is %s, but the least is 1.0 MiB, or 0 for none",
+                        cli_bytes(given->gpu_bytes).text);
     if (given->has_pmem_flag && !given->pmem_bytes)
         cli_usage_error("--pmem-path and --pmem-kind need --pmem SIZE");
     options->uses_kmem = given->pmem_kind == KIND_KMEM;
     if (options->uses_kmem && given->pmem_path)
         cli_usage_error("--pmem-kind kmem has no directory; leave out --pmem-path");
     options->store.dram_bytes = given->dram_bytes;
+    options->store.gpu_bytes = given->gpu_bytes;
     options->store.pmem_bytes = given->pmem_bytes;
     options->store.pmem_path = given->pmem_path;
     if (!options->uses_kmem) options->store.pmem_kind = (embtier_pmem_kind)given->pmem_kind;
@@ -148,9 +153,6 @@ void run_parse_flags(struct run_options *options, int argc, char **argv)
     options->seed = 1;
     read_flags(options, &given, argc, argv);
 
-    if (given.gpu)
-        cli_usage_error(
-            "--gpu: that tier is not in this version, which has DRAM, PMEM and the SSD");
     if (!given.dim || !options->batch_ids || !given.has_dram)
         cli_usage_error("missing:%s%s%s", given.dim ? "" : " --dim D",
                         options->batch_ids ? "" : " --batch B",

@@ -80,6 +80,7 @@ static int print_json(const struct run_options *options, const struct run_result
         {"dim", cli_json_count(options->dim)},
         {"batch", cli_json_count(options->batch_ids)},
         {"batch_fits", json_boolean(result->batch_fits)},
+        {"gpu_bytes", cli_json_count(options->store.gpu_bytes)},
         {"dram_bytes", cli_json_count(options->store.dram_bytes)},
         {"pmem_bytes", cli_json_count(options->store.pmem_bytes)},
         {"policy", json_string(stats->policy)},
@@ -100,7 +101,9 @@ static void print_text(const struct run_options *options, const struct run_resul
            cli_count(result->ids).text, cli_count(result->batches.count).text,
            cli_count(stats->rows).text, options->dim, options->trains ? "train" : "lookup",
            options->optimizer_name);
-    printf("Engine    %s of DRAM, ", cli_bytes(options->store.dram_bytes).text);
+    printf("Engine    ");
+    if (options->store.gpu_bytes) printf("%s of GPU, ", cli_bytes(options->store.gpu_bytes).text);
+    printf("%s of DRAM, ", cli_bytes(options->store.dram_bytes).text);
     if (options->store.pmem_bytes)
         printf("%s of PMEM, ", cli_bytes(options->store.pmem_bytes).text);
     printf("%s, %u thread%s, %s, %s\n", stats->policy, stats->threads,

@@ -39,6 +39,7 @@ for group; do
         header_in csv.h libcsv-dev
         ;;
     tests)
+        command_in "${CXX:-c++}" g++
         header_in criterion/criterion.h libcriterion-dev
         header_in memkind.h libmemkind-dev
         header_in libpmem.h libpmem-dev

@@ -5,6 +5,7 @@ endif()
 embtier_test(bench run.c traces.c statistics.c ${PROJECT_SOURCE_DIR}/bench/zipf.c
   ${PROJECT_SOURCE_DIR}/bench/latency.c)
 target_link_libraries(test_bench PRIVATE test_program)
-add_dependencies(test_bench tierbench embtier_program)
+target_compile_definitions(test_bench PRIVATE SIMULATED_LIBRARIES="${PROJECT_BINARY_DIR}/simulated/lib")
+add_dependencies(test_bench tierbench embtier_program embtier_simulated)
 
 include(compare.cmake)

@@ -17,6 +17,18 @@ static int64_t hits_of(const json_t *report, const char *tier)
     return count_of(json_object_get(json_object_get(report, "tiers"), tier), "hits");
 }
 
+Test(run, a_gpu_serves_the_repeats_or_its_absence_is_an_error)
+{
+    const json_t *report =
+        json_of(run("printf '%%s\\n' 1 1 2 1  2 3 4 4  1 | LD_LIBRARY_PATH='%s' tierbench run "
+                    "--trace - --dim 4 --batch 4 --dram 8MiB --gpu 1MiB --mode train --json",
+                    SIMULATED_LIBRARIES));
+    cr_expect_float_eq(real_of(report, "hit_rate"), 2.0 / 6, 1e-9);
+    cr_expect_eq(hits_of(report, "gpu"), 2);
+    cr_expect_eq(hits_of(report, "ssd"), 7);
+    expect_error(run("CUDA_VISIBLE_DEVICES= " SMALL " --gpu 1GiB"), 1, "no GPU");
+}
+
 Test(run, hit_rate_counts_each_batchs_distinct_ids_from_cold)
 {
     /* The batches are {1, 2}, {2, 3, 4} and {1}: of these six, the second 2 and 1 are hits. */
@@ -157,7 +169,7 @@ Test(run, bad_flags_are_named_before_any_work)
         {"--dram lots", "lots"},
         {"--dram", "--dram needs a value"},
         {"--policy fifo", "one of lfu, lru, timestamp"},
-        {"--gpu 1GiB", "--gpu: that tier is not in this version"},
+        {"--gpu 5", "--gpu is 5 B, but the least"},
         {"--pmem 512", "the least is 1.0 MiB"},
         {"--pmem-kind libpmem", "need --pmem SIZE"},
         {"--trace ids.txt", "with --trace, leave them out"},

@@ -18,6 +18,7 @@ const char *scratch_make(const char *parent)
 {
     if (directory_count == MAX_DIRECTORIES) return NULL;
     char *path = directories[directory_count];
+    if (!parent) parent = getenv("EMBTIER_SCRATCH");
     (void)snprintf(path, PATH_MAX, "%s/embtier-test-XXXXXX", parent ? parent : SCRATCH_ROOT);
     if (!mkdtemp(path)) return NULL;
     directory_count++;

@@ -60,7 +60,7 @@ def test_open_passes_its_options(tmp_path):
 @pytest.mark.parametrize(
     "options, error, words",
     [
-        ({"gpu": "1GiB"}, embtier.UnsupportedError, "no GPU tier"),
+        ({"gpu": "1GiB", "gpu_device": 99}, embtier.UnsupportedError, "no GPU"),
         ({"pmem": "4MiB", "pmem_path": "absent"}, embtier.NotFoundError, "not a directory"),
         ({"pmem_kind": "libpmem"}, ValueError, "need a size"),
         ({"pmem": "4MiB", "pmem_kind": "optane"}, ValueError, "'memkind', 'libpmem'"),

@@ -15,7 +15,7 @@ static int taken(cudaError_t error)
 }
 
 #define ENTRY(name, type, team)                                                                    \
-    static __global__ void __launch_bounds__(GPU_BLOCK, 2)                                            \
+    static __global__ void __launch_bounds__(GPU_BLOCK, 2)                                         \
         name##_entry(const __grid_constant__ type job, uint64_t items)                             \
     {                                                                                              \
         uint64_t item = ((uint64_t)blockIdx.x * GPU_BLOCK + threadIdx.x) / (team);                 \

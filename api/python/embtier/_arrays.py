@@ -32,7 +32,7 @@ def _is_tensor(value: object) -> bool:
 
 def _view_of_tensor(name: str, tensor: Any) -> Array:
     if not tensor.is_cpu:
-        raise TypeError(f"{name} is on {tensor.device}, and this build has no GPU tier; use .cpu()")
+        raise TypeError(f"{name} is on {tensor.device}; use .cpu(), or a layer of embtier.torch")
     view: Array = (tensor.detach() if tensor.requires_grad else tensor).numpy()
     return view
 

@@ -25,7 +25,7 @@ ROW_TYPES = ("float32", "float16", "bfloat16", "int8", "int32", "int64", "float6
 MISSING = ("initial", "zeros")
 COMBINERS = ("sum", "mean", "sqrtn")
 RANKINGS = ("frequency", "timestamp")
-TIERS = ("dram", "ssd", "pmem")
+TIERS = ("dram", "ssd", "pmem", "gpu")
 PMEM_KINDS = ("memkind", "libpmem")
 
 
@@ -56,6 +56,8 @@ class StoreOptions(Struct):
         + _of(c_char_p, "pmem_path")
         + _of(c_int, "pmem_kind")
         + _of(c_char_p, "hot_set_path")
+        + _of(c_uint64, "gpu_bytes")
+        + _of(c_uint32, "gpu_device")
     )
 
 
@@ -152,6 +154,7 @@ class Stats(Struct):
         + _of(c_uint64, "compacted_segments compacted_rows prefetched_rows ssd_waits")
         + _of(c_uint64, "pmem_budget_bytes reloaded_rows")
         + _of(c_bool, "reloading")
+        + _of(c_uint64, "gpu_budget_bytes")
     )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from . import _c, _options, _values
 from ._arrays import Array, ArrayLike, address
 from ._batch import Batch, Feature, Missing, batch_of
-from ._errors import NotFoundError, UnsupportedError
+from ._errors import NotFoundError
 from ._handle import Handle, interruptibly
 from ._optimizers import Initializer, Optimizer
 from ._table import Definition, Table, read_definition
@@ -39,6 +39,7 @@ def open(
     simd_path: Literal["auto", "scalar", "avx2", "avx512", "neon"] = "auto",
     segment_bytes: Size | None = None,
     gpu: Size | None = None,
+    gpu_device: int | None = None,
     pmem: Size | None = None,
     pmem_path: Path | None = None,
     pmem_kind: Literal["memkind", "libpmem"] | None = None,
@@ -57,12 +58,10 @@ def open(
     pmem_kind: "memkind" by default, which with no pmem_path takes a KMEM or CXL node; or "libpmem",
         whose rows are there again at the next open.
     hot_set: a file in which a close lists the cached keys, for the next open to reload.
-    gpu: this build has no such tier, and raises UnsupportedError.
+    gpu: the size of a cache in front of the others, on the CUDA device gpu_device (by default 0).
 
     The others are those of embtier_store_options in embtier.h.
     """
-    if gpu is not None and _values.size("gpu", gpu):
-        raise UnsupportedError(f"gpu is {gpu!r}, but this build has no GPU tier; leave it out")
     options = _options.store_options(path, policy, threads, segment_bytes)
     options.dram_bytes = _values.size("dram", dram)
     options.readonly = _values.flag("readonly", readonly)
@@ -72,6 +71,10 @@ def open(
     options.simd_path = _values.choice("simd_path", simd_path, _c.SIMD_PATHS)
     if max_batch is not None:
         options.max_batch = _values.integer("max_batch", max_batch)
+    if gpu is not None:
+        options.gpu_bytes = _values.size("gpu", gpu)
+    if gpu_device is not None:
+        options.gpu_device = _values.integer("gpu_device", gpu_device, 0, 2**31 - 1)
     if pmem is not None:
         options.pmem_bytes = _values.size("pmem", pmem)
     if pmem_path is not None:
@@ -93,6 +96,7 @@ class Store:
     def __init__(self, options: _c.StoreOptions, opened_at: tuple[str, int]) -> None:
         self._path = None if options.path is None else os.fsdecode(options.path)
         self._readonly = bool(options.readonly)
+        self._gpu_device: int | None = options.gpu_device if options.gpu_bytes else None
         self._definitions: dict[int, Definition] = {}
         # Weak, so that no cycle keeps a forgotten store locked.
         self._tables: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
@@ -113,6 +117,11 @@ class Store:
     @property
     def readonly(self) -> bool:
         return self._readonly
+
+    @property
+    def gpu_device(self) -> int | None:
+        """The number of the CUDA device that holds the GPU tier, if there is one."""
+        return self._gpu_device
 
     @property
     def closed(self) -> bool:
@@ -169,7 +178,7 @@ class Store:
         seed: by default the hash of the name.
         dtype: "float32" (the default), "float16", "bfloat16" or "int8", which all read as float32;
             or "int32", "int64" or "float64" for plain values, which cannot be trained.
-        max_batch: the most keys in one step. The store checks that such a batch fits its DRAM.
+        max_batch: the most keys in one step. The store checks that such a batch fits its first tier.
         admit_after: an absent key gets a row at the apply that names it for this many times.
         exist_ok: give the table of that name, if there is one and its options are these.
         source: a table of any store to start from. Its options stand where none is given.
@@ -388,7 +397,7 @@ class Store:
         """The fields of embtier_stats, and under "tiers" those of embtier_tier_stats."""
         stats, tier, tiers = _c.Stats(), _c.TierStats(), {}
         self._handle.call(_c.get_stats, self._pointer, byref(stats), sizeof(stats))
-        for name in ("dram", "pmem", "ssd"):
+        for name in ("gpu", "dram", "pmem", "ssd"):
             number = _c.TIERS.index(name)
             try:
                 self._handle.call(

@@ -26,9 +26,16 @@ KEYS, KEY_COUNT, OFFSETS, BAG_COUNT, ROWS_OUT, GRADIENTS, OPTIONS = (
     getattr(_c.Feature, name).offset // WORD
     for name in ("keys", "key_count", "offsets", "bag_count", "rows_out", "gradients", "options")
 )
-WEIGHTS, LR, SCALE = (
-    getattr(_c.CallOptions, name).offset // WORD for name in ("weights", "lr", "gradient_scale")
+MEMORY, STREAM, WEIGHTS, LR, SCALE = (
+    getattr(_c.CallOptions, name).offset // WORD
+    for name in ("memory", "stream", "weights", "lr", "gradient_scale")
 )
+DEVICE_MEMORY = 1
+
+
+def stream_of(tensor: Tensor) -> int | None:
+    """The CUDA stream that work on the tensor goes to now. None on the CPU."""
+    return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
 
 
 class Layout:
@@ -67,8 +74,9 @@ class Layout:
 class Batch:
     """Ids in TorchRec's jagged form: `bags` bags of one feature, then of the next, and so on.
 
-    The tensors are contiguous, on the CPU, and int64 or float32. With no `offsets`, each key is a
-    bag. The layout's feature i is number places[i] here; with no `places`, number i.
+    The tensors are contiguous, int64 or float32, and all on the CPU or all on the store's GPU. With
+    no `offsets`, each key is a bag. The layout's feature i is number places[i] here; with no
+    `places`, number i.
     """
 
     def __init__(
@@ -84,29 +92,41 @@ class Batch:
         self.features = features = layout.features.copy()
         self.options = layout.options.copy()
         self.real_options = self.options.view(np.float64)
-        self.offsets = None
+        self.offsets: Any = None
+        self.on_gpu = stream_of(keys) is not None
+        if self.on_gpu:
+            self.options[:, MEMORY] |= DEVICE_MEMORY
         numbers = layout.numbers if places is None else np.array(places)
-        if offsets is None or (weights is None and _are_single(offsets, keys.numel())):
+        if offsets is None or (
+            weights is None and not self.on_gpu and _are_single(offsets, keys.numel())
+        ):
             self.starts = numbers * bags
             features[:, KEY_COUNT] = bags
         else:
-            self.starts, self.offsets = _split(offsets.numpy(), keys.numel(), bags, numbers)
-            features[:, KEY_COUNT] = self.offsets[:, -1]
-            features[:, OFFSETS] = layout.numbers * (WORD * (bags + 1)) + address(self.offsets)
+            split = _split_on_gpu if self.on_gpu else _split
+            self.starts, counts, self.offsets = split(offsets, keys.numel(), bags, numbers)
+            start = self.offsets.data_ptr() if self.on_gpu else address(self.offsets)
+            features[:, KEY_COUNT] = counts
+            features[:, OFFSETS] = layout.numbers * (WORD * (bags + 1)) + start
             features[:, BAG_COUNT] = bags
         features[:, KEYS] = self.starts * WORD + keys.data_ptr()
         features[:, OPTIONS] = layout.option_bytes + address(self.options)
         if weights is not None:
             self.options[:, WEIGHTS] = self.starts * 4 + weights.data_ptr()
 
+    def use_current_stream(self) -> None:
+        if self.on_gpu:
+            self.options[:, STREAM] = stream_of(self.keys)
+
     def _call(self, function: Any) -> None:
+        self.use_current_stream()
         self.layout.call(function, address(self.features), len(self.features))
 
     def prefetch(self) -> None:
         self._call(_c.prefetch_many)
 
     def lookup(self) -> Tensor:
-        rows = torch.empty(self.bags, self.layout.width, dtype=torch.float32, device="cpu")
+        rows = self.keys.new_empty((self.bags, self.layout.width), dtype=torch.float32)
         self.features[:, ROWS_OUT] = self.layout.column_bytes + rows.data_ptr()
         self._call(_c.lookup_many)
         return rows
@@ -119,19 +139,22 @@ def _are_single(offsets: Tensor, key_count: int) -> bool:
     )
 
 
-def _split(offsets: Any, key_count: int, bags: int, numbers: Any) -> tuple[Any, Any]:
-    """Give where each feature's keys start, and its offsets from there.
-
-    This keeps every feature inside the keys. The engine checks the offsets within a feature.
-    """
-    edges = offsets[:: bags or 1]
+def _check_edges(edges: Any, offsets: Tensor, key_count: int) -> None:
+    """This keeps every feature inside the keys. The engine checks the offsets within a feature."""
     if edges[0] != 0 or edges[-1] != key_count or (len(edges) > 2 and np.diff(edges).min() < 0):
         raise ValueError(
             f"offsets must start at 0, never fall, and end at the number of ids, {key_count}; "
-            f"but they are {np.array2string(offsets, threshold=12)}"
+            f"but they are {np.array2string(offsets.cpu().numpy(), threshold=12)}"
         )
+
+
+def _split(given: Tensor, key_count: int, bags: int, numbers: Any) -> tuple[Any, Any, Any]:
+    """Give where each feature's keys start, how many they are, and its offsets from there."""
+    offsets = given.numpy()
+    edges = offsets[:: bags or 1]
+    _check_edges(edges, given, key_count)
     if len(edges) == 2 and len(numbers) == 1:
-        return numbers, offsets[None].copy()
+        return numbers, key_count, offsets[None].copy()
     windows = np.ndarray(
         (max(len(edges) - 1, numbers.max() + 1), bags + 1),
         np.int64,
@@ -140,17 +163,30 @@ def _split(offsets: Any, key_count: int, bags: int, numbers: Any) -> tuple[Any, 
     )[numbers]
     starts = windows[:, 0].copy()
     windows -= starts[:, None]
-    return starts, windows
+    return starts, windows[:, -1], windows
+
+
+def _split_on_gpu(offsets: Tensor, key_count: int, bags: int, numbers: Any) -> tuple[Any, Any, Any]:
+    """The same. Only the offsets between features come to the host."""
+    if offsets.numel() == bags + 1 and len(numbers) == 1:
+        return numbers, key_count, offsets[None].clone()
+    edges = offsets[:: bags or 1].cpu().numpy()
+    _check_edges(edges, offsets, key_count)
+    if bags == 0:
+        return 0 * numbers, 0, offsets.new_zeros(len(numbers), 1)
+    windows = offsets.unfold(0, bags + 1, bags)[numbers.tolist()]
+    return edges[numbers], np.diff(edges)[numbers], (windows - windows[:, :1]).contiguous()
 
 
 class Gradients:
-    """A batch, and the gradient of its output: a float32 matrix that fills its CPU storage."""
+    """A batch, and the gradient of its output: a float32 matrix that fills its storage."""
 
     def __init__(self, batch: Batch, rows: Tensor) -> None:
         self.batch, self.rows = batch, rows
 
     def features(self) -> Any:
         """For one call. The rows may be a lazy copy, which moves when it becomes a real one."""
+        self.batch.use_current_stream()
         features = self.batch.features.copy()
         start = torch._C._data_address(self.rows)  # type: ignore[attr-defined]
         features[:, GRADIENTS] = self.batch.layout.column_bytes + start
@@ -159,7 +195,7 @@ class Gradients:
     def of_weights(self) -> Tensor:
         """The gradient of the batch's per-sample weights."""
         batch = self.batch
-        result = torch.zeros(batch.keys.shape, dtype=torch.float32, device="cpu")
+        result = torch.zeros_like(batch.keys, dtype=torch.float32)
         for table, start, feature in zip(
             batch.layout.tables, batch.starts.tolist(), self.features().tolist(), strict=True
         ):
@@ -215,7 +251,7 @@ def _by_key(gradients: Gradients, i: int) -> tuple[Tensor, Tensor]:
     )
     if batch.offsets is None:
         return keys[kept], rows[kept]
-    bags = torch.repeat_interleave(torch.from_numpy(batch.offsets[i]).diff())[kept]
+    bags = torch.repeat_interleave(torch.as_tensor(batch.offsets[i]).diff())[kept]
     weights = rows.new_ones(len(bags)) if batch.weights is None else batch.weights[span][kept]
     if layout.modes[i] != "sum":
         power = 1 if layout.modes[i] == "mean" else 2

@@ -18,6 +18,8 @@ from . import _reference
 from ._batch import Batch, Gradients, Layout
 from ._gradient import ledger_of
 
+_CPU = torch.device("cpu")
+
 
 class Layer(torch.nn.Module):
     """Looks up features, each in its table, and gives their rows side by side."""
@@ -34,6 +36,7 @@ class Layer(torch.nn.Module):
         # A lookup and its gradient differ in one case: see Embedding._read_padding_row.
         self._reading = self._layout = Layout(tables, modes, padding_idx, max_norm)
         self._width = self._layout.width
+        self._gpu_device = self._layout.store.gpu_device
         distinct = list(dict.fromkeys(tables))
         self._ledgers = [ledger_of(table) for table in distinct]
         self._table_numbers = [distinct.index(table) for table in tables]
@@ -55,7 +58,13 @@ class Layer(torch.nn.Module):
 
     def prefetch(self, input: Any) -> None:
         """Start bringing the rows of a coming input into memory, and return at once."""
-        self._layout.tables[0].prefetch(as_ids("input", input))
+        keys = as_ids("input", input, self._device()).reshape(-1)
+        _batch(self._layout, keys, None, None, keys.numel(), None).prefetch()
+
+    def _device(self) -> torch.device:
+        """Where ids and rows meet the engine: on the store's GPU if this layer is there."""
+        device: torch.device = self._parameters["anchor0"].device  # type: ignore[union-attr]
+        return device if device.type == "cuda" and device.index == self._gpu_device else _CPU
 
     def _anchors(self) -> list[Tensor]:
         return [self._parameters[f"anchor{i}"] for i in range(len(self._ledgers))]  # type: ignore[misc]
@@ -136,12 +145,12 @@ def dense_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter not in anchors]
 
 
-def as_ids(name: str, ids: Any) -> Tensor:
+def as_ids(name: str, ids: Any, device: torch.device) -> Tensor:
     if not isinstance(ids, Tensor):
         raise TypeError(f"{name} must be a tensor of int64 or int32, not a {type(ids).__name__}")
     if ids.dtype != torch.int64 and ids.dtype != torch.int32:
         raise TypeError(f"{name} is {ids.dtype}, but must be int64 or int32")
-    return ids.cpu().long()
+    return ids.to(device, torch.int64)
 
 
 def _check(tables: Sequence[Table], modes: Sequence[str], max_norm: float | None) -> None:
@@ -206,7 +215,7 @@ def _lazy_copy(rows: Tensor) -> Tensor:
     """A copy that is made only if someone writes to the rows: it would take a third of a step."""
     storage = rows.untyped_storage()
     # NumPy or another process could write to such memory unseen.
-    is_private = storage.resizable() and not storage.is_shared()
+    is_private = rows.is_cpu and storage.resizable() and not storage.is_shared()
     if is_private and rows.is_contiguous() and storage.nbytes() == rows.nbytes > 0:
         with suppress(RuntimeError):  # As from an allocator that cannot share.
             return torch._lazy_clone(rows.resolve_neg())
@@ -284,9 +293,9 @@ def _record_op(
 
 
 @_lookup_op.register_fake
-def _(ticket: Tensor, *arguments: Any) -> Tensor:
+def _(ticket: Tensor, anchors: object, keys: Tensor, *arguments: Any) -> Tensor:
     *_, bags, _places, width = arguments
-    return ticket.new_empty((bags, width), dtype=torch.float32)
+    return keys.new_empty((bags, width), dtype=torch.float32)
 
 
 @_record_op.register_fake

@@ -55,7 +55,7 @@ class Embedding(_OneTable):
         self._reading = Layout([self.table], ["sum"], None, self.max_norm)
 
     def forward(self, input: Tensor) -> Tensor:
-        keys = as_ids("input", input).reshape(-1)
+        keys = as_ids("input", input, self._device()).reshape(-1)
         return self._lookup(keys, None, None, keys.numel()).view(*input.shape, self._width)
 
 
@@ -94,9 +94,8 @@ class EmbeddingBag(_OneTable):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        return self._lookup(
-            *_bags("input", input, offsets, per_sample_weights, self.include_last_offset)
-        )
+        given = input, offsets, per_sample_weights
+        return self._lookup(*_bags("input", *given, self.include_last_offset, self._device()))
 
 
 class EmbeddingBagCollection(Layer):
@@ -164,9 +163,8 @@ class EmbeddingBagCollection(Layer):
         if names != self._features:
             self._check_names(names)
             places = [names.index(name) for name in self._features]
-        keys, offsets, weights, bags = _bags(
-            "values()", features.values(), features.offsets(), features.weights_or_none(), True
-        )
+        given = features.values(), features.offsets(), features.weights_or_none()
+        keys, offsets, weights, bags = _bags("values()", *given, True, self._device())
         if bags % len(names):
             raise ValueError(f"{bags} bags cannot be shared equally among {len(names)} features")
         return keys, offsets, weights, bags // len(names), places
@@ -186,8 +184,9 @@ class EmbeddingBagCollection(Layer):
         keys = torch.cat([part[0] for part in parts])
         if all(part[1] is None for part in parts):
             return keys, None, None, bags
-        offsets = torch.stack([_even(bags, 1) if part[1] is None else part[1] for part in parts])
-        counts = torch.tensor([part[0].numel() for part in parts], device="cpu")
+        single = _even(bags, 1, keys.device)
+        offsets = torch.stack([single if part[1] is None else part[1] for part in parts])
+        counts = torch.tensor([part[0].numel() for part in parts], device=keys.device)
         # Joining would hide offsets that miss their feature's ends. A compiled graph cannot branch
         # on that, so there they become -1, which the lookup refuses.
         is_whole = (offsets[:, 0] == 0) & (offsets[:, -1] == counts)
@@ -209,13 +208,13 @@ class EmbeddingBagCollection(Layer):
 
     def _feature(self, name: str, entry: Any) -> Bags:
         if isinstance(entry, Tensor) and entry.dim() == 1:
-            return as_ids(name, entry), None, None, entry.numel()
+            return as_ids(name, entry, self._device()), None, None, entry.numel()
         # A DataLoader turns a tuple into a list.
         given = list(entry) if isinstance(entry, (tuple, list)) else [entry]  # noqa: UP038
         if not 1 <= len(given) <= 3:
             raise TypeError(f"{name} must be ids, (ids, offsets) or (ids, offsets, weights)")
         ids, offsets, weights = given + [None] * (3 - len(given))
-        return _bags(name, ids, offsets, weights, self.include_last_offset)
+        return _bags(name, ids, offsets, weights, self.include_last_offset, self._device())
 
 
 class PooledRows:
@@ -249,13 +248,15 @@ class PooledRows:
         return iter(self._features)
 
 
-def _even(bags: int, length: int) -> Tensor:
-    return torch.arange(bags + 1, device="cpu") * length
+def _even(bags: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(bags + 1, device=device) * length
 
 
-def _bags(name: str, ids: Any, offsets: Any, weights: Any, has_last_offset: bool) -> Bags:
+def _bags(
+    name: str, ids: Any, offsets: Any, weights: Any, has_last_offset: bool, device: torch.device
+) -> Bags:
     """Read the arguments of torch.nn.EmbeddingBag.forward."""
-    keys = as_ids(name, ids)
+    keys = as_ids(name, ids, device)
     if weights is not None:
         if not isinstance(weights, Tensor) or not weights.is_floating_point():
             raise TypeError(f"the weights of {name} must be a tensor of floats")
@@ -263,17 +264,17 @@ def _bags(name: str, ids: Any, offsets: Any, weights: Any, has_last_offset: bool
             raise ValueError(
                 f"{name} has shape {tuple(keys.shape)}, but its weights {tuple(weights.shape)}"
             )
-        weights = weights.cpu().float().reshape(-1)
+        weights = weights.to(device, torch.float32).reshape(-1)
     if keys.dim() == 2 and offsets is None:
         bags, length = keys.shape
         is_plain = length == 1 and weights is None
-        return keys.reshape(-1), None if is_plain else _even(bags, length), weights, bags
+        return keys.reshape(-1), None if is_plain else _even(bags, length, device), weights, bags
     if keys.dim() != 1 or offsets is None:
         raise ValueError(
             f"{name} has shape {tuple(keys.shape)}, but must be 2-D with no offsets, or 1-D with "
             "offsets"
         )
-    offsets = as_ids("offsets", offsets)
+    offsets = as_ids("offsets", offsets, device)
     if offsets.dim() != 1 or (has_last_offset and offsets.numel() == 0):
         raise ValueError(
             f"offsets has shape {tuple(offsets.shape)}, but must be 1-D, with an entry for each "

@@ -1,0 +1,41 @@
+#!/bin/sh
+# Pack the GPU tier's check with all that it needs but a driver and glibc. Run it if there is a GPU.
+# Usage: bundle.sh BUILD DIST
+set -eu
+build=$1
+mkdir -p "$2"
+archive=$2/embtier-gpu-check.tar.gz
+if [ ! -d "$build/CMakeFiles/embtier_driver.dir" ]; then
+    echo "The check needs the CUDA toolkit to build: put nvcc, 12 or later, on the PATH." >&2
+    exit 1
+fi
+cmake --build "$build" --parallel "$(nproc)" --target test_gpu_card gpu_targets
+
+bundle=$build/embtier-gpu-check
+rm -rf "$bundle"
+mkdir -p "$bundle/bin" "$bundle/lib" "$bundle/python"
+cp tests/gpu/check.sh "$bundle/run"
+chmod +x "$bundle/run"
+cp "$build/tests/test_gpu_card" "$build/tests/gpu_targets" "$bundle/bin"
+cp -r api/python/embtier tests/gpu/parity.py bench/torch/gpu_train.py "$bundle/python"
+find "$bundle/python" -name __pycache__ -prune -exec rm -r {} +
+# The PMEM libraries are loaded by name, so ldd does not list them.
+for name in libmemkind.so.0 libpmem.so.1; do cp "$(${CC:-cc} -print-file-name=$name)" "$bundle/lib"; done
+ldd "$bundle"/bin/* "$bundle"/lib/* | awk '$2 == "=>" { print $3 }' | sort -u |
+    grep -vE '/lib(c|m|dl|rt|pthread|resolv)\.so' | while read -r library; do
+    cp "$library" "$bundle/lib"
+done
+ln -s libembtier.so.0 "$bundle/lib/libembtier.so"
+# In a folder of their own, so that they never stand in for PyTorch's.
+mkdir "$bundle/lib/c++"
+mv "$bundle"/lib/libstdc++* "$bundle"/lib/libgcc_s* "$bundle/lib/c++"
+strip --strip-debug "$bundle"/bin/* "$bundle/lib/libembtier.so.0"
+tar -C "$build" -czf "$archive" embtier-gpu-check
+
+mebibytes=$(du -sm --apparent-size "$bundle" | cut -f 1)
+echo "$archive unpacks to $mebibytes MiB."
+[ "$mebibytes" -lt 50 ] || { echo "It must stay under 50 MiB." >&2 && exit 1; }
+status=0
+"$bundle/run" || status=$?
+[ $status = 77 ] || exit $status
+echo "Nothing was run. On a machine with a GPU, unpack it and start embtier-gpu-check/run."
