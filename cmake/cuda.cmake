@@ -31,6 +31,8 @@ add_custom_target(embtier_driver DEPENDS ${DRIVER})
 # An object, not an archive: the engine's reference to the driver is weak, and would not fetch it.
 add_library(embtier_cuda INTERFACE)
 add_dependencies(embtier_cuda embtier_driver)
-target_link_libraries(embtier_cuda INTERFACE ${DRIVER} ${CUDART} rt Threads::Threads ${CMAKE_DL_LIBS})
-target_link_options(embtier_cuda INTERFACE LINKER:--exclude-libs,ALL)
+# CUB starts C++'s streams. A private copy of them cannot clash with the one that PyTorch loads.
+target_link_libraries(embtier_cuda INTERFACE ${DRIVER} ${CUDART} -l:libstdc++.a rt Threads::Threads
+  ${CMAKE_DL_LIBS})
+target_link_options(embtier_cuda INTERFACE -static-libgcc LINKER:--exclude-libs,ALL,--gc-sections,-z,defs)
 target_link_libraries(embtier PRIVATE embtier_cuda)

@@ -9,7 +9,7 @@ export LD_LIBRARY_PATH="$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 with_cxx="LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$here/lib/c++"
 
 if ! message=$(env "$with_cxx" "$here/bin/gpu_targets" 100 10 2>&1); then
-    echo "$message" | tail -n 1
+    echo "$message" | grep -v "^Case\|^100 keys"
     case $message in *"there is no GPU"*) exit 77 ;; *) exit 1 ;; esac
 fi
 nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,noheader 2>/dev/null

@@ -178,7 +178,7 @@ class Store:
         seed: by default the hash of the name.
         dtype: "float32" (the default), "float16", "bfloat16" or "int8", which all read as float32;
             or "int32", "int64" or "float64" for plain values, which cannot be trained.
-        max_batch: the most keys in one step. The store checks that such a batch fits its first tier.
+        max_batch: the most keys in one step. The store checks that they fit its first tier.
         admit_after: an absent key gets a row at the apply that names it for this many times.
         exist_ok: give the table of that name, if there is one and its options are these.
         source: a table of any store to start from. Its options stand where none is given.

@@ -115,8 +115,8 @@ class Batch:
             self.options[:, WEIGHTS] = self.starts * 4 + weights.data_ptr()
 
     def use_current_stream(self) -> None:
-        if self.on_gpu:
-            self.options[:, STREAM] = stream_of(self.keys)
+        if (stream := stream_of(self.keys)) is not None:
+            self.options[:, STREAM] = stream
 
     def _call(self, function: Any) -> None:
         self.use_current_stream()
