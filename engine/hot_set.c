@@ -43,6 +43,14 @@ static void put_rows(struct stream *stream, const embtier_table *table, uint32_t
     put_block(stream, table, least_uses, keys, count);
 }
 
+_Static_assert((int)FRONT_LIST_KEYS <= (int)BLOCK_KEYS, "each list is one block");
+
+static void put_gpu_keys(void *stream, const embtier_table *table, const int64_t *keys,
+                         size_t count)
+{
+    put_block(stream, table, 64, keys, count);
+}
+
 embtier_status hot_set_save(embtier_store *store)
 {
     static const uint32_t classes[] = {MAX_USES + 1, 64, 16, 8, 4, 2, 1};
@@ -50,6 +58,9 @@ embtier_status hot_set_save(embtier_store *store)
     if (!store->options.hot_set_path || store->reloader.running) return EMBTIER_OK;
     struct stream stream;
     stream_create(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
+    /* Rows that hit on the GPU have gone cold in DRAM. */
+    for (size_t t = 0; t < store->table_count; t++)
+        stream_keep(&stream, front_list(store->tables[t], put_gpu_keys, &stream));
     for (size_t c = 1; c < sizeof classes / sizeof *classes; c++)
         for (size_t t = 0; t < store->table_count; t++)
             put_rows(&stream, store->tables[t], classes[c], classes[c - 1]);

@@ -50,6 +50,16 @@ static struct prefetch_job *job_make(const struct feature *features, size_t coun
     return job;
 }
 
+/* Rows for the GPU that the host's cache cannot hold would only be read twice. */
+static bool passes_through_host(const embtier_store *store, const struct prefetch_job *job)
+{
+    uint64_t bytes = 0;
+    for (size_t f = 0; f < job->feature_count; f++)
+        bytes += job->features[f].count * job->features[f].table->log.record_bytes;
+    return store->log &&
+           (!store->front || 2 * bytes <= store->options.dram_bytes + store->options.pmem_bytes);
+}
+
 /* Needs the gate, and the prefetcher's lock, which it lets go meanwhile. Gives the job, to free. */
 static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *job)
 {
@@ -58,7 +68,7 @@ static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *j
     pthread_mutex_unlock(&prefetcher->lock);
     bool dropped = false;
     for (size_t f = 0; f < job->feature_count; f++) dropped |= job->features[f].table->dropped;
-    if (!dropped && store->log)
+    if (!dropped && passes_through_host(store, job))
         store_lookup(store, job->features, job->feature_count, CALL_PREFETCH);
     pthread_mutex_lock(&prefetcher->lock);
     struct prefetch_job **link = &prefetcher->jobs;
@@ -70,7 +80,7 @@ static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *j
     return job;
 }
 
-/* With no lock held: its rows are in DRAM now, so the GPU is not kept waiting for the SSD. */
+/* With no lock held. Its rows should be in DRAM now, so that other calls wait for no SSD. */
 static void job_move_up(embtier_store *store, const struct prefetch_job *job)
 {
     if (store_enter_alone(store, job->features, job->feature_count) != EMBTIER_OK) return;
@@ -89,7 +99,6 @@ static void *prefetcher_main(void *argument)
 {
     embtier_store *store = argument;
     struct prefetcher *prefetcher = &store->prefetcher;
-    if (store->front) gpu_adopt_thread(&store->front->gpu);
     pthread_mutex_lock(&prefetcher->lock);
     while (!prefetcher->stopping) {
         if (!first_free(prefetcher)) {

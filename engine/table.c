@@ -64,7 +64,7 @@ void table_drop(embtier_table *table)
     if (kept < store->table_count) store->max_batch_total -= table->max_batch;
     store->table_count = kept;
     table->dropped = true;
-    front_clear(table);
+    front_free(table, true);
     for (uint32_t s = 0; s < store->shard_count; s++) part_clear(&table->parts[s]);
     log_table_drop(&table->log);
     free(table->zero_row);
@@ -73,7 +73,7 @@ void table_drop(embtier_table *table)
 
 void table_free(embtier_table *table)
 {
-    front_clear(table);
+    front_free(table, false);
     for (uint32_t s = 0; s < table->store->shard_count; s++) free(table->parts[s].own_pages);
     key_index_clear(&table->log.index);
     free(table->zero_row);

@@ -29,6 +29,7 @@ LANES_INLINE double dot_total(struct dot *dot)
 {
     for (int half = PARTIAL_SUMS / 2; half > 0; half /= 2)
         dot->partial += team_exchange(dot->partial, half);
+    team_barrier(); /* So that all have read the row before any of them writes it. */
     return dot->partial;
 }
 

@@ -3,7 +3,8 @@
 
 embtier_status device_check_tier(const embtier_store *store, const embtier_call_options *options)
 {
-    if (options->memory == EMBTIER_MEMORY_HOST || store->front) return EMBTIER_OK;
+    if (options->memory == EMBTIER_MEMORY_HOST) return EMBTIER_OK;
+    if (store->front) return gpu_check_stream(&store->front->gpu, options->stream);
     return fail(EMBTIER_UNSUPPORTED, "device memory needs a GPU tier, and this store has none; "
                                      "open it with one, or pass host arrays");
 }

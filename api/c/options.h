@@ -27,7 +27,7 @@ embtier_status read_keys(embtier_table *table, const int64_t **keys, size_t coun
 
 /* ---- device.c ---- */
 
-/* Refuse device memory if the store has no GPU tier. */
+/* Refuse device memory if the store has no GPU tier, or that cannot use the stream. */
 embtier_status device_check_tier(const embtier_store *store, const embtier_call_options *options);
 /* Refuse an array of the feature that the store's GPU could not use. */
 embtier_status device_check_feature(const struct feature *feature);

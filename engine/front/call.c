@@ -160,9 +160,8 @@ bool call_begin(struct front_call *call, embtier_store *store, const struct feat
     gpu_begin(gpu, stream);
     if (!list_parts(call, features, count)) return false;
     if (purpose <= FOR_PREFETCH) {
-        FOR_PARTS (part, call)
-            part->table->front.traffic += purpose == FOR_LOOKUP ? part->key_count : 0;
-        FOR_PARTS (part, call) share_review(part->table, part->key_count);
+        FOR_PARTS (part, call) part->table->front.traffic += part->key_count;
+        FOR_PARTS (part, call) share_review(part->table);
     }
     FOR_PARTS (part, call) probe(call, part);
     if (!call_count(call)) return false;

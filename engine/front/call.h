@@ -76,6 +76,8 @@ embtier_status call_fetch(struct front_call *call);
 embtier_status write_back(embtier_table *table, const uint32_t *places, uint32_t count,
                           bool leaving);
 /* Resize the table's cache, and others', if it is due a larger share. */
-void share_review(embtier_table *table, uint64_t key_count);
+void share_review(embtier_table *table);
+/* Note that the table's cache is empty now. */
+void forget_rows(embtier_table *table);
 
 #endif

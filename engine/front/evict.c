@@ -1,8 +1,6 @@
 /* Giving the GPU's dirty rows back to the host, and dropping rows. */
 #include "engine/front/call.h"
 
-#define CHUNK_BYTES (16 * MIB)
-
 /* One chunk's room, on the device and on the host. */
 struct carriage {
     struct slots_job job;
@@ -11,6 +9,28 @@ struct carriage {
     int64_t *keys;
     struct log_record *records;
 };
+
+/* Gives the rows that it holds: at least one of the widest. */
+static size_t lay_out(struct gpu *gpu, const struct gpu_cache *cache, struct carriage *out)
+{
+    size_t bytes = clamp(gpu->budget_bytes / 4, MIB / 2, 16 * MIB);
+    size_t rows = (bytes - sizeof *out->tally) / (cache->row_bytes + sizeof(struct gpu_head) +
+                                                  sizeof *out->keys + sizeof *out->records);
+    if (!gpu->carriage) gpu->carriage = gpu_take(gpu, bytes);
+    if (!gpu->pinned_carriage) gpu->pinned_carriage = gpu_take_pinned(gpu, bytes);
+    if (gpu->status != EMBTIER_OK) return 0;
+    out->job = (struct slots_job){
+        .cache = *cache,
+        .rows_out = {(struct gpu_head *)(gpu->carriage + rows * cache->row_bytes), gpu->carriage}};
+    out->job.tally = (struct gpu_tally *)(out->job.rows_out.heads + rows);
+    out->job.dirty_out = (uint32_t *)(out->job.tally + 1);
+    out->host = (struct gpu_rows){
+        (struct gpu_head *)(gpu->pinned_carriage + rows * cache->row_bytes), gpu->pinned_carriage};
+    out->tally = (struct gpu_tally *)(out->host.heads + rows);
+    out->keys = (int64_t *)(out->tally + 1);
+    out->records = (struct log_record *)(out->keys + rows);
+    return rows;
+}
 
 static embtier_status hand_over(embtier_table *table, const struct carriage *carriage, size_t count,
                                 bool leaving)
@@ -59,18 +79,8 @@ embtier_status write_back(embtier_table *table, const uint32_t *places, uint32_t
     const struct gpu_cache *cache = &table->front.cache;
     if (!places) count = cache_slots(cache);
     if (!table->front.has_dirty_rows || count == 0) return gpu->status;
-    size_t rows = least(count, CHUNK_BYTES / (cache->row_bytes + sizeof(struct gpu_head) +
-                                              sizeof(struct log_record)));
-    size_t head_bytes = rows * sizeof(struct gpu_head), row_bytes = rows * cache->row_bytes;
-    struct carriage carriage = {
-        .job = {.cache = *cache,
-                .dirty_out = gpu_take(gpu, rows * sizeof(uint32_t)),
-                .rows_out = {gpu_take(gpu, head_bytes), gpu_take(gpu, row_bytes)},
-                .tally = gpu_take(gpu, sizeof(struct gpu_tally))},
-        .host = {gpu_take_pinned(gpu, head_bytes), gpu_take_pinned(gpu, row_bytes)},
-        .tally = gpu_take_pinned(gpu, sizeof(struct gpu_tally)),
-        .keys = gpu_take_pinned(gpu, rows * sizeof(int64_t)),
-        .records = gpu_take_pinned(gpu, rows * sizeof(struct log_record))};
+    struct carriage carriage;
+    size_t rows = lay_out(gpu, cache, &carriage);
     embtier_status status = gpu->status;
     for (uint32_t first = 0; first < count && status == EMBTIER_OK; first += rows) {
         carriage.job.places = places ? places + first : NULL;
@@ -124,12 +134,52 @@ embtier_status front_evict(embtier_table *table, const int64_t *keys, size_t cou
     return gpu_end(gpu);
 }
 
-void front_clear(embtier_table *table)
+void forget_rows(embtier_table *table)
 {
-    struct front *front = table->store->front;
-    if (!front) return;
-    gpu_cache_free(&front->gpu, &table->front.cache);
-    front->rows -= table->front.rows;
+    table->store->front->rows -= table->front.rows;
     table->front.rows = 0;
     table->front.has_dirty_rows = false;
+}
+
+/* If the device fails here, it serves nothing afterwards. */
+void front_clear(embtier_table *table)
+{
+    if (table->front.rows == 0) return;
+    struct gpu *gpu = &table->store->front->gpu;
+    gpu_begin(gpu, gpu->own_stream);
+    gpu_cache_empty(gpu, &table->front.cache);
+    gpu_end(gpu);
+    forget_rows(table);
+}
+
+void front_free(embtier_table *table, bool keeps_budget)
+{
+    if (table->front.cache.sets == 0) return;
+    struct gpu *gpu = &table->store->front->gpu;
+    gpu_begin(gpu, gpu->own_stream);
+    gpu_cache_free(gpu, &table->front.cache);
+    if (keeps_budget) gpu_hold_ballast(gpu);
+    gpu_end(gpu);
+    forget_rows(table);
+}
+
+embtier_status front_list(const embtier_table *table, front_lister *take, void *context)
+{
+    const struct gpu_cache *cache = &table->front.cache;
+    embtier_status status = EMBTIER_OK;
+    for (size_t first = 0; table->front.rows && first < cache_slots(cache) && status == EMBTIER_OK;
+         first += FRONT_LIST_KEYS) {
+        struct gpu *gpu = &table->store->front->gpu;
+        size_t slots = least(FRONT_LIST_KEYS, cache_slots(cache) - first), count = 0;
+        int64_t keys[FRONT_LIST_KEYS];
+        gpu_begin(gpu, gpu->own_stream);
+        const struct gpu_head *heads =
+            gpu_download(gpu, cache->slots.heads + first, slots * sizeof *heads);
+        if (gpu_wait(gpu) != EMBTIER_OK) slots = 0;
+        for (size_t i = 0; i < slots; i++)
+            if (heads[i].state != GPU_ABSENT && heads[i].uses > 1) keys[count++] = heads[i].key;
+        status = gpu_end(gpu);
+        take(context, table, keys, count);
+    }
+    return status;
 }

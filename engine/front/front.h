@@ -44,6 +44,14 @@ embtier_status front_flush(embtier_store *store, embtier_table *table);
 embtier_status front_evict(embtier_table *table, const int64_t *keys, size_t count);
 /* Drop all of a table's rows, dirty or not. */
 void front_clear(embtier_table *table);
+/* And free its cache. */
+void front_free(embtier_table *table, bool keeps_budget);
+
+/* Give the cached keys that were used more than once, up to FRONT_LIST_KEYS at a time. */
+enum { FRONT_LIST_KEYS = 4096 };
+typedef void front_lister(void *context, const embtier_table *table, const int64_t *keys,
+                          size_t count);
+embtier_status front_list(const embtier_table *table, front_lister *take, void *context);
 
 /* The budget that holds the table's max_batch, and the batch that a budget holds. */
 uint64_t front_least_bytes(const embtier_table *table);

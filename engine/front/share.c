@@ -59,19 +59,17 @@ static void divide(struct share *shares, size_t count, uint64_t left_bytes)
     }
 }
 
-static void find_shares(const embtier_table *asking, uint64_t key_count, struct share *shares)
+static void find_shares(const embtier_store *store, struct share *shares)
 {
-    const embtier_store *store = asking->store;
     uint64_t budget = store->front->gpu.budget_bytes, least_total = 0;
     double total = 0;
     for (size_t t = 0; t < store->table_count; t++) {
         const embtier_table *table = store->tables[t];
-        uint64_t keys = table == asking ? key_count : 0, least_bytes = front_least_bytes(table);
-        uint64_t sets =
-            least(divide_up(SLOTS_PER_ROW * (table->rows + keys), GPU_WAYS), GPU_MAX_SETS);
-        shares[t] = (struct share){(double)most(table->front.traffic, keys) *
-                                       (double)set_bytes(table) / GPU_WAYS,
-                                   least_bytes, sets * set_bytes(table), least_bytes};
+        uint64_t least_bytes = front_least_bytes(table);
+        uint64_t sets = least(divide_up(SLOTS_PER_ROW * table->rows, GPU_WAYS), GPU_MAX_SETS);
+        shares[t] =
+            (struct share){(double)table->front.traffic * (double)set_bytes(table) / GPU_WAYS,
+                           least_bytes, sets * set_bytes(table), least_bytes};
         least_total += least_bytes;
         total += shares[t].weight;
     }
@@ -95,8 +93,9 @@ static bool resize(embtier_table *table, uint64_t bytes)
     if (write_back(table, NULL, 0, false) != EMBTIER_OK || gpu_wait(&front->gpu) != EMBTIER_OK)
         return false;
     front->demotions += table->front.rows;
-    front_clear(table);
-    gpu_cache_resize(&front->gpu, &table->front.cache, sets_in(table, bytes));
+    forget_rows(table);
+    gpu_cache_free(&front->gpu, &table->front.cache);
+    gpu_cache_make(&front->gpu, &table->front.cache, sets_in(table, bytes));
     return true;
 }
 
@@ -119,18 +118,16 @@ static bool make_room(const embtier_table *asking, uint64_t bytes, const struct 
     return true;
 }
 
-void share_review(embtier_table *table, uint64_t key_count)
+void share_review(embtier_table *table)
 {
     embtier_store *store = table->store;
     struct gpu *gpu = &store->front->gpu;
-    if (key_count == 0 ||
-        table->front.missed + key_count / 4 < cache_slots(&table->front.cache) / 4)
-        return;
+    if (table->front.missed < cache_slots(&table->front.cache) / 4) return;
     table->front.missed = 0;
     struct scratch *scratch = scratch_borrow(&store->scratch);
     struct share *shares = scratch_take(scratch, store->table_count * sizeof *shares);
     if (shares && gpu->status == EMBTIER_OK) {
-        find_shares(table, key_count, shares);
+        find_shares(store, shares);
         size_t own = 0;
         while (store->tables[own] != table) own++;
         uint64_t bytes = sets_in(table, shares[own].bytes) * set_bytes(table),

@@ -6,7 +6,7 @@ build=$1
 mkdir -p "$2"
 archive=$2/embtier-gpu-check.tar.gz
 if [ ! -d "$build/CMakeFiles/embtier_driver.dir" ]; then
-    echo "The check needs the CUDA toolkit to build: put nvcc, 12 or later, on the PATH." >&2
+    echo "The check needs the CUDA toolkit to build: put nvcc, 12.8 or later, on the PATH." >&2
     exit 1
 fi
 cmake --build "$build" --parallel "$(nproc)" --target test_gpu_card gpu_targets

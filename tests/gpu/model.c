@@ -4,7 +4,9 @@
 
 #include <math.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
+#include <sys/resource.h>
 
 RIG_SUITE(gpu);
 
@@ -290,19 +292,23 @@ Test(gpu, readers_and_deltas_replace_the_cached_rows_that_changed)
     OK(embtier_close(copy));
 }
 
-Test(gpu, a_prefetch_brings_rows_to_the_device)
+Test(gpu, a_prefetch_reads_rows_once_and_brings_them_to_the_device)
 {
-    start();
-    rig_create("t", 16, EMBTIER_SGD);
-    rig_upsert("t", keys_run(0, 1000));
-    rig_reopen();
-    rig_prefetch("t", keys_run(0, 1000));
-    for (int waits = 0; gpu_stats().rows < 1000 && waits < 30000; waits++)
-        nanosleep(&(struct timespec){0, 1000000}, NULL);
-    rig_lookup("t", keys_run(0, 1000));
-    COMPARE(gpu_stats().hits, ==, 1000);
-    COMPARE(stats_of(rig.store).ssd_rows_read, ==, 1000);
-    COMPARE(stats_of(rig.store).prefetched_rows, ==, 1000);
+    for (uint32_t dim = 16; dim <= 512; dim *= 32) { /* The second batch is larger than DRAM. */
+        embtier_store_options options = gpu_options();
+        options.gpu_bytes = 8 * MIB;
+        rig_start(&options);
+        rig_create("t", dim, EMBTIER_SGD);
+        rig_upsert("t", keys_run(0, 1000));
+        rig_reopen();
+        rig_prefetch("t", keys_run(0, 1000));
+        for (int waits = 0; gpu_stats().rows < 1000 && waits < 30000; waits++)
+            nanosleep(&(struct timespec){0, 1000000}, NULL);
+        rig_lookup("t", keys_run(0, 1000));
+        COMPARE(gpu_stats().hits, ==, 1000);
+        COMPARE(stats_of(rig.store).ssd_rows_read, ==, 1000);
+        COMPARE(stats_of(rig.store).prefetched_rows, ==, 1000);
+    }
 }
 
 /* ---- Policies and the budget ---- */
@@ -355,6 +361,36 @@ Test(gpu, the_budget_follows_the_tables_traffic)
         COMPARE(hit_share("small", keys_run(0, 50)), ==, 1);
     }
     rig_check();
+}
+
+Test(gpu, a_table_of_few_rows_and_many_ids_leaves_the_others_their_cache)
+{
+    start();
+    rig_create("few", 64, EMBTIER_SGD);
+    rig_create("many", 64, EMBTIER_SGD);
+    rig_upsert("few", keys_run(0, 10));
+    rig_upsert("many", keys_run(0, 20000));
+    for (int step = 0; step < 20; step++) {
+        rig_lookup("few", keys_random(1200, step % 2 ? 10 : 1000000));
+        COMPARE(hit_share("many", keys_run(0, 1200)), ==, step > 0);
+    }
+}
+
+Test(gpu, the_hot_set_has_the_rows_that_hit_on_the_device)
+{
+    embtier_store_options options = gpu_options();
+    options.hot_set_path = "hot";
+    options.background = false;
+    options.policy = EMBTIER_POLICY_LRU;
+    rig_start(&options);
+    rig_create("t", 64, EMBTIER_SGD);
+    rig_upsert("t", keys_run(0, 13000));
+    for (size_t first = 1000; first < 13000; first += 500) {
+        rig_lookup("t", keys_run(0, 300));
+        rig_lookup("t", keys_run(first, 500));
+    }
+    rig_reopen();
+    COMPARE(rows_read_by_lookup(rig.store, "t", keys_run(0, 300)), ==, 0);
 }
 
 Test(gpu, a_batch_must_fit_the_gpu_and_not_dram)
@@ -444,7 +480,42 @@ Test(gpu, a_step_that_the_host_has_no_room_for_changes_no_cached_row)
     rig_check();
 }
 
-/* ---- Threads ---- */
+Test(gpu, when_the_disk_fails_dirty_rows_stay_on_the_device_and_lookups_go_on)
+{
+    embtier_store_options options = gpu_options();
+    options.gpu_bytes = 4 * MIB;
+    options.background = false;
+    rig_start(&options);
+    rig_create("t", 256, EMBTIER_SGD);
+    rig_upsert("t", keys_run(0, 8000));
+    rig_commit("before");
+    train("t", keys_run(0, 3000));
+    struct rlimit limit;
+    REQUIRE(signal(SIGXFSZ, SIG_IGN) != SIG_ERR && getrlimit(RLIMIT_FSIZE, &limit) == 0);
+    REQUIRE(setrlimit(RLIMIT_FSIZE, &(struct rlimit){4096, limit.rlim_max}) == 0);
+    REFUSED(mirror_commit(&rig, "", 0), EMBTIER_IO, "");
+    rig_lookup("t", keys_run(3000, 5000));
+    rig_lookup("t", keys_run(0, 3000));
+    REQUIRE(setrlimit(RLIMIT_FSIZE, &limit) == 0);
+    rig_abandon_and_open();
+    rig_check();
+}
+
+/* ---- Threads and processes ---- */
+
+static void use_in_a_child(void)
+{
+    REFUSED(embtier_commit(rig.store, NULL, 0, NULL), EMBTIER_FORKED, "fork");
+    OK(embtier_close(rig.store));
+}
+
+Test(gpu, a_forked_child_leaves_the_device_alone)
+{
+    start_dirty(16, EMBTIER_SGD, 100);
+    rig_join(rig_fork(use_in_a_child));
+    rig_reopen();
+    rig_check();
+}
 
 enum { THREADS = 4, STEPS = 60 };
 

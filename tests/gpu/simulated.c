@@ -47,12 +47,54 @@ Test(simulated, the_budget_is_held_from_the_open_and_all_is_freed_at_the_close)
     rig_create("t", 8, EMBTIER_SGD);
     rig_apply("t", keys_run(0, 100));
     rig_lookup("t", keys_run(0, 100));
-    COMPARE(shim_card.used_bytes, >=, 600 * MIB);
-    COMPARE(shim_card.used_bytes, <, 601 * MIB);
+    for (int call = 0; call < 3; call++) {
+        if (call == 1) OK(mirror_restrict(&rig, "t", 50, EMBTIER_BY_FREQUENCY));
+        if (call == 2) OK(mirror_drop(&rig, "t"));
+        COMPARE(shim_card.used_bytes, >=, 600 * MIB);
+        COMPARE(shim_card.used_bytes, <, 601 * MIB);
+    }
     options.path = NULL;
     REFUSED(try_open(&options), EMBTIER_NO_MEMORY, "gpu is 600 MiB, but GPU 0 has 423");
     OK(mirror_close(&rig));
     COMPARE(shim_card.used_bytes + shim_card.pinned_bytes, ==, 0);
+}
+
+Test(simulated, a_store_on_the_second_device_never_starts_the_first)
+{
+    embtier_store_options options = rig_options();
+    options.gpu_bytes = MIB;
+    options.gpu_device = 1;
+    rig_start(&options);
+    rig_create("t", 8, EMBTIER_SGD);
+    rig_apply("t", keys_run(0, 100));
+    rig_prefetch("t", keys_run(0, 100));
+    rig_lookup("t", keys_run(0, 100));
+    rig_apply("t", keys_run(0, 100));
+    rig_reopen();
+    rig_check();
+    REQUIRE(shim_card.started[1] && !shim_card.started[0]);
+
+    /* This thread has no context still, so what it makes now is on the first. */
+    embtier_call_options call = call_options();
+    call.memory = EMBTIER_MEMORY_DEVICE;
+    void *array = device_copy(rig_memory(8, 4), 32);
+    REFUSED(embtier_lookup(rig_table("t"), array, 1, array, &call), EMBTIER_INVALID,
+            "keys is on GPU 0, but the store's tier is on GPU 1");
+    call.stream = device_stream();
+    REFUSED(embtier_apply(rig_table("t"), NULL, 0, NULL, &call), EMBTIER_INVALID,
+            "the stream is on GPU 0");
+    device_release();
+    rig_commit("it goes on");
+}
+
+Test(simulated, a_stream_under_capture_is_refused_and_nothing_is_lost)
+{
+    start_training();
+    shim_card.capturing = device_arrays = true;
+    REFUSED(embtier_apply(rig_table("t"), NULL, 0, NULL, NULL), EMBTIER_INVALID, "being captured");
+    shim_card.capturing = device_arrays = false;
+    rig_reopen();
+    rig_check();
 }
 
 /* Evicts dirty rows, trains hits, misses and new keys, and commits. */
@@ -81,7 +123,7 @@ Test(simulated, a_refused_allocation_fails_one_call_and_changes_nothing)
         OK(take_a_step());
         require_store_holds("store", rig.live);
     }
-    COMPARE(refusals, >, 5);
+    COMPARE(refusals, >, 3);
 }
 
 Test(simulated, after_the_card_fails_nothing_is_served_or_committed)

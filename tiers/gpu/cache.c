@@ -6,20 +6,32 @@ uint64_t gpu_set_bytes(uint32_t row_bytes)
     return GPU_WAYS * (1 + sizeof(struct gpu_head) + round_up(row_bytes, 16));
 }
 
+static void drop_ballast(struct gpu *gpu)
+{
+    if (gpu->ballast) gpu_driver.release(false, gpu->ballast);
+    gpu->ballast = NULL;
+}
+
 void gpu_cache_free(struct gpu *gpu, struct gpu_cache *cache)
 {
-    if (cache->sets) gpu_driver.release(false, cache->slots.rows);
+    if (cache->sets == 0) return;
+    gpu_wait(gpu);
+    drop_ballast(gpu);
+    gpu_driver.release(false, cache->slots.rows);
     gpu->cache_bytes -= cache->sets * gpu_set_bytes(cache->row_bytes);
     cache->sets = 0;
 }
 
-void gpu_cache_resize(struct gpu *gpu, struct gpu_cache *cache, uint32_t sets)
+void gpu_cache_empty(struct gpu *gpu, const struct gpu_cache *cache)
 {
-    if (gpu_wait(gpu) != EMBTIER_OK) return;
-    gpu_cache_free(gpu, cache);
-    if (gpu->ballast) gpu_driver.release(false, gpu->ballast);
-    gpu->ballast = NULL;
-    if (sets == 0) return;
+    size_t bytes = (size_t)cache->sets * GPU_WAYS * (sizeof(struct gpu_head) + 1);
+    if (bytes) gpu_do(gpu, fill, cache->slots.heads, 0, bytes);
+}
+
+void gpu_cache_make(struct gpu *gpu, struct gpu_cache *cache, uint32_t sets)
+{
+    if (gpu->status != EMBTIER_OK || sets == 0) return;
+    drop_ballast(gpu);
     size_t slots = (size_t)sets * GPU_WAYS, bytes = sets * gpu_set_bytes(cache->row_bytes);
     void *memory = NULL;
     int error = gpu_driver.allocate(false, bytes, &memory);
@@ -35,7 +47,7 @@ void gpu_cache_resize(struct gpu *gpu, struct gpu_cache *cache, uint32_t sets)
     cache->slots.rows = memory;
     cache->slots.heads = (struct gpu_head *)(cache->slots.rows + slots * cache->row_bytes);
     cache->tags = (uint8_t *)(cache->slots.heads + slots);
-    gpu_do(gpu, fill, cache->slots.heads, 0, slots * (sizeof(struct gpu_head) + 1));
+    gpu_cache_empty(gpu, cache);
 }
 
 /* If another program has taken it meanwhile, the next cache to grow says so. */

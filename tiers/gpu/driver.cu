@@ -1,11 +1,14 @@
 /* The driver over CUDA's runtime: memory, copies, the sort, and launching each kernel. */
 #include <cub/device/device_radix_sort.cuh>
 #include <cuda_runtime.h>
+#include <pthread.h>
 
 #include "ops/float_mode.h"
 #include "tiers/gpu/driver.h"
 #include "tiers/gpu/kernels/index.cuh"
 #include "tiers/gpu/kernels/train.cuh"
+
+static_assert((int)GPU_OUT_OF_MEMORY == (int)cudaErrorMemoryAllocation, "the same error");
 
 /* An error that is not taken here would be blamed on the next launch. */
 static int taken(cudaError_t error)
@@ -68,17 +71,52 @@ static int count(int *devices_out)
     return taken(cudaGetDeviceCount(devices_out));
 }
 
-static int select_device(int device, int *previous_out)
+/* The runtime can only switch devices, and switching back to an unused one would start it up. */
+static int (*get_context)(void **), (*set_context)(void *);
+
+static void find_context_calls()
 {
-    int error = taken(cudaGetDevice(previous_out));
-    return error || *previous_out == device ? error : taken(cudaSetDevice(device));
+    cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", (void **)&get_context, 12000,
+                                     cudaEnableDefault);
+    cudaGetDriverEntryPointByVersion("cuCtxSetCurrent", (void **)&set_context, 12000,
+                                     cudaEnableDefault);
 }
 
+static int enter(int device, void **context_out)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_context_calls);
+    *context_out = nullptr;
+    if (!get_context || !set_context || get_context(context_out) != 0)
+        return cudaErrorInitializationError;
+    return taken(cudaSetDevice(device));
+}
+
+static void leave(void *context)
+{
+    if (set_context) set_context(context);
+}
+
+/* A kernel is otherwise loaded at its first launch, which could then fail in the middle of a step.
+ */
 static int inspect(size_t *free_bytes_out, size_t *total_bytes_out)
 {
     cudaFuncAttributes attributes;
-    int error = taken(cudaFuncGetAttributes(&attributes, probe_entry));
-    return error ? error : taken(cudaMemGetInfo(free_bytes_out, total_bytes_out));
+#define LOAD(name, type, team)                                                                     \
+    if (int error = taken(cudaFuncGetAttributes(&attributes, name##_entry))) return error;
+    GPU_KERNELS(LOAD)
+#define OPTIMIZER(kind, name, first_pass) LOAD(name##_step, , )
+#include "ops/optimizers/all.h"
+    return taken(cudaMemGetInfo(free_bytes_out, total_bytes_out));
+}
+
+static int stream_locate(void *stream, int *device_out)
+{
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    int error = taken(cudaStreamIsCapturing((cudaStream_t)stream, &capture));
+    *device_out = -1;
+    if (error || capture != cudaStreamCaptureStatusNone) return error;
+    return taken(cudaStreamGetDevice((cudaStream_t)stream, device_out));
 }
 
 static int locate(const void *memory, int *device_out)
@@ -140,7 +178,20 @@ static int sort(gpu_sort *what, void *stream)
 }
 
 #define LAUNCHER(name, type, team) name##_launch,
-const struct gpu_driver gpu_driver = {
-    describe, count,   select_device, inspect,     locate,
-    allocate, release, stream_make,   stream_free, wait_for,
-    copy,     fill,    sort,          update,      GPU_KERNELS(LAUNCHER)};
+const struct gpu_driver gpu_driver = {describe,
+                                      count,
+                                      enter,
+                                      leave,
+                                      inspect,
+                                      locate,
+                                      allocate,
+                                      release,
+                                      stream_locate,
+                                      stream_make,
+                                      stream_free,
+                                      wait_for,
+                                      copy,
+                                      fill,
+                                      sort,
+                                      update,
+                                      GPU_KERNELS(LAUNCHER)};

@@ -4,6 +4,8 @@
 
 #include "tiers/gpu/jobs.h"
 
+enum { GPU_OUT_OF_MEMORY = 2 };
+
 enum gpu_direction { GPU_TO_DEVICE, GPU_TO_HOST };
 
 /* Rows of width bytes, which lie pitch bytes apart on the host and are packed on the device. */
@@ -27,13 +29,17 @@ struct gpu_sort {
 struct gpu_driver {
     const char *(*describe)(int error);
     int (*count)(int *devices_out);
-    int (*select)(int device, int *previous_out);
-    /* It fails if this build has no kernels for the device. */
+    /* Make the device this thread's, and later give the thread its own context back, or none. */
+    int (*enter)(int device, void **context_out);
+    void (*leave)(void *context);
+    /* It loads the kernels, and fails if this build has none for the device. */
     int (*inspect)(size_t *free_bytes_out, size_t *total_bytes_out);
     /* Gives -1 for memory that is on no device. */
     int (*locate)(const void *memory, int *device_out);
     int (*allocate)(bool pinned, size_t bytes, void **memory_out);
     int (*release)(bool pinned, void *memory);
+    /* Gives -1 for a stream that is being captured in a graph. */
+    int (*stream_locate)(void *stream, int *device_out);
     int (*stream_make)(void **stream_out);
     int (*stream_free)(void *stream);
     int (*wait)(void *stream);
@@ -41,8 +47,9 @@ struct gpu_driver {
     int (*fill)(void *memory, int byte, size_t bytes, void *stream);
     int (*sort)(struct gpu_sort *sort, void *stream);
     int (*update)(const struct runs_job *job, uint64_t items, void *stream);
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a name. */
 #define GPU_LAUNCHER(name, type, team)                                                             \
-    int (*name)(const struct type *job, uint64_t items, void *stream);
+    int (*name)(const struct type *, uint64_t items, void *stream);
     GPU_KERNELS(GPU_LAUNCHER)
 #undef GPU_LAUNCHER
 };

@@ -32,7 +32,8 @@ embtier_status gpu_open(struct gpu *gpu, int device, uint64_t budget_bytes)
     embtier_status status = find_device(gpu);
     if (status != EMBTIER_OK) return status;
     size_t free_bytes = 0, total_bytes = 0;
-    int previous = device, error = gpu_driver.select(device, &previous);
+    void *context = NULL;
+    int error = gpu_driver.enter(device, &context);
     if (!error) error = gpu_driver.inspect(&free_bytes, &total_bytes);
     if (!error) error = gpu_driver.stream_make(&gpu->own_stream);
     if (error)
@@ -45,7 +46,7 @@ embtier_status gpu_open(struct gpu *gpu, int device, uint64_t budget_bytes)
             "gpu is %s, but GPU %d has %s free of its %s; lower gpu, or stop what else uses it",
             size_text(budget_bytes).text, device, size_text(free_bytes).text,
             size_text(total_bytes).text);
-    gpu_driver.select(previous, &previous);
+    gpu_driver.leave(context);
     return status;
 }
 
@@ -61,18 +62,13 @@ static void scratch_free(struct gpu *gpu, bool pinned)
 void gpu_close(struct gpu *gpu)
 {
     if (!gpu->own_stream) return;
-    int previous = gpu->device;
-    gpu_driver.select(gpu->device, &previous);
+    void *context = NULL;
+    gpu_driver.enter(gpu->device, &context);
     scratch_free(gpu, false);
     scratch_free(gpu, true);
     if (gpu->ballast) gpu_driver.release(false, gpu->ballast);
     gpu_driver.stream_free(gpu->own_stream);
-    gpu_driver.select(previous, &previous);
-}
-
-void gpu_adopt_thread(const struct gpu *gpu)
-{
-    gpu_driver.select(gpu->device, &(int){0});
+    gpu_driver.leave(context);
 }
 
 bool gpu_keep(struct gpu *gpu, embtier_status status)
@@ -84,6 +80,10 @@ bool gpu_keep(struct gpu *gpu, embtier_status status)
 void gpu_check(struct gpu *gpu, int error)
 {
     if (!error) return;
+    if (error == GPU_OUT_OF_MEMORY) {
+        gpu->status = fail(EMBTIER_NO_MEMORY, "GPU %d is out of memory; lower gpu", gpu->device);
+        return;
+    }
     gpu->status = fail(EMBTIER_IO,
                        "GPU %d failed (%s), and its rows since the last commit may be lost; "
                        "abandon the store, and open it again in a new process",
@@ -94,10 +94,9 @@ void gpu_check(struct gpu *gpu, int error)
 void gpu_begin(struct gpu *gpu, void *stream)
 {
     gpu->stream = stream;
-    gpu->previous_device = gpu->device;
     gpu->status = failure_raise(&gpu->failure);
-    if (gpu->status == EMBTIER_OK)
-        gpu_check(gpu, gpu_driver.select(gpu->device, &gpu->previous_device));
+    int error = gpu_driver.enter(gpu->device, &gpu->callers_context);
+    if (gpu->status == EMBTIER_OK) gpu_check(gpu, error);
 }
 
 /* Also after a failure, when earlier steps may still be using the caller's arrays. */
@@ -127,7 +126,8 @@ embtier_status gpu_end(struct gpu *gpu)
     gpu_wait(gpu);
     scratch_reset(gpu, false);
     scratch_reset(gpu, true);
-    if (gpu->previous_device != gpu->device) gpu_driver.select(gpu->previous_device, &(int){0});
+    gpu->carriage = gpu->pinned_carriage = NULL;
+    gpu_driver.leave(gpu->callers_context);
     return gpu->status;
 }
 
@@ -199,12 +199,33 @@ void *gpu_download(struct gpu *gpu, const void *from, size_t bytes)
     return to;
 }
 
+embtier_status gpu_check_stream(const struct gpu *gpu, void *stream)
+{
+    void *context = NULL;
+    int device = -1, error = gpu_driver.enter(gpu->device, &context);
+    if (!error) error = gpu_driver.stream_locate(stream, &device);
+    gpu_driver.leave(context);
+    if (error)
+        return fail(EMBTIER_INVALID, "the stream cannot be used (%s)", gpu_driver.describe(error));
+    if (device < 0)
+        return fail(EMBTIER_INVALID, "the stream is being captured in a graph, but this call must "
+                                     "wait for it; make the call outside the capture");
+    if (device == gpu->device) return EMBTIER_OK;
+    return fail(
+        EMBTIER_INVALID,
+        "the stream is on GPU %d, but the store's tier is on GPU %d; pass one of that device",
+        device, gpu->device);
+}
+
 /* A kernel that followed a wrong pointer would take the whole process's GPU work down with it. */
 embtier_status gpu_check_array(const struct gpu *gpu, const char *name, const void *array)
 {
+    if (!array) return EMBTIER_OK;
+    void *context = NULL;
     int device = -1;
-    if (!array || (gpu_driver.locate(array, &device) == 0 && device == gpu->device))
-        return EMBTIER_OK;
+    if (gpu_driver.enter(gpu->device, &context) == 0) gpu_driver.locate(array, &device);
+    gpu_driver.leave(context);
+    if (device == gpu->device) return EMBTIER_OK;
     if (device >= 0)
         return fail(
             EMBTIER_INVALID,
@@ -219,10 +240,11 @@ embtier_status gpu_check_array(const struct gpu *gpu, const char *name, const vo
 embtier_status gpu_copy_now(const struct gpu *gpu, struct gpu_copy copy, void *stream)
 {
     if (!copy.width || !copy.rows) return EMBTIER_OK;
-    int previous = gpu->device, error = gpu_driver.select(gpu->device, &previous);
+    void *context = NULL;
+    int error = gpu_driver.enter(gpu->device, &context);
     if (!error) error = gpu_driver.copy(&copy, stream);
     if (!error) error = gpu_driver.wait(stream);
-    gpu_driver.select(previous, &previous);
+    gpu_driver.leave(context);
     if (!error) return EMBTIER_OK;
     return fail(EMBTIER_IO, "a copy of the call's arrays on GPU %d failed (%s)", gpu->device,
                 gpu_driver.describe(error));

@@ -21,8 +21,9 @@ struct gpu_scratch {
 };
 
 struct gpu {
-    int device, previous_device;
-    void *own_stream, *stream;
+    int device;
+    void *own_stream, *stream, *callers_context;
+    char *carriage, *pinned_carriage; /* Scratch that all of a call's write-backs share. */
     uint64_t budget_bytes;
     _Atomic uint64_t cache_bytes;
     void *ballast; /* The rest of the budget, held so that no other program takes it. */
@@ -35,8 +36,6 @@ struct gpu {
 /* On failure, too, it needs gpu_close. */
 embtier_status gpu_open(struct gpu *gpu, int device, uint64_t budget_bytes);
 void gpu_close(struct gpu *gpu);
-/* For a thread of our own, which then never touches another device. */
-void gpu_adopt_thread(const struct gpu *gpu);
 
 void gpu_begin(struct gpu *gpu, void *stream);
 /* Wait for the stream, and give the call's status. */
@@ -61,18 +60,20 @@ void gpu_copy(struct gpu *gpu, struct gpu_copy copy);
 void *gpu_upload(struct gpu *gpu, const void *from, size_t bytes);
 void *gpu_download(struct gpu *gpu, const void *from, size_t bytes);
 
-/* These two need no call, and may run beside one. The copy is over when it returns. */
+/* These three need no call, and may run beside one. The copy is over when it returns. */
+embtier_status gpu_check_stream(const struct gpu *gpu, void *stream);
 embtier_status gpu_check_array(const struct gpu *gpu, const char *name, const void *array);
 embtier_status gpu_copy_now(const struct gpu *gpu, struct gpu_copy copy, void *stream);
 
 /* ---- cache.c: a table's share of the budget ---- */
 
 uint64_t gpu_set_bytes(uint32_t row_bytes);
-/* Within a call: empty the cache, and give it that many sets. After a failure it has none. */
-void gpu_cache_resize(struct gpu *gpu, struct gpu_cache *cache, uint32_t sets);
-/* It needs no call, but none may be using this cache. */
+/* These work within a call. The first frees the cache, even if the call has failed. */
 void gpu_cache_free(struct gpu *gpu, struct gpu_cache *cache);
-/* Within a call: hold the part of the budget that no cache has. */
+/* Give a cache that has none that many sets. */
+void gpu_cache_make(struct gpu *gpu, struct gpu_cache *cache, uint32_t sets);
+void gpu_cache_empty(struct gpu *gpu, const struct gpu_cache *cache);
+/* After the first two: take back the part of the budget that no cache has. */
 void gpu_hold_ballast(struct gpu *gpu);
 
 #endif

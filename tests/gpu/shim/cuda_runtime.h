@@ -31,6 +31,7 @@ enum cudaError_t {
     cudaSuccess = 0,
     cudaErrorInvalidValue = 1,
     cudaErrorMemoryAllocation = 2,
+    cudaErrorInitializationError = 3,
     cudaErrorInvalidConfiguration = 9,
     cudaErrorLaunchFailure = 719
 };
@@ -40,7 +41,8 @@ enum cudaMemcpyKind {
     cudaMemcpyDeviceToDevice = 3
 };
 enum cudaMemoryType { cudaMemoryTypeUnregistered, cudaMemoryTypeDevice = 2 };
-enum { cudaStreamNonBlocking = 1 };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum { cudaEnableDefault = 0, cudaStreamNonBlocking = 1 };
 typedef struct stream_queue *cudaStream_t;
 struct cudaFuncAttributes {
 };
@@ -79,7 +81,9 @@ template <class T> struct on_gpu {
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetLastError();
 cudaError_t cudaGetDeviceCount(int *count);
-cudaError_t cudaGetDevice(int *device);
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **call, unsigned, unsigned);
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status);
+cudaError_t cudaStreamGetDevice(cudaStream_t stream, int *device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *memory);
@@ -129,6 +133,11 @@ template <class T> T __shfl_sync(uint32_t mask, T value, int source)
 template <class T> T __shfl_xor_sync(uint32_t mask, T value, int bits)
 {
     return __shfl_sync(mask, value, (int)(threadIdx.x % 32) ^ bits);
+}
+
+inline void __syncwarp(uint32_t mask)
+{
+    shim::meet_in_warp(mask, 0, -1);
 }
 
 inline uint32_t __ballot_sync(uint32_t mask, bool vote)

@@ -18,9 +18,10 @@
 
 struct stream_queue {
     std::vector<std::function<void()>> work;
+    int device;
 };
 
-struct shim_card shim_card = {UINT64_C(1) << 30, 0, 0, 0, 0, 0, 0, false};
+struct shim_card shim_card = {UINT64_C(1) << 30};
 bool shim_takes_host_pointers;
 
 namespace
@@ -34,12 +35,22 @@ struct card_state {
     char *space = (char *)mmap(nullptr, 2 * SPACE_BYTES, PROT_NONE,
                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     size_t next = 0;
-    extents on_device, pinned;
-    stream_queue default_stream;
+    extents on_device, pinned, on_second_device;
+    stream_queue default_stream = {};
     std::set<stream_queue *> streams = {&default_stream};
 } &card = *new card_state();
 
 using guard = std::lock_guard<std::mutex>;
+
+thread_local void *context; /* NULL, or which of the devices' flags. */
+
+/* As in CUDA, a thread with no context starts up device 0. */
+int current_device()
+{
+    if (!context) context = &shim_card.started[0];
+    *(bool *)context = true;
+    return context == &shim_card.started[1];
+}
 
 bool holds(const extents &all, const void *memory, size_t bytes)
 {
@@ -74,6 +85,8 @@ void drain(stream_queue *stream)
 cudaError_t add_work(cudaStream_t stream, std::function<void()> work)
 {
     shim_card.broken |= counts_out(shim_card.operations_left);
+    if (stream && queue_of(stream)->device != current_device())
+        shim::die("a stream is of another device");
     queue_of(stream)->work.push_back(std::move(work));
     return health();
 }
@@ -133,19 +146,38 @@ cudaError_t cudaGetLastError()
 
 cudaError_t cudaGetDeviceCount(int *count)
 {
-    *count = 1;
+    *count = 2;
     return cudaSuccess;
 }
 
-cudaError_t cudaGetDevice(int *device)
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **call, unsigned, unsigned)
 {
-    *device = 0;
+    int (*get)(void **) = [](void **own) { return *own = context, 0; };
+    int (*set)(void *) = [](void *own) { return context = own, 0; };
+    *call = strcmp(name, "cuCtxGetCurrent") == 0 ? (void *)get : (void *)set;
     return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device)
 {
-    return device == 0 ? cudaSuccess : cudaErrorInvalidValue;
+    guard held(card.lock);
+    if (device > 1) return cudaErrorInvalidValue;
+    context = &shim_card.started[device];
+    current_device();
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus *status)
+{
+    *status = shim_card.capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetDevice(cudaStream_t stream, int *device)
+{
+    guard held(card.lock);
+    *device = stream ? queue_of(stream)->device : current_device();
+    return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
@@ -160,7 +192,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
 {
     guard held(card.lock);
     bool on_device = shim_takes_host_pointers || holds(card.on_device, memory, 1);
-    *attributes = {on_device ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered, 0};
+    *attributes = {on_device ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered,
+                   holds(card.on_second_device, memory, 1)};
+    current_device();
     return cudaSuccess;
 }
 
@@ -177,6 +211,7 @@ cudaError_t cudaMalloc(void **memory, size_t bytes)
         shim::die("its addresses are used up");
     memset(start + SPACE_BYTES, JUNK, std::min(bytes, JUNK_BYTES));
     shim_card.used_bytes += card.on_device[start] = bytes;
+    if (current_device() == 1) card.on_second_device[start] = bytes;
     *memory = start;
     return cudaSuccess;
 }
@@ -186,6 +221,7 @@ cudaError_t cudaFree(void *memory)
     guard held(card.lock);
     size_t bytes = take_extent(card.on_device, memory);
     shim_card.used_bytes -= bytes;
+    current_device();
     madvise(shim::bytes_of(memory), bytes, MADV_DONTNEED);
     mprotect(shim::bytes_of(memory), bytes, PROT_NONE);
     return health();
@@ -212,7 +248,7 @@ cudaError_t cudaFreeHost(void *memory)
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned)
 {
     guard held(card.lock);
-    card.streams.insert(*stream = new stream_queue);
+    card.streams.insert(*stream = new stream_queue{{}, current_device()});
     return cudaSuccess;
 }
 

@@ -15,7 +15,8 @@ struct shim_card {
     /* If not 0, these count down. The allocation that ends the first is refused. The launch or copy
      * that ends the second breaks the card. */
     uint64_t allocations_left, operations_left;
-    bool broken;
+    bool broken, capturing;
+    bool started[2]; /* It is two devices, which share that memory. */
 };
 
 extern struct shim_card shim_card;

@@ -13,10 +13,20 @@ KERNEL uint32_t team_lane()
     return threadIdx.x % GPU_TEAM;
 }
 
+KERNEL uint32_t team_mask()
+{
+    return 0xFFFFU << (threadIdx.x & GPU_TEAM);
+}
+
 /* The value of the thread whose lane differs from this one's in those bits. */
 KERNEL double team_exchange(double value, int bits)
 {
-    return __shfl_xor_sync(0xFFFFU << (threadIdx.x & GPU_TEAM), value, bits);
+    return __shfl_xor_sync(team_mask(), value, bits);
+}
+
+KERNEL void team_barrier()
+{
+    __syncwarp(team_mask());
 }
 
 #define LANES_TARGET __device__
