@@ -171,8 +171,8 @@ void embtier_store_options_init(embtier_store_options *options, size_t size);
  *          the first tier (readers skip that check). No file of the store is touched in any of
  *          these cases. PMEM that cannot be had gives EMBTIER_NOT_FOUND (no directory), EMBTIER_IO
  *          (no space), EMBTIER_LOCKED or EMBTIER_UNSUPPORTED (no library or node). A GPU gives
- * EMBTIER_UNSUPPORTED if it or the build's CUDA is not there, and EMBTIER_NO_MEMORY if it has too
- * little free. */
+ *          EMBTIER_UNSUPPORTED if it or the build's CUDA is not there, and EMBTIER_NO_MEMORY if it
+ *          has too little free. */
 embtier_status embtier_open(const embtier_store_options *options, embtier_store **store_out);
 
 /* Commit what changed, keeping the last meta, and free the store with its tables and scans.

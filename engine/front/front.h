@@ -4,8 +4,8 @@
  *       and a row that leaves the GPU never needs new room.
  *   G2  A row on the GPU is the newest. If it is clean, the host has the same content.
  *   G3  A dirty row leaves the GPU only after the host has taken it.
- *   G4  The GPU is used only by one who has entered as a write does, or holds the whole of writes
- * or of the gate. Its work is over when the call returns.
+ *   G4  The GPU is used only by one who has entered as a write does, or holds the whole of
+ *       writes or of the gate. Its work is over when the call returns.
  *
  * Each of these does nothing in a store with no GPU, but for the first four. */
 #ifndef ENGINE_FRONT_FRONT_H

@@ -166,7 +166,7 @@ Test(gpu, odd_widths_are_exact_to_the_last_element)
         device_arrays = i % 2 == 0;
         rig_create("t", dims[i], EMBTIER_ADAGRAD);
         size_t count = dims[i] > 1000 ? 150 : 5000;
-        for (int step = 0; step < 3; step++) train("t", keys_random(count, count));
+        for (int step = 0; step < 4; step++) train("t", keys_random(count, count));
         COMPARE(gpu_stats().hits, >, 0);
         rig_reopen();
         rig_check();
