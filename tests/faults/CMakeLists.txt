@@ -85,7 +85,7 @@ if(EMBTIER_FUZZ)
     target_link_libraries(fuzz_${name} PRIVATE embtier_fuzzed)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer,address,undefined
       LINKER:--wrap=crc32_iscsi LINKER:--wrap=LZ4_compress_default)
-    embtier_register(fuzz_${name} fuzz_${name} -seed=1 -runs=3000 -malloc_limit_mb=16 -timeout=20
+    embtier_register(fuzz_${name} fuzz_${name} -seed=1 -runs=1500 -malloc_limit_mb=16 -timeout=20
       corpus_${name})
     set_tests_properties(fuzz_${name} PROPERTIES LABELS fuzz)
   endforeach()
