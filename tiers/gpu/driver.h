@@ -47,9 +47,10 @@ struct gpu_driver {
     int (*fill)(void *memory, int byte, size_t bytes, void *stream);
     int (*sort)(struct gpu_sort *sort, void *stream);
     int (*update)(const struct runs_job *job, uint64_t items, void *stream);
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a name. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares a name. */
 #define GPU_LAUNCHER(name, type, team)                                                             \
     int (*name)(const struct type *, uint64_t items, void *stream);
+    /* NOLINTEND(bugprone-macro-parentheses) */
     GPU_KERNELS(GPU_LAUNCHER)
 #undef GPU_LAUNCHER
 };
