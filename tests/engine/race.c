@@ -421,11 +421,14 @@ struct actor {
 static void *act(void *argument)
 {
     struct actor *actor = argument;
+    long spare_turns = 0;
     for (int turns = 1; !time_is_up || actors_short_of_turns; turns++) {
         actor->turn(&actor->rng);
         if (turns == MIN_TURNS) actors_short_of_turns--;
-        /* A commit waits for compaction, which needs its share of the CPU. */
-        pause_ms((long)rng_below(&actor->rng, setting->pause_ms));
+        spare_turns += time_is_up && turns >= MIN_TURNS;
+        /* A commit waits for compaction, which needs its share of the CPU. So do the slowest
+         * actors, beside which the others go on, ever more slowly. */
+        pause_ms((long)rng_below(&actor->rng, setting->pause_ms) * (1 + 4 * spare_turns));
     }
     return NULL;
 }
