@@ -31,7 +31,8 @@ if(EMBTIER_WERROR)
   add_compile_options(-Werror)
 endif()
 if(EMBTIER_SANITIZE)
-  add_compile_options(-fsanitize=${EMBTIER_SANITIZE} -fno-omit-frame-pointer)
+  # A sanitizer's report needs only line numbers, and those compile faster.
+  add_compile_options(-fsanitize=${EMBTIER_SANITIZE} -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${EMBTIER_SANITIZE})
 endif()
 
