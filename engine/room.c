@@ -208,9 +208,11 @@ static bool bid(struct request *request, bool desperate)
                                    part->shape.units, &blocker)) {
             /* Clearing the run may have cost the part a slab of its own. */
             return grow(request) && part->slab_count > slabs;
-        } else if (blocker == NO_UNIT || part->cache->units[blocker].owner == part ||
-                   !shed_slab(request, part->cache->units[blocker].owner)) {
+        } else if (blocker == NO_UNIT || part->cache->units[blocker].owner == part) {
             return false;
+        } else if (!shed_slab(request, part->cache->units[blocker].owner)) {
+            /* The blocker's rows must stay, so it needs more free units to move into. */
+            if (!desperate || !free_units(request, true)) return false;
         }
     }
     return true;

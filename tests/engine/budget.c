@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "base/fs.h"
+
 RIG_SUITE(budget);
 
 /* The size after "at least" in the latest message. */
@@ -186,8 +188,26 @@ Test(budget, memory_that_one_table_gives_up_serves_another)
     rig_check();
 }
 
+static uint64_t draws;
+
+static uint64_t next_draw(void)
+{
+    return ++draws * UINT64_C(0x9E3779B97F4A7C15);
+}
+
+/* Where rows and slabs fall follows from the tables' hashes, which are otherwise random. */
+static void seed_hashes(uint64_t seed)
+{
+    static struct fs_ops seeded;
+    seeded = fs_posix;
+    seeded.random = next_draw;
+    fs = &seeded;
+    draws = rig_seed(seed) << 32;
+}
+
 /* All lookups, then all applies, on the least budget that the tables' max_batch allows. */
-static void train_reading_once(embtier_policy policy, uint32_t table_count, size_t batch)
+static void train_reading_once(embtier_policy policy, uint32_t table_count, uint32_t widest,
+                               size_t batch)
 {
     size_t range = 12 * batch;
     struct model_spec *specs = rig_memory(table_count, sizeof *specs);
@@ -197,7 +217,7 @@ static void train_reading_once(embtier_policy policy, uint32_t table_count, size
     options.dram_bytes = 1024 * MIB;
     rig_start(&options);
     for (uint32_t i = 0; i < table_count; i++) {
-        specs[i] = model_spec("", 48 - i, EMBTIER_ADAGRAD);
+        specs[i] = model_spec("", widest - i, EMBTIER_ADAGRAD);
         (void)snprintf(specs[i].name, sizeof specs[i].name, "t%u", i);
         specs[i].max_batch = batch;
         rig_create_as(&specs[i]);
@@ -226,12 +246,23 @@ static void train_reading_once(embtier_policy policy, uint32_t table_count, size
 
 Test(budget, a_training_step_reads_each_missing_row_once)
 {
-    for (int policy = 0; policy < 3; policy++) train_reading_once((embtier_policy)policy, 1, 4000);
+    seed_hashes(1);
+    for (int policy = 0; policy < 3; policy++)
+        train_reading_once((embtier_policy)policy, 1, 48, 4000);
 }
 
 Test(budget, a_training_step_over_26_tables_reads_each_missing_row_once)
 {
-    for (int policy = 0; policy < 3; policy++) train_reading_once((embtier_policy)policy, 26, 400);
+    seed_hashes(12);
+    for (int policy = 0; policy < 3; policy++)
+        train_reading_once((embtier_policy)policy, 26, 48, 400);
+}
+
+/* Free units then lie scattered among wide slabs whose rows must all stay. */
+Test(budget, a_training_step_over_wide_rows_reads_each_missing_row_once)
+{
+    seed_hashes(1);
+    train_reading_once(EMBTIER_POLICY_LFU, 8, 140, 200);
 }
 
 static uint64_t peak_resident_bytes(void)

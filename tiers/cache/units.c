@@ -89,7 +89,8 @@ void cache_retire_dram(struct cache *cache)
     fence(cache, 0, cache->first_usable);
 }
 
-/* A wide slab is the hardest thing to move. */
+/* Any free unit takes an index page or a narrow slab, but a wide slab needs a run of its own. So
+ * one unit of it costs more than a whole run of the others. */
 uint32_t cache_emptiest_run(const struct cache *cache, uint32_t units)
 {
     uint32_t best = NO_UNIT, best_cost = UINT32_MAX;
@@ -99,7 +100,7 @@ uint32_t cache_emptiest_run(const struct cache *cache, uint32_t units)
         for (const struct unit *unit = &cache->units[start]; unit < &cache->units[start + units];
              unit++)
             if (unit->use != UNIT_FREE)
-                cost += unit->use == UNIT_INDEX || unit->owner->shape.units == 1 ? 1 : units;
+                cost += unit->use == UNIT_INDEX || unit->owner->shape.units == 1 ? 1 : units + 1;
         if (cost < best_cost) {
             best = start;
             best_cost = cost;
