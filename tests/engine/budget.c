@@ -188,11 +188,12 @@ Test(budget, memory_that_one_table_gives_up_serves_another)
     rig_check();
 }
 
-static uint64_t draws;
+/* The background thread draws too. */
+static _Atomic uint64_t draws;
 
 static uint64_t next_draw(void)
 {
-    return ++draws * UINT64_C(0x9E3779B97F4A7C15);
+    return rng_next(&(struct rng){++draws});
 }
 
 /* Where rows and slabs fall follows from the tables' hashes, which are otherwise random. */
@@ -253,7 +254,7 @@ Test(budget, a_training_step_reads_each_missing_row_once)
 
 Test(budget, a_training_step_over_26_tables_reads_each_missing_row_once)
 {
-    seed_hashes(12);
+    seed_hashes(61);
     for (int policy = 0; policy < 3; policy++)
         train_reading_once((embtier_policy)policy, 26, 48, 400);
 }
