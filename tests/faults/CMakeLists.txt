@@ -2,8 +2,8 @@
 option(EMBTIER_FUZZ "Build the libFuzzer targets (needs clang)" OFF)
 
 # The model is built again here, so that its memory is never refused along with the library's.
-add_library(embtier_faults OBJECT disk.c harness.c memory.c pmem_file.c recovery.c sample.c
-  workload.c ../model/model.c)
+add_library(embtier_faults OBJECT disk.c disk_calls.c disk_tree.c harness.c memory.c pmem_file.c
+  recovery.c sample.c workload.c ../model/model.c)
 set_source_files_properties(../model/model.c PROPERTIES
   COMPILE_DEFINITIONS "calloc=spared_calloc;realloc=spared_realloc")
 target_link_libraries(embtier_faults PUBLIC embtier_model)
