@@ -16,7 +16,6 @@
 #define SCRATCH_GAP_BYTES 0
 #endif
 
-#define HUGE_PAGE_BYTES (2 * MIB)
 #define IDLE_SCRATCH_BYTES (24 * MIB)
 
 /* Faulting its scratch in would take most of a large call's time. So while such calls keep coming,

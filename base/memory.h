@@ -6,7 +6,7 @@
 
 #include "base/bits.h"
 
-enum { PAGE_BYTES = 4096, LINE_BYTES = 64 };
+enum { PAGE_BYTES = 4096, HUGE_PAGE_BYTES = 2 << 20, LINE_BYTES = 64 };
 
 /* GCC takes a function that only prefetches for one with no effect, and drops the calls to it. */
 static inline void prefetch(const void *data)

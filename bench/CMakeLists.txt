@@ -4,9 +4,9 @@ if(NOT CSV_LIBRARY)
   message(FATAL_ERROR "tierbench needs libcsv (libcsv-dev); or build with -DEMBTIER_PROGRAMS=OFF")
 endif()
 
-file(GLOB TRACE_SOURCES CONFIGURE_DEPENDS trace/*.c)
+file(GLOB PARTS CONFIGURE_DEPENDS trace/*.c plan/*.c)
 add_executable(tierbench main.c run.c run_flags.c run_report.c workload.c key_set.c latency.c zipf.c
-  ${TRACE_SOURCES})
+  ${PARTS})
 target_include_directories(tierbench PRIVATE .)
 target_link_libraries(tierbench PRIVATE embtier_cli ZLIB::ZLIB ${CSV_LIBRARY})
 

@@ -27,12 +27,13 @@ void key_set_clear(struct key_set *set)
     set->count = 0;
 }
 
-void key_set_add(struct key_set *set, int64_t key)
+bool key_set_add(struct key_set *set, int64_t key)
 {
     size_t mask = set->slot_count - 1, slot = (size_t)zipf_key((uint64_t)key) & mask;
     for (; set->is_used[slot]; slot = (slot + 1) & mask)
-        if (set->keys[slot] == key) return;
+        if (set->keys[slot] == key) return false;
     set->is_used[slot] = true;
     set->keys[slot] = key;
     set->count++;
+    return true;
 }

@@ -19,7 +19,7 @@ bool key_set_init(struct key_set *set, size_t capacity);
 void key_set_free(struct key_set *set);
 void key_set_clear(struct key_set *set);
 
-/* The caller keeps count within the capacity. */
-void key_set_add(struct key_set *set, int64_t key);
+/* Gives whether the key is new. The caller keeps count within the capacity. */
+bool key_set_add(struct key_set *set, int64_t key);
 
 #endif

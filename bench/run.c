@@ -33,7 +33,7 @@ static int choose_directory(struct run_options *options, struct run_result *resu
         return cli_fail("cannot make the directory '%s': %s", given, strerror(errno));
     result->store_is_kept = given && is_empty_directory(given);
     options->store.path = result->store_is_kept ? given : cli_scratch(given);
-    if (options->store.pmem_bytes && !options->store.pmem_path && !options->uses_kmem)
+    if (options->store.pmem_bytes && !options->store.pmem_path && options->pmem_kind != RUN_KMEM)
         options->store.pmem_path = options->store.path;
     return options->store.path ? CLI_OK : CLI_FAILED;
 }
@@ -42,13 +42,12 @@ static int choose_directory(struct run_options *options, struct run_result *resu
 static int check_disk_space(const struct run_options *options)
 {
     struct statvfs disk;
-    static const unsigned full_slots[] = {[EMBTIER_ADAGRAD] = 1,
-                                          [EMBTIER_ADAM] = 2,
-                                          [EMBTIER_ADAMW] = 2,
-                                          [EMBTIER_RMSPROP] = 1,
-                                          [EMBTIER_FTRL] = 2};
-    uint64_t row_floats = (uint64_t)options->dim * (1 + full_slots[options->optimizer]);
-    uint64_t least_bytes = options->key_count * (sizeof(int64_t) + row_floats * sizeof(float));
+    embtier_optimizer optimizer;
+    embtier_table_options table = run_table_options(options, &optimizer);
+    embtier_sizing sizing;
+    if (embtier_get_sizing(NULL, &table, 0, &sizing, sizeof sizing) != EMBTIER_OK)
+        return cli_fail_engine();
+    uint64_t least_bytes = options->key_count * sizing.record_bytes;
     if (statvfs(options->store.path, &disk) != 0 || least_bytes <= disk.f_bavail * disk.f_frsize)
         return CLI_OK;
     return cli_fail("%s rows need over %s, but the disk of '%s' has %s free; lower --keys or "
@@ -72,12 +71,7 @@ static embtier_status create_table(embtier_store *store, const struct run_option
                                    struct run_result *result, embtier_table **table_out)
 {
     embtier_optimizer optimizer;
-    embtier_table_options table;
-    embtier_optimizer_init(&optimizer, sizeof optimizer, options->optimizer);
-    embtier_table_options_init(&table, sizeof table);
-    table.dim = options->dim;
-    table.optimizer = &optimizer;
-    table.max_batch = options->batch_ids;
+    embtier_table_options table = run_table_options(options, &optimizer);
     embtier_status status = embtier_table_create(store, TABLE_NAME, &table, table_out);
     result->batch_fits = status != EMBTIER_FULL;
     if (result->batch_fits) return status;
@@ -216,12 +210,49 @@ static int measure(const struct run_options *options, struct workload *workload,
     return status;
 }
 
+static void parse_flags(struct run_options *options, int argc, char **argv)
+{
+    embtier_store_options *store = &options->store;
+    bool has_dram = false;
+    int policy = 0;
+    const struct cli_flag flags[] = {
+        {"dram", "SIZE", "the memory budget, such as 256MiB; with --pmem it may be 0",
+         .bytes = &store->dram_bytes, .given = &has_dram},
+        {"pmem", "SIZE", "a tier between DRAM and the SSD", .bytes = &store->pmem_bytes},
+        {"gpu", "SIZE", "a tier in front of DRAM, on the first visible CUDA device",
+         .bytes = &store->gpu_bytes},
+        {"policy", "P", "lfu (default), lru or timestamp", .choices = run_policies,
+         .choice = &policy},
+        {"dir", "DIR",
+         "a new or empty DIR gets the store, and keeps it; in any other, or by\n"
+         "default in the current one, a scratch directory is made and removed",
+         .text = &options->directory},
+        {0}};
+    const struct cli_usage usage = {
+        .synopsis = "(--trace FILE [--columns A,B] | --keys N --zipf S)\n"
+                    "                     --dim D --batch B --dram SIZE [FLAGS]",
+        .about = "Stores a row for every id of the workload, reopens the store with cold caches,\n"
+                 "and times the engine's calls on those ids.",
+        .examples = "  tierbench run --keys 10M --zipf 1.05 --dim 64 --batch 16384 --dram 256MiB\n"
+                    "  tierbench run --trace clicks.csv --columns user,item --dim 32 --batch 4096 "
+                    "--dram 64MiB\n"
+                    "  tierbench run --trace day_0.gz --columns 15-40 --dim 16 --batch 4096 --dram "
+                    "1GiB --mode train\n"
+                    "  cut -f3 log.tsv | tierbench run --trace - --dim 64 --batch 1024 --dram "
+                    "16MiB --json\n",
+        .flags = flags};
+    run_parse_flags(options, &usage, &has_dram, argc, argv);
+    run_check_tiers(store->gpu_bytes, store->dram_bytes, store->pmem_bytes);
+    run_check_pmem(options, store->pmem_bytes);
+    store->policy = (embtier_policy)policy;
+}
+
 int run_main(int argc, char **argv)
 {
     struct run_options options = {0};
     struct run_result result = {0};
     struct workload workload = {0};
-    run_parse_flags(&options, argc, argv);
+    parse_flags(&options, argc, argv);
 
     int status = choose_directory(&options, &result);
     if (status == CLI_OK) status = prepare_workload(&options, &workload);

@@ -28,22 +28,40 @@ static bool rewind_spool(struct workload *workload)
     return fseek(workload->spool, 0, SEEK_SET) == 0 || fail_reading();
 }
 
-bool workload_read_trace(struct workload *workload, const struct trace_options *options,
-                         const char *directory)
+bool workload_fail_spool(void)
+{
+    cli_fail("cannot write the trace's keys (8 B an id): %s; name another place with --dir",
+             strerror(errno));
+    return false;
+}
+
+static bool spool_key(void *context, size_t column_position, int64_t key)
+{
+    (void)column_position;
+    struct workload *workload = context;
+    workload->id_count++;
+    return fwrite_unlocked(&key, sizeof key, 1, workload->spool) == 1 || workload_fail_spool();
+}
+
+FILE *workload_open_spool(const char *directory)
 {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/keys-XXXXXX", directory);
     int descriptor = mkstemp(path);
-    if (descriptor >= 0) {
-        unlink(path);
-        workload->spool = fdopen(descriptor, "w+");
-    }
-    if (!workload->spool) {
+    if (descriptor >= 0) unlink(path);
+    FILE *spool = descriptor >= 0 ? fdopen(descriptor, "w+") : NULL;
+    if (!spool)
         cli_fail("cannot make a file in '%s': %s; name another place with --dir", directory,
                  strerror(errno));
-        return false;
-    }
-    return trace_read(options, workload->spool, &workload->id_count) && rewind_spool(workload);
+    return spool;
+}
+
+bool workload_read_trace(struct workload *workload, const struct trace_options *options,
+                         const char *directory)
+{
+    workload->spool = workload_open_spool(directory);
+    return workload->spool && trace_read(options, spool_key, workload) &&
+           (fflush(workload->spool) == 0 || workload_fail_spool()) && rewind_spool(workload);
 }
 
 void workload_close(struct workload *workload)

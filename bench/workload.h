@@ -6,6 +6,7 @@
 #include "zipf.h"
 
 #include <embtier.h>
+#include <stdio.h>
 
 struct workload {
     uint64_t id_count;
@@ -13,10 +14,14 @@ struct workload {
     struct zipf zipf;
 };
 
-/* The spool is a nameless file in directory. Close the workload even if this fails. */
+/* A nameless file in directory, or NULL. */
+FILE *workload_open_spool(const char *directory);
+/* The keys go to such a spool. Close the workload even if this fails. */
 bool workload_read_trace(struct workload *workload, const struct trace_options *options,
                          const char *directory);
 void workload_close(struct workload *workload);
+/* Say that a spool cannot be written, by errno. */
+bool workload_fail_spool(void);
 
 /* Store a row for each id of the trace, or for each key that Zipf can draw. */
 bool workload_store_rows(struct workload *workload, embtier_table *table, uint32_t dim);

@@ -1,11 +1,6 @@
 /* Compaction, and the thread that runs it and writes the log's blocks. */
 #include "engine/store.h"
 
-/* The log's size, in percent of what its live records need, above which compaction starts; and
- * above which a commit waits for it. Records and footers add a sixth to a row of 64 floats, so the
- * second keeps the disk under twice the rows' bytes. */
-enum { BACKGROUND_PERCENT = 160, COMMIT_PERCENT = 168, THOROUGH_PERCENT = 100 };
-
 /* Point the index at the copies of one shard's records, where it still has the originals. What is
  * left in copies is the loser of each pair. */
 static void repoint(embtier_table *table, uint32_t shard, const struct log_record *originals,

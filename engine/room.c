@@ -9,6 +9,11 @@ enum {
     DONORS_PER_BID = 8
 };
 
+uint32_t room_clock_shift(const embtier_store_options *options)
+{
+    return log2_of((options->dram_bytes + options->pmem_bytes) / MIB);
+}
+
 /* The next batch is often prefetched before the last is looked up, so two are spared. */
 static void spare_prefetched(embtier_table *table, size_t key_count, uint64_t tick)
 {
@@ -21,7 +26,7 @@ static void spare_prefetched(embtier_table *table, size_t key_count, uint64_t ti
 struct touch room_begin_call(embtier_table *table, size_t key_count, enum call_kind kind)
 {
     embtier_store *store = table->store;
-    if (!store->log && !(store->plan.dram_units && store->plan.pmem_units))
+    if (!store->spills && !(store->plan.dram_units && store->plan.pmem_units))
         return (struct touch){NO_TICK, 0};
     if (kind == CALL_RELOAD) return (struct touch){store->clock >> store->clock_shift, 0};
     uint64_t tick = (atomic_fetch_add(&store->clock, key_count) + key_count) >> store->clock_shift;
@@ -222,7 +227,7 @@ embtier_status room_make(embtier_table *table, uint32_t shard, size_t wanted, bo
                          size_t *slots_out)
 {
     struct part *part = &table->parts[shard];
-    struct request request = {table->store, shard, part, may_evict && table->store->log,
+    struct request request = {table->store, shard, part, may_evict && table->store->spills,
                               EMBTIER_OK};
     while (part->free_slots < wanted && request.status == EMBTIER_OK) {
         if (grow(&request)) continue;
@@ -240,7 +245,7 @@ bool room_clear_dram(struct part *part, uint32_t shard, uint32_t slab, uint32_t 
 {
     embtier_store *store = ((embtier_table *)part->owner)->store;
     struct cache *cache = part->cache;
-    struct request request = {store, shard, part, store->log != NULL, EMBTIER_OK};
+    struct request request = {store, shard, part, store->spills, EMBTIER_OK};
     uint32_t start = (uint32_t)least(slab / units, cache->plan.dram_units / units - 1) * units;
     for (uint32_t tries = 0; tries <= units && !cache_has_dram(cache, units); tries++) {
         uint32_t blocker = NO_UNIT;

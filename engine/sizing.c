@@ -60,26 +60,29 @@ static uint64_t next_trial(uint64_t bytes)
 }
 
 /* Beside another, a tier that cannot hold one slab would go unused with no sign of it. */
-static embtier_status check_tier(const embtier_store *store, const embtier_table *table, bool pmem)
+static embtier_status check_tier(const embtier_store_options *options,
+                                 const struct table_definition *definition, bool pmem)
 {
-    uint64_t bytes = pmem ? store->options.pmem_bytes : store->options.dram_bytes, enough = bytes;
-    for (struct plan trial = store->plan;
-         bytes && slab_shape(table->log.row_bytes, &trial).units > units_in(trial, pmem);)
-        trial = plan_with(store->options, pmem, enough = next_trial(enough));
+    uint64_t bytes = pmem ? options->pmem_bytes : options->dram_bytes, enough = bytes;
+    uint32_t row_bytes = definition_row_bytes(definition);
+    for (struct plan trial = plan_make(options);
+         bytes && slab_shape(row_bytes, &trial).units > units_in(trial, pmem);)
+        trial = plan_with(*options, pmem, enough = next_trial(enough));
     if (enough == bytes) return EMBTIER_OK;
     const char *tier = pmem ? "pmem" : "dram";
     return fail(EMBTIER_FULL,
                 "table '%s': %s = %s, split as finely as the larger tier, holds 0 rows of %u B; "
                 "raise %s to at least %" PRIu64 " MiB, or make it 0",
-                table->definition.name, tier, size_text(bytes).text, table->log.row_bytes, tier,
+                definition->name, tier, size_text(bytes).text, row_bytes, tier,
                 enough / MIB);
 }
 
-static embtier_status check_tiers(const embtier_store *store, const embtier_table *table)
+static embtier_status check_tiers(const embtier_store_options *options,
+                                  const struct table_definition *definition)
 {
-    if (store->options.pmem_bytes == 0) return EMBTIER_OK;
-    embtier_status status = check_tier(store, table, true);
-    return status == EMBTIER_OK ? check_tier(store, table, false) : status;
+    if (options->pmem_bytes == 0) return EMBTIER_OK;
+    embtier_status status = check_tier(options, definition, true);
+    return status == EMBTIER_OK ? check_tier(options, definition, false) : status;
 }
 
 static embtier_status check_gpu(const embtier_store *store, struct table_span kept,
@@ -109,7 +112,7 @@ embtier_status sizing_check_batches(const embtier_store *store, struct table_spa
 {
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < added.count && status == EMBTIER_OK; t++)
-        status = check_tiers(store, added.tables[t]);
+        status = check_tiers(&store->options, &added.tables[t]->definition);
     if (status != EMBTIER_OK || added.count == 0) return status;
     if (store->front) return check_gpu(store, kept, added);
     struct plan plan = store->plan;
@@ -169,4 +172,50 @@ embtier_status sizing_dram_for_rows(const embtier_store_options *options,
     }
     *dram_bytes_out = low * PAGE_BYTES;
     return EMBTIER_OK;
+}
+
+static bool batch_fits(const embtier_store_options *options, struct plan plan, uint32_t row_bytes,
+                       uint64_t max_batch)
+{
+    if (options->gpu_bytes) return front_bytes_for_batch(row_bytes, max_batch) <= options->gpu_bytes;
+    return max_batch == 0 ||
+           units_for_batch(plan, row_bytes, max_batch) <= units_in(plan, starts_in_pmem(options));
+}
+
+/* Each shard fills from its own start, so its last huge page is half used on average, and so is the
+ * one before its first. */
+static uint64_t dram_touched(const embtier_store_options *options, struct plan plan,
+                             struct filling filling)
+{
+    uint64_t shard_bytes = (uint64_t)filling.units << plan.unit_shift;
+    if (pages_can_be_huge()) shard_bytes += HUGE_PAGE_BYTES;
+    uint64_t cache_bytes = options->dram_bytes - least(plan.buffer_bytes, options->dram_bytes);
+    return least(shard_bytes << plan.shard_bits, cache_bytes);
+}
+
+embtier_status sizing_describe(const embtier_store_options *options,
+                               const struct table_definition *definition, uint64_t rows,
+                               embtier_sizing *sizing_out)
+{
+    enum { FOOTER_BYTES_PER_RECORD = 12, SLACK_SEGMENTS = 3 };
+    struct plan plan = plan_make(options);
+    uint32_t row_bytes = definition_row_bytes(definition),
+             record_bytes = row_bytes + RECORD_EXTRA_BYTES;
+    struct filling full = cache_filling(&plan, row_bytes, UINT64_MAX);
+    uint64_t live_bytes = rows * (record_bytes + FOOTER_BYTES_PER_RECORD);
+    uint64_t segment_bytes =
+        options->segment_bytes ? options->segment_bytes : segment_bytes_for(live_bytes);
+    *sizing_out = (embtier_sizing){
+        .weight_bytes = row_format(definition->row_type, definition->dim).stored_bytes,
+        .row_bytes = row_bytes,
+        .record_bytes = record_bytes,
+        .batch_fits = batch_fits(options, plan, row_bytes, definition->max_batch),
+        .gpu_rows = least(options->gpu_bytes / gpu_set_bytes(row_bytes), GPU_MAX_SETS) * GPU_WAYS,
+        .dram_rows = full.dram_rows << plan.shard_bits,
+        .pmem_rows = (full.rows - full.dram_rows) << plan.shard_bits,
+        .dram_touched_bytes = dram_touched(
+            options, plan, cache_filling(&plan, row_bytes, divide_up(rows, 1 << plan.shard_bits))),
+        .ssd_index_bytes = key_index_usual_bytes(rows),
+        .disk_bytes = live_bytes / 100 * COMMIT_PERCENT + SLACK_SEGMENTS * segment_bytes};
+    return check_tiers(options, definition);
 }

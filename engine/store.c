@@ -25,7 +25,8 @@ static embtier_status start_memory(embtier_store *store)
         return fail(EMBTIER_UNSUPPORTED,
                     "this CPU or build lacks simd_path %d; use EMBTIER_SIMD_AUTO",
                     options->simd_path);
-    store->clock_shift = log2_of(most((options->dram_bytes + options->pmem_bytes) / MIB, 1));
+    store->spills = options->path != NULL;
+    store->clock_shift = room_clock_shift(options);
 
     struct plan plan = store->plan = plan_make(options);
     embtier_status status = dram_map(&store->dram, &plan);

@@ -104,6 +104,7 @@ struct embtier_store {
     uint32_t shard_count;
     struct io *io;
     struct log *log; /* NULL with no directory. */
+    bool spills;     /* Rows may leave the caches: there is a log, or this is a simulation. */
 
     pthread_mutex_t commit_lock, compact_lock, move_lock;
     pthread_rwlock_t writes, gate;
@@ -277,9 +278,13 @@ embtier_status sizing_check_batches(const embtier_store *store, struct table_spa
 embtier_status sizing_dram_for_rows(const embtier_store_options *options,
                                     const struct table_definition *definition, uint64_t rows,
                                     uint64_t *dram_bytes_out);
+embtier_status sizing_describe(const embtier_store_options *options,
+                               const struct table_definition *definition, uint64_t rows,
+                               embtier_sizing *sizing_out);
 
 /* ---- room.c ---- */
 
+uint32_t room_clock_shift(const embtier_store_options *options);
 /* Advance the clock for a call, and give its tick. A lookup's rows are spared until the apply, and
  * a prefetch's until the lookup. A store of one tier keeps no scores, and gives NO_TICK. */
 enum call_kind { CALL_WRITE, CALL_LOOKUP, CALL_PREFETCH, CALL_RELOAD };
@@ -397,6 +402,11 @@ embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_loc
                                 uint64_t *number_out);
 
 /* ---- compact.c ---- */
+
+/* The log's size, in percent of what its live records need, above which compaction starts; and
+ * above which a commit waits for it. Records and footers add a sixth to a row of 64 floats, so the
+ * second keeps the disk under twice the rows' bytes. */
+enum { BACKGROUND_PERCENT = 160, COMMIT_PERCENT = 168, THOROUGH_PERCENT = 100 };
 
 embtier_status background_start(embtier_store *store);
 void background_stop(embtier_store *store);

@@ -77,14 +77,6 @@ embtier_status embtier_table_drop(embtier_store *store, const char *name)
     return status == EMBTIER_OK ? store_drop_table(store, name) : status;
 }
 
-static embtier_status check_output(const void *out, size_t size)
-{
-    if (out && size >= sizeof size) return EMBTIER_OK;
-    return fail(EMBTIER_INVALID,
-                "the struct to fill is %s, with size %zu; pass its address and sizeof",
-                out ? "given" : "NULL", size);
-}
-
 embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *info_out,
                                       size_t size)
 {
@@ -94,21 +86,6 @@ embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *
     if (status == EMBTIER_OK) status = table_info(table, &info);
     if (status == EMBTIER_OK) write_struct(info_out, size, &info, sizeof info);
     return status;
-}
-
-embtier_status embtier_dram_for_rows(const embtier_store_options *store_options,
-                                     const embtier_table_options *table_options, uint64_t rows,
-                                     uint64_t *dram_bytes_out)
-{
-    embtier_store_options options;
-    struct table_definition definition;
-    bool exist_ok = false;
-    embtier_status status = given(dram_bytes_out);
-    if (status == EMBTIER_OK) status = read_store_options(store_options, &options);
-    if (status == EMBTIER_OK)
-        status = read_table_options("planned", table_options, NULL, &definition, &exist_ok);
-    return status == EMBTIER_OK ? sizing_dram_for_rows(&options, &definition, rows, dram_bytes_out)
-                                : status;
 }
 
 embtier_status embtier_commit(embtier_store *store, const void *meta, size_t meta_bytes,

@@ -17,7 +17,7 @@
  *   Fork      In a forked child, inherited handles give EMBTIER_FORKED and closing does nothing.
  *   Memory    The caller owns every array it passes, and none is kept after the call. Resident
  *             size, PMEM apart, is at most dram_bytes + 20 B per key on the SSD + 64 MiB + scratch
- * in proportion to the calls under way, which a steady run of large calls keeps between them.
+ *             in proportion to the calls under way. A steady run of large calls keeps its scratch.
  *   Structs   A struct begins with its own size, so that it can grow. Fill options with their
  *             _init call, as in embtier_store_options_init(&options, sizeof options), then change
  *             what you need: zero is a value. A NULL options pointer means the defaults. */
@@ -49,6 +49,7 @@ extern "C" {
 typedef struct embtier_store embtier_store;
 typedef struct embtier_table embtier_table;
 typedef struct embtier_scan embtier_scan;
+typedef struct embtier_simulation embtier_simulation;
 
 /* ---- Errors and helpers ---- */
 
@@ -678,6 +679,59 @@ typedef struct {
 /* Returns EMBTIER_NOT_FOUND if the store has no such tier. */
 embtier_status embtier_get_tier_stats(embtier_store *store, embtier_tier tier,
                                       embtier_tier_stats *stats_out, size_t size);
+
+/* ---- Planning ----
+ *
+ * These describe a store that has a directory and one table, of that many rows. They open no file
+ * and no device, so they work for hardware that this machine lacks. */
+
+typedef struct {
+    size_t size;
+    uint32_t weight_bytes, row_bytes; /* A row's weights; and those with its slots. */
+    uint32_t record_bytes;            /* What a row takes in the log. */
+    bool batch_fits;                  /* Whether the table's max_batch would be accepted. */
+    /* What each tier holds when it is full. The GPU's rows are copies, and the other two add. */
+    uint64_t gpu_rows, dram_rows, pmem_rows;
+    uint64_t dram_touched_bytes; /* Of dram_bytes, once every row that fits is cached. */
+    uint64_t ssd_index_bytes;    /* The RAM beside dram_bytes that finds keys in the log. */
+    uint64_t disk_bytes; /* After a commit, with as many dead rows as compaction tolerates. */
+} embtier_sizing;
+
+/* Returns: EMBTIER_FULL if a tier is too small for any row of the table. */
+embtier_status embtier_get_sizing(const embtier_store_options *store_options,
+                                  const embtier_table_options *table_options, uint64_t rows,
+                                  embtier_sizing *sizing_out, size_t size);
+
+/* Start a cold copy of the caches, with the engine's own policies, that holds keys and no rows.
+ * With a one_in above 1 it is that many times smaller, and you give it the keys of a sample: those
+ * of one in so many hashes. It takes about 60 B for each key that it caches, and the same calls
+ * give the same counts. One thread at a time may use it.
+ *
+ * Returns: as embtier_get_sizing; EMBTIER_INVALID if a tier would cache over 4,194,304 keys. */
+embtier_status embtier_simulation_open(const embtier_store_options *store_options,
+                                       const embtier_table_options *table_options, uint64_t rows,
+                                       uint64_t one_in, embtier_simulation **simulation_out);
+
+/* What became of the sampled keys of one call. */
+typedef struct {
+    size_t size;
+    uint64_t gpu_hits, dram_hits, pmem_hits;
+    uint64_t misses;       /* Read from the SSD. */
+    uint64_t rows_written; /* To the log: changed rows that left the caches, or found no room. */
+    uint64_t promotions;   /* From PMEM to DRAM. */
+} embtier_simulated;
+
+/* Play a lookup or an apply of call_keys keys, repeats included. keys has those of them that are in
+ * the sample, each once. Every key is taken to have a row. */
+embtier_status embtier_simulate_lookup(embtier_simulation *simulation, const int64_t *keys,
+                                       size_t key_count, size_t call_keys,
+                                       embtier_simulated *counts_out, size_t size);
+embtier_status embtier_simulate_apply(embtier_simulation *simulation, const int64_t *keys,
+                                      size_t key_count, size_t call_keys,
+                                      embtier_simulated *counts_out, size_t size);
+
+/* NULL is allowed. */
+void embtier_simulation_close(embtier_simulation *simulation);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -19,6 +19,14 @@ void write_struct(void *out, size_t size, const void *ours, size_t our_size)
     memcpy(out, &size, sizeof size);
 }
 
+embtier_status check_output(const void *out, size_t size)
+{
+    if (out && size >= sizeof size) return EMBTIER_OK;
+    return fail(EMBTIER_INVALID,
+                "the struct to fill is %s, with size %zu; pass its address and sizeof",
+                out ? "given" : "NULL", size);
+}
+
 /* Lay the caller's struct over the defaults that out holds. */
 static embtier_status read_struct(const void *given, void *out, size_t our_size, const char *name)
 {

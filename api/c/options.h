@@ -46,6 +46,8 @@ void *device_stand_in(struct device_copies *copies, const char *name, const void
 embtier_status device_write_out(const struct device_copies *copies, void *array,
                                 const void *stand_in, size_t bytes);
 
+/* Refuse a struct that write_struct could not fill. */
+embtier_status check_output(const void *out, size_t size);
 /* Fill the caller's struct of size bytes from ours. Fields that we do not know become zero. */
 void write_struct(void *out, size_t size, const void *ours, size_t our_size);
 

@@ -51,6 +51,8 @@ struct cli_flag {
     bool *given;                /* Optional: set if the flag appears. */
 };
 
+enum { CLI_MAX_FLAGS = 48 };
+
 struct cli_usage {
     const char *synopsis; /* What follows the command's name. */
     const char *about;

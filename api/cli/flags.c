@@ -10,7 +10,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum { MAX_FLAGS = 48, FIRST_FLAG = 256, HELP_COLUMN = 22 };
+enum { FIRST_FLAG = 256, HELP_COLUMN = 22 };
 
 /* Every whole number up to here is exact as a double. */
 #define MAX_COUNT 9007199254740991.0
@@ -122,10 +122,10 @@ static void print_help(const struct cli_usage *usage)
 
 char **cli_parse(const struct cli_usage *usage, int argc, char **argv)
 {
-    struct option options[MAX_FLAGS + 3] = {{"help", no_argument, NULL, 'h'},
+    struct option options[CLI_MAX_FLAGS + 3] = {{"help", no_argument, NULL, 'h'},
                                             {"json", no_argument, NULL, 'j'}};
     for (int i = 0; usage->flags && usage->flags[i].name; i++) {
-        assert(i < MAX_FLAGS);
+        assert(i < CLI_MAX_FLAGS);
         int has_arg = usage->flags[i].argument ? required_argument : no_argument;
         options[i + 2] = (struct option){usage->flags[i].name, has_arg, NULL, FIRST_FLAG + i};
     }

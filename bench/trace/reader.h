@@ -7,7 +7,9 @@
 #include "trace.h"
 
 struct sink {
-    FILE *spool;
+    const struct trace_options *options;
+    trace_taker *take;
+    void *context;
     uint64_t id_count;
 };
 

@@ -3,8 +3,8 @@
 #define EMBTIER_BENCH_TRACE_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
-#include <stdio.h>
 
 enum trace_ids { TRACE_IDS_AUTO, TRACE_IDS_DECIMAL, TRACE_IDS_HEX, TRACE_IDS_TEXT };
 
@@ -15,9 +15,14 @@ struct trace_options {
     enum trace_ids ids;
     bool has_skip; /* If not set, a title and a header are recognised. */
     uint64_t skip_lines;
+    bool has_padding; /* Whether ids of that value are left out. */
+    uint64_t padding;
 };
 
-/* Append the trace's keys to spool, as int64. Gives false after saying why. */
-bool trace_read(const struct trace_options *options, FILE *spool, uint64_t *id_count_out);
+/* Takes the next key, from that place in --columns. Gives false after saying why. */
+typedef bool trace_taker(void *context, size_t column_position, int64_t key);
+
+/* Give each of the trace's keys to take. Gives false after saying why. */
+bool trace_read(const struct trace_options *options, trace_taker *take, void *context);
 
 #endif

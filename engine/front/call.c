@@ -34,25 +34,14 @@ static void stage(struct gpu *gpu, struct front_feature *staged)
     staged->gradient_stride = dim;
 }
 
-/* Only lookups and prefetches move the clock, and they spare the rows of the two before them. */
-static void start_use(const struct front_call *call, struct front_part *part)
-{
-    struct front_table *front = &part->table->front;
-    uint64_t ticks =
-        (uint64_t)part->key_count * GPU_CACHEFUL_TICKS / most(cache_slots(&front->cache), 1);
-    front->ticks[1] = front->ticks[0];
-    front->ticks[0] = front->tick;
-    front->tick += (uint32_t)clamp(ticks, 1, GPU_CACHEFUL_TICKS);
-    part->spare_ticks = front->tick - front->ticks[1];
-    part->use = (struct gpu_use){front->tick, call->purpose == FOR_LOOKUP,
-                                 call->store->policy->half_life * GPU_CACHEFUL_TICKS};
-}
-
 static void probe(const struct front_call *call, struct front_part *part)
 {
     struct gpu *gpu = call->gpu;
     bool scores = call->purpose <= FOR_PREFETCH;
-    if (scores) start_use(call, part);
+    struct front_table *front = &part->table->front;
+    if (scores)
+        part->use = gpu_clock_advance(&front->clock, part->key_count, cache_slots(&front->cache),
+                                      call->store->policy, call->purpose == FOR_LOOKUP);
     part->cache = part->table->front.cache;
     part->places = gpu_take(gpu, part->key_count * sizeof *part->places);
     part->keys_by_position = gpu_take(gpu, part->key_count * sizeof(int64_t));

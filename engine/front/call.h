@@ -22,7 +22,6 @@ struct front_part {
     uint32_t key_count;
     struct gpu_cache cache; /* With this call's scratch area. */
     struct gpu_use use;
-    uint32_t spare_ticks;
     uint32_t *places; /* On the device, as are the next three. */
     int64_t *keys_by_position, *distinct;
     struct gpu_tally *device_tally;

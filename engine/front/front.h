@@ -26,7 +26,7 @@ struct front_table {
     uint64_t rows;
     uint64_t traffic;        /* Keys of late, by which tables share the budget. */
     uint64_t missed;         /* Since its share was last reviewed. */
-    uint32_t tick, ticks[2]; /* Now, and of the two lookups or prefetches before. */
+    struct gpu_clock clock;
     bool has_dirty_rows;
 };
 
@@ -54,6 +54,7 @@ typedef void front_lister(void *context, const embtier_table *table, const int64
 embtier_status front_list(const embtier_table *table, front_lister *take, void *context);
 
 /* The budget that holds the table's max_batch, and the batch that a budget holds. */
+uint64_t front_bytes_for_batch(uint32_t row_bytes, uint64_t max_batch);
 uint64_t front_least_bytes(const embtier_table *table);
 uint64_t front_batch_that_fits(const embtier_table *table, uint64_t bytes);
 

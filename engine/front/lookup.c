@@ -129,7 +129,6 @@ static bool admit(const struct front_call *call, const struct front_part *part)
     struct admit_job job = {.cache = part->cache,
                             .use = part->use,
                             .policy = call->store->options.policy,
-                            .spare_ticks = part->spare_ticks,
                             .step = part->table->step,
                             .slots = gpu_take(gpu, count * sizeof(uint32_t)),
                             .tally = part->device_tally};

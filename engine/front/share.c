@@ -22,11 +22,16 @@ static uint64_t bytes_now(const embtier_table *table)
     return table->front.cache.sets * set_bytes(table);
 }
 
+uint64_t front_bytes_for_batch(uint32_t row_bytes, uint64_t max_batch)
+{
+    return most(divide_up((uint64_t)((double)max_batch / BATCH_LOAD), GPU_WAYS), 1) *
+           gpu_set_bytes(row_bytes);
+}
+
 uint64_t front_least_bytes(const embtier_table *table)
 {
     if (definition_is_counts(&table->definition)) return 0;
-    return most(divide_up((uint64_t)((double)table->max_batch / BATCH_LOAD), GPU_WAYS), 1) *
-           set_bytes(table);
+    return front_bytes_for_batch(table->log.row_bytes, table->max_batch);
 }
 
 uint64_t front_batch_that_fits(const embtier_table *table, uint64_t bytes)

@@ -295,6 +295,14 @@ uint32_t part_growth_units(const struct part *part);
  */
 embtier_status part_grow(struct part *part);
 
+/* Where one part stands when it has grown, alone in its cache, to hold that many rows or as many as
+ * it can. */
+struct filling {
+    uint64_t rows, dram_rows;
+    uint32_t units;
+};
+struct filling cache_filling(const struct plan *plan, uint32_t row_bytes, uint64_t rows);
+
 /* Take a free slot, pinned and not yet in the index. Then insert it or give it back. */
 uint32_t part_take(struct part *part);
 void part_give_back(struct part *part, uint32_t slot);

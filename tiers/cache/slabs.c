@@ -119,6 +119,25 @@ embtier_status part_grow(struct part *part)
     return status;
 }
 
+struct filling cache_filling(const struct plan *plan, uint32_t row_bytes, uint64_t rows)
+{
+    uint32_t units = plan->dram_units + plan->pmem_units;
+    struct cache cache = {.plan = *plan, .free_units = units};
+    struct part part;
+    part_init(&part, &cache, row_bytes, NULL, 0);
+    for (; (uint64_t)part.slab_count * part.shape.rows < rows; part.slab_count++) {
+        uint32_t growth = part_growth_units(&part);
+        if (growth > cache.free_units) break;
+        cache.free_units -= growth;
+        part.page_count += growth - part.shape.units;
+    }
+    uint64_t dram_slabs =
+        (plan->dram_units - least(part.page_count, plan->dram_units / 2)) / part.shape.units;
+    return (struct filling){(uint64_t)part.slab_count * part.shape.rows,
+                            least(dram_slabs, part.slab_count) * part.shape.rows,
+                            units - cache.free_units};
+}
+
 uint32_t part_take(struct part *part)
 {
     uint32_t unit = part->open_slab;

@@ -1,5 +1,16 @@
-/* The device memory of a table's cache: tags, heads and rows, in one allocation. */
+/* A table's cache as the host sees it: its clock, and its tags, heads and rows in one allocation. */
 #include "tiers/gpu/gpu.h"
+
+struct gpu_use gpu_clock_advance(struct gpu_clock *clock, uint64_t key_count, uint64_t slots,
+                                 const struct policy *policy, uint32_t uses)
+{
+    uint64_t ticks = key_count * GPU_CACHEFUL_TICKS / most(slots, 1);
+    clock->ticks[1] = clock->ticks[0];
+    clock->ticks[0] = clock->tick;
+    clock->tick += (uint32_t)clamp(ticks, 1, GPU_CACHEFUL_TICKS);
+    return (struct gpu_use){clock->tick, uses, policy->half_life * GPU_CACHEFUL_TICKS,
+                            clock->tick - clock->ticks[1]};
+}
 
 uint64_t gpu_set_bytes(uint32_t row_bytes)
 {

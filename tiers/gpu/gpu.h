@@ -7,6 +7,7 @@
 
 #include "base/bits.h"
 #include "base/error.h"
+#include "policy/policy.h"
 #include "tiers/gpu/driver.h"
 
 /* Memory that lasts for one call. It is kept between calls, since getting it stalls the device. */
@@ -66,6 +67,14 @@ embtier_status gpu_check_array(const struct gpu *gpu, const char *name, const vo
 embtier_status gpu_copy_now(const struct gpu *gpu, struct gpu_copy copy, void *stream);
 
 /* ---- cache.c: a table's share of the budget ---- */
+
+struct gpu_clock {
+    uint32_t tick, ticks[2]; /* Now, and of the two lookups or prefetches before. */
+};
+
+/* Only lookups and prefetches move the clock, and they spare the rows of the two before them. */
+struct gpu_use gpu_clock_advance(struct gpu_clock *clock, uint64_t key_count, uint64_t slots,
+                                 const struct policy *policy, uint32_t uses);
 
 uint64_t gpu_set_bytes(uint32_t row_bytes);
 /* These work within a call. The first frees the cache, even if the call has failed. */

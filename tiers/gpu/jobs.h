@@ -73,6 +73,7 @@ struct gpu_use {
     uint32_t tick;
     uint32_t uses;            /* That it adds to each row. */
     uint32_t half_life_ticks; /* Or 0. */
+    uint32_t spare_ticks;     /* Rows idle for no longer than this leave last. */
 };
 
 /* ---- The index ---- */
@@ -106,7 +107,6 @@ struct admit_job {
     struct gpu_cache cache;
     struct gpu_use use;
     embtier_policy policy;
-    uint32_t spare_ticks;
     uint64_t step;
     ON_GPU(uint32_t) slots;
     ON_GPU(struct gpu_tally) tally;

@@ -11,11 +11,15 @@ enum { MIN_BLOCK_RECORDS = 8, WRITES_AT_ONCE = 16 };
 #define SPARE_LIMIT_BYTES (6 * MIB)
 
 /* Small segments waste little on a small table; large ones keep a huge table's files few. */
+uint64_t segment_bytes_for(uint64_t live_bytes)
+{
+    return most(clamp(live_bytes / 16, MIB, 64 * MIB), least(live_bytes / 256, GIB));
+}
+
 uint64_t table_segment_bytes(const struct log_table *table)
 {
     if (table->log->segment_bytes) return table->log->segment_bytes;
-    uint64_t live_bytes = table->live_count * table->record_bytes;
-    return most(clamp(live_bytes / 16, MIB, 64 * MIB), least(live_bytes / 256, GIB));
+    return segment_bytes_for(table->live_count * table->record_bytes);
 }
 
 /* Each block costs a footer to read at open and some padding, so large tables get large blocks. */

@@ -214,6 +214,11 @@ embtier_status key_index_expect(struct key_index *index, uint64_t keys)
     return status;
 }
 
+uint64_t key_index_usual_bytes(uint64_t keys)
+{
+    return bytes_of(keys * 100 / LOAD_SHRUNK);
+}
+
 void key_index_clear(struct key_index *index)
 {
     for (size_t i = 0; i < KEY_TABLES; i++) {

@@ -167,6 +167,19 @@ class TierStats(Struct):
     )
 
 
+class Sizing(Struct):
+    _fields_ = (
+        _of(c_uint32, "weight_bytes row_bytes record_bytes")
+        + _of(c_bool, "batch_fits")
+        + _of(c_uint64, "gpu_rows dram_rows pmem_rows dram_touched_bytes ssd_index_bytes")
+        + _of(c_uint64, "disk_bytes")
+    )
+
+
+class Simulated(Struct):
+    _fields_ = _of(c_uint64, "gpu_hits dram_hits pmem_hits misses rows_written promotions")
+
+
 def text(value: bytes) -> str:
     """A name from C, which need not be UTF-8. Encoding it again gives the same bytes."""
     return value.decode(errors="surrogateescape")
@@ -250,3 +263,8 @@ verify_options_init = _bind("verify_options_init", _P, _N, result=None)
 verify = _bind("verify", _TEXT, _P)
 get_stats = _bind("get_stats", _P, _P, _N)
 get_tier_stats = _bind("get_tier_stats", _P, c_int, _P, _N)
+get_sizing = _bind("get_sizing", _P, _P, c_uint64, _P, _N)
+simulation_open = _bind("simulation_open", _P, _P, c_uint64, c_uint64, _P)
+simulate_lookup = _bind("simulate_lookup", _P, _P, _N, _N, _P, _N)
+simulate_apply = _bind("simulate_apply", _P, _P, _N, _N, _P, _N)
+simulation_close = _bind("simulation_close", _P, result=None)

@@ -4,9 +4,7 @@
 
 #include "tiers/gpu/kernels/team.cuh"
 
-#include "policy/lfu.h"
-#include "policy/lru.h"
-#include "policy/timestamp.h"
+#include "tiers/gpu/scores.h"
 
 struct home {
     uint32_t first_slot;
@@ -51,14 +49,6 @@ KERNEL uint32_t find(const gpu_cache &cache, int64_t key)
     return PLACE_MISSED;
 }
 
-/* Counts are halved when they are read, once for each half-life that began since their tick. */
-KERNEL uint32_t aged(uint32_t uses, uint32_t tick, gpu_use use)
-{
-    if (use.half_life_ticks == 0) return uses;
-    uint32_t halvings = (tick % use.half_life_ticks + (use.tick - tick)) / use.half_life_ticks;
-    return halvings < 32 ? uses >> halvings : 0;
-}
-
 /* An item is a position. */
 KERNEL void probe(const probe_job &job, uint32_t i)
 {
@@ -79,7 +69,7 @@ KERNEL void probe(const probe_job &job, uint32_t i)
     gpu_head *head = &job.cache.slots.heads[slot];
     if (!job.scores || head->tick == job.use.tick) return;
     uint32_t last = atomicExch(&head->tick, job.use.tick);
-    if (last != job.use.tick) head->uses = aged(head->uses, last, job.use) + job.use.uses;
+    if (last != job.use.tick) head->uses = gpu_aged(head->uses, last, job.use) + job.use.uses;
 }
 
 /* An item is a position. Which of a key's positions numbers it changes no result. */
@@ -109,25 +99,6 @@ KERNEL void number_repeats(const dedup_job &job, uint32_t i)
     atomicAdd(&job.repeats_out[place - job.first_place], 1U);
 }
 
-KERNEL uint32_t at_most_max_idle(uint64_t idle)
-{
-    return idle < POLICY_MAX_IDLE ? (uint32_t)idle : (uint32_t)POLICY_MAX_IDLE;
-}
-
-/* The lowest leaves first. */
-KERNEL uint64_t rank_of(const admit_job &job, const gpu_head &head)
-{
-    if (head.state == GPU_ABSENT) return 0;
-    uint32_t idle = job.use.tick - head.tick;
-    /* Nothing here remembers an evicted row, so none starts on LFU's probation of two uses. */
-    usage of = {aged(head.uses, head.tick, job.use) + 3, at_most_max_idle(idle),
-                at_most_max_idle(job.step - head.timestamp), GPU_CACHEFUL_TICKS};
-    uint64_t rank = job.policy == EMBTIER_POLICY_LFU   ? lfu_rank(of)
-                    : job.policy == EMBTIER_POLICY_LRU ? lru_rank(of)
-                                                       : timestamp_rank(of);
-    return (uint64_t)(idle <= job.spare_ticks) << 62 | (rank + 1);
-}
-
 /* An item is a distinct miss. A slot is taken by giving it this call's tick, which the hits have
  * already. A row whose set has no other slot stays out. */
 KERNEL void claim(const admit_job &job, uint32_t i)
@@ -143,7 +114,7 @@ KERNEL void claim(const admit_job &job, uint32_t i)
         for (uint32_t turn = 0; turn < GPU_WAYS && lowest > 0; turn++) {
             uint32_t way = (i + turn) % GPU_WAYS; /* So that rivals try different empty slots. */
             if (tried >> way & 1 || set[way].tick == job.use.tick) continue;
-            uint64_t rank = rank_of(job, set[way]);
+            uint64_t rank = gpu_rank(&set[way], job.use, job.policy, job.step);
             if (rank >= lowest) continue;
             lowest = rank;
             best = way;

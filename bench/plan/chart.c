@@ -1,0 +1,134 @@
+/* One figure against DRAM size, as SVG: a line for each policy, and a ring at the best point. */
+#include "report.h"
+#include "words.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { WIDTH = 360, HEIGHT = 250, LEFT = 48, RIGHT = 332, TOP = 28, BOTTOM = 222, X_TICKS = 5 };
+
+static const struct {
+    const char *title;
+    struct cli_number (*words)(double);
+} charts[CHART_COUNT] = {[CHART_HIT_RATE] = {"Hit rate", words_percent},
+                         [CHART_SPEED] = {"Ids a second", words_rate},
+                         [CHART_COST] = {"Cost", words_rate}};
+
+struct axes {
+    enum chart chart;
+    double least_x, most_x, y_step, most_y;
+};
+
+static double value_of(const struct point *point, enum chart chart)
+{
+    return chart == CHART_HIT_RATE ? point->hit_rate
+           : chart == CHART_SPEED  ? point->ids_per_s
+                                   : point->cost;
+}
+
+/* Sizes lie on a log scale, with none at half the least that a store takes. */
+static double log_size(uint64_t bytes)
+{
+    return log2(fmax((double)bytes, EMBTIER_MIN_DRAM_BYTES / 2.0));
+}
+
+static double x_of(const struct axes *axes, uint64_t bytes)
+{
+    double span = axes->most_x - axes->least_x;
+    return LEFT + (RIGHT - LEFT) * (span > 0 ? (log_size(bytes) - axes->least_x) / span : 0.5);
+}
+
+static double y_of(const struct axes *axes, double value)
+{
+    return BOTTOM - (BOTTOM - TOP) * value / axes->most_y;
+}
+
+/* All charts of one figure share a scale. Its steps are 1, 2 or 5 times a power of ten. */
+static void scale_values(struct axes *axes, const struct plan *plan)
+{
+    double most = plan->has_best ? value_of(&plan->best, axes->chart) : 0;
+    for (size_t i = 0; i < plan_point_count(plan); i++)
+        most = fmax(most, value_of(&plan->points[i], axes->chart));
+    if (most == 0) most = 1;
+    double power = pow(10, floor(log10(most / 5))), digit = most / 5 / power;
+    axes->y_step = power * (digit <= 1 ? 1 : digit <= 2 ? 2 : digit <= 5 ? 5 : 10);
+    axes->most_y = axes->y_step * ceil(most / axes->y_step);
+}
+
+static void write_axes(FILE *page, const struct axes *axes, const struct point *const *points,
+                       size_t count)
+{
+    for (long step = 0; step <= lround(axes->most_y / axes->y_step); step++) {
+        double value = (double)step * axes->y_step, y = y_of(axes, value);
+        fprintf(page,
+                "<path class=\"grid\" d=\"M%d %.1fH%d\"/><text x=\"%d\" y=\"%.1f\" "
+                "text-anchor=\"end\">%s</text>\n",
+                LEFT, y, RIGHT, LEFT - 6, y + 4, charts[axes->chart].words(value).text);
+    }
+    double free_from = 0;
+    for (size_t i = 0; i < count; i++) {
+        double x = x_of(axes, points[i]->dram_bytes);
+        if (x < free_from) continue;
+        fprintf(page,
+                "<path class=\"grid\" d=\"M%.1f %dV%d\"/><text x=\"%.1f\" y=\"%d\" "
+                "text-anchor=\"middle\">%s</text>\n",
+                x, TOP, BOTTOM + 4, x, BOTTOM + 18, cli_bytes(points[i]->dram_bytes).text);
+        free_from = x + (double)(RIGHT - LEFT) / X_TICKS;
+    }
+}
+
+/* offset leads from a point of the first policy to the same size in this one. */
+static void write_line(FILE *page, const struct axes *axes, const struct point *const *points,
+                       size_t count, size_t offset, int legend_x)
+{
+    const char *policy = run_policies[points[0][offset].policy];
+    fprintf(page,
+            "<g class=\"%s\"><path class=\"line\" d=\"M%d 10h18\"/><text x=\"%d\" y=\"14\">%s"
+            "</text>\n<polyline class=\"line\" points=\"",
+            policy, legend_x, legend_x + 22, policy);
+    for (size_t i = 0; i < count; i++)
+        fprintf(page, "%.1f,%.1f ", x_of(axes, points[i]->dram_bytes),
+                y_of(axes, value_of(points[i] + offset, axes->chart)));
+    fputs("\"/>\n", page);
+    for (size_t i = 0; i < count; i++) {
+        double value = value_of(points[i] + offset, axes->chart);
+        fprintf(page,
+                "<circle cx=\"%.1f\" cy=\"%.1f\" r=\"2.5\"><title>%s, %s: %s</title></circle>\n",
+                x_of(axes, points[i]->dram_bytes), y_of(axes, value), policy,
+                cli_bytes(points[i]->dram_bytes).text, charts[axes->chart].words(value).text);
+    }
+    fputs("</g>\n", page);
+}
+
+static int compare_dram(const void *a, const void *b)
+{
+    uint64_t first = (*(const struct point *const *)a)->dram_bytes,
+             second = (*(const struct point *const *)b)->dram_bytes;
+    return (first > second) - (first < second);
+}
+
+void chart_write(FILE *page, const struct plan *plan, enum chart chart, size_t first, size_t count)
+{
+    const struct point *points[MAX_LIST_SIZES] = {&plan->points[first]}, *best = &plan->best;
+    for (size_t i = 0; i < count; i++) points[i] = &plan->points[first + i];
+    qsort(points, count, sizeof(const struct point *), compare_dram);
+    struct axes axes = {.chart = chart,
+                        .least_x = log_size(points[0]->dram_bytes),
+                        .most_x = log_size(points[count - 1]->dram_bytes)};
+    scale_values(&axes, plan);
+    fprintf(page,
+            "<figure><figcaption>%s</figcaption>\n<svg viewBox=\"0 0 %d %d\" role=\"img\" "
+            "aria-label=\"%s by DRAM size\">\n",
+            charts[chart].title, WIDTH, HEIGHT, charts[chart].title);
+    write_axes(page, &axes, points, count);
+    for (size_t p = 0; p < plan->options.policy_count; p++)
+        write_line(page, &axes, points, count, p * plan->size_count, LEFT + 56 * (int)p);
+    if (plan->has_best && best->gpu_bytes == points[0]->gpu_bytes &&
+        best->pmem_bytes == points[0]->pmem_bytes)
+        fprintf(page,
+                "<circle class=\"best\" cx=\"%d\" cy=\"10\" r=\"5\"/><text x=\"%d\" y=\"14\">choice"
+                "</text>\n<circle class=\"best\" cx=\"%.1f\" cy=\"%.1f\" r=\"7\"/>\n",
+                RIGHT - 48, RIGHT - 38, x_of(&axes, best->dram_bytes),
+                y_of(&axes, value_of(best, chart)));
+    fputs("</svg></figure>\n", page);
+}

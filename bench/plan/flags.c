@@ -1,0 +1,101 @@
+/* The flags of tierbench plan. */
+#include "plan.h"
+
+#include <string.h>
+
+/* A size given twice counts once. With no text, the list is a size of 0. */
+static void parse_sizes(struct size_list *list, const char *flag, const char *text)
+{
+    if (!text) list->count = 1;
+    for (const char *item = text; item; item = strchr(item, ','), item += item != NULL) {
+        char word[64];
+        uint64_t bytes;
+        item += strspn(item, " ");
+        snprintf(word, sizeof word, "%.*s", (int)strcspn(item, ","), item);
+        if (embtier_parse_size(word, &bytes) != EMBTIER_OK)
+            cli_usage_error("--%s: %s", flag, embtier_last_error());
+        size_t place = 0;
+        while (place < list->count && list->bytes[place] != bytes) place++;
+        if (place == MAX_LIST_SIZES)
+            cli_usage_error("--%s lists over %d sizes; leave some out", flag, MAX_LIST_SIZES);
+        list->bytes[place] = bytes;
+        list->count += place == list->count;
+    }
+}
+
+static void check_sizes(const struct plan_options *options)
+{
+    bool has_pmem = false;
+    for (size_t p = 0; p < options->pmem.count; p++) {
+        has_pmem |= options->pmem.bytes[p] > 0;
+        for (size_t g = 0; g < options->gpu.count; g++)
+            run_check_tiers(options->gpu.bytes[g], EMBTIER_MIN_DRAM_BYTES, options->pmem.bytes[p]);
+        for (size_t d = 0; d < options->dram.count; d++)
+            run_check_tiers(0, options->dram.bytes[d], options->pmem.bytes[p]);
+    }
+    run_check_pmem(&options->run, has_pmem);
+    size_t sizes = options->gpu.count * options->pmem.count *
+                   (options->dram.count ? options->dram.count : MAX_LADDER_SIZES);
+    if (sizes > MAX_SIZES)
+        cli_usage_error("--gpu, --dram and --pmem make %zu sizes, and the limit is %d; leave some "
+                        "out",
+                        sizes, MAX_SIZES);
+}
+
+void plan_parse_flags(struct plan_options *options, int argc, char **argv)
+{
+    const char *gpu = NULL, *dram = NULL, *pmem = NULL;
+    int policy = 0;
+    bool has_policy = false, has_hit_rate = false;
+    options->commit_interval_s = 3600;
+    const struct cli_flag flags[] = {
+        {"dram", "LIST", "sizes such as 1GiB,4GiB (default: up to what holds all ids)",
+         .text = &dram},
+        {"pmem", "LIST", "sizes to try with each of those; 0 is none", .text = &pmem},
+        {"gpu", "LIST", "likewise", .text = &gpu},
+        {"policy", "P", "lfu, lru or timestamp (default: compare all three)",
+         .choices = run_policies, .choice = &policy, .given = &has_policy},
+        {"target-hit-rate", "R", "recommend the cheapest sizes that reach this, such as 0.95",
+         .real = &options->target_hit_rate, .given = &has_hit_rate},
+        {"target-ids-per-s", "N", "or this, such as 5M; the SSD's wear is then for this rate",
+         .count = &options->target_ids_per_s, .min = 1, .max = 1e12},
+        {"table-rows", "N", "if the table has more rows than the trace names",
+         .count = &options->table_rows, .min = 1, .max = 0x1p40},
+        {"commit-every", "S", "seconds between commits in training (default 3600)",
+         .real = &options->commit_interval_s, .min = 0.001, .max = 1e9},
+        {"profile", "FILE", "the machine, as 'tierbench probe' writes it (default: probe this one)",
+         .text = &options->profile_path},
+        {"prices", "LIST", "of a GiB, as in gpu=300,dram=8,pmem=4,ssd=0.15 (the defaults)",
+         .text = &options->prices},
+        {"html", "FILE", "also write a page with charts", .text = &options->html_path},
+        {"verify", NULL, "then run the real engine at the recommended point",
+         .on = &options->verifies},
+        {"dir", "DIR", "on the disk to probe and verify with (default: the current one)",
+         .text = &options->run.directory},
+        {0}};
+    const struct cli_usage usage = {
+        .synopsis = "(--trace FILE [--columns A,B] | --keys N --zipf S)\n"
+                    "                      --dim D --batch B [FLAGS]",
+        .about = "Plays the workload's keys through the engine's policies, at many sizes, and\n"
+                 "predicts hit rate, speed, memory, SSD wear and cost. It stores no rows for them.",
+        .examples = "  tierbench plan --trace clicks.csv --columns user,item --dim 64 --batch 4096 "
+                    "--html plan.html\n"
+                    "  tierbench plan --trace day_0.gz --columns 15-40 --dim 16 --batch 4096 "
+                    "--mode train --target-hit-rate 0.9 --verify\n"
+                    "  tierbench plan --keys 100M --zipf 1.05 --dim 128 --batch 16384 --dram "
+                    "1GiB,4GiB --gpu 0,2GiB --profile server.json\n",
+        .flags = flags};
+    run_parse_flags(&options->run, &usage, &(bool){true}, argc, argv);
+
+    if (has_hit_rate && (options->target_hit_rate <= 0 || options->target_hit_rate > 1))
+        cli_usage_error("--target-hit-rate is above 0 and at most 1, as in 0.95 for 95%%; not %g",
+                        options->target_hit_rate);
+    if (options->table_rows && !options->run.trace.path)
+        cli_usage_error("--table-rows needs --trace; with generated ids the table has --keys rows");
+    options->first_policy = (embtier_policy)policy;
+    options->policy_count = has_policy ? 1 : POLICY_COUNT;
+    parse_sizes(&options->gpu, "gpu", gpu);
+    parse_sizes(&options->pmem, "pmem", pmem);
+    if (dram) parse_sizes(&options->dram, "dram", dram);
+    check_sizes(options);
+}

@@ -1,0 +1,234 @@
+/* From a candidate's traffic and a profile to its speed, memory, wear and cost. docs/planning.md
+ * gives the model in words. */
+#include "plan.h"
+
+#include <math.h>
+#include <sys/param.h>
+
+#define MIB 0x1p20
+#define GIB 0x1p30
+#define DAY_S 86400.0
+
+/* As the engine has them. */
+#define MAX_REQUEST_BYTES 0x1p18
+#define KEYS_PER_THREAD 512.0
+/* What compaction makes of the bytes that reach the log, at most. */
+#define WRITE_AMPLIFICATION 2.0
+/* Code, libraries, stacks and I/O buffers. */
+#define PROCESS_BYTES (6 * MIB)
+#define SCRATCH_BYTES_PER_ID 120.0
+
+struct reads {
+    double requests, bytes;
+};
+
+/* One call's reads of rows that lie at random among others. Requests are of whole pages, and
+ * neighbouring pages share one. */
+static struct reads reads_among(double rows, double stored_rows, double record_bytes)
+{
+    if (rows <= 0) return (struct reads){0};
+    double pages = stored_rows * record_bytes / SSD_PAGE_BYTES;
+    double unread = 1 - fmin(rows / stored_rows, 1);
+    double none_starts = pow(unread, SSD_PAGE_BYTES / record_bytes), skipped = none_starts * unread;
+    struct reads reads = {pages * (1 - none_starts) * skipped,
+                          pages * (1 - skipped) * SSD_PAGE_BYTES};
+    reads.requests = fmax(fmax(reads.requests, reads.bytes / MAX_REQUEST_BYTES), fmin(rows, 1));
+    return reads;
+}
+
+/* What the stretches before one have left behind. */
+struct history {
+    double cached_rows, appended_rows;
+};
+
+/* A row that was trained and evicted lies among those appended since, not in its first place. */
+static struct reads batch_reads(const struct plan *plan, const struct point *point, double rows,
+                                double first_rows, double appended_rows)
+{
+    double record_bytes = point->sizing.record_bytes, table_rows = (double)plan->table_rows;
+    if (appended_rows == 0 || appended_rows > table_rows)
+        return reads_among(rows, table_rows * (appended_rows ? 1.5 : 1), record_bytes);
+    first_rows = fmin(first_rows, rows);
+    struct reads old = reads_among(first_rows, table_rows, record_bytes),
+                 appended = reads_among(rows - first_rows, appended_rows, record_bytes);
+    return (struct reads){old.requests + appended.requests, old.bytes + appended.bytes};
+}
+
+/* On one thread. */
+static double host_ns(const struct plan *plan, const struct point *point,
+                      const struct stretch *stretch, const struct traffic *traffic,
+                      double cached_rows)
+{
+    const struct profile *profile = &plan->profile;
+    double weight_bytes = point->sizing.weight_bytes, row_bytes = point->sizing.row_bytes;
+    bool trains = plan->options.run.trains;
+    double ids = point->gpu_bytes ? traffic->past_gpu : (double)stretch->ids;
+    double used_bytes = trains ? row_bytes : weight_bytes;
+    double far_share = 1 - fmin(profile->values[CPU_CACHE_MIB] * MIB /
+                                    ((cached_rows + 1) * (used_bytes + 32)),
+                                1);
+    double pmem_hits = traffic->past_dram - traffic->misses;
+    double far_rows = far_share * (traffic->past_gpu - traffic->past_dram) +
+                      profile->values[PMEM_SLOWDOWN] * (pmem_hits + 2 * traffic->promotions);
+    double ns = ids * profile_row_ns(profile, LOOKUP_NS, weight_bytes) +
+                far_rows * profile_row_ns(profile, DRAM_NS, used_bytes) +
+                (traffic->misses + traffic->second_reads) *
+                    profile_row_ns(profile, MISS_NS, row_bytes) +
+                traffic->rows_written * profile_row_ns(profile, WRITE_NS, row_bytes);
+    if (!trains) return ns;
+    return ns + ids * profile_row_ns(profile, SUM_NS, weight_bytes) +
+           traffic->past_gpu * profile_row_ns(profile, UPDATE_NS, row_bytes);
+}
+
+/* Keys, rows and gradients are taken to be on the device. */
+static double gpu_seconds(const struct plan *plan, const struct point *point,
+                          const struct stretch *stretch, const struct traffic *traffic)
+{
+    const double *values = plan->profile.values;
+    double ids = (double)stretch->ids, calls = plan->options.run.trains ? 2 : 1;
+    return calls * ((double)stretch->batches * values[GPU_CALL_US] * 1e-6 +
+                    ids / values[GPU_IDS_PER_S] +
+                    2 * ids * point->sizing.weight_bytes / (values[GPU_MB_PER_S] * 1e6) +
+                    traffic->past_gpu * point->sizing.row_bytes / (values[GPU_LINK_MB_PER_S] * 1e6));
+}
+
+static double speedup(const struct plan *plan)
+{
+    const struct run_options *run = &plan->options.run;
+    double threads = fmin(run->store.threads, ceil((double)run->batch_ids / KEYS_PER_THREAD));
+    return 1 + plan->profile.values[THREAD_GAIN] * (threads - 1);
+}
+
+struct sums {
+    double batches, ids, uses, first_uses, seconds, ssd_seconds, requests;
+    struct traffic traffic;
+};
+
+static void add_stretch(const struct plan *plan, const struct point *point, size_t index,
+                        struct history *history, struct sums *sums)
+{
+    const struct profile *profile = &plan->profile;
+    const struct stretch *stretch = &plan->sample.stretches[index];
+    const struct traffic *traffic = &point->traffic[index];
+    const embtier_sizing *sizing = &point->sizing;
+    double batches = (double)stretch->batches, requests = 0, ssd_seconds = 0;
+    double appended_rows = history->appended_rows + traffic->rows_written / 2;
+    const double rows_read[] = {traffic->misses, traffic->second_reads};
+    for (int call = 0; call < 2; call++) {
+        struct reads reads = batch_reads(plan, point, rows_read[call] / batches,
+                                         call ? 0 : stretch->first_uses / batches, appended_rows);
+        requests += batches * reads.requests;
+        ssd_seconds += batches * profile_read_seconds(profile, fmin(reads.requests, 1),
+                                                      reads.requests, reads.bytes);
+    }
+    double new_rows = fmin(traffic->misses,
+                           (double)(sizing->dram_rows + sizing->pmem_rows) - history->cached_rows);
+    double ns = host_ns(plan, point, stretch, traffic, history->cached_rows + new_rows / 2) +
+                new_rows * sizing->row_bytes / 1024 * profile->values[FIRST_TOUCH_NS_PER_KIB];
+    double seconds = ns * 1e-9 / speedup(plan) + ssd_seconds;
+    if (point->gpu_bytes) seconds += gpu_seconds(plan, point, stretch, traffic);
+    /* Writes go on in the background, as long as the SSD has time for them. */
+    double amplification = appended_rows > (double)plan->table_rows / 2 ? WRITE_AMPLIFICATION : 1;
+    ssd_seconds += amplification * traffic->rows_written * sizing->record_bytes /
+                   (profile->values[SSD_WRITE_MB_PER_S] * 1e6);
+
+    history->cached_rows += new_rows;
+    history->appended_rows += traffic->rows_written;
+    sums->batches += batches;
+    sums->ids += (double)stretch->ids;
+    sums->uses += (double)stretch->uses;
+    sums->first_uses += stretch->first_uses;
+    sums->seconds += fmax(seconds, ssd_seconds);
+    sums->ssd_seconds += ssd_seconds;
+    sums->requests += requests;
+    sums->traffic.past_gpu += traffic->past_gpu;
+    sums->traffic.past_dram += traffic->past_dram;
+    sums->traffic.misses += traffic->misses;
+    sums->traffic.second_reads += traffic->second_reads;
+    sums->traffic.rows_written += traffic->rows_written;
+}
+
+static struct sums sum_from(const struct plan *plan, const struct point *point, size_t first,
+                            struct history *history)
+{
+    struct sums before = {0}, sums = {0};
+    *history = (struct history){0};
+    for (size_t i = 0; i < plan->sample.stretch_count; i++)
+        add_stretch(plan, point, i, history, i < first ? &before : &sums);
+    return sums;
+}
+
+/* A process that holds the store and one batch of rows and gradients. */
+static double ram_bytes(const struct plan *plan, const struct point *point)
+{
+    const embtier_sizing *sizing = &point->sizing;
+    double ids = (double)MIN(plan->options.run.batch_ids, plan->sample.total.ids);
+    double arrays = plan->options.run.trains ? 2 : 1;
+    double batch_bytes = ids * (SCRATCH_BYTES_PER_ID + arrays * sizing->weight_bytes) +
+                         (double)plan->sample.largest_batch_uses * sizing->row_bytes;
+    return PROCESS_BYTES + (double)(sizing->dram_touched_bytes + sizing->ssd_index_bytes) +
+           batch_bytes;
+}
+
+double point_worn_ids_per_s(const struct plan *plan, const struct point *point)
+{
+    uint64_t target = plan->options.target_ids_per_s;
+    return target ? (double)target : point->warm_ids_per_s;
+}
+
+/* Once the caches are full, each row that training reads pushes a changed one out. A commit writes
+ * the changed rows that stay. */
+static double written_bytes_per_day(const struct plan *plan, const struct point *point,
+                                    const struct sums *warm)
+{
+    const struct plan_options *options = &plan->options;
+    if (!options->run.trains) return 0;
+    double ids_per_s = point_worn_ids_per_s(plan, point);
+    uint64_t cached_rows =
+        MAX(point->sizing.gpu_rows, point->sizing.dram_rows + point->sizing.pmem_rows);
+    double evicted = cached_rows < plan->table_rows
+                         ? fmax(warm->traffic.rows_written, warm->traffic.misses)
+                         : warm->traffic.rows_written;
+    double committed = fmin((double)MIN(cached_rows, plan->table_rows),
+                            options->commit_interval_s * ids_per_s * warm->uses / warm->ids);
+    double rows_per_s = ids_per_s * evicted / warm->ids + committed / options->commit_interval_s;
+    return WRITE_AMPLIFICATION * rows_per_s * point->sizing.record_bytes * DAY_S;
+}
+
+void point_forecast(const struct plan *plan, struct point *point)
+{
+    const double *values = plan->profile.values;
+    struct history history;
+    struct sums all = sum_from(plan, point, 0, &history);
+    struct sums warm = sum_from(plan, point, plan->sample.stretch_count / 2, &history);
+    point->hit_rate = 1 - all.traffic.misses / all.uses;
+    point->warm_hit_rate = 1 - warm.traffic.misses / warm.uses;
+    point->gpu_hit_rate = point->gpu_bytes ? 1 - all.traffic.past_gpu / all.uses : 0;
+    point->pmem_hit_rate = (all.traffic.past_dram - all.traffic.misses) / all.uses;
+    point->dram_hit_rate = fmax(point->hit_rate - point->gpu_hit_rate - point->pmem_hit_rate, 0);
+    point->first_miss_rate = fmin(all.first_uses, all.traffic.misses) / all.uses;
+    point->ids_per_s = all.ids / all.seconds;
+    point->warm_ids_per_s = warm.ids / warm.seconds;
+    point->ssd_time_share = all.ssd_seconds / all.seconds;
+    point->ssd_reads = all.requests;
+
+    point->mean_batch_rows = (warm.traffic.misses + warm.traffic.second_reads) / warm.batches;
+    point->mean_batch_reads = warm.requests / warm.batches;
+    point->worst_batch_rows = fmax(point->worst_batch_rows, point->mean_batch_rows);
+    point->worst_batch_reads =
+        fmax(point->mean_batch_reads, batch_reads(plan, point, point->worst_batch_rows,
+                                                  point->worst_batch_rows, history.appended_rows)
+                                          .requests);
+
+    point->ram_bytes = (uint64_t)ram_bytes(plan, point);
+    point->written_bytes_per_day = written_bytes_per_day(plan, point, &warm);
+    point->drive_bytes =
+        (uint64_t)fmin(fmax((double)point->sizing.disk_bytes,
+                            point->written_bytes_per_day / values[SSD_DRIVE_WRITES_PER_DAY]),
+                       0x1p62);
+    point->cost = ((double)point->gpu_bytes * values[PRICE_GPU] +
+                   (double)point->ram_bytes * values[PRICE_DRAM] +
+                   (double)point->pmem_bytes * values[PRICE_PMEM] +
+                   (double)point->drive_bytes * values[PRICE_SSD]) /
+                  GIB;
+}

@@ -1,0 +1,72 @@
+/* The steps of tierbench plan. */
+#include "plan.h"
+
+#include "probe.h"
+#include "report.h"
+
+#include <assert.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+void plan_warn(struct plan *plan, const char *kind, const char *format, ...)
+{
+    assert(plan->warning_count < MAX_WARNINGS);
+    struct warning *warning = &plan->warnings[plan->warning_count++];
+    va_list arguments;
+    va_start(arguments, format);
+    warning->kind = kind;
+    vsnprintf(warning->message, sizeof warning->message, format, arguments);
+    va_end(arguments);
+}
+
+static int probe_here(struct plan *plan)
+{
+    const struct run_options *run = &plan->options.run;
+    struct probe_options options = {
+        .directory = run->directory, .io_path = run->store.io_path, .seconds = 2};
+    return probe_machine(&options, &plan->profile);
+}
+
+static int make_plan(struct plan *plan, FILE **spool_out)
+{
+    const struct plan_options *options = &plan->options;
+    profile_init(&plan->profile);
+    /* What can be refused at once is, before the long pass. */
+    if (options->profile_path && profile_read(&plan->profile, options->profile_path) != CLI_OK)
+        return CLI_FAILED;
+    if (options->prices) profile_set_prices(&plan->profile, options->prices);
+    if (options->html_path && report_check_page(plan) != CLI_OK) return CLI_FAILED;
+    if ((!options->profile_path || options->verifies) && !cli_scratch(options->run.directory))
+        return CLI_FAILED;
+    if (options->verifies && options->run.trace.path && !(*spool_out = verify_open_spool(plan)))
+        return CLI_FAILED;
+
+    int status = plan_take_in(plan, *spool_out);
+    if (status == CLI_OK && !options->profile_path) status = probe_here(plan);
+    if (status == CLI_OK) status = plan_list_points(plan);
+    if (status == CLI_OK) status = plan_evaluate(plan, plan->points, plan_point_count(plan));
+    return status == CLI_OK ? plan_advise(plan) : status;
+}
+
+int plan_main(int argc, char **argv)
+{
+    static struct plan plan;
+    FILE *spool = NULL;
+    plan_parse_flags(&plan.options, argc, argv);
+    int status = make_plan(&plan, &spool);
+    sample_free(&plan.sample);
+    if (status == CLI_OK) {
+        /* The plan is worth having even if its check or its page fails. */
+        if (plan.options.verifies) status = plan_verify(&plan, spool);
+        cli_progress_end();
+        if (plan.options.html_path && report_write_page(&plan) != CLI_OK) status = CLI_FAILED;
+        if (!cli_json)
+            report_print_text(&plan);
+        else if (cli_print_json(report_json(&plan)) != CLI_OK)
+            status = CLI_FAILED;
+    }
+    if (spool) fclose(spool);
+    json_decref(plan.measured);
+    free(plan.points);
+    return status;
+}

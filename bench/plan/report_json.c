@@ -1,0 +1,88 @@
+/* A plan as JSON. docs/planning.md lists the fields. */
+#include "report.h"
+
+static json_t *point_json(const struct point *point)
+{
+    const embtier_sizing *sizing = &point->sizing;
+    const struct cli_field fields[] = {
+        {"gpu_bytes", cli_json_count(point->gpu_bytes)},
+        {"dram_bytes", cli_json_count(point->dram_bytes)},
+        {"pmem_bytes", cli_json_count(point->pmem_bytes)},
+        {"policy", json_string(run_policies[point->policy])},
+        {"hit_rate", json_real(point->hit_rate)},
+        {"gpu_hit_rate", json_real(point->gpu_hit_rate)},
+        {"dram_hit_rate", json_real(point->dram_hit_rate)},
+        {"pmem_hit_rate", json_real(point->pmem_hit_rate)},
+        {"first_miss_rate", json_real(point->first_miss_rate)},
+        {"warm_hit_rate", json_real(point->warm_hit_rate)},
+        {"ids_per_s", json_real(point->ids_per_s)},
+        {"warm_ids_per_s", json_real(point->warm_ids_per_s)},
+        {"ssd_reads", json_real(point->ssd_reads)},
+        {"mean_batch_reads", json_real(point->mean_batch_reads)},
+        {"worst_batch_reads", json_real(point->worst_batch_reads)},
+        {"mean_batch_rows_read", json_real(point->mean_batch_rows)},
+        {"worst_batch_rows_read", json_real(point->worst_batch_rows)},
+        {"gpu_rows", cli_json_count(sizing->gpu_rows)},
+        {"dram_rows", cli_json_count(sizing->dram_rows)},
+        {"pmem_rows", cli_json_count(sizing->pmem_rows)},
+        {"batch_fits", json_boolean(sizing->batch_fits)},
+        {"ram_bytes", cli_json_count(point->ram_bytes)},
+        {"ssd_index_bytes", cli_json_count(sizing->ssd_index_bytes)},
+        {"disk_bytes", cli_json_count(sizing->disk_bytes)},
+        {"tb_written_per_day", json_real(point->written_bytes_per_day / 1e12)},
+        {"drive_bytes", cli_json_count(point->drive_bytes)},
+        {"cost", json_real(point->cost)},
+        {"sampled_one_in", cli_json_count(point->one_in)},
+        {0}};
+    return cli_json_object(fields);
+}
+
+static json_t *points_json(const struct plan *plan, size_t policy)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < plan->size_count; i++)
+        json_array_append_new(list, point_json(&plan->points[policy * plan->size_count + i]));
+    return list;
+}
+
+static json_t *recommendation_json(const struct plan *plan)
+{
+    if (!plan->has_best) return json_null();
+    json_t *best = point_json(&plan->best);
+    json_object_set_new(best, "flags", json_string(report_flags(plan).text));
+    json_object_set_new(best, "python", json_string(report_python(plan).text));
+    return best;
+}
+
+json_t *report_json(const struct plan *plan)
+{
+    const struct run_options *run = &plan->options.run;
+    json_t *policies = json_object(), *warnings = json_array();
+    for (size_t p = 0; p < plan->options.policy_count; p++)
+        json_object_set_new(policies, run_policies[plan->options.first_policy + p],
+                            points_json(plan, p));
+    for (const struct warning *warning = plan->warnings;
+         warning < plan->warnings + plan->warning_count; warning++)
+        json_array_append_new(warnings, json_pack("{s:s, s:o}", "kind", warning->kind, "message",
+                                                  cli_json_text(warning->message)));
+    const struct cli_field fields[] = {
+        {"recommendation", recommendation_json(plan)},
+        {"advice", json_string(plan->advice)},
+        {"warnings", warnings},
+        {"ids", cli_json_count(plan->sample.total.ids)},
+        {"distinct_ids", cli_json_count(plan->distinct_ids)},
+        {"table_rows", cli_json_count(plan->table_rows)},
+        {"batches", cli_json_count(plan->sample.total.batches)},
+        {"batch_distinct_ids", cli_json_count(plan->sample.total.uses)},
+        {"mode", json_string(run->trains ? "train" : "lookup")},
+        {"optimizer", json_string(run->optimizer_name)},
+        {"dim", cli_json_count(run->dim)},
+        {"batch", cli_json_count(run->batch_ids)},
+        {"threads", cli_json_count(run->store.threads)},
+        {"points", points_json(plan, 0)},
+        {"policies", policies},
+        {"profile", profile_json(&plan->profile)},
+        {"measured", plan->measured ? json_incref(plan->measured) : json_null()},
+        {0}};
+    return cli_json_object(fields);
+}

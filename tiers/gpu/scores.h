@@ -1,0 +1,38 @@
+/* How a row's score on the GPU ages and ranks. Both the kernels and the simulation compile this. */
+#ifndef TIERS_GPU_SCORES_H
+#define TIERS_GPU_SCORES_H
+
+#include "policy/lfu.h"
+#include "policy/lru.h"
+#include "policy/timestamp.h"
+#include "tiers/gpu/jobs.h"
+
+/* Counts are halved when they are read, once for each half-life that began since their tick. */
+POLICY_INLINE uint32_t gpu_aged(uint32_t uses, uint32_t tick, struct gpu_use use)
+{
+    if (use.half_life_ticks == 0) return uses;
+    uint32_t halvings = (tick % use.half_life_ticks + (use.tick - tick)) / use.half_life_ticks;
+    return halvings < 32 ? uses >> halvings : 0;
+}
+
+POLICY_INLINE uint32_t at_most_max_idle(uint64_t idle)
+{
+    return idle < POLICY_MAX_IDLE ? (uint32_t)idle : (uint32_t)POLICY_MAX_IDLE;
+}
+
+/* The lowest leaves first. */
+POLICY_INLINE uint64_t gpu_rank(const struct gpu_head *head, struct gpu_use use,
+                                embtier_policy policy, uint64_t step)
+{
+    if (head->state == GPU_ABSENT) return 0;
+    uint32_t idle = use.tick - head->tick;
+    /* Nothing here remembers an evicted row, so none starts on LFU's probation of two uses. */
+    struct usage of = {gpu_aged(head->uses, head->tick, use) + 3, at_most_max_idle(idle),
+                       at_most_max_idle(step - head->timestamp), GPU_CACHEFUL_TICKS};
+    uint64_t rank = policy == EMBTIER_POLICY_LFU   ? lfu_rank(of)
+                    : policy == EMBTIER_POLICY_LRU ? lru_rank(of)
+                                                   : timestamp_rank(of);
+    return (uint64_t)(idle <= use.spare_ticks) << 62 | (rank + 1);
+}
+
+#endif
