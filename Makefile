@@ -61,7 +61,7 @@ test-c: ## Run the C tests alone
 test-python: venv ## Run the Python tests alone
 	@$(call packages,install,programs)
 	@$(call configure,ON,OFF)
-	@$(build) --target embtier embtier_program >/dev/null
+	@$(build) --target embtier embtier_program tierbench >/dev/null
 	@EMBTIER_BUILD="$$(realpath "$(BUILD)")" PYTHONPATH="$(CURDIR)/api/python" EMBTIER_DATA=$(data) \
 		"$(VENV)/bin/python" -m pytest -q --basetemp "$(BUILD)/pytest" \
 		$(if $(torch),,--ignore-glob 'tests/python/torch*') $(PYTEST_FLAGS)

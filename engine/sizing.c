@@ -73,8 +73,7 @@ static embtier_status check_tier(const embtier_store_options *options,
     return fail(EMBTIER_FULL,
                 "table '%s': %s = %s, split as finely as the larger tier, holds 0 rows of %u B; "
                 "raise %s to at least %" PRIu64 " MiB, or make it 0",
-                definition->name, tier, size_text(bytes).text, row_bytes, tier,
-                enough / MIB);
+                definition->name, tier, size_text(bytes).text, row_bytes, tier, enough / MIB);
 }
 
 static embtier_status check_tiers(const embtier_store_options *options,
@@ -177,7 +176,8 @@ embtier_status sizing_dram_for_rows(const embtier_store_options *options,
 static bool batch_fits(const embtier_store_options *options, struct plan plan, uint32_t row_bytes,
                        uint64_t max_batch)
 {
-    if (options->gpu_bytes) return front_bytes_for_batch(row_bytes, max_batch) <= options->gpu_bytes;
+    if (options->gpu_bytes)
+        return front_bytes_for_batch(row_bytes, max_batch) <= options->gpu_bytes;
     return max_batch == 0 ||
            units_for_batch(plan, row_bytes, max_batch) <= units_in(plan, starts_in_pmem(options));
 }

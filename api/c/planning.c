@@ -67,8 +67,8 @@ embtier_status embtier_simulation_open(const embtier_store_options *store_option
     if (status != EMBTIER_OK) return status;
     *simulation_out = NULL;
     if (one_in == 0 || one_in > MAX_PLANNED_ROWS)
-        return fail(EMBTIER_INVALID, "one_in is %" PRIu64 "; it must be from 1, for all keys, to 2^40",
-                    one_in);
+        return fail(EMBTIER_INVALID,
+                    "one_in is %" PRIu64 "; it must be from 1, for all keys, to 2^40", one_in);
     status = read_stored(store_options, table_options, rows, &planned);
     return status == EMBTIER_OK ? simulation_open(&planned.options, &planned.definition, rows,
                                                   one_in, simulation_out)

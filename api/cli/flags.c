@@ -123,7 +123,7 @@ static void print_help(const struct cli_usage *usage)
 char **cli_parse(const struct cli_usage *usage, int argc, char **argv)
 {
     struct option options[CLI_MAX_FLAGS + 3] = {{"help", no_argument, NULL, 'h'},
-                                            {"json", no_argument, NULL, 'j'}};
+                                                {"json", no_argument, NULL, 'j'}};
     for (int i = 0; usage->flags && usage->flags[i].name; i++) {
         assert(i < CLI_MAX_FLAGS);
         int has_arg = usage->flags[i].argument ? required_argument : no_argument;

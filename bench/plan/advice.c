@@ -157,10 +157,9 @@ static void explain_failure(struct plan *plan, struct goal goal, const struct po
                  words_percent(fastest->ssd_time_share).text,
                  fastest->ssd_time_share < 0.5
                      ? "The rest is the CPU's: try more --threads, a larger --batch, or --gpu."
-                 : can_grow
-                     ? "List larger sizes, or plan for a faster SSD with --profile."
-                     : "Those reads are of ids that come for the first time, which no cache "
-                       "saves. Plan for a faster SSD with --profile, or use more ids.");
+                 : can_grow ? "List larger sizes, or plan for a faster SSD with --profile."
+                            : "Those reads are of ids that come for the first time, which no cache "
+                              "saves. Plan for a faster SSD with --profile, or use more ids.");
 }
 
 static void explain_choice(struct plan *plan, struct goal goal)

@@ -14,8 +14,12 @@
 #define KEYS_PER_THREAD 512.0
 /* What compaction makes of the bytes that reach the log, at most. */
 #define WRITE_AMPLIFICATION 2.0
-/* Code, libraries, stacks and I/O buffers. */
-#define PROCESS_BYTES (6 * MIB)
+/* Memory outside the budget: code, stacks and a ring; tierbench's reading of a trace; the log's
+ * open and spare blocks; and compaction's ring and scratch. */
+#define PROCESS_BYTES (9.5 * MIB)
+#define TRACE_BYTES (4 * MIB)
+#define WRITING_BYTES (3 * MIB)
+#define COMPACTING_BYTES (6.5 * MIB)
 #define SCRATCH_BYTES_PER_ID 120.0
 
 struct reads {
@@ -41,6 +45,11 @@ struct history {
     double cached_rows, appended_rows;
 };
 
+static bool compacts(const struct plan *plan, double appended_rows)
+{
+    return appended_rows > (double)plan->table_rows / 2;
+}
+
 /* A row that was trained and evicted lies among those appended since, not in its first place. */
 static struct reads batch_reads(const struct plan *plan, const struct point *point, double rows,
                                 double first_rows, double appended_rows)
@@ -64,17 +73,16 @@ static double host_ns(const struct plan *plan, const struct point *point,
     bool trains = plan->options.run.trains;
     double ids = point->gpu_bytes ? traffic->past_gpu : (double)stretch->ids;
     double used_bytes = trains ? row_bytes : weight_bytes;
-    double far_share = 1 - fmin(profile->values[CPU_CACHE_MIB] * MIB /
-                                    ((cached_rows + 1) * (used_bytes + 32)),
-                                1);
+    double far_share =
+        1 - fmin(profile->values[CPU_CACHE_MIB] * MIB / ((cached_rows + 1) * (used_bytes + 32)), 1);
     double pmem_hits = traffic->past_dram - traffic->misses;
     double far_rows = far_share * (traffic->past_gpu - traffic->past_dram) +
                       profile->values[PMEM_SLOWDOWN] * (pmem_hits + 2 * traffic->promotions);
-    double ns = ids * profile_row_ns(profile, LOOKUP_NS, weight_bytes) +
-                far_rows * profile_row_ns(profile, DRAM_NS, used_bytes) +
-                (traffic->misses + traffic->second_reads) *
-                    profile_row_ns(profile, MISS_NS, row_bytes) +
-                traffic->rows_written * profile_row_ns(profile, WRITE_NS, row_bytes);
+    double ns =
+        ids * profile_row_ns(profile, LOOKUP_NS, weight_bytes) +
+        far_rows * profile_row_ns(profile, DRAM_NS, used_bytes) +
+        (traffic->misses + traffic->second_reads) * profile_row_ns(profile, MISS_NS, row_bytes) +
+        traffic->rows_written * profile_row_ns(profile, WRITE_NS, row_bytes);
     if (!trains) return ns;
     return ns + ids * profile_row_ns(profile, SUM_NS, weight_bytes) +
            traffic->past_gpu * profile_row_ns(profile, UPDATE_NS, row_bytes);
@@ -86,10 +94,10 @@ static double gpu_seconds(const struct plan *plan, const struct point *point,
 {
     const double *values = plan->profile.values;
     double ids = (double)stretch->ids, calls = plan->options.run.trains ? 2 : 1;
-    return calls * ((double)stretch->batches * values[GPU_CALL_US] * 1e-6 +
-                    ids / values[GPU_IDS_PER_S] +
-                    2 * ids * point->sizing.weight_bytes / (values[GPU_MB_PER_S] * 1e6) +
-                    traffic->past_gpu * point->sizing.row_bytes / (values[GPU_LINK_MB_PER_S] * 1e6));
+    return calls *
+           ((double)stretch->batches * values[GPU_CALL_US] * 1e-6 + ids / values[GPU_IDS_PER_S] +
+            2 * ids * point->sizing.weight_bytes / (values[GPU_MB_PER_S] * 1e6) +
+            traffic->past_gpu * point->sizing.row_bytes / (values[GPU_LINK_MB_PER_S] * 1e6));
 }
 
 static double speedup(const struct plan *plan)
@@ -128,7 +136,7 @@ static void add_stretch(const struct plan *plan, const struct point *point, size
     double seconds = ns * 1e-9 / speedup(plan) + ssd_seconds;
     if (point->gpu_bytes) seconds += gpu_seconds(plan, point, stretch, traffic);
     /* Writes go on in the background, as long as the SSD has time for them. */
-    double amplification = appended_rows > (double)plan->table_rows / 2 ? WRITE_AMPLIFICATION : 1;
+    double amplification = compacts(plan, appended_rows) ? WRITE_AMPLIFICATION : 1;
     ssd_seconds += amplification * traffic->rows_written * sizing->record_bytes /
                    (profile->values[SSD_WRITE_MB_PER_S] * 1e6);
 
@@ -159,14 +167,17 @@ static struct sums sum_from(const struct plan *plan, const struct point *point, 
 }
 
 /* A process that holds the store and one batch of rows and gradients. */
-static double ram_bytes(const struct plan *plan, const struct point *point)
+static double ram_bytes(const struct plan *plan, const struct point *point, double appended_rows)
 {
     const embtier_sizing *sizing = &point->sizing;
     double ids = (double)MIN(plan->options.run.batch_ids, plan->sample.total.ids);
     double arrays = plan->options.run.trains ? 2 : 1;
     double batch_bytes = ids * (SCRATCH_BYTES_PER_ID + arrays * sizing->weight_bytes) +
                          (double)plan->sample.largest_batch_uses * sizing->row_bytes;
-    return PROCESS_BYTES + (double)(sizing->dram_touched_bytes + sizing->ssd_index_bytes) +
+    double fixed_bytes = PROCESS_BYTES + (plan->options.run.trace.path ? TRACE_BYTES : 0) +
+                         (plan->options.run.trains ? WRITING_BYTES : 0) +
+                         (compacts(plan, appended_rows) ? COMPACTING_BYTES : 0);
+    return fixed_bytes + (double)(sizing->dram_touched_bytes + sizing->ssd_index_bytes) +
            batch_bytes;
 }
 
@@ -220,7 +231,7 @@ void point_forecast(const struct plan *plan, struct point *point)
                                                   point->worst_batch_rows, history.appended_rows)
                                           .requests);
 
-    point->ram_bytes = (uint64_t)ram_bytes(plan, point);
+    point->ram_bytes = (uint64_t)ram_bytes(plan, point, history.appended_rows);
     point->written_bytes_per_day = written_bytes_per_day(plan, point, &warm);
     point->drive_bytes =
         (uint64_t)fmin(fmax((double)point->sizing.disk_bytes,

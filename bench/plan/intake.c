@@ -77,14 +77,15 @@ static void warn_if_short(struct plan *plan)
     }
     double growth = first_uses / sample->total.first_uses * (double)sample->total.ids / 10 / ids;
     if (first_uses < 0.01 * uses || growth < 0.02) return;
-    plan_warn(plan, "short",
-              "The workload is too short: distinct ids are still climbing, and at its end %.0f%% of "
-              "a batch's are new. A long run would hit more than this says, and need a larger "
-              "cache to do so. %s",
-              100 * fmin(first_uses / uses, 1),
-              plan->options.run.trace.path
-                  ? "Use a longer trace, and give the table's real size with --table-rows."
-                  : "Raise --batches.");
+    plan_warn(
+        plan, "short",
+        "The workload is too short: distinct ids are still climbing, and at its end %.0f%% of "
+        "a batch's are new. A long run would hit more than this says, and need a larger "
+        "cache to do so. %s",
+        100 * fmin(first_uses / uses, 1),
+        plan->options.run.trace.path
+            ? "Use a longer trace, and give the table's real size with --table-rows."
+            : "Raise --batches.");
 }
 
 int plan_take_in(struct plan *plan, FILE *spool)
@@ -100,7 +101,8 @@ int plan_take_in(struct plan *plan, FILE *spool)
     warn_if_short(plan);
 
     plan->distinct_ids = (uint64_t)plan->sample.total.first_uses;
-    if (options->run.key_count) plan->distinct_ids = MIN(plan->distinct_ids, options->run.key_count);
+    if (options->run.key_count)
+        plan->distinct_ids = MIN(plan->distinct_ids, options->run.key_count);
     plan->table_rows = MAX(MAX(options->run.key_count, options->table_rows), plan->distinct_ids);
     if (options->table_rows && (double)options->table_rows < 0.99 * (double)plan->distinct_ids)
         plan_warn(plan, "rows",

@@ -23,7 +23,7 @@ static int probe_here(struct plan *plan)
 {
     const struct run_options *run = &plan->options.run;
     struct probe_options options = {
-        .directory = run->directory, .io_path = run->store.io_path, .seconds = 2};
+        .directory = run->directory, .io_path = run->store.io_path, .seconds = 4};
     return probe_machine(&options, &plan->profile);
 }
 

@@ -28,8 +28,8 @@ struct plan_options {
     bool verifies;
 };
 
-/* What a candidate's caches do with a stretch of batches, scaled up to all keys. A lookup's distinct
- * ids pass the GPU, then DRAM, then PMEM. */
+/* What a candidate's caches do with a stretch of batches, scaled up to all keys. A lookup's
+ * distinct ids pass the GPU, then DRAM, then PMEM. */
 struct traffic {
     double past_gpu, past_dram, misses;
     double second_reads; /* By applies, of rows that the cache could not keep since the lookup. */
@@ -45,7 +45,8 @@ struct point {
     uint64_t one_in;
     struct traffic traffic[MAX_STRETCHES];
     double worst_batch_rows; /* That one batch of the second half reads. */
-    /* From the forecast. Rates are shares of each batch's distinct ids, and warm is the second half. */
+    /* From the forecast. Rates are shares of each batch's distinct ids, and warm is the second
+     * half. */
     double hit_rate, warm_hit_rate, gpu_hit_rate, dram_hit_rate, pmem_hit_rate, first_miss_rate;
     double ids_per_s, warm_ids_per_s, ssd_time_share;
     double ssd_reads, mean_batch_rows, mean_batch_reads, worst_batch_reads;

@@ -26,7 +26,8 @@ struct probe {
 
 static struct rig rig_of(const struct probe *probe, int width, uint64_t rows, uint64_t dram_bytes)
 {
-    struct rig rig = {.dim = dims[width], .rows = rows, .seconds = probe->options->seconds / TIMINGS};
+    struct rig rig = {
+        .dim = dims[width], .rows = rows, .seconds = probe->options->seconds / TIMINGS};
     embtier_store_options_init(&rig.options, sizeof rig.options);
     rig.options.io_path = probe->options->io_path;
     rig.options.dram_bytes = dram_bytes;
@@ -69,9 +70,11 @@ static bool probe_memory(const struct probe *probe)
     return true;
 }
 
+/* This comes first, since in a virtual machine pages that were just freed can be a hundred times
+ * quicker to touch than the rest. */
 static void probe_first_touch(struct profile *profile)
 {
-    size_t bytes = 64 * MIB;
+    size_t bytes = 192 * MIB;
     volatile char *memory =
         mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return;
@@ -125,9 +128,9 @@ static bool probe_ssd(const struct probe *probe)
     profile_set_measured(profile, SSD_LATENCY_US, single.ssd_seconds / single.waits * 1e6);
     profile_set_measured(profile, SSD_READ_MB_PER_S, dense.bytes_read / dense.ssd_seconds / 1e6);
     double request_s =
-        fmax(apart.ssd_seconds - profile_read_seconds(profile, apart.waits, 0,
-                                                      apart.bytes_read -
-                                                          apart.requests * SSD_PAGE_BYTES),
+        fmax(apart.ssd_seconds -
+                 profile_read_seconds(profile, apart.waits, 0,
+                                      apart.bytes_read - apart.requests * SSD_PAGE_BYTES),
              apart.ssd_seconds / 2) /
         apart.requests;
     profile_set_measured(profile, SSD_READS_PER_S, 1 / request_s);
@@ -149,10 +152,10 @@ static bool probe_misses(const struct probe *probe)
         bool ok = rig_open(&rig) && rig_time(&rig, rig.rows, BATCH_IDS, false, &timing);
         rig_close(&rig);
         if (!ok) return false;
-        double cpu_s = fmax(timing.seconds - profile_read_seconds(profile, timing.waits,
-                                                                  timing.requests,
-                                                                  timing.bytes_read),
-                            timing.seconds - timing.ssd_seconds);
+        double cpu_s =
+            fmax(timing.seconds - profile_read_seconds(profile, timing.waits, timing.requests,
+                                                       timing.bytes_read),
+                 timing.seconds - timing.ssd_seconds);
         miss_ns[width] =
             (cpu_s * 1e9 - BATCH_IDS * profile_row_ns(profile, LOOKUP_NS, 4.0 * dims[width])) /
             timing.misses;
@@ -170,9 +173,9 @@ int probe_machine(const struct probe_options *options, struct profile *profile)
     if (!scratch) return CLI_FAILED;
     snprintf(probe.path, sizeof probe.path, "%s/probe", scratch);
     cli_progress_wait("Probing");
-    bool ok = probe_memory(&probe) && probe_threads(&probe) && probe_ssd(&probe) &&
-              probe_misses(&probe);
     probe_first_touch(profile);
+    bool ok =
+        probe_memory(&probe) && probe_threads(&probe) && probe_ssd(&probe) && probe_misses(&probe);
     cli_progress_end();
     return ok ? CLI_OK : CLI_FAILED;
 }

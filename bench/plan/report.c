@@ -63,10 +63,11 @@ struct table_row report_verified_row(const struct plan *plan, size_t figure)
         const char *field;
         double predicted;
         struct cli_number (*words)(double);
-    } figures[VERIFIED_FIGURES] = {{{"Hit rate"}, "hit_rate", best->hit_rate, words_percent},
-                                   {{"Ids/s"}, "ids_per_s", best->ids_per_s, words_rate},
-                                   {{"RAM"}, "peak_rss_bytes", (double)best->ram_bytes, words_memory},
-                                   {{"SSD reads"}, "ssd_reads", best->ssd_reads, words_amount}};
+    } figures[VERIFIED_FIGURES] = {
+        {{"Hit rate"}, "hit_rate", best->hit_rate, words_percent},
+        {{"Ids/s"}, "ids_per_s", best->ids_per_s, words_rate},
+        {{"RAM"}, "peak_rss_bytes", (double)best->ram_bytes, words_memory},
+        {{"SSD reads"}, "ssd_reads", best->ssd_reads, words_amount}};
     double predicted = figures[figure].predicted,
            measured = json_number_value(json_object_get(plan->measured, figures[figure].field));
     struct table_row row = {0};
@@ -139,8 +140,9 @@ struct sentence report_sources(const struct plan *plan)
         say_source(&sentence, profile, "PMEM", PMEM_SLOWDOWN, PMEM_SLOWDOWN);
     if (has_tier(&plan->options.gpu))
         say_source(&sentence, profile, "GPU", GPU_CALL_US, GPU_LINK_MB_PER_S);
-    say(&sentence, "assumed endurance %g drive writes a day, and prices of a GiB gpu=%g,dram=%g,"
-                   "pmem=%g,ssd=%g.",
+    say(&sentence,
+        "assumed endurance %g drive writes a day, and prices of a GiB gpu=%g,dram=%g,"
+        "pmem=%g,ssd=%g.",
         profile->values[SSD_DRIVE_WRITES_PER_DAY], profile->values[PRICE_GPU],
         profile->values[PRICE_DRAM], profile->values[PRICE_PMEM], profile->values[PRICE_SSD]);
     return sentence;

@@ -92,7 +92,8 @@ static void write_charts(FILE *page, const struct plan *plan)
         const struct point *point = &plan->points[first];
         fputs("<h2>By DRAM size", page);
         if (point->gpu_bytes) fprintf(page, ", behind %s of GPU", cli_bytes(point->gpu_bytes).text);
-        if (point->pmem_bytes) fprintf(page, ", over %s of PMEM", cli_bytes(point->pmem_bytes).text);
+        if (point->pmem_bytes)
+            fprintf(page, ", over %s of PMEM", cli_bytes(point->pmem_bytes).text);
         fputs("</h2>\n<div class=\"charts\">\n", page);
         for (enum chart chart = 0; chart < CHART_COUNT; chart++)
             chart_write(page, plan, chart, first, steps);
@@ -140,8 +141,9 @@ int report_check_page(const struct plan *plan)
     char copy[PATH_MAX];
     snprintf(copy, sizeof copy, "%s", path);
     if (stat(path, &file) != 0)
-        return *path && errno == ENOENT && access(dirname(copy), W_OK) == 0 ? CLI_OK
-                                                                            : fail_page(plan, errno);
+        return *path && errno == ENOENT && access(dirname(copy), W_OK) == 0
+                   ? CLI_OK
+                   : fail_page(plan, errno);
     if (S_ISDIR(file.st_mode)) return fail_page(plan, EISDIR);
     if (is_file(plan->options.run.trace.path, &file) || is_file(plan->options.profile_path, &file))
         return cli_fail("--html '%s' would replace one of the inputs; name another file", path);

@@ -100,10 +100,10 @@ static json_t *run_command(const struct command *command, FILE *input)
     while (!error && waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
     if (!error && status == 0 && report) return report;
     json_decref(report);
-    cli_fail("the plan stands, but --verify could not run it: %s",
-             error                 ? strerror(error)
-             : WIFSIGNALED(status) ? strsignal(WTERMSIG(status))
-                                   : "see above");
+    cli_fail("the plan stands, but --verify could not run it: %s", error ? strerror(error)
+                                                                   : WIFSIGNALED(status)
+                                                                       ? strsignal(WTERMSIG(status))
+                                                                       : "see above");
     return NULL;
 }
 

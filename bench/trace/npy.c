@@ -1,4 +1,5 @@
-/* Reads the ids of a NumPy .npy file: an array of integers with one or two dimensions. */
+/* Reads the ids of a NumPy .npy file: arrays of integers with one or two dimensions, one after
+ * another. */
 #include "reader.h"
 
 #include <ctype.h>
@@ -127,17 +128,14 @@ static bool read_items(struct source *source, const struct array *array,
             if (!sink_add(sink, i, decode(row + index * array->item_bytes, array))) return false;
         }
     }
-    if (source_take(source, 1))
-        return source_fail(source, 0, "more data follows the array; save one array to a file");
-    return !source->failed;
+    return true;
 }
 
-bool npy_read(struct source *source, const struct trace_options *options, struct sink *sink)
+static bool read_array(struct source *source, const struct trace_options *options,
+                       struct sink *sink)
 {
     char header[MAX_HEADER_BYTES + 1] = "";
     struct array array = {0};
-    if (options->separator || options->has_skip)
-        return source_fail(source, 0, "it is .npy; --separator and --skip are for text");
     if (!take_header(source, header) || !parse_type(source, value_of(header, "descr"), &array) ||
         !parse_shape(source, value_of(header, "shape"), &array) ||
         !check_columns(source, options->columns, array.width))
@@ -148,10 +146,23 @@ bool npy_read(struct source *source, const struct trace_options *options, struct
             return source_fail(source, 0,
                                "it is in Fortran order, which cannot be streamed by row; save "
                                "numpy.ascontiguousarray(array)");
-        if (options->columns->count == 0)
+        if (options->columns->count == 0 && sink->id_count == 0)
             cli_note("%s: its %s columns are read as one stream of ids; if each is a feature of "
                      "its own, pick them with --columns",
                      source->name, cli_count(array.width).text);
     }
     return read_items(source, &array, options->columns, sink);
+}
+
+bool npy_read(struct source *source, const struct trace_options *options, struct sink *sink)
+{
+    if (options->separator || options->has_skip)
+        return source_fail(source, 0, "it is .npy; --separator and --skip are for text");
+    do
+        if (!read_array(source, options, sink)) return false;
+    while (source_peek(source, MAGIC_BYTES) && npy_recognise(source));
+    if (source_peek(source, 1))
+        return source_fail(source, 0,
+                           "more data follows the array, and is not .npy; save it again");
+    return !source->failed;
 }

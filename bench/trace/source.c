@@ -138,10 +138,16 @@ struct source source_preview(const struct source *source)
     return preview;
 }
 
-const char *source_take(struct source *source, size_t bytes)
+bool source_peek(struct source *source, size_t bytes)
 {
     while ((size_t)(source->end - source->next) < bytes)
-        if (!refill(source)) return NULL;
+        if (!refill(source)) return false;
+    return true;
+}
+
+const char *source_take(struct source *source, size_t bytes)
+{
+    if (!source_peek(source, bytes)) return NULL;
     source->next += bytes;
     return source->next - bytes;
 }

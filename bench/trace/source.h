@@ -34,6 +34,8 @@ struct source source_preview(const struct source *source);
 
 /* Take that many bytes, at most MAX_LINE_BYTES, or give NULL. They last until the next take. */
 const char *source_take(struct source *source, size_t bytes);
+/* Whether that many bytes can be had. They are then at next. */
+bool source_peek(struct source *source, size_t bytes);
 
 /* Take a line without its LF, CRLF or CR. Gives NULL at the end, or with failed set. */
 const char *source_take_line(struct source *source, size_t *length_out);

@@ -24,8 +24,8 @@ struct front {
 struct front_table {
     struct gpu_cache cache;
     uint64_t rows;
-    uint64_t traffic;        /* Keys of late, by which tables share the budget. */
-    uint64_t missed;         /* Since its share was last reviewed. */
+    uint64_t traffic; /* Keys of late, by which tables share the budget. */
+    uint64_t missed;  /* Since its share was last reviewed. */
     struct gpu_clock clock;
     bool has_dirty_rows;
 };

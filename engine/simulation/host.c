@@ -16,7 +16,8 @@ embtier_status host_simulation_open(struct host_simulation *host,
     shape.rows = (uint32_t)clamp((dram_rows + pmem_rows) / LEAST_SLABS, 1, shape.rows);
     uint32_t slabs = (uint32_t)((dram_rows + pmem_rows + shape.rows / 2) / shape.rows);
     uint32_t dram_slabs = (uint32_t)((dram_rows + shape.rows / 2) / shape.rows);
-    uint32_t units = (uint32_t)units_needed(shape, UNIT_SHIFT, (uint64_t)slabs * shape.rows, LOAD_FULL);
+    uint32_t units =
+        (uint32_t)units_needed(shape, UNIT_SHIFT, (uint64_t)slabs * shape.rows, LOAD_FULL);
     plan.dram_units = pmem_rows ? dram_slabs + (uint32_t)least(units - slabs, dram_slabs) : units;
     plan.pmem_units = units - plan.dram_units;
 

@@ -194,6 +194,7 @@ Test(traces, npy_in_two_dimensions_is_one_stream_or_picked_columns)
     expect_ids(run("gzip < t.npy | " RUN "-"), 6, 3, "one stream");
     expect_ids(run(RUN "t.npy --columns 1,2"), 6, 4, "both columns");
     expect_ids(run(RUN "t.npy --columns 1"), 3, 1, "the first column");
+    expect_ids(run("cat t.npy t.npy t.npy | " RUN "- --columns 1,2"), 18, 4, "several arrays");
     expect_error(run(RUN "t.npy --columns 3"), 1, "there is no column 3");
     expect_error(run(RUN "t.npy --columns user"), 1, "have no names");
     expect_error(run("head -c 40 t.npy | " RUN "-"), 1, "header is cut short");

@@ -1,4 +1,5 @@
-/* A table's cache as the host sees it: its clock, and its tags, heads and rows in one allocation. */
+/* A table's cache as the host sees it: its clock, and its tags, heads and rows in one allocation.
+ */
 #include "tiers/gpu/gpu.h"
 
 struct gpu_use gpu_clock_advance(struct gpu_clock *clock, uint64_t key_count, uint64_t slots,

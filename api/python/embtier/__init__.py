@@ -48,6 +48,7 @@ from ._optimizers import (
     TruncatedNormal,
     Uniform,
 )
+from ._plan import plan
 from ._store import Store, open
 from ._table import Table
 
@@ -88,6 +89,7 @@ __all__ = [
     "hash_strings",
     "open",
     "parse_size",
+    "plan",
     "restore",
     "verify",
 ]

@@ -1,0 +1,112 @@
+"""Arrays and data frames of ids, as int64 matrices of a bounded size. No frame library is imported."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._arrays import Array
+from ._functions import hash_strings
+
+_CHUNK_IDS = 1 << 20
+
+
+def _is_missing(value: object) -> bool:
+    # pandas' NA cannot be compared.
+    return type(value).__name__ in ("NoneType", "NAType") or value != value or value == ""  # noqa: PLR0124
+
+
+def _number(name: str, value: Any) -> int:
+    if isinstance(value, float | np.floating):
+        exact = 2 ** (np.finfo(type(value)).nmant + 1)
+        if not value.is_integer() or abs(value) >= exact:
+            raise ValueError(
+                f"{name} holds {value}, which is a fraction or may have been rounded; load ids as "
+                "integers or text, and pick the id columns with columns="
+            )
+    elif not -(2**63) <= value < 2**64:
+        raise ValueError(f"{name} holds {value}, which is over 64 bits; give such ids as text")
+    return (int(value) + 2**63) % 2**64 - 2**63
+
+
+def _keys_of_objects(name: str, values: list[Any], padding: int) -> Array:
+    keys = np.full(len(values), padding, np.int64)
+    places, texts = [], []
+    for place, value in enumerate(values):
+        if isinstance(value, str | bytes) and value:
+            places.append(place)
+            texts.append(value)
+        elif isinstance(value, list | tuple | np.ndarray):
+            raise TypeError(f"{name} holds lists; give each id a row of its own, as explode() does")
+        elif not _is_missing(value):
+            if not isinstance(value, int | float | np.integer | np.floating):
+                raise TypeError(f"{name} holds a {type(value).__name__}; ids are integers or text")
+            keys[place] = _number(name, value)
+    keys[places] = hash_strings(texts)
+    return keys
+
+
+def _keys(name: str, column: Any, padding: int) -> Array:
+    array = np.asarray(column)
+    if array.dtype.kind in "iu" and not np.ma.is_masked(column):
+        return array.astype(np.int64)
+    if array.dtype.kind == "f" and array.itemsize < 8:  # A list would hide how few digits it has.
+        return _keys_of_objects(name, list(array), padding)
+    # Integers with gaps become floats in NumPy, so they are asked for one by one.
+    listing = next(filter(None, (getattr(column, n, None) for n in ("to_pylist", "to_list"))), None)
+    return _keys_of_objects(name, listing() if listing else column.tolist(), padding)
+
+
+def _frame_names(ids: Any) -> list[Any] | None:
+    if isinstance(ids, Mapping):
+        return list(ids)
+    names = getattr(ids, "column_names", getattr(ids, "columns", None))
+    return list(names) if names is not None else getattr(getattr(ids, "dtype", None), "names", None)
+
+
+def _as_column(values: Any) -> Any:
+    return np.asarray(values, dtype=object) if isinstance(values, Sequence) else values
+
+
+def _pick(part: Any, wanted: Sequence[Any] | None) -> dict[str, Any]:
+    """Each column, under the words that a message has for it."""
+    names = _frame_names(part)
+    if names is None:
+        part = _as_column(part)
+        if not hasattr(part, "__array__"):
+            raise TypeError(f"ids must be an array or a data frame, not {type(part).__name__}")
+        if getattr(part, "ndim", 1) == 1 and wanted is None:
+            return {"ids": part}
+        part = np.asanyarray(part)
+        if wanted is None:
+            return {"ids": part.ravel()}
+        if part.ndim != 2:
+            raise ValueError(f"columns= needs a data frame or a 2-D array, not {part.ndim}-D")
+        names, part = list(range(part.shape[1])), part.T
+    for name in names if wanted is None else wanted:
+        if names.count(name) != 1:
+            found = "several columns" if name in names else "no column"
+            raise ValueError(f"ids has {found} {name!r}; it has {', '.join(map(repr, names))}")
+    picked = {f"column {n!r}": _as_column(part[n]) for n in (names if wanted is None else wanted)}
+    if len({len(column) for column in picked.values()}) != 1:
+        raise ValueError("ids needs one or more columns, all of one length")
+    return picked
+
+
+def parts_of(ids: Any, columns: Sequence[Any] | None) -> Iterator[dict[str, Any]]:
+    """The columns of an array or a frame, or of each that an iterable yields."""
+    if isinstance(ids, str | bytes):
+        raise TypeError("ids must be an array or a data frame; 'tierbench plan' reads files")
+    whole = hasattr(ids, "__array__") or _frame_names(ids) is not None
+    if isinstance(ids, Sequence):
+        whole = not (ids and hasattr(ids[0], "__len__") and not isinstance(ids[0], str | bytes))
+    for part in [ids] if whole or not isinstance(ids, Iterable) else ids:
+        yield _pick(part, columns)
+
+
+def matrices_of(part: dict[str, Any], padding: int) -> Iterator[Array]:
+    step = max(_CHUNK_IDS // len(part), 1)
+    for start in range(0, len(next(iter(part.values()))), step):
+        # pandas would take a plain slice by label.
+        slices = {n: getattr(c, "iloc", c)[start : start + step] for n, c in part.items()}
+        yield np.stack([_keys(name, column, padding) for name, column in slices.items()], axis=1)

@@ -1,0 +1,148 @@
+"""Capacity planning. The work is done by `tierbench plan`, which gets the ids through a pipe."""
+
+import contextlib
+import io
+import itertools
+import json
+import os
+import re
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from . import _c, _frames, _values
+from ._errors import Error, InvalidError
+from ._values import Path, Size
+
+# Stands for a missing value, unless the caller names another. No id is likely to be this.
+_NO_ID = -0x6A09E667F3BCC909
+_USAGE_STATUS = 2
+
+
+def _sizes(name: str, sizes: Size | Iterable[Size] | None) -> str | None:
+    if sizes is None:
+        return None
+    listed = sizes if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
+    return ",".join(str(_values.size(name, size)) for size in listed)
+
+
+def _path(name: str, path: Path | None) -> str | None:
+    return None if path is None else os.fsdecode(_values.path(name, path))
+
+
+def _in_python_words(message: str, names: Sequence[str]) -> str:
+    def column(match: re.Match[str]) -> str:
+        return "sorted by " + (names[int(match[1]) - 1] if names != ["ids"] else "its ids")
+
+    message = re.sub(r"(?<![\w/-])--([a-z][a-z-]*)", lambda m: m[1].replace("-", "_"), message)
+    return re.sub(r"sorted by column (\d+)", column, message)
+
+
+def _feed(pipe: IO[bytes], parts: Iterable[dict[str, Any]], names: list[str], padding: int) -> None:
+    with contextlib.suppress(BrokenPipeError):  # The program has ended, and says why.
+        for part in parts:
+            if list(part) != names:
+                raise ValueError(f"the first part has {names}, but a later one has {list(part)}")
+            for matrix in _frames.matrices_of(part, padding):
+                saved = io.BytesIO()
+                np.save(saved, matrix)
+                pipe.write(saved.getbuffer())
+        pipe.close()
+
+
+@contextlib.contextmanager
+def _started(flags: list[str], errors: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
+    command = [_c.installed_file("bin/tierbench"), "plan", "--trace=-", "--json", *flags]
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors)
+    try:
+        yield process
+    finally:
+        process.terminate()  # If it still runs, it removes its scratch files.
+        with contextlib.suppress(BrokenPipeError), process:  # Closes the pipes, and waits.
+            pass
+
+
+def plan(
+    ids: Any,
+    *,
+    dim: int,
+    batch: int,
+    columns: str | Sequence[Any] | None = None,
+    padding: int | None = None,
+    mode: str = "lookup",
+    optimizer: str = "sgd",
+    dram: Size | Iterable[Size] | None = None,
+    pmem: Size | Iterable[Size] | None = None,
+    gpu: Size | Iterable[Size] | None = None,
+    pmem_kind: str | None = None,
+    policy: str | None = None,
+    threads: int | None = None,
+    target_hit_rate: float | None = None,
+    target_ids_per_s: float | None = None,
+    table_rows: int | None = None,
+    commit_every: float | None = None,
+    profile: Path | None = None,
+    prices: Mapping[str, float] | None = None,
+    html: Path | None = None,
+    verify: bool = False,
+    dir: Path | None = None,
+) -> dict[str, Any]:
+    """Predict hit rate, speed, memory and cost at many sizes, as `tierbench plan --json` does.
+
+    `ids` is an array, a data frame (pandas, Arrow, Polars or a dict of columns), or an iterable
+    of those, in the order of use. `columns` picks a frame's id columns, or a 2-D array's from 0.
+    Values are integers or text, and missing ones are left out. The other arguments are the flags.
+    """
+    parts = _frames.parts_of(ids, [columns] if isinstance(columns, str) else columns)
+    first = next(parts, {"ids": np.empty(0)})
+    names = list(first)
+    padding = (
+        _NO_ID if padding is None else _values.integer("padding", padding, -(2**63), 2**63 - 1)
+    )
+    options = {
+        "columns": f"1-{len(names)}" if names != ["ids"] else None,
+        "padding": padding,
+        "dim": _values.integer("dim", dim),
+        "batch": _values.integer("batch", batch),
+        "mode": mode,
+        "optimizer": optimizer,
+        "dram": _sizes("dram", dram),
+        "pmem": _sizes("pmem", pmem),
+        "gpu": _sizes("gpu", gpu),
+        "pmem-kind": pmem_kind,
+        "policy": policy,
+        "threads": threads,
+        "target-hit-rate": target_hit_rate,
+        "target-ids-per-s": None if target_ids_per_s is None else round(target_ids_per_s),
+        "table-rows": table_rows,
+        "commit-every": commit_every,
+        "profile": _path("profile", profile),
+        "prices": ",".join(f"{tier}={price}" for tier, price in prices.items()) if prices else None,
+        "html": _path("html", html),
+        "dir": _path("dir", dir),
+    }
+    flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    flags += ["--verify"] * _values.flag("verify", verify)
+    with tempfile.TemporaryFile() as errors, _started(flags, errors) as process:
+        assert process.stdin and process.stdout
+        _feed(process.stdin, itertools.chain([first], parts), names, padding)
+        output, status = process.stdout.read(), process.wait()
+        errors.seek(0)
+        said = re.findall(r"^tierbench[ a-z]*: (.*)", errors.read().decode(errors="replace"), re.M)
+
+    notes = [_in_python_words(line.replace("standard input", "ids"), names) for line in said]
+    result: dict[str, Any] = json.loads(output) if output and status >= 0 else {}
+    if "points" not in result:
+        kind = InvalidError if status == _USAGE_STATUS else Error
+        raise kind(notes[-1] if status > 0 and notes else f"tierbench ended with status {status}")
+    result["advice"] = _in_python_words(result["advice"], names)
+    for warning in result["warnings"]:
+        warning["message"] = _in_python_words(warning["message"], names)
+    for message in notes + [warning["message"] for warning in result["warnings"]]:
+        warnings.warn(message, stacklevel=2)
+    return result
