@@ -70,20 +70,23 @@ static bool probe_memory(const struct probe *probe)
     return true;
 }
 
-/* This comes first, since in a virtual machine pages that were just freed can be a hundred times
- * quicker to touch than the rest. */
+/* In a virtual machine, pages that were just freed can be a hundred times quicker to touch than the
+ * rest. A store meets both kinds, so this comes first, and takes the mean of two rounds. */
 static void probe_first_touch(struct profile *profile)
 {
-    size_t bytes = 192 * MIB;
-    volatile char *memory =
-        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return;
-    madvise((void *)memory, bytes, MADV_HUGEPAGE);
-    double start_s = cli_seconds();
-    for (size_t i = 0; i < bytes; i += 4096) memory[i] = 1;
-    profile_set_measured(profile, FIRST_TOUCH_NS_PER_KIB,
-                         (cli_seconds() - start_s) * 1e9 * 1024 / (double)bytes);
-    munmap((void *)memory, bytes);
+    size_t bytes = 128 * MIB;
+    double seconds = 0;
+    for (int round = 0; round < 2; round++) {
+        volatile char *memory =
+            mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (memory == MAP_FAILED) return;
+        madvise((void *)memory, bytes, MADV_HUGEPAGE);
+        seconds -= cli_seconds();
+        for (size_t i = 0; i < bytes; i += 4096) memory[i] = 1;
+        seconds += cli_seconds();
+        munmap((void *)memory, bytes);
+    }
+    profile_set_measured(profile, FIRST_TOUCH_NS_PER_KIB, seconds / 2 * 1e9 * 1024 / (double)bytes);
 }
 
 static bool probe_threads(const struct probe *probe)
