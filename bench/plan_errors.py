@@ -1,6 +1,6 @@
 """How far `tierbench plan` is from `tierbench run`, as the table of docs/planning.md.
 
-Each workload is planned once, on a fresh probe, and then run at every size and policy. The real
+Each workload is planned for each policy, on a fresh probe, and then run at every size. The real
 traces are looked for in --data.
 """
 
@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+POLICIES = ("lfu", "lru", "timestamp")
 Workload = tuple[str, list[str], str]  # Its name, its flags, and the sizes to try.
 
 
@@ -40,35 +41,34 @@ def tierbench(program: Path, *flags: str) -> dict[str, Any]:
     return report
 
 
-def errors(point: dict[str, Any], runs: list[dict[str, Any]]) -> tuple[float, ...]:
+def errors(point: dict[str, Any], run: dict[str, Any]) -> tuple[float, ...]:
     """Of the hit rate in points; of memory, SSD reads and speed in percent."""
-
-    def median(field: str) -> float:
-        return float(statistics.median(run[field] for run in runs))
-
     return (
-        100 * (point["hit_rate"] - median("hit_rate")),
-        100 * (point["ram_bytes"] / median("peak_rss_bytes") - 1),
-        100 * (point["ssd_reads"] / median("ssd_reads") - 1),
-        100 * (point["ids_per_s"] / median("ids_per_s") - 1),
+        100 * (point["hit_rate"] - run["hit_rate"]),
+        100 * (point["ram_bytes"] / run["peak_rss_bytes"] - 1),
+        100 * (point["ssd_reads"] / run["ssd_reads"] - 1),
+        100 * (point["ids_per_s"] / run["ids_per_s"] - 1),
     )
 
 
 def measure(options: argparse.Namespace, workload: Workload, mode: str) -> str:
     name, flags, sizes = workload
-    flags = [*flags, f"--mode={mode}", "--optimizer=adagrad", f"--dir={options.dir}"]
-    plan = tierbench(options.tierbench, "plan", *flags, f"--dram={sizes}")
     found = []
-    for policy in options.policies.split(","):
-        for point in plan["policies"][policy]:
-            at = [f"--dram={point['dram_bytes']}", f"--policy={policy}"]
-            runs = [tierbench(options.tierbench, "run", *flags, *at) for _ in range(options.runs)]
-            found.append(errors(point, runs))
-            print(name, mode, *at, *(f"{e:+.2f}" for e in found[-1]), file=sys.stderr)
+    for policy in POLICIES:
+        at = [*flags, f"--mode={mode}", "--optimizer=adagrad", f"--policy={policy}"]
+        at.append(f"--dir={options.dir}")
+        for point in tierbench(options.tierbench, "plan", *at, f"--dram={sizes}")["points"]:
+            run = tierbench(options.tierbench, "run", *at, f"--dram={point['dram_bytes']}")
+            found.append(errors(point, run))
+            figures = (f"{error:+.2f}" for error in found[-1])
+            print(name, mode, policy, point["dram_bytes"], *figures, file=sys.stderr)
     hits, memory, reads, speed = ([*column] for column in zip(*found, strict=True))
+    size_count = len(found) // len(POLICIES)
+    medians = [statistics.median(speed[size::size_count]) for size in range(size_count)]
     return (
         f"| {name} | {mode} | {max(hits, key=abs):+.2f} | {max(memory, key=abs):+.0f}% | "
-        f"{max(reads, key=abs):+.0f}% | {min(speed):+.0f}% to {max(speed):+.0f}% |"
+        f"{max(reads, key=abs):+.0f}% | {max(medians, key=abs):+.0f}% | "
+        f"{min(speed):+.0f}% to {max(speed):+.0f}% |"
     )
 
 
@@ -77,12 +77,10 @@ def main() -> None:
     parser.add_argument("--tierbench", type=Path, default=Path("build/bin/tierbench"))
     parser.add_argument("--data", type=Path)
     parser.add_argument("--dir", type=Path, default=Path(), help="on the disk to measure")
-    parser.add_argument("--runs", type=int, default=3, help="at each point; the median counts")
-    parser.add_argument("--policies", default="lfu,lru,timestamp")
     parser.add_argument("--only", default="", help="the workloads whose name has this")
     options = parser.parse_args()
-    print("| Workload | Mode | Hit rate, points | RAM | SSD reads | Ids a second |")
-    print("|---|---|---|---|---|---|")
+    print("| Workload | Mode | Hit rate, points | RAM | SSD reads | Speed | Speed, single runs |")
+    print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=options.dir) as scratch:
         for workload in workloads(options.data, Path(scratch)):
             for mode in ("lookup", "train") if options.only in workload[0] else ():

@@ -14,6 +14,8 @@
 #define KEYS_PER_THREAD 512.0
 /* What compaction makes of the bytes that reach the log, at most. */
 #define WRITE_AMPLIFICATION 2.0
+/* Rows that were last used together are evicted within that many batches. */
+#define ECHO_BATCHES 2.0
 /* Memory outside the budget: code, stacks and a ring; tierbench's reading of a trace; the log's
  * open and spare blocks; and compaction's ring and scratch. */
 #define PROCESS_BYTES (9.5 * MIB)
@@ -47,7 +49,7 @@ struct history {
 
 static bool compacts(const struct plan *plan, double appended_rows)
 {
-    return appended_rows > (double)plan->table_rows / 2;
+    return appended_rows > 0.6 * (double)plan->table_rows;
 }
 
 /* A row that was trained and evicted lies among those appended since, not in its first place. */
@@ -61,6 +63,22 @@ static struct reads batch_reads(const struct plan *plan, const struct point *poi
     struct reads old = reads_among(first_rows, table_rows, record_bytes),
                  appended = reads_among(rows - first_rows, appended_rows, record_bytes);
     return (struct reads){old.requests + appended.requests, old.bytes + appended.bytes};
+}
+
+/* The echoes in a stretch's mean batch that come after the caches have turned over. */
+static struct echoes missed_echoes(const struct plan *plan, const struct point *point, size_t index)
+{
+    const struct stretch *stretch = &plan->sample.stretches[index];
+    double batches = (double)stretch->batches, misses = point->traffic[index].misses;
+    double cached_rows = (double)(point->sizing.dram_rows + point->sizing.pmem_rows);
+    struct echoes sum = {0};
+    for (int gap = 0; plan->options.run.trains && gap < GAP_CLASSES; gap++) {
+        if (ldexp(1.5, gap) * misses / batches < cached_rows) continue;
+        sum.count += plan->sample.echoes[index][gap].count / batches;
+        sum.uses += plan->sample.echoes[index][gap].uses / batches;
+    }
+    sum.uses = fmin(sum.uses, fmax(misses - stretch->first_uses, 0) / batches);
+    return sum;
 }
 
 /* On one thread. */
@@ -121,10 +139,16 @@ static void add_stretch(const struct plan *plan, const struct point *point, size
     const embtier_sizing *sizing = &point->sizing;
     double batches = (double)stretch->batches, requests = 0, ssd_seconds = 0;
     double appended_rows = history->appended_rows + traffic->rows_written / 2;
-    const double rows_read[] = {traffic->misses, traffic->second_reads};
+    struct echoes echoes = missed_echoes(plan, point, index);
+    double echo_span = ECHO_BATCHES * traffic->misses / batches * echoes.count;
+    const double rows_read[] = {traffic->misses - echoes.uses * batches, traffic->second_reads};
     for (int call = 0; call < 2; call++) {
         struct reads reads = batch_reads(plan, point, rows_read[call] / batches,
                                          call ? 0 : stretch->first_uses / batches, appended_rows);
+        struct reads echoed =
+            reads_among(call ? 0 : echoes.uses, fmax(echo_span, echoes.uses), sizing->record_bytes);
+        reads.requests += echoed.requests;
+        reads.bytes += echoed.bytes;
         requests += batches * reads.requests;
         ssd_seconds += batches * profile_read_seconds(profile, fmin(reads.requests, 1),
                                                       reads.requests, reads.bytes);

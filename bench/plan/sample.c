@@ -74,10 +74,29 @@ void sample_add(struct sample *sample, int64_t key)
     if (++sample->batch_filled == sample->batch_ids) end_batch(sample);
 }
 
-/* The set holds the place of each key's first use, plus one. */
-static bool count_first_uses(struct sample *sample)
+struct group {
+    uint64_t batch, last_batch, uses;
+};
+
+static void count_return(struct sample *sample, struct group *group, uint64_t batch,
+                         uint64_t last_batch, uint64_t echo_uses)
 {
-    enum { AHEAD = 16 };
+    if (group->batch != batch || group->last_batch != last_batch)
+        *group = (struct group){batch, last_batch, 0};
+    if (++group->uses < echo_uses) return;
+    struct echoes *echoes =
+        &sample->echoes[batch / sample->stretch_batches][63 - __builtin_clzll(batch - last_batch)];
+    echoes->count += group->uses == echo_uses;
+    echoes->uses += (double)(sample->one_in * (group->uses == echo_uses ? echo_uses : 1));
+}
+
+/* The set holds the place of each key's latest use, plus one. */
+static bool count_first_uses_and_echoes(struct sample *sample)
+{
+    enum { AHEAD = 16, GROUPS = 1024, ECHOES_IN_BATCH = 32, LEAST_ECHO_USES = 4 };
+    struct group groups[GROUPS] = {0};
+    uint64_t echo_uses =
+        MAX(sample->largest_batch_uses / sample->one_in / ECHOES_IN_BATCH, LEAST_ECHO_USES);
     size_t mask = 1;
     while (mask < sample->use_count + sample->use_count / 2) mask = 2 * mask + 1;
     uint32_t *places = calloc(mask + 1, sizeof *places);
@@ -88,10 +107,14 @@ static bool count_first_uses(struct sample *sample)
         size_t slot = use->hash & mask;
         while (places[slot] && sample->uses[places[slot] - 1].hash != use->hash)
             slot = (slot + 1) & mask;
-        if (places[slot]) continue;
+        if (places[slot]) {
+            uint64_t last_batch = sample->uses[places[slot] - 1].batch;
+            count_return(sample, &groups[last_batch % GROUPS], use->batch, last_batch, echo_uses);
+        } else {
+            sample->stretches[use->batch / sample->stretch_batches].first_uses +=
+                (double)sample->one_in;
+        }
         places[slot] = (uint32_t)i + 1;
-        sample->stretches[use->batch / sample->stretch_batches].first_uses +=
-            (double)sample->one_in;
     }
     free(places);
     return true;
@@ -100,7 +123,7 @@ static bool count_first_uses(struct sample *sample)
 bool sample_finish(struct sample *sample)
 {
     if (sample->batch_filled) end_batch(sample);
-    if (!count_first_uses(sample)) return false;
+    if (!count_first_uses_and_echoes(sample)) return false;
     for (struct stretch *stretch = sample->stretches;
          stretch < sample->stretches + sample->stretch_count; stretch++)
         sample->total.first_uses += stretch->first_uses;

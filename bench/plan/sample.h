@@ -5,7 +5,7 @@
 
 #include "key_set.h"
 
-enum { MAX_SAMPLE_USES = 1 << 24, MAX_STRETCHES = 256 };
+enum { MAX_SAMPLE_USES = 1 << 24, MAX_STRETCHES = 256, GAP_CLASSES = 64 };
 
 /* One key in one batch. */
 struct use {
@@ -20,11 +20,18 @@ struct stretch {
     double first_uses; /* Estimated from the sample. */
 };
 
+/* An echo is a large group of a batch's ids that were last used together, as when a scan or an
+ * epoch comes round again. Training has then written their rows side by side. */
+struct echoes {
+    double count, uses;
+};
+
 struct sample {
     uint64_t batch_ids, one_in;
     struct use *uses; /* In the order of the workload. */
     size_t use_count;
     struct stretch stretches[MAX_STRETCHES], total;
+    struct echoes echoes[MAX_STRETCHES][GAP_CLASSES]; /* By log2 of the batches in between. */
     size_t stretch_count;
     uint64_t stretch_batches;
     uint64_t largest_batch_uses;

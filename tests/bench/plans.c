@@ -96,6 +96,15 @@ Test(plans, every_tier_and_policy_hits_as_the_engine_does)
     }
 }
 
+Test(plans, rows_that_training_wrote_side_by_side_share_reads)
+{
+    const json_t *plan = json_of(run("for epoch in 1 2 3 4; do seq 30000; done | " PLAN
+                                     "--trace - --dim 64 --batch 512 --dram 1MiB --policy lru "
+                                     "--mode train --verify --json"));
+    double reads = real_of(json_object_get(plan, "measured"), "ssd_reads");
+    cr_expect_float_eq(real_of(point_of(plan, 0), "ssd_reads") / reads, 1, 0.3);
+}
+
 Test(plans, verify_replays_a_pipe_and_leaves_nothing)
 {
     const struct outcome *outcome =
