@@ -131,8 +131,9 @@ struct filling cache_filling(const struct plan *plan, uint32_t row_bytes, uint64
         cache.free_units -= growth;
         part.page_count += growth - part.shape.units;
     }
-    uint64_t dram_slabs =
-        (plan->dram_units - least(part.page_count, plan->dram_units / 2)) / part.shape.units;
+    uint64_t dram_units = plan->dram_units - least(part.page_count, plan->dram_units / 2);
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a slab has at least one unit. */
+    uint64_t dram_slabs = dram_units / part.shape.units;
     return (struct filling){(uint64_t)part.slab_count * part.shape.rows,
                             least(dram_slabs, part.slab_count) * part.shape.rows,
                             units - cache.free_units};

@@ -1,4 +1,4 @@
-"""Arrays and data frames of ids, as int64 matrices of a bounded size. No frame library is imported."""
+"""Arrays and data frames of ids, as int64 matrices of bounded size. No frame library is needed."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
