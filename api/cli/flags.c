@@ -30,7 +30,7 @@ static bool parse_count(const char *text, double *count_out)
     if (length == 0 || !isdigit((unsigned char)digits[0])) return false;
 
     /* A suffix becomes an exponent, so that strtod rounds once and 4.1M is whole. */
-    static const char suffixes[] = "KMG";
+    static const char suffixes[] = "KMGT";
     const char *suffix = strchr(suffixes, toupper((unsigned char)digits[length - 1]));
     char number[sizeof digits + 8], *end;
     if (suffix) digits[length - 1] = '\0';

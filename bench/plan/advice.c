@@ -14,32 +14,42 @@
 /* Policies that differ by less are taken to tie, and the first wins. */
 #define SAME_HIT_RATE 0.002
 
-enum { HALVINGS = 4, THIN_ROWS = 256 };
+enum { FINENESS = 16, THIN_ROWS = 256 };
 
-/* The DRAM that caches every id of the workload, or the most that a store takes. */
-static uint64_t dram_for_all(const struct plan *plan)
+/* The DRAM that caches that many rows, or the most that a store takes. */
+static uint64_t dram_for(const struct plan *plan, uint64_t row_count)
 {
     embtier_optimizer optimizer;
     embtier_table_options table = run_table_options(&plan->options.run, &optimizer);
     embtier_store_options store = point_store_options(plan, &(struct point){.dram_bytes = MIB});
     /* Shards do not fill evenly. */
-    double rows = (double)plan->distinct_ids + 16 * sqrt((double)plan->distinct_ids);
+    double rows = (double)row_count + 16 * sqrt((double)row_count);
     uint64_t bytes;
     return embtier_dram_for_rows(&store, &table, (uint64_t)rows, &bytes) == EMBTIER_OK
                ? bytes
                : MAX_HOST_BYTES;
 }
 
-/* Powers of two, up to one that holds everything; but none too small to go with the PMEM. */
+/* The first power of two from bytes, as far as it goes with that PMEM. */
+static uint64_t rung_from(uint64_t bytes, uint64_t pmem_bytes)
+{
+    uint64_t rung = MIB;
+    while (rung < MAX(bytes, pmem_bytes / 256) && 2 * rung + pmem_bytes <= MAX_HOST_BYTES)
+        rung *= 2;
+    return rung;
+}
+
+/* Powers of two, up to one that holds every id. Training also tries one that holds the whole table,
+ * since that ends the SSD's wear. */
 static void make_ladder(const struct plan *plan, struct size_list *dram)
 {
-    uint64_t top = MIB, all = dram_for_all(plan), pmem = 0;
-    for (size_t p = 0; p < plan->options.pmem.count; p++)
-        pmem = MAX(pmem, plan->options.pmem.bytes[p]);
-    uint64_t least = MAX(MIB, pmem / 256);
-    while (top < MAX(all, least) && 2 * top + pmem <= MAX_HOST_BYTES) top *= 2;
-    for (uint64_t bytes = top >> (MAX_LADDER_SIZES - 1); bytes <= top; bytes *= 2)
-        if (bytes >= MIN(least, top)) dram->bytes[dram->count++] = bytes;
+    uint64_t top = rung_from(dram_for(plan, plan->distinct_ids), 0);
+    uint64_t whole =
+        plan->options.run.trains ? rung_from(dram_for(plan, plan->table_rows), 0) : top;
+    for (uint64_t bytes = MAX(top >> (MAX_LADDER_SIZES - 1 - (whole > top)), MIB); bytes <= top;
+         bytes *= 2)
+        dram->bytes[dram->count++] = bytes;
+    if (whole > top) dram->bytes[dram->count++] = whole;
 }
 
 int plan_list_points(struct plan *plan)
@@ -52,11 +62,16 @@ int plan_list_points(struct plan *plan)
     plan->points = calloc(plan_point_count(plan), sizeof *plan->points);
     if (!plan->points) return cli_fail("out of memory");
     for (size_t i = 0; i < plan_point_count(plan); i++) {
-        size_t size = i % plan->size_count, line = size / dram.count;
-        plan->points[i].policy = (embtier_policy)(options->first_policy + i / plan->size_count);
-        plan->points[i].gpu_bytes = options->gpu.bytes[line / options->pmem.count];
-        plan->points[i].pmem_bytes = options->pmem.bytes[line % options->pmem.count];
-        plan->points[i].dram_bytes = dram.bytes[size % dram.count];
+        struct point *point = &plan->points[i];
+        size_t size = i % plan->size_count, line = size / dram.count, step = size % dram.count;
+        point->policy = (embtier_policy)(options->first_policy + i / plan->size_count);
+        point->gpu_bytes = options->gpu.bytes[line / options->pmem.count];
+        point->pmem_bytes = options->pmem.bytes[line % options->pmem.count];
+        point->dram_bytes = dram.bytes[step];
+        /* Beside a large PMEM, the ladder starts higher. */
+        if (options->dram.count == 0)
+            point->dram_bytes = rung_from(
+                MAX(point->dram_bytes, step ? 2 * point[-1].dram_bytes : 0), point->pmem_bytes);
     }
     return CLI_OK;
 }
@@ -89,42 +104,90 @@ static void consider(struct plan *plan, const struct point *point, struct goal g
     plan->has_best = true;
 }
 
-/* A line is the points of the ladder for one policy, GPU and PMEM. On each, search between the
- * first that reaches the goal and the one before. */
+/* Between a size that is too small or too dear, and the best point of its line so far. */
+struct range {
+    uint64_t low;
+    struct point best;
+};
+
+/* A line is the points of the ladder for one policy, GPU and PMEM. Gives false if none will do. */
+static bool range_of_line(const struct point *line, size_t steps, struct goal goal,
+                          struct range *range_out)
+{
+    const struct point *best = NULL;
+    for (const struct point *point = line; point < line + steps; point++)
+        if (reaches(point, goal) && (!best || is_better(point, best))) best = point;
+    if (!best) return false;
+    uint64_t least = rung_from(0, best->pmem_bytes);
+    *range_out = (struct range){best > line ? best[-1].dram_bytes : least / 2, *best};
+    return best->dram_bytes > least;
+}
+
+/* Midway, by ratio while the range is wide. */
+static struct point trial_in(const struct range *range)
+{
+    const struct point *best = &range->best;
+    int doublings = ilogb((double)best->dram_bytes / (double)range->low);
+    return (struct point){.gpu_bytes = best->gpu_bytes,
+                          .dram_bytes = doublings > 1 ? range->low << doublings / 2
+                                                      : (range->low + best->dram_bytes) / 2,
+                          .pmem_bytes = best->pmem_bytes,
+                          .policy = best->policy};
+}
+
+/* Search below the best point of each line. */
 static int refine(struct plan *plan, struct goal goal)
 {
     size_t steps = plan_dram_count(plan);
     size_t line_count = plan_point_count(plan) / steps, count = 0;
     struct point *trials = calloc(line_count, sizeof *trials);
-    struct range {
-        const struct point *point;
-        uint64_t low, high;
-    } ranges[MAX_SIZES * POLICY_COUNT];
-    for (size_t line = 0; line < line_count; line++) {
-        const struct point *first = &plan->points[line * steps], *point = first;
-        while (point < first + steps && !reaches(point, goal)) point++;
-        if (point > first && point < first + steps)
-            ranges[count++] = (struct range){point, point[-1].dram_bytes, point->dram_bytes};
-    }
-    int status = trials ? CLI_OK : cli_fail("out of memory");
-    for (int halving = 0; trials && halving < HALVINGS && status == CLI_OK; halving++) {
+    struct range *ranges = calloc(line_count, sizeof *ranges);
+    int status = trials && ranges ? CLI_OK : cli_fail("out of memory");
+    for (size_t line = 0; trials && ranges && line < line_count; line++)
+        count += range_of_line(&plan->points[line * steps], steps, goal, &ranges[count]);
+    while (count > 0 && status == CLI_OK) {
         size_t open = 0;
-        for (size_t i = 0; i < count; i++)
-            if (ranges[i].high - ranges[i].low > MIB) ranges[open++] = ranges[i];
+        for (size_t i = 0; i < count; i++) {
+            uint64_t low = ranges[i].low, high = ranges[i].best.dram_bytes;
+            if (high - low <= MAX(MIB, low / FINENESS)) continue;
+            trials[open] = trial_in(&ranges[i]);
+            /* The size under the least is only a bound. */
+            if (trials[open].dram_bytes >= rung_from(0, trials[open].pmem_bytes))
+                ranges[open++] = ranges[i];
+        }
         count = open;
-        for (size_t i = 0; i < count; i++)
-            trials[i] = (struct point){.gpu_bytes = ranges[i].point->gpu_bytes,
-                                       .dram_bytes = (ranges[i].low + ranges[i].high) / 2,
-                                       .pmem_bytes = ranges[i].point->pmem_bytes,
-                                       .policy = ranges[i].point->policy};
         status = plan_evaluate(plan, trials, count);
         for (size_t i = 0; i < count && status == CLI_OK; i++) {
             consider(plan, &trials[i], goal);
-            *(reaches(&trials[i], goal) ? &ranges[i].high : &ranges[i].low) = trials[i].dram_bytes;
+            if (reaches(&trials[i], goal) && is_better(&trials[i], &ranges[i].best))
+                ranges[i].best = trials[i];
+            else
+                ranges[i].low = trials[i].dram_bytes;
         }
     }
+    free(ranges);
     free(trials);
     return status;
+}
+
+static const char *speed_remedy(const struct plan *plan, const struct point *fastest, bool can_grow)
+{
+    const double *values = plan->profile.values;
+    if (fastest->ssd_time_share < 0.5)
+        return "The rest is the CPU's: try more --threads, a larger --batch, or --gpu.";
+    if (values[READ_REQUEST_NS] * values[SSD_READS_PER_S] > 1e9)
+        return "The limit is how fast one caller issues reads (cpu_read_request_ns), so a faster "
+               "SSD "
+               "would not help. Call from several threads, or cache more of a longer workload.";
+    return can_grow ? "List larger sizes, or plan for a faster SSD with --profile."
+                    : "Those reads are of ids that come for the first time, which no cache saves. "
+                      "Plan for a faster SSD with --profile, or use more ids.";
+}
+
+/* Rounded down, so that it can be given as a target. */
+static struct cli_number words_ceiling(double hit_rate)
+{
+    return words_percent(floor(hit_rate * 1000) / 1000);
 }
 
 static void explain_failure(struct plan *plan, struct goal goal, const struct point *surest,
@@ -138,13 +201,14 @@ static void explain_failure(struct plan *plan, struct goal goal, const struct po
                  "No size reaches a hit rate of %s: %s of the lookups are an id's first, which "
                  "misses in any cache, so the most is %s. Lower the target, or use more ids.",
                  words_percent(goal.hit_rate).text, words_percent(1 - most_hit_rate).text,
-                 words_percent(most_hit_rate).text);
+                 words_ceiling(most_hit_rate).text);
     else if (goal.hit_rate > surest->hit_rate)
         snprintf(advice, SENTENCE_BYTES,
                  "None of these sizes reaches a hit rate of %s; the best is %s. %s of DRAM holds "
                  "every id, and gives %s. List larger sizes, or leave --dram out.",
-                 words_percent(goal.hit_rate).text, words_percent(surest->hit_rate).text,
-                 cli_bytes(dram_for_all(plan)).text, words_percent(most_hit_rate).text);
+                 words_percent(goal.hit_rate).text, words_ceiling(surest->hit_rate).text,
+                 cli_bytes(dram_for(plan, plan->distinct_ids)).text,
+                 words_ceiling(most_hit_rate).text);
     else if (goal.ids_per_s <= fastest->ids_per_s)
         snprintf(advice, SENTENCE_BYTES,
                  "Some of these sizes reach each target, but none reaches both. List larger "
@@ -155,16 +219,13 @@ static void explain_failure(struct plan *plan, struct goal goal, const struct po
                  "spent on the SSD. %s",
                  words_rate(goal.ids_per_s).text, words_rate(fastest->ids_per_s).text,
                  words_percent(fastest->ssd_time_share).text,
-                 fastest->ssd_time_share < 0.5
-                     ? "The rest is the CPU's: try more --threads, a larger --batch, or --gpu."
-                 : can_grow ? "List larger sizes, or plan for a faster SSD with --profile."
-                            : "Those reads are of ids that come for the first time, which no cache "
-                              "saves. Plan for a faster SSD with --profile, or use more ids.");
+                 speed_remedy(plan, fastest, can_grow));
 }
 
 static void explain_choice(struct plan *plan, struct goal goal)
 {
     const struct plan_options *options = &plan->options;
+    const char *among = options->dram.count ? " of these sizes" : "";
     char hit_rate[64] = "", speed[64] = "";
     if (options->target_hit_rate)
         snprintf(hit_rate, sizeof hit_rate, "a hit rate of %s%s", words_percent(goal.hit_rate).text,
@@ -172,19 +233,25 @@ static void explain_choice(struct plan *plan, struct goal goal)
     if (options->target_ids_per_s)
         snprintf(speed, sizeof speed, "%s ids a second", words_rate(goal.ids_per_s).text);
     if (*hit_rate || *speed)
-        snprintf(plan->advice, SENTENCE_BYTES, "This is the cheapest that reaches %s%s.", hit_rate,
-                 speed);
+        snprintf(plan->advice, SENTENCE_BYTES, "This is the cheapest%s that reaches %s%s.", among,
+                 hit_rate, speed);
     else
-        snprintf(plan->advice, SENTENCE_BYTES,
-                 "With no target given, this is the cheapest within a point of the best hit rate.");
+        snprintf(
+            plan->advice, SENTENCE_BYTES,
+            "With no target given, this is the cheapest%s within a point of the best hit rate.",
+            among);
+}
+
+static bool is_thin(const struct point *point)
+{
+    return point->one_in > 1 && point_fewest_rows(point) < THIN_ROWS * point->one_in;
 }
 
 static void warn_if_thin(struct plan *plan)
 {
-    const struct point *largest = NULL;
+    const struct point *largest = plan->has_best && is_thin(&plan->best) ? &plan->best : NULL;
     for (const struct point *point = plan->points; point < plan->points + plan->size_count; point++)
-        if (point->one_in > 1 && point_fewest_rows(point) < THIN_ROWS * point->one_in &&
-            (!largest || point_fewest_rows(point) > point_fewest_rows(largest)))
+        if (is_thin(point) && (!largest || point_fewest_rows(point) > point_fewest_rows(largest)))
             largest = point;
     if (largest)
         plan_warn(plan, "thin",
@@ -206,11 +273,11 @@ int plan_advise(struct plan *plan)
     if (goal.hit_rate == 0 && goal.ids_per_s == 0)
         goal.hit_rate = surest->hit_rate - TOLERATED_HIT_RATE;
     for (const struct point *point = points; point < end; point++) consider(plan, point, goal);
+    int status = plan->has_best && plan->options.dram.count == 0 ? refine(plan, goal) : CLI_OK;
     warn_if_thin(plan);
-    if (!plan->has_best) {
+    if (plan->has_best)
+        explain_choice(plan, goal);
+    else
         explain_failure(plan, goal, surest, fastest);
-        return CLI_OK;
-    }
-    explain_choice(plan, goal);
-    return plan->options.dram.count ? CLI_OK : refine(plan, goal);
+    return status;
 }

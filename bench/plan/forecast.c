@@ -211,8 +211,9 @@ double point_worn_ids_per_s(const struct plan *plan, const struct point *point)
     return target ? (double)target : point->warm_ids_per_s;
 }
 
-/* Once the caches are full, each row that training reads pushes a changed one out. A commit writes
- * the changed rows that stay. */
+/* Once the caches are full, each row that training reads pushes a changed one out. By then, the
+ * room that the first half left holds some of the rows that the second half saw first. A commit
+ * writes the changed rows that stay. */
 static double written_bytes_per_day(const struct plan *plan, const struct point *point,
                                     const struct sums *warm)
 {
@@ -221,9 +222,14 @@ static double written_bytes_per_day(const struct plan *plan, const struct point 
     double ids_per_s = point_worn_ids_per_s(plan, point);
     uint64_t cached_rows =
         MAX(point->sizing.gpu_rows, point->sizing.dram_rows + point->sizing.pmem_rows);
-    double evicted = cached_rows < plan->table_rows
-                         ? fmax(warm->traffic.rows_written, warm->traffic.misses)
-                         : warm->traffic.rows_written;
+    double table_rows = (double)plan->table_rows;
+    double seen_rows = plan->sample.total.first_uses - warm->first_uses;
+    double held_share = cached_rows < plan->table_rows ? fmax((double)cached_rows - seen_rows, 0) /
+                                                             fmax(table_rows - seen_rows, 1)
+                                                       : 1;
+    double evicted =
+        fmax(warm->traffic.rows_written,
+             held_share < 1 ? warm->traffic.misses - held_share * warm->first_uses : 0);
     double committed = fmin((double)MIN(cached_rows, plan->table_rows),
                             options->commit_interval_s * ids_per_s * warm->uses / warm->ids);
     double rows_per_s = ids_per_s * evicted / warm->ids + committed / options->commit_interval_s;

@@ -1,5 +1,5 @@
-/* Tells whether a column is sorted: its ids repeat in a row, and once left they never return. That
- * holds for any order of sorting, of numbers or of text, so no two ids need comparing. */
+/* Tells whether a column is sorted: its numbers only rise or only fall; or its ids repeat in a row,
+ * and once left never return, which holds for text and for any order of sorting. */
 #ifndef EMBTIER_BENCH_PLAN_GROUPING_H
 #define EMBTIER_BENCH_PLAN_GROUPING_H
 
@@ -10,7 +10,7 @@ enum { WATCHED_IDS = 512 };
 
 /* Zero is empty. */
 struct grouping {
-    uint64_t ids, repeats;
+    uint64_t ids, repeats, rises;
     int64_t last;
     /* Each place keeps the largest hash that it has met, so a watched id is watched for long. */
     uint64_t watched[WATCHED_IDS];

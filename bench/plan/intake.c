@@ -17,7 +17,8 @@ static bool take(void *context, size_t column_position, int64_t key)
 {
     struct intake *intake = context;
     sample_add(intake->sample, key);
-    grouping_add(&intake->groupings[column_position], key);
+    grouping_add(&intake->groupings[column_position],
+                 key ^ (int64_t)trace_column_mask(column_position));
     return !intake->spool || fwrite_unlocked(&key, sizeof key, 1, intake->spool) == 1 ||
            workload_fail_spool();
 }

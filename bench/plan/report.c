@@ -184,6 +184,8 @@ struct sentence report_flags(const struct plan *plan)
     if (best->gpu_bytes) say(&sentence, "--gpu %s ", words_size(best->gpu_bytes).text);
     say(&sentence, "--dram %s ", words_size(best->dram_bytes).text);
     if (best->pmem_bytes) say(&sentence, "--pmem %s ", words_size(best->pmem_bytes).text);
+    if (best->pmem_bytes && plan->options.run.pmem_kind)
+        say(&sentence, "--pmem-kind %s ", run_pmem_kinds[plan->options.run.pmem_kind]);
     say(&sentence, "--policy %s", run_policies[best->policy]);
     return sentence;
 }
@@ -194,8 +196,11 @@ struct sentence report_python(const struct plan *plan)
     struct sentence sentence = {"embtier.open(path, "};
     if (best->gpu_bytes) say(&sentence, "gpu=\"%s\", ", words_size(best->gpu_bytes).text);
     say(&sentence, "dram=\"%s\", ", words_size(best->dram_bytes).text);
+    int kind = plan->options.run.pmem_kind;
     if (best->pmem_bytes)
-        say(&sentence, "pmem=\"%s\", pmem_path=pmem_path, ", words_size(best->pmem_bytes).text);
+        say(&sentence, "pmem=\"%s\", %s%s", words_size(best->pmem_bytes).text,
+            kind == RUN_KMEM ? "" : "pmem_path=pmem_path, ",
+            kind == EMBTIER_PMEM_LIBPMEM ? "pmem_kind=\"libpmem\", " : "");
     say(&sentence, "policy=\"%s\"", run_policies[best->policy]);
     say(&sentence, ", max_batch=%" PRIu64 ")",
         best->sizing.batch_fits ? plan->options.run.batch_ids : 0);

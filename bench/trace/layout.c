@@ -188,8 +188,17 @@ static bool skip_headings(struct source *source, struct rows *rows, size_t field
     bool can_tell = find_numeric_columns(source, rows, fields, is_numeric_column);
     struct source preview = source_preview(source);
     uint64_t last = 0;
-    while (rows_next(rows, &preview) && is_heading(rows, fields, is_numeric_column))
+    size_t names = 0;
+    while (rows_next(rows, &preview) && is_heading(rows, fields, is_numeric_column)) {
         last = preview.line;
+        names = rows->count;
+    }
+    for (size_t i = names; names > 1 && preview.line > last && i < rows->count; i++)
+        if (rows->fields[i][0])
+            return source_fail(source, preview.line,
+                               "it has %zu fields where the header has %zu; fix the header, or add "
+                               "--skip %" PRIu64 " to count columns as the rows have them",
+                               rows->count, names, last);
 
     if (!can_tell && fields > 1)
         cli_note("%s, line %" PRIu64 ": read as ids; if it is a header, add --skip %" PRIu64,

@@ -5,11 +5,15 @@
 #include "reader.h"
 #include "zipf.h"
 
+uint64_t trace_column_mask(size_t column_position)
+{
+    return column_position == 0 ? 0 : (uint64_t)zipf_key(column_position);
+}
+
 bool sink_add(struct sink *sink, size_t column_position, uint64_t value)
 {
     if (sink->options->has_padding && value == sink->options->padding) return true;
-    /* A random-looking mask for each column keeps user 7 apart from item 7. */
-    uint64_t key = column_position == 0 ? value : value ^ (uint64_t)zipf_key(column_position);
+    uint64_t key = value ^ trace_column_mask(column_position);
     if (++sink->id_count % 65536 == 0) cli_progress("Reading ids", sink->id_count, 0);
     return sink->take(sink->context, column_position, (int64_t)key);
 }

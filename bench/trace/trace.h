@@ -19,6 +19,9 @@ struct trace_options {
     uint64_t padding;
 };
 
+/* A key is a value XOR this random-looking mask, which keeps user 7 apart from item 7. */
+uint64_t trace_column_mask(size_t column_position);
+
 /* Takes the next key, from that place in --columns. Gives false after saying why. */
 typedef bool trace_taker(void *context, size_t column_position, int64_t key);
 

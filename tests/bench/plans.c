@@ -134,6 +134,35 @@ Test(plans, the_choice_is_the_cheapest_that_reaches_the_target_and_can_be_pasted
                   0.49);
 }
 
+Test(plans, no_listed_size_is_cheaper_than_the_one_that_plan_finds)
+{
+    static const char *const cases[][2] = {
+        {ZIPF "--target-hit-rate 0.3 --mode train", "1MiB,8MiB,11MiB,13MiB"},
+        {ZIPF "--target-hit-rate 0.3 --mode train --batches 20", "2MiB,13MiB"},
+        {ZIPF "--target-hit-rate 0.3 --pmem 0,128GiB", "2MiB"},
+        {"--keys 1M --zipf 0.9 --dim 4096 --batch 4096 --batches 30 --target-ids-per-s 1K",
+         "1MiB"}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        double found =
+            real_of(json_object_get(json_of(run(PLAN "%s --policy lfu --json", cases[i][0])),
+                                    "recommendation"),
+                    "cost");
+        const json_t *listed = json_of(
+            run(PLAN "%s --policy lfu --pmem 0 --dram %s --json", cases[i][0], cases[i][1]));
+        cr_expect_leq(found, 1.001 * real_of(json_object_get(listed, "recommendation"), "cost"),
+                      "%s", cases[i][0]);
+    }
+}
+
+Test(plans, the_options_to_paste_keep_the_kind_of_pmem)
+{
+    const char *out = run(PLAN ZIPF "--dram 1MiB --pmem 2MiB --policy lru --pmem-kind kmem")->out;
+    expect_words(out, "--dram 1MiB --pmem 2MiB --pmem-kind kmem --policy lru");
+    expect_words(out, "pmem=\"2MiB\", policy=\"lru\"");
+    out = run(PLAN ZIPF "--dram 1MiB --pmem 2MiB --policy lru --pmem-kind libpmem")->out;
+    expect_words(out, "pmem_path=pmem_path, pmem_kind=\"libpmem\"");
+}
+
 Test(plans, prices_decide_between_tiers)
 {
     for (int pmem_price = 1; pmem_price <= 100; pmem_price += 99) {
@@ -161,6 +190,9 @@ Test(plans, a_target_out_of_reach_is_explained)
         cr_expect(json_is_null(json_object_get(plan, "recommendation")));
         expect_words(text_of(plan, "advice"), cases[i][1]);
     }
+    run("echo '{\"ssd_reads_per_s\": 1e9}' > p.json");
+    expect_words(text_of(json_of(run(PLAN ZIPF "--target-ids-per-s 1T --json")), "advice"),
+                 "cpu_read_request_ns");
 }
 
 /* Each id is new, and lies on a page of its own in so large a table. */
@@ -187,11 +219,26 @@ Test(plans, wear_follows_the_rate_and_sizes_the_drive)
     cr_expect_float_eq(real_of(point, "drive_bytes") / 1e12, tb / 0.5, 1e-6);
 }
 
+Test(plans, a_short_trace_predicts_the_wear_of_a_table_that_nearly_fits)
+{
+    double tb[2];
+    for (int is_long = 0; is_long < 2; is_long++)
+        tb[is_long] = real_of(
+            point_of(
+                json_of(run(PLAN "--keys 40K --zipf 0 --dim 64 --batch 512 --batches %d --mode "
+                                 "train --dram 11MiB --policy lru --target-ids-per-s 1M --json",
+                            is_long ? 1000 : 60)),
+                0),
+            "tb_written_per_day");
+    cr_expect_float_eq(tb[0] / tb[1], 1, 0.2);
+}
+
 Test(plans, misleading_traces_are_named)
 {
     static const char *const cases[][3] = {
         {"for i in 1 2 3 4; do seq 500; done", "", ""},
-        {"seq 2000", "", "short "},
+        {"seq 2000 | rev", "", "short "},
+        {"seq 2000", "", "sorted short "},
         {"for i in 1 2 3 4; do seq 500; done | sort", "", "sorted short "},
         {"for i in 1 2 3 4; do seq 500; done", "--table-rows 100", "rows "}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
@@ -263,5 +310,7 @@ Test(plans, bad_flags_and_traces_are_refused)
                  "1.53E+19");
     expect_error(run("printf 'a,b\\n1,2\\n3,4\\n5,6,7\\n' | " PLAN PIPED "--columns a"), 1,
                  "line 4");
+    expect_error(run("printf 'a,b\\n1,2,3\\n2,4,5\\n3,6,7\\n' | " PLAN PIPED "--columns 1,2"), 1,
+                 "3 fields where the header has 2");
     cr_expect_eq(count_of(json_of(run("seq -1 5 | " PLAN PIPED "--padding -1 --json")), "ids"), 6);
 }

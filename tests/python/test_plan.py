@@ -93,6 +93,8 @@ BIG = 2**62  # As floats, its neighbours are all one number.
         pd.array([BIG, None, BIG + 1, BIG], dtype="Int64"),
         pa.array([BIG, None, BIG + 1, BIG]),
         pa.chunked_array([["a", None], ["b", "a"]]),
+        pa.chunked_array([pa.array([1, None, 2, 1]).dictionary_encode()]),
+        pd.Series([7, None, "word", " 007"]),
         pd.Series(["a", "", "b", "a"]),
         pd.Series(["a", None, "b", "a"], dtype="category"),
         np.array([1.0, np.nan, 2.0, 1.0]),
@@ -109,12 +111,26 @@ def test_gaps_are_left_out_and_ids_stay_exact(plan, column):
 
 def test_padding_is_left_out(plan):
     assert plan(np.array([[4, -1], [5, 6]]), padding=-1)["ids"] == 3
+    assert plan(["4", "-1", "a"], padding=-1)["ids"] == 2
+
+
+def test_a_saved_index_is_no_id_column(plan, tmp_path):
+    pd.DataFrame({"user": [1, 1, 2]}, index=[5, 9, 4]).to_parquet(tmp_path / "ids.parquet")
+    assert plan(pq.ParquetFile(tmp_path / "ids.parquet").iter_batches())["ids"] == 3
+
+
+def test_arguments_take_the_forms_of_the_flags(plan):
+    result = plan([(1, 1), (2, 1)], columns=1, prices="dram=4", target_ids_per_s="1K")
+    assert (result["distinct_ids"], result["profile"]["price_dram"]["value"]) == (1, 4)
+    assert plan([1], prices={"ssd": 2}, target_ids_per_s=1e12)["recommendation"] is None
 
 
 @pytest.mark.parametrize(
     ("ids", "options", "error", "words"),
     [
         ({"a": [1.53e19]}, {}, ValueError, "column 'a' holds 1.53e.19.*rounded"),
+        ({"a": ["1", "1.53E+19"]}, {}, ValueError, "column 'a' holds '1.53E.19'.*rounded"),
+        ([{"a": 1}], {}, TypeError, "single value"),
         (np.array([2**24], np.float32), {}, ValueError, "rounded"),
         ({"a": [1], "label": [0.5]}, {}, ValueError, "column 'label' holds 0.5"),
         ({"a": [2**64]}, {}, ValueError, "over 64 bits"),

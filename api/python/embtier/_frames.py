@@ -1,6 +1,7 @@
 """Arrays and data frames of ids, as int64 matrices of bounded size. No frame library is needed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,10 @@ from ._arrays import Array
 from ._functions import hash_strings
 
 _CHUNK_IDS = 1 << 20
+# As in a trace file, text that spells a number is that number, and one with an exponent is refused.
+_NUMERAL = re.compile(
+    r"\s*(?:([+-]?[0-9]{1,20})(?:\.0*)?|[+-]?[0-9]+(?:[.,][0-9]+)?[eE]\+[0-9]+)\s*"
+)
 
 
 def _is_missing(value: object) -> bool:
@@ -29,10 +34,21 @@ def _number(name: str, value: Any) -> int:
     return (int(value) + 2**63) % 2**64 - 2**63
 
 
+def _read_text(name: str, text: str) -> int | str:
+    numeral = _NUMERAL.fullmatch(text)
+    if numeral and not numeral[1]:
+        raise ValueError(
+            f"{name} holds {text!r}, which has an exponent, so ids may have been rounded; export "
+            "them again as whole numbers"
+        )
+    return int(numeral[1]) if numeral and -(2**63) <= int(numeral[1]) < 2**64 else text
+
+
 def _keys_of_objects(name: str, values: list[Any], padding: int) -> Array:
     keys = np.full(len(values), padding, np.int64)
     places, texts = [], []
-    for place, value in enumerate(values):
+    for place, given in enumerate(values):
+        value = _read_text(name, given) if isinstance(given, str) else given
         if isinstance(value, str | bytes) and value:
             places.append(place)
             texts.append(value)
@@ -48,7 +64,8 @@ def _keys_of_objects(name: str, values: list[Any], padding: int) -> Array:
 
 def _keys(name: str, column: Any, padding: int) -> Array:
     array = np.asarray(column)
-    if array.dtype.kind in "iu" and not np.ma.is_masked(column):
+    has_gaps = column.null_count if hasattr(column, "to_pylist") else np.ma.is_masked(column)
+    if array.dtype.kind in "iu" and not has_gaps:
         return array.astype(np.int64)
     if array.dtype.kind == "f" and array.itemsize < 8:  # A list would hide how few digits it has.
         return _keys_of_objects(name, list(array), padding)
@@ -83,11 +100,16 @@ def _pick(part: Any, wanted: Sequence[Any] | None) -> dict[str, Any]:
         if part.ndim != 2:
             raise ValueError(f"columns= needs a data frame or a 2-D array, not {part.ndim}-D")
         names, part = list(range(part.shape[1])), part.T
-    for name in names if wanted is None else wanted:
+    if wanted is None:  # A Parquet file may hold the index of the frame that it was saved from.
+        saved = getattr(getattr(part, "schema", None), "pandas_metadata", None) or {}
+        wanted = [name for name in names if name not in saved.get("index_columns", ())]
+    for name in wanted:
         if names.count(name) != 1:
             found = "several columns" if name in names else "no column"
             raise ValueError(f"ids has {found} {name!r}; it has {', '.join(map(repr, names))}")
-    picked = {f"column {n!r}": _as_column(part[n]) for n in (names if wanted is None else wanted)}
+    picked = {f"column {n!r}": _as_column(part[n]) for n in wanted}
+    if not all(isinstance(column, Sized) for column in picked.values()):
+        raise TypeError("ids has a single value where a column belongs; make rows a data frame")
     if len({len(column) for column in picked.values()}) != 1:
         raise ValueError("ids needs one or more columns, all of one length")
     return picked
@@ -99,7 +121,8 @@ def parts_of(ids: Any, columns: Sequence[Any] | None) -> Iterator[dict[str, Any]
         raise TypeError("ids must be an array or a data frame; 'tierbench plan' reads files")
     whole = hasattr(ids, "__array__") or _frame_names(ids) is not None
     if isinstance(ids, Sequence):
-        whole = not (ids and hasattr(ids[0], "__len__") and not isinstance(ids[0], str | bytes))
+        # A list of arrays or frames is parts; one of numbers, texts or rows is an array.
+        whole = not ids or isinstance(ids[0], Sequence) or not isinstance(ids[0], Sized)
     for part in [ids] if whole or not isinstance(ids, Iterable) else ids:
         yield _pick(part, columns)
 

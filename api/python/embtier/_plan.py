@@ -72,7 +72,7 @@ def plan(
     *,
     dim: int,
     batch: int,
-    columns: str | Sequence[Any] | None = None,
+    columns: str | int | Iterable[Any] | None = None,
     padding: int | None = None,
     mode: str = "lookup",
     optimizer: str = "sgd",
@@ -83,11 +83,11 @@ def plan(
     policy: str | None = None,
     threads: int | None = None,
     target_hit_rate: float | None = None,
-    target_ids_per_s: float | None = None,
+    target_ids_per_s: float | str | None = None,
     table_rows: int | None = None,
     commit_every: float | None = None,
     profile: Path | None = None,
-    prices: Mapping[str, float] | None = None,
+    prices: Mapping[str, float] | str | None = None,
     html: Path | None = None,
     verify: bool = False,
     dir: Path | None = None,
@@ -98,12 +98,15 @@ def plan(
     of those, in the order of use. `columns` picks a frame's id columns, or a 2-D array's from 0.
     Values are integers or text, and missing ones are left out. The other arguments are the flags.
     """
-    parts = _frames.parts_of(ids, [columns] if isinstance(columns, str) else columns)
+    columns = [columns] if isinstance(columns, str | int) else columns
+    parts = _frames.parts_of(ids, None if columns is None else list(columns))
     first = next(parts, {"ids": np.empty(0)})
     names = list(first)
     padding = (
         _NO_ID if padding is None else _values.integer("padding", padding, -(2**63), 2**63 - 1)
     )
+    if isinstance(prices, Mapping):
+        prices = ",".join(f"{tier}={price}" for tier, price in prices.items())
     options = {
         "columns": f"1-{len(names)}" if names != ["ids"] else None,
         "padding": padding,
@@ -118,11 +121,11 @@ def plan(
         "policy": policy,
         "threads": threads,
         "target-hit-rate": target_hit_rate,
-        "target-ids-per-s": None if target_ids_per_s is None else round(target_ids_per_s),
+        "target-ids-per-s": round(rate) if isinstance(rate := target_ids_per_s, float) else rate,
         "table-rows": table_rows,
         "commit-every": commit_every,
         "profile": _path("profile", profile),
-        "prices": ",".join(f"{tier}={price}" for tier, price in prices.items()) if prices else None,
+        "prices": prices or None,
         "html": _path("html", html),
         "dir": _path("dir", dir),
     }
