@@ -112,9 +112,8 @@ static int load(const struct run_options *options, struct workload *workload,
     embtier_table *table = NULL;
     double start_s = cli_seconds();
     if (open_store(options, &store) != CLI_OK) return CLI_FAILED;
-    bool ok = create_table(store, options, result, &table) == EMBTIER_OK;
-    if (!ok) cli_fail_engine();
-    if (!ok || !workload_store_rows(workload, table, options->dim)) {
+    if (!cli_engine_ok(create_table(store, options, result, &table)) ||
+        !workload_store_rows(workload, table, options->dim)) {
         embtier_abandon(store);
         return CLI_FAILED;
     }

@@ -85,17 +85,11 @@ struct loader {
     float rows[CHUNK_FLOATS];
 };
 
-static bool engine_ok(embtier_status status)
-{
-    if (status != EMBTIER_OK) cli_fail_engine();
-    return status == EMBTIER_OK;
-}
-
 static bool flush_rows(struct loader *loader)
 {
     size_t count = loader->count;
     loader->count = 0;
-    return engine_ok(embtier_upsert(loader->table, loader->keys, count, loader->rows, NULL));
+    return cli_engine_ok(embtier_upsert(loader->table, loader->keys, count, loader->rows, NULL));
 }
 
 static bool add_row(struct loader *loader, int64_t key)
@@ -146,7 +140,7 @@ static bool store_spooled(struct loader *loader, struct workload *workload, stru
         size_t count = left < CHUNK_KEYS ? left : CHUNK_KEYS;
         if (fresh->count + count > SHUFFLE_KEYS && !store_set(loader, fresh)) return false;
         if (!workload_next(workload, keys, count) ||
-            !engine_ok(embtier_contains(loader->table, keys, count, found, NULL)))
+            !cli_engine_ok(embtier_contains(loader->table, keys, count, found, NULL)))
             return false;
         for (size_t i = 0; i < count; i++)
             if (!found[i]) key_set_add(fresh, keys[i]);

@@ -2,6 +2,8 @@
 #ifndef EMBTIER_CLI_H
 #define EMBTIER_CLI_H
 
+#include "embtier.h"
+
 #include <jansson.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -80,6 +82,8 @@ int cli_fail(const char *format, ...) CLI_PRINTF(1);
 
 /* The same, with embtier_last_error(). */
 int cli_fail_engine(void);
+/* Gives whether status is EMBTIER_OK, and otherwise does that. */
+bool cli_engine_ok(embtier_status status);
 
 void cli_note(const char *format, ...) CLI_PRINTF(1);
 

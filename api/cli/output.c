@@ -120,6 +120,12 @@ int cli_fail_engine(void)
     return cli_fail("%s", embtier_last_error());
 }
 
+bool cli_engine_ok(embtier_status status)
+{
+    if (status != EMBTIER_OK) cli_fail_engine();
+    return status == EMBTIER_OK;
+}
+
 void cli_note(const char *format, ...)
 {
     va_list arguments;

@@ -120,7 +120,7 @@ static bool range_of_line(const struct point *line, size_t steps, struct goal go
     if (!best) return false;
     uint64_t least = rung_from(0, best->pmem_bytes);
     *range_out = (struct range){best > line ? best[-1].dram_bytes : least / 2, *best};
-    return best->dram_bytes > least;
+    return true;
 }
 
 /* Midway, by ratio while the range is wide. */
@@ -177,15 +177,14 @@ static const char *speed_remedy(const struct plan *plan, const struct point *fas
         return "The rest is the CPU's: try more --threads, a larger --batch, or --gpu.";
     if (values[READ_REQUEST_NS] * values[SSD_READS_PER_S] > 1e9)
         return "The limit is how fast one caller issues reads (cpu_read_request_ns), so a faster "
-               "SSD "
-               "would not help. Call from several threads, or cache more of a longer workload.";
+               "SSD would not help. Call from several threads, or cache more of a longer workload.";
     return can_grow ? "List larger sizes, or plan for a faster SSD with --profile."
                     : "Those reads are of ids that come for the first time, which no cache saves. "
                       "Plan for a faster SSD with --profile, or use more ids.";
 }
 
 /* Rounded down, so that it can be given as a target. */
-static struct cli_number words_ceiling(double hit_rate)
+static struct cli_number words_at_most(double hit_rate)
 {
     return words_percent(floor(hit_rate * 1000) / 1000);
 }
@@ -201,14 +200,14 @@ static void explain_failure(struct plan *plan, struct goal goal, const struct po
                  "No size reaches a hit rate of %s: %s of the lookups are an id's first, which "
                  "misses in any cache, so the most is %s. Lower the target, or use more ids.",
                  words_percent(goal.hit_rate).text, words_percent(1 - most_hit_rate).text,
-                 words_ceiling(most_hit_rate).text);
+                 words_at_most(most_hit_rate).text);
     else if (goal.hit_rate > surest->hit_rate)
         snprintf(advice, SENTENCE_BYTES,
                  "None of these sizes reaches a hit rate of %s; the best is %s. %s of DRAM holds "
                  "every id, and gives %s. List larger sizes, or leave --dram out.",
-                 words_percent(goal.hit_rate).text, words_ceiling(surest->hit_rate).text,
+                 words_percent(goal.hit_rate).text, words_at_most(surest->hit_rate).text,
                  cli_bytes(dram_for(plan, plan->distinct_ids)).text,
-                 words_ceiling(most_hit_rate).text);
+                 words_at_most(most_hit_rate).text);
     else if (goal.ids_per_s <= fastest->ids_per_s)
         snprintf(advice, SENTENCE_BYTES,
                  "Some of these sizes reach each target, but none reaches both. List larger "

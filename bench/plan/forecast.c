@@ -28,6 +28,16 @@ struct reads {
     double requests, bytes;
 };
 
+static struct reads reads_sum(struct reads a, struct reads b)
+{
+    return (struct reads){a.requests + b.requests, a.bytes + b.bytes};
+}
+
+static double wait_seconds(const struct profile *profile, struct reads reads)
+{
+    return profile_read_seconds(profile, fmin(reads.requests, 1), reads.requests, reads.bytes);
+}
+
 /* One call's reads of rows that lie at random among others. Requests are of whole pages, and
  * neighbouring pages share one. */
 static struct reads reads_among(double rows, double stored_rows, double record_bytes)
@@ -60,9 +70,8 @@ static struct reads batch_reads(const struct plan *plan, const struct point *poi
     if (appended_rows == 0 || appended_rows > table_rows)
         return reads_among(rows, table_rows * (appended_rows ? 1.5 : 1), record_bytes);
     first_rows = fmin(first_rows, rows);
-    struct reads old = reads_among(first_rows, table_rows, record_bytes),
-                 appended = reads_among(rows - first_rows, appended_rows, record_bytes);
-    return (struct reads){old.requests + appended.requests, old.bytes + appended.bytes};
+    return reads_sum(reads_among(first_rows, table_rows, record_bytes),
+                     reads_among(rows - first_rows, appended_rows, record_bytes));
 }
 
 /* The echoes in a stretch's mean batch that come after the caches have turned over. */
@@ -137,22 +146,17 @@ static void add_stretch(const struct plan *plan, const struct point *point, size
     const struct stretch *stretch = &plan->sample.stretches[index];
     const struct traffic *traffic = &point->traffic[index];
     const embtier_sizing *sizing = &point->sizing;
-    double batches = (double)stretch->batches, requests = 0, ssd_seconds = 0;
+    double batches = (double)stretch->batches;
     double appended_rows = history->appended_rows + traffic->rows_written / 2;
     struct echoes echoes = missed_echoes(plan, point, index);
     double echo_span = ECHO_BATCHES * traffic->misses / batches * echoes.count;
-    const double rows_read[] = {traffic->misses - echoes.uses * batches, traffic->second_reads};
-    for (int call = 0; call < 2; call++) {
-        struct reads reads = batch_reads(plan, point, rows_read[call] / batches,
-                                         call ? 0 : stretch->first_uses / batches, appended_rows);
-        struct reads echoed =
-            reads_among(call ? 0 : echoes.uses, fmax(echo_span, echoes.uses), sizing->record_bytes);
-        reads.requests += echoed.requests;
-        reads.bytes += echoed.bytes;
-        requests += batches * reads.requests;
-        ssd_seconds += batches * profile_read_seconds(profile, fmin(reads.requests, 1),
-                                                      reads.requests, reads.bytes);
-    }
+    struct reads lookup =
+        reads_sum(batch_reads(plan, point, traffic->misses / batches - echoes.uses,
+                              stretch->first_uses / batches, appended_rows),
+                  reads_among(echoes.uses, fmax(echo_span, echoes.uses), sizing->record_bytes));
+    struct reads apply =
+        batch_reads(plan, point, traffic->second_reads / batches, 0, appended_rows);
+    double ssd_seconds = batches * (wait_seconds(profile, lookup) + wait_seconds(profile, apply));
     double new_rows = fmin(traffic->misses,
                            (double)(sizing->dram_rows + sizing->pmem_rows) - history->cached_rows);
     double ns = host_ns(plan, point, stretch, traffic, history->cached_rows + new_rows / 2) +
@@ -172,7 +176,7 @@ static void add_stretch(const struct plan *plan, const struct point *point, size
     sums->first_uses += stretch->first_uses;
     sums->seconds += fmax(seconds, ssd_seconds);
     sums->ssd_seconds += ssd_seconds;
-    sums->requests += requests;
+    sums->requests += batches * (lookup.requests + apply.requests);
     sums->traffic.past_gpu += traffic->past_gpu;
     sums->traffic.past_dram += traffic->past_dram;
     sums->traffic.misses += traffic->misses;
@@ -222,14 +226,13 @@ static double written_bytes_per_day(const struct plan *plan, const struct point 
     double ids_per_s = point_worn_ids_per_s(plan, point);
     uint64_t cached_rows =
         MAX(point->sizing.gpu_rows, point->sizing.dram_rows + point->sizing.pmem_rows);
-    double table_rows = (double)plan->table_rows;
-    double seen_rows = plan->sample.total.first_uses - warm->first_uses;
-    double held_share = cached_rows < plan->table_rows ? fmax((double)cached_rows - seen_rows, 0) /
-                                                             fmax(table_rows - seen_rows, 1)
-                                                       : 1;
-    double evicted =
-        fmax(warm->traffic.rows_written,
-             held_share < 1 ? warm->traffic.misses - held_share * warm->first_uses : 0);
+    double evicted = warm->traffic.rows_written;
+    if (cached_rows < plan->table_rows) {
+        double seen_rows = plan->sample.total.first_uses - warm->first_uses;
+        double held_share = fmax((double)cached_rows - seen_rows, 0) /
+                            fmax((double)plan->table_rows - seen_rows, 1);
+        evicted = fmax(evicted, warm->traffic.misses - held_share * warm->first_uses);
+    }
     double committed = fmin((double)MIN(cached_rows, plan->table_rows),
                             options->commit_interval_s * ids_per_s * warm->uses / warm->ids);
     double rows_per_s = ids_per_s * evicted / warm->ids + committed / options->commit_interval_s;

@@ -10,12 +10,6 @@
 
 enum { LEAST_BATCHES = 2 };
 
-static bool engine_ok(embtier_status status)
-{
-    if (status != EMBTIER_OK) cli_fail_engine();
-    return status == EMBTIER_OK;
-}
-
 /* This thread's time in the kernel, and with user that outside it too. */
 static double cpu_seconds(bool user)
 {
@@ -36,22 +30,22 @@ bool rig_open(struct rig *rig)
     table.dim = rig->dim;
     table.optimizer = &optimizer;
     table.max_batch = 0;
-    if (!engine_ok(embtier_open(&rig->options, &rig->store)) ||
-        !engine_ok(embtier_table_create(rig->store, "probe", &table, &rig->table)))
+    if (!cli_engine_ok(embtier_open(&rig->options, &rig->store)) ||
+        !cli_engine_ok(embtier_table_create(rig->store, "probe", &table, &rig->table)))
         return false;
     double start_s = cli_seconds(), start_cpu_s = cpu_seconds(true);
     if (!workload_store_rows(&workload, rig->table, rig->dim)) return false;
     if (!rig->options.path) return true;
-    if (!engine_ok(embtier_commit(rig->store, NULL, 0, NULL)) ||
-        !engine_ok(embtier_get_stats(rig->store, &stats, sizeof stats)))
+    if (!cli_engine_ok(embtier_commit(rig->store, NULL, 0, NULL)) ||
+        !cli_engine_ok(embtier_get_stats(rig->store, &stats, sizeof stats)))
         return false;
     rig->load_s = cli_seconds() - start_s;
     rig->load_cpu_s = cpu_seconds(true) - start_cpu_s;
     rig->loaded_bytes = (double)stats.ssd_bytes_written;
     embtier_abandon(rig->store);
     rig->store = NULL;
-    return engine_ok(embtier_open(&rig->options, &rig->store)) &&
-           engine_ok(embtier_table_open(rig->store, "probe", &rig->table));
+    return cli_engine_ok(embtier_open(&rig->options, &rig->store)) &&
+           cli_engine_ok(embtier_table_open(rig->store, "probe", &rig->table));
 }
 
 void rig_close(struct rig *rig)
@@ -100,8 +94,8 @@ bool rig_time(struct rig *rig, uint64_t key_count, size_t batch_ids, bool applie
         }
         zipf_fill(&zipf, keys, batch_ids);
         seconds -= cli_seconds();
-        ok = engine_ok(applies ? embtier_apply(rig->table, keys, batch_ids, rows, NULL)
-                               : embtier_lookup(rig->table, keys, batch_ids, rows, NULL));
+        ok = cli_engine_ok(applies ? embtier_apply(rig->table, keys, batch_ids, rows, NULL)
+                                   : embtier_lookup(rig->table, keys, batch_ids, rows, NULL));
         seconds += cli_seconds();
     }
     free(rows);

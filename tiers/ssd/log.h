@@ -186,8 +186,9 @@ embtier_status log_check_writable(struct log *log);
 /* Refuse writes from now on, if status is a failure. Gives status. */
 embtier_status log_refuse_writes(struct log *log, embtier_status status);
 
-/* These need lock held. */
 uint64_t segment_bytes_for(uint64_t live_bytes);
+
+/* These need lock held. */
 uint64_t table_segment_bytes(const struct log_table *table);
 void stream_seal(struct log_table *table, enum log_stream stream, bool segment_too);
 void blocks_free(struct log *log, struct segment *segment);

@@ -35,11 +35,8 @@ def _path(name: str, path: Path | None) -> str | None:
 
 
 def _in_python_words(message: str, names: Sequence[str]) -> str:
-    def column(match: re.Match[str]) -> str:
-        return "sorted by " + (names[int(match[1]) - 1] if names != ["ids"] else "its ids")
-
     message = re.sub(r"(?<![\w/-])--([a-z][a-z-]*)", lambda m: m[1].replace("-", "_"), message)
-    return re.sub(r"sorted by column (\d+)", column, message)
+    return re.sub(r"(?<=sorted by )column (\d+)", lambda m: names[int(m[1]) - 1], message)
 
 
 def _feed(pipe: IO[bytes], parts: Iterable[dict[str, Any]], names: list[str], padding: int) -> None:
