@@ -37,6 +37,7 @@ for group; do
         header_in zlib.h zlib1g-dev
         header_in jansson.h libjansson-dev
         header_in csv.h libcsv-dev
+        header_in event2/event.h libevent-dev
         ;;
     tests)
         command_in "${CXX:-c++}" g++

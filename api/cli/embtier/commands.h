@@ -11,6 +11,9 @@ int verify_main(int argc, char **argv);
 int compact_main(int argc, char **argv);
 int snapshot_main(int argc, char **argv);
 int restore_main(int argc, char **argv);
+int import_main(int argc, char **argv);
+int export_main(int argc, char **argv);
+int reshard_main(int argc, char **argv);
 
 /* Open a store that must already exist. Gives NULL after saying why. */
 embtier_store *open_existing(const char *path, bool readonly);

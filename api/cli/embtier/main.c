@@ -9,6 +9,9 @@ int main(int argc, char **argv)
         {"compact", compact_main, "give back the disk space of dead rows"},
         {"snapshot", snapshot_main, "keep a store's last commit as a store of its own"},
         {"restore", restore_main, "make a new store from a snapshot"},
+        {"import", import_main, "bring a table in from another system's files"},
+        {"export", export_main, "write a table in another system's format"},
+        {"reshard", reshard_main, "spread the rows of some stores over another number of them"},
         {0}};
     static const struct cli_program program = {
         .name = "embtier",

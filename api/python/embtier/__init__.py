@@ -103,7 +103,7 @@ for _name in __all__:
 if not TYPE_CHECKING:  # A type checker would take it to allow every name.
 
     def __getattr__(name: str) -> ModuleType:
-        """`embtier.torch` imports PyTorch, so it is loaded on first use."""
-        if name == "torch":
-            return importlib.import_module(".torch", __name__)
+        """These import their frameworks, so they are loaded on first use."""
+        if name in ("keras", "torch"):
+            return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module 'embtier' has no attribute {name!r}")

@@ -1,0 +1,8 @@
+/* embtier reshard. */
+#include "commands.h"
+
+int reshard_main(int argc, char **argv)
+{
+    (void)argc, (void)argv;
+    return cli_fail("this command is not built yet");
+}
