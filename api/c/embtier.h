@@ -45,6 +45,7 @@ extern "C" {
 #define EMBTIER_MAX_FEATURES 65536
 #define EMBTIER_MAX_META_BYTES 1073741824
 #define EMBTIER_MAX_THREADS 256
+#define EMBTIER_MAX_SHARDS 65536
 
 typedef struct embtier_store embtier_store;
 typedef struct embtier_table embtier_table;
@@ -75,9 +76,9 @@ const char *embtier_last_error(void);
 
 /* Let this thread's long calls be stopped, as by Ctrl-C. They ask should_stop about fifty times a
  * second, on this thread, and on true give EMBTIER_INTERRUPTED and change nothing. They are open,
- * refresh, compact, snapshot, restore, the delta calls, verify, pruning and the warm start. Any
- * call that compacts may ask too, and then only cuts that short. should_stop must not call embtier.
- * NULL ends the asking. */
+ * refresh, compact, snapshot, restore, the delta calls, verify, reshard, pruning and the warm
+ * start. Any call that compacts may ask too, and then only cuts that short. should_stop must not
+ * call embtier. NULL ends the asking. */
 void embtier_set_interrupt_check(bool (*should_stop)(void *context), void *context);
 
 /* The version of the library that is loaded. */
@@ -612,6 +613,43 @@ void embtier_verify_options_init(embtier_verify_options *options, size_t size);
  *
  * Returns: EMBTIER_CORRUPT if it found damage. */
 embtier_status embtier_verify(const char *path, const embtier_verify_options *options);
+
+/* ---- Shards ----
+ *
+ * Several stores share a table out if each has it, with the same options, and no key is in two. */
+
+/* Give each key's shard, from 0 to shard_count - 1: h * shard_count / 2^64, rounded down, where h
+ * is the XXH3-64 of the key's 8 little-endian bytes. Stored shards rely on it, so it is frozen. */
+embtier_status embtier_shard_keys(const int64_t *keys, size_t key_count, uint32_t shard_count,
+                                  uint32_t *shards_out);
+
+/* The callbacks run on the calling thread. */
+typedef struct {
+    size_t size;
+    void *context;
+    /* Stands in for embtier_shard_keys. A status other than EMBTIER_OK ends the call with that. */
+    embtier_status (*partition)(void *context, const int64_t *keys, size_t key_count,
+                                uint32_t shard_count, uint32_t *shards_out);
+    /* These count the keys that wait for admission too. */
+    void (*on_progress)(void *context, uint64_t rows_done, uint64_t rows_total);
+    bool drop_meta; /* Give the new stores no meta, whatever the sources have. Default false. */
+} embtier_reshard_options;
+
+void embtier_reshard_options_init(embtier_reshard_options *options, size_t size);
+
+/* Make a new store at each target path, and put each key of the sources' last commits into the
+ * target of its shard. A NULL target is left out, so that each host can make its own. All tables
+ * carry over to the bit, with slots, counts, timestamps, the step and the keys that wait for
+ * admission. Each target gets the meta of the sources that have any.
+ *
+ * It streams, with RAM for the key indexes of one source and all the targets. The sources stay as
+ * they are. No target appears until all are durable, and a failure leaves none.
+ *
+ * Returns: EMBTIER_MISMATCH if the sources differ in tables, options, steps or meta, or two have
+ *          the same key; EMBTIER_EXISTS as embtier_snapshot does, or if a target is named twice. */
+embtier_status embtier_reshard(const char *const *source_paths, size_t source_count,
+                               const char *const *target_paths, size_t target_count,
+                               const embtier_reshard_options *options);
 
 /* ---- Statistics ----  Counters run from the open. */
 

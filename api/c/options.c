@@ -96,6 +96,11 @@ void embtier_verify_options_init(embtier_verify_options *options, size_t size)
     write_struct(options, size, &(embtier_verify_options){0}, sizeof *options);
 }
 
+void embtier_reshard_options_init(embtier_reshard_options *options, size_t size)
+{
+    write_struct(options, size, &(embtier_reshard_options){0}, sizeof *options);
+}
+
 static embtier_status check_range(const char *name, uint64_t value, uint64_t low, uint64_t high)
 {
     if (value >= low && value <= high) return EMBTIER_OK;
@@ -219,6 +224,13 @@ embtier_status read_verify_options(const embtier_verify_options *given, embtier_
 {
     embtier_verify_options_init(out, sizeof *out);
     return read_struct(given, out, sizeof *out, "embtier_verify_options");
+}
+
+embtier_status read_reshard_options(const embtier_reshard_options *given,
+                                    embtier_reshard_options *out)
+{
+    embtier_reshard_options_init(out, sizeof *out);
+    return read_struct(given, out, sizeof *out, "embtier_reshard_options");
 }
 
 /* What a table has unless its options say otherwise. A source's optimizer and initializer stand

@@ -134,12 +134,24 @@ class Damage(Struct):
 
 OnDamage = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Damage))
 OnProgress = ctypes.CFUNCTYPE(None, c_void_p, c_uint64, c_uint64)
+Partition = ctypes.CFUNCTYPE(
+    c_int, c_void_p, POINTER(c_int64), c_size_t, c_uint32, POINTER(c_uint32)
+)
 ShouldStop = ctypes.CFUNCTYPE(c_bool, c_void_p)
 
 
 class VerifyOptions(Struct):
     _fields_ = (
         _of(c_void_p, "context") + _of(OnDamage, "on_damage") + _of(OnProgress, "on_progress")
+    )
+
+
+class ReshardOptions(Struct):
+    _fields_ = (
+        _of(c_void_p, "context")
+        + _of(Partition, "partition")
+        + _of(OnProgress, "on_progress")
+        + _of(c_bool, "drop_meta")
     )
 
 
@@ -261,6 +273,9 @@ export_delta = _bind("export_delta", _P, _TEXT, _TEXT)
 apply_delta = _bind("apply_delta", _P, _TEXT)
 verify_options_init = _bind("verify_options_init", _P, _N, result=None)
 verify = _bind("verify", _TEXT, _P)
+shard_keys = _bind("shard_keys", _P, _N, c_uint32, _P)
+reshard_options_init = _bind("reshard_options_init", _P, _N, result=None)
+reshard = _bind("reshard", _P, _N, _P, _N, _P)
 get_stats = _bind("get_stats", _P, _P, _N)
 get_tier_stats = _bind("get_tier_stats", _P, c_int, _P, _N)
 get_sizing = _bind("get_sizing", _P, _P, c_uint64, _P, _N)

@@ -1,18 +1,22 @@
 """The calls that need no open store."""
 
+import os
 from collections.abc import Callable, Iterable
-from ctypes import byref, c_uint64, sizeof
-from typing import Any
+from ctypes import byref, c_char_p, c_uint64, sizeof
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _c, _options, _values
-from ._arrays import Array, address
+from . import _arrays, _c, _options, _values
+from ._arrays import Array, ArrayLike, address
 from ._errors import CorruptError, Damage, check
 from ._handle import interruptibly
 from ._optimizers import Optimizer
 from ._store import Policy
 from ._values import Path, Size
+
+# From an int64 array of keys and the number of shards to each key's shard.
+Partitioner: TypeAlias = Callable[[Array, int], ArrayLike]
 
 
 def parse_size(size: Size) -> int:
@@ -97,3 +101,66 @@ def verify(path: Path, progress: Callable[[int, int], object] | None = None) -> 
     except CorruptError as error:
         error.damage = damage
         raise
+
+
+def shard_keys(keys: ArrayLike, shards: int, partitioner: Partitioner | None = None) -> Array:
+    """The shard of each key, from 0 to shards - 1, in the shape given. The hash is frozen.
+
+    partitioner: stands in for the hash, as in `lambda keys, shards: keys % shards`.
+    """
+    shards = _values.integer("shards", shards, 1, 2**32 - 1)
+    wide = _arrays.keys(keys).astype(np.int64)  # A copy, which a partitioner may write to.
+    if partitioner is None or not wide.size:
+        found = np.empty(wide.shape, np.uint32)
+        check(_c.shard_keys(address(wide), wide.size, shards, address(found)))
+        return found.astype(np.int64)
+    given = np.asarray(partitioner(wide.ravel(), shards))
+    if given.shape != (wide.size,) or given.dtype.kind not in "iub":
+        raise TypeError(
+            f"the partitioner gave {given.dtype} of shape {given.shape}, but must give an integer "
+            f"for each of its {wide.size} keys"
+        )
+    if len(bad := np.flatnonzero((given < 0) | (given >= shards))):
+        raise ValueError(
+            f"the partitioner gave shard {given[bad[0]]} for key {wide.flat[bad[0]]}, but the "
+            f"shards run from 0 to {shards - 1}"
+        )
+    return given.astype(np.int64).reshape(wide.shape)
+
+
+def reshard(
+    sources: Iterable[Path],
+    into: Iterable[Path | None],
+    partitioner: Partitioner | None = None,
+    *,
+    drop_meta: bool = False,
+) -> None:
+    """Spread the sources' last commits over new stores, with all their tables and state.
+
+    into: a path for each new shard, in order of rank. One that is None is left out.
+    partitioner: as for `shard_keys`. It may be called on another thread.
+    drop_meta: give the new stores no meta. Otherwise the sources that have any must agree.
+    """
+    failures: list[BaseException] = []
+
+    def paths(name: str, given: Iterable[Path | None]) -> Any:
+        if isinstance(given, str | bytes | os.PathLike):
+            raise TypeError(f"{name} must be a list of paths, not one path")
+        encoded = [None if path is None else _values.path(name, path) for path in given]
+        return (c_char_p * len(encoded))(*encoded), len(encoded)
+
+    def partition(_: int, keys: Any, count: int, shards: int, out: Any) -> int:
+        try:
+            found = shard_keys(np.ctypeslib.as_array(keys, (count,)), shards, partitioner)
+            np.ctypeslib.as_array(out, (count,))[:] = found
+        except BaseException as failure:  # ctypes would swallow it.
+            failures.append(failure)
+        return bool(failures)
+
+    options = _c.ReshardOptions()
+    _c.reshard_options_init(byref(options), sizeof(options))
+    options.drop_meta = _values.flag("drop_meta", drop_meta)
+    if partitioner is not None:
+        options.partition = _c.Partition(partition)
+    arguments = *paths("sources", sources), *paths("into", into), byref(options)
+    interruptibly(lambda: check(_c.reshard(*arguments)), failures)
