@@ -3,20 +3,22 @@
 
 #include "cli.h"
 #include "compare_report.h"
+#include "compare_servers.h"
 #include "embtier.h"
 #include "peers/fio.h"
+#include "peers/wire.h"
 
 #include <dlfcn.h>
 #include <libgen.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum peer { LIBCUCKOO, GATHER, ROCKSDB, FIO, PEER_COUNT };
+enum peer { LIBCUCKOO, GATHER, ROCKSDB, FIO, REDIS, PEER_COUNT };
 
-static const char *const PEER_NAMES[] = {"libcuckoo", "gather", "rocksdb", "fio", NULL};
+static const char *const PEER_NAMES[] = {"libcuckoo", "gather", "rocksdb", "fio", "redis", NULL};
 static const char *const PEER_REMEDIES[] = {
     "install libcuckoo-dev and g++, then build again", "install g++, then build again",
-    "install librocksdb-dev and g++, then build again", "install fio"};
+    "install librocksdb-dev and g++, then build again", "install fio", "install redis-server"};
 
 static const struct bench_case {
     const char *name;
@@ -33,12 +35,14 @@ static const struct bench_case {
     {"cold-limit", case_cold_limit, FIO, SIDE_LOOKUP, 0.95, 1 << 17},
     {"cold-train", case_cold, ROCKSDB, SIDE_TRAIN, 6, 2 << 20},
     {"load", case_load, ROCKSDB, SIDE_LOAD, 10, 0},
+    {"serve", case_serve, REDIS, SIDE_LOOKUP, 2, 2 << 20},
+    {"serve-packed", case_serve, REDIS, SIDE_PACKED_LOOKUP, 6, 2 << 20},
 };
 enum { CASE_COUNT = sizeof CASES / sizeof *CASES };
 
 struct request {
     struct work_shape shape;
-    uint64_t rounds, batches;
+    uint64_t rounds, batches, clients;
     const char *dir, *peer_dir;
     bool alone, peers_named;
     unsigned cases; /* A bit for each. */
@@ -79,7 +83,7 @@ static void parse(struct request *request, int argc, char **argv)
     const char *cases = NULL, *peers = NULL, *threads = "1,2";
     struct work_shape *shape = &request->shape;
     const struct cli_flag flags[] = {
-        {"peers", "A,B", "only the cases against libcuckoo, gather, rocksdb or fio",
+        {"peers", "A,B", "only the cases against libcuckoo, gather, rocksdb, fio or redis",
          .text = &peers},
         {"cases", "A,B", "only these cases", .text = &cases},
         {"keys", "N", "rows in the table (10M)", .count = &shape->keys, .min = 1000, .max = 0x1p40},
@@ -92,6 +96,8 @@ static void parse(struct request *request, int argc, char **argv)
          .count = &request->rounds, .min = 1, .max = MAX_ROUNDS},
         {"batches", "N", "batches in a turn (by case)", .count = &request->batches, .min = 1,
          .max = 1 << 24},
+        {"clients", "N", "connections to a server (16)", .count = &request->clients, .min = 1,
+         .max = 1000},
         {"alone", NULL, "time embtier with no peer, as for a profile", .on = &request->alone},
         {"dir", "DIR", "where to make scratch files (here)", .text = &request->dir},
         {"peer-dir", "DIR", "where the peers' modules are (../lib/tierbench from the program)",
@@ -102,7 +108,8 @@ static void parse(struct request *request, int argc, char **argv)
         .about =
             "Times embtier against a peer, in turns, and checks that both give the same rows.\n"
             "The cases are hot-lookup, hot-limit, hot-train, cold-lookup, cold-limit,\n"
-            "cold-train and load. The defaults need 16 GiB of RAM and 30 GB of disk.",
+            "cold-train, load, serve and serve-packed. The defaults need 16 GiB of RAM and\n30 GB "
+            "of disk.",
         .examples = "  tierbench compare --dir /mnt/ssd\n"
                     "  tierbench compare --peers libcuckoo --keys 1M --dim 16\n"
                     "  perf record -g tierbench compare --cases hot-train --alone --threads 1 "
@@ -117,6 +124,8 @@ static void parse(struct request *request, int argc, char **argv)
 static const char *find_peer(struct request *request, enum peer peer)
 {
     if (peer == FIO) return fio_installed() ? NULL : PEER_REMEDIES[peer];
+    request->ops[REDIS] = &redis_ops;
+    if (peer == REDIS) return redis_installed() ? NULL : PEER_REMEDIES[peer];
     char program[PATH_MAX] = "", path[PATH_MAX];
     if (request->peer_dir)
         snprintf(path, sizeof path, "%s/%s.so", request->peer_dir, PEER_NAMES[peer]);
@@ -167,6 +176,7 @@ static int run_case(const struct request *request, const struct bench_case *benc
 
     struct match match;
     match_init(&match, bench->name, request->shape, bench->work, scratch);
+    match.options.clients = (uint32_t)request->clients;
     match.peer.name = peer;
     match.peer.ops = request->ops[bench->peer];
     bench->run(&match, &plan);
@@ -184,7 +194,8 @@ static int run_case(const struct request *request, const struct bench_case *benc
 int compare_main(int argc, char **argv)
 {
     struct request request = {.shape = {.keys = 10000000, .dim = 64, .batch = 16384, .zipf = 1.05},
-                              .rounds = 5};
+                              .rounds = 5,
+                              .clients = 16};
     parse(&request, argc, argv);
     const struct work_shape *shape = &request.shape;
     json_t *report =

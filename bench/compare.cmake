@@ -1,7 +1,9 @@
 # tierbench compare and costs. Each rival is a module that compare loads when it needs it, so
 # tierbench itself depends on none of them, nor on C++.
 file(GLOB COMPARE_SOURCES CONFIGURE_DEPENDS compare*.c costs*.c)
-target_sources(tierbench PRIVATE ${COMPARE_SOURCES} peers/fio.c)
+target_sources(tierbench PRIVATE ${COMPARE_SOURCES} peers/fio.c peers/wire.c)
+# The cases that serve run that program.
+add_dependencies(tierbench embtier_program)
 target_link_libraries(tierbench PRIVATE ${CMAKE_DL_LIBS})
 
 option(EMBTIER_PEERS "Build the rivals for tierbench compare, where their packages are found" ON)

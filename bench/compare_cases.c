@@ -2,6 +2,7 @@
 #include "compare_cases.h"
 
 #include "cli.h"
+#include "compare_servers.h"
 #include "peers/fio.h"
 
 #include <sys/stat.h>
@@ -66,6 +67,14 @@ void case_hot(struct match *match, struct plan *plan)
         match_close(&match->ours);
         match_close(&match->peer);
     }
+}
+
+/* The scratch directory is there only because a served store needs one. */
+void case_serve(struct match *match, struct plan *plan)
+{
+    match->ours.ops = &served_ops;
+    match->options.cache_rows = match_room_for_all(match->work.shape);
+    case_hot(match, plan);
 }
 
 static void load_cold(struct match *match, struct side *side, uint32_t threads)

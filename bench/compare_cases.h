@@ -33,6 +33,7 @@ struct plan {
 
 /* Each fills in the plan's runs, unless the match fails. */
 void case_hot(struct match *match, struct plan *plan);
+void case_serve(struct match *match, struct plan *plan);
 void case_cold(struct match *match, struct plan *plan);
 void case_cold_limit(struct match *match, struct plan *plan);
 void case_load(struct match *match, struct plan *plan);

@@ -9,13 +9,18 @@
 
 static const char NO_MEMORY[] = "out of memory for the workload";
 
+/* Keys fall unevenly on the shards, so holding them all takes room to spare. */
+uint64_t match_room_for_all(struct work_shape shape)
+{
+    return shape.keys + shape.keys / 8 + shape.batch;
+}
+
 void match_init(struct match *match, const char *name, struct work_shape shape, enum side_work work,
                 const char *scratch)
 {
     *match = (struct match){
         .name = name, .scratch = scratch, .ours = {.name = "embtier", .ops = &ours_ops}};
-    /* Keys fall unevenly on the shards, so holding them all takes room to spare. */
-    uint64_t cache_rows = scratch ? shape.keys / 10 + 1 : shape.keys + shape.keys / 8 + shape.batch;
+    uint64_t cache_rows = scratch ? shape.keys / 10 + 1 : match_room_for_all(shape);
     match->options = (struct side_options){.work = work,
                                            .keys = shape.keys,
                                            .dim = (uint32_t)shape.dim,
@@ -194,7 +199,8 @@ void match_warm(struct match *match)
 {
     enum { BATCHES = 8 };
     const struct work_shape *shape = &match->work.shape;
-    uint64_t wanted = match->scratch ? match->options.cache_rows * 3 / 2 : 0, read = 0, ids = 0;
+    uint64_t cached = match->options.cache_rows;
+    uint64_t wanted = cached < shape->keys ? cached * 3 / 2 : 0, read = 0, ids = 0;
     uint64_t read_before = match_count(match, &match->ours).rows_read;
     /* A steep enough Zipf never fills the cache. */
     do {

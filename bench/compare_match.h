@@ -30,6 +30,9 @@ void match_init(struct match *match, const char *name, struct work_shape shape, 
                 const char *scratch);
 void match_free(struct match *match);
 
+/* The cache_rows at which none goes to the SSD. */
+uint64_t match_room_for_all(struct work_shape shape);
+
 /* Record the message of a side's call, or NULL. Gives whether all is still well. */
 bool match_ok(struct match *match, const struct side *side, const char *error);
 

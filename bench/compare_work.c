@@ -57,9 +57,9 @@ static bool resize(struct work *work, size_t id_count)
     return true;
 }
 
-/* A permutation of the numbers below count, so that hot rows are not neighbours in a log. Each step
- * permutes the numbers below a power of two, and a result out of range goes round again. */
-static uint64_t scatter(uint64_t rank, uint64_t count)
+/* Each step permutes the numbers below a power of two, and a result out of range goes round again.
+ */
+uint64_t work_scatter(uint64_t rank, uint64_t count)
 {
     int bits = 64 - __builtin_clzll(count);
     uint64_t mask = (UINT64_C(1) << bits) - 1;
@@ -78,7 +78,7 @@ bool work_draw(struct work *work, size_t id_count, double exponent)
     struct zipf zipf;
     zipf_init(&zipf, work->shape.keys, exponent, (uint64_t)zipf_key(++work->draws));
     for (size_t i = 0; i < id_count; i++) {
-        work->numbers[i] = scatter(zipf_next_rank(&zipf), work->shape.keys);
+        work->numbers[i] = work_scatter(zipf_next_rank(&zipf), work->shape.keys);
         work->keys[i] = zipf_key(work->numbers[i]);
     }
     return true;

@@ -24,6 +24,9 @@ struct work {
 bool work_init(struct work *work, struct work_shape shape);
 void work_free(struct work *work);
 
+/* A permutation of the numbers below count, so that hot rows are not neighbours in a log. */
+uint64_t work_scatter(uint64_t rank, uint64_t count);
+
 /* Draw ids that no earlier draw decides. An exponent of 0 is uniform. */
 bool work_draw(struct work *work, size_t id_count, double exponent);
 

@@ -16,7 +16,8 @@ static const struct {
              {"memory", costs_memory},
              {"latency", costs_latency},
              {"pooled", costs_pooled},
-             {"prefetch", costs_prefetch}};
+             {"prefetch", costs_prefetch},
+             {"serving", costs_serving}};
 enum { CASE_COUNT = sizeof CASES / sizeof *CASES };
 
 static struct cli_number show(double value)
@@ -76,6 +77,12 @@ static unsigned parse(struct costs *costs, int argc, char **argv)
          .max = COSTS_MAX_ROUNDS},
         {"passes", "P", "how many times the table's size an overwrite run gives the log (8)",
          .count = &costs->passes, .min = 1, .max = 1e6},
+        {"clients", "N", "serving: connections (200)", .count = &costs->clients, .min = 1,
+         .max = 1000},
+        {"rate", "R", "serving: requests a second from all of them (0: as many as are answered)",
+         .count = &costs->rate},
+        {"seconds", "S", "serving: how long, after a fifth as long to warm up (300)",
+         .real = &costs->seconds, .min = 0.1, .max = 1e6},
         {"dir", "DIR", "where to make scratch files (here)", .text = &costs->scratch},
         {0}};
     const struct cli_usage usage = {
@@ -87,6 +94,7 @@ static unsigned parse(struct costs *costs, int argc, char **argv)
                  "  latency  lookups with and without compaction and a commit under way\n"
                  "  pooled   pooled lookups beside plain ones, all in DRAM\n"
                  "  prefetch a training step whose compute is as long as its reads\n"
+                 "  serving  clients of embtier serve --follow, with a commit each second\n"
                  "A figure over its limit is marked, and does not change the exit status.",
         .examples = "  tierbench costs --dir /mnt/ssd\n"
                     "  tierbench costs --cases memory --keys 50M --dim 16\n",
@@ -102,7 +110,9 @@ int costs_main(int argc, char **argv)
     struct costs costs = {.shape = {.keys = 2000000, .dim = 64, .batch = 4096, .zipf = 1.05},
                           .threads = 2,
                           .rounds = 5,
-                          .passes = 8};
+                          .passes = 8,
+                          .clients = 200,
+                          .seconds = 300};
     unsigned picked = parse(&costs, argc, argv);
     costs.scratch = cli_scratch(costs.scratch);
     if (!costs.scratch) return CLI_FAILED;

@@ -10,7 +10,8 @@ enum { COSTS_MAX_ROUNDS = 1000 };
 
 struct costs {
     struct work_shape shape;
-    uint64_t threads, rounds, passes;
+    uint64_t threads, rounds, passes, clients, rate;
+    double seconds;
     const char *scratch;
     const char *name; /* The case under way, and its figures. */
     json_t *figures;
@@ -34,5 +35,6 @@ bool costs_memory(struct costs *costs);
 bool costs_latency(struct costs *costs);
 bool costs_pooled(struct costs *costs);
 bool costs_prefetch(struct costs *costs);
+bool costs_serving(struct costs *costs);
 
 #endif

@@ -14,10 +14,11 @@ void latency_add(struct latency *latency, double seconds)
     latency->total_s += seconds;
 }
 
-double latency_percentile_ms(const struct latency *latency, unsigned percent)
+double latency_percentile_ms(const struct latency *latency, double percent)
 {
     size_t bucket = 0;
-    for (uint64_t seen = latency->buckets[0]; seen * 100 < latency->count * percent;)
+    for (uint64_t seen = latency->buckets[0];
+         (double)seen * 100 < (double)latency->count * percent;)
         seen += latency->buckets[++bucket];
     return pow(BUCKET_RATIO, (double)bucket + 0.5) * 1e-6;
 }

@@ -15,6 +15,6 @@ struct latency {
 void latency_add(struct latency *latency, double seconds);
 
 /* The least duration that this percent of all are at or below. */
-double latency_percentile_ms(const struct latency *latency, unsigned percent);
+double latency_percentile_ms(const struct latency *latency, double percent);
 
 #endif

@@ -44,10 +44,13 @@ for group; do
         header_in criterion/criterion.h libcriterion-dev
         header_in memkind.h libmemkind-dev
         header_in libpmem.h libpmem-dev
+        command_in redis-server redis-server
+        command_in redis-cli redis-tools
         ;;
     peers)
         command_in "${CXX:-c++}" g++
         command_in fio fio
+        command_in redis-server redis-server
         header_in libcuckoo/cuckoohash_map.hh libcuckoo-dev
         header_in rocksdb/c.h librocksdb-dev
         ;;

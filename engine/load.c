@@ -271,8 +271,12 @@ embtier_status store_refresh(embtier_store *store)
     size_t spare = store->locks[0].held;
     uint64_t number = 0;
     status = directory_pin_newest(store->directory.text, &store->locks[spare], &number);
-    if (status == EMBTIER_OK) status = store_load(store, number);
-    file_lock_release(&store->locks[status == EMBTIER_OK ? !spare : spare]);
+    /* By the file, for another store in the same place may have a commit of the same number. */
+    bool moves = status == EMBTIER_OK &&
+                 !fs->is_at(store->locks[!spare].fd,
+                            stored_path(store->directory.text, FILE_MANIFEST, number).text);
+    if (moves) status = store_load(store, number);
+    file_lock_release(&store->locks[moves && status == EMBTIER_OK ? !spare : spare]);
     pthread_rwlock_unlock(&store->writes);
     pthread_mutex_unlock(&store->commit_lock);
     return status;

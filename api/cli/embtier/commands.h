@@ -13,6 +13,7 @@ int snapshot_main(int argc, char **argv);
 int restore_main(int argc, char **argv);
 int import_main(int argc, char **argv);
 int export_main(int argc, char **argv);
+int serve_main(int argc, char **argv);
 int reshard_main(int argc, char **argv);
 
 /* Open a store that must already exist. Gives NULL after saying why. */

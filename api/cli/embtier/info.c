@@ -1,12 +1,6 @@
 /* embtier info: a store's last commit, tables and size. */
 #include "commands.h"
-
-#include <inttypes.h>
-
-static const char *const row_types[] = {"float32", "float16", "bfloat16", "int8",
-                                        "int32",   "int64",   "float64"};
-static const char *const initializer_names[] = {"constant", "uniform", "normal",
-                                                "truncated_normal"};
+#include "describe.h"
 
 struct summary {
     const char *path;
@@ -32,70 +26,11 @@ static embtier_status summarize(embtier_store *store, struct summary *summary)
     return status;
 }
 
-/* A field that the kind does not use is 0, so zeros are left out. */
-static json_t *optimizer_json(const embtier_optimizer *optimizer)
-{
-#define NAMED(field)                                                                               \
-    {                                                                                              \
-#field, optimizer->field                                                                   \
-    }
-    const struct {
-        const char *name;
-        double value;
-    } numbers[] = {NAMED(eps),          NAMED(initial_accumulator),
-                   NAMED(weight_decay), NAMED(momentum),
-                   NAMED(lr_decay),     NAMED(beta1),
-                   NAMED(beta2),        NAMED(alpha),
-                   NAMED(lr_power),     NAMED(l1),
-                   NAMED(l2),           NAMED(l2_shrinkage),
-                   NAMED(beta)},
-      flags[] = {NAMED(nesterov), NAMED(amsgrad), NAMED(centered)};
-    json_t *json =
-        json_pack("{s:s,s:f}", "kind", cli_optimizers[optimizer->kind], "lr", optimizer->lr);
-    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
-        if (numbers[i].value != 0)
-            json_object_set_new(json, numbers[i].name, json_real(numbers[i].value));
-    for (size_t i = 0; i < sizeof flags / sizeof *flags; i++)
-        if (flags[i].value != 0) json_object_set_new(json, flags[i].name, json_true());
-    return json;
-}
-
-static json_t *initializer_json(const embtier_initializer *initializer)
-{
-    const char *kind = initializer_names[initializer->kind];
-    if (initializer->kind == EMBTIER_CONSTANT)
-        return json_pack("{s:s,s:f}", "kind", kind, "value", initializer->value);
-    if (initializer->kind == EMBTIER_UNIFORM)
-        return json_pack("{s:s,s:f,s:f}", "kind", kind, "low", initializer->low, "high",
-                         initializer->high);
-    return json_pack("{s:s,s:f,s:f}", "kind", kind, "mean", initializer->mean, "std",
-                     initializer->std);
-}
-
-static json_t *table_json(const embtier_table_info *table)
-{
-    const struct cli_field fields[] = {
-        {"name", cli_json_text(table->name)},
-        {"rows", cli_json_count(table->rows)},
-        {"dim", cli_json_count(table->dim)},
-        {"row_type", json_string(row_types[table->row_type])},
-        {"admit_after", cli_json_count(table->admit_after)},
-        {"waiting_keys", cli_json_count(table->waiting_keys)},
-        {"step", cli_json_count(table->step)},
-        {"max_batch", cli_json_count(table->max_batch)},
-        /* Text, for many JSON readers cannot hold an unsigned 64-bit number. */
-        {"seed", json_sprintf("%" PRIu64, table->seed)},
-        {"optimizer", optimizer_json(table->optimizer)},
-        {"initializer", initializer_json(table->initializer)},
-        {0}};
-    return cli_json_object(fields);
-}
-
 static int print_json(const struct summary *summary)
 {
     json_t *tables = json_array();
     for (size_t i = 0; i < summary->table_count; i++) {
-        if (json_array_append_new(tables, table_json(&summary->tables[i])) == 0) continue;
+        if (json_array_append_new(tables, describe_table(&summary->tables[i])) == 0) continue;
         json_decref(tables);
         return cli_print_json(NULL);
     }
@@ -137,7 +72,7 @@ static int print_text(const struct summary *summary)
     for (size_t i = 0; i < summary->table_count; i++) {
         const embtier_table_info *table = &summary->tables[i];
         printf("%15s%7u%13s  %-10s%-17s", cli_count(table->rows).text, table->dim,
-               cli_count(table->step).text, row_types[table->row_type],
+               cli_count(table->step).text, describe_row_types[table->row_type],
                cli_optimizers[table->optimizer->kind]);
         cli_print_text(stdout, table->name);
         putchar('\n');

@@ -11,6 +11,7 @@ int main(int argc, char **argv)
         {"restore", restore_main, "make a new store from a snapshot"},
         {"import", import_main, "bring a table in from another system's files"},
         {"export", export_main, "write a table in another system's format"},
+        {"serve", serve_main, "serve a store to Redis clients"},
         {"reshard", reshard_main, "spread the rows of some stores over another number of them"},
         {0}};
     static const struct cli_program program = {

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from . import _c
 from ._batch import Feature
+from ._client import RemoteStore, RemoteTable, connect
 from ._errors import (
     AbandonedWarning,
     ClosedError,
@@ -58,6 +59,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "RemoteStore",
     "ClosedError",
     "Constant",
     "CorruptError",
@@ -79,12 +81,14 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "ReadOnlyError",
+    "RemoteTable",
     "RowWiseAdagrad",
     "Store",
     "Table",
     "TruncatedNormal",
     "Uniform",
     "UnsupportedError",
+    "connect",
     "dram_for_rows",
     "hash_strings",
     "open",

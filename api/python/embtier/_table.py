@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 Out = TypeVar("Out")
 
-_SCAN_BATCH_BYTES = 4 << 20
-_PLAIN_TYPES = ("int32", "int64", "float64")
+SCAN_BATCH_BYTES = 4 << 20
+PLAIN_TYPES = ("int32", "int64", "float64")
 # The field of a row with state, and the call option that carries it.
 _STATE_OPTIONS = {"slots": "slots", "count": "counts", "timestamp": "timestamps"}
 
@@ -78,7 +78,7 @@ class Table:
         self._pointer = pointer
         self._definition = definition
         self._dim = definition.dim
-        self._row_dtype = np.dtype(self.dtype if self.dtype in _PLAIN_TYPES else "float32")
+        self._row_dtype = np.dtype(self.dtype if self.dtype in PLAIN_TYPES else "float32")
 
     @property
     def store(self) -> Store:
@@ -375,7 +375,7 @@ class Table:
         """
         record = self.state_dtype(stored=stored)
         if batch_size is None:
-            batch_size = max(1, _SCAN_BATCH_BYTES // record.itemsize)
+            batch_size = max(1, SCAN_BATCH_BYTES // record.itemsize)
         capacity = _values.integer("batch_size", batch_size, 1)
         self._store._handle.check_open()
         return self._scan(capacity, record, _values.flag("state", state), stored)

@@ -1,0 +1,13 @@
+/* A table's options and size, as JSON. */
+#ifndef EMBTIER_CLI_DESCRIBE_H
+#define EMBTIER_CLI_DESCRIBE_H
+
+#include "cli.h"
+
+/* Names by embtier_row_type. */
+extern const char *const describe_row_types[];
+
+/* NULL if memory is short. */
+json_t *describe_table(const embtier_table_info *table);
+
+#endif

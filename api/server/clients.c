@@ -1,0 +1,299 @@
+/* The clients' sockets, and the limits on them.
+ *
+ * A client that does not read its replies has its further requests held back, but they are still
+ * read: a pipeline may send everything before it reads anything. What all clients have waiting is
+ * bounded by dropping the one with the most. */
+#include "clients.h"
+
+#include "session.h"
+#include "workers.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum {
+    READ_BYTES = 64 << 10,
+    /* Rows and replies of a batch on the loop stay in the core's own cache. */
+    LOOP_BATCH_BYTES = 384 << 10,
+    /* After a try on the loop had to wait, a client's next jobs go straight to the workers. */
+    JOBS_BETWEEN_TRIES = 15,
+    LINGER_S = 5
+};
+
+struct client {
+    struct session session; /* First, so that a job leads back here. */
+    struct clients *clients;
+    LIST_ENTRY(client) link;
+    int socket;
+    struct event *readable, *writable, *deadline;
+    struct job *job; /* Under way. */
+    size_t counted_bytes;
+    unsigned jobs_until_try;
+    bool watching_writes, input_ended, output_ended;
+};
+
+struct clients {
+    struct server *server;
+    struct event_base *base;
+    struct event *done;
+    struct workers *workers;
+    struct work *work;
+    LIST_HEAD(, client) all;
+    struct jobs to_try, to_submit;
+};
+
+static void client_free(struct client *client)
+{
+    struct server_counters *counters = &client->clients->server->counters;
+    if (client->job) client->job->session = NULL;
+    counters->queued_bytes -= client->counted_bytes;
+    counters->clients--;
+    LIST_REMOVE(client, link);
+    if (client->readable) event_free(client->readable);
+    if (client->writable) event_free(client->writable);
+    if (client->deadline) event_free(client->deadline);
+    close(client->socket);
+    session_destroy(&client->session);
+    free(client);
+}
+
+static void send_error(int socket, const char *message)
+{
+    struct buffer line = {0};
+    resp_error(&line, message);
+    send(socket, buffer_front(&line), buffer_size(&line), MSG_NOSIGNAL);
+    buffer_free(&line);
+}
+
+/* It may free any client, this one too. */
+static void count_bytes(struct client *client)
+{
+    struct clients *clients = client->clients;
+    struct server_counters *counters = &clients->server->counters;
+    size_t bytes = session_bytes(&client->session) + job_bytes(client->job);
+    if (bytes == client->counted_bytes) return;
+    counters->queued_bytes += bytes - client->counted_bytes;
+    client->counted_bytes = bytes;
+    if (counters->queued_bytes <= clients->server->options.max_queued_bytes) return;
+
+    /* The largest has at least what was just added, so one is enough. */
+    for (struct client *other = LIST_FIRST(&clients->all); other; other = LIST_NEXT(other, link))
+        if (other->counted_bytes > client->counted_bytes) client = other;
+    cli_note("dropped a client that had %s waiting, since all together passed %s; read replies "
+             "sooner, or raise --max-queued",
+             cli_bytes(client->counted_bytes).text,
+             cli_bytes(clients->server->options.max_queued_bytes).text);
+    if (buffer_size(&client->session.output) == 0 && !client->job)
+        send_error(client->socket, "OOM too many bytes are waiting; raise --max-queued");
+    counters->dropped_clients++;
+    client_free(client);
+}
+
+static bool is_passing(int error)
+{
+    return error == EAGAIN || error == EINTR;
+}
+
+static bool send_output(struct client *client)
+{
+    struct buffer *output = &client->session.output;
+    if (output->failed || client->session.input.failed) return false;
+    if (buffer_size(output) == 0) return true;
+    ssize_t sent = send(client->socket, buffer_front(output), buffer_size(output), MSG_NOSIGNAL);
+    if (sent < 0) return is_passing(errno);
+    client->clients->server->counters.bytes_out += (uint64_t)sent;
+    buffer_drop(output, (size_t)sent);
+    return true;
+}
+
+/* Send what there is, and decide what to wait for. It may free any client. */
+static void settle(struct client *client)
+{
+    struct session *session = &client->session;
+    bool alive = send_output(client), unsent = buffer_size(&session->output) > 0;
+    if (session->closing) buffer_free(&session->input);
+    bool unread = !client->job && !session->starved && buffer_size(&session->input) > 0;
+    if (!alive || (client->input_ended && !client->job && !unsent && !unread)) {
+        client_free(client);
+        return;
+    }
+    /* Closing a socket with unread input resets it, and the client would lose the last reply. */
+    if (session->closing && !client->job && !unsent && !client->output_ended) {
+        client->output_ended = true;
+        shutdown(client->socket, SHUT_WR);
+        event_add(client->deadline, &(struct timeval){LINGER_S, 0});
+    }
+    /* Unread requests wait for this event too, so that every other client gets a turn first. */
+    if (client->watching_writes != (unsent || unread)) {
+        client->watching_writes = unsent || unread;
+        if (client->watching_writes)
+            event_add(client->writable, NULL);
+        else
+            event_del(client->writable);
+    }
+    count_bytes(client);
+}
+
+static void advance(struct client *client)
+{
+    struct clients *clients = client->clients;
+    struct job *job = client->job ? NULL : session_next(&client->session, clients->work);
+    if (job) {
+        client->job = job;
+        bool try = job->lane == LANE_LOOKUP && job->weight_bytes <= JOB_BYTES &&
+                   client->jobs_until_try == 0;
+        client->jobs_until_try -= client->jobs_until_try > 0;
+        STAILQ_INSERT_TAIL(try ? &clients->to_try : &clients->to_submit, job, link);
+    }
+    settle(client);
+}
+
+static void on_readable(int socket, short what, void *argument)
+{
+    (void)what;
+    struct client *client = argument;
+    struct buffer *input = &client->session.input;
+    char *room = buffer_room(input, READ_BYTES);
+    ssize_t bytes = room ? recv(socket, room, input->capacity - input->end, 0) : -1;
+    if (bytes < 0 && (!room || !is_passing(errno))) {
+        client_free(client);
+        return;
+    }
+    if (bytes > 0) {
+        input->end += (size_t)bytes;
+        client->session.starved = false;
+        client->clients->server->counters.bytes_in += (uint64_t)bytes;
+    }
+    client->input_ended = bytes == 0;
+    if (client->input_ended) event_del(client->readable);
+    advance(client);
+}
+
+static void on_writable(int socket, short what, void *client)
+{
+    (void)socket, (void)what;
+    advance(client);
+}
+
+static void on_deadline(int socket, short what, void *client)
+{
+    (void)socket, (void)what;
+    client_free(client);
+}
+
+static void deliver(struct clients *clients, struct jobs *jobs)
+{
+    for (struct job *job; (job = STAILQ_FIRST(jobs));) {
+        STAILQ_REMOVE_HEAD(jobs, link);
+        struct client *client = (struct client *)job->session;
+        if (!client) {
+            job_free(job);
+            continue;
+        }
+        client->job = NULL;
+        session_finish(&client->session, clients->server, job);
+        settle(client);
+    }
+}
+
+static void on_done(int socket, short what, void *argument)
+{
+    (void)socket, (void)what;
+    struct clients *clients = argument;
+    struct jobs done;
+    workers_collect(clients->workers, &done);
+    deliver(clients, &done);
+}
+
+void clients_run_jobs(struct clients *clients)
+{
+    while (!STAILQ_EMPTY(&clients->to_try)) {
+        struct jobs batch;
+        jobs_take(&clients->to_try, LOOP_BATCH_BYTES, &batch);
+        if (jobs_run(clients->work, &batch)) {
+            deliver(clients, &batch);
+            continue;
+        }
+        for (struct job *job = STAILQ_FIRST(&batch); job; job = STAILQ_NEXT(job, link))
+            if (job->session) ((struct client *)job->session)->jobs_until_try = JOBS_BETWEEN_TRIES;
+        STAILQ_CONCAT(&clients->to_submit, &batch);
+    }
+    if (!STAILQ_EMPTY(&clients->to_submit)) workers_submit(clients->workers, &clients->to_submit);
+}
+
+void clients_add(struct clients *clients, int socket)
+{
+    struct server *server = clients->server;
+    bool full = server->counters.clients >= server->options.max_clients;
+    struct client *client = full ? NULL : calloc(1, sizeof *client);
+    if (!client) {
+        server->counters.refused_clients++;
+        send_error(socket, "ERR max number of clients reached");
+        close(socket);
+        return;
+    }
+    session_init(&client->session, server, ++server->counters.connections);
+    server->counters.clients++;
+    client->clients = clients;
+    client->socket = socket;
+    LIST_INSERT_HEAD(&clients->all, client, link);
+    /* Probes free the places of clients whose machines have gone. */
+    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &(int){300}, sizeof(int));
+    client->readable = event_new(clients->base, socket, EV_READ | EV_PERSIST, on_readable, client);
+    client->writable = event_new(clients->base, socket, EV_WRITE | EV_PERSIST, on_writable, client);
+    client->deadline = evtimer_new(clients->base, on_deadline, client);
+    if (!client->readable || !client->writable || !client->deadline ||
+        event_add(client->readable, NULL) != 0)
+        client_free(client);
+}
+
+struct clients *clients_new(struct server *server, struct event_base *base)
+{
+    struct clients *clients = calloc(1, sizeof *clients);
+    if (!clients) return NULL;
+    clients->server = server;
+    clients->base = base;
+    STAILQ_INIT(&clients->to_try);
+    STAILQ_INIT(&clients->to_submit);
+    clients->work = work_new(server, false);
+    clients->done = event_new(base, -1, 0, on_done, clients);
+    if (clients->work && clients->done) clients->workers = workers_start(server, clients->done);
+    if (clients->workers) return clients;
+    clients_free(clients);
+    return NULL;
+}
+
+void clients_wind_down(struct clients *clients)
+{
+    for (struct client *client = LIST_FIRST(&clients->all); client;
+         client = LIST_NEXT(client, link))
+        client->session.closing = true;
+}
+
+bool clients_owe_replies(const struct clients *clients)
+{
+    for (struct client *client = LIST_FIRST(&clients->all); client;
+         client = LIST_NEXT(client, link))
+        if (client->job || buffer_size(&client->session.output) > 0) return true;
+    return false;
+}
+
+void clients_free(struct clients *clients)
+{
+    if (!clients) return;
+    for (struct client *next, *client = LIST_FIRST(&clients->all); client; client = next) {
+        next = LIST_NEXT(client, link);
+        client_free(client);
+    }
+    workers_stop(clients->workers);
+    if (clients->done) event_free(clients->done);
+    free(clients->work);
+    free(clients);
+}

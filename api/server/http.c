@@ -1,0 +1,136 @@
+/* The routes /metrics and /ready, on a port and a thread of their own. */
+#include "http.h"
+
+#include <event2/buffer.h>
+#include <event2/http.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { MAX_HEADER_BYTES = 8192, TIMEOUT_S = 10, HTTP_UNAUTHORIZED = 401 };
+
+struct http {
+    struct event_base *base;
+    struct evhttp *routes;
+    pthread_t thread;
+    bool started;
+};
+
+static void resume(int socket, short what, void *listener)
+{
+    (void)socket, (void)what;
+    evconnlistener_enable(listener);
+}
+
+static void rest(struct evconnlistener *listener, void *context)
+{
+    (void)context;
+    if (event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume, listener,
+                        &(struct timeval){0, 100000}) == 0)
+        evconnlistener_disable(listener);
+}
+
+struct evconnlistener *listener_new(struct event_base *base, int socket,
+                                    evconnlistener_cb on_accept, void *context)
+{
+    struct evconnlistener *listener =
+        evconnlistener_new(base, on_accept, context, LEV_OPT_CLOSE_ON_EXEC, 0, socket);
+    if (listener) evconnlistener_set_error_cb(listener, rest);
+    return listener;
+}
+
+static void reply(struct evhttp_request *request, int code, const char *text, size_t bytes)
+{
+    evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type",
+                      "text/plain; version=0.0.4; charset=utf-8");
+    if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD)
+        evbuffer_add(evhttp_request_get_output_buffer(request), text, bytes);
+    evhttp_send_reply(request, code, NULL, NULL);
+}
+
+static void reply_line(struct evhttp_request *request, int code, const char *line)
+{
+    reply(request, code, line, strlen(line));
+}
+
+static void on_metrics(struct evhttp_request *request, void *server)
+{
+    static const char scheme[] = "Bearer ";
+    const char *header =
+        evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
+    const char *token =
+        header && strncasecmp(header, scheme, strlen(scheme)) == 0 ? header + strlen(scheme) : "";
+    struct buffer text = {0};
+    if (!server_password_is(server, (struct word){token, strlen(token)})) {
+        evhttp_add_header(evhttp_request_get_output_headers(request), "WWW-Authenticate", "Bearer");
+        reply_line(request, HTTP_UNAUTHORIZED, "send the server's password as a bearer token\n");
+    } else if (figures_print_metrics(server, &text)) {
+        reply(request, HTTP_OK, buffer_front(&text), buffer_size(&text));
+    } else {
+        reply_line(request, HTTP_INTERNAL, "out of memory\n");
+    }
+    buffer_free(&text);
+}
+
+static void on_ready(struct evhttp_request *request, void *argument)
+{
+    const struct server *server = argument;
+    embtier_stats stats = {0};
+    embtier_get_stats(server->store, &stats, sizeof stats);
+    const char *trouble = server->stopping        ? "stopping\n"
+                          : stats.refusing_writes ? "a write to disk failed; restart the server\n"
+                          : stats.reloading       ? "reloading the hot set\n"
+                                                  : NULL;
+    reply_line(request, trouble ? HTTP_SERVUNAVAIL : HTTP_OK, trouble ? trouble : "ready\n");
+}
+
+static void on_other(struct evhttp_request *request, void *unused)
+{
+    (void)unused;
+    reply_line(request, HTTP_NOTFOUND, "the routes are /metrics and /ready\n");
+}
+
+static void *run(void *base)
+{
+    event_base_loop(base, EVLOOP_NO_EXIT_ON_EMPTY);
+    return NULL;
+}
+
+static bool add_routes(struct http *http, struct server *server)
+{
+    evhttp_set_allowed_methods(http->routes, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
+    evhttp_set_max_headers_size(http->routes, MAX_HEADER_BYTES);
+    evhttp_set_max_body_size(http->routes, 0);
+    evhttp_set_timeout(http->routes, TIMEOUT_S);
+    evhttp_set_gencb(http->routes, on_other, NULL);
+    struct evconnlistener *listener =
+        listener_new(http->base, server->options.metrics_listener, NULL, NULL);
+    return listener && evhttp_bind_listener(http->routes, listener) &&
+           evhttp_set_cb(http->routes, "/metrics", on_metrics, server) == 0 &&
+           evhttp_set_cb(http->routes, "/ready", on_ready, server) == 0;
+}
+
+struct http *http_start(struct server *server)
+{
+    struct http *http = calloc(1, sizeof *http);
+    if (!http) return NULL;
+    http->base = event_base_new();
+    if (http->base) http->routes = evhttp_new(http->base);
+    http->started = http->routes && add_routes(http, server) &&
+                    pthread_create(&http->thread, NULL, run, http->base) == 0;
+    if (http->started) return http;
+    http_stop(http);
+    return NULL;
+}
+
+void http_stop(struct http *http)
+{
+    if (!http) return;
+    if (http->started) {
+        event_base_loopexit(http->base, NULL);
+        pthread_join(http->thread, NULL);
+    }
+    if (http->routes) evhttp_free(http->routes);
+    if (http->base) event_base_free(http->base);
+    free(http);
+}

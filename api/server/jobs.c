@@ -1,0 +1,195 @@
+/* Jobs: packing a client's requests into one, and running many as one batch. */
+#include "commands.h"
+
+#include <stdlib.h>
+
+struct entry {
+    const struct command *command;
+    size_t text_bytes, count;
+};
+
+struct job *job_new(struct session *session, int protocol)
+{
+    struct job *job = calloc(1, sizeof *job);
+    if (job)
+        *job = (struct job){.session = session, .protocol = protocol, .start_s = cli_seconds()};
+    return job;
+}
+
+size_t job_weigh(const struct server *server, const struct request *request, size_t text_bytes)
+{
+    enum { OVERHEAD_BYTES = 64, REPORT_BYTES = 4096 };
+    const struct command *command = request->command;
+    size_t rows = 0;
+    if (command->lane == LANE_LOOKUP)
+        rows = command->traits & PACKED ? text_bytes / sizeof(int64_t) : request->count - 1;
+    return text_bytes + rows * server->widest_row_bytes +
+           (command->lane == LANE_READ && !(command->traits & JOINS) ? REPORT_BYTES
+                                                                     : OVERHEAD_BYTES);
+}
+
+void job_add(struct job *job, const struct request *request, size_t text_bytes, size_t weight)
+{
+    const struct command *command = request->command;
+    buffer_add(&job->text, request->text, text_bytes);
+    buffer_add(&job->spans, request->spans, request->count * sizeof *request->spans);
+    buffer_add(&job->entries, &(struct entry){command, text_bytes, request->count},
+               sizeof(struct entry));
+    job->reply.failed |= job->text.failed || job->spans.failed || job->entries.failed;
+    job->count++;
+    job->weight_bytes += weight;
+    if (command->lane > job->lane) job->lane = command->lane;
+    job->isolated |= command->traits & ISOLATED || (job->transaction && job->lane == LANE_WRITE);
+    job->many_calls |= job->transaction;
+}
+
+size_t job_bytes(const struct job *job)
+{
+    return job ? buffer_size(&job->text) + buffer_size(&job->spans) + buffer_size(&job->entries)
+               : 0;
+}
+
+void job_free(struct job *job)
+{
+    if (!job) return;
+    buffer_free(&job->text);
+    buffer_free(&job->spans);
+    buffer_free(&job->entries);
+    buffer_free(&job->reply);
+    free(job);
+}
+
+void jobs_take(struct jobs *from, size_t weight_bytes, struct jobs *batch_out)
+{
+    STAILQ_INIT(batch_out);
+    size_t taken = 0;
+    for (struct job *job; (job = STAILQ_FIRST(from));) {
+        const struct job *first = STAILQ_FIRST(batch_out);
+        taken += job->weight_bytes;
+        if (first && (taken > weight_bytes || job->isolated != first->isolated)) return;
+        STAILQ_REMOVE_HEAD(from, link);
+        STAILQ_INSERT_TAIL(batch_out, job, link);
+    }
+}
+
+/* ---- Running ---- */
+
+/* Halving finds the requests that fail, and keeps the others in few calls. */
+static void run_together(struct work *work, const struct request *requests, size_t count)
+{
+    bool ok = (requests->command->lane == LANE_WRITE || work_may_reply(work, requests, 0)) &&
+              requests->command->run(work, requests, count);
+    work_clear(work);
+    if (ok || work->would_wait) return;
+    if (count > 1) {
+        run_together(work, requests, count / 2);
+        if (!work->would_wait) run_together(work, requests + count / 2, count - count / 2);
+        return;
+    }
+    /* Its table may have been replaced just now. */
+    requests->job->many_calls |= !(requests->command->traits & ALONE);
+    work->server->counters.errors++;
+    resp_error(&requests->job->reply, work->error);
+}
+
+static bool join(const struct request *a, const struct request *b)
+{
+    return a->command->traits & b->command->traits & JOINS && a->command->run == b->command->run;
+}
+
+/* Run the jobs from first up to end. A client whose reply has failed will be dropped. */
+static void run_range(struct work *work, struct job *first, const struct job *end)
+{
+    size_t count = 0;
+    for (const struct job *job = first; job != end; job = STAILQ_NEXT(job, link))
+        count += job->count;
+    struct request *requests = malloc(count * sizeof *requests + 1);
+    count = 0;
+    for (struct job *job = first; job != end; job = STAILQ_NEXT(job, link)) {
+        job->reply.end = job->reply.start;
+        job->reply.failed |= !requests;
+        if (job->reply.failed) continue;
+        if (job->transaction) resp_number(&job->reply, '*', (int64_t)job->count);
+        const struct entry *entries = buffer_front(&job->entries);
+        const char *text = buffer_front(&job->text);
+        const struct span *spans = buffer_front(&job->spans);
+        for (size_t i = 0; i < job->count; i++) {
+            requests[count++] =
+                (struct request){text, spans, entries[i].count, entries[i].command, job};
+            text += entries[i].text_bytes;
+            spans += entries[i].count;
+        }
+    }
+    for (size_t begin = 0, next = 1; begin < count && !work->would_wait; begin = next++) {
+        while (next < count && join(&requests[begin], &requests[next])) next++;
+        if (requests[begin].command->lane == LANE_WRITE && requests[begin].command->run != run_save)
+            work->server->unsaved = true;
+        run_together(work, requests + begin, next - begin);
+    }
+    free(requests);
+}
+
+static uint64_t commit_now(const struct server *server)
+{
+    embtier_stats stats = {0};
+    if (server->options.follow) embtier_get_stats(server->store, &stats, sizeof stats);
+    return stats.commit;
+}
+
+/* One call of the engine sees one commit. A job that took more runs again if a commit came between,
+ * and this time holds the next one off. */
+static void run_reading(struct work *work, struct job *first)
+{
+    struct server *server = work->server;
+    uint64_t commit = commit_now(server);
+    pthread_rwlock_rdlock(&server->isolation);
+    run_range(work, first, NULL);
+    pthread_rwlock_unlock(&server->isolation);
+    if (commit_now(server) == commit) return;
+    for (struct job *job = first; job; job = STAILQ_NEXT(job, link)) {
+        if (!job->many_calls) continue;
+        pthread_mutex_lock(&server->moving);
+        run_range(work, job, STAILQ_NEXT(job, link));
+        pthread_mutex_unlock(&server->moving);
+    }
+}
+
+static void run_writing(struct work *work, struct job *first)
+{
+    struct server *server = work->server;
+    pthread_mutex_lock(&server->writing);
+    if (first->isolated) pthread_rwlock_wrlock(&server->isolation);
+    run_range(work, first, NULL);
+    if (first->isolated) pthread_rwlock_unlock(&server->isolation);
+    pthread_mutex_unlock(&server->writing);
+}
+
+/* Only a move to another commit shuts the store's gate, so with that held off no call waits. */
+static bool run_unless_waiting(struct work *work, struct job *first)
+{
+    struct server *server = work->server;
+    if (pthread_mutex_trylock(&server->moving) != 0) return false;
+    work->would_wait = pthread_rwlock_tryrdlock(&server->isolation) != 0;
+    if (!work->would_wait) {
+        run_range(work, first, NULL);
+        pthread_rwlock_unlock(&server->isolation);
+    }
+    pthread_mutex_unlock(&server->moving);
+    bool done = !work->would_wait;
+    work->would_wait = false;
+    return done;
+}
+
+bool jobs_run(struct work *work, struct jobs *jobs)
+{
+    struct job *first = STAILQ_FIRST(jobs);
+    if (first->lane == LANE_LOOP)
+        run_range(work, first, NULL);
+    else if (!work->may_wait)
+        return run_unless_waiting(work, first);
+    else if (first->lane == LANE_WRITE)
+        run_writing(work, first);
+    else
+        run_reading(work, first);
+    return true;
+}

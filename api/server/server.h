@@ -1,0 +1,125 @@
+/* The server of "embtier serve", as its files share it.
+ *
+ * One thread, the loop, owns the sockets. It packs each client's waiting requests into a job. A
+ * client has one job at a time, so its replies keep their order. Jobs that are ready together run
+ * together: on the loop if their rows are all in memory, and otherwise on a worker. One worker does
+ * all the writing. A last thread follows commits or makes them. */
+#ifndef EMBTIER_SERVER_H
+#define EMBTIER_SERVER_H
+
+#include "cli.h"
+#include "resp.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+/* The Redis whose replies these are. Clients choose their features by it. */
+#define REDIS_VERSION "7.0.0"
+
+enum { MAX_PASSWORD_BYTES = 512 };
+
+struct server_options {
+    embtier_store_options store;
+    bool writable, follow;
+    const char *deltas;   /* A folder, or NULL. */
+    const char *password; /* NULL for none. */
+    double commit_every_s;
+    uint64_t max_request_bytes, max_queued_bytes, max_clients;
+    int listener, metrics_listener; /* Listening sockets. The second may be -1. */
+    unsigned port;
+};
+
+/* ---- Jobs ---- */
+
+/* Where a command may run. A job goes to the last lane that any of its commands needs. */
+enum lane {
+    LANE_LOOP,   /* It does not touch the store. */
+    LANE_LOOKUP, /* On the loop, unless it would have to wait. */
+    LANE_READ,
+    LANE_WRITE
+};
+
+struct job {
+    STAILQ_ENTRY(job) link;
+    struct session *session; /* Only the loop may follow it. */
+    struct buffer text, spans, entries, reply;
+    size_t count;
+    size_t weight_bytes; /* The most that its requests and their rows may come to. */
+    enum lane lane;
+    int protocol;
+    bool transaction;
+    bool isolated;   /* No other client may see half of its writes. */
+    bool many_calls; /* A new commit between two of its engine calls would show. */
+    double start_s;
+};
+STAILQ_HEAD(jobs, job);
+
+/* The most weight in a job of several requests. */
+enum { JOB_BYTES = 1 << 20 };
+
+/* ---- The server ---- */
+
+/* Bounds of the latency histogram: 50 us, doubling. */
+enum { LATENCY_STEPS = 16 };
+#define FIRST_LATENCY_S 50e-6
+
+struct server_counters {
+    _Atomic uint64_t clients, connections, refused_clients, dropped_clients, queued_bytes;
+    _Atomic uint64_t requests, errors, batches, bytes_in, bytes_out;
+    _Atomic uint64_t deltas, upkeep_errors;
+    _Atomic uint64_t latencies[LATENCY_STEPS + 1], latency_ns;
+};
+
+struct server {
+    struct server_options options;
+    embtier_store *store;
+    double start_s;
+    _Atomic bool stopping;
+    _Atomic size_t widest_row_bytes;
+    struct server_counters counters;
+
+    /* In the order they are taken: */
+    pthread_mutex_t writing; /* By the writing worker and by commits, which so hold whole jobs. */
+    pthread_mutex_t moving;  /* While the store moves to another commit. */
+    pthread_rwlock_t isolation; /* Whole for isolated jobs, shared for jobs that only read. */
+    bool unsaved;               /* Under writing. */
+
+    struct cursors *cursors;
+    struct deltas *deltas;
+    void *meta; /* The trainer's, for each commit to carry on. */
+    size_t meta_bytes;
+};
+
+/* ---- loop.c ---- */
+
+/* Serve until SIGTERM or SIGINT, and give the exit status. on_ready is called once the store is
+ * open. */
+int server_run(const struct server_options *options, void (*on_ready)(const struct server *));
+
+/* ---- server.c ---- */
+
+/* Set up all but the options and the store, which must be there. False if memory is short. */
+bool server_init(struct server *server);
+void server_destroy(struct server *server);
+/* After the tables may have changed. */
+void server_measure_rows(struct server *server);
+/* The bytes of a row, as a lookup gives it. */
+size_t server_row_bytes(const embtier_table_info *info);
+/* Needs writing. It keeps the last meta, and does nothing if all is saved. */
+embtier_status server_commit(struct server *server);
+bool server_password_is(const struct server *server, struct word given);
+
+/* ---- cursors.c ---- */
+
+struct cursors *cursors_new(void);
+void cursors_expire(struct cursors *cursors);
+void cursors_free(struct cursors *cursors);
+
+/* ---- figures.c ---- */
+
+void figures_note_latency(struct server *server, double seconds, size_t requests);
+/* In Prometheus's text format. */
+bool figures_print_metrics(struct server *server, struct buffer *text);
+
+#endif

@@ -1,0 +1,165 @@
+/* Turns a client's bytes into jobs, and refuses the requests that may not run. */
+#include "session.h"
+
+#include <string.h>
+
+enum { STRANGER_BYTES = 64 << 10 };
+
+void session_init(struct session *session, const struct server *server, uint64_t id)
+{
+    *session = (struct session){
+        .id = id, .protocol = 2, .authenticated = !server->options.password, .starved = true};
+}
+
+void session_destroy(struct session *session)
+{
+    buffer_free(&session->input);
+    buffer_free(&session->output);
+    buffer_free(&session->parser.spans);
+    job_free(session->queued);
+    session->queued = NULL;
+}
+
+size_t session_bytes(const struct session *session)
+{
+    return buffer_size(&session->input) + buffer_size(&session->output) +
+           buffer_size(&session->parser.spans) + job_bytes(session->queued);
+}
+
+static bool fail_unknown(struct work *work, const struct request *request)
+{
+    enum { SHOWN = 128 };
+    char shown[2 * SHOWN] = "";
+    for (size_t i = 1, length = 0; i < request->count && length < SHOWN; i++) {
+        struct word word = request_word(request, i);
+        if (word.bytes > SHOWN - length) word.bytes = SHOWN - length;
+        length += (size_t)sprintf(shown + length, "'%.*s' ", WORD_SHOWN(word));
+    }
+    return work_fail(work, "ERR unknown command '%.*s', with args beginning with: %s",
+                     WORD_SHOWN(request_word(request, 0)), shown);
+}
+
+static bool may_run(const struct session *session, struct work *work, const struct request *request)
+{
+    const struct server_options *options = &work->server->options;
+    const struct command *command = request->command;
+    if (!command) return fail_unknown(work, request);
+    int count = (int)request->count;
+    if (command->arity > 0 ? count != command->arity : count < -command->arity)
+        return work_fail_arity(work, command->name);
+    if (!session->authenticated && !(command->traits & NO_AUTH))
+        return work_fail(work, "NOAUTH Authentication required.");
+    if (command->lane == LANE_WRITE && !options->writable)
+        return work_fail(work, "READONLY You can't write against a read only replica. This server "
+                               "was started without --writable.");
+    if (!session->queued || command->traits & STEERS) return true;
+    if (command->traits & ALONE)
+        return work_fail(work, "ERR Command not allowed inside a transaction");
+    return job_bytes(session->queued) + session->parser.position <= options->max_request_bytes ||
+           work_fail(
+               work,
+               "ERR the transaction is past the limit of %s; split it, or raise --max-request",
+               cli_bytes(options->max_request_bytes).text);
+}
+
+static void refuse(struct session *session, struct server *server, const char *message)
+{
+    server->counters.errors++;
+    resp_error(&session->output, message);
+    session->spoiled = true;
+}
+
+void session_finish(struct session *session, struct server *server, struct job *job)
+{
+    figures_note_latency(server, cli_seconds() - job->start_s, job->count);
+    buffer_move(&session->output, &job->reply);
+    job_free(job);
+}
+
+static bool parse(struct session *session, const struct server *server, struct request *request_out)
+{
+    struct parser *parser = &session->parser;
+    const char *text = buffer_front(&session->input);
+    /* Without the password, nobody gets to fill memory. */
+    size_t limit = session->authenticated ? server->options.max_request_bytes : STRANGER_BYTES;
+    enum parse_result result = resp_parse(parser, text, buffer_size(&session->input), limit);
+    session->starved = result == PARSE_MORE;
+    if (result != PARSE_DONE) return false;
+    *request_out = (struct request){text, buffer_front(&parser->spans), .count = parser->count};
+    if (parser->count) request_out->command = command_named(request_word(request_out, 0));
+    return true;
+}
+
+/* A web page can make a browser send lines of its choice to loopback, after these. */
+static bool is_http(const struct request *request)
+{
+    struct word name = request_word(request, 0);
+    return !request->command && (word_is(name, "post") || word_is(name, "host:"));
+}
+
+/* Take the request into the job or a transaction, or answer it. Gives false if it must wait until
+ * the job has run. */
+static bool take(struct session *session, struct work *work, const struct request *request,
+                 struct job **job)
+{
+    if (!may_run(session, work, request)) {
+        if (*job) return false;
+        session->closing = is_http(request);
+        if (!session->closing) refuse(session, work->server, work->error);
+        return true;
+    }
+    size_t bytes = session->parser.position, weight = job_weigh(work->server, request, bytes);
+    unsigned traits = request->command->traits;
+    if (session->queued && !(traits & STEERS)) {
+        job_add(session->queued, request, bytes, weight);
+        resp_status(&session->output, "QUEUED");
+        return true;
+    }
+    if (*job && (traits & ALONE || (*job)->weight_bytes + weight > JOB_BYTES)) return false;
+    if (!*job) *job = job_new(session, session->protocol);
+    if (*job)
+        job_add(*job, request, bytes, weight);
+    else
+        session->output.failed = true;
+    return true;
+}
+
+/* Pack requests into a job. NULL if all that there were have been answered. */
+static struct job *pack(struct session *session, struct work *work)
+{
+    struct job *job = NULL;
+    struct request request;
+    while (!session->closing && buffer_size(&session->output) < SESSION_BACKLOG_BYTES &&
+           parse(session, work->server, &request)) {
+        if (request.count > 0 && !take(session, work, &request, &job)) break;
+        work->server->counters.requests += request.count > 0;
+        buffer_drop(&session->input, session->parser.position);
+        resp_parser_reset(&session->parser);
+        if (job && request.command && request.command->traits & ALONE) break;
+    }
+    if (!job && !session->closing && session->parser.error[0]) {
+        refuse(session, work->server,
+               session->authenticated ? session->parser.error : "NOAUTH Authentication required.");
+        session->closing = true;
+    }
+    return job;
+}
+
+struct job *session_next(struct session *session, struct work *work)
+{
+    for (struct job *job; (job = pack(session, work));) {
+        while (job && job->lane == LANE_LOOP) {
+            struct jobs one = STAILQ_HEAD_INITIALIZER(one);
+            STAILQ_INSERT_TAIL(&one, job, link);
+            jobs_run(work, &one);
+            session_finish(session, work->server, job);
+            job = session->released ? session->queued : NULL;
+            if (!job) break;
+            job->start_s = cli_seconds();
+            session->queued = NULL;
+            session->released = false;
+        }
+        if (job) return job;
+    }
+    return NULL;
+}

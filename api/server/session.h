@@ -1,0 +1,35 @@
+/* A client's conversation, apart from its socket: bytes in, jobs out, replies back. */
+#ifndef EMBTIER_SERVER_SESSION_H
+#define EMBTIER_SERVER_SESSION_H
+
+#include "commands.h"
+
+/* With this much unsent, a client's further requests wait. */
+enum { SESSION_BACKLOG_BYTES = 1 << 20 };
+
+struct session {
+    struct buffer input, output;
+    struct parser parser;
+    uint64_t id;
+    char name[64];
+    int protocol;
+    bool authenticated;
+    bool closing; /* Nothing more is read, and the output is the last. */
+    bool starved; /* The input holds no whole request. */
+
+    struct job *queued; /* From MULTI on. */
+    bool spoiled;       /* A request was refused since then. */
+    bool released;      /* By EXEC. */
+};
+
+void session_init(struct session *session, const struct server *server, uint64_t id);
+void session_destroy(struct session *session);
+
+/* Answer what needs no store, and give the next job that does, if there is one. Call it again only
+ * after session_finish, which frees that job. work is the loop's. */
+struct job *session_next(struct session *session, struct work *work);
+void session_finish(struct session *session, struct server *server, struct job *job);
+
+size_t session_bytes(const struct session *session);
+
+#endif

@@ -1,0 +1,136 @@
+/* embtier serve and Redis as sides. A batch is cut into requests, and each client sends its next as
+ * soon as it has its last reply. */
+#include "compare_servers.h"
+
+#include "embtier.h"
+#include "peers/wire.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { PATIENCE_MS = 60000 };
+
+struct served {
+    struct wire wire;
+    enum wire_command lookup;
+    uint32_t dim;
+    size_t firsts[]; /* Where in the batch each line's request begins. */
+};
+
+static const char *start(const struct side_options *options, const char *const *command,
+                         enum wire_command lookup, void **self_out)
+{
+    struct served *served = *self_out =
+        calloc(1, sizeof *served + options->clients * sizeof(size_t));
+    if (!served) return "out of memory";
+    served->lookup = lookup;
+    served->dim = options->dim;
+    return wire_open(&served->wire, command, options->clients, options->dim);
+}
+
+static const char *served_open(const struct side_options *options, void **self_out)
+{
+    embtier_store_options store_options;
+    embtier_store_options_init(&store_options, sizeof store_options);
+    store_options.path = options->dir;
+    store_options.threads = options->threads;
+    embtier_table_options table_options;
+    embtier_table_options_init(&table_options, sizeof table_options);
+    table_options.dim = options->dim;
+    embtier_store *store = NULL;
+    embtier_table *table = NULL;
+    uint64_t bytes = 0;
+    if (embtier_dram_for_rows(&store_options, &table_options, options->cache_rows, &bytes) ||
+        embtier_open(&store_options, &store) ||
+        embtier_table_create(store, "t", &table_options, &table)) {
+        embtier_abandon(store);
+        return embtier_last_error();
+    }
+    if (embtier_close(store)) return embtier_last_error();
+
+    char dram[24], threads[16];
+    snprintf(dram, sizeof dram, "%" PRIu64, bytes);
+    snprintf(threads, sizeof threads, "%u", options->threads);
+    const char *const command[] = {"embtier",        "serve", options->dir, "--writable",
+                                   "--commit-every", "0",     "--dram",     dram,
+                                   "--threads",      threads, NULL};
+    return start(options, command, options->work == SIDE_PACKED_LOOKUP ? WIRE_PACKED : WIRE_MGET,
+                 self_out);
+}
+
+/* No persistence, and huge pages, which it turns off by default for the sake of its forks. */
+static const char *redis_open(const struct side_options *options, void **self_out)
+{
+    char threads[16];
+    snprintf(threads, sizeof threads, "%u", options->threads);
+    const char *const command[] = {"env",
+                                   "MALLOC_CONF=thp:always",
+                                   "redis-server",
+                                   "--bind",
+                                   "127.0.0.1",
+                                   "--save",
+                                   "",
+                                   "--dbfilename",
+                                   "tierbench-none.rdb",
+                                   "--disable-thp",
+                                   "no",
+                                   "--io-threads",
+                                   threads,
+                                   "--io-threads-do-reads",
+                                   "yes",
+                                   NULL};
+    return start(options, command, WIRE_MGET, self_out);
+}
+
+static const char *exchange(struct served *served, const struct side_batch *batch,
+                            const float *rows, float *rows_out)
+{
+    struct wire *wire = &served->wire;
+    const char *error = NULL;
+    for (size_t next = 0, busy = 0; !error && (next < batch->count || busy > 0);) {
+        struct line *line = wire->lines + busy;
+        if (busy < wire->line_count && next < batch->count) {
+            busy++;
+        } else {
+            error = wire_wait(wire, PATIENCE_MS, &line);
+            if (!line) return error ? error : "no whole reply came; a row may be missing";
+            size_t first = served->firsts[line - wire->lines];
+            if (!error) error = wire_take(wire, line, rows ? NULL : rows_out + first * served->dim);
+            busy -= next == batch->count;
+        }
+        if (error || next == batch->count) continue;
+        size_t count = batch->count - next < WIRE_KEYS ? batch->count - next : WIRE_KEYS;
+        error = wire_ask(wire, line, rows ? WIRE_MSET : served->lookup, batch->keys + next, count,
+                         rows ? rows + next * served->dim : NULL);
+        served->firsts[line - wire->lines] = next;
+        next += count;
+    }
+    return error;
+}
+
+static const char *served_put(void *self, const struct side_batch *batch, const float *rows)
+{
+    return exchange(self, batch, rows, NULL);
+}
+
+static const char *served_lookup(void *self, const struct side_batch *batch, float *rows_out)
+{
+    return exchange(self, batch, NULL, rows_out);
+}
+
+static void served_count(void *self, struct side_counters *counters_out)
+{
+    counters_out->ram_bytes = wire_server_bytes(&((struct served *)self)->wire);
+}
+
+static void served_close(void *self)
+{
+    wire_close(&((struct served *)self)->wire);
+    free(self);
+}
+
+const struct side_ops served_ops = {served_open, served_put, .lookup = served_lookup,
+                                    .count = served_count, .close = served_close};
+const struct side_ops redis_ops = {redis_open, served_put, .lookup = served_lookup,
+                                   .count = served_count, .close = served_close};

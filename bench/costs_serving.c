@@ -1,0 +1,247 @@
+/* The serving case: many clients read through embtier serve --follow while a trainer commits.
+ *
+ * Commit v rewrites the rows whose number is v modulo GROUPS, and row 0. A row's values follow from
+ * its key and the commit that wrote it. Every request begins with row 0, so its reply says which
+ * commit it saw, and so what each of its other rows must be. */
+#include "cli.h"
+#include "costs_cases.h"
+#include "latency.h"
+#include "peers/wire.h"
+#include "zipf.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { GROUPS = 500, WRITE_ROWS = 1024, PATIENCE_S = 60 };
+
+struct trainer {
+    struct work_shape shape;
+    embtier_store *store;
+    embtier_table *table;
+    double interval_s;
+    _Atomic uint64_t version;
+    _Atomic bool stopping, failed;
+};
+
+struct asker {
+    uint64_t numbers[WIRE_KEYS];
+    uint64_t version; /* The last that it saw. */
+    double due_s;
+    bool waiting;
+};
+
+struct serving {
+    const struct costs *costs;
+    struct trainer trainer;
+    struct wire wire;
+    struct zipf zipf;
+    struct asker *askers;
+    float *rows; /* A reply's, and then one that is right. */
+    struct latency latency;
+    uint64_t versions_seen, newest_version;
+    uint64_t settled_bytes, peak_bytes; /* After the first fifth of the time. */
+};
+
+static void fill_row(uint64_t number, uint64_t version, size_t dim, float *row)
+{
+    uint32_t base = (uint32_t)((uint64_t)zipf_key(number << 24 | version) >> 42);
+    for (uint32_t column = 1; column < dim; column++) row[column] = (float)(int32_t)(base + column);
+    row[0] = (float)version;
+}
+
+static bool write_rows(struct trainer *trainer, uint64_t first, uint64_t step, uint64_t version)
+{
+    int64_t keys[WRITE_ROWS];
+    size_t dim = trainer->shape.dim;
+    float *rows = malloc(WRITE_ROWS * dim * sizeof *rows);
+    bool ok = rows != NULL;
+    for (uint64_t number = first; ok && number < trainer->shape.keys;) {
+        size_t count = 0;
+        for (; count < WRITE_ROWS && number < trainer->shape.keys; count++, number += step) {
+            keys[count] = zipf_key(number);
+            fill_row(number, version, dim, rows + count * dim);
+        }
+        ok = cli_engine_ok(embtier_upsert(trainer->table, keys, count, rows, NULL));
+    }
+    free(rows);
+    return ok;
+}
+
+static void *train(void *argument)
+{
+    struct trainer *trainer = argument;
+    for (double due_s = 0; !trainer->stopping && !trainer->failed; usleep(10000)) {
+        if (cli_seconds() < due_s) continue;
+        due_s = cli_seconds() + trainer->interval_s;
+        uint64_t version = ++trainer->version;
+        trainer->failed = !write_rows(trainer, version % GROUPS, GROUPS, version) ||
+                          !write_rows(trainer, 0, trainer->shape.keys, version) ||
+                          !cli_engine_ok(embtier_commit(trainer->store, NULL, 0, NULL));
+    }
+    return NULL;
+}
+
+static bool make_table(struct trainer *trainer, const char *path)
+{
+    embtier_store_options options;
+    embtier_store_options_init(&options, sizeof options);
+    options.path = path;
+    options.dram_bytes = 64 << 20;
+    options.threads = 1;
+    embtier_table_options table;
+    embtier_table_options_init(&table, sizeof table);
+    table.dim = (uint32_t)trainer->shape.dim;
+    return cli_engine_ok(embtier_open(&options, &trainer->store)) &&
+           cli_engine_ok(embtier_table_create(trainer->store, "t", &table, &trainer->table)) &&
+           write_rows(trainer, 0, 1, 0) &&
+           cli_engine_ok(embtier_commit(trainer->store, NULL, 0, NULL));
+}
+
+static const char *ask(struct serving *serving, size_t client)
+{
+    struct asker *asker = &serving->askers[client];
+    int64_t keys[WIRE_KEYS];
+    for (size_t i = 0; i < WIRE_KEYS; i++) {
+        asker->numbers[i] =
+            i ? work_scatter(zipf_next_rank(&serving->zipf), serving->zipf.key_count) : 0;
+        keys[i] = zipf_key(asker->numbers[i]);
+    }
+    asker->waiting = true;
+    return wire_ask(&serving->wire, &serving->wire.lines[client], WIRE_MGET, keys, WIRE_KEYS, NULL);
+}
+
+static const char *check(struct serving *serving, struct asker *asker)
+{
+    size_t dim = serving->costs->shape.dim;
+    float *right = serving->rows + WIRE_KEYS * dim;
+    if (!(serving->rows[0] >= (float)asker->version &&
+          serving->rows[0] <= (float)serving->trainer.version))
+        return "a client saw an older commit than before, or one that was never made";
+    uint64_t version = asker->version = (uint64_t)serving->rows[0];
+    serving->versions_seen += version > serving->newest_version;
+    if (version > serving->newest_version) serving->newest_version = version;
+    for (size_t i = 0; i < WIRE_KEYS; i++) {
+        uint64_t number = asker->numbers[i];
+        uint64_t age = number ? (version + GROUPS - number % GROUPS) % GROUPS : 0;
+        fill_row(number, age <= version ? version - age : 0, dim, right);
+        if (memcmp(serving->rows + i * dim, right, dim * sizeof *right) != 0)
+            return "a row is wrong, or from another commit than the rest of its reply";
+    }
+    return NULL;
+}
+
+/* At a set rate a request is timed from when it was due, so that a stall counts for all that it
+ * holds up. */
+static const char *take_reply(struct serving *serving, const struct line *line)
+{
+    const struct costs *costs = serving->costs;
+    size_t client = (size_t)(line - serving->wire.lines);
+    struct asker *asker = &serving->askers[client];
+    latency_add(&serving->latency, cli_seconds() - asker->due_s);
+    const char *error = wire_take(&serving->wire, line, serving->rows);
+    if (!error) error = check(serving, asker);
+    asker->waiting = false;
+    asker->due_s =
+        costs->rate ? asker->due_s + (double)costs->clients / (double)costs->rate : cli_seconds();
+    return error;
+}
+
+static const char *run_clients(struct serving *serving, double seconds, bool counts)
+{
+    const struct costs *costs = serving->costs;
+    const char *error = NULL;
+    double start_s = cli_seconds(), sampled_s = 0;
+    for (size_t c = 0; c < costs->clients; c++)
+        if (!serving->askers[c].waiting)
+            serving->askers[c].due_s =
+                start_s + (costs->rate ? (double)c / (double)costs->rate : 0);
+    for (double now_s; !error && (now_s = cli_seconds()) < start_s + seconds;) {
+        double idle_s = 0.1;
+        for (size_t c = 0; c < costs->clients && !error; c++) {
+            struct asker *asker = &serving->askers[c];
+            if (!asker->waiting && asker->due_s <= now_s) error = ask(serving, c);
+            if (!asker->waiting && asker->due_s - now_s < idle_s) idle_s = asker->due_s - now_s;
+            if (now_s - asker->due_s > PATIENCE_S)
+                error = "a reply is a minute late, or lacks a row";
+        }
+        struct line *line = NULL;
+        if (!error) error = wire_wait(&serving->wire, (int)(idle_s * 1000 + 0.999), &line);
+        if (!error && line) error = take_reply(serving, line);
+        if (now_s - sampled_s < 0.1) continue;
+        sampled_s = now_s;
+        uint64_t bytes = wire_server_bytes(&serving->wire);
+        if (counts && bytes > serving->peak_bytes) serving->peak_bytes = bytes;
+        cli_progress(counts ? "serving" : "warming", (uint64_t)(now_s - start_s),
+                     (uint64_t)seconds + 1);
+    }
+    return error;
+}
+
+static void report(struct costs *costs, const struct serving *serving, uint64_t dram_bytes)
+{
+    const struct latency *latency = &serving->latency;
+    costs_figure(costs, "requests_per_s", (double)latency->count / costs->seconds, 0);
+    costs_figure(costs, "rows_checked", (double)latency->count * WIRE_KEYS, 0);
+    costs_figure(costs, "commits_seen", (double)serving->versions_seen, 0);
+    costs_figure(costs, "p50_ms", latency_percentile_ms(latency, 50), 0);
+    costs_figure(costs, "p99_ms", latency_percentile_ms(latency, 99), 0);
+    costs_figure(costs, "p99.9_ms", latency_percentile_ms(latency, 99.9), 0);
+    costs_figure(costs, "dram_budget_bytes", (double)dram_bytes, 0);
+    costs_figure(costs, "resident_bytes_at_start", (double)serving->settled_bytes, 0);
+    costs_figure(costs, "resident_bytes_at_end", (double)wire_server_bytes(&serving->wire), 0);
+    costs_figure(costs, "resident_bytes_at_peak", (double)serving->peak_bytes,
+                 (double)(dram_bytes + 20 * costs->shape.keys + (64 << 20)));
+}
+
+static const char *serve(struct costs *costs, struct serving *serving, const char *path)
+{
+    uint64_t bytes = costs->shape.keys * costs->shape.dim * sizeof(float) / 10;
+    if (bytes < EMBTIER_MIN_DRAM_BYTES) bytes = EMBTIER_MIN_DRAM_BYTES;
+    char dram[24];
+    snprintf(dram, sizeof dram, "%" PRIu64, bytes);
+    const char *const command[] = {"embtier", "serve", path, "--follow", "--dram", dram, NULL};
+    const char *error =
+        wire_open(&serving->wire, command, costs->clients, (uint32_t)costs->shape.dim);
+    pthread_t thread;
+    if (error) return error;
+    if (pthread_create(&thread, NULL, train, &serving->trainer) != 0)
+        return "cannot start a thread";
+    error = run_clients(serving, costs->seconds / 5, false);
+    serving->settled_bytes = wire_server_bytes(&serving->wire);
+    serving->latency = (struct latency){0};
+    serving->versions_seen = 0;
+    if (!error) error = run_clients(serving, costs->seconds, true);
+    serving->trainer.stopping = true;
+    pthread_join(thread, NULL);
+    if (!error && !serving->trainer.failed) report(costs, serving, bytes);
+    return error;
+}
+
+bool costs_serving(struct costs *costs)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/served", costs->scratch);
+    struct serving serving = {
+        .costs = costs,
+        .trainer = {costs->shape, .interval_s = costs->seconds < 10 ? costs->seconds / 10 : 1},
+        .askers = calloc(costs->clients, sizeof(struct asker)),
+        .rows = malloc((WIRE_KEYS + 1) * costs->shape.dim * sizeof(float))};
+    zipf_init(&serving.zipf, costs->shape.keys, costs->shape.zipf, 1);
+    cli_progress_wait("loading");
+    bool loaded = make_table(&serving.trainer, path);
+    const char *error = !serving.askers || !serving.rows ? "out of memory"
+                        : loaded                         ? serve(costs, &serving, path)
+                                                         : NULL;
+    if (error) cli_fail("serving: %s", error);
+    cli_progress_end();
+    wire_close(&serving.wire);
+    embtier_abandon(serving.trainer.store);
+    cli_remove_tree(path);
+    free(serving.askers);
+    free(serving.rows);
+    return loaded && !error && !serving.trainer.failed;
+}
