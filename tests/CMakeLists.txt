@@ -16,6 +16,6 @@ function(embtier_test name)
   embtier_register(${name} test_${name} -j1)
 endfunction()
 
-foreach(room model ops engine gpu faults cli formats bench examples)
+foreach(room model ops engine gpu faults cli formats server bench examples)
   add_subdirectory(${room})
 endforeach()

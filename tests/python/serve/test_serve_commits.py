@@ -1,0 +1,167 @@
+"""Following commits and deltas, and making commits."""
+
+import shutil
+import signal
+import threading
+
+import numpy as np
+import pytest
+import redis
+from served import encode, row, rows_of, until
+
+import embtier
+
+
+def test_only_a_follower_moves(serve, path):
+    still, follower = serve(path).line(), serve(path, "--follow").line()
+    with embtier.open(path) as store:
+        store.create_table("new", dim=1).upsert([1], [[5]])
+    until(lambda: follower("GET", "new:1") == b"$4\r\n" + row(5) + b"\r\n")
+    assert still("GET", "new:1") == b"$-1\r\n"
+    assert still("DEL", "t:1").startswith(b"-READONLY")
+
+
+def test_one_request_sees_one_commit_as_tables_come_and_go(serve, path):
+    """Commit v has v in every row of t and of a new u, and the key 0 in just one of the two."""
+    keys = np.arange(1, 3000)
+
+    def commit(store, version):
+        store.drop_table("u")
+        store.create_table("u", dim=2)
+        for name in "tu":
+            store[name].upsert(keys, np.full((len(keys), 2), version))
+        store["t"].remove([0])
+        store["tu"[version % 2]].upsert([0], [[0, 0]])
+        store.commit()
+
+    def train():
+        with embtier.open(path) as store:
+            for version in range(1, 30):
+                commit(store, version)
+                until(lambda v=version: failed or len(seen) > 0 and max(seen) == v)
+
+    def read(ask):
+        line = server.line()
+        while trainer.is_alive():
+            if not ask(line):
+                failed.append(ask.__name__)
+
+    def version_of(reply):
+        values = {reply[at + 4 : at + 12] for at in range(reply.index(b"$8"), len(reply), 14)}
+        seen.add(int(np.frombuffer(min(values), "<f4")[0]))
+        return len(values) == 1 and b"$-1" not in reply and b"-NOTFOUND" not in reply
+
+    def mget(line):
+        line.send(many)
+        return version_of(line.reply())
+
+    def exists(line):
+        line.send(both)
+        return line.reply() == b":20000\r\n"
+
+    def transaction(line):
+        line.send(b"MULTI\n" + b"GET t:1\nPING\nGET u:1\nPING\n" * 200 + b"EXEC\n")
+        return version_of([line.reply() for _ in range(802)][-1].replace(b"+PONG\r\n", b""))
+
+    many = encode("MGET", *(f"{name}:{key}" for key in keys[::3] for name in "tu"))
+    both = encode("EXISTS", *["t:0", "u:0"] * 20000)
+    with embtier.open(path) as store:
+        commit(store, 0)
+    server, seen, failed = serve(path, "--follow", "--dram", "1MiB"), set(), []
+    trainer = threading.Thread(target=train)
+    readers = [threading.Thread(target=read, args=[ask]) for ask in (mget, exists, transaction)]
+    for thread in trainer, *readers:
+        thread.start()
+    for thread in trainer, *readers:
+        thread.join()
+    assert not failed and seen >= set(range(1, 30))
+
+
+def test_a_replaced_store_is_reported_and_not_followed(serve, tmp_path):
+    for name, value in ("s", 1), ("other", 2):
+        with embtier.open(tmp_path / name) as store:
+            store.create_table("t", dim=1).upsert([1], [[value]])
+    server = serve(tmp_path / "s", "--follow")
+    line = server.line()
+    before = line("GET", "t:1")
+    (tmp_path / "s").rename(tmp_path / "old")
+    (tmp_path / "other").rename(tmp_path / "s")
+    until(lambda: "does not follow" in server.log.read_text())
+    assert line("GET", "t:1") == before and server.metric("upkeep_errors_total") > 0
+
+
+def test_deltas_apply_in_their_own_order_whatever_their_names(serve, path, tmp_path):
+    made, folder, states = tmp_path / "made", tmp_path / "incoming", []
+    made.mkdir(), folder.mkdir()
+    with embtier.open(path) as store:
+        store.snapshot(tmp_path / "copy")
+        for i, name in enumerate("zbya"):
+            store.snapshot(tmp_path / f"base{i}")
+            keys = np.arange(i * 100, i * 100 + 500)
+            store["t"].upsert(keys, rows_of(keys, 2, i))
+            store["t"].remove(keys[::7] - 50)
+            store.export_delta(made / name, since=tmp_path / f"base{i}")
+            states.append(store["t"].export())
+
+    def reaches(state):
+        until(lambda: len(table) == len(state[0]))
+        assert all((a == b).all() for a, b in zip(table.export(), state, strict=True))
+
+    shutil.copy(made / "z", folder)
+    server = serve(tmp_path / "copy", "--follow", "--deltas", folder)
+    table = embtier.connect(port=server.port)["t"]
+    reaches(states[0])
+    (folder / "b").write_bytes((made / "b").read_bytes()[:-9])
+    (folder / "notes.txt").write_text("not a delta")
+    shutil.copy(made / "y", folder)
+    until(lambda: server.metric("upkeep_errors_total") == 3)
+    assert "'y' is not applied" in server.log.read_text()
+    reaches(states[0])
+    shutil.copy(made / "b", folder)
+    reaches(states[2])
+
+    server.stop()
+    shutil.copy(made / "a", folder)
+    server = serve(tmp_path / "copy", "--deltas", folder)
+    table = embtier.connect(port=server.port)["t"]
+    reaches(states[3])
+    assert server.metric("deltas_total") == 1
+
+
+def stored(path):
+    with embtier.open(path, readonly=True) as store:
+        return store["t"].export()[0].tolist(), store.meta
+
+
+def test_save_commits_and_a_kill_loses_only_what_came_after(serve, path):
+    with embtier.open(path) as store:
+        store.commit(b"the trainer's")
+    server = serve(path, "--writable", "--commit-every", 0)
+    client = redis.Redis("127.0.0.1", server.port)
+    assert client.set("t:1", row(1, 1)) and client.save() and client.set("t:2", row(2, 2))
+    server.kill()
+    assert stored(path) == ([1], b"the trainer's")
+
+
+def test_the_interval_commits_only_what_changed(serve, path):
+    server = serve(path, "--writable", "--commit-every", 0.01)
+    line = server.line()
+    line("SET", "t:1", row(1, 1))
+    until(lambda: stored(path)[0] == [1])
+    assert line("SAVE") == b"+OK\r\n"
+    assert server.metric("commit") == server.announced["commit"] + 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_commits_every_write_that_was_answered(serve, path, number):
+    server = serve(path, "--writable")
+    line, answered = server.line(), 0
+    try:
+        while line("SET", f"t:{answered}", row(1, 1)) == b"+OK\r\n":
+            answered += 1
+            if answered == 200:
+                server.process.send_signal(number)
+    except ConnectionError:
+        pass
+    assert server.process.wait(60) == 0
+    assert answered >= 200 and stored(path)[0][:answered] == list(range(answered))

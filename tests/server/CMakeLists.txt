@@ -1,0 +1,22 @@
+# The server's other tests drive it from Python, with real clients: tests/python/serve.
+if(NOT EMBTIER_PROGRAMS)
+  return()
+endif()
+
+# Those tests compile this themselves. Here it meets the warnings and the linter.
+add_library(stall MODULE stall.c)
+
+add_library(server_fuzz OBJECT fuzz.c)
+target_link_libraries(server_fuzz PRIVATE embtier_server)
+if(EMBTIER_FUZZ)
+  get_target_property(sources embtier_server SOURCES)
+  get_target_property(shared embtier_cli SOURCES)
+  list(TRANSFORM shared PREPEND ${PROJECT_SOURCE_DIR}/api/cli/ REGEX "^[^/]")
+  add_executable(fuzz_protocol fuzz.c ${sources} ${shared})
+  target_include_directories(fuzz_protocol PRIVATE ${PROJECT_SOURCE_DIR}/api/cli ${PROJECT_SOURCE_DIR}/api/server)
+  target_link_libraries(fuzz_protocol PRIVATE embtier_fuzzed embtier_server)
+  target_link_options(fuzz_protocol PRIVATE -fsanitize=fuzzer,address,undefined)
+  execute_process(COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/seeds.sh ${CMAKE_CURRENT_BINARY_DIR}/corpus)
+  embtier_register(fuzz_protocol fuzz_protocol -seed=1 -runs=5000 -malloc_limit_mb=16 -timeout=20 corpus)
+  set_tests_properties(fuzz_protocol PROPERTIES LABELS fuzz)
+endif()

@@ -1,0 +1,36 @@
+#!/bin/sh
+# Write the fuzzer's first inputs into a directory: each command, well formed.
+# The first byte of one chooses the server: @ is writable, A read-only, and B has a password.
+set -eu
+mkdir -p "$1"
+cd "$1"
+# Takes words as printf formats.
+request() {
+    printf '*%d\r\n' $#
+    for word; do printf "\$%d\r\n$word\r\n" "$(printf -- "$word" | wc -c)"; done
+}
+one='\1\0\0\0\0\0\0\0'
+bags='\0\0\0\0\0\0\0\0'$one
+row='\0\0\200?\0\0\0@'
+{ printf @; request SET t:3 "$row" NX; request MSET t:4 "$row" h:x '\0\0\200?'; request MGET t:3 h:x a:b:1 u:1; } >strings
+{ printf @; request EXISTS t:1 h:-1; request DEL t:1 a:b:2; request SETNX t:1 "$row"; request GET t:1; request SAVE; } >keys
+{ printf A; printf 'HELLO 3\r\nMULTI\r\nGET t:1\r\nPING x\r\nDBSIZE\r\nEXEC\r\nDEL t:1\r\nQUIT\r\n'; } >inline
+{ printf B; printf 'GET t:1\nAUTH secret\nHELLO 2 AUTH default secret SETNAME n\nCLIENT GETNAME\nSELECT 0\nCONFIG GET save\n'; } >greetings
+{ printf @; printf 'SCAN 0 MATCH t:* COUNT 1 TYPE string\nINFO all\nEMB.INFO t\nEMB.TABLES\nEMB.SCAN t 0 1\n'; } >reports
+{ printf @; printf 'EMB.RESTRICT t 1 frequency\nEMB.EXPIRE t 0\nEMB.REMOVE_SMALL h 0.5\nMULTI\nDEL t:1\nDISCARD\n'; } >pruning
+{
+    printf @
+    request EMB.LOOKUP t "$one" MISSING zeros MAX_NORM 1 PADDING_KEY 0 FOUND
+    request EMB.LOOKUP_POOLED t "$one" "$bags" COMBINER mean WEIGHTS '\0\0\200?'
+    request EMB.WEIGHT_GRADIENTS t "$one" "$bags" "$row"
+    request EMB.CONTAINS t "$one"
+    request EMB.PREFETCH t "$one"
+} >reads
+{
+    printf @
+    request EMB.APPLY t "$one" "$row" LR 0.5 CLIP_NORM 1 CLIP_VALUE 1 GRADIENT_SCALE 2
+    request EMB.APPLY_POOLED t "$one" "$bags" "$row"
+    request EMB.UPSERT t "$one" "$row"
+    request EMB.REMOVE t "$one"
+    request EMB.INSERT t "$one" "$row" FOUND
+} >writes
