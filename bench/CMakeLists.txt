@@ -1,4 +1,3 @@
-find_package(ZLIB REQUIRED)
 find_library(CSV_LIBRARY csv)
 if(NOT CSV_LIBRARY)
   message(FATAL_ERROR "tierbench needs libcsv (libcsv-dev); or build with -DEMBTIER_PROGRAMS=OFF")
@@ -8,6 +7,6 @@ file(GLOB PARTS CONFIGURE_DEPENDS trace/*.c plan/*.c)
 add_executable(tierbench main.c run.c run_flags.c run_report.c workload.c key_set.c latency.c zipf.c
   ${PARTS})
 target_include_directories(tierbench PRIVATE .)
-target_link_libraries(tierbench PRIVATE embtier_cli ZLIB::ZLIB ${CSV_LIBRARY})
+target_link_libraries(tierbench PRIVATE embtier_formats ${CSV_LIBRARY})
 
 include(compare.cmake)

@@ -87,6 +87,9 @@ bool cli_engine_ok(embtier_status status);
 
 void cli_note(const char *format, ...) CLI_PRINTF(1);
 
+/* Zeroed memory. If there is none, the command fails here. */
+__attribute__((returns_nonnull)) void *cli_allocate(size_t count, size_t item_bytes);
+
 /* Flush standard output and give the exit status. With --json, a command that failed before it
  * printed its object gets {"error": message}. */
 int cli_finish(int status);
@@ -138,11 +141,30 @@ void cli_progress_end(void);
  * saying why. */
 const char *cli_scratch(const char *parent);
 
+/* The same, with a name that begins with prefix. Gives NULL with errno set, and says nothing. */
+const char *cli_scratch_named(const char *parent, const char *prefix);
+
+/* While it is held, a signal waits to remove the scratch directory and to end the program. */
+void cli_scratch_hold(bool held);
+
 /* Remove a file or directory tree that this program made, following no links. */
 bool cli_remove_tree(const char *path);
 
 /* Whether one of those signals has come, so that failures are only its echo. */
 bool cli_interrupted(void);
+
+/* ---- Results that appear whole or not at all ---- */
+
+/* Give a path in the scratch directory at which to build the file or directory that will become
+ * target. Gives NULL after saying why. */
+const char *cli_stage(const char *target);
+
+/* Move it into place, durably. If target is a directory, the files move into it. Without replaces,
+ * target must be vacant. Gives false after saying why. */
+bool cli_publish(bool replaces);
+
+/* Whether path is absent, or a directory with nothing in it. */
+bool cli_is_vacant(const char *path);
 
 #ifdef __cplusplus
 }

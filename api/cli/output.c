@@ -144,6 +144,13 @@ void cli_usage_error(const char *format, ...)
     exit(CLI_USAGE);
 }
 
+void *cli_allocate(size_t count, size_t item_bytes)
+{
+    void *memory = calloc(count ? count : 1, item_bytes ? item_bytes : 1);
+    if (!memory) exit(cli_finish(cli_fail("out of memory")));
+    return memory;
+}
+
 int cli_finish(int status)
 {
     cli_progress_end();

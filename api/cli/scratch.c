@@ -16,6 +16,7 @@ static char directory[PATH_MAX];
 static pid_t owner;
 static atomic_int caught_signal;
 static sem_t signal_came;
+static pthread_mutex_t hold = PTHREAD_MUTEX_INITIALIZER;
 
 static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk)
 {
@@ -59,6 +60,7 @@ static void on_signal(int number)
 static void *await_signal(void *unused)
 {
     while (sem_wait(&signal_came) != 0) continue;
+    cli_scratch_hold(true);
     clean_up();
     return unused;
 }
@@ -74,30 +76,37 @@ static void catch_signals(void)
     }
 }
 
-const char *cli_scratch(const char *parent)
+void cli_scratch_hold(bool held)
+{
+    (held ? pthread_mutex_lock : pthread_mutex_unlock)(&hold);
+}
+
+const char *cli_scratch_named(const char *parent, const char *prefix)
 {
     if (owner != 0) return directory;
-    if (!parent) parent = ".";
 
     /* The handlers come first, so that no signal finds a directory and nobody to remove it. */
     sem_init(&signal_came, 0, 0);
     catch_signals();
-    int length = snprintf(directory, sizeof directory, "%s/tierbench-XXXXXX", parent);
+    int length = snprintf(directory, sizeof directory, "%s/%s-XXXXXX", parent, prefix);
     errno = ENAMETOOLONG;
-    if (length >= (int)sizeof directory || !mkdtemp(directory)) {
-        cli_fail("cannot make a scratch directory in '%s': %s; name another place with --dir",
-                 parent, strerror(errno));
-        return NULL;
-    }
+    if (length >= (int)sizeof directory || !mkdtemp(directory)) return NULL;
     owner = getpid();
     atexit(clean_up);
 
     pthread_t thread;
-    int error = pthread_create(&thread, NULL, await_signal, NULL);
-    if (error != 0) {
-        cli_fail("cannot start a thread: %s", strerror(error));
-        return NULL;
-    }
+    errno = pthread_create(&thread, NULL, await_signal, NULL);
+    if (errno != 0) return NULL;
     pthread_detach(thread);
     return directory;
+}
+
+const char *cli_scratch(const char *parent)
+{
+    if (!parent) parent = ".";
+    const char *path = cli_scratch_named(parent, "tierbench");
+    if (!path)
+        cli_fail("cannot make a scratch directory in '%s': %s; name another place with --dir",
+                 parent, strerror(errno));
+    return path;
 }

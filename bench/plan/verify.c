@@ -1,5 +1,6 @@
 /* --verify: tierbench run at the recommended point. It is a process of its own, so that its peak
  * memory is not the plan's. A trace reaches it as .npy, since a pipe cannot be read twice. */
+#include "npy.h"
 #include "plan.h"
 #include "workload.h"
 
@@ -13,15 +14,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { NPY_HEADER_BYTES = 128, MAX_WORDS = 40 };
+enum { MAX_WORDS = 40 };
 
+/* Its length is the same for any count, so the second one fits in the place of the first. */
 static void write_header(FILE *spool, uint64_t id_count)
 {
-    char shape[NPY_HEADER_BYTES];
-    int length = NPY_HEADER_BYTES - 10;
-    snprintf(shape, sizeof shape,
-             "{'descr': '<i8', 'fortran_order': False, 'shape': (%" PRIu64 ",)}", id_count);
-    fprintf(spool, "\x93NUMPY%c%c%c%c%-*s\n", 1, 0, length, 0, length - 1, shape);
+    char header[NPY_MAX_HEADER_BYTES];
+    fwrite(header, 1, npy_make_header(header, "'<i8'", (struct shape){1, id_count, 1}), spool);
 }
 
 FILE *verify_open_spool(const struct plan *plan)

@@ -3,6 +3,7 @@
 #define EMBTIER_BENCH_TRACE_READER_H
 
 #include "columns.h"
+#include "npy.h"
 #include "source.h"
 #include "trace.h"
 
@@ -16,7 +17,6 @@ struct sink {
 /* column_position is the column's place in --columns, so the file's own order does not matter. */
 bool sink_add(struct sink *sink, size_t column_position, uint64_t value);
 
-bool npy_recognise(const struct source *source);
 bool npy_read(struct source *source, const struct trace_options *options, struct sink *sink);
 bool text_read(struct source *source, const struct trace_options *options, struct sink *sink);
 

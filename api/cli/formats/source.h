@@ -1,6 +1,6 @@
-/* A trace's bytes and lines, from a file or standard input, through gzip and UTF-16. */
-#ifndef EMBTIER_BENCH_TRACE_SOURCE_H
-#define EMBTIER_BENCH_TRACE_SOURCE_H
+/* Bytes and lines, from a file or standard input, through gzip and UTF-16. */
+#ifndef EMBTIER_CLI_FORMATS_SOURCE_H
+#define EMBTIER_CLI_FORMATS_SOURCE_H
 
 #include "cli.h"
 
@@ -28,6 +28,9 @@ struct source {
 bool source_open(struct source *source, const char *path);
 void source_close(struct source *source);
 
+/* A source over bytes that are already in memory. Do not close it. */
+struct source source_of_bytes(const char *name, char *bytes, size_t byte_count);
+
 /* A source over the whole lines that are already in the buffer. Reading it takes nothing from the
  * real one, which a pipe could not give back, and its failures are silent. Do not close it. */
 struct source source_preview(const struct source *source);
@@ -36,6 +39,9 @@ struct source source_preview(const struct source *source);
 const char *source_take(struct source *source, size_t bytes);
 /* Whether that many bytes can be had. They are then at next. */
 bool source_peek(struct source *source, size_t bytes);
+
+/* Whether the bytes in the buffer begin so. */
+bool source_begins_with(const struct source *source, const char *mark);
 
 /* Take a line without its LF, CRLF or CR. Gives NULL at the end, or with failed set. */
 const char *source_take_line(struct source *source, size_t *length_out);

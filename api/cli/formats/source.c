@@ -1,4 +1,4 @@
-/* Buffers a trace's bytes. zlib passes a file that is not gzip through unchanged. */
+/* Buffers a file's bytes. zlib passes a file that is not gzip through unchanged. */
 #include "source.h"
 
 #include <errno.h>
@@ -69,7 +69,7 @@ static bool refill(struct source *source)
     return !source->failed;
 }
 
-static bool begins_with(const struct source *source, const char *mark)
+bool source_begins_with(const struct source *source, const char *mark)
 {
     return (size_t)(source->end - source->next) >= strlen(mark) &&
            memcmp(source->next, mark, strlen(mark)) == 0;
@@ -93,13 +93,13 @@ static bool begin_utf16(struct source *source)
 static bool refuse_other_formats(struct source *source)
 {
     static const char *const formats[][2] = {
-        {"PK\3\4", "a zip archive (.zip, .npz or .xlsx); unpack it, or save it as CSV or .npy"},
-        {"PAR1\x15", "Parquet; save the id columns as CSV or .npy"},
-        {"\x28\xb5\x2f\xfd", "zstd data; pipe it in: zstdcat FILE | tierbench run --trace -"},
-        {"\3757zXZ", "xz data; pipe it in: xzcat FILE | tierbench run --trace -"},
-        {"BZh91AY", "bzip2 data; pipe it in: bzcat FILE | tierbench run --trace -"}};
+        {"PK\3\4", "a zip archive (.zip, .npz or .xlsx); unpack it, or save it as text or .npy"},
+        {"PAR1\x15", "Parquet; save its columns as text or .npy"},
+        {"\x28\xb5\x2f\xfd", "zstd data; pipe it in: zstdcat FILE | COMMAND, with - for the file"},
+        {"\3757zXZ", "xz data; pipe it in: xzcat FILE | COMMAND, with - for the file"},
+        {"BZh91AY", "bzip2 data; pipe it in: bzcat FILE | COMMAND, with - for the file"}};
     for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
-        if (begins_with(source, formats[i][0]))
+        if (source_begins_with(source, formats[i][0]))
             return source_fail(source, 0, "it is %s", formats[i][1]);
     return true;
 }
@@ -114,9 +114,9 @@ bool source_open(struct source *source, const char *path)
     if (!source->buffer) return source_fail(source, 0, "out of memory");
     if (!refill(source)) return false;
 
-    if (begins_with(source, "\xff\xfe") || begins_with(source, "\xfe\xff"))
+    if (source_begins_with(source, "\xff\xfe") || source_begins_with(source, "\xfe\xff"))
         return begin_utf16(source);
-    if (begins_with(source, "\xef\xbb\xbf")) source->next += 3;
+    if (source_begins_with(source, "\xef\xbb\xbf")) source->next += 3;
     return refuse_other_formats(source);
 }
 
@@ -126,6 +126,11 @@ void source_close(struct source *source)
     if (source->is_utf16) iconv_close(source->from_utf16);
     free(source->utf16);
     free(source->buffer);
+}
+
+struct source source_of_bytes(const char *name, char *bytes, size_t byte_count)
+{
+    return (struct source){.name = name, .next = bytes, .end = bytes + byte_count, .ended = true};
 }
 
 struct source source_preview(const struct source *source)
@@ -164,8 +169,7 @@ const char *source_take_line(struct source *source, size_t *length_out)
             source_fail(source, source->line + 1, "it is longer than 1 MiB, the limit for a line");
         else if (length < available && text[length] == '\0')
             source_fail(source, source->line + 1,
-                        "it has a NUL byte; a trace is .npy, or text in UTF-8 or in UTF-16 with a "
-                        "byte-order mark");
+                        "it has a NUL byte; text must be UTF-8, or UTF-16 with a byte-order mark");
         /* One byte more must be in sight, to tell CRLF from CR. */
     } while (length + 1 >= available && refill(source));
     if (source->failed || available == 0) return NULL;

@@ -1,0 +1,186 @@
+/* Picks a table's rows, keys and state from the arrays of an .npy, .npz or safetensors file. */
+#include "input.h"
+
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+static const struct column *named(struct arrays arrays, const char *const *names)
+{
+    for (; *names; names++)
+        for (size_t i = 0; i < arrays.count; i++)
+            if (strcasecmp(arrays.items[i].name, *names) == 0) return &arrays.items[i];
+    return NULL;
+}
+
+static bool is_keys(const struct column *array)
+{
+    return value_is_integer(array->type) && array->shape.dimensions > 0 && array->shape.width == 1;
+}
+
+static bool is_matrix(const struct column *array)
+{
+    return array->shape.dimensions == 2;
+}
+
+/* What BERT, Llama, GPT-2 and T5 call the table of their tokens. */
+static bool is_token_table(const struct column *array)
+{
+    static const char *const endings[] = {"word_embeddings.weight", "embed_tokens.weight",
+                                          "wte.weight", "shared.weight"};
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        const char *at = strstr(array->name, endings[i]);
+        if (at && (at == array->name || at[-1] == '.') && strcmp(at, endings[i]) == 0)
+            return is_matrix(array);
+    }
+    return false;
+}
+
+/* Gives the one array that passes the test, or NULL. */
+static const struct column *only(struct arrays arrays, bool (*test)(const struct column *),
+                                 struct choices *choices)
+{
+    const struct column *found = NULL;
+    *choices = (struct choices){0};
+    for (size_t i = 0; i < arrays.count; i++)
+        if (test(&arrays.items[i])) choices_add(choices, (found = &arrays.items[i])->name);
+    return choices->count == 1 ? found : NULL;
+}
+
+static const struct column *pick_rows(const struct input *input, struct arrays arrays)
+{
+    const struct input_request *request = input->request;
+    struct choices matrices, tokens;
+    const struct column *rows = only(arrays, is_matrix, &matrices);
+    if (request->name) {
+        for (size_t i = 0; i < arrays.count; i++)
+            if (strcmp(arrays.items[i].name, request->name) == 0) return &arrays.items[i];
+        cli_fail("%s: it has no array '%s'; its matrices are %s", request->path, request->name,
+                 matrices.count ? matrices.text : "none");
+        return NULL;
+    }
+    if (arrays.count == 1) return arrays.items;
+    if (!rows) rows = named(arrays, NAMES("rows", "weights", "values", request->table));
+    if (!rows && (rows = only(arrays, is_token_table, &tokens)))
+        cli_note("%s: of its %zu matrices this takes '%s'; --name picks another", request->path,
+                 matrices.count, rows->name);
+    if (!rows && matrices.count == 0) cli_fail("%s: it holds no matrix", request->path);
+    if (!rows && matrices.count > 0)
+        cli_fail("%s: it holds %zu matrices; choose one with --name: %s", request->path,
+                 matrices.count, matrices.text);
+    return rows;
+}
+
+static bool pick_keys(struct input *input, struct arrays arrays, struct part *part)
+{
+    const struct input_request *request = input->request;
+    const struct column *keys =
+        named(arrays, request->keys ? NAMES(request->keys) : NAMES("keys", "key", "ids", "id"));
+    if (request->is_dense || request->words) return true;
+    if (!keys && request->keys) {
+        struct arrays others;
+        if (access(request->keys, F_OK) != 0)
+            return REFUSE("--keys '%s' is neither an array in %s nor a file", request->keys,
+                          request->path);
+        if (!npy_list(input, request->keys, &others)) return false;
+        if (others.count != 1) return REFUSE("%s: it must hold one array, of keys", request->keys);
+        keys = others.items;
+    }
+    /* A list with something for each row is keys by another name, unless it is a model's bias. */
+    for (size_t i = 0; !keys && i < arrays.count; i++) {
+        const struct column *array = &arrays.items[i];
+        if (array->name == part->rows.name || array->shape.dimensions != 1 ||
+            array->type < VALUE_INT32 ||
+            (arrays.count > 2 && array->shape.rows != part->rows.shape.rows))
+            continue;
+        if (arrays.count > 2)
+            return REFUSE("%s: '%s' may be the keys; name the keys with --keys, or number the rows "
+                          "with --dense",
+                          request->path, array->name);
+        keys = array;
+    }
+    if (!keys) return true;
+    if (!is_keys(keys))
+        return REFUSE("%s: the keys, '%s', are not a list of integers; for text ids give --words, "
+                      "a file with one a line",
+                      keys->path, keys->name);
+    part->keys = *keys;
+    return keys->shape.rows == part->rows.shape.rows ||
+           REFUSE("%s: there are %s keys for %s rows; name the keys with --keys, or number the "
+                  "rows with --dense",
+                  keys->path, cli_count(keys->shape.rows).text,
+                  cli_count(part->rows.shape.rows).text);
+}
+
+/* Take an array that goes with the rows, if there is one of those names. */
+static bool take_beside(struct arrays arrays, const char *const *names, enum value_type type,
+                        uint64_t width, const struct part *part, struct column *column_out)
+{
+    const struct column *array = named(arrays, names);
+    if (!array) return true;
+    *column_out = *array;
+    return (array->shape.rows == part->rows.shape.rows && array->shape.width == width &&
+            array->shape.dimensions <= 2 && array->type != VALUE_OTHER &&
+            value_is_integer(array->type) == value_is_integer(type)) ||
+           REFUSE("%s: '%s' should be %s rows of %s %s; --no-state leaves out slots, counts and "
+                  "timestamps",
+                  array->path, array->name, cli_count(part->rows.shape.rows).text,
+                  cli_count(width).text, value_names[type]);
+}
+
+static bool take_state(struct input *input, struct arrays arrays, struct part *part)
+{
+    struct column all = {0};
+    /* With no description, the user says whose slots they are. */
+    if (!input->is_described && input->request->optimizer)
+        description_set_optimizer(&input->description, input->request->optimizer);
+    struct slots slots = description_slots(&input->description);
+    const struct column *array = named(arrays, NAMES("slots"));
+    if (array && array->shape.width > 0 && slots.count == 0)
+        return REFUSE("%s: it has slots, and does not say whose; name the --optimizer, or import "
+                      "the weights alone with --no-state",
+                      array->path);
+    if (!take_beside(arrays, NAMES("slots"), VALUE_FLOAT32, slots.floats, part, &all) ||
+        !take_beside(arrays, NAMES("counts", "count"), VALUE_UINT32, 1, part, &part->counts) ||
+        !take_beside(arrays, NAMES("timestamps", "timestamp"), VALUE_UINT64, 1, part,
+                     &part->timestamps))
+        return false;
+    input->has_slots = all.path && slots.count > 0;
+    for (size_t i = 0; i < slots.count; i++)
+        part->slots[i] = column_slice(all, i * slots.width, slots.width);
+    return true;
+}
+
+static bool take_type(struct input *input, struct arrays arrays, struct part *part)
+{
+    if (part->rows.type == VALUE_UINT8 &&
+        !(take_beside(arrays, NAMES("scale"), VALUE_FLOAT32, 1, part, &part->scale) &&
+          take_beside(arrays, NAMES("bias"), VALUE_FLOAT32, 1, part, &part->bias)))
+        return false;
+    if (!part->scale.path || !part->bias.path)
+        return input_set_type(input, part->rows.path, part->rows.type);
+    input->description.row_type = EMBTIER_INT8;
+    return true;
+}
+
+bool arrays_take(struct input *input, struct arrays arrays)
+{
+    const struct input_request *request = input->request;
+    const struct column *rows = pick_rows(input, arrays);
+    if (!rows) return false;
+    size_t dimensions = rows->shape.dimensions;
+    if (dimensions != 2 && !(dimensions == 1 && request->dim == 1))
+        return REFUSE("%s: the array has %zu dimension%s, not 2; save array.reshape(-1, dim)",
+                      request->path, dimensions, dimensions == 1 ? "" : "s");
+
+    struct part *part = input_allocate(input, 1, sizeof *part);
+    part->rows = *rows;
+    input->parts = (struct parts){part, 1, rows->shape.rows};
+    bool may_have_state = !request->drops_state && rows == named(arrays, NAMES("rows", "weights"));
+    return input_set_dim(input, request->path, rows->shape.width) &&
+           take_type(input, arrays, part) && pick_keys(input, arrays, part) &&
+           (!may_have_state || take_state(input, arrays, part)) &&
+           (!request->words || word_list_open(input));
+}

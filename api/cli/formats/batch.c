@@ -1,0 +1,65 @@
+/* Batches of rows, and the tables and stores that they pass through. */
+#include "batch.h"
+
+#include <stdlib.h>
+
+enum { BATCH_BYTES = 2 << 20, PASSING_DRAM_BYTES = 64 << 20 };
+
+bool batch_init(struct batch *batch, embtier_table *table)
+{
+    *batch = (struct batch){.table = table};
+    embtier_table_info *info = &batch->info;
+    if (!cli_engine_ok(embtier_get_table_info(table, info, sizeof *info))) return false;
+    batch->rows.type = row_type_in_calls(info->row_type);
+    batch->rows.row_bytes = info->dim * value_bytes(batch->rows.type);
+    size_t room =
+        batch->rows.row_bytes > info->stored_bytes ? batch->rows.row_bytes : info->stored_bytes;
+    /* The engine's own scratch for a key counts too. */
+    batch->capacity = BATCH_BYTES / (room + info->slot_floats * sizeof(float) + 128);
+    batch->keys = cli_allocate(batch->capacity, sizeof *batch->keys);
+    batch->rows.values = cli_allocate(batch->capacity, room);
+    embtier_call_options_init(&batch->state, sizeof batch->state);
+    batch->state.slots = cli_allocate(batch->capacity, info->slot_floats * sizeof(float));
+    batch->state.counts = cli_allocate(batch->capacity, sizeof(uint32_t));
+    batch->state.timestamps = cli_allocate(batch->capacity, sizeof(uint64_t));
+    return true;
+}
+
+void batch_free(struct batch *batch)
+{
+    free(batch->keys);
+    free(batch->rows.values);
+    free(batch->state.slots);
+    free(batch->state.counts);
+    free(batch->state.timestamps);
+}
+
+bool scratch_table(embtier_store *store, const embtier_table_options *options, size_t number,
+                   embtier_table **table_out)
+{
+    char name[64];
+    snprintf(name, sizeof name, "(embtier's scratch table %zu)", number);
+    return cli_engine_ok(embtier_table_create(store, name, options, table_out));
+}
+
+bool drop_table(embtier_store *store, embtier_table *table)
+{
+    embtier_table_info info;
+    return !table || (cli_engine_ok(embtier_get_table_info(table, &info, sizeof info)) &&
+                      cli_engine_ok(embtier_table_drop(store, info.name)));
+}
+
+bool passing_options(const char *path, const struct description *description,
+                     embtier_store_options *options)
+{
+    embtier_store_options_init(options, sizeof *options);
+    options->path = path;
+    uint64_t least_bytes = 0;
+    if (description) {
+        embtier_table_options table = description_options(description);
+        if (!cli_engine_ok(embtier_dram_for_rows(options, &table, 0, &least_bytes))) return false;
+    }
+    options->dram_bytes = least_bytes > PASSING_DRAM_BYTES ? least_bytes : PASSING_DRAM_BYTES;
+    options->max_batch = 0;
+    return true;
+}

@@ -1,0 +1,207 @@
+/* What DynamicEmb dumps: for each rank, TABLE_emb_keys.rank_0.world_size_2, and the same with
+ * values, scores and opt_values; and TABLE_opt_args.json. */
+#include "folder.h"
+#include "output.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#define ONE_RANK ".rank_0.world_size_1"
+
+static const struct {
+    const char *name;
+    embtier_optimizer_kind kind;
+} optimizers[] = {{"sgd", EMBTIER_SGD},
+                  {"exact_sgd", EMBTIER_SGD},
+                  {"exact_adagrad", EMBTIER_ADAGRAD},
+                  {"exact_row_wise_adagrad", EMBTIER_ROWWISE_ADAGRAD},
+                  {"adam", EMBTIER_ADAM}};
+
+bool dynamicemb_parse_name(const char *file, struct shard *shard)
+{
+    static const char *const marks[] = {"_emb_keys.", "_emb_values.", "_emb_scores.",
+                                        "_emb_opt_values."};
+    for (size_t i = 0; i < COUNT_OF(marks); i++) {
+        const char *mark = strstr(file, marks[i]);
+        if (!mark) continue;
+        const char *rest = mark + strlen(marks[i]);
+        shard->format = FORMAT_DYNAMICEMB;
+        shard->names_rank = true;
+        snprintf(shard->table, sizeof shard->table, "%.*s", (int)(mark - file), file);
+        return take_numbered(&rest, "rank_", &shard->rank) &&
+               take_numbered(&rest, ".world_size_", &shard->ranks) && *rest == '\0';
+    }
+    return false;
+}
+
+static const char *text_in(const json_t *meta, const char *name, const char *otherwise)
+{
+    const char *text = json_string_value(json_object_get(meta, name));
+    return text ? text : otherwise;
+}
+
+static void take_number(const json_t *meta, const char *name, double *number)
+{
+    if (json_is_number(json_object_get(meta, name)))
+        *number = json_number_value(json_object_get(meta, name));
+}
+
+static bool take_optimizer(struct description *description, const json_t *meta)
+{
+    size_t i = 0;
+    while (i < COUNT_OF(optimizers) &&
+           strcmp(optimizers[i].name, text_in(meta, "opt_type", "")) != 0)
+        i++;
+    if (i == COUNT_OF(optimizers)) return false;
+
+    /* Its Adam decays the weights apart from the gradient. */
+    embtier_optimizer *optimizer = &description->optimizer;
+    embtier_optimizer_kind kind = optimizers[i].kind;
+    bool is_adam = kind == EMBTIER_ADAM;
+    if (is_adam && json_number_value(json_object_get(meta, "weight_decay")) != 0)
+        kind = EMBTIER_ADAMW;
+    embtier_optimizer_init(optimizer, sizeof *optimizer, kind);
+    take_number(meta, "lr", &optimizer->lr);
+    if (kind == EMBTIER_SGD) return true;
+    take_number(meta, "eps", &optimizer->eps);
+    if (is_adam) {
+        take_number(meta, "beta1", &optimizer->beta1);
+        take_number(meta, "beta2", &optimizer->beta2);
+        take_number(meta, "weight_decay", &optimizer->weight_decay);
+        description->step = (uint64_t)json_integer_value(json_object_get(meta, "iters"));
+    } else {
+        take_number(meta, "initial_accumulator_value", &optimizer->initial_accumulator);
+    }
+    return true;
+}
+
+static bool add_slots(struct input *input, struct part *part, const char *path,
+                      enum value_type type)
+{
+    struct slots slots = description_slots(&input->description);
+    uint64_t bytes, rows = part->rows.shape.rows, width = slots.floats;
+    if (!file_size(path, &bytes)) return false;
+    /* Older dumps pad row-wise Adagrad's one number to 16 bytes. */
+    if (input->description.optimizer.kind == EMBTIER_ROWWISE_ADAGRAD && bytes == 16 * rows)
+        width = 16 / value_bytes(type);
+    if (bytes != rows * width * value_bytes(type))
+        return REFUSE("%s: it has %s bytes, but the %s state of %s keys takes %s; copy it again, "
+                      "or import the weights alone with --no-state",
+                      path, cli_count(bytes).text,
+                      cli_optimizers[input->description.optimizer.kind], cli_count(rows).text,
+                      cli_count(rows * width * value_bytes(type)).text);
+    struct column all = column_packed(path, type, 0, (struct shape){2, rows, width});
+    for (size_t i = 0; i < slots.count; i++)
+        part->slots[i] = column_slice(all, i * slots.width, slots.width);
+    return true;
+}
+
+static char *shard_path(struct input *input, const struct folder *folder, const struct shard *shard,
+                        const char *item)
+{
+    return input_text(input, "%s/%s_emb_%s.rank_%lu.world_size_%lu", folder->path, shard->table,
+                      item, shard->rank, shard->ranks);
+}
+
+static bool add_shards(struct input *input, const struct folder *folder, const char *table,
+                       const json_t *meta, const char *meta_path)
+{
+    struct shard *shards;
+    size_t count;
+    if (!folder_shards(input, folder, table, &shards, &count)) return false;
+    if (count > 1 && strcmp(text_in(meta, "dist_type", ""), "continuous") == 0)
+        return REFUSE("%s: with dist_type 'continuous' each rank numbers its keys anew, so they "
+                      "cannot be told apart in one table",
+                      meta_path);
+
+    const json_t *dim = json_object_get(meta, "embedding_dim"),
+                 *ours = json_object_get(meta, "embtier");
+    enum value_type type = input->request->value_type;
+    if (type == VALUE_OTHER)
+        type = name_index(value_names, text_in(meta, "embedding_dtype", "float32"));
+    enum value_type slot_type =
+        name_index(value_names, text_in(meta, "optim_state_dtype", "float32"));
+    if ((ours && !input_describe(input, ours, meta_path)) ||
+        (dim && !input_set_dim(input, meta_path, (uint64_t)json_integer_value(dim))) ||
+        !input_set_type(input, meta_path, type))
+        return false;
+
+    bool is_known = (ours || take_optimizer(&input->description, meta)) && slot_type < VALUE_INT32;
+    bool has_state = false;
+    for (size_t i = 0; i < count && !input->request->drops_state; i++)
+        has_state |= access(shard_path(input, folder, &shards[i], "opt_values"), F_OK) == 0;
+    if (has_state && !is_known)
+        return REFUSE("%s: %s, so the optimizer's state cannot be read; import the weights alone "
+                      "with --no-state",
+                      meta_path,
+                      meta ? "its opt_type or optim_state_dtype is not known" : "it is missing");
+    input->has_slots = has_state && description_slots(&input->description).count > 0;
+
+    struct parts *parts = &input->parts;
+    parts->items = input_allocate(input, count, sizeof *parts->items);
+    for (const struct shard *shard = shards; shard < shards + count; shard++) {
+        size_t index = parts->count;
+        if (!folder_add_part(input, parts, shard_path(input, folder, shard, "keys"),
+                             shard_path(input, folder, shard, "values"), type) ||
+            (input->has_slots && parts->count > index &&
+             !add_slots(input, &parts->items[index], shard_path(input, folder, shard, "opt_values"),
+                        slot_type)))
+            return false;
+    }
+    return true;
+}
+
+bool dynamicemb_open(struct input *input, const struct folder *folder)
+{
+    json_t *meta;
+    const char *table = folder_pick(input, folder, NULL);
+    if (!table) return false;
+    const char *path = input_text(input, "%s/%s_opt_args.json", folder->path, table);
+    bool ok = folder_read_json(path, &meta) && add_shards(input, folder, table, meta, path);
+    json_decref(meta);
+    return ok;
+}
+
+static const char *optimizer_name(const embtier_optimizer *optimizer)
+{
+    for (size_t i = 0; i < COUNT_OF(optimizers); i++)
+        if (optimizers_share_slots(optimizers[i].kind, optimizer->kind)) return optimizers[i].name;
+    return NULL;
+}
+
+bool dynamicemb_holds(const embtier_optimizer *optimizer)
+{
+    return optimizer_name(optimizer) && optimizer->momentum == 0 && !optimizer->amsgrad;
+}
+
+static json_t *meta_of(const struct output *output)
+{
+    const struct description *description = &output->description;
+    const embtier_optimizer *optimizer = &description->optimizer;
+    bool is_adam = optimizers_share_slots(optimizer->kind, EMBTIER_ADAM);
+    json_t *meta = json_pack("{s:s,s:f,s:s,s:i,s:s,s:o}", "opt_type", optimizer_name(optimizer),
+                             "lr", optimizer->lr, "embedding_dtype", value_names[output->rows.type],
+                             "embedding_dim", (int)description->dim, "optim_state_dtype", "float32",
+                             "embtier", description_json(description));
+    json_t *more = is_adam
+                       ? json_pack("{s:f,s:f,s:f,s:f,s:I}", "eps", optimizer->eps, "beta1",
+                                   optimizer->beta1, "beta2", optimizer->beta2, "weight_decay",
+                                   optimizer->weight_decay, "iters", (json_int_t)description->step)
+                       : json_pack("{s:f,s:f}", "eps", optimizer->eps, "initial_accumulator_value",
+                                   optimizer->initial_accumulator);
+    if (optimizer->kind != EMBTIER_SGD) json_object_update(meta, more);
+    json_decref(more);
+    return meta;
+}
+
+bool dynamicemb_begin(struct output *output)
+{
+    const char *name = output->name;
+    /* With no slots opt_values is empty, as its own SGD leaves it. */
+    return output_raw(output, output->keys, "%s_emb_keys" ONE_RANK, name) &&
+           output_raw(output, output->rows, "%s_emb_values" ONE_RANK, name) &&
+           output_raw(output, output->timestamps, "%s_emb_scores" ONE_RANK, name) &&
+           output_raw(output, output->slots, "%s_emb_opt_values" ONE_RANK, name) &&
+           output_json(output, meta_of(output), "%s_opt_args.json", name) &&
+           output_check_folder(output, FORMAT_DYNAMICEMB);
+}

@@ -1,0 +1,25 @@
+/* HugeCTR's sparse model: a folder with key (int64) and emb_vector (float32). */
+#include "folder.h"
+#include "output.h"
+
+#include <unistd.h>
+
+bool hugectr_open(struct input *input, const struct folder *folder)
+{
+    enum value_type type;
+    input->parts.items = input_allocate(input, 1, sizeof *input->parts.items);
+    return folder_describe(input, input_text(input, "%s/embtier.json", folder->path), &type) &&
+           folder_add_part(input, &input->parts, input_text(input, "%s/key", folder->path),
+                           input_text(input, "%s/emb_vector", folder->path), type);
+}
+
+bool hugectr_begin(struct output *output)
+{
+    char slot_ids[PATH_MAX];
+    snprintf(slot_ids, sizeof slot_ids, "%s/slot_id", output->target);
+    if (access(slot_ids, F_OK) == 0)
+        return REFUSE("'%s' would not match the new rows; export to a new folder", slot_ids);
+    return output_raw(output, output->keys, "key") &&
+           output_raw(output, output->rows, "emb_vector") &&
+           output_json(output, output_folder_description(output), "embtier.json");
+}

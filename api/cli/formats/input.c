@@ -1,0 +1,172 @@
+/* Tells an input's format, and holds what its readers share. */
+#include "folder.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+
+const char *const format_names[] = {"tfra",        "hugectr",  "dynamicemb",    "npy",
+                                    "safetensors", "word2vec", "word2vec-text", "word2vec-binary",
+                                    "glove",       "fasttext", "embtier",       NULL};
+
+struct kept {
+    struct kept *next;
+    max_align_t bytes[];
+};
+
+void *input_allocate(struct input *input, size_t count, size_t item_bytes)
+{
+    struct kept *kept = cli_allocate(1, sizeof *kept + count * item_bytes);
+    kept->next = input->kept;
+    input->kept = kept;
+    return kept->bytes;
+}
+
+char *input_text(struct input *input, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    size_t bytes = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
+    va_end(arguments);
+    char *text = input_allocate(input, bytes, 1);
+    va_start(arguments, format);
+    vsnprintf(text, bytes, format, arguments);
+    va_end(arguments);
+    return text;
+}
+
+void input_close(struct input *input)
+{
+    words_close(input->words);
+    for (struct kept *next; input->kept; input->kept = next) {
+        next = input->kept->next;
+        free(input->kept);
+    }
+}
+
+void choices_add(struct choices *choices, const char *name)
+{
+    enum { SHOWN = 8 };
+    size_t used = strlen(choices->text), room = sizeof choices->text - used;
+    if (choices->count < SHOWN)
+        snprintf(choices->text + used, room, "%s'%.120s'", used ? ", " : "", name);
+    if (choices->count++ == SHOWN) snprintf(choices->text + used, room, " and more");
+}
+
+bool input_set_dim(struct input *input, const char *path, uint64_t dim)
+{
+    uint32_t known = input->description.dim;
+    if (dim < 1 || dim > EMBTIER_MAX_DIM)
+        return REFUSE("%s: its rows have %s values, and a table's have 1 to %s", path,
+                      cli_count(dim).text, cli_count(EMBTIER_MAX_DIM).text);
+    if (known && dim != known && input->request->dim)
+        return REFUSE("%s: its rows have %u values, but --dim is %u; correct it, or leave it out",
+                      path, (unsigned)dim, known);
+    if (known && dim != known)
+        return REFUSE("%s: its rows have %u values, but its description says %u", path,
+                      (unsigned)dim, known);
+    input->description.dim = (uint32_t)dim;
+    return true;
+}
+
+bool input_describe(struct input *input, const json_t *json, const char *path)
+{
+    struct description description;
+    if (!description_read(json, path, &description) || !input_set_dim(input, path, description.dim))
+        return false;
+    input->description = description;
+    input->is_described = true;
+    return true;
+}
+
+bool input_set_type(struct input *input, const char *path, enum value_type type)
+{
+    struct description *description = &input->description;
+    int row_type = name_index(row_type_names, value_names[type]);
+    if (!row_type_names[row_type] || row_type == EMBTIER_INT8)
+        return REFUSE("%s: its rows are %s; save them as float32, float16, bfloat16, float64, "
+                      "int32 or int64",
+                      path,
+                      value_names[type] ? value_names[type] : "of a type that cannot be read");
+    if (input->is_described)
+        return !value_is_integer(row_type_in_calls(description->row_type)) ||
+               row_type == (int)description->row_type ||
+               REFUSE("%s: its rows are %s, but its description says %s", path, value_names[type],
+                      row_type_names[description->row_type]);
+    /* NumPy's default type is float64, but such a table cannot be trained or pooled. */
+    description->row_type = row_type == EMBTIER_FLOAT64 ? EMBTIER_FLOAT32 : row_type;
+    return true;
+}
+
+enum format format_of_name(const char *path)
+{
+    const char *ending = strrchr(path, '.');
+    if (ending && strcasecmp(ending, ".npy") == 0) return FORMAT_NPY;
+    return ending && strcasecmp(ending, ".safetensors") == 0 ? FORMAT_SAFETENSORS : FORMAT_UNKNOWN;
+}
+
+/* Word vectors have no mark, and only they can be read from a pipe or through gzip. */
+static bool recognise_file(struct input *input)
+{
+    const char *path = input->request->path;
+    char start[9] = "";
+    struct stat status;
+    if (strcmp(path, "-") == 0 || stat(path, &status) != 0 || !S_ISREG(status.st_mode)) return true;
+    if (status.st_size >= (off_t)sizeof start && !file_read(path, 0, start, sizeof start))
+        return false;
+    if (memcmp(start, "\x93NUMPY", 6) == 0 || memcmp(start, "PK\3\4", 4) == 0)
+        input->format = FORMAT_NPY;
+    else if (memcmp(start + 4, "\0\0\0\0{", 5) == 0)
+        input->format = FORMAT_SAFETENSORS;
+    else
+        input->format = format_of_name(path);
+    return true;
+}
+
+/* A flag that had no effect would leave the user with other keys or rows than they asked for. */
+static bool check_flags(const struct input *input)
+{
+    const struct input_request *request = input->request;
+    bool is_folder = format_is_folder(input->format), is_arrays = format_is_arrays(input->format);
+    const struct {
+        const char *name;
+        bool is_given, applies;
+    } flags[] = {
+        {"name", request->name, is_arrays || (is_folder && input->format != FORMAT_HUGECTR)},
+        {"keys", request->keys, is_arrays},
+        {"words", request->words, is_arrays},
+        {"dense", request->is_dense, is_arrays},
+        {"key-type", request->key_type != VALUE_OTHER, is_folder},
+        {"value-type", request->value_type != VALUE_OTHER, is_folder},
+        {"integer-words", request->has_integer_words, request->words || !(is_folder || is_arrays)}};
+    for (size_t i = 0; i < COUNT_OF(flags); i++)
+        if (flags[i].is_given && !flags[i].applies)
+            return REFUSE("%s: it is %s, to which --%s does not apply", request->path,
+                          format_names[input->format], flags[i].name);
+    return true;
+}
+
+bool input_open(struct input *input, const struct input_request *request)
+{
+    *input = (struct input){
+        .request = request, .format = request->format, .description = description_default()};
+    input->description.dim = (uint32_t)request->dim;
+
+    bool ok = true, is_folder = false;
+    if (input->format == FORMAT_UNKNOWN || format_is_folder(input->format))
+        ok = folder_open(input, &is_folder);
+    if (ok && input->format == FORMAT_UNKNOWN) ok = recognise_file(input);
+    if (ok && !is_folder)
+        ok = input->format == FORMAT_NPY           ? npy_open(input)
+             : input->format == FORMAT_SAFETENSORS ? safetensors_open(input)
+                                                   : words_open(input);
+    if (!ok || !check_flags(input)) return false;
+    if (request->drops_state) {
+        description_drop_state(&input->description);
+        input->has_slots = false;
+    }
+    return input->description.dim > 0 ||
+           REFUSE("%s: it has no rows to tell the dim by; give --dim", request->path);
+}

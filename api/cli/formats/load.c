@@ -1,0 +1,276 @@
+/* Streams an input's rows, with their state, into a table. */
+#include "batch.h"
+#include "folder.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct load {
+    struct input *input;
+    struct batch batch;
+    struct loaded *loaded;
+    uint64_t done, total;
+    bool takes_history; /* The counts and timestamps. */
+    struct slots slots;
+    int sources[MAX_SLOTS]; /* For each slot, the input's of that name, or -1. */
+    embtier_table *joined[MAX_SLOTS];
+    uint8_t *quantized; /* A batch of int8 rows, as they are stored. */
+};
+
+static size_t next_count(const struct batch *batch, const struct part *part, uint64_t first)
+{
+    uint64_t left = part->rows.shape.rows - first;
+    return left < batch->capacity ? left : batch->capacity;
+}
+
+/* A column that the part lacks leaves the values as they are. */
+static bool read_list(const struct column *column, uint64_t first, size_t count, void *values,
+                      enum value_type type)
+{
+    return !column->path ||
+           column_read(column, first, count, (struct matrix){values, type, value_bytes(type)});
+}
+
+static void advance(struct load *load, size_t count)
+{
+    cli_progress("Importing", load->done += count, load->total);
+}
+
+/* A slot that has keys of its own goes to a table of its own, where the rows' keys then find it.
+ * That table's initial value is a fresh slot's. */
+static bool load_joined(struct load *load, embtier_store *store, size_t slot)
+{
+    const struct parts *parts = &load->input->joined[load->sources[slot]];
+    struct description description = description_default();
+    description.dim = (uint32_t)load->slots.width;
+    description.has_initializer = true;
+    embtier_initializer_init(&description.initializer, sizeof description.initializer,
+                             EMBTIER_CONSTANT);
+    description.initializer.value = slot == 0 ? load->slots.first_value : 0;
+    embtier_table_options options = description_options(&description);
+
+    struct batch batch = {0};
+    bool ok = scratch_table(store, &options, slot, &load->joined[slot]) &&
+              batch_init(&batch, load->joined[slot]);
+    for (const struct part *part = parts->items; ok && part < parts->items + parts->count; part++) {
+        for (uint64_t first = 0; ok && (batch.count = next_count(&batch, part, first));
+             first += batch.count) {
+            ok = read_list(&part->keys, first, batch.count, batch.keys, VALUE_INT64) &&
+                 column_read(&part->rows, first, batch.count, batch.rows) &&
+                 cli_engine_ok(
+                     embtier_upsert(batch.table, batch.keys, batch.count, batch.rows.values, NULL));
+            advance(load, batch.count);
+        }
+    }
+    batch_free(&batch);
+    return ok;
+}
+
+static bool read_slot(struct load *load, const struct part *part, uint64_t first, size_t slot)
+{
+    const struct batch *batch = &load->batch;
+    size_t width = load->slots.width, stride = load->slots.floats;
+    float *values = batch->state.slots + slot * width;
+    if (load->sources[slot] < 0) {
+        for (size_t i = 0; i < batch->count * width; i++)
+            values[i / width * stride + i % width] = slot == 0 ? load->slots.first_value : 0;
+        return true;
+    }
+    if (!load->joined[slot])
+        return column_read(&part->slots[load->sources[slot]], first, batch->count,
+                           (struct matrix){values, VALUE_FLOAT32, stride * sizeof(float)});
+
+    embtier_call_options options;
+    embtier_call_options_init(&options, sizeof options);
+    options.row_stride = stride;
+    if (!cli_engine_ok(
+            embtier_lookup(load->joined[slot], batch->keys, batch->count, values, &options)))
+        return false;
+    if (!load->input->momentum_holds_lr || strcmp(load->slots.names[slot], "momentum") != 0)
+        return true;
+    float factor = tfra_momentum_factor(batch->info.optimizer);
+    for (size_t row = 0; row < batch->count; row++)
+        for (size_t i = 0; i < width; i++) values[row * stride + i] /= factor;
+    return true;
+}
+
+/* Gives the stored rows in quantized, and their values in the batch. docs/rows.md has the layout.
+ */
+static bool read_int8(struct load *load, const struct part *part, uint64_t first)
+{
+    const struct batch *batch = &load->batch;
+    size_t dim = batch->info.dim, scale_at = (dim + 3) / 4 * 4,
+           bytes = scale_at + 2 * sizeof(float);
+    if (!load->quantized) load->quantized = cli_allocate(batch->capacity, bytes);
+    uint8_t *stored = load->quantized;
+    if (!column_read(&part->rows, first, batch->count,
+                     (struct matrix){stored, VALUE_UINT8, bytes}) ||
+        !column_read(&part->scale, first, batch->count,
+                     (struct matrix){stored + scale_at, VALUE_FLOAT32, bytes}) ||
+        !column_read(&part->bias, first, batch->count,
+                     (struct matrix){stored + scale_at + 4, VALUE_FLOAT32, bytes}))
+        return false;
+    for (size_t row = 0; row < batch->count; row++, stored += bytes) {
+        float line[2];
+        memcpy(line, stored + scale_at, sizeof line);
+        for (size_t i = 0; i < dim; i++)
+            matrix_put(batch->rows, row, i, stored[i] * line[0] + line[1]);
+    }
+    return true;
+}
+
+static void count_nonfinite(struct load *load)
+{
+    const struct batch *batch = &load->batch;
+    size_t dim = batch->info.dim;
+    for (size_t row = 0; batch->rows.type == VALUE_FLOAT32 && row < batch->count; row++) {
+        const float *values = (const float *)batch->rows.values + row * dim;
+        int is_finite = 1;
+        for (size_t i = 0; i < dim; i++) is_finite &= fabsf(values[i]) < INFINITY;
+        if (!is_finite && load->loaded->nonfinite_rows++ == 0)
+            load->loaded->first_nonfinite_key = batch->keys[row];
+    }
+}
+
+static bool write_batch(struct load *load, const void *rows, const embtier_call_options *options)
+{
+    const struct batch *batch = &load->batch;
+    count_nonfinite(load);
+    load->loaded->rows_read += batch->count;
+    advance(load, batch->count);
+    /* Of a word that repeats gensim keeps the first, and of a key the other systems keep the last.
+     */
+    return cli_engine_ok(
+        load->input->words
+            ? embtier_insert(batch->table, batch->keys, batch->count, rows, NULL, options)
+            : embtier_upsert(batch->table, batch->keys, batch->count, rows, options));
+}
+
+static bool load_part(struct load *load, const struct part *part)
+{
+    struct batch *batch = &load->batch;
+    bool is_int8 = part->scale.path, ok = true;
+    embtier_call_options options = batch->state;
+    options.stored_rows = is_int8 && batch->info.row_type == EMBTIER_INT8;
+    if (!load->loaded->has_slots) options.slots = NULL;
+    if (!load->takes_history || !part->counts.path) options.counts = NULL;
+    if (!load->takes_history || !part->timestamps.path) options.timestamps = NULL;
+
+    for (uint64_t first = 0; ok && (batch->count = next_count(batch, part, first));
+         first += batch->count) {
+        for (size_t i = 0; i < batch->count; i++) batch->keys[i] = (int64_t)(first + i);
+        ok = (load->input->words
+                  ? word_list_read(load->input, batch->count, batch->keys)
+                  : read_list(&part->keys, first, batch->count, batch->keys, VALUE_INT64)) &&
+             (is_int8 ? read_int8(load, part, first)
+                      : column_read(&part->rows, first, batch->count, batch->rows)) &&
+             read_list(&part->counts, first, batch->count, batch->state.counts, VALUE_UINT32) &&
+             read_list(&part->timestamps, first, batch->count, batch->state.timestamps,
+                       VALUE_UINT64);
+        for (size_t slot = 0; ok && options.slots && slot < load->slots.count; slot++)
+            ok = read_slot(load, part, first, slot);
+        ok = ok && write_batch(load, options.stored_rows ? load->quantized : batch->rows.values,
+                               &options);
+    }
+    return ok;
+}
+
+static bool load_words(struct load *load)
+{
+    struct batch *batch = &load->batch;
+    while (words_read(load->input, batch->capacity, batch->keys, batch->rows, &batch->count)) {
+        if (batch->count == 0) return true;
+        if (!write_batch(load, batch->rows.values, NULL)) return false;
+    }
+    return false;
+}
+
+static void match_slots(struct load *load)
+{
+    const struct input *input = load->input;
+    struct description description = description_of(&load->batch.info);
+    struct slots offered = description_slots(&input->description);
+    bool shares = input->has_slots && optimizers_share_slots(input->description.optimizer.kind,
+                                                             description.optimizer.kind);
+    load->slots = description_slots(&description);
+    for (size_t slot = 0; slot < load->slots.count; slot++) {
+        int source = name_index(offered.names, load->slots.names[slot]);
+        load->sources[slot] = shares && offered.names[source] ? source : -1;
+        if (load->sources[slot] < 0) continue;
+        load->loaded->has_slots = true;
+        load->total += input->joined[source].rows;
+    }
+}
+
+/* A step belongs with its slots: Adam would take fresh moments for old ones. */
+static bool take_step(struct load *load, bool keeps_step)
+{
+    const struct input *input = load->input;
+    bool is_stateless = load->slots.count == 0 && description_slots(&input->description).count == 0;
+    load->takes_history = !keeps_step && (load->loaded->has_slots || is_stateless);
+    if (!load->takes_history && !(input->step_is_given && !keeps_step)) return true;
+    return cli_engine_ok(embtier_set_step(load->batch.table, input->description.step));
+}
+
+static bool load_table(struct input *input, embtier_store *store, embtier_table *table,
+                       bool keeps_step, struct loaded *loaded)
+{
+    struct load load = {
+        .input = input, .loaded = loaded, .total = input->parts.rows + input->word_count};
+    *loaded = (struct loaded){0};
+    bool ok = batch_init(&load.batch, table);
+    /* This refuses, say, floats for a table of integers. */
+    struct description converted = input->description;
+    ok = ok && description_set_row_type(&converted, load.batch.info.row_type);
+    if (ok) match_slots(&load);
+    ok = ok && take_step(&load, keeps_step);
+    for (size_t slot = 0; ok && slot < load.slots.count; slot++)
+        if (load.sources[slot] >= 0 && input->format == FORMAT_TFRA)
+            ok = load_joined(&load, store, slot);
+    if (ok && format_is_words(input->format)) ok = load_words(&load);
+    for (size_t i = 0; ok && i < input->parts.count; i++)
+        ok = load_part(&load, &input->parts.items[i]);
+    for (size_t slot = 0; ok && slot < MAX_SLOTS; slot++) ok = drop_table(store, load.joined[slot]);
+    batch_free(&load.batch);
+    free(load.quantized);
+    return ok;
+}
+
+bool input_load(struct input *input, embtier_store *store, embtier_table *table,
+                struct loaded *loaded_out)
+{
+    return load_table(input, store, table, false, loaded_out);
+}
+
+/* The rows go through a table of their own, which settles the keys that repeat. */
+bool input_merge(struct input *input, embtier_store *store, embtier_table *table,
+                 struct loaded *loaded_out, uint64_t *keys_out)
+{
+    struct batch batch;
+    embtier_table *fresh = NULL;
+    embtier_scan *scan = NULL;
+    bool ok = batch_init(&batch, table);
+    if (ok) {
+        struct description description = description_of(&batch.info);
+        description.max_batch = 0;
+        description.admit_after = 1;
+        embtier_table_options options = description_options(&description);
+        ok = scratch_table(store, &options, MAX_SLOTS, &fresh) &&
+             cli_engine_ok(embtier_set_step(fresh, batch.info.step)) &&
+             load_table(input, store, fresh, true, loaded_out) &&
+             cli_engine_ok(embtier_scan_open(fresh, &scan));
+    }
+    batch.state.stored_rows = true;
+    for (*keys_out = 0; ok; *keys_out += batch.count) {
+        cli_progress("Merging", *keys_out, loaded_out->rows_read);
+        ok = cli_engine_ok(embtier_scan_next(scan, batch.capacity, batch.keys, batch.rows.values,
+                                             &batch.count, &batch.state)) &&
+             cli_engine_ok(
+                 embtier_upsert(table, batch.keys, batch.count, batch.rows.values, &batch.state));
+        if (batch.count == 0) break;
+    }
+    embtier_scan_close(scan);
+    batch_free(&batch);
+    return ok && drop_table(store, fresh);
+}

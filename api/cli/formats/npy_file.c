@@ -1,0 +1,189 @@
+/* A table as NumPy saves it: .npy arrays one after another, or in an .npz that is not compressed.
+ * An export is an array of records, or a matrix, and then a string with the table's description. */
+#include "input.h"
+#include "npy.h"
+#include "output.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_ARRAYS = 1024, MAX_DESCRIPTION_BYTES = 4096, ZIP_HEADER_BYTES = 30 };
+
+struct walk {
+    struct input *input;
+    const char *path;
+    uint64_t offset, file_bytes;
+    struct arrays arrays;
+    char window[NPY_MAX_HEADER_BYTES];
+};
+
+/* The bytes at the walk's offset. */
+static struct source look(struct walk *walk)
+{
+    uint64_t left = walk->offset < walk->file_bytes ? walk->file_bytes - walk->offset : 0;
+    size_t bytes = left < sizeof walk->window ? left : sizeof walk->window;
+    bool ok = file_read(walk->path, walk->offset, walk->window, bytes);
+    struct source source = source_of_bytes(walk->path, walk->window, ok ? bytes : 0);
+    source.failed = !ok;
+    return source;
+}
+
+static bool take_description(struct walk *walk, size_t bytes)
+{
+    char text[MAX_DESCRIPTION_BYTES];
+    if (!file_read(walk->path, walk->offset, text, bytes)) return false;
+    json_t *json = json_loadb(text, bytes, 0, NULL);
+    bool ok = input_describe(walk->input, json, walk->path);
+    json_decref(json);
+    return ok;
+}
+
+static bool add_columns(struct walk *walk, const struct npy_header *header, const char *name)
+{
+    if (walk->arrays.count + header->field_count > MAX_ARRAYS)
+        return REFUSE("%s: it holds over %d arrays; save the table alone", walk->path, MAX_ARRAYS);
+    if (header->is_structured && header->shape.dimensions != 1)
+        return REFUSE("%s: its records must be a list; save array.reshape(-1)", walk->path);
+    for (size_t i = 0; i < header->field_count; i++) {
+        const struct npy_field *field = &header->fields[i];
+        struct shape shape = header->is_structured ? field->shape : header->shape;
+        shape.rows = header->shape.rows;
+        struct column column =
+            column_packed(walk->path, field->type, walk->offset + field->offset, shape);
+        column.name = input_text(walk->input, "%s", header->is_structured ? field->name : name);
+        column.is_big_endian = field->dtype[0] == '>';
+        if (header->is_structured) {
+            column.row_bytes = header->item_bytes;
+        } else if (header->is_fortran && shape.rows > 1) {
+            column.row_bytes = value_bytes(field->type);
+            column.value_step_bytes *= shape.rows;
+        }
+        walk->arrays.items[walk->arrays.count++] = column;
+    }
+    return true;
+}
+
+static bool take_array(struct walk *walk, const char *name)
+{
+    struct npy_header header;
+    struct source source = look(walk);
+    if (!npy_take_header(&source, &header)) return false;
+    walk->offset += (uint64_t)(source.next - walk->window);
+
+    const char *dtype = header.fields[0].dtype;
+    uint64_t bytes, left = walk->file_bytes - walk->offset;
+    for (size_t i = 0; i < header.field_count; i++)
+        if (header.fields[i].dtype[1] == 'O')
+            return REFUSE("%s: it holds pickled Python objects; save arrays of numbers",
+                          walk->path);
+    if (__builtin_mul_overflow(header.shape.rows * header.shape.width, header.item_bytes, &bytes))
+        bytes = UINT64_MAX;
+    if (bytes > left)
+        return REFUSE("%s: it is cut short, with %s of an array's %s bytes; copy it again",
+                      walk->path, cli_count(left).text, cli_count(bytes).text);
+    bool describes = !*name && walk->arrays.count > 0 && header.shape.dimensions == 0 &&
+                     dtype[1] == 'S' && bytes <= MAX_DESCRIPTION_BYTES;
+    if (!*name) name = input_text(walk->input, "arr_%zu", walk->arrays.count);
+    bool ok = describes ? take_description(walk, bytes) : add_columns(walk, &header, name);
+    walk->offset += bytes;
+    return ok;
+}
+
+/* An array tells its own length, so the members can be walked without the archive's index. */
+static bool take_archive(struct walk *walk)
+{
+    for (;;) {
+        struct source source = look(walk);
+        if (source_begins_with(&source, "PK\1\2")) return true;
+        const char *header =
+            source_begins_with(&source, "PK\3\4") ? source_take(&source, ZIP_HEADER_BYTES) : NULL;
+        uint16_t fields[ZIP_HEADER_BYTES / 2] = {0};
+        if (header) memcpy(fields, header, sizeof fields);
+        int flags = fields[3], method = fields[4], name_bytes = fields[13],
+            extra_bytes = fields[14];
+        const char *name = header ? source_take(&source, name_bytes) : NULL;
+        if (!name)
+            return source_fail(&source, 0, "the archive is cut short or damaged; copy it again");
+        if (name_bytes <= 4 || memcmp(name + name_bytes - 4, ".npy", 4) != 0)
+            return source_fail(&source, 0,
+                               "it is a zip archive, and no .npz; unpack it, or if it is from "
+                               "torch.save, save the tensors as safetensors");
+        if (method != 0 || flags & 8)
+            return source_fail(
+                &source, 0,
+                "the archive is compressed or streamed; unzip it, or save it with numpy.savez");
+        walk->offset += ZIP_HEADER_BYTES + name_bytes + extra_bytes;
+        if (!take_array(walk, input_text(walk->input, "%.*s", name_bytes - 4, name))) return false;
+    }
+}
+
+bool npy_list(struct input *input, const char *path, struct arrays *arrays_out)
+{
+    struct walk walk = {.input = input, .path = path};
+    walk.arrays.items = input_allocate(input, MAX_ARRAYS, sizeof *walk.arrays.items);
+    if (!file_size(path, &walk.file_bytes)) return false;
+    struct source source = look(&walk);
+    bool ok = true;
+    if (source_begins_with(&source, "PK\3\4")) {
+        ok = take_archive(&walk);
+    } else {
+        do {
+            source = look(&walk);
+            if (!npy_recognise(&source))
+                return source_fail(
+                    &source, 0,
+                    walk.offset ? "more data follows the array, and is not .npy; save it again"
+                                : "it does not begin as .npy does; copy it again, or unpack it");
+            ok = take_array(&walk, "");
+        } while (ok && walk.offset < walk.file_bytes);
+    }
+    *arrays_out = walk.arrays;
+    return ok;
+}
+
+bool npy_open(struct input *input)
+{
+    struct arrays arrays;
+    return npy_list(input, input->request->path, &arrays) && arrays_take(input, arrays);
+}
+
+static void describe_records(const struct output *output, char *descr, size_t capacity)
+{
+    size_t used = 0;
+    for (size_t i = 0; i < output->piece_count; i++) {
+        const struct piece *piece = &output->pieces[i];
+        char shape[32] = "";
+        if (piece->width) snprintf(shape, sizeof shape, ", (%zu,)", piece->width);
+        used += (size_t)snprintf(descr + used, capacity - used, "%s('%s', '<%s'%s)%s",
+                                 i ? ", " : "[", piece->name, value_npy_names[piece->type], shape,
+                                 i + 1 == output->piece_count ? "]" : "");
+    }
+}
+
+bool npy_begin(struct output *output)
+{
+    char header[NPY_MAX_HEADER_BYTES], descr[64 * MAX_PIECES];
+    struct shape shape = {1, output->row_count, output->description.dim};
+    if (output->piece_count == 1) {
+        shape.dimensions = 2;
+        snprintf(descr, sizeof descr, "'<%s'", value_npy_names[output->rows.type]);
+    } else {
+        describe_records(output, descr, sizeof descr);
+    }
+    int file = output_create(output, NULL);
+    uint64_t offset = npy_make_header(header, descr, shape);
+    if (file < 0 || !output_put(output, file, 0, header, offset)) return false;
+    output_stream(output, file, offset, output->pieces, output->piece_count);
+    if (output->is_dense) return true; /* It stays a file that any reader of .npy knows. */
+
+    char *text = output_description(output);
+    if (!text) return false;
+    for (size_t i = 0; i < output->piece_count; i++)
+        offset += output->row_count * piece_bytes(&output->pieces[i]);
+    snprintf(descr, sizeof descr, "'|S%zu'", strlen(text));
+    size_t header_bytes = npy_make_header(header, descr, (struct shape){0});
+    bool ok = output_put(output, file, offset, header, header_bytes) &&
+              output_put(output, file, offset + header_bytes, text, strlen(text));
+    free(text);
+    return ok;
+}

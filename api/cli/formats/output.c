@@ -1,0 +1,171 @@
+/* Writes an export's files. */
+#include "output.h"
+
+#include "folder.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool fail(const struct output *output)
+{
+    return REFUSE("cannot write '%s': %s", output->target, strerror(errno));
+}
+
+size_t piece_bytes(const struct piece *piece)
+{
+    return (piece->width ? piece->width : 1) * value_bytes(piece->type);
+}
+
+int output_create(struct output *output, const char *name)
+{
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "%s%s%s", output->staged, name ? "/" : "", name ? name : "");
+    if (name) mkdir(output->staged, 0777);
+    int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (file < 0 && !fail(output)) return -1;
+    return output->files[output->file_count++] = file;
+}
+
+bool output_put(struct output *output, int file, uint64_t offset, const void *bytes,
+                size_t byte_count)
+{
+    for (size_t done = 0; done < byte_count;) {
+        ssize_t put =
+            pwrite(file, (const char *)bytes + done, byte_count - done, (off_t)(offset + done));
+        if (put < 0) return fail(output);
+        done += (size_t)put;
+    }
+    /* Starting the disk now leaves the last sync little to wait for. */
+    sync_file_range(file, (off_t)offset, (off_t)byte_count, SYNC_FILE_RANGE_WRITE);
+    return true;
+}
+
+void output_stream(struct output *output, int file, uint64_t offset, const struct piece *pieces,
+                   size_t piece_count)
+{
+    struct stream *stream = &output->streams[output->stream_count++];
+    *stream = (struct stream){.file = file, .offset = offset, .piece_count = piece_count};
+    memcpy(stream->pieces, pieces, piece_count * sizeof *pieces);
+}
+
+static int create_named(struct output *output, const char *format, va_list arguments)
+{
+    char name[PATH_MAX];
+    vsnprintf(name, sizeof name, format, arguments);
+    /* A table's name may hold slashes, which TFRA too turns into this. */
+    for (char *slash; (slash = strchr(name, '/'));) *slash = '_';
+    return output_create(output, name);
+}
+
+bool output_raw(struct output *output, struct piece piece, const char *name_format, ...)
+{
+    va_list arguments;
+    va_start(arguments, name_format);
+    int file = create_named(output, name_format, arguments);
+    va_end(arguments);
+    if (file >= 0 && piece.row_bytes > 0) output_stream(output, file, 0, &piece, 1);
+    return file >= 0;
+}
+
+bool output_json(struct output *output, json_t *json, const char *name_format, ...)
+{
+    va_list arguments;
+    va_start(arguments, name_format);
+    int file = create_named(output, name_format, arguments);
+    va_end(arguments);
+    char *text = json_dumps(json, JSON_INDENT(2));
+    bool ok = file >= 0 && (text ? output_put(output, file, 0, text, strlen(text)) : fail(output));
+    free(text);
+    json_decref(json);
+    return ok;
+}
+
+char *output_description(const struct output *output)
+{
+    json_t *json = description_json(&output->description);
+    char *text = json_dumps(json, JSON_COMPACT);
+    json_decref(json);
+    if (!text) cli_fail("out of memory");
+    return text;
+}
+
+json_t *output_folder_description(const struct output *output)
+{
+    json_t *json = description_json(&output->description);
+    json_object_set_new(json, "value_type", json_string(value_names[output->rows.type]));
+    return json;
+}
+
+bool output_check_folder(const struct output *output, enum format format)
+{
+    struct input lists = {0};
+    struct folder old = folder_list(&lists, output->target, format);
+    struct folder new = folder_list(&lists, output->staged, format);
+    const char *stale = NULL;
+    for (size_t i = 0; i < old.count && !stale; i++) {
+        const struct shard *shard = &old.shards[i];
+        const char *owner = format == FORMAT_TFRA ? tfra_owner(&old, shard->table) : NULL;
+        bool is_ours = false, is_replaced = false;
+        for (size_t j = 0; j < new.count; j++) {
+            bool is_same = strcmp(shard->table, new.shards[j].table) == 0;
+            is_ours |= is_same || (owner && strcmp(owner, new.shards[j].table) == 0);
+            is_replaced |= is_same && shard->count * shard->ranks == 1 && shard->names_rank;
+        }
+        if (is_ours && !is_replaced) stale = shard->table;
+    }
+    if (stale)
+        cli_fail("'%s' holds files of '%s' from another save, which would be loaded with these; "
+                 "remove them, or export to a new folder",
+                 output->target, stale);
+    input_close(&lists);
+    return !stale;
+}
+
+static void pack(const struct piece *piece, size_t row_count, char *to, size_t to_row_bytes)
+{
+    size_t bytes = piece_bytes(piece);
+    for (size_t row = 0; row < row_count; row++, to += to_row_bytes) {
+        memcpy(to, piece->data + row * piece->row_bytes, bytes);
+        for (size_t i = 0; piece->factor != 0 && i < piece->width; i++)
+            ((float *)to)[i] *= piece->factor;
+    }
+}
+
+static bool write_stream(struct output *output, struct stream *stream, size_t row_count)
+{
+    const struct piece *pieces = stream->pieces;
+    size_t row_bytes = 0;
+    for (size_t i = 0; i < stream->piece_count; i++) row_bytes += piece_bytes(&pieces[i]);
+    char *packed = NULL;
+    if (stream->piece_count > 1 || pieces->row_bytes != row_bytes || pieces->factor != 0) {
+        packed = cli_allocate(row_count, row_bytes);
+        for (size_t i = 0, at = 0; i < stream->piece_count; at += piece_bytes(&pieces[i++]))
+            pack(&pieces[i], row_count, packed + at, row_bytes);
+    }
+    bool ok = output_put(output, stream->file, stream->offset, packed ? packed : pieces->data,
+                         row_count * row_bytes);
+    stream->offset += row_count * row_bytes;
+    free(packed);
+    return ok;
+}
+
+bool output_write(struct output *output, size_t row_count)
+{
+    for (size_t i = 0; i < output->stream_count; i++)
+        if (!write_stream(output, &output->streams[i], row_count)) return false;
+    return true;
+}
+
+bool output_close(struct output *output, bool ok)
+{
+    for (size_t i = 0; i < output->file_count; i++) {
+        ok = ok && (fsync(output->files[i]) == 0 || fail(output));
+        close(output->files[i]);
+    }
+    return ok;
+}

@@ -1,0 +1,207 @@
+/* What TensorFlow Recommenders Addons saves to a file system: for each shard of a variable,
+ * NAME_mht_1of2_rank0_size1-keys and -values. An optimizer's slot is a variable of its own, named
+ * TABLE_SLOT or TABLE_SCOPE_SLOT. */
+#include "folder.h"
+#include "output.h"
+
+#include <string.h>
+#include <strings.h>
+
+#define ONE_SHARD "_mht_1of1_rank0_size1"
+
+/* Each slot's name in Keras's legacy optimizers, and then its other names. */
+enum slot { M, V, VHAT, ACCUMULATOR, LINEAR, RMS, MG, MOMENTUM, SLOT_KINDS };
+static const char *const slot_names[SLOT_KINDS][3] = {{"m"},
+                                                      {"v"},
+                                                      {"vhat"},
+                                                      {"accumulator", "accum"},
+                                                      {"linear"},
+                                                      {"rms", "velocity"},
+                                                      {"mg", "average_gradient"},
+                                                      {"momentum"}};
+
+bool tfra_parse_name(const char *file, struct shard *shard)
+{
+    const char *mark = NULL;
+    for (const char *at = file; (at = strstr(at, "_mht_")); at++) mark = at;
+    const char *rest = mark;
+    if (!mark || !take_numbered(&rest, "_mht_", &shard->index) ||
+        !take_numbered(&rest, "of", &shard->count))
+        return false;
+    shard->names_rank = *rest == '_';
+    if (shard->names_rank && !(take_numbered(&rest, "_rank", &shard->rank) &&
+                               take_numbered(&rest, "_size", &shard->ranks)))
+        return false;
+    shard->format = FORMAT_TFRA;
+    snprintf(shard->table, sizeof shard->table, "%.*s", (int)(mark - file), file);
+    return strcmp(rest, "-keys") == 0 || strcmp(rest, "-values") == 0;
+}
+
+static enum slot slot_of(const char *variable)
+{
+    size_t length = strlen(variable);
+    for (enum slot slot = 0; slot < SLOT_KINDS; slot++) {
+        for (const char *const *name = slot_names[slot]; *name; name++) {
+            size_t ending = strlen(*name) + 1;
+            if (length > ending && variable[length - ending] == '_' &&
+                strcmp(variable + length - ending + 1, *name) == 0)
+                return slot;
+        }
+    }
+    return SLOT_KINDS;
+}
+
+const char *tfra_owner(const struct folder *folder, const char *name)
+{
+    const char *owner = NULL;
+    if (slot_of(name) == SLOT_KINDS) return NULL;
+    /* The names are sorted, so the last that fits is the longest. */
+    for (size_t i = 0; i < folder->count; i++) {
+        const char *table = folder->shards[i].table;
+        size_t length = strlen(table);
+        if (strncmp(name, table, length) == 0 && name[length] == '_') owner = table;
+    }
+    return owner;
+}
+
+static bool is_table(const struct folder *folder, const char *name)
+{
+    return !tfra_owner(folder, name);
+}
+
+static bool add_variable(struct input *input, const struct folder *folder, const char *name,
+                         enum value_type type, struct parts *parts)
+{
+    struct shard *shards;
+    size_t count;
+    if (!folder_shards(input, folder, name, &shards, &count)) return false;
+    parts->items = input_allocate(input, count, sizeof *parts->items);
+    for (const struct shard *shard = shards; shard < shards + count; shard++) {
+        const char *start = input_text(
+            input, "%s/%s_mht_%luof%lu%s", folder->path, name, shard->index, shard->count,
+            shard->names_rank ? input_text(input, "_rank%lu_size%lu", shard->rank, shard->ranks)
+                              : "");
+        if (!folder_add_part(input, parts, input_text(input, "%s-keys", start),
+                             input_text(input, "%s-values", start), type))
+            return false;
+    }
+    return true;
+}
+
+/* Whether the variables found are exactly the slots of the description's optimizer. */
+static bool are_slots_of(const struct description *description, const char *const *variables)
+{
+    struct slots slots = description_slots(description);
+    for (enum slot slot = 0; slot < SLOT_KINDS; slot++)
+        if (!variables[slot] != !slots.names[name_index(slots.names, slot_names[slot][0])])
+            return false;
+    return true;
+}
+
+/* The options are Keras's defaults. A momentum has none, so it is the usual one. */
+static embtier_optimizer guess_optimizer(const char *const *variables)
+{
+    embtier_optimizer optimizer;
+    embtier_optimizer_kind kind = variables[V]             ? EMBTIER_ADAM
+                                  : variables[LINEAR]      ? EMBTIER_FTRL
+                                  : variables[ACCUMULATOR] ? EMBTIER_ADAGRAD
+                                  : variables[RMS]         ? EMBTIER_RMSPROP
+                                                           : EMBTIER_SGD;
+    embtier_optimizer_init(&optimizer, sizeof optimizer, kind);
+    optimizer.lr = kind == EMBTIER_SGD ? 0.01 : 0.001;
+    if (optimizer.eps != 0) optimizer.eps = 1e-7;
+    if (kind == EMBTIER_ADAGRAD) optimizer.initial_accumulator = 0.1;
+    if (kind == EMBTIER_RMSPROP) optimizer.alpha = 0.9;
+    if (variables[MOMENTUM]) optimizer.momentum = 0.9;
+    optimizer.amsgrad = variables[VHAT];
+    optimizer.centered = variables[MG];
+    return optimizer;
+}
+
+static bool add_slots(struct input *input, const struct folder *folder, const char *table,
+                      enum value_type type)
+{
+    const char *variables[SLOT_KINDS] = {0}, *last = "";
+    struct choices found = {0};
+    bool has_twins = false;
+    for (size_t i = 0; i < folder->count; i++) {
+        const char *name = folder->shards[i].table;
+        const char *owner = strcmp(name, last) != 0 ? tfra_owner(folder, name) : NULL;
+        last = name;
+        if (!owner || strcmp(owner, table) != 0) continue;
+        has_twins |= variables[slot_of(name)] != NULL;
+        variables[slot_of(name)] = name;
+        choices_add(&found, name);
+    }
+    if (found.count == 0) return true;
+    /* Keras's newer SGD calls its momentum m, but so would an Adam that has lost its v. */
+    const char *asked = input->request->optimizer;
+    if (found.count == 1 && variables[M] && asked && strncasecmp(asked, "sgd", 3) == 0) {
+        variables[MOMENTUM] = variables[M];
+        variables[M] = NULL;
+    }
+
+    struct description *description = &input->description;
+    input->guessed_optimizer = !are_slots_of(description, variables);
+    if (input->guessed_optimizer) {
+        description->optimizer = guess_optimizer(variables);
+        description->step = 0;
+    }
+    if (has_twins || !are_slots_of(description, variables))
+        return REFUSE("%s: the slots of '%s' are not those of one known optimizer: %s; copy any "
+                      "that are missing, give --optimizer sgd if a lone m is its momentum, or "
+                      "import the weights alone with --no-state",
+                      folder->path, table, found.text);
+
+    /* Only TensorFlow 1's Momentum optimizer keeps the learning rate out of its slot. */
+    input->momentum_holds_lr = variables[MOMENTUM] && !strstr(variables[MOMENTUM], "_Momentum_");
+    input->has_slots = true;
+    struct slots slots = description_slots(description);
+    for (enum slot slot = 0; slot < SLOT_KINDS; slot++)
+        if (variables[slot] &&
+            !add_variable(input, folder, variables[slot], type,
+                          &input->joined[name_index(slots.names, slot_names[slot][0])]))
+            return false;
+    return true;
+}
+
+bool tfra_open(struct input *input, const struct folder *folder)
+{
+    enum value_type type;
+    const char *table = folder_pick(input, folder, is_table);
+    return table &&
+           folder_describe(input, input_text(input, "%s/%s.embtier.json", folder->path, table),
+                           &type) &&
+           add_variable(input, folder, table, type, &input->parts) &&
+           (input->request->drops_state || add_slots(input, folder, table, type));
+}
+
+float tfra_momentum_factor(const embtier_optimizer *optimizer)
+{
+    float lr = optimizer->lr != 0 ? (float)optimizer->lr : 1;
+    return optimizer->kind == EMBTIER_SGD ? -lr : lr;
+}
+
+bool tfra_holds(const embtier_optimizer *optimizer)
+{
+    return optimizer->kind != EMBTIER_ROWWISE_ADAGRAD;
+}
+
+bool tfra_begin(struct output *output)
+{
+    const char *name = output->name, *prefix = output->slot_prefix ? output->slot_prefix : name;
+    struct slots slots = description_slots(&output->description);
+    bool ok = output_raw(output, output->keys, "%s" ONE_SHARD "-keys", name) &&
+              output_raw(output, output->rows, "%s" ONE_SHARD "-values", name) &&
+              output_json(output, output_folder_description(output), "%s.embtier.json", name);
+    for (size_t i = 0; ok && i < slots.count; i++) {
+        struct piece slot = output->slots;
+        slot.width = slots.width;
+        slot.data += i * piece_bytes(&slot);
+        if (strcmp(slots.names[i], "momentum") == 0)
+            slot.factor = tfra_momentum_factor(&output->description.optimizer);
+        ok = output_raw(output, output->keys, "%s_%s" ONE_SHARD "-keys", prefix, slots.names[i]) &&
+             output_raw(output, slot, "%s_%s" ONE_SHARD "-values", prefix, slots.names[i]);
+    }
+    return ok && output_check_folder(output, FORMAT_TFRA);
+}

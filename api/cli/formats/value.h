@@ -1,0 +1,40 @@
+/* The types of number that files hold, and the shapes of arrays. */
+#ifndef EMBTIER_CLI_FORMATS_VALUE_H
+#define EMBTIER_CLI_FORMATS_VALUE_H
+
+#include "cli.h"
+
+enum value_type {
+    VALUE_FLOAT16,
+    VALUE_BFLOAT16,
+    VALUE_FLOAT32,
+    VALUE_FLOAT64,
+    VALUE_INT32,
+    VALUE_INT64,
+    VALUE_UINT32,
+    VALUE_UINT64,
+    VALUE_INT8,
+    VALUE_UINT8,
+    VALUE_INT16,
+    VALUE_UINT16,
+    VALUE_OTHER
+};
+
+/* Each is indexed by value_type, and has NULL for VALUE_OTHER. */
+extern const char *const value_names[], *const value_npy_names[], *const value_tensor_names[];
+
+/* The index of name among names that end with NULL, or else that of the NULL. */
+int name_index(const char *const *names, const char *name);
+
+size_t value_bytes(enum value_type type);
+bool value_is_integer(enum value_type type);
+
+struct shape {
+    size_t dimensions;
+    uint64_t rows, width; /* The first size, and the product of the others. */
+};
+
+/* Add a dimension to a shape that began as {0, 1, 1}. Gives false if it is too large to be real. */
+bool shape_add(struct shape *shape, uint64_t size);
+
+#endif

@@ -1,0 +1,121 @@
+/* Builds a result in the scratch directory, on its target's file system, and renames it into place.
+ */
+#include "cli.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static char target[PATH_MAX], staged[PATH_MAX + 8];
+static bool is_inside; /* The target is a directory, and perhaps a mount point. */
+
+static int is_entry(const struct dirent *entry)
+{
+    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
+}
+
+/* Gives -1 with errno set if path is not a directory. */
+static int count_entries(const char *path)
+{
+    DIR *directory = opendir(path);
+    if (!directory) return -1;
+    int count = 0;
+    for (const struct dirent *entry; (entry = readdir(directory));) count += is_entry(entry);
+    closedir(directory);
+    return count;
+}
+
+bool cli_is_vacant(const char *path)
+{
+    int count = count_entries(path);
+    return count == 0 || (count < 0 && errno == ENOENT);
+}
+
+static bool fail(void)
+{
+    cli_fail("cannot write '%s': %s", target, strerror(errno));
+    return false;
+}
+
+const char *cli_stage(const char *path)
+{
+    char copy[PATH_MAX];
+    struct stat status;
+    /* A link stays, and what it points to is replaced. */
+    if (!realpath(path, target)) snprintf(target, sizeof target, "%s", path);
+    is_inside = stat(target, &status) == 0 && S_ISDIR(status.st_mode);
+    errno = *path ? ENAMETOOLONG : ENOENT;
+    if ((!*path || strlen(path) >= sizeof target) && !fail()) return NULL;
+    char *parent = memcpy(copy, target, sizeof copy);
+    if (!is_inside) parent = dirname(parent);
+    while (strlen(parent) > 1 && access(parent, F_OK) != 0 && errno == ENOENT)
+        parent = dirname(parent);
+    const char *scratch = cli_scratch_named(parent, "embtier-partial");
+    if (!scratch && !fail()) return NULL;
+    snprintf(staged, sizeof staged, "%s/new", scratch);
+    return staged;
+}
+
+static bool sync_path(const char *path)
+{
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    bool ok = file >= 0 && fsync(file) == 0;
+    if (file >= 0) close(file);
+    return ok;
+}
+
+static bool move(const char *from, const char *to)
+{
+    struct stat old;
+    if (stat(to, &old) == 0 && S_ISREG(old.st_mode)) chmod(from, old.st_mode & 0777);
+    return rename(from, to) == 0;
+}
+
+static bool move_entries(void)
+{
+    struct dirent **entries = NULL;
+    int count = scandir(staged, &entries, is_entry, alphasort);
+    bool ok = count >= 0;
+    /* A store's manifest sorts first, and so comes last. */
+    while (count-- > 0) {
+        char from[2 * PATH_MAX], to[2 * PATH_MAX];
+        snprintf(from, sizeof from, "%s/%s", staged, entries[count]->d_name);
+        snprintf(to, sizeof to, "%s/%s", target, entries[count]->d_name);
+        ok = ok && move(from, to);
+        free(entries[count]);
+    }
+    free(entries);
+    return ok && sync_path(target);
+}
+
+/* Make the directory that holds path, and those above it. */
+static bool make_parent(const char *path, char parent_out[PATH_MAX])
+{
+    char copy[PATH_MAX];
+    snprintf(copy, sizeof copy, "%s", path);
+    snprintf(parent_out, PATH_MAX, "%s", dirname(copy));
+    return access(parent_out, F_OK) == 0 ||
+           (strcmp(parent_out, path) != 0 && make_parent(parent_out, copy) &&
+            mkdir(parent_out, 0777) == 0 && sync_path(copy));
+}
+
+bool cli_publish(bool replaces)
+{
+    char parent[PATH_MAX];
+    errno = EEXIST;
+    if (!replaces && !(is_inside ? count_entries(target) == 1 : cli_is_vacant(target)))
+        return fail();
+    if (!sync_path(staged)) return fail();
+    cli_scratch_hold(true);
+    bool ok = is_inside ? move_entries()
+                        : make_parent(target, parent) && move(staged, target) && sync_path(parent);
+    if (!ok) fail();
+    cli_scratch_hold(false);
+    return ok;
+}

@@ -1,0 +1,411 @@
+"""embtier import, against gensim, NumPy and safetensors, and files laid out as their owners do."""
+
+import gzip
+import json
+import os
+import resource
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import xxhash
+from gensim.models import KeyedVectors
+from test_formats_tools import PROGRAM, assert_same, files_in, read, refused, rows_of, run
+
+import embtier
+
+RANDOM = np.random.default_rng(1)
+KEYS = RANDOM.integers(-(2**63), 2**63, 300)
+ROWS = RANDOM.normal(size=(300, 6)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(path, content):
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(content if isinstance(content, bytes) else content.tobytes())
+    return path
+
+
+def keys_of(words):
+    hashes = [xxhash.xxh3_64_intdigest(word.encode()) for word in words]
+    return np.array(hashes, np.uint64).view(np.int64)
+
+
+def imports_as(keys, rows, *arguments, **options):
+    report = run("import", "s", "t", "--replace", *arguments, **options)
+    assert_same(rows_of("s"), keys, rows)
+    return report
+
+
+def imports_as_gensim(path, *arguments, **gensim_options):
+    vectors = KeyedVectors.load_word2vec_format(path, **gensim_options)
+    words = [word for word in vectors.index_to_key if word is not None]
+    return imports_as(keys_of(words), vectors[words], path, *arguments)
+
+
+def test_real_vector_files_import_to_what_gensim_reads(data):
+    glove, binary = data / "glove_76x50.txt", data / "word2vec_2747x10.bin"
+    assert imports_as_gensim(glove, no_header=True)["format"] == "glove"
+    assert imports_as_gensim(binary, binary=True)["format"] == "word2vec-binary"
+    assert (
+        imports_as_gensim(binary, "--format", "word2vec", "--dim", 10, binary=True)["rows"] == 2747
+    )
+    KeyedVectors.load_word2vec_format(binary, binary=True).save_word2vec_format("text.vec.gz")
+    assert imports_as_gensim("text.vec.gz")["format"] == "word2vec-text"
+
+
+def test_real_vector_files_are_refused_when_cut(data):
+    for name in "glove_76x50.txt", "word2vec_2747x10.bin":
+        whole = (data / name).read_bytes()
+        for cut in 7, 12, 100, len(whole) // 2:
+            refused("cut short", "import", "s", "t", write("cut", whole[:-cut]))
+        refused("cut short", "import", "s", "t", write("cut", gzip.compress(whole)[:-4]))
+        refused("but --dim is 9", "import", "s", "t", data / name, "--dim", 9)
+
+
+def test_a_real_model_imports_bit_for_bit():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    except OSError:
+        if os.environ.get("EMBTIER_DATA"):
+            raise
+        pytest.skip("the model cannot be downloaded")
+    tensors = safetensors.numpy.load_file(path)
+    matrix = tensors["embeddings.word_embeddings.weight"]
+    assert matrix.shape == (30522, 384)
+    imports_as(np.arange(len(matrix)), matrix, path)
+    name = "embeddings.position_embeddings.weight"
+    imports_as(np.arange(512), tensors[name], path, "--name", name)
+
+
+def test_numbers_round_as_in_gensim():
+    values = RANDOM.normal(size=4000) * 10.0 ** RANDOM.integers(-9, 9, 4000)
+    spellings = ["%.3f", "%.6f", "%.9f", "%.13f", "%g", "%.17g", "%+.8E", "%.0f."]
+    lines = [f"w{i} " + " ".join(s % x for s in spellings) for i, x in enumerate(values)]
+    lines.append("odd -0 -0.0 .5 -.5 1e-45 007 nan -inf")
+    path = write("v.txt", "\n".join(lines).encode() + b"\n")
+    report = imports_as_gensim(path, no_header=True)
+    assert report["nonfinite_rows"] == 1 and "NaN or infinity" in report["notes"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"2 2\na 1 2 \n\xc3\xa9 3 4 \n",
+        b"\xef\xbb\xbf2 2\r\na 1 2\r\n\r\n\xc3\xa9 3 4",
+        b"\n  a\t1\t2\r\xc3\xa9   3.0  4e0\r\r",
+        "a 1 2\né 3 4\n".encode("utf-16"),
+        gzip.compress("a 1 2\né 3 4\n".encode()),
+        b"2 2\na "
+        + np.float32([1, 2]).tobytes()
+        + b"\n\xc3\xa9 "
+        + np.float32([3, 4]).tobytes()
+        + b"\n",
+    ],
+    ids=range(6),
+)
+def test_word_vectors_as_people_save_them(content):
+    expected = keys_of(["a", "é"]), np.float32([[1, 2], [3, 4]])
+    imports_as(*expected, write("v", content))
+    imports_as(*expected, "-", input=content)
+
+
+def test_words_may_hold_spaces_and_look_like_numbers():
+    words = ["1999", ". . .", "at name@domain.com", "nan", "a\u00a0b", "-0.5", ""]
+    text = "".join(f"{word} {i} 0.5\n" for i, word in enumerate(words))
+    rows = np.float32([[i, 0.5] for i in range(7)])
+    report = imports_as(keys_of(words), rows, write("v", text.encode()))
+    assert "spaces are in 3 of the words" in report["notes"]
+    write("v", b"7 1 2\n-9 3 4\n")
+    imports_as(np.array([7, -9]), np.float32([[1, 2], [3, 4]]), "v", "--integer-words")
+
+
+def test_the_first_of_a_repeated_word_stays_as_in_gensim(caplog):
+    caplog.set_level("ERROR")
+    lines = [f"w{i % 20000} {i} 1\n" for i in [0, 20000, *range(1, 30000)]]
+    path = write("v", f"{len(lines)} 2\n{''.join(lines)}".encode())
+    assert imports_as_gensim(path)["duplicates"] == 10001
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        (b"", "it is empty"),
+        (b"a 1 2\nb 3\n", "line 2: it has 1 number after 'b'"),
+        (b"a 1 2\nb 3 4 5\n", "line 2: it has 3 numbers"),
+        (b"a 1 2\n3 4\n", "line 2: it has 1 number"),
+        (b"a 1 2\nb x 4\n", "line 2: it has 1 number after 'x'"),
+        (b"a NA 2\nb 3 4\nc 5 6\n", "line 1: it has 1 number after 'NA'"),
+        (b"0.5 1 2\n1.5 3 4\n", "save a bare matrix as .npy"),
+        (b"a 0,1 0,2\n", "a point before decimals"),
+        (b"My vectors\na 1 2\n", "line 1: it ends in 'vectors'"),
+        (b"3 2\na 1 2\nb 3 4\n", "cut short after 2 of 3"),
+        (b"1 2\na 1 2\nb 3 4\n", "line 3: more follows"),
+        (b"1 99999\na 1\n", "1 to 16,384"),
+        (b"\xba\x16\x4f\x2f\x0c\0\0\0", "fastText model"),
+        (b"\x80\x04\x95", "pickle"),
+    ],
+)
+def test_bad_text_is_refused_with_its_cause(content, cause):
+    refused(cause, "import", "new/s", "t", write("v", content))
+
+
+@pytest.mark.parametrize("dtype", ["<f2", ">f2", "<f4", ">f4", "<f8", ">f8", "<i4", ">i8"])
+@pytest.mark.parametrize("order", "CF")
+def test_a_matrix_of_any_type_and_order_is_keyed_by_row(dtype, order):
+    matrix = np.array(RANDOM.normal(size=(20000, 3)) * 100, dtype, order=order)
+    np.save("m.npy", matrix)
+    native = matrix.astype(np.float32 if "f" in dtype else dtype[1:])
+    report = imports_as(np.arange(20000), native, "m.npy")
+    assert report["row_type"] == np.dtype(dtype).name.replace("float64", "float32")
+    imports_as(np.arange(20000), matrix.astype(np.float64), "m.npy", "--dtype", "float64")
+
+
+def test_every_half_precision_value_is_widened_exactly():
+    bits = np.arange(65536, dtype=np.uint16)
+    halves = bits.view(np.float16)[~np.isnan(bits.view(np.float16))].reshape(-1, 2)
+    np.save("m.npy", halves)
+    imports_as(np.arange(len(halves)), halves.astype(np.float32), "m.npy", "--dtype", "float32")
+
+    wide = (bits.astype(np.uint32) << 16).view(np.float32)
+    bits, wide = bits[~np.isnan(wide)].reshape(-1, 2), wide[~np.isnan(wide)].reshape(-1, 2)
+    entry = {"dtype": "BF16", "shape": bits.shape, "data_offsets": [0, bits.nbytes]}
+    header = json.dumps({"w": entry}).encode()
+    write("m", len(header).to_bytes(8, "little") + header + bits.tobytes())
+    assert imports_as(np.arange(len(bits)), wide, "m")["row_type"] == "bfloat16"
+
+
+def test_keys_come_with_the_rows_in_each_usual_way():
+    np.save("rows.npy", ROWS)
+    for keys in KEYS, KEYS.astype(">i4"), KEYS.astype(np.uint32), KEYS.view(np.uint64):
+        np.save("keys.npy", keys)
+        imports_as(keys.astype(np.int64), ROWS, "rows.npy", "--keys", "keys.npy")
+
+    records = np.zeros(300, np.dtype([("tag", "U3"), ("id", "i8"), ("v", "f4", 6)], align=True))
+    records["id"], records["v"] = KEYS, ROWS
+    np.save("records.npy", records)
+    np.savez("both.npz", keys=KEYS, rows=ROWS)
+    with open("two.npy", "wb") as file:
+        np.save(file, KEYS)
+        np.save(file, ROWS)
+    safetensors.numpy.save_file({"users": KEYS, "vectors": ROWS}, "both.safetensors")
+    for path in "records.npy", "both.npz", "two.npy", "both.safetensors":
+        imports_as(KEYS, ROWS, path)
+    imports_as(np.arange(300), ROWS, "both.npz", "--dense")
+
+    words = [f"word {i}" for i in range(300)]
+    imports_as(keys_of(words), ROWS, "rows.npy", "--words", write("w", "\n".join(words).encode()))
+    refused("2 words, for 300", "import", "n", "t", "rows.npy", "--words", write("w", b"a\nb\n"))
+
+
+def test_arrays_that_are_unclear_or_damaged_are_refused():
+    cases = {
+        "choose one with --name: 'a', 'b'": {"a": ROWS, "b": ROWS},
+        "299 keys for 300 rows": {"keys": KEYS[1:], "rows": ROWS},
+        "not a list of integers": {"keys": ROWS[:, 0].copy(), "rows": ROWS},
+        "may be the keys": {"users": KEYS, "ages": KEYS, "rows": ROWS},
+        "3 dimensions": {"a": ROWS.reshape(100, 3, 6)},
+        "its rows are int8": {"a": ROWS.astype(np.int8)},
+        "name the --optimizer": {"rows": ROWS, "slots": ROWS},
+    }
+    for cause, tensors in cases.items():
+        safetensors.numpy.save_file(tensors, "f")
+        refused(cause, "import", "s", "t", "f")
+
+    np.save("a.npy", ROWS)
+    np.savez("a.npz", keys=KEYS, rows=ROWS)
+    safetensors.numpy.save_file({"a": ROWS}, "a.safetensors")
+    for path in "a.npy", "a.npz", "a.safetensors":
+        refused("6 values, but --dim is 3", "import", "s", "t", path, "--dim", 3)
+        refused("--key-type does not apply", "import", "s", "t", path, "--key-type", "int32")
+        for size in 7200, 40:
+            os.truncate(path, size)
+            refused("cut short", "import", "s", "t", path)
+
+
+def test_hugectr():
+    write("m/key", KEYS)
+    write("m/emb_vector", ROWS)
+    imports_as(KEYS, ROWS, "m", "--format", "hugectr", "--dim", 6)
+    assert "a dim of 6" in imports_as(KEYS, ROWS, "m")["notes"]
+    for dim in 3, 12:
+        refused(f"where the dim is {dim}", "import", "s", "u", "m", "--dim", dim)
+    write("m/emb_vector", ROWS[:-1])
+    refused("cut short", "import", "s", "u", "m")
+    write("m/key", KEYS.tobytes()[:-1])
+    refused("cut short", "import", "s", "u", "m")
+    os.remove("m/key")
+    refused("m/key: cannot open it", "import", "s", "u", "m")
+
+
+def write_tfra(name, keys, rows, shards=2, ranks=2):
+    for i in range(shards * ranks):
+        start = f"d/{name}_mht_{i % shards + 1}of{shards}_rank{i // shards}_size{ranks}"
+        write(start + "-keys", keys[i :: shards * ranks])
+        write(start + "-values", rows[i :: shards * ranks])
+
+
+def test_tfra_slots_are_joined_by_key_and_start_afresh_where_absent():
+    order = RANDOM.permutation(300)[:280]
+    write_tfra("t", KEYS, ROWS)
+    write_tfra("t_Ftrl_accum", np.append(KEYS[order], 5), np.vstack([ROWS[order] ** 2, ROWS[:1]]))
+    write_tfra("t_Ftrl_linear", KEYS[::-1], -ROWS[::-1], shards=3, ranks=1)
+    write_tfra("t_other", KEYS, ROWS + 1)
+    write_tfra("t_other_accumulator", KEYS, ROWS + 2)
+    imports_as(KEYS, ROWS, "d", "--optimizer", "ftrl,initial_accumulator=0.5,l1=2", "--step", 9)
+
+    sums = np.full_like(ROWS, 0.5)
+    sums[order] = ROWS[order] ** 2
+    table = read("s")
+    assert_same((table.keys, table.state["slots"]), KEYS, np.hstack([sums, -ROWS]))
+    assert table.options["step"] == 9 and table.options["optimizer"]["l1"] == 2
+    assert len(run("info", "s")["tables"]) == 1
+
+    for path in "d/t_other", "d/t_other_mht_2of2_rank0_size2-values":
+        assert imports_as(KEYS, ROWS + 1, path)["optimizer"] == "adagrad"
+    assert "state was left out" in imports_as(KEYS, ROWS, "d", "--optimizer", "adam")["notes"]
+    refused("choose one with --name: 't', 't_other'", "import", "s", "u", "d")
+
+
+def test_tfra_files_that_are_missing_or_mixed_are_refused():
+    write_tfra("v", KEYS.astype(np.int32), ROWS.astype(np.float16))
+    types = "--key-type", "int32", "--value-type", "float16"
+    imports_as(KEYS.astype(np.int32), ROWS.astype(np.float16).astype(np.float32), "d", *types)
+    refused("--key-type", "import", "s", "u", "d", "--dim", 6)
+    write_tfra("v", KEYS, ROWS)
+    write_tfra("v_Adam_m", KEYS, ROWS)
+    refused("not those of one known optimizer", "import", "s", "u", "d")
+    imports_as(KEYS, ROWS, "d", "--no-state")
+    os.remove("d/v_mht_2of2_rank0_size2-keys")
+    refused("2of2_rank0_size2-keys: cannot open", "import", "s", "u", "d")
+    os.remove("d/v_mht_2of2_rank0_size2-values")
+    refused("shard 2of2_rank0 of 'v' is missing", "import", "s", "u", "d")
+    write_tfra("v", KEYS, ROWS, shards=1)
+    refused("two saves", "import", "s", "u", "d")
+
+
+def write_dynamicemb(meta, rows, state):
+    folder = "dump/model.embeddings/item_"
+    write(folder + "opt_args.json", json.dumps(meta).encode())
+    for item, array in {"keys": KEYS, "values": rows, "scores": KEYS, "opt_values": state}.items():
+        for rank, part in enumerate([array[:0], array[:100], array[100:]]):
+            write(f"{folder}emb_{item}.rank_{rank}.world_size_3", part)
+
+
+def test_dynamicemb_brings_its_optimizer():
+    state = np.hstack([ROWS * 2, ROWS**2])
+    options = {"lr": 0.02, "beta1": 0.8, "beta2": 0.9, "eps": 1e-6, "weight_decay": 0.1}
+    write_dynamicemb(options | {"opt_type": "adam", "iters": 41}, ROWS, state)
+    imports_as(KEYS, ROWS, "dump")
+    table = read("s")
+    assert_same((table.keys, table.state["slots"]), KEYS, state)
+    assert table.options["optimizer"] == options | {"kind": "adamw"}
+    assert table.options["step"] == 41
+
+    meta = {"opt_type": "exact_row_wise_adagrad", "lr": 1, "embedding_dtype": "float16"}
+    half = ROWS.astype(np.float16)
+    for width in 1, 4:
+        write_dynamicemb(meta | {"embedding_dim": 6}, half, state[:, 6 : 6 + width])
+        imports_as(KEYS, half.astype(np.float32), "dump/model.embeddings")
+        table = read("s")
+        assert_same((table.keys, table.state["slots"]), KEYS, state[:, 6:7])
+
+    write_dynamicemb(meta, half, state)
+    refused("rowwise_adagrad state of 100 keys", "import", "s", "u", "dump")
+    write_dynamicemb(meta | {"dist_type": "continuous"}, half, state)
+    refused("numbers its keys anew", "import", "s", "u", "dump")
+    write_dynamicemb({"opt_type": "lamb"}, ROWS, state)
+    refused("--no-state", "import", "s", "u", "dump")
+    imports_as(KEYS, ROWS, "dump", "--no-state")
+
+
+def test_flags_choose_the_options_that_python_would():
+    np.savez("f.npz", keys=KEYS, rows=ROWS)
+    flags = "--optimizer Adam,amsgrad,eps=1e-6 --lr 0.5 --initializer uniform,low=-1 --seed 0"
+    flags += " --dtype bfloat16 --max-batch 1M --admit-after 2"
+    run("import", "s", "t", "f.npz", *flags.split())
+    with embtier.open("s") as store:
+        optimizer = embtier.Adam(lr=0.5, eps=1e-6, amsgrad=True)
+        options = {"seed": 0, "dtype": "bfloat16", "max_batch": 10**6, "admit_after": 2}
+        initializer = embtier.Uniform(-1, 0.05)
+        table = store.create_table(
+            "t", dim=6, optimizer=optimizer, initializer=initializer, exist_ok=True, **options
+        )
+        assert len(table) == 300
+    for bad in "--optimizer=lion", "--optimizer=adam,rho=1", "--optimizer=sgd,lr", "--format=csv":
+        refused(bad[2:8], "import", "n", "t", "f.npz", bad, status=2)
+    refused("beta1", "import", "n", "t", "f.npz", "--optimizer=sgd,beta1=0.5")
+    refused("int32", "import", "n", "t", "f.npz", "--dtype=int32")
+
+
+def test_a_store_that_exists_keeps_what_it_has():
+    with embtier.open("s") as store:
+        store.create_table("t", dim=6, optimizer=embtier.Adagrad(lr=0.25))
+        store.create_table("other", dim=1).upsert([1], [[2.0]])
+        store.commit(b"position")
+        refused("writer", "import", "s", "t", write("v", b"a 1\n"))
+    refused("has a dim of 6", "import", "s", "t", "v")
+
+    np.savez("f.npz", keys=KEYS[:200], rows=ROWS[:200] + 1)
+    refused("keeps its options", "import", "s", "t", "f.npz", "--lr", 1)
+    assert run("import", "s", "t", "f.npz")["optimizer"] == "adagrad"
+    refused("--replace", "import", "s", "t", "f.npz")
+    np.savez("f.npz", keys=np.append(KEYS[100], KEYS[100:]), rows=ROWS[99:])
+    report = run("import", "s", "t", "f.npz", "--merge")
+    assert (report["rows"], report["duplicates"], report["table_rows"]) == (200, 1, 300)
+    assert_same(rows_of("s"), KEYS, np.vstack([ROWS[:100] + 1, ROWS[100:]]))
+    with embtier.open("s", readonly=True) as store:
+        assert store.meta == b"position" and store["other"].lookup([1]).tolist() == [[2.0]]
+        assert store.stats()["tables"] == 2
+
+
+def test_an_empty_folder_becomes_the_store_and_any_other_is_left_alone():
+    os.mkdir("s")
+    inode = os.stat("s").st_ino
+    refused("line 2", "import", "s", "t", write("v", b"a 1 2\nb\n"))
+    imports_as(keys_of("a"), np.float32([[1, 2]]), write("v", b"a 1 2\n"))
+    assert os.stat("s").st_ino == inode
+    run("import", "new/folders/s", "t", "v")
+    refused("new", "import", "new", "t", "v")
+
+
+def big_vectors(count):
+    """More than an import caches, so that rows reach the disk before the end."""
+    row = np.ones(4096, np.float32).tobytes()
+    return b"%d 4096\n" % count + b"".join(b"%d " % i + row for i in range(5000))
+
+
+def test_a_late_failure_or_a_full_disk_leaves_the_store_as_it_was():
+    run("import", "s", "t", write("small", b"a 1 2\n"))
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**17, 2**17))
+
+    for store in "s", "new":
+        arguments = "import", store, "t", "-", "--replace"
+        refused("cut short after 5,000", *arguments, input=big_vectors(5001))
+        refused("too large", *arguments, input=big_vectors(5000), preexec_fn=limit)
+
+
+@pytest.mark.parametrize("store", ["s", "new"])
+def test_ctrl_c_leaves_the_store_as_it_was(store):
+    run("import", "s", "t", write("small", b"a 1 2\n"))
+    before = files_in(".")
+    command = [PROGRAM, "import", store, "t", "-", "--replace"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+        process.stdin.write(big_vectors(5001))
+        process.stdin.flush()
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == -signal.SIGINT
+    # The next writer removes what was never committed, as after a crash.
+    embtier.open("s").abandon()
+    assert files_in(".") == before
