@@ -212,7 +212,8 @@ const char *wire_ask(struct wire *wire, struct line *line, enum wire_command com
 const char *wire_wait(struct wire *wire, int timeout_ms, struct line **line_out)
 {
     struct epoll_event event;
-    for (*line_out = NULL; !*line_out && epoll_wait(wire->poller, &event, 1, timeout_ms) == 1;) {
+    for (*line_out = NULL;
+         !*line_out && TEMP_FAILURE_RETRY(epoll_wait(wire->poller, &event, 1, timeout_ms)) == 1;) {
         struct line *line = event.data.ptr;
         ssize_t bytes = recv(line->socket, line->reply + line->got_bytes,
                              line->wanted_bytes - line->got_bytes, 0);

@@ -76,6 +76,12 @@ Test(compare, fio_is_set_against_reads_from_the_disk)
     cr_expect_gt(real_of(item(expect_case("cold-limit", "fio"), "runs", 0), "ssd_rows_per_s"), 0);
 }
 
+Test(compare, redis_and_our_server_give_the_same_rows)
+{
+    expect_case("serve", "redis");
+    expect_case("serve-packed", "redis");
+}
+
 Test(compare, one_wrong_bit_fails_the_run)
 {
     json_of(run(FAULTY " --cases hot-lookup"));
@@ -106,7 +112,7 @@ Test(compare, alone_needs_no_peer_and_claims_no_ratio)
 Test(compare, bad_lists_are_usage_errors)
 {
     expect_error(run("tierbench compare --cases hot-lookup,hot"), 2, "'hot' is not one of");
-    expect_error(run("tierbench compare --peers redis"), 2, "rocksdb");
+    expect_error(run("tierbench compare --peers lmdb"), 2, "rocksdb");
     expect_error(run("tierbench compare --peers fio --cases load"), 2, "none of those cases");
     expect_error(run("tierbench compare --threads 1,,2"), 2, "--threads");
     expect_error(run("tierbench costs --cases speed"), 2, "latency");
@@ -121,7 +127,8 @@ static double figure(const json_t *report, size_t index, const char *name)
 Test(compare, costs_gives_figures_that_could_be_true)
 {
     const struct outcome *outcome =
-        run("tierbench costs --keys 10000 --dim 16 --batch 128 --rounds 1 --passes 3 --json");
+        run("tierbench costs --keys 10000 --dim 16 --batch 128 --rounds 1 --passes 3 --json "
+            "--seconds 1.5 --clients 20");
     if (strstr(outcome->err, "no direct I/O")) cr_skip_test("%s", outcome->err);
     const json_t *report = json_of(outcome);
     for (size_t i = 0; i < 2; i++) {
@@ -133,4 +140,6 @@ Test(compare, costs_gives_figures_that_could_be_true)
     cr_expect_gt(figure(report, 3, "index_bytes_per_key_worst"), 1);
     cr_expect_gt(figure(report, 4, "compacted_segments"), 0);
     cr_expect_gt(figure(report, 4, "p99_ratio"), 0);
+    cr_expect_gt(figure(report, 7, "commits_seen"), 0);
+    cr_expect_geq(figure(report, 7, "p99.9_ms"), figure(report, 7, "p50_ms"));
 }
