@@ -9,7 +9,7 @@ file(GLOB BUNDLED ${UNPACKED}/runtime/*)
 install(PROGRAMS ${BUNDLED} DESTINATION lib)
 
 # auditwheel bundles these too.
-foreach(name uring isal lz4 xxhash jansson csv)
+foreach(name uring isal lz4 xxhash jansson csv event)
   foreach(root / ${UNPACKED}/)
     install(FILES ${root}usr/share/doc/lib${name}-dev/copyright OPTIONAL
       DESTINATION licenses RENAME lib${name})

@@ -142,6 +142,11 @@ static embtier_status check_then_apply(embtier_store *store, struct stream *stre
 {
     uint64_t base_state = 0;
     get_head(stream, &base_state, head);
+    /* So that trying a delta which does not fit costs little. */
+    pthread_mutex_lock(&store->commit_lock);
+    if (stream->status == EMBTIER_OK)
+        stream_keep(stream, check_base(store, head, base_state, stream->path.text));
+    pthread_mutex_unlock(&store->commit_lock);
     get_body(stream, store, head, false);
     manifest_free(head);
     stream_rewind(stream, DELTA_MAGIC);
