@@ -42,7 +42,7 @@ static void put_npy(const char *descr, struct shape shape, bool is_fortran)
 {
     char header[NPY_MAX_HEADER_BYTES];
     size_t bytes = npy_make_header(header, descr, shape);
-    if (is_fortran) memmove(memmem(header, bytes, "False", 5), "True ", 5);
+    if (is_fortran) memcpy(memmem(header, bytes, "False", 5), (char[]){'T', 'r', 'u', 'e', ' '}, 5);
     fwrite(header, 1, bytes, seed);
 }
 

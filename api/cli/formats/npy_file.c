@@ -143,7 +143,7 @@ bool npy_list(struct input *input, const char *path, struct arrays *arrays_out)
 
 bool npy_open(struct input *input)
 {
-    struct arrays arrays;
+    struct arrays arrays = {0};
     return npy_list(input, input->request->path, &arrays) && arrays_take(input, arrays);
 }
 
