@@ -1,7 +1,8 @@
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
 find_package(ZLIB REQUIRED)
 
-add_library(embtier_cli STATIC dispatch.c flags.c output.c progress.c scratch.c stage.c)
+add_library(embtier_cli STATIC description.c dispatch.c flags.c output.c progress.c scratch.c stage.c
+  value.c)
 target_include_directories(embtier_cli PUBLIC .)
 target_link_libraries(embtier_cli PUBLIC embtier PkgConfig::JANSSON Threads::Threads m)
 

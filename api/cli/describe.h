@@ -2,10 +2,7 @@
 #ifndef EMBTIER_CLI_DESCRIBE_H
 #define EMBTIER_CLI_DESCRIBE_H
 
-#include "cli.h"
-
-/* Names by embtier_row_type. */
-extern const char *const describe_row_types[];
+#include "description.h"
 
 /* NULL if memory is short. */
 json_t *describe_table(const embtier_table_info *table);

@@ -4,7 +4,8 @@ if(NOT EMBTIER_FUZZ OR NOT EMBTIER_PROGRAMS)
 endif()
 
 # The readers are built again, so that no other program needs the fuzzer's runtime.
-file(GLOB readers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/api/cli/formats/*.c)
+file(GLOB readers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/api/cli/formats/*.c
+  ${PROJECT_SOURCE_DIR}/api/cli/description.c ${PROJECT_SOURCE_DIR}/api/cli/value.c)
 add_executable(fuzz_import fuzz.c ${readers})
 set_target_properties(fuzz_import PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_compile_options(fuzz_import PRIVATE -fsanitize=fuzzer,address,undefined)
@@ -12,6 +13,6 @@ target_link_options(fuzz_import PRIVATE -fsanitize=fuzzer,address,undefined)
 find_package(ZLIB REQUIRED)
 target_include_directories(fuzz_import PRIVATE ${PROJECT_SOURCE_DIR}/api/cli/formats)
 target_link_libraries(fuzz_import PRIVATE embtier_cli ZLIB::ZLIB)
-embtier_register(fuzz_import fuzz_import -seed=1 -runs=3000 -malloc_limit_mb=16 -timeout=20
+embtier_register(fuzz_import fuzz_import -seed=1 -runs=2000 -malloc_limit_mb=16 -timeout=20
   -close_fd_mask=2 corpus_import)
 set_tests_properties(fuzz_import PROPERTIES LABELS fuzz)

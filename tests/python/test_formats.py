@@ -4,8 +4,10 @@ import gzip
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -409,3 +411,26 @@ def test_ctrl_c_leaves_the_store_as_it_was(store):
     # The next writer removes what was never committed, as after a crash.
     embtier.open("s").abandon()
     assert files_in(".") == before
+
+
+def test_memory_does_not_follow_the_size_of_the_table():
+    np.lib.format.open_memmap("m.npy", "w+", np.float32, (100_000, 1024))
+    # A process of this one's own would start with this one's peak.
+    measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True);"
+    measure += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    for command in "import", "export":
+        output = subprocess.check_output(
+            [sys.executable, "-c", measure, PROGRAM, command, "s", "t", "m.npy"]
+        )
+        assert b"100,000 rows" in output and int(output.split()[-1]) < 160 * 1024
+    os.remove("m.npy")
+    shutil.rmtree("s")
+
+
+def test_the_widest_rows_go_out_and_in():
+    rows = RANDOM.normal(size=(20, 16384)).astype(np.float16)
+    np.save("m.npy", np.asfortranarray(rows.astype(">f8")))
+    run("import", "wide", "t", "m.npy", "--optimizer", "adam,amsgrad")
+    for name in "tfra", "npy":
+        run("export", "wide", "t", name, "--format", name, *["--dtype=float16"] * (name == "npy"))
+        assert imports_as(np.arange(20), rows.astype(np.float32), name)["slots"]

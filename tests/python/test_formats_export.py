@@ -143,6 +143,10 @@ def test_folders_are_laid_out_as_their_owners_read_them():
     wanted = {"opt_type": "adam", "lr": 0.25, "iters": 3, "beta1": 0.9, "beta2": 0.999}
     assert meta.items() >= (wanted | {"eps": 1e-8, "weight_decay": 0, "embedding_dim": 5}).items()
 
+    run("export", "s", "t", "f", "--format", "tfra", "--name", "a/b", "--slot-prefix", "a/b/Adam")
+    path = "f/a_b_Adam_v_mht_1of1_rank0_size1-{}".format
+    assert_same(raw(path("keys"), path("values")), table.keys, slots[:, 5:])
+
     run("export", "s", "t", "half", "--format", "tfra", "--dtype", "float16")
     path = "half/t_mht_1of1_rank0_size1-{}".format
     assert_same(raw(path("keys"), path("values"), "f2"), table.keys, rows.astype("f2"))

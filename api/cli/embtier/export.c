@@ -39,10 +39,10 @@ static bool describe(struct export *export)
     if (row_type_is_plain(type) != row_type_is_plain(old) ||
         (row_type_is_plain(old) && type != old))
         return REFUSE("table '%s' is %s, which an export cannot turn into %s", export->table_name,
-                      row_type_names[old], row_type_names[type]);
+                      describe_row_types[old], describe_row_types[type]);
     if (row_type_is_plain(type) && format_is_folder(format) && format != FORMAT_TFRA)
         return REFUSE("%s holds no rows of %s; use safetensors or npy", format_names[format],
-                      row_type_names[type]);
+                      describe_row_types[type]);
     description->row_type = type;
 
     /* Other systems load float32, unless the user knows better. */
@@ -127,7 +127,7 @@ static void list_pieces(struct export *export)
     enum value_type type =
         is_int8 ? VALUE_UINT8
         : export->writes_stored
-            ? (enum value_type)name_index(value_names, row_type_names[info->row_type])
+            ? (enum value_type)name_index(value_names, describe_row_types[info->row_type])
             : batch->rows.type;
     if (export->other_store) export->rows = cli_allocate(batch->capacity, row_bytes);
     const char *rows = export->rows ? export->rows : batch->rows.values;
@@ -278,8 +278,8 @@ static int report(const struct export *export)
     const struct output *output = &export->output;
     const struct description *table = &output->description;
     bool has_slots = description_slots(table).count > 0;
-    const char *type =
-        export->writes_stored ? row_type_names[table->row_type] : value_names[output->rows.type];
+    const char *type = export->writes_stored ? describe_row_types[table->row_type]
+                                             : value_names[output->rows.type];
     if (cli_json) {
         const struct cli_field fields[] = {
             {"store", cli_json_text(export->store_path)},
@@ -329,7 +329,7 @@ static void check_usage(struct export *export)
         (format == FORMAT_HUGECTR ||
          (format_is_folder(format) && export->row_type == EMBTIER_INT8)))
         cli_usage_error("%s holds no rows of %s; use safetensors, npy or embtier",
-                        format_names[format], row_type_names[export->row_type]);
+                        format_names[format], describe_row_types[export->row_type]);
 }
 
 int export_main(int argc, char **argv)
@@ -345,13 +345,15 @@ int export_main(int argc, char **argv)
          "leave out the optimizer, its slots, the step, and each\nrow's count and timestamp",
          .on = &export.drops_state},
         {"dtype", "T", "float32, float16, bfloat16, or int8, which has no state",
-         .choices = row_type_names, .choice = &export.row_type, .given = &export.has_row_type},
+         .choices = describe_row_types, .choice = &export.row_type, .given = &export.has_row_type},
         {"dense", NULL, "a matrix with key i in row i, and no keys or state",
          .on = &output->is_dense},
         {"rows", "N", "such a matrix of N rows (default: to the largest key)",
          .count = &export.dense_rows, .max = 1e12, .given = &export.has_dense_rows},
         {"name", "NAME", "of the variable or table there (default: TABLE)", .text = &output->name},
-        {"slot-prefix", "P", "tfra: a slot's variable is P_SLOT (default: the name)",
+        {"slot-prefix", "P",
+         "tfra: a slot's variable is P_SLOT (default: as TFRA's\nKeras layer has it for NAME "
+         "LAYER-parameter, else NAME)",
          .text = &output->slot_prefix},
         {0}};
     const struct cli_usage usage = {
@@ -362,7 +364,7 @@ int export_main(int argc, char **argv)
         .examples =
             "  embtier export /data/model users users.safetensors\n"
             "  embtier export /data/model tokens tokens.npy --dense\n"
-            "  embtier export /data/model users ckpt/ --format tfra\n"
+            "  embtier export /data/model users ckpt/ --format tfra --name users-parameter\n"
             "  embtier export /data/model users /data/serving --format embtier --dtype int8\n",
         .flags = flags,
         .operand_count = 3};

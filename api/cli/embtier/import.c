@@ -136,7 +136,7 @@ static void explain(const struct import *import)
         !import->has_row_type)
         cli_note("float64 values were rounded to %s; --dtype float64 keeps them, in a table that "
                  "cannot be trained",
-                 row_type_names[table->row_type]);
+                 describe_row_types[table->row_type]);
     if (input->has_slots && !loaded->has_slots)
         cli_note("the files' %s state was left out, for the table's optimizer is %s",
                  cli_optimizers[input->description.optimizer.kind], optimizer);
@@ -174,7 +174,7 @@ static int report(const struct import *import)
             {"duplicates", cli_json_count(import->loaded.rows_read - import->keys)},
             {"nonfinite_rows", cli_json_count(import->loaded.nonfinite_rows)},
             {"dim", cli_json_count(table->dim)},
-            {"row_type", json_string(row_type_names[table->row_type])},
+            {"row_type", json_string(describe_row_types[table->row_type])},
             {"optimizer", json_string(cli_optimizers[table->optimizer.kind])},
             {"slots", json_boolean(import->loaded.has_slots)},
             {"step", cli_json_count(table->step)},
@@ -183,7 +183,7 @@ static int report(const struct import *import)
     }
     cli_progress_end();
     printf("Imported %s row%s of %u %s from %s", cli_count(import->keys).text,
-           import->keys == 1 ? "" : "s", table->dim, row_type_names[table->row_type],
+           import->keys == 1 ? "" : "s", table->dim, describe_row_types[table->row_type],
            format_names[import->input.format]);
     if (import->loaded.has_slots)
         printf(", with %s state at step %s", cli_optimizers[table->optimizer.kind],
@@ -240,7 +240,7 @@ int import_main(int argc, char **argv)
         {"dtype", "T",
          "the table's: float32, float16, bfloat16, int8, int64,\nfloat64 (default: the file's; "
          "float32 for float64)",
-         .choices = row_type_names, .choice = &import.row_type, .given = &import.has_row_type},
+         .choices = describe_row_types, .choice = &import.row_type, .given = &import.has_row_type},
         {"optimizer", "O",
          "sgd, adagrad, rowwise_adagrad, adam, adamw, rmsprop or\nftrl, with any options: "
          "adam,lr=0.01,eps=1e-7,amsgrad\n"

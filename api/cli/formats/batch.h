@@ -2,6 +2,7 @@
 #ifndef EMBTIER_CLI_FORMATS_BATCH_H
 #define EMBTIER_CLI_FORMATS_BATCH_H
 
+#include "column.h"
 #include "description.h"
 
 struct batch {

@@ -3,6 +3,7 @@
 #ifndef EMBTIER_CLI_FORMATS_OUTPUT_H
 #define EMBTIER_CLI_FORMATS_OUTPUT_H
 
+#include "column.h"
 #include "description.h"
 #include "formats.h"
 

@@ -187,9 +187,22 @@ bool tfra_holds(const embtier_optimizer *optimizer)
     return optimizer->kind != EMBTIER_ROWWISE_ADAGRAD;
 }
 
+/* A Keras layer calls its variable LAYER-parameter, and puts the slots in a scope of their own. */
+static void name_slots(const struct output *output, char prefix_out[PATH_MAX])
+{
+    const char *name = output->name, *ending = strrchr(name, '-');
+    if (!output->slot_prefix && ending && strcmp(ending, "-parameter") == 0)
+        snprintf(prefix_out, PATH_MAX, "%s_DynamicEmbedding_%.*s-shadow", name,
+                 (int)(ending - name), name);
+    else
+        snprintf(prefix_out, PATH_MAX, "%s", output->slot_prefix ? output->slot_prefix : name);
+}
+
 bool tfra_begin(struct output *output)
 {
-    const char *name = output->name, *prefix = output->slot_prefix ? output->slot_prefix : name;
+    const char *name = output->name;
+    char prefix[PATH_MAX];
+    name_slots(output, prefix);
     struct slots slots = description_slots(&output->description);
     bool ok = output_raw(output, output->keys, "%s" ONE_SHARD "-keys", name) &&
               output_raw(output, output->rows, "%s" ONE_SHARD "-values", name) &&

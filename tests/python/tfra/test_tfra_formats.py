@@ -116,7 +116,6 @@ def test_tfra_loads_an_export_and_trains_on(name, optimizer, shards, tmp_path):
 
     layer = f"loaded_{name}"
     names = "--name", f"{layer}-parameter"
-    names += "--slot-prefix", f"{layer}-parameter_DynamicEmbedding_{layer}-shadow"
     embtier_program("export", tmp_path / "s", "t", tmp_path / "out", "--format", "tfra", *names)
 
     model = Model(layer, shards, OPTIMIZERS[name][0]())

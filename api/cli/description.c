@@ -7,8 +7,8 @@
 #include <string.h>
 #include <strings.h>
 
-const char *const row_type_names[] = {"float32", "float16", "bfloat16", "int8",
-                                      "int32",   "int64",   "float64",  NULL};
+const char *const describe_row_types[] = {"float32", "float16", "bfloat16", "int8",
+                                          "int32",   "int64",   "float64",  NULL};
 static const char *const initializer_names[] = {"constant", "uniform", "normal", "truncated_normal",
                                                 NULL};
 
@@ -74,7 +74,8 @@ bool row_type_is_plain(embtier_row_type type)
 
 enum value_type row_type_in_calls(embtier_row_type type)
 {
-    return row_type_is_plain(type) ? name_index(value_names, row_type_names[type]) : VALUE_FLOAT32;
+    return row_type_is_plain(type) ? name_index(value_names, describe_row_types[type])
+                                   : VALUE_FLOAT32;
 }
 
 struct description description_default(void)
@@ -126,9 +127,11 @@ bool description_set_row_type(struct description *description, embtier_row_type 
 {
     embtier_row_type old = description->row_type;
     if (type == old) return true;
-    if (type == EMBTIER_INT32 || (type == EMBTIER_INT64 && old != EMBTIER_INT32))
-        return REFUSE("%s values cannot become rows of %s; import or export them as floats",
-                      row_type_names[old], row_type_names[type]);
+    if (type == EMBTIER_INT32 || (type == EMBTIER_INT64 && old != EMBTIER_INT32)) {
+        cli_fail("%s values cannot become rows of %s; import or export them as floats",
+                 describe_row_types[old], describe_row_types[type]);
+        return false;
+    }
     if (row_type_is_plain(type) && description->initializer.kind != EMBTIER_CONSTANT)
         description->has_initializer = false;
     description->row_type = type;
@@ -155,7 +158,7 @@ json_t *description_json(const struct description *description)
     const embtier_initializer *initializer = &description->initializer;
     const struct cli_field fields[] = {
         {"dim", cli_json_count(description->dim)},
-        {"row_type", json_string(row_type_names[description->row_type])},
+        {"row_type", json_string(describe_row_types[description->row_type])},
         {"admit_after", cli_json_count(description->admit_after)},
         {"step", cli_json_count(description->step)},
         {"max_batch", cli_json_count(description->max_batch)},
@@ -193,14 +196,15 @@ bool description_read(const json_t *json, const char *path, struct description *
         json_unpack((json_t *)json, "{s:I,s:s,s:I,s:I,s:I,s:s,s:o,s:o}", "dim", &dim, "row_type",
                     &row_type, "admit_after", &admit_after, "step", &step, "max_batch", &max_batch,
                     "seed", &seed, "optimizer", &optimizer, "initializer", &initializer) == 0;
-    int type = name_index(row_type_names, row_type), kind = kind_in(optimizer, cli_optimizers);
+    int type = name_index(describe_row_types, row_type), kind = kind_in(optimizer, cli_optimizers);
     int initializer_kind = kind_in(initializer, initializer_names);
     bool has_initializer = initializer_names[initializer_kind];
-    if (!ok || !row_type_names[type] || !cli_optimizers[kind] ||
+    if (!ok || !describe_row_types[type] || !cli_optimizers[kind] ||
         !(has_initializer || json_is_null(initializer)) || dim < 1 || dim > EMBTIER_MAX_DIM ||
-        admit_after < 0 || admit_after > UINT32_MAX || step < 0 || max_batch < 0)
-        return REFUSE("%s: its description of the table is damaged, or is from a newer embtier",
-                      path);
+        admit_after < 0 || admit_after > UINT32_MAX || step < 0 || max_batch < 0) {
+        cli_fail("%s: its description of the table is damaged, or is from a newer embtier", path);
+        return false;
+    }
 
     *description = (struct description){.dim = (uint32_t)dim,
                                         .admit_after = (uint32_t)admit_after,

@@ -1,11 +1,11 @@
 /* All of a table but its rows: as a struct, as JSON and as flags spell it. */
-#ifndef EMBTIER_CLI_FORMATS_DESCRIPTION_H
-#define EMBTIER_CLI_FORMATS_DESCRIPTION_H
+#ifndef EMBTIER_CLI_DESCRIPTION_H
+#define EMBTIER_CLI_DESCRIPTION_H
 
-#include "column.h"
+#include "value.h"
 
 /* Names by embtier_row_type, and then NULL. */
-extern const char *const row_type_names[];
+extern const char *const describe_row_types[];
 
 /* Whether it is one of the types that calls take as they are, and that are not trained. */
 bool row_type_is_plain(embtier_row_type type);

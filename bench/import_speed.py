@@ -1,0 +1,73 @@
+"""Times embtier import and export beside gensim's loader and a plain copy, on files that it makes.
+
+python bench/import_speed.py build/bin/embtier [DIR]
+"""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from gensim.models import KeyedVectors
+
+ROUNDS, WORDS, KEYS = 3, 50_000, 2_000_000
+
+
+def make_files(folder: Path) -> None:
+    random = np.random.default_rng(0)
+    vectors = KeyedVectors(300)
+    rows = random.normal(0, 0.4, (WORDS, 300)).round(5)
+    vectors.add_vectors([f"word{i}" for i in range(WORDS)], rows)
+    vectors.save_word2vec_format(folder / "words.vec")
+    vectors.save_word2vec_format(folder / "words.bin", binary=True)
+    keys = random.integers(-(2**63), 2**63, KEYS)
+    tensors = {"keys": keys, "rows": random.standard_normal((KEYS, 64), np.float32)}
+    safetensors.numpy.save_file(tensors, folder / "table.safetensors")
+
+
+def command(*words: object) -> Callable[[], object]:
+    return partial(subprocess.run, list(map(str, words)), check=True, capture_output=True)
+
+
+def seconds(work: Callable[[], object], out: Path) -> float:
+    out.mkdir()
+    start = time.perf_counter()
+    work()
+    elapsed = time.perf_counter() - start
+    shutil.rmtree(out)
+    return elapsed
+
+
+def compare(program: str, folder: Path) -> None:
+    make_files(folder)
+    out, table = folder / "out", folder / "table.safetensors"
+    command(program, "import", folder / "store", "t", table)()
+    importer = partial(command, program, "import", out / "store", "t")
+    load = KeyedVectors.load_word2vec_format
+    copy = command("dd", f"if={table}", f"of={out}/copy", "bs=2M", "oflag=direct", "conv=fsync")
+    export = command(program, "export", folder / "store", "t", out / "t.safetensors", "--no-state")
+    text, binary = folder / "words.vec", folder / "words.bin"
+    cases = [
+        ("import text", importer(text), "gensim", partial(load, text)),
+        ("import binary", importer(binary), "gensim", partial(load, binary, binary=True)),
+        ("import safetensors", importer(table), "dd", copy),
+        ("export safetensors", export, "dd", copy),
+    ]
+    for name, ours, peer, theirs in cases:
+        pairs = [(seconds(ours, out), seconds(theirs, out)) for _ in range(ROUNDS)]
+        our_s, their_s = (statistics.median(side) for side in zip(*pairs, strict=True))
+        print(f"{name:20}{our_s:6.2f} s   {peer:7}{their_s:6.2f} s   {their_s / our_s:5.2f}x")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (2, 3):
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory(dir=sys.argv[2] if sys.argv[2:] else ".") as scratch:
+        compare(sys.argv[1], Path(scratch))
