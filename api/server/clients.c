@@ -18,8 +18,6 @@
 
 enum {
     READ_BYTES = 64 << 10,
-    /* Rows and replies of a batch on the loop stay in the core's own cache. */
-    LOOP_BATCH_BYTES = 384 << 10,
     /* After a try on the loop had to wait, a client's next jobs go straight to the workers. */
     JOBS_BETWEEN_TRIES = 15,
     LINGER_S = 5
@@ -214,7 +212,7 @@ void clients_run_jobs(struct clients *clients)
 {
     while (!STAILQ_EMPTY(&clients->to_try)) {
         struct jobs batch;
-        jobs_take(&clients->to_try, LOOP_BATCH_BYTES, &batch);
+        jobs_take(&clients->to_try, &batch);
         if (jobs_run(clients->work, &batch)) {
             deliver(clients, &batch);
             continue;

@@ -68,8 +68,8 @@ void job_add(struct job *job, const struct request *request, size_t text_bytes, 
 size_t job_bytes(const struct job *job);
 void job_free(struct job *job);
 
-/* Move jobs from the front of a list, up to that weight, so that they can run together. */
-void jobs_take(struct jobs *from, size_t weight_bytes, struct jobs *batch_out);
+/* Move as many jobs from the front of a list as may run together. */
+void jobs_take(struct jobs *from, struct jobs *batch_out);
 /* Write the jobs' replies. Gives false, with none written, if that needs a wait and the work may
  * not. */
 bool jobs_run(struct work *work, struct jobs *jobs);

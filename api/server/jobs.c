@@ -59,14 +59,14 @@ void job_free(struct job *job)
     free(job);
 }
 
-void jobs_take(struct jobs *from, size_t weight_bytes, struct jobs *batch_out)
+void jobs_take(struct jobs *from, struct jobs *batch_out)
 {
     STAILQ_INIT(batch_out);
     size_t taken = 0;
     for (struct job *job; (job = STAILQ_FIRST(from));) {
         const struct job *first = STAILQ_FIRST(batch_out);
         taken += job->weight_bytes;
-        if (first && (taken > weight_bytes || job->isolated != first->isolated)) return;
+        if (first && (taken > BATCH_BYTES || job->isolated != first->isolated)) return;
         STAILQ_REMOVE_HEAD(from, link);
         STAILQ_INSERT_TAIL(batch_out, job, link);
     }

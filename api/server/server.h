@@ -55,8 +55,8 @@ struct job {
 };
 STAILQ_HEAD(jobs, job);
 
-/* The most weight in a job of several requests. */
-enum { JOB_BYTES = 1 << 20 };
+/* The most weight in a job of several requests, and in a batch of several jobs. */
+enum { JOB_BYTES = 1 << 20, BATCH_BYTES = 2 << 20 };
 
 /* ---- The server ---- */
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 /* Several batches of reads at once keep the SSD's queue full while one is copied out. */
-enum { READERS = 4, THREADS = READERS + 1, BATCH_BYTES = 2 << 20 };
+enum { READERS = 4, THREADS = READERS + 1 };
 
 struct queue {
     struct jobs jobs;
@@ -41,7 +41,7 @@ static void *work_on(void *argument)
             continue;
         }
         struct jobs batch;
-        jobs_take(&queue->jobs, BATCH_BYTES, &batch);
+        jobs_take(&queue->jobs, &batch);
         if (!STAILQ_EMPTY(&queue->jobs)) pthread_cond_signal(&queue->filled);
         pthread_mutex_unlock(&workers->lock);
         jobs_run(worker->work, &batch);
