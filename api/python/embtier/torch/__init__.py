@@ -3,15 +3,18 @@
     bag = embtier.torch.EmbeddingBag(table, mode="sum")   # in place of torch.nn.EmbeddingBag
     sparse = embtier.torch.Optimizer(model)               # beside the dense optimizer
 
-docs/pytorch.md is the manual.
+docs/pytorch.md is the manual, and docs/sharding.md that of the sharded layers.
 """
 
-from ._checkpoints import Checkpoints
+from ._checkpoints import Checkpoints, ShardedCheckpoints
 from ._convert import convert
+from ._ddp import watch_ddp as _watch_ddp
 from ._layer import dense_parameters
 from ._modules import Embedding, EmbeddingBag, EmbeddingBagCollection, PooledRows
 from ._optimizer import Optimizer
 from ._prefetch import Prefetcher
+from ._ranks import barrier
+from ._sharded import ShardedEmbedding, ShardedEmbeddingBag, ShardedEmbeddingBagCollection
 
 __all__ = [
     "Checkpoints",
@@ -21,6 +24,13 @@ __all__ = [
     "Optimizer",
     "PooledRows",
     "Prefetcher",
+    "ShardedCheckpoints",
+    "ShardedEmbedding",
+    "ShardedEmbeddingBag",
+    "ShardedEmbeddingBagCollection",
+    "barrier",
     "convert",
     "dense_parameters",
 ]
+
+_watch_ddp()

@@ -125,11 +125,24 @@ class Batch:
     def prefetch(self) -> None:
         self._call(_c.prefetch_many)
 
-    def lookup(self) -> Tensor:
+    def new_rows(self) -> Tensor:
+        """Make the matrix that a lookup will fill."""
         rows = self.keys.new_empty((self.bags, self.layout.width), dtype=torch.float32)
         self.features[:, ROWS_OUT] = self.layout.column_bytes + rows.data_ptr()
+        return rows
+
+    def lookup(self) -> Tensor:
+        rows = self.new_rows()
         self._call(_c.lookup_many)
         return rows
+
+
+def call_all(batches: Sequence[Batch], function: Any) -> None:
+    """One call for batches of one store."""
+    for batch in batches:
+        batch.use_current_stream()
+    features = np.concatenate([batch.features for batch in batches])
+    batches[0].layout.call(function, address(features), len(features))
 
 
 def _are_single(offsets: Tensor, key_count: int) -> bool:
@@ -139,7 +152,7 @@ def _are_single(offsets: Tensor, key_count: int) -> bool:
     )
 
 
-def _check_edges(edges: Any, offsets: Tensor, key_count: int) -> None:
+def check_edges(edges: Any, offsets: Tensor, key_count: int) -> None:
     """This keeps every feature inside the keys. The engine checks the offsets within a feature."""
     if edges[0] != 0 or edges[-1] != key_count or (len(edges) > 2 and np.diff(edges).min() < 0):
         raise ValueError(
@@ -152,7 +165,7 @@ def _split(given: Tensor, key_count: int, bags: int, numbers: Any) -> tuple[Any,
     """Give where each feature's keys start, how many they are, and its offsets from there."""
     offsets = given.numpy()
     edges = offsets[:: bags or 1]
-    _check_edges(edges, given, key_count)
+    check_edges(edges, given, key_count)
     if len(edges) == 2 and len(numbers) == 1:
         return numbers, key_count, offsets[None].copy()
     windows = np.ndarray(
@@ -171,7 +184,7 @@ def _split_on_gpu(offsets: Tensor, key_count: int, bags: int, numbers: Any) -> t
     if offsets.numel() == bags + 1 and len(numbers) == 1:
         return numbers, key_count, offsets[None].clone()
     edges = offsets[:: bags or 1].cpu().numpy()
-    _check_edges(edges, offsets, key_count)
+    check_edges(edges, offsets, key_count)
     if bags == 0:
         return 0 * numbers, 0, offsets.new_zeros(len(numbers), 1)
     windows = offsets.unfold(0, bags + 1, bags)[numbers.tolist()]

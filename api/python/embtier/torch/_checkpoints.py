@@ -6,27 +6,38 @@
     directory/scratch/                    whatever is half made or half deleted
 
 A checkpoint comes and goes by one rename, so a crash leaves it whole or absent.
+
+With several ranks each has such a *home* of its own, directory/rank-R/, which other hosts need not
+see. A rank's piece is named pending-000007 until all ranks have made theirs durable. So a
+checkpoint counts as soon as any rank has renamed its piece, and not before. A piece's facts.json
+has the number of ranks, and an id that tells it from a piece of an attempt that failed.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import re
+import secrets
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
 
-from .. import CorruptError, ExistsError, NotFoundError, Store, restore
+from .. import CorruptError, ExistsError, MismatchError, NotFoundError, Store, hash_strings, restore
 from .. import open as open_store
-from ._layer import layers_of
+from .._functions import Partitioner, reshard
+from ._layer import Layer, layers_of
+from ._ranks import Group, Ranks, ranks_of
+from ._sharded import Sharded
 
 MARKER = "embtier-checkpoints"
+FACTS = "facts.json"
 
 
 class Checkpoints:
@@ -47,7 +58,11 @@ class Checkpoints:
             raise ValueError(f"keep is {keep!r}, but must be at least 1, or None to keep all")
         self.directory = Path(directory).absolute()
         self.keep = keep
+        self._ranks, self._home = Ranks(), self.directory
+        self._partitioner: Partitioner | None = None
         self._store: Store | None = None
+        self._piece = self.directory  # Of the opened checkpoint: the one with this rank's state.
+        self._is_resharded = False
         self._opened: int | None = None
         self._needs_load = False
         self._passed_over: set[str] = (
@@ -57,9 +72,7 @@ class Checkpoints:
     @property
     def numbers(self) -> list[int]:
         """Those of the checkpoints that exist, oldest first. The first ever is 1."""
-        names = (path.name for path in self.directory.glob("checkpoint-*"))
-        matches = (re.fullmatch(r"checkpoint-(\d{6,})", name) for name in names)
-        return sorted(int(match[1]) for match in matches if match)
+        return sorted({number for number, _ in self._list(self._homes(), "checkpoint")})
 
     def open_store(self, number: int | None = None, **options: Any) -> Store:
         """Open the store as it was at a checkpoint: by default the newest, or empty if none exists.
@@ -68,18 +81,32 @@ class Checkpoints:
         The options are those of `embtier.open`. With readonly=True nothing changes, so that works
         beside a run.
         """
-        numbers = self.numbers
-        if number is None and numbers:
-            number = numbers[-1]
-        elif number not in numbers and (number is not None or options.get("readonly")):
+        readonly, ranks = options.get("readonly"), self._ranks
+        with ranks.together("open_store()"):
+            if not readonly:
+                self._claim(options)
+        finished = self._finished()
+        if number is None and finished:
+            number = max(finished)
+        elif number not in finished and (number is not None or readonly):
             raise NotFoundError(
-                f"{self.directory} has no checkpoint {number or 'yet'}; it has {numbers}"
+                f"{self.directory} has no checkpoint {number or 'yet'}; it has {sorted(finished)}"
             )
-        if options.get("readonly"):
-            assert number is not None
-            store = open_store(self._path(number) / "store", **options)
-        else:
-            store = open_store(self._rewind(number, options), **options)
+        facts = {} if number is None else finished[number]
+        with ranks.together():
+            pieces = [] if number is None else self._pieces(number, facts)
+        self._is_resharded = facts.get("ranks", 1) != ranks.size
+        if readonly and self._is_resharded:
+            raise MismatchError(
+                f"checkpoint {number} is of {len(pieces)} ranks, so {ranks.size} cannot read it in "
+                f"place; give its stores, such as {pieces[0] / 'store'}, to 'embtier reshard'"
+            )
+        with ExitStack() as on_failure:
+            with ranks.together():
+                path = pieces[0] / "store" if readonly else self._rewind(pieces, facts)
+                store = on_failure.enter_context(open_store(path, **options))
+            on_failure.pop_all()
+        self._piece = pieces[0] if pieces else self.directory
         self._store, self._opened, self._needs_load = store, number, number is not None
         self._passed_over = set()
         return store
@@ -96,19 +123,20 @@ class Checkpoints:
                 raise TypeError(f"{name} has no load_state_dict; load() returns the plain values")
         if self._opened is None:
             return {}
-        if self._opened not in self.numbers:
+        if not self._piece.exists():
             raise NotFoundError(
                 f"checkpoint {self._opened} has been removed since it was opened; call "
                 f"open_store() again for one of {self.numbers}, or have the run keep more"
             )
-        state = _read(self._path(self._opened) / "state.pt")
+        state = _read(self._piece / "state.pt")
         if unknown := [name for name in objects if name not in state["objects"]]:
             raise KeyError(
                 f"checkpoint {self._opened} has no {unknown}; it has {list(state['objects'])}"
             )
         for name, each in objects.items():
             each.load_state_dict(state["objects"][name])
-        torch.set_rng_state(state["random"])
+        if not self._is_resharded:  # Or all ranks would draw the same numbers.
+            torch.set_rng_state(state["random"])
         if self._needs_load:
             self._needs_load, self._passed_over = False, set(state["objects"])
         self._passed_over -= objects.keys()
@@ -120,7 +148,39 @@ class Checkpoints:
         A thing with a state_dict is saved by that. Any other is a plain value, such as a number, a
         tensor or a list of them.
         """
-        store = self._check(things)
+        ranks = self._ranks
+        with ranks.together("save()"):
+            store = self._check(things)
+            state = self._state(store, things)
+        numbers = sorted(self._finished())
+        number = max(numbers, default=0) + 1
+        ids, metas = zip(
+            *ranks.gather_objects((secrets.token_hex(8), int(hash_strings(store.meta)))),
+            strict=True,
+        )
+        facts = {"ranks": ranks.size, "id": ids[0], "same_meta": len(set(metas)) == 1}
+        pending = self._home / f"pending-{number:06}"
+        with ranks.together(), _scratch(self._home) as scratch:
+            (new := scratch / "new").mkdir()
+            _write(state, new / "state.pt")
+            if self._home != self.directory:
+                (new / FACTS).write_text(json.dumps(facts))
+                _sync(new / FACTS)
+            store.snapshot(new / "store")
+            _sync(new)
+            if pending.exists():
+                pending.rename(scratch / "failed")
+            new.rename(pending)
+            _sync(self._home)
+        with ranks.together():
+            piece = pending.rename(self._home / f"checkpoint-{number:06}")
+            _sync(self._home)
+        self._opened, self._piece, self._is_resharded = number, piece, False
+        with ranks.together():
+            self._keep_only([*numbers, number][-self.keep if self.keep else 0 :])
+        return number
+
+    def _state(self, store: Store, things: dict[str, Any]) -> dict[str, Any]:
         if store.readonly:
             raise RuntimeError("the store was opened with readonly=True, so nothing can be saved")
         models = {name for name, each in things.items() if isinstance(each, torch.nn.Module)}
@@ -135,23 +195,7 @@ class Checkpoints:
                 state["objects"][name] = each.state_dict()
             else:
                 state["values"][name] = each
-
-        number = max(self.numbers, default=0) + 1
-        with self._scratch() as scratch:
-            (new := scratch / "new").mkdir()
-            _write(state, new / "state.pt")
-            store.snapshot(new / "store")
-            _sync(new)
-            new.rename(self._path(number))
-            _sync(self.directory)
-            for old in self.numbers[: -self.keep] if self.keep else ():
-                self._path(old).rename(scratch / str(old))
-            _sync(self.directory)
-        self._opened = number
-        return number
-
-    def _path(self, number: int) -> Path:
-        return self.directory / f"checkpoint-{number:06}"
+        return state
 
     def _check(self, things: dict[str, Any]) -> Store:
         if self._store is None:
@@ -163,43 +207,153 @@ class Checkpoints:
                         f"table '{layer._layout.tables[0].name}' of {name} is not in the store "
                         "that open_store() gave, so no checkpoint would hold its rows"
                     )
+                self._check_layer(layer)
         return self._store
 
-    def _rewind(self, number: int | None, options: dict[str, Any]) -> Path:
-        """Put the live store back to a checkpoint, or to nothing."""
+    def _check_layer(self, layer: Layer) -> None:
+        ranks, partitioner = Ranks(), None
+        if isinstance(layer, Sharded):
+            ranks, partitioner = layer._ranks, layer._partitioner
+        is_alone = ranks.size == self._ranks.size == 1
+        if not is_alone and (ranks is not self._ranks or partitioner != self._partitioner):
+            raise ValueError(
+                f"table '{layer._layout.tables[0].name}' is not sharded as these checkpoints are; "
+                "use ShardedCheckpoints with sharded layers, and give them all the same group and "
+                "partitioner"
+            )
+
+    def _homes(self) -> list[Path]:
+        return [self.directory, *self.directory.glob("rank-*")]
+
+    def _own_homes(self) -> list[Path]:
+        """Rank 0 also looks after those of an earlier run's other ranks."""
+        if self._ranks.rank > 0:
+            return [self._home]
+        others = {f"rank-{rank}" for rank in range(1, self._ranks.size)}
+        return [home for home in self._homes() if home == self.directory or home.name not in others]
+
+    @staticmethod
+    def _list(homes: list[Path], kinds: str) -> list[tuple[int, Path]]:
+        paths = (path for home in homes for path in home.glob("*-*"))
+        matches = ((re.fullmatch(rf"(?:{kinds})-(\d{{6,}})", path.name), path) for path in paths)
+        return [(int(match[1]), path) for match, path in matches if match]
+
+    def _finished(self) -> dict[int, dict[str, Any]]:
+        """The facts of each checkpoint that some rank can see."""
+        with self._ranks.together():
+            seen = {n: _facts(path) for n, path in self._list(self._homes(), "checkpoint")}
+        return {n: facts for each in self._ranks.gather_objects(seen) for n, facts in each.items()}
+
+    def _pieces(self, number: int, facts: dict[str, Any]) -> list[Path]:
+        """This rank's piece, or all of them if the number of ranks has changed."""
+        if not facts:
+            return [self.directory / f"checkpoint-{number:06}"]
+        pieces = []
+        is_same = facts["ranks"] == self._ranks.size
+        for rank in [self._ranks.rank] if is_same else range(facts["ranks"]):
+            home = self.directory / f"rank-{rank}"
+            paths = (home / f"{kind}-{number:06}" for kind in ("checkpoint", "pending"))
+            if (piece := next((path for path in paths if _facts(path) == facts), None)) is None:
+                raise NotFoundError(
+                    f"checkpoint {number} is of {facts['ranks']} ranks, but {home} lacks its "
+                    "piece; start each rank on the host that it had, or copy or mount that "
+                    "directory here"
+                )
+            pieces.append(piece)
+        return pieces
+
+    def _claim(self, options: dict[str, Any]) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
         if not (self.directory / MARKER).exists():
-            if any(self.directory.iterdir()):
+            # Another rank may be doing the same, and makes the marker before anything else.
+            if any(self.directory.iterdir()) and not (self.directory / MARKER).exists():
                 raise FileExistsError(
                     f"{self.directory} holds other files; give Checkpoints a directory of its own"
                 )
             (self.directory / MARKER).touch()
             _sync(self.directory)
             _sync(self.directory.parent)
-        live = self.directory / "live"
+        self._home.mkdir(exist_ok=True)
+        _sync(self.directory)
         # Raises if an option is bad or a run has it open. A damaged one is replaced like any other.
         trial: dict[str, Any] = options | {"create": False, "max_batch": 0}
-        with suppress(NotFoundError, CorruptError, ExistsError):
-            open_store(live, **trial).abandon()
-        with self._scratch() as scratch:
-            if number is not None:
-                restore(self._path(number) / "store", scratch / "new")
+        for home in self._own_homes():
+            with suppress(NotFoundError, CorruptError, ExistsError):
+                open_store(home / "live", **trial).abandon()
+
+    def _rewind(self, pieces: list[Path], facts: dict[str, Any]) -> Path:
+        """Put the live store back to a checkpoint, or to nothing."""
+        live, stores = self._home / "live", [piece / "store" for piece in pieces]
+        with _scratch(self._home) as scratch:
+            new = scratch / "new"
+            if stores and self._is_resharded:
+                into = [new if r == self._ranks.rank else None for r in range(self._ranks.size)]
+                reshard(stores, into, self._partitioner, drop_meta=not facts.get("same_meta", True))
+            elif stores:
+                restore(stores[0], new)
             if live.exists():
                 live.rename(scratch / "old")
-            if number is not None:
-                (scratch / "new").rename(live)
+            if stores:
+                new.rename(live)
+        for home in self._own_homes():
+            if home != self._home and (home / "live").exists():
+                _remove(home, [home / "live"])
         return live
 
-    @contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        scratch = self.directory / "scratch"
-        if scratch.exists():
-            shutil.rmtree(scratch)
-        scratch.mkdir()
-        try:
-            yield scratch
-        finally:
-            shutil.rmtree(scratch)
+    def _keep_only(self, numbers: list[int]) -> None:
+        for home in self._own_homes():
+            pieces = self._list([home], "checkpoint|pending")
+            if old := [path for number, path in pieces if number not in numbers]:
+                _remove(home, old)
+
+
+class ShardedCheckpoints(Checkpoints):
+    """`Checkpoints` for sharded tables. Every rank makes the same calls, with the same directory.
+
+    A checkpoint counts only when all ranks have finished it, and opens on any number of ranks.
+    `group` and `partitioner` are those of the layers.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        keep: int | None = 3,
+        *,
+        group: Group = None,
+        partitioner: Partitioner | None = None,
+    ) -> None:
+        super().__init__(directory, keep)
+        self._ranks, self._partitioner = ranks_of(group), partitioner
+        self._home = self.directory / f"rank-{self._ranks.rank}"
+
+
+@contextmanager
+def _scratch(home: Path) -> Iterator[Path]:
+    scratch = home / "scratch"
+    if scratch.exists():
+        shutil.rmtree(scratch)
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch)
+
+
+def _remove(home: Path, paths: list[Path]) -> None:
+    with _scratch(home) as scratch:
+        for path in paths:
+            path.rename(scratch / path.name)
+        _sync(home)
+
+
+def _facts(piece: Path) -> dict[str, Any]:
+    """A checkpoint of one process has none."""
+    try:
+        return dict(json.loads((piece / FACTS).read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError) as error:
+        raise CorruptError(f"{piece / FACTS} is damaged: {error}; copy another rank's") from None
 
 
 def _write(state: dict[str, Any], path: Path) -> None:

@@ -29,6 +29,8 @@ from ._batch import Part, coalesce, gradient_norm
 PASSES_WITHOUT_OPTIMIZER = 3
 PASSES_WITHOUT_STEP = 100
 
+CLAMPS = ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_")
+
 _ONLY_IN_PLACE = (
     "the gradient of an embtier table cannot be assigned to; change it in place, as in "
     "parameter.grad.mul_(0.5) or parameter.grad.clamp_(-1, 1)"
@@ -42,11 +44,17 @@ def uncompiled(function: Function) -> Function:
     return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass, run this at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 class Ledger:
     """What the next step will apply to one table, from all the modules that use it."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
+        self.place = (0, 1)  # Which shard the table is, and of how many.
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.passes = 0  # Backward passes since the last step.
         self._last_pass = -1
@@ -154,7 +162,7 @@ class Ledger:
             self.scale *= factor if name == "mul_" else 1 / factor if factor else math.inf
             if not 0 < self.scale < math.inf:  # The engine takes no other scale.
                 self._summed()
-        elif name in ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_"):
+        elif name in CLAMPS:
             getattr(self._summed(), name)(*arguments, **options)
         else:
             raise NotImplementedError(
@@ -264,12 +272,21 @@ def _unscale(
             ledger.unscale(float(factor))
 
 
-_ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()  # By id(table).
+# By id(table), or by its own id if it is a shard's.
+_ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
 
 
 def ledger_of(table: Table) -> Ledger:
     _watch_other_optimizers()
     return _ledgers.setdefault(id(table), Ledger(table))
+
+
+def watch(ledger: Ledger) -> None:
+    _ledgers[id(ledger)] = ledger
+
+
+def all_ledgers() -> list[Ledger]:
+    return list(_ledgers.values())
 
 
 @functools.cache

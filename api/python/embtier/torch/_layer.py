@@ -59,7 +59,12 @@ class Layer(torch.nn.Module):
     def prefetch(self, input: Any) -> None:
         """Start bringing the rows of a coming input into memory, and return at once."""
         keys = as_ids("input", input, self._device()).reshape(-1)
-        _batch(self._layout, keys, None, None, keys.numel(), None).prefetch()
+        self._prefetch(keys, None, keys.numel(), None)
+
+    def _prefetch(
+        self, keys: Tensor, offsets: Tensor | None, bags: int, places: list[int] | None
+    ) -> None:
+        _batch(self._layout, keys, offsets, None, bags, places).prefetch()
 
     def _device(self) -> torch.device:
         """Where ids and rows meet the engine: on the store's GPU if this layer is there."""
@@ -89,12 +94,15 @@ class Layer(torch.nn.Module):
             rows = _batch(self._reading, keys, offsets, weights, bags, places).lookup()
         return rows.to(anchors[0])  # type: ignore[no-any-return]
 
+    def _reached(self, wanted: Sequence[bool]) -> Sequence[bool]:
+        """autograd.grad() and backward(inputs=...) may pass by a table that wants a gradient."""
+        if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+            return wanted
+        return [want and _is_asked_for(a) for want, a in zip(wanted, self._anchors(), strict=True)]
+
     def _record(self, gradients: Gradients, wanted: Sequence[bool]) -> None:
         """Keep a backward pass's gradients for the step, for the tables that want them."""
-        anchors = self._anchors()
-        if not torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
-            # This is autograd.grad() or backward(inputs=...), which may pass the tables by.
-            wanted = [want and _is_asked_for(a) for want, a in zip(wanted, anchors, strict=True)]
+        anchors, wanted = self._anchors(), self._reached(wanted)
         backward_pass = torch._C._current_graph_task_id()
         for feature, number in enumerate(self._table_numbers):
             if wanted[number]:
@@ -102,7 +110,7 @@ class Layer(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for number, ledger in enumerate(self._ledgers):
-            _reference.save(ledger.table, destination, f"{prefix}rows{number}")
+            _reference.save(ledger.table, ledger.place, destination, f"{prefix}rows{number}")
 
     def _load_from_state_dict(
         self,
@@ -114,11 +122,11 @@ class Layer(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        tables = {f"{prefix}rows{i}": ledger.table for i, ledger in enumerate(self._ledgers)}
-        for key, table in tables.items():
+        tables = {f"{prefix}rows{i}": ledger for i, ledger in enumerate(self._ledgers)}
+        for key, ledger in tables.items():
             if key not in state_dict:
                 missing_keys.append(key)
-            elif fault := _reference.find_fault(table, state_dict[key]):
+            elif fault := _reference.find_fault(ledger.table, ledger.place, state_dict[key]):
                 error_msgs.append(f"{key}: {fault}")
         if prefix + "weight" in state_dict:  # Even with strict=False, which would drop them.
             error_msgs.append(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import Table
 from ._batch import Layout
-from ._layer import Layer, _batch, as_ids
+from ._layer import Layer, as_ids
 
 # Ids; the offsets of their bags, with the last, or None if each id is a bag; their weights; and the
 # number of bags.
@@ -145,7 +145,7 @@ class EmbeddingBagCollection(Layer):
     def prefetch(self, input: Any) -> None:
         """Start bringing the rows of a coming input into memory, and return at once."""
         keys, offsets, _, bags, places = self._jagged(input)
-        _batch(self._layout, keys, offsets, None, bags, places).prefetch()
+        self._prefetch(keys, offsets, bags, places)
 
     def _jagged(
         self, features: Any

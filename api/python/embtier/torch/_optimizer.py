@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ import torch
 from ._batch import Step, apply
 from ._gradient import Ledger, uncompiled
 from ._layer import layers_of
+from ._ranks import Ranks
+from ._shard import Shard, stepping
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -38,6 +41,11 @@ class Optimizer(torch.optim.Optimizer):
                 f"{type(model).__name__} has no embtier layer; build it with embtier.torch's "
                 "modules, or call embtier.torch.convert on it first"
             )
+        if len({id(ledger.table) for ledger in anchors}) < len(anchors):
+            raise ValueError(
+                "a table has both sharded and unsharded layers, or layers of different process "
+                "groups; shard all its layers alike"
+            )
         self._ledgers: list[Ledger] = []
         groups = [
             {
@@ -49,8 +57,12 @@ class Optimizer(torch.optim.Optimizer):
         ]
         super().__init__(groups, {"lr": groups[0]["lr"]})
         self._ledgers = list(anchors)
+        self._shards: dict[Ranks, list[Shard]] = {}
         for ledger in self._ledgers:
             ledger.optimizers.add(self)
+            if isinstance(ledger, Shard):
+                ledger.home = next(iter(anchors[ledger]))
+                self._shards.setdefault(ledger.ranks, []).append(ledger)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._ledgers:
@@ -78,12 +90,19 @@ class Optimizer(torch.optim.Optimizer):
         """Make one apply on each table that has a gradient, and use that gradient up.
 
         A store's tables change together. If a gradient is not finite, none of them changes, and
-        this raises.
+        this raises. With sharded tables every rank must call it, and that holds for all ranks.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        with ExitStack() as stack:
+            for ranks, shards in self._shards.items():
+                stack.enter_context(stepping(ranks, shards))
+            self._apply()
+        return loss
+
+    def _apply(self) -> None:
         by_store: dict[int, list[Step]] = {}
         for ledger, group in zip(self._ledgers, self.param_groups, strict=True):
             if ledger.is_due():
@@ -95,7 +114,6 @@ class Optimizer(torch.optim.Optimizer):
                 if id(ledger.table.store) == store:
                     ledger.clear()
                     ledger.passes = 0
-        return loss
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -21,7 +21,10 @@ SAMPLE_ROWS = 16384
 SAMPLE_FLOATS = 1 << 22
 
 
-def save(table: Table, state_dict: MutableMapping[str, Any], key: str) -> None:
+def save(
+    table: Table, place: tuple[int, int], state_dict: MutableMapping[str, Any], key: str
+) -> None:
+    """`place` tells which shard the table is, and of how many."""
     store = table.store
     if store.path is None:
         raise RuntimeError(
@@ -32,17 +35,21 @@ def save(table: Table, state_dict: MutableMapping[str, Any], key: str) -> None:
     if not store.readonly and not _has_commit(state_dict, store.path, commit):
         commit = store.commit(store.meta)
     keys, rows = _sample(table)
-    facts = {"store": store.path, "commit": commit, "table": _describe(table, rows)}
+    facts = {"store": store.path, "commit": commit, "place": place, "table": _describe(table, rows)}
     data = MAGIC + json.dumps(facts).encode() + b"\n" + keys.astype("<i8").tobytes()
     state_dict[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def find_fault(table: Table, reference: object) -> str | None:
+def find_fault(table: Table, place: tuple[int, int], reference: object) -> str | None:
     """Say why the table is not the one that the reference was taken from, if it is not."""
     if (parsed := _parse(reference)) is None:
         return "this is not a reference to the rows of an embtier table"
     facts, keys = parsed
     now = _describe(table, table.lookup(keys))
+    if facts["place"] != list(place):  # Another shard has other rows. A whole table has them all.
+        del facts["table"]["rows"]
+        if place[1] > 1:
+            del facts["table"]["digest"]
     differences = [
         "other weights" if name == "digest" else f"{name} {now[name]}, not {saved}"
         for name, saved in facts["table"].items()

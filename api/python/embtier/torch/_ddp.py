@@ -1,0 +1,98 @@
+"""Living with DistributedDataParallel, which users wrap around a whole model or beside its tables.
+
+DDP must leave the anchors alone, must not block a rank whose rows another still needs, and must not
+train a table of which each rank has a copy.
+"""
+
+from __future__ import annotations
+
+import gc
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
+
+from ._gradient import Ledger, after_backward, all_ledgers, uncompiled
+from ._layer import Layer
+from ._ranks import by_group
+from ._shard import Shard, expect_gradients
+
+
+def watch_ddp() -> None:
+    register_module_module_registration_hook(_on_child)
+    if dist.is_available() and dist.is_initialized():  # This package is imported on first use.
+        for each in gc.get_objects():
+            if issubclass(type(each), DistributedDataParallel):
+                _add_hooks(each)
+
+
+def _on_child(parent: Any, name: str, child: Any) -> None:
+    """DDP adopts the model before it chooses the parameters to reduce."""
+    if not isinstance(parent, DistributedDataParallel) or name != "module":
+        return
+    if not hasattr(parent, "parameters_to_ignore"):
+        return
+    for path, layer in child.named_modules(remove_duplicate=False):
+        if not isinstance(layer, Layer):
+            continue
+        for number, (ledger, anchor) in enumerate(zip(layer._ledgers, layer._anchors())):  # noqa: B905
+            if anchor.requires_grad and _would_drift(parent, ledger):
+                _refuse(ledger)
+            parent.parameters_to_ignore.add(f"{path}.anchor{number}")
+    _add_hooks(parent)
+
+
+def _add_hooks(ddp: DistributedDataParallel) -> None:
+    if _before_forward not in ddp._forward_pre_hooks.values():
+        ddp.register_forward_pre_hook(_before_forward)
+        ddp.register_forward_hook(_after_forward)
+
+
+def _would_drift(ddp: DistributedDataParallel, ledger: Ledger) -> bool:
+    return ddp.process_group.size() > 1 and not isinstance(ledger, Shard)
+
+
+def _refuse(ledger: Ledger) -> NoReturn:
+    raise RuntimeError(
+        f"table '{ledger.table.name}' is not sharded, so under DistributedDataParallel each rank "
+        "would train its own copy, and the copies would drift apart; use embtier.torch's "
+        "ShardedEmbeddingBag, ShardedEmbedding or ShardedEmbeddingBagCollection, or freeze it"
+    )
+
+
+def _wait(ddp: Any, place: str) -> None:
+    """Serve the ranks that have lookups left, before DDP blocks in a collective of its own."""
+    ranks = by_group.get(ddp.process_group)
+    will_reduce = torch.is_grad_enabled() and ddp.require_backward_grad_sync
+    if ranks and ranks.shards and will_reduce and not ddp._join_config.enable:
+        ranks.meet(f"the {place} of DistributedDataParallel's forward pass")
+
+
+@uncompiled
+def _before_forward(ddp: DistributedDataParallel, arguments: object) -> None:
+    _wait(ddp, "start")
+
+
+@uncompiled
+def _after_forward(ddp: DistributedDataParallel, arguments: object, output: object) -> None:
+    if not all_ledgers():
+        return
+    _wait(ddp, "end")
+
+    def finish(backward_pass: int) -> None:
+        for ledger in all_ledgers():
+            if ledger._last_pass == backward_pass and _would_drift(ddp, ledger):
+                ledger.clear()
+                _refuse(ledger)
+        if ranks := by_group.get(ddp.process_group):
+            expect_gradients(ranks)
+
+    def on_gradient(_: object) -> None:
+        backward_pass = torch._C._current_graph_task_id()
+        after_backward(lambda: finish(backward_pass))
+
+    for tensor in _find_tensors(output):  # type: ignore[no-untyped-call]
+        if tensor.grad_fn is not None:
+            tensor.register_hook(on_gradient)

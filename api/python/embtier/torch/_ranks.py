@@ -1,0 +1,213 @@
+"""The ranks of a process group, and how they stay in step.
+
+A collective hangs if one rank stays away, as a rank would that skips a layer or fails a check. So
+every exchange begins with a *meeting*, in which each rank says what it has come for. A rank that
+has come for something else serves the others first, and one that has failed makes them all raise.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import Error, Store, hash_strings
+from .._arrays import Array
+from ._gradient import uncompiled
+
+if TYPE_CHECKING:
+    from ._shard import Shard
+
+Group: TypeAlias = "dist.ProcessGroup | None"
+TableId: TypeAlias = tuple[int, str]  # The same on every rank: its store's number, and its name.
+Value = TypeVar("Value")
+
+_COMMON_ERRORS = (ValueError, TypeError, KeyError, FileExistsError, OSError, MemoryError)
+
+
+@dataclass(frozen=True)
+class Service:
+    """Work on some tables that a rank can ask of all, wherever they wait."""
+
+    tables: tuple[TableId, ...]
+
+    def serve(self, ranks: Ranks) -> object:
+        """Take part, with nothing of this rank's own to ask."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Failure:
+    kind: type[Exception]
+    message: str
+
+
+class Ranks:
+    """With no group, this process alone."""
+
+    def __init__(self, group: Group = None) -> None:
+        # Weak, so that destroy_process_group ends the group.
+        self._group = None if group is None else weakref.ref(group)
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self._uses_nccl = group is not None and "nccl" in dist.get_backend(group)
+        self._meetings = 0
+        # Held until their stores close: the ranks must agree on them, and the garbage collector
+        # runs at a different time on each.
+        self._shards: dict[TableId, Shard] = {}
+        self._store_numbers: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
+        self._store_count = 0
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        if self._group is None or (group := self._group()) is None:
+            raise RuntimeError("the process group of these sharded tables has been destroyed")
+        return group
+
+    @property
+    def device(self) -> torch.device:
+        """Where tensors must be to travel."""
+        if self._uses_nccl:
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+    @property
+    def shards(self) -> dict[TableId, Shard]:
+        self._shards = {i: each for i, each in self._shards.items() if not each.table.store.closed}
+        return self._shards
+
+    def number_of(self, store: Store) -> int:
+        if store not in self._store_numbers:
+            self._store_numbers[store] = self._store_count
+            self._store_count += 1
+        return self._store_numbers[store]
+
+    def transpose(self, rows: Array) -> Array:
+        """Send row r to rank r, and give the rows that came, in order of rank."""
+        sent = torch.from_numpy(np.ascontiguousarray(rows)).to(self.device)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self.group)
+        return received.cpu().numpy()
+
+    def gather(self, values: Any) -> Array:
+        return self.transpose(np.tile(values, (self.size, 1)))
+
+    def gather_objects(self, value: Value) -> list[Value]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def swap(self, parts: Sequence[Tensor], sent: Array, received: Array) -> list[Tensor]:
+        """One all-to-all for many tables. Each part's rows are in order of rank, both ways.
+
+        sent[r, t] rows of parts[t] go to rank r, and received[r, t] come from it.
+        """
+        device, widths = self.device, [math.prod(part.shape[1:]) for part in parts]
+        sent, received = sent * widths, received * widths
+        chunks = [
+            part.to(device).reshape(-1).split_with_sizes(sizes)
+            for part, sizes in zip(parts, sent.T.tolist(), strict=True)
+        ]
+        going = torch.cat([chunk for of_rank in zip(*chunks, strict=True) for chunk in of_rank])
+        coming = going.new_empty(int(received.sum()))
+        splits = received.sum(1).tolist(), sent.sum(1).tolist()
+        dist.all_to_all_single(coming, going, *splits, group=self.group)
+        pieces = coming.split_with_sizes([size for row in received.tolist() for size in row])
+        return [
+            torch.cat(pieces[t :: len(parts)]).view(-1, *part.shape[1:])
+            for t, part in enumerate(parts)
+        ]
+
+    def meet(self, purpose: Service | str | _Failure) -> None:
+        """Return when all ranks are about to run this service, or have reached this named place."""
+        self._meetings += 1
+        digest = hash_strings([repr(purpose)])
+        while self.size > 1 and (self.gather(digest) != digest).any():
+            purposes, known = zip(*self.gather_objects((purpose, set(self.shards))), strict=True)
+            if isinstance(purpose, _Failure):
+                return
+            service = _choose(purposes, known)
+            if service == purpose:
+                return
+            service.serve(self)
+
+    @contextmanager
+    def telling(self) -> Iterator[None]:
+        """If the block fails before it meets the other ranks, they raise at their next meeting."""
+        meetings = self._meetings
+        try:
+            yield
+        except Exception as error:
+            if meetings == self._meetings:
+                self.meet(_Failure(_kind_of(error), str(error)))
+            raise
+
+    @contextmanager
+    def together(self, place: str = "the end of some shared work") -> Iterator[None]:
+        """A block that every rank runs. If it fails on one, it raises on all."""
+        with self.telling():
+            yield
+        self.meet(place)
+
+
+def _choose(purposes: Sequence[object], known: Sequence[set[TableId]]) -> Service:
+    """What ranks that came for different things do first. All get the same answer."""
+    for rank, purpose in enumerate(purposes):
+        if isinstance(purpose, _Failure):
+            raise purpose.kind(f"rank {rank} failed: {purpose.message}")
+    service = next((each for each in purposes if isinstance(each, Service)), None)
+    if service is None:
+        other = next(rank for rank, each in enumerate(purposes) if each != purposes[0])
+        raise RuntimeError(
+            f"rank 0 is at {purposes[0]}, but rank {other} is at {purposes[other]}; every rank "
+            "must take the same steps, with an empty batch if it has run out of data"
+        )
+    for rank, tables in enumerate(known):
+        if lacking := [table[1] for table in service.tables if table not in tables]:
+            raise RuntimeError(
+                f"rank {rank} has no sharded layer on the tables {lacking}; build the same layers "
+                "on every rank, in the same order, and close no store while a rank needs it"
+            )
+    return service
+
+
+def _kind_of(error: Exception) -> type[Exception]:
+    """So that the same `except` catches it on every rank."""
+    if isinstance(error, Error):
+        return type(error)
+    return next((kind for kind in _COMMON_ERRORS if isinstance(error, kind)), RuntimeError)
+
+
+by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, Ranks] = weakref.WeakKeyDictionary()
+
+
+def ranks_of(group: Group) -> Ranks:
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "sharding needs a process group: start the program with torchrun, and call "
+            "torch.distributed.init_process_group('gloo') first"
+        )
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group is {group!r}, but must be a process group that this rank is in")
+    if group not in by_group:
+        by_group[group] = Ranks(group)
+    return by_group[group]
+
+
+@uncompiled
+def barrier(group: Group = None) -> None:
+    """Wait for all ranks, and serve their lookups meanwhile.
+
+    Call it after work that the ranks do unequally, such as an evaluation, and before any
+    collective of your own.
+    """
+    ranks_of(group).meet("embtier.torch.barrier()")

@@ -1,0 +1,325 @@
+"""One rank's share of a table: the lookups that it serves, and its gradient.
+
+A backward pass sends nothing. Its gradients wait on the rank that computed them until a step, a
+norm or a clamp needs them at their owners, so accumulated passes travel once, and a rank whose loss
+ignores a layer is missed in no collective.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import InvalidError, MismatchError, Table, _c
+from .._arrays import Array
+from .._functions import Partitioner, shard_keys
+from ._batch import Batch, Gradients, Layout, Part, call_all
+from ._gradient import CLAMPS, Ledger, watch
+from ._ranks import Ranks, Service, TableId
+
+SAMPLE_KEYS = 256
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Route:
+    """Some ids as distinct `keys` in order of owner. Id i is keys[places[i]]."""
+
+    def __init__(self, shard: Shard, ids: Tensor) -> None:
+        distinct, inverse = torch.unique(ids, return_inverse=True)
+        owners = shard.owners(distinct.cpu().numpy())
+        order = np.argsort(owners, kind="stable")
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        self.keys = distinct[torch.from_numpy(order)]
+        self.places = torch.from_numpy(places).to(ids.device)[inverse]
+        self.counts = np.bincount(owners, minlength=shard.ranks.size)
+
+
+class Shard(Ledger):
+    """`parts` has the gradient that has reached this rank, and `_unsent` what it owes to all."""
+
+    def __init__(
+        self, table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor: Tensor
+    ) -> None:
+        super().__init__(table)
+        self.ranks, self.partitioner, self.place = ranks, partitioner, (ranks.rank, ranks.size)
+        self.id: TableId = ranks.number_of(table.store), table.name
+        self.home = anchor  # Shows a gradient to which this rank has added nothing.
+        self.is_checked = False
+        self._layouts: dict[float | None, Layout] = {}
+        self.nowhere = Route(self, torch.empty(0, dtype=torch.int64, device=ranks.device))
+        self._no_rows = torch.empty((0, table.dim), dtype=torch.float32, device=ranks.device)
+        self._nothing = self._part(self.nowhere.keys, self._no_rows)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._unsent: list[tuple[Route, Tensor]] = []
+        self._is_real = False  # Some rank's backward pass reached the table.
+        self._is_delivered = False
+        self._norms: dict[float, float] = {}  # Over all ranks, by order.
+        # What was done to the gradient since it arrived, and whether this rank had none till then.
+        self._changes: list[tuple[str, Any, Any]] = []
+        self._stood_by = False
+
+    def owners(self, keys: Array) -> Array:
+        return shard_keys(keys, self.ranks.size, self.partitioner)
+
+    def batch(self, keys: Tensor, max_norm: float | None = None) -> Batch:
+        if max_norm not in self._layouts:
+            self._layouts[max_norm] = Layout([self.table], ["sum"], None, max_norm)
+        if keys.device.index != self.table.store.gpu_device:
+            keys = keys.cpu()
+        return Batch(self._layouts[max_norm], keys, None, None, len(keys), None)
+
+    def _part(self, keys: Tensor, rows: Tensor) -> Part:
+        batch = self.batch(keys)
+        return Gradients(batch, rows.to(batch.keys.device)), 0
+
+    def record(self, route: Route, rows: Tensor, anchor: Tensor, backward_pass: int) -> None:
+        self.add(self._nothing, anchor, backward_pass)
+        self._unsent.append((route, rows))
+        self._is_real, self._is_delivered, self._norms = True, False, {}
+
+    def expect(self) -> None:
+        """Show a gradient after any backward pass, since another rank's may have made one.
+
+        Clipping and GradScaler then come to the same result on every rank.
+        """
+        if not self.is_due() or self.overflowed:
+            self.clear()
+            self.add(self._nothing, self.home, self._last_pass)
+        self._is_delivered, self._norms = False, {}
+
+    def _summed(self) -> Tensor:
+        self._unsent = [(route, rows * self.scale) for route, rows in self._unsent]
+        return super()._summed()
+
+    def _take_unsent(self) -> tuple[Route, Tensor]:
+        """One row for each distinct key."""
+        if self.scale != 1 and self._unsent:
+            self._summed()
+        unsent, self._unsent = self._unsent, []
+        if len(unsent) < 2:
+            return unsent[0] if unsent else (self.nowhere, self._no_rows)
+        route = Route(self, torch.cat([route.keys for route, _ in unsent]))
+        rows = torch.cat([rows for _, rows in unsent])
+        sums = rows.new_zeros(len(route.keys), self.table.dim)
+        return route, sums.index_add_(0, route.places, rows)
+
+    def _receive(self, keys: Tensor, rows: Tensor) -> None:
+        if not self.parts:
+            self.add(self._nothing, self.home, self._last_pass)
+            self._stood_by = True
+        if self.scale != 1:
+            self._summed()
+        self.parts.append(self._part(keys, rows.div_(self.ranks.size)))
+        self._norm, self._norms, self._changes = None, {}, []
+
+    def _own_norm(self, order: float = 2) -> float:
+        return super().norm(order) if self._is_real else 0.0
+
+    def norm(self, order: float = 2) -> float:
+        if not self.parts or self._zeroed:
+            return 0.0
+        if order not in self._norms:
+            self._ask(_Norms(tuple(self.ranks.shards), float(order)))
+        return self._norms[order]
+
+    def change(self, name: str, *arguments: Any, **options: Any) -> None:
+        if name in CLAMPS and self.parts and not self._is_delivered:
+            self._ask(_Delivery(tuple(self.ranks.shards)))
+        super().change(name, *arguments, **options)
+        self._norms = {}
+        if self._is_delivered:
+            self._changes.append((name, arguments, options))
+
+    def _ask(self, service: Service) -> None:
+        self.ranks.meet(service)
+        service.serve(self.ranks)
+
+
+def shard_of(table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor: Tensor) -> Shard:
+    shard = ranks.shards.get((ranks.number_of(table.store), table.name))
+    if shard is None or shard.table is not table:
+        shard = Shard(table, ranks, partitioner, anchor)
+        ranks.shards[shard.id] = shard
+        watch(shard)
+    elif shard.partitioner != partitioner:
+        raise ValueError(
+            f"table '{table.name}' has a layer with another partitioner; give all its layers the "
+            "same function"
+        )
+    return shard
+
+
+def expect_gradients(ranks: Ranks) -> None:
+    for shard in ranks.shards.values():
+        if shard.optimizers and shard.home.requires_grad:
+            shard.expect()
+
+
+def _shards(ranks: Ranks, service: Service) -> list[Shard]:
+    known = ranks.shards
+    return [known[table] for table in service.tables]
+
+
+@dataclass(frozen=True)
+class Lookup(Service):
+    max_norm: float | None
+    only_prefetch: bool
+
+    def serve(self, ranks: Ranks, routes: Sequence[Route] | None = None) -> list[Tensor]:
+        """Give the rows of each route's keys."""
+        shards = _shards(ranks, self)
+        if new := [shard for shard in shards if not shard.is_checked]:
+            _check(ranks, new)
+        routes = routes or [shard.nowhere for shard in shards]
+        sent = np.stack([route.counts for route in routes], 1)
+        received = ranks.transpose(sent)
+        asked = ranks.swap([route.keys for route in routes], sent, received)
+        with ranks.together():
+            batches = [s.batch(keys, self.max_norm) for s, keys in zip(shards, asked, strict=True)]
+            if self.only_prefetch:
+                call_all(batches, _c.prefetch_many)
+                return []
+            for shard, batch in zip(shards, batches, strict=True):
+                _check_partitioner(shard, batch.keys)
+            rows = [batch.new_rows() for batch in batches]
+            call_all(batches, _c.lookup_many)
+        return ranks.swap(rows, received, sent)
+
+
+def _check_partitioner(shard: Shard, keys: Tensor) -> None:
+    if shard.partitioner and (shard.owners(keys.cpu().numpy()) != shard.ranks.rank).any():
+        raise ValueError(
+            f"table '{shard.table.name}': the ranks disagree on where a key belongs; the "
+            "partitioner must depend on nothing but the key and the number of ranks"
+        )
+
+
+def _check(ranks: Ranks, shards: Sequence[Shard]) -> None:
+    """Refuse stores that are not these ranks' shards. Their rows would read as never trained."""
+    own = []
+    with ranks.together():
+        for shard in shards:
+            table = shard.table
+            keys = next(table.scan(SAMPLE_KEYS), (np.empty(0, np.int64),))[0]
+            facts = vars(table._definition) | {"step": table.step}
+            own.append((facts, keys[shard.owners(keys) != ranks.rank]))
+    everyones = ranks.gather_objects(own)
+    with ranks.together():
+        for shard, reports in zip(shards, zip(*everyones, strict=True), strict=True):
+            for rank, (facts, strays) in enumerate(reports):
+                _check_report(shard, rank, facts, reports[0][0], strays)
+    for shard, (_, strays) in zip(shards, own, strict=True):
+        shard.is_checked = True
+        if len(strays):
+            warnings.warn(
+                f"table '{shard.table.name}': rank {ranks.rank} has copies of rows that other "
+                f"ranks own, such as key {strays[0]}. They are never read, and would stop a "
+                "reshard; give a rank only the keys that embtier.shard_keys assigns to it",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _check_report(
+    shard: Shard, rank: int, facts: dict[str, Any], first: dict[str, Any], strays: Array
+) -> None:
+    name = shard.table.name
+    for fact, value in facts.items():
+        if value != first[fact]:
+            raise MismatchError(
+                f"table '{name}' has {fact} {value} on rank {rank}, but {first[fact]} on rank 0; "
+                "create it alike on every rank, and open the stores of one checkpoint"
+            )
+    strays = strays[shard.owners(strays) == shard.ranks.rank]
+    if len(lost := strays[~shard.table.contains(strays)]):
+        raise MismatchError(
+            f"table '{name}' has key {lost[0]} on rank {rank}, but it belongs to rank "
+            f"{shard.ranks.rank} of {shard.ranks.size}; give each rank its own store, in order, or "
+            "reshard the stores for these ranks and this partitioner"
+        )
+
+
+def _deliver(ranks: Ranks, shards: Sequence[Shard]) -> None:
+    """Bring the unsent gradients to their owners, averaged over the ranks."""
+    notes, unsent = [], []
+    for shard in shards:
+        if not shard.is_due():
+            shard.clear()
+        notes.append([bool(shard._unsent), shard._is_real])
+        unsent.append(shard._take_unsent())
+    sent = np.stack([route.counts for route, _ in unsent], 1)
+    told = ranks.transpose(np.dstack([sent, np.tile(notes, (ranks.size, 1, 1))]))
+    if moving := np.flatnonzero(told[:, :, 1].any(0)).tolist():
+        counts = sent[:, moving], told[:, moving, 0]
+        keys = ranks.swap([unsent[t][0].keys for t in moving], *counts)
+        rows = ranks.swap([unsent[t][1] for t in moving], *counts)
+        for t, *part in zip(moving, keys, rows, strict=True):
+            shards[t]._receive(*part)
+    for shard, is_real in zip(shards, told[:, :, 2].max(0).tolist(), strict=True):
+        if is_real and not shard.parts:  # This rank cleared what it had: the steps must stay equal.
+            shard.expect()
+        shard._is_real, shard._is_delivered = bool(is_real), True
+
+
+@dataclass(frozen=True)
+class _Delivery(Service):
+    def serve(self, ranks: Ranks) -> None:
+        _deliver(ranks, _shards(ranks, self))
+
+
+@dataclass(frozen=True)
+class _Norms(Service):
+    """Of all tables at once, since whoever asks for one will ask for the rest."""
+
+    order: float
+
+    def serve(self, ranks: Ranks) -> None:
+        shards = _shards(ranks, self)
+        _deliver(ranks, shards)
+        with ranks.together():
+            own = [shard._own_norm(self.order) for shard in shards]
+        norms = np.linalg.norm(ranks.gather(own), self.order or 1, axis=0)
+        for shard, norm in zip(shards, norms.tolist(), strict=True):
+            shard._norms[self.order] = norm
+
+
+@contextmanager
+def stepping(ranks: Ranks, shards: Sequence[Shard]) -> Iterator[None]:
+    """Around the applies of a step. They are entered only if every rank's gradients are finite."""
+    with ranks.together(f"the step of the tables {[shard.table.name for shard in shards]}"):
+        for shard in shards:
+            shard.is_due()  # Which raises if an anchor's grad was replaced.
+    behind = [shard.is_due() and shard._stood_by and not shard._changes for shard in shards]
+    if ranks.gather(int(any(behind))).any():
+        _catch_up(ranks, shards, behind)
+    _deliver(ranks, shards)
+    with ranks.together():
+        for shard in shards:
+            if not shard._is_real:
+                shard.clear()
+            elif not shard._own_norm() <= FLOAT32_MAX:
+                raise InvalidError(
+                    f"table '{shard.table.name}': a gradient from some rank is not finite, so no "
+                    "row changed on any; call zero_grad() to skip this step"
+                )
+    with ranks.together():
+        yield
+
+
+def _catch_up(ranks: Ranks, shards: Sequence[Shard], behind: Sequence[bool]) -> None:
+    """A rank that ran no backward pass had nothing to clip. Do to its share as the others did."""
+    everyones = ranks.gather_objects([shard._changes for shard in shards])
+    for t, shard in enumerate(shards):
+        changes = max((each[t] for each in everyones), key=len)
+        for name, arguments, options in changes if behind[t] else ():
+            shard.change(name, *arguments, **options)
