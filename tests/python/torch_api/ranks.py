@@ -25,7 +25,7 @@ def _run(rank, size, exchange, directory, function, arguments):
     torch.set_num_threads(1)
     torch.manual_seed(7)
     warnings.simplefilter("error", RuntimeWarning)
-    timeout = datetime.timedelta(seconds=40)  # So a hang is a failure.
+    timeout = datetime.timedelta(seconds=30)  # So a hang is a failure.
     dist.init_process_group(
         "gloo", f"file://{exchange}/rendezvous", timeout, rank=rank, world_size=size
     )

@@ -1,6 +1,7 @@
 """Sharded layers on 2 and 3 ranks, against one process on the joined batches."""
 
 import copy
+import functools
 import itertools
 from unittest import mock
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from twins import close, ones
 
 import embtier
@@ -272,6 +274,46 @@ def a_layer_may_be_skipped_or_ignored_on_some_ranks(rank, size, store):
         for name, table in store.tables.items():
             same_table(table, alone[name])
         assert [table.step for table in store.tables.values()] == [2, 3, 0]
+
+
+@case
+def ddp_options_and_recomputation_change_nothing(rank, size, store):
+    def train(name, run, **options):
+        table = store.create_table(name, 2, embtier.SGD(lr=1), seed=1)
+        torch.manual_seed(1)
+        model = nn.Sequential(ShardedEmbeddingBag(table), nn.Linear(2, 1))
+        model = DistributedDataParallel(model, **options)
+        dense, sparse = torch.optim.SGD(model.parameters(), lr=0.1), Optimizer(model)
+        for step in range(3):
+            run(model, torch.arange(8).view(4, 2) + rank + step)
+            dense.step()
+            dense.zero_grad()
+            sparse.step()
+        return weights_of(table)
+
+    def plainly(model, ids):
+        model(ids).square().sum().backward()
+
+    def in_unequal_parts(model, ids):
+        *first, last = ids.tensor_split(rank + 1)
+        with model.no_sync():
+            for part in first:
+                plainly(model, part)
+        plainly(model, last)
+
+    def recomputing(model, ids):
+        model.module[0].forward = functools.partial(
+            checkpoint, ShardedEmbeddingBag.forward, model.module[0], use_reentrant=False
+        )
+        plainly(model, ids)
+
+    with pytest.raises(RuntimeError, match="use it unwrapped"):
+        DistributedDataParallel(ShardedEmbedding(ones(store)))
+    expected = pytest.approx(train("plain", plainly), abs=1e-6)
+    assert train("parts", in_unequal_parts) == expected
+    assert train("again", recomputing) == expected
+    for option in "find_unused_parameters", "static_graph", "gradient_as_bucket_view":
+        assert train(option, plainly, **{option: True}) == expected
 
 
 @case

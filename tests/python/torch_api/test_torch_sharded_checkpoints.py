@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from twins import ROOT, child_environment
 
 import embtier
-from embtier._functions import reshard
+from embtier._functions import reshard, shard_keys
 from embtier.torch import Checkpoints, ShardedCheckpoints, ShardedEmbeddingBag
 
 
@@ -181,6 +181,22 @@ def test_resharded_stores_take_a_state_dict_and_the_same_next_step(tmp_path):
     np.testing.assert_allclose(rows["weights"], expected["weights"], atol=1e-7)
     for ok, text in outcomes(2, tmp_path, step_and_save_on_rank_0, "absent"):
         assert not ok and "step 0, not 1" in text
+
+
+def run_the_page(rank, size):
+    blocks = re.findall(
+        r"^```python\n(.*?)^```$", (ROOT / "docs/sharding.md").read_text(), re.M | re.S
+    )
+    with (
+        mock.patch.object(dist, "init_process_group"),
+        mock.patch.object(embtier, "shard_keys", shard_keys, create=True),
+    ):
+        exec("\n".join(blocks), {})
+
+
+def test_the_code_of_the_page_runs(tmp_path):
+    on_ranks(2, tmp_path, run_the_page)
+    assert Checkpoints(tmp_path / "run").numbers == [1, 2]
 
 
 def test_the_example_learns_under_torchrun(data, tmp_path):

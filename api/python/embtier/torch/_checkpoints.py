@@ -29,7 +29,16 @@ from typing import Any
 
 import torch
 
-from .. import CorruptError, ExistsError, MismatchError, NotFoundError, Store, hash_strings, restore
+from .. import (
+    CorruptError,
+    ExistsError,
+    LockedError,
+    MismatchError,
+    NotFoundError,
+    Store,
+    hash_strings,
+    restore,
+)
 from .. import open as open_store
 from .._functions import Partitioner, reshard
 from ._layer import Layer, layers_of
@@ -278,8 +287,13 @@ class Checkpoints:
         # Raises if an option is bad or a run has it open. A damaged one is replaced like any other.
         trial: dict[str, Any] = options | {"create": False, "max_batch": 0}
         for home in self._own_homes():
-            with suppress(NotFoundError, CorruptError, ExistsError):
-                open_store(home / "live", **trial).abandon()
+            try:
+                with suppress(NotFoundError, CorruptError, ExistsError):
+                    open_store(home / "live", **trial).abandon()
+            except LockedError as error:
+                raise LockedError(
+                    f"{error}. The ranks of one run share a directory through ShardedCheckpoints"
+                ) from None
 
     def _rewind(self, pieces: list[Path], facts: dict[str, Any]) -> Path:
         """Put the live store back to a checkpoint, or to nothing."""

@@ -7,6 +7,7 @@ train a table of which each rank has a copy.
 from __future__ import annotations
 
 import gc
+import weakref
 from typing import Any, NoReturn
 
 import torch
@@ -15,9 +16,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 
 from ._gradient import Ledger, after_backward, all_ledgers, uncompiled
-from ._layer import Layer
+from ._layer import Layer, layers_of
 from ._ranks import by_group
 from ._shard import Shard, expect_gradients
+
+_accumulating: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def watch_ddp() -> None:
@@ -41,6 +44,14 @@ def _on_child(parent: Any, name: str, child: Any) -> None:
             if anchor.requires_grad and _would_drift(parent, ledger):
                 _refuse(ledger)
             parent.parameters_to_ignore.add(f"{path}.anchor{number}")
+    # DDP has checked this already, but it counted the anchors. It crashes on no parameters.
+    reduced = (p for name, p in child.named_parameters() if name not in parent.parameters_to_ignore)
+    anchors = {anchor for layer in layers_of(child) for anchor in layer._anchors()}
+    if anchors and not any(p.requires_grad and p not in anchors for p in reduced):
+        raise RuntimeError(
+            "this model has no dense parameter to train, so it needs no DistributedDataParallel; "
+            "use it unwrapped, as sharded layers average their own gradients"
+        )
     _add_hooks(parent)
 
 
@@ -65,21 +76,25 @@ def _refuse(ledger: Ledger) -> NoReturn:
 def _wait(ddp: Any, place: str) -> None:
     """Serve the ranks that have lookups left, before DDP blocks in a collective of its own."""
     ranks = by_group.get(ddp.process_group)
-    will_reduce = torch.is_grad_enabled() and ddp.require_backward_grad_sync
-    if ranks and ranks.shards and will_reduce and not ddp._join_config.enable:
+    if ranks and ranks.shards and not ddp._join_config.enable:
         ranks.meet(f"the {place} of DistributedDataParallel's forward pass")
 
 
 @uncompiled
 def _before_forward(ddp: DistributedDataParallel, arguments: object) -> None:
-    _wait(ddp, "start")
+    # Under no_sync the ranks may differ in their passes. DDP talks at the start of the first.
+    if torch.is_grad_enabled() and ddp not in _accumulating:
+        _wait(ddp, "start")
+        _accumulating.add(ddp)
 
 
 @uncompiled
 def _after_forward(ddp: DistributedDataParallel, arguments: object, output: object) -> None:
+    if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
+        _wait(ddp, "end")
+        _accumulating.discard(ddp)
     if not all_ledgers():
         return
-    _wait(ddp, "end")
 
     def finish(backward_pass: int) -> None:
         for ledger in all_ledgers():

@@ -116,10 +116,13 @@ class Ranks:
             part.to(device).reshape(-1).split_with_sizes(sizes)
             for part, sizes in zip(parts, sent.T.tolist(), strict=True)
         ]
-        going = torch.cat([chunk for of_rank in zip(*chunks, strict=True) for chunk in of_rank])
+        by_rank = [chunk for of_rank in zip(*chunks, strict=True) for chunk in of_rank]
+        going = torch.cat(by_rank) if len(parts) > 1 else parts[0].to(device).reshape(-1)
         coming = going.new_empty(int(received.sum()))
         splits = received.sum(1).tolist(), sent.sum(1).tolist()
         dist.all_to_all_single(coming, going, *splits, group=self.group)
+        if len(parts) == 1:
+            return [coming.view(-1, *parts[0].shape[1:])]
         pieces = coming.split_with_sizes([size for row in received.tolist() for size in row])
         return [
             torch.cat(pieces[t :: len(parts)]).view(-1, *part.shape[1:])

@@ -122,6 +122,9 @@ class Shard(Ledger):
         self.parts.append(self._part(keys, rows.div_(self.ranks.size)))
         self._norm, self._norms, self._changes = None, {}, []
 
+    def _is_behind(self) -> bool:
+        return self._stood_by and not self._changes
+
     def _own_norm(self, order: float = 2) -> float:
         return super().norm(order) if self._is_real else 0.0
 
@@ -249,13 +252,13 @@ def _check_report(
         )
 
 
-def _deliver(ranks: Ranks, shards: Sequence[Shard]) -> None:
-    """Bring the unsent gradients to their owners, averaged over the ranks."""
+def _deliver(ranks: Ranks, shards: Sequence[Shard]) -> bool:
+    """Bring the unsent gradients to their owners, averaged. Gives whether a rank was behind."""
     notes, unsent = [], []
     for shard in shards:
         if not shard.is_due():
             shard.clear()
-        notes.append([bool(shard._unsent), shard._is_real])
+        notes.append([bool(shard._unsent), shard._is_real, shard._is_behind()])
         unsent.append(shard._take_unsent())
     sent = np.stack([route.counts for route, _ in unsent], 1)
     told = ranks.transpose(np.dstack([sent, np.tile(notes, (ranks.size, 1, 1))]))
@@ -269,6 +272,7 @@ def _deliver(ranks: Ranks, shards: Sequence[Shard]) -> None:
         if is_real and not shard.parts:  # This rank cleared what it had: the steps must stay equal.
             shard.expect()
         shard._is_real, shard._is_delivered = bool(is_real), True
+    return bool(told[:, :, 3].any())
 
 
 @dataclass(frozen=True)
@@ -299,10 +303,8 @@ def stepping(ranks: Ranks, shards: Sequence[Shard]) -> Iterator[None]:
     with ranks.together(f"the step of the tables {[shard.table.name for shard in shards]}"):
         for shard in shards:
             shard.is_due()  # Which raises if an anchor's grad was replaced.
-    behind = [shard.is_due() and shard._stood_by and not shard._changes for shard in shards]
-    if ranks.gather(int(any(behind))).any():
-        _catch_up(ranks, shards, behind)
-    _deliver(ranks, shards)
+    if _deliver(ranks, shards):
+        _catch_up(ranks, shards)
     with ranks.together():
         for shard in shards:
             if not shard._is_real:
@@ -316,10 +318,10 @@ def stepping(ranks: Ranks, shards: Sequence[Shard]) -> Iterator[None]:
         yield
 
 
-def _catch_up(ranks: Ranks, shards: Sequence[Shard], behind: Sequence[bool]) -> None:
+def _catch_up(ranks: Ranks, shards: Sequence[Shard]) -> None:
     """A rank that ran no backward pass had nothing to clip. Do to its share as the others did."""
     everyones = ranks.gather_objects([shard._changes for shard in shards])
     for t, shard in enumerate(shards):
         changes = max((each[t] for each in everyones), key=len)
-        for name, arguments, options in changes if behind[t] else ():
+        for name, arguments, options in changes if shard._is_behind() else ():
             shard.change(name, *arguments, **options)
