@@ -158,6 +158,17 @@ def test_the_ranks_need_no_shared_file_system(tmp_path):
     on_ranks(2, tmp_path, use_a_directory_on_each_host)
 
 
+def test_two_processes_cannot_rewind_one_directory_at_once(tmp_path):
+    def open_meanwhile(*_):
+        Checkpoints(tmp_path).open_store()
+
+    first = Checkpoints(tmp_path)
+    first._rewind = open_meanwhile
+    with pytest.raises(embtier.LockedError, match="need ShardedCheckpoints"):
+        first.open_store()
+    Checkpoints(tmp_path).open_store().close()
+
+
 def step_and_save_on_rank_0(rank, size, prefix):
     with embtier.open(f"{prefix}{rank}") as store:
         table = store.create_table("t", 2, embtier.Adam(lr=0.1), exist_ok=True)
@@ -184,9 +195,8 @@ def test_resharded_stores_take_a_state_dict_and_the_same_next_step(tmp_path):
 
 
 def run_the_page(rank, size):
-    blocks = re.findall(
-        r"^```python\n(.*?)^```$", (ROOT / "docs/sharding.md").read_text(), re.M | re.S
-    )
+    page = (ROOT / "docs/sharding.md").read_text()
+    blocks = re.findall(r"^```python\n(.*?)^```$", page, re.M | re.S)
     with (
         mock.patch.object(dist, "init_process_group"),
         mock.patch.object(embtier, "shard_keys", shard_keys, create=True),

@@ -15,6 +15,7 @@ has the number of ranks, and an id that tells it from a piece of an attempt that
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import re
@@ -90,10 +91,14 @@ class Checkpoints:
         The options are those of `embtier.open`. With readonly=True nothing changes, so that works
         beside a run.
         """
+        with ExitStack() as held:
+            with self._ranks.together("open_store()"):
+                if not options.get("readonly"):
+                    self._claim(options, held)
+            return self._open(number, options)
+
+    def _open(self, number: int | None, options: dict[str, Any]) -> Store:
         readonly, ranks = options.get("readonly"), self._ranks
-        with ranks.together("open_store()"):
-            if not readonly:
-                self._claim(options)
         finished = self._finished()
         if number is None and finished:
             number = max(finished)
@@ -271,7 +276,7 @@ class Checkpoints:
             pieces.append(piece)
         return pieces
 
-    def _claim(self, options: dict[str, Any]) -> None:
+    def _claim(self, options: dict[str, Any], held: ExitStack) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
         if not (self.directory / MARKER).exists():
             # Another rank may be doing the same, and makes the marker before anything else.
@@ -284,16 +289,12 @@ class Checkpoints:
             _sync(self.directory.parent)
         self._home.mkdir(exist_ok=True)
         _sync(self.directory)
+        held.enter_context(_alone_in(self._home))
         # Raises if an option is bad or a run has it open. A damaged one is replaced like any other.
         trial: dict[str, Any] = options | {"create": False, "max_batch": 0}
         for home in self._own_homes():
-            try:
-                with suppress(NotFoundError, CorruptError, ExistsError):
-                    open_store(home / "live", **trial).abandon()
-            except LockedError as error:
-                raise LockedError(
-                    f"{error}. The ranks of one run share a directory through ShardedCheckpoints"
-                ) from None
+            with suppress(NotFoundError, CorruptError, ExistsError):
+                open_store(home / "live", **trial).abandon()
 
     def _rewind(self, pieces: list[Path], facts: dict[str, Any]) -> Path:
         """Put the live store back to a checkpoint, or to nothing."""
@@ -339,6 +340,22 @@ class ShardedCheckpoints(Checkpoints):
         super().__init__(directory, keep)
         self._ranks, self._partitioner = ranks_of(group), partitioner
         self._home = self.directory / f"rank-{self._ranks.rank}"
+
+
+@contextmanager
+def _alone_in(home: Path) -> Iterator[None]:
+    """Until the live store is open, its own lock keeps no other process out."""
+    descriptor = os.open(home, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise LockedError(
+                f"another process is opening {home}; the ranks of one run need ShardedCheckpoints"
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
