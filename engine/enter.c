@@ -1,11 +1,12 @@
 /* The locks that a call on rows takes. */
 #include "engine/store.h"
 
-embtier_status store_enter(embtier_store *store, const struct feature *features, size_t count)
+static embtier_status enter(embtier_store *store, const struct feature *features, size_t count,
+                            int (*lock)(pthread_rwlock_t *))
 {
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
-    pthread_rwlock_rdlock(&store->gate);
+    if (lock(&store->gate) != 0) return WOULD_WAIT;
     for (size_t f = 0; f < count; f++) {
         if (!features[f].table->dropped) continue;
         store_leave(store);
@@ -13,6 +14,16 @@ embtier_status store_enter(embtier_store *store, const struct feature *features,
                     features[f].table->definition.name);
     }
     return EMBTIER_OK;
+}
+
+embtier_status store_enter(embtier_store *store, const struct feature *features, size_t count)
+{
+    return enter(store, features, count, pthread_rwlock_rdlock);
+}
+
+embtier_status store_try_enter(embtier_store *store, const struct feature *features, size_t count)
+{
+    return enter(store, features, count, pthread_rwlock_tryrdlock);
 }
 
 void store_leave(embtier_store *store)

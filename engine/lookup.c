@@ -21,9 +21,17 @@ struct chunk {
     uint32_t left_count, padding_count, pmem_count;
 };
 
+/* A call's share of the store's counters, which a try adds only once it has succeeded. */
+struct tally {
+    _Atomic uint64_t lookups, cache_hits, pmem_hits, ssd_hits, absent, misses;
+};
+
 struct lookup {
     embtier_store *store;
     enum call_kind kind;
+    bool may_wait;
+    _Atomic bool would_wait;
+    struct tally *tally;
     struct chunk *chunks;
     size_t chunk_count, key_count;
     uint32_t *left; /* The positions that are not yet served, from each chunk's own. */
@@ -207,7 +215,7 @@ static uint32_t hand_out(const struct group *group, uint32_t item, const void *r
 
 static embtier_status locate_left(struct group *group)
 {
-    const struct lookup *lookup = group->batch->context;
+    struct lookup *lookup = group->batch->context;
     size_t bytes = group->batch->table->weight_bytes;
     group_find_items(group);
     pthread_rwlock_rdlock(group_lock(group));
@@ -223,8 +231,10 @@ static embtier_status locate_left(struct group *group)
             hand_out(group, group->hit_items[hit], copies + hit * bytes, false);
     }
     pthread_rwlock_unlock(group_lock(group));
-    if (hits) lookup->store->counters.cache_hits += served[false] + served[true];
-    if (served[true]) lookup->store->counters.pmem_hits += served[true];
+    for (uint32_t miss = 0; !lookup->may_wait && miss < group->miss_count; miss++)
+        if (group->records[miss].address) lookup->would_wait = true;
+    if (hits) lookup->tally->cache_hits += served[false] + served[true];
+    if (served[true]) lookup->tally->pmem_hits += served[true];
     return hits && !copies ? fail_memory() : EMBTIER_OK;
 }
 
@@ -268,7 +278,7 @@ void group_admit(const struct group *group, size_t count, bool reloads)
 static embtier_status serve_misses(struct group *group)
 {
     const struct lookup *lookup = group->batch->context;
-    struct counters *counters = &lookup->store->counters;
+    struct tally *tally = lookup->tally;
     uint64_t served[2] = {0}, rows_read = 0;
     for (uint32_t miss = 0; miss < group->miss_count; miss++) {
         const struct log_record *record = &group->records[miss];
@@ -279,11 +289,11 @@ static embtier_status serve_misses(struct group *group)
     }
     if (served[true]) {
         group_initialize(group);
-        counters->absent += served[true];
+        tally->absent += served[true];
     }
-    if (served[false]) counters->ssd_hits += served[false];
+    if (served[false]) tally->ssd_hits += served[false];
     if (group->miss_count && lookup->kind != CALL_RELOAD)
-        counters->misses += lookup->kind == CALL_LOOKUP ? group->miss_count : rows_read;
+        tally->misses += lookup->kind == CALL_LOOKUP ? group->miss_count : rows_read;
     if (rows_read) group_admit(group, rows_read, lookup->kind == CALL_RELOAD);
     return EMBTIER_OK;
 }
@@ -335,7 +345,7 @@ static embtier_status add_batches(struct lookup *lookup, struct round *round)
         }
         if (end == first || (c + 1 < lookup->chunk_count && chunk[1].feature->table == table))
             continue;
-        if (lookup->kind == CALL_LOOKUP)
+        if (lookup->kind == CALL_LOOKUP && lookup->may_wait)
             prefetch_await(table, lookup->keys, first, (size_t)(end - first));
         status = round_add(round, (struct batch){.table = table,
                                                  .context = lookup,
@@ -366,6 +376,7 @@ static embtier_status serve_left(struct lookup *lookup, struct scratch *scratch,
         status = round_run(&round, 0, locate_left);
     }
     uint64_t rows_read = 0;
+    if (status == EMBTIER_OK && lookup->would_wait) status = WOULD_WAIT;
     if (status == EMBTIER_OK)
         status = round_fetch(&round, lookup->kind == CALL_RELOAD ? NULL : &rows_read);
     if (status == EMBTIER_OK) status = round_run(&round, 0, serve_misses);
@@ -403,9 +414,9 @@ static embtier_status serve(struct lookup *lookup, struct scratch *scratch)
         unfinished |= chunk->left_count || chunk->count > MAX_CHUNK_KEYS;
     }
     if (lookup->kind == CALL_LOOKUP) {
-        store->counters.lookups += real_count;
-        store->counters.cache_hits += real_count - left_count;
-        if (pmem_count) store->counters.pmem_hits += pmem_count;
+        lookup->tally->lookups += real_count;
+        lookup->tally->cache_hits += real_count - left_count;
+        if (pmem_count) lookup->tally->pmem_hits += pmem_count;
         store->counters.cache_ns += (uint64_t)(now_ns() - start_ns);
     }
     if (unfinished) return serve_left(lookup, scratch, left_count);
@@ -461,9 +472,20 @@ static bool advance(struct cursor *cursor)
     return true;
 }
 
-embtier_status store_lookup(embtier_store *store, const struct feature *features, size_t count,
-                            enum call_kind kind)
+static void count_in(struct counters *counters, const struct tally *tally)
 {
+    if (tally->lookups) counters->lookups += tally->lookups;
+    if (tally->cache_hits) counters->cache_hits += tally->cache_hits;
+    if (tally->pmem_hits) counters->pmem_hits += tally->pmem_hits;
+    if (tally->ssd_hits) counters->ssd_hits += tally->ssd_hits;
+    if (tally->absent) counters->absent += tally->absent;
+    if (tally->misses) counters->misses += tally->misses;
+}
+
+static embtier_status look_up(embtier_store *store, const struct feature *features, size_t count,
+                              enum call_kind kind, bool may_wait)
+{
+    struct tally tally = {0};
     size_t keys = 0, bags = 0;
     for (size_t f = 0; f < count; f++) {
         keys += features[f].count;
@@ -481,6 +503,8 @@ embtier_status store_lookup(embtier_store *store, const struct feature *features
         struct scratch *scratch = scratch_borrow(&store->scratch);
         struct lookup lookup = {.store = store,
                                 .kind = kind,
+                                .may_wait = may_wait,
+                                .tally = &tally,
                                 .chunks = scratch_take(scratch, capacity * sizeof(struct chunk))};
         for (;
              more && lookup.chunks && lookup.chunk_count < capacity && lookup.key_count < PASS_KEYS;
@@ -491,7 +515,25 @@ embtier_status store_lookup(embtier_store *store, const struct feature *features
         }
         status = serve(&lookup, scratch);
     }
+    if (may_wait || status == EMBTIER_OK) count_in(&store->counters, &tally);
     for (size_t f = 0; f < count && kind == CALL_LOOKUP && status == EMBTIER_OK; f++)
         table_promote(features[f].table);
+    return status;
+}
+
+embtier_status store_lookup(embtier_store *store, const struct feature *features, size_t count,
+                            enum call_kind kind)
+{
+    return look_up(store, features, count, kind, true);
+}
+
+embtier_status store_try_lookup(embtier_store *store, const struct feature *features, size_t count)
+{
+    /* Promotion from PMEM may evict changed rows, and then waits for the log. */
+    if (store->front || (store->pmem.memory && !store->options.readonly)) return WOULD_WAIT;
+    embtier_status status = store_try_enter(store, features, count);
+    if (status != EMBTIER_OK) return status;
+    status = look_up(store, features, count, CALL_LOOKUP, false);
+    store_leave(store);
     return status;
 }

@@ -237,6 +237,8 @@ embtier_status store_drop_table(embtier_store *store, const char *name);
 /* Bracket a call that reads the features' tables, and one that writes them. Leave only after a
  * success. Leaving a write gives the status of the call. */
 embtier_status store_enter(embtier_store *store, const struct feature *features, size_t count);
+/* WOULD_WAIT if the gate is shut, or is waiting to be: calls under way may be reading the SSD. */
+embtier_status store_try_enter(embtier_store *store, const struct feature *features, size_t count);
 void store_leave(embtier_store *store);
 embtier_status store_enter_writing(embtier_store *store, const struct feature *features,
                                    size_t count);
@@ -341,6 +343,9 @@ embtier_status store_flush(embtier_store *store, const embtier_table *table, boo
 
 embtier_status store_lookup(embtier_store *store, const struct feature *features, size_t count,
                             enum call_kind kind);
+/* It enters by itself, and gives WOULD_WAIT, with no message, rather than wait for the SSD. */
+#define WOULD_WAIT EMBTIER_INTERRUPTED
+embtier_status store_try_lookup(embtier_store *store, const struct feature *features, size_t count);
 embtier_status table_contains(embtier_table *table, const int64_t *keys, size_t count,
                               uint8_t *found_out);
 embtier_status store_prefetch(embtier_store *store, const struct feature *features, size_t count);

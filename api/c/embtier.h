@@ -498,6 +498,12 @@ typedef struct {
 embtier_status embtier_lookup_many(embtier_store *store, const embtier_feature *features,
                                    size_t feature_count);
 
+/* The same, for a thread that must not wait for the SSD, such as an event loop. If it would have
+ * to, done_out gets false, the rows are unspecified and the stats count nothing: hand the features
+ * to a thread that may wait. It is always false with a GPU tier, and for a writer with PMEM. */
+embtier_status embtier_try_lookup_many(embtier_store *store, const embtier_feature *features,
+                                       size_t feature_count, bool *done_out);
+
 /* Take one step on each table that is named: on all of them, or after a failure on none. Features
  * that share a table have their gradients summed, in order, and must agree on lr, gradient_scale
  * and the clipping. */

@@ -6,7 +6,7 @@
 
 #include "api/c/options.h"
 
-enum action { LOOKUP, WEIGHT_GRADIENTS, PREFETCH, APPLY, NORM };
+enum action { LOOKUP, TRY_LOOKUP, WEIGHT_GRADIENTS, PREFETCH, APPLY, NORM };
 
 #define MAX_ROW_STRIDE (UINT64_C(1) << 28)
 
@@ -53,9 +53,9 @@ static embtier_status check_arrays(const struct feature *feature, enum action ac
     const embtier_call_options *options = &feature->options;
     size_t rows = feature->offsets ? feature->bag_count : feature->count;
     const char *count_name = feature->offsets ? "bag_count" : "key_count";
-    if (action == LOOKUP && rows && !feature->out)
+    if (action <= TRY_LOOKUP && rows && !feature->out)
         return fail(EMBTIER_INVALID, "rows_out is NULL, but %s is %zu", count_name, rows);
-    if (action != LOOKUP && rows && !feature->gradients)
+    if (action > TRY_LOOKUP && rows && !feature->gradients)
         return fail(EMBTIER_INVALID, "gradients is NULL, but %s is %zu", count_name, rows);
     if (action == WEIGHT_GRADIENTS && feature->count && !feature->out)
         return fail(EMBTIER_INVALID, "weight_gradients_out is NULL, but key_count is %zu",
@@ -89,7 +89,7 @@ static embtier_status read_feature(const embtier_feature *given, enum action act
     out->offsets = given->offsets;
     out->bag_count = given->offsets ? given->bag_count : 0;
     out->out = action < APPLY ? given->rows_out : NULL;
-    out->gradients = action == LOOKUP ? NULL : given->gradients;
+    out->gradients = action <= TRY_LOOKUP ? NULL : given->gradients;
     if (!out->options.row_stride) out->options.row_stride = given->table->format.dim;
     if (given->bag_count && !given->offsets)
         return fail(EMBTIER_INVALID, "offsets is NULL, but bag_count is %zu", given->bag_count);
@@ -131,6 +131,7 @@ static embtier_status run_on_gpu(embtier_store *store, const struct feature *fea
 static embtier_status run(embtier_store *store, const struct feature *features, size_t count,
                           enum action action, double *norm_out)
 {
+    if (action == TRY_LOOKUP) return store_try_lookup(store, features, count);
     if (store->front) return run_on_gpu(store, features, count, action, norm_out);
     embtier_status status = action == APPLY ? store_enter_writing(store, features, count)
                                             : store_enter(store, features, count);
@@ -290,6 +291,15 @@ embtier_status embtier_lookup_many(embtier_store *store, const embtier_feature *
                                    size_t feature_count)
 {
     return call_many(store, features, feature_count, LOOKUP, NULL);
+}
+
+embtier_status embtier_try_lookup_many(embtier_store *store, const embtier_feature *features,
+                                       size_t feature_count, bool *done_out)
+{
+    if (!done_out) return fail(EMBTIER_INVALID, "done_out is NULL");
+    embtier_status status = call_many(store, features, feature_count, TRY_LOOKUP, NULL);
+    *done_out = status == EMBTIER_OK;
+    return status == WOULD_WAIT ? EMBTIER_OK : status;
 }
 
 embtier_status embtier_apply_many(embtier_store *store, const embtier_feature *features,

@@ -56,10 +56,14 @@ static bool look_up(struct work *work, struct packed *parts, size_t count)
         if (!parts[i].feature.rows_out) return false;
         features[i] = parts[i].feature;
     }
-    work->would_wait = !work->may_wait;
-    if (work->would_wait) return false;
-    work->server->counters.batches++;
-    return work_ok(work, embtier_lookup_many(work->server->store, features, count));
+    embtier_store *store = work->server->store;
+    bool done = true;
+    if (!work_ok(work, work->may_wait ? embtier_lookup_many(store, features, count)
+                                      : embtier_try_lookup_many(store, features, count, &done)))
+        return false;
+    work->server->counters.batches += done;
+    work->would_wait = !done;
+    return done;
 }
 
 static void share_of(struct table *table, struct packed *part)

@@ -214,3 +214,33 @@ Test(readers, readers_of_unlike_pace_and_budget_follow_random_calls)
     driver_stop(&driver);
     for (size_t i = 0; i < COUNT_OF(readers); i++) OK(embtier_close(readers[i]));
 }
+
+Test(readers, a_try_is_done_unless_a_row_is_on_the_ssd_and_counts_only_then)
+{
+    start_with_rows();
+    embtier_store *reader = open_reader("store", MIB);
+    embtier_table *table = NULL;
+    OK(embtier_table_open(reader, "t", &table));
+    /* Half of them are absent. */
+    struct keys keys = keys_run(KEYS - 100, 200);
+    float rows[200][16], expected[200][16];
+    embtier_feature feature = {sizeof feature, table, keys.at, keys.count, .rows_out = rows};
+    OK(embtier_lookup(rig_table("t"), keys.at, keys.count, expected, NULL));
+    rows_read_by_lookup(reader, "t", keys_run(KEYS - 99, 99));
+
+    bool done = true;
+    embtier_stats before = stats_of(reader);
+    OK(embtier_try_lookup_many(reader, &feature, 1, &done));
+    REQUIRE(!done);
+    COMPARE(stats_of(reader).lookups, ==, before.lookups);
+    COMPARE(stats_of(reader).ssd_bytes_read, ==, before.ssd_bytes_read);
+
+    rows_read_by_lookup(reader, "t", keys_run(KEYS - 100, 1));
+    OK(embtier_try_lookup_many(reader, &feature, 1, &done));
+    REQUIRE(done && memcmp(rows, expected, sizeof rows) == 0);
+    COMPARE(tier_of(reader, EMBTIER_TIER_DRAM).hits, ==, 100);
+    COMPARE(stats_of(reader).absent, ==, 100);
+    feature.rows_out = NULL;
+    REFUSED(embtier_try_lookup_many(reader, &feature, 1, &done), EMBTIER_INVALID, "rows_out");
+    OK(embtier_close(reader));
+}

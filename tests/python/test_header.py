@@ -68,7 +68,7 @@ def test_every_call_is_bound_with_its_signature():
     calls = re.findall(r"^([\w ]+[ *])embtier_(\w+)\(([^;]*)\);", CODE, flags=re.M)
     assert len(calls) == len(re.findall(r"embtier_\w+\(", CODE))
     for result, name, parameters in calls:
-        if name == "hash_text":  # hash_texts serves one text too.
+        if name in ("hash_text", "try_lookup_many"):  # hash_texts and lookup_many serve for these.
             continue
         function = getattr(_c, name)
         listed = re.sub(r"\)\([^)]*\)", ")", parameters).split(",") if parameters != "void" else []
