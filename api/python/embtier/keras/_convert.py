@@ -1,0 +1,146 @@
+"""Replace a model's keras.layers.Embedding layers by embtier's."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+from .. import Constant, Initializer, Normal, Optimizer, Store, Table, TruncatedNormal, Uniform
+from ._layers import Embedding
+
+Model = TypeVar("Model")
+
+COPY_FLOATS = 1 << 22
+
+
+def convert(
+    model: Model,
+    store: Store,
+    optimizer: Optimizer,
+    *,
+    exclude: Collection[str] = (),
+    exist_ok: bool = False,
+    learning_rate: Any = None,
+    save_rows: bool = True,
+    **table_options: Any,
+) -> Model:
+    """Move the weights of the model's keras.layers.Embedding layers into tables.
+
+    The model changes in place, and is returned; compile it afterwards. Each table is named after
+    its layer, and row i gets key i. A layer that is not built yet gives an empty table. If a layer
+    cannot be converted, this raises and changes nothing.
+
+    optimizer: the tables', such as embtier.Adagrad(lr=0.05).
+    exclude: the names of layers to leave as they are.
+    exist_ok: a table that exists keeps its rows, in place of the layer's weights. Use it to resume.
+    learning_rate, save_rows: as for `Embedding`.
+    table_options: more arguments of `Store.create_table`.
+    """
+    if not isinstance(model, keras.layers.Layer):
+        raise TypeError(f"convert takes a Keras 3 model, not a {type(model).__name__}")
+    everything = model._flatten_layers()
+    layers = _find_layers(everything, [exclude] if isinstance(exclude, str) else exclude)
+    existing, replacements = store.tables, []
+    try:
+        for layer in layers:
+            options = {"initializer": _initializer(layer)} | table_options
+            table = store.create_table(
+                layer.name, layer.output_dim, optimizer, exist_ok=exist_ok, **options
+            )
+            if layer.name not in existing:
+                if options["initializer"] is None:  # Only the rows can show how they start.
+                    layer.build()
+                if layer.built:
+                    _copy_rows(layer.embeddings, table)
+            replacements.append(
+                Embedding(
+                    table,
+                    bool(layer.mask_zero),
+                    learning_rate=learning_rate,
+                    save_rows=save_rows,
+                    name=layer.name,
+                    trainable=layer.trainable and all(each.trainable for each in layer.weights),
+                    dtype=layer.dtype_policy,
+                    activity_regularizer=layer.activity_regularizer,
+                )
+            )
+    except BaseException:
+        for name in {layer.name for layer in layers} & store.tables.keys() - existing.keys():
+            store.drop_table(name)
+        raise
+    for old, new in zip(layers, replacements, strict=True):
+        _become(old, new)
+    for each in everything:
+        if isinstance(each, keras.Model):  # Its traced graphs would go on using the old weights.
+            each.train_function = each.test_function = each.predict_function = None
+            each.jit_compile = False
+    return model
+
+
+def _become(old: Any, new: Embedding) -> None:
+    """Keras cannot replace a layer in the graphs, lists and attributes that refer to it."""
+    kept = {name: vars(old)[name] for name in ("input_dim", "_inbound_nodes", "_outbound_nodes")}
+    vars(new).update(kept)
+    object.__setattr__(old, "__class__", Embedding)
+    object.__setattr__(old, "__dict__", vars(new))
+
+
+def _find_layers(everything: list[Any], exclude: Collection[str]) -> list[Any]:
+    layers = [each for each in everything if isinstance(each, keras.layers.Embedding)]
+    names = Counter(layer.name for layer in layers)
+    if unknown := [name for name in exclude if name not in names]:
+        raise ValueError(f"exclude names {unknown}, but the embedding layers are {list(names)}")
+    layers = [layer for layer in layers if layer.name not in exclude]
+    if not layers:
+        raise ValueError("the model has no keras.layers.Embedding to convert")
+    owners = Counter(id(weight) for each in everything for weight in each._trainable_variables)
+    for layer in layers:
+        if names[layer.name] > 1:
+            raise ValueError(f"two embedding layers are named '{layer.name}'; rename one")
+        if obstacle := _find_obstacle(layer, owners):
+            raise ValueError(
+                f"layer '{layer.name}' cannot be converted, since {obstacle}; "
+                f"pass exclude=[{layer.name!r}] to keep it as it is"
+            )
+    return layers
+
+
+def _find_obstacle(layer: Any, owners: Counter[int]) -> str | None:
+    if type(layer) is not keras.layers.Embedding:
+        return f"{type(layer).__name__} is a subclass, whose behaviour would be lost"
+    if layer.embeddings_regularizer is not None:
+        return "it has a regularizer, where a table has its optimizer's weight_decay"
+    if layer.embeddings_constraint is not None:
+        return "it has a constraint"
+    if layer.lora_rank or layer.quantization_mode:
+        return "it uses LoRA or is quantized"
+    if any(owners[id(weight)] > 1 for weight in layer.weights):
+        return "its weight is tied to another layer"
+    return None
+
+
+def _initializer(layer: Any) -> Initializer | None:
+    """The same distribution, for the ids that have no row yet."""
+    given, kinds = layer.embeddings_initializer, keras.initializers
+    if isinstance(given, kinds.RandomUniform):
+        return Uniform(given.minval, given.maxval)
+    if isinstance(given, kinds.RandomNormal):
+        return Normal(given.mean, given.stddev)
+    if isinstance(given, kinds.TruncatedNormal):
+        return TruncatedNormal(given.mean, given.stddev)
+    if isinstance(given, kinds.Zeros):
+        return Constant(0)
+    if isinstance(given, kinds.Constant) and np.ndim(given.value) == 0:
+        return Constant(float(given.value))
+    return None
+
+
+def _copy_rows(weight: Any, table: Table) -> None:
+    count = COPY_FLOATS // table.dim
+    for start in range(0, weight.shape[0], count):
+        rows = keras.ops.cast(weight[start : start + count], "float32").numpy()
+        table.upsert(np.arange(start, start + len(rows)), rows)

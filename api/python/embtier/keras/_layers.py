@@ -1,0 +1,332 @@
+"""The layers."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from .. import Table, _c, _values, hash_strings
+from .._arrays import Array
+from .._batch import Combiner
+from . import _config
+from ._graph import Tensor, compute, empty_rows, keys_of, perform
+from ._rows import rows_of
+from ._training import FOLLOW_OPTIMIZER, Trainee, add_anchor, with_gradient
+
+Schedule = keras.optimizers.schedules.LearningRateSchedule
+
+
+class _Layer(keras.layers.Layer):  # type: ignore[misc]
+    def __init__(
+        self,
+        table: Table,
+        *,
+        padding_idx: int | str | None = None,
+        max_norm: float | None = None,
+        learning_rate: Any = None,
+        save_rows: bool = True,
+        **layer_options: Any,
+    ) -> None:
+        _check(table, learning_rate)
+        super().__init__(**layer_options | {"autocast": False})
+        self.supports_jit = False
+        self._padding_idx = padding_idx
+        self._padding_key = (
+            int(hash_strings(padding_idx)) if isinstance(padding_idx, str) else padding_idx
+        )
+        self._reading: dict[str, Any] = {"padding_key": self._padding_key, "max_norm": max_norm}
+        table.lookup([], **self._reading)  # A bad option is refused now, and not in a graph.
+        self._trainee = Trainee(table, learning_rate)
+        self.anchor = add_anchor(self, self._trainee)
+        self.rows = rows_of(table, _values.flag("save_rows", save_rows))
+        self.built = True
+
+    @property
+    def table(self) -> Table:
+        return self._trainee.table
+
+    @property
+    def output_dim(self) -> int:
+        return self.table.dim
+
+    @property
+    def compute_dtype(self) -> str:
+        """A Sequential with no Input casts the ids to this. The output follows `dtype_policy`."""
+        return "int64"
+
+    variable_dtype = compute_dtype  # Keras takes a difference between the two for mixed precision.
+
+    def build(self, input_shape: object = None) -> None:
+        """Nothing depends on the shape."""
+
+    def prefetch(self, ids: Any) -> None:
+        """Start bringing the rows of a coming input into memory. It may be called in tf.data."""
+        if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
+            ids = _flat_values(ids)
+        perform(self.table.prefetch, [keys_of(tf.convert_to_tensor(ids))])
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            "activity_regularizer": keras.saving.serialize_keras_object(self.activity_regularizer),
+            "table": _config.describe(self.table),
+            "padding_idx": self._padding_idx,
+            "max_norm": self._reading["max_norm"],
+            "learning_rate": keras.saving.serialize_keras_object(self._trainee.learning_rate),
+            "save_rows": self.rows.are_saved,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> _Layer:
+        rate = keras.saving.deserialize_keras_object(config["learning_rate"])
+        return cls(**config | {"table": _config.create(config["table"]), "learning_rate": rate})
+
+    def save_own_variables(self, store: Any) -> None:
+        """Saves the gradients that are being accumulated, as the optimizer does its own."""
+        for i, (keys, gradients) in enumerate(self._trainee.waiting):
+            store[f"keys_{i}"], store[f"gradients_{i}"] = keys, gradients
+
+    def load_own_variables(self, store: Any) -> None:
+        self._trainee.waiting = [
+            (np.array(store[f"keys_{i}"]), np.array(store[f"gradients_{i}"]))
+            for i in range(len(store.keys()) // 2)
+        ]
+
+    def _lookup(self, keys: Tensor) -> Tensor:
+        """A float32 row for each key of a vector."""
+        table, reading, padding_key = self.table, dict(self._reading), self._padding_key
+
+        def read(keys: Array) -> Array:
+            return table.lookup(keys, out=empty_rows(len(keys), table.dim), **reading)
+
+        def rows() -> Tensor:
+            return tf.ensure_shape(compute(read, [keys], tf.float32), (keys.shape[0], table.dim))
+
+        def by_key(gradient: Tensor) -> tuple[Tensor, Tensor]:
+            if padding_key is None:
+                return keys, gradient
+            kept = keys != padding_key
+            return tf.boolean_mask(keys, kept), tf.boolean_mask(gradient, kept)
+
+        return with_gradient(self.anchor, rows, by_key)
+
+    def _output(self, rows: Tensor, shape: Tensor, static_shape: Any) -> Tensor:
+        """Give the rows of a matrix that shape + (dim,), and the layer's dtype."""
+        rows = tf.reshape(rows, tf.concat([tf.cast(shape, tf.int64), [self.output_dim]], 0))
+        rows.set_shape(static_shape.concatenate([self.output_dim]))
+        return tf.cast(rows, self.dtype_policy.compute_dtype)
+
+
+@keras.saving.register_keras_serializable("embtier")
+class Embedding(_Layer):
+    """Gives each id's row, as keras.layers.Embedding does. Ids are integers or strings.
+
+    mask_zero: later layers skip the id 0. As in Keras, it still has a row.
+    padding_idx: that id reads as zeros, takes no gradient, and is masked.
+    max_norm: a row of a larger L2 norm is scaled down to it. What is stored stays.
+    learning_rate: stands for that of the table's optimizer. It is a number, a
+        LearningRateSchedule, or "optimizer" for the current rate of the Keras optimizer.
+    save_rows: if False, a saved model only refers to the rows, which stay in the store.
+    """
+
+    def __init__(self, table: Table, mask_zero: bool = False, **options: Any) -> None:
+        super().__init__(table, **options)
+        self.mask_zero = _values.flag("mask_zero", mask_zero)
+        self.supports_masking = mask_zero or self._padding_key is not None
+
+    def call(self, inputs: Tensor) -> Tensor:
+        if isinstance(inputs, tf.SparseTensor):
+            raise TypeError(
+                "sparse ids need an embtier.keras.EmbeddingBag, or tf.RaggedTensor.from_sparse"
+            )
+        if isinstance(inputs, tf.RaggedTensor):
+            return inputs.with_flat_values(self.call(inputs.flat_values))
+        rows = self._lookup(tf.reshape(keys_of(inputs), [-1]))
+        return self._output(rows, tf.shape(inputs), inputs.shape)
+
+    def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
+        if not self.supports_masking or isinstance(inputs, tf.RaggedTensor):
+            return None
+        if isinstance(inputs, keras.KerasTensor):
+            return None if inputs.ragged else keras.ops.not_equal(inputs, 0)
+        if self.mask_zero and inputs.dtype == tf.string:
+            raise TypeError('mask_zero is for integer ids; for strings, use padding_idx=""')
+        keys = keys_of(inputs)
+        hidden = [0] * self.mask_zero + [self._padding_key] * (self._padding_key is not None)
+        return (keys != hidden[0]) & (keys != hidden[-1])
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return (*input_shape, self.output_dim)
+
+    def compute_output_spec(self, inputs: Tensor) -> Tensor:
+        shape = self.compute_output_shape(inputs.shape)
+        return keras.KerasTensor(shape, self.dtype_policy.compute_dtype, ragged=inputs.ragged)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"mask_zero": self.mask_zero}
+
+
+@keras.saving.register_keras_serializable("embtier")
+class EmbeddingBag(_Layer):
+    """Pools the rows along the last axis of dense, ragged or sparse ids.
+
+    mode: "sum" is Σ w·row; "mean" divides that by Σw, and "sqrtn" by √Σw². An empty bag gives
+        zeros. The weights w are a second input, laid out as the ids are, or else 1.
+
+    The other options are those of `Embedding`. The padding id counts in no bag.
+    """
+
+    def __init__(self, table: Table, mode: Combiner = "mean", **options: Any) -> None:
+        _values.choice("mode", mode, _c.COMBINERS)
+        super().__init__(table, **options)
+        self.mode = mode
+
+    def call(self, inputs: Tensor, weights: Tensor = None) -> Tensor:
+        if isinstance(inputs, tf.RaggedTensor) and inputs.shape.rank > 2:
+            return inputs.with_values(self.call(inputs.values, _inner(weights, inputs)))
+        bags, shape = _bags(inputs)
+        count = tf.reduce_prod(shape)
+        keys = keys_of(_flat_values(inputs))
+        if weights is not None:
+            with tf.control_dependencies(_check_layout(weights, inputs)):
+                weights = tf.cast(tf.identity(_flat_values(weights)), tf.float32)
+        # The engine wants the keys bag by bag, and a SparseTensor may be in any order.
+        if isinstance(inputs, tf.SparseTensor):
+            keys, bags, weights = _take(tf.argsort(bags, stable=True), keys, bags, weights)
+        if self._padding_key is not None:
+            keys, bags, weights = _take(
+                tf.where(keys != self._padding_key)[:, 0], keys, bags, weights
+            )
+        if weights is None:
+            rows = self._pool(keys, bags, count)
+        else:  # Their gradient needs each row.
+            shares = self._shares(weights, bags, count)
+            rows = tf.math.unsorted_segment_sum(self._lookup(keys) * shares, bags, count)
+        return self._output(rows, shape, inputs.shape[:-1])
+
+    def _shares(self, weights: Tensor, bags: Tensor, count: Tensor) -> Tensor:
+        """A column of what each row counts for in its bag."""
+        if self.mode != "sum":
+            terms = weights if self.mode == "mean" else tf.square(weights)
+            sums = tf.gather(tf.math.unsorted_segment_sum(terms, bags, count), bags)
+            safe = tf.where(sums == 0, 1.0, sums)  # Or the gradient would be NaN.
+            weights = tf.where(
+                sums == 0, 0.0, weights / (safe if self.mode == "mean" else tf.sqrt(safe))
+            )
+        return weights[:, None]
+
+    def _pool(self, keys: Tensor, bags: Tensor, count: Tensor) -> Tensor:
+        table, mode, reading = self.table, self.mode, dict(self._reading)
+
+        def read(keys: Array, bags: Array, count: Array) -> Array:
+            offsets = np.zeros(count + 1, np.int64)
+            np.cumsum(np.bincount(bags, minlength=int(count)), out=offsets[1:])
+            out = empty_rows(int(count), table.dim)
+            return table.lookup_pooled(keys, offsets, mode, out=out, **reading)
+
+        def rows() -> Tensor:
+            return tf.ensure_shape(
+                compute(read, [keys, bags, count], tf.float32), (None, table.dim)
+            )
+
+        def by_key(gradient: Tensor) -> tuple[Tensor, Tensor]:
+            values = tf.gather(gradient, bags)
+            if mode != "sum":
+                values *= self._shares(tf.ones_like(keys, tf.float32), bags, count)
+            return keys, values
+
+        return with_gradient(self.anchor, rows, by_key)
+
+    def compute_output_shape(self, inputs_shape: Any) -> tuple[int | None, ...]:
+        return (*inputs_shape[:-1], self.output_dim)
+
+    def compute_output_spec(self, inputs: Tensor, weights: Tensor = None) -> Tensor:
+        shape = self.compute_output_shape(inputs.shape)
+        ragged = inputs.ragged and len(shape) > 2
+        return keras.KerasTensor(shape, self.dtype_policy.compute_dtype, ragged=ragged)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"mode": self.mode}
+
+
+def _check(table: Table, learning_rate: Any) -> None:
+    if not isinstance(table, Table):
+        raise TypeError(
+            f"the layer takes a table, not {table!r}; make one with store.create_table(name, dim)"
+        )
+    if table.dtype in ("int32", "int64", "float64"):
+        raise TypeError(
+            f"table '{table.name}' holds plain {table.dtype} values, but a layer needs weights "
+            "that read as float32"
+        )
+    if isinstance(learning_rate, Real):
+        if not 0 <= float(learning_rate) < math.inf:
+            raise ValueError(f"learning_rate is {learning_rate}, but must be finite and at least 0")
+    elif not isinstance(learning_rate, Schedule) and learning_rate not in (None, FOLLOW_OPTIMIZER):
+        raise TypeError(
+            f'learning_rate must be a number, a LearningRateSchedule or "{FOLLOW_OPTIMIZER}", '
+            f"not {learning_rate!r}"
+        )
+
+
+def _flat_values(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, tf.SparseTensor):
+        return tensor.values
+    return tf.reshape(tensor.flat_values if isinstance(tensor, tf.RaggedTensor) else tensor, [-1])
+
+
+def _bags(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the number of each id's bag, and the shape that the bags form."""
+    if isinstance(ids, tf.RaggedTensor):
+        return tf.cast(ids.value_rowids(), tf.int64), ids.nrows(tf.int64)[None]
+    if ids.shape.rank is not None and ids.shape.rank < 2:
+        raise ValueError(
+            f"the ids have shape {ids.shape}, but need an axis of bags and an axis to pool; for "
+            "one id in each example, use embtier.keras.Embedding"
+        )
+    if isinstance(ids, tf.SparseTensor):
+        shape = ids.dense_shape[:-1]
+        strides = tf.math.cumprod(shape, exclusive=True, reverse=True)
+        return tf.reduce_sum(ids.indices[:, :-1] * strides, 1), shape
+    shape = tf.shape(ids, tf.int64)
+    bags = tf.range(tf.reduce_prod(shape[:-1]))
+    return tf.reshape(tf.tile(bags[:, None], [1, shape[-1]]), [-1]), shape[:-1]
+
+
+def _layout(tensor: Tensor) -> list[Tensor]:
+    if isinstance(tensor, tf.RaggedTensor):
+        return [*tensor.nested_row_splits, tf.shape(tensor.flat_values)]
+    return [tensor.indices] if isinstance(tensor, tf.SparseTensor) else [tf.shape(tensor)]
+
+
+def _check_layout(weights: Tensor, ids: Tensor) -> list[Any]:
+    """Give the operations that assert that each id has its weight."""
+    message = "the weights must be laid out as the ids are: both dense, ragged or sparse, and alike"
+    kinds = tf.RaggedTensor, tf.SparseTensor
+    if any(isinstance(weights, kind) != isinstance(ids, kind) for kind in kinds):
+        raise TypeError(message)
+    ours, theirs = (
+        tf.concat([tf.reshape(tf.cast(part, tf.int64), [-1]) for part in _layout(each)], 0)
+        for each in (weights, ids)
+    )
+    same = tf.reduce_all(tf.raw_ops.Equal(x=ours, y=theirs, incompatible_shape_error=False))
+    return [tf.debugging.Assert(same & (tf.size(ours) == tf.size(theirs)), [message])]
+
+
+def _inner(weights: Tensor, ids: Tensor) -> Tensor:
+    """The weights that go with the values of ragged ids."""
+    if weights is None:
+        return None
+    with tf.control_dependencies(_check_layout(weights, ids)):
+        return tf.identity(weights.values)
+
+
+def _take(places: Tensor, *vectors: Tensor) -> list[Tensor]:
+    return [None if each is None else tf.gather(each, places) for each in vectors]

@@ -1,0 +1,191 @@
+"""Has every Keras optimizer step the tables whose anchors it is given.
+
+A layer's one trainable weight is its *anchor*, a matrix with no rows. Its gradient is a
+tf.IndexedSlices, as that of a keras.layers.Embedding is, whose indices are the keys. So TensorFlow
+itself joins the gradients of several calls, and a gradient that is never applied changes nothing.
+
+Keras has no hook that sees a gradient together with its loss scale and learning rate. So this wraps
+`Optimizer.apply`. A call that names no anchor goes through untouched.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from .. import Feature, Store, Table
+from .._arrays import Array
+from ._graph import Tensor, perform
+
+FOLLOW_OPTIMIZER = "optimizer"
+
+
+@dataclass(eq=False)
+class Trainee:
+    """What an anchor stands for."""
+
+    table: Table
+    learning_rate: Any
+    # The (keys, gradients) that wait for the last of gradient_accumulation_steps.
+    waiting: list[tuple[Array, Array]] = field(default_factory=list)
+    # Set while the gradient passes through a LossScaleOptimizer without them.
+    keys: Tensor = None
+
+    def rate(self, optimizer: Any) -> Tensor:
+        rate = self.learning_rate
+        if rate is None:
+            rate = self.table.optimizer.lr
+        elif rate == FOLLOW_OPTIMIZER:
+            rate = optimizer.learning_rate
+        elif callable(rate):
+            rate = rate(optimizer.iterations)
+        return tf.cast(tf.convert_to_tensor(rate, dtype_hint=tf.float64), tf.float64)
+
+    def slices(self, gradient: Tensor) -> Tensor:
+        if self.keys is not None:
+            return tf.IndexedSlices(gradient, self.keys)
+        if not isinstance(gradient, tf.IndexedSlices):
+            raise TypeError(
+                f"the gradient of table '{self.table.name}' has been made dense, which loses its "
+                "keys; keep it a tf.IndexedSlices and change only its values, and call the layer "
+                "outside tf.while_loop and tf.map_fn"
+            )
+        return gradient
+
+
+def add_anchor(layer: Any, trainee: Trainee) -> Any:
+    _wrap_optimizers()
+    shape = 0, trainee.table.dim
+    anchor = layer.add_weight(
+        name="anchor", shape=shape, initializer="zeros", dtype="float32", autocast=False
+    )
+    anchor.embtier_trainee = trainee
+    return anchor
+
+
+def with_gradient(
+    anchor: Any, rows: Callable[[], Tensor], by_key: Callable[[Tensor], tuple[Tensor, Tensor]]
+) -> Tensor:
+    """Give rows(). by_key makes (keys, their gradients) of the gradient of those rows."""
+
+    def forward(_: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        def backward(gradient: Tensor) -> Tensor:
+            keys, values = by_key(tf.convert_to_tensor(gradient))
+            return tf.IndexedSlices(values, keys, tf.constant(list(anchor.shape)))
+
+        return rows(), backward
+
+    return tf.custom_gradient(forward)(tf.convert_to_tensor(anchor))
+
+
+@functools.cache
+def _wrap_optimizers() -> None:
+    _wrap(keras.optimizers.Optimizer, _apply)
+    _wrap(keras.optimizers.LossScaleOptimizer, _apply_scaled)
+
+
+def _wrap(kind: Any, wrapper: Callable[..., None]) -> None:
+    original = kind.apply
+
+    @functools.wraps(original)
+    def apply(self: Any, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
+        if trainable_variables is None:
+            variables = self._trainable_variables
+        else:
+            variables = trainable_variables = list(trainable_variables)
+        trainees = {
+            i: variable.embtier_trainee
+            for i, (gradient, variable) in enumerate(zip(grads, variables, strict=False))
+            if gradient is not None and hasattr(variable, "embtier_trainee")
+        }
+        if not trainees:
+            return original(self, grads, trainable_variables)
+        return wrapper(
+            self, list(grads), trainees, lambda rest: original(self, rest, trainable_variables)
+        )
+
+    kind.apply = tf.autograph.experimental.do_not_convert(apply)
+
+
+def _apply_scaled(
+    _: Any, grads: list[Tensor], trainees: dict[int, Trainee], go_on: Callable[[list[Tensor]], None]
+) -> None:
+    """Its check for overflow would make the slices dense, so it is shown only their values."""
+    try:
+        for i, trainee in trainees.items():
+            slices = trainee.slices(grads[i])
+            grads[i], trainee.keys = slices.values, slices.indices
+        go_on(grads)
+    finally:
+        for trainee in trainees.values():
+            trainee.keys = None
+
+
+def _apply(
+    optimizer: Any,
+    grads: list[Tensor],
+    trainees: dict[int, Trainee],
+    go_on: Callable[[list[Tensor]], None],
+) -> None:
+    for i, trainee in trainees.items():
+        grads[i] = trainee.slices(grads[i])
+    passes = optimizer.gradient_accumulation_steps or 1
+    loss_scale = optimizer.loss_scale_factor or 1
+    if passes > 1 and (optimizer.clipnorm or optimizer.global_clipnorm):
+        raise ValueError(
+            "embtier tables cannot be clipped by norm over gradient_accumulation_steps; "
+            "use clipvalue, or a larger batch"
+        )
+    if optimizer.global_clipnorm:  # Keras then finds nothing left to clip in the dense gradients.
+        grads, _ = tf.clip_by_global_norm(grads, optimizer.global_clipnorm * loss_scale)
+    # The first variable counts the calls, where `iterations` counts the steps.
+    inputs = [tf.convert_to_tensor(optimizer.variables[0])]
+    for i, trainee in trainees.items():
+        values = grads[i].values
+        if optimizer.clipnorm:
+            values = tf.clip_by_norm(values, optimizer.clipnorm * loss_scale)
+        if optimizer.clipvalue and passes == 1:
+            values = tf.clip_by_value(
+                values, -optimizer.clipvalue * loss_scale, optimizer.clipvalue * loss_scale
+            )
+        inputs += [grads[i].indices, values, trainee.rate(optimizer)]
+        grads[i] = tf.zeros((0, trainee.table.dim))
+    go_on(grads)  # First, since it may refuse the call.
+    # Keras clips each occurrence of an id, but when it accumulates, their sum.
+    clip_sums = optimizer.clipvalue if passes > 1 else None
+    step = _Step(list(trainees.values()), passes, 1 / (loss_scale * passes), clip_sums)
+    perform(step.take, inputs)
+
+
+@dataclass
+class _Step:
+    trainees: list[Trainee]
+    passes: int
+    gradient_scale: float
+    clip_value: float | None
+
+    def take(self, calls: Array, *arrays: Array) -> None:
+        """arrays holds the keys, gradients and learning rate of each trainee."""
+        this_pass = int(calls) % self.passes
+        features: dict[Store, list[Feature]] = {}
+        for i, trainee in enumerate(self.trainees):
+            keys, gradients, rate = arrays[3 * i : 3 * i + 3]
+            if this_pass == 0:
+                trainee.waiting = []
+            if this_pass < self.passes - 1:
+                trainee.waiting.append((np.array(keys), np.array(gradients)))
+                continue
+            parts, trainee.waiting = [*trainee.waiting, (keys, gradients)], []
+            features.setdefault(trainee.table.store, []).extend(
+                Feature(trainee.table, keys, grads=grads, lr=float(rate)) for keys, grads in parts
+            )
+        for store, each in features.items():
+            store.apply_many(
+                each, gradient_scale=self.gradient_scale, clip_value=self.clip_value or None
+            )

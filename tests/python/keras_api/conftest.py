@@ -1,0 +1,13 @@
+import importlib.util
+
+import pytest
+
+# Not importorskip, which is an error in the conftest of a directory named on the command line.
+collect_ignore_glob = [] if importlib.util.find_spec("tensorflow") else ["*.py"]
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_keras():
+    import keras
+
+    keras.utils.set_random_seed(7)

@@ -1,0 +1,213 @@
+"""What the layers give for each kind of id."""
+
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras_twins import DIM, IDS, ROWS, START, assert_same_rows, filled, head, ones, plain, train
+
+import embtier
+from embtier.keras import Embedding, EmbeddingBag
+
+SPECIAL = [0, -1, -2, -(2**63), 2**63 - 1, 2**31, 2**32, 2**53, 2**53 + 1]
+BAGS = tf.ragged.constant([[], [3, 1, 3], [2], [], [0, 4]], tf.int64)
+WEIGHTS = BAGS.with_values(tf.constant([0.5, 2, 1, 3, -1, 2]))
+
+
+class Subclassed(keras.Model):
+    def __init__(self, layers):
+        super().__init__()
+        self.stack = layers
+
+    def call(self, x):
+        for layer in self.stack:
+            x = layer(x)
+        return x
+
+
+def with_input(layers, dtype="int64"):
+    return keras.Sequential([keras.Input((3,), dtype=dtype), *layers])
+
+
+@pytest.mark.parametrize("make", [keras.Sequential, with_input, Subclassed])
+@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
+def test_every_int64_is_a_key_of_its_own(store, make, kind):
+    table = store.create_table("t", 2)
+    train(make([kind(table), keras.layers.Flatten(), head()]), ids=np.resize(SPECIAL, IDS.shape))
+    assert table.export()[0].tolist() == sorted(SPECIAL)
+
+
+def test_float_ids_work_until_they_may_have_been_rounded(store):
+    model = with_input([Embedding(filled(store))], "float32")
+    assert np.array_equal(model.predict(IDS, verbose=0), START[IDS])
+    for bad in 2**24 + 1, 0.5, np.nan:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="dtype=..?int64"):
+            model.predict(np.full((1, 3), bad), verbose=0)
+
+
+def test_other_integer_types(store):
+    layer = Embedding(store.create_table("t", 2))
+    for ids in np.array([2**64 - 1], np.uint64), np.array([-1], np.int8), np.int32(-1):
+        assert np.array_equal(layer(ids).numpy().ravel(), layer.table.lookup(-1))
+
+
+def test_strings_have_the_keys_of_hash_strings(store):
+    layer = Embedding(store.create_table("t", 2), padding_idx="")
+    texts = np.resize(np.array(["", "007", "7", "Zoë", "a\0"], object), IDS.shape)
+    model = with_input([layer, keras.layers.GlobalAveragePooling1D(), head()], "string")
+    train(model, ids=tf.constant(texts))
+    keys = embtier.hash_strings(["007", "7", "Zoë", "a\0"])
+    assert layer.table.export()[0].tolist() == sorted(keys)
+    rows = layer(tf.constant(["", "7"]))
+    assert np.array_equal(rows, [[0, 0], layer.table.lookup(keys[1])])
+    assert rows._keras_mask.numpy().tolist() == [False, True]
+
+
+def test_an_unseen_id_trains_from_the_row_that_it_read_as(store):
+    layer = Embedding(store.create_table("t", 3, embtier.SGD(lr=1)))
+    with tf.GradientTape() as tape:
+        rows = tf.concat([layer(tf.constant([3, 3])), layer(tf.constant([3, 3]))], 0)
+    assert np.ptp(rows, axis=0).max() == 0 and np.any(rows)
+    keras.optimizers.SGD().apply(tape.gradient(rows, [layer.anchor]), [layer.anchor])
+    assert np.array_equal(layer.table.lookup(3), rows[0] - 4)
+
+
+def test_mask_zero_is_as_in_keras(store):
+    layer, twin = Embedding(filled(store), mask_zero=True), plain(mask_zero=True)
+    for each in layer, twin:
+        model = with_input([each, keras.layers.GlobalAveragePooling1D(), head()])
+        train(model, ids=IDS * [1, 1, 0] + [1, 0, 0] * (IDS == 0))
+    assert_same_rows(layer.table, twin)
+
+
+def test_ragged_ids_give_ragged_rows(store):
+    layer = Embedding(filled(store), mask_zero=True)
+    assert tf.function(layer)(BAGS).to_list() == tf.gather(START, BAGS).to_list()
+
+
+def test_max_norm(store):
+    rows = Embedding(filled(store), max_norm=0.1)(IDS)
+    assert np.linalg.norm(rows, axis=-1) == pytest.approx(0.1)
+
+
+def test_mean_of_bags(store):
+    table = ones(store)
+    table.upsert([0, 1, 2, 3], [[1], [2], [3], [4]])
+    rows = EmbeddingBag(table)(tf.ragged.constant([[], [0, 1], [3], []]))
+    assert rows.numpy().ravel().tolist() == [0, 1.5, 4, 0]
+
+
+def shuffled(ragged):
+    sparse = ragged.to_sparse()
+    return tf.SparseTensor(sparse.indices[::-1], sparse.values[::-1], sparse.dense_shape)
+
+
+FORMS = {
+    "dense": lambda bags: bags.to_tensor(-1),
+    "ragged": lambda bags: bags,
+    "sparse": shuffled,
+    "dense 3-D": lambda bags: bags.to_tensor(-1)[None],
+    "ragged 3-D": lambda bags: tf.RaggedTensor.from_row_lengths(bags, [2, 3]),
+    "sparse 3-D": lambda bags: tf.sparse.reshape(shuffled(bags), [5, 1, 3]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("mode", ["sum", "mean", "sqrtn"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_bags_match_embedding_lookup_sparse(store, form, mode, weighted):
+    layer = EmbeddingBag(filled(store), mode, padding_idx=-1 if "dense" in form else None)
+    matrix, weights = tf.Variable(START), tf.Variable(WEIGHTS.values)
+    factors = np.arange(5 * DIM, dtype=np.float32).reshape(5, DIM) / 10
+    with tf.GradientTape(persistent=True) as tape:
+        given = BAGS.with_values(weights * 1)
+        rows = layer(FORMS[form](BAGS), FORMS[form](given) if weighted else None)
+        rows = tf.reshape(getattr(rows, "flat_values", rows), (5, DIM))
+        sparse_weights = given.to_sparse() if weighted else None
+        expected = tf.nn.embedding_lookup_sparse(matrix, BAGS.to_sparse(), sparse_weights, mode)
+        losses = rows * factors, expected * factors
+    np.testing.assert_allclose(rows, expected, atol=1e-6)
+    if weighted:
+        ours, theirs = (tf.convert_to_tensor(tape.gradient(each, weights)) for each in losses)
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    keras.optimizers.SGD().apply(tape.gradient(losses[0], [layer.anchor]), [layer.anchor])
+    trained = START - 0.1 * tf.convert_to_tensor(tape.gradient(losses[1], matrix))
+    np.testing.assert_allclose(layer.table.export()[1], trained, atol=1e-6)
+
+
+@pytest.mark.parametrize("form", ["ragged", "sparse"])
+def test_fit_takes_ragged_and_sparse_bags(store, form):
+    layer, twin = EmbeddingBag(filled(store)), plain()
+    train(with_input([twin, keras.layers.GlobalAveragePooling1D(), head()]))
+    ids, weights = (
+        keras.Input((None,), dtype=kind, **{form: True}) for kind in ("int64", "float32")
+    )
+    bags = tf.RaggedTensor.from_row_lengths(IDS.ravel(), [3] * len(IDS))
+    inputs = [bags, bags.with_values(tf.ones(IDS.size))]
+    inputs = inputs if form == "ragged" else [each.to_sparse() for each in inputs]
+    pooled = (layer(ids) + layer(ids, weights)) / 2
+    train(keras.Model([ids, weights], head()(pooled)), ids=inputs)
+    assert_same_rows(layer.table, twin)
+
+
+@pytest.mark.parametrize(
+    "kind, ids, shape",
+    [
+        (Embedding, tf.zeros((0, 3), tf.int64), (0, 3, DIM)),
+        (Embedding, tf.zeros((0,), tf.string), (0, DIM)),
+        (EmbeddingBag, tf.zeros((0, 3), tf.int64), (0, DIM)),
+        (EmbeddingBag, tf.zeros((2, 0), tf.int64), (2, DIM)),
+        (EmbeddingBag, tf.ragged.constant([[], []], tf.int64), (2, DIM)),
+        (EmbeddingBag, tf.sparse.from_dense(tf.zeros((2, 3), tf.int64)), (2, DIM)),
+    ],
+)
+def test_nothing_to_do(store, kind, ids, shape):
+    layer, optimizer = kind(store.create_table("t", DIM)), keras.optimizers.SGD()
+
+    @tf.function
+    def step(ids):
+        with tf.GradientTape() as tape:
+            rows = layer(ids)
+        optimizer.apply(tape.gradient(rows, [layer.anchor]), [layer.anchor])
+        return rows
+
+    assert np.array_equal(step(ids), np.zeros(shape))
+    assert (layer.table.step, len(layer.table)) == (1, 0)
+
+
+def test_prefetch_in_a_dataset_reads_the_rows(tmp_path):
+    with embtier.open(tmp_path) as store:
+        filled(store)
+    with embtier.open(tmp_path) as store:
+        layer = Embedding(store["t"])
+        ids = tf.data.Dataset.range(ROWS).batch(ROWS).map(lambda x: (layer.prefetch(x), x)[1])
+        assert len(list(ids)) == 1
+        for _ in range(1000):
+            if store.stats()["tiers"]["dram"]["rows"] < ROWS:
+                time.sleep(0.01)
+        assert store.stats()["tiers"]["dram"]["rows"] == ROWS
+
+
+@pytest.mark.parametrize(
+    "call, words",
+    [
+        (lambda t: Embedding(1000, 8), "takes a table"),
+        (lambda t: Embedding(t.store.create_table("n", 1, dtype="int64")), "plain int64"),
+        (lambda t: Embedding(t, learning_rate=-1), "at least 0"),
+        (lambda t: Embedding(t, learning_rate="fast"), "LearningRateSchedule"),
+        (lambda t: Embedding(t, max_norm=-1), "max_norm"),
+        (lambda t: Embedding(t, mask_zero=True)(tf.constant(["a"])), "padding_idx"),
+        (lambda t: Embedding(t)(BAGS.to_sparse()), "EmbeddingBag"),
+        (lambda t: Embedding(t)(tf.constant([True])), "integers or strings"),
+        (lambda t: EmbeddingBag(t, "max"), "sqrtn"),
+        (lambda t: EmbeddingBag(t)(IDS[0]), "axis to pool"),
+        (lambda t: EmbeddingBag(t)(IDS, np.ones(IDS.T.shape)), "laid out"),
+        (lambda t: EmbeddingBag(t)(BAGS, WEIGHTS[::-1]), "laid out"),
+        (lambda t: EmbeddingBag(t)(BAGS, WEIGHTS.to_sparse()), "laid out"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(store, call, words):
+    with pytest.raises((TypeError, ValueError, tf.errors.InvalidArgumentError), match=words):
+        call(filled(store))

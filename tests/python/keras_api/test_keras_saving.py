@@ -1,0 +1,199 @@
+"""Each way to save a model carries its tables, or says that it cannot."""
+
+import copy
+import shutil
+import signal
+import subprocess
+import sys
+
+import h5py
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras_twins import DIM, IDS, filled, model_on, needs_saving, plain, state, train
+
+import embtier
+from embtier.keras import Embedding, EmbeddingBag
+
+pytestmark = needs_saving
+
+UNSEEN = IDS + 20  # In part.
+
+
+def trained(store, optimizer="adam", **options):
+    table = filled(store, embtier.Adam(lr=0.1))
+    model = model_on(Embedding(table, **options), Embedding(table, **options))
+    train(model, optimizer)
+    return model, table
+
+
+def tables_of(model):
+    return {each.table for each in model._flatten_layers() if hasattr(each, "table")}
+
+
+WAYS = {
+    "weights": (
+        lambda model, path: model.save_weights(path / "m.weights.h5"),
+        lambda model, path: model.load_weights(path / "m.weights.h5"),
+    ),
+    "keras": (
+        lambda model, path: model.save(path / "m.keras"),
+        lambda model, path: model.load_weights(path / "m.keras"),
+    ),
+    "checkpoint": (
+        lambda model, path: tf.train.Checkpoint(model=model).write(path / "c"),
+        lambda model, path: tf.train.Checkpoint(model=model).read(path / "c").assert_consumed(),
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_load_goes_back_to_the_saved_bits(store, tmp_path, way):
+    save, load = WAYS[way]
+    model, table = trained(store)
+    save(model, tmp_path)
+    saved = state(table)
+    losses, later = train(model, ids=UNSEEN), state(table)
+    load(model, tmp_path)
+    assert state(table) == saved != later
+    assert (train(model, ids=UNSEEN), state(table)) == (losses, later)
+
+
+def test_a_save_in_the_middle_of_an_accumulation_resumes(store, tmp_path):
+    model, table = trained(store, keras.optimizers.SGD(gradient_accumulation_steps=2))
+    model.save_weights(tmp_path / "m.weights.h5")
+    losses, later = train(model, ids=UNSEEN), state(table)
+    model.load_weights(tmp_path / "m.weights.h5")
+    assert (train(model, ids=UNSEEN), state(table)) == (losses, later)
+
+
+def test_load_model_gives_a_model_with_tables_of_its_own(store, tmp_path):
+    table = store.create_table("t", DIM, embtier.Adam(lr=0.1), dtype="bfloat16", seed=2**64 - 1)
+    rate = keras.optimizers.schedules.CosineDecay(0.1, 10)
+    options = {"learning_rate": rate, "padding_idx": 3, "max_norm": 0.2}
+    towers = [
+        keras.Sequential([Embedding(table, **options)]),
+        keras.Sequential([EmbeddingBag(table, "sqrtn", **options), keras.layers.RepeatVector(3)]),
+    ]
+    model = model_on(*towers)
+    train(model, "adam", callbacks=[keras.callbacks.ModelCheckpoint(tmp_path / "m.keras")])
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    (own,), (copied,) = tables_of(loaded), tables_of(copy.deepcopy(model))
+    assert len({table, own, copied}) == 3 and state(own) == state(copied) == state(table)
+    assert train(loaded, ids=UNSEEN) == train(model, ids=UNSEEN)
+    assert state(own) == state(table) != state(copied)
+
+
+def test_a_shared_table_of_many_chunks_is_saved_once(store, tmp_path):
+    model, table = trained(store)
+    table.upsert(np.arange(150_000) << 20, np.ones((150_000, DIM)))
+    model.save(tmp_path / "m.keras")
+    assert 1 < (tmp_path / "m.keras").stat().st_size / len(state(table)[2]) < 1.5
+    with embtier.open(tmp_path / "other", dram="1MiB") as other:
+        loaded = embtier.keras.load_model(tmp_path / "m.keras", other)
+        assert tables_of(loaded) == {other["t"]} and state(other["t"]) == state(table)
+
+
+def test_without_its_rows_a_file_needs_its_store(store, tmp_path):
+    model, table = trained(store, save_rows=False)
+    path, expected = tmp_path / "m.keras", model(UNSEEN)
+    model.save(path)
+    with embtier.open(store.path, readonly=True) as reader:  # The save has committed.
+        assert np.array_equal(embtier.keras.load_model(path, reader)(UNSEEN), expected)
+    with pytest.raises(ValueError, match="save_rows=False they stayed"):
+        keras.saving.load_model(path)
+    table.upsert(np.arange(30), np.zeros((30, DIM)))  # The same step and count.
+    with pytest.raises(ValueError, match="does not hold the rows"):
+        model.load_weights(path)
+    store.close()
+    shutil.rmtree(store.path)
+    with embtier.open(store.path) as empty:
+        with pytest.raises(ValueError, match="it has 0 at step 0, and they were 30 at step 3"):
+            embtier.keras.load_model(path, empty)
+        assert not empty.tables
+
+
+def test_a_wrong_or_damaged_file_changes_no_row(store, tmp_path):
+    model, table = trained(store)
+    path, before = tmp_path / "m.weights.h5", state(table)
+    other = filled(store, name="other")
+    model_on(Embedding(other), Embedding(other)).save_weights(path)
+    with pytest.raises(ValueError, match="seed .* optimizer Adam, not SGD"):
+        model.load_weights(path)
+    model_on(plain(), plain()).save_weights(path)
+    with pytest.raises(ValueError, match="nothing for table 't'"):
+        model.load_weights(path)
+    model.save_weights(path)
+    with h5py.File(path, "r+") as file:
+        file["layers/embedding/rows/vars/chunk_0"][300] ^= 1
+    with pytest.raises(ValueError, match="damaged"):
+        model.load_weights(path)
+    assert state(table) == before
+
+
+def test_set_weights_cannot_restore_half_a_model(store):
+    model, _ = trained(store)
+    weights = model.get_weights()
+    model.set_weights(weights)
+    train(model)
+    with pytest.raises(embtier.MismatchError, match="ModelCheckpoint"):
+        model.set_weights(weights)
+
+
+def test_formats_that_cannot_hold_a_table_say_so(store, tmp_path, monkeypatch):
+    model, _ = trained(store)
+    with pytest.raises(ValueError, match="SavedModel cannot hold"):
+        model.export(str(tmp_path / "exported"), verbose=False)
+    with pytest.raises(ValueError, match="SavedModel cannot hold"):
+        tf.saved_model.save(model, tmp_path / "saved")
+    with pytest.raises(TypeError, match="legacy .h5"):
+        model.save(tmp_path / "m.h5")
+    checkpoint = tf.train.Checkpoint(rows=model.layers[-4].rows.state)
+    with pytest.raises(RuntimeError, match="inside tf.function"):
+        tf.function(lambda: checkpoint.write(str(tmp_path / "c")))()
+    monkeypatch.setattr("embtier.keras._rows.memory_bytes", lambda: 1000)
+    for way in "keras", "checkpoint":
+        with pytest.raises(MemoryError, match="use save_weights"):
+            WAYS[way][0](model, tmp_path)
+    WAYS["weights"][0](model, tmp_path)
+    with embtier.open(None) as memory, pytest.raises(RuntimeError, match="no path"):
+        model_on(Embedding(filled(memory), save_rows=False)).save(tmp_path / "m.keras")
+
+
+RUN = """
+import os, signal, keras, numpy as np, embtier.keras
+
+def run(name, last_step=None):
+    with embtier.open(name, dram="1MiB") as store:
+        table = store.create_table("t", 4, embtier.Adam(lr=0.1), exist_ok=True)
+
+        def after_batch(batch, logs):
+            if table.step == last_step:
+                store.commit()  # So the log is ahead of the backup.
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        ids = np.arange(72).reshape(24, 3) % 31 << 50
+        model = keras.Sequential([
+            keras.Input((3,), dtype="int64"),
+            embtier.keras.EmbeddingBag(table),
+            keras.layers.Dense(1, kernel_initializer="ones"),
+        ])
+        model.compile("adam", "mse")
+        callbacks = [
+            keras.callbacks.BackupAndRestore(f"{name}-backup"),
+            keras.callbacks.LambdaCallback(on_train_batch_end=after_batch),
+        ]
+        fit = model.fit(ids, np.arange(24), 8, 3, 0, callbacks, shuffle=False)
+        return len(fit.epoch), table.export(state=True)[1].tobytes(), model(ids).numpy().tolist()
+"""
+
+
+def test_a_killed_run_resumes_in_a_new_process_to_the_same_bits(tmp_path, monkeypatch):
+    script = f"import sys; sys.path[:] = {sys.path}; import os; os.chdir({str(tmp_path)!r})"
+    killed = subprocess.run([sys.executable, "-c", f"{script}\n{RUN}\nrun('killed', 5)"])
+    assert killed.returncode == -signal.SIGKILL
+    monkeypatch.chdir(tmp_path)
+    exec(RUN, names := {})
+    resumed, whole = names["run"]("killed"), names["run"]("whole")
+    assert (resumed[0], whole[0]) == (2, 3) and resumed[1:] == whole[1:]

@@ -1,0 +1,256 @@
+"""fit and GradientTape train a table as they train a keras.layers.Embedding."""
+
+import gc
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras.optimizers import SGD
+from keras_twins import (
+    IDS,
+    LABELS,
+    START,
+    assert_same_rows,
+    filled,
+    model_on,
+    ones,
+    plain,
+    state,
+    train,
+)
+
+import embtier
+from embtier.keras import Embedding
+
+eager_and_traced = pytest.mark.parametrize(
+    "wrap", [lambda f: f, tf.function], ids=["eager", "graph"]
+)
+
+
+def descend(layer, optimizer, ids, factor=1.0):
+    with tf.GradientTape() as tape:
+        loss = optimizer.scale_loss(tf.reduce_sum(layer(tf.constant(ids, tf.int64))) * factor)
+    variables = layer.trainable_variables
+    optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+
+
+def weight_and_accumulator(table):
+    (record,) = table.export(state=True)[1]
+    return pytest.approx((record["weights"].item(), record["slots"].item()))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"run_eagerly": True}, {"steps_per_execution": 2}, {"jit_compile": True}]
+)
+@pytest.mark.filterwarnings("ignore:Model doesn't support")
+def test_fit_takes_one_step_for_two_layers_of_a_table(store, options):
+    table, twin = filled(store), plain()
+    model = model_on(Embedding(table), Embedding(table))
+    model.compile(SGD(0.1), "mse", **options)
+    assert train(model) == pytest.approx(train(model_on(twin, twin)), rel=1e-5)
+    assert table.step == 3
+    assert_same_rows(table, twin)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"clipnorm": 0.2},
+        {"global_clipnorm": 0.5},
+        {"clipvalue": 0.05},
+        {"gradient_accumulation_steps": 2, "clipvalue": 0.2},
+        {"learning_rate": keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_the_options_of_the_keras_optimizer_reach_a_layer_that_is_called_twice(store, options):
+    layer, twin = Embedding(filled(store, embtier.SGD(lr=9)), learning_rate="optimizer"), plain()
+    losses = [
+        train(model_on(each, each), SGD(**{"learning_rate": 0.1} | options), epochs=2)
+        for each in (layer, twin)
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert layer.table.step == 6 // options.get("gradient_accumulation_steps", 1)
+    assert_same_rows(layer.table, twin)
+
+
+@pytest.mark.parametrize(
+    "rate, moved",
+    [
+        (None, 3 * 0.125),
+        (0.5, 3 * 0.5),
+        (keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5), 1 + 0.5 + 0.25),
+        ("optimizer", 1 + 2 + 4),
+    ],
+)
+def test_learning_rates(store, rate, moved):
+    layer, optimizer = Embedding(ones(store, embtier.SGD(lr=0.125)), learning_rate=rate), SGD()
+    step = tf.function(lambda: descend(layer, optimizer, [5]))
+    for optimizer.learning_rate in 1.0, 2.0, 4.0:  # As a callback sets it.
+        step()
+    assert layer.table.lookup(5) == 1 - moved
+
+
+def test_layers_of_one_table_must_agree_on_the_rate(store):
+    table = filled(store)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="lr"):
+        train(model_on(Embedding(table), Embedding(table, learning_rate=0.5)))
+    assert table.step == 0
+
+
+@eager_and_traced
+def test_duplicates_are_summed_into_one_step(store, wrap):
+    layer, optimizer = Embedding(ones(store)), SGD()
+    wrap(lambda: descend(layer, optimizer, [900, 900, 900]))()
+    assert weight_and_accumulator(layer.table) == (0.9, 9)
+
+
+def test_accumulation_changes_nothing_before_the_step(store):
+    layer, optimizer = Embedding(ones(store)), SGD(gradient_accumulation_steps=2)
+    descend(layer, optimizer, [900], 2.0)  # Keras takes the mean of the passes.
+    assert state(layer.table) == (0, [], b"")
+    descend(layer, optimizer, [900], 2.0)
+    assert weight_and_accumulator(layer.table) == (0.9, 4)
+
+
+def test_a_new_optimizer_forgets_what_the_last_one_accumulated(store):
+    layer = Embedding(ones(store))
+    descend(layer, SGD(gradient_accumulation_steps=2), [1])
+    descend(layer, SGD(), [2])
+    assert layer.table.export()[0].tolist() == [2]
+
+
+@eager_and_traced
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_loss_scaling_gives_the_unscaled_rows_and_an_overflow_skips_the_step(store, wrap, dynamic):
+    layer = Embedding(ones(store))
+    optimizer = keras.optimizers.LossScaleOptimizer(SGD()) if dynamic else SGD(loss_scale_factor=64)
+    optimizer.build(layer.trainable_variables)
+    step = wrap(lambda factor: descend(layer, optimizer, [2**60] * 3, factor))
+    step(tf.constant(1.0))
+    gc.collect()  # The graph alone keeps its callbacks alive.
+    if dynamic:
+        step(tf.constant(1e38))
+        assert optimizer.dynamic_scale.numpy() == 2**14
+    else:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="finite"):
+            step(tf.constant(1e38))
+    assert weight_and_accumulator(layer.table) == (0.9, 9)
+    step(tf.constant(1.0))
+    assert layer.table.step == 2
+
+
+def test_mixed_precision(store, request):
+    request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
+    keras.config.set_dtype_policy("mixed_float16")
+    layer, twin = Embedding(filled(store)), plain()
+    for each in layer, twin:
+        train(model_on(each), keras.optimizers.LossScaleOptimizer(SGD(0.1), initial_scale=64))
+    assert layer(IDS).dtype == tf.float16
+    assert_same_rows(layer.table, twin, 3e-4)
+
+
+def test_only_an_applied_gradient_writes(store):
+    table = store.create_table("t", 4)
+    model = model_on(Embedding(table))
+    model.compile("sgd", "mse")
+    model.predict(IDS, verbose=0)
+    model.evaluate(IDS, LABELS, verbose=0)
+    with tf.GradientTape() as tape:
+        loss = model(IDS, training=True)
+    gradient = tape.gradient(loss, model.trainable_variables)[0]
+    assert gradient.indices.numpy().tolist() == IDS.ravel().tolist()
+    assert state(table) == (0, [], b"")
+    model.train_on_batch(IDS[:1], LABELS[:1])
+    assert set(table.export()[0]) == set(IDS[0])
+
+
+def test_a_frozen_layer_stays_and_can_thaw(store):
+    layer = Embedding(filled(store), trainable=False)
+    model = model_on(layer)
+    train(model)
+    assert layer.table.step == 0 and np.array_equal(layer.table.export()[1], START)
+    layer.trainable = True
+    train(model, SGD())
+    assert layer.table.step == 3
+
+
+def test_a_graph_neither_drops_nor_merges_nor_reorders_calls(store):
+    layer, optimizer = Embedding(ones(store, embtier.SGD(lr=1))), SGD()
+
+    @tf.function
+    def steps():
+        seen = []
+        for _ in range(3):
+            seen.append(layer(tf.constant([7]))[0, 0])
+            descend(layer, optimizer, [7])
+        return seen
+
+    assert np.array([steps(), steps()]).tolist() == [[1, 0, -1], [-2, -3, -4]]
+
+
+def test_a_gradient_passes_through_branches_and_between_functions(store):
+    layer, optimizer = Embedding(ones(store, embtier.SGD(lr=1))), SGD()
+    inner = tf.function(lambda ids: tf.reduce_sum(layer(ids)))
+
+    @tf.function
+    def gradients(flag):
+        with tf.GradientTape() as tape:
+            loss = tf.cond(flag, lambda: inner(tf.constant([-(2**40)])), lambda: 0.0)
+        return tape.gradient(loss, layer.trainable_variables)
+
+    apply = tf.function(lambda grads: optimizer.apply(grads, layer.trainable_variables))
+    for flag in True, False, True:
+        apply(gradients(tf.constant(flag)))
+        gc.collect()
+    keys, rows = layer.table.export()
+    assert (keys.tolist(), rows.tolist()) == ([-(2**40)], [[-1]])
+
+
+def test_a_gradient_that_cannot_reach_the_table_raises(store):
+    layer = Embedding(ones(store))
+    with pytest.raises(TypeError, match="made dense"):
+        SGD().apply([tf.zeros((0, 1))], layer.trainable_variables)
+    with tf.GradientTape() as tape:
+        loss = layer(tf.constant([5]))
+    (gradient,) = tape.gradient(loss, layer.trainable_variables)
+    with pytest.raises((tf.errors.InvalidArgumentError, ValueError)):
+        layer.anchor.assign_sub(tf.convert_to_tensor(gradient))
+    with pytest.raises((tf.errors.InvalidArgumentError, ValueError)):
+        tf.compat.v1.train.GradientDescentOptimizer(1).apply_gradients(
+            [(gradient, layer.anchor.value)]
+        )
+    with pytest.raises(ValueError, match="clipped by norm"):
+        descend(layer, SGD(gradient_accumulation_steps=2, clipnorm=1), [1])
+    with pytest.raises(RuntimeError, match="jit_compile=False"):
+        tf.function(layer, jit_compile=True)(tf.constant([1]))
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw", "adafactor", "lamb", "ftrl", "rmsprop"])
+def test_the_formula_is_the_tables_under_any_keras_optimizer(store, name):
+    layer = Embedding(ones(store))
+    descend(layer, keras.optimizers.get(name), [900] * 3)
+    assert weight_and_accumulator(layer.table) == (0.9, 9)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"learning_rate_power": 0.0, "initial_accumulator_value": 0.5},
+        {
+            "l1_regularization_strength": 0.05,
+            "l2_regularization_strength": 0.1,
+            "l2_shrinkage_regularization_strength": 0.2,
+            "beta": 0.3,
+        },
+    ],
+)
+def test_ftrl_matches_keras(store, options):
+    """Keras's Ftrl moves every row at every step, so each batch names each row once."""
+    layer, twin = Embedding(filled(store, embtier.Ftrl(learning_rate=0.3, **options))), plain()
+    ids = np.resize(np.arange(len(START)), (100, 3))
+    for each in layer, twin:
+        train(model_on(each), keras.optimizers.Ftrl(0.3, **options), ids, batch_size=10)
+    assert_same_rows(layer.table, twin)
