@@ -21,7 +21,8 @@ _ALIGNMENT = 64
 
 
 def _check_graph() -> None:
-    if (replicas := tf.distribute.get_strategy().num_replicas_in_sync) > 1:
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    if replicas > 1:
         raise RuntimeError(
             f"embtier's layers run on one replica, but this tf.distribute strategy has {replicas}"
         )

@@ -16,7 +16,7 @@ from .._batch import Combiner
 from . import _config
 from ._graph import Tensor, compute, empty_rows, keys_of, perform
 from ._rows import rows_of
-from ._training import FOLLOW_OPTIMIZER, Trainee, add_anchor, with_gradient
+from ._training import FOLLOW_OPTIMIZER, Trainee, add_anchor, note_bags, with_gradient
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 
@@ -64,6 +64,13 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
     def build(self, input_shape: object = None) -> None:
         """Nothing depends on the shape."""
 
+    def compute_output_spec(self, inputs: Tensor, weights: Tensor = None) -> Tensor:
+        shape = self.compute_output_shape(inputs.shape)
+        is_ragged = getattr(inputs, "ragged", False) and len(shape) > 2  # From Keras 3.9 on.
+        options = {"ragged": True} if is_ragged else {}
+        return keras.KerasTensor(shape, self.dtype_policy.compute_dtype, **options)
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def prefetch(self, ids: Any) -> None:
         """Start bringing the rows of a coming input into memory. It may be called in tf.data."""
         if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
@@ -155,7 +162,7 @@ class Embedding(_Layer):
         if not self.supports_masking or isinstance(inputs, tf.RaggedTensor):
             return None
         if isinstance(inputs, keras.KerasTensor):
-            return None if inputs.ragged else keras.ops.not_equal(inputs, 0)
+            return None if getattr(inputs, "ragged", False) else keras.ops.not_equal(inputs, 0)
         if self.mask_zero and inputs.dtype == tf.string:
             raise TypeError('mask_zero is for integer ids; for strings, use padding_idx=""')
         keys = keys_of(inputs)
@@ -164,10 +171,6 @@ class Embedding(_Layer):
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         return (*input_shape, self.output_dim)
-
-    def compute_output_spec(self, inputs: Tensor) -> Tensor:
-        shape = self.compute_output_shape(inputs.shape)
-        return keras.KerasTensor(shape, self.dtype_policy.compute_dtype, ragged=inputs.ragged)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"mask_zero": self.mask_zero}
@@ -224,33 +227,26 @@ class EmbeddingBag(_Layer):
 
     def _pool(self, keys: Tensor, bags: Tensor, count: Tensor) -> Tensor:
         table, mode, reading = self.table, self.mode, dict(self._reading)
+        offsets = tf.searchsorted(bags, tf.range(count + 1), out_type=tf.int64)
 
-        def read(keys: Array, bags: Array, count: Array) -> Array:
-            offsets = np.zeros(count + 1, np.int64)
-            np.cumsum(np.bincount(bags, minlength=int(count)), out=offsets[1:])
-            out = empty_rows(int(count), table.dim)
+        def read(keys: Array, offsets: Array) -> Array:
+            out = empty_rows(len(offsets) - 1, table.dim)
             return table.lookup_pooled(keys, offsets, mode, out=out, **reading)
 
         def rows() -> Tensor:
-            return tf.ensure_shape(
-                compute(read, [keys, bags, count], tf.float32), (None, table.dim)
-            )
+            return tf.ensure_shape(compute(read, [keys, offsets], tf.float32), (None, table.dim))
 
         def by_key(gradient: Tensor) -> tuple[Tensor, Tensor]:
             values = tf.gather(gradient, bags)
             if mode != "sum":
                 values *= self._shares(tf.ones_like(keys, tf.float32), bags, count)
+            note_bags(values, gradient, offsets, mode)
             return keys, values
 
         return with_gradient(self.anchor, rows, by_key)
 
     def compute_output_shape(self, inputs_shape: Any) -> tuple[int | None, ...]:
         return (*inputs_shape[:-1], self.output_dim)
-
-    def compute_output_spec(self, inputs: Tensor, weights: Tensor = None) -> Tensor:
-        shape = self.compute_output_shape(inputs.shape)
-        ragged = inputs.ragged and len(shape) > 2
-        return keras.KerasTensor(shape, self.dtype_policy.compute_dtype, ragged=ragged)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"mode": self.mode}

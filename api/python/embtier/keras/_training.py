@@ -21,6 +21,7 @@ import tensorflow as tf
 
 from .. import Feature, Store, Table
 from .._arrays import Array
+from .._batch import Combiner
 from ._graph import Tensor, perform
 
 FOLLOW_OPTIMIZER = "optimizer"
@@ -84,6 +85,14 @@ def with_gradient(
     return tf.custom_gradient(forward)(tf.convert_to_tensor(anchor))
 
 
+def note_bags(values: Tensor, of_bags: Tensor, offsets: Tensor, combiner: Combiner) -> None:
+    """Record that the keys' gradients are only those of their bags, spread out.
+
+    If they reach the optimizer unchanged, the engine takes the bags', and a graph never makes them.
+    """
+    values.embtier_bags = of_bags, offsets, combiner
+
+
 @functools.cache
 def _wrap_optimizers() -> None:
     _wrap(keras.optimizers.Optimizer, _apply)
@@ -145,47 +154,52 @@ def _apply(
     if optimizer.global_clipnorm:  # Keras then finds nothing left to clip in the dense gradients.
         grads, _ = tf.clip_by_global_norm(grads, optimizer.global_clipnorm * loss_scale)
     # The first variable counts the calls, where `iterations` counts the steps.
-    inputs = [tf.convert_to_tensor(optimizer.variables[0])]
+    inputs, combiners = [tf.convert_to_tensor(optimizer.variables[0])], []
     for i, trainee in trainees.items():
-        values = grads[i].values
+        values, offsets, combiner = grads[i].values, tf.zeros(0, tf.int64), None
         if optimizer.clipnorm:
             values = tf.clip_by_norm(values, optimizer.clipnorm * loss_scale)
         if optimizer.clipvalue and passes == 1:
-            values = tf.clip_by_value(
-                values, -optimizer.clipvalue * loss_scale, optimizer.clipvalue * loss_scale
-            )
-        inputs += [grads[i].indices, values, trainee.rate(optimizer)]
+            limit = optimizer.clipvalue * loss_scale
+            values = tf.clip_by_value(values, -limit, limit)
+        if passes == 1 and hasattr(values, "embtier_bags"):
+            values, offsets, combiner = values.embtier_bags
+        inputs += [grads[i].indices, values, offsets, trainee.rate(optimizer)]
+        combiners.append(combiner)
         grads[i] = tf.zeros((0, trainee.table.dim))
     go_on(grads)  # First, since it may refuse the call.
     # Keras clips each occurrence of an id, but when it accumulates, their sum.
     clip_sums = optimizer.clipvalue if passes > 1 else None
-    step = _Step(list(trainees.values()), passes, 1 / (loss_scale * passes), clip_sums)
+    step = _Step(list(trainees.values()), combiners, passes, 1 / (loss_scale * passes), clip_sums)
     perform(step.take, inputs)
 
 
 @dataclass
 class _Step:
     trainees: list[Trainee]
+    combiners: list[Combiner | None]  # Where the gradients are those of bags.
     passes: int
     gradient_scale: float
     clip_value: float | None
 
     def take(self, calls: Array, *arrays: Array) -> None:
-        """arrays holds the keys, gradients and learning rate of each trainee."""
+        """arrays holds the keys, gradients, offsets and learning rate of each trainee."""
         this_pass = int(calls) % self.passes
-        features: dict[Store, list[Feature]] = {}
-        for i, trainee in enumerate(self.trainees):
-            keys, gradients, rate = arrays[3 * i : 3 * i + 3]
+        by_store: dict[Store, list[Feature]] = {}
+        for i, (trainee, combiner) in enumerate(zip(self.trainees, self.combiners, strict=True)):
+            keys, gradients, offsets, rate = arrays[4 * i : 4 * i + 4]
             if this_pass == 0:
                 trainee.waiting = []
             if this_pass < self.passes - 1:
                 trainee.waiting.append((np.array(keys), np.array(gradients)))
                 continue
             parts, trainee.waiting = [*trainee.waiting, (keys, gradients)], []
-            features.setdefault(trainee.table.store, []).extend(
-                Feature(trainee.table, keys, grads=grads, lr=float(rate)) for keys, grads in parts
-            )
-        for store, each in features.items():
+            for keys, gradients in parts:
+                feature = Feature(trainee.table, keys, grads=gradients, lr=float(rate))
+                if combiner:
+                    feature.offsets, feature.combiner = offsets, combiner
+                by_store.setdefault(trainee.table.store, []).append(feature)
+        for store, features in by_store.items():
             store.apply_many(
-                each, gradient_scale=self.gradient_scale, clip_value=self.clip_value or None
+                features, gradient_scale=self.gradient_scale, clip_value=self.clip_value or None
             )
