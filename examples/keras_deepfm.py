@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 from keras import ops
 
-import embtier
+import embtier.keras
 
 COUNTS, FIELDS, DIM = 13, 26, 8
 

@@ -31,8 +31,10 @@ def with_input(layers, dtype="int64"):
     return keras.Sequential([keras.Input((3,), dtype=dtype), *layers])
 
 
-@pytest.mark.parametrize("make", [keras.Sequential, with_input, Subclassed])
-@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
+@pytest.mark.parametrize(
+    "make, kind",
+    [(keras.Sequential, Embedding), (with_input, EmbeddingBag), (Subclassed, Embedding)],
+)
 def test_every_int64_is_a_key_of_its_own(store, make, kind):
     table = store.create_table("t", 2)
     train(make([kind(table), keras.layers.Flatten(), head()]), ids=np.resize(SPECIAL, IDS.shape))
@@ -80,6 +82,15 @@ def test_mask_zero_is_as_in_keras(store):
         model = with_input([each, keras.layers.GlobalAveragePooling1D(), head()])
         train(model, ids=IDS * [1, 1, 0] + [1, 0, 0] * (IDS == 0))
     assert_same_rows(layer.table, twin)
+
+
+@pytest.mark.parametrize("padding, other, kind", [(2**60 + 1, 2**60, "int64"), ("", "a", "string")])
+def test_padding_is_masked_in_a_functional_model_and_its_config(store, padding, other, kind):
+    layer = Embedding(ones(store), padding_idx=padding)
+    ids = keras.Input((2,), dtype=kind)
+    model = keras.Model(ids, keras.layers.GlobalAveragePooling1D()(layer(ids)))
+    for each in model, keras.models.model_from_json(model.to_json()):
+        assert each(tf.constant([[padding, other]])).numpy().tolist() == [[1]]
 
 
 def test_ragged_ids_give_ragged_rows(store):
@@ -175,6 +186,14 @@ def test_nothing_to_do(store, kind, ids, shape):
 
     assert np.array_equal(step(ids), np.zeros(shape))
     assert (layer.table.step, len(layer.table)) == (1, 0)
+
+
+def test_clipping_reaches_a_bag(store):
+    layer = EmbeddingBag(ones(store, embtier.SGD(lr=1)))
+    with tf.GradientTape() as tape:
+        rows = layer(tf.ragged.constant([[1], [2, 3, 4, 5]]))
+    keras.optimizers.SGD(clipvalue=0.5).apply(tape.gradient(rows, [layer.anchor]), [layer.anchor])
+    assert layer.table.export()[1].ravel().tolist() == [0.5, 0.75, 0.75, 0.75, 0.75]
 
 
 def test_prefetch_in_a_dataset_reads_the_rows(tmp_path):

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras_twins import ROOT
+from keras_twins import ROOT, needs_saving
 
 import embtier
 
@@ -68,6 +68,7 @@ def test_the_example_learns_from_a_windows_file(data, tmp_path, monkeypatch, cap
         example["main"]()
 
 
+@needs_saving
 def test_the_code_of_the_manual_runs(tmp_path, monkeypatch):
     blocks = re.findall(
         r"^```python\n(.*?)^```$", (ROOT / "docs/keras.md").read_text(), re.M | re.S

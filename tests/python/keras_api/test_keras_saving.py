@@ -114,6 +114,7 @@ def test_without_its_rows_a_file_needs_its_store(store, tmp_path):
         assert not empty.tables
 
 
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
 def test_a_wrong_or_damaged_file_changes_no_row(store, tmp_path):
     model, table = trained(store)
     path, before = tmp_path / "m.weights.h5", state(table)

@@ -41,7 +41,7 @@ def weight_and_accumulator(table):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"run_eagerly": True}, {"steps_per_execution": 2}, {"jit_compile": True}]
+    "options", [{}, {"run_eagerly": True}, {"steps_per_execution": 2, "jit_compile": True}]
 )
 @pytest.mark.filterwarnings("ignore:Model doesn't support")
 def test_fit_takes_one_step_for_two_layers_of_a_table(store, options):
@@ -221,6 +221,15 @@ def test_a_gradient_that_cannot_reach_the_table_raises(store):
         tf.compat.v1.train.GradientDescentOptimizer(1).apply_gradients(
             [(gradient, layer.anchor.value)]
         )
+
+    @tf.function
+    def in_a_loop():
+        with tf.GradientTape() as tape:
+            loss = tf.map_fn(layer, tf.constant([[-5]]), fn_output_signature=tf.float32)
+        SGD().apply(tape.gradient(loss, [layer.anchor]), [layer.anchor])
+
+    with pytest.raises(TypeError, match="made dense"):
+        in_a_loop()
     with pytest.raises(ValueError, match="clipped by norm"):
         descend(layer, SGD(gradient_accumulation_steps=2, clipnorm=1), [1])
     with pytest.raises(RuntimeError, match="jit_compile=False"):

@@ -47,7 +47,7 @@ def convert(
     existing, replacements = store.tables, []
     try:
         for layer in layers:
-            options = {"initializer": _initializer(layer)} | table_options
+            options: dict[str, Any] = {"initializer": _initializer(layer)} | table_options
             table = store.create_table(
                 layer.name, layer.output_dim, optimizer, exist_ok=exist_ok, **options
             )
@@ -81,7 +81,7 @@ def convert(
     return model
 
 
-def _become(old: Any, new: Embedding) -> None:
+def _become(old: Any, new: Any) -> None:
     """Keras cannot replace a layer in the graphs, lists and attributes that refer to it."""
     kept = {name: vars(old)[name] for name in ("input_dim", "_inbound_nodes", "_outbound_nodes")}
     vars(new).update(kept)

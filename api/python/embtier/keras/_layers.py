@@ -93,7 +93,8 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> _Layer:
         rate = keras.saving.deserialize_keras_object(config["learning_rate"])
-        return cls(**config | {"table": _config.create(config["table"]), "learning_rate": rate})
+        options = config | {"learning_rate": rate}
+        return cls(_config.create(options.pop("table")), **options)
 
     def save_own_variables(self, store: Any) -> None:
         """Saves the gradients that are being accumulated, as the optimizer does its own."""
@@ -132,6 +133,24 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
 
 
 @keras.saving.register_keras_serializable("embtier")
+class Mask(keras.Operation):  # type: ignore[misc]
+    """False for the ids that have these keys. A functional model keeps it as a node."""
+
+    def __init__(self, keys: list[int], name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.keys = keys
+
+    def call(self, ids: Tensor) -> Tensor:
+        return tf.reduce_all(keys_of(ids)[..., None] != tf.constant(self.keys, tf.int64), -1)
+
+    def compute_output_spec(self, ids: Tensor) -> Tensor:
+        return keras.KerasTensor(ids.shape, "bool")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"keys": self.keys, "name": self.name}
+
+
+@keras.saving.register_keras_serializable("embtier")
 class Embedding(_Layer):
     """Gives each id's row, as keras.layers.Embedding does. Ids are integers or strings.
 
@@ -159,15 +178,13 @@ class Embedding(_Layer):
         return self._output(rows, tf.shape(inputs), inputs.shape)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
-        if not self.supports_masking or isinstance(inputs, tf.RaggedTensor):
+        is_ragged = isinstance(inputs, tf.RaggedTensor) or getattr(inputs, "ragged", False)
+        if not self.supports_masking or is_ragged:
             return None
-        if isinstance(inputs, keras.KerasTensor):
-            return None if getattr(inputs, "ragged", False) else keras.ops.not_equal(inputs, 0)
-        if self.mask_zero and inputs.dtype == tf.string:
+        if self.mask_zero and inputs.dtype == "string":
             raise TypeError('mask_zero is for integer ids; for strings, use padding_idx=""')
-        keys = keys_of(inputs)
-        hidden = [0] * self.mask_zero + [self._padding_key] * (self._padding_key is not None)
-        return (keys != hidden[0]) & (keys != hidden[-1])
+        padding = [] if self._padding_key is None else [int(self._padding_key)]
+        return Mask([0] * self.mask_zero + padding)(inputs)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         return (*input_shape, self.output_dim)

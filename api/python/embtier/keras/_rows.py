@@ -134,7 +134,7 @@ def _save(table: Table, with_rows: bool) -> Iterator[tuple[str, Array]]:
     if with_rows:
         for i, (keys, records) in enumerate(table.scan(state=True, stored=True)):
             chunk = np.concatenate([keys.view(np.uint8), records.view(np.uint8)])
-            checksums.append(zlib.crc32(chunk))
+            checksums.append(zlib.crc32(chunk.data))
             yield f"chunk_{i}", chunk
     elif store.path is None:
         raise RuntimeError(
@@ -151,7 +151,7 @@ def _save(table: Table, with_rows: bool) -> Iterator[tuple[str, Array]]:
 
 
 def _load(table: Table, saved: Any) -> None:
-    if "header" not in saved:
+    if "header" not in set(saved.keys()):
         raise MismatchError(
             f"the file has nothing for table '{table.name}'; it is of another model, or of this "
             "one before convert"
@@ -183,8 +183,9 @@ def _load(table: Table, saved: Any) -> None:
 
 
 def _replace_rows(table: Table, saved: Any, checksums: list[int]) -> None:
+    names = set(saved.keys())
     for i, checksum in enumerate(checksums):  # All of them, before any row changes.
-        if f"chunk_{i}" not in saved or zlib.crc32(np.array(saved[f"chunk_{i}"])) != checksum:
+        if f"chunk_{i}" not in names or zlib.crc32(np.array(saved[f"chunk_{i}"]).data) != checksum:
             raise CorruptError(f"the saved rows of table '{table.name}' are damaged, in chunk {i}")
     record = table.state_dtype(stored=True)
     table.restrict(0)
