@@ -13,8 +13,8 @@ DIST ?= dist
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python venv wheel soak gpu-check install packages peers lint lint-c \
-	lint-python format clean help
+.PHONY: all demo test test-c test-python test-tensorflow python-programs venv wheel soak gpu-check \
+	install packages peers lint lint-c lint-python format clean help
 
 ROOMS := api base bench engine examples ops policy tests tiers
 UNITS = $(shell find $(ROOMS) -name '*.c' -o -name '*.cc')
@@ -26,13 +26,17 @@ path = "$$(printf %s "$($(1))" | sed "s|^~/|$$HOME/|")"
 data = "$$(test -z "$(EMBTIER_DATA)" || realpath -m $(call path,EMBTIER_DATA))"
 # Takes check or install, and the groups that are needed beside the library's.
 packages = sh cmake/packages.sh $(1) compiler cmake library $(2)
-venv = sh cmake/packages.sh install python && sh cmake/venv.sh "$(VENV)" $(1)
+# Takes dependency groups, and optionally an ending for another environment than the usual.
+venv = sh cmake/packages.sh install python && sh cmake/venv.sh "$(VENV)$(2)" $(1)
 torch := $(if $(filter no,$(TORCH)),,torch)
 # Takes whether to build the programs, and whether to build the tests.
 configure = cmake -S . -B "$(BUILD)" --log-level=WARNING --no-warn-unused-cli \
 	-DEMBTIER_PROGRAMS=$(1) -DEMBTIER_TESTS=$(2) \
 	-DEMBTIER_DATA:PATH=$(data) $(CMAKE_FLAGS) >/dev/null
 build = cmake --build "$(BUILD)" --parallel $(JOBS)
+# Takes an environment.
+pytest = EMBTIER_BUILD="$$(realpath "$(BUILD)")" PYTHONPATH="$(CURDIR)/api/python" EMBTIER_DATA=$(data) \
+	"$(1)/bin/python" -m pytest -q --basetemp "$(BUILD)/pytest"
 
 all: ## Build the library and the programs, into build/lib and build/bin
 	@$(call packages,check,programs)
@@ -46,7 +50,7 @@ demo: ## Train a click model on a table larger than memory; DATA=file takes a Cr
 	@"$(BUILD)/bin/demo" --dir "$(BUILD)" $(DEMO_FLAGS) $(if $(DATA),-- $(call path,DATA))
 
 test: ## Run all tests; EMBTIER_DATA=dir adds those on real data, TORCH=no skips PyTorch's
-	@$(call packages,install,programs tests python)
+	@$(call packages,install,programs tests python redis)
 	@# The download runs beside the compiler.
 	@printf '%s\n' venv test-c | xargs -P 2 -n 1 $(MAKE)
 	@$(MAKE) test-python
@@ -58,13 +62,19 @@ test-c: ## Run the C tests alone
 	@cd "$(BUILD)" && ctest --output-on-failure --no-tests=error --parallel $(JOBS) $(CTEST_FLAGS)
 	@test -n "$(EMBTIER_DATA)" || echo "The tests on real data were skipped: EMBTIER_DATA is not set."
 
-test-python: venv ## Run the Python tests alone
-	@$(call packages,install,programs)
+test-python: venv python-programs ## Run the Python tests alone
+	@$(call pytest,$(VENV)) $(if $(torch),,--ignore-glob 'tests/python/torch*') $(PYTEST_FLAGS)
+
+test-tensorflow: python-programs ## Run the tests of Keras and of TFRA's files, on two TensorFlow builds
+	@$(call venv,keras,-keras)
+	@$(call pytest,$(VENV)-keras) tests/python/keras_api $(PYTEST_FLAGS)
+	@$(call venv,tfra,-tfra)
+	@$(call pytest,$(VENV)-tfra) tests/python/keras_api tests/python/tfra $(PYTEST_FLAGS)
+
+python-programs:
+	@$(call packages,install,programs redis)
 	@$(call configure,ON,OFF)
 	@$(build) --target embtier embtier_program tierbench >/dev/null
-	@EMBTIER_BUILD="$$(realpath "$(BUILD)")" PYTHONPATH="$(CURDIR)/api/python" EMBTIER_DATA=$(data) \
-		"$(VENV)/bin/python" -m pytest -q --basetemp "$(BUILD)/pytest" \
-		$(if $(torch),,--ignore-glob 'tests/python/torch*') $(PYTEST_FLAGS)
 
 venv: ## Install what the Python tests need, into build/venv
 	@$(call venv,test $(torch))
@@ -93,7 +103,7 @@ packages: ## Install the system packages that "make" needs
 	@$(call packages,install,programs)
 
 peers: ## Install the optional rivals of "tierbench compare", and build with them
-	@$(call packages,install,programs peers)
+	@$(call packages,install,programs peers redis)
 	@# CMake remembers that it found no C++ compiler, and would not look again.
 	@test ! -f "$(BUILD)/CMakeCache.txt" || \
 		sed -i '/^CMAKE_CXX_COMPILER:.*NOTFOUND/s/^/#/' "$(BUILD)/CMakeCache.txt"
@@ -126,4 +136,4 @@ clean: ## Remove the build directory
 	rm -rf "$(BUILD)"
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 13
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 17

@@ -301,3 +301,17 @@ bool optimizers_share_slots(embtier_optimizer_kind a, embtier_optimizer_kind b)
 {
     return (a == EMBTIER_ADAMW ? EMBTIER_ADAM : a) == (b == EMBTIER_ADAMW ? EMBTIER_ADAM : b);
 }
+
+json_t *description_with_size(const embtier_table_info *table)
+{
+    const struct cli_field fields[] = {{"name", cli_json_text(table->name)},
+                                       {"rows", cli_json_count(table->rows)},
+                                       {"waiting_keys", cli_json_count(table->waiting_keys)},
+                                       {0}};
+    struct description description = description_of(table);
+    json_t *json = cli_json_object(fields), *options = description_json(&description);
+    bool ok = json_object_update(json, options) == 0;
+    json_decref(options);
+    if (!ok) json_decref(json);
+    return ok ? json : NULL;
+}

@@ -32,6 +32,8 @@ void description_drop_state(struct description *description);
 bool description_set_row_type(struct description *description, embtier_row_type type);
 
 json_t *description_json(const struct description *description);
+/* That of a table, with its name and how many keys it has. */
+json_t *description_with_size(const embtier_table_info *table);
 /* path is for the message. */
 bool description_read(const json_t *json, const char *path, struct description *description);
 

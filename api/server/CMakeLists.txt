@@ -7,4 +7,3 @@ target_include_directories(embtier_server PUBLIC .)
 target_link_libraries(embtier_server PUBLIC embtier_cli
   ${pkgcfg_lib_LIBEVENT_event_core} ${pkgcfg_lib_LIBEVENT_event_extra} ${pkgcfg_lib_LIBEVENT_event_pthreads})
 target_link_libraries(embtier_program PRIVATE embtier_server)
-target_sources(embtier_cli PRIVATE ../cli/describe.c)

@@ -1,6 +1,6 @@
 /* What the server says of itself and its tables: INFO, DBSIZE and Prometheus's metrics. */
 #include "commands.h"
-#include "describe.h"
+#include "description.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -168,7 +168,7 @@ bool run_table_info(struct work *work, const struct request *request, size_t cou
     (void)count;
     const struct table *table = work_table(work, request_word(request, 1));
     if (!table) return false;
-    json_t *json = describe_table(&table->info);
+    json_t *json = description_with_size(&table->info);
     char *text = json_dumps(json, JSON_COMPACT);
     json_decref(json);
     if (!text) return work_fail(work, "OOM there is no memory for the reply");

@@ -36,26 +36,49 @@ static const struct key *reply_rows(const struct request *request, const struct 
     return end;
 }
 
+/* The rows of a job's only request are looked up straight into its reply, on a cache line and after
+ * room for what leads them. Others are copied there, for the reply may move as it grows. */
+static bool is_in_place(const struct request *request)
+{
+    return request->job->count == 1 && !request->job->transaction;
+}
+
+static bool lend_packed_rows(struct work *work, const struct request *request,
+                             struct packed *packed)
+{
+    enum { LEAD_BYTES = 32, LINE_BYTES = 64 };
+    size_t bytes = packed->rows_bytes;
+    if (!is_in_place(request)) return (packed->feature.rows_out = work_take(work, bytes)) != NULL;
+    char *room = buffer_room(&request->job->reply, LEAD_BYTES + LINE_BYTES + bytes);
+    if (!room) return work_fail(work, "OOM there is no memory for the reply");
+    packed->feature.rows_out = room + LEAD_BYTES + -(uintptr_t)(room + LEAD_BYTES) % LINE_BYTES;
+    return true;
+}
+
 static void reply_packed(const struct request *request, const struct packed *packed)
 {
     struct buffer *reply = &request->job->reply;
-    buffer_room(reply, packed->rows_bytes + packed->feature.key_count + 64);
+    const char *rows = packed->feature.rows_out;
     if (packed->options.found) resp_number(reply, '*', 2);
-    resp_bytes(reply, packed->feature.rows_out, packed->rows_bytes);
+    resp_number(reply, '$', (int64_t)packed->rows_bytes);
+    if (is_in_place(request)) {
+        size_t lead_bytes = buffer_size(reply), at = (size_t)(rows - reply->data);
+        memmove(reply->data + at - lead_bytes, buffer_front(reply), lead_bytes);
+        reply->start = at - lead_bytes;
+        reply->end = at + packed->rows_bytes;
+    } else {
+        buffer_add(reply, rows, packed->rows_bytes);
+    }
+    buffer_add(reply, "\r\n", 2);
     if (packed->options.found) resp_bytes(reply, packed->options.found, packed->feature.key_count);
 }
 
 /* One for each packed request, and then one for each table's share of the other requests' keys. */
-static bool look_up(struct work *work, struct packed *parts, size_t count)
+static bool look_up(struct work *work, const struct packed *parts, size_t count)
 {
     embtier_feature *features = work_take(work, count * sizeof *features);
     if (!features) return false;
-    for (size_t i = 0; i < count; i++) {
-        if (!parts[i].feature.rows_out)
-            parts[i].feature.rows_out = work_take(work, parts[i].rows_bytes);
-        if (!parts[i].feature.rows_out) return false;
-        features[i] = parts[i].feature;
-    }
+    for (size_t i = 0; i < count; i++) features[i] = parts[i].feature;
     embtier_store *store = work->server->store;
     bool done = true;
     if (!work_ok(work, work->may_wait ? embtier_lookup_many(store, features, count)
@@ -88,7 +111,9 @@ bool run_lookups(struct work *work, const struct request *requests, size_t count
     for (size_t r = 0; r < count; r++) {
         if (!(requests[r].command->traits & PACKED)) continue;
         if (!packed_read(work, &requests[r], part)) return false;
-        bytes += part++->rows_bytes;
+        bytes += part->rows_bytes;
+        if (!work_may_reply(work, requests, bytes) || !lend_packed_rows(work, &requests[r], part++))
+            return false;
     }
     for (size_t t = 0; t < table_count; t++)
         bytes += work->tables[t].key_count * work->tables[t].row_bytes;

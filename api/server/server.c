@@ -1,6 +1,8 @@
 /* The state that the server's threads share. */
 #include "server.h"
 
+#include "description.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,8 +34,7 @@ void server_destroy(struct server *server)
 
 size_t server_row_bytes(const embtier_table_info *info)
 {
-    bool wide = info->row_type == EMBTIER_INT64 || info->row_type == EMBTIER_FLOAT64;
-    return (size_t)info->dim * (wide ? 8 : 4);
+    return (size_t)info->dim * value_bytes(row_type_in_calls(info->row_type));
 }
 
 void server_measure_rows(struct server *server)

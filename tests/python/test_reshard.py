@@ -14,8 +14,8 @@ import pytest
 import xxhash
 
 import embtier
+from embtier import reshard, shard_keys
 from embtier._c import installed_file
-from embtier._functions import reshard, shard_keys
 
 SPECIAL = [0, -1, -2, -(2**63), 2**63 - 1]
 GOLDEN = [51067, 20753, 30713, 33423, 41523]  # Their shards, of 65,536.

@@ -1,6 +1,6 @@
 /* embtier info: a store's last commit, tables and size. */
 #include "commands.h"
-#include "describe.h"
+#include "description.h"
 
 struct summary {
     const char *path;
@@ -30,7 +30,7 @@ static int print_json(const struct summary *summary)
 {
     json_t *tables = json_array();
     for (size_t i = 0; i < summary->table_count; i++) {
-        if (json_array_append_new(tables, describe_table(&summary->tables[i])) == 0) continue;
+        if (json_array_append_new(tables, description_with_size(&summary->tables[i])) == 0) continue;
         json_decref(tables);
         return cli_print_json(NULL);
     }

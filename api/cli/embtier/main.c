@@ -16,8 +16,10 @@ int main(int argc, char **argv)
         {0}};
     static const struct cli_program program = {
         .name = "embtier",
-        .summary = "Inspects and maintains embtier stores.",
-        .examples = "  embtier info /data/model\n"
+        .summary = "Imports, serves, inspects and maintains embtier stores.",
+        .examples = "  embtier import /data/model users users.safetensors\n"
+                    "  embtier serve /data/model --dram 8GiB\n"
+                    "  embtier info /data/model\n"
                     "  embtier verify /data/model --json\n"
                     "  embtier snapshot /data/model /data/model-monday\n",
         .commands = commands};

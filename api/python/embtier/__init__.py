@@ -33,7 +33,15 @@ from ._errors import (
     ReadOnlyError,
     UnsupportedError,
 )
-from ._functions import dram_for_rows, hash_strings, parse_size, restore, verify
+from ._functions import (
+    dram_for_rows,
+    hash_strings,
+    parse_size,
+    reshard,
+    restore,
+    shard_keys,
+    verify,
+)
 from ._optimizers import (
     SGD,
     Adagrad,
@@ -94,7 +102,9 @@ __all__ = [
     "open",
     "parse_size",
     "plan",
+    "reshard",
     "restore",
+    "shard_keys",
     "verify",
 ]
 

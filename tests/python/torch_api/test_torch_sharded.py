@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import close, ones
 
 import embtier
-from embtier._functions import shard_keys
+from embtier import shard_keys
 from embtier.torch import (
     Optimizer,
     ShardedEmbedding,

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from twins import ROOT, child_environment
 
 import embtier
-from embtier._functions import reshard, shard_keys
+from embtier import reshard
 from embtier.torch import Checkpoints, ShardedCheckpoints, ShardedEmbeddingBag
 
 
@@ -197,10 +197,7 @@ def test_resharded_stores_take_a_state_dict_and_the_same_next_step(tmp_path):
 def run_the_page(rank, size):
     page = (ROOT / "docs/sharding.md").read_text()
     blocks = re.findall(r"^```python\n(.*?)^```$", page, re.M | re.S)
-    with (
-        mock.patch.object(dist, "init_process_group"),
-        mock.patch.object(embtier, "shard_keys", shard_keys, create=True),
-    ):
+    with mock.patch.object(dist, "init_process_group"):
         exec("\n".join(blocks), {})
 
 
