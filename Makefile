@@ -69,7 +69,9 @@ test-tensorflow: python-programs ## Run the tests of Keras and of TFRA's files, 
 	@$(call venv,keras,-keras)
 	@$(call pytest,$(VENV)-keras) tests/python/keras_api $(PYTEST_FLAGS)
 	@$(call venv,tfra,-tfra)
-	@$(call pytest,$(VENV)-tfra) tests/python/keras_api tests/python/tfra $(PYTEST_FLAGS)
+	@$(call pytest,$(VENV)-tfra) tests/python/keras_api/test_keras_training.py $(PYTEST_FLAGS)
+	@# In a process of its own, since importing TFRA changes Keras.
+	@$(call pytest,$(VENV)-tfra) tests/python/tfra $(PYTEST_FLAGS)
 
 python-programs:
 	@$(call packages,install,programs redis)

@@ -5,7 +5,7 @@
         rows = users.lookup(keys)
         users.apply(keys, gradients)
 
-`embtier.torch` has the PyTorch modules.
+`embtier.torch` has the PyTorch modules, and `embtier.keras` the Keras layers.
 """
 
 import importlib
