@@ -248,8 +248,8 @@ void group_locate(struct group *group)
     for (uint32_t miss = 0; miss < misses; miss++) {
         group_prefetch_misses(group, NULL, &table->log.index, miss);
         uint64_t hash = hashes[group->miss_items[miss]];
-        group->records[miss] = (struct log_record){
-            .head.key = table_key(table, hash), .address = key_index_get(&table->log.index, hash)};
+        group->records[miss] = (struct log_record){.head.key = table_key(table, hash),
+                                                   .address = table_address(table, hash)};
     }
     if (group->batch->round->reads) log_claim(table->log.log, group->records, misses);
 }

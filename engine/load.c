@@ -1,16 +1,10 @@
 /* Moving a store to a stored commit: from nothing at open, or from a reader's last one.
  *
  * All reading and allocating comes first, beside the calls that go on at the old commit. Then, with
- * the gate shut, the indexes change in one step that cannot fail. */
+ * the gate shut, all tables change in one short step that cannot fail. */
 #include <stdlib.h>
 
 #include "engine/store.h"
-
-struct keyed_record {
-    uint64_t hash, address;
-    bool reserved;
-    bool moved_only; /* By compaction, so a cached copy is still right. */
-};
 
 /* What changes in one table. A new table is not visible yet, so its index is filled at once. */
 struct change {
@@ -19,8 +13,7 @@ struct change {
     const uint64_t *live;                /* Of the segment being read. */
     uint64_t last_commit;
     struct view dead; /* Records that died, less those whose keys have a newer one. */
-    struct keyed_record *born, *removed;
-    size_t born_count, removed_count;
+    struct arrivals arrivals;
 };
 
 static void discard(embtier_table *table, uint64_t address)
@@ -38,18 +31,10 @@ static embtier_status index_now(embtier_table *table, uint64_t hash, uint64_t ad
 static embtier_status index_later(struct change *change, uint64_t hash, uint64_t address,
                                   uint32_t commit)
 {
-    embtier_table *table = change->table;
-    struct keyed_record *born = ARRAY_ADD(change->born, change->born_count);
-    if (!born) {
-        discard(table, address);
-        return fail_memory();
-    }
-    pthread_rwlock_wrlock(shard_lock_of(table->store, hash));
-    uint64_t old = key_index_get(&table->log.index, hash);
-    embtier_status status = old ? EMBTIER_OK : key_index_reserve(&table->log.index, hash);
-    pthread_rwlock_unlock(shard_lock_of(table->store, hash));
-    *born = (struct keyed_record){hash, address, !old && status == EMBTIER_OK,
-                                  commit <= change->last_commit};
+    uint64_t old = 0;
+    embtier_status status = arrivals_add(&change->arrivals, change->table, hash, address,
+                                         commit <= change->last_commit, &old);
+    if (status != EMBTIER_OK) discard(change->table, address);
     view_remove(&change->dead, old);
     return status;
 }
@@ -63,7 +48,7 @@ static embtier_status take_block(void *context, struct segment *segment,
     embtier_status status = EMBTIER_OK;
     log_adopt_block(segment, footer, place, change->live);
     for (uint32_t i = 0; i < footer->record_count; i++) {
-        if (!change->before && i + AHEAD < footer->record_count)
+        if (i + AHEAD < footer->record_count)
             key_index_prefetch(&table->log.index, table_hash(table, footer->keys[i + AHEAD]));
         if (!bit_get(change->live, footer->first_record + i)) continue;
         uint64_t hash = table_hash(table, footer->keys[i]),
@@ -79,11 +64,9 @@ static embtier_status take_block(void *context, struct segment *segment,
 
 static embtier_status note_removed(struct change *change, int64_t key, uint64_t address)
 {
-    struct keyed_record *removed = ARRAY_ADD(change->removed, change->removed_count);
-    if (!removed) return fail_memory();
-    *removed = (struct keyed_record){.hash = table_hash(change->table, key), .address = address};
     view_remove(&change->dead, address);
-    return EMBTIER_OK;
+    return arrivals_remove(&change->arrivals, change->table, table_hash(change->table, key),
+                           address);
 }
 
 static embtier_status removed_in_records(void *change, struct scratch *scratch,
@@ -168,53 +151,17 @@ static embtier_status prepare(embtier_store *store, struct change *change,
     return status == EMBTIER_OK && before ? find_removed(change, &store->scratch) : status;
 }
 
-static void evict_from_gpu(embtier_table *table, const struct keyed_record *records, size_t count)
-{
-    enum { AT_ONCE = 4096 };
-    int64_t keys[AT_ONCE];
-    for (size_t i = 0; i < count && table->front.rows > 0;) {
-        size_t some = 0;
-        for (; i < count && some < AT_ONCE; i++)
-            if (!records[i].moved_only) keys[some++] = table_key(table, records[i].hash);
-        if (front_evict(table, keys, some) != EMBTIER_OK) front_clear(table);
-    }
-}
-
-/* These two need the whole gate, which stands for every shard's lock. */
-static void publish(const struct change *change, const struct manifest_table *stored)
+/* Needs the whole gate. */
+static void publish(struct change *change, const struct manifest_table *stored)
 {
     embtier_table *table = change->table;
-    struct key_index *index = &table->log.index;
-    for (size_t i = 0; i < change->born_count; i++) {
-        const struct keyed_record *born = &change->born[i];
-        discard(table, key_index_put(index, born->hash, born->address));
-        if (born->reserved) key_index_unreserve(index, born->hash);
-        if (born->moved_only)
-            persist_reseal(part_of(table, born->hash), born->hash);
-        else
-            part_forget(part_of(table, born->hash), born->hash);
-    }
-    for (size_t i = 0; i < change->removed_count; i++) {
-        const struct keyed_record *removed = &change->removed[i];
-        if (key_index_get(index, removed->hash) != removed->address) continue;
-        discard(table, key_index_erase(index, removed->hash));
-        part_forget(part_of(table, removed->hash), removed->hash);
-    }
-    evict_from_gpu(table, change->born, change->born_count);
-    evict_from_gpu(table, change->removed, change->removed_count);
     table->step = stored->step;
-    table->rows = table->log.live_count;
-    if (!change->before) table_list(table);
-}
-
-static void undo(const struct change *change)
-{
-    if (change->table && !change->before) table_drop(change->table);
-    for (size_t i = 0; change->table && i < change->born_count; i++) {
-        discard(change->table, change->born[i].address);
-        if (change->born[i].reserved)
-            key_index_unreserve(&change->table->log.index, change->born[i].hash);
+    if (change->before) {
+        arrivals_enforce(&change->arrivals, table);
+        return;
     }
+    table->rows = table->log.live_count;
+    table_list(table);
 }
 
 embtier_status store_load(embtier_store *store, uint64_t number)
@@ -230,6 +177,8 @@ embtier_status store_load(embtier_store *store, uint64_t number)
     }
     for (size_t t = 0; t < count && status == EMBTIER_OK; t++)
         status = prepare(store, &changes[t], &next.tables[t]);
+    for (size_t t = 0; t < count && status == EMBTIER_OK; t++)
+        if (changes[t].before) arrivals_announce(&changes[t].arrivals, changes[t].table);
 
     pthread_rwlock_wrlock(&store->gate);
     for (size_t t = store->table_count; t-- > 0 && status == EMBTIER_OK;)
@@ -238,16 +187,15 @@ embtier_status store_load(embtier_store *store, uint64_t number)
     for (size_t t = 0; t < count; t++) {
         if (status == EMBTIER_OK)
             publish(&changes[t], &next.tables[t]);
-        else
-            undo(&changes[t]);
+        else if (changes[t].table && !changes[t].before)
+            table_drop(changes[t].table);
     }
     if (status == EMBTIER_OK) store_swap_manifest(store, &next);
     pthread_rwlock_unlock(&store->gate);
 
     for (size_t t = 0; t < count; t++) {
         view_free(&changes[t].dead);
-        free(changes[t].born);
-        free(changes[t].removed);
+        if (changes[t].table) arrivals_finish(&changes[t].arrivals, changes[t].table);
     }
     free(changes);
     log_release_manifest(&next);

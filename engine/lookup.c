@@ -239,12 +239,13 @@ static embtier_status locate_left(struct group *group)
 }
 
 /* A row was read with no lock held. It is right for this call, but may enter the cache only if
- * nobody has written, removed or cached the key since (S1, L1). */
+ * nobody has written, removed or cached the key since (S1, L1, A1). */
 static bool still_current(const embtier_table *table, const struct part *part, uint64_t hash,
                           const struct log_record *record)
 {
     if (part_find(part, hash).slot != NO_SLOT) return false;
-    return key_index_get(&table->log.index, hash) == record->address;
+    if (table_is_about_to_change(table, hash)) return false;
+    return table_address(table, hash) == record->address;
 }
 
 void group_admit(const struct group *group, size_t count, bool reloads)

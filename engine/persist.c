@@ -17,7 +17,7 @@ static void make_seals(const struct part *part, const uint32_t *slots, size_t co
     for (size_t i = 0; i < count; i++)
         key_index_prefetch(&table->log.index, part_head(part, slots[i])->hash);
     for (size_t i = 0; i < count; i++)
-        seals_out[i] = key_index_get(&table->log.index, part_head(part, slots[i])->hash);
+        seals_out[i] = table_address(table, part_head(part, slots[i])->hash);
     log_identify(table->log.log, seals_out, count);
     for (size_t i = 0; i < count; i++) {
         if (seals_out[i] == 0) continue;

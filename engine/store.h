@@ -34,6 +34,13 @@ struct shard {
     uint32_t next_donor, next_rival;
 };
 
+/* Zero is empty. A moved row is the same as before, at the place where compaction put it. */
+struct arrivals {
+    struct key_index changed, moved;
+    int64_t added_rows;
+    bool in_force; /* Changed under the whole gate. */
+};
+
 struct embtier_table {
     embtier_store *store;
     struct table_definition definition;
@@ -54,7 +61,8 @@ struct embtier_table {
     _Atomic uint64_t spared_keys, spared_tick;
     /* The keys prefetched but not yet looked up, and the ticks of the last two prefetches. */
     _Atomic uint64_t early_keys, early_ticks[2];
-    _Atomic uint64_t pmem_hits; /* That have not yet paid for promotion. */
+    _Atomic uint64_t pmem_hits;              /* That have not yet paid for promotion. */
+    const struct arrivals *_Atomic arrivals; /* While a reader moves to another commit. */
     struct front_table front;
     struct log_table log;
     struct part parts[]; /* One for each shard. */
@@ -420,6 +428,36 @@ void background_catch_up(embtier_store *store);
 /* Compact until the log is within the bound that a commit promises, as far as that works. */
 void compact_for_commit(embtier_store *store);
 embtier_status store_compact(embtier_store *store);
+
+/* ---- arrivals.c: in this order ---- */
+
+/* old_out gets the key's address so far. After a failure, the record is still the caller's. */
+embtier_status arrivals_add(struct arrivals *arrivals, embtier_table *table, uint64_t hash,
+                            uint64_t address, bool same_row, uint64_t *old_out);
+embtier_status arrivals_remove(struct arrivals *arrivals, embtier_table *table, uint64_t hash,
+                               uint64_t address);
+void arrivals_announce(struct arrivals *arrivals, embtier_table *table);
+/* Needs the whole gate. */
+void arrivals_enforce(struct arrivals *arrivals, embtier_table *table);
+/* Move them into the key index if they are in force, and otherwise discard them. */
+void arrivals_finish(struct arrivals *arrivals, embtier_table *table);
+
+uint64_t arrivals_address(const struct arrivals *arrivals, const embtier_table *table,
+                          uint64_t hash);
+
+/* With the shard held: where a key's record is, or 0; and whether its row may not be cached. */
+static inline uint64_t table_address(const embtier_table *table, uint64_t hash)
+{
+    const struct arrivals *arrivals = table->arrivals;
+    return arrivals ? arrivals_address(arrivals, table, hash)
+                    : key_index_get(&table->log.index, hash);
+}
+
+static inline bool table_is_about_to_change(const embtier_table *table, uint64_t hash)
+{
+    const struct arrivals *arrivals = table->arrivals;
+    return arrivals && !arrivals->in_force && key_index_get(&arrivals->changed, hash);
+}
 
 /* ---- load.c ---- */
 

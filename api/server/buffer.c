@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { SMALL_BYTES = 256 << 10 };
+
 char *buffer_grow(struct buffer *buffer, size_t bytes)
 {
     size_t size = buffer_size(buffer), capacity = size + size / 2 + bytes + 256;
@@ -56,7 +58,11 @@ void buffer_move(struct buffer *buffer, struct buffer *from)
 void buffer_drop(struct buffer *buffer, size_t bytes)
 {
     buffer->start += bytes;
-    if (buffer->start == buffer->end && !buffer->failed) buffer_free(buffer);
+    if (buffer->failed) return;
+    if (buffer_size(buffer) == 0)
+        buffer_free(buffer);
+    else if (buffer->capacity > SMALL_BYTES && buffer_size(buffer) < buffer->capacity / 4)
+        buffer_grow(buffer, 0);
 }
 
 void buffer_free(struct buffer *buffer)

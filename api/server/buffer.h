@@ -38,7 +38,7 @@ void buffer_print(struct buffer *buffer, const char *format, ...)
 /* Move all of from to the end of buffer. */
 void buffer_move(struct buffer *buffer, struct buffer *from);
 
-/* Drop bytes from the front. An empty buffer holds no memory. */
+/* Drop bytes from the front. Memory follows what is left, and an empty buffer holds none. */
 void buffer_drop(struct buffer *buffer, size_t bytes);
 void buffer_free(struct buffer *buffer);
 

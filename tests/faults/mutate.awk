@@ -25,7 +25,7 @@ FNR == 1 && !list {
 }
 
 name == "engine/lookup.c" {
-    weaken("key_index_get(&table->log.index, hash) == record->address", "")
+    weaken("table_address(table, hash) == record->address", "")
     weaken("part_find(part, hash).slot != NO_SLOT", "!")
 }
 

@@ -29,6 +29,11 @@ static uint64_t address_of(struct key_entry entry)
     return ((entry.word & HIGH_MASK) - 1) << 32 | entry.low;
 }
 
+static uint64_t hash_of(struct key_entry entry, uint32_t table_number)
+{
+    return (uint64_t)table_number << (64 - KEY_TABLE_BITS) | entry.word >> KEY_TABLE_BITS;
+}
+
 /* The place that holds the hash, or before which it belongs. */
 static inline bool seek(const struct key_table *table, uint64_t hash, uint64_t *place_out)
 {
@@ -191,13 +196,26 @@ uint64_t key_index_erase(struct key_index *index, uint64_t hash)
     return before;
 }
 
+size_t key_index_list(const struct key_index *index, uint32_t number, uint64_t *place,
+                      uint64_t *hashes_out, uint64_t *addresses_out, size_t capacity)
+{
+    const struct key_table *table = &index->tables[number];
+    size_t count = 0;
+    while (count < capacity && *place < table->capacity) {
+        struct key_entry entry = table->entries[++*place];
+        hashes_out[count] = hash_of(entry, number);
+        addresses_out[count] = address_of(entry);
+        count += entry.word != 0;
+    }
+    return count;
+}
+
 void key_index_filter(struct key_index *index, uint32_t number, key_filter *drop, void *context)
 {
     struct key_table *table = &index->tables[number];
     for (uint64_t place = 1; place <= table->capacity; place++) {
         struct key_entry entry = table->entries[place];
-        uint64_t hash = (uint64_t)number << (64 - KEY_TABLE_BITS) | entry.word >> KEY_TABLE_BITS;
-        if (!entry.word || !drop(context, hash, address_of(entry))) continue;
+        if (!entry.word || !drop(context, hash_of(entry, number), address_of(entry))) continue;
         table->entries[place] = (struct key_entry){0};
         table->count--;
     }

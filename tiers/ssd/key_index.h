@@ -53,6 +53,10 @@ void key_index_unreserve(struct key_index *index, uint64_t hash);
 uint64_t key_index_put(struct key_index *index, uint64_t hash, uint64_t address);
 uint64_t key_index_erase(struct key_index *index, uint64_t hash);
 
+/* Give up to capacity entries of one table, going on from a place that starts at 0. */
+size_t key_index_list(const struct key_index *index, uint32_t number, uint64_t *place,
+                      uint64_t *hashes_out, uint64_t *addresses_out, size_t capacity);
+
 /* Erase the entries of one table for which drop gives true. */
 typedef bool key_filter(void *context, uint64_t hash, uint64_t address);
 void key_index_filter(struct key_index *index, uint32_t number, key_filter *drop, void *context);
