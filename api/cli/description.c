@@ -262,7 +262,12 @@ void description_set_optimizer(struct description *description, const char *text
 {
     embtier_optimizer *optimizer = &description->optimizer;
     embtier_optimizer_kind kind = parse_kind("optimizer", text, cli_optimizers);
-    if (kind != optimizer->kind) embtier_optimizer_init(optimizer, sizeof *optimizer, kind);
+    embtier_optimizer fresh;
+    embtier_optimizer_init(&fresh, sizeof fresh, kind);
+    /* Adam and AdamW differ only in their decay. */
+    if (kind != optimizer->kind) optimizer->weight_decay = fresh.weight_decay;
+    if (!optimizers_share_slots(kind, optimizer->kind)) *optimizer = fresh;
+    optimizer->kind = kind;
     parse_options("optimizer", text, optimizer, optimizer_options, kind);
 }
 

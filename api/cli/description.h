@@ -38,7 +38,7 @@ json_t *description_with_size(const embtier_table_info *table);
 bool description_read(const json_t *json, const char *path, struct description *description);
 
 /* Each takes a flag such as "adam,lr=0.01", or exits with a usage error. Options that it does not
- * name stay, unless the kind changes. */
+ * name stay, unless the kind changes to one with other slots. */
 void description_set_optimizer(struct description *description, const char *text);
 void description_set_initializer(struct description *description, const char *text);
 

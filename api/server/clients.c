@@ -2,7 +2,7 @@
  *
  * A client that does not read its replies has its further requests held back, but they are still
  * read: a pipeline may send everything before it reads anything. What all clients have waiting is
- * bounded by dropping the one with the most. */
+ * bounded by dropping some. */
 #include "clients.h"
 
 #include "session.h"
@@ -20,7 +20,11 @@ enum {
     READ_BYTES = 64 << 10,
     /* After a try on the loop had to wait, a client's next jobs go straight to the workers. */
     JOBS_BETWEEN_TRIES = 15,
-    LINGER_S = 5
+    /* More input than this is left with the kernel while the server is the slower side. */
+    READ_AHEAD_BYTES = 1 << 20,
+    LOGIN_S = 30,
+    LINGER_S = 5,
+    STALLED_S = 1
 };
 
 struct client {
@@ -32,7 +36,8 @@ struct client {
     struct job *job; /* Under way. */
     size_t counted_bytes;
     unsigned jobs_until_try;
-    bool watching_writes, input_ended, output_ended;
+    double flowing_s; /* When its output last moved; or with none waiting, its input. */
+    bool watching_reads, watching_writes, input_ended, output_ended;
 };
 
 struct clients {
@@ -68,28 +73,68 @@ static void send_error(int socket, const char *message)
     buffer_free(&line);
 }
 
+/* Whether it has less claim to memory than a client that is only busy. */
+static bool is_hoarding(const struct client *client, double now_s)
+{
+    const struct session *session = &client->session;
+    return client->counted_bytes > 0 &&
+           (!session->authenticated || (!client->job && now_s - client->flowing_s > STALLED_S));
+}
+
+static struct client *first_to_drop(const struct clients *clients)
+{
+    struct client *worst = LIST_FIRST(&clients->all);
+    double now_s = cli_seconds();
+    for (struct client *client = worst; client; client = LIST_NEXT(client, link)) {
+        int lead = is_hoarding(client, now_s) - is_hoarding(worst, now_s);
+        if (lead > 0 || (lead == 0 && client->counted_bytes > worst->counted_bytes)) worst = client;
+    }
+    return worst;
+}
+
+static bool is_past_limit(const struct server *server, size_t more_bytes)
+{
+    return server->counters.queued_bytes + more_bytes > server->options.max_queued_bytes;
+}
+
+static const char TOO_MUCH_WAITS[] =
+    "OOM too many bytes are waiting; try again, split the request, or raise --max-queued";
+
+static void drop(struct client *client)
+{
+    struct server *server = client->clients->server;
+    cli_note("dropped a client that had %s waiting, since all together passed --max-queued, %s",
+             cli_bytes(client->counted_bytes).text,
+             cli_bytes(server->options.max_queued_bytes).text);
+    if (buffer_size(&client->session.output) == 0 && !client->job)
+        send_error(client->socket, TOO_MUCH_WAITS);
+    server->counters.dropped_clients++;
+    client_free(client);
+}
+
 /* It may free any client, this one too. */
 static void count_bytes(struct client *client)
 {
     struct clients *clients = client->clients;
-    struct server_counters *counters = &clients->server->counters;
     size_t bytes = session_bytes(&client->session) + job_bytes(client->job);
     if (bytes == client->counted_bytes) return;
-    counters->queued_bytes += bytes - client->counted_bytes;
+    clients->server->counters.queued_bytes += bytes - client->counted_bytes;
     client->counted_bytes = bytes;
-    if (counters->queued_bytes <= clients->server->options.max_queued_bytes) return;
+    while (is_past_limit(clients->server, 0)) drop(first_to_drop(clients));
+}
 
-    /* The largest has at least what was just added, so one is enough. */
-    for (struct client *other = LIST_FIRST(&clients->all); other; other = LIST_NEXT(other, link))
-        if (other->counted_bytes > client->counted_bytes) client = other;
-    cli_note("dropped a client that had %s waiting, since all together passed %s; read replies "
-             "sooner, or raise --max-queued",
-             cli_bytes(client->counted_bytes).text,
-             cli_bytes(clients->server->options.max_queued_bytes).text);
-    if (buffer_size(&client->session.output) == 0 && !client->job)
-        send_error(client->socket, "OOM too many bytes are waiting; raise --max-queued");
-    counters->dropped_clients++;
-    client_free(client);
+/* A large reply that only busy clients leave no room for becomes an error, so that none is dropped.
+ */
+static void fit_reply(const struct clients *clients, struct job *job)
+{
+    size_t bytes = buffer_size(&job->reply);
+    if (bytes <= 2 * (size_t)JOB_BYTES || job->lane == LANE_WRITE || job->once ||
+        (job->count > 1 && !job->transaction) || !is_past_limit(clients->server, bytes) ||
+        is_hoarding(first_to_drop(clients), cli_seconds()))
+        return;
+    buffer_free(&job->reply);
+    resp_error(&job->reply, TOO_MUCH_WAITS);
+    clients->server->counters.errors++;
 }
 
 static bool is_passing(int error)
@@ -105,8 +150,16 @@ static bool send_output(struct client *client)
     ssize_t sent = send(client->socket, buffer_front(output), buffer_size(output), MSG_NOSIGNAL);
     if (sent < 0) return is_passing(errno);
     client->clients->server->counters.bytes_out += (uint64_t)sent;
+    client->flowing_s = cli_seconds();
     buffer_drop(output, (size_t)sent);
     return true;
+}
+
+static void watch(struct event *event, bool *watching, bool wanted)
+{
+    if (wanted && !*watching) event_add(event, NULL);
+    if (!wanted && *watching) event_del(event);
+    *watching = wanted;
 }
 
 /* Send what there is, and decide what to wait for. It may free any client. */
@@ -116,6 +169,8 @@ static void settle(struct client *client)
     bool alive = send_output(client), unsent = buffer_size(&session->output) > 0;
     if (session->closing) buffer_free(&session->input);
     bool unread = !client->job && !session->starved && buffer_size(&session->input) > 0;
+    if (!session->authenticated && session_bytes(session) > 4 * (size_t)STRANGER_BYTES + READ_BYTES)
+        alive = false;
     if (!alive || (client->input_ended && !client->job && !unsent && !unread)) {
         client_free(client);
         return;
@@ -127,13 +182,11 @@ static void settle(struct client *client)
         event_add(client->deadline, &(struct timeval){LINGER_S, 0});
     }
     /* Unread requests wait for this event too, so that every other client gets a turn first. */
-    if (client->watching_writes != (unsent || unread)) {
-        client->watching_writes = unsent || unread;
-        if (client->watching_writes)
-            event_add(client->writable, NULL);
-        else
-            event_del(client->writable);
-    }
+    watch(client->writable, &client->watching_writes, unsent || unread);
+    watch(client->readable, &client->watching_reads,
+          !client->input_ended &&
+              (buffer_size(&session->input) < READ_AHEAD_BYTES || session->starved ||
+               buffer_size(&session->output) >= SESSION_BACKLOG_BYTES));
     count_bytes(client);
 }
 
@@ -165,10 +218,10 @@ static void on_readable(int socket, short what, void *argument)
     if (bytes > 0) {
         input->end += (size_t)bytes;
         client->session.starved = false;
+        if (buffer_size(&client->session.output) == 0) client->flowing_s = cli_seconds();
         client->clients->server->counters.bytes_in += (uint64_t)bytes;
     }
     client->input_ended = bytes == 0;
-    if (client->input_ended) event_del(client->readable);
     advance(client);
 }
 
@@ -178,10 +231,11 @@ static void on_writable(int socket, short what, void *client)
     advance(client);
 }
 
-static void on_deadline(int socket, short what, void *client)
+static void on_deadline(int socket, short what, void *argument)
 {
     (void)socket, (void)what;
-    client_free(client);
+    struct client *client = argument;
+    if (client->output_ended || !client->session.authenticated) client_free(client);
 }
 
 static void deliver(struct clients *clients, struct jobs *jobs)
@@ -193,7 +247,9 @@ static void deliver(struct clients *clients, struct jobs *jobs)
             job_free(job);
             continue;
         }
+        fit_reply(clients, job);
         client->job = NULL;
+        if (buffer_size(&client->session.output) == 0) client->flowing_s = cli_seconds();
         session_finish(&client->session, clients->server, job);
         settle(client);
     }
@@ -247,9 +303,12 @@ void clients_add(struct clients *clients, int socket)
     client->readable = event_new(clients->base, socket, EV_READ | EV_PERSIST, on_readable, client);
     client->writable = event_new(clients->base, socket, EV_WRITE | EV_PERSIST, on_writable, client);
     client->deadline = evtimer_new(clients->base, on_deadline, client);
-    if (!client->readable || !client->writable || !client->deadline ||
-        event_add(client->readable, NULL) != 0)
+    client->watching_reads = client->readable && client->writable && client->deadline &&
+                             event_add(client->readable, NULL) == 0;
+    if (!client->watching_reads)
         client_free(client);
+    else if (!client->session.authenticated)
+        event_add(client->deadline, &(struct timeval){LOGIN_S, 0});
 }
 
 struct clients *clients_new(struct server *server, struct event_base *base)

@@ -39,7 +39,9 @@ void job_add(struct job *job, const struct request *request, size_t text_bytes, 
     job->count++;
     job->weight_bytes += weight;
     if (command->lane > job->lane) job->lane = command->lane;
-    job->isolated |= command->traits & ISOLATED || (job->transaction && job->lane == LANE_WRITE);
+    job->isolated |= (command->traits & ISOLATED && keys_of(request) > 1) ||
+                     (job->transaction && job->lane == LANE_WRITE);
+    job->once |= command->traits & ALONE;
     job->many_calls |= job->transaction;
 }
 
@@ -86,8 +88,7 @@ static void run_together(struct work *work, const struct request *requests, size
         if (!work->would_wait) run_together(work, requests + count / 2, count - count / 2);
         return;
     }
-    /* Its table may have been replaced just now. */
-    requests->job->many_calls |= !(requests->command->traits & ALONE);
+    requests->job->many_calls = true; /* Its table may have been replaced just now. */
     work->server->counters.errors++;
     resp_error(&requests->job->reply, work->error);
 }
@@ -129,52 +130,55 @@ static void run_range(struct work *work, struct job *first, const struct job *en
     free(requests);
 }
 
-static uint64_t commit_now(const struct server *server)
+/* How far the rows have changed. changes counts all that may come between two calls of the engine,
+ * and isolated_writes those that one call might see half of. */
+struct moment {
+    uint64_t changes, isolated_writes;
+};
+
+static struct moment moment_now(const struct server *server)
 {
     embtier_stats stats = {0};
     if (server->options.follow) embtier_get_stats(server->store, &stats, sizeof stats);
-    return stats.commit;
+    return (struct moment){2 * stats.commit + server->writes, server->isolated_writes};
 }
 
-/* One call of the engine sees one commit. A job that took more runs again if a commit came between,
- * and this time holds the next one off. */
+/* Readers take no lock, since they may wait long for the SSD. A job that may have seen half of a
+ * change runs again, with its rows now cached, and this time holds changes off. */
 static void run_reading(struct work *work, struct job *first)
 {
     struct server *server = work->server;
-    uint64_t commit = commit_now(server);
-    pthread_rwlock_rdlock(&server->isolation);
+    struct moment before = moment_now(server);
     run_range(work, first, NULL);
-    pthread_rwlock_unlock(&server->isolation);
-    if (commit_now(server) == commit) return;
+    struct moment after = moment_now(server);
+    bool changed = before.changes != after.changes || before.changes % 2;
+    bool torn = before.isolated_writes != after.isolated_writes || before.isolated_writes % 2;
     for (struct job *job = first; job; job = STAILQ_NEXT(job, link)) {
-        if (!job->many_calls) continue;
-        pthread_mutex_lock(&server->moving);
+        if (job->once || !(torn || (changed && job->many_calls))) continue;
+        pthread_mutex_lock(&server->changing);
         run_range(work, job, STAILQ_NEXT(job, link));
-        pthread_mutex_unlock(&server->moving);
+        pthread_mutex_unlock(&server->changing);
     }
 }
 
 static void run_writing(struct work *work, struct job *first)
 {
     struct server *server = work->server;
-    pthread_mutex_lock(&server->writing);
-    if (first->isolated) pthread_rwlock_wrlock(&server->isolation);
+    pthread_mutex_lock(&server->changing);
+    server->writes++;
+    server->isolated_writes += first->isolated;
     run_range(work, first, NULL);
-    if (first->isolated) pthread_rwlock_unlock(&server->isolation);
-    pthread_mutex_unlock(&server->writing);
+    server->isolated_writes += first->isolated;
+    server->writes++;
+    pthread_mutex_unlock(&server->changing);
 }
 
-/* Only a move to another commit shuts the store's gate, so with that held off no call waits. */
+/* With changes held off, the store's gate stays open, so no call of the engine waits for it. */
 static bool run_unless_waiting(struct work *work, struct job *first)
 {
-    struct server *server = work->server;
-    if (pthread_mutex_trylock(&server->moving) != 0) return false;
-    work->would_wait = pthread_rwlock_tryrdlock(&server->isolation) != 0;
-    if (!work->would_wait) {
-        run_range(work, first, NULL);
-        pthread_rwlock_unlock(&server->isolation);
-    }
-    pthread_mutex_unlock(&server->moving);
+    if (pthread_mutex_trylock(&work->server->changing) != 0) return false;
+    run_range(work, first, NULL);
+    pthread_mutex_unlock(&work->server->changing);
     bool done = !work->would_wait;
     work->would_wait = false;
     return done;

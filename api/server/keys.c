@@ -10,9 +10,20 @@ size_t keys_of(const struct request *request)
     return (request->count - 1) / (traits & PAIRS ? 2 : 1);
 }
 
+/* An import keeps the bits of such a key, so to hash its digits would silently miss it. */
+static bool is_past_int64(struct word id)
+{
+    char text[21] = "";
+    if (id.bytes < 19 || id.bytes > 20) return false;
+    memcpy(text, id.text, id.bytes);
+    return strspn(text, "0123456789") == id.bytes && *text != '0' &&
+           (id.bytes == 19 ? strcmp(text, "9223372036854775807") > 0
+                           : strcmp(text, "18446744073709551615") <= 0);
+}
+
 /* last is the table of the key before, and usually of this one. */
 static struct table *read_key(struct work *work, struct word key, struct table *last,
-                              int64_t *id_out)
+                              int64_t *id_out, bool *refused_out)
 {
     size_t name_bytes = last ? last->name_bytes : 0;
     if (last && key.bytes > name_bytes && key.text[name_bytes] == ':' &&
@@ -28,6 +39,11 @@ static struct table *read_key(struct work *work, struct word key, struct table *
     struct word name = {key.text, (size_t)(colon - key.text)};
     struct word id = {colon + 1, key.bytes - name.bytes - 1};
     if (!word_integer(id, id_out)) *id_out = embtier_hash_text(id.text, id.bytes);
+    if (is_past_int64(id)) {
+        *refused_out = !work_fail(
+            work, "ERR the id %.*s is past int64; for a uint64, subtract 2^64", WORD_SHOWN(id));
+        return NULL;
+    }
     return work_table(work, name);
 }
 
@@ -41,11 +57,14 @@ struct key *keys_gather(struct work *work, const struct request *requests, size_
     uint8_t *found = (uint8_t *)(sorted + total);
 
     size_t next = 0;
+    bool refused = false;
     struct table *table = NULL;
     for (const struct request *request = requests; request < requests + count; request++) {
         size_t stride = request->command->traits & PAIRS ? 2 : 1, key_count = keys_of(request);
         for (size_t i = 0; i < key_count; i++, next++) {
-            table = read_key(work, request_word(request, 1 + i * stride), table, &ids[next]);
+            table =
+                read_key(work, request_word(request, 1 + i * stride), table, &ids[next], &refused);
+            if (refused) return NULL;
             keys[next] = (struct key){table, table ? table->key_count++ : 0};
             if (!table) request->job->many_calls = true; /* The next commit may bring that table. */
         }

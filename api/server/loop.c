@@ -10,10 +10,13 @@
 /* How long replies may take to go out after a signal. */
 enum { WIND_DOWN_S = 3 };
 
+static const int SIGNALS[] = {SIGTERM, SIGINT, SIGHUP};
+enum { SIGNAL_COUNT = sizeof SIGNALS / sizeof *SIGNALS };
+
 struct loop {
     struct server server;
     struct event_base *base;
-    struct event *signals[2];
+    struct event *signals[SIGNAL_COUNT];
     struct evconnlistener *listener;
     struct clients *clients;
     struct http *http;
@@ -45,8 +48,13 @@ static bool start(struct loop *loop)
         !(loop->clients = clients_new(server, loop->base)))
         return false;
     loop->listener = listener_new(loop->base, server->options.listener, on_accept, loop->clients);
-    for (size_t i = 0; i < 2; i++) {
-        loop->signals[i] = evsignal_new(loop->base, i ? SIGINT : SIGTERM, on_signal, loop);
+    for (size_t i = 0; i < SIGNAL_COUNT; i++) {
+        /* Under nohup, that one is ignored, and should stay so. */
+        struct sigaction before;
+        if (SIGNALS[i] == SIGHUP && sigaction(SIGHUP, NULL, &before) == 0 &&
+            before.sa_handler == SIG_IGN)
+            continue;
+        loop->signals[i] = evsignal_new(loop->base, SIGNALS[i], on_signal, loop);
         if (!loop->signals[i] || event_add(loop->signals[i], NULL) != 0) return false;
     }
     if (server->options.metrics_listener >= 0 && !(loop->http = http_start(server))) return false;
@@ -66,7 +74,7 @@ static int finish(struct loop *loop, int status)
     server_destroy(server);
     deltas_close(server->deltas);
     if (!cli_engine_ok(embtier_close(server->store))) status = CLI_FAILED;
-    for (size_t i = 0; i < 2; i++)
+    for (size_t i = 0; i < SIGNAL_COUNT; i++)
         if (loop->signals[i]) event_free(loop->signals[i]);
     if (loop->base) event_base_free(loop->base);
     return status;

@@ -8,14 +8,7 @@
 
 bool server_init(struct server *server)
 {
-    pthread_mutex_init(&server->writing, NULL);
-    pthread_mutex_init(&server->moving, NULL);
-    /* By default, busy readers would keep a writer out for ever. */
-    pthread_rwlockattr_t attributes;
-    pthread_rwlockattr_init(&attributes);
-    pthread_rwlockattr_setkind_np(&attributes, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
-    pthread_rwlock_init(&server->isolation, &attributes);
-    pthread_rwlockattr_destroy(&attributes);
+    pthread_mutex_init(&server->changing, NULL);
     server->start_s = cli_seconds();
     server_measure_rows(server);
     server->cursors = cursors_new();

@@ -50,7 +50,8 @@ struct job {
     int protocol;
     bool transaction;
     bool isolated;   /* No other client may see half of its writes. */
-    bool many_calls; /* A new commit between two of its engine calls would show. */
+    bool many_calls; /* A change between two of its engine calls would show. */
+    bool once;       /* It may not run again. */
     double start_s;
 };
 STAILQ_HEAD(jobs, job);
@@ -79,11 +80,12 @@ struct server {
     _Atomic size_t widest_row_bytes;
     struct server_counters counters;
 
-    /* In the order they are taken: */
-    pthread_mutex_t writing; /* By the writing worker and by commits, which so hold whole jobs. */
-    pthread_mutex_t moving;  /* While the store moves to another commit. */
-    pthread_rwlock_t isolation; /* Whole for isolated jobs, shared for jobs that only read. */
-    bool unsaved;               /* Under writing. */
+    /* Held while rows change: by the writing worker, and in a move to another commit. A commit
+     * takes it too, and so holds whole jobs. */
+    pthread_mutex_t changing;
+    bool unsaved;
+    /* Each rises before and after a batch of such jobs, so it is odd during one. */
+    _Atomic uint64_t writes, isolated_writes;
 
     struct cursors *cursors;
     struct deltas *deltas;
@@ -93,8 +95,8 @@ struct server {
 
 /* ---- loop.c ---- */
 
-/* Serve until SIGTERM or SIGINT, and give the exit status. on_ready is called once the store is
- * open. */
+/* Serve until SIGTERM, SIGINT or SIGHUP, and give the exit status. on_ready is called once the
+ * store is open. */
 int server_run(const struct server_options *options, void (*on_ready)(const struct server *));
 
 /* ---- server.c ---- */
@@ -106,7 +108,7 @@ void server_destroy(struct server *server);
 void server_measure_rows(struct server *server);
 /* The bytes of a row, as a lookup gives it. */
 size_t server_row_bytes(const embtier_table_info *info);
-/* Needs writing. It keeps the last meta, and does nothing if all is saved. */
+/* Needs changing. It keeps the last meta, and does nothing if all is saved. */
 embtier_status server_commit(struct server *server);
 bool server_password_is(const struct server *server, struct word given);
 

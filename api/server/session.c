@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-enum { STRANGER_BYTES = 64 << 10 };
-
 void session_init(struct session *session, const struct server *server, uint64_t id)
 {
     *session = (struct session){

@@ -6,6 +6,8 @@
 
 /* With this much unsent, a client's further requests wait. */
 enum { SESSION_BACKLOG_BYTES = 1 << 20 };
+/* The most in a request before the password. */
+enum { STRANGER_BYTES = 16 << 10 };
 
 struct session {
     struct buffer input, output;

@@ -27,9 +27,9 @@ static void conclude(struct upkeep *upkeep, embtier_status status, const char *w
 static void follow(struct upkeep *upkeep)
 {
     struct server *server = upkeep->server;
-    pthread_mutex_lock(&server->moving);
+    pthread_mutex_lock(&server->changing);
     embtier_status status = embtier_refresh(server->store);
-    pthread_mutex_unlock(&server->moving);
+    pthread_mutex_unlock(&server->changing);
     conclude(upkeep, status, "move to the newest commit, so the last is still served", 0);
     server_measure_rows(server);
 }
@@ -37,9 +37,9 @@ static void follow(struct upkeep *upkeep)
 static void commit(struct upkeep *upkeep)
 {
     struct server *server = upkeep->server;
-    pthread_mutex_lock(&server->writing);
+    pthread_mutex_lock(&server->changing);
     embtier_status status = server_commit(server);
-    pthread_mutex_unlock(&server->writing);
+    pthread_mutex_unlock(&server->changing);
     conclude(upkeep, status, "commit", server->options.commit_every_s);
 }
 

@@ -2,6 +2,8 @@
 #include "model/scan_check.h"
 #include "rig.h"
 
+#include <pthread.h>
+
 RIG_SUITE(readers);
 
 enum { KEYS = 10000 };
@@ -243,4 +245,68 @@ Test(readers, a_try_is_done_unless_a_row_is_on_the_ssd_and_counts_only_then)
     feature.rows_out = NULL;
     REFUSED(embtier_try_lookup_many(reader, &feature, 1, &done), EMBTIER_INVALID, "rows_out");
     OK(embtier_close(reader));
+}
+
+/* Commit v has v in every row of the keys from v * SHIFT on, KEYS of them. */
+enum { SHIFT = 1000, VERSIONS = 12 };
+
+static void write_version(embtier_table *table, size_t version)
+{
+    struct keys keys = keys_run(version * SHIFT, KEYS);
+    float *rows = rig_memory(KEYS, sizeof *rows);
+    for (size_t i = 0; i < KEYS; i++) rows[i] = (float)version;
+    OK(embtier_remove(table, keys_run((version - 1) * SHIFT, SHIFT).at, SHIFT, NULL, NULL));
+    OK(embtier_upsert(table, keys.at, KEYS, rows, NULL));
+}
+
+struct watcher {
+    embtier_table *table;
+    struct keys keys; /* Every SAMPLE-th. */
+    size_t seen;
+};
+enum { SAMPLE = 50, WATCHED = (VERSIONS * SHIFT + KEYS) / SAMPLE };
+
+static void *watch_versions(void *argument)
+{
+    struct watcher *watcher = argument;
+    embtier_call_options options = call_options();
+    options.missing = EMBTIER_MISSING_ZEROS;
+    while (watcher->seen < VERSIONS) {
+        float rows[WATCHED];
+        OK(embtier_lookup(watcher->table, watcher->keys.at, WATCHED, rows, &options));
+        size_t first = 0;
+        while (first < WATCHED && rows[first] == 0) first++;
+        size_t version = first * SAMPLE / SHIFT;
+        for (size_t i = first; i < WATCHED; i++)
+            COMPARE(rows[i], ==, i < first + KEYS / SAMPLE ? version : 0);
+        COMPARE(version, >=, watcher->seen);
+        watcher->seen = version;
+    }
+    return NULL;
+}
+
+Test(readers, lookups_beside_a_refresh_see_whole_commits_and_cache_no_old_row)
+{
+    embtier_store *writer = open_writer("versions");
+    embtier_table_options options;
+    embtier_table_options_init(&options, sizeof options);
+    options.dim = 1;
+    embtier_table *table = NULL;
+    OK(embtier_table_create(writer, "t", &options, &table));
+    write_version(table, 1);
+    OK(embtier_commit(writer, NULL, 0, NULL));
+    embtier_store *reader = open_reader("versions", MIB);
+    struct watcher watcher = {.keys = keys_every(0, WATCHED, SAMPLE)};
+    OK(embtier_table_open(reader, "t", &watcher.table));
+    pthread_t thread;
+    REQUIRE(pthread_create(&thread, NULL, watch_versions, &watcher) == 0);
+    for (size_t version = 2; version <= VERSIONS; version++) {
+        write_version(table, version);
+        OK(embtier_compact(writer));
+        OK(embtier_refresh(reader));
+        COMPARE(stats_of(reader).rows, ==, KEYS);
+    }
+    pthread_join(thread, NULL);
+    OK(embtier_close(reader));
+    OK(embtier_close(writer));
 }

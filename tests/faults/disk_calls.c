@@ -289,8 +289,8 @@ static int64_t sim_free_bytes(const char *path)
 /* No test moves the directory of an open store on this disk. */
 static bool sim_is_at(int fd, const char *path)
 {
-    (void)fd, (void)path;
-    return true;
+    struct place place;
+    return tree_locate_present(path, &place) == 0 && place.node == descriptor_of(fd)->node;
 }
 
 static uint64_t sim_random(void)

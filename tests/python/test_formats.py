@@ -278,6 +278,31 @@ def test_tfra_slots_are_joined_by_key_and_start_afresh_where_absent():
     refused("choose one with --name: 't', 't_other'", "import", "s", "u", "d")
 
 
+def test_tfra_tables_and_slots_are_told_apart_and_none_is_lost_in_silence():
+    keys, rows = np.arange(8), np.ones((8, 2), np.float32)
+    for name in "t", "t_m", "t_v", "t_vhat", "t_linear", "t_linear_m", "t_linear_v", "u", "u_odd":
+        write_tfra(name, keys, rows)
+    assert run("import", "wide", "t_linear", "d")["optimizer"] == "adam"
+    assert "u_odd" in run("import", "odd", "u", "d")["notes"]
+    run("import", "s", "t", "d", "--optimizer", "adamw")
+    options = read("s").options["optimizer"]
+    assert (options["kind"], options["amsgrad"], options["eps"]) == ("adamw", True, 1e-7)
+    dropped = run("import", "less", "t", "d", "--optimizer", "adam,amsgrad=0")
+    assert "'vhat' is left out" in dropped["notes"]
+    fresh = run("import", "more", "t_linear", "d", "--optimizer", "adam,amsgrad")
+    assert "'vhat', so it starts afresh" in fresh["notes"]
+
+
+def test_keys_are_never_passed_over_in_silence():
+    keys, rows = np.array([100, 200, 300]), np.eye(3, dtype=np.float32)
+    np.savez("floats.npz", user_ids=keys.astype(float), emb=rows)
+    refused("'user_ids' may be the keys", "import", "s", "t", "floats.npz")
+    np.savez("column.npz", user_ids=keys[:, None], emb=rows)
+    imports_as(keys, rows, "column.npz")
+    write("nodes.txt", b"2 1\n7 0.5\n8 1.5\n")
+    assert "--integer-words" in run("import", "nodes", "t", "nodes.txt")["notes"]
+
+
 def test_tfra_files_that_are_missing_or_mixed_are_refused():
     write_tfra("v", KEYS.astype(np.int32), ROWS.astype(np.float16))
     types = "--key-type", "int32", "--value-type", "float16"

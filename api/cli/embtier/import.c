@@ -185,6 +185,9 @@ static int report(const struct import *import)
     printf("Imported %s row%s of %u %s from %s", cli_count(import->keys).text,
            import->keys == 1 ? "" : "s", table->dim, describe_row_types[table->row_type],
            format_names[import->input.format]);
+    const struct input *input = &import->input;
+    if (input->parts.count && !input->parts.items->keys.path && !input->words)
+        printf(", keyed by row number");
     if (import->loaded.has_slots)
         printf(", with %s state at step %s", cli_optimizers[table->optimizer.kind],
                cli_count(table->step).text);

@@ -52,7 +52,7 @@ static const char *parse(struct server_options *options, int argc, char **argv)
         {"max-request", "SIZE", "of one request, and of the rows of one reply (64MiB)",
          .bytes = &options->max_request_bytes, .min = JOB_BYTES, .max = 1 << 30},
         {"max-queued", "SIZE",
-         "of all clients' waiting requests and replies; past it the\nclient with the most is "
+         "of all clients' waiting requests and replies; past it,\nslow clients are "
          "dropped (512MiB)",
          .bytes = &options->max_queued_bytes},
         {"max-clients", "N", "connections at once (10000)", .count = &options->max_clients,

@@ -20,9 +20,23 @@ static bool is_keys(const struct column *array)
     return value_is_integer(array->type) && array->shape.dimensions > 0 && array->shape.width == 1;
 }
 
+/* Ids are sometimes saved as floats, but so are a model's other parameters. */
+static bool may_be_keys(const struct column *array)
+{
+    bool is_parameter = array->type < VALUE_INT32 &&
+                        (strcasestr(array->name, "bias") || strcasestr(array->name, "scale") ||
+                         strcasestr(array->name, "weight"));
+    return array->shape.dimensions > 0 && array->shape.width == 1 && !is_parameter;
+}
+
 static bool is_matrix(const struct column *array)
 {
     return array->shape.dimensions == 2;
+}
+
+static bool is_matrix_of_rows(const struct column *array)
+{
+    return is_matrix(array) && !is_keys(array);
 }
 
 /* What BERT, Llama, GPT-2 and T5 call the table of their tokens. */
@@ -63,6 +77,7 @@ static const struct column *pick_rows(const struct input *input, struct arrays a
     }
     if (arrays.count == 1) return arrays.items;
     if (!rows) rows = named(arrays, NAMES("rows", "weights", "values", request->table));
+    if (!rows) rows = only(arrays, is_matrix_of_rows, &tokens);
     if (!rows && (rows = only(arrays, is_token_table, &tokens)))
         cli_note("%s: of its %zu matrices this takes '%s'; --name picks another", request->path,
                  matrices.count, rows->name);
@@ -88,15 +103,16 @@ static bool pick_keys(struct input *input, struct arrays arrays, struct part *pa
         if (others.count != 1) return REFUSE("%s: it must hold one array, of keys", request->keys);
         keys = others.items;
     }
-    /* A list with something for each row is keys by another name, unless it is a model's bias. */
+    /* A list with something for each row is keys by another name. */
     for (size_t i = 0; !keys && i < arrays.count; i++) {
         const struct column *array = &arrays.items[i];
-        if (array->name == part->rows.name || array->shape.dimensions != 1 ||
-            array->type < VALUE_INT32 ||
-            (arrays.count > 2 && array->shape.rows != part->rows.shape.rows))
+        bool must_fit = arrays.count > 2 || array->type < VALUE_INT32;
+        if (array->name == part->rows.name || !may_be_keys(array) ||
+            (must_fit && array->shape.rows != part->rows.shape.rows))
             continue;
-        if (arrays.count > 2)
-            return REFUSE("%s: '%s' may be the keys; name the keys with --keys, or number the rows "
+        if (must_fit)
+            return REFUSE("%s: '%s' may be the keys; name the keys with --keys, as integers, or "
+                          "number the rows "
                           "with --dense",
                           request->path, array->name);
         keys = array;

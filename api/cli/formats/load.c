@@ -197,10 +197,16 @@ static void match_slots(struct load *load)
     for (size_t slot = 0; slot < load->slots.count; slot++) {
         int source = name_index(offered.names, load->slots.names[slot]);
         load->sources[slot] = shares && offered.names[source] ? source : -1;
+        if (shares && load->sources[slot] < 0)
+            cli_note("the files lack the slot '%s', so it starts afresh", load->slots.names[slot]);
         if (load->sources[slot] < 0) continue;
         load->loaded->has_slots = true;
         load->total += input->joined[source].rows;
     }
+    for (size_t slot = 0; load->loaded->has_slots && slot < offered.count; slot++)
+        if (!load->slots.names[name_index(load->slots.names, offered.names[slot])])
+            cli_note("the slot '%s' is left out, for the table's optimizer has none",
+                     offered.names[slot]);
 }
 
 /* A step belongs with its slots: Adam would take fresh moments for old ones. */

@@ -51,15 +51,22 @@ static enum slot slot_of(const char *variable)
     return SLOT_KINDS;
 }
 
+static bool is_under(const char *name, const char *table)
+{
+    size_t length = strlen(table);
+    return strncmp(name, table, length) == 0 && name[length] == '_';
+}
+
 const char *tfra_owner(const struct folder *folder, const char *name)
 {
     const char *owner = NULL;
     if (slot_of(name) == SLOT_KINDS) return NULL;
     /* The names are sorted, so the last that fits is the longest. */
     for (size_t i = 0; i < folder->count; i++) {
-        const char *table = folder->shards[i].table;
-        size_t length = strlen(table);
-        if (strncmp(name, table, length) == 0 && name[length] == '_') owner = table;
+        const char *other = folder->shards[i].table;
+        if (is_under(name, other)) owner = other;
+        /* What has slots is a table, such as the "t_linear" of a wide and deep model. */
+        if (is_under(other, name) && slot_of(other) != SLOT_KINDS) return NULL;
     }
     return owner;
 }
@@ -122,17 +129,21 @@ static bool add_slots(struct input *input, const struct folder *folder, const ch
                       enum value_type type)
 {
     const char *variables[SLOT_KINDS] = {0}, *last = "";
-    struct choices found = {0};
+    struct choices found = {0}, unread = {0};
     bool has_twins = false;
     for (size_t i = 0; i < folder->count; i++) {
         const char *name = folder->shards[i].table;
-        const char *owner = strcmp(name, last) != 0 ? tfra_owner(folder, name) : NULL;
-        last = name;
+        if (strcmp(name, last) == 0) continue;
+        const char *owner = tfra_owner(folder, last = name);
+        if (!owner && is_under(name, table)) choices_add(&unread, name);
         if (!owner || strcmp(owner, table) != 0) continue;
         has_twins |= variables[slot_of(name)] != NULL;
         variables[slot_of(name)] = name;
         choices_add(&found, name);
     }
+    if (found.count == 0 && unread.count > 0)
+        cli_note("%s: '%s' has no slots of a known optimizer; these are taken for other tables: %s",
+                 folder->path, table, unread.text);
     if (found.count == 0) return true;
     /* Keras's newer SGD calls its momentum m, but so would an Adam that has lost its v. */
     const char *asked = input->request->optimizer;

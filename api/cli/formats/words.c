@@ -15,6 +15,7 @@ struct words {
     struct source source;
     bool has_header, is_binary;
     uint64_t count;
+    bool has_text;                      /* Some word is no integer. */
     uint64_t odd_count, first_odd_line; /* Of words that are empty or hold spaces. */
     size_t shortest_number;             /* In bytes, of those that ended no line. */
 };
@@ -114,6 +115,7 @@ static size_t count_numbers(struct text line)
 static bool take_key(const struct input *input, struct text word, int64_t *key_out)
 {
     struct source *source = &input->words->source;
+    input->words->has_text = input->words->has_text || !parse_integer(word, key_out);
     *key_out = embtier_hash_text(word.start, (size_t)(word.end - word.start));
     return !input->request->has_integer_words || parse_integer(word, key_out) ||
            source_fail(source, input->words->is_binary ? 0 : source->line,
@@ -225,6 +227,16 @@ static bool read_record(struct input *input, int64_t *key_out, struct matrix row
     return take_key(input, (struct text){word, word + length}, key_out);
 }
 
+static void note_if_integers(const struct input *input)
+{
+    const struct words *words = input->words;
+    if (words->count > 0 && !words->has_text && !input->request->has_integer_words &&
+        !words->source.failed)
+        cli_note("%s: every word is an integer, and is hashed as text; --integer-words would make "
+                 "each its own key",
+                 words->source.name);
+}
+
 bool words_read(struct input *input, size_t capacity, int64_t *keys_out, struct matrix rows,
                 size_t *count_out)
 {
@@ -248,6 +260,7 @@ bool words_read(struct input *input, size_t capacity, int64_t *keys_out, struct 
     if (count < capacity && words->count < input->word_count)
         source_fail(source, 0, "it is cut short after %s of %s words; copy it again",
                     cli_count(words->count).text, cli_count(input->word_count).text);
+    if (count == 0) note_if_integers(input);
     if (count == 0 && words->odd_count > 0 && !source->failed)
         cli_note("%s: spaces are in %s of the words, or take their place, first on line %s",
                  source->name, cli_count(words->odd_count).text,
@@ -387,6 +400,7 @@ bool word_list_read(struct input *input, size_t count, int64_t *keys_out)
     if (words->count == input->parts.rows && take_line(source, &rest))
         source_fail(source, source->line, "there are more words than the %s rows",
                     cli_count(words->count).text);
+    if (words->count == input->parts.rows) note_if_integers(input);
     return !source->failed;
 }
 

@@ -201,8 +201,9 @@ class RemoteTable:
 
     def _rows(self, reply: bytes, shape: Shape) -> Array:
         if len(reply) != math.prod(shape) * self.dim * self._row_dtype.itemsize:
+            self._client._tables.pop(self.name, None)
             raise _errors.MismatchError(
-                f"table {self.name!r} was replaced by one of another dim; get it again"
+                f"table {self.name!r} was replaced by one of another dim; ask for it again"
             )
         return np.frombuffer(reply, self._row_dtype).reshape(*shape, self.dim).copy()
 

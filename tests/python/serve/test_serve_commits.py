@@ -152,9 +152,11 @@ def test_the_interval_commits_only_what_changed(serve, path):
     assert server.metric("commit") == server.announced["commit"] + 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_commits_every_write_that_was_answered(serve, path, number):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # In case this runs under nohup.
     server = serve(path, "--writable")
+    signal.signal(signal.SIGHUP, before)
     line, answered = server.line(), 0
     try:
         while line("SET", f"t:{answered}", row(1, 1)) == b"+OK\r\n":

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import threading
 
 import numpy as np
 import pytest
@@ -95,12 +96,85 @@ def test_a_client_that_never_reads_is_dropped_and_no_other_is(serve, wide):
     assert server.metric("dropped_clients_total") == 1 and "--max-queued" in server.log.read_text()
 
 
-def test_a_hung_disk_holds_up_only_those_who_need_it(serve, wide, tmp_path):
+@pytest.fixture
+def stall(tmp_path):
+    """Gives a file that hangs the disk while it exists, and the environment for that."""
     library, stall = tmp_path / "stall.so", tmp_path / "stall"
     source = ROOT / "tests/server/stall.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library, source], check=True)
     sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
-    server = serve(wide, LD_PRELOAD=str(library), STALL_FILE=str(stall), ASAN_OPTIONS=sanitizer)
+    yield stall, {"LD_PRELOAD": str(library), "STALL_FILE": str(stall), "ASAN_OPTIONS": sanitizer}
+    stall.unlink(missing_ok=True)
+
+
+def test_a_hung_read_holds_up_no_write(serve, wide, stall):
+    stall, environment = stall
+    server = serve(wide, "--writable", **environment)
+    cold, other = server.line(), server.line()
+    stall.touch()
+    cold.send(encode("GET", "w:1"))
+    until(lambda: stall.stat().st_size > 0)
+    assert other("MSET", "t:1", row(1, 2), "u:1", row(1, 2)) == b"+OK\r\n"
+    assert other("EXISTS", "t:1", "u:1") == b":2\r\n"
+    stall.unlink()
+    assert cold.reply() == wide_reply(1)
+
+
+def test_a_sender_that_outruns_the_server_is_slowed_and_not_dropped(serve, wide, stall):
+    stall, environment = stall
+    server = serve(wide, "--writable", *SMALL, **environment)
+    line = server.line()
+    stall.touch()
+    line.send(encode("GET", "w:1"))
+    until(lambda: stall.stat().st_size > 0)
+    sender = threading.Thread(target=line.send, args=[encode("SET", "w:1", bytes(4096)) * 5000])
+    sender.start()
+    until(lambda: server.metric("queued_bytes") >= 2**20)
+    sender.join(0.2)
+    stall.unlink()
+    sender.join()
+    assert [line.reply() for _ in range(5001)] == [wide_reply(1)] + [b"+OK\r\n"] * 5000
+
+
+def test_memory_follows_what_waits(serve, path):
+    server = serve(path)
+    for _ in range(12):
+        line = server.line()
+        line.send(encode("GET", bytes(30 << 20)) + b"*")
+        assert line.reply() == b"$-1\r\n"
+    # A sanitizer keeps what was freed.
+    assert "EMBTIER_PROGRAM" in os.environ or server.metric("resident_bytes") < 100 << 20
+
+
+def test_a_large_reply_with_no_room_is_an_error_until_a_stalled_client_can_go(serve, wide):
+    server = serve(wide, "--max-request", "8MiB", "--max-queued", "32MiB")
+    senders, other, stop = [server.line() for _ in range(4)], server.line(), threading.Event()
+    for line in senders:
+        line.send(b"*1\r\n$8000000\r\n" + bytes(7_500_000))
+
+    def trickle():
+        while not stop.wait(0.01):
+            for line in senders:
+                line.send(b".")
+
+    thread = threading.Thread(target=trickle, daemon=True)
+    thread.start()
+    until(lambda: server.metric("queued_bytes") > 30_000_000)
+    assert other("EMB.LOOKUP", "w", bytes(8 * 2000)).startswith(b"-OOM")
+    stop.set()
+    until(lambda: other("EMB.LOOKUP", "w", bytes(8 * 2000))[:1] == b"$")
+    assert server.metric("dropped_clients_total") == 1
+
+
+def test_a_stranger_that_never_reads_is_cut_off_early(serve, path):
+    line = serve(path, EMBTIER_PASSWORD="pw").line()
+    with pytest.raises(ConnectionError):
+        line.send(b"PING\n" * 20_000_000)
+
+
+def test_a_hung_disk_holds_up_only_those_who_need_it(serve, wide, stall):
+    stall, environment = stall
+    server = serve(wide, **environment)
     assert server.line()("GET", "w:0") == wide_reply(0)
 
     stall.touch()

@@ -8,7 +8,7 @@ import pytest
 import redis
 from served import Line, encode, row
 
-KEYS = [f"{t}:{k}" for t in ("t", "u", "a:b") for k in (0, -1, 7, 2**63 - 1, -(2**63), "é", 2**63)]
+KEYS = [f"{t}:{k}" for t in ("t", "u", "a:b") for k in (0, -1, 7, 2**63 - 1, -(2**63), "é", 2**64)]
 A, B = row(1, 2), b"\r\n\0$*\xff\r\n"
 
 

@@ -1,5 +1,6 @@
 """What is served is what a local table gives."""
 
+import multiprocessing
 import threading
 
 import numpy as np
@@ -67,7 +68,7 @@ def test_a_value_is_the_row_that_a_lookup_gives(serve, tmp_path, dtype):
 
 
 def test_an_id_that_is_no_int64_is_hashed_as_text(serve, path):
-    words = ["the", "é", "+1", "1.0", " 1", "-", "", str(2**63), str(2**64 + 1)]
+    words = ["the", "é", "+1", "1.0", " 1", "-", "", str(-(2**63) - 1), str(2**64 + 1)]
     keys = [*embtier.hash_strings(words), 1]
     with embtier.open(path) as store:
         store["a:b"].upsert(keys, rows_of(keys, 2))
@@ -91,24 +92,49 @@ def test_no_update_is_lost_among_workers(serve, tmp_path):
     assert table.lookup(7) == -800 and table.step == 800
 
 
-def test_no_reader_sees_half_of_an_mset_or_a_transaction(serve, path):
-    server = serve(path, "--writable")
-    keys = [f"{table}:{i}" for table in "tu" for i in range(300)]
+KEYS = [f"{table}:{i}" for table in "tu" for i in range(300)]
 
-    def write():
-        line = server.line()
-        for i in range(150):
-            line("MSET", *(x for key in keys for x in (key, row(i, 0))))
-            sets = b"".join(encode("SET", key, row(i, 1)) for key in keys[:300:9])
-            line.send(encode("MULTI") + encode("DEL", *keys) + sets + encode("DEL", *keys[:300]))
-            for _ in range(37):
-                line.reply()
-            line("EXEC")
 
-    writer, client = threading.Thread(target=write), redis.Redis("127.0.0.1", server.port)
+def by_mset(client, value):
+    client.mset(dict.fromkeys(KEYS, value))
+    client.delete(*KEYS)
+
+
+def by_transaction(client, value):
+    transaction = client.pipeline()
+    for key in KEYS:
+        transaction.set(key, value)
+    transaction.execute()
+
+
+def by_set(client, value):
+    for i in range(30):
+        client.set("u:1", value[:4] + row(i))
+
+
+def by_mget(client):
+    return client.mget(KEYS)
+
+
+def in_a_transaction(client):
+    transaction = client.pipeline()
+    for _ in range(100):
+        transaction.get("u:1").exists("u:1")
+    return transaction.execute()[::2]
+
+
+@pytest.mark.parametrize(
+    ("write", "read"), [(by_mset, by_mget), (by_transaction, by_mget), (by_set, in_a_transaction)]
+)
+def test_no_reader_sees_half_of_a_write(serve, path, write, read):
+    client = redis.Redis("127.0.0.1", serve(path, "--writable").port)
+    writer = multiprocessing.get_context("fork").Process(
+        target=lambda: [write(client, row(i, 0)) for i in range(150)]
+    )
     writer.start()
     while writer.is_alive():
-        assert len(set(client.mget(keys))) == 1
+        assert len(set(read(client))) == 1
+    assert writer.exitcode == 0
 
 
 def test_a_bad_request_changes_nothing_and_spoils_no_neighbour(serve, path):
@@ -119,6 +145,8 @@ def test_a_bad_request_changes_nothing_and_spoils_no_neighbour(serve, path):
     refused = {
         ("SET", "t:1", b"short"): b"has 5 bytes, but a row of table 't' has 8",
         ("SET", "t:1", good, "EX", 5): b"NX or XX",
+        ("GET", f"t:{2**63}"): b"subtract 2^64",
+        ("DEL", "u:1", f"t:{2**64 - 1}"): b"subtract 2^64",
         ("SET", "bare", good): b"table:id",
         ("MSET", "t:1", good, "none:1", good): b"-NOTFOUND",
         ("MSET", "t:1", good, "half:1", row(1, 1e6)): b"65504",
