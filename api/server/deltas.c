@@ -55,7 +55,7 @@ static struct file look_at(const struct deltas *deltas, const char *name)
     struct file file = {.spent = stat(path, &now) != 0 || !S_ISREG(now.st_mode),
                         .arrived = deltas->files != NULL};
     const struct file *before =
-        deltas->count ? bsearch(name, deltas->files, deltas->count, sizeof file, by_name) : NULL;
+        deltas->files ? bsearch(name, deltas->files, deltas->count, sizeof file, by_name) : NULL;
     if (before && before->bytes == now.st_size &&
         memcmp(&before->changed, &now.st_ctim, sizeof now.st_ctim) == 0) {
         file = *before;
