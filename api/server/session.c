@@ -84,7 +84,8 @@ static bool parse(struct session *session, const struct server *server, struct r
     session->starved = result == PARSE_MORE;
     if (result != PARSE_DONE) return false;
     *request_out = (struct request){text, buffer_front(&parser->spans), .count = parser->count};
-    if (parser->count) request_out->command = command_named(request_word(request_out, 0));
+    if (parser->count && request_out->spans)
+        request_out->command = command_named(request_word(request_out, 0));
     return true;
 }
 

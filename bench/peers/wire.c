@@ -153,9 +153,12 @@ static char *put_key(char *at, int64_t key)
     char text[2 * KEY_BYTES], *end = text + KEY_BYTES / 2;
     char *start = put_digits(end, key < 0 ? -(uint64_t)key : (uint64_t)key);
     if (key < 0) *--start = '-';
-    start = memcpy(start - 2, "t:", 2);
+    *--start = ':';
+    *--start = 't';
     size_t bytes = (size_t)(end - start);
-    start = put_digits(memcpy(start - 2, "\r\n", 2), bytes);
+    *--start = '\n';
+    *--start = '\r';
+    start = put_digits(start, bytes);
     *--start = '$';
     end = mempcpy(end, "\r\n", 2);
     memcpy(at, start, KEY_BYTES / 2);

@@ -1,5 +1,12 @@
 # The other tests of import and export need NumPy and gensim, and are in tests/python.
-if(NOT EMBTIER_FUZZ OR NOT EMBTIER_PROGRAMS)
+if(NOT EMBTIER_PROGRAMS)
+  return()
+endif()
+
+# So that it meets the warnings and the linter in every build.
+add_library(formats_fuzz OBJECT fuzz.c)
+target_link_libraries(formats_fuzz PRIVATE embtier_formats)
+if(NOT EMBTIER_FUZZ)
   return()
 endif()
 

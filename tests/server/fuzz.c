@@ -38,10 +38,11 @@ static embtier_store *make_store(void)
 static struct buffer converse(const char *data, size_t bytes, size_t piece_bytes, unsigned mode)
 {
     static struct work loop, worker = {.may_wait = true};
-    struct server server = {.options = {.writable = !(mode & 1),
-                                        .password = mode & 2 ? "secret" : NULL,
-                                        .max_request_bytes = JOB_BYTES},
-                            .store = make_store()};
+    static struct server server;
+    server = (struct server){.options = {.writable = !(mode & 1),
+                                         .password = mode & 2 ? "secret" : NULL,
+                                         .max_request_bytes = JOB_BYTES},
+                             .store = make_store()};
     require(server_init(&server), "no server");
     loop.server = worker.server = &server;
     struct session session;
