@@ -24,7 +24,7 @@ size_t session_bytes(const struct session *session)
            buffer_size(&session->parser.spans) + job_bytes(session->queued);
 }
 
-static bool fail_unknown(struct work *work, const struct request *request)
+static void fail_unknown(struct work *work, const struct request *request)
 {
     enum { SHOWN = 128 };
     char shown[2 * SHOWN] = "";
@@ -33,15 +33,18 @@ static bool fail_unknown(struct work *work, const struct request *request)
         if (word.bytes > SHOWN - length) word.bytes = SHOWN - length;
         length += (size_t)sprintf(shown + length, "'%.*s' ", WORD_SHOWN(word));
     }
-    return work_fail(work, "ERR unknown command '%.*s', with args beginning with: %s",
-                     WORD_SHOWN(request_word(request, 0)), shown);
+    work_fail(work, "ERR unknown command '%.*s', with args beginning with: %s",
+              WORD_SHOWN(request_word(request, 0)), shown);
 }
 
 static bool may_run(const struct session *session, struct work *work, const struct request *request)
 {
     const struct server_options *options = &work->server->options;
     const struct command *command = request->command;
-    if (!command) return fail_unknown(work, request);
+    if (!command) {
+        fail_unknown(work, request);
+        return false;
+    }
     int count = (int)request->count;
     if (command->arity > 0 ? count != command->arity : count < -command->arity)
         return work_fail_arity(work, command->name);
@@ -83,9 +86,9 @@ static bool parse(struct session *session, const struct server *server, struct r
     enum parse_result result = resp_parse(parser, text, buffer_size(&session->input), limit);
     session->starved = result == PARSE_MORE;
     if (result != PARSE_DONE) return false;
-    *request_out = (struct request){text, buffer_front(&parser->spans), .count = parser->count};
-    if (parser->count && request_out->spans)
-        request_out->command = command_named(request_word(request_out, 0));
+    *request_out =
+        (struct request){text, (const struct span *)parser->spans.data, .count = parser->count};
+    if (parser->count) request_out->command = command_named(request_word(request_out, 0));
     return true;
 }
 
