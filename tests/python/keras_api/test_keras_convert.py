@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras_twins import (
     DIM,
     IDS,
@@ -64,9 +65,21 @@ def test_a_converted_model_saves_and_takes_any_id(store, tmp_path):
 def test_an_optimizer_from_before_is_refused(store):
     model = model_on(plain(name="a"))
     train(model)
-    with pytest.raises(ValueError, match="new optimizer"):
+    # In a graph, older releases of Keras fail to word their own message.
+    with pytest.raises((ValueError, NotImplementedError), match="new optimizer|eager execution"):
         train(convert(model, store, SGD))
     assert store["a"].step == 0
+
+
+def test_a_graph_from_before_cannot_train_the_old_matrix(store):
+    inner = keras.Sequential([plain(name="a")])
+    outer = model_on(inner)
+    train(outer)
+    convert(inner, store, SGD)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"not in \[0, 0\)"):
+        train(outer)
+    train(outer, "sgd")
+    assert store["a"].step == 3
 
 
 def test_a_layer_that_is_not_built_never_gets_a_matrix(store):

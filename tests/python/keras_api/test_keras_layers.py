@@ -1,5 +1,6 @@
 """What the layers give for each kind of id."""
 
+import inspect
 import time
 
 import keras
@@ -150,6 +151,8 @@ def test_bags_match_embedding_lookup_sparse(store, form, mode, weighted):
 
 @pytest.mark.parametrize("form", ["ragged", "sparse"])
 def test_fit_takes_ragged_and_sparse_bags(store, form):
+    if form not in inspect.signature(keras.Input).parameters:
+        pytest.skip(f"this Keras has no {form} Input")
     layer, twin = EmbeddingBag(filled(store)), plain()
     train(with_input([twin, keras.layers.GlobalAveragePooling1D(), head()]))
     ids, weights = (

@@ -21,7 +21,7 @@ from keras_twins import (
 )
 
 import embtier
-from embtier.keras import Embedding
+from embtier.keras import Embedding, EmbeddingBag
 
 eager_and_traced = pytest.mark.parametrize(
     "wrap", [lambda f: f, tf.function], ids=["eager", "graph"]
@@ -112,6 +112,20 @@ def test_accumulation_changes_nothing_before_the_step(store):
     assert state(layer.table) == (0, [], b"")
     descend(layer, optimizer, [900], 2.0)
     assert weight_and_accumulator(layer.table) == (0.9, 4)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_accumulation_keeps_the_gradient_of_a_layer_that_the_last_pass_leaves_out(store, scaled):
+    a, b = (Embedding(ones(store, embtier.SGD(lr=1), name)) for name in "ab")
+    optimizer, anchors = SGD(gradient_accumulation_steps=2), [a.anchor, b.anchor]
+    optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer
+    optimizer.build(anchors)
+    for layer in a, b, b, b:
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(layer(tf.constant([7])))
+        optimizer.apply(tape.gradient(loss, anchors), anchors)
+    assert [(each.table.step, each.table.lookup(7)) for each in (a, b)] == [(1, 0.5), (2, -0.5)]
 
 
 def test_a_new_optimizer_forgets_what_the_last_one_accumulated(store):
@@ -208,6 +222,18 @@ def test_a_gradient_passes_through_branches_and_between_functions(store):
     assert (keys.tolist(), rows.tolist()) == ([-(2**40)], [[-1]])
 
 
+@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
+def test_an_eager_tape_reaches_into_a_function_and_knows_its_variables(store, kind):
+    layer = kind(ones(store, embtier.SGD(lr=1)))
+    forward = tf.function(layer)
+    with tf.GradientTape() as tape:
+        loss = forward(tf.constant([[2**60]])) + 2 * forward(tf.constant([[-3]], tf.int64))
+    variables = tape.watched_variables()
+    SGD().apply(tape.gradient(loss, variables), variables)
+    keys, rows = layer.table.export()
+    assert (layer.table.step, keys.tolist(), rows.tolist()) == (1, [-3, 2**60], [[-1], [0]])
+
+
 def test_a_gradient_that_cannot_reach_the_table_raises(store):
     layer = Embedding(ones(store))
     with pytest.raises(TypeError, match="made dense"):
@@ -236,11 +262,13 @@ def test_a_gradient_that_cannot_reach_the_table_raises(store):
         tf.function(layer, jit_compile=True)(tf.constant([1]))
 
 
-@pytest.mark.parametrize("name", ["adam", "adamw", "adafactor", "lamb", "ftrl", "rmsprop"])
+@pytest.mark.parametrize("name", ["adam", "adamw", "adafactor", "nadam", "ftrl", "rmsprop"])
 def test_the_formula_is_the_tables_under_any_keras_optimizer(store, name):
-    layer = Embedding(ones(store))
-    descend(layer, keras.optimizers.get(name), [900] * 3)
+    layer, optimizer = Embedding(ones(store)), keras.optimizers.get(name)
+    optimizer.update_step = lambda *_: pytest.fail("Keras's formula ran on the anchor")
+    descend(layer, optimizer, [900] * 3)
     assert weight_and_accumulator(layer.table) == (0.9, 9)
+    assert optimizer.iterations.numpy() == 1
 
 
 @pytest.mark.parametrize(

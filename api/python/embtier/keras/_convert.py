@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from .. import Constant, Initializer, Normal, Optimizer, Store, Table, TruncatedNormal, Uniform
 from ._layers import Embedding
@@ -83,6 +84,11 @@ def convert(
 
 def _become(old: Any, new: Any) -> None:
     """Keras cannot replace a layer in the graphs, lists and attributes that refer to it."""
+    # A graph that was traced before, as by an outer model, would go on training the old matrix and
+    # never the table. With no rows in the matrix it raises, and the memory is free.
+    for weight in old.weights:
+        empty = tf.zeros((0, old.output_dim), weight.dtype)
+        tf.raw_ops.AssignVariableOp(resource=weight.value.handle, value=empty)
     kept = {name: vars(old)[name] for name in ("input_dim", "_inbound_nodes", "_outbound_nodes")}
     vars(new).update(kept)
     object.__setattr__(old, "__class__", Embedding)

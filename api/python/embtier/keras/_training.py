@@ -5,7 +5,7 @@ tf.IndexedSlices, as that of a keras.layers.Embedding is, whose indices are the 
 itself joins the gradients of several calls, and a gradient that is never applied changes nothing.
 
 Keras has no hook that sees a gradient together with its loss scale and learning rate. So this wraps
-`Optimizer.apply`. A call that names no anchor goes through untouched.
+`Optimizer.apply`, and the update that it leads to. A call with no anchor goes through untouched.
 """
 
 from __future__ import annotations
@@ -54,8 +54,9 @@ class Trainee:
         if not isinstance(gradient, tf.IndexedSlices):
             raise TypeError(
                 f"the gradient of table '{self.table.name}' has been made dense, which loses its "
-                "keys; keep it a tf.IndexedSlices and change only its values, and call the layer "
-                "outside tf.while_loop and tf.map_fn"
+                "keys; keep it a tf.IndexedSlices and change only its values, leave the layer's "
+                "anchor out of any penalty on the weights, and call the layer outside "
+                "tf.while_loop, tf.map_fn and rematerialization"
             )
         return gradient
 
@@ -78,10 +79,13 @@ def with_gradient(
     def forward(_: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         def backward(gradient: Tensor) -> Tensor:
             keys, values = by_key(tf.convert_to_tensor(gradient))
-            return tf.IndexedSlices(values, keys, tf.constant(list(anchor.shape)))
+            # The backward graph of a tf.function cannot return a tensor of the forward graph.
+            return tf.IndexedSlices(values, tf.identity(keys), tf.constant(list(anchor.shape)))
 
         return rows(), backward
 
+    # tape.watched_variables gives this tf.Variable, which may not exist before the first call.
+    anchor.value.embtier_trainee = anchor.embtier_trainee
     return tf.custom_gradient(forward)(tf.convert_to_tensor(anchor))
 
 
@@ -97,6 +101,15 @@ def note_bags(values: Tensor, of_bags: Tensor, offsets: Tensor, combiner: Combin
 def _wrap_optimizers() -> None:
     _wrap(keras.optimizers.Optimizer, _apply)
     _wrap(keras.optimizers.LossScaleOptimizer, _apply_scaled)
+    original = keras.optimizers.Optimizer._backend_update_step
+
+    def update(self: Any, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
+        """Spares the anchors the formula, which in some releases fails on an empty matrix."""
+        pairs = zip(grads, trainable_variables, strict=False)
+        if kept := [pair for pair in pairs if not hasattr(pair[1], "embtier_trainee")]:
+            original(self, *map(list, zip(*kept, strict=True)), learning_rate)
+
+    keras.optimizers.Optimizer._backend_update_step = update
 
 
 def _wrap(kind: Any, wrapper: Callable[..., None]) -> None:
@@ -110,10 +123,10 @@ def _wrap(kind: Any, wrapper: Callable[..., None]) -> None:
             variables = trainable_variables = list(trainable_variables)
         trainees = {
             i: variable.embtier_trainee
-            for i, (gradient, variable) in enumerate(zip(grads, variables, strict=False))
-            if gradient is not None and hasattr(variable, "embtier_trainee")
+            for i, variable in enumerate(variables)
+            if hasattr(variable, "embtier_trainee")
         }
-        if not trainees:
+        if not trainees or len(grads) != len(variables):  # Keras refuses the second.
             return original(self, grads, trainable_variables)
         return wrapper(
             self, list(grads), trainees, lambda rest: original(self, rest, trainable_variables)
@@ -128,8 +141,9 @@ def _apply_scaled(
     """Its check for overflow would make the slices dense, so it is shown only their values."""
     try:
         for i, trainee in trainees.items():
-            slices = trainee.slices(grads[i])
-            grads[i], trainee.keys = slices.values, slices.indices
+            if grads[i] is not None:
+                slices = trainee.slices(grads[i])
+                grads[i], trainee.keys = slices.values, slices.indices
         go_on(grads)
     finally:
         for trainee in trainees.values():
@@ -143,7 +157,8 @@ def _apply(
     go_on: Callable[[list[Tensor]], None],
 ) -> None:
     for i, trainee in trainees.items():
-        grads[i] = trainee.slices(grads[i])
+        if grads[i] is not None:
+            grads[i] = trainee.slices(grads[i])
     passes = optimizer.gradient_accumulation_steps or 1
     loss_scale = optimizer.loss_scale_factor or 1
     if passes > 1 and (optimizer.clipnorm or optimizer.global_clipnorm):
@@ -154,9 +169,14 @@ def _apply(
     if optimizer.global_clipnorm:  # Keras then finds nothing left to clip in the dense gradients.
         grads, _ = tf.clip_by_global_norm(grads, optimizer.global_clipnorm * loss_scale)
     # The first variable counts the calls, where `iterations` counts the steps.
-    inputs, combiners = [tf.convert_to_tensor(optimizer.variables[0])], []
+    inputs, shares = [tf.convert_to_tensor(optimizer.variables[0])], []
+    nothing = tf.zeros(0, tf.int64)
     for i, trainee in trainees.items():
-        values, offsets, combiner = grads[i].values, tf.zeros(0, tf.int64), None
+        if grads[i] is None:  # The gradients of earlier passes may still be waiting.
+            inputs += [nothing, nothing, nothing, trainee.rate(optimizer)]
+            shares.append(_Share(trainee, has_gradient=False))
+            continue
+        values, offsets, combiner = grads[i].values, nothing, None
         if optimizer.clipnorm:
             values = tf.clip_by_norm(values, optimizer.clipnorm * loss_scale)
         if optimizer.clipvalue and passes == 1:
@@ -165,39 +185,47 @@ def _apply(
         if passes == 1 and hasattr(values, "embtier_bags"):
             values, offsets, combiner = values.embtier_bags
         inputs += [grads[i].indices, values, offsets, trainee.rate(optimizer)]
-        combiners.append(combiner)
+        shares.append(_Share(trainee, combiner))
         grads[i] = tf.zeros((0, trainee.table.dim))
     go_on(grads)  # First, since it may refuse the call.
     # Keras clips each occurrence of an id, but when it accumulates, their sum.
     clip_sums = optimizer.clipvalue if passes > 1 else None
-    step = _Step(list(trainees.values()), combiners, passes, 1 / (loss_scale * passes), clip_sums)
-    perform(step.take, inputs)
+    perform(_Step(shares, passes, 1 / (loss_scale * passes), clip_sums).take, inputs)
+
+
+@dataclass
+class _Share:
+    """One anchor's part in a call of the optimizer."""
+
+    trainee: Trainee
+    combiner: Combiner | None = None  # Where the gradients are those of bags.
+    has_gradient: bool = True
 
 
 @dataclass
 class _Step:
-    trainees: list[Trainee]
-    combiners: list[Combiner | None]  # Where the gradients are those of bags.
+    shares: list[_Share]
     passes: int
     gradient_scale: float
     clip_value: float | None
 
     def take(self, calls: Array, *arrays: Array) -> None:
-        """arrays holds the keys, gradients, offsets and learning rate of each trainee."""
+        """arrays holds the keys, gradients, offsets and learning rate of each share."""
         this_pass = int(calls) % self.passes
         by_store: dict[Store, list[Feature]] = {}
-        for i, (trainee, combiner) in enumerate(zip(self.trainees, self.combiners, strict=True)):
+        for i, share in enumerate(self.shares):
             keys, gradients, offsets, rate = arrays[4 * i : 4 * i + 4]
+            trainee, given = share.trainee, [(keys, gradients)] if share.has_gradient else []
             if this_pass == 0:
                 trainee.waiting = []
             if this_pass < self.passes - 1:
-                trainee.waiting.append((np.array(keys), np.array(gradients)))
+                trainee.waiting += [(np.array(ids), np.array(values)) for ids, values in given]
                 continue
-            parts, trainee.waiting = [*trainee.waiting, (keys, gradients)], []
+            parts, trainee.waiting = trainee.waiting + given, []
             for keys, gradients in parts:
                 feature = Feature(trainee.table, keys, grads=gradients, lr=float(rate))
-                if combiner:
-                    feature.offsets, feature.combiner = offsets, combiner
+                if share.combiner:
+                    feature.offsets, feature.combiner = offsets, share.combiner
                 by_store.setdefault(trainee.table.store, []).append(feature)
         for store, features in by_store.items():
             store.apply_many(
