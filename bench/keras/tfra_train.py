@@ -6,15 +6,13 @@ It needs TFRA, which fixes TensorFlow's version: see docs/keras.md.
 """
 
 import argparse
-import ctypes
 import json
 import multiprocessing
 import os
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -23,13 +21,13 @@ import tensorflow as tf
 
 import embtier.keras
 
-DIM, BATCH_IDS, EXPONENT = 64, 16384, 1.05
-LR, ACCUMULATOR, EPSILON, TOLERANCE = 0.01, 0.1, 1e-7, 1e-4
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+import turns
+from turns import BATCH_IDS, DIM, Step, keys_of, positive
+
+LR, ACCUMULATOR, EPSILON = 0.01, 0.1, 1e-7
 TARGET, LOAD_ROWS = 4, 1 << 16
 BAG_LENGTHS = 1, 8
-
-# Takes ids and their output's gradient; gives the output.
-Step = Callable[[Any, Any], Any]
 
 
 def step_of(forward: Callable[[Any], Any], variables: list[Any], optimizer: Any) -> Step:
@@ -96,12 +94,11 @@ class Match:
 
     def __init__(self, ours: Ours, peer: Peer, rows: int, steps: int) -> None:
         self.ours, self.peer, self.steps = ours, peer, steps
-        self.random = np.random.default_rng(1)
-        self.keys = self.random.integers(-(2**63), 2**63, rows)  # The hottest first.
-        self.odds = np.cumsum(np.arange(1, rows + 1, dtype=np.float64) ** -EXPONENT)
+        self.random, self.zipf = np.random.default_rng(2), turns.Zipf(rows)
+        self.keys = keys_of(self.zipf.hottest_first)
         peer.steps(False)["Embedding"](self.keys[:0], tf.zeros((0, DIM)))  # It makes the slots.
         (slots,) = peer.layer.optimizer_vars
-        for keys in np.array_split(self.random.permutation(self.keys), -(-rows // LOAD_ROWS)):
+        for keys in np.array_split(keys_of(np.arange(rows)), -(-rows // LOAD_ROWS)):
             weights = (self.random.random((len(keys), DIM), np.float32) - 0.5) / 10
             ours.table.upsert(keys, weights)
             peer.table.upsert(keys, weights)
@@ -110,7 +107,7 @@ class Match:
         self.first_rows = ours.table.lookup(self.sample)
 
     def draw(self, *shape: int) -> Any:
-        return self.keys[np.searchsorted(self.odds, self.random.random(shape) * self.odds[-1])]
+        return keys_of(self.zipf.draw(*shape))
 
     def run(self, length: int, rounds: int) -> dict[str, Any]:
         ours, settings = self.ours.step(length > 1), self.peer.steps(length > 1)
@@ -121,16 +118,7 @@ class Match:
         }
         best = min(trials, key=trials.__getitem__)
         times = [self.round(length, ours, settings[best]) for _ in range(rounds)]
-        own, theirs = (statistics.median(side) for side in zip(*times, strict=True))
-        return {
-            "bags": BATCH_IDS // length,
-            "bag_length": length,
-            "embtier_ms": 1000 * own,
-            "peer_ms": 1000 * theirs,
-            "peer_setting": best,
-            "ratio": theirs / own,
-            "round_ratios": [peer / own for own, peer in times],
-        }
+        return {"bags": BATCH_IDS // length, "bag_length": length} | turns.summarize(times, best)
 
     def round(self, length: int, ours: Step, theirs: Step) -> tuple[float, float]:
         """Give each side's seconds for a step, on fresh ids."""
@@ -138,29 +126,14 @@ class Match:
         inputs = [tf.constant(self.draw(*shape)) for _ in range(self.steps)]
         gradient = tf.constant(self.random.standard_normal((shape[0], DIM), np.float32))
         (own, our_output), (peer, their_output) = (
-            turn(each, inputs, gradient) for each in (ours, theirs)
+            turns.turn(each, inputs, gradient) for each in (ours, theirs)
         )
-        check("outputs", our_output, their_output, TOLERANCE * length)
+        turns.check("outputs", our_output, their_output, turns.TOLERANCE * length)
         return own, peer
 
     def check_rows(self) -> None:
         ours = self.ours.table.lookup(self.sample)
-        check("trained rows", ours, self.peer.table.lookup(self.sample), TOLERANCE)
-        if np.abs(ours - self.first_rows).max() < 10 * TOLERANCE:
-            sys.exit("the rows hardly moved, so their agreement shows nothing")
-
-
-def turn(step: Step, inputs: list[Any], gradient: Any) -> tuple[float, Any]:
-    time.sleep(0.05)  # The other side's threads stop spinning.
-    start = time.perf_counter()
-    for ids in inputs:
-        output = step(ids, gradient)
-    return (time.perf_counter() - start) / len(inputs), output
-
-
-def check(what: str, ours: Any, theirs: Any, tolerance: float) -> None:
-    if not (error := float(np.abs(ours - theirs).max())) <= tolerance:
-        sys.exit(f"the two sides' {what} differ by {error:g}, which is more than {tolerance:g}")
+        turns.check_trained(ours, self.peer.table.lookup(self.sample), self.first_rows)
 
 
 def measure(arguments: argparse.Namespace, threads: int) -> list[dict[str, Any]]:
@@ -168,10 +141,7 @@ def measure(arguments: argparse.Namespace, threads: int) -> list[dict[str, Any]]
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(arguments.inter_op or threads)
-    # By default glibc returns large blocks, so the temporaries fault on every step.
-    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-    libc.mallopt(trim_threshold, 1 << 30)
-    libc.mallopt(mmap_threshold, 32 << 20)
+    turns.keep_freed_memory()
     dram = 12 * DIM * arguments.keys + (256 << 20)  # It is touched only as it fills.
     with embtier.open(None, dram=dram, threads=threads) as store:
         peer = Peer(arguments.keys, arguments.peer_optimizer)
@@ -183,16 +153,14 @@ def measure(arguments: argparse.Namespace, threads: int) -> list[dict[str, Any]]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keys", type=int, default=10_000_000)
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=50, help="in a turn")
-    parser.add_argument("--inter-op", type=int, help="TensorFlow's threads between operations")
+    parser.add_argument("--keys", type=positive, default=10_000_000)
+    parser.add_argument("--threads", type=positive, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--steps", type=positive, default=50, help="in a turn")
+    parser.add_argument("--inter-op", type=positive, help="TensorFlow's threads between operations")
     parser.add_argument("--peer-optimizer", choices=["legacy", "new"], default="legacy")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args()
-    if min(arguments.keys, arguments.rounds, arguments.steps, *arguments.threads) < 1:
-        parser.error("--keys, --threads, --rounds and --steps must be at least 1")
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # For the peer's tables.
     runs = []
     for threads in arguments.threads:

@@ -1,13 +1,11 @@
 """Time a training step of embtier and of a peer, in turns, and check that they agree."""
 
 import argparse
-import ctypes
 import json
-import statistics
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -16,11 +14,10 @@ from workload import DIM, Zipf, keys_of
 
 import embtier
 
-LR, TOLERANCE = 0.01, 1e-4
-LOAD_ROWS = 1 << 16
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from turns import TOLERANCE, check, check_trained, keep_freed_memory, positive, summarize, turn
 
-# Takes an input and its output's gradient; gives the output.
-Step = Callable[[Any, Tensor], Tensor]
+LR, LOAD_ROWS = 0.01, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -117,17 +114,8 @@ class Match:
         trials = {name: self.round(shape, each)[1] for name, each in self.peer.settings().items()}
         best = min(trials, key=trials.__getitem__)
         times = [self.round(shape, self.peer.settings()[best]) for _ in range(rounds)]
-        ours, theirs = (statistics.median(side) for side in zip(*times, strict=True))
-        return {
-            "bags": shape.bags,
-            "bag_length": shape.length,
-            "ids": self.case.tables * shape.bags * shape.length,
-            "embtier_ms": 1000 * ours,
-            "peer_ms": 1000 * theirs,
-            "peer_setting": best,
-            "ratio": theirs / ours,
-            "round_ratios": [peer / own for own, peer in times],
-        }
+        ids = self.case.tables * shape.bags * shape.length
+        return {"bags": shape.bags, "bag_length": shape.length, "ids": ids} | summarize(times, best)
 
     def round(self, shape: Shape, peer_input: Callable[[Tensor], Any]) -> tuple[float, float]:
         """Give each side's seconds for a step, on fresh ids."""
@@ -137,28 +125,13 @@ class Match:
             self.step, [self.case.make_input(keys_of(r)) for r in rows], gradient
         )
         theirs, their_output = turn(self.peer.step, [peer_input(r) for r in rows], gradient)
-        check("outputs", our_output, their_output, TOLERANCE * shape.length)
+        check("outputs", our_output.detach(), their_output.detach(), TOLERANCE * shape.length)
         return ours, theirs
 
     def check_rows(self) -> None:
         keys = keys_of(self.sample)
         ours = torch.stack([torch.from_numpy(table.lookup(keys)) for table in self.tables])
-        check("trained rows", ours, self.peer.weights[:, self.sample], TOLERANCE)
-        if (ours - self.first_rows).abs().max() < 10 * TOLERANCE:
-            sys.exit("the rows hardly moved, so their agreement shows nothing")
-
-
-def turn(step: Step, inputs: list[Any], gradient: Tensor) -> tuple[float, Tensor]:
-    time.sleep(0.05)  # The other side's threads stop spinning.
-    start = time.perf_counter()
-    for input in inputs:
-        output = step(input, gradient)
-    return (time.perf_counter() - start) / len(inputs), output.detach()
-
-
-def check(what: str, ours: Tensor, theirs: Tensor, tolerance: float) -> None:
-    if not (error := float((ours - theirs).abs().max())) <= tolerance:
-        sys.exit(f"the two sides' {what} differ by {error:g}, which is more than {tolerance:g}")
+        check_trained(ours, self.peer.weights[:, self.sample], self.first_rows)
 
 
 def describe(case: Case, run: dict[str, Any]) -> str:
@@ -167,17 +140,3 @@ def describe(case: Case, run: dict[str, Any]) -> str:
         f"embtier {run['embtier_ms']:.2f} ms, peer {run['peer_ms']:.2f} ms "
         f"({run['peer_setting']}), {run['ratio']:.2f}x"
     )
-
-
-def keep_freed_memory() -> None:
-    """By default glibc returns large blocks, so the peers' temporaries fault on every step."""
-    trim_threshold, mmap_threshold = -1, -3
-    libc = ctypes.CDLL(None)
-    libc.mallopt(trim_threshold, 1 << 30)
-    libc.mallopt(mmap_threshold, 32 << 20)
-
-
-def positive(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise ValueError(text)
-    return value

@@ -1,34 +1,26 @@
-"""The ids and memory that the benchmarks share."""
+"""The ids and memory that the benchmarks share, as tensors."""
 
 import mmap
-from typing import Any
+import sys
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-DIM, BATCH_IDS, EXPONENT = 64, 16384, 1.05
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+import turns
+
+DIM, BATCH_IDS, EXPONENT = turns.DIM, turns.BATCH_IDS, turns.EXPONENT
 
 
-class Zipf:
-    """Draws row numbers. How hot a row is has nothing to do with where it lies."""
-
-    def __init__(self, rows: int, seed: int = 1) -> None:
-        self._random = np.random.default_rng(seed)
-        self._odds = np.cumsum(np.arange(1, rows + 1, dtype=np.float64) ** -EXPONENT)
-        self._rows = self._random.permutation(rows)
-
+class Zipf(turns.Zipf):
     def draw(self, *shape: int) -> Tensor:
-        points = self._random.random(shape) * self._odds[-1]
-        return torch.from_numpy(self._rows[np.searchsorted(self._odds, points)])
+        return torch.from_numpy(super().draw(*shape))
 
 
 def keys_of(rows: Tensor) -> Tensor:
-    """A random int64 for each row number, and no two the same: SplitMix64's output function."""
-    x: Any = (rows.numpy().astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return torch.from_numpy((x ^ x >> np.uint64(31)).view(np.int64))
+    return torch.from_numpy(turns.keys_of(rows.numpy()))
 
 
 def on_huge_pages(*shape: int) -> Tensor:
