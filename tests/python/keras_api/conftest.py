@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -8,6 +9,12 @@ collect_ignore_glob = [] if importlib.util.find_spec("tensorflow") else ["*.py"]
 
 
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # The tensors are tiny.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_collections():
+    """Tracing and saving collect garbage often, and would walk all of TensorFlow each time."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

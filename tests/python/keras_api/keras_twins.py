@@ -5,6 +5,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import embtier
 
@@ -53,12 +54,14 @@ def model_on(first, second=None):
     return keras.Model(ids, head()(keras.layers.Flatten()(rows)))
 
 
-def train(model, optimizer=None, ids=IDS, **options):
+def train(model, optimizer=None, ids=IDS, batch_size=8, **options):
+    """Tracing takes most of these tests' time. Arrays would need it, and a twin does without."""
     if optimizer is not None or not model.compiled:
-        model.compile(optimizer or keras.optimizers.SGD(0.1), "mse")
-    options = {"batch_size": 8, "shuffle": False, "verbose": 0} | options
+        is_twin = any(type(each) is keras.layers.Embedding for each in model._flatten_layers())
+        model.compile(optimizer or keras.optimizers.SGD(0.1), "mse", run_eagerly=is_twin)
     labels = np.resize(LABELS, (len(ids), 1)) if isinstance(ids, np.ndarray) else LABELS
-    return model.fit(ids, labels, **options).history["loss"]
+    batches = tf.data.Dataset.from_tensor_slices((ids, labels)).batch(batch_size)
+    return model.fit(batches, shuffle=False, verbose=0, **options).history["loss"]
 
 
 def assert_same_rows(table, layer, tolerance=1e-5):

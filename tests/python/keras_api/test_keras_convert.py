@@ -64,6 +64,7 @@ def test_a_converted_model_saves_and_takes_any_id(store, tmp_path):
 
 def test_an_optimizer_from_before_is_refused(store):
     model = model_on(plain(name="a"))
+    model.compile("sgd", "mse")
     train(model)
     # In a graph, older releases of Keras fail to word their own message.
     with pytest.raises((ValueError, NotImplementedError), match="new optimizer|eager execution"):
@@ -74,6 +75,7 @@ def test_an_optimizer_from_before_is_refused(store):
 def test_a_graph_from_before_cannot_train_the_old_matrix(store):
     inner = keras.Sequential([plain(name="a")])
     outer = model_on(inner)
+    outer.compile("sgd", "mse")
     train(outer)
     convert(inner, store, SGD)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"not in \[0, 0\)"):

@@ -38,7 +38,9 @@ def with_input(layers, dtype="int64"):
 )
 def test_every_int64_is_a_key_of_its_own(store, make, kind):
     table = store.create_table("t", 2)
-    train(make([kind(table), keras.layers.Flatten(), head()]), ids=np.resize(SPECIAL, IDS.shape))
+    model = make([kind(table), keras.layers.Flatten(), head()])
+    model.compile("sgd", "mse")
+    model.fit(np.resize(SPECIAL, (3, 3)), np.zeros(3), verbose=0)
     assert table.export()[0].tolist() == sorted(SPECIAL)
 
 
@@ -162,7 +164,7 @@ def test_fit_takes_ragged_and_sparse_bags(store, form):
     inputs = [bags, bags.with_values(tf.ones(IDS.size))]
     inputs = inputs if form == "ragged" else [each.to_sparse() for each in inputs]
     pooled = (layer(ids) + layer(ids, weights)) / 2
-    train(keras.Model([ids, weights], head()(pooled)), ids=inputs)
+    train(keras.Model([ids, weights], head()(pooled)), ids=tuple(inputs))
     assert_same_rows(layer.table, twin)
 
 

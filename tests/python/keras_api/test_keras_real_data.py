@@ -1,5 +1,6 @@
 """DeepFM on the Criteo sample, and the manual's code."""
 
+import functools
 import re
 import runpy
 import sys
@@ -22,6 +23,11 @@ class SummingAdagrad(keras.optimizers.Adagrad):
         super().update_step(tf.convert_to_tensor(gradient), variable, learning_rate)
 
 
+@functools.cache
+def first_lines(path, count):
+    return next(iter(example["read_criteo"](str(path), count)))
+
+
 ADAGRAD = embtier.Adagrad(lr=0.05, initial_accumulator_value=0.1)
 
 
@@ -34,9 +40,7 @@ ADAGRAD = embtier.Adagrad(lr=0.05, initial_accumulator_value=0.1)
     ],
 )
 def test_deepfm_matches_the_same_model_on_keras_embeddings(data, store, ours, theirs, batch, lines):
-    (counts, texts), labels = next(
-        iter(example["read_criteo"](str(data / "criteo_8k_train.tsv"), lines))
-    )
+    (counts, texts), labels = first_lines(data / "criteo_8k_train.tsv", lines)
     keys = embtier.hash_strings(texts.numpy())
     vocabulary, numbers = np.unique(keys, return_inverse=True)
     tables = [store.create_table(f"dim {dim}", dim, ours) for dim in (1, 8)]

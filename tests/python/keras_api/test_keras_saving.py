@@ -190,11 +190,20 @@ def run(name, last_step=None):
 """
 
 
-def test_a_killed_run_resumes_in_a_new_process_to_the_same_bits(tmp_path, monkeypatch):
-    script = f"import sys; sys.path[:] = {sys.path}; import os; os.chdir({str(tmp_path)!r})"
-    killed = subprocess.run([sys.executable, "-c", f"{script}\n{RUN}\nrun('killed', 5)"])
-    assert killed.returncode == -signal.SIGKILL
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(scope="module", autouse=True)
+def killed(tmp_path_factory):
+    """It imports TensorFlow while the tests above run."""
+    directory = tmp_path_factory.mktemp("killed")
+    script = f"import sys; sys.path[:] = {sys.path}; import os; os.chdir({str(directory)!r})"
+    with subprocess.Popen([sys.executable, "-c", f"{script}\n{RUN}\nrun('killed', 5)"]) as process:
+        yield process, directory
+        process.kill()
+
+
+def test_a_killed_run_resumes_in_a_new_process_to_the_same_bits(killed, monkeypatch):
+    process, directory = killed
+    assert process.wait() == -signal.SIGKILL
+    monkeypatch.chdir(directory)
     exec(RUN, names := {})
     resumed, whole = names["run"]("killed"), names["run"]("whole")
     assert (resumed[0], whole[0]) == (2, 3) and resumed[1:] == whole[1:]
