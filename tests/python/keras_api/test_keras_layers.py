@@ -1,5 +1,6 @@
 """What the layers give for each kind of id."""
 
+import importlib
 import inspect
 import time
 
@@ -212,6 +213,13 @@ def test_prefetch_in_a_dataset_reads_the_rows(tmp_path):
             if store.stats()["tiers"]["dram"]["rows"] < ROWS:
                 time.sleep(0.01)
         assert store.stats()["tiers"]["dram"]["rows"] == ROWS
+
+
+@pytest.mark.parametrize("release", ["2.15.0", "3.7.0"])
+def test_an_older_keras_is_refused(monkeypatch, release):
+    monkeypatch.setattr(keras, "__version__", release)
+    with pytest.raises(ImportError, match=f"3.8 or later.* this is Keras {release}"):
+        importlib.reload(embtier.keras)
 
 
 @pytest.mark.parametrize(

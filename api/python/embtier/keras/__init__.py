@@ -8,10 +8,14 @@ docs/keras.md is the manual.
 
 import keras
 
-if keras.__version__.startswith("2.") or keras.backend.backend() != "tensorflow":
+# Keras 3.3, for one, casts some ids to floats, and accumulates gradients to another result.
+if [*map(int, keras.__version__.split(".")[:2])] < [
+    3,
+    8,
+] or keras.backend.backend() != "tensorflow":
     raise ImportError(
-        "embtier.keras needs Keras 3 on TensorFlow 2.16 or later, but this is Keras "
-        f"{keras.__version__} on {keras.backend.backend()}; upgrade, or set "
+        "embtier.keras needs Keras 3.8 or later, on TensorFlow 2.16 or later, but this is Keras "
+        f"{keras.__version__} on {keras.backend.backend()}; run pip install -U keras, or set "
         "KERAS_BACKEND=tensorflow"
     )
 

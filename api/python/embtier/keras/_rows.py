@@ -41,9 +41,7 @@ class Rows(keras.layers.Layer):  # type: ignore[misc]
         self.built = True
 
     def save_own_variables(self, store: Any) -> None:
-        # By release, Keras gives a group of h5py or an object of its own.
-        file = getattr(store, "h5_file", None) or getattr(store, "file", None)
-        if self.are_saved and getattr(file, "driver", None) == "fileobj":
+        if self.are_saved and hasattr(store, "h5_file") and store.h5_file.driver == "fileobj":
             _check_fits_memory(self.table, "Keras builds a .keras file")
         for name, array in _save(self.table, self.are_saved):
             store[name] = array
