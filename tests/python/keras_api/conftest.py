@@ -1,20 +1,45 @@
 import gc
 import importlib.util
 import os
+import subprocess
+import sys
 
 import pytest
 
 # Not importorskip, which is an error in the conftest of a directory named on the command line.
 collect_ignore_glob = [] if importlib.util.find_spec("tensorflow") else ["*.py"]
 
-
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # The tensors are tiny.
+if not collect_ignore_glob:
+    gc.set_threshold(100_000)  # Importing and tracing make millions of objects.
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _quick_collections():
-    """Tracing and saving collect garbage often, and would walk all of TensorFlow each time."""
+    """Or each collection of garbage would walk all of TensorFlow."""
     gc.freeze()
+    yield
+    gc.freeze()  # pytest collects as it ends.
+
+
+@pytest.fixture(scope="session")
+def killed(tmp_path_factory):
+    """The process of keras_resumable.py, and its directory."""
+    directory = tmp_path_factory.mktemp("killed")
+    script = (
+        f"import os, runpy, sys; sys.path[:] = {sys.path}; import embtier; "
+        f"os.chdir({str(directory)!r}); runpy.run_module('keras_resumable', run_name='__main__')"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as process:
+        yield process, directory
+        process.kill()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _early_start(request):
+    """So that process imports TensorFlow while other tests run."""
+    if any("killed" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("killed")
 
 
 @pytest.fixture(autouse=True)

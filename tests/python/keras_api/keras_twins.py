@@ -59,6 +59,8 @@ def train(model, optimizer=None, ids=IDS, batch_size=8, **options):
     if optimizer is not None or not model.compiled:
         is_twin = any(type(each) is keras.layers.Embedding for each in model._flatten_layers())
         model.compile(optimizer or keras.optimizers.SGD(0.1), "mse", run_eagerly=is_twin)
+        if model.built:  # Or the step is traced twice.
+            model.optimizer.build(model.trainable_variables)
     labels = np.resize(LABELS, (len(ids), 1)) if isinstance(ids, np.ndarray) else LABELS
     batches = tf.data.Dataset.from_tensor_slices((ids, labels)).batch(batch_size)
     return model.fit(batches, shuffle=False, verbose=0, **options).history["loss"]

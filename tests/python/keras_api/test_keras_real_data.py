@@ -24,8 +24,10 @@ class SummingAdagrad(keras.optimizers.Adagrad):
 
 
 @functools.cache
-def first_lines(path, count):
-    return next(iter(example["read_criteo"](str(path), count)))
+def read(path):
+    """Give the counts, keys and labels of all lines."""
+    (((counts, texts), labels),) = example["read_criteo"](str(path), 10_000)
+    return counts.numpy(), embtier.hash_strings(texts.numpy()), labels.numpy()
 
 
 ADAGRAD = embtier.Adagrad(lr=0.05, initial_accumulator_value=0.1)
@@ -40,8 +42,7 @@ ADAGRAD = embtier.Adagrad(lr=0.05, initial_accumulator_value=0.1)
     ],
 )
 def test_deepfm_matches_the_same_model_on_keras_embeddings(data, store, ours, theirs, batch, lines):
-    (counts, texts), labels = first_lines(data / "criteo_8k_train.tsv", lines)
-    keys = embtier.hash_strings(texts.numpy())
+    counts, keys, labels = (each[:lines] for each in read(data / "criteo_8k_train.tsv"))
     vocabulary, numbers = np.unique(keys, return_inverse=True)
     tables = [store.create_table(f"dim {dim}", dim, ours) for dim in (1, 8)]
     starts = [table.lookup(vocabulary) for table in tables]
@@ -51,8 +52,10 @@ def test_deepfm_matches_the_same_model_on_keras_embeddings(data, store, ours, th
         keras.utils.set_random_seed(1)
         model = example["deepfm"](*layers, "int64")
         model.compile(theirs(0.05), "binary_crossentropy")
-        inputs = counts.numpy(), ids.reshape(keys.shape)
-        model.fit(inputs, labels.numpy(), batch, shuffle=False, verbose=0)
+        model.optimizer.build(model.trainable_variables)  # Or the step is traced twice.
+        inputs = counts, ids.reshape(keys.shape)
+        batches = tf.data.Dataset.from_tensor_slices((inputs, labels)).batch(batch)
+        model.fit(batches, shuffle=False, verbose=0)
         results.append(model(inputs))
     np.testing.assert_allclose(*results, atol=1e-5)
     for table, twin, start in zip(tables, twins, starts, strict=True):

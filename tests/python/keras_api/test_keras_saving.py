@@ -3,14 +3,13 @@
 import copy
 import shutil
 import signal
-import subprocess
-import sys
 
 import h5py
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras_resumable import run
 from keras_twins import DIM, IDS, filled, model_on, needs_saving, plain, state, train
 
 import embtier
@@ -162,48 +161,9 @@ def test_formats_that_cannot_hold_a_table_say_so(store, tmp_path, monkeypatch):
         model_on(Embedding(filled(memory), save_rows=False)).save(tmp_path / "m.keras")
 
 
-RUN = """
-import os, signal, keras, numpy as np, embtier.keras
-
-def run(name, last_step=None):
-    with embtier.open(name, dram="1MiB") as store:
-        table = store.create_table("t", 4, embtier.Adam(lr=0.1), exist_ok=True)
-
-        def after_batch(batch, logs):
-            if table.step == last_step:
-                store.commit()  # So the log is ahead of the backup.
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        ids = np.arange(72).reshape(24, 3) % 31 << 50
-        model = keras.Sequential([
-            keras.Input((3,), dtype="int64"),
-            embtier.keras.EmbeddingBag(table),
-            keras.layers.Dense(1, kernel_initializer="ones"),
-        ])
-        model.compile("adam", "mse")
-        callbacks = [
-            keras.callbacks.BackupAndRestore(f"{name}-backup"),
-            keras.callbacks.LambdaCallback(on_train_batch_end=after_batch),
-        ]
-        fit = model.fit(ids, np.arange(24), 8, 3, 0, callbacks, shuffle=False)
-        return len(fit.epoch), table.export(state=True)[1].tobytes(), model(ids).numpy().tolist()
-"""
-
-
-@pytest.fixture(scope="module", autouse=True)
-def killed(tmp_path_factory):
-    """It imports TensorFlow while the tests above run."""
-    directory = tmp_path_factory.mktemp("killed")
-    script = f"import sys; sys.path[:] = {sys.path}; import os; os.chdir({str(directory)!r})"
-    with subprocess.Popen([sys.executable, "-c", f"{script}\n{RUN}\nrun('killed', 5)"]) as process:
-        yield process, directory
-        process.kill()
-
-
 def test_a_killed_run_resumes_in_a_new_process_to_the_same_bits(killed, monkeypatch):
     process, directory = killed
     assert process.wait() == -signal.SIGKILL
     monkeypatch.chdir(directory)
-    exec(RUN, names := {})
-    resumed, whole = names["run"]("killed"), names["run"]("whole")
+    resumed, whole = run("killed"), run("whole")
     assert (resumed[0], whole[0]) == (2, 3) and resumed[1:] == whole[1:]
