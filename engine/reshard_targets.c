@@ -1,51 +1,35 @@
 /* The new stores of a reshard, which land together or not at all. */
 #include <errno.h>
 #include <fcntl.h>
-#include <string.h>
 
 #include "base/interrupt.h"
 #include "engine/reshard.h"
 
-/* Put an empty directory at the path by the rename that will put the store there, so that whatever
- * stands in its way shows before any copying. */
-static embtier_status claim(struct target *target)
+/* Put an empty directory at the path. One that is there is replaced, by the check. */
+static embtier_status claim(struct target *target, const char *given_path)
 {
     const char *path = target->path.text;
-    int fd = fs->open(path, O_RDONLY | O_DIRECTORY);
-    target->existed = fd >= 0;
-    if (fd >= 0) fs->close(fd);
-    embtier_status status = directory_make_parents(path);
+    embtier_status status = store_check_target(given_path, &target->path);
+    if (status == EMBTIER_OK) status = directory_make_parents(path);
     if (status != EMBTIER_OK) return status;
+    int result = fs->mkdir(path);
+    target->existed = result == -EEXIST;
+    if (result < 0 && !target->existed) return fail_io(result, "create", path);
     target->partial = stored_path(path_parent(path).text, FILE_PARTIAL, fs->random());
-    int result = fs->mkdir(target->partial.text);
-    if (result < 0) return fail_io(result, "create", path);
-    result = fs->rename(target->partial.text, path);
-    if (result < 0) {
-        fs->remove(target->partial.text);
-        return fail(EMBTIER_EXISTS,
-                    "'%s' exists and cannot be replaced (%s); name a new directory, or an empty "
-                    "one that is not a link or a mount point",
-                    path, strerror(-result));
-    }
     target->state = TARGET_CLAIMED;
     target->fd = fs->open(path, O_RDONLY | O_DIRECTORY);
     return target->fd < 0 ? fail_io(target->fd, "open", path) : EMBTIER_OK;
 }
 
-static void note_any(void *context, const char *name)
-{
-    (void)name;
-    *(bool *)context = true;
-}
-
 /* Once all are claimed. A later claim has replaced or filled the directory of one that it meets. */
 static embtier_status check_alone(const struct target *target)
 {
-    bool occupied = false;
-    fs->list(target->path.text, note_any, &occupied);
-    if (!occupied && fs->is_at(target->fd, target->path.text)) return EMBTIER_OK;
-    return fail(EMBTIER_EXISTS, "the target '%s' %s; give each shard a directory of its own",
-                target->path.text, occupied ? "holds another" : "is named twice");
+    const char *path = target->path.text;
+    bool is_twice = !fs->is_at(target->fd, path);
+    embtier_status status = is_twice ? EMBTIER_EXISTS : store_check_target(path, &(struct path){0});
+    if (status != EMBTIER_EXISTS) return status;
+    return fail(status, "the target '%s' %s; give each shard a directory of its own", path,
+                is_twice ? "is named twice" : "holds another");
 }
 
 static embtier_status open_partial(struct target *target, uint32_t made)
@@ -65,8 +49,7 @@ embtier_status targets_begin(struct target *targets, const char *const *paths, u
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++) {
         if (!paths[t]) continue;
         made++;
-        status = path_absolute(paths[t], &targets[t].path);
-        if (status == EMBTIER_OK) status = claim(&targets[t]);
+        status = claim(&targets[t], paths[t]);
     }
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
         if (paths[t]) status = check_alone(&targets[t]);
@@ -108,8 +91,7 @@ embtier_status targets_end(struct target *targets, uint32_t count, const void *m
         store_free(target->store);
         target->store = NULL;
     }
-    /* Nothing comes between the renames, since a crash there leaves some stores without the rest.
-     */
+    /* Nothing comes between the renames: a crash there leaves some stores without the rest. */
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
         if (targets[t].state == TARGET_CLAIMED) status = land(&targets[t]);
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)

@@ -73,7 +73,7 @@ static embtier_status check_replaceable(const char *target)
                 target, strerror(-result));
 }
 
-static embtier_status check_target(const char *path, struct path *target_out)
+embtier_status store_check_target(const char *path, struct path *target_out)
 {
     embtier_status status = path_absolute(path, target_out);
     if (status != EMBTIER_OK) return status;
@@ -134,7 +134,7 @@ embtier_status store_snapshot(embtier_store *store, const char *path)
     struct file_lock lock = {0};
     uint64_t number = 0;
     embtier_status status = store_check_stored(store, "a snapshot");
-    if (status == EMBTIER_OK) status = check_target(path, &target);
+    if (status == EMBTIER_OK) status = store_check_target(path, &target);
     if (status == EMBTIER_OK) status = store_pin_commit(store, true, &lock, &number);
     if (status == EMBTIER_OK) status = copy_commit(store->directory.text, number, target.text);
     file_lock_release(&lock);
@@ -148,7 +148,7 @@ embtier_status store_restore(const char *snapshot_path, const char *path)
     uint64_t number = 0;
     embtier_status status = path_absolute(snapshot_path, &source);
     if (status == EMBTIER_OK) status = directory_pin_newest(source.text, &lock, &number);
-    if (status == EMBTIER_OK) status = check_target(path, &target);
+    if (status == EMBTIER_OK) status = store_check_target(path, &target);
     if (status == EMBTIER_OK) status = copy_commit(source.text, number, target.text);
     file_lock_release(&lock);
     return status;

@@ -119,7 +119,7 @@ def test_new_shards_hold_all_state_and_train_on_to_the_same_bits(before, after):
         store.close()
     result = run(*old, "--json", "--into", *new)
     keys = whole.stats()["rows"] + whole["shy"].info()["waiting_keys"]
-    assert json.loads(result.stdout) == {"from": old, "into": new, "keys": keys}
+    assert json.loads(result.stdout) == {"from": old, "into": new, "keys": keys, "missing_share": 0}
     assert sorted(os.listdir("new")) == [str(i) for i in range(after)]
 
     stores = [embtier.open(path) for path in new]
@@ -166,6 +166,28 @@ def test_a_waiting_key_may_not_be_in_two_sources_either(applies):
         reshard(["a", "b"], ["x"])
 
 
+@pytest.mark.parametrize(
+    "arguments, missing",
+    [
+        ("0 1 2 3 --into x y", 0),
+        ("0 1 3 --into x y", 0.25),
+        ("1 2 --into x", 0.5),
+        ("0 1 --into x -", 0),  # These two hold all of that target's keys.
+        ("0 1 --into x y -", 1 / 6),
+        ("odd --into x", 0),
+        ("few --into x", 0),
+    ],
+)
+def test_a_source_that_was_left_out_is_pointed_out(arguments, missing):
+    for shard in range(4):
+        make(str(shard), KEYS[by_the_manual(KEYS, 4) == shard])
+    make("odd", KEYS[KEYS % 2 == 1])
+    make("few", SPECIAL)
+    result = run(*arguments.split(), "--json")
+    assert json.loads(result.stdout)["missing_share"] == pytest.approx(missing, abs=0.005)
+    assert result.returncode == 0 and ("left out" in result.stderr) == (missing > 0)
+
+
 def test_differing_meta_can_be_dropped():
     make("a", [1], b"one")
     make("b", [2], b"two")
@@ -177,11 +199,12 @@ def test_differing_meta_can_be_dropped():
 @pytest.mark.parametrize(
     "arguments, status, words",
     [
-        ("a --into x a", 1, "cannot be replaced"),
-        ("a --into x file", 1, "cannot be replaced"),
+        ("a --into x a", 1, "not an empty directory"),
+        ("a --into x file", 1, "not an empty directory"),
+        ("a --into x link", 1, "cannot be replaced"),
         ("a --into x ./x/", 1, "named twice"),
         ("a --into x x/y", 1, "holds another"),
-        ("a --into x/y x", 1, "cannot be replaced"),
+        ("a --into x/y x", 1, "not an empty directory"),
         ("a a --into x", 1, "name each store once"),
         ("a nowhere --into x", 1, "nowhere"),
         ("a --into - -", 1, "left out"),
@@ -193,6 +216,8 @@ def test_differing_meta_can_be_dropped():
 def test_a_bad_command_line_changes_nothing(tmp_path, arguments, status, words):
     make("a", [1, 2])
     (tmp_path / "file").touch()
+    os.mkdir("empty")
+    os.symlink("empty", "link")
     before = {path for path in tmp_path.rglob("*") if path.is_file()}
     result = run(*arguments.split())
     assert result.returncode == status and words in result.stderr

@@ -10,6 +10,12 @@ struct stores {
     size_t count;
 };
 
+/* What a run has read. */
+struct tally {
+    uint64_t keys;
+    bool has_key[EMBTIER_MAX_SHARDS]; /* In each of that many equal slices of the hash's range. */
+};
+
 static volatile sig_atomic_t caught_signal;
 
 static void on_signal(int number)
@@ -34,9 +40,38 @@ static void catch_signals(void)
 
 static void on_progress(void *context, uint64_t rows_done, uint64_t rows_total)
 {
-    *(uint64_t *)context = rows_done;
+    ((struct tally *)context)->keys = rows_done;
     cli_progress("Resharding", rows_done, rows_total);
     if (rows_done == rows_total) cli_progress_wait("Committing");
+}
+
+static embtier_status partition(void *context, const int64_t *keys, size_t key_count,
+                                uint32_t shard_count, uint32_t *shards_out)
+{
+    struct tally *tally = context;
+    embtier_status status = embtier_shard_keys(keys, key_count, EMBTIER_MAX_SHARDS, shards_out);
+    if (status != EMBTIER_OK) return status;
+    for (size_t i = 0; i < key_count; i++) tally->has_key[shards_out[i]] = true;
+    return embtier_shard_keys(keys, key_count, shard_count, shards_out);
+}
+
+/* A shard is a range of the hash, so a source that was left out shows as a run of empty slices.
+ * By chance, n distinct keys miss a run that is a share s of the range once in e^(n s) times. */
+static double missing_share(const struct tally *tally, struct stores targets)
+{
+    enum { BEYOND_CHANCE = 32 };
+    uint64_t distinct = 0, run = 0, missing = 0; /* The first counts slices, so it errs low. */
+    for (size_t s = 0; s < EMBTIER_MAX_SHARDS; s++) distinct += tally->has_key[s];
+    for (size_t s = 0; s <= EMBTIER_MAX_SHARDS; s++) {
+        if (s < EMBTIER_MAX_SHARDS && !tally->has_key[s] &&
+            targets.paths[s * targets.count / EMBTIER_MAX_SHARDS]) {
+            run++;
+            continue;
+        }
+        if (run * distinct / EMBTIER_MAX_SHARDS >= BEYOND_CHANCE) missing += run;
+        run = 0;
+    }
+    return (double)missing / EMBTIER_MAX_SHARDS;
 }
 
 /* cli_parse takes no lists, so this moves them out of argv and leaves the flags, which are all
@@ -62,9 +97,15 @@ static int take_lists(int argc, char **argv, struct stores *sources, struct stor
     return kept;
 }
 
-static int report(struct stores sources, struct stores targets, uint64_t keys)
+static int report(struct stores sources, struct stores targets, const struct tally *tally)
 {
+    uint64_t keys = tally->keys;
+    double missing = missing_share(tally, targets);
     cli_progress_end();
+    if (missing > 0)
+        cli_note("a source seems to be left out: the keys miss %.1f%% of the hash's range, so the "
+                 "new stores lack those rows; remove them, and name every shard",
+                 100 * missing);
     if (!cli_json) {
         printf("Read %s keys from %zu %s, and made:\n", cli_count(keys).text, sources.count,
                sources.count == 1 ? "store" : "stores");
@@ -81,24 +122,28 @@ static int report(struct stores sources, struct stores targets, uint64_t keys)
         json_array_append_new(from, cli_json_text(sources.paths[s]));
     for (size_t t = 0; t < targets.count; t++)
         json_array_append_new(into, cli_json_text(targets.paths[t]));
-    const struct cli_field fields[] = {
-        {"from", from}, {"into", into}, {"keys", cli_json_count(keys)}, {0}};
+    const struct cli_field fields[] = {{"from", from},
+                                       {"into", into},
+                                       {"keys", cli_json_count(keys)},
+                                       {"missing_share", json_real(missing)},
+                                       {0}};
     return cli_print_json(cli_json_object(fields));
 }
 
 static int run(struct stores sources, struct stores targets, bool drop_meta)
 {
-    uint64_t keys = 0;
+    struct tally tally = {0};
     embtier_reshard_options options;
     embtier_reshard_options_init(&options, sizeof options);
-    options.context = &keys;
+    options.context = &tally;
+    options.partition = partition;
     options.on_progress = on_progress;
     options.drop_meta = drop_meta;
     catch_signals();
     cli_progress_wait("Opening");
     embtier_status status =
         embtier_reshard(sources.paths, sources.count, targets.paths, targets.count, &options);
-    if (status == EMBTIER_OK) return report(sources, targets, keys);
+    if (status == EMBTIER_OK) return report(sources, targets, &tally);
     cli_progress_end();
     if (caught_signal) {
         signal(caught_signal, SIG_DFL);
