@@ -123,6 +123,8 @@ def test_a_checkpoint_counts_once_all_ranks_finished_it(tmp_path, victim, name, 
     uninterrupted, (first, _, resumed) = on_ranks(2, tmp_path, uninterrupted_and_resumed)[0]
     assert first == resumes_at and bits(resumed) == bits(uninterrupted)
     assert Checkpoints(tmp_path / "run").numbers == [resumes_at - 1, resumes_at]
+    pieces = sorted(path.name for path in tmp_path.glob("run/rank-*/*-0*"))
+    assert pieces == [f"checkpoint-{n:06}" for n in (resumes_at - 1, resumes_at) for _ in "01"]
 
 
 def use_a_directory_on_each_host(rank, size):

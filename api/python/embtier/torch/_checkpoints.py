@@ -108,6 +108,9 @@ class Checkpoints:
             )
         facts = {} if number is None else finished[number]
         with ranks.together():
+            if not readonly:
+                self._finish_renames(finished)
+        with ranks.together():
             pieces = [] if number is None else self._pieces(number, facts)
         self._is_resharded = facts.get("ranks", 1) != ranks.size
         if readonly and self._is_resharded:
@@ -257,6 +260,13 @@ class Checkpoints:
         with self._ranks.together():
             seen = {n: _facts(path) for n, path in self._list(self._homes(), "checkpoint")}
         return {n: facts for each in self._ranks.gather_objects(seen) for n, facts in each.items()}
+
+    def _finish_renames(self, finished: dict[int, dict[str, Any]]) -> None:
+        """Of a rank that died last time. `numbers`, and a glob in a shell, would miss its piece."""
+        for number, path in self._list(self._own_homes(), "pending"):
+            if (facts := finished.get(number)) and _facts(path) == facts:
+                path.rename(path.with_name(f"checkpoint-{number:06}"))
+                _sync(path.parent)
 
     def _pieces(self, number: int, facts: dict[str, Any]) -> list[Path]:
         """This rank's piece, or all of them if the number of ranks has changed."""
