@@ -238,6 +238,60 @@ def options_mean_what_they_do_on_one_process(rank, size, store):
             same_table(table, single)
 
 
+@case
+def many_tables_and_shared_ones_match_torch(rank, size, store):
+    """More tables than a meeting has notes for, and one table under features of each mode."""
+
+    def draw(seed, features):
+        random = torch.Generator().manual_seed(seed)
+        ids = torch.randint(20, (features, 9), generator=random)
+        weights = torch.rand(features, 9, generator=random) + 0.1
+        return [(i, torch.tensor([0, 4, 4, 5]), w) for i, w in zip(ids, weights, strict=True)]
+
+    def pool(weight, mode, ids, offsets, weights):
+        bags = ids.tensor_split(offsets[1:]), weights.tensor_split(offsets[1:])
+        divisor = {"sum": lambda w: 1, "mean": torch.sum, "sqrtn": torch.norm}[mode]
+        return torch.stack([w / divisor(w) @ weight[i] for i, w in zip(*bags, strict=True)])
+
+    for count in 31, 32:
+        arguments = 2, embtier.SGD(lr=1), embtier.Normal(std=1)
+        tables = [store.create_table(f"{count}-{t}", *arguments) for t in range(count)]
+        dense = [torch.from_numpy(table.lookup(np.arange(20))).requires_grad_() for table in tables]
+        numbers = [*range(count), 0, 1, 0]
+        modes = {str(f): ("sum", "mean", "sqrtn")[f % 3] for f in range(len(numbers))}
+        by_feature = {f: tables[t] for f, t in zip(modes, numbers, strict=True)}
+        layer = ShardedEmbeddingBagCollection(by_feature, modes)
+        ours = layer(dict(zip(modes, draw(rank, len(modes)), strict=True))).values()
+        ours.sin().sum().backward()
+        Optimizer(layer).step()
+        for seed in range(size):
+            given = zip(numbers, modes.values(), draw(seed, len(modes)), strict=True)
+            theirs = torch.cat([pool(dense[t], mode, *bags) for t, mode, bags in given], 1)
+            (theirs.sin().sum() / size).backward()
+            if seed == rank:
+                close(ours, theirs)
+        own = np.flatnonzero(shard_keys(np.arange(20), size) == rank)
+        for table, weight in zip(tables, dense, strict=True):
+            close(torch.from_numpy(table.lookup(own)), (weight - weight.grad)[own])
+
+
+@case
+def a_gradient_that_overflows_at_its_owner_changes_no_row(rank, size, store):
+    table = store.create_table("t", 1, embtier.SGD(lr=1e-30), embtier.Constant(0))
+    layer = ShardedEmbedding(table, partitioner=modulo)
+    sparse, gradient = Optimizer(layer), torch.tensor([[1e30], [1]])
+    layer(torch.arange(2)).backward(gradient)
+    nn.utils.clip_grad_value_(layer.parameters(), 1e35)  # Which sends it to the owners.
+    layer.anchor0.grad.mul_(1e10)
+    with pytest.raises(embtier.InvalidError, match="no row changed on any"):
+        sparse.step()
+    assert table.step == 0 and not weights_of(table)
+    layer.zero_grad()
+    layer(torch.arange(2)).backward(gradient)
+    sparse.step()
+    assert weights_of(table) == pytest.approx({0: -1, 1: 0})
+
+
 class Branches(nn.Module):
     def __init__(self, store, kind):
         super().__init__()
@@ -421,13 +475,14 @@ def bytes_follow_the_distinct_ids(rank, size, store):
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
             layer({"a": ids, "b": ids.flip(0)}).values().sum().backward()
             sparse.step()
+        assert spy.call_count == 8 or table.step == 1
         total = torch.tensor(sum(call.args[1].nbytes for call in spy.call_args_list))
         dist.all_reduce(total)
         return total.item() / size
 
     bytes_of_a_step(1, 1)
     fixed = bytes_of_a_step(0, 1)
-    assert fixed < 500
+    assert fixed == 4 * 256 * size  # Four meetings.
     assert bytes_of_a_step(200, 1) == bytes_of_a_step(200, 50) == fixed + 200 * 2 * (8 + 4 * 16)
     assert bytes_of_a_step(2000, 5) == fixed + 2000 * 2 * (8 + 4 * 16)
 

@@ -7,9 +7,10 @@ has come for something else serves the others first, and one that has failed mak
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -29,6 +30,10 @@ if TYPE_CHECKING:
 Group: TypeAlias = "dist.ProcessGroup | None"
 TableId: TypeAlias = tuple[int, str]  # The same on every rank: its store's number, and its name.
 Value = TypeVar("Value")
+
+# The words that a meeting carries to each rank beside its purpose. They save the next exchange one
+# round, and are few because all meetings must be of one size.
+NOTE_WORDS = 31
 
 _COMMON_ERRORS = (ValueError, TypeError, KeyError, FileExistsError, OSError, MemoryError)
 
@@ -129,18 +134,29 @@ class Ranks:
             for t, part in enumerate(parts)
         ]
 
-    def meet(self, purpose: Service | str | _Failure) -> None:
-        """Return when all ranks are about to run this service, or have reached this named place."""
+    def meet(
+        self, purpose: Service | str | _Failure, notes: Callable[[], Array] | None = None
+    ) -> Array | None:
+        """Return when all ranks are about to run this service, or have reached this named place.
+
+        It gives transpose(notes()) if those could travel along, or else None on every rank. They
+        are made afresh after each service to others.
+        """
         self._meetings += 1
-        digest = hash_strings([repr(purpose)])
-        while self.size > 1 and (self.gather(digest) != digest).any():
+        while self.size > 1:
+            message = np.zeros((self.size, 1 + NOTE_WORDS), np.int64)
+            message[:, 0] = digest = _digest(purpose)
+            own = notes() if notes else message[:, :0]
+            if fits := own.shape[1] <= NOTE_WORDS:
+                message[:, 1 : 1 + own.shape[1]] = own
+            heard = self.transpose(message)
+            if (heard[:, 0] == digest).all():
+                return heard[:, 1 : 1 + own.shape[1]] if fits else None
             purposes, known = zip(*self.gather_objects((purpose, set(self.shards))), strict=True)
-            if isinstance(purpose, _Failure):
-                return
-            service = _choose(purposes, known)
-            if service == purpose:
-                return
+            if isinstance(purpose, _Failure) or (service := _choose(purposes, known)) == purpose:
+                break
             service.serve(self)
+        return None
 
     @contextmanager
     def telling(self) -> Iterator[None]:
@@ -159,6 +175,11 @@ class Ranks:
         with self.telling():
             yield
         self.meet(place)
+
+
+@functools.lru_cache
+def _digest(purpose: Service | str | _Failure) -> int:
+    return int(hash_strings(repr(purpose)))
 
 
 def _choose(purposes: Sequence[object], known: Sequence[set[TableId]]) -> Service:

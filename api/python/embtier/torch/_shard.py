@@ -23,23 +23,13 @@ from .._functions import Partitioner, shard_keys
 from ._batch import Batch, Gradients, Layout, Part, call_all
 from ._gradient import CLAMPS, Ledger, watch
 from ._ranks import Ranks, Service, TableId
+from ._route import Route
 
 SAMPLE_KEYS = 256
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-
-class Route:
-    """Some ids as distinct `keys` in order of owner. Id i is keys[places[i]]."""
-
-    def __init__(self, shard: Shard, ids: Tensor) -> None:
-        distinct, inverse = torch.unique(ids, return_inverse=True)
-        owners = shard.owners(distinct.cpu().numpy())
-        order = np.argsort(owners, kind="stable")
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
-        self.keys = distinct[torch.from_numpy(order)]
-        self.places = torch.from_numpy(places).to(ids.device)[inverse]
-        self.counts = np.bincount(owners, minlength=shard.ranks.size)
+# What a rank tells of a table's gradient, in the bits below the number of keys that it will send.
+HAS_UNSENT, IS_REAL, IS_BEHIND, MAY_OVERFLOW, FLAG_BITS = 1, 2, 4, 8, 4
 
 
 class Shard(Ledger):
@@ -54,7 +44,7 @@ class Shard(Ledger):
         self.home = anchor  # Shows a gradient to which this rank has added nothing.
         self.is_checked = False
         self._layouts: dict[float | None, Layout] = {}
-        self.nowhere = Route(self, torch.empty(0, dtype=torch.int64, device=ranks.device))
+        self.nowhere = self.route(torch.empty(0, dtype=torch.int64, device=ranks.device))
         self._no_rows = torch.empty((0, table.dim), dtype=torch.float32, device=ranks.device)
         self._nothing = self._part(self.nowhere.keys, self._no_rows)
 
@@ -70,6 +60,9 @@ class Shard(Ledger):
 
     def owners(self, keys: Array) -> Array:
         return shard_keys(keys, self.ranks.size, self.partitioner)
+
+    def route(self, ids: Tensor) -> Route:
+        return Route(ids, self.owners, self.ranks.size)
 
     def batch(self, keys: Tensor, max_norm: float | None = None) -> Batch:
         if max_norm not in self._layouts:
@@ -101,17 +94,26 @@ class Shard(Ledger):
         self._unsent = [(route, rows * self.scale) for route, rows in self._unsent]
         return super()._summed()
 
-    def _take_unsent(self) -> tuple[Route, Tensor]:
-        """One row for each distinct key."""
+    def _note(self) -> Array:
+        """Make the unsent gradient one row for each distinct key, and tell each rank of it."""
+        if not self.is_due():
+            self.clear()
         if self.scale != 1 and self._unsent:
             self._summed()
-        unsent, self._unsent = self._unsent, []
-        if len(unsent) < 2:
-            return unsent[0] if unsent else (self.nowhere, self._no_rows)
-        route = Route(self, torch.cat([route.keys for route, _ in unsent]))
-        rows = torch.cat([rows for _, rows in unsent])
-        sums = rows.new_zeros(len(route.keys), self.table.dim)
-        return route, sums.index_add_(0, route.places, rows)
+        if len(self._unsent) > 1:
+            route = self.route(torch.cat([route.keys for route, _ in self._unsent]))
+            self._unsent = [(route, route.sum_by_key(torch.cat([r for _, r in self._unsent])))]
+        route, rows = self._owed()
+        # Rows whose squares are finite are too small for the owner's sum to overflow.
+        is_small = rows.ravel().dot(rows.ravel()).isfinite() and (
+            self._own_norm() < FLOAT32_MAX / 2
+        )
+        flags = HAS_UNSENT * bool(self._unsent) | IS_REAL * self._is_real
+        flags |= IS_BEHIND * self._is_behind() | MAY_OVERFLOW * (not is_small)
+        return route.counts << FLAG_BITS | flags
+
+    def _owed(self) -> tuple[Route, Tensor]:
+        return self._unsent[0] if self._unsent else (self.nowhere, self._no_rows)
 
     def _receive(self, keys: Tensor, rows: Tensor) -> None:
         if not self.parts:
@@ -178,14 +180,19 @@ class Lookup(Service):
     max_norm: float | None
     only_prefetch: bool
 
-    def serve(self, ranks: Ranks, routes: Sequence[Route] | None = None) -> list[Tensor]:
+    def serve(self, ranks: Ranks) -> None:
+        self._exchange(ranks, [shard.nowhere for shard in _shards(ranks, self)], None)
+
+    def ask(self, ranks: Ranks, routes: Sequence[Route]) -> list[Tensor]:
         """Give the rows of each route's keys."""
+        return self._exchange(ranks, routes, ranks.meet(self, lambda: _counts(routes)))
+
+    def _exchange(self, ranks: Ranks, routes: Sequence[Route], told: Array | None) -> list[Tensor]:
         shards = _shards(ranks, self)
         if new := [shard for shard in shards if not shard.is_checked]:
             _check(ranks, new)
-        routes = routes or [shard.nowhere for shard in shards]
-        sent = np.stack([route.counts for route in routes], 1)
-        received = ranks.transpose(sent)
+        sent = _counts(routes)
+        received = ranks.transpose(sent) if told is None else told
         asked = ranks.swap([route.keys for route in routes], sent, received)
         with ranks.together():
             batches = [s.batch(keys, self.max_norm) for s, keys in zip(shards, asked, strict=True)]
@@ -197,6 +204,10 @@ class Lookup(Service):
             rows = [batch.new_rows() for batch in batches]
             call_all(batches, _c.lookup_many)
         return ranks.swap(rows, received, sent)
+
+
+def _counts(routes: Sequence[Route]) -> Array:
+    return np.stack([route.counts for route in routes], 1)
 
 
 def _check_partitioner(shard: Shard, keys: Tensor) -> None:
@@ -252,27 +263,26 @@ def _check_report(
         )
 
 
-def _deliver(ranks: Ranks, shards: Sequence[Shard]) -> bool:
-    """Bring the unsent gradients to their owners, averaged. Gives whether a rank was behind."""
-    notes, unsent = [], []
-    for shard in shards:
-        if not shard.is_due():
-            shard.clear()
-        notes.append([bool(shard._unsent), shard._is_real, shard._is_behind()])
-        unsent.append(shard._take_unsent())
-    sent = np.stack([route.counts for route, _ in unsent], 1)
-    told = ranks.transpose(np.dstack([sent, np.tile(notes, (ranks.size, 1, 1))]))
-    if moving := np.flatnonzero(told[:, :, 1].any(0)).tolist():
-        counts = sent[:, moving], told[:, moving, 0]
-        keys = ranks.swap([unsent[t][0].keys for t in moving], *counts)
-        rows = ranks.swap([unsent[t][1] for t in moving], *counts)
-        for t, *part in zip(moving, keys, rows, strict=True):
+def _notes(shards: Sequence[Shard]) -> Array:
+    return np.stack([shard._note() for shard in shards], 1)
+
+
+def _deliver(ranks: Ranks, shards: Sequence[Shard], told: Array | None = None) -> int:
+    """Bring the unsent gradients to their owners, averaged. Gives the flags of all the notes."""
+    told = ranks.transpose(_notes(shards)) if told is None else told
+    flags = np.bitwise_or.reduce(told)
+    if moving := np.flatnonzero(flags & HAS_UNSENT).tolist():
+        routes, rows = zip(*(shards[t]._owed() for t in moving), strict=True)
+        counts = _counts(routes), told[:, moving] >> FLAG_BITS
+        keys = ranks.swap([route.keys for route in routes], *counts)
+        for t, *part in zip(moving, keys, ranks.swap(rows, *counts), strict=True):
+            shards[t]._unsent = []
             shards[t]._receive(*part)
-    for shard, is_real in zip(shards, told[:, :, 2].max(0).tolist(), strict=True):
+    for shard, is_real in zip(shards, (flags & IS_REAL).tolist(), strict=True):
         if is_real and not shard.parts:  # This rank cleared what it had: the steps must stay equal.
             shard.expect()
         shard._is_real, shard._is_delivered = bool(is_real), True
-    return bool(told[:, :, 3].any())
+    return int(np.bitwise_or.reduce(flags))
 
 
 @dataclass(frozen=True)
@@ -300,22 +310,30 @@ class _Norms(Service):
 @contextmanager
 def stepping(ranks: Ranks, shards: Sequence[Shard]) -> Iterator[None]:
     """Around the applies of a step. They are entered only if every rank's gradients are finite."""
-    with ranks.together(f"the step of the tables {[shard.table.name for shard in shards]}"):
+    with ranks.telling():
         for shard in shards:
             shard.is_due()  # Which raises if an anchor's grad was replaced.
-    if _deliver(ranks, shards):
+    place = f"the step of the tables {[shard.table.name for shard in shards]}"
+    flags = _deliver(ranks, shards, ranks.meet(place, lambda: _notes(shards)))
+    if flags & IS_BEHIND:
         _catch_up(ranks, shards)
+    for shard in shards:
+        if not shard._is_real:
+            shard.clear()
+    if flags & (IS_BEHIND | MAY_OVERFLOW):
+        _check_finite(ranks, shards)
+    with ranks.together():
+        yield
+
+
+def _check_finite(ranks: Ranks, shards: Sequence[Shard]) -> None:
     with ranks.together():
         for shard in shards:
-            if not shard._is_real:
-                shard.clear()
-            elif not shard._own_norm() <= FLOAT32_MAX:
+            if not shard._own_norm() <= FLOAT32_MAX:
                 raise InvalidError(
                     f"table '{shard.table.name}': a gradient from some rank is not finite, so no "
                     "row changed on any; call zero_grad() to skip this step"
                 )
-    with ranks.together():
-        yield
 
 
 def _catch_up(ranks: Ranks, shards: Sequence[Shard]) -> None:

@@ -15,7 +15,8 @@ from ._gradient import after_backward, uncompiled
 from ._layer import Layer
 from ._modules import Embedding, EmbeddingBag, EmbeddingBagCollection
 from ._ranks import Group, ranks_of
-from ._shard import Lookup, Route, expect_gradients, shard_of
+from ._route import Route
+from ._shard import Lookup, expect_gradients, shard_of
 
 # Its ids without the padding; the offsets of its bags, or None if each id is one; and its weights.
 Feature = tuple[Tensor, Tensor | None, Tensor | None]
@@ -38,6 +39,9 @@ class Sharded(Layer):
             for ledger, anchor in zip(self._ledgers, self._anchors(), strict=True)
         ]
         self._ledgers = list(self._shards)
+        self._features_of: list[list[int]] = [[] for _ in self._shards]  # Of each table.
+        for feature, number in enumerate(self._table_numbers):
+            self._features_of[number].append(feature)
 
     @uncompiled
     def forward(self, *arguments: Any, **options: Any) -> Any:
@@ -55,7 +59,8 @@ class Sharded(Layer):
     def _prefetch(
         self, keys: Tensor, offsets: Tensor | None, bags: int, places: list[int] | None
     ) -> None:
-        self._ask(self._routes(self._split(keys, offsets, None, bags, places)), only_prefetch=True)
+        joined = self._by_table(self._split(keys, offsets, None, bags, places))
+        self._ask(self._routes(joined), only_prefetch=True)
 
     def _lookup(
         self,
@@ -66,15 +71,20 @@ class Sharded(Layer):
         places: list[int] | None = None,
     ) -> Tensor:
         features = self._split(keys, offsets, weights, bags, places)
-        routes = self._routes(features)
-        rows = _Fetch.apply(self, routes, *self._anchors())
-        taken, columns = [0] * len(routes), []
-        for (ids, *bagging), number, mode in zip(
-            features, self._table_numbers, self._layout.modes, strict=True
+        joined = self._by_table(features)
+        routes = self._routes(joined)
+        fetched = _Fetch.apply(self, routes, *self._anchors())
+        # A table's features pool in one call, or each would make a gradient for all its keys.
+        parts: dict[int, Tensor] = {}
+        for route, rows, (_, *bagging), own in zip(
+            routes, fetched, joined, self._features_of, strict=True
         ):
-            own = routes[number].places.narrow(0, taken[number], len(ids))
-            taken[number] += len(ids)
-            columns.append(_pool(rows[number], own, mode, *bagging))
+            sums = route.sum_by_bag(rows, *bagging)
+            split = sums.split_with_sizes([bags] * len(own)) if len(own) > 1 else [sums]
+            parts.update(zip(own, split, strict=True))
+        columns = [
+            _divide(parts[i], mode, *features[i][1:]) for i, mode in enumerate(self._layout.modes)
+        ]
         pooled = torch.cat(columns, 1) if len(columns) > 1 else columns[0]
         return pooled.to(self._anchors()[0])
 
@@ -102,16 +112,15 @@ class Sharded(Layer):
             features.append((keys[start:end], own, None if weights is None else weights[start:end]))
         return features
 
-    def _routes(self, features: Sequence[Feature]) -> list[Route]:
-        ids: list[list[Tensor]] = [[] for _ in self._shards]
-        for feature, number in zip(features, self._table_numbers, strict=True):
-            ids[number].append(feature[0])
-        return [Route(shard, torch.cat(own)) for shard, own in zip(self._shards, ids, strict=True)]
+    def _by_table(self, features: Sequence[Feature]) -> list[Feature]:
+        return [_join([features[i] for i in own]) for own in self._features_of]
+
+    def _routes(self, joined: Sequence[Feature]) -> list[Route]:
+        return [shard.route(ids) for shard, (ids, _, _) in zip(self._shards, joined, strict=True)]
 
     def _ask(self, routes: Sequence[Route], only_prefetch: bool = False) -> list[Tensor]:
         lookup = Lookup(tuple(shard.id for shard in self._shards), self.max_norm, only_prefetch)
-        self._ranks.meet(lookup)
-        return lookup.serve(self._ranks, routes)
+        return lookup.ask(self._ranks, routes)
 
 
 class _Fetch(torch.autograd.Function):
@@ -133,15 +142,18 @@ class _Fetch(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def _pool(
-    rows: Tensor, places: Tensor, mode: str, offsets: Any = None, weights: Any = None
-) -> Tensor:
-    if offsets is None:
-        return rows.index_select(0, places)
-    sums = torch.nn.functional.embedding_bag(
-        places, rows, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
-    )
-    if mode == "sum":
+def _join(features: Sequence[Feature]) -> Feature:
+    if len(features) == 1:
+        return features[0]
+    ids, offsets, weights = zip(*features, strict=True)
+    edges = None
+    if offsets[0] is not None:
+        edges = torch.cat([offsets[0][:1], *(each.diff() for each in offsets)]).cumsum(0)
+    return torch.cat(ids), edges, None if weights[0] is None else torch.cat(weights)
+
+
+def _divide(sums: Tensor, mode: str, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+    if mode == "sum" or offsets is None:
         return sums
     totals = offsets.diff().double()
     if weights is not None:
