@@ -371,6 +371,44 @@ def ddp_options_and_recomputation_change_nothing(rank, size, store):
 
 
 @case
+def clipping_waits_for_the_ranks_with_more_passes(rank, size, store):
+    table = store.create_table("t", 1, embtier.SGD(lr=1), embtier.Constant(0))
+    layer = ShardedEmbedding(table, partitioner=modulo)
+    sparse = Optimizer(layer)
+    for _ in range(rank + 1):
+        layer(torch.arange(4)).sum().backward()
+    assert nn.utils.clip_grad_norm_(layer.parameters(), 1).item() == pytest.approx(size + 1)
+    sparse.step()
+    assert weights_of(table) == pytest.approx(dict.fromkeys(range(4), -0.5))
+
+
+@case
+def a_layer_that_comes_after_ddp_may_be_skipped(rank, size, store):
+    table = store.create_table("t", 1, embtier.SGD(lr=1), embtier.Constant(0))
+    wide = ShardedEmbedding(table)
+    bottom, top = (DistributedDataParallel(nn.Linear(1, 1)) for _ in range(2))
+    sparse = Optimizer(wide)
+    for step in range(3):
+        loss = top(bottom(torch.ones(1, 1))).sum()
+        if rank == step % size:
+            loss = loss + size * wide(torch.arange(4)).sum()
+        loss.backward()
+        sparse.step()
+    assert weights_of(table) == pytest.approx(dict.fromkeys(range(4), -3))
+
+
+@case
+def evaluation_may_differ_when_ddp_has_buffers_to_broadcast(rank, size, store):
+    bag = ShardedEmbeddingBag(ones(store))
+    model = DistributedDataParallel(nn.Sequential(bag, nn.BatchNorm1d(1))).eval()
+    batches = [torch.arange(4)[:, None]] * (rank + 1)
+    with torch.no_grad():
+        for ids in embtier.torch.Prefetcher(batches, lambda ids: {bag: ids}):
+            close(model(ids), torch.full((4, 1), (1 + 1e-5) ** -0.5))
+    embtier.torch.barrier()
+
+
+@case
 def a_rank_may_go_straight_to_the_step(rank, size, store):
     table = store.create_table("t", 1, embtier.SGD(lr=1), embtier.Constant(0))
     layer = ShardedEmbedding(table, partitioner=modulo)

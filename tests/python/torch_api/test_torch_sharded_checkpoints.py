@@ -148,6 +148,10 @@ def use_a_directory_on_each_host(rank, size):
         assert checkpoints.save(value=rank) == 3
     with checkpoints.open_store():
         assert checkpoints.load() == {"value": rank}
+        if rank == 1:  # All ranks must learn of it, to go back to the same checkpoint.
+            Path(directory, "rank-1/checkpoint-000003/state.pt").write_bytes(b"damage")
+        with pytest.raises(embtier.CorruptError, match="rank-1.* is damaged"):
+            checkpoints.load()
 
     if rank == 1:  # A lost disk is an error, and no reason to start afresh.
         shutil.rmtree(directory)

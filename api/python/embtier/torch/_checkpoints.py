@@ -134,6 +134,10 @@ class Checkpoints:
         It gives the plain values that were saved beside them, or {} if there was no checkpoint.
         It also sets PyTorch's CPU random generator to where it stood.
         """
+        with self._ranks.together("load()"):
+            return self._load(objects)
+
+    def _load(self, objects: dict[str, Any]) -> dict[str, Any]:
         self._check(objects)
         for name, each in objects.items():
             if not hasattr(each, "load_state_dict"):

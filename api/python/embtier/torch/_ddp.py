@@ -21,6 +21,8 @@ from ._ranks import by_group
 from ._shard import Shard, expect_gradients
 
 _accumulating: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+# The ranks meet once in a backward pass, however many DDP modules it goes through.
+_waited_in: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
 
 def watch_ddp() -> None:
@@ -77,24 +79,34 @@ def _wait(ddp: Any, place: str) -> None:
     """Serve the ranks that have lookups left, before DDP blocks in a collective of its own."""
     ranks = by_group.get(ddp.process_group)
     if ranks and ranks.shards and not ddp._join_config.enable:
-        ranks.meet(f"the {place} of DistributedDataParallel's forward pass")
+        ranks.meet(f"the {place} pass of DistributedDataParallel")
+
+
+def _has_tables_beside(ddp: DistributedDataParallel) -> bool:
+    ranks = by_group.get(ddp.process_group)
+    inside = {ledger for layer in layers_of(ddp) for ledger in layer._ledgers}
+    return ranks is not None and not inside.issuperset(ranks.shards.values())
 
 
 @uncompiled
 def _before_forward(ddp: DistributedDataParallel, arguments: object) -> None:
     # Under no_sync the ranks may differ in their passes. DDP talks at the start of the first.
-    if torch.is_grad_enabled() and ddp not in _accumulating:
-        _wait(ddp, "start")
+    is_first = torch.is_grad_enabled() and ddp not in _accumulating
+    if is_first or ddp.will_sync_module_buffers():  # type: ignore[no-untyped-call]
+        _wait(ddp, "start of a forward")
+    if is_first:
         _accumulating.add(ddp)
 
 
 @uncompiled
 def _after_forward(ddp: DistributedDataParallel, arguments: object, output: object) -> None:
-    if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
-        _wait(ddp, "end")
+    will_reduce = torch.is_grad_enabled() and ddp.require_backward_grad_sync
+    if will_reduce:
+        _wait(ddp, "end of a forward")
         _accumulating.discard(ddp)
     if not all_ledgers():
         return
+    must_wait = will_reduce and _has_tables_beside(ddp)  # Other ranks may yet look them up.
 
     def finish(backward_pass: int) -> None:
         for ledger in all_ledgers():
@@ -105,7 +117,12 @@ def _after_forward(ddp: DistributedDataParallel, arguments: object, output: obje
             expect_gradients(ranks)
 
     def on_gradient(_: object) -> None:
+        nonlocal must_wait
         backward_pass = torch._C._current_graph_task_id()
+        if must_wait and _waited_in.get(ddp.process_group) != backward_pass:
+            _waited_in[ddp.process_group] = backward_pass
+            _wait(ddp, "start of a backward")
+        must_wait = False
         after_backward(lambda: finish(backward_pass))
 
     for tensor in _find_tensors(output):  # type: ignore[no-untyped-call]

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -43,6 +43,7 @@ class Service:
     """Work on some tables that a rank can ask of all, wherever they wait."""
 
     tables: tuple[TableId, ...]
+    needs_all_passes: ClassVar[bool] = True  # So a rank that is still in one is served first.
 
     def serve(self, ranks: Ranks) -> object:
         """Take part, with nothing of this rank's own to ask."""
@@ -187,7 +188,8 @@ def _choose(purposes: Sequence[object], known: Sequence[set[TableId]]) -> Servic
     for rank, purpose in enumerate(purposes):
         if isinstance(purpose, _Failure):
             raise purpose.kind(f"rank {rank} failed: {purpose.message}")
-    service = next((each for each in purposes if isinstance(each, Service)), None)
+    services = (each for each in purposes if isinstance(each, Service))
+    service = min(services, key=lambda each: each.needs_all_passes, default=None)
     if service is None:
         other = next(rank for rank, each in enumerate(purposes) if each != purposes[0])
         raise RuntimeError(

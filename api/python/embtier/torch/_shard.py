@@ -179,6 +179,7 @@ def _shards(ranks: Ranks, service: Service) -> list[Shard]:
 class Lookup(Service):
     max_norm: float | None
     only_prefetch: bool
+    needs_all_passes = False
 
     def serve(self, ranks: Ranks) -> None:
         self._exchange(ranks, [shard.nowhere for shard in _shards(ranks, self)], None)
