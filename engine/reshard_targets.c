@@ -4,6 +4,7 @@
 
 #include "base/interrupt.h"
 #include "engine/reshard.h"
+#include "engine/snapshot.h"
 
 /* Put an empty directory at the path. One that is there is replaced, by the check. */
 static embtier_status claim(struct target *target, const char *given_path)

@@ -1,11 +1,12 @@
 /* Snapshots and restores: a commit's files, linked or copied into a store of their own. */
+#include "engine/snapshot.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/interrupt.h"
-#include "engine/store.h"
 
 static embtier_status copy_bytes(int from, int to, uint64_t bytes, const char *from_path,
                                  const char *to_path)

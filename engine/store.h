@@ -467,8 +467,6 @@ embtier_status store_refresh(embtier_store *store);
 
 /* ---- snapshot.c, delta_export.c, delta_apply.c, verify.c, stats.c ---- */
 
-/* Check that a new store can be renamed to this path, and give the path in full. */
-embtier_status store_check_target(const char *path, struct path *target_out);
 embtier_status store_snapshot(embtier_store *store, const char *path);
 embtier_status store_restore(const char *snapshot_path, const char *path);
 embtier_status store_export_delta(embtier_store *store, const char *file, const char *since_path);
