@@ -3,7 +3,8 @@
     torchrun --standalone --nproc-per-node 2 bench/torch/sharded_train.py
 
 Bytes are those that the kernel saw a rank write. The stores are in memory, so all go to sockets.
-Beside it, each rank times the same ids on an unsharded table of its own.
+Beside it, each rank times the same ids on an unsharded table of its own. The two take turns, and
+each one's best round counts, since whichever comes first pays for the process's fresh memory.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from workload import BATCH_IDS, DIM, Zipf, keys_of
 
 import embtier
 
-BAG_IDS, WARM_STEPS = 8, 3
+BAG_IDS, WARM_STEPS, ROUNDS = 8, 3, 4
 
 
 def bytes_written() -> int:
@@ -45,11 +46,12 @@ def train(layer: torch.nn.Module, batches: Sequence[Tensor]) -> tuple[float, flo
 def measure(name: str, rows: Tensor) -> dict[str, object]:
     batches, ranks = list(keys_of(rows)), dist.get_world_size()
     results = []
-    for kind in embtier.torch.ShardedEmbeddingBag, embtier.torch.EmbeddingBag:
+    for kind in (embtier.torch.ShardedEmbeddingBag, embtier.torch.EmbeddingBag) * ROUNDS:
         with embtier.open(None, threads=1) as store:
             table = store.create_table("t", DIM, embtier.Adagrad(lr=0.05))
             results.append(train(kind(table, mode="sum"), batches))
-    (sent, sharded_ms), (_, unsharded_ms) = results
+    sent = results[0][0]
+    sharded_ms, unsharded_ms = (min(ms for _, ms in results[kind::2]) for kind in (0, 1))
     distinct = statistics.median(len(ids.unique()) for ids in batches[WARM_STEPS:])
     return {
         "ids_from": name,

@@ -105,9 +105,8 @@ class Shard(Ledger):
             self._unsent = [(route, route.sum_by_key(torch.cat([r for _, r in self._unsent])))]
         route, rows = self._owed()
         # Rows whose squares are finite are too small for the owner's sum to overflow.
-        is_small = rows.ravel().dot(rows.ravel()).isfinite() and (
-            self._own_norm() < FLOAT32_MAX / 2
-        )
+        squares = float(rows.ravel().dot(rows.ravel()))
+        is_small = squares <= FLOAT32_MAX and self._own_norm() <= FLOAT32_MAX / 2
         flags = HAS_UNSENT * bool(self._unsent) | IS_REAL * self._is_real
         flags |= IS_BEHIND * self._is_behind() | MAY_OVERFLOW * (not is_small)
         return route.counts << FLAG_BITS | flags
