@@ -246,7 +246,8 @@ def test_progress_shows_and_a_signal_leaves_no_target():
     screen, terminal = pty.openpty()
     termios.tcflow(terminal, termios.TCOOFF)  # It cannot finish until it has shown progress.
     with subprocess.Popen(command("a", "--into", "x", "y"), stderr=terminal) as process:
-        while not os.path.exists("y") and process.poll() is None:
+        deadline = time.monotonic() + 20  # One that fails at once waits to print its error.
+        while not os.path.exists("y") and time.monotonic() < deadline:
             time.sleep(0.001)
         process.send_signal(signal.SIGTERM)
         time.sleep(0.05)  # The engine asks whether to stop every 20 ms.
