@@ -8,7 +8,8 @@
 #include <stdint.h>
 
 struct fs_ops {
-    /* Whether descriptors are the kernel's, which io_uring needs. */
+    /* Whether descriptors are the kernel's, which io_uring needs. If not, the calls serve one
+     * thread. */
     bool native;
 
     /* flags are open(2)'s: O_RDONLY or O_RDWR, with O_CREAT | O_EXCL, O_DIRECT or O_DIRECTORY. */

@@ -252,6 +252,8 @@ static embtier_status copy_source(struct reshard *job, const char *path)
     embtier_store_options_init(&options, sizeof options);
     options.path = path;
     options.readonly = true;
+    options.threads = 1;
+    options.background = fs->native;
     options.dram_bytes = EMBTIER_MIN_DRAM_BYTES; /* A scan caches nothing. */
     embtier_store *store = NULL;
     embtier_status status = store_open(&options, &store);

@@ -51,6 +51,9 @@ static void check_products(struct workload *after)
     if (is_there(SNAPSHOT_PATH, after->snapshot.promised))
         check_store_holds(SNAPSHOT_PATH, NULL, after->snapshot.state);
     if (is_there(REPLICA_PATH, after->replica_promised)) reopen(after, &after->replica);
+    /* Until it lands, an empty directory holds its place. */
+    if (after->shard_promised || embtier_verify(SHARD_PATH, NULL) != EMBTIER_NOT_FOUND)
+        check_store_holds(SHARD_PATH, NULL, after->snapshot.state);
     if (is_there(DELTA_PATH, after->delta.promised)) {
         check_ok(embtier_restore(SNAPSHOT_PATH, TRIAL_PATH));
         check_store_holds(TRIAL_PATH, DELTA_PATH, after->delta.state);

@@ -22,7 +22,7 @@ const enum step workload_script[] = {
     STEP_DROP, STEP_TRAIN, STEP_COMPACT, STEP_READ, STEP_SET_STEP, STEP_UPSERT, STEP_CLOSE,
     STEP_OPEN, STEP_FILL, STEP_SCAN, STEP_ABANDON,
     STEP_OPEN, STEP_TRAIN, STEP_REMOVE_SMALL, STEP_EXPIRE, STEP_EXPORT, STEP_VERIFY,
-    STEP_RESTORE, STEP_OPEN_REPLICA, STEP_APPLY_DELTA, STEP_END};
+    STEP_RESTORE, STEP_OPEN_REPLICA, STEP_APPLY_DELTA, STEP_RESHARD, STEP_END};
 /* clang-format on */
 
 static void set_model(struct model **place, const struct model *model)
@@ -50,7 +50,7 @@ static void start(struct workload *workload, struct disk *disk, embtier_store_op
 void workload_init(struct workload *workload, uint64_t seed, bool has_pmem)
 {
     static const uint32_t alignments[] = {0, 512, 4096};
-    static const char *const parents[] = {"/a", "/b", "/c", "/d"};
+    static const char *const parents[] = {"/a", "/b", "/c", "/d", "/e"};
     struct disk *disk = disk_create(seed);
     disk->alignment = alignments[seed % 3];
     disk->refuses_links = seed % 2 == 0;
@@ -79,6 +79,7 @@ void workload_inherit(struct workload *workload, const struct workload *from, st
     workload->snapshot.promised = from->snapshot.promised;
     workload->delta.promised = from->delta.promised;
     workload->replica_promised = from->replica_promised;
+    workload->shard_promised = from->shard_promised;
 }
 
 void workload_free(struct workload *workload)
@@ -264,6 +265,14 @@ static embtier_status apply_delta(struct workload *workload)
     return status;
 }
 
+static embtier_status reshard(struct workload *workload)
+{
+    embtier_status status =
+        embtier_reshard((const char *[]){SNAPSHOT_PATH}, 1, (const char *[]){SHARD_PATH}, 1, NULL);
+    workload->shard_promised = status == EMBTIER_OK;
+    return status;
+}
+
 static embtier_status close_store(struct workload *workload, enum step step)
 {
     embtier_stats stats;
@@ -315,6 +324,8 @@ static embtier_status call(struct workload *workload, enum step step)
     case STEP_APPLY_DELTA:
         if (!workload->replica.store || !workload->delta.promised) return EMBTIER_OK;
         return apply_delta(workload);
+    case STEP_RESHARD:
+        return workload->snapshot.promised ? reshard(workload) : EMBTIER_OK;
     default:
         return step < STEP_TRAIN ? call_on_tables(workload, step) : drive(workload, step);
     }

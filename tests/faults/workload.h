@@ -13,6 +13,7 @@
 #define SNAPSHOT_PATH "/b/new/snapshot"
 #define DELTA_PATH "/c/delta"
 #define REPLICA_PATH "/d/replica"
+#define SHARD_PATH "/e/new/shard"
 
 enum step {
     STEP_OPEN,
@@ -43,6 +44,7 @@ enum step {
     STEP_RESTORE,
     STEP_OPEN_REPLICA,
     STEP_APPLY_DELTA,
+    STEP_RESHARD, /* The snapshot, into one store. */
     STEP_END
 };
 
@@ -60,7 +62,7 @@ struct workload {
     struct mirror store, replica;
     struct pmem_file pmem; /* The store's. */
     struct product snapshot, delta;
-    bool replica_promised;
+    bool replica_promised, shard_promised;
     embtier_store *reader;
     struct model *reader_state;
     uint64_t evictions, compacted_rows, pruned_rows, waiting_keys; /* To show that each arose. */
