@@ -11,7 +11,8 @@ enum { SMALL_BYTES = 256 << 10 };
 char *buffer_grow(struct buffer *buffer, size_t bytes)
 {
     size_t size = buffer_size(buffer), capacity = size + size / 2 + bytes + 256;
-    if (buffer->data && buffer->start > 0) memmove(buffer->data, buffer->data + buffer->start, size);
+    if (buffer->data && buffer->start > 0)
+        memmove(buffer->data, buffer->data + buffer->start, size);
     buffer->start = 0;
     buffer->end = size;
     char *data = buffer->failed ? NULL : realloc(buffer->data, capacity);

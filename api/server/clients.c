@@ -264,13 +264,15 @@ static void on_done(int socket, short what, void *argument)
     deliver(clients, &done);
 }
 
-void clients_run_jobs(struct clients *clients)
+bool clients_run_jobs(struct clients *clients)
 {
+    bool answered = false;
     while (!STAILQ_EMPTY(&clients->to_try)) {
         struct jobs batch;
         jobs_take(&clients->to_try, &batch);
         if (jobs_run(clients->work, &batch)) {
             deliver(clients, &batch);
+            answered = true;
             continue;
         }
         for (struct job *job = STAILQ_FIRST(&batch); job; job = STAILQ_NEXT(job, link))
@@ -278,6 +280,7 @@ void clients_run_jobs(struct clients *clients)
         STAILQ_CONCAT(&clients->to_submit, &batch);
     }
     if (!STAILQ_EMPTY(&clients->to_submit)) workers_submit(clients->workers, &clients->to_submit);
+    return answered;
 }
 
 void clients_add(struct clients *clients, int socket)

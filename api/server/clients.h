@@ -12,8 +12,9 @@ struct clients *clients_new(struct server *server, struct event_base *base);
 /* It takes over the socket. */
 void clients_add(struct clients *clients, int socket);
 
-/* After each turn of the loop: run the jobs that it brought, as one batch where they fit. */
-void clients_run_jobs(struct clients *clients);
+/* After each turn of the loop: run the jobs that it brought, as one batch where they fit. Gives
+ * whether any was answered without a worker. */
+bool clients_run_jobs(struct clients *clients);
 
 /* Take no more requests, and close each connection once its replies are out. */
 void clients_wind_down(struct clients *clients);

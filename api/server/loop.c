@@ -5,10 +5,14 @@
 
 #include <event2/thread.h>
 #include <malloc.h>
+#include <sched.h>
 #include <signal.h>
 
 /* How long replies may take to go out after a signal. */
 enum { WIND_DOWN_S = 3 };
+
+/* After an answer the loop polls for this long, since waking takes longer than a lookup. */
+#define POLL_S 200e-6
 
 static const int SIGNALS[] = {SIGTERM, SIGINT, SIGHUP};
 enum { SIGNAL_COUNT = sizeof SIGNALS / sizeof *SIGNALS };
@@ -97,11 +101,14 @@ int server_run(const struct server_options *options, void (*on_ready)(const stru
     if (!start(&loop))
         return finish(&loop, cli_fail("cannot start: the system refused memory or a thread"));
     on_ready(server);
+    double answered_s = 0;
     while (!server->stopping ||
            (clients_owe_replies(loop.clients) && !event_base_got_exit(loop.base))) {
-        if (event_base_loop(loop.base, EVLOOP_ONCE) < 0)
+        bool polls = cli_seconds() - answered_s < POLL_S;
+        if (polls) sched_yield();
+        if (event_base_loop(loop.base, EVLOOP_ONCE | (polls ? EVLOOP_NONBLOCK : 0)) < 0)
             return finish(&loop, cli_fail("the event loop failed"));
-        clients_run_jobs(loop.clients);
+        if (clients_run_jobs(loop.clients)) answered_s = cli_seconds();
     }
     return finish(&loop, CLI_OK);
 }
