@@ -23,7 +23,7 @@ struct side_options {
     uint32_t dim;
     uint32_t batch; /* No call has more keys. */
     uint32_t threads;
-    uint32_t clients; /* Of a server. */
+    uint32_t clients;    /* Of a server. */
     const char *dir;     /* The side's own directory, or NULL to keep all in memory. */
     uint64_t cache_rows; /* embtier's cache. */
     uint64_t ram_bytes;  /* A rival's caches, buffers and indexes together. */
