@@ -183,10 +183,10 @@ static void settle(struct client *client)
     }
     /* Unread requests wait for this event too, so that every other client gets a turn first. */
     watch(client->writable, &client->watching_writes, unsent || unread);
+    /* A client whose socket is full may itself be waiting to send. */
+    bool hungry = buffer_size(&session->input) < READ_AHEAD_BYTES || session->starved;
     watch(client->readable, &client->watching_reads,
-          !client->input_ended &&
-              (buffer_size(&session->input) < READ_AHEAD_BYTES || session->starved ||
-               buffer_size(&session->output) >= SESSION_BACKLOG_BYTES));
+          !client->input_ended && (hungry || (unsent && !client->job)));
     count_bytes(client);
 }
 

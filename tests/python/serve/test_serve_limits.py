@@ -85,6 +85,13 @@ def test_a_pipeline_may_send_everything_before_it_reads(serve, wide):
     until(lambda: server.metric("queued_bytes") == 0)
 
 
+def test_a_long_pipeline_of_small_replies_may_do_so_too(serve, path):
+    line, echo = serve(path, "--max-request", "1MiB").line(), bytes(1000)
+    line.send((encode("GET", "t:1") + encode("ECHO", echo)) * 40000)
+    expected = b"$-1\r\n$1000\r\n%s\r\n" % echo * 40000
+    assert line.file.read(len(expected)) == expected
+
+
 def test_a_client_that_never_reads_is_dropped_and_no_other_is(serve, wide):
     server = serve(wide, *SMALL)
     slow, other = server.line(), server.line()
@@ -150,7 +157,7 @@ def test_a_large_reply_with_no_room_is_an_error_until_a_stalled_client_can_go(se
     server = serve(wide, "--max-request", "8MiB", "--max-queued", "32MiB")
     senders, other, stop = [server.line() for _ in range(4)], server.line(), threading.Event()
     for line in senders:
-        line.send(b"*1\r\n$8000000\r\n" + bytes(7_500_000))
+        line.send(b"*1\r\n$8380000\r\n" + bytes(8_300_000))
 
     def trickle():
         while not stop.wait(0.01):
@@ -159,7 +166,7 @@ def test_a_large_reply_with_no_room_is_an_error_until_a_stalled_client_can_go(se
 
     thread = threading.Thread(target=trickle, daemon=True)
     thread.start()
-    until(lambda: server.metric("queued_bytes") > 30_000_000)
+    until(lambda: server.metric("queued_bytes") > 33_200_000)
     assert other("EMB.LOOKUP", "w", bytes(8 * 2000)).startswith(b"-OOM")
     stop.set()
     until(lambda: other("EMB.LOOKUP", "w", bytes(8 * 2000))[:1] == b"$")
