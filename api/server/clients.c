@@ -155,6 +155,12 @@ static bool send_output(struct client *client)
     return true;
 }
 
+static bool wants_input(const struct session *session)
+{
+    return buffer_size(&session->input) < READ_AHEAD_BYTES || session->starved ||
+           buffer_size(&session->output) >= SESSION_BACKLOG_BYTES;
+}
+
 static void watch(struct event *event, bool *watching, bool wanted)
 {
     if (wanted && !*watching) event_add(event, NULL);
@@ -183,10 +189,9 @@ static void settle(struct client *client)
     }
     /* Unread requests wait for this event too, so that every other client gets a turn first. */
     watch(client->writable, &client->watching_writes, unsent || unread);
-    /* A client whose socket is full may itself be waiting to send. */
-    bool hungry = buffer_size(&session->input) < READ_AHEAD_BYTES || session->starved;
+    /* And for this one, since a client whose socket is full may itself be waiting to send. */
     watch(client->readable, &client->watching_reads,
-          !client->input_ended && (hungry || (unsent && !client->job)));
+          !client->input_ended && (wants_input(session) || !client->job));
     count_bytes(client);
 }
 
@@ -209,6 +214,10 @@ static void on_readable(int socket, short what, void *argument)
     (void)what;
     struct client *client = argument;
     struct buffer *input = &client->session.input;
+    if (!wants_input(&client->session)) {
+        advance(client);
+        return;
+    }
     char *room = buffer_room(input, READ_BYTES);
     ssize_t bytes = room ? recv(socket, room, input->capacity - input->end, 0) : -1;
     if (bytes < 0 && (!room || !is_passing(errno))) {

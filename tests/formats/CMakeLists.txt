@@ -4,7 +4,7 @@ if(NOT EMBTIER_PROGRAMS)
 endif()
 
 # So that it meets the warnings and the linter in every build.
-add_library(formats_fuzz OBJECT fuzz.c)
+add_library(formats_fuzz OBJECT importers.c)
 target_link_libraries(formats_fuzz PRIVATE embtier_formats)
 if(NOT EMBTIER_FUZZ)
   return()
@@ -13,7 +13,7 @@ endif()
 # The readers are built again, so that no other program needs the fuzzer's runtime.
 file(GLOB readers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/api/cli/formats/*.c
   ${PROJECT_SOURCE_DIR}/api/cli/description.c ${PROJECT_SOURCE_DIR}/api/cli/value.c)
-add_executable(fuzz_import fuzz.c ${readers})
+add_executable(fuzz_import importers.c ${readers})
 set_target_properties(fuzz_import PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_compile_options(fuzz_import PRIVATE -fsanitize=fuzzer,address,undefined)
 target_link_options(fuzz_import PRIVATE -fsanitize=fuzzer,address,undefined)

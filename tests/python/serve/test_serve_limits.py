@@ -170,7 +170,11 @@ def test_a_large_reply_with_no_room_is_an_error_until_a_stalled_client_can_go(se
     assert other("EMB.LOOKUP", "w", bytes(8 * 2000)).startswith(b"-OOM")
     stop.set()
     until(lambda: other("EMB.LOOKUP", "w", bytes(8 * 2000))[:1] == b"$")
-    assert server.metric("dropped_clients_total") == 1
+    # That one may have gone straight to the kernel. These two have to wait in the server.
+    late = server.line()
+    late.send(encode("EMB.LOOKUP", "w", bytes(8 * 2000)) * 2)
+    until(lambda: server.metric("dropped_clients_total") > 0)
+    assert late.reply()[:1] == b"$"
 
 
 def test_a_stranger_that_never_reads_is_cut_off_early(serve, path):
