@@ -18,7 +18,7 @@ static const struct {
              {"pooled", costs_pooled},
              {"prefetch", costs_prefetch},
              {"serving", costs_serving}};
-enum { CASE_COUNT = sizeof CASES / sizeof *CASES };
+enum { CASE_COUNT = COUNT_OF(CASES) };
 
 static struct cli_number show(double value)
 {

@@ -68,13 +68,11 @@ bool costs_latency(struct costs *costs)
 {
     struct match match;
     costs_begin(costs, &match, costs->shape.keys);
-    struct samples quiet = {.ms = calloc(costs->rounds * QUIET_LOOKUPS, sizeof(double))};
-    struct samples busy = {.ms = calloc(costs->rounds * MAX_BUSY_LOOKUPS, sizeof(double))};
-    bool allocated = quiet.ms && busy.ms;
-    if (!allocated) match_ok(&match, NULL, "out of memory for the timings");
+    struct samples quiet = {.ms = cli_allocate(costs->rounds * QUIET_LOOKUPS, sizeof(double))};
+    struct samples busy = {.ms = cli_allocate(costs->rounds * MAX_BUSY_LOOKUPS, sizeof(double))};
     match_open(&match, &match.ours, (uint32_t)costs->threads);
     match_load(&match, &match.ours);
-    for (size_t round = 0; allocated && round < costs->rounds && !match.failed; round++)
+    for (size_t round = 0; round < costs->rounds && !match.failed; round++)
         play_round(&match, &quiet, &busy);
     embtier_stats stats = ours_stats(match.ours.self);
 

@@ -58,7 +58,7 @@ static bool write_rows(struct trainer *trainer, uint64_t first, uint64_t step, u
     int64_t keys[WRITE_ROWS];
     size_t dim = trainer->shape.dim;
     float *rows = malloc(WRITE_ROWS * dim * sizeof *rows);
-    bool ok = rows != NULL;
+    bool ok = rows || REFUSE("out of memory");
     for (uint64_t number = first; ok && number < trainer->shape.keys;) {
         size_t count = 0;
         for (; count < WRITE_ROWS && number < trainer->shape.keys; count++, number += step) {
@@ -228,14 +228,12 @@ bool costs_serving(struct costs *costs)
     struct serving serving = {
         .costs = costs,
         .trainer = {costs->shape, .interval_s = costs->seconds < 10 ? costs->seconds / 10 : 1},
-        .askers = calloc(costs->clients, sizeof(struct asker)),
-        .rows = malloc((WIRE_KEYS + 1) * costs->shape.dim * sizeof(float))};
+        .askers = cli_allocate(costs->clients, sizeof(struct asker)),
+        .rows = cli_allocate((WIRE_KEYS + 1) * costs->shape.dim, sizeof(float))};
     zipf_init(&serving.zipf, costs->shape.keys, costs->shape.zipf, 1);
     cli_progress_wait("loading");
     bool loaded = make_table(&serving.trainer, path);
-    const char *error = !serving.askers || !serving.rows ? "out of memory"
-                        : loaded                         ? serve(costs, &serving, path)
-                                                         : NULL;
+    const char *error = loaded ? serve(costs, &serving, path) : NULL;
     if (error) cli_fail("serving: %s", error);
     cli_progress_end();
     wire_close(&serving.wire);

@@ -9,19 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A size from the kernel's account of this process, or NaN. */
-static double process_bytes(const char *field)
-{
-    double bytes = NAN;
-    char line[256];
-    FILE *status = fopen("/proc/self/status", "re");
-    while (status && fgets(line, sizeof line, status))
-        if (strncmp(line, field, strlen(field)) == 0)
-            bytes = 1024 * strtod(line + strlen(field), NULL);
-    if (status) fclose(status);
-    return bytes;
-}
-
 /* Give back what earlier work freed, so that a store cannot reuse it unseen, and start the peak
  * afresh. Where the kernel refuses that, the peak can only read too high. */
 static double resident_baseline(void)
@@ -32,7 +19,7 @@ static double resident_baseline(void)
         fputs("5", reset);
         fclose(reset);
     }
-    return process_bytes("VmRSS:");
+    return (double)cli_process_bytes(0, "VmRSS:");
 }
 
 struct index_peak {
@@ -77,7 +64,7 @@ bool costs_memory(struct costs *costs)
     match_age(&match, ours);
     watch_index(&match, &peak);
     match_warm(&match);
-    double resident = process_bytes("VmHWM:") - baseline;
+    double resident = (double)cli_process_bytes(0, "VmHWM:") - baseline;
     embtier_stats stats = ours_stats(ours->self);
     if (!costs_end(&match)) return false;
 
@@ -112,7 +99,7 @@ static bool measure_size(struct costs *costs, uint64_t keys, struct size_costs *
         double baseline = resident_baseline(), start_s = cli_seconds();
         match_reopen(&match, ours, (uint32_t)costs->threads);
         open_ms[round] = 1000 * (cli_seconds() - start_s);
-        size_out->resident_bytes = process_bytes("VmRSS:") - baseline;
+        size_out->resident_bytes = (double)cli_process_bytes(0, "VmRSS:") - baseline;
     }
     size_t commits = costs->rounds * COMMITS_A_ROUND;
     for (size_t i = 0; i < commits; i++) {

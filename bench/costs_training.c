@@ -36,12 +36,11 @@ bool costs_pooled(struct costs *costs)
     const size_t bag_keys[KINDS] = {0, 1, 20}, turns = costs->rounds * TURNS_A_ROUND;
     struct match match;
     match_init(&match, costs->name, costs->shape, SIDE_LOOKUP, NULL);
-    int64_t *offsets = malloc((costs->shape.batch + 1) * sizeof *offsets);
-    double *seconds = calloc(KINDS * turns, sizeof *seconds), ns[KINDS] = {0};
-    if (!offsets || !seconds) match_ok(&match, NULL, "out of memory for the timings");
+    int64_t *offsets = cli_allocate(costs->shape.batch + 1, sizeof *offsets);
+    double *seconds = cli_allocate(KINDS * turns, sizeof *seconds), ns[KINDS] = {0};
     match_open(&match, &match.ours, (uint32_t)costs->threads);
     match_load(&match, &match.ours);
-    for (size_t i = 0; offsets && seconds && i < KINDS * turns && !match.failed; i++)
+    for (size_t i = 0; i < KINDS * turns && !match.failed; i++)
         seconds[i % KINDS * turns + i / KINDS] = time_lookups(&match, offsets, bag_keys[i % KINDS]);
     for (size_t kind = 0; kind < KINDS && !match.failed; kind++)
         ns[kind] = 1e9 * quantile(seconds + kind * turns, turns, 0.5) /

@@ -5,7 +5,6 @@
 #include "key_set.h"
 #include "workload.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,22 +15,12 @@
 
 #define TABLE_NAME "tierbench"
 
-static bool is_empty_directory(const char *path)
-{
-    DIR *directory = opendir(path);
-    if (!directory) return false;
-    int entries = 0; /* "." and ".." are two. */
-    while (entries <= 2 && readdir(directory)) entries++;
-    closedir(directory);
-    return entries <= 2;
-}
-
 static int choose_directory(struct run_options *options, struct run_result *result)
 {
     const char *given = options->directory;
     if (given && mkdir(given, 0777) != 0 && errno != EEXIST)
         return cli_fail("cannot make the directory '%s': %s", given, strerror(errno));
-    result->store_is_kept = given && is_empty_directory(given);
+    result->store_is_kept = given && cli_is_vacant(given);
     options->store.path = result->store_is_kept ? given : cli_scratch(given);
     if (options->store.pmem_bytes && !options->store.pmem_path && options->pmem_kind != RUN_KMEM)
         options->store.pmem_path = options->store.path;
@@ -172,7 +161,7 @@ static int collect_stats(embtier_store *store, struct run_result *result)
     embtier_status status = embtier_get_stats(store, &result->stats, sizeof result->stats);
     static const embtier_tier order[] = {EMBTIER_TIER_GPU, EMBTIER_TIER_DRAM, EMBTIER_TIER_PMEM,
                                          EMBTIER_TIER_SSD};
-    for (size_t i = 0; i < sizeof order / sizeof *order; i++)
+    for (size_t i = 0; i < COUNT_OF(order); i++)
         result->tier_count +=
             embtier_get_tier_stats(store, order[i], &result->tiers[result->tier_count],
                                    sizeof *result->tiers) == EMBTIER_OK;
@@ -220,7 +209,7 @@ static void parse_flags(struct run_options *options, int argc, char **argv)
         {"pmem", "SIZE", "a tier between DRAM and the SSD", .bytes = &store->pmem_bytes},
         {"gpu", "SIZE", "a tier in front of DRAM, on the first visible CUDA device",
          .bytes = &store->gpu_bytes},
-        {"policy", "P", "lfu (default), lru or timestamp", .choices = run_policies,
+        {"policy", "P", "lfu (default), lru or timestamp", .choices = cli_policies,
          .choice = &policy},
         {"dir", "DIR",
          "a new or empty DIR gets the store, and keeps it; in any other, or by\n"

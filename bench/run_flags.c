@@ -10,7 +10,6 @@
 enum { MAX_BATCH_IDS = 1 << 24, MAX_BATCH_FLOATS = 1 << 29, LEAST_DEFAULT_BATCHES = 100 };
 
 /* Each list is in the order of its enum. */
-const char *const run_policies[] = {"lfu", "lru", "timestamp", NULL};
 const char *const run_io_paths[] = {"auto", "io_uring", "pread", NULL};
 static const char *const id_kinds[] = {"auto", "decimal", "hex", "text", NULL};
 const char *const run_pmem_kinds[] = {"memkind", "libpmem", "kmem", NULL};
@@ -67,8 +66,7 @@ static void read_flags(struct run_options *options, struct given *given,
          .given = &options->has_pmem_flag}};
     struct cli_flag flags[CLI_MAX_FLAGS + 1] = {0};
     memcpy(flags, shared, sizeof shared);
-    for (size_t i = 0; usage->flags[i].name; i++)
-        flags[sizeof shared / sizeof *shared + i] = usage->flags[i];
+    for (size_t i = 0; usage->flags[i].name; i++) flags[COUNT_OF(shared) + i] = usage->flags[i];
     struct cli_usage whole = *usage;
     whole.flags = flags;
     cli_parse(&whole, argc, argv);

@@ -2,24 +2,14 @@
 #include "cli.h"
 #include "run.h"
 
-#include <stdlib.h>
-#include <string.h>
 #include <sys/resource.h>
 
 /* getrusage would count the peak of whatever process forked this one, so it comes second. */
 static uint64_t peak_rss_bytes(void)
 {
-    uint64_t kibibytes = 0;
-    char line[256];
-    FILE *status = fopen("/proc/self/status", "re");
-    while (status && kibibytes == 0 && fgets(line, sizeof line, status))
-        if (strncmp(line, "VmHWM:", 6) == 0) kibibytes = strtoull(line + 6, NULL, 10);
-    if (status) fclose(status);
-
+    uint64_t bytes = cli_process_bytes(0, "VmHWM:");
     struct rusage usage;
-    if (kibibytes == 0 && getrusage(RUSAGE_SELF, &usage) == 0)
-        kibibytes = (uint64_t)usage.ru_maxrss;
-    return kibibytes * 1024;
+    return bytes || getrusage(RUSAGE_SELF, &usage) != 0 ? bytes : (uint64_t)usage.ru_maxrss * 1024;
 }
 
 static double hit_rate(const struct run_result *result)

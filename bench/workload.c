@@ -19,8 +19,7 @@ enum { CHUNK_KEYS = 4096, CHUNK_FLOATS = 1 << 18, SHUFFLE_KEYS = 1 << 18 };
 
 static bool fail_reading(void)
 {
-    cli_fail("cannot read the trace's keys back: %s", strerror(errno));
-    return false;
+    return REFUSE("cannot read the trace's keys back: %s", strerror(errno));
 }
 
 static bool rewind_spool(struct workload *workload)
@@ -30,9 +29,8 @@ static bool rewind_spool(struct workload *workload)
 
 bool workload_fail_spool(void)
 {
-    cli_fail("cannot write the trace's keys (8 B an id): %s; name another place with --dir",
-             strerror(errno));
-    return false;
+    return REFUSE("cannot write the trace's keys (8 B an id): %s; name another place with --dir",
+                  strerror(errno));
 }
 
 static bool spool_key(void *context, size_t column_position, int64_t key)

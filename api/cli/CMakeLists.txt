@@ -1,8 +1,8 @@
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
 find_package(ZLIB REQUIRED)
 
-add_library(embtier_cli STATIC description.c dispatch.c flags.c output.c progress.c scratch.c stage.c
-  value.c)
+file(GLOB CLI_SOURCES CONFIGURE_DEPENDS *.c)
+add_library(embtier_cli STATIC ${CLI_SOURCES})
 target_include_directories(embtier_cli PUBLIC .)
 target_link_libraries(embtier_cli PUBLIC embtier PkgConfig::JANSSON Threads::Threads m)
 

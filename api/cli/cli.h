@@ -9,12 +9,14 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <sys/types.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 #define CLI_PRINTF(format_index) __attribute__((format(printf, (format_index), (format_index) + 1)))
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 
 enum { CLI_OK = 0, CLI_FAILED = 1, CLI_USAGE = 2 };
 
@@ -74,13 +76,15 @@ __attribute__((noreturn)) void cli_usage_error(const char *format, ...) CLI_PRIN
 extern char cli_name[64]; /* Such as "tierbench run". */
 extern bool cli_json;     /* Whether --json was given. */
 
-/* Names by embtier_optimizer_kind, and then NULL. */
-extern const char *const cli_optimizers[];
+/* Names by embtier_optimizer_kind and by embtier_policy, and then NULL. */
+extern const char *const cli_optimizers[], *const cli_policies[];
 
 /* Say why the command fails. Returns CLI_FAILED. */
 int cli_fail(const char *format, ...) CLI_PRINTF(1);
 
-/* The same, with embtier_last_error(). */
+/* The same, and give false. */
+#define REFUSE(...) (cli_fail(__VA_ARGS__), false)
+/* cli_fail with embtier_last_error(). */
 int cli_fail_engine(void);
 /* Gives whether status is EMBTIER_OK, and otherwise does that. */
 bool cli_engine_ok(embtier_status status);
@@ -133,6 +137,11 @@ void cli_progress_wait(const char *label);
 
 /* Erase the line. Messages do this themselves. */
 void cli_progress_end(void);
+
+/* ---- Processes ---- */
+
+/* A size in the kernel's account of a process, such as "VmRSS:", or 0. A pid of 0 is this one. */
+uint64_t cli_process_bytes(pid_t pid, const char *field);
 
 /* ---- Scratch space ---- */
 

@@ -127,11 +127,9 @@ bool description_set_row_type(struct description *description, embtier_row_type 
 {
     embtier_row_type old = description->row_type;
     if (type == old) return true;
-    if (type == EMBTIER_INT32 || (type == EMBTIER_INT64 && old != EMBTIER_INT32)) {
-        cli_fail("%s values cannot become rows of %s; import or export them as floats",
-                 describe_row_types[old], describe_row_types[type]);
-        return false;
-    }
+    if (type == EMBTIER_INT32 || (type == EMBTIER_INT64 && old != EMBTIER_INT32))
+        return REFUSE("%s values cannot become rows of %s; import or export them as floats",
+                      describe_row_types[old], describe_row_types[type]);
     if (row_type_is_plain(type) && description->initializer.kind != EMBTIER_CONSTANT)
         description->has_initializer = false;
     description->row_type = type;
@@ -201,10 +199,9 @@ bool description_read(const json_t *json, const char *path, struct description *
     bool has_initializer = initializer_names[initializer_kind];
     if (!ok || !describe_row_types[type] || !cli_optimizers[kind] ||
         !(has_initializer || json_is_null(initializer)) || dim < 1 || dim > EMBTIER_MAX_DIM ||
-        admit_after < 0 || admit_after > UINT32_MAX || step < 0 || max_batch < 0) {
-        cli_fail("%s: its description of the table is damaged, or is from a newer embtier", path);
-        return false;
-    }
+        admit_after < 0 || admit_after > UINT32_MAX || step < 0 || max_batch < 0)
+        return REFUSE("%s: its description of the table is damaged, or is from a newer embtier",
+                      path);
 
     *description = (struct description){.dim = (uint32_t)dim,
                                         .admit_after = (uint32_t)admit_after,

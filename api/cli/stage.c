@@ -39,8 +39,7 @@ bool cli_is_vacant(const char *path)
 
 static bool fail(void)
 {
-    cli_fail("cannot write '%s': %s", target, strerror(errno));
-    return false;
+    return REFUSE("cannot write '%s': %s", target, strerror(errno));
 }
 
 const char *cli_stage(const char *path)

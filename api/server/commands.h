@@ -26,33 +26,36 @@ struct work {
     struct table tables[EMBTIER_MAX_TABLES];
 };
 
-/* Run the requests and write their replies, or give false, with the work's error set and nothing
- * written. Only a command that JOINS gets more than one, and after a failure it gets them again,
- * in halves. */
-typedef bool command_run(struct work *work, const struct request *requests, size_t count);
+/* Run the request and write its reply, or give false, with the work's error set and nothing
+ * written.
+ */
+typedef bool command_run(struct work *work, const struct request *request);
+/* The same for neighbours that have this function, and so share a call of the engine. After a
+ * failure it gets them again, in halves. */
+typedef bool command_run_many(struct work *work, const struct request *requests, size_t count);
 
 enum command_trait {
-    JOINS = 1 << 0,     /* Neighbours with the same function share a call of the engine. */
-    ALONE = 1 << 1,     /* It is a job of its own, and never in a transaction. */
-    STEERS = 1 << 2,    /* It runs at once, in a transaction too. */
-    NO_AUTH = 1 << 3,   /* It needs no password. */
-    ISOLATED = 1 << 4,  /* See struct job. */
-    PAIRS = 1 << 5,     /* Its arguments are a key, a value, a key, and so on. */
-    ONE_KEY = 1 << 6,   /* Its first argument is its only key. */
-    PACKED = 1 << 7,    /* Its arguments are a table and keys, and then: */
-    POOLED = 1 << 8,    /* offsets; */
-    WITH_ROWS = 1 << 9, /* rows or gradients; */
-    READS = 1 << 10,    /* the options of a lookup; */
-    STEPS = 1 << 11,    /* those of an apply; */
-    FINDS = 1 << 12     /* and FOUND. */
+    ALONE = 1 << 0,     /* It is a job of its own, and never in a transaction. */
+    STEERS = 1 << 1,    /* It runs at once, in a transaction too. */
+    NO_AUTH = 1 << 2,   /* It needs no password. */
+    ISOLATED = 1 << 3,  /* See struct job. */
+    PAIRS = 1 << 4,     /* Its arguments are a key, a value, a key, and so on. */
+    ONE_KEY = 1 << 5,   /* Its first argument is its only key. */
+    PACKED = 1 << 6,    /* Its arguments are a table and keys, and then: */
+    POOLED = 1 << 7,    /* offsets; */
+    WITH_ROWS = 1 << 8, /* rows or gradients; */
+    READS = 1 << 9,     /* the options of a lookup; */
+    STEPS = 1 << 10,    /* those of an apply; */
+    FINDS = 1 << 11     /* and FOUND. */
 };
 
 struct command {
     const char *name;
-    command_run *run;
     int arity; /* Words, with the name. Negative for "at least". */
     enum lane lane;
     unsigned traits;
+    command_run *run; /* One of these two is set. */
+    command_run_many *run_many;
 };
 
 /* ---- commands.c ---- */
@@ -86,6 +89,8 @@ bool work_fail_integer(struct work *work);
 bool work_fail_arity(struct work *work, const char *name);
 
 bool work_ok(struct work *work, embtier_status status);
+/* Give the word's place among names, which are separated by spaces. */
+bool work_choice(struct work *work, struct word word, const char *names, unsigned *index_out);
 void *work_take(struct work *work, size_t bytes);
 /* Whether a reply with that many bytes of rows is within the limit. */
 bool work_may_reply(struct work *work, const struct request *request, size_t bytes);
@@ -118,8 +123,23 @@ bool packed_read(struct work *work, const struct request *request, struct packed
 
 /* ---- The commands themselves ---- */
 
-command_run run_lookups, run_exists, run_contains, run_prefetch, run_weight_gradients; /* reads.c */
-command_run run_sets, run_del, run_save, run_apply, run_upsert, run_insert, run_remove,
+/* These two give true. */
+static inline bool reply_ok(const struct request *request)
+{
+    resp_status(&request->job->reply, "OK");
+    return true;
+}
+
+static inline bool reply_count(const struct request *request, uint64_t count)
+{
+    resp_number(&request->job->reply, ':', (int64_t)count);
+    return true;
+}
+
+command_run_many run_lookups, run_exists;                     /* reads.c */
+command_run run_contains, run_prefetch, run_weight_gradients; /* reads.c */
+command_run_many run_sets;                                    /* writes.c */
+command_run run_set_if, run_del, run_save, run_apply, run_upsert, run_insert, run_remove,
     run_restrict, run_expire, run_remove_small;               /* writes.c */
 command_run run_scan, run_packed_scan;                        /* cursors.c */
 command_run run_info, run_dbsize, run_tables, run_table_info; /* figures.c */

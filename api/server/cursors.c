@@ -213,11 +213,11 @@ static embtier_status list_keys(struct cursor *cursor, const struct filter *filt
     return EMBTIER_OK;
 }
 
-bool run_scan(struct work *work, const struct request *request, size_t count)
+bool run_scan(struct work *work, const struct request *request)
 {
     struct filter filter;
     if (!read_filter(work, request, &filter)) return false;
-    count = filter.count < MAX_SCAN_KEYS ? (size_t)filter.count : MAX_SCAN_KEYS;
+    size_t count = filter.count < MAX_SCAN_KEYS ? (size_t)filter.count : MAX_SCAN_KEYS;
     int64_t listed = 0, *keys = work_take(work, count * sizeof *keys);
     struct cursor *cursor = keys ? cursor_take(work, request_word(request, 1), NULL) : NULL;
     if (!cursor) return false;
@@ -233,14 +233,14 @@ bool run_scan(struct work *work, const struct request *request, size_t count)
     return true;
 }
 
-bool run_packed_scan(struct work *work, const struct request *request, size_t count)
+bool run_packed_scan(struct work *work, const struct request *request)
 {
     int64_t wanted;
     if (!word_integer(request_word(request, 3), &wanted) || wanted < 1)
         return work_fail_integer(work);
     const struct table *table = work_table(work, request_word(request, 1));
     if (!table) return false;
-    count = work->server->options.max_request_bytes / (sizeof(int64_t) + table->row_bytes);
+    size_t count = work->server->options.max_request_bytes / (sizeof(int64_t) + table->row_bytes);
     if (count == 0) count = 1;
     if ((uint64_t)wanted < count) count = (size_t)wanted;
     int64_t *keys = work_take(work, count * (sizeof *keys + table->row_bytes));

@@ -89,11 +89,7 @@ static bool look(struct deltas *deltas)
 
 struct deltas *deltas_open(const struct server_options *options)
 {
-    struct deltas *deltas = calloc(1, sizeof *deltas);
-    if (!deltas) {
-        cli_fail("out of memory");
-        return NULL;
-    }
+    struct deltas *deltas = cli_allocate(1, sizeof *deltas);
     *deltas = (struct deltas){.folder = options->deltas, .state = 1};
     embtier_store_options_init(&deltas->options, sizeof deltas->options);
     deltas->options.path = options->store.path;

@@ -15,16 +15,6 @@ struct figure {
 
 enum { MAX_FIGURES = 32 };
 
-static uint64_t resident_bytes(void)
-{
-    char line[128] = "", *pages = line;
-    FILE *file = fopen("/proc/self/statm", "re");
-    if (!file) return 0;
-    if (fgets(line, sizeof line, file)) pages += strcspn(line, " ");
-    fclose(file);
-    return strtoull(pages, NULL, 10) * (uint64_t)sysconf(_SC_PAGESIZE);
-}
-
 /* They end with a zeroed one. */
 static void gather(const struct server *server, const embtier_stats *stats,
                    struct figure *figures_out)
@@ -38,7 +28,8 @@ static void gather(const struct server *server, const embtier_stats *stats,
          server->options.max_clients},
         {"Clients", "queued_bytes", "queued_bytes", "Requests and replies that wait in memory.",
          counters->queued_bytes},
-        {"Memory", "used_memory_rss", "resident_bytes", "Resident size.", resident_bytes()},
+        {"Memory", "used_memory_rss", "resident_bytes", "Resident size.",
+         cli_process_bytes(0, "VmRSS:")},
         {"Memory", "dram_budget_bytes", "dram_budget_bytes", "The cache's budget.",
          stats->dram_budget_bytes},
         {"Memory", "ssd_index_bytes", "ssd_index_bytes", "RAM that finds keys on the SSD.",
@@ -102,17 +93,16 @@ static bool begin_section(const struct request *request, const char *name, struc
     return wanted;
 }
 
-bool run_info(struct work *work, const struct request *request, size_t count)
+bool run_info(struct work *work, const struct request *request)
 {
     static const char *const sections[] = {"Server", "Clients",     "Memory",  "Persistence",
                                            "Stats",  "Replication", "Keyspace"};
-    (void)count;
     embtier_stats stats;
     struct figure figures[MAX_FIGURES];
     struct buffer text = {0};
     if (!work_ok(work, embtier_get_stats(work->server->store, &stats, sizeof stats))) return false;
     gather(work->server, &stats, figures);
-    for (size_t s = 0; s < sizeof sections / sizeof *sections; s++) {
+    for (size_t s = 0; s < COUNT_OF(sections); s++) {
         const char *section = sections[s];
         if (!begin_section(request, section, &text)) continue;
         if (strcmp(section, "Server") == 0)
@@ -135,13 +125,11 @@ bool run_info(struct work *work, const struct request *request, size_t count)
     return true;
 }
 
-bool run_dbsize(struct work *work, const struct request *request, size_t count)
+bool run_dbsize(struct work *work, const struct request *request)
 {
-    (void)count;
     embtier_stats stats;
     if (!work_ok(work, embtier_get_stats(work->server->store, &stats, sizeof stats))) return false;
-    resp_number(&request->job->reply, ':', (int64_t)stats.rows);
-    return true;
+    return reply_count(request, stats.rows);
 }
 
 static void add_name(struct buffer *names, const embtier_table_info *info)
@@ -149,12 +137,12 @@ static void add_name(struct buffer *names, const embtier_table_info *info)
     buffer_add(names, &info->name, sizeof info->name);
 }
 
-bool run_tables(struct work *work, const struct request *request, size_t count)
+bool run_tables(struct work *work, const struct request *request)
 {
     struct buffer list = {0}, *reply = &request->job->reply;
     each_table(work->server, &list, add_name);
     const char *const *names = buffer_front(&list);
-    count = buffer_size(&list) / sizeof *names;
+    size_t count = buffer_size(&list) / sizeof *names;
     resp_number(reply, '*', (int64_t)count);
     for (size_t i = 0; i < count; i++) resp_text(reply, names[i]);
     reply->failed |= list.failed;
@@ -163,9 +151,8 @@ bool run_tables(struct work *work, const struct request *request, size_t count)
     return true;
 }
 
-bool run_table_info(struct work *work, const struct request *request, size_t count)
+bool run_table_info(struct work *work, const struct request *request)
 {
-    (void)count;
     const struct table *table = work_table(work, request_word(request, 1));
     if (!table) return false;
     json_t *json = description_with_size(&table->info);

@@ -5,30 +5,23 @@
 
 #define REPLY (&request->job->reply)
 
-static bool reply_ok(const struct request *request)
-{
-    resp_status(REPLY, "OK");
-    return true;
-}
-
-bool run_ping(struct work *work, const struct request *request, size_t count)
+bool run_ping(struct work *work, const struct request *request)
 {
     if (request->count > 2) return work_fail_arity(work, "ping");
-    if (request->count == 2) return run_echo(work, request, count);
+    if (request->count == 2) return run_echo(work, request);
     resp_status(REPLY, "PONG");
     return true;
 }
 
-bool run_echo(struct work *work, const struct request *request, size_t count)
+bool run_echo(struct work *work, const struct request *request)
 {
-    (void)work, (void)count;
+    (void)work;
     resp_bytes(REPLY, request_word(request, 1).text, request_word(request, 1).bytes);
     return true;
 }
 
-bool run_select(struct work *work, const struct request *request, size_t count)
+bool run_select(struct work *work, const struct request *request)
 {
-    (void)count;
     int64_t database;
     if (!word_integer(request_word(request, 1), &database)) return work_fail_integer(work);
     return database == 0 ? reply_ok(request) : work_fail(work, "ERR DB index is out of range");
@@ -41,9 +34,8 @@ static bool fail_subcommand(struct work *work, const struct request *request, co
 }
 
 /* redis-benchmark asks for these two. */
-bool run_config(struct work *work, const struct request *request, size_t count)
+bool run_config(struct work *work, const struct request *request)
 {
-    (void)count;
     if (request->count != 3 || !word_is(request_word(request, 1), "get"))
         return fail_subcommand(work, request, "CONFIG GET name");
     struct word name = request_word(request, 2);
@@ -65,11 +57,11 @@ static bool set_name(struct work *work, struct session *session, struct word nam
     return true;
 }
 
-bool run_client(struct work *work, const struct request *request, size_t count)
+bool run_client(struct work *work, const struct request *request)
 {
     struct session *session = request->job->session;
     struct word verb = request_word(request, 1);
-    count = request->count;
+    size_t count = request->count;
     if (count == 3 && word_is(verb, "setname"))
         return set_name(work, session, request_word(request, 2)) && reply_ok(request);
     if (count == 2 && word_is(verb, "id"))
@@ -93,9 +85,9 @@ static bool log_in(struct work *work, struct session *session, struct word user,
     return true;
 }
 
-bool run_auth(struct work *work, const struct request *request, size_t count)
+bool run_auth(struct work *work, const struct request *request)
 {
-    count = request->count;
+    size_t count = request->count;
     if (count > 3) return work_fail_syntax(work);
     if (count == 2 && !work->server->options.password)
         return work_fail(work, "ERR AUTH <password> called without any password configured for the "
@@ -124,11 +116,11 @@ static void reply_hello(struct buffer *reply, const struct session *session)
     resp_number(reply, '*', 0);
 }
 
-bool run_hello(struct work *work, const struct request *request, size_t count)
+bool run_hello(struct work *work, const struct request *request)
 {
     struct session *session = request->job->session;
     int64_t protocol = session->protocol;
-    count = request->count;
+    size_t count = request->count;
     if (count > 1 && !word_integer(request_word(request, 1), &protocol))
         return work_fail(work, "ERR Protocol version is not an integer or out of range");
     if (protocol != 2 && protocol != 3)
@@ -155,16 +147,15 @@ bool run_hello(struct work *work, const struct request *request, size_t count)
     return true;
 }
 
-bool run_quit(struct work *work, const struct request *request, size_t count)
+bool run_quit(struct work *work, const struct request *request)
 {
-    (void)work, (void)count;
+    (void)work;
     request->job->session->closing = true;
     return reply_ok(request);
 }
 
-bool run_multi(struct work *work, const struct request *request, size_t count)
+bool run_multi(struct work *work, const struct request *request)
 {
-    (void)count;
     struct session *session = request->job->session;
     if (session->queued) return work_fail(work, "ERR MULTI calls can not be nested");
     session->queued = job_new(session, session->protocol);
@@ -181,9 +172,8 @@ static void forget_queued(struct session *session)
 }
 
 /* The reply is that of the queued job. */
-bool run_exec(struct work *work, const struct request *request, size_t count)
+bool run_exec(struct work *work, const struct request *request)
 {
-    (void)count;
     struct session *session = request->job->session;
     if (!session->queued) return work_fail(work, "ERR EXEC without MULTI");
     session->released = !session->spoiled;
@@ -192,9 +182,8 @@ bool run_exec(struct work *work, const struct request *request, size_t count)
     return work_fail(work, "EXECABORT Transaction discarded because of previous errors.");
 }
 
-bool run_discard(struct work *work, const struct request *request, size_t count)
+bool run_discard(struct work *work, const struct request *request)
 {
-    (void)count;
     if (!request->job->session->queued) return work_fail(work, "ERR DISCARD without MULTI");
     forget_queued(request->job->session);
     return reply_ok(request);

@@ -1,5 +1,6 @@
 /* The routes /metrics and /ready, on a port and a thread of their own. */
 #include "http.h"
+#include "listener.h"
 
 #include <event2/buffer.h>
 #include <event2/http.h>
@@ -15,29 +16,6 @@ struct http {
     pthread_t thread;
     bool started;
 };
-
-static void resume(int socket, short what, void *listener)
-{
-    (void)socket, (void)what;
-    evconnlistener_enable(listener);
-}
-
-static void rest(struct evconnlistener *listener, void *context)
-{
-    (void)context;
-    if (event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume, listener,
-                        &(struct timeval){0, 100000}) == 0)
-        evconnlistener_disable(listener);
-}
-
-struct evconnlistener *listener_new(struct event_base *base, int socket,
-                                    evconnlistener_cb on_accept, void *context)
-{
-    struct evconnlistener *listener =
-        evconnlistener_new(base, on_accept, context, LEV_OPT_CLOSE_ON_EXEC, 0, socket);
-    if (listener) evconnlistener_set_error_cb(listener, rest);
-    return listener;
-}
 
 static void reply(struct evhttp_request *request, int code, const char *text, size_t bytes)
 {

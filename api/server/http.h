@@ -4,16 +4,9 @@
 
 #include "server.h"
 
-#include <event2/listener.h>
-
 /* NULL if memory or a thread is refused. */
 struct http *http_start(struct server *server);
 /* NULL is allowed. */
 void http_stop(struct http *http);
-
-/* A listener over a socket that it does not own. While descriptors run out, it rests rather than
- * spins. */
-struct evconnlistener *listener_new(struct event_base *base, int socket,
-                                    evconnlistener_cb on_accept, void *context);
 
 #endif

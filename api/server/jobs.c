@@ -24,8 +24,7 @@ size_t job_weigh(const struct server *server, const struct request *request, siz
     if (command->lane == LANE_LOOKUP)
         rows = command->traits & PACKED ? text_bytes / sizeof(int64_t) : request->count - 1;
     return text_bytes + rows * server->widest_row_bytes +
-           (command->lane == LANE_READ && !(command->traits & JOINS) ? REPORT_BYTES
-                                                                     : OVERHEAD_BYTES);
+           (command->lane == LANE_READ && !command->run_many ? REPORT_BYTES : OVERHEAD_BYTES);
 }
 
 void job_add(struct job *job, const struct request *request, size_t text_bytes, size_t weight)
@@ -79,8 +78,10 @@ void jobs_take(struct jobs *from, struct jobs *batch_out)
 /* Halving finds the requests that fail, and keeps the others in few calls. */
 static void run_together(struct work *work, const struct request *requests, size_t count)
 {
-    bool ok = (requests->command->lane == LANE_WRITE || work_may_reply(work, requests, 0)) &&
-              requests->command->run(work, requests, count);
+    const struct command *command = requests->command;
+    bool ok =
+        (command->lane == LANE_WRITE || work_may_reply(work, requests, 0)) &&
+        (command->run ? command->run(work, requests) : command->run_many(work, requests, count));
     work_clear(work);
     if (ok || work->would_wait) return;
     if (count > 1) {
@@ -95,7 +96,7 @@ static void run_together(struct work *work, const struct request *requests, size
 
 static bool join(const struct request *a, const struct request *b)
 {
-    return a->command->traits & b->command->traits & JOINS && a->command->run == b->command->run;
+    return a->command->run_many && a->command->run_many == b->command->run_many;
 }
 
 /* Run the jobs from first up to end. A client whose reply has failed will be dropped. */

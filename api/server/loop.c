@@ -1,6 +1,7 @@
 /* The server's life: open the store, start the threads, turn the loop, and commit at the end. */
 #include "clients.h"
 #include "http.h"
+#include "listener.h"
 #include "upkeep.h"
 
 #include <event2/thread.h>
@@ -15,7 +16,7 @@ enum { WIND_DOWN_S = 3 };
 #define POLL_S 200e-6
 
 static const int SIGNALS[] = {SIGTERM, SIGINT, SIGHUP};
-enum { SIGNAL_COUNT = sizeof SIGNALS / sizeof *SIGNALS };
+enum { SIGNAL_COUNT = COUNT_OF(SIGNALS) };
 
 struct loop {
     struct server server;

@@ -27,16 +27,6 @@ static int64_t *read_integers(struct work *work, struct word word, const char *n
     return NULL;
 }
 
-/* names are separated by spaces, in the order of their enum. */
-static bool read_choice(struct work *work, struct word word, const char *names, unsigned *index_out)
-{
-    char list[32], *rest = list;
-    snprintf(list, sizeof list, "%s", names);
-    for (*index_out = 0; rest; ++*index_out)
-        if (word_is(word, strsep(&rest, " "))) return true;
-    return work_fail(work, "ERR '%.*s' is not one of: %s", WORD_SHOWN(word), names);
-}
-
 static double *real_option(struct word name, unsigned traits, embtier_call_options *options)
 {
     if (traits & READS) return word_is(name, "max_norm") ? &options->max_norm : NULL;
@@ -67,12 +57,12 @@ static bool read_option(struct work *work, const struct command *command, struct
         return options->weights != NULL;
     }
     if (traits & POOLED && word_is(name, "combiner")) {
-        if (!read_choice(work, value, "sum mean sqrtn", &choice)) return false;
+        if (!work_choice(work, value, "sum mean sqrtn", &choice)) return false;
         options->combiner = (embtier_combiner)choice;
         return true;
     }
     if (traits & READS && word_is(name, "missing")) {
-        if (!read_choice(work, value, "initial zeros", &choice)) return false;
+        if (!work_choice(work, value, "initial zeros", &choice)) return false;
         options->missing = (embtier_missing)choice;
         return true;
     }

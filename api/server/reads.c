@@ -150,11 +150,11 @@ bool run_exists(struct work *work, const struct request *requests, size_t count)
     return true;
 }
 
-bool run_contains(struct work *work, const struct request *request, size_t count)
+bool run_contains(struct work *work, const struct request *request)
 {
     struct packed packed;
     if (!packed_read(work, request, &packed)) return false;
-    count = packed.feature.key_count;
+    size_t count = packed.feature.key_count;
     uint8_t *found = work_take(work, count);
     if (!found || !work_ok(work, embtier_contains(packed.feature.table, packed.feature.keys, count,
                                                   found, NULL)))
@@ -163,22 +163,20 @@ bool run_contains(struct work *work, const struct request *request, size_t count
     return true;
 }
 
-bool run_prefetch(struct work *work, const struct request *request, size_t count)
+bool run_prefetch(struct work *work, const struct request *request)
 {
     struct packed packed;
-    if (!packed_read(work, request, &packed) ||
-        !work_ok(work, embtier_prefetch_many(work->server->store, &packed.feature, count)))
-        return false;
-    resp_status(&request->job->reply, "OK");
-    return true;
+    return packed_read(work, request, &packed) &&
+           work_ok(work, embtier_prefetch_many(work->server->store, &packed.feature, 1)) &&
+           reply_ok(request);
 }
 
-bool run_weight_gradients(struct work *work, const struct request *request, size_t count)
+bool run_weight_gradients(struct work *work, const struct request *request)
 {
     struct packed packed;
     if (!packed_read(work, request, &packed)) return false;
     const embtier_feature *bags = &packed.feature;
-    count = bags->key_count;
+    size_t count = bags->key_count;
     float *out = work_take(work, count * sizeof *out);
     if (!out || !work_ok(work, embtier_weight_gradients(bags->table, bags->keys, count,
                                                         bags->offsets, bags->bag_count,

@@ -65,6 +65,15 @@ bool work_ok(struct work *work, embtier_status status)
     return work_fail(work, "%s %s", code, message);
 }
 
+bool work_choice(struct work *work, struct word word, const char *names, unsigned *index_out)
+{
+    char list[32], *rest = list;
+    snprintf(list, sizeof list, "%s", names);
+    for (*index_out = 0; rest; ++*index_out)
+        if (word_is(word, strsep(&rest, " "))) return true;
+    return work_fail(work, "ERR '%.*s' is not one of: %s", WORD_SHOWN(word), names);
+}
+
 void *work_take(struct work *work, size_t bytes)
 {
     struct block *block = malloc(bytes + LINE_BYTES + sizeof *block);

@@ -4,18 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-static bool reply_count(const struct request *request, uint64_t count)
-{
-    resp_number(&request->job->reply, ':', (int64_t)count);
-    return true;
-}
-
-static bool reply_ok(const struct request *request)
-{
-    resp_status(&request->job->reply, "OK");
-    return true;
-}
-
 /* ---- SET, SETNX and MSET ---- */
 
 /* The engine would refuse these too, but by then an MSET might have changed another table. */
@@ -74,7 +62,7 @@ static bool upsert_gathered(struct work *work)
     return true;
 }
 
-static bool set_if(struct work *work, const struct request *request)
+bool run_set_if(struct work *work, const struct request *request)
 {
     bool setnx = request->count == 3, if_absent = setnx, if_present = false;
     for (size_t i = 3; i < request->count; i++) {
@@ -106,8 +94,7 @@ bool run_sets(struct work *work, const struct request *requests, size_t count)
     for (const struct request *request = requests; request < requests + count; request++) {
         unsigned traits = request->command->traits;
         if (traits & PAIRS && request->count % 2 == 0) return work_fail_arity(work, "mset");
-        if (!(traits & JOINS) || (traits & ONE_KEY && request->count > 3))
-            return count == 1 && set_if(work, request);
+        if (traits & ONE_KEY && request->count > 3) return count == 1 && run_set_if(work, request);
     }
     if (!gather_rows(work, requests, count) || !upsert_gathered(work)) return false;
     for (size_t r = 0; r < count; r++) reply_ok(&requests[r]);
@@ -116,10 +103,10 @@ bool run_sets(struct work *work, const struct request *requests, size_t count)
 
 /* ---- The others ---- */
 
-bool run_del(struct work *work, const struct request *request, size_t count)
+bool run_del(struct work *work, const struct request *request)
 {
     size_t total = 0, removed = 0;
-    if (!keys_gather(work, request, count)) return false;
+    if (!keys_gather(work, request, 1)) return false;
     for (struct table *table = work->tables; table < work->tables + work->table_count; table++) {
         if (!work_ok(work,
                      embtier_remove(table->handle, table->keys, table->key_count, &removed, NULL)))
@@ -129,23 +116,21 @@ bool run_del(struct work *work, const struct request *request, size_t count)
     return reply_count(request, total);
 }
 
-bool run_save(struct work *work, const struct request *request, size_t count)
+bool run_save(struct work *work, const struct request *request)
 {
-    (void)count;
     return work_ok(work, server_commit(work->server)) && reply_ok(request);
 }
 
-bool run_apply(struct work *work, const struct request *request, size_t count)
+bool run_apply(struct work *work, const struct request *request)
 {
     struct packed packed;
     return packed_read(work, request, &packed) &&
-           work_ok(work, embtier_apply_many(work->server->store, &packed.feature, count)) &&
+           work_ok(work, embtier_apply_many(work->server->store, &packed.feature, 1)) &&
            reply_count(request, packed.table->info.step + 1);
 }
 
-bool run_upsert(struct work *work, const struct request *request, size_t count)
+bool run_upsert(struct work *work, const struct request *request)
 {
-    (void)count;
     struct packed packed;
     const embtier_feature *rows = &packed.feature;
     return packed_read(work, request, &packed) &&
@@ -154,8 +139,9 @@ bool run_upsert(struct work *work, const struct request *request, size_t count)
            reply_ok(request);
 }
 
-bool run_insert(struct work *work, const struct request *request, size_t count)
+bool run_insert(struct work *work, const struct request *request)
 {
+    size_t count = 0;
     struct packed packed;
     const embtier_feature *rows = &packed.feature;
     if (!packed_read(work, request, &packed) ||
@@ -169,8 +155,9 @@ bool run_insert(struct work *work, const struct request *request, size_t count)
     return true;
 }
 
-bool run_remove(struct work *work, const struct request *request, size_t count)
+bool run_remove(struct work *work, const struct request *request)
 {
+    size_t count = 0;
     struct packed packed;
     const embtier_feature *keys = &packed.feature;
     return packed_read(work, request, &packed) &&
@@ -190,32 +177,26 @@ static embtier_table *read_pruning(struct work *work, const struct request *requ
     return table ? table->handle : NULL;
 }
 
-bool run_restrict(struct work *work, const struct request *request, size_t count)
+bool run_restrict(struct work *work, const struct request *request)
 {
-    (void)count;
     uint64_t rows, removed;
-    struct word by = request_word(request, 3);
-    if (!word_is(by, "frequency") && !word_is(by, "timestamp"))
-        return work_fail(work, "ERR '%.*s' is not one of: frequency timestamp", WORD_SHOWN(by));
-    embtier_ranking ranking =
-        word_is(by, "frequency") ? EMBTIER_BY_FREQUENCY : EMBTIER_BY_TIMESTAMP;
+    unsigned by = 0;
+    if (!work_choice(work, request_word(request, 3), "frequency timestamp", &by)) return false;
     embtier_table *table = read_pruning(work, request, &rows);
-    return table && work_ok(work, embtier_restrict(table, rows, ranking, &removed)) &&
+    return table && work_ok(work, embtier_restrict(table, rows, (embtier_ranking)by, &removed)) &&
            reply_count(request, removed);
 }
 
-bool run_expire(struct work *work, const struct request *request, size_t count)
+bool run_expire(struct work *work, const struct request *request)
 {
-    (void)count;
     uint64_t older_than, removed;
     embtier_table *table = read_pruning(work, request, &older_than);
     return table && work_ok(work, embtier_expire(table, older_than, &removed)) &&
            reply_count(request, removed);
 }
 
-bool run_remove_small(struct work *work, const struct request *request, size_t count)
+bool run_remove_small(struct work *work, const struct request *request)
 {
-    (void)count;
     double min_norm;
     uint64_t removed;
     if (!word_real(request_word(request, 2), &min_norm))

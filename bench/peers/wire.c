@@ -1,6 +1,7 @@
 /* A server of the Redis protocol in a process of its own, and a load on it over loopback. The load
  * shares the machine, so it does little: it knows each reply's length beforehand. */
 #include "wire.h"
+#include "cli.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -125,12 +126,7 @@ void wire_close(struct wire *wire)
 
 uint64_t wire_server_bytes(const struct wire *wire)
 {
-    char path[64], line[128] = "";
-    snprintf(path, sizeof path, "/proc/%d/statm", wire->server);
-    FILE *file = fopen(path, "re");
-    bool read = file && fgets(line, sizeof line, file);
-    if (file) fclose(file);
-    return read ? strtoull(line + strcspn(line, " "), NULL, 10) * (uint64_t)getpagesize() : 0;
+    return wire->server > 0 ? cli_process_bytes(wire->server, "VmRSS:") : 0;
 }
 
 /* ---- Requests and replies ---- */

@@ -52,15 +52,13 @@ static void make_ladder(const struct plan *plan, struct size_list *dram)
     if (whole > top) dram->bytes[dram->count++] = whole;
 }
 
-int plan_list_points(struct plan *plan)
+void plan_list_points(struct plan *plan)
 {
     const struct plan_options *options = &plan->options;
     struct size_list dram = options->dram;
     if (dram.count == 0) make_ladder(plan, &dram);
     plan->size_count = options->gpu.count * options->pmem.count * dram.count;
-    /* NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): no list is empty. */
-    plan->points = calloc(plan_point_count(plan), sizeof *plan->points);
-    if (!plan->points) return cli_fail("out of memory");
+    plan->points = cli_allocate(plan_point_count(plan), sizeof *plan->points);
     for (size_t i = 0; i < plan_point_count(plan); i++) {
         struct point *point = &plan->points[i];
         size_t size = i % plan->size_count, line = size / dram.count, step = size % dram.count;
@@ -73,7 +71,6 @@ int plan_list_points(struct plan *plan)
             point->dram_bytes = rung_from(
                 MAX(point->dram_bytes, step ? 2 * point[-1].dram_bytes : 0), point->pmem_bytes);
     }
-    return CLI_OK;
 }
 
 struct goal {
@@ -140,10 +137,10 @@ static int refine(struct plan *plan, struct goal goal)
 {
     size_t steps = plan_dram_count(plan);
     size_t line_count = plan_point_count(plan) / steps, count = 0;
-    struct point *trials = calloc(line_count, sizeof *trials);
-    struct range *ranges = calloc(line_count, sizeof *ranges);
-    int status = trials && ranges ? CLI_OK : cli_fail("out of memory");
-    for (size_t line = 0; trials && ranges && line < line_count; line++)
+    struct point *trials = cli_allocate(line_count, sizeof *trials);
+    struct range *ranges = cli_allocate(line_count, sizeof *ranges);
+    int status = CLI_OK;
+    for (size_t line = 0; line < line_count; line++)
         count += range_of_line(&plan->points[line * steps], steps, goal, &ranges[count]);
     while (count > 0 && status == CLI_OK) {
         size_t open = 0;

@@ -54,7 +54,7 @@ void plan_parse_flags(struct plan_options *options, int argc, char **argv)
         {"pmem", "LIST", "sizes to try with each of those; 0 is none", .text = &pmem},
         {"gpu", "LIST", "likewise", .text = &gpu},
         {"policy", "P", "lfu, lru or timestamp (default: compare all three)",
-         .choices = run_policies, .choice = &policy, .given = &has_policy},
+         .choices = cli_policies, .choice = &policy, .given = &has_policy},
         {"target-hit-rate", "R", "recommend the cheapest sizes that reach this, such as 0.95",
          .real = &options->target_hit_rate, .given = &has_hit_rate},
         {"target-ids-per-s", "N", "or this, such as 5M; the SSD's wear is then for this rate",

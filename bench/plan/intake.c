@@ -41,8 +41,8 @@ static void warn_sorted(struct plan *plan, size_t position)
 static int read_trace(struct plan *plan, FILE *spool)
 {
     size_t column_count = MAX(plan->options.run.columns.count, 1), sorted = 0;
-    struct intake intake = {&plan->sample, calloc(column_count, sizeof *intake.groupings), spool};
-    if (!intake.groupings) return cli_fail("out of memory");
+    struct intake intake = {&plan->sample, cli_allocate(column_count, sizeof *intake.groupings),
+                            spool};
     bool ok = trace_read(&plan->options.run.trace, take, &intake);
     while (sorted < column_count && !grouping_is_sorted(&intake.groupings[sorted])) sorted++;
     if (ok && sorted < column_count) warn_sorted(plan, sorted);

@@ -43,8 +43,9 @@ static int make_plan(struct plan *plan, FILE **spool_out)
 
     int status = plan_take_in(plan, *spool_out);
     if (status == CLI_OK && !options->profile_path) status = probe_here(plan);
-    if (status == CLI_OK) status = plan_list_points(plan);
-    if (status == CLI_OK) status = plan_evaluate(plan, plan->points, plan_point_count(plan));
+    if (status != CLI_OK) return status;
+    plan_list_points(plan);
+    status = plan_evaluate(plan, plan->points, plan_point_count(plan));
     return status == CLI_OK ? plan_advise(plan) : status;
 }
 

@@ -104,7 +104,7 @@ void point_forecast(const struct plan *plan, struct point *point);
 double point_worn_ids_per_s(const struct plan *plan, const struct point *point);
 
 /* advice.c */
-int plan_list_points(struct plan *plan);
+void plan_list_points(struct plan *plan);
 int plan_advise(struct plan *plan);
 
 /* verify.c: a file for the keys of a trace, and tierbench run at the best point. */

@@ -74,13 +74,10 @@ bool rig_time(struct rig *rig, uint64_t key_count, size_t batch_ids, bool applie
               struct timing *timing_out)
 {
     struct zipf zipf;
-    int64_t *keys = malloc(batch_ids * sizeof *keys);
-    float *rows = malloc(batch_ids * rig->dim * sizeof *rows);
-    bool ok = keys && rows;
-    if (ok)
-        workload_fill_floats(rows, batch_ids * rig->dim);
-    else
-        cli_fail("out of memory for the probe");
+    int64_t *keys = cli_allocate(batch_ids, sizeof *keys);
+    float *rows = cli_allocate(batch_ids * rig->dim, sizeof *rows);
+    bool ok = true;
+    workload_fill_floats(rows, batch_ids * rig->dim);
     zipf_init(&zipf, key_count, 0, key_count + batch_ids);
     struct timing before = {0};
     double seconds = 0, end_s = 0;

@@ -129,8 +129,8 @@ int profile_read(struct profile *profile, const char *path)
     if (!json_is_object(object))
         status = cli_fail("%s: a profile is one object, as in {\"ssd_reads_per_s\": 1e6}", path);
     const char *name;
-    json_object_foreach(object, name, entry) if (status == CLI_OK) status =
-        read_figure(profile, path, name, entry);
+    json_object_foreach (object, name, entry)
+        if (status == CLI_OK) status = read_figure(profile, path, name, entry);
     json_decref(object);
     return status;
 }

@@ -17,7 +17,7 @@ struct cli_number words_rate(double value)
     static const char *const units[] = {"", "k", "M", "G", "T"};
     struct cli_number number;
     size_t unit = 0;
-    for (; value >= 999.5 && unit + 1 < sizeof units / sizeof *units; unit++) value /= 1000;
+    for (; value >= 999.5 && unit + 1 < COUNT_OF(units); unit++) value /= 1000;
     snprintf(number.text, sizeof number.text, "%.3g%s", value, units[unit]);
     return number;
 }
@@ -36,8 +36,7 @@ struct cli_number words_size(uint64_t bytes)
     static const char *const units[] = {"", "KiB", "MiB", "GiB", "TiB"};
     struct cli_number number;
     size_t unit = 0;
-    for (; bytes && bytes % 1024 == 0 && unit + 1 < sizeof units / sizeof *units; unit++)
-        bytes /= 1024;
+    for (; bytes && bytes % 1024 == 0 && unit + 1 < COUNT_OF(units); unit++) bytes /= 1024;
     snprintf(number.text, sizeof number.text, "%" PRIu64 "%s", bytes, units[unit]);
     return number;
 }

@@ -40,7 +40,7 @@ static bool find_separator(struct source *source, struct rows *rows, struct vote
     static const char *const separators[] = {"\t", "::", ",", ";", "|"};
     const char *rival = NULL;
     *best = (struct vote){.separator = NO_SEPARATOR, .fields = 1};
-    for (size_t i = 0; i < sizeof separators / sizeof *separators; i++) {
+    for (size_t i = 0; i < COUNT_OF(separators); i++) {
         struct vote vote = count_fields(source, rows, separators[i]);
         if (vote.rows > best->rows) {
             *best = vote;

@@ -7,14 +7,14 @@
 
 struct rows *rows_new(void)
 {
-    struct rows *rows = calloc(1, sizeof *rows);
-    if (rows) csv_init(&rows->parser, 0);
+    struct rows *rows = cli_allocate(1, sizeof *rows);
+    csv_init(&rows->parser, 0);
     return rows;
 }
 
 void rows_free(struct rows *rows)
 {
-    if (rows) csv_free(&rows->parser);
+    csv_free(&rows->parser);
     free(rows);
 }
 

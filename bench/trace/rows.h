@@ -22,7 +22,6 @@ struct rows {
     char text[MAX_LINE_BYTES + MAX_COLUMNS + 1];
 };
 
-/* Gives NULL if memory is short. */
 struct rows *rows_new(void);
 void rows_free(struct rows *rows);
 

@@ -141,7 +141,7 @@ static bool is_labelled_total(const struct text_reader *reader)
     while (!**field) field++;
     size_t length = strlen(*field);
     length -= (*field)[length - 1] == ':';
-    for (size_t i = 0; i < sizeof labels / sizeof *labels; i++)
+    for (size_t i = 0; i < COUNT_OF(labels); i++)
         if (strlen(labels[i]) == length && strncasecmp(*field, labels[i], length) == 0) return true;
     return false;
 }
@@ -196,11 +196,9 @@ bool text_read(struct source *source, const struct trace_options *options, struc
                                  .options = options,
                                  .rows = rows_new(),
                                  .ahead = rows_new(),
-                                 .tallies = calloc(column_count, sizeof(struct tally)),
+                                 .tallies = cli_allocate(column_count, sizeof(struct tally)),
                                  .column_count = column_count};
-    bool ok = reader.rows && reader.ahead && reader.tallies
-                  ? read_rows(&reader, sink)
-                  : source_fail(source, 0, "out of memory");
+    bool ok = read_rows(&reader, sink);
     rows_free(reader.rows);
     rows_free(reader.ahead);
     free(reader.tallies);

@@ -1,4 +1,5 @@
-/* Giving the GPU's dirty rows back to the host, and dropping rows. */
+/* What goes from the GPU's cache to the host: dirty rows, and the keys of hot ones; and dropping
+ * rows. */
 #include "engine/front/call.h"
 
 /* One chunk's room, on the device and on the host. */

@@ -33,7 +33,7 @@ static bool should_stop(void *context)
 static void catch_signals(void)
 {
     static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
-    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
+    for (size_t i = 0; i < COUNT_OF(numbers); i++)
         if (signal(numbers[i], on_signal) == SIG_IGN) signal(numbers[i], SIG_IGN);
     embtier_set_interrupt_check(should_stop, NULL);
 }
@@ -173,8 +173,7 @@ int reshard_main(int argc, char **argv)
                     "  embtier reshard old/* --into whole          # one store, to serve\n"
                     "  embtier reshard old/* --into - /ssd/new -   # only rank 1's, of three\n",
         .flags = flags};
-    const char **paths = calloc(2 * (size_t)argc, sizeof *paths);
-    if (!paths) return cli_fail("out of memory");
+    const char **paths = cli_allocate(2 * (size_t)argc, sizeof *paths);
     struct stores sources = {.paths = paths}, targets = {.paths = paths + argc};
     cli_parse(&usage, take_lists(argc, argv, &sources, &targets), argv);
     if (sources.count == 0 || targets.count == 0)

@@ -18,7 +18,6 @@ static struct {
 
 static const char *parse(struct server_options *options, int argc, char **argv)
 {
-    static const char *const policies[] = {"lfu", "lru", "timestamp", NULL};
     static const char *const pmem_kinds[] = {"memkind", "libpmem", NULL};
     embtier_store_options *store = &options->store;
     uint64_t threads = 1;
@@ -40,7 +39,7 @@ static const char *parse(struct server_options *options, int argc, char **argv)
         {"deltas", "DIR", "follow by applying the deltas that appear there",
          .text = &options->deltas},
         {"dram", "SIZE", "for cached rows (1GiB)", .bytes = &store->dram_bytes},
-        {"policy", "P", "lfu, lru or timestamp (lfu)", .choices = policies, .choice = &policy},
+        {"policy", "P", "lfu, lru or timestamp (lfu)", .choices = cli_policies, .choice = &policy},
         {"hot-set", "FILE", "list the cached keys there at the end, and reload them at the start",
          .text = &store->hot_set_path},
         {"pmem", "SIZE", "a tier between DRAM and the SSD", .bytes = &store->pmem_bytes},
@@ -96,15 +95,15 @@ static bool read_password_file(const char *path, const char **password_out)
     size_t bytes = file ? fread(text, 1, sizeof text - 1, file) : 0;
     int error = !file || ferror(file) ? errno : 0;
     if (file) fclose(file);
-    if (error) return !cli_fail("cannot read the password file '%s': %s", path, strerror(error));
+    if (error) return REFUSE("cannot read the password file '%s': %s", path, strerror(error));
     if (strlen(text) != bytes)
-        return !cli_fail("the password file '%s' is not plain text; save it as UTF-8", path);
+        return REFUSE("the password file '%s' is not plain text; save it as UTF-8", path);
     char *start = text + (strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0), *end = text + bytes;
     while (isspace((unsigned char)*start)) start++;
     while (end > start && isspace((unsigned char)end[-1])) *--end = '\0';
     if (!*start || strpbrk(start, "\r\n"))
-        return !cli_fail("the password file '%s' %s; it must hold the password alone", path,
-                         *start ? "has several lines" : "is empty");
+        return REFUSE("the password file '%s' %s; it must hold the password alone", path,
+                      *start ? "has several lines" : "is empty");
     *password_out = start;
     return true;
 }
@@ -115,7 +114,7 @@ static bool read_password(const char **password_out)
     *password_out = variable && *variable ? variable : NULL;
     if (given.password_file && !read_password_file(given.password_file, password_out)) return false;
     return !*password_out || strlen(*password_out) <= MAX_PASSWORD_BYTES ||
-           !cli_fail("the password is longer than the limit, %d bytes", MAX_PASSWORD_BYTES);
+           REFUSE("the password is longer than the limit, %d bytes", MAX_PASSWORD_BYTES);
 }
 
 /* A quarter of the descriptors are left to the store and the metrics. */
@@ -128,9 +127,9 @@ static bool fit_clients(uint64_t *max_clients)
     uint64_t room = limit.rlim_cur > 64 ? (limit.rlim_cur - 64) / 4 * 3 + 1 : 1;
     if (*max_clients <= room) return true;
     if (given.has_max_clients)
-        return !cli_fail("ulimit -Hn is %s, which leaves room for %s clients; raise it, or lower "
-                         "--max-clients",
-                         cli_count(limit.rlim_cur).text, cli_count(room).text);
+        return REFUSE("ulimit -Hn is %s, which leaves room for %s clients; raise it, or lower "
+                      "--max-clients",
+                      cli_count(limit.rlim_cur).text, cli_count(room).text);
     cli_note("taking at most %s clients, since ulimit -Hn is %s", cli_count(room).text,
              cli_count(limit.rlim_cur).text);
     *max_clients = room;

@@ -4,11 +4,6 @@
 
 #include "value.h"
 
-#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
-
-/* Say why the command fails, and give false. */
-#define REFUSE(...) (cli_fail(__VA_ARGS__), false)
-
 struct column {
     const char *path; /* NULL if there is no such column. */
     const char *name;

@@ -40,8 +40,7 @@ static bool take_header(struct input *input, json_t *header, uint64_t start, uin
                              0};
     uint64_t end = start;
     json_t *entry;
-    json_object_foreach(header, name, entry)
-    {
+    json_object_foreach (header, name, entry) {
         if (strcmp(name, "__metadata__") != 0 &&
             !take_tensor(input, name, entry, start, &tensors.items[tensors.count++], &end))
             return false;

@@ -77,8 +77,7 @@ bool source_begins_with(const struct source *source, const char *mark)
 
 static bool begin_utf16(struct source *source)
 {
-    source->utf16 = malloc(CHUNK_BYTES);
-    if (!source->utf16) return source_fail(source, 0, "out of memory");
+    source->utf16 = cli_allocate(CHUNK_BYTES, 1);
     source->from_utf16 = iconv_open("UTF-8", "UTF-16");
     source->is_utf16 = (intptr_t)source->from_utf16 != -1;
     if (!source->is_utf16)
@@ -90,6 +89,14 @@ static bool begin_utf16(struct source *source)
     return !source->failed;
 }
 
+bool source_refuse_marks(struct source *source, const char *const marks[][2], size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (source_begins_with(source, marks[i][0]))
+            return source_fail(source, 0, "it is %s", marks[i][1]);
+    return true;
+}
+
 static bool refuse_other_formats(struct source *source)
 {
     static const char *const formats[][2] = {
@@ -98,10 +105,7 @@ static bool refuse_other_formats(struct source *source)
         {"\x28\xb5\x2f\xfd", "zstd data; pipe it in: zstdcat FILE | COMMAND, with - for the file"},
         {"\3757zXZ", "xz data; pipe it in: xzcat FILE | COMMAND, with - for the file"},
         {"BZh91AY", "bzip2 data; pipe it in: bzcat FILE | COMMAND, with - for the file"}};
-    for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
-        if (source_begins_with(source, formats[i][0]))
-            return source_fail(source, 0, "it is %s", formats[i][1]);
-    return true;
+    return source_refuse_marks(source, formats, COUNT_OF(formats));
 }
 
 bool source_open(struct source *source, const char *path)
@@ -110,8 +114,7 @@ bool source_open(struct source *source, const char *path)
     *source = (struct source){.name = is_input ? "standard input" : path};
     source->file = is_input ? gzdopen(STDIN_FILENO, "rb") : gzopen(path, "rbe");
     if (!source->file) return source_fail(source, 0, "cannot open it: %s", strerror(errno));
-    source->next = source->end = source->buffer = malloc(BUFFER_BYTES);
-    if (!source->buffer) return source_fail(source, 0, "out of memory");
+    source->next = source->end = source->buffer = cli_allocate(BUFFER_BYTES, 1);
     if (!refill(source)) return false;
 
     if (source_begins_with(source, "\xff\xfe") || source_begins_with(source, "\xfe\xff"))

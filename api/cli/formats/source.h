@@ -43,6 +43,8 @@ bool source_peek(struct source *source, size_t bytes);
 /* Whether the bytes in the buffer begin so. */
 bool source_begins_with(const struct source *source, const char *mark);
 
+/* Fail if they begin with one of these marks, each of which is beside what the file then is. */
+bool source_refuse_marks(struct source *source, const char *const marks[][2], size_t count);
 /* Take a line without its LF, CRLF or CR. Gives NULL at the end, or with failed set. */
 const char *source_take_line(struct source *source, size_t *length_out);
 

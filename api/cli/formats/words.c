@@ -277,10 +277,7 @@ static bool refuse_other_formats(struct source *source)
          "a Python pickle; from gensim use save_word2vec_format, and from PyTorch safetensors"},
         {"\x89HDF", "HDF5; save the matrix as .npy"},
         {"version https://git-lfs", "a Git LFS pointer; fetch the file itself"}};
-    for (size_t i = 0; i < COUNT_OF(formats); i++)
-        if (source_begins_with(source, formats[i][0]))
-            return source_fail(source, 0, "it is %s", formats[i][1]);
-    return true;
+    return source_refuse_marks(source, formats, COUNT_OF(formats));
 }
 
 /* Float bytes soon include one that no number has. */
