@@ -1,10 +1,10 @@
 /* tierbench: the list of its commands. */
 #include "cli.h"
 #include "compare.h"
-#include "costs.h"
+#include "costs/costs.h"
 #include "plan/plan.h"
 #include "plan/probe.h"
-#include "run.h"
+#include "run/run.h"
 
 int main(int argc, char **argv)
 {

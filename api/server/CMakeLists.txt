@@ -1,6 +1,6 @@
 pkg_check_modules(LIBEVENT REQUIRED libevent_core libevent_extra libevent_pthreads)
 
-file(GLOB SERVER_SOURCES CONFIGURE_DEPENDS *.c)
+file(GLOB SERVER_SOURCES CONFIGURE_DEPENDS *.c commands/*.c)
 add_library(embtier_server STATIC ${SERVER_SOURCES})
 target_include_directories(embtier_server PUBLIC .)
 # Not the whole of libevent_pthreads' list, which repeats the others as libevent.so.

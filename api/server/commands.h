@@ -26,9 +26,7 @@ struct work {
     struct table tables[EMBTIER_MAX_TABLES];
 };
 
-/* Run the request and write its reply, or give false, with the work's error set and nothing
- * written.
- */
+/* Run the request and write its reply; or write nothing, set the work's error and give false. */
 typedef bool command_run(struct work *work, const struct request *request);
 /* The same for neighbours that have this function, and so share a call of the engine. After a
  * failure it gets them again, in halves. */
@@ -58,7 +56,7 @@ struct command {
     command_run_many *run_many;
 };
 
-/* ---- commands.c ---- */
+/* ---- commands/list.c ---- */
 
 const struct command *command_named(struct word name);
 
@@ -77,7 +75,7 @@ void jobs_take(struct jobs *from, struct jobs *batch_out);
  * not. */
 bool jobs_run(struct work *work, struct jobs *jobs);
 
-/* ---- work.c ----  Those that can fail set the work's error. */
+/* ---- commands/work.c ----  Those that can fail set the work's error. */
 
 struct work *work_new(struct server *server, bool may_wait);
 void work_clear(struct work *work);
@@ -96,7 +94,7 @@ void *work_take(struct work *work, size_t bytes);
 bool work_may_reply(struct work *work, const struct request *request, size_t bytes);
 struct table *work_table(struct work *work, struct word name);
 
-/* ---- keys.c ---- */
+/* ---- commands/keys.c ---- */
 
 struct key {
     struct table *table; /* NULL if it names none. */
@@ -110,7 +108,7 @@ size_t keys_of(const struct request *request);
 /* Give each of the work's tables room for rows. */
 bool keys_lend_rows(struct work *work);
 
-/* ---- packed.c ---- */
+/* ---- commands/packed.c ---- */
 
 struct packed {
     struct table *table;
@@ -136,14 +134,14 @@ static inline bool reply_count(const struct request *request, uint64_t count)
     return true;
 }
 
-command_run_many run_lookups, run_exists;                     /* reads.c */
-command_run run_contains, run_prefetch, run_weight_gradients; /* reads.c */
-command_run_many run_sets;                                    /* writes.c */
+command_run_many run_lookups, run_exists;                     /* commands/reads.c */
+command_run run_contains, run_prefetch, run_weight_gradients; /* commands/reads.c */
+command_run_many run_sets;                                    /* commands/writes.c */
 command_run run_set_if, run_del, run_save, run_apply, run_upsert, run_insert, run_remove,
-    run_restrict, run_expire, run_remove_small;               /* writes.c */
-command_run run_scan, run_packed_scan;                        /* cursors.c */
-command_run run_info, run_dbsize, run_tables, run_table_info; /* figures.c */
+    run_restrict, run_expire, run_remove_small;               /* commands/writes.c */
+command_run run_scan, run_packed_scan;                        /* commands/cursors.c */
+command_run run_info, run_dbsize, run_tables, run_table_info; /* commands/figures.c */
 command_run run_ping, run_echo, run_hello, run_auth, run_quit, run_select, run_client, run_config,
-    run_multi, run_exec, run_discard; /* greetings.c */
+    run_multi, run_exec, run_discard; /* commands/greetings.c */
 
 #endif

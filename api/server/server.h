@@ -112,13 +112,13 @@ size_t server_row_bytes(const embtier_table_info *info);
 embtier_status server_commit(struct server *server);
 bool server_password_is(const struct server *server, struct word given);
 
-/* ---- cursors.c ---- */
+/* ---- commands/cursors.c ---- */
 
 struct cursors *cursors_new(void);
 void cursors_expire(struct cursors *cursors);
 void cursors_free(struct cursors *cursors);
 
-/* ---- figures.c ---- */
+/* ---- commands/figures.c ---- */
 
 void figures_note_latency(struct server *server, double seconds, size_t requests);
 /* In Prometheus's text format. */

@@ -4,7 +4,7 @@
 #define EMBTIER_BENCH_PLAN_PLAN_H
 
 #include "profile.h"
-#include "run.h"
+#include "run/run.h"
 #include "sample.h"
 
 enum { MAX_LIST_SIZES = 64, MAX_SIZES = 256, POLICY_COUNT = 3, MAX_WARNINGS = 8 };

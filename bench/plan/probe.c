@@ -4,7 +4,7 @@
 
 #include "probe_rig.h"
 #include "report.h"
-#include "run.h"
+#include "run/run.h"
 
 #include <limits.h>
 #include <math.h>

@@ -120,13 +120,12 @@ Test(plans, the_choice_is_the_cheapest_that_reaches_the_target_and_can_be_pasted
     const char *policy;
     int reaching = 0;
     cr_expect_geq(real_of(best, "hit_rate"), 0.5);
-    json_object_foreach(json_object_get(plan, "policies"), policy,
-                        points) for (size_t i = 0; i < json_array_size(points); i++)
-    {
-        if (real_of(json_array_get(points, i), "hit_rate") < 0.5) continue;
-        reaching++;
-        cr_expect_leq(real_of(best, "cost"), real_of(json_array_get(points, i), "cost"));
-    }
+    json_object_foreach (json_object_get(plan, "policies"), policy, points)
+        for (size_t i = 0; i < json_array_size(points); i++) {
+            if (real_of(json_array_get(points, i), "hit_rate") < 0.5) continue;
+            reaching++;
+            cr_expect_leq(real_of(best, "cost"), real_of(json_array_get(points, i), "cost"));
+        }
     cr_expect_gt(reaching, 3);
     char flags[128];
     snprintf(flags, sizeof flags, "%s", text_of(best, "flags"));

@@ -1,8 +1,8 @@
 /* What a table's size costs: memory as it grows, and opening and committing at ten times the keys.
  */
+#include "cases.h"
 #include "cli.h"
 #include "compare_embtier.h"
-#include "costs_cases.h"
 
 #include <malloc.h>
 #include <math.h>

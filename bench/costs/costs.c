@@ -1,8 +1,8 @@
 /* tierbench costs: its flags, its list of cases and its report. */
 #include "costs.h"
 
+#include "cases.h"
 #include "cli.h"
-#include "costs_cases.h"
 #include "embtier.h"
 
 #include <math.h>
