@@ -116,6 +116,7 @@ lint: lint-c lint-python ## Check all code: clang-format, clang-tidy, ruff and m
 
 lint-c:
 	@$(call packages,install,programs tests peers lint)
+	@sh tests/rooms.sh
 	@clang-format --dry-run --Werror $(CODE)
 	@$(call configure,ON,ON)
 	@printf '%s\n' $(UNITS) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p "$(BUILD)" \
