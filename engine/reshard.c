@@ -110,10 +110,7 @@ static embtier_status survey_source(struct reshard *job, const char *given_path)
         status = manifest_read(path.text, number, &job->with_meta);
     }
     if (status == EMBTIER_OK) status = check_source(job, &manifest, given_path);
-    for (size_t t = 0; t < manifest.table_count && status == EMBTIER_OK; t++)
-        for (size_t s = 0; s < manifest.tables[t].segment_count; s++)
-            job->rows_total += bit_count(manifest.tables[t].segments[s].live,
-                                         manifest.tables[t].segments[s].live_words);
+    if (status == EMBTIER_OK) job->rows_total += manifest_live_records(&manifest);
     manifest_free(&manifest);
     file_lock_release(&lock);
     return status;

@@ -177,8 +177,8 @@ struct feature {
     size_t count;
     const int64_t *offsets;
     size_t bag_count;
-    void
-        *out; /* Rows, or if there are gradients too, the weights' gradients. NULL in a prefetch. */
+    /* Rows, or if there are gradients too, the weights' gradients. NULL in a prefetch. */
+    void *out;
     const float *gradients;
     embtier_call_options options; /* With row_stride set. */
     uint32_t uses;                /* What a reload credits its rows with. */
@@ -347,7 +347,7 @@ embtier_status part_write_back(struct part *part, const uint32_t *slots, size_t 
  * off. */
 embtier_status store_flush(embtier_store *store, const embtier_table *table, bool until_clean);
 
-/* ---- lookup.c and prefetch.c: after entering ---- */
+/* ---- lookup.c, contains.c and prefetch.c: after entering ---- */
 
 embtier_status store_lookup(embtier_store *store, const struct feature *features, size_t count,
                             enum call_kind kind);
@@ -364,7 +364,7 @@ void prefetch_await(embtier_table *table, const int64_t *keys, const uint32_t *p
 /* With no call under way. */
 void prefetch_stop(embtier_store *store);
 
-/* ---- apply.c, upsert.c and prune.c: after entering to write, but for the norm ---- */
+/* ---- apply.c, gradients.c, upsert.c, prune.c: after entering to write, but for the norm ---- */
 
 embtier_status store_apply(embtier_store *store, const struct feature *features, size_t count);
 embtier_status store_gradient_norm(embtier_store *store, const struct feature *features,

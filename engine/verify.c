@@ -94,10 +94,7 @@ static embtier_status verify_segment(struct verify *verify, const struct manifes
 
 static embtier_status verify_segments(struct verify *verify, const struct manifest *manifest)
 {
-    for (size_t t = 0; t < manifest->table_count; t++)
-        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
-            verify->rows_total += bit_count(manifest->tables[t].segments[s].live,
-                                            manifest->tables[t].segments[s].live_words);
+    verify->rows_total = manifest_live_records(manifest);
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)

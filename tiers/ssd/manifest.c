@@ -143,11 +143,10 @@ embtier_status manifest_read(const char *directory, uint64_t number, struct mani
 static embtier_status merge_segment(struct manifest_segment *into, size_t *words_so_far,
                                     const struct manifest_segment *link, const char *path)
 {
-    size_t words = link->live_words,
-           supplied = link->live && link != into ? words : link->change_count;
+    bool whole = link->live && link != into;
+    size_t words = link->live_words, supplied = whole ? words : link->change_count;
     if (words < *words_so_far || words > into->live_words || words - *words_so_far > supplied)
         return fail_damaged(path, "it does not follow from the manifest before");
-    bool whole = link->live && link != into;
     uint64_t *live = words > *words_so_far ? realloc(into->live, words * sizeof *live) : into->live;
     if (!live) return fail_memory();
     into->live = live;
@@ -237,6 +236,16 @@ void manifest_free(struct manifest *manifest)
     free(manifest->runs);
     free(manifest->meta);
     *manifest = (struct manifest){0};
+}
+
+uint64_t manifest_live_records(const struct manifest *manifest)
+{
+    uint64_t records = 0;
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
+            records += bit_count(manifest->tables[t].segments[s].live,
+                                 manifest->tables[t].segments[s].live_words);
+    return records;
 }
 
 uint64_t manifest_weight(const struct manifest *manifest)

@@ -75,6 +75,8 @@ void manifest_free(struct manifest *manifest);
 /* Keep only the ids of the segments. */
 void manifest_free_liveness(struct manifest *manifest);
 
+/* Of one that is loaded. */
+uint64_t manifest_live_records(const struct manifest *manifest);
 /* About what a manifest adds to the work of opening. */
 uint64_t manifest_weight(const struct manifest *manifest);
 bool manifest_descends_from(const struct manifest *manifest, const struct manifest *ancestor);
