@@ -6,7 +6,7 @@ add_library(test_program STATIC program.c)
 target_include_directories(test_program PUBLIC .)
 target_compile_definitions(test_program PRIVATE PROGRAM_DIRECTORY="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
   SANDBOX_PARENT="${CMAKE_CURRENT_BINARY_DIR}")
-target_link_libraries(test_program PUBLIC PkgConfig::JANSSON PkgConfig::CRITERION)
+target_link_libraries(test_program PUBLIC embtier_scratch PkgConfig::JANSSON PkgConfig::CRITERION)
 
 embtier_test(cli embtier.c)
 target_link_libraries(test_cli PRIVATE test_program)

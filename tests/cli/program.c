@@ -1,8 +1,8 @@
 /* Starts programs through the shell and collects what they print. */
 #include "program.h"
+#include "scratch.h"
 
 #include <fcntl.h>
-#include <ftw.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -29,16 +29,10 @@ void sandbox_enter(void)
     free(path);
 }
 
-static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk)
-{
-    (void)info, (void)type, (void)walk;
-    return remove(path);
-}
-
 void sandbox_leave(void)
 {
     json_decref(last.json);
-    nftw(sandbox, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+    tree_remove(sandbox);
 }
 
 static pid_t start_with(const char *command, const char *error_path)

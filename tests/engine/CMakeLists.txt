@@ -1,5 +1,6 @@
 # The engine, through its public header alone.
 add_library(embtier_scratch STATIC scratch.c)
+target_include_directories(embtier_scratch PUBLIC .)
 target_compile_definitions(embtier_scratch PRIVATE SCRATCH_ROOT="${CMAKE_CURRENT_BINARY_DIR}")
 
 add_library(embtier_rig STATIC rig.c skew.c)

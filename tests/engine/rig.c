@@ -160,6 +160,19 @@ void rig_start(const embtier_store_options *options)
     OK(mirror_open(&rig));
 }
 
+struct driver rig_start_driver(const embtier_store_options *options, const struct driver_plan *plan,
+                               uint64_t seed)
+{
+    struct driver driver;
+    rig_start(options);
+    driver_init(&driver, &rig, plan, rig_seed(seed));
+    OK(driver_call(&driver, DRIVER_CREATE));
+    rig_upsert("table 0", keys_run(0, plan->key_range * 3 / 4));
+    for (size_t i = 1; i < COUNT_OF(plan->dims); i++) OK(driver_call(&driver, DRIVER_CREATE));
+    rig_commit("start");
+    return driver;
+}
+
 void rig_reopen(void)
 {
     OK(mirror_close(&rig));

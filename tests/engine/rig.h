@@ -71,6 +71,10 @@ embtier_call_options call_options(void);
 
 /* Open a new store, in place of any earlier one. NULL means rig_options(). */
 void rig_start(const embtier_store_options *options);
+/* The same, with every table of the plan made and committed, so that the tiers work from the
+ * driver's first call. */
+struct driver rig_start_driver(const embtier_store_options *options, const struct driver_plan *plan,
+                               uint64_t seed);
 void rig_reopen(void); /* With rig.options, which the test may have changed. Caches are cold. */
 void rig_abandon_and_open(void);
 void rig_commit(const char *meta);

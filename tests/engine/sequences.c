@@ -1,6 +1,8 @@
 /* Seeded random calls agree with the model, whatever the store's options. */
 #include "rig.h"
 
+#include <sys/param.h>
+
 RIG_SUITE(sequences);
 
 enum { CALLS = 80, CALLS_PER_CHECK = 100 };
@@ -10,46 +12,26 @@ struct seen {
     uint64_t evictions, rows_read, compacted_rows, pmem_hits, promotions;
 };
 
-static uint64_t larger(uint64_t a, uint64_t b)
-{
-    return a > b ? a : b;
-}
-
-/* Starts a store with every table full and committed, so that the tiers work from the first call.
- */
-static struct driver start(const embtier_store_options *options, const struct driver_plan *plan,
-                           uint64_t seed)
-{
-    struct driver driver;
-    rig_start(options);
-    driver_init(&driver, &rig, plan, rig_seed(seed));
-    OK(driver_call(&driver, DRIVER_CREATE));
-    rig_upsert("table 0", keys_run(0, plan->key_range * 3 / 4));
-    for (size_t i = 1; i < COUNT_OF(plan->dims); i++) OK(driver_call(&driver, DRIVER_CREATE));
-    rig_commit("start");
-    return driver;
-}
-
 static struct seen run(const embtier_store_options *options, const struct driver_plan *plan,
                        uint64_t seed, int calls)
 {
-    struct driver driver = start(options, plan, seed);
+    struct driver driver = rig_start_driver(options, plan, seed);
     struct seen seen = {0};
     for (int call = 1; call <= rig_length(calls); call++) {
         embtier_status status = driver_step(&driver);
         rig_case("seed %" PRIu64 ", call %d (%s)", seed, call, driver.last);
         OK(status);
         embtier_stats stats = stats_of(rig.store);
-        seen.evictions = larger(seen.evictions, stats.evictions);
-        seen.rows_read = larger(seen.rows_read, stats.ssd_rows_read);
-        seen.compacted_rows = larger(seen.compacted_rows, stats.compacted_rows);
+        seen.evictions = MAX(seen.evictions, stats.evictions);
+        seen.rows_read = MAX(seen.rows_read, stats.ssd_rows_read);
+        seen.compacted_rows = MAX(seen.compacted_rows, stats.compacted_rows);
         if (options->dram_bytes)
             COMPARE(tier_of(rig.store, EMBTIER_TIER_DRAM).bytes, <=, options->dram_bytes);
         if (options->pmem_bytes) {
             embtier_tier_stats pmem = tier_of(rig.store, EMBTIER_TIER_PMEM);
             COMPARE(pmem.bytes, <=, options->pmem_bytes);
-            seen.pmem_hits = larger(seen.pmem_hits, pmem.hits);
-            seen.promotions = larger(seen.promotions, pmem.promotions);
+            seen.pmem_hits = MAX(seen.pmem_hits, pmem.hits);
+            seen.promotions = MAX(seen.promotions, pmem.promotions);
         }
         if (call % CALLS_PER_CHECK == 0) rig_check();
     }
@@ -282,7 +264,7 @@ Test(sequences, each_open_may_have_other_options)
 {
     struct driver_plan plan = driver_default_plan();
     plan.odds[DRIVER_REOPEN] = plan.odds[DRIVER_ABANDON] = 8;
-    struct driver driver = start(NULL, &plan, 80);
+    struct driver driver = rig_start_driver(NULL, &plan, 80);
     struct rng rng = {80};
     for (int call = 1; call <= rig_length(3 * CALLS); call++) {
         rig.options.dram_bytes = MIB << (3 * rng_below(&rng, 4));

@@ -20,6 +20,7 @@ endfunction()
 foreach(name sweep overtaken full_disk remap kills damage)
   fault_program(test_${name} ${name}.c)
 endforeach()
+target_link_libraries(test_kills PRIVATE embtier_scratch)
 fault_program(test_fixture fixture.c decoder.c)
 
 # Try one fault in so many. A sanitizer, which is several times slower, gets a third of those.

@@ -5,7 +5,6 @@
  *   test_kills [kills=20] [seed=1] [io=uring] [pmem=1]
  *
  * The store is made in the current directory, and kept if the test fails. */
-#include <ftw.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
@@ -17,6 +16,7 @@
 #include "harness.h"
 #include "model/compare.h"
 #include "model/driver.h"
+#include "scratch.h"
 
 enum { TABLES = 2, WIDE_DIM = 250, KEY_RANGE = 1500, STEP_KEYS = 192, MAX_STEPS_A_LIFE = 24 };
 
@@ -130,12 +130,6 @@ static void advance(struct model *model, uint32_t from, uint32_t to)
     }
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
-{
-    (void)status, (void)kind, (void)walk;
-    return remove(path);
-}
-
 int main(int argc, char **argv)
 {
     (void)argc;
@@ -197,6 +191,7 @@ int main(int argc, char **argv)
     printf("%" PRIu64 " real kills on %s, %" PRIu64 " of them inside a commit, over %u steps\n",
            kills, stats.io_path, in_commits, step);
     model_free(model);
-    return nftw(path, remove_entry, 4, FTW_DEPTH | FTW_PHYS) != 0 ||
-           nftw(pmem_path, remove_entry, 4, FTW_DEPTH | FTW_PHYS) != 0;
+    tree_remove(path);
+    tree_remove(pmem_path);
+    return path_exists(path) || path_exists(pmem_path);
 }

@@ -45,13 +45,7 @@ static void start_dirty(uint32_t dim, embtier_optimizer_kind kind, size_t rows)
 static void run(const embtier_store_options *options, const struct driver_plan *plan, uint64_t seed,
                 int calls)
 {
-    struct driver driver;
-    rig_start(options);
-    driver_init(&driver, &rig, plan, rig_seed(seed));
-    OK(driver_call(&driver, DRIVER_CREATE));
-    rig_upsert("table 0", keys_run(0, plan->key_range * 3 / 4));
-    for (size_t i = 1; i < COUNT_OF(plan->dims); i++) OK(driver_call(&driver, DRIVER_CREATE));
-    rig_commit("start");
+    struct driver driver = rig_start_driver(options, plan, seed);
     bool hit = false, demoted = false, served_below = false;
     for (int call = 1; call <= rig_length(calls); call++) {
         device_arrays = call % 3;

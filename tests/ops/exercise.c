@@ -2,6 +2,10 @@
 #include "tests/ops/exercise.h"
 
 #include <fenv.h>
+#include <stdio.h>
+
+/* The states in which a caller may have left the CPU. */
+enum mode { DEFAULT, UPWARD, DOWNWARD, TOWARD_ZERO, FLUSH, TRAP, MODES };
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -198,7 +202,7 @@ static void run_steps(struct run *run, struct row_format format, const embtier_o
     note(run, UPDATE, table, ROWS * row_bytes);
 }
 
-struct outcome exercise(const struct kernels *set, enum mode mode, size_t dim)
+static struct outcome exercise(const struct kernels *set, enum mode mode, size_t dim)
 {
     float *inputs = take(INPUTS, ENTRIES * dim * sizeof *inputs);
     uint64_t random = dim;
@@ -219,7 +223,7 @@ struct outcome exercise(const struct kernels *set, enum mode mode, size_t dim)
     return run.outcome;
 }
 
-const char *outcome_fault(const struct outcome *actual, const struct outcome *expected)
+static const char *outcome_fault(const struct outcome *actual, const struct outcome *expected)
 {
     static const char *const names[KERNELS] = {"initialize",  "narrow", "squares",
                                                "gather",      "pool",   "weight_gradients",
@@ -227,4 +231,20 @@ const char *outcome_fault(const struct outcome *actual, const struct outcome *ex
     for (size_t k = 0; k < KERNELS; k++)
         if (actual->hashes[k] != expected->hashes[k]) return names[k];
     return actual->mode_kept ? NULL : "the caller's mode";
+}
+
+const char *exercise_all(size_t dim, struct outcome *expected_out)
+{
+    static char text[128];
+    *expected_out = exercise(all_sets()[0], DEFAULT, dim);
+    for (const struct kernels *const *set = all_sets(); *set; set++)
+        for (enum mode mode = DEFAULT; mode < MODES; mode++) {
+            struct outcome actual = exercise(*set, mode, dim);
+            const char *fault = outcome_fault(&actual, expected_out);
+            if (!fault) continue;
+            snprintf(text, sizeof text, "%s differs: %s, mode %d, dim %zu", fault, (*set)->name,
+                     mode, dim);
+            return text;
+        }
+    return NULL;
 }

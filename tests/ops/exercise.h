@@ -4,9 +4,6 @@
 
 #include "tests/ops/samples.h"
 
-/* The states in which a caller may have left the CPU. */
-enum mode { DEFAULT, UPWARD, DOWNWARD, TOWARD_ZERO, FLUSH, TRAP, MODES };
-
 enum kernel {
     INITIALIZE,
     NARROW,
@@ -25,9 +22,8 @@ struct outcome {
     bool mode_kept;
 };
 
-struct outcome exercise(const struct kernels *set, enum mode mode, size_t dim);
-
-/* NULL if the outcome is right; else the name of a kernel that differs, or of the mode. */
-const char *outcome_fault(const struct outcome *actual, const struct outcome *expected);
+/* Run every set in every mode, and give the scalar set's outcome. Returns NULL if all agree with
+ * it, and else says which differs. */
+const char *exercise_all(size_t dim, struct outcome *expected_out);
 
 #endif

@@ -5,14 +5,8 @@
 Test(same_bits, for_every_kernel_type_set_mode_and_dim)
 {
     for (size_t d = 0; d < COUNT_OF(DIMS); d++) {
-        struct outcome expected = exercise(all_sets()[0], DEFAULT, DIMS[d]);
-        for (const struct kernels *const *set = all_sets(); *set; set++)
-            for (enum mode mode = DEFAULT; mode < MODES; mode++) {
-                struct outcome actual = exercise(*set, mode, DIMS[d]);
-                const char *fault = outcome_fault(&actual, &expected);
-                cr_expect_null(fault, "%s: %s, mode %d, dim %zu", fault, (*set)->name, mode,
-                               DIMS[d]);
-            }
+        const char *fault = exercise_all(DIMS[d], &(struct outcome){0});
+        cr_expect_null(fault, "%s", fault);
     }
 }
 
