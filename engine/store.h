@@ -218,10 +218,8 @@ embtier_status store_check_writable(embtier_store *store);
 
 /* ---- table.c ---- */
 
-/* A table that is not yet listed, and that the store frees. Needs commit_lock. */
-embtier_status table_make(embtier_store *store, const struct table_definition *definition,
-                          embtier_table **table_out);
-/* The same for one from a manifest or delta, whose max_batch the store's options may replace. */
+/* A table from a manifest or delta, whose max_batch the store's options may replace. It is not yet
+ * listed, and the store frees it. Needs commit_lock. */
 embtier_status table_make_stored(embtier_store *store, const struct table_definition *definition,
                                  embtier_table **table_out);
 /* These two need commit_lock and the whole gate. Dropping suits a table that is not listed, too. */

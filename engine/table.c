@@ -4,8 +4,9 @@
 
 #include "engine/store.h"
 
-embtier_status table_make(embtier_store *store, const struct table_definition *definition,
-                          embtier_table **table_out)
+/* A table that is not yet listed, and that the store frees. Needs commit_lock. */
+static embtier_status table_make(embtier_store *store, const struct table_definition *definition,
+                                 embtier_table **table_out)
 {
     embtier_table *table = calloc(1, sizeof *table + store->shard_count * sizeof *table->parts);
     if (!table) return fail_memory();

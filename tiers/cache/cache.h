@@ -256,9 +256,7 @@ static inline void part_mark_pins(struct part *part)
 embtier_status cache_init(struct cache *cache, const struct plan *plan, struct cache_memory memory);
 void cache_free(struct cache *cache);
 
-/* K4: the first place from that unit on where a run may start, and the first such run that is
- * free. NO_UNIT if there is none. */
-uint32_t cache_next_run(const struct cache *cache, uint32_t from, uint32_t units);
+/* K4: the first free run from that unit on, or NO_UNIT. */
 uint32_t cache_free_run(struct cache *cache, uint32_t from, uint32_t units);
 
 static inline bool cache_has_dram(struct cache *cache, uint32_t units)

@@ -17,7 +17,8 @@ void cache_free(struct cache *cache)
     free(cache->units);
 }
 
-uint32_t cache_next_run(const struct cache *cache, uint32_t from, uint32_t units)
+/* K4: the first place from that unit on where a run may start, or NO_UNIT. */
+static uint32_t cache_next_run(const struct cache *cache, uint32_t from, uint32_t units)
 {
     uint32_t dram_units = cache->plan.dram_units;
     uint64_t start = round_up(from, units);
