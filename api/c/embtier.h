@@ -20,7 +20,16 @@
  *             in proportion to the calls under way. A steady run of large calls keeps its scratch.
  *   Structs   A struct begins with its own size, so that it can grow. Fill options with their
  *             _init call, as in embtier_store_options_init(&options, sizeof options), then change
- *             what you need: zero is a value. A NULL options pointer means the defaults. */
+ *             what you need: zero is a value. A NULL options pointer means the defaults. A call
+ *             that fills a struct takes its sizeof too.
+ *
+ * Later releases
+ *   A program keeps working with them, built again or not, and they open what this one stored.
+ *   They may add calls, fields at the end of a struct, and values to an enum: treat any status but
+ *   EMBTIER_OK as a failure, and expect a table to have a row type or optimizer that you do not
+ *   know. They may raise a MAX below and lower a MIN, so size no array by one. They may change
+ *   messages, the order of a scan, what is said here of speed and of the library's workings, and
+ *   the defaults that change no result. */
 #ifndef EMBTIER_H
 #define EMBTIER_H
 
@@ -71,6 +80,9 @@ typedef enum {
     EMBTIER_INTERRUPTED = 13  /* The interrupt check asked the call to stop. */
 } embtier_status;
 
+/* Structs hold enums as 32 bits, so this refuses -fshort-enums. */
+typedef char embtier_enum_size_check[sizeof(embtier_status) == 4 ? 1 : -1];
+
 /* The message of this thread's latest failure, valid until its next one. */
 const char *embtier_last_error(void);
 
@@ -118,9 +130,8 @@ typedef enum {
     EMBTIER_SIMD_NEON = 4
 } embtier_simd_path;
 
-/* Where PMEM comes from. Each needs its library at run time, and works on an ordinary directory
- * too.
- */
+/* Where PMEM comes from. Each needs its library at run time, and a build that has not switched it
+ * off. Both work on an ordinary directory too. */
 typedef enum {
     /* Volatile: a nameless file in pmem_path, or with no path a KMEM or CXL memory node. */
     EMBTIER_PMEM_MEMKIND = 0,
@@ -155,11 +166,11 @@ typedef struct {
     embtier_pmem_kind pmem_kind; /* Default memkind. */
     const char *hot_set_path; /* A file in which embtier_close lists the cached keys, and from which
                                  the next open reloads them in the background. Default NULL. */
-    uint64_t gpu_bytes;  /* A cache in a CUDA device's memory, in front of the other tiers. The open
-                            takes all of it, and calls take scratch beside it. Such a store runs one
-                            call on rows at a time, and its lookups wait for commits as writes do.
-                            Default 0, for none. */
-    uint32_t gpu_device; /* As CUDA numbers them. Default 0. */
+    uint32_t gpu_device;      /* As CUDA numbers them. Default 0. */
+    uint64_t gpu_bytes; /* A cache in that device's memory, in front of the other tiers. The open
+                           takes all of it, and calls take scratch beside it. Such a store runs one
+                           call on rows at a time, and its lookups wait for commits as writes do.
+                           Default 0, for none. */
 } embtier_store_options;
 
 void embtier_store_options_init(embtier_store_options *options, size_t size);
@@ -172,9 +183,9 @@ void embtier_store_options_init(embtier_store_options *options, size_t size);
  *          for a newer format; EMBTIER_CORRUPT; EMBTIER_FULL if the tables' max_batch does not fit
  *          the first tier (readers skip that check). No file of the store is touched in any of
  *          these cases. PMEM that cannot be had gives EMBTIER_NOT_FOUND (no directory), EMBTIER_IO
- *          (no space), EMBTIER_LOCKED or EMBTIER_UNSUPPORTED (no library or node). A GPU gives
- *          EMBTIER_UNSUPPORTED if it or the build's CUDA is not there, and EMBTIER_NO_MEMORY if it
- *          has too little free. */
+ *          (no space), EMBTIER_LOCKED or EMBTIER_UNSUPPORTED (not in the build, or no library or
+ *          node). A GPU gives EMBTIER_UNSUPPORTED if it or the build's CUDA is not there, and
+ *          EMBTIER_NO_MEMORY if it has too little free. */
 embtier_status embtier_open(const embtier_store_options *options, embtier_store **store_out);
 
 /* Commit what changed, keeping the last meta, and free the store with its tables and scans.
@@ -204,6 +215,9 @@ typedef enum {
 typedef struct {
     size_t size;
     embtier_optimizer_kind kind;
+    bool nesterov;              /* SGD with momentum. */
+    bool amsgrad;               /* The Adams. */
+    bool centered;              /* RMSprop. */
     double lr;                  /* Default 0.001; the Adagrads and RMSprop 0.01. */
     double eps;                 /* Adagrad 1e-10; row-wise Adagrad, the Adams and RMSprop 1e-8. */
     double initial_accumulator; /* The Adagrads 0, FTRL 0.1. */
@@ -214,9 +228,6 @@ typedef struct {
     double alpha;               /* RMSprop. Default 0.99. */
     double lr_power;            /* FTRL: -0.5, the default, or 0. */
     double l1, l2, l2_shrinkage, beta; /* FTRL. Default 0. */
-    bool nesterov;                     /* SGD with momentum. */
-    bool amsgrad;                      /* The Adams. */
-    bool centered;                     /* RMSprop. */
 } embtier_optimizer;
 
 void embtier_optimizer_init(embtier_optimizer *optimizer, size_t size, embtier_optimizer_kind kind);
@@ -260,16 +271,16 @@ typedef struct {
     embtier_row_type row_type; /* Default float32. */
     const embtier_optimizer *optimizer;     /* NULL: SGD with its defaults. */
     const embtier_initializer *initializer; /* NULL: a normal with its defaults. */
+    uint32_t admit_after; /* An absent key gets a row at the apply that names it for this many
+                             times. Until then it has an exact count, which commits and expires as a
+                             row does, and which an upsert or remove clears. Default 1. */
+    bool exist_ok; /* Return the table of that name if there is one, and its options are these. */
+    bool has_seed;
     uint64_t seed; /* A seed of 0 needs has_seed. With none, it is the hash of the name. */
     uint64_t
         max_batch; /* The most keys in one training step. All tables' batches must fit the first
                       tier together, so that an apply finds the rows just looked up. A larger call
                       still works, and the stats count it. The default, 0, declares none. */
-    uint32_t admit_after; /* An absent key gets a row at the apply that names it for this many
-                             times. Until then it has an exact count, which commits and expires as a
-                             row does, and which an upsert or remove clears. Default 1. */
-    bool has_seed;
-    bool exist_ok; /* Return the table of that name if there is one, and its options are these. */
 } embtier_table_options;
 
 void embtier_table_options_init(embtier_table_options *options, size_t size);
@@ -306,7 +317,9 @@ embtier_status embtier_table_list(embtier_store *store, embtier_table **tables_o
  * disk space returns at the next commit. */
 embtier_status embtier_table_drop(embtier_store *store, const char *name);
 
-/* The pointers are valid as long as the handle. */
+/* The pointers are valid as long as the handle. The optimizer and initializer are the library's,
+ * and may be longer than this header's: pass the pointers on as they are, or set a copy's size to
+ * its own sizeof. */
 typedef struct {
     size_t size;
     const char *name;
@@ -387,10 +400,10 @@ typedef struct {
     double clip_norm;      /* The most that the key's L2 norm may be. Default INFINITY. */
 
     /* scan writes these, and upsert and insert read them: */
+    bool stored_rows;     /* Rows are the stored_bytes of each, not converted. */
     float *slots;         /* slot_floats for each key. */
     uint32_t *counts;     /* They stop at UINT32_MAX. */
     uint64_t *timestamps; /* Below 2^56. */
-    bool stored_rows;     /* Rows are the stored_bytes of each, not converted. */
 } embtier_call_options;
 
 void embtier_call_options_init(embtier_call_options *options, size_t size);
@@ -500,7 +513,8 @@ embtier_status embtier_lookup_many(embtier_store *store, const embtier_feature *
 
 /* The same, for a thread that must not wait for the SSD, such as an event loop. If it would have
  * to, done_out gets false, the rows are unspecified and the stats count nothing: hand the features
- * to a thread that may wait. It is always false with a GPU tier, and for a writer with PMEM. */
+ * to a thread that may wait. It may be false for rows in memory too, as it is with a GPU tier, and
+ * for a writer with PMEM. */
 embtier_status embtier_try_lookup_many(embtier_store *store, const embtier_feature *features,
                                        size_t feature_count, bool *done_out);
 
@@ -632,13 +646,13 @@ embtier_status embtier_shard_keys(const int64_t *keys, size_t key_count, uint32_
 /* The callbacks run on the calling thread. */
 typedef struct {
     size_t size;
+    bool drop_meta; /* Give the new stores no meta, whatever the sources have. Default false. */
     void *context;
     /* Stands in for embtier_shard_keys. A status other than EMBTIER_OK ends the call with that. */
     embtier_status (*partition)(void *context, const int64_t *keys, size_t key_count,
                                 uint32_t shard_count, uint32_t *shards_out);
     /* These count the keys that wait for admission too. */
     void (*on_progress)(void *context, uint64_t rows_done, uint64_t rows_total);
-    bool drop_meta; /* Give the new stores no meta, whatever the sources have. Default false. */
 } embtier_reshard_options;
 
 void embtier_reshard_options_init(embtier_reshard_options *options, size_t size);
@@ -708,6 +722,7 @@ typedef enum {
 typedef struct {
     size_t size;
     const char *name;    /* "gpu", "dram", "pmem" or "ssd". */
+    bool emulated;       /* This PMEM is an ordinary file, not real persistent memory. */
     uint64_t rows;       /* A row counts in each tier that has a copy. */
     uint64_t bytes;      /* In use, with indexes and buffers (DRAM) or dead rows (SSD). */
     uint64_t hits;       /* Keys given to lookup, repeats included, that this tier served. */
@@ -717,7 +732,6 @@ typedef struct {
                             rows. DRAM and PMEM are served in one pass, whose time is split by their
                             hits. Moves between the two count for PMEM. For the GPU, the time in its
                             calls less that in the other tiers. */
-    bool emulated;       /* This PMEM is an ordinary file, not real persistent memory. */
 } embtier_tier_stats;
 
 /* Returns EMBTIER_NOT_FOUND if the store has no such tier. */

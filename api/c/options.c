@@ -1,6 +1,5 @@
-/* Option structs as callers of any version pass them: defaults, sizes and checks. A new field must
- * lie past its struct's earlier size, not in the padding at its end, or size would not tell of it.
- */
+/* Option structs as callers of any version pass them: defaults, sizes and checks. A struct never
+ * ends in padding, or its size would not tell of a field that is added there. */
 #include "api/c/options.h"
 
 #include <float.h>

@@ -89,16 +89,19 @@ struct description description_default(void)
 
 struct description description_of(const embtier_table_info *info)
 {
-    return (struct description){.dim = info->dim,
-                                .admit_after = info->admit_after,
-                                .row_type = info->row_type,
-                                .optimizer = *info->optimizer,
-                                .initializer = *info->initializer,
-                                .has_initializer = true,
-                                .has_seed = true,
-                                .seed = info->seed,
-                                .max_batch = info->max_batch,
-                                .step = info->step};
+    struct description copy = {.dim = info->dim,
+                               .admit_after = info->admit_after,
+                               .row_type = info->row_type,
+                               .optimizer = *info->optimizer,
+                               .initializer = *info->initializer,
+                               .has_initializer = true,
+                               .has_seed = true,
+                               .seed = info->seed,
+                               .max_batch = info->max_batch,
+                               .step = info->step};
+    copy.optimizer.size = sizeof copy.optimizer;
+    copy.initializer.size = sizeof copy.initializer;
+    return copy;
 }
 
 embtier_table_options description_options(const struct description *description)

@@ -122,8 +122,9 @@ static const char *compare_scan(const struct model_table *model, embtier_table *
 
 static bool same_optimizer(const embtier_optimizer *a, const embtier_optimizer *b)
 {
-    size_t bytes = offsetof(embtier_optimizer, centered) + 1 - offsetof(embtier_optimizer, lr);
-    return a->kind == b->kind && memcmp(&a->lr, &b->lr, bytes) == 0;
+    size_t bytes = sizeof *a - offsetof(embtier_optimizer, lr);
+    return a->kind == b->kind && a->nesterov == b->nesterov && a->amsgrad == b->amsgrad &&
+           a->centered == b->centered && memcmp(&a->lr, &b->lr, bytes) == 0;
 }
 
 static bool same_initializer(const embtier_initializer *a, const embtier_initializer *b)

@@ -44,7 +44,7 @@ static const struct {
 
 static bool is_flag(size_t field)
 {
-    return FIELDS[field].offset >= offsetof(embtier_optimizer, nesterov);
+    return FIELDS[field].offset < offsetof(embtier_optimizer, lr);
 }
 
 Test(optimizer_options, defaults_are_those_of_the_header)

@@ -64,6 +64,13 @@ def test_structs_have_the_compilers_layout(tmp_path):
     assert compiled.returncode == 0, compiled.stderr
 
 
+def test_no_struct_ends_in_padding():
+    """Its size would not tell of a field that a later release adds there."""
+    for struct in _c.Struct.__subclasses__():
+        last = getattr(struct, struct._fields_[-1][0])
+        assert last.offset + last.size == ctypes.sizeof(struct), struct.__name__
+
+
 def test_every_call_is_bound_with_its_signature():
     calls = re.findall(r"^([\w ]+[ *])embtier_(\w+)\(([^;]*)\);", CODE, flags=re.M)
     assert len(calls) == len(re.findall(r"embtier_\w+\(", CODE))

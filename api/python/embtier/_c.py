@@ -56,17 +56,17 @@ class StoreOptions(Struct):
         + _of(c_char_p, "pmem_path")
         + _of(c_int, "pmem_kind")
         + _of(c_char_p, "hot_set_path")
-        + _of(c_uint64, "gpu_bytes")
         + _of(c_uint32, "gpu_device")
+        + _of(c_uint64, "gpu_bytes")
     )
 
 
 class Optimizer(Struct):
     _fields_ = (
         _of(c_int, "kind")
+        + _of(c_bool, "nesterov amsgrad centered")
         + _of(c_double, "lr eps initial_accumulator weight_decay momentum lr_decay beta1 beta2")
         + _of(c_double, "alpha lr_power l1 l2 l2_shrinkage beta")
-        + _of(c_bool, "nesterov amsgrad centered")
     )
 
 
@@ -80,9 +80,9 @@ class TableOptions(Struct):
         + _of(c_int, "row_type")
         + _of(POINTER(Optimizer), "optimizer")
         + _of(POINTER(Initializer), "initializer")
-        + _of(c_uint64, "seed max_batch")
         + _of(c_uint32, "admit_after")
-        + _of(c_bool, "has_seed exist_ok")
+        + _of(c_bool, "exist_ok has_seed")
+        + _of(c_uint64, "seed max_batch")
     )
 
 
@@ -108,8 +108,8 @@ class CallOptions(Struct):
         + _of(c_int64, "padding_key")
         + _of(c_uint64, "row_stride")
         + _of(c_double, "max_norm lr gradient_scale clip_value clip_norm")
-        + _of(c_void_p, "slots counts timestamps")
         + _of(c_bool, "stored_rows")
+        + _of(c_void_p, "slots counts timestamps")
     )
 
 
@@ -148,10 +148,10 @@ class VerifyOptions(Struct):
 
 class ReshardOptions(Struct):
     _fields_ = (
-        _of(c_void_p, "context")
+        _of(c_bool, "drop_meta")
+        + _of(c_void_p, "context")
         + _of(Partition, "partition")
         + _of(OnProgress, "on_progress")
-        + _of(c_bool, "drop_meta")
     )
 
 
@@ -173,9 +173,9 @@ class Stats(Struct):
 class TierStats(Struct):
     _fields_ = (
         _of(c_char_p, "name")
+        + _of(c_bool, "emulated")
         + _of(c_uint64, "rows bytes hits promotions demotions")
         + _of(c_double, "seconds")
-        + _of(c_bool, "emulated")
     )
 
 
