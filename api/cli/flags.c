@@ -120,6 +120,14 @@ static void print_help(const struct cli_usage *usage)
     printf("\nExamples:\n%s", usage->examples);
 }
 
+/* getopt takes any prefix that is unique, but a later release's flags could make it ambiguous. */
+static void refuse_prefix(char **argv, const char *name)
+{
+    const char *typed = argv[optarg == argv[optind - 1] ? optind - 2 : optind - 1];
+    if (strcspn(typed + 2, "=") != strlen(name))
+        cli_usage_error("'%s' is not a flag; write --%s in full", typed, name);
+}
+
 char **cli_parse(const struct cli_usage *usage, int argc, char **argv)
 {
     struct option options[CLI_MAX_FLAGS + 3] = {{"help", no_argument, NULL, 'h'},
@@ -130,7 +138,8 @@ char **cli_parse(const struct cli_usage *usage, int argc, char **argv)
         options[i + 2] = (struct option){usage->flags[i].name, has_arg, NULL, FIRST_FLAG + i};
     }
 
-    for (int code; (code = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
+    for (int code, at = -1; (code = getopt_long(argc, argv, ":h", options, &at)) != -1; at = -1) {
+        if (at >= 0 && options[at].name) refuse_prefix(argv, options[at].name);
         if (code >= FIRST_FLAG && usage->flags) {
             set_flag(&usage->flags[code - FIRST_FLAG], optarg ? optarg : "");
         } else if (code == 'j') {

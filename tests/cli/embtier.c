@@ -253,6 +253,8 @@ Test(cli, help_has_examples_and_misuse_exits_with_2)
     }
     expect_error(run("embtier inf store"), 2, "'inf' is not a command");
     expect_error(run("embtier info store --fast"), 2, "'--fast' is not a flag");
+    expect_error(run("embtier verify store --all"), 2, "write --all-keys in full");
+    expect_error(run("embtier export store t file --form npy"), 2, "write --format in full");
     expect_error(run("embtier info store again"), 2, "unexpected argument 'again'");
     expect_error(run("embtier --help > /dev/full"), 1, "cannot write to standard output");
 }
