@@ -67,7 +67,6 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
-    "RemoteStore",
     "ClosedError",
     "Constant",
     "CorruptError",
@@ -89,6 +88,7 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "ReadOnlyError",
+    "RemoteStore",
     "RemoteTable",
     "RowWiseAdagrad",
     "Store",
@@ -110,9 +110,10 @@ __all__ = [
 
 __version__: str = _c.version().decode()
 
-for _name in __all__:
-    if _name.endswith(("Error", "Warning")):
-        globals()[_name].__module__ = __name__  # Tracebacks then show the public name.
+# Tracebacks and pickles then have the public name, and not that of a module that may move.
+for _kind in map(globals().get, __all__):
+    if isinstance(_kind, type) and issubclass(_kind, Exception | Damage | Optimizer | Initializer):
+        _kind.__module__ = __name__
 
 if not TYPE_CHECKING:  # A type checker would take it to allow every name.
 

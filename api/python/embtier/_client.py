@@ -99,10 +99,10 @@ class RemoteStore:
         return self._tables[name] if name in self._tables else self[name]
 
     def lookup_many(
-        self, keys: Mapping[str, ArrayLike], missing: Missing = "initial"
+        self, features: Mapping[str, ArrayLike], missing: Missing = "initial"
     ) -> dict[str, Array]:
         """Look up several tables in one round trip, at one commit."""
-        arrays = {self._known(name): _keys(value) for name, value in keys.items()}
+        arrays = {self._known(name): _keys(keys) for name, keys in features.items()}
         transaction = self._redis.pipeline(transaction=True)
         for table, array in arrays.items():
             options = _options(missing=missing)
@@ -182,18 +182,27 @@ class RemoteTable:
     """Get one from `client[name]`. Its methods are those of `Table`, less `out`, `state` and
     `stored`, and give the same results."""
 
+    name: str
+    dim: int
+    dtype: str
+    seed: int
+    admit_after: int
+    max_batch: int
+    optimizer: Optimizer
+    initializer: Initializer
+
     def __init__(self, client: RemoteStore, name: str) -> None:
         self._client = client
         self._name = _values.text("name", name)
         info = self.info()
         self.name = name
-        self.dim: int = info["dim"]
-        self.dtype: str = info["dtype"]
-        self.seed: int = info["seed"]
-        self.admit_after: int = info["admit_after"]
-        self.max_batch: int = info["max_batch"]
-        self.optimizer: Optimizer = info["optimizer"]
-        self.initializer: Initializer = info["initializer"]
+        self.dim = info["dim"]
+        self.dtype = info["dtype"]
+        self.seed = info["seed"]
+        self.admit_after = info["admit_after"]
+        self.max_batch = info["max_batch"]
+        self.optimizer = info["optimizer"]
+        self.initializer = info["initializer"]
         self._row_dtype = np.dtype(self.dtype if self.dtype in PLAIN_TYPES else "float32")
 
     def _call(self, command: str, *words: object) -> Any:
@@ -274,11 +283,21 @@ class RemoteTable:
         return self._rows(reply, (len(starts) - 1,))
 
     def apply(
-        self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None, **options: float | None
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        lr: float | None = None,
+        *,
+        padding_key: int | None = None,
+        gradient_scale: float | None = None,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
     ) -> None:
         array = _keys(keys)
         sent = self._sent("grads", grads, array.shape)
-        self._call("APPLY", _packed(array), sent, *_options(lr=lr, **options))
+        options = _options(lr=lr, padding_key=padding_key, gradient_scale=gradient_scale)
+        options += _options(clip_value=clip_value, clip_norm=clip_norm)
+        self._call("APPLY", _packed(array), sent, *options)
 
     def _with_bag_gradients(
         self,
@@ -288,14 +307,12 @@ class RemoteTable:
         grads: ArrayLike,
         combiner: Combiner,
         weights: ArrayLike | None,
-        options: dict[str, Any],
+        options: list[object],
     ) -> Any:
         array = _keys(keys)
         starts, words = _bags(array, offsets, combiner, weights)
         sent = self._sent("grads", grads, (len(starts) - 1,))
-        return self._call(
-            command, _packed(array), _packed(starts), sent, *words, *_options(**options)
-        )
+        return self._call(command, _packed(array), _packed(starts), sent, *words, *options)
 
     def apply_pooled(
         self,
@@ -305,9 +322,14 @@ class RemoteTable:
         combiner: Combiner = "sum",
         weights: ArrayLike | None = None,
         lr: float | None = None,
-        **options: float | None,
+        *,
+        padding_key: int | None = None,
+        gradient_scale: float | None = None,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
     ) -> None:
-        options["lr"] = lr
+        options = _options(lr=lr, padding_key=padding_key, gradient_scale=gradient_scale)
+        options += _options(clip_value=clip_value, clip_norm=clip_norm)
         self._with_bag_gradients("APPLY_POOLED", keys, offsets, grads, combiner, weights, options)
 
     def weight_gradients(
@@ -317,8 +339,12 @@ class RemoteTable:
         grads: ArrayLike,
         combiner: Combiner = "sum",
         weights: ArrayLike | None = None,
-        **options: Any,
+        *,
+        missing: Missing = "initial",
+        padding_key: int | None = None,
+        max_norm: float | None = None,
     ) -> Array:
+        options = _options(missing=missing, padding_key=padding_key, max_norm=max_norm)
         bags = keys, offsets, grads, combiner, weights
         reply = self._with_bag_gradients("WEIGHT_GRADIENTS", *bags, options)
         return np.frombuffer(reply, np.float32).copy()

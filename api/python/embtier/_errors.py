@@ -18,7 +18,7 @@ class Damage:
 
 
 class Error(Exception):
-    """The base of the engine's errors. A call that raises one has changed nothing."""
+    """The base of the engine's errors. embtier.h says what each failed call leaves behind."""
 
 
 class InvalidError(Error, ValueError):

@@ -322,7 +322,7 @@ class Table:
         return out
 
     def upsert(
-        self, keys: ArrayLike, rows: ArrayLike, state: bool = False, *, stored: bool = False
+        self, keys: ArrayLike, rows: ArrayLike, *, state: bool = False, stored: bool = False
     ) -> None:
         """Set each key's row; the last duplicate wins. Its slots and count start afresh.
 
@@ -335,8 +335,8 @@ class Table:
         self,
         keys: ArrayLike,
         rows: ArrayLike,
-        state: bool = False,
         *,
+        state: bool = False,
         stored: bool = False,
         found: Any = None,
     ) -> int:
@@ -367,7 +367,7 @@ class Table:
         self._call(_c.prefetch, self._pointer, b.keys, b.key_count, b.options_address)
 
     def scan(
-        self, batch_size: int | None = None, state: bool = False, *, stored: bool = False
+        self, batch_size: int | None = None, *, state: bool = False, stored: bool = False
     ) -> Iterator[tuple[Array, Array]]:
         """Yield (keys, rows) in any order, at most `batch_size` at a time: by default about 4 MiB.
 
@@ -380,7 +380,7 @@ class Table:
         self._store._handle.check_open()
         return self._scan(capacity, record, _values.flag("state", state), stored)
 
-    def export(self, state: bool = False, *, stored: bool = False) -> tuple[Array, Array]:
+    def export(self, *, state: bool = False, stored: bool = False) -> tuple[Array, Array]:
         """Give all keys, sorted, and their rows. It needs memory for twice the result.
 
         state: the rows are records of `state_dtype()`, which `upsert(..., state=True)` takes.
