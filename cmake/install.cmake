@@ -11,7 +11,7 @@ install(FILES api/c/embtier.h TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
 
 install(EXPORT embtier NAMESPACE embtier:: FILE embtierConfig.cmake DESTINATION ${PACKAGE_DIR})
-write_basic_package_version_file(embtierConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(embtierConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/embtierConfigVersion.cmake DESTINATION ${PACKAGE_DIR})
 
 file(RELATIVE_PATH PC_TO_PREFIX ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
