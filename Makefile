@@ -14,7 +14,7 @@ DIST ?= dist
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all demo test test-c test-python test-tensorflow python-programs venv wheel soak gpu-check \
-	install packages peers lint lint-c lint-python format clean help
+	install packages peers abi-check baselines lint lint-c lint-python format clean help
 
 ROOMS := api base bench engine examples ops policy tests tiers
 UNITS = $(shell find $(ROOMS) -name '*.c' -o -name '*.cc')
@@ -37,6 +37,10 @@ build = cmake --build "$(BUILD)" --parallel $(JOBS)
 # Takes an environment.
 pytest = EMBTIER_BUILD="$$(realpath "$(BUILD)")" PYTHONPATH="$(CURDIR)/api/python" EMBTIER_DATA=$(data) \
 	"$(1)/bin/python" -m pytest -q --basetemp "$(BUILD)/pytest"
+# Takes check or record.
+abi = $(call packages,install,python abi) && python3 tests/install/abi.py $(1) "$(BUILD)/lib/libembtier.so"
+# Takes an environment.
+names = EMBTIER_BUILD="$(BUILD)" PYTHONPATH=api/python "$(1)/bin/python" tests/install/names.py
 
 all: ## Build the library and the programs, into build/lib and build/bin
 	@$(call packages,check,programs)
@@ -111,6 +115,14 @@ peers: ## Install the optional rivals of "tierbench compare", and build with the
 		sed -i '/^CMAKE_CXX_COMPILER:.*NOTFOUND/s/^/#/' "$(BUILD)/CMakeCache.txt"
 	@$(call configure,ON,OFF)
 	@$(build)
+
+abi-check: python-programs
+	@$(call abi,check)
+
+baselines: python-programs ## Record the C ABI and the Python names that later releases must keep
+	@$(call abi,record)
+	@$(call venv,test torch) && $(call names,$(VENV)) embtier embtier.torch
+	@$(call venv,keras,-keras) && $(call names,$(VENV)-keras) embtier.keras
 
 lint: lint-c lint-python ## Check all code: clang-format, clang-tidy, ruff and mypy
 

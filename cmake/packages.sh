@@ -62,6 +62,7 @@ for group; do
         runtime=$(clang --print-runtime-dir 2>/dev/null || true)
         ls "$runtime"/libclang_rt.fuzzer*.a >/dev/null 2>&1 || missing="$missing libclang-rt-dev"
         ;;
+    abi) command_in abidiff abigail-tools ;;
     neon)
         command_in aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu
         header_in stdio.h libc6-dev-arm64-cross aarch64-linux-gnu-gcc

@@ -11,8 +11,8 @@ static embtier_status find_device(const struct gpu *gpu)
 {
     if (!&gpu_driver)
         return fail(EMBTIER_UNSUPPORTED,
-                    "this build of embtier has no GPU tier; build it where the CUDA toolkit's nvcc "
-                    "is on the PATH, or leave gpu out");
+                    "this build of embtier has no GPU tier; build it with -DEMBTIER_CUDA=ON where "
+                    "the CUDA toolkit's nvcc is on the PATH, or leave gpu out");
     int devices = 0, error = gpu_driver.count(&devices);
     if (error)
         return fail(EMBTIER_UNSUPPORTED,

@@ -18,6 +18,7 @@ int pmem_msync(const void *memory, size_t bytes);
  * and sized here, and libpmem only maps it. */
 embtier_status libpmem_source_open(struct pmem *pmem, const char *directory)
 {
+    if (!WITH_LIBPMEM) return pmem_fail_left_out("libpmem", "EMBTIER_LIBPMEM");
     embtier_status status = pmem_load(pmem, "libpmem.so.1", "libpmem1");
     if (status != EMBTIER_OK) return status;
     pmem->file = path_format("%s/embtier.pmem", directory);

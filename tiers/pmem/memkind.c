@@ -81,6 +81,7 @@ static embtier_status open_file(struct pmem *pmem, int fd, const char *directory
 
 embtier_status memkind_source_open(struct pmem *pmem, const char *directory)
 {
+    if (!WITH_MEMKIND) return pmem_fail_left_out("memkind", "EMBTIER_MEMKIND");
     embtier_status status = pmem_load(pmem, "libmemkind.so.0", "libmemkind0");
     if (status != EMBTIER_OK) return status;
     if (!directory) return open_node(pmem);

@@ -118,3 +118,11 @@ embtier_status pmem_fail_directory(int error, const char *directory)
                 "ordinary directory to emulate it",
                 directory);
 }
+
+embtier_status pmem_fail_left_out(const char *kind, const char *option)
+{
+    return fail(EMBTIER_UNSUPPORTED,
+                "this build of embtier has no pmem_kind '%s'; build it with -D%s=ON, or leave pmem "
+                "out",
+                kind, option);
+}

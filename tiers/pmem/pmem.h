@@ -1,5 +1,6 @@
 /* The PMEM tier's memory, from memkind or libpmem. Each library is loaded only when a store asks
- * for it, so embtier builds and runs without them.
+ * for it, so embtier builds and runs without them. WITH_MEMKIND and WITH_LIBPMEM are 0 in a build
+ * that has switched one off.
  *
  *   P1  Every byte has its space on the file system before it is touched, so a full one is an error
  *       at open and not a SIGBUS later.
@@ -58,5 +59,6 @@ embtier_status pmem_load(struct pmem *pmem, const char *name, const char *packag
 embtier_status pmem_allocate(const struct pmem *pmem, int fd, uint64_t offset,
                              const char *directory);
 embtier_status pmem_fail_directory(int error, const char *directory);
+embtier_status pmem_fail_left_out(const char *kind, const char *option);
 
 #endif

@@ -1,0 +1,10 @@
+# A test for each tier that this build has switched off.
+add_executable(test_left_out tests/install/left_out.c)
+set_target_properties(test_left_out PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+target_link_libraries(test_left_out PRIVATE embtier)
+foreach(option CUDA MEMKIND LIBPMEM)
+  if(NOT EMBTIER_${option})
+    string(TOLOWER left_out_${option} name)
+    embtier_register(${name} test_left_out -DEMBTIER_${option}=ON)
+  endif()
+endforeach()
