@@ -83,7 +83,7 @@ typedef enum {
 /* Structs hold enums as 32 bits, so this refuses -fshort-enums. */
 typedef char embtier_enum_size_check[sizeof(embtier_status) == 4 ? 1 : -1];
 
-/* The message of this thread's latest failure, valid until its next one. */
+/* The message of this thread's latest failure. Its next call may change it, even by succeeding. */
 const char *embtier_last_error(void);
 
 /* Let this thread's long calls be stopped, as by Ctrl-C. They ask should_stop about fifty times a
