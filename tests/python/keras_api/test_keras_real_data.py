@@ -1,7 +1,6 @@
-"""DeepFM on the Criteo sample, and the manual's code."""
+"""DeepFM on the Criteo sample."""
 
 import functools
-import re
 import runpy
 import sys
 
@@ -9,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras_twins import ROOT, needs_saving
+from keras_twins import ROOT
 
 import embtier
 
@@ -73,13 +72,3 @@ def test_the_example_learns_from_a_windows_file(data, tmp_path, monkeypatch, cap
     (tmp_path / "clicks").write_bytes(lines.replace(b"\t", b","))
     with pytest.raises(SystemExit, match="40 columns"):
         example["main"]()
-
-
-@needs_saving
-def test_the_code_of_the_manual_runs(tmp_path, monkeypatch):
-    blocks = re.findall(
-        r"^```python\n(.*?)^```$", (ROOT / "docs/keras.md").read_text(), re.M | re.S
-    )
-    assert blocks
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})

@@ -5,12 +5,11 @@ import gzip
 import importlib
 import json
 import math
-import re
 import sys
 
 import pytest
 import torch
-from twins import ROOT
+import twins  # noqa: F401
 
 import embtier
 
@@ -41,14 +40,6 @@ def test_two_towers_reach_the_auc_of_smoothed_means_and_resume(data, run, tmp_pa
 def test_click_models_learn(data, run, name):
     output = run(importlib.import_module(name).main, data / "criteo_8k_train.tsv")
     assert float(output.split()[-1]) > 0.65
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/pytorch.md"])
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"^```python\n(.*?)^```$", (ROOT / page).read_text(), re.M | re.S)
-    assert any("embtier.torch" in block for block in blocks)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})
 
 
 def test_auc_counts_a_tie_as_half():

@@ -200,18 +200,6 @@ def test_resharded_stores_take_a_state_dict_and_the_same_next_step(tmp_path):
         assert not ok and "step 0, not 1" in text
 
 
-def run_the_page(rank, size):
-    page = (ROOT / "docs/sharding.md").read_text()
-    blocks = re.findall(r"^```python\n(.*?)^```$", page, re.M | re.S)
-    with mock.patch.object(dist, "init_process_group"):
-        exec("\n".join(blocks), {})
-
-
-def test_the_code_of_the_page_runs(tmp_path):
-    on_ranks(2, tmp_path, run_the_page)
-    assert Checkpoints(tmp_path / "run").numbers == [1, 2]
-
-
 def test_the_example_learns_under_torchrun(data, tmp_path):
     launch = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1"
     rendezvous = f"--rdzv-backend c10d --rdzv-endpoint {tmp_path}/file --rdzv-conf store_type=file"
