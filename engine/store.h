@@ -57,6 +57,7 @@ struct embtier_table {
     embtier_table *next_made;
     pthread_mutex_t write_lock;
     _Atomic uint64_t step, rows;
+    uint64_t loaded_keys; /* Added by the last run of writes that sent only new keys to the log. */
     /* The keys looked up since the last apply, and the tick of the first: see room.c. */
     _Atomic uint64_t spared_keys, spared_tick;
     /* The keys prefetched but not yet looked up, and the ticks of the last two prefetches. */

@@ -75,6 +75,30 @@ static embtier_status survey(struct group *group)
     return EMBTIER_OK;
 }
 
+/* In a bulk load, finding that each key is new would take a third of the time. So once a run of new
+ * keys is long enough to pay for cleaning the cache, they are taken to be new. The call must be
+ * small beside the table, since the index grows to make room for all its keys. */
+static bool is_bulk_load(const struct upsert *upsert, const embtier_table *table, size_t count)
+{
+    const embtier_store_options *options = &table->store->options;
+    return table->store->log && !upsert->only_absent && !upsert->records &&
+           !table->store->policy->admits_upserts && count <= table->rows / 32 &&
+           table->loaded_keys * table->log.record_bytes >
+               (options->dram_bytes + options->pmem_bytes) / 4;
+}
+
+static embtier_status survey_blindly(struct group *group)
+{
+    group_find_items(group);
+    for (uint32_t item = 0; item < group->item_count; item++) {
+        group->miss_items[item] = item;
+        group->records[item] =
+            (struct log_record){.head.key = table_key(group->batch->table, group->hashes[item])};
+    }
+    group->miss_count = group->item_count;
+    return EMBTIER_OK;
+}
+
 static embtier_status narrow(struct upsert *upsert, const embtier_table *table, const int64_t *keys,
                              size_t count, struct scratch *scratch)
 {
@@ -105,15 +129,17 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
     if (count == 0) return EMBTIER_OK;
     upsert->write.fill_misses = fill_misses;
     upsert->write.change_hits = change_hits;
+    bool blind = upsert->write.blind = is_bulk_load(upsert, table, count);
 
     struct round round;
     embtier_status status =
         round_begin(&round, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
     if (status == EMBTIER_OK) status = narrow(upsert, table, keys, count, round.scratch);
+    if (status == EMBTIER_OK && blind) status = store_flush(table->store, table, false);
     if (status == EMBTIER_OK) status = write_add(&round, &upsert->write, table, keys, count);
     if (status == EMBTIER_OK) {
         round_sort(&round, 0);
-        status = write_finish(&round, round_run(&round, 0, survey));
+        status = write_finish(&round, round_run(&round, 0, blind ? survey_blindly : survey));
     }
     round_end(&round);
     if (status != EMBTIER_OK) return status;

@@ -39,7 +39,7 @@ static embtier_status place(const struct group *group)
     embtier_table *table = group->batch->table;
     struct placement *placement = &write->placements[group->shard];
     size_t room = 0;
-    embtier_status status = room_make(table, group->shard, group->miss_count,
+    embtier_status status = room_make(table, group->shard, write->blind ? 0 : group->miss_count,
                                       write->used || table->store->policy->admits_upserts, &room);
     if (status != EMBTIER_OK) return status;
     if (room < group->miss_count && !table->store->log) return fail_full(table);
@@ -68,7 +68,7 @@ static embtier_status prepare(struct group *group)
         group->records[miss].address = 0;
     }
     write->placements[group->shard].prepared = true;
-    write->new_keys += new_keys;
+    if (!write->blind) write->new_keys += new_keys;
 
     pthread_rwlock_wrlock(group_lock(group));
     embtier_status status = place(group);
@@ -93,15 +93,29 @@ static void unreserve(const struct group *group)
                                 group->hashes[group->miss_items[miss]]);
 }
 
+/* After a blind write's records have displaced the old: drop the cached rows that they replace, and
+ * count the keys that had none anywhere. By S1, a row with no record is dirty. */
+static uint32_t forget_replaced(const struct group *group)
+{
+    struct part *part = group_part(group);
+    uint32_t new_keys = 0;
+    for (uint32_t miss = 0; miss < group->miss_count; miss++) {
+        bool stored = group->records[miss].address != 0;
+        bool cached = (stored || part->dirty_rows) && part_forget(part, group->hashes[miss]);
+        new_keys += !stored && !cached;
+    }
+    return new_keys;
+}
+
 static void publish_misses(const struct group *group)
 {
-    const struct write *write = group->batch->context;
+    struct write *write = group->batch->context;
     embtier_table *table = group->batch->table;
     struct part *part = group_part(group);
     uint32_t slot_count = write->placements[group->shard].slot_count;
     /* A lookup may have cached an old row since the survey. */
-    for (uint32_t miss = 0; part->insertions != group->insertions && miss < group->miss_count;
-         miss++)
+    bool overtaken = !write->blind && part->insertions != group->insertions;
+    for (uint32_t miss = 0; overtaken && miss < group->miss_count; miss++)
         part_forget(part, group->hashes[group->miss_items[miss]]);
     for (uint32_t miss = 0; miss < group->miss_count; miss++) {
         struct log_record *record = &group->records[miss];
@@ -118,6 +132,7 @@ static void publish_misses(const struct group *group)
             record->address = key_index_put(&table->log.index, hash, record->address);
         }
     }
+    if (write->blind) write->new_keys += forget_replaced(group);
     unreserve(group);
     log_discard(table->log.log, group->records + slot_count, group->miss_count - slot_count);
 }
@@ -151,6 +166,16 @@ static embtier_status undo(struct group *group)
     return EMBTIER_OK;
 }
 
+static void count_keys(const struct batch *batch)
+{
+    const struct write *write = batch->context;
+    bool loads = 16 * write->new_keys >= 15 * batch->count;
+    for (uint32_t s = 0; s < batch->round->store->shard_count; s++)
+        loads &= write->placements[s].slot_count == 0;
+    batch->table->rows += write->new_keys;
+    batch->table->loaded_keys = loads ? batch->table->loaded_keys + write->new_keys : 0;
+}
+
 embtier_status write_finish(struct round *round, embtier_status status)
 {
     if (status == EMBTIER_OK && round_misses(round) > 0) status = round_run(round, 0, prepare);
@@ -158,6 +183,6 @@ embtier_status write_finish(struct round *round, embtier_status status)
     round_run(round, 0, status == EMBTIER_OK ? publish : undo);
     round->store->counters.cache_ns += (uint64_t)(now_ns() - start_ns);
     for (size_t b = 0; b < round->batch_count && status == EMBTIER_OK; b++)
-        round->batches[b].table->rows += ((struct write *)round->batches[b].context)->new_keys;
+        count_keys(&round->batches[b]);
     return status;
 }

@@ -23,6 +23,8 @@ struct write {
     /* With the shard held exclusive: change the hits in place, and call write_hit for each. */
     void (*change_hits)(const struct group *group);
     bool used; /* The rows count as used, so they may displace others under any policy. */
+    /* No key was located. All count as misses and spill, and publishing finds which were new. */
+    bool blind;
     _Atomic uint64_t new_keys;
     /* With an entry for each key; a group's stretch starts at its offset. */
     uint32_t *slots;
@@ -30,7 +32,7 @@ struct write {
     struct placement placements[MAX_SHARDS];
 };
 
-/* Add the batch of a write, of which the first three fields are set and the rest are zero. */
+/* Add the batch of a write, of which the fields before new_keys are set and the rest are zero. */
 embtier_status write_add(struct round *round, struct write *write, embtier_table *table,
                          const int64_t *keys, size_t count);
 

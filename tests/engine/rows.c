@@ -438,3 +438,28 @@ Test(rows, the_stats_account_for_every_key_of_a_lookup)
     COMPARE(tier_of(rig.store, EMBTIER_TIER_SSD).rows, ==, 100);
     COMPARE(stats.live_bytes, ==, sizeof(float) * 32 * 100);
 }
+
+/* After a long run of new keys, an upsert does not look for its keys first. */
+Test(rows, a_bulk_load_may_turn_to_keys_that_exist_or_repeat)
+{
+    enum { CALL = 200, CALLS = 60, ROUNDS = 4 };
+    rig_start(NULL);
+    rig_create("t", 64, EMBTIER_ADAGRAD);
+    for (size_t round = 0, next = 0; round < ROUNDS; round++) {
+        for (size_t call = 0; call < CALLS; call++, next += CALL)
+            rig_upsert("t", keys_run(next, CALL));
+        /* Cached, then only on the SSD, then new, then the first again. */
+        struct keys mixed = keys_run(next - CALL / 2, CALL);
+        rig_lookup("t", (struct keys){mixed.at, CALL / 4});
+        mixed.at[CALL - 1] = mixed.at[0];
+        uint64_t before = stats_of(rig.store).dirty_bytes;
+        rig_upsert("t", mixed);
+        /* One that looked would have changed the cached rows in place. */
+        COMPARE(stats_of(rig.store).dirty_bytes - before, ==, (CALL - 1) * 2 * 64 * 4);
+        rig_lookup("t", mixed);
+        rig_apply("t", keys_random(CALL, next += CALL));
+        rig_check();
+    }
+    rig_reopen();
+    rig_check();
+}

@@ -22,12 +22,13 @@ uint64_t table_segment_bytes(const struct log_table *table)
     return segment_bytes_for(table->live_count * table->record_bytes);
 }
 
-/* Each block costs a footer to read at open and some padding, so large tables get large blocks. */
+/* Each block costs a footer to read at open and some padding, so large tables get large blocks.
+ * The largest is one huge page, which is much quicker to fill and to write than 512 small ones. */
 static uint32_t block_bytes(const struct log_table *table)
 {
     uint64_t share = OPEN_LIMIT_BYTES / 4 / (table->log->open_blocks + 1);
-    uint64_t bytes =
-        UINT64_C(1) << log2_of(clamp(least(table_segment_bytes(table) / 8, share), 64 * KIB, MIB));
+    uint64_t bytes = UINT64_C(1) << log2_of(clamp(least(table_segment_bytes(table) / 8, share),
+                                                  64 * KIB, HUGE_PAGE_BYTES));
     uint64_t fewest = (MIN_BLOCK_RECORDS + 1) * (table->record_bytes + sizeof(struct record_head)) +
                       FOOTER_HEAD_BYTES;
     return (uint32_t)most(bytes, round_up(fewest, BLOCK_ALIGNMENT));

@@ -5,16 +5,12 @@
  * place in two sweeps. Place 0 and place capacity + 1 stay empty, and end every scan. */
 #include "tiers/ssd/key_index.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    LOAD_MOST = 82,
-    LOAD_GROWN = 66,
-    LOAD_LEAST = 63,
-    LOAD_SHRUNK = 74,
-    HIGH_MASK = KEY_TABLES - 1
-};
+enum { LOAD_MOST = 82, LOAD_LEAST = 63, LOAD_SHRUNK = 74, HIGH_MASK = KEY_TABLES - 1 };
+#define GROWTH 1.5
 
 /* From here up, tables are mapped: growing through malloc would leave the old sizes resident. */
 #define MAPPED_BYTES (24 * KIB)
@@ -115,10 +111,22 @@ static void *reallocate(void *entries, size_t old_bytes, size_t bytes)
     return moved;
 }
 
-static embtier_status resize(struct key_index *index, struct key_table *table, uint64_t keys,
-                             uint64_t load)
+static uint64_t capacity_at(uint64_t keys, uint64_t load)
 {
-    uint64_t capacity = keys * 100 / load + 1;
+    return keys * 100 / load + 1;
+}
+
+/* A large step moves each entry fewer times, but leaves a table too empty. So each has its own
+ * series of sizes: at any time they are spread evenly from just grown to full. */
+static uint64_t grown_capacity(size_t number, uint64_t keys)
+{
+    double phase = (double)number / KEY_TABLES;
+    double steps = log((double)capacity_at(keys, LOAD_MOST)) / log(GROWTH);
+    return (uint64_t)ceil(pow(GROWTH, ceil(steps - phase) + phase));
+}
+
+static embtier_status resize(struct key_index *index, struct key_table *table, uint64_t capacity)
+{
     gather_at_front(*table);
     struct key_entry *entries =
         reallocate(table->entries, bytes_of(table->capacity), bytes_of(capacity));
@@ -143,7 +151,8 @@ embtier_status key_index_reserve(struct key_index *index, uint64_t hash)
     struct key_table *table = table_of(index, hash);
     uint64_t keys = table->count + table->reserved + 1;
     embtier_status status = EMBTIER_OK;
-    if (keys * 100 > table->capacity * LOAD_MOST) status = resize(index, table, keys, LOAD_GROWN);
+    if (keys * 100 > table->capacity * LOAD_MOST)
+        status = resize(index, table, grown_capacity((size_t)(table - index->tables), keys));
     if (status == EMBTIER_OK) table->reserved++;
     return status;
 }
@@ -181,7 +190,8 @@ embtier_status key_index_add(struct key_index *index, uint64_t hash, uint64_t *a
 static void shrink_if_sparse(struct key_index *index, struct key_table *table)
 {
     uint64_t keys = table->count + table->reserved;
-    if ((keys + 4) * 100 < table->capacity * LOAD_LEAST) resize(index, table, keys, LOAD_SHRUNK);
+    if ((keys + 4) * 100 < table->capacity * LOAD_LEAST)
+        resize(index, table, capacity_at(keys, LOAD_SHRUNK));
 }
 
 uint64_t key_index_erase(struct key_index *index, uint64_t hash)
@@ -228,7 +238,7 @@ embtier_status key_index_expect(struct key_index *index, uint64_t keys)
 {
     embtier_status status = EMBTIER_OK;
     for (size_t i = 0; i < KEY_TABLES && keys >= KEY_TABLES && status == EMBTIER_OK; i++)
-        status = resize(index, &index->tables[i], keys / KEY_TABLES, LOAD_SHRUNK);
+        status = resize(index, &index->tables[i], capacity_at(keys / KEY_TABLES, LOAD_SHRUNK));
     return status;
 }
 

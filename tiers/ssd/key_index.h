@@ -1,8 +1,8 @@
 /* Where each key's record is in the log: sorted hash tables of 12-byte entries.
  *
  * The top bits of a hash pick one of 64 tables, so they need not be stored, one table grows at a
- * time, and each lies within one shard, whose lock guards it. A table is 63% to 82% full: 15 to
- * 19 bytes a key. */
+ * time, and each lies within one shard, whose lock guards it. Together they are 63% to 82% full:
+ * 15 to 19 bytes a key. */
 #ifndef TIERS_SSD_KEY_INDEX_H
 #define TIERS_SSD_KEY_INDEX_H
 
