@@ -5,6 +5,7 @@ looked for in --data. It needs libcachesim, and matplotlib for --plot.
 """
 
 import argparse
+import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,13 +14,13 @@ from typing import Literal
 
 import libcachesim
 import numpy as np
-from numpy.typing import NDArray
+from traces import Ids, real_traces, zipf_ids
 
 import embtier
 
-Ids = NDArray[np.int64]
 PEERS = ("LRU", "LFU", "S3FIFO", "WTinyLFU")
 SHARES = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
+EXPONENTS = (0.8, 1.05, 1.2)
 BATCH = 64
 ZIPF_KEYS, ZIPF_IDS = 200_000, 4_000_000
 
@@ -36,27 +37,6 @@ class Trace:
         ]
         self.requests = np.concatenate(self.batches)
         self.keys = np.unique(self.ids)
-
-
-def real_traces(data: Path) -> Iterator[Trace]:
-    lines = (data / "criteo_8k_train.tsv").read_text().splitlines()
-    fields = (pair for line in lines for pair in enumerate(line.split("\t")[14:]))
-    yield Trace("Criteo", np.array([column << 32 | int(id, 16) for column, id in fields if id]))
-    lines = (data / "movietweetings_100k_ratings.dat").read_text().splitlines()
-    ratings = np.array([line.split("::") for line in lines], dtype=np.int64)
-    by_time = ratings[np.argsort(ratings[:, 3], kind="stable")]
-    yield Trace("MovieTweetings", (by_time[:, :2] + [0, 1 << 32]).ravel())
-    yield Trace("CloudPhysics", np.loadtxt(data / "cloudPhysicsIO.txt", dtype=np.int64))
-
-
-def zipf_odds(exponent: float, keys: int) -> NDArray[np.float64]:
-    odds = np.arange(1.0, keys + 1) ** -exponent
-    return odds / odds.sum()
-
-
-def zipf_ids(exponent: float, keys: int, count: int, seed: int = 1) -> Ids:
-    """An id is its rank, from 0."""
-    return np.random.default_rng(seed).choice(keys, count, p=zipf_odds(exponent, keys))
 
 
 class Ours:
@@ -151,19 +131,12 @@ def main() -> None:
     parser.add_argument("--dir", default=".", help="where to make scratch stores")
     parser.add_argument("--plot", help="an SVG or PNG file to write")
     options = parser.parse_args()
-    traces = list(real_traces(options.data)) if options.data else []
-    traces += [Trace(f"Zipf {s}", zipf_ids(s, ZIPF_KEYS, ZIPF_IDS)) for s in (0.8, 1.05, 1.2)]
-    results: dict[str, list[dict[str, float]]] = {}
-    for trace in traces:
-        for share in SHARES:
-            rates = compare(trace, share, options.dir)
-            results.setdefault(trace.name, []).append(rates)
-            figures = "  ".join(f"{name} {rate:.1f}" for name, rate in rates.items())
-            print(f"{trace.name}, {share:.0%}: {figures}  lead {lead(rates):+.1f}", flush=True)
-    for exponent in (0.8, 1.05, 1.2):
-        gaps = after_a_move(exponent, ZIPF_KEYS, options.dir)
-        figures = ", ".join(f"{gap:.1f} at {end}" for end, gap in gaps)
-        print(f"Zipf {exponent}, points behind the best fixed rows, by cachefuls: {figures}")
+    traces = [Trace(*each) for each in real_traces(options.data).items()] if options.data else []
+    traces += [Trace(f"Zipf {s}", zipf_ids(s, ZIPF_KEYS, ZIPF_IDS)) for s in EXPONENTS]
+    results = {t.name: [compare(t, share, options.dir) for share in SHARES] for t in traces}
+    leads = {name: dict(zip(SHARES, map(lead, p), strict=True)) for name, p in results.items()}
+    moves = {f"Zipf {s}": dict(after_a_move(s, ZIPF_KEYS, options.dir)) for s in EXPONENTS}
+    print(json.dumps({"hit_rates": results, "leads": leads, "moves": moves}, indent=2))
     if options.plot:
         plot(results, options.plot)
 

@@ -1,4 +1,6 @@
 /* Compaction, and the thread that runs it and writes the log's blocks. */
+#include <stdlib.h>
+
 #include "engine/store.h"
 
 /* Point the index at the copies of one shard's records, where it still has the originals. What is
@@ -27,6 +29,14 @@ static void repoint(embtier_table *table, uint32_t shard, const struct log_recor
     pthread_rwlock_unlock(&table->store->shards[shard].lock);
 }
 
+/* Rows that were written together tend to be read together, and a read takes a whole page. */
+static int by_step(const void *left, const void *right)
+{
+    const struct log_record *a = left, *b = right;
+    int order = compare_u64(&a->head.timestamp, &b->head.timestamp);
+    return order ? order : compare_u64(&a->address, &b->address);
+}
+
 static embtier_status move_records(embtier_table *table, struct scratch *scratch,
                                    struct log_record *records, size_t count)
 {
@@ -37,6 +47,7 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
     uint32_t *chosen = scratch_take(scratch, count * sizeof *chosen);
     if (scratch_failed(scratch)) return fail_memory();
     size_t kept = 0;
+    qsort(records, count, sizeof *records, by_step);
     for (size_t i = 0; i < count; i++) {
         if (records[i].lost) continue;
         copies[kept] = records[kept] = records[i];

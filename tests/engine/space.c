@@ -108,3 +108,25 @@ Test(space, a_run_with_no_commit_does_not_fill_the_disk)
     rig_abandon_and_open();
     rig_check();
 }
+
+Test(space, compaction_puts_the_rows_of_a_step_in_the_same_pages)
+{
+    enum { ROWS = 2000, STEPS = 20 };
+    embtier_store_options options = rig_options();
+    options.dram_bytes = 4 * MIB;
+    options.segment_bytes = MIB;
+    rig_start(&options);
+    rig_create("t", DIM, EMBTIER_SGD);
+    /* All stay cached, so the commit writes them in this order, with the steps mixed. */
+    rig_upsert("t", keys_run(0, ROWS + 1));
+    for (size_t step = 0; step < STEPS; step++)
+        rig_apply("t", keys_every(step, ROWS / STEPS, STEPS));
+    rig_commit("");
+    rig_remove("t", keys_run(ROWS, 1));
+    OK(mirror_compact(&rig));
+    rig_reopen();
+    uint64_t before = stats_of(rig.store).ssd_bytes_read;
+    rig_lookup("t", keys_every(7, ROWS / STEPS, STEPS));
+    COMPARE(stats_of(rig.store).ssd_bytes_read - before, <, 2 * ROWS / STEPS * DIM * 4);
+    rig_check();
+}

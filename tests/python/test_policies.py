@@ -6,7 +6,7 @@ import pytest
 
 @pytest.mark.parametrize("number", range(3), ids=["criteo", "movietweetings", "cloudphysics"])
 def test_real_traces(data, tmp_path, number):
-    trace = list(hit_rates.real_traces(data))[number]
+    trace = hit_rates.Trace(*list(hit_rates.real_traces(data).items())[number])
     for share in (0.02, 0.1):
         rates = hit_rates.compare(trace, share, tmp_path)
         assert abs(rates["embtier lru"] - rates["LRU"]) < 1, rates
