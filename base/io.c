@@ -10,11 +10,9 @@
 #include "base/memory.h"
 #include "base/pool.h"
 
-enum {
-    RING_DEPTH = 256,
-    REAP_COUNT = 32, /* Completions to wait for at once: fewer system calls, a queue still deep. */
-    PREAD_THREADS = 32
-};
+/* A disk is busiest when it is topped up a few requests at a time, and when they all fit its own
+ * queue: any more wait in the kernel, for a thread that competes with the caller. */
+enum { RING_DEPTH = 128, REAP_COUNT = 4, PREAD_THREADS = 32 };
 #define RING_BUFFER_BYTES ((size_t)RING_DEPTH * IO_LENT_BYTES)
 
 /* One caller at a time borrows a ring, and returns it empty. So no request outlives its thread. */
@@ -124,7 +122,8 @@ static int run_on_ring(struct ring *ring, const struct transfer *transfer, size_
                              data_of(ring, request, buffer), request->bytes, request->offset);
             entry->user_data = queued * RING_DEPTH + buffer;
         }
-        if (chores_left && !broken && io_uring_submit(&ring->uring) >= 0)
+        if (chores_left && !broken && io_uring_submit(&ring->uring) >= 0 &&
+            io_uring_cq_ready(&ring->uring) == 0)
             chores_left = transfer->chores.step(transfer->chores.context);
         struct io_uring_cqe *completion;
         unsigned wanted = (unsigned)least(queued - finished, REAP_COUNT);
@@ -134,7 +133,7 @@ static int run_on_ring(struct ring *ring, const struct transfer *transfer, size_
             if (broken) break;
             broken = result;
         }
-        while (io_uring_peek_cqe(&ring->uring, &completion) == 0) {
+        for (; wanted > 0 && io_uring_peek_cqe(&ring->uring, &completion) == 0; wanted--) {
             size_t index = completion->user_data / RING_DEPTH;
             size_t buffer = completion->user_data % RING_DEPTH;
             uint8_t *data = data_of(ring, &transfer->requests[index], buffer);

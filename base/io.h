@@ -5,7 +5,7 @@
 #include "base/error.h"
 
 /* A read up to this size needs no buffer from the caller. */
-enum { IO_LENT_BYTES = 8192 };
+enum { IO_LENT_BYTES = 16384 };
 
 struct io_request {
     int fd;
