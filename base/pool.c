@@ -1,6 +1,7 @@
 /* Threads that share the tasks of one call with its caller. */
 #include "base/pool.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -12,10 +13,15 @@
  */
 enum { SPIN_NS = 100000 };
 
+/* Tasks are cut into a stretch for each thread, which takes its own before any other's. So from one
+ * job to the next, a shard or a piece of the output mostly stays in the same core's caches. */
+enum { MAX_STRETCHES = 64 };
+
 struct job {
     pool_task *task;
     void *context;
-    size_t count;
+    size_t count, stretches;
+    _Atomic size_t *taken; /* From each stretch. */
     struct failure failure;
 };
 
@@ -25,7 +31,7 @@ struct pool {
     struct job *job;
     char own_line[LINE_BYTES];
     _Atomic size_t unfinished;
-    _Atomic uint32_t sleepers;
+    _Atomic uint32_t sleepers, started;
     _Atomic bool stopping;
     enum pool_kind kind;
     pthread_mutex_t in_use, sleep_lock;
@@ -51,9 +57,7 @@ static void wait_until(struct pool *pool, bool (*ready)(const struct pool *),
     if (pool->kind == POOL_COMPUTE) {
         for (int64_t end_ns = now_ns() + SPIN_NS; now_ns() < end_ns;) {
             if (ready(pool)) return;
-#ifdef __x86_64__
-            __builtin_ia32_pause();
-#endif
+            sched_yield(); /* The thread that this one waits for may be on the same CPU. */
         }
     }
     pthread_mutex_lock(&pool->sleep_lock);
@@ -72,12 +76,22 @@ static void wake(struct pool *pool, pthread_cond_t *signal)
     pthread_mutex_unlock(&pool->sleep_lock);
 }
 
-static void work(struct pool *pool)
+/* A ticket vouches that some stretch has a task left. */
+static size_t take_task(struct job *job, size_t thread)
+{
+    for (;; thread++) {
+        size_t stretch = thread % job->stretches;
+        size_t index = job->count * stretch / job->stretches + job->taken[stretch]++;
+        if (index < job->count * (stretch + 1) / job->stretches) return index;
+    }
+}
+
+static void work(struct pool *pool, size_t thread)
 {
     for (size_t ticket = pool->tickets; ticket > 0;) {
         if (!atomic_compare_exchange_weak(&pool->tickets, &ticket, ticket - 1)) continue;
         struct job *job = pool->job;
-        failure_keep(&job->failure, job->task(job->context, job->count - ticket));
+        failure_keep(&job->failure, job->task(job->context, take_task(job, thread)));
         if (--pool->unfinished == 0) wake(pool, &pool->finished);
         ticket = pool->tickets;
     }
@@ -86,9 +100,10 @@ static void work(struct pool *pool)
 static void *worker_main(void *argument)
 {
     struct pool *pool = argument;
+    size_t thread = ++pool->started;
     while (!pool->stopping) {
         wait_until(pool, has_tickets, &pool->posted);
-        work(pool);
+        work(pool, thread);
     }
     return NULL;
 }
@@ -149,11 +164,14 @@ embtier_status pool_run(struct pool *pool, size_t count, pool_task *task, void *
 {
     struct job job = {.task = task, .context = context, .count = count};
     if (count > 1 && pool_threads(pool) > 1 && acquire(pool)) {
+        _Atomic size_t taken[MAX_STRETCHES] = {0};
+        job.taken = taken;
+        job.stretches = least(least(pool_threads(pool), count), MAX_STRETCHES);
         pool->job = &job;
         pool->unfinished = count;
         pool->tickets = count;
         wake(pool, &pool->posted);
-        work(pool);
+        work(pool, 0);
         wait_until(pool, is_finished, &pool->finished);
         pool->job = NULL;
         pthread_mutex_unlock(&pool->in_use);
