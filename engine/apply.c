@@ -94,6 +94,10 @@ static embtier_status survey(struct group *group)
     pthread_rwlock_rdlock(group_lock(group));
     group_locate(group);
     write_pin(group);
+    /* A small call has too few rows in a shard to hide their latency, but all of them fit L2. */
+    const struct part *part = group_part(group);
+    for (uint32_t hit = 0; group->batch->count <= PREFETCH_ITEMS && hit < group->hit_count; hit++)
+        prefetch_bytes(part_slot(part, group->hit_slots[hit]), part->shape.slot_bytes);
     pthread_rwlock_unlock(group_lock(group));
     return EMBTIER_OK;
 }
