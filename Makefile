@@ -10,11 +10,12 @@ PYTEST_FLAGS ?=
 TORCH ?= yes
 VENV ?= $(BUILD)/venv
 DIST ?= dist
+DIR ?= $(BUILD)
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all demo test test-c test-python test-tensorflow python-programs venv wheel soak gpu-check \
-	install packages peers abi-check baselines lint lint-c lint-python format clean help
+	install packages peers performance abi-check baselines lint lint-c lint-python format clean help
 
 ROOMS := api base bench engine examples ops policy tests tiers
 UNITS = $(shell find $(ROOMS) -name '*.c' -o -name '*.cc')
@@ -35,8 +36,9 @@ configure = cmake -S . -B "$(BUILD)" --log-level=WARNING --no-warn-unused-cli \
 	-DEMBTIER_DATA:PATH=$(data) $(CMAKE_FLAGS) >/dev/null
 build = cmake --build "$(BUILD)" --parallel $(JOBS)
 # Takes an environment.
-pytest = EMBTIER_BUILD="$$(realpath "$(BUILD)")" PYTHONPATH="$(CURDIR)/api/python" EMBTIER_DATA=$(data) \
-	"$(1)/bin/python" -m pytest -q --basetemp "$(BUILD)/pytest"
+python = EMBTIER_BUILD="$$(realpath "$(BUILD)")" PYTHONPATH="$(CURDIR)/api/python" EMBTIER_DATA=$(data) \
+	"$(1)/bin/python"
+pytest = $(call python,$(1)) -m pytest -q --basetemp "$(BUILD)/pytest"
 # Takes check or record.
 abi = $(call packages,install,python abi) && python3 tests/install/abi.py $(1) "$(BUILD)/lib/libembtier.so"
 # Takes an environment.
@@ -123,6 +125,12 @@ baselines: python-programs ## Record the C ABI and the Python names that later r
 	@$(call abi,record)
 	@$(call venv,test torch) && $(call names,$(VENV)) embtier embtier.torch
 	@$(call venv,keras,-keras) && $(call names,$(VENV)-keras) embtier.keras
+
+performance: peers ## Run the benchmarks in DIR=dir, and rewrite the docs' figures; PARTS=names picks
+	@$(call venv,torch bench)
+	@$(call venv,tfra,-tfra)
+	@$(call python,$(VENV)) bench/performance.py --build "$(BUILD)" --dir $(call path,DIR) \
+		--data $(data) --tfra-python "$(VENV)-tfra/bin/python" $(PARTS)
 
 lint: lint-c lint-python ## Check all code: clang-format, clang-tidy, ruff and mypy
 

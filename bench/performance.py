@@ -1,0 +1,105 @@
+"""Run the benchmarks, then rewrite the tables and charts of docs/performance.md and the README.
+
+"make performance" builds and installs what this needs, and runs it. Each part's results are kept
+in the build directory, so parts can be run at different times.
+"""
+
+import argparse
+import json
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import performance_page
+
+ROOT = Path(__file__).resolve().parents[1]
+COMPARE, COSTS = (f"{{tierbench}} {name} --json --dir {{dir}}" for name in ("compare", "costs"))
+KEYED = f"{COMPARE} --keys 2M --cases {','.join(performance_page.KEYED_CASES)}"
+
+# Each part's commands, by the label that its results get.
+PARTS = {
+    "peers": {"": COMPARE},
+    "shapes": {
+        "Dim 16": f"{KEYED} --dim 16",
+        "Dim 128": f"{KEYED} --dim 128",
+        "Uniform ids": f"{KEYED} --zipf 0",
+        "Zipf 0.8": f"{KEYED} --zipf 0.8",
+        "Batches of 64": f"{KEYED} --batch 64",
+    },
+    "torch": {
+        "torch": "{python} bench/torch/torch_train.py --json",
+        "fbgemm": "{python} bench/torch/fbgemm_train.py --json",
+    },
+    "keras": {"": "{tfra_python} bench/keras/tfra_train.py --json"},
+    "big-table": {"": "{python} bench/torch/big_table.py --json --dir {dir}"},
+    "one-client": {"": f"{COMPARE} --peers redis --clients 1 --threads 1"},
+    "serving": {
+        "As fast as it answers, for 300 s": f"{COSTS} --cases serving --keys 10M",
+        "`--rate 1000`, for 100 s": f"{COSTS} --cases serving --keys 10M --rate 1000 --seconds 100",
+    },
+    "costs": {
+        "2M": f"{COSTS} --cases overwrite-zipf,overwrite-uniform,scale,latency,pooled,prefetch",
+        "50M": f"{COSTS} --cases memory --keys 50M --dim 16",
+    },
+    "hit-rates": {
+        "": "{python} bench/hit_rates.py --data {data} --dir {dir} --plot docs/hit-rates.svg"
+    },
+    "locality": {"": "{python} bench/page_locality.py --data {data} --dir {dir}"},
+}
+
+
+def machine(directory: Path) -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
+    ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    disk = subprocess.check_output(["findmnt", "-no", "FSTYPE", "-T", directory], text=True)
+    kernel = platform.release().split("-")[0]
+    return f"{os.cpu_count()} × {cpu}, {ram:.0f} GiB of RAM, Linux {kernel}, {disk.split()[-1]}"
+
+
+def run(command: str, values: dict[str, object]) -> object:
+    words = [word.format(**values) for word in command.split()]
+    print(shlex.join(words), flush=True)
+    done = subprocess.run(words, cwd=ROOT, stdout=subprocess.PIPE, check=False)
+    if done.returncode:
+        sys.exit("That command failed. The parts before it are kept: name the rest to go on.")
+    return json.loads(done.stdout)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, required=True)
+    parser.add_argument("--dir", type=Path, required=True, help="on the SSD")
+    parser.add_argument("--data", default="", help="the directory of the real traces")
+    parser.add_argument("--tfra-python", type=Path, required=True)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - PARTS.keys():
+        parser.error(f"{', '.join(sorted(unknown))}: the parts are {', '.join(PARTS)}")
+    if not options.dir.is_dir():
+        parser.error(f"{options.dir} is not a directory")
+    values = {
+        "tierbench": options.build.absolute() / "bin/tierbench",
+        "python": sys.executable,
+        "tfra_python": options.tfra_python.absolute(),
+        "dir": options.dir.absolute(),
+        "data": Path(options.data).absolute(),
+    }
+    kept = options.build / "performance"
+    kept.mkdir(exist_ok=True)
+    (kept / "machine.json").write_text(json.dumps(machine(options.dir)))
+    for part in options.parts or PARTS:
+        if not options.data and any("{data}" in command for command in PARTS[part].values()):
+            print(f"Skipping {part}, which needs the real traces: set EMBTIER_DATA.")
+            continue
+        results = {label: run(command, values) for label, command in PARTS[part].items()}
+        (kept / f"{part}.json").write_text(json.dumps(results, indent=2))
+        all_results = {file.stem: json.loads(file.read_text()) for file in kept.glob("*.json")}
+        performance_page.write(all_results, ROOT)
+
+
+if __name__ == "__main__":
+    main()

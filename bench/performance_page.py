@@ -1,0 +1,194 @@
+"""The benchmarks' results as the tables and the chart of the docs.
+
+A table stands between the lines <!-- figures: NAME --> and <!-- end -->. One whose parts have not
+been run stays as it is.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+Results = dict[str, Any]  # By part, then by the label of each of its commands.
+Rows = Iterator[Sequence[object]]  # The first is the header.
+
+KEYED_CASES = ("hot-lookup", "hot-train", "cold-lookup", "cold-train", "load", "serve")
+HEADLINES = {
+    "hot-lookup": ("Lookup, in DRAM", "libcuckoo, TFRA's table"),
+    "hot-train": ("Lookup and Adagrad, in DRAM", "libcuckoo"),
+    "cold-lookup": ("Lookup, a tenth of the rows cached", "RocksDB"),
+    "cold-train": ("Lookup and Adagrad, a tenth cached", "RocksDB"),
+    "load": ("Loading a table", "RocksDB's bulk load"),
+    "torch-train": ("A PyTorch training step, in DRAM", "`nn.EmbeddingBag(sparse=True)`"),
+    "fbgemm-train": ("The same, over 26 tables", "FBGEMM's CPU kernel"),
+    "tfra-train": ("A Keras training step, in DRAM", "TFRA"),
+    "serve": ("Serving `MGET` to 16 clients, from DRAM", "Redis"),
+}
+MIB = 2**20
+# What is shown, the case, its figure, and the unit.
+COSTS = (
+    ("Index bytes for a key on the SSD, at worst", "memory", "index_bytes_per_key_worst", 1),
+    ("Peak resident MiB, with 50M keys of dim 16", "memory", "peak_resident_bytes", MIB),
+    ("Disk over live bytes at the worst commit: Zipf", "overwrite-zipf", "disk_over_live_worst", 1),
+    ("The same: uniform", "overwrite-uniform", "disk_over_live_worst", 1),
+    ("Bytes written over dirty bytes: Zipf", "overwrite-zipf", "written_over_dirty_second_half", 1),
+    ("The same: uniform", "overwrite-uniform", "written_over_dirty_second_half", 1),
+    ("Opening ten times the keys: time", "scale", "open_ratio", 1),
+    ("The same: memory", "scale", "resident_ratio", 1),
+    ("Committing 10,000 rows with ten times the keys", "scale", "commit_ratio", 1),
+    ("Lookup p99 during a commit and compaction, over that when idle", "latency", "p99_ratio", 1),
+    ("Pooled over plain lookup, by id: bags of 1", "pooled", "bags_of_1_ratio", 1),
+    ("The same: bags of 20", "pooled", "bags_of_20_ratio", 1),
+    ("A step with `prefetch`, over the longer of reads and compute", "prefetch", "step_ratio", 1),
+)
+
+
+def short(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def joined(values: Iterable[float]) -> str:
+    return ", ".join(map(short, values))
+
+
+def verdict(case: Any) -> str:
+    return f"{case['target']:g}, {'met' if case['ratio'] >= case['target'] else '**missed**'}"
+
+
+def cases(results: Results, *parts: str) -> list[Any]:
+    return [case for part in parts for run in results[part].values() for case in run["cases"]]
+
+
+def rates(results: Results, part: str) -> Rows:
+    yield "Case", "Peer", "embtier", "Peer's rate", "Ratio", "Target"
+    for case in cases(results, part):
+        runs = case["runs"]
+        sides = (joined(run[side]["rate"] / 1e6 for run in runs) for side in ("embtier", "peer"))
+        ratios = joined(run["ratio"] for run in runs)
+        yield f"`{case['name']}`", case["peer"], *sides, ratios, verdict(case)
+
+
+def shapes(results: Results) -> Rows:
+    yield "Change", *(f"`{name}`" for name in KEYED_CASES)
+    for label, run in results["shapes"].items():
+        ratios = {case["name"]: case["ratio"] for case in run["cases"]}
+        yield label, *(short(ratios[name]) for name in KEYED_CASES)
+
+
+def steps(results: Results) -> Rows:
+    yield "Case", "Bags × ids", "embtier", "Peer", "Ratio", "Target"
+    for case in cases(results, "torch", "keras"):
+        for bags, length in dict.fromkeys((r["bags"], r["bag_length"]) for r in case["runs"]):
+            runs = [r for r in case["runs"] if (r["bags"], r["bag_length"]) == (bags, length)]
+            figures = (joined(r[key] for r in runs) for key in ("embtier_ms", "peer_ms", "ratio"))
+            lowest = case | {"ratio": min(r["ratio"] for r in runs)}
+            yield f"`{case['name']}`", f"{bags:,} × {length}", *figures, verdict(lowest)
+
+
+def big_table(results: Results) -> Rows:
+    run = results["big-table"][""]
+    yield "Table", "Trained through PyTorch at", "Peak resident size"
+    size, peak = run["table_bytes"] / 2**30, run["peak_rss_bytes"] / 2**30
+    yield f"{size:.0f} GiB", f"{round(run['ids_per_s'], -3):,.0f} ids a second", f"{peak:.2f} GiB"
+
+
+def serving(results: Results) -> Rows:
+    yield "Load", "Requests a second", "Rows checked", "p50", "p99", "p99.9", "Resident MiB"
+    for label, run in results["serving"].items():
+        value = {name: figure["value"] for name, figure in run["cases"][0]["figures"].items()}
+        times = (f"{short(value[f'p{share}_ms'])} ms" for share in (50, 99, 99.9))
+        ends = (short(value[f"resident_bytes_at_{end}"] / MIB) for end in ("start", "end"))
+        checked = f"{value['rows_checked'] / 1e6:.0f}M"
+        yield label, short(value["requests_per_s"]), checked, *times, " to ".join(ends)
+
+
+def costs(results: Results) -> Rows:
+    figures = {case["name"]: case["figures"] for case in cases(results, "costs")}
+    yield "Cost", "Measured", "Limit"
+    for label, case, name, unit in COSTS:
+        figure = figures[case][name]
+        limit = f"{round(figure['limit'] / unit, 2):,g}{'' if figure['met'] else ', **missed**'}"
+        yield label, short(figure["value"] / unit), limit
+
+
+def by_trace(table: dict[str, Any], heading: Callable[[str], str], style: str) -> Rows:
+    yield "Trace", *map(heading, next(iter(table.values())))
+    for name, row in table.items():
+        yield name, *(format(value, style) for value in row.values())
+
+
+def locality(results: Results) -> Rows:
+    shares = {
+        trace: {order: count / reads["random"] for order, count in list(reads.items())[1:]}
+        for trace, reads in results["locality"][""].items()
+    }
+    return by_trace(shares, str.capitalize, ".0%")
+
+
+def headlines(results: Results) -> Rows:
+    ratios = {case["name"]: case["ratio"] for case in cases(results, "peers", "torch", "keras")}
+    yield "Work", "Against", "embtier's speed"
+    for name, words in HEADLINES.items():
+        yield *words, f"{ratios[name]:.1f}×"
+
+
+def after_move(cachefuls: str) -> str:
+    return f"{cachefuls} cachefuls on" if int(cachefuls) else "Steady"
+
+
+# The parts that each table needs, and its rows.
+TABLES: dict[str, tuple[set[str], Callable[[Results], Rows]]] = {
+    "machine": ({"machine"}, lambda r: iter([["Machine"], [r["machine"]]])),
+    "peers": ({"peers"}, lambda r: rates(r, "peers")),
+    "one-client": ({"one-client"}, lambda r: rates(r, "one-client")),
+    "shapes": ({"shapes"}, shapes),
+    "steps": ({"torch", "keras"}, steps),
+    "big-table": ({"big-table"}, big_table),
+    "serving": ({"serving"}, serving),
+    "costs": ({"costs"}, costs),
+    "leads": (
+        {"hit-rates"},
+        lambda r: by_trace(r["hit-rates"][""]["leads"], lambda s: f"{float(s):.0%}", "+.1f"),
+    ),
+    "moves": ({"hit-rates"}, lambda r: by_trace(r["hit-rates"][""]["moves"], after_move, ".1f")),
+    "locality": ({"locality"}, locality),
+    "headlines": ({"peers", "torch", "keras"}, headlines),
+}
+
+
+def fill(page: str, results: Results) -> str:
+    def replace(match: re.Match[str]) -> str:
+        parts, rows_of = TABLES[match[1]]
+        if not parts <= results.keys():
+            return match[0]
+        lines = [f"| {' | '.join(map(str, row))} |" for row in rows_of(results)]
+        lines.insert(1, "|---" * (lines[0].count("|") - 1) + "|")
+        return "\n".join([f"<!-- figures: {match[1]} -->", *lines, "<!-- end -->"])
+
+    return re.sub(r"<!-- figures: (\S+) -->.*?<!-- end -->", replace, page, flags=re.DOTALL)
+
+
+def chart(shown: list[Any], file: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "embtier", "font.size": 10}
+    figure, axes = pyplot.subplots(figsize=(8, 4.5), layout="constrained")
+    names = [f"{case['name']}, against {case['peer']}" for case in shown]
+    colors = ["#2a6fb0" if case["ratio"] >= case["target"] else "#9dbfde" for case in shown]
+    axes.barh(names, [case["ratio"] for case in shown], 0.6, color=colors)
+    axes.plot([case["target"] for case in shown], names, "k|", ms=16, mew=2, label="Target")
+    axes.secondary_yaxis("right").set_yticks(
+        range(len(shown)), [f"{short(case['ratio'])}×" for case in shown]
+    )
+    axes.axvline(1, color="gray", lw=1, ls=":", label="As fast as the peer")
+    axes.set_xlabel("embtier's speed over the peer's; a pale bar misses its target")
+    axes.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(file, metadata={"Date": None, "Creator": None})
+
+
+def write(results: Results, root: Path) -> None:
+    for page in (root / "README.md", root / "docs/performance.md"):
+        page.write_text(fill(page.read_text(), results))
+    if {"peers", "torch", "keras"} <= results.keys():
+        chart(cases(results, "peers", "torch", "keras"), root / "docs/ratios.svg")
