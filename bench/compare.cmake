@@ -1,6 +1,6 @@
 # tierbench compare. Each rival is a module that compare loads when it needs it, so tierbench
 # itself depends on none of them, nor on C++.
-file(GLOB COMPARE_SOURCES CONFIGURE_DEPENDS compare*.c)
+file(GLOB COMPARE_SOURCES CONFIGURE_DEPENDS compare/*.c)
 target_sources(tierbench PRIVATE ${COMPARE_SOURCES} peers/fio.c peers/wire.c)
 # The cases that serve run that program.
 add_dependencies(tierbench embtier_program)

@@ -1,6 +1,6 @@
 /* tierbench: the list of its commands. */
 #include "cli.h"
-#include "compare.h"
+#include "compare/compare.h"
 #include "costs/costs.h"
 #include "plan/plan.h"
 #include "plan/probe.h"

@@ -238,44 +238,6 @@ static embtier_status locate_left(struct group *group)
     return hits && !copies ? fail_memory() : EMBTIER_OK;
 }
 
-/* A row was read with no lock held. It is right for this call, but may enter the cache only if
- * nobody has written, removed or cached the key since (S1, L1, A1). */
-static bool still_current(const embtier_table *table, const struct part *part, uint64_t hash,
-                          const struct log_record *record)
-{
-    if (part_find(part, hash).slot != NO_SLOT) return false;
-    if (table_is_about_to_change(table, hash)) return false;
-    return table_address(table, hash) == record->address;
-}
-
-void group_admit(const struct group *group, size_t count, bool reloads)
-{
-    embtier_table *table = group->batch->table;
-    struct part *part = group_part(group);
-    uint32_t slots[SEAL_ROWS];
-    size_t room = 0, admitted = 0;
-    pthread_rwlock_wrlock(group_lock(group));
-    room_make(table, group->shard, count, !reloads, &room);
-    for (uint32_t miss = 0; miss < group->miss_count && admitted < room; miss++) {
-        const struct log_record *record = &group->records[miss];
-        uint64_t hash = group->hashes[group->miss_items[miss]];
-        group_prefetch_misses(group, part, &table->log.index, miss);
-        if (!record->address || !still_current(table, part, hash, record)) continue;
-        uint32_t slot = slots[admitted++ % SEAL_ROWS] = part_take(part);
-        part_insert(part, slot, hash, group->batch->touch);
-        part_write(part, slot, record);
-        if (admitted % SEAL_ROWS == 0) persist_seal(part, slots, SEAL_ROWS);
-    }
-    persist_seal(part, slots, admitted % SEAL_ROWS);
-    part->cache->admissions += admitted;
-    pthread_rwlock_unlock(group_lock(group));
-    if (reloads) {
-        table->store->reloader.rows += admitted;
-        table->store->reloader.refused_rows += count - room;
-    }
-    log_pace(table->log.log);
-}
-
 static embtier_status serve_misses(struct group *group)
 {
     const struct lookup *lookup = group->batch->context;

@@ -227,6 +227,8 @@ embtier_status table_make_stored(embtier_store *store, const struct table_defini
 void table_list(embtier_table *table);
 void table_drop(embtier_table *table);
 void table_free(embtier_table *table);
+/* After entering to write. */
+void table_set_step(embtier_table *table, uint64_t step);
 /* These need commit_lock or the gate. NULL if there is none. */
 embtier_table *table_named(const embtier_store *store, const char *name);
 embtier_table *table_with_id(const embtier_store *store, uint64_t id);
@@ -378,7 +380,6 @@ embtier_status table_insert(embtier_table *table, const int64_t *keys, size_t co
                             size_t *inserted_out);
 /* Gives how many were present. It cannot fail. */
 size_t table_remove(embtier_table *table, const int64_t *keys, size_t count);
-void table_set_step(embtier_table *table, uint64_t step);
 
 embtier_status table_restrict(embtier_table *table, uint64_t rows, embtier_ranking by);
 embtier_status table_expire(embtier_table *table, uint64_t older_than);

@@ -224,3 +224,10 @@ embtier_status store_drop_table(embtier_store *store, const char *name)
     pthread_mutex_unlock(&store->commit_lock);
     return status;
 }
+
+void table_set_step(embtier_table *table, uint64_t step)
+{
+    table->step = step;
+    if (table->counts) table->counts->step = step;
+    table_mark_changed(table);
+}

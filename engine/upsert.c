@@ -220,10 +220,3 @@ size_t table_remove(embtier_table *table, const int64_t *keys, size_t count)
     if (table->counts) remove_keys(table->counts, keys, count);
     return remove_keys(table, keys, count);
 }
-
-void table_set_step(embtier_table *table, uint64_t step)
-{
-    table->step = step;
-    if (table->counts) table->counts->step = step;
-    table_mark_changed(table);
-}

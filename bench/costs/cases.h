@@ -2,7 +2,7 @@
 #ifndef EMBTIER_BENCH_COSTS_CASES_H
 #define EMBTIER_BENCH_COSTS_CASES_H
 
-#include "compare_match.h"
+#include "compare/match.h"
 
 #include <jansson.h>
 

@@ -1,7 +1,7 @@
 /* What compaction and a commit cost the lookups that run beside them. */
 #include "cases.h"
 #include "cli.h"
-#include "compare_embtier.h"
+#include "compare/ours.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

@@ -2,7 +2,7 @@
  */
 #include "cases.h"
 #include "cli.h"
-#include "compare_embtier.h"
+#include "compare/ours.h"
 
 #include <malloc.h>
 #include <math.h>

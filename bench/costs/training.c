@@ -1,7 +1,7 @@
 /* What pooling costs beside a plain lookup, and how well a prefetch hides the reads. */
 #include "cases.h"
 #include "cli.h"
-#include "compare_embtier.h"
+#include "compare/ours.h"
 
 #include <stdlib.h>
 

@@ -73,12 +73,17 @@ static void block_spare(struct log *log, struct block *block)
     }
 }
 
-/* A segment's blocks, or with NULL the spares. */
-void blocks_free(struct log *log, struct segment *segment)
+void blocks_free(struct log *log)
 {
-    for (struct block *block = segment ? segment->blocks : log->spare_blocks, *next; block;
-         block = next) {
-        next = segment ? block->next_in_segment : block->next_in_queue;
+    for (size_t slot = 0; slot < log->slot_count; slot++) {
+        struct block *block = log->slots[slot] ? log->slots[slot]->blocks : NULL;
+        for (struct block *next; block; block = next) {
+            next = block->next_in_segment;
+            block_free(block);
+        }
+    }
+    for (struct block *block = log->spare_blocks, *next; block; block = next) {
+        next = block->next_in_queue;
         block_free(block);
     }
 }

@@ -55,12 +55,9 @@ void log_free(struct log *log)
 {
     if (!log) return;
     log_sweep(log);
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        if (!log->slots[slot]) continue;
-        blocks_free(log, log->slots[slot]);
-        segment_free(log->slots[slot]);
-    }
-    blocks_free(log, NULL);
+    blocks_free(log);
+    for (size_t slot = 0; slot < log->slot_count; slot++)
+        if (log->slots[slot]) segment_free(log->slots[slot]);
     free(log->descriptors.holders);
     free(log->slots);
     free(log->columns);

@@ -191,7 +191,7 @@ uint64_t segment_bytes_for(uint64_t live_bytes);
 /* These need lock held. */
 uint64_t table_segment_bytes(const struct log_table *table);
 void stream_seal(struct log_table *table, enum log_stream stream, bool segment_too);
-void blocks_free(struct log *log, struct segment *segment);
+void blocks_free(struct log *log);
 
 /* ---- Reading (fetch.c) ---- */
 

@@ -2,7 +2,7 @@
 #ifndef EMBTIER_BENCH_COMPARE_REPORT_H
 #define EMBTIER_BENCH_COMPARE_REPORT_H
 
-#include "compare_cases.h"
+#include "cases.h"
 
 #include <jansson.h>
 

@@ -1,5 +1,5 @@
 /* The workload of compare and costs. */
-#include "compare_work.h"
+#include "work.h"
 
 #include "cli.h"
 #include "peers/huge.h"

@@ -3,7 +3,7 @@
 #ifndef EMBTIER_BENCH_COMPARE_MATCH_H
 #define EMBTIER_BENCH_COMPARE_MATCH_H
 
-#include "compare_work.h"
+#include "work.h"
 
 #include <limits.h>
 

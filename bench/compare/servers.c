@@ -1,6 +1,6 @@
 /* embtier serve and Redis as sides. A batch is cut into requests, and each client sends its next as
  * soon as it has its last reply. */
-#include "compare_servers.h"
+#include "servers.h"
 
 #include "embtier.h"
 #include "peers/wire.h"

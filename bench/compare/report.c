@@ -1,5 +1,5 @@
 /* The outcome of a case of tierbench compare, as JSON and as text. */
-#include "compare_report.h"
+#include "report.h"
 
 #include "cli.h"
 

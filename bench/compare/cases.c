@@ -1,9 +1,9 @@
 /* How each case of tierbench compare is set up and timed. */
-#include "compare_cases.h"
+#include "cases.h"
 
 #include "cli.h"
-#include "compare_servers.h"
 #include "peers/fio.h"
+#include "servers.h"
 
 #include <sys/stat.h>
 

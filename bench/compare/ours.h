@@ -1,6 +1,6 @@
 /* embtier as a side, through its public header alone. */
-#ifndef EMBTIER_BENCH_COMPARE_EMBTIER_H
-#define EMBTIER_BENCH_COMPARE_EMBTIER_H
+#ifndef EMBTIER_BENCH_COMPARE_OURS_H
+#define EMBTIER_BENCH_COMPARE_OURS_H
 
 #include "embtier.h"
 #include "peers/side.h"

@@ -1,5 +1,5 @@
 /* embtier as a side, through its public header alone. */
-#include "compare_embtier.h"
+#include "ours.h"
 
 #include "cli.h"
 

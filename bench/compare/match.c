@@ -1,8 +1,8 @@
 /* The steps of a match. */
-#include "compare_match.h"
+#include "match.h"
 
 #include "cli.h"
-#include "compare_embtier.h"
+#include "ours.h"
 
 #include <inttypes.h>
 #include <string.h>

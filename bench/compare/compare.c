@@ -2,11 +2,11 @@
 #include "compare.h"
 
 #include "cli.h"
-#include "compare_report.h"
-#include "compare_servers.h"
 #include "embtier.h"
 #include "peers/fio.h"
 #include "peers/wire.h"
+#include "report.h"
+#include "servers.h"
 
 #include <dlfcn.h>
 #include <libgen.h>

@@ -2,7 +2,7 @@
 #ifndef EMBTIER_BENCH_COMPARE_CASES_H
 #define EMBTIER_BENCH_COMPARE_CASES_H
 
-#include "compare_match.h"
+#include "match.h"
 
 enum { MAX_RUNS = 8, MAX_ROUNDS = 1000 };
 
