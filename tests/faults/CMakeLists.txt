@@ -51,7 +51,7 @@ embtier_register(faults_fixture test_fixture from=${CMAKE_CURRENT_SOURCE_DIR}/fi
 # Objects come before archives in a link, so these copies take the place of the library's own. If a
 # sync appears in a file that is not copied, teeth.sh reports it as missed.
 set(mutants mutant.c)
-foreach(name base/file.c base/stream.c engine/compact.c engine/lookup.c engine/reshard_targets.c
+foreach(name base/file.c base/stream.c engine/compact.c engine/batch.c engine/reshard_targets.c
     engine/snapshot.c engine/store.c tiers/ssd/capture.c)
   string(REPLACE / _ copy mutant/${name})
   add_custom_command(OUTPUT ${copy} DEPENDS mutate.awk ${PROJECT_SOURCE_DIR}/${name} VERBATIM

@@ -24,7 +24,7 @@ FNR == 1 && !list {
         substr($0, RSTART, RLENGTH - 1) ", " substr($0, RSTART + RLENGTH)
 }
 
-name == "engine/lookup.c" {
+name == "engine/batch.c" {
     weaken("table_address(table, hash) == record->address", "")
     weaken("part_find(part, hash).slot != NO_SLOT", "!")
 }
