@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 import performance_page
+from traces import FILES
 
 ROOT = Path(__file__).resolve().parents[1]
 COMPARE, COSTS = (f"{{tierbench}} {name} --json --dir {{dir}}" for name in ("compare", "costs"))
@@ -66,7 +67,12 @@ def run(command: str, values: dict[str, object]) -> object:
     done = subprocess.run(words, cwd=ROOT, stdout=subprocess.PIPE, check=False)
     if done.returncode:
         sys.exit("That command failed. The parts before it are kept: name the rest to go on.")
-    return json.loads(done.stdout)
+    result = json.loads(done.stdout)
+    if result.get("skipped"):
+        sys.exit(
+            "The page needs every case. Add the missing peer, and name the parts that are left."
+        )
+    return result
 
 
 def main() -> None:
@@ -81,6 +87,10 @@ def main() -> None:
         parser.error(f"{', '.join(sorted(unknown))}: the parts are {', '.join(PARTS)}")
     if not options.dir.is_dir():
         parser.error(f"{options.dir} is not a directory")
+    if lacking := [
+        name for name in FILES if options.data and not Path(options.data, name).exists()
+    ]:
+        parser.error(f"{options.data} lacks {', '.join(lacking)}; add them, or unset EMBTIER_DATA")
     values = {
         "tierbench": options.build.absolute() / "bin/tierbench",
         "python": sys.executable,

@@ -6,18 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
+FILES = ("criteo_8k_train.tsv", "movietweetings_100k_ratings.dat", "cloudPhysicsIO.txt")
 
 
 def real_traces(data: Path) -> dict[str, Ids]:
-    lines = (data / "criteo_8k_train.tsv").read_text().splitlines()
+    clicks, movies, blocks = (data / name for name in FILES)
+    lines = clicks.read_text().splitlines()
     fields = (pair for line in lines for pair in enumerate(line.split("\t")[14:]))
-    lines = (data / "movietweetings_100k_ratings.dat").read_text().splitlines()
+    lines = movies.read_text().splitlines()
     ratings = np.array([line.split("::") for line in lines], dtype=np.int64)
     by_time = ratings[np.argsort(ratings[:, 3], kind="stable")]
     return {
         "Criteo": np.array([column << 32 | int(id, 16) for column, id in fields if id]),
         "MovieTweetings": (by_time[:, :2] + [0, 1 << 32]).ravel(),
-        "CloudPhysics": np.loadtxt(data / "cloudPhysicsIO.txt", dtype=np.int64),
+        "CloudPhysics": np.loadtxt(blocks, dtype=np.int64),
     }
 
 

@@ -34,16 +34,15 @@ embtier_status part_write_back(struct part *part, const uint32_t *slots, size_t 
 /* One pass over a shard, a few rows at a time so that lookups slip in between. A lookup may move a
  * dirty row to a slab that the pass has left; gives whether any is still dirty. */
 static embtier_status flush_shard(embtier_store *store, struct shard *shard,
-                                  const struct part *only, bool *dirty_out)
+                                  const struct part *only, uint64_t quota, bool *dirty_out)
 {
     struct cache *cache = &shard->cache;
     embtier_status status = EMBTIER_OK;
-    /* Beside a running writer a slab may never come clean, so the pass has a quota. */
-    uint64_t quota = UINT64_MAX;
     for (uint32_t unit = 0; unit < cache->unit_count && quota > 0 && status == EMBTIER_OK;) {
         uint32_t slots[WRITE_BACK_ROWS];
         size_t count = 0;
         pthread_rwlock_wrlock(&shard->lock);
+        /* Beside a running writer a slab may never come clean. */
         quota = least(quota, only ? only->dirty_rows : cache->dirty_rows);
         while (quota > 0 && unit < cache->unit_count &&
                ((only && cache->units[unit].owner != only) ||
@@ -62,9 +61,20 @@ embtier_status store_flush(embtier_store *store, const embtier_table *table, boo
 {
     embtier_status status = EMBTIER_OK;
     for (uint32_t s = 0; s < store->shard_count && status == EMBTIER_OK; s++) {
+        const struct part *only = table ? &table->parts[s] : NULL;
         bool dirty = false;
-        do status = flush_shard(store, &store->shards[s], table ? &table->parts[s] : NULL, &dirty);
+        do status = flush_shard(store, &store->shards[s], only, UINT64_MAX, &dirty);
         while (status == EMBTIER_OK && dirty && until_clean);
     }
+    return status;
+}
+
+embtier_status table_flush_some(const embtier_table *table, uint64_t rows)
+{
+    embtier_store *store = table->store;
+    embtier_status status = EMBTIER_OK;
+    for (uint32_t s = 0; s < store->shard_count && status == EMBTIER_OK; s++)
+        status = flush_shard(store, &store->shards[s], &table->parts[s], rows / store->shard_count,
+                             &(bool){false});
     return status;
 }

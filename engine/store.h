@@ -347,6 +347,8 @@ embtier_status part_write_back(struct part *part, const uint32_t *slots, size_t 
 /* Do that for the dirty rows of one table, or with NULL of all. until_clean needs their writes held
  * off. */
 embtier_status store_flush(embtier_store *store, const embtier_table *table, bool until_clean);
+/* Or for about that many of them. */
+embtier_status table_flush_some(const embtier_table *table, uint64_t rows);
 
 /* ---- lookup.c, contains.c and prefetch.c: after entering ---- */
 

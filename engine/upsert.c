@@ -75,16 +75,18 @@ static embtier_status survey(struct group *group)
     return EMBTIER_OK;
 }
 
-/* In a bulk load, finding that each key is new would take a third of the time. So once a run of new
- * keys is long enough to pay for cleaning the cache, they are taken to be new. The call must be
- * small beside the table, since the index grows to make room for all its keys. */
+/* In a bulk load, finding that each key is new would take a third of the time. So after a long run
+ * of new keys the next are taken to be new, and each call cleans some of the cache, which then need
+ * not be searched either. A call must be large enough to pay for locking every shard, and small
+ * beside the table, since the index grows to make room for all its keys. */
 static bool is_bulk_load(const struct upsert *upsert, const embtier_table *table, size_t count)
 {
-    const embtier_store_options *options = &table->store->options;
-    return table->store->log && !upsert->only_absent && !upsert->records &&
-           !table->store->policy->admits_upserts && count <= table->rows / 32 &&
+    const embtier_store *store = table->store;
+    return store->log && !upsert->only_absent && !upsert->records &&
+           !store->policy->admits_upserts && count / 16 >= store->shard_count &&
+           count <= table->rows / 32 &&
            table->loaded_keys * table->log.record_bytes >
-               (options->dram_bytes + options->pmem_bytes) / 4;
+               (store->options.dram_bytes + store->options.pmem_bytes) / 4;
 }
 
 static embtier_status survey_blindly(struct group *group)
@@ -135,7 +137,7 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
     embtier_status status =
         round_begin(&round, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
     if (status == EMBTIER_OK) status = narrow(upsert, table, keys, count, round.scratch);
-    if (status == EMBTIER_OK && blind) status = store_flush(table->store, table, false);
+    if (status == EMBTIER_OK && blind) status = table_flush_some(table, 4 * count);
     if (status == EMBTIER_OK) status = write_add(&round, &upsert->write, table, keys, count);
     if (status == EMBTIER_OK) {
         round_sort(&round, 0);

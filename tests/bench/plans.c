@@ -203,7 +203,7 @@ Test(plans, a_slow_disk_sets_the_speed)
     const json_t *point = point_of(json_of(run(ALL_MISS "--json")), 0);
     cr_expect_float_eq(real_of(point, "mean_batch_reads"), 1000, 1);
     cr_expect_float_eq(real_of(point, "ids_per_s"), 100, 1);
-    cr_expect(count_of(point, "ssd_index_bytes") > 10e9 && count_of(point, "ram_bytes") < 21e9);
+    cr_expect(count_of(point, "ssd_index_bytes") > 17.5e9 && count_of(point, "ram_bytes") < 21e9);
     cr_expect(count_of(point, "disk_bytes") > 1.5 * 256e9 && count_of(point, "disk_bytes") < 700e9);
 }
 

@@ -463,3 +463,16 @@ Test(rows, a_bulk_load_may_turn_to_keys_that_exist_or_repeat)
     rig_reopen();
     rig_check();
 }
+
+Test(rows, a_bulk_load_may_overwrite_rows_that_are_only_in_the_cache)
+{
+    enum { CALL = 200, CALLS = 32 };
+    rig_start(NULL);
+    rig_create("t", 64, EMBTIER_ADAGRAD);
+    for (size_t call = 0; call < CALLS; call++) rig_upsert("t", keys_run(call * CALL, CALL));
+    /* The first call that does not look: it cleans too few rows to reach all of these. */
+    uint64_t cached = tier_of(rig.store, EMBTIER_TIER_DRAM).rows;
+    rig_upsert("t", keys_every(0, CALL, cached / CALL));
+    COMPARE(tier_of(rig.store, EMBTIER_TIER_DRAM).rows, ==, cached - CALL);
+    rig_check();
+}

@@ -244,7 +244,7 @@ embtier_status key_index_expect(struct key_index *index, uint64_t keys)
 
 uint64_t key_index_usual_bytes(uint64_t keys)
 {
-    return bytes_of(keys * 100 / LOAD_SHRUNK);
+    return bytes_of((uint64_t)((double)keys * 100 / LOAD_MOST * (GROWTH - 1) / log(GROWTH)));
 }
 
 void key_index_clear(struct key_index *index)

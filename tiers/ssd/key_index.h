@@ -66,7 +66,7 @@ embtier_status key_index_add(struct key_index *index, uint64_t hash, uint64_t *a
 
 /* Size an empty index for that many keys. */
 embtier_status key_index_expect(struct key_index *index, uint64_t keys);
-/* And the bytes that it then takes. */
+/* The bytes of one that has grown to that many, which is a tenth more. */
 uint64_t key_index_usual_bytes(uint64_t keys);
 void key_index_clear(struct key_index *index);
 
