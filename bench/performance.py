@@ -18,18 +18,22 @@ from traces import FILES
 
 ROOT = Path(__file__).resolve().parents[1]
 COMPARE, COSTS = (f"{{tierbench}} {name} --json --dir {{dir}}" for name in ("compare", "costs"))
-KEYED = f"{COMPARE} --keys 2M --cases {','.join(performance_page.KEYED_CASES)}"
+IN_MEMORY = f"{COMPARE} --cases hot-lookup,hot-train,serve --keys 2M"
+ON_DISK = f"{COMPARE} --cases cold-lookup,cold-train,load --keys 1M"
+# The flags of each, and the batches that make a turn on the SSD 131,072 ids.
+SHAPES = {
+    "Dim 16": ("--dim 16", 8),
+    "Dim 128": ("--dim 128", 8),
+    "Uniform ids": ("--zipf 0", 8),
+    "Zipf 0.8": ("--zipf 0.8", 8),
+    "Batches of 64": ("--batch 64", 2048),
+}
 
 # Each part's commands, by the label that its results get.
 PARTS = {
     "peers": {"": COMPARE},
-    "shapes": {
-        "Dim 16": f"{KEYED} --dim 16",
-        "Dim 128": f"{KEYED} --dim 128",
-        "Uniform ids": f"{KEYED} --zipf 0",
-        "Zipf 0.8": f"{KEYED} --zipf 0.8",
-        "Batches of 64": f"{KEYED} --batch 64",
-    },
+    "hot-shapes": {name: f"{IN_MEMORY} {flags}" for name, (flags, _) in SHAPES.items()},
+    "cold-shapes": {name: f"{ON_DISK} {flags} --batches {n}" for name, (flags, n) in SHAPES.items()},
     "torch": {
         "torch": "{python} bench/torch/torch_train.py --json",
         "fbgemm": "{python} bench/torch/fbgemm_train.py --json",

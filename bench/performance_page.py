@@ -12,7 +12,6 @@ from typing import Any
 Results = dict[str, Any]  # By part, then by the label of each of its commands.
 Rows = Iterator[Sequence[object]]  # The first is the header.
 
-KEYED_CASES = ("hot-lookup", "hot-train", "cold-lookup", "cold-train", "load", "serve")
 HEADLINES = {
     "hot-lookup": ("Lookup, in DRAM", "libcuckoo, TFRA's table"),
     "hot-train": ("Lookup and Adagrad, in DRAM", "libcuckoo"),
@@ -69,10 +68,11 @@ def rates(results: Results, part: str) -> Rows:
 
 
 def shapes(results: Results) -> Rows:
-    yield "Change", *(f"`{name}`" for name in KEYED_CASES)
-    for label, run in results["shapes"].items():
-        ratios = {case["name"]: case["ratio"] for case in run["cases"]}
-        yield label, *(short(ratios[name]) for name in KEYED_CASES)
+    hot, cold = results["hot-shapes"], results["cold-shapes"]
+    rows = {label: hot[label]["cases"] + cold[label]["cases"] for label in hot}
+    yield "Change", *(f"`{case['name']}`" for case in next(iter(rows.values())))
+    for label, row in rows.items():
+        yield label, *(short(case["ratio"]) for case in row)
 
 
 def steps(results: Results) -> Rows:
@@ -141,7 +141,7 @@ TABLES: dict[str, tuple[set[str], Callable[[Results], Rows]]] = {
     "machine": ({"machine"}, lambda r: iter([["Machine"], [r["machine"]]])),
     "peers": ({"peers"}, lambda r: rates(r, "peers")),
     "one-client": ({"one-client"}, lambda r: rates(r, "one-client")),
-    "shapes": ({"shapes"}, shapes),
+    "shapes": ({"hot-shapes", "cold-shapes"}, shapes),
     "steps": ({"torch", "keras"}, steps),
     "big-table": ({"big-table"}, big_table),
     "serving": ({"serving"}, serving),
