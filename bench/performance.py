@@ -33,7 +33,9 @@ SHAPES = {
 PARTS = {
     "peers": {"": COMPARE},
     "hot-shapes": {name: f"{IN_MEMORY} {flags}" for name, (flags, _) in SHAPES.items()},
-    "cold-shapes": {name: f"{ON_DISK} {flags} --batches {n}" for name, (flags, n) in SHAPES.items()},
+    "cold-shapes": {
+        name: f"{ON_DISK} {flags} --batches {n}" for name, (flags, n) in SHAPES.items()
+    },
     "torch": {
         "torch": "{python} bench/torch/torch_train.py --json",
         "fbgemm": "{python} bench/torch/fbgemm_train.py --json",

@@ -138,6 +138,7 @@ class Match:
 
 def measure(arguments: argparse.Namespace, threads: int) -> list[dict[str, Any]]:
     """TensorFlow fixes its threads at its first operation, so this needs a process of its own."""
+    os.dup2(2, 1)  # TFRA prints notes, which would spoil --json.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(arguments.inter_op or threads)
