@@ -206,7 +206,7 @@ embtier_status sizing_describe(const embtier_store_options *options,
     uint64_t segment_bytes =
         options->segment_bytes ? options->segment_bytes : segment_bytes_for(live_bytes);
     *sizing_out = (embtier_sizing){
-        .weight_bytes = row_format(definition->row_type, definition->dim).stored_bytes,
+        .stored_bytes = row_format(definition->row_type, definition->dim).stored_bytes,
         .row_bytes = row_bytes,
         .record_bytes = record_bytes,
         .batch_fits = batch_fits(options, plan, row_bytes, definition->max_batch),

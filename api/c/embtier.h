@@ -745,7 +745,7 @@ embtier_status embtier_get_tier_stats(embtier_store *store, embtier_tier tier,
 
 typedef struct {
     size_t size;
-    uint32_t weight_bytes, row_bytes; /* A row's weights; and those with its slots. */
+    uint32_t stored_bytes, row_bytes; /* A row's weights; and those with its slots. */
     uint32_t record_bytes;            /* What a row takes in the log. */
     bool batch_fits;                  /* Whether the table's max_batch would be accepted. */
     /* What each tier holds when it is full. The GPU's rows are copies, and the other two add. */

@@ -159,7 +159,7 @@ json_t *description_json(const struct description *description)
     const embtier_initializer *initializer = &description->initializer;
     const struct cli_field fields[] = {
         {"dim", cli_json_count(description->dim)},
-        {"row_type", json_string(describe_row_types[description->row_type])},
+        {"dtype", json_string(describe_row_types[description->row_type])},
         {"admit_after", cli_json_count(description->admit_after)},
         {"step", cli_json_count(description->step)},
         {"max_batch", cli_json_count(description->max_batch)},
@@ -194,7 +194,7 @@ bool description_read(const json_t *json, const char *path, struct description *
     const char *row_type = NULL, *seed = "";
     json_t *optimizer = NULL, *initializer = NULL;
     bool ok =
-        json_unpack((json_t *)json, "{s:I,s:s,s:I,s:I,s:I,s:s,s:o,s:o}", "dim", &dim, "row_type",
+        json_unpack((json_t *)json, "{s:I,s:s,s:I,s:I,s:I,s:s,s:o,s:o}", "dim", &dim, "dtype",
                     &row_type, "admit_after", &admit_after, "step", &step, "max_batch", &max_batch,
                     "seed", &seed, "optimizer", &optimizer, "initializer", &initializer) == 0;
     int type = name_index(describe_row_types, row_type), kind = kind_in(optimizer, cli_optimizers);

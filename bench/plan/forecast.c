@@ -96,7 +96,7 @@ static double host_ns(const struct plan *plan, const struct point *point,
                       double cached_rows)
 {
     const struct profile *profile = &plan->profile;
-    double weight_bytes = point->sizing.weight_bytes, row_bytes = point->sizing.row_bytes;
+    double weight_bytes = point->sizing.stored_bytes, row_bytes = point->sizing.row_bytes;
     bool trains = plan->options.run.trains;
     double ids = point->gpu_bytes ? traffic->past_gpu : (double)stretch->ids;
     double used_bytes = trains ? row_bytes : weight_bytes;
@@ -123,7 +123,7 @@ static double gpu_seconds(const struct plan *plan, const struct point *point,
     double ids = (double)stretch->ids, calls = plan->options.run.trains ? 2 : 1;
     return calls *
            ((double)stretch->batches * values[GPU_CALL_US] * 1e-6 + ids / values[GPU_IDS_PER_S] +
-            2 * ids * point->sizing.weight_bytes / (values[GPU_MB_PER_S] * 1e6) +
+            2 * ids * point->sizing.stored_bytes / (values[GPU_MB_PER_S] * 1e6) +
             traffic->past_gpu * point->sizing.row_bytes / (values[GPU_LINK_MB_PER_S] * 1e6));
 }
 
@@ -200,7 +200,7 @@ static double ram_bytes(const struct plan *plan, const struct point *point, doub
     const embtier_sizing *sizing = &point->sizing;
     double ids = (double)MIN(plan->options.run.batch_ids, plan->sample.total.ids);
     double arrays = plan->options.run.trains ? 2 : 1;
-    double batch_bytes = ids * (SCRATCH_BYTES_PER_ID + arrays * sizing->weight_bytes) +
+    double batch_bytes = ids * (SCRATCH_BYTES_PER_ID + arrays * sizing->stored_bytes) +
                          (double)plan->sample.largest_batch_uses * sizing->row_bytes;
     double fixed_bytes = PROCESS_BYTES + (plan->options.run.trace.path ? TRACE_BYTES : 0) +
                          (plan->options.run.trains ? WRITING_BYTES : 0) +

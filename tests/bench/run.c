@@ -73,7 +73,7 @@ Test(run, training_takes_a_step_a_batch_and_reads_each_missing_row_once)
     const json_t *report =
         json_of(run("tierbench run --keys 40000 --zipf 0.5 --batches 50 --dim 32 "
                     "--batch 512 --dram 4MiB --mode train --optimizer Adagrad "
-                    "--policy lru --threads 2 --io pread --dir kept --json"));
+                    "--policy lru --threads 2 --io-path pread --dir kept --json"));
     cr_expect(json_is_true(json_object_get(report, "batch_fits")));
     cr_expect_eq(count_of(report, "ssd_rows_read"), count_of(report, "misses"));
     cr_expect_gt(count_of(report, "ssd_bytes_written"), INT64_C(10000) * 256);

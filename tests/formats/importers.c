@@ -19,7 +19,7 @@
     name "_mht_" shard "_rank0_size1-keys\n" KEYS NEXT name "_mht_" shard                          \
          "_rank0_size1-values\n" ROWS NEXT
 #define DESCRIPTION(quote)                                                                         \
-    "{" quote "dim" quote ":2," quote "row_type" quote ":" quote "float16" quote "," quote         \
+    "{" quote "dim" quote ":2," quote "dtype" quote ":" quote "float16" quote "," quote            \
     "admit_after" quote ":1," quote "step" quote ":3," quote "max_batch" quote ":0," quote         \
     "seed" quote ":" quote "1" quote "," quote "optimizer" quote ":{" quote "kind" quote ":" quote \
     "adagrad" quote "}," quote "initializer" quote ":null}"

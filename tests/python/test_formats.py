@@ -168,7 +168,7 @@ def test_a_matrix_of_any_type_and_order_is_keyed_by_row(dtype, order):
     np.save("m.npy", matrix)
     native = matrix.astype(np.float32 if "f" in dtype else dtype[1:])
     report = imports_as(np.arange(20000), native, "m.npy")
-    assert report["row_type"] == np.dtype(dtype).name.replace("float64", "float32")
+    assert report["dtype"] == np.dtype(dtype).name.replace("float64", "float32")
     imports_as(np.arange(20000), matrix.astype(np.float64), "m.npy", "--dtype", "float64")
 
 
@@ -183,7 +183,7 @@ def test_every_half_precision_value_is_widened_exactly():
     entry = {"dtype": "BF16", "shape": bits.shape, "data_offsets": [0, bits.nbytes]}
     header = json.dumps({"w": entry}).encode()
     write("m", len(header).to_bytes(8, "little") + header + bits.tobytes())
-    assert imports_as(np.arange(len(bits)), wide, "m")["row_type"] == "bfloat16"
+    assert imports_as(np.arange(len(bits)), wide, "m")["dtype"] == "bfloat16"
 
 
 def test_keys_come_with_the_rows_in_each_usual_way():

@@ -288,7 +288,7 @@ static int report(const struct export *export)
             {"format", json_string(format_names[export->format])},
             {"rows", cli_json_count(output->row_count)},
             {"dim", cli_json_count(table->dim)},
-            {"row_type", json_string(type)},
+            {"dtype", json_string(type)},
             {"optimizer", json_string(cli_optimizers[table->optimizer.kind])},
             {"slots", json_boolean(has_slots)},
             {"step", cli_json_count(table->step)},

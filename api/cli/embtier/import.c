@@ -174,7 +174,7 @@ static int report(const struct import *import)
             {"duplicates", cli_json_count(import->loaded.rows_read - import->keys)},
             {"nonfinite_rows", cli_json_count(import->loaded.nonfinite_rows)},
             {"dim", cli_json_count(table->dim)},
-            {"row_type", json_string(describe_row_types[table->row_type])},
+            {"dtype", json_string(describe_row_types[table->row_type])},
             {"optimizer", json_string(cli_optimizers[table->optimizer.kind])},
             {"slots", json_boolean(import->loaded.has_slots)},
             {"step", cli_json_count(table->step)},

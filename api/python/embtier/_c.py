@@ -181,7 +181,7 @@ class TierStats(Struct):
 
 class Sizing(Struct):
     _fields_ = (
-        _of(c_uint32, "weight_bytes row_bytes record_bytes")
+        _of(c_uint32, "stored_bytes row_bytes record_bytes")
         + _of(c_bool, "batch_fits")
         + _of(c_uint64, "gpu_rows dram_rows pmem_rows dram_touched_bytes ssd_index_bytes")
         + _of(c_uint64, "disk_bytes")

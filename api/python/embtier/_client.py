@@ -229,7 +229,6 @@ class RemoteTable:
 
     def info(self) -> dict[str, Any]:
         info: dict[str, Any] = json.loads(self._call("INFO"))
-        info["dtype"] = info.pop("row_type")
         return info | {
             "seed": int(info["seed"]),
             "optimizer": _settings(_c.Optimizer(), _optimizers.OPTIMIZERS, info["optimizer"]),
