@@ -49,7 +49,7 @@ static bool fold_is_due(const embtier_store *store, const struct manifest *next)
 static embtier_status capture(embtier_store *store, struct manifest *next)
 {
     embtier_status status = front_flush(store, NULL);
-    if (status == EMBTIER_OK) status = store_flush(store, NULL, true);
+    if (status == EMBTIER_OK) status = store_flush(store, NULL, UNTIL_CLEAN);
     if (status != EMBTIER_OK) return status;
     next->tables = calloc(store->table_count + 1, sizeof *next->tables);
     if (!next->tables) return fail_memory();
@@ -101,7 +101,7 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
     /* Most of the work is done before writes are held off. It also kills the old records of the
      * dirty rows, which compaction must see to leave the disk within its bound. */
     embtier_status status = request->writes_held ? EMBTIER_OK : flush_gpu(store);
-    if (status == EMBTIER_OK) status = store_flush(store, NULL, false);
+    if (status == EMBTIER_OK) status = store_flush(store, NULL, ONE_PASS);
     if (status != EMBTIER_OK) return status;
     compact_for_commit(store);
 

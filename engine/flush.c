@@ -57,24 +57,14 @@ static embtier_status flush_shard(embtier_store *store, struct shard *shard,
     return status;
 }
 
-embtier_status store_flush(embtier_store *store, const embtier_table *table, bool until_clean)
+embtier_status store_flush(embtier_store *store, const embtier_table *table, uint64_t rows)
 {
     embtier_status status = EMBTIER_OK;
     for (uint32_t s = 0; s < store->shard_count && status == EMBTIER_OK; s++) {
         const struct part *only = table ? &table->parts[s] : NULL;
         bool dirty = false;
-        do status = flush_shard(store, &store->shards[s], only, UINT64_MAX, &dirty);
-        while (status == EMBTIER_OK && dirty && until_clean);
+        do status = flush_shard(store, &store->shards[s], only, rows / store->shard_count, &dirty);
+        while (status == EMBTIER_OK && dirty && rows == UNTIL_CLEAN);
     }
-    return status;
-}
-
-embtier_status table_flush_some(const embtier_table *table, uint64_t rows)
-{
-    embtier_store *store = table->store;
-    embtier_status status = EMBTIER_OK;
-    for (uint32_t s = 0; s < store->shard_count && status == EMBTIER_OK; s++)
-        status = flush_shard(store, &store->shards[s], &table->parts[s], rows / store->shard_count,
-                             &(bool){false});
     return status;
 }

@@ -25,7 +25,7 @@ struct sieve {
 static embtier_status settle(embtier_table *table)
 {
     struct log *log = table->log.log;
-    embtier_status status = log ? store_flush(table->store, table, true) : EMBTIER_OK;
+    embtier_status status = log ? store_flush(table->store, table, UNTIL_CLEAN) : EMBTIER_OK;
     if (!log || status != EMBTIER_OK) return status;
     log_seal(log, false);
     return log_flush(log);

@@ -344,11 +344,11 @@ embtier_status hot_set_save(embtier_store *store);
 /* With the shard held exclusive: give the dirty ones among these rows to the log. */
 enum { WRITE_BACK_ROWS = SEAL_ROWS };
 embtier_status part_write_back(struct part *part, const uint32_t *slots, size_t count);
-/* Do that for the dirty rows of one table, or with NULL of all. until_clean needs their writes held
- * off. */
-embtier_status store_flush(embtier_store *store, const embtier_table *table, bool until_clean);
-/* Or for about that many of them. */
-embtier_status table_flush_some(const embtier_table *table, uint64_t rows);
+/* Do that for about so many dirty rows of one table, or with NULL of all, in one pass. UNTIL_CLEAN
+ * makes as many passes as it takes, and needs their writes held off. */
+#define ONE_PASS (UINT64_MAX - 1)
+#define UNTIL_CLEAN UINT64_MAX
+embtier_status store_flush(embtier_store *store, const embtier_table *table, uint64_t rows);
 
 /* ---- lookup.c, contains.c and prefetch.c: after entering ---- */
 

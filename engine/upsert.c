@@ -137,7 +137,7 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
     embtier_status status =
         round_begin(&round, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
     if (status == EMBTIER_OK) status = narrow(upsert, table, keys, count, round.scratch);
-    if (status == EMBTIER_OK && blind) status = table_flush_some(table, 4 * count);
+    if (status == EMBTIER_OK && blind) status = store_flush(table->store, table, 4 * count);
     if (status == EMBTIER_OK) status = write_add(&round, &upsert->write, table, keys, count);
     if (status == EMBTIER_OK) {
         round_sort(&round, 0);
