@@ -19,9 +19,11 @@ foreach(name sequences calls training cache files tiers)
   target_link_libraries(test_engine_${name} PRIVATE embtier_rig)
 endforeach()
 
-# A plain program, since Criterion does not run under ThreadSanitizer.
-add_executable(test_engine_race race.c)
-set_target_properties(test_engine_race PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-target_link_libraries(test_engine_race PRIVATE embtier_model embtier_scratch)
-embtier_register(engine_race test_engine_race)
-set_tests_properties(engine_race PROPERTIES LABELS race)
+# Plain programs, since Criterion does not run under ThreadSanitizer.
+foreach(name race race_load)
+  add_executable(test_engine_${name} ${name}.c)
+  set_target_properties(test_engine_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_link_libraries(test_engine_${name} PRIVATE embtier_model embtier_scratch)
+  embtier_register(engine_${name} test_engine_${name})
+  set_tests_properties(engine_${name} PROPERTIES LABELS race)
+endforeach()

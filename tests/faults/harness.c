@@ -9,6 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "engine/store.h"
+
 static char replay[512];
 
 static void print_replay(void)
@@ -75,4 +77,14 @@ embtier_store_options small_store_options(const char *path)
     options.threads = 1;
     options.background = false;
     return options;
+}
+
+void pretend_long_load(embtier_store *store, const char *name)
+{
+    table_named(store, name)->loaded_keys = UINT32_MAX;
+}
+
+uint64_t dirty_rows_of(embtier_store *store, const char *name)
+{
+    return table_named(store, name)->parts[0].dirty_rows;
 }

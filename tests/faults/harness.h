@@ -25,4 +25,8 @@ uint64_t number_argument(char **argv, const char *name, uint64_t fallback);
 /* The options of every store on a simulated disk: small, and with no thread. */
 embtier_store_options small_store_options(const char *path);
 
+/* Have the table take its next upsert as part of a bulk load. A real one would slow every run. */
+void pretend_long_load(embtier_store *store, const char *name);
+uint64_t dirty_rows_of(embtier_store *store, const char *name);
+
 #endif

@@ -11,7 +11,7 @@
 /* The even keys below 2 * RACED_KEYS are overtaken. Twice the cache holds the others. */
 enum { DIM = 1000, RACED_KEYS = 40, OTHER_KEYS = 512, FIRST_OTHER_KEY = 1000 };
 
-enum rival { OVERWRITE, OVERWRITE_AND_EVICT, REMOVE, REMOVE_AND_EVICT, LOOK_UP, RIVALS };
+enum rival { OVERWRITE, OVERWRITE_AND_EVICT, REMOVE, REMOVE_AND_EVICT, LOOK_UP, LOAD, RIVALS };
 
 enum victim { LOOKUP, COMPACTION, COMMIT, VICTIMS };
 
@@ -36,6 +36,17 @@ static void upsert(struct race *race, const int64_t *keys, size_t count)
     check_ok(mirror_upsert(&race->mirror, "t", keys, count, rows, NULL));
 }
 
+/* As calls of a bulk load, which do not look for the old rows. */
+static void load(struct race *race)
+{
+    enum { CALL = 16 };
+    upsert(race, keys_from(FIRST_OTHER_KEY, 1), OTHER_KEYS);
+    for (int64_t done = 0; done < RACED_KEYS; done += CALL) {
+        pretend_long_load(race->mirror.store, "t");
+        upsert(race, keys_from(2 * done, 2), CALL);
+    }
+}
+
 static void overtake(void *context)
 {
     struct race *race = context;
@@ -48,6 +59,7 @@ static void overtake(void *context)
         check_ok(mirror_remove(mirror, "t", keys_from(0, 2), RACED_KEYS, NULL));
     if (race->rival == OVERWRITE_AND_EVICT || race->rival == REMOVE_AND_EVICT)
         upsert(race, keys_from(FIRST_OTHER_KEY, 1), OTHER_KEYS);
+    if (race->rival == LOAD) load(race);
     if (race->rival == LOOK_UP)
         check_ok(mirror_lookup(mirror, "t", keys_from(0, 2), RACED_KEYS, EMBTIER_MISSING_INITIAL));
     mirror->store->background_runs = false;
@@ -94,7 +106,7 @@ static void run(enum victim victim, enum rival rival)
     struct mirror *mirror = &race.mirror;
     struct model_spec spec = model_spec("t", DIM, EMBTIER_SGD);
     embtier_store_options options = small_store_options("/store");
-    options.policy = EMBTIER_POLICY_LRU;
+    options.policy = rival == LOAD ? EMBTIER_POLICY_LFU : EMBTIER_POLICY_LRU;
     mirror_init(mirror, &options);
     check_ok(mirror_open(mirror));
     check_ok(mirror_create(mirror, &spec));

@@ -166,6 +166,8 @@ static bool run(int fault, uint64_t seed, uint64_t at)
               " rows compacted, %" PRIu64 " pruned, %" PRIu64 " keys waiting",
               workload.evictions, workload.compacted_rows, workload.pruned_rows,
               workload.waiting_keys);
+        check(workload.loaded || workload.store.options.policy != EMBTIER_POLICY_LFU,
+              "no call was taken for a bulk load");
         arm(&workload, FAULT_NONE, 0);
     }
     if (fault == FAULT_HALT)

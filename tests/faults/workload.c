@@ -21,7 +21,7 @@ const enum step workload_script[] = {
     STEP_CREATE, STEP_APPLY, STEP_INSERT, STEP_RESTRICT, STEP_WARM_START, STEP_COMMIT,
     STEP_DROP, STEP_TRAIN, STEP_COMPACT, STEP_READ, STEP_SET_STEP, STEP_UPSERT, STEP_CLOSE,
     STEP_OPEN, STEP_FILL, STEP_SCAN, STEP_ABANDON,
-    STEP_OPEN, STEP_TRAIN, STEP_REMOVE_SMALL, STEP_EXPIRE, STEP_EXPORT, STEP_VERIFY,
+    STEP_OPEN, STEP_LOAD, STEP_TRAIN, STEP_REMOVE_SMALL, STEP_EXPIRE, STEP_EXPORT, STEP_VERIFY,
     STEP_RESTORE, STEP_OPEN_REPLICA, STEP_APPLY_DELTA, STEP_RESHARD, STEP_END};
 /* clang-format on */
 
@@ -172,6 +172,25 @@ static embtier_status call_on_tables(struct workload *workload, enum step step)
     return status;
 }
 
+static embtier_status load(struct workload *workload)
+{
+    enum { ROWS = 640, CALL = 16, DIM = 3 };
+    struct mirror *store = &workload->store;
+    if (!model_find(store->live, "narrow")) return EMBTIER_OK;
+    int64_t keys[ROWS];
+    float rows[(ROWS + 1) * DIM];
+    for (size_t i = 0; i < ROWS; i++) keys[i] = driver_key(i);
+    rng_fill(&workload->rng, rows, COUNT_OF(rows));
+    embtier_status status = mirror_upsert(store, "narrow", keys, ROWS - CALL / 2, rows, NULL);
+    if (status != EMBTIER_OK) return status;
+
+    pretend_long_load(store->store, "narrow");
+    uint64_t before = dirty_rows_of(store->store, "narrow");
+    status = mirror_upsert(store, "narrow", keys + ROWS - CALL, CALL, rows + DIM, NULL);
+    workload->loaded |= dirty_rows_of(store->store, "narrow") < before;
+    return status;
+}
+
 static embtier_status drive(struct workload *workload, enum step step)
 {
     static const enum driver_call calls[] = {[STEP_TRAIN] = DRIVER_TRAIN,
@@ -296,6 +315,8 @@ static embtier_status call(struct workload *workload, enum step step)
         return create(workload);
     case STEP_DROP:
         return model_find(store->live, "brief") ? mirror_drop(store, "brief") : EMBTIER_OK;
+    case STEP_LOAD:
+        return load(workload);
     case STEP_SCAN:
         return scan(store);
     case STEP_COMMIT:

@@ -32,6 +32,7 @@ enum step {
     STEP_REMOVE_SMALL,
     STEP_SET_STEP,
     STEP_WARM_START,
+    STEP_LOAD, /* A call of a bulk load: half of its keys are new. */
     STEP_SCAN,
     STEP_COMMIT,
     STEP_COMPACT,
@@ -66,6 +67,7 @@ struct workload {
     embtier_store *reader;
     struct model *reader_state;
     uint64_t evictions, compacted_rows, pruned_rows, waiting_keys; /* To show that each arose. */
+    bool loaded;
 };
 
 /* The seed also picks the policy, the disk's alignment, and whether it has O_DIRECT and links. With
