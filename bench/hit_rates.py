@@ -14,6 +14,7 @@ from typing import Literal
 
 import libcachesim
 import numpy as np
+from performance_page import save_chart
 from traces import Ids, real_traces, zipf_ids
 
 import embtier
@@ -112,7 +113,6 @@ def after_a_move(exponent: float, keys: int, directory: str | Path) -> Iterator[
 def plot(results: dict[str, list[dict[str, float]]], file: str) -> None:
     from matplotlib import pyplot
 
-    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "embtier", "font.size": 9}
     figure, grid = pyplot.subplots(2, 3, figsize=(10, 6), layout="constrained")
     for axes, (name, points) in zip(grid.flat, results.items(), strict=False):
         for policy in points[0]:
@@ -122,7 +122,7 @@ def plot(results: dict[str, list[dict[str, float]]], file: str) -> None:
     figure.supxlabel("Rows cached, % of distinct ids")
     figure.supylabel("Hit rate, %")
     figure.legend(*grid.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
-    figure.savefig(file, metadata={"Date": None, "Creator": None})
+    save_chart(figure, file)
 
 
 def main() -> None:

@@ -107,7 +107,7 @@ def costs(results: Results) -> Rows:
     yield "Cost", "Measured", "Limit"
     for label, case, name, unit in COSTS:
         figure = figures[case][name]
-        limit = f"{round(figure['limit'] / unit, 2):,g}{'' if figure['met'] else ', **missed**'}"
+        limit = short(figure["limit"] / unit) + ("" if figure["met"] else ", **missed**")
         yield label, short(figure["value"] / unit), limit
 
 
@@ -168,10 +168,17 @@ def fill(page: str, results: Results) -> str:
     return re.sub(r"<!-- figures: (\S+) -->.*?<!-- end -->", replace, page, flags=re.DOTALL)
 
 
+def save_chart(figure: Any, file: Path | str) -> None:
+    """With its text as text, and the same bytes for the same figures."""
+    from matplotlib import rc_context
+
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "embtier"}):
+        figure.savefig(file, metadata={"Date": None, "Creator": None})
+
+
 def chart(shown: list[Any], file: Path) -> None:
     from matplotlib import pyplot
 
-    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "embtier", "font.size": 10}
     figure, axes = pyplot.subplots(figsize=(8, 4.5), layout="constrained")
     names = [f"{case['name']}, against {case['peer']}" for case in shown]
     colors = ["#2a6fb0" if case["ratio"] >= case["target"] else "#9dbfde" for case in shown]
@@ -184,7 +191,7 @@ def chart(shown: list[Any], file: Path) -> None:
     axes.set_xlabel("embtier's speed over the peer's; a pale bar misses its target")
     axes.invert_yaxis()
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(file, metadata={"Date": None, "Creator": None})
+    save_chart(figure, file)
 
 
 def write(results: Results, root: Path) -> None:
