@@ -121,9 +121,10 @@ peers: ## Install the optional rivals of "tierbench compare", and build with the
 abi-check: python-programs
 	@$(call abi,check)
 
-baselines: python-programs ## Record the C ABI and the Python names that later releases must keep
+baselines: python-programs ## Record the C ABI, Python names, flags and JSON fields that later releases must keep
 	@$(call abi,record)
 	@$(call venv,test torch) && $(call names,$(VENV)) embtier embtier.torch
+	@$(call python,$(VENV)) tests/install/programs.py
 	@$(call venv,keras,-keras) && $(call names,$(VENV)-keras) embtier.keras
 
 performance: peers ## Run the benchmarks in DIR=dir, and rewrite the docs' figures; PARTS=names picks

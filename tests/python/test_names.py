@@ -3,6 +3,7 @@
 import pickle
 
 import names
+import programs
 import pytest
 
 import embtier
@@ -10,6 +11,10 @@ import embtier
 
 def test_the_names_of_the_last_release_are_kept():
     assert names.breaks("embtier") == []
+
+
+def test_the_flags_and_json_fields_of_the_last_release_are_kept():
+    assert programs.breaks() == []
 
 
 @pytest.mark.parametrize(
