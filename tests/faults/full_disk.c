@@ -42,6 +42,20 @@ static void fill_disk_during(enum step step)
     workload_free(&workload);
 }
 
+static void blame_the_disk_and_not_an_empty_target(void)
+{
+    set_replay("# an empty target");
+    struct workload workload;
+    workload_init(&workload, 1, false);
+    run_steps(&workload, (enum step[]){STEP_OPEN, STEP_CREATE, STEP_SNAPSHOT, STEP_END});
+    disk_put_directory(REPLICA_PATH);
+    disk_arm(workload.disk, FAULT_FULL, 0);
+    embtier_status status = embtier_restore(SNAPSHOT_PATH, REPLICA_PATH);
+    check(status == EMBTIER_IO && strstr(embtier_last_error(), "free some disk space"),
+          "status %d: %s", status, embtier_last_error());
+    workload_free(&workload);
+}
+
 static void show_direct_io(uint32_t alignment)
 {
     set_replay("# alignment %u", alignment);
@@ -63,6 +77,7 @@ int main(void)
     fill_disk_during(STEP_FILL);
     fill_disk_during(STEP_COMMIT);
     fill_disk_during(STEP_COMPACT);
+    blame_the_disk_and_not_an_empty_target();
     show_direct_io(0);
     show_direct_io(512);
     show_direct_io(4096);
