@@ -80,8 +80,8 @@ static embtier_status check_directory(const embtier_store *store)
 {
     if (fs->is_at(store->locks[0].fd, store->directory.text)) return EMBTIER_OK;
     return fail(EMBTIER_IO,
-                "'%s' was moved, removed or replaced while this writer had it open; abandon the "
-                "store, and open it where it is now",
+                "'%s' was moved, removed or replaced while this writer had it open, or cannot be "
+                "reached; abandon the store, and open it where it is now",
                 store->directory.text);
 }
 

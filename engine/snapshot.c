@@ -38,13 +38,14 @@ static embtier_status link_or_copy(const char *source, const char *target,
     if (status != EMBTIER_OK) return status;
     int result = fs->link(from_path.text, to_path.text);
     if (result == 0) return EMBTIER_OK;
-    if (result == -ENOENT) return fail_damaged(from_path.text, "it is missing");
-    /* Another file system, one without links, or a file that is not ours to link. */
+    /* Another file system, one without links, or a file that is not ours to link. For ENOENT, the
+     * copy finds which side is missing. */
     if (result != -EXDEV && result != -EPERM && result != -EMLINK && result != -EOPNOTSUPP &&
-        result != -ENOSYS)
+        result != -ENOSYS && result != -ENOENT)
         return fail_io(result, "create", to_path.text);
 
     int from = fs->open(from_path.text, O_RDONLY);
+    if (from == -ENOENT) return fail_damaged(from_path.text, "it is missing");
     if (from < 0) return fail_io(from, "open", from_path.text);
     int to = fs->open(to_path.text, O_RDWR | O_CREAT | O_EXCL);
     status = to < 0 ? fail_io(to, "create", to_path.text)

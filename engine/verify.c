@@ -64,10 +64,15 @@ static embtier_status name_lost(void *context, struct segment *segment, const st
 static embtier_status verify_segment(struct verify *verify, const struct manifest_segment *stored)
 {
     struct segment *segment = stored->held;
+    /* A file that this process cannot open, as for want of rights or descriptors, is not lost. */
+    embtier_status status = segment_pin(segment, true);
+    if (status == EMBTIER_IO) return status;
+    if (status == EMBTIER_OK) segment_unpin(segment);
+
     struct view view = {.table = segment->table};
     struct failure rows = {0};
     verify->lost = calloc(stored->live_words, sizeof *verify->lost);
-    embtier_status status = verify->lost ? view_add_stored(&view, stored, NULL) : fail_memory();
+    status = verify->lost ? view_add_stored(&view, stored, NULL) : fail_memory();
     if (status == EMBTIER_OK)
         status = view_read_all(&view, &verify->scratch, note_lost, verify, &rows);
     if (status == EMBTIER_OK)

@@ -631,7 +631,9 @@ void embtier_verify_options_init(embtier_verify_options *options, size_t size);
 /* Read every live row and all metadata of the last commit against their checksums. It changes
  * nothing, may run beside a writer, and works on a store too damaged to open.
  *
- * Returns: EMBTIER_CORRUPT if it found damage. */
+ * Returns: EMBTIER_CORRUPT if it found damage. That includes rows whose read failed, which a second
+ *          run may get, so verify again before giving them up. EMBTIER_IO if it cannot open a file.
+ */
 embtier_status embtier_verify(const char *path, const embtier_verify_options *options);
 
 /* ---- Shards ----

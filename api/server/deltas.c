@@ -24,6 +24,7 @@ struct file {
     bool quiet;        /* That it does not fit is no news. */
     bool arrived;      /* Since the start. */
     uint64_t tried_at; /* The state that it did not fit. */
+    double due_s;      /* After a failure that may pass. */
 };
 
 struct deltas {
@@ -129,7 +130,8 @@ static embtier_status try_file(struct deltas *deltas, struct server *server, str
     embtier_stats stats;
     if (deltas->writer && embtier_get_stats(deltas->writer, &stats, sizeof stats) == EMBTIER_OK &&
         !stats.refusing_writes) {
-        file->spent = true;
+        file->spent = status != EMBTIER_IO && status != EMBTIER_NO_MEMORY;
+        file->due_s = cli_seconds() + RETRY_S;
         return EMBTIER_MISMATCH;
     }
     embtier_abandon(deltas->writer);
@@ -145,7 +147,9 @@ bool deltas_apply_next(struct deltas *deltas, struct server *server)
     for (size_t i = 0; i < deltas->count && !server->stopping; i++) {
         size_t index = (deltas->next + i) % deltas->count;
         struct file *file = &deltas->files[index];
-        if (!file->steady || file->spent || file->tried_at == deltas->state) continue;
+        if (!file->steady || file->spent || file->tried_at == deltas->state ||
+            cli_seconds() < file->due_s)
+            continue;
         embtier_status status = try_file(deltas, server, file);
         if (status == EMBTIER_MISMATCH) continue;
         if (status != EMBTIER_OK) return false;

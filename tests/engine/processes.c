@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -305,6 +306,24 @@ Test(processes, a_reader_needs_no_right_to_write)
     pid_t child = rig_fork(read_what_cannot_be_written);
     rig_join(child);
     REQUIRE(chmod("store", 0755) == 0);
+}
+
+static void verify_what_cannot_be_read(void)
+{
+    become_a_plain_user();
+    REFUSED(embtier_verify("store", NULL), EMBTIER_IO, "Permission denied");
+}
+
+Test(processes, a_file_that_the_user_may_not_read_is_not_called_damaged)
+{
+    move_where_a_plain_user_may_write();
+    umask(022);
+    start_with_rows();
+    glob_t segments;
+    REQUIRE(glob("store/*.segment", 0, NULL, &segments) == 0 &&
+            chmod(segments.gl_pathv[0], 0) == 0);
+    globfree(&segments);
+    rig_join(rig_fork(verify_what_cannot_be_read));
 }
 
 Test(processes, closing_gives_back_every_descriptor)

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -353,6 +354,15 @@ def test_dynamicemb_brings_its_optimizer():
     write_dynamicemb({"opt_type": "lamb"}, ROWS, state)
     refused("--no-state", "import", "s", "u", "dump")
     imports_as(KEYS, ROWS, "dump", "--no-state")
+
+
+@pytest.mark.parametrize("name", ["*/*.json", "*/*opt_values*", "*"])
+def test_a_file_or_folder_that_cannot_be_reached_is_not_taken_for_absent(name):
+    write_dynamicemb({"opt_type": "adam"}, ROWS, np.hstack([ROWS, ROWS]))
+    for path in list(Path("dump").glob(name)):
+        path.rename(f"away-{path.name}")
+        path.symlink_to(path.name)
+    refused("symbolic links", "import", "s", "u", "dump")
 
 
 def test_flags_choose_the_options_that_python_would():

@@ -225,3 +225,9 @@ def test_a_replaced_file_keeps_its_link_and_mode():
     run("export", "s", "t", "link.npy")
     assert os.path.islink("link.npy") and len(np.load("old.npy")) == 500
     assert stat.S_IMODE(os.stat("old.npy").st_mode) == 0o600
+
+
+def test_a_target_that_cannot_be_reached_is_not_said_to_exist():
+    train()
+    os.symlink("loop", "loop")
+    refused("symbolic links", "export", "s", "t", "loop/new", "--format", "embtier")

@@ -4,6 +4,7 @@
 #include "commands.h"
 #include "output.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -246,7 +247,9 @@ static bool check_target(const struct export *export)
     struct stat status;
     if (export->format == FORMAT_EMBTIER)
         return cli_is_vacant(path) ||
-               REFUSE("'%s' exists; a new store needs a new or empty folder", path);
+               (stat(path, &status) == 0
+                    ? REFUSE("'%s' exists; a new store needs a new or empty folder", path)
+                    : REFUSE("cannot write '%s': %s", path, strerror(errno)));
     bool is_folder = format_is_folder(export->format);
     return stat(path, &status) != 0 ||
            (is_folder ? S_ISDIR(status.st_mode) : S_ISREG(status.st_mode)) ||

@@ -3,7 +3,6 @@
 
 #include <string.h>
 #include <strings.h>
-#include <unistd.h>
 
 #define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
 
@@ -96,7 +95,7 @@ static bool pick_keys(struct input *input, struct arrays arrays, struct part *pa
     if (request->is_dense || request->words) return true;
     if (!keys && request->keys) {
         struct arrays others;
-        if (access(request->keys, F_OK) != 0)
+        if (file_is_absent(request->keys))
             return REFUSE("--keys '%s' is neither an array in %s nor a file", request->keys,
                           request->path);
         if (!npy_list(input, request->keys, &others)) return false;

@@ -38,6 +38,12 @@ bool file_size(const char *path, uint64_t *bytes_out)
            REFUSE("%s: this format must be a regular file, not a folder or a pipe", path);
 }
 
+bool file_is_absent(const char *path)
+{
+    return access(path, F_OK) != 0 &&
+           (errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG);
+}
+
 static bool read_at(int file, const char *path, uint64_t offset, char *to, size_t byte_count)
 {
     for (size_t done = 0; done < byte_count;) {

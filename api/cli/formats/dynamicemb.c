@@ -4,7 +4,6 @@
 #include "output.h"
 
 #include <string.h>
-#include <unistd.h>
 
 #define ONE_RANK ".rank_0.world_size_1"
 
@@ -129,7 +128,7 @@ static bool add_shards(struct input *input, const struct folder *folder, const c
     bool is_known = (ours || take_optimizer(&input->description, meta)) && slot_type < VALUE_INT32;
     bool has_state = false;
     for (size_t i = 0; i < count && !input->request->drops_state; i++)
-        has_state |= access(shard_path(input, folder, &shards[i], "opt_values"), F_OK) == 0;
+        has_state |= !file_is_absent(shard_path(input, folder, &shards[i], "opt_values"));
     if (has_state && !is_known)
         return REFUSE("%s: %s, so the optimizer's state cannot be read; import the weights alone "
                       "with --no-state",

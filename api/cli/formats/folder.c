@@ -51,6 +51,7 @@ struct folder folder_list(struct input *input, const char *path, enum format for
     struct dirent **entries = NULL;
     struct shard shard;
     int entry_count = scandir(path, &entries, NULL, NULL);
+    if (entry_count < 0 && errno != ENOENT && errno != ENOTDIR) folder.error = errno;
     size_t count = 0;
     for (int i = 0; i < entry_count; i++) count += parse_name(entries[i]->d_name, format, &shard);
     folder.shards = input_allocate(input, count, sizeof shard);
@@ -64,6 +65,12 @@ struct folder folder_list(struct input *input, const char *path, enum format for
         if (i == 0 || compare_shards(&folder.shards[folder.count - 1], &folder.shards[i]) != 0)
             folder.shards[folder.count++] = folder.shards[i];
     return folder;
+}
+
+bool folder_was_read(const struct folder *folder)
+{
+    return !folder->error ||
+           REFUSE("%s: cannot open it: %s", folder->path, strerror(folder->error));
 }
 
 static bool has_table(const struct folder *folder, const char *name)
@@ -84,6 +91,7 @@ static void search(struct input *input, const char *path, int depth, struct fold
         choices_add(paths, path);
         return;
     }
+    if (folder.error && paths->count == 0) *found = folder;
     DIR *directory = depth < SEARCH_DEPTH ? opendir(path) : NULL;
     if (!directory) return;
     for (const struct dirent *entry; (entry = readdir(directory));)
@@ -95,8 +103,8 @@ static void search(struct input *input, const char *path, int depth, struct fold
 static bool find_in_directory(struct input *input, const char *path, struct folder *folder)
 {
     struct choices paths = {0};
-    if (access(path, R_OK) != 0) return REFUSE("%s: cannot open it: %s", path, strerror(errno));
     search(input, path, 0, folder, &paths);
+    if (!folder_was_read(folder)) return false;
     if (paths.count > 1)
         return REFUSE("%s: several folders in it hold tables; name one: %s", path, paths.text);
     return paths.count == 1 ||
@@ -132,9 +140,10 @@ bool folder_open(struct input *input, bool *found_out)
         return false;
     if (folder.count == 0)
         return input->format == FORMAT_UNKNOWN ||
-               REFUSE("%s: %s; name the folder that holds the %s files", path,
-                      access(path, F_OK) == 0 ? "it has no name of that format" : strerror(errno),
-                      format_names[input->format]);
+               (folder_was_read(&folder) &&
+                REFUSE("%s: %s; name the folder that holds the %s files", path,
+                       access(path, F_OK) == 0 ? "it has no name of that format" : strerror(errno),
+                       format_names[input->format]));
 
     *found_out = true;
     input->format = folder.shards[0].format;
@@ -243,9 +252,11 @@ bool folder_read_json(const char *path, json_t **json_out)
     json_error_t error = {.text = "it is not an object of at most 1 MiB"};
     uint64_t bytes;
     *json_out = NULL;
-    if (access(path, F_OK) != 0) return true;
+    if (file_is_absent(path)) return true;
     if (!file_size(path, &bytes)) return false;
     json_t *json = bytes <= MAX_JSON_BYTES ? json_load_file(path, 0, &error) : NULL;
+    if (!json && json_error_code(&error) == json_error_cannot_open_file)
+        return REFUSE("%s", error.text);
     if (!json) return REFUSE("%s: its JSON is cut short or damaged: %s", path, error.text);
     *json_out = json;
     return true;

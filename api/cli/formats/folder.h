@@ -21,6 +21,7 @@ struct folder {
     struct shard *shards;
     size_t count;
     const char *table; /* The one that the user's path names, or NULL. */
+    int error;         /* Why it could not be listed, though it may be there. */
 };
 
 /* Give whether a file of that name belongs to a shard. */
@@ -31,6 +32,8 @@ bool take_numbered(const char **text, const char *mark, unsigned long *number_ou
 
 /* A folder that cannot be read has none. With a format, only those of it are listed. */
 struct folder folder_list(struct input *input, const char *path, enum format format);
+/* Gives false after saying why. */
+bool folder_was_read(const struct folder *folder);
 
 /* Open the folder that the request's path is, holds, or has as its parent. Sets found_out unless
  * the path is some other file. */

@@ -2,8 +2,6 @@
 #include "folder.h"
 #include "output.h"
 
-#include <unistd.h>
-
 bool hugectr_open(struct input *input, const struct folder *folder)
 {
     enum value_type type;
@@ -17,7 +15,7 @@ bool hugectr_begin(struct output *output)
 {
     char slot_ids[PATH_MAX];
     snprintf(slot_ids, sizeof slot_ids, "%s/slot_id", output->target);
-    if (access(slot_ids, F_OK) == 0)
+    if (!file_is_absent(slot_ids))
         return REFUSE("'%s' would not match the new rows; export to a new folder", slot_ids);
     return output_raw(output, output->keys, "key") &&
            output_raw(output, output->rows, "emb_vector") &&

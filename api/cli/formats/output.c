@@ -122,8 +122,9 @@ bool output_check_folder(const struct output *output, enum format format)
         cli_fail("'%s' holds files of '%s' from another save, which would be loaded with these; "
                  "remove them, or export to a new folder",
                  output->target, stale);
+    bool ok = !stale && folder_was_read(&old) && folder_was_read(&new);
     input_close(&lists);
-    return !stale;
+    return ok;
 }
 
 static void pack(const struct piece *piece, size_t row_count, char *to, size_t to_row_bytes)

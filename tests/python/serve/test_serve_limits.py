@@ -127,6 +127,22 @@ def test_a_hung_read_holds_up_no_write(serve, wide, stall):
     assert cold.reply() == wide_reply(1)
 
 
+def test_a_delta_is_tried_again_after_a_failed_read(serve, path, tmp_path, stall):
+    failing, incoming = tmp_path / "failing", tmp_path / "incoming"
+    incoming.mkdir()
+    with embtier.open(path) as store:
+        store.snapshot(tmp_path / "copy")
+        store["t"].upsert([1], [[1, 2]])
+        store.export_delta(tmp_path / "delta", since=tmp_path / "copy")
+    server = serve(tmp_path / "copy", "--deltas", incoming, FAIL_FILE=str(failing), **stall[1])
+    failing.touch()
+    (tmp_path / "delta").rename(incoming / "delta")
+    until(lambda: "'delta' is not applied" in server.log.read_text())
+    failing.unlink()
+    line = server.line()
+    until(lambda: line("GET", "t:1") == b"$8\r\n" + row(1, 2) + b"\r\n")
+
+
 def test_a_sender_that_outruns_the_server_is_slowed_and_not_dropped(serve, wide, stall):
     stall, environment = stall
     server = serve(wide, "--writable", *SMALL, **environment)

@@ -233,3 +233,10 @@ def test_misuse_of_checkpoints_is_refused(tmp_path, store):
         with pytest.raises(TypeError, match="would refuse"):
             checkpoints.save(path=tmp_path)
     assert checkpoints.numbers == [1]
+
+
+def test_a_directory_that_cannot_be_listed_is_not_taken_for_an_empty_one(tmp_path):
+    assert Checkpoints(tmp_path / "run").numbers == []
+    (tmp_path / "run").symlink_to("run")
+    with pytest.raises(OSError, match="symbolic links"):
+        print(Checkpoints(tmp_path / "run").numbers)

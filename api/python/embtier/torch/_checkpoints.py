@@ -244,7 +244,8 @@ class Checkpoints:
             )
 
     def _homes(self) -> list[Path]:
-        return [self.directory, *self.directory.glob("rank-*")]
+        ranks = (path for path in _entries(self.directory) if path.name.startswith("rank-"))
+        return [self.directory, *ranks]
 
     def _own_homes(self) -> list[Path]:
         """Rank 0 also looks after those of an earlier run's other ranks."""
@@ -255,7 +256,7 @@ class Checkpoints:
 
     @staticmethod
     def _list(homes: list[Path], kinds: str) -> list[tuple[int, Path]]:
-        paths = (path for home in homes for path in home.glob("*-*"))
+        paths = (path for home in homes for path in _entries(home))
         matches = ((re.fullmatch(rf"(?:{kinds})-(\d{{6,}})", path.name), path) for path in paths)
         return [(int(match[1]), path) for match, path in matches if match]
 
@@ -382,6 +383,14 @@ def _scratch(home: Path) -> Iterator[Path]:
         yield scratch
     finally:
         shutil.rmtree(scratch)
+
+
+def _entries(directory: Path) -> list[Path]:
+    """To Path.glob an unreadable directory is empty, and the run would start from nothing."""
+    try:
+        return list(directory.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def _remove(home: Path, paths: list[Path]) -> None:
