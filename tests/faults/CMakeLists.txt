@@ -33,7 +33,7 @@ endfunction()
 
 fault_share(crash 5 test_sweep fault=crash seed=1)
 # That seed picks LFU, the one policy with bulk loads.
-fault_share(crash_lfu 13 test_sweep fault=crash seed=6)
+fault_share(crash_lfu 13 test_sweep fault=crash seed=6 loads=1)
 fault_share(crash_pmem 11 test_sweep fault=crash seed=1 seeds=2 pmem=1)
 fault_share(memory_pmem 97 test_sweep fault=memory seed=4 pmem=1)
 fault_share(sync 2 test_sweep fault=sync seed=3)

@@ -41,10 +41,12 @@ static void load(struct race *race)
 {
     enum { CALL = 16 };
     upsert(race, keys_from(FIRST_OTHER_KEY, 1), OTHER_KEYS);
+    uint64_t dirty_rows = dirty_rows_of(race->mirror.store, "t");
     for (int64_t done = 0; done < RACED_KEYS; done += CALL) {
         pretend_long_load(race->mirror.store, "t");
         upsert(race, keys_from(2 * done, 2), CALL);
     }
+    check(dirty_rows_of(race->mirror.store, "t") < dirty_rows, "no call was taken for a bulk load");
 }
 
 static void overtake(void *context)

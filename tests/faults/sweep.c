@@ -29,7 +29,7 @@ static const char *const fault_names[] = {
 };
 
 static uint64_t failed_calls;
-static bool has_pmem;
+static bool has_pmem, must_load;
 
 static void arm(struct workload *workload, int fault, uint64_t at)
 {
@@ -166,7 +166,8 @@ static bool run(int fault, uint64_t seed, uint64_t at)
               " rows compacted, %" PRIu64 " pruned, %" PRIu64 " keys waiting",
               workload.evictions, workload.compacted_rows, workload.pruned_rows,
               workload.waiting_keys);
-        check(workload.loaded || workload.store.options.policy != EMBTIER_POLICY_LFU,
+        check(workload.loaded ||
+                  (!must_load && workload.store.options.policy != EMBTIER_POLICY_LFU),
               "no call was taken for a bulk load");
         arm(&workload, FAULT_NONE, 0);
     }
@@ -195,6 +196,7 @@ int main(int argc, char **argv)
     uint64_t seeds = number_argument(argv, "seeds", 1), every = number_argument(argv, "every", 1);
     uint64_t crashes = number_argument(argv, "crashes", 0), faults = 0;
     has_pmem = number_argument(argv, "pmem", 0);
+    must_load = number_argument(argv, "loads", 0);
     /* Each run frees megabytes that the next takes again, and page faults would cost the most. */
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 256 << 20);

@@ -32,7 +32,7 @@ RUNS = [
 ]
 
 
-def output(command: str, directory: str | None = None) -> str:
+def output(command: str, directory: Path | None = None) -> str:
     program, *words = command.split()
     return subprocess.check_output(
         [Path(installed_file(f"bin/{program}")).absolute(), *words], cwd=directory, text=True
@@ -58,20 +58,20 @@ def fields(value: Any, path: str) -> Iterator[str]:
         yield path.removesuffix("[]")
 
 
-def lines() -> Iterator[str]:
+def lines(directory: Path) -> Iterator[str]:
     yield from flags()
-    with tempfile.TemporaryDirectory() as directory:
-        Path(directory, "rows.txt").write_text("a 1 2\nb 3 4\n")
-        Path(directory, "profile.json").write_text("{}")
-        for run in RUNS:
-            report = json.loads(output(f"{run} --json", directory))
-            report.pop("warnings", None)  # They depend on the machine.
-            yield from fields(report, " ".join(run.split()[:2]) + " ")
+    (directory / "rows.txt").write_text("a 1 2\nb 3 4\n")
+    (directory / "profile.json").write_text("{}")
+    for run in RUNS:
+        report = json.loads(output(f"{run} --json", directory))
+        report.pop("warnings", None)  # They depend on the machine.
+        yield from fields(report, " ".join(run.split()[:2]) + " ")
 
 
-def breaks() -> list[str]:
-    return sorted(set(BASELINE.read_text().splitlines()) - set(lines()))
+def breaks(directory: Path) -> list[str]:
+    return sorted(set(BASELINE.read_text().splitlines()) - set(lines(directory)))
 
 
 if __name__ == "__main__":
-    BASELINE.write_text("\n".join(lines()) + "\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        BASELINE.write_text("\n".join(lines(Path(scratch))) + "\n")

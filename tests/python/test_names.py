@@ -13,8 +13,8 @@ def test_the_names_of_the_last_release_are_kept():
     assert names.breaks("embtier") == []
 
 
-def test_the_flags_and_json_fields_of_the_last_release_are_kept():
-    assert programs.breaks() == []
+def test_the_flags_and_json_fields_of_the_last_release_are_kept(tmp_path):
+    assert programs.breaks(tmp_path) == []
 
 
 @pytest.mark.parametrize(

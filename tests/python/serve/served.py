@@ -83,7 +83,8 @@ class Server:
             lines.append(self.process.stdout.readline())
         self.process.stdout.close()
         self.announced = json.loads(b"".join(lines) or "{}")
-        assert "port" in self.announced, log.read_text()
+        fields = {"store", "address", "port", "metrics_port", "mode", "commit", "rows"}
+        assert fields <= self.announced.keys(), log.read_text()
         self.port = self.announced["port"]
         self._lines = []
 
