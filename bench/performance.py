@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -59,8 +60,10 @@ PARTS = {
 
 
 def machine(directory: Path) -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    cpu = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
+    facts = dict(re.findall(r"^(.+?)\t+: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    cpu = facts.get("model name", platform.machine())
+    if "cpu family" in facts:  # In a virtual machine, one name covers several generations.
+        cpu += f" (family {facts['cpu family']}, model {facts['model']})"
     ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     disk = subprocess.check_output(["findmnt", "-no", "FSTYPE", "-T", directory], text=True)
     kernel = platform.release().split("-")[0]
