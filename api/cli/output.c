@@ -4,6 +4,7 @@
 #include <embtier.h>
 #include <errno.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -96,15 +97,18 @@ int cli_print_json(json_t *object)
 
 static void say(bool failure, const char *format, va_list arguments)
 {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* A server's threads all speak. */
     char message[MESSAGE_BYTES];
     if (cli_interrupted()) return;
     vsnprintf(message, sizeof message, format, arguments);
+    pthread_mutex_lock(&lock);
     if (failure && !first_failure[0]) memcpy(first_failure, message, strlen(message) + 1);
     cli_progress_end();
     fflush(stdout);
     fprintf(stderr, "%s: ", cli_name);
     cli_print_text(stderr, message);
     fputc('\n', stderr);
+    pthread_mutex_unlock(&lock);
 }
 
 int cli_fail(const char *format, ...)

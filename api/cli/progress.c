@@ -8,8 +8,7 @@
 
 enum { BAR_WIDTH = 20 };
 
-static bool drawn;
-static atomic_bool waiting;
+static atomic_bool drawn, waiting;
 static pthread_t ticker;
 
 double cli_seconds(void)
@@ -62,6 +61,5 @@ void cli_progress_wait(const char *label)
 void cli_progress_end(void)
 {
     if (atomic_exchange(&waiting, false)) pthread_join(ticker, NULL);
-    if (drawn) fputs("\r\033[K", stderr);
-    drawn = false;
+    if (atomic_exchange(&drawn, false)) fputs("\r\033[K", stderr);
 }
