@@ -21,7 +21,7 @@ endforeach()
 
 # Plain programs, since Criterion does not run under ThreadSanitizer.
 foreach(name race race_load)
-  add_executable(test_engine_${name} ${name}.c)
+  add_executable(test_engine_${name} ${name}.c race_rig.c)
   set_target_properties(test_engine_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_link_libraries(test_engine_${name} PRIVATE embtier_model embtier_scratch)
   embtier_register(engine_${name} test_engine_${name})

@@ -6,6 +6,7 @@
  * hold tables of their own to the model, with every call on rows. */
 #include "model/compare.h"
 #include "model/driver.h"
+#include "race_rig.h"
 #include "scratch.h"
 
 #include <inttypes.h>
@@ -17,7 +18,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 enum {
     MAX_GROUPS = 32,
@@ -45,7 +45,6 @@ static const struct setting *setting;
 static embtier_store *store, *reader;
 static embtier_table *trained, *churned;
 static embtier_table *_Atomic passing;
-static const char *directory;
 static float weight_after[MAX_COUNT]; /* It falls as the count rises. */
 static atomic_uint applies_begun[MAX_GROUPS], applies_done[MAX_GROUPS];
 static uint32_t churn_versions[CHURN_KEYS]; /* 0 where absent. Only its one writer uses it. */
@@ -53,16 +52,6 @@ static struct mirror mirrors[DRIVERS];
 static struct driver drivers[DRIVERS];
 static atomic_int actors_short_of_turns;
 static atomic_bool time_is_up;
-
-#define REQUIRE(condition) ((condition) ? (void)0 : die(__LINE__, #condition, ""))
-#define OK(call) ((call) == EMBTIER_OK ? (void)0 : die(__LINE__, #call, embtier_last_error()))
-
-static _Noreturn void die(int line, const char *what, const char *why)
-{
-    (void)fprintf(stderr, "%s:%d: %s: %s failed. %s\n", __FILE__, line, setting->name, what, why);
-    tree_remove(directory);
-    _exit(1);
-}
 
 static bool all_are(const float *values, size_t count, float value)
 {
@@ -278,11 +267,11 @@ static void compact_snapshot_or_verify(struct rng *rng)
     char file[PATH_MAX];
     OK(embtier_compact(store));
     if (rng_one_in(rng, 2)) {
-        (void)snprintf(path, sizeof path, "%s/store", directory);
+        (void)snprintf(path, sizeof path, "%s/store", race_directory);
         OK(embtier_verify(path, NULL));
     } else {
-        (void)snprintf(path, sizeof path, "%s/snapshot", directory);
-        (void)snprintf(file, sizeof file, "%s/delta", directory);
+        (void)snprintf(path, sizeof path, "%s/snapshot", race_directory);
+        (void)snprintf(file, sizeof file, "%s/delta", race_directory);
         OK(embtier_snapshot(store, path));
         OK(embtier_export_delta(store, file, path));
         tree_remove(path);
@@ -340,8 +329,7 @@ static void drive(size_t index)
 {
     for (int call = 0; call < 4; call++) {
         embtier_status status = driver_step(&drivers[index]);
-        if (status != EMBTIER_OK)
-            die(__LINE__, drivers[index].last, mirror_error(&mirrors[index], status));
+        if (status != EMBTIER_OK) DIE(drivers[index].last, mirror_error(&mirrors[index], status));
     }
 }
 
@@ -366,7 +354,7 @@ static void require_driven_tables(embtier_store *source)
             embtier_table *table;
             OK(embtier_table_open(source, model->tables[t]->spec.name, &table));
             const char *wrong = model_compare_table(model->tables[t], table);
-            if (wrong) die(__LINE__, "the comparison", wrong);
+            if (wrong) DIE("the comparison", wrong);
         }
     }
 }
@@ -481,13 +469,7 @@ static void require_every_update(embtier_store *source)
 
 static void run(void)
 {
-    char path[PATH_MAX];
-    directory = scratch_make(NULL);
-    if (!directory) abort();
-    (void)snprintf(path, sizeof path, "%s/store", directory);
-    embtier_store_options options;
-    embtier_store_options_init(&options, sizeof options);
-    options.path = path;
+    embtier_store_options options = race_begin(setting->name);
     options.dram_bytes = setting->dram_bytes;
     options.segment_bytes = setting->segment_bytes;
     options.policy = setting->policy;
@@ -496,7 +478,7 @@ static void run(void)
     options.threads = 3;
     if (setting->pmem_bytes) {
         options.pmem_bytes = setting->pmem_bytes;
-        options.pmem_path = directory;
+        options.pmem_path = race_directory;
         options.pmem_kind = EMBTIER_PMEM_LIBPMEM;
     }
     OK(embtier_open(&options, &store));

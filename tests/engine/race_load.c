@@ -1,31 +1,17 @@
 /* A bulk load beside lookups, commits and compaction. Its calls do not look for old rows, yet each
  * also overwrites a few watched keys, which the lookups keep bringing into the cache. */
+#include "race_rig.h"
 #include "scratch.h"
 
 #include <embtier.h>
-#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
 
 enum { DIM = 64, CALL = 256, WATCHED = 8, CALLS = 400, FIRST_CALLS = 40 };
 
-static const char *directory;
 static embtier_store *store;
 static embtier_table *table;
 static atomic_int calls_done; /* Every weight of a row is the number of the call that wrote it. */
-
-#define REQUIRE(condition) ((condition) ? (void)0 : die(__LINE__, #condition))
-#define OK(call) REQUIRE((call) == EMBTIER_OK)
-
-static _Noreturn void die(int line, const char *what)
-{
-    (void)fprintf(stderr, "%s:%d: %s failed. %s\n", __FILE__, line, what, embtier_last_error());
-    tree_remove(directory);
-    _exit(1);
-}
 
 static int calls_so_far(void)
 {
@@ -77,13 +63,7 @@ static void check_whole(void)
 
 int main(void)
 {
-    char path[PATH_MAX];
-    directory = scratch_make(NULL);
-    if (!directory) abort();
-    (void)snprintf(path, sizeof path, "%s/store", directory);
-    embtier_store_options options;
-    embtier_store_options_init(&options, sizeof options);
-    options.path = path;
+    embtier_store_options options = race_begin("bulk load");
     options.dram_bytes = EMBTIER_MIN_DRAM_BYTES;
     embtier_table_options table_options;
     embtier_table_options_init(&table_options, sizeof table_options);

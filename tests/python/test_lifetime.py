@@ -257,7 +257,6 @@ def test_ctrl_c_stops_long_calls_and_they_change_nothing(run_script):
         import os, signal, tempfile, time
         from embtier import _c
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         store = embtier.open("store", "1MiB", segment_bytes="256KiB", background=False)
         table = store.create_table("t", 16)
         keys, rows = np.arange(20_000), np.ones((20_000, 16), np.float32)

@@ -41,10 +41,11 @@ static inline void matrix_put(struct matrix rows, size_t row, size_t column, dou
 bool column_read(const struct column *column, uint64_t first_row, size_t row_count,
                  struct matrix to);
 
-/* These give false after saying why. The file must be a regular one. */
-bool file_size(const char *path, uint64_t *bytes_out);
 /* A file that cannot be reached may still be there, and is not absent. */
 bool file_is_absent(const char *path);
+
+/* These give false after saying why. The file must be a regular one. */
+bool file_size(const char *path, uint64_t *bytes_out);
 bool file_read(const char *path, uint64_t offset, void *bytes_out, size_t byte_count);
 
 #endif
