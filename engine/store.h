@@ -474,6 +474,8 @@ embtier_status store_restore(const char *snapshot_path, const char *path);
 embtier_status store_export_delta(embtier_store *store, const char *file, const char *since_path);
 embtier_status store_apply_delta(embtier_store *store, const char *file);
 embtier_status store_verify(const char *path, const embtier_verify_options *options);
+embtier_status store_repair(const char *path, const embtier_repair_options *options);
+embtier_status store_check_health(embtier_store *store);
 embtier_status store_stats(embtier_store *store, embtier_stats *stats_out);
 embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
                                 embtier_tier_stats *stats_out);

@@ -148,6 +148,18 @@ embtier_status embtier_verify(const char *path, const embtier_verify_options *op
     return status == EMBTIER_OK ? store_verify(path, &checked) : status;
 }
 
+embtier_status embtier_repair(const char *path, const embtier_repair_options *options)
+{
+    embtier_repair_options checked;
+    embtier_status status = read_repair_options(options, &checked);
+    return status == EMBTIER_OK ? store_repair(path, &checked) : status;
+}
+
+embtier_status embtier_check_health(embtier_store *store)
+{
+    return store ? store_check_health(store) : given(store);
+}
+
 embtier_status embtier_get_stats(embtier_store *store, embtier_stats *stats_out, size_t size)
 {
     embtier_stats stats;

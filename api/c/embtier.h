@@ -10,8 +10,10 @@
  *             thread count or CPU, and across a commit and reopen.
  *   Crashes   A store reopens at the last commit that returned, or at the one under way.
  *   Errors    A call returns a status, and embtier_last_error() says why. A failed call changes
- *             nothing. After a failed write to disk the store refuses writes until it is reopened;
- *             lookups go on. The library never prints or aborts.
+ *             nothing, and succeeds once its cause, such as a full disk, is gone. Only after a
+ *             failed sync does the store refuse writes until it is reopened; lookups go on. The
+ *             library never prints or aborts.
+ *   Damage    A damaged row gives EMBTIER_CORRUPT, never data, and the other rows can be read.
  *   Threads   Any call may run beside any other, except embtier_close and embtier_abandon. No row
  *             is torn and no update lost. A lookup beside a write sees each row before or after it.
  *   Fork      In a forked child, inherited handles give EMBTIER_FORKED and closing does nothing.
@@ -88,9 +90,9 @@ const char *embtier_last_error(void);
 
 /* Let this thread's long calls be stopped, as by Ctrl-C. They ask should_stop about fifty times a
  * second, on this thread, and on true give EMBTIER_INTERRUPTED and change nothing. They are open,
- * refresh, compact, snapshot, restore, the delta calls, verify, reshard, pruning and the warm
- * start. Any call that compacts may ask too, and then only cuts that short. should_stop must not
- * call embtier. NULL ends the asking. */
+ * refresh, compact, snapshot, restore, the delta calls, verify, repair, reshard, pruning and the
+ * warm start. Any call that compacts may ask too, and then only cuts that short. should_stop must
+ * not call embtier. NULL ends the asking. */
 void embtier_set_interrupt_check(bool (*should_stop)(void *context), void *context);
 
 /* The version of the library that is loaded. */
@@ -176,21 +178,24 @@ typedef struct {
 void embtier_store_options_init(embtier_store_options *options, size_t size);
 
 /* Open a store at its last commit. Opening never wipes what is there, and reads keys, not rows.
- * A store has one writer and any number of readers, in any processes.
+ * A store has one writer and any number of readers, in any processes. A damaged store opens as long
+ * as its last commit's manifests can be read: embtier_check_health says what the open found.
  *
  * Returns: EMBTIER_LOCKED for a second writer; EMBTIER_EXISTS if the directory holds something
  *          else; EMBTIER_NOT_FOUND if there is no store and none may be made; EMBTIER_UNSUPPORTED
- *          for a newer format; EMBTIER_CORRUPT; EMBTIER_FULL if the tables' max_batch does not fit
- *          the first tier (readers skip that check). No file of the store is touched in any of
- *          these cases. PMEM that cannot be had gives EMBTIER_NOT_FOUND (no directory), EMBTIER_IO
- *          (no space), EMBTIER_LOCKED or EMBTIER_UNSUPPORTED (not in the build, or no library or
- *          node). A GPU gives EMBTIER_UNSUPPORTED if it or the build's CUDA is not there, and
- *          EMBTIER_NO_MEMORY if it has too little free. */
+ *          for a newer format; EMBTIER_CORRUPT if a manifest is lost, or the files of two stores
+ *          are mixed; EMBTIER_FULL if the tables' max_batch does not fit the first tier (readers
+ *          skip that check); EMBTIER_IO if a writer may not write there. No file of the store is
+ *          touched in any of these cases. PMEM that cannot be had gives EMBTIER_NOT_FOUND (no
+ *          directory), EMBTIER_IO (no space), EMBTIER_LOCKED or EMBTIER_UNSUPPORTED (not in the
+ *          build, or no library or node). A GPU gives EMBTIER_UNSUPPORTED if it or the build's CUDA
+ *          is not there, and EMBTIER_NO_MEMORY if it has too little free. */
 embtier_status embtier_open(const embtier_store_options *options, embtier_store **store_out);
 
 /* Commit what changed, keeping the last meta, and free the store with its tables and scans.
- * It frees them even if the commit fails. After the commit it saves the hot set, and moves the rows
- * of DRAM to persistent PMEM. NULL is allowed. */
+ * It frees them even if the commit fails, so call embtier_commit first to be able to try again.
+ * After the commit it checks the store's metadata and rewrites what is damaged, saves the hot set,
+ * and moves the rows of DRAM to persistent PMEM. NULL is allowed. */
 embtier_status embtier_close(embtier_store *store);
 
 /* Free the store, discarding all since the last commit. NULL is allowed. */
@@ -404,6 +409,9 @@ typedef struct {
     float *slots;         /* slot_floats for each key. */
     uint32_t *counts;     /* They stop at UINT32_MAX. */
     uint64_t *timestamps; /* Below 2^56. */
+
+    /* scan: if not NULL, damaged rows are passed over, and their number is added to this. */
+    uint64_t *damaged_rows;
 } embtier_call_options;
 
 void embtier_call_options_init(embtier_call_options *options, size_t size);
@@ -536,8 +544,8 @@ embtier_status embtier_gradient_norm(embtier_store *store, const embtier_feature
 
 /* ---- Pruning ----
  *
- * These stream, with a bit of memory for each record in the log. They first write the table's dirty
- * rows there, and hold off its other writes and all commits. removed_out may be NULL. */
+ * These stream, with a bit of memory for each record in the log, and need no disk space. They hold
+ * off the table's other writes and all commits. removed_out may be NULL. */
 
 typedef enum { EMBTIER_BY_FREQUENCY = 0, EMBTIER_BY_TIMESTAMP = 1 } embtier_ranking;
 
@@ -558,7 +566,11 @@ embtier_status embtier_remove_small(embtier_table *table, double min_norm, uint6
 /* Make all tables durable together, with the caller's meta bytes (a data position, say, or the
  * dense weights). A commit holds whole calls only. Writes wait while it gathers the changed rows;
  * lookups do not. number_out, if not NULL, gets the commit's number: 1 for the first. A store with
- * no directory only counts the commit and keeps the meta. */
+ * no directory only counts the commit and keeps the meta.
+ *
+ * On a full disk it fails with EMBTIER_IO, and the changed rows stay in memory for the next try.
+ * The store holds some space back for a commit that frees space, as after a drop or pruning. Such a
+ * commit also compacts, and may then take several numbers. */
 embtier_status embtier_commit(embtier_store *store, const void *meta, size_t meta_bytes,
                               uint64_t *number_out);
 
@@ -569,9 +581,9 @@ embtier_status embtier_get_meta(embtier_store *store, void *meta_out, size_t cap
 /* Rewrite the log files that hold dead rows, then commit, keeping the last meta. The space returns
  * unless a reader, scan or snapshot still holds it. Compaction also runs by itself.
  *
- * Returns: EMBTIER_IO if the disk has too little room to go on; EMBTIER_CORRUPT if a damaged row
- *          kept a file from being freed. What could be done is committed, and the store works on.
- */
+ * Returns: EMBTIER_IO if the disk has too little room to go on; EMBTIER_CORRUPT if it found a
+ *          damaged row, whose key stays marked as lost. What could be done is committed, and the
+ *          store works on. */
 embtier_status embtier_compact(embtier_store *store);
 
 /* Move a reader to the newest commit, at a cost that follows what changed. Cached rows that did not
@@ -580,11 +592,12 @@ embtier_status embtier_compact(embtier_store *store);
 embtier_status embtier_refresh(embtier_store *store);
 
 /* Commit, keeping the last meta, and make path a store of its own that holds that commit. A reader
- * takes the commit that it stands at. Files are hard-linked, or copied across file systems. The
- * snapshot appears whole or not at all.
+ * takes the commit that it stands at. Every row is checked, and then the files are hard-linked, or
+ * copied across file systems. The snapshot appears whole or not at all.
  *
  * Returns: EMBTIER_EXISTS unless path is absent, or an empty directory that a rename can replace:
- * not a link or a mount point. */
+ *          not a link or a mount point; EMBTIER_CORRUPT if the commit has damage that a writer
+ *          cannot rewrite. */
 embtier_status embtier_snapshot(embtier_store *store, const char *path);
 
 /* Make a new store at path from a snapshot (or any store's last commit), which stays as it is.
@@ -595,26 +608,28 @@ embtier_status embtier_restore(const char *snapshot_path, const char *path);
  * their state, removed keys, tables added and dropped, steps and meta. A reader exports the commit
  * that it stands at. The file appears whole or not at all, and replaces any of that name.
  *
+ * The next snapshot through this handle remembers where the delta ended. A delta since that
+ * snapshot applies at either state, so the two calls leave no gap, whatever is written between.
+ *
  * Returns: EMBTIER_MISMATCH unless since_path holds an earlier commit of this store, made within
- *          the last 1,024 times that a writer opened it. */
+ *          the last 65,536 times that a writer opened it. */
 embtier_status embtier_export_delta(embtier_store *store, const char *file, const char *since_path);
 
-/* Bring a store from a delta's base to its end, in all tables, and commit. Other calls wait while
- * the rows change. The file is checked in full first. If the system fails after that, the store
- * refuses writes, and reopens at the base or the end.
+/* Bring a store from a delta's base to its end, in all tables, and commit. Writes wait. Lookups go
+ * on at the base until the end is durable. The file is checked in full first.
  *
  * Returns: EMBTIER_MISMATCH if the store is not exactly at the base, as when a delta is out of
  *          order; EMBTIER_CORRUPT if the file is damaged or cut short; EMBTIER_FULL if a new
  *          table's max_batch does not fit, which the store's max_batch option overrides. */
 embtier_status embtier_apply_delta(embtier_store *store, const char *file);
 
-/* One finding of embtier_verify, valid during the callback. A file may have several. */
+/* One finding of embtier_verify or embtier_repair, valid during the callback. */
 typedef struct {
     size_t size;
     const char *file;  /* Its name within the store. */
     const char *table; /* NULL for a manifest. */
     const char *cause;
-    const int64_t *keys; /* Whose rows are lost: upsert or remove them to repair the store. */
+    const int64_t *keys; /* Whose rows are lost. */
     size_t key_count;
     uint64_t unnamed_rows; /* Lost rows whose keys are lost too. */
 } embtier_damage;
@@ -631,10 +646,30 @@ void embtier_verify_options_init(embtier_verify_options *options, size_t size);
 /* Read every live row and all metadata of the last commit against their checksums. It changes
  * nothing, may run beside a writer, and works on a store too damaged to open.
  *
- * Returns: EMBTIER_CORRUPT if it found damage. That includes rows whose read failed, which a second
- *          run may get, so verify again before giving them up. EMBTIER_IO if it cannot open a file.
- */
+ * Returns: EMBTIER_CORRUPT if it found damage. That includes rows that the disk twice failed to
+ *          read. EMBTIER_IO if it cannot open a file. */
 embtier_status embtier_verify(const char *path, const embtier_verify_options *options);
+
+#define EMBTIER_NEWEST_COMMIT UINT64_MAX
+
+typedef struct {
+    size_t size;
+    void *context;
+    void (*on_damage)(void *context, const embtier_damage *damage);
+    void (*on_progress)(void *context, uint64_t rows_done, uint64_t rows_total);
+    /* The commit to keep, where the newest is beyond repair or two stores are mixed. The files of
+     * all other commits are removed. Default EMBTIER_NEWEST_COMMIT, which never goes back. */
+    uint64_t to_commit;
+} embtier_repair_options;
+
+void embtier_repair_options_init(embtier_repair_options *options, size_t size);
+
+/* Verify a store that no writer has open, rewrite its damaged files, and commit. The keys of lost
+ * rows go to on_damage and are then removed, so they read as absent. A sound store is left alone.
+ *
+ * Returns: EMBTIER_OK if the store is sound now; EMBTIER_CORRUPT if it needs a to_commit, with the
+ *          choices in the message; EMBTIER_INVALID for a to_commit that it does not need. */
+embtier_status embtier_repair(const char *path, const embtier_repair_options *options);
 
 /* ---- Shards ----
  *
@@ -682,7 +717,7 @@ typedef struct {
     const char *policy;    /* "lfu", "lru" or "timestamp". */
     bool direct_io;        /* False where the file system refuses O_DIRECT. */
     bool huge_pages;       /* Whether the kernel offers them to the cache. */
-    bool refusing_writes;  /* A write to disk, or the GPU, failed: reopen the store. */
+    bool refusing_writes;  /* A sync, or the GPU, failed: reopen the store. */
     uint32_t threads;
     uint32_t format_version;
     uint64_t commit; /* The number of the last commit. */
@@ -710,9 +745,20 @@ typedef struct {
     uint64_t reloaded_rows; /* Of the hot set. They are not misses, nor in ssd_rows_read. */
     bool reloading;
     uint64_t gpu_budget_bytes;
+    uint64_t store_id;  /* Random. A snapshot has its own. 0 with no directory, or in format 1. */
+    bool writes_paused; /* The last write to the log failed, as on a full disk. It is retried. */
+    /* The damage that this open has met, and that is still there: */
+    uint64_t damaged_rows, damaged_files;
+    uint64_t background_failures; /* Of writing, compacting and removing files. */
 } embtier_stats;
 
 embtier_status embtier_get_stats(embtier_store *store, embtier_stats *stats_out, size_t size);
+
+/* Say whether the store is in good order, from what it knows already: this does no I/O.
+ *
+ * Returns: EMBTIER_IO while writes are refused or paused; EMBTIER_CORRUPT while the stats count
+ *          damage; or the status of background work that is failing. The message has the cause. */
+embtier_status embtier_check_health(embtier_store *store);
 
 typedef enum {
     EMBTIER_TIER_DRAM = 0,

@@ -95,6 +95,12 @@ void embtier_verify_options_init(embtier_verify_options *options, size_t size)
     write_struct(options, size, &(embtier_verify_options){0}, sizeof *options);
 }
 
+void embtier_repair_options_init(embtier_repair_options *options, size_t size)
+{
+    write_struct(options, size, &(embtier_repair_options){.to_commit = EMBTIER_NEWEST_COMMIT},
+                 sizeof *options);
+}
+
 void embtier_reshard_options_init(embtier_reshard_options *options, size_t size)
 {
     write_struct(options, size, &(embtier_reshard_options){0}, sizeof *options);
@@ -223,6 +229,12 @@ embtier_status read_verify_options(const embtier_verify_options *given, embtier_
 {
     embtier_verify_options_init(out, sizeof *out);
     return read_struct(given, out, sizeof *out, "embtier_verify_options");
+}
+
+embtier_status read_repair_options(const embtier_repair_options *given, embtier_repair_options *out)
+{
+    embtier_repair_options_init(out, sizeof *out);
+    return read_struct(given, out, sizeof *out, "embtier_repair_options");
 }
 
 embtier_status read_reshard_options(const embtier_reshard_options *given,

@@ -12,6 +12,8 @@ embtier_status read_store_options(const embtier_store_options *given, embtier_st
 embtier_status read_call_options(const embtier_call_options *given, embtier_call_options *out);
 embtier_status read_verify_options(const embtier_verify_options *given,
                                    embtier_verify_options *out);
+embtier_status read_repair_options(const embtier_repair_options *given,
+                                   embtier_repair_options *out);
 embtier_status read_reshard_options(const embtier_reshard_options *given,
                                     embtier_reshard_options *out);
 /* source is NULL, or what the options default to. */

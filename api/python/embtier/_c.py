@@ -109,7 +109,7 @@ class CallOptions(Struct):
         + _of(c_uint64, "row_stride")
         + _of(c_double, "max_norm lr gradient_scale clip_value clip_norm")
         + _of(c_bool, "stored_rows")
-        + _of(c_void_p, "slots counts timestamps")
+        + _of(c_void_p, "slots counts timestamps damaged_rows")
     )
 
 
@@ -146,6 +146,10 @@ class VerifyOptions(Struct):
     )
 
 
+class RepairOptions(Struct):
+    _fields_ = [*VerifyOptions._fields_, *_of(c_uint64, "to_commit")]
+
+
 class ReshardOptions(Struct):
     _fields_ = (
         _of(c_bool, "drop_meta")
@@ -166,7 +170,9 @@ class Stats(Struct):
         + _of(c_uint64, "compacted_segments compacted_rows prefetched_rows ssd_waits")
         + _of(c_uint64, "pmem_budget_bytes reloaded_rows")
         + _of(c_bool, "reloading")
-        + _of(c_uint64, "gpu_budget_bytes")
+        + _of(c_uint64, "gpu_budget_bytes store_id")
+        + _of(c_bool, "writes_paused")
+        + _of(c_uint64, "damaged_rows damaged_files background_failures")
     )
 
 
@@ -273,10 +279,13 @@ export_delta = _bind("export_delta", _P, _TEXT, _TEXT)
 apply_delta = _bind("apply_delta", _P, _TEXT)
 verify_options_init = _bind("verify_options_init", _P, _N, result=None)
 verify = _bind("verify", _TEXT, _P)
+repair_options_init = _bind("repair_options_init", _P, _N, result=None)
+repair = _bind("repair", _TEXT, _P)
 shard_keys = _bind("shard_keys", _P, _N, c_uint32, _P)
 reshard_options_init = _bind("reshard_options_init", _P, _N, result=None)
 reshard = _bind("reshard", _P, _N, _P, _N, _P)
 get_stats = _bind("get_stats", _P, _P, _N)
+check_health = _bind("check_health", _P)
 get_tier_stats = _bind("get_tier_stats", _P, c_int, _P, _N)
 get_sizing = _bind("get_sizing", _P, _P, c_uint64, _P, _N)
 simulation_open = _bind("simulation_open", _P, _P, c_uint64, c_uint64, _P)
