@@ -16,6 +16,7 @@ embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
         .huge_pages = store->dram.huge,
         .refusing_writes = (log && log->failure.status != EMBTIER_OK) ||
                            (store->front && store->front->gpu.failure.status != EMBTIER_OK),
+        .uncommitted = store->changed,
         .threads = store->options.threads,
         .format_version = FORMAT_VERSION,
         .dram_budget_bytes = store->options.dram_bytes,

@@ -747,6 +747,7 @@ typedef struct {
     uint64_t gpu_budget_bytes;
     uint64_t store_id;  /* Random. A snapshot has its own. 0 with no directory, or in format 1. */
     bool writes_paused; /* The last write to the log failed, as on a full disk. It is retried. */
+    bool uncommitted;   /* Something has changed since the last commit. */
     /* The damage that this open has met, and that is still there: */
     uint64_t damaged_rows, damaged_files;
     uint64_t background_failures; /* Of writing, compacting and removing files. */

@@ -30,9 +30,9 @@ def data():
 
 @pytest.fixture
 def run_script(tmp_path):
-    """Runs Python in a process of its own, in tmp_path. It must exit with 0."""
+    """Runs Python in a process of its own, in tmp_path. It must exit with that status."""
 
-    def run(script):
+    def run(script, status=0):
         environment = os.environ | {"PYTHONPATH": str(Path(embtier.__file__).parents[1])}
         if "EMBTIER_BUILD" in environment:
             environment["EMBTIER_BUILD"] = os.path.abspath(environment["EMBTIER_BUILD"])
@@ -40,7 +40,7 @@ def run_script(tmp_path):
         result = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=100
         )
-        assert result.returncode == 0, result.stderr
+        assert result.returncode == status, result.stderr
         return result
 
     return run

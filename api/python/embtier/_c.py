@@ -171,7 +171,7 @@ class Stats(Struct):
         + _of(c_uint64, "pmem_budget_bytes reloaded_rows")
         + _of(c_bool, "reloading")
         + _of(c_uint64, "gpu_budget_bytes store_id")
-        + _of(c_bool, "writes_paused")
+        + _of(c_bool, "writes_paused uncommitted")
         + _of(c_uint64, "damaged_rows damaged_files background_failures")
     )
 

@@ -78,7 +78,7 @@ class ClosedError(Error, ValueError):
 
 
 class AbandonedWarning(ResourceWarning):
-    """A writer was never closed, so all since its last commit was discarded."""
+    """A writer failed or was never closed, so all since its last commit was discarded."""
 
 
 BY_STATUS: dict[int, type[Error]] = {

@@ -2,6 +2,7 @@
 
 import _thread
 import atexit
+import functools
 import os
 import sys
 import threading
@@ -17,6 +18,8 @@ from . import _c
 from ._errors import AbandonedWarning, ClosedError, Error, check
 
 Result = TypeVar("Result")
+
+DISCARDED = "all since its last commit is discarded"
 
 
 class Handle:
@@ -38,6 +41,8 @@ class Handle:
         self._pins: dict[object, int] = {}
         self._freeing = threading.RLock()
         _handles.add(self)
+        if durable:
+            _warn_at_worker_exit(self._process)
 
     @property
     def inherited(self) -> bool:
@@ -94,9 +99,19 @@ class Handle:
         self._warned = True
         message = f"{self._label} was not closed"
         if self._durable:
-            message += ", so all since its last commit is discarded; use close() or 'with'"
+            message += f", so {DISCARDED}; use close() or 'with'"
         category = AbandonedWarning if self._durable else ResourceWarning
         warnings.warn_explicit(message, category, *self._opened_at)
+
+    def warn_of_failure(self, cause: str) -> None:
+        """Say that a failure discards work. This must not raise in that failure's place."""
+        if not self._durable or self._warned:
+            return
+        message = f"{cause} left the 'with' block of {self._label}, so {DISCARDED}"
+        try:
+            warnings.warn_explicit(message, AbandonedWarning, *self._opened_at)
+        except AbandonedWarning as warning:  # A filter has made warnings into errors.
+            warnings.showwarning(warning, AbandonedWarning, *self._opened_at)
 
     def __del__(self) -> None:
         try:
@@ -112,13 +127,28 @@ _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
 @atexit.register
 def _warn_at_exit() -> None:
-    """Python does not promise to finalize what is alive at exit."""
+    """Python does not promise to finalize what is alive at exit.
+
+    Nor does it tell an exit handler the status, so a commit here could keep half of a failed step.
+    """
     for handle in list(_handles):
         handle.warn_if_open()
 
 
-# Python hides a ResourceWarning, but this one means that work was lost.
-if not sys.warnoptions:
+@functools.cache
+def _warn_at_worker_exit(_process: int) -> None:
+    """A process that multiprocessing has forked ends without running the exit handlers."""
+    package, util = sys.modules.get("multiprocessing"), sys.modules.get("multiprocessing.util")
+    if package and util and package.parent_process() and package.get_start_method() != "spawn":
+        util.Finalize(None, _warn_at_exit, exitpriority=-sys.maxsize)
+
+
+# Python hides a ResourceWarning, but this one means that work was lost. So it is shown unless -W or
+# PYTHONWARNINGS has a filter (action:message:category) that covers it.
+if not any(
+    not message and category in ("", "Warning", "ResourceWarning")
+    for _, message, category, *_ in (f"{option}::".split(":") for option in sys.warnoptions)
+):
     warnings.filterwarnings("default", category=AbandonedWarning)
 
 

@@ -6,15 +6,16 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from ctypes import byref, c_double, c_size_t, c_uint64, c_void_p, create_string_buffer, sizeof
 from typing import Any, Literal, NoReturn, TypeAlias, overload
 
 import numpy as np
 
-from . import _c, _options, _values
+from . import _c, _exits, _options, _values
 from ._arrays import Array, ArrayLike, address
 from ._batch import Batch, Feature, Missing, batch_of
-from ._errors import NotFoundError
+from ._errors import Error, NotFoundError
 from ._handle import Handle, interruptibly
 from ._optimizers import Initializer, Optimizer
 from ._table import Definition, Table, read_definition
@@ -90,7 +91,8 @@ def open(
 class Store:
     """Get one from `embtier.open`. Any threads may share it; a forked child may not.
 
-    As a context manager it closes, or abandons on an exception.
+    As a context manager it closes, also on sys.exit(0). After a failure it abandons, with an
+    AbandonedWarning if that discards anything.
     """
 
     def __init__(self, options: _c.StoreOptions, opened_at: tuple[str, int]) -> None:
@@ -142,10 +144,20 @@ class Store:
         self._handle.check_open()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.close()
-        else:
+    def __exit__(self, _kind: object, cause: BaseException | None, _traceback: object) -> None:
+        if _exits.is_clean(cause):
+            try:
+                self.close()
+            except Error as error:
+                if isinstance(cause, GeneratorExit):
+                    _exits.fail_process_if_ignored(error)
+                raise
+            return
+        try:
+            with suppress(Error):  # The store is closed already, or is the parent process's.
+                if self.stats()["uncommitted"]:
+                    self._handle.warn_of_failure(_exits.describe(cause))
+        finally:
             self.abandon()
 
     def __repr__(self) -> str:
