@@ -33,7 +33,7 @@ struct client {
     LIST_ENTRY(client) link;
     int socket;
     struct event *readable, *writable, *deadline;
-    struct job *job; /* Under way. */
+    struct job *job; /* The first that is under way. */
     size_t counted_bytes;
     unsigned jobs_until_try;
     double flowing_s; /* When its output last moved; or with none waiting, its input. */
@@ -53,7 +53,12 @@ struct clients {
 static void client_free(struct client *client)
 {
     struct server_counters *counters = &client->clients->server->counters;
-    if (client->job) client->job->session = NULL;
+    /* The workers have the first job and all that write. A read after those waits here. */
+    for (struct job *next, *job = client->job; job; job = next) {
+        next = job->next;
+        job->session = NULL;
+        if (job != client->job && job->lane != LANE_WRITE) job_free(job);
+    }
     counters->queued_bytes -= client->counted_bytes;
     counters->clients--;
     LIST_REMOVE(client, link);
@@ -205,6 +210,8 @@ static void advance(struct client *client)
                    client->jobs_until_try == 0;
         client->jobs_until_try -= client->jobs_until_try > 0;
         STAILQ_INSERT_TAIL(try ? &clients->to_try : &clients->to_submit, job, link);
+        while ((job = job->next) && job->lane == LANE_WRITE)
+            STAILQ_INSERT_TAIL(&clients->to_submit, job, link);
     }
     settle(client);
 }
@@ -257,9 +264,12 @@ static void deliver(struct clients *clients, struct jobs *jobs)
             continue;
         }
         fit_reply(clients, job);
-        client->job = NULL;
+        client->job = job->next;
         if (buffer_size(&client->session.output) == 0) client->flowing_s = cli_seconds();
         session_finish(&client->session, clients->server, job);
+        if (client->job && client->job == STAILQ_FIRST(jobs)) continue; /* One send for them all. */
+        if (client->job && client->job->lane != LANE_WRITE)
+            STAILQ_INSERT_TAIL(&clients->to_submit, client->job, link);
         settle(client);
     }
 }

@@ -21,6 +21,7 @@ struct work {
     bool may_wait;   /* False on the loop. */
     bool would_wait; /* So the jobs must run again, on a worker. */
     char error[1024];
+    char refusal[1024]; /* While commits fail, the reply to the writes that need disk space. */
     struct block *blocks;
     size_t table_count;
     struct table tables[EMBTIER_MAX_TABLES];
@@ -44,7 +45,8 @@ enum command_trait {
     WITH_ROWS = 1 << 8, /* rows or gradients; */
     READS = 1 << 9,     /* the options of a lookup; */
     STEPS = 1 << 10,    /* those of an apply; */
-    FINDS = 1 << 11     /* and FOUND. */
+    FINDS = 1 << 11,    /* and FOUND. */
+    FREES = 1 << 12     /* It is a write that adds no row, so it runs while commits fail. */
 };
 
 struct command {
@@ -66,6 +68,7 @@ struct job *job_new(struct session *session, int protocol);
 /* What a request would add to a job's weight. */
 size_t job_weigh(const struct server *server, const struct request *request, size_t text_bytes);
 void job_add(struct job *job, const struct request *request, size_t text_bytes, size_t weight);
+/* The memory that a job and those after it hold, apart from what a worker writes. */
 size_t job_bytes(const struct job *job);
 void job_free(struct job *job);
 
@@ -74,6 +77,9 @@ void jobs_take(struct jobs *from, struct jobs *batch_out);
 /* Write the jobs' replies. Gives false, with none written, if that needs a wait and the work may
  * not. */
 bool jobs_run(struct work *work, struct jobs *jobs);
+/* After jobs that write have run, and before their replies go out: commit, if the replies would
+ * promise that. If the commit fails, an error takes the place of each such reply. */
+void jobs_commit(struct work *work, struct jobs *jobs);
 
 /* ---- commands/work.c ----  Those that can fail set the work's error. */
 
@@ -87,6 +93,8 @@ bool work_fail_integer(struct work *work);
 bool work_fail_arity(struct work *work, const char *name);
 
 bool work_ok(struct work *work, embtier_status status);
+/* The same, with the consequence said before the engine's message. */
+bool work_ok_or(struct work *work, embtier_status status, const char *consequence);
 /* Give the word's place among names, which are separated by spaces. */
 bool work_choice(struct work *work, struct word word, const char *names, unsigned *index_out);
 void *work_take(struct work *work, size_t bytes);

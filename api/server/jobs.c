@@ -2,6 +2,7 @@
 #include "commands.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct entry {
     const struct command *command;
@@ -42,12 +43,17 @@ void job_add(struct job *job, const struct request *request, size_t text_bytes, 
                      (job->transaction && job->lane == LANE_WRITE);
     job->once |= command->traits & ALONE;
     job->many_calls |= job->transaction;
+    job->grows |= command->lane == LANE_WRITE && !(command->traits & FREES);
+    job->saves |= command->run == run_save;
 }
 
 size_t job_bytes(const struct job *job)
 {
-    return job ? buffer_size(&job->text) + buffer_size(&job->spans) + buffer_size(&job->entries)
-               : 0;
+    size_t bytes = 0;
+    for (; job; job = job->next)
+        bytes += buffer_size(&job->text) + buffer_size(&job->spans) + buffer_size(&job->entries) +
+                 buffer_size(&job->trailer);
+    return bytes;
 }
 
 void job_free(struct job *job)
@@ -57,6 +63,7 @@ void job_free(struct job *job)
     buffer_free(&job->spans);
     buffer_free(&job->entries);
     buffer_free(&job->reply);
+    buffer_free(&job->trailer);
     free(job);
 }
 
@@ -75,12 +82,22 @@ void jobs_take(struct jobs *from, struct jobs *batch_out)
 
 /* ---- Running ---- */
 
+/* While commits fail, only the writes that free space run. A transaction is refused whole, since
+ * to run its removals alone would tear it. */
+static bool may_write(struct work *work, const struct request *request)
+{
+    const struct job *job = request->job;
+    bool grows = job->transaction ? job->grows : !(request->command->traits & FREES);
+    return !grows || !work->refusal[0] || work_fail(work, "%s", work->refusal);
+}
+
 /* Halving finds the requests that fail, and keeps the others in few calls. */
 static void run_together(struct work *work, const struct request *requests, size_t count)
 {
     const struct command *command = requests->command;
     bool ok =
-        (command->lane == LANE_WRITE || work_may_reply(work, requests, 0)) &&
+        (command->lane == LANE_WRITE ? may_write(work, requests)
+                                     : work_may_reply(work, requests, 0)) &&
         (command->run ? command->run(work, requests) : command->run_many(work, requests, count));
     work_clear(work);
     if (ok || work->would_wait) return;
@@ -124,8 +141,6 @@ static void run_range(struct work *work, struct job *first, const struct job *en
     }
     for (size_t begin = 0, next = 1; begin < count && !work->would_wait; begin = next++) {
         while (next < count && join(&requests[begin], &requests[next])) next++;
-        if (requests[begin].command->lane == LANE_WRITE && requests[begin].command->run != run_save)
-            work->server->unsaved = true;
         run_together(work, requests + begin, next - begin);
     }
     free(requests);
@@ -162,9 +177,25 @@ static void run_reading(struct work *work, struct job *first)
     }
 }
 
+/* After a failed commit, a write that needs space runs only if that commit now succeeds. Its
+ * client then gets an error that changed nothing, rather than one more write that is not durable.
+ */
+static void choose_refusal(struct work *work, const struct job *first)
+{
+    struct server *server = work->server;
+    bool grows = false;
+    for (const struct job *job = first; job; job = STAILQ_NEXT(job, link)) grows |= job->grows;
+    work->refusal[0] = '\0';
+    if (grows && server->commit_failed && !server->options.defers_commits &&
+        !work_ok_or(work, server_commit(server), "nothing was written, since commits fail: "))
+        memcpy(work->refusal, work->error, sizeof work->refusal);
+}
+
 static void run_writing(struct work *work, struct job *first)
 {
     struct server *server = work->server;
+    pthread_mutex_lock(&server->writing);
+    choose_refusal(work, first);
     pthread_mutex_lock(&server->changing);
     server->writes++;
     server->isolated_writes += first->isolated;
@@ -172,6 +203,7 @@ static void run_writing(struct work *work, struct job *first)
     server->isolated_writes += first->isolated;
     server->writes++;
     pthread_mutex_unlock(&server->changing);
+    pthread_mutex_unlock(&server->writing);
 }
 
 /* With changes held off, the store's gate stays open, so no call of the engine waits for it. */
@@ -197,4 +229,60 @@ bool jobs_run(struct work *work, struct jobs *jobs)
     else
         run_reading(work, first);
     return true;
+}
+
+/* ---- Committing ---- */
+
+/* Put the error in place of each reply that acknowledges a write. */
+static void retract(struct server *server, struct job *job, const char *error)
+{
+    const char *at = buffer_front(&job->reply);
+    if (!at || job->reply.failed) return;
+    struct buffer replies = {0};
+    const struct entry *entries = buffer_front(&job->entries);
+    if (job->transaction) resp_number(&replies, '*', (int64_t)job->count);
+    at += buffer_size(&replies);
+    for (size_t i = 0; i < job->count && !replies.failed; i++) {
+        size_t bytes = resp_reply_bytes(at);
+        bool acknowledges = entries[i].command->lane == LANE_WRITE && *at != '-';
+        if (acknowledges)
+            resp_error(&replies, error);
+        else
+            buffer_add(&replies, at, bytes);
+        server->counters.errors += acknowledges;
+        at += bytes;
+    }
+    buffer_free(&job->reply);
+    job->reply = replies;
+}
+
+static bool waits_for_commit(const struct server *server, const struct job *job)
+{
+    return job->saves || !server->options.defers_commits;
+}
+
+/* A write that changed nothing waits for the others' changes too, since its reply rests on them. */
+void jobs_commit(struct work *work, struct jobs *jobs)
+{
+    struct server *server = work->server;
+    struct job *first = STAILQ_FIRST(jobs);
+    while (first && !waits_for_commit(server, first)) first = STAILQ_NEXT(first, link);
+    if (!first) return;
+    pthread_mutex_lock(&server->writing);
+    embtier_status status = server_commit(server);
+    pthread_mutex_unlock(&server->writing);
+    if (work_ok(work, status)) return;
+
+    char cause[TROUBLE_BYTES], unsaved[sizeof work->error];
+    snprintf(cause, sizeof cause, "%s", embtier_last_error());
+    embtier_stats stats = {0};
+    embtier_get_stats(server->store, &stats, sizeof stats);
+    snprintf(unsaved, sizeof unsaved,
+             "UNSAVED the write took effect, but its commit failed, %s: %s",
+             stats.refusing_writes
+                 ? "and the server must be restarted, which may undo it"
+                 : "so a crash may undo it until the server has committed; do not send it again",
+             cause);
+    for (struct job *job = first; job; job = STAILQ_NEXT(job, link))
+        if (waits_for_commit(server, job)) retract(server, job, job->saves ? work->error : unsaved);
 }

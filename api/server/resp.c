@@ -221,6 +221,22 @@ void resp_map(struct buffer *reply, int protocol, int64_t pairs)
     resp_number(reply, protocol == 3 ? '%' : '*', protocol == 3 ? pairs : 2 * pairs);
 }
 
+size_t resp_reply_bytes(const char *text)
+{
+    const char *at = text;
+    for (int64_t owed = 1; owed > 0; owed--) {
+        char type = *at;
+        int64_t number = strchr("*%$=", type) ? strtoll(at + 1, NULL, 10) : -1;
+        while (*at++ != '\n') continue;
+        if (number < 0) continue;
+        if (type == '$' || type == '=')
+            at += number + 2;
+        else
+            owed += type == '%' ? 2 * number : number;
+    }
+    return (size_t)(at - text);
+}
+
 void resp_verbatim(struct buffer *reply, int protocol, const void *data, size_t bytes)
 {
     size_t format_bytes = protocol == 3 ? 4 : 0;

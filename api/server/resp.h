@@ -66,6 +66,8 @@ void resp_bytes(struct buffer *reply, const void *data, size_t bytes);
 void resp_text(struct buffer *reply, const char *text);
 void resp_nil(struct buffer *reply, int protocol);
 void resp_map(struct buffer *reply, int protocol, int64_t pairs);
+/* The length of the reply that text begins with, which the calls here have written whole. */
+size_t resp_reply_bytes(const char *text);
 /* Text for people to read. */
 void resp_verbatim(struct buffer *reply, int protocol, const void *data, size_t bytes);
 

@@ -8,7 +8,9 @@
 
 bool server_init(struct server *server)
 {
+    pthread_mutex_init(&server->writing, NULL);
     pthread_mutex_init(&server->changing, NULL);
+    pthread_mutex_init(&server->troubles_lock, NULL);
     server->start_s = cli_seconds();
     server_measure_rows(server);
     server->cursors = cursors_new();
@@ -47,8 +49,39 @@ embtier_status server_commit(struct server *server)
 {
     if (!server->unsaved) return EMBTIER_OK;
     embtier_status status = embtier_commit(server->store, server->meta, server->meta_bytes, NULL);
-    server->unsaved = status != EMBTIER_OK;
+    server->unsaved = server->commit_failed = status != EMBTIER_OK;
+    /* With --commit-every 0 only SAVE commits, and its client hears of the failure. */
+    if (!server->options.defers_commits || server->options.commit_every_s > 0)
+        server_conclude(server, CHORE_COMMIT, status, "commit");
     return status;
+}
+
+bool server_set_trouble(struct server *server, enum chore chore, const char *trouble)
+{
+    pthread_mutex_lock(&server->troubles_lock);
+    bool news = strncmp(trouble, server->troubles[chore], TROUBLE_BYTES - 1) != 0;
+    if (news) snprintf(server->troubles[chore], TROUBLE_BYTES, "%s", trouble);
+    pthread_mutex_unlock(&server->troubles_lock);
+    return news;
+}
+
+void server_conclude(struct server *server, enum chore chore, embtier_status status,
+                     const char *what)
+{
+    if (status == EMBTIER_INTERRUPTED) return;
+    bool failed = status != EMBTIER_OK;
+    char trouble[TROUBLE_BYTES] = "";
+    if (failed) snprintf(trouble, sizeof trouble, "cannot %s: %s", what, embtier_last_error());
+    server->counters.upkeep_errors += failed;
+    if (server_set_trouble(server, chore, trouble) && failed) cli_note("%s", trouble);
+}
+
+bool server_has_trouble(struct server *server, enum chore chore)
+{
+    pthread_mutex_lock(&server->troubles_lock);
+    bool has_trouble = server->troubles[chore][0] != '\0';
+    pthread_mutex_unlock(&server->troubles_lock);
+    return has_trouble;
 }
 
 /* It takes the same time wherever the first difference is. */

@@ -74,6 +74,7 @@ void session_finish(struct session *session, struct server *server, struct job *
 {
     figures_note_latency(server, cli_seconds() - job->start_s, job->count);
     buffer_move(&session->output, &job->reply);
+    buffer_move(&session->output, &job->trailer);
     job_free(job);
 }
 
@@ -147,7 +148,7 @@ static struct job *pack(struct session *session, struct work *work)
     return job;
 }
 
-struct job *session_next(struct session *session, struct work *work)
+static struct job *next_job(struct session *session, struct work *work)
 {
     for (struct job *job; (job = pack(session, work));) {
         while (job && job->lane == LANE_LOOP) {
@@ -164,4 +165,23 @@ struct job *session_next(struct session *session, struct work *work)
         if (job) return job;
     }
     return NULL;
+}
+
+/* A transaction or a pruning ends a job. Reading on past it lets a pipeline of them share a commit.
+ */
+struct job *session_next(struct session *session, struct work *work)
+{
+    struct job *first = next_job(session, work);
+    size_t bytes = 0;
+    for (struct job *job = first; job && job->lane == LANE_WRITE; job = job->next) {
+        bytes += job->weight_bytes;
+        if (bytes >= JOB_BYTES || buffer_size(&session->input) == 0) break;
+        struct buffer unsent = session->output;
+        session->output = (struct buffer){0};
+        job->next = next_job(session, work);
+        job->trailer = session->output;
+        session->output = unsent;
+        bytes += buffer_size(&job->trailer);
+    }
+    return first;
 }

@@ -27,8 +27,9 @@ struct session {
 void session_init(struct session *session, const struct server *server, uint64_t id);
 void session_destroy(struct session *session);
 
-/* Answer what needs no store, and give the next job that does, if there is one. Call it again only
- * after session_finish, which frees that job. work is the loop's. */
+/* Answer what needs no store, and give the next job that does, if there is one. A job that writes
+ * may have more after it, of which all but the last write too. Call it again only after
+ * session_finish has freed each of them, in order. work is the loop's. */
 struct job *session_next(struct session *session, struct work *work);
 void session_finish(struct session *session, struct server *server, struct job *job);
 

@@ -29,6 +29,36 @@ struct workers {
     struct worker each[THREADS];
 };
 
+/* With the lock held, which it lets go meanwhile: run a batch, add it to ran, and give its weight.
+ */
+static size_t run_batch(const struct worker *worker, struct jobs *ran)
+{
+    struct queue *queue = worker->queue;
+    struct jobs batch;
+    jobs_take(&queue->jobs, &batch);
+    if (!STAILQ_EMPTY(&queue->jobs)) pthread_cond_signal(&queue->filled);
+    pthread_mutex_unlock(&worker->workers->lock);
+    jobs_run(worker->work, &batch);
+    size_t bytes = 0;
+    for (const struct job *job = STAILQ_FIRST(&batch); job; job = STAILQ_NEXT(job, link))
+        bytes += job->weight_bytes;
+    STAILQ_CONCAT(ran, &batch);
+    pthread_mutex_lock(&worker->workers->lock);
+    return bytes;
+}
+
+/* The same for a group: all the writes that wait, or that arrive as those run, and one commit. */
+static void run_group(const struct worker *worker, struct jobs *ran)
+{
+    bool gathers = !worker->work->server->options.defers_commits;
+    size_t bytes = 0;
+    do bytes += run_batch(worker, ran);
+    while (gathers && bytes < GROUP_BYTES && !STAILQ_EMPTY(&worker->queue->jobs));
+    pthread_mutex_unlock(&worker->workers->lock);
+    jobs_commit(worker->work, ran);
+    pthread_mutex_lock(&worker->workers->lock);
+}
+
 static void *work_on(void *argument)
 {
     const struct worker *worker = argument;
@@ -40,13 +70,12 @@ static void *work_on(void *argument)
             pthread_cond_wait(&queue->filled, &workers->lock);
             continue;
         }
-        struct jobs batch;
-        jobs_take(&queue->jobs, &batch);
-        if (!STAILQ_EMPTY(&queue->jobs)) pthread_cond_signal(&queue->filled);
-        pthread_mutex_unlock(&workers->lock);
-        jobs_run(worker->work, &batch);
-        pthread_mutex_lock(&workers->lock);
-        STAILQ_CONCAT(&workers->done, &batch);
+        struct jobs ran = STAILQ_HEAD_INITIALIZER(ran);
+        if (queue == &workers->writes)
+            run_group(worker, &ran);
+        else
+            run_batch(worker, &ran);
+        STAILQ_CONCAT(&workers->done, &ran);
         pthread_mutex_unlock(&workers->lock);
         event_active(workers->on_done, 0, 0);
         pthread_mutex_lock(&workers->lock);

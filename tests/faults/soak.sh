@@ -10,6 +10,7 @@ crashes=$!
 status=0
 ./test_kills kills="${KILLS:-1000}" seed="$seed" io=uring || status=1
 ./test_kills kills=$((${KILLS:-1000} / 4)) seed="$seed" io=uring pmem=1 || status=1
+./test_server_kills kills="${KILLS:-1000}" seed="$seed" || status=1
 ./test_sweep fault=crash seed="$seed" every="$every" seeds=2 pmem=1 || status=1
 ./test_damage seed="$seed" every="$every" || status=1
 for fault in sync full capacity; do

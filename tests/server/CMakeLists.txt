@@ -6,6 +6,13 @@ endif()
 # Those tests compile this themselves. Here it meets the warnings and the linter.
 add_library(stall MODULE stall.c)
 
+fault_program(test_server_kills kills.c)
+target_link_libraries(test_server_kills PRIVATE embtier_scratch)
+target_compile_definitions(test_server_kills PRIVATE EMBTIER_PROGRAM="$<TARGET_FILE:embtier_program>")
+add_dependencies(test_server_kills embtier_program)
+add_dependencies(soak test_server_kills)
+embtier_register(server_kills test_server_kills)
+
 add_library(server_fuzz OBJECT protocol.c)
 target_link_libraries(server_fuzz PRIVATE embtier_server)
 if(EMBTIER_FUZZ)

@@ -50,10 +50,15 @@ static struct buffer converse(const char *data, size_t bytes, size_t piece_bytes
     for (size_t done = 0; done < bytes; done += piece_bytes) {
         buffer_add(&session.input, data + done,
                    bytes - done < piece_bytes ? bytes - done : piece_bytes);
-        for (struct job *job; (job = session_next(&session, &loop));) {
+        for (struct job *job, *next = NULL; (job = next ? next : session_next(&session, &loop));) {
+            next = job->next;
             struct jobs one = STAILQ_HEAD_INITIALIZER(one);
             STAILQ_INSERT_TAIL(&one, job, link);
             if (job->lane != LANE_LOOKUP || !jobs_run(&loop, &one)) jobs_run(&worker, &one);
+            if (job->lane == LANE_WRITE) jobs_commit(&worker, &one);
+            if (!job->transaction && job->count == 1 && !job->reply.failed)
+                require(resp_reply_bytes(buffer_front(&job->reply)) == buffer_size(&job->reply),
+                        "a reply is measured wrongly");
             session_finish(&session, &server, job);
         }
     }

@@ -22,7 +22,6 @@ static const char *parse(struct server_options *options, int argc, char **argv)
     embtier_store_options *store = &options->store;
     uint64_t threads = 1;
     int policy = 0, pmem_kind = 0;
-    bool has_interval = false;
     const struct cli_flag flags[] = {
         {"port", "P", "for Redis clients; 0 takes a free one (6379)", .count = &given.port,
          .max = 65535},
@@ -33,8 +32,10 @@ static const char *parse(struct server_options *options, int argc, char **argv)
         {"metrics-port", "P", "serve /metrics and /ready over HTTP there",
          .count = &given.metrics_port, .max = 65535, .given = &given.has_metrics},
         {"writable", NULL, "take writes, as the store's one writer", .on = &options->writable},
-        {"commit-every", "SECONDS", "with --writable; 0 leaves it to SAVE and SIGTERM (60)",
-         .real = &options->commit_every_s, .given = &has_interval},
+        {"commit-every", "SECONDS",
+         "answer writes before their commit, and commit this often;\n0 leaves it to SAVE and "
+         "SIGTERM (commit, then answer)",
+         .real = &options->commit_every_s, .given = &options->defers_commits},
         {"follow", NULL, "move to each new commit of the store's writer", .on = &options->follow},
         {"deltas", "DIR", "follow by applying the deltas that appear there",
          .text = &options->deltas},
@@ -74,7 +75,8 @@ static const char *parse(struct server_options *options, int argc, char **argv)
     if (options->writable && options->follow)
         cli_usage_error("a store has one writer, so --writable goes with neither --follow nor "
                         "--deltas; run a second server to follow this one");
-    if (has_interval && !options->writable) cli_usage_error("--commit-every needs --writable");
+    if (options->defers_commits && !options->writable)
+        cli_usage_error("--commit-every needs --writable");
     if (options->max_queued_bytes < 4 * options->max_request_bytes)
         cli_usage_error("--max-queued is %s, but must be four times --max-request, or %s; change "
                         "either",
@@ -217,8 +219,7 @@ static void announce(const struct server *server)
 
 int serve_main(int argc, char **argv)
 {
-    struct server_options options = {.commit_every_s = 60,
-                                     .max_request_bytes = 64 << 20,
+    struct server_options options = {.max_request_bytes = 64 << 20,
                                      .max_queued_bytes = 512 << 20,
                                      .max_clients = 10000,
                                      .metrics_listener = -1};

@@ -31,6 +31,7 @@ from ._errors import (
     NoMemoryError,
     NotFoundError,
     ReadOnlyError,
+    UnsavedError,
     UnsupportedError,
 )
 from ._functions import (
@@ -95,6 +96,7 @@ __all__ = [
     "Table",
     "TruncatedNormal",
     "Uniform",
+    "UnsavedError",
     "UnsupportedError",
     "connect",
     "dram_for_rows",

@@ -20,6 +20,7 @@ _BY_CODE: dict[str, type[_errors.Error]] = {
     "NOTFOUND": _errors.NotFoundError,
     "CORRUPT": _errors.CorruptError,
     "IOERR": _errors.DiskError,
+    "UNSAVED": _errors.UnsavedError,
     "FULL": _errors.FullError,
 }
 
@@ -120,7 +121,7 @@ class RemoteStore:
         }
 
     def commit(self) -> None:
-        """Make all that any client has written durable."""
+        """Make all that any client has written durable. Only `--commit-every` leaves any."""
         self._call("SAVE")
 
     def close(self) -> None:

@@ -37,6 +37,10 @@ class DiskError(Error, OSError):
     """The file system failed, now or in an earlier write."""
 
 
+class UnsavedError(DiskError):
+    """A server made the write, but could not commit it. Sending it again would repeat it."""
+
+
 class CorruptError(Error):
     """A file is damaged, cut short or missing. From `verify`, `damage` lists the findings."""
 

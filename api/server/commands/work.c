@@ -52,6 +52,11 @@ bool work_fail_arity(struct work *work, const char *name)
 
 bool work_ok(struct work *work, embtier_status status)
 {
+    return work_ok_or(work, status, "");
+}
+
+bool work_ok_or(struct work *work, embtier_status status, const char *consequence)
+{
     static const char alone[] = "feature 0, of ";
     if (status == EMBTIER_OK) return true;
     const char *message = embtier_last_error();
@@ -62,7 +67,7 @@ bool work_ok(struct work *work, embtier_status status)
                        : status == EMBTIER_FULL      ? "FULL"
                        : status == EMBTIER_NO_MEMORY ? "OOM"
                                                      : "ERR";
-    return work_fail(work, "%s %s", code, message);
+    return work_fail(work, "%s %s%s", code, consequence, message);
 }
 
 bool work_choice(struct work *work, struct word word, const char *names, unsigned *index_out)

@@ -3,7 +3,7 @@ import socket
 import subprocess
 
 import pytest
-from served import Line, Server, until
+from served import ROOT, Disk, Line, Server, until
 
 import embtier
 
@@ -29,6 +29,20 @@ def serve(tmp_path, monkeypatch):
     yield start
     for server in servers:
         server.stop()
+
+
+@pytest.fixture(scope="session")
+def stall_library(tmp_path_factory):
+    library, source = tmp_path_factory.mktemp("stall") / "stall.so", ROOT / "tests/server/stall.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library, source], check=True)
+    return library
+
+
+@pytest.fixture
+def disk(tmp_path, stall_library, serve):
+    """It asks for serve so that its faults end before the servers are stopped."""
+    yield Disk(tmp_path / "faults", stall_library)
+    shutil.rmtree(tmp_path / "faults")
 
 
 @pytest.fixture

@@ -67,6 +67,24 @@ class Line:
         self.socket.close()
 
 
+class Disk:
+    """A server with this environment meets the faults of tests/server/stall.c."""
+
+    def __init__(self, folder, library):
+        folder.mkdir()
+        self.folder = folder
+        sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+        self.environment = {
+            "LD_PRELOAD": str(library),
+            "FAULTS": str(folder),
+            "ASAN_OPTIONS": sanitizer,
+        }
+
+    def fault(self, name):
+        """The fault lasts while this file exists."""
+        return self.folder / name
+
+
 class Server:
     def __init__(self, store, flags, log, environment):
         self.log = log

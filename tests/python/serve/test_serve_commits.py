@@ -155,7 +155,7 @@ def test_the_interval_commits_only_what_changed(serve, path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_commits_every_write_that_was_answered(serve, path, number):
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # In case this runs under nohup.
-    server = serve(path, "--writable")
+    server = serve(path, "--writable", "--commit-every", 60)
     signal.signal(signal.SIGHUP, before)
     line, answered = server.line(), 0
     try:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import redis
 from prometheus_client.parser import text_string_to_metric_families
-from served import PROGRAM, ROOT, encode, row, rows_of, until
+from served import PROGRAM, encode, row, rows_of, until
 
 import embtier
 
@@ -103,20 +103,9 @@ def test_a_client_that_never_reads_is_dropped_and_no_other_is(serve, wide):
     assert server.metric("dropped_clients_total") == 1 and "--max-queued" in server.log.read_text()
 
 
-@pytest.fixture
-def stall(tmp_path):
-    """Gives a file that hangs the disk while it exists, and the environment for that."""
-    library, stall = tmp_path / "stall.so", tmp_path / "stall"
-    source = ROOT / "tests/server/stall.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library, source], check=True)
-    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
-    yield stall, {"LD_PRELOAD": str(library), "STALL_FILE": str(stall), "ASAN_OPTIONS": sanitizer}
-    stall.unlink(missing_ok=True)
-
-
-def test_a_hung_read_holds_up_no_write(serve, wide, stall):
-    stall, environment = stall
-    server = serve(wide, "--writable", **environment)
+def test_a_hung_read_holds_up_no_write(serve, wide, disk):
+    stall = disk.fault("hang-reads")
+    server = serve(wide, "--writable", **disk.environment)
     cold, other = server.line(), server.line()
     stall.touch()
     cold.send(encode("GET", "w:1"))
@@ -127,14 +116,14 @@ def test_a_hung_read_holds_up_no_write(serve, wide, stall):
     assert cold.reply() == wide_reply(1)
 
 
-def test_a_delta_is_tried_again_after_a_failed_read(serve, path, tmp_path, stall):
-    failing, incoming = tmp_path / "failing", tmp_path / "incoming"
+def test_a_delta_is_tried_again_after_a_failed_read(serve, path, tmp_path, disk):
+    failing, incoming = disk.fault("fail-reads"), tmp_path / "incoming"
     incoming.mkdir()
     with embtier.open(path) as store:
         store.snapshot(tmp_path / "copy")
         store["t"].upsert([1], [[1, 2]])
         store.export_delta(tmp_path / "delta", since=tmp_path / "copy")
-    server = serve(tmp_path / "copy", "--deltas", incoming, FAIL_FILE=str(failing), **stall[1])
+    server = serve(tmp_path / "copy", "--deltas", incoming, **disk.environment)
     failing.touch()
     (tmp_path / "delta").rename(incoming / "delta")
     until(lambda: "'delta' is not applied" in server.log.read_text())
@@ -143,9 +132,9 @@ def test_a_delta_is_tried_again_after_a_failed_read(serve, path, tmp_path, stall
     until(lambda: line("GET", "t:1") == b"$8\r\n" + row(1, 2) + b"\r\n")
 
 
-def test_a_sender_that_outruns_the_server_is_slowed_and_not_dropped(serve, wide, stall):
-    stall, environment = stall
-    server = serve(wide, "--writable", *SMALL, **environment)
+def test_a_sender_that_outruns_the_server_is_slowed_and_not_dropped(serve, wide, disk):
+    stall = disk.fault("hang-reads")
+    server = serve(wide, "--writable", *SMALL, **disk.environment)
     line = server.line()
     stall.touch()
     line.send(encode("GET", "w:1"))
@@ -199,9 +188,9 @@ def test_a_stranger_that_never_reads_is_cut_off_early(serve, path):
         line.send(b"PING\n" * 20_000_000)
 
 
-def test_a_hung_disk_holds_up_only_those_who_need_it(serve, wide, stall):
-    stall, environment = stall
-    server = serve(wide, **environment)
+def test_a_hung_disk_holds_up_only_those_who_need_it(serve, wide, disk):
+    stall = disk.fault("hang-reads")
+    server = serve(wide, **disk.environment)
     assert server.line()("GET", "w:0") == wide_reply(0)
 
     stall.touch()

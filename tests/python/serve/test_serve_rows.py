@@ -127,7 +127,7 @@ def in_a_transaction(client):
     ("write", "read"), [(by_mset, by_mget), (by_transaction, by_mget), (by_set, in_a_transaction)]
 )
 def test_no_reader_sees_half_of_a_write(serve, path, write, read):
-    client = redis.Redis("127.0.0.1", serve(path, "--writable").port)
+    client = redis.Redis("127.0.0.1", serve(path, "--writable", "--commit-every", 0.05).port)
     writer = multiprocessing.get_context("fork").Process(
         target=lambda: [write(client, row(i, 0)) for i in range(150)]
     )
