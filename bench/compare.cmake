@@ -6,6 +6,14 @@ target_sources(tierbench PRIVATE ${COMPARE_SOURCES} peers/fio.c peers/wire.c)
 add_dependencies(tierbench embtier_program)
 target_link_libraries(tierbench PRIVATE ${CMAKE_DL_LIBS})
 
+# Debian's redis-tools holds the server, which acts as one when it is called redis-server. The package
+# of that name adds only such a link, and a service on the port that ours would take.
+find_program(REDIS_CHECK_RDB redis-check-rdb)
+if(REDIS_CHECK_RDB)
+  file(MAKE_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  file(CREATE_LINK ${REDIS_CHECK_RDB} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/redis-server SYMBOLIC)
+endif()
+
 option(EMBTIER_PEERS "Build the rivals for tierbench compare, where their packages are found" ON)
 include(CheckLanguage)
 if(EMBTIER_PEERS)

@@ -51,7 +51,7 @@ for group; do
         header_in libcuckoo/cuckoohash_map.hh libcuckoo-dev
         header_in rocksdb/c.h librocksdb-dev
         ;;
-    redis) command_in redis-server redis-tools ;;
+    redis) command -v redis-server >/dev/null || command_in redis-check-rdb redis-tools ;;
     python) ${PYTHON:-python3} -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv" ;;
     lint)
         command_in clang-format clang-format
@@ -103,7 +103,3 @@ apt() { $sudo env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Time
 apt update || true
 # shellcheck disable=SC2086 # The list is split into names on purpose.
 apt install --no-install-recommends $missing >/dev/null
-# Debian's redis-server package adds only this link, and a service on the port that ours would take.
-case $missing in
-*redis-tools*) $sudo ln -sf /usr/bin/redis-check-rdb /usr/local/bin/redis-server ;;
-esac

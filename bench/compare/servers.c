@@ -62,11 +62,10 @@ static const char *served_open(const struct side_options *options, void **self_o
 /* No persistence, and huge pages, which it turns off by default for the sake of its forks. */
 static const char *redis_open(const struct side_options *options, void **self_out)
 {
+    setenv("MALLOC_CONF", "thp:always", 1); /* Only Redis's allocator, jemalloc, reads this. */
     char threads[16];
     snprintf(threads, sizeof threads, "%u", options->threads);
-    const char *const command[] = {"env",
-                                   "MALLOC_CONF=thp:always",
-                                   "redis-server",
+    const char *const command[] = {"redis-server",
                                    "--bind",
                                    "127.0.0.1",
                                    "--save",

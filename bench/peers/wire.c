@@ -29,12 +29,17 @@ static const char *failure(struct wire *wire, const char *what)
 
 /* ---- The server ---- */
 
+/* A program beside this one comes before one on the PATH. */
 static pid_t start(char *const *arguments)
 {
+    char self[PATH_MAX] = "", beside[2 * PATH_MAX] = "";
+    if (readlink("/proc/self/exe", self, sizeof self - 1) > 0)
+        snprintf(beside, sizeof beside, "%s/%s", dirname(self), arguments[0]);
     pid_t child = fork();
     if (child != 0) return child;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(open("/dev/null", O_WRONLY), STDOUT_FILENO);
+    execv(beside, arguments);
     execvp(arguments[0], arguments);
     _exit(127);
 }
@@ -58,18 +63,13 @@ static bool find_free_port(struct sockaddr_in *address)
 
 static pid_t start_on(const char *const *command, unsigned port)
 {
-    char port_text[8], self[PATH_MAX] = "", program[PATH_MAX + 16];
+    char port_text[8];
     const char *arguments[MAX_ARGUMENTS + 3] = {command[0]};
     size_t count = 1;
     for (; command[count] && count < MAX_ARGUMENTS; count++) arguments[count] = command[count];
     snprintf(port_text, sizeof port_text, "%u", port);
     arguments[count] = "--port";
     arguments[count + 1] = port_text;
-    if (strcmp(command[0], "embtier") == 0 &&
-        readlink("/proc/self/exe", self, sizeof self - 1) > 0) {
-        snprintf(program, sizeof program, "%s/embtier", dirname(self));
-        arguments[0] = program;
-    }
     return start((char *const *)arguments);
 }
 

@@ -28,8 +28,8 @@ struct wire {
     char message[256];
 };
 
-/* Run the command, with "--port" and a free port after it, and connect. A program "embtier" is the
- * one beside this program. The wire needs closing even if this fails. */
+/* Run the command, with "--port" and a free port after it, and connect. A program beside this one
+ * comes before one on the PATH. The wire needs closing even if this fails. */
 const char *wire_open(struct wire *wire, const char *const *command, size_t line_count,
                       uint32_t dim);
 void wire_close(struct wire *wire);

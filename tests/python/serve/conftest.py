@@ -1,9 +1,10 @@
+import os
 import shutil
 import socket
 import subprocess
 
 import pytest
-from served import ROOT, Disk, Line, Server, until
+from served import PROGRAM, ROOT, Disk, Line, Server, until
 
 import embtier
 
@@ -48,7 +49,9 @@ def disk(tmp_path, stall_library, serve):
 @pytest.fixture
 def real_redis(tmp_path):
     """Starts the system's redis-server, and gives its port."""
-    assert shutil.which("redis-server"), "install redis-server"
+    search = [os.path.dirname(PROGRAM), *os.get_exec_path()]  # The build links it beside ours.
+    program = shutil.which("redis-server", path=os.pathsep.join(search))
+    assert program, "install redis-tools and build again, or install redis-server"
     processes = []
 
     def answers(port):
@@ -62,7 +65,7 @@ def real_redis(tmp_path):
     def start(*flags):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", *flags]
+        command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", *flags]
         processes.append(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL))
         until(lambda: answers(port))
         return port
