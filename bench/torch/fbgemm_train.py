@@ -3,10 +3,13 @@
 It needs fbgemm-gpu-cpu, in the release that was built for your PyTorch.
 """
 
+import ctypes
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch
 from match import LR, Case, Shape, main
 from torch import Tensor
 from torch_train import jagged
@@ -18,12 +21,38 @@ TABLES = 26
 NAMES = [f"f{i}" for i in range(TABLES)]
 
 
+def import_fbgemm() -> Any:
+    """Import the training operators, bound to the copy of FBGEMM's kernels inside PyTorch.
+
+    The wheel's own copy finds no CPU features, and so runs scalar code.
+    """
+    ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"), ctypes.RTLD_GLOBAL)
+    try:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+    except (ImportError, OSError) as error:
+        sys.exit(f"{error}; run pip install torch==2.14.1 fbgemm-gpu-cpu==1.9.0")
+    return tbe
+
+
+def require_vector_kernels(wheel: Path) -> None:
+    """Ask the copy of FBGEMM that the operators call: a global one, or else the wheel's."""
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return
+    name, everywhere = "_ZN6fbgemm20fbgemmHasAvx2SupportEv", ctypes.CDLL(None)
+    library = everywhere if hasattr(everywhere, name) else ctypes.CDLL(str(wheel / "fbgemm.so"))
+    has_avx2 = getattr(library, name)
+    has_avx2.restype = ctypes.c_bool
+    if not has_avx2():
+        sys.exit(
+            "FBGEMM does not see this CPU's AVX2, so it would be timed on its scalar kernels; "
+            "run pip install torch==2.14.1 fbgemm-gpu-cpu==1.9.0"
+        )
+
+
 class Peer:
     def __init__(self, rows: int) -> None:
-        try:
-            from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
-        except (ImportError, OSError) as error:
-            sys.exit(f"{error}; run pip install torch==2.14.1 fbgemm-gpu-cpu==1.9.0")
+        tbe = import_fbgemm()
+        require_vector_kernels(Path(tbe.__file__).parent)
         self.bags = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [(rows, DIM, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)] * TABLES,
             optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import gzip
-import importlib
+import importlib.util
 import json
 import math
 import sys
@@ -85,8 +85,9 @@ def test_a_bad_file_gets_a_clear_error(run, tmp_path, name, content, words):
 
 @pytest.mark.parametrize("name", ["torch_train", "fbgemm_train"])
 def test_a_comparison_runs_and_notices_a_wrong_result(run, monkeypatch, name):
-    if name == "fbgemm_train":
-        pytest.importorskip("fbgemm_gpu")
+    # Not importorskip: the benchmark must be the first to import FBGEMM.
+    if name == "fbgemm_train" and not importlib.util.find_spec("fbgemm_gpu"):
+        pytest.skip("fbgemm-gpu-cpu is not installed")
     match = importlib.import_module("match")
     monkeypatch.setattr(match, "keep_freed_memory", lambda: None)
     case = dataclasses.replace(importlib.import_module(name).CASE, shapes=[match.Shape(8, 2, 3)])
