@@ -6,6 +6,7 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 CTEST_FLAGS ?=
 TEST_TARGETS ?= all
+MUST_PASS ?=
 PYTEST_FLAGS ?=
 TORCH ?= yes
 VENV ?= $(BUILD)/venv
@@ -65,7 +66,7 @@ test-c: ## Run the C tests alone
 	@$(call packages,install,programs tests)
 	@$(call configure,ON,ON)
 	@$(build) --target $(TEST_TARGETS)
-	@cd "$(BUILD)" && ctest --output-on-failure --no-tests=error --parallel $(JOBS) $(CTEST_FLAGS)
+	@MUST_PASS="$(MUST_PASS)" sh tests/ctest.sh "$(BUILD)" --parallel $(JOBS) $(CTEST_FLAGS)
 	@test -n "$(EMBTIER_DATA)" || echo "The tests on real data were skipped: EMBTIER_DATA is not set."
 
 test-python: venv python-programs ## Run the Python tests alone
@@ -102,7 +103,9 @@ soak: ## Run the long fault tests
 gpu-check: ## Bundle the GPU tier's tests and benchmarks into dist/, and run them if there is a GPU
 	@$(call packages,install,programs tests)
 	@$(call configure,ON,ON)
-	@sh tests/gpu/bundle.sh "$(BUILD)" "$(DIST)"
+	@# The tests' environment has PyTorch, if it has been made.
+	@test -n "$$PYTHON" || test ! -x "$(VENV)/bin/python" || export PYTHON="$(VENV)/bin/python"; \
+		sh tests/gpu/bundle.sh "$(BUILD)" "$(DIST)"
 
 install: all ## Install under PREFIX=dir (default /usr/local)
 	@cmake --install "$(BUILD)" --prefix "$$(realpath -ms $(call path,PREFIX))"

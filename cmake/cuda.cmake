@@ -35,5 +35,7 @@ add_dependencies(embtier_cuda embtier_driver)
 # CUB starts C++'s streams. A private copy of them cannot clash with the one that PyTorch loads.
 target_link_libraries(embtier_cuda INTERFACE ${DRIVER} ${CUDART} -l:libstdc++.a rt Threads::Threads
   ${CMAKE_DL_LIBS})
-target_link_options(embtier_cuda INTERFACE -static-libgcc LINKER:--exclude-libs,ALL,--gc-sections,-z,defs)
+target_link_options(embtier_cuda INTERFACE -static-libgcc LINKER:--exclude-libs,ALL,-z,defs)
+# Only the library is trimmed. In a test program, this would drop the sections that list the tests.
+target_link_options(embtier PRIVATE LINKER:--gc-sections)
 target_link_libraries(embtier PRIVATE embtier_cuda)

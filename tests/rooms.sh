@@ -7,7 +7,11 @@ status=0
 forbid() {
     pattern="^ *# *include *[\"<](\.\./|$1)"
     shift
-    grep -rnIE "$pattern" "$@" && status=1
+    grep -rnIE "$pattern" "$@"
+    case $? in
+    0) status=1 ;;
+    2) exit 2 ;; # A room that is gone must not pass for a clean one.
+    esac
 }
 
 top='api/|bench/|examples/|tests/|options\.h'

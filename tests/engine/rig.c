@@ -84,7 +84,9 @@ uint64_t rig_seed(uint64_t seed)
 
 int rig_length(int calls)
 {
-    return calls * (int)number_in("EMBTIER_LONGER", 1);
+    int factor = (int)number_in("EMBTIER_LONGER", 1);
+    if (factor < 1) rig_fail(__FILE__, __LINE__, "EMBTIER_LONGER must be a number from 1 up");
+    return calls * factor;
 }
 
 void *rig_memory(size_t count, size_t item_bytes)

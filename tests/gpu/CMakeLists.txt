@@ -28,9 +28,11 @@ target_include_directories(gpu_targets_simulated PRIVATE shim ../.. ../../bench)
 target_link_libraries(gpu_targets_simulated PRIVATE embtier_internal embtier_shim)
 embtier_register(gpu_targets gpu_targets_simulated 3000 300)
 
+embtier_register(gpu_check_verdicts sh ${CMAKE_CURRENT_SOURCE_DIR}/check_verdicts.sh)
+
 if(TARGET embtier_cuda)
   add_executable(test_gpu_card EXCLUDE_FROM_ALL)
-  target_link_libraries(test_gpu_card PRIVATE embtier_gpu_tests embtier_cuda)
+  target_link_libraries(test_gpu_card PRIVATE embtier_gpu_tests embtier_cuda embtier_test_main)
   add_executable(gpu_targets EXCLUDE_FROM_ALL ../../bench/gpu_targets.cu ../../bench/zipf.c)
   set_source_files_properties(../../bench/gpu_targets.cu PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -xc++)
   target_include_directories(gpu_targets SYSTEM PRIVATE ${CUDA_BIN}/../include)

@@ -5,7 +5,8 @@ set -eu
 build=$1
 mkdir -p "$2"
 archive=$2/embtier-gpu-check.tar.gz
-if [ ! -d "$build/CMakeFiles/embtier_driver.dir" ]; then
+rm -f "$archive"
+if ! grep -q /embtier_driver.dir "$build/CMakeFiles/TargetDirectories.txt"; then
     echo "The check needs the CUDA toolkit to build: put nvcc, 12.8 or later, on the PATH." >&2
     exit 1
 fi
@@ -30,12 +31,20 @@ ln -s libembtier.so.0 "$bundle/lib/libembtier.so"
 mkdir "$bundle/lib/c++"
 mv "$bundle"/lib/libstdc++* "$bundle"/lib/libgcc_s* "$bundle/lib/c++"
 strip --strip-debug "$bundle"/bin/* "$bundle/lib/libembtier.so.0"
+
+written=$(grep -c '^Test(' tests/gpu/model.c)
+listed=$(LD_LIBRARY_PATH=$bundle/lib:$bundle/lib/c++ "$bundle/bin/test_gpu_card" --list |
+    sed -n 's/^gpu: \([0-9]*\) tests$/\1/p')
+if [ "${listed:-0}" != "$written" ]; then
+    echo "test_gpu_card lists ${listed:-0} tests, but tests/gpu/model.c has $written." >&2
+    exit 1
+fi
 tar -C "$build" -czf "$archive" embtier-gpu-check
 
 mebibytes=$(du -sm --apparent-size "$bundle" | cut -f 1)
-echo "$archive unpacks to $mebibytes MiB."
+echo "$archive holds $listed tests, and unpacks to $mebibytes MiB."
 [ "$mebibytes" -lt 50 ] || { echo "It must stay under 50 MiB." >&2 && exit 1; }
 status=0
 "$bundle/run" || status=$?
 [ $status = 77 ] || exit $status
-echo "Nothing was run. On a machine with a GPU, unpack it and start embtier-gpu-check/run."
+echo "NOTHING RAN ON A CARD. On a machine with one, unpack the bundle and start embtier-gpu-check/run."

@@ -20,7 +20,7 @@ embtier_store_options gpu_options(void)
     embtier_store_options options = rig_options();
     options.gpu_bytes = EMBTIER_MIN_GPU_BYTES;
     int devices = 0;
-    if (gpu_driver.count(&devices) != 0 || devices == 0) cr_skip_test("there is no GPU");
+    REQUIRE(gpu_driver.count(&devices) == 0 && devices > 0);
     device_stream();
     return options;
 }

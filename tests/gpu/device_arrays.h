@@ -15,7 +15,7 @@ void device_read(void *to, const void *from, size_t bytes);
 /* Free all the copies. */
 void device_release(void);
 
-/* The least budgets of GPU and DRAM, over the log. The test skips if there is no GPU. */
+/* The least budgets of GPU and DRAM, over the log. The test fails if there is no GPU. */
 embtier_store_options gpu_options(void);
 
 #endif

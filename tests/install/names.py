@@ -88,8 +88,9 @@ def keeps(old: str, new: str) -> bool:
 
 def breaks(module_name: str) -> list[str]:
     now = {line.partition("(")[0]: line for line in lines_of(module_name)}
-    found = []
-    for old in (BASELINES / f"{module_name}.txt").read_text().splitlines():
+    recorded = (BASELINES / f"{module_name}.txt").read_text().strip().splitlines()
+    found = [] if recorded else [f"the baseline of {module_name} is empty"]
+    for old in recorded:
         new = now.get(old.partition("(")[0])
         if new is None or not keeps(old, new):
             found.append(f"{old} is now {new or 'gone'}")

@@ -69,7 +69,8 @@ def lines(directory: Path) -> Iterator[str]:
 
 
 def breaks(directory: Path) -> list[str]:
-    return sorted(set(BASELINE.read_text().splitlines()) - set(lines(directory)))
+    recorded = set(BASELINE.read_text().strip().splitlines())
+    return sorted(recorded - set(lines(directory))) if recorded else ["the baseline is empty"]
 
 
 if __name__ == "__main__":

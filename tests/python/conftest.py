@@ -13,6 +13,15 @@ import embtier
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_sessionfinish(session, exitstatus):
+    """pytest itself reports success when every test was skipped."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    only_looks = session.config.option.collectonly or session.config.option.setuponly
+    if exitstatus == pytest.ExitCode.OK and not only_looks and not reporter.stats.get("passed"):
+        reporter.write_line("\nNo test passed, so this run shows nothing.", red=True)
+        session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+
+
 @pytest.fixture
 def store(tmp_path):
     """On disk, with the smallest cache, so that rows spill."""

@@ -166,9 +166,11 @@ class Session:
 
 def run(page, languages=("python", "c", "sh", "console")):
     """In the current directory."""
+    blocks = [block for block in examples(page) if not block.is_skipped]
+    assert blocks, f"{page} has no example to run"
     with contextlib.closing(Session()) as session:
-        for block in examples(page):
-            if block.language in languages and not block.is_skipped:
+        for block in blocks:
+            if block.language in languages:
                 session.run(block)
 
 

@@ -60,6 +60,7 @@ def test_the_readme_leads_to_every_page():
     [
         ("python", "assert 1 == 2, 'wrong'", "wrong"),
         ("py", "pass", "label it"),
+        ("text", "A page of prose.", "no example to run"),
         ("", "embtier info store", "label it"),
         ("sh", "embtier info \\\n absent", "this failed"),
         ("console", "$ embtier info absent | cat", "this failed"),
