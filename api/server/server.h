@@ -59,6 +59,7 @@ struct job {
     bool once;       /* It may not run again. */
     bool grows;      /* It has a write that needs disk space. */
     bool saves;      /* It is a SAVE. */
+    bool follows;    /* It is the next of another job. */
     double start_s;
 };
 STAILQ_HEAD(jobs, job);

@@ -179,6 +179,7 @@ struct job *session_next(struct session *session, struct work *work)
         struct buffer unsent = session->output;
         session->output = (struct buffer){0};
         job->next = next_job(session, work);
+        if (job->next) job->next->follows = true;
         job->trailer = session->output;
         session->output = unsent;
         bytes += buffer_size(&job->trailer);

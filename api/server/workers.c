@@ -2,10 +2,16 @@
  * the load. */
 #include "workers.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 /* Several batches of reads at once keep the SSD's queue full while one is copied out. */
 enum { READERS = 4, THREADS = READERS + 1 };
+
+/* How long after a commit the next may wait for clients: a share of that commit's time, up to a
+ * limit. */
+#define GATHER_SHARE 0.5
+#define MAX_GATHER_S 5e-3
 
 struct queue {
     struct jobs jobs;
@@ -17,6 +23,9 @@ struct worker {
     struct queue *queue;
     struct work *work;
     pthread_t thread;
+    /* The writing worker's, for group_goes_on. */
+    size_t expected_clients;
+    double gather_until_s;
 };
 
 struct workers {
@@ -29,9 +38,20 @@ struct workers {
     struct worker each[THREADS];
 };
 
-/* With the lock held, which it lets go meanwhile: run a batch, add it to ran, and give its weight.
- */
-static size_t run_batch(const struct worker *worker, struct jobs *ran)
+struct tally {
+    size_t clients, weight_bytes;
+};
+
+static void tally_jobs(struct tally *tally, const struct jobs *jobs)
+{
+    for (const struct job *job = STAILQ_FIRST(jobs); job; job = STAILQ_NEXT(job, link)) {
+        tally->clients += !job->follows;
+        tally->weight_bytes += job->weight_bytes;
+    }
+}
+
+/* Run a batch, and add it to ran. It needs the lock, and lets it go meanwhile. */
+static void run_batch(const struct worker *worker, struct jobs *ran, struct tally *tally)
 {
     struct queue *queue = worker->queue;
     struct jobs batch;
@@ -39,29 +59,47 @@ static size_t run_batch(const struct worker *worker, struct jobs *ran)
     if (!STAILQ_EMPTY(&queue->jobs)) pthread_cond_signal(&queue->filled);
     pthread_mutex_unlock(&worker->workers->lock);
     jobs_run(worker->work, &batch);
-    size_t bytes = 0;
-    for (const struct job *job = STAILQ_FIRST(&batch); job; job = STAILQ_NEXT(job, link))
-        bytes += job->weight_bytes;
+    if (tally) tally_jobs(tally, &batch);
     STAILQ_CONCAT(ran, &batch);
     pthread_mutex_lock(&worker->workers->lock);
-    return bytes;
 }
 
-/* The same for a group: all the writes that wait, or that arrive as those run, and one commit. */
-static void run_group(const struct worker *worker, struct jobs *ran)
+/* Whether the group has another batch. The clients of the last commit are about to write again. If
+ * the next commit left without them, the clients would form two sets that take turns, at half the
+ * rate. So it waits for as many clients as there were, but only briefly. A lone client never waits.
+ */
+static bool group_goes_on(const struct worker *worker, const struct tally *tally)
 {
-    bool gathers = !worker->work->server->options.defers_commits;
-    size_t bytes = 0;
-    do bytes += run_batch(worker, ran);
-    while (gathers && bytes < GROUP_BYTES && !STAILQ_EMPTY(&worker->queue->jobs));
+    struct queue *queue = worker->queue;
+    if (worker->work->server->options.defers_commits || tally->weight_bytes >= GROUP_BYTES)
+        return false;
+    double seconds, fraction = modf(worker->gather_until_s, &seconds);
+    const struct timespec until = {(time_t)seconds, (long)(fraction * 1e9)};
+    while (STAILQ_EMPTY(&queue->jobs) && tally->clients < worker->expected_clients &&
+           pthread_cond_timedwait(&queue->filled, &worker->workers->lock, &until) == 0)
+        continue;
+    return !STAILQ_EMPTY(&queue->jobs);
+}
+
+/* Run the writes that wait, and commit once for them all. The lock is as for run_batch. */
+static void run_group(struct worker *worker, struct jobs *ran)
+{
+    struct tally tally = {0};
+    do run_batch(worker, ran, &tally);
+    while (group_goes_on(worker, &tally));
     pthread_mutex_unlock(&worker->workers->lock);
+    double start_s = cli_seconds();
     jobs_commit(worker->work, ran);
+    double end_s = cli_seconds();
+    worker->gather_until_s = end_s + fmin(GATHER_SHARE * (end_s - start_s), MAX_GATHER_S);
     pthread_mutex_lock(&worker->workers->lock);
+    tally_jobs(&tally, &worker->queue->jobs);
+    worker->expected_clients = tally.clients;
 }
 
 static void *work_on(void *argument)
 {
-    const struct worker *worker = argument;
+    struct worker *worker = argument;
     struct workers *workers = worker->workers;
     struct queue *queue = worker->queue;
     pthread_mutex_lock(&workers->lock);
@@ -74,7 +112,7 @@ static void *work_on(void *argument)
         if (queue == &workers->writes)
             run_group(worker, &ran);
         else
-            run_batch(worker, &ran);
+            run_batch(worker, &ran, NULL);
         STAILQ_CONCAT(&workers->done, &ran);
         pthread_mutex_unlock(&workers->lock);
         event_active(workers->on_done, 0, 0);
@@ -90,7 +128,11 @@ struct workers *workers_start(struct server *server, struct event *on_done)
     if (!workers) return NULL;
     pthread_mutex_init(&workers->lock, NULL);
     pthread_cond_init(&workers->reads.filled, NULL);
-    pthread_cond_init(&workers->writes.filled, NULL);
+    pthread_condattr_t monotonic; /* That is the clock of cli_seconds. */
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&workers->writes.filled, &monotonic);
+    pthread_condattr_destroy(&monotonic);
     STAILQ_INIT(&workers->reads.jobs);
     STAILQ_INIT(&workers->writes.jobs);
     STAILQ_INIT(&workers->done);
