@@ -25,6 +25,10 @@ struct file {
     bool arrived;      /* Since the start. */
     uint64_t tried_at; /* The state that it did not fit. */
     double due_s;      /* After a failure that may pass. */
+    /* Its size at the start, or when it was applied. If it is copied in again and does not fit, it
+     * is an old delta, and the store is not behind. */
+    off_t old_bytes;
+    char trouble[TROUBLE_BYTES]; /* Why it holds the store back, or an empty string. */
 };
 
 struct deltas {
@@ -35,7 +39,8 @@ struct deltas {
     size_t count, next;
     uint64_t state; /* Rises with each delta. */
     double due_s;
-    bool unlisted;
+    int list_error;           /* Of the last look at the folder, or 0. */
+    uint64_t writer_failures; /* Those of the writer's background failures that are counted. */
 };
 
 static int is_candidate(const struct dirent *entry)
@@ -62,6 +67,7 @@ static struct file look_at(const struct deltas *deltas, const char *name)
         file = *before;
         file.steady = true;
     }
+    file.old_bytes = before ? before->old_bytes : deltas->files ? -1 : now.st_size;
     file.bytes = now.st_size;
     file.changed = now.st_ctim;
     snprintf(file.name, sizeof file.name, "%s", name);
@@ -73,9 +79,10 @@ static bool look(struct deltas *deltas)
     struct dirent **entries = NULL;
     int count = scandir(deltas->folder, &entries, is_candidate, versionsort);
     struct file *files = count < 0 ? NULL : calloc((size_t)count + 1, sizeof *files);
-    if (!files && !deltas->unlisted)
-        cli_fail("cannot list the deltas in '%s': %s", deltas->folder, strerror(errno));
-    deltas->unlisted = !files;
+    int error = files ? 0 : errno;
+    if (error && !deltas->list_error)
+        cli_fail("cannot list the deltas in '%s': %s", deltas->folder, strerror(error));
+    deltas->list_error = error;
     for (int i = 0; i < count; i++) {
         if (files) files[i] = look_at(deltas, entries[i]->d_name);
         free(entries[i]);
@@ -107,6 +114,19 @@ struct deltas *deltas_open(const struct server_options *options)
     return deltas;
 }
 
+/* Whether the file's refusal leaves the store behind. That of an old delta does not, nor that of a
+ * file of another kind, such as a checksum or a marker. docs/format.md has the magic. */
+static bool holds_back(const struct file *file, const char *path, embtier_status status)
+{
+    if (status == EMBTIER_MISMATCH) return file->bytes != file->old_bytes;
+    FILE *stream = status == EMBTIER_CORRUPT ? fopen(path, "re") : NULL;
+    if (!stream) return true;
+    char magic[9] = "";
+    bool is_delta = fread(magic, 8, 1, stream) == 1 && strcmp(magic, "embtdelt") == 0;
+    fclose(stream);
+    return is_delta;
+}
+
 static embtier_status try_file(struct deltas *deltas, struct server *server, struct file *file)
 {
     char path[PATH_MAX];
@@ -117,8 +137,13 @@ static embtier_status try_file(struct deltas *deltas, struct server *server, str
     bool its_fault =
         status == EMBTIER_CORRUPT || status == EMBTIER_UNSUPPORTED || status == EMBTIER_NOT_FOUND;
     file->spent = status == EMBTIER_OK || (deltas->writer && its_fault);
+    file->trouble[0] = '\0';
+    if (status == EMBTIER_OK) file->old_bytes = file->bytes;
     if (status == EMBTIER_OK || status == EMBTIER_INTERRUPTED) return status;
 
+    if (holds_back(file, path, status))
+        snprintf(file->trouble, sizeof file->trouble, "'%s' is not applied: %s", file->name,
+                 embtier_last_error());
     if (status != EMBTIER_MISMATCH || !file->quiet) {
         cli_note("'%s' is not applied: %s", file->name, embtier_last_error());
         server->counters.upkeep_errors += status != EMBTIER_MISMATCH || file->arrived;
@@ -126,7 +151,7 @@ static embtier_status try_file(struct deltas *deltas, struct server *server, str
     file->quiet = true;
     if (status == EMBTIER_MISMATCH) file->tried_at = deltas->state;
     if (status == EMBTIER_MISMATCH || file->spent) return EMBTIER_MISMATCH;
-    /* After a failed write, only a new writer can go on. */
+    /* After a failed sync, only a new writer can go on. */
     embtier_stats stats;
     if (deltas->writer && embtier_get_stats(deltas->writer, &stats, sizeof stats) == EMBTIER_OK &&
         !stats.refusing_writes) {
@@ -136,13 +161,13 @@ static embtier_status try_file(struct deltas *deltas, struct server *server, str
     }
     embtier_abandon(deltas->writer);
     deltas->writer = NULL;
+    deltas->writer_failures = 0;
     deltas->due_s = cli_seconds() + RETRY_S;
     return status;
 }
 
-bool deltas_apply_next(struct deltas *deltas, struct server *server)
+static bool apply_next(struct deltas *deltas, struct server *server)
 {
-    if (cli_seconds() < deltas->due_s) return false;
     /* The one after the last is the likeliest. */
     for (size_t i = 0; i < deltas->count && !server->stopping; i++) {
         size_t index = (deltas->next + i) % deltas->count;
@@ -161,6 +186,34 @@ bool deltas_apply_next(struct deltas *deltas, struct server *server)
     server->counters.upkeep_errors += !look(deltas);
     deltas->due_s = cli_seconds() + LOOK_EVERY_S;
     return false;
+}
+
+/* The server's figures are those of its reader, so the writer's state is passed on from here. */
+static void report(struct deltas *deltas, struct server *server)
+{
+    embtier_stats stats;
+    if (deltas->writer && embtier_get_stats(deltas->writer, &stats, sizeof stats) == EMBTIER_OK) {
+        server->counters.delta_writer_failures +=
+            stats.background_failures - deltas->writer_failures;
+        deltas->writer_failures = stats.background_failures;
+    }
+    char unlisted[TROUBLE_BYTES] = "";
+    if (deltas->list_error)
+        snprintf(unlisted, sizeof unlisted, "cannot list the deltas in '%s': %s", deltas->folder,
+                 strerror(deltas->list_error));
+    const char *trouble = unlisted;
+    for (size_t i = 0; i < deltas->count && !*trouble; i++) trouble = deltas->files[i].trouble;
+    if (!*trouble && deltas->writer && embtier_check_health(deltas->writer) != EMBTIER_OK)
+        trouble = embtier_last_error();
+    server_set_trouble(server, CHORE_DELTAS, trouble);
+}
+
+bool deltas_apply_next(struct deltas *deltas, struct server *server)
+{
+    if (cli_seconds() < deltas->due_s) return false;
+    bool applied = apply_next(deltas, server);
+    report(deltas, server);
+    return applied;
 }
 
 void deltas_close(struct deltas *deltas)

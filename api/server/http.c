@@ -50,16 +50,12 @@ static void on_metrics(struct evhttp_request *request, void *server)
     buffer_free(&text);
 }
 
-static void on_ready(struct evhttp_request *request, void *argument)
+static void on_ready(struct evhttp_request *request, void *server)
 {
-    const struct server *server = argument;
-    embtier_stats stats = {0};
-    embtier_get_stats(server->store, &stats, sizeof stats);
-    const char *trouble = server->stopping        ? "stopping\n"
-                          : stats.refusing_writes ? "a write to disk failed; restart the server\n"
-                          : stats.reloading       ? "reloading the hot set\n"
-                                                  : NULL;
-    reply_line(request, trouble ? HTTP_SERVUNAVAIL : HTTP_OK, trouble ? trouble : "ready\n");
+    char cause[TROUBLE_BYTES], line[TROUBLE_BYTES + 1];
+    bool ready = server_is_ready(server, cause);
+    snprintf(line, sizeof line, "%s\n", ready ? "ready" : cause);
+    reply_line(request, ready ? HTTP_OK : HTTP_SERVUNAVAIL, line);
 }
 
 static void on_other(struct evhttp_request *request, void *unused)

@@ -84,6 +84,23 @@ bool server_has_trouble(struct server *server, enum chore chore)
     return has_trouble;
 }
 
+bool server_is_ready(struct server *server, char cause_out[TROUBLE_BYTES])
+{
+    embtier_stats stats = {0};
+    embtier_get_stats(server->store, &stats, sizeof stats);
+    const char *cause = server->stopping ? "stopping" : "";
+    pthread_mutex_lock(&server->troubles_lock);
+    for (size_t chore = 0; chore < CHORE_COUNT && !*cause; chore++) cause = server->troubles[chore];
+    snprintf(cause_out, TROUBLE_BYTES, "%s", cause);
+    pthread_mutex_unlock(&server->troubles_lock);
+    if (!*cause_out && embtier_check_health(server->store) != EMBTIER_OK)
+        snprintf(cause_out, TROUBLE_BYTES, "%s", embtier_last_error());
+    if (!*cause_out && stats.reloading) snprintf(cause_out, TROUBLE_BYTES, "reloading the hot set");
+    /* A path may hold a line break, and INFO has a line for each field. */
+    for (char *at = cause_out; (at = strpbrk(at, "\r\n"));) *at = ' ';
+    return !*cause_out;
+}
+
 /* It takes the same time wherever the first difference is. */
 bool server_password_is(const struct server *server, struct word given)
 {

@@ -77,7 +77,7 @@ enum { LATENCY_STEPS = 16 };
 struct server_counters {
     _Atomic uint64_t clients, connections, refused_clients, dropped_clients, queued_bytes;
     _Atomic uint64_t requests, errors, batches, bytes_in, bytes_out;
-    _Atomic uint64_t deltas, upkeep_errors;
+    _Atomic uint64_t deltas, upkeep_errors, delta_writer_failures;
     _Atomic uint64_t latencies[LATENCY_STEPS + 1], latency_ns;
 };
 
@@ -138,6 +138,8 @@ bool server_set_trouble(struct server *server, enum chore chore, const char *tro
 void server_conclude(struct server *server, enum chore chore, embtier_status status,
                      const char *what);
 bool server_has_trouble(struct server *server, enum chore chore);
+/* Whether it should be sent requests. If not, cause_out says why. It does no I/O. */
+bool server_is_ready(struct server *server, char cause_out[TROUBLE_BYTES]);
 bool server_password_is(const struct server *server, struct word given);
 
 /* ---- commands/cursors.c ---- */

@@ -13,16 +13,17 @@ struct figure {
     uint64_t value;
 };
 
-enum { MAX_FIGURES = 32 };
+enum { MAX_FIGURES = 40 };
 
 /* They end with a zeroed one. */
-static void gather(const struct server *server, const embtier_stats *stats,
+static void gather(const struct server *server, const embtier_stats *stats, bool ready,
                    struct figure *figures_out)
 {
     const struct server_counters *counters = &server->counters;
     const struct figure figures[MAX_FIGURES] = {
         {"Server", "uptime_in_seconds", "uptime_seconds", "Time since the store was opened.",
          (uint64_t)(cli_seconds() - server->start_s)},
+        {"Server", "ready", "ready", "1 while /ready answers 200.", ready},
         {"Clients", "connected_clients", "clients", "Connections now.", counters->clients},
         {"Clients", "maxclients", "max_clients", "The limit on connections.",
          server->options.max_clients},
@@ -35,8 +36,17 @@ static void gather(const struct server *server, const embtier_stats *stats,
         {"Memory", "ssd_index_bytes", "ssd_index_bytes", "RAM that finds keys on the SSD.",
          stats->ssd_index_bytes},
         {"Persistence", "commit", "commit", "The number of the last commit.", stats->commit},
-        {"Persistence", "refusing_writes", "refusing_writes", "1 after a write to disk failed.",
-         stats->refusing_writes},
+        {"Persistence", "refusing_writes", "refusing_writes",
+         "1 after a sync failed, until a restart.", stats->refusing_writes},
+        {"Persistence", "writes_paused", "writes_paused",
+         "1 while writes to disk fail, as when it is full.", stats->writes_paused},
+        {"Persistence", "damaged_rows", "damaged_rows", "Rows that are known to be damaged.",
+         stats->damaged_rows},
+        {"Persistence", "damaged_files", "damaged_files", "Files that are known to be damaged.",
+         stats->damaged_files},
+        {"Persistence", "background_failures", "background_failures_total",
+         "Failures of the store's own writing, compacting and removing of files.",
+         stats->background_failures + counters->delta_writer_failures},
         {"Persistence", "deltas_applied", "deltas_total", "Deltas applied.", counters->deltas},
         {"Persistence", "upkeep_errors", "upkeep_errors_total",
          "Failed tries to commit, to follow a commit or to apply a delta.",
@@ -101,7 +111,8 @@ bool run_info(struct work *work, const struct request *request)
     struct figure figures[MAX_FIGURES];
     struct buffer text = {0};
     if (!work_ok(work, embtier_get_stats(work->server->store, &stats, sizeof stats))) return false;
-    gather(work->server, &stats, figures);
+    char cause[TROUBLE_BYTES];
+    gather(work->server, &stats, server_is_ready(work->server, cause), figures);
     for (size_t s = 0; s < COUNT_OF(sections); s++) {
         const char *section = sections[s];
         if (!begin_section(request, section, &text)) continue;
@@ -110,7 +121,10 @@ bool run_info(struct work *work, const struct request *request)
                          "redis_version:" REDIS_VERSION "\r\nembtier_version:%s\r\nio_path:%s\r\n"
                          "redis_mode:standalone\r\nprocess_id:%d\r\ntcp_port:%u\r\n",
                          embtier_version(), stats.io_path, getpid(), work->server->options.port);
-        if (strcmp(section, "Persistence") == 0) buffer_print(&text, "loading:0\r\n");
+        if (strcmp(section, "Server") == 0 && *cause)
+            buffer_print(&text, "not_ready_cause:%s\r\n", cause);
+        if (strcmp(section, "Persistence") == 0)
+            buffer_print(&text, "loading:0\r\nstore_id:%016" PRIx64 "\r\n", stats.store_id);
         if (strcmp(section, "Replication") == 0) buffer_print(&text, "role:master\r\n");
         if (strcmp(section, "Keyspace") == 0 && stats.rows)
             buffer_print(&text, "db0:keys=%" PRIu64 ",expires=0,avg_ttl=0\r\n", stats.rows);
@@ -222,12 +236,15 @@ bool figures_print_metrics(struct server *server, struct buffer *text)
     embtier_tier_stats tier;
     struct figure figures[MAX_FIGURES];
     if (embtier_get_stats(server->store, &stats, sizeof stats) != EMBTIER_OK) return false;
-    gather(server, &stats, figures);
+    char cause[TROUBLE_BYTES];
+    gather(server, &stats, server_is_ready(server, cause), figures);
     for (const struct figure *figure = figures; figure->section; figure++) {
         const char *name = figure->metric;
         print_head(text, name, strstr(name, "_total") ? "counter" : "gauge", figure->help);
         buffer_print(text, "embtier_%s %" PRIu64 "\n", name, figure->value);
     }
+    print_head(text, "store_info", "gauge", "1, with the store's id as a label.");
+    buffer_print(text, "embtier_store_info{id=\"%016" PRIx64 "\"} 1\n", stats.store_id);
     print_latency(&server->counters, text);
     print_head(text, "tier_hits_total", "counter", "Keys looked up that a tier served.");
     for (embtier_tier t = EMBTIER_TIER_DRAM; t <= EMBTIER_TIER_PMEM; t++)

@@ -119,6 +119,15 @@ class Server:
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
+    def unready(self):
+        """The cause that /ready gives, or an empty string."""
+        status, text = self.get("/ready")
+        assert status == (200 if text == "ready\n" else 503)
+        return "" if status == 200 else text.rstrip("\n")
+
+    def ready(self):
+        return not self.unready()
+
     def metric(self, name):
         lines = self.get("/metrics")[1].splitlines()
         return next(int(x.split()[1]) for x in lines if x.startswith(f"embtier_{name} "))

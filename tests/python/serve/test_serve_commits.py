@@ -88,6 +88,10 @@ def test_a_replaced_store_is_reported_and_not_followed(serve, tmp_path):
     (tmp_path / "other").rename(tmp_path / "s")
     until(lambda: "does not follow" in server.log.read_text())
     assert line("GET", "t:1") == before and server.metric("upkeep_errors_total") > 0
+    assert "does not follow" in server.unready()
+    (tmp_path / "s").rename(tmp_path / "other")
+    (tmp_path / "old").rename(tmp_path / "s")
+    until(server.ready)
 
 
 def test_deltas_apply_in_their_own_order_whatever_their_names(serve, path, tmp_path):
@@ -117,8 +121,21 @@ def test_deltas_apply_in_their_own_order_whatever_their_names(serve, path, tmp_p
     until(lambda: server.metric("upkeep_errors_total") == 3)
     assert "'y' is not applied" in server.log.read_text()
     reaches(states[0])
+    until(lambda: "'b' is not applied" in server.unready())
+    (folder / "b").unlink()
+    until(lambda: "'y' is not applied" in server.unready())
     shutil.copy(made / "b", folder)
     reaches(states[2])
+    until(server.ready)
+
+    # Neither a file of another kind nor an old delta that is copied in again holds the store back.
+    for name in "zb":
+        shutil.copy(made / name, folder)
+    until(lambda: server.metric("upkeep_errors_total") == 5)
+    folder.rename(tmp_path / "away")
+    until(lambda: "cannot list" in server.unready())
+    (tmp_path / "away").rename(folder)
+    until(server.ready)
 
     server.stop()
     shutil.copy(made / "a", folder)

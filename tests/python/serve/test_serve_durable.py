@@ -140,7 +140,7 @@ def test_no_lookup_waits_for_a_commit(serve, path, disk, interval):
     assert reader("EXISTS", "t:1", "u:1") == b":2\r\n" and reader("DBSIZE") == b":3\r\n"
     reader.send(transaction(("GET", "t:2"), ("EMB.LOOKUP", "u", keys(1))))
     assert [reader.reply() for _ in range(4)][-1] == b"*2\r\n" + bulk(A) + bulk(B)
-    assert b"commit:" in reader("INFO") and server.get("/ready")[0] == 200
+    assert b"commit:" in reader("INFO") and server.ready()
 
 
 def test_a_failed_sync_takes_back_every_acknowledgement_and_no_other_reply(serve, path, disk):
@@ -163,6 +163,8 @@ def test_a_failed_sync_takes_back_every_acknowledgement_and_no_other_reply(serve
     assert [line.reply() for _ in range(4)][-1] == b"*2\r\n" + bulk(A) + unsaved
     assert line.reply().startswith(b"-IOERR")
     assert line("SET", "t:4", A).startswith(b"-IOERR nothing was written")
-    assert line("EXISTS", "t:4") == b":0\r\n" and server.get("/ready")[0] == 503
+    assert line("EXISTS", "t:4") == b":0\r\n" and server.unready().startswith("cannot commit")
+    assert server.metric("refusing_writes") == 1 and server.metric("ready") == 0
+    assert b"\nnot_ready_cause:cannot commit" in line("INFO", "server")
     server.kill()
     assert committed(path)["t"][1] == A
