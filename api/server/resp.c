@@ -78,7 +78,7 @@ static enum parse_result parse_inline(struct parser *parser, const char *text, s
     for (const char *at = text; at < end; at++) {
         const char *word = at;
         while (!isspace((unsigned char)*at)) at++;
-        if (*word == '"' || *word == '\'')
+        if (memchr(word, '"', (size_t)(at - word)) || memchr(word, '\'', (size_t)(at - word)))
             return refuse(parser, "an inline request takes no quotes here; use a Redis client");
         if (at > word && !add_word(parser, (size_t)(word - text), (size_t)(at - word)))
             return refuse(parser, "out of memory");

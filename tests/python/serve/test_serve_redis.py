@@ -84,6 +84,13 @@ def test_a_broken_frame_gets_the_same_error_after_the_earlier_replies(serve, pat
     assert ours.reply() == b""
 
 
+@pytest.mark.parametrize("key", [b'"t:1"', b't:"1"', b"t:'1'"])
+def test_a_quote_in_an_inline_request_is_refused_and_not_taken_for_part_of_a_key(serve, path, key):
+    line = serve(path).line()
+    line.send(b"GET " + key + b"\r\n")
+    assert b"takes no quotes" in line.reply()
+
+
 def test_passwords_get_the_same_bytes(serve, path, real_redis):
     server, port = serve(path, EMBTIER_PASSWORD="s3"), real_redis("--requirepass", "s3")
     for script in (
