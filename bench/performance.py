@@ -48,6 +48,7 @@ PARTS = {
         "As fast as it answers, for 300 s": f"{COSTS} --cases serving --keys 10M",
         "`--rate 1000`, for 100 s": f"{COSTS} --cases serving --keys 10M --rate 1000 --seconds 100",
     },
+    "server-writes": {"": "{python} bench/serve_writes.py {embtier} --json --dir {dir}"},
     "costs": {
         "2M": f"{COSTS} --cases overwrite-zipf,overwrite-uniform,scale,latency,pooled,prefetch",
         "50M": f"{COSTS} --cases memory --keys 50M --dim 16",
@@ -102,6 +103,7 @@ def main() -> None:
         parser.error(f"{options.data} lacks {', '.join(lacking)}; add them, or unset EMBTIER_DATA")
     values = {
         "tierbench": options.build.absolute() / "bin/tierbench",
+        "embtier": options.build.absolute() / "bin/embtier",
         "python": sys.executable,
         "tfra_python": options.tfra_python.absolute(),
         "dir": options.dir.absolute(),

@@ -102,6 +102,13 @@ def serving(results: Results) -> Rows:
         yield label, short(value["requests_per_s"]), checked, *times, " to ".join(ends)
 
 
+def server_writes(results: Results) -> Rows:
+    yield "A write is durable", "Clients", "embtier", "Writes a commit", "Redis", "Ratio"
+    for run in results["server-writes"][""]["runs"]:
+        keys = "embtier_per_s", "writes_per_commit", "redis_per_s", "ratio"
+        yield run["durable"], run["clients"], *(short(run[key]) for key in keys)
+
+
 def costs(results: Results) -> Rows:
     figures = {case["name"]: case["figures"] for case in cases(results, "costs")}
     yield "Cost", "Measured", "Limit"
@@ -145,6 +152,7 @@ TABLES: dict[str, tuple[set[str], Callable[[Results], Rows]]] = {
     "steps": ({"torch", "keras"}, steps),
     "big-table": ({"big-table"}, big_table),
     "serving": ({"serving"}, serving),
+    "server-writes": ({"server-writes"}, server_writes),
     "costs": ({"costs"}, costs),
     "leads": (
         {"hit-rates"},
@@ -195,7 +203,7 @@ def chart(shown: list[Any], file: Path) -> None:
 
 
 def write(results: Results, root: Path) -> None:
-    for page in (root / "README.md", root / "docs/performance.md"):
+    for page in (root / "README.md", root / "docs/performance.md", root / "docs/serving.md"):
         page.write_text(fill(page.read_text(), results))
     if {"peers", "torch", "keras"} <= results.keys():
         chart(cases(results, "peers", "torch", "keras"), root / "docs/ratios.svg")

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 
 import performance_page
 from manual import BUILD, ROOT
@@ -11,7 +12,8 @@ PAGE = "Before.\n<!-- figures: {} -->\nOld.\n<!-- end -->\nAfter.\n"
 
 
 def test_each_table_of_the_docs_has_one_place():
-    text = (ROOT / "README.md").read_text() + (ROOT / "docs/performance.md").read_text()
+    pages = "README.md", "docs/performance.md", "docs/serving.md"
+    text = "".join((ROOT / page).read_text() for page in pages)
     assert sorted(re.findall(r"<!-- figures: (\S+) -->", text)) == sorted(performance_page.TABLES)
 
 
@@ -29,3 +31,13 @@ def test_a_run_replaces_its_own_table_and_no_other(tmp_path):
     name, peer, ours, theirs, ratio, verdict = page.splitlines()[4].strip("| ").split(" | ")
     assert (name, peer) == ("`serve`", "redis") and "missed" in verdict
     assert abs(float(ours) / float(theirs) / float(ratio) - 1) < 0.02
+
+
+def test_the_servers_writes_are_measured_with_and_without_a_commit_each(tmp_path):
+    command = [sys.executable, ROOT / "bench/serve_writes.py", BUILD / "bin/embtier", "--json"]
+    flags = "--keys", "100", "--rounds", "1", "--seconds", "0.01"
+    result = json.loads(subprocess.check_output([*command, *flags], cwd=tmp_path))
+    page = performance_page.fill(PAGE.format("server-writes"), {"server-writes": {"": result}})
+    rows = [line.strip("| ").split(" | ") for line in page.splitlines()[4:-2]]
+    assert [row[1] for row in rows] == ["1", "64"] * 2 and rows[0][3] == "1.00"
+    assert float(rows[1][3]) > 1 and not list(tmp_path.iterdir())
