@@ -179,6 +179,12 @@ embtier_status round_run(struct round *round, size_t first, group_task *task)
                     &stage);
 }
 
+/* 32 bits of a hash that no index is ordered by, so that keys in an index's order do not crowd. */
+static uint64_t scatter(uint64_t hash)
+{
+    return hash * UINT64_C(0x9E3779B97F4A7C15) >> 32;
+}
+
 /* On entry hashes has an entry for each key, and hit_items their positions. The arrays that
  * locating fills are free until then, and serve as temporaries. */
 void group_find_items(struct group *group)
@@ -193,7 +199,7 @@ void group_find_items(struct group *group)
     for (uint32_t i = 0; i < count; i++) {
         /* Whether a key is new cannot be predicted, so both cases take one path: an empty place
          * stands for the next item, which already holds this hash. */
-        uint64_t hash = hashes[items] = hashes[i], place = (uint32_t)hash * table_size >> 32;
+        uint64_t hash = hashes[items] = hashes[i], place = scatter(hash) * table_size >> 32;
         uint32_t item;
         while (hashes[item = (uint32_t)least(table[place], items)] != hash)
             place = place + 1 == table_size ? 0 : place + 1;

@@ -75,7 +75,8 @@ struct part {
     /* With no pages, page 0 is one empty bucket, so that a probe needs no test for that. */
     uint8_t *const *pages;
     uint32_t page_count;
-    uint32_t page_mask; /* Of a bucket's offset in its page. */
+    uint32_t page_mask;  /* Of a bucket's offset in its page. */
+    uint64_t multiplier; /* It is odd, and sets the order of the index. */
     /* Where unit 0 would be, if it lay with the units of DRAM and with those of PMEM. */
     uintptr_t origins[2];
     uint32_t unit_shift, dram_units;
@@ -106,16 +107,16 @@ static inline struct bucket *part_bucket(const struct part *part, uint32_t numbe
     return (struct bucket *)(part->pages[offset >> part->unit_shift] + (offset & part->page_mask));
 }
 
-/* The low half of a hash picks the page, the bits above it the bucket, and the top ones the shard.
- */
+/* The top bits of a hash pick the shard. Of its product with the multiplier, the low half picks the
+ * page, and the bits above that the bucket. */
 static inline uint64_t home_page(const struct part *part, uint64_t hash)
 {
-    return (uint64_t)(uint32_t)hash * part->page_count >> 32;
+    return (uint64_t)(uint32_t)(hash * part->multiplier) * part->page_count >> 32;
 }
 
 static inline uint64_t home_offset(const struct part *part, uint64_t hash)
 {
-    return hash >> 26 & part->page_mask;
+    return hash * part->multiplier >> 26 & part->page_mask;
 }
 
 static inline struct bucket *part_home_bucket(const struct part *part, uint64_t hash)
@@ -353,6 +354,7 @@ uint32_t index_wanted_pages(const struct part *part);
 embtier_status index_resize(struct part *part, uint32_t pages);
 /* Shrink an index that has room to spare. Gives whether it did. */
 bool index_trim(struct part *part);
+/* The row's head must say that it is indexed. The index may be rebuilt, so no entry stays valid. */
 void index_insert(struct part *part, uint64_t hash, uint32_t slot, uint32_t score);
 void index_erase(struct part *part, struct entry entry);
 

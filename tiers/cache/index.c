@@ -1,10 +1,18 @@
-/* A part's index: cache-line buckets with linear probing, on pages taken from the cache's units. */
+/* A part's index: cache-line buckets with linear probing, on pages taken from the cache's units.
+ *
+ * Keys that come in the index's own order, as those of a hot set do, crowd into one stretch of it,
+ * and each probe would then walk that whole stretch. So an index that finds itself crowded is
+ * rebuilt with another multiplier, under which that order is as good as random. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "tiers/cache/cache.h"
 
 enum { BUCKETS_AT_ONCE = PAGE_BYTES / sizeof(struct bucket) }; /* No unit is smaller. */
+
+/* An index is crowded if an insertion passes this many full buckets. At the highest load, random
+ * hashes do that less than once in 10^10 insertions. */
+enum { CROWDED_BUCKETS = 256 };
 
 static _Alignas(LINE_BYTES) struct bucket empty_bucket = {
     .slots = {NO_SLOT, NO_SLOT, NO_SLOT, NO_SLOT}};
@@ -74,12 +82,15 @@ static void lane_copy(struct bucket *to, unsigned to_lane, const struct bucket *
     lane_set(to, to_lane, from->hashes[lane], from->slots[lane], from->scores[lane]);
 }
 
-void index_insert(struct part *part, uint64_t hash, uint32_t slot, uint32_t score)
+/* Add an entry, and give whether the index is crowded. */
+static inline bool place(struct part *part, uint64_t hash, uint32_t slot, uint32_t score)
 {
-    uint32_t number = part_home(part, hash);
-    while (part_bucket(part, number)->slots[LANES - 1] != NO_SLOT) number = part_next(part, number);
+    uint32_t number = part_home(part, hash), passed = 0;
+    for (; part_bucket(part, number)->slots[LANES - 1] != NO_SLOT; passed++)
+        number = part_next(part, number);
     struct bucket *bucket = part_bucket(part, number);
     lane_set(bucket, lanes_in_use(bucket), hash, slot, score);
+    return passed > CROWDED_BUCKETS;
 }
 
 static uint32_t distance(const struct part *part, uint32_t from, uint32_t to)
@@ -129,7 +140,7 @@ void index_save_scores(struct part *part)
     }
 }
 
-static void insert_slab(struct part *part, uint32_t unit)
+static bool insert_slab(struct part *part, uint32_t unit, bool may_give_up)
 {
     uint32_t first = unit << 16, end = first + part->cache->units[unit].fresh;
     for (uint32_t slot = first; slot < end; slot++) prefetch(part_head(part, slot));
@@ -137,8 +148,39 @@ static void insert_slab(struct part *part, uint32_t unit)
         part_prefetch(part, part_head(part, slot)->hash);
     for (uint32_t slot = first; slot < end; slot++) {
         const struct row_head *head = part_head(part, slot);
-        if (head->indexed) index_insert(part, head->hash, slot, head->spare);
+        if (head->indexed && place(part, head->hash, slot, head->spare) && may_give_up)
+            return false;
     }
+    return true;
+}
+
+/* The row heads say all that the index does, so it is rebuilt in place, with no second copy. Gives
+ * false if it gave up, since the index was crowded. */
+static bool rebuild(struct part *part, bool may_give_up)
+{
+    const struct cache *cache = part->cache;
+    for (uint32_t i = 0; i < part->page_count; i++)
+        memset(part->pages[i], 0xFF, (size_t)1 << part->unit_shift);
+    part->hand = part->promotion_hand = 0;
+    for (uint32_t unit = 0; unit < cache->unit_count && part->page_count > 0; unit++)
+        if (cache->units[unit].owner == part && cache->units[unit].use == UNIT_SLAB &&
+            !insert_slab(part, unit, may_give_up))
+            return false;
+    return true;
+}
+
+/* The scores must be in the heads. */
+static void reorder(struct part *part)
+{
+    part->multiplier = mix(part->multiplier + part->insertions) | 1;
+    rebuild(part, false);
+}
+
+void index_insert(struct part *part, uint64_t hash, uint32_t slot, uint32_t score)
+{
+    if (!place(part, hash, slot, score)) return;
+    index_save_scores(part);
+    reorder(part);
 }
 
 static uint32_t unit_of(const struct part *part, const uint8_t *page)
@@ -153,7 +195,6 @@ static uint8_t *take_page(struct part *part)
     return part_slot(part, cache_take_unit(part->cache, part) << 16);
 }
 
-/* The row heads say all that the index does, so it is rebuilt in place, with no second copy. */
 embtier_status index_resize(struct part *part, uint32_t pages)
 {
     struct cache *cache = part->cache;
@@ -168,14 +209,10 @@ embtier_status index_resize(struct part *part, uint32_t pages)
         cache_release_unit(cache, unit_of(part, part->pages[--part->page_count]));
     while (part->page_count < pages) part->own_pages[part->page_count++] = take_page(part);
 
-    for (uint32_t i = 0; i < pages; i++) memset(part->pages[i], 0xFF, page_bytes);
     if (pages == 0) part->pages = empty_part.pages;
     part->page_mask = pages ? (uint32_t)(page_bytes - sizeof(struct bucket)) : 0;
     part->bucket_count = (uint32_t)(pages * (page_bytes / sizeof(struct bucket)));
-    part->hand = part->promotion_hand = 0;
-    for (uint32_t unit = 0; unit < cache->unit_count && pages > 0; unit++)
-        if (cache->units[unit].owner == part && cache->units[unit].use == UNIT_SLAB)
-            insert_slab(part, unit);
+    if (!rebuild(part, true)) reorder(part);
     return EMBTIER_OK;
 }
 

@@ -36,6 +36,7 @@ void part_init(struct part *part, struct cache *cache, uint32_t row_bytes, void 
     const struct plan *plan = &cache->plan;
     *part = (struct part){
         .pages = empty_part.pages,
+        .multiplier = 1,
         .origins = {(uintptr_t)cache->memory.dram,
                     (uintptr_t)cache->memory.pmem - ((size_t)plan->dram_units << plan->unit_shift)},
         .unit_shift = plan->unit_shift,
