@@ -42,12 +42,19 @@ static struct prefetch_job *job_make(const struct feature *features, size_t coun
     for (size_t f = 0; f < count; keys += features[f++].count) {
         job->features[f] =
             (struct feature){.table = features[f].table, .keys = keys, .count = features[f].count};
+        table_hold(features[f].table);
         for (size_t i = 0; i < features[f].count; i++) {
             keys[i] = features[f].keys[i];
             bit_set(job->filter, filter_bit(job, features[f].table, keys[i]));
         }
     }
     return job;
+}
+
+static void job_free(struct prefetch_job *job)
+{
+    for (size_t f = 0; job && f < job->feature_count; f++) table_release(job->features[f].table);
+    free(job);
 }
 
 /* Rows for the GPU that the host's cache cannot hold would only be read twice. */
@@ -113,7 +120,7 @@ static void *prefetcher_main(void *argument)
         pthread_mutex_unlock(&prefetcher->lock);
         pthread_rwlock_unlock(&store->gate);
         if (job && store->front) job_move_up(store, job);
-        free(job);
+        job_free(job);
         pthread_mutex_lock(&prefetcher->lock);
     }
     pthread_mutex_unlock(&prefetcher->lock);
@@ -144,9 +151,9 @@ embtier_status store_prefetch(embtier_store *store, const struct feature *featur
         prefetcher->key_count += key_count;
         prefetcher->job_count++;
         pthread_cond_broadcast(&prefetcher->changed);
-        if (!store->options.background) free(job_run(store, job));
+        if (!store->options.background) job_free(job_run(store, job));
     } else {
-        free(job);
+        job_free(job);
     }
     pthread_mutex_unlock(&prefetcher->lock);
     return status;
@@ -172,7 +179,7 @@ void prefetch_await(embtier_table *table, const int64_t *keys, const uint32_t *p
     struct prefetch_job *job = prefetcher->jobs;
     while (job && !job_covers(job, table, keys, positions, count)) job = job->next;
     if (job && !job->taken) {
-        free(job_run(table->store, job));
+        job_free(job_run(table->store, job));
     } else if (job) {
         uint64_t number = job->number;
         do {
@@ -196,6 +203,6 @@ void prefetch_stop(embtier_store *store)
     while (prefetcher->jobs) {
         struct prefetch_job *job = prefetcher->jobs;
         prefetcher->jobs = job->next;
-        free(job);
+        job_free(job);
     }
 }

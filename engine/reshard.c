@@ -123,10 +123,11 @@ static embtier_status create_tables(embtier_store *store, const struct manifest 
     for (size_t t = 0; t < manifest->table_count; t++) {
         struct table_definition definition = manifest->tables[t].definition;
         if (definition_is_counts(&definition)) continue;
-        embtier_table *table = NULL;
+        embtier_table *handle = NULL;
         definition.max_batch = 0; /* It is stored, but need not fit this open's budget. */
-        embtier_status status = store_create_table(store, &definition, false, NULL, &table);
+        embtier_status status = store_create_table(store, &definition, false, NULL, &handle);
         if (status != EMBTIER_OK) return status;
+        embtier_table *table = table_named(store, definition.name);
         table->definition.max_batch = manifest->tables[t].definition.max_batch;
         table_set_step(table, manifest->tables[t].step);
     }

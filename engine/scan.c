@@ -81,6 +81,7 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
     embtier_scan *scan = calloc(1, sizeof *scan);
     if (!scan) return fail_memory();
     scan->table = table;
+    table_hold(table);
     scan->view.table = &table->log;
     pthread_mutex_lock(&store->state_lock);
     scan->next = store->scans;
@@ -220,5 +221,6 @@ void scan_close(embtier_scan *scan)
     view_free(&scan->view);
     file_lock_release(&scan->commit_lock);
     free(scan->dirty_keys);
+    table_release(scan->table);
     free(scan);
 }

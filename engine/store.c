@@ -203,6 +203,7 @@ void store_free(embtier_store *store)
         store->made = table->next_made;
         table_free(table);
     }
+    handles_free(&store->handles);
     for (uint32_t s = 0; s < store->shard_count; s++) cache_free(&store->shards[s].cache);
     file_lock_release(&store->locks[0]);
     file_lock_release(&store->locks[1]);

@@ -19,6 +19,7 @@
 
 #include "base/pool.h"
 #include "engine/front/front.h"
+#include "engine/handle.h"
 #include "ops/ops.h"
 #include "tiers/cache/cache.h"
 #include "tiers/dram/dram.h"
@@ -52,7 +53,8 @@ struct embtier_table {
     uint32_t weight_bytes, slot_bytes;
     void *zero_row, *fresh_slots; /* One allocation. */
     embtier_table *counts; /* For admit_after. This table's write_lock stands for that one's. */
-    bool dropped;
+    bool listed, dropped;
+    struct seat *seat;
     _Atomic bool tentative; /* It is being made, and leaves no trace if that fails. */
     embtier_table *next_made;
     pthread_mutex_t write_lock;
@@ -120,7 +122,8 @@ struct embtier_store {
     embtier_table **tables; /* Changed under both commit_lock and the whole gate. */
     size_t table_count;
     uint64_t max_batch_total;
-    embtier_table *made; /* Dropped ones too: handles last until the store is freed. */
+    embtier_table *made; /* Newest first, with those that wait to be freed. */
+    struct handles handles;
 
     /* The last commit. Only a reader keeps its bitmaps. Changed under commit_lock and state_lock.
      */
@@ -220,20 +223,22 @@ embtier_status store_check_writable(embtier_store *store);
 /* ---- table.c ---- */
 
 /* A table from a manifest or delta, whose max_batch the store's options may replace. It is not yet
- * listed, and the store frees it. Needs commit_lock. */
+ * listed, and the store frees it unless it is by the time commit_lock is let go. */
 embtier_status table_make_stored(embtier_store *store, const struct table_definition *definition,
                                  embtier_table **table_out);
 /* These two need commit_lock and the whole gate. Dropping suits a table that is not listed, too. */
 void table_list(embtier_table *table);
 void table_drop(embtier_table *table);
 void table_free(embtier_table *table);
+/* With no lock held: free the tables that are not listed and no longer needed. */
+void store_collect_tables(embtier_store *store);
 /* After entering to write. */
 void table_set_step(embtier_table *table, uint64_t step);
 /* These need commit_lock or the gate. NULL if there is none. */
 embtier_table *table_named(const embtier_store *store, const char *name);
 embtier_table *table_with_id(const embtier_store *store, uint64_t id);
 
-/* source is NULL, or the table to start from. */
+/* These three give handles. source is NULL, or the table to start from. */
 embtier_status store_create_table(embtier_store *store, struct table_definition *definition,
                                   bool exist_ok, embtier_table *source, embtier_table **table_out);
 embtier_status store_open_table(embtier_store *store, const char *name, embtier_table **table_out);

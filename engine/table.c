@@ -11,6 +11,11 @@ static embtier_status table_make(embtier_store *store, const struct table_defini
     embtier_table *table = calloc(1, sizeof *table + store->shard_count * sizeof *table->parts);
     if (!table) return fail_memory();
     table->store = store;
+    embtier_status status = seat_take(table);
+    if (status != EMBTIER_OK) {
+        free(table);
+        return status;
+    }
     table->serial = store->made ? store->made->serial + 1 : 0;
     table->next_made = store->made;
     store->made = table;
@@ -51,6 +56,7 @@ void table_list(embtier_table *table)
     if (definition_is_counts(&table->definition) && store->table_count > 0)
         store->tables[store->table_count - 1]->counts = table;
     store->tables[store->table_count++] = table;
+    table->listed = true;
     store->max_batch_total += table->max_batch;
 }
 
@@ -62,9 +68,11 @@ void table_drop(embtier_table *table)
         if (store->tables[t]->counts == table) store->tables[t]->counts = NULL;
         if (store->tables[t] != table) store->tables[kept++] = store->tables[t];
     }
-    if (kept < store->table_count) store->max_batch_total -= table->max_batch;
+    if (table->listed) store->max_batch_total -= table->max_batch;
     store->table_count = kept;
+    table->listed = false;
     table->dropped = true;
+    seat_revoke(table);
     front_free(table, true);
     for (uint32_t s = 0; s < store->shard_count; s++) part_clear(&table->parts[s]);
     log_table_drop(&table->log);
@@ -79,6 +87,32 @@ void table_free(embtier_table *table)
     key_index_clear(&table->log.index);
     free(table->zero_row);
     free(table);
+}
+
+static void drop_with_counts(embtier_table *table)
+{
+    pthread_rwlock_wrlock(&table->store->gate);
+    if (table->counts) table_drop(table->counts);
+    table_drop(table);
+    pthread_rwlock_unlock(&table->store->gate);
+}
+
+/* If the lock is taken, a later call does the work. */
+void store_collect_tables(embtier_store *store)
+{
+    if (store->fork_generation != fork_generation()) return;
+    if (pthread_mutex_trylock(&store->commit_lock) != 0) return;
+    for (embtier_table **link = &store->made, *table; (table = *link);) {
+        if (!table->listed && !table->dropped) drop_with_counts(table);
+        if (table->listed || table_is_held(table) || table->log.segment_count > 0) {
+            link = &table->next_made;
+            continue;
+        }
+        *link = table->next_made;
+        seat_leave(table);
+        table_free(table);
+    }
+    pthread_mutex_unlock(&store->commit_lock);
 }
 
 /* A table comes before that of its counts, which has the same name. */
@@ -104,16 +138,8 @@ static embtier_status reuse(embtier_table *table, const struct table_definition 
                     "table '%s' exists; open it, pass exist_ok, or choose another name",
                     definition->name);
     embtier_status status = definition_check_same(&table->definition, definition);
-    if (status == EMBTIER_OK) *table_out = table;
+    if (status == EMBTIER_OK) *table_out = handle_of(table);
     return status;
-}
-
-static void drop_with_counts(embtier_table *table)
-{
-    pthread_rwlock_wrlock(&table->store->gate);
-    if (table->counts) table_drop(table->counts);
-    table_drop(table);
-    pthread_rwlock_unlock(&table->store->gate);
 }
 
 static embtier_status add(embtier_store *store, struct table_definition *definition,
@@ -150,7 +176,7 @@ static embtier_status add(embtier_store *store, struct table_definition *definit
     }
     table->tentative = false;
     table_mark_changed(table);
-    *table_out = table;
+    *table_out = handle_of(table);
     return EMBTIER_OK;
 }
 
@@ -166,6 +192,7 @@ embtier_status store_create_table(embtier_store *store, struct table_definition 
     status = table ? reuse(table, definition, exist_ok, table_out)
                    : add(store, definition, source, table_out);
     pthread_mutex_unlock(&store->commit_lock);
+    store_collect_tables(store);
     return status;
 }
 
@@ -175,7 +202,7 @@ static size_t list(const embtier_store *store, embtier_table **tables_out, size_
     size_t count = 0;
     for (size_t t = 0; t < store->table_count; t++)
         if (!definition_is_counts(&store->tables[t]->definition) && count++ < capacity)
-            tables_out[count - 1] = store->tables[t];
+            tables_out[count - 1] = handle_of(store->tables[t]);
     return count;
 }
 
@@ -192,8 +219,9 @@ embtier_status store_open_table(embtier_store *store, const char *name, embtier_
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
     pthread_rwlock_rdlock(&store->gate);
-    *table_out = table_named(store, name);
-    if (!*table_out) status = fail_unknown(store, name);
+    const embtier_table *table = table_named(store, name);
+    *table_out = table ? handle_of(table) : NULL;
+    if (!table) status = fail_unknown(store, name);
     pthread_rwlock_unlock(&store->gate);
     return status;
 }
@@ -222,6 +250,7 @@ embtier_status store_drop_table(embtier_store *store, const char *name)
         status = fail_unknown(store, name);
     }
     pthread_mutex_unlock(&store->commit_lock);
+    store_collect_tables(store);
     return status;
 }
 

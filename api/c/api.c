@@ -49,7 +49,12 @@ embtier_status embtier_table_create_from(embtier_store *store, const char *name,
                                          const embtier_table_options *options,
                                          embtier_table *source, embtier_table **table_out)
 {
-    return source ? create(store, name, options, source, table_out) : given(source);
+    if (table_out) *table_out = NULL;
+    embtier_status status = source ? handle_hold(source, &source) : given(source);
+    if (status != EMBTIER_OK) return status;
+    status = create(store, name, options, source, table_out);
+    table_release(source);
+    return status;
 }
 
 embtier_status embtier_table_open(embtier_store *store, const char *name, embtier_table **table_out)
@@ -83,8 +88,21 @@ embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *
     embtier_table_info info;
     embtier_status status = given(table);
     if (status == EMBTIER_OK) status = check_output(info_out, size);
-    if (status == EMBTIER_OK) status = table_info(table, &info);
-    if (status == EMBTIER_OK) write_struct(info_out, size, &info, sizeof info);
+    if (status == EMBTIER_OK) status = handle_hold(table, &table);
+    if (status != EMBTIER_OK) return status;
+    status = table_info(table, &info);
+    if (status == EMBTIER_OK) {
+        handle_keep_info(table, &info);
+        write_struct(info_out, size, &info, sizeof info);
+    }
+    table_release(table);
+    return status;
+}
+
+/* End a call after which tables may be left that nothing needs. */
+static embtier_status collect(embtier_store *store, embtier_status status)
+{
+    store_collect_tables(store);
     return status;
 }
 
@@ -98,7 +116,8 @@ embtier_status embtier_commit(embtier_store *store, const void *meta, size_t met
                       "meta_bytes is %zu, but a commit holds at most %s; keep the rest in a file",
                       meta_bytes, size_text(EMBTIER_MAX_META_BYTES).text);
     struct commit_request request = {.meta = meta ? meta : "", .meta_bytes = meta_bytes};
-    return status == EMBTIER_OK ? store_commit(store, &request, number_out) : status;
+    return status == EMBTIER_OK ? collect(store, store_commit(store, &request, number_out))
+                                : status;
 }
 
 embtier_status embtier_get_meta(embtier_store *store, void *meta_out, size_t capacity,
@@ -118,7 +137,7 @@ embtier_status embtier_compact(embtier_store *store)
 
 embtier_status embtier_refresh(embtier_store *store)
 {
-    return store ? store_refresh(store) : given(store);
+    return store ? collect(store, store_refresh(store)) : given(store);
 }
 
 embtier_status embtier_snapshot(embtier_store *store, const char *path)
@@ -138,7 +157,7 @@ embtier_status embtier_export_delta(embtier_store *store, const char *file, cons
 
 embtier_status embtier_apply_delta(embtier_store *store, const char *file)
 {
-    return store ? store_apply_delta(store, file) : given(store);
+    return store ? collect(store, store_apply_delta(store, file)) : given(store);
 }
 
 embtier_status embtier_verify(const char *path, const embtier_verify_options *options)

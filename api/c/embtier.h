@@ -319,7 +319,8 @@ embtier_status embtier_table_list(embtier_store *store, embtier_table **tables_o
                                   size_t *count_out);
 
 /* Remove a table and its rows. Calls through its handle and scans then give EMBTIER_NOT_FOUND. Its
- * disk space returns at the next commit. */
+ * disk space returns at the next commit, and its memory too, but for 8 bytes that keep the handle
+ * valid and what embtier_get_table_info pointed at. */
 embtier_status embtier_table_drop(embtier_store *store, const char *name);
 
 /* The pointers are valid as long as the handle. The optimizer and initializer are the library's,

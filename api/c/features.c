@@ -147,18 +147,18 @@ static embtier_status run(embtier_store *store, const struct feature *features, 
 
 static embtier_status call_one(embtier_feature arguments, enum action action)
 {
-    if (!arguments.table) return fail(EMBTIER_INVALID, "table is NULL");
+    embtier_status status = handle_hold(arguments.table, &arguments.table);
+    if (status != EMBTIER_OK) return status;
     embtier_store *store = arguments.table->store;
     struct scratch *scratch = NULL;
     struct feature feature;
-    embtier_status status = store_check_process(store);
-    if (status != EMBTIER_OK) return status;
     status = read_feature(&arguments, action, &scratch, &feature);
     if (status == EMBTIER_OK)
         status = run(store, &feature, 1, action, NULL);
     else
         error_set("table '%s': %s", arguments.table->definition.name, embtier_last_error());
     scratch_return(&store->scratch, scratch);
+    table_release(arguments.table);
     return status;
 }
 
@@ -184,20 +184,23 @@ static embtier_status check_agreement(const struct feature *a, const struct feat
                 a->table->definition.name, option);
 }
 
-/* order gets each feature's table's serial, above its number. */
+/* order gets each feature's table's serial, above its number. The tables of the first held_out
+ * features are held, also after a failure. */
 static embtier_status read_features(embtier_store *store, const embtier_feature *given,
                                     size_t count, enum action action, struct scratch **scratch,
-                                    struct feature *features_out, uint64_t *order)
+                                    struct feature *features_out, uint64_t *order, size_t *held_out)
 {
     size_t size = count ? given->size : 0, keys = 0;
     for (size_t f = 0; f < count; f++) {
         embtier_feature arguments = {0};
         embtier_status status =
             read_feature_struct((const char *)given + f * size, size, &arguments);
-        if (status == EMBTIER_OK && (!arguments.table || arguments.table->store != store))
+        if (status == EMBTIER_OK && (!arguments.table || handle_store(arguments.table) != store))
             status = fail(EMBTIER_INVALID, "its table %s",
                           arguments.table ? "belongs to another store" : "is NULL");
+        if (status == EMBTIER_OK) status = handle_hold(arguments.table, &arguments.table);
         if (status != EMBTIER_OK) return fail(status, "feature %zu: %s", f, embtier_last_error());
+        *held_out = f + 1;
         status = read_feature(&arguments, action, scratch, &features_out[f]);
         if (status != EMBTIER_OK)
             return fail(status, "feature %zu, of table '%s': %s", f,
@@ -226,7 +229,8 @@ static embtier_status call_many(embtier_store *store, const embtier_feature *giv
     struct feature *unsorted = features + count;
     uint64_t *order = (uint64_t *)(unsorted + count);
     struct scratch *scratch = NULL;
-    status = read_features(store, given, count, action, &scratch, unsorted, order);
+    size_t held = 0;
+    status = read_features(store, given, count, action, &scratch, unsorted, order, &held);
     if (status == EMBTIER_OK) qsort(order, count, sizeof *order, compare_u64);
     for (size_t f = 0; f < count && status == EMBTIER_OK; f++) {
         features[f] = unsorted[order[f] % EMBTIER_MAX_FEATURES];
@@ -234,6 +238,7 @@ static embtier_status call_many(embtier_store *store, const embtier_feature *giv
     }
     if (status == EMBTIER_OK) status = run(store, features, count, action, norm_out);
     scratch_return(&store->scratch, scratch);
+    for (size_t f = 0; f < held; f++) table_release(unsorted[f].table);
     free(features);
     return status;
 }

@@ -70,11 +70,12 @@ static embtier_status run_on_copies(embtier_table *table, enum action action, co
 }
 
 /* array is the call's rows, or its mask. */
-static embtier_status call(embtier_table *table, enum action action, const int64_t *keys,
+static embtier_status call(embtier_table *handle, enum action action, const int64_t *keys,
                            size_t count, const void *array, size_t *count_out,
                            const embtier_call_options *options)
 {
-    embtier_status status = table ? store_check_process(table->store) : given(table);
+    embtier_table *table = NULL;
+    embtier_status status = handle_hold(handle, &table);
     if (status != EMBTIER_OK) return status;
     embtier_call_options checked;
     struct scratch *scratch = NULL;
@@ -90,6 +91,7 @@ static embtier_status call(embtier_table *table, enum action action, const int64
                      : run_on_copies(table, action, keys, count, (void *)array, count_out, checked,
                                      &scratch);
     scratch_return(&table->store->scratch, scratch);
+    table_release(table);
     return status;
 }
 
@@ -123,8 +125,11 @@ embtier_status embtier_scan_open(embtier_table *table, embtier_scan **scan_out)
     embtier_status status = given(scan_out);
     if (status != EMBTIER_OK) return status;
     *scan_out = NULL;
-    status = given(table);
-    return status == EMBTIER_OK ? scan_open(table, scan_out) : status;
+    status = handle_hold(table, &table);
+    if (status != EMBTIER_OK) return status;
+    status = scan_open(table, scan_out);
+    table_release(table);
+    return status;
 }
 
 embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
@@ -152,28 +157,40 @@ void embtier_scan_close(embtier_scan *scan)
     if (scan) scan_close(scan);
 }
 
-static embtier_status enter(embtier_table *table)
+/* Turn the caller's handle into its table, and enter that to write. */
+static embtier_status enter(embtier_table **table)
 {
-    return table ? table_enter_writing(table) : given(table);
+    embtier_status status = handle_hold(*table, table);
+    if (status != EMBTIER_OK) return status;
+    status = table_enter_writing(*table);
+    if (status != EMBTIER_OK) table_release(*table);
+    return status;
+}
+
+static embtier_status leave(embtier_table *table, embtier_status status)
+{
+    status = table_leave_writing(table, status);
+    table_release(table);
+    return status;
 }
 
 embtier_status embtier_set_step(embtier_table *table, uint64_t step)
 {
     if (step > MAX_TIMESTAMP)
         return fail(EMBTIER_INVALID, "step is %" PRIu64 "; it must be below 2^56", step);
-    embtier_status status = enter(table);
+    embtier_status status = enter(&table);
     if (status != EMBTIER_OK) return status;
     table_set_step(table, step);
-    return table_leave_writing(table, EMBTIER_OK);
+    return leave(table, EMBTIER_OK);
 }
 
 /* Pruning sees only the host's rows, and does not say which it removed. */
-static embtier_status enter_pruning(embtier_table *table)
+static embtier_status enter_pruning(embtier_table **table)
 {
     embtier_status status = enter(table);
     if (status != EMBTIER_OK) return status;
-    status = front_flush(table->store, table);
-    return status == EMBTIER_OK ? status : table_leave_writing(table, status);
+    status = front_flush((*table)->store, *table);
+    return status == EMBTIER_OK ? status : leave(*table, status);
 }
 
 static embtier_status leave_pruned(embtier_table *table, uint64_t rows_before,
@@ -181,7 +198,7 @@ static embtier_status leave_pruned(embtier_table *table, uint64_t rows_before,
 {
     if (removed_out) *removed_out = rows_before - table->rows;
     if (table->rows != rows_before) front_clear(table);
-    return table_leave_writing(table, status);
+    return leave(table, status);
 }
 
 embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ranking by,
@@ -190,7 +207,7 @@ embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ran
     if (by != EMBTIER_BY_FREQUENCY && by != EMBTIER_BY_TIMESTAMP)
         return fail(EMBTIER_INVALID, "the ranking %d is unknown; rank by frequency or by timestamp",
                     (int)by);
-    embtier_status status = enter_pruning(table);
+    embtier_status status = enter_pruning(&table);
     if (status != EMBTIER_OK) return status;
     uint64_t before = table->rows;
     return leave_pruned(table, before, removed_out, table_restrict(table, rows, by));
@@ -198,7 +215,7 @@ embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ran
 
 embtier_status embtier_expire(embtier_table *table, uint64_t older_than, uint64_t *removed_out)
 {
-    embtier_status status = enter_pruning(table);
+    embtier_status status = enter_pruning(&table);
     if (status != EMBTIER_OK) return status;
     uint64_t before = table->rows;
     return leave_pruned(table, before, removed_out, table_expire(table, older_than));
@@ -208,13 +225,13 @@ embtier_status embtier_remove_small(embtier_table *table, double min_norm, uint6
 {
     if (!isfinite(min_norm) || min_norm < 0)
         return fail(EMBTIER_INVALID, "min_norm is %g; it must be finite and at least 0", min_norm);
-    if (table && row_type_is_plain(table->format.type))
-        return fail(
-            EMBTIER_INVALID,
-            "table '%s': rows of %s are plain values, with no norm; scan and remove them instead",
-            table->definition.name, row_type_name(table->format.type));
-    embtier_status status = enter_pruning(table);
+    embtier_status status = enter_pruning(&table);
     if (status != EMBTIER_OK) return status;
+    if (row_type_is_plain(table->format.type))
+        return leave(table, fail(EMBTIER_INVALID,
+                                 "table '%s': rows of %s are plain values, with no norm; scan and "
+                                 "remove them instead",
+                                 table->definition.name, row_type_name(table->format.type)));
     uint64_t before = table->rows;
     return leave_pruned(table, before, removed_out, table_remove_small(table, min_norm));
 }

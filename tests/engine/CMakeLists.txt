@@ -19,6 +19,10 @@ foreach(name sequences calls training cache files tiers)
   target_link_libraries(test_engine_${name} PRIVATE embtier_rig)
 endforeach()
 
+# Long runs: their memory, and the work of the indexes, which orders.c counts from the inside.
+embtier_test(engine_scale lifetimes.c orders.c)
+target_link_libraries(test_engine_scale PRIVATE embtier_rig)
+
 # Plain programs, since Criterion does not run under ThreadSanitizer.
 foreach(name race race_load)
   add_executable(test_engine_${name} ${name}.c race_rig.c)

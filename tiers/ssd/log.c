@@ -48,6 +48,7 @@ static void segment_free(struct segment *segment)
         fs->remove(segment_path(segment).text);
     free(segment->live);
     free(segment->changed);
+    segment->table->segment_count--;
     free(segment);
 }
 
@@ -106,6 +107,7 @@ embtier_status segment_create(struct log_table *table, uint64_t id, uint32_t rec
                                 .changed = changed,
                                 .fd = -1};
     *segment_out = log->slots[segment->slot] = segment;
+    table->segment_count++;
     return EMBTIER_OK;
 }
 

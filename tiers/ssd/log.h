@@ -63,7 +63,8 @@ struct log_table {
     const char *name;
     uint32_t weight_bytes, row_bytes, record_bytes;
     uint64_t live_count;
-    uint32_t sparse_segments; /* Counted afresh for each choice of a victim. */
+    _Atomic uint32_t segment_count; /* Dead ones too: the table must outlast them all. */
+    uint32_t sparse_segments;       /* Counted afresh for each choice of a victim. */
     struct {
         struct segment *segment;
         struct block *block;

@@ -100,6 +100,7 @@ class Store:
         self._readonly = bool(options.readonly)
         self._gpu_device: int | None = options.gpu_device if options.gpu_bytes else None
         self._definitions: dict[int, Definition] = {}
+        self._definition_limit = 0
         # Weak, so that no cycle keeps a forgotten store locked.
         self._tables: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
         label = f"the store {self._path!r}" if self._path else "the store in memory"
@@ -234,16 +235,10 @@ class Store:
     @property
     def tables(self) -> dict[str, Table]:
         """The tables by name, oldest first."""
-        count = c_size_t(64)
-        while True:
-            pointers = (c_void_p * count.value)()
-            self._handle.call(_c.table_list, self._pointer, pointers, len(pointers), byref(count))
-            if count.value <= len(pointers):
-                break
         tables = {}
-        for pointer in pointers[: count.value]:
+        for pointer in self._table_pointers():
             try:
-                table = self._table_at(pointer or 0)
+                table = self._table_at(pointer)
             except NotFoundError:  # Another thread dropped it meanwhile.
                 continue
             tables[table.name] = table
@@ -253,13 +248,30 @@ class Store:
         """Remove a table and its rows. Calls on it then raise NotFoundError."""
         self._handle.call(_c.table_drop, self._pointer, _values.text("the table's name", name))
 
+    def _table_pointers(self) -> list[int]:
+        count = c_size_t(64)
+        while True:
+            pointers = (c_void_p * count.value)()
+            self._handle.call(_c.table_list, self._pointer, pointers, len(pointers), byref(count))
+            if count.value <= len(pointers):
+                return [pointer or 0 for pointer in pointers[: count.value]]
+
+    def _forget_dropped_tables(self) -> None:
+        known = self._definitions
+        self._definitions = {at: known[at] for at in self._table_pointers() if at in known}
+        self._definition_limit = 2 * len(self._definitions) + 16
+
     def _table_at(self, pointer: int) -> Table:
         table = self._tables.get(pointer)
         if table is not None:
             return table
-        if pointer not in self._definitions:
-            self._definitions[pointer] = self._handle.pinned(lambda: read_definition(self, pointer))
-        return self._tables.setdefault(pointer, Table(self, pointer, self._definitions[pointer]))
+        definition = self._definitions.get(pointer)
+        if definition is None:
+            if len(self._definitions) >= self._definition_limit:
+                self._forget_dropped_tables()
+            definition = self._handle.pinned(lambda: read_definition(self, pointer))
+            self._definitions[pointer] = definition
+        return self._tables.setdefault(pointer, Table(self, pointer, definition))
 
     @overload
     def lookup_many(
