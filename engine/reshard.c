@@ -23,6 +23,7 @@ struct reshard {
     struct manifest first, with_meta; /* Of the first source, and of the first that has meta. */
     const char *first_path, *meta_path;
     uint64_t rows_done, rows_total;
+    bool *has_key; /* For each of SLICES equal parts of the hash's range. */
 
     /* Of the batch under way: */
     struct rows read, picked;
@@ -30,7 +31,7 @@ struct reshard {
     uint8_t *found;
 };
 
-enum { END = UINT32_MAX >> 1 };
+enum { END = UINT32_MAX >> 1, SLICES = EMBTIER_MAX_SHARDS };
 
 /* ---- Checks ---- */
 
@@ -116,6 +117,37 @@ static embtier_status survey_source(struct reshard *job, const char *given_path)
     return status;
 }
 
+/* A shard is a range of the hash, so a source that was left out shows as a run of empty slices.
+ * By chance, n distinct keys miss a run that is a share s of the range once in e^(n s) times. */
+static double missing_share(const struct reshard *job)
+{
+    enum { BEYOND_CHANCE = 32 };
+    uint64_t distinct = 0, run = 0, missing = 0; /* The first counts slices, so it errs low. */
+    for (size_t s = 0; s < SLICES; s++) distinct += job->has_key[s];
+    for (size_t s = 0; s <= SLICES; s++) {
+        /* A partition function may send any slice's keys to a target that is being made. */
+        if (s < SLICES && !job->has_key[s] &&
+            (job->options->partition || job->targets[s * job->target_count / SLICES].store)) {
+            run++;
+            continue;
+        }
+        if (run * distinct / SLICES >= BEYOND_CHANCE) missing += run;
+        run = 0;
+    }
+    return (double)missing / SLICES;
+}
+
+static embtier_status check_complete(const struct reshard *job)
+{
+    double share = missing_share(job);
+    if (job->options->missing_share_out) *job->options->missing_share_out = share;
+    if (share == 0 || job->options->partial) return EMBTIER_OK;
+    return fail(EMBTIER_MISMATCH,
+                "a source was left out: the keys miss %.1f%% of the hash's range, so the new "
+                "stores would lack those rows; name every shard, or set the option 'partial'",
+                100 * share);
+}
+
 /* ---- Copying ---- */
 
 static embtier_status create_tables(embtier_store *store, const struct manifest *manifest)
@@ -148,10 +180,12 @@ static embtier_status chain_by_shard(struct reshard *job, uint32_t count)
 {
     const embtier_reshard_options *options = job->options;
     const int64_t *keys = job->read.keys;
-    embtier_status status =
-        options->partition
-            ? options->partition(options->context, keys, count, job->target_count, job->shards)
-            : embtier_shard_keys(keys, count, job->target_count, job->shards);
+    embtier_status status = embtier_shard_keys(keys, count, SLICES, job->shards);
+    if (status != EMBTIER_OK) return status;
+    for (uint32_t i = 0; i < count; i++) job->has_key[job->shards[i]] = true;
+    status = options->partition
+                 ? options->partition(options->context, keys, count, job->target_count, job->shards)
+                 : embtier_shard_keys(keys, count, job->target_count, job->shards);
     if (status != EMBTIER_OK) return fail(status, "the partition function failed");
     for (uint32_t t = 0; t < job->target_count; t++) job->heads[t] = END;
     for (uint32_t i = count; i-- > 0;) {
@@ -270,7 +304,8 @@ embtier_status reshard(const char *const *source_paths, size_t source_count,
     struct target *targets = calloc(target_count, sizeof *targets);
     if (!targets) return fail_memory();
     struct reshard job = {.options = options, .targets = targets, .target_count = target_count};
-    embtier_status status = EMBTIER_OK;
+    job.has_key = calloc(SLICES, sizeof *job.has_key);
+    embtier_status status = job.has_key ? EMBTIER_OK : fail_memory();
     for (size_t s = 0; s < source_count && status == EMBTIER_OK; s++)
         status = survey_source(&job, source_paths[s]);
     if (status == EMBTIER_OK) status = targets_begin(targets, target_paths, target_count);
@@ -278,10 +313,12 @@ embtier_status reshard(const char *const *source_paths, size_t source_count,
         if (targets[t].store) status = create_tables(targets[t].store, &job.first);
     for (size_t s = 0; s < source_count && status == EMBTIER_OK; s++)
         status = copy_source(&job, source_paths[s]);
+    if (status == EMBTIER_OK) status = check_complete(&job);
     status =
         targets_end(targets, target_count, job.with_meta.meta, job.with_meta.meta_bytes, status);
     manifest_free(&job.first);
     manifest_free(&job.with_meta);
+    free(job.has_key);
     free(targets);
     return status;
 }

@@ -691,6 +691,8 @@ typedef struct {
                                 uint32_t shard_count, uint32_t *shards_out);
     /* These count the keys that wait for admission too. */
     void (*on_progress)(void *context, uint64_t rows_done, uint64_t rows_total);
+    bool partial;              /* The sources may be only some of the shards. Default false. */
+    double *missing_share_out; /* If not NULL, gets the share of the hash's range that they lack. */
 } embtier_reshard_options;
 
 void embtier_reshard_options_init(embtier_reshard_options *options, size_t size);
@@ -703,8 +705,9 @@ void embtier_reshard_options_init(embtier_reshard_options *options, size_t size)
  * It streams, with RAM for the key indexes of one source and all the targets. The sources stay as
  * they are. No target appears until all are durable, and a failure leaves none.
  *
- * Returns: EMBTIER_MISMATCH if the sources differ in tables, options, steps or meta, or two have
- *          the same key; EMBTIER_EXISTS as embtier_snapshot does, or if a target is named twice. */
+ * Returns: EMBTIER_MISMATCH if the sources differ in tables, options, steps or meta, if two have
+ *          the same key, or if a gap in the keys' hashes shows that one was left out;
+ *          EMBTIER_EXISTS as embtier_snapshot does, or if a target is named twice. */
 embtier_status embtier_reshard(const char *const *source_paths, size_t source_count,
                                const char *const *target_paths, size_t target_count,
                                const embtier_reshard_options *options);

@@ -178,14 +178,28 @@ def test_a_waiting_key_may_not_be_in_two_sources_either(applies):
         ("few --into x", 0),
     ],
 )
-def test_a_source_that_was_left_out_is_pointed_out(arguments, missing):
+def test_a_source_that_was_left_out_is_refused_unless_that_is_meant(arguments, missing):
     for shard in range(4):
         make(str(shard), KEYS[by_the_manual(KEYS, 4) == shard])
     make("odd", KEYS[KEYS % 2 == 1])
     make("few", SPECIAL)
-    result = run(*arguments.split(), "--json")
+    if missing:
+        before, result = os.listdir(), run(*arguments.split())
+        assert result.returncode == 1 and "left out" in result.stderr and os.listdir() == before
+    result = run(*arguments.split(), "--json", *["--partial"] * (missing > 0))
     assert json.loads(result.stdout)["missing_share"] == pytest.approx(missing, abs=0.005)
-    assert result.returncode == 0 and ("left out" in result.stderr) == (missing > 0)
+
+
+@pytest.mark.parametrize("partitioner", [None, lambda keys, shards: keys % shards])
+def test_python_refuses_a_missing_source_too(partitioner):
+    keys = KEYS[by_the_manual(KEYS, 2) == 0]
+    make("half", keys)
+    with pytest.raises(embtier.MismatchError, match="left out"):
+        reshard(["half"], ["x", "y"], partitioner)
+    assert os.listdir() == ["half"]
+    reshard(["half"], ["x"], partitioner, partial=True)
+    with embtier.open("x") as store:
+        assert store["t"].export()[0].tolist() == sorted(keys)
 
 
 def test_differing_meta_can_be_dropped():

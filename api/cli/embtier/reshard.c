@@ -13,7 +13,7 @@ struct stores {
 /* What a run has read. */
 struct tally {
     uint64_t keys;
-    bool has_key[EMBTIER_MAX_SHARDS]; /* In each of that many equal slices of the hash's range. */
+    double missing_share;
 };
 
 static volatile sig_atomic_t caught_signal;
@@ -45,35 +45,6 @@ static void on_progress(void *context, uint64_t rows_done, uint64_t rows_total)
     if (rows_done == rows_total) cli_progress_wait("Committing");
 }
 
-static embtier_status partition(void *context, const int64_t *keys, size_t key_count,
-                                uint32_t shard_count, uint32_t *shards_out)
-{
-    struct tally *tally = context;
-    embtier_status status = embtier_shard_keys(keys, key_count, EMBTIER_MAX_SHARDS, shards_out);
-    if (status != EMBTIER_OK) return status;
-    for (size_t i = 0; i < key_count; i++) tally->has_key[shards_out[i]] = true;
-    return embtier_shard_keys(keys, key_count, shard_count, shards_out);
-}
-
-/* A shard is a range of the hash, so a source that was left out shows as a run of empty slices.
- * By chance, n distinct keys miss a run that is a share s of the range once in e^(n s) times. */
-static double missing_share(const struct tally *tally, struct stores targets)
-{
-    enum { BEYOND_CHANCE = 32 };
-    uint64_t distinct = 0, run = 0, missing = 0; /* The first counts slices, so it errs low. */
-    for (size_t s = 0; s < EMBTIER_MAX_SHARDS; s++) distinct += tally->has_key[s];
-    for (size_t s = 0; s <= EMBTIER_MAX_SHARDS; s++) {
-        if (s < EMBTIER_MAX_SHARDS && !tally->has_key[s] &&
-            targets.paths[s * targets.count / EMBTIER_MAX_SHARDS]) {
-            run++;
-            continue;
-        }
-        if (run * distinct / EMBTIER_MAX_SHARDS >= BEYOND_CHANCE) missing += run;
-        run = 0;
-    }
-    return (double)missing / EMBTIER_MAX_SHARDS;
-}
-
 /* cli_parse takes no lists, so this moves them out of argv and leaves the flags, which are all
  * switches. Gives the new argc. */
 static int take_lists(int argc, char **argv, struct stores *sources, struct stores *targets)
@@ -100,12 +71,7 @@ static int take_lists(int argc, char **argv, struct stores *sources, struct stor
 static int report(struct stores sources, struct stores targets, const struct tally *tally)
 {
     uint64_t keys = tally->keys;
-    double missing = missing_share(tally, targets);
     cli_progress_end();
-    if (missing > 0)
-        cli_note("a source seems to be left out: the keys miss %.1f%% of the hash's range, so the "
-                 "new stores lack those rows; remove them, and name every shard",
-                 100 * missing);
     if (!cli_json) {
         printf("Read %s keys from %zu %s, and made:\n", cli_count(keys).text, sources.count,
                sources.count == 1 ? "store" : "stores");
@@ -125,20 +91,21 @@ static int report(struct stores sources, struct stores targets, const struct tal
     const struct cli_field fields[] = {{"from", from},
                                        {"into", into},
                                        {"keys", cli_json_count(keys)},
-                                       {"missing_share", json_real(missing)},
+                                       {"missing_share", json_real(tally->missing_share)},
                                        {0}};
     return cli_print_json(cli_json_object(fields));
 }
 
-static int run(struct stores sources, struct stores targets, bool drop_meta)
+static int run(struct stores sources, struct stores targets, bool drop_meta, bool partial)
 {
     struct tally tally = {0};
     embtier_reshard_options options;
     embtier_reshard_options_init(&options, sizeof options);
     options.context = &tally;
-    options.partition = partition;
+    options.missing_share_out = &tally.missing_share;
     options.on_progress = on_progress;
     options.drop_meta = drop_meta;
+    options.partial = partial;
     catch_signals();
     cli_progress_wait("Opening");
     embtier_status status =
@@ -154,13 +121,14 @@ static int run(struct stores sources, struct stores targets, bool drop_meta)
 
 int reshard_main(int argc, char **argv)
 {
-    bool drop_meta = false;
+    bool drop_meta = false, partial = false;
     const struct cli_flag flags[] = {
         /* For --help. Only an abbreviation gets past take_lists, and then there is no target. */
         {"into", "STORE...", "the new stores, in order of rank; - leaves one out",
          .text = &(const char *){NULL}},
         {"drop-meta", NULL, "give the new stores no commit meta, as when the sources' differs",
          .on = &drop_meta},
+        {"partial", NULL, "allow sources that are only some of the shards", .on = &partial},
         {0}};
     const struct cli_usage usage = {
         .synopsis = "STORE... --into STORE...",
@@ -180,7 +148,7 @@ int reshard_main(int argc, char **argv)
         cli_usage_error("%s missing: %s %s",
                         sources.count ? "the new stores are" : "the sources are", cli_name,
                         usage.synopsis);
-    int status = run(sources, targets, drop_meta);
+    int status = run(sources, targets, drop_meta, partial);
     free(paths);
     return status;
 }

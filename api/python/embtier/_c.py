@@ -156,6 +156,8 @@ class ReshardOptions(Struct):
         + _of(c_void_p, "context")
         + _of(Partition, "partition")
         + _of(OnProgress, "on_progress")
+        + _of(c_bool, "partial")
+        + _of(POINTER(c_double), "missing_share_out")
     )
 
 

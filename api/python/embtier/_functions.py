@@ -134,12 +134,14 @@ def reshard(
     partitioner: Partitioner | None = None,
     *,
     drop_meta: bool = False,
+    partial: bool = False,
 ) -> None:
     """Spread the sources' last commits over new stores, with all their tables and state.
 
     into: a path for each new shard, in order of rank. One that is None is left out.
     partitioner: as for `shard_keys`. It may be called on another thread.
     drop_meta: give the new stores no meta. Otherwise the sources that have any must agree.
+    partial: allow sources that are only some of the shards. Otherwise that is a MismatchError.
     """
     failures: list[BaseException] = []
 
@@ -160,6 +162,7 @@ def reshard(
     options = _c.ReshardOptions()
     _c.reshard_options_init(byref(options), sizeof(options))
     options.drop_meta = _values.flag("drop_meta", drop_meta)
+    options.partial = _values.flag("partial", partial)
     if partitioner is not None:
         options.partition = _c.Partition(partition)
     arguments = *paths("sources", sources), *paths("into", into), byref(options)

@@ -318,7 +318,9 @@ class Checkpoints:
             new = scratch / "new"
             if stores and self._is_resharded:
                 into = [new if r == self._ranks.rank else None for r in range(self._ranks.size)]
-                reshard(stores, into, self._partitioner, drop_meta=not facts.get("same_meta", True))
+                drop_meta = not facts.get("same_meta", True)
+                # Every piece is here, so a gap in the hashes is only a rank that held no keys.
+                reshard(stores, into, self._partitioner, drop_meta=drop_meta, partial=True)
             elif stores:
                 restore(stores[0], new)
             if live.exists():
