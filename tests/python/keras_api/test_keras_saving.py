@@ -161,6 +161,30 @@ def test_formats_that_cannot_hold_a_table_say_so(store, tmp_path, monkeypatch):
         model_on(Embedding(filled(memory), save_rows=False)).save(tmp_path / "m.keras")
 
 
+def test_a_save_that_fails_leaves_the_file_that_it_would_replace(store, tmp_path, monkeypatch):
+    model, table = trained(store)
+    (folder := tmp_path / "files").mkdir()
+    saves = {folder / "m.keras": model.save, folder / "m.weights.h5": model.save_weights}
+    for _ in range(2):
+        train(model, "adam")
+        for path, save in saves.items():
+            save(path)
+    saved, files = state(table), {path: path.read_bytes() for path in saves}
+    for path in saves:
+        table.restrict(0)
+        model.load_weights(path)
+        assert state(table) == saved
+
+    monkeypatch.setattr("embtier.keras._rows.memory_bytes", lambda: 1000)
+    with pytest.raises(MemoryError):
+        model.save(folder / "m.keras")
+    store.close()
+    for path, save in saves.items():
+        with pytest.raises(embtier.ClosedError):
+            save(path)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == files
+
+
 def test_a_killed_run_resumes_in_a_new_process_to_the_same_bits(killed, monkeypatch):
     process, directory = killed
     assert process.wait() == -signal.SIGKILL

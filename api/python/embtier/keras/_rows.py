@@ -9,18 +9,24 @@ What is saved is a set of arrays:
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import io
 import json
+import os
+import shutil
+import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.saving import saving_lib
 
 from .. import CorruptError, MismatchError, Table, UnsupportedError
 from .._arrays import Array
@@ -54,7 +60,40 @@ _shared: weakref.WeakValueDictionary[tuple[int, bool], Rows] = weakref.WeakValue
 
 
 def rows_of(table: Table, are_saved: bool) -> Rows:
+    _wrap_savers()
     return _shared.setdefault((id(table), are_saved), Rows(table, are_saved))
+
+
+@functools.cache
+def _wrap_savers() -> None:
+    for name in "save_model", "save_weights_only":
+        setattr(saving_lib, name, _keeping_old_file(getattr(saving_lib, name)))
+
+
+def _keeping_old_file(save: Callable[..., None]) -> Callable[..., None]:
+    """Keras empties a file before it asks the layers for their state, and a table may then refuse.
+
+    So a model with tables is saved beside a file that exists, and renamed over it.
+    """
+
+    @functools.wraps(save)
+    def wrapper(model: Any, filepath: Any, *arguments: Any, **options: Any) -> None:
+        is_file = isinstance(filepath, str | os.PathLike) and os.path.isfile(filepath)
+        layers = model._flatten_layers() if isinstance(model, keras.Layer) else ()
+        if not is_file or not any(isinstance(layer, Rows) for layer in layers):
+            return save(model, filepath, *arguments, **options)
+        path, real = Path(filepath), Path(filepath).resolve()
+        with tempfile.TemporaryDirectory(prefix="embtier-partial-", dir=real.parent) as folder:
+            save(model, os.path.join(folder, path.name), *arguments, **options)
+            for new in sorted(Path(folder).iterdir()):  # Sharded weights are several files.
+                old = real if new.name == path.name else path.with_name(new.name)
+                with new.open("rb") as file:
+                    os.fsync(file.fileno())
+                if old.exists():
+                    shutil.copymode(old, new)
+                shutil.move(new, old)
+
+    return wrapper
 
 
 class _Stamp(keras.Variable):  # type: ignore[misc]
