@@ -169,8 +169,11 @@ bool cli_interrupted(void);
 const char *cli_stage(const char *target);
 
 /* Move it into place, durably. If target is a directory, the files move into it. Without replaces,
- * target must be vacant. Gives false after saying why. */
-bool cli_publish(bool replaces);
+ * target must be vacant. Gives false after saying why.
+ *
+ * required, unless it is NULL, names a file without which the others cannot be read. The target
+ * lacks it until all are in place, so that a crash leaves no mix of old and new that loads. */
+bool cli_publish(bool replaces, const char *required);
 
 /* Whether path is absent, or a directory with nothing in it. */
 bool cli_is_vacant(const char *path);

@@ -76,21 +76,40 @@ static bool move(const char *from, const char *to)
     return rename(from, to) == 0;
 }
 
-static bool move_entries(void)
+static bool move_entry(const char *name)
+{
+    char from[2 * PATH_MAX], to[2 * PATH_MAX];
+    snprintf(from, sizeof from, "%s/%s", staged, name);
+    snprintf(to, sizeof to, "%s/%s", target, name);
+    return move(from, to);
+}
+
+/* Durably remove the target's file of that name. The staged one takes over its mode. */
+static bool withdraw(const char *name)
+{
+    char path[2 * PATH_MAX];
+    struct stat old;
+    snprintf(path, sizeof path, "%s/%s", target, name);
+    bool is_file = stat(path, &old) == 0 && S_ISREG(old.st_mode);
+    if (unlink(path) != 0) return errno == ENOENT;
+    snprintf(path, sizeof path, "%s/%s", staged, name);
+    if (is_file) chmod(path, old.st_mode & 0777);
+    return sync_path(target);
+}
+
+static bool move_entries(const char *required)
 {
     struct dirent **entries = NULL;
     int count = scandir(staged, &entries, is_entry, alphasort);
-    bool ok = count >= 0;
+    bool ok = count >= 0 && (!required || withdraw(required));
     /* A store's manifest sorts first, and so comes last. */
     while (count-- > 0) {
-        char from[2 * PATH_MAX], to[2 * PATH_MAX];
-        snprintf(from, sizeof from, "%s/%s", staged, entries[count]->d_name);
-        snprintf(to, sizeof to, "%s/%s", target, entries[count]->d_name);
-        ok = ok && move(from, to);
+        const char *name = entries[count]->d_name;
+        ok = ok && ((required && strcmp(name, required) == 0) || move_entry(name));
         free(entries[count]);
     }
     free(entries);
-    return ok && sync_path(target);
+    return ok && sync_path(target) && (!required || (move_entry(required) && sync_path(target)));
 }
 
 /* Make the directory that holds path, and those above it. */
@@ -104,7 +123,7 @@ static bool make_parent(const char *path, char parent_out[PATH_MAX])
             mkdir(parent_out, 0777) == 0 && sync_path(copy));
 }
 
-bool cli_publish(bool replaces)
+bool cli_publish(bool replaces, const char *required)
 {
     char parent[PATH_MAX];
     errno = EEXIST;
@@ -112,7 +131,7 @@ bool cli_publish(bool replaces)
         return fail();
     if (!sync_path(staged)) return fail();
     cli_scratch_hold(true);
-    bool ok = is_inside ? move_entries()
+    bool ok = is_inside ? move_entries(required)
                         : make_parent(target, parent) && move(staged, target) && sync_path(parent);
     if (!ok) fail();
     cli_scratch_hold(false);

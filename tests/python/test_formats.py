@@ -321,6 +321,22 @@ def test_tfra_files_that_are_missing_or_mixed_are_refused():
     refused("two saves", "import", "s", "u", "d")
 
 
+@pytest.mark.parametrize("largest", [1000, 2**31])
+def test_int32_keys_do_not_pass_for_half_as_many_int64_keys(largest):
+    keys = np.random.default_rng(3).choice(largest, 300, replace=False)
+    write_tfra("t", keys.astype(np.int32), ROWS, shards=1, ranks=1)
+    refused("give --key-type int32", "import", "s", "t", "d")
+    imports_as(keys, ROWS, "d", "--key-type", "int32")
+    imports_as(keys.astype(np.int32).view(np.int64), ROWS.reshape(150, 12), "d", "--dim", 12)
+
+
+def test_usual_int64_keys_are_not_taken_for_int32():
+    ids = np.arange(300)
+    for keys in ids, -ids, ids + 10**12, ids % 26 << 32 | ids + 99, KEYS, KEYS >> 24, KEYS[:2]:
+        write_tfra("t", keys, ROWS[: len(keys)], shards=1, ranks=1)
+        imports_as(keys, ROWS[: len(keys)], "d")
+
+
 def write_dynamicemb(meta, rows, state):
     folder = "dump/model.embeddings/item_"
     write(folder + "opt_args.json", json.dumps(meta).encode())

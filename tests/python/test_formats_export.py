@@ -3,12 +3,13 @@
 import json
 import os
 import resource
+import shutil
 import stat
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from test_formats_tools import assert_same, read, refused, rows_of, run
+from test_formats_tools import assert_same, attempt, read, refused, rows_of, run
 
 import embtier
 
@@ -174,6 +175,39 @@ def test_a_folder_imports_back_with_its_slots_and_step(name, optimizer):
     assert back.options == table.options
     for field in "weights", "slots":
         assert_same((back.keys, back.state[field]), table.keys, table.state[field])
+
+
+def test_a_step_is_not_taken_from_an_export_that_tfra_saved_over():
+    table = train(optimizer=embtier.Adam(lr=0.5))
+    run("export", "s", "t", "d", "--format", "tfra")
+    rows = "d/t_mht_1of1_rank0_size1-values"
+    (np.fromfile(rows, "f4") + 1).tofile(rows)
+    refused("saved again since their export at step 3", "import", "back", "t", "d")
+    run("import", "back", "t", "d", "--step", 90)
+    assert read("back").options == table.options | {"step": 90}
+    run("import", "weights", "t", "d", "--no-state")
+
+
+@pytest.mark.parametrize("name", ["tfra", "hugectr", "dynamicemb"])
+def test_an_export_that_stops_among_its_renames_leaves_no_mix_that_loads(name):
+    """A folder in a file's place stops the renames there, as a crash would."""
+    old = train(optimizer=embtier.Adam())
+    run("export", "s", "t", "old", "--format", name)
+    shutil.rmtree("s")
+    new = train(KEYS[500:1000], optimizer=embtier.Adam())
+    for file in os.listdir("old"):
+        shutil.copytree("old", "d")
+        os.remove(f"d/{file}")
+        os.mkdir(f"d/{file}")
+        assert attempt(["export", "s", "t", "d", "--format", name]).returncode == 1
+        os.rmdir(f"d/{file}")
+        shutil.copy(f"old/{file}", "d")
+        if attempt(["import", "back", "t", "d", "--replace"]).returncode == 0:
+            assert_same(rows_of("back"), old.keys, old.state["weights"])
+        run("export", "s", "t", "d", "--format", name)
+        run("import", "back", "t", "d", "--replace")
+        assert_same(rows_of("back"), new.keys, new.state["weights"])
+        shutil.rmtree("d")
 
 
 def test_an_export_beside_the_writer_is_the_last_commit():

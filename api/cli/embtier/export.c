@@ -238,7 +238,8 @@ static bool write_all(struct export *export)
     }
     if (converts && !open_other(export, NULL)) return false;
     list_pieces(export);
-    return output_close(output, begin[export->format](output) && write_rows(export, converts));
+    return output_close(output, begin[export->format](output) && write_rows(export, converts) &&
+                                    (export->format != FORMAT_TFRA || tfra_end(output)));
 }
 
 static bool check_target(const struct export *export)
@@ -273,7 +274,8 @@ static bool run(struct export *export)
     output->row_count = export->batch.info.rows;
     return (!output->is_dense || count_dense_rows(export)) &&
            (output->staged = cli_stage(output->target)) && write_all(export) &&
-           cli_publish(/*replaces=*/export->format != FORMAT_EMBTIER);
+           cli_publish(/*replaces=*/export->format != FORMAT_EMBTIER,
+                       format_is_folder(export->format) ? output->names[KEYS_FILE] : NULL);
 }
 
 static int report(const struct export *export)

@@ -116,7 +116,8 @@ static bool run(struct import *import)
         return false;
     }
     cli_progress_wait("Committing");
-    return cli_engine_ok(embtier_close(store)) && (!is_new || cli_publish(/*replaces=*/false));
+    return cli_engine_ok(embtier_close(store)) &&
+           (!is_new || cli_publish(/*replaces=*/false, NULL));
 }
 
 /* What the user might otherwise find out only when the model is worse. */

@@ -38,6 +38,7 @@ struct input {
     bool guessed_dim;
     bool is_described;  /* An export left the whole description. */
     bool step_is_given; /* By the user, so it holds whatever becomes of the slots. */
+    bool step_is_stale; /* The rows were saved again since that export. */
     struct parts parts;
     /* TFRA keeps each slot as a table of its own, with its own keys. */
     struct parts joined[MAX_SLOTS];

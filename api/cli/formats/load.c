@@ -216,6 +216,12 @@ static bool take_step(struct load *load, bool keeps_step)
     bool is_stateless = load->slots.count == 0 && description_slots(&input->description).count == 0;
     load->takes_history = !keeps_step && (load->loaded->has_slots || is_stateless);
     if (!load->takes_history && !(input->step_is_given && !keeps_step)) return true;
+    const embtier_optimizer *optimizer = load->batch.info.optimizer;
+    if (input->step_is_stale && !input->step_is_given && !input->guessed_optimizer &&
+        (optimizers_share_slots(optimizer->kind, EMBTIER_ADAM) || optimizer->lr_decay != 0))
+        return REFUSE("%s: the rows were saved again since their export at step %s, and the "
+                      "optimizer needs the true step; give optimizer.iterations as --step",
+                      input->request->path, cli_count(input->description.step).text);
     return cli_engine_ok(embtier_set_step(load->batch.table, input->description.step));
 }
 

@@ -28,6 +28,7 @@ int output_create(struct output *output, const char *name)
     if (name) mkdir(output->staged, 0777);
     int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (file < 0 && !fail(output)) return -1;
+    if (name) snprintf(output->names[output->file_count], sizeof *output->names, "%s", name);
     return output->files[output->file_count++] = file;
 }
 

@@ -10,6 +10,8 @@
 #include <limits.h>
 
 enum { MAX_PIECES = 8 };
+/* The two files that every folder format makes first. */
+enum { KEYS_FILE, ROWS_FILE };
 
 /* Something that each row has, and where a batch of them lies in memory. */
 struct piece {
@@ -41,6 +43,7 @@ struct output {
 
     struct stream streams[2 * MAX_PIECES];
     int files[2 * MAX_PIECES];
+    char names[2 * MAX_PIECES][NAME_MAX + 1]; /* Of the files in a folder. */
     size_t stream_count, file_count;
 };
 
@@ -71,6 +74,7 @@ bool output_write(struct output *output, size_t row_count);
 bool output_close(struct output *output, bool ok);
 
 bool tfra_begin(struct output *output);
+bool tfra_end(struct output *output); /* Call it once the rows are written. */
 bool hugectr_begin(struct output *output);
 bool dynamicemb_begin(struct output *output);
 bool npy_begin(struct output *output);

@@ -4,6 +4,7 @@
 #include "folder.h"
 #include "output.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -176,14 +177,76 @@ static bool add_slots(struct input *input, const struct folder *folder, const ch
     return true;
 }
 
+/* A hash of the file's start. TFRA saves rows in an order of its own, so that is enough to tell its
+ * files from an export's. */
+static bool digest(const char *path, json_int_t *digest_out)
+{
+    enum { DIGEST_BYTES = 1 << 20 };
+    uint64_t bytes;
+    if (!file_size(path, &bytes)) return false;
+    if (bytes > DIGEST_BYTES) bytes = DIGEST_BYTES;
+    char *start = cli_allocate(DIGEST_BYTES, 1);
+    bool ok = file_read(path, 0, start, bytes);
+    /* A tool that holds JSON numbers as doubles keeps 53 bits. */
+    *digest_out = (json_int_t)((uint64_t)embtier_hash_text(start, bytes) >> 11);
+    free(start);
+    return ok;
+}
+
+/* TFRA may have trained on from an export and saved over it, which leaves the description there. */
+static bool check_description(struct input *input, const char *path)
+{
+    json_t *json;
+    if (input->parts.count == 0) return true;
+    if (!folder_read_json(path, &json)) return false;
+    const json_t *recorded = json_object_get(json, "rows_digest");
+    json_int_t found = 0;
+    bool ok = !recorded || digest(input->parts.items->rows.path, &found);
+    input->step_is_stale =
+        json && (input->parts.count > 1 || found != json_integer_value(recorded));
+    json_decref(json);
+    return ok;
+}
+
+static int compare_halves(const void *left, const void *right)
+{
+    uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* Read as int64, int32 keys would give half as many rows of twice the dim. They show in the halves:
+ * all differ, unlike those of small or composite ids, and none is large, unlike those of hashes. */
+static bool check_key_type(const struct input *input)
+{
+    enum { SAMPLE_KEYS = 512, BEYOND_CHANCE_BITS = 32 };
+    if (!input->guessed_dim || input->request->key_type != VALUE_OTHER ||
+        input->description.dim % 2 != 0)
+        return true;
+    const struct column *keys = &input->parts.items->keys;
+    uint32_t halves[2 * SAMPLE_KEYS], sizes = 0;
+    size_t count = 2 * (keys->shape.rows < SAMPLE_KEYS ? keys->shape.rows : SAMPLE_KEYS);
+    if (!file_read(keys->path, 0, halves, count * sizeof *halves)) return false;
+    qsort(halves, count, sizeof *halves, compare_halves);
+    for (size_t i = 0; i < count; i++) {
+        if (i > 0 && halves[i] == halves[i - 1]) return true;
+        sizes |= halves[i];
+    }
+    /* Each leading zero that all the low halves share is a coin toss for every hashed key. */
+    if ((size_t)__builtin_clz(sizes | 1) * (count / 2) < BEYOND_CHANCE_BITS) return true;
+    return REFUSE("%s: the keys look like int32, with a dim of %u; give --key-type int32, or if "
+                  "they are int64, --dim %u",
+                  keys->path, input->description.dim / 2, input->description.dim);
+}
+
 bool tfra_open(struct input *input, const struct folder *folder)
 {
     enum value_type type;
     const char *table = folder_pick(input, folder, is_table);
-    return table &&
-           folder_describe(input, input_text(input, "%s/%s.embtier.json", folder->path, table),
-                           &type) &&
-           add_variable(input, folder, table, type, &input->parts) &&
+    if (!table) return false;
+    const char *description = input_text(input, "%s/%s.embtier.json", folder->path, table);
+    return folder_describe(input, description, &type) &&
+           add_variable(input, folder, table, type, &input->parts) && check_key_type(input) &&
+           check_description(input, description) &&
            (input->request->drops_state || add_slots(input, folder, table, type));
 }
 
@@ -216,8 +279,7 @@ bool tfra_begin(struct output *output)
     name_slots(output, prefix);
     struct slots slots = description_slots(&output->description);
     bool ok = output_raw(output, output->keys, "%s" ONE_SHARD "-keys", name) &&
-              output_raw(output, output->rows, "%s" ONE_SHARD "-values", name) &&
-              output_json(output, output_folder_description(output), "%s.embtier.json", name);
+              output_raw(output, output->rows, "%s" ONE_SHARD "-values", name);
     for (size_t i = 0; ok && i < slots.count; i++) {
         struct piece slot = output->slots;
         slot.width = slots.width;
@@ -228,4 +290,15 @@ bool tfra_begin(struct output *output)
              output_raw(output, slot, "%s_%s" ONE_SHARD "-values", prefix, slots.names[i]);
     }
     return ok && output_check_folder(output, FORMAT_TFRA);
+}
+
+bool tfra_end(struct output *output)
+{
+    char path[2 * PATH_MAX];
+    json_int_t rows_digest;
+    snprintf(path, sizeof path, "%s/%s", output->staged, output->names[ROWS_FILE]);
+    if (!digest(path, &rows_digest)) return false;
+    json_t *json = output_folder_description(output);
+    json_object_set_new(json, "rows_digest", json_integer(rows_digest));
+    return output_json(output, json, "%s.embtier.json", output->name);
 }
