@@ -7,11 +7,16 @@
 #include <stdio.h>
 #include <string.h>
 
-static _Thread_local char last_error[ERROR_BYTES];
+#include "base/local.h"
+
+/* Some thread had no room for its message. */
+static _Atomic bool message_lost;
 
 const char *embtier_last_error(void)
 {
-    return last_error;
+    const struct local *local = local_find();
+    if (local) return local->last_error;
+    return message_lost ? "out of memory, even for this thread's error message" : "";
 }
 
 void error_set(const char *format, ...)
@@ -21,7 +26,11 @@ void error_set(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    memcpy(last_error, message, strlen(message) + 1);
+    struct local *local = local_make();
+    if (local)
+        memcpy(local->last_error, message, strlen(message) + 1);
+    else
+        message_lost = true;
 }
 
 void error_set_io(int64_t negative_errno, const char *verb, const char *path)
@@ -37,7 +46,8 @@ void error_set_io(int64_t negative_errno, const char *verb, const char *path)
 void failure_keep(struct failure *failure, embtier_status status)
 {
     if (status == EMBTIER_OK || atomic_exchange(&failure->claimed, true)) return;
-    memcpy(failure->message, last_error, sizeof last_error);
+    const char *message = embtier_last_error();
+    memcpy(failure->message, message, strlen(message) + 1);
     failure->status = (int)status;
 }
 

@@ -3,18 +3,15 @@
 
 #include <time.h>
 
+#include "base/local.h"
+
 /* A check may be slow: Python's waits for the interpreter. */
 enum { POLL_NS = 20000000 };
 
-static _Thread_local struct check {
-    bool (*should_stop)(void *context);
-    void *context;
-    int64_t due_ns;
-} check;
-
 void embtier_set_interrupt_check(bool (*should_stop)(void *context), void *context)
 {
-    check = (struct check){should_stop, context, 0};
+    struct local *local = should_stop ? local_make() : local_find();
+    if (local) local->check = (struct interrupt_check){should_stop, context, 0};
 }
 
 int64_t now_ns(void)
@@ -26,9 +23,10 @@ int64_t now_ns(void)
 
 embtier_status interrupt_poll(void)
 {
-    if (!check.should_stop || now_ns() < check.due_ns) return EMBTIER_OK;
-    if (check.should_stop(check.context))
+    struct local *local = local_find();
+    if (!local || !local->check.should_stop || now_ns() < local->check.due_ns) return EMBTIER_OK;
+    if (local->check.should_stop(local->check.context))
         return fail(EMBTIER_INTERRUPTED, "the call was interrupted, and changed nothing");
-    check.due_ns = now_ns() + POLL_NS;
+    local->check.due_ns = now_ns() + POLL_NS;
     return EMBTIER_OK;
 }

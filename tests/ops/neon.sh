@@ -10,7 +10,7 @@ trap 'rm -rf "$work"' EXIT
 build() {
     "$1" "$2" -o "$3" -static -std=c11 -D_GNU_SOURCE -Wall -Wextra -Wshadow -Werror \
         -ffp-contract=off -fno-math-errno -I. -Iapi/c \
-        ops/*.c base/error.c tests/ops/exercise.c tests/ops/print_bits.c -lm
+        ops/*.c base/error.c base/local.c tests/ops/exercise.c tests/ops/print_bits.c -lm
 }
 
 build cc -O1 "$work/native" &
