@@ -5,6 +5,7 @@
 #include <liburing.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "base/file.h"
 #include "base/memory.h"
@@ -12,7 +13,7 @@
 
 /* A disk is busiest when it is topped up a few requests at a time, and when they all fit its own
  * queue: any more wait in the kernel, for a thread that competes with the caller. */
-enum { RING_DEPTH = 128, REAP_COUNT = 4, PREAD_THREADS = 32 };
+enum { RING_DEPTH = 128, REAP_COUNT = 4, PREAD_THREADS = 32, DRAIN_POLL_NS = 100000 };
 #define RING_BUFFER_BYTES ((size_t)RING_DEPTH * IO_LENT_BYTES)
 
 /* One caller at a time borrows a ring, and returns it empty. So no request outlives its thread. */
@@ -20,13 +21,16 @@ struct ring {
     struct io_uring uring;
     uint8_t *buffers;
     struct ring *next;
+    bool lent;
+    pthread_t borrower;
 };
 
 struct io {
     bool uring;
     struct pool *pool;
     pthread_mutex_t lock;
-    struct ring *idle;
+    pthread_cond_t returned;
+    struct ring *rings;
 };
 
 struct transfer {
@@ -80,7 +84,8 @@ static embtier_status finish(const struct transfer *transfer, size_t index, uint
                              int64_t moved)
 {
     const struct io_request *request = &transfer->requests[index];
-    if (moved == -EAGAIN || moved == -EINTR) moved = 0;
+    /* These say only that the ring could not run the request. */
+    if (moved == -EAGAIN || moved == -EINTR || moved == -ENOMEM || moved == -ECANCELED) moved = 0;
     if (moved >= 0 && moved < request->bytes) {
         size_t left = request->bytes - (size_t)moved;
         uint64_t offset = request->offset + (uint64_t)moved;
@@ -104,15 +109,15 @@ static uint8_t *data_of(const struct ring *ring, const struct io_request *reques
     return request->data ? request->data : ring->buffers + buffer * IO_LENT_BYTES;
 }
 
-/* Gives 0, or -errno if the ring is of no more use. Either way the kernel holds no request. */
-static int run_on_ring(struct ring *ring, const struct transfer *transfer, size_t count,
-                       struct failure *failure)
+/* Gives how many requests it ran, from the first. If those are not all, the ring failed and is of
+ * no more use. Either way the kernel holds no request. */
+static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, size_t count,
+                          struct failure *failure)
 {
     uint16_t spare[RING_DEPTH];
     size_t spare_count = least(count, RING_DEPTH), queued = 0, finished = 0;
     for (size_t i = 0; i < spare_count; i++) spare[i] = (uint16_t)i;
-    int broken = 0;
-    bool chores_left = transfer->chores.step != NULL;
+    bool broken = false, chores_left = transfer->chores.step != NULL;
     while (finished < (broken ? queued - io_uring_sq_ready(&ring->uring) : count)) {
         for (; !broken && queued < count && spare_count > 0; queued++) {
             const struct io_request *request = &transfer->requests[queued];
@@ -125,14 +130,12 @@ static int run_on_ring(struct ring *ring, const struct transfer *transfer, size_
         if (chores_left && !broken && io_uring_submit(&ring->uring) >= 0 &&
             io_uring_cq_ready(&ring->uring) == 0)
             chores_left = transfer->chores.step(transfer->chores.context);
+        unsigned wanted = broken ? RING_DEPTH : (unsigned)least(queued - finished, REAP_COUNT);
+        int result = broken ? 0 : io_uring_submit_and_wait(&ring->uring, wanted);
+        broken |= result < 0 && result != -EINTR;
+        /* The requests that the kernel took still complete, though the ring may refuse a wait. */
+        if (broken) nanosleep(&(struct timespec){.tv_nsec = DRAIN_POLL_NS}, NULL);
         struct io_uring_cqe *completion;
-        unsigned wanted = (unsigned)least(queued - finished, REAP_COUNT);
-        int result = broken ? io_uring_wait_cqe(&ring->uring, &completion)
-                            : io_uring_submit_and_wait(&ring->uring, wanted);
-        if (result < 0 && result != -EINTR && result != -EAGAIN && result != -EBUSY) {
-            if (broken) break;
-            broken = result;
-        }
         for (; wanted > 0 && io_uring_peek_cqe(&ring->uring, &completion) == 0; wanted--) {
             size_t index = completion->user_data / RING_DEPTH;
             size_t buffer = completion->user_data % RING_DEPTH;
@@ -143,30 +146,73 @@ static int run_on_ring(struct ring *ring, const struct transfer *transfer, size_
             finished++;
         }
     }
-    return broken;
+    return finished;
 }
 
+/* Needs the lock. It gives NULL if every ring is lent. */
+static struct ring *idle_ring(const struct io *io)
+{
+    struct ring *ring = io->rings;
+    while (ring && ring->lent) ring = ring->next;
+    return ring;
+}
+
+/* Needs the lock. A thread that has a ring already could be waiting for itself. */
+static bool may_wait(const struct io *io)
+{
+    for (const struct ring *ring = io->rings; ring; ring = ring->next)
+        if (ring->lent && pthread_equal(ring->borrower, pthread_self())) return false;
+    return io->rings != NULL;
+}
+
+/* Take an idle ring, or make one, or wait for one. It gives NULL if there is none to wait for. */
+static struct ring *ring_borrow(struct io *io)
+{
+    pthread_mutex_lock(&io->lock);
+    struct ring *ring = idle_ring(io);
+    if (!ring) {
+        pthread_mutex_unlock(&io->lock);
+        ring_create(&ring);
+        pthread_mutex_lock(&io->lock);
+        if (ring) {
+            ring->next = io->rings;
+            io->rings = ring;
+        }
+    }
+    while (!ring && !(ring = idle_ring(io)) && may_wait(io))
+        pthread_cond_wait(&io->returned, &io->lock);
+    if (ring) {
+        ring->lent = true;
+        ring->borrower = pthread_self();
+    }
+    pthread_mutex_unlock(&io->lock);
+    return ring;
+}
+
+static void ring_return(struct io *io, struct ring *ring, bool broken)
+{
+    pthread_mutex_lock(&io->lock);
+    ring->lent = false;
+    for (struct ring **link = &io->rings; broken && *link; link = &(*link)->next) {
+        if (*link != ring) continue;
+        *link = ring->next;
+        break;
+    }
+    pthread_cond_broadcast(&io->returned);
+    pthread_mutex_unlock(&io->lock);
+    if (broken) ring_free(ring);
+}
+
+/* What no ring can take runs on the caller's thread, so a lack of rings fails no call. */
 static embtier_status run(struct io *io, struct transfer *transfer, size_t count)
 {
     if (!io->uring || count == 0) return pool_run(io->pool, count, run_one, transfer);
 
-    pthread_mutex_lock(&io->lock);
-    struct ring *ring = io->idle;
-    if (ring) io->idle = ring->next;
-    pthread_mutex_unlock(&io->lock);
-    embtier_status status = ring ? EMBTIER_OK : ring_create(&ring);
-    if (status != EMBTIER_OK) return status;
-
     struct failure failure = {0};
-    int broken = run_on_ring(ring, transfer, count, &failure);
-    if (broken) {
-        ring_free(ring);
-        return fail_io(broken, "submit to", "io_uring");
-    }
-    pthread_mutex_lock(&io->lock);
-    ring->next = io->idle;
-    io->idle = ring;
-    pthread_mutex_unlock(&io->lock);
+    struct ring *ring = ring_borrow(io);
+    size_t done = ring ? run_on_ring(ring, transfer, count, &failure) : 0;
+    if (ring) ring_return(io, ring, done < count);
+    for (; done < count; done++) failure_keep(&failure, run_one(transfer, done));
     return failure_raise(&failure);
 }
 
@@ -187,9 +233,10 @@ embtier_status io_create(embtier_io_path path, bool threads, struct io **io_out)
     struct io *io = calloc(1, sizeof *io);
     if (!io) return fail_memory();
     pthread_mutex_init(&io->lock, NULL);
+    pthread_cond_init(&io->returned, NULL);
     embtier_status status = EMBTIER_OK;
     if (path != EMBTIER_IO_PREAD) {
-        status = fs->native ? ring_create(&io->idle) : fail_io(-ENOSYS, "set up", "io_uring");
+        status = fs->native ? ring_create(&io->rings) : fail_io(-ENOSYS, "set up", "io_uring");
         io->uring = status == EMBTIER_OK;
     }
     if (status == EMBTIER_IO && path == EMBTIER_IO_URING)
@@ -208,9 +255,9 @@ embtier_status io_create(embtier_io_path path, bool threads, struct io **io_out)
 void io_free(struct io *io)
 {
     if (!io) return;
-    while (io->idle) {
-        struct ring *ring = io->idle;
-        io->idle = ring->next;
+    while (io->rings) {
+        struct ring *ring = io->rings;
+        io->rings = ring->next;
         ring_free(ring);
     }
     pool_free(io->pool);

@@ -19,7 +19,10 @@ struct io_request {
 typedef embtier_status io_done(void *context, size_t index, const void *data, int64_t result);
 
 /* Work for the caller's thread to do while it would only wait. Each step is short, does no I/O, and
- * gives whether there is more. Any number of them may run, down to none. */
+ * gives whether there is more. Any number of them may run, down to none.
+ *
+ * Other callers may be waiting for this one's ring. So neither a step nor a callback may take a
+ * lock that is ever held across I/O. */
 struct io_chores {
     bool (*step)(void *context);
     void *context;
@@ -32,7 +35,7 @@ embtier_status io_create(embtier_io_path path, bool threads, struct io **io_out)
 void io_free(struct io *io);
 const char *io_name(const struct io *io);
 
-/* Return when none is in flight, with the first failure of a callback or of the ring. */
+/* Return when none is in flight, with the first failure of a callback. */
 embtier_status io_read(struct io *io, const struct io_request *requests, size_t count,
                        io_done *done, void *context, struct io_chores chores);
 embtier_status io_write(struct io *io, const struct io_request *requests, size_t count,
