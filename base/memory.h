@@ -40,6 +40,10 @@ void *pages_remap(void *pages, size_t old_bytes, size_t bytes);
 void pages_unmap(void *pages, size_t bytes);
 bool pages_can_be_huge(void);
 
+/* The most that this process could ever hold: the machine's RAM, or its cgroup's limit if that is
+ * lower, and the swap. */
+uint64_t memory_ceiling_bytes(void);
+
 /* Add a zeroed item to the array at *items, of *count items, and return it; NULL on failure. The
  * capacity follows from the count, so only this call may grow the array. */
 void *array_add(void *items, size_t *count, size_t item_bytes);

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include "tiers/pmem/pmem.h"
 
 int memkind_check_available(void *kind);
+ssize_t memkind_get_capacity(void *kind);
 int memkind_create_fixed(void *memory, size_t bytes, void **kind_out);
 int memkind_destroy_kind(void *kind);
 int memkind_posix_memalign(void *kind, void **block_out, size_t alignment, size_t bytes);
@@ -26,6 +28,28 @@ static embtier_status take_block(struct pmem *pmem)
     return EMBTIER_OK;
 }
 
+/* What all of this process's stores have on the nodes. */
+static _Atomic uint64_t claimed_bytes;
+
+/* memkind only reserves addresses. It is the first touch beyond the nodes' size that fails, and the
+ * kernel then kills the process. An old memkind, or one that cannot tell, leaves only the ceiling.
+ */
+static embtier_status claim_nodes(struct pmem *pmem)
+{
+    ssize_t capacity = PMEM_CALL(pmem, memkind_get_capacity)
+                           ? PMEM_CALL(pmem, memkind_get_capacity)(pmem->kind)
+                           : -1;
+    pmem->node_bytes = pmem->bytes;
+    uint64_t others = atomic_fetch_add(&claimed_bytes, pmem->node_bytes);
+    if (capacity < 0 || others + pmem->bytes <= (uint64_t)capacity)
+        return pmem_check_ceiling(pmem, "a KMEM or CXL node");
+    return fail(
+        EMBTIER_NO_MEMORY,
+        "pmem = %s does not fit the KMEM and CXL nodes, which have %s, with %s of that given "
+        "to other open stores; lower pmem",
+        size_text(pmem->bytes).text, size_text((uint64_t)capacity).text, size_text(others).text);
+}
+
 static embtier_status open_node(struct pmem *pmem)
 {
     void **kind = dlsym(pmem->library, "MEMKIND_DAX_KMEM_ALL");
@@ -35,7 +59,8 @@ static embtier_status open_node(struct pmem *pmem)
                     "none; make one with 'daxctl reconfigure-device --mode=system-ram', or give a "
                     "directory as pmem_path");
     pmem->kind = *kind;
-    return take_block(pmem);
+    embtier_status status = claim_nodes(pmem);
+    return status == EMBTIER_OK ? take_block(pmem) : status;
 }
 
 /* In a forked child memkind still knows the parent's kinds, and refuses their addresses. A mapping
@@ -96,6 +121,7 @@ embtier_status memkind_source_open(struct pmem *pmem, const char *directory)
 
 void memkind_source_close(struct pmem *pmem)
 {
+    claimed_bytes -= pmem->node_bytes;
     if (pmem->memory) {
         /* A node's memory goes back to a heap that others use. */
         if (!pmem->reserve) madvise(pmem->memory, pmem->bytes, MADV_DOFORK);

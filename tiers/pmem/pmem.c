@@ -4,8 +4,10 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include "base/codec.h"
 #include "base/memory.h"
@@ -92,6 +94,17 @@ embtier_status pmem_load(struct pmem *pmem, const char *name, const char *packag
                 package);
 }
 
+embtier_status pmem_check_ceiling(const struct pmem *pmem, const char *place)
+{
+    uint64_t ceiling = memory_ceiling_bytes();
+    if (pmem->bytes <= ceiling) return EMBTIER_OK;
+    return fail(
+        EMBTIER_NO_MEMORY,
+        "pmem = %s on %s counts as this process's memory, of which the machine or its cgroup "
+        "allows %s; lower pmem, or give a pmem_path on a DAX file system",
+        size_text(pmem->bytes).text, place, size_text(ceiling).text);
+}
+
 embtier_status pmem_allocate(const struct pmem *pmem, int fd, uint64_t offset,
                              const char *directory)
 {
@@ -101,6 +114,11 @@ embtier_status pmem_allocate(const struct pmem *pmem, int fd, uint64_t offset,
      */
     bool fits = fstat(fd, &file) != 0 || free_bytes < 0 ||
                 (uint64_t)(free_bytes + file.st_blocks * 512) >= pmem->bytes;
+    /* A tmpfs may be larger than the memory behind it, and to fill it gets the process killed. */
+    struct statfs system;
+    if (fits && fstatfs(fd, &system) == 0 && system.f_type == TMPFS_MAGIC &&
+        pmem_check_ceiling(pmem, "a tmpfs") != EMBTIER_OK)
+        return EMBTIER_NO_MEMORY;
     int error = fits ? EINTR : ENOSPC;
     while (error == EINTR) error = posix_fallocate(fd, (off_t)offset, (off_t)pmem->bytes);
     if (error != ENOSPC) return error ? fail_io(-error, "reserve space in", directory) : EMBTIER_OK;

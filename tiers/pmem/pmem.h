@@ -3,9 +3,9 @@
  * that has switched one off.
  *
  *   P1  Every byte has its space on the file system before it is touched, so a full one is an error
- *       at open and not a SIGBUS later.
- *   P2  A forked child gets neither the mapping nor the lock.
- *   P3  What an earlier process left is only a hint: see engine/persist.c. */
+ *       at open and not a SIGBUS later. Likewise a node, or a file system in RAM, must be able to
+ * hold every byte. P2  A forked child gets neither the mapping nor the lock. P3  What an earlier
+ * process left is only a hint: see engine/persist.c. */
 #ifndef TIERS_PMEM_PMEM_H
 #define TIERS_PMEM_PMEM_H
 
@@ -22,6 +22,7 @@ struct pmem {
     /* memkind's: */
     void *kind, *reserve;
     size_t reserve_bytes;
+    size_t node_bytes; /* What this store counts for on the KMEM nodes. */
     /* libpmem's: */
     struct file_lock lock;
     struct path file;
@@ -55,7 +56,8 @@ embtier_status libpmem_source_flush(const struct pmem *pmem);
 /* For the sources: load a library, and call one of its functions, which the source declares. */
 embtier_status pmem_load(struct pmem *pmem, const char *name, const char *package);
 #define PMEM_CALL(pmem, function) ((__typeof__(&(function)))dlsym((pmem)->library, #function))
-/* P1 */
+/* These two are for P1. The first is for bytes that are the process's memory, in that place. */
+embtier_status pmem_check_ceiling(const struct pmem *pmem, const char *place);
 embtier_status pmem_allocate(const struct pmem *pmem, int fd, uint64_t offset,
                              const char *directory);
 embtier_status pmem_fail_directory(int error, const char *directory);
