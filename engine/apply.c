@@ -11,6 +11,8 @@ struct apply {
     struct write write;
     const struct table_gradients *gradients; /* NULL for a table of counts, which takes no step. */
     struct step step;
+    bool bounded;
+    bool gentle[MAX_SHARDS]; /* In that shard, the step cannot overflow a moderate row (O2). */
     struct apply *counting;
     size_t admitted;
     /* For a table of counts, with an entry for each of its keys: */
@@ -27,6 +29,7 @@ static uint32_t counted(uint32_t count)
 struct updates {
     const struct group *group;
     size_t count;
+    bool extreme; /* A step has left a row that is. */
     int64_t keys[PREFETCH_ITEMS];
     void *rows[PREFETCH_ITEMS];
     const float *gradients[PREFETCH_ITEMS];
@@ -37,8 +40,8 @@ static void updates_run(struct updates *updates)
     const struct batch *batch = updates->group->batch;
     const struct apply *apply = batch->context;
     if (updates->count)
-        batch->table->store->kernels->update(&apply->step, updates->keys, updates->rows,
-                                             updates->gradients, updates->count);
+        updates->extreme |= !batch->table->store->kernels->update(
+            &apply->step, updates->keys, updates->rows, updates->gradients, updates->count);
     updates->count = 0;
 }
 
@@ -54,20 +57,56 @@ static inline void updates_add(struct updates *updates, const struct apply *appl
     if (++updates->count == PREFETCH_ITEMS) updates_run(updates);
 }
 
-static void fill_misses(const struct group *group)
+/* Refuse the step if it would overflow an item's row, whose slots follow its weights. */
+static embtier_status check_step(const struct group *group, uint32_t item,
+                                 const struct log_record *record)
+{
+    const struct apply *apply = group->batch->context;
+    const embtier_table *table = group->batch->table;
+    if (apply->gentle[group->shard] && !table_row_is_extreme(table, record)) return EMBTIER_OK;
+    const float *gradient = apply->gradients->sums[group->offset + item];
+    return table->store->kernels->overflows(&apply->step, record->weights, gradient)
+               ? fail_overflow(table, record->head.key)
+               : EMBTIER_OK;
+}
+
+/* With the shard held. Ordinarily it reads no row (O3). */
+static embtier_status check_hits(const struct group *group)
+{
+    const struct apply *apply = group->batch->context;
+    const struct part *part = group_part(group);
+    embtier_status status = EMBTIER_OK;
+    if (apply->gentle[group->shard] && !part->had_extreme_row) return status;
+    for (uint32_t hit = 0; hit < group->hit_count && status == EMBTIER_OK; hit++) {
+        struct log_record record = part_record(part, group->hit_slots[hit]);
+        status = check_step(group, group->hit_items[hit], &record);
+    }
+    return status;
+}
+
+static embtier_status fill_misses(const struct group *group)
 {
     const struct apply *apply = group->batch->context;
     struct updates updates;
     updates.group = group;
     updates.count = 0;
+    updates.extreme = false;
     group_initialize(group);
+    const struct table_definition *definition = &group->batch->table->definition;
+    bool new_rows_are_safe = apply->gentle[group->shard] &&
+                             initializer_reach(&definition->initializer) <= MODERATE_SIZE / 2 &&
+                             definition->optimizer.initial_accumulator <= MODERATE_SIZE;
     for (uint32_t miss = 0; miss < group->miss_count; miss++) {
         struct log_record *record = &group->records[miss];
+        if (apply->gradients && (record->address || !new_rows_are_safe) &&
+            check_step(group, group->miss_items[miss], record) != EMBTIER_OK)
+            return EMBTIER_INVALID;
         record->head.count = counted(record->head.count);
         record->head.timestamp = apply->step.number;
         updates_add(&updates, apply, group->miss_items[miss], record->weights);
     }
     updates_run(&updates);
+    return EMBTIER_OK;
 }
 
 static void change_hits(const struct group *group)
@@ -77,6 +116,7 @@ static void change_hits(const struct group *group)
     struct updates updates;
     updates.group = group;
     updates.count = 0;
+    updates.extreme = false;
     for (uint32_t hit = 0; hit < group->hit_count; hit++) {
         struct row_head *head = write_hit(group, part, hit);
         head->count = counted(head->count);
@@ -84,13 +124,16 @@ static void change_hits(const struct group *group)
         updates_add(&updates, apply, group->hit_items[hit], part_row(part, group->hit_slots[hit]));
     }
     updates_run(&updates);
+    if (updates.extreme) part->had_extreme_row = true;
 }
 
 static embtier_status survey(struct group *group)
 {
-    const struct apply *apply = group->batch->context;
-    embtier_status status = gradients_sum(apply->gradients, group, apply->step.scale);
+    struct apply *apply = group->batch->context;
+    bool moderate = false;
+    embtier_status status = gradients_sum(apply->gradients, group, apply->step.scale, &moderate);
     if (status != EMBTIER_OK) return status;
+    apply->gentle[group->shard] = apply->bounded && moderate;
     pthread_rwlock_rdlock(group_lock(group));
     group_locate(group);
     write_pin(group);
@@ -98,8 +141,9 @@ static embtier_status survey(struct group *group)
     const struct part *part = group_part(group);
     for (uint32_t hit = 0; group->batch->count <= PREFETCH_ITEMS && hit < group->hit_count; hit++)
         prefetch_bytes(part_slot(part, group->hit_slots[hit]), part->shape.slot_bytes);
+    status = check_hits(group);
     pthread_rwlock_unlock(group_lock(group));
-    return EMBTIER_OK;
+    return status;
 }
 
 /* ---- Admission ---- */
@@ -184,6 +228,7 @@ static embtier_status add_apply(struct round *round, struct apply *apply,
     *apply = (struct apply){.write = {fill_misses, change_hits, .used = true},
                             .gradients = gradients,
                             .step = step_of(gradients->features)};
+    apply->bounded = step_is_bounded(&apply->step);
     return write_add(round, &apply->write, table, gradients->keys, gradients->key_count);
 }
 

@@ -135,7 +135,7 @@ static embtier_status name_bad_value(const struct feature *feature, int64_t key)
 }
 
 embtier_status gradients_sum(const struct table_gradients *gradients, struct group *group,
-                             double scale)
+                             double scale, bool *moderate_out)
 {
     const embtier_table *table = group->batch->table;
     group_find_items(group);
@@ -146,7 +146,7 @@ embtier_status gradients_sum(const struct table_gradients *gradients, struct gro
     if (!spare) return fail_memory();
     size_t bad = table->store->kernels->sum(&gradients->each, group->positions, group->starts,
                                             group->item_count, scale, spare,
-                                            gradients->sums + group->offset);
+                                            gradients->sums + group->offset, moderate_out);
     if (bad == group->item_count) return EMBTIER_OK;
 
     int64_t key = table_key(table, group->hashes[bad]);
@@ -158,6 +158,16 @@ embtier_status gradients_sum(const struct table_gradients *gradients, struct gro
                 table->definition.name, key, scale == 1 ? "" : ", times gradient_scale,");
 }
 
+embtier_status fail_overflow(const embtier_table *table, int64_t key)
+{
+    return fail(EMBTIER_INVALID,
+                "table '%s': this step of %s would overflow the row of key %" PRId64
+                ", leaving a weight or slot that is not finite, so no row changed; skip this step, "
+                "clip the "
+                "gradients or lower the learning rate, or upsert the row if it has diverged",
+                table->definition.name, optimizer_name(table->definition.optimizer.kind), key);
+}
+
 struct norm {
     const struct table_gradients *gradients;
     double *squares; /* At each key's first position, so that shards do not change their order. */
@@ -167,7 +177,7 @@ static embtier_status square_sums(struct group *group)
 {
     const struct norm *norm = group->batch->context;
     const embtier_table *table = group->batch->table;
-    embtier_status status = gradients_sum(norm->gradients, group, 1);
+    embtier_status status = gradients_sum(norm->gradients, group, 1, &(bool){0});
     double *squares = round_take(group->batch->round, group->item_count * sizeof *squares);
     if (status != EMBTIER_OK) return status;
     if (!squares) return fail_memory();

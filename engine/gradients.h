@@ -30,8 +30,11 @@ embtier_status gradients_list(struct round *round, const struct feature *feature
                               struct table_gradients *tables_out);
 
 /* Find the group's items, and sum the gradients of each. EMBTIER_INVALID if a sum, or that times
- * scale, is not finite. */
+ * scale, is not finite. moderate_out gets whether all of those products are moderate (O1). */
 embtier_status gradients_sum(const struct table_gradients *gradients, struct group *group,
-                             double scale);
+                             double scale, bool *moderate_out);
+
+/* Refuse a step that would overflow the key's row. */
+embtier_status fail_overflow(const embtier_table *table, int64_t key);
 
 #endif

@@ -21,17 +21,12 @@ struct chunk {
     uint32_t left_count, padding_count, pmem_count;
 };
 
-/* A call's share of the store's counters, which a try adds only once it has succeeded. */
-struct tally {
-    _Atomic uint64_t lookups, cache_hits, pmem_hits, ssd_hits, absent, misses;
-};
-
 struct lookup {
     embtier_store *store;
     enum call_kind kind;
     bool may_wait;
     _Atomic bool would_wait;
-    struct tally *tally;
+    struct lookup_tally *tally;
     struct chunk *chunks;
     size_t chunk_count, key_count;
     uint32_t *left; /* The positions that are not yet served, from each chunk's own. */
@@ -241,7 +236,7 @@ static embtier_status locate_left(struct group *group)
 static embtier_status serve_misses(struct group *group)
 {
     const struct lookup *lookup = group->batch->context;
-    struct tally *tally = lookup->tally;
+    struct lookup_tally *tally = lookup->tally;
     uint64_t served[2] = {0}, rows_read = 0;
     for (uint32_t miss = 0; miss < group->miss_count; miss++) {
         const struct log_record *record = &group->records[miss];
@@ -344,7 +339,7 @@ static embtier_status serve_left(struct lookup *lookup, struct scratch *scratch,
         status = round_fetch(&round, lookup->kind == CALL_RELOAD ? NULL : &rows_read);
     if (status == EMBTIER_OK) status = round_run(&round, 0, serve_misses);
     if (lookup->kind != CALL_LOOKUP)
-        lookup->store->counters.prefetched_rows += rows_read;
+        lookup->tally->prefetched_rows += rows_read;
     else if (status == EMBTIER_OK)
         pool_run(round.pool, lookup->chunk_count, emit_left, lookup);
     round_end(&round);
@@ -380,7 +375,7 @@ static embtier_status serve(struct lookup *lookup, struct scratch *scratch)
         lookup->tally->lookups += real_count;
         lookup->tally->cache_hits += real_count - left_count;
         if (pmem_count) lookup->tally->pmem_hits += pmem_count;
-        store->counters.cache_ns += (uint64_t)(now_ns() - start_ns);
+        lookup->tally->cache_ns += (uint64_t)(now_ns() - start_ns);
     }
     if (unfinished) return serve_left(lookup, scratch, left_count);
     scratch_return(&store->scratch, scratch);
@@ -415,6 +410,7 @@ struct cursor {
     struct chunk chunk;
     size_t chunk_keys;
     enum call_kind kind;
+    struct lookup_tally *tally;
 };
 
 static bool advance(struct cursor *cursor)
@@ -428,14 +424,14 @@ static bool advance(struct cursor *cursor)
             cursor->chunk.touch = room_begin_call(table, keys, cursor->kind);
             cursor->chunk.touch.uses += cursor->next->uses;
             if (cursor->kind == CALL_LOOKUP && table->max_batch && keys > table->max_batch)
-                table->store->counters.oversized_calls++;
+                cursor->tally->oversized_calls++;
         }
         cursor->chunk = (struct chunk){.feature = cursor->next++, .touch = cursor->chunk.touch};
     }
     return true;
 }
 
-static void count_in(struct counters *counters, const struct tally *tally)
+void counters_add(struct counters *counters, const struct lookup_tally *tally)
 {
     if (tally->lookups) counters->lookups += tally->lookups;
     if (tally->cache_hits) counters->cache_hits += tally->cache_hits;
@@ -443,12 +439,15 @@ static void count_in(struct counters *counters, const struct tally *tally)
     if (tally->ssd_hits) counters->ssd_hits += tally->ssd_hits;
     if (tally->absent) counters->absent += tally->absent;
     if (tally->misses) counters->misses += tally->misses;
+    if (tally->oversized_calls) counters->oversized_calls += tally->oversized_calls;
+    if (tally->prefetched_rows) counters->prefetched_rows += tally->prefetched_rows;
+    if (tally->cache_ns) counters->cache_ns += tally->cache_ns;
 }
 
 static embtier_status look_up(embtier_store *store, const struct feature *features, size_t count,
                               enum call_kind kind, bool may_wait)
 {
-    struct tally tally = {0};
+    struct lookup_tally tally = {0};
     size_t keys = 0, bags = 0;
     for (size_t f = 0; f < count; f++) {
         keys += features[f].count;
@@ -457,6 +456,7 @@ static embtier_status look_up(embtier_store *store, const struct feature *featur
     struct cursor cursor = {.next = features,
                             .end = features + count,
                             .kind = kind,
+                            .tally = &tally,
                             .chunk_keys = clamp(divide_up(keys, pool_threads(store->pool)),
                                                 MIN_CHUNK_KEYS, MAX_CHUNK_KEYS)};
     /* Two chunks in a row have more than chunk_keys keys, or one of them has that many bags. */
@@ -478,7 +478,7 @@ static embtier_status look_up(embtier_store *store, const struct feature *featur
         }
         status = serve(&lookup, scratch);
     }
-    if (may_wait || status == EMBTIER_OK) count_in(&store->counters, &tally);
+    if (status == EMBTIER_OK) counters_add(&store->counters, &tally);
     for (size_t f = 0; f < count && kind == CALL_LOOKUP && status == EMBTIER_OK; f++)
         table_promote(features[f].table);
     return status;

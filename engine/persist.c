@@ -57,9 +57,11 @@ static void restore_slab(struct part *part, uint32_t shard, uint32_t unit)
         make_seals(part, slots, count, seals);
         for (uint32_t i = 0; i < count; i++) {
             const struct row_head *head = part_head(part, slots[i]);
-            part_restore(part, slots[i],
-                         head->indexed && seals[i] != 0 && seals[i] == *part_seal(part, slots[i]) &&
-                             shard_of(head->hash, store->shard_count) == shard);
+            struct log_record record = part_record(part, slots[i]);
+            bool kept = head->indexed && seals[i] != 0 && seals[i] == *part_seal(part, slots[i]) &&
+                        shard_of(head->hash, store->shard_count) == shard;
+            if (kept && table_row_is_extreme(part->owner, &record)) part->had_extreme_row = true;
+            part_restore(part, slots[i], kept);
         }
     }
 }

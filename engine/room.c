@@ -93,6 +93,7 @@ void part_write(struct part *part, uint32_t slot, const struct log_record *recor
     memcpy(row + table->weight_bytes, record->slots, table->slot_bytes);
     part_head(part, slot)->count = record->head.count;
     part_head(part, slot)->timestamp = record->head.timestamp & MAX_TIMESTAMP;
+    if (table_row_is_extreme(table, record)) part->had_extreme_row = true;
 }
 
 bool part_forget(struct part *part, uint64_t hash)

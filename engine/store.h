@@ -51,6 +51,7 @@ struct embtier_table {
     uint64_t serial;    /* Rises in the order that tables are made. */
     struct row_format format;
     uint32_t weight_bytes, slot_bytes;
+    struct slot_layout slot_layout;
     void *zero_row, *fresh_slots; /* One allocation. */
     embtier_table *counts; /* For admit_after. This table's write_lock stands for that one's. */
     bool listed, dropped;
@@ -77,6 +78,12 @@ struct counters {
     _Atomic uint64_t ssd_rows_read, ssd_reads, compacted_segments, compacted_rows;
     _Atomic uint64_t prefetched_rows, ssd_waits;
     _Atomic uint64_t cache_ns, promotion_ns, ssd_ns;
+};
+
+/* A lookup's share of the counters, which it adds only once it has succeeded. */
+struct lookup_tally {
+    _Atomic uint64_t lookups, cache_hits, pmem_hits, ssd_hits, absent, misses, oversized_calls,
+        prefetched_rows, cache_ns;
 };
 
 /* Its lock is taken after the gate. */
@@ -172,6 +179,14 @@ static inline struct part *part_of(embtier_table *table, uint64_t hash)
 static inline pthread_rwlock_t *shard_lock_of(embtier_store *store, uint64_t hash)
 {
     return &store->shards[shard_of(hash, store->shard_count)].lock;
+}
+
+/* Whether a row that could take a step is extreme (O1). */
+static inline bool table_row_is_extreme(const embtier_table *table, const struct log_record *record)
+{
+    return !table->store->options.readonly && row_type_is_trained(table->format.type) &&
+           !table->store->kernels->is_moderate(table->format, table->slot_layout, record->weights,
+                                               record->slots);
 }
 
 /* An embtier_feature, checked. Calls take them in order of their tables' serials. */
@@ -359,6 +374,7 @@ embtier_status store_flush(embtier_store *store, const embtier_table *table, uin
 
 embtier_status store_lookup(embtier_store *store, const struct feature *features, size_t count,
                             enum call_kind kind);
+void counters_add(struct counters *counters, const struct lookup_tally *tally);
 /* It enters by itself, and gives WOULD_WAIT, with no message, rather than wait for the SSD. */
 #define WOULD_WAIT EMBTIER_INTERRUPTED
 embtier_status store_try_lookup(embtier_store *store, const struct feature *features, size_t count);

@@ -33,10 +33,11 @@ static void take(const struct group *group, uint32_t item, struct log_record *re
     record->head.timestamp = options->timestamps ? options->timestamps[position] : table->step;
 }
 
-static void fill_misses(const struct group *group)
+static embtier_status fill_misses(const struct group *group)
 {
     for (uint32_t miss = 0; miss < group->miss_count; miss++)
         take(group, group->miss_items[miss], &group->records[miss]);
+    return EMBTIER_OK;
 }
 
 static void change_hits(const struct group *group)

@@ -61,7 +61,8 @@ static embtier_status prepare(struct group *group)
     struct write *write = group->batch->context;
     embtier_table *table = group->batch->table;
     if (group->miss_count == 0) return EMBTIER_OK;
-    write->fill_misses(group);
+    embtier_status status = write->fill_misses(group);
+    if (status != EMBTIER_OK) return status;
     uint64_t new_keys = 0;
     for (uint32_t miss = 0; miss < group->miss_count; miss++) {
         new_keys += write->reserved[group->offset + miss] = group->records[miss].address == 0;
@@ -71,7 +72,7 @@ static embtier_status prepare(struct group *group)
     if (!write->blind) write->new_keys += new_keys;
 
     pthread_rwlock_wrlock(group_lock(group));
-    embtier_status status = place(group);
+    status = place(group);
     pthread_rwlock_unlock(group_lock(group));
     if (status == EMBTIER_OK) status = log_pace(table->log.log);
     for (size_t miss = write->placements[group->shard].slot_count;

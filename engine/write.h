@@ -19,7 +19,7 @@ struct placement {
 /* The context of a batch, at the start of what its kind adds. */
 struct write {
     /* Give the misses' records their new rows and heads. */
-    void (*fill_misses)(const struct group *group);
+    embtier_status (*fill_misses)(const struct group *group);
     /* With the shard held exclusive: change the hits in place, and call write_hit for each. */
     void (*change_hits)(const struct group *group);
     bool used; /* The rows count as used, so they may displace others under any policy. */

@@ -56,17 +56,21 @@ static embtier_status check_float32(const embtier_initializer *initializer)
     return fail(EMBTIER_INVALID, "initializer kind %d is unknown", (int)initializer->kind);
 }
 
+double initializer_reach(const embtier_initializer *initializer)
+{
+    double low = fabs(initializer->low), high = fabs(initializer->high);
+    if (initializer->kind == EMBTIER_CONSTANT) return fabs(initializer->value);
+    if (initializer->kind == EMBTIER_UNIFORM) return low > high ? low : high;
+    return fabs(initializer->mean) + NORMAL_REACH * initializer->std;
+}
+
 static embtier_status check_narrow(const embtier_initializer *initializer, embtier_row_type type)
 {
     /* An int8 row needs room for the distance between its ends. */
     double limit = type == EMBTIER_FLOAT16    ? FLOAT16_MAX
                    : type == EMBTIER_BFLOAT16 ? BFLOAT16_MAX
                                               : 1e38;
-    double low = fabs(initializer->low), high = fabs(initializer->high);
-    double reach = initializer->kind == EMBTIER_CONSTANT ? fabs(initializer->value)
-                   : initializer->kind == EMBTIER_UNIFORM
-                       ? (low > high ? low : high)
-                       : fabs(initializer->mean) + NORMAL_REACH * initializer->std;
+    double reach = initializer_reach(initializer);
     if (reach <= limit) return EMBTIER_OK;
     return fail(EMBTIER_INVALID,
                 "the initializer's values reach %g, but those of %s rows must stay within %g",

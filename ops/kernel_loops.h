@@ -13,10 +13,11 @@
 
 static size_t kernel_sum(const struct gradients *gradients, const uint32_t *positions,
                          const uint32_t *starts, size_t group_count, double scale, float *spare,
-                         const float **sums_out)
+                         const float **sums_out, bool *moderate_out)
 {
     float_mode mode = float_mode_enter();
-    size_t first_bad = sum_body(gradients, positions, starts, group_count, scale, spare, sums_out);
+    size_t first_bad =
+        sum_body(gradients, positions, starts, group_count, scale, spare, sums_out, moderate_out);
     float_mode_leave(mode);
     return first_bad;
 }
@@ -75,18 +76,37 @@ static void kernel_initialize(const embtier_initializer *initializer, struct row
     float_mode_leave(mode);
 }
 
-static void kernel_update(const struct step *step, const int64_t *keys, void *const *rows,
+static bool kernel_update(const struct step *step, const int64_t *keys, void *const *rows,
                           const float *const *gradients, size_t count)
 {
     float_mode mode = float_mode_enter();
-    update_body(step, keys, rows, gradients, count);
+    bool moderate = update_body(step, keys, rows, gradients, count);
     float_mode_leave(mode);
+    return moderate;
+}
+
+static bool kernel_overflows(const struct step *step, const void *row, const float *gradient)
+{
+    float_mode mode = float_mode_enter();
+    bool overflows = overflows_body(step, row, gradient);
+    float_mode_leave(mode);
+    return overflows;
+}
+
+static bool kernel_is_moderate(struct row_format format, struct slot_layout layout,
+                               const void *weights, const float *slots)
+{
+    float_mode mode = float_mode_enter();
+    bool moderate = is_moderate_body(format, layout, weights, slots);
+    float_mode_leave(mode);
+    return moderate;
 }
 
 #define KERNEL_SET(name)                                                                           \
     {                                                                                              \
         name, kernel_sum, kernel_squares, kernel_gather, kernel_pool, kernel_weight_gradients,     \
-            kernel_bag_factors, kernel_narrow, kernel_initialize, kernel_update                    \
+            kernel_bag_factors, kernel_narrow, kernel_initialize, kernel_update, kernel_overflows, \
+            kernel_is_moderate                                                                     \
     }
 
 #endif

@@ -27,6 +27,11 @@ LANES_INLINE lanes lanes_sqrt(lanes value)
     return _mm256_sqrt_ps(value);
 }
 
+LANES_INLINE lanes_u32 lanes_max_bits(lanes_u32 a, lanes_u32 b)
+{
+    return (lanes_u32)_mm256_max_epu32((__m256i)a, (__m256i)b);
+}
+
 LANES_INLINE lanes_u32 lanes_from_u8(lanes_u8 packed)
 {
     return (lanes_u32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)packed));

@@ -27,6 +27,11 @@ LANES_INLINE lanes lanes_sqrt(lanes value)
     return _mm512_sqrt_ps(value);
 }
 
+LANES_INLINE lanes_u32 lanes_max_bits(lanes_u32 a, lanes_u32 b)
+{
+    return (lanes_u32)_mm512_max_epu32((__m512i)a, (__m512i)b);
+}
+
 LANES_INLINE lanes_u32 lanes_from_u8(lanes_u8 packed)
 {
     return (lanes_u32)_mm512_cvtepu8_epi32((__m128i)packed);

@@ -28,6 +28,11 @@ LANES_INLINE lanes lanes_sqrt(lanes value)
     return (lanes)vsqrtq_f32((float32x4_t)value);
 }
 
+LANES_INLINE lanes_u32 lanes_max_bits(lanes_u32 a, lanes_u32 b)
+{
+    return (lanes_u32)vmaxq_u32((uint32x4_t)a, (uint32x4_t)b);
+}
+
 LANES_INLINE lanes_u32 lanes_from_u8(lanes_u8 packed)
 {
     return (lanes_u32)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8((uint32_t)packed))));

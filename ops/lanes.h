@@ -61,6 +61,11 @@ LANES_INLINE lanes_u32 lanes_select_bits(lanes_i32 condition, lanes_u32 yes, lan
     return condition ? yes : no;
 }
 
+LANES_INLINE lanes_u32 lanes_max_bits(lanes_u32 a, lanes_u32 b)
+{
+    return a > b ? a : b;
+}
+
 #else
 
 typedef float lanes __attribute__((vector_size(4 * LANES)));
@@ -72,6 +77,7 @@ typedef float lanes_unaligned __attribute__((vector_size(4 * LANES), aligned(4),
 LANES_INLINE lanes lanes_load_part(const float *from, size_t count);
 LANES_INLINE void lanes_store_part(float *to, size_t count, lanes value);
 LANES_INLINE lanes lanes_sqrt(lanes value);
+LANES_INLINE lanes_u32 lanes_max_bits(lanes_u32 a, lanes_u32 b);
 
 /* Loads and stores stop at the end of the row, which is floats_left away. */
 LANES_INLINE lanes lanes_load(const float *from, size_t floats_left)
@@ -169,6 +175,19 @@ LANES_INLINE bool any_marked(lanes_u32 marks)
     memcpy(each, &marks, sizeof each);
     for (size_t lane = 0; lane < LANES; lane++) all |= each[lane];
     return all >> 31;
+}
+
+/* A peak is the bits of the largest size that each lane has seen. As unsigned numbers those keep
+ * the order of the sizes, with NaN above infinity and anything negative above NaN. */
+LANES_INLINE lanes_u32 peak_raise(lanes_u32 peak, lanes value)
+{
+    return lanes_max_bits(peak, lanes_bits(lanes_abs(value)));
+}
+
+LANES_INLINE bool peak_is_within(lanes_u32 peak, float limit)
+{
+    /* The sum carries into the top bit of each lane that is above the limit. */
+    return !any_marked(peak | (peak + (0x7FFFFFFFU - lanes_bits(lanes_all(limit)))));
 }
 
 /* The column of each lane, given that of the first. */

@@ -74,16 +74,32 @@ struct step {
     double lr, scale, clip_value, clip_norm;
 };
 
+/* A step must not overflow a row, but to try each one first would read every row twice. So:
+ *
+ *   O1  A value is moderate if its size is at most MODERATE_SIZE, and a row is if all its weights
+ * and slots are, and no sum of squares is negative. Anything else, NaN included, is extreme. O2  A
+ * bounded step (step_is_bounded) with a moderate gradient cannot overflow a moderate row. O3  Each
+ * cache notes when an extreme row enters it, or when a step makes one.
+ *
+ * Only the steps that O2 does not cover are tried first. */
+#define MODERATE_SIZE 0x1p48F
+
+/* A row's slots, in floats. Those from first_square up to square_end are sums of squares. */
+struct slot_layout {
+    uint32_t floats, first_square, square_end;
+};
+
 struct kernels {
     const char *name;
 
     /* For each group g of group_count, sum the gradients at positions[starts[g]] to
      * positions[starts[g + 1] - 1], in that order, and point sums_out[g] at the result. With no
      * factors, a group of one points at its gradient; any other takes the next dim floats of spare.
-     * Returns the first group whose sum, or that times scale, is not finite; or group_count. */
+     * Returns the first group whose sum, or that times scale, is not finite; or group_count.
+     * moderate_out gets whether all the sums, times scale, are moderate. */
     size_t (*sum)(const struct gradients *gradients, const uint32_t *positions,
                   const uint32_t *starts, size_t group_count, double scale, float *spare,
-                  const float **sums_out);
+                  const float **sums_out, bool *moderate_out);
 
     /* The sum of the squares of each row's weights, in double. Not for plain types. */
     void (*squares)(struct row_format format, const void *const *rows, size_t count,
@@ -110,9 +126,18 @@ struct kernels {
     void (*initialize)(const embtier_initializer *initializer, struct row_format format,
                        uint64_t seed, const int64_t *keys, void *const *rows, size_t count);
 
-    /* Take a step on each of the distinct rows, of a trained type. Only a narrow one reads keys. */
-    void (*update)(const struct step *step, const int64_t *keys, void *const *rows,
+    /* Take a step on each of the distinct rows, of a trained type. Only a narrow one reads keys.
+     * Returns whether the size of every result is moderate. */
+    bool (*update)(const struct step *step, const int64_t *keys, void *const *rows,
                    const float *const *gradients, size_t count);
+
+    /* Whether the step would replace a finite weight or slot of the row by a float32 that is not
+     * finite. The row does not change. */
+    bool (*overflows)(const struct step *step, const void *row, const float *gradient);
+
+    /* Whether a row of a trained type is moderate. */
+    bool (*is_moderate)(struct row_format format, struct slot_layout layout, const void *weights,
+                        const float *slots);
 };
 
 /* The set for that path, the best one for AUTO, or NULL if this CPU or build lacks it. */
@@ -129,10 +154,17 @@ const char *initializer_name(embtier_initializer_kind kind);
 embtier_status optimizer_check(const embtier_optimizer *optimizer);
 embtier_status initializer_check(const embtier_initializer *initializer, embtier_row_type type);
 
+/* The largest size of an initial weight, before rounding. */
+double initializer_reach(const embtier_initializer *initializer);
+
 /* Whether rows trained under the one can go on, slots and all, under the other. */
 bool optimizer_same_slots(const embtier_optimizer *a, const embtier_optimizer *b);
 
 uint32_t optimizer_slot_floats(const embtier_optimizer *optimizer, uint32_t dim);
+struct slot_layout optimizer_slot_layout(const embtier_optimizer *optimizer, uint32_t dim);
+
+/* Whether the step's rate and options are small enough for O2. */
+bool step_is_bounded(const struct step *step);
 
 /* Write the slots of a row that has taken no step. */
 void optimizer_fresh_slots(const embtier_optimizer *optimizer, uint32_t dim, float *slots_out);

@@ -117,6 +117,35 @@ uint32_t optimizer_slot_floats(const embtier_optimizer *optimizer, uint32_t dim)
     return slots.count * (slots.row_wise ? 1 : dim);
 }
 
+struct slot_layout optimizer_slot_layout(const embtier_optimizer *optimizer, uint32_t dim)
+{
+    struct slots slots = slots_of(optimizer);
+    uint32_t each = slots.row_wise ? 1 : dim;
+    return (struct slot_layout){slots.count * each, slots.first_square * each,
+                                (slots.first_square + slots.square_count) * each};
+}
+
+static __attribute__((noinline)) bool reach_fits(const struct step *step)
+{
+    double reach = INFINITY;
+    switch (step->optimizer->kind) {
+#define OPTIMIZER(kind, name, first_pass)                                                          \
+    case kind:                                                                                     \
+        reach = name##_reach(name##_prepare(step->optimizer, step->lr, step->number));             \
+        break;
+#include "ops/optimizers/all.h"
+    }
+    return reach <= FLT_MAX / 2; /* The other half is room for rounding. */
+}
+
+bool step_is_bounded(const struct step *step)
+{
+    float_mode mode = float_mode_enter();
+    bool bounded = reach_fits(step);
+    float_mode_leave(mode);
+    return bounded;
+}
+
 static __attribute__((noinline)) void write_fresh_slots(const embtier_optimizer *optimizer,
                                                         uint32_t dim, float *slots_out)
 {

@@ -10,6 +10,8 @@ struct slots {
     const char *meaning; /* Optimizers with the same meaning and count can share rows. */
     uint32_t count;
     bool row_wise; /* A slot is one float, rather than one for each weight. */
+    /* The slots that hold squares, and that have no root if they are negative. */
+    uint32_t first_square, square_count;
 };
 
 #define NO_FIRST_PASS(factors, row) (void)0

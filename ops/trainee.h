@@ -14,6 +14,9 @@ struct trainee {
     bool shaped; /* Whether the next three apply. */
     float scale, clip_value, norm_factor;
     size_t column, left; /* The first column at hand, and how many the row has from there. */
+    /* A trial stores nothing, and its peak counts only the results that replace finite values. */
+    bool trial;
+    lanes_u32 peak; /* Of the results so far. */
 };
 
 LANES_INLINE void trainee_seek(struct trainee *row, size_t column)
@@ -33,8 +36,19 @@ LANES_INLINE lanes weight_load(const struct trainee *row)
     return weights_load_part(row->format, row->weights, row->column, row->left);
 }
 
-LANES_INLINE void weight_store(const struct trainee *row, lanes value)
+LANES_INLINE void trial_note(struct trainee *row, lanes old, lanes value)
 {
+    value = lanes_select(lanes_finite(old), value, (lanes){0});
+    row->peak = peak_raise(row->peak, lanes_pad(value, row->left, (lanes){0}));
+}
+
+LANES_INLINE void weight_store(struct trainee *row, lanes value)
+{
+    if (row->trial) {
+        trial_note(row, weight_load(row), value);
+        return;
+    }
+    row->peak = peak_raise(row->peak, value);
     if (row->format.type == EMBTIER_FLOAT32)
         lanes_store((float *)row->weights + row->column, row->left, value);
     else
@@ -46,9 +60,21 @@ LANES_INLINE lanes slot_load(const struct trainee *row, size_t slot)
     return lanes_load(row->slots + slot * row->format.dim + row->column, row->left);
 }
 
-LANES_INLINE void slot_store(const struct trainee *row, size_t slot, lanes value)
+LANES_INLINE void slot_store(struct trainee *row, size_t slot, lanes value)
 {
+    if (row->trial) {
+        trial_note(row, slot_load(row, slot), value);
+        return;
+    }
+    row->peak = peak_raise(row->peak, value);
     lanes_store(row->slots + slot * row->format.dim + row->column, row->left, value);
+}
+
+/* Replace old, the one slot that a row-wise optimizer keeps. */
+LANES_INLINE void row_slot_store(struct trainee *row, float old, float value)
+{
+    if (!row->trial || fabsf(old) <= FLT_MAX) row->peak = peak_raise(row->peak, lanes_all(value));
+    if (!row->trial) row->slots[0] = value;
 }
 
 LANES_INLINE float clip_norm_factor(struct trainee row, double clip_norm)
@@ -81,6 +107,19 @@ LANES_INLINE void trainee_shape(struct trainee *row, const struct step *step, co
 LANES_INLINE lanes decayed(lanes g, float weight_decay, lanes w)
 {
     return weight_decay == 0 ? g : g + weight_decay * w;
+}
+
+/* For an optimizer's reach: the largest moderate gradient, with the decay of a moderate weight. */
+static inline double largest_decayed(float weight_decay)
+{
+    return MODERATE_SIZE * (1.0 + weight_decay);
+}
+
+/* The same: the most that a division by a root plus eps multiplies by. No root but 0 is below
+ * 2^-75. */
+static inline double largest_gain(float eps)
+{
+    return eps > 0 ? 1.0 / eps : 0x1p75;
 }
 
 /* For a factor that could overflow, and then make NaN of a zero. */

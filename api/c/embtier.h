@@ -428,9 +428,9 @@ embtier_status embtier_lookup(embtier_table *table, const int64_t *keys, size_t 
  * of appearance, then applied once. An absent key starts from its initial value. The table's step
  * advances, and the rows are stamped with it: the first apply stamps 1.
  *
- * Returns: EMBTIER_INVALID if a gradient, or a key's sum, is not finite; EMBTIER_FULL if a store
- *          with no directory has no room for the new keys, or the step is 2^56 - 1;
- *          EMBTIER_CORRUPT as for lookup. */
+ * Returns: EMBTIER_INVALID if a gradient, or a key's sum, is not finite, or if the step would turn
+ *          a finite weight or slot into infinity or NaN; EMBTIER_FULL if a store with no directory
+ *          has no room for the new keys, or the step is 2^56 - 1; EMBTIER_CORRUPT as for lookup. */
 embtier_status embtier_apply(embtier_table *table, const int64_t *keys, size_t key_count,
                              const float *gradients, const embtier_call_options *options);
 

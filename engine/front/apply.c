@@ -1,6 +1,7 @@
 /* Applies through the GPU, and the norm of their gradients.
  *
- * The device sums and checks every key's gradients. The host then takes the step on the keys that
+ * The device sums and checks every key's gradients, and tries the step on its rows if that might
+ * overflow one. The host then takes the step on the keys that
  * the GPU lacks, which is all that can fail: it registers new keys, and counts those that wait for
  * admission. Only after that does the device change its own rows. */
 #include <inttypes.h>
@@ -86,6 +87,29 @@ static embtier_status judge_sums(const struct front_part *part)
                 part->runs.step.scale == 1 ? "" : ", times gradient_scale,");
 }
 
+static bool has_hits(const struct front_part *part)
+{
+    return part->key_count > part->tally.missed + part->tally.padded;
+}
+
+/* Gives whether no cached row would overflow. Ordinarily O2 says so, with no launch and no wait. */
+static bool try_steps(struct front_call *call)
+{
+    bool tried = false;
+    FOR_PARTS (part, call) {
+        if (!has_hits(part) || (!part->tally.extremes && step_is_bounded(&part->runs.step)))
+            continue;
+        struct runs_job job = part->runs;
+        job.trial = tried = true;
+        gpu_do(call->gpu, update, &job, part->key_count);
+    }
+    if (tried && !call_count(call)) return false;
+    FOR_PARTS (part, call)
+        if (part->tally.overflows)
+            return gpu_keep(call->gpu, fail_overflow(part->table, part->tally.bad_key));
+    return true;
+}
+
 /* The host's part of the step: a feature for each table, of its distinct misses and their sums. */
 static struct feature misses_of(struct gpu *gpu, const struct front_part *part)
 {
@@ -118,11 +142,12 @@ static void take_steps(struct front_call *call)
     if (!call_count(call)) return;
     FOR_PARTS (part, call)
         if (!gpu_keep(gpu, judge_sums(part))) return;
+    if (!try_steps(call)) return;
     int64_t start_ns = now_ns();
     gpu_keep(gpu, store_apply(call->store, misses, call->part_count));
     call->host_ns += now_ns() - start_ns;
     FOR_PARTS (part, call) {
-        if (part->key_count == part->tally.missed + part->tally.padded) continue;
+        if (!has_hits(part)) continue;
         part->table->front.has_dirty_rows = true;
         gpu_do(gpu, update, &part->runs, part->key_count);
     }

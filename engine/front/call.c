@@ -167,11 +167,14 @@ embtier_status call_end(struct front_call *call)
 {
     embtier_store *store = call->store;
     embtier_status status = gpu_end(call->gpu);
-    bool counts =
-        status == EMBTIER_OK && (call->purpose == FOR_LOOKUP || call->purpose == FOR_APPLY);
+    bool counts = call->purpose == FOR_LOOKUP || call->purpose == FOR_APPLY;
     FOR_PARTS (part, call)
         if (counts && part->table->max_batch && part->key_count > part->table->max_batch)
-            store->counters.oversized_calls++;
+            call->counts.oversized_calls++;
+    if (status == EMBTIER_OK) {
+        counters_add(&store->counters, &call->counts);
+        store->front->hits += call->gpu_hits;
+    }
     scratch_return(&store->scratch, call->scratch);
     store->front->ns += (uint64_t)(now_ns() - call->start_ns - call->host_ns);
     return status;

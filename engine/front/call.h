@@ -43,6 +43,9 @@ struct front_call {
     struct front_part *parts;
     size_t part_count;
     int64_t start_ns, host_ns;
+    /* The stats get these only if the call succeeds. */
+    struct lookup_tally counts;
+    uint64_t gpu_hits;
 };
 
 #define FOR_PARTS(part, call)                                                                      \

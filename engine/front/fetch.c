@@ -7,6 +7,7 @@
 struct fetch {
     const struct front_part *part;
     bool counts_hits;
+    struct lookup_tally *counts;
 };
 
 /* The keys are distinct, so each item has one position. Gives the hits that the row makes. */
@@ -21,6 +22,7 @@ static uint32_t put(const struct group *group, uint32_t item, const struct log_r
     if (state != GPU_ABSENT) {
         char *row = part->fetched.rows + i * part->cache.row_bytes;
         part->fetched.heads[i].timestamp = record->head.timestamp;
+        part->fetched.heads[i].extreme = table_row_is_extreme(table, record);
         part->fetched.heads[i].count = record->head.count;
         memcpy(row, record->weights, table->weight_bytes);
         memcpy(row + table->weight_bytes, record->slots, table->slot_bytes);
@@ -31,6 +33,7 @@ static uint32_t put(const struct group *group, uint32_t item, const struct log_r
 static embtier_status put_cached(struct group *group)
 {
     enum { AHEAD = 16 };
+    const struct fetch *fetch = group->batch->context;
     const struct part *part = group_part(group);
     uint64_t served[2] = {0};
     group_find_items(group);
@@ -44,9 +47,8 @@ static embtier_status put_cached(struct group *group)
             put(group, group->hit_items[hit], &record, GPU_CLEAN);
     }
     pthread_rwlock_unlock(group_lock(group));
-    struct counters *counters = &group->batch->table->store->counters;
-    counters->cache_hits += served[false] + served[true];
-    counters->pmem_hits += served[true];
+    fetch->counts->cache_hits += served[false] + served[true];
+    fetch->counts->pmem_hits += served[true];
     return EMBTIER_OK;
 }
 
@@ -61,21 +63,20 @@ static embtier_status put_read(struct group *group)
             put(group, group->miss_items[miss], record, present ? GPU_CLEAN : GPU_ABSENT);
         rows_read += present;
     }
-    struct counters *counters = &group->batch->table->store->counters;
-    counters->absent += served[false];
-    counters->ssd_hits += served[true];
-    counters->misses += fetch->counts_hits ? group->miss_count : rows_read;
+    fetch->counts->absent += served[false];
+    fetch->counts->ssd_hits += served[true];
+    fetch->counts->misses += fetch->counts_hits ? group->miss_count : rows_read;
     if (rows_read) group_admit(group, rows_read, false);
     return EMBTIER_OK;
 }
 
-static embtier_status add_part(struct round *round, const struct front_call *call,
+static embtier_status add_part(struct round *round, struct front_call *call,
                                const struct front_part *part)
 {
     struct fetch *fetch = scratch_take(round->scratch, sizeof *fetch);
     if (!fetch) return fail_memory();
     size_t count = part->tally.distinct;
-    *fetch = (struct fetch){part, call->purpose == FOR_LOOKUP};
+    *fetch = (struct fetch){part, call->purpose == FOR_LOOKUP, &call->counts};
     if (call->purpose == FOR_LOOKUP) prefetch_await(part->table, part->missed_keys, NULL, count);
     return round_add(round,
                      (struct batch){.table = part->table,
@@ -103,7 +104,7 @@ embtier_status call_fetch(struct front_call *call)
     }
     if (status == EMBTIER_OK) round_run(&round, 0, put_read);
     round_end(&round);
-    if (call->purpose == FOR_PREFETCH) store->counters.prefetched_rows += rows_read;
+    if (call->purpose == FOR_PREFETCH) call->counts.prefetched_rows += rows_read;
     FOR_PARTS (part, call) table_promote(part->table);
     return status;
 }

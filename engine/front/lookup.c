@@ -106,7 +106,7 @@ static void emit(struct gpu *gpu, const struct front_part *part, const struct fr
                  (struct gpu_copy){GPU_TO_HOST, options->found, job.found_out, count, 1, count});
 }
 
-static void emit_part(const struct front_call *call, const struct front_part *part)
+static void emit_part(struct front_call *call, const struct front_part *part)
 {
     const struct gpu_tally *tally = &part->tally;
     const char *zero_row = tally->missed || tally->padded
@@ -114,8 +114,8 @@ static void emit_part(const struct front_call *call, const struct front_part *pa
                                : NULL;
     for (size_t f = 0; f < part->feature_count; f++)
         emit(call->gpu, part, &part->features[f], zero_row);
-    call->store->counters.lookups += part->key_count - tally->padded;
-    call->store->front->hits += part->key_count - tally->padded - tally->missed;
+    call->counts.lookups += part->key_count - tally->padded;
+    call->gpu_hits += part->key_count - tally->padded - tally->missed;
 }
 
 /* ---- Caching the misses ---- */

@@ -16,7 +16,6 @@ struct group {
     const uint32_t *positions;
     size_t begin, end;
     size_t batch_last; /* The last index into positions of any group. */
-    float scale;
     float *sum_out;
 };
 
@@ -51,9 +50,10 @@ LANES_INLINE void take_gradient(const struct group *group, size_t index, bool fi
     }
 }
 
-/* Sum a run of columns. vectors is a constant at each call, so the sums stay in registers. */
-LANES_INLINE lanes_u32 sum_columns(const struct group *group, size_t column, size_t vectors,
-                                   size_t floats_each)
+/* Sum a run of columns, and raise the peak by the sums. vectors is a constant at each call, so the
+ * sums stay in registers. */
+LANES_INLINE void sum_columns(const struct group *group, size_t column, size_t vectors,
+                              size_t floats_each, lanes_u32 *peak)
 {
     lanes sums[BLOCK_FLOATS / LANES];
     take_gradient(group, group->begin, true, column, vectors, floats_each, sums);
@@ -64,30 +64,25 @@ LANES_INLINE lanes_u32 sum_columns(const struct group *group, size_t column, siz
         for (size_t v = 0; v < vectors; v++)
             lanes_store(group->sum_out + column + v * LANES, floats_each, sums[v]);
     }
-
-    /* No scale, not even 0, makes a sum finite that was not. */
-    lanes_u32 marks = {0};
 #pragma GCC unroll 16
-    for (size_t v = 0; v < vectors; v++) marks |= mark_non_finite(sums[v] * group->scale);
-    return marks;
+    for (size_t v = 0; v < vectors; v++) *peak = peak_raise(*peak, sums[v]);
 }
 
-LANES_INLINE lanes_u32 sum_group(const struct group *group)
+LANES_INLINE void sum_group(const struct group *group, lanes_u32 *peak)
 {
-    lanes_u32 marks = {0};
     size_t column = 0, dim = group->gradients.dim;
     for (; column + BLOCK_FLOATS <= dim; column += BLOCK_FLOATS)
-        marks |= sum_columns(group, column, BLOCK_FLOATS / LANES, LANES);
+        sum_columns(group, column, BLOCK_FLOATS / LANES, LANES, peak);
     for (; LANES > 1 && column + LINE_FLOATS <= dim; column += LINE_FLOATS)
-        marks |= sum_columns(group, column, LINE_FLOATS / LANES, LANES);
-    for (; column + LANES <= dim; column += LANES) marks |= sum_columns(group, column, 1, LANES);
-    if (column < dim) marks |= sum_columns(group, column, 1, (dim - column) % LANES);
-    return marks;
+        sum_columns(group, column, LINE_FLOATS / LANES, LANES, peak);
+    for (; column + LANES <= dim; column += LANES) sum_columns(group, column, 1, LANES, peak);
+    if (column < dim) sum_columns(group, column, 1, (dim - column) % LANES, peak);
 }
 
-/* Returns whether every sum is finite. */
-LANES_INLINE bool sum_groups(struct group group, enum gradient_source source,
-                             const uint32_t *starts, size_t group_count, const float **sums_out)
+/* Returns the peak of the sums. */
+LANES_INLINE lanes_u32 sum_groups(struct group group, enum gradient_source source,
+                                  const uint32_t *starts, size_t group_count,
+                                  const float **sums_out)
 {
     size_t dim = group.gradients.dim;
     group.source = source;
@@ -95,11 +90,11 @@ LANES_INLINE bool sum_groups(struct group group, enum gradient_source source,
          i++)
         prefetch_floats(gradient_at(&group, i), dim < BLOCK_FLOATS ? dim : BLOCK_FLOATS);
 
-    lanes_u32 marks = {0};
+    lanes_u32 peak = {0};
     for (size_t g = 0; g < group_count; g++) {
         group.begin = starts[g];
         group.end = starts[g + 1];
-        marks |= sum_group(&group);
+        sum_group(&group, &peak);
         if (takes_spare(&group)) {
             sums_out[g] = group.sum_out;
             group.sum_out += dim;
@@ -107,7 +102,7 @@ LANES_INLINE bool sum_groups(struct group group, enum gradient_source source,
             sums_out[g] = gradient_at(&group, group.begin);
         }
     }
-    return !any_marked(marks);
+    return peak;
 }
 
 LANES_INLINE bool scaled_is_finite(const float *row, size_t dim, float scale)
@@ -120,25 +115,28 @@ LANES_INLINE bool scaled_is_finite(const float *row, size_t dim, float scale)
 
 KERNEL_BODY size_t sum_body(const struct gradients *gradients, const uint32_t *positions,
                             const uint32_t *starts, size_t group_count, double scale, float *spare,
-                            const float **sums_out)
+                            const float **sums_out, bool *moderate_out)
 {
+    *moderate_out = true;
     if (group_count == 0) return 0;
     struct group group = {.gradients = *gradients,
                           .positions = positions,
                           .batch_last = starts[group_count] - 1,
-                          .scale = (float)scale,
                           .sum_out = spare};
-    bool finite;
+    lanes_u32 peak;
     if (!gradients->rows)
-        finite = sum_groups(group, FROM_BASE, starts, group_count, sums_out);
+        peak = sum_groups(group, FROM_BASE, starts, group_count, sums_out);
     else if (!gradients->factors)
-        finite = sum_groups(group, FROM_ROWS, starts, group_count, sums_out);
+        peak = sum_groups(group, FROM_ROWS, starts, group_count, sums_out);
     else
-        finite = sum_groups(group, FROM_ROWS_WITH_FACTORS, starts, group_count, sums_out);
-    if (finite) return group_count;
+        peak = sum_groups(group, FROM_ROWS_WITH_FACTORS, starts, group_count, sums_out);
+    /* No scale, not even 0, makes a sum finite that was not. */
+    peak = peak_raise((lanes_u32){0}, lanes_from_bits(peak) * (float)scale);
+    *moderate_out = peak_is_within(peak, MODERATE_SIZE);
+    if (*moderate_out) return group_count;
 
     size_t good = 0;
-    while (good < group_count && scaled_is_finite(sums_out[good], gradients->dim, group.scale))
+    while (good < group_count && scaled_is_finite(sums_out[good], gradients->dim, (float)scale))
         good++;
     return good;
 }

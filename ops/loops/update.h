@@ -1,4 +1,4 @@
-/* The loop that takes an optimizer's step on each row of a batch. */
+/* The loop that takes an optimizer's step on each row of a batch, and the checks for overflow. */
 #ifndef OPS_LOOPS_UPDATE_H
 #define OPS_LOOPS_UPDATE_H
 
@@ -35,40 +35,62 @@ LANES_INLINE struct trainee shaped_trainee(struct update update, size_t i)
     return row;
 }
 
-/* Two loops for each optimizer. The bare one leaves the end of the row to a turn of its own, which
- * keeps that test out of the others. */
+/* Two loops and a trial for each optimizer. The bare loop leaves the end of the row to a turn of
+ * its own, which keeps that test out of the others. */
 #define OPTIMIZER(kind, name, first_pass)                                                          \
-    KERNEL_BODY void name##_bare(struct update update)                                             \
+    KERNEL_BODY bool name##_bare(struct update update)                                             \
     {                                                                                              \
         const struct step *step = update.step;                                                     \
         struct name##_factors factors = name##_prepare(step->optimizer, step->lr, step->number);   \
         size_t dim = step->format.dim, tail = dim % LANES;                                         \
+        lanes_u32 peak = {0};                                                                      \
         for (size_t i = 0; i < update.rows.count; i++) {                                           \
             struct trainee row = bare_trainee(update, dim, i);                                     \
+            row.peak = peak;                                                                       \
             first_pass(&factors, &row);                                                            \
             row.left = LANES;                                                                      \
             for (row.column = 0; row.column < dim - tail; row.column += LANES)                     \
                 name##_update(factors, &row);                                                      \
             row.left = tail;                                                                       \
             if (tail) name##_update(factors, &row);                                                \
+            peak = row.peak;                                                                       \
         }                                                                                          \
+        return peak_is_within(peak, MODERATE_SIZE);                                                \
     }                                                                                              \
-    KERNEL_BODY void name##_shaped(struct update update)                                           \
+    KERNEL_BODY bool name##_shaped(struct update update)                                           \
     {                                                                                              \
         const struct step *step = update.step;                                                     \
         struct name##_factors factors = name##_prepare(step->optimizer, step->lr, step->number);   \
+        lanes_u32 peak = {0};                                                                      \
         for (size_t i = 0; i < update.rows.count; i++) {                                           \
             struct trainee row = shaped_trainee(update, i);                                        \
+            row.peak = peak;                                                                       \
             first_pass(&factors, &row);                                                            \
             for (size_t column = 0; column < row.format.dim; column += LANES) {                    \
                 trainee_seek(&row, column);                                                        \
                 name##_update(factors, &row);                                                      \
             }                                                                                      \
+            peak = row.peak;                                                                       \
         }                                                                                          \
+        return peak_is_within(peak, MODERATE_SIZE);                                                \
+    }                                                                                              \
+    KERNEL_BODY bool name##_overflows(const struct step *step, struct trainee row)                 \
+    {                                                                                              \
+        struct name##_factors factors = name##_prepare(step->optimizer, step->lr, step->number);   \
+        row.trial = true;                                                                          \
+        if (!row_type_is_trained(step->format.type)) __builtin_unreachable();                      \
+        trainee_shape(&row, step,                                                                  \
+                      &(int64_t){0}); /* A trial does not round, so any key will do. */            \
+        first_pass(&factors, &row);                                                                \
+        for (size_t column = 0; column < row.format.dim; column += LANES) {                        \
+            trainee_seek(&row, column);                                                            \
+            name##_update(factors, &row);                                                          \
+        }                                                                                          \
+        return !peak_is_within(row.peak, FLT_MAX);                                                 \
     }
 #include "ops/optimizers/all.h"
 
-KERNEL_BODY void update_body(const struct step *step, const int64_t *keys, void *const *rows,
+KERNEL_BODY bool update_body(const struct step *step, const int64_t *keys, void *const *rows,
                              const float *const *gradients, size_t count)
 {
     struct row_format format = step->format;
@@ -80,10 +102,54 @@ KERNEL_BODY void update_body(const struct step *step, const int64_t *keys, void 
     switch (step->optimizer->kind) {
 #define OPTIMIZER(kind, name, first_pass)                                                          \
     case kind:                                                                                     \
-        (bare ? name##_bare : name##_shaped)(update);                                              \
-        break;
+        return (bare ? name##_bare : name##_shaped)(update);
 #include "ops/optimizers/all.h"
     }
+    return false;
+}
+
+KERNEL_BODY bool overflows_body(const struct step *step, const void *row, const float *gradient)
+{
+    struct trainee trainee = {.weights = (void *)row, .gradient = gradient};
+    switch (step->optimizer->kind) {
+#define OPTIMIZER(kind, name, first_pass)                                                          \
+    case kind:                                                                                     \
+        return name##_overflows(step, trainee);
+#include "ops/optimizers/all.h"
+    }
+    return true;
+}
+
+/* Raise the peak by the bits of count floats that the mask keeps. */
+LANES_INLINE lanes_u32 peak_raise_all(lanes_u32 peak, const float *floats, size_t count,
+                                      uint32_t mask)
+{
+    size_t at = 0;
+    for (; at + BLOCK_FLOATS <= count; at += BLOCK_FLOATS)
+#pragma GCC unroll 16
+        for (size_t v = 0; v < BLOCK_FLOATS; v += LANES)
+            peak = lanes_max_bits(peak, lanes_bits(lanes_load(floats + at + v, LANES)) & mask);
+    for (; at < count; at += LANES)
+        peak = lanes_max_bits(peak, lanes_bits(lanes_load(floats + at, count - at)) & mask);
+    return peak;
+}
+
+KERNEL_BODY bool is_moderate_body(struct row_format format, struct slot_layout layout,
+                                  const void *weights, const float *slots)
+{
+    const uint32_t size_bits = 0x7FFFFFFFU;
+    lanes_u32 peak = {0};
+    if (format.type == EMBTIER_FLOAT32)
+        peak = peak_raise_all(peak, weights, format.dim, size_bits);
+    else
+        FOR_COLUMNS (column, format.dim)
+            peak = peak_raise(peak, weights_load(format, weights, column));
+    peak = peak_raise_all(peak, slots, layout.first_square, size_bits);
+    peak = peak_raise_all(peak, slots + layout.first_square,
+                          layout.square_end - layout.first_square, UINT32_MAX);
+    peak = peak_raise_all(peak, slots + layout.square_end, layout.floats - layout.square_end,
+                          size_bits);
+    return peak_is_within(peak, MODERATE_SIZE);
 }
 
 #endif

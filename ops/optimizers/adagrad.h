@@ -7,7 +7,7 @@
 static inline struct slots adagrad_slots(const embtier_optimizer *optimizer)
 {
     (void)optimizer;
-    return (struct slots){.meaning = "Adagrad", .count = 1};
+    return (struct slots){.meaning = "Adagrad", .count = 1, .square_count = 1};
 }
 
 static const struct optimizer_kind adagrad_kind = {
@@ -31,7 +31,13 @@ static inline struct adagrad_factors adagrad_prepare(const embtier_optimizer *op
                                     (float)optimizer->eps, (float)optimizer->weight_decay};
 }
 
-LANES_INLINE void adagrad_update(struct adagrad_factors factors, const struct trainee *row)
+static inline double adagrad_reach(struct adagrad_factors factors)
+{
+    double g = largest_decayed(factors.weight_decay);
+    return g * g + factors.lr * g * (1 + largest_gain(factors.eps));
+}
+
+LANES_INLINE void adagrad_update(struct adagrad_factors factors, struct trainee *row)
 {
     lanes w = weight_load(row);
     lanes g = decayed(gradient_load(row), factors.weight_decay, w);

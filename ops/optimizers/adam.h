@@ -6,7 +6,10 @@
 
 static inline struct slots adam_slots(const embtier_optimizer *optimizer)
 {
-    return (struct slots){.meaning = "Adam", .count = 2U + optimizer->amsgrad};
+    return (struct slots){.meaning = "Adam",
+                          .count = 2U + optimizer->amsgrad,
+                          .first_square = 1,
+                          .square_count = 1U + optimizer->amsgrad};
 }
 
 static const struct optimizer_kind adam_kind = {
@@ -53,7 +56,14 @@ static inline struct adam_factors adam_prepare(const embtier_optimizer *optimize
     };
 }
 
-LANES_INLINE void adam_update(struct adam_factors factors, const struct trainee *row)
+static inline double adam_reach(struct adam_factors factors)
+{
+    double g = largest_decayed(factors.weight_decay); /* The mean is no larger. */
+    return g * g + fabs((double)factors.kept) * MODERATE_SIZE +
+           factors.step_size * g * (1 + largest_gain(factors.eps));
+}
+
+LANES_INLINE void adam_update(struct adam_factors factors, struct trainee *row)
 {
     lanes w = weight_load(row);
     lanes g = decayed(gradient_load(row), factors.weight_decay, w);

@@ -31,7 +31,12 @@ static inline struct adamw_factors adamw_prepare(const embtier_optimizer *optimi
     return (struct adamw_factors){adam};
 }
 
-LANES_INLINE void adamw_update(struct adamw_factors factors, const struct trainee *row)
+static inline double adamw_reach(struct adamw_factors factors)
+{
+    return adam_reach(factors.adam);
+}
+
+LANES_INLINE void adamw_update(struct adamw_factors factors, struct trainee *row)
 {
     adam_update(factors.adam, row);
 }

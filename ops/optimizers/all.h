@@ -3,6 +3,7 @@
  * Each file defines, with its name as a prefix:
  *   _kind               its options and slots
  *   _factors, _prepare  the numbers that one step shares among its rows
+ *   _reach              a bound on the sizes that this step computes from moderate values (O2)
  *   _update             that step on the columns at hand
  * and ends with OPTIMIZER(kind, name, first_pass), outside its include guard. So the first
  * inclusion of this list gives the definitions, and a later one, with OPTIMIZER defined, gives a

@@ -7,7 +7,7 @@
 static inline struct slots ftrl_slots(const embtier_optimizer *optimizer)
 {
     (void)optimizer;
-    return (struct slots){.meaning = "Ftrl", .count = 2};
+    return (struct slots){.meaning = "Ftrl", .count = 2, .square_count = 1};
 }
 
 /* Any other power would need pow, which is not rounded alike in every C library. */
@@ -49,7 +49,13 @@ static inline struct ftrl_factors ftrl_prepare(const embtier_optimizer *optimize
     };
 }
 
-LANES_INLINE void ftrl_update(struct ftrl_factors factors, const struct trainee *row)
+static inline double ftrl_reach(struct ftrl_factors factors)
+{
+    (void)factors; /* Only the sum can overflow: otherwise the column stays as it is. */
+    return 2.0 * MODERATE_SIZE * MODERATE_SIZE;
+}
+
+LANES_INLINE void ftrl_update(struct ftrl_factors factors, struct trainee *row)
 {
     lanes w = weight_load(row), g = gradient_load(row);
     lanes sum = slot_load(row, 0), linear = slot_load(row, 1);
@@ -62,9 +68,9 @@ LANES_INLINE void ftrl_update(struct ftrl_factors factors, const struct trainee 
     lanes new_w = (lanes_clip(new_linear, factors.l1) - new_linear) / quadratic;
 
     /* The formula divides by lr and by the root. Where either is 0, or so small that something
-     * overflows, the column stays as it is. */
+     * overflows, the column stays as it is. But a sum that overflows has its step refused. */
     lanes_i32 moves = lanes_finite(new_w) & lanes_finite(quadratic);
-    slot_store(row, 0, lanes_select(moves, new_sum, sum));
+    slot_store(row, 0, row->trial ? new_sum : lanes_select(moves, new_sum, sum));
     slot_store(row, 1, lanes_select(moves, new_linear, linear));
     weight_store(row, lanes_select(moves, new_w, w));
 }

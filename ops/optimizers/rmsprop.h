@@ -7,7 +7,8 @@
 static inline struct slots rmsprop_slots(const embtier_optimizer *optimizer)
 {
     return (struct slots){.meaning = optimizer->centered ? "centered RMSprop" : "RMSprop",
-                          .count = 1U + optimizer->centered + (optimizer->momentum != 0)};
+                          .count = 1U + optimizer->centered + (optimizer->momentum != 0),
+                          .square_count = 1};
 }
 
 static const struct optimizer_kind rmsprop_kind = {
@@ -42,7 +43,14 @@ static inline struct rmsprop_factors rmsprop_prepare(const embtier_optimizer *op
     };
 }
 
-LANES_INLINE void rmsprop_update(struct rmsprop_factors factors, const struct trainee *row)
+static inline double rmsprop_reach(struct rmsprop_factors factors)
+{
+    double g = largest_decayed(factors.weight_decay);
+    double buffer = (double)factors.momentum * MODERATE_SIZE + g * (1 + largest_gain(factors.eps));
+    return g * g + (1.0 + factors.lr) * buffer;
+}
+
+LANES_INLINE void rmsprop_update(struct rmsprop_factors factors, struct trainee *row)
 {
     lanes w = weight_load(row);
     lanes g = decayed(gradient_load(row), factors.weight_decay, w);

@@ -7,7 +7,8 @@
 static inline struct slots rowwise_adagrad_slots(const embtier_optimizer *optimizer)
 {
     (void)optimizer;
-    return (struct slots){.meaning = "RowWiseAdagrad", .count = 1, .row_wise = true};
+    return (struct slots){
+        .meaning = "RowWiseAdagrad", .count = 1, .row_wise = true, .square_count = 1};
 }
 
 static const struct optimizer_kind rowwise_adagrad_kind = {
@@ -33,6 +34,12 @@ rowwise_adagrad_prepare(const embtier_optimizer *optimizer, double lr, uint64_t 
                                             .weight_decay = (float)optimizer->weight_decay};
 }
 
+static inline double rowwise_adagrad_reach(struct rowwise_adagrad_factors factors)
+{
+    double g = largest_decayed(factors.weight_decay);
+    return g * g + factors.lr * largest_gain(factors.eps) * g;
+}
+
 LANES_INLINE void rowwise_adagrad_first_pass(struct rowwise_adagrad_factors *factors,
                                              struct trainee *row)
 {
@@ -45,7 +52,7 @@ LANES_INLINE void rowwise_adagrad_first_pass(struct rowwise_adagrad_factors *fac
         dot_add(&squares, g, g);
     }
     float sum = before + (float)(dot_total(&squares) / row->format.dim);
-    row->slots[0] = sum;
+    row_slot_store(row, before, sum);
 
     float divisor = sqrtf(sum) + factors->eps;
     float rate = divisor == 0 ? 0 : factors->lr / divisor;
@@ -54,7 +61,7 @@ LANES_INLINE void rowwise_adagrad_first_pass(struct rowwise_adagrad_factors *fac
 }
 
 LANES_INLINE void rowwise_adagrad_update(struct rowwise_adagrad_factors factors,
-                                         const struct trainee *row)
+                                         struct trainee *row)
 {
     weight_store(row, factors.kept * weight_load(row) - factors.rate * gradient_load(row));
 }

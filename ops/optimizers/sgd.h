@@ -40,7 +40,14 @@ static inline struct sgd_factors sgd_prepare(const embtier_optimizer *optimizer,
                                 optimizer->nesterov};
 }
 
-LANES_INLINE void sgd_update(struct sgd_factors factors, const struct trainee *row)
+static inline double sgd_reach(struct sgd_factors factors)
+{
+    double g = largest_decayed(factors.weight_decay);
+    double buffer = (double)factors.momentum * MODERATE_SIZE + g;
+    return (1.0 + factors.lr) * (g + (1.0 + factors.momentum) * buffer);
+}
+
+LANES_INLINE void sgd_update(struct sgd_factors factors, struct trainee *row)
 {
     lanes w = weight_load(row);
     lanes g = decayed(gradient_load(row), factors.weight_decay, w);

@@ -31,3 +31,23 @@ foreach(name race race_load)
   embtier_register(engine_${name} test_engine_${name})
   set_tests_properties(engine_${name} PROPERTIES LABELS race)
 endforeach()
+
+# Steps that overflow, and a machine that runs short of rings, PMEM or memory.
+add_library(mock_memkind MODULE mock_memkind.c)
+set_target_properties(mock_memkind PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+embtier_test(engine_limits capacity.c failed_calls.c overflow.c rings.c)
+add_dependencies(test_engine_limits embtier mock_memkind)
+target_link_libraries(test_engine_limits PRIVATE embtier_rig)
+target_compile_definitions(test_engine_limits PRIVATE MOCK_MEMKIND="$<TARGET_FILE:mock_memkind>"
+  SHARED_LIBRARY="$<TARGET_FILE:embtier>")
+foreach(call dlopen file_read fopen fstatfs io_uring_queue_init io_uring_submit
+    io_uring_submit_and_wait sysinfo)
+  target_link_options(test_engine_limits PRIVATE LINKER:--wrap=${call})
+endforeach()
+if(NOT EMBTIER_SANITIZE)
+  # A sanitizer's own allocator does not survive RLIMIT_AS.
+  target_sources(test_engine_limits PRIVATE no_memory.c)
+  # base/local.h says why the library has no thread-local variable.
+  add_test(NAME engine_no_thread_locals COMMAND ${CMAKE_READELF} -sW $<TARGET_FILE:embtier_internal>)
+  set_tests_properties(engine_no_thread_locals PROPERTIES FAIL_REGULAR_EXPRESSION " TLS ")
+endif()

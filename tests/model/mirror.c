@@ -246,7 +246,14 @@ embtier_status mirror_apply_many(struct mirror *mirror, const struct model_featu
             : embtier_apply(real->table, real->keys, real->key_count, real->gradients,
                             real->options);
     struct model *model = written_model(mirror, status);
-    if (model) model_apply_many(model, features, count);
+    if (model && model_apply_many(model, features, count) && status == EMBTIER_OK)
+        status = mirror_judge(mirror, "the store took a step that overflows");
+    if (status == EMBTIER_INVALID && strstr(embtier_last_error(), "would overflow")) {
+        struct model *trial = model_clone(mirror->live);
+        if (!model_apply_many(trial, features, count))
+            status = mirror_judge(mirror, "the store refused a step that does not overflow");
+        model_free(trial);
+    }
     free(real);
     return status;
 }

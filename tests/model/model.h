@@ -110,9 +110,11 @@ void model_lookup_feature(const struct model_table *table, const struct model_fe
                           float *rows_out, uint8_t *found_out);
 void model_weight_gradients(const struct model_table *table, const struct model_feature *feature,
                             float *gradients_out);
-void model_apply(struct model_table *table, const int64_t *keys, size_t key_count,
+/* These two take the step even if it overflows, and give whether it did: a store must then refuse
+ * it. */
+bool model_apply(struct model_table *table, const int64_t *keys, size_t key_count,
                  const float *gradients, const embtier_call_options *options);
-void model_apply_many(struct model *model, const struct model_feature *features, size_t count);
+bool model_apply_many(struct model *model, const struct model_feature *features, size_t count);
 double model_gradient_norm(const struct model *model, const struct model_feature *features,
                            size_t count);
 

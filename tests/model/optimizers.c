@@ -1,6 +1,7 @@
 /* The optimizers, written from docs/optimizers.md, whose letters they keep. */
 #include "arithmetic.h"
 
+#include <float.h>
 #include <math.h>
 
 struct step {
@@ -40,6 +41,11 @@ bool keep_same_slots(const embtier_optimizer *a, const embtier_optimizer *b)
 static float quotient(float a, float b)
 {
     return b == 0 ? 0 : a / b;
+}
+
+static float capped(double factor)
+{
+    return factor > FLT_MAX ? FLT_MAX : factor < -FLT_MAX ? -FLT_MAX : (float)factor;
 }
 
 static double power(double base, uint64_t exponent)
@@ -87,7 +93,7 @@ static void rowwise_adagrad(struct step s)
     float decayed[EMBTIER_MAX_DIM];
     decay(&s, decayed);
     s.slots[0] += (float)(dot(decayed, decayed, s.dim) / (double)s.dim);
-    float rate = quotient((float)s.lr, sqrtf(s.slots[0]) + (float)s.o->eps);
+    float rate = capped(quotient((float)s.lr, sqrtf(s.slots[0]) + (float)s.o->eps));
     for (size_t j = 0; j < s.dim; j++)
         s.w[j] = (1 - rate * (float)s.o->weight_decay) * s.w[j] - rate * s.g[j];
 }
@@ -96,15 +102,15 @@ static void adam(struct step s)
 {
     const embtier_optimizer *o = s.o;
     float *m = s.slots, *v = m + s.dim, *u = o->amsgrad ? v + s.dim : v;
-    float rate = (float)(s.lr / (1 - power(o->beta1, s.t)));
+    float rate = capped(s.lr / (1 - power(o->beta1, s.t)));
     float correction = (float)sqrt(1 - power(o->beta2, s.t));
     if (o->kind == EMBTIER_ADAM) decay(&s, s.g);
     for (size_t j = 0; j < s.dim; j++) {
         float g = s.g[j];
-        if (o->kind == EMBTIER_ADAMW) s.w[j] *= (float)(1 - s.lr * o->weight_decay);
+        if (o->kind == EMBTIER_ADAMW) s.w[j] *= capped(1 - s.lr * o->weight_decay);
         m[j] += (float)(1 - o->beta1) * (g - m[j]);
         v[j] = (float)o->beta2 * v[j] + (float)(1 - o->beta2) * g * g;
-        if (v[j] > u[j]) u[j] = v[j];
+        if (!(u[j] > v[j])) u[j] = v[j];
         s.w[j] -= quotient(rate * m[j], sqrtf(u[j]) / correction + (float)o->eps);
     }
 }
@@ -121,8 +127,9 @@ static void rmsprop(struct step s)
         if (o->centered) {
             m[j] += rest * (g - m[j]);
             variance -= m[j] * m[j];
+            variance = variance > 0 ? variance : 0;
         }
-        float d = sqrtf(variance > 0 ? variance : 0) + (float)o->eps;
+        float d = sqrtf(variance) + (float)o->eps;
         if (o->momentum != 0) b[j] = (float)o->momentum * b[j] + quotient(g, d);
         s.w[j] -= o->momentum != 0 ? (float)s.lr * b[j] : quotient((float)s.lr * g, d);
     }
@@ -140,6 +147,7 @@ static void ftrl(struct step s)
         float z = linear[j] + (g + (float)(2 * o->l2_shrinkage) * w - (root - old_root) / lr * w);
         float q = root / lr + (float)(2 * o->l2 + o->beta / s.lr);
         w = ((z < -l1 ? -l1 : z > l1 ? l1 : z) - z) / q;
+        if (!isfinite(n)) squares[j] = n; /* The step overflows, even if the column would stay. */
         if (!isfinite(q) || !isfinite(w)) continue;
         s.w[j] = w;
         squares[j] = n;

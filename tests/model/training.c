@@ -172,12 +172,15 @@ static struct model_row *admit(struct model_table *table, int64_t key)
     return row;
 }
 
-static void take_step(struct model_table *table, const struct model_feature *features, size_t count)
+static bool take_step(struct model_table *table, const struct model_feature *features, size_t count)
 {
     const struct model_spec *spec = &table->spec;
     const embtier_call_options *options;
     struct model *sums = sum_gradients(table, features, count, &options);
     table->step += options != NULL;
+    size_t floats = spec->dim + table->slot_floats;
+    float *before = model_allocate(floats, sizeof *before);
+    bool overflows = false;
     for (size_t i = 0; options && i < sums->tables[0]->capacity; i++) {
         struct model_row *sum = sums->tables[0]->rows[i];
         struct model_row *row = sum ? admit(table, sum->key) : NULL;
@@ -188,26 +191,34 @@ static void take_step(struct model_table *table, const struct model_feature *fea
             sum->values[j] = scaled > most ? most : scaled < -most ? -most : scaled;
         }
         limit_norm(sum->values, spec->dim, options->clip_norm);
+        memcpy(before, row->values, floats * sizeof *before);
         optimize(spec, options->lr == EMBTIER_TABLE_LR ? spec->optimizer.lr : options->lr,
                  table->step, sum->values, row->values);
+        for (size_t j = 0; j < floats; j++)
+            overflows |= isfinite(before[j]) && !isfinite(row->values[j]);
         round_stochastically(spec, row->key, table->step, row->values);
         model_put(table, row);
     }
+    free(before);
     model_free(sums);
+    return overflows;
 }
 
-void model_apply(struct model_table *table, const int64_t *keys, size_t key_count,
+bool model_apply(struct model_table *table, const int64_t *keys, size_t key_count,
                  const float *gradients, const embtier_call_options *options)
 {
     struct model_feature feature = model_feature(table->spec.name, keys, key_count);
     feature.gradients = gradients;
     if (options) feature.options = *options;
-    take_step(table, &feature, 1);
+    return take_step(table, &feature, 1);
 }
 
-void model_apply_many(struct model *model, const struct model_feature *features, size_t count)
+bool model_apply_many(struct model *model, const struct model_feature *features, size_t count)
 {
-    for (size_t t = 0; t < model->table_count; t++) take_step(model->tables[t], features, count);
+    bool overflows = false;
+    for (size_t t = 0; t < model->table_count; t++)
+        overflows |= take_step(model->tables[t], features, count);
+    return overflows;
 }
 
 double model_gradient_norm(const struct model *model, const struct model_feature *features,

@@ -176,7 +176,10 @@ static void run_sums(struct run *run)
                                         {NULL, rows, factors, run->dim}};
     for (size_t s = 0; s < COUNT_OF(sources); s++) {
         float *spare = take(OUTPUT, (sources[s].factors ? ROWS : 2) * run->dim * sizeof(float));
-        size_t done = run->set->sum(&sources[s], positions, starts, ROWS, 0.1, spare, sums);
+        bool moderate = false;
+        size_t done =
+            run->set->sum(&sources[s], positions, starts, ROWS, 0.1, spare, sums, &moderate);
+        note(run, SUM, &(uint32_t){moderate}, sizeof(uint32_t));
         note(run, SUM, &done, sizeof done);
         for (size_t r = 0; r < ROWS; r++) note(run, SUM, sums[r], run->dim * sizeof(float));
     }
@@ -197,7 +200,16 @@ static void run_steps(struct run *run, struct row_format format, const embtier_o
                                  {optimizer, format, 1000, 5, 0.03, 0.7, 0.6, 0.3}};
     for (size_t s = 0; s < COUNT_OF(steps); s++) {
         for (size_t r = 0; r < ROWS; r++) gradients[r] = run->inputs + (r + 3 * s) * run->dim;
-        run->set->update(&steps[s], KEYS, rows, gradients, ROWS);
+        struct step wild = steps[s];
+        wild.lr = 3e38;
+        uint32_t verdicts[] = {
+            run->set->overflows(&wild, rows[ROWS - 1], gradients[0]),
+            run->set->is_moderate(format, optimizer_slot_layout(optimizer, format.dim),
+                                  rows[ROWS - 1],
+                                  (float *)rows[ROWS - 1] + format.stored_bytes / 4),
+            false};
+        verdicts[2] = run->set->update(&steps[s], KEYS, rows, gradients, ROWS);
+        note(run, UPDATE, verdicts, sizeof verdicts);
     }
     note(run, UPDATE, table, ROWS * row_bytes);
 }

@@ -256,3 +256,65 @@ Test(optimizers, ftrl_at_rate_zero_leaves_its_slots_too)
                       o);
         }
 }
+
+/* Whether a step overflows some row whose gradient, weight and slots are each 0, tiny, or as large
+ * as a moderate value can be. */
+static bool overflows_a_moderate_row(const struct kernels *set, const struct step *step)
+{
+    const float values[] = {0, 1e-45F, MODERATE_SIZE, -MODERATE_SIZE};
+    struct slot_layout layout = optimizer_slot_layout(step->optimizer, 1);
+    for (unsigned corner = 0; corner < 1 << 10; corner++) {
+        float at[5]; /* The gradient, then the row. */
+        for (unsigned i = 0; i < 5; i++) at[i] = values[corner >> 2 * i & 3];
+        if (set->is_moderate(step->format, layout, at + 1, at + 2) &&
+            set->overflows(step, at + 1, at))
+            return true;
+    }
+    return false;
+}
+
+Test(optimizers, a_bounded_step_overflows_no_moderate_row)
+{
+    const double sizes[] = {0, 1e-44, 1e-10, 0.01, 10, 1e5, 1e12, 1e25, 1e38};
+    uint64_t random = 1;
+    size_t bounded = 0, overflowing = 0;
+    for (int trial = 0; trial < 7000; trial++) {
+        double drawn[4];
+        for (size_t i = 0; i < 4; i++)
+            drawn[i] = sizes[(size_t)(fabsf(random_float(&random)) * 999) % COUNT_OF(sizes)];
+        embtier_optimizer o = optimizer_defaults(trial % (EMBTIER_FTRL + 1));
+        struct step step = {&o, row_format(EMBTIER_FLOAT32, 1), 1, 0, o.lr, 1, INFINITY, INFINITY};
+        cr_assert(step_is_bounded(&step), "the defaults of %s", optimizer_name(o.kind));
+        step.lr = drawn[0];
+        o.eps = drawn[1];
+        o.weight_decay = drawn[2];
+        o.momentum = drawn[3];
+        o.nesterov = o.amsgrad = o.centered = trial % 2;
+        bool overflows = overflows_a_moderate_row(all_sets()[0], &step);
+        cr_assert(!overflows || !step_is_bounded(&step), "%s: lr %g, eps %g, decay %g, momentum %g",
+                  optimizer_name(o.kind), step.lr, o.eps, o.weight_decay, o.momentum);
+        bounded += step_is_bounded(&step);
+        overflowing += overflows;
+    }
+    cr_expect(bounded > 1000 && overflowing > 1000, "%zu and %zu", bounded, overflowing);
+}
+
+Test(optimizers, one_extreme_value_anywhere_makes_a_row_extreme)
+{
+    enum { WIDE = 83 };
+    embtier_optimizer adam = optimizer_defaults(EMBTIER_ADAM);
+    struct row_format format = row_format(EMBTIER_FLOAT32, WIDE);
+    struct slot_layout layout = optimizer_slot_layout(&adam, WIDE);
+    float *row = memset(guarded(sizeof(float[3 * WIDE])), 0, sizeof(float[3 * WIDE]));
+    for (const struct kernels *const *set = all_sets(); *set; set++)
+        for (int at = 0; at < 3 * WIDE; at++) {
+            const float values[] = {0x1.000002p48F, -INFINITY, NAN, -1, MODERATE_SIZE};
+            for (size_t v = 0; v < COUNT_OF(values); v++) {
+                row[at] = values[v];
+                bool moderate =
+                    v == 4 || (v == 3 && at < 2 * WIDE); /* The last slot has squares. */
+                cr_assert_eq((*set)->is_moderate(format, layout, row, row + WIDE), moderate,
+                             "%s: %g at %d", (*set)->name, values[v], at);
+            }
+        }
+}

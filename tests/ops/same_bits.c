@@ -17,7 +17,9 @@ Test(kernels, with_nothing_to_do_read_nothing)
     struct step step = step_of(&OPTIMIZERS[0], format, 1, 1);
     struct bags bags = {0};
     for (const struct kernels *const *set = all_sets(); *set; set++) {
-        cr_expect_eq((*set)->sum(&(struct gradients){.dim = 17}, NULL, NULL, 0, 1, NULL, NULL), 0);
+        cr_expect_eq(
+            (*set)->sum(&(struct gradients){.dim = 17}, NULL, NULL, 0, 1, NULL, NULL, &(bool){0}),
+            0);
         cr_expect_eq((*set)->narrow(format, NULL, 0, NULL), 0);
         (*set)->squares(format, NULL, 0, NULL);
         (*set)->gather(&reading, NULL);

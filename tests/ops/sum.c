@@ -10,6 +10,7 @@ struct batch {
     float *gradients, *spare;
     uint32_t *positions, starts[GROUPS + 1];
     const float *sums[GROUPS];
+    bool moderate;
 };
 
 static struct batch make_batch(size_t dim)
@@ -36,7 +37,7 @@ static size_t run(const struct kernels *set, struct batch *batch, size_t first)
 {
     struct gradients gradients = {.base = batch->gradients, .dim = batch->dim};
     return first + set->sum(&gradients, batch->positions, batch->starts + first, GROUPS - first,
-                            batch->scale, batch->spare, batch->sums + first);
+                            batch->scale, batch->spare, batch->sums + first, &batch->moderate);
 }
 
 static void expect_sums(const struct kernels *set, size_t dim, size_t first)
@@ -77,9 +78,9 @@ static void expect_pointed_sums(const struct kernels *set, size_t dim, bool with
         factors[p] = with_factors && p % 3 ? random_float(&random) : 1;
     }
     struct gradients gradients = {NULL, rows, with_factors ? factors : NULL, dim};
-    cr_assert_eq(
-        set->sum(&gradients, batch.positions, batch.starts, GROUPS, 0.5, spare, batch.sums),
-        GROUPS);
+    cr_assert_eq(set->sum(&gradients, batch.positions, batch.starts, GROUPS, 0.5, spare, batch.sums,
+                          &batch.moderate),
+                 GROUPS);
     size_t spares = 0, wrong = 0;
     for (size_t g = 0; g < GROUPS; g++) {
         const uint32_t *members = batch.positions + batch.starts[g];
@@ -157,6 +158,21 @@ Test(sum, refuses_a_factor_that_is_not_finite_or_overflows)
             float factors[] = {1, poisons[p]}, spare[2];
             const float *sums[2];
             struct gradients gradients = {NULL, rows, factors, 1};
-            cr_expect_eq((*set)->sum(&gradients, indexes, indexes, 2, 1, spare, sums), 1);
+            cr_expect_eq((*set)->sum(&gradients, indexes, indexes, 2, 1, spare, sums, &(bool){0}),
+                         1);
+        }
+}
+
+Test(sum, says_whether_every_scaled_sum_is_moderate)
+{
+    for (const struct kernels *const *set = all_sets(); *set; set++)
+        for (size_t column = 0; column < 83; column++) {
+            struct batch batch = make_batch(83);
+            gradient_of(&batch, 2, 0)[column] = -0x1p47F;
+            for (int scale = -3; scale <= 3; scale++) {
+                batch.scale = scale;
+                cr_assert_eq(run(*set, &batch, 0), GROUPS);
+                cr_assert_eq(batch.moderate, scale * scale <= 4, "%s", (*set)->name);
+            }
         }
 }

@@ -99,6 +99,7 @@ struct part {
     uint32_t swept; /* The engine's count of rows swept since this part last lost a bid for DRAM. */
     int64_t credit; /* And of those that it may sweep or move now. */
     uint16_t open_slab;
+    bool had_extreme_row; /* The engine sets this for O3. */
 };
 
 static inline struct bucket *part_bucket(const struct part *part, uint32_t number)

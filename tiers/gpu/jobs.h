@@ -34,7 +34,8 @@ enum gpu_state { GPU_ABSENT, GPU_CLEAN, GPU_DIRTY };
 
 struct gpu_head {
     int64_t key;
-    uint64_t timestamp;
+    uint64_t timestamp : 56;
+    uint64_t extreme : 8; /* The row has been extreme since it came to the GPU (O3). */
     uint32_t count, state;
     uint32_t tick, uses; /* Its score: when it was last used, and how often. */
 };
@@ -57,7 +58,8 @@ struct gpu_tally {
     uint32_t missed, padded; /* Positions. */
     uint32_t distinct, listed, long_runs;
     uint32_t filled, evicted;
-    uint32_t bad_offsets, bad_weights, bad_sums;
+    uint32_t bad_offsets, bad_weights, bad_sums, overflows;
+    uint32_t extremes; /* Not 0 if a cached row of the call, or a sum, may be extreme. */
     int64_t bad_key;
 };
 
@@ -169,6 +171,7 @@ struct list_job {
 struct runs_job {
     struct gpu_cache cache;
     struct step step;
+    bool trial; /* An update then changes no row, and only looks for one that would overflow. */
     uint32_t count;
     ON_GPU(const uint32_t) places;
     ON_GPU(const uint32_t) positions;

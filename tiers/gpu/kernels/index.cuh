@@ -65,8 +65,9 @@ KERNEL void probe(const probe_job &job, uint32_t i)
         atomicAdd(&job.tally->missed, 1U);
         return;
     }
-    /* Of a key's positions, the one that moves the tick counts the use. */
     gpu_head *head = &job.cache.slots.heads[slot];
+    if (head->extreme) atomicExch(&job.tally->extremes, 1U);
+    /* Of a key's positions, the one that moves the tick counts the use. */
     if (!job.scores || head->tick == job.use.tick) return;
     uint32_t last = atomicExch(&head->tick, job.use.tick);
     if (last != job.use.tick) head->uses = gpu_aged(head->uses, last, job.use) + job.use.uses;

@@ -42,7 +42,10 @@ KERNEL float *sum_room(const runs_job &job, uint32_t start)
 
 KERNEL void check_sum(const runs_job &job, uint32_t place, float sum)
 {
-    if (lanes_finite(sum * (float)job.step.scale) || atomicExch(&job.tally->bad_sums, 1U)) return;
+    float scaled = sum * (float)job.step.scale;
+    if (lanes_abs(scaled) <= MODERATE_SIZE) return;
+    atomicExch(&job.tally->extremes, 1U);
+    if (lanes_finite(scaled) || atomicExch(&job.tally->bad_sums, 1U)) return;
     uint32_t slots = slot_count(job.cache);
     job.tally->bad_key =
         place < slots ? job.cache.slots.heads[place].key : job.missed_keys[place - slots];
@@ -132,21 +135,33 @@ KERNEL void square_sums(const runs_job &job, uint32_t i)
     if (team_lane() == 0) job.squares_out[job.positions[i]] = squares;
 }
 
-/* Gives whether this position starts the run of a cached row. If so, it stamps the row. */
+/* Gives whether this position starts the run of a cached row. If so, a real step stamps the row. */
 KERNEL bool begin_update(const runs_job &job, uint32_t i, trainee *row_out)
 {
     uint32_t slot = job.places[i];
     if (slot >= slot_count(job.cache) || !job.sums[i]) return false;
     gpu_head *head = &job.cache.slots.heads[slot];
-    if (team_lane() == 0) {
+    if (team_lane() == 0 && !job.trial) {
         head->count += head->count < UINT32_MAX;
         head->timestamp = job.step.number;
         head->state = GPU_DIRTY;
     }
     row_out->weights = row_at(job.cache, slot);
     row_out->gradient = job.sums[i];
+    row_out->trial = job.trial;
     trainee_shape(row_out, &job.step, &head->key);
     return true;
+}
+
+KERNEL void end_update(const runs_job &job, uint32_t i, const trainee &row)
+{
+    bool beyond = !peak_is_within(row.peak, job.trial ? FLT_MAX : MODERATE_SIZE);
+    if (__ballot_sync(team_mask(), beyond) == 0 || team_lane() != 0) return;
+    gpu_head *head = &job.cache.slots.heads[job.places[i]];
+    if (!job.trial)
+        head->extreme = true;
+    else if (!atomicExch(&job.tally->overflows, 1U))
+        job.tally->bad_key = head->key;
 }
 
 #define OPTIMIZER(kind, name, first_pass)                                                          \
@@ -164,6 +179,7 @@ KERNEL bool begin_update(const runs_job &job, uint32_t i, trainee *row_out)
             trainee_seek(&row, column);                                                            \
             name##_update(factors, &row);                                                          \
         }                                                                                          \
+        end_update(job.runs, i, row);                                                              \
     }
 #include "ops/optimizers/all.h"
 
