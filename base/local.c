@@ -30,7 +30,7 @@ static void give_back(void *local)
     if (offset < sizeof reserve)
         taken[offset / sizeof *reserve] = false;
     else
-        free(local);
+        free(local); /* NOLINT(clang-analyzer-unix.Malloc): it lies outside the reserve. */
 }
 
 /* The priority puts this before the constructors of a program that links the library statically. */
