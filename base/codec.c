@@ -25,11 +25,13 @@ struct stamp stamp_make(const char magic[8])
 
 embtier_status stamp_check(const struct stamp *stamp, const char *path)
 {
-    if (stamp->version == FORMAT_VERSION && stamp->features == 0) return EMBTIER_OK;
-    return fail(EMBTIER_UNSUPPORTED,
-                "'%s' has format %u with features 0x%x, but embtier %s reads format %d with none; "
-                "upgrade embtier",
-                path, stamp->version, stamp->features, EMBTIER_VERSION, FORMAT_VERSION);
+    if (stamp->version >= 1 && stamp->version <= FORMAT_VERSION && stamp->features == 0)
+        return EMBTIER_OK;
+    return fail(
+        EMBTIER_UNSUPPORTED,
+        "'%s' has format %u with features 0x%x, but embtier %s reads formats 1 to %d with none; "
+        "upgrade embtier",
+        path, stamp->version, stamp->features, EMBTIER_VERSION, FORMAT_VERSION);
 }
 
 uint32_t pack(const void *raw, uint32_t raw_bytes, void *out)

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-enum { FORMAT_VERSION = 1 };
+enum { FORMAT_VERSION = 2 };
 
 /* Standard CRC32C of at most INT_MAX bytes. Pass 0 as previous, or the CRC of the bytes before. */
 uint32_t crc32c(uint32_t previous, const void *data, size_t bytes);
@@ -18,7 +18,8 @@ struct stamp {
 
 struct stamp stamp_make(const char magic[8]);
 
-/* Call it once the checksum holds, so that damage is not taken for a newer format. */
+/* Accepts every format up to FORMAT_VERSION. Call it once the checksum holds, so that damage is not
+ * taken for a newer format. */
 embtier_status stamp_check(const struct stamp *stamp, const char *path);
 
 /* Write raw to out, which has room for raw_bytes, as an LZ4 block if that is shorter, else as it
@@ -26,7 +27,6 @@ embtier_status stamp_check(const struct stamp *stamp, const char *path);
 uint32_t pack(const void *raw, uint32_t raw_bytes, void *out);
 bool unpack(const void *packed, uint32_t packed_bytes, void *raw_out, uint32_t raw_bytes);
 
-#define fail_damaged(path, cause)                                                                  \
-    fail(EMBTIER_CORRUPT, "'%s' is damaged: %s; restore it from a copy", path, cause)
+#define fail_damaged(path, cause) fail(EMBTIER_CORRUPT, "'%s' is damaged: %s", path, cause)
 
 #endif

@@ -67,23 +67,65 @@ int64_t file_write(int fd, const void *data, size_t bytes, uint64_t offset)
     return (int64_t)done;
 }
 
+uint64_t file_free_bytes(const char *path)
+{
+    int64_t bytes = fs->free_bytes(path);
+    return bytes < 0 ? UINT64_MAX : (uint64_t)bytes;
+}
+
+int file_try_open(const char *path)
+{
+    int fd = fs->open(path, O_RDONLY);
+    if (fd >= 0) fs->close(fd);
+    return fd < 0 ? fd : 0;
+}
+
+bool is_media_error(int64_t negative_errno)
+{
+    return negative_errno == -EIO || negative_errno == -EBADMSG || negative_errno == -EILSEQ ||
+           negative_errno == -ENODATA || negative_errno == -EUCLEAN;
+}
+
 embtier_status file_sync(int fd, const char *path)
 {
     int result = fs->sync(fd);
     return result < 0 ? fail_io(result, "sync", path) : EMBTIER_OK;
 }
 
-embtier_status directory_sync(const char *path)
+embtier_status directory_open(const char *path, int *fd_out)
 {
-    int fd = fs->open(path, O_RDONLY | O_DIRECTORY);
+    int fd = *fd_out = fs->open(path, O_RDONLY | O_DIRECTORY);
     /* A directory that may be entered but not read, such as another user's, cannot be synced. */
-    if (fd == -EACCES) return EMBTIER_OK;
-    if (fd < 0) return fail_io(fd, "open", path);
+    return fd >= 0 || fd == -EACCES ? EMBTIER_OK : fail_io(fd, "open", path);
+}
+
+embtier_status directory_sync_and_close(int fd, const char *path)
+{
+    if (fd < 0) return EMBTIER_OK;
     int result = fs->sync(fd);
     fs->close(fd);
     /* A read-only image, such as a container's root, has no sync and needs none. */
     return result < 0 && result != -EINVAL && result != -EROFS ? fail_io(result, "sync", path)
                                                                : EMBTIER_OK;
+}
+
+embtier_status directory_sync(const char *path)
+{
+    int fd;
+    embtier_status status = directory_open(path, &fd);
+    return status == EMBTIER_OK ? directory_sync_and_close(fd, path) : status;
+}
+
+embtier_status file_publish(const char *from, const char *to, bool *renamed_out)
+{
+    struct path parent = path_parent(to);
+    int fd;
+    embtier_status status = directory_open(parent.text, &fd);
+    int result = status == EMBTIER_OK ? fs->rename(from, to) : 0;
+    *renamed_out = status == EMBTIER_OK && result == 0;
+    if (*renamed_out) return directory_sync_and_close(fd, parent.text);
+    if (fd >= 0) fs->close(fd);
+    return result < 0 ? fail_io(result, "create", to) : status;
 }
 
 embtier_status directory_make_parents(const char *path)

@@ -20,8 +20,26 @@ struct path path_parent(const char *path);
 int64_t file_read(int fd, void *data, size_t bytes, uint64_t offset);
 int64_t file_write(int fd, const void *data, size_t bytes, uint64_t offset);
 
+/* The space left on path's file system, or UINT64_MAX if that is not known. */
+uint64_t file_free_bytes(const char *path);
+
+/* Returns 0 if path can be opened for reading, or -errno. */
+int file_try_open(const char *path);
+
+/* Whether a read that gave this -errno blames the stored bytes, and not a shortage that may pass.
+ */
+bool is_media_error(int64_t negative_errno);
+
 embtier_status file_sync(int fd, const char *path);
 embtier_status directory_sync(const char *path);
+
+/* directory_sync in two steps, for a caller that must tell a failed sync from a failed open. The
+ * second step closes the descriptor. */
+embtier_status directory_open(const char *path, int *fd_out);
+embtier_status directory_sync_and_close(int fd, const char *path);
+
+/* Rename within one directory, durably. Only the sync can fail once renamed_out is true. */
+embtier_status file_publish(const char *from, const char *to, bool *renamed_out);
 
 /* Make the directory that holds path, and those above it, where they are missing. */
 embtier_status directory_make_parents(const char *path);

@@ -52,6 +52,14 @@ static int64_t posix_size(int fd)
     return fstat(fd, &status) < 0 ? -errno : status.st_size;
 }
 
+static int posix_resize(int fd, uint64_t bytes)
+{
+    int64_t size = posix_size(fd);
+    if (size < 0) return (int)size;
+    if (bytes <= (uint64_t)size) return (int)RETRIED(ftruncate(fd, (off_t)bytes));
+    return -posix_fallocate(fd, size, (off_t)bytes - size);
+}
+
 static int posix_lock(int fd, int operation)
 {
     return (int)RETRIED(flock(fd, operation | LOCK_NB));
@@ -116,7 +124,9 @@ static int posix_list(const char *path, void (*visit)(void *context, const char 
 static int64_t posix_free_bytes(const char *path)
 {
     struct statvfs status;
-    return statvfs(path, &status) < 0 ? -errno : (int64_t)(status.f_bavail * status.f_frsize);
+    if (statvfs(path, &status) < 0) return -errno;
+    /* A file system that keeps no count, as some under FUSE, gives zeros. */
+    return status.f_blocks ? (int64_t)(status.f_bavail * status.f_frsize) : -ENOSYS;
 }
 
 static uint64_t posix_random(void)
@@ -134,6 +144,7 @@ const struct fs_ops fs_posix = {
     .write = posix_write,
     .sync = posix_sync,
     .size = posix_size,
+    .resize = posix_resize,
     .lock = posix_lock,
     .is_at = posix_is_at,
     .alignment = posix_alignment,

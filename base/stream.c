@@ -11,6 +11,7 @@
 #include "base/codec.h"
 
 #define FRAME_BYTES (256 * KIB)
+#define COPY_ALIGNMENT (4 * KIB)
 
 struct file_head {
     struct stamp stamp;
@@ -69,6 +70,19 @@ static void write_frame(struct stream *stream)
     stream->position = 0;
 }
 
+static void write_head(struct stream *stream, const char magic[8])
+{
+    struct file_head head = {.stamp = stamp_make(magic)};
+    head.checksum = stream->checksum = crc32c(0, &head.stamp, sizeof head.stamp);
+    if (stream->status == EMBTIER_OK) write_bytes(stream, &head, sizeof head);
+}
+
+static void write_last_frames(struct stream *stream)
+{
+    if (stream->position > 0) write_frame(stream);
+    write_frame(stream);
+}
+
 void stream_create(struct stream *stream, const char *path, const char magic[8])
 {
     if (!start(stream, path)) return;
@@ -80,9 +94,14 @@ void stream_create(struct stream *stream, const char *path, const char magic[8])
         return;
     }
     stream->writing = true;
-    struct file_head head = {.stamp = stamp_make(magic)};
-    head.checksum = stream->checksum = crc32c(0, &head.stamp, sizeof head.stamp);
-    write_bytes(stream, &head, sizeof head);
+    write_head(stream, magic);
+}
+
+void stream_start_copy(struct stream *stream, const char magic[8])
+{
+    write_last_frames(stream);
+    stream->offset = round_up(stream->offset, COPY_ALIGNMENT);
+    write_head(stream, magic);
 }
 
 void stream_put(struct stream *stream, const void *data, size_t bytes)
@@ -114,32 +133,38 @@ void stream_put_array(struct stream *stream, const void *items, size_t count, si
 
 static void publish(struct stream *stream)
 {
-    if (stream->position > 0) write_frame(stream);
-    write_frame(stream);
+    write_last_frames(stream);
     if (stream->status == EMBTIER_OK)
         stream->status = file_sync(stream->fd, stream->temporary.text);
-    if (stream->status == EMBTIER_OK) {
-        int result = fs->rename(stream->temporary.text, stream->path.text);
-        if (result < 0) stream->status = fail_io(result, "create", stream->path.text);
-    }
+    /* Closed first, so that a stream never needs two descriptors at once. */
+    fs->close(stream->fd);
+    stream->fd = -1;
     if (stream->status == EMBTIER_OK)
-        stream->status = directory_sync(path_parent(stream->path.text).text);
-    else
-        fs->remove(stream->temporary.text);
+        stream->status =
+            file_publish(stream->temporary.text, stream->path.text, &stream->published);
+    if (!stream->published) fs->remove(stream->temporary.text);
+}
+
+/* Returns the bytes read, which are fewer only at the end of the file or after a failure. */
+static size_t read_some(struct stream *stream, void *data_out, size_t bytes)
+{
+    if (stream->status != EMBTIER_OK) return 0;
+    int64_t result = file_read(stream->fd, data_out, bytes, stream->offset);
+    stream->offset += bytes;
+    if (result >= 0) return (size_t)result;
+    stream->media_error = is_media_error(result);
+    stream->status = fail_io(result, "read", stream->path.text);
+    return 0;
 }
 
 static bool read_bytes(struct stream *stream, void *data_out, size_t bytes)
 {
-    if (stream->status != EMBTIER_OK) return false;
-    int64_t result = file_read(stream->fd, data_out, bytes, stream->offset);
-    if (result < 0) return stream_keep(stream, fail_io(result, "read", stream->path.text));
-    stream->offset += bytes;
-    return stream_require(stream, (size_t)result == bytes, "it is cut short");
+    return stream_require(stream, read_some(stream, data_out, bytes) == bytes, "it is cut short");
 }
 
 static bool read_frame(struct stream *stream)
 {
-    struct frame_head head;
+    struct frame_head head = {0};
     if (!read_bytes(stream, &head, sizeof head)) return false;
     uint8_t *packed = stream->packed + sizeof head;
     bool sized = head.raw_bytes <= FRAME_BYTES && head.packed_bytes <= head.raw_bytes;
@@ -155,16 +180,32 @@ static bool read_frame(struct stream *stream)
                           "a frame does not decompress");
 }
 
-void stream_rewind(struct stream *stream, const char magic[8])
+static void read_head(struct stream *stream, const char magic[8], uint64_t offset)
 {
-    struct file_head head;
-    stream->offset = stream->raw_bytes = stream->position = 0;
+    struct file_head head = {0};
+    stream->offset = offset;
+    stream->raw_bytes = stream->position = 0;
     if (!read_bytes(stream, &head, sizeof head)) return;
     stream->checksum = crc32c(0, &head.stamp, sizeof head.stamp);
     if (stream_require(stream, memcmp(head.stamp.magic, magic, sizeof head.stamp.magic) == 0,
                        "it is another kind of file, or its first bytes are lost") &&
         stream_require(stream, head.checksum == stream->checksum, "its header fails its checksum"))
         stream->status = stamp_check(&head.stamp, stream->path.text);
+    stream->version = head.stamp.version;
+}
+
+void stream_rewind(struct stream *stream, const char magic[8])
+{
+    read_head(stream, magic, 0);
+}
+
+/* The copies are of one length, so the second starts at the first page from the middle on. */
+void stream_seek_copy(struct stream *stream, const char magic[8])
+{
+    int64_t bytes = fs->size(stream->fd);
+    stream->media_error = false;
+    stream->status = bytes < 0 ? fail_io(bytes, "measure", stream->path.text) : EMBTIER_OK;
+    read_head(stream, magic, round_up((uint64_t)bytes / 2, COPY_ALIGNMENT));
 }
 
 void stream_open(struct stream *stream, const char *path, const char magic[8])
@@ -224,16 +265,30 @@ void *stream_get_array(struct stream *stream, size_t limit, size_t item_bytes, s
     return items;
 }
 
+static const char PAST_END[] = "it goes on past its end";
+
+void stream_expect_last_frame(struct stream *stream)
+{
+    if (stream_require(stream, stream->position == stream->raw_bytes, PAST_END) &&
+        read_frame(stream))
+        stream_require(stream, stream->raw_bytes == 0, PAST_END);
+}
+
+static void expect_no_byte(struct stream *stream)
+{
+    stream_require(stream, read_some(stream, &(uint8_t){0}, 1) == 0, PAST_END);
+}
+
 void stream_expect_end(struct stream *stream)
 {
-    const char *cause = "it goes on past its end";
-    uint8_t extra;
-    if (!stream_require(stream, stream->position == stream->raw_bytes, cause) ||
-        !read_frame(stream))
-        return;
-    int64_t result = file_read(stream->fd, &extra, 1, stream->offset);
-    if (result < 0) stream->status = fail_io(result, "read", stream->path.text);
-    stream_require(stream, stream->raw_bytes == 0 && result == 0, cause);
+    stream_expect_last_frame(stream);
+    expect_no_byte(stream);
+}
+
+void stream_skip_to_end(struct stream *stream)
+{
+    while (read_frame(stream) && stream->raw_bytes > 0) continue;
+    expect_no_byte(stream);
 }
 
 embtier_status stream_close(struct stream *stream)

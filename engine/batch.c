@@ -279,7 +279,7 @@ static embtier_status name_lost(const struct round *round)
                 if (group->records[miss].lost)
                     return fail(EMBTIER_CORRUPT,
                                 "table '%s' has lost key %" PRId64 ": %s; 'embtier verify' names "
-                                "all such keys, and upsert or remove repairs them",
+                                "all such keys; upsert or remove them, or run 'embtier repair'",
                                 batch->table->definition.name, group->records[miss].head.key,
                                 embtier_last_error());
     return EMBTIER_CORRUPT;
@@ -326,8 +326,12 @@ embtier_status round_fetch(struct round *round, uint64_t *rows_read_out)
             if (!log_lend_rows(&round->batches[b].table->log, round->scratch, group->records,
                                group->miss_count))
                 return fail_memory();
+            size_t rows_before = rows;
             for (uint32_t miss = 0; miss < group->miss_count; miss++)
                 if (group->records[miss].address) wanted[rows++] = &group->records[miss];
+            if (rows - rows_before < group->miss_count &&
+                table_check_named(round->batches[b].table) != EMBTIER_OK)
+                return EMBTIER_CORRUPT;
         }
     }
     uint64_t reads = 0;

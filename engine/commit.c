@@ -13,10 +13,12 @@ static embtier_status describe(const embtier_store *store, const struct commit_r
                                struct manifest *next)
 {
     const struct manifest *last = &store->manifest;
-    if (last->number + 2 >= UINT32_MAX)
+    next->number = most(last->number, store->abandoned_commit) + 1;
+    if (next->number > MAX_COMMIT)
         return fail(EMBTIER_FULL,
                     "the store has used up its commit numbers; copy its rows to a new one");
-    next->number = last->number + 1;
+    next->store_id = store->id;
+    next->floor = store->next_floor;
     next->meta_bytes = request->meta ? request->meta_bytes : last->meta_bytes;
     next->meta = malloc(next->meta_bytes + 1);
     next->runs = malloc((last->run_count + 1) * sizeof *next->runs);
@@ -37,31 +39,28 @@ static embtier_status describe(const embtier_store *store, const struct commit_r
 /* Fold once the changes since the base outweigh a whole manifest. */
 static bool fold_is_due(const embtier_store *store, const struct manifest *next)
 {
-    uint64_t whole_bytes = manifest_weight(next);
-    for (size_t t = 0; t < next->table_count; t++)
-        for (size_t s = 0; s < next->tables[t].segment_count; s++)
-            whole_bytes += next->tables[t].segments[s].live_words * sizeof(struct live_word);
-    return store->must_fold || store->manifest.chain_bytes >= whole_bytes ||
+    return store->must_fold || store->manifest.chain_bytes >= manifest_whole_weight(next) ||
            next->number - store->manifest.base > MAX_CHAIN;
 }
 
 /* C2 */
-static embtier_status capture(embtier_store *store, struct manifest *next)
+static embtier_status capture(embtier_store *store, const struct staged_delta *delta,
+                              struct manifest *next)
 {
     embtier_status status = front_flush(store, NULL);
     if (status == EMBTIER_OK) status = store_flush(store, NULL, UNTIL_CLEAN);
     if (status != EMBTIER_OK) return status;
-    next->tables = calloc(store->table_count + 1, sizeof *next->tables);
+    size_t count = delta ? delta->head->table_count : store->table_count;
+    next->tables = calloc(count + 1, sizeof *next->tables);
     if (!next->tables) return fail_memory();
 
     pthread_mutex_lock(&store->move_lock);
     log_seal(store->log, false);
-    for (; next->table_count < store->table_count && status == EMBTIER_OK; next->table_count++) {
-        embtier_table *table = store->tables[next->table_count];
-        struct manifest_table *stored = &next->tables[next->table_count];
-        stored->definition = table->definition;
-        stored->step = table->step;
-        status = log_capture_segments(&table->log, stored);
+    for (size_t t = 0; t < count && status == EMBTIER_OK; t = ++next->table_count) {
+        embtier_table *table = delta ? delta->tables[t] : store->tables[t];
+        next->tables[t].definition = table->definition;
+        next->tables[t].step = delta ? delta->head->tables[t].step : table->step;
+        status = log_capture_segments(&table->log, &next->tables[t]);
     }
     if (status == EMBTIER_OK) {
         bool fold = fold_is_due(store, next);
@@ -75,16 +74,6 @@ static embtier_status capture(embtier_store *store, struct manifest *next)
     return status;
 }
 
-/* C4. Files are reached by path, and the lock does not keep that path from being given away. */
-static embtier_status check_directory(const embtier_store *store)
-{
-    if (fs->is_at(store->locks[0].fd, store->directory.text)) return EMBTIER_OK;
-    return fail(EMBTIER_IO,
-                "'%s' was moved, removed or replaced while this writer had it open, or cannot be "
-                "reached; abandon the store, and open it where it is now",
-                store->directory.text);
-}
-
 static embtier_status flush_gpu(embtier_store *store)
 {
     if (!store->front) return EMBTIER_OK;
@@ -95,31 +84,45 @@ static embtier_status flush_gpu(embtier_store *store)
     return status;
 }
 
+static bool has_same_meta(const struct manifest *one, const struct manifest *other)
+{
+    return one->meta_bytes == other->meta_bytes &&
+           (one->meta_bytes == 0 || memcmp(one->meta, other->meta, one->meta_bytes) == 0);
+}
+
+static embtier_status write_manifest(embtier_store *store, struct manifest *next)
+{
+    embtier_status status = log_sync(store->log, next); /* C1 */
+    if (status == EMBTIER_OK) status = files_check_place(store);
+    if (status == EMBTIER_OK) status = manifest_write(next, store->directory.text);
+    store->log->bytes_written += next->file_bytes;
+    if (!next->published) return status;
+    log_published(store->log, next);
+    store->whole_manifest_bytes = manifest_whole_weight(next);
+    /* After a failed sync of the directory, nobody can tell whether the commit holds. */
+    return status == EMBTIER_OK ? files_check_place(store) : log_refuse_writes(store->log, status);
+}
+
 static embtier_status write_commit(embtier_store *store, const struct commit_request *request,
-                                   struct manifest *next)
+                                   bool compacts, struct manifest *next)
 {
     /* Most of the work is done before writes are held off. It also kills the old records of the
      * dirty rows, which compaction must see to leave the disk within its bound. */
-    embtier_status status = request->writes_held ? EMBTIER_OK : flush_gpu(store);
+    embtier_status status = log_resume(store->log);
+    if (status == EMBTIER_OK && !request->writes_held) status = flush_gpu(store);
     if (status == EMBTIER_OK) status = store_flush(store, NULL, ONE_PASS);
     if (status != EMBTIER_OK) return status;
-    compact_for_commit(store);
+    if (compacts) compact_for_commit(store);
 
     if (!request->writes_held) pthread_rwlock_wrlock(&store->writes);
-    status = capture(store, next);
+    status = capture(store, request->delta, next);
     bool changed = atomic_exchange(&store->changed, false);
     if (!request->writes_held) pthread_rwlock_unlock(&store->writes);
-    next->state_id = request->state_id ? *request->state_id
-                     : changed         ? fs->random()
-                                       : store->manifest.state_id;
+    next->state_id = request->delta ? request->delta->head->state_id
+                     : changed || !has_same_meta(next, &store->manifest) ? fs->random()
+                                                                         : store->manifest.state_id;
 
-    uint64_t written_bytes = 0;
-    if (status == EMBTIER_OK) status = log_sync(store->log, next); /* C1 */
-    if (status == EMBTIER_OK) status = check_directory(store);
-    if (status == EMBTIER_OK) status = manifest_write(next, store->directory.text, &written_bytes);
-    if (status == EMBTIER_OK) status = check_directory(store);
-    store->log->bytes_written += written_bytes;
-    if (status == EMBTIER_IO) log_refuse_writes(store->log, status);
+    if (status == EMBTIER_OK) status = write_manifest(store, next);
     if (status == EMBTIER_OK)
         store->must_fold = false;
     else if (changed)
@@ -129,18 +132,54 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
     return status;
 }
 
+static void publish(embtier_store *store, const struct staged_delta *delta, struct manifest *next)
+{
+    if (delta) {
+        delta->prepare(delta);
+        pthread_rwlock_wrlock(&store->gate);
+        delta->publish(delta);
+    }
+    store_swap_manifest(store, next);
+    if (delta) pthread_rwlock_unlock(&store->gate);
+}
+
+static embtier_status commit(embtier_store *store, const struct commit_request *request,
+                             bool compacts)
+{
+    struct manifest next = {0};
+    struct listing listing = {0};
+    embtier_status status = log_check_writable(store->log);
+    /* Two manifests for each commit, since the chain grows by one. */
+    if (status == EMBTIER_OK && store->log) status = files_check(store, 2, &listing);
+    if (status == EMBTIER_OK) status = describe(store, request, &next);
+    if (status == EMBTIER_OK && store->log) status = write_commit(store, request, compacts, &next);
+    if (status == EMBTIER_OK) publish(store, request->delta, &next);
+    if (status == EMBTIER_OK && store->log) files_after_commit(store, &next, &listing); /* C3 */
+    manifest_free(&next);
+    listing_free(&listing);
+    return status;
+}
+
+static bool is_needless(embtier_store *store, const struct commit_request *request)
+{
+    return request->only_if_changed && !store->changed && !store->compacted && !store->must_fold;
+}
+
+embtier_status commit_once(embtier_store *store, const struct commit_request *request)
+{
+    return is_needless(store, request) ? log_check_writable(store->log)
+                                       : commit(store, request, false);
+}
+
 embtier_status commit_locked(embtier_store *store, const struct commit_request *request)
 {
-    embtier_status status = log_check_writable(store->log);
-    bool changed = store->changed || store->compacted || store->must_fold;
-    if (status != EMBTIER_OK || (request->only_if_changed && !changed)) return status;
-    struct manifest next = {0};
-    status = describe(store, request, &next);
-    if (status == EMBTIER_OK && store->log) status = write_commit(store, request, &next);
-    if (status == EMBTIER_OK) store_swap_manifest(store, &next);
-    manifest_free(&next);
-    if (status == EMBTIER_OK && store->log) log_tidy(store->log, &store->manifest, false); /* C3 */
-    return status;
+    if (!store->log || is_needless(store, request)) return commit_once(store, request);
+    if (full_disk_is_near(store)) return full_disk_commit(store, request, VICTIMS_FOR_ROOM);
+    embtier_status status = commit(store, request, true);
+    /* The free space that the disk reports knows of no quota, nor of what this commit took. */
+    return status == EMBTIER_IO && store->log->failure.status == EMBTIER_OK
+               ? full_disk_commit(store, request, VICTIMS_FOR_ROOM)
+               : status;
 }
 
 void store_swap_manifest(embtier_store *store, struct manifest *manifest)
@@ -183,7 +222,9 @@ embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_loc
     embtier_status status = EMBTIER_OK;
     pthread_mutex_lock(&store->commit_lock);
     if (!store->options.readonly) {
-        status = commit_locked(store, &(struct commit_request){.only_if_changed = true});
+        status = files_check_all(store, false);
+        if (status == EMBTIER_OK)
+            status = commit_locked(store, &(struct commit_request){.only_if_changed = true});
         if (status == EMBTIER_OK && seal) log_seal(store->log, true);
     }
     *number_out = store->manifest.number;

@@ -1,4 +1,4 @@
-/* Compaction, and the thread that runs it and writes the log's blocks. */
+/* Compaction: copying a segment's live records, so that its file can go. */
 #include <stdlib.h>
 
 #include "engine/store.h"
@@ -49,7 +49,7 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
     size_t kept = 0;
     qsort(records, count, sizeof *records, by_step);
     for (size_t i = 0; i < count; i++) {
-        if (records[i].lost) continue;
+        if (records[i].lost && records[i].lost != LOST_MARKED) continue;
         copies[kept] = records[kept] = records[i];
         copies[kept].address = 0;
         hashes[kept++] = table_hash(table, records[i].head.key);
@@ -60,6 +60,8 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
     for (size_t done = 0; done < kept && status == EMBTIER_OK; done += APPEND_ROWS)
         status =
             log_append(&table->log, STREAM_MOVED, copies + done, least(kept - done, APPEND_ROWS));
+    for (size_t i = 0; i < kept && status == EMBTIER_OK; i++)
+        if (copies[i].lost) log_note_lost(store->log, copies[i].address, true);
     for (uint32_t s = 0; s < store->shard_count && status == EMBTIER_OK; s++)
         repoint(table, s, records, copies, hashes, chosen, kept);
     log_discard(store->log, copies, kept);
@@ -69,140 +71,120 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
     return status;
 }
 
+struct move {
+    embtier_table *table;
+    bool in_memory;
+    bool left_rows; /* Some could not be read. */
+};
+
 static embtier_status move_some(void *context, struct scratch *scratch, struct log_record *records,
                                 size_t count)
 {
-    embtier_table *table = context;
+    struct move *move = context;
+    embtier_table *table = move->table;
     if (table->store->stopping) return EMBTIER_NOT_FOUND;
+    for (size_t i = 0; i < count; i++)
+        move->left_rows |= records[i].lost && records[i].lost != LOST_MARKED;
     embtier_status status = table_enter(table);
     if (status != EMBTIER_OK) return status;
     status = move_records(table, scratch, records, count);
     table_leave(table);
-    return status == EMBTIER_OK ? log_flush(table->log.log) : status;
+    return status == EMBTIER_OK && !move->in_memory ? log_flush(table->log.log) : status;
 }
 
-static embtier_status compact_segment(embtier_store *store, struct segment *segment,
+static embtier_status compact_segment(embtier_store *store, struct segment *segment, bool in_memory,
                                       struct failure *damage)
 {
     struct view view = {.table = segment->table};
-    struct failure lost = {0};
+    struct move move = {.table = segment->table->owner, .in_memory = in_memory};
+    struct failure loss = {0};
+    uint64_t unread = 0, marked = 0;
     embtier_status status = view_add_live(&view, segment);
     if (status == EMBTIER_OK)
-        status = view_read_all(&view, &store->scratch, move_some, segment->table->owner, &lost);
+        status = view_read_all(&view, &store->scratch, move_some, &move, &loss);
     view_free(&view);
+    if (status == EMBTIER_OK && move.left_rows)
+        status = lost_rows_replace(move.table, segment, &marked, &unread);
     if (status == EMBTIER_NOT_FOUND) return EMBTIER_OK; /* The table or the store went away. */
     if (status != EMBTIER_OK) return status;
-    if (lost.status != EMBTIER_OK) failure_keep(damage, failure_raise(&lost));
-    /* What is still live here is damaged, or belongs to a write under way. */
+    if (marked || unread) failure_keep(damage, failure_raise(&loss));
+    if (unread) log_note_damaged(store->log, segment->id);
+    /* What is still live here cannot be read for now, or belongs to a write under way. */
     if (!log_mark_stuck(segment)) store->counters.compacted_segments++;
     return EMBTIER_OK;
 }
 
-/* Compact the emptiest segments until the log is within percent, or has reclaimed its goal.
- * EMBTIER_FULL if the disk would have less than reserve_bytes left: a victim's space returns only
- * at the next commit. */
-static embtier_status compact_to(embtier_store *store, uint32_t percent, uint64_t goal,
-                                 uint64_t reserve_bytes, struct failure *damage)
+embtier_status compact_round(embtier_store *store, struct compaction round, struct failure *damage)
 {
+    const char *directory = store->directory.text;
+    bool in_memory = round.victims == VICTIMS_IN_MEMORY;
     embtier_status status = log_check_writable(store->log);
     /* Writers beside this make garbage without end, so it takes at most the segments there are now.
      */
     for (uint64_t left = log_totals(store->log).segments;
-         left > 0 && store->log->reclaimed_bytes < goal && status == EMBTIER_OK && !store->stopping;
-         left--) {
-        uint64_t live_bytes = 0;
+         left > 0 && status == EMBTIER_OK && !store->stopping; left--) {
+        uint64_t free_bytes = in_memory ? UINT64_MAX : file_free_bytes(directory), lacked = 0;
         pthread_mutex_lock(&store->compact_lock);
-        struct segment *segment = log_pick_victim(store->log, percent, &live_bytes);
+        uint64_t taken = round.margin_bytes + log_totals(store->log).unwritten_bytes;
+        struct segment *segment =
+            log_pick_victim(store->log, &round, free_bytes - least(free_bytes, taken), &lacked);
         if (segment) {
-            int64_t free_bytes = fs->free_bytes(store->directory.text);
-            uint64_t needed_bytes = 2 * live_bytes + reserve_bytes;
-            if (free_bytes >= 0 && (uint64_t)free_bytes < needed_bytes)
-                status = fail(EMBTIER_FULL,
-                              "compacting '%s' needs %s of disk, but %s is free; free some space",
-                              store->directory.text, size_text(needed_bytes).text,
-                              size_text((uint64_t)free_bytes).text);
-            else
-                status = compact_segment(store, segment, damage);
+            status = compact_segment(store, segment, in_memory, damage);
             log_release_segment(segment);
         }
         pthread_mutex_unlock(&store->compact_lock);
+        if (!segment && lacked)
+            status = fail(EMBTIER_FULL,
+                          "compacting '%s' needs %s of disk, but %s is free; free some space",
+                          directory, size_text(lacked + taken).text, size_text(free_bytes).text);
         if (!segment) break;
         log_sweep(store->log);
+        if (in_memory) log_flush(store->log); /* Into the space that this has freed. */
     }
     return status;
 }
 
-/* A failure to write shows in the next call. Any other leaves the garbage for another time. */
-static void work(embtier_store *store)
+embtier_status compact_unasked(embtier_store *store, struct compaction round)
 {
     struct failure damage = {0};
-    log_flush(store->log);
-    log_sweep(store->log);
-    /* Leave room for the next commit, which may have to write the whole cache. */
-    compact_to(store, BACKGROUND_PERCENT, UINT64_MAX,
-               least(store->options.dram_bytes + store->options.pmem_bytes,
-                     log_totals(store->log).live_bytes),
-               &damage);
-}
-
-static void *background_main(void *argument)
-{
-    embtier_store *store = argument;
-    while (log_take_work(store->log, true)) work(store);
-    return NULL;
-}
-
-embtier_status background_start(embtier_store *store)
-{
-    if (!store->options.background) return EMBTIER_OK;
-    embtier_status status = thread_start(&store->background, background_main, store);
-    store->background_runs = status == EMBTIER_OK;
+    embtier_status status = compact_round(store, round, &damage);
+    /* The health has damage from the log's own counts, for as long as it is there. */
+    store->counters.background_failures += damage.status != EMBTIER_OK;
+    health_note(store, UPKEEP_LOG,
+                status == EMBTIER_FULL || status == EMBTIER_INTERRUPTED ? EMBTIER_OK : status);
     return status;
-}
-
-void background_stop(embtier_store *store)
-{
-    if (!store->background_runs) return;
-    store->stopping = true;
-    log_stop(store->log);
-    pthread_join(store->background, NULL);
-    store->background_runs = false;
-    store->stopping = false;
-}
-
-void background_catch_up(embtier_store *store)
-{
-    if (store->log && !store->background_runs && log_take_work(store->log, false)) work(store);
 }
 
 void compact_for_commit(embtier_store *store)
 {
-    struct failure damage = {0};
     /* Waste that writers make meanwhile is left for the next commit. */
-    compact_to(store, COMMIT_PERCENT, log_reclaim_goal(store->log, COMMIT_PERCENT), MIB, &damage);
+    compact_unasked(store, (struct compaction){.percent = COMMIT_PERCENT,
+                                               .goal = log_reclaim_goal(store->log, COMMIT_PERCENT),
+                                               .margin_bytes = MIB});
 }
 
 embtier_status store_compact(embtier_store *store)
 {
     embtier_status status = store_check_writable(store);
     if (status != EMBTIER_OK) return status;
-    struct commit_request request = {.only_if_changed = true};
-    struct failure damage = {0};
+    const struct commit_request request = {.only_if_changed = true};
+    const struct compaction round = {.victims = VICTIMS_THOROUGH};
+    struct failure damage = {0}, room = {0};
     pthread_mutex_lock(&store->commit_lock);
     status = commit_locked(store, &request);
-    if (store->log) log_forget_stuck(store->log);
-    /* On a nearly full disk, each commit frees the room for the next round. */
-    for (bool again = store->log != NULL; again && status == EMBTIER_OK;) {
+    if (status == EMBTIER_OK && store->log) {
+        log_forget_stuck(store->log);
         log_seal(store->log, true);
-        log_tidy(store->log, &store->manifest, false);
-        struct failure round = {0};
-        uint64_t bytes_before = log_totals(store->log).disk_bytes;
-        status = compact_to(store, THOROUGH_PERCENT, UINT64_MAX, 0, &damage);
-        if (status == EMBTIER_FULL) failure_keep(&round, EMBTIER_IO);
-        if (status == EMBTIER_OK || status == EMBTIER_FULL) status = commit_locked(store, &request);
-        again = round.status != EMBTIER_OK && log_totals(store->log).disk_bytes < bytes_before;
-        if (status == EMBTIER_OK && !again) status = failure_raise(&round);
+        files_tidy(store);
+        status = compact_round(store, round, &damage);
     }
+    if (status == EMBTIER_FULL) {
+        status = full_disk_commit(store, &request, VICTIMS_THOROUGH);
+        if (status == EMBTIER_OK) status = compact_round(store, round, &damage);
+    }
+    if (status == EMBTIER_FULL) failure_keep(&room, EMBTIER_IO);
+    if (status == EMBTIER_OK || status == EMBTIER_FULL) status = commit_locked(store, &request);
     pthread_mutex_unlock(&store->commit_lock);
+    if (status == EMBTIER_OK) status = failure_raise(&room);
     return status == EMBTIER_OK ? failure_raise(&damage) : status;
 }

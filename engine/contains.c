@@ -41,5 +41,6 @@ embtier_status table_contains(embtier_table *table, const int64_t *keys, size_t 
         }
         round_end(&round);
     }
-    return status;
+    if (status != EMBTIER_OK || !table->log.unnamed_count || count == 0) return status;
+    return memchr(found_out, 0, count) ? table_check_named(table) : EMBTIER_OK;
 }

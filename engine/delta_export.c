@@ -2,7 +2,10 @@
  *
  * A record that is live in both, in the same place, did not change. Any other live record is new
  * content or compaction's copy, which its commit stamp tells apart. A record that died, and whose
- * key has no such successor, was removed. */
+ * key has no such successor, was removed.
+ *
+ * If the base has a bridge, the delta must also apply at that earlier commit, whose bitmaps are
+ * gone. So the stamps of all live records are looked at. */
 #include <inttypes.h>
 
 #include "engine/delta.h"
@@ -10,7 +13,7 @@
 
 struct table_delta {
     struct stream *stream;
-    uint64_t base_commit, hash_seed;
+    uint64_t base_commit, end_commit, hash_seed;
     struct view born, dead;
     struct key_index gone; /* The keys of dead records, until a successor turns up. */
 };
@@ -43,7 +46,8 @@ static embtier_status note_born(void *context, struct segment *segment, const st
         uint64_t address = log_address(segment, footer->first_record + i);
         if (!view_has(&delta->born, address)) continue;
         view_remove(&delta->dead, key_index_get(&delta->gone, hash_of(delta, footer->keys[i])));
-        if (footer->commits[i] <= delta->base_commit) view_remove(&delta->born, address);
+        if (record_commit(footer->commits[i], delta->end_commit) <= delta->base_commit)
+            view_remove(&delta->born, address);
     }
     return EMBTIER_OK;
 }
@@ -90,19 +94,29 @@ static embtier_status add_difference(struct view *view, const struct manifest_ta
     return status;
 }
 
+/* The table as the base has it; or NULL if it is new, or must be sent whole. */
+static const struct manifest_table *table_before(const struct manifest *base,
+                                                 const struct manifest_table *table)
+{
+    const struct manifest_table *before = manifest_find_table(base, table->definition.id);
+    return before && !before->whole ? before : NULL;
+}
+
 static embtier_status put_table(embtier_store *store, struct stream *stream, struct archive *base,
                                 struct archive *end, size_t t)
 {
     const struct manifest_table *table = &end->manifest.tables[t];
-    const struct manifest_table *before =
-        manifest_find_table(&base->manifest, table->definition.id);
+    const struct manifest_table *before = table_before(&base->manifest, table);
+    struct bridge bridge = base->manifest.bridge;
+    uint64_t base_commit = bridge.state_id ? bridge.commit : base->manifest.number;
     struct table_delta delta = {.stream = stream,
-                                .base_commit = before ? base->manifest.number : 0,
+                                .base_commit = before ? base_commit : 0,
+                                .end_commit = end->manifest.number,
                                 .hash_seed = fs->random(),
                                 .born.table = &end->tables[t],
                                 .dead.table =
                                     before ? &base->tables[before - base->manifest.tables] : NULL};
-    embtier_status status = add_difference(&delta.born, table, before);
+    embtier_status status = add_difference(&delta.born, table, bridge.state_id ? NULL : before);
     if (status == EMBTIER_OK) status = add_difference(&delta.dead, before, table);
     if (status == EMBTIER_OK) status = view_walk(&delta.dead, &store->scratch, note_dead, &delta);
     if (status == EMBTIER_OK) status = view_walk(&delta.born, &store->scratch, note_born, &delta);
@@ -126,12 +140,12 @@ static embtier_status write_delta(embtier_store *store, const char *file, struct
     stream_create(&stream, file, DELTA_MAGIC);
     stream_put64(&stream, base->manifest.state_id);
     stream_put64(&stream, manifest->state_id);
+    stream_put64(&stream, base->manifest.bridge.state_id);
     stream_put_array(&stream, manifest->meta, manifest->meta_bytes, 1);
     stream_put32(&stream, (uint32_t)manifest->table_count);
-    for (size_t t = 0; t < manifest->table_count; t++) {
-        definition_put(&stream, &manifest->tables[t].definition);
-        stream_put64(&stream, manifest->tables[t].step);
-    }
+    for (size_t t = 0; t < manifest->table_count; t++)
+        manifest_put_table(&stream, &manifest->tables[t],
+                           !table_before(&base->manifest, &manifest->tables[t]));
     for (size_t t = 0; t < manifest->table_count && stream.status == EMBTIER_OK; t++)
         put_table(store, &stream, base, end, t);
     return stream_close(&stream);
@@ -159,13 +173,19 @@ embtier_status store_export_delta(embtier_store *store, const char *file, const 
     embtier_status status = store_check_stored(store, "a delta");
     if (status == EMBTIER_OK) status = path_absolute(file, &target);
     if (status == EMBTIER_OK) status = path_absolute(since_path, &since);
-    if (status == EMBTIER_OK) status = directory_pin_newest(since.text, &base.lock, &number);
-    if (status == EMBTIER_OK) status = archive_open(&base, since.text, number, store->io);
+    if (status == EMBTIER_OK) status = archive_open_newest(&base, since.text, store->io);
     if (status == EMBTIER_OK) status = check_ancestor(store, &base.manifest, since.text);
+    uint64_t epoch = ++store->export_epoch;
     if (status == EMBTIER_OK) status = store_pin_commit(store, false, &end.lock, &number);
     if (status == EMBTIER_OK) status = archive_open(&end, store->directory.text, number, store->io);
     if (status == EMBTIER_OK) status = directory_make_parents(target.text);
     if (status == EMBTIER_OK) status = write_delta(store, target.text, &base, &end);
+    if (status == EMBTIER_OK) {
+        pthread_mutex_lock(&store->state_lock);
+        store->last_export.end = (struct bridge){number, end.manifest.state_id};
+        store->last_export.epoch = epoch;
+        pthread_mutex_unlock(&store->state_lock);
+    }
     archive_close(&base);
     archive_close(&end);
     return status;

@@ -1,4 +1,6 @@
 /* The locks that a call on rows takes. */
+#include <inttypes.h>
+
 #include "engine/store.h"
 
 static embtier_status enter(embtier_store *store, const struct feature *features, size_t count,
@@ -51,11 +53,30 @@ embtier_status store_enter_alone(embtier_store *store, const struct feature *fea
     return status;
 }
 
+embtier_status table_check_named(const embtier_table *table)
+{
+    uint64_t rows = table->log.unnamed_count;
+    if (rows == 0) return EMBTIER_OK;
+    return fail(EMBTIER_CORRUPT,
+                "table '%s' has lost %" PRIu64 " rows together with their keys, so it can neither "
+                "tell an absent key nor take a write; put back the file that 'embtier verify' "
+                "names, or give the rows up with 'embtier repair'",
+                table->definition.name, rows);
+}
+
 embtier_status store_enter_writing(embtier_store *store, const struct feature *features,
                                    size_t count)
 {
     embtier_status status = store_check_writable(store);
-    return status == EMBTIER_OK ? store_enter_alone(store, features, count) : status;
+    if (status == EMBTIER_OK) status = store_enter_alone(store, features, count);
+    if (status != EMBTIER_OK) return status;
+    for (size_t f = 0; f < count && status == EMBTIER_OK; f++) {
+        const embtier_table *table = features[f].table;
+        status = table_check_named(table);
+        if (status == EMBTIER_OK && table->counts) status = table_check_named(table->counts);
+    }
+    if (status != EMBTIER_OK) store_leave_alone(store, features, count);
+    return status;
 }
 
 void store_leave_alone(embtier_store *store, const struct feature *features, size_t count)

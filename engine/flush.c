@@ -31,6 +31,11 @@ embtier_status part_write_back(struct part *part, const uint32_t *slots, size_t 
     return status;
 }
 
+static bool may_flush(const struct part *part, const struct part *only)
+{
+    return part && (!only || part == only) && !((const embtier_table *)part->owner)->pruning;
+}
+
 /* One pass over a shard, a few rows at a time so that lookups slip in between. A lookup may move a
  * dirty row to a slab that the pass has left; gives whether any is still dirty. */
 static embtier_status flush_shard(embtier_store *store, struct shard *shard,
@@ -45,7 +50,7 @@ static embtier_status flush_shard(embtier_store *store, struct shard *shard,
         /* Beside a running writer a slab may never come clean. */
         quota = least(quota, only ? only->dirty_rows : cache->dirty_rows);
         while (quota > 0 && unit < cache->unit_count &&
-               ((only && cache->units[unit].owner != only) ||
+               (!may_flush(cache->units[unit].owner, only) ||
                 (count = cache_dirty_rows(cache, unit, slots, WRITE_BACK_ROWS)) == 0))
             unit++;
         if (count) status = part_write_back(cache->units[unit].owner, slots, count);

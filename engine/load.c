@@ -11,7 +11,7 @@ struct change {
     embtier_table *table;
     const struct manifest_table *before; /* NULL for a new table. */
     const uint64_t *live;                /* Of the segment being read. */
-    uint64_t last_commit;
+    uint64_t last_commit, commit;
     struct view dead; /* Records that died, less those whose keys have a newer one. */
     struct arrivals arrivals;
 };
@@ -29,11 +29,12 @@ static embtier_status index_now(embtier_table *table, uint64_t hash, uint64_t ad
 }
 
 static embtier_status index_later(struct change *change, uint64_t hash, uint64_t address,
-                                  uint32_t commit)
+                                  uint32_t stamp)
 {
     uint64_t old = 0;
-    embtier_status status = arrivals_add(&change->arrivals, change->table, hash, address,
-                                         commit <= change->last_commit, &old);
+    embtier_status status =
+        arrivals_add(&change->arrivals, change->table, hash, address,
+                     record_commit(stamp, change->commit) <= change->last_commit, &old);
     if (status != EMBTIER_OK) discard(change->table, address);
     view_remove(&change->dead, old);
     return status;
@@ -62,46 +63,35 @@ static embtier_status take_block(void *context, struct segment *segment,
     return status;
 }
 
-static embtier_status note_removed(struct change *change, int64_t key, uint64_t address)
+static embtier_status note_removed(void *context, uint64_t hash, uint64_t address)
 {
+    struct change *change = context;
     view_remove(&change->dead, address);
-    return arrivals_remove(&change->arrivals, change->table, table_hash(change->table, key),
-                           address);
+    table_mark_removal(change->table);
+    return arrivals_remove(&change->arrivals, change->table, hash, address);
 }
 
-static embtier_status removed_in_records(void *change, struct scratch *scratch,
+static embtier_status removed_in_records(void *context, struct scratch *scratch,
                                          struct log_record *records, size_t count)
 {
     (void)scratch;
+    struct change *change = context;
     embtier_status status = EMBTIER_OK;
     for (size_t i = 0; i < count && status == EMBTIER_OK; i++)
         if (!records[i].lost)
-            status = note_removed(change, records[i].head.key, records[i].address);
-    return status;
-}
-
-static embtier_status removed_in_footer(void *context, struct segment *segment,
-                                        const struct footer *footer, struct footer_place place)
-{
-    (void)place;
-    struct change *change = context;
-    embtier_status status = EMBTIER_OK;
-    for (uint32_t i = 0; i < footer->record_count && status == EMBTIER_OK; i++) {
-        uint64_t address = log_address(segment, footer->first_record + i);
-        if (view_has(&change->dead, address))
-            status = note_removed(change, footer->keys[i], address);
-    }
+            status = note_removed(change, table_hash(change->table, records[i].head.key),
+                                  records[i].address);
     return status;
 }
 
 /* Reading the records costs what changed. But a key may have been removed because its record is
- * damaged, and then only its segment's footers name it. */
+ * damaged, and then only the key index names it. */
 static embtier_status find_removed(struct change *change, struct scratch_pool *pool)
 {
     struct failure loss = {0};
     embtier_status status = view_read_all(&change->dead, pool, removed_in_records, change, &loss);
     if (status != EMBTIER_OK || loss.status == EMBTIER_OK) return status;
-    return view_walk(&change->dead, pool, removed_in_footer, change);
+    return table_find_keys(change->table, &change->dead, note_removed, change);
 }
 
 static embtier_status adopt_segments(struct change *change, struct manifest_table *stored)
@@ -115,9 +105,38 @@ static embtier_status adopt_segments(struct change *change, struct manifest_tabl
         if (status != EMBTIER_OK || change->before) continue;
         /* The files vouch for the count that sizes the index. */
         status = segment_check_length(segment->held);
-        rows += bit_count(segment->live, segment->live_words);
+        if (status == EMBTIER_OK) rows += bit_count(segment->live, segment->live_words);
+        if (status == EMBTIER_CORRUPT) status = EMBTIER_OK; /* The walk finds what is left. */
     }
     return status == EMBTIER_OK ? key_index_expect(&change->table->log.index, rows) : status;
+}
+
+/* An open takes a table as it is, even with rows whose keys are lost. A refresh would rather stay
+ * at a commit that it has whole. */
+static embtier_status take_segment(embtier_store *store, struct change *change,
+                                   const struct manifest_segment *segment)
+{
+    const struct manifest_segment *old = manifest_find_segment(change->before, segment->id);
+    struct footer_place stop = old ? old->last_footer : (struct footer_place){0};
+    struct failure damage = {0};
+    change->live = segment->live;
+    embtier_status status = log_walk(segment->held, segment->last_footer, stop, &store->scratch,
+                                     take_block, change, &damage);
+    if (status != EMBTIER_OK || damage.status == EMBTIER_OK) return status;
+    status =
+        log_adopt_unnamed(segment, stop.offset / change->table->log.record_bytes, !store->opened);
+    return status == EMBTIER_CORRUPT ? failure_raise(&damage) : status;
+}
+
+/* Unnamed records go with their segment, as after a repair. */
+static void forget_unnamed(struct change *change, const struct manifest_table *stored)
+{
+    embtier_table *table = change->table;
+    for (size_t s = 0; table->log.unnamed_count && s < change->before->segment_count; s++) {
+        uint64_t id = change->before->segments[s].id;
+        if (!manifest_find_segment(stored, id))
+            table->rows -= log_discard_unnamed(table->log.log, id);
+    }
 }
 
 static embtier_status prepare(embtier_store *store, struct change *change,
@@ -140,14 +159,8 @@ static embtier_status prepare(embtier_store *store, struct change *change,
     for (size_t s = 0; before && s < before->segment_count && status == EMBTIER_OK; s++)
         status = view_add_stored(&change->dead, &before->segments[s],
                                  manifest_find_segment(stored, before->segments[s].id));
-    for (size_t s = 0; s < stored->segment_count && status == EMBTIER_OK; s++) {
-        const struct manifest_segment *segment = &stored->segments[s],
-                                      *old = manifest_find_segment(before, segment->id);
-        change->live = segment->live;
-        status = log_walk(segment->held, segment->last_footer,
-                          old ? old->last_footer : (struct footer_place){0}, &store->scratch,
-                          take_block, change);
-    }
+    for (size_t s = 0; s < stored->segment_count && status == EMBTIER_OK; s++)
+        status = take_segment(store, change, &stored->segments[s]);
     return status == EMBTIER_OK && before ? find_removed(change, &store->scratch) : status;
 }
 
@@ -158,6 +171,7 @@ static void publish(struct change *change, const struct manifest_table *stored)
     table->step = stored->step;
     if (change->before) {
         arrivals_enforce(&change->arrivals, table);
+        forget_unnamed(change, stored);
         return;
     }
     table->rows = table->log.live_count;
@@ -169,14 +183,18 @@ embtier_status store_load(embtier_store *store, uint64_t number)
     struct manifest next = {0};
     embtier_status status = manifest_load(store->directory.text, number,
                                           store->manifest.runs ? &store->manifest : NULL, &next);
+    if (status == EMBTIER_OK && !store->going_back)
+        status = directory_check_unmixed(store->directory.text, NULL, &next);
     size_t count = status == EMBTIER_OK ? next.table_count : 0;
     struct change *changes = calloc(count + 1, sizeof *changes);
     if (!changes) {
         manifest_free(&next);
         return fail_memory();
     }
-    for (size_t t = 0; t < count && status == EMBTIER_OK; t++)
+    for (size_t t = 0; t < count && status == EMBTIER_OK; t++) {
+        changes[t].commit = number;
         status = prepare(store, &changes[t], &next.tables[t]);
+    }
     for (size_t t = 0; t < count && status == EMBTIER_OK; t++)
         if (changes[t].before) arrivals_announce(&changes[t].arrivals, changes[t].table);
 
@@ -202,6 +220,7 @@ embtier_status store_load(embtier_store *store, uint64_t number)
     manifest_free(&next);
     /* A reader compares the next commit with this one. The writer's log has all that it needs. */
     if (!store->options.readonly) {
+        store->whole_manifest_bytes = manifest_whole_weight(&store->manifest);
         log_release_manifest(&store->manifest);
         manifest_free_liveness(&store->manifest);
     }
@@ -223,7 +242,10 @@ embtier_status store_refresh(embtier_store *store)
     bool moves = status == EMBTIER_OK &&
                  !fs->is_at(store->locks[!spare].fd,
                             stored_path(store->directory.text, FILE_MANIFEST, number).text);
-    if (moves) status = store_load(store, number);
+    if (moves)
+        status = store_load(store, number);
+    else if (status == EMBTIER_OK)
+        status = directory_check_unmixed(store->directory.text, NULL, &store->manifest);
     file_lock_release(&store->locks[moves && status == EMBTIER_OK ? !spare : spare]);
     pthread_rwlock_unlock(&store->writes);
     pthread_mutex_unlock(&store->commit_lock);

@@ -1,8 +1,8 @@
 /* Pruning: restrict, expire and remove_small.
  *
- * With a log, the table's dirty rows are written first, so that the footers describe every row. One
- * pass then marks the doomed records, which may fail, and a sweep of the index removes them, which
- * cannot. With no log, the cache is all there is, and the sweep judges as it goes. */
+ * A dirty row is judged in the cache, and any other by its record, so nothing is written and it
+ * works on a full disk. One pass marks the doomed records, which may fail, and a sweep of the cache
+ * and the index removes the rows, which cannot. With no log, the cache is all there is. */
 #include <math.h>
 
 #include "base/interrupt.h"
@@ -21,14 +21,61 @@ struct sieve {
     uint64_t removed;
 };
 
-/* Needs move_lock, from here to the end of the sweep. */
-static embtier_status settle(embtier_table *table)
+/* From freeze to thaw, no row of the table or its counts moves to the log or within it. */
+static void set_pruning(embtier_table *table, bool pruning)
 {
-    struct log *log = table->log.log;
-    embtier_status status = log ? store_flush(table->store, table, UNTIL_CLEAN) : EMBTIER_OK;
-    if (!log || status != EMBTIER_OK) return status;
-    log_seal(log, false);
-    return log_flush(log);
+    table->pruning = pruning;
+    if (table->counts) table->counts->pruning = pruning;
+}
+
+static void freeze(embtier_table *table)
+{
+    embtier_store *store = table->store;
+    pthread_mutex_lock(&store->move_lock);
+    set_pruning(table, true);
+    /* An eviction that has not seen the flag holds its shard. */
+    for (uint32_t s = 0; s < store->shard_count; s++) {
+        pthread_rwlock_wrlock(&store->shards[s].lock);
+        pthread_rwlock_unlock(&store->shards[s].lock);
+    }
+    if (store->log) log_seal(store->log, false);
+}
+
+static void thaw(embtier_table *table)
+{
+    set_pruning(table, false);
+    pthread_mutex_unlock(&table->store->move_lock);
+}
+
+/* Visit each row that the log lacks or has out of date, with its shard held exclusive. */
+static void visit_dirty(struct sieve *sieve, void (*visit)(struct sieve *, struct part *, uint32_t))
+{
+    embtier_store *store = sieve->table->store;
+    for (uint32_t s = 0; s < store->shard_count; s++) {
+        struct part *part = &sieve->table->parts[s];
+        pthread_rwlock_wrlock(&store->shards[s].lock);
+        for (uint32_t slot = 0;
+             (part->dirty_rows || !store->log) && (slot = part_next_row(part, slot)) != NO_SLOT;
+             slot++)
+            if (part_head(part, slot)->dirty || !store->log) visit(sieve, part, slot);
+        pthread_rwlock_unlock(&store->shards[s].lock);
+    }
+}
+
+static void spare_old_record(struct sieve *sieve, struct part *part, uint32_t slot)
+{
+    view_remove(&sieve->view, key_index_get(&sieve->table->log.index, part_head(part, slot)->hash));
+}
+
+static void judge_dirty(struct sieve *sieve, struct part *part, uint32_t slot)
+{
+    struct log_table *log = &sieve->table->log;
+    struct log_record record = part_record(part, slot);
+    if (!sieve->dooms(sieve->context, record.head, record.weights)) return;
+    record.address = key_index_erase(&log->index, part_head(part, slot)->hash);
+    log_discard(log->log, &record, record.address != 0);
+    part_erase(part, slot);
+    sieve->removed++;
 }
 
 static embtier_status judge_footer(void *context, struct segment *segment,
@@ -38,7 +85,8 @@ static embtier_status judge_footer(void *context, struct segment *segment,
     struct sieve *sieve = context;
     for (uint32_t i = 0; i < footer->record_count; i++) {
         uint64_t address = log_address(segment, footer->first_record + i);
-        struct record_head head = {footer->keys[i], footer->timestamps[i], footer->counts[i], 0};
+        struct record_head head = {footer->keys[i], footer->timestamps[i] & ~RECORD_LOST,
+                                   footer->counts[i], 0};
         if (view_has(&sieve->view, address) && !sieve->dooms(sieve->context, head, NULL))
             view_remove(&sieve->view, address);
     }
@@ -63,6 +111,7 @@ static embtier_status mark(struct sieve *sieve)
     sieve->view.table = &sieve->table->log;
     embtier_status status = view_add_live(&sieve->view, NULL);
     if (status != EMBTIER_OK) return status;
+    visit_dirty(sieve, spare_old_record);
     return sieve->reads_rows
                ? view_read_all(&sieve->view, &store->scratch, judge_records, sieve, NULL)
                : view_walk(&sieve->view, &store->scratch, judge_footer, sieve);
@@ -79,35 +128,24 @@ static bool drop_marked(void *context, uint64_t hash, uint64_t address)
     return true;
 }
 
-static void sweep_cached(struct sieve *sieve, struct part *part)
-{
-    for (uint32_t slot = 0; (slot = part_next_row(part, slot)) != NO_SLOT; slot++) {
-        struct log_record record = part_record(part, slot);
-        if (!sieve->dooms(sieve->context, record.head, record.weights)) continue;
-        part_erase(part, slot);
-        sieve->removed++;
-    }
-}
-
 static void sweep(struct sieve *sieve)
 {
     embtier_table *table = sieve->table;
     embtier_store *store = table->store;
-    uint32_t pieces = store->log ? KEY_TABLES : store->shard_count;
-    for (uint32_t piece = 0; piece < pieces; piece++) {
-        uint32_t shard = piece * store->shard_count / pieces;
+    visit_dirty(sieve, judge_dirty);
+    for (uint32_t number = 0; store->log && number < KEY_TABLES; number++) {
+        uint32_t shard = number * store->shard_count / KEY_TABLES;
         pthread_rwlock_wrlock(&store->shards[shard].lock);
-        if (store->log)
-            key_index_filter(&table->log.index, piece, drop_marked, sieve);
-        else
-            sweep_cached(sieve, &table->parts[shard]);
+        key_index_filter(&table->log.index, number, drop_marked, sieve);
         pthread_rwlock_unlock(&store->shards[shard].lock);
     }
     table->rows -= sieve->removed;
-    if (sieve->removed) table_mark_changed(table);
+    if (sieve->removed == 0) return;
+    table_mark_changed(table);
+    table_mark_removal(table);
 }
 
-/* Run sieves on settled tables: all of them, or after a failure none. */
+/* Run sieves on frozen tables: all of them, or after a failure none. */
 static embtier_status sift(struct sieve *sieves, size_t count)
 {
     embtier_status status = EMBTIER_OK;
@@ -119,14 +157,11 @@ static embtier_status sift(struct sieve *sieves, size_t count)
     return status;
 }
 
-static embtier_status settle_and_sift(struct sieve *sieves, size_t count)
+static embtier_status freeze_and_sift(struct sieve *sieves, size_t count)
 {
-    pthread_mutex_t *move_lock = &sieves->table->store->move_lock;
-    embtier_status status = EMBTIER_OK;
-    pthread_mutex_lock(move_lock);
-    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) status = settle(sieves[i].table);
-    if (status == EMBTIER_OK) status = sift(sieves, count);
-    pthread_mutex_unlock(move_lock);
+    freeze(sieves->table);
+    embtier_status status = sift(sieves, count);
+    thaw(sieves->table);
     return status;
 }
 
@@ -144,7 +179,7 @@ embtier_status table_expire(embtier_table *table, uint64_t older_than)
     uint64_t first_kept = table->step - older_than;
     struct sieve sieves[] = {{.table = table, .dooms = is_before, .context = &first_kept},
                              {.table = table->counts, .dooms = is_before, .context = &first_kept}};
-    return settle_and_sift(sieves, table->counts ? 2 : 1);
+    return freeze_and_sift(sieves, table->counts ? 2 : 1);
 }
 
 struct smallness {
@@ -164,7 +199,7 @@ static bool is_small(void *context, struct record_head head, const void *weights
 embtier_status table_remove_small(embtier_table *table, double min_norm)
 {
     struct smallness smallness = {table, min_norm};
-    return settle_and_sift(
+    return freeze_and_sift(
         &(struct sieve){
             .table = table, .dooms = is_small, .context = &smallness, .reads_rows = true},
         1);
@@ -204,19 +239,18 @@ embtier_status table_restrict(embtier_table *table, uint64_t rows, embtier_ranki
     if (table->rows <= rows) return EMBTIER_OK;
     struct ranking ranking = {.by = by};
     embtier_status status = selection_begin(&ranking.selection, rows, table->rows);
-    pthread_mutex_lock(&table->store->move_lock);
-    if (status == EMBTIER_OK) status = settle(table);
+    freeze(table);
     while (status == EMBTIER_OK && !ranking.selection.done) {
         struct sieve pass = {.table = table, .dooms = note_rank, .context = &ranking};
         status = mark(&pass);
         view_free(&pass.view);
-        if (!table->log.log) sweep(&pass);
+        visit_dirty(&pass, judge_dirty);
         selection_end_pass(&ranking.selection);
     }
     if (status == EMBTIER_OK)
         status =
             sift(&(struct sieve){.table = table, .dooms = is_ranked_out, .context = &ranking}, 1);
-    pthread_mutex_unlock(&table->store->move_lock);
+    thaw(table);
     selection_free(&ranking.selection);
     return status;
 }

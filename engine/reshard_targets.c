@@ -77,6 +77,7 @@ static void undo(const struct target *target)
     for (enum file_kind kind = 0; kind < FILE_KINDS; kind++)
         directory_remove_all(partial, &listing, kind);
     listing_free(&listing);
+    fs->remove(path_format("%s/" LOCK_FILE_NAME, partial).text);
     fs->remove(partial);
     if (!target->existed) fs->remove(path);
 }

@@ -71,7 +71,8 @@ struct victim_rules room_rules(const struct part *part)
         .step = table->step,
         .spare_ticks = spares ? tick - spared_tick + 1 : 0,
         .cacheful_ticks = (uint32_t)most(cacheful(store, part->cache) >> store->clock_shift, 1),
-        .clean_only = store->log && store->log->failure.status != EMBTIER_OK};
+        .clean_only = table->pruning || (store->log && (store->log->paused ||
+                                                        store->log->failure.status != EMBTIER_OK))};
 }
 
 struct log_record part_record(const struct part *part, uint32_t slot)

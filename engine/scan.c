@@ -22,6 +22,7 @@ struct output {
     uint8_t *rows;
     const embtier_call_options *options;
     size_t count;
+    uint64_t damaged_rows; /* That it has passed over. */
 };
 
 static embtier_status note_dirty_keys(embtier_scan *scan, uint32_t shard, uint64_t **addresses,
@@ -173,7 +174,14 @@ static embtier_status read_view(embtier_scan *scan, size_t limit, struct output 
     struct log_record *records = NULL;
     size_t count = 0;
     embtier_status status = view_read(&scan->view, scratch, limit, &records, &count);
-    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) emit(output, &records[i]);
+    if (output->options->damaged_rows && (status == EMBTIER_CORRUPT || status == EMBTIER_IO))
+        status = view_read_lost_again(&scan->view, scratch, records, count, &(struct failure){0});
+    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
+        if (records[i].lost)
+            output->damaged_rows++;
+        else
+            emit(output, &records[i]);
+    }
     scratch_return(pool, scratch);
     return status;
 }
@@ -194,15 +202,16 @@ embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
         status = read_keys(scan->table, scan->dirty_keys + dirty_done, count, &output);
         dirty_done += count;
     }
-    for (size_t before = SIZE_MAX;
-         status == EMBTIER_OK && output.count < capacity && output.count != before;) {
-        before = output.count;
+    for (size_t before = SIZE_MAX; status == EMBTIER_OK && output.count < capacity &&
+                                   output.count + output.damaged_rows != before;) {
+        before = output.count + output.damaged_rows;
         status = read_view(scan, capacity - output.count, &output);
     }
     table_leave(scan->table);
     if (status == EMBTIER_OK) {
         scan->dirty_done = dirty_done;
         *count_out = output.count;
+        if (options->damaged_rows) *options->damaged_rows += output.damaged_rows;
     } else {
         scan->view.position = position;
     }

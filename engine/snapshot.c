@@ -7,6 +7,8 @@
 #include <string.h>
 
 #include "base/interrupt.h"
+#include "engine/verify.h"
+#include "tiers/ssd/reserve.h"
 
 static embtier_status copy_bytes(int from, int to, uint64_t bytes, const char *from_path,
                                  const char *to_path)
@@ -98,62 +100,113 @@ static void remove_unfinished(const char *directory, const struct manifest *mani
             fs->remove(
                 stored_path(directory, FILE_SEGMENT, manifest->tables[t].segments[s].id).text);
     fs->remove(stored_path(directory, FILE_MANIFEST, manifest->number).text);
+    fs->remove(stored_path(directory, FILE_STORE, manifest->store_id).text);
     fs->remove(directory);
 }
 
 /* It is built beside the target and renamed, so it appears whole or not at all. */
 static embtier_status build(const char *source, struct manifest *manifest, const char *target)
 {
-    struct path parent = path_parent(target),
-                partial = stored_path(parent.text, FILE_PARTIAL, fs->random());
+    struct path partial = stored_path(path_parent(target).text, FILE_PARTIAL, fs->random());
     int result = fs->mkdir(partial.text);
     if (result < 0) return fail_io(result, "create", target);
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)
             status = link_or_copy(source, partial.text, &manifest->tables[t].segments[s]);
-    manifest->base = manifest->number;
-    if (status == EMBTIER_OK) status = manifest_write(manifest, partial.text, NULL);
-    if (status == EMBTIER_OK && (result = fs->rename(partial.text, target)) < 0)
-        status = fail_io(result, "move the new store to", target);
-    if (status == EMBTIER_OK) return directory_sync(parent.text);
-    remove_unfinished(partial.text, manifest);
+    manifest->base = manifest->floor = manifest->number;
+    manifest->store_id = fs->random();
+    if (status == EMBTIER_OK)
+        status = reserve_resize(partial.text, manifest->store_id, 0, &(uint64_t){0});
+    if (status == EMBTIER_OK) status = manifest_write(manifest, partial.text);
+    bool renamed = false;
+    if (status == EMBTIER_OK) status = file_publish(partial.text, target, &renamed);
+    if (!renamed) remove_unfinished(partial.text, manifest);
     return status;
 }
 
-/* The caller has pinned the commit. */
-static embtier_status copy_commit(const char *source, uint64_t number, const char *target)
+static embtier_status note_damaged(struct verify *verify, uint64_t table_id, uint64_t segment_id,
+                                   const embtier_damage *damage)
 {
-    struct manifest manifest = {0};
-    embtier_status status = manifest_load(source, number, NULL, &manifest);
+    (void)table_id;
+    (void)damage;
+    log_note_damaged(verify->store->log, segment_id);
+    return EMBTIER_OK;
+}
+
+/* A link would pass damage on unseen, so all is read first. The open store, if there is one, learns
+ * of what is found. */
+static embtier_status check_and_copy(embtier_store *store, struct archive *archive,
+                                     const char *target)
+{
+    struct verify verify = {.options = &(embtier_verify_options){0},
+                            .on_segment = store ? note_damaged : NULL,
+                            .store = store};
+    embtier_status status = verify_segments(&verify, archive);
+    if (status == EMBTIER_OK) status = verify_verdict(&verify);
     if (status == EMBTIER_OK) status = directory_make_parents(target);
-    if (status == EMBTIER_OK) status = build(source, &manifest, target);
-    manifest_free(&manifest);
+    return status == EMBTIER_OK ? build(archive->log->directory.text, &archive->manifest, target)
+                                : status;
+}
+
+/* Note where the last delta ended, if the store has moved on since. A delta from this snapshot then
+ * sends the rows written since that commit. It cannot know the keys removed in the gap, so it sends
+ * whole the tables that lost any. */
+static void set_bridge(embtier_store *store, struct manifest *manifest)
+{
+    pthread_rwlock_rdlock(&store->gate);
+    pthread_mutex_lock(&store->state_lock);
+    struct bridge end = store->last_export.end;
+    bool has_gap = store->last_export.epoch && end.commit < manifest->number &&
+                   end.state_id != manifest->state_id;
+    manifest->bridge = has_gap ? end : (struct bridge){0};
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        const embtier_table *table = table_with_id(store, manifest->tables[t].definition.id);
+        manifest->tables[t].whole =
+            has_gap && table && table->removed_in_epoch >= store->last_export.epoch;
+    }
+    pthread_mutex_unlock(&store->state_lock);
+    pthread_rwlock_unlock(&store->gate);
+}
+
+static embtier_status take_snapshot(embtier_store *store, const char *target)
+{
+    struct archive archive = {0};
+    uint64_t number = 0;
+    embtier_status status = store_pin_commit(store, true, &archive.lock, &number);
+    if (status == EMBTIER_OK)
+        status = archive_open(&archive, store->directory.text, number, store->io);
+    if (status == EMBTIER_OK) {
+        set_bridge(store, &archive.manifest);
+        status = check_and_copy(store, &archive, target);
+    }
+    archive_close(&archive);
     return status;
 }
 
 embtier_status store_snapshot(embtier_store *store, const char *path)
 {
     struct path target;
-    struct file_lock lock = {0};
-    uint64_t number = 0;
     embtier_status status = store_check_stored(store, "a snapshot");
     if (status == EMBTIER_OK) status = store_check_target(path, &target);
-    if (status == EMBTIER_OK) status = store_pin_commit(store, true, &lock, &number);
-    if (status == EMBTIER_OK) status = copy_commit(store->directory.text, number, target.text);
-    file_lock_release(&lock);
+    if (status == EMBTIER_OK) status = take_snapshot(store, target.text);
+    /* A writer's next commit rewrites what the first attempt found, as far as it can. */
+    if (status == EMBTIER_CORRUPT && !store->options.readonly)
+        status = take_snapshot(store, target.text);
     return status;
 }
 
 embtier_status store_restore(const char *snapshot_path, const char *path)
 {
     struct path source, target;
-    struct file_lock lock = {0};
-    uint64_t number = 0;
+    struct archive archive = {0};
+    struct io *io = NULL;
     embtier_status status = path_absolute(snapshot_path, &source);
-    if (status == EMBTIER_OK) status = directory_pin_newest(source.text, &lock, &number);
+    if (status == EMBTIER_OK) status = io_create(EMBTIER_IO_AUTO, false, &io);
+    if (status == EMBTIER_OK) status = archive_open_newest(&archive, source.text, io);
     if (status == EMBTIER_OK) status = store_check_target(path, &target);
-    if (status == EMBTIER_OK) status = copy_commit(source.text, number, target.text);
-    file_lock_release(&lock);
+    if (status == EMBTIER_OK) status = check_and_copy(NULL, &archive, target.text);
+    archive_close(&archive);
+    io_free(io);
     return status;
 }

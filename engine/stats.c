@@ -18,7 +18,6 @@ embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
                            (store->front && store->front->gpu.failure.status != EMBTIER_OK),
         .uncommitted = store->changed,
         .threads = store->options.threads,
-        .format_version = FORMAT_VERSION,
         .dram_budget_bytes = store->options.dram_bytes,
         .lookups = counters->lookups,
         .absent = counters->absent,
@@ -39,7 +38,10 @@ embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
         .pmem_budget_bytes = store->options.pmem_bytes,
         .reloaded_rows = store->reloader.rows,
         .reloading = store->reloader.running,
-        .gpu_budget_bytes = store->options.gpu_bytes};
+        .gpu_budget_bytes = store->options.gpu_bytes,
+        .writes_paused = log && log->paused,
+        .damaged_rows = totals.damaged_rows,
+        .background_failures = counters->background_failures};
     pthread_rwlock_rdlock(&store->gate);
     for (size_t t = 0; t < store->table_count; t++) {
         stats_out->ssd_index_bytes += store->tables[t]->log.index.bytes;
@@ -49,6 +51,9 @@ embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
     }
     pthread_mutex_lock(&store->state_lock);
     stats_out->commit = store->manifest.number;
+    stats_out->format_version = log ? store->manifest.version : FORMAT_VERSION;
+    stats_out->store_id = store->manifest.store_id;
+    stats_out->damaged_files = totals.damaged_files + store->manifest.damaged_files;
     pthread_mutex_unlock(&store->state_lock);
     pthread_rwlock_unlock(&store->gate);
     return EMBTIER_OK;

@@ -68,12 +68,8 @@ static embtier_status lock_for_writing(embtier_store *store)
         if (result < 0 && result != -EEXIST) return fail_io(result, "create", path);
         result = file_lock_take(&store->locks[0], path, O_RDONLY | O_DIRECTORY, LOCK_EX);
     }
-    if (result == -EWOULDBLOCK)
-        return fail(EMBTIER_LOCKED,
-                    "'%s' is open in another writer; close that one, or open this one readonly",
-                    path);
     if (result == -ENOENT || result == -ENOTDIR) return directory_absent(path, result);
-    return result < 0 ? fail_io(result, "lock", path) : EMBTIER_OK;
+    return result < 0 ? directory_lock_failed(path, result) : EMBTIER_OK;
 }
 
 static embtier_status find_or_create(embtier_store *store, uint64_t *number_out)
@@ -81,28 +77,31 @@ static embtier_status find_or_create(embtier_store *store, uint64_t *number_out)
     const char *path = store->directory.text;
     embtier_status status = lock_for_writing(store);
     if (status != EMBTIER_OK) return status;
+    if (store->going_back) return directory_lock_hosts(path, *number_out, &store->locks[1]);
     status = directory_newest(path, number_out);
-    if (status != EMBTIER_NOT_FOUND || !store->options.create) return status;
-    struct run run = {.id = store->run_id};
-    *number_out = 0;
-    return manifest_write(
-        &(struct manifest){.state_id = fs->random(), .runs = &run, .run_count = 1}, path, NULL);
+    if (status == EMBTIER_NOT_FOUND && store->options.create) {
+        struct run run = {.id = store->run_id};
+        struct manifest first = {
+            .state_id = fs->random(), .store_id = fs->random(), .runs = &run, .run_count = 1};
+        *number_out = 0;
+        status = manifest_write(&first, path);
+    }
+    if (status == EMBTIER_OK) status = directory_lock_hosts(path, *number_out, &store->locks[1]);
+    /* Until now, the writer of another host could commit. */
+    return status == EMBTIER_OK && store->locks[1].held ? directory_newest(path, number_out)
+                                                        : status;
 }
 
-/* A writer that died may have published its commit, or the directory, without the last sync. Both
- * must be durable before anything is removed or built on them. */
 static embtier_status start_writing(embtier_store *store)
 {
     embtier_status status = sizing_check_batches(
         store, (struct table_span){0}, (struct table_span){store->tables, store->table_count});
-    if (status == EMBTIER_OK) status = directory_sync(store->directory.text);
-    if (status == EMBTIER_OK) status = directory_sync(path_parent(store->directory.text).text);
-    if (status != EMBTIER_OK) return status;
-    log_tidy(store->log, &store->manifest, true);
-    return background_start(store);
+    if (status == EMBTIER_OK) status = files_start(store);
+    return status == EMBTIER_OK ? background_start(store) : status;
 }
 
-static embtier_status start_log(embtier_store *store)
+/* to_commit is NULL, unless this is for a repair. */
+static embtier_status start_log(embtier_store *store, const uint64_t *to_commit)
 {
     const embtier_store_options *options = &store->options;
     embtier_status status = path_absolute(options->path, &store->directory);
@@ -110,12 +109,19 @@ static embtier_status start_log(embtier_store *store)
     store->options.path = store->directory.text;
     status = io_create(options->io_path, options->background, &store->io);
     if (status != EMBTIER_OK) return status;
-    struct log_options log = {options->path, 0, store->io, options->segment_bytes,
-                              store->plan.buffer_bytes};
+    store->going_back = to_commit && *to_commit != EMBTIER_NEWEST_COMMIT;
+    struct log_options log = {.directory = options->path,
+                              .commit = store->going_back ? *to_commit : 0,
+                              .io = store->io,
+                              .segment_bytes = options->segment_bytes,
+                              .buffer_bytes = store->plan.buffer_bytes,
+                              .salvages_media = to_commit != NULL};
     status = options->readonly ? directory_pin_newest(options->path, &store->locks[0], &log.commit)
                                : find_or_create(store, &log.commit);
     if (status == EMBTIER_OK) status = log_create(&log, &store->log);
     if (status == EMBTIER_OK) status = store_load(store, log.commit);
+    if (status == EMBTIER_CORRUPT && !to_commit)
+        error_set("%s; 'embtier repair' says what can be saved", embtier_last_error());
     if (status == EMBTIER_OK) persist_restore(store);
     if (status == EMBTIER_OK && !options->readonly) status = start_writing(store);
     return status == EMBTIER_OK ? hot_set_reload(store) : status;
@@ -132,7 +138,8 @@ static embtier_status check_for_store(const embtier_store_options *options)
                                                                                 : status;
 }
 
-embtier_status store_open(const embtier_store_options *options, embtier_store **store_out)
+static embtier_status open_store(const embtier_store_options *options, const uint64_t *to_commit,
+                                 embtier_store **store_out)
 {
     embtier_store *store = calloc(1, sizeof *store);
     if (!store) return fail_memory();
@@ -153,13 +160,31 @@ embtier_status store_open(const embtier_store_options *options, embtier_store **
     if (status == EMBTIER_OK) status = check_for_store(options);
     if (status == EMBTIER_OK && options->gpu_bytes) status = start_gpu(store);
     if (status == EMBTIER_OK) status = start_memory(store);
-    if (status == EMBTIER_OK && options->path) status = start_log(store);
+    if (status == EMBTIER_OK && options->path) status = start_log(store, to_commit);
     store->opened = status == EMBTIER_OK;
     if (status == EMBTIER_OK)
         *store_out = store;
     else
         store_free(store);
     return status;
+}
+
+embtier_status store_open(const embtier_store_options *options, embtier_store **store_out)
+{
+    return open_store(options, NULL, store_out);
+}
+
+embtier_status store_open_for_repair(const char *path, uint64_t to_commit,
+                                     embtier_store **store_out)
+{
+    embtier_store_options options;
+    embtier_store_options_init(&options, sizeof options);
+    options.path = path;
+    options.dram_bytes = EMBTIER_MIN_DRAM_BYTES;
+    options.max_batch = 0;
+    options.threads = 1;
+    options.create = options.background = false;
+    return open_store(&options, &to_commit, store_out);
 }
 
 static void stop_threads(embtier_store *store)
@@ -178,13 +203,26 @@ static embtier_status keep_warm(embtier_store *store)
                 embtier_last_error());
 }
 
+/* The commit comes first, so that a check which is cut short costs nothing. Damage is mended now
+ * because the key index and the cache, which are about to go, may know what the files have lost. */
+static embtier_status commit_and_check(embtier_store *store)
+{
+    const struct commit_request request = {.only_if_changed = true};
+    embtier_status status = store_commit(store, &request, NULL);
+    /* A directory that was moved or removed is no failure once all is committed. */
+    if (status != EMBTIER_OK || !fs->is_at(store->locks[0].fd, store->directory.text))
+        return status;
+    log_forget_stuck(store->log);
+    if (files_check_all(store, true) == EMBTIER_CORRUPT) return EMBTIER_CORRUPT;
+    return store_commit(store, &request, NULL);
+}
+
 embtier_status store_close(embtier_store *store)
 {
     if (store->fork_generation != fork_generation()) return EMBTIER_OK;
     embtier_status status = EMBTIER_OK;
     stop_threads(store);
-    if (store->log && !store->options.readonly)
-        status = store_commit(store, &(struct commit_request){.only_if_changed = true}, NULL);
+    if (store->log && !store->options.readonly) status = commit_and_check(store);
     if (status == EMBTIER_OK) status = keep_warm(store);
     store_free(store);
     return status;

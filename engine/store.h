@@ -57,6 +57,8 @@ struct embtier_table {
     bool listed, dropped;
     struct seat *seat;
     _Atomic bool tentative; /* It is being made, and leaves no trace if that fails. */
+    _Atomic bool pruning;   /* Its dirty rows stay in the cache, where the pruning judges them. */
+    _Atomic uint64_t removed_in_epoch; /* The store's export_epoch when it last lost a key. */
     embtier_table *next_made;
     pthread_mutex_t write_lock;
     _Atomic uint64_t step, rows;
@@ -76,7 +78,7 @@ struct counters {
     _Atomic uint64_t lookups, cache_hits, pmem_hits, ssd_hits, absent, misses, oversized_calls,
         evictions;
     _Atomic uint64_t ssd_rows_read, ssd_reads, compacted_segments, compacted_rows;
-    _Atomic uint64_t prefetched_rows, ssd_waits;
+    _Atomic uint64_t prefetched_rows, ssd_waits, background_failures;
     _Atomic uint64_t cache_ns, promotion_ns, ssd_ns;
 };
 
@@ -104,6 +106,9 @@ struct reloader {
     _Atomic bool running, stopping;
     _Atomic uint64_t rows, refused_rows;
 };
+
+/* The work whose failure no call returns. */
+enum upkeep { UPKEEP_LOG, UPKEEP_FILES, UPKEEPS };
 
 struct embtier_store {
     embtier_store_options options;
@@ -135,13 +140,26 @@ struct embtier_store {
     /* The last commit. Only a reader keeps its bitmaps. Changed under commit_lock and state_lock.
      */
     struct manifest manifest;
-    pthread_mutex_t state_lock; /* Also guards scans. */
+    pthread_mutex_t state_lock; /* Also guards scans, last_export and failures. */
     embtier_scan *scans;
-    uint64_t run_id;
-    bool must_fold; /* A failed commit used up the record of which words changed. */
+    _Atomic uint64_t export_epoch; /* The exports of a delta that have begun. */
+    struct {
+        struct bridge end;
+        uint64_t epoch;
+    } last_export;
+    struct failure failures[UPKEEPS]; /* Of each kind's last attempt. */
+
+    /* The writer's, under commit_lock. */
+    uint64_t id, run_id;
+    bool must_fold; /* The chain is damaged, or a failed commit lost track of the changed words. */
+    uint64_t next_floor, checked_link, first_history;
+    uint64_t reserve_bytes, whole_manifest_bytes;
+    uint64_t abandoned_commit; /* While a repair goes back: the highest that it leaves behind. */
+    bool going_back;
+    bool reserve_in_use; /* It is not refilled until the work on a full disk is over. */
     _Atomic bool changed, compacted;
-    /* The writer's lock on the directory; or a reader's on its commit, and on the one it moves to.
-     */
+    /* The writer's locks on the directory and, on NFS, on its lock file; or a reader's on its
+     * commit, and on the one it moves to. */
     struct file_lock locks[2];
 
     pthread_t background;
@@ -228,6 +246,9 @@ static inline bool feature_pads(const struct feature *feature, int64_t key)
 /* ---- store.c ---- */
 
 embtier_status store_open(const embtier_store_options *options, embtier_store **store_out);
+/* Open as the writer of a repair: at the newest commit, or with to_commit at that one. */
+embtier_status store_open_for_repair(const char *path, uint64_t to_commit,
+                                     embtier_store **store_out);
 embtier_status store_close(embtier_store *store);
 void store_free(embtier_store *store);
 embtier_status store_check_process(const embtier_store *store);
@@ -284,9 +305,19 @@ void table_leave(embtier_table *table);
 embtier_status table_enter_writing(embtier_table *table);
 embtier_status table_leave_writing(embtier_table *table, embtier_status status);
 
+/* EMBTIER_CORRUPT if the table has lost rows together with their keys. It then cannot say that a
+ * key is absent, nor take a write, which might give a key a second record. */
+embtier_status table_check_named(const embtier_table *table);
+
 static inline void table_mark_changed(const embtier_table *table)
 {
     if (!table->store->changed && !table->tentative) table->store->changed = true;
+}
+
+/* After table_mark_changed, so that an export which starts a new epoch commits the removal. */
+static inline void table_mark_removal(embtier_table *table)
+{
+    table->removed_in_epoch = table->store->export_epoch;
 }
 
 /* ---- warm.c ---- */
@@ -421,12 +452,24 @@ struct commit_request {
     const void *meta; /* NULL keeps the last. */
     size_t meta_bytes;
     bool only_if_changed;
-    bool writes_held;         /* The caller has the whole of writes. */
-    const uint64_t *state_id; /* If not NULL, the id that a delta gives the new state. */
+    bool writes_held; /* The caller has the whole of writes. */
+    const struct staged_delta *delta;
 };
 
-/* Needs commit_lock. */
+/* A delta whose rows are in the log, but not yet in the tables. Its commit holds the tables of its
+ * head. Once that is durable it calls prepare, and then publish with the whole gate. The caller has
+ * the whole of writes, and compact_lock. */
+struct staged_delta {
+    const struct manifest *head;
+    embtier_table **tables; /* In the head's order. */
+    void (*prepare)(const struct staged_delta *delta);
+    void (*publish)(const struct staged_delta *delta);
+};
+
+/* These need commit_lock. commit_locked compacts first, and draws on the reserve if the disk is
+ * full. commit_once does neither. */
 embtier_status commit_locked(embtier_store *store, const struct commit_request *request);
+embtier_status commit_once(embtier_store *store, const struct commit_request *request);
 /* Needs commit_lock. Make manifest the last commit, and give back the one that was. */
 void store_swap_manifest(embtier_store *store, struct manifest *manifest);
 embtier_status store_commit(embtier_store *store, const struct commit_request *request,
@@ -437,20 +480,76 @@ embtier_status store_get_meta(embtier_store *store, void *meta_out, size_t capac
 embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_lock *lock,
                                 uint64_t *number_out);
 
+/* ---- files.c: the writer's directory. These need commit_lock. ---- */
+
+/* C4. A failure ends the writing, since segments may have gone to another directory. */
+embtier_status files_check_place(embtier_store *store);
+/* List the directory, and see that the next commit rewrites what is missing from it, or damaged
+ * among so many manifests of the chain. */
+embtier_status files_check(embtier_store *store, uint64_t manifests, struct listing *listing_out);
+/* The same for the whole chain and, with footers, for every footer. */
+embtier_status files_check_all(embtier_store *store, bool footers);
+/* Remove the files that nothing needs, and fill the reserve. A failure shows in the health. */
+void files_tidy(embtier_store *store);
+/* The same after a commit, given the one before it and the listing that files_check made. */
+void files_after_commit(embtier_store *store, const struct manifest *previous,
+                        const struct listing *listing);
+/* Claim the directory for the writer that has just loaded it. */
+embtier_status files_start(embtier_store *store);
+
+/* ---- full_disk.c: these need commit_lock ---- */
+
+/* The size that the reserve should have. */
+uint64_t full_disk_reserve_goal(embtier_store *store);
+bool full_disk_is_near(embtier_store *store);
+/* Commit with writes held off, then compact and commit again for as long as that frees
+ * space. Only a failure of the first commit is returned. */
+embtier_status full_disk_commit(embtier_store *store, const struct commit_request *request,
+                                enum victim_kind victims);
+
+/* ---- health.c ---- */
+
+/* Record how an attempt at some upkeep ended. A failure's message is this thread's. */
+void health_note(embtier_store *store, enum upkeep kind, embtier_status status);
+bool health_is_failing(embtier_store *store, enum upkeep kind);
+embtier_status store_check_health(embtier_store *store);
+
 /* ---- compact.c ---- */
 
 /* The log's size, in percent of what its live records need, above which compaction starts; and
  * above which a commit waits for it. Records and footers add a sixth to a row of 64 floats, so the
  * second keeps the disk under twice the rows' bytes. */
-enum { BACKGROUND_PERCENT = 160, COMMIT_PERCENT = 168, THOROUGH_PERCENT = 100 };
+enum { BACKGROUND_PERCENT = 160, COMMIT_PERCENT = 168 };
+
+/* Run a round. EMBTIER_FULL if the disk lacks the room: a victim's space returns only at the next
+ * commit. Rows found damaged do not end it, and their cause is kept in damage. */
+embtier_status compact_round(embtier_store *store, struct compaction round, struct failure *damage);
+/* A round whose failure, unless it is for want of room, shows in the store's health. */
+embtier_status compact_unasked(embtier_store *store, struct compaction round);
+/* Rewrite the damaged segments, and compact until the log is within the bound that a commit
+ * promises, as far as that works. */
+void compact_for_commit(embtier_store *store);
+embtier_status store_compact(embtier_store *store);
+
+/* ---- lost_rows.c ---- */
+
+/* Visit the keys that lead to a view's records, by a pass over the key index. No shard is held
+ * during a visit. */
+typedef embtier_status key_visit(void *context, uint64_t hash, uint64_t address);
+embtier_status table_find_keys(embtier_table *table, const struct view *view, key_visit *visit,
+                               void *context);
+/* With compact_lock, after a segment's readable rows have moved: write each other row anew from
+ * the cache or, if its record is damaged for good, as a mark that it is lost. It counts the marks,
+ * and the rows that stay because their file is missing or the disk fails to read it. */
+embtier_status lost_rows_replace(embtier_table *table, struct segment *segment,
+                                 uint64_t *marked_out, uint64_t *unread_out);
+
+/* ---- background.c ---- */
 
 embtier_status background_start(embtier_store *store);
 void background_stop(embtier_store *store);
 /* With no lock held: do the background's work here, if it has no thread. */
 void background_catch_up(embtier_store *store);
-/* Compact until the log is within the bound that a commit promises, as far as that works. */
-void compact_for_commit(embtier_store *store);
-embtier_status store_compact(embtier_store *store);
 
 /* ---- arrivals.c: in this order ---- */
 
@@ -496,7 +595,6 @@ embtier_status store_export_delta(embtier_store *store, const char *file, const 
 embtier_status store_apply_delta(embtier_store *store, const char *file);
 embtier_status store_verify(const char *path, const embtier_verify_options *options);
 embtier_status store_repair(const char *path, const embtier_repair_options *options);
-embtier_status store_check_health(embtier_store *store);
 embtier_status store_stats(embtier_store *store, embtier_stats *stats_out);
 embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
                                 embtier_tier_stats *stats_out);

@@ -138,6 +138,7 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
     embtier_status status =
         round_begin(&round, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
     if (status == EMBTIER_OK) status = narrow(upsert, table, keys, count, round.scratch);
+    if (status == EMBTIER_OK && blind) status = log_resume(table->log.log);
     if (status == EMBTIER_OK && blind) status = store_flush(table->store, table, 4 * count);
     if (status == EMBTIER_OK) status = write_add(&round, &upsert->write, table, keys, count);
     if (status == EMBTIER_OK) {
@@ -214,7 +215,10 @@ static size_t remove_keys(embtier_table *table, const int64_t *keys, size_t coun
             removed += remove_in_shard(table, s, hashes, some);
     }
     table->rows -= removed;
-    if (removed) table_mark_changed(table);
+    if (removed) {
+        table_mark_changed(table);
+        table_mark_removal(table);
+    }
     return removed;
 }
 

@@ -1,4 +1,4 @@
-/* Damage as a user meets it: verify names the files and keys, and a write repairs them. */
+/* Damage as a user meets it: it stays local, shows in the stats, and is named and repaired. */
 #include "rig.h"
 
 #include <glob.h>
@@ -58,8 +58,8 @@ static void write_and_close(void)
     OK(mirror_close(&rig));
 }
 
-/* Flips a bit of the key's weights, which are found by their bytes. Gives the file's path. */
-static const char *damage_row(int64_t key)
+/* The file that holds the key's weights, which are found by their bytes. It flips those bits. */
+static const char *flip_in_row(int64_t key, uint8_t bits)
 {
     const float *weights = model_get(rig.live->tables[0], key)->values;
     char *path = rig_memory(PATH_MAX, 1);
@@ -70,13 +70,59 @@ static const char *damage_row(int64_t key)
         uint8_t *data = load_file(files.gl_pathv[i], &bytes);
         uint8_t *row = memmem(data, bytes, weights, DIM * sizeof *weights);
         if (!row) continue;
-        row[5] ^= 4;
+        row[5] ^= bits;
         save_file(files.gl_pathv[i], data, bytes);
         (void)snprintf(path, PATH_MAX, "%s", files.gl_pathv[i]);
     }
     globfree(&files);
     REQUIRE(*path);
     return path;
+}
+
+static const char *damage_row(int64_t key)
+{
+    return flip_in_row(key, 4);
+}
+
+enum harm { FLIP_FOOTER, ZERO_FOOTER_PAGE, CUT, REMOVE, FILL_WITH_ZEROS };
+
+/* In place, so that hard links and open descriptors see it too. */
+static void harm_file(const char *path, enum harm harm)
+{
+    size_t bytes;
+    uint8_t *data = load_file(path, &bytes), *magic = memmem(data, bytes, "embtfoot", 8);
+    size_t footer = magic ? (size_t)(magic - data) : 30;
+    if (harm == FLIP_FOOTER) data[footer + 20] ^= 1;
+    if (harm == ZERO_FOOTER_PAGE) memset(data + footer / 4096 * 4096, 0, 4096);
+    if (harm == FILL_WITH_ZEROS) memset(data, 0, bytes);
+    FILE *file = fopen(path, "r+b");
+    REQUIRE(file && fwrite(data, bytes, 1, file) == 1 && fclose(file) == 0);
+    if (harm == CUT) REQUIRE(truncate(path, (off_t)bytes / 2) == 0);
+    if (harm == REMOVE) REQUIRE(unlink(path) == 0);
+}
+
+/* Returns how many files matched. */
+static size_t harm_files(const char *pattern, enum harm harm)
+{
+    glob_t files = {0};
+    glob(pattern, 0, NULL, &files);
+    size_t count = files.gl_pathc;
+    for (size_t i = 0; i < count; i++) harm_file(files.gl_pathv[i], harm);
+    globfree(&files);
+    return count;
+}
+
+static const struct findings *repair(uint64_t to_commit, embtier_status expected, const char *words)
+{
+    embtier_repair_options options;
+    embtier_repair_options_init(&options, sizeof options);
+    options.context = rig_memory(1, sizeof(struct findings));
+    options.on_damage = on_damage;
+    options.to_commit = to_commit;
+    uint64_t digest = tree_of("store").digest;
+    REFUSED(embtier_repair("store", &options), expected, words);
+    REQUIRE(expected == EMBTIER_OK || tree_of("store").digest == digest);
+    return options.context;
 }
 
 static const char *name_of(const char *path)
@@ -166,20 +212,193 @@ Test(damage, a_scan_stops_at_a_damaged_row_and_stands_there)
     REFUSED(embtier_scan_next(scan, 50, keys, rows, &count, NULL), EMBTIER_CORRUPT, file);
 }
 
-Test(damage, compaction_neither_drops_nor_launders_a_damaged_row)
+/* Returns how many rows it gave, each of them right. */
+static uint64_t scan_around_damage(embtier_store *store, uint64_t *damaged_rows)
+{
+    embtier_table *table;
+    embtier_scan *scan;
+    OK(embtier_table_open(store, "t", &table));
+    OK(embtier_scan_open(table, &scan));
+    embtier_call_options options = call_options();
+    options.damaged_rows = damaged_rows;
+    int64_t keys[7];
+    float rows[7 * DIM];
+    uint64_t total = 0;
+    for (size_t count = 1; count; total += count) {
+        OK(embtier_scan_next(scan, COUNT_OF(keys), keys, rows, &count, &options));
+        OK(mirror_judge(&rig, model_compare_lookup(rig.live->tables[0], keys, count, rows, NULL)));
+    }
+    embtier_scan_close(scan);
+    return total;
+}
+
+Test(damage, a_scan_can_pass_over_damaged_rows_and_counts_them)
+{
+    write_and_close();
+    damage_row(driver_key(100));
+    damage_row(driver_key(4000));
+    OK(mirror_open(&rig));
+    uint64_t damaged_rows = 0;
+    COMPARE(scan_around_damage(rig.store, &damaged_rows), ==, KEYS - 2);
+    COMPARE(damaged_rows, ==, 2);
+}
+
+Test(damage, the_stats_and_the_health_show_a_damaged_row_until_it_is_replaced)
 {
     write_and_close();
     const int64_t key = driver_key(100);
-    const char *path = damage_row(key);
+    damage_row(key);
     OK(mirror_open(&rig));
-    rig_remove("t", keys_every(1, KEYS / 2, 2));
-    REFUSED(mirror_compact(&rig), EMBTIER_CORRUPT, "");
-    rig_abandon_and_open();
+    OK(embtier_check_health(rig.store));
     REFUSED(mirror_lookup(&rig, "t", &key, 1, EMBTIER_MISSING_ZEROS), EMBTIER_CORRUPT, "");
+    REQUIRE(stats_of(rig.store).damaged_rows == 1 && stats_of(rig.store).damaged_files == 1);
+    REFUSED(embtier_check_health(rig.store), EMBTIER_CORRUPT, "embtier repair");
     rig_upsert("t", keys_run(100, 1));
+    rig_commit("");
+    REQUIRE(stats_of(rig.store).damaged_rows == 0 && stats_of(rig.store).damaged_files == 0);
+    OK(embtier_check_health(rig.store));
+}
+
+Test(damage, compaction_frees_the_file_of_a_damaged_row_and_keeps_its_key_lost)
+{
+    for (int asked = 0; asked < 2; asked++) {
+        write_and_close();
+        const int64_t key = driver_key(100);
+        const char *path = damage_row(key);
+        OK(mirror_open(&rig));
+        for (size_t i = 1; i < 10; i++) rig_remove("t", keys_every(i, KEYS / 10, 10));
+        if (asked) REFUSED(mirror_compact(&rig), EMBTIER_CORRUPT, name_of(path));
+        /* Left to itself, compaction spares one segment's worth of waste, so this makes more. */
+        for (int round = 0; round < 20 && path_exists(path); round++) {
+            rig_upsert("t", keys_every(110, KEYS / 10 - 11, 10));
+            rig_commit("");
+        }
+        REQUIRE(!path_exists(path) && stats_of(rig.store).damaged_rows == 1);
+        COMPARE(stats_of(rig.store).background_failures, ==, !asked);
+
+        /* The mark outlasts further compactions, pruning and opens. */
+        OK(mirror_compact(&rig));
+        OK(embtier_expire(rig_table("t"), 0, NULL));
+        rig_reopen();
+        COMPARE(stats_of(rig.store).damaged_rows, ==, 1);
+        REFUSED(mirror_lookup(&rig, "t", &key, 1, EMBTIER_MISSING_ZEROS), EMBTIER_CORRUPT, "");
+        OK(mirror_close(&rig));
+        const struct findings *findings = repair(EMBTIER_NEWEST_COMMIT, EMBTIER_OK, "");
+        REQUIRE(findings->key_count == 1 && findings->keys[0] == key);
+        model_remove(rig.live->tables[0], &key, 1);
+        require_store_holds("store", rig.live);
+    }
+}
+
+Test(damage, compaction_takes_a_damaged_row_from_the_cache_if_it_is_there)
+{
+    write_and_close();
+    OK(mirror_open(&rig));
+    rig_lookup("t", keys_run(100, 1));
+    damage_row(driver_key(100));
+    rig_remove("t", keys_every(1, KEYS / 2, 2));
     OK(mirror_compact(&rig));
-    REQUIRE(!path_exists(path));
     require_store_holds("store", rig.live);
+}
+
+Test(damage, a_damaged_footer_costs_no_row_and_a_repair_keeps_the_deltas_going)
+{
+    write_and_close();
+    OK(embtier_restore("store", "linked"));
+    COMPARE(harm_files("store/*.segment", FLIP_FOOTER), >, 1);
+    for (int linked = 0; linked < 2; linked++) {
+        embtier_store *reader = open_reader(linked ? "linked" : "store", MIB);
+        SAME(rig.live, reader);
+        REFUSED(embtier_check_health(reader), EMBTIER_CORRUPT, "");
+        REFUSED(embtier_snapshot(reader, "snapshot"), EMBTIER_CORRUPT, "embtier repair");
+        OK(embtier_close(reader));
+    }
+    REFUSED(embtier_restore("linked", "snapshot"), EMBTIER_CORRUPT, "footer");
+    REQUIRE(!path_exists("snapshot"));
+
+    const struct findings *findings = repair(EMBTIER_NEWEST_COMMIT, EMBTIER_OK, "");
+    REQUIRE(*findings->files && findings->key_count + findings->unnamed_rows == 0);
+    require_store_holds("store", rig.live);
+    uint64_t digest = tree_of("store").digest;
+    REQUIRE(!*repair(EMBTIER_NEWEST_COMMIT, EMBTIER_OK, "")->files);
+    REQUIRE(tree_of("store").digest == digest);
+
+    OK(mirror_open(&rig));
+    rig_upsert("t", keys_run(0, 10));
+    OK(mirror_export_delta(&rig, "delta", "linked"));
+    embtier_store *copy = open_writer("linked");
+    OK(embtier_apply_delta(copy, "delta"));
+    OK(embtier_close(copy));
+    require_store_holds("linked", rig.live);
+}
+
+Test(damage, a_damaged_footer_hides_no_key_of_another_block)
+{
+    rig_start(NULL);
+    rig_create("t", DIM, EMBTIER_SGD);
+    for (size_t block = 0; block < 3; block++) {
+        rig_upsert("t", keys_run(10 * block, 10));
+        rig_commit("");
+    }
+    OK(mirror_close(&rig));
+    size_t bytes;
+    const char *path = damage_row(driver_key(15));
+    uint8_t *data = load_file(path, &bytes);
+    ((uint8_t *)memmem(data + 8192, bytes - 8192, "embtfoot", 8))[20] ^= 1;
+    save_file(path, data, bytes);
+    const struct findings *findings = verify(EMBTIER_CORRUPT);
+    REQUIRE(findings->key_count == 1 && findings->keys[0] == driver_key(15));
+    COMPARE(findings->unnamed_rows, ==, 0);
+}
+
+/* All rows are cached, so the writer can read every one whatever becomes of its files. */
+Test(damage, a_writer_leaves_a_whole_store_whatever_is_damaged_under_it)
+{
+    const char *const patterns[] = {"store/*.segment", "store/*.manifest", "store/*.history"};
+    for (int i = 0; i < 3 * 5 * 2; i++) {
+        const char *pattern = patterns[i % 3];
+        enum harm harm = (enum harm)(i / 3 % 5);
+        int commits = i / 15 ? 20 : 0;
+        rig_case("%s, harm %d, %d commits", pattern, harm, commits);
+        rig_start(NULL);
+        rig_create("t", DIM, EMBTIER_SGD);
+        rig_create("other", 1, EMBTIER_SGD);
+        rig_upsert("t", keys_run(0, 2000));
+        for (int commit = 0; commit < 3; commit++) rig_commit("");
+        REQUIRE(harm_files(pattern, harm));
+        for (int commit = 0; commit < commits; commit++) {
+            rig_upsert("other", keys_run(commit, 1));
+            rig_commit("");
+        }
+        /* A crash now must not cost the store either. */
+        if (commits && i % 3) require_store_holds("store", rig.live);
+        OK(mirror_close(&rig));
+        require_store_holds("store", rig.live);
+    }
+}
+
+Test(damage, a_writers_snapshot_is_sound_or_is_not_made)
+{
+    write_and_close();
+    OK(mirror_open(&rig));
+    harm_files("store/*.segment", FLIP_FOOTER);
+    harm_files("store/*.manifest", FILL_WITH_ZEROS);
+    OK(mirror_snapshot(&rig, "sound"));
+    require_store_holds("sound", rig.live);
+    damage_row(driver_key(100));
+    REFUSED(mirror_snapshot(&rig, "damaged"), EMBTIER_CORRUPT, "rows known to be lost: 1");
+    REQUIRE(!path_exists("damaged"));
+}
+
+Test(damage, pruning_fails_rather_than_judge_a_row_that_no_footer_has)
+{
+    write_and_close();
+    rig.options.background = false;
+    OK(mirror_open(&rig));
+    rig_apply("t", keys_run(KEYS, 1));
+    harm_files("store/*.segment", ZERO_FOOTER_PAGE);
+    REFUSED(embtier_expire(rig_table("t"), 0, NULL), EMBTIER_CORRUPT, "footer");
+    COMPARE(stats_of(rig.store).rows, ==, KEYS + 1);
 }
 
 Test(damage, a_damaged_row_does_not_get_into_a_delta)
@@ -196,14 +415,86 @@ Test(damage, a_damaged_row_does_not_get_into_a_delta)
     COMPARE(tree_of(".").files, ==, files);
 }
 
-Test(damage, a_missing_file_is_named_by_open_and_by_verify)
+Test(damage, a_missing_file_costs_its_own_rows_and_no_key_reads_as_absent_until_the_repair)
 {
     write_and_close();
-    const char *path = damage_row(driver_key(100));
+    OK(mirror_open(&rig));
+    rig_create("other", DIM, EMBTIER_SGD);
+    OK(mirror_close(&rig));
+    const int64_t key = driver_key(100);
+    const char *path = flip_in_row(key, 0);
+    REQUIRE(rename(path, "aside") == 0);
+    uint64_t lost = verify(EMBTIER_CORRUPT)->unnamed_rows, damaged_rows = 0;
+    REQUIRE(lost > 0 && lost < KEYS / 2);
+
+    OK(mirror_open(&rig));
+    COMPARE(stats_of(rig.store).damaged_rows, ==, lost);
+    COMPARE(scan_around_damage(rig.store, &damaged_rows), ==, KEYS - lost);
+    COMPARE(damaged_rows, ==, lost);
+    REFUSED(mirror_lookup(&rig, "t", &key, 1, EMBTIER_MISSING_ZEROS), EMBTIER_CORRUPT, "repair");
+    REFUSED(mirror_contains(&rig, "t", &key, 1, NULL), EMBTIER_CORRUPT, "repair");
+    REFUSED(mirror_upsert(&rig, "t", &key, 1, rig_random_floats(DIM), NULL), EMBTIER_CORRUPT, "");
+    rig_upsert("other", keys_run(0, 100));
+    OK(mirror_compact(&rig));
+    OK(mirror_close(&rig));
+
+    /* Nothing was given up so far, so the file can still come back. */
+    REQUIRE(link("aside", path) == 0);
+    require_store_holds("store", rig.live);
     REQUIRE(unlink(path) == 0);
-    uint64_t digest = tree_of("store").digest;
-    REFUSED(mirror_open(&rig), EMBTIER_CORRUPT, name_of(path));
-    REQUIRE(tree_of("store").digest == digest);
-    const struct findings *findings = verify(EMBTIER_CORRUPT);
-    REQUIRE(strstr(findings->files, name_of(path)) && findings->unnamed_rows > 0);
+
+    embtier_store *reader = open_reader("store", MIB);
+    COMPARE(repair(EMBTIER_NEWEST_COMMIT, EMBTIER_OK, "")->unnamed_rows, ==, lost);
+    OK(embtier_refresh(reader));
+    OK(embtier_check_health(reader));
+    COMPARE(stats_of(reader).rows, ==, KEYS + 100 - lost);
+    damaged_rows = 0;
+    COMPARE(scan_around_damage(reader, &damaged_rows), ==, KEYS - lost);
+    COMPARE(damaged_rows, ==, 0);
+    OK(embtier_close(reader));
+    verify(EMBTIER_OK);
+}
+
+Test(damage, a_reader_stays_at_its_commit_if_the_next_has_lost_keys)
+{
+    write_and_close();
+    struct model *then = model_clone(rig.live);
+    embtier_store *reader = open_reader("store", MIB);
+    OK(mirror_open(&rig));
+    rig_upsert("t", keys_run(0, 10));
+    OK(mirror_close(&rig));
+    const char *path = flip_in_row(driver_key(0), 0);
+    REQUIRE(rename(path, "aside") == 0);
+    REFUSED(embtier_refresh(reader), EMBTIER_CORRUPT, name_of(path));
+    SAME(then, reader);
+    REQUIRE(rename("aside", path) == 0);
+    OK(embtier_refresh(reader));
+    SAME(rig.live, reader);
+    OK(embtier_check_health(reader));
+    OK(embtier_close(reader));
+    model_free(then);
+}
+
+Test(damage, going_back_to_an_older_commit_is_said_and_asked_for)
+{
+    for (enum harm harm = REMOVE; harm <= FILL_WITH_ZEROS; harm++) {
+        write_and_close();
+        OK(mirror_open(&rig));
+        rig_upsert("t", keys_run(0, 10));
+        rig_commit("second");
+        struct model *second = model_clone(rig.live);
+        rig_upsert("t", keys_run(5, 10));
+        rig_commit("third");
+        repair(EMBTIER_NEWEST_COMMIT, EMBTIER_LOCKED, "");
+        OK(mirror_close(&rig));
+        repair(2, EMBTIER_INVALID, "no need");
+
+        harm_files("store/*.manifest", harm);
+        REFUSED(mirror_open(&rig), EMBTIER_CORRUPT, "embtier repair");
+        repair(EMBTIER_NEWEST_COMMIT, EMBTIER_CORRUPT, "commit 2 (5000 rows, of which 0");
+        repair(77, EMBTIER_CORRUPT, "77");
+        repair(2, EMBTIER_OK, "");
+        require_store_holds("store", second);
+        model_free(second);
+    }
 }

@@ -282,3 +282,65 @@ Test(deltas, random_calls_reach_a_copy_link_by_link)
     driver_stop(&driver);
     finish(copy);
 }
+
+Test(deltas, two_that_change_only_the_meta_apply_only_in_order)
+{
+    embtier_store *copy = start_with_copy();
+    struct model *base = model_clone(rig.live);
+    rig_commit("v1");
+    OK(mirror_export_delta(&rig, "delta 1", "base"));
+    OK(mirror_snapshot(&rig, "first"));
+    rig_commit("v2");
+    OK(mirror_export_delta(&rig, "delta 2", "first"));
+    require_refused(copy, "delta 2", EMBTIER_MISMATCH, base);
+    OK(embtier_apply_delta(copy, "delta 1"));
+    OK(embtier_apply_delta(copy, "delta 2"));
+    require_refused(copy, "delta 1", EMBTIER_MISMATCH, rig.live);
+    finish(copy);
+    model_free(base);
+}
+
+/* Each round has another kind of change between the export and the snapshot. */
+Test(deltas, what_is_written_between_an_export_and_its_snapshot_leaves_no_gap)
+{
+    embtier_store *copy = start_with_copy(), *late = NULL;
+    char since[16] = "base", file[16];
+    for (int round = 0; round < 7; round++) {
+        rig_case("round %d", round);
+        (void)snprintf(file, sizeof file, "delta %d", round);
+        rig_apply("t", keys_random(100, KEYS));
+        rig_remove("t", keys_random(10, KEYS));
+        OK(mirror_export_delta(&rig, file, since));
+        OK(embtier_apply_delta(copy, file));
+        SAME(rig.live, copy);
+        /* It applies to a copy of the snapshot too. */
+        if (late) {
+            OK(embtier_apply_delta(late, file));
+            SAME(rig.live, late);
+            OK(embtier_close(late));
+        }
+        /* Only a removal in the gap makes it large. */
+        if (round != 2 && round != 3) COMPARE(tree_of(file).bytes, <, 128 * KIB);
+
+        if (round == 0) rig_apply("t", keys_random(100, KEYS + 100));
+        if (round == 1) rig_remove("t", keys_random(100, KEYS));
+        if (round == 2) OK(mirror_restrict(&rig, "t", KEYS / 2, EMBTIER_BY_TIMESTAMP));
+        if (round == 3) {
+            OK(mirror_drop(&rig, "u"));
+            rig_create("v", 2, EMBTIER_SGD);
+            rig_upsert("v", keys_run(0, 50));
+        }
+        if (round == 4) rig_commit("meta alone");
+        if (round == 5) {
+            rig_apply("t", keys_random(100, KEYS));
+            OK(mirror_compact(&rig));
+        }
+        (void)snprintf(since, sizeof since, "snapshot %d", round);
+        OK(mirror_snapshot(&rig, since));
+        tree_remove("late");
+        OK(embtier_restore(since, "late"));
+        late = open_writer("late");
+    }
+    OK(embtier_close(late));
+    OK(embtier_close(copy));
+}

@@ -153,9 +153,9 @@ Test(lifetimes, a_table_that_is_replaced_under_a_reader_costs_its_handles)
 static void fail_to_refresh_or_open(int i)
 {
     embtier_store_options options = rig_options();
-    options.readonly = true;
+    options.max_batch = EMBTIER_MAX_CALL_KEYS; /* The open fails once it has loaded the table. */
     REQUIRE(embtier_refresh(reader) != EMBTIER_OK);
-    if (i % 4 == 0) REQUIRE(try_open(&options) != EMBTIER_OK);
+    if (i % 4 == 0) REQUIRE(try_open(&options) == EMBTIER_FULL);
 }
 
 Test(lifetimes, a_failed_refresh_or_open_costs_nothing)

@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -289,6 +290,48 @@ Test(processes, a_plain_user_may_have_more_segments_than_descriptors)
 {
     move_where_a_plain_user_may_write();
     rig_join(rig_fork(outgrow_the_descriptor_limit));
+}
+
+static void commit_without_descriptors(void)
+{
+    enum { LIMIT = 128 };
+    REQUIRE(setrlimit(RLIMIT_NOFILE, &(struct rlimit){LIMIT, LIMIT}) == 0);
+    start_with_rows();
+    rig_upsert("t", keys_run(0, 1000));
+    int taken[LIMIT], count = 0;
+    while ((taken[count] = dup(0)) >= 0) count++;
+    REFUSED(mirror_commit(&rig, "", 0), EMBTIER_IO, "ulimit -n");
+    REQUIRE(!stats_of(rig.store).refusing_writes);
+    while (count > 0) close(taken[--count]);
+    rig_commit("");
+    OK(embtier_check_health(rig.store));
+    require_store_holds("store", rig.live);
+}
+
+Test(processes, a_commit_that_found_no_descriptor_succeeds_once_there_is_one)
+{
+    rig_join(rig_fork(commit_without_descriptors));
+}
+
+static void pause_at_a_limit_on_file_size(void)
+{
+    struct rlimit limit;
+    REQUIRE(signal(SIGXFSZ, SIG_IGN) != SIG_ERR && getrlimit(RLIMIT_FSIZE, &limit) == 0);
+    start_with_rows();
+    REQUIRE(setrlimit(RLIMIT_FSIZE, &(struct rlimit){4096, limit.rlim_max}) == 0);
+    rig_upsert("t", keys_run(0, 1000));
+    REFUSED(mirror_commit(&rig, "", 0), EMBTIER_IO, "commit again");
+    while (stats_of(rig.store).background_failures == 0) usleep(1000);
+    REFUSED(embtier_check_health(rig.store), EMBTIER_IO, "paused");
+    REQUIRE(setrlimit(RLIMIT_FSIZE, &limit) == 0);
+    while (embtier_check_health(rig.store) != EMBTIER_OK) usleep(10000);
+    rig_commit("");
+    require_store_holds("store", rig.live);
+}
+
+Test(processes, a_pause_shows_in_the_health_and_ends_with_no_call_once_its_cause_is_gone)
+{
+    rig_join(rig_fork(pause_at_a_limit_on_file_size));
 }
 
 static void read_what_cannot_be_written(void)

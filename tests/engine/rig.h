@@ -3,6 +3,7 @@
 #ifndef TESTS_ENGINE_RIG_H
 #define TESTS_ENGINE_RIG_H
 
+#include "base/bits.h"
 #include "model/compare.h"
 #include "model/driver.h"
 #include "scratch.h"
@@ -12,8 +13,6 @@
 #include <string.h>
 #include <sys/types.h>
 
-#define KIB ((uint64_t)1024)
-#define MIB (1024 * KIB)
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 
 #define RIG_SUITE(name) TestSuite(name, .init = rig_setup, .fini = rig_teardown, .timeout = 300)

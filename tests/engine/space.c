@@ -1,6 +1,8 @@
 /* Disk space: who holds it, and when it comes back. */
 #include "rig.h"
 
+#include <stdio.h>
+
 RIG_SUITE(space);
 
 enum { KEYS = 10000, DIM = 64, FULL_BYTES = KEYS * DIM * 4 };
@@ -129,4 +131,26 @@ Test(space, compaction_puts_the_rows_of_a_step_in_the_same_pages)
     rig_lookup("t", keys_every(7, ROWS / STEPS, STEPS));
     COMPARE(stats_of(rig.store).ssd_bytes_read - before, <, 2 * ROWS / STEPS * DIM * 4);
     rig_check();
+}
+
+Test(space, many_small_tables_with_a_commit_each_step_stay_near_the_bound)
+{
+    enum { TABLES = 40, ROWS = 100 };
+    embtier_store_options options = rig_options();
+    options.dram_bytes = 16 * MIB;
+    options.segment_bytes = 0;
+    rig_start(&options);
+    char names[TABLES][8];
+    for (int t = 0; t < TABLES; t++) {
+        (void)snprintf(names[t], sizeof names[t], "t%d", t);
+        rig_create(names[t], DIM, EMBTIER_SGD);
+    }
+    for (int step = 0; step < 24; step++) {
+        /* All of a table changes, or a part. */
+        for (int t = 0; t < TABLES; t++)
+            rig_apply(names[t], t % 2 || step == 0 ? keys_run(0, ROWS) : keys_random(30, ROWS));
+        rig_commit("");
+        COMPARE(tree_of("store").bytes, <, 2 * TABLES * ROWS * DIM * 4 + 2 * MIB);
+    }
+    require_store_holds("store", rig.live);
 }

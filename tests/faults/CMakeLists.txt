@@ -17,7 +17,7 @@ function(fault_program name)
   target_link_libraries(${name} PRIVATE embtier_faults)
 endfunction()
 
-foreach(name sweep overtaken full_disk remap kills damage)
+foreach(name sweep overtaken full_disk file_systems remap kills damage)
   fault_program(test_${name} ${name}.c)
 endforeach()
 target_link_libraries(test_kills PRIVATE embtier_scratch)
@@ -38,6 +38,9 @@ fault_share(crash_pmem 11 test_sweep fault=crash seed=1 seeds=2 pmem=1)
 fault_share(memory_pmem 97 test_sweep fault=memory seed=4 pmem=1)
 fault_share(sync 2 test_sweep fault=sync seed=3)
 fault_share(eio 17 test_sweep fault=eio seed=4)
+fault_share(emfile 5 test_sweep fault=emfile seed=1)
+fault_share(enomem 19 test_sweep fault=enomem seed=2)
+fault_share(enospc 5 test_sweep fault=enospc seed=6)
 fault_share(short 17 test_sweep fault=short seed=5)
 fault_share(full 5 test_sweep fault=full seed=6)
 fault_share(capacity 2 test_sweep fault=capacity seed=1)
@@ -45,16 +48,20 @@ fault_share(memory 41 test_sweep fault=memory seed=2)
 fault_share(damage 32 test_damage)
 embtier_register(faults_overtaken test_overtaken)
 embtier_register(faults_full_disk test_full_disk)
+embtier_register(faults_file_systems test_file_systems)
 embtier_register(faults_remap test_remap)
 embtier_register(faults_kills test_kills kills=30)
 embtier_register(faults_kills_pmem test_kills kills=15 pmem=1)
-embtier_register(faults_fixture test_fixture from=${CMAKE_CURRENT_SOURCE_DIR}/fixtures/format-1)
+foreach(format 1 2)
+  embtier_register(faults_fixture_${format} test_fixture
+    from=${CMAKE_CURRENT_SOURCE_DIR}/fixtures/format-${format})
+endforeach()
 
 # Objects come before archives in a link, so these copies take the place of the library's own. If a
 # sync appears in a file that is not copied, teeth.sh reports it as missed.
 set(mutants mutant.c)
 foreach(name base/file.c base/stream.c engine/compact.c engine/batch.c engine/reshard_targets.c
-    engine/snapshot.c engine/store.c tiers/ssd/capture.c)
+    engine/snapshot.c engine/files.c tiers/ssd/capture.c)
   string(REPLACE / _ copy mutant/${name})
   add_custom_command(OUTPUT ${copy} DEPENDS mutate.awk ${PROJECT_SOURCE_DIR}/${name} VERBATIM
     COMMAND awk -v name=${name} -f ${CMAKE_CURRENT_SOURCE_DIR}/mutate.awk

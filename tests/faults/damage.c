@@ -1,6 +1,7 @@
-/* Damages each file of the sample in every place, and expects an error or the right rows.
+/* Damages each file of the sample in every place. A read must give an error or the right row, and
+ * after a repair each key must have its right row or be among those reported as lost.
  *
- *   test_damage [seed=1] [every=1]    try one in so many of the padding and later rows of a segment
+ *   test_damage [seed=1] [every=1]    try one in so many of a file's zeros and later rows
  *               [file=PATH at=N]      try that place alone
  *
  * A file is also removed, and stamped with a newer format under valid checksums. */
@@ -18,7 +19,15 @@
 #include "tiers/ssd/manifest.h"
 
 static struct sample sample;
-static uint64_t refused, reported, harmless;
+static uint64_t refused, reported, mended, harmless;
+
+enum harm { HARM_FLIP, HARM_CUT, HARM_NEWER };
+
+/* What a repair reported. */
+struct losses {
+    struct model *model; /* Less the keys that it named. */
+    uint64_t files, named, unnamed;
+};
 
 /* Each row alone, so that a damaged one hides no wrong one. Gives whether any was damaged. */
 static bool read_each_row(embtier_store *store, const struct model_table *model)
@@ -40,31 +49,116 @@ static bool read_each_row(embtier_store *store, const struct model_table *model)
     return damaged;
 }
 
-static void try_store(struct disk *disk, embtier_status expected)
+static void note_loss(void *context, const embtier_damage *damage)
+{
+    struct losses *losses = context;
+    losses->files++;
+    losses->named += damage->key_count;
+    losses->unnamed += damage->unnamed_rows;
+    if (damage->key_count)
+        model_remove(model_find(losses->model, damage->table), damage->keys, damage->key_count);
+}
+
+/* Take out of the model the rows that went unnamed, and return how many there were. The keys that
+ * wait for admission cannot be listed, so if any went, all are cleared on both sides. */
+static uint64_t drop_unnamed(struct model_table *model, embtier_store *store)
+{
+    embtier_table *table;
+    embtier_table_info info;
+    check_ok(embtier_table_open(store, model->spec.name, &table));
+    check_ok(embtier_get_table_info(table, &info, sizeof info));
+    uint64_t count = model->waiting ? model->waiting->row_count - info.waiting_keys : 0;
+    struct model_table *before = model_table_clone(model);
+    for (size_t i = 0; count && i < before->waiting->capacity; i++) {
+        if (!before->waiting->rows[i]) continue;
+        model_remove(model, &before->waiting->rows[i]->key, 1);
+        check_ok(embtier_remove(table, &before->waiting->rows[i]->key, 1, NULL, NULL));
+    }
+    for (size_t i = 0; i < before->capacity; i++) {
+        uint8_t found = 1;
+        if (before->rows[i])
+            check_ok(embtier_contains(table, &before->rows[i]->key, 1, &found, NULL));
+        if (!found) count += model_remove(model, &before->rows[i]->key, 1);
+    }
+    model_table_free(before);
+    return count;
+}
+
+static struct losses repair_and_compare(enum harm harm)
+{
+    struct losses losses = {.model = model_clone(sample.end)};
+    embtier_repair_options options;
+    embtier_repair_options_init(&options, sizeof options);
+    options.context = &losses;
+    options.on_damage = note_loss;
+    check_ok(embtier_repair(SAMPLE_STORE, &options));
+    check(harm != HARM_FLIP || (losses.named <= 1 && !losses.unnamed),
+          "one bit cost %" PRIu64 " rows", losses.named + losses.unnamed);
+    check_ok(embtier_verify(SAMPLE_STORE, NULL));
+
+    embtier_store *store;
+    check_ok(sample_open(SAMPLE_STORE, false, &store));
+    check_ok(embtier_check_health(store));
+    uint64_t gone = 0;
+    for (size_t t = 0; losses.unnamed && t < losses.model->table_count; t++)
+        gone += drop_unnamed(losses.model->tables[t], store);
+    check(gone == losses.unnamed, "%" PRIu64 " rows went unnamed, and %" PRIu64 " were reported",
+          gone, losses.unnamed);
+    const char *wrong = model_compare(losses.model, store);
+    check(!wrong, "after the repair: %s", wrong);
+    embtier_abandon(store);
+    model_free(losses.model);
+    return losses;
+}
+
+/* Only the loss of both copies of a manifest may keep the store shut, and then nothing is touched.
+ */
+static void expect_refusal(struct disk *disk, const char *path, enum harm harm)
+{
+    embtier_status expected = harm == HARM_NEWER ? EMBTIER_UNSUPPORTED : EMBTIER_CORRUPT;
+    embtier_store *store = NULL;
+    check(harm == HARM_NEWER || (harm == HARM_CUT && !strstr(path, ".segment")),
+          "the store does not open: %s", embtier_last_error());
+    check(sample_open(SAMPLE_STORE, false, &store) == expected &&
+              embtier_verify(SAMPLE_STORE, NULL) == expected &&
+              embtier_repair(SAMPLE_STORE, NULL) == expected,
+          "a call gave another status: %s", embtier_last_error());
+    check(disk->changes == 0, "a call that failed touched a file");
+    refused++;
+}
+
+static void try_store(struct disk *disk, const char *path, enum harm harm)
 {
     embtier_store *store = NULL;
-    embtier_status status = sample_open(SAMPLE_STORE, false, &store);
-    if (status == EMBTIER_OK) {
-        check(expected == EMBTIER_CORRUPT, "a newer format was opened");
-        for (size_t t = 0; t < sample.end->table_count; t++)
-            if (read_each_row(store, sample.end->tables[t])) status = EMBTIER_CORRUPT;
-        const char *wrong = model_compare(sample.end, store);
-        check(!wrong || (status != EMBTIER_OK && strstr(wrong, "checksum")), "%s", wrong);
-        reported += status != EMBTIER_OK;
-        harmless += status == EMBTIER_OK;
-    } else {
-        check(status == expected, "the open gave status %d: %s", status, embtier_last_error());
-        check(disk->changes == 0, "an open that failed touched a file");
-        refused++;
+    if (sample_open(SAMPLE_STORE, true, &store) != EMBTIER_OK) {
+        expect_refusal(disk, path, harm);
+        return;
     }
+    check(harm != HARM_NEWER, "a newer format was opened");
+    bool lost_rows = false;
+    for (size_t t = 0; t < sample.end->table_count; t++)
+        lost_rows |= read_each_row(store, sample.end->tables[t]);
+    const char *wrong = lost_rows ? NULL : model_compare(sample.end, store);
+    check(!wrong, "%s", wrong);
+    bool is_noticed = embtier_check_health(store) != EMBTIER_OK;
+    check(is_noticed || !lost_rows, "the store is healthy, though it has lost rows");
     embtier_abandon(store);
-    check(status == EMBTIER_OK || embtier_verify(SAMPLE_STORE, NULL) == status,
-          "verify does not agree with status %d", status);
+
+    bool is_damaged = embtier_verify(SAMPLE_STORE, NULL) != EMBTIER_OK;
+    check(is_damaged || !is_noticed, "verify finds nothing");
+    if (!is_damaged) {
+        harmless++;
+        return;
+    }
+    struct losses losses = repair_and_compare(harm);
+    check(losses.files == 1, "the repair reported %" PRIu64 " files", losses.files);
+    *(losses.named + losses.unnamed ? &reported : &mended) += 1;
 }
 
 /* Every byte of a delta matters, so no damage may pass. */
-static void try_delta(struct disk *disk, embtier_status expected)
+static void try_delta(struct disk *disk, enum harm harm)
 {
+    embtier_status expected = harm == HARM_NEWER ? EMBTIER_UNSUPPORTED : EMBTIER_CORRUPT;
     embtier_store *store;
     check_ok(sample_open(SAMPLE_BASE, false, &store));
     uint64_t changes = disk->changes;
@@ -78,7 +172,7 @@ static void try_delta(struct disk *disk, embtier_status expected)
 }
 
 /* Try a copy of the sample that has these bytes, or with NULL no file, at path. */
-static void try_with(const char *path, const uint8_t *data, size_t bytes, embtier_status expected)
+static void try_with(const char *path, const uint8_t *data, size_t bytes, enum harm harm)
 {
     struct disk *disk = disk_after_exit(sample.disk, 0);
     if (data)
@@ -86,7 +180,10 @@ static void try_with(const char *path, const uint8_t *data, size_t bytes, embtie
     else
         check(fs->remove(path) == 0, "cannot remove %s", path);
     disk->changes = 0;
-    (strcmp(path, SAMPLE_DELTA) == 0 ? try_delta : try_store)(disk, expected);
+    if (strcmp(path, SAMPLE_DELTA) == 0)
+        try_delta(disk, harm);
+    else
+        try_store(disk, path, harm);
     check(disk_open_descriptors(disk) == 0, "a descriptor was left open");
     disk_free(disk);
     disk_mount(sample.disk);
@@ -97,14 +194,20 @@ static void put32(uint8_t *at, uint32_t value)
     memcpy(at, &value, sizeof value);
 }
 
-/* The length of a segment's last footer, which the newest manifest gives. 0 if it is not listed. */
-static struct footer_place last_footer(uint64_t id)
+static struct manifest newest_manifest(void)
 {
-    struct footer_place place = {0};
     struct manifest manifest = {0};
     uint64_t newest;
     check_ok(directory_newest(SAMPLE_STORE, &newest));
     check_ok(manifest_read(SAMPLE_STORE, newest, &manifest));
+    return manifest;
+}
+
+/* The place of a segment's last footer, which the newest manifest gives. 0 if it is not listed. */
+static struct footer_place last_footer(uint64_t id)
+{
+    struct footer_place place = {0};
+    struct manifest manifest = newest_manifest();
     for (size_t t = 0; t < manifest.table_count; t++) {
         const struct manifest_segment *segment = manifest_find_segment(&manifest.tables[t], id);
         if (segment) place = segment->last_footer;
@@ -113,16 +216,20 @@ static struct footer_place last_footer(uint64_t id)
     return place;
 }
 
-/* Make the checksums of a manifest or a delta hold again: the header's, then each frame's. */
-static void mend_stream(uint8_t *data, size_t bytes)
+/* Whether the last commit reads the file. It does not read the reserve, or an older history. */
+static bool is_needed(const char *path)
 {
-    uint32_t checksum = crc32c(0, data, sizeof(struct stamp)), packed_bytes;
-    put32(data + sizeof(struct stamp), checksum);
-    for (size_t at = sizeof(struct stamp) + 4; at < bytes; at += 12 + packed_bytes) {
-        memcpy(&packed_bytes, data + at + 8, sizeof packed_bytes);
-        checksum = crc32c(checksum, data + at + 4, 8 + packed_bytes);
-        put32(data + at, checksum);
-    }
+    struct manifest manifest = newest_manifest();
+    bool is_older =
+        strstr(path, ".history") && strtoull(strrchr(path, '/') + 1, NULL, 10) < manifest.base;
+    manifest_free(&manifest);
+    return !is_older && !strstr(path, ".store");
+}
+
+/* Make the checksum of a manifest's or a delta's header hold again. */
+static void mend_header(uint8_t *data)
+{
+    put32(data + sizeof(struct stamp), crc32c(0, data, sizeof(struct stamp)));
 }
 
 static void try_stamp(const char *path, uint8_t *data, size_t bytes, uint32_t version,
@@ -137,8 +244,8 @@ static void try_stamp(const char *path, uint8_t *data, size_t bytes, uint32_t ve
     if (is_segment)
         put32(stamp - 4, placed_checksum(id, place.offset, stamp, place.bytes - 4));
     else
-        mend_stream(data, bytes);
-    try_with(path, data, bytes, EMBTIER_UNSUPPORTED);
+        mend_header(data);
+    try_with(path, data, bytes, HARM_NEWER);
 }
 
 static void try_file(const char *path, char **argv)
@@ -148,22 +255,23 @@ static void try_file(const char *path, char **argv)
     size_t bytes;
     const uint8_t *stored = disk_bytes(path, &bytes);
     uint8_t *data = memcpy(model_allocate(bytes, 1), stored, bytes);
-    for (size_t at = 0; at < bytes; at++) {
+    bool needed = is_needed(path);
+    for (size_t at = 0; at < (needed ? bytes : least(bytes, 64)); at++) {
         struct rng rng = {seed << 32 | at};
         uint8_t bit = (uint8_t)(1 << rng_below(&rng, 8));
-        bool may_skip = strstr(path, ".segment") && (data[at] == 0 || at > 512);
+        bool may_skip = strcmp(path, SAMPLE_DELTA) != 0 && (data[at] == 0 || at > 512);
         if (number_argument(argv, "at", at) != at || (may_skip && !rng_one_in(&rng, every)))
             continue;
         set_replay("seed=%" PRIu64 " file=%s at=%zu", seed, path, at);
         data[at] ^= bit;
-        try_with(path, data, bytes, EMBTIER_CORRUPT);
+        try_with(path, data, bytes, HARM_FLIP);
         data[at] ^= bit;
-        try_with(path, data, at, EMBTIER_CORRUPT);
+        try_with(path, data, at, HARM_CUT);
     }
     set_replay("file=%s at=%zu", path, bytes);
-    if (strcmp(path, SAMPLE_DELTA) != 0) try_with(path, NULL, 0, EMBTIER_CORRUPT);
-    try_stamp(path, data, bytes, FORMAT_VERSION + 1, 0);
-    try_stamp(path, data, bytes, FORMAT_VERSION, UINT32_C(1) << 31);
+    if (strcmp(path, SAMPLE_DELTA) != 0) try_with(path, NULL, 0, HARM_CUT);
+    if (needed) try_stamp(path, data, bytes, FORMAT_VERSION + 1, 0);
+    if (needed) try_stamp(path, data, bytes, FORMAT_VERSION, UINT32_C(1) << 31);
     free(data);
 }
 
@@ -175,10 +283,12 @@ int main(int argc, char **argv)
     for (size_t i = 0; disk_entry(SAMPLE_STORE, i); i++)
         try_file(path_format("%s/%s", SAMPLE_STORE, disk_entry(SAMPLE_STORE, i)).text, argv);
     try_file(SAMPLE_DELTA, argv);
-    check(refused && (reported || text_argument(argv, "file", NULL)), "no damage had any effect");
-    printf("damaged files: %" PRIu64 " refused, %" PRIu64 " reported by a lookup, %" PRIu64
-           " gave the right rows\n",
-           refused, reported, harmless);
+    check((refused && reported && mended) ||
+              (text_argument(argv, "file", NULL) && refused + reported + mended + harmless),
+          "no damage had any effect");
+    printf("damaged files: %" PRIu64 " refused, %" PRIu64
+           " repaired with rows reported lost, %" PRIu64 " repaired whole, %" PRIu64 " harmless\n",
+           refused, reported, mended, harmless);
     sample_free(&sample);
     return 0;
 }

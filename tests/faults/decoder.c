@@ -1,4 +1,5 @@
-/* Format 1, read as docs/format.md describes it. The limits here suit a fixture, not any store. */
+/* Formats 1 and 2, read as docs/format.md describes them. The limits here suit a fixture, not any
+ * store. */
 #include "decoder.h"
 
 #include <inttypes.h>
@@ -27,12 +28,13 @@ struct stored_table {
     uint64_t id;
     struct model_table *rows; /* For a table of counts, the waiting keys of the one before. */
     size_t weight_bytes, slot_bytes;
-    bool is_counts;
+    bool is_counts, is_whole;
 };
 
 /* A manifest. Its model has no rows until the segments are read. */
 struct commit {
-    uint64_t base, state_id;
+    uint32_t version;
+    uint64_t base, state_id, store_id;
     struct model *model;
     struct stored_table tables[MAX_TABLES];
     size_t table_count;
@@ -89,10 +91,12 @@ static uint32_t placed(const uint8_t *data, size_t bytes, uint64_t id, uint64_t 
     return crc(0, data, bytes) ^ (uint32_t)(x ^ x >> 32);
 }
 
-static void stamp(struct cursor *cursor, const char *magic)
+static uint32_t stamp(struct cursor *cursor, const char *magic)
 {
-    check(memcmp(take(cursor, 8), magic, 8) == 0 && u32(cursor) == 1 && u32(cursor) == 0,
-          "no stamp of %s, format 1", magic);
+    check(memcmp(take(cursor, 8), magic, 8) == 0, "no stamp of %s", magic);
+    uint32_t version = u32(cursor);
+    check((version == 1 || version == 2) && u32(cursor) == 0, "%s has format %u", magic, version);
+    return version;
 }
 
 static void unpack_to(struct cursor packed, uint8_t *raw, size_t raw_bytes, size_t room_bytes)
@@ -109,12 +113,12 @@ static void unpack_to(struct cursor packed, uint8_t *raw, size_t raw_bytes, size
 }
 
 /* The content lasts until the next call. */
-static struct cursor stream(const char *path, const char *magic)
+static struct cursor stream(const char *path, const char *magic, uint32_t *version_out)
 {
     static uint8_t content[MAX_RAW_BYTES];
     struct cursor in = file(path);
     uint32_t checksum = crc(0, in.at, 16), raw_bytes;
-    stamp(&in, magic);
+    *version_out = stamp(&in, magic);
     check(u32(&in) == checksum, "%s: the stamp's checksum", path);
     size_t bytes = 0;
     do {
@@ -126,6 +130,12 @@ static struct cursor stream(const char *path, const char *magic)
         check(stored == checksum, "%s: a frame's checksum", path);
         bytes += raw_bytes;
     } while (raw_bytes);
+    if (*version_out == 2 && strcmp(magic, "embtmani") == 0) {
+        const uint8_t *first = file(path).at;
+        size_t length = (size_t)(in.at - first);
+        take(&in, -length % 4096);
+        check(memcmp(take(&in, length), first, length) == 0, "%s: its copies differ", path);
+    }
     check(in.at == in.end, "%s goes on past its last frame", path);
     return (struct cursor){content, content + bytes};
 }
@@ -196,6 +206,7 @@ static void table_head(struct cursor *in, struct commit *commit)
     spec.max_batch = u64(in);
     spec.admit_after = u32(in);
     uint64_t step = u64(in);
+    table->is_whole = commit->version == 2 && u32(in) == 1;
     table->weight_bytes = weight_bytes_of(&spec);
     table->slot_bytes = slot_bytes_of(&spec);
     table->is_counts = spec.admit_after == 0;
@@ -276,11 +287,16 @@ static void manifest(const char *directory, uint64_t number, struct commit *out,
     snprintf(path, sizeof path, "%s/%016" PRIu64 ".manifest", directory, number);
     if (!disk_exists(path))
         snprintf(path, sizeof path, "%s/%016" PRIu64 ".history", directory, number);
-    struct cursor in = stream(path, "embtmani");
     *out = (struct commit){.model = model_new()};
+    struct cursor in = stream(path, "embtmani", &out->version);
     check(u64(&in) == number, "%s has another number", path);
     out->base = u64(&in);
     out->state_id = u64(&in);
+    if (out->version == 2) {
+        out->store_id = u64(&in);
+        check(u64(&in) <= number, "%s has a floor above its number", path);
+        take(&in, 16);
+    }
     take(&in, 16 * (size_t)u32(&in));
     meta(&in, out->model);
     for (uint32_t t = 0, tables = u32(&in); t < tables; t++) {
@@ -375,15 +391,15 @@ static void copy_rows(const struct model_table *from, struct model_table *to)
 
 static struct model *apply_delta(const char *path, const struct commit *base)
 {
-    struct cursor in = stream(path, "embtdelt");
     struct commit end = {.model = model_new()};
+    struct cursor in = stream(path, "embtdelt", &end.version);
     check(u64(&in) == base->state_id, "%s has another base", path);
-    u64(&in);
+    take(&in, end.version == 2 ? 16 : 8);
     meta(&in, end.model);
     for (uint32_t tables = u32(&in); tables > 0; tables--) table_head(&in, &end);
     for (size_t t = 0; t < end.table_count; t++) {
         for (size_t old = 0; old < base->table_count; old++)
-            if (base->tables[old].id == end.tables[t].id)
+            if (base->tables[old].id == end.tables[t].id && !end.tables[t].is_whole)
                 copy_rows(base->tables[old].rows, end.tables[t].rows);
         changes(&in, &end.tables[t]);
     }
@@ -402,6 +418,9 @@ struct model *decode(const char *directory, const char *delta)
         if (strcmp(suffix, ".manifest") == 0 && found > number) number = found;
     }
     manifest(directory, number, &newest, NULL);
+    char own_file[128];
+    snprintf(own_file, sizeof own_file, "%s/%016" PRIx64 ".store", directory, newest.store_id);
+    check(newest.version == 1 || disk_exists(own_file), "%s is missing", own_file);
     for (uint64_t k = newest.base; k <= number; k++) {
         manifest(directory, k, &link, &newest);
         model_free(link.model);

@@ -14,6 +14,10 @@ enum fault {
     FAULT_SHORT, /* A read or write does a part of its work. */
     FAULT_SYNC,  /* A sync fails, and no later one saves the file's bytes that it covered. */
     FAULT_HALT,  /* From this operation on nothing changes: the process or the power is gone. */
+    /* These fail one operation that can give that error, and then pass. */
+    FAULT_EMFILE,
+    FAULT_ENOMEM,
+    FAULT_ENOSPC,
     FAULT_COUNT
 };
 
@@ -30,6 +34,14 @@ enum loss {
 struct disk {
     uint32_t alignment; /* Of direct I/O. 0 refuses O_DIRECT. */
     bool refuses_links;
+    bool is_read_only; /* Whatever alters it gives EROFS. */
+    /* As NFS: an exclusive lock needs a file that is open for writing, and a directory's lock does
+     * not reach the descriptors of another host. */
+    bool is_nfs;
+    int host;
+    /* A read that touches this byte of the file gives EIO. */
+    const char *bad_path;
+    uint64_t bad_offset;
     uint64_t capacity_bytes;
 
     /* The fault strikes operation number fault_at, from 0, among those that it can strike. */
@@ -41,6 +53,7 @@ struct disk {
     uint64_t changes; /* Calls that tried to alter a file or a directory. */
     uint64_t direct_opens;
     uint64_t refusals; /* Of space. */
+    uint64_t failed_syncs;
 
     /* Each is called once, when the next such operation is done but has not yet returned. */
     void (*during_read)(void *context); /* A direct one, so of a segment. */

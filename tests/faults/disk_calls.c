@@ -15,7 +15,7 @@ enum { FIRST_FD = 1000000 };
 
 /* ---- Faults ---- */
 
-enum { ALTERS = 1, TAKES_SPACE = 2, TRANSFERS = 4, SYNCS = 8 };
+enum { ALTERS = 1, TAKES_SPACE = 2, TRANSFERS = 4, SYNCS = 8, OPENS = 16 };
 
 static bool is_struck(enum fault fault, bool can_strike)
 {
@@ -41,6 +41,9 @@ static enum fault begin(int traits)
     if (has_struck(FAULT_HALT) && (traits & (ALTERS | SYNCS))) return FAULT_HALT;
     if (has_struck(FAULT_FULL) && (traits & TAKES_SPACE)) return FAULT_FULL;
     if (is_struck(FAULT_EIO, true)) return FAULT_EIO;
+    if (is_struck(FAULT_EMFILE, traits & OPENS)) return FAULT_EMFILE;
+    if (is_struck(FAULT_ENOMEM, !(traits & SYNCS))) return FAULT_ENOMEM;
+    if (is_struck(FAULT_ENOSPC, traits & TAKES_SPACE)) return FAULT_ENOSPC;
     if (is_struck(FAULT_SHORT, traits & TRANSFERS)) return FAULT_SHORT;
     return is_struck(FAULT_SYNC, traits & SYNCS) ? FAULT_SYNC : FAULT_NONE;
 }
@@ -49,7 +52,9 @@ static int error_of(enum fault fault)
 {
     mounted->refusals += fault == FAULT_FULL;
     if (fault == FAULT_NONE || fault == FAULT_SHORT) return 0;
-    return fault == FAULT_FULL ? -ENOSPC : -EIO;
+    if (fault == FAULT_EMFILE) return -EMFILE;
+    if (fault == FAULT_ENOMEM) return -ENOMEM;
+    return fault == FAULT_FULL || fault == FAULT_ENOSPC ? -ENOSPC : -EIO;
 }
 
 static uint64_t room_bytes(void)
@@ -104,7 +109,8 @@ static void run_hook(void (**place)(void *))
 static int sim_open(const char *path, int flags)
 {
     struct place place;
-    int error = error_of(begin(flags & O_CREAT ? ALTERS | TAKES_SPACE : 0));
+    int error = error_of(begin(OPENS | (flags & O_CREAT ? ALTERS | TAKES_SPACE : 0)));
+    if (mounted->is_read_only && (flags & O_ACCMODE) != O_RDONLY) error = -EROFS;
     if (!error)
         error =
             flags & O_CREAT ? tree_locate_absent(path, &place) : tree_locate_present(path, &place);
@@ -126,7 +132,7 @@ static int sim_open(const char *path, int flags)
     if (index == mounted->descriptor_count)
         mounted->descriptors = spared_realloc(mounted->descriptors, ++mounted->descriptor_count *
                                                                         sizeof(struct descriptor));
-    mounted->descriptors[index] = (struct descriptor){place.node, flags, LOCK_UN};
+    mounted->descriptors[index] = (struct descriptor){place.node, flags, LOCK_UN, mounted->host};
     return FIRST_FD + (int)index;
 }
 
@@ -142,7 +148,11 @@ static int64_t sim_read(int fd, void *data, size_t bytes, uint64_t offset)
     /* The one misaligned read that is no bug goes on from the end of a file that was cut. */
     if (offset == file->size && offset % unit_of(fd)) return -EINVAL;
     check_aligned(fd, data, bytes, offset);
-    if (error_of(fault)) return -EIO;
+    if (error_of(fault)) return error_of(fault);
+    struct place bad;
+    if (mounted->bad_path && tree_locate_present(mounted->bad_path, &bad) == 0 &&
+        bad.node == descriptor_of(fd)->node && mounted->bad_offset - offset < bytes)
+        return -EIO;
     if (file->is_directory) return -EISDIR;
     if (offset >= file->size) return 0;
     if (bytes > file->size - offset) bytes = file->size - offset;
@@ -170,7 +180,7 @@ static int64_t sim_write(int fd, const void *data, size_t bytes, uint64_t offset
     if (offset > file->size) memset(stored + file->size, 0, offset - file->size);
     memcpy(stored + offset, data, bytes);
     if (offset + bytes > file->size) file->size = offset + bytes;
-    return fault == FAULT_EIO ? -EIO : (int64_t)bytes;
+    return error_of(fault) ? error_of(fault) : (int64_t)bytes;
 }
 
 static int sim_sync(int fd)
@@ -182,6 +192,7 @@ static int sim_sync(int fd)
         node->lost_to = node->size;
     }
     if (fault == FAULT_NONE) tree_make_durable(node);
+    mounted->failed_syncs += fault != FAULT_NONE;
     run_hook(&mounted->during_sync);
     return error_of(fault);
 }
@@ -192,17 +203,35 @@ static int64_t sim_size(int fd)
     return error ? error : (int64_t)node_of(fd)->size;
 }
 
+static int sim_resize(int fd, uint64_t bytes)
+{
+    struct node *file = node_of(fd);
+    int error = error_of(begin(ALTERS | (bytes > file->size ? TAKES_SPACE : 0)));
+    check((descriptor_of(fd)->flags & O_ACCMODE) == O_RDWR, "a file opened to be read is resized");
+    if (!error && bytes > file->size + room_bytes()) error = error_of(FAULT_FULL);
+    if (error) return error;
+    if (bytes > file->size) memset(tree_own_bytes(file, bytes) + file->size, 0, bytes - file->size);
+    file->size = bytes;
+    if (file->synced_bytes > bytes) file->synced_bytes = bytes;
+    return 0;
+}
+
 static int sim_lock(int fd, int operation)
 {
     struct descriptor *mine = descriptor_of(fd);
     int wanted = operation & ~LOCK_NB;
     int error = error_of(begin(0));
     if (error) return error;
+    bool is_directory = mounted->nodes[mine->node]->is_directory;
+    if (mounted->is_nfs && !is_directory && wanted == LOCK_EX &&
+        (mine->flags & O_ACCMODE) == O_RDONLY)
+        return -EBADF;
     /* As in Linux, a conversion gives up the old lock first. */
     mine->lock = LOCK_UN;
     for (size_t i = 0; i < mounted->descriptor_count && wanted != LOCK_UN; i++) {
         const struct descriptor *other = &mounted->descriptors[i];
         if (other->node != mine->node || other->lock == LOCK_UN) continue;
+        if (is_directory && other->host != mine->host) continue;
         if (wanted == LOCK_EX || other->lock == LOCK_EX) return -EWOULDBLOCK;
     }
     mine->lock = wanted;
@@ -268,7 +297,7 @@ static int sim_mkdir(const char *path)
 static int sim_list(const char *path, void (*visit)(void *context, const char *name), void *context)
 {
     struct place place;
-    int error = error_of(begin(0));
+    int error = error_of(begin(OPENS));
     if (!error) error = tree_locate_present(path, &place);
     if (error) return error;
     const struct node *directory = mounted->nodes[place.node];
@@ -305,6 +334,7 @@ static const struct fs_ops simulated = {
     .write = sim_write,
     .sync = sim_sync,
     .size = sim_size,
+    .resize = sim_resize,
     .lock = sim_lock,
     .is_at = sim_is_at,
     .alignment = sim_alignment,

@@ -33,7 +33,7 @@ struct node {
 };
 
 struct descriptor {
-    int node, flags, lock;
+    int node, flags, lock, host;
 };
 
 /* Where a path leads. node is NO_NODE if only its last part is missing. */

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/codec.h"
 #include "base/file.h"
 #include "decoder.h"
 #include "harness.h"
@@ -189,8 +190,9 @@ static void save_file(const char *root, const char *path)
     size_t bytes;
     const uint8_t *data = disk_bytes(path, &bytes);
     FILE *file = fopen(path_format("%s%s", root, path).text, "wbx");
-    check(file && fwrite(data, bytes, 1, file) == 1 && fclose(file) == 0, "cannot write %s%s", root,
-          path);
+    if (strstr(path, ".store")) bytes = 0; /* They mean nothing. */
+    check(file && fwrite(data, 1, bytes, file) == bytes && fclose(file) == 0, "cannot write %s%s",
+          root, path);
 }
 
 static void save_directory(const char *root, const char *path)
@@ -253,6 +255,17 @@ static void check_fixture(const char *root)
     check_ok(embtier_apply_delta(store, SAMPLE_DELTA));
     embtier_abandon(store);
     check_store(SAMPLE_BASE, expected_end(), "the base with the delta");
+
+    check_ok(sample_open(SAMPLE_STORE, false, &store));
+    size_t meta_bytes;
+    char meta[16];
+    embtier_stats stats;
+    check_ok(embtier_get_meta(store, meta, sizeof meta, &meta_bytes));
+    check_ok(embtier_commit(store, meta, meta_bytes, NULL));
+    check_ok(embtier_get_stats(store, &stats, sizeof stats));
+    check(stats.format_version == FORMAT_VERSION && stats.store_id, "a commit kept the old format");
+    embtier_abandon(store);
+    check_store(SAMPLE_STORE, expected_end(), "the store, with a commit of this build on top");
 
     check_ok(sample_open(SAMPLE_STORE, false, &store));
     check_ok(embtier_compact(store));

@@ -1,45 +1,142 @@
-/* A disk that fills during an append, a commit or a compaction; and one that refuses O_DIRECT. */
+/* A full disk is a pause: nothing is lost, and dropping, pruning or compacting is a way out. */
+#include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "base/bits.h"
 #include "harness.h"
+#include "model/driver.h"
 #include "workload.h"
 
-static void run_steps(struct workload *workload, const enum step *step)
+enum { DIM = 64, CALL_KEYS = 256 };
+
+static void check_right(struct mirror *store)
 {
-    for (; *step != STEP_END; step++) check_ok(workload_step(workload, *step));
+    check(mirror_check(store) == EMBTIER_OK, "%s", store->wrong);
 }
 
 static void check_reopens_right(struct mirror *store)
 {
     mirror_abandon(store);
     check_ok(mirror_open(store));
-    check(mirror_check(store) == EMBTIER_OK, "%s", store->wrong);
+    check_right(store);
 }
 
-static void fill_disk_during(enum step step)
+static void check_is_full(embtier_status status)
+{
+    check(status == EMBTIER_IO && strstr(embtier_last_error(), "space"), "status %d: %s", status,
+          embtier_last_error());
+}
+
+static void resume_after_filling_during(enum step step)
 {
     set_replay("# step %d", step);
     struct workload workload;
     workload_init(&workload, 1, false);
-    run_steps(&workload, (enum step[]){STEP_OPEN, STEP_CREATE, STEP_FILL, STEP_COMMIT, STEP_REMOVE,
-                                       STEP_COMMIT, STEP_END});
-    if (step == STEP_COMMIT) check_ok(workload_step(&workload, STEP_APPLY));
+    workload_run(&workload,
+                 (enum step[]){STEP_OPEN, STEP_CREATE, STEP_FILL, STEP_COMMIT, STEP_END});
+    if (step == STEP_COMMIT)
+        workload_run(&workload, (enum step[]){STEP_CREATE, STEP_APPLY, STEP_END});
     workload.disk->capacity_bytes = disk_used_bytes(workload.disk) + 8192;
 
-    /* An append is buffered, so the failure may show only in the next call. */
+    /* An append is buffered, so the failure may show only in a later call. */
     embtier_status status = workload_step(&workload, step);
     for (int i = 0; i < 2 && step == STEP_FILL && status == EMBTIER_OK; i++)
         status = workload_step(&workload, step);
-    check(status == EMBTIER_IO && strstr(embtier_last_error(), "space"), "status %d: %s", status,
-          embtier_last_error());
-    check_ok(look_up_all(workload.store.store, workload.store.live, workload.store.intended));
+    check_is_full(status);
+    check_right(&workload.store);
+    embtier_stats stats;
+    check_ok(embtier_get_stats(workload.store.store, &stats, sizeof stats));
+    check(stats.writes_paused && !stats.refusing_writes, "the stats show no pause");
+    check_is_full(embtier_check_health(workload.store.store));
 
-    check_reopens_right(&workload.store);
     workload.disk->capacity_bytes = UINT64_MAX;
-    check_reopens_right(&workload.store);
-    run_steps(&workload, (enum step[]){STEP_APPLY, STEP_COMPACT, STEP_COMMIT, STEP_END});
+    check_ok(workload_step(&workload, STEP_COMMIT));
+    check_ok(embtier_check_health(workload.store.store));
     check_reopens_right(&workload.store);
     workload_free(&workload);
+}
+
+/* ---- Ways out ---- */
+
+enum way { WAY_DROP, WAY_RESTRICT, WAY_RESTRICT_A_LITTLE, WAY_EXPIRE, WAY_REMOVE, WAYS };
+
+struct training {
+    struct mirror store;
+    struct rng rng;
+    size_t key_count;
+};
+
+/* Half of the keys are new. */
+static embtier_status train(struct training *training, const char *name)
+{
+    static float gradients[CALL_KEYS * DIM];
+    int64_t keys[CALL_KEYS];
+    for (size_t i = 0; i < CALL_KEYS; i++)
+        keys[i] = driver_key(i % 2 ? rng_below(&training->rng, training->key_count)
+                                   : training->key_count++);
+    rng_fill(&training->rng, gradients, COUNT_OF(gradients));
+    return mirror_apply(&training->store, name, keys, CALL_KEYS, gradients, NULL);
+}
+
+static void train_until_full(struct training *training, uint64_t commit_every)
+{
+    embtier_status status = EMBTIER_OK;
+    for (uint64_t step = 1; status == EMBTIER_OK; step++) {
+        status = train(training, step % 8 ? "large" : "small");
+        if (status == EMBTIER_OK && step % commit_every == 0)
+            status = mirror_commit(&training->store, &step, sizeof step);
+    }
+    check_is_full(status);
+    model_free(training->store.attempted);
+    training->store.attempted = NULL;
+    check_right(&training->store);
+}
+
+static void make_room(struct training *training, enum way way)
+{
+    struct mirror *store = &training->store;
+    const struct model_table *table = model_find(store->live, "large");
+    if (way == WAY_DROP) check_ok(mirror_drop(store, "large"));
+    if (way == WAY_RESTRICT)
+        check_ok(mirror_restrict(store, "large", table->row_count / 10, EMBTIER_BY_FREQUENCY));
+    if (way == WAY_RESTRICT_A_LITTLE)
+        check_ok(mirror_restrict(store, "large", table->row_count * 2 / 3, EMBTIER_BY_FREQUENCY));
+    if (way == WAY_EXPIRE) check_ok(mirror_expire(store, "large", 1));
+    for (size_t i = 0; way == WAY_REMOVE && i < training->key_count; i++)
+        if (i % 4) check_ok(mirror_remove(store, "large", &(int64_t){driver_key(i)}, 1, NULL));
+}
+
+static void find_way_out(uint64_t seed, enum way way, bool reopens)
+{
+    set_replay("# seed %" PRIu64 ", way %d, reopens %d", seed, way, reopens);
+    struct disk *disk = disk_create(seed);
+    struct training training = {.rng = {seed}};
+    embtier_store_options options = small_store_options("/store");
+    options.segment_bytes = 0;
+    disk->capacity_bytes = 6 * MIB + rng_below(&training.rng, MIB);
+    mirror_init(&training.store, &options);
+    training.store.may_fill_disk = true;
+    check_ok(mirror_open(&training.store));
+    struct model_spec large = model_spec("large", DIM, EMBTIER_SGD),
+                      small = model_spec("small", DIM, EMBTIER_SGD);
+    check_ok(mirror_create(&training.store, &large));
+    check_ok(mirror_create(&training.store, &small));
+
+    train_until_full(&training, 2 + rng_below(&training.rng, 12));
+    /* Another program takes whatever is left. */
+    if (reopens) check_reopens_right(&training.store);
+    disk->capacity_bytes = disk_used_bytes(disk);
+    make_room(&training, way);
+    check_ok(seed % 2 ? mirror_commit(&training.store, "out", 3) : mirror_compact(&training.store));
+    check_ok(embtier_check_health(training.store.store));
+    for (int step = 0; step < 4; step++) {
+        check_ok(train(&training, "small"));
+        check_ok(mirror_commit(&training.store, "on", 2));
+    }
+    check_reopens_right(&training.store);
+    mirror_free(&training.store);
+    disk_free(disk);
 }
 
 static void blame_the_disk_and_not_an_empty_target(void)
@@ -47,39 +144,26 @@ static void blame_the_disk_and_not_an_empty_target(void)
     set_replay("# an empty target");
     struct workload workload;
     workload_init(&workload, 1, false);
-    run_steps(&workload, (enum step[]){STEP_OPEN, STEP_CREATE, STEP_SNAPSHOT, STEP_END});
+    workload_run(&workload, (enum step[]){STEP_OPEN, STEP_CREATE, STEP_SNAPSHOT, STEP_END});
     disk_put_directory(REPLICA_PATH);
     disk_arm(workload.disk, FAULT_FULL, 0);
-    embtier_status status = embtier_restore(SNAPSHOT_PATH, REPLICA_PATH);
-    check(status == EMBTIER_IO && strstr(embtier_last_error(), "free some disk space"),
-          "status %d: %s", status, embtier_last_error());
+    check_is_full(embtier_restore(SNAPSHOT_PATH, REPLICA_PATH));
     workload_free(&workload);
 }
 
-static void show_direct_io(uint32_t alignment)
+int main(int argc, char **argv)
 {
-    set_replay("# alignment %u", alignment);
-    struct workload workload;
-    workload_init(&workload, 1, false);
-    workload.disk->alignment = alignment;
-    run_steps(&workload, workload_script);
-    check_reopens_right(&workload.store);
-    embtier_stats stats;
-    check_ok(embtier_get_stats(workload.store.store, &stats, sizeof stats));
-    check(stats.direct_io == (alignment != 0) &&
-              (workload.disk->direct_opens > 0) == stats.direct_io,
-          "the stats say direct_io = %d", stats.direct_io);
-    workload_free(&workload);
-}
-
-int main(void)
-{
-    fill_disk_during(STEP_FILL);
-    fill_disk_during(STEP_COMMIT);
-    fill_disk_during(STEP_COMPACT);
+    (void)argc;
+    resume_after_filling_during(STEP_FILL);
+    resume_after_filling_during(STEP_COMMIT);
     blame_the_disk_and_not_an_empty_target();
-    show_direct_io(0);
-    show_direct_io(512);
-    show_direct_io(4096);
+    uint64_t first = number_argument(argv, "seed", 1), seeds = number_argument(argv, "seeds", 2);
+    for (uint64_t seed = first; seed < first + seeds; seed++) {
+        for (enum way way = 0; way < WAYS; way++) {
+            find_way_out(seed, way, true);
+            /* The rows that are waiting must go too, or they would need more than the reserve. */
+            if (way != WAY_RESTRICT_A_LITTLE) find_way_out(seed, way, false);
+        }
+    }
     return 0;
 }

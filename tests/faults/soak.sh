@@ -13,10 +13,10 @@ status=0
 ./test_server_kills kills="${KILLS:-1000}" seed="$seed" || status=1
 ./test_sweep fault=crash seed="$seed" every="$every" seeds=2 pmem=1 || status=1
 ./test_damage seed="$seed" every="$every" || status=1
-for fault in sync full capacity; do
+for fault in sync full capacity emfile enospc; do
     ./test_sweep fault=$fault seed="$seed" every="$every" seeds=2 || status=1
 done
-for fault in short eio memory; do
+for fault in short eio enomem memory; do
     ./test_sweep fault=$fault seed="$seed" every="$every" || status=1
 done
 wait $crashes || status=1

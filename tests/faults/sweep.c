@@ -1,6 +1,7 @@
 /* Runs the workload once for each operation that a fault can strike, and checks what follows.
  *
- *   test_sweep fault=crash|eio|full|short|sync|memory|capacity [seed=1] [seeds=1]
+ *   test_sweep fault=crash|eio|full|short|sync|emfile|enomem|enospc|memory|capacity
+ *              [seed=1] [seeds=1]
  *              [every=1]    try one operation in so many, starting where the seed says
  *              [pmem=1]     give the store persistent PMEM, which outlives each crash
  *              [at=N]       try that operation alone
@@ -25,7 +26,8 @@ enum { HANG_SECONDS = 60 };
 static const char *const fault_names[] = {
     [FAULT_NONE] = "none",     [FAULT_EIO] = "eio",           [FAULT_FULL] = "full",
     [FAULT_SHORT] = "short",   [FAULT_SYNC] = "sync",         [FAULT_HALT] = "crash",
-    [FAULT_MEMORY] = "memory", [FAULT_CAPACITY] = "capacity",
+    [FAULT_MEMORY] = "memory", [FAULT_CAPACITY] = "capacity", [FAULT_EMFILE] = "emfile",
+    [FAULT_ENOMEM] = "enomem", [FAULT_ENOSPC] = "enospc",
 };
 
 static uint64_t failed_calls;
@@ -65,10 +67,11 @@ static void check_writes_refused(const struct mirror *mirror)
 }
 
 /* Promise 9, while the disk is still as the fault left it. */
-static void check_unchanged_or_refusing(struct mirror *mirror)
+static void check_unchanged_or_refusing(struct mirror *mirror, bool sync_failed)
 {
     if (!mirror->store) return;
     if (is_refusing(mirror->store)) {
+        check(sync_failed, "writes are refused, though no sync failed");
         check_writes_refused(mirror);
         check_ok(look_up_all(mirror->store, mirror->live, mirror->intended));
         return;
@@ -92,9 +95,19 @@ static void reopen_if_refusing(struct mirror *mirror)
 static bool is_fitting(int fault, enum step step, embtier_status status)
 {
     if (fault == FAULT_MEMORY) return status == EMBTIER_NO_MEMORY;
-    /* To verify, a row that cannot be read is a lost row. */
+    /* To verify, a footer or a manifest's copy that the disk fails to read is damaged. */
     if (fault == FAULT_EIO && step == STEP_VERIFY && status == EMBTIER_CORRUPT) return true;
     return fault != FAULT_SHORT && status == EMBTIER_IO;
+}
+
+/* A call that fails leaves no file that would be in the way of its next try. */
+static void check_no_product(enum step step)
+{
+    const char *path = step == STEP_SNAPSHOT  ? SNAPSHOT_PATH
+                       : step == STEP_EXPORT  ? DELTA_PATH
+                       : step == STEP_RESTORE ? REPLICA_PATH
+                                              : NULL;
+    check(!path || !disk_exists(path), "%s is there, though its call failed", path);
 }
 
 /* Check what a fault has left, then mend the disk, so that the script can go on. */
@@ -105,8 +118,10 @@ static void survive(struct workload *workload, int fault, enum step step, embtie
               embtier_last_error());
         failed_calls++;
     }
-    check_unchanged_or_refusing(&workload->store);
-    check_unchanged_or_refusing(&workload->replica);
+    bool sync_failed = workload->disk->failed_syncs > 0;
+    check_unchanged_or_refusing(&workload->store, sync_failed);
+    check_unchanged_or_refusing(&workload->replica, sync_failed);
+    if (status != EMBTIER_OK && !sync_failed) check_no_product(step);
     const char *wrong =
         workload->reader ? model_compare(workload->reader_state, workload->reader) : NULL;
     check(!wrong, "the reader has changed: %s", wrong);
@@ -147,6 +162,8 @@ static bool run(int fault, uint64_t seed, uint64_t at)
     struct workload workload;
     workload_init(&workload, seed, has_pmem);
     arm(&workload, fault, at);
+    /* Any failed commit may be taken for one on a full disk. */
+    workload.store.may_fill_disk = fault != FAULT_HALT && fault != FAULT_MEMORY;
 
     bool struck = false;
     for (const enum step *step = workload_script; *step != STEP_END; step++) {
@@ -189,7 +206,8 @@ int main(int argc, char **argv)
     int fault = FAULT_EIO;
     while (fault <= FAULT_CAPACITY && strcmp(name, fault_names[fault]) != 0) fault++;
     if (fault > FAULT_CAPACITY) {
-        fprintf(stderr, "give fault=crash, eio, full, short, sync, memory or capacity\n");
+        fprintf(stderr, "give fault=crash, eio, full, short, sync, emfile, enomem, enospc, memory "
+                        "or capacity\n");
         return 2;
     }
     uint64_t first = number_argument(argv, "seed", 1), seed = first;

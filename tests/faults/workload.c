@@ -361,3 +361,8 @@ embtier_status workload_step(struct workload *workload, enum step step)
           step == STEP_OPEN_REPLICA ? workload->replica.wrong : workload->store.wrong);
     return status;
 }
+
+void workload_run(struct workload *workload, const enum step *steps)
+{
+    for (; *steps != STEP_END; steps++) check_ok(workload_step(workload, *steps));
+}

@@ -83,6 +83,9 @@ void workload_free(struct workload *workload);
 /* Gives the status of the step's call. A wrong answer fails the test. */
 embtier_status workload_step(struct workload *workload, enum step step);
 
+/* Take the steps up to STEP_END, each of which must succeed. */
+void workload_run(struct workload *workload, const enum step *steps);
+
 /* Look up every key. Each row must be as in state, or as in other if that is not NULL. */
 embtier_status look_up_all(embtier_store *store, const struct model *state,
                            const struct model *other);

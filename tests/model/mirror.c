@@ -442,7 +442,8 @@ embtier_status mirror_commit(struct mirror *mirror, const void *meta, size_t met
     uint64_t number = 0;
     embtier_status status =
         settle(mirror, state, before, embtier_commit(mirror->store, meta, meta_bytes, &number));
-    if (status != EMBTIER_OK || number == before + 1) return status;
+    if (status != EMBTIER_OK || number == before + 1 || (mirror->may_fill_disk && number > before))
+        return status;
     return mirror_judge(mirror,
                         model_differs("commit %" PRIu64 " followed %" PRIu64, number, before));
 }

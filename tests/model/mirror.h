@@ -9,6 +9,7 @@
 #define MIRROR_WRONG ((embtier_status)15)
 
 struct mirror {
+    bool may_fill_disk;            /* A commit may then take several numbers. */
     embtier_store_options options; /* For each open. The caller keeps the path alive. */
     embtier_store *store;          /* NULL while closed. */
     struct model *live;

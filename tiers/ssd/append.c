@@ -1,4 +1,6 @@
 /* Appending records to blocks in memory, and writing sealed blocks to their segments. */
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -148,7 +150,7 @@ static void seal_block(struct log *log, struct block *block)
     block->next_in_queue = NULL;
     *log->queue_end = block;
     log->queue_end = &block->next_in_queue;
-    log->blocks_queued++;
+    block->serial = ++log->blocks_queued;
     log->open_blocks--;
     log->open_bytes -= block->buffer_bytes;
     log->queued_bytes += block->buffer_bytes;
@@ -223,46 +225,71 @@ embtier_status log_append(struct log_table *table, enum log_stream stream,
     return status;
 }
 
+void segment_seal(struct segment *segment, bool segment_too)
+{
+    if (segment->sealed) return;
+    bool fresh = segment->table->streams[STREAM_FRESH].segment == segment;
+    stream_seal(segment->table, fresh ? STREAM_FRESH : STREAM_MOVED, segment_too);
+}
+
 void log_seal(struct log *log, bool segments)
 {
     pthread_mutex_lock(&log->lock);
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        struct segment *segment = log->slots[slot];
-        if (!segment || segment->sealed) continue;
-        bool fresh = segment->table->streams[STREAM_FRESH].segment == segment;
-        stream_seal(segment->table, fresh ? STREAM_FRESH : STREAM_MOVED, segments);
-    }
+    for (size_t slot = 0; slot < log->slot_count; slot++)
+        if (log->slots[slot]) segment_seal(log->slots[slot], segments);
     pthread_mutex_unlock(&log->lock);
 }
+
+struct wave {
+    struct block *blocks[WRITES_AT_ONCE];
+    bool written[WRITES_AT_ONCE];
+};
 
 static embtier_status block_written(void *context, size_t index, const void *data, int64_t result)
 {
     (void)data;
-    struct block **blocks = context;
-    return result < 0 ? fail_io(result, "write", segment_path(blocks[index]->segment).text)
+    struct wave *wave = context;
+    wave->written[index] = result >= 0;
+    return result < 0 ? fail_io(result, "write", segment_path(wave->blocks[index]->segment).text)
                       : EMBTIER_OK;
 }
 
-static void retire_block(struct log *log, struct block *block)
+/* Take the block at that link out of the queue. Needs both write_lock and lock. */
+static void dequeue(struct log *log, struct block **queue_link)
 {
+    struct block *block = *queue_link;
     struct segment *segment = block->segment;
     struct block **link = &segment->blocks;
     while (*link != block) link = &(*link)->next_in_segment;
     *link = block->next_in_segment;
-    segment->written_bytes = block->offset + block->bytes;
-    log->queue = block->next_in_queue;
-    if (!log->queue) log->queue_end = &log->queue;
-    log->blocks_written++;
+    *queue_link = block->next_in_queue;
+    if (!*queue_link) log->queue_end = queue_link;
     log->queued_bytes -= block->buffer_bytes;
-    log->bytes_written += block->bytes;
     block_spare(log, block);
     segment_settle(segment);
+}
+
+/* Forget the queued blocks that nothing can read any more, and remove the files that they kept. */
+static void drop_dead_blocks(struct log *log)
+{
+    pthread_mutex_lock(&log->lock);
+    for (struct block **link = &log->queue; *link;) {
+        const struct segment *segment = (*link)->segment;
+        if (segment->sealed && segment->live_count == 0 && segment->references == 0)
+            dequeue(log, link);
+        else
+            link = &(*link)->next_in_queue;
+    }
+    if (!log->queue) log->paused = false;
+    pthread_mutex_unlock(&log->lock);
+    log_sweep(log);
 }
 
 /* Write some blocks from the front of the queue, which only the holder of write_lock shortens. */
 static embtier_status write_front(struct log *log)
 {
-    struct block *blocks[WRITES_AT_ONCE];
+    struct wave wave = {0};
+    struct block **blocks = wave.blocks;
     struct io_request requests[WRITES_AT_ONCE];
     size_t waiting = 0, count = 0;
     pthread_mutex_lock(&log->lock);
@@ -280,25 +307,40 @@ static embtier_status write_front(struct log *log)
             (struct io_request){block->segment->fd, block->bytes, block->offset, block->data};
     }
     if (status == EMBTIER_OK || status == EMBTIER_FULL)
-        status = io_write(log->io, requests, count, block_written, blocks);
+        status = io_write(log->io, requests, count, block_written, &wave);
     for (size_t i = 0; i < count; i++) segment_unpin(blocks[i]->segment);
-    if (status != EMBTIER_OK)
-        return status == EMBTIER_NO_MEMORY ? status : log_refuse_writes(log, status);
 
     pthread_mutex_lock(&log->lock);
-    for (size_t i = 0; i < count; i++) retire_block(log, blocks[i]);
+    for (size_t i = 0; i < count && wave.written[i]; i++) {
+        blocks[i]->segment->written_bytes = blocks[i]->offset + blocks[i]->bytes;
+        log->bytes_written += blocks[i]->bytes;
+        dequeue(log, &log->queue);
+    }
+    bool failed = status == EMBTIER_IO || status == EMBTIER_CORRUPT;
+    if (failed) snprintf(log->pause_cause, sizeof log->pause_cause, "%s", embtier_last_error());
+    /* The background thread learns of a new pause, and tries again from time to time. */
+    if (!atomic_exchange(&log->paused, failed) && failed) log_want_work(log);
     pthread_mutex_unlock(&log->lock);
-    return EMBTIER_OK;
+    return status;
 }
 
-/* Write until that many blocks are written, or the queue is down to that many bytes. */
-static embtier_status write_until(struct log *log, uint64_t blocks, uint64_t queued_bytes)
+static bool is_queued(struct log *log, uint64_t serial)
+{
+    pthread_mutex_lock(&log->lock);
+    bool queued = log->queue && log->queue->serial <= serial;
+    pthread_mutex_unlock(&log->lock);
+    return queued;
+}
+
+/* Write up to the block of that serial, or until the queue is down to that many bytes. */
+static embtier_status write_until(struct log *log, uint64_t serial, uint64_t queued_bytes)
 {
     embtier_status status = EMBTIER_OK;
     for (bool done = false; !done && status == EMBTIER_OK;) {
         pthread_mutex_lock(&log->write_lock);
+        if (log->paused) drop_dead_blocks(log);
         status = log_check_writable(log);
-        done = log->blocks_written >= blocks || log->queued_bytes <= queued_bytes;
+        done = !is_queued(log, serial) || log->queued_bytes <= queued_bytes;
         if (status == EMBTIER_OK && !done) status = write_front(log);
         pthread_mutex_unlock(&log->write_lock);
     }
@@ -308,6 +350,11 @@ static embtier_status write_until(struct log *log, uint64_t blocks, uint64_t que
 embtier_status log_flush(struct log *log)
 {
     return write_until(log, log->blocks_queued, 0);
+}
+
+embtier_status log_resume(struct log *log)
+{
+    return log && log->paused ? log_flush(log) : EMBTIER_OK;
 }
 
 static uint64_t queue_limit(const struct log *log)
@@ -324,7 +371,9 @@ embtier_status log_pace(struct log *log)
 {
     if (!log) return EMBTIER_OK;
     if (log->open_bytes > OPEN_LIMIT_BYTES) log_seal(log, false);
-    return log_is_behind(log) ? write_until(log, log->blocks_queued, queue_limit(log)) : EMBTIER_OK;
+    if (!log_is_behind(log)) return EMBTIER_OK;
+    embtier_status status = log_check_running(log);
+    return status == EMBTIER_OK ? write_until(log, log->blocks_queued, queue_limit(log)) : status;
 }
 
 embtier_status log_check_writable(struct log *log)
@@ -332,6 +381,15 @@ embtier_status log_check_writable(struct log *log)
     if (!log || log->failure.status == EMBTIER_OK) return EMBTIER_OK;
     return fail(EMBTIER_IO, "the store refuses writes until it is reopened, at its last commit: %s",
                 log->failure.message);
+}
+
+embtier_status log_check_running(struct log *log)
+{
+    if (!log || !log->paused) return log_check_writable(log);
+    pthread_mutex_lock(&log->lock);
+    error_set("writes are paused: %s", log->pause_cause);
+    pthread_mutex_unlock(&log->lock);
+    return EMBTIER_IO;
 }
 
 embtier_status log_refuse_writes(struct log *log, embtier_status status)

@@ -9,9 +9,11 @@ embtier_status archive_open(struct archive *archive, const char *directory, uint
     struct manifest *manifest = &archive->manifest;
     embtier_status status = manifest_load(directory, number, NULL, manifest);
     if (status == EMBTIER_OK)
-        status =
-            log_create(&(struct log_options){.directory = directory, .commit = number, .io = io},
-                       &archive->log);
+        status = log_create(&(struct log_options){.directory = directory,
+                                                  .commit = number,
+                                                  .io = io,
+                                                  .salvages_media = archive->salvages_media},
+                            &archive->log);
     if (status != EMBTIER_OK) return status;
     archive->tables = calloc(manifest->table_count + 1, sizeof *archive->tables);
     if (!archive->tables) return fail_memory();
@@ -22,6 +24,15 @@ embtier_status archive_open(struct archive *archive, const char *directory, uint
             status = log_adopt(&archive->tables[t], &table->segments[s], NULL);
     }
     return status;
+}
+
+embtier_status archive_open_newest(struct archive *archive, const char *directory, struct io *io)
+{
+    uint64_t number = 0;
+    embtier_status status = directory_pin_newest(directory, &archive->lock, &number);
+    if (status == EMBTIER_OK) status = archive_open(archive, directory, number, io);
+    return status == EMBTIER_OK ? directory_check_unmixed(directory, NULL, &archive->manifest)
+                                : status;
 }
 
 void archive_close(struct archive *archive)

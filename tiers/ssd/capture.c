@@ -1,5 +1,4 @@
 /* Between the log and its manifests: capturing a commit, and adopting a stored one. */
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,7 +23,6 @@ embtier_status log_capture_segments(struct log_table *table, struct manifest_tab
         stored->live_words = bitmap_words(segment->last_footer.offset / table->record_bytes);
         stored->held = segment;
         segment->references++;
-        segment->in_manifest = true;
     }
     pthread_mutex_unlock(&log->lock);
     manifest_sort_segments(out);
@@ -63,9 +61,12 @@ embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, 
     return status;
 }
 
+/* After a failed sync the data may be gone, though a second one would succeed. So those alone end
+ * the writing: a failure to open a file changes nothing. */
 static embtier_status sync_segment(const struct manifest_segment *stored)
 {
     struct segment *segment = stored->held;
+    struct log *log = segment->table->log;
     uint32_t bytes = (uint32_t)footer_block_end(stored->last_footer);
     if (segment->synced_bytes >= bytes) return EMBTIER_OK;
     embtier_status status = segment_pin(segment, true);
@@ -73,20 +74,31 @@ static embtier_status sync_segment(const struct manifest_segment *stored)
     status = file_sync(segment->fd, segment_path(segment).text);
     segment_unpin(segment);
     segment->synced_bytes = bytes;
-    return status;
+    return log_refuse_writes(log, status);
 }
 
 embtier_status log_sync(struct log *log, const struct manifest *manifest)
 {
     embtier_status status = log_flush(log);
-    if (status != EMBTIER_OK) return status;
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)
             status = sync_segment(&manifest->tables[t].segments[s]);
-    if (status == EMBTIER_OK && atomic_exchange(&log->directory_unsynced, false))
-        status = directory_sync(log->directory.text);
-    /* After a failed sync the data may be gone, though a second one would succeed. */
-    return log_refuse_writes(log, status);
+    if (status != EMBTIER_OK || !log->directory_unsynced) return status;
+    int fd;
+    status = directory_open(log->directory.text, &fd);
+    if (status != EMBTIER_OK) return status;
+    log->directory_unsynced = false;
+    return log_refuse_writes(log, directory_sync_and_close(fd, log->directory.text));
+}
+
+void log_published(struct log *log, const struct manifest *manifest)
+{
+    pthread_mutex_lock(&log->lock);
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
+            manifest->tables[t].segments[s].held->in_manifest = true;
+    log->released_bytes = 0;
+    pthread_mutex_unlock(&log->lock);
 }
 
 static bool lengthen(uint64_t **bitmap, size_t words_before, size_t words)
@@ -103,6 +115,7 @@ static embtier_status extend(struct segment *segment, uint32_t records)
     if (records <= segment->record_limit) return EMBTIER_OK;
     size_t before = bitmap_words(segment->record_limit), words = bitmap_words(records);
     if (!lengthen(&segment->live, before, words) ||
+        (segment->lost && !lengthen(&segment->lost, before, words)) ||
         !lengthen(&segment->changed, bitmap_words(before), bitmap_words(words)))
         return fail_memory();
     segment->record_limit = records;
@@ -147,9 +160,11 @@ void log_adopt_block(struct segment *segment, const struct footer *footer,
     pthread_mutex_lock(&segment->table->log->lock);
     segment->record_count += footer->record_count;
     segment->payload_bytes += footer->record_count * segment->table->record_bytes + place.bytes;
-    for (uint32_t record = footer->first_record;
-         record < footer->first_record + footer->record_count; record++)
-        if (bit_get(live, record)) segment_set_live(segment, record);
+    for (uint32_t i = 0, record = footer->first_record; i < footer->record_count; i++, record++) {
+        if (!bit_get(live, record)) continue;
+        segment_set_live(segment, record);
+        if (footer->timestamps[i] & RECORD_LOST) segment_note_lost(segment, record, true);
+    }
     pthread_mutex_unlock(&segment->table->log->lock);
 }
 

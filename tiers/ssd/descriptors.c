@@ -47,7 +47,8 @@ static embtier_status open_file(struct log *log, struct segment *segment)
     int flags = !segment->ours ? O_RDONLY : segment->on_disk ? O_RDWR : O_RDWR | O_CREAT | O_EXCL;
     struct path path = segment_path(segment);
     int fd = fs->open(path.text, flags | (log->direct ? O_DIRECT : 0));
-    if (fd == -ENOENT && !(flags & O_CREAT)) return fail_damaged(path.text, "it is missing");
+    segment->missing = fd == -ENOENT && !(flags & O_CREAT);
+    if (segment->missing) return fail_damaged(path.text, "it is missing");
     if (fd < 0) return fail_io(fd, flags & O_CREAT ? "create" : "open", path.text);
     if (flags & O_CREAT) log->directory_unsynced = true;
     segment->on_disk = true;

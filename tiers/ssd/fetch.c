@@ -1,9 +1,8 @@
-/* Reading records and footers back, and checking them. */
+/* Reading records back, and checking them. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/interrupt.h"
 #include "tiers/ssd/log.h"
 
 /* An order entry is an address above a record's index in the call. */
@@ -24,6 +23,7 @@ struct fetch {
     struct io_request *requests;
     struct span *spans;
     struct io_chores chores;
+    struct failure failure;
 };
 
 static uint64_t *sort_by_address(uint64_t *order, uint64_t *other, size_t count)
@@ -57,37 +57,52 @@ static uint64_t offset_at(const struct fetch *fetch, const struct log_table *tab
     return (uint64_t)address_record(fetch->order[position] >> INDEX_BITS) * table->record_bytes;
 }
 
-static void deliver(const struct log_table *table, struct log_record *record, const uint8_t *data)
+static embtier_status deliver(const struct segment *segment, struct log_record *record,
+                              const uint8_t *data)
 {
+    const struct log_table *table = segment->table;
     const uint8_t *row = data + sizeof record->head;
     memcpy(&record->head, data, sizeof record->head);
     if (record->weights) memcpy(record->weights, row, table->weight_bytes);
     if (record->slots)
         memcpy(record->slots, row + table->weight_bytes, table->row_bytes - table->weight_bytes);
-    record->lost = false;
+    record->lost = record->head.timestamp & RECORD_LOST ? LOST_MARKED : LOST_NOT;
+    if (!record->lost) return EMBTIER_OK;
+    return fail(EMBTIER_CORRUPT, "compaction found a row damaged, and marked it as lost in '%s'",
+                segment_path(segment).text);
+}
+
+static void mark_span(const struct fetch *fetch, const struct span *span, enum loss_cause cause)
+{
+    for (size_t position = span->first; position < span->end; position++)
+        record_at(fetch, position)->lost = cause;
 }
 
 static embtier_status landed(void *context, size_t index, const void *data, int64_t result)
 {
     const struct fetch *fetch = context;
     const struct span *span = &fetch->spans[index];
-    if (result < 0) return fail_io(result, "read", segment_path(span->segment).text);
+    const struct segment *segment = span->segment;
+    if (is_media_error(result)) mark_span(fetch, span, LOST_MEDIA);
+    if (result < 0) return fail_io(result, "read", segment_path(segment).text);
     embtier_status status = EMBTIER_OK;
-    const struct log_table *table = span->segment->table;
-    size_t checked_bytes = table->record_bytes - sizeof(uint32_t);
+    const struct log_table *table = segment->table;
     for (size_t position = span->first; position < span->end; position++) {
+        struct log_record *record = record_at(fetch, position);
         uint64_t offset = offset_at(fetch, table, position),
                  start = offset - fetch->requests[index].offset;
         const uint8_t *bytes = (const uint8_t *)data + start;
         bool whole = start + table->record_bytes <= (uint64_t)result;
-        uint32_t checksum =
-            whole ? placed_checksum(span->segment->id, offset, bytes, checked_bytes) : 0;
-        if (whole && memcmp(bytes + checked_bytes, &checksum, sizeof checksum) == 0)
-            deliver(table, record_at(fetch, position), bytes);
-        else
-            status = fail(EMBTIER_CORRUPT, "the row at byte %" PRIu64 " of '%s' %s", offset,
-                          segment_path(span->segment).text,
-                          whole ? "fails its checksum" : "is cut short");
+        if (whole && record_is_sound(segment->id, offset, bytes, table->record_bytes)) {
+            deliver(segment, record, bytes);
+        } else {
+            record->lost = LOST_DAMAGED;
+            error_set("the row at byte %" PRIu64 " of '%s' %s", offset, segment_path(segment).text,
+                      whole ? "fails its checksum" : "is cut short");
+        }
+        if (record->lost) status = EMBTIER_CORRUPT;
+        if (record->lost || segment->has_lost)
+            log_note_lost(fetch->log, record->address, record->lost != LOST_NOT);
     }
     return status;
 }
@@ -107,7 +122,8 @@ static size_t plan(struct fetch *fetch, size_t count)
         if (offset >= segment->written_bytes) {
             const struct block *block = segment->blocks;
             while (block->offset > offset) block = block->next_in_segment;
-            deliver(table, record_at(fetch, position), block->data + (offset - block->offset));
+            failure_keep(&fetch->failure, deliver(segment, record_at(fetch, position),
+                                                  block->data + (offset - block->offset)));
             continue;
         }
         uint64_t start = offset & ~mask, end = (offset + table->record_bytes + mask) & ~mask;
@@ -137,9 +153,10 @@ static bool starts_segment(const struct fetch *fetch, size_t index)
 
 /* Read as many requests as descriptors and the buffer allow, and give how many were dealt with.
  * Nearly always that is all of them. */
-static size_t read_wave(struct fetch *fetch, size_t count, uint8_t *buffer, struct failure *failure)
+static size_t read_wave(struct fetch *fetch, size_t count, uint8_t *buffer)
 {
     struct log *log = fetch->log;
+    struct failure *failure = &fetch->failure;
     size_t wave = 0, used_bytes = 0, bytes = 0;
     for (; wave < count; wave++) {
         struct io_request *request = &fetch->requests[wave];
@@ -151,7 +168,9 @@ static size_t read_wave(struct fetch *fetch, size_t count, uint8_t *buffer, stru
         if (status != EMBTIER_OK && wave > 0) break;
         if (status != EMBTIER_OK) {
             failure_keep(failure, status);
-            while (++wave < count && !starts_segment(fetch, wave)) continue;
+            bool missing = status == EMBTIER_CORRUPT;
+            do mark_span(fetch, &fetch->spans[wave], missing ? LOST_MISSING : LOST_UNREAD);
+            while (++wave < count && !starts_segment(fetch, wave));
             return wave;
         }
         request->fd = fetch->spans[wave].segment->fd;
@@ -171,15 +190,14 @@ static embtier_status fetch_some(struct log *log, struct scratch *scratch,
                                  struct io_chores chores, uint64_t *reads_out)
 {
     uint64_t *order = scratch_take(scratch, 2 * count * sizeof *order);
-    struct fetch fetch = {log,
-                          records,
-                          order,
-                          scratch_take(scratch, count * sizeof *fetch.requests),
-                          scratch_take(scratch, count * sizeof *fetch.spans),
-                          chores};
+    struct fetch fetch = {.log = log,
+                          .records = records,
+                          .requests = scratch_take(scratch, count * sizeof *fetch.requests),
+                          .spans = scratch_take(scratch, count * sizeof *fetch.spans),
+                          .chores = chores};
     if (scratch_failed(scratch)) return fail_memory();
     for (size_t i = 0; i < count; i++) {
-        records[i]->lost = true;
+        records[i]->lost = LOST_UNREAD;
         order[i] = records[i]->address << INDEX_BITS | i;
     }
     fetch.order = sort_by_address(order, order + count, count);
@@ -189,14 +207,13 @@ static embtier_status fetch_some(struct log *log, struct scratch *scratch,
     uint8_t *buffer = scratch_take(scratch, least(buffer_bytes, WAVE_BUFFER_BYTES));
     if (!buffer) return fail_memory();
 
-    struct failure failure = {0};
     while (left > 0) {
-        size_t wave = read_wave(&fetch, left, buffer, &failure);
+        size_t wave = read_wave(&fetch, left, buffer);
         fetch.requests += wave;
         fetch.spans += wave;
         left -= wave;
     }
-    return failure_raise(&failure);
+    return failure_raise(&fetch.failure);
 }
 
 embtier_status log_fetch(struct log *log, struct scratch *scratch,
@@ -220,40 +237,4 @@ bool log_lend_rows(const struct log_table *table, struct scratch *scratch,
         records[i].slots = row + table->weight_bytes;
     }
     return true;
-}
-
-static embtier_status read_footer(struct segment *segment, struct footer_place place,
-                                  uint8_t *buffer, uint8_t *columns, struct footer *footer_out)
-{
-    struct log *log = segment->table->log;
-    embtier_status status = segment_pin(segment, true);
-    if (status != EMBTIER_OK) return status;
-    uint64_t start = place.offset - place.offset % BLOCK_ALIGNMENT,
-             bytes = footer_block_end(place) - start;
-    int64_t result = file_read(segment->fd, buffer, bytes, start);
-    segment_unpin(segment);
-    log->bytes_read += bytes;
-    struct path path = segment_path(segment);
-    if (result < 0) return fail_io(result, "read", path.text);
-    if ((uint64_t)result < bytes) return fail_damaged(path.text, "it is cut short");
-    return footer_decode(segment->id, segment->table->record_bytes, place,
-                         buffer + (place.offset - start), path.text, columns, footer_out);
-}
-
-embtier_status log_walk(struct segment *segment, struct footer_place last, struct footer_place stop,
-                        struct scratch_pool *pool, footer_visit *visit, void *context)
-{
-    struct scratch *scratch = scratch_borrow(pool);
-    uint8_t *buffer = scratch_take(scratch, MAX_FOOTER_COLUMN_BYTES + (size_t)3 * BLOCK_ALIGNMENT);
-    uint8_t *columns = scratch_take(scratch, MAX_FOOTER_COLUMN_BYTES);
-    embtier_status status = scratch_failed(scratch) ? fail_memory() : EMBTIER_OK;
-    struct footer footer = {.previous = last};
-    while (status == EMBTIER_OK && footer.previous.offset > stop.offset) {
-        struct footer_place place = footer.previous;
-        status = interrupt_poll();
-        if (status == EMBTIER_OK) status = read_footer(segment, place, buffer, columns, &footer);
-        if (status == EMBTIER_OK) status = visit(context, segment, &footer, place);
-    }
-    scratch_return(pool, scratch);
-    return status;
 }

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "ops/ops.h"
 
@@ -13,6 +14,9 @@ static embtier_status probe_direct_io(struct log *log, uint64_t commit)
 {
     struct path path = stored_path(log->directory.text, FILE_MANIFEST, commit);
     int fd = fs->open(path.text, O_RDONLY | O_DIRECT);
+    if (fd == -ENOENT)
+        fd = fs->open(stored_path(log->directory.text, FILE_HISTORY, commit).text,
+                      O_RDONLY | O_DIRECT);
     if (fd < 0) return fd == -EINVAL ? EMBTIER_OK : fail_io(fd, "open", path.text);
     log->direct = fs->alignment(fd) <= BLOCK_ALIGNMENT;
     fs->close(fd);
@@ -26,6 +30,7 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
     *log_out = log;
     log->directory = path_format("%s", options->directory);
     log->io = options->io;
+    log->salvages_media = options->salvages_media;
     log->segment_bytes = options->segment_bytes;
     log->queue_limit_bytes = options->buffer_bytes;
     log->commit = (uint32_t)options->commit + 1;
@@ -48,6 +53,7 @@ static void segment_free(struct segment *segment)
         fs->remove(segment_path(segment).text);
     free(segment->live);
     free(segment->changed);
+    free(segment->lost);
     segment->table->segment_count--;
     free(segment);
 }
@@ -124,6 +130,7 @@ void segment_settle(struct segment *segment)
     struct log *log = segment->table->log;
     log->slots[segment->slot] = NULL;
     log->first_free_slot = least(log->first_free_slot, segment->slot);
+    if (segment->in_manifest) log->released_bytes += segment->synced_bytes;
     segment->next_dead = log->dead;
     log->dead = segment;
     log_want_work(log);
@@ -134,6 +141,16 @@ void segment_set_live(struct segment *segment, uint32_t record)
     bit_set(segment->live, record);
     segment->live_count++;
     segment->table->live_count++;
+}
+
+void segment_set_dead(struct segment *segment, uint32_t record)
+{
+    if (!bit_get(segment->live, record)) return;
+    bit_clear(segment->live, record);
+    bit_set(segment->changed, record / 64);
+    segment->table->live_count--;
+    segment->table->log->killed_bytes += segment->table->record_bytes;
+    if (--segment->live_count == 0) segment_settle(segment);
 }
 
 void log_table_drop(struct log_table *table)
@@ -200,14 +217,9 @@ void log_discard(struct log *log, struct log_record *records, size_t count)
     pthread_mutex_lock(&log->lock);
     for (size_t i = 0; i < count; i++) {
         if (!records[i].address) continue;
-        struct segment *segment = log->slots[records[i].address >> RECORD_BITS];
-        uint32_t record = address_record(records[i].address);
+        segment_set_dead(log->slots[records[i].address >> RECORD_BITS],
+                         address_record(records[i].address));
         records[i].address = 0;
-        bit_clear(segment->live, record);
-        bit_set(segment->changed, record / 64);
-        segment->table->live_count--;
-        log->killed_bytes += segment->table->record_bytes;
-        if (--segment->live_count == 0) segment_settle(segment);
     }
     if (log->killed_bytes >= MIB) {
         log->killed_bytes = 0;
@@ -229,36 +241,43 @@ void log_sweep(struct log *log)
     }
 }
 
-void log_tidy(struct log *log, const struct manifest *newest, bool partial_files)
+/* The listing is older than the list of segments, so a segment that starts meanwhile is either
+ * unlisted or kept. */
+embtier_status log_tidy(struct log *log, const struct listing *listing, struct keep keep)
 {
     log_sweep(log);
-    /* Listed first: a segment that starts meanwhile is then either unlisted or among the kept. */
-    struct listing listing = {0};
-    uint64_t *kept = NULL;
-    size_t kept_count = 0;
-    if (directory_list(log->directory.text, &listing) == EMBTIER_OK) {
-        pthread_mutex_lock(&log->lock);
-        kept = malloc(log->slot_count * sizeof *kept);
-        for (size_t slot = 0; kept && slot < log->slot_count; slot++)
-            if (log->slots[slot]) kept[kept_count++] = log->slots[slot]->id;
-        pthread_mutex_unlock(&log->lock);
-    }
-    if (kept) {
-        directory_tidy(log->directory.text, &listing, newest, kept, kept_count);
-        if (partial_files) directory_remove_all(log->directory.text, &listing, FILE_PARTIAL);
-    }
-    free(kept);
-    listing_free(&listing);
+    pthread_mutex_lock(&log->lock);
+    uint64_t *ids = malloc(log->slot_count * sizeof *ids);
+    for (size_t slot = 0; ids && slot < log->slot_count; slot++)
+        if (log->slots[slot]) ids[keep.segment_count++] = log->slots[slot]->id;
+    pthread_mutex_unlock(&log->lock);
+    keep.segments = ids;
+    embtier_status status =
+        ids ? directory_tidy(log->directory.text, listing, keep) : fail_memory();
+    free(ids);
+    return status;
 }
 
-bool log_take_work(struct log *log, bool wait)
+bool log_take_work(struct log *log, uint32_t wait_s)
 {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += wait_s;
     pthread_mutex_lock(&log->lock);
-    while (wait && !log->has_work && !log->stopping) pthread_cond_wait(&log->wanted, &log->lock);
+    while (wait_s && !log->has_work && !log->stopping &&
+           pthread_cond_timedwait(&log->wanted, &log->lock, &deadline) == 0)
+        continue;
     bool taken = log->has_work && !log->stopping;
     log->has_work = false;
     pthread_mutex_unlock(&log->lock);
     return taken;
+}
+
+void log_wake(struct log *log)
+{
+    pthread_mutex_lock(&log->lock);
+    log_want_work(log);
+    pthread_mutex_unlock(&log->lock);
 }
 
 void log_stop(struct log *log)
@@ -267,6 +286,18 @@ void log_stop(struct log *log)
     log->stopping = true;
     pthread_cond_signal(&log->wanted);
     pthread_mutex_unlock(&log->lock);
+}
+
+static void count_damage(const struct segment *segment, struct log_totals *totals)
+{
+    uint64_t rows = 0;
+    for (size_t word = 0; segment->lost && word < bitmap_words(segment->record_limit); word++)
+        rows += (uint64_t)__builtin_popcountll(segment->lost[word] & segment->live[word]);
+    if (segment->missing) rows = segment->live_count;
+    if (!segment->live_count || !(rows || segment->damaged)) return;
+    totals->damaged_rows += rows;
+    totals->damaged_files++;
+    totals->files_to_rewrite += segment->damaged && !segment->unnamed_count;
 }
 
 struct log_totals log_totals(struct log *log)
@@ -278,9 +309,17 @@ struct log_totals log_totals(struct log *log)
         const struct segment *segment = log->slots[slot];
         if (!segment) continue;
         totals.segments++;
-        totals.disk_bytes += footer_block_end(segment->last_footer);
+        uint64_t bytes = footer_block_end(segment->last_footer);
+        totals.disk_bytes += bytes;
+        totals.largest_segment_bytes = most(totals.largest_segment_bytes, bytes);
         totals.live_records += segment->live_count;
         totals.live_bytes += (uint64_t)segment->live_count * segment->table->row_bytes;
+        count_damage(segment, &totals);
+        for (const struct block *block = segment->blocks; block && segment->live_count;
+             block = block->next_in_segment)
+            totals.unwritten_bytes +=
+                block->record_count * (segment->table->record_bytes + sizeof(struct record_head)) +
+                BLOCK_ALIGNMENT;
     }
     totals.buffer_bytes = log->open_bytes + log->queued_bytes + log->spare_bytes;
     pthread_mutex_unlock(&log->lock);

@@ -5,9 +5,10 @@
  *
  *   L1  A slot is not reused while anyone holds a reference to its segment. So an address that was
  *       claimed, and is still in the index, is the same record.
- *   L2  Bytes that were written are never written again, and a reopened log starts new segments.
+ *   L2  Bytes that were written never change, and a reopened log starts new segments.
  *   L3  lock is never held across I/O, so calls marked "no I/O" may be made under a shard's lock.
- *   L4  After a failed write nothing more is written, and unwritten blocks stay readable. */
+ *   L4  A failed write pauses the log: its blocks stay queued and readable, and are tried again.
+ *       After a failed sync nothing more is written. */
 #ifndef TIERS_SSD_LOG_H
 #define TIERS_SSD_LOG_H
 
@@ -17,17 +18,28 @@
 #include "tiers/ssd/key_index.h"
 #include "tiers/ssd/manifest.h"
 
+/* Why the last fetch did not deliver a record. */
+enum loss_cause {
+    LOST_NOT,
+    LOST_UNREAD,  /* A shortage, such as of descriptors, that says nothing about the record. */
+    LOST_MEDIA,   /* The disk failed to read it. */
+    LOST_MISSING, /* Its segment's file is not there. */
+    LOST_DAMAGED, /* It fails its checksum, or lies past the end of the file. */
+    LOST_MARKED   /* It is sound, and has RECORD_LOST. Its head and row were filled. */
+};
+
 struct log_record {
     struct record_head head;
     void *weights, *slots; /* A fetch fills both, or skips one that is NULL. */
     uint64_t address;      /* 0 for none: calls pass over such a record. */
-    bool lost;             /* The last fetch could not read it. */
+    enum loss_cause lost;
 };
 
 /* Records on their way to the disk, with their footer once the block is sealed. */
 struct block {
     struct segment *segment;
     uint8_t *data;
+    uint64_t serial; /* Its place in the order of the queue, from 1. */
     uint32_t buffer_bytes, offset, bytes;
     uint32_t first_record, record_count, record_limit;
     struct block *next_in_segment, *next_in_queue;
@@ -45,9 +57,16 @@ struct segment {
     uint32_t stuck_at; /* live_count after compaction last went over it. */
     uint64_t *live;
     uint64_t *changed; /* A bit for each word of live that the next manifest must hold. */
+    uint64_t *lost;    /* NULL, or a bit for each record that is known to be damaged or marked. */
+    _Atomic bool has_lost;
+    _Atomic bool missing; /* The last attempt to open its file found none. */
+    uint32_t
+        unnamed_count; /* Live records that are lost with their footer, so no key leads here. */
     struct block *blocks;
     struct segment *next_dead;
-    bool sealed, in_manifest;
+    bool sealed;
+    bool in_manifest; /* Some manifest on the disk names it. */
+    bool damaged;     /* It has a bad footer, or was lost or unreadable, and should be rewritten. */
     /* Under the descriptors' lock: */
     bool ours, on_disk, recently_used;
     int fd;
@@ -63,6 +82,8 @@ struct log_table {
     const char *name;
     uint32_t weight_bytes, row_bytes, record_bytes;
     uint64_t live_count;
+    /* While any segment has unnamed records, a key that the index lacks may yet be present. */
+    _Atomic uint64_t unnamed_count;
     _Atomic uint32_t segment_count; /* Dead ones too: the table must outlast them all. */
     uint32_t sparse_segments;       /* Counted afresh for each choice of a victim. */
     struct {
@@ -83,9 +104,11 @@ struct log {
     struct path directory;
     struct io *io;
     bool direct;
+    bool salvages_media; /* A footer that the disk fails to read counts as damaged. */
     uint64_t segment_bytes, queue_limit_bytes;
     struct descriptors descriptors;
-    struct failure failure; /* L4 */
+    struct failure failure; /* A sync's: L4. */
+    _Atomic bool paused;
     pthread_mutex_t write_lock;
     _Atomic bool directory_unsynced;
     _Atomic uint64_t bytes_read, bytes_written, fresh_bytes;
@@ -96,10 +119,13 @@ struct log {
     struct segment **slots, *dead;
     size_t slot_count, first_free_slot;
     struct block *queue, **queue_end, *spare_blocks;
-    _Atomic uint64_t blocks_queued, blocks_written;
+    _Atomic uint64_t blocks_queued;
     _Atomic uint64_t queued_bytes, open_bytes;
     _Atomic uint64_t reclaimed_bytes; /* The waste in all of compaction's victims so far. */
     uint64_t spare_bytes, killed_bytes;
+    uint64_t
+        released_bytes; /* Of the segments that died since the last commit, which names them. */
+    char pause_cause[ERROR_BYTES];
     uint32_t open_blocks;
     uint32_t commit; /* What fresh records are stamped with. */
     uint8_t *columns;
@@ -127,6 +153,7 @@ struct log_options {
     uint64_t commit; /* The manifest that it opens at. */
     struct io *io;
     uint64_t segment_bytes, buffer_bytes;
+    bool salvages_media;
 };
 
 embtier_status log_create(const struct log_options *options, struct log **log_out);
@@ -145,20 +172,26 @@ void log_release_segment(struct segment *segment);
 /* No I/O. Turn the addresses of live records into numbers that mean those same records in any
  * process. 0 stays 0. */
 void log_identify(struct log *log, uint64_t *addresses, size_t count);
-/* No I/O. The records die, and their addresses become 0. */
+/* No I/O. The records die, unless they are dead already, and their addresses become 0. */
 void log_discard(struct log *log, struct log_record *records, size_t count);
 
 /* Close the segments that nothing needs, and remove the files of those that no manifest named. */
 void log_sweep(struct log *log);
-/* After a commit or a writer's open: remove all files that nothing refers to. */
-void log_tidy(struct log *log, const struct manifest *newest, bool partial_files);
+/* Remove the listed files that nothing refers to. It adds the log's own segments to keep. */
+embtier_status log_tidy(struct log *log, const struct listing *listing, struct keep keep);
 
-/* For the thread that writes and compacts. Waiting gives false once the log is stopped. */
-bool log_take_work(struct log *log, bool wait);
+/* For the thread that writes and compacts: wait that long for work. Returns whether there is any,
+ * which there never is once the log is stopped. */
+#define WAIT_FOREVER UINT32_MAX
+bool log_take_work(struct log *log, uint32_t wait_s);
+void log_wake(struct log *log);
 void log_stop(struct log *log);
 
 struct log_totals {
-    uint64_t segments, disk_bytes, live_records, live_bytes, buffer_bytes;
+    uint64_t segments, disk_bytes, live_records, live_bytes, buffer_bytes, largest_segment_bytes;
+    uint64_t unwritten_bytes; /* What the queued and open blocks will take on the disk, at most. */
+    uint64_t damaged_rows, damaged_files;
+    uint64_t files_to_rewrite; /* Those of them that compaction should take. */
 };
 struct log_totals log_totals(struct log *log);
 
@@ -166,6 +199,7 @@ struct log_totals log_totals(struct log *log);
 embtier_status segment_create(struct log_table *table, uint64_t id, uint32_t record_limit,
                               struct segment **segment_out);
 void segment_set_live(struct segment *segment, uint32_t record);
+void segment_set_dead(struct segment *segment, uint32_t record);
 void segment_settle(struct segment *segment);
 void log_want_work(struct log *log);
 
@@ -176,14 +210,17 @@ embtier_status log_append(struct log_table *table, enum log_stream stream,
                           struct log_record *records, size_t count);
 /* No I/O. Queue all open blocks; and if segments is set, end their segments too. */
 void log_seal(struct log *log, bool segments);
-/* Write the blocks that are queued now. */
+/* Write the blocks that are queued now. This is what ends a pause. */
 embtier_status log_flush(struct log *log);
+/* Flush if the log is paused. Call it before appends that must not pile up in memory. */
+embtier_status log_resume(struct log *log);
 /* Call after appends, with no shard locked: it writes if too much is waiting. */
 embtier_status log_pace(struct log *log);
 /* Whether log_pace would write. */
 bool log_is_behind(const struct log *log);
-/* EMBTIER_IO after a failed write. */
+/* No I/O. EMBTIER_IO after a failed sync. log_check_running gives it during a pause too. */
 embtier_status log_check_writable(struct log *log);
+embtier_status log_check_running(struct log *log);
 /* Refuse writes from now on, if status is a failure. Gives status. */
 embtier_status log_refuse_writes(struct log *log, embtier_status status);
 
@@ -192,6 +229,7 @@ uint64_t segment_bytes_for(uint64_t live_bytes);
 /* These need lock held. */
 uint64_t table_segment_bytes(const struct log_table *table);
 void stream_seal(struct log_table *table, enum log_stream stream, bool segment_too);
+void segment_seal(struct segment *segment, bool segment_too);
 void blocks_free(struct log *log);
 
 /* ---- Reading (fetch.c) ---- */
@@ -206,11 +244,37 @@ embtier_status log_fetch(struct log *log, struct scratch *scratch,
 bool log_lend_rows(const struct log_table *table, struct scratch *scratch,
                    struct log_record *records, size_t count);
 
-/* Visit a segment's footers, from last back to the one after stop. */
+/* ---- Footers (footers.c) ---- */
+
+/* Visit a segment's footers, from last back to the one after stop. In place of a damaged footer it
+ * visits some that it rebuilds from the block's sound records, which may leave a live record out.
+ * It then marks the segment as damaged, and keeps the cause in damage, unless that is NULL. */
 typedef embtier_status footer_visit(void *context, struct segment *segment,
                                     const struct footer *footer, struct footer_place place);
 embtier_status log_walk(struct segment *segment, struct footer_place last, struct footer_place stop,
-                        struct scratch_pool *pool, footer_visit *visit, void *context);
+                        struct scratch_pool *pool, footer_visit *visit, void *context,
+                        struct failure *damage);
+
+/* ---- What is known of damage (damage.c) ---- */
+
+/* Note whether a record is lost. segment_note_lost needs lock held. */
+void segment_note_lost(struct segment *segment, uint32_t record, bool lost);
+void log_note_lost(struct log *log, uint64_t address, bool lost);
+bool log_is_lost(struct log *log, uint64_t address);
+
+/* Have compaction rewrite the segment of that id, if the log has it. */
+void log_note_damaged(struct log *log, uint64_t id);
+/* Have it rewrite each segment whose file is gone. */
+void log_note_missing(struct log *log, const struct listing *listing);
+
+/* After a walk that met damage: make live and unnamed the stored segment's live records, from first
+ * on, that no footer named. If there are any and that is not allowed, it returns EMBTIER_CORRUPT
+ * with no message. */
+embtier_status log_adopt_unnamed(const struct manifest_segment *stored, uint32_t first,
+                                 bool allowed);
+/* The unnamed records of the segment with that id die. No key may lead to another of its lost
+ * records. Returns how many there were. */
+uint32_t log_discard_unnamed(struct log *log, uint64_t id);
 
 /* ---- Descriptors (descriptors.c) ---- */
 
@@ -228,8 +292,11 @@ void segment_close(struct segment *segment);
 embtier_status log_capture_segments(struct log_table *table, struct manifest_table *out);
 /* Add the words that changed since the last capture, or all of them. */
 embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, bool all);
-/* Make durable all that the manifest names. */
+/* Make durable all that the manifest names. After a failed sync the log refuses writes. */
 embtier_status log_sync(struct log *log, const struct manifest *manifest);
+
+/* The manifest is on the disk now, so its segments' files must stay until they are tidied. */
+void log_published(struct log *log, const struct manifest *manifest);
 
 /* Hold a stored segment in its manifest, with no record live yet. before is the same segment in an
  * earlier manifest that holds it, or NULL. */
@@ -244,10 +311,32 @@ void log_release_manifest(struct manifest *manifest);
 
 /* ---- Choosing what to compact (space.c) ---- */
 
-/* Hold and give the emptiest sealed segment, or NULL if the log takes at most percent of the bytes
- * that its live records need. At 100, any segment with a dead record will do. */
-struct segment *log_pick_victim(struct log *log, uint32_t percent, uint64_t *live_bytes_out);
-/* The reclaimed_bytes by which the waste that the log has now, beyond percent, will be gone. */
+/* Which segments a round of compaction takes, beside those that are damaged. */
+enum victim_kind {
+    VICTIMS_TO_BOUND, /* The emptiest, until the round's percent or goal is reached. */
+    VICTIMS_THOROUGH, /* All that have a dead record, or that gain from a merge. */
+    VICTIMS_FOR_ROOM, /* All that free a good part of their space. */
+    /* For a paused log: those whose space returns with no commit. The copies stay in memory. */
+    VICTIMS_IN_MEMORY
+};
+
+struct compaction {
+    enum victim_kind victims;
+    uint32_t percent;      /* Of the bytes that the log's live records need. */
+    uint64_t goal;         /* For reclaimed_bytes. */
+    uint64_t margin_bytes; /* Of the disk, which it leaves free. */
+};
+
+/* Hold and return a damaged segment, or else the emptiest, whose copy takes at most room_bytes.
+ * With NULL the round is over, and lacked_out gets the size of the least copy that did not fit, or
+ * 0. */
+struct segment *log_pick_victim(struct log *log, const struct compaction *round,
+                                uint64_t room_bytes, uint64_t *lacked_out);
+/* The disk that the next commit frees; and what VICTIMS_FOR_ROOM is sure to free in that room. */
+uint64_t log_released_bytes(struct log *log);
+uint64_t log_reclaimable_bytes(struct log *log, uint64_t room_bytes);
+/* The reclaimed_bytes by which the waste that the log has now, beyond percent, will be gone. It
+ * first ends the open segments that hold too much of that waste. */
 uint64_t log_reclaim_goal(struct log *log, uint32_t percent);
 /* After compacting it: pass over the segment until its live records change. Gives whether it has
  * any. */

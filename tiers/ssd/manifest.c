@@ -25,26 +25,48 @@ static void put_segment(struct stream *stream, const struct manifest_segment *se
     }
 }
 
-embtier_status manifest_write(const struct manifest *manifest, const char *directory,
-                              uint64_t *bytes_out)
+void manifest_put_table(struct stream *stream, const struct manifest_table *table, bool whole)
+{
+    definition_put(stream, &table->definition);
+    stream_put64(stream, table->step);
+    stream_put32(stream, whole);
+}
+
+static void put_content(struct stream *stream, const struct manifest *manifest)
+{
+    stream_put64(stream, manifest->number);
+    stream_put64(stream, manifest->base);
+    stream_put64(stream, manifest->state_id);
+    stream_put64(stream, manifest->store_id);
+    stream_put64(stream, manifest->floor);
+    stream_put(stream, &manifest->bridge, sizeof manifest->bridge);
+    size_t first_run = 0;
+    while (manifest->base < manifest->number &&
+           manifest->runs[first_run].last_commit < manifest->base)
+        first_run++;
+    stream_put_array(stream, manifest->runs + first_run, manifest->run_count - first_run,
+                     sizeof *manifest->runs);
+    stream_put_array(stream, manifest->meta, manifest->meta_bytes, 1);
+    stream_put32(stream, (uint32_t)manifest->table_count);
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        const struct manifest_table *table = &manifest->tables[t];
+        manifest_put_table(stream, table, table->whole);
+        stream_put32(stream, (uint32_t)table->segment_count);
+        for (size_t s = 0; s < table->segment_count; s++) put_segment(stream, &table->segments[s]);
+    }
+}
+
+embtier_status manifest_write(struct manifest *manifest, const char *directory)
 {
     struct stream stream;
     stream_create(&stream, stored_path(directory, FILE_MANIFEST, manifest->number).text, MAGIC);
-    stream_put64(&stream, manifest->number);
-    stream_put64(&stream, manifest->base);
-    stream_put64(&stream, manifest->state_id);
-    stream_put_array(&stream, manifest->runs, manifest->run_count, sizeof *manifest->runs);
-    stream_put_array(&stream, manifest->meta, manifest->meta_bytes, 1);
-    stream_put32(&stream, (uint32_t)manifest->table_count);
-    for (size_t t = 0; t < manifest->table_count; t++) {
-        const struct manifest_table *table = &manifest->tables[t];
-        definition_put(&stream, &table->definition);
-        stream_put64(&stream, table->step);
-        stream_put32(&stream, (uint32_t)table->segment_count);
-        for (size_t s = 0; s < table->segment_count; s++) put_segment(&stream, &table->segments[s]);
-    }
+    put_content(&stream, manifest);
+    stream_start_copy(&stream, MAGIC);
+    put_content(&stream, manifest);
     embtier_status status = stream_close(&stream);
-    if (bytes_out) *bytes_out = stream.offset;
+    manifest->version = FORMAT_VERSION;
+    manifest->file_bytes = stream.offset;
+    manifest->published = stream.published;
     return status;
 }
 
@@ -95,6 +117,7 @@ struct manifest_table *manifest_get_table(struct stream *stream, struct manifest
                        "a table of counts is not valid");
     }
     table->step = stream_get64(stream);
+    table->whole = stream->version >= 2 && stream_get32(stream) != 0;
     return stream->status == EMBTIER_OK ? table : NULL;
 }
 
@@ -108,9 +131,62 @@ static void get_table(struct stream *stream, struct manifest *manifest, size_t *
     for (size_t s = 0; s < count && stream->status == EMBTIER_OK; s++) get_segment(stream, table);
 }
 
+static void get_content(struct stream *stream, uint64_t number, struct manifest *out)
+{
+    out->version = stream->version;
+    out->number = stream_get64(stream);
+    out->base = stream_get64(stream);
+    out->state_id = stream_get64(stream);
+    if (stream->version >= 2) {
+        out->store_id = stream_get64(stream);
+        out->floor = stream_get64(stream);
+        stream_get(stream, &out->bridge, sizeof out->bridge);
+    }
+    out->runs = stream_get_array(stream, MAX_RUNS, sizeof *out->runs, &out->run_count);
+    stream_require(stream,
+                   out->number == number && out->base <= number &&
+                       number - out->base <= MAX_CHAIN && out->run_count > 0 &&
+                       out->runs[out->run_count - 1].last_commit == number,
+                   "it is not the commit that its name says");
+    out->meta = stream_get_array(stream, EMBTIER_MAX_META_BYTES, 1, &out->meta_bytes);
+    size_t count = stream_get32(stream), segments_left = MAX_SEGMENTS;
+    stream_require(stream, count <= EMBTIER_MAX_TABLES, "it lists too many tables");
+    for (size_t t = 0; t < count && stream->status == EMBTIER_OK; t++)
+        get_table(stream, out, &segments_left);
+}
+
+static bool met_damage(const struct stream *stream)
+{
+    return stream->status == EMBTIER_CORRUPT || stream->media_error;
+}
+
+/* The first copy was sound, and has been read. */
+static void check_second_copy(struct stream *stream, struct manifest *out)
+{
+    uint32_t checksum = stream->checksum;
+    stream_seek_copy(stream, MAGIC);
+    stream_skip_to_end(stream);
+    stream_require(stream, stream->checksum == checksum, "its two copies differ");
+    if (!met_damage(stream)) return;
+    out->damaged_files = 1;
+    stream->status = EMBTIER_OK;
+}
+
+/* The first copy was damaged. If the second is too, the first's cause is the one reported. */
+static void use_second_copy(struct stream *stream, uint64_t number, struct manifest *out)
+{
+    struct failure first = {0};
+    failure_keep(&first, stream->status);
+    manifest_free(out);
+    stream_seek_copy(stream, MAGIC);
+    get_content(stream, number, out);
+    stream_expect_end(stream);
+    out->damaged_files = 1;
+    if (met_damage(stream)) stream->status = failure_raise(&first);
+}
+
 embtier_status manifest_read(const char *directory, uint64_t number, struct manifest *manifest_out)
 {
-    struct manifest *out = manifest_out;
     struct stream stream;
     /* In this order, a rename from the one name to the other cannot hide the file. */
     stream_open(&stream, stored_path(directory, FILE_MANIFEST, number).text, MAGIC);
@@ -120,21 +196,12 @@ embtier_status manifest_read(const char *directory, uint64_t number, struct mani
     }
     if (stream.status == EMBTIER_NOT_FOUND)
         stream.status = fail_damaged(stream.path.text, "it is missing");
-    out->number = stream_get64(&stream);
-    out->base = stream_get64(&stream);
-    out->state_id = stream_get64(&stream);
-    out->runs = stream_get_array(&stream, MAX_RUNS, sizeof *out->runs, &out->run_count);
-    stream_require(&stream,
-                   out->number == number && number < UINT32_MAX && out->base <= number &&
-                       number - out->base <= MAX_CHAIN && out->run_count > 0 &&
-                       out->runs[out->run_count - 1].last_commit == number,
-                   "it is not the commit that its name says");
-    out->meta = stream_get_array(&stream, EMBTIER_MAX_META_BYTES, 1, &out->meta_bytes);
-    size_t count = stream_get32(&stream), segments_left = MAX_SEGMENTS;
-    stream_require(&stream, count <= EMBTIER_MAX_TABLES, "it lists too many tables");
-    for (size_t t = 0; t < count && stream.status == EMBTIER_OK; t++)
-        get_table(&stream, out, &segments_left);
-    stream_expect_end(&stream);
+    get_content(&stream, number, manifest_out);
+    (stream.version == 1 ? stream_expect_end : stream_expect_last_frame)(&stream);
+    if (stream.status == EMBTIER_OK && stream.version >= 2)
+        check_second_copy(&stream, manifest_out);
+    else if (stream.fd >= 0 && met_damage(&stream))
+        use_second_copy(&stream, number, manifest_out);
     return stream_close(&stream);
 }
 
@@ -158,6 +225,22 @@ static embtier_status merge_segment(struct manifest_segment *into, size_t *words
     return EMBTIER_OK;
 }
 
+/* Put before the newest manifest's runs those of an earlier link that it does not repeat. */
+static embtier_status merge_runs(struct manifest *newest, const struct manifest *link)
+{
+    size_t older = 0;
+    while (older < link->run_count && link->runs[older].id != newest->runs[0].id) older++;
+    if (older == 0 || older == link->run_count) return EMBTIER_OK;
+    struct run *runs = malloc((older + newest->run_count) * sizeof *runs);
+    if (!runs) return fail_memory();
+    memcpy(runs, link->runs, older * sizeof *runs);
+    memcpy(runs + older, newest->runs, newest->run_count * sizeof *runs);
+    free(newest->runs);
+    newest->runs = runs;
+    newest->run_count += older;
+    return EMBTIER_OK;
+}
+
 static embtier_status merge(struct manifest *newest, size_t *words_so_far,
                             const struct manifest *link, const char *directory)
 {
@@ -165,7 +248,7 @@ static embtier_status merge(struct manifest *newest, size_t *words_so_far,
         stored_path(directory, link == newest ? FILE_MANIFEST : FILE_HISTORY, link->number);
     if (!manifest_descends_from(newest, link))
         return fail_damaged(path.text, "it belongs to another store");
-    embtier_status status = EMBTIER_OK;
+    embtier_status status = merge_runs(newest, link);
     for (size_t t = 0; t < newest->table_count; t++) {
         struct manifest_table *table = &newest->tables[t];
         const struct manifest_table *before = manifest_find_table(link, table->definition.id);
@@ -181,17 +264,24 @@ static embtier_status merge(struct manifest *newest, size_t *words_so_far,
     return status;
 }
 
+static embtier_status check_follows(const struct manifest *newest, const struct manifest *known,
+                                    const char *directory)
+{
+    if (manifest_descends_from(newest, known)) return EMBTIER_OK;
+    return fail(EMBTIER_MISMATCH,
+                "commit %" PRIu64 " in '%s' does not follow from commit %" PRIu64
+                ", which this reader has; open the store again",
+                newest->number, directory, known->number);
+}
+
 embtier_status manifest_load(const char *directory, uint64_t number, const struct manifest *known,
                              struct manifest *manifest_out)
 {
     struct manifest *newest = manifest_out;
     embtier_status status = manifest_read(directory, number, newest);
+    bool known_is_link = known && known->number >= newest->base;
+    if (status == EMBTIER_OK && known_is_link) status = check_follows(newest, known, directory);
     if (status != EMBTIER_OK) return status;
-    if (known && !manifest_descends_from(newest, known))
-        return fail(EMBTIER_MISMATCH,
-                    "commit %" PRIu64 " in '%s' does not follow from commit %" PRIu64
-                    ", which this reader has; open the store again",
-                    number, directory, known->number);
 
     size_t segment_count = 1;
     for (size_t t = 0; t < newest->table_count; t++)
@@ -199,7 +289,7 @@ embtier_status manifest_load(const char *directory, uint64_t number, const struc
     size_t *words_so_far = calloc(segment_count, sizeof *words_so_far);
     if (!words_so_far) return fail_memory();
     uint64_t next = newest->base;
-    if (known && known->number >= newest->base) {
+    if (known_is_link) {
         status = merge(newest, words_so_far, known, directory);
         next = known->number + 1;
     }
@@ -208,12 +298,14 @@ embtier_status manifest_load(const char *directory, uint64_t number, const struc
         status = manifest_read(directory, next, &link);
         if (status == EMBTIER_OK) status = merge(newest, words_so_far, &link, directory);
         if (next > newest->base) newest->chain_bytes += manifest_weight(&link);
+        newest->damaged_files += link.damaged_files;
         manifest_free(&link);
     }
     if (number > newest->base) newest->chain_bytes += manifest_weight(newest);
     if (status == EMBTIER_OK) status = merge(newest, words_so_far, newest, directory);
     free(words_so_far);
-    return status;
+    /* The older runs are known only now that the chain's base is read. */
+    return status == EMBTIER_OK && known ? check_follows(newest, known, directory) : status;
 }
 
 void manifest_free_liveness(struct manifest *manifest)
@@ -254,6 +346,15 @@ uint64_t manifest_weight(const struct manifest *manifest)
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
             bytes += 20 + manifest->tables[t].segments[s].change_count * sizeof(struct live_word);
+    return bytes;
+}
+
+uint64_t manifest_whole_weight(const struct manifest *manifest)
+{
+    uint64_t bytes = manifest->meta_bytes + 64 + manifest->run_count * sizeof(struct run);
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
+            bytes += 20 + manifest->tables[t].segments[s].live_words * sizeof(struct live_word);
     return bytes;
 }
 

@@ -1,4 +1,4 @@
-/* The bytes of a segment's footers. */
+/* The bytes of a segment's records and footers. */
 #include "tiers/ssd/record.h"
 
 #include <string.h>
@@ -14,14 +14,31 @@ struct footer_head {
 _Static_assert(sizeof(struct footer_head) == FOOTER_HEAD_BYTES, "the format fixes this");
 _Static_assert(sizeof(struct record_head) == 24, "the format fixes this");
 
+bool record_is_sound(uint64_t segment_id, uint64_t offset, const uint8_t *data,
+                     uint32_t record_bytes)
+{
+    size_t checked_bytes = record_bytes - sizeof(uint32_t);
+    uint32_t checksum = placed_checksum(segment_id, offset, data, checked_bytes);
+    return memcmp(data + checked_bytes, &checksum, sizeof checksum) == 0;
+}
+
 static uint32_t footer_checksum(uint64_t segment_id, struct footer_place place, const uint8_t *data)
 {
     return placed_checksum(segment_id, place.offset, data + sizeof(uint32_t),
                            place.bytes - sizeof(uint32_t));
 }
 
-struct footer_place footer_encode(uint64_t segment_id, uint32_t record_bytes, uint8_t *records,
-                                  const struct footer *footer, uint8_t *columns)
+static void point_at_columns(struct footer *footer, const uint8_t *columns)
+{
+    size_t count = footer->record_count;
+    footer->keys = (const int64_t *)columns;
+    footer->timestamps = (const uint64_t *)columns + count;
+    footer->counts = (const uint32_t *)columns + 4 * count;
+    footer->commits = (const uint32_t *)columns + 5 * count;
+}
+
+void footer_fill(struct footer *footer, const uint8_t *records, uint32_t record_bytes,
+                 uint8_t *columns)
 {
     size_t count = footer->record_count;
     for (size_t i = 0; i < count; i++) {
@@ -32,6 +49,14 @@ struct footer_place footer_encode(uint64_t segment_id, uint32_t record_bytes, ui
         ((uint32_t *)columns)[4 * count + i] = head.count;
         ((uint32_t *)columns)[5 * count + i] = head.commit;
     }
+    point_at_columns(footer, columns);
+}
+
+struct footer_place footer_encode(uint64_t segment_id, uint32_t record_bytes, uint8_t *records,
+                                  struct footer *footer, uint8_t *columns)
+{
+    size_t count = footer->record_count;
+    footer_fill(footer, records, record_bytes, columns);
     uint8_t *data = records + count * record_bytes;
     struct footer_head head = {0, stamp_make(MAGIC), footer->first_record, footer->record_count,
                                footer->previous};
@@ -43,6 +68,24 @@ struct footer_place footer_encode(uint64_t segment_id, uint32_t record_bytes, ui
     head.checksum = footer_checksum(segment_id, place, data);
     memcpy(data, &head.checksum, sizeof head.checksum);
     return place;
+}
+
+bool footer_has_magic(const uint8_t *data)
+{
+    return memcmp(data + offsetof(struct footer_head, stamp), MAGIC, sizeof MAGIC) == 0;
+}
+
+uint32_t footer_find_bytes(uint64_t segment_id, uint32_t offset, const uint8_t *data,
+                           uint32_t limit)
+{
+    uint32_t wanted, crc = 0;
+    memcpy(&wanted, data, sizeof wanted);
+    wanted ^= placed_checksum(segment_id, offset, data, 0);
+    for (uint32_t bytes = sizeof wanted + 1; bytes <= limit; bytes++) {
+        crc = crc32c(crc, data + bytes - 1, 1);
+        if (crc == wanted && bytes > FOOTER_HEAD_BYTES) return bytes;
+    }
+    return 0;
 }
 
 bool footer_place_is_sane(struct footer_place place, uint32_t record_bytes)
@@ -58,8 +101,7 @@ embtier_status footer_decode(uint64_t segment_id, uint32_t record_bytes, struct 
 {
     struct footer_head head;
     memcpy(&head, data, sizeof head);
-    if (head.checksum != footer_checksum(segment_id, place, data) ||
-        memcmp(head.stamp.magic, MAGIC, sizeof MAGIC) != 0)
+    if (head.checksum != footer_checksum(segment_id, place, data) || !footer_has_magic(data))
         return fail_damaged(path, "a footer fails its checksum");
     embtier_status status = stamp_check(&head.stamp, path);
     if (status != EMBTIER_OK) return status;
@@ -73,12 +115,9 @@ embtier_status footer_decode(uint64_t segment_id, uint32_t record_bytes, struct 
         !unpack(data + sizeof head, place.bytes - FOOTER_HEAD_BYTES, columns,
                 (uint32_t)(count * sizeof(struct record_head))))
         return fail_damaged(path, "a footer does not fit its block");
-    *footer_out = (struct footer){head.first_record,
-                                  head.record_count,
-                                  head.previous,
-                                  (const int64_t *)columns,
-                                  (const uint64_t *)columns + count,
-                                  (const uint32_t *)columns + 4 * count,
-                                  (const uint32_t *)columns + 5 * count};
+    *footer_out = (struct footer){.first_record = head.first_record,
+                                  .record_count = head.record_count,
+                                  .previous = head.previous};
+    point_at_columns(footer_out, columns);
     return EMBTIER_OK;
 }

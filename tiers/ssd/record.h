@@ -17,8 +17,19 @@ struct record_head {
     int64_t key;
     uint64_t timestamp;
     uint32_t count;
-    uint32_t commit; /* The first commit that could hold this content. Compaction keeps it. */
+    uint32_t commit; /* The low bits of record_commit. Compaction keeps them. */
 };
+
+/* In a timestamp, marks a record that stands for a row which was lost to damage. */
+#define RECORD_LOST (UINT64_C(1) << 63)
+
+/* The first commit that could hold a record's content, or a later one, given its stamp and a commit
+ * in which it is live. A commit that was tried twice holds stamps of the number after its own. A
+ * record that is 2^32 commits old looks newer than it is, which costs only work. */
+static inline uint64_t record_commit(uint32_t stamp, uint64_t live_in_commit)
+{
+    return live_in_commit + 1 - (uint32_t)(live_in_commit + 1 - stamp);
+}
 
 #define RECORD_EXTRA_BYTES (sizeof(struct record_head) + sizeof(uint32_t))
 #define MAX_FOOTER_COLUMN_BYTES (MAX_BLOCK_RECORDS * sizeof(struct record_head))
@@ -49,14 +60,28 @@ static inline uint32_t placed_checksum(uint64_t segment_id, uint64_t offset, con
     return crc32c(0, data, bytes) ^ (uint32_t)mix(segment_id + offset);
 }
 
+/* Whether the record at that offset of the segment passes its checksum. */
+bool record_is_sound(uint64_t segment_id, uint64_t offset, const uint8_t *data,
+                     uint32_t record_bytes);
+
+/* Fill the columns of a footer whose record_count is set, from the heads of its records. */
+void footer_fill(struct footer *footer, const uint8_t *records, uint32_t record_bytes,
+                 uint8_t *columns);
+
 /* Write the footer of record_count records at their end, and give its place. columns is scratch of
  * MAX_FOOTER_COLUMN_BYTES. */
 struct footer_place footer_encode(uint64_t segment_id, uint32_t record_bytes, uint8_t *records,
-                                  const struct footer *footer, uint8_t *columns);
+                                  struct footer *footer, uint8_t *columns);
 
 embtier_status footer_decode(uint64_t segment_id, uint32_t record_bytes, struct footer_place place,
                              const uint8_t *data, const char *path, uint8_t *columns,
                              struct footer *footer_out);
+
+/* Whether a footer may start at data, which has at least a record's bytes. */
+bool footer_has_magic(const uint8_t *data);
+/* The length, up to limit, at which the footer at that offset passes its checksum; or 0. */
+uint32_t footer_find_bytes(uint64_t segment_id, uint32_t offset, const uint8_t *data,
+                           uint32_t limit);
 
 bool footer_place_is_sane(struct footer_place place, uint32_t record_bytes);
 

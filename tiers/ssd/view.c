@@ -95,6 +95,21 @@ embtier_status view_read(struct view *view, struct scratch *scratch, size_t limi
     return log_fetch(view->table->log, scratch, wanted, count, (struct io_chores){0}, NULL);
 }
 
+/* Neighbours share a read, so one bad sector fails records that lie outside it. */
+embtier_status view_read_lost_again(const struct view *view, struct scratch *scratch,
+                                    struct log_record *records, size_t count,
+                                    struct failure *on_loss)
+{
+    for (struct log_record *record = records; record < records + count; record++) {
+        if (!record->lost || (record->lost == LOST_MISSING && on_loss->status)) continue;
+        embtier_status status =
+            log_fetch(view->table->log, scratch, &record, 1, (struct io_chores){0}, NULL);
+        if (status == EMBTIER_NO_MEMORY || record->lost == LOST_UNREAD) return status;
+        failure_keep(on_loss, status);
+    }
+    return EMBTIER_OK;
+}
+
 embtier_status view_read_all(struct view *view, struct scratch_pool *pool, view_visit *visit,
                              void *context, struct failure *on_loss)
 {
@@ -104,14 +119,29 @@ embtier_status view_read_all(struct view *view, struct scratch_pool *pool, view_
         struct log_record *records = NULL;
         status = interrupt_poll();
         if (status == EMBTIER_OK) status = view_read(view, scratch, SIZE_MAX, &records, &count);
-        if (on_loss && (status == EMBTIER_CORRUPT || status == EMBTIER_IO)) {
-            failure_keep(on_loss, status);
-            status = EMBTIER_OK;
-        }
+        if (on_loss && (status == EMBTIER_CORRUPT || status == EMBTIER_IO))
+            status = view_read_lost_again(view, scratch, records, count, on_loss);
         if (status == EMBTIER_OK && count > 0) status = visit(context, scratch, records, count);
         scratch_return(pool, scratch);
     }
     return status;
+}
+
+struct coverage {
+    const struct view *view;
+    footer_visit *visit;
+    void *context;
+    uint64_t records_left; /* Of the view's in this segment, that no footer has named so far. */
+};
+
+static embtier_status count_and_visit(void *context, struct segment *segment,
+                                      const struct footer *footer, struct footer_place place)
+{
+    struct coverage *coverage = context;
+    for (uint32_t i = 0; i < footer->record_count; i++)
+        coverage->records_left -=
+            view_has(coverage->view, log_address(segment, footer->first_record + i));
+    return coverage->visit(coverage->context, segment, footer, place);
 }
 
 embtier_status view_walk(const struct view *view, struct scratch_pool *pool, footer_visit *visit,
@@ -119,12 +149,28 @@ embtier_status view_walk(const struct view *view, struct scratch_pool *pool, foo
 {
     embtier_status status = EMBTIER_OK;
     for (size_t slot = 0; slot < view->slot_count && status == EMBTIER_OK; slot++) {
-        struct segment *segment = view->slots[slot].segment;
-        if (segment)
-            status = log_walk(segment, segment->last_footer, (struct footer_place){0}, pool, visit,
-                              context);
+        const struct view_segment *held = &view->slots[slot];
+        if (!held->segment) continue;
+        struct coverage coverage = {view, visit, context, bit_count(held->bits, held->words)};
+        struct failure damage = {0};
+        status = log_walk(held->segment, held->segment->last_footer, (struct footer_place){0}, pool,
+                          count_and_visit, &coverage, &damage);
+        if (status == EMBTIER_OK && coverage.records_left) status = failure_raise(&damage);
     }
     return status;
+}
+
+void view_revive(const struct view *view)
+{
+    pthread_mutex_lock(&view->table->log->lock);
+    for (size_t slot = 0; slot < view->slot_count; slot++) {
+        const struct view_segment *held = &view->slots[slot];
+        for (size_t record = 0;
+             (record = bit_next(held->bits, held->words, record)) < held->words * 64; record++)
+            if (!bit_get(held->segment->live, record))
+                segment_set_live(held->segment, (uint32_t)record);
+    }
+    pthread_mutex_unlock(&view->table->log->lock);
 }
 
 void view_free(struct view *view)

@@ -33,16 +33,26 @@ void view_remove(struct view *view, uint64_t address);
 embtier_status view_read(struct view *view, struct scratch *scratch, size_t limit,
                          struct log_record **records_out, size_t *count_out);
 
+/* After a read that lost records: read each of those once more, by itself. It fails only for a
+ * cause that says nothing about a record. The first cause of a lasting loss is kept in on_loss. */
+embtier_status view_read_lost_again(const struct view *view, struct scratch *scratch,
+                                    struct log_record *records, size_t count,
+                                    struct failure *on_loss);
+
 /* Call visit on each batch of the remaining records. With on_loss, visit also gets batches that
- * have lost records, and the first such failure is kept there. */
+ * have lost records after view_read_lost_again. */
 typedef embtier_status view_visit(void *context, struct scratch *scratch,
                                   struct log_record *records, size_t count);
 embtier_status view_read_all(struct view *view, struct scratch_pool *pool, view_visit *visit,
                              void *context, struct failure *on_loss);
 
-/* Visit the footers of each segment that the view holds. None may have blocks still to write. */
+/* Visit the footers of each segment that the view holds. None may have an open block. It returns
+ * EMBTIER_CORRUPT if damage has left one of the view's records in no footer. */
 embtier_status view_walk(const struct view *view, struct scratch_pool *pool, footer_visit *visit,
                          void *context);
+
+/* Make the view's records live again, after they were discarded. */
+void view_revive(const struct view *view);
 
 void view_free(struct view *view);
 

@@ -8,6 +8,7 @@
 
 int info_main(int argc, char **argv);
 int verify_main(int argc, char **argv);
+int repair_main(int argc, char **argv);
 int compact_main(int argc, char **argv);
 int snapshot_main(int argc, char **argv);
 int restore_main(int argc, char **argv);

@@ -15,8 +15,8 @@ struct export
 {
     const char *store_path, *table_name;
     int format, row_type;
-    bool has_row_type, drops_state, has_dense_rows;
-    uint64_t dense_rows;
+    bool has_row_type, drops_state, has_dense_rows, skips_damaged;
+    uint64_t dense_rows, damaged_rows;
 
     struct output output;
     embtier_store *store;
@@ -93,6 +93,29 @@ static bool count_dense_rows(struct export *export)
                  cli_count(rows - done).text);
     export->output.row_count = rows;
     return true;
+}
+
+/* A file's header gives its number of rows, so the damaged ones are counted first. */
+static bool count_damaged_rows(struct export *export)
+{
+    struct batch *batch = &export->batch;
+    embtier_call_options options;
+    embtier_call_options_init(&options, sizeof options);
+    options.damaged_rows = &export->damaged_rows;
+    embtier_scan *scan = NULL;
+    embtier_status status = embtier_scan_open(batch->table, &scan);
+    for (uint64_t done = 0, more = true; more && status == EMBTIER_OK; done += batch->count) {
+        cli_progress("Checking", done, batch->info.rows);
+        status =
+            embtier_scan_next(scan, batch->capacity, batch->keys, NULL, &batch->count, &options);
+        more = batch->count > 0;
+    }
+    embtier_scan_close(scan);
+    export->output.row_count -= export->damaged_rows;
+    if (status == EMBTIER_OK && export->damaged_rows)
+        cli_note("damaged rows left out: %s; 'embtier verify' names their keys",
+                 cli_count(export->damaged_rows).text);
+    return cli_engine_ok(status);
 }
 
 static bool open_other(struct export *export, const char *path)
@@ -190,9 +213,12 @@ static bool convert(struct export *export)
 static bool read_batch(struct export *export, uint64_t done, const embtier_call_options *options)
 {
     struct batch *batch = &export->batch;
-    if (!export->output.is_dense)
-        return cli_engine_ok(embtier_scan_next(export->scan, batch->capacity, batch->keys,
-                                               batch->rows.values, &batch->count, options));
+    if (!export->output.is_dense) {
+        embtier_status status = embtier_scan_next(export->scan, batch->capacity, batch->keys,
+                                                  batch->rows.values, &batch->count, options);
+        if (status != EMBTIER_CORRUPT) return cli_engine_ok(status);
+        return REFUSE("%s; --skip-damaged exports the other rows", embtier_last_error());
+    }
     for (batch->count = 0; batch->count < batch->capacity && done < export->output.row_count;)
         batch->keys[batch->count++] = (int64_t)done++;
     return cli_engine_ok(
@@ -205,7 +231,8 @@ static bool write_rows(struct export *export, bool converts)
     embtier_call_options options = batch->state;
     options.stored_rows = export->writes_stored && !converts;
     if (export->drops_state) options.slots = NULL, options.counts = NULL, options.timestamps = NULL;
-    uint64_t done = 0;
+    uint64_t done = 0, damaged_rows = 0;
+    if (export->skips_damaged) options.damaged_rows = &damaged_rows;
     bool ok;
     while ((ok = read_batch(export, done, &options)) && batch->count > 0) {
         ok = export->format == FORMAT_EMBTIER
@@ -272,7 +299,8 @@ static bool run(struct export *export)
         !cli_engine_ok(embtier_scan_open(table, &export->scan)))
         return false;
     output->row_count = export->batch.info.rows;
-    return (!output->is_dense || count_dense_rows(export)) &&
+    return (!export->skips_damaged || count_damaged_rows(export)) &&
+           (!output->is_dense || count_dense_rows(export)) &&
            (output->staged = cli_stage(output->target)) && write_all(export) &&
            cli_publish(/*replaces=*/export->format != FORMAT_EMBTIER,
                        format_is_folder(export->format) ? output->names[KEYS_FILE] : NULL);
@@ -292,6 +320,7 @@ static int report(const struct export *export)
             {"file", cli_json_text(output->target)},
             {"format", json_string(format_names[export->format])},
             {"rows", cli_json_count(output->row_count)},
+            {"damaged_rows", cli_json_count(export->damaged_rows)},
             {"dim", cli_json_count(table->dim)},
             {"dtype", json_string(type)},
             {"optimizer", json_string(cli_optimizers[table->optimizer.kind])},
@@ -326,6 +355,8 @@ static void check_usage(struct export *export)
     export->output.is_dense |= export->has_dense_rows;
     if (export->output.is_dense && !format_is_arrays(format))
         cli_usage_error("a dense matrix is written as npy or safetensors");
+    if (export->output.is_dense && export->skips_damaged)
+        cli_usage_error("a dense matrix has no way to leave a row out; run 'embtier repair' first");
     if (export->output.slot_prefix && format != FORMAT_TFRA)
         cli_usage_error("--slot-prefix is for tfra");
     if (export->output.name && (format_is_arrays(format) || format == FORMAT_HUGECTR))
@@ -355,6 +386,8 @@ int export_main(int argc, char **argv)
          .on = &output->is_dense},
         {"rows", "N", "such a matrix of N rows (default: to the largest key)",
          .count = &export.dense_rows, .max = 1e12, .given = &export.has_dense_rows},
+        {"skip-damaged", NULL, "leave out the rows that are damaged, and say how many",
+         .on = &export.skips_damaged},
         {"name", "NAME", "of the variable or table there (default: TABLE)", .text = &output->name},
         {"slot-prefix", "P",
          "tfra: a slot's variable is P_SLOT (default: as TFRA's\nKeras layer has it for NAME "

@@ -2,6 +2,8 @@
 #include "commands.h"
 #include "description.h"
 
+#include <inttypes.h>
+
 struct summary {
     const char *path;
     embtier_stats stats;
@@ -38,6 +40,9 @@ static int print_json(const struct summary *summary)
     const struct cli_field fields[] = {
         {"store", cli_json_text(summary->path)},
         {"format_version", cli_json_count(summary->stats.format_version)},
+        {"store_id", json_sprintf("%016" PRIx64, summary->stats.store_id)},
+        {"damaged_files", cli_json_count(summary->stats.damaged_files)},
+        {"damaged_rows", cli_json_count(summary->stats.damaged_rows)},
         {"commit", cli_json_count(summary->stats.commit)},
         {"meta_bytes", cli_json_count(summary->meta_bytes)},
         {"rows", cli_json_count(summary->stats.rows)},
@@ -55,7 +60,9 @@ static int print_text(const struct summary *summary)
     const embtier_stats *stats = &summary->stats;
     printf("Store   ");
     cli_print_text(stdout, summary->path);
-    printf(" (format %u)\n", stats->format_version);
+    printf(" (format %u", stats->format_version);
+    if (stats->store_id) printf(", id %016" PRIx64, stats->store_id);
+    printf(")\n");
     printf("Commit  %s, with %s of meta\n", cli_count(stats->commit).text,
            cli_bytes(summary->meta_bytes).text);
     printf("Rows    %s: %s of weights and slots\n", cli_count(stats->rows).text,
@@ -97,6 +104,8 @@ int info_main(int argc, char **argv)
 
     int status = summarize(store, &summary) == EMBTIER_OK ? CLI_OK : cli_fail_engine();
     if (status == CLI_OK) status = cli_json ? print_json(&summary) : print_text(&summary);
+    if (status == CLI_OK && embtier_check_health(store) != EMBTIER_OK)
+        cli_note("%s", embtier_last_error());
     embtier_abandon(store);
     return status;
 }

@@ -6,6 +6,7 @@ int main(int argc, char **argv)
     static const struct cli_command commands[] = {
         {"info", info_main, "show a store's last commit, tables and size"},
         {"verify", verify_main, "check every live row and all metadata against their checksums"},
+        {"repair", repair_main, "rewrite damaged files, and name the keys that are lost"},
         {"compact", compact_main, "give back the disk space of dead rows"},
         {"snapshot", snapshot_main, "keep a store's last commit as a store of its own"},
         {"restore", restore_main, "make a new store from a snapshot"},

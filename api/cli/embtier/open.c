@@ -15,8 +15,6 @@ embtier_store *open_existing(const char *path, bool readonly)
     cli_progress_wait("Opening");
     embtier_status status = embtier_open(&options, &store);
     cli_progress_end();
-    if (status == EMBTIER_OK) return store;
-    cli_fail_engine();
-    if (status == EMBTIER_CORRUPT) cli_note("'embtier verify' lists all the damage");
-    return NULL;
+    if (status != EMBTIER_OK) cli_fail_engine();
+    return store;
 }

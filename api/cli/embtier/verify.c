@@ -1,4 +1,4 @@
-/* embtier verify: names each damaged file and the keys affected. */
+/* embtier verify and embtier repair: both name each damaged file and the keys affected. */
 #include "commands.h"
 
 #include <inttypes.h>
@@ -47,6 +47,7 @@ static void print_damage(const embtier_damage *damage, bool shows_all_keys)
     if (shown > 0) putchar('\n');
     if (damage->unnamed_rows > 0)
         printf("  rows whose keys are lost too: %s\n", cli_count(damage->unnamed_rows).text);
+    fflush(stdout); /* A repair goes on to remove these keys. */
 }
 
 static void on_damage(void *context, const embtier_damage *damage)
@@ -79,7 +80,8 @@ static int report(const char *path, const struct findings *findings, bool is_sou
             {0}};
         return cli_print_json(cli_json_object(fields));
     }
-    if (is_sound) printf("No damage. Rows checked: %s\n", cli_count(findings->rows).text);
+    if (is_sound && findings->count == 0)
+        printf("No damage. Rows checked: %s\n", cli_count(findings->rows).text);
     return CLI_OK;
 }
 
@@ -113,6 +115,53 @@ int verify_main(int argc, char **argv)
     if (verdict == EMBTIER_OK || findings.count > 0)
         status = report(path, &findings, verdict == EMBTIER_OK);
     if (verdict != EMBTIER_OK) status = cli_fail_engine();
+    json_decref(findings.list);
+    return status;
+}
+
+static void print_repair(const struct findings *findings, uint64_t to_commit)
+{
+    if (to_commit != EMBTIER_NEWEST_COMMIT)
+        printf("The store now holds commit %s, under a new number.\n", cli_count(to_commit).text);
+    if (findings->count > 0)
+        printf("Repaired. Damaged files: %s. Rows lost, which now read as absent: %s\n",
+               cli_count(findings->count).text, cli_count(findings->lost_rows).text);
+}
+
+int repair_main(int argc, char **argv)
+{
+    /* Once the keys are removed, nothing else can list them. */
+    struct findings findings = {.shows_all_keys = true};
+    embtier_repair_options options;
+    embtier_repair_options_init(&options, sizeof options);
+    const struct cli_flag flags[] = {
+        {"to-commit", "N",
+         "keep this commit, and remove the files of all others. Repair\nlists the choices if the "
+         "newest is lost, or two stores are mixed",
+         .count = &options.to_commit, .max = 1e16},
+        {0}};
+    const struct cli_usage usage = {
+        .synopsis = "STORE [--to-commit N]",
+        .about =
+            "Verifies the store, rewrites its damaged files and commits. It names each key whose\n"
+            "row is lost, and removes it. It never goes back to an older commit unasked. No\n"
+            "writer may have the store open.",
+        .examples = "  embtier repair /data/model\n"
+                    "  embtier repair /data/model --json > lost.json\n",
+        .flags = flags,
+        .operand_count = 1};
+    const char *path = cli_parse(&usage, argc, argv)[0];
+
+    options.context = &findings;
+    options.on_damage = on_damage;
+    options.on_progress = on_progress;
+    findings.list = json_array();
+    bool is_sound = embtier_repair(path, &options) == EMBTIER_OK;
+
+    int status = CLI_OK;
+    if (is_sound || findings.count > 0) status = report(path, &findings, is_sound);
+    if (is_sound && !cli_json) print_repair(&findings, options.to_commit);
+    if (!is_sound) status = cli_fail_engine();
     json_decref(findings.list);
     return status;
 }

@@ -17,6 +17,8 @@ from ._values import Path, Size
 
 # From an int64 array of keys and the number of shards to each key's shard.
 Partitioner: TypeAlias = Callable[[Array, int], ArrayLike]
+# Takes the rows that are done, and their total.
+Progress: TypeAlias = Callable[[int, int], object]
 
 
 def parse_size(size: Size) -> int:
@@ -68,12 +70,8 @@ def restore(snapshot: Path, path: Path) -> None:
     interruptibly(lambda: check(_c.restore(*paths)))
 
 
-def verify(path: Path, progress: Callable[[int, int], object] | None = None) -> None:
-    """Check every row of the last commit, or raise a CorruptError whose `damage` lists the faults.
-
-    It changes nothing, and may run beside a writer. progress(rows_done, rows_total) is called now
-    and then, perhaps on another thread. What it raises stops the check, and is raised here.
-    """
+def _find_damage(call: Any, path: Path, options: Any, progress: Progress | None) -> list[Damage]:
+    """Run verify or repair, and give its findings. A CorruptError carries them too."""
     encoded = _values.path("path", path)
     damage: list[Damage] = []
     failures: list[BaseException] = []
@@ -93,14 +91,40 @@ def verify(path: Path, progress: Callable[[int, int], object] | None = None) -> 
         except BaseException as failure:  # ctypes would swallow it.
             failures.append(failure)
 
-    options = _c.VerifyOptions()
-    _c.verify_options_init(byref(options), sizeof(options))
     options.on_damage, options.on_progress = _c.OnDamage(on_damage), _c.OnProgress(on_progress)
     try:
-        interruptibly(lambda: check(_c.verify(encoded, byref(options))), failures)
+        interruptibly(lambda: check(call(encoded, byref(options))), failures)
     except CorruptError as error:
         error.damage = damage
         raise
+    return damage
+
+
+def verify(path: Path, progress: Progress | None = None) -> None:
+    """Check every row of the last commit, or raise a CorruptError whose `damage` lists the faults.
+
+    It changes nothing, and may run beside a writer. progress(rows_done, rows_total) is called now
+    and then, perhaps on another thread. What it raises stops the check, and is raised here.
+    """
+    options = _c.VerifyOptions()
+    _c.verify_options_init(byref(options), sizeof(options))
+    _find_damage(_c.verify, path, options, progress)
+
+
+def repair(
+    path: Path, progress: Progress | None = None, *, to_commit: int | None = None
+) -> list[Damage]:
+    """Rewrite a store's damaged files, and give what was found. Its lost keys are removed.
+
+    No writer may have it open. progress is as for `verify`.
+    to_commit: the commit to keep, if the newest is lost or two stores are mixed. The files of all
+        others are removed. Without it, such a store raises a CorruptError that lists the choices.
+    """
+    options = _c.RepairOptions()
+    _c.repair_options_init(byref(options), sizeof(options))
+    if to_commit is not None:
+        options.to_commit = _values.integer("to_commit", to_commit)
+    return _find_damage(_c.repair, path, options, progress)
 
 
 def shard_keys(keys: ArrayLike, shards: int, partitioner: Partitioner | None = None) -> Array:

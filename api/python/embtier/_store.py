@@ -417,6 +417,10 @@ class Store:
         """Bring the store from a delta's base to its end, and commit."""
         self._handle.call_long(_c.apply_delta, self._pointer, _values.path("file", file))
 
+    def check_health(self) -> None:
+        """Raise if writes are paused or refused, damage is known, or background work is failing."""
+        self._handle.call(_c.check_health, self._pointer)
+
     def stats(self) -> dict[str, Any]:
         """The fields of embtier_stats, and under "tiers" those of embtier_tier_stats."""
         stats, tier, tiers = _c.Stats(), _c.TierStats(), {}

@@ -367,26 +367,35 @@ class Table:
         self._call(_c.prefetch, self._pointer, b.keys, b.key_count, b.options_address)
 
     def scan(
-        self, batch_size: int | None = None, *, state: bool = False, stored: bool = False
+        self,
+        batch_size: int | None = None,
+        *,
+        state: bool = False,
+        stored: bool = False,
+        skip_damaged: bool = False,
     ) -> Iterator[tuple[Array, Array]]:
         """Yield (keys, rows) in any order, at most `batch_size` at a time: by default about 4 MiB.
 
-        Each key that is present throughout comes once. `state` and `stored` are as for `export`.
+        Each key that is present throughout comes once. The options are as for `export`.
         """
         record = self.state_dtype(stored=stored)
         if batch_size is None:
             batch_size = max(1, SCAN_BATCH_BYTES // record.itemsize)
         capacity = _values.integer("batch_size", batch_size, 1)
         self._store._handle.check_open()
-        return self._scan(capacity, record, _values.flag("state", state), stored)
+        skips = _values.flag("skip_damaged", skip_damaged)
+        return self._scan(capacity, record, _values.flag("state", state), stored, skips)
 
-    def export(self, *, state: bool = False, stored: bool = False) -> tuple[Array, Array]:
+    def export(
+        self, *, state: bool = False, stored: bool = False, skip_damaged: bool = False
+    ) -> tuple[Array, Array]:
         """Give all keys, sorted, and their rows. It needs memory for twice the result.
 
         state: the rows are records of `state_dtype()`, which `upsert(..., state=True)` takes.
         stored: the weights are the bytes that the table keeps, as uint8, not converted.
+        skip_damaged: leave damaged rows out, where they would raise. `verify` names their keys.
         """
-        parts = list(self.scan(state=state, stored=stored))
+        parts = list(self.scan(state=state, stored=stored, skip_damaged=skip_damaged))
         keys = np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)])
         order = np.argsort(keys)
         places = np.empty_like(order)
@@ -454,13 +463,13 @@ class Table:
         return b
 
     def _scan(
-        self, capacity: int, record: Dtype, state: bool, stored: bool
+        self, capacity: int, record: Dtype, state: bool, stored: bool, skips: bool
     ) -> Iterator[tuple[Array, Array]]:
         scan = c_void_p()
         try:
             self._call(_c.scan_open, self._pointer, byref(scan))
             capacity = min(capacity, len(self) + 1)
-            while len((part := self._scan_next(scan, capacity, record, state, stored))[0]):
+            while len((part := self._scan_next(scan, capacity, record, state, stored, skips))[0]):
                 yield part
         finally:
             if not self._store._handle.inherited:
@@ -468,11 +477,13 @@ class Table:
                     self._call(_c.scan_close, scan)
 
     def _scan_next(
-        self, scan: c_void_p, capacity: int, record: Dtype, state: bool, stored: bool
+        self, scan: c_void_p, capacity: int, record: Dtype, state: bool, stored: bool, skips: bool
     ) -> tuple[Array, Array]:
         keys, count = np.empty(capacity, np.int64), c_size_t()
         b = Batch(keys)
         b.options.stored_rows = stored
+        damaged_rows = np.zeros(1, np.uint64)
+        b.options.damaged_rows = address(damaged_rows) if skips else None
         columns = {"weights": np.empty(capacity, record["weights"])}
         for field, option in _STATE_OPTIONS.items() if state else ():
             columns[field] = np.empty((capacity, *record[field].shape), record[field].base)
