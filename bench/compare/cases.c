@@ -99,6 +99,7 @@ void case_cold(struct match *match, struct plan *plan)
     for (struct run *run = first + 1; run < first + plan->run_count; run++) {
         snprintf(run->peer_setting, sizeof run->peer_setting, "%.63s", first->peer_setting);
         match_reopen(match, &match->ours, run->threads);
+        match_reopen(match, &match->peer, run->threads);
         void *peer = match->peer.self;
         match->peer.self = NULL; /* It is still warm, and sits this out. */
         match_warm(match);

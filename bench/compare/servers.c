@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum { PATIENCE_MS = 60000 };
 
@@ -63,8 +64,11 @@ static const char *served_open(const struct side_options *options, void **self_o
 static const char *redis_open(const struct side_options *options, void **self_out)
 {
     setenv("MALLOC_CONF", "thp:always", 1); /* Only Redis's allocator, jemalloc, reads this. */
-    char threads[16];
-    snprintf(threads, sizeof threads, "%u", options->threads);
+    /* Its I/O threads spin, and so slow it down if they leave no CPU for the clients. */
+    long spare_cpus = sysconf(_SC_NPROCESSORS_ONLN) - 1, count = options->threads;
+    if (count > spare_cpus) count = spare_cpus > 1 ? spare_cpus : 1;
+    char threads[24];
+    snprintf(threads, sizeof threads, "%ld", count);
     const char *const command[] = {"redis-server",
                                    "--bind",
                                    "127.0.0.1",

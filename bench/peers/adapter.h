@@ -141,16 +141,19 @@ class Dedup
             copy_row(rows_out + use.position * dim, rows + use.distinct * row_floats, dim);
     }
 
-    /* Add up each key's gradients, in order of appearance. */
-    void sum(const float *__restrict gradients, size_t dim, float *__restrict sums_out) const
+    /* Add up each key's gradients, in order of appearance. Threads may divide the work: each takes
+     * every stride-th of the distinct keys, from its first. */
+    void sum(const float *__restrict gradients, size_t dim, float *__restrict sums_out,
+             uint32_t first = 0, uint32_t stride = 1) const
     {
-        uint32_t begun = 0;
+        uint32_t begun = first;
         for (Use use : uses) {
+            if (stride > 1 && use.distinct % stride != first) continue;
             const float *gradient = gradients + use.position * dim;
             float *total = sums_out + use.distinct * dim;
             if (use.distinct == begun) {
                 copy_row(total, gradient, dim);
-                begun++;
+                begun += stride;
             } else {
                 for (size_t column = 0; column < dim; column++) total[column] += gradient[column];
             }

@@ -2,6 +2,8 @@
 #include "adapter.h"
 #include "team.h"
 
+#include <endian.h>
+#include <future>
 #include <memory>
 #include <rocksdb/cache.h>
 #include <rocksdb/db.h>
@@ -9,6 +11,7 @@
 #include <rocksdb/listener.h>
 #include <rocksdb/memtablerep.h>
 #include <rocksdb/slice_transform.h>
+#include <rocksdb/sst_file_writer.h>
 #include <rocksdb/table.h>
 #include <stdexcept>
 
@@ -29,6 +32,11 @@ Slice key_bytes(const int64_t &key)
     return {reinterpret_cast<const char *>(&key), sizeof key};
 }
 
+Slice row_bytes(const float *row, size_t floats)
+{
+    return {reinterpret_cast<const char *>(row), floats * sizeof(float)};
+}
+
 /* Dead rows are in steady state once compaction reaches the last level, where most rows are. */
 struct LastLevelCounter : rocksdb::EventListener {
     std::atomic<uint64_t> count{0};
@@ -37,6 +45,92 @@ struct LastLevelCounter : rocksdb::EventListener {
     {
         if (job.output_level == db->NumberLevels() - 1 && job.stats.num_records_replaced) count++;
     }
+};
+
+/* RocksDB's fastest bulk load: threads write sorted table files, which it then ingests. Through
+ * memtables, a third of the time would go to sorting with its generic comparator. */
+class Loader
+{
+  public:
+    Loader(rocksdb::DB &db, uint64_t ram_bytes, size_t row_floats)
+        : db_(db), row_floats_(row_floats),
+          buffers_(std::clamp<uint64_t>(ram_bytes / (16 * MIB), 4, 64)),
+          buffer_rows_(ram_bytes / buffers_.size() / (sizeof(Entry) + row_floats * sizeof(float)) +
+                       1)
+    {
+    }
+
+    /* Give the place for a new key's row, which is zero past the floats that the caller sets. */
+    float *add(int64_t key)
+    {
+        if (current().entries.size() == buffer_rows_) start_file();
+        Buffer &buffer = current();
+        buffer.rows.resize(buffer_rows_ * row_floats_);
+        float *row = &buffer.rows[buffer.entries.size() * row_floats_];
+        buffer.entries.emplace_back(be64toh(key), row);
+        return row;
+    }
+
+    void finish()
+    {
+        if (!current().entries.empty()) start_file();
+        for (Buffer &buffer : buffers_) buffer.wait();
+        rocksdb::IngestExternalFileOptions options;
+        options.move_files = true;
+        options.write_global_seqno = false;
+        check(db_.IngestExternalFile(files_, options));
+    }
+
+  private:
+    /* The key is swapped, so that its order as a number is RocksDB's order of its bytes. */
+    using Entry = std::pair<uint64_t, const float *>;
+
+    struct Buffer {
+        std::vector<Entry> entries;
+        HugeVector<float> rows;
+        std::future<void> written; /* It is last, so that its thread ends before the rows go. */
+
+        void wait()
+        {
+            if (written.valid()) written.get();
+        }
+    };
+
+    Buffer &current()
+    {
+        return buffers_[files_.size() % buffers_.size()];
+    }
+
+    void start_file()
+    {
+        Buffer &full = current();
+        files_.push_back(db_.GetName() + "/load-" + std::to_string(files_.size()));
+        full.written = std::async(std::launch::async, &Loader::write_file, this,
+                                  std::ref(full.entries), files_.back());
+        current().wait();
+    }
+
+    void write_file(std::vector<Entry> &entries, const std::string &path) const
+    {
+        std::sort(entries.begin(), entries.end());
+        rocksdb::Options options = db_.GetOptions();
+        rocksdb::EnvOptions io(options);
+        io.use_direct_writes = true;
+        rocksdb::SstFileWriter writer(io, options, nullptr, false);
+        check(writer.Open(path));
+        for (auto [swapped, row] : entries) {
+            auto key = static_cast<int64_t>(htobe64(swapped));
+            check(writer.Put(key_bytes(key), row_bytes(row, row_floats_)));
+        }
+        check(writer.Finish());
+        entries.clear();
+    }
+
+    rocksdb::DB &db_;
+    const size_t row_floats_;
+    std::vector<Buffer> buffers_;
+    const size_t buffer_rows_;
+    std::vector<std::string> files_;
 };
 
 class Rocks
@@ -49,29 +143,37 @@ class Rocks
           sums_(options.batch * dim_)
     {
         no_wal_.disableWAL = true;
-        open(loading_options());
+        rocksdb::Options loading = shared_options();
+        loading.disable_auto_compactions = true;
+        open(loading);
+        loader_ = std::make_unique<Loader>(*db_, ram_bytes_, row_floats_);
         choose(4); /* Until the peer is tuned. */
     }
 
     void put(const side_batch &batch, const float *rows)
     {
         std::vector<float> row(row_floats_, 0.0F);
-        writes_.Clear();
+        rocksdb::WriteBatch writes;
         for (size_t i = 0; i < batch.count; i++) {
-            if (training_) copy_row(row.data(), rows + i * dim_, dim_);
-            stage(batch.keys[i], training_ ? row.data() : rows + i * dim_);
+            copy_row(loader_ ? loader_->add(batch.keys[i]) : row.data(), rows + i * dim_, dim_);
+            if (!loader_)
+                check(writes.Put(key_bytes(batch.keys[i]), row_bytes(row.data(), row_floats_)));
         }
-        check(db_->Write(no_wal_, &writes_));
+        if (!loader_) check(db_->Write(no_wal_, &writes));
     }
 
     void flush()
     {
+        if (loader_) loader_->finish();
+        loader_.reset();
         check(db_->Flush(rocksdb::FlushOptions()));
     }
 
     /* One sorted run, so that a miss costs one read. */
-    void reopen()
+    void reopen(unsigned threads)
     {
+        updaters_ = std::make_unique<Team>(threads, false);
+        writes_.resize(threads);
         if (serving_) return;
         serving_ = true;
         rocksdb::CompactRangeOptions to_last_level;
@@ -94,14 +196,9 @@ class Rocks
     void train(const side_batch &batch, const float *gradients, float *rows_out)
     {
         lookup(batch, rows_out);
-        dedup_.sum(gradients, dim_, sums_.data());
-        writes_.Clear();
-        for (size_t i = 0; i < dedup_.keys.size(); i++) {
-            float *row = &rows_[i * row_floats_];
-            adagrad(row, row + dim_, &sums_[i * dim_], dim_);
-            stage(dedup_.keys[i], row);
-        }
-        check(db_->Write(no_wal_, &writes_));
+        std::vector<rocksdb::Status> failures(updaters_->size());
+        updaters_->run([&](unsigned member) { failures[member] = update(member, gradients); });
+        for (const auto &failure : failures) check(failure);
     }
 
     /* Pending work usually starts at once, but RocksDB may also decide that it is not worth doing.
@@ -141,7 +238,9 @@ class Rocks
         rocksdb::Options options = db_->GetOptions();
         counters.ram_bytes = property(rocksdb::DB::Properties::kEstimateTableReadersMem);
         if (options.row_cache) counters.ram_bytes += options.row_cache->GetCapacity();
-        if (training_ || !serving_)
+        if (!serving_)
+            counters.ram_bytes += ram_bytes_; /* The loader's buffers. */
+        else if (training_)
             counters.ram_bytes += options.write_buffer_size * options.max_write_buffer_number;
     }
 
@@ -171,18 +270,6 @@ class Rocks
         options.max_background_flushes = options.max_background_compactions =
             static_cast<int>(cpus);
         options.max_subcompactions = cpus;
-        return options;
-    }
-
-    /* RocksDB's recipe for a bulk load: unsorted memtables, and no compaction. */
-    rocksdb::Options loading_options() const
-    {
-        rocksdb::Options options = shared_options();
-        options.memtable_factory = std::make_shared<rocksdb::VectorRepFactory>();
-        options.max_write_buffer_number =
-            static_cast<int>(std::clamp<uint64_t>(ram_bytes_ / (16 * MIB), 4, 64));
-        options.write_buffer_size = ram_bytes_ / options.max_write_buffer_number;
-        options.disable_auto_compactions = true;
         return options;
     }
 
@@ -225,10 +312,20 @@ class Rocks
         return value;
     }
 
-    void stage(const int64_t &key, const float *row)
+    /* Each thread steps its share of the distinct keys, and writes them in a batch of its own. */
+    rocksdb::Status update(unsigned member, const float *gradients)
     {
-        Slice value(reinterpret_cast<const char *>(row), row_floats_ * sizeof(float));
-        check(writes_.Put(key_bytes(key), value));
+        rocksdb::WriteBatch &writes = writes_[member];
+        writes.Clear();
+        dedup_.sum(gradients, dim_, sums_.data(), member, updaters_->size());
+        for (size_t i = member; i < dedup_.keys.size(); i += updaters_->size()) {
+            float *row = &rows_[i * row_floats_];
+            adagrad(row, row + dim_, &sums_[i * dim_], dim_);
+            rocksdb::Status status =
+                writes.Put(key_bytes(dedup_.keys[i]), row_bytes(row, row_floats_));
+            if (!status.ok()) return status;
+        }
+        return db_->Write(no_wal_, &writes);
     }
 
     /* Threads claim small chunks, so that none is left alone with a run of misses. */
@@ -262,10 +359,11 @@ class Rocks
     HugeVector<float> rows_, sums_; /* For each distinct key. */
     Dedup dedup_;
     rocksdb::WriteOptions no_wal_;
-    rocksdb::WriteBatch writes_;
+    std::vector<rocksdb::WriteBatch> writes_; /* For each updater. */
     std::shared_ptr<LastLevelCounter> last_level_ = std::make_shared<LastLevelCounter>();
     std::unique_ptr<rocksdb::DB> db_;
-    std::unique_ptr<Team> team_;
+    std::unique_ptr<Loader> loader_; /* Until the first flush. */
+    std::unique_ptr<Team> team_, updaters_;
     std::string setting_;
 };
 
@@ -282,7 +380,9 @@ const side_ops tierbench_peer = [] {
         return guarded([&] { *self_out = new Rocks(*options); });
     };
     ops.flush = [](void *self) { return guarded([&] { rocks(self).flush(); }); };
-    ops.reopen = [](void *self, uint32_t) { return guarded([&] { rocks(self).reopen(); }); };
+    ops.reopen = [](void *self, uint32_t threads) {
+        return guarded([&] { rocks(self).reopen(threads); });
+    };
     ops.train = [](void *self, const side_batch *batch, const float *gradients, float *rows_out) {
         return guarded([&] { rocks(self).train(*batch, gradients, rows_out); });
     };

@@ -51,7 +51,8 @@ struct side_ops {
     const char *(*put)(void *self, const struct side_batch *batch, const float *rows);
     /* Make all that was put durable. */
     const char *(*flush)(void *self);
-    /* Take the shape that serves lookups and training best, with cold caches. */
+    /* Take the shape that serves lookups and training best, on so many threads. Caches start cold,
+     * but a rival keeps its own through a later call. */
     const char *(*reopen)(void *self, uint32_t threads);
     const char *(*lookup)(void *self, const struct side_batch *batch, float *rows_out);
     /* A lookup, then one step of Adagrad. */
