@@ -132,7 +132,7 @@ baselines: python-programs ## Record the C ABI, Python names, flags and JSON fie
 
 performance: peers ## Run the benchmarks in DIR=dir, and rewrite the docs' figures; PARTS=names picks
 	@$(call venv,torch bench)
-	@$(call venv,tfra,-tfra)
+	@$(if $(filter keras tfra-train,$(or $(PARTS),keras)),$(call venv,tfra,-tfra))
 	@$(call python,$(VENV)) bench/performance.py --build "$(BUILD)" --dir $(call path,DIR) \
 		--data $(data) --tfra-python "$(VENV)-tfra/bin/python" $(PARTS)
 

@@ -1,7 +1,7 @@
 """Run the benchmarks, then rewrite the tables and charts of docs/performance.md and the README.
 
-"make performance" builds and installs what this needs, and runs it. Each part's results are kept
-in the build directory, so parts can be run at different times.
+"make performance" builds and installs what this needs, and runs it. A run of some parts, or of
+single cases, changes only their figures. The full results are left in the build directory.
 """
 
 import argparse
@@ -29,19 +29,20 @@ SHAPES = {
     "Zipf 0.8": ("--zipf 0.8", 8),
     "Batches of 64": ("--batch 64", 2048),
 }
+CASES = "hot-lookup hot-limit hot-train cold-lookup cold-limit cold-train load serve serve-packed"
 
 # Each part's commands, by the label that its results get.
 PARTS = {
-    "peers": {"": COMPARE},
+    "peers": {name: f"{COMPARE} --cases {name}" for name in CASES.split()},
     "hot-shapes": {name: f"{IN_MEMORY} {flags}" for name, (flags, _) in SHAPES.items()},
     "cold-shapes": {
         name: f"{ON_DISK} {flags} --batches {n}" for name, (flags, n) in SHAPES.items()
     },
     "torch": {
-        "torch": "{python} bench/torch/torch_train.py --json",
-        "fbgemm": "{python} bench/torch/fbgemm_train.py --json",
+        "torch-train": "{python} bench/torch/torch_train.py --json",
+        "fbgemm-train": "{python} bench/torch/fbgemm_train.py --json",
     },
-    "keras": {"": "{tfra_python} bench/keras/tfra_train.py --json"},
+    "keras": {"tfra-train": "{tfra_python} bench/keras/tfra_train.py --json"},
     "big-table": {"": "{python} bench/torch/big_table.py --json --dir {dir}"},
     "one-client": {"": f"{COMPARE} --peers redis --clients 1 --threads 1"},
     "serving": {
@@ -58,6 +59,8 @@ PARTS = {
     },
     "locality": {"": "{python} bench/page_locality.py --data {data} --dir {dir}"},
 }
+# The part of each case that can be run alone.
+PART_OF = {case: part for part in ("peers", "torch", "keras") for case in PARTS[part]}
 
 
 def machine(directory: Path) -> str:
@@ -91,10 +94,11 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, required=True, help="on the SSD")
     parser.add_argument("--data", default="", help="the directory of the real traces")
     parser.add_argument("--tfra-python", type=Path, required=True)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    names = [*PARTS, *PART_OF]
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(names)}; by default all")
     options = parser.parse_args()
-    if unknown := set(options.parts) - PARTS.keys():
-        parser.error(f"{', '.join(sorted(unknown))}: the parts are {', '.join(PARTS)}")
+    if unknown := set(options.parts) - set(names):
+        parser.error(f"{', '.join(sorted(unknown))}: the parts are {', '.join(names)}")
     if not options.dir.is_dir():
         parser.error(f"{options.dir} is not a directory")
     if lacking := [
@@ -111,15 +115,23 @@ def main() -> None:
     }
     kept = options.build / "performance"
     kept.mkdir(exist_ok=True)
-    (kept / "machine.json").write_text(json.dumps(machine(options.dir)))
-    for part in options.parts or PARTS:
-        if not options.data and any("{data}" in command for command in PARTS[part].values()):
+    host = machine(options.dir)
+    results: performance_page.Results = {}
+    for name in options.parts or PARTS:
+        part = PART_OF.get(name, name)
+        commands = {name: PARTS[part][name]} if name in PART_OF else PARTS[part]
+        if not options.data and any("{data}" in command for command in commands.values()):
             print(f"Skipping {part}, which needs the real traces: set EMBTIER_DATA.")
             continue
-        results = {label: run(command, values) for label, command in PARTS[part].items()}
-        (kept / f"{part}.json").write_text(json.dumps(results, indent=2))
-        all_results = {file.stem: json.loads(file.read_text()) for file in kept.glob("*.json")}
-        performance_page.write(all_results, ROOT)
+        fresh = {label: run(command, values) for label, command in commands.items()}
+        (kept / f"{name}.json").write_text(json.dumps(fresh, indent=2))
+        results.setdefault(part, {}).update(fresh)
+        measured = [f"`{each}`" for each in (commands if name in PART_OF.values() else [name])]
+        performance_page.write({part: fresh, "machine": dict.fromkeys(measured, host)}, ROOT)
+    if not results:
+        sys.exit("Nothing was measured.")
+    if not options.parts:
+        performance_page.write(results | {"machine": {"All but any below": host}}, ROOT, keep=False)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,22 @@
 """The benchmarks' results as the tables and the chart of the docs.
 
-A table stands between the lines <!-- figures: NAME --> and <!-- end -->. One whose parts have not
-been run stays as it is.
+A table stands between the lines <!-- figures: NAME --> and <!-- end -->. The page is the only
+record of the figures: those that a run did not measure stay, and the chart follows the tables.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 Results = dict[str, Any]  # By part, then by the label of each of its commands.
 Rows = Iterator[Sequence[object]]  # The first is the header.
+Cells = dict[
+    tuple[str, int], dict[str, str]
+]  # By a row's first cell and its repeat, then by column.
+
+TABLE = re.compile(r"<!-- figures: (\S+) -->(.*?)<!-- end -->", re.DOTALL)
 
 HEADLINES = {
     "hot-lookup": ("Lookup, in DRAM", "libcuckoo, TFRA's table"),
@@ -23,6 +29,7 @@ HEADLINES = {
     "tfra-train": ("A Keras training step, in DRAM", "TFRA"),
     "serve": ("Serving `MGET` to 16 clients, from DRAM", "Redis"),
 }
+STEP_PEERS = {"torch-train": "nn.EmbeddingBag", "fbgemm-train": "FBGEMM", "tfra-train": "TFRA"}
 MIB = 2**20
 # What is shown, the case, its figure, and the unit.
 COSTS = (
@@ -55,7 +62,8 @@ def verdict(case: Any) -> str:
 
 
 def cases(results: Results, *parts: str) -> list[Any]:
-    return [case for part in parts for run in results[part].values() for case in run["cases"]]
+    runs = [run for part in parts for run in results.get(part, {}).values()]
+    return [case for run in runs for case in run["cases"]]
 
 
 def rates(results: Results, part: str) -> Rows:
@@ -68,8 +76,10 @@ def rates(results: Results, part: str) -> Rows:
 
 
 def shapes(results: Results) -> Rows:
-    hot, cold = results["hot-shapes"], results["cold-shapes"]
-    rows = {label: hot[label]["cases"] + cold[label]["cases"] for label in hot}
+    rows: dict[str, list[Any]] = {}
+    for part in "hot-shapes", "cold-shapes":
+        for label, run in results.get(part, {}).items():
+            rows.setdefault(label, []).extend(run["cases"])
     yield "Change", *(f"`{case['name']}`" for case in next(iter(rows.values())))
     for label, row in rows.items():
         yield label, *(short(case["ratio"]) for case in row)
@@ -136,16 +146,17 @@ def headlines(results: Results) -> Rows:
     ratios = {case["name"]: case["ratio"] for case in cases(results, "peers", "torch", "keras")}
     yield "Work", "Against", "embtier's speed"
     for name, words in HEADLINES.items():
-        yield *words, f"{ratios[name]:.1f}×"
+        if name in ratios:
+            yield *words, f"{ratios[name]:.1f}×"
 
 
 def after_move(cachefuls: str) -> str:
     return f"{cachefuls} cachefuls on" if int(cachefuls) else "Steady"
 
 
-# The parts that each table needs, and its rows.
+# The parts that each table draws on, and its rows.
 TABLES: dict[str, tuple[set[str], Callable[[Results], Rows]]] = {
-    "machine": ({"machine"}, lambda r: iter([["Machine"], [r["machine"]]])),
+    "machine": ({"machine"}, lambda r: iter([["Figures", "Machine"], *r["machine"].items()])),
     "peers": ({"peers"}, lambda r: rates(r, "peers")),
     "one-client": ({"one-client"}, lambda r: rates(r, "one-client")),
     "shapes": ({"hot-shapes", "cold-shapes"}, shapes),
@@ -162,18 +173,59 @@ TABLES: dict[str, tuple[set[str], Callable[[Results], Rows]]] = {
     "locality": ({"locality"}, locality),
     "headlines": ({"peers", "torch", "keras"}, headlines),
 }
+# The tables of which a run may measure only some rows or columns.
+PIECEWISE = {"machine", "peers", "shapes", "steps", "headlines"}
 
 
-def fill(page: str, results: Results) -> str:
+def cells_of(rows: Iterable[Sequence[object]]) -> Cells:
+    texts = [[str(cell) for cell in row] for row in rows]
+    cells, seen = {}, Counter[str]()
+    for row in texts[1:]:
+        cells[row[0], seen[row[0]]] = dict(zip(texts[0], row, strict=True))
+        seen[row[0]] += 1
+    return cells
+
+
+def parse(table: str) -> Cells:
+    return cells_of(line.split(" | ") for line in re.findall(r"^\| (.*) \|$", table, re.MULTILINE))
+
+
+def fill(page: str, results: Results, keep: bool = True) -> str:
+    """Without keep, a table also loses the rows and columns that the results lack."""
+
     def replace(match: re.Match[str]) -> str:
         parts, rows_of = TABLES[match[1]]
-        if not parts <= results.keys():
+        fresh = cells_of(rows_of(results)) if parts & results.keys() else {}
+        if not fresh:
             return match[0]
-        lines = [f"| {' | '.join(map(str, row))} |" for row in rows_of(results)]
-        lines.insert(1, "|---" * (lines[0].count("|") - 1) + "|")
+        cells = parse(match[2]) if keep and match[1] in PIECEWISE else {}
+        for key, row in fresh.items():
+            cells.setdefault(key, {}).update(row)
+        if match[1] == "machine":  # Figures need a row of their own only on another machine.
+            first, usual = next(iter(cells.items()))
+            cells = {
+                k: r for k, r in cells.items() if k == first or r["Machine"] != usual["Machine"]
+            }
+        header = list(dict.fromkeys(column for row in cells.values() for column in row))
+        rows = [header, *([row.get(column, "") for column in header] for row in cells.values())]
+        lines = [f"| {' | '.join(row)} |" for row in rows]
+        lines.insert(1, "|---" * len(header) + "|")
         return "\n".join([f"<!-- figures: {match[1]} -->", *lines, "<!-- end -->"])
 
-    return re.sub(r"<!-- figures: (\S+) -->.*?<!-- end -->", replace, page, flags=re.DOTALL)
+    return TABLE.sub(replace, page)
+
+
+def bars(page: str) -> list[dict[str, Any]]:
+    """Give each case's peer, target and lowest ratio, as the page's tables have them."""
+    tables = dict(TABLE.findall(page))
+    found: dict[str, dict[str, Any]] = {}
+    for row in [*parse(tables["peers"]).values(), *parse(tables["steps"]).values()]:
+        name = row["Case"].strip("`")
+        bar = found.setdefault(name, {"name": name, "ratio": float("inf")})
+        bar["peer"] = STEP_PEERS.get(name, row["Peer"])
+        bar["target"] = float(row["Target"].partition(",")[0])
+        bar["ratio"] = min(bar["ratio"], *map(float, row["Ratio"].split(", ")))
+    return list(found.values())
 
 
 def save_chart(figure: Any, file: Path | str) -> None:
@@ -202,8 +254,9 @@ def chart(shown: list[Any], file: Path) -> None:
     save_chart(figure, file)
 
 
-def write(results: Results, root: Path) -> None:
-    for page in (root / "README.md", root / "docs/performance.md", root / "docs/serving.md"):
-        page.write_text(fill(page.read_text(), results))
-    if {"peers", "torch", "keras"} <= results.keys():
-        chart(cases(results, "peers", "torch", "keras"), root / "docs/ratios.svg")
+def write(results: Results, root: Path, keep: bool = True) -> None:
+    readme, page = root / "README.md", root / "docs/performance.md"
+    for file in readme, page, root / "docs/serving.md":
+        file.write_text(fill(file.read_text(), results, keep))
+    if {"peers", "torch", "keras"} & results.keys():
+        chart(bars(page.read_text()), root / "docs/ratios.svg")

@@ -41,3 +41,39 @@ def test_the_servers_writes_are_measured_with_and_without_a_commit_each(tmp_path
     rows = [line.strip("| ").split(" | ") for line in page.splitlines()[4:-2]]
     assert [row[1] for row in rows] == ["1", "64"] * 2 and rows[0][3] == "1.00"
     assert float(rows[1][3]) > 1 and not list(tmp_path.iterdir())
+
+
+def changed_lines(name, results):
+    before = (ROOT / name).read_text().splitlines()
+    after = performance_page.fill("\n".join(before), results).splitlines()
+    return [new for old, new in zip(before, after, strict=True) if new != old]
+
+
+def test_a_run_of_one_case_changes_its_own_figures_and_no_others():
+    run = {"embtier": {"rate": 7e6}, "peer": {"rate": 1e5}, "ratio": 70}
+    case = {"name": "load", "peer": "rocksdb", "ratio": 70, "target": 10, "runs": [run]}
+    one = {"peers": {"load": {"cases": [case]}}}
+    assert changed_lines("docs/performance.md", one) == [
+        "| `load` | rocksdb | 7.00 | 0.100 | 70.0 | 10, met |"
+    ]
+    assert changed_lines("README.md", one) == ["| Loading a table | RocksDB's bulk load | 70.0× |"]
+
+    (row,) = changed_lines("docs/performance.md", {"cold-shapes": {"Dim 16": {"cases": [case]}}})
+    assert row.startswith("| Dim 16 | ") and row.endswith(" | 70.0 |") and "|  |" not in row
+
+
+def test_figures_from_another_machine_say_so():
+    page = performance_page.fill(PAGE.format("machine"), {"machine": {"All": "A"}})
+    both = performance_page.fill(page, {"machine": {"load": "B"}})
+    assert "| All | A |\n| load | B |\n" in both
+    assert performance_page.fill(both, {"machine": {"load": "A"}}) == page
+
+
+def test_the_chart_and_the_readme_show_the_ratios_of_the_tables():
+    bars = performance_page.bars((ROOT / "docs/performance.md").read_text())
+    labels = re.findall(r">([\d.]+)×<", (ROOT / "docs/ratios.svg").read_text())
+    assert bars and list(map(float, labels)) == [bar["ratio"] for bar in bars]
+    ratios = {bar["name"]: bar["ratio"] for bar in bars}
+    headlines = re.findall(r"\| ([\d.]+)× \|", (ROOT / "README.md").read_text())
+    for name, shown in zip(performance_page.HEADLINES, headlines, strict=True):
+        assert abs(float(shown) - ratios[name]) < 0.056, name
