@@ -109,15 +109,21 @@ static inline struct bucket *part_bucket(const struct part *part, uint32_t numbe
 }
 
 /* The top bits of a hash pick the shard. Of its product with the multiplier, the low half picks the
- * page, and the bits above that the bucket. */
+ * page, and the bits above that the bucket. With the product inside the cast, GCC would multiply
+ * twice. */
+static inline uint64_t home_bits(const struct part *part, uint64_t hash)
+{
+    return hash * part->multiplier;
+}
+
 static inline uint64_t home_page(const struct part *part, uint64_t hash)
 {
-    return (uint64_t)(uint32_t)(hash * part->multiplier) * part->page_count >> 32;
+    return (uint64_t)(uint32_t)home_bits(part, hash) * part->page_count >> 32;
 }
 
 static inline uint64_t home_offset(const struct part *part, uint64_t hash)
 {
-    return hash * part->multiplier >> 26 & part->page_mask;
+    return home_bits(part, hash) >> 26 & part->page_mask;
 }
 
 static inline struct bucket *part_home_bucket(const struct part *part, uint64_t hash)
