@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -36,9 +37,17 @@ static void hang(const char *fault)
     if (file >= 0) close(file);
 }
 
+/* Only the reads of rows hang, since a commit reads manifests. */
+static bool is_segment(int fd)
+{
+    char link[32], path[PATH_MAX] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    return readlink(link, path, sizeof path - 1) > 0 && strstr(path, ".segment");
+}
+
 ssize_t pread(int fd, void *data, size_t bytes, off_t offset)
 {
-    hang("hang-reads");
+    if (is_segment(fd)) hang("hang-reads");
     return fails("fail-reads", EIO) ? -1 : syscall(SYS_pread64, fd, data, bytes, offset);
 }
 

@@ -168,3 +168,78 @@ def test_a_failed_sync_takes_back_every_acknowledgement_and_no_other_reply(serve
     assert b"\nnot_ready_cause:cannot commit" in line("INFO", "server")
     server.kill()
     assert committed(path)["t"][1] == A
+
+
+def test_a_full_disk_is_a_pause(serve, path, disk):
+    server, full = serve(path, "--writable", **disk.environment), disk.fault("full")
+    line, table = server.line(), embtier.connect(port=server.port)["t"]
+    assert line("MSET", "t:1", A, "t:2", A) == OK
+    full.touch()
+    with pytest.raises(embtier.UnsavedError, match="do not send it again.*No space"):
+        table.apply([1], [[-1, -2]], lr=1)
+    assert line("GET", "t:1") == bulk(row(2, 4))
+
+    # From here on a write that needs space changes nothing, and a removal runs.
+    with pytest.raises(embtier.DiskError, match="nothing was written.*No space") as refusal:
+        table.apply([1], [[-1, -2]], lr=1)
+    assert not isinstance(refusal.value, embtier.UnsavedError)
+    line.send(transaction(("DEL", "t:1"), ("SET", "t:3", A)))
+    assert [line.reply() for _ in range(4)][-1].count(b"-IOERR nothing was written") == 2
+    assert line("DEL", "t:2").startswith(b"-UNSAVED") and line("SAVE").startswith(b"-IOERR")
+    assert line("MGET", "t:1", "t:2", "t:3") == b"*3\r\n" + bulk(row(2, 4)) + b"$-1\r\n" * 2
+    status, cause = server.get("/ready")
+    assert status == 503 and "No space" in cause and committed(path)["t"] == {1: A, 2: A}
+
+    full.unlink()
+    until(server.ready)
+    assert committed(path)["t"] == {1: row(2, 4)}
+    assert line("SET", "t:3", B) == OK and committed(path)["t"][3] == B
+
+
+def test_the_first_write_after_the_cause_has_passed_succeeds(serve, path, disk):
+    line = serve(path, "--writable", **disk.environment).line()
+    disk.fault("full").touch()
+    assert line("SET", "t:1", A).startswith(b"-UNSAVED")
+    disk.fault("full").unlink()
+    assert line("SET", "t:2", B) == OK and committed(path)["t"] == {1: A, 2: B}
+
+
+def test_a_timed_commit_that_fails_is_counted_and_tried_again(serve, path, disk):
+    server = serve(path, "--writable", "--commit-every", 0.01, **disk.environment)
+    disk.fault("full").touch()
+    assert server.line()("SET", "t:1", A) == OK
+    until(lambda: "cannot commit" in server.unready())
+    assert server.metric("upkeep_errors_total") > 0 and server.metric("ready") == 0
+    disk.fault("full").unlink()
+    until(server.ready)
+    assert committed(path)["t"] == {1: A}
+
+
+@pytest.mark.parametrize("remedy", [("SET", "t:2", A), ("DEL", "t:2")])
+def test_damage_shows_until_its_key_is_written(serve, path, remedy):
+    with embtier.open(path) as store:
+        store["t"].upsert([1, 2, 3], [[1, 1], [1234.5, 6789.5], [3, 3]])
+    segment = next(file for file in path.glob("*.segment") if row(1234.5) in file.read_bytes())
+    segment.write_bytes(segment.read_bytes().replace(row(1234.5), row(1234.25)))
+    server = serve(path, "--writable")
+    line = server.line()
+    assert line("GET", "t:2").startswith(b"-CORRUPT") and line("GET", "t:3") == bulk(row(3, 3))
+    assert "damage" in server.unready() and server.metric("damaged_rows") == 1
+    assert b"\ndamaged_rows:1\r" in line("INFO") and b"\nready:0\r" in line("INFO")
+    assert line(*remedy)[:1] != b"-"
+    until(server.ready)
+    assert server.metric("damaged_rows") == 0 and b"not_ready_cause" not in line("INFO")
+
+
+def test_an_mset_that_fails_between_its_tables_says_so(serve, path, disk):
+    """The row of the first table fits the cache, and those of the second need the disk."""
+    with embtier.open(path) as store:
+        store.create_table("w", dim=1024)
+    flags = "--writable", "--commit-every", 0, "--dram", "1MiB"
+    line = serve(path, *flags, **disk.environment).line()
+    assert line("SET", "t:0", A) == OK
+    disk.fault("full").touch()
+    wide = [word for key in range(2000) for word in (f"w:{key}", bytes(4096))]
+    reply = line("MSET", "t:1", A, *wide)
+    assert reply.startswith(b"-IOERR only the keys of some tables were written")
+    assert line("MGET", "t:1", "w:1") == b"*2\r\n" + bulk(A) + b"$-1\r\n"
