@@ -7,6 +7,7 @@ import argparse
 import csv
 import json
 import os
+import shutil
 import socket
 import statistics
 import subprocess
@@ -102,11 +103,13 @@ def measure(mode: str, folder: Path, options: argparse.Namespace) -> list[dict[s
     np.save(folder / "row.npy", np.zeros((1, DIM), np.float32))
     output(options.program, "import", folder / "store", "t", folder / "row.npy")
     commands = [[options.program, "serve", folder / "store", "--writable", *flags]]
+    beside = os.path.dirname(os.path.abspath(options.program))  # The build links Redis there.
+    redis = shutil.which("redis-server", path=beside) or "redis-server"
     for threads in 1, 2:
         (folder / str(threads)).mkdir()
         durability = "--save", "", "--appendonly", "yes", "--appendfsync", appendfsync
         tuning = "--io-threads", threads, "--io-threads-do-reads", "yes"
-        commands.append(["redis-server", "--dir", folder / str(threads), *durability, *tuning])
+        commands.append([redis, "--dir", folder / str(threads), *durability, *tuning])
     with ExitStack() as stack:
         ports = [stack.enter_context(server(*command)) for command in commands]
         for port in ports:
