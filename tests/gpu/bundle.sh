@@ -36,13 +36,13 @@ written=$(grep -c '^Test(' tests/gpu/model.c)
 listed=$(LD_LIBRARY_PATH=$bundle/lib:$bundle/lib/c++ "$bundle/bin/test_gpu_card" --list |
     sed -n 's/^gpu: \([0-9]*\) tests$/\1/p')
 if [ "${listed:-0}" != "$written" ]; then
-    echo "test_gpu_card lists ${listed:-0} tests, but tests/gpu/model.c has $written." >&2
+    echo "test_gpu_card lists ${listed:-0} tests in the suite gpu, but tests/gpu/model.c has $written." >&2
     exit 1
 fi
 tar -C "$build" -czf "$archive" embtier-gpu-check
 
 mebibytes=$(du -sm --apparent-size "$bundle" | cut -f 1)
-echo "$archive holds $listed tests, and unpacks to $mebibytes MiB."
+echo "$archive unpacks to $mebibytes MiB."
 [ "$mebibytes" -lt 50 ] || { echo "It must stay under 50 MiB." >&2 && exit 1; }
 status=0
 "$bundle/run" || status=$?
