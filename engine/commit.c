@@ -199,6 +199,8 @@ embtier_status store_commit(embtier_store *store, const struct commit_request *r
     pthread_mutex_lock(&store->commit_lock);
     status = commit_locked(store, request);
     if (status == EMBTIER_OK && number_out) *number_out = store->manifest.number;
+    if (status == EMBTIER_IO && store->log && store->log->failure.status == EMBTIER_OK)
+        error_set("%s. Nothing is lost: commit again once that is mended", embtier_last_error());
     pthread_mutex_unlock(&store->commit_lock);
     return status;
 }

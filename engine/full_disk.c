@@ -109,12 +109,11 @@ embtier_status full_disk_commit(embtier_store *store, const struct commit_reques
         store->reserve_in_use = false;
         files_tidy(store);
     }
-    uint64_t waiting_bytes = unwritten_bytes(store);
+    uint64_t needed_bytes = unwritten_bytes(store) + manifest_bytes(store, meta_bytes);
     if (!request->writes_held) pthread_rwlock_unlock(&store->writes);
 
-    embtier_status status = failure_raise(&failure);
-    if (status != EMBTIER_IO || log_check_writable(store->log) != EMBTIER_OK)
+    if (failure.status != EMBTIER_IO || file_free_bytes(store->directory.text) >= needed_bytes)
         return failure_raise(&failure);
-    return fail(status, "%s. Nothing is lost: commit again, with room for %s more", failure.message,
-                size_text(waiting_bytes + manifest_bytes(store, meta_bytes)).text);
+    return fail(EMBTIER_IO, "%s (the commit needs up to %s)", failure.message,
+                size_text(needed_bytes).text);
 }

@@ -208,13 +208,19 @@ static embtier_status keep_warm(embtier_store *store)
 static embtier_status commit_and_check(embtier_store *store)
 {
     const struct commit_request request = {.only_if_changed = true};
-    embtier_status status = store_commit(store, &request, NULL);
+    embtier_status status = store_check_writable(store);
+    if (status == EMBTIER_OK) status = commit_locked(store, &request);
+    if (status != EMBTIER_OK)
+        return fail(status, "the store is closed, and its last changes are not committed: %s",
+                    embtier_last_error());
     /* A directory that was moved or removed is no failure once all is committed. */
-    if (status != EMBTIER_OK || !fs->is_at(store->locks[0].fd, store->directory.text))
-        return status;
+    if (!fs->is_at(store->locks[0].fd, store->directory.text)) return EMBTIER_OK;
     log_forget_stuck(store->log);
-    if (files_check_all(store, true) == EMBTIER_CORRUPT) return EMBTIER_CORRUPT;
-    return store_commit(store, &request, NULL);
+    status = files_check_all(store, true);
+    if (status != EMBTIER_CORRUPT) status = commit_locked(store, &request);
+    return status == EMBTIER_OK ? status
+                                : fail(status, "all is committed, but the store needs a repair: %s",
+                                       embtier_last_error());
 }
 
 embtier_status store_close(embtier_store *store)

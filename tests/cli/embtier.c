@@ -147,6 +147,44 @@ Test(cli, verify_names_the_damaged_file_and_key)
     cr_expect_eq(json_integer_value(json_array_get(json_object_get(damage, "keys"), 0)), -777);
 }
 
+Test(cli, a_damaged_table_is_exported_only_if_asked_and_then_less_that_row)
+{
+    make_store("store", "users");
+    damage_row(223);
+    expect_error(run("embtier export store users rows.safetensors"), 1, "--skip-damaged");
+    const json_t *report =
+        json_of(run("embtier export store users copy --format embtier --skip-damaged --json"));
+    cr_expect(count_of(report, "rows") == ROWS - 1 && count_of(report, "damaged_rows") == 1);
+    cr_expect_eq(count_of(json_of(run("embtier verify copy --json")), "rows"), ROWS - 1);
+    expect_error(run("embtier snapshot store snapshot"), 1, "embtier repair");
+}
+
+Test(cli, repair_names_every_lost_key_and_leaves_a_sound_store)
+{
+    make_store("store", "users");
+    for (int row = 0; row < 30; row++) damage_row(200 + row);
+    const struct outcome *outcome = run("cp -r store copy && embtier repair store");
+    cr_expect_eq(outcome->status, 0, "%s", outcome->err);
+    for (int row = 0; row < 30; row++) {
+        char key[16];
+        (void)snprintf(key, sizeof key, " %d", FIRST_KEY + 200 + row);
+        cr_expect(strstr(outcome->out, key), "%s", outcome->out);
+    }
+    cr_expect_eq(count_of(json_of(run("embtier verify store --json")), "rows"), ROWS - 30);
+    cr_expect(strstr(run("embtier repair store")->out, "No damage"));
+    cr_expect_eq(count_of(json_of(run("embtier repair copy --json")), "lost_rows"), 30);
+}
+
+Test(cli, repair_goes_back_only_when_told_to)
+{
+    make_store("store", "users");
+    make_store("store", "items");
+    expect_error(run("rm store/*.manifest && embtier info store"), 1, "embtier repair");
+    expect_error(run("embtier repair store"), 1, "commit 1 (2000 rows");
+    cr_expect(strstr(run("embtier repair store --to-commit 1")->out, "commit 1"));
+    expect_rows("store", ROWS);
+}
+
 Test(cli, verify_accounts_for_every_row_of_a_missing_file)
 {
     make_store("store", "users");

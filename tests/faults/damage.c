@@ -278,6 +278,7 @@ static void try_file(const char *path, char **argv)
 int main(int argc, char **argv)
 {
     (void)argc;
+    require_known_arguments(argv, "seed every file at ");
     memory.recycles = true;
     sample = sample_make(NULL);
     for (size_t i = 0; disk_entry(SAMPLE_STORE, i); i++)

@@ -278,6 +278,7 @@ static void check_fixture(const char *root)
 int main(int argc, char **argv)
 {
     (void)argc;
+    require_known_arguments(argv, "to from ");
     if (text_argument(argv, "to", NULL))
         save(text_argument(argv, "to", NULL));
     else

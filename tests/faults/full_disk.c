@@ -154,10 +154,12 @@ static void blame_the_disk_and_not_an_empty_target(void)
 int main(int argc, char **argv)
 {
     (void)argc;
+    require_known_arguments(argv, "seed seeds ");
     resume_after_filling_during(STEP_FILL);
     resume_after_filling_during(STEP_COMMIT);
     blame_the_disk_and_not_an_empty_target();
     uint64_t first = number_argument(argv, "seed", 1), seeds = number_argument(argv, "seeds", 2);
+    check(seeds > 0, "there is no seed to try");
     for (uint64_t seed = first; seed < first + seeds; seed++) {
         for (enum way way = 0; way < WAYS; way++) {
             find_way_out(seed, way, true);

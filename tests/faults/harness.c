@@ -53,6 +53,20 @@ void check_failed(const char *file, int line, const char *format, ...)
     exit(EXIT_CHECK_FAILED);
 }
 
+void require_known_arguments(char **argv, const char *names)
+{
+    for (argv++; *argv; argv++) {
+        size_t length = strcspn(*argv, "=");
+        const char *name = names;
+        while (*name &&
+               !((*argv)[length] && strncmp(name, *argv, length) == 0 && name[length] == ' '))
+            name = strchr(name, ' ') + 1;
+        if (*name) continue;
+        fprintf(stderr, "'%s' is unknown; give name=value for any of: %s\n", *argv, names);
+        exit(2);
+    }
+}
+
 const char *text_argument(char **argv, const char *name, const char *fallback)
 {
     size_t length = strlen(name);

@@ -18,6 +18,9 @@ __attribute__((format(printf, 3, 4))) _Noreturn void check_failed(const char *fi
     ((condition) ? (void)0 : check_failed(__FILE__, __LINE__, __VA_ARGS__))
 #define check_ok(call) check((call) == EMBTIER_OK, "%s: %s", #call, embtier_last_error())
 
+/* Exit on an argument whose name is not among those, which are each followed by a space. */
+void require_known_arguments(char **argv, const char *names);
+
 /* The value of the argument name=value, or the fallback. */
 const char *text_argument(char **argv, const char *name, const char *fallback);
 uint64_t number_argument(char **argv, const char *name, uint64_t fallback);

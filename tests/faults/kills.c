@@ -133,6 +133,7 @@ static void advance(struct model *model, uint32_t from, uint32_t to)
 int main(int argc, char **argv)
 {
     (void)argc;
+    require_known_arguments(argv, "kills io seed pmem ");
     uint64_t kills = number_argument(argv, "kills", 20), in_commits = 0, believed = 0;
     const char *io = text_argument(argv, "io", "auto");
     seed = number_argument(argv, "seed", 1);

@@ -9,10 +9,11 @@ crashes=$!
 
 status=0
 ./test_kills kills="${KILLS:-1000}" seed="$seed" io=uring || status=1
-./test_kills kills=$((${KILLS:-1000} / 4)) seed="$seed" io=uring pmem=1 || status=1
+./test_kills kills=$(((${KILLS:-1000} + 3) / 4)) seed="$seed" io=uring pmem=1 || status=1
 ./test_server_kills kills="${KILLS:-1000}" seed="$seed" || status=1
 ./test_sweep fault=crash seed="$seed" every="$every" seeds=2 pmem=1 || status=1
 ./test_damage seed="$seed" every="$every" || status=1
+./test_full_disk seed="$seed" seeds=$((24 / every + 1)) || status=1
 for fault in sync full capacity emfile enospc; do
     ./test_sweep fault=$fault seed="$seed" every="$every" seeds=2 || status=1
 done

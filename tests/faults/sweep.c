@@ -202,6 +202,7 @@ static bool run(int fault, uint64_t seed, uint64_t at)
 int main(int argc, char **argv)
 {
     (void)argc;
+    require_known_arguments(argv, "fault seed seeds every crashes pmem loads at ");
     const char *name = text_argument(argv, "fault", "");
     int fault = FAULT_EIO;
     while (fault <= FAULT_CAPACITY && strcmp(name, fault_names[fault]) != 0) fault++;

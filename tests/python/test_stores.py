@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -194,6 +195,57 @@ def test_verify_names_a_damaged_row(tmp_path):
     assert (damage.file, damage.table, damage.keys) == (segment.name, "t", (42,))
     with embtier.open(tmp_path) as store, pytest.raises(embtier.CorruptError):
         store["t"].lookup([42])
+
+
+def test_the_other_rows_of_a_damaged_table_are_exported_and_a_repair_names_the_lost(tmp_path):
+    rows = np.random.default_rng(7).normal(size=(100, 16)).astype(np.float32)
+    with embtier.open(tmp_path) as store:
+        store.create_table("t", 16).upsert(range(100), rows)
+    (segment,) = tmp_path.glob("*.segment")
+    segment.write_bytes(segment.read_bytes().replace(rows[42].tobytes(), rows[41].tobytes()))
+    others = np.delete(np.arange(100), 42)
+
+    with embtier.open(tmp_path, readonly=True) as store:
+        store.check_health()
+        keys, found = store["t"].export(skip_damaged=True)
+        assert (keys == others).all() and (found == rows[others]).all()
+        assert store.stats()["damaged_rows"] == 1
+        for call in store["t"].export, store.check_health:
+            with pytest.raises(embtier.CorruptError):
+                call()
+
+    assert [damage.keys for damage in embtier.repair(tmp_path)] == [(42,)]
+    assert embtier.repair(tmp_path) == []
+    with embtier.open(tmp_path) as store:
+        keys, found = store["t"].export()
+        assert (keys == others).all() and (found == rows[others]).all()
+
+
+def test_deltas_apply_in_turn_beside_a_training_thread(tmp_path):
+    stop = threading.Event()
+
+    def train(table):
+        random = np.random.default_rng(0)
+        while not stop.is_set():
+            table.apply(random.integers(0, 2000, 64), np.ones((64, 4)))
+            table.remove(random.integers(0, 2000, 2))
+
+    with embtier.open(tmp_path / "trainer") as store:
+        trainer = threading.Thread(target=train, args=[store.create_table("t", 4)])
+        store.snapshot(tmp_path / "0")
+        trainer.start()
+        for day in range(1, 11):
+            if day == 10:
+                stop.set()
+                trainer.join()
+            store.export_delta(tmp_path / f"{day}.delta", since=tmp_path / f"{day - 1}")
+            store.snapshot(tmp_path / f"{day}")
+        expected = store["t"].export(state=True)
+    with embtier.open(tmp_path / "0") as replica:
+        for day in range(1, 11):
+            replica.apply_delta(tmp_path / f"{day}.delta")
+        keys, rows = replica["t"].export(state=True)
+    assert len(keys) and np.array_equal(keys, expected[0]) and np.array_equal(rows, expected[1])
 
 
 def test_dram_for_rows_holds_that_many():

@@ -292,6 +292,7 @@ static bool catch_up(struct client *client, embtier_store *store, uint64_t life)
 int main(int argc, char **argv)
 {
     (void)argc;
+    require_known_arguments(argv, "kills seed commit_every ");
     uint64_t kills = number_argument(argv, "kills", 10), seed = number_argument(argv, "seed", 1);
     const char *commit_every = text_argument(argv, "commit_every", NULL);
     set_replay("kills=%" PRIu64 " seed=%" PRIu64, kills, seed);
