@@ -2,13 +2,14 @@
  * read back. It names keys and holds no rows, so a stale or foreign one can only waste reads. */
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/stream.h"
 #include "engine/store.h"
 
 #define HOT_SET_MAGIC "EMBTHOTS"
-enum { BLOCK_KEYS = 4096 };
+enum { BLOCK_KEYS = 4096, SORTED_KEYS = 1 << 20 };
 
 /* ---- Saving ---- */
 
@@ -21,10 +22,27 @@ static void put_block(struct stream *stream, const embtier_table *table, uint32_
     stream_put32(stream, uses);
 }
 
-static void put_rows(struct stream *stream, const embtier_table *table, uint32_t least_uses,
-                     uint32_t end_uses)
+struct placed_key {
+    uint64_t address;
+    int64_t key;
+};
+
+/* Keys in the log's order let a reload read the hot rows of a page together. */
+static void put_sorted(struct stream *stream, const embtier_table *table, uint32_t uses,
+                       struct placed_key *placed, size_t count)
 {
     int64_t keys[BLOCK_KEYS];
+    qsort(placed, count, sizeof *placed, compare_u64);
+    for (size_t first = 0; first < count; first += BLOCK_KEYS) {
+        size_t some = least(count - first, BLOCK_KEYS);
+        for (size_t i = 0; i < some; i++) keys[i] = placed[first + i].key;
+        put_block(stream, table, uses, keys, some);
+    }
+}
+
+static void put_rows(struct stream *stream, const embtier_table *table, uint32_t least_uses,
+                     uint32_t end_uses, struct placed_key *placed)
+{
     size_t count = 0;
     for (const struct part *part = table->parts; part < table->parts + table->store->shard_count;
          part++) {
@@ -32,15 +50,17 @@ static void put_rows(struct stream *stream, const embtier_table *table, uint32_t
             const struct bucket *bucket = part_bucket(part, number);
             for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++) {
                 uint32_t uses = bucket->scores[lane] & MAX_USES;
-                keys[count] = table_key(table, bucket->hashes[lane]);
-                count += uses >= least_uses && uses < end_uses;
+                if (uses < least_uses || uses >= end_uses) continue;
+                uint64_t hash = bucket->hashes[lane];
+                placed[count++] =
+                    (struct placed_key){table_address(table, hash), table_key(table, hash)};
             }
-            if (count + LANES <= BLOCK_KEYS) continue;
-            put_block(stream, table, least_uses, keys, count);
+            if (count + LANES <= SORTED_KEYS) continue;
+            put_sorted(stream, table, least_uses, placed, count);
             count = 0;
         }
     }
-    put_block(stream, table, least_uses, keys, count);
+    put_sorted(stream, table, least_uses, placed, count);
 }
 
 _Static_assert((int)FRONT_LIST_KEYS <= (int)BLOCK_KEYS, "each list is one block");
@@ -56,6 +76,8 @@ embtier_status hot_set_save(embtier_store *store)
     static const uint32_t classes[] = {MAX_USES + 1, 64, 16, 8, 4, 2, 1};
     /* Part of a hot set must not replace the whole. */
     if (!store->options.hot_set_path || store->reloader.running) return EMBTIER_OK;
+    struct placed_key *placed = malloc(SORTED_KEYS * sizeof *placed);
+    if (!placed) return fail_memory();
     struct stream stream;
     stream_create(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
     /* Rows that hit on the GPU have gone cold in DRAM. */
@@ -63,7 +85,8 @@ embtier_status hot_set_save(embtier_store *store)
         stream_keep(&stream, front_list(store->tables[t], put_gpu_keys, &stream));
     for (size_t c = 1; c < sizeof classes / sizeof *classes; c++)
         for (size_t t = 0; t < store->table_count; t++)
-            put_rows(&stream, store->tables[t], classes[c], classes[c - 1]);
+            put_rows(&stream, store->tables[t], classes[c], classes[c - 1], placed);
+    free(placed);
     stream_put32(&stream, 0);
     return stream_close(&stream);
 }

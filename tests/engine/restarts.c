@@ -265,6 +265,21 @@ Test(restarts, a_hot_set_is_reloaded_hottest_first)
     COMPARE(rows_read_by_lookup(rig.store, "t", keys_run(0, 500)), ==, 0);
 }
 
+Test(restarts, a_reload_reads_neighbouring_rows_together)
+{
+    enum { ROWS = 40000 };
+    embtier_store_options options = hot_set_options();
+    options.dram_bytes = 16 * MIB;
+    options.background = false;
+    rig_start(&options);
+    rig_create("t", 4, EMBTIER_SGD);
+    rig_upsert("t", keys_run(0, ROWS));
+    rig_lookup("t", keys_run(0, ROWS));
+    rig_reopen();
+    COMPARE(stats_of(rig.store).reloaded_rows, ==, ROWS);
+    COMPARE(stats_of(rig.store).ssd_bytes_read, <, 2 * tier_of(rig.store, EMBTIER_TIER_SSD).bytes);
+}
+
 Test(restarts, writes_beside_a_reload_are_kept)
 {
     warm_up(hot_set_options());
