@@ -100,7 +100,10 @@ static embtier_status write_manifest(embtier_store *store, struct manifest *next
     log_published(store->log, next);
     store->whole_manifest_bytes = manifest_whole_weight(next);
     /* After a failed sync of the directory, nobody can tell whether the commit holds. */
-    return status == EMBTIER_OK ? files_check_place(store) : log_refuse_writes(store->log, status);
+    if (status != EMBTIER_OK) return log_refuse_writes(store->log, status);
+    /* The commit holds, unless the directory is known to have moved meanwhile. */
+    files_check_place(store);
+    return log_check_writable(store->log);
 }
 
 static embtier_status write_commit(embtier_store *store, const struct commit_request *request,

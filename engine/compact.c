@@ -74,7 +74,8 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
 struct move {
     embtier_table *table;
     bool in_memory;
-    bool left_rows; /* Some could not be read. */
+    /* NULL until a record cannot be read. Then a bit for each that fails its checksum. */
+    uint64_t *damaged;
 };
 
 static embtier_status move_some(void *context, struct scratch *scratch, struct log_record *records,
@@ -83,8 +84,13 @@ static embtier_status move_some(void *context, struct scratch *scratch, struct l
     struct move *move = context;
     embtier_table *table = move->table;
     if (table->store->stopping) return EMBTIER_NOT_FOUND;
-    for (size_t i = 0; i < count; i++)
-        move->left_rows |= records[i].lost && records[i].lost != LOST_MARKED;
+    for (size_t i = 0; i < count; i++) {
+        if (!records[i].lost || records[i].lost == LOST_MARKED) continue;
+        if (!move->damaged) move->damaged = calloc(MAX_SEGMENT_RECORDS / 64, sizeof *move->damaged);
+        if (!move->damaged) return fail_memory();
+        if (records[i].lost == LOST_DAMAGED)
+            bit_set(move->damaged, address_record(records[i].address));
+    }
     embtier_status status = table_enter(table);
     if (status != EMBTIER_OK) return status;
     status = move_records(table, scratch, records, count);
@@ -103,8 +109,9 @@ static embtier_status compact_segment(embtier_store *store, struct segment *segm
     if (status == EMBTIER_OK)
         status = view_read_all(&view, &store->scratch, move_some, &move, &loss);
     view_free(&view);
-    if (status == EMBTIER_OK && move.left_rows)
-        status = lost_rows_replace(move.table, segment, &marked, &unread);
+    if (status == EMBTIER_OK && move.damaged)
+        status = lost_rows_replace(move.table, segment, move.damaged, &marked, &unread);
+    free(move.damaged);
     if (status == EMBTIER_NOT_FOUND) return EMBTIER_OK; /* The table or the store went away. */
     if (status != EMBTIER_OK) return status;
     if (marked || unread) failure_keep(damage, failure_raise(&loss));
@@ -123,6 +130,8 @@ embtier_status compact_round(embtier_store *store, struct compaction round, stru
      */
     for (uint64_t left = log_totals(store->log).segments;
          left > 0 && status == EMBTIER_OK && !store->stopping; left--) {
+        /* Freeing files may not end the pause, and the copies then pile up. */
+        if (in_memory && store->log->queued_bytes > 32 * MIB) break;
         uint64_t free_bytes = in_memory ? UINT64_MAX : file_free_bytes(directory), lacked = 0;
         pthread_mutex_lock(&store->compact_lock);
         uint64_t taken = round.margin_bytes + log_totals(store->log).unwritten_bytes;

@@ -8,13 +8,17 @@
 /* Files are reached by path, and the lock does not keep that path from being given away. */
 embtier_status files_check_place(embtier_store *store)
 {
-    if (fs->is_at(store->locks[0].fd, store->directory.text)) return EMBTIER_OK;
-    return log_refuse_writes(
-        store->log,
-        fail(EMBTIER_IO,
-             "'%s' was moved, removed or replaced while this writer had it open, or cannot be "
-             "reached; abandon the store, and open it where it is now",
-             store->directory.text));
+    const char *path = store->directory.text;
+    if (fs->is_at(store->locks[0].fd, path)) return EMBTIER_OK;
+    int result = file_try_open(path);
+    if (result < 0 && result != -ENOENT && result != -ENOTDIR)
+        return fail_io(result, "reach", path);
+    if (result == 0 && fs->is_at(store->locks[0].fd, path)) return EMBTIER_OK;
+    return log_refuse_writes(store->log,
+                             fail(EMBTIER_IO,
+                                  "'%s' was moved, removed or replaced while this writer had it "
+                                  "open; abandon the store, and open it where it is now",
+                                  path));
 }
 
 /* ---- Checking ---- */
@@ -95,20 +99,15 @@ static embtier_status fill_reserve(embtier_store *store, const struct listing *l
 {
     const char *directory = store->directory.text;
     /* That of another id is left from a store that was emptied, or from a repair. */
-    for (size_t i = 0; i < listing->counts[FILE_STORE]; i++)
-        if (listing->numbers[FILE_STORE][i] != store->id)
-            fs->remove(stored_path(directory, FILE_STORE, listing->numbers[FILE_STORE][i]).text);
+    for (size_t i = 0; i < listing->counts[FILE_STORE]; i++) {
+        struct path path = stored_path(directory, FILE_STORE, listing->numbers[FILE_STORE][i]);
+        int result = listing->numbers[FILE_STORE][i] == store->id ? 0 : fs->remove(path.text);
+        if (result < 0 && result != -ENOENT) return fail_io(result, "remove", path.text);
+    }
     uint64_t goal = store->reserve_in_use ? 0 : full_disk_reserve_goal(store);
     if (listing_has(listing, FILE_STORE, store->id) && reserve_suffices(store->reserve_bytes, goal))
         return EMBTIER_OK;
     return reserve_resize(directory, store->id, goal, &store->reserve_bytes);
-}
-
-static void note_tidied(embtier_store *store, embtier_status status)
-{
-    bool was_failing = health_is_failing(store, UPKEEP_FILES);
-    health_note(store, UPKEEP_FILES, status);
-    if (status != EMBTIER_OK && !was_failing) log_wake(store->log);
 }
 
 static void tidy(embtier_store *store, const struct listing *listing)
@@ -117,7 +116,7 @@ static void tidy(embtier_store *store, const struct listing *listing)
     struct keep keep = {.newest = &store->manifest, .first_history = store->first_history};
     failure_keep(&failure, log_tidy(store->log, listing, keep));
     failure_keep(&failure, fill_reserve(store, listing));
-    note_tidied(store, failure_raise(&failure));
+    health_note(store, UPKEEP_FILES, failure_raise(&failure));
 }
 
 void files_tidy(embtier_store *store)
@@ -126,7 +125,7 @@ void files_tidy(embtier_store *store)
     embtier_status status = log_check_writable(store->log);
     if (status == EMBTIER_OK) status = files_check(store, 0, &listing);
     if (status != EMBTIER_OK)
-        note_tidied(store, status);
+        health_note(store, UPKEEP_FILES, status);
     else if (!store->going_back)
         tidy(store, &listing);
     listing_free(&listing);

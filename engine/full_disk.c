@@ -99,11 +99,13 @@ embtier_status full_disk_commit(embtier_store *store, const struct commit_reques
         log_seal(store->log, true);
         compact_unasked(store, (struct compaction){.victims = VICTIMS_IN_MEMORY});
     }
+    /* The GPU's changed rows count too, so they must be on the host first. */
+    failure_keep(&failure, front_flush(store, NULL));
     size_t meta_bytes = request->meta ? request->meta_bytes : 0;
-    if (log_check_writable(store->log) == EMBTIER_OK &&
+    if (failure.status == EMBTIER_OK && log_check_writable(store->log) == EMBTIER_OK &&
         deserves_reserve(store, meta_bytes - least(meta_bytes, store->manifest.meta_bytes)))
         lend_reserve(store);
-    failure_keep(&failure, commit_once(store, &held));
+    if (failure.status == EMBTIER_OK) failure_keep(&failure, commit_once(store, &held));
     if (failure.status == EMBTIER_OK) reclaim(store, victims);
     if (store->reserve_in_use) {
         store->reserve_in_use = false;

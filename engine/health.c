@@ -8,11 +8,13 @@ void health_note(embtier_store *store, enum upkeep kind, embtier_status status)
     store->counters.background_failures += status != EMBTIER_OK;
     /* A pause is reported by the log, which knows the moment that it ends. */
     if (kind == UPKEEP_LOG && store->log->paused) status = EMBTIER_OK;
+    bool is_new = status != EMBTIER_OK && !health_is_failing(store, kind);
     pthread_mutex_lock(&store->state_lock);
     store->failures[kind].claimed = false;
     store->failures[kind].status = EMBTIER_OK;
     failure_keep(&store->failures[kind], status);
     pthread_mutex_unlock(&store->state_lock);
+    if (is_new) log_wake(store->log); /* The background thread tries again from now on. */
 }
 
 bool health_is_failing(embtier_store *store, enum upkeep kind)

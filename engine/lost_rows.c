@@ -41,6 +41,7 @@ embtier_status table_find_keys(embtier_table *table, const struct view *view, ke
 
 struct replacement {
     embtier_table *table;
+    const uint64_t *damaged;
     uint64_t marked, unread;
 };
 
@@ -74,7 +75,7 @@ static embtier_status replace_locked(struct replacement *replacement, uint64_t h
         if (status != EMBTIER_OK) part_set_dirty(part, slot, was_dirty);
         return status;
     }
-    if (!log_is_lost(table->log.log, address)) {
+    if (!bit_get(replacement->damaged, address_record(address))) {
         replacement->unread++;
         return EMBTIER_OK;
     }
@@ -96,9 +97,10 @@ static embtier_status replace(void *context, uint64_t hash, uint64_t address)
 }
 
 embtier_status lost_rows_replace(embtier_table *table, struct segment *segment,
-                                 uint64_t *marked_out, uint64_t *unread_out)
+                                 const uint64_t *damaged, uint64_t *marked_out,
+                                 uint64_t *unread_out)
 {
-    struct replacement replacement = {.table = table};
+    struct replacement replacement = {.table = table, .damaged = damaged};
     struct view view = {.table = &table->log};
     embtier_status status = table_enter(table);
     if (status != EMBTIER_OK) return status;

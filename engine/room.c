@@ -129,6 +129,8 @@ static bool evict(struct request *request, struct part *part, size_t wanted)
     if (!request->may_evict || request->status != EMBTIER_OK) return false;
     uint32_t slots[WRITE_BACK_ROWS];
     struct victim_rules rules = room_rules(part);
+    /* Each search for a clean row among so many dirty ones could sweep the whole part. */
+    if (rules.clean_only && part->dirty_rows > part->rows / 2) return false;
     size_t count = part_pick(part, &rules, slots, least(wanted, WRITE_BACK_ROWS));
     request->status = part_write_back(part, slots, count);
     for (size_t i = 0; i < count; i++) {

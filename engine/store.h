@@ -482,7 +482,7 @@ embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_loc
 
 /* ---- files.c: the writer's directory. These need commit_lock. ---- */
 
-/* C4. A failure ends the writing, since segments may have gone to another directory. */
+/* C4. If the directory has moved, the writing ends: segments may have gone to another one. */
 embtier_status files_check_place(embtier_store *store);
 /* List the directory, and see that the next commit rewrites what is missing from it, or damaged
  * among so many manifests of the chain. */
@@ -539,10 +539,11 @@ typedef embtier_status key_visit(void *context, uint64_t hash, uint64_t address)
 embtier_status table_find_keys(embtier_table *table, const struct view *view, key_visit *visit,
                                void *context);
 /* With compact_lock, after a segment's readable rows have moved: write each other row anew from
- * the cache or, if its record is damaged for good, as a mark that it is lost. It counts the marks,
- * and the rows that stay because their file is missing or the disk fails to read it. */
+ * the host's cache or, if its record has a bit in damaged, as a mark that it is lost. It counts the
+ * marks, and the rows that stay because they may yet be read. */
 embtier_status lost_rows_replace(embtier_table *table, struct segment *segment,
-                                 uint64_t *marked_out, uint64_t *unread_out);
+                                 const uint64_t *damaged, uint64_t *marked_out,
+                                 uint64_t *unread_out);
 
 /* ---- background.c ---- */
 

@@ -179,8 +179,6 @@ static void count_keys(const struct batch *batch)
 
 embtier_status write_finish(struct round *round, embtier_status status)
 {
-    /* While the log is paused, more changed rows would only make the next commit harder. */
-    if (status == EMBTIER_OK) status = log_resume(round->store->log);
     if (status == EMBTIER_OK && round_misses(round) > 0) status = round_run(round, 0, prepare);
     int64_t start_ns = now_ns();
     round_run(round, 0, status == EMBTIER_OK ? publish : undo);

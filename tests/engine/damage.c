@@ -377,6 +377,22 @@ Test(damage, a_writer_leaves_a_whole_store_whatever_is_damaged_under_it)
     }
 }
 
+Test(damage, a_writer_gives_up_no_row_of_a_file_that_may_be_on_its_way_back)
+{
+    for (enum harm harm = CUT; harm <= REMOVE; harm++) {
+        write_and_close();
+        size_t bytes;
+        const char *path = flip_in_row(driver_key(100), 0);
+        const uint8_t *data = load_file(path, &bytes);
+        OK(mirror_open(&rig));
+        harm_file(path, harm);
+        OK(mirror_close(&rig));
+        if (harm == CUT) verify(EMBTIER_CORRUPT);
+        save_file(path, data, bytes);
+        require_store_holds("store", rig.live);
+    }
+}
+
 Test(damage, a_writers_snapshot_is_sound_or_is_not_made)
 {
     write_and_close();

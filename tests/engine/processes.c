@@ -313,6 +313,62 @@ Test(processes, a_commit_that_found_no_descriptor_succeeds_once_there_is_one)
     rig_join(rig_fork(commit_without_descriptors));
 }
 
+static void commit_while_out_of_reach(void)
+{
+    become_a_plain_user();
+    int parent = open(".", O_RDONLY | O_DIRECTORY);
+    REQUIRE(parent >= 0 && mkdir("outer", 0777) == 0 && chdir("outer") == 0);
+    start_with_rows();
+    rig_upsert("t", keys_run(0, 1000));
+    REQUIRE(fchmodat(parent, "outer", 0, 0) == 0);
+    REFUSED(mirror_commit(&rig, "", 0), EMBTIER_IO, "Permission denied");
+    REQUIRE(fchmodat(parent, "outer", 0777, 0) == 0);
+    rig_commit("");
+    require_store_holds("store", rig.live);
+}
+
+Test(processes, a_commit_that_could_not_reach_its_directory_succeeds_once_it_can)
+{
+    move_where_a_plain_user_may_write();
+    rig_join(rig_fork(commit_while_out_of_reach));
+}
+
+/* The store may keep only eight files open, so the small tables' push out the large one's. */
+static void commit_after_losing_a_closed_file(void)
+{
+    enum { LIMIT = 64, TABLES = 20, LARGE_KEYS = 20000 };
+    REQUIRE(setrlimit(RLIMIT_NOFILE, &(struct rlimit){LIMIT, LIMIT}) == 0);
+    embtier_store_options options = rig_options();
+    options.segment_bytes = 16 * MIB;
+    rig_start(&options);
+    rig_create("large", 32, EMBTIER_SGD);
+    rig_upsert("large", keys_run(0, LARGE_KEYS));
+    rig_commit("");
+    glob_t files;
+    REQUIRE(glob("store/*.segment", 0, NULL, &files) == 0 && files.gl_pathc == 1);
+    for (char name[2] = "a"; name[0] < 'a' + TABLES; name[0]++) {
+        rig_create(name, 4, EMBTIER_SGD);
+        rig_upsert(name, keys_run(0, 10));
+    }
+    rig_commit("");
+
+    /* These wait in a block of the file that then goes. */
+    rig_upsert("large", keys_run(LARGE_KEYS, 300));
+    REQUIRE(unlink(files.gl_pathv[0]) == 0);
+    globfree(&files);
+    rig_upsert("a", keys_run(10, 10));
+    rig_commit("");
+    rig_abandon_and_open();
+    rig_lookup("a", keys_run(0, 20));
+    rig_lookup("large", keys_run(LARGE_KEYS, 300));
+    REFUSED(embtier_check_health(rig.store), EMBTIER_CORRUPT, "rows known to be lost");
+}
+
+Test(processes, the_loss_of_a_file_that_is_being_written_stops_no_commit)
+{
+    rig_join(rig_fork(commit_after_losing_a_closed_file));
+}
+
 static void pause_at_a_limit_on_file_size(void)
 {
     struct rlimit limit;

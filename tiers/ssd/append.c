@@ -301,7 +301,7 @@ static embtier_status write_front(struct log *log)
     embtier_status status = EMBTIER_OK;
     for (; count < waiting; count++) {
         const struct block *block = blocks[count];
-        status = segment_pin(block->segment, count == 0);
+        status = segment_pin_to_write(block->segment, count == 0);
         if (status != EMBTIER_OK) break;
         requests[count] =
             (struct io_request){block->segment->fd, block->bytes, block->offset, block->data};
@@ -316,7 +316,7 @@ static embtier_status write_front(struct log *log)
         log->bytes_written += blocks[i]->bytes;
         dequeue(log, &log->queue);
     }
-    bool failed = status == EMBTIER_IO || status == EMBTIER_CORRUPT;
+    bool failed = status == EMBTIER_IO;
     if (failed) snprintf(log->pause_cause, sizeof log->pause_cause, "%s", embtier_last_error());
     /* The background thread learns of a new pause, and tries again from time to time. */
     if (!atomic_exchange(&log->paused, failed) && failed) log_want_work(log);

@@ -69,7 +69,7 @@ static embtier_status sync_segment(const struct manifest_segment *stored)
     struct log *log = segment->table->log;
     uint32_t bytes = (uint32_t)footer_block_end(stored->last_footer);
     if (segment->synced_bytes >= bytes) return EMBTIER_OK;
-    embtier_status status = segment_pin(segment, true);
+    embtier_status status = segment_pin_to_write(segment, true);
     if (status != EMBTIER_OK) return status;
     status = file_sync(segment->fd, segment_path(segment).text);
     segment_unpin(segment);

@@ -24,15 +24,6 @@ void log_note_lost(struct log *log, uint64_t address, bool lost)
     pthread_mutex_unlock(&log->lock);
 }
 
-bool log_is_lost(struct log *log, uint64_t address)
-{
-    pthread_mutex_lock(&log->lock);
-    const struct segment *segment = log->slots[address >> RECORD_BITS];
-    bool lost = segment->lost && bit_get(segment->lost, address_record(address));
-    pthread_mutex_unlock(&log->lock);
-    return lost;
-}
-
 /* Needs lock held. */
 static struct segment *segment_with_id(const struct log *log, uint64_t id)
 {

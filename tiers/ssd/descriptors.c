@@ -74,6 +74,18 @@ embtier_status segment_pin(struct segment *segment, bool wait)
     return status;
 }
 
+embtier_status segment_pin_to_write(struct segment *segment, bool wait)
+{
+    struct log *log = segment->table->log;
+    embtier_status status = segment_pin(segment, wait);
+    if (status != EMBTIER_CORRUPT) return status;
+    log_note_damaged(log, segment->id);
+    pthread_mutex_lock(&log->descriptors.lock);
+    segment->on_disk = segment->fd >= 0;
+    pthread_mutex_unlock(&log->descriptors.lock);
+    return segment_pin(segment, wait);
+}
+
 void segment_unpin(struct segment *segment)
 {
     struct descriptors *descriptors = &segment->table->log->descriptors;

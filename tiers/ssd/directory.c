@@ -231,15 +231,16 @@ embtier_status directory_pin(const char *directory, uint64_t number, struct file
 embtier_status directory_pin_newest(const char *directory, struct file_lock *lock,
                                     uint64_t *number_out)
 {
-    for (int attempt = 1;; attempt++) {
+    for (int attempt = 1, misses = 0;; attempt++) {
         embtier_status status = directory_newest(directory, number_out);
         /* A fast writer can overtake both listings; a manifest that is really lost stays lost. */
-        if (status == EMBTIER_CORRUPT && attempt < 4) continue;
+        if (status == EMBTIER_CORRUPT && ++misses < 4) continue;
         if (status != EMBTIER_OK) return status;
+        misses = 0;
         struct path path = stored_path(directory, FILE_MANIFEST, *number_out);
         int result = try_pin(path.text, lock);
         if (result == 0) return EMBTIER_OK;
-        if ((result != -ENOENT && result != -EWOULDBLOCK) || attempt == PIN_ATTEMPTS)
+        if ((result != -ENOENT && result != -EWOULDBLOCK) || attempt >= PIN_ATTEMPTS)
             return fail_io(result, "lock", path.text);
     }
 }

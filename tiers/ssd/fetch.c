@@ -96,7 +96,7 @@ static embtier_status landed(void *context, size_t index, const void *data, int6
         if (whole && record_is_sound(segment->id, offset, bytes, table->record_bytes)) {
             deliver(segment, record, bytes);
         } else {
-            record->lost = LOST_DAMAGED;
+            record->lost = whole ? LOST_DAMAGED : LOST_MISSING;
             error_set("the row at byte %" PRIu64 " of '%s' %s", offset, segment_path(segment).text,
                       whole ? "fails its checksum" : "is cut short");
         }

@@ -23,8 +23,8 @@ enum loss_cause {
     LOST_NOT,
     LOST_UNREAD,  /* A shortage, such as of descriptors, that says nothing about the record. */
     LOST_MEDIA,   /* The disk failed to read it. */
-    LOST_MISSING, /* Its segment's file is not there. */
-    LOST_DAMAGED, /* It fails its checksum, or lies past the end of the file. */
+    LOST_MISSING, /* Its file is not there, or ends before it: someone may be putting it back. */
+    LOST_DAMAGED, /* It fails its checksum. */
     LOST_MARKED   /* It is sound, and has RECORD_LOST. Its head and row were filled. */
 };
 
@@ -212,7 +212,8 @@ embtier_status log_append(struct log_table *table, enum log_stream stream,
 void log_seal(struct log *log, bool segments);
 /* Write the blocks that are queued now. This is what ends a pause. */
 embtier_status log_flush(struct log *log);
-/* Flush if the log is paused. Call it before appends that must not pile up in memory. */
+/* Flush if the log is paused. A write calls it first: during a pause, more changed rows would only
+ * make the next commit harder. */
 embtier_status log_resume(struct log *log);
 /* Call after appends, with no shard locked: it writes if too much is waiting. */
 embtier_status log_pace(struct log *log);
@@ -260,7 +261,6 @@ embtier_status log_walk(struct segment *segment, struct footer_place last, struc
 /* Note whether a record is lost. segment_note_lost needs lock held. */
 void segment_note_lost(struct segment *segment, uint32_t record, bool lost);
 void log_note_lost(struct log *log, uint64_t address, bool lost);
-bool log_is_lost(struct log *log, uint64_t address);
 
 /* Have compaction rewrite the segment of that id, if the log has it. */
 void log_note_damaged(struct log *log, uint64_t id);
@@ -282,6 +282,9 @@ embtier_status descriptors_init(struct descriptors *descriptors);
 /* Open the segment's file, and keep its fd valid until the unpin. A caller who holds pins passes
  * wait = false, and gets EMBTIER_FULL, with no message, if every descriptor is taken. */
 embtier_status segment_pin(struct segment *segment, bool wait);
+/* The same to write or sync it. A file that was removed is made again, as a damaged one: the blocks
+ * of all tables wait behind this one's. */
+embtier_status segment_pin_to_write(struct segment *segment, bool wait);
 void segment_unpin(struct segment *segment);
 void segment_close(struct segment *segment);
 

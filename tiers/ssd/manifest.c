@@ -40,7 +40,7 @@ static void put_content(struct stream *stream, const struct manifest *manifest)
     stream_put64(stream, manifest->store_id);
     stream_put64(stream, manifest->floor);
     stream_put(stream, &manifest->bridge, sizeof manifest->bridge);
-    size_t first_run = 0;
+    size_t first_run = manifest->run_count - least(manifest->run_count, MAX_RUNS);
     while (manifest->base < manifest->number &&
            manifest->runs[first_run].last_commit < manifest->base)
         first_run++;
