@@ -52,6 +52,12 @@ static int64_t posix_size(int fd)
     return fstat(fd, &status) < 0 ? -errno : status.st_size;
 }
 
+static int64_t posix_links(int fd)
+{
+    struct stat status;
+    return fstat(fd, &status) < 0 ? -errno : (int64_t)status.st_nlink;
+}
+
 static int posix_resize(int fd, uint64_t bytes)
 {
     int64_t size = posix_size(fd);
@@ -144,6 +150,7 @@ const struct fs_ops fs_posix = {
     .write = posix_write,
     .sync = posix_sync,
     .size = posix_size,
+    .links = posix_links,
     .resize = posix_resize,
     .lock = posix_lock,
     .is_at = posix_is_at,

@@ -21,6 +21,8 @@ struct fs_ops {
     /* Makes a file's data, or a directory's entries, durable. */
     int (*sync)(int fd);
     int64_t (*size)(int fd);
+    /* The number of the file's names. */
+    int64_t (*links)(int fd);
     /* Cuts a file, or lengthens it with zeros that take their space on the disk. */
     int (*resize)(int fd, uint64_t bytes);
     /* operation is flock(2)'s, and never waits: -EWOULDBLOCK if another descriptor holds it. */

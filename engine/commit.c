@@ -154,6 +154,8 @@ static embtier_status commit(embtier_store *store, const struct commit_request *
     embtier_status status = log_check_writable(store->log);
     /* Two manifests for each commit, since the chain grows by one. */
     if (status == EMBTIER_OK && store->log) status = files_check(store, 2, &listing);
+    /* No commit can succeed among another store's files, though writes still do. */
+    if (status == EMBTIER_CORRUPT) health_note(store, UPKEEP_FILES, status);
     if (status == EMBTIER_OK) status = describe(store, request, &next);
     if (status == EMBTIER_OK && store->log) status = write_commit(store, request, compacts, &next);
     if (status == EMBTIER_OK) publish(store, request->delta, &next);

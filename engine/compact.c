@@ -156,7 +156,8 @@ embtier_status compact_round(embtier_store *store, struct compaction round, stru
 embtier_status compact_unasked(embtier_store *store, struct compaction round)
 {
     struct failure damage = {0};
-    embtier_status status = compact_round(store, round, &damage);
+    embtier_status status = lost_rows_rescue(store);
+    if (status == EMBTIER_OK) status = compact_round(store, round, &damage);
     /* The health has damage from the log's own counts, for as long as it is there. */
     store->counters.background_failures += damage.status != EMBTIER_OK;
     health_note(store, UPKEEP_LOG,

@@ -60,7 +60,7 @@ embtier_status table_check_named(const embtier_table *table)
     return fail(EMBTIER_CORRUPT,
                 "table '%s' has lost %" PRIu64 " rows together with their keys, so it can neither "
                 "tell an absent key nor take a write; put back the file that 'embtier verify' "
-                "names, or give the rows up with 'embtier repair'",
+                "names and reopen the store, or give the rows up with 'embtier repair'",
                 table->definition.name, rows);
 }
 

@@ -89,6 +89,7 @@ embtier_status files_check_all(embtier_store *store, bool footers)
     listing_free(&listing);
     for (size_t t = 0; footers && t < store->table_count && status == EMBTIER_OK; t++)
         status = check_footers(store, store->tables[t]);
+    if (status == EMBTIER_OK) status = lost_rows_rescue(store);
     if (log_totals(store->log).files_to_rewrite) store->compacted = true;
     return status;
 }
@@ -182,6 +183,8 @@ embtier_status files_start(embtier_store *store)
     } else if (status == EMBTIER_OK) {
         raise_floor(store, &listing);
         directory_remove_all(directory, &listing, FILE_PARTIAL);
+        /* The write that filled the disk holds the only room that a store with no reserve has. */
+        if (full_disk_is_near(store)) log_cut_tails(store->log);
         tidy(store, &listing);
     }
     listing_free(&listing);

@@ -16,12 +16,12 @@ static uint64_t manifest_bytes(const embtier_store *store, size_t new_meta_bytes
     return 2 * round_up(bytes, BLOCK_ALIGNMENT);
 }
 
-/* It takes the survivors of any segment that is worth compacting, and the manifest that frees it.
+/* It takes a copy of any segment, and the manifest that frees it.
  * A log of a few segments gets less, since a reserve that size would be most of the store. */
 uint64_t full_disk_reserve_goal(embtier_store *store)
 {
     struct log_totals totals = log_totals(store->log);
-    uint64_t survivors = least(totals.largest_segment_bytes / 5 * 4, totals.disk_bytes / 6);
+    uint64_t survivors = least(totals.largest_segment_bytes / 16 * 17, totals.disk_bytes / 6);
     return round_up(survivors + manifest_bytes(store, 0) + 8 * KIB, 8 * KIB);
 }
 
@@ -116,6 +116,6 @@ embtier_status full_disk_commit(embtier_store *store, const struct commit_reques
 
     if (failure.status != EMBTIER_IO || file_free_bytes(store->directory.text) >= needed_bytes)
         return failure_raise(&failure);
-    return fail(EMBTIER_IO, "%s (the commit needs up to %s)", failure.message,
-                size_text(needed_bytes).text);
+    return fail(EMBTIER_IO, "%s (the commit needs up to %s), or drop or prune more rows",
+                failure.message, size_text(needed_bytes).text);
 }

@@ -1,4 +1,5 @@
 /* Rows whose records cannot be read. The key index still knows their keys. */
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "engine/store.h"
@@ -41,7 +42,7 @@ embtier_status table_find_keys(embtier_table *table, const struct view *view, ke
 
 struct replacement {
     embtier_table *table;
-    const uint64_t *damaged;
+    const uint64_t *damaged; /* The records that may be marked as lost. NULL for none. */
     uint64_t marked, unread;
 };
 
@@ -73,13 +74,15 @@ static embtier_status replace_locked(struct replacement *replacement, uint64_t h
         part_set_dirty(part, slot, true);
         embtier_status status = part_write_back(part, &slot, 1);
         if (status != EMBTIER_OK) part_set_dirty(part, slot, was_dirty);
+        table->store->compacted = true;
         return status;
     }
-    if (!bit_get(replacement->damaged, address_record(address))) {
+    if (!replacement->damaged || !bit_get(replacement->damaged, address_record(address))) {
         replacement->unread++;
         return EMBTIER_OK;
     }
     replacement->marked++;
+    table->store->compacted = true;
     return mark_as_lost(table, hash);
 }
 
@@ -91,7 +94,6 @@ static embtier_status replace(void *context, uint64_t hash, uint64_t address)
     pthread_rwlock_wrlock(shard_lock_of(store, hash));
     embtier_status status = replace_locked(replacement, hash, address);
     pthread_rwlock_unlock(shard_lock_of(store, hash));
-    store->compacted = true;
     pthread_mutex_unlock(&store->move_lock);
     return status == EMBTIER_OK ? log_pace(store->log) : status;
 }
@@ -110,5 +112,25 @@ embtier_status lost_rows_replace(embtier_table *table, struct segment *segment,
     table_leave(table);
     *marked_out = replacement.marked;
     *unread_out = replacement.unread;
+    return status;
+}
+
+embtier_status lost_rows_rescue(embtier_store *store)
+{
+    if (!atomic_exchange(&store->log->has_new_loss, false)) return EMBTIER_OK;
+    embtier_status status = EMBTIER_OK;
+    pthread_mutex_lock(&store->compact_lock);
+    pthread_rwlock_rdlock(&store->gate);
+    for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++) {
+        struct replacement replacement = {.table = store->tables[t]};
+        struct view view = {.table = &replacement.table->log};
+        status = view_add_lost(&view);
+        if (status == EMBTIER_OK && view.slots)
+            status = table_find_keys(replacement.table, &view, replace, &replacement);
+        view_free(&view);
+    }
+    pthread_rwlock_unlock(&store->gate);
+    pthread_mutex_unlock(&store->compact_lock);
+    if (status != EMBTIER_OK) store->log->has_new_loss = true;
     return status;
 }

@@ -38,8 +38,12 @@ static bool add_choice(char *choices, size_t capacity, const char *directory,
     if (loads)
         snprintf(choices + used, capacity - used,
                  "%scommit %" PRIu64 " (%" PRIu64 " rows, of which %" PRIu64
-                 " are in files that are gone)",
-                 used ? ", or " : "", number, manifest_live_records(&manifest), gone);
+                 " are in files that are gone; store %016" PRIx64 ", first table '%.32s')",
+                 used ? "; " : "", number, manifest_live_records(&manifest), gone,
+                 manifest.store_id, manifest.table_count ? manifest.tables[0].definition.name : "");
+    else if (listing_has(listing, FILE_MANIFEST, number))
+        snprintf(choices + used, capacity - used,
+                 "%snot commit %" PRIu64 ", which is beyond repair", used ? "; " : "", number);
     manifest_free(&manifest);
     return loads;
 }
@@ -126,7 +130,7 @@ static embtier_status remove_other_commits(embtier_store *store)
 {
     struct listing listing = {0};
     embtier_status status = directory_list(store->directory.text, &listing);
-    for (enum file_kind kind = FILE_MANIFEST; kind <= FILE_HISTORY; kind++)
+    for (enum file_kind kind = FILE_MANIFEST; kind <= FILE_NEWEST; kind++)
         for (size_t i = 0; i < listing.counts[kind]; i++)
             if (listing.numbers[kind][i] <= store->abandoned_commit)
                 fs->remove(stored_path(store->directory.text, kind, listing.numbers[kind][i]).text);

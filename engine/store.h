@@ -544,6 +544,9 @@ embtier_status table_find_keys(embtier_table *table, const struct view *view, ke
 embtier_status lost_rows_replace(embtier_table *table, struct segment *segment,
                                  const uint64_t *damaged, uint64_t *marked_out,
                                  uint64_t *unread_out);
+/* With no lock but commit_lock and writes: write anew the cached rows whose records a read has
+ * found lost since the last call, before they are evicted. */
+embtier_status lost_rows_rescue(embtier_store *store);
 
 /* ---- background.c ---- */
 

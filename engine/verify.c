@@ -64,7 +64,8 @@ static embtier_status name_lost(void *context, struct segment *segment, const st
 }
 
 static embtier_status verify_segment(struct verify *verify, struct scratch_pool *pool,
-                                     uint64_t table_id, const struct manifest_segment *stored)
+                                     const struct table_definition *table,
+                                     const struct manifest_segment *stored)
 {
     struct segment *segment = stored->held;
     struct view view = {.table = segment->table};
@@ -82,9 +83,15 @@ static embtier_status verify_segment(struct verify *verify, struct scratch_pool 
                                  .key_count = check.key_count,
                                  .unnamed_rows =
                                      bit_count(check.lost, stored->live_words) - check.key_count};
-        if (verify->on_segment) status = verify->on_segment(verify, table_id, stored->id, &damage);
+        if (verify->on_segment) status = verify->on_segment(verify, table->id, stored->id, &damage);
         if (status == EMBTIER_OK) {
             failure_raise(&check.damage);
+            /* A key that waits for admission has no row, and only starts counting again. */
+            if (definition_is_counts(table)) {
+                error_set("%s; keys that lose their count for admission: %" PRIu64,
+                          check.damage.message, damage.key_count + damage.unnamed_rows);
+                damage = (embtier_damage){.table = damage.table};
+            }
             report(verify, segment_path(segment).text, damage);
         }
     }
@@ -103,7 +110,7 @@ embtier_status verify_segments(struct verify *verify, const struct archive *arch
     for (const struct manifest_table *table = manifest->tables;
          table && table < manifest->tables + manifest->table_count; table++)
         for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++)
-            status = verify_segment(verify, &pool, table->definition.id, &table->segments[s]);
+            status = verify_segment(verify, &pool, &table->definition, &table->segments[s]);
     scratch_pool_free(&pool);
     return status;
 }

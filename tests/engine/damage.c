@@ -514,3 +514,36 @@ Test(damage, going_back_to_an_older_commit_is_said_and_asked_for)
         model_free(second);
     }
 }
+
+Test(damage, the_commit_that_a_reader_held_is_not_taken_for_the_newest)
+{
+    write_and_close();
+    struct model *first = model_clone(rig.live);
+    embtier_store *reader = open_reader("store", MIB);
+    OK(mirror_open(&rig));
+    rig_upsert("t", keys_run(0, 10));
+    OK(mirror_close(&rig));
+    OK(embtier_close(reader));
+    harm_files("store/*2.manifest", REMOVE);
+    REFUSED(mirror_open(&rig), EMBTIER_CORRUPT, "newest manifest is missing");
+    repair(EMBTIER_NEWEST_COMMIT, EMBTIER_CORRUPT, "commit 1 (");
+    repair(1, EMBTIER_OK, "");
+    require_store_holds("store", first);
+    model_free(first);
+}
+
+Test(damage, a_cached_row_is_written_anew_once_any_read_finds_its_record_damaged)
+{
+    for (int background = 0; background < 2; background++) {
+        write_and_close();
+        rig.options.background = background;
+        OK(mirror_open(&rig));
+        rig_lookup("t", keys_run(100, 1));
+        damage_row(driver_key(100));
+        uint64_t damaged_rows = 0;
+        scan_around_damage(rig.store, &damaged_rows);
+        COMPARE(damaged_rows, ==, 1);
+        OK(mirror_close(&rig));
+        require_store_holds("store", rig.live);
+    }
+}

@@ -131,6 +131,7 @@ Test(identity, a_writer_does_not_commit_among_the_files_of_another_store)
     copy_into("build", "store");
     uint64_t digest = tree_of("store").digest;
     REFUSED(embtier_commit(rig.store, NULL, 0, NULL), EMBTIER_CORRUPT, "two stores");
+    REFUSED(embtier_check_health(rig.store), EMBTIER_CORRUPT, "two stores");
     REQUIRE(tree_of("store").digest == digest);
 }
 

@@ -26,7 +26,7 @@ enum harm { HARM_FLIP, HARM_CUT, HARM_NEWER };
 /* What a repair reported. */
 struct losses {
     struct model *model; /* Less the keys that it named. */
-    uint64_t files, named, unnamed;
+    uint64_t files, named, unnamed, counts;
 };
 
 /* Each row alone, so that a damaged one hides no wrong one. Gives whether any was damaged. */
@@ -53,6 +53,8 @@ static void note_loss(void *context, const embtier_damage *damage)
 {
     struct losses *losses = context;
     losses->files++;
+    const char *counts = strstr(damage->cause, "for admission: ");
+    if (counts) losses->counts += strtoull(strchr(counts, ':') + 1, NULL, 10);
     losses->named += damage->key_count;
     losses->unnamed += damage->unnamed_rows;
     if (damage->key_count)
@@ -92,7 +94,7 @@ static struct losses repair_and_compare(enum harm harm)
     options.context = &losses;
     options.on_damage = note_loss;
     check_ok(embtier_repair(SAMPLE_STORE, &options));
-    check(harm != HARM_FLIP || (losses.named <= 1 && !losses.unnamed),
+    check(harm != HARM_FLIP || (losses.named + losses.counts <= 1 && !losses.unnamed),
           "one bit cost %" PRIu64 " rows", losses.named + losses.unnamed);
     check_ok(embtier_verify(SAMPLE_STORE, NULL));
 
@@ -100,10 +102,11 @@ static struct losses repair_and_compare(enum harm harm)
     check_ok(sample_open(SAMPLE_STORE, false, &store));
     check_ok(embtier_check_health(store));
     uint64_t gone = 0;
-    for (size_t t = 0; losses.unnamed && t < losses.model->table_count; t++)
+    for (size_t t = 0; losses.unnamed + losses.counts && t < losses.model->table_count; t++)
         gone += drop_unnamed(losses.model->tables[t], store);
-    check(gone == losses.unnamed, "%" PRIu64 " rows went unnamed, and %" PRIu64 " were reported",
-          gone, losses.unnamed);
+    check(gone == losses.unnamed + losses.counts,
+          "%" PRIu64 " rows went unnamed, and %" PRIu64 " were reported", gone,
+          losses.unnamed + losses.counts);
     const char *wrong = model_compare(losses.model, store);
     check(!wrong, "after the repair: %s", wrong);
     embtier_abandon(store);

@@ -203,6 +203,15 @@ static int64_t sim_size(int fd)
     return error ? error : (int64_t)node_of(fd)->size;
 }
 
+static int64_t sim_links(int fd)
+{
+    int64_t error = error_of(begin(0)), links = 0;
+    for (size_t n = 0; n < mounted->node_count; n++)
+        for (size_t i = 0; i < mounted->nodes[n]->visible.count; i++)
+            links += mounted->nodes[n]->visible.at[i].node == descriptor_of(fd)->node;
+    return error ? error : links;
+}
+
 static int sim_resize(int fd, uint64_t bytes)
 {
     struct node *file = node_of(fd);
@@ -334,6 +343,7 @@ static const struct fs_ops simulated = {
     .write = sim_write,
     .sync = sim_sync,
     .size = sim_size,
+    .links = sim_links,
     .resize = sim_resize,
     .lock = sim_lock,
     .is_at = sim_is_at,

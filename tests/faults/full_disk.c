@@ -1,9 +1,11 @@
 /* A full disk is a pause: nothing is lost, and dropping, pruning or compacting is a way out. */
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/bits.h"
+#include "base/file.h"
 #include "harness.h"
 #include "model/driver.h"
 #include "workload.h"
@@ -107,9 +109,29 @@ static void make_room(struct training *training, enum way way)
         if (i % 4) check_ok(mirror_remove(store, "large", &(int64_t){driver_key(i)}, 1, NULL));
 }
 
-static void find_way_out(uint64_t seed, enum way way, bool reopens)
+/* Leave the store as one of format 1 is after it has filled the disk: with no reserve, and with a
+ * part of the failed write behind a committed segment. */
+static void lose_reserve(struct mirror *store, struct disk *disk)
 {
-    set_replay("# seed %" PRIu64 ", way %d, reopens %d", seed, way, reopens);
+    check_reopens_right(store);
+    mirror_abandon(store);
+    for (size_t i = 0, tails = 0; disk_entry("/store", i); i++) {
+        struct path path = path_format("/store/%s", disk_entry("/store", i));
+        bool is_reserve = strstr(path.text, ".store") != NULL;
+        if (!is_reserve && (!strstr(path.text, ".segment") || tails++)) continue;
+        int fd = fs->open(path.text, O_RDWR);
+        disk->capacity_bytes = UINT64_MAX;
+        check(fs->resize(fd, is_reserve ? 0 : (uint64_t)fs->size(fd) + 32 * KIB) == 0, "no resize");
+        fs->close(fd);
+    }
+    disk->capacity_bytes = disk_used_bytes(disk);
+}
+
+enum start { START_OPEN, START_REOPENED, START_WITH_NO_RESERVE };
+
+static void find_way_out(uint64_t seed, enum way way, enum start start)
+{
+    set_replay("# seed %" PRIu64 ", way %d, start %d", seed, way, start);
     struct disk *disk = disk_create(seed);
     struct training training = {.rng = {seed}};
     embtier_store_options options = small_store_options("/store");
@@ -124,8 +146,9 @@ static void find_way_out(uint64_t seed, enum way way, bool reopens)
     check_ok(mirror_create(&training.store, &small));
 
     train_until_full(&training, 2 + rng_below(&training.rng, 12));
+    if (start == START_WITH_NO_RESERVE) lose_reserve(&training.store, disk);
+    if (start != START_OPEN) check_reopens_right(&training.store);
     /* Another program takes whatever is left. */
-    if (reopens) check_reopens_right(&training.store);
     disk->capacity_bytes = disk_used_bytes(disk);
     make_room(&training, way);
     check_ok(seed % 2 ? mirror_commit(&training.store, "out", 3) : mirror_compact(&training.store));
@@ -162,9 +185,10 @@ int main(int argc, char **argv)
     check(seeds > 0, "there is no seed to try");
     for (uint64_t seed = first; seed < first + seeds; seed++) {
         for (enum way way = 0; way < WAYS; way++) {
-            find_way_out(seed, way, true);
+            find_way_out(seed, way, START_REOPENED);
+            if (way == WAY_DROP) find_way_out(seed, way, START_WITH_NO_RESERVE);
             /* The rows that are waiting must go too, or they would need more than the reserve. */
-            if (way != WAY_RESTRICT_A_LITTLE) find_way_out(seed, way, false);
+            if (way != WAY_RESTRICT_A_LITTLE) find_way_out(seed, way, START_OPEN);
         }
     }
     return 0;

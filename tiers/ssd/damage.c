@@ -11,10 +11,13 @@ void segment_note_lost(struct segment *segment, uint32_t record, bool lost)
         segment->lost = calloc(bitmap_words(segment->record_limit), sizeof *segment->lost);
     if (!segment->lost) return;
     segment->has_lost = true;
-    if (lost)
+    if (lost && !bit_get(segment->lost, record)) {
         bit_set(segment->lost, record);
-    else if (segment->unnamed_count == 0)
+        segment->table->log->has_new_loss = true;
+        log_want_work(segment->table->log);
+    } else if (!lost && segment->unnamed_count == 0) {
         bit_clear(segment->lost, record);
+    }
 }
 
 void log_note_lost(struct log *log, uint64_t address, bool lost)

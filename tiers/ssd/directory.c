@@ -13,13 +13,13 @@
 
 enum { NAME_DIGITS = 16, PIN_ATTEMPTS = 1000, FORMAT_1_MAX_RUNS = 1024 };
 
-static const char *const SUFFIXES[FILE_KINDS] = {".manifest", ".history", ".segment", ".partial",
-                                                 ".store"};
+static const char *const SUFFIXES[FILE_KINDS] = {".manifest", ".history", ".newest",
+                                                 ".segment",  ".partial", ".store"};
 
 /* Commits are numbered in decimal; the other names are random, in hex. */
 static bool is_commit(enum file_kind kind)
 {
-    return kind == FILE_MANIFEST || kind == FILE_HISTORY;
+    return kind == FILE_MANIFEST || kind == FILE_HISTORY || kind == FILE_NEWEST;
 }
 
 struct path stored_path(const char *directory, enum file_kind kind, uint64_t number)
@@ -90,7 +90,8 @@ static uint64_t highest(const struct listing *listing, enum file_kind kind)
 
 uint64_t listing_last_commit(const struct listing *listing)
 {
-    return most(highest(listing, FILE_MANIFEST), highest(listing, FILE_HISTORY));
+    return most(most(highest(listing, FILE_MANIFEST), highest(listing, FILE_HISTORY)),
+                highest(listing, FILE_NEWEST));
 }
 
 static embtier_status fail_mixed(const char *directory, enum file_kind kind, uint64_t number)
@@ -114,9 +115,9 @@ static embtier_status newest_in(const char *directory, const struct listing *lis
 {
     const size_t *counts = listing->counts;
     *number_out = highest(listing, FILE_MANIFEST);
-    if (counts[FILE_MANIFEST] && *number_out >= highest(listing, FILE_HISTORY))
+    if (counts[FILE_MANIFEST] && *number_out == listing_last_commit(listing))
         return check_one_id(directory, listing);
-    if (counts[FILE_HISTORY] || counts[FILE_SEGMENT])
+    if (counts[FILE_HISTORY] || counts[FILE_NEWEST] || counts[FILE_SEGMENT])
         return fail_damaged(directory, "its newest manifest is missing");
     if (listing->foreign[0])
         return fail(EMBTIER_EXISTS,
@@ -147,8 +148,8 @@ static bool is_stray(const char *directory, const struct listing *listing,
     if (newest->version == 1) {
         struct manifest older = {0};
         bool foreign = manifest_read(directory, number, &older) == EMBTIER_OK &&
-                       newest->run_count < FORMAT_1_MAX_RUNS &&
-                       !manifest_descends_from(newest, &older);
+                       (older.version > 1 || (newest->run_count < FORMAT_1_MAX_RUNS &&
+                                              !manifest_descends_from(newest, &older)));
         manifest_free(&older);
         return foreign;
     }
@@ -303,6 +304,22 @@ static void remove_file(const char *directory, enum file_kind kind, uint64_t num
         failure_keep(failure, fail_io(result, "remove", path.text));
 }
 
+/* D1. The new name comes before the old one goes. */
+static void mark_newest(const char *directory, const struct listing *listing, uint64_t number,
+                        bool is_needed, struct failure *failure)
+{
+    struct path path = stored_path(directory, FILE_NEWEST, number);
+    int fd = is_needed ? fs->open(path.text, O_RDWR | O_CREAT | O_EXCL) : -EEXIST;
+    if (fd >= 0) fs->close(fd);
+    if (fd < 0 && fd != -EEXIST) {
+        failure_keep(failure, fail_io(fd, "create", path.text));
+        return;
+    }
+    for (size_t i = 0; i < listing->counts[FILE_NEWEST]; i++)
+        if (listing->numbers[FILE_NEWEST][i] != number)
+            remove_file(directory, FILE_NEWEST, listing->numbers[FILE_NEWEST][i], failure);
+}
+
 embtier_status directory_tidy(const char *directory, const struct listing *listing,
                               struct keep keep)
 {
@@ -317,10 +334,12 @@ embtier_status directory_tidy(const char *directory, const struct listing *listi
 
     struct failure failure = {0};
     bool known = true; /* What every manifest that stays needs. */
+    bool any_stays = false;
     for (size_t i = 0; i < listing->counts[FILE_MANIFEST] && known; i++) {
         uint64_t number = listing->numbers[FILE_MANIFEST][i];
         int result = number == keep.newest->number ? 0 : retire(directory, number);
         if (result == 0) continue;
+        any_stays = true;
         if (result != -EWOULDBLOCK)
             failure_keep(&failure, fail_io(result, "retire",
                                            stored_path(directory, FILE_MANIFEST, number).text));
@@ -331,6 +350,7 @@ embtier_status directory_tidy(const char *directory, const struct listing *listi
         if (known) need_commit(&needs, &pinned);
         manifest_free(&pinned);
     }
+    mark_newest(directory, listing, keep.newest->number, any_stays, &failure);
     for (size_t i = 0; i < commits && known; i++)
         if (!needs.commits[i])
             remove_file(directory, FILE_HISTORY, commit_at(listing, i), &failure);

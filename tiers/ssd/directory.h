@@ -1,8 +1,9 @@
 /* The files of a store's directory: their names, the newest commit, and which may go.
  *
  *   D1  The newest commit is the highest number. Only it, and those that readers have locked, are
- *       named .manifest; older links of a chain are .history. So a lost manifest is never mistaken
- *       for an older commit.
+ *       named .manifest; older links of a chain are .history. While an older .manifest stays, an
+ *       empty .newest has the highest number too. So a lost manifest is never mistaken for an older
+ *       commit.
  *   D2  The writer renames or removes a .manifest only under an exclusive lock on it. A reader who
  *       has a shared lock, and then still sees that name, keeps all that the commit needs.
  *   D3  A directory holds the files of one store at one time. Where another store, or an earlier
@@ -13,7 +14,15 @@
 #include "tiers/ssd/manifest.h"
 
 /* A FILE_STORE is named by the store's id, and its bytes are the reserve: see reserve.h. */
-enum file_kind { FILE_MANIFEST, FILE_HISTORY, FILE_SEGMENT, FILE_PARTIAL, FILE_STORE, FILE_KINDS };
+enum file_kind {
+    FILE_MANIFEST,
+    FILE_HISTORY,
+    FILE_NEWEST,
+    FILE_SEGMENT,
+    FILE_PARTIAL,
+    FILE_STORE,
+    FILE_KINDS
+};
 
 /* Made only where a directory's lock does not reach other hosts. */
 #define LOCK_FILE_NAME "embtier.lock"
@@ -35,7 +44,7 @@ embtier_status directory_absent(const char *path, int negative_errno);
 embtier_status directory_list(const char *directory, struct listing *listing_out);
 void listing_free(struct listing *listing);
 bool listing_has(const struct listing *listing, enum file_kind kind, uint64_t number);
-/* The highest number of any manifest or history. */
+/* The highest number of a commit that any file has. */
 uint64_t listing_last_commit(const struct listing *listing);
 
 /* D3, given the directory's newest commit, loaded. EMBTIER_CORRUPT if there are other files. The

@@ -258,6 +258,19 @@ embtier_status log_tidy(struct log *log, const struct listing *listing, struct k
     return status;
 }
 
+/* A file with a second name may be another store's, whose writer is still appending to it. */
+void log_cut_tails(struct log *log)
+{
+    for (size_t slot = 0; slot < log->slot_count; slot++) {
+        const struct segment *segment = log->slots[slot];
+        int fd = segment ? fs->open(segment_path(segment).text, O_RDWR) : -ENOENT;
+        if (fd < 0) continue;
+        if (fs->size(fd) > (int64_t)segment->written_bytes && fs->links(fd) == 1)
+            fs->resize(fd, segment->written_bytes);
+        fs->close(fd);
+    }
+}
+
 bool log_take_work(struct log *log, uint32_t wait_s)
 {
     struct timespec deadline;

@@ -109,6 +109,7 @@ struct log {
     struct descriptors descriptors;
     struct failure failure; /* A sync's: L4. */
     _Atomic bool paused;
+    _Atomic bool has_new_loss; /* A record was noted as lost since the engine last cleared this. */
     pthread_mutex_t write_lock;
     _Atomic bool directory_unsynced;
     _Atomic uint64_t bytes_read, bytes_written, fresh_bytes;
@@ -179,6 +180,9 @@ void log_discard(struct log *log, struct log_record *records, size_t count);
 void log_sweep(struct log *log);
 /* Remove the listed files that nothing refers to. It adds the log's own segments to keep. */
 embtier_status log_tidy(struct log *log, const struct listing *listing, struct keep keep);
+
+/* For a writer that has appended nothing yet: cut off what the last one wrote past its commit. */
+void log_cut_tails(struct log *log);
 
 /* For the thread that writes and compacts: wait that long for work. Returns whether there is any,
  * which there never is once the log is stopped. */

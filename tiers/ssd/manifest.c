@@ -247,7 +247,8 @@ static embtier_status merge(struct manifest *newest, size_t *words_so_far,
     struct path path =
         stored_path(directory, link == newest ? FILE_MANIFEST : FILE_HISTORY, link->number);
     if (!manifest_descends_from(newest, link))
-        return fail_damaged(path.text, "it belongs to another store");
+        return fail_damaged(path.text,
+                            "it belongs to another store, or to another copy of this one");
     embtier_status status = merge_runs(newest, link);
     for (size_t t = 0; t < newest->table_count; t++) {
         struct manifest_table *table = &newest->tables[t];

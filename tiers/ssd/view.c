@@ -35,6 +35,20 @@ embtier_status view_add_live(struct view *view, struct segment *segment)
     return status;
 }
 
+embtier_status view_add_lost(struct view *view)
+{
+    struct log *log = view->table->log;
+    embtier_status status = EMBTIER_OK;
+    pthread_mutex_lock(&log->lock);
+    for (size_t slot = 0; slot < log->slot_count && status == EMBTIER_OK; slot++) {
+        struct segment *found = log->slots[slot];
+        if (found && found->lost && found->table == view->table)
+            status = add(view, found, found->lost, bitmap_words(found->record_limit));
+    }
+    pthread_mutex_unlock(&log->lock);
+    return status;
+}
+
 embtier_status view_add_stored(struct view *view, const struct manifest_segment *stored,
                                const struct manifest_segment *except)
 {

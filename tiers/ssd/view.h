@@ -20,6 +20,8 @@ struct view {
 
 /* Add the records that are live now: in one segment, or with NULL in all of the table's. */
 embtier_status view_add_live(struct view *view, struct segment *segment);
+/* Add the table's records that are known to be lost, live or not. */
+embtier_status view_add_lost(struct view *view);
 /* Add those that are live in a held segment of a manifest, but not in except, which may be NULL. */
 embtier_status view_add_stored(struct view *view, const struct manifest_segment *stored,
                                const struct manifest_segment *except);

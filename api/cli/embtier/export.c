@@ -113,7 +113,7 @@ static bool count_damaged_rows(struct export *export)
     embtier_scan_close(scan);
     export->output.row_count -= export->damaged_rows;
     if (status == EMBTIER_OK && export->damaged_rows)
-        cli_note("damaged rows left out: %s; 'embtier verify' names their keys",
+        cli_note("damaged rows left out: %s; 'embtier verify' says more",
                  cli_count(export->damaged_rows).text);
     return cli_engine_ok(status);
 }
