@@ -246,7 +246,8 @@ static embtier_status take_steps(struct round *round, struct apply *applies, siz
     if (status == EMBTIER_OK) status = round_run(round, tables, note_read_counts);
     for (size_t t = 0; t < tables && status == EMBTIER_OK; t++)
         if (applies[t].counting) applies[t].admitted = drop_waiting(&round->batches[t]);
-    if (status == EMBTIER_OK) status = log_resume(round->store->log);
+    for (size_t b = 0; b < round->batch_count && status == EMBTIER_OK; b++)
+        status = full_disk_admit(round->batches[b].table, round->batches[b].count);
     status = write_finish(round, status);
 
     for (size_t t = 0; t < tables && status == EMBTIER_OK; t++) {

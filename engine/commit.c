@@ -99,6 +99,7 @@ static embtier_status write_manifest(embtier_store *store, struct manifest *next
     if (!next->published) return status;
     log_published(store->log, next);
     store->whole_manifest_bytes = manifest_whole_weight(next);
+    store->admitted_bytes = 0;
     /* After a failed sync of the directory, nobody can tell whether the commit holds. */
     if (status != EMBTIER_OK) return log_refuse_writes(store->log, status);
     /* The commit holds, unless the directory is known to have moved meanwhile. */

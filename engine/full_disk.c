@@ -3,7 +3,12 @@
  * Space returns only at a commit, and both a commit and the compaction before it need space. So the
  * store holds a reserve, which it lends to a commit only if that will give as much back. Writes are
  * held off meanwhile: they would take the lent space, and the further commits carry the first one's
- * meta, so they must hold the same rows. */
+ * meta, so they must hold the same rows.
+ *
+ * That commit must also write every changed row. So writes are refused before those outgrow the
+ * reserve, though the cache could take more. */
+#include <stdatomic.h>
+
 #include "engine/store.h"
 #include "tiers/ssd/reserve.h"
 
@@ -46,6 +51,28 @@ static uint64_t unwritten_bytes(embtier_store *store)
                           BLOCK_ALIGNMENT);
     }
     return bytes;
+}
+
+embtier_status full_disk_admit(embtier_table *table, size_t key_count)
+{
+    /* A store with less is too small to free much, and is left to fill its cache. */
+    const uint64_t least_reserve_bytes = 768 * KIB;
+    embtier_store *store = table->store;
+    embtier_status status = log_resume(store->log);
+    uint64_t reserve_bytes = store->reserve_bytes;
+    if (status != EMBTIER_OK || reserve_bytes < least_reserve_bytes) return status;
+    int64_t bytes = (int64_t)(key_count * (table->log.record_bytes + sizeof(struct record_head)));
+    if (atomic_fetch_sub(&store->admitted_bytes, bytes) > 0) return EMBTIER_OK;
+
+    uint64_t waiting = unwritten_bytes(store), free = file_free_bytes(store->directory.text);
+    uint64_t room = least(free, INT64_MAX) + reserve_bytes / 2;
+    bool fits = waiting <= room;
+    store->admitted_bytes = fits ? (int64_t)least((room - waiting) / 2, 64 * MIB) - bytes : 0;
+    if (fits) return EMBTIER_OK;
+    return fail(EMBTIER_IO,
+                "the disk of '%s' has %s of space left, and %s of changed rows wait to be written, "
+                "so no more may change; free some disk space, or drop or prune rows and commit",
+                store->directory.text, size_text(free).text, size_text(waiting).text);
 }
 
 static void lend_reserve(embtier_store *store)

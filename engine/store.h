@@ -153,11 +153,13 @@ struct embtier_store {
     uint64_t id, run_id;
     bool must_fold; /* The chain is damaged, or a failed commit lost track of the changed words. */
     uint64_t next_floor, checked_link, first_history;
-    uint64_t reserve_bytes, whole_manifest_bytes;
+    uint64_t whole_manifest_bytes;
+    _Atomic uint64_t reserve_bytes; /* Writes read it too. */
     uint64_t abandoned_commit; /* While a repair goes back: the highest that it leaves behind. */
     bool going_back;
     bool reserve_in_use; /* It is not refilled until the work on a full disk is over. */
     _Atomic bool changed, compacted;
+    _Atomic int64_t admitted_bytes; /* What writes may add before the disk is looked at again. */
     /* The writer's locks on the directory and, on NFS, on its lock file; or a reader's on its
      * commit, and on the one it moves to. */
     struct file_lock locks[2];
@@ -497,7 +499,13 @@ void files_after_commit(embtier_store *store, const struct manifest *previous,
 /* Claim the directory for the writer that has just loaded it. */
 embtier_status files_start(embtier_store *store);
 
-/* ---- full_disk.c: these need commit_lock ---- */
+/* ---- full_disk.c ---- */
+
+/* Before a write of up to that many keys, with the gate and no shard held. EMBTIER_IO if the log is
+ * paused, or the disk has no room for the rows that are changed already. */
+embtier_status full_disk_admit(embtier_table *table, size_t key_count);
+
+/* The rest need commit_lock. */
 
 /* The size that the reserve should have. */
 uint64_t full_disk_reserve_goal(embtier_store *store);

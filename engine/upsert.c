@@ -139,7 +139,7 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
         round_begin(&round, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
     if (status == EMBTIER_OK) status = narrow(upsert, table, keys, count, round.scratch);
     /* Rows that come down from the GPU are no new change, so a pause does not refuse them. */
-    if (status == EMBTIER_OK && !upsert->records) status = log_resume(table->log.log);
+    if (status == EMBTIER_OK && !upsert->records) status = full_disk_admit(table, count);
     if (status == EMBTIER_OK && blind) status = store_flush(table->store, table, 4 * count);
     if (status == EMBTIER_OK) status = write_add(&round, &upsert->write, table, keys, count);
     if (status == EMBTIER_OK) {

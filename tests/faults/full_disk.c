@@ -61,7 +61,15 @@ static void resume_after_filling_during(enum step step)
 
 /* ---- Ways out ---- */
 
-enum way { WAY_DROP, WAY_RESTRICT, WAY_RESTRICT_A_LITTLE, WAY_EXPIRE, WAY_REMOVE, WAYS };
+enum way {
+    WAY_DROP,
+    WAY_DROP_ANOTHER,
+    WAY_RESTRICT,
+    WAY_RESTRICT_A_LITTLE,
+    WAY_EXPIRE,
+    WAY_REMOVE,
+    WAYS
+};
 
 struct training {
     struct mirror store;
@@ -100,6 +108,7 @@ static void make_room(struct training *training, enum way way)
     struct mirror *store = &training->store;
     const struct model_table *table = model_find(store->live, "large");
     if (way == WAY_DROP) check_ok(mirror_drop(store, "large"));
+    if (way == WAY_DROP_ANOTHER) check_ok(mirror_drop(store, "idle"));
     if (way == WAY_RESTRICT)
         check_ok(mirror_restrict(store, "large", table->row_count / 10, EMBTIER_BY_FREQUENCY));
     if (way == WAY_RESTRICT_A_LITTLE)
@@ -127,7 +136,7 @@ static void lose_reserve(struct mirror *store, struct disk *disk)
     disk->capacity_bytes = disk_used_bytes(disk);
 }
 
-enum start { START_OPEN, START_REOPENED, START_WITH_NO_RESERVE };
+enum start { START_OPEN, START_UNCOMMITTED, START_REOPENED, START_WITH_NO_RESERVE };
 
 static void find_way_out(uint64_t seed, enum way way, enum start start)
 {
@@ -136,7 +145,9 @@ static void find_way_out(uint64_t seed, enum way way, enum start start)
     struct training training = {.rng = {seed}};
     embtier_store_options options = small_store_options("/store");
     options.segment_bytes = 0;
-    disk->capacity_bytes = 6 * MIB + rng_below(&training.rng, MIB);
+    /* With that cache, only the store's own limit keeps the changed rows within the reserve. */
+    if (way == WAY_DROP_ANOTHER) options.dram_bytes = 16 * MIB;
+    disk->capacity_bytes = (way == WAY_DROP_ANOTHER ? 9 : 6) * MIB + rng_below(&training.rng, MIB);
     mirror_init(&training.store, &options);
     training.store.may_fill_disk = true;
     check_ok(mirror_open(&training.store));
@@ -145,11 +156,18 @@ static void find_way_out(uint64_t seed, enum way way, enum start start)
     check_ok(mirror_create(&training.store, &large));
     check_ok(mirror_create(&training.store, &small));
 
-    train_until_full(&training, 2 + rng_below(&training.rng, 12));
+    if (way == WAY_DROP_ANOTHER) {
+        struct model_spec idle = model_spec("idle", DIM, EMBTIER_SGD);
+        check_ok(mirror_create(&training.store, &idle));
+        for (int step = 0; step < 150; step++) check_ok(train(&training, "idle"));
+        check_ok(mirror_commit(&training.store, "idle", 4));
+    }
+    bool commits = start != START_UNCOMMITTED;
+    train_until_full(&training, commits ? 2 + rng_below(&training.rng, 12) : UINT64_MAX);
     if (start == START_WITH_NO_RESERVE) lose_reserve(&training.store, disk);
-    if (start != START_OPEN) check_reopens_right(&training.store);
+    if (start >= START_REOPENED) check_reopens_right(&training.store);
     /* Another program takes whatever is left. */
-    disk->capacity_bytes = disk_used_bytes(disk);
+    if (start >= START_REOPENED) disk->capacity_bytes = disk_used_bytes(disk);
     make_room(&training, way);
     check_ok(seed % 2 ? mirror_commit(&training.store, "out", 3) : mirror_compact(&training.store));
     check_ok(embtier_check_health(training.store.store));
@@ -187,8 +205,8 @@ int main(int argc, char **argv)
         for (enum way way = 0; way < WAYS; way++) {
             find_way_out(seed, way, START_REOPENED);
             if (way == WAY_DROP) find_way_out(seed, way, START_WITH_NO_RESERVE);
-            /* The rows that are waiting must go too, or they would need more than the reserve. */
-            if (way != WAY_RESTRICT_A_LITTLE) find_way_out(seed, way, START_OPEN);
+            find_way_out(seed, way, START_OPEN);
+            find_way_out(seed, way, START_UNCOMMITTED);
         }
     }
     return 0;

@@ -24,7 +24,7 @@ static int64_t resize(int fd, uint64_t bytes)
 }
 
 embtier_status reserve_resize(const char *directory, uint64_t store_id, uint64_t bytes,
-                              uint64_t *held_out)
+                              _Atomic uint64_t *held_out)
 {
     struct path path = stored_path(directory, FILE_STORE, store_id);
     int fd = fs->open(path.text, O_RDWR);
