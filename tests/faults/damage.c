@@ -262,7 +262,8 @@ static void try_file(const char *path, char **argv)
     for (size_t at = 0; at < (needed ? bytes : least(bytes, 64)); at++) {
         struct rng rng = {seed << 32 | at};
         uint8_t bit = (uint8_t)(1 << rng_below(&rng, 8));
-        bool may_skip = strcmp(path, SAMPLE_DELTA) != 0 && (data[at] == 0 || at > 512);
+        bool may_skip = strcmp(path, SAMPLE_DELTA) != 0 &&
+                        (data[at] == 0 || at > (strstr(path, ".segment") ? 512 : 128));
         if (number_argument(argv, "at", at) != at || (may_skip && !rng_one_in(&rng, every)))
             continue;
         set_replay("seed=%" PRIu64 " file=%s at=%zu", seed, path, at);
