@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from served import row, until
 
 import embtier
@@ -16,8 +17,7 @@ def private_bytes(server):
 
 
 def test_a_follower_keeps_no_table_that_was_replaced(serve, path):
-    # A sanitizer would hold on to what is freed.
-    server = serve(path, "--follow", "--dram", "1MiB", ASAN_OPTIONS="quarantine_size_mb=0")
+    server = serve(path, "--follow", "--dram", "1MiB")
     line, sizes = server.line(), []
     with embtier.open(path) as store:
         for version in range(16):
@@ -31,5 +31,7 @@ def test_a_follower_keeps_no_table_that_was_replaced(serve, path):
             until(lambda reply=reply: line("GET", "t0:1") == reply)
             assert server.get("/metrics")[0] == 200  # It opens every table.
             sizes.append(private_bytes(server))
+    if re.search("lib[at]san", Path(f"/proc/{server.process.pid}/maps").read_text()):
+        pytest.skip("a sanitizer's own records grow with the run")
     # A table takes over 3,000 bytes. The allocator settles during the first rounds.
     assert sizes[-1] - sizes[5] < 10 * TABLES * 500, sizes
