@@ -116,8 +116,7 @@ static embtier_status build(const char *source, struct manifest *manifest, const
             status = link_or_copy(source, partial.text, &manifest->tables[t].segments[s]);
     manifest->base = manifest->floor = manifest->number;
     manifest->store_id = fs->random();
-    if (status == EMBTIER_OK)
-        status = reserve_resize(partial.text, manifest->store_id, 0, &(_Atomic uint64_t){0});
+    if (status == EMBTIER_OK) status = reserve_resize(partial.text, manifest->store_id, 0, NULL);
     if (status == EMBTIER_OK) status = manifest_write(manifest, partial.text);
     bool renamed = false;
     if (status == EMBTIER_OK) status = file_publish(partial.text, target, &renamed);

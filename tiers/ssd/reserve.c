@@ -33,6 +33,6 @@ embtier_status reserve_resize(const char *directory, uint64_t store_id, uint64_t
     int64_t size = resize(fd, bytes);
     fs->close(fd);
     if (size < 0) return fail_io(size, "resize", path.text);
-    *held_out = (uint64_t)size;
+    if (held_out) *held_out = (uint64_t)size;
     return EMBTIER_OK;
 }

@@ -13,7 +13,7 @@ static inline bool reserve_suffices(uint64_t held_bytes, uint64_t bytes)
 }
 
 /* Make the file if it is missing, and give it that many bytes, or as many as the disk has room for.
- * held_out gets its size. */
+ * held_out, unless it is NULL, gets its size. */
 embtier_status reserve_resize(const char *directory, uint64_t store_id, uint64_t bytes,
                               _Atomic uint64_t *held_out);
 
