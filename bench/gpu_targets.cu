@@ -77,7 +77,7 @@ embtier_table *open_table(const target &goal, uint64_t key_count, embtier_store 
     embtier_optimizer_init(&optimizer, sizeof optimizer, goal.optimizer);
     table.dim = goal.dim;
     table.optimizer = &optimizer;
-    double slot_bytes = 33 + 4.0 * goal.dim * (1 + goal.slots); /* docs/gpu.md */
+    double slot_bytes = 33 + 4.0 * goal.dim * (1 + goal.slots); /* docs/reference/gpu.md */
     store.gpu_bytes =
         std::max<uint64_t>(goal.cached * key_count * slot_bytes, EMBTIER_MIN_GPU_BYTES);
     check(embtier_dram_for_rows(&store, &table, key_count, &store.dram_bytes));

@@ -1,4 +1,4 @@
-"""Run the benchmarks, then rewrite the tables and charts of docs/performance.md and the README.
+"""Run the benchmarks, then rewrite the tables and charts of the manual and the README.
 
 "make performance" builds and installs what this needs, and runs it. A run of some parts, or of
 single cases, changes only their figures. The full results are left in the build directory.
@@ -55,7 +55,8 @@ PARTS = {
         "50M": f"{COSTS} --cases memory --keys 50M --dim 16",
     },
     "hit-rates": {
-        "": "{python} bench/hit_rates.py --data {data} --dir {dir} --plot docs/hit-rates.svg"
+        "": "{python} bench/hit_rates.py --data {data} --dir {dir}"
+        " --plot docs/reference/hit-rates.svg"
     },
     "locality": {"": "{python} bench/page_locality.py --data {data} --dir {dir}"},
 }

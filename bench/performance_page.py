@@ -255,8 +255,8 @@ def chart(shown: list[Any], file: Path) -> None:
 
 
 def write(results: Results, root: Path, keep: bool = True) -> None:
-    readme, page = root / "README.md", root / "docs/performance.md"
-    for file in readme, page, root / "docs/serving.md":
+    readme, page = root / "README.md", root / "docs/reference/performance.md"
+    for file in readme, page, root / "docs/guide/serving.md":
         file.write_text(fill(file.read_text(), results, keep))
     if {"peers", "torch", "keras"} & results.keys():
-        chart(bars(page.read_text()), root / "docs/ratios.svg")
+        chart(bars(page.read_text()), root / "docs/reference/ratios.svg")

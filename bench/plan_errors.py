@@ -1,4 +1,4 @@
-"""How far `tierbench plan` is from `tierbench run`, as the table of docs/planning.md.
+"""How far `tierbench plan` is from `tierbench run`, as the table of docs/guide/planning.md.
 
 Each workload is planned for each policy, on a fresh probe, and then run at every size. The real
 traces are looked for in --data.

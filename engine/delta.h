@@ -1,4 +1,5 @@
-/* What the writer and the reader of a delta file agree on; docs/format.md has the layout. */
+/* What the writer and the reader of a delta file agree on; docs/internals/format.md has the layout.
+ */
 #ifndef ENGINE_DELTA_H
 #define ENGINE_DELTA_H
 

@@ -1,4 +1,5 @@
-/* The arithmetic of one bag, for the loops of the CPU and the GPU. docs/rows.md has the formulas.
+/* The arithmetic of one bag, for the loops of the CPU and the GPU. docs/reference/rows.md has the
+ * formulas.
  */
 #ifndef OPS_BAG_H
 #define OPS_BAG_H

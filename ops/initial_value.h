@@ -1,5 +1,6 @@
-/* The initial weights of a key. These bits are part of the stored format, and docs/initializers.md
- * specifies them: a change here would alter every absent row of every existing store. */
+/* The initial weights of a key. These bits are part of the stored format, and
+ * docs/reference/initializers.md specifies them: a change here would alter every absent row of
+ * every existing store. */
 #ifndef OPS_INITIAL_VALUE_H
 #define OPS_INITIAL_VALUE_H
 

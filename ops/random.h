@@ -1,5 +1,6 @@
 /* Random bits as a pure function of (seed, key, column). Initial values and stochastic rounding
- * draw on them, so they are part of the stored format: docs/initializers.md specifies them. */
+ * draw on them, so they are part of the stored format: docs/reference/initializers.md specifies
+ * them. */
 #ifndef OPS_RANDOM_H
 #define OPS_RANDOM_H
 

@@ -1,4 +1,4 @@
-/* Read and round the stored weights of a row. docs/rows.md specifies the bits. */
+/* Read and round the stored weights of a row. docs/reference/rows.md specifies the bits. */
 #ifndef OPS_WEIGHTS_H
 #define OPS_WEIGHTS_H
 

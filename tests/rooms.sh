@@ -1,5 +1,6 @@
 #!/bin/sh
-# Check that includes point down the rooms of docs/architecture.md. Any room may use embtier.h.
+# Check that includes point down the rooms of docs/internals/architecture.md.
+# Any room may use embtier.h.
 cd "$(dirname "$0")/.." || exit
 status=0
 

@@ -204,8 +204,9 @@ void embtier_abandon(embtier_store *store);
 /* ---- Tables ---- */
 
 /* Formulas and defaults are PyTorch's, but row-wise Adagrad is FBGEMM's and FTRL is Keras's.
- * docs/optimizers.md spells them out. All are lazy: a row and its slots move only when an apply
- * names it, and t is the table's step. Each slot is dim floats unless said, in the order given. */
+ * docs/reference/optimizers.md spells them out. All are lazy: a row and its slots move only when an
+ * apply names it, and t is the table's step. Each slot is dim floats unless said, in the order
+ * given. */
 typedef enum {
     EMBTIER_SGD = 0,             /* Slots: with momentum, its buffer. */
     EMBTIER_ADAGRAD = 1,         /* The sum of squares. */
@@ -338,7 +339,7 @@ typedef struct {
     uint64_t rows; /* Keys present, in all tiers. */
     uint64_t step; /* Applies so far. */
     embtier_row_type row_type;
-    uint32_t stored_bytes; /* Of a row's weights, as docs/format.md lays them out. */
+    uint32_t stored_bytes; /* Of a row's weights, as docs/internals/format.md lays them out. */
     uint32_t admit_after;
     uint64_t waiting_keys; /* Counted by admit_after, and not yet admitted. */
 } embtier_table_info;

@@ -115,7 +115,7 @@ struct deltas *deltas_open(const struct server_options *options)
 }
 
 /* Whether the file's refusal leaves the store behind. That of an old delta does not, nor that of a
- * file of another kind, such as a checksum or a marker. docs/format.md has the magic. */
+ * file of another kind, such as a checksum or a marker. docs/internals/format.md has the magic. */
 static bool holds_back(const struct file *file, const char *path, embtier_status status)
 {
     if (status == EMBTIER_MISMATCH) return file->bytes != file->old_bytes;

@@ -2,7 +2,7 @@
 
 A step is one tf.function: the layer's forward pass, the gradient of its weights given that of its
 output, and the optimizer. Both sides run in one TensorFlow, and take turns on the same fresh ids.
-It needs TFRA, which fixes TensorFlow's version: see docs/keras.md.
+It needs TFRA, which fixes TensorFlow's version: see docs/guide/keras.md.
 """
 
 import argparse

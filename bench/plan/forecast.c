@@ -1,5 +1,5 @@
-/* From a candidate's traffic and a profile to its speed, memory, wear and cost. docs/planning.md
- * gives the model in words. */
+/* From a candidate's traffic and a profile to its speed, memory, wear and cost.
+ * docs/guide/planning.md gives the model in words. */
 #include "plan.h"
 
 #include <math.h>

@@ -1,4 +1,4 @@
-/* A machine as plan sees it: speeds, endurance and prices. docs/planning.md explains each. */
+/* A machine as plan sees it: speeds, endurance and prices. docs/guide/planning.md explains each. */
 #ifndef EMBTIER_BENCH_PLAN_PROFILE_H
 #define EMBTIER_BENCH_PLAN_PROFILE_H
 

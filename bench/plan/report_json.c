@@ -1,4 +1,4 @@
-/* A plan as JSON. docs/planning.md lists the fields. */
+/* A plan as JSON. docs/guide/planning.md lists the fields. */
 #include "report.h"
 
 static json_t *point_json(const struct point *point)

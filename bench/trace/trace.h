@@ -1,4 +1,5 @@
-/* Turns a trace file into keys, in one pass and bounded memory. docs/tierbench.md has the rules. */
+/* Turns a trace file into keys, in one pass and bounded memory. docs/reference/tierbench.md has the
+ * rules. */
 #ifndef EMBTIER_BENCH_TRACE_H
 #define EMBTIER_BENCH_TRACE_H
 

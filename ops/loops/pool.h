@@ -1,4 +1,4 @@
-/* The loops over bags: pooling, and its gradients. docs/rows.md gives the formulas. */
+/* The loops over bags: pooling, and its gradients. docs/reference/rows.md gives the formulas. */
 #ifndef OPS_LOOPS_POOL_H
 #define OPS_LOOPS_POOL_H
 

@@ -1,4 +1,4 @@
-# Crashes, failing disks and damaged files. docs/testing.md says what each test proves.
+# Crashes, failing disks and damaged files. docs/internals/testing.md says what each test proves.
 option(EMBTIER_FUZZ "Build the libFuzzer targets (needs clang)" OFF)
 
 # The model is built again here, so that its memory is never refused along with the library's.

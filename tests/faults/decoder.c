@@ -1,5 +1,5 @@
-/* Formats 1 and 2, read as docs/format.md describes them. The limits here suit a fixture, not any
- * store. */
+/* Formats 1 and 2, read as docs/internals/format.md describes them. The limits here suit a fixture,
+ * not any store. */
 #include "decoder.h"
 
 #include <inttypes.h>

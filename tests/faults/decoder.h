@@ -1,5 +1,6 @@
-/* A second reader of the stored files, which follows docs/format.md and shares no code with the
- * library. It reads the mounted disk, and fails the test at whatever the page does not allow. */
+/* A second reader of the stored files, which follows docs/internals/format.md and shares no code
+ * with the library. It reads the mounted disk, and fails the test at whatever the page does not
+ * allow. */
 #ifndef FAULTS_DECODER_H
 #define FAULTS_DECODER_H
 

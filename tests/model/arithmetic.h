@@ -1,4 +1,5 @@
-/* The model's arithmetic on one row, written from docs/initializers.md, rows.md and optimizers.md.
+/* The model's arithmetic on one row, written from docs/reference/initializers.md, rows.md and
+ * optimizers.md.
  */
 #ifndef TESTS_MODEL_ARITHMETIC_H
 #define TESTS_MODEL_ARITHMETIC_H

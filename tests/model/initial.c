@@ -1,4 +1,4 @@
-/* Initial values, written from docs/initializers.md. */
+/* Initial values, written from docs/reference/initializers.md. */
 #include "arithmetic.h"
 
 #include <math.h>

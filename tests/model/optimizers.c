@@ -1,4 +1,4 @@
-/* The optimizers, written from docs/optimizers.md, whose letters they keep. */
+/* The optimizers, written from docs/reference/optimizers.md, whose letters they keep. */
 #include "arithmetic.h"
 
 #include <float.h>

@@ -1,4 +1,4 @@
-/* Rounding and norms, written from docs/rows.md. Weights are finite. */
+/* Rounding and norms, written from docs/reference/rows.md. Weights are finite. */
 #include "arithmetic.h"
 
 #include <math.h>

@@ -1,4 +1,5 @@
-/* The model's lookups and applies with all their options, written from embtier.h and docs/rows.md.
+/* The model's lookups and applies with all their options, written from embtier.h and
+ * docs/reference/rows.md.
  */
 #include "arithmetic.h"
 

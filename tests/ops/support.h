@@ -30,7 +30,7 @@ static inline float half_value(embtier_row_type type, uint16_t bits)
     return sign * ldexpf(fraction + (1 << fraction_bits), exponent - top / 2 - fraction_bits);
 }
 
-/* A weight of a row that is not plain, as docs/rows.md lays it out. */
+/* A weight of a row that is not plain, as docs/reference/rows.md lays it out. */
 static inline float stored_weight(struct row_format format, const void *row, size_t column)
 {
     if (format.type == EMBTIER_FLOAT32) return ((const float *)row)[column];

@@ -1,4 +1,4 @@
-"""Runs the examples of README.md and docs/*.md.
+"""Runs the examples of README.md and docs/.
 
 A page is one session: its blocks run from top to bottom, in one new directory.
 
@@ -26,7 +26,7 @@ import numpy as np
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("EMBTIER_BUILD", ROOT / "build")).absolute()
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/*/*.md"))]
 FENCE = re.compile(r"^( *)```(.*)\n((?s:.*?))^\1```$", re.M)
 CALL = re.compile(r"(?<![\w-])(?:embtier|tierbench|redis-cli) +[-\w]")
 CLIENT = re.compile(r"embtier serve|redis-cli|Redis\(|embtier\.connect\(")

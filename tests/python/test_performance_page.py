@@ -12,7 +12,7 @@ PAGE = "Before.\n<!-- figures: {} -->\nOld.\n<!-- end -->\nAfter.\n"
 
 
 def test_each_table_of_the_docs_has_one_place():
-    pages = "README.md", "docs/performance.md", "docs/serving.md"
+    pages = "README.md", "docs/reference/performance.md", "docs/guide/serving.md"
     text = "".join((ROOT / page).read_text() for page in pages)
     assert sorted(re.findall(r"<!-- figures: (\S+) -->", text)) == sorted(performance_page.TABLES)
 
@@ -53,12 +53,14 @@ def test_a_run_of_one_case_changes_its_own_figures_and_no_others():
     run = {"embtier": {"rate": 7e6}, "peer": {"rate": 1e5}, "ratio": 70}
     case = {"name": "load", "peer": "rocksdb", "ratio": 70, "target": 10, "runs": [run]}
     one = {"peers": {"load": {"cases": [case]}}}
-    assert changed_lines("docs/performance.md", one) == [
+    assert changed_lines("docs/reference/performance.md", one) == [
         "| `load` | rocksdb | 7.00 | 0.100 | 70.0 | 10, met |"
     ]
     assert changed_lines("README.md", one) == ["| Loading a table | RocksDB's bulk load | 70.0× |"]
 
-    (row,) = changed_lines("docs/performance.md", {"cold-shapes": {"Dim 16": {"cases": [case]}}})
+    (row,) = changed_lines(
+        "docs/reference/performance.md", {"cold-shapes": {"Dim 16": {"cases": [case]}}}
+    )
     assert row.startswith("| Dim 16 | ") and row.endswith(" | 70.0 |") and "|  |" not in row
 
 
@@ -70,8 +72,8 @@ def test_figures_from_another_machine_say_so():
 
 
 def test_the_chart_and_the_readme_show_the_ratios_of_the_tables():
-    bars = performance_page.bars((ROOT / "docs/performance.md").read_text())
-    labels = re.findall(r">([\d.]+)×<", (ROOT / "docs/ratios.svg").read_text())
+    bars = performance_page.bars((ROOT / "docs/reference/performance.md").read_text())
+    labels = re.findall(r">([\d.]+)×<", (ROOT / "docs/reference/ratios.svg").read_text())
     assert bars and list(map(float, labels)) == [bar["ratio"] for bar in bars]
     ratios = {bar["name"]: bar["ratio"] for bar in bars}
     headlines = re.findall(r"\| ([\d.]+)× \|", (ROOT / "README.md").read_text())

@@ -4,7 +4,7 @@ set -eu
 wheel=$(realpath "$1")
 work=$(realpath "$(mktemp -d)")
 trap 'rm -rf "$work"' EXIT
-for page in README.md docs/python.md; do
+for page in README.md docs/guide/python.md; do
     awk '/^```python$/ { inside = 1; next } inside && /^```$/ { exit } inside' $page \
         >"$work/$(basename $page .md)_example.py"
 done

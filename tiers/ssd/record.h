@@ -1,4 +1,4 @@
-/* The bytes of a segment: records and footers, as docs/format.md gives them. */
+/* The bytes of a segment: records and footers, as docs/internals/format.md gives them. */
 #ifndef TIERS_SSD_RECORD_H
 #define TIERS_SSD_RECORD_H
 

@@ -95,7 +95,8 @@ static bool read_slot(struct load *load, const struct part *part, uint64_t first
     return true;
 }
 
-/* Gives the stored rows in quantized, and their values in the batch. docs/rows.md has the layout.
+/* Gives the stored rows in quantized, and their values in the batch. docs/reference/rows.md has the
+ * layout.
  */
 static bool read_int8(struct load *load, const struct part *part, uint64_t first)
 {

@@ -1,4 +1,5 @@
-/* As much of CUDA as the driver uses, on the CPU. It is for tests alone: see docs/gpu.md. */
+/* As much of CUDA as the driver uses, on the CPU. It is for tests alone: see docs/reference/gpu.md.
+ */
 #ifndef TESTS_GPU_SHIM_CUDA_RUNTIME_H
 #define TESTS_GPU_SHIM_CUDA_RUNTIME_H
 

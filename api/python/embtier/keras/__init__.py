@@ -3,7 +3,7 @@
     layer = embtier.keras.Embedding(table)   # in place of keras.layers.Embedding
     model.compile(...); model.fit(...)       # trains the table too
 
-docs/keras.md is the manual.
+docs/guide/keras.md is the manual.
 """
 
 import keras

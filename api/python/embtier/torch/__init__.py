@@ -3,7 +3,7 @@
     bag = embtier.torch.EmbeddingBag(table, mode="sum")   # in place of torch.nn.EmbeddingBag
     sparse = embtier.torch.Optimizer(model)               # beside the dense optimizer
 
-docs/pytorch.md is the manual, and docs/sharding.md that of the sharded layers.
+docs/guide/pytorch.md is the manual, and docs/guide/sharding.md that of the sharded layers.
 """
 
 from ._checkpoints import Checkpoints, ShardedCheckpoints
