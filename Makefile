@@ -18,7 +18,7 @@ MAKEFLAGS += --no-print-directory
 .PHONY: all demo test test-c test-python test-tensorflow python-programs venv wheel soak gpu-check \
 	install packages peers performance abi-check baselines lint lint-c lint-python format clean help
 
-ROOMS := api base bench engine examples ops policy tests tiers
+ROOMS := api base bench engine examples ops planner policy tests tiers tools
 UNITS = $(shell find $(ROOMS) -name '*.c' -o -name '*.cc')
 CODE = $(UNITS) $(shell find $(ROOMS) -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 PYTHON_CODE = $(shell find $(ROOMS) -name '*.py')

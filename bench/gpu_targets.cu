@@ -1,6 +1,6 @@
 /* Times the GPU tier, with arrays on the device, beside a plain copy of as many bytes as a lookup
  * gives. Usage: gpu_targets [KEYS [BATCH]] */
-#include "zipf.h"
+#include "tools/workload/zipf.h"
 
 #include <cuda_runtime.h>
 #include <embtier.h>

@@ -1,10 +1,10 @@
 /* tierbench: the list of its commands. */
-#include "cli.h"
-#include "compare/compare.h"
-#include "costs/costs.h"
-#include "plan/plan.h"
-#include "plan/probe.h"
-#include "run/run.h"
+#include "bench/compare/compare.h"
+#include "bench/costs/costs.h"
+#include "bench/run/run.h"
+#include "planner/plan.h"
+#include "planner/probe.h"
+#include "tools/common/cli.h"
 
 int main(int argc, char **argv)
 {

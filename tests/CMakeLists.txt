@@ -22,6 +22,6 @@ endfunction()
 
 embtier_register(runners sh ${CMAKE_CURRENT_SOURCE_DIR}/runners.sh $<TARGET_FILE:test_ops>)
 
-foreach(room model ops engine gpu faults cli formats server bench examples)
+foreach(room model ops engine gpu faults tools bench examples)
   add_subdirectory(${room})
 endforeach()

@@ -15,14 +15,14 @@ forbid() {
     esac
 }
 
-top='api/|bench/|examples/|tests/|options\.h'
+top='api/|tools/|planner/|bench/|examples/|tests/|options\.h'
 forbid "$top|engine/|tiers/|policy/|ops/" base
 forbid "$top|engine/|tiers/|ops/" policy
 forbid "$top|engine/|tiers/|policy/" ops
 forbid "$top|engine/" tiers
 forbid "$top" engine
-forbid 'api/(cli|server)/|bench/|examples/|tests/' api/c
-forbid 'api/|tests/|options\.h|engine/|tiers/|policy/|ops/|base/' api/cli api/server bench examples
+forbid 'tools/|planner/|bench/|examples/|tests/' api/c
+forbid 'api/|tests/|options\.h|engine/|tiers/|policy/|ops/|base/' tools planner bench examples
 
 test $status = 0 || echo "These includes point up, or past embtier.h into the library." >&2
 exit $status

@@ -1,9 +1,9 @@
 /* How each case of tierbench compare is set up and timed. */
 #include "cases.h"
 
-#include "cli.h"
-#include "peers/fio.h"
+#include "bench/peers/fio.h"
 #include "servers.h"
+#include "tools/common/cli.h"
 
 #include <sys/stat.h>
 

@@ -1,12 +1,12 @@
 /* tierbench compare: its flags, its peers and its list of cases. */
 #include "compare.h"
 
-#include "cli.h"
+#include "bench/peers/fio.h"
+#include "bench/peers/wire.h"
 #include "embtier.h"
-#include "peers/fio.h"
-#include "peers/wire.h"
 #include "report.h"
 #include "servers.h"
+#include "tools/common/cli.h"
 
 #include <dlfcn.h>
 #include <libgen.h>

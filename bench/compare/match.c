@@ -1,8 +1,8 @@
 /* The steps of a match. */
 #include "match.h"
 
-#include "cli.h"
 #include "ours.h"
+#include "tools/common/cli.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* embtier as a side, through its public header alone. */
 #include "ours.h"
 
-#include "cli.h"
+#include "tools/common/cli.h"
 
 #include <stdlib.h>
 #include <unistd.h>

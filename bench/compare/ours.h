@@ -2,8 +2,8 @@
 #ifndef EMBTIER_BENCH_COMPARE_OURS_H
 #define EMBTIER_BENCH_COMPARE_OURS_H
 
+#include "bench/peers/side.h"
 #include "embtier.h"
-#include "peers/side.h"
 
 extern const struct side_ops ours_ops;
 

@@ -1,7 +1,7 @@
 /* The outcome of a case of tierbench compare, as JSON and as text. */
 #include "report.h"
 
-#include "cli.h"
+#include "tools/common/cli.h"
 
 #include <math.h>
 #include <string.h>

@@ -2,8 +2,8 @@
  * soon as it has its last reply. */
 #include "servers.h"
 
+#include "bench/peers/wire.h"
 #include "embtier.h"
-#include "peers/wire.h"
 
 #include <inttypes.h>
 #include <stdio.h>

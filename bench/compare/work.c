@@ -1,9 +1,9 @@
 /* The workload of compare and costs. */
 #include "work.h"
 
-#include "cli.h"
-#include "peers/huge.h"
-#include "zipf.h"
+#include "bench/peers/huge.h"
+#include "tools/common/cli.h"
+#include "tools/workload/zipf.h"
 
 #include <math.h>
 #include <stdlib.h>

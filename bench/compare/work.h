@@ -3,7 +3,7 @@
 #ifndef EMBTIER_BENCH_COMPARE_WORK_H
 #define EMBTIER_BENCH_COMPARE_WORK_H
 
-#include "peers/side.h"
+#include "bench/peers/side.h"
 
 struct work_shape {
     uint64_t keys, dim, batch;

@@ -2,7 +2,7 @@
 #ifndef EMBTIER_BENCH_COSTS_CASES_H
 #define EMBTIER_BENCH_COSTS_CASES_H
 
-#include "compare/match.h"
+#include "bench/compare/match.h"
 
 #include <jansson.h>
 

@@ -2,8 +2,8 @@
 #include "costs.h"
 
 #include "cases.h"
-#include "cli.h"
 #include "embtier.h"
+#include "tools/common/cli.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 /* What compaction and a commit cost the lookups that run beside them. */
+#include "bench/compare/ours.h"
 #include "cases.h"
-#include "cli.h"
-#include "compare/ours.h"
+#include "tools/common/cli.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

@@ -1,6 +1,6 @@
 /* What a long run of overwrites costs in disk space and in bytes written. */
+#include "bench/compare/ours.h"
 #include "cases.h"
-#include "compare/ours.h"
 
 #include <fts.h>
 #include <math.h>

@@ -3,11 +3,11 @@
  * Commit v rewrites the rows whose number is v modulo GROUPS, and row 0. A row's values follow from
  * its key and the commit that wrote it. Every request begins with row 0, so its reply says which
  * commit it saw, and so what each of its other rows must be. */
+#include "bench/latency.h"
+#include "bench/peers/wire.h"
 #include "cases.h"
-#include "cli.h"
-#include "latency.h"
-#include "peers/wire.h"
-#include "zipf.h"
+#include "tools/common/cli.h"
+#include "tools/workload/zipf.h"
 
 #include <inttypes.h>
 #include <pthread.h>

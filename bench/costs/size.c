@@ -1,8 +1,8 @@
 /* What a table's size costs: memory as it grows, and opening and committing at ten times the keys.
  */
+#include "bench/compare/ours.h"
 #include "cases.h"
-#include "cli.h"
-#include "compare/ours.h"
+#include "tools/common/cli.h"
 
 #include <malloc.h>
 #include <math.h>

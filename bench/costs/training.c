@@ -1,7 +1,7 @@
 /* What pooling costs beside a plain lookup, and how well a prefetch hides the reads. */
+#include "bench/compare/ours.h"
 #include "cases.h"
-#include "cli.h"
-#include "compare/ours.h"
+#include "tools/common/cli.h"
 
 #include <stdlib.h>
 

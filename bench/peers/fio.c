@@ -1,7 +1,7 @@
 /* Runs fio and reads its report. */
 #include "fio.h"
 
-#include "cli.h"
+#include "tools/common/cli.h"
 
 #include <fcntl.h>
 #include <spawn.h>

@@ -1,7 +1,7 @@
 /* A server of the Redis protocol in a process of its own, and a load on it over loopback. The load
  * shares the machine, so it does little: it knows each reply's length beforehand. */
 #include "wire.h"
-#include "cli.h"
+#include "tools/common/cli.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 /* Prints the result of tierbench run, for people or as JSON. */
-#include "cli.h"
 #include "run.h"
+#include "tools/common/cli.h"
 
 #include <sys/resource.h>
 

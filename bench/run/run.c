@@ -1,9 +1,9 @@
 /* The steps of tierbench run: get the ids, store their rows, reopen cold, and time the calls. */
 #include "run.h"
 
-#include "cli.h"
-#include "key_set.h"
-#include "workload.h"
+#include "tools/common/cli.h"
+#include "tools/workload/key_set.h"
+#include "tools/workload/workload.h"
 
 #include <errno.h>
 #include <stdlib.h>

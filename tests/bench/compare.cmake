@@ -1,6 +1,6 @@
 # A wrong peer, under the name of a real one, for the checks to catch.
 add_library(faulty_peer MODULE compare_faulty_peer.c)
-target_include_directories(faulty_peer PRIVATE ${PROJECT_SOURCE_DIR}/bench)
+target_include_directories(faulty_peer PRIVATE ${PROJECT_SOURCE_DIR})
 set_target_properties(faulty_peer PROPERTIES PREFIX "" OUTPUT_NAME libcuckoo
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/faulty)
 

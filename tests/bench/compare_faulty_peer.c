@@ -1,5 +1,5 @@
 /* A peer that never learns from its gradients and, if FLIP_A_BIT is set, gets one bit wrong. */
-#include "peers/side.h"
+#include "bench/peers/side.h"
 
 #include <stdlib.h>
 #include <string.h>

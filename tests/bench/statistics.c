@@ -1,6 +1,6 @@
 /* The Zipf generator and the percentiles, against their definitions. */
 #include "bench/latency.h"
-#include "bench/zipf.h"
+#include "tools/workload/zipf.h"
 
 #include <criterion/criterion.h>
 #include <math.h>

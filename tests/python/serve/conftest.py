@@ -34,7 +34,7 @@ def serve(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def stall_library(tmp_path_factory):
-    library, source = tmp_path_factory.mktemp("stall") / "stall.so", ROOT / "tests/server/stall.c"
+    library, source = tmp_path_factory.mktemp("stall") / "stall.so", ROOT / "tests/tools/server/stall.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library, source], check=True)
     return library
 

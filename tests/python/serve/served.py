@@ -68,7 +68,7 @@ class Line:
 
 
 class Disk:
-    """A server with this environment meets the faults of tests/server/stall.c."""
+    """A server with this environment meets the faults of tests/tools/server/stall.c."""
 
     def __init__(self, folder, library):
         folder.mkdir()

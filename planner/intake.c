@@ -1,0 +1,114 @@
+/* The one pass over the workload, and the warnings about it. */
+#include "grouping.h"
+#include "plan.h"
+#include "tools/workload/workload.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+struct intake {
+    struct sample *sample;
+    struct grouping *groupings; /* One for each column. */
+    FILE *spool;
+};
+
+static bool take(void *context, size_t column_position, int64_t key)
+{
+    struct intake *intake = context;
+    sample_add(intake->sample, key);
+    grouping_add(&intake->groupings[column_position],
+                 key ^ (int64_t)trace_column_mask(column_position));
+    return !intake->spool || fwrite_unlocked(&key, sizeof key, 1, intake->spool) == 1 ||
+           workload_fail_spool();
+}
+
+static void warn_sorted(struct plan *plan, size_t position)
+{
+    const struct columns *columns = &plan->options.run.columns;
+    const struct column *column = &columns->picked[position];
+    char name[128] = "its ids";
+    if (column->name)
+        snprintf(name, sizeof name, "column '%.100s'", column->name);
+    else if (columns->count)
+        snprintf(name, sizeof name, "column %zu", column->index + 1);
+    plan_warn(plan, "sorted",
+              "The trace seems sorted by %s: an id's uses stand together, and it never returns. "
+              "That hides what a cache would do. Sort the trace by time.",
+              name);
+}
+
+static int read_trace(struct plan *plan, FILE *spool)
+{
+    size_t column_count = MAX(plan->options.run.columns.count, 1), sorted = 0;
+    struct intake intake = {&plan->sample, cli_allocate(column_count, sizeof *intake.groupings),
+                            spool};
+    bool ok = trace_read(&plan->options.run.trace, take, &intake);
+    while (sorted < column_count && !grouping_is_sorted(&intake.groupings[sorted])) sorted++;
+    if (ok && sorted < column_count) warn_sorted(plan, sorted);
+    free(intake.groupings);
+    return ok ? CLI_OK : CLI_FAILED;
+}
+
+static void draw_ids(struct plan *plan)
+{
+    enum { CHUNK_KEYS = 1024 };
+    const struct run_options *run = &plan->options.run;
+    struct zipf zipf;
+    int64_t keys[CHUNK_KEYS];
+    zipf_init(&zipf, run->key_count, run->exponent, run->seed);
+    for (uint64_t done = 0, total = run->batch_count * run->batch_ids; done < total;
+         done += CHUNK_KEYS) {
+        size_t count = MIN(CHUNK_KEYS, total - done);
+        zipf_fill(&zipf, keys, count);
+        for (size_t i = 0; i < count; i++) sample_add(&plan->sample, keys[i]);
+        cli_progress("Drawing ids", done, total);
+    }
+}
+
+/* New ids that would move the hit rate by a point, and have not levelled off. */
+static void warn_if_short(struct plan *plan)
+{
+    const struct sample *sample = &plan->sample;
+    double first_uses = 0, uses = 0, ids = 0;
+    for (size_t i = sample->stretch_count; i-- > 0 && ids < (double)sample->total.ids / 10;) {
+        first_uses += sample->stretches[i].first_uses;
+        uses += (double)sample->stretches[i].uses;
+        ids += (double)sample->stretches[i].ids;
+    }
+    double growth = first_uses / sample->total.first_uses * (double)sample->total.ids / 10 / ids;
+    if (first_uses < 0.01 * uses || growth < 0.02) return;
+    plan_warn(
+        plan, "short",
+        "The workload is too short: distinct ids are still climbing, and at its end %.0f%% of "
+        "a batch's are new. A long run would hit more than this says, and need a larger "
+        "cache to do so. %s",
+        100 * fmin(first_uses / uses, 1),
+        plan->options.run.trace.path
+            ? "Use a longer trace, and give the table's real size with --table-rows."
+            : "Raise --batches.");
+}
+
+int plan_take_in(struct plan *plan, FILE *spool)
+{
+    const struct plan_options *options = &plan->options;
+    if (!sample_init(&plan->sample, options->run.batch_ids))
+        return cli_fail("out of memory for the sample");
+    if (!options->run.trace.path)
+        draw_ids(plan);
+    else if (read_trace(plan, spool) != CLI_OK)
+        return CLI_FAILED;
+    if (!sample_finish(&plan->sample)) return cli_fail("out of memory for the sample");
+    warn_if_short(plan);
+
+    plan->distinct_ids = (uint64_t)plan->sample.total.first_uses;
+    if (options->run.key_count)
+        plan->distinct_ids = MIN(plan->distinct_ids, options->run.key_count);
+    plan->table_rows = MAX(MAX(options->run.key_count, options->table_rows), plan->distinct_ids);
+    if (options->table_rows && (double)options->table_rows < 0.99 * (double)plan->distinct_ids)
+        plan_warn(plan, "rows",
+                  "The trace names %s distinct ids, so the plan is for that many rows, not the %s "
+                  "given.",
+                  cli_count(plan->distinct_ids).text, cli_count(options->table_rows).text);
+    return CLI_OK;
+}

@@ -1,0 +1,128 @@
+/* --verify: tierbench run at the recommended point. It is a process of its own, so that its peak
+ * memory is not the plan's. A trace reaches it as .npy, since a pipe cannot be read twice. */
+#include "plan.h"
+#include "tools/formats/npy.h"
+#include "tools/workload/workload.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <spawn.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { MAX_WORDS = 40 };
+
+/* Its length is the same for any count, so the second one fits in the place of the first. */
+static void write_header(FILE *spool, uint64_t id_count)
+{
+    char header[NPY_MAX_HEADER_BYTES];
+    fwrite(header, 1, npy_make_header(header, "'<i8'", (struct shape){1, id_count, 1}), spool);
+}
+
+FILE *verify_open_spool(const struct plan *plan)
+{
+    FILE *spool = workload_open_spool(cli_scratch(plan->options.run.directory));
+    if (spool) write_header(spool, 0);
+    return spool;
+}
+
+struct command {
+    char *words[MAX_WORDS + 1];
+    size_t count, used_bytes;
+    char text[3 * PATH_MAX];
+};
+
+static void add_word(struct command *command, const char *format, ...) CLI_PRINTF(2);
+static void add_word(struct command *command, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    char *word = command->words[command->count++] = command->text + command->used_bytes;
+    vsnprintf(word, PATH_MAX, format, arguments);
+    command->used_bytes += strlen(word) + 1;
+    va_end(arguments);
+}
+
+static void describe_run(const struct plan *plan, struct command *command)
+{
+    const struct run_options *run = &plan->options.run;
+    const struct point *point = &plan->best;
+    add_word(command, "tierbench");
+    add_word(command, "run");
+    add_word(command, "--json");
+    if (run->trace.path) {
+        add_word(command, "--trace=-");
+    } else {
+        add_word(command, "--keys=%" PRIu64, run->key_count);
+        add_word(command, "--zipf=%.17g", run->exponent);
+        add_word(command, "--batches=%" PRIu64, run->batch_count);
+        add_word(command, "--seed=%" PRIu64, run->seed);
+    }
+    add_word(command, "--dim=%u", run->dim);
+    add_word(command, "--batch=%" PRIu64, run->batch_ids);
+    add_word(command, "--mode=%s", run->trains ? "train" : "lookup");
+    add_word(command, "--optimizer=%s", run->optimizer_name);
+    add_word(command, "--threads=%u", run->store.threads);
+    add_word(command, "--io-path=%s", run_io_paths[run->store.io_path]);
+    add_word(command, "--policy=%s", cli_policies[point->policy]);
+    add_word(command, "--gpu=%" PRIu64, point->gpu_bytes);
+    add_word(command, "--dram=%" PRIu64, point->dram_bytes);
+    add_word(command, "--pmem=%" PRIu64, point->pmem_bytes);
+    add_word(command, "--dir=%s/run", cli_scratch(run->directory));
+    if (point->pmem_bytes) add_word(command, "--pmem-kind=%s", run_pmem_kinds[run->pmem_kind]);
+    if (point->pmem_bytes && run->store.pmem_path)
+        add_word(command, "--pmem-path=%s", run->store.pmem_path);
+}
+
+/* Gives its report, or NULL after it or this has said why. */
+static json_t *run_command(const struct command *command, FILE *input)
+{
+    int ends[2], status = 0;
+    pid_t child;
+    posix_spawn_file_actions_t actions;
+    if (pipe2(ends, O_CLOEXEC) != 0) {
+        cli_fail("cannot make a pipe: %s", strerror(errno));
+        return NULL;
+    }
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
+    if (input) posix_spawn_file_actions_adddup2(&actions, fileno(input), STDIN_FILENO);
+    int error = posix_spawn(&child, "/proc/self/exe", &actions, NULL, command->words, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    close(ends[1]);
+    json_t *report = error ? NULL : json_loadfd(ends[0], 0, NULL);
+    close(ends[0]);
+    while (!error && waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
+    if (!error && status == 0 && report) return report;
+    json_decref(report);
+    cli_fail("the plan stands, but --verify could not run it: %s", error ? strerror(error)
+                                                                   : WIFSIGNALED(status)
+                                                                       ? strsignal(WTERMSIG(status))
+                                                                       : "see above");
+    return NULL;
+}
+
+int plan_verify(struct plan *plan, FILE *spool)
+{
+    cli_progress_end();
+    if (!plan->has_best) {
+        cli_note("nothing is recommended, so there is nothing to verify");
+        return CLI_OK;
+    }
+    if (spool) {
+        bool ok = fseek(spool, 0, SEEK_SET) == 0;
+        if (ok) write_header(spool, plan->sample.total.ids);
+        ok = ok && fflush(spool) == 0 && lseek(fileno(spool), 0, SEEK_SET) == 0;
+        if (!ok && !workload_fail_spool()) return CLI_FAILED;
+    }
+    if (plan->table_rows > plan->distinct_ids && plan->options.run.trace.path)
+        cli_note("--verify stores only the trace's rows, so it will use less RAM than planned");
+    struct command command = {0};
+    describe_run(plan, &command);
+    plan->measured = run_command(&command, spool);
+    return plan->measured ? CLI_OK : CLI_FAILED;
+}

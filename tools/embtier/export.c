@@ -1,0 +1,424 @@
+/* embtier export: a table's last commit in another format. It is built beside its path, and renamed
+ * into place. */
+#include "commands.h"
+#include "tools/formats/batch.h"
+#include "tools/formats/output.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+struct export
+{
+    const char *store_path, *table_name;
+    int format, row_type;
+    bool has_row_type, drops_state, has_dense_rows, skips_damaged;
+    uint64_t dense_rows, damaged_rows;
+
+    struct output output;
+    embtier_store *store;
+    embtier_scan *scan;
+    struct batch batch;
+    /* The new store and table; or, in memory, those in which the engine converts the rows. */
+    embtier_store *other_store;
+    struct batch other;
+    bool writes_stored; /* The files hold rows as they are stored, not as calls give them. */
+    char *rows;         /* The batch's rows as the files hold them. */
+};
+
+/* Decide what the format can hold of what was asked. */
+static bool describe(struct export *export)
+{
+    struct description *description = &export->output.description;
+    *description = description_of(&export->batch.info);
+    enum format format = export->format;
+    embtier_row_type old = description->row_type,
+                     type = export->has_row_type ? (embtier_row_type) export->row_type : old;
+    if (row_type_is_plain(type) != row_type_is_plain(old) ||
+        (row_type_is_plain(old) && type != old))
+        return REFUSE("table '%s' is %s, which an export cannot turn into %s", export->table_name,
+                      describe_row_types[old], describe_row_types[type]);
+    if (row_type_is_plain(type) && format_is_folder(format) && format != FORMAT_TFRA)
+        return REFUSE("%s holds no rows of %s; use safetensors or npy", format_names[format],
+                      describe_row_types[type]);
+    description->row_type = type;
+
+    /* Other systems load float32, unless the user knows better. */
+    export->writes_stored = format_is_folder(format)
+                                ? export->has_row_type
+                                : !(format == FORMAT_NPY && type == EMBTIER_BFLOAT16);
+    bool holds_slots = format == FORMAT_TFRA         ? tfra_holds(&description->optimizer)
+                       : format == FORMAT_DYNAMICEMB ? dynamicemb_holds(&description->optimizer)
+                                                     : format != FORMAT_HUGECTR;
+    /* Those systems keep slots in the rows' type. */
+    if (format_is_folder(format) && export->writes_stored && type != EMBTIER_FLOAT32)
+        holds_slots = false;
+    export->drops_state |= export->output.is_dense || (type == EMBTIER_INT8 && old != EMBTIER_INT8);
+    if (!export->drops_state && !holds_slots && export->batch.info.slot_floats > 0) {
+        cli_note("%s has no place for this %s state, which is left out; safetensors keeps it",
+                 format_names[format], cli_optimizers[description->optimizer.kind]);
+        export->drops_state = true;
+    }
+    if (export->drops_state) description_drop_state(description);
+    return true;
+}
+
+/* A dense matrix has a row for every key from 0, so keys that are hashes would fill the disk. */
+static bool count_dense_rows(struct export *export)
+{
+    enum { MAX_GAP_FACTOR = 100, FREE_ROWS = 1 << 20 };
+    struct batch *batch = &export->batch;
+    uint64_t done = 0, rows = export->dense_rows;
+    uint64_t limit = export->has_dense_rows ? rows : batch->info.rows * MAX_GAP_FACTOR + FREE_ROWS;
+    do {
+        cli_progress("Reading keys", done, batch->info.rows);
+        if (!cli_engine_ok(embtier_scan_next(export->scan, batch->capacity, batch->keys, NULL,
+                                             &batch->count, NULL)))
+            return false;
+        for (size_t i = 0; i < batch->count; i++, done++) {
+            uint64_t key = (uint64_t)batch->keys[i];
+            if (key >= limit)
+                return REFUSE("key %" PRId64
+                              " is no row number for a matrix of up to %s rows; leave "
+                              "--dense out to export keys, or set the size with --rows",
+                              batch->keys[i], cli_count(limit).text);
+            if (key >= rows) rows = key + 1;
+        }
+    } while (batch->count > 0);
+    if (rows > done)
+        cli_note("%s of the matrix's rows are of absent keys, and hold their initial values",
+                 cli_count(rows - done).text);
+    export->output.row_count = rows;
+    return true;
+}
+
+/* A file's header gives its number of rows, so the damaged ones are counted first. */
+static bool count_damaged_rows(struct export *export)
+{
+    struct batch *batch = &export->batch;
+    embtier_call_options options;
+    embtier_call_options_init(&options, sizeof options);
+    options.damaged_rows = &export->damaged_rows;
+    embtier_scan *scan = NULL;
+    embtier_status status = embtier_scan_open(batch->table, &scan);
+    for (uint64_t done = 0, more = true; more && status == EMBTIER_OK; done += batch->count) {
+        cli_progress("Checking", done, batch->info.rows);
+        status =
+            embtier_scan_next(scan, batch->capacity, batch->keys, NULL, &batch->count, &options);
+        more = batch->count > 0;
+    }
+    embtier_scan_close(scan);
+    export->output.row_count -= export->damaged_rows;
+    if (status == EMBTIER_OK && export->damaged_rows)
+        cli_note("damaged rows left out: %s; 'embtier verify' says more",
+                 cli_count(export->damaged_rows).text);
+    return cli_engine_ok(status);
+}
+
+static bool open_other(struct export *export, const char *path)
+{
+    struct description description = export->output.description;
+    if (!path) description_drop_state(&description);
+    embtier_table_options table_options = description_options(&description);
+    embtier_store_options options;
+    embtier_table *table;
+    return passing_options(path, &description, &options) &&
+           cli_engine_ok(embtier_open(&options, &export->other_store)) &&
+           cli_engine_ok(embtier_table_create(export->other_store,
+                                              path ? export->output.name : export->table_name,
+                                              &table_options, &table)) &&
+           cli_engine_ok(embtier_set_step(table, description.step)) &&
+           batch_init(&export->other, table);
+}
+
+static void add_piece(struct output *output, struct piece piece)
+{
+    output->pieces[output->piece_count++] = piece;
+}
+
+static void list_pieces(struct export *export)
+{
+    struct output *output = &export->output;
+    const struct batch *batch = &export->batch;
+    const embtier_table_info *info = export->other_store ? &export->other.info : &batch->info;
+    bool is_int8 = export->writes_stored && info->row_type == EMBTIER_INT8;
+    size_t dim = info->dim,
+           row_bytes = export->writes_stored ? info->stored_bytes : batch->rows.row_bytes;
+    size_t slot_floats = export->drops_state ? 0 : batch->info.slot_floats;
+    enum value_type type =
+        is_int8 ? VALUE_UINT8
+        : export->writes_stored
+            ? (enum value_type)name_index(value_names, describe_row_types[info->row_type])
+            : batch->rows.type;
+    if (export->other_store) export->rows = cli_allocate(batch->capacity, row_bytes);
+    const char *rows = export->rows ? export->rows : batch->rows.values;
+    output->keys = (struct piece){"keys", VALUE_INT64, 0, (char *)batch->keys, 8, 0};
+    output->rows = (struct piece){"rows", type, dim, rows, row_bytes, 0};
+    output->slots = (struct piece){
+        "slots", VALUE_FLOAT32, slot_floats, (char *)batch->state.slots, 4 * slot_floats, 0};
+    /* PyTorch can do little with unsigned types, and timestamps are below 2^56. */
+    output->timestamps =
+        (struct piece){"timestamps", VALUE_INT64, 0, (char *)batch->state.timestamps, 8, 0};
+
+    if (!output->is_dense) add_piece(output, output->keys);
+    add_piece(output, output->rows);
+    if (is_int8)
+        add_piece(output,
+                  (struct piece){"scale", VALUE_FLOAT32, 0, rows + row_bytes - 8, row_bytes, 0});
+    if (is_int8)
+        add_piece(output,
+                  (struct piece){"bias", VALUE_FLOAT32, 0, rows + row_bytes - 4, row_bytes, 0});
+    if (export->drops_state) return;
+    if (slot_floats > 0) add_piece(output, output->slots);
+    add_piece(output, (struct piece){"counts", VALUE_UINT32, 0, (char *)batch->state.counts, 4, 0});
+    add_piece(output, output->timestamps);
+}
+
+/* The engine rounds the rows, so that they are those of a table of the new type. They pass through
+ * it under their positions in the batch. */
+static bool convert(struct export *export)
+{
+    const struct batch *batch = &export->batch;
+    struct batch *other = &export->other;
+    size_t row_bytes = export->output.rows.row_bytes;
+    embtier_call_options options;
+    embtier_call_options_init(&options, sizeof options);
+    options.stored_rows = export->writes_stored;
+    for (size_t first = 0, count; first < batch->count; first += count) {
+        count = batch->count - first < other->capacity ? batch->count - first : other->capacity;
+        const char *rows = (char *)batch->rows.values + first * batch->rows.row_bytes;
+        embtier_scan *scan = NULL;
+        for (size_t i = 0; i < count; i++) other->keys[i] = (int64_t)i;
+        embtier_status status = embtier_upsert(other->table, other->keys, count, rows, NULL);
+        /* Under the true keys it fails again, and names the row that cannot be held. */
+        if (status == EMBTIER_INVALID)
+            embtier_upsert(other->table, batch->keys + first, count, rows, NULL);
+        if (status == EMBTIER_OK) status = embtier_scan_open(other->table, &scan);
+        if (status == EMBTIER_OK)
+            status = embtier_scan_next(scan, other->capacity, other->keys, other->rows.values,
+                                       &other->count, &options);
+        embtier_scan_close(scan);
+        if (!cli_engine_ok(status)) return false;
+        for (size_t i = 0; i < other->count; i++)
+            if ((size_t)other->keys[i] < count)
+                memcpy(export->rows + (first + (size_t)other->keys[i]) * row_bytes,
+                       (char *)other->rows.values + i * row_bytes, row_bytes);
+    }
+    return true;
+}
+
+static bool read_batch(struct export *export, uint64_t done, const embtier_call_options *options)
+{
+    struct batch *batch = &export->batch;
+    if (!export->output.is_dense) {
+        embtier_status status = embtier_scan_next(export->scan, batch->capacity, batch->keys,
+                                                  batch->rows.values, &batch->count, options);
+        if (status != EMBTIER_CORRUPT) return cli_engine_ok(status);
+        return REFUSE("%s; --skip-damaged exports the other rows", embtier_last_error());
+    }
+    for (batch->count = 0; batch->count < batch->capacity && done < export->output.row_count;)
+        batch->keys[batch->count++] = (int64_t)done++;
+    return cli_engine_ok(
+        embtier_lookup(batch->table, batch->keys, batch->count, batch->rows.values, NULL));
+}
+
+static bool write_rows(struct export *export, bool converts)
+{
+    const struct batch *batch = &export->batch;
+    embtier_call_options options = batch->state;
+    options.stored_rows = export->writes_stored && !converts;
+    if (export->drops_state) options.slots = NULL, options.counts = NULL, options.timestamps = NULL;
+    uint64_t done = 0, damaged_rows = 0;
+    if (export->skips_damaged) options.damaged_rows = &damaged_rows;
+    bool ok;
+    while ((ok = read_batch(export, done, &options)) && batch->count > 0) {
+        ok = export->format == FORMAT_EMBTIER
+                 ? cli_engine_ok(embtier_upsert(export->other.table, batch->keys, batch->count,
+                                                batch->rows.values, &options))
+                 : (!converts || convert(export)) && output_write(&export->output, batch->count);
+        if (!ok) break;
+        cli_progress("Exporting", done += batch->count, export->output.row_count);
+    }
+    cli_progress_wait("Syncing");
+    return ok && (done == export->output.row_count ||
+                  REFUSE("the table gave %s of its %s rows; run 'embtier verify'",
+                         cli_count(done).text, cli_count(export->output.row_count).text));
+}
+
+static bool write_all(struct export *export)
+{
+    static bool (*const begin[])(struct output *) = {tfra_begin, hugectr_begin, dynamicemb_begin,
+                                                     npy_begin, safetensors_begin};
+    struct output *output = &export->output;
+    embtier_row_type type = output->description.row_type;
+    bool is_narrow = type != EMBTIER_FLOAT32 && !row_type_is_plain(type);
+    bool converts = type != export->batch.info.row_type ||
+                    (output->is_dense && is_narrow && export->writes_stored);
+    if (export->format == FORMAT_EMBTIER) {
+        if (!open_other(export, output->staged) || !write_rows(export, converts)) return false;
+        embtier_store *store = export->other_store;
+        export->other_store = NULL;
+        return cli_engine_ok(embtier_close(store));
+    }
+    if (converts && !open_other(export, NULL)) return false;
+    list_pieces(export);
+    return output_close(output, begin[export->format](output) && write_rows(export, converts) &&
+                                    (export->format != FORMAT_TFRA || tfra_end(output)));
+}
+
+static bool check_target(const struct export *export)
+{
+    const char *path = export->output.target;
+    struct stat status;
+    if (export->format == FORMAT_EMBTIER)
+        return cli_is_vacant(path) ||
+               (stat(path, &status) == 0
+                    ? REFUSE("'%s' exists; a new store needs a new or empty folder", path)
+                    : REFUSE("cannot write '%s': %s", path, strerror(errno)));
+    bool is_folder = format_is_folder(export->format);
+    return stat(path, &status) != 0 ||
+           (is_folder ? S_ISDIR(status.st_mode) : S_ISREG(status.st_mode)) ||
+           REFUSE("'%s' exists and is not a %s, which %s needs", path,
+                  is_folder ? "folder" : "regular file", format_names[export->format]);
+}
+
+static bool run(struct export *export)
+{
+    struct output *output = &export->output;
+    embtier_store_options options;
+    embtier_table *table;
+    if (!check_target(export) || !passing_options(export->store_path, NULL, &options)) return false;
+    options.readonly = true;
+    cli_progress_wait("Opening");
+    if (!cli_engine_ok(embtier_open(&options, &export->store)) ||
+        !cli_engine_ok(embtier_table_open(export->store, export->table_name, &table)) ||
+        !batch_init(&export->batch, table) || !describe(export) ||
+        !cli_engine_ok(embtier_scan_open(table, &export->scan)))
+        return false;
+    output->row_count = export->batch.info.rows;
+    return (!export->skips_damaged || count_damaged_rows(export)) &&
+           (!output->is_dense || count_dense_rows(export)) &&
+           (output->staged = cli_stage(output->target)) && write_all(export) &&
+           cli_publish(/*replaces=*/export->format != FORMAT_EMBTIER,
+                       format_is_folder(export->format) ? output->names[KEYS_FILE] : NULL);
+}
+
+static int report(const struct export *export)
+{
+    const struct output *output = &export->output;
+    const struct description *table = &output->description;
+    bool has_slots = description_slots(table).count > 0;
+    const char *type = export->writes_stored ? describe_row_types[table->row_type]
+                                             : value_names[output->rows.type];
+    if (cli_json) {
+        const struct cli_field fields[] = {
+            {"store", cli_json_text(export->store_path)},
+            {"table", cli_json_text(export->table_name)},
+            {"file", cli_json_text(output->target)},
+            {"format", json_string(format_names[export->format])},
+            {"rows", cli_json_count(output->row_count)},
+            {"damaged_rows", cli_json_count(export->damaged_rows)},
+            {"dim", cli_json_count(table->dim)},
+            {"dtype", json_string(type)},
+            {"optimizer", json_string(cli_optimizers[table->optimizer.kind])},
+            {"slots", json_boolean(has_slots)},
+            {"step", cli_json_count(table->step)},
+            {0}};
+        return cli_print_json(cli_json_object(fields));
+    }
+    cli_progress_end();
+    printf("Exported %s row%s of %u %s as %s", cli_count(output->row_count).text,
+           output->row_count == 1 ? "" : "s", table->dim, type, format_names[export->format]);
+    if (has_slots)
+        printf(", with %s state at step %s", cli_optimizers[table->optimizer.kind],
+               cli_count(table->step).text);
+    putchar('\n');
+    return CLI_OK;
+}
+
+static void check_usage(struct export *export)
+{
+    const char *path = export->output.target, *slash = strrchr(path, '/'),
+               *file = slash ? slash + 1 : path;
+    if (strcmp(path, "-") == 0)
+        cli_usage_error("an export is not written in order, so it needs a file, not -");
+    if (export->format == FORMAT_UNKNOWN)
+        export->format = *file && !strchr(file, '.') ? FORMAT_SAFETENSORS : format_of_name(file);
+    enum format format = export->format;
+    if (format == FORMAT_UNKNOWN || format_is_words(format))
+        cli_usage_error(
+            "name the file .safetensors or .npy, or give --format tfra, hugectr, dynamicemb "
+            "or embtier; word vectors cannot be written, for a store keeps no words");
+    export->output.is_dense |= export->has_dense_rows;
+    if (export->output.is_dense && !format_is_arrays(format))
+        cli_usage_error("a dense matrix is written as npy or safetensors");
+    if (export->output.is_dense && export->skips_damaged)
+        cli_usage_error("a dense matrix has no way to leave a row out; run 'embtier repair' first");
+    if (export->output.slot_prefix && format != FORMAT_TFRA)
+        cli_usage_error("--slot-prefix is for tfra");
+    if (export->output.name && (format_is_arrays(format) || format == FORMAT_HUGECTR))
+        cli_usage_error("--name is for tfra, dynamicemb and embtier");
+    if (export->has_row_type && export->row_type != EMBTIER_FLOAT32 &&
+        (format == FORMAT_HUGECTR ||
+         (format_is_folder(format) && export->row_type == EMBTIER_INT8)))
+        cli_usage_error("%s holds no rows of %s; use safetensors, npy or embtier",
+                        format_names[format], describe_row_types[export->row_type]);
+}
+
+int export_main(int argc, char **argv)
+{
+    static struct export export = {.format = FORMAT_UNKNOWN};
+    struct output *output = &export.output;
+    const struct cli_flag flags[] = {
+        {"format", "F",
+         "safetensors or npy, a file; tfra, hugectr or dynamicemb, a\n"
+         "folder; or embtier, a new store (default: by FILE's ending,\nand with none safetensors)",
+         .choices = format_names, .choice = &export.format},
+        {"no-state", NULL,
+         "leave out the optimizer, its slots, the step, and each\nrow's count and timestamp",
+         .on = &export.drops_state},
+        {"dtype", "T", "float32, float16, bfloat16, or int8, which has no state",
+         .choices = describe_row_types, .choice = &export.row_type, .given = &export.has_row_type},
+        {"dense", NULL, "a matrix with key i in row i, and no keys or state",
+         .on = &output->is_dense},
+        {"rows", "N", "such a matrix of N rows (default: to the largest key)",
+         .count = &export.dense_rows, .max = 1e12, .given = &export.has_dense_rows},
+        {"skip-damaged", NULL, "leave out the rows that are damaged, and say how many",
+         .on = &export.skips_damaged},
+        {"name", "NAME", "of the variable or table there (default: TABLE)", .text = &output->name},
+        {"slot-prefix", "P",
+         "tfra: a slot's variable is P_SLOT (default: as TFRA's\nKeras layer has it for NAME "
+         "LAYER-parameter, else NAME)",
+         .text = &output->slot_prefix},
+        {0}};
+    const struct cli_usage usage = {
+        .synopsis = "STORE TABLE FILE [--format F]",
+        .about =
+            "Writes a table's last commit in another format, with as much of its state as that\n"
+            "holds. FILE appears whole or not at all. It may run beside the writer.",
+        .examples =
+            "  embtier export /data/model users users.safetensors\n"
+            "  embtier export /data/model tokens tokens.npy --dense\n"
+            "  embtier export /data/model users ckpt/ --format tfra --name users-parameter\n"
+            "  embtier export /data/model users /data/serving --format embtier --dtype int8\n",
+        .flags = flags,
+        .operand_count = 3};
+    char **operands = cli_parse(&usage, argc, argv);
+    export.store_path = operands[0];
+    export.table_name = operands[1];
+    output->target = operands[2];
+    check_usage(&export);
+    if (!output->name) output->name = export.table_name;
+    signal(SIGXFSZ, SIG_IGN); /* A limit on file size is then an error, as a full disk is. */
+
+    int status = run(&export) ? report(&export) : CLI_FAILED;
+    batch_free(&export.batch);
+    batch_free(&export.other);
+    free(export.rows);
+    embtier_abandon(export.other_store);
+    embtier_abandon(export.store);
+    return status;
+}

@@ -1,0 +1,234 @@
+/* embtier serve: its flags, its password and its sockets. */
+#include "commands.h"
+#include "tools/server/server.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <netdb.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+static struct {
+    const char *address, *password_file;
+    uint64_t port, metrics_port;
+    bool has_metrics, has_max_clients;
+} given = {.address = "127.0.0.1", .port = 6379};
+
+static const char *parse(struct server_options *options, int argc, char **argv)
+{
+    static const char *const pmem_kinds[] = {"memkind", "libpmem", NULL};
+    embtier_store_options *store = &options->store;
+    uint64_t threads = 1;
+    int policy = 0, pmem_kind = 0;
+    const struct cli_flag flags[] = {
+        {"port", "P", "for Redis clients; 0 takes a free one (6379)", .count = &given.port,
+         .max = 65535},
+        {"bind", "ADDRESS", "to listen on; any but loopback needs a password (127.0.0.1)",
+         .text = &given.address},
+        {"password-file", "FILE", "holds the password; or set EMBTIER_PASSWORD",
+         .text = &given.password_file},
+        {"metrics-port", "P", "serve /metrics and /ready over HTTP there",
+         .count = &given.metrics_port, .max = 65535, .given = &given.has_metrics},
+        {"writable", NULL, "take writes, as the store's one writer", .on = &options->writable},
+        {"commit-every", "SECONDS",
+         "answer writes before their commit, and commit this often;\n0 leaves it to SAVE and "
+         "SIGTERM (commit, then answer)",
+         .real = &options->commit_every_s, .given = &options->defers_commits},
+        {"follow", NULL, "move to each new commit of the store's writer", .on = &options->follow},
+        {"deltas", "DIR", "follow by applying the deltas that appear there",
+         .text = &options->deltas},
+        {"dram", "SIZE", "for cached rows (1GiB)", .bytes = &store->dram_bytes},
+        {"policy", "P", "lfu, lru or timestamp (lfu)", .choices = cli_policies, .choice = &policy},
+        {"hot-set", "FILE", "list the cached keys there at the end, and reload them at the start",
+         .text = &store->hot_set_path},
+        {"pmem", "SIZE", "a tier between DRAM and the SSD", .bytes = &store->pmem_bytes},
+        {"pmem-path", "DIR", "where it is", .text = &store->pmem_path},
+        {"pmem-kind", "K", "memkind or libpmem (memkind)", .choices = pmem_kinds,
+         .choice = &pmem_kind},
+        {"threads", "T", "that work on one batch (1)", .count = &threads, .min = 1,
+         .max = EMBTIER_MAX_THREADS},
+        {"max-request", "SIZE", "of one request, and of the rows of one reply (64MiB)",
+         .bytes = &options->max_request_bytes, .min = JOB_BYTES, .max = 1 << 30},
+        {"max-queued", "SIZE",
+         "of all clients' waiting requests and replies; past it,\nslow clients are "
+         "dropped (512MiB)",
+         .bytes = &options->max_queued_bytes},
+        {"max-clients", "N", "connections at once (10000)", .count = &options->max_clients,
+         .min = 1, .given = &given.has_max_clients},
+        {0}};
+    const struct cli_usage usage = {
+        .synopsis = "STORE [--port P] [--dram SIZE] [--writable] [--follow] [options]",
+        .about =
+            "Serves a store to Redis clients. A key is table:id, a value is the row's\n"
+            "little-endian bytes, and an absent key is nil. It is read-only and on loopback\n"
+            "unless told otherwise. SIGTERM or Ctrl-C stops it, after a commit if it is writable.",
+        .examples = "  embtier serve /data/model --dram 8GiB --follow --metrics-port 9100\n"
+                    "  embtier serve /data/copy --deltas /data/incoming\n"
+                    "  embtier serve /data/model --writable --bind 0.0.0.0 --password-file secret\n"
+                    "  redis-cli MGET users:17 users:42\n",
+        .flags = flags,
+        .operand_count = 1};
+    const char *path = cli_parse(&usage, argc, argv)[0];
+    options->follow |= options->deltas != NULL;
+    if (options->writable && options->follow)
+        cli_usage_error("a store has one writer, so --writable goes with neither --follow nor "
+                        "--deltas; run a second server to follow this one");
+    if (options->defers_commits && !options->writable)
+        cli_usage_error("--commit-every needs --writable");
+    if (options->max_queued_bytes < 4 * options->max_request_bytes)
+        cli_usage_error("--max-queued is %s, but must be four times --max-request, or %s; change "
+                        "either",
+                        cli_bytes(options->max_queued_bytes).text,
+                        cli_bytes(4 * options->max_request_bytes).text);
+    store->policy = (embtier_policy)policy;
+    store->pmem_kind = (embtier_pmem_kind)pmem_kind;
+    store->threads = (uint32_t)threads;
+    store->readonly = !options->writable;
+    return path;
+}
+
+/* The file's one line, without the blanks and the byte order mark that an editor may add. */
+static bool read_password_file(const char *path, const char **password_out)
+{
+    static char text[8 * MAX_PASSWORD_BYTES + 1];
+    FILE *file = fopen(path, "re");
+    size_t bytes = file ? fread(text, 1, sizeof text - 1, file) : 0;
+    int error = !file || ferror(file) ? errno : 0;
+    if (file) fclose(file);
+    if (error) return REFUSE("cannot read the password file '%s': %s", path, strerror(error));
+    if (strlen(text) != bytes)
+        return REFUSE("the password file '%s' is not plain text; save it as UTF-8", path);
+    char *start = text + (strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0), *end = text + bytes;
+    while (isspace((unsigned char)*start)) start++;
+    while (end > start && isspace((unsigned char)end[-1])) *--end = '\0';
+    if (!*start || strpbrk(start, "\r\n"))
+        return REFUSE("the password file '%s' %s; it must hold the password alone", path,
+                      *start ? "has several lines" : "is empty");
+    *password_out = start;
+    return true;
+}
+
+static bool read_password(const char **password_out)
+{
+    const char *variable = getenv("EMBTIER_PASSWORD");
+    *password_out = variable && *variable ? variable : NULL;
+    if (given.password_file && !read_password_file(given.password_file, password_out)) return false;
+    return !*password_out || strlen(*password_out) <= MAX_PASSWORD_BYTES ||
+           REFUSE("the password is longer than the limit, %d bytes", MAX_PASSWORD_BYTES);
+}
+
+/* A quarter of the descriptors are left to the store and the metrics. */
+static bool fit_clients(uint64_t *max_clients)
+{
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+    uint64_t room = limit.rlim_cur > 64 ? (limit.rlim_cur - 64) / 4 * 3 + 1 : 1;
+    if (*max_clients <= room) return true;
+    if (given.has_max_clients)
+        return REFUSE("ulimit -Hn is %s, which leaves room for %s clients; raise it, or lower "
+                      "--max-clients",
+                      cli_count(limit.rlim_cur).text, cli_count(room).text);
+    cli_note("taking at most %s clients, since ulimit -Hn is %s", cli_count(room).text,
+             cli_count(limit.rlim_cur).text);
+    *max_clients = room;
+    return true;
+}
+
+static bool is_loopback(const struct sockaddr *address)
+{
+    if (address->sa_family == AF_INET6)
+        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
+    return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+}
+
+/* Gives the socket, or -1 after saying why. A port of 0 becomes the one that was taken. */
+static int listen_on(const struct addrinfo *found, uint64_t *port, const char *flag)
+{
+    struct sockaddr_in6 address; /* The port lies at the same place in both families. */
+    socklen_t bytes = found->ai_addrlen;
+    memcpy(&address, found->ai_addr, bytes);
+    address.sin6_port = htons((uint16_t)*port);
+    int listener = socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (listener >= 0 &&
+        setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
+        bind(listener, (struct sockaddr *)&address, bytes) == 0 &&
+        listen(listener, SOMAXCONN) == 0 &&
+        getsockname(listener, (struct sockaddr *)&address, &bytes) == 0) {
+        *port = ntohs(address.sin6_port);
+        return listener;
+    }
+    cli_fail("cannot listen on %s, port %u: %s; choose another with --%s", given.address,
+             (unsigned)*port, strerror(errno), errno == EADDRNOTAVAIL ? "bind" : flag);
+    if (listener >= 0) close(listener);
+    return -1;
+}
+
+/* Before the store opens, so that a port in use is found at once. Early clients wait. */
+static bool open_sockets(struct server_options *options)
+{
+    struct addrinfo *found = NULL;
+    int error =
+        getaddrinfo(given.address, "0", &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    if (error)
+        cli_usage_error("--bind '%s' is not an address: %s", given.address, gai_strerror(error));
+    if (!options->password && !is_loopback(found->ai_addr)) {
+        freeaddrinfo(found);
+        cli_usage_error(
+            "other machines can reach %s, so it needs a password; give --password-file, "
+            "or set EMBTIER_PASSWORD",
+            given.address);
+    }
+    options->listener = listen_on(found, &given.port, "port");
+    options->port = (unsigned)given.port;
+    if (options->listener >= 0 && given.has_metrics)
+        options->metrics_listener = listen_on(found, &given.metrics_port, "metrics-port");
+    freeaddrinfo(found);
+    return options->listener >= 0 && (!given.has_metrics || options->metrics_listener >= 0);
+}
+
+static void announce(const struct server *server)
+{
+    const struct server_options *options = &server->options;
+    embtier_stats stats = {0};
+    embtier_get_stats(server->store, &stats, sizeof stats);
+    const char *mode = options->writable ? "writable" : options->follow ? "following" : "read-only";
+    if (cli_json) {
+        const struct cli_field fields[] = {
+            {"store", cli_json_text(options->store.path)},
+            {"address", cli_json_text(given.address)},
+            {"port", cli_json_count(given.port)},
+            {"metrics_port", given.has_metrics ? cli_json_count(given.metrics_port) : json_null()},
+            {"mode", json_string(mode)},
+            {"commit", cli_json_count(stats.commit)},
+            {"rows", cli_json_count(stats.rows)},
+            {0}};
+        cli_print_json(cli_json_object(fields));
+    } else {
+        printf("Serving %s rows on %s, port %u (%s)", cli_count(stats.rows).text, given.address,
+               options->port, mode);
+        if (given.has_metrics)
+            printf("; /metrics and /ready on port %u", (unsigned)given.metrics_port);
+        putchar('\n');
+    }
+    fflush(stdout);
+}
+
+int serve_main(int argc, char **argv)
+{
+    struct server_options options = {.max_request_bytes = 64 << 20,
+                                     .max_queued_bytes = 512 << 20,
+                                     .max_clients = 10000,
+                                     .metrics_listener = -1};
+    embtier_store_options_init(&options.store, sizeof options.store);
+    options.store.create = false;
+    options.store.max_batch = 0; /* That is the trainer's business. */
+    options.store.path = parse(&options, argc, argv);
+    if (!read_password(&options.password) || !fit_clients(&options.max_clients) ||
+        !open_sockets(&options))
+        return CLI_FAILED;
+    return server_run(&options, announce);
+}

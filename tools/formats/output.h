@@ -1,0 +1,87 @@
+/* Where an export's rows go. A format makes its files and says which pieces of each row go where;
+ * the rows then stream there. Each call that can fail gives false after saying why. */
+#ifndef EMBTIER_CLI_FORMATS_OUTPUT_H
+#define EMBTIER_CLI_FORMATS_OUTPUT_H
+
+#include "column.h"
+#include "formats.h"
+#include "tools/common/description.h"
+
+#include <limits.h>
+
+enum { MAX_PIECES = 8 };
+/* The two files that every folder format makes first. */
+enum { KEYS_FILE, ROWS_FILE };
+
+/* Something that each row has, and where a batch of them lies in memory. */
+struct piece {
+    const char *name;
+    enum value_type type;
+    size_t width; /* 0 for one number that is not in a list. */
+    const char *data;
+    size_t row_bytes;
+    float factor; /* Unless it is 0, float32 values are multiplied by it. */
+};
+
+/* Pieces that are written together, row after row. */
+struct stream {
+    int file;
+    uint64_t offset;
+    size_t piece_count;
+    struct piece pieces[MAX_PIECES];
+};
+
+struct output {
+    const char *target, *staged; /* The user's path, and where it is built. */
+    const char *name, *slot_prefix;
+    struct description description;
+    uint64_t row_count;
+    bool is_dense;
+    /* All that a file of arrays gets; and four by name, of which slots may have no bytes. */
+    struct piece pieces[MAX_PIECES], keys, rows, slots, timestamps;
+    size_t piece_count;
+
+    struct stream streams[2 * MAX_PIECES];
+    int files[2 * MAX_PIECES];
+    char names[2 * MAX_PIECES][NAME_MAX + 1]; /* Of the files in a folder. */
+    size_t stream_count, file_count;
+};
+
+size_t piece_bytes(const struct piece *piece);
+
+/* Make the file, or with a name one in the folder. Gives -1 after saying why. */
+int output_create(struct output *output, const char *name);
+bool output_put(struct output *output, int file, uint64_t offset, const void *bytes,
+                size_t byte_count);
+void output_stream(struct output *output, int file, uint64_t offset, const struct piece *pieces,
+                   size_t piece_count);
+
+/* Make a file in the folder that holds one piece, or a JSON object, which is released. */
+bool output_raw(struct output *output, struct piece piece, const char *name_format, ...)
+    CLI_PRINTF(3);
+bool output_json(struct output *output, json_t *json, const char *name_format, ...) CLI_PRINTF(3);
+
+/* The description as one line of JSON, to be freed; or with the type of the rows' values. */
+char *output_description(const struct output *output);
+json_t *output_folder_description(const struct output *output);
+
+/* Refuse a folder in which files of an earlier save would pass for part of this one. */
+bool output_check_folder(const struct output *output, enum format format);
+
+/* Write the batch that the pieces point at. */
+bool output_write(struct output *output, size_t row_count);
+/* Close the files, durably if all is well so far. */
+bool output_close(struct output *output, bool ok);
+
+bool tfra_begin(struct output *output);
+bool tfra_end(struct output *output); /* Call it once the rows are written. */
+bool hugectr_begin(struct output *output);
+bool dynamicemb_begin(struct output *output);
+bool npy_begin(struct output *output);
+bool safetensors_begin(struct output *output);
+
+/* Whether the format has a place for this optimizer's slots. */
+bool tfra_holds(const embtier_optimizer *optimizer);
+bool dynamicemb_holds(const embtier_optimizer *optimizer);
+
+#endif

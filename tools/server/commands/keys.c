@@ -1,0 +1,88 @@
+/* Keys of the form "table:id", sorted by table so that each table takes one call. */
+#include "tools/server/commands.h"
+
+#include <string.h>
+
+size_t keys_of(const struct request *request)
+{
+    unsigned traits = request->command->traits;
+    if (traits & (PACKED | ONE_KEY)) return traits & PACKED ? 0 : 1;
+    return (request->count - 1) / (traits & PAIRS ? 2 : 1);
+}
+
+/* An import keeps the bits of such a key, so to hash its digits would silently miss it. */
+static bool is_past_int64(struct word id)
+{
+    char text[21] = "";
+    if (id.bytes < 19 || id.bytes > 20) return false;
+    memcpy(text, id.text, id.bytes);
+    return strspn(text, "0123456789") == id.bytes && *text != '0' &&
+           (id.bytes == 19 ? strcmp(text, "9223372036854775807") > 0
+                           : strcmp(text, "18446744073709551615") <= 0);
+}
+
+/* last is the table of the key before, and usually of this one. */
+static struct table *read_key(struct work *work, struct word key, struct table *last,
+                              int64_t *id_out, bool *refused_out)
+{
+    size_t name_bytes = last ? last->name_bytes : 0;
+    if (last && key.bytes > name_bytes && key.text[name_bytes] == ':' &&
+        memcmp(key.text, last->info.name, name_bytes) == 0 &&
+        word_integer((struct word){key.text + name_bytes + 1, key.bytes - name_bytes - 1}, id_out))
+        return last;
+
+    const char *colon = memrchr(key.text, ':', key.bytes);
+    if (!colon) {
+        work_fail(work, "ERR the key '%.*s' names no table; write it as table:id", WORD_SHOWN(key));
+        return NULL;
+    }
+    struct word name = {key.text, (size_t)(colon - key.text)};
+    struct word id = {colon + 1, key.bytes - name.bytes - 1};
+    if (!word_integer(id, id_out)) *id_out = embtier_hash_text(id.text, id.bytes);
+    if (is_past_int64(id)) {
+        *refused_out = !work_fail(
+            work, "ERR the id %.*s is past int64; for a uint64, subtract 2^64", WORD_SHOWN(id));
+        return NULL;
+    }
+    return work_table(work, name);
+}
+
+struct key *keys_gather(struct work *work, const struct request *requests, size_t count)
+{
+    size_t total = 0;
+    for (size_t r = 0; r < count; r++) total += keys_of(&requests[r]);
+    struct key *keys = work_take(work, total * (sizeof *keys + 2 * sizeof(int64_t) + 1));
+    if (!keys) return NULL;
+    int64_t *ids = (int64_t *)(keys + total), *sorted = ids + total;
+    uint8_t *found = (uint8_t *)(sorted + total);
+
+    size_t next = 0;
+    bool refused = false;
+    struct table *table = NULL;
+    for (const struct request *request = requests; request < requests + count; request++) {
+        size_t stride = request->command->traits & PAIRS ? 2 : 1, key_count = keys_of(request);
+        for (size_t i = 0; i < key_count; i++, next++) {
+            table =
+                read_key(work, request_word(request, 1 + i * stride), table, &ids[next], &refused);
+            if (refused) return NULL;
+            keys[next] = (struct key){table, table ? table->key_count++ : 0};
+            if (!table) request->job->many_calls = true; /* The next commit may bring that table. */
+        }
+    }
+    for (table = work->tables; table < work->tables + work->table_count; table++) {
+        table->keys = sorted;
+        table->found = found;
+        sorted += table->key_count;
+        found += table->key_count;
+    }
+    for (size_t i = 0; i < next; i++)
+        if (keys[i].table) keys[i].table->keys[keys[i].place] = ids[i];
+    return keys;
+}
+
+bool keys_lend_rows(struct work *work)
+{
+    for (struct table *table = work->tables; table < work->tables + work->table_count; table++)
+        if (!(table->rows = work_take(work, table->key_count * table->row_bytes))) return false;
+    return true;
+}

@@ -1,0 +1,259 @@
+/* What the server says of itself and its tables: INFO, DBSIZE and Prometheus's metrics. */
+#include "tools/common/description.h"
+#include "tools/server/commands.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* A metric whose name ends in _total is a counter. */
+struct figure {
+    const char *section, *field, *metric, *help;
+    uint64_t value;
+};
+
+enum { MAX_FIGURES = 40 };
+
+/* They end with a zeroed one. */
+static void gather(const struct server *server, const embtier_stats *stats, bool ready,
+                   struct figure *figures_out)
+{
+    const struct server_counters *counters = &server->counters;
+    const struct figure figures[MAX_FIGURES] = {
+        {"Server", "uptime_in_seconds", "uptime_seconds", "Time since the store was opened.",
+         (uint64_t)(cli_seconds() - server->start_s)},
+        {"Server", "ready", "ready", "1 while /ready answers 200.", ready},
+        {"Clients", "connected_clients", "clients", "Connections now.", counters->clients},
+        {"Clients", "maxclients", "max_clients", "The limit on connections.",
+         server->options.max_clients},
+        {"Clients", "queued_bytes", "queued_bytes", "Requests and replies that wait in memory.",
+         counters->queued_bytes},
+        {"Memory", "used_memory_rss", "resident_bytes", "Resident size.",
+         cli_process_bytes(0, "VmRSS:")},
+        {"Memory", "dram_budget_bytes", "dram_budget_bytes", "The cache's budget.",
+         stats->dram_budget_bytes},
+        {"Memory", "ssd_index_bytes", "ssd_index_bytes", "RAM that finds keys on the SSD.",
+         stats->ssd_index_bytes},
+        {"Persistence", "commit", "commit", "The number of the last commit.", stats->commit},
+        {"Persistence", "refusing_writes", "refusing_writes",
+         "1 after a sync failed, until a restart.", stats->refusing_writes},
+        {"Persistence", "writes_paused", "writes_paused",
+         "1 while writes to disk fail, as when it is full.", stats->writes_paused},
+        {"Persistence", "damaged_rows", "damaged_rows", "Rows that are known to be damaged.",
+         stats->damaged_rows},
+        {"Persistence", "damaged_files", "damaged_files", "Files that are known to be damaged.",
+         stats->damaged_files},
+        {"Persistence", "background_failures", "background_failures_total",
+         "Failures of the store's own writing, compacting and removing of files.",
+         stats->background_failures + counters->delta_writer_failures},
+        {"Persistence", "deltas_applied", "deltas_total", "Deltas applied.", counters->deltas},
+        {"Persistence", "upkeep_errors", "upkeep_errors_total",
+         "Failed tries to commit, to follow a commit or to apply a delta.",
+         counters->upkeep_errors},
+        {"Stats", "total_connections_received", "connections_total", "Connections accepted.",
+         counters->connections},
+        {"Stats", "rejected_connections", "refused_clients_total",
+         "Connections refused for --max-clients.", counters->refused_clients},
+        {"Stats", "evicted_clients", "dropped_clients_total", "Clients dropped for --max-queued.",
+         counters->dropped_clients},
+        {"Stats", "total_commands_processed", "requests_total", "Requests.", counters->requests},
+        {"Stats", "total_error_replies", "errors_total", "Error replies.", counters->errors},
+        {"Stats", "total_net_input_bytes", "received_bytes_total", "Bytes from clients.",
+         counters->bytes_in},
+        {"Stats", "total_net_output_bytes", "sent_bytes_total", "Bytes to clients.",
+         counters->bytes_out},
+        {"Stats", "batches", "batches_total",
+         "Lookups of the engine, each for one or more requests.", counters->batches},
+        {"Stats", "keyspace_hits", "found_keys_total", "Keys looked up that were present.",
+         stats->lookups > stats->absent ? stats->lookups - stats->absent : 0},
+        {"Stats", "keyspace_misses", "absent_keys_total", "Keys looked up that were absent.",
+         stats->absent},
+        {"Stats", "ssd_rows_read", "ssd_rows_read_total", "Rows read from the SSD.",
+         stats->ssd_rows_read},
+        {"Stats", "ssd_reads", "ssd_reads_total", "Read requests for those rows.",
+         stats->ssd_reads},
+    };
+    memcpy(figures_out, figures, sizeof figures);
+}
+
+/* Visit each table that is there throughout. */
+static void each_table(const struct server *server, struct buffer *out,
+                       void (*visit)(struct buffer *out, const embtier_table_info *info))
+{
+    embtier_table *tables[EMBTIER_MAX_TABLES];
+    embtier_table_info info;
+    size_t count = 0;
+    embtier_table_list(server->store, tables, EMBTIER_MAX_TABLES, &count);
+    for (size_t t = 0; t < count; t++)
+        if (embtier_get_table_info(tables[t], &info, sizeof info) == EMBTIER_OK) visit(out, &info);
+}
+
+/* ---- Commands ---- */
+
+static bool begin_section(const struct request *request, const char *name, struct buffer *text)
+{
+    bool wanted = request->count == 1;
+    for (size_t i = 1; i < request->count; i++) {
+        struct word word = request_word(request, i);
+        wanted |= word_is(word, name) || word_is(word, "default") || word_is(word, "all") ||
+                  word_is(word, "everything");
+    }
+    if (wanted) buffer_print(text, "%s# %s\r\n", buffer_size(text) ? "\r\n" : "", name);
+    return wanted;
+}
+
+bool run_info(struct work *work, const struct request *request)
+{
+    static const char *const sections[] = {"Server", "Clients",     "Memory",  "Persistence",
+                                           "Stats",  "Replication", "Keyspace"};
+    embtier_stats stats;
+    struct figure figures[MAX_FIGURES];
+    struct buffer text = {0};
+    if (!work_ok(work, embtier_get_stats(work->server->store, &stats, sizeof stats))) return false;
+    char cause[TROUBLE_BYTES];
+    gather(work->server, &stats, server_is_ready(work->server, cause), figures);
+    for (size_t s = 0; s < COUNT_OF(sections); s++) {
+        const char *section = sections[s];
+        if (!begin_section(request, section, &text)) continue;
+        if (strcmp(section, "Server") == 0)
+            buffer_print(&text,
+                         "redis_version:" REDIS_VERSION "\r\nembtier_version:%s\r\nio_path:%s\r\n"
+                         "redis_mode:standalone\r\nprocess_id:%d\r\ntcp_port:%u\r\n",
+                         embtier_version(), stats.io_path, getpid(), work->server->options.port);
+        if (strcmp(section, "Server") == 0 && *cause)
+            buffer_print(&text, "not_ready_cause:%s\r\n", cause);
+        if (strcmp(section, "Persistence") == 0)
+            buffer_print(&text, "loading:0\r\nstore_id:%016" PRIx64 "\r\n", stats.store_id);
+        if (strcmp(section, "Replication") == 0) buffer_print(&text, "role:master\r\n");
+        if (strcmp(section, "Keyspace") == 0 && stats.rows)
+            buffer_print(&text, "db0:keys=%" PRIu64 ",expires=0,avg_ttl=0\r\n", stats.rows);
+        for (const struct figure *figure = figures; figure->section; figure++)
+            if (strcmp(figure->section, section) == 0)
+                buffer_print(&text, "%s:%" PRIu64 "\r\n", figure->field, figure->value);
+    }
+    struct job *job = request->job;
+    resp_verbatim(&job->reply, job->protocol, buffer_front(&text), buffer_size(&text));
+    job->reply.failed |= text.failed;
+    buffer_free(&text);
+    return true;
+}
+
+bool run_dbsize(struct work *work, const struct request *request)
+{
+    embtier_stats stats;
+    if (!work_ok(work, embtier_get_stats(work->server->store, &stats, sizeof stats))) return false;
+    return reply_count(request, stats.rows);
+}
+
+static void add_name(struct buffer *names, const embtier_table_info *info)
+{
+    buffer_add(names, &info->name, sizeof info->name);
+}
+
+bool run_tables(struct work *work, const struct request *request)
+{
+    struct buffer list = {0}, *reply = &request->job->reply;
+    each_table(work->server, &list, add_name);
+    const char *const *names = buffer_front(&list);
+    size_t count = buffer_size(&list) / sizeof *names;
+    resp_number(reply, '*', (int64_t)count);
+    for (size_t i = 0; i < count; i++) resp_text(reply, names[i]);
+    reply->failed |= list.failed;
+    request->job->many_calls = true;
+    buffer_free(&list);
+    return true;
+}
+
+bool run_table_info(struct work *work, const struct request *request)
+{
+    const struct table *table = work_table(work, request_word(request, 1));
+    if (!table) return false;
+    json_t *json = description_with_size(&table->info);
+    char *text = json_dumps(json, JSON_COMPACT);
+    json_decref(json);
+    if (!text) return work_fail(work, "OOM there is no memory for the reply");
+    resp_text(&request->job->reply, text);
+    free(text);
+    return true;
+}
+
+/* ---- Metrics ---- */
+
+void figures_note_latency(struct server *server, double seconds, size_t requests)
+{
+    size_t step = 0;
+    while (step < LATENCY_STEPS && seconds > FIRST_LATENCY_S * (1 << step)) step++;
+    server->counters.latencies[step] += requests;
+    server->counters.latency_ns += (uint64_t)(seconds * 1e9) * requests;
+}
+
+static void print_head(struct buffer *text, const char *name, const char *type, const char *help)
+{
+    buffer_print(text, "# HELP embtier_%s %s\n# TYPE embtier_%s %s\n", name, help, name, type);
+}
+
+static void print_latency(const struct server_counters *counters, struct buffer *text)
+{
+    print_head(text, "request_seconds", "histogram", "From reading a request to having its reply.");
+    uint64_t total = 0;
+    for (size_t step = 0; step <= LATENCY_STEPS; step++) {
+        char bound[32] = "+Inf";
+        if (step < LATENCY_STEPS)
+            snprintf(bound, sizeof bound, "%g", FIRST_LATENCY_S * (1 << step));
+        total += counters->latencies[step];
+        buffer_print(text, "embtier_request_seconds_bucket{le=\"%s\"} %" PRIu64 "\n", bound, total);
+    }
+    buffer_print(text, "embtier_request_seconds_sum %.9f\n", 1e-9 * (double)counters->latency_ns);
+    buffer_print(text, "embtier_request_seconds_count %" PRIu64 "\n", total);
+}
+
+/* A name has no control characters, so of JSON's escapes it gets only those that a label has. */
+static void print_labelled(struct buffer *text, const char *metric, const char *table,
+                           uint64_t value)
+{
+    json_t *name = cli_json_text(table);
+    char *quoted = json_dumps(name, JSON_ENCODE_ANY);
+    if (quoted) buffer_print(text, "embtier_%s{table=%s} %" PRIu64 "\n", metric, quoted, value);
+    text->failed |= !quoted;
+    free(quoted);
+    json_decref(name);
+}
+
+static void print_rows(struct buffer *text, const embtier_table_info *info)
+{
+    print_labelled(text, "rows", info->name, info->rows);
+}
+
+static void print_step(struct buffer *text, const embtier_table_info *info)
+{
+    print_labelled(text, "step", info->name, info->step);
+}
+
+bool figures_print_metrics(struct server *server, struct buffer *text)
+{
+    embtier_stats stats;
+    embtier_tier_stats tier;
+    struct figure figures[MAX_FIGURES];
+    if (embtier_get_stats(server->store, &stats, sizeof stats) != EMBTIER_OK) return false;
+    char cause[TROUBLE_BYTES];
+    gather(server, &stats, server_is_ready(server, cause), figures);
+    for (const struct figure *figure = figures; figure->section; figure++) {
+        const char *name = figure->metric;
+        print_head(text, name, strstr(name, "_total") ? "counter" : "gauge", figure->help);
+        buffer_print(text, "embtier_%s %" PRIu64 "\n", name, figure->value);
+    }
+    print_head(text, "store_info", "gauge", "1, with the store's id as a label.");
+    buffer_print(text, "embtier_store_info{id=\"%016" PRIx64 "\"} 1\n", stats.store_id);
+    print_latency(&server->counters, text);
+    print_head(text, "tier_hits_total", "counter", "Keys looked up that a tier served.");
+    for (embtier_tier t = EMBTIER_TIER_DRAM; t <= EMBTIER_TIER_PMEM; t++)
+        if (embtier_get_tier_stats(server->store, t, &tier, sizeof tier) == EMBTIER_OK)
+            buffer_print(text, "embtier_tier_hits_total{tier=\"%s\"} %" PRIu64 "\n", tier.name,
+                         tier.hits);
+    print_head(text, "rows", "gauge", "Keys in a table.");
+    each_table(server, text, print_rows);
+    print_head(text, "step", "gauge", "A table's applies so far.");
+    each_table(server, text, print_step);
+    return !text->failed;
+}

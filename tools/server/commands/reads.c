@@ -1,0 +1,187 @@
+/* The commands that read rows. */
+#include "tools/server/commands.h"
+
+#include <string.h>
+
+/* ---- Lookups: all of a run of requests in one call of the engine ---- */
+
+/* Gives the key after this request's last. */
+static const struct key *reply_rows(const struct request *request, const struct key *key)
+{
+    struct buffer *reply = &request->job->reply;
+    const struct key *end = key + keys_of(request);
+    size_t bytes = 0;
+    for (const struct key *each = key; each < end; each++)
+        bytes += 16 + (each->table ? each->table->row_bytes : 0);
+    buffer_room(reply, bytes + 16);
+    if (!(request->command->traits & ONE_KEY)) resp_number(reply, '*', end - key);
+
+    char head[16] = ""; /* The same for each row of a table. */
+    size_t head_bytes = 0;
+    for (const struct table *last = NULL; key < end && !reply->failed; key++) {
+        const struct table *table = key->table;
+        if (!table || !table->found[key->place]) {
+            resp_nil(reply, request->job->protocol);
+            continue;
+        }
+        size_t row_bytes = table->row_bytes;
+        if (table != last) head_bytes = (size_t)snprintf(head, sizeof head, "$%zu\r\n", row_bytes);
+        last = table;
+        char *at = reply->data + reply->end;
+        memcpy(at, head, sizeof head);
+        at = mempcpy(at + head_bytes, table->rows + key->place * row_bytes, row_bytes);
+        at = mempcpy(at, "\r\n", 2);
+        reply->end = (size_t)(at - reply->data);
+    }
+    return end;
+}
+
+/* The rows of a job's only request are looked up straight into its reply, on a cache line and after
+ * room for what leads them. Others are copied there, for the reply may move as it grows. */
+static bool is_in_place(const struct request *request)
+{
+    return request->job->count == 1 && !request->job->transaction;
+}
+
+static bool lend_packed_rows(struct work *work, const struct request *request,
+                             struct packed *packed)
+{
+    enum { LEAD_BYTES = 32, LINE_BYTES = 64 };
+    size_t bytes = packed->rows_bytes;
+    if (!is_in_place(request)) return (packed->feature.rows_out = work_take(work, bytes)) != NULL;
+    char *room = buffer_room(&request->job->reply, LEAD_BYTES + LINE_BYTES + bytes);
+    if (!room) return work_fail(work, "OOM there is no memory for the reply");
+    packed->feature.rows_out = room + LEAD_BYTES + -(uintptr_t)(room + LEAD_BYTES) % LINE_BYTES;
+    return true;
+}
+
+static void reply_packed(const struct request *request, const struct packed *packed)
+{
+    struct buffer *reply = &request->job->reply;
+    const char *rows = packed->feature.rows_out;
+    if (packed->options.found) resp_number(reply, '*', 2);
+    resp_number(reply, '$', (int64_t)packed->rows_bytes);
+    if (is_in_place(request)) {
+        size_t lead_bytes = buffer_size(reply), at = (size_t)(rows - reply->data);
+        memmove(reply->data + at - lead_bytes, buffer_front(reply), lead_bytes);
+        reply->start = at - lead_bytes;
+        reply->end = at + packed->rows_bytes;
+    } else {
+        buffer_add(reply, rows, packed->rows_bytes);
+    }
+    buffer_add(reply, "\r\n", 2);
+    if (packed->options.found) resp_bytes(reply, packed->options.found, packed->feature.key_count);
+}
+
+/* One for each packed request, and then one for each table's share of the other requests' keys. */
+static bool look_up(struct work *work, const struct packed *parts, size_t count)
+{
+    embtier_feature *features = work_take(work, count * sizeof *features);
+    if (!features) return false;
+    for (size_t i = 0; i < count; i++) features[i] = parts[i].feature;
+    embtier_store *store = work->server->store;
+    bool done = true;
+    if (!work_ok(work, work->may_wait ? embtier_lookup_many(store, features, count)
+                                      : embtier_try_lookup_many(store, features, count, &done)))
+        return false;
+    work->server->counters.batches += done;
+    work->would_wait = !done;
+    return done;
+}
+
+static void share_of(struct table *table, struct packed *part)
+{
+    embtier_call_options_init(&part->options, sizeof part->options);
+    part->options.missing = EMBTIER_MISSING_ZEROS;
+    part->options.found = table->found;
+    part->feature =
+        (embtier_feature){sizeof part->feature, table->handle,           table->keys,
+                          table->key_count,     .rows_out = table->rows, .options = &part->options};
+}
+
+bool run_lookups(struct work *work, const struct request *requests, size_t count)
+{
+    const struct key *key = keys_gather(work, requests, count);
+    size_t table_count = work->table_count, part_count = 0, bytes = 0;
+    for (size_t r = 0; r < count; r++) part_count += (requests[r].command->traits & PACKED) != 0;
+    struct packed *parts = work_take(work, (part_count + table_count) * sizeof *parts);
+    if (!key || !parts) return false;
+
+    struct packed *part = parts;
+    for (size_t r = 0; r < count; r++) {
+        if (!(requests[r].command->traits & PACKED)) continue;
+        if (!packed_read(work, &requests[r], part)) return false;
+        bytes += part->rows_bytes;
+        if (!work_may_reply(work, requests, bytes) || !lend_packed_rows(work, &requests[r], part++))
+            return false;
+    }
+    for (size_t t = 0; t < table_count; t++)
+        bytes += work->tables[t].key_count * work->tables[t].row_bytes;
+    if (!work_may_reply(work, requests, bytes) || !keys_lend_rows(work)) return false;
+    for (size_t t = 0; t < table_count; t++) share_of(&work->tables[t], part++);
+    if (!look_up(work, parts, part_count + table_count)) return false;
+
+    for (const struct request *request = requests; request < requests + count; request++) {
+        if (request->command->traits & PACKED)
+            reply_packed(request, parts++);
+        else
+            key = reply_rows(request, key);
+    }
+    return true;
+}
+
+/* ---- The others ---- */
+
+bool run_exists(struct work *work, const struct request *requests, size_t count)
+{
+    const struct key *key = keys_gather(work, requests, count);
+    if (!key) return false;
+    for (struct table *table = work->tables; table < work->tables + work->table_count; table++)
+        if (!work_ok(work, embtier_contains(table->handle, table->keys, table->key_count,
+                                            table->found, NULL)))
+            return false;
+    for (const struct request *request = requests; request < requests + count; request++) {
+        int64_t present = 0;
+        for (const struct key *end = key + keys_of(request); key < end; key++)
+            present += key->table && key->table->found[key->place];
+        request->job->many_calls |= work->table_count > 1;
+        resp_number(&request->job->reply, ':', present);
+    }
+    return true;
+}
+
+bool run_contains(struct work *work, const struct request *request)
+{
+    struct packed packed;
+    if (!packed_read(work, request, &packed)) return false;
+    size_t count = packed.feature.key_count;
+    uint8_t *found = work_take(work, count);
+    if (!found || !work_ok(work, embtier_contains(packed.feature.table, packed.feature.keys, count,
+                                                  found, NULL)))
+        return false;
+    resp_bytes(&request->job->reply, found, count);
+    return true;
+}
+
+bool run_prefetch(struct work *work, const struct request *request)
+{
+    struct packed packed;
+    return packed_read(work, request, &packed) &&
+           work_ok(work, embtier_prefetch_many(work->server->store, &packed.feature, 1)) &&
+           reply_ok(request);
+}
+
+bool run_weight_gradients(struct work *work, const struct request *request)
+{
+    struct packed packed;
+    if (!packed_read(work, request, &packed)) return false;
+    const embtier_feature *bags = &packed.feature;
+    size_t count = bags->key_count;
+    float *out = work_take(work, count * sizeof *out);
+    if (!out || !work_ok(work, embtier_weight_gradients(bags->table, bags->keys, count,
+                                                        bags->offsets, bags->bag_count,
+                                                        bags->gradients, out, bags->options)))
+        return false;
+    resp_bytes(&request->job->reply, out, count * sizeof *out);
+    return true;
+}

@@ -1,0 +1,225 @@
+/* Applies the deltas that appear in a folder. They go to a writer of their own, which the serving
+ * reader then follows, so that lookups never wait for one.
+ *
+ * A delta fits only the state that it was made from, so the files need no naming rule: whenever one
+ * arrives or is applied, the others are tried. */
+#include "maintenance.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+enum { WRITER_DRAM_BYTES = 32 << 20, RETRY_S = 5 };
+#define LOOK_EVERY_S 0.2
+
+struct file {
+    char name[NAME_MAX + 1];
+    off_t bytes;
+    struct timespec changed;
+    bool steady;       /* It was the same at the last look, so it is not being copied in. */
+    bool spent;        /* Applied, or never to be. */
+    bool quiet;        /* That it does not fit is no news. */
+    bool arrived;      /* Since the start. */
+    uint64_t tried_at; /* The state that it did not fit. */
+    double due_s;      /* After a failure that may pass. */
+    /* Its size at the start, or when it was applied. If it is copied in again and does not fit, it
+     * is an old delta, and the store is not behind. */
+    off_t old_bytes;
+    char trouble[TROUBLE_BYTES]; /* Why it holds the store back, or an empty string. */
+};
+
+struct deltas {
+    const char *folder;
+    embtier_store_options options;
+    embtier_store *writer;
+    struct file *files; /* In the order of their names. */
+    size_t count, next;
+    uint64_t state; /* Rises with each delta. */
+    double due_s;
+    int list_error;           /* Of the last look at the folder, or 0. */
+    uint64_t writer_failures; /* Those of the writer's background failures that are counted. */
+};
+
+static int is_candidate(const struct dirent *entry)
+{
+    return entry->d_name[0] != '.' && !strstr(entry->d_name, ".partial");
+}
+
+static int by_name(const void *name, const void *file)
+{
+    return strverscmp(name, ((const struct file *)file)->name);
+}
+
+static struct file look_at(const struct deltas *deltas, const char *name)
+{
+    char path[PATH_MAX];
+    struct stat now = {0};
+    snprintf(path, sizeof path, "%s/%s", deltas->folder, name);
+    struct file file = {.spent = stat(path, &now) != 0 || !S_ISREG(now.st_mode),
+                        .arrived = deltas->files != NULL};
+    const struct file *before =
+        deltas->files ? bsearch(name, deltas->files, deltas->count, sizeof file, by_name) : NULL;
+    if (before && before->bytes == now.st_size &&
+        memcmp(&before->changed, &now.st_ctim, sizeof now.st_ctim) == 0) {
+        file = *before;
+        file.steady = true;
+    }
+    file.old_bytes = before ? before->old_bytes : deltas->files ? -1 : now.st_size;
+    file.bytes = now.st_size;
+    file.changed = now.st_ctim;
+    snprintf(file.name, sizeof file.name, "%s", name);
+    return file;
+}
+
+static bool look(struct deltas *deltas)
+{
+    struct dirent **entries = NULL;
+    int count = scandir(deltas->folder, &entries, is_candidate, versionsort);
+    struct file *files = count < 0 ? NULL : calloc((size_t)count + 1, sizeof *files);
+    int error = files ? 0 : errno;
+    if (error && !deltas->list_error)
+        cli_fail("cannot list the deltas in '%s': %s", deltas->folder, strerror(error));
+    deltas->list_error = error;
+    for (int i = 0; i < count; i++) {
+        if (files) files[i] = look_at(deltas, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    if (!files) return false;
+    free(deltas->files);
+    deltas->files = files;
+    deltas->count = (size_t)count;
+    return true;
+}
+
+struct deltas *deltas_open(const struct server_options *options)
+{
+    struct deltas *deltas = cli_allocate(1, sizeof *deltas);
+    *deltas = (struct deltas){.folder = options->deltas, .state = 1};
+    embtier_store_options_init(&deltas->options, sizeof deltas->options);
+    deltas->options.path = options->store.path;
+    deltas->options.dram_bytes = WRITER_DRAM_BYTES;
+    deltas->options.threads = 1;
+    deltas->options.max_batch = 0;
+    deltas->options.create = false;
+    if (!look(deltas) || !cli_engine_ok(embtier_open(&deltas->options, &deltas->writer))) {
+        deltas_close(deltas);
+        return NULL;
+    }
+    /* Most were applied long ago. If the store is behind them all, the last will say so. */
+    for (size_t i = 0; i + 1 < deltas->count; i++) deltas->files[i].quiet = true;
+    return deltas;
+}
+
+/* Whether the file's refusal leaves the store behind. That of an old delta does not, nor that of a
+ * file of another kind, such as a checksum or a marker. docs/internals/format.md has the magic. */
+static bool holds_back(const struct file *file, const char *path, embtier_status status)
+{
+    if (status == EMBTIER_MISMATCH) return file->bytes != file->old_bytes;
+    FILE *stream = status == EMBTIER_CORRUPT ? fopen(path, "re") : NULL;
+    if (!stream) return true;
+    char magic[9] = "";
+    bool is_delta = fread(magic, 8, 1, stream) == 1 && strcmp(magic, "embtdelt") == 0;
+    fclose(stream);
+    return is_delta;
+}
+
+static embtier_status try_file(struct deltas *deltas, struct server *server, struct file *file)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", deltas->folder, file->name);
+    embtier_status status =
+        deltas->writer ? EMBTIER_OK : embtier_open(&deltas->options, &deltas->writer);
+    if (status == EMBTIER_OK) status = embtier_apply_delta(deltas->writer, path);
+    bool its_fault =
+        status == EMBTIER_CORRUPT || status == EMBTIER_UNSUPPORTED || status == EMBTIER_NOT_FOUND;
+    file->spent = status == EMBTIER_OK || (deltas->writer && its_fault);
+    file->trouble[0] = '\0';
+    if (status == EMBTIER_OK) file->old_bytes = file->bytes;
+    if (status == EMBTIER_OK || status == EMBTIER_INTERRUPTED) return status;
+
+    if (holds_back(file, path, status))
+        snprintf(file->trouble, sizeof file->trouble, "'%s' is not applied: %s", file->name,
+                 embtier_last_error());
+    if (status != EMBTIER_MISMATCH || !file->quiet) {
+        cli_note("'%s' is not applied: %s", file->name, embtier_last_error());
+        server->counters.upkeep_errors += status != EMBTIER_MISMATCH || file->arrived;
+    }
+    file->quiet = true;
+    if (status == EMBTIER_MISMATCH) file->tried_at = deltas->state;
+    if (status == EMBTIER_MISMATCH || file->spent) return EMBTIER_MISMATCH;
+    /* After a failed sync, only a new writer can go on. */
+    embtier_stats stats;
+    if (deltas->writer && embtier_get_stats(deltas->writer, &stats, sizeof stats) == EMBTIER_OK &&
+        !stats.refusing_writes) {
+        file->spent = status != EMBTIER_IO && status != EMBTIER_NO_MEMORY;
+        file->due_s = cli_seconds() + RETRY_S;
+        return EMBTIER_MISMATCH;
+    }
+    embtier_abandon(deltas->writer);
+    deltas->writer = NULL;
+    deltas->writer_failures = 0;
+    deltas->due_s = cli_seconds() + RETRY_S;
+    return status;
+}
+
+static bool apply_next(struct deltas *deltas, struct server *server)
+{
+    /* The one after the last is the likeliest. */
+    for (size_t i = 0; i < deltas->count && !server->stopping; i++) {
+        size_t index = (deltas->next + i) % deltas->count;
+        struct file *file = &deltas->files[index];
+        if (!file->steady || file->spent || file->tried_at == deltas->state ||
+            cli_seconds() < file->due_s)
+            continue;
+        embtier_status status = try_file(deltas, server, file);
+        if (status == EMBTIER_MISMATCH) continue;
+        if (status != EMBTIER_OK) return false;
+        deltas->next = index + 1;
+        deltas->state++;
+        server->counters.deltas++;
+        return true;
+    }
+    server->counters.upkeep_errors += !look(deltas);
+    deltas->due_s = cli_seconds() + LOOK_EVERY_S;
+    return false;
+}
+
+/* The server's figures are those of its reader, so the writer's state is passed on from here. */
+static void report(struct deltas *deltas, struct server *server)
+{
+    embtier_stats stats;
+    if (deltas->writer && embtier_get_stats(deltas->writer, &stats, sizeof stats) == EMBTIER_OK) {
+        server->counters.delta_writer_failures +=
+            stats.background_failures - deltas->writer_failures;
+        deltas->writer_failures = stats.background_failures;
+    }
+    char unlisted[TROUBLE_BYTES] = "";
+    if (deltas->list_error)
+        snprintf(unlisted, sizeof unlisted, "cannot list the deltas in '%s': %s", deltas->folder,
+                 strerror(deltas->list_error));
+    const char *trouble = unlisted;
+    for (size_t i = 0; i < deltas->count && !*trouble; i++) trouble = deltas->files[i].trouble;
+    if (!*trouble && deltas->writer && embtier_check_health(deltas->writer) != EMBTIER_OK)
+        trouble = embtier_last_error();
+    server_set_trouble(server, CHORE_DELTAS, trouble);
+}
+
+bool deltas_apply_next(struct deltas *deltas, struct server *server)
+{
+    if (cli_seconds() < deltas->due_s) return false;
+    bool applied = apply_next(deltas, server);
+    report(deltas, server);
+    return applied;
+}
+
+void deltas_close(struct deltas *deltas)
+{
+    if (!deltas) return;
+    embtier_abandon(deltas->writer);
+    free(deltas->files);
+    free(deltas);
+}

@@ -1,0 +1,115 @@
+/* The server's life: open the store, start the threads, turn the loop, and commit at the end. */
+#include "clients.h"
+#include "http.h"
+#include "listener.h"
+#include "maintenance.h"
+
+#include <event2/thread.h>
+#include <malloc.h>
+#include <sched.h>
+#include <signal.h>
+
+/* How long replies may take to go out after a signal. */
+enum { WIND_DOWN_S = 3 };
+
+/* After an answer the loop polls for this long, since waking takes longer than a lookup. */
+#define POLL_S 200e-6
+
+static const int SIGNALS[] = {SIGTERM, SIGINT, SIGHUP};
+enum { SIGNAL_COUNT = COUNT_OF(SIGNALS) };
+
+struct loop {
+    struct server server;
+    struct event_base *base;
+    struct event *signals[SIGNAL_COUNT];
+    struct evconnlistener *listener;
+    struct clients *clients;
+    struct http *http;
+    pthread_t upkeep;
+    bool upkeep_started;
+};
+
+static void on_accept(struct evconnlistener *listener, int socket, struct sockaddr *address,
+                      int address_bytes, void *clients)
+{
+    (void)listener, (void)address, (void)address_bytes;
+    clients_add(clients, socket);
+}
+
+static void on_signal(int number, short what, void *argument)
+{
+    (void)number, (void)what;
+    struct loop *loop = argument;
+    loop->server.stopping = true;
+    evconnlistener_disable(loop->listener);
+    clients_wind_down(loop->clients);
+    event_base_loopexit(loop->base, &(struct timeval){WIND_DOWN_S, 0});
+}
+
+static bool start(struct loop *loop)
+{
+    struct server *server = &loop->server;
+    if (!server_init(server) || evthread_use_pthreads() != 0 || !(loop->base = event_base_new()) ||
+        !(loop->clients = clients_new(server, loop->base)))
+        return false;
+    loop->listener = listener_new(loop->base, server->options.listener, on_accept, loop->clients);
+    for (size_t i = 0; i < SIGNAL_COUNT; i++) {
+        /* Under nohup, that one is ignored, and should stay so. */
+        struct sigaction before;
+        if (SIGNALS[i] == SIGHUP && sigaction(SIGHUP, NULL, &before) == 0 &&
+            before.sa_handler == SIG_IGN)
+            continue;
+        loop->signals[i] = evsignal_new(loop->base, SIGNALS[i], on_signal, loop);
+        if (!loop->signals[i] || event_add(loop->signals[i], NULL) != 0) return false;
+    }
+    if (server->options.metrics_listener >= 0 && !(loop->http = http_start(server))) return false;
+    loop->upkeep_started = pthread_create(&loop->upkeep, NULL, upkeep_run, server) == 0;
+    return loop->listener && loop->upkeep_started;
+}
+
+/* The signals stay caught until after the commit. */
+static int finish(struct loop *loop, int status)
+{
+    struct server *server = &loop->server;
+    server->stopping = true;
+    if (loop->listener) evconnlistener_free(loop->listener);
+    clients_free(loop->clients);
+    http_stop(loop->http);
+    if (loop->upkeep_started) pthread_join(loop->upkeep, NULL);
+    server_destroy(server);
+    deltas_close(server->deltas);
+    if (!cli_engine_ok(embtier_close(server->store))) status = CLI_FAILED;
+    for (size_t i = 0; i < SIGNAL_COUNT; i++)
+        if (loop->signals[i]) event_free(loop->signals[i]);
+    if (loop->base) event_base_free(loop->base);
+    return status;
+}
+
+int server_run(const struct server_options *options, void (*on_ready)(const struct server *))
+{
+    struct loop loop = {.server.options = *options};
+    struct server *server = &loop.server;
+    signal(SIGPIPE, SIG_IGN);
+    /* Each request takes and frees its buffers. They must not go back to the kernel each time. */
+    mallopt(M_MMAP_THRESHOLD, 4 << 20);
+    mallopt(M_TRIM_THRESHOLD, 8 << 20);
+
+    cli_progress_wait("Opening");
+    bool opened = (!options->deltas || (server->deltas = deltas_open(options))) &&
+                  cli_engine_ok(embtier_open(&options->store, &server->store));
+    cli_progress_end();
+    if (!opened) return finish(&loop, CLI_FAILED);
+    if (!start(&loop))
+        return finish(&loop, cli_fail("cannot start: the system refused memory or a thread"));
+    on_ready(server);
+    double answered_s = 0;
+    while (!server->stopping ||
+           (clients_owe_replies(loop.clients) && !event_base_got_exit(loop.base))) {
+        bool polls = cli_seconds() - answered_s < POLL_S;
+        if (polls) sched_yield();
+        if (event_base_loop(loop.base, EVLOOP_ONCE | (polls ? EVLOOP_NONBLOCK : 0)) < 0)
+            return finish(&loop, cli_fail("the event loop failed"));
+        if (clients_run_jobs(loop.clients)) answered_s = cli_seconds();
+    }
+    return finish(&loop, CLI_OK);
+}

@@ -1,0 +1,115 @@
+/* The state that the server's threads share. */
+#include "server.h"
+
+#include "tools/common/description.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+bool server_init(struct server *server)
+{
+    pthread_mutex_init(&server->writing, NULL);
+    pthread_mutex_init(&server->changing, NULL);
+    pthread_mutex_init(&server->troubles_lock, NULL);
+    server->start_s = cli_seconds();
+    server_measure_rows(server);
+    server->cursors = cursors_new();
+    if (server->options.writable) embtier_get_meta(server->store, NULL, 0, &server->meta_bytes);
+    server->meta = malloc(server->meta_bytes + 1);
+    if (!server->cursors || !server->meta) return false;
+    size_t bytes = 0;
+    return embtier_get_meta(server->store, server->meta, server->meta_bytes, &bytes) == EMBTIER_OK;
+}
+
+void server_destroy(struct server *server)
+{
+    cursors_free(server->cursors);
+    free(server->meta);
+}
+
+size_t server_row_bytes(const embtier_table_info *info)
+{
+    return (size_t)info->dim * value_bytes(row_type_in_calls(info->row_type));
+}
+
+void server_measure_rows(struct server *server)
+{
+    embtier_table *tables[EMBTIER_MAX_TABLES];
+    embtier_table_info info;
+    size_t count = 0, widest = 0;
+    embtier_table_list(server->store, tables, EMBTIER_MAX_TABLES, &count);
+    for (size_t t = 0; t < count; t++)
+        if (embtier_get_table_info(tables[t], &info, sizeof info) == EMBTIER_OK &&
+            server_row_bytes(&info) > widest)
+            widest = server_row_bytes(&info);
+    server->widest_row_bytes = widest;
+}
+
+embtier_status server_commit(struct server *server)
+{
+    if (!server->unsaved) return EMBTIER_OK;
+    embtier_status status = embtier_commit(server->store, server->meta, server->meta_bytes, NULL);
+    server->unsaved = server->commit_failed = status != EMBTIER_OK;
+    /* With --commit-every 0 only SAVE commits, and its client hears of the failure. */
+    if (!server->options.defers_commits || server->options.commit_every_s > 0)
+        server_conclude(server, CHORE_COMMIT, status, "commit");
+    return status;
+}
+
+bool server_set_trouble(struct server *server, enum chore chore, const char *trouble)
+{
+    pthread_mutex_lock(&server->troubles_lock);
+    bool news = strncmp(trouble, server->troubles[chore], TROUBLE_BYTES - 1) != 0;
+    if (news) snprintf(server->troubles[chore], TROUBLE_BYTES, "%s", trouble);
+    pthread_mutex_unlock(&server->troubles_lock);
+    return news;
+}
+
+void server_conclude(struct server *server, enum chore chore, embtier_status status,
+                     const char *what)
+{
+    if (status == EMBTIER_INTERRUPTED) return;
+    bool failed = status != EMBTIER_OK;
+    char trouble[TROUBLE_BYTES] = "";
+    if (failed) snprintf(trouble, sizeof trouble, "cannot %s: %s", what, embtier_last_error());
+    server->counters.upkeep_errors += failed;
+    if (server_set_trouble(server, chore, trouble) && failed) cli_note("%s", trouble);
+}
+
+bool server_has_trouble(struct server *server, enum chore chore)
+{
+    pthread_mutex_lock(&server->troubles_lock);
+    bool has_trouble = server->troubles[chore][0] != '\0';
+    pthread_mutex_unlock(&server->troubles_lock);
+    return has_trouble;
+}
+
+bool server_is_ready(struct server *server, char cause_out[TROUBLE_BYTES])
+{
+    embtier_stats stats = {0};
+    embtier_get_stats(server->store, &stats, sizeof stats);
+    const char *cause = server->stopping ? "stopping" : "";
+    pthread_mutex_lock(&server->troubles_lock);
+    for (size_t chore = 0; chore < CHORE_COUNT && !*cause; chore++) cause = server->troubles[chore];
+    snprintf(cause_out, TROUBLE_BYTES, "%s", cause);
+    pthread_mutex_unlock(&server->troubles_lock);
+    if (!*cause_out && embtier_check_health(server->store) != EMBTIER_OK)
+        snprintf(cause_out, TROUBLE_BYTES, "%s", embtier_last_error());
+    if (!*cause_out && stats.reloading) snprintf(cause_out, TROUBLE_BYTES, "reloading the hot set");
+    /* A path may hold a line break, and INFO has a line for each field. */
+    for (char *at = cause_out; (at = strpbrk(at, "\r\n"));) *at = ' ';
+    return !*cause_out;
+}
+
+/* It takes the same time wherever the first difference is. */
+bool server_password_is(const struct server *server, struct word given)
+{
+    if (!server->options.password) return true;
+    if (given.bytes > MAX_PASSWORD_BYTES) return false;
+    char right[MAX_PASSWORD_BYTES] = "", tried[MAX_PASSWORD_BYTES] = "";
+    size_t bytes = strlen(server->options.password), differs = bytes ^ given.bytes;
+    memcpy(right, server->options.password, bytes);
+    memcpy(tried, given.text, given.bytes);
+    for (size_t i = 0; i < MAX_PASSWORD_BYTES; i++) differs |= (unsigned char)(right[i] ^ tried[i]);
+    return differs == 0;
+}

@@ -1,0 +1,174 @@
+/* The flags that tierbench run and plan share. */
+#include "run_options.h"
+#include "tools/common/cli.h"
+#include "tools/workload/trace/number.h"
+
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+enum { MAX_BATCH_IDS = 1 << 24, MAX_BATCH_FLOATS = 1 << 29, LEAST_DEFAULT_BATCHES = 100 };
+
+/* Each list is in the order of its enum. */
+const char *const run_io_paths[] = {"auto", "io_uring", "pread", NULL};
+static const char *const id_kinds[] = {"auto", "decimal", "hex", "text", NULL};
+const char *const run_pmem_kinds[] = {"memkind", "libpmem", "kmem", NULL};
+static const char *const modes[] = {"lookup", "train", NULL};
+
+/* The values that run_options holds in another form, and which flags were given. */
+struct given {
+    const char *separator, *padding;
+    uint64_t dim, threads;
+    int optimizer, io_path, ids, mode;
+    bool has_exponent, has_generator_flag, has_trace_flag;
+};
+
+static void read_flags(struct run_options *options, struct given *given,
+                       const struct cli_usage *usage, int argc, char **argv)
+{
+    const struct cli_flag shared[] = {
+        {"trace", "FILE", "one id a line, CSV, TSV or .npy; may be gzip; - is standard input",
+         .text = &options->trace.path},
+        {"columns", "A,B", "the id columns: names, numbers from 1, or ranges such as 15-40",
+         .text = &options->column_list, .given = &given->has_trace_flag},
+        {"separator", "S", "one character, ::, tab or space (default: as the first rows show)",
+         .text = &given->separator, .given = &given->has_trace_flag},
+        {"skip", "N", "lines to pass over first (default: a title and a header)",
+         .count = &options->trace.skip_lines, .given = &options->trace.has_skip},
+        {"ids", "KIND", "auto (default), decimal, hex or text", .choices = id_kinds,
+         .choice = &given->ids, .given = &given->has_trace_flag},
+        {"padding", "ID", "a number that stands for no id, such as -1, and is left out",
+         .text = &given->padding, .given = &given->has_trace_flag},
+        {"keys", "N", "store N rows, such as 10M, and draw ids from them",
+         .count = &options->key_count, .min = 1, .max = 0x1p40,
+         .given = &given->has_generator_flag},
+        {"zipf", "S", "the skew of those ids: 0 is uniform, click logs are near 1",
+         .real = &options->exponent, .given = &given->has_exponent},
+        {"batches", "N", "how many to draw (default: as many ids as keys, and 100 at least)",
+         .count = &options->batch_count, .min = 1, .max = 1e9, .given = &given->has_generator_flag},
+        {"seed", "N", "for the draws (default 1)", .count = &options->seed,
+         .given = &given->has_generator_flag},
+        {"dim", "D", "weights in a row", .count = &given->dim, .min = 1, .max = EMBTIER_MAX_DIM},
+        {"batch", "B", "ids in a call", .count = &options->batch_ids, .min = 1,
+         .max = MAX_BATCH_IDS},
+        {"mode", "M", "lookup (default), or train: a lookup, then an apply", .choices = modes,
+         .choice = &given->mode},
+        {"optimizer", "O", "sgd (default), adagrad, rowwise_adagrad, adam, adamw, rmsprop or ftrl",
+         .choices = cli_optimizers, .choice = &given->optimizer},
+        {"threads", "T", "that work on one call (default: the CPUs, up to 8)",
+         .count = &given->threads, .min = 1, .max = EMBTIER_MAX_THREADS},
+        {"io-path", "P", "auto (default), io_uring or pread", .choices = run_io_paths,
+         .choice = &given->io_path},
+        {"pmem-path", "DIR", "where --pmem is (default: emulated, beside the store)",
+         .text = &options->store.pmem_path, .given = &options->has_pmem_flag},
+        {"pmem-kind", "K", "memkind (default), libpmem, or kmem for a KMEM or CXL node",
+         .choices = run_pmem_kinds, .choice = &options->pmem_kind,
+         .given = &options->has_pmem_flag}};
+    struct cli_flag flags[CLI_MAX_FLAGS + 1] = {0};
+    memcpy(flags, shared, sizeof shared);
+    for (size_t i = 0; usage->flags[i].name; i++) flags[COUNT_OF(shared) + i] = usage->flags[i];
+    struct cli_usage whole = *usage;
+    whole.flags = flags;
+    cli_parse(&whole, argc, argv);
+}
+
+static const char *separator_named(const char *name)
+{
+    if (!name) return NULL;
+    if (strcasecmp(name, "tab") == 0 || strcmp(name, "\\t") == 0) return "\t";
+    if (strcasecmp(name, "space") == 0) return " ";
+    if ((strlen(name) != 1 && strcmp(name, "::") != 0) || strpbrk(name, "\"\r\n"))
+        cli_usage_error("--separator takes one character, ::, tab or space; not '%s'", name);
+    return name;
+}
+
+static void finish_trace(struct run_options *options, const struct given *given)
+{
+    if (given->has_generator_flag || given->has_exponent)
+        cli_usage_error("--keys, --zipf, --batches and --seed generate ids; with --trace, leave "
+                        "them out");
+    if (given->separator && !options->column_list) cli_usage_error("--separator needs --columns");
+    if (strcmp(options->trace.path, "-") == 0 && isatty(STDIN_FILENO))
+        cli_usage_error("--trace - reads a pipe, but standard input is a terminal");
+    if (options->column_list) columns_parse(&options->columns, options->column_list);
+    options->trace.has_padding = given->padding != NULL;
+    if (given->padding && !number_parse(given->padding, &options->trace.padding))
+        cli_usage_error("--padding takes a 64-bit number, such as -1; not '%s'", given->padding);
+    options->trace.columns = &options->columns;
+    options->trace.separator = separator_named(given->separator);
+    options->trace.ids = (enum trace_ids)given->ids;
+}
+
+static void finish_generator(struct run_options *options, const struct given *given)
+{
+    if (options->key_count == 0 || !given->has_exponent)
+        cli_usage_error("give a workload: --trace FILE, or both --keys N and --zipf S");
+    if (given->has_trace_flag || options->trace.has_skip)
+        cli_usage_error("--columns, --separator, --skip, --ids and --padding need --trace");
+    if (options->batch_count > 0) return;
+    options->batch_count = (options->key_count - 1) / options->batch_ids + 1;
+    if (options->batch_count < LEAST_DEFAULT_BATCHES) options->batch_count = LEAST_DEFAULT_BATCHES;
+}
+
+void run_check_tiers(uint64_t gpu_bytes, uint64_t dram_bytes, uint64_t pmem_bytes)
+{
+    if (dram_bytes < EMBTIER_MIN_DRAM_BYTES && (dram_bytes || !pmem_bytes))
+        cli_usage_error("--dram is %s, but the least is 1.0 MiB, or 0 with --pmem",
+                        cli_bytes(dram_bytes).text);
+    if (pmem_bytes && pmem_bytes < EMBTIER_MIN_PMEM_BYTES)
+        cli_usage_error("--pmem is %s, but the least is 1.0 MiB, or 0 for none",
+                        cli_bytes(pmem_bytes).text);
+    if (gpu_bytes && gpu_bytes < EMBTIER_MIN_GPU_BYTES)
+        cli_usage_error("--gpu is %s, but the least is 1.0 MiB, or 0 for none",
+                        cli_bytes(gpu_bytes).text);
+}
+
+void run_check_pmem(const struct run_options *options, bool has_pmem)
+{
+    if (options->has_pmem_flag && !has_pmem)
+        cli_usage_error("--pmem-path and --pmem-kind need --pmem SIZE");
+    if (options->pmem_kind == RUN_KMEM && options->store.pmem_path)
+        cli_usage_error("--pmem-kind kmem has no directory; leave out --pmem-path");
+}
+
+void run_parse_flags(struct run_options *options, const struct cli_usage *usage,
+                     const bool *has_dram, int argc, char **argv)
+{
+    struct given given = {0};
+    options->seed = 1;
+    embtier_store_options_init(&options->store, sizeof options->store);
+    read_flags(options, &given, usage, argc, argv);
+
+    if (!given.dim || !options->batch_ids || !*has_dram)
+        cli_usage_error("missing:%s%s%s", given.dim ? "" : " --dim D",
+                        options->batch_ids ? "" : " --batch B", *has_dram ? "" : " --dram SIZE");
+    if (options->batch_ids * given.dim > MAX_BATCH_FLOATS)
+        cli_usage_error("a batch's rows would take %s, and the limit is %s; lower --batch or --dim",
+                        cli_bytes(options->batch_ids * given.dim * sizeof(float)).text,
+                        cli_bytes(MAX_BATCH_FLOATS * sizeof(float)).text);
+    if (options->trace.path)
+        finish_trace(options, &given);
+    else
+        finish_generator(options, &given);
+
+    options->dim = (uint32_t)given.dim;
+    options->trains = given.mode == 1;
+    options->optimizer = (embtier_optimizer_kind)given.optimizer;
+    options->optimizer_name = cli_optimizers[given.optimizer];
+    if (options->pmem_kind != RUN_KMEM)
+        options->store.pmem_kind = (embtier_pmem_kind)options->pmem_kind;
+    options->store.io_path = (embtier_io_path)given.io_path;
+    if (given.threads) options->store.threads = (uint32_t)given.threads;
+}
+
+embtier_table_options run_table_options(const struct run_options *options,
+                                        embtier_optimizer *optimizer_out)
+{
+    embtier_table_options table;
+    embtier_optimizer_init(optimizer_out, sizeof *optimizer_out, options->optimizer);
+    embtier_table_options_init(&table, sizeof table);
+    table.dim = options->dim;
+    table.optimizer = optimizer_out;
+    table.max_batch = options->batch_ids;
+    return table;
+}
