@@ -18,10 +18,10 @@ MAKEFLAGS += --no-print-directory
 .PHONY: all demo test test-c test-python test-tensorflow python-programs venv wheel soak gpu-check \
 	install packages peers performance abi-check baselines lint lint-c lint-python format clean help
 
-ROOMS := api base bench engine examples ops planner policy tests tiers tools
-UNITS = $(shell find $(ROOMS) -name '*.c' -o -name '*.cc')
-CODE = $(UNITS) $(shell find $(ROOMS) -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-PYTHON_CODE = $(shell find $(ROOMS) -name '*.py')
+FOLDERS := api base bench engine examples ops planner policy tests tiers tools
+UNITS = $(shell find $(FOLDERS) -name '*.c' -o -name '*.cc')
+CODE = $(UNITS) $(shell find $(FOLDERS) -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+PYTHON_CODE = $(shell find $(FOLDERS) -name '*.py')
 
 # A variable's path, quoted, with ~/ expanded in case the shell left it.
 path = "$$(printf %s "$($(1))" | sed "s|^~/|$$HOME/|")"
@@ -140,7 +140,6 @@ lint: lint-c lint-python ## Check all code: clang-format, clang-tidy, ruff and m
 
 lint-c:
 	@$(call packages,install,programs tests peers lint)
-	@sh tests/rooms.sh
 	@clang-format --dry-run --Werror $(CODE)
 	@$(call configure,ON,ON)
 	@printf '%s\n' $(UNITS) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p "$(BUILD)" \

@@ -41,6 +41,7 @@ for group; do
         ;;
     tests)
         command_in "${CXX:-c++}" g++
+        command_in python3 python3
         header_in criterion/criterion.h libcriterion-dev
         header_in memkind.h libmemkind-dev
         header_in libpmem.h libpmem-dev
