@@ -22,7 +22,8 @@ set(NVCC_FLAGS -std=c++17 -O2 -fmad=false -prec-div=true -prec-sqrt=true -ftz=fa
 if(EMBTIER_WERROR)
   list(APPEND NVCC_FLAGS --Werror=all-warnings)
 endif()
-file(GLOB_RECURSE DRIVER_INPUTS CONFIGURE_DEPENDS tiers/gpu/*.cuh tiers/gpu/*.h ops/*.h policy/*.h)
+file(GLOB_RECURSE DRIVER_INPUTS CONFIGURE_DEPENDS tiers/gpu/*.cuh tiers/gpu/*.h ops/*.h ops/*.def
+  policy/*.h policy/*.def)
 set(DRIVER ${PROJECT_BINARY_DIR}/driver.cu.o)
 add_custom_command(OUTPUT ${DRIVER} COMMENT "Building CUDA object driver.cu.o" VERBATIM
   COMMAND ${NVCC} ${NVCC_FLAGS} -c ${PROJECT_SOURCE_DIR}/tiers/gpu/driver.cu -o ${DRIVER}

@@ -1,24 +1,37 @@
 /* An initializer's options. The values that it gives are in initial_value.h. */
 #include "ops/ops.h"
 #include "ops/parameter.h"
-#include "ops/weights.h"
 
 /* No draw is further than this many std from the mean. */
 enum { NORMAL_REACH = 6 };
 
 embtier_initializer initializer_defaults(embtier_initializer_kind kind)
 {
-    return (embtier_initializer){
-        .size = sizeof(embtier_initializer), .kind = kind, .low = -0.05, .high = 0.05, .std = 0.01};
+    embtier_initializer initializer = {.size = sizeof initializer, .kind = kind};
+#define INITIALIZER_PARAMETER(field, initial, users) initializer.field = (initial);
+#include "ops/initializer_parameters.def"
+    return initializer;
 }
 
 const char *initializer_name(embtier_initializer_kind kind)
 {
-    static const char *const names[] = {[EMBTIER_CONSTANT] = "Constant",
-                                        [EMBTIER_UNIFORM] = "Uniform",
-                                        [EMBTIER_NORMAL] = "Normal",
-                                        [EMBTIER_TRUNCATED_NORMAL] = "TruncatedNormal"};
-    return names[kind];
+    static const char *const titles[] = {
+#define INITIALIZER(value, name, title) [value] = (title),
+#include "ops/initializers.def"
+    };
+    return titles[kind];
+}
+
+bool initializer_parameter(size_t index, embtier_parameter *parameter_out)
+{
+    static const embtier_parameter parameters[] = {
+#define INITIALIZER_PARAMETER(field, initial, users)                                               \
+    {.name = #field, .offset = offsetof(embtier_initializer, field), .kinds = (users)},
+#include "ops/initializer_parameters.def"
+    };
+    if (index >= sizeof parameters / sizeof *parameters) return false;
+    *parameter_out = parameters[index];
+    return true;
 }
 
 static embtier_status check_uniform(double low, double high)
@@ -66,11 +79,7 @@ double initializer_reach(const embtier_initializer *initializer)
 
 static embtier_status check_narrow(const embtier_initializer *initializer, embtier_row_type type)
 {
-    /* An int8 row needs room for the distance between its ends. */
-    double limit = type == EMBTIER_FLOAT16    ? FLOAT16_MAX
-                   : type == EMBTIER_BFLOAT16 ? BFLOAT16_MAX
-                                              : 1e38;
-    double reach = initializer_reach(initializer);
+    double limit = row_type_limit(type), reach = initializer_reach(initializer);
     if (reach <= limit) return EMBTIER_OK;
     return fail(EMBTIER_INVALID,
                 "the initializer's values reach %g, but those of %s rows must stay within %g",

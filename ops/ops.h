@@ -22,9 +22,23 @@ struct row_format row_format(embtier_row_type type, uint32_t dim);
 /* Such as "float16"; NULL if the type is unknown. */
 const char *row_type_name(embtier_row_type type);
 
+/* The limit that row_types.def gives a type, which must be known. */
+double row_type_limit(embtier_row_type type);
+
+/* How a row type's weights relate to the values that calls pass. */
+enum row_encoding {
+    ROW_FLOAT32, /* Stored as they are passed, in float32. */
+    ROW_NARROW,  /* Passed as float32, and rounded to fewer bits when stored. */
+    ROW_PLAIN,   /* Passed and stored in the type itself, and never computed on. */
+};
+
+/* The compiler folds each of these chains of comparisons into a range test. */
 static inline bool row_type_is_plain(embtier_row_type type)
 {
-    return type >= EMBTIER_INT32;
+#define ROW_TYPE(value, name, encoding, ...) ((encoding) == ROW_PLAIN || type != (value)) &&
+    return
+#include "ops/row_types.def"
+        true;
 }
 
 static inline bool row_type_is_narrow(embtier_row_type type)
@@ -34,7 +48,10 @@ static inline bool row_type_is_narrow(embtier_row_type type)
 
 static inline bool row_type_is_trained(embtier_row_type type)
 {
-    return type <= EMBTIER_BFLOAT16;
+#define ROW_TYPE(value, name, encoding, trained, ...) ((trained) && type == (value)) ||
+    return
+#include "ops/row_types.def"
+        false;
 }
 
 /* Stored rows, on their way out to a caller. A row that is NULL is passed over. */
@@ -153,6 +170,15 @@ const char *initializer_name(embtier_initializer_kind kind);
 /* Refuse an unknown kind or a bad value, by name, with EMBTIER_INVALID. */
 embtier_status optimizer_check(const embtier_optimizer *optimizer);
 embtier_status initializer_check(const embtier_initializer *initializer, embtier_row_type type);
+
+/* Describe the parameter at an index of optimizer_parameters.def or initializer_parameters.def.
+ * They return false past the last one. */
+bool optimizer_parameter(size_t index, embtier_parameter *parameter_out);
+bool initializer_parameter(size_t index, embtier_parameter *parameter_out);
+
+/* Refuses an unknown kind with EMBTIER_INVALID, and checks nothing else. */
+embtier_status optimizer_describe_state(const embtier_optimizer *optimizer,
+                                        embtier_slot_info *info_out);
 
 /* The largest size of an initial weight, before rounding. */
 double initializer_reach(const embtier_initializer *initializer);

@@ -1,7 +1,7 @@
 /* An optimizer's options and slots, by kind. */
 #include "ops/float_mode.h"
 #include "ops/ops.h"
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
 #include "ops/parameter.h"
 
 enum range { NOT_NEGATIVE, BELOW_ONE, UP_TO_ONE, ANY, FLAG };
@@ -12,25 +12,8 @@ static const struct field {
     size_t offset;
     enum range range;
 } FIELDS[] = {
-#define NAMED(name) #name, FIELD(name)
-    {NAMED(lr), NOT_NEGATIVE},
-    {NAMED(eps), NOT_NEGATIVE},
-    {NAMED(initial_accumulator), NOT_NEGATIVE},
-    {NAMED(weight_decay), NOT_NEGATIVE},
-    {NAMED(momentum), NOT_NEGATIVE},
-    {NAMED(lr_decay), NOT_NEGATIVE},
-    {NAMED(beta1), BELOW_ONE},
-    {NAMED(beta2), BELOW_ONE},
-    {NAMED(alpha), UP_TO_ONE},
-    {NAMED(lr_power), ANY},
-    {NAMED(l1), NOT_NEGATIVE},
-    {NAMED(l2), NOT_NEGATIVE},
-    {NAMED(l2_shrinkage), NOT_NEGATIVE},
-    {NAMED(beta), NOT_NEGATIVE},
-    {NAMED(nesterov), FLAG},
-    {NAMED(amsgrad), FLAG},
-    {NAMED(centered), FLAG},
-#undef NAMED
+#define OPTIMIZER_PARAMETER(field, range) {#field, FIELD(field), range},
+#include "ops/optimizer_parameters.def"
 };
 enum { FIELD_COUNT = sizeof FIELDS / sizeof *FIELDS };
 
@@ -41,7 +24,7 @@ static const struct optimizer_kind *find_kind(embtier_optimizer_kind kind)
 #define OPTIMIZER(kind, name, first_pass)                                                          \
     case kind:                                                                                     \
         return &name##_kind;
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
     }
     return NULL;
 }
@@ -73,6 +56,23 @@ const char *optimizer_name(embtier_optimizer_kind kind)
     return known ? known->name : "unknown";
 }
 
+bool optimizer_parameter(size_t index, embtier_parameter *parameter_out)
+{
+    if (index >= FIELD_COUNT) return false;
+    const struct field *field = &FIELDS[index];
+    *parameter_out = (embtier_parameter){
+        .name = field->name, .offset = field->offset, .is_flag = field->range == FLAG};
+    const struct optimizer_kind *kind;
+    for (unsigned k = 0; (kind = find_kind((embtier_optimizer_kind)k)); k++)
+        if (find_parameter(kind, field)) parameter_out->kinds |= UINT64_C(1) << k;
+    return true;
+}
+
+static embtier_status fail_unknown(embtier_optimizer_kind kind)
+{
+    return fail(EMBTIER_INVALID, "optimizer kind %d is unknown", (int)kind);
+}
+
 static embtier_status check_field(const struct optimizer_kind *kind, const struct field *field,
                                   const embtier_optimizer *optimizer)
 {
@@ -91,7 +91,7 @@ static embtier_status check_field(const struct optimizer_kind *kind, const struc
 embtier_status optimizer_check(const embtier_optimizer *optimizer)
 {
     const struct optimizer_kind *kind = find_kind(optimizer->kind);
-    if (!kind) return fail(EMBTIER_INVALID, "optimizer kind %d is unknown", (int)optimizer->kind);
+    if (!kind) return fail_unknown(optimizer->kind);
     for (const struct field *field = FIELDS; field < FIELDS + FIELD_COUNT; field++) {
         embtier_status status = check_field(kind, field, optimizer);
         if (status != EMBTIER_OK) return status;
@@ -102,13 +102,28 @@ embtier_status optimizer_check(const embtier_optimizer *optimizer)
 static struct slots slots_of(const embtier_optimizer *optimizer)
 {
     const struct optimizer_kind *kind = find_kind(optimizer->kind);
-    return kind ? kind->slots(optimizer) : (struct slots){.meaning = ""};
+    return kind ? kind->slots(optimizer) : (struct slots){.family = optimizer->kind};
+}
+
+embtier_status optimizer_describe_state(const embtier_optimizer *optimizer,
+                                        embtier_slot_info *info_out)
+{
+    if (!find_kind(optimizer->kind)) return fail_unknown(optimizer->kind);
+    struct slots slots = slots_of(optimizer);
+    *info_out = (embtier_slot_info){.family = slots.family,
+                                    .row_wise = slots.row_wise,
+                                    .count = slots.count,
+                                    .names = slots.names};
+    return EMBTIER_OK;
 }
 
 bool optimizer_same_slots(const embtier_optimizer *a, const embtier_optimizer *b)
 {
     struct slots first = slots_of(a), second = slots_of(b);
-    return first.count == second.count && strcmp(first.meaning, second.meaning) == 0;
+    if (first.family != second.family || first.count != second.count) return false;
+    for (uint32_t i = 0; i < first.count; i++)
+        if (strcmp(first.names[i], second.names[i]) != 0) return false;
+    return true;
 }
 
 uint32_t optimizer_slot_floats(const embtier_optimizer *optimizer, uint32_t dim)
@@ -133,7 +148,7 @@ static __attribute__((noinline)) bool reach_fits(const struct step *step)
     case kind:                                                                                     \
         reach = name##_reach(name##_prepare(step->optimizer, step->lr, step->number));             \
         break;
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
     }
     return reach <= FLT_MAX / 2; /* The other half is room for rounding. */
 }

@@ -7,7 +7,9 @@
 
 /* In a fresh row the first slot is initial_accumulator, and the others are 0. */
 struct slots {
-    const char *meaning; /* Optimizers with the same meaning and count can share rows. */
+    /* Optimizers of one family can continue each other's rows if their names are the same. */
+    embtier_optimizer_kind family;
+    const char *const *names; /* Keras's names for them. Only the first count are in use. */
     uint32_t count;
     bool row_wise; /* A slot is one float, rather than one for each weight. */
     /* The slots that hold squares, and that have no root if they are negative. */

@@ -1,15 +1,16 @@
 /* The names and sizes of the row types. */
 #include "base/bits.h"
 #include "ops/ops.h"
+#include "ops/weights.h"
 
 static const struct {
     const char *name;
     uint32_t weight_bytes, trailer_bytes;
+    double limit;
 } TYPES[] = {
-    [EMBTIER_FLOAT32] = {"float32", 4, 0},   [EMBTIER_FLOAT16] = {"float16", 2, 0},
-    [EMBTIER_BFLOAT16] = {"bfloat16", 2, 0}, [EMBTIER_INT8] = {"int8", 1, 8},
-    [EMBTIER_INT32] = {"int32", 4, 0},       [EMBTIER_INT64] = {"int64", 8, 0},
-    [EMBTIER_FLOAT64] = {"float64", 8, 0},
+#define ROW_TYPE(value, name, encoding, trained, weight_bytes, trailer_bytes, limit)               \
+    [value] = {#name, weight_bytes, trailer_bytes, limit},
+#include "ops/row_types.def"
 };
 
 struct row_format row_format(embtier_row_type type, uint32_t dim)
@@ -26,4 +27,9 @@ struct row_format row_format(embtier_row_type type, uint32_t dim)
 const char *row_type_name(embtier_row_type type)
 {
     return (size_t)type < sizeof TYPES / sizeof *TYPES ? TYPES[type].name : NULL;
+}
+
+double row_type_limit(embtier_row_type type)
+{
+    return TYPES[type].limit;
 }

@@ -1,13 +1,9 @@
-/* The policies. Their ranks are in headers, which the GPU compiles too. */
-#include "policy/lfu.h"
-#include "policy/lru.h"
-#include "policy/timestamp.h"
+/* The table of policies. The rank functions are in headers, because the GPU compiles them too. */
+#include "policy/policy.h"
 
-/* An upserted row has no uses yet, so it is colder than any that it could displace. */
-const struct policy policy_lfu = {
-    .name = "lfu", .rank = lfu_rank, .half_life = 32, .remembers = true};
+#include "policy/policies.def"
 
-const struct policy policy_lru = {.name = "lru", .rank = lru_rank, .admits_upserts = true};
-
-const struct policy policy_timestamp = {
-    .name = "timestamp", .rank = timestamp_rank, .reads_steps = true, .admits_upserts = true};
+const struct policy policies[] = {
+#define POLICY(value, id, ...) [value] = {.name = #id, .rank = id##_rank, __VA_ARGS__},
+#include "policy/policies.def"
+};

@@ -32,12 +32,13 @@ struct policy {
     bool admits_upserts;
 };
 
-extern const struct policy policy_lfu, policy_lru, policy_timestamp;
+/* Indexed by embtier_policy, and generated from policies.def. */
+extern const struct policy policies[];
 
+/* The value must have been checked. */
 static inline const struct policy *policy_of(embtier_policy policy)
 {
-    if (policy == EMBTIER_POLICY_LFU) return &policy_lfu;
-    return policy == EMBTIER_POLICY_LRU ? &policy_lru : &policy_timestamp;
+    return &policies[policy];
 }
 
 #endif

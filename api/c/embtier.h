@@ -845,6 +845,91 @@ embtier_status embtier_simulate_apply(embtier_simulation *simulation, const int6
 /* NULL is allowed. */
 void embtier_simulation_close(embtier_simulation *simulation);
 
+/* ---- Introspection ----
+ *
+ * These calls describe the library that is loaded, so that a program or a binding needs no tables
+ * of its own. They need no store. Their strings and arrays belong to the library and never change.
+ * An offset is into the library's version of a struct: if the library may be newer than this
+ * header, check the offset against your struct's sizeof. */
+
+typedef enum {
+    EMBTIER_LIST_POLICIES = 0,     /* embtier_policy */
+    EMBTIER_LIST_OPTIMIZERS = 1,   /* embtier_optimizer_kind */
+    EMBTIER_LIST_INITIALIZERS = 2, /* embtier_initializer_kind */
+    EMBTIER_LIST_ROW_TYPES = 3,    /* embtier_row_type */
+    EMBTIER_LIST_IO_PATHS = 4,     /* embtier_io_path */
+    EMBTIER_LIST_SIMD_PATHS = 5,   /* embtier_simd_path */
+    EMBTIER_LIST_PMEM_KINDS = 6    /* embtier_pmem_kind */
+} embtier_list;
+
+/* Return the names of an enum's values as flags and JSON spell them, such as "rowwise_adagrad". The
+ * array is indexed by value and ends with NULL. It includes the paths that this machine or build
+ * lacks. An unknown list returns NULL. */
+const char *const *embtier_names(embtier_list list);
+
+typedef struct {
+    size_t size;
+    bool plain;           /* Calls pass values of this type itself, rather than float32. */
+    bool trained;         /* An apply can update such rows. */
+    uint32_t value_bytes; /* The size of one value as calls pass it. */
+    double limit; /* An upsert accepts every row whose values are within this magnitude. It is
+                     INFINITY for the types that store values unchanged. */
+} embtier_row_type_info;
+
+/* Returns: EMBTIER_INVALID if the type is unknown. */
+embtier_status embtier_get_row_type_info(embtier_row_type type, embtier_row_type_info *info_out,
+                                         size_t size);
+
+/* The slots that an optimizer keeps in each row. In a new row, the first slot holds the optimizer's
+ * initial_accumulator and the others hold 0. */
+typedef struct {
+    size_t size;
+    /* Slots of the same name mean the same to all optimizers of one family. The family is the kind
+     * itself, except that AdamW's is EMBTIER_ADAM. */
+    embtier_optimizer_kind family;
+    bool row_wise; /* Each slot is one float, rather than dim floats. */
+    size_t count;
+    const char *const
+        *names; /* count names, in stored order. They are Keras's: "m", "v", "vhat". */
+} embtier_slot_info;
+
+/* Describe an optimizer's slots, which depend on its kind and on options such as momentum. The
+ * ranges of the options are not checked. NULL stands for SGD with its defaults.
+ *
+ * Returns: EMBTIER_INVALID if the kind is unknown. */
+embtier_status embtier_get_slot_info(const embtier_optimizer *optimizer,
+                                     embtier_slot_info *info_out, size_t size);
+
+/* A field of embtier_optimizer or embtier_initializer, other than size and kind. */
+typedef struct {
+    size_t size;
+    const char *name; /* The field's name in this header. */
+    size_t offset;
+    bool is_flag;   /* The field is a bool. Otherwise it is a double. */
+    uint64_t kinds; /* Bit k is set if the kind with value k uses the field. */
+} embtier_parameter;
+
+/* Describe one parameter of EMBTIER_LIST_OPTIMIZERS or EMBTIER_LIST_INITIALIZERS. Indexes count
+ * from 0, and later releases only add to the end.
+ *
+ * Returns: EMBTIER_NOT_FOUND past the last parameter; EMBTIER_INVALID for any other list. */
+embtier_status embtier_get_parameter(embtier_list list, size_t index,
+                                     embtier_parameter *parameter_out, size_t size);
+
+/* A uint64_t field of embtier_stats that counts events: it starts at 0 and only grows. */
+typedef struct {
+    size_t size;
+    const char *name; /* The field's name in this header. */
+    const char *help; /* One sentence, such as a metrics exporter needs. */
+    size_t offset;
+} embtier_counter;
+
+/* Describe one counter. Indexes count from 0, in no set order. The totals of bytes and
+ * reloaded_rows are not listed.
+ *
+ * Returns: EMBTIER_NOT_FOUND past the last counter. */
+embtier_status embtier_get_counter(size_t index, embtier_counter *counter_out, size_t size);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

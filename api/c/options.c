@@ -8,7 +8,7 @@
 #include <sched.h>
 #include <string.h>
 
-enum { DEFAULT_MOST_THREADS = 8, MAX_STRUCT_BYTES = 4096 };
+enum { DEFAULT_MAX_THREADS = 8, MAX_STRUCT_BYTES = 4096 };
 
 void write_struct(void *out, size_t size, const void *ours, size_t our_size)
 {
@@ -46,17 +46,19 @@ static embtier_status read_struct(const void *given, void *out, size_t our_size,
     return EMBTIER_OK;
 }
 
-void embtier_store_options_init(embtier_store_options *options, size_t size)
+static uint32_t default_threads(void)
 {
     cpu_set_t cpus;
-    int cpu_count =
-        sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : DEFAULT_MOST_THREADS;
+    if (sched_getaffinity(0, sizeof cpus, &cpus) != 0) return DEFAULT_MAX_THREADS;
+    return (uint32_t)clamp((uint64_t)CPU_COUNT(&cpus), 1, DEFAULT_MAX_THREADS);
+}
+
+void embtier_store_options_init(embtier_store_options *options, size_t size)
+{
     embtier_store_options defaults = {
-        .dram_bytes = GIB,
-        .threads = (uint32_t)clamp((uint64_t)cpu_count, 1, DEFAULT_MOST_THREADS),
-        .max_batch = EMBTIER_STORED_MAX_BATCH,
-        .create = true,
-        .background = true};
+#define STORE_OPTION(field, initial, check) .field = (initial),
+#include "api/c/store_options.def"
+    };
     write_struct(options, size, &defaults, sizeof defaults);
 }
 
@@ -120,20 +122,36 @@ static embtier_status check_size(const char *name, uint64_t bytes, uint64_t low,
                 size_text(low).text, size_text(high).text);
 }
 
-static embtier_status check_tiers(const embtier_store_options *options)
+static embtier_status check_choice(const char *name, uint64_t value, embtier_list list)
 {
-    embtier_status status = check_range("pmem_kind", options->pmem_kind, 0, EMBTIER_PMEM_LIBPMEM);
-    if (status == EMBTIER_OK && (options->dram_bytes || !(options->pmem_bytes || options->path)))
-        status =
-            check_size("dram_bytes", options->dram_bytes, EMBTIER_MIN_DRAM_BYTES, MAX_CACHE_BYTES);
-    if (status == EMBTIER_OK && options->pmem_bytes)
-        status = check_size("pmem_bytes", options->pmem_bytes, EMBTIER_MIN_PMEM_BYTES,
-                            MAX_CACHE_BYTES - options->dram_bytes);
-    if (status == EMBTIER_OK && options->gpu_bytes)
-        status =
-            check_size("gpu_bytes", options->gpu_bytes, EMBTIER_MIN_GPU_BYTES, MAX_CACHE_BYTES);
-    if (status == EMBTIER_OK) status = check_range("gpu_device", options->gpu_device, 0, INT32_MAX);
-    if (status != EMBTIER_OK) return status;
+    const char *const *names = embtier_names(list);
+    size_t last = 0;
+    while (names[last + 1]) last++;
+    return check_range(name, value, 0, last);
+}
+
+/* The checks that store_options.def names. Each tests the variables `name` and `value`. */
+#define ANY ((void)name, (void)value, EMBTIER_OK)
+#define CHOICE(list) check_choice(name, value, list)
+#define NUMBER(low, high) check_range(name, value, low, high)
+#define SIZE(low, high) check_size(name, value, low, high)
+#define UNLESS(condition, check) ((condition) ? EMBTIER_OK : (check))
+
+static embtier_status check_each_option(const embtier_store_options *options)
+{
+    embtier_status status = EMBTIER_OK;
+#define STORE_OPTION(field, initial, check)                                                        \
+    if (status == EMBTIER_OK) {                                                                    \
+        const char *name = #field;                                                                 \
+        uint64_t value = (uint64_t)options->field;                                                 \
+        status = (check);                                                                          \
+    }
+#include "api/c/store_options.def"
+    return status;
+}
+
+static embtier_status check_combinations(const embtier_store_options *options)
+{
     if (!options->gpu_bytes && options->gpu_device)
         return fail(EMBTIER_INVALID, "gpu_device needs a size for gpu");
     if (!options->pmem_bytes && (options->pmem_path || options->pmem_kind))
@@ -142,6 +160,8 @@ static embtier_status check_tiers(const embtier_store_options *options)
         return fail(EMBTIER_INVALID, "libpmem needs a directory for its file; give a pmem_path");
     if (options->hot_set_path && !options->path)
         return fail(EMBTIER_INVALID, "a hot set needs the path of a store to reload from");
+    if (options->readonly && !options->path)
+        return fail(EMBTIER_INVALID, "readonly needs the path of a store");
     return EMBTIER_OK;
 }
 
@@ -149,20 +169,14 @@ embtier_status read_store_options(const embtier_store_options *given, embtier_st
 {
     embtier_store_options_init(out, sizeof *out);
     embtier_status status = read_struct(given, out, sizeof *out, "embtier_store_options");
-    if (status == EMBTIER_OK) status = check_tiers(out);
-    if (status == EMBTIER_OK) status = check_range("threads", out->threads, 1, EMBTIER_MAX_THREADS);
-    if (status == EMBTIER_OK)
-        status = check_range("policy", out->policy, 0, EMBTIER_POLICY_TIMESTAMP);
-    if (status == EMBTIER_OK) status = check_range("io_path", out->io_path, 0, EMBTIER_IO_PREAD);
-    if (status == EMBTIER_OK)
-        status = check_range("simd_path", out->simd_path, 0, EMBTIER_SIMD_NEON);
-    if (status == EMBTIER_OK && out->max_batch != EMBTIER_STORED_MAX_BATCH)
-        status = check_range("max_batch", out->max_batch, 0, EMBTIER_MAX_CALL_KEYS);
-    if (status == EMBTIER_OK && out->segment_bytes)
-        status = check_size("segment_bytes", out->segment_bytes, 64 * KIB, GIB);
-    if (status == EMBTIER_OK && out->readonly && !out->path)
-        status = fail(EMBTIER_INVALID, "readonly needs the path of a store");
-    return status;
+    if (status == EMBTIER_OK) status = check_each_option(out);
+    return status == EMBTIER_OK ? check_combinations(out) : status;
+}
+
+embtier_status read_optimizer(const embtier_optimizer *given, embtier_optimizer *out)
+{
+    *out = optimizer_defaults(given ? given->kind : EMBTIER_SGD);
+    return read_struct(given, out, sizeof *out, "embtier_optimizer");
 }
 
 static embtier_status check_limit(const char *name, double value)
@@ -282,7 +296,6 @@ embtier_status read_table_options(const char *name, const embtier_table_options 
     struct table_definition *out = definition_out;
     *out = table_defaults(name, options.row_type, source);
     if (options.dim) out->dim = options.dim;
-    if (options.optimizer) out->optimizer = optimizer_defaults(options.optimizer->kind);
     if (options.initializer) out->initializer = initializer_defaults(options.initializer->kind);
     if (options.has_seed || options.seed) out->seed = options.seed;
     out->row_type = options.row_type;
@@ -290,8 +303,7 @@ embtier_status read_table_options(const char *name, const embtier_table_options 
     out->admit_after = (uint32_t)most(options.admit_after, 1);
     memcpy(out->name, name, strlen(name) + 1);
     *exist_ok_out = options.exist_ok;
-    status =
-        read_struct(options.optimizer, &out->optimizer, sizeof out->optimizer, "embtier_optimizer");
+    if (options.optimizer) status = read_optimizer(options.optimizer, &out->optimizer);
     if (status == EMBTIER_OK)
         status = read_struct(options.initializer, &out->initializer, sizeof out->initializer,
                              "embtier_initializer");

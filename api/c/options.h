@@ -16,6 +16,8 @@ embtier_status read_repair_options(const embtier_repair_options *given,
                                    embtier_repair_options *out);
 embtier_status read_reshard_options(const embtier_reshard_options *given,
                                     embtier_reshard_options *out);
+/* The optimizer's values are not checked. */
+embtier_status read_optimizer(const embtier_optimizer *given, embtier_optimizer *out);
 /* source is NULL, or what the options default to. */
 embtier_status read_table_options(const char *name, const embtier_table_options *given,
                                   const struct table_definition *source,

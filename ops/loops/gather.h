@@ -59,14 +59,11 @@ KERNEL_BODY void gather_body(const struct reading *reading, void *rows_out)
 {
     struct row_format format = reading->format;
     uint32_t words = format.stored_bytes / 4; /* Plain values are copied as floats are. */
-    if (reading->max_norm < INFINITY)
-        gather_clipped(reading, rows_out);
-    else if (format.type == EMBTIER_FLOAT16)
-        gather_rows(reading, format_as(format, EMBTIER_FLOAT16), rows_out);
-    else if (format.type == EMBTIER_BFLOAT16)
-        gather_rows(reading, format_as(format, EMBTIER_BFLOAT16), rows_out);
-    else if (format.type == EMBTIER_INT8)
-        gather_rows(reading, format_as(format, EMBTIER_INT8), rows_out);
+    if (reading->max_norm < INFINITY) gather_clipped(reading, rows_out);
+#define ROW_TYPE(value, name, encoding, ...)                                                       \
+    else if ((encoding) == ROW_NARROW && format.type == (value))                                   \
+        gather_rows(reading, format_as(format, value), rows_out);
+#include "ops/row_types.def"
     else if (words == 16)
         gather_rows(reading, float32_format(16), rows_out);
     else if (words == 64)

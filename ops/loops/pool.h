@@ -101,14 +101,11 @@ KERNEL_BODY void pool_body(const struct reading *reading, const struct bags *bag
 {
     struct row_format format = reading->format;
     if (bags->count == 0) return;
-    if (reading->max_norm < INFINITY)
-        pool_clipped(reading, bags, rows_out);
-    else if (format.type == EMBTIER_FLOAT16)
-        pool_bags(reading, format_as(format, EMBTIER_FLOAT16), *bags, rows_out);
-    else if (format.type == EMBTIER_BFLOAT16)
-        pool_bags(reading, format_as(format, EMBTIER_BFLOAT16), *bags, rows_out);
-    else if (format.type == EMBTIER_INT8)
-        pool_bags(reading, format_as(format, EMBTIER_INT8), *bags, rows_out);
+    if (reading->max_norm < INFINITY) pool_clipped(reading, bags, rows_out);
+#define ROW_TYPE(value, name, encoding, ...)                                                       \
+    else if ((encoding) == ROW_NARROW && format.type == (value))                                   \
+        pool_bags(reading, format_as(format, value), *bags, rows_out);
+#include "ops/row_types.def"
     else if (format.dim == 16)
         pool_bags(reading, float32_format(16), *bags, rows_out);
     else if (format.dim == 64)

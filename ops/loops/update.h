@@ -3,7 +3,7 @@
 #define OPS_LOOPS_UPDATE_H
 
 #include "ops/loops/common.h"
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
 
 struct update {
     const struct step *step;
@@ -88,7 +88,7 @@ LANES_INLINE struct trainee shaped_trainee(struct update update, size_t i)
         }                                                                                          \
         return !peak_is_within(row.peak, FLT_MAX);                                                 \
     }
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
 
 KERNEL_BODY bool update_body(const struct step *step, const int64_t *keys, void *const *rows,
                              const float *const *gradients, size_t count)
@@ -103,7 +103,7 @@ KERNEL_BODY bool update_body(const struct step *step, const int64_t *keys, void 
 #define OPTIMIZER(kind, name, first_pass)                                                          \
     case kind:                                                                                     \
         return (bare ? name##_bare : name##_shaped)(update);
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
     }
     return false;
 }
@@ -115,7 +115,7 @@ KERNEL_BODY bool overflows_body(const struct step *step, const void *row, const 
 #define OPTIMIZER(kind, name, first_pass)                                                          \
     case kind:                                                                                     \
         return name##_overflows(step, trainee);
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
     }
     return true;
 }

@@ -7,7 +7,8 @@
 static inline struct slots adagrad_slots(const embtier_optimizer *optimizer)
 {
     (void)optimizer;
-    return (struct slots){.meaning = "Adagrad", .count = 1, .square_count = 1};
+    static const char *const names[] = {"accumulator"};
+    return (struct slots){.family = EMBTIER_ADAGRAD, .names = names, .count = 1, .square_count = 1};
 }
 
 static const struct optimizer_kind adagrad_kind = {
@@ -47,4 +48,3 @@ LANES_INLINE void adagrad_update(struct adagrad_factors factors, struct trainee 
 }
 
 #endif
-OPTIMIZER(EMBTIER_ADAGRAD, adagrad, NO_FIRST_PASS)

@@ -6,7 +6,9 @@
 
 static inline struct slots adam_slots(const embtier_optimizer *optimizer)
 {
-    return (struct slots){.meaning = "Adam",
+    static const char *const names[] = {"m", "v", "vhat"};
+    return (struct slots){.family = EMBTIER_ADAM,
+                          .names = names,
                           .count = 2U + optimizer->amsgrad,
                           .first_square = 1,
                           .square_count = 1U + optimizer->amsgrad};
@@ -81,4 +83,3 @@ LANES_INLINE void adam_update(struct adam_factors factors, struct trainee *row)
 }
 
 #endif
-OPTIMIZER(EMBTIER_ADAM, adam, NO_FIRST_PASS)

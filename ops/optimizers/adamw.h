@@ -3,9 +3,7 @@
 #ifndef OPS_OPTIMIZERS_ADAMW_H
 #define OPS_OPTIMIZERS_ADAMW_H
 
-#include "ops/optimizer_kind.h"
-
-/* all.h has included adam.h. To do so again would repeat its OPTIMIZER line. */
+#include "ops/optimizers/adam.h"
 
 static const struct optimizer_kind adamw_kind = {
     .name = "AdamW",
@@ -42,4 +40,3 @@ LANES_INLINE void adamw_update(struct adamw_factors factors, struct trainee *row
 }
 
 #endif
-OPTIMIZER(EMBTIER_ADAMW, adamw, NO_FIRST_PASS)

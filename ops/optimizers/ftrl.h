@@ -7,7 +7,8 @@
 static inline struct slots ftrl_slots(const embtier_optimizer *optimizer)
 {
     (void)optimizer;
-    return (struct slots){.meaning = "Ftrl", .count = 2, .square_count = 1};
+    static const char *const names[] = {"accumulator", "linear"};
+    return (struct slots){.family = EMBTIER_FTRL, .names = names, .count = 2, .square_count = 1};
 }
 
 /* Any other power would need pow, which is not rounded alike in every C library. */
@@ -76,4 +77,3 @@ LANES_INLINE void ftrl_update(struct ftrl_factors factors, struct trainee *row)
 }
 
 #endif
-OPTIMIZER(EMBTIER_FTRL, ftrl, NO_FIRST_PASS)

@@ -6,7 +6,10 @@
 
 static inline struct slots rmsprop_slots(const embtier_optimizer *optimizer)
 {
-    return (struct slots){.meaning = optimizer->centered ? "centered RMSprop" : "RMSprop",
+    static const char *const names[] = {"rms", "momentum"};
+    static const char *const centered_names[] = {"rms", "mg", "momentum"};
+    return (struct slots){.family = EMBTIER_RMSPROP,
+                          .names = optimizer->centered ? centered_names : names,
                           .count = 1U + optimizer->centered + (optimizer->momentum != 0),
                           .square_count = 1};
 }
@@ -75,4 +78,3 @@ LANES_INLINE void rmsprop_update(struct rmsprop_factors factors, struct trainee 
 }
 
 #endif
-OPTIMIZER(EMBTIER_RMSPROP, rmsprop, NO_FIRST_PASS)

@@ -7,8 +7,12 @@
 static inline struct slots rowwise_adagrad_slots(const embtier_optimizer *optimizer)
 {
     (void)optimizer;
-    return (struct slots){
-        .meaning = "RowWiseAdagrad", .count = 1, .row_wise = true, .square_count = 1};
+    static const char *const names[] = {"accumulator"};
+    return (struct slots){.family = EMBTIER_ROWWISE_ADAGRAD,
+                          .names = names,
+                          .count = 1,
+                          .row_wise = true,
+                          .square_count = 1};
 }
 
 static const struct optimizer_kind rowwise_adagrad_kind = {
@@ -67,4 +71,3 @@ LANES_INLINE void rowwise_adagrad_update(struct rowwise_adagrad_factors factors,
 }
 
 #endif
-OPTIMIZER(EMBTIER_ROWWISE_ADAGRAD, rowwise_adagrad, rowwise_adagrad_first_pass)

@@ -6,7 +6,8 @@
 
 static inline struct slots sgd_slots(const embtier_optimizer *optimizer)
 {
-    return (struct slots){.meaning = "SGD", .count = optimizer->momentum != 0};
+    static const char *const names[] = {"momentum"};
+    return (struct slots){.family = EMBTIER_SGD, .names = names, .count = optimizer->momentum != 0};
 }
 
 static inline embtier_status sgd_check(const embtier_optimizer *optimizer)
@@ -60,4 +61,3 @@ LANES_INLINE void sgd_update(struct sgd_factors factors, struct trainee *row)
 }
 
 #endif
-OPTIMIZER(EMBTIER_SGD, sgd, NO_FIRST_PASS)

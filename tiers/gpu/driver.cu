@@ -35,7 +35,7 @@ static int taken(cudaError_t error)
     }
 GPU_KERNELS(ENTRY)
 #define OPTIMIZER(kind, name, first_pass) ENTRY(name##_step, name##_job, GPU_TEAM)
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
 
 /* A step's powers and roots are worked out here, once. */
 static __attribute__((noinline)) int prepare_and_update(const runs_job *runs, uint64_t items,
@@ -48,7 +48,7 @@ static __attribute__((noinline)) int prepare_and_update(const runs_job *runs, ui
         name##_job job = {*runs, name##_prepare(at.optimizer, at.lr, at.number)};                  \
         return name##_step_launch(&job, items, stream);                                            \
     }
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
     }
     return cudaErrorInvalidValue;
 }
@@ -106,7 +106,7 @@ static int inspect(size_t *free_bytes_out, size_t *total_bytes_out)
     if (int error = taken(cudaFuncGetAttributes(&attributes, name##_entry))) return error;
     GPU_KERNELS(LOAD)
 #define OPTIMIZER(kind, name, first_pass) LOAD(name##_step, , )
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
     return taken(cudaMemGetInfo(free_bytes_out, total_bytes_out));
 }
 

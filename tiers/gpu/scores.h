@@ -2,9 +2,7 @@
 #ifndef TIERS_GPU_SCORES_H
 #define TIERS_GPU_SCORES_H
 
-#include "policy/lfu.h"
-#include "policy/lru.h"
-#include "policy/timestamp.h"
+#include "policy/policies.def"
 #include "tiers/gpu/jobs.h"
 
 /* Counts are halved when they are read, once for each half-life that began since their tick. */
@@ -29,9 +27,10 @@ POLICY_INLINE uint64_t gpu_rank(const struct gpu_head *head, struct gpu_use use,
     /* Nothing here remembers an evicted row, so none starts on LFU's probation of two uses. */
     struct usage of = {gpu_aged(head->uses, head->tick, use) + 3, at_most_max_idle(idle),
                        at_most_max_idle(step - head->timestamp), GPU_CACHEFUL_TICKS};
-    uint64_t rank = policy == EMBTIER_POLICY_LFU   ? lfu_rank(of)
-                    : policy == EMBTIER_POLICY_LRU ? lru_rank(of)
-                                                   : timestamp_rank(of);
+    uint64_t rank = 0;
+#define POLICY(value, name, ...)                                                                   \
+    if (policy == (value)) rank = name##_rank(of);
+#include "policy/policies.def"
     return (uint64_t)(idle <= use.spare_ticks) << 62 | (rank + 1);
 }
 

@@ -20,15 +20,13 @@ struct field {
     }
 
 static const struct field OPTIMIZER_FIELDS[] = {
-    FIELD(optimizer.lr),           FIELD(optimizer.eps),      FIELD(optimizer.initial_accumulator),
-    FIELD(optimizer.weight_decay), FIELD(optimizer.momentum), FIELD(optimizer.lr_decay),
-    FIELD(optimizer.beta1),        FIELD(optimizer.beta2),    FIELD(optimizer.alpha),
-    FIELD(optimizer.lr_power),     FIELD(optimizer.l1),       FIELD(optimizer.l2),
-    FIELD(optimizer.l2_shrinkage), FIELD(optimizer.beta),     FIELD(optimizer.nesterov),
-    FIELD(optimizer.amsgrad),      FIELD(optimizer.centered)};
-static const struct field INITIALIZER_FIELDS[] = {FIELD(initializer.value), FIELD(initializer.low),
-                                                  FIELD(initializer.high), FIELD(initializer.mean),
-                                                  FIELD(initializer.std)};
+#define OPTIMIZER_PARAMETER(name, range) FIELD(optimizer.name),
+#include "ops/optimizer_parameters.def"
+};
+static const struct field INITIALIZER_FIELDS[] = {
+#define INITIALIZER_PARAMETER(name, initial, kinds) FIELD(initializer.name),
+#include "ops/initializer_parameters.def"
+};
 
 #define ALL(fields) (fields), sizeof(fields) / sizeof *(fields)
 

@@ -5,7 +5,7 @@
 
 #include "tiers/gpu/kernels/read.cuh"
 
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
 
 /* An item is a position. */
 KERNEL void list_gradients(const list_job &job, uint32_t i)
@@ -181,6 +181,6 @@ KERNEL void end_update(const runs_job &job, uint32_t i, const trainee &row)
         }                                                                                          \
         end_update(job.runs, i, row);                                                              \
     }
-#include "ops/optimizers/all.h"
+#include "ops/optimizers.def"
 
 #endif
