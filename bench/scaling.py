@@ -50,7 +50,7 @@ def first_block(hot_set: Path) -> tuple[Keys, int]:
 
 
 def hashes_of(keys: Keys, folder: Path) -> Hashes:
-    """The hashes that the store in the folder gives these keys, as engine/table.c seeds them."""
+    """The hashes that the store in the folder gives these keys, as engine/catalog/catalog.c seeds them."""
     (salt,) = np.fromfile(folder / "pmem/embtier.pmem", np.uint64, count=1, offset=8)
     cached, table_id = first_block(folder / "hot")
     seed = mix(np.array([int(salt) ^ table_id], np.uint64))

@@ -1,5 +1,5 @@
 /* Gathering a store's and a table's figures. */
-#include "engine/store.h"
+#include "engine/core/store.h"
 
 embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
 {

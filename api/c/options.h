@@ -2,7 +2,7 @@
 #ifndef API_C_OPTIONS_H
 #define API_C_OPTIONS_H
 
-#include "engine/store.h"
+#include "engine/core/store.h"
 
 /* The status of a pointer that must not be NULL. */
 #define given(pointer) ((pointer) ? EMBTIER_OK : fail(EMBTIER_INVALID, "%s is NULL", #pointer))

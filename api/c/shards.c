@@ -2,7 +2,7 @@
 #include <xxhash.h>
 
 #include "api/c/options.h"
-#include "engine/reshard.h"
+#include "engine/offline/reshard.h"
 
 static embtier_status check_count(const char *name, size_t count)
 {

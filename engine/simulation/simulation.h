@@ -3,7 +3,7 @@
 #ifndef ENGINE_SIMULATION_SIMULATION_H
 #define ENGINE_SIMULATION_SIMULATION_H
 
-#include "engine/store.h"
+#include "engine/core/store.h"
 
 enum { MAX_SIMULATED_ROWS = 1 << 22 };
 

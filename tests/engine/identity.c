@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "tiers/ssd/directory.h"
+#include "tiers/ssd/format/directory.h"
 
 RIG_SUITE(identity);
 

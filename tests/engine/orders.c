@@ -3,7 +3,7 @@
 #include <criterion/criterion.h>
 #include <stdlib.h>
 
-#include "engine/batch.h"
+#include "engine/access/batch.h"
 #include "model/rng.h"
 
 TestSuite(orders, .timeout = 300);

@@ -60,8 +60,8 @@ endforeach()
 # Objects come before archives in a link, so these copies take the place of the library's own. If a
 # sync appears in a file that is not copied, teeth.sh reports it as missed.
 set(mutants mutant.c)
-foreach(name base/file.c base/stream.c engine/compact.c engine/batch.c engine/reshard_targets.c
-    engine/snapshot.c engine/files.c tiers/ssd/capture.c)
+foreach(name base/file.c base/stream.c engine/durability/compact.c engine/access/batch.c engine/offline/reshard_targets.c
+    engine/durability/snapshot.c engine/durability/files.c tiers/ssd/log/capture.c)
   string(REPLACE / _ copy mutant/${name})
   add_custom_command(OUTPUT ${copy} DEPENDS mutate.awk ${PROJECT_SOURCE_DIR}/${name} VERBATIM
     COMMAND awk -v name=${name} -f ${CMAKE_CURRENT_SOURCE_DIR}/mutate.awk

@@ -15,8 +15,8 @@
 #include "memory.h"
 #include "model/compare.h"
 #include "sample.h"
-#include "tiers/ssd/directory.h"
-#include "tiers/ssd/manifest.h"
+#include "tiers/ssd/format/directory.h"
+#include "tiers/ssd/format/manifest.h"
 
 static struct sample sample;
 static uint64_t refused, reported, mended, harmless;

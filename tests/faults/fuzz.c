@@ -12,8 +12,8 @@
 #include "harness.h"
 #include "memory.h"
 #include "sample.h"
-#include "tiers/ssd/directory.h"
-#include "tiers/ssd/manifest.h"
+#include "tiers/ssd/format/directory.h"
+#include "tiers/ssd/format/manifest.h"
 
 #ifndef FUZZ_TARGET
 #define FUZZ_TARGET MANIFEST

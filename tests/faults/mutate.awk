@@ -24,12 +24,12 @@ FNR == 1 && !list {
         substr($0, RSTART, RLENGTH - 1) ", " substr($0, RSTART + RLENGTH)
 }
 
-name == "engine/batch.c" {
+name == "engine/access/batch.c" {
     weaken("table_address(table, hash) == record->address", "")
     weaken("part_find(part, hash).slot != NO_SLOT", "!")
 }
 
-name == "engine/compact.c" {
+name == "engine/durability/compact.c" {
     weaken("key_index_get(index, hashes[i]) == originals[i].address", "")
 }
 

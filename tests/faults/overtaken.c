@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "disk.h"
-#include "engine/store.h"
+#include "engine/core/store.h"
 #include "harness.h"
 #include "model/compare.h"
 #include "model/mirror.h"

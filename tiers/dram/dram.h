@@ -3,7 +3,7 @@
 #define TIERS_DRAM_DRAM_H
 
 #include "base/error.h"
-#include "tiers/cache/plan.h"
+#include "tiers/dram/geometry.h"
 
 /* Zero is unmapped. */
 struct dram {

@@ -5,12 +5,12 @@
  *   P1  Every byte has its space on the file system before it is touched, so a full one is an error
  *       at open and not a SIGBUS later. Likewise a node, or a file system in RAM, must be able to
  * hold every byte. P2  A forked child gets neither the mapping nor the lock. P3  What an earlier
- * process left is only a hint: see engine/persist.c. */
+ * process left is only a hint: see engine/placement/pmem_restore.c. */
 #ifndef TIERS_PMEM_PMEM_H
 #define TIERS_PMEM_PMEM_H
 
 #include "base/file.h"
-#include "tiers/cache/plan.h"
+#include "tiers/dram/geometry.h"
 
 /* Zero is closed. */
 struct pmem {

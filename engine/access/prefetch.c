@@ -1,0 +1,208 @@
+/* Prefetches: lookups that give nothing back, queued for a thread of their own. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/core/store.h"
+
+enum {
+    MAX_WAITING_KEYS = 1 << 20,
+    MAX_WAITING_JOBS = 2 * EMBTIER_MAX_TABLES,
+    FILTER_BITS_PER_KEY = 16,
+    /* A lookup is taken for a job's own if this many of its misses all pass the job's filter. With
+     * fewer misses than that, reading them twice costs less than a wait for the wrong job. */
+    SAMPLE_KEYS = 32
+};
+
+/* One allocation: the features' keys and the filter follow them. */
+struct prefetch_job {
+    struct prefetch_job *next;
+    uint64_t number;
+    bool taken; /* By a thread that holds the gate, so that others who hold it may wait for it. */
+    size_t key_count, feature_count;
+    uint64_t *filter;
+    struct feature features[];
+};
+
+static size_t filter_bit(const struct prefetch_job *job, const embtier_table *table, int64_t key)
+{
+    return (size_t)((__uint128_t)table_hash(table, key) * job->key_count * FILTER_BITS_PER_KEY >>
+                    64);
+}
+
+static struct prefetch_job *job_make(const struct feature *features, size_t count, size_t key_count)
+{
+    size_t words = bitmap_words(key_count * FILTER_BITS_PER_KEY);
+    struct prefetch_job *job =
+        malloc(sizeof *job + count * sizeof *features + (key_count + words) * sizeof(int64_t));
+    if (!job) return NULL;
+    int64_t *keys = (int64_t *)(job->features + count);
+    *job = (struct prefetch_job){.key_count = key_count,
+                                 .feature_count = count,
+                                 .filter = memset(keys + key_count, 0, words * sizeof(uint64_t))};
+    for (size_t f = 0; f < count; keys += features[f++].count) {
+        job->features[f] =
+            (struct feature){.table = features[f].table, .keys = keys, .count = features[f].count};
+        table_hold(features[f].table);
+        for (size_t i = 0; i < features[f].count; i++) {
+            keys[i] = features[f].keys[i];
+            bit_set(job->filter, filter_bit(job, features[f].table, keys[i]));
+        }
+    }
+    return job;
+}
+
+static void job_free(struct prefetch_job *job)
+{
+    for (size_t f = 0; job && f < job->feature_count; f++) table_release(job->features[f].table);
+    free(job);
+}
+
+/* Rows for the GPU that the host's cache cannot hold would only be read twice. */
+static bool passes_through_host(const embtier_store *store, const struct prefetch_job *job)
+{
+    uint64_t bytes = 0;
+    for (size_t f = 0; f < job->feature_count; f++)
+        bytes += job->features[f].count * job->features[f].table->log.record_bytes;
+    return store->log &&
+           (!store->front || 2 * bytes <= store->options.dram_bytes + store->options.pmem_bytes);
+}
+
+/* Needs the gate, and the prefetcher's lock, which it lets go meanwhile. Gives the job, to free. */
+static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *job)
+{
+    struct prefetcher *prefetcher = &store->prefetcher;
+    job->taken = true;
+    pthread_mutex_unlock(&prefetcher->lock);
+    bool dropped = false;
+    for (size_t f = 0; f < job->feature_count; f++) dropped |= job->features[f].table->dropped;
+    if (!dropped && passes_through_host(store, job))
+        store_lookup(store, job->features, job->feature_count, CALL_PREFETCH);
+    pthread_mutex_lock(&prefetcher->lock);
+    struct prefetch_job **link = &prefetcher->jobs;
+    while (*link != job) link = &(*link)->next;
+    *link = job->next;
+    prefetcher->key_count -= job->key_count;
+    prefetcher->job_count--;
+    pthread_cond_broadcast(&prefetcher->changed);
+    return job;
+}
+
+/* With no lock held. Its rows should be in DRAM now, so that other calls wait for no SSD. */
+static void job_move_up(embtier_store *store, const struct prefetch_job *job)
+{
+    if (store_enter_alone(store, job->features, job->feature_count) != EMBTIER_OK) return;
+    front_lookup(store, job->features, job->feature_count, true);
+    store_leave_alone(store, job->features, job->feature_count);
+}
+
+static struct prefetch_job *first_free(const struct prefetcher *prefetcher)
+{
+    struct prefetch_job *job = prefetcher->jobs;
+    while (job && job->taken) job = job->next;
+    return job;
+}
+
+static void *prefetcher_main(void *argument)
+{
+    embtier_store *store = argument;
+    struct prefetcher *prefetcher = &store->prefetcher;
+    pthread_mutex_lock(&prefetcher->lock);
+    while (!prefetcher->stopping) {
+        if (!first_free(prefetcher)) {
+            pthread_cond_wait(&prefetcher->changed, &prefetcher->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&prefetcher->lock);
+        pthread_rwlock_rdlock(&store->gate);
+        pthread_mutex_lock(&prefetcher->lock);
+        struct prefetch_job *job =
+            first_free(prefetcher) ? job_run(store, first_free(prefetcher)) : NULL;
+        pthread_mutex_unlock(&prefetcher->lock);
+        pthread_rwlock_unlock(&store->gate);
+        if (job && store->front) job_move_up(store, job);
+        job_free(job);
+        pthread_mutex_lock(&prefetcher->lock);
+    }
+    pthread_mutex_unlock(&prefetcher->lock);
+    return NULL;
+}
+
+embtier_status store_prefetch(embtier_store *store, const struct feature *features, size_t count)
+{
+    struct prefetcher *prefetcher = &store->prefetcher;
+    size_t key_count = 0;
+    for (size_t f = 0; f < count; f++) key_count += features[f].count;
+    if (!(store->log || store->front) || key_count == 0) return EMBTIER_OK;
+    struct prefetch_job *job = job_make(features, count, key_count);
+    if (!job) return fail_memory();
+
+    embtier_status status = EMBTIER_OK;
+    pthread_mutex_lock(&prefetcher->lock);
+    if (store->options.background && !prefetcher->started) {
+        status = thread_start(&prefetcher->thread, prefetcher_main, store);
+        prefetcher->started = status == EMBTIER_OK;
+    }
+    if (status == EMBTIER_OK && prefetcher->key_count < MAX_WAITING_KEYS &&
+        prefetcher->job_count < MAX_WAITING_JOBS) {
+        struct prefetch_job **link = &prefetcher->jobs;
+        while (*link) link = &(*link)->next;
+        *link = job;
+        job->number = prefetcher->jobs_made++;
+        prefetcher->key_count += key_count;
+        prefetcher->job_count++;
+        pthread_cond_broadcast(&prefetcher->changed);
+        if (!store->options.background) job_free(job_run(store, job));
+    } else {
+        job_free(job);
+    }
+    pthread_mutex_unlock(&prefetcher->lock);
+    return status;
+}
+
+static bool job_covers(const struct prefetch_job *job, const embtier_table *table,
+                       const int64_t *keys, const uint32_t *positions, size_t count)
+{
+    for (size_t i = 0; i < SAMPLE_KEYS; i++) {
+        size_t at = i * count / SAMPLE_KEYS;
+        if (!bit_get(job->filter, filter_bit(job, table, keys[positions ? positions[at] : at])))
+            return false;
+    }
+    return true;
+}
+
+void prefetch_await(embtier_table *table, const int64_t *keys, const uint32_t *positions,
+                    size_t count)
+{
+    struct prefetcher *prefetcher = &table->store->prefetcher;
+    if (!table->log.log || count < SAMPLE_KEYS) return;
+    pthread_mutex_lock(&prefetcher->lock);
+    struct prefetch_job *job = prefetcher->jobs;
+    while (job && !job_covers(job, table, keys, positions, count)) job = job->next;
+    if (job && !job->taken) {
+        job_free(job_run(table->store, job));
+    } else if (job) {
+        uint64_t number = job->number;
+        do {
+            pthread_cond_wait(&prefetcher->changed, &prefetcher->lock);
+            for (job = prefetcher->jobs; job && job->number != number;) job = job->next;
+        } while (job);
+    }
+    pthread_mutex_unlock(&prefetcher->lock);
+}
+
+void prefetch_stop(embtier_store *store)
+{
+    struct prefetcher *prefetcher = &store->prefetcher;
+    if (!prefetcher->started) return;
+    pthread_mutex_lock(&prefetcher->lock);
+    prefetcher->stopping = true;
+    pthread_cond_broadcast(&prefetcher->changed);
+    pthread_mutex_unlock(&prefetcher->lock);
+    pthread_join(prefetcher->thread, NULL);
+    prefetcher->started = false;
+    while (prefetcher->jobs) {
+        struct prefetch_job *job = prefetcher->jobs;
+        prefetcher->jobs = job->next;
+        job_free(job);
+    }
+}

@@ -1,0 +1,58 @@
+/* A warm start: filling a new table from another. */
+#include <stdlib.h>
+
+#include "base/interrupt.h"
+#include "engine/core/store.h"
+
+embtier_status warm_check(const struct table_definition *definition, const embtier_table *source)
+{
+    const struct table_definition *from = &source->definition;
+    bool plain = row_type_is_plain(definition->row_type) || row_type_is_plain(from->row_type);
+    if (definition->dim == from->dim && (!plain || definition->row_type == from->row_type))
+        return EMBTIER_OK;
+    return fail(EMBTIER_INVALID,
+                "table '%s', of %u x %s, cannot start from '%s', of %u x %s; give it the same %s",
+                definition->name, definition->dim, row_type_name(definition->row_type), from->name,
+                from->dim, row_type_name(from->row_type),
+                definition->dim == from->dim ? "row type" : "dim");
+}
+
+static embtier_status copy_rows(embtier_table *table, embtier_scan *scan, bool same_type,
+                                bool with_state)
+{
+    size_t weight_bytes = (size_t)table->format.dim * table->format.value_bytes;
+    if (same_type) weight_bytes = table->weight_bytes;
+    size_t capacity = clamp(4 * MIB / (weight_bytes + table->slot_bytes), 1, 16384);
+    struct scratch *scratch = scratch_borrow(&table->store->scratch);
+    int64_t *keys = scratch_take(scratch, capacity * sizeof *keys);
+    void *rows = scratch_take(scratch, capacity * weight_bytes);
+    embtier_call_options options = {.counts = scratch_take(scratch, capacity * sizeof(uint32_t)),
+                                    .stored_rows = same_type};
+    if (with_state) {
+        options.slots = scratch_take(scratch, capacity * table->slot_bytes);
+        options.timestamps = scratch_take(scratch, capacity * sizeof(uint64_t));
+    }
+    embtier_status status = scratch_failed(scratch) ? fail_memory() : EMBTIER_OK;
+    for (size_t count = 1; count > 0 && status == EMBTIER_OK;) {
+        status = interrupt_poll();
+        if (status == EMBTIER_OK) status = scan_next(scan, capacity, keys, rows, &count, &options);
+        if (status == EMBTIER_OK) status = table_enter_writing(table);
+        if (status == EMBTIER_OK)
+            status = table_leave_writing(table, table_upsert(table, keys, count, rows, &options));
+    }
+    scratch_return(&table->store->scratch, scratch);
+    return status;
+}
+
+embtier_status warm_copy(embtier_table *table, embtier_table *source)
+{
+    bool with_state =
+        optimizer_same_slots(&table->definition.optimizer, &source->definition.optimizer);
+    embtier_scan *scan = NULL;
+    embtier_status status = scan_open(source, &scan);
+    if (status != EMBTIER_OK) return status;
+    status = copy_rows(table, scan, table->format.type == source->format.type, with_state);
+    scan_close(scan);
+    if (with_state) table_set_step(table, source->step);
+    return status;
+}

@@ -1,0 +1,235 @@
+/* Scans. Opening one notes the keys that are dirty in the cache and the live records of all others.
+ * The first are then read wherever they are by now, and the second in the log's order. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/access/batch.h"
+
+struct embtier_scan {
+    embtier_table *table;
+    embtier_scan *next;
+    int64_t *dirty_keys;
+    size_t dirty_count, dirty_done;
+    struct view view;
+    struct file_lock commit_lock; /* A reader's scan outlives a refresh, and so must its files. */
+};
+
+/* What the caller wants, and how much of it there is so far. */
+struct output {
+    const embtier_table *table;
+    int64_t *keys;
+    uint8_t *rows;
+    const embtier_call_options *options;
+    size_t count;
+    uint64_t damaged_rows; /* That it has passed over. */
+};
+
+static embtier_status note_dirty_keys(embtier_scan *scan, uint32_t shard, uint64_t **addresses,
+                                      size_t *address_count)
+{
+    embtier_table *table = scan->table;
+    const struct part *part = &table->parts[shard];
+    for (uint32_t unit = 0; unit < part->cache->unit_count && part->rows > 0; unit++) {
+        const struct unit *slab = &part->cache->units[unit];
+        for (uint32_t place = 0; slab->owner == part && slab->dirty_spans && place < slab->fresh;
+             place++) {
+            const struct row_head *head = part_head(part, unit << 16 | place);
+            if (!head->dirty) continue;
+            int64_t *key = ARRAY_ADD(scan->dirty_keys, scan->dirty_count);
+            uint64_t *address =
+                table->log.log ? ARRAY_ADD(*addresses, *address_count) : &(uint64_t){0};
+            if (!key || !address) return fail_memory();
+            *key = table_key(table, head->hash);
+            *address = key_index_get(&table->log.index, head->hash);
+        }
+    }
+    return EMBTIER_OK;
+}
+
+/* Writes and compaction are held off, but another call may still evict a noted row, once. So both
+ * the record that its key had and the one that it has by the end are left out of the view. */
+static embtier_status capture(embtier_scan *scan)
+{
+    embtier_table *table = scan->table;
+    embtier_store *store = table->store;
+    uint64_t *addresses = NULL;
+    size_t address_count = 0;
+    embtier_status status = EMBTIER_OK;
+    for (uint32_t s = 0; s < store->shard_count && status == EMBTIER_OK; s++) {
+        pthread_rwlock_rdlock(&store->shards[s].lock);
+        status = note_dirty_keys(scan, s, &addresses, &address_count);
+        pthread_rwlock_unlock(&store->shards[s].lock);
+    }
+    if (status == EMBTIER_OK && store->log) status = view_add_live(&scan->view, NULL);
+    for (size_t i = 0; i < address_count && status == EMBTIER_OK; i++) {
+        uint64_t hash = table_hash(table, scan->dirty_keys[i]);
+        view_remove(&scan->view, addresses[i]);
+        pthread_rwlock_rdlock(shard_lock_of(store, hash));
+        view_remove(&scan->view, key_index_get(&table->log.index, hash));
+        pthread_rwlock_unlock(shard_lock_of(store, hash));
+    }
+    free(addresses);
+    if (status != EMBTIER_OK || !store->options.readonly) return status;
+    return directory_pin(store->directory.text, store->manifest.number, &scan->commit_lock);
+}
+
+embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
+{
+    embtier_store *store = table->store;
+    embtier_status status = store_check_process(store);
+    if (status != EMBTIER_OK) return status;
+    embtier_scan *scan = calloc(1, sizeof *scan);
+    if (!scan) return fail_memory();
+    scan->table = table;
+    table_hold(table);
+    scan->view.table = &table->log;
+    pthread_mutex_lock(&store->state_lock);
+    scan->next = store->scans;
+    store->scans = scan;
+    pthread_mutex_unlock(&store->state_lock);
+
+    const struct feature whole = {.table = table};
+    status = store_enter_alone(store, &whole, 1);
+    if (status == EMBTIER_OK) {
+        status = front_flush(store, table);
+        pthread_mutex_lock(&store->move_lock);
+        if (status == EMBTIER_OK) status = capture(scan);
+        pthread_mutex_unlock(&store->move_lock);
+        store_leave_alone(store, &whole, 1);
+    }
+    if (status == EMBTIER_OK)
+        *scan_out = scan;
+    else
+        scan_close(scan);
+    return status;
+}
+
+static void emit(struct output *output, const struct log_record *record)
+{
+    const embtier_table *table = output->table;
+    const embtier_call_options *options = output->options;
+    size_t i = output->count++;
+    output->keys[i] = record->head.key;
+    if (output->rows && row_type_is_narrow(table->format.type) && !options->stored_rows)
+        table->store->kernels->gather(&(struct reading){table->format,
+                                                        &(const void *){record->weights}, 1,
+                                                        INFINITY, table->format.dim},
+                                      (float *)output->rows + i * table->format.dim);
+    else if (output->rows)
+        memcpy(output->rows + i * table->weight_bytes, record->weights, table->weight_bytes);
+    if (options->slots)
+        memcpy((uint8_t *)options->slots + i * table->slot_bytes, record->slots, table->slot_bytes);
+    if (options->counts) options->counts[i] = record->head.count;
+    if (options->timestamps) options->timestamps[i] = record->head.timestamp;
+}
+
+static embtier_status emit_cached(struct group *group)
+{
+    group_find_items(group);
+    pthread_rwlock_rdlock(group_lock(group));
+    group_locate(group);
+    for (uint32_t hit = 0; hit < group->hit_count; hit++) {
+        struct log_record record = part_record(group_part(group), group->hit_slots[hit]);
+        emit(group->batch->context, &record);
+    }
+    pthread_rwlock_unlock(group_lock(group));
+    return EMBTIER_OK;
+}
+
+static embtier_status emit_read(struct group *group)
+{
+    for (uint32_t miss = 0; miss < group->miss_count; miss++)
+        if (group->records[miss].address) emit(group->batch->context, &group->records[miss]);
+    return EMBTIER_OK;
+}
+
+static embtier_status read_keys(embtier_table *table, const int64_t *keys, size_t count,
+                                struct output *output)
+{
+    struct round round;
+    embtier_status status =
+        round_begin(&round, table->store, scratch_borrow(&table->store->scratch), 1, count, true);
+    round.pool = NULL;
+    if (status == EMBTIER_OK)
+        status = round_add(&round, (struct batch){.table = table,
+                                                  .context = output,
+                                                  .keys = keys,
+                                                  .count = count,
+                                                  .touch.tick = NO_TICK});
+    if (status == EMBTIER_OK) {
+        round_sort(&round, 0);
+        round_run(&round, 0, emit_cached);
+        status = round_fetch(&round, NULL);
+    }
+    if (status == EMBTIER_OK) round_run(&round, 0, emit_read);
+    round_end(&round);
+    return status;
+}
+
+static embtier_status read_view(embtier_scan *scan, size_t limit, struct output *output)
+{
+    struct scratch_pool *pool = &scan->table->store->scratch;
+    struct scratch *scratch = scratch_borrow(pool);
+    struct log_record *records = NULL;
+    size_t count = 0;
+    embtier_status status = view_read(&scan->view, scratch, limit, &records, &count);
+    if (output->options->damaged_rows && (status == EMBTIER_CORRUPT || status == EMBTIER_IO))
+        status = view_read_lost_again(&scan->view, scratch, records, count, &(struct failure){0});
+    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
+        if (records[i].lost)
+            output->damaged_rows++;
+        else
+            emit(output, &records[i]);
+    }
+    scratch_return(pool, scratch);
+    return status;
+}
+
+embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out, void *rows_out,
+                         size_t *count_out, const embtier_call_options *options)
+{
+    enum { KEYS_AT_ONCE = 1024 };
+    embtier_status status = table_enter(scan->table);
+    if (status != EMBTIER_OK) return status;
+    struct output output = {.table = scan->table, .rows = rows_out, .options = options};
+    output.keys = keys_out;
+    size_t dirty_done = scan->dirty_done;
+    uint64_t position = scan->view.position;
+    while (status == EMBTIER_OK && output.count < capacity && dirty_done < scan->dirty_count) {
+        size_t count =
+            least(least(capacity - output.count, scan->dirty_count - dirty_done), KEYS_AT_ONCE);
+        status = read_keys(scan->table, scan->dirty_keys + dirty_done, count, &output);
+        dirty_done += count;
+    }
+    for (size_t before = SIZE_MAX; status == EMBTIER_OK && output.count < capacity &&
+                                   output.count + output.damaged_rows != before;) {
+        before = output.count + output.damaged_rows;
+        status = read_view(scan, capacity - output.count, &output);
+    }
+    table_leave(scan->table);
+    if (status == EMBTIER_OK) {
+        scan->dirty_done = dirty_done;
+        *count_out = output.count;
+        if (options->damaged_rows) *options->damaged_rows += output.damaged_rows;
+    } else {
+        scan->view.position = position;
+    }
+    return status;
+}
+
+void scan_close(embtier_scan *scan)
+{
+    embtier_store *store = scan->table->store;
+    if (store->fork_generation != fork_generation()) return;
+    pthread_mutex_lock(&store->state_lock);
+    embtier_scan **link = &store->scans;
+    while (*link != scan) link = &(*link)->next;
+    *link = scan->next;
+    pthread_mutex_unlock(&store->state_lock);
+    view_free(&scan->view);
+    file_lock_release(&scan->commit_lock);
+    free(scan->dirty_keys);
+    table_release(scan->table);
+    free(scan);
+}

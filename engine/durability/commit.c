@@ -1,0 +1,242 @@
+/* Commits.
+ *
+ *   C1  A manifest names only segment bytes and files that are already durable.
+ *   C2  It is captured while no write is under way, no row is dirty and no record is moving.
+ *   C3  Nothing that the last commit needs is removed until the next is durable.
+ *   C4  A writer publishes and removes files only in the directory that it locked. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/core/store.h"
+
+static embtier_status describe(const embtier_store *store, const struct commit_request *request,
+                               struct manifest *next)
+{
+    const struct manifest *last = &store->manifest;
+    next->number = most(last->number, store->abandoned_commit) + 1;
+    if (next->number > MAX_COMMIT)
+        return fail(EMBTIER_FULL,
+                    "the store has used up its commit numbers; copy its rows to a new one");
+    next->store_id = store->id;
+    next->floor = store->next_floor;
+    next->meta_bytes = request->meta ? request->meta_bytes : last->meta_bytes;
+    next->meta = malloc(next->meta_bytes + 1);
+    next->runs = malloc((last->run_count + 1) * sizeof *next->runs);
+    if (!next->meta || !next->runs) return fail_memory();
+    if (next->meta_bytes)
+        memcpy(next->meta, request->meta ? request->meta : last->meta, next->meta_bytes);
+
+    size_t earlier =
+        last->run_count - (last->run_count && last->runs[last->run_count - 1].id == store->run_id);
+    next->run_count = least(earlier, MAX_RUNS - 1);
+    if (next->run_count)
+        memcpy(next->runs, last->runs + earlier - next->run_count,
+               next->run_count * sizeof *next->runs);
+    next->runs[next->run_count++] = (struct run){store->run_id, next->number};
+    return EMBTIER_OK;
+}
+
+/* Fold once the changes since the base outweigh a whole manifest. */
+static bool fold_is_due(const embtier_store *store, const struct manifest *next)
+{
+    return store->must_fold || store->manifest.chain_bytes >= manifest_whole_weight(next) ||
+           next->number - store->manifest.base > MAX_CHAIN;
+}
+
+/* C2 */
+static embtier_status capture(embtier_store *store, const struct staged_delta *delta,
+                              struct manifest *next)
+{
+    embtier_status status = front_flush(store, NULL);
+    if (status == EMBTIER_OK) status = store_flush(store, NULL, UNTIL_CLEAN);
+    if (status != EMBTIER_OK) return status;
+    size_t count = delta ? delta->head->table_count : store->table_count;
+    next->tables = calloc(count + 1, sizeof *next->tables);
+    if (!next->tables) return fail_memory();
+
+    pthread_mutex_lock(&store->move_lock);
+    log_seal(store->log, false);
+    for (size_t t = 0; t < count && status == EMBTIER_OK; t = ++next->table_count) {
+        embtier_table *table = delta ? delta->tables[t] : store->tables[t];
+        next->tables[t].definition = table->definition;
+        next->tables[t].step = delta ? delta->head->tables[t].step : table->step;
+        status = log_capture_segments(&table->log, &next->tables[t]);
+    }
+    if (status == EMBTIER_OK) {
+        bool fold = fold_is_due(store, next);
+        store->must_fold = true;
+        status = log_capture_liveness(store->log, next, fold);
+        store->compacted = false;
+        next->base = fold ? next->number : store->manifest.base;
+        next->chain_bytes = fold ? 0 : store->manifest.chain_bytes + manifest_weight(next);
+    }
+    pthread_mutex_unlock(&store->move_lock);
+    return status;
+}
+
+static embtier_status flush_gpu(embtier_store *store)
+{
+    if (!store->front) return EMBTIER_OK;
+    embtier_status status = store_enter_alone(store, NULL, 0);
+    if (status != EMBTIER_OK) return status;
+    status = front_flush(store, NULL);
+    store_leave_alone(store, NULL, 0);
+    return status;
+}
+
+static bool has_same_meta(const struct manifest *one, const struct manifest *other)
+{
+    return one->meta_bytes == other->meta_bytes &&
+           (one->meta_bytes == 0 || memcmp(one->meta, other->meta, one->meta_bytes) == 0);
+}
+
+static embtier_status write_manifest(embtier_store *store, struct manifest *next)
+{
+    embtier_status status = log_sync(store->log, next); /* C1 */
+    if (status == EMBTIER_OK) status = files_check_place(store);
+    if (status == EMBTIER_OK) status = manifest_write(next, store->directory.text);
+    store->log->bytes_written += next->file_bytes;
+    if (!next->published) return status;
+    log_published(store->log, next);
+    store->whole_manifest_bytes = manifest_whole_weight(next);
+    store->admitted_bytes = 0;
+    /* After a failed sync of the directory, nobody can tell whether the commit holds. */
+    if (status != EMBTIER_OK) return log_refuse_writes(store->log, status);
+    /* The commit holds, unless the directory is known to have moved meanwhile. */
+    files_check_place(store);
+    return log_check_writable(store->log);
+}
+
+static embtier_status write_commit(embtier_store *store, const struct commit_request *request,
+                                   bool compacts, struct manifest *next)
+{
+    /* Most of the work is done before writes are held off. It also kills the old records of the
+     * dirty rows, which compaction must see to leave the disk within its bound. */
+    embtier_status status = log_resume(store->log);
+    if (status == EMBTIER_OK && !request->writes_held) status = flush_gpu(store);
+    if (status == EMBTIER_OK) status = store_flush(store, NULL, ONE_PASS);
+    if (status != EMBTIER_OK) return status;
+    if (compacts) compact_for_commit(store);
+
+    if (!request->writes_held) pthread_rwlock_wrlock(&store->writes);
+    status = capture(store, request->delta, next);
+    bool changed = atomic_exchange(&store->changed, false);
+    if (!request->writes_held) pthread_rwlock_unlock(&store->writes);
+    next->state_id = request->delta ? request->delta->head->state_id
+                     : changed || !has_same_meta(next, &store->manifest) ? fs->random()
+                                                                         : store->manifest.state_id;
+
+    if (status == EMBTIER_OK) status = write_manifest(store, next);
+    if (status == EMBTIER_OK)
+        store->must_fold = false;
+    else if (changed)
+        store->changed = true;
+    log_release_manifest(next);
+    manifest_free_liveness(next);
+    return status;
+}
+
+static void publish(embtier_store *store, const struct staged_delta *delta, struct manifest *next)
+{
+    if (delta) {
+        delta->prepare(delta);
+        pthread_rwlock_wrlock(&store->gate);
+        delta->publish(delta);
+    }
+    store_swap_manifest(store, next);
+    if (delta) pthread_rwlock_unlock(&store->gate);
+}
+
+static embtier_status commit(embtier_store *store, const struct commit_request *request,
+                             bool compacts)
+{
+    struct manifest next = {0};
+    struct listing listing = {0};
+    embtier_status status = log_check_writable(store->log);
+    /* Two manifests for each commit, since the chain grows by one. */
+    if (status == EMBTIER_OK && store->log) status = files_check(store, 2, &listing);
+    /* No commit can succeed among another store's files, though writes still do. */
+    if (status == EMBTIER_CORRUPT) health_note(store, UPKEEP_FILES, status);
+    if (status == EMBTIER_OK) status = describe(store, request, &next);
+    if (status == EMBTIER_OK && store->log) status = write_commit(store, request, compacts, &next);
+    if (status == EMBTIER_OK) publish(store, request->delta, &next);
+    if (status == EMBTIER_OK && store->log) files_after_commit(store, &next, &listing); /* C3 */
+    manifest_free(&next);
+    listing_free(&listing);
+    return status;
+}
+
+static bool is_needless(embtier_store *store, const struct commit_request *request)
+{
+    return request->only_if_changed && !store->changed && !store->compacted && !store->must_fold;
+}
+
+embtier_status commit_once(embtier_store *store, const struct commit_request *request)
+{
+    return is_needless(store, request) ? log_check_writable(store->log)
+                                       : commit(store, request, false);
+}
+
+embtier_status commit_locked(embtier_store *store, const struct commit_request *request)
+{
+    if (!store->log || is_needless(store, request)) return commit_once(store, request);
+    if (full_disk_is_near(store)) return full_disk_commit(store, request, VICTIMS_FOR_ROOM);
+    embtier_status status = commit(store, request, true);
+    /* The free space that the disk reports knows of no quota, nor of what this commit took. */
+    return status == EMBTIER_IO && store->log->failure.status == EMBTIER_OK
+               ? full_disk_commit(store, request, VICTIMS_FOR_ROOM)
+               : status;
+}
+
+void store_swap_manifest(embtier_store *store, struct manifest *manifest)
+{
+    pthread_mutex_lock(&store->state_lock);
+    struct manifest last = store->manifest;
+    store->manifest = *manifest;
+    *manifest = last;
+    pthread_mutex_unlock(&store->state_lock);
+}
+
+embtier_status store_commit(embtier_store *store, const struct commit_request *request,
+                            uint64_t *number_out)
+{
+    embtier_status status = store_check_writable(store);
+    if (status != EMBTIER_OK) return status;
+    pthread_mutex_lock(&store->commit_lock);
+    status = commit_locked(store, request);
+    if (status == EMBTIER_OK && number_out) *number_out = store->manifest.number;
+    if (status == EMBTIER_IO && store->log && store->log->failure.status == EMBTIER_OK)
+        error_set("%s. Nothing is lost: commit again once that is mended", embtier_last_error());
+    pthread_mutex_unlock(&store->commit_lock);
+    return status;
+}
+
+embtier_status store_get_meta(embtier_store *store, void *meta_out, size_t capacity,
+                              size_t *meta_bytes_out)
+{
+    embtier_status status = store_check_process(store);
+    if (status != EMBTIER_OK) return status;
+    pthread_mutex_lock(&store->state_lock);
+    *meta_bytes_out = store->manifest.meta_bytes;
+    if (capacity && *meta_bytes_out)
+        memcpy(meta_out, store->manifest.meta, least(capacity, *meta_bytes_out));
+    pthread_mutex_unlock(&store->state_lock);
+    return EMBTIER_OK;
+}
+
+embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_lock *lock,
+                                uint64_t *number_out)
+{
+    embtier_status status = EMBTIER_OK;
+    pthread_mutex_lock(&store->commit_lock);
+    if (!store->options.readonly) {
+        status = files_check_all(store, false);
+        if (status == EMBTIER_OK)
+            status = commit_locked(store, &(struct commit_request){.only_if_changed = true});
+        if (status == EMBTIER_OK && seal) log_seal(store->log, true);
+    }
+    *number_out = store->manifest.number;
+    if (status == EMBTIER_OK) status = directory_pin(store->directory.text, *number_out, lock);
+    pthread_mutex_unlock(&store->commit_lock);
+    return status;
+}

@@ -1,0 +1,200 @@
+/* Compaction: copying a segment's live records, so that its file can go. */
+#include <stdlib.h>
+
+#include "engine/core/store.h"
+
+/* Point the index at the copies of one shard's records, where it still has the originals. What is
+ * left in copies is the loser of each pair. */
+static void repoint(embtier_table *table, uint32_t shard, const struct log_record *originals,
+                    struct log_record *copies, const uint64_t *hashes, uint32_t *chosen,
+                    size_t count)
+{
+    enum { AHEAD = 8 };
+    struct key_index *index = &table->log.index;
+    size_t chosen_count = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        chosen[chosen_count] = i;
+        chosen_count += shard_of(hashes[i], table->store->shard_count) == shard;
+    }
+    if (chosen_count == 0) return;
+    pthread_rwlock_wrlock(&table->store->shards[shard].lock);
+    for (size_t c = 0; c < chosen_count; c++) {
+        uint32_t i = chosen[c];
+        if (c + AHEAD < chosen_count) key_index_prefetch(index, hashes[chosen[c + AHEAD]]);
+        if (key_index_get(index, hashes[i]) == originals[i].address) {
+            copies[i].address = key_index_put(index, hashes[i], copies[i].address);
+            persist_reseal(&table->parts[shard], hashes[i]);
+        }
+    }
+    pthread_rwlock_unlock(&table->store->shards[shard].lock);
+}
+
+/* Rows that were written together tend to be read together, and a read takes a whole page. */
+static int by_step(const void *left, const void *right)
+{
+    const struct log_record *a = left, *b = right;
+    int order = compare_u64(&a->head.timestamp, &b->head.timestamp);
+    return order ? order : compare_u64(&a->address, &b->address);
+}
+
+static embtier_status move_records(embtier_table *table, struct scratch *scratch,
+                                   struct log_record *records, size_t count)
+{
+    enum { APPEND_ROWS = 128 }; /* A lookup that misses waits for the log's lock behind these. */
+    embtier_store *store = table->store;
+    struct log_record *copies = scratch_take(scratch, count * sizeof *copies);
+    uint64_t *hashes = scratch_take(scratch, count * sizeof *hashes);
+    uint32_t *chosen = scratch_take(scratch, count * sizeof *chosen);
+    if (scratch_failed(scratch)) return fail_memory();
+    size_t kept = 0;
+    qsort(records, count, sizeof *records, by_step);
+    for (size_t i = 0; i < count; i++) {
+        if (records[i].lost && records[i].lost != LOST_MARKED) continue;
+        copies[kept] = records[kept] = records[i];
+        copies[kept].address = 0;
+        hashes[kept++] = table_hash(table, records[i].head.key);
+    }
+
+    embtier_status status = EMBTIER_OK;
+    pthread_mutex_lock(&store->move_lock);
+    for (size_t done = 0; done < kept && status == EMBTIER_OK; done += APPEND_ROWS)
+        status =
+            log_append(&table->log, STREAM_MOVED, copies + done, least(kept - done, APPEND_ROWS));
+    for (size_t i = 0; i < kept && status == EMBTIER_OK; i++)
+        if (copies[i].lost) log_note_lost(store->log, copies[i].address, true);
+    for (uint32_t s = 0; s < store->shard_count && status == EMBTIER_OK; s++)
+        repoint(table, s, records, copies, hashes, chosen, kept);
+    log_discard(store->log, copies, kept);
+    store->compacted = true;
+    pthread_mutex_unlock(&store->move_lock);
+    if (status == EMBTIER_OK) store->counters.compacted_rows += kept;
+    return status;
+}
+
+struct move {
+    embtier_table *table;
+    bool in_memory;
+    /* NULL until a record cannot be read. Then a bit for each that fails its checksum. */
+    uint64_t *damaged;
+};
+
+static embtier_status move_some(void *context, struct scratch *scratch, struct log_record *records,
+                                size_t count)
+{
+    struct move *move = context;
+    embtier_table *table = move->table;
+    if (table->store->stopping) return EMBTIER_NOT_FOUND;
+    for (size_t i = 0; i < count; i++) {
+        if (!records[i].lost || records[i].lost == LOST_MARKED) continue;
+        if (!move->damaged) move->damaged = calloc(MAX_SEGMENT_RECORDS / 64, sizeof *move->damaged);
+        if (!move->damaged) return fail_memory();
+        if (records[i].lost == LOST_DAMAGED)
+            bit_set(move->damaged, address_record(records[i].address));
+    }
+    embtier_status status = table_enter(table);
+    if (status != EMBTIER_OK) return status;
+    status = move_records(table, scratch, records, count);
+    table_leave(table);
+    return status == EMBTIER_OK && !move->in_memory ? log_flush(table->log.log) : status;
+}
+
+static embtier_status compact_segment(embtier_store *store, struct segment *segment, bool in_memory,
+                                      struct failure *damage)
+{
+    struct view view = {.table = segment->table};
+    struct move move = {.table = segment->table->owner, .in_memory = in_memory};
+    struct failure loss = {0};
+    uint64_t unread = 0, marked = 0;
+    embtier_status status = view_add_live(&view, segment);
+    if (status == EMBTIER_OK)
+        status = view_read_all(&view, &store->scratch, move_some, &move, &loss);
+    view_free(&view);
+    if (status == EMBTIER_OK && move.damaged)
+        status = lost_rows_replace(move.table, segment, move.damaged, &marked, &unread);
+    free(move.damaged);
+    if (status == EMBTIER_NOT_FOUND) return EMBTIER_OK; /* The table or the store went away. */
+    if (status != EMBTIER_OK) return status;
+    if (marked || unread) failure_keep(damage, failure_raise(&loss));
+    if (unread) log_note_damaged(store->log, segment->id);
+    /* What is still live here cannot be read for now, or belongs to a write under way. */
+    if (!log_mark_stuck(segment)) store->counters.compacted_segments++;
+    return EMBTIER_OK;
+}
+
+embtier_status compact_round(embtier_store *store, struct compaction round, struct failure *damage)
+{
+    const char *directory = store->directory.text;
+    bool in_memory = round.victims == VICTIMS_IN_MEMORY;
+    embtier_status status = log_check_writable(store->log);
+    /* Writers beside this make garbage without end, so it takes at most the segments there are now.
+     */
+    for (uint64_t left = log_totals(store->log).segments;
+         left > 0 && status == EMBTIER_OK && !store->stopping; left--) {
+        /* Freeing files may not end the pause, and the copies then pile up. */
+        if (in_memory && store->log->queued_bytes > 32 * MIB) break;
+        uint64_t free_bytes = in_memory ? UINT64_MAX : file_free_bytes(directory), lacked = 0;
+        pthread_mutex_lock(&store->compact_lock);
+        uint64_t taken = round.margin_bytes + log_totals(store->log).unwritten_bytes;
+        struct segment *segment =
+            log_pick_victim(store->log, &round, free_bytes - least(free_bytes, taken), &lacked);
+        if (segment) {
+            status = compact_segment(store, segment, in_memory, damage);
+            log_release_segment(segment);
+        }
+        pthread_mutex_unlock(&store->compact_lock);
+        if (!segment && lacked)
+            status = fail(EMBTIER_FULL,
+                          "compacting '%s' needs %s of disk, but %s is free; free some space",
+                          directory, size_text(lacked + taken).text, size_text(free_bytes).text);
+        if (!segment) break;
+        log_sweep(store->log);
+        if (in_memory) log_flush(store->log); /* Into the space that this has freed. */
+    }
+    return status;
+}
+
+embtier_status compact_unasked(embtier_store *store, struct compaction round)
+{
+    struct failure damage = {0};
+    embtier_status status = lost_rows_rescue(store);
+    if (status == EMBTIER_OK) status = compact_round(store, round, &damage);
+    /* The health has damage from the log's own counts, for as long as it is there. */
+    store->counters.background_failures += damage.status != EMBTIER_OK;
+    health_note(store, UPKEEP_LOG,
+                status == EMBTIER_FULL || status == EMBTIER_INTERRUPTED ? EMBTIER_OK : status);
+    return status;
+}
+
+void compact_for_commit(embtier_store *store)
+{
+    /* Waste that writers make meanwhile is left for the next commit. */
+    compact_unasked(store, (struct compaction){.percent = COMMIT_PERCENT,
+                                               .goal = log_reclaim_goal(store->log, COMMIT_PERCENT),
+                                               .margin_bytes = MIB});
+}
+
+embtier_status store_compact(embtier_store *store)
+{
+    embtier_status status = store_check_writable(store);
+    if (status != EMBTIER_OK) return status;
+    const struct commit_request request = {.only_if_changed = true};
+    const struct compaction round = {.victims = VICTIMS_THOROUGH};
+    struct failure damage = {0}, room = {0};
+    pthread_mutex_lock(&store->commit_lock);
+    status = commit_locked(store, &request);
+    if (status == EMBTIER_OK && store->log) {
+        log_forget_stuck(store->log);
+        log_seal(store->log, true);
+        files_tidy(store);
+        status = compact_round(store, round, &damage);
+    }
+    if (status == EMBTIER_FULL) {
+        status = full_disk_commit(store, &request, VICTIMS_THOROUGH);
+        if (status == EMBTIER_OK) status = compact_round(store, round, &damage);
+    }
+    if (status == EMBTIER_FULL) failure_keep(&room, EMBTIER_IO);
+    if (status == EMBTIER_OK || status == EMBTIER_FULL) status = commit_locked(store, &request);
+    pthread_mutex_unlock(&store->commit_lock);
+    if (status == EMBTIER_OK) status = failure_raise(&room);
+    return status == EMBTIER_OK ? failure_raise(&damage) : status;
+}

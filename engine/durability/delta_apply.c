@@ -1,0 +1,319 @@
+/* Applying a delta. One parser reads the file twice: to check all of it, then to stage its rows.
+ *
+ * Staged rows are in the log, but no key leads to them. The log is committed with those rows live
+ * and the ones that they replace dead, and only then do the tables change, as in a reader's
+ * refresh. So a failure at any point can be taken back. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/interrupt.h"
+#include "engine/durability/delta.h"
+
+/* What the delta does to one table. A new table is not visible yet, so it is indexed at once. */
+struct stage {
+    embtier_table *table;
+    bool is_new;
+    struct view before; /* The records that were live, which it holds until the end. */
+    struct arrivals arrivals;
+};
+
+struct delta {
+    struct staged_delta staged;
+    embtier_store *store;
+    struct stream stream;
+    struct manifest head; /* It has what a manifest does, less the segments. */
+    uint64_t base_state, bridge_state;
+    struct stage *stages; /* One for each table of the head. NULL while the file is checked. */
+};
+
+static void get_head(struct delta *delta)
+{
+    struct stream *stream = &delta->stream;
+    struct manifest *head = &delta->head;
+    delta->base_state = stream_get64(stream);
+    head->state_id = stream_get64(stream);
+    delta->bridge_state = stream->version >= 2 ? stream_get64(stream) : 0;
+    head->meta = stream_get_array(stream, EMBTIER_MAX_META_BYTES, 1, &head->meta_bytes);
+    size_t count = stream_get32(stream);
+    stream_require(stream, count <= EMBTIER_MAX_TABLES, "it lists too many tables");
+    for (size_t t = 0; t < count && stream->status == EMBTIER_OK; t++)
+        manifest_get_table(stream, head);
+}
+
+/* ---- Staging ---- */
+
+/* Afterwards each record has the address of the one to discard: the old, or after a failure its
+ * own. */
+static embtier_status index_rows(struct stage *stage, struct log_record *records, size_t count)
+{
+    embtier_table *table = stage->table;
+    embtier_status status = EMBTIER_OK;
+    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
+        uint64_t hash = table_hash(table, records[i].head.key), old = records[i].address;
+        status = stage->is_new
+                     ? key_index_add(&table->log.index, hash, &old)
+                     : arrivals_add(&stage->arrivals, table, hash, records[i].address, false, &old);
+        if (status == EMBTIER_OK) records[i].address = old;
+    }
+    return status;
+}
+
+static embtier_status stage_rows(struct stage *stage, struct log_record *records, size_t count)
+{
+    struct log_table *log = &stage->table->log;
+    embtier_status status = log_append(log, STREAM_FRESH, records, count);
+    if (status != EMBTIER_OK) return status;
+    status = index_rows(stage, records, count);
+    log_discard(log->log, records, count);
+    return status == EMBTIER_OK ? log_pace(log->log) : status;
+}
+
+/* It does nothing to a key that the delta also sets, whose old record is dead already. */
+static embtier_status stage_removal(void *context, uint64_t hash, uint64_t address)
+{
+    struct stage *stage = context;
+    if (!address) return EMBTIER_OK;
+    table_mark_removal(stage->table);
+    log_discard(stage->table->log.log, &(struct log_record){.address = address}, 1);
+    return arrivals_remove(&stage->arrivals, stage->table, hash, address);
+}
+
+/* ---- Parsing. With a NULL stage, the rows and keys are only checked. ---- */
+
+/* Returns false at the end of the table's rows. */
+static bool get_rows(struct stream *stream, struct scratch *scratch,
+                     const struct table_definition *definition, struct stage *stage)
+{
+    size_t count = stream_get32(stream), row_bytes = definition_row_bytes(definition);
+    bool bounded =
+        count <= DELTA_CHUNK_KEYS && (count == 1 || count * row_bytes <= DELTA_CHUNK_BYTES);
+    if (!stream_require(stream, bounded, "a chunk is too long") || count == 0) return false;
+    size_t bytes = count * (sizeof(int64_t) + sizeof(uint64_t) + sizeof(uint32_t) + row_bytes);
+    int64_t *keys = scratch_take(scratch, bytes);
+    struct log_record *records = scratch_take(scratch, count * sizeof *records);
+    if (!records) return stream_keep(stream, fail_memory());
+    stream_get(stream, keys, bytes);
+    uint64_t *timestamps = (uint64_t *)(keys + count);
+    uint32_t *counts = (uint32_t *)(timestamps + count);
+    size_t weight_bytes = row_format(definition->row_type, definition->dim).stored_bytes;
+    uint8_t *weights = (uint8_t *)(counts + count), *slots = weights + count * weight_bytes;
+    for (size_t i = 0; i < count; i++) {
+        stream_require(stream, timestamps[i] <= MAX_TIMESTAMP, "a timestamp is out of range");
+        records[i] = (struct log_record){.head = {keys[i], timestamps[i], counts[i], 0},
+                                         .weights = weights + i * weight_bytes,
+                                         .slots = slots + i * (row_bytes - weight_bytes)};
+    }
+    return stream->status == EMBTIER_OK &&
+           stream_keep(stream, stage ? stage_rows(stage, records, count) : interrupt_poll());
+}
+
+static bool get_removed(struct stream *stream, struct stage *stage)
+{
+    size_t count = 0;
+    int64_t *keys = stream_get_array(stream, DELTA_CHUNK_KEYS, sizeof *keys, &count);
+    for (size_t i = 0; stage && !stage->is_new && i < count && stream->status == EMBTIER_OK; i++) {
+        uint64_t hash = table_hash(stage->table, keys[i]);
+        stream_keep(stream,
+                    stage_removal(stage, hash, key_index_get(&stage->table->log.index, hash)));
+    }
+    free(keys);
+    return count > 0 && stream->status == EMBTIER_OK;
+}
+
+static void get_body(struct delta *delta)
+{
+    struct stream *stream = &delta->stream;
+    struct scratch_pool *pool = &delta->store->scratch;
+    for (size_t t = 0; t < delta->head.table_count && stream->status == EMBTIER_OK; t++) {
+        const struct manifest_table *stored = &delta->head.tables[t];
+        struct stage *stage = delta->stages ? &delta->stages[t] : NULL;
+        for (bool more = true; more;) {
+            struct scratch *scratch = scratch_borrow(pool);
+            more = get_rows(stream, scratch, &stored->definition, stage);
+            scratch_return(pool, scratch);
+        }
+        while (get_removed(stream, stage)) continue;
+        if (stage && stored->whole && !stage->is_new && stream->status == EMBTIER_OK)
+            stream_keep(stream,
+                        table_find_keys(stage->table, &stage->before, stage_removal, stage));
+    }
+    stream_expect_end(stream);
+}
+
+/* ---- The tables ---- */
+
+static embtier_status check_base(const struct delta *delta)
+{
+    const embtier_store *store = delta->store;
+    const struct manifest *head = &delta->head;
+    uint64_t state = store->manifest.state_id;
+    const char *cause = NULL;
+    if (store->changed)
+        cause = "the store has changed since its last commit";
+    else if (state != delta->base_state && state != delta->bridge_state)
+        cause = state == head->state_id ? "it is applied already"
+                                        : "it is out of order, or from another store";
+    for (size_t t = 0; t < head->table_count && !cause; t++) {
+        const embtier_table *table = table_with_id(store, head->tables[t].definition.id);
+        if (table && table_check_named(table) != EMBTIER_OK) return EMBTIER_CORRUPT;
+        if (table &&
+            definition_check_same(&table->definition, &head->tables[t].definition) != EMBTIER_OK)
+            cause = "it disagrees about a table";
+    }
+    if (!cause) return EMBTIER_OK;
+    return fail(
+        EMBTIER_MISMATCH,
+        "the delta '%s' does not start where this store stands: %s (its base is state %016" PRIx64
+        ", the store's is %016" PRIx64
+        "); apply deltas in order to an unchanged copy of their first snapshot",
+        delta->stream.path.text, cause, delta->base_state, state);
+}
+
+/* Find each table or make it, unlisted, if the store would open again with them. A table that the
+ * store has is older than any that it lacks, so those come first. */
+static embtier_status begin_stages(struct delta *delta)
+{
+    embtier_store *store = delta->store;
+    embtier_table **tables = delta->staged.tables;
+    size_t count = delta->head.table_count, kept = 0;
+    embtier_status status = EMBTIER_OK;
+    for (size_t t = 0; t < count && status == EMBTIER_OK; t++) {
+        const struct table_definition *definition = &delta->head.tables[t].definition;
+        struct stage *stage = &delta->stages[t];
+        stage->table = table_with_id(store, definition->id);
+        stage->is_new = !stage->table;
+        if (stage->is_new) {
+            status = table_make_stored(store, definition, &stage->table);
+        } else if (kept++ == t) {
+            stage->before.table = &stage->table->log;
+            status = view_add_live(&stage->before, NULL);
+        } else {
+            status = fail_damaged(delta->stream.path.text, "its tables are out of order");
+        }
+        tables[t] = stage->table;
+    }
+    if (status != EMBTIER_OK) return status;
+    return sizing_check_batches(store, (struct table_span){tables, kept},
+                                (struct table_span){tables + kept, count - kept});
+}
+
+static void announce(const struct staged_delta *staged)
+{
+    const struct delta *delta = (const struct delta *)staged;
+    for (struct stage *stage = delta->stages; stage < delta->stages + delta->head.table_count;
+         stage++)
+        if (!stage->is_new) arrivals_announce(&stage->arrivals, stage->table);
+}
+
+static void publish(const struct staged_delta *staged)
+{
+    const struct delta *delta = (const struct delta *)staged;
+    embtier_store *store = delta->store;
+    for (size_t t = store->table_count; t-- > 0;)
+        if (!manifest_find_table(&delta->head, store->tables[t]->definition.id))
+            table_drop(store->tables[t]);
+    for (size_t t = 0; t < delta->head.table_count; t++) {
+        struct stage *stage = &delta->stages[t];
+        stage->table->step = delta->head.tables[t].step;
+        if (stage->is_new) {
+            stage->table->rows = stage->table->log.live_count;
+            table_list(stage->table);
+        } else {
+            arrivals_enforce(&stage->arrivals, stage->table);
+        }
+    }
+}
+
+static void end_stage(struct stage *stage, bool applied)
+{
+    if (!stage->table) return;
+    if (!stage->is_new) {
+        if (!applied && stage->before.table) view_revive(&stage->before);
+        arrivals_finish(&stage->arrivals, stage->table);
+        view_free(&stage->before);
+    } else if (!applied) {
+        pthread_rwlock_t *gate = &stage->table->store->gate;
+        pthread_rwlock_wrlock(gate);
+        table_drop(stage->table);
+        pthread_rwlock_unlock(gate);
+    }
+}
+
+/* Needs commit_lock and the whole of writes. */
+static embtier_status stage_and_commit(struct delta *delta)
+{
+    embtier_store *store = delta->store;
+    const struct manifest *head = &delta->head;
+    struct failure failure = {0};
+    pthread_mutex_lock(&store->compact_lock);
+    if (stream_keep(&delta->stream, begin_stages(delta))) get_body(delta);
+    const struct commit_request request = {.meta = head->meta ? head->meta : (const void *)"",
+                                           .meta_bytes = head->meta_bytes,
+                                           .writes_held = true,
+                                           .delta = &delta->staged};
+    failure_keep(&failure, delta->stream.status == EMBTIER_OK ? commit_once(store, &request)
+                                                              : delta->stream.status);
+    for (size_t t = 0; t < head->table_count; t++)
+        end_stage(&delta->stages[t], failure.status == EMBTIER_OK);
+    pthread_mutex_unlock(&store->compact_lock);
+
+    if (failure.status == EMBTIER_OK) {
+        /* Only now can the replaced rows be compacted, and their files go. */
+        compact_for_commit(store);
+        commit_locked(store,
+                      &(struct commit_request){.only_if_changed = true, .writes_held = true});
+        files_tidy(store);
+    } else {
+        /* The staged records are dead, so ending their segments frees them. */
+        log_seal(store->log, true);
+        log_resume(store->log);
+        log_sweep(store->log);
+    }
+    return failure_raise(&failure);
+}
+
+static embtier_status check_then_apply(struct delta *delta)
+{
+    embtier_store *store = delta->store;
+    struct stream *stream = &delta->stream;
+    get_head(delta);
+    /* So that trying a delta which does not fit costs little. */
+    pthread_mutex_lock(&store->commit_lock);
+    if (stream->status == EMBTIER_OK) stream_keep(stream, check_base(delta));
+    pthread_mutex_unlock(&store->commit_lock);
+    get_body(delta);
+    manifest_free(&delta->head);
+    stream_rewind(stream, DELTA_MAGIC);
+    get_head(delta);
+    if (stream->status != EMBTIER_OK) return stream->status;
+    delta->stages = calloc(delta->head.table_count + 1, sizeof *delta->stages);
+    delta->staged.tables = calloc(delta->head.table_count + 1, sizeof(embtier_table *));
+    if (!delta->stages || !delta->staged.tables) return fail_memory();
+
+    pthread_mutex_lock(&store->commit_lock);
+    pthread_rwlock_wrlock(&store->writes);
+    embtier_status status = log_resume(store->log);
+    if (status == EMBTIER_OK) status = log_check_writable(store->log);
+    if (status == EMBTIER_OK) status = check_base(delta);
+    if (status == EMBTIER_OK) status = stage_and_commit(delta);
+    pthread_rwlock_unlock(&store->writes);
+    pthread_mutex_unlock(&store->commit_lock);
+    return status;
+}
+
+embtier_status store_apply_delta(embtier_store *store, const char *file)
+{
+    struct path path;
+    embtier_status status = store_check_stored(store, "a delta");
+    if (status == EMBTIER_OK) status = store_check_writable(store);
+    if (status == EMBTIER_OK) status = path_absolute(file, &path);
+    if (status != EMBTIER_OK) return status;
+    struct delta delta = {.staged = {&delta.head, NULL, announce, publish}, .store = store};
+    stream_open(&delta.stream, path.text, DELTA_MAGIC);
+    status = check_then_apply(&delta);
+    free(delta.stages);
+    free(delta.staged.tables);
+    manifest_free(&delta.head);
+    stream_close(&delta.stream);
+    return status;
+}

@@ -1,0 +1,53 @@
+/* Whether a store is in good order, and the failures that no call has returned. */
+#include <inttypes.h>
+
+#include "engine/core/store.h"
+
+void health_note(embtier_store *store, enum upkeep kind, embtier_status status)
+{
+    store->counters.background_failures += status != EMBTIER_OK;
+    /* A pause is reported by the log, which knows the moment that it ends. */
+    if (kind == UPKEEP_LOG && store->log->paused) status = EMBTIER_OK;
+    bool is_new = status != EMBTIER_OK && !health_is_failing(store, kind);
+    pthread_mutex_lock(&store->state_lock);
+    store->failures[kind].claimed = false;
+    store->failures[kind].status = EMBTIER_OK;
+    failure_keep(&store->failures[kind], status);
+    pthread_mutex_unlock(&store->state_lock);
+    if (is_new) log_wake(store->log); /* The background thread tries again from now on. */
+}
+
+bool health_is_failing(embtier_store *store, enum upkeep kind)
+{
+    return store->failures[kind].status != EMBTIER_OK;
+}
+
+static embtier_status check_damage(embtier_store *store)
+{
+    struct log_totals totals = log_totals(store->log);
+    pthread_mutex_lock(&store->state_lock);
+    uint64_t files = totals.damaged_files + store->manifest.damaged_files;
+    pthread_mutex_unlock(&store->state_lock);
+    if (files == 0) return EMBTIER_OK;
+    return fail(EMBTIER_CORRUPT,
+                "'%s' is damaged (files: %" PRIu64 ", rows known to be lost: %" PRIu64
+                "); 'embtier verify' lists the damage, and 'embtier repair' mends it",
+                store->directory.text, files, totals.damaged_rows);
+}
+
+embtier_status store_check_health(embtier_store *store)
+{
+    embtier_status status =
+        store->options.readonly ? store_check_process(store) : store_check_writable(store);
+    if (status == EMBTIER_OK && store->front) status = failure_raise(&store->front->gpu.failure);
+    if (status == EMBTIER_OK) status = log_check_running(store->log);
+    if (status == EMBTIER_OK) status = check_damage(store);
+    if (status != EMBTIER_OK) return status;
+    pthread_mutex_lock(&store->state_lock);
+    for (enum upkeep kind = 0; kind < UPKEEPS && status == EMBTIER_OK; kind++)
+        status = failure_raise(&store->failures[kind]);
+    pthread_mutex_unlock(&store->state_lock);
+    return status == EMBTIER_OK
+               ? status
+               : fail(status, "background work is failing: %s", embtier_last_error());
+}

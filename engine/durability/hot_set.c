@@ -1,0 +1,175 @@
+/* The hot set file: the keys that were cached at a close, most used first, for the next open to
+ * read back. It names keys and holds no rows, so a stale or foreign one can only waste reads. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/stream.h"
+#include "engine/core/store.h"
+
+#define HOT_SET_MAGIC "EMBTHOTS"
+enum { BLOCK_KEYS = 4096, SORTED_KEYS = 1 << 20 };
+
+/* ---- Saving ---- */
+
+static void put_block(struct stream *stream, const embtier_table *table, uint32_t uses,
+                      const int64_t *keys, size_t count)
+{
+    if (count == 0) return;
+    stream_put_array(stream, keys, count, sizeof *keys);
+    stream_put64(stream, table->definition.id);
+    stream_put32(stream, uses);
+}
+
+struct placed_key {
+    uint64_t address;
+    int64_t key;
+};
+
+/* Keys in the log's order let a reload read the hot rows of a page together. */
+static void put_sorted(struct stream *stream, const embtier_table *table, uint32_t uses,
+                       struct placed_key *placed, size_t count)
+{
+    int64_t keys[BLOCK_KEYS];
+    qsort(placed, count, sizeof *placed, compare_u64);
+    for (size_t first = 0; first < count; first += BLOCK_KEYS) {
+        size_t some = least(count - first, BLOCK_KEYS);
+        for (size_t i = 0; i < some; i++) keys[i] = placed[first + i].key;
+        put_block(stream, table, uses, keys, some);
+    }
+}
+
+static void put_rows(struct stream *stream, const embtier_table *table, uint32_t least_uses,
+                     uint32_t end_uses, struct placed_key *placed)
+{
+    size_t count = 0;
+    for (const struct part *part = table->parts; part < table->parts + table->store->shard_count;
+         part++) {
+        for (uint32_t number = 0; number < part->bucket_count; number++) {
+            const struct bucket *bucket = part_bucket(part, number);
+            for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++) {
+                uint32_t uses = bucket->scores[lane] & MAX_USES;
+                if (uses < least_uses || uses >= end_uses) continue;
+                uint64_t hash = bucket->hashes[lane];
+                placed[count++] =
+                    (struct placed_key){table_address(table, hash), table_key(table, hash)};
+            }
+            if (count + LANES <= SORTED_KEYS) continue;
+            put_sorted(stream, table, least_uses, placed, count);
+            count = 0;
+        }
+    }
+    put_sorted(stream, table, least_uses, placed, count);
+}
+
+_Static_assert((int)FRONT_LIST_KEYS <= (int)BLOCK_KEYS, "each list is one block");
+
+static void put_gpu_keys(void *stream, const embtier_table *table, const int64_t *keys,
+                         size_t count)
+{
+    put_block(stream, table, 64, keys, count);
+}
+
+embtier_status hot_set_save(embtier_store *store)
+{
+    static const uint32_t classes[] = {MAX_USES + 1, 64, 16, 8, 4, 2, 1};
+    /* Part of a hot set must not replace the whole. */
+    if (!store->options.hot_set_path || store->reloader.running) return EMBTIER_OK;
+    struct placed_key *placed = malloc(SORTED_KEYS * sizeof *placed);
+    if (!placed) return fail_memory();
+    struct stream stream;
+    stream_create(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
+    /* Rows that hit on the GPU have gone cold in DRAM. */
+    for (size_t t = 0; t < store->table_count; t++)
+        stream_keep(&stream, front_list(store->tables[t], put_gpu_keys, &stream));
+    for (size_t c = 1; c < sizeof classes / sizeof *classes; c++)
+        for (size_t t = 0; t < store->table_count; t++)
+            put_rows(&stream, store->tables[t], classes[c], classes[c - 1], placed);
+    free(placed);
+    stream_put32(&stream, 0);
+    return stream_close(&stream);
+}
+
+/* ---- Reloading ---- */
+
+/* Gives whether to go on. A reload evicts nothing, and ends once it finds no room. */
+static bool reload_block(embtier_store *store, struct stream *stream)
+{
+    struct reloader *reloader = &store->reloader;
+    int64_t keys[BLOCK_KEYS];
+    struct feature feature = {.keys = keys, .count = stream_get32(stream)};
+    if (feature.count == 0 || feature.count > BLOCK_KEYS) return false;
+    stream_get(stream, keys, feature.count * sizeof *keys);
+    uint64_t id = stream_get64(stream);
+    feature.uses = (uint32_t)least(stream_get32(stream), MAX_USES);
+    if (stream->status != EMBTIER_OK) return false;
+    pthread_rwlock_rdlock(&store->gate);
+    feature.table = table_with_id(store, id);
+    if (feature.table) store_lookup(store, &feature, 1, CALL_RELOAD);
+    pthread_rwlock_unlock(&store->gate);
+    return reloader->refused_rows <= BLOCK_KEYS + reloader->rows / 16;
+}
+
+static void *reload(void *argument)
+{
+    embtier_store *store = argument;
+    bool more = true;
+    struct stream stream; /* One that is missing or damaged just ends early. */
+    stream_open(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
+    while (more && !store->reloader.stopping) more = reload_block(store, &stream);
+    stream_close(&stream);
+    store->reloader.running = more;
+    return NULL;
+}
+
+/* The close will replace the file, so it must be absent from a directory that is there, or be ours
+ * as far as its first bytes go. */
+static embtier_status check_file(const char *path)
+{
+    char magic[] = HOT_SET_MAGIC;
+    int fd = fs->open(path, O_RDONLY);
+    int64_t result = fd < 0 ? 0 : file_read(fd, magic, sizeof magic - 1, 0);
+    if (fd == -ENOENT) fd = fs->open(path_parent(path).text, O_RDONLY | O_DIRECTORY);
+    if (fd == -ENOENT || fd == -ENOTDIR)
+        return fail(EMBTIER_NOT_FOUND, "the directory of the hot set file '%s' is missing; make it",
+                    path);
+    if (fd < 0) return fail_io(fd, "open", path);
+    fs->close(fd);
+    if (result < 0) return fail_io(result, "read", path);
+    if (strcmp(magic, HOT_SET_MAGIC) == 0) return EMBTIER_OK;
+    return fail(
+        EMBTIER_EXISTS,
+        "'%s' is not a hot set file, and a close would replace it; remove it, or name another",
+        path);
+}
+
+embtier_status hot_set_open(embtier_store *store)
+{
+    if (!store->options.hot_set_path) return EMBTIER_OK;
+    embtier_status status = path_absolute(store->options.hot_set_path, &store->reloader.path);
+    store->options.hot_set_path = store->reloader.path.text;
+    return status == EMBTIER_OK ? check_file(store->options.hot_set_path) : status;
+}
+
+embtier_status hot_set_reload(embtier_store *store)
+{
+    struct reloader *reloader = &store->reloader;
+    if (!store->options.hot_set_path) return EMBTIER_OK;
+    reloader->running = true;
+    if (!store->options.background) {
+        reload(store);
+        return EMBTIER_OK;
+    }
+    embtier_status status = thread_start(&reloader->thread, reload, store);
+    reloader->started = status == EMBTIER_OK;
+    return status;
+}
+
+void hot_set_stop(embtier_store *store)
+{
+    struct reloader *reloader = &store->reloader;
+    reloader->stopping = true;
+    if (reloader->started) pthread_join(reloader->thread, NULL);
+    reloader->started = false;
+}

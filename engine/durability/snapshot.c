@@ -1,0 +1,211 @@
+/* Snapshots and restores: a commit's files, linked or copied into a store of their own. */
+#include "engine/durability/snapshot.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/interrupt.h"
+#include "engine/durability/verify.h"
+#include "tiers/ssd/format/reserve.h"
+
+static embtier_status copy_bytes(int from, int to, uint64_t bytes, const char *from_path,
+                                 const char *to_path)
+{
+    uint8_t *buffer = malloc(MIB);
+    embtier_status status = buffer ? EMBTIER_OK : fail_memory();
+    for (uint64_t done = 0; done < bytes && status == EMBTIER_OK; done += MIB) {
+        size_t piece = least(bytes - done, MIB);
+        int64_t result = file_read(from, buffer, piece, done);
+        if (result < 0)
+            status = fail_io(result, "read", from_path);
+        else if ((size_t)result < piece)
+            status = fail_damaged(from_path, "it is cut short");
+        else if ((result = file_write(to, buffer, piece, done)) < 0)
+            status = fail_io(result, "write", to_path);
+        else
+            status = interrupt_poll();
+    }
+    free(buffer);
+    return status == EMBTIER_OK ? file_sync(to, to_path) : status;
+}
+
+static embtier_status link_or_copy(const char *source, const char *target,
+                                   const struct manifest_segment *segment)
+{
+    struct path from_path = stored_path(source, FILE_SEGMENT, segment->id);
+    struct path to_path = stored_path(target, FILE_SEGMENT, segment->id);
+    embtier_status status = interrupt_poll();
+    if (status != EMBTIER_OK) return status;
+    int result = fs->link(from_path.text, to_path.text);
+    if (result == 0) return EMBTIER_OK;
+    /* Another file system, one without links, or a file that is not ours to link. For ENOENT, the
+     * copy finds which side is missing. */
+    if (result != -EXDEV && result != -EPERM && result != -EMLINK && result != -EOPNOTSUPP &&
+        result != -ENOSYS && result != -ENOENT)
+        return fail_io(result, "create", to_path.text);
+
+    int from = fs->open(from_path.text, O_RDONLY);
+    if (from == -ENOENT) return fail_damaged(from_path.text, "it is missing");
+    if (from < 0) return fail_io(from, "open", from_path.text);
+    int to = fs->open(to_path.text, O_RDWR | O_CREAT | O_EXCL);
+    status = to < 0 ? fail_io(to, "create", to_path.text)
+                    : copy_bytes(from, to, footer_block_end(segment->last_footer), from_path.text,
+                                 to_path.text);
+    if (to >= 0) fs->close(to);
+    fs->close(from);
+    return status;
+}
+
+static void note_any(void *context, const char *name)
+{
+    (void)name;
+    *(bool *)context = true;
+}
+
+/* Find out before any copying whether a rename can take the place of this empty directory. */
+static embtier_status check_replaceable(const char *target)
+{
+    struct path trial = stored_path(path_parent(target).text, FILE_PARTIAL, fs->random());
+    int result = fs->mkdir(trial.text);
+    if (result == 0 && (result = fs->rename(trial.text, target)) < 0) fs->remove(trial.text);
+    if (result == 0) return EMBTIER_OK;
+    if (result == -ENOSPC || result == -EDQUOT || result == -EIO)
+        return fail_io(result, "create", target);
+    return fail(EMBTIER_EXISTS,
+                "the empty directory '%s' cannot be replaced (%s), as happens with a link or a "
+                "mount point; name a new directory inside it",
+                target, strerror(-result));
+}
+
+embtier_status store_check_target(const char *path, struct path *target_out)
+{
+    embtier_status status = path_absolute(path, target_out);
+    if (status != EMBTIER_OK) return status;
+    bool occupied = false;
+    int result = fs->list(target_out->text, note_any, &occupied);
+    if (occupied || result == -ENOTDIR)
+        return fail(EMBTIER_EXISTS,
+                    "'%s' exists and is not an empty directory; remove it, or name a new directory",
+                    target_out->text);
+    if (result == 0) return check_replaceable(target_out->text);
+    return result == -ENOENT ? EMBTIER_OK : fail_io(result, "list", target_out->text);
+}
+
+static void remove_unfinished(const char *directory, const struct manifest *manifest)
+{
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
+            fs->remove(
+                stored_path(directory, FILE_SEGMENT, manifest->tables[t].segments[s].id).text);
+    fs->remove(stored_path(directory, FILE_MANIFEST, manifest->number).text);
+    fs->remove(stored_path(directory, FILE_STORE, manifest->store_id).text);
+    fs->remove(directory);
+}
+
+/* It is built beside the target and renamed, so it appears whole or not at all. */
+static embtier_status build(const char *source, struct manifest *manifest, const char *target)
+{
+    struct path partial = stored_path(path_parent(target).text, FILE_PARTIAL, fs->random());
+    int result = fs->mkdir(partial.text);
+    if (result < 0) return fail_io(result, "create", target);
+    embtier_status status = EMBTIER_OK;
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)
+            status = link_or_copy(source, partial.text, &manifest->tables[t].segments[s]);
+    manifest->base = manifest->floor = manifest->number;
+    manifest->store_id = fs->random();
+    if (status == EMBTIER_OK) status = reserve_resize(partial.text, manifest->store_id, 0, NULL);
+    if (status == EMBTIER_OK) status = manifest_write(manifest, partial.text);
+    bool renamed = false;
+    if (status == EMBTIER_OK) status = file_publish(partial.text, target, &renamed);
+    if (!renamed) remove_unfinished(partial.text, manifest);
+    return status;
+}
+
+static embtier_status note_damaged(struct verify *verify, uint64_t table_id, uint64_t segment_id,
+                                   const embtier_damage *damage)
+{
+    (void)table_id;
+    (void)damage;
+    log_note_damaged(verify->store->log, segment_id);
+    return EMBTIER_OK;
+}
+
+/* A link would pass damage on unseen, so all is read first. The open store, if there is one, learns
+ * of what is found. */
+static embtier_status check_and_copy(embtier_store *store, struct archive *archive,
+                                     const char *target)
+{
+    struct verify verify = {.options = &(embtier_verify_options){0},
+                            .on_segment = store ? note_damaged : NULL,
+                            .store = store};
+    embtier_status status = verify_segments(&verify, archive);
+    if (status == EMBTIER_OK) status = verify_verdict(&verify);
+    if (status == EMBTIER_OK) status = directory_make_parents(target);
+    return status == EMBTIER_OK ? build(archive->log->directory.text, &archive->manifest, target)
+                                : status;
+}
+
+/* Note where the last delta ended, if the store has moved on since. A delta from this snapshot then
+ * sends the rows written since that commit. It cannot know the keys removed in the gap, so it sends
+ * whole the tables that lost any. */
+static void set_bridge(embtier_store *store, struct manifest *manifest)
+{
+    pthread_rwlock_rdlock(&store->gate);
+    pthread_mutex_lock(&store->state_lock);
+    struct bridge end = store->last_export.end;
+    bool has_gap = store->last_export.epoch && end.commit < manifest->number &&
+                   end.state_id != manifest->state_id;
+    manifest->bridge = has_gap ? end : (struct bridge){0};
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        const embtier_table *table = table_with_id(store, manifest->tables[t].definition.id);
+        manifest->tables[t].whole =
+            has_gap && table && table->removed_in_epoch >= store->last_export.epoch;
+    }
+    pthread_mutex_unlock(&store->state_lock);
+    pthread_rwlock_unlock(&store->gate);
+}
+
+static embtier_status take_snapshot(embtier_store *store, const char *target)
+{
+    struct archive archive = {0};
+    uint64_t number = 0;
+    embtier_status status = store_pin_commit(store, true, &archive.lock, &number);
+    if (status == EMBTIER_OK)
+        status = archive_open(&archive, store->directory.text, number, store->io);
+    if (status == EMBTIER_OK) {
+        set_bridge(store, &archive.manifest);
+        status = check_and_copy(store, &archive, target);
+    }
+    archive_close(&archive);
+    return status;
+}
+
+embtier_status store_snapshot(embtier_store *store, const char *path)
+{
+    struct path target;
+    embtier_status status = store_check_stored(store, "a snapshot");
+    if (status == EMBTIER_OK) status = store_check_target(path, &target);
+    if (status == EMBTIER_OK) status = take_snapshot(store, target.text);
+    /* A writer's next commit rewrites what the first attempt found, as far as it can. */
+    if (status == EMBTIER_CORRUPT && !store->options.readonly)
+        status = take_snapshot(store, target.text);
+    return status;
+}
+
+embtier_status store_restore(const char *snapshot_path, const char *path)
+{
+    struct path source, target;
+    struct archive archive = {0};
+    struct io *io = NULL;
+    embtier_status status = path_absolute(snapshot_path, &source);
+    if (status == EMBTIER_OK) status = io_create(EMBTIER_IO_AUTO, false, &io);
+    if (status == EMBTIER_OK) status = archive_open_newest(&archive, source.text, io);
+    if (status == EMBTIER_OK) status = store_check_target(path, &target);
+    if (status == EMBTIER_OK) status = check_and_copy(NULL, &archive, target.text);
+    archive_close(&archive);
+    io_free(io);
+    return status;
+}

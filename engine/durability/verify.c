@@ -1,0 +1,181 @@
+/* Checking a stored commit against its checksums, and naming what is lost. */
+#include "engine/durability/verify.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The check of one segment. */
+struct check {
+    struct verify *verify;
+    bool accepts_media_errors;
+    struct failure damage;
+    uint64_t *lost; /* A bit for each live record that cannot be read. */
+    int64_t *keys;
+    size_t key_count;
+};
+
+/* The cause is this thread's message. */
+static void report(struct verify *verify, const char *path, embtier_damage damage)
+{
+    char cause[ERROR_BYTES];
+    memcpy(cause, embtier_last_error(), strlen(embtier_last_error()) + 1);
+    failure_keep(&verify->first, EMBTIER_CORRUPT);
+    verify->damaged_files++;
+    verify->lost_rows += damage.key_count + damage.unnamed_rows;
+    damage.size = sizeof damage;
+    damage.file = strrchr(path, '/') + 1;
+    damage.cause = cause;
+    if (verify->options->on_damage) verify->options->on_damage(verify->options->context, &damage);
+}
+
+static embtier_status note_lost(void *context, struct scratch *scratch, struct log_record *records,
+                                size_t count)
+{
+    (void)scratch;
+    struct check *check = context;
+    struct verify *verify = check->verify;
+    for (size_t i = 0; i < count; i++) {
+        if (records[i].lost == LOST_MEDIA && !check->accepts_media_errors)
+            return failure_raise(&check->damage);
+        if (records[i].lost) bit_set(check->lost, address_record(records[i].address));
+    }
+    verify->rows_done += count;
+    if (verify->options->on_progress)
+        verify->options->on_progress(verify->options->context, verify->rows_done,
+                                     verify->rows_total);
+    return EMBTIER_OK;
+}
+
+/* A damaged record cannot be trusted for its own key, but the footer has a copy. */
+static embtier_status name_lost(void *context, struct segment *segment, const struct footer *footer,
+                                struct footer_place place)
+{
+    (void)segment;
+    (void)place;
+    struct check *check = context;
+    for (uint32_t i = 0; i < footer->record_count; i++) {
+        if (!bit_get(check->lost, footer->first_record + i)) continue;
+        int64_t *key = ARRAY_ADD(check->keys, check->key_count);
+        if (!key) return fail_memory();
+        *key = footer->keys[i];
+    }
+    return EMBTIER_OK;
+}
+
+static embtier_status verify_segment(struct verify *verify, struct scratch_pool *pool,
+                                     const struct table_definition *table,
+                                     const struct manifest_segment *stored)
+{
+    struct segment *segment = stored->held;
+    struct view view = {.table = segment->table};
+    struct check check = {.verify = verify,
+                          .accepts_media_errors = segment->table->log->salvages_media,
+                          .lost = calloc(stored->live_words, sizeof *check.lost)};
+    embtier_status status = check.lost ? view_add_stored(&view, stored, NULL) : fail_memory();
+    if (status == EMBTIER_OK) status = view_read_all(&view, pool, note_lost, &check, &check.damage);
+    if (status == EMBTIER_OK)
+        status = log_walk(segment, stored->last_footer, (struct footer_place){0}, pool, name_lost,
+                          &check, &check.damage);
+    if (status == EMBTIER_OK && check.damage.status != EMBTIER_OK) {
+        embtier_damage damage = {.table = segment->table->name,
+                                 .keys = check.keys,
+                                 .key_count = check.key_count,
+                                 .unnamed_rows =
+                                     bit_count(check.lost, stored->live_words) - check.key_count};
+        if (verify->on_segment) status = verify->on_segment(verify, table->id, stored->id, &damage);
+        if (status == EMBTIER_OK) {
+            failure_raise(&check.damage);
+            /* A key that waits for admission has no row, and only starts counting again. */
+            if (definition_is_counts(table)) {
+                error_set("%s; keys that lose their count for admission: %" PRIu64,
+                          check.damage.message, damage.key_count + damage.unnamed_rows);
+                damage = (embtier_damage){.table = damage.table};
+            }
+            report(verify, segment_path(segment).text, damage);
+        }
+    }
+    view_free(&view);
+    free(check.lost);
+    free(check.keys);
+    return status;
+}
+
+embtier_status verify_segments(struct verify *verify, const struct archive *archive)
+{
+    struct scratch_pool pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    const struct manifest *manifest = &archive->manifest;
+    verify->rows_total = manifest_live_records(manifest);
+    embtier_status status = EMBTIER_OK;
+    for (const struct manifest_table *table = manifest->tables;
+         table && table < manifest->tables + manifest->table_count; table++)
+        for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++)
+            status = verify_segment(verify, &pool, &table->definition, &table->segments[s]);
+    scratch_pool_free(&pool);
+    return status;
+}
+
+embtier_status verify_manifests(struct verify *verify, const char *directory, uint64_t number)
+{
+    for (uint64_t link = number, base = number; link >= base && link != UINT64_MAX; link--) {
+        struct manifest manifest = {0};
+        struct path path =
+            stored_path(directory, link == number ? FILE_MANIFEST : FILE_HISTORY, link);
+        embtier_status status = manifest_read(directory, link, &manifest);
+        if (status == EMBTIER_OK && link == number) base = manifest.base;
+        if (status == EMBTIER_OK && manifest.damaged_files)
+            status = fail_damaged(path.text, "only one of its two copies is sound");
+        manifest_free(&manifest);
+        if (status == EMBTIER_CORRUPT)
+            report(verify, path.text, (embtier_damage){0});
+        else if (status != EMBTIER_OK)
+            return status;
+    }
+    return EMBTIER_OK;
+}
+
+embtier_status verify_verdict(const struct verify *verify)
+{
+    if (verify->damaged_files == 0) return EMBTIER_OK;
+    return fail(EMBTIER_CORRUPT,
+                "damaged files: %" PRIu64 ", rows known to be lost: %" PRIu64
+                "; 'embtier repair' mends what it can. The first: %s",
+                verify->damaged_files, verify->lost_rows, verify->first.message);
+}
+
+/* The commit did not load. Name each manifest that is bad by itself, or else give that cause. */
+static embtier_status blame_manifests(struct verify *verify, const char *directory,
+                                      const struct archive *archive)
+{
+    struct failure cause = {0};
+    failure_keep(&cause, EMBTIER_CORRUPT);
+    uint64_t number = 0;
+    embtier_status status = EMBTIER_OK;
+    if (archive->lock.held && directory_newest(directory, &number) == EMBTIER_OK)
+        status = verify_manifests(verify, directory, number);
+    if (status != EMBTIER_OK || verify->damaged_files) return status;
+    failure_raise(&cause);
+    report(verify, "/*.manifest", (embtier_damage){0});
+    return EMBTIER_OK;
+}
+
+embtier_status store_verify(const char *path, const embtier_verify_options *options)
+{
+    struct verify verify = {.options = options};
+    struct archive archive = {.salvages_media = true};
+    struct path directory;
+    struct io *io = NULL;
+    embtier_status status = path_absolute(path, &directory);
+    if (status == EMBTIER_OK) status = io_create(EMBTIER_IO_AUTO, false, &io);
+    if (status == EMBTIER_OK) status = archive_open_newest(&archive, directory.text, io);
+    if (status == EMBTIER_CORRUPT) {
+        status = blame_manifests(&verify, directory.text, &archive);
+    } else if (status == EMBTIER_OK) {
+        if (archive.manifest.damaged_files)
+            status = verify_manifests(&verify, directory.text, archive.manifest.number);
+        if (status == EMBTIER_OK) status = verify_segments(&verify, &archive);
+    }
+    archive_close(&archive);
+    io_free(io);
+    return status == EMBTIER_OK ? verify_verdict(&verify) : status;
+}

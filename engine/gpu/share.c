@@ -1,0 +1,146 @@
+/* How tables share the GPU's budget. Each has room for its max_batch. Those that are small get room
+ * for all their rows, and the others split the rest by their traffic.
+ *
+ * A cache that changes size starts empty, so it changes seldom, and by large steps. */
+#include "engine/gpu/call.h"
+
+enum {
+    SLOTS_PER_ROW = 3,   /* At that load, three sets in a hundred million overflow. */
+    TRAFFIC_BUDGETS = 32 /* When so much has gone by, the record of it is halved. */
+};
+
+/* A fuller cache would leave many of a batch's rows in sets that overflow. */
+#define BATCH_LOAD 0.8
+
+static uint64_t set_bytes(const embtier_table *table)
+{
+    return gpu_set_bytes(table->log.row_bytes);
+}
+
+static uint64_t bytes_now(const embtier_table *table)
+{
+    return table->front.cache.sets * set_bytes(table);
+}
+
+uint64_t front_bytes_for_batch(uint32_t row_bytes, uint64_t max_batch)
+{
+    return most(divide_up((uint64_t)((double)max_batch / BATCH_LOAD), GPU_WAYS), 1) *
+           gpu_set_bytes(row_bytes);
+}
+
+uint64_t front_least_bytes(const embtier_table *table)
+{
+    if (definition_is_counts(&table->definition)) return 0;
+    return front_bytes_for_batch(table->log.row_bytes, table->max_batch);
+}
+
+uint64_t front_batch_that_fits(const embtier_table *table, uint64_t bytes)
+{
+    uint64_t slots = bytes / set_bytes(table) * GPU_WAYS;
+    return (uint64_t)((double)slots * BATCH_LOAD);
+}
+
+struct share {
+    double weight; /* 0 once it is settled. */
+    uint64_t least_bytes, wanted_bytes, bytes;
+};
+
+/* A table that wants over half of its share takes it all, which spares it a later step. */
+static void divide(struct share *shares, size_t count, uint64_t left_bytes)
+{
+    for (bool settled = true; settled;) {
+        double total = 0, pool = (double)left_bytes;
+        for (size_t t = 0; t < count; t++) total += shares[t].weight;
+        settled = false;
+        for (struct share *share = shares; share < shares + count; share++) {
+            if (share->weight == 0) continue;
+            share->bytes = share->least_bytes + (uint64_t)(pool * share->weight / total);
+            if (2 * share->wanted_bytes > share->bytes) continue;
+            share->bytes = most(share->wanted_bytes, share->least_bytes);
+            left_bytes -= least(share->bytes - share->least_bytes, left_bytes);
+            share->weight = 0;
+            settled = true;
+        }
+    }
+}
+
+static void find_shares(const embtier_store *store, struct share *shares)
+{
+    uint64_t budget = store->front->gpu.budget_bytes, least_total = 0;
+    double total = 0;
+    for (size_t t = 0; t < store->table_count; t++) {
+        const embtier_table *table = store->tables[t];
+        uint64_t least_bytes = front_least_bytes(table);
+        uint64_t sets = least(divide_up(SLOTS_PER_ROW * table->rows, GPU_WAYS), GPU_MAX_SETS);
+        shares[t] =
+            (struct share){(double)table->front.traffic * (double)set_bytes(table) / GPU_WAYS,
+                           least_bytes, sets * set_bytes(table), least_bytes};
+        least_total += least_bytes;
+        total += shares[t].weight;
+    }
+    /* A reader's batches were not checked against its budget. */
+    for (size_t t = 0; t < store->table_count && least_total > budget; t++)
+        shares[t].least_bytes = shares[t].bytes = 0;
+    divide(shares, store->table_count, least_total > budget ? budget : budget - least_total);
+    for (size_t t = 0; t < store->table_count && total > TRAFFIC_BUDGETS * (double)budget; t++)
+        store->tables[t]->front.traffic /= 2;
+}
+
+static uint32_t sets_in(const embtier_table *table, uint64_t bytes)
+{
+    return (uint32_t)least(bytes / set_bytes(table), GPU_MAX_SETS);
+}
+
+/* Gives false if the host could not take its dirty rows. */
+static bool resize(embtier_table *table, uint64_t bytes)
+{
+    struct front *front = table->store->front;
+    if (write_back(table, NULL, 0, false) != EMBTIER_OK || gpu_wait(&front->gpu) != EMBTIER_OK)
+        return false;
+    front->demotions += table->front.rows;
+    forget_rows(table);
+    gpu_cache_free(&front->gpu, &table->front.cache);
+    gpu_cache_make(&front->gpu, &table->front.cache, sets_in(table, bytes));
+    return true;
+}
+
+/* Shrink the tables that are furthest above their shares until there is room. */
+static bool make_room(const embtier_table *asking, uint64_t bytes, const struct share *shares)
+{
+    const embtier_store *store = asking->store;
+    const struct gpu *gpu = &store->front->gpu;
+    while (gpu->cache_bytes - bytes_now(asking) + bytes > gpu->budget_bytes) {
+        uint64_t most_excess = 0;
+        size_t donor = 0;
+        for (size_t t = 0; t < store->table_count; t++) {
+            uint64_t now = bytes_now(store->tables[t]), excess = now - least(shares[t].bytes, now);
+            if (excess <= most_excess) continue;
+            most_excess = excess;
+            donor = t;
+        }
+        if (most_excess == 0 || !resize(store->tables[donor], shares[donor].bytes)) return false;
+    }
+    return true;
+}
+
+void share_review(embtier_table *table)
+{
+    embtier_store *store = table->store;
+    struct gpu *gpu = &store->front->gpu;
+    if (table->front.missed < cache_slots(&table->front.cache) / 4) return;
+    table->front.missed = 0;
+    struct scratch *scratch = scratch_borrow(&store->scratch);
+    struct share *shares = scratch_take(scratch, store->table_count * sizeof *shares);
+    if (shares && gpu->status == EMBTIER_OK) {
+        find_shares(store, shares);
+        size_t own = 0;
+        while (store->tables[own] != table) own++;
+        uint64_t bytes = sets_in(table, shares[own].bytes) * set_bytes(table),
+                 now = bytes_now(table);
+        /* One that has all it wants will want more as it grows, so it waits for a larger step. */
+        bool due = shares[own].weight == 0 ? bytes > 2 * now : bytes > now + now / 4;
+        if (due && make_room(table, bytes, shares)) resize(table, bytes);
+        if (due) gpu_hold_ballast(gpu);
+    }
+    scratch_return(&store->scratch, scratch);
+}

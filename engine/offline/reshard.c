@@ -1,0 +1,324 @@
+/* Checks that stores are shards of the same tables, and streams their rows into new shards.
+ *
+ * The counts of admit_after are the rows of a hidden table, so they are copied as any other. */
+#include "engine/offline/reshard.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/interrupt.h"
+
+/* A batch of one table's rows, as a scan gives them and an upsert takes them. */
+struct rows {
+    int64_t *keys;
+    uint8_t *weights;
+    embtier_call_options state;
+};
+
+struct reshard {
+    const embtier_reshard_options *options;
+    struct target *targets;
+    uint32_t target_count;
+    struct manifest first, with_meta; /* Of the first source, and of the first that has meta. */
+    const char *first_path, *meta_path;
+    uint64_t rows_done, rows_total;
+    bool *has_key; /* For each of SLICES equal parts of the hash's range. */
+
+    /* Of the batch under way: */
+    struct rows read, picked;
+    uint32_t *shards, *heads, *nexts; /* The last two chain the rows of each target. */
+    uint8_t *found;
+};
+
+enum { END = UINT32_MAX >> 1, SLICES = EMBTIER_MAX_SHARDS };
+
+/* ---- Checks ---- */
+
+static const struct manifest_table *find_table(const struct manifest *manifest, const char *name)
+{
+    for (size_t t = 0; t < manifest->table_count; t++)
+        if (strcmp(manifest->tables[t].definition.name, name) == 0) return &manifest->tables[t];
+    return NULL;
+}
+
+static embtier_status check_has_tables(const struct manifest *manifest, const char *path,
+                                       const struct manifest *other, const char *other_path)
+{
+    for (size_t t = 0; t < other->table_count; t++)
+        if (!find_table(manifest, other->tables[t].definition.name))
+            return fail(EMBTIER_MISMATCH,
+                        "'%s' has table '%s' and '%s' does not, so they are not shards of the same "
+                        "tables; name the stores of one run",
+                        other_path, other->tables[t].definition.name, path);
+    return EMBTIER_OK;
+}
+
+static embtier_status check_table(const struct reshard *job, const struct manifest_table *table,
+                                  const char *path)
+{
+    const struct manifest_table *first = find_table(&job->first, table->definition.name);
+    if (definition_check_same(&table->definition, &first->definition) != EMBTIER_OK) {
+        const char *cause = embtier_last_error();
+        return fail(EMBTIER_MISMATCH,
+                    "in '%s', %.*s as in '%s', so they are not shards of one table; name the "
+                    "stores of one run",
+                    path, (int)(strrchr(cause, ';') - cause), cause, job->first_path);
+    }
+    if (table->step == first->step) return EMBTIER_OK;
+    return fail(EMBTIER_MISMATCH,
+                "table '%s' is at step %" PRIu64 " in '%s', but at step %" PRIu64
+                " in '%s'; name the stores of one checkpoint",
+                table->definition.name, first->step, job->first_path, table->step, path);
+}
+
+static embtier_status check_source(const struct reshard *job, const struct manifest *manifest,
+                                   const char *path)
+{
+    embtier_status status = check_has_tables(manifest, path, &job->first, job->first_path);
+    if (status == EMBTIER_OK)
+        status = check_has_tables(&job->first, job->first_path, manifest, path);
+    for (size_t t = 0; t < manifest->table_count && status == EMBTIER_OK; t++)
+        if (!definition_is_counts(&manifest->tables[t].definition))
+            status = check_table(job, &manifest->tables[t], path);
+    if (status != EMBTIER_OK || !job->meta_path || !manifest->meta_bytes) return status;
+    if (manifest->meta_bytes == job->with_meta.meta_bytes &&
+        memcmp(manifest->meta, job->with_meta.meta, manifest->meta_bytes) == 0)
+        return EMBTIER_OK;
+    return fail(EMBTIER_MISMATCH,
+                "the commits of '%s' and '%s' have different meta (%zu and %zu bytes), and a new "
+                "store can hold one; name the stores of one checkpoint, or drop the meta",
+                job->meta_path, path, job->with_meta.meta_bytes, manifest->meta_bytes);
+}
+
+/* This reads manifests alone, so that a wrong store is refused before any copying. */
+static embtier_status survey_source(struct reshard *job, const char *given_path)
+{
+    struct path path;
+    struct file_lock lock = {0};
+    struct manifest manifest = {0};
+    uint64_t number = 0;
+    embtier_status status = path_absolute(given_path, &path);
+    if (status == EMBTIER_OK) status = directory_pin_newest(path.text, &lock, &number);
+    if (status == EMBTIER_OK) status = manifest_load(path.text, number, NULL, &manifest);
+    if (status == EMBTIER_OK && !job->first_path) {
+        job->first_path = given_path;
+        status = manifest_read(path.text, number, &job->first);
+    }
+    if (status == EMBTIER_OK && !job->meta_path && manifest.meta_bytes &&
+        !job->options->drop_meta) {
+        job->meta_path = given_path;
+        status = manifest_read(path.text, number, &job->with_meta);
+    }
+    if (status == EMBTIER_OK) status = check_source(job, &manifest, given_path);
+    if (status == EMBTIER_OK) job->rows_total += manifest_live_records(&manifest);
+    manifest_free(&manifest);
+    file_lock_release(&lock);
+    return status;
+}
+
+/* A shard is a range of the hash, so a source that was left out shows as a run of empty slices.
+ * By chance, n distinct keys miss a run that is a share s of the range once in e^(n s) times. */
+static double missing_share(const struct reshard *job)
+{
+    enum { BEYOND_CHANCE = 32 };
+    uint64_t distinct = 0, run = 0, missing = 0; /* The first counts slices, so it errs low. */
+    for (size_t s = 0; s < SLICES; s++) distinct += job->has_key[s];
+    for (size_t s = 0; s <= SLICES; s++) {
+        /* A partition function may send any slice's keys to a target that is being made. */
+        if (s < SLICES && !job->has_key[s] &&
+            (job->options->partition || job->targets[s * job->target_count / SLICES].store)) {
+            run++;
+            continue;
+        }
+        if (run * distinct / SLICES >= BEYOND_CHANCE) missing += run;
+        run = 0;
+    }
+    return (double)missing / SLICES;
+}
+
+static embtier_status check_complete(const struct reshard *job)
+{
+    double share = missing_share(job);
+    if (job->options->missing_share_out) *job->options->missing_share_out = share;
+    if (share == 0 || job->options->partial) return EMBTIER_OK;
+    return fail(EMBTIER_MISMATCH,
+                "a source was left out: the keys miss %.1f%% of the hash's range, so the new "
+                "stores would lack those rows; name every shard, or set the option 'partial'",
+                100 * share);
+}
+
+/* ---- Copying ---- */
+
+static embtier_status create_tables(embtier_store *store, const struct manifest *manifest)
+{
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        struct table_definition definition = manifest->tables[t].definition;
+        if (definition_is_counts(&definition)) continue;
+        embtier_table *handle = NULL;
+        definition.max_batch = 0; /* It is stored, but need not fit this open's budget. */
+        embtier_status status = store_create_table(store, &definition, false, NULL, &handle);
+        if (status != EMBTIER_OK) return status;
+        embtier_table *table = table_named(store, definition.name);
+        table->definition.max_batch = manifest->tables[t].definition.max_batch;
+        table_set_step(table, manifest->tables[t].step);
+    }
+    return EMBTIER_OK;
+}
+
+static struct rows take_rows(struct scratch *scratch, const embtier_table *table, size_t count)
+{
+    return (struct rows){.keys = scratch_take(scratch, count * sizeof(int64_t)),
+                         .weights = scratch_take(scratch, count * table->weight_bytes),
+                         .state = {.slots = scratch_take(scratch, count * table->slot_bytes),
+                                   .counts = scratch_take(scratch, count * sizeof(uint32_t)),
+                                   .timestamps = scratch_take(scratch, count * sizeof(uint64_t)),
+                                   .stored_rows = true}};
+}
+
+static embtier_status chain_by_shard(struct reshard *job, uint32_t count)
+{
+    const embtier_reshard_options *options = job->options;
+    const int64_t *keys = job->read.keys;
+    embtier_status status = embtier_shard_keys(keys, count, SLICES, job->shards);
+    if (status != EMBTIER_OK) return status;
+    for (uint32_t i = 0; i < count; i++) job->has_key[job->shards[i]] = true;
+    status = options->partition
+                 ? options->partition(options->context, keys, count, job->target_count, job->shards)
+                 : embtier_shard_keys(keys, count, job->target_count, job->shards);
+    if (status != EMBTIER_OK) return fail(status, "the partition function failed");
+    for (uint32_t t = 0; t < job->target_count; t++) job->heads[t] = END;
+    for (uint32_t i = count; i-- > 0;) {
+        uint32_t shard = job->shards[i];
+        if (shard >= job->target_count)
+            return fail(EMBTIER_INVALID,
+                        "the partition function gave shard %u for key %" PRId64
+                        ", but the shards run from 0 to %u",
+                        shard, keys[i], job->target_count - 1);
+        job->nexts[i] = job->heads[shard];
+        job->heads[shard] = i;
+    }
+    return EMBTIER_OK;
+}
+
+static size_t pick(const struct reshard *job, const embtier_table *table, uint32_t shard)
+{
+    const struct rows *from = &job->read, *to = &job->picked;
+    size_t count = 0, weights = table->weight_bytes, slots = table->slot_bytes / sizeof(float);
+    for (size_t i = job->heads[shard]; i != END; i = job->nexts[i], count++) {
+        to->keys[count] = from->keys[i];
+        memcpy(to->weights + count * weights, from->weights + i * weights, weights);
+        memcpy(to->state.slots + count * slots, from->state.slots + i * slots, table->slot_bytes);
+        to->state.counts[count] = from->state.counts[i];
+        to->state.timestamps[count] = from->state.timestamps[i];
+    }
+    return count;
+}
+
+static embtier_status check_absent(const struct reshard *job, embtier_table *table, size_t count,
+                                   const char *source_path)
+{
+    embtier_status status = table_contains(table, job->picked.keys, count, job->found);
+    const uint8_t *twice = status == EMBTIER_OK ? memchr(job->found, 1, count) : NULL;
+    if (!twice) return status;
+    return fail(EMBTIER_MISMATCH,
+                "key %" PRId64 " of table '%s' is in '%s' and in an earlier source, but a key has "
+                "one shard; name each store once, or remove the key from one",
+                job->picked.keys[twice - job->found], table->definition.name, source_path);
+}
+
+static embtier_status write_picked(const struct reshard *job, const embtier_table *source,
+                                   uint32_t shard)
+{
+    const char *path = source->store->directory.text;
+    size_t count = pick(job, source, shard);
+    embtier_table *table = table_named(job->targets[shard].store, source->definition.name);
+    embtier_status status = table_enter_writing(table);
+    if (status != EMBTIER_OK) return status;
+    status = check_absent(job, table, count, path);
+    if (status == EMBTIER_OK && table->counts)
+        status = check_absent(job, table->counts, count, path);
+    if (status == EMBTIER_OK)
+        status = table_upsert(definition_is_counts(&source->definition) ? table->counts : table,
+                              job->picked.keys, count, job->picked.weights, &job->picked.state);
+    return table_leave_writing(table, status);
+}
+
+static embtier_status copy_batch(struct reshard *job, const embtier_table *source, size_t count)
+{
+    embtier_status status = chain_by_shard(job, (uint32_t)count);
+    for (uint32_t t = 0; t < job->target_count && status == EMBTIER_OK; t++)
+        if (job->targets[t].store && job->heads[t] != END) status = write_picked(job, source, t);
+    job->rows_done += count;
+    if (status == EMBTIER_OK && job->options->on_progress)
+        job->options->on_progress(job->options->context, job->rows_done,
+                                  most(job->rows_total, job->rows_done));
+    return status == EMBTIER_OK ? interrupt_poll() : status;
+}
+
+static embtier_status copy_table(struct reshard *job, embtier_table *source)
+{
+    size_t capacity = clamp(8 * MIB / (source->weight_bytes + source->slot_bytes), 1, 65536);
+    struct scratch *scratch = scratch_borrow(&source->store->scratch);
+    job->read = take_rows(scratch, source, capacity);
+    job->picked = take_rows(scratch, source, capacity);
+    job->shards = scratch_take(scratch, capacity * sizeof *job->shards);
+    job->nexts = scratch_take(scratch, capacity * sizeof *job->nexts);
+    job->heads = scratch_take(scratch, job->target_count * sizeof *job->heads);
+    job->found = scratch_take(scratch, capacity);
+    embtier_scan *scan = NULL;
+    embtier_status status = scratch_failed(scratch) ? fail_memory() : scan_open(source, &scan);
+    for (size_t count = 1; count > 0 && status == EMBTIER_OK;) {
+        status =
+            scan_next(scan, capacity, job->read.keys, job->read.weights, &count, &job->read.state);
+        if (status == EMBTIER_OK && count > 0) status = copy_batch(job, source, count);
+    }
+    if (scan) scan_close(scan);
+    scratch_return(&source->store->scratch, scratch);
+    return status;
+}
+
+static embtier_status copy_source(struct reshard *job, const char *path)
+{
+    embtier_store_options options;
+    embtier_store_options_init(&options, sizeof options);
+    options.path = path;
+    options.readonly = true;
+    options.threads = 1;
+    options.background = fs->native;
+    options.dram_bytes = EMBTIER_MIN_DRAM_BYTES; /* A scan caches nothing. */
+    embtier_store *store = NULL;
+    embtier_status status = store_open(&options, &store);
+    if (status != EMBTIER_OK) return status;
+    status = check_source(job, &store->manifest, path); /* Its writer may have committed since. */
+    for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++)
+        status = copy_table(job, store->tables[t]);
+    store_free(store);
+    return status;
+}
+
+embtier_status reshard(const char *const *source_paths, size_t source_count,
+                       const char *const *target_paths, uint32_t target_count,
+                       const embtier_reshard_options *options)
+{
+    struct target *targets = calloc(target_count, sizeof *targets);
+    if (!targets) return fail_memory();
+    struct reshard job = {.options = options, .targets = targets, .target_count = target_count};
+    job.has_key = calloc(SLICES, sizeof *job.has_key);
+    embtier_status status = job.has_key ? EMBTIER_OK : fail_memory();
+    for (size_t s = 0; s < source_count && status == EMBTIER_OK; s++)
+        status = survey_source(&job, source_paths[s]);
+    if (status == EMBTIER_OK) status = targets_begin(targets, target_paths, target_count);
+    for (uint32_t t = 0; t < target_count && status == EMBTIER_OK; t++)
+        if (targets[t].store) status = create_tables(targets[t].store, &job.first);
+    for (size_t s = 0; s < source_count && status == EMBTIER_OK; s++)
+        status = copy_source(&job, source_paths[s]);
+    if (status == EMBTIER_OK) status = check_complete(&job);
+    status =
+        targets_end(targets, target_count, job.with_meta.meta, job.with_meta.meta_bytes, status);
+    manifest_free(&job.first);
+    manifest_free(&job.with_meta);
+    free(job.has_key);
+    free(targets);
+    return status;
+}

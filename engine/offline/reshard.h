@@ -1,0 +1,31 @@
+/* Resharding: the rows of some stores, spread over new ones. */
+#ifndef ENGINE_OFFLINE_RESHARD_H
+#define ENGINE_OFFLINE_RESHARD_H
+
+#include "engine/core/store.h"
+
+/* ---- reshard_targets.c ----  A new store, which is built beside its path and then renamed. */
+
+struct target {
+    embtier_store *store; /* NULL if it is left out, or once it is committed. */
+    struct path path, partial;
+    int fd; /* Of the empty directory at path. It tells whether two paths lead to one place. */
+    enum { TARGET_UNUSED, TARGET_CLAIMED, TARGET_LANDED } state;
+    bool existed;
+};
+
+/* The targets start zeroed, and need targets_end even if this fails. */
+embtier_status targets_begin(struct target *targets, const char *const *paths, uint32_t count);
+
+/* If status is EMBTIER_OK, commit them all and then move them into place. Otherwise, or if that
+ * fails, leave no trace of them. Gives the outcome. */
+embtier_status targets_end(struct target *targets, uint32_t count, const void *meta,
+                           size_t meta_bytes, embtier_status status);
+
+/* ---- reshard.c ---- */
+
+embtier_status reshard(const char *const *source_paths, size_t source_count,
+                       const char *const *target_paths, uint32_t target_count,
+                       const embtier_reshard_options *options);
+
+#endif

@@ -1,0 +1,110 @@
+/* The new stores of a reshard, which land together or not at all. */
+#include <errno.h>
+#include <fcntl.h>
+
+#include "base/interrupt.h"
+#include "engine/durability/snapshot.h"
+#include "engine/offline/reshard.h"
+
+/* Put an empty directory at the path. One that is there is replaced, by the check. */
+static embtier_status claim(struct target *target, const char *given_path)
+{
+    const char *path = target->path.text;
+    embtier_status status = store_check_target(given_path, &target->path);
+    if (status == EMBTIER_OK) status = directory_make_parents(path);
+    if (status != EMBTIER_OK) return status;
+    int result = fs->mkdir(path);
+    target->existed = result == -EEXIST;
+    if (result < 0 && !target->existed) return fail_io(result, "create", path);
+    target->partial = stored_path(path_parent(path).text, FILE_PARTIAL, fs->random());
+    target->state = TARGET_CLAIMED;
+    target->fd = fs->open(path, O_RDONLY | O_DIRECTORY);
+    return target->fd < 0 ? fail_io(target->fd, "open", path) : EMBTIER_OK;
+}
+
+/* Once all are claimed. A later claim has replaced or filled the directory of one that it meets. */
+static embtier_status check_alone(const struct target *target)
+{
+    const char *path = target->path.text;
+    bool is_twice = !fs->is_at(target->fd, path);
+    embtier_status status = is_twice ? EMBTIER_EXISTS : store_check_target(path, &(struct path){0});
+    if (status != EMBTIER_EXISTS) return status;
+    return fail(status, "the target '%s' %s; give each shard a directory of its own", path,
+                is_twice ? "is named twice" : "holds another");
+}
+
+static embtier_status open_partial(struct target *target, uint32_t made)
+{
+    embtier_store_options options;
+    embtier_store_options_init(&options, sizeof options);
+    options.path = target->partial.text;
+    options.dram_bytes = clamp(256 * MIB / made, EMBTIER_MIN_DRAM_BYTES, 32 * MIB);
+    options.threads = fs->native ? (uint32_t)most(options.threads / made, 1) : 1;
+    options.background = fs->native;
+    return store_open(&options, &target->store);
+}
+
+embtier_status targets_begin(struct target *targets, const char *const *paths, uint32_t count)
+{
+    embtier_status status = EMBTIER_OK;
+    uint32_t made = 0;
+    for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++) {
+        if (!paths[t]) continue;
+        made++;
+        status = claim(&targets[t], paths[t]);
+    }
+    for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
+        if (paths[t]) status = check_alone(&targets[t]);
+    for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
+        if (paths[t]) status = open_partial(&targets[t], made);
+    return status;
+}
+
+static embtier_status land(struct target *target)
+{
+    int result = fs->rename(target->partial.text, target->path.text);
+    if (result < 0) return fail_io(result, "move the new store to", target->path.text);
+    target->state = TARGET_LANDED;
+    return EMBTIER_OK;
+}
+
+static void undo(const struct target *target)
+{
+    const char *path = target->path.text, *partial = target->partial.text;
+    if (target->state == TARGET_LANDED && fs->rename(path, partial) == 0) fs->mkdir(path);
+    struct listing listing = {0};
+    directory_list(partial, &listing);
+    for (enum file_kind kind = 0; kind < FILE_KINDS; kind++)
+        directory_remove_all(partial, &listing, kind);
+    listing_free(&listing);
+    fs->remove(path_format("%s/" LOCK_FILE_NAME, partial).text);
+    fs->remove(partial);
+    if (!target->existed) fs->remove(path);
+}
+
+embtier_status targets_end(struct target *targets, uint32_t count, const void *meta,
+                           size_t meta_bytes, embtier_status status)
+{
+    const struct commit_request request = {.meta = meta, .meta_bytes = meta_bytes};
+    for (struct target *target = targets; target < targets + count; target++) {
+        if (target->state == TARGET_CLAIMED && target->fd >= 0) fs->close(target->fd);
+        if (!target->store) continue;
+        if (status == EMBTIER_OK) status = interrupt_poll();
+        if (status == EMBTIER_OK) status = store_commit(target->store, &request, NULL);
+        store_free(target->store);
+        target->store = NULL;
+    }
+    /* Nothing comes between the renames: a crash there leaves some stores without the rest. */
+    for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
+        if (targets[t].state == TARGET_CLAIMED) status = land(&targets[t]);
+    for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
+        if (targets[t].state == TARGET_LANDED)
+            status = directory_sync(path_parent(targets[t].path.text).text);
+    if (status == EMBTIER_OK) return status;
+
+    struct failure failure = {0}; /* Undoing may replace the message. */
+    failure_keep(&failure, status);
+    for (uint32_t t = count; t-- > 0;)
+        if (targets[t].state != TARGET_UNUSED) undo(&targets[t]);
+    return failure_raise(&failure);
+}

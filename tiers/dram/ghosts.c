@@ -1,0 +1,47 @@
+/* The uses of rows that were evicted, so that one which keeps coming back earns its place.
+ *
+ * A bucket is a queue of four entries, newest lowest, each 12 bits of a hash above 4 of uses. */
+#include <string.h>
+
+#include "tiers/dram/cache.h"
+
+enum { ENTRY_BITS = 16, USE_BITS = 4, MAX_GHOST_USES = 15 };
+
+static uint64_t mark_of(uint64_t hash)
+{
+    return hash >> 32 & 0xFFF;
+}
+
+void ghost_add(struct cache *cache, uint64_t hash, uint32_t uses)
+{
+    if (cache->ghost_buckets == 0) {
+        cache->ghost_buckets = cache->plan.dram_ghosts + cache->plan.pmem_ghosts;
+        memset(cache->memory.ghosts, 0, cache->ghost_buckets * sizeof(uint64_t));
+    }
+    if (uses == 0) return;
+    uint64_t *bucket = ghost_bucket(cache, hash);
+    *bucket = *bucket << ENTRY_BITS | mark_of(hash) << USE_BITS | least(uses, MAX_GHOST_USES);
+}
+
+uint32_t ghost_take(struct cache *cache, uint64_t hash)
+{
+    if (cache->ghost_buckets == 0) return 0;
+    uint64_t *bucket = ghost_bucket(cache, hash);
+    for (unsigned shift = 0; shift < 64; shift += ENTRY_BITS) {
+        uint16_t entry = (uint16_t)(*bucket >> shift);
+        if (entry >> USE_BITS != mark_of(hash)) continue;
+        uint64_t newer = (UINT64_C(1) << shift) - 1;
+        *bucket = (*bucket & newer) | (*bucket >> ENTRY_BITS & ~newer);
+        return entry & MAX_GHOST_USES;
+    }
+    return 0;
+}
+
+void ghosts_age(struct cache *cache)
+{
+    const uint64_t uses = UINT64_C(0x000F000F000F000F), kept = uses & uses >> 1;
+    for (uint32_t i = 0; i < cache->ghost_buckets; i++) {
+        uint64_t *bucket = &cache->memory.ghosts[i];
+        *bucket = (*bucket & ~uses) | (*bucket >> 1 & kept);
+    }
+}

@@ -1,0 +1,90 @@
+/* Keeping a part's best rows in DRAM. The index is in the order of random hashes, so any stretch of
+ * it is a fair sample of both tiers. A hand sweeps it, and in each window the best rows of PMEM
+ * change places with the worst of DRAM. */
+#include "tiers/dram/cache.h"
+
+/* A window ends when it has seen BORDER_ROWS of each tier. */
+enum { BORDER_ROWS = 32, MAX_WINDOW_ROWS = 2048 };
+
+/* One tier's rows that are nearest to belonging in the other, nearest first. */
+struct border {
+    uint32_t seen, count;
+    uint64_t distances[BORDER_ROWS]; /* The rank in DRAM, and its complement in PMEM. */
+    uint32_t slots[BORDER_ROWS];
+};
+
+struct window {
+    struct border dram, pmem;
+    uint32_t end;
+};
+
+static void border_add(struct border *border, uint64_t distance, uint32_t slot)
+{
+    border->seen++;
+    if (border->count == BORDER_ROWS && distance >= border->distances[BORDER_ROWS - 1]) return;
+    uint32_t at = border->count < BORDER_ROWS ? border->count++ : BORDER_ROWS - 1;
+    for (; at > 0 && border->distances[at - 1] > distance; at--) {
+        border->distances[at] = border->distances[at - 1];
+        border->slots[at] = border->slots[at - 1];
+    }
+    border->distances[at] = distance;
+    border->slots[at] = slot;
+}
+
+/* A tier that is not wanted does not keep the window open. */
+static struct window survey(const struct part *part, const struct victim_rules *rules,
+                            uint32_t number, bool dram, bool pmem)
+{
+    struct window window = {.end = number};
+    bool with_steps = dram && pmem && rules->policy->reads_steps;
+    for (uint32_t step = 0;
+         step < part->bucket_count && window.dram.seen + window.pmem.seen < MAX_WINDOW_ROWS &&
+         ((dram && window.dram.seen < BORDER_ROWS) || (pmem && window.pmem.seen < BORDER_ROWS));
+         step++) {
+        const struct bucket *bucket = part_bucket(part, window.end);
+        window.end = part_next(part, window.end);
+        for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++) {
+            uint64_t rank = lane_rank(part, rules, bucket, lane, with_steps);
+            if (slot_in_pmem(part, bucket->slots[lane]))
+                border_add(&window.pmem, ~rank, bucket->slots[lane]);
+            else
+                border_add(&window.dram, rank, bucket->slots[lane]);
+        }
+    }
+    return window;
+}
+
+uint32_t part_promote(struct part *part, const struct victim_rules *rules)
+{
+    if (part->dram_slabs == 0 || part->dram_slabs == part->slab_count) return 4 * BORDER_ROWS;
+    struct window window = survey(part, rules, part->promotion_hand, true, true);
+    part->promotion_hand = window.end;
+    part_mark_pins(part);
+    /* Without a margin, rows of about equal rank would go back and forth. */
+    uint32_t margin = window.dram.count / 8, down = 0;
+    for (uint32_t up = 0; up < window.pmem.count; up++) {
+        uint32_t slot = window.pmem.slots[up];
+        if (part->open_slab < part->cache->plan.dram_units) {
+            if (!part_head(part, slot)->pinned) part_move(part, slot);
+            continue;
+        }
+        if (down + margin >= window.dram.count ||
+            ~window.pmem.distances[up] <= window.dram.distances[down + margin])
+            break;
+        uint32_t other = window.dram.slots[down++];
+        if (!part_head(part, slot)->pinned && !part_head(part, other)->pinned)
+            part_swap(part, slot, other);
+    }
+    return (uint32_t)most(window.dram.seen + window.pmem.seen, BORDER_ROWS);
+}
+
+uint64_t part_border_rank(const struct part *part, const struct victim_rules *rules, bool in_pmem)
+{
+    uint32_t start = part_home(part, mix(rules->tick + part->insertions));
+    struct window window = survey(part, rules, start, !in_pmem, in_pmem);
+    const struct border *border = in_pmem ? &window.pmem : &window.dram;
+    if (border->count == 0) return 0;
+    uint64_t slab = (uint64_t)part->shape.rows * (window.dram.seen + window.pmem.seen) / part->rows;
+    uint64_t distance = border->distances[least(slab + border->count / 8, border->count - 1)];
+    return in_pmem ? ~distance : distance;
+}

@@ -1,0 +1,389 @@
+/* A commit as it is stored: the tables, their segments, and which records are live. */
+#include "tiers/ssd/format/manifest.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "tiers/ssd/format/directory.h"
+
+static const char MAGIC[8] = {'e', 'm', 'b', 't', 'm', 'a', 'n', 'i'};
+
+static void put_segment(struct stream *stream, const struct manifest_segment *segment)
+{
+    stream_put64(stream, segment->id);
+    stream_put(stream, &segment->last_footer, sizeof segment->last_footer);
+    if (!segment->live) {
+        stream_put_array(stream, segment->changes, segment->change_count, sizeof *segment->changes);
+        return;
+    }
+    stream_put32(stream, (uint32_t)segment->live_words);
+    for (uint32_t word = 0; word < segment->live_words; word++) {
+        stream_put32(stream, word);
+        stream_put64(stream, segment->live[word]);
+    }
+}
+
+void manifest_put_table(struct stream *stream, const struct manifest_table *table, bool whole)
+{
+    definition_put(stream, &table->definition);
+    stream_put64(stream, table->step);
+    stream_put32(stream, whole);
+}
+
+static void put_content(struct stream *stream, const struct manifest *manifest)
+{
+    stream_put64(stream, manifest->number);
+    stream_put64(stream, manifest->base);
+    stream_put64(stream, manifest->state_id);
+    stream_put64(stream, manifest->store_id);
+    stream_put64(stream, manifest->floor);
+    stream_put(stream, &manifest->bridge, sizeof manifest->bridge);
+    size_t first_run = manifest->run_count - least(manifest->run_count, MAX_RUNS);
+    while (manifest->base < manifest->number &&
+           manifest->runs[first_run].last_commit < manifest->base)
+        first_run++;
+    stream_put_array(stream, manifest->runs + first_run, manifest->run_count - first_run,
+                     sizeof *manifest->runs);
+    stream_put_array(stream, manifest->meta, manifest->meta_bytes, 1);
+    stream_put32(stream, (uint32_t)manifest->table_count);
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        const struct manifest_table *table = &manifest->tables[t];
+        manifest_put_table(stream, table, table->whole);
+        stream_put32(stream, (uint32_t)table->segment_count);
+        for (size_t s = 0; s < table->segment_count; s++) put_segment(stream, &table->segments[s]);
+    }
+}
+
+embtier_status manifest_write(struct manifest *manifest, const char *directory)
+{
+    struct stream stream;
+    stream_create(&stream, stored_path(directory, FILE_MANIFEST, manifest->number).text, MAGIC);
+    put_content(&stream, manifest);
+    stream_start_copy(&stream, MAGIC);
+    put_content(&stream, manifest);
+    embtier_status status = stream_close(&stream);
+    manifest->version = FORMAT_VERSION;
+    manifest->file_bytes = stream.offset;
+    manifest->published = stream.published;
+    return status;
+}
+
+static void get_segment(struct stream *stream, struct manifest_table *table)
+{
+    struct manifest_segment *segment = ARRAY_ADD(table->segments, table->segment_count);
+    if (!segment) {
+        stream_keep(stream, fail_memory());
+        return;
+    }
+    segment->id = stream_get64(stream);
+    stream_get(stream, &segment->last_footer, sizeof segment->last_footer);
+    uint32_t record_bytes = definition_row_bytes(&table->definition) + RECORD_EXTRA_BYTES;
+    stream_require(stream, footer_place_is_sane(segment->last_footer, record_bytes),
+                   "a segment has a bad length");
+    stream_require(stream, segment == table->segments || segment[-1].id < segment->id,
+                   "its segments are out of order");
+    uint32_t records = segment->last_footer.offset / record_bytes;
+    segment->live_words = bitmap_words(records);
+    segment->changes = stream_get_array(stream, segment->live_words, sizeof *segment->changes,
+                                        &segment->change_count);
+    for (size_t i = 0; i < segment->change_count; i++) {
+        const struct live_word *change = &segment->changes[i];
+        uint64_t bits = (uint64_t)change->halves[1] << 32 | change->halves[0];
+        stream_require(stream, (uint64_t)change->number * 64 + log2_of(bits) < records,
+                       "a live record lies past its segment's end");
+    }
+}
+
+struct manifest_table *manifest_get_table(struct stream *stream, struct manifest *manifest)
+{
+    struct manifest_table *table = ARRAY_ADD(manifest->tables, manifest->table_count);
+    if (!table) {
+        stream_keep(stream, fail_memory());
+        return NULL;
+    }
+    if (!definition_get(stream, &table->definition)) return NULL;
+    bool counts = definition_is_counts(&table->definition);
+    for (const struct manifest_table *other = manifest->tables; other < table; other++)
+        stream_require(stream,
+                       other->definition.id != table->definition.id &&
+                           (counts || strcmp(other->definition.name, table->definition.name) != 0),
+                       "it lists a table twice");
+    bool expected = table > manifest->tables && table[-1].definition.admit_after > 1;
+    if (stream_require(stream, counts == expected, "a table of counts is out of place") && counts) {
+        struct table_definition right = definition_of_counts(&table[-1].definition, 0);
+        stream_require(stream, definition_check_same(&table->definition, &right) == EMBTIER_OK,
+                       "a table of counts is not valid");
+    }
+    table->step = stream_get64(stream);
+    table->whole = stream->version >= 2 && stream_get32(stream) != 0;
+    return stream->status == EMBTIER_OK ? table : NULL;
+}
+
+static void get_table(struct stream *stream, struct manifest *manifest, size_t *segments_left)
+{
+    struct manifest_table *table = manifest_get_table(stream, manifest);
+    if (!table) return;
+    size_t count = stream_get32(stream);
+    if (stream_require(stream, count <= *segments_left, "it lists too many segments"))
+        *segments_left -= count;
+    for (size_t s = 0; s < count && stream->status == EMBTIER_OK; s++) get_segment(stream, table);
+}
+
+static void get_content(struct stream *stream, uint64_t number, struct manifest *out)
+{
+    out->version = stream->version;
+    out->number = stream_get64(stream);
+    out->base = stream_get64(stream);
+    out->state_id = stream_get64(stream);
+    if (stream->version >= 2) {
+        out->store_id = stream_get64(stream);
+        out->floor = stream_get64(stream);
+        stream_get(stream, &out->bridge, sizeof out->bridge);
+    }
+    out->runs = stream_get_array(stream, MAX_RUNS, sizeof *out->runs, &out->run_count);
+    stream_require(stream,
+                   out->number == number && out->base <= number &&
+                       number - out->base <= MAX_CHAIN && out->run_count > 0 &&
+                       out->runs[out->run_count - 1].last_commit == number,
+                   "it is not the commit that its name says");
+    out->meta = stream_get_array(stream, EMBTIER_MAX_META_BYTES, 1, &out->meta_bytes);
+    size_t count = stream_get32(stream), segments_left = MAX_SEGMENTS;
+    stream_require(stream, count <= EMBTIER_MAX_TABLES, "it lists too many tables");
+    for (size_t t = 0; t < count && stream->status == EMBTIER_OK; t++)
+        get_table(stream, out, &segments_left);
+}
+
+static bool met_damage(const struct stream *stream)
+{
+    return stream->status == EMBTIER_CORRUPT || stream->media_error;
+}
+
+/* The first copy was sound, and has been read. */
+static void check_second_copy(struct stream *stream, struct manifest *out)
+{
+    uint32_t checksum = stream->checksum;
+    stream_seek_copy(stream, MAGIC);
+    stream_skip_to_end(stream);
+    stream_require(stream, stream->checksum == checksum, "its two copies differ");
+    if (!met_damage(stream)) return;
+    out->damaged_files = 1;
+    stream->status = EMBTIER_OK;
+}
+
+/* The first copy was damaged. If the second is too, the first's cause is the one reported. */
+static void use_second_copy(struct stream *stream, uint64_t number, struct manifest *out)
+{
+    struct failure first = {0};
+    failure_keep(&first, stream->status);
+    manifest_free(out);
+    stream_seek_copy(stream, MAGIC);
+    get_content(stream, number, out);
+    stream_expect_end(stream);
+    out->damaged_files = 1;
+    if (met_damage(stream)) stream->status = failure_raise(&first);
+}
+
+embtier_status manifest_read(const char *directory, uint64_t number, struct manifest *manifest_out)
+{
+    struct stream stream;
+    /* In this order, a rename from the one name to the other cannot hide the file. */
+    stream_open(&stream, stored_path(directory, FILE_MANIFEST, number).text, MAGIC);
+    if (stream.status == EMBTIER_NOT_FOUND) {
+        stream_close(&stream);
+        stream_open(&stream, stored_path(directory, FILE_HISTORY, number).text, MAGIC);
+    }
+    if (stream.status == EMBTIER_NOT_FOUND)
+        stream.status = fail_damaged(stream.path.text, "it is missing");
+    get_content(&stream, number, manifest_out);
+    (stream.version == 1 ? stream_expect_end : stream_expect_last_frame)(&stream);
+    if (stream.status == EMBTIER_OK && stream.version >= 2)
+        check_second_copy(&stream, manifest_out);
+    else if (stream.fd >= 0 && met_damage(&stream))
+        use_second_copy(&stream, number, manifest_out);
+    return stream_close(&stream);
+}
+
+/* Bring one link of the chain into the newest manifest's bitmaps. A bitmap grows only by words that
+ * the link really holds, so no allocation rests on a length alone. */
+static embtier_status merge_segment(struct manifest_segment *into, size_t *words_so_far,
+                                    const struct manifest_segment *link, const char *path)
+{
+    bool whole = link->live && link != into;
+    size_t words = link->live_words, supplied = whole ? words : link->change_count;
+    if (words < *words_so_far || words > into->live_words || words - *words_so_far > supplied)
+        return fail_damaged(path, "it does not follow from the manifest before");
+    uint64_t *live = words > *words_so_far ? realloc(into->live, words * sizeof *live) : into->live;
+    if (!live) return fail_memory();
+    into->live = live;
+    memset(live + *words_so_far, 0, (words - *words_so_far) * sizeof *live);
+    *words_so_far = words;
+    if (whole) memcpy(live, link->live, words * sizeof *live);
+    for (size_t i = 0; !whole && i < link->change_count; i++)
+        memcpy(&live[link->changes[i].number], link->changes[i].halves, sizeof *live);
+    return EMBTIER_OK;
+}
+
+/* Put before the newest manifest's runs those of an earlier link that it does not repeat. */
+static embtier_status merge_runs(struct manifest *newest, const struct manifest *link)
+{
+    size_t older = 0;
+    while (older < link->run_count && link->runs[older].id != newest->runs[0].id) older++;
+    if (older == 0 || older == link->run_count) return EMBTIER_OK;
+    struct run *runs = malloc((older + newest->run_count) * sizeof *runs);
+    if (!runs) return fail_memory();
+    memcpy(runs, link->runs, older * sizeof *runs);
+    memcpy(runs + older, newest->runs, newest->run_count * sizeof *runs);
+    free(newest->runs);
+    newest->runs = runs;
+    newest->run_count += older;
+    return EMBTIER_OK;
+}
+
+static embtier_status merge(struct manifest *newest, size_t *words_so_far,
+                            const struct manifest *link, const char *directory)
+{
+    struct path path =
+        stored_path(directory, link == newest ? FILE_MANIFEST : FILE_HISTORY, link->number);
+    if (!manifest_descends_from(newest, link))
+        return fail_damaged(path.text,
+                            "it belongs to another store, or to another copy of this one");
+    embtier_status status = merge_runs(newest, link);
+    for (size_t t = 0; t < newest->table_count; t++) {
+        struct manifest_table *table = &newest->tables[t];
+        const struct manifest_table *before = manifest_find_table(link, table->definition.id);
+        if (before && definition_check_same(&before->definition, &table->definition) != EMBTIER_OK)
+            return fail_damaged(path.text, "it disagrees with the next about a table");
+        for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++, words_so_far++) {
+            const struct manifest_segment *segment =
+                manifest_find_segment(before, table->segments[s].id);
+            if (segment)
+                status = merge_segment(&table->segments[s], words_so_far, segment, path.text);
+        }
+    }
+    return status;
+}
+
+static embtier_status check_follows(const struct manifest *newest, const struct manifest *known,
+                                    const char *directory)
+{
+    if (manifest_descends_from(newest, known)) return EMBTIER_OK;
+    return fail(EMBTIER_MISMATCH,
+                "commit %" PRIu64 " in '%s' does not follow from commit %" PRIu64
+                ", which this reader has; open the store again",
+                newest->number, directory, known->number);
+}
+
+embtier_status manifest_load(const char *directory, uint64_t number, const struct manifest *known,
+                             struct manifest *manifest_out)
+{
+    struct manifest *newest = manifest_out;
+    embtier_status status = manifest_read(directory, number, newest);
+    bool known_is_link = known && known->number >= newest->base;
+    if (status == EMBTIER_OK && known_is_link) status = check_follows(newest, known, directory);
+    if (status != EMBTIER_OK) return status;
+
+    size_t segment_count = 1;
+    for (size_t t = 0; t < newest->table_count; t++)
+        segment_count += newest->tables[t].segment_count;
+    size_t *words_so_far = calloc(segment_count, sizeof *words_so_far);
+    if (!words_so_far) return fail_memory();
+    uint64_t next = newest->base;
+    if (known_is_link) {
+        status = merge(newest, words_so_far, known, directory);
+        next = known->number + 1;
+    }
+    for (; next < number && status == EMBTIER_OK; next++) {
+        struct manifest link = {0};
+        status = manifest_read(directory, next, &link);
+        if (status == EMBTIER_OK) status = merge(newest, words_so_far, &link, directory);
+        if (next > newest->base) newest->chain_bytes += manifest_weight(&link);
+        newest->damaged_files += link.damaged_files;
+        manifest_free(&link);
+    }
+    if (number > newest->base) newest->chain_bytes += manifest_weight(newest);
+    if (status == EMBTIER_OK) status = merge(newest, words_so_far, newest, directory);
+    free(words_so_far);
+    /* The older runs are known only now that the chain's base is read. */
+    return status == EMBTIER_OK && known ? check_follows(newest, known, directory) : status;
+}
+
+void manifest_free_liveness(struct manifest *manifest)
+{
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++) {
+            struct manifest_segment *segment = &manifest->tables[t].segments[s];
+            free(segment->changes);
+            free(segment->live);
+            *segment = (struct manifest_segment){.id = segment->id};
+        }
+    }
+}
+
+void manifest_free(struct manifest *manifest)
+{
+    manifest_free_liveness(manifest);
+    for (size_t t = 0; t < manifest->table_count; t++) free(manifest->tables[t].segments);
+    free(manifest->tables);
+    free(manifest->runs);
+    free(manifest->meta);
+    *manifest = (struct manifest){0};
+}
+
+uint64_t manifest_live_records(const struct manifest *manifest)
+{
+    uint64_t records = 0;
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
+            records += bit_count(manifest->tables[t].segments[s].live,
+                                 manifest->tables[t].segments[s].live_words);
+    return records;
+}
+
+uint64_t manifest_weight(const struct manifest *manifest)
+{
+    uint64_t bytes = manifest->meta_bytes + 64;
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
+            bytes += 20 + manifest->tables[t].segments[s].change_count * sizeof(struct live_word);
+    return bytes;
+}
+
+uint64_t manifest_whole_weight(const struct manifest *manifest)
+{
+    uint64_t bytes = manifest->meta_bytes + 64 + manifest->run_count * sizeof(struct run);
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
+            bytes += 20 + manifest->tables[t].segments[s].live_words * sizeof(struct live_word);
+    return bytes;
+}
+
+bool manifest_descends_from(const struct manifest *manifest, const struct manifest *ancestor)
+{
+    uint64_t id = ancestor->runs[ancestor->run_count - 1].id;
+    for (size_t i = manifest->run_count; i-- > 0;)
+        if (manifest->runs[i].id == id) return ancestor->number <= manifest->runs[i].last_commit;
+    return false;
+}
+
+/* A segment begins with its id. */
+void manifest_sort_segments(struct manifest_table *table)
+{
+    if (table->segments)
+        qsort(table->segments, table->segment_count, sizeof *table->segments, compare_u64);
+}
+
+struct manifest_table *manifest_find_table(const struct manifest *manifest, uint64_t id)
+{
+    for (size_t t = 0; manifest && t < manifest->table_count; t++)
+        if (manifest->tables[t].definition.id == id) return &manifest->tables[t];
+    return NULL;
+}
+
+struct manifest_segment *manifest_find_segment(const struct manifest_table *table, uint64_t id)
+{
+    if (!table || !table->segments) return NULL;
+    return bsearch(&id, table->segments, table->segment_count, sizeof *table->segments,
+                   compare_u64);
+}

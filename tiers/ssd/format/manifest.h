@@ -1,0 +1,113 @@
+/* A commit as it is stored: the tables, their segments, and which records are live.
+ *
+ * Each manifest lists all tables and segments. Liveness is a chain: the manifest numbered base has
+ * every word of every bitmap, and each later one has the words that changed. The runs are chained
+ * likewise. A file holds its content twice, so that damage to one copy costs nothing. */
+#ifndef TIERS_SSD_FORMAT_MANIFEST_H
+#define TIERS_SSD_FORMAT_MANIFEST_H
+
+#include "tiers/ssd/format/definition.h"
+#include "tiers/ssd/format/record.h"
+
+enum {
+    MAX_RUNS = 65536,
+    MAX_CHAIN = 512,
+    MAX_SEGMENTS = (63 << (32 - RECORD_BITS)) - 1 /* What the key index can address. */
+};
+
+/* A commit's number has 16 decimal digits in the name of its file. */
+#define MAX_COMMIT UINT64_C(9999999999999999)
+
+struct live_word {
+    uint32_t number;
+    uint32_t halves[2];
+};
+
+struct manifest_segment {
+    uint64_t id;
+    struct footer_place last_footer;
+    struct live_word *changes;
+    size_t change_count;
+    uint64_t *live; /* The whole bitmap, once the chain is loaded. It then stands for changes. */
+    size_t live_words;
+    struct segment *held; /* The log's segment, while this manifest holds a reference to it. */
+};
+
+struct manifest_table {
+    struct table_definition definition;
+    uint64_t step;
+    /* In a delta: it has all the table's rows. In a snapshot: a delta from its bridge must. */
+    bool whole;
+    struct manifest_segment *segments; /* In order of id. */
+    size_t segment_count;
+};
+
+/* The commits of one writer, from its open to its close. A copy of a store goes on under another
+ * run, which tells its commits from the original's of the same numbers. */
+struct run {
+    uint64_t id, last_commit;
+};
+
+/* The commit at which the last delta before a snapshot ended. A delta from that snapshot covers the
+ * gap between the two. All zeros if there is no gap. */
+struct bridge {
+    uint64_t commit, state_id;
+};
+
+struct manifest {
+    uint64_t number, base;
+    uint64_t state_id; /* Random, and new whenever a row, table, step or the meta changed. */
+    uint64_t store_id; /* 0 in format 1. */
+    uint64_t floor;    /* No file named .manifest has a lower number, unless it was copied in. */
+    struct bridge bridge;
+    struct run *runs; /* The ancestry, oldest first. The last made this commit. */
+    size_t run_count;
+    uint8_t *meta;
+    size_t meta_bytes;
+    struct manifest_table *tables;
+    size_t table_count;
+
+    /* These are not stored. */
+    uint32_t version;       /* The format that it was read in. */
+    uint32_t damaged_files; /* Those of its chain in which only one copy is sound. */
+    uint64_t chain_bytes;   /* The weight of the manifests after base. */
+    uint64_t file_bytes;    /* What manifest_write wrote. */
+    bool published;         /* manifest_write gave the file its name, even if it then failed. */
+};
+
+/* Write directory's manifest of that number, durably. */
+embtier_status manifest_write(struct manifest *manifest, const char *directory);
+
+/* These fill a zeroed manifest, which needs manifest_free even if they fail. */
+
+/* One file, with no bitmaps. */
+embtier_status manifest_read(const char *directory, uint64_t number, struct manifest *manifest_out);
+/* With whole bitmaps. If known is not NULL it is an earlier commit, loaded, and only the manifests
+ * since are read; EMBTIER_MISMATCH if it is no ancestor. */
+embtier_status manifest_load(const char *directory, uint64_t number, const struct manifest *known,
+                             struct manifest *manifest_out);
+
+/* A table's head, as manifests and deltas share it. The get adds the table to the manifest, and
+ * returns NULL if the stream has failed. */
+void manifest_put_table(struct stream *stream, const struct manifest_table *table, bool whole);
+struct manifest_table *manifest_get_table(struct stream *stream, struct manifest *manifest);
+
+/* Segments must be released first. */
+void manifest_free(struct manifest *manifest);
+/* Keep only the ids of the segments. */
+void manifest_free_liveness(struct manifest *manifest);
+
+/* Of one that is loaded. */
+uint64_t manifest_live_records(const struct manifest *manifest);
+/* About what a manifest adds to the work of opening. */
+uint64_t manifest_weight(const struct manifest *manifest);
+/* The same if it were the base of its chain. It needs its segments' live_words. */
+uint64_t manifest_whole_weight(const struct manifest *manifest);
+bool manifest_descends_from(const struct manifest *manifest, const struct manifest *ancestor);
+void manifest_sort_segments(struct manifest_table *table);
+
+/* NULL if absent, or if the first argument is NULL. */
+struct manifest_table *manifest_find_table(const struct manifest *manifest, uint64_t id);
+struct manifest_segment *manifest_find_segment(const struct manifest_table *table, uint64_t id);
+
+#endif

@@ -1,0 +1,399 @@
+/* Appending records to blocks in memory, and writing sealed blocks to their segments. */
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tiers/ssd/log/internal.h"
+
+enum { MIN_BLOCK_RECORDS = 8, WRITES_AT_ONCE = 16 };
+
+/* What all tables' open blocks may take together, and what spare buffers may. */
+#define OPEN_LIMIT_BYTES (12 * MIB)
+#define SPARE_LIMIT_BYTES (6 * MIB)
+
+/* Small segments waste little on a small table; large ones keep a huge table's files few. */
+uint64_t segment_bytes_for(uint64_t live_bytes)
+{
+    return most(clamp(live_bytes / 16, MIB, 64 * MIB), least(live_bytes / 256, GIB));
+}
+
+uint64_t table_segment_bytes(const struct log_table *table)
+{
+    if (table->log->segment_bytes) return table->log->segment_bytes;
+    return segment_bytes_for(table->live_count * table->record_bytes);
+}
+
+/* Each block costs a footer to read at open and some padding, so large tables get large blocks.
+ * The largest is one huge page, which is much quicker to fill and to write than 512 small ones. */
+static uint32_t block_bytes(const struct log_table *table)
+{
+    uint64_t share = OPEN_LIMIT_BYTES / 4 / (table->log->open_blocks + 1);
+    uint64_t bytes = UINT64_C(1) << log2_of(clamp(least(table_segment_bytes(table) / 8, share),
+                                                  64 * KIB, HUGE_PAGE_BYTES));
+    uint64_t fewest = (MIN_BLOCK_RECORDS + 1) * (table->record_bytes + sizeof(struct record_head)) +
+                      FOOTER_HEAD_BYTES;
+    return (uint32_t)most(bytes, round_up(fewest, BLOCK_ALIGNMENT));
+}
+
+static void block_free(struct block *block)
+{
+    pages_unmap(block->data, block->buffer_bytes);
+    free(block);
+}
+
+static struct block *block_take(struct log *log, uint32_t bytes)
+{
+    for (struct block **link = &log->spare_blocks; *link; link = &(*link)->next_in_queue) {
+        struct block *block = *link;
+        if (block->buffer_bytes != bytes) continue;
+        *link = block->next_in_queue;
+        log->spare_bytes -= bytes;
+        return block;
+    }
+    struct block *block = malloc(sizeof *block);
+    if (!block) return NULL;
+    *block = (struct block){.data = pages_map(bytes), .buffer_bytes = bytes};
+    if (block->data) return block;
+    free(block);
+    return NULL;
+}
+
+/* The newest spares are kept, so that sizes no longer in use drain away. */
+static void block_spare(struct log *log, struct block *block)
+{
+    block->next_in_queue = log->spare_blocks;
+    log->spare_blocks = block;
+    log->spare_bytes += block->buffer_bytes;
+    while (log->spare_bytes > least(SPARE_LIMIT_BYTES, log->queue_limit_bytes + 2 * MIB)) {
+        struct block **link = &log->spare_blocks;
+        while ((*link)->next_in_queue) link = &(*link)->next_in_queue;
+        log->spare_bytes -= (*link)->buffer_bytes;
+        block_free(*link);
+        *link = NULL;
+        if (link == &log->spare_blocks) break;
+    }
+}
+
+void blocks_free(struct log *log)
+{
+    for (size_t slot = 0; slot < log->slot_count; slot++) {
+        struct block *block = log->slots[slot] ? log->slots[slot]->blocks : NULL;
+        for (struct block *next; block; block = next) {
+            next = block->next_in_segment;
+            block_free(block);
+        }
+    }
+    for (struct block *block = log->spare_blocks, *next; block; block = next) {
+        next = block->next_in_queue;
+        block_free(block);
+    }
+}
+
+static embtier_status open_block(struct log_table *table, enum log_stream stream)
+{
+    struct log *log = table->log;
+    struct block *block = block_take(log, block_bytes(table));
+    if (!block) return fail_memory();
+    struct segment *segment = table->streams[stream].segment;
+    if (!segment) {
+        uint64_t limit = clamp(table_segment_bytes(table) / table->record_bytes, MIN_BLOCK_RECORDS,
+                               MAX_SEGMENT_RECORDS);
+        embtier_status status = segment_create(table, fs->random(), (uint32_t)limit, &segment);
+        if (status != EMBTIER_OK) {
+            block_spare(log, block);
+            return status;
+        }
+        segment->ours = true;
+        table->streams[stream].segment = segment;
+    }
+    /* A record's offset is its number times its size: footers and padding use up numbers. */
+    block->segment = segment;
+    block->offset = (uint32_t)footer_block_end(segment->last_footer);
+    block->first_record = (uint32_t)divide_up(block->offset, table->record_bytes);
+    uint32_t gap_bytes = block->first_record * table->record_bytes - block->offset;
+    uint64_t room = (block->buffer_bytes - gap_bytes - FOOTER_HEAD_BYTES) /
+                    (table->record_bytes + sizeof(struct record_head));
+    block->record_limit = (uint32_t)least(least(room, MAX_BLOCK_RECORDS),
+                                          segment->record_limit - block->first_record);
+    block->record_count = 0;
+    memset(block->data, 0, gap_bytes);
+    block->next_in_segment = segment->blocks;
+    segment->blocks = table->streams[stream].block = block;
+    log->open_blocks++;
+    log->open_bytes += block->buffer_bytes;
+    return EMBTIER_OK;
+}
+
+static void seal_block(struct log *log, struct block *block)
+{
+    struct segment *segment = block->segment;
+    uint32_t record_bytes = segment->table->record_bytes,
+             end_record = block->first_record + block->record_count;
+    struct footer footer = {.first_record = block->first_record,
+                            .record_count = block->record_count,
+                            .previous = segment->last_footer};
+    uint8_t *records = block->data + (block->first_record * record_bytes - block->offset);
+    struct footer_place place =
+        footer_encode(segment->id, record_bytes, records, &footer, log->columns);
+    uint32_t used_bytes = place.offset + place.bytes - block->offset;
+    block->bytes = (uint32_t)round_up(used_bytes, BLOCK_ALIGNMENT);
+    memset(block->data + used_bytes, 0, block->bytes - used_bytes);
+
+    for (size_t word = segment->last_footer.offset / record_bytes / 64;
+         word < bitmap_words(end_record); word++)
+        bit_set(segment->changed, word);
+    segment->last_footer = place;
+    segment->record_count += block->record_count;
+    segment->payload_bytes += block->record_count * record_bytes + place.bytes;
+
+    block->next_in_queue = NULL;
+    *log->queue_end = block;
+    log->queue_end = &block->next_in_queue;
+    block->serial = ++log->blocks_queued;
+    log->open_blocks--;
+    log->open_bytes -= block->buffer_bytes;
+    log->queued_bytes += block->buffer_bytes;
+    log_want_work(log);
+}
+
+void stream_seal(struct log_table *table, enum log_stream stream, bool segment_too)
+{
+    struct segment *segment = table->streams[stream].segment;
+    if (!segment) return;
+    if (table->streams[stream].block) seal_block(table->log, table->streams[stream].block);
+    table->streams[stream].block = NULL;
+    if (segment_too || divide_up(footer_block_end(segment->last_footer), table->record_bytes) >=
+                           segment->record_limit) {
+        table->streams[stream].segment = NULL;
+        segment->sealed = true;
+        segment_settle(segment);
+    }
+}
+
+/* Gives how many of the records fit the block. */
+static size_t fill_block(struct log_table *table, struct block *block, struct log_record *records,
+                         size_t count)
+{
+    enum { AHEAD = 8 };
+    uint32_t first = block->first_record + block->record_count, record_bytes = table->record_bytes;
+    uint32_t slot_bytes = table->row_bytes - table->weight_bytes;
+    uint8_t *start = block->data + (first * record_bytes - block->offset), *data = start;
+    count = least(count, block->record_limit - block->record_count);
+    for (size_t i = 0; i < count; i++, data += record_bytes) {
+        if (i + AHEAD < count) prefetch_bytes(records[i + AHEAD].weights, table->weight_bytes);
+        memcpy(data, &records[i].head, sizeof(struct record_head));
+        memcpy(data + sizeof(struct record_head), records[i].weights, table->weight_bytes);
+        if (slot_bytes)
+            memcpy(data + sizeof(struct record_head) + table->weight_bytes, records[i].slots,
+                   slot_bytes);
+    }
+    /* A pass of its own: a checksum right behind the copy would wait for its stores. */
+    for (uint32_t i = 0; i < count; i++, start += record_bytes) {
+        uint32_t checksum =
+            placed_checksum(block->segment->id, (uint64_t)(first + i) * record_bytes, start,
+                            record_bytes - sizeof checksum);
+        memcpy(start + record_bytes - sizeof checksum, &checksum, sizeof checksum);
+        segment_set_live(block->segment, first + i);
+        records[i].address = log_address(block->segment, first + i);
+    }
+    block->record_count += (uint32_t)count;
+    return count;
+}
+
+embtier_status log_append(struct log_table *table, enum log_stream stream,
+                          struct log_record *records, size_t count)
+{
+    if (count == 0) return EMBTIER_OK;
+    struct log *log = table->log;
+    embtier_status status = EMBTIER_OK;
+    size_t done = 0;
+    pthread_mutex_lock(&log->lock);
+    for (size_t i = 0; stream == STREAM_FRESH && i < count; i++)
+        records[i].head.commit = log->commit;
+    while (done < count) {
+        if (!table->streams[stream].block) status = open_block(table, stream);
+        if (status != EMBTIER_OK) break;
+        struct block *block = table->streams[stream].block;
+        done += fill_block(table, block, records + done, count - done);
+        if (block->record_count == block->record_limit) stream_seal(table, stream, false);
+    }
+    pthread_mutex_unlock(&log->lock);
+    if (status != EMBTIER_OK) log_discard(log, records, done);
+    if (status == EMBTIER_OK && stream == STREAM_FRESH)
+        log->fresh_bytes += count * table->row_bytes;
+    return status;
+}
+
+void segment_seal(struct segment *segment, bool segment_too)
+{
+    if (segment->sealed) return;
+    bool fresh = segment->table->streams[STREAM_FRESH].segment == segment;
+    stream_seal(segment->table, fresh ? STREAM_FRESH : STREAM_MOVED, segment_too);
+}
+
+void log_seal(struct log *log, bool segments)
+{
+    pthread_mutex_lock(&log->lock);
+    for (size_t slot = 0; slot < log->slot_count; slot++)
+        if (log->slots[slot]) segment_seal(log->slots[slot], segments);
+    pthread_mutex_unlock(&log->lock);
+}
+
+struct wave {
+    struct block *blocks[WRITES_AT_ONCE];
+    bool written[WRITES_AT_ONCE];
+};
+
+static embtier_status block_written(void *context, size_t index, const void *data, int64_t result)
+{
+    (void)data;
+    struct wave *wave = context;
+    wave->written[index] = result >= 0;
+    return result < 0 ? fail_io(result, "write", segment_path(wave->blocks[index]->segment).text)
+                      : EMBTIER_OK;
+}
+
+/* Take the block at that link out of the queue. Needs both write_lock and lock. */
+static void dequeue(struct log *log, struct block **queue_link)
+{
+    struct block *block = *queue_link;
+    struct segment *segment = block->segment;
+    struct block **link = &segment->blocks;
+    while (*link != block) link = &(*link)->next_in_segment;
+    *link = block->next_in_segment;
+    *queue_link = block->next_in_queue;
+    if (!*queue_link) log->queue_end = queue_link;
+    log->queued_bytes -= block->buffer_bytes;
+    block_spare(log, block);
+    segment_settle(segment);
+}
+
+/* Forget the queued blocks that nothing can read any more, and remove the files that they kept. */
+static void drop_dead_blocks(struct log *log)
+{
+    pthread_mutex_lock(&log->lock);
+    for (struct block **link = &log->queue; *link;) {
+        const struct segment *segment = (*link)->segment;
+        if (segment->sealed && segment->live_count == 0 && segment->references == 0)
+            dequeue(log, link);
+        else
+            link = &(*link)->next_in_queue;
+    }
+    if (!log->queue) log->paused = false;
+    pthread_mutex_unlock(&log->lock);
+    log_sweep(log);
+}
+
+/* Write some blocks from the front of the queue, which only the holder of write_lock shortens. */
+static embtier_status write_front(struct log *log)
+{
+    struct wave wave = {0};
+    struct block **blocks = wave.blocks;
+    struct io_request requests[WRITES_AT_ONCE];
+    size_t waiting = 0, count = 0;
+    pthread_mutex_lock(&log->lock);
+    for (struct block *block = log->queue; block && waiting < WRITES_AT_ONCE;
+         block = block->next_in_queue)
+        blocks[waiting++] = block;
+    pthread_mutex_unlock(&log->lock);
+
+    embtier_status status = EMBTIER_OK;
+    for (; count < waiting; count++) {
+        const struct block *block = blocks[count];
+        status = segment_pin_to_write(block->segment, count == 0);
+        if (status != EMBTIER_OK) break;
+        requests[count] =
+            (struct io_request){block->segment->fd, block->bytes, block->offset, block->data};
+    }
+    if (status == EMBTIER_OK || status == EMBTIER_FULL)
+        status = io_write(log->io, requests, count, block_written, &wave);
+    for (size_t i = 0; i < count; i++) segment_unpin(blocks[i]->segment);
+
+    pthread_mutex_lock(&log->lock);
+    for (size_t i = 0; i < count && wave.written[i]; i++) {
+        blocks[i]->segment->written_bytes = blocks[i]->offset + blocks[i]->bytes;
+        log->bytes_written += blocks[i]->bytes;
+        dequeue(log, &log->queue);
+    }
+    bool failed = status == EMBTIER_IO;
+    if (failed) snprintf(log->pause_cause, sizeof log->pause_cause, "%s", embtier_last_error());
+    /* The background thread learns of a new pause, and tries again from time to time. */
+    if (!atomic_exchange(&log->paused, failed) && failed) log_want_work(log);
+    pthread_mutex_unlock(&log->lock);
+    return status;
+}
+
+static bool is_queued(struct log *log, uint64_t serial)
+{
+    pthread_mutex_lock(&log->lock);
+    bool queued = log->queue && log->queue->serial <= serial;
+    pthread_mutex_unlock(&log->lock);
+    return queued;
+}
+
+/* Write up to the block of that serial, or until the queue is down to that many bytes. */
+static embtier_status write_until(struct log *log, uint64_t serial, uint64_t queued_bytes)
+{
+    embtier_status status = EMBTIER_OK;
+    for (bool done = false; !done && status == EMBTIER_OK;) {
+        pthread_mutex_lock(&log->write_lock);
+        if (log->paused) drop_dead_blocks(log);
+        status = log_check_writable(log);
+        done = !is_queued(log, serial) || log->queued_bytes <= queued_bytes;
+        if (status == EMBTIER_OK && !done) status = write_front(log);
+        pthread_mutex_unlock(&log->write_lock);
+    }
+    return status;
+}
+
+embtier_status log_flush(struct log *log)
+{
+    return write_until(log, log->blocks_queued, 0);
+}
+
+embtier_status log_resume(struct log *log)
+{
+    return log && log->paused ? log_flush(log) : EMBTIER_OK;
+}
+
+static uint64_t queue_limit(const struct log *log)
+{
+    return most(log->queue_limit_bytes, 2 * MIB);
+}
+
+bool log_is_behind(const struct log *log)
+{
+    return log->queued_bytes > queue_limit(log);
+}
+
+embtier_status log_pace(struct log *log)
+{
+    if (!log) return EMBTIER_OK;
+    if (log->open_bytes > OPEN_LIMIT_BYTES) log_seal(log, false);
+    if (!log_is_behind(log)) return EMBTIER_OK;
+    embtier_status status = log_check_running(log);
+    return status == EMBTIER_OK ? write_until(log, log->blocks_queued, queue_limit(log)) : status;
+}
+
+embtier_status log_check_writable(struct log *log)
+{
+    if (!log || log->failure.status == EMBTIER_OK) return EMBTIER_OK;
+    return fail(EMBTIER_IO, "the store refuses writes until it is reopened, at its last commit: %s",
+                log->failure.message);
+}
+
+embtier_status log_check_running(struct log *log)
+{
+    if (!log || !log->paused) return log_check_writable(log);
+    pthread_mutex_lock(&log->lock);
+    error_set("writes are paused: %s", log->pause_cause);
+    pthread_mutex_unlock(&log->lock);
+    return EMBTIER_IO;
+}
+
+embtier_status log_refuse_writes(struct log *log, embtier_status status)
+{
+    failure_keep(&log->failure, status);
+    return status;
+}

@@ -1,0 +1,111 @@
+/* What the log knows of its damage: records that are lost, and segments to rewrite. */
+#include <errno.h>
+#include <stdlib.h>
+
+#include "tiers/ssd/log/internal.h"
+
+/* Without memory for the bitmap, the loss goes uncounted until the next read that meets it. */
+void segment_note_lost(struct segment *segment, uint32_t record, bool lost)
+{
+    if (lost && !segment->lost)
+        segment->lost = calloc(bitmap_words(segment->record_limit), sizeof *segment->lost);
+    if (!segment->lost) return;
+    segment->has_lost = true;
+    if (lost && !bit_get(segment->lost, record)) {
+        bit_set(segment->lost, record);
+        segment->table->log->has_new_loss = true;
+        log_want_work(segment->table->log);
+    } else if (!lost && segment->unnamed_count == 0) {
+        bit_clear(segment->lost, record);
+    }
+}
+
+void log_note_lost(struct log *log, uint64_t address, bool lost)
+{
+    pthread_mutex_lock(&log->lock);
+    segment_note_lost(log->slots[address >> RECORD_BITS], address_record(address), lost);
+    pthread_mutex_unlock(&log->lock);
+}
+
+/* Needs lock held. */
+static struct segment *segment_with_id(const struct log *log, uint64_t id)
+{
+    for (size_t slot = 0; slot < log->slot_count; slot++)
+        if (log->slots[slot] && log->slots[slot]->id == id) return log->slots[slot];
+    return NULL;
+}
+
+static void set_damaged(struct segment *segment)
+{
+    if (segment->damaged) return;
+    segment->damaged = true;
+    segment->stuck_at = 0;
+    log_want_work(segment->table->log);
+    segment_seal(segment, true);
+}
+
+void log_note_damaged(struct log *log, uint64_t id)
+{
+    pthread_mutex_lock(&log->lock);
+    struct segment *segment = segment_with_id(log, id);
+    if (segment) set_damaged(segment);
+    pthread_mutex_unlock(&log->lock);
+}
+
+/* A segment that starts after the listing began is not in it, so the file is asked for once more.
+ */
+void log_note_missing(struct log *log, const struct listing *listing)
+{
+    for (size_t slot = 0;; slot++) {
+        pthread_mutex_lock(&log->lock);
+        while (slot < log->slot_count &&
+               (!log->slots[slot] || log->slots[slot]->written_bytes == 0 ||
+                listing_has(listing, FILE_SEGMENT, log->slots[slot]->id)))
+            slot++;
+        bool more = slot < log->slot_count;
+        uint64_t id = more ? log->slots[slot]->id : 0;
+        pthread_mutex_unlock(&log->lock);
+        if (!more) return;
+        if (file_try_open(stored_path(log->directory.text, FILE_SEGMENT, id).text) == -ENOENT)
+            log_note_damaged(log, id);
+    }
+}
+
+embtier_status log_adopt_unnamed(const struct manifest_segment *stored, uint32_t first,
+                                 bool allowed)
+{
+    struct segment *segment = stored->held;
+    embtier_status status = EMBTIER_OK;
+    pthread_mutex_lock(&segment->table->log->lock);
+    for (size_t record = first;
+         status == EMBTIER_OK &&
+         (record = bit_next(stored->live, stored->live_words, record)) < stored->live_words * 64;
+         record++) {
+        if (bit_get(segment->live, record)) continue;
+        if (allowed) segment_note_lost(segment, (uint32_t)record, true);
+        status = !allowed ? EMBTIER_CORRUPT : segment->lost ? EMBTIER_OK : fail_memory();
+        if (status != EMBTIER_OK) break;
+        segment_set_live(segment, (uint32_t)record);
+        segment->unnamed_count++;
+        segment->table->unnamed_count++;
+    }
+    pthread_mutex_unlock(&segment->table->log->lock);
+    return status;
+}
+
+uint32_t log_discard_unnamed(struct log *log, uint64_t id)
+{
+    pthread_mutex_lock(&log->lock);
+    struct segment *segment = segment_with_id(log, id);
+    uint32_t count = segment ? segment->unnamed_count : 0;
+    if (count) {
+        size_t words = bitmap_words(segment->record_limit);
+        segment->table->unnamed_count -= count;
+        segment->unnamed_count = 0;
+        for (size_t record = 0; (record = bit_next(segment->lost, words, record)) < words * 64;
+             record++)
+            segment_set_dead(segment, (uint32_t)record);
+    }
+    pthread_mutex_unlock(&log->lock);
+    return count;
+}

@@ -1,0 +1,104 @@
+/* A bounded cache of open segment files, so that a store may have more than ulimit -n allows. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+
+#include "tiers/ssd/log/internal.h"
+
+embtier_status descriptors_init(struct descriptors *descriptors)
+{
+    /* A share that leaves room for the program's own files, and for a few more stores. */
+    struct rlimit limit = {.rlim_cur = 1024};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    descriptors->limit = (uint32_t)clamp(limit.rlim_cur / 8, 2, 8192);
+    pthread_mutex_init(&descriptors->lock, NULL);
+    pthread_cond_init(&descriptors->unpinned, NULL);
+    descriptors->holders = calloc(descriptors->limit, sizeof(struct segment *));
+    return descriptors->holders ? EMBTIER_OK : fail_memory();
+}
+
+static void close_file(struct descriptors *descriptors, struct segment *segment)
+{
+    fs->close(segment->fd);
+    segment->fd = -1;
+    descriptors->holders[segment->descriptor] = NULL;
+}
+
+/* A clock: pass over pinned files, and give those used since the last lap another chance. */
+static uint32_t free_place(struct descriptors *descriptors)
+{
+    for (;;) {
+        uint32_t place = descriptors->hand;
+        descriptors->hand = (place + 1) % descriptors->limit;
+        struct segment *holder = descriptors->holders[place];
+        if (!holder) return place;
+        if (holder->pins == 0 && !holder->recently_used) {
+            close_file(descriptors, holder);
+            return place;
+        }
+        holder->recently_used = false;
+    }
+}
+
+static embtier_status open_file(struct log *log, struct segment *segment)
+{
+    uint32_t place = free_place(&log->descriptors);
+    int flags = !segment->ours ? O_RDONLY : segment->on_disk ? O_RDWR : O_RDWR | O_CREAT | O_EXCL;
+    struct path path = segment_path(segment);
+    int fd = fs->open(path.text, flags | (log->direct ? O_DIRECT : 0));
+    segment->missing = fd == -ENOENT && !(flags & O_CREAT);
+    if (segment->missing) return fail_damaged(path.text, "it is missing");
+    if (fd < 0) return fail_io(fd, flags & O_CREAT ? "create" : "open", path.text);
+    if (flags & O_CREAT) log->directory_unsynced = true;
+    segment->on_disk = true;
+    segment->fd = fd;
+    segment->descriptor = place;
+    log->descriptors.holders[place] = segment;
+    return EMBTIER_OK;
+}
+
+embtier_status segment_pin(struct segment *segment, bool wait)
+{
+    struct log *log = segment->table->log;
+    struct descriptors *descriptors = &log->descriptors;
+    pthread_mutex_lock(&descriptors->lock);
+    while (wait && segment->fd < 0 && descriptors->pinned == descriptors->limit)
+        pthread_cond_wait(&descriptors->unpinned, &descriptors->lock);
+    embtier_status status = EMBTIER_OK;
+    if (segment->fd < 0)
+        status = descriptors->pinned < descriptors->limit ? open_file(log, segment) : EMBTIER_FULL;
+    if (status == EMBTIER_OK && segment->pins++ == 0) descriptors->pinned++;
+    segment->recently_used = true;
+    pthread_mutex_unlock(&descriptors->lock);
+    return status;
+}
+
+embtier_status segment_pin_to_write(struct segment *segment, bool wait)
+{
+    struct log *log = segment->table->log;
+    embtier_status status = segment_pin(segment, wait);
+    if (status != EMBTIER_CORRUPT) return status;
+    log_note_damaged(log, segment->id);
+    pthread_mutex_lock(&log->descriptors.lock);
+    segment->on_disk = segment->fd >= 0;
+    pthread_mutex_unlock(&log->descriptors.lock);
+    return segment_pin(segment, wait);
+}
+
+void segment_unpin(struct segment *segment)
+{
+    struct descriptors *descriptors = &segment->table->log->descriptors;
+    pthread_mutex_lock(&descriptors->lock);
+    if (--segment->pins == 0 && descriptors->pinned-- == descriptors->limit)
+        pthread_cond_broadcast(&descriptors->unpinned);
+    pthread_mutex_unlock(&descriptors->lock);
+}
+
+void segment_close(struct segment *segment)
+{
+    struct descriptors *descriptors = &segment->table->log->descriptors;
+    pthread_mutex_lock(&descriptors->lock);
+    if (segment->fd >= 0) close_file(descriptors, segment);
+    pthread_mutex_unlock(&descriptors->lock);
+}

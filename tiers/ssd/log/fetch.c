@@ -1,0 +1,240 @@
+/* Reading records back, and checking them. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tiers/ssd/log/internal.h"
+
+/* An order entry is an address above a record's index in the call. */
+enum { INDEX_BITS = 26, DIGIT_BITS = 10 };
+
+#define MAX_REQUEST_BYTES (256 * KIB)
+#define WAVE_BUFFER_BYTES (4 * MIB)
+
+struct span {
+    struct segment *segment;
+    uint32_t first, end; /* In order. */
+};
+
+struct fetch {
+    struct log *log;
+    struct log_record *const *records;
+    uint64_t *order;
+    struct io_request *requests;
+    struct span *spans;
+    struct io_chores chores;
+    struct failure failure;
+};
+
+static uint64_t *sort_by_address(uint64_t *order, uint64_t *other, size_t count)
+{
+    if (count < 64) {
+        qsort(order, count, sizeof *order, compare_u64);
+        return order;
+    }
+    uint64_t used = 0;
+    for (size_t i = 0; i < count; i++) used |= order[i];
+    for (unsigned shift = INDEX_BITS; shift < 64 && used >> shift; shift += DIGIT_BITS) {
+        uint32_t starts[(1 << DIGIT_BITS) + 1] = {0};
+        for (size_t i = 0; i < count; i++) starts[(order[i] >> shift) % (1 << DIGIT_BITS) + 1]++;
+        for (size_t digit = 0; digit < 1 << DIGIT_BITS; digit++) starts[digit + 1] += starts[digit];
+        for (size_t i = 0; i < count; i++)
+            other[starts[(order[i] >> shift) % (1 << DIGIT_BITS)]++] = order[i];
+        uint64_t *sorted = other;
+        other = order;
+        order = sorted;
+    }
+    return order;
+}
+
+static struct log_record *record_at(const struct fetch *fetch, size_t position)
+{
+    return fetch->records[fetch->order[position] % (1 << INDEX_BITS)];
+}
+
+static uint64_t offset_at(const struct fetch *fetch, const struct log_table *table, size_t position)
+{
+    return (uint64_t)address_record(fetch->order[position] >> INDEX_BITS) * table->record_bytes;
+}
+
+static embtier_status deliver(const struct segment *segment, struct log_record *record,
+                              const uint8_t *data)
+{
+    const struct log_table *table = segment->table;
+    const uint8_t *row = data + sizeof record->head;
+    memcpy(&record->head, data, sizeof record->head);
+    if (record->weights) memcpy(record->weights, row, table->weight_bytes);
+    if (record->slots)
+        memcpy(record->slots, row + table->weight_bytes, table->row_bytes - table->weight_bytes);
+    record->lost = record->head.timestamp & RECORD_LOST ? LOST_MARKED : LOST_NOT;
+    if (!record->lost) return EMBTIER_OK;
+    return fail(EMBTIER_CORRUPT, "compaction found a row damaged, and marked it as lost in '%s'",
+                segment_path(segment).text);
+}
+
+static void mark_span(const struct fetch *fetch, const struct span *span, enum loss_cause cause)
+{
+    for (size_t position = span->first; position < span->end; position++)
+        record_at(fetch, position)->lost = cause;
+}
+
+static embtier_status landed(void *context, size_t index, const void *data, int64_t result)
+{
+    const struct fetch *fetch = context;
+    const struct span *span = &fetch->spans[index];
+    const struct segment *segment = span->segment;
+    if (is_media_error(result)) mark_span(fetch, span, LOST_MEDIA);
+    if (result < 0) return fail_io(result, "read", segment_path(segment).text);
+    embtier_status status = EMBTIER_OK;
+    const struct log_table *table = segment->table;
+    for (size_t position = span->first; position < span->end; position++) {
+        struct log_record *record = record_at(fetch, position);
+        uint64_t offset = offset_at(fetch, table, position),
+                 start = offset - fetch->requests[index].offset;
+        const uint8_t *bytes = (const uint8_t *)data + start;
+        bool whole = start + table->record_bytes <= (uint64_t)result;
+        if (whole && record_is_sound(segment->id, offset, bytes, table->record_bytes)) {
+            deliver(segment, record, bytes);
+        } else {
+            record->lost = whole ? LOST_DAMAGED : LOST_MISSING;
+            error_set("the row at byte %" PRIu64 " of '%s' %s", offset, segment_path(segment).text,
+                      whole ? "fails its checksum" : "is cut short");
+        }
+        if (record->lost) status = EMBTIER_CORRUPT;
+        if (record->lost || segment->has_lost)
+            log_note_lost(fetch->log, record->address, record->lost != LOST_NOT);
+    }
+    return status;
+}
+
+/* Copy the records that are still in memory, and make requests for the others. A request is of
+ * whole pages even where sectors are allowed, since a disk serves those at least as fast. */
+static size_t plan(struct fetch *fetch, size_t count)
+{
+    struct log *log = fetch->log;
+    size_t requests = 0;
+    uint64_t mask = BLOCK_ALIGNMENT - 1;
+    pthread_mutex_lock(&log->lock);
+    for (uint32_t position = 0; position < count; position++) {
+        struct segment *segment = log->slots[fetch->order[position] >> (INDEX_BITS + RECORD_BITS)];
+        const struct log_table *table = segment->table;
+        uint64_t offset = offset_at(fetch, table, position);
+        if (offset >= segment->written_bytes) {
+            const struct block *block = segment->blocks;
+            while (block->offset > offset) block = block->next_in_segment;
+            failure_keep(&fetch->failure, deliver(segment, record_at(fetch, position),
+                                                  block->data + (offset - block->offset)));
+            continue;
+        }
+        uint64_t start = offset & ~mask, end = (offset + table->record_bytes + mask) & ~mask;
+        const struct io_request *last = requests ? &fetch->requests[requests - 1] : NULL;
+        if (!last || fetch->spans[requests - 1].segment != segment ||
+            start > last->offset + last->bytes || end - last->offset > MAX_REQUEST_BYTES) {
+            fetch->requests[requests] = (struct io_request){.offset = start};
+            fetch->spans[requests++] = (struct span){segment, position, position};
+        }
+        fetch->requests[requests - 1].bytes =
+            (uint32_t)(end - fetch->requests[requests - 1].offset);
+        fetch->spans[requests - 1].end = position + 1;
+    }
+    pthread_mutex_unlock(&log->lock);
+    return requests;
+}
+
+static size_t buffer_bytes_of(const struct io_request *request)
+{
+    return request->bytes > IO_LENT_BYTES ? round_up(request->bytes, BLOCK_ALIGNMENT) : 0;
+}
+
+static bool starts_segment(const struct fetch *fetch, size_t index)
+{
+    return index == 0 || fetch->spans[index].segment != fetch->spans[index - 1].segment;
+}
+
+/* Read as many requests as descriptors and the buffer allow, and give how many were dealt with.
+ * Nearly always that is all of them. */
+static size_t read_wave(struct fetch *fetch, size_t count, uint8_t *buffer)
+{
+    struct log *log = fetch->log;
+    struct failure *failure = &fetch->failure;
+    size_t wave = 0, used_bytes = 0, bytes = 0;
+    for (; wave < count; wave++) {
+        struct io_request *request = &fetch->requests[wave];
+        size_t buffer_bytes = buffer_bytes_of(request);
+        if (used_bytes + buffer_bytes > WAVE_BUFFER_BYTES) break;
+        embtier_status status = starts_segment(fetch, wave)
+                                    ? segment_pin(fetch->spans[wave].segment, wave == 0)
+                                    : EMBTIER_OK;
+        if (status != EMBTIER_OK && wave > 0) break;
+        if (status != EMBTIER_OK) {
+            failure_keep(failure, status);
+            bool missing = status == EMBTIER_CORRUPT;
+            do mark_span(fetch, &fetch->spans[wave], missing ? LOST_MISSING : LOST_UNREAD);
+            while (++wave < count && !starts_segment(fetch, wave));
+            return wave;
+        }
+        request->fd = fetch->spans[wave].segment->fd;
+        request->data = buffer_bytes ? buffer + used_bytes : NULL;
+        used_bytes += buffer_bytes;
+        bytes += request->bytes;
+    }
+    failure_keep(failure, io_read(log->io, fetch->requests, wave, landed, fetch, fetch->chores));
+    log->bytes_read += bytes;
+    for (size_t i = 0; i < wave; i++)
+        if (starts_segment(fetch, i)) segment_unpin(fetch->spans[i].segment);
+    return wave;
+}
+
+static embtier_status fetch_some(struct log *log, struct scratch *scratch,
+                                 struct log_record *const *records, size_t count,
+                                 struct io_chores chores, uint64_t *reads_out)
+{
+    uint64_t *order = scratch_take(scratch, 2 * count * sizeof *order);
+    struct fetch fetch = {.log = log,
+                          .records = records,
+                          .requests = scratch_take(scratch, count * sizeof *fetch.requests),
+                          .spans = scratch_take(scratch, count * sizeof *fetch.spans),
+                          .chores = chores};
+    if (scratch_failed(scratch)) return fail_memory();
+    for (size_t i = 0; i < count; i++) {
+        records[i]->lost = LOST_UNREAD;
+        order[i] = records[i]->address << INDEX_BITS | i;
+    }
+    fetch.order = sort_by_address(order, order + count, count);
+    size_t left = plan(&fetch, count), buffer_bytes = 0;
+    if (reads_out) *reads_out += left;
+    for (size_t i = 0; i < left; i++) buffer_bytes += buffer_bytes_of(&fetch.requests[i]);
+    uint8_t *buffer = scratch_take(scratch, least(buffer_bytes, WAVE_BUFFER_BYTES));
+    if (!buffer) return fail_memory();
+
+    while (left > 0) {
+        size_t wave = read_wave(&fetch, left, buffer);
+        fetch.requests += wave;
+        fetch.spans += wave;
+        left -= wave;
+    }
+    return failure_raise(&fetch.failure);
+}
+
+embtier_status log_fetch(struct log *log, struct scratch *scratch,
+                         struct log_record *const *records, size_t count, struct io_chores chores,
+                         uint64_t *reads_out)
+{
+    embtier_status status = EMBTIER_OK;
+    for (size_t done = 0; done < count && status == EMBTIER_OK; done += 1 << INDEX_BITS)
+        status = fetch_some(log, scratch, records + done, least(count - done, 1 << INDEX_BITS),
+                            chores, reads_out);
+    return status;
+}
+
+bool log_lend_rows(const struct log_table *table, struct scratch *scratch,
+                   struct log_record *records, size_t count)
+{
+    uint8_t *row = scratch_take(scratch, count * table->row_bytes);
+    if (!row) return false;
+    for (size_t i = 0; i < count; i++, row += table->row_bytes) {
+        records[i].weights = row;
+        records[i].slots = row + table->weight_bytes;
+    }
+    return true;
+}

@@ -1,0 +1,316 @@
+/* Where each key's record is in the log: sorted hash tables of 12-byte entries.
+ *
+ * Entries lie in order of word, with no empty place between one and its home, which may be on
+ * either side. So a probe only compares, a miss ends as soon as a hit, and a table is resized in
+ * place in two sweeps. Place 0 and place capacity + 1 stay empty, and end every scan.
+ *
+ * Hashes that are added or erased in the table's own order crowd into one stretch of it, and each
+ * call would then walk that whole stretch. So a table that finds itself crowded takes another
+ * multiplier, under which that order is as good as random. */
+#include "tiers/ssd/log/key_index.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { LOAD_MOST = 82, LOAD_LEAST = 63, LOAD_SHRUNK = 74, HIGH_MASK = KEY_TABLES - 1 };
+#define GROWTH 1.5
+
+/* A table is crowded if an entry lies this far from its home, or an insertion shifts this many.
+ * Random hashes do either less than once in 10^15 insertions. */
+enum { CROWDED_DISTANCE = 128, CROWDED_SHIFT = 2048 };
+
+/* From here up, tables are mapped: growing through malloc would leave the old sizes resident. */
+#define MAPPED_BYTES (24 * KIB)
+
+static struct key_table *table_of(struct key_index *index, uint64_t hash)
+{
+    return &index->tables[hash >> (64 - KEY_TABLE_BITS)];
+}
+
+static uint64_t address_of(struct key_entry entry)
+{
+    return ((entry.word & HIGH_MASK) - 1) << 32 | entry.low;
+}
+
+/* The inverse of an odd number, modulo 2^64. Each of Newton's steps doubles the correct bits. */
+static uint64_t inverse_of(uint64_t odd)
+{
+    uint64_t inverse = odd;
+    for (int bits = 3; bits < 64; bits *= 2) inverse *= 2 - odd * inverse;
+    return inverse;
+}
+
+/* inverse is that of the table's multiplier. */
+static uint64_t hash_of(struct key_entry entry, uint32_t table_number, uint64_t inverse)
+{
+    return (uint64_t)table_number << (64 - KEY_TABLE_BITS) |
+           (entry.word & ~(uint64_t)HIGH_MASK) * inverse >> KEY_TABLE_BITS;
+}
+
+static uint64_t distance(uint64_t a, uint64_t b)
+{
+    return most(a, b) - least(a, b);
+}
+
+/* The place that holds the word, or before which it belongs. */
+static inline bool seek(const struct key_table *table, uint64_t word, uint64_t *place_out)
+{
+    const struct key_entry *entries = table->entries;
+    uint64_t place = key_home(table, word);
+    while (entries[place].word - 1 < word) place++;
+    while (entries[place - 1].word > word) place--;
+    *place_out = place;
+    return entries[place].word - word - 1 < HIGH_MASK;
+}
+
+/* Gives how many entries it shifted. */
+static inline uint64_t insert_before(struct key_table *table, uint64_t place,
+                                     struct key_entry entry)
+{
+    struct key_entry *entries = table->entries;
+    uint64_t gap = place;
+    while (entries[gap].word) gap++;
+    if (gap <= table->capacity) {
+        memmove(&entries[place + 1], &entries[place], (gap - place) * sizeof entry);
+    } else {
+        for (gap = --place; entries[gap].word;) gap--;
+        memmove(&entries[gap], &entries[gap + 1], (place - gap) * sizeof entry);
+    }
+    entries[place] = entry;
+    return distance(place, gap);
+}
+
+/* Pull in the neighbours that the gap would cut off from their homes. */
+static void erase_at(struct key_table *table, uint64_t place)
+{
+    struct key_entry *entries = table->entries;
+    for (; entries[place + 1].word && key_home(table, entries[place + 1].word) <= place; place++)
+        entries[place] = entries[place + 1];
+    for (; entries[place - 1].word && key_home(table, entries[place - 1].word) >= place; place--)
+        entries[place] = entries[place - 1];
+    entries[place] = (struct key_entry){0};
+}
+
+/* Neither sweep has a branch that depends on the entries. */
+static void gather_at_front(struct key_table table)
+{
+    for (uint64_t from = 1, to = 1; from <= table.capacity; from++) {
+        struct key_entry entry = table.entries[from];
+        table.entries[from] = (struct key_entry){0};
+        table.entries[to] = entry;
+        to += entry.word != 0;
+    }
+}
+
+/* Gives the greatest distance of an entry from its home. */
+static uint64_t spread_from_front(struct key_table table)
+{
+    uint64_t farthest = 0;
+    for (uint64_t from = table.count, to = table.capacity + 1; from > 0; from--) {
+        struct key_entry entry = table.entries[from];
+        table.entries[from] = (struct key_entry){0};
+        uint64_t home = key_home(&table, entry.word);
+        to = most(least(home, to - 1), from);
+        table.entries[to] = entry;
+        farthest = most(farthest, distance(home, to));
+    }
+    return farthest;
+}
+
+static size_t bytes_of(uint64_t capacity)
+{
+    return capacity ? (capacity + 2) * sizeof(struct key_entry) : 0;
+}
+
+static void release(void *entries, size_t bytes)
+{
+    if (bytes >= MAPPED_BYTES)
+        pages_unmap(entries, bytes);
+    else
+        free(entries);
+}
+
+/* What is added is zero. */
+static void *reallocate(void *entries, size_t old_bytes, size_t bytes)
+{
+    if (least(old_bytes, bytes) >= MAPPED_BYTES) return pages_remap(entries, old_bytes, bytes);
+    void *moved = bytes >= MAPPED_BYTES ? pages_map(bytes) : calloc(1, bytes);
+    if (!moved) return NULL;
+    if (entries) memcpy(moved, entries, least(old_bytes, bytes));
+    release(entries, old_bytes);
+    return moved;
+}
+
+/* Move the entries to the order of another multiplier. That is drawn from the entries, so a run can
+ * be repeated. Without memory for it the table stays as it is, and is only slow. */
+__attribute__((cold)) static void reorder(struct key_table *table)
+{
+    struct key_table old = *table;
+    struct key_entry *entries = reallocate(NULL, 0, bytes_of(old.capacity));
+    if (!entries) return;
+    uint64_t seed = old.multiplier, inverse = inverse_of(old.multiplier);
+    for (uint64_t from = 1; from <= old.capacity; from++) seed += old.entries[from].word;
+    table->entries = entries;
+    table->multiplier = (uint32_t)mix(seed) | 1;
+    for (uint64_t from = 1, place; from <= old.capacity; from++) {
+        struct key_entry entry = old.entries[from];
+        if (!entry.word) continue;
+        uint64_t word = key_word(table, hash_of(entry, 0, inverse));
+        seek(table, word, &place);
+        insert_before(table, place, (struct key_entry){word | (entry.word & HIGH_MASK), entry.low});
+    }
+    release(old.entries, bytes_of(old.capacity));
+}
+
+static uint64_t capacity_at(uint64_t keys, uint64_t load)
+{
+    return keys * 100 / load + 1;
+}
+
+/* A large step moves each entry fewer times, but leaves a table too empty. So each has its own
+ * series of sizes: at any time they are spread evenly from just grown to full. */
+static uint64_t grown_capacity(size_t number, uint64_t keys)
+{
+    double phase = (double)number / KEY_TABLES;
+    double steps = log((double)capacity_at(keys, LOAD_MOST)) / log(GROWTH);
+    return (uint64_t)ceil(pow(GROWTH, ceil(steps - phase) + phase));
+}
+
+static embtier_status resize(struct key_index *index, struct key_table *table, uint64_t capacity)
+{
+    gather_at_front(*table);
+    struct key_entry *entries =
+        reallocate(table->entries, bytes_of(table->capacity), bytes_of(capacity));
+    if (entries) {
+        index->bytes += bytes_of(capacity) - bytes_of(table->capacity);
+        table->entries = entries;
+        table->capacity = capacity;
+        table->multiplier |= 1;
+    }
+    if (spread_from_front(*table) > CROWDED_DISTANCE) reorder(table);
+    return entries ? EMBTIER_OK : fail_memory();
+}
+
+uint64_t key_index_get(const struct key_index *index, uint64_t hash)
+{
+    const struct key_table *table = &index->tables[hash >> (64 - KEY_TABLE_BITS)];
+    uint64_t place;
+    return table->count && seek(table, key_word(table, hash), &place)
+               ? address_of(table->entries[place])
+               : 0;
+}
+
+embtier_status key_index_reserve(struct key_index *index, uint64_t hash)
+{
+    struct key_table *table = table_of(index, hash);
+    uint64_t keys = table->count + table->reserved + 1;
+    embtier_status status = EMBTIER_OK;
+    if (keys * 100 > table->capacity * LOAD_MOST)
+        status = resize(index, table, grown_capacity((size_t)(table - index->tables), keys));
+    if (status == EMBTIER_OK) table->reserved++;
+    return status;
+}
+
+void key_index_unreserve(struct key_index *index, uint64_t hash)
+{
+    table_of(index, hash)->reserved--;
+}
+
+uint64_t key_index_put(struct key_index *index, uint64_t hash, uint64_t address)
+{
+    struct key_table *table = table_of(index, hash);
+    uint64_t word = key_word(table, hash), place;
+    struct key_entry entry = {word | ((address >> 32) + 1), (uint32_t)address};
+    if (seek(table, word, &place)) {
+        uint64_t before = address_of(table->entries[place]);
+        table->entries[place] = entry;
+        return before;
+    }
+    bool far = distance(key_home(table, word), place) > CROWDED_DISTANCE;
+    table->count++;
+    if (insert_before(table, place, entry) > CROWDED_SHIFT || far) reorder(table);
+    return 0;
+}
+
+embtier_status key_index_add(struct key_index *index, uint64_t hash, uint64_t *address)
+{
+    embtier_status status = key_index_reserve(index, hash);
+    if (status != EMBTIER_OK) return status;
+    *address = key_index_put(index, hash, *address);
+    key_index_unreserve(index, hash);
+    return EMBTIER_OK;
+}
+
+/* If there is no memory to shrink with, the table just stays as it is. */
+static void shrink_if_sparse(struct key_index *index, struct key_table *table)
+{
+    uint64_t keys = table->count + table->reserved;
+    if ((keys + 4) * 100 < table->capacity * LOAD_LEAST)
+        resize(index, table, capacity_at(keys, LOAD_SHRUNK));
+}
+
+uint64_t key_index_erase(struct key_index *index, uint64_t hash)
+{
+    struct key_table *table = table_of(index, hash);
+    uint64_t place;
+    if (table->count == 0 || !seek(table, key_word(table, hash), &place)) return 0;
+    uint64_t before = address_of(table->entries[place]);
+    erase_at(table, place);
+    table->count--;
+    shrink_if_sparse(index, table);
+    return before;
+}
+
+size_t key_index_list(const struct key_index *index, uint32_t number, uint64_t *place,
+                      uint64_t *hashes_out, uint64_t *addresses_out, size_t capacity)
+{
+    const struct key_table *table = &index->tables[number];
+    uint64_t inverse = inverse_of(table->multiplier);
+    size_t count = 0;
+    while (count < capacity && *place < table->capacity) {
+        struct key_entry entry = table->entries[++*place];
+        hashes_out[count] = hash_of(entry, number, inverse);
+        addresses_out[count] = address_of(entry);
+        count += entry.word != 0;
+    }
+    return count;
+}
+
+void key_index_filter(struct key_index *index, uint32_t number, key_filter *drop, void *context)
+{
+    struct key_table *table = &index->tables[number];
+    uint64_t inverse = inverse_of(table->multiplier);
+    for (uint64_t place = 1; place <= table->capacity; place++) {
+        struct key_entry entry = table->entries[place];
+        if (!entry.word || !drop(context, hash_of(entry, number, inverse), address_of(entry)))
+            continue;
+        table->entries[place] = (struct key_entry){0};
+        table->count--;
+    }
+    gather_at_front(*table);
+    spread_from_front(*table);
+    shrink_if_sparse(index, table);
+}
+
+embtier_status key_index_expect(struct key_index *index, uint64_t keys)
+{
+    embtier_status status = EMBTIER_OK;
+    for (size_t i = 0; i < KEY_TABLES && keys >= KEY_TABLES && status == EMBTIER_OK; i++)
+        status = resize(index, &index->tables[i], capacity_at(keys / KEY_TABLES, LOAD_SHRUNK));
+    return status;
+}
+
+uint64_t key_index_usual_bytes(uint64_t keys)
+{
+    return bytes_of((uint64_t)((double)keys * 100 / LOAD_MOST * (GROWTH - 1) / log(GROWTH)));
+}
+
+void key_index_clear(struct key_index *index)
+{
+    for (size_t i = 0; i < KEY_TABLES; i++) {
+        release(index->tables[i].entries, bytes_of(index->tables[i].capacity));
+        index->tables[i] = (struct key_table){0};
+    }
+    index->bytes = 0;
+}

@@ -1,0 +1,340 @@
+/* The log, and the lives of its segments and records. */
+#include "tiers/ssd/log/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "ops/ops.h"
+
+/* The manifest always exists, so it shows whether this file system takes direct I/O. */
+static embtier_status probe_direct_io(struct log *log, uint64_t commit)
+{
+    struct path path = stored_path(log->directory.text, FILE_MANIFEST, commit);
+    int fd = fs->open(path.text, O_RDONLY | O_DIRECT);
+    if (fd == -ENOENT)
+        fd = fs->open(stored_path(log->directory.text, FILE_HISTORY, commit).text,
+                      O_RDONLY | O_DIRECT);
+    if (fd < 0) return fd == -EINVAL ? EMBTIER_OK : fail_io(fd, "open", path.text);
+    log->direct = fs->alignment(fd) <= BLOCK_ALIGNMENT;
+    fs->close(fd);
+    return EMBTIER_OK;
+}
+
+embtier_status log_create(const struct log_options *options, struct log **log_out)
+{
+    struct log *log = calloc(1, sizeof *log);
+    if (!log) return fail_memory();
+    *log_out = log;
+    log->directory = path_format("%s", options->directory);
+    log->io = options->io;
+    log->salvages_media = options->salvages_media;
+    log->segment_bytes = options->segment_bytes;
+    log->queue_limit_bytes = options->buffer_bytes;
+    log->commit = (uint32_t)options->commit + 1;
+    log->queue_end = &log->queue;
+    log->first_free_slot = 1;
+    pthread_mutex_init(&log->lock, NULL);
+    pthread_mutex_init(&log->write_lock, NULL);
+    pthread_cond_init(&log->wanted, NULL);
+    log->columns = malloc(MAX_FOOTER_COLUMN_BYTES); /* NOLINT(clang-analyzer-unix.MallocSizeof) */
+    /* Slot 0 stays empty, so that no address is 0. */
+    if (!log->columns || !ARRAY_ADD(log->slots, log->slot_count)) return fail_memory();
+    embtier_status status = descriptors_init(&log->descriptors);
+    return status == EMBTIER_OK ? probe_direct_io(log, options->commit) : status;
+}
+
+static void segment_free(struct segment *segment)
+{
+    segment_close(segment);
+    if (segment->ours && segment->on_disk && !segment->in_manifest)
+        fs->remove(segment_path(segment).text);
+    free(segment->live);
+    free(segment->changed);
+    free(segment->lost);
+    segment->table->segment_count--;
+    free(segment);
+}
+
+void log_free(struct log *log)
+{
+    if (!log) return;
+    log_sweep(log);
+    blocks_free(log);
+    for (size_t slot = 0; slot < log->slot_count; slot++)
+        if (log->slots[slot]) segment_free(log->slots[slot]);
+    free(log->descriptors.holders);
+    free(log->slots);
+    free(log->columns);
+    free(log);
+}
+
+void log_table_init(struct log_table *table, struct log *log,
+                    const struct table_definition *definition, void *owner)
+{
+    table->log = log;
+    table->owner = owner;
+    table->name = definition->name;
+    table->weight_bytes = row_format(definition->row_type, definition->dim).stored_bytes;
+    table->row_bytes = definition_row_bytes(definition);
+    table->record_bytes = table->row_bytes + RECORD_EXTRA_BYTES;
+}
+
+embtier_status segment_create(struct log_table *table, uint64_t id, uint32_t record_limit,
+                              struct segment **segment_out)
+{
+    struct log *log = table->log;
+    while (log->first_free_slot < log->slot_count && log->slots[log->first_free_slot])
+        log->first_free_slot++;
+    if (log->first_free_slot > MAX_SEGMENTS)
+        return fail(
+            EMBTIER_FULL,
+            "the store has %d segments, the most it can; compact it, with a larger segment_bytes",
+            MAX_SEGMENTS);
+    if (log->first_free_slot == log->slot_count && !ARRAY_ADD(log->slots, log->slot_count))
+        return fail_memory();
+
+    struct segment *segment = malloc(sizeof *segment);
+    uint64_t *live = calloc(bitmap_words(record_limit), sizeof *live);
+    uint64_t *changed = calloc(bitmap_words(bitmap_words(record_limit)), sizeof *changed);
+    if (!segment || !live || !changed) {
+        free(segment);
+        free(live);
+        free(changed);
+        return fail_memory();
+    }
+    *segment = (struct segment){.id = id,
+                                .table = table,
+                                .slot = (uint32_t)log->first_free_slot,
+                                .record_limit = record_limit,
+                                .live = live,
+                                .changed = changed,
+                                .fd = -1};
+    *segment_out = log->slots[segment->slot] = segment;
+    table->segment_count++;
+    return EMBTIER_OK;
+}
+
+void log_want_work(struct log *log)
+{
+    if (!log->has_work) pthread_cond_signal(&log->wanted);
+    log->has_work = true;
+}
+
+/* Call after any change that may leave a segment unneeded. */
+void segment_settle(struct segment *segment)
+{
+    if (!segment->sealed || segment->live_count || segment->references || segment->blocks) return;
+    struct log *log = segment->table->log;
+    log->slots[segment->slot] = NULL;
+    log->first_free_slot = least(log->first_free_slot, segment->slot);
+    if (segment->in_manifest) log->released_bytes += segment->synced_bytes;
+    segment->next_dead = log->dead;
+    log->dead = segment;
+    log_want_work(log);
+}
+
+void segment_set_live(struct segment *segment, uint32_t record)
+{
+    bit_set(segment->live, record);
+    segment->live_count++;
+    segment->table->live_count++;
+}
+
+void segment_set_dead(struct segment *segment, uint32_t record)
+{
+    if (!bit_get(segment->live, record)) return;
+    bit_clear(segment->live, record);
+    bit_set(segment->changed, record / 64);
+    segment->table->live_count--;
+    segment->table->log->killed_bytes += segment->table->record_bytes;
+    if (--segment->live_count == 0) segment_settle(segment);
+}
+
+void log_table_drop(struct log_table *table)
+{
+    struct log *log = table->log;
+    key_index_clear(&table->index);
+    if (!log) return;
+    pthread_mutex_lock(&log->lock);
+    for (enum log_stream stream = 0; stream < STREAMS; stream++) stream_seal(table, stream, true);
+    for (size_t slot = 0; slot < log->slot_count; slot++) {
+        struct segment *segment = log->slots[slot];
+        if (!segment || segment->table != table) continue;
+        memset(segment->live, 0, bitmap_words(segment->record_limit) * sizeof *segment->live);
+        segment->live_count = 0;
+        segment_settle(segment);
+    }
+    table->live_count = 0;
+    pthread_mutex_unlock(&log->lock);
+}
+
+void log_claim(struct log *log, const struct log_record *records, size_t count)
+{
+    if (!log || count == 0) return;
+    pthread_mutex_lock(&log->lock);
+    for (size_t i = 0; i < count; i++)
+        if (records[i].address) log->slots[records[i].address >> RECORD_BITS]->references++;
+    pthread_mutex_unlock(&log->lock);
+}
+
+void log_identify(struct log *log, uint64_t *addresses, size_t count)
+{
+    pthread_mutex_lock(&log->lock);
+    for (size_t i = 0; i < count; i++)
+        if (addresses[i])
+            addresses[i] =
+                log->slots[addresses[i] >> RECORD_BITS]->id + address_record(addresses[i]);
+    pthread_mutex_unlock(&log->lock);
+}
+
+void log_release(struct log *log, const struct log_record *records, size_t count)
+{
+    if (!log || count == 0) return;
+    pthread_mutex_lock(&log->lock);
+    for (size_t i = 0; i < count; i++) {
+        if (!records[i].address) continue;
+        struct segment *segment = log->slots[records[i].address >> RECORD_BITS];
+        if (--segment->references == 0) segment_settle(segment);
+    }
+    pthread_mutex_unlock(&log->lock);
+}
+
+void log_release_segment(struct segment *segment)
+{
+    struct log *log = segment->table->log;
+    pthread_mutex_lock(&log->lock);
+    segment->references--;
+    segment_settle(segment);
+    pthread_mutex_unlock(&log->lock);
+}
+
+void log_discard(struct log *log, struct log_record *records, size_t count)
+{
+    if (!log || count == 0) return;
+    pthread_mutex_lock(&log->lock);
+    for (size_t i = 0; i < count; i++) {
+        if (!records[i].address) continue;
+        segment_set_dead(log->slots[records[i].address >> RECORD_BITS],
+                         address_record(records[i].address));
+        records[i].address = 0;
+    }
+    if (log->killed_bytes >= MIB) {
+        log->killed_bytes = 0;
+        log_want_work(log);
+    }
+    pthread_mutex_unlock(&log->lock);
+}
+
+void log_sweep(struct log *log)
+{
+    pthread_mutex_lock(&log->lock);
+    struct segment *segment = log->dead;
+    log->dead = NULL;
+    pthread_mutex_unlock(&log->lock);
+    while (segment) {
+        struct segment *next = segment->next_dead;
+        segment_free(segment);
+        segment = next;
+    }
+}
+
+/* The listing is older than the list of segments, so a segment that starts meanwhile is either
+ * unlisted or kept. */
+embtier_status log_tidy(struct log *log, const struct listing *listing, struct keep keep)
+{
+    log_sweep(log);
+    pthread_mutex_lock(&log->lock);
+    uint64_t *ids = malloc(log->slot_count * sizeof *ids);
+    for (size_t slot = 0; ids && slot < log->slot_count; slot++)
+        if (log->slots[slot]) ids[keep.segment_count++] = log->slots[slot]->id;
+    pthread_mutex_unlock(&log->lock);
+    keep.segments = ids;
+    embtier_status status =
+        ids ? directory_tidy(log->directory.text, listing, keep) : fail_memory();
+    free(ids);
+    return status;
+}
+
+/* A file with a second name may be another store's, whose writer is still appending to it. */
+void log_cut_tails(struct log *log)
+{
+    for (size_t slot = 0; slot < log->slot_count; slot++) {
+        const struct segment *segment = log->slots[slot];
+        int fd = segment ? fs->open(segment_path(segment).text, O_RDWR) : -ENOENT;
+        if (fd < 0) continue;
+        if (fs->size(fd) > (int64_t)segment->written_bytes && fs->links(fd) == 1)
+            fs->resize(fd, segment->written_bytes);
+        fs->close(fd);
+    }
+}
+
+bool log_take_work(struct log *log, uint32_t wait_s)
+{
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += wait_s;
+    pthread_mutex_lock(&log->lock);
+    while (wait_s && !log->has_work && !log->stopping &&
+           pthread_cond_timedwait(&log->wanted, &log->lock, &deadline) == 0)
+        continue;
+    bool taken = log->has_work && !log->stopping;
+    log->has_work = false;
+    pthread_mutex_unlock(&log->lock);
+    return taken;
+}
+
+void log_wake(struct log *log)
+{
+    pthread_mutex_lock(&log->lock);
+    log_want_work(log);
+    pthread_mutex_unlock(&log->lock);
+}
+
+void log_stop(struct log *log)
+{
+    pthread_mutex_lock(&log->lock);
+    log->stopping = true;
+    pthread_cond_signal(&log->wanted);
+    pthread_mutex_unlock(&log->lock);
+}
+
+static void count_damage(const struct segment *segment, struct log_totals *totals)
+{
+    uint64_t rows = 0;
+    for (size_t word = 0; segment->lost && word < bitmap_words(segment->record_limit); word++)
+        rows += (uint64_t)__builtin_popcountll(segment->lost[word] & segment->live[word]);
+    if (segment->missing) rows = segment->live_count;
+    if (!segment->live_count || !(rows || segment->damaged)) return;
+    totals->damaged_rows += rows;
+    totals->damaged_files++;
+    totals->files_to_rewrite += segment->damaged && !segment->unnamed_count;
+}
+
+struct log_totals log_totals(struct log *log)
+{
+    struct log_totals totals = {0};
+    if (!log) return totals;
+    pthread_mutex_lock(&log->lock);
+    for (size_t slot = 0; slot < log->slot_count; slot++) {
+        const struct segment *segment = log->slots[slot];
+        if (!segment) continue;
+        totals.segments++;
+        uint64_t bytes = footer_block_end(segment->last_footer);
+        totals.disk_bytes += bytes;
+        totals.largest_segment_bytes = most(totals.largest_segment_bytes, bytes);
+        totals.live_records += segment->live_count;
+        totals.live_bytes += (uint64_t)segment->live_count * segment->table->row_bytes;
+        count_damage(segment, &totals);
+        for (const struct block *block = segment->blocks; block && segment->live_count;
+             block = block->next_in_segment)
+            totals.unwritten_bytes +=
+                block->record_count * (segment->table->record_bytes + sizeof(struct record_head)) +
+                BLOCK_ALIGNMENT;
+    }
+    totals.buffer_bytes = log->open_bytes + log->queued_bytes + log->spare_bytes;
+    pthread_mutex_unlock(&log->lock);
+    return totals;
+}

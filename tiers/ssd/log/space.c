@@ -1,0 +1,209 @@
+/* How much of the log is dead, and which segment to compact next. */
+#include <math.h>
+
+#include "tiers/ssd/log/internal.h"
+
+/* A segment fuller than this is left alone: its copy, with new padding, might be no smaller. */
+#define WORTH_COMPACTING 0.75
+
+static bool holds_rows(const struct segment *segment)
+{
+    return segment && segment->live_count > 0 && segment->record_count > 0;
+}
+
+static double useful_bytes(const struct segment *segment)
+{
+    return (double)segment->payload_bytes * segment->live_count / segment->record_count;
+}
+
+static uint64_t full_bytes(const struct log_table *table)
+{
+    return least(table_segment_bytes(table), (uint64_t)MAX_SEGMENT_RECORDS * table->record_bytes);
+}
+
+/* A tiny segment counts as mostly empty, so that those left by many opens get merged. */
+static double charged_bytes(const struct segment *segment)
+{
+    return (double)most(footer_block_end(segment->last_footer), full_bytes(segment->table) / 8);
+}
+
+static bool is_sparse(const struct segment *segment)
+{
+    return segment->sealed && useful_bytes(segment) < WORTH_COMPACTING * charged_bytes(segment);
+}
+
+/* Unlike is_sparse, this does not count the merging of tiny segments as a gain. */
+static bool frees_disk(const struct segment *segment)
+{
+    return segment->live_count < WORTH_COMPACTING * segment->record_count;
+}
+
+static bool gains_from_compaction(const struct segment *segment, bool thorough)
+{
+    if (segment->live_count < segment->record_count) return thorough || is_sparse(segment);
+    /* With no dead record, it must shed the padding of many commits, or merge with another. */
+    const struct log_table *table = segment->table;
+    uint64_t least_bytes = round_up(segment->payload_bytes, BLOCK_ALIGNMENT);
+    bool padded =
+        (double)least_bytes < WORTH_COMPACTING * (double)footer_block_end(segment->last_footer);
+    return is_sparse(segment) &&
+           (padded || table->sparse_segments > 1 || table->streams[STREAM_MOVED].segment);
+}
+
+/* The waste of an open segment, whose open block may hold the successors of all its records. */
+static double open_waste_bytes(const struct segment *segment)
+{
+    const struct block *block = segment->blocks;
+    bool is_open = block && block->offset == footer_block_end(segment->last_footer);
+    uint32_t live = segment->live_count -
+                    (uint32_t)least(segment->live_count, is_open ? block->record_count : 0);
+    return (double)footer_block_end(segment->last_footer) -
+           (double)segment->payload_bytes * live / (double)most(segment->record_count, 1);
+}
+
+/* Compaction leaves open segments alone, which costs little with a few tables. With many, each
+ * would fill a whole segment with dead records, so the wasteful ones are ended early. */
+static void seal_wasteful_segments(struct log *log)
+{
+    double waste = 0;
+    uint64_t allowed = 0;
+    for (size_t slot = 0; slot < log->slot_count; slot++) {
+        const struct segment *segment = log->slots[slot];
+        if (!segment || segment->sealed) continue;
+        waste += open_waste_bytes(segment);
+        allowed = most(allowed, full_bytes(segment->table));
+    }
+    for (size_t slot = 0; slot < log->slot_count && waste > (double)allowed; slot++) {
+        struct segment *segment = log->slots[slot];
+        if (segment && !segment->sealed &&
+            open_waste_bytes(segment) - BLOCK_ALIGNMENT >
+                (1 - WORTH_COMPACTING) * (double)footer_block_end(segment->last_footer))
+            segment_seal(segment, true);
+    }
+}
+
+static uint64_t excess_bytes(struct log *log, uint32_t percent)
+{
+    double total = 0, needed = 0;
+    uint64_t slack = 0;
+    for (size_t slot = 0; slot < log->slot_count; slot++)
+        if (log->slots[slot]) log->slots[slot]->table->sparse_segments = 0;
+    for (size_t slot = 0; slot < log->slot_count; slot++) {
+        const struct segment *segment = log->slots[slot];
+        if (!holds_rows(segment)) continue;
+        needed += useful_bytes(segment);
+        total += segment->sealed ? charged_bytes(segment) : useful_bytes(segment);
+        slack = most(slack, full_bytes(segment->table));
+        segment->table->sparse_segments += is_sparse(segment);
+    }
+    return (uint64_t)fmax(total - needed * percent / 100 - (double)slack, 0);
+}
+
+uint64_t log_reclaim_goal(struct log *log, uint32_t percent)
+{
+    pthread_mutex_lock(&log->lock);
+    seal_wasteful_segments(log);
+    /* Twice, since the copies have padding of their own. */
+    uint64_t goal = log->reclaimed_bytes + 2 * excess_bytes(log, percent);
+    pthread_mutex_unlock(&log->lock);
+    return goal;
+}
+
+/* A segment with unnamed records cannot be emptied until a repair gives those up. */
+static bool may_compact(const struct segment *segment)
+{
+    return holds_rows(segment) && segment->sealed && segment->stuck_at != segment->live_count &&
+           segment->unnamed_count == 0;
+}
+
+/* Whether the copy is worth holding in memory, beside what the segment frees with no commit. */
+static bool gains_in_memory(const struct segment *segment)
+{
+    uint64_t freed_bytes = footer_block_end(segment->last_footer) -
+                           (segment->in_manifest ? segment->written_bytes : 0);
+    return frees_disk(segment) && useful_bytes(segment) < (double)least(freed_bytes, 48 * MIB);
+}
+
+static double fullness(const struct segment *segment)
+{
+    return segment->damaged ? 0 : useful_bytes(segment) / charged_bytes(segment);
+}
+
+/* A copy has footers and padding of its own. */
+static uint64_t copy_bytes(const struct segment *segment)
+{
+    return (uint64_t)(1.05 * useful_bytes(segment)) + (uint64_t)2 * BLOCK_ALIGNMENT;
+}
+
+static bool is_wanted(const struct segment *segment, enum victim_kind victims, bool within_bound)
+{
+    if (!may_compact(segment)) return false;
+    if (victims == VICTIMS_IN_MEMORY) return gains_in_memory(segment);
+    if (segment->damaged) return true;
+    if (victims == VICTIMS_FOR_ROOM) return frees_disk(segment);
+    if (victims == VICTIMS_THOROUGH) return gains_from_compaction(segment, true);
+    return !within_bound && gains_from_compaction(segment, false);
+}
+
+struct segment *log_pick_victim(struct log *log, const struct compaction *round,
+                                uint64_t room_bytes, uint64_t *lacked_out)
+{
+    struct segment *victim = NULL;
+    *lacked_out = 0;
+    pthread_mutex_lock(&log->lock);
+    bool within = excess_bytes(log, round->percent) == 0 || log->reclaimed_bytes >= round->goal;
+    for (size_t slot = 0; slot < log->slot_count; slot++) {
+        struct segment *segment = log->slots[slot];
+        if (!is_wanted(segment, round->victims, within)) continue;
+        if (copy_bytes(segment) > room_bytes)
+            *lacked_out = least(*lacked_out ? *lacked_out : UINT64_MAX, copy_bytes(segment));
+        else if (!victim || fullness(segment) < fullness(victim))
+            victim = segment;
+    }
+    if (victim) {
+        victim->references++;
+        log->reclaimed_bytes += (uint64_t)fmax(charged_bytes(victim) - useful_bytes(victim), 0);
+    }
+    pthread_mutex_unlock(&log->lock);
+    return victim;
+}
+
+uint64_t log_released_bytes(struct log *log)
+{
+    pthread_mutex_lock(&log->lock);
+    uint64_t bytes = log->released_bytes;
+    pthread_mutex_unlock(&log->lock);
+    return bytes;
+}
+
+uint64_t log_reclaimable_bytes(struct log *log, uint64_t room_bytes)
+{
+    uint64_t bytes = 0;
+    pthread_mutex_lock(&log->lock);
+    for (size_t slot = 0; slot < log->slot_count; slot++) {
+        const struct segment *segment = log->slots[slot];
+        if (!segment || !segment->record_count || !frees_disk(segment) ||
+            copy_bytes(segment) > room_bytes)
+            continue;
+        uint64_t size = footer_block_end(segment->last_footer);
+        bytes += size - least(size, copy_bytes(segment));
+    }
+    pthread_mutex_unlock(&log->lock);
+    return bytes;
+}
+
+bool log_mark_stuck(struct segment *segment)
+{
+    pthread_mutex_lock(&segment->table->log->lock);
+    uint32_t left = segment->stuck_at = segment->live_count;
+    pthread_mutex_unlock(&segment->table->log->lock);
+    return left > 0;
+}
+
+void log_forget_stuck(struct log *log)
+{
+    pthread_mutex_lock(&log->lock);
+    for (size_t slot = 0; slot < log->slot_count; slot++)
+        if (log->slots[slot]) log->slots[slot]->stuck_at = 0;
+    pthread_mutex_unlock(&log->lock);
+}
