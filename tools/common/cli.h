@@ -53,6 +53,10 @@ struct cli_flag {
     const char *const *choices; /* Or, with choice: names that end with NULL. */
     int *choice;                /* Gets the index of the one given. */
     bool *given;                /* Optional: set if the flag appears. */
+
+    /* In help, "{list}" stands for these names, or for choices if this is NULL. */
+    const char *const *listed;
+    const char *listed_default; /* Optional: the name that the list marks as "(default)". */
 };
 
 enum { CLI_MAX_FLAGS = 48 };
@@ -63,6 +67,7 @@ struct cli_usage {
     const char *examples;
     const struct cli_flag *flags; /* May be NULL. --help and --json are always there. */
     int operand_count;
+    int list_columns; /* The width at which a flag's "{list}" wraps. 0 means never. */
 };
 
 /* Read the flags and give the operands. Exits after --help, and on a usage error. */
@@ -123,6 +128,12 @@ struct cli_number {
 };
 struct cli_number cli_count(uint64_t count); /* 1,234,567 */
 struct cli_number cli_bytes(uint64_t bytes); /* 1.5 GiB */
+
+/* Joins a NULL-terminated list of names into "a, b or c", where "or" is the conjunction. */
+struct cli_list {
+    char text[512];
+};
+struct cli_list cli_join(const char *const *names, const char *conjunction);
 
 /* ---- Progress ----  One line on standard error, if that is a terminal. */
 

@@ -99,13 +99,40 @@ static void set_flag(const struct cli_flag *flag, const char *text)
     if (flag->choice) set_choice(flag, text);
 }
 
-static void print_flag(const char *name, const char *argument, const char *help)
+/* Prints the flag's names as "a, b or c", starting in that column of its help. */
+static void print_list(const struct cli_flag *flag, int column, int max_columns)
 {
-    int width = printf("  --%s %s", name, argument ? argument : "");
+    const char *const *names = flag->listed ? flag->listed : flag->choices;
+    for (size_t i = 0; names && names[i]; i++) {
+        if (i > 0) {
+            column += printf("%s", names[i + 1] ? "," : " or") + 1;
+            if (max_columns && column + (int)strlen(names[i]) > max_columns) {
+                printf("\n%*s", HELP_COLUMN, "");
+                column = 0;
+            } else {
+                putchar(' ');
+            }
+        }
+        bool is_default = flag->listed_default && strcmp(names[i], flag->listed_default) == 0;
+        column += printf("%s%s", names[i], is_default ? " (default)" : "");
+    }
+}
+
+static void print_flag(const struct cli_flag *flag, int list_columns)
+{
+    static const char placeholder[] = "{list}";
+    int width = printf("  --%s %s", flag->name, flag->argument ? flag->argument : "");
     printf("%*s", width < HELP_COLUMN ? HELP_COLUMN - width : 1, "");
-    for (; *help; help++) {
-        putchar(*help);
-        if (*help == '\n') printf("%*s", HELP_COLUMN, "");
+    for (const char *at = flag->help, *line = at; *at;) {
+        if (strncmp(at, placeholder, strlen(placeholder)) == 0) {
+            print_list(flag, (int)(at - line), list_columns);
+            at += strlen(placeholder);
+        } else if (*at == '\n') {
+            printf("\n%*s", HELP_COLUMN, "");
+            line = ++at;
+        } else {
+            putchar(*at++);
+        }
     }
     putchar('\n');
 }
@@ -114,9 +141,9 @@ static void print_help(const struct cli_usage *usage)
 {
     printf("Usage: %s %s\n\n%s\n\nFlags:\n", cli_name, usage->synopsis, usage->about);
     for (const struct cli_flag *flag = usage->flags; flag && flag->name; flag++)
-        print_flag(flag->name, flag->argument, flag->help);
-    print_flag("json", NULL, "print one JSON object");
-    print_flag("help", NULL, "print this");
+        print_flag(flag, usage->list_columns);
+    print_flag(&(struct cli_flag){"json", .help = "print one JSON object"}, 0);
+    print_flag(&(struct cli_flag){"help", .help = "print this"}, 0);
     printf("\nExamples:\n%s", usage->examples);
 }
 

@@ -188,3 +188,16 @@ struct cli_number cli_bytes(uint64_t bytes)
     snprintf(number.text, sizeof number.text, "%.*f %s", unit > 0, value, units[unit]);
     return number;
 }
+
+struct cli_list cli_join(const char *const *names, const char *conjunction)
+{
+    struct cli_list list = {{0}};
+    for (size_t i = 0; names[i]; i++) {
+        size_t used = strlen(list.text);
+        if (i > 0 && !names[i + 1])
+            snprintf(list.text + used, sizeof list.text - used, " %s %s", conjunction, names[i]);
+        else
+            snprintf(list.text + used, sizeof list.text - used, "%s%s", i ? ", " : "", names[i]);
+    }
+    return list;
+}

@@ -24,9 +24,15 @@ size_t value_bytes(enum value_type type)
     return bytes[type];
 }
 
+bool value_is_float(enum value_type type)
+{
+    return type == VALUE_FLOAT16 || type == VALUE_BFLOAT16 || type == VALUE_FLOAT32 ||
+           type == VALUE_FLOAT64;
+}
+
 bool value_is_integer(enum value_type type)
 {
-    return type >= VALUE_INT32 && type < VALUE_OTHER;
+    return type != VALUE_OTHER && !value_is_float(type);
 }
 
 bool shape_add(struct shape *shape, uint64_t size)

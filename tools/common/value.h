@@ -27,6 +27,8 @@ extern const char *const value_names[], *const value_npy_names[], *const value_t
 int name_index(const char *const *names, const char *name);
 
 size_t value_bytes(enum value_type type);
+/* VALUE_OTHER is neither a float nor an integer. */
+bool value_is_float(enum value_type type);
 bool value_is_integer(enum value_type type);
 
 struct shape {

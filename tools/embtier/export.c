@@ -14,7 +14,7 @@
 struct export
 {
     const char *store_path, *table_name;
-    int format, row_type;
+    int row_type;
     bool has_row_type, drops_state, has_dense_rows, skips_damaged;
     uint64_t dense_rows, damaged_rows;
 
@@ -34,32 +34,30 @@ static bool describe(struct export *export)
 {
     struct description *description = &export->output.description;
     *description = description_of(&export->batch.info);
-    enum format format = export->format;
+    const struct format *format = export->output.format;
     embtier_row_type old = description->row_type,
                      type = export->has_row_type ? (embtier_row_type) export->row_type : old;
     if (row_type_is_plain(type) != row_type_is_plain(old) ||
         (row_type_is_plain(old) && type != old))
         return REFUSE("table '%s' is %s, which an export cannot turn into %s", export->table_name,
                       describe_row_types[old], describe_row_types[type]);
-    if (row_type_is_plain(type) && format_is_folder(format) && format != FORMAT_TFRA)
-        return REFUSE("%s holds no rows of %s; use safetensors or npy", format_names[format],
+    if (row_type_is_plain(type) && format->traits & FORMAT_NO_PLAIN_ROWS)
+        return REFUSE("%s holds no rows of %s; use safetensors or npy", format->name,
                       describe_row_types[type]);
     description->row_type = type;
 
+    bool is_folder = format->traits & FORMAT_FOLDER;
     /* Other systems load float32, unless the user knows better. */
-    export->writes_stored = format_is_folder(format)
-                                ? export->has_row_type
-                                : !(format == FORMAT_NPY && type == EMBTIER_BFLOAT16);
-    bool holds_slots = format == FORMAT_TFRA         ? tfra_holds(&description->optimizer)
-                       : format == FORMAT_DYNAMICEMB ? dynamicemb_holds(&description->optimizer)
-                                                     : format != FORMAT_HUGECTR;
+    export->writes_stored =
+        is_folder ? export->has_row_type
+                  : !(format->traits & FORMAT_WIDENS_BFLOAT16 && type == EMBTIER_BFLOAT16);
+    bool holds_slots = !format->holds_state || format->holds_state(&description->optimizer);
     /* Those systems keep slots in the rows' type. */
-    if (format_is_folder(format) && export->writes_stored && type != EMBTIER_FLOAT32)
-        holds_slots = false;
+    if (is_folder && export->writes_stored && type != EMBTIER_FLOAT32) holds_slots = false;
     export->drops_state |= export->output.is_dense || (type == EMBTIER_INT8 && old != EMBTIER_INT8);
     if (!export->drops_state && !holds_slots && export->batch.info.slot_floats > 0) {
         cli_note("%s has no place for this %s state, which is left out; safetensors keeps it",
-                 format_names[format], cli_optimizers[description->optimizer.kind]);
+                 format->name, cli_optimizers[description->optimizer.kind]);
         export->drops_state = true;
     }
     if (export->drops_state) description_drop_state(description);
@@ -235,7 +233,7 @@ static bool write_rows(struct export *export, bool converts)
     if (export->skips_damaged) options.damaged_rows = &damaged_rows;
     bool ok;
     while ((ok = read_batch(export, done, &options)) && batch->count > 0) {
-        ok = export->format == FORMAT_EMBTIER
+        ok = export->output.format->traits & FORMAT_STORE
                  ? cli_engine_ok(embtier_upsert(export->other.table, batch->keys, batch->count,
                                                 batch->rows.values, &options))
                  : (!converts || convert(export)) && output_write(&export->output, batch->count);
@@ -250,14 +248,13 @@ static bool write_rows(struct export *export, bool converts)
 
 static bool write_all(struct export *export)
 {
-    static bool (*const begin[])(struct output *) = {tfra_begin, hugectr_begin, dynamicemb_begin,
-                                                     npy_begin, safetensors_begin};
     struct output *output = &export->output;
+    const struct format *format = output->format;
     embtier_row_type type = output->description.row_type;
     bool is_narrow = type != EMBTIER_FLOAT32 && !row_type_is_plain(type);
     bool converts = type != export->batch.info.row_type ||
                     (output->is_dense && is_narrow && export->writes_stored);
-    if (export->format == FORMAT_EMBTIER) {
+    if (format->traits & FORMAT_STORE) {
         if (!open_other(export, output->staged) || !write_rows(export, converts)) return false;
         embtier_store *store = export->other_store;
         export->other_store = NULL;
@@ -265,24 +262,25 @@ static bool write_all(struct export *export)
     }
     if (converts && !open_other(export, NULL)) return false;
     list_pieces(export);
-    return output_close(output, begin[export->format](output) && write_rows(export, converts) &&
-                                    (export->format != FORMAT_TFRA || tfra_end(output)));
+    return output_close(output, format->begin_export(output) && write_rows(export, converts) &&
+                                    (!format->end_export || format->end_export(output)));
 }
 
 static bool check_target(const struct export *export)
 {
+    const struct format *format = export->output.format;
     const char *path = export->output.target;
     struct stat status;
-    if (export->format == FORMAT_EMBTIER)
+    if (format->traits & FORMAT_STORE)
         return cli_is_vacant(path) ||
                (stat(path, &status) == 0
                     ? REFUSE("'%s' exists; a new store needs a new or empty folder", path)
                     : REFUSE("cannot write '%s': %s", path, strerror(errno)));
-    bool is_folder = format_is_folder(export->format);
+    bool is_folder = format->traits & FORMAT_FOLDER;
     return stat(path, &status) != 0 ||
            (is_folder ? S_ISDIR(status.st_mode) : S_ISREG(status.st_mode)) ||
            REFUSE("'%s' exists and is not a %s, which %s needs", path,
-                  is_folder ? "folder" : "regular file", format_names[export->format]);
+                  is_folder ? "folder" : "regular file", format->name);
 }
 
 static bool run(struct export *export)
@@ -302,8 +300,8 @@ static bool run(struct export *export)
     return (!export->skips_damaged || count_damaged_rows(export)) &&
            (!output->is_dense || count_dense_rows(export)) &&
            (output->staged = cli_stage(output->target)) && write_all(export) &&
-           cli_publish(/*replaces=*/export->format != FORMAT_EMBTIER,
-                       format_is_folder(export->format) ? output->names[KEYS_FILE] : NULL);
+           cli_publish(/*replaces=*/!(output->format->traits & FORMAT_STORE),
+                       output->format->traits & FORMAT_FOLDER ? output->names[KEYS_FILE] : NULL);
 }
 
 static int report(const struct export *export)
@@ -318,7 +316,7 @@ static int report(const struct export *export)
             {"store", cli_json_text(export->store_path)},
             {"table", cli_json_text(export->table_name)},
             {"file", cli_json_text(output->target)},
-            {"format", json_string(format_names[export->format])},
+            {"format", json_string(output->format->name)},
             {"rows", cli_json_count(output->row_count)},
             {"damaged_rows", cli_json_count(export->damaged_rows)},
             {"dim", cli_json_count(table->dim)},
@@ -331,7 +329,7 @@ static int report(const struct export *export)
     }
     cli_progress_end();
     printf("Exported %s row%s of %u %s as %s", cli_count(output->row_count).text,
-           output->row_count == 1 ? "" : "s", table->dim, type, format_names[export->format]);
+           output->row_count == 1 ? "" : "s", table->dim, type, output->format->name);
     if (has_slots)
         printf(", with %s state at step %s", cli_optimizers[table->optimizer.kind],
                cli_count(table->step).text);
@@ -345,38 +343,41 @@ static void check_usage(struct export *export)
                *file = slash ? slash + 1 : path;
     if (strcmp(path, "-") == 0)
         cli_usage_error("an export is not written in order, so it needs a file, not -");
-    if (export->format == FORMAT_UNKNOWN)
-        export->format = *file && !strchr(file, '.') ? FORMAT_SAFETENSORS : format_of_name(file);
-    enum format format = export->format;
-    if (format == FORMAT_UNKNOWN || format_is_words(format))
+    const struct format *format = export->output.format;
+    if (!format)
+        format =
+            *file && !strchr(file, '.') ? format_named("safetensors") : format_of_extension(file);
+    export->output.format = format;
+    if (!format || !(format->begin_export || format->traits & FORMAT_STORE))
         cli_usage_error(
             "name the file .safetensors or .npy, or give --format tfra, hugectr, dynamicemb "
             "or embtier; word vectors cannot be written, for a store keeps no words");
     export->output.is_dense |= export->has_dense_rows;
-    if (export->output.is_dense && !format_is_arrays(format))
-        cli_usage_error("a dense matrix is written as npy or safetensors");
+    if (export->output.is_dense && !(format->traits & FORMAT_ARRAYS))
+        cli_usage_error("a dense matrix is written as %s",
+                        format_names_with(FORMAT_ARRAYS, "or").text);
     if (export->output.is_dense && export->skips_damaged)
         cli_usage_error("a dense matrix has no way to leave a row out; run 'embtier repair' first");
-    if (export->output.slot_prefix && format != FORMAT_TFRA)
-        cli_usage_error("--slot-prefix is for tfra");
-    if (export->output.name && (format_is_arrays(format) || format == FORMAT_HUGECTR))
-        cli_usage_error("--name is for tfra, dynamicemb and embtier");
-    if (export->has_row_type && export->row_type != EMBTIER_FLOAT32 &&
-        (format == FORMAT_HUGECTR ||
-         (format_is_folder(format) && export->row_type == EMBTIER_INT8)))
-        cli_usage_error("%s holds no rows of %s; use safetensors, npy or embtier",
-                        format_names[format], describe_row_types[export->row_type]);
+    if (export->output.slot_prefix && !(format->traits & FORMAT_NAMES_SLOTS))
+        cli_usage_error("--slot-prefix is for %s",
+                        format_names_with(FORMAT_NAMES_SLOTS, "and").text);
+    if (export->output.name && !(format->traits & FORMAT_NAMES_TABLE))
+        cli_usage_error("--name is for %s", format_names_with(FORMAT_NAMES_TABLE, "and").text);
+    if (export->has_row_type && format->refused_row_types >> export->row_type & 1)
+        cli_usage_error("%s holds no rows of %s; use safetensors, npy or embtier", format->name,
+                        describe_row_types[export->row_type]);
 }
 
 int export_main(int argc, char **argv)
 {
-    static struct export export = {.format = FORMAT_UNKNOWN};
+    static struct export export;
+    int format = -1;
     struct output *output = &export.output;
     const struct cli_flag flags[] = {
         {"format", "F",
          "safetensors or npy, a file; tfra, hugectr or dynamicemb, a\n"
          "folder; or embtier, a new store (default: by FILE's ending,\nand with none safetensors)",
-         .choices = format_names, .choice = &export.format},
+         .choices = format_names(), .choice = &format},
         {"no-state", NULL,
          "leave out the optimizer, its slots, the step, and each\nrow's count and timestamp",
          .on = &export.drops_state},
@@ -410,6 +411,7 @@ int export_main(int argc, char **argv)
     export.store_path = operands[0];
     export.table_name = operands[1];
     output->target = operands[2];
+    if (format >= 0) output->format = formats[format];
     check_usage(&export);
     if (!output->name) output->name = export.table_name;
     signal(SIGXFSZ, SIG_IGN); /* A limit on file size is then an error, as a full disk is. */

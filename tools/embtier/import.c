@@ -169,7 +169,7 @@ static int report(const struct import *import)
             {"store", cli_json_text(import->store)},
             {"table", cli_json_text(import->request.table)},
             {"file", cli_json_text(import->request.path)},
-            {"format", json_string(format_names[import->input.format])},
+            {"format", json_string(import->input.format->name)},
             {"rows", cli_json_count(import->keys)},
             {"table_rows", cli_json_count(import->rows)},
             {"duplicates", cli_json_count(import->loaded.rows_read - import->keys)},
@@ -185,7 +185,7 @@ static int report(const struct import *import)
     cli_progress_end();
     printf("Imported %s row%s of %u %s from %s", cli_count(import->keys).text,
            import->keys == 1 ? "" : "s", table->dim, describe_row_types[table->row_type],
-           format_names[import->input.format]);
+           import->input.format->name);
     const struct input *input = &import->input;
     if (input->parts.count && !input->parts.items->keys.path && !input->words)
         printf(", keyed by row number");
@@ -199,13 +199,13 @@ static int report(const struct import *import)
 static void check_usage(const struct import *import)
 {
     const struct input_request *request = &import->request;
-    if (request->format == FORMAT_EMBTIER)
+    if (request->format && request->format->traits & FORMAT_STORE)
         cli_usage_error(
             "a store is not imported; export its table as safetensors, and import that");
     if (import->replaces && import->merges) cli_usage_error("give --replace or --merge, not both");
     if (!!request->keys + !!request->words + request->is_dense > 1)
         cli_usage_error("give only one of --keys, --words and --dense");
-    if (request->key_type < VALUE_INT32)
+    if (value_is_float(request->key_type))
         cli_usage_error("--key-type is an integer type, such as int32 or int64");
     struct description unused = description_default();
     if (request->optimizer) description_set_optimizer(&unused, request->optimizer);
@@ -214,15 +214,12 @@ static void check_usage(const struct import *import)
 
 int import_main(int argc, char **argv)
 {
-    struct import import = {
-        .request = {.format = FORMAT_UNKNOWN, .key_type = VALUE_OTHER, .value_type = VALUE_OTHER}};
+    struct import import = {.request = {.key_type = VALUE_OTHER, .value_type = VALUE_OTHER}};
     struct input_request *request = &import.request;
+    int format = -1;
     const struct cli_flag flags[] = {
-        {"format", "F",
-         "tfra, hugectr, dynamicemb, npy (or .npz), safetensors,\n"
-         "word2vec (text or binary), word2vec-text,\nword2vec-binary, glove or fasttext (default: "
-         "as found)",
-         .choices = format_names, .choice = &request->format},
+        {"format", "F", "{list} (default: as found)", .choices = format_names(), .choice = &format,
+         .listed = format_import_labels()},
         {"dim", "D", "refuse rows of any other length", .count = &request->dim, .min = 1,
          .max = EMBTIER_MAX_DIM},
         {"name", "NAME", "the variable or tensor, where there are several", .text = &request->name},
@@ -281,11 +278,13 @@ int import_main(int argc, char **argv)
             "  embtier import /data/model items rows.npy --keys keys.npy --optimizer adagrad\n"
             "  embtier import /data/model tokens model.safetensors --name wte.weight\n",
         .flags = flags,
-        .operand_count = 3};
+        .operand_count = 3,
+        .list_columns = 56};
     char **operands = cli_parse(&usage, argc, argv);
     import.store = operands[0];
     request->table = operands[1];
     request->path = operands[2];
+    if (format >= 0) request->format = formats[format];
     check_usage(&import);
     signal(SIGXFSZ, SIG_IGN); /* A limit on file size is then an error, as a full disk is. */
     int status = run(&import) ? report(&import) : CLI_FAILED;

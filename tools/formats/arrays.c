@@ -22,7 +22,7 @@ static bool is_keys(const struct column *array)
 /* Ids are sometimes saved as floats, but so are a model's other parameters. */
 static bool may_be_keys(const struct column *array)
 {
-    bool is_parameter = array->type < VALUE_INT32 &&
+    bool is_parameter = value_is_float(array->type) &&
                         (strcasestr(array->name, "bias") || strcasestr(array->name, "scale") ||
                          strcasestr(array->name, "weight"));
     return array->shape.dimensions > 0 && array->shape.width == 1 && !is_parameter;
@@ -105,7 +105,7 @@ static bool pick_keys(struct input *input, struct arrays arrays, struct part *pa
     /* A list with something for each row is keys by another name. */
     for (size_t i = 0; !keys && i < arrays.count; i++) {
         const struct column *array = &arrays.items[i];
-        bool must_fit = arrays.count > 2 || array->type < VALUE_INT32;
+        bool must_fit = arrays.count > 2 || value_is_float(array->type);
         if (array->name == part->rows.name || !may_be_keys(array) ||
             (must_fit && array->shape.rows != part->rows.shape.rows))
             continue;

@@ -16,7 +16,7 @@ static const struct {
                   {"exact_row_wise_adagrad", EMBTIER_ROWWISE_ADAGRAD},
                   {"adam", EMBTIER_ADAM}};
 
-bool dynamicemb_parse_name(const char *file, struct shard *shard)
+static bool dynamicemb_parse_name(const char *file, struct shard *shard)
 {
     static const char *const marks[] = {"_emb_keys.", "_emb_values.", "_emb_scores.",
                                         "_emb_opt_values."};
@@ -24,13 +24,17 @@ bool dynamicemb_parse_name(const char *file, struct shard *shard)
         const char *mark = strstr(file, marks[i]);
         if (!mark) continue;
         const char *rest = mark + strlen(marks[i]);
-        shard->format = FORMAT_DYNAMICEMB;
         shard->names_rank = true;
         snprintf(shard->table, sizeof shard->table, "%.*s", (int)(mark - file), file);
         return take_numbered(&rest, "rank_", &shard->rank) &&
                take_numbered(&rest, ".world_size_", &shard->ranks) && *rest == '\0';
     }
     return false;
+}
+
+static const char *dynamicemb_shard_label(struct input *input, const struct shard *shard)
+{
+    return input_text(input, "rank_%lu", shard->rank);
 }
 
 static const char *text_in(const json_t *meta, const char *name, const char *otherwise)
@@ -125,7 +129,8 @@ static bool add_shards(struct input *input, const struct folder *folder, const c
         !input_set_type(input, meta_path, type))
         return false;
 
-    bool is_known = (ours || take_optimizer(&input->description, meta)) && slot_type < VALUE_INT32;
+    bool is_known =
+        (ours || take_optimizer(&input->description, meta)) && value_is_float(slot_type);
     bool has_state = false;
     for (size_t i = 0; i < count && !input->request->drops_state; i++)
         has_state |= !file_is_absent(shard_path(input, folder, &shards[i], "opt_values"));
@@ -150,7 +155,7 @@ static bool add_shards(struct input *input, const struct folder *folder, const c
     return true;
 }
 
-bool dynamicemb_open(struct input *input, const struct folder *folder)
+static bool dynamicemb_open(struct input *input, const struct folder *folder)
 {
     json_t *meta;
     const char *table = folder_pick(input, folder, NULL);
@@ -168,7 +173,7 @@ static const char *optimizer_name(const embtier_optimizer *optimizer)
     return NULL;
 }
 
-bool dynamicemb_holds(const embtier_optimizer *optimizer)
+static bool dynamicemb_holds_state(const embtier_optimizer *optimizer)
 {
     return optimizer_name(optimizer) && optimizer->momentum == 0 && !optimizer->amsgrad;
 }
@@ -193,7 +198,7 @@ static json_t *meta_of(const struct output *output)
     return meta;
 }
 
-bool dynamicemb_begin(struct output *output)
+static bool dynamicemb_begin(struct output *output)
 {
     const char *name = output->name;
     /* With no slots opt_values is empty, as its own SGD leaves it. */
@@ -202,5 +207,17 @@ bool dynamicemb_begin(struct output *output)
            output_raw(output, output->timestamps, "%s_emb_scores" ONE_RANK, name) &&
            output_raw(output, output->slots, "%s_emb_opt_values" ONE_RANK, name) &&
            output_json(output, meta_of(output), "%s_opt_args.json", name) &&
-           output_check_folder(output, FORMAT_DYNAMICEMB);
+           output_check_folder(output);
 }
+
+const struct format dynamicemb_format = {
+    .name = "dynamicemb",
+    .traits = FORMAT_FOLDER | FORMAT_MANY_TABLES | FORMAT_NAMES_TABLE | FORMAT_NO_PLAIN_ROWS,
+    .system = "DynamicEmb",
+    .parse_name = dynamicemb_parse_name,
+    .shard_label = dynamicemb_shard_label,
+    .open_folder = dynamicemb_open,
+    .refused_row_types = 1U << EMBTIER_INT8,
+    .holds_state = dynamicemb_holds_state,
+    .begin_export = dynamicemb_begin,
+};

@@ -23,29 +23,48 @@ bool take_numbered(const char **text, const char *mark, unsigned long *number_ou
     return *number_out < 1UL << 31;
 }
 
-static bool parse_name(const char *file, enum format format, struct shard *shard)
+static bool is_shard_of(const struct format *format, const char *file, struct shard *shard)
 {
-    *shard = (struct shard){.format = FORMAT_HUGECTR, .index = 1, .count = 1, .ranks = 1};
-    if (strcmp(file, "key") != 0 && strcmp(file, "emb_vector") != 0 &&
-        !dynamicemb_parse_name(file, shard) && !tfra_parse_name(file, shard))
-        return false;
-    return (format == FORMAT_UNKNOWN || format == shard->format) && shard->index >= 1 &&
+    *shard = (struct shard){.format = format, .index = 1, .count = 1, .ranks = 1};
+    return format->parse_name && format->parse_name(file, shard) && shard->index >= 1 &&
            shard->index <= shard->count && shard->rank < shard->ranks;
+}
+
+/* Returns whether the file belongs to a shard of the wanted format. NULL accepts any format. */
+static bool parse_name(const char *file, const struct format *wanted, struct shard *shard)
+{
+    for (const struct format *const *format = formats; *format; format++)
+        if ((!wanted || wanted == *format) && is_shard_of(*format, file, shard)) return true;
+    return false;
+}
+
+/* Returns whether the name is a shard's key file without its format's keys_suffix. */
+static bool parse_prefix(struct input *input, const char *prefix, struct shard *shard)
+{
+    for (const struct format *const *format = formats; *format; format++)
+        if ((*format)->keys_suffix &&
+            parse_name(input_text(input, "%s%s", prefix, (*format)->keys_suffix), input->format,
+                       shard))
+            return true;
+    return false;
 }
 
 static int compare_shards(const void *left, const void *right)
 {
     const struct shard *a = left, *b = right;
-    const long differences[] = {(long)a->format - (long)b->format, strcmp(a->table, b->table),
-                                (long)(a->ranks - b->ranks),       (long)(a->count - b->count),
-                                (long)(a->rank - b->rank),         (long)(a->index - b->index),
+    const long differences[] = {format_index(a->format) - format_index(b->format),
+                                strcmp(a->table, b->table),
+                                (long)(a->ranks - b->ranks),
+                                (long)(a->count - b->count),
+                                (long)(a->rank - b->rank),
+                                (long)(a->index - b->index),
                                 a->names_rank - b->names_rank};
     for (size_t i = 0; i < COUNT_OF(differences); i++)
         if (differences[i] != 0) return differences[i] < 0 ? -1 : 1;
     return 0;
 }
 
-struct folder folder_list(struct input *input, const char *path, enum format format)
+struct folder folder_list(struct input *input, const char *path, const struct format *format)
 {
     struct folder folder = {.path = path};
     struct dirent **entries = NULL;
@@ -109,9 +128,7 @@ static bool find_in_directory(struct input *input, const char *path, struct fold
         return REFUSE("%s: several folders in it hold tables; name one: %s", path, paths.text);
     return paths.count == 1 ||
            REFUSE("%s: the folder holds no %s files%s; for another format, name the file itself",
-                  path,
-                  input->format == FORMAT_UNKNOWN ? "TFRA, HugeCTR or DynamicEmb"
-                                                  : format_names[input->format],
+                  path, input->format ? input->format->name : format_folder_systems().text,
                   input->request->name ? " of that --name" : "");
 }
 
@@ -120,8 +137,7 @@ static void find_beside(struct input *input, const char *path, struct folder *fo
 {
     const char *file = basename(input_text(input, "%s", path));
     struct shard shard;
-    bool is_shard = parse_name(file, input->format, &shard) ||
-                    parse_name(input_text(input, "%s-keys", file), input->format, &shard);
+    bool is_shard = parse_name(file, input->format, &shard) || parse_prefix(input, file, &shard);
     if (!is_shard && access(path, F_OK) == 0) return;
     *folder = folder_list(input, dirname(input_text(input, "%s", path)),
                           is_shard ? shard.format : input->format);
@@ -139,20 +155,19 @@ bool folder_open(struct input *input, bool *found_out)
     else if (!find_in_directory(input, path, &folder))
         return false;
     if (folder.count == 0)
-        return input->format == FORMAT_UNKNOWN ||
+        return !input->format ||
                (folder_was_read(&folder) &&
                 REFUSE("%s: %s; name the folder that holds the %s files", path,
                        access(path, F_OK) == 0 ? "it has no name of that format" : strerror(errno),
-                       format_names[input->format]));
+                       input->format->name));
 
     *found_out = true;
     input->format = folder.shards[0].format;
-    enum format last = folder.shards[folder.count - 1].format;
+    const struct format *last = folder.shards[folder.count - 1].format;
     if (last != input->format)
         return REFUSE("%s: it holds both %s and %s files; choose with --format", folder.path,
-                      format_names[input->format], format_names[last]);
-    if (input->format == FORMAT_HUGECTR) return hugectr_open(input, &folder);
-    return (input->format == FORMAT_TFRA ? tfra_open : dynamicemb_open)(input, &folder);
+                      input->format->name, last->name);
+    return input->format->open_folder(input, &folder);
 }
 
 const char *folder_pick(struct input *input, const struct folder *folder,
@@ -199,12 +214,11 @@ bool folder_shards(struct input *input, const struct folder *folder, const char 
     for (size_t i = 0; i < shards->count * shards->ranks; i++) {
         unsigned long rank = i / shards->count, index = i % shards->count + 1;
         if (i < count && shards[i].rank == rank && shards[i].index == index) continue;
-        const char *which = input->format == FORMAT_TFRA
-                                ? input_text(input, "%luof%lu_rank%lu", index, shards->count, rank)
-                                : input_text(input, "rank_%lu", rank);
+        struct shard missing = {.index = index, .count = shards->count, .rank = rank};
         return REFUSE("%s: shard %s of '%s' is missing, for only %zu of %lu are there; copy the "
                       "files of every rank into one folder",
-                      folder->path, which, table, count, shards->count * shards->ranks);
+                      folder->path, input->format->shard_label(input, &missing), table, count,
+                      shards->count * shards->ranks);
     }
     *shards_out = shards;
     *count_out = count;

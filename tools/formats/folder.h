@@ -8,7 +8,7 @@
 
 /* What a file's name tells. */
 struct shard {
-    enum format format;
+    const struct format *format;
     char table[NAME_MAX + 1];
     unsigned long index, count; /* TFRA's, within a rank, from 1. */
     unsigned long rank, ranks;
@@ -24,14 +24,11 @@ struct folder {
     int error;         /* Why it could not be listed, though it may be there. */
 };
 
-/* Give whether a file of that name belongs to a shard. */
-bool tfra_parse_name(const char *file, struct shard *shard);
-bool dynamicemb_parse_name(const char *file, struct shard *shard);
 /* Take a mark and the number after it. */
 bool take_numbered(const char **text, const char *mark, unsigned long *number_out);
 
 /* A folder that cannot be read has none. With a format, only those of it are listed. */
-struct folder folder_list(struct input *input, const char *path, enum format format);
+struct folder folder_list(struct input *input, const char *path, const struct format *format);
 /* Gives false after saying why. */
 bool folder_was_read(const struct folder *folder);
 
@@ -57,14 +54,5 @@ bool folder_read_json(const char *path, json_t **json_out);
 
 /* Give the type of the rows: --value-type, that in a description at path, or float32. */
 bool folder_describe(struct input *input, const char *path, enum value_type *type_out);
-
-bool tfra_open(struct input *input, const struct folder *folder);
-bool hugectr_open(struct input *input, const struct folder *folder);
-bool dynamicemb_open(struct input *input, const struct folder *folder);
-
-/* The table of which name is a slot, or NULL. */
-const char *tfra_owner(const struct folder *folder, const char *name);
-/* What Keras's momentum slot is, as a multiple of ours. */
-float tfra_momentum_factor(const embtier_optimizer *optimizer);
 
 #endif

@@ -2,7 +2,15 @@
 #include "folder.h"
 #include "output.h"
 
-bool hugectr_open(struct input *input, const struct folder *folder)
+#include <string.h>
+
+static bool hugectr_parse_name(const char *file, struct shard *shard)
+{
+    (void)shard;
+    return strcmp(file, "key") == 0 || strcmp(file, "emb_vector") == 0;
+}
+
+static bool hugectr_open(struct input *input, const struct folder *folder)
 {
     enum value_type type;
     input->parts.items = input_allocate(input, 1, sizeof *input->parts.items);
@@ -11,7 +19,13 @@ bool hugectr_open(struct input *input, const struct folder *folder)
                            input_text(input, "%s/emb_vector", folder->path), type);
 }
 
-bool hugectr_begin(struct output *output)
+static bool hugectr_holds_state(const embtier_optimizer *optimizer)
+{
+    (void)optimizer;
+    return false;
+}
+
+static bool hugectr_begin(struct output *output)
 {
     char slot_ids[PATH_MAX];
     snprintf(slot_ids, sizeof slot_ids, "%s/slot_id", output->target);
@@ -21,3 +35,14 @@ bool hugectr_begin(struct output *output)
            output_raw(output, output->rows, "emb_vector") &&
            output_json(output, output_folder_description(output), "embtier.json");
 }
+
+const struct format hugectr_format = {
+    .name = "hugectr",
+    .traits = FORMAT_FOLDER | FORMAT_NO_PLAIN_ROWS,
+    .system = "HugeCTR",
+    .parse_name = hugectr_parse_name,
+    .open_folder = hugectr_open,
+    .refused_row_types = ~(1U << EMBTIER_FLOAT32),
+    .holds_state = hugectr_holds_state,
+    .begin_export = hugectr_begin,
+};

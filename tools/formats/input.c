@@ -7,10 +7,6 @@
 #include <strings.h>
 #include <sys/stat.h>
 
-const char *const format_names[] = {"tfra",        "hugectr",  "dynamicemb",    "npy",
-                                    "safetensors", "word2vec", "word2vec-text", "word2vec-binary",
-                                    "glove",       "fasttext", "embtier",       NULL};
-
 struct kept {
     struct kept *next;
     max_align_t bytes[];
@@ -100,28 +96,16 @@ bool input_set_type(struct input *input, const char *path, enum value_type type)
     return true;
 }
 
-enum format format_of_name(const char *path)
-{
-    const char *ending = strrchr(path, '.');
-    if (ending && strcasecmp(ending, ".npy") == 0) return FORMAT_NPY;
-    return ending && strcasecmp(ending, ".safetensors") == 0 ? FORMAT_SAFETENSORS : FORMAT_UNKNOWN;
-}
-
 /* Word vectors have no mark, and only they can be read from a pipe or through gzip. */
 static bool recognise_file(struct input *input)
 {
     const char *path = input->request->path;
-    char start[9] = "";
+    char start[FORMAT_MAGIC_BYTES] = "";
     struct stat status;
     if (strcmp(path, "-") == 0 || stat(path, &status) != 0 || !S_ISREG(status.st_mode)) return true;
     if (status.st_size >= (off_t)sizeof start && !file_read(path, 0, start, sizeof start))
         return false;
-    if (memcmp(start, "\x93NUMPY", 6) == 0 || memcmp(start, "PK\3\4", 4) == 0)
-        input->format = FORMAT_NPY;
-    else if (memcmp(start + 4, "\0\0\0\0{", 5) == 0)
-        input->format = FORMAT_SAFETENSORS;
-    else
-        input->format = format_of_name(path);
+    input->format = format_of_file(path, start);
     return true;
 }
 
@@ -129,22 +113,22 @@ static bool recognise_file(struct input *input)
 static bool check_flags(const struct input *input)
 {
     const struct input_request *request = input->request;
-    bool is_folder = format_is_folder(input->format), is_arrays = format_is_arrays(input->format);
+    unsigned traits = input->format->traits;
     const struct {
         const char *name;
         bool is_given, applies;
     } flags[] = {
-        {"name", request->name, is_arrays || (is_folder && input->format != FORMAT_HUGECTR)},
-        {"keys", request->keys, is_arrays},
-        {"words", request->words, is_arrays},
-        {"dense", request->is_dense, is_arrays},
-        {"key-type", request->key_type != VALUE_OTHER, is_folder},
-        {"value-type", request->value_type != VALUE_OTHER, is_folder},
-        {"integer-words", request->has_integer_words, request->words || !(is_folder || is_arrays)}};
+        {"name", request->name, traits & FORMAT_MANY_TABLES},
+        {"keys", request->keys, traits & FORMAT_ARRAYS},
+        {"words", request->words, traits & FORMAT_ARRAYS},
+        {"dense", request->is_dense, traits & FORMAT_ARRAYS},
+        {"key-type", request->key_type != VALUE_OTHER, traits & FORMAT_FOLDER},
+        {"value-type", request->value_type != VALUE_OTHER, traits & FORMAT_FOLDER},
+        {"integer-words", request->has_integer_words, request->words || traits & FORMAT_WORDS}};
     for (size_t i = 0; i < COUNT_OF(flags); i++)
         if (flags[i].is_given && !flags[i].applies)
             return REFUSE("%s: it is %s, to which --%s does not apply", request->path,
-                          format_names[input->format], flags[i].name);
+                          input->format->name, flags[i].name);
     return true;
 }
 
@@ -155,13 +139,9 @@ bool input_open(struct input *input, const struct input_request *request)
     input->description.dim = (uint32_t)request->dim;
 
     bool ok = true, is_folder = false;
-    if (input->format == FORMAT_UNKNOWN || format_is_folder(input->format))
-        ok = folder_open(input, &is_folder);
-    if (ok && input->format == FORMAT_UNKNOWN) ok = recognise_file(input);
-    if (ok && !is_folder)
-        ok = input->format == FORMAT_NPY           ? npy_open(input)
-             : input->format == FORMAT_SAFETENSORS ? safetensors_open(input)
-                                                   : words_open(input);
+    if (!input->format || input->format->open_folder) ok = folder_open(input, &is_folder);
+    if (ok && !input->format) ok = recognise_file(input);
+    if (ok && !is_folder) ok = input->format ? input->format->open(input) : words_open(input);
     if (!ok || !check_flags(input)) return false;
     if (request->drops_state) {
         description_drop_state(&input->description);

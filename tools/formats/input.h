@@ -4,14 +4,15 @@
 #define EMBTIER_CLI_FORMATS_INPUT_H
 
 #include "column.h"
-#include "formats.h"
+#include "format.h"
 #include "tools/common/description.h"
 
 /* What the user said. */
 struct input_request {
     const char *path, *table;
     const char *name, *keys, *words, *optimizer;
-    int format, key_type, value_type; /* FORMAT_UNKNOWN and VALUE_OTHER if they were not given. */
+    const struct format *format; /* NULL to detect it. */
+    int key_type, value_type;    /* Each is a value_type, or VALUE_OTHER if it was not given. */
     uint64_t dim;
     bool is_dense, drops_state, has_integer_words;
 };
@@ -31,7 +32,7 @@ struct parts {
 
 struct input {
     const struct input_request *request;
-    enum format format;
+    const struct format *format;
     struct description description; /* As far as the files tell. */
     bool has_slots;                 /* Those of that optimizer. */
     bool guessed_optimizer;         /* The files tell its slots, and no options or step. */
@@ -42,7 +43,8 @@ struct input {
     struct parts parts;
     /* TFRA keeps each slot as a table of its own, with its own keys. */
     struct parts joined[MAX_SLOTS];
-    bool momentum_holds_lr;
+    /* Returns the files' momentum slot as a multiple of ours. NULL means that they are equal. */
+    float (*momentum_factor)(const embtier_optimizer *optimizer);
     struct words *words; /* Word vectors, or with parts a list of words. */
     uint64_t word_count; /* As a header gives it, or 0. */
     struct kept *kept;
@@ -93,14 +95,10 @@ struct arrays {
 };
 bool arrays_take(struct input *input, struct arrays arrays);
 
-bool npy_open(struct input *input);
 bool npy_list(struct input *input, const char *path, struct arrays *arrays_out);
-bool safetensors_open(struct input *input);
 
+/* Opens word vectors. They have no magic number, so a file of no known format is tried as them. */
 bool words_open(struct input *input);
-/* Read up to capacity words and their rows. count_out is 0 only at the end. */
-bool words_read(struct input *input, size_t capacity, int64_t *keys_out, struct matrix rows_out,
-                size_t *count_out);
 /* The same for --words, a list with a word for each of the input's rows. */
 bool word_list_open(struct input *input);
 bool word_list_read(struct input *input, size_t count, int64_t *keys_out);

@@ -1,6 +1,6 @@
 /* Streams an input's rows, with their state, into a table. */
 #include "batch.h"
-#include "folder.h"
+#include "input.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -87,9 +87,9 @@ static bool read_slot(struct load *load, const struct part *part, uint64_t first
     if (!cli_engine_ok(
             embtier_lookup(load->joined[slot], batch->keys, batch->count, values, &options)))
         return false;
-    if (!load->input->momentum_holds_lr || strcmp(load->slots.names[slot], "momentum") != 0)
+    if (!load->input->momentum_factor || strcmp(load->slots.names[slot], "momentum") != 0)
         return true;
-    float factor = tfra_momentum_factor(batch->info.optimizer);
+    float factor = load->input->momentum_factor(batch->info.optimizer);
     for (size_t row = 0; row < batch->count; row++)
         for (size_t i = 0; i < width; i++) values[row * stride + i] /= factor;
     return true;
@@ -177,10 +177,11 @@ static bool load_part(struct load *load, const struct part *part)
     return ok;
 }
 
-static bool load_words(struct load *load)
+static bool load_stream(struct load *load)
 {
     struct batch *batch = &load->batch;
-    while (words_read(load->input, batch->capacity, batch->keys, batch->rows, &batch->count)) {
+    while (load->input->format->read_rows(load->input, batch->capacity, batch->keys, batch->rows,
+                                          &batch->count)) {
         if (batch->count == 0) return true;
         if (!write_batch(load, batch->rows.values, NULL)) return false;
     }
@@ -239,9 +240,9 @@ static bool load_table(struct input *input, embtier_store *store, embtier_table 
     if (ok) match_slots(&load);
     ok = ok && take_step(&load, keeps_step);
     for (size_t slot = 0; ok && slot < load.slots.count; slot++)
-        if (load.sources[slot] >= 0 && input->format == FORMAT_TFRA)
+        if (load.sources[slot] >= 0 && input->joined[load.sources[slot]].items)
             ok = load_joined(&load, store, slot);
-    if (ok && format_is_words(input->format)) ok = load_words(&load);
+    if (ok && input->format->read_rows) ok = load_stream(&load);
     for (size_t i = 0; ok && i < input->parts.count; i++)
         ok = load_part(&load, &input->parts.items[i]);
     for (size_t slot = 0; ok && slot < MAX_SLOTS; slot++) ok = drop_table(store, load.joined[slot]);

@@ -141,7 +141,12 @@ bool npy_list(struct input *input, const char *path, struct arrays *arrays_out)
     return ok;
 }
 
-bool npy_open(struct input *input)
+static bool npy_detect(const char start[FORMAT_MAGIC_BYTES])
+{
+    return memcmp(start, "\x93NUMPY", 6) == 0 || memcmp(start, "PK\3\4", 4) == 0;
+}
+
+static bool npy_open(struct input *input)
 {
     struct arrays arrays = {0};
     return npy_list(input, input->request->path, &arrays) && arrays_take(input, arrays);
@@ -160,7 +165,7 @@ static void describe_records(const struct output *output, char *descr, size_t ca
     }
 }
 
-bool npy_begin(struct output *output)
+static bool npy_begin(struct output *output)
 {
     char header[NPY_MAX_HEADER_BYTES], descr[64 * MAX_PIECES];
     struct shape shape = {1, output->row_count, output->description.dim};
@@ -187,3 +192,13 @@ bool npy_begin(struct output *output)
     free(text);
     return ok;
 }
+
+const struct format npy_format = {
+    .name = "npy",
+    .label = "npy (or .npz)",
+    .traits = FORMAT_ARRAYS | FORMAT_MANY_TABLES | FORMAT_WIDENS_BFLOAT16,
+    .extension = ".npy",
+    .detect = npy_detect,
+    .open = npy_open,
+    .begin_export = npy_begin,
+};

@@ -102,15 +102,16 @@ json_t *output_folder_description(const struct output *output)
     return json;
 }
 
-bool output_check_folder(const struct output *output, enum format format)
+bool output_check_folder(const struct output *output)
 {
+    const struct format *format = output->format;
     struct input lists = {0};
     struct folder old = folder_list(&lists, output->target, format);
     struct folder new = folder_list(&lists, output->staged, format);
     const char *stale = NULL;
     for (size_t i = 0; i < old.count && !stale; i++) {
         const struct shard *shard = &old.shards[i];
-        const char *owner = format == FORMAT_TFRA ? tfra_owner(&old, shard->table) : NULL;
+        const char *owner = format->slot_owner ? format->slot_owner(&old, shard->table) : NULL;
         bool is_ours = false, is_replaced = false;
         for (size_t j = 0; j < new.count; j++) {
             bool is_same = strcmp(shard->table, new.shards[j].table) == 0;

@@ -4,7 +4,7 @@
 #define EMBTIER_CLI_FORMATS_OUTPUT_H
 
 #include "column.h"
-#include "formats.h"
+#include "format.h"
 #include "tools/common/description.h"
 
 #include <limits.h>
@@ -32,6 +32,7 @@ struct stream {
 };
 
 struct output {
+    const struct format *format;
     const char *target, *staged; /* The user's path, and where it is built. */
     const char *name, *slot_prefix;
     struct description description;
@@ -66,22 +67,11 @@ char *output_description(const struct output *output);
 json_t *output_folder_description(const struct output *output);
 
 /* Refuse a folder in which files of an earlier save would pass for part of this one. */
-bool output_check_folder(const struct output *output, enum format format);
+bool output_check_folder(const struct output *output);
 
 /* Write the batch that the pieces point at. */
 bool output_write(struct output *output, size_t row_count);
 /* Close the files, durably if all is well so far. */
 bool output_close(struct output *output, bool ok);
-
-bool tfra_begin(struct output *output);
-bool tfra_end(struct output *output); /* Call it once the rows are written. */
-bool hugectr_begin(struct output *output);
-bool dynamicemb_begin(struct output *output);
-bool npy_begin(struct output *output);
-bool safetensors_begin(struct output *output);
-
-/* Whether the format has a place for this optimizer's slots. */
-bool tfra_holds(const embtier_optimizer *optimizer);
-bool dynamicemb_holds(const embtier_optimizer *optimizer);
 
 #endif

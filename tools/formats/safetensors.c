@@ -60,7 +60,13 @@ static bool take_header(struct input *input, json_t *header, uint64_t start, uin
     return ok && arrays_take(input, tensors);
 }
 
-bool safetensors_open(struct input *input)
+/* The format has no magic number, but the header's length fits 32 bits, and JSON follows it. */
+static bool safetensors_detect(const char start[FORMAT_MAGIC_BYTES])
+{
+    return memcmp(start + 4, "\0\0\0\0{", 5) == 0;
+}
+
+static bool safetensors_open(struct input *input)
 {
     const char *path = input->request->path;
     uint64_t file_bytes, length;
@@ -111,7 +117,7 @@ static char *make_header(const struct output *output, uint64_t *offsets_out)
     return text;
 }
 
-bool safetensors_begin(struct output *output)
+static bool safetensors_begin(struct output *output)
 {
     uint64_t offsets[MAX_PIECES] = {0};
     char *text = make_header(output, offsets);
@@ -126,3 +132,12 @@ bool safetensors_begin(struct output *output)
     free(text);
     return ok;
 }
+
+const struct format safetensors_format = {
+    .name = "safetensors",
+    .traits = FORMAT_ARRAYS | FORMAT_MANY_TABLES,
+    .extension = ".safetensors",
+    .detect = safetensors_detect,
+    .open = safetensors_open,
+    .begin_export = safetensors_begin,
+};

@@ -21,7 +21,7 @@ static const char *const slot_names[SLOT_KINDS][3] = {{"m"},
                                                       {"mg", "average_gradient"},
                                                       {"momentum"}};
 
-bool tfra_parse_name(const char *file, struct shard *shard)
+static bool tfra_parse_name(const char *file, struct shard *shard)
 {
     const char *mark = NULL;
     for (const char *at = file; (at = strstr(at, "_mht_")); at++) mark = at;
@@ -33,9 +33,13 @@ bool tfra_parse_name(const char *file, struct shard *shard)
     if (shard->names_rank && !(take_numbered(&rest, "_rank", &shard->rank) &&
                                take_numbered(&rest, "_size", &shard->ranks)))
         return false;
-    shard->format = FORMAT_TFRA;
     snprintf(shard->table, sizeof shard->table, "%.*s", (int)(mark - file), file);
     return strcmp(rest, "-keys") == 0 || strcmp(rest, "-values") == 0;
+}
+
+static const char *tfra_shard_label(struct input *input, const struct shard *shard)
+{
+    return input_text(input, "%luof%lu_rank%lu", shard->index, shard->count, shard->rank);
 }
 
 static enum slot slot_of(const char *variable)
@@ -58,7 +62,7 @@ static bool is_under(const char *name, const char *table)
     return strncmp(name, table, length) == 0 && name[length] == '_';
 }
 
-const char *tfra_owner(const struct folder *folder, const char *name)
+static const char *tfra_owner(const struct folder *folder, const char *name)
 {
     const char *owner = NULL;
     if (slot_of(name) == SLOT_KINDS) return NULL;
@@ -126,6 +130,13 @@ static embtier_optimizer guess_optimizer(const char *const *variables)
     return optimizer;
 }
 
+/* Keras folds the learning rate into its momentum slot. Returns that slot as a multiple of ours. */
+static float tfra_momentum_factor(const embtier_optimizer *optimizer)
+{
+    float lr = optimizer->lr != 0 ? (float)optimizer->lr : 1;
+    return optimizer->kind == EMBTIER_SGD ? -lr : lr;
+}
+
 static bool add_slots(struct input *input, const struct folder *folder, const char *table,
                       enum value_type type)
 {
@@ -166,7 +177,8 @@ static bool add_slots(struct input *input, const struct folder *folder, const ch
                       folder->path, table, found.text);
 
     /* Only TensorFlow 1's Momentum optimizer keeps the learning rate out of its slot. */
-    input->momentum_holds_lr = variables[MOMENTUM] && !strstr(variables[MOMENTUM], "_Momentum_");
+    if (variables[MOMENTUM] && !strstr(variables[MOMENTUM], "_Momentum_"))
+        input->momentum_factor = tfra_momentum_factor;
     input->has_slots = true;
     struct slots slots = description_slots(description);
     for (enum slot slot = 0; slot < SLOT_KINDS; slot++)
@@ -238,7 +250,7 @@ static bool check_key_type(const struct input *input)
                   keys->path, input->description.dim / 2, input->description.dim);
 }
 
-bool tfra_open(struct input *input, const struct folder *folder)
+static bool tfra_open(struct input *input, const struct folder *folder)
 {
     enum value_type type;
     const char *table = folder_pick(input, folder, is_table);
@@ -250,13 +262,7 @@ bool tfra_open(struct input *input, const struct folder *folder)
            (input->request->drops_state || add_slots(input, folder, table, type));
 }
 
-float tfra_momentum_factor(const embtier_optimizer *optimizer)
-{
-    float lr = optimizer->lr != 0 ? (float)optimizer->lr : 1;
-    return optimizer->kind == EMBTIER_SGD ? -lr : lr;
-}
-
-bool tfra_holds(const embtier_optimizer *optimizer)
+static bool tfra_holds_state(const embtier_optimizer *optimizer)
 {
     return optimizer->kind != EMBTIER_ROWWISE_ADAGRAD;
 }
@@ -272,7 +278,7 @@ static void name_slots(const struct output *output, char prefix_out[PATH_MAX])
         snprintf(prefix_out, PATH_MAX, "%s", output->slot_prefix ? output->slot_prefix : name);
 }
 
-bool tfra_begin(struct output *output)
+static bool tfra_begin(struct output *output)
 {
     const char *name = output->name;
     char prefix[PATH_MAX];
@@ -289,10 +295,10 @@ bool tfra_begin(struct output *output)
         ok = output_raw(output, output->keys, "%s_%s" ONE_SHARD "-keys", prefix, slots.names[i]) &&
              output_raw(output, slot, "%s_%s" ONE_SHARD "-values", prefix, slots.names[i]);
     }
-    return ok && output_check_folder(output, FORMAT_TFRA);
+    return ok && output_check_folder(output);
 }
 
-bool tfra_end(struct output *output)
+static bool tfra_end(struct output *output)
 {
     char path[2 * PATH_MAX];
     json_int_t rows_digest;
@@ -302,3 +308,18 @@ bool tfra_end(struct output *output)
     json_object_set_new(json, "rows_digest", json_integer(rows_digest));
     return output_json(output, json, "%s.embtier.json", output->name);
 }
+
+const struct format tfra_format = {
+    .name = "tfra",
+    .traits = FORMAT_FOLDER | FORMAT_MANY_TABLES | FORMAT_NAMES_TABLE | FORMAT_NAMES_SLOTS,
+    .system = "TFRA",
+    .parse_name = tfra_parse_name,
+    .keys_suffix = "-keys",
+    .shard_label = tfra_shard_label,
+    .slot_owner = tfra_owner,
+    .open_folder = tfra_open,
+    .refused_row_types = 1U << EMBTIER_INT8,
+    .holds_state = tfra_holds_state,
+    .begin_export = tfra_begin,
+    .end_export = tfra_end,
+};

@@ -237,8 +237,8 @@ static void note_if_integers(const struct input *input)
                  words->source.name);
 }
 
-bool words_read(struct input *input, size_t capacity, int64_t *keys_out, struct matrix rows,
-                size_t *count_out)
+static bool words_read(struct input *input, size_t capacity, int64_t *keys_out, struct matrix rows,
+                       size_t *count_out)
 {
     struct words *words = input->words;
     struct source *source = &words->source;
@@ -268,16 +268,26 @@ bool words_read(struct input *input, size_t capacity, int64_t *keys_out, struct 
     return !source->failed;
 }
 
+#define WORD_VECTORS .traits = FORMAT_WORDS, .open = words_open, .read_rows = words_read
+
+/* Opening a file as word2vec_format replaces that format with the text or the binary one. */
+const struct format word2vec_format = {
+    .name = "word2vec", .label = "word2vec (text or binary)", WORD_VECTORS};
+const struct format word2vec_text_format = {.name = "word2vec-text", WORD_VECTORS};
+const struct format word2vec_binary_format = {.name = "word2vec-binary", WORD_VECTORS};
+const struct format glove_format = {.name = "glove", WORD_VECTORS};
+const struct format fasttext_format = {.name = "fasttext", WORD_VECTORS};
+
 static bool refuse_other_formats(struct source *source)
 {
-    static const char *const formats[][2] = {
+    static const char *const magics[][2] = {
         {"\x93NUMPY", ".npy, which is read from a plain file only, and not as words"},
         {"\xba\x16\x4f\x2f", "a fastText model; import the .vec file that goes with it"},
         {"\x80",
          "a Python pickle; from gensim use save_word2vec_format, and from PyTorch safetensors"},
         {"\x89HDF", "HDF5; save the matrix as .npy"},
         {"version https://git-lfs", "a Git LFS pointer; fetch the file itself"}};
-    return source_refuse_marks(source, formats, COUNT_OF(formats));
+    return source_refuse_marks(source, magics, COUNT_OF(magics));
 }
 
 /* Float bytes soon include one that no number has. */
@@ -305,17 +315,17 @@ static bool take_header(struct input *input, struct text line)
     words->has_header = parse_integer(take_last(&line), &dim) && parse_integer(line, &count) &&
                         count >= 0 && dim >= 0;
     if (!words->has_header)
-        return input->format == FORMAT_UNKNOWN ||
+        return !input->format ||
                source_fail(
                    &words->source, 1,
                    "it is not 'COUNT DIM'; for a file with no such line give --format glove");
     input->word_count = (uint64_t)count;
     take_line(&words->source, &line);
     if (!input_set_dim(input, words->source.name, (uint64_t)dim)) return false;
-    if (input->format == FORMAT_UNKNOWN || input->format == FORMAT_WORD2VEC)
-        input->format = looks_binary(&words->source, (size_t)dim) ? FORMAT_WORD2VEC_BINARY
-                                                                  : FORMAT_WORD2VEC_TEXT;
-    words->is_binary = input->format == FORMAT_WORD2VEC_BINARY;
+    if (!input->format || input->format == &word2vec_format)
+        input->format = looks_binary(&words->source, (size_t)dim) ? &word2vec_binary_format
+                                                                  : &word2vec_text_format;
+    words->is_binary = input->format == &word2vec_binary_format;
     return true;
 }
 
@@ -352,7 +362,7 @@ static bool find_dim(struct input *input, bool format_is_given)
             source, 0,
             "its lines begin with numbers, not words; save a bare matrix as .npy, or "
             "if those are the words give --format glove");
-    input->format = FORMAT_GLOVE;
+    input->format = &glove_format;
     return input_set_dim(input, source->name,
                          dims[1] > 0 && dims[1] == dims[2] ? dims[1] : dims[0]);
 }
@@ -371,8 +381,8 @@ bool words_open(struct input *input)
                   "and it is in no other format that --help lists"
                 : "it is empty");
     /* GloVe files are often given a header. Two integers are a row only at a dim of 1. */
-    bool is_glove = input->format == FORMAT_GLOVE;
-    if (is_glove) input->format = FORMAT_UNKNOWN;
+    bool is_glove = input->format == &glove_format;
+    if (is_glove) input->format = NULL;
     if (!(is_glove && input->request->dim == 1) && !take_header(input, line)) return false;
     return input->words->has_header || find_dim(input, is_glove);
 }

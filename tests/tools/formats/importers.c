@@ -164,7 +164,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     uint8_t flags = data[0];
     struct input_request request = {.path = flags & 1 ? folder : first,
                                     .table = "t",
-                                    .format = FORMAT_UNKNOWN,
                                     .dim = flags & 2 ? 2 : 0,
                                     .has_integer_words = flags & 4,
                                     .words = flags & 8 ? words : NULL,

@@ -1,0 +1,90 @@
+/* The list of formats, and the searches through it. */
+#include "format.h"
+
+#include <string.h>
+#include <strings.h>
+
+/* To add a format, define its struct format in a new file of this folder, and name it here. Help
+ * and messages list the formats in this order. */
+#define EACH_FORMAT(X)                                                                             \
+    X(tfra_format)                                                                                 \
+    X(hugectr_format)                                                                              \
+    X(dynamicemb_format)                                                                           \
+    X(npy_format)                                                                                  \
+    X(safetensors_format)                                                                          \
+    X(word2vec_format)                                                                             \
+    X(word2vec_text_format)                                                                        \
+    X(word2vec_binary_format)                                                                      \
+    X(glove_format)                                                                                \
+    X(fasttext_format)                                                                             \
+    X(store_format)
+
+#define DECLARE(name) extern const struct format name;
+EACH_FORMAT(DECLARE)
+
+#define ADDRESS(name) &(name),
+const struct format *const formats[] = {EACH_FORMAT(ADDRESS) NULL};
+
+const struct format store_format = {.name = "embtier", .traits = FORMAT_STORE | FORMAT_NAMES_TABLE};
+
+const char *const *format_names(void)
+{
+    static const char *names[COUNT_OF(formats)];
+    for (size_t i = 0; formats[i]; i++) names[i] = formats[i]->name;
+    return names;
+}
+
+const char *const *format_import_labels(void)
+{
+    static const char *labels[COUNT_OF(formats)];
+    for (size_t i = 0, count = 0; formats[i]; i++)
+        if (formats[i]->open || formats[i]->open_folder)
+            labels[count++] = formats[i]->label ? formats[i]->label : formats[i]->name;
+    return labels;
+}
+
+struct cli_list format_names_with(enum format_trait trait, const char *conjunction)
+{
+    const char *names[COUNT_OF(formats)] = {0};
+    for (size_t i = 0, count = 0; formats[i]; i++)
+        if (formats[i]->traits & trait) names[count++] = formats[i]->name;
+    return cli_join(names, conjunction);
+}
+
+struct cli_list format_folder_systems(void)
+{
+    const char *systems[COUNT_OF(formats)] = {0};
+    for (size_t i = 0, count = 0; formats[i]; i++)
+        if (formats[i]->system) systems[count++] = formats[i]->system;
+    return cli_join(systems, "or");
+}
+
+const struct format *format_named(const char *name)
+{
+    for (size_t i = 0; formats[i]; i++)
+        if (strcmp(formats[i]->name, name) == 0) return formats[i];
+    return NULL;
+}
+
+const struct format *format_of_extension(const char *path)
+{
+    const char *extension = strrchr(path, '.');
+    for (size_t i = 0; extension && formats[i]; i++)
+        if (formats[i]->extension && strcasecmp(extension, formats[i]->extension) == 0)
+            return formats[i];
+    return NULL;
+}
+
+const struct format *format_of_file(const char *path, const char start[FORMAT_MAGIC_BYTES])
+{
+    for (size_t i = 0; formats[i]; i++)
+        if (formats[i]->detect && formats[i]->detect(start)) return formats[i];
+    return format_of_extension(path);
+}
+
+int format_index(const struct format *format)
+{
+    int i = 0;
+    while (formats[i] != format) i++;
+    return i;
+}
