@@ -93,11 +93,11 @@ static bool kernel_overflows(const struct step *step, const void *row, const flo
     return overflows;
 }
 
-static bool kernel_is_moderate(struct row_format format, struct slot_layout layout,
-                               const void *weights, const float *slots)
+static bool kernel_is_moderate(struct row_format format, struct state_layout layout,
+                               const void *weights, const float *state)
 {
     float_mode mode = float_mode_enter();
-    bool moderate = is_moderate_body(format, layout, weights, slots);
+    bool moderate = is_moderate_body(format, layout, weights, state);
     float_mode_leave(mode);
     return moderate;
 }

@@ -102,7 +102,7 @@ struct step {
 #define MODERATE_SIZE 0x1p48F
 
 /* A row's slots, in floats. Those from first_square up to square_end are sums of squares. */
-struct slot_layout {
+struct state_layout {
     uint32_t floats, first_square, square_end;
 };
 
@@ -153,8 +153,8 @@ struct kernels {
     bool (*overflows)(const struct step *step, const void *row, const float *gradient);
 
     /* Whether a row of a trained type is moderate. */
-    bool (*is_moderate)(struct row_format format, struct slot_layout layout, const void *weights,
-                        const float *slots);
+    bool (*is_moderate)(struct row_format format, struct state_layout layout, const void *weights,
+                        const float *state);
 };
 
 /* The set for that path, the best one for AUTO, or NULL if this CPU or build lacks it. */
@@ -184,15 +184,15 @@ embtier_status optimizer_describe_state(const embtier_optimizer *optimizer,
 double initializer_reach(const embtier_initializer *initializer);
 
 /* Whether rows trained under the one can go on, slots and all, under the other. */
-bool optimizer_same_slots(const embtier_optimizer *a, const embtier_optimizer *b);
+bool optimizer_same_state(const embtier_optimizer *a, const embtier_optimizer *b);
 
-uint32_t optimizer_slot_floats(const embtier_optimizer *optimizer, uint32_t dim);
-struct slot_layout optimizer_slot_layout(const embtier_optimizer *optimizer, uint32_t dim);
+uint32_t optimizer_state_floats(const embtier_optimizer *optimizer, uint32_t dim);
+struct state_layout optimizer_state_layout(const embtier_optimizer *optimizer, uint32_t dim);
 
 /* Whether the step's rate and options are small enough for O2. */
 bool step_is_bounded(const struct step *step);
 
 /* Write the slots of a row that has taken no step. */
-void optimizer_fresh_slots(const embtier_optimizer *optimizer, uint32_t dim, float *slots_out);
+void optimizer_fresh_state(const embtier_optimizer *optimizer, uint32_t dim, float *state_out);
 
 #endif

@@ -99,45 +99,45 @@ embtier_status optimizer_check(const embtier_optimizer *optimizer)
     return kind->check ? kind->check(optimizer) : EMBTIER_OK;
 }
 
-static struct slots slots_of(const embtier_optimizer *optimizer)
+static struct state_shape state_of(const embtier_optimizer *optimizer)
 {
     const struct optimizer_kind *kind = find_kind(optimizer->kind);
-    return kind ? kind->slots(optimizer) : (struct slots){.family = optimizer->kind};
+    return kind ? kind->state(optimizer) : (struct state_shape){.family = optimizer->kind};
 }
 
 embtier_status optimizer_describe_state(const embtier_optimizer *optimizer,
                                         embtier_slot_info *info_out)
 {
     if (!find_kind(optimizer->kind)) return fail_unknown(optimizer->kind);
-    struct slots slots = slots_of(optimizer);
-    *info_out = (embtier_slot_info){.family = slots.family,
-                                    .row_wise = slots.row_wise,
-                                    .count = slots.count,
-                                    .names = slots.names};
+    struct state_shape state = state_of(optimizer);
+    *info_out = (embtier_slot_info){.family = state.family,
+                                    .row_wise = state.row_wise,
+                                    .count = state.count,
+                                    .names = state.names};
     return EMBTIER_OK;
 }
 
-bool optimizer_same_slots(const embtier_optimizer *a, const embtier_optimizer *b)
+bool optimizer_same_state(const embtier_optimizer *a, const embtier_optimizer *b)
 {
-    struct slots first = slots_of(a), second = slots_of(b);
+    struct state_shape first = state_of(a), second = state_of(b);
     if (first.family != second.family || first.count != second.count) return false;
     for (uint32_t i = 0; i < first.count; i++)
         if (strcmp(first.names[i], second.names[i]) != 0) return false;
     return true;
 }
 
-uint32_t optimizer_slot_floats(const embtier_optimizer *optimizer, uint32_t dim)
+uint32_t optimizer_state_floats(const embtier_optimizer *optimizer, uint32_t dim)
 {
-    struct slots slots = slots_of(optimizer);
-    return slots.count * (slots.row_wise ? 1 : dim);
+    struct state_shape state = state_of(optimizer);
+    return state.count * (state.row_wise ? 1 : dim);
 }
 
-struct slot_layout optimizer_slot_layout(const embtier_optimizer *optimizer, uint32_t dim)
+struct state_layout optimizer_state_layout(const embtier_optimizer *optimizer, uint32_t dim)
 {
-    struct slots slots = slots_of(optimizer);
-    uint32_t each = slots.row_wise ? 1 : dim;
-    return (struct slot_layout){slots.count * each, slots.first_square * each,
-                                (slots.first_square + slots.square_count) * each};
+    struct state_shape state = state_of(optimizer);
+    uint32_t each = state.row_wise ? 1 : dim;
+    return (struct state_layout){state.count * each, state.first_square * each,
+                                 (state.first_square + state.square_count) * each};
 }
 
 static __attribute__((noinline)) bool reach_fits(const struct step *step)
@@ -161,20 +161,20 @@ bool step_is_bounded(const struct step *step)
     return bounded;
 }
 
-static __attribute__((noinline)) void write_fresh_slots(const embtier_optimizer *optimizer,
-                                                        uint32_t dim, float *slots_out)
+static __attribute__((noinline)) void write_fresh_state(const embtier_optimizer *optimizer,
+                                                        uint32_t dim, float *state_out)
 {
-    struct slots slots = slots_of(optimizer);
-    if (slots.count == 0) return;
-    size_t each = slots.row_wise ? 1 : dim;
+    struct state_shape state = state_of(optimizer);
+    if (state.count == 0) return;
+    size_t each = state.row_wise ? 1 : dim;
     float first = (float)optimizer->initial_accumulator;
-    for (size_t at = 0; at < each; at++) slots_out[at] = first;
-    for (size_t at = each; at < slots.count * each; at++) slots_out[at] = 0;
+    for (size_t at = 0; at < each; at++) state_out[at] = first;
+    for (size_t at = each; at < state.count * each; at++) state_out[at] = 0;
 }
 
-void optimizer_fresh_slots(const embtier_optimizer *optimizer, uint32_t dim, float *slots_out)
+void optimizer_fresh_state(const embtier_optimizer *optimizer, uint32_t dim, float *state_out)
 {
     float_mode mode = float_mode_enter();
-    write_fresh_slots(optimizer, dim, slots_out);
+    write_fresh_state(optimizer, dim, state_out);
     float_mode_leave(mode);
 }

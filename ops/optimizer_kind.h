@@ -3,10 +3,10 @@
 #define OPS_OPTIMIZER_KIND_H
 
 #include "base/error.h"
-#include "ops/trainee.h"
+#include "ops/row_update.h"
 
 /* In a fresh row the first slot is initial_accumulator, and the others are 0. */
-struct slots {
+struct state_shape {
     /* Optimizers of one family can continue each other's rows if their names are the same. */
     embtier_optimizer_kind family;
     const char *const *names; /* Keras's names for them. Only the first count are in use. */
@@ -26,7 +26,7 @@ struct optimizer_kind {
         size_t field;
         double initial;
     } parameters[8];
-    struct slots (*slots)(const embtier_optimizer *optimizer);
+    struct state_shape (*state)(const embtier_optimizer *optimizer);
     /* What the range of each field, in optimizer.c, leaves unchecked. It may be NULL. */
     embtier_status (*check)(const embtier_optimizer *optimizer);
 };

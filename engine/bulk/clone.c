@@ -47,7 +47,7 @@ static embtier_status copy_rows(embtier_table *table, embtier_scan *scan, bool s
 embtier_status warm_copy(embtier_table *table, embtier_table *source)
 {
     bool with_state =
-        optimizer_same_slots(&table->definition.optimizer, &source->definition.optimizer);
+        optimizer_same_state(&table->definition.optimizer, &source->definition.optimizer);
     embtier_scan *scan = NULL;
     embtier_status status = scan_open(source, &scan);
     if (status != EMBTIER_OK) return status;

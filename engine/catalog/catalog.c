@@ -27,7 +27,7 @@ static embtier_status table_make(embtier_store *store, const struct table_defini
     table->format = row_format(definition->row_type, definition->dim);
     table->weight_bytes = table->log.weight_bytes;
     table->slot_bytes = table->log.row_bytes - table->weight_bytes;
-    table->slot_layout = optimizer_slot_layout(&definition->optimizer, definition->dim);
+    table->slot_layout = optimizer_state_layout(&definition->optimizer, definition->dim);
     table->front.cache = (struct gpu_cache){.seed = table->hash_seed,
                                             .row_bytes = round_up(table->log.row_bytes, 16)};
     for (uint32_t s = 0; s < store->shard_count; s++)
@@ -36,7 +36,7 @@ static embtier_status table_make(embtier_store *store, const struct table_defini
     table->zero_row = calloc(1, table->log.row_bytes);
     if (!table->zero_row) return fail_memory();
     table->fresh_slots = (uint8_t *)table->zero_row + table->weight_bytes;
-    optimizer_fresh_slots(&definition->optimizer, definition->dim, table->fresh_slots);
+    optimizer_fresh_state(&definition->optimizer, definition->dim, table->fresh_slots);
     *table_out = table;
     return EMBTIER_OK;
 }

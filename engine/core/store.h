@@ -51,7 +51,7 @@ struct embtier_table {
     uint64_t serial;    /* Rises in the order that tables are made. */
     struct row_format format;
     uint32_t weight_bytes, slot_bytes;
-    struct slot_layout slot_layout;
+    struct state_layout slot_layout;
     void *zero_row, *fresh_slots; /* One allocation. */
     embtier_table *counts; /* For admit_after. This table's write_lock stands for that one's. */
     bool listed, dropped;

@@ -13,25 +13,25 @@ struct update {
 };
 
 /* Row i of a bare update: float32, and gradients as they are. */
-LANES_INLINE struct trainee bare_trainee(struct update update, uint32_t dim, size_t i)
+LANES_INLINE struct row_update bare_row(struct update update, uint32_t dim, size_t i)
 {
     float *row = (float *)stream_row(update.rows, i);
     if (i + update.rows.ahead < update.rows.count)
         prefetch_floats(update.gradients[i + update.rows.ahead],
                         dim < PREFETCH_FLOATS ? dim : PREFETCH_FLOATS);
-    return (struct trainee){.format = float32_format(dim),
-                            .weights = row,
-                            .slots = row + dim,
-                            .gradient = update.gradients[i]};
+    return (struct row_update){.format = float32_format(dim),
+                               .weights = row,
+                               .state = row + dim,
+                               .gradient = update.gradients[i]};
 }
 
 /* Row i of any other. */
-LANES_INLINE struct trainee shaped_trainee(struct update update, size_t i)
+LANES_INLINE struct row_update shaped_row(struct update update, size_t i)
 {
     const struct step *step = update.step;
-    struct trainee row = bare_trainee(update, step->format.dim, i);
+    struct row_update row = bare_row(update, step->format.dim, i);
     if (!row_type_is_trained(step->format.type)) __builtin_unreachable();
-    trainee_shape(&row, step, update.keys + i);
+    row_update_shape(&row, step, update.keys + i);
     return row;
 }
 
@@ -45,7 +45,7 @@ LANES_INLINE struct trainee shaped_trainee(struct update update, size_t i)
         size_t dim = step->format.dim, tail = dim % LANES;                                         \
         lanes_u32 peak = {0};                                                                      \
         for (size_t i = 0; i < update.rows.count; i++) {                                           \
-            struct trainee row = bare_trainee(update, dim, i);                                     \
+            struct row_update row = bare_row(update, dim, i);                                      \
             row.peak = peak;                                                                       \
             first_pass(&factors, &row);                                                            \
             row.left = LANES;                                                                      \
@@ -63,27 +63,27 @@ LANES_INLINE struct trainee shaped_trainee(struct update update, size_t i)
         struct name##_factors factors = name##_prepare(step->optimizer, step->lr, step->number);   \
         lanes_u32 peak = {0};                                                                      \
         for (size_t i = 0; i < update.rows.count; i++) {                                           \
-            struct trainee row = shaped_trainee(update, i);                                        \
+            struct row_update row = shaped_row(update, i);                                         \
             row.peak = peak;                                                                       \
             first_pass(&factors, &row);                                                            \
             for (size_t column = 0; column < row.format.dim; column += LANES) {                    \
-                trainee_seek(&row, column);                                                        \
+                row_update_seek(&row, column);                                                     \
                 name##_update(factors, &row);                                                      \
             }                                                                                      \
             peak = row.peak;                                                                       \
         }                                                                                          \
         return peak_is_within(peak, MODERATE_SIZE);                                                \
     }                                                                                              \
-    KERNEL_BODY bool name##_overflows(const struct step *step, struct trainee row)                 \
+    KERNEL_BODY bool name##_overflows(const struct step *step, struct row_update row)              \
     {                                                                                              \
         struct name##_factors factors = name##_prepare(step->optimizer, step->lr, step->number);   \
         row.trial = true;                                                                          \
         if (!row_type_is_trained(step->format.type)) __builtin_unreachable();                      \
-        trainee_shape(&row, step,                                                                  \
-                      &(int64_t){0}); /* A trial does not round, so any key will do. */            \
+        row_update_shape(&row, step,                                                               \
+                         &(int64_t){0}); /* A trial does not round, so any key will do. */         \
         first_pass(&factors, &row);                                                                \
         for (size_t column = 0; column < row.format.dim; column += LANES) {                        \
-            trainee_seek(&row, column);                                                            \
+            row_update_seek(&row, column);                                                         \
             name##_update(factors, &row);                                                          \
         }                                                                                          \
         return !peak_is_within(row.peak, FLT_MAX);                                                 \
@@ -94,7 +94,7 @@ KERNEL_BODY bool update_body(const struct step *step, const int64_t *keys, void 
                              const float *const *gradients, size_t count)
 {
     struct row_format format = step->format;
-    size_t floats = format.stored_bytes / 4 + optimizer_slot_floats(step->optimizer, format.dim);
+    size_t floats = format.stored_bytes / 4 + optimizer_state_floats(step->optimizer, format.dim);
     struct update update = {step, keys, stream_start((const void *const *)rows, count, floats),
                             gradients};
     bool bare = format.type == EMBTIER_FLOAT32 && step->scale == 1 &&
@@ -110,11 +110,11 @@ KERNEL_BODY bool update_body(const struct step *step, const int64_t *keys, void 
 
 KERNEL_BODY bool overflows_body(const struct step *step, const void *row, const float *gradient)
 {
-    struct trainee trainee = {.weights = (void *)row, .gradient = gradient};
+    struct row_update trial = {.weights = (void *)row, .gradient = gradient};
     switch (step->optimizer->kind) {
 #define OPTIMIZER(kind, name, first_pass)                                                          \
     case kind:                                                                                     \
-        return name##_overflows(step, trainee);
+        return name##_overflows(step, trial);
 #include "ops/optimizers.def"
     }
     return true;
@@ -134,8 +134,8 @@ LANES_INLINE lanes_u32 peak_raise_all(lanes_u32 peak, const float *floats, size_
     return peak;
 }
 
-KERNEL_BODY bool is_moderate_body(struct row_format format, struct slot_layout layout,
-                                  const void *weights, const float *slots)
+KERNEL_BODY bool is_moderate_body(struct row_format format, struct state_layout layout,
+                                  const void *weights, const float *state)
 {
     const uint32_t size_bits = 0x7FFFFFFFU;
     lanes_u32 peak = {0};
@@ -144,10 +144,10 @@ KERNEL_BODY bool is_moderate_body(struct row_format format, struct slot_layout l
     else
         FOR_COLUMNS (column, format.dim)
             peak = peak_raise(peak, weights_load(format, weights, column));
-    peak = peak_raise_all(peak, slots, layout.first_square, size_bits);
-    peak = peak_raise_all(peak, slots + layout.first_square,
+    peak = peak_raise_all(peak, state, layout.first_square, size_bits);
+    peak = peak_raise_all(peak, state + layout.first_square,
                           layout.square_end - layout.first_square, UINT32_MAX);
-    peak = peak_raise_all(peak, slots + layout.square_end, layout.floats - layout.square_end,
+    peak = peak_raise_all(peak, state + layout.square_end, layout.floats - layout.square_end,
                           size_bits);
     return peak_is_within(peak, MODERATE_SIZE);
 }

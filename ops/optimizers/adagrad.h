@@ -4,11 +4,12 @@
 
 #include "ops/optimizer_kind.h"
 
-static inline struct slots adagrad_slots(const embtier_optimizer *optimizer)
+static inline struct state_shape adagrad_state(const embtier_optimizer *optimizer)
 {
     (void)optimizer;
     static const char *const names[] = {"accumulator"};
-    return (struct slots){.family = EMBTIER_ADAGRAD, .names = names, .count = 1, .square_count = 1};
+    return (struct state_shape){
+        .family = EMBTIER_ADAGRAD, .names = names, .count = 1, .square_count = 1};
 }
 
 static const struct optimizer_kind adagrad_kind = {
@@ -18,7 +19,7 @@ static const struct optimizer_kind adagrad_kind = {
                    {FIELD(initial_accumulator), 0},
                    {FIELD(weight_decay), 0},
                    {FIELD(lr_decay), 0}},
-    .slots = adagrad_slots,
+    .state = adagrad_state,
 };
 
 struct adagrad_factors {
@@ -38,12 +39,12 @@ static inline double adagrad_reach(struct adagrad_factors factors)
     return g * g + factors.lr * g * (1 + largest_gain(factors.eps));
 }
 
-LANES_INLINE void adagrad_update(struct adagrad_factors factors, struct trainee *row)
+LANES_INLINE void adagrad_update(struct adagrad_factors factors, struct row_update *row)
 {
     lanes w = weight_load(row);
     lanes g = decayed(gradient_load(row), factors.weight_decay, w);
-    lanes sum = slot_load(row, 0) + g * g;
-    slot_store(row, 0, sum);
+    lanes sum = state_load(row, 0) + g * g;
+    state_store(row, 0, sum);
     weight_store(row, w - lanes_quotient(factors.lr * g, lanes_sqrt(sum) + factors.eps));
 }
 

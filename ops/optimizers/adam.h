@@ -4,14 +4,14 @@
 
 #include "ops/optimizer_kind.h"
 
-static inline struct slots adam_slots(const embtier_optimizer *optimizer)
+static inline struct state_shape adam_state(const embtier_optimizer *optimizer)
 {
     static const char *const names[] = {"m", "v", "vhat"};
-    return (struct slots){.family = EMBTIER_ADAM,
-                          .names = names,
-                          .count = 2U + optimizer->amsgrad,
-                          .first_square = 1,
-                          .square_count = 1U + optimizer->amsgrad};
+    return (struct state_shape){.family = EMBTIER_ADAM,
+                                .names = names,
+                                .count = 2U + optimizer->amsgrad,
+                                .first_square = 1,
+                                .square_count = 1U + optimizer->amsgrad};
 }
 
 static const struct optimizer_kind adam_kind = {
@@ -22,7 +22,7 @@ static const struct optimizer_kind adam_kind = {
                    {FIELD(beta1), 0.9},
                    {FIELD(beta2), 0.999},
                    {FIELD(amsgrad), 0}},
-    .slots = adam_slots,
+    .state = adam_state,
 };
 
 struct adam_factors {
@@ -65,18 +65,18 @@ static inline double adam_reach(struct adam_factors factors)
            factors.step_size * g * (1 + largest_gain(factors.eps));
 }
 
-LANES_INLINE void adam_update(struct adam_factors factors, struct trainee *row)
+LANES_INLINE void adam_update(struct adam_factors factors, struct row_update *row)
 {
     lanes w = weight_load(row);
     lanes g = decayed(gradient_load(row), factors.weight_decay, w);
-    lanes m = slot_load(row, 0);
+    lanes m = state_load(row, 0);
     m += factors.gain1 * (g - m);
-    lanes v = factors.beta2 * slot_load(row, 1) + factors.gain2 * g * g;
-    slot_store(row, 0, m);
-    slot_store(row, 1, v);
+    lanes v = factors.beta2 * state_load(row, 1) + factors.gain2 * g * g;
+    state_store(row, 0, m);
+    state_store(row, 1, v);
     if (factors.amsgrad) {
-        v = lanes_max(slot_load(row, 2), v);
-        slot_store(row, 2, v);
+        v = lanes_max(state_load(row, 2), v);
+        state_store(row, 2, v);
     }
     lanes divisor = lanes_sqrt(v) / factors.correction2 + factors.eps;
     weight_store(row, factors.kept * w - lanes_quotient(factors.step_size * m, divisor));

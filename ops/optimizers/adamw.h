@@ -13,7 +13,7 @@ static const struct optimizer_kind adamw_kind = {
                    {FIELD(beta1), 0.9},
                    {FIELD(beta2), 0.999},
                    {FIELD(amsgrad), 0}},
-    .slots = adam_slots,
+    .state = adam_state,
 };
 
 struct adamw_factors {
@@ -34,7 +34,7 @@ static inline double adamw_reach(struct adamw_factors factors)
     return adam_reach(factors.adam);
 }
 
-LANES_INLINE void adamw_update(struct adamw_factors factors, struct trainee *row)
+LANES_INLINE void adamw_update(struct adamw_factors factors, struct row_update *row)
 {
     adam_update(factors.adam, row);
 }

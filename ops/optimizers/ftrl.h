@@ -4,11 +4,12 @@
 
 #include "ops/optimizer_kind.h"
 
-static inline struct slots ftrl_slots(const embtier_optimizer *optimizer)
+static inline struct state_shape ftrl_state(const embtier_optimizer *optimizer)
 {
     (void)optimizer;
     static const char *const names[] = {"accumulator", "linear"};
-    return (struct slots){.family = EMBTIER_FTRL, .names = names, .count = 2, .square_count = 1};
+    return (struct state_shape){
+        .family = EMBTIER_FTRL, .names = names, .count = 2, .square_count = 1};
 }
 
 /* Any other power would need pow, which is not rounded alike in every C library. */
@@ -28,7 +29,7 @@ static const struct optimizer_kind ftrl_kind = {
                    {FIELD(l2), 0},
                    {FIELD(l2_shrinkage), 0},
                    {FIELD(beta), 0}},
-    .slots = ftrl_slots,
+    .state = ftrl_state,
     .check = ftrl_check,
 };
 
@@ -56,10 +57,10 @@ static inline double ftrl_reach(struct ftrl_factors factors)
     return 2.0 * MODERATE_SIZE * MODERATE_SIZE;
 }
 
-LANES_INLINE void ftrl_update(struct ftrl_factors factors, struct trainee *row)
+LANES_INLINE void ftrl_update(struct ftrl_factors factors, struct row_update *row)
 {
     lanes w = weight_load(row), g = gradient_load(row);
-    lanes sum = slot_load(row, 0), linear = slot_load(row, 1);
+    lanes sum = state_load(row, 0), linear = state_load(row, 1);
     lanes new_sum = sum + g * g;
     lanes root = factors.adaptive ? lanes_sqrt(sum) : lanes_all(1);
     lanes new_root = factors.adaptive ? lanes_sqrt(new_sum) : lanes_all(1);
@@ -71,8 +72,8 @@ LANES_INLINE void ftrl_update(struct ftrl_factors factors, struct trainee *row)
     /* The formula divides by lr and by the root. Where either is 0, or so small that something
      * overflows, the column stays as it is. But a sum that overflows has its step refused. */
     lanes_i32 moves = lanes_finite(new_w) & lanes_finite(quadratic);
-    slot_store(row, 0, row->trial ? new_sum : lanes_select(moves, new_sum, sum));
-    slot_store(row, 1, lanes_select(moves, new_linear, linear));
+    state_store(row, 0, row->trial ? new_sum : lanes_select(moves, new_sum, sum));
+    state_store(row, 1, lanes_select(moves, new_linear, linear));
     weight_store(row, lanes_select(moves, new_w, w));
 }
 

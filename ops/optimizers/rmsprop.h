@@ -4,14 +4,14 @@
 
 #include "ops/optimizer_kind.h"
 
-static inline struct slots rmsprop_slots(const embtier_optimizer *optimizer)
+static inline struct state_shape rmsprop_state(const embtier_optimizer *optimizer)
 {
     static const char *const names[] = {"rms", "momentum"};
     static const char *const centered_names[] = {"rms", "mg", "momentum"};
-    return (struct slots){.family = EMBTIER_RMSPROP,
-                          .names = optimizer->centered ? centered_names : names,
-                          .count = 1U + optimizer->centered + (optimizer->momentum != 0),
-                          .square_count = 1};
+    return (struct state_shape){.family = EMBTIER_RMSPROP,
+                                .names = optimizer->centered ? centered_names : names,
+                                .count = 1U + optimizer->centered + (optimizer->momentum != 0),
+                                .square_count = 1};
 }
 
 static const struct optimizer_kind rmsprop_kind = {
@@ -22,7 +22,7 @@ static const struct optimizer_kind rmsprop_kind = {
                    {FIELD(momentum), 0},
                    {FIELD(alpha), 0.99},
                    {FIELD(centered), 0}},
-    .slots = rmsprop_slots,
+    .state = rmsprop_state,
 };
 
 struct rmsprop_factors {
@@ -53,25 +53,25 @@ static inline double rmsprop_reach(struct rmsprop_factors factors)
     return g * g + (1.0 + factors.lr) * buffer;
 }
 
-LANES_INLINE void rmsprop_update(struct rmsprop_factors factors, struct trainee *row)
+LANES_INLINE void rmsprop_update(struct rmsprop_factors factors, struct row_update *row)
 {
     lanes w = weight_load(row);
     lanes g = decayed(gradient_load(row), factors.weight_decay, w);
-    lanes square = factors.alpha * slot_load(row, 0) + factors.gain * g * g;
-    slot_store(row, 0, square);
+    lanes square = factors.alpha * state_load(row, 0) + factors.gain * g * g;
+    state_store(row, 0, square);
     if (factors.centered) {
-        lanes mean = slot_load(row, 1);
+        lanes mean = state_load(row, 1);
         mean += factors.gain * (g - mean);
-        slot_store(row, 1, mean);
+        state_store(row, 1, mean);
         /* Under a steady gradient, rounding can take the variance below 0. */
         square = lanes_max(square - mean * mean, (lanes){0});
     }
     lanes move =
         lanes_quotient(factors.buffered ? g : factors.lr * g, lanes_sqrt(square) + factors.eps);
     if (factors.buffered) {
-        size_t slot = 1 + factors.centered;
-        lanes buffer = factors.momentum * slot_load(row, slot) + move;
-        slot_store(row, slot, buffer);
+        size_t part = 1 + factors.centered;
+        lanes buffer = factors.momentum * state_load(row, part) + move;
+        state_store(row, part, buffer);
         move = factors.lr * buffer;
     }
     weight_store(row, w - move);

@@ -4,15 +4,15 @@
 
 #include "ops/optimizer_kind.h"
 
-static inline struct slots rowwise_adagrad_slots(const embtier_optimizer *optimizer)
+static inline struct state_shape rowwise_adagrad_state(const embtier_optimizer *optimizer)
 {
     (void)optimizer;
     static const char *const names[] = {"accumulator"};
-    return (struct slots){.family = EMBTIER_ROWWISE_ADAGRAD,
-                          .names = names,
-                          .count = 1,
-                          .row_wise = true,
-                          .square_count = 1};
+    return (struct state_shape){.family = EMBTIER_ROWWISE_ADAGRAD,
+                                .names = names,
+                                .count = 1,
+                                .row_wise = true,
+                                .square_count = 1};
 }
 
 static const struct optimizer_kind rowwise_adagrad_kind = {
@@ -21,7 +21,7 @@ static const struct optimizer_kind rowwise_adagrad_kind = {
                    {FIELD(eps), 1e-8},
                    {FIELD(initial_accumulator), 0},
                    {FIELD(weight_decay), 0}},
-    .slots = rowwise_adagrad_slots,
+    .state = rowwise_adagrad_state,
 };
 
 struct rowwise_adagrad_factors {
@@ -45,18 +45,18 @@ static inline double rowwise_adagrad_reach(struct rowwise_adagrad_factors factor
 }
 
 LANES_INLINE void rowwise_adagrad_first_pass(struct rowwise_adagrad_factors *factors,
-                                             struct trainee *row)
+                                             struct row_update *row)
 {
-    float before = row->slots[0]; /* Before the total, after which any of a team may write it. */
+    float before = row->state[0]; /* Before the total, after which any of a team may write it. */
     struct dot squares;
     dot_start(&squares);
     FOR_COLUMNS (column, row->format.dim) {
-        trainee_seek(row, column);
+        row_update_seek(row, column);
         lanes g = decayed(gradient_load(row), factors->weight_decay, weight_load(row));
         dot_add(&squares, g, g);
     }
     float sum = before + (float)(dot_total(&squares) / row->format.dim);
-    row_slot_store(row, before, sum);
+    rowwise_state_store(row, before, sum);
 
     float divisor = sqrtf(sum) + factors->eps;
     float rate = divisor == 0 ? 0 : factors->lr / divisor;
@@ -65,7 +65,7 @@ LANES_INLINE void rowwise_adagrad_first_pass(struct rowwise_adagrad_factors *fac
 }
 
 LANES_INLINE void rowwise_adagrad_update(struct rowwise_adagrad_factors factors,
-                                         struct trainee *row)
+                                         struct row_update *row)
 {
     weight_store(row, factors.kept * weight_load(row) - factors.rate * gradient_load(row));
 }

@@ -4,10 +4,11 @@
 
 #include "ops/optimizer_kind.h"
 
-static inline struct slots sgd_slots(const embtier_optimizer *optimizer)
+static inline struct state_shape sgd_state(const embtier_optimizer *optimizer)
 {
     static const char *const names[] = {"momentum"};
-    return (struct slots){.family = EMBTIER_SGD, .names = names, .count = optimizer->momentum != 0};
+    return (struct state_shape){
+        .family = EMBTIER_SGD, .names = names, .count = optimizer->momentum != 0};
 }
 
 static inline embtier_status sgd_check(const embtier_optimizer *optimizer)
@@ -23,7 +24,7 @@ static const struct optimizer_kind sgd_kind = {
                    {FIELD(weight_decay), 0},
                    {FIELD(momentum), 0},
                    {FIELD(nesterov), 0}},
-    .slots = sgd_slots,
+    .state = sgd_state,
     .check = sgd_check,
 };
 
@@ -48,13 +49,13 @@ static inline double sgd_reach(struct sgd_factors factors)
     return (1.0 + factors.lr) * (g + (1.0 + factors.momentum) * buffer);
 }
 
-LANES_INLINE void sgd_update(struct sgd_factors factors, struct trainee *row)
+LANES_INLINE void sgd_update(struct sgd_factors factors, struct row_update *row)
 {
     lanes w = weight_load(row);
     lanes g = decayed(gradient_load(row), factors.weight_decay, w);
     if (factors.buffered) {
-        lanes buffer = factors.momentum * slot_load(row, 0) + g;
-        slot_store(row, 0, buffer);
+        lanes buffer = factors.momentum * state_load(row, 0) + g;
+        state_store(row, 0, buffer);
         g = factors.nesterov ? g + factors.momentum * buffer : buffer;
     }
     weight_store(row, w - factors.lr * g);

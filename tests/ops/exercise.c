@@ -190,11 +190,11 @@ static void run_steps(struct run *run, struct row_format format, const embtier_o
     void *rows[ROWS];
     const float *gradients[ROWS];
     size_t row_bytes =
-        format.stored_bytes + optimizer_slot_floats(optimizer, format.dim) * sizeof(float);
+        format.stored_bytes + optimizer_state_floats(optimizer, format.dim) * sizeof(float);
     char *table = take_table(row_bytes, rows);
     run->set->initialize(&INITIALIZERS[2], format, 5, KEYS, rows, ROWS);
     for (size_t r = 0; r < ROWS; r++)
-        optimizer_fresh_slots(optimizer, format.dim, (float *)rows[r] + format.stored_bytes / 4);
+        optimizer_fresh_state(optimizer, format.dim, (float *)rows[r] + format.stored_bytes / 4);
 
     const struct step steps[] = {{optimizer, format, 1, 5, 0.1, 1, INFINITY, INFINITY},
                                  {optimizer, format, 1000, 5, 0.03, 0.7, 0.6, 0.3}};
@@ -204,7 +204,7 @@ static void run_steps(struct run *run, struct row_format format, const embtier_o
         wild.lr = 3e38;
         uint32_t verdicts[] = {
             run->set->overflows(&wild, rows[ROWS - 1], gradients[0]),
-            run->set->is_moderate(format, optimizer_slot_layout(optimizer, format.dim),
+            run->set->is_moderate(format, optimizer_state_layout(optimizer, format.dim),
                                   rows[ROWS - 1],
                                   (float *)rows[ROWS - 1] + format.stored_bytes / 4),
             false};

@@ -131,9 +131,9 @@ Test(optimizer_options, slots_are_the_same_only_if_they_mean_the_same)
         {{.kind = EMBTIER_FTRL}, 20, 10},
     };
     for (size_t a = 0; a < COUNT_OF(cases); a++) {
-        cr_expect_eq(optimizer_slot_floats(&cases[a].options, 10), cases[a].floats, "case %zu", a);
+        cr_expect_eq(optimizer_state_floats(&cases[a].options, 10), cases[a].floats, "case %zu", a);
         for (size_t b = 0; b < COUNT_OF(cases); b++)
-            cr_expect_eq(optimizer_same_slots(&cases[a].options, &cases[b].options),
+            cr_expect_eq(optimizer_same_state(&cases[a].options, &cases[b].options),
                          cases[a].family == cases[b].family, "cases %zu and %zu", a, b);
     }
 }

@@ -99,7 +99,7 @@ static size_t count_wrong(const struct kernels *set, struct step step)
     static const double SPACING[] = {[EMBTIER_FLOAT16] = 0x1p-10, [EMBTIER_BFLOAT16] = 0x1p-7};
     static const int64_t keys[ROWS] = {4, -5, 6};
     struct row_format format = step.format;
-    size_t dim = format.dim, slot_floats = optimizer_slot_floats(step.optimizer, dim), wrong = 0;
+    size_t dim = format.dim, slot_floats = optimizer_state_floats(step.optimizer, dim), wrong = 0;
     float table[ROWS][4 * MOST_DIM], g[ROWS][MOST_DIM];
     void *rows[ROWS];
     const float *gradients[ROWS];
@@ -110,7 +110,7 @@ static size_t count_wrong(const struct kernels *set, struct step step)
         gradients[r] = g[r];
         embtier_initializer uniform = {.kind = EMBTIER_UNIFORM, .low = -1, .high = 1};
         set->initialize(&uniform, format, 0, &keys[r], &rows[r], 1);
-        optimizer_fresh_slots(step.optimizer, dim, table[r] + format.stored_bytes / 4);
+        optimizer_fresh_state(step.optimizer, dim, table[r] + format.stored_bytes / 4);
         for (size_t j = 0; j < dim; j++)
             expected[r][j] = (struct column){stored_weight(format, rows[r], j),
                                              {step.optimizer->initial_accumulator}};
@@ -206,7 +206,7 @@ static bool stays_finite(const struct kernels *set, const embtier_optimizer *opt
                          float gradient, float *weight)
 {
     float row[4] = {*weight};
-    optimizer_fresh_slots(optimizer, 1, row + 1);
+    optimizer_fresh_state(optimizer, 1, row + 1);
     for (uint64_t t = 1; t <= 200; t++) {
         struct step step = step_of(optimizer, row_format(EMBTIER_FLOAT32, 1), t, lr);
         step_one(set, &step, row, &gradient);
@@ -262,7 +262,7 @@ Test(optimizers, ftrl_at_rate_zero_leaves_its_slots_too)
 static bool overflows_a_moderate_row(const struct kernels *set, const struct step *step)
 {
     const float values[] = {0, 1e-45F, MODERATE_SIZE, -MODERATE_SIZE};
-    struct slot_layout layout = optimizer_slot_layout(step->optimizer, 1);
+    struct state_layout layout = optimizer_state_layout(step->optimizer, 1);
     for (unsigned corner = 0; corner < 1 << 10; corner++) {
         float at[5]; /* The gradient, then the row. */
         for (unsigned i = 0; i < 5; i++) at[i] = values[corner >> 2 * i & 3];
@@ -304,7 +304,7 @@ Test(optimizers, one_extreme_value_anywhere_makes_a_row_extreme)
     enum { WIDE = 83 };
     embtier_optimizer adam = optimizer_defaults(EMBTIER_ADAM);
     struct row_format format = row_format(EMBTIER_FLOAT32, WIDE);
-    struct slot_layout layout = optimizer_slot_layout(&adam, WIDE);
+    struct state_layout layout = optimizer_state_layout(&adam, WIDE);
     float *row = memset(guarded(sizeof(float[3 * WIDE])), 0, sizeof(float[3 * WIDE]));
     for (const struct kernels *const *set = all_sets(); *set; set++)
         for (int at = 0; at < 3 * WIDE; at++) {

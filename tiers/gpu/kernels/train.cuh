@@ -136,7 +136,7 @@ KERNEL void square_sums(const runs_job &job, uint32_t i)
 }
 
 /* Gives whether this position starts the run of a cached row. If so, a real step stamps the row. */
-KERNEL bool begin_update(const runs_job &job, uint32_t i, trainee *row_out)
+KERNEL bool begin_update(const runs_job &job, uint32_t i, row_update *row_out)
 {
     uint32_t slot = job.places[i];
     if (slot >= slot_count(job.cache) || !job.sums[i]) return false;
@@ -149,11 +149,11 @@ KERNEL bool begin_update(const runs_job &job, uint32_t i, trainee *row_out)
     row_out->weights = row_at(job.cache, slot);
     row_out->gradient = job.sums[i];
     row_out->trial = job.trial;
-    trainee_shape(row_out, &job.step, &head->key);
+    row_update_shape(row_out, &job.step, &head->key);
     return true;
 }
 
-KERNEL void end_update(const runs_job &job, uint32_t i, const trainee &row)
+KERNEL void end_update(const runs_job &job, uint32_t i, const row_update &row)
 {
     bool beyond = !peak_is_within(row.peak, job.trial ? FLT_MAX : MODERATE_SIZE);
     if (__ballot_sync(team_mask(), beyond) == 0 || team_lane() != 0) return;
@@ -171,12 +171,12 @@ KERNEL void end_update(const runs_job &job, uint32_t i, const trainee &row)
     };                                                                                             \
     KERNEL void name##_step(const name##_job &job, uint32_t i)                                     \
     {                                                                                              \
-        trainee row = {};                                                                          \
+        row_update row = {};                                                                       \
         if (!begin_update(job.runs, i, &row)) return;                                              \
         name##_factors factors = job.factors;                                                      \
         first_pass(&factors, &row);                                                                \
         FOR_COLUMNS (column, row.format.dim) {                                                     \
-            trainee_seek(&row, column);                                                            \
+            row_update_seek(&row, column);                                                         \
             name##_update(factors, &row);                                                          \
         }                                                                                          \
         end_update(job.runs, i, row);                                                              \

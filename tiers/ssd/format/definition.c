@@ -47,7 +47,8 @@ static bool all_finite(const struct table_definition *definition, const struct f
 uint32_t definition_row_bytes(const struct table_definition *definition)
 {
     return row_format(definition->row_type, definition->dim).stored_bytes +
-           optimizer_slot_floats(&definition->optimizer, definition->dim) * (uint32_t)sizeof(float);
+           optimizer_state_floats(&definition->optimizer, definition->dim) *
+               (uint32_t)sizeof(float);
 }
 
 struct table_definition definition_of_counts(const struct table_definition *table, uint64_t id)
@@ -89,7 +90,7 @@ embtier_status definition_check(const struct table_definition *definition)
     if (status == EMBTIER_OK)
         status = initializer_check(&definition->initializer, definition->row_type);
     if (status == EMBTIER_OK && !row_type_is_trained(definition->row_type) &&
-        (optimizer_slot_floats(&definition->optimizer, definition->dim) ||
+        (optimizer_state_floats(&definition->optimizer, definition->dim) ||
          definition->admit_after > 1))
         status = fail(EMBTIER_INVALID, "rows of %s are not trained; leave out %s",
                       row_type_name(definition->row_type),

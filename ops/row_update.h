@@ -1,14 +1,14 @@
 /* One row in training, as an optimizer sees it. These calls hide the row's type, the scaling and
  * clipping of its gradient, and where it ends. Past the end they load zeros and store nothing. */
-#ifndef OPS_TRAINEE_H
-#define OPS_TRAINEE_H
+#ifndef OPS_ROW_UPDATE_H
+#define OPS_ROW_UPDATE_H
 
 #include "ops/weights.h"
 
-struct trainee {
+struct row_update {
     struct row_format format;
     void *weights;
-    float *slots;
+    float *state;
     uint64_t rounding_state;
     const float *gradient;
     bool shaped; /* Whether the next three apply. */
@@ -19,30 +19,30 @@ struct trainee {
     lanes_u32 peak; /* Of the results so far. */
 };
 
-LANES_INLINE void trainee_seek(struct trainee *row, size_t column)
+LANES_INLINE void row_update_seek(struct row_update *row, size_t column)
 {
     row->column = column;
     row->left = row->format.dim - column;
 }
 
-LANES_INLINE lanes gradient_load(const struct trainee *row)
+LANES_INLINE lanes gradient_load(const struct row_update *row)
 {
     lanes g = lanes_load(row->gradient + row->column, row->left);
     return row->shaped ? lanes_clip(g * row->scale, row->clip_value) * row->norm_factor : g;
 }
 
-LANES_INLINE lanes weight_load(const struct trainee *row)
+LANES_INLINE lanes weight_load(const struct row_update *row)
 {
     return weights_load_part(row->format, row->weights, row->column, row->left);
 }
 
-LANES_INLINE void trial_note(struct trainee *row, lanes old, lanes value)
+LANES_INLINE void trial_note(struct row_update *row, lanes old, lanes value)
 {
     value = lanes_select(lanes_finite(old), value, (lanes){0});
     row->peak = peak_raise(row->peak, lanes_pad(value, row->left, (lanes){0}));
 }
 
-LANES_INLINE void weight_store(struct trainee *row, lanes value)
+LANES_INLINE void weight_store(struct row_update *row, lanes value)
 {
     if (row->trial) {
         trial_note(row, weight_load(row), value);
@@ -55,34 +55,34 @@ LANES_INLINE void weight_store(struct trainee *row, lanes value)
         halves_store_stochastic(row->format, row->weights, row->column, value, row->rounding_state);
 }
 
-LANES_INLINE lanes slot_load(const struct trainee *row, size_t slot)
+LANES_INLINE lanes state_load(const struct row_update *row, size_t part)
 {
-    return lanes_load(row->slots + slot * row->format.dim + row->column, row->left);
+    return lanes_load(row->state + part * row->format.dim + row->column, row->left);
 }
 
-LANES_INLINE void slot_store(struct trainee *row, size_t slot, lanes value)
+LANES_INLINE void state_store(struct row_update *row, size_t part, lanes value)
 {
     if (row->trial) {
-        trial_note(row, slot_load(row, slot), value);
+        trial_note(row, state_load(row, part), value);
         return;
     }
     row->peak = peak_raise(row->peak, value);
-    lanes_store(row->slots + slot * row->format.dim + row->column, row->left, value);
+    lanes_store(row->state + part * row->format.dim + row->column, row->left, value);
 }
 
 /* Replace old, the one slot that a row-wise optimizer keeps. */
-LANES_INLINE void row_slot_store(struct trainee *row, float old, float value)
+LANES_INLINE void rowwise_state_store(struct row_update *row, float old, float value)
 {
     if (!row->trial || fabsf(old) <= FLT_MAX) row->peak = peak_raise(row->peak, lanes_all(value));
-    if (!row->trial) row->slots[0] = value;
+    if (!row->trial) row->state[0] = value;
 }
 
-LANES_INLINE float clip_norm_factor(struct trainee row, double clip_norm)
+LANES_INLINE float clip_norm_factor(struct row_update row, double clip_norm)
 {
     struct dot dot;
     dot_start(&dot);
     FOR_COLUMNS (column, row.format.dim) {
-        trainee_seek(&row, column);
+        row_update_seek(&row, column);
         lanes g = gradient_load(&row);
         dot_add(&dot, g, g);
     }
@@ -90,10 +90,11 @@ LANES_INLINE float clip_norm_factor(struct trainee row, double clip_norm)
 }
 
 /* Set all but the weights and the gradient. Only a narrow row reads its key. */
-LANES_INLINE void trainee_shape(struct trainee *row, const struct step *step, const int64_t *key)
+LANES_INLINE void row_update_shape(struct row_update *row, const struct step *step,
+                                   const int64_t *key)
 {
     row->format = step->format;
-    row->slots = (float *)row->weights + row->format.stored_bytes / 4;
+    row->state = (float *)row->weights + row->format.stored_bytes / 4;
     if (row->format.type != EMBTIER_FLOAT32)
         row->rounding_state = row_state(rounding_seed(step->seed, step->number), *key);
     row->shaped = true;
