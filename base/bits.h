@@ -13,19 +13,19 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(size_t) == 8,
 #define MIB (1024 * KIB)
 #define GIB (1024 * MIB)
 
-static inline uint64_t least(uint64_t a, uint64_t b)
+static inline uint64_t min_u64(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;
 }
 
-static inline uint64_t most(uint64_t a, uint64_t b)
+static inline uint64_t max_u64(uint64_t a, uint64_t b)
 {
     return a > b ? a : b;
 }
 
 static inline uint64_t clamp(uint64_t value, uint64_t low, uint64_t high)
 {
-    return least(most(value, low), high);
+    return min_u64(max_u64(value, low), high);
 }
 
 static inline uint64_t divide_up(uint64_t value, uint64_t unit)

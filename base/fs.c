@@ -84,7 +84,7 @@ static uint32_t posix_alignment(int fd)
     struct statx status;
     if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 &&
         (status.stx_mask & STATX_DIOALIGN) && status.stx_dio_offset_align)
-        return (uint32_t)most(status.stx_dio_offset_align, status.stx_dio_mem_align);
+        return (uint32_t)max_u64(status.stx_dio_offset_align, status.stx_dio_mem_align);
 #endif
     (void)fd;
     return 4096;

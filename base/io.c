@@ -38,7 +38,7 @@ struct transfer {
     const struct io_request *requests;
     io_done *done;
     void *context;
-    struct io_chores chores;
+    struct io_idle_hook idle_hook;
 };
 
 /* liburing maps its rings by bare system calls. Without the order that this count gives,
@@ -115,9 +115,9 @@ static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, si
                           struct failure *failure)
 {
     uint16_t spare[RING_DEPTH];
-    size_t spare_count = least(count, RING_DEPTH), queued = 0, finished = 0;
+    size_t spare_count = min_u64(count, RING_DEPTH), queued = 0, finished = 0;
     for (size_t i = 0; i < spare_count; i++) spare[i] = (uint16_t)i;
-    bool broken = false, chores_left = transfer->chores.step != NULL;
+    bool broken = false, chores_left = transfer->idle_hook.step != NULL;
     while (finished < (broken ? queued - io_uring_sq_ready(&ring->uring) : count)) {
         for (; !broken && queued < count && spare_count > 0; queued++) {
             const struct io_request *request = &transfer->requests[queued];
@@ -129,8 +129,8 @@ static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, si
         }
         if (chores_left && !broken && io_uring_submit(&ring->uring) >= 0 &&
             io_uring_cq_ready(&ring->uring) == 0)
-            chores_left = transfer->chores.step(transfer->chores.context);
-        unsigned wanted = broken ? RING_DEPTH : (unsigned)least(queued - finished, REAP_COUNT);
+            chores_left = transfer->idle_hook.step(transfer->idle_hook.context);
+        unsigned wanted = broken ? RING_DEPTH : (unsigned)min_u64(queued - finished, REAP_COUNT);
         int result = broken ? 0 : io_uring_submit_and_wait(&ring->uring, wanted);
         broken |= result < 0 && result != -EINTR;
         /* The requests that the kernel took still complete, though the ring may refuse a wait. */
@@ -217,9 +217,9 @@ static embtier_status run(struct io *io, struct transfer *transfer, size_t count
 }
 
 embtier_status io_read(struct io *io, const struct io_request *requests, size_t count,
-                       io_done *done, void *context, struct io_chores chores)
+                       io_done *done, void *context, struct io_idle_hook idle_hook)
 {
-    return run(io, &(struct transfer){false, requests, done, context, chores}, count);
+    return run(io, &(struct transfer){false, requests, done, context, idle_hook}, count);
 }
 
 embtier_status io_write(struct io *io, const struct io_request *requests, size_t count,

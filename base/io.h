@@ -23,7 +23,7 @@ typedef embtier_status io_done(void *context, size_t index, const void *data, in
  *
  * Other callers may be waiting for this one's ring. So neither a step nor a callback may take a
  * lock that is ever held across I/O. */
-struct io_chores {
+struct io_idle_hook {
     bool (*step)(void *context);
     void *context;
 };
@@ -37,7 +37,7 @@ const char *io_name(const struct io *io);
 
 /* Return when none is in flight, with the first failure of a callback. */
 embtier_status io_read(struct io *io, const struct io_request *requests, size_t count,
-                       io_done *done, void *context, struct io_chores chores);
+                       io_done *done, void *context, struct io_idle_hook idle_hook);
 embtier_status io_write(struct io *io, const struct io_request *requests, size_t count,
                         io_done *done, void *context);
 

@@ -78,7 +78,7 @@ static uint64_t lowest_limit(const char *root, char *group, const char *name)
         FILE *file = fopen(path, "re");
         if (!file) continue;
         if (fgets(text, sizeof text, file) && text[0] >= '0' && text[0] <= '9')
-            lowest = least(lowest, strtoull(text, NULL, 10));
+            lowest = min_u64(lowest, strtoull(text, NULL, 10));
         fclose(file);
     }
     return lowest;
@@ -94,11 +94,11 @@ uint64_t memory_ceiling_bytes(void)
     while (file && fgets(line, sizeof line, file)) {
         char *version1 = strstr(line, ":memory:");
         if (strncmp(line, "0::", 3) == 0)
-            bytes = least(bytes, lowest_limit("/sys/fs/cgroup", line + 3, "memory.max"));
+            bytes = min_u64(bytes, lowest_limit("/sys/fs/cgroup", line + 3, "memory.max"));
         else if (version1)
             bytes =
-                least(bytes, lowest_limit("/sys/fs/cgroup/memory", version1 + strlen(":memory:"),
-                                          "memory.limit_in_bytes"));
+                min_u64(bytes, lowest_limit("/sys/fs/cgroup/memory", version1 + strlen(":memory:"),
+                                            "memory.limit_in_bytes"));
     }
     if (file) fclose(file);
     return bytes + (uint64_t)machine.totalswap * machine.mem_unit;
@@ -109,7 +109,7 @@ void *array_add(void *items, size_t *count, size_t item_bytes)
     uint8_t *array;
     memcpy(&array, items, sizeof array);
     if ((*count & (*count - 1)) == 0) {
-        array = realloc(array, most(2 * *count, 1) * item_bytes);
+        array = realloc(array, max_u64(2 * *count, 1) * item_bytes);
         if (!array) return NULL;
         memcpy(items, &array, sizeof array);
     }
@@ -177,7 +177,7 @@ void scratch_return(struct scratch_pool *pool, struct scratch *scratch)
     if (scratch && scratch->next) {
         size_t bytes = round_up(scratch->wanted_bytes + scratch->wanted_bytes / 8, HUGE_PAGE_BYTES);
         runs_unmap(scratch);
-        scratch = run_map(least(bytes, limit));
+        scratch = run_map(min_u64(bytes, limit));
     }
     if (!scratch) return;
     ASAN_POISON_MEMORY_REGION(scratch + 1, scratch->bytes - sizeof *scratch);
@@ -197,7 +197,7 @@ void scratch_pool_free(struct scratch_pool *pool)
     runs_unmap(pool->idle);
 }
 
-void *scratch_take(struct scratch *scratch, size_t bytes)
+void *scratch_alloc(struct scratch *scratch, size_t bytes)
 {
     if (scratch_failed(scratch)) return NULL;
     size_t alignment = bytes && bytes % PAGE_BYTES == 0 ? PAGE_BYTES : LINE_BYTES;
@@ -205,7 +205,7 @@ void *scratch_take(struct scratch *scratch, size_t bytes)
     struct scratch *run = scratch->next ? scratch->next : scratch;
     size_t start = round_up(run->used_bytes + SCRATCH_GAP_BYTES, alignment);
     if (start + bytes > run->bytes) {
-        run = run_map(round_up(most(bytes + PAGE_BYTES, MIB), PAGE_BYTES));
+        run = run_map(round_up(max_u64(bytes + PAGE_BYTES, MIB), PAGE_BYTES));
         scratch->failed = !run;
         if (!run) return NULL;
         run->next = scratch->next;

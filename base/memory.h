@@ -27,7 +27,7 @@ static inline void prefetch_each(const void *const *places, size_t count)
 static inline void prefetch_bytes(const void *data, size_t bytes)
 {
     const char *start = data;
-    bytes = least(bytes, 1024);
+    bytes = min_u64(bytes, 1024);
 #pragma GCC unroll 4
     for (size_t at = 0; at < bytes; at += LINE_BYTES) prefetch(start + at);
 }
@@ -67,7 +67,7 @@ void scratch_pool_free(struct scratch_pool *pool);
 
 /* Not zeroed. Aligned to a cache line, or to a page if bytes is a multiple of one. A failure gives
  * NULL and sticks, so several takes need one check of scratch_failed. scratch may be NULL. */
-void *scratch_take(struct scratch *scratch, size_t bytes);
+void *scratch_alloc(struct scratch *scratch, size_t bytes);
 bool scratch_failed(const struct scratch *scratch);
 
 #endif

@@ -14,7 +14,7 @@
 enum { SPIN_NS = 100000 };
 
 /* Tasks are cut into a stretch for each thread, which takes its own before any other's. So from one
- * job to the next, a shard or a piece of the output mostly stays in the same core's caches. */
+ * job to the next, a stripe or a piece of the output mostly stays in the same core's caches. */
 enum { MAX_STRETCHES = 64 };
 
 struct job {
@@ -166,7 +166,7 @@ embtier_status pool_run(struct pool *pool, size_t count, pool_task *task, void *
     if (count > 1 && pool_threads(pool) > 1 && acquire(pool)) {
         _Atomic size_t taken[MAX_STRETCHES] = {0};
         job.taken = taken;
-        job.stretches = least(least(pool_threads(pool), count), MAX_STRETCHES);
+        job.stretches = min_u64(min_u64(pool_threads(pool), count), MAX_STRETCHES);
         pool->job = &job;
         pool->unfinished = count;
         pool->tickets = count;

@@ -11,8 +11,8 @@ enum { SAMPLE_NUMBERS = 1 << 17, MARGIN = 900 };
 
 embtier_status selection_begin(struct selection *selection, uint64_t rank, uint64_t count)
 {
-    *selection =
-        (struct selection){.high = HIGHEST, .rank = rank, .capacity = least(count, SAMPLE_NUMBERS)};
+    *selection = (struct selection){
+        .high = HIGHEST, .rank = rank, .capacity = min_u64(count, SAMPLE_NUMBERS)};
     selection->sample = malloc(selection->capacity * sizeof *selection->sample);
     return selection->sample ? EMBTIER_OK : fail_memory();
 }
@@ -40,7 +40,7 @@ static int compare(const void *left, const void *right)
 
 static void narrow(struct selection *selection, uint64_t rank_inside)
 {
-    uint64_t sampled = least(selection->inside, selection->capacity);
+    uint64_t sampled = min_u64(selection->inside, selection->capacity);
     uint64_t place = (uint64_t)((__uint128_t)rank_inside * sampled / selection->inside);
     qsort(selection->sample, sampled, sizeof *selection->sample, compare);
     selection->done = sampled == selection->inside;

@@ -107,7 +107,7 @@ void stream_start_copy(struct stream *stream, const char magic[8])
 void stream_put(struct stream *stream, const void *data, size_t bytes)
 {
     for (size_t done = 0; done < bytes && stream->status == EMBTIER_OK;) {
-        size_t piece = least(bytes - done, FRAME_BYTES - stream->position);
+        size_t piece = min_u64(bytes - done, FRAME_BYTES - stream->position);
         memcpy(stream->raw + stream->position, (const uint8_t *)data + done, piece);
         stream->position += (uint32_t)piece;
         done += piece;
@@ -223,7 +223,7 @@ void stream_get(struct stream *stream, void *data_out, size_t bytes)
         if (stream->position == stream->raw_bytes &&
             !(read_frame(stream) && stream_require(stream, stream->raw_bytes > 0, "it ends early")))
             break;
-        size_t piece = least(bytes - done, stream->raw_bytes - stream->position);
+        size_t piece = min_u64(bytes - done, stream->raw_bytes - stream->position);
         memcpy((uint8_t *)data_out + done, stream->raw + stream->position, piece);
         stream->position += (uint32_t)piece;
         done += piece;
@@ -251,7 +251,7 @@ void *stream_get_array(struct stream *stream, size_t limit, size_t item_bytes, s
     stream_require(stream, count <= limit, "a count is out of range");
     uint8_t *items = NULL;
     for (size_t done = 0; done < bytes && stream->status == EMBTIER_OK;) {
-        size_t piece = least(bytes - done, most(done, FRAME_BYTES));
+        size_t piece = min_u64(bytes - done, max_u64(done, FRAME_BYTES));
         uint8_t *grown = realloc(items, done + piece);
         if (!grown) {
             stream->status = fail_memory();

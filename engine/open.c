@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <sys/file.h>
 
-/* A steady stream of readers must not keep a commit, or a shard's writer, waiting for ever. */
+/* A steady stream of readers must not keep a commit, or a stripe's writer, waiting for ever. */
 static void rwlock_init(pthread_rwlock_t *lock)
 {
     pthread_rwlockattr_t attributes;
@@ -26,23 +26,23 @@ static embtier_status start_memory(embtier_store *store)
                     "this CPU or build lacks simd_path %d; use EMBTIER_SIMD_AUTO",
                     options->simd_path);
     store->spills = options->path != NULL;
-    store->clock_shift = room_clock_shift(options);
+    store->clock_shift = placement_clock_shift(options);
 
-    struct plan plan = store->plan = plan_make(options);
-    embtier_status status = dram_map(&store->dram, &plan);
-    if (status == EMBTIER_OK) status = pmem_open(&store->pmem, options, &plan);
+    struct cache_geometry geometry = store->geometry = geometry_make(options);
+    embtier_status status = dram_map(&store->dram, &geometry);
+    if (status == EMBTIER_OK) status = pmem_open(&store->pmem, options, &geometry);
     store->options.pmem_path = NULL; /* It is the caller's. */
     if (status != EMBTIER_OK) return status;
-    store->shards = calloc((size_t)1 << plan.shard_bits, sizeof *store->shards);
+    store->stripes = calloc((size_t)1 << geometry.stripe_bits, sizeof *store->stripes);
     store->tables = calloc(EMBTIER_MAX_TABLES, sizeof(embtier_table *));
-    if (!store->shards || !store->tables) return fail_memory();
-    store->shard_count = 1U << plan.shard_bits;
-    for (uint32_t s = 0; s < store->shard_count && status == EMBTIER_OK; s++) {
-        rwlock_init(&store->shards[s].lock);
-        struct cache_memory memory = {0};
-        dram_share(&store->dram, &plan, s, &memory);
-        pmem_share(&store->pmem, &plan, s, &memory);
-        status = cache_init(&store->shards[s].cache, &plan, memory);
+    if (!store->stripes || !store->tables) return fail_memory();
+    store->stripe_count = 1U << geometry.stripe_bits;
+    for (uint32_t s = 0; s < store->stripe_count && status == EMBTIER_OK; s++) {
+        rwlock_init(&store->stripes[s].lock);
+        struct arena_memory memory = {0};
+        dram_share(&store->dram, &geometry, s, &memory);
+        pmem_share(&store->pmem, &geometry, s, &memory);
+        status = arena_init(&store->stripes[s].arena, &geometry, memory);
     }
     return status == EMBTIER_OK ? pool_create(options->threads, POOL_COMPUTE, &store->pool)
                                 : status;
@@ -50,10 +50,11 @@ static embtier_status start_memory(embtier_store *store)
 
 static embtier_status start_gpu(embtier_store *store)
 {
-    store->front = calloc(1, sizeof *store->front);
-    if (!store->front) return fail_memory();
-    pthread_mutex_init(&store->front->lock, NULL);
-    return gpu_open(&store->front->gpu, (int)store->options.gpu_device, store->options.gpu_bytes);
+    store->gpu_stage = calloc(1, sizeof *store->gpu_stage);
+    if (!store->gpu_stage) return fail_memory();
+    pthread_mutex_init(&store->gpu_stage->lock, NULL);
+    return gpu_open(&store->gpu_stage->gpu, (int)store->options.gpu_device,
+                    store->options.gpu_bytes);
 }
 
 /* The lock is on the directory itself, so that taking it touches nothing. */
@@ -80,9 +81,9 @@ static embtier_status find_or_create(embtier_store *store, uint64_t *number_out)
     if (store->going_back) return directory_lock_hosts(path, *number_out, &store->locks[1]);
     status = directory_newest(path, number_out);
     if (status == EMBTIER_NOT_FOUND && store->options.create) {
-        struct run run = {.id = store->run_id};
+        struct writer_epoch epoch = {.id = store->writer_epoch_id};
         struct manifest first = {
-            .state_id = fs->random(), .store_id = fs->random(), .runs = &run, .run_count = 1};
+            .state_id = fs->random(), .store_id = fs->random(), .epochs = &epoch, .epoch_count = 1};
         *number_out = 0;
         status = manifest_write(&first, path);
     }
@@ -114,7 +115,7 @@ static embtier_status start_log(embtier_store *store, const uint64_t *to_commit)
                               .commit = store->going_back ? *to_commit : 0,
                               .io = store->io,
                               .segment_bytes = options->segment_bytes,
-                              .buffer_bytes = store->plan.buffer_bytes,
+                              .buffer_bytes = store->geometry.buffer_bytes,
                               .salvages_media = to_commit != NULL};
     status = options->readonly ? directory_pin_newest(options->path, &store->locks[0], &log.commit)
                                : find_or_create(store, &log.commit);
@@ -122,7 +123,7 @@ static embtier_status start_log(embtier_store *store, const uint64_t *to_commit)
     if (status == EMBTIER_OK) status = store_load(store, log.commit);
     if (status == EMBTIER_CORRUPT && !to_commit)
         error_set("%s; 'embtier repair' says what can be saved", embtier_last_error());
-    if (status == EMBTIER_OK) persist_restore(store);
+    if (status == EMBTIER_OK) pmem_restore(store);
     if (status == EMBTIER_OK && !options->readonly) status = start_writing(store);
     return status == EMBTIER_OK ? hot_set_reload(store) : status;
 }
@@ -145,7 +146,7 @@ static embtier_status open_store(const embtier_store_options *options, const uin
     if (!store) return fail_memory();
     store->options = *options;
     store->fork_generation = fork_generation();
-    store->run_id = fs->random();
+    store->writer_epoch_id = fs->random();
     pthread_mutex_init(&store->scratch.lock, NULL);
     pthread_mutex_init(&store->commit_lock, NULL);
     pthread_mutex_init(&store->compact_lock, NULL);
@@ -153,8 +154,8 @@ static embtier_status open_store(const embtier_store_options *options, const uin
     pthread_mutex_init(&store->state_lock, NULL);
     pthread_mutex_init(&store->prefetcher.lock, NULL);
     pthread_cond_init(&store->prefetcher.changed, NULL);
-    rwlock_init(&store->writes);
-    rwlock_init(&store->gate);
+    rwlock_init(&store->write_barrier);
+    rwlock_init(&store->catalog_lock);
 
     embtier_status status = hot_set_open(store);
     if (status == EMBTIER_OK) status = check_for_store(options);
@@ -197,7 +198,7 @@ static void stop_threads(embtier_store *store)
 static embtier_status keep_warm(embtier_store *store)
 {
     embtier_status status = hot_set_save(store);
-    if (status == EMBTIER_OK) status = persist_close(store);
+    if (status == EMBTIER_OK) status = pmem_save(store);
     if (status == EMBTIER_OK) return status;
     return fail(status, "all is committed, but the next open may start cold: %s",
                 embtier_last_error());
@@ -248,7 +249,7 @@ void store_free(embtier_store *store)
         table_free(table);
     }
     handles_free(&store->handles);
-    for (uint32_t s = 0; s < store->shard_count; s++) cache_free(&store->shards[s].cache);
+    for (uint32_t s = 0; s < store->stripe_count; s++) arena_free(&store->stripes[s].arena);
     file_lock_release(&store->locks[0]);
     file_lock_release(&store->locks[1]);
     io_free(store->io);
@@ -256,9 +257,9 @@ void store_free(embtier_store *store)
     scratch_pool_free(&store->scratch);
     dram_unmap(&store->dram);
     pmem_close(&store->pmem, store->opened);
-    if (store->front) gpu_close(&store->front->gpu);
-    free(store->front);
-    free(store->shards);
+    if (store->gpu_stage) gpu_close(&store->gpu_stage->gpu);
+    free(store->gpu_stage);
+    free(store->stripes);
     free(store->tables);
     free(store);
 }
@@ -278,7 +279,7 @@ embtier_status store_check_writable(embtier_store *store)
     if (store->options.readonly)
         return fail(EMBTIER_READ_ONLY, "'%s' is open readonly; open it as the writer to change it",
                     store->directory.text);
-    status = store->front ? failure_raise(&store->front->gpu.failure) : EMBTIER_OK;
+    status = store->gpu_stage ? failure_raise(&store->gpu_stage->gpu.failure) : EMBTIER_OK;
     return status == EMBTIER_OK ? log_check_writable(store->log) : status;
 }
 

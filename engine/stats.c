@@ -15,7 +15,7 @@ embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
         .direct_io = log && log->direct,
         .huge_pages = store->dram.huge,
         .refusing_writes = (log && log->failure.status != EMBTIER_OK) ||
-                           (store->front && store->front->gpu.failure.status != EMBTIER_OK),
+                           (store->gpu_stage && store->gpu_stage->gpu.failure.status != EMBTIER_OK),
         .uncommitted = store->changed,
         .threads = store->options.threads,
         .dram_budget_bytes = store->options.dram_bytes,
@@ -42,7 +42,7 @@ embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
         .writes_paused = log && log->paused,
         .damaged_rows = totals.damaged_rows,
         .background_failures = counters->background_failures};
-    pthread_rwlock_rdlock(&store->gate);
+    pthread_rwlock_rdlock(&store->catalog_lock);
     for (size_t t = 0; t < store->table_count; t++) {
         stats_out->ssd_index_bytes += store->tables[t]->log.index.bytes;
         if (definition_is_counts(&store->tables[t]->definition)) continue;
@@ -55,27 +55,27 @@ embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
     stats_out->store_id = store->manifest.store_id;
     stats_out->damaged_files = totals.damaged_files + store->manifest.damaged_files;
     pthread_mutex_unlock(&store->state_lock);
-    pthread_rwlock_unlock(&store->gate);
+    pthread_rwlock_unlock(&store->catalog_lock);
     return EMBTIER_OK;
 }
 
-static void add_shard(const struct cache *cache, embtier_tier tier, embtier_tier_stats *stats)
+static void add_stripe(const struct arena *arena, embtier_tier tier, embtier_tier_stats *stats)
 {
-    const struct plan *plan = &cache->plan;
+    const struct cache_geometry *geometry = &arena->geometry;
     if (tier == EMBTIER_TIER_SSD) {
-        stats->promotions += cache->admissions;
+        stats->promotions += arena->admissions;
         return;
     }
     bool pmem = tier == EMBTIER_TIER_PMEM;
-    for (uint32_t unit = pmem ? plan->dram_units : 0;
-         unit < (pmem ? cache->unit_count : plan->dram_units); unit++) {
-        stats->rows += cache->units[unit].used;
-        stats->bytes += (uint64_t)(cache->units[unit].use != UNIT_FREE) << plan->unit_shift;
+    for (uint32_t page = pmem ? geometry->dram_pages : 0;
+         page < (pmem ? arena->page_count : geometry->dram_pages); page++) {
+        stats->rows += arena->pages[page].used;
+        stats->bytes += (uint64_t)(arena->pages[page].use != PAGE_FREE) << geometry->page_shift;
     }
-    if (pmem ? plan->pmem_ghosts : plan->dram_ghosts)
-        stats->bytes += cache->ghost_buckets * sizeof(uint64_t);
-    stats->promotions += pmem ? cache->promotions : 0;
-    stats->demotions += pmem ? cache->pmem_evictions : cache->demotions + cache->dram_evictions;
+    if (pmem ? geometry->pmem_ghosts : geometry->dram_ghosts)
+        stats->bytes += arena->ghost_buckets * sizeof(uint64_t);
+    stats->promotions += pmem ? arena->promotions : 0;
+    stats->demotions += pmem ? arena->pmem_evictions : arena->demotions + arena->dram_evictions;
 }
 
 embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
@@ -83,14 +83,14 @@ embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
 {
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
-    const struct front *front = store->front;
-    if (tier == EMBTIER_TIER_GPU && front) {
+    const struct gpu_stage *gpu_stage = store->gpu_stage;
+    if (tier == EMBTIER_TIER_GPU && gpu_stage) {
         *stats_out = (embtier_tier_stats){.name = "gpu",
-                                          .rows = front->rows,
-                                          .bytes = front->gpu.cache_bytes,
-                                          .hits = front->hits,
-                                          .demotions = front->demotions,
-                                          .seconds = 1e-9 * (double)front->ns};
+                                          .rows = gpu_stage->rows,
+                                          .bytes = gpu_stage->gpu.cache_bytes,
+                                          .hits = gpu_stage->hits,
+                                          .demotions = gpu_stage->demotions,
+                                          .seconds = 1e-9 * (double)gpu_stage->ns};
         return EMBTIER_OK;
     }
     const struct counters *counters = &store->counters;
@@ -100,15 +100,15 @@ embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
     uint64_t cache_hits = counters->cache_hits;
     double cache_s = 1e-9 * (double)counters->cache_ns;
     double pmem_share =
-        store->options.dram_bytes ? (double)pmem_hits / (double)most(cache_hits, 1) : 1;
+        store->options.dram_bytes ? (double)pmem_hits / (double)max_u64(cache_hits, 1) : 1;
     if (tier == EMBTIER_TIER_DRAM && store->options.dram_bytes)
         /* Buffers beyond their share belong to the fixed allowance, not to the budget. */
-        *stats_out =
-            (embtier_tier_stats){.name = "dram",
-                                 .bytes = least(totals.buffer_bytes, store->plan.buffer_bytes),
-                                 .hits = cache_hits - pmem_hits,
-                                 .promotions = front ? front->admissions : 0,
-                                 .seconds = cache_s * (1 - pmem_share)};
+        *stats_out = (embtier_tier_stats){
+            .name = "dram",
+            .bytes = min_u64(totals.buffer_bytes, store->geometry.buffer_bytes),
+            .hits = cache_hits - pmem_hits,
+            .promotions = gpu_stage ? gpu_stage->admissions : 0,
+            .seconds = cache_s * (1 - pmem_share)};
     else if (tier == EMBTIER_TIER_PMEM && store->pmem.memory)
         *stats_out = (embtier_tier_stats){.name = "pmem",
                                           .hits = pmem_hits,
@@ -123,13 +123,13 @@ embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
                                           .seconds = 1e-9 * (double)counters->ssd_ns};
     else
         return fail(EMBTIER_NOT_FOUND, "the store has no tier %d", tier);
-    pthread_rwlock_rdlock(&store->gate);
-    for (uint32_t s = 0; s < store->shard_count; s++) {
-        pthread_rwlock_rdlock(&store->shards[s].lock);
-        add_shard(&store->shards[s].cache, tier, stats_out);
-        pthread_rwlock_unlock(&store->shards[s].lock);
+    pthread_rwlock_rdlock(&store->catalog_lock);
+    for (uint32_t s = 0; s < store->stripe_count; s++) {
+        pthread_rwlock_rdlock(&store->stripes[s].lock);
+        add_stripe(&store->stripes[s].arena, tier, stats_out);
+        pthread_rwlock_unlock(&store->stripes[s].lock);
     }
-    pthread_rwlock_unlock(&store->gate);
+    pthread_rwlock_unlock(&store->catalog_lock);
     return EMBTIER_OK;
 }
 
@@ -142,7 +142,7 @@ embtier_status table_info(embtier_table *table, embtier_table_info *info_out)
                                      .optimizer = &definition->optimizer,
                                      .initializer = &definition->initializer,
                                      .dim = definition->dim,
-                                     .slot_floats = table->slot_bytes / (uint32_t)sizeof(float),
+                                     .slot_floats = table->state_bytes / (uint32_t)sizeof(float),
                                      .seed = definition->seed,
                                      .max_batch = definition->max_batch,
                                      .rows = table->rows,

@@ -20,7 +20,7 @@ struct row_format row_format(embtier_row_type type, uint32_t dim)
         .type = type,
         .dim = dim,
         .stored_bytes = round_up((uint64_t)dim * weight_bytes, 4) + TYPES[type].trailer_bytes,
-        .value_bytes = most(weight_bytes, 4),
+        .value_bytes = max_u64(weight_bytes, 4),
     };
 }
 

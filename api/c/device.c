@@ -4,7 +4,7 @@
 embtier_status device_check_tier(const embtier_store *store, const embtier_call_options *options)
 {
     if (options->memory == EMBTIER_MEMORY_HOST) return EMBTIER_OK;
-    if (store->front) return gpu_check_stream(&store->front->gpu, options->stream);
+    if (store->gpu_stage) return gpu_check_stream(&store->gpu_stage->gpu, options->stream);
     return fail(EMBTIER_UNSUPPORTED, "device memory needs a GPU tier, and this store has none; "
                                      "open it with one, or pass host arrays");
 }
@@ -29,7 +29,7 @@ embtier_status device_check_feature(const struct feature *feature)
         status = (uintptr_t)arrays[i].array % arrays[i].alignment
                      ? fail(EMBTIER_INVALID, "%s is not aligned to %zu bytes", arrays[i].name,
                             arrays[i].alignment)
-                     : gpu_check_array(&feature->table->store->front->gpu, arrays[i].name,
+                     : gpu_check_array(&feature->table->store->gpu_stage->gpu, arrays[i].name,
                                        arrays[i].array);
     return status;
 }
@@ -38,9 +38,9 @@ void *device_stand_in(struct device_copies *copies, const char *name, const void
                       size_t bytes, bool input)
 {
     if (!array || copies->status != EMBTIER_OK) return NULL;
-    const struct gpu *gpu = &copies->store->front->gpu;
+    const struct gpu *gpu = &copies->store->gpu_stage->gpu;
     if (!*copies->scratch) *copies->scratch = scratch_borrow(&copies->store->scratch);
-    void *copy = scratch_take(*copies->scratch, bytes);
+    void *copy = scratch_alloc(*copies->scratch, bytes);
     copies->status = !copy ? fail_memory() : bytes ? gpu_check_array(gpu, name, array) : EMBTIER_OK;
     if (copies->status == EMBTIER_OK && input)
         copies->status = gpu_copy_now(gpu, (struct gpu_copy){GPU_TO_HOST, copy, array, bytes, 1, 0},
@@ -52,7 +52,7 @@ embtier_status device_write_out(const struct device_copies *copies, void *array,
                                 const void *stand_in, size_t bytes)
 {
     if (!array) return EMBTIER_OK;
-    return gpu_copy_now(&copies->store->front->gpu,
+    return gpu_copy_now(&copies->store->gpu_stage->gpu,
                         (struct gpu_copy){GPU_TO_DEVICE, array, stand_in, bytes, 1, 0},
                         copies->stream);
 }

@@ -117,14 +117,14 @@ static embtier_status run_on_gpu(embtier_store *store, const struct feature *fea
     embtier_status status = check_streams(features, count);
     if (status == EMBTIER_OK)
         status = action == APPLY ? store_enter_writing(store, features, count)
-                                 : store_enter_alone(store, features, count);
+                                 : store_lock_tables(store, features, count);
     if (status != EMBTIER_OK) return status;
     if (action == APPLY)
-        return store_leave_writing(store, features, count, front_apply(store, features, count));
-    status = action == PREFETCH ? front_prefetch(store, features, count)
-             : action == NORM   ? front_gradient_norm(store, features, count, norm_out)
-                                : front_lookup(store, features, count, false);
-    store_leave_alone(store, features, count);
+        return store_leave_writing(store, features, count, gpu_stage_apply(store, features, count));
+    status = action == PREFETCH ? gpu_stage_prefetch(store, features, count)
+             : action == NORM   ? gpu_stage_gradient_norm(store, features, count, norm_out)
+                                : gpu_stage_lookup(store, features, count, false);
+    store_unlock_tables(store, features, count);
     return status;
 }
 
@@ -132,7 +132,7 @@ static embtier_status run(embtier_store *store, const struct feature *features, 
                           enum action action, double *norm_out)
 {
     if (action == TRY_LOOKUP) return store_try_lookup(store, features, count);
-    if (store->front) return run_on_gpu(store, features, count, action, norm_out);
+    if (store->gpu_stage) return run_on_gpu(store, features, count, action, norm_out);
     embtier_status status = action == APPLY ? store_enter_writing(store, features, count)
                                             : store_enter(store, features, count);
     if (status != EMBTIER_OK) return status;

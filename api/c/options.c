@@ -14,7 +14,7 @@ void write_struct(void *out, size_t size, const void *ours, size_t our_size)
 {
     if (!out || size < sizeof size) return;
     memset(out, 0, size);
-    memcpy(out, ours, least(size, our_size));
+    memcpy(out, ours, min_u64(size, our_size));
     memcpy(out, &size, sizeof size);
 }
 
@@ -41,7 +41,7 @@ static embtier_status read_struct(const void *given, void *out, size_t our_size,
                 EMBTIER_UNSUPPORTED,
                 "%s of size %zu sets a field that embtier %s does not have; upgrade embtier", name,
                 size, EMBTIER_VERSION);
-    memcpy(out, given, least(size, our_size));
+    memcpy(out, given, min_u64(size, our_size));
     memcpy(out, &our_size, sizeof our_size);
     return EMBTIER_OK;
 }
@@ -232,7 +232,7 @@ embtier_status read_keys(embtier_table *table, const int64_t **keys, size_t coun
         return fail(EMBTIER_INVALID, "keys is NULL, but key_count is %zu", count);
     if (options->memory == EMBTIER_MEMORY_DEVICE) return EMBTIER_OK;
     if (!*scratch) *scratch = scratch_borrow(&table->store->scratch);
-    int64_t *wide = scratch_take(*scratch, count * sizeof *wide);
+    int64_t *wide = scratch_alloc(*scratch, count * sizeof *wide);
     if (!wide) return fail_memory();
     for (size_t i = 0; i < count; i++) wide[i] = options->int32_keys[i];
     *keys = wide;
@@ -300,7 +300,7 @@ embtier_status read_table_options(const char *name, const embtier_table_options 
     if (options.has_seed || options.seed) out->seed = options.seed;
     out->row_type = options.row_type;
     out->max_batch = options.max_batch;
-    out->admit_after = (uint32_t)most(options.admit_after, 1);
+    out->admit_after = (uint32_t)max_u64(options.admit_after, 1);
     memcpy(out->name, name, strlen(name) + 1);
     *exist_ok_out = options.exist_ok;
     if (options.optimizer) status = read_optimizer(options.optimizer, &out->optimizer);

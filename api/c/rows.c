@@ -18,7 +18,7 @@ static embtier_status run(embtier_table *table, enum action action, const int64_
         return status;
     }
     /* An insert changes no row that is present, and the GPU has no other. */
-    if (action != INSERT) status = front_evict(table, keys, count);
+    if (action != INSERT) status = gpu_stage_evict(table, keys, count);
     if (status != EMBTIER_OK) return table_leave_writing(table, status);
     if (action == UPSERT) status = table_upsert(table, keys, count, array, options);
     if (action == INSERT) status = table_insert(table, keys, count, array, options, count_out);
@@ -56,7 +56,7 @@ static embtier_status run_on_copies(embtier_table *table, enum action action, co
                                : (size_t)table->format.dim * table->format.value_bytes;
         array = device_stand_in(&copies, "rows", array, count * row_bytes, true);
         options.slots =
-            device_stand_in(&copies, "slots", options.slots, count * table->slot_bytes, true);
+            device_stand_in(&copies, "slots", options.slots, count * table->state_bytes, true);
         options.counts =
             device_stand_in(&copies, "counts", options.counts, count * sizeof(uint32_t), true);
         options.timestamps = device_stand_in(&copies, "timestamps", options.timestamps,
@@ -189,7 +189,7 @@ static embtier_status enter_pruning(embtier_table **table)
 {
     embtier_status status = enter(table);
     if (status != EMBTIER_OK) return status;
-    status = front_flush((*table)->store, *table);
+    status = gpu_stage_flush((*table)->store, *table);
     return status == EMBTIER_OK ? status : leave(*table, status);
 }
 
@@ -197,7 +197,7 @@ static embtier_status leave_pruned(embtier_table *table, uint64_t rows_before,
                                    uint64_t *removed_out, embtier_status status)
 {
     if (removed_out) *removed_out = rows_before - table->rows;
-    if (table->rows != rows_before) front_clear(table);
+    if (table->rows != rows_before) gpu_stage_clear(table);
     return leave(table, status);
 }
 

@@ -66,7 +66,7 @@ static size_t list_feature(const struct feature *feature, int64_t *keys, const f
 }
 
 struct listing_work {
-    struct round *round;
+    struct batch *batch;
     struct table_gradients *tables;
 };
 
@@ -76,7 +76,7 @@ static embtier_status list_table(void *context, size_t index)
     struct table_gradients *table = &work->tables[index];
     const struct feature *features = table->features;
     size_t count = table->key_count, dim = features->table->format.dim;
-    table->sums = round_take(work->round, count * sizeof *table->sums);
+    table->sums = batch_alloc(work->batch, count * sizeof *table->sums);
     if (!table->sums) return fail_memory();
     if (table->feature_count == 1 && !features->offsets && !features->options.has_padding_key &&
         features->options.row_stride == dim) {
@@ -87,9 +87,9 @@ static embtier_status list_table(void *context, size_t index)
 
     bool factored = false;
     for (size_t f = 0; f < table->feature_count; f++) factored |= feature_has_factors(&features[f]);
-    int64_t *keys = round_take(work->round, count * sizeof *keys);
-    const float **rows = round_take(work->round, count * sizeof *rows);
-    float *factors = factored ? round_take(work->round, count * sizeof *factors) : NULL;
+    int64_t *keys = batch_alloc(work->batch, count * sizeof *keys);
+    const float **rows = batch_alloc(work->batch, count * sizeof *rows);
+    float *factors = factored ? batch_alloc(work->batch, count * sizeof *factors) : NULL;
     if (!keys || !rows || (factored && !factors)) return fail_memory();
     count = 0;
     for (size_t f = 0; f < table->feature_count; f++)
@@ -101,7 +101,7 @@ static embtier_status list_table(void *context, size_t index)
     return EMBTIER_OK;
 }
 
-embtier_status gradients_list(struct round *round, const struct feature *features, size_t count,
+embtier_status gradients_list(struct batch *batch, const struct feature *features, size_t count,
                               struct table_gradients *tables_out)
 {
     size_t tables = 0;
@@ -110,7 +110,7 @@ embtier_status gradients_list(struct round *round, const struct feature *feature
         tables_out[tables].feature_count =
             features_of_table(&features[f], features + count, &tables_out[tables].key_count);
     }
-    return pool_run(round->pool, tables, list_table, &(struct listing_work){round, tables_out});
+    return pool_run(batch->pool, tables, list_table, &(struct listing_work){batch, tables_out});
 }
 
 static embtier_status name_bad_value(const struct feature *feature, int64_t key)
@@ -134,22 +134,24 @@ static embtier_status name_bad_value(const struct feature *feature, int64_t key)
     return EMBTIER_OK;
 }
 
-embtier_status gradients_sum(const struct table_gradients *gradients, struct group *group,
-                             double scale, bool *moderate_out)
+embtier_status gradients_sum(const struct table_gradients *gradients,
+                             struct stripe_batch *stripe_batch, double scale, bool *moderate_out)
 {
-    const embtier_table *table = group->batch->table;
-    group_find_items(group);
-    size_t spare_rows = gradients->each.factors ? group->item_count : 0;
-    for (uint32_t item = 0; !gradients->each.factors && item < group->item_count; item++)
-        spare_rows += group->starts[item + 1] - group->starts[item] > 1;
-    float *spare = round_take(group->batch->round, spare_rows * table->format.dim * sizeof *spare);
+    const embtier_table *table = stripe_batch->table_batch->table;
+    stripe_batch_dedup(stripe_batch);
+    size_t spare_rows = gradients->each.factors ? stripe_batch->unique_count : 0;
+    for (uint32_t unique = 0; !gradients->each.factors && unique < stripe_batch->unique_count;
+         unique++)
+        spare_rows += stripe_batch->starts[unique + 1] - stripe_batch->starts[unique] > 1;
+    float *spare = batch_alloc(stripe_batch->table_batch->batch,
+                               spare_rows * table->format.dim * sizeof *spare);
     if (!spare) return fail_memory();
-    size_t bad = table->store->kernels->sum(&gradients->each, group->positions, group->starts,
-                                            group->item_count, scale, spare,
-                                            gradients->sums + group->offset, moderate_out);
-    if (bad == group->item_count) return EMBTIER_OK;
+    size_t bad = table->store->kernels->sum(
+        &gradients->each, stripe_batch->positions, stripe_batch->starts, stripe_batch->unique_count,
+        scale, spare, gradients->sums + stripe_batch->offset, moderate_out);
+    if (bad == stripe_batch->unique_count) return EMBTIER_OK;
 
-    int64_t key = table_key(table, group->hashes[bad]);
+    int64_t key = table_key(table, stripe_batch->hashes[bad]);
     for (size_t f = 0; f < gradients->feature_count; f++)
         if (name_bad_value(&gradients->features[f], key) != EMBTIER_OK) return EMBTIER_INVALID;
     return fail(EMBTIER_INVALID,
@@ -170,22 +172,24 @@ embtier_status fail_overflow(const embtier_table *table, int64_t key)
 
 struct norm {
     const struct table_gradients *gradients;
-    double *squares; /* At each key's first position, so that shards do not change their order. */
+    double *squares; /* At each key's first position, so that stripes do not change their order. */
 };
 
-static embtier_status square_sums(struct group *group)
+static embtier_status square_sums(struct stripe_batch *stripe_batch)
 {
-    const struct norm *norm = group->batch->context;
-    const embtier_table *table = group->batch->table;
-    embtier_status status = gradients_sum(norm->gradients, group, 1, &(bool){0});
-    double *squares = round_take(group->batch->round, group->item_count * sizeof *squares);
+    const struct norm *norm = stripe_batch->table_batch->context;
+    const embtier_table *table = stripe_batch->table_batch->table;
+    embtier_status status = gradients_sum(norm->gradients, stripe_batch, 1, &(bool){0});
+    double *squares =
+        batch_alloc(stripe_batch->table_batch->batch, stripe_batch->unique_count * sizeof *squares);
     if (status != EMBTIER_OK) return status;
     if (!squares) return fail_memory();
     table->store->kernels->squares(row_format(EMBTIER_FLOAT32, table->format.dim),
-                                   (const void *const *)norm->gradients->sums + group->offset,
-                                   group->item_count, squares);
-    for (uint32_t item = 0; item < group->item_count; item++)
-        norm->squares[group->positions[group->starts[item]]] = squares[item];
+                                   (const void *const *)norm->gradients->sums +
+                                       stripe_batch->offset,
+                                   stripe_batch->unique_count, squares);
+    for (uint32_t unique = 0; unique < stripe_batch->unique_count; unique++)
+        norm->squares[stripe_batch->positions[stripe_batch->starts[unique]]] = squares[unique];
     return EMBTIER_OK;
 }
 
@@ -194,26 +198,26 @@ embtier_status store_gradient_norm(embtier_store *store, const struct feature *f
 {
     size_t key_count = 0, table_count = features_tables(features, count, &key_count), done = 0;
     struct scratch *scratch = scratch_borrow(&store->scratch);
-    struct table_gradients *tables = scratch_take(scratch, table_count * sizeof *tables);
-    struct norm *norms = scratch_take(scratch, table_count * sizeof *norms);
-    double *squares = scratch_take(scratch, key_count * sizeof *squares), total = 0;
-    struct round round;
-    embtier_status status = round_begin(&round, store, scratch, table_count, key_count, false);
-    if (status == EMBTIER_OK) status = gradients_list(&round, features, count, tables);
+    struct table_gradients *tables = scratch_alloc(scratch, table_count * sizeof *tables);
+    struct norm *norms = scratch_alloc(scratch, table_count * sizeof *norms);
+    double *squares = scratch_alloc(scratch, key_count * sizeof *squares), total = 0;
+    struct batch batch;
+    embtier_status status = batch_begin(&batch, store, scratch, table_count, key_count, false);
+    if (status == EMBTIER_OK) status = gradients_list(&batch, features, count, tables);
     for (size_t t = 0; t < table_count && status == EMBTIER_OK; done += tables[t++].key_count) {
         norms[t] = (struct norm){&tables[t],
                                  memset(squares + done, 0, tables[t].key_count * sizeof *squares)};
-        status = round_add(&round, (struct batch){.table = tables[t].features->table,
-                                                  .context = &norms[t],
-                                                  .keys = tables[t].keys,
-                                                  .count = tables[t].key_count});
+        status = batch_add_table(&batch, (struct table_batch){.table = tables[t].features->table,
+                                                              .context = &norms[t],
+                                                              .keys = tables[t].keys,
+                                                              .count = tables[t].key_count});
     }
     if (status == EMBTIER_OK) {
-        round_sort(&round, 0);
-        status = round_run(&round, 0, square_sums);
+        batch_sort(&batch, 0);
+        status = batch_run(&batch, 0, square_sums);
     }
     for (size_t i = 0; i < done && status == EMBTIER_OK; i++) total += squares[i];
-    round_end(&round);
+    batch_end(&batch);
     *norm_out = status == EMBTIER_OK ? sqrt(total) : INFINITY;
     return status == EMBTIER_INVALID ? EMBTIER_OK : status;
 }

@@ -26,13 +26,13 @@ struct step step_of(const struct feature *feature);
 size_t features_tables(const struct feature *features, size_t count, size_t *keys_out);
 
 /* Fill one of tables_out for each table of the features. */
-embtier_status gradients_list(struct round *round, const struct feature *features, size_t count,
+embtier_status gradients_list(struct batch *batch, const struct feature *features, size_t count,
                               struct table_gradients *tables_out);
 
 /* Find the group's items, and sum the gradients of each. EMBTIER_INVALID if a sum, or that times
  * scale, is not finite. moderate_out gets whether all of those products are moderate (O1). */
-embtier_status gradients_sum(const struct table_gradients *gradients, struct group *group,
-                             double scale, bool *moderate_out);
+embtier_status gradients_sum(const struct table_gradients *gradients,
+                             struct stripe_batch *stripe_batch, double scale, bool *moderate_out);
 
 /* Refuse a step that would overflow the key's row. */
 embtier_status fail_overflow(const embtier_table *table, int64_t key);

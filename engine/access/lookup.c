@@ -7,7 +7,7 @@
 #include "engine/access/batch.h"
 
 enum {
-    MAX_CHUNK_KEYS = 2048, /* Bounds how long a writer waits for a shard. */
+    MAX_CHUNK_KEYS = 2048, /* Bounds how long a writer waits for a stripe. */
     MIN_CHUNK_KEYS = 512,
     PASS_KEYS = 1 << 20 /* Bounds the scratch of a huge call. */
 };
@@ -18,7 +18,7 @@ struct chunk {
     size_t begin, count, first_bag, bag_count;
     struct touch touch;
     uint32_t position; /* Of its first key in the pass. */
-    uint32_t left_count, padding_count, pmem_count;
+    uint32_t deferred_count, padding_count, pmem_count;
 };
 
 struct lookup {
@@ -29,7 +29,7 @@ struct lookup {
     struct lookup_tally *tally;
     struct chunk *chunks;
     size_t chunk_count, key_count;
-    uint32_t *left; /* The positions that are not yet served, from each chunk's own. */
+    uint32_t *deferred; /* The positions that are not yet served, from each chunk's own. */
     /* For those positions: */
     int64_t *keys;
     const void **rows;
@@ -79,28 +79,28 @@ static size_t bag_start(const struct chunk *chunk, size_t bag)
 
 /* ---- The rows that are cached ---- */
 
-static inline const void *take_hit(const struct part *part, struct entry entry, struct touch touch,
-                                   _Atomic uint32_t *sink)
+static inline const void *take_hit(const struct table_cache *cache, struct entry entry,
+                                   struct touch touch, _Atomic uint32_t *sink)
 {
     if (touch.tick != NO_TICK) score_touch(&entry.bucket->scores[entry.lane], touch, sink);
-    return part_row(part, entry.slot);
+    return cache_row(cache, entry.slot);
 }
 
 /* Each stage is a tight loop over the whole chunk: prefetching rows from the probe's loop costs a
  * third more. */
-static uint32_t probe_chunk(const struct chunk *chunk, const struct part *const *parts,
-                            const void **rows, uint32_t *left)
+static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache *const *caches,
+                            const void **rows, uint32_t *deferred)
 {
     enum { AHEAD = 48 };
     const int64_t *keys = chunk->feature->keys + chunk->begin;
     uint64_t hashes[MAX_CHUNK_KEYS], seed = chunk->feature->table->hash_seed;
     struct touch touch = chunk->touch;
     const void *homes[MAX_CHUNK_KEYS];
-    uint32_t unsure = 0, left_count = 0, count = (uint32_t)chunk->count;
+    uint32_t unsure = 0, deferred_count = 0, count = (uint32_t)chunk->count;
     _Atomic uint32_t sink;
     for (size_t i = 0; i < count; i++) {
         uint64_t hash = hashes[i] = mix((uint64_t)keys[i] ^ seed);
-        homes[i] = part_home_bucket(parts[hash >> (64 - MAX_SHARD_BITS)], hash);
+        homes[i] = cache_home_bucket(caches[hash >> (64 - MAX_STRIPE_BITS)], hash);
     }
     prefetch_each(homes, count);
     for (uint32_t i = 0; i < count; i++) {
@@ -109,30 +109,30 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct part *const 
         unsigned lane = bucket_match(home, hashes[i]);
         if (__builtin_expect(lane < LANES && home->slots[lane] != NO_SLOT, 1)) {
             struct entry entry = {.bucket = home, .lane = lane, .slot = home->slots[lane]};
-            rows[i] = take_hit(parts[hashes[i] >> (64 - MAX_SHARD_BITS)], entry, touch, &sink);
+            rows[i] = take_hit(caches[hashes[i] >> (64 - MAX_STRIPE_BITS)], entry, touch, &sink);
         } else {
             /* It may have overflowed to the next bucket, and the others must not wait for that. */
             prefetch(home + 1);
-            left[unsure++] = i;
+            deferred[unsure++] = i;
         }
     }
     for (uint32_t u = 0; u < unsure; u++) {
-        uint32_t i = left[u];
-        const struct part *part = parts[hashes[i] >> (64 - MAX_SHARD_BITS)];
-        struct entry entry = part_find(part, hashes[i]);
-        rows[i] = entry.slot == NO_SLOT ? NULL : take_hit(part, entry, touch, &sink);
-        if (!rows[i]) left[left_count++] = chunk->position + i;
+        uint32_t i = deferred[u];
+        const struct table_cache *cache = caches[hashes[i] >> (64 - MAX_STRIPE_BITS)];
+        struct entry entry = cache_find(cache, hashes[i]);
+        rows[i] = entry.slot == NO_SLOT ? NULL : take_hit(cache, entry, touch, &sink);
+        if (!rows[i]) deferred[deferred_count++] = chunk->position + i;
     }
-    return left_count;
+    return deferred_count;
 }
 
 /* List what is left anew: each key of a bag that lacks a row, but never padding. With NULL rows
  * every bag lacks one. */
-static void leave_bags(struct chunk *chunk, const void **rows, uint32_t *left)
+static void defer_bags(struct chunk *chunk, const void **rows, uint32_t *deferred)
 {
     const struct feature *feature = chunk->feature;
     const int64_t *keys = feature->keys + chunk->begin;
-    uint32_t left_count = 0;
+    uint32_t deferred_count = 0;
     for (size_t bag = 0; bag < (feature->offsets ? chunk->bag_count : chunk->count); bag++) {
         size_t begin = bag_start(chunk, bag), end = bag_start(chunk, bag + 1);
         bool whole = rows != NULL;
@@ -144,144 +144,149 @@ static void leave_bags(struct chunk *chunk, const void **rows, uint32_t *left)
             if (!padding && whole) continue;
             if (rows) rows[i] = padding && !feature->offsets ? feature->table->zero_row : NULL;
             if (padding && feature->options.found) feature->options.found[chunk->begin + i] = 0;
-            if (!padding) left[left_count++] = chunk->position + (uint32_t)i;
+            if (!padding) deferred[deferred_count++] = chunk->position + (uint32_t)i;
             chunk->padding_count += padding;
         }
     }
-    chunk->left_count = left_count;
+    chunk->deferred_count = deferred_count;
 }
 
-/* A shard that a writer holds looks empty here, so its keys wait for the later stages and the other
- * shards' keys do not. */
-static embtier_status serve_cached(void *context, size_t index)
+/* A stripe that a writer holds looks empty here, so its keys wait for the later stages and the
+ * other stripes' keys do not. */
+static embtier_status lookup_fast_path(void *context, size_t index)
 {
     const struct lookup *lookup = context;
     struct chunk *chunk = &lookup->chunks[index];
     const struct feature *feature = chunk->feature;
     embtier_table *table = feature->table;
     embtier_store *store = table->store;
-    uint32_t *left = lookup->left + chunk->position;
+    uint32_t *deferred = lookup->deferred + chunk->position;
     if (feature->options.found) memset(feature->options.found + chunk->begin, 1, chunk->count);
     if (chunk->count > MAX_CHUNK_KEYS) {
-        leave_bags(chunk, NULL, left);
+        defer_bags(chunk, NULL, deferred);
         return EMBTIER_OK;
     }
 
-    uint64_t needed = chunk->count < 2 * (size_t)store->shard_count ? 0 : UINT64_MAX;
+    uint64_t needed = chunk->count < 2 * (size_t)store->stripe_count ? 0 : UINT64_MAX;
     for (size_t i = 0; needed != UINT64_MAX && i < chunk->count; i++)
         bit_set(&needed,
-                shard_of(table_hash(table, feature->keys[chunk->begin + i]), store->shard_count));
-    /* By a hash's top bits, however many of them pick the shard. */
-    const struct part *parts[MAX_SHARDS];
-    uint32_t spread = MAX_SHARDS / store->shard_count;
-    for (uint32_t s = 0; s < store->shard_count; s++) {
-        bool locked = bit_get(&needed, s) && pthread_rwlock_tryrdlock(&store->shards[s].lock) == 0;
+                stripe_of(table_hash(table, feature->keys[chunk->begin + i]), store->stripe_count));
+    /* By a hash's top bits, however many of them pick the stripe. */
+    const struct table_cache *caches[MAX_STRIPES];
+    uint32_t spread = MAX_STRIPES / store->stripe_count;
+    for (uint32_t s = 0; s < store->stripe_count; s++) {
+        bool locked = bit_get(&needed, s) && pthread_rwlock_tryrdlock(&store->stripes[s].lock) == 0;
         for (uint32_t i = 0; i < spread; i++)
-            parts[s * spread + i] = locked ? &table->parts[s] : &empty_part;
+            caches[s * spread + i] = locked ? &table->caches[s] : &empty_cache;
     }
     const void *rows[MAX_CHUNK_KEYS];
-    chunk->left_count = probe_chunk(chunk, parts, rows, left);
-    if (feature->options.has_padding_key || (feature->offsets && chunk->left_count))
-        leave_bags(chunk, rows, left);
+    chunk->deferred_count = probe_chunk(chunk, caches, rows, deferred);
+    if (feature->options.has_padding_key || (feature->offsets && chunk->deferred_count))
+        defer_bags(chunk, rows, deferred);
     emit(chunk, rows);
     uint32_t pmem_count = 0;
     for (size_t i = 0; store->pmem.memory && i < chunk->count; i++)
         /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): the probe set them all. */
         pmem_count += pmem_holds(&store->pmem, rows[i]);
     chunk->pmem_count = pmem_count;
-    for (uint32_t s = 0; s < store->shard_count; s++)
+    for (uint32_t s = 0; s < store->stripe_count; s++)
         /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): spread is not 0. */
-        if (parts[(size_t)s * spread] != &empty_part) pthread_rwlock_unlock(&store->shards[s].lock);
+        if (caches[(size_t)s * spread] != &empty_cache)
+            pthread_rwlock_unlock(&store->stripes[s].lock);
     return EMBTIER_OK;
 }
 
 /* ---- The rows that are left ---- */
 
 /* Give an item's row to all its positions, and count those. */
-static uint32_t hand_out(const struct group *group, uint32_t item, const void *row, bool absent)
+static uint32_t hand_out(const struct stripe_batch *stripe_batch, uint32_t unique, const void *row,
+                         bool absent)
 {
-    const struct lookup *lookup = group->batch->context;
-    for (uint32_t i = group->starts[item]; i < group->starts[item + 1]; i++) {
-        lookup->rows[group->positions[i]] = row;
-        lookup->absent[group->positions[i]] = absent;
+    const struct lookup *lookup = stripe_batch->table_batch->context;
+    for (uint32_t i = stripe_batch->starts[unique]; i < stripe_batch->starts[unique + 1]; i++) {
+        lookup->rows[stripe_batch->positions[i]] = row;
+        lookup->absent[stripe_batch->positions[i]] = absent;
     }
-    return group->starts[item + 1] - group->starts[item];
+    return stripe_batch->starts[unique + 1] - stripe_batch->starts[unique];
 }
 
-static embtier_status locate_left(struct group *group)
+static embtier_status locate_deferred(struct stripe_batch *stripe_batch)
 {
-    struct lookup *lookup = group->batch->context;
-    size_t bytes = group->batch->table->weight_bytes;
-    group_find_items(group);
-    pthread_rwlock_rdlock(group_lock(group));
-    group_locate(group);
-    uint32_t hits = lookup->kind == CALL_LOOKUP ? group->hit_count : 0, served[2] = {0};
-    uint8_t *copies = hits ? round_take(group->batch->round, hits * bytes) : NULL;
+    struct lookup *lookup = stripe_batch->table_batch->context;
+    size_t bytes = stripe_batch->table_batch->table->weight_bytes;
+    stripe_batch_dedup(stripe_batch);
+    pthread_rwlock_rdlock(stripe_batch_lock(stripe_batch));
+    stripe_batch_locate(stripe_batch);
+    uint32_t hits = lookup->kind == CALL_LOOKUP ? stripe_batch->hit_count : 0, served[2] = {0};
+    uint8_t *copies = hits ? batch_alloc(stripe_batch->table_batch->batch, hits * bytes) : NULL;
     for (uint32_t hit = 0; copies && hit < hits; hit++) {
         enum { AHEAD = 16 };
         if (hit + AHEAD < hits)
-            prefetch_bytes(part_row(group_part(group), group->hit_slots[hit + AHEAD]), bytes);
-        memcpy(copies + hit * bytes, part_row(group_part(group), group->hit_slots[hit]), bytes);
-        served[slot_in_pmem(group_part(group), group->hit_slots[hit])] +=
-            hand_out(group, group->hit_items[hit], copies + hit * bytes, false);
+            prefetch_bytes(
+                cache_row(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots[hit + AHEAD]),
+                bytes);
+        memcpy(copies + hit * bytes,
+               cache_row(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots[hit]), bytes);
+        served[slot_in_pmem(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots[hit])] +=
+            hand_out(stripe_batch, stripe_batch->hit_uniques[hit], copies + hit * bytes, false);
     }
-    pthread_rwlock_unlock(group_lock(group));
-    for (uint32_t miss = 0; !lookup->may_wait && miss < group->miss_count; miss++)
-        if (group->records[miss].address) lookup->would_wait = true;
+    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
+    for (uint32_t miss = 0; !lookup->may_wait && miss < stripe_batch->miss_count; miss++)
+        if (stripe_batch->records[miss].address) lookup->would_wait = true;
     if (hits) lookup->tally->cache_hits += served[false] + served[true];
     if (served[true]) lookup->tally->pmem_hits += served[true];
     return hits && !copies ? fail_memory() : EMBTIER_OK;
 }
 
-static embtier_status serve_misses(struct group *group)
+static embtier_status serve_misses(struct stripe_batch *stripe_batch)
 {
-    const struct lookup *lookup = group->batch->context;
+    const struct lookup *lookup = stripe_batch->table_batch->context;
     struct lookup_tally *tally = lookup->tally;
     uint64_t served[2] = {0}, rows_read = 0;
-    for (uint32_t miss = 0; miss < group->miss_count; miss++) {
-        const struct log_record *record = &group->records[miss];
+    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
+        const struct ssd_record *record = &stripe_batch->records[miss];
         rows_read += record->address != 0;
         if (lookup->kind == CALL_LOOKUP)
-            served[!record->address] +=
-                hand_out(group, group->miss_items[miss], record->weights, !record->address);
+            served[!record->address] += hand_out(stripe_batch, stripe_batch->miss_uniques[miss],
+                                                 record->weights, !record->address);
     }
     if (served[true]) {
-        group_initialize(group);
+        stripe_batch_initialize(stripe_batch);
         tally->absent += served[true];
     }
     if (served[false]) tally->ssd_hits += served[false];
-    if (group->miss_count && lookup->kind != CALL_RELOAD)
-        tally->misses += lookup->kind == CALL_LOOKUP ? group->miss_count : rows_read;
-    if (rows_read) group_admit(group, rows_read, lookup->kind == CALL_RELOAD);
+    if (stripe_batch->miss_count && lookup->kind != CALL_RELOAD)
+        tally->misses += lookup->kind == CALL_LOOKUP ? stripe_batch->miss_count : rows_read;
+    if (rows_read) stripe_batch_admit(stripe_batch, rows_read, lookup->kind == CALL_RELOAD);
     return EMBTIER_OK;
 }
 
-static bool bag_is_left(const struct chunk *chunk, const void *const *rows, size_t bag)
+static bool bag_is_deferred(const struct chunk *chunk, const void *const *rows, size_t bag)
 {
     for (size_t i = bag_start(chunk, bag); i < bag_start(chunk, bag + 1); i++)
         if (rows[i]) return true;
     return false;
 }
 
-static embtier_status emit_left(void *context, size_t index)
+static embtier_status emit_deferred(void *context, size_t index)
 {
     const struct lookup *lookup = context;
     const struct chunk *chunk = &lookup->chunks[index];
     const struct feature *feature = chunk->feature;
     const void **rows = lookup->rows + chunk->position;
     bool zeros = feature->options.missing == EMBTIER_MISSING_ZEROS;
-    for (size_t i = 0; (zeros || feature->options.found) && chunk->left_count && i < chunk->count;
-         i++) {
+    for (size_t i = 0;
+         (zeros || feature->options.found) && chunk->deferred_count && i < chunk->count; i++) {
         if (!rows[i] || !lookup->absent[chunk->position + i]) continue;
         if (zeros) rows[i] = feature->table->zero_row;
         if (feature->options.found) feature->options.found[chunk->begin + i] = 0;
     }
-    if (chunk->count > MAX_CHUNK_KEYS || (chunk->left_count && !feature->offsets)) {
+    if (chunk->count > MAX_CHUNK_KEYS || (chunk->deferred_count && !feature->offsets)) {
         emit(chunk, rows);
         return EMBTIER_OK;
     }
-    for (size_t bag = 0, end = 0; chunk->left_count && bag < chunk->bag_count; bag = ++end) {
-        while (end < chunk->bag_count && bag_is_left(chunk, rows, end)) end++;
+    for (size_t bag = 0, end = 0; chunk->deferred_count && bag < chunk->bag_count; bag = ++end) {
+        while (end < chunk->bag_count && bag_is_deferred(chunk, rows, end)) end++;
         if (end > bag)
             emit_bags(feature, chunk->first_bag + bag, end - bag, rows + bag_start(chunk, bag));
     }
@@ -289,15 +294,15 @@ static embtier_status emit_left(void *context, size_t index)
 }
 
 /* Close up the chunks' lists, and make a batch of each table's. */
-static embtier_status add_batches(struct lookup *lookup, struct round *round)
+static embtier_status add_tables(struct lookup *lookup, struct batch *batch)
 {
     embtier_status status = EMBTIER_OK;
-    uint32_t *first = lookup->left, *end = first;
+    uint32_t *first = lookup->deferred, *end = first;
     for (size_t c = 0; c < lookup->chunk_count && status == EMBTIER_OK; c++) {
         const struct chunk *chunk = &lookup->chunks[c];
         embtier_table *table = chunk->feature->table;
-        for (uint32_t i = 0; i < chunk->left_count; i++) {
-            uint32_t position = *end++ = lookup->left[chunk->position + i];
+        for (uint32_t i = 0; i < chunk->deferred_count; i++) {
+            uint32_t position = *end++ = lookup->deferred[chunk->position + i];
             lookup->keys[position] =
                 chunk->feature->keys[chunk->begin + position - chunk->position];
         }
@@ -305,79 +310,80 @@ static embtier_status add_batches(struct lookup *lookup, struct round *round)
             continue;
         if (lookup->kind == CALL_LOOKUP && lookup->may_wait)
             prefetch_await(table, lookup->keys, first, (size_t)(end - first));
-        status = round_add(round, (struct batch){.table = table,
-                                                 .context = lookup,
-                                                 .keys = lookup->keys,
-                                                 .positions = first,
-                                                 .count = (size_t)(end - first),
-                                                 .touch = chunk->touch});
+        status = batch_add_table(batch, (struct table_batch){.table = table,
+                                                             .context = lookup,
+                                                             .keys = lookup->keys,
+                                                             .positions = first,
+                                                             .count = (size_t)(end - first),
+                                                             .touch = chunk->touch});
         first = end;
     }
     return status;
 }
 
-static embtier_status serve_left(struct lookup *lookup, struct scratch *scratch, size_t left_count)
+static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *scratch,
+                                       size_t deferred_count)
 {
-    struct round round;
-    lookup->keys = scratch_take(scratch, lookup->key_count * sizeof *lookup->keys);
-    lookup->rows = scratch_take(scratch, lookup->key_count * sizeof *lookup->rows);
-    lookup->absent = scratch_take(scratch, lookup->key_count * sizeof *lookup->absent);
+    struct batch batch;
+    lookup->keys = scratch_alloc(scratch, lookup->key_count * sizeof *lookup->keys);
+    lookup->rows = scratch_alloc(scratch, lookup->key_count * sizeof *lookup->rows);
+    lookup->absent = scratch_alloc(scratch, lookup->key_count * sizeof *lookup->absent);
     embtier_status status =
-        round_begin(&round, lookup->store, scratch,
-                    least(lookup->chunk_count, lookup->store->table_count), left_count, true);
+        batch_begin(&batch, lookup->store, scratch,
+                    min_u64(lookup->chunk_count, lookup->store->table_count), deferred_count, true);
     /* A prefetch leaves the threads to the work that it runs beside. */
-    if (lookup->kind != CALL_LOOKUP) round.pool = NULL;
-    if (status == EMBTIER_OK) status = add_batches(lookup, &round);
+    if (lookup->kind != CALL_LOOKUP) batch.pool = NULL;
+    if (status == EMBTIER_OK) status = add_tables(lookup, &batch);
     if (status == EMBTIER_OK) {
         memset(lookup->rows, 0, lookup->key_count * sizeof *lookup->rows);
-        round_sort(&round, 0);
-        status = round_run(&round, 0, locate_left);
+        batch_sort(&batch, 0);
+        status = batch_run(&batch, 0, locate_deferred);
     }
     uint64_t rows_read = 0;
     if (status == EMBTIER_OK && lookup->would_wait) status = WOULD_WAIT;
     if (status == EMBTIER_OK)
-        status = round_fetch(&round, lookup->kind == CALL_RELOAD ? NULL : &rows_read);
-    if (status == EMBTIER_OK) status = round_run(&round, 0, serve_misses);
+        status = batch_read_misses(&batch, lookup->kind == CALL_RELOAD ? NULL : &rows_read);
+    if (status == EMBTIER_OK) status = batch_run(&batch, 0, serve_misses);
     if (lookup->kind != CALL_LOOKUP)
         lookup->tally->prefetched_rows += rows_read;
     else if (status == EMBTIER_OK)
-        pool_run(round.pool, lookup->chunk_count, emit_left, lookup);
-    round_end(&round);
+        pool_run(batch.pool, lookup->chunk_count, emit_deferred, lookup);
+    batch_end(&batch);
     return status;
 }
 
 /* ---- Cutting a call into chunks and passes ---- */
 
 /* It takes over scratch. */
-static embtier_status serve(struct lookup *lookup, struct scratch *scratch)
+static embtier_status lookup_pass(struct lookup *lookup, struct scratch *scratch)
 {
     embtier_store *store = lookup->store;
-    lookup->left = scratch_take(scratch, lookup->key_count * sizeof *lookup->left);
-    if (!lookup->left) {
+    lookup->deferred = scratch_alloc(scratch, lookup->key_count * sizeof *lookup->deferred);
+    if (!lookup->deferred) {
         scratch_return(&store->scratch, scratch);
         return fail_memory();
     }
     bool shared = lookup->kind == CALL_LOOKUP && lookup->key_count > MIN_CHUNK_KEYS;
     int64_t start_ns = now_ns();
-    pool_run(shared ? store->pool : NULL, lookup->chunk_count, serve_cached, lookup);
-    size_t left_count = 0, pmem_count = 0, real_count = lookup->key_count;
+    pool_run(shared ? store->pool : NULL, lookup->chunk_count, lookup_fast_path, lookup);
+    size_t deferred_count = 0, pmem_count = 0, real_count = lookup->key_count;
     bool unfinished = false;
     for (const struct chunk *chunk = lookup->chunks; chunk < lookup->chunks + lookup->chunk_count;
          chunk++) {
-        left_count += chunk->left_count;
+        deferred_count += chunk->deferred_count;
         real_count -= chunk->padding_count;
         pmem_count += chunk->pmem_count;
         if (chunk->pmem_count && lookup->kind == CALL_LOOKUP)
             chunk->feature->table->pmem_hits += chunk->pmem_count;
-        unfinished |= chunk->left_count || chunk->count > MAX_CHUNK_KEYS;
+        unfinished |= chunk->deferred_count || chunk->count > MAX_CHUNK_KEYS;
     }
     if (lookup->kind == CALL_LOOKUP) {
         lookup->tally->lookups += real_count;
-        lookup->tally->cache_hits += real_count - left_count;
+        lookup->tally->cache_hits += real_count - deferred_count;
         if (pmem_count) lookup->tally->pmem_hits += pmem_count;
         lookup->tally->cache_ns += (uint64_t)(now_ns() - start_ns);
     }
-    if (unfinished) return serve_left(lookup, scratch, left_count);
+    if (unfinished) return lookup_slow_path(lookup, scratch, deferred_count);
     scratch_return(&store->scratch, scratch);
     return EMBTIER_OK;
 }
@@ -388,10 +394,10 @@ static bool cut_next(struct chunk *chunk, size_t keys)
     const struct feature *feature = chunk->feature;
     chunk->begin += chunk->count;
     chunk->first_bag += chunk->bag_count;
-    chunk->count = least(keys, feature->count - chunk->begin);
+    chunk->count = min_u64(keys, feature->count - chunk->begin);
     if (!feature->offsets) return chunk->count > 0;
     if (chunk->first_bag == feature->bag_count) return false;
-    size_t low = 1, high = least(keys, feature->bag_count - chunk->first_bag);
+    size_t low = 1, high = min_u64(keys, feature->bag_count - chunk->first_bag);
     while (low < high) {
         size_t middle = (low + high + 1) / 2;
         if (bag_start(chunk, middle) <= keys)
@@ -421,7 +427,7 @@ static bool advance(struct cursor *cursor)
         if (!cursor->chunk.feature || cursor->chunk.feature->table != table) {
             size_t keys = 0;
             features_of_table(cursor->next, cursor->end, &keys);
-            cursor->chunk.touch = room_begin_call(table, keys, cursor->kind);
+            cursor->chunk.touch = placement_begin_call(table, keys, cursor->kind);
             cursor->chunk.touch.uses += cursor->next->uses;
             if (cursor->kind == CALL_LOOKUP && table->max_batch && keys > table->max_batch)
                 cursor->tally->oversized_calls++;
@@ -460,7 +466,7 @@ static embtier_status look_up(embtier_store *store, const struct feature *featur
                             .chunk_keys = clamp(divide_up(keys, pool_threads(store->pool)),
                                                 MIN_CHUNK_KEYS, MAX_CHUNK_KEYS)};
     /* Two chunks in a row have more than chunk_keys keys, or one of them has that many bags. */
-    size_t capacity = 2 * least(keys + bags, PASS_KEYS) / cursor.chunk_keys + 2 * count;
+    size_t capacity = 2 * min_u64(keys + bags, PASS_KEYS) / cursor.chunk_keys + 2 * count;
     embtier_status status = EMBTIER_OK;
     for (bool more = advance(&cursor); more && status == EMBTIER_OK;) {
         struct scratch *scratch = scratch_borrow(&store->scratch);
@@ -468,7 +474,7 @@ static embtier_status look_up(embtier_store *store, const struct feature *featur
                                 .kind = kind,
                                 .may_wait = may_wait,
                                 .tally = &tally,
-                                .chunks = scratch_take(scratch, capacity * sizeof(struct chunk))};
+                                .chunks = scratch_alloc(scratch, capacity * sizeof(struct chunk))};
         for (;
              more && lookup.chunks && lookup.chunk_count < capacity && lookup.key_count < PASS_KEYS;
              more = advance(&cursor)) {
@@ -476,7 +482,7 @@ static embtier_status look_up(embtier_store *store, const struct feature *featur
             lookup.chunks[lookup.chunk_count++] = cursor.chunk;
             lookup.key_count += cursor.chunk.count;
         }
-        status = serve(&lookup, scratch);
+        status = lookup_pass(&lookup, scratch);
     }
     if (status == EMBTIER_OK) counters_add(&store->counters, &tally);
     for (size_t f = 0; f < count && kind == CALL_LOOKUP && status == EMBTIER_OK; f++)
@@ -493,7 +499,7 @@ embtier_status store_lookup(embtier_store *store, const struct feature *features
 embtier_status store_try_lookup(embtier_store *store, const struct feature *features, size_t count)
 {
     /* Promotion from PMEM may evict changed rows, and then waits for the log. */
-    if (store->front || (store->pmem.memory && !store->options.readonly)) return WOULD_WAIT;
+    if (store->gpu_stage || (store->pmem.memory && !store->options.readonly)) return WOULD_WAIT;
     embtier_status status = store_try_enter(store, features, count);
     if (status != EMBTIER_OK) return status;
     status = look_up(store, features, count, CALL_LOOKUP, false);

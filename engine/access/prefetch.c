@@ -17,7 +17,8 @@ enum {
 struct prefetch_job {
     struct prefetch_job *next;
     uint64_t number;
-    bool taken; /* By a thread that holds the gate, so that others who hold it may wait for it. */
+    bool taken; /* By a thread that holds the catalog_lock, so that others who hold it may wait for
+                   it. */
     size_t key_count, feature_count;
     uint64_t *filter;
     struct feature features[];
@@ -63,11 +64,12 @@ static bool passes_through_host(const embtier_store *store, const struct prefetc
     uint64_t bytes = 0;
     for (size_t f = 0; f < job->feature_count; f++)
         bytes += job->features[f].count * job->features[f].table->log.record_bytes;
-    return store->log &&
-           (!store->front || 2 * bytes <= store->options.dram_bytes + store->options.pmem_bytes);
+    return store->log && (!store->gpu_stage ||
+                          2 * bytes <= store->options.dram_bytes + store->options.pmem_bytes);
 }
 
-/* Needs the gate, and the prefetcher's lock, which it lets go meanwhile. Gives the job, to free. */
+/* Needs the catalog_lock, and the prefetcher's lock, which it lets go meanwhile. Gives the job, to
+ * free. */
 static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *job)
 {
     struct prefetcher *prefetcher = &store->prefetcher;
@@ -90,9 +92,9 @@ static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *j
 /* With no lock held. Its rows should be in DRAM now, so that other calls wait for no SSD. */
 static void job_move_up(embtier_store *store, const struct prefetch_job *job)
 {
-    if (store_enter_alone(store, job->features, job->feature_count) != EMBTIER_OK) return;
-    front_lookup(store, job->features, job->feature_count, true);
-    store_leave_alone(store, job->features, job->feature_count);
+    if (store_lock_tables(store, job->features, job->feature_count) != EMBTIER_OK) return;
+    gpu_stage_lookup(store, job->features, job->feature_count, true);
+    store_unlock_tables(store, job->features, job->feature_count);
 }
 
 static struct prefetch_job *first_free(const struct prefetcher *prefetcher)
@@ -113,13 +115,13 @@ static void *prefetcher_main(void *argument)
             continue;
         }
         pthread_mutex_unlock(&prefetcher->lock);
-        pthread_rwlock_rdlock(&store->gate);
+        pthread_rwlock_rdlock(&store->catalog_lock);
         pthread_mutex_lock(&prefetcher->lock);
         struct prefetch_job *job =
             first_free(prefetcher) ? job_run(store, first_free(prefetcher)) : NULL;
         pthread_mutex_unlock(&prefetcher->lock);
-        pthread_rwlock_unlock(&store->gate);
-        if (job && store->front) job_move_up(store, job);
+        pthread_rwlock_unlock(&store->catalog_lock);
+        if (job && store->gpu_stage) job_move_up(store, job);
         job_free(job);
         pthread_mutex_lock(&prefetcher->lock);
     }
@@ -132,7 +134,7 @@ embtier_status store_prefetch(embtier_store *store, const struct feature *featur
     struct prefetcher *prefetcher = &store->prefetcher;
     size_t key_count = 0;
     for (size_t f = 0; f < count; f++) key_count += features[f].count;
-    if (!(store->log || store->front) || key_count == 0) return EMBTIER_OK;
+    if (!(store->log || store->gpu_stage) || key_count == 0) return EMBTIER_OK;
     struct prefetch_job *job = job_make(features, count, key_count);
     if (!job) return fail_memory();
 

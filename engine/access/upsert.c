@@ -8,97 +8,100 @@ struct upsert {
     struct write write;
     const embtier_call_options *options;
     const uint8_t *rows;              /* As they are stored. */
-    const struct log_record *records; /* If not NULL, they stand for the rows and options. */
+    const struct ssd_record *records; /* If not NULL, they stand for the rows and options. */
     bool only_absent;
 };
 
 /* Point a record at what the call gives for an item. */
-static void take(const struct group *group, uint32_t item, struct log_record *record)
+static void take(const struct stripe_batch *stripe_batch, uint32_t unique,
+                 struct ssd_record *record)
 {
-    const struct upsert *upsert = group->batch->context;
-    const embtier_table *table = group->batch->table;
+    const struct upsert *upsert = stripe_batch->table_batch->context;
+    const embtier_table *table = stripe_batch->table_batch->table;
     const embtier_call_options *options = upsert->options;
     size_t position =
-        group->positions[upsert->only_absent ? group->starts[item] : group->starts[item + 1] - 1];
+        stripe_batch->positions[upsert->only_absent ? stripe_batch->starts[unique]
+                                                    : stripe_batch->starts[unique + 1] - 1];
     if (upsert->records) {
         record->head = upsert->records[position].head;
         record->weights = upsert->records[position].weights;
-        record->slots = upsert->records[position].slots;
+        record->state = upsert->records[position].state;
         return;
     }
     record->weights = (void *)(upsert->rows + position * table->weight_bytes);
-    record->slots = options->slots ? (uint8_t *)options->slots + position * table->slot_bytes
-                                   : table->fresh_slots;
+    record->state = options->slots ? (uint8_t *)options->slots + position * table->state_bytes
+                                   : table->fresh_state;
     record->head.count = options->counts ? options->counts[position] : 0;
     record->head.timestamp = options->timestamps ? options->timestamps[position] : table->step;
 }
 
-static embtier_status fill_misses(const struct group *group)
+static embtier_status fill_misses(const struct stripe_batch *stripe_batch)
 {
-    for (uint32_t miss = 0; miss < group->miss_count; miss++)
-        take(group, group->miss_items[miss], &group->records[miss]);
+    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++)
+        take(stripe_batch, stripe_batch->miss_uniques[miss], &stripe_batch->records[miss]);
     return EMBTIER_OK;
 }
 
-static void change_hits(const struct group *group)
+static void change_hits(const struct stripe_batch *stripe_batch)
 {
-    for (uint32_t hit = 0; hit < group->hit_count; hit++) {
-        struct log_record record;
-        take(group, group->hit_items[hit], &record);
-        write_hit(group, group_part(group), hit);
-        part_write(group_part(group), group->hit_slots[hit], &record);
+    for (uint32_t hit = 0; hit < stripe_batch->hit_count; hit++) {
+        struct ssd_record record;
+        take(stripe_batch, stripe_batch->hit_uniques[hit], &record);
+        write_hit(stripe_batch, stripe_batch_cache(stripe_batch), hit);
+        cache_write(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots[hit], &record);
     }
 }
 
-static void keep_absent(struct group *group, uint8_t *found)
+static void keep_absent(struct stripe_batch *stripe_batch, uint8_t *found)
 {
     uint32_t kept = 0;
-    for (uint32_t miss = 0; miss < group->miss_count; miss++) {
-        if (group->records[miss].address) continue;
-        uint32_t item = group->miss_items[kept] = group->miss_items[miss];
-        group->records[kept++] = group->records[miss];
-        for (uint32_t i = group->starts[item]; found && i < group->starts[item + 1]; i++)
-            found[group->positions[i]] = 0;
+    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
+        if (stripe_batch->records[miss].address) continue;
+        uint32_t unique = stripe_batch->miss_uniques[kept] = stripe_batch->miss_uniques[miss];
+        stripe_batch->records[kept++] = stripe_batch->records[miss];
+        for (uint32_t i = stripe_batch->starts[unique];
+             found && i < stripe_batch->starts[unique + 1]; i++)
+            found[stripe_batch->positions[i]] = 0;
     }
-    group->miss_count = kept;
-    group->hit_count = 0;
+    stripe_batch->miss_count = kept;
+    stripe_batch->hit_count = 0;
 }
 
-static embtier_status survey(struct group *group)
+static embtier_status locate_and_pin(struct stripe_batch *stripe_batch)
 {
-    const struct upsert *upsert = group->batch->context;
-    group_find_items(group);
-    pthread_rwlock_rdlock(group_lock(group));
-    group_locate(group);
-    if (upsert->only_absent) keep_absent(group, upsert->options->found);
-    write_pin(group);
-    pthread_rwlock_unlock(group_lock(group));
+    const struct upsert *upsert = stripe_batch->table_batch->context;
+    stripe_batch_dedup(stripe_batch);
+    pthread_rwlock_rdlock(stripe_batch_lock(stripe_batch));
+    stripe_batch_locate(stripe_batch);
+    if (upsert->only_absent) keep_absent(stripe_batch, upsert->options->found);
+    write_pin(stripe_batch);
+    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
     return EMBTIER_OK;
 }
 
 /* In a bulk load, finding that each key is new would take a third of the time. So after a long run
  * of new keys the next are taken to be new, and each call cleans some of the cache, which then need
- * not be searched either. A call must be large enough to pay for locking every shard, and small
+ * not be searched either. A call must be large enough to pay for locking every stripe, and small
  * beside the table, since the index grows to make room for all its keys. */
 static bool is_bulk_load(const struct upsert *upsert, const embtier_table *table, size_t count)
 {
     const embtier_store *store = table->store;
     return store->log && !upsert->only_absent && !upsert->records &&
-           !store->policy->admits_upserts && count / 16 >= store->shard_count &&
+           !store->policy->admits_upserts && count / 16 >= store->stripe_count &&
            count <= table->rows / 32 &&
            table->loaded_keys * table->log.record_bytes >
                (store->options.dram_bytes + store->options.pmem_bytes) / 4;
 }
 
-static embtier_status survey_blindly(struct group *group)
+static embtier_status assume_all_miss(struct stripe_batch *stripe_batch)
 {
-    group_find_items(group);
-    for (uint32_t item = 0; item < group->item_count; item++) {
-        group->miss_items[item] = item;
-        group->records[item] =
-            (struct log_record){.head.key = table_key(group->batch->table, group->hashes[item])};
+    stripe_batch_dedup(stripe_batch);
+    for (uint32_t unique = 0; unique < stripe_batch->unique_count; unique++) {
+        stripe_batch->miss_uniques[unique] = unique;
+        stripe_batch->records[unique] = (struct ssd_record){
+            .head.key = table_key(stripe_batch->table_batch->table, stripe_batch->hashes[unique])};
     }
-    group->miss_count = group->item_count;
+    stripe_batch->miss_count = stripe_batch->unique_count;
     return EMBTIER_OK;
 }
 
@@ -106,7 +109,7 @@ static embtier_status narrow(struct upsert *upsert, const embtier_table *table, 
                              size_t count, struct scratch *scratch)
 {
     if (!row_type_is_narrow(table->format.type) || upsert->options->stored_rows) return EMBTIER_OK;
-    uint8_t *stored = scratch_take(scratch, count * table->weight_bytes);
+    uint8_t *stored = scratch_alloc(scratch, count * table->weight_bytes);
     if (!stored) return fail_memory();
     size_t bad =
         table->store->kernels->narrow(table->format, (const float *)upsert->rows, count, stored);
@@ -134,19 +137,20 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
     upsert->write.change_hits = change_hits;
     bool blind = upsert->write.blind = is_bulk_load(upsert, table, count);
 
-    struct round round;
+    struct batch batch;
     embtier_status status =
-        round_begin(&round, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
-    if (status == EMBTIER_OK) status = narrow(upsert, table, keys, count, round.scratch);
+        batch_begin(&batch, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
+    if (status == EMBTIER_OK) status = narrow(upsert, table, keys, count, batch.scratch);
     /* Rows that come down from the GPU are no new change, so a pause does not refuse them. */
     if (status == EMBTIER_OK && !upsert->records) status = full_disk_admit(table, count);
     if (status == EMBTIER_OK && blind) status = store_flush(table->store, table, 4 * count);
-    if (status == EMBTIER_OK) status = write_add(&round, &upsert->write, table, keys, count);
+    if (status == EMBTIER_OK) status = write_add(&batch, &upsert->write, table, keys, count);
     if (status == EMBTIER_OK) {
-        round_sort(&round, 0);
-        status = write_finish(&round, round_run(&round, 0, blind ? survey_blindly : survey));
+        batch_sort(&batch, 0);
+        status =
+            write_finish(&batch, batch_run(&batch, 0, blind ? assume_all_miss : locate_and_pin));
     }
-    round_end(&round);
+    batch_end(&batch);
     if (status != EMBTIER_OK) return status;
     if (table->counts) table_remove(table->counts, keys, count);
     if (!upsert->only_absent || upsert->write.new_keys) table_mark_changed(table);
@@ -160,7 +164,7 @@ embtier_status table_upsert(embtier_table *table, const int64_t *keys, size_t co
 }
 
 embtier_status table_put_records(embtier_table *table, const int64_t *keys,
-                                 const struct log_record *records, size_t count, bool used)
+                                 const struct ssd_record *records, size_t count, bool used)
 {
     const embtier_call_options options = {.stored_rows = true};
     return write_rows(&(struct upsert){.write.used = used, .options = &options, .records = records},
@@ -180,28 +184,28 @@ embtier_status table_insert(embtier_table *table, const int64_t *keys, size_t co
 
 enum { REMOVE_KEYS = 512 };
 
-static size_t remove_in_shard(embtier_table *table, uint32_t shard, const uint64_t *hashes,
-                              size_t count)
+static size_t remove_in_stripe(embtier_table *table, uint32_t stripe, const uint64_t *hashes,
+                               size_t count)
 {
     uint64_t chosen[REMOVE_KEYS];
-    struct log_record records[REMOVE_KEYS];
+    struct ssd_record records[REMOVE_KEYS];
     size_t chosen_count = 0, removed = 0;
     for (size_t i = 0; i < count; i++) {
         chosen[chosen_count] = hashes[i];
-        chosen_count += shard_of(hashes[i], table->store->shard_count) == shard;
+        chosen_count += stripe_of(hashes[i], table->store->stripe_count) == stripe;
     }
     if (chosen_count == 0) return 0;
-    pthread_rwlock_wrlock(&table->store->shards[shard].lock);
+    pthread_rwlock_wrlock(&table->store->stripes[stripe].lock);
     for (size_t i = 0; i < chosen_count; i++) {
-        part_prefetch(&table->parts[shard], chosen[i]);
+        cache_prefetch(&table->caches[stripe], chosen[i]);
         key_index_prefetch(&table->log.index, chosen[i]);
     }
     for (size_t i = 0; i < chosen_count; i++) {
         records[i].address = key_index_erase(&table->log.index, chosen[i]);
-        removed += part_forget(&table->parts[shard], chosen[i]) || records[i].address;
+        removed += cache_forget(&table->caches[stripe], chosen[i]) || records[i].address;
     }
     log_discard(table->log.log, records, chosen_count);
-    pthread_rwlock_unlock(&table->store->shards[shard].lock);
+    pthread_rwlock_unlock(&table->store->stripes[stripe].lock);
     return removed;
 }
 
@@ -210,10 +214,10 @@ static size_t remove_keys(embtier_table *table, const int64_t *keys, size_t coun
     size_t removed = 0;
     for (size_t done = 0; done < count && removed < table->rows; done += REMOVE_KEYS) {
         uint64_t hashes[REMOVE_KEYS];
-        size_t some = least(count - done, REMOVE_KEYS);
+        size_t some = min_u64(count - done, REMOVE_KEYS);
         for (size_t i = 0; i < some; i++) hashes[i] = table_hash(table, keys[done + i]);
-        for (uint32_t s = 0; s < table->store->shard_count; s++)
-            removed += remove_in_shard(table, s, hashes, some);
+        for (uint32_t s = 0; s < table->store->stripe_count; s++)
+            removed += remove_in_stripe(table, s, hashes, some);
     }
     table->rows -= removed;
     if (removed) {

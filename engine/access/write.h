@@ -19,9 +19,9 @@ struct placement {
 /* The context of a batch, at the start of what its kind adds. */
 struct write {
     /* Give the misses' records their new rows and heads. */
-    embtier_status (*fill_misses)(const struct group *group);
-    /* With the shard held exclusive: change the hits in place, and call write_hit for each. */
-    void (*change_hits)(const struct group *group);
+    embtier_status (*fill_misses)(const struct stripe_batch *stripe_batch);
+    /* With the stripe held exclusive: change the hits in place, and call write_hit for each. */
+    void (*change_hits)(const struct stripe_batch *stripe_batch);
     bool used; /* The rows count as used, so they may displace others under any policy. */
     /* No key was located. All count as misses and spill, and publishing finds which were new. */
     bool blind;
@@ -29,35 +29,38 @@ struct write {
     /* With an entry for each key; a group's stretch starts at its offset. */
     uint32_t *slots;
     bool *reserved;
-    struct placement placements[MAX_SHARDS];
+    struct placement placements[MAX_STRIPES];
 };
 
 /* Add the batch of a write, of which the fields before new_keys are set and the rest are zero. */
-embtier_status write_add(struct round *round, struct write *write, embtier_table *table,
+embtier_status write_add(struct batch *batch, struct write *write, embtier_table *table,
                          const int64_t *keys, size_t count);
 
-/* With the shard locked, after group_locate: keep the hits where they are until the write ends. */
-static inline void write_pin(const struct group *group)
+/* With the stripe locked, after stripe_batch_locate: keep the hits where they are until the write
+ * ends. */
+static inline void write_pin(const struct stripe_batch *stripe_batch)
 {
-    part_pin(group_part(group), group->hit_slots, group->hit_count);
+    cache_pin(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots, stripe_batch->hit_count);
 }
 
 /* For a loop over the hits to call with each: it becomes dirty and loses its pin. */
-static inline struct row_head *write_hit(const struct group *group, struct part *part, uint32_t hit)
+static inline struct row_head *write_hit(const struct stripe_batch *stripe_batch,
+                                         struct table_cache *cache, uint32_t hit)
 {
-    if (hit % PREFETCH_ITEMS == 0) {
-        const void *heads[PREFETCH_ITEMS];
-        size_t count = least(group->hit_count - hit, PREFETCH_ITEMS);
-        for (size_t i = 0; i < count; i++) heads[i] = part_head(part, group->hit_slots[hit + i]);
+    if (hit % PREFETCH_KEYS == 0) {
+        const void *heads[PREFETCH_KEYS];
+        size_t count = min_u64(stripe_batch->hit_count - hit, PREFETCH_KEYS);
+        for (size_t i = 0; i < count; i++)
+            heads[i] = cache_head(cache, stripe_batch->hit_slots[hit + i]);
         prefetch_each(heads, count);
     }
-    struct row_head *head = part_head(part, group->hit_slots[hit]);
-    part_set_dirty(part, group->hit_slots[hit], true);
+    struct row_head *head = cache_head(cache, stripe_batch->hit_slots[hit]);
+    cache_set_dirty(cache, stripe_batch->hit_slots[hit], true);
     head->pinned = false;
     return head;
 }
 
 /* Given the status so far, publish every batch of the round, or undo them all. */
-embtier_status write_finish(struct round *round, embtier_status status);
+embtier_status write_finish(struct batch *batch, embtier_status status);
 
 #endif

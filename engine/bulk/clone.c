@@ -4,7 +4,7 @@
 #include "base/interrupt.h"
 #include "engine/core/store.h"
 
-embtier_status warm_check(const struct table_definition *definition, const embtier_table *source)
+embtier_status clone_check(const struct table_definition *definition, const embtier_table *source)
 {
     const struct table_definition *from = &source->definition;
     bool plain = row_type_is_plain(definition->row_type) || row_type_is_plain(from->row_type);
@@ -22,15 +22,15 @@ static embtier_status copy_rows(embtier_table *table, embtier_scan *scan, bool s
 {
     size_t weight_bytes = (size_t)table->format.dim * table->format.value_bytes;
     if (same_type) weight_bytes = table->weight_bytes;
-    size_t capacity = clamp(4 * MIB / (weight_bytes + table->slot_bytes), 1, 16384);
+    size_t capacity = clamp(4 * MIB / (weight_bytes + table->state_bytes), 1, 16384);
     struct scratch *scratch = scratch_borrow(&table->store->scratch);
-    int64_t *keys = scratch_take(scratch, capacity * sizeof *keys);
-    void *rows = scratch_take(scratch, capacity * weight_bytes);
-    embtier_call_options options = {.counts = scratch_take(scratch, capacity * sizeof(uint32_t)),
+    int64_t *keys = scratch_alloc(scratch, capacity * sizeof *keys);
+    void *rows = scratch_alloc(scratch, capacity * weight_bytes);
+    embtier_call_options options = {.counts = scratch_alloc(scratch, capacity * sizeof(uint32_t)),
                                     .stored_rows = same_type};
     if (with_state) {
-        options.slots = scratch_take(scratch, capacity * table->slot_bytes);
-        options.timestamps = scratch_take(scratch, capacity * sizeof(uint64_t));
+        options.slots = scratch_alloc(scratch, capacity * table->state_bytes);
+        options.timestamps = scratch_alloc(scratch, capacity * sizeof(uint64_t));
     }
     embtier_status status = scratch_failed(scratch) ? fail_memory() : EMBTIER_OK;
     for (size_t count = 1; count > 0 && status == EMBTIER_OK;) {
@@ -44,7 +44,7 @@ static embtier_status copy_rows(embtier_table *table, embtier_scan *scan, bool s
     return status;
 }
 
-embtier_status warm_copy(embtier_table *table, embtier_table *source)
+embtier_status clone_rows(embtier_table *table, embtier_table *source)
 {
     bool with_state =
         optimizer_same_state(&table->definition.optimizer, &source->definition.optimizer);

@@ -17,7 +17,7 @@ struct sieve {
     judge *dooms;
     void *context;
     bool reads_rows;
-    struct view view; /* The live records; once marked, the doomed ones. */
+    struct record_set set; /* The live records; once marked, the doomed ones. */
     uint64_t removed;
 };
 
@@ -33,10 +33,10 @@ static void freeze(embtier_table *table)
     embtier_store *store = table->store;
     pthread_mutex_lock(&store->move_lock);
     set_pruning(table, true);
-    /* An eviction that has not seen the flag holds its shard. */
-    for (uint32_t s = 0; s < store->shard_count; s++) {
-        pthread_rwlock_wrlock(&store->shards[s].lock);
-        pthread_rwlock_unlock(&store->shards[s].lock);
+    /* An eviction that has not seen the flag holds its stripe. */
+    for (uint32_t s = 0; s < store->stripe_count; s++) {
+        pthread_rwlock_wrlock(&store->stripes[s].lock);
+        pthread_rwlock_unlock(&store->stripes[s].lock);
     }
     if (store->log) log_seal(store->log, false);
 }
@@ -47,34 +47,36 @@ static void thaw(embtier_table *table)
     pthread_mutex_unlock(&table->store->move_lock);
 }
 
-/* Visit each row that the log lacks or has out of date, with its shard held exclusive. */
-static void visit_dirty(struct sieve *sieve, void (*visit)(struct sieve *, struct part *, uint32_t))
+/* Visit each row that the log lacks or has out of date, with its stripe held exclusive. */
+static void visit_dirty(struct sieve *sieve,
+                        void (*visit)(struct sieve *, struct table_cache *, uint32_t))
 {
     embtier_store *store = sieve->table->store;
-    for (uint32_t s = 0; s < store->shard_count; s++) {
-        struct part *part = &sieve->table->parts[s];
-        pthread_rwlock_wrlock(&store->shards[s].lock);
+    for (uint32_t s = 0; s < store->stripe_count; s++) {
+        struct table_cache *cache = &sieve->table->caches[s];
+        pthread_rwlock_wrlock(&store->stripes[s].lock);
         for (uint32_t slot = 0;
-             (part->dirty_rows || !store->log) && (slot = part_next_row(part, slot)) != NO_SLOT;
+             (cache->dirty_rows || !store->log) && (slot = cache_next_row(cache, slot)) != NO_SLOT;
              slot++)
-            if (part_head(part, slot)->dirty || !store->log) visit(sieve, part, slot);
-        pthread_rwlock_unlock(&store->shards[s].lock);
+            if (cache_head(cache, slot)->dirty || !store->log) visit(sieve, cache, slot);
+        pthread_rwlock_unlock(&store->stripes[s].lock);
     }
 }
 
-static void spare_old_record(struct sieve *sieve, struct part *part, uint32_t slot)
+static void spare_old_record(struct sieve *sieve, struct table_cache *cache, uint32_t slot)
 {
-    view_remove(&sieve->view, key_index_get(&sieve->table->log.index, part_head(part, slot)->hash));
+    record_set_remove(&sieve->set,
+                      key_index_get(&sieve->table->log.index, cache_head(cache, slot)->hash));
 }
 
-static void judge_dirty(struct sieve *sieve, struct part *part, uint32_t slot)
+static void judge_dirty(struct sieve *sieve, struct table_cache *cache, uint32_t slot)
 {
-    struct log_table *log = &sieve->table->log;
-    struct log_record record = part_record(part, slot);
+    struct ssd_table *log = &sieve->table->log;
+    struct ssd_record record = cached_record(cache, slot);
     if (!sieve->dooms(sieve->context, record.head, record.weights)) return;
-    record.address = key_index_erase(&log->index, part_head(part, slot)->hash);
+    record.address = key_index_erase(&log->index, cache_head(cache, slot)->hash);
     log_discard(log->log, &record, record.address != 0);
-    part_erase(part, slot);
+    cache_erase(cache, slot);
     sieve->removed++;
 }
 
@@ -87,20 +89,20 @@ static embtier_status judge_footer(void *context, struct segment *segment,
         uint64_t address = log_address(segment, footer->first_record + i);
         struct record_head head = {footer->keys[i], footer->timestamps[i] & ~RECORD_LOST,
                                    footer->counts[i], 0};
-        if (view_has(&sieve->view, address) && !sieve->dooms(sieve->context, head, NULL))
-            view_remove(&sieve->view, address);
+        if (record_set_has(&sieve->set, address) && !sieve->dooms(sieve->context, head, NULL))
+            record_set_remove(&sieve->set, address);
     }
     return EMBTIER_OK;
 }
 
 static embtier_status judge_records(void *context, struct scratch *scratch,
-                                    struct log_record *records, size_t count)
+                                    struct ssd_record *records, size_t count)
 {
     (void)scratch;
     struct sieve *sieve = context;
     for (size_t i = 0; i < count; i++)
         if (!sieve->dooms(sieve->context, records[i].head, records[i].weights))
-            view_remove(&sieve->view, records[i].address);
+            record_set_remove(&sieve->set, records[i].address);
     return EMBTIER_OK;
 }
 
@@ -108,22 +110,22 @@ static embtier_status mark(struct sieve *sieve)
 {
     embtier_store *store = sieve->table->store;
     if (!store->log) return interrupt_poll();
-    sieve->view.table = &sieve->table->log;
-    embtier_status status = view_add_live(&sieve->view, NULL);
+    sieve->set.table = &sieve->table->log;
+    embtier_status status = record_set_add_live(&sieve->set, NULL);
     if (status != EMBTIER_OK) return status;
     visit_dirty(sieve, spare_old_record);
     return sieve->reads_rows
-               ? view_read_all(&sieve->view, &store->scratch, judge_records, sieve, NULL)
-               : view_walk(&sieve->view, &store->scratch, judge_footer, sieve);
+               ? record_set_read_all(&sieve->set, &store->scratch, judge_records, sieve, NULL)
+               : record_set_walk(&sieve->set, &store->scratch, judge_footer, sieve);
 }
 
 static bool drop_marked(void *context, uint64_t hash, uint64_t address)
 {
     struct sieve *sieve = context;
     embtier_table *table = sieve->table;
-    if (!view_has(&sieve->view, address)) return false;
-    part_forget(part_of(table, hash), hash);
-    log_discard(table->log.log, &(struct log_record){.address = address}, 1);
+    if (!record_set_has(&sieve->set, address)) return false;
+    cache_forget(cache_of(table, hash), hash);
+    log_discard(table->log.log, &(struct ssd_record){.address = address}, 1);
     sieve->removed++;
     return true;
 }
@@ -134,10 +136,10 @@ static void sweep(struct sieve *sieve)
     embtier_store *store = table->store;
     visit_dirty(sieve, judge_dirty);
     for (uint32_t number = 0; store->log && number < KEY_TABLES; number++) {
-        uint32_t shard = number * store->shard_count / KEY_TABLES;
-        pthread_rwlock_wrlock(&store->shards[shard].lock);
+        uint32_t stripe = number * store->stripe_count / KEY_TABLES;
+        pthread_rwlock_wrlock(&store->stripes[stripe].lock);
         key_index_filter(&table->log.index, number, drop_marked, sieve);
-        pthread_rwlock_unlock(&store->shards[shard].lock);
+        pthread_rwlock_unlock(&store->stripes[stripe].lock);
     }
     table->rows -= sieve->removed;
     if (sieve->removed == 0) return;
@@ -152,7 +154,7 @@ static embtier_status sift(struct sieve *sieves, size_t count)
     for (size_t i = 0; i < count && status == EMBTIER_OK; i++) status = mark(&sieves[i]);
     for (size_t i = 0; i < count; i++) {
         if (status == EMBTIER_OK) sweep(&sieves[i]);
-        view_free(&sieves[i].view);
+        record_set_free(&sieves[i].set);
     }
     return status;
 }
@@ -243,7 +245,7 @@ embtier_status table_restrict(embtier_table *table, uint64_t rows, embtier_ranki
     while (status == EMBTIER_OK && !ranking.selection.done) {
         struct sieve pass = {.table = table, .dooms = note_rank, .context = &ranking};
         status = mark(&pass);
-        view_free(&pass.view);
+        record_set_free(&pass.set);
         visit_dirty(&pass, judge_dirty);
         selection_end_pass(&ranking.selection);
     }

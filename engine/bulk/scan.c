@@ -11,7 +11,7 @@ struct embtier_scan {
     embtier_scan *next;
     int64_t *dirty_keys;
     size_t dirty_count, dirty_done;
-    struct view view;
+    struct record_set set;
     struct file_lock commit_lock; /* A reader's scan outlives a refresh, and so must its files. */
 };
 
@@ -25,16 +25,16 @@ struct output {
     uint64_t damaged_rows; /* That it has passed over. */
 };
 
-static embtier_status note_dirty_keys(embtier_scan *scan, uint32_t shard, uint64_t **addresses,
+static embtier_status note_dirty_keys(embtier_scan *scan, uint32_t stripe, uint64_t **addresses,
                                       size_t *address_count)
 {
     embtier_table *table = scan->table;
-    const struct part *part = &table->parts[shard];
-    for (uint32_t unit = 0; unit < part->cache->unit_count && part->rows > 0; unit++) {
-        const struct unit *slab = &part->cache->units[unit];
-        for (uint32_t place = 0; slab->owner == part && slab->dirty_spans && place < slab->fresh;
+    const struct table_cache *cache = &table->caches[stripe];
+    for (uint32_t page = 0; page < cache->arena->page_count && cache->rows > 0; page++) {
+        const struct page *slab = &cache->arena->pages[page];
+        for (uint32_t place = 0; slab->owner == cache && slab->dirty_spans && place < slab->fresh;
              place++) {
-            const struct row_head *head = part_head(part, unit << 16 | place);
+            const struct row_head *head = cache_head(cache, page << 16 | place);
             if (!head->dirty) continue;
             int64_t *key = ARRAY_ADD(scan->dirty_keys, scan->dirty_count);
             uint64_t *address =
@@ -48,7 +48,7 @@ static embtier_status note_dirty_keys(embtier_scan *scan, uint32_t shard, uint64
 }
 
 /* Writes and compaction are held off, but another call may still evict a noted row, once. So both
- * the record that its key had and the one that it has by the end are left out of the view. */
+ * the record that its key had and the one that it has by the end are left out of the record set. */
 static embtier_status capture(embtier_scan *scan)
 {
     embtier_table *table = scan->table;
@@ -56,18 +56,18 @@ static embtier_status capture(embtier_scan *scan)
     uint64_t *addresses = NULL;
     size_t address_count = 0;
     embtier_status status = EMBTIER_OK;
-    for (uint32_t s = 0; s < store->shard_count && status == EMBTIER_OK; s++) {
-        pthread_rwlock_rdlock(&store->shards[s].lock);
+    for (uint32_t s = 0; s < store->stripe_count && status == EMBTIER_OK; s++) {
+        pthread_rwlock_rdlock(&store->stripes[s].lock);
         status = note_dirty_keys(scan, s, &addresses, &address_count);
-        pthread_rwlock_unlock(&store->shards[s].lock);
+        pthread_rwlock_unlock(&store->stripes[s].lock);
     }
-    if (status == EMBTIER_OK && store->log) status = view_add_live(&scan->view, NULL);
+    if (status == EMBTIER_OK && store->log) status = record_set_add_live(&scan->set, NULL);
     for (size_t i = 0; i < address_count && status == EMBTIER_OK; i++) {
         uint64_t hash = table_hash(table, scan->dirty_keys[i]);
-        view_remove(&scan->view, addresses[i]);
-        pthread_rwlock_rdlock(shard_lock_of(store, hash));
-        view_remove(&scan->view, key_index_get(&table->log.index, hash));
-        pthread_rwlock_unlock(shard_lock_of(store, hash));
+        record_set_remove(&scan->set, addresses[i]);
+        pthread_rwlock_rdlock(stripe_lock_of(store, hash));
+        record_set_remove(&scan->set, key_index_get(&table->log.index, hash));
+        pthread_rwlock_unlock(stripe_lock_of(store, hash));
     }
     free(addresses);
     if (status != EMBTIER_OK || !store->options.readonly) return status;
@@ -83,20 +83,20 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
     if (!scan) return fail_memory();
     scan->table = table;
     table_hold(table);
-    scan->view.table = &table->log;
+    scan->set.table = &table->log;
     pthread_mutex_lock(&store->state_lock);
     scan->next = store->scans;
     store->scans = scan;
     pthread_mutex_unlock(&store->state_lock);
 
     const struct feature whole = {.table = table};
-    status = store_enter_alone(store, &whole, 1);
+    status = store_lock_tables(store, &whole, 1);
     if (status == EMBTIER_OK) {
-        status = front_flush(store, table);
+        status = gpu_stage_flush(store, table);
         pthread_mutex_lock(&store->move_lock);
         if (status == EMBTIER_OK) status = capture(scan);
         pthread_mutex_unlock(&store->move_lock);
-        store_leave_alone(store, &whole, 1);
+        store_unlock_tables(store, &whole, 1);
     }
     if (status == EMBTIER_OK)
         *scan_out = scan;
@@ -105,7 +105,7 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
     return status;
 }
 
-static void emit(struct output *output, const struct log_record *record)
+static void emit(struct output *output, const struct ssd_record *record)
 {
     const embtier_table *table = output->table;
     const embtier_call_options *options = output->options;
@@ -119,51 +119,54 @@ static void emit(struct output *output, const struct log_record *record)
     else if (output->rows)
         memcpy(output->rows + i * table->weight_bytes, record->weights, table->weight_bytes);
     if (options->slots)
-        memcpy((uint8_t *)options->slots + i * table->slot_bytes, record->slots, table->slot_bytes);
+        memcpy((uint8_t *)options->slots + i * table->state_bytes, record->state,
+               table->state_bytes);
     if (options->counts) options->counts[i] = record->head.count;
     if (options->timestamps) options->timestamps[i] = record->head.timestamp;
 }
 
-static embtier_status emit_cached(struct group *group)
+static embtier_status emit_cached(struct stripe_batch *stripe_batch)
 {
-    group_find_items(group);
-    pthread_rwlock_rdlock(group_lock(group));
-    group_locate(group);
-    for (uint32_t hit = 0; hit < group->hit_count; hit++) {
-        struct log_record record = part_record(group_part(group), group->hit_slots[hit]);
-        emit(group->batch->context, &record);
+    stripe_batch_dedup(stripe_batch);
+    pthread_rwlock_rdlock(stripe_batch_lock(stripe_batch));
+    stripe_batch_locate(stripe_batch);
+    for (uint32_t hit = 0; hit < stripe_batch->hit_count; hit++) {
+        struct ssd_record record =
+            cached_record(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots[hit]);
+        emit(stripe_batch->table_batch->context, &record);
     }
-    pthread_rwlock_unlock(group_lock(group));
+    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
     return EMBTIER_OK;
 }
 
-static embtier_status emit_read(struct group *group)
+static embtier_status emit_read(struct stripe_batch *stripe_batch)
 {
-    for (uint32_t miss = 0; miss < group->miss_count; miss++)
-        if (group->records[miss].address) emit(group->batch->context, &group->records[miss]);
+    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++)
+        if (stripe_batch->records[miss].address)
+            emit(stripe_batch->table_batch->context, &stripe_batch->records[miss]);
     return EMBTIER_OK;
 }
 
 static embtier_status read_keys(embtier_table *table, const int64_t *keys, size_t count,
                                 struct output *output)
 {
-    struct round round;
+    struct batch batch;
     embtier_status status =
-        round_begin(&round, table->store, scratch_borrow(&table->store->scratch), 1, count, true);
-    round.pool = NULL;
+        batch_begin(&batch, table->store, scratch_borrow(&table->store->scratch), 1, count, true);
+    batch.pool = NULL;
     if (status == EMBTIER_OK)
-        status = round_add(&round, (struct batch){.table = table,
-                                                  .context = output,
-                                                  .keys = keys,
-                                                  .count = count,
-                                                  .touch.tick = NO_TICK});
+        status = batch_add_table(&batch, (struct table_batch){.table = table,
+                                                              .context = output,
+                                                              .keys = keys,
+                                                              .count = count,
+                                                              .touch.tick = NO_TICK});
     if (status == EMBTIER_OK) {
-        round_sort(&round, 0);
-        round_run(&round, 0, emit_cached);
-        status = round_fetch(&round, NULL);
+        batch_sort(&batch, 0);
+        batch_run(&batch, 0, emit_cached);
+        status = batch_read_misses(&batch, NULL);
     }
-    if (status == EMBTIER_OK) round_run(&round, 0, emit_read);
-    round_end(&round);
+    if (status == EMBTIER_OK) batch_run(&batch, 0, emit_read);
+    batch_end(&batch);
     return status;
 }
 
@@ -171,11 +174,12 @@ static embtier_status read_view(embtier_scan *scan, size_t limit, struct output 
 {
     struct scratch_pool *pool = &scan->table->store->scratch;
     struct scratch *scratch = scratch_borrow(pool);
-    struct log_record *records = NULL;
+    struct ssd_record *records = NULL;
     size_t count = 0;
-    embtier_status status = view_read(&scan->view, scratch, limit, &records, &count);
+    embtier_status status = record_set_read(&scan->set, scratch, limit, &records, &count);
     if (output->options->damaged_rows && (status == EMBTIER_CORRUPT || status == EMBTIER_IO))
-        status = view_read_lost_again(&scan->view, scratch, records, count, &(struct failure){0});
+        status =
+            record_set_read_lost_again(&scan->set, scratch, records, count, &(struct failure){0});
     for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
         if (records[i].lost)
             output->damaged_rows++;
@@ -195,10 +199,10 @@ embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
     struct output output = {.table = scan->table, .rows = rows_out, .options = options};
     output.keys = keys_out;
     size_t dirty_done = scan->dirty_done;
-    uint64_t position = scan->view.position;
+    uint64_t position = scan->set.position;
     while (status == EMBTIER_OK && output.count < capacity && dirty_done < scan->dirty_count) {
         size_t count =
-            least(least(capacity - output.count, scan->dirty_count - dirty_done), KEYS_AT_ONCE);
+            min_u64(min_u64(capacity - output.count, scan->dirty_count - dirty_done), KEYS_AT_ONCE);
         status = read_keys(scan->table, scan->dirty_keys + dirty_done, count, &output);
         dirty_done += count;
     }
@@ -213,7 +217,7 @@ embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
         *count_out = output.count;
         if (options->damaged_rows) *options->damaged_rows += output.damaged_rows;
     } else {
-        scan->view.position = position;
+        scan->set.position = position;
     }
     return status;
 }
@@ -227,7 +231,7 @@ void scan_close(embtier_scan *scan)
     while (*link != scan) link = &(*link)->next;
     *link = scan->next;
     pthread_mutex_unlock(&store->state_lock);
-    view_free(&scan->view);
+    record_set_free(&scan->set);
     file_lock_release(&scan->commit_lock);
     free(scan->dirty_keys);
     table_release(scan->table);

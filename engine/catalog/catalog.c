@@ -8,10 +8,10 @@
 static embtier_status table_make(embtier_store *store, const struct table_definition *definition,
                                  embtier_table **table_out)
 {
-    embtier_table *table = calloc(1, sizeof *table + store->shard_count * sizeof *table->parts);
+    embtier_table *table = calloc(1, sizeof *table + store->stripe_count * sizeof *table->caches);
     if (!table) return fail_memory();
     table->store = store;
-    embtier_status status = seat_take(table);
+    embtier_status status = handle_create(table);
     if (status != EMBTIER_OK) {
         free(table);
         return status;
@@ -20,23 +20,24 @@ static embtier_status table_make(embtier_store *store, const struct table_defini
     table->next_made = store->made;
     store->made = table;
     table->definition = *definition;
-    table->hash_seed = store->plan.sealed ? mix(store->pmem.salt ^ definition->id) : fs->random();
+    table->hash_seed =
+        store->geometry.persistent ? mix(store->pmem.salt ^ definition->id) : fs->random();
     table->max_batch = definition->max_batch;
     pthread_mutex_init(&table->write_lock, NULL);
-    log_table_init(&table->log, store->log, &table->definition, table);
+    ssd_table_init(&table->log, store->log, &table->definition, table);
     table->format = row_format(definition->row_type, definition->dim);
     table->weight_bytes = table->log.weight_bytes;
-    table->slot_bytes = table->log.row_bytes - table->weight_bytes;
+    table->state_bytes = table->log.row_bytes - table->weight_bytes;
     table->slot_layout = optimizer_state_layout(&definition->optimizer, definition->dim);
-    table->front.cache = (struct gpu_cache){.seed = table->hash_seed,
-                                            .row_bytes = round_up(table->log.row_bytes, 16)};
-    for (uint32_t s = 0; s < store->shard_count; s++)
-        part_init(&table->parts[s], &store->shards[s].cache, table->log.row_bytes, table,
-                  definition->id);
+    table->gpu_stage.cache = (struct gpu_cache){.seed = table->hash_seed,
+                                                .row_bytes = round_up(table->log.row_bytes, 16)};
+    for (uint32_t s = 0; s < store->stripe_count; s++)
+        cache_init(&table->caches[s], &store->stripes[s].arena, table->log.row_bytes, table,
+                   definition->id);
     table->zero_row = calloc(1, table->log.row_bytes);
     if (!table->zero_row) return fail_memory();
-    table->fresh_slots = (uint8_t *)table->zero_row + table->weight_bytes;
-    optimizer_fresh_state(&definition->optimizer, definition->dim, table->fresh_slots);
+    table->fresh_state = (uint8_t *)table->zero_row + table->weight_bytes;
+    optimizer_fresh_state(&definition->optimizer, definition->dim, table->fresh_state);
     *table_out = table;
     return EMBTIER_OK;
 }
@@ -73,18 +74,19 @@ void table_drop(embtier_table *table)
     store->table_count = kept;
     table->listed = false;
     table->dropped = true;
-    seat_revoke(table);
-    front_free(table, true);
-    for (uint32_t s = 0; s < store->shard_count; s++) part_clear(&table->parts[s]);
-    log_table_drop(&table->log);
+    handle_revoke(table);
+    gpu_stage_free(table, true);
+    for (uint32_t s = 0; s < store->stripe_count; s++) cache_clear(&table->caches[s]);
+    ssd_table_drop(&table->log);
     free(table->zero_row);
     table->zero_row = NULL;
 }
 
 void table_free(embtier_table *table)
 {
-    front_free(table, false);
-    for (uint32_t s = 0; s < table->store->shard_count; s++) free(table->parts[s].own_pages);
+    gpu_stage_free(table, false);
+    for (uint32_t s = 0; s < table->store->stripe_count; s++)
+        free(table->caches[s].own_index_pages);
     key_index_clear(&table->log.index);
     free(table->zero_row);
     free(table);
@@ -92,10 +94,10 @@ void table_free(embtier_table *table)
 
 static void drop_with_counts(embtier_table *table)
 {
-    pthread_rwlock_wrlock(&table->store->gate);
+    pthread_rwlock_wrlock(&table->store->catalog_lock);
     if (table->counts) table_drop(table->counts);
     table_drop(table);
-    pthread_rwlock_unlock(&table->store->gate);
+    pthread_rwlock_unlock(&table->store->catalog_lock);
 }
 
 /* If the lock is taken, a later call does the work. */
@@ -110,7 +112,7 @@ void store_collect_tables(embtier_store *store)
             continue;
         }
         *link = table->next_made;
-        seat_leave(table);
+        handle_recycle(table);
         table_free(table);
     }
     pthread_mutex_unlock(&store->commit_lock);
@@ -166,11 +168,11 @@ static embtier_status add(embtier_store *store, struct table_definition *definit
                                       (struct table_span){&table, 1});
     if (status != EMBTIER_OK) return status;
     table->tentative = true;
-    pthread_rwlock_wrlock(&store->gate);
+    pthread_rwlock_wrlock(&store->catalog_lock);
     table_list(table);
     if (counts) table_list(counts);
-    pthread_rwlock_unlock(&store->gate);
-    if (source) status = warm_copy(table, source);
+    pthread_rwlock_unlock(&store->catalog_lock);
+    if (source) status = clone_rows(table, source);
     if (status != EMBTIER_OK) {
         drop_with_counts(table);
         return status;
@@ -185,7 +187,7 @@ embtier_status store_create_table(embtier_store *store, struct table_definition 
                                   bool exist_ok, embtier_table *source, embtier_table **table_out)
 {
     embtier_status status = store_check_process(store);
-    if (status == EMBTIER_OK && source) status = warm_check(definition, source);
+    if (status == EMBTIER_OK && source) status = clone_check(definition, source);
     if (status != EMBTIER_OK) return status;
     pthread_mutex_lock(&store->commit_lock);
     embtier_table *table = table_named(store, definition->name);
@@ -219,11 +221,11 @@ embtier_status store_open_table(embtier_store *store, const char *name, embtier_
 {
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
-    pthread_rwlock_rdlock(&store->gate);
+    pthread_rwlock_rdlock(&store->catalog_lock);
     const embtier_table *table = table_named(store, name);
     *table_out = table ? handle_of(table) : NULL;
     if (!table) status = fail_unknown(store, name);
-    pthread_rwlock_unlock(&store->gate);
+    pthread_rwlock_unlock(&store->catalog_lock);
     return status;
 }
 
@@ -232,9 +234,9 @@ embtier_status store_list_tables(embtier_store *store, embtier_table **tables_ou
 {
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
-    pthread_rwlock_rdlock(&store->gate);
+    pthread_rwlock_rdlock(&store->catalog_lock);
     *count_out = list(store, tables_out, capacity);
-    pthread_rwlock_unlock(&store->gate);
+    pthread_rwlock_unlock(&store->catalog_lock);
     return EMBTIER_OK;
 }
 

@@ -4,37 +4,42 @@
 
 #include "engine/core/store.h"
 
-/* Hashing spreads a batch unevenly. A shard gets more than its share plus this many standard
+/* Hashing spreads a batch unevenly. A stripe gets more than its share plus this many standard
  * deviations once in 30,000 batches, and then a few rows are read twice. */
 #define DEVIATIONS 4.0
 
-static uint64_t units_for_batch(struct plan plan, uint32_t row_bytes, uint64_t max_batch)
+static uint64_t pages_for_batch(struct cache_geometry geometry, uint32_t row_bytes,
+                                uint64_t max_batch)
 {
-    double share = (double)max_batch / (1 << plan.shard_bits);
-    uint64_t rows = least((uint64_t)ceil(share + DEVIATIONS * sqrt(share)), max_batch);
-    struct slab_shape shape = slab_shape(row_bytes, &plan);
-    return units_needed(shape, plan.unit_shift, rows, LOAD_ROOMY);
+    double share = (double)max_batch / (1 << geometry.stripe_bits);
+    uint64_t rows = min_u64((uint64_t)ceil(share + DEVIATIONS * sqrt(share)), max_batch);
+    struct slab_shape shape = slab_shape(row_bytes, &geometry);
+    return pages_needed(shape, geometry.page_shift, rows, LOAD_ROOMY);
 }
 
-static uint64_t batch_units(struct plan plan, const embtier_table *table)
+static uint64_t batch_pages(struct cache_geometry geometry, const embtier_table *table)
 {
-    return table->max_batch ? units_for_batch(plan, table->log.row_bytes, table->max_batch) : 0;
+    return table->max_batch ? pages_for_batch(geometry, table->log.row_bytes, table->max_batch) : 0;
 }
 
-static uint64_t batch_that_fits(struct plan plan, const embtier_table *table, uint32_t units)
+static uint64_t batch_that_fits(struct cache_geometry geometry, const embtier_table *table,
+                                uint32_t pages)
 {
-    struct slab_shape shape = slab_shape(table->log.row_bytes, &plan);
-    uint64_t rows = units_hold(shape, plan.unit_shift, units, LOAD_ROOMY);
+    struct slab_shape shape = slab_shape(table->log.row_bytes, &geometry);
+    uint64_t rows = pages_hold(shape, geometry.page_shift, pages, LOAD_ROOMY);
     double root = sqrt((double)rows + DEVIATIONS * DEVIATIONS / 4) - DEVIATIONS / 2;
-    return plan.shard_bits ? most(rows, (uint64_t)(root * root * (1 << plan.shard_bits))) : rows;
+    return geometry.stripe_bits
+               ? max_u64(rows, (uint64_t)(root * root * (1 << geometry.stripe_bits)))
+               : rows;
 }
 
-static uint64_t all_batch_units(struct plan plan, struct table_span kept, struct table_span added)
+static uint64_t all_batch_pages(struct cache_geometry geometry, struct table_span kept,
+                                struct table_span added)
 {
-    uint64_t units = 0;
-    for (size_t t = 0; t < kept.count; t++) units += batch_units(plan, kept.tables[t]);
-    for (size_t t = 0; t < added.count; t++) units += batch_units(plan, added.tables[t]);
-    return units;
+    uint64_t pages = 0;
+    for (size_t t = 0; t < kept.count; t++) pages += batch_pages(geometry, kept.tables[t]);
+    for (size_t t = 0; t < added.count; t++) pages += batch_pages(geometry, added.tables[t]);
+    return pages;
 }
 
 /* The first tier is DRAM, unless the store has only PMEM. */
@@ -43,20 +48,20 @@ static bool starts_in_pmem(const embtier_store_options *options)
     return options->dram_bytes == 0 && options->pmem_bytes > 0;
 }
 
-static uint32_t units_in(struct plan plan, bool pmem)
+static uint32_t pages_in(struct cache_geometry geometry, bool pmem)
 {
-    return pmem ? plan.pmem_units : plan.dram_units;
+    return pmem ? geometry.pmem_pages : geometry.dram_pages;
 }
 
-static struct plan plan_with(embtier_store_options options, bool pmem, uint64_t bytes)
+static struct cache_geometry geometry_with(embtier_store_options options, bool pmem, uint64_t bytes)
 {
     *(pmem ? &options.pmem_bytes : &options.dram_bytes) = bytes;
-    return plan_make(&options);
+    return geometry_make(&options);
 }
 
 static uint64_t next_trial(uint64_t bytes)
 {
-    return round_up(bytes + most(bytes / 64, 1), MIB);
+    return round_up(bytes + max_u64(bytes / 64, 1), MIB);
 }
 
 /* Beside another, a tier that cannot hold one slab would go unused with no sign of it. */
@@ -65,9 +70,9 @@ static embtier_status check_tier(const embtier_store_options *options,
 {
     uint64_t bytes = pmem ? options->pmem_bytes : options->dram_bytes, enough = bytes;
     uint32_t row_bytes = definition_row_bytes(definition);
-    for (struct plan trial = plan_make(options);
-         bytes && slab_shape(row_bytes, &trial).units > units_in(trial, pmem);)
-        trial = plan_with(*options, pmem, enough = next_trial(enough));
+    for (struct cache_geometry trial = geometry_make(options);
+         bytes && slab_shape(row_bytes, &trial).pages > pages_in(trial, pmem);)
+        trial = geometry_with(*options, pmem, enough = next_trial(enough));
     if (enough == bytes) return EMBTIER_OK;
     const char *tier = pmem ? "pmem" : "dram";
     return fail(EMBTIER_FULL,
@@ -89,21 +94,22 @@ static embtier_status check_gpu(const embtier_store *store, struct table_span ke
 {
     uint64_t bytes = store->options.gpu_bytes, needed = 0;
     const embtier_table *blamed = added.tables[0];
-    for (size_t t = 0; t < kept.count; t++) needed += front_least_bytes(kept.tables[t]);
+    for (size_t t = 0; t < kept.count; t++) needed += gpu_stage_min_bytes(kept.tables[t]);
     for (size_t t = 0; t < added.count; t++) {
-        needed += front_least_bytes(added.tables[t]);
-        if (front_least_bytes(added.tables[t]) > front_least_bytes(blamed))
+        needed += gpu_stage_min_bytes(added.tables[t]);
+        if (gpu_stage_min_bytes(added.tables[t]) > gpu_stage_min_bytes(blamed))
             blamed = added.tables[t];
     }
     if (needed <= bytes) return EMBTIER_OK;
-    uint64_t others = needed - front_least_bytes(blamed);
+    uint64_t others = needed - gpu_stage_min_bytes(blamed);
     return fail(EMBTIER_FULL,
                 "table '%s': gpu = %s holds %" PRIu64 " rows of %u B%s, but max_batch is %" PRIu64
                 "; raise gpu to at least %" PRIu64 " MiB%s",
                 blamed->definition.name, size_text(bytes).text,
-                front_batch_that_fits(blamed, bytes - least(others, bytes)), blamed->log.row_bytes,
-                others ? " beside the other tables' batches" : "", blamed->max_batch,
-                divide_up(needed, MIB), blamed->max_batch ? ", or lower max_batch" : "");
+                gpu_stage_batch_that_fits(blamed, bytes - min_u64(others, bytes)),
+                blamed->log.row_bytes, others ? " beside the other tables' batches" : "",
+                blamed->max_batch, divide_up(needed, MIB),
+                blamed->max_batch ? ", or lower max_batch" : "");
 }
 
 embtier_status sizing_check_batches(const embtier_store *store, struct table_span kept,
@@ -113,27 +119,27 @@ embtier_status sizing_check_batches(const embtier_store *store, struct table_spa
     for (size_t t = 0; t < added.count && status == EMBTIER_OK; t++)
         status = check_tiers(&store->options, &added.tables[t]->definition);
     if (status != EMBTIER_OK || added.count == 0) return status;
-    if (store->front) return check_gpu(store, kept, added);
-    struct plan plan = store->plan;
+    if (store->gpu_stage) return check_gpu(store, kept, added);
+    struct cache_geometry geometry = store->geometry;
     bool pmem = starts_in_pmem(&store->options);
-    uint64_t units = all_batch_units(plan, kept, added), room = units_in(plan, pmem);
-    if (units <= room) return EMBTIER_OK;
+    uint64_t pages = all_batch_pages(geometry, kept, added), room = pages_in(geometry, pmem);
+    if (pages <= room) return EMBTIER_OK;
 
     const embtier_table *blamed = added.tables[0];
     for (size_t t = 1; t < added.count; t++)
-        if (batch_units(plan, added.tables[t]) > batch_units(plan, blamed))
+        if (batch_pages(geometry, added.tables[t]) > batch_pages(geometry, blamed))
             blamed = added.tables[t];
     uint64_t bytes = pmem ? store->options.pmem_bytes : store->options.dram_bytes;
-    uint64_t others = units - batch_units(plan, blamed), enough = bytes;
-    for (struct plan trial = plan;
-         all_batch_units(trial, kept, added) > units_in(trial, pmem) && enough < MAX_CACHE_BYTES;)
-        trial = plan_with(store->options, pmem, enough = next_trial(enough));
+    uint64_t others = pages - batch_pages(geometry, blamed), enough = bytes;
+    for (struct cache_geometry trial = geometry;
+         all_batch_pages(trial, kept, added) > pages_in(trial, pmem) && enough < MAX_CACHE_BYTES;)
+        trial = geometry_with(store->options, pmem, enough = next_trial(enough));
     const char *tier = pmem ? "pmem" : "dram";
     return fail(EMBTIER_FULL,
                 "table '%s': %s = %s holds %" PRIu64 " rows of %u B%s, but max_batch is %" PRIu64
                 "; raise %s to at least %" PRIu64 " MiB, or lower max_batch",
                 blamed->definition.name, tier, size_text(bytes).text,
-                batch_that_fits(plan, blamed, (uint32_t)(room - least(others, room))),
+                batch_that_fits(geometry, blamed, (uint32_t)(room - min_u64(others, room))),
                 blamed->log.row_bytes, others ? " beside the other tables' batches" : "",
                 blamed->max_batch, tier, enough / MIB);
 }
@@ -141,16 +147,17 @@ embtier_status sizing_check_batches(const embtier_store *store, struct table_spa
 static bool suffices(const embtier_store_options *options,
                      const struct table_definition *definition, uint64_t rows, uint64_t bytes)
 {
-    struct plan plan = plan_with(*options, false, bytes);
+    struct cache_geometry geometry = geometry_with(*options, false, bytes);
     uint32_t row_bytes = definition_row_bytes(definition);
-    struct slab_shape shape = slab_shape(row_bytes, &plan);
-    double held =
-        (double)units_hold(shape, plan.unit_shift, plan.dram_units + plan.pmem_units, LOAD_FULL);
-    /* With nowhere to spill, the fullest shard decides. */
-    if (!options->path && plan.shard_bits) held = fmax(held - (DEVIATIONS + 1) * sqrt(held), 0);
-    return (uint64_t)held << plan.shard_bits >= rows &&
+    struct slab_shape shape = slab_shape(row_bytes, &geometry);
+    double held = (double)pages_hold(shape, geometry.page_shift,
+                                     geometry.dram_pages + geometry.pmem_pages, LOAD_FULL);
+    /* With nowhere to spill, the fullest stripe decides. */
+    if (!options->path && geometry.stripe_bits)
+        held = fmax(held - (DEVIATIONS + 1) * sqrt(held), 0);
+    return (uint64_t)held << geometry.stripe_bits >= rows &&
            (options->gpu_bytes ||
-            units_for_batch(plan, row_bytes, definition->max_batch) <= plan.dram_units);
+            pages_for_batch(geometry, row_bytes, definition->max_batch) <= geometry.dram_pages);
 }
 
 embtier_status sizing_dram_for_rows(const embtier_store_options *options,
@@ -160,7 +167,7 @@ embtier_status sizing_dram_for_rows(const embtier_store_options *options,
     uint64_t low = EMBTIER_MIN_DRAM_BYTES / PAGE_BYTES, high = MAX_CACHE_BYTES / PAGE_BYTES;
     if (!suffices(options, definition, rows, MAX_CACHE_BYTES))
         return fail(EMBTIER_INVALID, "%" PRIu64 " rows of %u B need more than %s, the largest dram",
-                    most(rows, definition->max_batch), definition_row_bytes(definition),
+                    max_u64(rows, definition->max_batch), definition_row_bytes(definition),
                     size_text(MAX_CACHE_BYTES).text);
     while (low < high) {
         uint64_t middle = (low + high) / 2;
@@ -173,24 +180,25 @@ embtier_status sizing_dram_for_rows(const embtier_store_options *options,
     return EMBTIER_OK;
 }
 
-static bool batch_fits(const embtier_store_options *options, struct plan plan, uint32_t row_bytes,
-                       uint64_t max_batch)
+static bool batch_fits(const embtier_store_options *options, struct cache_geometry geometry,
+                       uint32_t row_bytes, uint64_t max_batch)
 {
     if (options->gpu_bytes)
-        return front_bytes_for_batch(row_bytes, max_batch) <= options->gpu_bytes;
-    return max_batch == 0 ||
-           units_for_batch(plan, row_bytes, max_batch) <= units_in(plan, starts_in_pmem(options));
+        return gpu_stage_bytes_for_batch(row_bytes, max_batch) <= options->gpu_bytes;
+    return max_batch == 0 || pages_for_batch(geometry, row_bytes, max_batch) <=
+                                 pages_in(geometry, starts_in_pmem(options));
 }
 
-/* Each shard fills from its own start, so its last huge page is half used on average, and so is the
- * one before its first. */
-static uint64_t dram_touched(const embtier_store_options *options, struct plan plan,
+/* Each stripe fills from its own start, so its last huge page is half used on average, and so is
+ * the one before its first. */
+static uint64_t dram_touched(const embtier_store_options *options, struct cache_geometry geometry,
                              struct filling filling)
 {
-    uint64_t shard_bytes = (uint64_t)filling.units << plan.unit_shift;
-    if (pages_can_be_huge()) shard_bytes += HUGE_PAGE_BYTES;
-    uint64_t cache_bytes = options->dram_bytes - least(plan.buffer_bytes, options->dram_bytes);
-    return least(shard_bytes << plan.shard_bits, cache_bytes);
+    uint64_t stripe_bytes = (uint64_t)filling.pages << geometry.page_shift;
+    if (pages_can_be_huge()) stripe_bytes += HUGE_PAGE_BYTES;
+    uint64_t cache_bytes =
+        options->dram_bytes - min_u64(geometry.buffer_bytes, options->dram_bytes);
+    return min_u64(stripe_bytes << geometry.stripe_bits, cache_bytes);
 }
 
 embtier_status sizing_describe(const embtier_store_options *options,
@@ -198,10 +206,10 @@ embtier_status sizing_describe(const embtier_store_options *options,
                                embtier_sizing *sizing_out)
 {
     enum { FOOTER_BYTES_PER_RECORD = 12, SLACK_SEGMENTS = 3 };
-    struct plan plan = plan_make(options);
+    struct cache_geometry geometry = geometry_make(options);
     uint32_t row_bytes = definition_row_bytes(definition),
              record_bytes = row_bytes + RECORD_EXTRA_BYTES;
-    struct filling full = cache_filling(&plan, row_bytes, UINT64_MAX);
+    struct filling full = cache_filling(&geometry, row_bytes, UINT64_MAX);
     uint64_t live_bytes = rows * (record_bytes + FOOTER_BYTES_PER_RECORD);
     uint64_t segment_bytes =
         options->segment_bytes ? options->segment_bytes : segment_bytes_for(live_bytes);
@@ -209,12 +217,13 @@ embtier_status sizing_describe(const embtier_store_options *options,
         .stored_bytes = row_format(definition->row_type, definition->dim).stored_bytes,
         .row_bytes = row_bytes,
         .record_bytes = record_bytes,
-        .batch_fits = batch_fits(options, plan, row_bytes, definition->max_batch),
-        .gpu_rows = least(options->gpu_bytes / gpu_set_bytes(row_bytes), GPU_MAX_SETS) * GPU_WAYS,
-        .dram_rows = full.dram_rows << plan.shard_bits,
-        .pmem_rows = (full.rows - full.dram_rows) << plan.shard_bits,
+        .batch_fits = batch_fits(options, geometry, row_bytes, definition->max_batch),
+        .gpu_rows = min_u64(options->gpu_bytes / gpu_set_bytes(row_bytes), GPU_MAX_SETS) * GPU_WAYS,
+        .dram_rows = full.dram_rows << geometry.stripe_bits,
+        .pmem_rows = (full.rows - full.dram_rows) << geometry.stripe_bits,
         .dram_touched_bytes = dram_touched(
-            options, plan, cache_filling(&plan, row_bytes, divide_up(rows, 1 << plan.shard_bits))),
+            options, geometry,
+            cache_filling(&geometry, row_bytes, divide_up(rows, 1 << geometry.stripe_bits))),
         .ssd_index_bytes = key_index_usual_bytes(rows),
         .disk_bytes = live_bytes / 100 * COMMIT_PERCENT + SLACK_SEGMENTS * segment_bytes};
     return check_tiers(options, definition);

@@ -4,22 +4,22 @@
 
 #include "engine/core/store.h"
 
-/* A seat is aligned to its size, so a handle's offset in it is the handle's turn. A seat whose
+/* A cell is aligned to its size, so a handle's offset in it is the handle's turn. A cell whose
  * turns are used up stays empty, which makes a dropped table cost HANDLE_BYTES. */
 enum {
-    SEAT_BYTES = 512,
+    CELL_BYTES = 512,
     HANDLE_BYTES = _Alignof(embtier_table),
-    TURNS = SEAT_BYTES / HANDLE_BYTES
+    GENERATIONS = CELL_BYTES / HANDLE_BYTES
 };
-#define ONE_TURN (UINT64_C(1) << 32)
+#define ONE_GENERATION (UINT64_C(1) << 32)
 
-struct seat {
+struct handle_cell {
     /* The turn, above the number of holds. They are one word, so that a hold and a drop agree on
      * which came first. */
     _Atomic uint64_t state;
     embtier_store *store;
     embtier_table *table;
-    struct seat *next, *next_free;
+    struct handle_cell *next, *next_free;
     _Atomic bool given; /* A caller has this turn's handle. */
     _Atomic bool kept;  /* The three pointers are set. */
     const char *name;
@@ -27,7 +27,7 @@ struct seat {
     const embtier_initializer *initializer;
     char last_name[EMBTIER_MAX_NAME_BYTES + 1]; /* Of the turn before. Under state_lock. */
 };
-_Static_assert(sizeof(struct seat) <= SEAT_BYTES, "a seat fits its block");
+_Static_assert(sizeof(struct handle_cell) <= CELL_BYTES, "a seat fits its block");
 
 /* A page of the names and options that callers have pointers to. */
 struct kept_page {
@@ -38,65 +38,65 @@ struct kept_page {
 
 static size_t offset_of(const embtier_table *handle)
 {
-    return (uintptr_t)handle % SEAT_BYTES;
+    return (uintptr_t)handle % CELL_BYTES;
 }
 
-static struct seat *seat_of(const embtier_table *handle)
+static struct handle_cell *cell_of(const embtier_table *handle)
 {
-    return (struct seat *)((const char *)handle - offset_of(handle));
+    return (struct handle_cell *)((const char *)handle - offset_of(handle));
 }
 
 embtier_store *handle_store(const embtier_table *handle)
 {
-    return seat_of(handle)->store;
+    return cell_of(handle)->store;
 }
 
 embtier_table *handle_of(const embtier_table *table)
 {
-    struct seat *seat = table->seat;
-    if (!seat->given) seat->given = true;
-    return (embtier_table *)((char *)seat + seat->state / ONE_TURN * HANDLE_BYTES);
+    struct handle_cell *cell = table->cell;
+    if (!cell->given) cell->given = true;
+    return (embtier_table *)((char *)cell + cell->state / ONE_GENERATION * HANDLE_BYTES);
 }
 
-static embtier_status fail_dropped(struct seat *seat, uint64_t turn)
+static embtier_status fail_dropped(struct handle_cell *cell, uint64_t generation)
 {
-    pthread_mutex_lock(&seat->store->state_lock);
-    if (seat->state / ONE_TURN == turn + 1)
-        error_set("table '%s' was dropped", seat->last_name);
+    pthread_mutex_lock(&cell->store->state_lock);
+    if (cell->state / ONE_GENERATION == generation + 1)
+        error_set("table '%s' was dropped", cell->last_name);
     else
         error_set("the table was dropped; open one that the store has now");
-    pthread_mutex_unlock(&seat->store->state_lock);
+    pthread_mutex_unlock(&cell->store->state_lock);
     return EMBTIER_NOT_FOUND;
 }
 
 embtier_status handle_hold(embtier_table *handle, embtier_table **table_out)
 {
     if (!handle) return fail(EMBTIER_INVALID, "table is NULL");
-    struct seat *seat = seat_of(handle);
-    embtier_status status = store_check_process(seat->store);
+    struct handle_cell *cell = cell_of(handle);
+    embtier_status status = store_check_process(cell->store);
     if (status != EMBTIER_OK) return status;
-    uint64_t turn = offset_of(handle) / HANDLE_BYTES;
-    if (atomic_fetch_add(&seat->state, 1) / ONE_TURN != turn) {
-        seat->state--;
-        return fail_dropped(seat, turn);
+    uint64_t generation = offset_of(handle) / HANDLE_BYTES;
+    if (atomic_fetch_add(&cell->state, 1) / ONE_GENERATION != generation) {
+        cell->state--;
+        return fail_dropped(cell, generation);
     }
-    *table_out = seat->table;
+    *table_out = cell->table;
     return EMBTIER_OK;
 }
 
 void table_hold(const embtier_table *table)
 {
-    table->seat->state++;
+    table->cell->state++;
 }
 
 void table_release(const embtier_table *table)
 {
-    table->seat->state--;
+    table->cell->state--;
 }
 
 bool table_is_held(const embtier_table *table)
 {
-    return table->seat->state % ONE_TURN != 0;
+    return table->cell->state % ONE_GENERATION != 0;
 }
 
 /* ---- What a table's info points at ---- */
@@ -123,82 +123,82 @@ static const void *keep(struct handles *handles, const void *value, size_t bytes
 }
 
 /* Needs state_lock. Without memory for the copies, the table itself is held for good. */
-static void keep_definition(struct seat *seat, const embtier_table *table)
+static void keep_definition(struct handle_cell *cell, const embtier_table *table)
 {
-    struct handles *handles = &seat->store->handles;
+    struct handles *handles = &cell->store->handles;
     const struct table_definition *own = &table->definition;
-    seat->name = keep(handles, own->name, strlen(own->name) + 1, 1);
-    seat->optimizer =
+    cell->name = keep(handles, own->name, strlen(own->name) + 1, 1);
+    cell->optimizer =
         keep(handles, &own->optimizer, sizeof own->optimizer, _Alignof(embtier_optimizer));
-    seat->initializer =
+    cell->initializer =
         keep(handles, &own->initializer, sizeof own->initializer, _Alignof(embtier_initializer));
-    if (!seat->name || !seat->optimizer || !seat->initializer) {
+    if (!cell->name || !cell->optimizer || !cell->initializer) {
         table_hold(table);
-        seat->name = own->name;
-        seat->optimizer = &own->optimizer;
-        seat->initializer = &own->initializer;
+        cell->name = own->name;
+        cell->optimizer = &own->optimizer;
+        cell->initializer = &own->initializer;
     }
-    seat->kept = true;
+    cell->kept = true;
 }
 
 void handle_keep_info(const embtier_table *table, embtier_table_info *info)
 {
-    struct seat *seat = table->seat;
-    if (!seat->kept) {
-        pthread_mutex_lock(&seat->store->state_lock);
-        if (!seat->kept) keep_definition(seat, table);
-        pthread_mutex_unlock(&seat->store->state_lock);
+    struct handle_cell *cell = table->cell;
+    if (!cell->kept) {
+        pthread_mutex_lock(&cell->store->state_lock);
+        if (!cell->kept) keep_definition(cell, table);
+        pthread_mutex_unlock(&cell->store->state_lock);
     }
-    info->name = seat->name;
-    info->optimizer = seat->optimizer;
-    info->initializer = seat->initializer;
+    info->name = cell->name;
+    info->optimizer = cell->optimizer;
+    info->initializer = cell->initializer;
 }
 
 /* ---- Seats ---- */
 
-embtier_status seat_take(embtier_table *table)
+embtier_status handle_create(embtier_table *table)
 {
     struct handles *handles = &table->store->handles;
-    struct seat *seat = handles->free_seats;
-    if (seat) {
-        handles->free_seats = seat->next_free;
+    struct handle_cell *cell = handles->free_cells;
+    if (cell) {
+        handles->free_cells = cell->next_free;
     } else {
-        seat = aligned_alloc(SEAT_BYTES, SEAT_BYTES);
-        if (!seat) return fail_memory();
-        *seat = (struct seat){.store = table->store, .next = handles->seats};
-        handles->seats = seat;
+        cell = aligned_alloc(CELL_BYTES, CELL_BYTES);
+        if (!cell) return fail_memory();
+        *cell = (struct handle_cell){.store = table->store, .next = handles->cells};
+        handles->cells = cell;
     }
-    seat->table = table;
-    seat->kept = false;
-    table->seat = seat;
+    cell->table = table;
+    cell->kept = false;
+    table->cell = cell;
     return EMBTIER_OK;
 }
 
 /* A table whose handle no one got uses up no turn. */
-void seat_revoke(const embtier_table *table)
+void handle_revoke(const embtier_table *table)
 {
-    struct seat *seat = table->seat;
-    if (!atomic_exchange(&seat->given, false)) return;
-    pthread_mutex_lock(&seat->store->state_lock);
-    memcpy(seat->last_name, table->definition.name, sizeof seat->last_name);
-    seat->state += ONE_TURN;
-    pthread_mutex_unlock(&seat->store->state_lock);
+    struct handle_cell *cell = table->cell;
+    if (!atomic_exchange(&cell->given, false)) return;
+    pthread_mutex_lock(&cell->store->state_lock);
+    memcpy(cell->last_name, table->definition.name, sizeof cell->last_name);
+    cell->state += ONE_GENERATION;
+    pthread_mutex_unlock(&cell->store->state_lock);
 }
 
-void seat_leave(const embtier_table *table)
+void handle_recycle(const embtier_table *table)
 {
-    struct seat *seat = table->seat;
-    if (seat->state / ONE_TURN == TURNS) return;
-    seat->next_free = seat->store->handles.free_seats;
-    seat->store->handles.free_seats = seat;
+    struct handle_cell *cell = table->cell;
+    if (cell->state / ONE_GENERATION == GENERATIONS) return;
+    cell->next_free = cell->store->handles.free_cells;
+    cell->store->handles.free_cells = cell;
 }
 
 void handles_free(struct handles *handles)
 {
-    while (handles->seats) {
-        struct seat *seat = handles->seats;
-        handles->seats = seat->next;
-        free(seat);
+    while (handles->cells) {
+        struct handle_cell *cell = handles->cells;
+        handles->cells = cell->next;
+        free(cell);
     }
     while (handles->kept_pages) {
         struct kept_page *page = handles->kept_pages;

@@ -8,7 +8,7 @@ static embtier_status enter(embtier_store *store, const struct feature *features
 {
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
-    if (lock(&store->gate) != 0) return WOULD_WAIT;
+    if (lock(&store->catalog_lock) != 0) return WOULD_WAIT;
     for (size_t f = 0; f < count; f++) {
         if (!features[f].table->dropped) continue;
         store_leave(store);
@@ -30,26 +30,26 @@ embtier_status store_try_enter(embtier_store *store, const struct feature *featu
 
 void store_leave(embtier_store *store)
 {
-    pthread_rwlock_unlock(&store->gate);
+    pthread_rwlock_unlock(&store->catalog_lock);
 }
 
 static void on_write_locks(embtier_store *store, const struct feature *features, size_t count,
                            int (*act)(pthread_mutex_t *))
 {
-    if (store->front) act(&store->front->lock);
-    for (size_t f = 0; f < count && !store->front; f++)
+    if (store->gpu_stage) act(&store->gpu_stage->lock);
+    for (size_t f = 0; f < count && !store->gpu_stage; f++)
         if (f == 0 || features[f].table != features[f - 1].table)
             act(&features[f].table->write_lock);
 }
 
-embtier_status store_enter_alone(embtier_store *store, const struct feature *features, size_t count)
+embtier_status store_lock_tables(embtier_store *store, const struct feature *features, size_t count)
 {
-    pthread_rwlock_rdlock(&store->writes);
+    pthread_rwlock_rdlock(&store->write_barrier);
     on_write_locks(store, features, count, pthread_mutex_lock);
     embtier_status status = store_enter(store, features, count);
     if (status == EMBTIER_OK) return status;
     on_write_locks(store, features, count, pthread_mutex_unlock);
-    pthread_rwlock_unlock(&store->writes);
+    pthread_rwlock_unlock(&store->write_barrier);
     return status;
 }
 
@@ -68,28 +68,28 @@ embtier_status store_enter_writing(embtier_store *store, const struct feature *f
                                    size_t count)
 {
     embtier_status status = store_check_writable(store);
-    if (status == EMBTIER_OK) status = store_enter_alone(store, features, count);
+    if (status == EMBTIER_OK) status = store_lock_tables(store, features, count);
     if (status != EMBTIER_OK) return status;
     for (size_t f = 0; f < count && status == EMBTIER_OK; f++) {
         const embtier_table *table = features[f].table;
         status = table_check_named(table);
         if (status == EMBTIER_OK && table->counts) status = table_check_named(table->counts);
     }
-    if (status != EMBTIER_OK) store_leave_alone(store, features, count);
+    if (status != EMBTIER_OK) store_unlock_tables(store, features, count);
     return status;
 }
 
-void store_leave_alone(embtier_store *store, const struct feature *features, size_t count)
+void store_unlock_tables(embtier_store *store, const struct feature *features, size_t count)
 {
     store_leave(store);
     on_write_locks(store, features, count, pthread_mutex_unlock);
-    pthread_rwlock_unlock(&store->writes);
+    pthread_rwlock_unlock(&store->write_barrier);
 }
 
 embtier_status store_leave_writing(embtier_store *store, const struct feature *features,
                                    size_t count, embtier_status status)
 {
-    store_leave_alone(store, features, count);
+    store_unlock_tables(store, features, count);
     /* After a failure that work could replace its message. */
     if (status == EMBTIER_OK) background_catch_up(store);
     return status;

@@ -6,14 +6,13 @@
  *   write_lock    A table's writes run one at a time. Several are taken in order of serial.
  *                 With a GPU, the front's one lock stands for them all, and lookups take it too.
  *   compact_lock  One segment is compacted at a time.
- *   gate          Shared by every call on rows. Taken whole to add or drop a table, or to move all
- *                 tables to another commit.
- *   move_lock     Held while compaction has records appended but not yet pointed to.
- *   a shard's     Over that shard's cache and key index in all tables. Never held across I/O.
- *   the log's
+ *   catalog_lock          Shared by every call on rows. Taken whole to add or drop a table, or to
+ * move all tables to another commit. move_lock     Held while compaction has records appended but
+ * not yet pointed to. a stripe's     Over that stripe's cache and key index in all tables. Never
+ * held across I/O. the log's
  *
  *   S1  A cached row is the newest. If it is clean, the key index points at the same content.
- *   S2  A dirty row leaves the cache only as it enters the log, under one hold of its shard. */
+ *   S2  A dirty row leaves the cache only as it enters the log, under one hold of its stripe. */
 #ifndef ENGINE_CORE_STORE_H
 #define ENGINE_CORE_STORE_H
 
@@ -26,20 +25,20 @@
 #include "tiers/pmem/pmem.h"
 #include "tiers/ssd/record_set.h"
 
-_Static_assert((int)MAX_SHARD_BITS <= (int)KEY_TABLE_BITS, "a key table lies within one shard");
+_Static_assert((int)MAX_STRIPE_BITS <= (int)KEY_TABLE_BITS, "a key table lies within one shard");
 
-struct shard {
+struct stripe {
     pthread_rwlock_t lock;
     char own_line[LINE_BYTES];
-    struct cache cache;
-    uint32_t next_donor, next_rival;
+    struct arena arena;
+    uint32_t next_donor, next_dram_donor;
 };
 
 /* Zero is empty. A moved row is the same as before, at the place where compaction put it. */
 struct arrivals {
     struct key_index changed, moved;
     int64_t added_rows;
-    bool in_force; /* Changed under the whole gate. */
+    bool active; /* Changed under the whole catalog_lock. */
 };
 
 struct embtier_table {
@@ -50,12 +49,12 @@ struct embtier_table {
     uint64_t max_batch; /* In force during this open. */
     uint64_t serial;    /* Rises in the order that tables are made. */
     struct row_format format;
-    uint32_t weight_bytes, slot_bytes;
+    uint32_t weight_bytes, state_bytes;
     struct state_layout slot_layout;
-    void *zero_row, *fresh_slots; /* One allocation. */
+    void *zero_row, *fresh_state; /* One allocation. */
     embtier_table *counts; /* For admit_after. This table's write_lock stands for that one's. */
     bool listed, dropped;
-    struct seat *seat;
+    struct handle_cell *cell;
     _Atomic bool tentative; /* It is being made, and leaves no trace if that fails. */
     _Atomic bool pruning;   /* Its dirty rows stay in the cache, where the pruning judges them. */
     _Atomic uint64_t removed_in_epoch; /* The store's export_epoch when it last lost a key. */
@@ -64,14 +63,14 @@ struct embtier_table {
     _Atomic uint64_t step, rows;
     uint64_t loaded_keys; /* Added by the last run of writes that sent only new keys to the log. */
     /* The keys looked up since the last apply, and the tick of the first: see room.c. */
-    _Atomic uint64_t spared_keys, spared_tick;
+    _Atomic uint64_t protected_keys, protected_tick;
     /* The keys prefetched but not yet looked up, and the ticks of the last two prefetches. */
-    _Atomic uint64_t early_keys, early_ticks[2];
+    _Atomic uint64_t prefetched_keys, prefetch_ticks[2];
     _Atomic uint64_t pmem_hits;              /* That have not yet paid for promotion. */
     const struct arrivals *_Atomic arrivals; /* While a reader moves to another commit. */
-    struct front_table front;
-    struct log_table log;
-    struct part parts[]; /* One for each shard. */
+    struct gpu_stage_table gpu_stage;
+    struct ssd_table log;
+    struct table_cache caches[]; /* One for each stripe. */
 };
 
 struct counters {
@@ -88,7 +87,7 @@ struct lookup_tally {
         prefetched_rows, cache_ns;
 };
 
-/* Its lock is taken after the gate. */
+/* Its lock is taken after the catalog_lock. */
 struct prefetcher {
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -108,7 +107,7 @@ struct reloader {
 };
 
 /* The work whose failure no call returns. */
-enum upkeep { UPKEEP_LOG, UPKEEP_FILES, UPKEEPS };
+enum background_task { TASK_LOG, TASK_FILES, BACKGROUND_TASKS };
 
 struct embtier_store {
     embtier_store_options options;
@@ -118,20 +117,20 @@ struct embtier_store {
     const struct kernels *kernels;
     struct pool *pool;
     struct scratch_pool scratch;
-    struct plan plan;
+    struct cache_geometry geometry;
     struct dram dram;
     struct pmem pmem;
-    struct front *front; /* NULL with no GPU. */
+    struct gpu_stage *gpu_stage; /* NULL with no GPU. */
     bool opened;
-    struct shard *shards;
-    uint32_t shard_count;
+    struct stripe *stripes;
+    uint32_t stripe_count;
     struct io *io;
     struct log *log; /* NULL with no directory. */
     bool spills;     /* Rows may leave the caches: there is a log, or this is a simulation. */
 
     pthread_mutex_t commit_lock, compact_lock, move_lock;
-    pthread_rwlock_t writes, gate;
-    embtier_table **tables; /* Changed under both commit_lock and the whole gate. */
+    pthread_rwlock_t write_barrier, catalog_lock;
+    embtier_table **tables; /* Changed under both commit_lock and the whole catalog_lock. */
     size_t table_count;
     uint64_t max_batch_total;
     embtier_table *made; /* Newest first, with those that wait to be freed. */
@@ -147,11 +146,12 @@ struct embtier_store {
         struct bridge end;
         uint64_t epoch;
     } last_export;
-    struct failure failures[UPKEEPS]; /* Of each kind's last attempt. */
+    struct failure failures[BACKGROUND_TASKS]; /* Of each kind's last attempt. */
 
     /* The writer's, under commit_lock. */
-    uint64_t id, run_id;
-    bool must_fold; /* The chain is damaged, or a failed commit lost track of the changed words. */
+    uint64_t id, writer_epoch_id;
+    bool needs_full_manifest; /* The chain is damaged, or a failed commit lost track of the changed
+                                 words. */
     uint64_t next_floor, checked_link, first_history;
     uint64_t whole_manifest_bytes;
     _Atomic uint64_t reserve_bytes; /* Writes read it too. */
@@ -186,27 +186,27 @@ static inline int64_t table_key(const embtier_table *table, uint64_t hash)
     return (int64_t)(unmix(hash) ^ table->hash_seed);
 }
 
-static inline uint32_t shard_of(uint64_t hash, uint32_t shard_count)
+static inline uint32_t stripe_of(uint64_t hash, uint32_t stripe_count)
 {
-    return (uint32_t)((hash >> 32) * shard_count >> 32);
+    return (uint32_t)((hash >> 32) * stripe_count >> 32);
 }
 
-static inline struct part *part_of(embtier_table *table, uint64_t hash)
+static inline struct table_cache *cache_of(embtier_table *table, uint64_t hash)
 {
-    return &table->parts[shard_of(hash, table->store->shard_count)];
+    return &table->caches[stripe_of(hash, table->store->stripe_count)];
 }
 
-static inline pthread_rwlock_t *shard_lock_of(embtier_store *store, uint64_t hash)
+static inline pthread_rwlock_t *stripe_lock_of(embtier_store *store, uint64_t hash)
 {
-    return &store->shards[shard_of(hash, store->shard_count)].lock;
+    return &store->stripes[stripe_of(hash, store->stripe_count)].lock;
 }
 
 /* Whether a row that could take a step is extreme (O1). */
-static inline bool table_row_is_extreme(const embtier_table *table, const struct log_record *record)
+static inline bool table_row_is_extreme(const embtier_table *table, const struct ssd_record *record)
 {
     return !table->store->options.readonly && row_type_is_trained(table->format.type) &&
            !table->store->kernels->is_moderate(table->format, table->slot_layout, record->weights,
-                                               record->slots);
+                                               record->state);
 }
 
 /* An embtier_feature, checked. Calls take them in order of their tables' serials. */
@@ -264,7 +264,8 @@ embtier_status store_check_writable(embtier_store *store);
  * listed, and the store frees it unless it is by the time commit_lock is let go. */
 embtier_status table_make_stored(embtier_store *store, const struct table_definition *definition,
                                  embtier_table **table_out);
-/* These two need commit_lock and the whole gate. Dropping suits a table that is not listed, too. */
+/* These two need commit_lock and the whole catalog_lock. Dropping suits a table that is not listed,
+ * too. */
 void table_list(embtier_table *table);
 void table_drop(embtier_table *table);
 void table_free(embtier_table *table);
@@ -272,7 +273,7 @@ void table_free(embtier_table *table);
 void store_collect_tables(embtier_store *store);
 /* After entering to write. */
 void table_set_step(embtier_table *table, uint64_t step);
-/* These need commit_lock or the gate. NULL if there is none. */
+/* These need commit_lock or the catalog_lock. NULL if there is none. */
 embtier_table *table_named(const embtier_store *store, const char *name);
 embtier_table *table_with_id(const embtier_store *store, uint64_t id);
 
@@ -289,7 +290,8 @@ embtier_status store_drop_table(embtier_store *store, const char *name);
 /* Bracket a call that reads the features' tables, and one that writes them. Leave only after a
  * success. Leaving a write gives the status of the call. */
 embtier_status store_enter(embtier_store *store, const struct feature *features, size_t count);
-/* WOULD_WAIT if the gate is shut, or is waiting to be: calls under way may be reading the SSD. */
+/* WOULD_WAIT if the catalog_lock is shut, or is waiting to be: calls under way may be reading the
+ * SSD. */
 embtier_status store_try_enter(embtier_store *store, const struct feature *features, size_t count);
 void store_leave(embtier_store *store);
 embtier_status store_enter_writing(embtier_store *store, const struct feature *features,
@@ -297,9 +299,9 @@ embtier_status store_enter_writing(embtier_store *store, const struct feature *f
 embtier_status store_leave_writing(embtier_store *store, const struct feature *features,
                                    size_t count, embtier_status status);
 /* Take the locks of a write, also in a store that takes none. */
-embtier_status store_enter_alone(embtier_store *store, const struct feature *features,
+embtier_status store_lock_tables(embtier_store *store, const struct feature *features,
                                  size_t count);
-void store_leave_alone(embtier_store *store, const struct feature *features, size_t count);
+void store_unlock_tables(embtier_store *store, const struct feature *features, size_t count);
 
 /* The same for one table. */
 embtier_status table_enter(embtier_table *table);
@@ -324,9 +326,9 @@ static inline void table_mark_removal(embtier_table *table)
 
 /* ---- warm.c ---- */
 
-embtier_status warm_check(const struct table_definition *definition, const embtier_table *source);
+embtier_status clone_check(const struct table_definition *definition, const embtier_table *source);
 /* Needs commit_lock. */
-embtier_status warm_copy(embtier_table *table, embtier_table *source);
+embtier_status clone_rows(embtier_table *table, embtier_table *source);
 
 /* ---- sizing.c ---- */
 
@@ -348,41 +350,42 @@ embtier_status sizing_describe(const embtier_store_options *options,
 
 /* ---- room.c ---- */
 
-uint32_t room_clock_shift(const embtier_store_options *options);
+uint32_t placement_clock_shift(const embtier_store_options *options);
 /* Advance the clock for a call, and give its tick. A lookup's rows are spared until the apply, and
  * a prefetch's until the lookup. A store of one tier keeps no scores, and gives NO_TICK. */
 enum call_kind { CALL_WRITE, CALL_LOOKUP, CALL_PREFETCH, CALL_RELOAD };
-struct touch room_begin_call(embtier_table *table, size_t key_count, enum call_kind kind);
-struct victim_rules room_rules(const struct part *part);
-/* With the shard held exclusive. */
-void room_age_if_due(embtier_store *store, uint32_t shard);
-/* With the shard held exclusive: free up to wanted slots in the table's part. Without may_evict it
+struct touch placement_begin_call(embtier_table *table, size_t key_count, enum call_kind kind);
+struct victim_rules victim_rules_for(const struct table_cache *cache);
+/* With the stripe held exclusive. */
+void placement_age_if_due(embtier_store *store, uint32_t stripe);
+/* With the stripe held exclusive: free up to wanted slots in the table's part. Without may_evict it
  * uses only memory that holds no row. */
-embtier_status room_make(embtier_table *table, uint32_t shard, size_t wanted, bool may_evict,
-                         size_t *slots_out);
-/* The same: free a run of that many units of DRAM, where the part has that slab. */
-bool room_clear_dram(struct part *part, uint32_t shard, uint32_t slab, uint32_t units);
-/* With the shard held: a cached row as a record that points at it, and the reverse. */
-struct log_record part_record(const struct part *part, uint32_t slot);
-void part_write(struct part *part, uint32_t slot, const struct log_record *record);
-/* With the shard held exclusive: drop a key's cached row. Gives whether it had one. */
-bool part_forget(struct part *part, uint64_t hash);
+embtier_status cache_reserve(embtier_table *table, uint32_t stripe, size_t wanted, bool may_evict,
+                             size_t *slots_out);
+/* The same: free a run of that many pages of DRAM, where the part has that slab. */
+bool placement_clear_dram(struct table_cache *cache, uint32_t stripe, uint32_t slab,
+                          uint32_t pages);
+/* With the stripe held: a cached row as a record that points at it, and the reverse. */
+struct ssd_record cached_record(const struct table_cache *cache, uint32_t slot);
+void cache_write(struct table_cache *cache, uint32_t slot, const struct ssd_record *record);
+/* With the stripe held exclusive: drop a key's cached row. Gives whether it had one. */
+bool cache_forget(struct table_cache *cache, uint64_t hash);
 
 /* ---- promote.c ---- */
 
-/* After a call, with the gate and no shard held. */
+/* After a call, with the catalog_lock and no stripe held. */
 void table_promote(embtier_table *table);
 
 /* ---- persist.c: these do nothing unless PMEM is persistent ---- */
 
-/* With the shard held exclusive: these rows equal their keys' records. */
-enum { SEAL_ROWS = 64 };
-void persist_seal(struct part *part, const uint32_t *slots, size_t count);
+/* With the stripe held exclusive: these rows equal their keys' records. */
+enum { CHECKSUM_ROWS = 64 };
+void pmem_checksum_rows(struct table_cache *cache, const uint32_t *slots, size_t count);
 /* The same for a key whose record has moved, if its row is cached and clean. */
-void persist_reseal(struct part *part, uint64_t hash);
+void pmem_checksum_moved_row(struct table_cache *cache, uint64_t hash);
 /* These two need the store to themselves, with no row dirty. */
-void persist_restore(embtier_store *store);
-embtier_status persist_close(embtier_store *store);
+void pmem_restore(embtier_store *store);
+embtier_status pmem_save(embtier_store *store);
 
 /* ---- hot_set.c: these do nothing without a hot_set_path ---- */
 
@@ -394,9 +397,9 @@ embtier_status hot_set_save(embtier_store *store);
 
 /* ---- flush.c ---- */
 
-/* With the shard held exclusive: give the dirty ones among these rows to the log. */
-enum { WRITE_BACK_ROWS = SEAL_ROWS };
-embtier_status part_write_back(struct part *part, const uint32_t *slots, size_t count);
+/* With the stripe held exclusive: give the dirty ones among these rows to the log. */
+enum { WRITE_BACK_ROWS = CHECKSUM_ROWS };
+embtier_status cache_write_back(struct table_cache *cache, const uint32_t *slots, size_t count);
 /* Do that for about so many dirty rows of one table, or with NULL of all, in one pass. UNTIL_CLEAN
  * makes as many passes as it takes, and needs their writes held off. */
 #define ONE_PASS (UINT64_MAX - 1)
@@ -430,7 +433,7 @@ embtier_status table_upsert(embtier_table *table, const int64_t *keys, size_t co
                             const void *rows, const embtier_call_options *options);
 /* Upsert rows that come down from the GPU. If used, they displace others under any policy. */
 embtier_status table_put_records(embtier_table *table, const int64_t *keys,
-                                 const struct log_record *records, size_t count, bool used);
+                                 const struct ssd_record *records, size_t count, bool used);
 embtier_status table_insert(embtier_table *table, const int64_t *keys, size_t count,
                             const void *rows, const embtier_call_options *options,
                             size_t *inserted_out);
@@ -454,13 +457,13 @@ struct commit_request {
     const void *meta; /* NULL keeps the last. */
     size_t meta_bytes;
     bool only_if_changed;
-    bool writes_held; /* The caller has the whole of writes. */
+    bool barrier_held; /* The caller has the whole of writes. */
     const struct staged_delta *delta;
 };
 
 /* A delta whose rows are in the log, but not yet in the tables. Its commit holds the tables of its
- * head. Once that is durable it calls prepare, and then publish with the whole gate. The caller has
- * the whole of writes, and compact_lock. */
+ * head. Once that is durable it calls prepare, and then publish with the whole catalog_lock. The
+ * caller has the whole of writes, and compact_lock. */
 struct staged_delta {
     const struct manifest *head;
     embtier_table **tables; /* In the head's order. */
@@ -492,7 +495,7 @@ embtier_status files_check(embtier_store *store, uint64_t manifests, struct list
 /* The same for the whole chain and, with footers, for every footer. */
 embtier_status files_check_all(embtier_store *store, bool footers);
 /* Remove the files that nothing needs, and fill the reserve. A failure shows in the health. */
-void files_tidy(embtier_store *store);
+void files_delete_obsolete(embtier_store *store);
 /* The same after a commit, given the one before it and the listing that files_check made. */
 void files_after_commit(embtier_store *store, const struct manifest *previous,
                         const struct listing *listing);
@@ -501,8 +504,8 @@ embtier_status files_start(embtier_store *store);
 
 /* ---- full_disk.c ---- */
 
-/* Before a write of up to that many keys, with the gate and no shard held. EMBTIER_IO if the log is
- * paused, or the disk has no room for the rows that are changed already. */
+/* Before a write of up to that many keys, with the catalog_lock and no stripe held. EMBTIER_IO if
+ * the log is paused, or the disk has no room for the rows that are changed already. */
 embtier_status full_disk_admit(embtier_table *table, size_t key_count);
 
 /* The rest need commit_lock. */
@@ -518,8 +521,8 @@ embtier_status full_disk_commit(embtier_store *store, const struct commit_reques
 /* ---- health.c ---- */
 
 /* Record how an attempt at some upkeep ended. A failure's message is this thread's. */
-void health_note(embtier_store *store, enum upkeep kind, embtier_status status);
-bool health_is_failing(embtier_store *store, enum upkeep kind);
+void health_note(embtier_store *store, enum background_task kind, embtier_status status);
+bool health_is_failing(embtier_store *store, enum background_task kind);
 embtier_status store_check_health(embtier_store *store);
 
 /* ---- compact.c ---- */
@@ -533,7 +536,7 @@ enum { BACKGROUND_PERCENT = 160, COMMIT_PERCENT = 168 };
  * commit. Rows found damaged do not end it, and their cause is kept in damage. */
 embtier_status compact_round(embtier_store *store, struct compaction round, struct failure *damage);
 /* A round whose failure, unless it is for want of room, shows in the store's health. */
-embtier_status compact_unasked(embtier_store *store, struct compaction round);
+embtier_status compact_automatically(embtier_store *store, struct compaction round);
 /* Rewrite the damaged segments, and compact until the log is within the bound that a commit
  * promises, as far as that works. */
 void compact_for_commit(embtier_store *store);
@@ -541,10 +544,10 @@ embtier_status store_compact(embtier_store *store);
 
 /* ---- lost_rows.c ---- */
 
-/* Visit the keys that lead to a view's records, by a pass over the key index. No shard is held
- * during a visit. */
+/* Visit the keys that lead to a record set's records, by a pass over the key index. No stripe is
+ * held during a visit. */
 typedef embtier_status key_visit(void *context, uint64_t hash, uint64_t address);
-embtier_status table_find_keys(embtier_table *table, const struct view *view, key_visit *visit,
+embtier_status table_find_keys(embtier_table *table, const struct record_set *set, key_visit *visit,
                                void *context);
 /* With compact_lock, after a segment's readable rows have moved: write each other row anew from
  * the host's cache or, if its record has a bit in damaged, as a mark that it is lost. It counts the
@@ -571,7 +574,7 @@ embtier_status arrivals_add(struct arrivals *arrivals, embtier_table *table, uin
 embtier_status arrivals_remove(struct arrivals *arrivals, embtier_table *table, uint64_t hash,
                                uint64_t address);
 void arrivals_announce(struct arrivals *arrivals, embtier_table *table);
-/* Needs the whole gate. */
+/* Needs the whole catalog_lock. */
 void arrivals_enforce(struct arrivals *arrivals, embtier_table *table);
 /* Move them into the key index if they are in force, and otherwise discard them. */
 void arrivals_finish(struct arrivals *arrivals, embtier_table *table);
@@ -579,7 +582,7 @@ void arrivals_finish(struct arrivals *arrivals, embtier_table *table);
 uint64_t arrivals_address(const struct arrivals *arrivals, const embtier_table *table,
                           uint64_t hash);
 
-/* With the shard held: where a key's record is, or 0; and whether its row may not be cached. */
+/* With the stripe held: where a key's record is, or 0; and whether its row may not be cached. */
 static inline uint64_t table_address(const embtier_table *table, uint64_t hash)
 {
     const struct arrivals *arrivals = table->arrivals;
@@ -590,7 +593,7 @@ static inline uint64_t table_address(const embtier_table *table, uint64_t hash)
 static inline bool table_is_about_to_change(const embtier_table *table, uint64_t hash)
 {
     const struct arrivals *arrivals = table->arrivals;
-    return arrivals && !arrivals->in_force && key_index_get(&arrivals->changed, hash);
+    return arrivals && !arrivals->active && key_index_get(&arrivals->changed, hash);
 }
 
 /* ---- load.c ---- */

@@ -12,22 +12,22 @@ static bool work(embtier_store *store)
     struct compaction round = {.percent = BACKGROUND_PERCENT,
                                .goal = UINT64_MAX,
                                .margin_bytes =
-                                   least(store->options.dram_bytes + store->options.pmem_bytes,
-                                         log_totals(store->log).live_bytes)};
+                                   min_u64(store->options.dram_bytes + store->options.pmem_bytes,
+                                           log_totals(store->log).live_bytes)};
     if (status == EMBTIER_OK)
-        compact_unasked(store, round);
+        compact_automatically(store, round);
     else
-        health_note(store, UPKEEP_LOG, status);
-    return store->log->paused || health_is_failing(store, UPKEEP_LOG) ||
-           health_is_failing(store, UPKEEP_FILES) || log_totals(store->log).files_to_rewrite;
+        health_note(store, TASK_LOG, status);
+    return store->log->paused || health_is_failing(store, TASK_LOG) ||
+           health_is_failing(store, TASK_FILES) || log_totals(store->log).files_to_rewrite;
 }
 
 static void prepare_retry(embtier_store *store)
 {
     log_forget_stuck(store->log);
-    if (!health_is_failing(store, UPKEEP_FILES) || pthread_mutex_trylock(&store->commit_lock) != 0)
+    if (!health_is_failing(store, TASK_FILES) || pthread_mutex_trylock(&store->commit_lock) != 0)
         return;
-    files_tidy(store);
+    files_delete_obsolete(store);
     pthread_mutex_unlock(&store->commit_lock);
 }
 

@@ -13,7 +13,7 @@ static embtier_status describe(const embtier_store *store, const struct commit_r
                                struct manifest *next)
 {
     const struct manifest *last = &store->manifest;
-    next->number = most(last->number, store->abandoned_commit) + 1;
+    next->number = max_u64(last->number, store->abandoned_commit) + 1;
     if (next->number > MAX_COMMIT)
         return fail(EMBTIER_FULL,
                     "the store has used up its commit numbers; copy its rows to a new one");
@@ -21,25 +21,27 @@ static embtier_status describe(const embtier_store *store, const struct commit_r
     next->floor = store->next_floor;
     next->meta_bytes = request->meta ? request->meta_bytes : last->meta_bytes;
     next->meta = malloc(next->meta_bytes + 1);
-    next->runs = malloc((last->run_count + 1) * sizeof *next->runs);
-    if (!next->meta || !next->runs) return fail_memory();
+    next->epochs = malloc((last->epoch_count + 1) * sizeof *next->epochs);
+    if (!next->meta || !next->epochs) return fail_memory();
     if (next->meta_bytes)
         memcpy(next->meta, request->meta ? request->meta : last->meta, next->meta_bytes);
 
     size_t earlier =
-        last->run_count - (last->run_count && last->runs[last->run_count - 1].id == store->run_id);
-    next->run_count = least(earlier, MAX_RUNS - 1);
-    if (next->run_count)
-        memcpy(next->runs, last->runs + earlier - next->run_count,
-               next->run_count * sizeof *next->runs);
-    next->runs[next->run_count++] = (struct run){store->run_id, next->number};
+        last->epoch_count -
+        (last->epoch_count && last->epochs[last->epoch_count - 1].id == store->writer_epoch_id);
+    next->epoch_count = min_u64(earlier, MAX_WRITER_EPOCHS - 1);
+    if (next->epoch_count)
+        memcpy(next->epochs, last->epochs + earlier - next->epoch_count,
+               next->epoch_count * sizeof *next->epochs);
+    next->epochs[next->epoch_count++] = (struct writer_epoch){store->writer_epoch_id, next->number};
     return EMBTIER_OK;
 }
 
 /* Fold once the changes since the base outweigh a whole manifest. */
-static bool fold_is_due(const embtier_store *store, const struct manifest *next)
+static bool full_manifest_is_due(const embtier_store *store, const struct manifest *next)
 {
-    return store->must_fold || store->manifest.chain_bytes >= manifest_whole_weight(next) ||
+    return store->needs_full_manifest ||
+           store->manifest.chain_bytes >= manifest_whole_weight(next) ||
            next->number - store->manifest.base > MAX_CHAIN;
 }
 
@@ -47,7 +49,7 @@ static bool fold_is_due(const embtier_store *store, const struct manifest *next)
 static embtier_status capture(embtier_store *store, const struct staged_delta *delta,
                               struct manifest *next)
 {
-    embtier_status status = front_flush(store, NULL);
+    embtier_status status = gpu_stage_flush(store, NULL);
     if (status == EMBTIER_OK) status = store_flush(store, NULL, UNTIL_CLEAN);
     if (status != EMBTIER_OK) return status;
     size_t count = delta ? delta->head->table_count : store->table_count;
@@ -63,12 +65,12 @@ static embtier_status capture(embtier_store *store, const struct staged_delta *d
         status = log_capture_segments(&table->log, &next->tables[t]);
     }
     if (status == EMBTIER_OK) {
-        bool fold = fold_is_due(store, next);
-        store->must_fold = true;
-        status = log_capture_liveness(store->log, next, fold);
+        bool full = full_manifest_is_due(store, next);
+        store->needs_full_manifest = true;
+        status = log_capture_liveness(store->log, next, full);
         store->compacted = false;
-        next->base = fold ? next->number : store->manifest.base;
-        next->chain_bytes = fold ? 0 : store->manifest.chain_bytes + manifest_weight(next);
+        next->base = full ? next->number : store->manifest.base;
+        next->chain_bytes = full ? 0 : store->manifest.chain_bytes + manifest_weight(next);
     }
     pthread_mutex_unlock(&store->move_lock);
     return status;
@@ -76,11 +78,11 @@ static embtier_status capture(embtier_store *store, const struct staged_delta *d
 
 static embtier_status flush_gpu(embtier_store *store)
 {
-    if (!store->front) return EMBTIER_OK;
-    embtier_status status = store_enter_alone(store, NULL, 0);
+    if (!store->gpu_stage) return EMBTIER_OK;
+    embtier_status status = store_lock_tables(store, NULL, 0);
     if (status != EMBTIER_OK) return status;
-    status = front_flush(store, NULL);
-    store_leave_alone(store, NULL, 0);
+    status = gpu_stage_flush(store, NULL);
+    store_unlock_tables(store, NULL, 0);
     return status;
 }
 
@@ -113,25 +115,25 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
     /* Most of the work is done before writes are held off. It also kills the old records of the
      * dirty rows, which compaction must see to leave the disk within its bound. */
     embtier_status status = log_resume(store->log);
-    if (status == EMBTIER_OK && !request->writes_held) status = flush_gpu(store);
+    if (status == EMBTIER_OK && !request->barrier_held) status = flush_gpu(store);
     if (status == EMBTIER_OK) status = store_flush(store, NULL, ONE_PASS);
     if (status != EMBTIER_OK) return status;
     if (compacts) compact_for_commit(store);
 
-    if (!request->writes_held) pthread_rwlock_wrlock(&store->writes);
+    if (!request->barrier_held) pthread_rwlock_wrlock(&store->write_barrier);
     status = capture(store, request->delta, next);
     bool changed = atomic_exchange(&store->changed, false);
-    if (!request->writes_held) pthread_rwlock_unlock(&store->writes);
+    if (!request->barrier_held) pthread_rwlock_unlock(&store->write_barrier);
     next->state_id = request->delta ? request->delta->head->state_id
                      : changed || !has_same_meta(next, &store->manifest) ? fs->random()
                                                                          : store->manifest.state_id;
 
     if (status == EMBTIER_OK) status = write_manifest(store, next);
     if (status == EMBTIER_OK)
-        store->must_fold = false;
+        store->needs_full_manifest = false;
     else if (changed)
         store->changed = true;
-    log_release_manifest(next);
+    log_unpin_manifest(next);
     manifest_free_liveness(next);
     return status;
 }
@@ -140,11 +142,11 @@ static void publish(embtier_store *store, const struct staged_delta *delta, stru
 {
     if (delta) {
         delta->prepare(delta);
-        pthread_rwlock_wrlock(&store->gate);
+        pthread_rwlock_wrlock(&store->catalog_lock);
         delta->publish(delta);
     }
     store_swap_manifest(store, next);
-    if (delta) pthread_rwlock_unlock(&store->gate);
+    if (delta) pthread_rwlock_unlock(&store->catalog_lock);
 }
 
 static embtier_status commit(embtier_store *store, const struct commit_request *request,
@@ -156,7 +158,7 @@ static embtier_status commit(embtier_store *store, const struct commit_request *
     /* Two manifests for each commit, since the chain grows by one. */
     if (status == EMBTIER_OK && store->log) status = files_check(store, 2, &listing);
     /* No commit can succeed among another store's files, though writes still do. */
-    if (status == EMBTIER_CORRUPT) health_note(store, UPKEEP_FILES, status);
+    if (status == EMBTIER_CORRUPT) health_note(store, TASK_FILES, status);
     if (status == EMBTIER_OK) status = describe(store, request, &next);
     if (status == EMBTIER_OK && store->log) status = write_commit(store, request, compacts, &next);
     if (status == EMBTIER_OK) publish(store, request->delta, &next);
@@ -168,7 +170,8 @@ static embtier_status commit(embtier_store *store, const struct commit_request *
 
 static bool is_needless(embtier_store *store, const struct commit_request *request)
 {
-    return request->only_if_changed && !store->changed && !store->compacted && !store->must_fold;
+    return request->only_if_changed && !store->changed && !store->compacted &&
+           !store->needs_full_manifest;
 }
 
 embtier_status commit_once(embtier_store *store, const struct commit_request *request)
@@ -219,7 +222,7 @@ embtier_status store_get_meta(embtier_store *store, void *meta_out, size_t capac
     pthread_mutex_lock(&store->state_lock);
     *meta_bytes_out = store->manifest.meta_bytes;
     if (capacity && *meta_bytes_out)
-        memcpy(meta_out, store->manifest.meta, least(capacity, *meta_bytes_out));
+        memcpy(meta_out, store->manifest.meta, min_u64(capacity, *meta_bytes_out));
     pthread_mutex_unlock(&store->state_lock);
     return EMBTIER_OK;
 }

@@ -3,10 +3,10 @@
 
 #include "engine/core/store.h"
 
-/* Point the index at the copies of one shard's records, where it still has the originals. What is
+/* Point the index at the copies of one stripe's records, where it still has the originals. What is
  * left in copies is the loser of each pair. */
-static void repoint(embtier_table *table, uint32_t shard, const struct log_record *originals,
-                    struct log_record *copies, const uint64_t *hashes, uint32_t *chosen,
+static void repoint(embtier_table *table, uint32_t stripe, const struct ssd_record *originals,
+                    struct ssd_record *copies, const uint64_t *hashes, uint32_t *chosen,
                     size_t count)
 {
     enum { AHEAD = 8 };
@@ -14,37 +14,37 @@ static void repoint(embtier_table *table, uint32_t shard, const struct log_recor
     size_t chosen_count = 0;
     for (uint32_t i = 0; i < count; i++) {
         chosen[chosen_count] = i;
-        chosen_count += shard_of(hashes[i], table->store->shard_count) == shard;
+        chosen_count += stripe_of(hashes[i], table->store->stripe_count) == stripe;
     }
     if (chosen_count == 0) return;
-    pthread_rwlock_wrlock(&table->store->shards[shard].lock);
+    pthread_rwlock_wrlock(&table->store->stripes[stripe].lock);
     for (size_t c = 0; c < chosen_count; c++) {
         uint32_t i = chosen[c];
         if (c + AHEAD < chosen_count) key_index_prefetch(index, hashes[chosen[c + AHEAD]]);
         if (key_index_get(index, hashes[i]) == originals[i].address) {
             copies[i].address = key_index_put(index, hashes[i], copies[i].address);
-            persist_reseal(&table->parts[shard], hashes[i]);
+            pmem_checksum_moved_row(&table->caches[stripe], hashes[i]);
         }
     }
-    pthread_rwlock_unlock(&table->store->shards[shard].lock);
+    pthread_rwlock_unlock(&table->store->stripes[stripe].lock);
 }
 
 /* Rows that were written together tend to be read together, and a read takes a whole page. */
 static int by_step(const void *left, const void *right)
 {
-    const struct log_record *a = left, *b = right;
+    const struct ssd_record *a = left, *b = right;
     int order = compare_u64(&a->head.timestamp, &b->head.timestamp);
     return order ? order : compare_u64(&a->address, &b->address);
 }
 
 static embtier_status move_records(embtier_table *table, struct scratch *scratch,
-                                   struct log_record *records, size_t count)
+                                   struct ssd_record *records, size_t count)
 {
     enum { APPEND_ROWS = 128 }; /* A lookup that misses waits for the log's lock behind these. */
     embtier_store *store = table->store;
-    struct log_record *copies = scratch_take(scratch, count * sizeof *copies);
-    uint64_t *hashes = scratch_take(scratch, count * sizeof *hashes);
-    uint32_t *chosen = scratch_take(scratch, count * sizeof *chosen);
+    struct ssd_record *copies = scratch_alloc(scratch, count * sizeof *copies);
+    uint64_t *hashes = scratch_alloc(scratch, count * sizeof *hashes);
+    uint32_t *chosen = scratch_alloc(scratch, count * sizeof *chosen);
     if (scratch_failed(scratch)) return fail_memory();
     size_t kept = 0;
     qsort(records, count, sizeof *records, by_step);
@@ -59,10 +59,10 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
     pthread_mutex_lock(&store->move_lock);
     for (size_t done = 0; done < kept && status == EMBTIER_OK; done += APPEND_ROWS)
         status =
-            log_append(&table->log, STREAM_MOVED, copies + done, least(kept - done, APPEND_ROWS));
+            log_append(&table->log, STREAM_MOVED, copies + done, min_u64(kept - done, APPEND_ROWS));
     for (size_t i = 0; i < kept && status == EMBTIER_OK; i++)
         if (copies[i].lost) log_note_lost(store->log, copies[i].address, true);
-    for (uint32_t s = 0; s < store->shard_count && status == EMBTIER_OK; s++)
+    for (uint32_t s = 0; s < store->stripe_count && status == EMBTIER_OK; s++)
         repoint(table, s, records, copies, hashes, chosen, kept);
     log_discard(store->log, copies, kept);
     store->compacted = true;
@@ -78,7 +78,7 @@ struct move {
     uint64_t *damaged;
 };
 
-static embtier_status move_some(void *context, struct scratch *scratch, struct log_record *records,
+static embtier_status move_some(void *context, struct scratch *scratch, struct ssd_record *records,
                                 size_t count)
 {
     struct move *move = context;
@@ -101,14 +101,14 @@ static embtier_status move_some(void *context, struct scratch *scratch, struct l
 static embtier_status compact_segment(embtier_store *store, struct segment *segment, bool in_memory,
                                       struct failure *damage)
 {
-    struct view view = {.table = segment->table};
+    struct record_set set = {.table = segment->table};
     struct move move = {.table = segment->table->owner, .in_memory = in_memory};
     struct failure loss = {0};
     uint64_t unread = 0, marked = 0;
-    embtier_status status = view_add_live(&view, segment);
+    embtier_status status = record_set_add_live(&set, segment);
     if (status == EMBTIER_OK)
-        status = view_read_all(&view, &store->scratch, move_some, &move, &loss);
-    view_free(&view);
+        status = record_set_read_all(&set, &store->scratch, move_some, &move, &loss);
+    record_set_free(&set);
     if (status == EMBTIER_OK && move.damaged)
         status = lost_rows_replace(move.table, segment, move.damaged, &marked, &unread);
     free(move.damaged);
@@ -136,10 +136,10 @@ embtier_status compact_round(embtier_store *store, struct compaction round, stru
         pthread_mutex_lock(&store->compact_lock);
         uint64_t taken = round.margin_bytes + log_totals(store->log).unwritten_bytes;
         struct segment *segment =
-            log_pick_victim(store->log, &round, free_bytes - least(free_bytes, taken), &lacked);
+            log_pick_victim(store->log, &round, free_bytes - min_u64(free_bytes, taken), &lacked);
         if (segment) {
             status = compact_segment(store, segment, in_memory, damage);
-            log_release_segment(segment);
+            log_unpin_segment(segment);
         }
         pthread_mutex_unlock(&store->compact_lock);
         if (!segment && lacked)
@@ -153,14 +153,14 @@ embtier_status compact_round(embtier_store *store, struct compaction round, stru
     return status;
 }
 
-embtier_status compact_unasked(embtier_store *store, struct compaction round)
+embtier_status compact_automatically(embtier_store *store, struct compaction round)
 {
     struct failure damage = {0};
     embtier_status status = lost_rows_rescue(store);
     if (status == EMBTIER_OK) status = compact_round(store, round, &damage);
     /* The health has damage from the log's own counts, for as long as it is there. */
     store->counters.background_failures += damage.status != EMBTIER_OK;
-    health_note(store, UPKEEP_LOG,
+    health_note(store, TASK_LOG,
                 status == EMBTIER_FULL || status == EMBTIER_INTERRUPTED ? EMBTIER_OK : status);
     return status;
 }
@@ -168,9 +168,10 @@ embtier_status compact_unasked(embtier_store *store, struct compaction round)
 void compact_for_commit(embtier_store *store)
 {
     /* Waste that writers make meanwhile is left for the next commit. */
-    compact_unasked(store, (struct compaction){.percent = COMMIT_PERCENT,
-                                               .goal = log_reclaim_goal(store->log, COMMIT_PERCENT),
-                                               .margin_bytes = MIB});
+    compact_automatically(store,
+                          (struct compaction){.percent = COMMIT_PERCENT,
+                                              .goal = log_reclaim_goal(store->log, COMMIT_PERCENT),
+                                              .margin_bytes = MIB});
 }
 
 embtier_status store_compact(embtier_store *store)
@@ -185,7 +186,7 @@ embtier_status store_compact(embtier_store *store)
     if (status == EMBTIER_OK && store->log) {
         log_forget_stuck(store->log);
         log_seal(store->log, true);
-        files_tidy(store);
+        files_delete_obsolete(store);
         status = compact_round(store, round, &damage);
     }
     if (status == EMBTIER_FULL) {

@@ -13,7 +13,7 @@
 struct stage {
     embtier_table *table;
     bool is_new;
-    struct view before; /* The records that were live, which it holds until the end. */
+    struct record_set before; /* The records that were live, which it holds until the end. */
     struct arrivals arrivals;
 };
 
@@ -44,7 +44,7 @@ static void get_head(struct delta *delta)
 
 /* Afterwards each record has the address of the one to discard: the old, or after a failure its
  * own. */
-static embtier_status index_rows(struct stage *stage, struct log_record *records, size_t count)
+static embtier_status index_rows(struct stage *stage, struct ssd_record *records, size_t count)
 {
     embtier_table *table = stage->table;
     embtier_status status = EMBTIER_OK;
@@ -58,14 +58,14 @@ static embtier_status index_rows(struct stage *stage, struct log_record *records
     return status;
 }
 
-static embtier_status stage_rows(struct stage *stage, struct log_record *records, size_t count)
+static embtier_status stage_rows(struct stage *stage, struct ssd_record *records, size_t count)
 {
-    struct log_table *log = &stage->table->log;
+    struct ssd_table *log = &stage->table->log;
     embtier_status status = log_append(log, STREAM_FRESH, records, count);
     if (status != EMBTIER_OK) return status;
     status = index_rows(stage, records, count);
     log_discard(log->log, records, count);
-    return status == EMBTIER_OK ? log_pace(log->log) : status;
+    return status == EMBTIER_OK ? log_throttle(log->log) : status;
 }
 
 /* It does nothing to a key that the delta also sets, whose old record is dead already. */
@@ -74,7 +74,7 @@ static embtier_status stage_removal(void *context, uint64_t hash, uint64_t addre
     struct stage *stage = context;
     if (!address) return EMBTIER_OK;
     table_mark_removal(stage->table);
-    log_discard(stage->table->log.log, &(struct log_record){.address = address}, 1);
+    log_discard(stage->table->log.log, &(struct ssd_record){.address = address}, 1);
     return arrivals_remove(&stage->arrivals, stage->table, hash, address);
 }
 
@@ -89,8 +89,8 @@ static bool get_rows(struct stream *stream, struct scratch *scratch,
         count <= DELTA_CHUNK_KEYS && (count == 1 || count * row_bytes <= DELTA_CHUNK_BYTES);
     if (!stream_require(stream, bounded, "a chunk is too long") || count == 0) return false;
     size_t bytes = count * (sizeof(int64_t) + sizeof(uint64_t) + sizeof(uint32_t) + row_bytes);
-    int64_t *keys = scratch_take(scratch, bytes);
-    struct log_record *records = scratch_take(scratch, count * sizeof *records);
+    int64_t *keys = scratch_alloc(scratch, bytes);
+    struct ssd_record *records = scratch_alloc(scratch, count * sizeof *records);
     if (!records) return stream_keep(stream, fail_memory());
     stream_get(stream, keys, bytes);
     uint64_t *timestamps = (uint64_t *)(keys + count);
@@ -99,9 +99,9 @@ static bool get_rows(struct stream *stream, struct scratch *scratch,
     uint8_t *weights = (uint8_t *)(counts + count), *slots = weights + count * weight_bytes;
     for (size_t i = 0; i < count; i++) {
         stream_require(stream, timestamps[i] <= MAX_TIMESTAMP, "a timestamp is out of range");
-        records[i] = (struct log_record){.head = {keys[i], timestamps[i], counts[i], 0},
+        records[i] = (struct ssd_record){.head = {keys[i], timestamps[i], counts[i], 0},
                                          .weights = weights + i * weight_bytes,
-                                         .slots = slots + i * (row_bytes - weight_bytes)};
+                                         .state = slots + i * (row_bytes - weight_bytes)};
     }
     return stream->status == EMBTIER_OK &&
            stream_keep(stream, stage ? stage_rows(stage, records, count) : interrupt_poll());
@@ -186,7 +186,7 @@ static embtier_status begin_stages(struct delta *delta)
             status = table_make_stored(store, definition, &stage->table);
         } else if (kept++ == t) {
             stage->before.table = &stage->table->log;
-            status = view_add_live(&stage->before, NULL);
+            status = record_set_add_live(&stage->before, NULL);
         } else {
             status = fail_damaged(delta->stream.path.text, "its tables are out of order");
         }
@@ -228,11 +228,11 @@ static void end_stage(struct stage *stage, bool applied)
 {
     if (!stage->table) return;
     if (!stage->is_new) {
-        if (!applied && stage->before.table) view_revive(&stage->before);
+        if (!applied && stage->before.table) record_set_revive(&stage->before);
         arrivals_finish(&stage->arrivals, stage->table);
-        view_free(&stage->before);
+        record_set_free(&stage->before);
     } else if (!applied) {
-        pthread_rwlock_t *gate = &stage->table->store->gate;
+        pthread_rwlock_t *gate = &stage->table->store->catalog_lock;
         pthread_rwlock_wrlock(gate);
         table_drop(stage->table);
         pthread_rwlock_unlock(gate);
@@ -249,7 +249,7 @@ static embtier_status stage_and_commit(struct delta *delta)
     if (stream_keep(&delta->stream, begin_stages(delta))) get_body(delta);
     const struct commit_request request = {.meta = head->meta ? head->meta : (const void *)"",
                                            .meta_bytes = head->meta_bytes,
-                                           .writes_held = true,
+                                           .barrier_held = true,
                                            .delta = &delta->staged};
     failure_keep(&failure, delta->stream.status == EMBTIER_OK ? commit_once(store, &request)
                                                               : delta->stream.status);
@@ -261,8 +261,8 @@ static embtier_status stage_and_commit(struct delta *delta)
         /* Only now can the replaced rows be compacted, and their files go. */
         compact_for_commit(store);
         commit_locked(store,
-                      &(struct commit_request){.only_if_changed = true, .writes_held = true});
-        files_tidy(store);
+                      &(struct commit_request){.only_if_changed = true, .barrier_held = true});
+        files_delete_obsolete(store);
     } else {
         /* The staged records are dead, so ending their segments frees them. */
         log_seal(store->log, true);
@@ -291,12 +291,12 @@ static embtier_status check_then_apply(struct delta *delta)
     if (!delta->stages || !delta->staged.tables) return fail_memory();
 
     pthread_mutex_lock(&store->commit_lock);
-    pthread_rwlock_wrlock(&store->writes);
+    pthread_rwlock_wrlock(&store->write_barrier);
     embtier_status status = log_resume(store->log);
     if (status == EMBTIER_OK) status = log_check_writable(store->log);
     if (status == EMBTIER_OK) status = check_base(delta);
     if (status == EMBTIER_OK) status = stage_and_commit(delta);
-    pthread_rwlock_unlock(&store->writes);
+    pthread_rwlock_unlock(&store->write_barrier);
     pthread_mutex_unlock(&store->commit_lock);
     return status;
 }

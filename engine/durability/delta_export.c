@@ -14,7 +14,7 @@
 struct table_delta {
     struct stream *stream;
     uint64_t base_commit, end_commit, hash_seed;
-    struct view born, dead;
+    struct record_set born, dead;
     struct key_index gone; /* The keys of dead records, until a successor turns up. */
 };
 
@@ -31,7 +31,7 @@ static embtier_status note_dead(void *context, struct segment *segment, const st
     embtier_status status = EMBTIER_OK;
     for (uint32_t i = 0; i < footer->record_count && status == EMBTIER_OK; i++) {
         uint64_t address = log_address(segment, footer->first_record + i);
-        if (view_has(&delta->dead, address))
+        if (record_set_has(&delta->dead, address))
             status = key_index_add(&delta->gone, hash_of(delta, footer->keys[i]), &address);
     }
     return status;
@@ -44,20 +44,21 @@ static embtier_status note_born(void *context, struct segment *segment, const st
     struct table_delta *delta = context;
     for (uint32_t i = 0; i < footer->record_count; i++) {
         uint64_t address = log_address(segment, footer->first_record + i);
-        if (!view_has(&delta->born, address)) continue;
-        view_remove(&delta->dead, key_index_get(&delta->gone, hash_of(delta, footer->keys[i])));
+        if (!record_set_has(&delta->born, address)) continue;
+        record_set_remove(&delta->dead,
+                          key_index_get(&delta->gone, hash_of(delta, footer->keys[i])));
         if (record_commit(footer->commits[i], delta->end_commit) <= delta->base_commit)
-            view_remove(&delta->born, address);
+            record_set_remove(&delta->born, address);
     }
     return EMBTIER_OK;
 }
 
-static embtier_status put_rows(void *context, struct scratch *scratch, struct log_record *records,
+static embtier_status put_rows(void *context, struct scratch *scratch, struct ssd_record *records,
                                size_t count)
 {
     (void)scratch;
     const struct table_delta *delta = context;
-    const struct log_table *table = delta->born.table;
+    const struct ssd_table *table = delta->born.table;
     struct stream *stream = delta->stream;
     stream_put32(stream, (uint32_t)count);
     for (size_t i = 0; i < count; i++) stream_put64(stream, (uint64_t)records[i].head.key);
@@ -65,7 +66,7 @@ static embtier_status put_rows(void *context, struct scratch *scratch, struct lo
     for (size_t i = 0; i < count; i++) stream_put32(stream, records[i].head.count);
     for (size_t i = 0; i < count; i++) stream_put(stream, records[i].weights, table->weight_bytes);
     for (size_t i = 0; i < count; i++)
-        stream_put(stream, records[i].slots, table->row_bytes - table->weight_bytes);
+        stream_put(stream, records[i].state, table->row_bytes - table->weight_bytes);
     return stream->status;
 }
 
@@ -76,21 +77,21 @@ static embtier_status put_removed(void *context, struct segment *segment,
     const struct table_delta *delta = context;
     uint32_t count = 0;
     for (uint32_t i = 0; i < footer->record_count; i++)
-        count += view_has(&delta->dead, log_address(segment, footer->first_record + i));
+        count += record_set_has(&delta->dead, log_address(segment, footer->first_record + i));
     if (count) stream_put32(delta->stream, count);
     for (uint32_t i = 0; i < footer->record_count; i++)
-        if (view_has(&delta->dead, log_address(segment, footer->first_record + i)))
+        if (record_set_has(&delta->dead, log_address(segment, footer->first_record + i)))
             stream_put64(delta->stream, (uint64_t)footer->keys[i]);
     return delta->stream->status;
 }
 
-static embtier_status add_difference(struct view *view, const struct manifest_table *table,
+static embtier_status add_difference(struct record_set *set, const struct manifest_table *table,
                                      const struct manifest_table *other)
 {
     embtier_status status = EMBTIER_OK;
     for (size_t s = 0; table && s < table->segment_count && status == EMBTIER_OK; s++)
-        status = view_add_stored(view, &table->segments[s],
-                                 manifest_find_segment(other, table->segments[s].id));
+        status = record_set_add_stored(set, &table->segments[s],
+                                       manifest_find_segment(other, table->segments[s].id));
     return status;
 }
 
@@ -102,8 +103,8 @@ static const struct manifest_table *table_before(const struct manifest *base,
     return before && !before->whole ? before : NULL;
 }
 
-static embtier_status put_table(embtier_store *store, struct stream *stream, struct archive *base,
-                                struct archive *end, size_t t)
+static embtier_status put_table(embtier_store *store, struct stream *stream,
+                                struct commit_reader *base, struct commit_reader *end, size_t t)
 {
     const struct manifest_table *table = &end->manifest.tables[t];
     const struct manifest_table *before = table_before(&base->manifest, table);
@@ -118,22 +119,24 @@ static embtier_status put_table(embtier_store *store, struct stream *stream, str
                                     before ? &base->tables[before - base->manifest.tables] : NULL};
     embtier_status status = add_difference(&delta.born, table, bridge.state_id ? NULL : before);
     if (status == EMBTIER_OK) status = add_difference(&delta.dead, before, table);
-    if (status == EMBTIER_OK) status = view_walk(&delta.dead, &store->scratch, note_dead, &delta);
-    if (status == EMBTIER_OK) status = view_walk(&delta.born, &store->scratch, note_born, &delta);
+    if (status == EMBTIER_OK)
+        status = record_set_walk(&delta.dead, &store->scratch, note_dead, &delta);
+    if (status == EMBTIER_OK)
+        status = record_set_walk(&delta.born, &store->scratch, note_born, &delta);
     key_index_clear(&delta.gone);
     if (status == EMBTIER_OK)
-        status = view_read_all(&delta.born, &store->scratch, put_rows, &delta, NULL);
+        status = record_set_read_all(&delta.born, &store->scratch, put_rows, &delta, NULL);
     if (stream_keep(stream, status)) stream_put32(stream, 0);
     if (stream->status == EMBTIER_OK &&
-        stream_keep(stream, view_walk(&delta.dead, &store->scratch, put_removed, &delta)))
+        stream_keep(stream, record_set_walk(&delta.dead, &store->scratch, put_removed, &delta)))
         stream_put32(stream, 0);
-    view_free(&delta.born);
-    view_free(&delta.dead);
+    record_set_free(&delta.born);
+    record_set_free(&delta.dead);
     return stream->status;
 }
 
-static embtier_status write_delta(embtier_store *store, const char *file, struct archive *base,
-                                  struct archive *end)
+static embtier_status write_delta(embtier_store *store, const char *file,
+                                  struct commit_reader *base, struct commit_reader *end)
 {
     const struct manifest *manifest = &end->manifest;
     struct stream stream;
@@ -168,16 +171,17 @@ static embtier_status check_ancestor(embtier_store *store, const struct manifest
 embtier_status store_export_delta(embtier_store *store, const char *file, const char *since_path)
 {
     struct path target, since;
-    struct archive base = {0}, end = {0};
+    struct commit_reader base = {0}, end = {0};
     uint64_t number = 0;
     embtier_status status = store_check_stored(store, "a delta");
     if (status == EMBTIER_OK) status = path_absolute(file, &target);
     if (status == EMBTIER_OK) status = path_absolute(since_path, &since);
-    if (status == EMBTIER_OK) status = archive_open_newest(&base, since.text, store->io);
+    if (status == EMBTIER_OK) status = commit_reader_open_newest(&base, since.text, store->io);
     if (status == EMBTIER_OK) status = check_ancestor(store, &base.manifest, since.text);
     uint64_t epoch = ++store->export_epoch;
     if (status == EMBTIER_OK) status = store_pin_commit(store, false, &end.lock, &number);
-    if (status == EMBTIER_OK) status = archive_open(&end, store->directory.text, number, store->io);
+    if (status == EMBTIER_OK)
+        status = commit_reader_open(&end, store->directory.text, number, store->io);
     if (status == EMBTIER_OK) status = directory_make_parents(target.text);
     if (status == EMBTIER_OK) status = write_delta(store, target.text, &base, &end);
     if (status == EMBTIER_OK) {
@@ -186,7 +190,7 @@ embtier_status store_export_delta(embtier_store *store, const char *file, const 
         store->last_export.epoch = epoch;
         pthread_mutex_unlock(&store->state_lock);
     }
-    archive_close(&base);
-    archive_close(&end);
+    commit_reader_close(&base);
+    commit_reader_close(&end);
     return status;
 }

@@ -51,12 +51,12 @@ embtier_status files_check(embtier_store *store, uint64_t manifests, struct list
         status = directory_check_unmixed(directory, listing_out, last);
     if (status != EMBTIER_OK) return status;
     log_note_missing(store->log, listing_out);
-    store->must_fold |= !lists_chain(last, listing_out);
-    for (uint64_t left = least(manifests, last->number - last->base + 1);
-         left > 0 && !store->must_fold; left--) {
+    store->needs_full_manifest |= !lists_chain(last, listing_out);
+    for (uint64_t left = min_u64(manifests, last->number - last->base + 1);
+         left > 0 && !store->needs_full_manifest; left--) {
         if (++store->checked_link < last->base || store->checked_link > last->number)
             store->checked_link = last->base;
-        store->must_fold = !is_sound(store, store->checked_link);
+        store->needs_full_manifest = !is_sound(store, store->checked_link);
     }
     return EMBTIER_OK;
 }
@@ -70,15 +70,15 @@ static embtier_status skip_footer(void *context, struct segment *segment,
 
 static embtier_status check_footers(embtier_store *store, embtier_table *table)
 {
-    struct view view = {.table = &table->log};
-    embtier_status status = view_add_live(&view, NULL);
-    for (size_t slot = 0; slot < view.slot_count && status == EMBTIER_OK; slot++) {
-        struct segment *segment = view.slots[slot].segment;
+    struct record_set set = {.table = &table->log};
+    embtier_status status = record_set_add_live(&set, NULL);
+    for (size_t slot = 0; slot < set.segment_count && status == EMBTIER_OK; slot++) {
+        struct segment *segment = set.segments[slot].segment;
         if (segment)
             status = log_walk(segment, segment->last_footer, (struct footer_place){0},
                               &store->scratch, skip_footer, NULL, NULL);
     }
-    view_free(&view);
+    record_set_free(&set);
     return status;
 }
 
@@ -111,24 +111,24 @@ static embtier_status fill_reserve(embtier_store *store, const struct listing *l
     return reserve_resize(directory, store->id, goal, &store->reserve_bytes);
 }
 
-static void tidy(embtier_store *store, const struct listing *listing)
+static void delete_obsolete(embtier_store *store, const struct listing *listing)
 {
     struct failure failure = {0};
     struct keep keep = {.newest = &store->manifest, .first_history = store->first_history};
-    failure_keep(&failure, log_tidy(store->log, listing, keep));
+    failure_keep(&failure, log_delete_obsolete(store->log, listing, keep));
     failure_keep(&failure, fill_reserve(store, listing));
-    health_note(store, UPKEEP_FILES, failure_raise(&failure));
+    health_note(store, TASK_FILES, failure_raise(&failure));
 }
 
-void files_tidy(embtier_store *store)
+void files_delete_obsolete(embtier_store *store)
 {
     struct listing listing = {0};
     embtier_status status = log_check_writable(store->log);
     if (status == EMBTIER_OK) status = files_check(store, 0, &listing);
     if (status != EMBTIER_OK)
-        health_note(store, UPKEEP_FILES, status);
+        health_note(store, TASK_FILES, status);
     else if (!store->going_back)
-        tidy(store, &listing);
+        delete_obsolete(store, &listing);
     listing_free(&listing);
 }
 
@@ -137,7 +137,7 @@ void files_tidy(embtier_store *store)
 static void raise_floor(embtier_store *store, const struct listing *listing)
 {
     if (listing->counts[FILE_MANIFEST])
-        store->next_floor = least(listing->numbers[FILE_MANIFEST][0], store->manifest.number);
+        store->next_floor = min_u64(listing->numbers[FILE_MANIFEST][0], store->manifest.number);
 }
 
 void files_after_commit(embtier_store *store, const struct manifest *previous,
@@ -146,8 +146,8 @@ void files_after_commit(embtier_store *store, const struct manifest *previous,
     raise_floor(store, listing);
     /* The commit before stays for a repair to go back to. The floor lags by two commits, so the
      * history of both must stay to tell a copy of either. */
-    store->first_history = least(previous->base, previous->number - (previous->number > 0));
-    tidy(store, listing);
+    store->first_history = min_u64(previous->base, previous->number - (previous->number > 0));
+    delete_obsolete(store, listing);
 }
 
 /* A full disk is no reason to refuse a writer, which may have come to free some of it. */
@@ -173,7 +173,7 @@ embtier_status files_start(embtier_store *store)
     const char *directory = store->directory.text;
     struct listing listing = {0};
     store->id = store->manifest.store_id ? store->manifest.store_id : fs->random();
-    store->must_fold = store->manifest.damaged_files > 0 || store->going_back;
+    store->needs_full_manifest = store->manifest.damaged_files > 0 || store->going_back;
     embtier_status status = check_can_write(directory);
     if (status == EMBTIER_OK) status = directory_sync(directory);
     if (status == EMBTIER_OK) status = directory_sync(path_parent(directory).text);
@@ -185,7 +185,7 @@ embtier_status files_start(embtier_store *store)
         directory_remove_all(directory, &listing, FILE_PARTIAL);
         /* The write that filled the disk holds the only room that a store with no reserve has. */
         if (full_disk_is_near(store)) log_cut_tails(store->log);
-        tidy(store, &listing);
+        delete_obsolete(store, &listing);
     }
     listing_free(&listing);
     return status;

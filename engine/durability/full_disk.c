@@ -26,7 +26,7 @@ static uint64_t manifest_bytes(const embtier_store *store, size_t new_meta_bytes
 uint64_t full_disk_reserve_goal(embtier_store *store)
 {
     struct log_totals totals = log_totals(store->log);
-    uint64_t survivors = least(totals.largest_segment_bytes / 16 * 17, totals.disk_bytes / 6);
+    uint64_t survivors = min_u64(totals.largest_segment_bytes / 16 * 17, totals.disk_bytes / 6);
     return round_up(survivors + manifest_bytes(store, 0) + 8 * KIB, 8 * KIB);
 }
 
@@ -42,10 +42,10 @@ static uint64_t unwritten_bytes(embtier_store *store)
     for (size_t t = 0; t < store->table_count; t++) {
         const embtier_table *table = store->tables[t];
         uint64_t rows = 0;
-        for (uint32_t s = 0; s < store->shard_count; s++) {
-            pthread_rwlock_rdlock(&store->shards[s].lock);
-            rows += table->parts[s].dirty_rows;
-            pthread_rwlock_unlock(&store->shards[s].lock);
+        for (uint32_t s = 0; s < store->stripe_count; s++) {
+            pthread_rwlock_rdlock(&store->stripes[s].lock);
+            rows += table->caches[s].dirty_rows;
+            pthread_rwlock_unlock(&store->stripes[s].lock);
         }
         bytes += round_up(rows * (table->log.record_bytes + sizeof(struct record_head)),
                           BLOCK_ALIGNMENT);
@@ -65,9 +65,9 @@ embtier_status full_disk_admit(embtier_table *table, size_t key_count)
     if (atomic_fetch_sub(&store->admitted_bytes, bytes) > 0) return EMBTIER_OK;
 
     uint64_t waiting = unwritten_bytes(store), free = file_free_bytes(store->directory.text);
-    uint64_t room = least(free, INT64_MAX) + reserve_bytes / 2;
+    uint64_t room = min_u64(free, INT64_MAX) + reserve_bytes / 2;
     bool fits = waiting <= room;
-    store->admitted_bytes = fits ? (int64_t)least((room - waiting) / 2, 64 * MIB) - bytes : 0;
+    store->admitted_bytes = fits ? (int64_t)min_u64((room - waiting) / 2, 64 * MIB) - bytes : 0;
     if (fits) return EMBTIER_OK;
     return fail(EMBTIER_IO,
                 "the disk of '%s' has %s of space left, and %s of changed rows wait to be written, "
@@ -87,7 +87,8 @@ static bool deserves_reserve(embtier_store *store, size_t new_meta_bytes)
     uint64_t rows_bytes = unwritten_bytes(store);
     if (rows_bytes == 0) return true;
     uint64_t needed = rows_bytes + 2 * manifest_bytes(store, new_meta_bytes);
-    uint64_t room = least(file_free_bytes(store->directory.text), INT64_MAX) + store->reserve_bytes;
+    uint64_t room =
+        min_u64(file_free_bytes(store->directory.text), INT64_MAX) + store->reserve_bytes;
     uint64_t released = log_released_bytes(store->log);
     return needed <= room &&
            rows_bytes <= released + log_reclaimable_bytes(store->log, room - needed + released);
@@ -95,7 +96,7 @@ static bool deserves_reserve(embtier_store *store, size_t new_meta_bytes)
 
 static void reclaim(embtier_store *store, enum victim_kind victims)
 {
-    const struct commit_request request = {.only_if_changed = true, .writes_held = true};
+    const struct commit_request request = {.only_if_changed = true, .barrier_held = true};
     const struct compaction round = {.victims = victims, .margin_bytes = manifest_bytes(store, 0)};
     if (victims == VICTIMS_FOR_ROOM && log_reclaimable_bytes(store->log, UINT64_MAX) == 0 &&
         log_totals(store->log).files_to_rewrite == 0)
@@ -104,7 +105,7 @@ static void reclaim(embtier_store *store, enum victim_kind victims)
     for (bool again = true; again;) {
         log_seal(store->log, true);
         struct log_totals before = log_totals(store->log);
-        again = compact_unasked(store, round) == EMBTIER_FULL;
+        again = compact_automatically(store, round) == EMBTIER_FULL;
         again &= commit_once(store, &request) == EMBTIER_OK;
         struct log_totals after = log_totals(store->log);
         again &= after.disk_bytes < before.disk_bytes ||
@@ -116,30 +117,30 @@ embtier_status full_disk_commit(embtier_store *store, const struct commit_reques
                                 enum victim_kind victims)
 {
     struct commit_request held = *request;
-    held.writes_held = true;
+    held.barrier_held = true;
     struct failure failure = {0};
-    if (!request->writes_held) pthread_rwlock_wrlock(&store->writes);
+    if (!request->barrier_held) pthread_rwlock_wrlock(&store->write_barrier);
     /* A reader may have let go of a commit, and rows that no commit holds may have died. */
-    files_tidy(store);
+    files_delete_obsolete(store);
     if (log_resume(store->log) != EMBTIER_OK ||
         unwritten_bytes(store) > file_free_bytes(store->directory.text)) {
         log_seal(store->log, true);
-        compact_unasked(store, (struct compaction){.victims = VICTIMS_IN_MEMORY});
+        compact_automatically(store, (struct compaction){.victims = VICTIMS_IN_MEMORY});
     }
     /* The GPU's changed rows count too, so they must be on the host first. */
-    failure_keep(&failure, front_flush(store, NULL));
+    failure_keep(&failure, gpu_stage_flush(store, NULL));
     size_t meta_bytes = request->meta ? request->meta_bytes : 0;
     if (failure.status == EMBTIER_OK && log_check_writable(store->log) == EMBTIER_OK &&
-        deserves_reserve(store, meta_bytes - least(meta_bytes, store->manifest.meta_bytes)))
+        deserves_reserve(store, meta_bytes - min_u64(meta_bytes, store->manifest.meta_bytes)))
         lend_reserve(store);
     if (failure.status == EMBTIER_OK) failure_keep(&failure, commit_once(store, &held));
     if (failure.status == EMBTIER_OK) reclaim(store, victims);
     if (store->reserve_in_use) {
         store->reserve_in_use = false;
-        files_tidy(store);
+        files_delete_obsolete(store);
     }
     uint64_t needed_bytes = unwritten_bytes(store) + manifest_bytes(store, meta_bytes);
-    if (!request->writes_held) pthread_rwlock_unlock(&store->writes);
+    if (!request->barrier_held) pthread_rwlock_unlock(&store->write_barrier);
 
     if (failure.status != EMBTIER_IO || file_free_bytes(store->directory.text) >= needed_bytes)
         return failure_raise(&failure);

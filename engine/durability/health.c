@@ -3,11 +3,11 @@
 
 #include "engine/core/store.h"
 
-void health_note(embtier_store *store, enum upkeep kind, embtier_status status)
+void health_note(embtier_store *store, enum background_task kind, embtier_status status)
 {
     store->counters.background_failures += status != EMBTIER_OK;
     /* A pause is reported by the log, which knows the moment that it ends. */
-    if (kind == UPKEEP_LOG && store->log->paused) status = EMBTIER_OK;
+    if (kind == TASK_LOG && store->log->paused) status = EMBTIER_OK;
     bool is_new = status != EMBTIER_OK && !health_is_failing(store, kind);
     pthread_mutex_lock(&store->state_lock);
     store->failures[kind].claimed = false;
@@ -17,7 +17,7 @@ void health_note(embtier_store *store, enum upkeep kind, embtier_status status)
     if (is_new) log_wake(store->log); /* The background thread tries again from now on. */
 }
 
-bool health_is_failing(embtier_store *store, enum upkeep kind)
+bool health_is_failing(embtier_store *store, enum background_task kind)
 {
     return store->failures[kind].status != EMBTIER_OK;
 }
@@ -39,12 +39,13 @@ embtier_status store_check_health(embtier_store *store)
 {
     embtier_status status =
         store->options.readonly ? store_check_process(store) : store_check_writable(store);
-    if (status == EMBTIER_OK && store->front) status = failure_raise(&store->front->gpu.failure);
+    if (status == EMBTIER_OK && store->gpu_stage)
+        status = failure_raise(&store->gpu_stage->gpu.failure);
     if (status == EMBTIER_OK) status = log_check_running(store->log);
     if (status == EMBTIER_OK) status = check_damage(store);
     if (status != EMBTIER_OK) return status;
     pthread_mutex_lock(&store->state_lock);
-    for (enum upkeep kind = 0; kind < UPKEEPS && status == EMBTIER_OK; kind++)
+    for (enum background_task kind = 0; kind < BACKGROUND_TASKS && status == EMBTIER_OK; kind++)
         status = failure_raise(&store->failures[kind]);
     pthread_mutex_unlock(&store->state_lock);
     return status == EMBTIER_OK

@@ -34,7 +34,7 @@ static void put_sorted(struct stream *stream, const embtier_table *table, uint32
     int64_t keys[BLOCK_KEYS];
     qsort(placed, count, sizeof *placed, compare_u64);
     for (size_t first = 0; first < count; first += BLOCK_KEYS) {
-        size_t some = least(count - first, BLOCK_KEYS);
+        size_t some = min_u64(count - first, BLOCK_KEYS);
         for (size_t i = 0; i < some; i++) keys[i] = placed[first + i].key;
         put_block(stream, table, uses, keys, some);
     }
@@ -44,10 +44,10 @@ static void put_rows(struct stream *stream, const embtier_table *table, uint32_t
                      uint32_t end_uses, struct placed_key *placed)
 {
     size_t count = 0;
-    for (const struct part *part = table->parts; part < table->parts + table->store->shard_count;
-         part++) {
-        for (uint32_t number = 0; number < part->bucket_count; number++) {
-            const struct bucket *bucket = part_bucket(part, number);
+    for (const struct table_cache *cache = table->caches;
+         cache < table->caches + table->store->stripe_count; cache++) {
+        for (uint32_t number = 0; number < cache->bucket_count; number++) {
+            const struct bucket *bucket = cache_bucket(cache, number);
             for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++) {
                 uint32_t uses = bucket->scores[lane] & MAX_USES;
                 if (uses < least_uses || uses >= end_uses) continue;
@@ -63,7 +63,7 @@ static void put_rows(struct stream *stream, const embtier_table *table, uint32_t
     put_sorted(stream, table, least_uses, placed, count);
 }
 
-_Static_assert((int)FRONT_LIST_KEYS <= (int)BLOCK_KEYS, "each list is one block");
+_Static_assert((int)GPU_STAGE_LIST_KEYS <= (int)BLOCK_KEYS, "each list is one block");
 
 static void put_gpu_keys(void *stream, const embtier_table *table, const int64_t *keys,
                          size_t count)
@@ -82,7 +82,7 @@ embtier_status hot_set_save(embtier_store *store)
     stream_create(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
     /* Rows that hit on the GPU have gone cold in DRAM. */
     for (size_t t = 0; t < store->table_count; t++)
-        stream_keep(&stream, front_list(store->tables[t], put_gpu_keys, &stream));
+        stream_keep(&stream, gpu_stage_list(store->tables[t], put_gpu_keys, &stream));
     for (size_t c = 1; c < sizeof classes / sizeof *classes; c++)
         for (size_t t = 0; t < store->table_count; t++)
             put_rows(&stream, store->tables[t], classes[c], classes[c - 1], placed);
@@ -102,12 +102,12 @@ static bool reload_block(embtier_store *store, struct stream *stream)
     if (feature.count == 0 || feature.count > BLOCK_KEYS) return false;
     stream_get(stream, keys, feature.count * sizeof *keys);
     uint64_t id = stream_get64(stream);
-    feature.uses = (uint32_t)least(stream_get32(stream), MAX_USES);
+    feature.uses = (uint32_t)min_u64(stream_get32(stream), MAX_USES);
     if (stream->status != EMBTIER_OK) return false;
-    pthread_rwlock_rdlock(&store->gate);
+    pthread_rwlock_rdlock(&store->catalog_lock);
     feature.table = table_with_id(store, id);
     if (feature.table) store_lookup(store, &feature, 1, CALL_RELOAD);
-    pthread_rwlock_unlock(&store->gate);
+    pthread_rwlock_unlock(&store->catalog_lock);
     return reloader->refused_rows <= BLOCK_KEYS + reloader->rows / 16;
 }
 

@@ -1,7 +1,7 @@
 /* Moving a store to a stored commit: from nothing at open, or from a reader's last one.
  *
  * All reading and allocating comes first, beside the calls that go on at the old commit. Then, with
- * the gate shut, all tables change in one short step that cannot fail. */
+ * the catalog_lock shut, all tables change in one short step that cannot fail. */
 #include <stdlib.h>
 
 #include "engine/core/store.h"
@@ -12,13 +12,13 @@ struct change {
     const struct manifest_table *before; /* NULL for a new table. */
     const uint64_t *live;                /* Of the segment being read. */
     uint64_t last_commit, commit;
-    struct view dead; /* Records that died, less those whose keys have a newer one. */
+    struct record_set dead; /* Records that died, less those whose keys have a newer one. */
     struct arrivals arrivals;
 };
 
 static void discard(embtier_table *table, uint64_t address)
 {
-    if (address) log_discard(table->log.log, &(struct log_record){.address = address}, 1);
+    if (address) log_discard(table->log.log, &(struct ssd_record){.address = address}, 1);
 }
 
 static embtier_status index_now(embtier_table *table, uint64_t hash, uint64_t address)
@@ -36,7 +36,7 @@ static embtier_status index_later(struct change *change, uint64_t hash, uint64_t
         arrivals_add(&change->arrivals, change->table, hash, address,
                      record_commit(stamp, change->commit) <= change->last_commit, &old);
     if (status != EMBTIER_OK) discard(change->table, address);
-    view_remove(&change->dead, old);
+    record_set_remove(&change->dead, old);
     return status;
 }
 
@@ -66,13 +66,13 @@ static embtier_status take_block(void *context, struct segment *segment,
 static embtier_status note_removed(void *context, uint64_t hash, uint64_t address)
 {
     struct change *change = context;
-    view_remove(&change->dead, address);
+    record_set_remove(&change->dead, address);
     table_mark_removal(change->table);
     return arrivals_remove(&change->arrivals, change->table, hash, address);
 }
 
 static embtier_status removed_in_records(void *context, struct scratch *scratch,
-                                         struct log_record *records, size_t count)
+                                         struct ssd_record *records, size_t count)
 {
     (void)scratch;
     struct change *change = context;
@@ -89,7 +89,8 @@ static embtier_status removed_in_records(void *context, struct scratch *scratch,
 static embtier_status find_removed(struct change *change, struct scratch_pool *pool)
 {
     struct failure loss = {0};
-    embtier_status status = view_read_all(&change->dead, pool, removed_in_records, change, &loss);
+    embtier_status status =
+        record_set_read_all(&change->dead, pool, removed_in_records, change, &loss);
     if (status != EMBTIER_OK || loss.status == EMBTIER_OK) return status;
     return table_find_keys(change->table, &change->dead, note_removed, change);
 }
@@ -157,14 +158,14 @@ static embtier_status prepare(embtier_store *store, struct change *change,
 
     status = adopt_segments(change, stored);
     for (size_t s = 0; before && s < before->segment_count && status == EMBTIER_OK; s++)
-        status = view_add_stored(&change->dead, &before->segments[s],
-                                 manifest_find_segment(stored, before->segments[s].id));
+        status = record_set_add_stored(&change->dead, &before->segments[s],
+                                       manifest_find_segment(stored, before->segments[s].id));
     for (size_t s = 0; s < stored->segment_count && status == EMBTIER_OK; s++)
         status = take_segment(store, change, &stored->segments[s]);
     return status == EMBTIER_OK && before ? find_removed(change, &store->scratch) : status;
 }
 
-/* Needs the whole gate. */
+/* Needs the whole catalog_lock. */
 static void publish(struct change *change, const struct manifest_table *stored)
 {
     embtier_table *table = change->table;
@@ -182,7 +183,7 @@ embtier_status store_load(embtier_store *store, uint64_t number)
 {
     struct manifest next = {0};
     embtier_status status = manifest_load(store->directory.text, number,
-                                          store->manifest.runs ? &store->manifest : NULL, &next);
+                                          store->manifest.epochs ? &store->manifest : NULL, &next);
     if (status == EMBTIER_OK && !store->going_back)
         status = directory_check_unmixed(store->directory.text, NULL, &next);
     size_t count = status == EMBTIER_OK ? next.table_count : 0;
@@ -198,7 +199,7 @@ embtier_status store_load(embtier_store *store, uint64_t number)
     for (size_t t = 0; t < count && status == EMBTIER_OK; t++)
         if (changes[t].before) arrivals_announce(&changes[t].arrivals, changes[t].table);
 
-    pthread_rwlock_wrlock(&store->gate);
+    pthread_rwlock_wrlock(&store->catalog_lock);
     for (size_t t = store->table_count; t-- > 0 && status == EMBTIER_OK;)
         if (!manifest_find_table(&next, store->tables[t]->definition.id))
             table_drop(store->tables[t]);
@@ -209,19 +210,19 @@ embtier_status store_load(embtier_store *store, uint64_t number)
             table_drop(changes[t].table);
     }
     if (status == EMBTIER_OK) store_swap_manifest(store, &next);
-    pthread_rwlock_unlock(&store->gate);
+    pthread_rwlock_unlock(&store->catalog_lock);
 
     for (size_t t = 0; t < count; t++) {
-        view_free(&changes[t].dead);
+        record_set_free(&changes[t].dead);
         if (changes[t].table) arrivals_finish(&changes[t].arrivals, changes[t].table);
     }
     free(changes);
-    log_release_manifest(&next);
+    log_unpin_manifest(&next);
     manifest_free(&next);
     /* A reader compares the next commit with this one. The writer's log has all that it needs. */
     if (!store->options.readonly) {
         store->whole_manifest_bytes = manifest_whole_weight(&store->manifest);
-        log_release_manifest(&store->manifest);
+        log_unpin_manifest(&store->manifest);
         manifest_free_liveness(&store->manifest);
     }
     log_sweep(store->log);
@@ -234,7 +235,7 @@ embtier_status store_refresh(embtier_store *store)
     if (status != EMBTIER_OK || !store->options.readonly) return status;
     pthread_mutex_lock(&store->commit_lock);
     /* Keeps scans from opening while both the old and the new records are live. */
-    pthread_rwlock_wrlock(&store->writes);
+    pthread_rwlock_wrlock(&store->write_barrier);
     size_t spare = store->locks[0].held;
     uint64_t number = 0;
     status = directory_pin_newest(store->directory.text, &store->locks[spare], &number);
@@ -247,7 +248,7 @@ embtier_status store_refresh(embtier_store *store)
     else if (status == EMBTIER_OK)
         status = directory_check_unmixed(store->directory.text, NULL, &store->manifest);
     file_lock_release(&store->locks[moves && status == EMBTIER_OK ? !spare : spare]);
-    pthread_rwlock_unlock(&store->writes);
+    pthread_rwlock_unlock(&store->write_barrier);
     pthread_mutex_unlock(&store->commit_lock);
     return status;
 }

@@ -16,7 +16,7 @@ static embtier_status copy_bytes(int from, int to, uint64_t bytes, const char *f
     uint8_t *buffer = malloc(MIB);
     embtier_status status = buffer ? EMBTIER_OK : fail_memory();
     for (uint64_t done = 0; done < bytes && status == EMBTIER_OK; done += MIB) {
-        size_t piece = least(bytes - done, MIB);
+        size_t piece = min_u64(bytes - done, MIB);
         int64_t result = file_read(from, buffer, piece, done);
         if (result < 0)
             status = fail_io(result, "read", from_path);
@@ -135,16 +135,16 @@ static embtier_status note_damaged(struct verify *verify, uint64_t table_id, uin
 
 /* A link would pass damage on unseen, so all is read first. The open store, if there is one, learns
  * of what is found. */
-static embtier_status check_and_copy(embtier_store *store, struct archive *archive,
+static embtier_status check_and_copy(embtier_store *store, struct commit_reader *reader,
                                      const char *target)
 {
     struct verify verify = {.options = &(embtier_verify_options){0},
                             .on_segment = store ? note_damaged : NULL,
                             .store = store};
-    embtier_status status = verify_segments(&verify, archive);
+    embtier_status status = verify_segments(&verify, reader);
     if (status == EMBTIER_OK) status = verify_verdict(&verify);
     if (status == EMBTIER_OK) status = directory_make_parents(target);
-    return status == EMBTIER_OK ? build(archive->log->directory.text, &archive->manifest, target)
+    return status == EMBTIER_OK ? build(reader->log->directory.text, &reader->manifest, target)
                                 : status;
 }
 
@@ -153,7 +153,7 @@ static embtier_status check_and_copy(embtier_store *store, struct archive *archi
  * whole the tables that lost any. */
 static void set_bridge(embtier_store *store, struct manifest *manifest)
 {
-    pthread_rwlock_rdlock(&store->gate);
+    pthread_rwlock_rdlock(&store->catalog_lock);
     pthread_mutex_lock(&store->state_lock);
     struct bridge end = store->last_export.end;
     bool has_gap = store->last_export.epoch && end.commit < manifest->number &&
@@ -165,21 +165,21 @@ static void set_bridge(embtier_store *store, struct manifest *manifest)
             has_gap && table && table->removed_in_epoch >= store->last_export.epoch;
     }
     pthread_mutex_unlock(&store->state_lock);
-    pthread_rwlock_unlock(&store->gate);
+    pthread_rwlock_unlock(&store->catalog_lock);
 }
 
 static embtier_status take_snapshot(embtier_store *store, const char *target)
 {
-    struct archive archive = {0};
+    struct commit_reader reader = {0};
     uint64_t number = 0;
-    embtier_status status = store_pin_commit(store, true, &archive.lock, &number);
+    embtier_status status = store_pin_commit(store, true, &reader.lock, &number);
     if (status == EMBTIER_OK)
-        status = archive_open(&archive, store->directory.text, number, store->io);
+        status = commit_reader_open(&reader, store->directory.text, number, store->io);
     if (status == EMBTIER_OK) {
-        set_bridge(store, &archive.manifest);
-        status = check_and_copy(store, &archive, target);
+        set_bridge(store, &reader.manifest);
+        status = check_and_copy(store, &reader, target);
     }
-    archive_close(&archive);
+    commit_reader_close(&reader);
     return status;
 }
 
@@ -198,14 +198,14 @@ embtier_status store_snapshot(embtier_store *store, const char *path)
 embtier_status store_restore(const char *snapshot_path, const char *path)
 {
     struct path source, target;
-    struct archive archive = {0};
+    struct commit_reader reader = {0};
     struct io *io = NULL;
     embtier_status status = path_absolute(snapshot_path, &source);
     if (status == EMBTIER_OK) status = io_create(EMBTIER_IO_AUTO, false, &io);
-    if (status == EMBTIER_OK) status = archive_open_newest(&archive, source.text, io);
+    if (status == EMBTIER_OK) status = commit_reader_open_newest(&reader, source.text, io);
     if (status == EMBTIER_OK) status = store_check_target(path, &target);
-    if (status == EMBTIER_OK) status = check_and_copy(NULL, &archive, target.text);
-    archive_close(&archive);
+    if (status == EMBTIER_OK) status = check_and_copy(NULL, &reader, target.text);
+    commit_reader_close(&reader);
     io_free(io);
     return status;
 }

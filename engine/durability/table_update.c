@@ -14,7 +14,7 @@ enum { AT_ONCE = 256 };
 
 static pthread_rwlock_t *lock_of_key_table(embtier_store *store, uint32_t number)
 {
-    return shard_lock_of(store, (uint64_t)number << (64 - KEY_TABLE_BITS));
+    return stripe_lock_of(store, (uint64_t)number << (64 - KEY_TABLE_BITS));
 }
 
 static bool has(const struct arrivals *arrivals, uint64_t hash)
@@ -33,9 +33,9 @@ embtier_status arrivals_add(struct arrivals *arrivals, embtier_table *table, uin
                                                 : key_index_reserve(list, hash);
     if (status != EMBTIER_OK) return status;
     if (!old) {
-        pthread_rwlock_wrlock(shard_lock_of(table->store, hash));
+        pthread_rwlock_wrlock(stripe_lock_of(table->store, hash));
         status = key_index_reserve(index, hash);
-        pthread_rwlock_unlock(shard_lock_of(table->store, hash));
+        pthread_rwlock_unlock(stripe_lock_of(table->store, hash));
     }
     if (status == EMBTIER_OK) key_index_put(list, hash, address);
     key_index_unreserve(list, hash);
@@ -54,12 +54,12 @@ embtier_status arrivals_remove(struct arrivals *arrivals, embtier_table *table, 
 uint64_t arrivals_address(const struct arrivals *arrivals, const embtier_table *table,
                           uint64_t hash)
 {
-    uint64_t address = arrivals->in_force ? key_index_get(&arrivals->changed, hash) : 0;
+    uint64_t address = arrivals->active ? key_index_get(&arrivals->changed, hash) : 0;
     if (!address) return key_index_get(&table->log.index, hash);
     return address == REMOVED_ADDRESS ? 0 : address;
 }
 
-/* A visit gets some entries of one shard, and holds that exclusive. */
+/* A visit gets some entries of one stripe, and holds that exclusive. */
 typedef void visit_some(embtier_table *table, const uint64_t *hashes, const uint64_t *addresses,
                         size_t count);
 
@@ -81,9 +81,9 @@ static void forget(embtier_table *table, const uint64_t *hashes, const uint64_t 
                    size_t count)
 {
     (void)addresses;
-    struct part *part = part_of(table, *hashes);
-    for (size_t i = 0; i < count; i++) part_prefetch(part, hashes[i]);
-    for (size_t i = 0; i < count; i++) part_forget(part, hashes[i]);
+    struct table_cache *cache = cache_of(table, *hashes);
+    for (size_t i = 0; i < count; i++) cache_prefetch(cache, hashes[i]);
+    for (size_t i = 0; i < count; i++) cache_forget(cache, hashes[i]);
 }
 
 void arrivals_announce(struct arrivals *arrivals, embtier_table *table)
@@ -94,17 +94,17 @@ void arrivals_announce(struct arrivals *arrivals, embtier_table *table)
 
 void arrivals_enforce(struct arrivals *arrivals, embtier_table *table)
 {
-    arrivals->in_force = true;
+    arrivals->active = true;
     table->rows += (uint64_t)arrivals->added_rows;
     uint64_t hashes[AT_ONCE], addresses[AT_ONCE];
     int64_t keys[AT_ONCE];
     for (uint32_t number = 0; number < KEY_TABLES; number++) {
         uint64_t place = 0;
-        for (size_t count;
-             table->front.rows > 0 && (count = key_index_list(&arrivals->changed, number, &place,
-                                                              hashes, addresses, AT_ONCE));) {
+        for (size_t count; table->gpu_stage.rows > 0 &&
+                           (count = key_index_list(&arrivals->changed, number, &place, hashes,
+                                                   addresses, AT_ONCE));) {
             for (size_t i = 0; i < count; i++) keys[i] = table_key(table, hashes[i]);
-            if (front_evict(table, keys, count) != EMBTIER_OK) front_clear(table);
+            if (gpu_stage_evict(table, keys, count) != EMBTIER_OK) gpu_stage_clear(table);
         }
     }
 }
@@ -113,14 +113,14 @@ static void merge(embtier_table *table, const uint64_t *hashes, const uint64_t *
                   size_t count)
 {
     struct key_index *index = &table->log.index;
-    struct log_record replaced[AT_ONCE];
+    struct ssd_record replaced[AT_ONCE];
     for (size_t i = 0; i < count; i++) key_index_prefetch(index, hashes[i]);
     for (size_t i = 0; i < count; i++) {
         replaced[i].address = addresses[i] == REMOVED_ADDRESS
                                   ? key_index_erase(index, hashes[i])
                                   : key_index_put(index, hashes[i], addresses[i]);
         if (!replaced[i].address) key_index_unreserve(index, hashes[i]);
-        persist_reseal(part_of(table, hashes[i]), hashes[i]);
+        pmem_checksum_moved_row(cache_of(table, hashes[i]), hashes[i]);
     }
     log_discard(table->log.log, replaced, count);
 }
@@ -128,7 +128,7 @@ static void merge(embtier_table *table, const uint64_t *hashes, const uint64_t *
 static void undo(embtier_table *table, const uint64_t *hashes, const uint64_t *addresses,
                  size_t count)
 {
-    struct log_record unused[AT_ONCE];
+    struct ssd_record unused[AT_ONCE];
     for (size_t i = 0; i < count; i++) {
         unused[i].address = addresses[i] == REMOVED_ADDRESS ? 0 : addresses[i];
         if (!key_index_get(&table->log.index, hashes[i]))
@@ -139,13 +139,13 @@ static void undo(embtier_table *table, const uint64_t *hashes, const uint64_t *a
 
 void arrivals_finish(struct arrivals *arrivals, embtier_table *table)
 {
-    visit_all(&arrivals->changed, table, arrivals->in_force ? merge : undo);
-    visit_all(&arrivals->moved, table, arrivals->in_force ? merge : undo);
-    /* Lookups follow the pointer only with a shard held. */
+    visit_all(&arrivals->changed, table, arrivals->active ? merge : undo);
+    visit_all(&arrivals->moved, table, arrivals->active ? merge : undo);
+    /* Lookups follow the pointer only with a stripe held. */
     bool announced = atomic_exchange(&table->arrivals, NULL) != NULL;
-    for (uint32_t s = 0; announced && s < table->store->shard_count; s++) {
-        pthread_rwlock_wrlock(&table->store->shards[s].lock);
-        pthread_rwlock_unlock(&table->store->shards[s].lock);
+    for (uint32_t s = 0; announced && s < table->store->stripe_count; s++) {
+        pthread_rwlock_wrlock(&table->store->stripes[s].lock);
+        pthread_rwlock_unlock(&table->store->stripes[s].lock);
     }
     key_index_clear(&arrivals->changed);
     key_index_clear(&arrivals->moved);

@@ -29,7 +29,7 @@ static void report(struct verify *verify, const char *path, embtier_damage damag
     if (verify->options->on_damage) verify->options->on_damage(verify->options->context, &damage);
 }
 
-static embtier_status note_lost(void *context, struct scratch *scratch, struct log_record *records,
+static embtier_status note_lost(void *context, struct scratch *scratch, struct ssd_record *records,
                                 size_t count)
 {
     (void)scratch;
@@ -68,12 +68,13 @@ static embtier_status verify_segment(struct verify *verify, struct scratch_pool 
                                      const struct manifest_segment *stored)
 {
     struct segment *segment = stored->held;
-    struct view view = {.table = segment->table};
+    struct record_set set = {.table = segment->table};
     struct check check = {.verify = verify,
                           .accepts_media_errors = segment->table->log->salvages_media,
                           .lost = calloc(stored->live_words, sizeof *check.lost)};
-    embtier_status status = check.lost ? view_add_stored(&view, stored, NULL) : fail_memory();
-    if (status == EMBTIER_OK) status = view_read_all(&view, pool, note_lost, &check, &check.damage);
+    embtier_status status = check.lost ? record_set_add_stored(&set, stored, NULL) : fail_memory();
+    if (status == EMBTIER_OK)
+        status = record_set_read_all(&set, pool, note_lost, &check, &check.damage);
     if (status == EMBTIER_OK)
         status = log_walk(segment, stored->last_footer, (struct footer_place){0}, pool, name_lost,
                           &check, &check.damage);
@@ -95,16 +96,16 @@ static embtier_status verify_segment(struct verify *verify, struct scratch_pool 
             report(verify, segment_path(segment).text, damage);
         }
     }
-    view_free(&view);
+    record_set_free(&set);
     free(check.lost);
     free(check.keys);
     return status;
 }
 
-embtier_status verify_segments(struct verify *verify, const struct archive *archive)
+embtier_status verify_segments(struct verify *verify, const struct commit_reader *reader)
 {
     struct scratch_pool pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    const struct manifest *manifest = &archive->manifest;
+    const struct manifest *manifest = &reader->manifest;
     verify->rows_total = manifest_live_records(manifest);
     embtier_status status = EMBTIER_OK;
     for (const struct manifest_table *table = manifest->tables;
@@ -145,13 +146,13 @@ embtier_status verify_verdict(const struct verify *verify)
 
 /* The commit did not load. Name each manifest that is bad by itself, or else give that cause. */
 static embtier_status blame_manifests(struct verify *verify, const char *directory,
-                                      const struct archive *archive)
+                                      const struct commit_reader *reader)
 {
     struct failure cause = {0};
     failure_keep(&cause, EMBTIER_CORRUPT);
     uint64_t number = 0;
     embtier_status status = EMBTIER_OK;
-    if (archive->lock.held && directory_newest(directory, &number) == EMBTIER_OK)
+    if (reader->lock.held && directory_newest(directory, &number) == EMBTIER_OK)
         status = verify_manifests(verify, directory, number);
     if (status != EMBTIER_OK || verify->damaged_files) return status;
     failure_raise(&cause);
@@ -162,20 +163,20 @@ static embtier_status blame_manifests(struct verify *verify, const char *directo
 embtier_status store_verify(const char *path, const embtier_verify_options *options)
 {
     struct verify verify = {.options = options};
-    struct archive archive = {.salvages_media = true};
+    struct commit_reader reader = {.salvages_media = true};
     struct path directory;
     struct io *io = NULL;
     embtier_status status = path_absolute(path, &directory);
     if (status == EMBTIER_OK) status = io_create(EMBTIER_IO_AUTO, false, &io);
-    if (status == EMBTIER_OK) status = archive_open_newest(&archive, directory.text, io);
+    if (status == EMBTIER_OK) status = commit_reader_open_newest(&reader, directory.text, io);
     if (status == EMBTIER_CORRUPT) {
-        status = blame_manifests(&verify, directory.text, &archive);
+        status = blame_manifests(&verify, directory.text, &reader);
     } else if (status == EMBTIER_OK) {
-        if (archive.manifest.damaged_files)
-            status = verify_manifests(&verify, directory.text, archive.manifest.number);
-        if (status == EMBTIER_OK) status = verify_segments(&verify, &archive);
+        if (reader.manifest.damaged_files)
+            status = verify_manifests(&verify, directory.text, reader.manifest.number);
+        if (status == EMBTIER_OK) status = verify_segments(&verify, &reader);
     }
-    archive_close(&archive);
+    commit_reader_close(&reader);
     io_free(io);
     return status == EMBTIER_OK ? verify_verdict(&verify) : status;
 }

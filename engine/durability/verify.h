@@ -1,4 +1,4 @@
-/* Checking an open archive, for verify, repair and snapshots. */
+/* Checking an open commit reader, for verify, repair and snapshots. */
 #ifndef ENGINE_DURABILITY_VERIFY_H
 #define ENGINE_DURABILITY_VERIFY_H
 
@@ -17,7 +17,7 @@ struct verify {
 };
 
 /* These return EMBTIER_OK if they could look at everything, whatever they found. */
-embtier_status verify_segments(struct verify *verify, const struct archive *archive);
+embtier_status verify_segments(struct verify *verify, const struct commit_reader *reader);
 /* Each link of the chain that ends at that commit. */
 embtier_status verify_manifests(struct verify *verify, const char *directory, uint64_t number);
 

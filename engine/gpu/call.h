@@ -6,7 +6,7 @@
 #include "engine/core/store.h"
 
 /* A feature, with its arrays on the device. */
-struct front_feature {
+struct gpu_feature {
     const struct feature *given;
     struct gpu_bags bags;
     const float *gradients;
@@ -15,9 +15,9 @@ struct front_feature {
 };
 
 /* One table's part of a call. Its features' keys are numbered one after another. */
-struct front_part {
+struct gpu_table_batch {
     embtier_table *table;
-    struct front_feature *features;
+    struct gpu_feature *features;
     size_t feature_count;
     uint32_t key_count;
     struct gpu_cache cache; /* With this call's scratch area. */
@@ -25,7 +25,7 @@ struct front_part {
     uint32_t *places; /* On the device, as are the next three. */
     int64_t *keys_by_position, *distinct;
     struct gpu_tally *device_tally;
-    struct gpu_tally tally; /* As of the last call_count. */
+    struct gpu_tally tally; /* As of the last gpu_call_read_tallies. */
     /* Of the distinct misses, on the host: */
     const int64_t *missed_keys;
     const uint32_t *repeats;
@@ -33,32 +33,32 @@ struct front_part {
     struct runs_job runs;
 };
 
-enum front_purpose { FOR_LOOKUP, FOR_PREFETCH, FOR_APPLY, FOR_NORM };
+enum gpu_purpose { FOR_LOOKUP, FOR_PREFETCH, FOR_APPLY, FOR_NORM };
 
-struct front_call {
+struct gpu_call {
     embtier_store *store;
     struct gpu *gpu;
     struct scratch *scratch;
-    enum front_purpose purpose;
-    struct front_part *parts;
-    size_t part_count;
+    enum gpu_purpose purpose;
+    struct gpu_table_batch *tables;
+    size_t table_count;
     int64_t start_ns, host_ns;
     /* The stats get these only if the call succeeds. */
     struct lookup_tally counts;
     uint64_t gpu_hits;
 };
 
-#define FOR_PARTS(part, call)                                                                      \
-    for (struct front_part * (part) = (call)->parts; (part) < (call)->parts + (call)->part_count;  \
-         (part)++)
+#define FOR_TABLES(table_batch, call)                                                              \
+    for (struct gpu_table_batch * (table_batch) = (call)->tables;                                  \
+         (table_batch) < (call)->tables + (call)->table_count; (table_batch)++)
 
 /* Check the features' arrays, give each key its place, and bring the distinct misses to the host.
- * Gives whether the call is still good. Either way it needs call_end. */
-bool call_begin(struct front_call *call, embtier_store *store, const struct feature *features,
-                size_t count, enum front_purpose purpose);
-embtier_status call_end(struct front_call *call);
+ * Gives whether the call is still good. Either way it needs gpu_call_end. */
+bool gpu_call_begin(struct gpu_call *call, embtier_store *store, const struct feature *features,
+                    size_t count, enum gpu_purpose purpose);
+embtier_status gpu_call_end(struct gpu_call *call);
 /* Wait for the device, and read each part's tally. */
-bool call_count(struct front_call *call);
+bool gpu_call_read_tallies(struct gpu_call *call);
 
 static inline uint32_t cache_slots(const struct gpu_cache *cache)
 {
@@ -68,18 +68,18 @@ static inline uint32_t cache_slots(const struct gpu_cache *cache)
 /* ---- fetch.c ---- */
 
 /* Fill each part's fetched rows from the host tiers. */
-embtier_status call_fetch(struct front_call *call);
+embtier_status gpu_call_fetch(struct gpu_call *call);
 
 /* ---- evict.c and share.c: between gpu_begin and gpu_end ---- */
 
 /* Give the host the dirty rows among count places on the device, or with NULL among all. Rows that
  * are leaving take the place of others in DRAM. It returns the host's failure, and does not keep
  * it. */
-embtier_status write_back(embtier_table *table, const uint32_t *places, uint32_t count,
-                          bool leaving);
+embtier_status gpu_write_back(embtier_table *table, const uint32_t *places, uint32_t count,
+                              bool leaving);
 /* Resize the table's cache, and others', if it is due a larger share. */
-void share_review(embtier_table *table);
+void gpu_review_share(embtier_table *table);
 /* Note that the table's cache is empty now. */
-void forget_rows(embtier_table *table);
+void gpu_forget_rows(embtier_table *table);
 
 #endif

@@ -5,106 +5,109 @@
 #include "engine/gpu/call.h"
 
 struct fetch {
-    const struct front_part *part;
+    const struct gpu_table_batch *on_gpu;
     bool counts_hits;
     struct lookup_tally *counts;
 };
 
 /* The keys are distinct, so each item has one position. Gives the hits that the row makes. */
-static uint32_t put(const struct group *group, uint32_t item, const struct log_record *record,
-                    enum gpu_state state)
+static uint32_t put(const struct stripe_batch *stripe_batch, uint32_t unique,
+                    const struct ssd_record *record, enum gpu_state state)
 {
-    const struct fetch *fetch = group->batch->context;
-    const struct front_part *part = fetch->part;
-    const embtier_table *table = part->table;
-    size_t i = group->positions[group->starts[item]];
-    part->fetched.heads[i] = (struct gpu_head){.key = record->head.key, .state = state};
+    const struct fetch *fetch = stripe_batch->table_batch->context;
+    const struct gpu_table_batch *on_gpu = fetch->on_gpu;
+    const embtier_table *table = on_gpu->table;
+    size_t i = stripe_batch->positions[stripe_batch->starts[unique]];
+    on_gpu->fetched.heads[i] = (struct gpu_head){.key = record->head.key, .state = state};
     if (state != GPU_ABSENT) {
-        char *row = part->fetched.rows + i * part->cache.row_bytes;
-        part->fetched.heads[i].timestamp = record->head.timestamp;
-        part->fetched.heads[i].extreme = table_row_is_extreme(table, record);
-        part->fetched.heads[i].count = record->head.count;
+        char *row = on_gpu->fetched.rows + i * on_gpu->cache.row_bytes;
+        on_gpu->fetched.heads[i].timestamp = record->head.timestamp;
+        on_gpu->fetched.heads[i].extreme = table_row_is_extreme(table, record);
+        on_gpu->fetched.heads[i].count = record->head.count;
         memcpy(row, record->weights, table->weight_bytes);
-        memcpy(row + table->weight_bytes, record->slots, table->slot_bytes);
+        memcpy(row + table->weight_bytes, record->state, table->state_bytes);
     }
-    return fetch->counts_hits ? part->repeats[i] : 0;
+    return fetch->counts_hits ? on_gpu->repeats[i] : 0;
 }
 
-static embtier_status put_cached(struct group *group)
+static embtier_status put_cached(struct stripe_batch *stripe_batch)
 {
     enum { AHEAD = 16 };
-    const struct fetch *fetch = group->batch->context;
-    const struct part *part = group_part(group);
+    const struct fetch *fetch = stripe_batch->table_batch->context;
+    const struct table_cache *cache = stripe_batch_cache(stripe_batch);
     uint64_t served[2] = {0};
-    group_find_items(group);
-    pthread_rwlock_rdlock(group_lock(group));
-    group_locate(group);
-    for (uint32_t hit = 0; hit < group->hit_count; hit++) {
-        if (hit + AHEAD < group->hit_count)
-            prefetch_bytes(part_row(part, group->hit_slots[hit + AHEAD]), part->row_bytes);
-        struct log_record record = part_record(part, group->hit_slots[hit]);
-        served[slot_in_pmem(part, group->hit_slots[hit])] +=
-            put(group, group->hit_items[hit], &record, GPU_CLEAN);
+    stripe_batch_dedup(stripe_batch);
+    pthread_rwlock_rdlock(stripe_batch_lock(stripe_batch));
+    stripe_batch_locate(stripe_batch);
+    for (uint32_t hit = 0; hit < stripe_batch->hit_count; hit++) {
+        if (hit + AHEAD < stripe_batch->hit_count)
+            prefetch_bytes(cache_row(cache, stripe_batch->hit_slots[hit + AHEAD]),
+                           cache->row_bytes);
+        struct ssd_record record = cached_record(cache, stripe_batch->hit_slots[hit]);
+        served[slot_in_pmem(cache, stripe_batch->hit_slots[hit])] +=
+            put(stripe_batch, stripe_batch->hit_uniques[hit], &record, GPU_CLEAN);
     }
-    pthread_rwlock_unlock(group_lock(group));
+    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
     fetch->counts->cache_hits += served[false] + served[true];
     fetch->counts->pmem_hits += served[true];
     return EMBTIER_OK;
 }
 
-static embtier_status put_read(struct group *group)
+static embtier_status put_read(struct stripe_batch *stripe_batch)
 {
-    const struct fetch *fetch = group->batch->context;
+    const struct fetch *fetch = stripe_batch->table_batch->context;
     uint64_t served[2] = {0}, rows_read = 0;
-    for (uint32_t miss = 0; miss < group->miss_count; miss++) {
-        const struct log_record *record = &group->records[miss];
+    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
+        const struct ssd_record *record = &stripe_batch->records[miss];
         bool present = record->address != 0;
-        served[present] +=
-            put(group, group->miss_items[miss], record, present ? GPU_CLEAN : GPU_ABSENT);
+        served[present] += put(stripe_batch, stripe_batch->miss_uniques[miss], record,
+                               present ? GPU_CLEAN : GPU_ABSENT);
         rows_read += present;
     }
     fetch->counts->absent += served[false];
     fetch->counts->ssd_hits += served[true];
-    fetch->counts->misses += fetch->counts_hits ? group->miss_count : rows_read;
-    if (rows_read) group_admit(group, rows_read, false);
+    fetch->counts->misses += fetch->counts_hits ? stripe_batch->miss_count : rows_read;
+    if (rows_read) stripe_batch_admit(stripe_batch, rows_read, false);
     return EMBTIER_OK;
 }
 
-static embtier_status add_part(struct round *round, struct front_call *call,
-                               const struct front_part *part)
+static embtier_status add_table(struct batch *batch, struct gpu_call *call,
+                                const struct gpu_table_batch *on_gpu)
 {
-    struct fetch *fetch = scratch_take(round->scratch, sizeof *fetch);
+    struct fetch *fetch = scratch_alloc(batch->scratch, sizeof *fetch);
     if (!fetch) return fail_memory();
-    size_t count = part->tally.distinct;
-    *fetch = (struct fetch){part, call->purpose == FOR_LOOKUP, &call->counts};
-    if (call->purpose == FOR_LOOKUP) prefetch_await(part->table, part->missed_keys, NULL, count);
-    return round_add(round,
-                     (struct batch){.table = part->table,
-                                    .context = fetch,
-                                    .keys = part->missed_keys,
-                                    .count = count,
-                                    .touch = room_begin_call(part->table, count, CALL_LOOKUP)});
+    size_t count = on_gpu->tally.distinct;
+    *fetch = (struct fetch){on_gpu, call->purpose == FOR_LOOKUP, &call->counts};
+    if (call->purpose == FOR_LOOKUP)
+        prefetch_await(on_gpu->table, on_gpu->missed_keys, NULL, count);
+    return batch_add_table(batch, (struct table_batch){.table = on_gpu->table,
+                                                       .context = fetch,
+                                                       .keys = on_gpu->missed_keys,
+                                                       .count = count,
+                                                       .touch = placement_begin_call(
+                                                           on_gpu->table, count, CALL_LOOKUP)});
 }
 
-embtier_status call_fetch(struct front_call *call)
+embtier_status gpu_call_fetch(struct gpu_call *call)
 {
     embtier_store *store = call->store;
     size_t key_count = 0;
-    FOR_PARTS (part, call) key_count += part->tally.distinct;
-    struct round round;
-    embtier_status status = round_begin(&round, store, scratch_borrow(&store->scratch),
-                                        call->part_count, key_count, true);
-    FOR_PARTS (part, call)
-        if (status == EMBTIER_OK && part->tally.distinct) status = add_part(&round, call, part);
+    FOR_TABLES (on_gpu, call) key_count += on_gpu->tally.distinct;
+    struct batch batch;
+    embtier_status status = batch_begin(&batch, store, scratch_borrow(&store->scratch),
+                                        call->table_count, key_count, true);
+    FOR_TABLES (on_gpu, call)
+        if (status == EMBTIER_OK && on_gpu->tally.distinct)
+            status = add_table(&batch, call, on_gpu);
     uint64_t rows_read = 0;
     if (status == EMBTIER_OK) {
-        round_sort(&round, 0);
-        round_run(&round, 0, put_cached);
-        status = round_fetch(&round, &rows_read);
+        batch_sort(&batch, 0);
+        batch_run(&batch, 0, put_cached);
+        status = batch_read_misses(&batch, &rows_read);
     }
-    if (status == EMBTIER_OK) round_run(&round, 0, put_read);
-    round_end(&round);
+    if (status == EMBTIER_OK) batch_run(&batch, 0, put_read);
+    batch_end(&batch);
     if (call->purpose == FOR_PREFETCH) call->counts.prefetched_rows += rows_read;
-    FOR_PARTS (part, call) table_promote(part->table);
+    FOR_TABLES (on_gpu, call) table_promote(on_gpu->table);
     return status;
 }

@@ -19,22 +19,22 @@ static uint64_t set_bytes(const embtier_table *table)
 
 static uint64_t bytes_now(const embtier_table *table)
 {
-    return table->front.cache.sets * set_bytes(table);
+    return table->gpu_stage.cache.sets * set_bytes(table);
 }
 
-uint64_t front_bytes_for_batch(uint32_t row_bytes, uint64_t max_batch)
+uint64_t gpu_stage_bytes_for_batch(uint32_t row_bytes, uint64_t max_batch)
 {
-    return most(divide_up((uint64_t)((double)max_batch / BATCH_LOAD), GPU_WAYS), 1) *
+    return max_u64(divide_up((uint64_t)((double)max_batch / BATCH_LOAD), GPU_WAYS), 1) *
            gpu_set_bytes(row_bytes);
 }
 
-uint64_t front_least_bytes(const embtier_table *table)
+uint64_t gpu_stage_min_bytes(const embtier_table *table)
 {
     if (definition_is_counts(&table->definition)) return 0;
-    return front_bytes_for_batch(table->log.row_bytes, table->max_batch);
+    return gpu_stage_bytes_for_batch(table->log.row_bytes, table->max_batch);
 }
 
-uint64_t front_batch_that_fits(const embtier_table *table, uint64_t bytes)
+uint64_t gpu_stage_batch_that_fits(const embtier_table *table, uint64_t bytes)
 {
     uint64_t slots = bytes / set_bytes(table) * GPU_WAYS;
     return (uint64_t)((double)slots * BATCH_LOAD);
@@ -56,8 +56,8 @@ static void divide(struct share *shares, size_t count, uint64_t left_bytes)
             if (share->weight == 0) continue;
             share->bytes = share->least_bytes + (uint64_t)(pool * share->weight / total);
             if (2 * share->wanted_bytes > share->bytes) continue;
-            share->bytes = most(share->wanted_bytes, share->least_bytes);
-            left_bytes -= least(share->bytes - share->least_bytes, left_bytes);
+            share->bytes = max_u64(share->wanted_bytes, share->least_bytes);
+            left_bytes -= min_u64(share->bytes - share->least_bytes, left_bytes);
             share->weight = 0;
             settled = true;
         }
@@ -66,14 +66,14 @@ static void divide(struct share *shares, size_t count, uint64_t left_bytes)
 
 static void find_shares(const embtier_store *store, struct share *shares)
 {
-    uint64_t budget = store->front->gpu.budget_bytes, least_total = 0;
+    uint64_t budget = store->gpu_stage->gpu.budget_bytes, least_total = 0;
     double total = 0;
     for (size_t t = 0; t < store->table_count; t++) {
         const embtier_table *table = store->tables[t];
-        uint64_t least_bytes = front_least_bytes(table);
-        uint64_t sets = least(divide_up(SLOTS_PER_ROW * table->rows, GPU_WAYS), GPU_MAX_SETS);
+        uint64_t least_bytes = gpu_stage_min_bytes(table);
+        uint64_t sets = min_u64(divide_up(SLOTS_PER_ROW * table->rows, GPU_WAYS), GPU_MAX_SETS);
         shares[t] =
-            (struct share){(double)table->front.traffic * (double)set_bytes(table) / GPU_WAYS,
+            (struct share){(double)table->gpu_stage.traffic * (double)set_bytes(table) / GPU_WAYS,
                            least_bytes, sets * set_bytes(table), least_bytes};
         least_total += least_bytes;
         total += shares[t].weight;
@@ -83,24 +83,25 @@ static void find_shares(const embtier_store *store, struct share *shares)
         shares[t].least_bytes = shares[t].bytes = 0;
     divide(shares, store->table_count, least_total > budget ? budget : budget - least_total);
     for (size_t t = 0; t < store->table_count && total > TRAFFIC_BUDGETS * (double)budget; t++)
-        store->tables[t]->front.traffic /= 2;
+        store->tables[t]->gpu_stage.traffic /= 2;
 }
 
 static uint32_t sets_in(const embtier_table *table, uint64_t bytes)
 {
-    return (uint32_t)least(bytes / set_bytes(table), GPU_MAX_SETS);
+    return (uint32_t)min_u64(bytes / set_bytes(table), GPU_MAX_SETS);
 }
 
 /* Gives false if the host could not take its dirty rows. */
 static bool resize(embtier_table *table, uint64_t bytes)
 {
-    struct front *front = table->store->front;
-    if (write_back(table, NULL, 0, false) != EMBTIER_OK || gpu_wait(&front->gpu) != EMBTIER_OK)
+    struct gpu_stage *gpu_stage = table->store->gpu_stage;
+    if (gpu_write_back(table, NULL, 0, false) != EMBTIER_OK ||
+        gpu_wait(&gpu_stage->gpu) != EMBTIER_OK)
         return false;
-    front->demotions += table->front.rows;
-    forget_rows(table);
-    gpu_cache_free(&front->gpu, &table->front.cache);
-    gpu_cache_make(&front->gpu, &table->front.cache, sets_in(table, bytes));
+    gpu_stage->demotions += table->gpu_stage.rows;
+    gpu_forget_rows(table);
+    gpu_cache_free(&gpu_stage->gpu, &table->gpu_stage.cache);
+    gpu_cache_make(&gpu_stage->gpu, &table->gpu_stage.cache, sets_in(table, bytes));
     return true;
 }
 
@@ -108,12 +109,13 @@ static bool resize(embtier_table *table, uint64_t bytes)
 static bool make_room(const embtier_table *asking, uint64_t bytes, const struct share *shares)
 {
     const embtier_store *store = asking->store;
-    const struct gpu *gpu = &store->front->gpu;
+    const struct gpu *gpu = &store->gpu_stage->gpu;
     while (gpu->cache_bytes - bytes_now(asking) + bytes > gpu->budget_bytes) {
         uint64_t most_excess = 0;
         size_t donor = 0;
         for (size_t t = 0; t < store->table_count; t++) {
-            uint64_t now = bytes_now(store->tables[t]), excess = now - least(shares[t].bytes, now);
+            uint64_t now = bytes_now(store->tables[t]),
+                     excess = now - min_u64(shares[t].bytes, now);
             if (excess <= most_excess) continue;
             most_excess = excess;
             donor = t;
@@ -123,14 +125,14 @@ static bool make_room(const embtier_table *asking, uint64_t bytes, const struct 
     return true;
 }
 
-void share_review(embtier_table *table)
+void gpu_review_share(embtier_table *table)
 {
     embtier_store *store = table->store;
-    struct gpu *gpu = &store->front->gpu;
-    if (table->front.missed < cache_slots(&table->front.cache) / 4) return;
-    table->front.missed = 0;
+    struct gpu *gpu = &store->gpu_stage->gpu;
+    if (table->gpu_stage.missed < cache_slots(&table->gpu_stage.cache) / 4) return;
+    table->gpu_stage.missed = 0;
     struct scratch *scratch = scratch_borrow(&store->scratch);
-    struct share *shares = scratch_take(scratch, store->table_count * sizeof *shares);
+    struct share *shares = scratch_alloc(scratch, store->table_count * sizeof *shares);
     if (shares && gpu->status == EMBTIER_OK) {
         find_shares(store, shares);
         size_t own = 0;
@@ -140,7 +142,7 @@ void share_review(embtier_table *table)
         /* One that has all it wants will want more as it grows, so it waits for a larger step. */
         bool due = shares[own].weight == 0 ? bytes > 2 * now : bytes > now + now / 4;
         if (due && make_room(table, bytes, shares)) resize(table, bytes);
-        if (due) gpu_hold_ballast(gpu);
+        if (due) gpu_reserve_memory(gpu);
     }
     scratch_return(&store->scratch, scratch);
 }

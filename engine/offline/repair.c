@@ -117,11 +117,12 @@ static embtier_status give_up_rows(struct verify *verify, uint64_t table_id, uin
 static embtier_status find_damage(embtier_store *store, struct verify *verify)
 {
     const char *directory = store->directory.text;
-    struct archive archive = {.salvages_media = true};
-    embtier_status status = archive_open(&archive, directory, store->manifest.number, store->io);
+    struct commit_reader reader = {.salvages_media = true};
+    embtier_status status =
+        commit_reader_open(&reader, directory, store->manifest.number, store->io);
     if (status == EMBTIER_OK) status = verify_manifests(verify, directory, store->manifest.number);
-    if (status == EMBTIER_OK) status = verify_segments(verify, &archive);
-    archive_close(&archive);
+    if (status == EMBTIER_OK) status = verify_segments(verify, &reader);
+    commit_reader_close(&reader);
     return status;
 }
 
@@ -136,13 +137,13 @@ static embtier_status remove_other_commits(embtier_store *store)
                 fs->remove(stored_path(store->directory.text, kind, listing.numbers[kind][i]).text);
     listing_free(&listing);
     store->going_back = false;
-    files_tidy(store);
+    files_delete_obsolete(store);
     return status;
 }
 
 static embtier_status rewrite(embtier_store *store)
 {
-    store->must_fold = true;
+    store->needs_full_manifest = true;
     embtier_status status = store_commit(store, &(struct commit_request){0}, NULL);
     if (status == EMBTIER_OK && store->going_back) status = remove_other_commits(store);
     if (status != EMBTIER_OK || log_totals(store->log).damaged_files == 0) return status;

@@ -168,11 +168,11 @@ static embtier_status create_tables(embtier_store *store, const struct manifest 
 
 static struct rows take_rows(struct scratch *scratch, const embtier_table *table, size_t count)
 {
-    return (struct rows){.keys = scratch_take(scratch, count * sizeof(int64_t)),
-                         .weights = scratch_take(scratch, count * table->weight_bytes),
-                         .state = {.slots = scratch_take(scratch, count * table->slot_bytes),
-                                   .counts = scratch_take(scratch, count * sizeof(uint32_t)),
-                                   .timestamps = scratch_take(scratch, count * sizeof(uint64_t)),
+    return (struct rows){.keys = scratch_alloc(scratch, count * sizeof(int64_t)),
+                         .weights = scratch_alloc(scratch, count * table->weight_bytes),
+                         .state = {.slots = scratch_alloc(scratch, count * table->state_bytes),
+                                   .counts = scratch_alloc(scratch, count * sizeof(uint32_t)),
+                                   .timestamps = scratch_alloc(scratch, count * sizeof(uint64_t)),
                                    .stored_rows = true}};
 }
 
@@ -204,11 +204,11 @@ static embtier_status chain_by_shard(struct reshard *job, uint32_t count)
 static size_t pick(const struct reshard *job, const embtier_table *table, uint32_t shard)
 {
     const struct rows *from = &job->read, *to = &job->picked;
-    size_t count = 0, weights = table->weight_bytes, slots = table->slot_bytes / sizeof(float);
+    size_t count = 0, weights = table->weight_bytes, slots = table->state_bytes / sizeof(float);
     for (size_t i = job->heads[shard]; i != END; i = job->nexts[i], count++) {
         to->keys[count] = from->keys[i];
         memcpy(to->weights + count * weights, from->weights + i * weights, weights);
-        memcpy(to->state.slots + count * slots, from->state.slots + i * slots, table->slot_bytes);
+        memcpy(to->state.slots + count * slots, from->state.slots + i * slots, table->state_bytes);
         to->state.counts[count] = from->state.counts[i];
         to->state.timestamps[count] = from->state.timestamps[i];
     }
@@ -252,20 +252,20 @@ static embtier_status copy_batch(struct reshard *job, const embtier_table *sourc
     job->rows_done += count;
     if (status == EMBTIER_OK && job->options->on_progress)
         job->options->on_progress(job->options->context, job->rows_done,
-                                  most(job->rows_total, job->rows_done));
+                                  max_u64(job->rows_total, job->rows_done));
     return status == EMBTIER_OK ? interrupt_poll() : status;
 }
 
 static embtier_status copy_table(struct reshard *job, embtier_table *source)
 {
-    size_t capacity = clamp(8 * MIB / (source->weight_bytes + source->slot_bytes), 1, 65536);
+    size_t capacity = clamp(8 * MIB / (source->weight_bytes + source->state_bytes), 1, 65536);
     struct scratch *scratch = scratch_borrow(&source->store->scratch);
     job->read = take_rows(scratch, source, capacity);
     job->picked = take_rows(scratch, source, capacity);
-    job->shards = scratch_take(scratch, capacity * sizeof *job->shards);
-    job->nexts = scratch_take(scratch, capacity * sizeof *job->nexts);
-    job->heads = scratch_take(scratch, job->target_count * sizeof *job->heads);
-    job->found = scratch_take(scratch, capacity);
+    job->shards = scratch_alloc(scratch, capacity * sizeof *job->shards);
+    job->nexts = scratch_alloc(scratch, capacity * sizeof *job->nexts);
+    job->heads = scratch_alloc(scratch, job->target_count * sizeof *job->heads);
+    job->found = scratch_alloc(scratch, capacity);
     embtier_scan *scan = NULL;
     embtier_status status = scratch_failed(scratch) ? fail_memory() : scan_open(source, &scan);
     for (size_t count = 1; count > 0 && status == EMBTIER_OK;) {

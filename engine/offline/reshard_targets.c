@@ -39,7 +39,7 @@ static embtier_status open_partial(struct target *target, uint32_t made)
     embtier_store_options_init(&options, sizeof options);
     options.path = target->partial.text;
     options.dram_bytes = clamp(256 * MIB / made, EMBTIER_MIN_DRAM_BYTES, 32 * MIB);
-    options.threads = fs->native ? (uint32_t)most(options.threads / made, 1) : 1;
+    options.threads = fs->native ? (uint32_t)max_u64(options.threads / made, 1) : 1;
     options.background = fs->native;
     return store_open(&options, &target->store);
 }

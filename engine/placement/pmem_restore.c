@@ -10,111 +10,115 @@
 #include "engine/core/store.h"
 
 /* 0 for a row whose key the log lacks. */
-static void make_seals(const struct part *part, const uint32_t *slots, size_t count,
-                       uint64_t *seals_out)
+static void make_checksums(const struct table_cache *cache, const uint32_t *slots, size_t count,
+                           uint64_t *checksums_out)
 {
-    embtier_table *table = part->owner;
+    embtier_table *table = cache->owner;
     for (size_t i = 0; i < count; i++)
-        key_index_prefetch(&table->log.index, part_head(part, slots[i])->hash);
+        key_index_prefetch(&table->log.index, cache_head(cache, slots[i])->hash);
     for (size_t i = 0; i < count; i++)
-        seals_out[i] = table_address(table, part_head(part, slots[i])->hash);
-    log_identify(table->log.log, seals_out, count);
+        checksums_out[i] = table_address(table, cache_head(cache, slots[i])->hash);
+    log_identify(table->log.log, checksums_out, count);
     for (size_t i = 0; i < count; i++) {
-        if (seals_out[i] == 0) continue;
-        const struct row_head *head = part_head(part, slots[i]);
-        uint64_t seed = mix(mix(mix(seals_out[i] ^ head->hash) + head->timestamp) + head->count);
-        seals_out[i] = XXH3_64bits_withSeed(part_row(part, slots[i]), part->row_bytes, seed);
+        if (checksums_out[i] == 0) continue;
+        const struct row_head *head = cache_head(cache, slots[i]);
+        uint64_t seed =
+            mix(mix(mix(checksums_out[i] ^ head->hash) + head->timestamp) + head->count);
+        checksums_out[i] = XXH3_64bits_withSeed(cache_row(cache, slots[i]), cache->row_bytes, seed);
     }
 }
 
-void persist_seal(struct part *part, const uint32_t *slots, size_t count)
+void pmem_checksum_rows(struct table_cache *cache, const uint32_t *slots, size_t count)
 {
-    uint64_t seals[SEAL_ROWS];
-    if (!part->cache->plan.sealed || count == 0) return;
-    make_seals(part, slots, count, seals);
-    for (size_t i = 0; i < count; i++) *part_seal(part, slots[i]) = seals[i];
+    uint64_t checksums[CHECKSUM_ROWS];
+    if (!cache->arena->geometry.persistent || count == 0) return;
+    make_checksums(cache, slots, count, checksums);
+    for (size_t i = 0; i < count; i++) *cache_checksum(cache, slots[i]) = checksums[i];
 }
 
-void persist_reseal(struct part *part, uint64_t hash)
+void pmem_checksum_moved_row(struct table_cache *cache, uint64_t hash)
 {
-    if (!part->cache->plan.sealed) return;
-    uint32_t slot = part_find(part, hash).slot;
-    if (slot != NO_SLOT && !part_head(part, slot)->dirty) persist_seal(part, &slot, 1);
+    if (!cache->arena->geometry.persistent) return;
+    uint32_t slot = cache_find(cache, hash).slot;
+    if (slot != NO_SLOT && !cache_head(cache, slot)->dirty) pmem_checksum_rows(cache, &slot, 1);
 }
 
 /* ---- Opening ---- */
 
-static void restore_slab(struct part *part, uint32_t shard, uint32_t unit)
+static void restore_slab(struct table_cache *cache, uint32_t stripe, uint32_t page)
 {
-    const embtier_store *store = ((embtier_table *)part->owner)->store;
-    for (uint32_t first = 0; first < part->shape.rows; first += SEAL_ROWS) {
-        uint32_t slots[SEAL_ROWS], count = (uint32_t)least(part->shape.rows - first, SEAL_ROWS);
-        uint64_t seals[SEAL_ROWS];
+    const embtier_store *store = ((embtier_table *)cache->owner)->store;
+    for (uint32_t first = 0; first < cache->shape.rows; first += CHECKSUM_ROWS) {
+        uint32_t slots[CHECKSUM_ROWS],
+            count = (uint32_t)min_u64(cache->shape.rows - first, CHECKSUM_ROWS);
+        uint64_t checksums[CHECKSUM_ROWS];
         for (uint32_t i = 0; i < count; i++) {
-            slots[i] = unit << 16 | (first + i);
-            part_prefetch(part, part_head(part, slots[i])->hash);
+            slots[i] = page << 16 | (first + i);
+            cache_prefetch(cache, cache_head(cache, slots[i])->hash);
         }
-        make_seals(part, slots, count, seals);
+        make_checksums(cache, slots, count, checksums);
         for (uint32_t i = 0; i < count; i++) {
-            const struct row_head *head = part_head(part, slots[i]);
-            struct log_record record = part_record(part, slots[i]);
-            bool kept = head->indexed && seals[i] != 0 && seals[i] == *part_seal(part, slots[i]) &&
-                        shard_of(head->hash, store->shard_count) == shard;
-            if (kept && table_row_is_extreme(part->owner, &record)) part->had_extreme_row = true;
-            part_restore(part, slots[i], kept);
+            const struct row_head *head = cache_head(cache, slots[i]);
+            struct ssd_record record = cached_record(cache, slots[i]);
+            bool kept = head->indexed && checksums[i] != 0 &&
+                        checksums[i] == *cache_checksum(cache, slots[i]) &&
+                        stripe_of(head->hash, store->stripe_count) == stripe;
+            if (kept && table_row_is_extreme(cache->owner, &record)) cache->had_extreme_row = true;
+            cache_restore(cache, slots[i], kept);
         }
     }
 }
 
-static embtier_status restore_shard(void *context, size_t shard)
+static embtier_status restore_stripe(void *context, size_t stripe)
 {
     embtier_store *store = context;
-    struct cache *cache = &store->shards[shard].cache;
+    struct arena *arena = &store->stripes[stripe].arena;
     embtier_table *table = NULL;
-    for (uint32_t i = 0; i < cache->plan.pmem_units; i++) {
-        uint64_t tag = cache->memory.tags[i];
+    for (uint32_t i = 0; i < arena->geometry.pmem_pages; i++) {
+        uint64_t tag = arena->memory.tags[i];
         if (tag && (!table || table->definition.id != tag)) table = table_with_id(store, tag);
-        if (tag && table) part_claim_slab(&table->parts[shard], cache->plan.dram_units + i);
+        if (tag && table) cache_claim_slab(&table->caches[stripe], arena->geometry.dram_pages + i);
     }
     for (size_t t = 0; t < store->table_count; t++)
-        part_index_claims(&store->tables[t]->parts[shard]);
-    for (uint32_t unit = cache->plan.dram_units; unit < cache->unit_count; unit++)
-        if (cache->units[unit].use == UNIT_SLAB)
-            restore_slab(cache->units[unit].owner, (uint32_t)shard, unit);
+        cache_index_claims(&store->tables[t]->caches[stripe]);
+    for (uint32_t page = arena->geometry.dram_pages; page < arena->page_count; page++)
+        if (arena->pages[page].use == PAGE_SLAB)
+            restore_slab(arena->pages[page].owner, (uint32_t)stripe, page);
     return EMBTIER_OK;
 }
 
-void persist_restore(embtier_store *store)
+void pmem_restore(embtier_store *store)
 {
-    if (store->plan.sealed) pool_run(store->pool, store->shard_count, restore_shard, store);
+    if (store->geometry.persistent)
+        pool_run(store->pool, store->stripe_count, restore_stripe, store);
 }
 
 /* ---- Closing ---- */
 
 /* The hottest rows are in DRAM, so they move down in place of the coldest. */
-static embtier_status demote_shard(void *context, size_t shard)
+static embtier_status demote_stripe(void *context, size_t stripe)
 {
     embtier_store *store = context;
-    struct cache *cache = &store->shards[shard].cache;
-    cache_retire_dram(cache);
-    for (uint32_t unit = 0; unit < cache->plan.dram_units; unit++) {
-        if (cache->units[unit].use != UNIT_SLAB) continue;
-        struct part *part = cache->units[unit].owner;
+    struct arena *arena = &store->stripes[stripe].arena;
+    arena_retire_dram(arena);
+    for (uint32_t page = 0; page < arena->geometry.dram_pages; page++) {
+        if (arena->pages[page].use != PAGE_SLAB) continue;
+        struct table_cache *cache = arena->pages[page].owner;
         size_t room = 0;
-        part->turnover = part->shape.rows; /* It bids before it evicts its own rows. */
-        room_make(part->owner, (uint32_t)shard, part->shape.rows, true, &room);
-        if (cache->units[unit].use == UNIT_SLAB) part_vacate(part, unit);
+        cache->turnover = cache->shape.rows; /* It bids before it evicts its own rows. */
+        cache_reserve(cache->owner, (uint32_t)stripe, cache->shape.rows, true, &room);
+        if (arena->pages[page].use == PAGE_SLAB) cache_vacate(cache, page);
     }
     for (size_t t = 0; t < store->table_count; t++)
-        index_save_scores(&store->tables[t]->parts[shard]);
+        index_save_scores(&store->tables[t]->caches[stripe]);
     return EMBTIER_OK;
 }
 
-embtier_status persist_close(embtier_store *store)
+embtier_status pmem_save(embtier_store *store)
 {
-    if (!store->plan.sealed) return EMBTIER_OK;
+    if (!store->geometry.persistent) return EMBTIER_OK;
     for (size_t t = 0; t < store->table_count; t++)
-        store->tables[t]->spared_keys = store->tables[t]->early_keys = 0;
-    pool_run(store->pool, store->shard_count, demote_shard, store);
+        store->tables[t]->protected_keys = store->tables[t]->prefetched_keys = 0;
+    pool_run(store->pool, store->stripe_count, demote_stripe, store);
     return libpmem_source_flush(&store->pmem);
 }

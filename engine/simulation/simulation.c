@@ -18,16 +18,17 @@ embtier_status simulation_open(const embtier_store_options *options,
     if (status != EMBTIER_OK) return status;
     /* A tier with room for the sample three times over acts as any larger one does. */
     uint64_t plenty = 3 * scaled(rows, one_in) + 1024;
-    uint64_t gpu_rows = least(scaled(sizing.gpu_rows, one_in), plenty),
-             dram_rows = least(scaled(sizing.dram_rows, one_in), plenty),
-             pmem_rows = least(scaled(sizing.pmem_rows, one_in), plenty - dram_rows);
-    if (most(gpu_rows, dram_rows + pmem_rows) > MAX_SIMULATED_ROWS)
+    uint64_t gpu_rows = min_u64(scaled(sizing.gpu_rows, one_in), plenty),
+             dram_rows = min_u64(scaled(sizing.dram_rows, one_in), plenty),
+             pmem_rows = min_u64(scaled(sizing.pmem_rows, one_in), plenty - dram_rows);
+    if (max_u64(gpu_rows, dram_rows + pmem_rows) > MAX_SIMULATED_ROWS)
         return fail(EMBTIER_INVALID,
                     "a sample of one in %" PRIu64 " keys would cache %" PRIu64
                     " of them, and the limit is %d; raise one_in",
-                    one_in, most(gpu_rows, dram_rows + pmem_rows), MAX_SIMULATED_ROWS);
-    struct plan plan = plan_make(options);
-    uint64_t ghosts = (uint64_t)(plan.dram_ghosts + plan.pmem_ghosts) << plan.shard_bits;
+                    one_in, max_u64(gpu_rows, dram_rows + pmem_rows), MAX_SIMULATED_ROWS);
+    struct cache_geometry geometry = geometry_make(options);
+    uint64_t ghosts = (uint64_t)(geometry.dram_ghosts + geometry.pmem_ghosts)
+                      << geometry.stripe_bits;
     embtier_store_options small = {
         .policy = options->policy,
         .dram_bytes = options->dram_bytes / one_in,
@@ -42,7 +43,7 @@ embtier_status simulation_open(const embtier_store_options *options,
     if (status == EMBTIER_OK && sizing.gpu_rows) {
         struct gpu_simulation *gpu = &simulation->gpu;
         gpu->real_slots = sizing.gpu_rows;
-        gpu->sets = (uint32_t)most(scaled(gpu_rows, GPU_WAYS), 1);
+        gpu->sets = (uint32_t)max_u64(scaled(gpu_rows, GPU_WAYS), 1);
         gpu->heads = calloc((size_t)gpu->sets * GPU_WAYS, sizeof *gpu->heads);
         if (!gpu->heads) status = fail_memory();
     }
@@ -109,7 +110,7 @@ embtier_status simulation_call(embtier_simulation *simulation, const int64_t *ke
     }
     if (applies) {
         simulation->host.table->step++;
-        simulation->host.table->spared_keys = 0;
+        simulation->host.table->protected_keys = 0;
     }
     return status;
 }

@@ -7,10 +7,10 @@
 
 enum { MAX_SIMULATED_ROWS = 1 << 22 };
 
-/* A store of one shard and one table, with only the fields that room.c and promote.c read. */
+/* A store of one stripe and one table, with only the fields that room.c and promote.c read. */
 struct host_simulation {
     embtier_store store;
-    struct shard shard;
+    struct stripe stripe;
     embtier_table *table;
     uint8_t *memory;
     size_t memory_bytes;

@@ -143,7 +143,7 @@ Test(identity, commit_numbers_pass_32_bits_and_deltas_and_readers_stay_right)
     struct manifest manifest = {0};
     REQUIRE(realpath("store", directory));
     OK(manifest_load(directory, 1, NULL, &manifest));
-    manifest.runs[manifest.run_count - 1].last_commit = manifest.number = manifest.base =
+    manifest.epochs[manifest.epoch_count - 1].last_commit = manifest.number = manifest.base =
         UINT32_MAX - 2;
     OK(manifest_write(&manifest, directory));
     manifest_free(&manifest);
@@ -178,10 +178,12 @@ Test(identity, a_delta_reaches_back_over_more_than_a_thousand_opens)
     struct manifest manifest = {0};
     REQUIRE(realpath("store", directory));
     OK(manifest_load(directory, 2, NULL, &manifest));
-    manifest.runs = realloc(manifest.runs, (manifest.run_count + 2000) * sizeof *manifest.runs);
+    manifest.epochs =
+        realloc(manifest.epochs, (manifest.epoch_count + 2000) * sizeof *manifest.epochs);
     for (int run = 0; run < 2000; run++) {
         manifest.base = ++manifest.number;
-        manifest.runs[manifest.run_count++] = (struct run){manifest.number, manifest.number};
+        manifest.epochs[manifest.epoch_count++] =
+            (struct writer_epoch){manifest.number, manifest.number};
     }
     OK(manifest_write(&manifest, directory));
     manifest_free(&manifest);

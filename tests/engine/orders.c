@@ -12,7 +12,7 @@ enum { KEYS = 200000, BATCH = 1000 };
 
 static uint64_t hashes[2 * KEYS];
 
-/* Random hashes of the first shard, and of the first table of a key index. */
+/* Random hashes of the first stripe, and of the first table of a key index. */
 static void draw(size_t count)
 {
     struct rng rng = {7};
@@ -130,7 +130,7 @@ Test(orders, a_key_index_is_filled_in_the_order_of_one_that_was_crowded)
 {
     draw(KEYS);
     qsort(hashes, KEYS, sizeof *hashes, compare_u64);
-    for (int round = 0; round < 3; round++) {
+    for (int batch = 0; batch < 3; batch++) {
         key_index_clear(&key_index);
         add_all(hashes, KEYS);
         list_into(hashes, KEYS);
@@ -165,11 +165,11 @@ static void close_table(void)
 /* Gives the buckets that a probe for the hash passes. */
 static uint64_t probe_length(uint64_t hash)
 {
-    const struct part *part = table->parts;
-    struct entry entry = part_find(part, hash);
-    if (entry.slot == NO_SLOT || *(float *)part_row(part, entry.slot) != (float)(hash % 1000))
+    const struct table_cache *cache = table->caches;
+    struct entry entry = cache_find(cache, hash);
+    if (entry.slot == NO_SLOT || *(float *)cache_row(cache, entry.slot) != (float)(hash % 1000))
         cr_assert_fail("a row is lost");
-    return (entry.number + part->bucket_count - part_home(part, hash)) % part->bucket_count;
+    return (entry.number + cache->bucket_count - cache_home(cache, hash)) % cache->bucket_count;
 }
 
 static void upsert_all(size_t count)
@@ -200,8 +200,8 @@ static void remove_all(const uint64_t *first, size_t count)
 static void list_cached(void)
 {
     size_t count = 0;
-    for (uint32_t number = 0; number < table->parts->bucket_count; number++) {
-        const struct bucket *bucket = part_bucket(table->parts, number);
+    for (uint32_t number = 0; number < table->caches->bucket_count; number++) {
+        const struct bucket *bucket = cache_bucket(table->caches, number);
         for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++)
             hashes[count++] = bucket->hashes[lane];
     }
@@ -212,9 +212,9 @@ Test(orders, a_cache_is_filled_in_its_own_order, .init = open_table, .fini = clo
 {
     draw(KEYS);
     upsert_all(KEYS);
-    for (int round = 0; round < 3; round++) {
+    for (int batch = 0; batch < 3; batch++) {
         list_cached();
-        if (round == 1) reverse(hashes, KEYS);
+        if (batch == 1) reverse(hashes, KEYS);
         remove_all(hashes, KEYS);
         upsert_all(KEYS);
         for (size_t i = 0; i < KEYS; i++) probe_length(hashes[i]);
@@ -225,13 +225,13 @@ Test(orders, a_cache_is_trimmed_after_removals_in_its_own_order, .init = open_ta
      .fini = close_table)
 {
     enum { KEPT = KEYS / 10 };
-    struct part *part = table->parts;
+    struct table_cache *cache = table->caches;
     draw(KEYS);
     upsert_all(KEYS);
     list_cached();
     remove_all(hashes + KEPT, KEYS - KEPT);
-    while (part_vacate(part, part->open_slab)) continue;
-    cr_assert(index_trim(part));
+    while (cache_vacate(cache, cache->open_slab)) continue;
+    cr_assert(index_trim(cache));
     uint64_t passed = 0;
     for (size_t i = 0; i < KEPT; i++) passed += probe_length(hashes[i]);
     cr_assert_leq(passed, 2 * KEPT, "%d keys passed %lu buckets", KEPT, passed);
@@ -251,21 +251,22 @@ Test(orders, a_call_takes_keys_in_the_order_of_either_index, .init = open_table,
             qsort(hashes, KEYS, sizeof *hashes, compare_u64);
         int64_t keys[BATCH];
         for (size_t i = 0; i < BATCH; i++) keys[i] = table_key(table, hashes[i]);
-        struct round round;
-        cr_assert_eq(round_begin(&round, store, scratch_borrow(&store->scratch), 1, BATCH, false),
+        struct batch batch;
+        cr_assert_eq(batch_begin(&batch, store, scratch_borrow(&store->scratch), 1, BATCH, false),
                      EMBTIER_OK);
         cr_assert_eq(
-            round_add(&round, (struct batch){.table = table, .keys = keys, .count = BATCH}),
+            batch_add_table(&batch,
+                            (struct table_batch){.table = table, .keys = keys, .count = BATCH}),
             EMBTIER_OK);
-        round_sort(&round, 0);
-        struct group *group = round.batches->groups;
-        group_find_items(group);
-        cr_assert_eq(group->item_count, BATCH);
+        batch_sort(&batch, 0);
+        struct stripe_batch *stripe_batch = batch.tables->stripes;
+        stripe_batch_dedup(stripe_batch);
+        cr_assert_eq(stripe_batch->unique_count, BATCH);
         /* No probe was longer than the run that it ended in. */
         uint64_t passed = 0;
         for (size_t place = 0, run = 0; place < (size_t)4 * BATCH; place++)
-            passed += run = group->work[place] == UINT32_MAX ? 0 : run + 1;
+            passed += run = stripe_batch->work[place] == UINT32_MAX ? 0 : run + 1;
         cr_assert_leq(passed, 3 * BATCH, "%d keys passed %lu places", BATCH, passed);
-        round_end(&round);
+        batch_end(&batch);
     }
 }

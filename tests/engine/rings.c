@@ -166,7 +166,7 @@ static embtier_status read_again(void *context, size_t index, const void *data, 
     struct nest *nest = context;
     REQUIRE(index == 0 && result == 4 && memcmp(data, "data", 4) == 0);
     if (++nest->depth == 3) return EMBTIER_OK;
-    return io_read(nest->io, &nest->request, 1, read_again, nest, (struct io_chores){0});
+    return io_read(nest->io, &nest->request, 1, read_again, nest, (struct io_idle_hook){0});
 }
 
 Test(rings, a_thread_never_waits_for_its_own_ring)
@@ -176,7 +176,7 @@ Test(rings, a_thread_never_waits_for_its_own_ring)
     if (io_create(EMBTIER_IO_URING, false, &nest.io) != EMBTIER_OK)
         cr_skip_test("io_uring is denied");
     rings_left = 0;
-    OK(io_read(nest.io, &nest.request, 1, read_again, &nest, (struct io_chores){0}));
+    OK(io_read(nest.io, &nest.request, 1, read_again, &nest, (struct io_idle_hook){0}));
     COMPARE(nest.depth, ==, 3);
     io_free(nest.io);
     close(nest.request.fd);

@@ -245,7 +245,7 @@ static void try_stamp(const char *path, uint8_t *data, size_t bytes, uint32_t ve
     put32(stamp + offsetof(struct stamp, version), version);
     put32(stamp + offsetof(struct stamp, features), features);
     if (is_segment)
-        put32(stamp - 4, placed_checksum(id, place.offset, stamp, place.bytes - 4));
+        put32(stamp - 4, salted_crc(id, place.offset, stamp, place.bytes - 4));
     else
         mend_header(data);
     try_with(path, data, bytes, HARM_NEWER);
@@ -259,7 +259,7 @@ static void try_file(const char *path, char **argv)
     const uint8_t *stored = disk_bytes(path, &bytes);
     uint8_t *data = memcpy(model_allocate(bytes, 1), stored, bytes);
     bool needed = is_needed(path);
-    for (size_t at = 0; at < (needed ? bytes : least(bytes, 64)); at++) {
+    for (size_t at = 0; at < (needed ? bytes : min_u64(bytes, 64)); at++) {
         struct rng rng = {seed << 32 | at};
         uint8_t bit = (uint8_t)(1 << rng_below(&rng, 8));
         bool may_skip = strcmp(path, SAMPLE_DELTA) != 0 &&

@@ -120,7 +120,7 @@ static bool try_input(const struct variant *variant, const struct part *part, co
     size_t file_bytes;
     if (target == FOOTER)
         memcpy(disk_bytes(part->path.text, &file_bytes) + part->place.offset, data,
-               least(bytes, part->place.bytes));
+               min_u64(bytes, part->place.bytes));
     else
         disk_put(part->path.text, data, bytes);
 

@@ -100,5 +100,5 @@ void pretend_long_load(embtier_store *store, const char *name)
 
 uint64_t dirty_rows_of(embtier_store *store, const char *name)
 {
-    return table_named(store, name)->parts[0].dirty_rows;
+    return table_named(store, name)->caches[0].dirty_rows;
 }

@@ -26,7 +26,7 @@ FNR == 1 && !list {
 
 name == "engine/access/batch.c" {
     weaken("table_address(table, hash) == record->address", "")
-    weaken("part_find(part, hash).slot != NO_SLOT", "!")
+    weaken("cache_find(cache, hash).slot != NO_SLOT", "!")
 }
 
 name == "engine/durability/compact.c" {

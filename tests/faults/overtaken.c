@@ -11,14 +11,14 @@
 /* The even keys below 2 * RACED_KEYS are overtaken. Twice the cache holds the others. */
 enum { DIM = 1000, RACED_KEYS = 40, OTHER_KEYS = 512, FIRST_OTHER_KEY = 1000 };
 
-enum rival { OVERWRITE, OVERWRITE_AND_EVICT, REMOVE, REMOVE_AND_EVICT, LOOK_UP, LOAD, RIVALS };
+enum donor { OVERWRITE, OVERWRITE_AND_EVICT, REMOVE, REMOVE_AND_EVICT, LOOK_UP, LOAD, RIVALS };
 
 enum victim { LOOKUP, COMPACTION, COMMIT, VICTIMS };
 
 struct race {
     struct mirror mirror;
     struct rng rng;
-    enum rival rival;
+    enum donor donor;
     bool ran;
 };
 
@@ -55,14 +55,14 @@ static void overtake(void *context)
     struct mirror *mirror = &race->mirror;
     /* Else this call would take its turn at compaction, and wait for the one that it is inside. */
     mirror->store->background_runs = true;
-    if (race->rival == OVERWRITE || race->rival == OVERWRITE_AND_EVICT)
+    if (race->donor == OVERWRITE || race->donor == OVERWRITE_AND_EVICT)
         upsert(race, keys_from(0, 2), RACED_KEYS);
-    if (race->rival == REMOVE || race->rival == REMOVE_AND_EVICT)
+    if (race->donor == REMOVE || race->donor == REMOVE_AND_EVICT)
         check_ok(mirror_remove(mirror, "t", keys_from(0, 2), RACED_KEYS, NULL));
-    if (race->rival == OVERWRITE_AND_EVICT || race->rival == REMOVE_AND_EVICT)
+    if (race->donor == OVERWRITE_AND_EVICT || race->donor == REMOVE_AND_EVICT)
         upsert(race, keys_from(FIRST_OTHER_KEY, 1), OTHER_KEYS);
-    if (race->rival == LOAD) load(race);
-    if (race->rival == LOOK_UP)
+    if (race->donor == LOAD) load(race);
+    if (race->donor == LOOK_UP)
         check_ok(mirror_lookup(mirror, "t", keys_from(0, 2), RACED_KEYS, EMBTIER_MISSING_INITIAL));
     mirror->store->background_runs = false;
     race->ran = true;
@@ -100,15 +100,15 @@ static void commit_beside_rival(struct race *race, struct disk *disk)
     check_ok(mirror_open(mirror));
 }
 
-static void run(enum victim victim, enum rival rival)
+static void run(enum victim victim, enum donor donor)
 {
-    set_replay("# victim %d, rival %d", victim, rival);
+    set_replay("# victim %d, rival %d", victim, donor);
     struct disk *disk = disk_create(1);
-    struct race race = {.rival = rival};
+    struct race race = {.donor = donor};
     struct mirror *mirror = &race.mirror;
     struct model_spec spec = model_spec("t", DIM, EMBTIER_SGD);
     embtier_store_options options = small_store_options("/store");
-    options.policy = rival == LOAD ? EMBTIER_POLICY_LFU : EMBTIER_POLICY_LRU;
+    options.policy = donor == LOAD ? EMBTIER_POLICY_LFU : EMBTIER_POLICY_LRU;
     mirror_init(mirror, &options);
     check_ok(mirror_open(mirror));
     check_ok(mirror_create(mirror, &spec));
@@ -141,6 +141,6 @@ static void run(enum victim victim, enum rival rival)
 int main(void)
 {
     for (enum victim victim = 0; victim < VICTIMS; victim++)
-        for (enum rival rival = 0; rival < RIVALS; rival++) run(victim, rival);
+        for (enum donor donor = 0; donor < RIVALS; donor++) run(victim, donor);
     return 0;
 }

@@ -210,7 +210,7 @@ static embtier_status drive(struct workload *workload, enum step step)
         size_t rows = live->tables[t]->row_count;
         status = driver_call_on(&driver, calls[step], t);
         if (step == STEP_WARM_START || step == STEP_TRAIN) break;
-        workload->pruned_rows += rows - least(rows, live->tables[t]->row_count);
+        workload->pruned_rows += rows - min_u64(rows, live->tables[t]->row_count);
     }
     return status;
 }

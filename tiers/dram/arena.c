@@ -1,107 +1,111 @@
-/* A cache's units: which are free, and clearing a run of them. */
+/* A cache's pages: which are free, and clearing a run of them. */
 #include <stdlib.h>
 
 #include "tiers/dram/cache.h"
 
-embtier_status cache_init(struct cache *cache, const struct plan *plan, struct cache_memory memory)
+embtier_status arena_init(struct arena *arena, const struct cache_geometry *geometry,
+                          struct arena_memory memory)
 {
-    uint32_t unit_count = plan->dram_units + plan->pmem_units;
-    *cache = (struct cache){
-        .plan = *plan, .memory = memory, .unit_count = unit_count, .free_units = unit_count};
-    cache->units = calloc(unit_count + 1, sizeof *cache->units);
-    return cache->units ? EMBTIER_OK : fail_memory();
+    uint32_t page_count = geometry->dram_pages + geometry->pmem_pages;
+    *arena = (struct arena){.geometry = *geometry,
+                            .memory = memory,
+                            .page_count = page_count,
+                            .free_pages = page_count};
+    arena->pages = calloc(page_count + 1, sizeof *arena->pages);
+    return arena->pages ? EMBTIER_OK : fail_memory();
 }
 
-void cache_free(struct cache *cache)
+void arena_free(struct arena *arena)
 {
-    free(cache->units);
+    free(arena->pages);
 }
 
-/* K4: the first place from that unit on where a run may start, or NO_UNIT. */
-static uint32_t cache_next_run(const struct cache *cache, uint32_t from, uint32_t units)
+/* K4: the first place from that page on where a run may start, or NO_PAGE. */
+static uint32_t cache_next_run(const struct arena *arena, uint32_t from, uint32_t pages)
 {
-    uint32_t dram_units = cache->plan.dram_units;
-    uint64_t start = round_up(from, units);
-    if (start + units > dram_units)
-        start = dram_units + round_up(most(from, dram_units) - dram_units, units);
-    return start + units <= cache->unit_count ? (uint32_t)start : NO_UNIT;
+    uint32_t dram_pages = arena->geometry.dram_pages;
+    uint64_t start = round_up(from, pages);
+    if (start + pages > dram_pages)
+        start = dram_pages + round_up(max_u64(from, dram_pages) - dram_pages, pages);
+    return start + pages <= arena->page_count ? (uint32_t)start : NO_PAGE;
 }
 
-uint32_t cache_free_run(struct cache *cache, uint32_t from, uint32_t units)
+uint32_t arena_find_free_run(struct arena *arena, uint32_t from, uint32_t pages)
 {
-    if (cache->free_units < units) return NO_UNIT;
-    while (cache->units[cache->first_free].use != UNIT_FREE) cache->first_free++;
-    for (uint32_t start = (uint32_t)most(from, cache->first_free);
-         (start = cache_next_run(cache, start, units)) != NO_UNIT; start += units) {
+    if (arena->free_pages < pages) return NO_PAGE;
+    while (arena->pages[arena->first_free].use != PAGE_FREE) arena->first_free++;
+    for (uint32_t start = (uint32_t)max_u64(from, arena->first_free);
+         (start = cache_next_run(arena, start, pages)) != NO_PAGE; start += pages) {
         uint32_t length = 0;
-        while (length < units && cache->units[start + length].use == UNIT_FREE) length++;
-        if (length == units) return start;
+        while (length < pages && arena->pages[start + length].use == PAGE_FREE) length++;
+        if (length == pages) return start;
     }
-    return NO_UNIT;
+    return NO_PAGE;
 }
 
-static void set_unit(struct cache *cache, uint32_t unit, struct part *owner, enum unit_use use)
+static void set_page(struct arena *arena, uint32_t page, struct table_cache *owner,
+                     enum page_use use)
 {
-    uint32_t dram_units = cache->plan.dram_units;
-    if (unit < dram_units)
-        cache->dram_index_units += (use == UNIT_INDEX) - (cache->units[unit].use == UNIT_INDEX);
-    else if (cache->memory.tags)
-        cache->memory.tags[unit - dram_units] = use == UNIT_SLAB ? owner->tag : 0;
-    cache->units[unit] = (struct unit){.owner = owner, .use = (uint8_t)use};
+    uint32_t dram_pages = arena->geometry.dram_pages;
+    if (page < dram_pages)
+        arena->dram_index_pages += (use == PAGE_INDEX) - (arena->pages[page].use == PAGE_INDEX);
+    else if (arena->memory.tags)
+        arena->memory.tags[page - dram_pages] = use == PAGE_SLAB ? owner->tag : 0;
+    arena->pages[page] = (struct page){.owner = owner, .use = (uint8_t)use};
 }
 
-void cache_occupy(struct cache *cache, uint32_t unit, struct part *owner, enum unit_use use)
+void arena_occupy(struct arena *arena, uint32_t page, struct table_cache *owner, enum page_use use)
 {
-    set_unit(cache, unit, owner, use);
-    cache->free_units--;
+    set_page(arena, page, owner, use);
+    arena->free_pages--;
 }
 
-bool cache_wants_index_in_dram(const struct cache *cache)
+bool arena_wants_index_in_dram(const struct arena *arena)
 {
-    return cache->dram_index_units < cache->plan.dram_units / 2;
+    return arena->dram_index_pages < arena->geometry.dram_pages / 2;
 }
 
-uint32_t cache_take_unit(struct cache *cache, struct part *owner)
+uint32_t arena_alloc_index_page(struct arena *arena, struct table_cache *owner)
 {
-    uint32_t unit =
-        cache_free_run(cache, cache_wants_index_in_dram(cache) ? 0 : cache->plan.dram_units, 1);
-    if (unit == NO_UNIT) unit = cache_free_run(cache, 0, 1);
-    cache_occupy(cache, unit, owner, UNIT_INDEX);
-    return unit;
+    uint32_t page = arena_find_free_run(
+        arena, arena_wants_index_in_dram(arena) ? 0 : arena->geometry.dram_pages, 1);
+    if (page == NO_PAGE) page = arena_find_free_run(arena, 0, 1);
+    arena_occupy(arena, page, owner, PAGE_INDEX);
+    return page;
 }
 
-void cache_release_unit(struct cache *cache, uint32_t unit)
+void arena_release_page(struct arena *arena, uint32_t page)
 {
-    set_unit(cache, unit, NULL, unit < cache->first_usable ? UNIT_FENCED : UNIT_FREE);
-    if (unit < cache->first_usable) return;
-    cache->free_units++;
-    cache->first_free = (uint32_t)least(cache->first_free, unit);
+    set_page(arena, page, NULL, page < arena->first_usable ? PAGE_FENCED : PAGE_FREE);
+    if (page < arena->first_usable) return;
+    arena->free_pages++;
+    arena->first_free = (uint32_t)min_u64(arena->first_free, page);
 }
 
-static void fence(struct cache *cache, uint32_t start, uint32_t end)
+static void fence(struct arena *arena, uint32_t start, uint32_t end)
 {
-    for (uint32_t unit = start; unit < end; unit++)
-        if (cache->units[unit].use == UNIT_FREE) cache_occupy(cache, unit, NULL, UNIT_FENCED);
+    for (uint32_t page = start; page < end; page++)
+        if (arena->pages[page].use == PAGE_FREE) arena_occupy(arena, page, NULL, PAGE_FENCED);
 }
 
-void cache_retire_dram(struct cache *cache)
+void arena_retire_dram(struct arena *arena)
 {
-    cache->first_usable = cache->plan.dram_units;
-    fence(cache, 0, cache->first_usable);
+    arena->first_usable = arena->geometry.dram_pages;
+    fence(arena, 0, arena->first_usable);
 }
 
-/* Any free unit takes an index page or a narrow slab, but a wide slab needs a run of its own. So
- * one unit of it costs more than a whole run of the others. */
-uint32_t cache_emptiest_run(const struct cache *cache, uint32_t units)
+/* Any free page takes an index page or a narrow slab, but a wide slab needs a run of its own. So
+ * one page of it costs more than a whole run of the others. */
+uint32_t arena_emptiest_run(const struct arena *arena, uint32_t pages)
 {
-    uint32_t best = NO_UNIT, best_cost = UINT32_MAX;
-    for (uint32_t start = cache->first_usable;
-         (start = cache_next_run(cache, start, units)) != NO_UNIT; start += units) {
+    uint32_t best = NO_PAGE, best_cost = UINT32_MAX;
+    for (uint32_t start = arena->first_usable;
+         (start = cache_next_run(arena, start, pages)) != NO_PAGE; start += pages) {
         uint32_t cost = 0;
-        for (const struct unit *unit = &cache->units[start]; unit < &cache->units[start + units];
-             unit++)
-            if (unit->use != UNIT_FREE)
-                cost += unit->use == UNIT_INDEX || unit->owner->shape.units == 1 ? 1 : units + 1;
+        for (const struct page *page = &arena->pages[start]; page < &arena->pages[start + pages];
+             page++)
+            if (page->use != PAGE_FREE)
+                cost += page->use == PAGE_INDEX || page->owner->shape.pages == 1 ? 1 : pages + 1;
         if (cost < best_cost) {
             best = start;
             best_cost = cost;
@@ -110,30 +114,30 @@ uint32_t cache_emptiest_run(const struct cache *cache, uint32_t units)
     return best;
 }
 
-bool cache_clear_run(struct cache *cache, uint32_t start, uint32_t units, uint32_t *blocker_out)
+bool arena_clear_run(struct arena *arena, uint32_t start, uint32_t pages, uint32_t *blocker_out)
 {
-    *blocker_out = NO_UNIT;
-    if (start == NO_UNIT) return false;
-    uint32_t end = start + units;
+    *blocker_out = NO_PAGE;
+    if (start == NO_PAGE) return false;
+    uint32_t end = start + pages;
     bool cleared = true;
-    for (uint32_t unit = start; unit < end && cleared; unit++) {
+    for (uint32_t page = start; page < end && cleared; page++) {
         /* So that nothing moves from one end of the run to the other. */
-        fence(cache, start, end);
-        struct part *owner = cache->units[unit].owner;
+        fence(arena, start, end);
+        struct table_cache *owner = arena->pages[page].owner;
         if (!owner) continue;
-        uint32_t slab = unit;
-        while (cache->units[slab].use == UNIT_SLAB_TAIL) slab--;
-        if (cache->units[unit].use == UNIT_INDEX) {
-            cleared = cache->free_units > 0;
-            if (cleared) index_move_page(owner, unit);
-        } else if (part_has_pins(owner, slab)) {
+        uint32_t slab = page;
+        while (arena->pages[slab].use == PAGE_SLAB_TAIL) slab--;
+        if (arena->pages[page].use == PAGE_INDEX) {
+            cleared = arena->free_pages > 0;
+            if (cleared) index_move_page(owner, page);
+        } else if (cache_has_pins(owner, slab)) {
             cleared = false;
         } else {
-            cleared = part_vacate(owner, slab) || part_move_slab(owner, slab);
+            cleared = cache_vacate(owner, slab) || cache_move_slab(owner, slab);
             if (!cleared) *blocker_out = slab;
         }
     }
-    for (uint32_t unit = start; unit < end; unit++)
-        if (cache->units[unit].use == UNIT_FENCED) cache_release_unit(cache, unit);
+    for (uint32_t page = start; page < end; page++)
+        if (arena->pages[page].use == PAGE_FENCED) arena_release_page(arena, page);
     return cleared;
 }

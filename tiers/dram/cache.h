@@ -1,9 +1,9 @@
-/* One shard's host cache. Its memory is cut into equal units, which tables trade. A table's share
- * is a part: slabs of rows, and the pages of an index over them. A slab is one unit, or a run of
- * several for wide rows. The first units are DRAM and the rest PMEM, under the one index, so only
+/* One stripe's host cache. Its memory is cut into equal pages, which tables trade. A table's share
+ * is a part: slabs of rows, and the pages of an index over them. A slab is one page, or a run of
+ * several for wide rows. The first pages are DRAM and the rest PMEM, under the one index, so only
  * promotion cares which tier a row is in.
  *
- * The caller holds the shard's lock. Shared is enough to find, touch and read rows, and for the
+ * The caller holds the stripe's lock. Shared is enough to find, touch and read rows, and for the
  * table's one writer to pin them; all else needs it exclusive.
  *
  *   K1  A part's index has room for every slot of its slabs, so an insert cannot fail.
@@ -19,10 +19,10 @@
 #include "base/memory.h"
 #include "tiers/dram/geometry.h"
 
-/* A slot is a slab's first unit in the high half, and the row's place in it in the low half. */
+/* A slot is a slab's first page in the high half, and the row's place in it in the low half. */
 #define NO_SLOT UINT32_MAX
 #define MAX_TIMESTAMP ((UINT64_C(1) << 56) - 1)
-enum { NO_UNIT = UINT16_MAX, LANES = 4, MAX_USES = 255 };
+enum { NO_PAGE = UINT16_MAX, LANES = 4, MAX_USES = 255 };
 
 /* One cache line. A score is the tick of the last use, above 8 bits of uses. */
 struct bucket {
@@ -38,10 +38,10 @@ struct row_head {
     uint32_t spare; /* The next free place; or the score, while the index is rebuilt. */
 };
 
-enum unit_use { UNIT_FREE, UNIT_SLAB, UNIT_SLAB_TAIL, UNIT_INDEX, UNIT_FENCED };
+enum page_use { PAGE_FREE, PAGE_SLAB, PAGE_SLAB_TAIL, PAGE_INDEX, PAGE_FENCED };
 
-struct unit {
-    struct part *owner;
+struct page {
+    struct table_cache *owner;
     uint64_t dirty_spans; /* A bit for each 64th of the slab that may hold a dirty row. */
     uint16_t used, fresh; /* Places in use; and the first that never was. */
     uint16_t free_place;
@@ -49,14 +49,14 @@ struct unit {
     uint8_t use;
 };
 
-struct cache {
-    struct plan plan;
-    struct cache_memory memory;
-    uint32_t unit_count, free_units, first_free;
+struct arena {
+    struct cache_geometry geometry;
+    struct arena_memory memory;
+    uint32_t page_count, free_pages, first_free;
     uint32_t first_usable; /* Past DRAM, once that is retired. */
-    uint32_t dram_index_units;
+    uint32_t dram_index_pages;
     uint32_t ghost_buckets; /* 0 until the first eviction. */
-    struct unit *units;
+    struct page *pages;
     uint64_t rows, dirty_rows;
     uint64_t aged_at; /* By the engine's clock. */
     /* Rows that moved: to DRAM from PMEM, the reverse, in from the log, and out of each tier. */
@@ -68,25 +68,25 @@ struct cache {
  */
 struct slab_shape {
     uint32_t slot_bytes, head_bytes; /* The first includes the second. */
-    uint32_t units, rows, span_shift;
+    uint32_t pages, rows, span_shift;
 };
 
-struct part {
+struct table_cache {
     /* With no pages, page 0 is one empty bucket, so that a probe needs no test for that. */
-    uint8_t *const *pages;
-    uint32_t page_count;
-    uint32_t page_mask;  /* Of a bucket's offset in its page. */
-    uint64_t multiplier; /* It is odd, and sets the order of the index. */
-    /* Where unit 0 would be, if it lay with the units of DRAM and with those of PMEM. */
+    uint8_t *const *index_pages;
+    uint32_t index_page_count;
+    uint32_t bucket_offset_mask; /* Of a bucket's offset in its page. */
+    uint64_t multiplier;         /* It is odd, and sets the order of the index. */
+    /* Where page 0 would be, if it lay with the pages of DRAM and with those of PMEM. */
     uintptr_t origins[2];
-    uint32_t unit_shift, dram_units;
+    uint32_t page_shift, dram_pages;
     struct slab_shape shape;
     uint32_t bucket_count;
-    uint8_t **own_pages;
-    /* Rows that are pinned, though their heads do not say so yet: see part_pin. */
+    uint8_t **own_index_pages;
+    /* Rows that are pinned, though their heads do not say so yet: see cache_pin. */
     const uint32_t *pinned_slots;
     uint32_t pinned_count;
-    struct cache *cache;
+    struct arena *arena;
     void *owner;  /* For the engine to find the table. */
     uint64_t tag; /* For a later open to find it. */
     uint32_t row_bytes;
@@ -102,74 +102,75 @@ struct part {
     bool had_extreme_row; /* The engine sets this for O3. */
 };
 
-static inline struct bucket *part_bucket(const struct part *part, uint32_t number)
+static inline struct bucket *cache_bucket(const struct table_cache *cache, uint32_t number)
 {
     uint64_t offset = (uint64_t)number * sizeof(struct bucket);
-    return (struct bucket *)(part->pages[offset >> part->unit_shift] + (offset & part->page_mask));
+    return (struct bucket *)(cache->index_pages[offset >> cache->page_shift] +
+                             (offset & cache->bucket_offset_mask));
 }
 
-/* The top bits of a hash pick the shard. Of its product with the multiplier, the low half picks the
- * page, and the bits above that the bucket. With the product inside the cast, GCC would multiply
- * twice. */
-static inline uint64_t home_bits(const struct part *part, uint64_t hash)
+/* The top bits of a hash pick the stripe. Of its product with the multiplier, the low half picks
+ * the page, and the bits above that the bucket. With the product inside the cast, GCC would
+ * multiply twice. */
+static inline uint64_t home_bits(const struct table_cache *cache, uint64_t hash)
 {
-    return hash * part->multiplier;
+    return hash * cache->multiplier;
 }
 
-static inline uint64_t home_page(const struct part *part, uint64_t hash)
+static inline uint64_t home_page(const struct table_cache *cache, uint64_t hash)
 {
-    return (uint64_t)(uint32_t)home_bits(part, hash) * part->page_count >> 32;
+    return (uint64_t)(uint32_t)home_bits(cache, hash) * cache->index_page_count >> 32;
 }
 
-static inline uint64_t home_offset(const struct part *part, uint64_t hash)
+static inline uint64_t home_offset(const struct table_cache *cache, uint64_t hash)
 {
-    return home_bits(part, hash) >> 26 & part->page_mask;
+    return home_bits(cache, hash) >> 26 & cache->bucket_offset_mask;
 }
 
-static inline struct bucket *part_home_bucket(const struct part *part, uint64_t hash)
+static inline struct bucket *cache_home_bucket(const struct table_cache *cache, uint64_t hash)
 {
-    return (struct bucket *)(part->pages[home_page(part, hash)] + home_offset(part, hash));
+    return (struct bucket *)(cache->index_pages[home_page(cache, hash)] + home_offset(cache, hash));
 }
 
-static inline uint32_t part_home(const struct part *part, uint64_t hash)
+static inline uint32_t cache_home(const struct table_cache *cache, uint64_t hash)
 {
-    return (uint32_t)(((home_page(part, hash) << part->unit_shift) + home_offset(part, hash)) /
+    return (uint32_t)(((home_page(cache, hash) << cache->page_shift) + home_offset(cache, hash)) /
                       sizeof(struct bucket));
 }
 
-static inline uint32_t part_next(const struct part *part, uint32_t number)
+static inline uint32_t cache_next(const struct table_cache *cache, uint32_t number)
 {
-    return number + 1 == part->bucket_count ? 0 : number + 1;
+    return number + 1 == cache->bucket_count ? 0 : number + 1;
 }
 
-static inline bool slot_in_pmem(const struct part *part, uint32_t slot)
+static inline bool slot_in_pmem(const struct table_cache *cache, uint32_t slot)
 {
-    return slot >> 16 >= part->dram_units;
+    return slot >> 16 >= cache->dram_pages;
 }
 
-static inline uint8_t *part_slot(const struct part *part, uint32_t slot)
+static inline uint8_t *cache_slot(const struct table_cache *cache, uint32_t slot)
 {
-    return (uint8_t *)(part->origins[slot_in_pmem(part, slot)] +
-                       ((size_t)(slot >> 16) << part->unit_shift) +
-                       (size_t)(slot & 0xFFFF) * part->shape.slot_bytes);
+    return (uint8_t *)(cache->origins[slot_in_pmem(cache, slot)] +
+                       ((size_t)(slot >> 16) << cache->page_shift) +
+                       (size_t)(slot & 0xFFFF) * cache->shape.slot_bytes);
 }
 
-static inline void *part_row(const struct part *part, uint32_t slot)
+static inline void *cache_row(const struct table_cache *cache, uint32_t slot)
 {
-    return part_slot(part, slot) + (size_t)(slot & 1) * part->shape.head_bytes;
+    return cache_slot(cache, slot) + (size_t)(slot & 1) * cache->shape.head_bytes;
 }
 
-static inline struct row_head *part_head(const struct part *part, uint32_t slot)
+static inline struct row_head *cache_head(const struct table_cache *cache, uint32_t slot)
 {
-    return (struct row_head *)(part_slot(part, slot) +
+    return (struct row_head *)(cache_slot(cache, slot) +
                                (size_t)(~slot & 1) *
-                                   (part->shape.slot_bytes - part->shape.head_bytes));
+                                   (cache->shape.slot_bytes - cache->shape.head_bytes));
 }
 
-/* Only if the plan is sealed. It moves with its row. */
-static inline uint64_t *part_seal(const struct part *part, uint32_t slot)
+/* Only if the geometry is persistent. It moves with its row. */
+static inline uint64_t *cache_checksum(const struct table_cache *cache, uint32_t slot)
 {
-    return (uint64_t *)(part_head(part, slot) + 1);
+    return (uint64_t *)(cache_head(cache, slot) + 1);
 }
 
 /* The first lane that holds the hash, or LANES. An empty lane may match too, but by K3 only where
@@ -188,10 +189,10 @@ struct entry {
     uint32_t slot; /* NO_SLOT if the hash is not cached. */
 };
 
-static inline struct entry part_find(const struct part *part, uint64_t hash)
+static inline struct entry cache_find(const struct table_cache *cache, uint64_t hash)
 {
-    for (uint32_t number = part_home(part, hash);; number = part_next(part, number)) {
-        struct bucket *bucket = part_bucket(part, number);
+    for (uint32_t number = cache_home(cache, hash);; number = cache_next(cache, number)) {
+        struct bucket *bucket = cache_bucket(cache, number);
         unsigned lane = bucket_match(bucket, hash);
         if (__builtin_expect(lane < LANES, 1))
             return (struct entry){bucket, number, lane, bucket->slots[lane]};
@@ -199,9 +200,9 @@ static inline struct entry part_find(const struct part *part, uint64_t hash)
     }
 }
 
-static inline void part_prefetch(const struct part *part, uint64_t hash)
+static inline void cache_prefetch(const struct table_cache *cache, uint64_t hash)
 {
-    prefetch(part_home_bucket(part, hash));
+    prefetch(cache_home_bucket(cache, hash));
 }
 
 static inline uint32_t score_make(uint64_t tick, uint32_t uses)
@@ -227,214 +228,218 @@ static inline void score_touch(_Atomic uint32_t *score, struct touch touch, _Ato
     _Atomic uint32_t *target =
         (_Atomic uint32_t *)(((uintptr_t)sink & repeat) | ((uintptr_t)score & ~repeat));
     atomic_store_explicit(target,
-                          score_make(touch.tick, (uint32_t)least(uses + touch.uses, MAX_USES)),
+                          score_make(touch.tick, (uint32_t)min_u64(uses + touch.uses, MAX_USES)),
                           memory_order_relaxed);
 }
 
-static inline void part_set_dirty(struct part *part, uint32_t slot, bool dirty)
+static inline void cache_set_dirty(struct table_cache *cache, uint32_t slot, bool dirty)
 {
-    struct row_head *head = part_head(part, slot);
+    struct row_head *head = cache_head(cache, slot);
     if (head->dirty == dirty) return;
     head->dirty = dirty;
-    part->dirty_rows += dirty ? 1 : UINT32_MAX;
-    part->cache->dirty_rows += dirty ? 1 : UINT64_MAX;
+    cache->dirty_rows += dirty ? 1 : UINT32_MAX;
+    cache->arena->dirty_rows += dirty ? 1 : UINT64_MAX;
     if (dirty)
-        bit_set(&part->cache->units[slot >> 16].dirty_spans,
-                (slot & 0xFFFF) >> part->shape.span_shift);
+        bit_set(&cache->arena->pages[slot >> 16].dirty_spans,
+                (slot & 0xFFFF) >> cache->shape.span_shift);
 }
 
 /* Pin the rows of a write under way. Few writes meet an eviction, so the heads are marked only when
- * someone is about to pick or move rows. slots must last until part_pin(part, NULL, 0); then the
+ * someone is about to pick or move rows. slots must last until cache_pin(part, NULL, 0); then the
  * writer clears each head's mark. */
-static inline void part_pin(struct part *part, const uint32_t *slots, uint32_t count)
+static inline void cache_pin(struct table_cache *cache, const uint32_t *slots, uint32_t count)
 {
-    part->pinned_slots = slots;
-    part->pinned_count = count;
+    cache->pinned_slots = slots;
+    cache->pinned_count = count;
 }
 
-static inline void part_mark_pins(struct part *part)
+static inline void cache_mark_pins(struct table_cache *cache)
 {
-    for (uint32_t i = 0; i < part->pinned_count; i++)
-        part_head(part, part->pinned_slots[i])->pinned = true;
-    part->pinned_count = 0;
+    for (uint32_t i = 0; i < cache->pinned_count; i++)
+        cache_head(cache, cache->pinned_slots[i])->pinned = true;
+    cache->pinned_count = 0;
 }
 
-/* ---- Units (units.c) ---- */
+/* ---- Pages (pages.c) ---- */
 
-embtier_status cache_init(struct cache *cache, const struct plan *plan, struct cache_memory memory);
-void cache_free(struct cache *cache);
+embtier_status arena_init(struct arena *arena, const struct cache_geometry *geometry,
+                          struct arena_memory memory);
+void arena_free(struct arena *arena);
 
-/* K4: the first free run from that unit on, or NO_UNIT. */
-uint32_t cache_free_run(struct cache *cache, uint32_t from, uint32_t units);
+/* K4: the first free run from that page on, or NO_PAGE. */
+uint32_t arena_find_free_run(struct arena *arena, uint32_t from, uint32_t pages);
 
-static inline bool cache_has_dram(struct cache *cache, uint32_t units)
+static inline bool arena_has_dram(struct arena *arena, uint32_t pages)
 {
-    return cache_free_run(cache, 0, units) < cache->plan.dram_units;
+    return arena_find_free_run(arena, 0, pages) < arena->geometry.dram_pages;
 }
 
-void cache_occupy(struct cache *cache, uint32_t unit, struct part *owner, enum unit_use use);
+void arena_occupy(struct arena *arena, uint32_t page, struct table_cache *owner, enum page_use use);
 /* For a page of index. One must be free. */
-uint32_t cache_take_unit(struct cache *cache, struct part *owner);
-void cache_release_unit(struct cache *cache, uint32_t unit);
+uint32_t arena_alloc_index_page(struct arena *arena, struct table_cache *owner);
+void arena_release_page(struct arena *arena, uint32_t page);
 /* Whether indexes have less than their half of DRAM. Past that, pages go to PMEM. */
-bool cache_wants_index_in_dram(const struct cache *cache);
-/* From now on no unit of DRAM is given out. */
-void cache_retire_dram(struct cache *cache);
+bool arena_wants_index_in_dram(const struct arena *arena);
+/* From now on no page of DRAM is given out. */
+void arena_retire_dram(struct arena *arena);
 
-/* The run that is cheapest to clear, or NO_UNIT. */
-uint32_t cache_emptiest_run(const struct cache *cache, uint32_t units);
+/* The run that is cheapest to clear, or NO_PAGE. */
+uint32_t arena_emptiest_run(const struct arena *arena, uint32_t pages);
 /* Move rows and index pages until that run is free. If a slab is in the way and has nowhere to go,
- * give false and its first unit; else blocker_out is NO_UNIT. */
-bool cache_clear_run(struct cache *cache, uint32_t start, uint32_t units, uint32_t *blocker_out);
+ * give false and its first page; else blocker_out is NO_PAGE. */
+bool arena_clear_run(struct arena *arena, uint32_t start, uint32_t pages, uint32_t *blocker_out);
 
 /* ---- Slabs (slabs.c) ---- */
 
-struct slab_shape slab_shape(uint32_t row_bytes, const struct plan *plan);
-void part_init(struct part *part, struct cache *cache, uint32_t row_bytes, void *owner,
-               uint64_t tag);
-/* Forget every row, and give back all units. */
-void part_clear(struct part *part);
+struct slab_shape slab_shape(uint32_t row_bytes, const struct cache_geometry *geometry);
+void cache_init(struct table_cache *cache, struct arena *arena, uint32_t row_bytes, void *owner,
+                uint64_t tag);
+/* Forget every row, and give back all pages. */
+void cache_clear(struct table_cache *cache);
 
-/* The free units that part_grow needs: a slab, and any more pages of index. */
-uint32_t part_growth_units(const struct part *part);
-/* Add a slab. Gives EMBTIER_FULL, with no message, if the free units are too few or too scattered.
+/* The free pages that cache_grow needs: a slab, and any more pages of index. */
+uint32_t cache_growth_pages(const struct table_cache *cache);
+/* Add a slab. Gives EMBTIER_FULL, with no message, if the free pages are too few or too scattered.
  */
-embtier_status part_grow(struct part *part);
+embtier_status cache_grow(struct table_cache *cache);
 
 /* Where one part stands when it has grown, alone in its cache, to hold that many rows or as many as
  * it can. */
 struct filling {
     uint64_t rows, dram_rows;
-    uint32_t units;
+    uint32_t pages;
 };
-struct filling cache_filling(const struct plan *plan, uint32_t row_bytes, uint64_t rows);
+struct filling cache_filling(const struct cache_geometry *geometry, uint32_t row_bytes,
+                             uint64_t rows);
 
 /* Take a free slot, pinned and not yet in the index. Then insert it or give it back. */
-uint32_t part_take(struct part *part);
-void part_give_back(struct part *part, uint32_t slot);
+uint32_t cache_alloc_slot(struct table_cache *cache);
+void cache_free_slot(struct table_cache *cache, uint32_t slot);
 /* The row starts clean and unpinned, with any uses that the cache remembers. */
-void part_insert(struct part *part, uint32_t slot, uint64_t hash, struct touch touch);
-void part_erase(struct part *part, uint32_t slot);
+void cache_insert(struct table_cache *cache, uint32_t slot, uint64_t hash, struct touch touch);
+void cache_erase(struct table_cache *cache, uint32_t slot);
 /* Erase a row to make room. */
-void part_evict(struct part *part, uint32_t slot, const struct policy *policy);
+void cache_evict(struct table_cache *cache, uint32_t slot, const struct policy *policy);
 
 /* The first slot from that one on which holds a row, or NO_SLOT. Rows may be erased between calls.
  */
-uint32_t part_next_row(const struct part *part, uint32_t slot);
+uint32_t cache_next_row(const struct table_cache *cache, uint32_t slot);
 
-bool part_has_pins(struct part *part, uint32_t unit);
+bool cache_has_pins(struct table_cache *cache, uint32_t page);
 /* Give up a slab by moving its rows to the part's other slabs. False if they lack the room or one
  * is pinned. */
-bool part_vacate(struct part *part, uint32_t unit);
+bool cache_vacate(struct table_cache *cache, uint32_t page);
 /* The same, into the first free run. */
-bool part_move_slab(struct part *part, uint32_t unit);
+bool cache_move_slab(struct table_cache *cache, uint32_t page);
 /* Move a row to a free slot, or exchange it with one in the other tier. */
-void part_move(struct part *part, uint32_t slot);
-void part_swap(struct part *part, uint32_t slot, uint32_t other);
-/* One of the part's slabs in that tier, chosen by salt; or NO_UNIT. */
-uint32_t part_some_slab(const struct part *part, bool in_pmem, uint64_t salt);
+void cache_move(struct table_cache *cache, uint32_t slot);
+void cache_swap(struct table_cache *cache, uint32_t slot, uint32_t other);
+/* One of the part's slabs in that tier, chosen by salt; or NO_PAGE. */
+uint32_t cache_some_slab(const struct table_cache *cache, bool in_pmem, uint64_t salt);
 
 /* To take over what an earlier open left: claim its slabs, give them an index, then restore every
  * slot of those slabs in order. A claim is passed over if no slab could lie there. */
-void part_claim_slab(struct part *part, uint32_t unit);
+void cache_claim_slab(struct table_cache *cache, uint32_t page);
 /* It gives up as many of them as the index needs. */
-void part_index_claims(struct part *part);
-void part_restore(struct part *part, uint32_t slot, bool believed);
+void cache_index_claims(struct table_cache *cache);
+void cache_restore(struct table_cache *cache, uint32_t slot, bool believed);
 
 /* Give up to capacity dirty rows of one slab, or 0 if it has none. They must be cleaned before the
  * next call. */
-size_t cache_dirty_rows(struct cache *cache, uint32_t unit, uint32_t *slots_out, size_t capacity);
+size_t arena_dirty_rows(struct arena *arena, uint32_t page, uint32_t *slots_out, size_t capacity);
 
 /* ---- The index (index.c) ---- */
 
-/* How many rows that many units hold, with their index, at a load in percent; and the reverse. */
-uint64_t units_hold(struct slab_shape shape, uint32_t unit_shift, uint32_t units, uint32_t load);
-uint64_t units_needed(struct slab_shape shape, uint32_t unit_shift, uint64_t rows, uint32_t load);
+/* How many rows that many pages hold, with their index, at a load in percent; and the reverse. */
+uint64_t pages_hold(struct slab_shape shape, uint32_t page_shift, uint32_t pages, uint32_t load);
+uint64_t pages_needed(struct slab_shape shape, uint32_t page_shift, uint64_t rows, uint32_t load);
 enum { LOAD_ROOMY = 50, LOAD_FULL = 70, LOAD_LIMIT = 80 };
 
 /* A part with no rows. */
-extern const struct part empty_part;
+extern const struct table_cache empty_cache;
 
 /* The pages that the index should have before the part adds a slab. */
-uint32_t index_wanted_pages(const struct part *part);
-/* The units must be free. Only growing can fail. */
-embtier_status index_resize(struct part *part, uint32_t pages);
+uint32_t index_wanted_pages(const struct table_cache *cache);
+/* The pages must be free. Only growing can fail. */
+embtier_status index_resize(struct table_cache *cache, uint32_t index_pages);
 /* Shrink an index that has room to spare. Gives whether it did. */
-bool index_trim(struct part *part);
+bool index_trim(struct table_cache *cache);
 /* The row's head must say that it is indexed. The index may be rebuilt, so no entry stays valid. */
-void index_insert(struct part *part, uint64_t hash, uint32_t slot, uint32_t score);
-void index_erase(struct part *part, struct entry entry);
+void index_insert(struct table_cache *cache, uint64_t hash, uint32_t slot, uint32_t score);
+void index_erase(struct table_cache *cache, struct entry entry);
 
 /* An empty index for the claimed slabs. False if there is no room for it. */
-bool index_build(struct part *part);
+bool index_build(struct table_cache *cache);
 /* Copy each score to its row's head. */
-void index_save_scores(struct part *part);
+void index_save_scores(struct table_cache *cache);
 
-/* The unit of a page that is in PMEM and should not be, or NO_UNIT. */
-uint32_t index_page_to_promote(const struct part *part);
-void index_move_page(struct part *part, uint32_t from_unit);
+/* The page of a page that is in PMEM and should not be, or NO_PAGE. */
+uint32_t index_page_to_promote(const struct table_cache *cache);
+void index_move_page(struct table_cache *cache, uint32_t from_page);
 
 /* ---- Ghosts (ghosts.c) ---- */
 
-static inline uint64_t *ghost_bucket(const struct cache *cache, uint64_t hash)
+static inline uint64_t *ghost_bucket(const struct arena *arena, uint64_t hash)
 {
-    return &cache->memory.ghosts[(uint64_t)(uint32_t)hash * cache->ghost_buckets >> 32];
+    return &arena->memory.ghosts[(uint64_t)(uint32_t)hash * arena->ghost_buckets >> 32];
 }
 
-static inline void ghost_prefetch(const struct cache *cache, uint64_t hash)
+static inline void ghost_prefetch(const struct arena *arena, uint64_t hash)
 {
-    if (cache->ghost_buckets) prefetch(ghost_bucket(cache, hash));
+    if (arena->ghost_buckets) prefetch(ghost_bucket(arena, hash));
 }
 
-void ghost_add(struct cache *cache, uint64_t hash, uint32_t uses);
+void ghost_add(struct arena *arena, uint64_t hash, uint32_t uses);
 /* Forget a hash, and give its uses or 0. */
-uint32_t ghost_take(struct cache *cache, uint64_t hash);
-void ghosts_age(struct cache *cache);
+uint32_t ghost_take(struct arena *arena, uint64_t hash);
+void ghosts_age(struct arena *arena);
 
 /* ---- Victims (victims.c) ---- */
 
 struct victim_rules {
     const struct policy *policy;
     uint64_t tick, step;
-    uint64_t spare_ticks; /* Rows idle for fewer ticks than this are spared. */
+    uint64_t protected_ticks; /* Rows idle for fewer ticks than this are spared. */
     uint32_t cacheful_ticks;
     bool clean_only;
 };
 
-#define SPARED UINT64_MAX
+#define PROTECTED UINT64_MAX
 
-static inline uint64_t lane_rank(const struct part *part, const struct victim_rules *rules,
+static inline uint64_t lane_rank(const struct table_cache *cache, const struct victim_rules *rules,
                                  const struct bucket *bucket, unsigned lane, bool with_steps)
 {
     uint32_t score = atomic_load_explicit(&bucket->scores[lane], memory_order_relaxed);
     struct usage usage = {.uses = score & MAX_USES,
                           .idle_ticks = ((uint32_t)rules->tick - (score >> 8)) & POLICY_MAX_IDLE,
                           .cacheful_ticks = rules->cacheful_ticks};
-    if (usage.idle_ticks < rules->spare_ticks) return SPARED;
-    if (rules->clean_only && part_head(part, bucket->slots[lane])->dirty) return SPARED;
+    if (usage.idle_ticks < rules->protected_ticks) return PROTECTED;
+    if (rules->clean_only && cache_head(cache, bucket->slots[lane])->dirty) return PROTECTED;
     if (with_steps) {
-        uint64_t timestamp = part_head(part, bucket->slots[lane])->timestamp;
+        uint64_t timestamp = cache_head(cache, bucket->slots[lane])->timestamp;
         usage.idle_steps =
-            (uint32_t)least(rules->step - least(timestamp, rules->step), POLICY_MAX_IDLE);
+            (uint32_t)min_u64(rules->step - min_u64(timestamp, rules->step), POLICY_MAX_IDLE);
     }
     return rules->policy->rank(usage);
 }
 
 /* Pick up to count victims and pin them. Fewer means that no more rows may leave. */
-size_t part_pick(struct part *part, const struct victim_rules *rules, uint32_t *slots_out,
-                 size_t count);
-/* An estimate of the rank of the warmest among the count coldest rows; or SPARED. It is
+size_t cache_pick_victims(struct table_cache *cache, const struct victim_rules *rules,
+                          uint32_t *slots_out, size_t count);
+/* An estimate of the rank of the warmest among the count coldest rows; or PROTECTED. It is
  * for comparing tables, so it leaves out their steps. */
-uint64_t part_rank_of_coldest(struct part *part, const struct victim_rules *rules, uint32_t count);
+uint64_t cache_rank_of_coldest(struct table_cache *cache, const struct victim_rules *rules,
+                               uint32_t count);
 /* Halve every row's uses. */
-void part_age(struct part *part);
+void cache_age(struct table_cache *cache);
 
 /* ---- Promotion (promotion.c) ---- */
 
 /* Put the next window of rows in the tiers that their ranks deserve. Gives the rows swept. */
-uint32_t part_promote(struct part *part, const struct victim_rules *rules);
+uint32_t cache_promote(struct table_cache *cache, const struct victim_rules *rules);
 /* An estimate of the rank of the worst among the best slab's worth in PMEM, or of the best among
  * the worst slab's worth in DRAM; 0 if it saw no such row. It is for comparing tables. */
-uint64_t part_border_rank(const struct part *part, const struct victim_rules *rules, bool in_pmem);
+uint64_t cache_border_rank(const struct table_cache *cache, const struct victim_rules *rules,
+                           bool in_pmem);
 
 #endif

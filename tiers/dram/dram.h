@@ -12,10 +12,10 @@ struct dram {
     bool huge;
 };
 
-embtier_status dram_map(struct dram *dram, const struct plan *plan);
+embtier_status dram_map(struct dram *dram, const struct cache_geometry *geometry);
 void dram_unmap(struct dram *dram);
-/* Fill in what DRAM gives to a shard's cache. */
-void dram_share(const struct dram *dram, const struct plan *plan, uint32_t shard,
-                struct cache_memory *memory);
+/* Fill in what DRAM gives to a stripe's cache. */
+void dram_share(const struct dram *dram, const struct cache_geometry *geometry, uint32_t stripe,
+                struct arena_memory *memory);
 
 #endif

@@ -12,21 +12,21 @@ static uint64_t mark_of(uint64_t hash)
     return hash >> 32 & 0xFFF;
 }
 
-void ghost_add(struct cache *cache, uint64_t hash, uint32_t uses)
+void ghost_add(struct arena *arena, uint64_t hash, uint32_t uses)
 {
-    if (cache->ghost_buckets == 0) {
-        cache->ghost_buckets = cache->plan.dram_ghosts + cache->plan.pmem_ghosts;
-        memset(cache->memory.ghosts, 0, cache->ghost_buckets * sizeof(uint64_t));
+    if (arena->ghost_buckets == 0) {
+        arena->ghost_buckets = arena->geometry.dram_ghosts + arena->geometry.pmem_ghosts;
+        memset(arena->memory.ghosts, 0, arena->ghost_buckets * sizeof(uint64_t));
     }
     if (uses == 0) return;
-    uint64_t *bucket = ghost_bucket(cache, hash);
-    *bucket = *bucket << ENTRY_BITS | mark_of(hash) << USE_BITS | least(uses, MAX_GHOST_USES);
+    uint64_t *bucket = ghost_bucket(arena, hash);
+    *bucket = *bucket << ENTRY_BITS | mark_of(hash) << USE_BITS | min_u64(uses, MAX_GHOST_USES);
 }
 
-uint32_t ghost_take(struct cache *cache, uint64_t hash)
+uint32_t ghost_take(struct arena *arena, uint64_t hash)
 {
-    if (cache->ghost_buckets == 0) return 0;
-    uint64_t *bucket = ghost_bucket(cache, hash);
+    if (arena->ghost_buckets == 0) return 0;
+    uint64_t *bucket = ghost_bucket(arena, hash);
     for (unsigned shift = 0; shift < 64; shift += ENTRY_BITS) {
         uint16_t entry = (uint16_t)(*bucket >> shift);
         if (entry >> USE_BITS != mark_of(hash)) continue;
@@ -37,11 +37,11 @@ uint32_t ghost_take(struct cache *cache, uint64_t hash)
     return 0;
 }
 
-void ghosts_age(struct cache *cache)
+void ghosts_age(struct arena *arena)
 {
     const uint64_t uses = UINT64_C(0x000F000F000F000F), kept = uses & uses >> 1;
-    for (uint32_t i = 0; i < cache->ghost_buckets; i++) {
-        uint64_t *bucket = &cache->memory.ghosts[i];
+    for (uint32_t i = 0; i < arena->ghost_buckets; i++) {
+        uint64_t *bucket = &arena->memory.ghosts[i];
         *bucket = (*bucket & ~uses) | (*bucket >> 1 & kept);
     }
 }

@@ -1,4 +1,4 @@
-/* A part's index: cache-line buckets with linear probing, on pages taken from the cache's units.
+/* A part's index: cache-line buckets with linear probing, on pages taken from the cache's pages.
  *
  * Keys that come in the index's own order, as those of a hot set do, crowd into one stretch of it,
  * and each probe would then walk that whole stretch. So an index that finds itself crowded is
@@ -8,7 +8,7 @@
 
 #include "tiers/dram/cache.h"
 
-enum { BUCKETS_AT_ONCE = PAGE_BYTES / sizeof(struct bucket) }; /* No unit is smaller. */
+enum { BUCKETS_AT_ONCE = PAGE_BYTES / sizeof(struct bucket) }; /* No page is smaller. */
 
 /* An index is crowded if an insertion passes this many full buckets. At the highest load, random
  * hashes do that less than once in 10^10 insertions. */
@@ -16,27 +16,27 @@ enum { CROWDED_BUCKETS = 256 };
 
 static _Alignas(LINE_BYTES) struct bucket empty_bucket = {
     .slots = {NO_SLOT, NO_SLOT, NO_SLOT, NO_SLOT}};
-static uint8_t *const empty_page = (uint8_t *)&empty_bucket;
-const struct part empty_part = {.pages = &empty_page};
+static uint8_t *const empty_index_page = (uint8_t *)&empty_bucket;
+const struct table_cache empty_cache = {.index_pages = &empty_index_page};
 
-static uint32_t pages_for(uint64_t rows, uint32_t unit_shift, uint32_t load)
+static uint32_t index_pages_for(uint64_t rows, uint32_t page_shift, uint32_t load)
 {
-    uint64_t page_entries = (UINT64_C(1) << unit_shift) / sizeof(struct bucket) * LANES;
-    return (uint32_t)least(divide_up(rows * 100, page_entries * load), UINT32_MAX);
+    uint64_t page_entries = (UINT64_C(1) << page_shift) / sizeof(struct bucket) * LANES;
+    return (uint32_t)min_u64(divide_up(rows * 100, page_entries * load), UINT32_MAX);
 }
 
-uint64_t units_needed(struct slab_shape shape, uint32_t unit_shift, uint64_t rows, uint32_t load)
+uint64_t pages_needed(struct slab_shape shape, uint32_t page_shift, uint64_t rows, uint32_t load)
 {
     uint64_t slabs = divide_up(rows, shape.rows);
-    return slabs * shape.units + pages_for(slabs * shape.rows, unit_shift, load);
+    return slabs * shape.pages + index_pages_for(slabs * shape.rows, page_shift, load);
 }
 
-uint64_t units_hold(struct slab_shape shape, uint32_t unit_shift, uint32_t units, uint32_t load)
+uint64_t pages_hold(struct slab_shape shape, uint32_t page_shift, uint32_t pages, uint32_t load)
 {
-    uint64_t low = 0, high = units / shape.units;
+    uint64_t low = 0, high = pages / shape.pages;
     while (low < high) {
         uint64_t slabs = (low + high + 1) / 2;
-        if (units_needed(shape, unit_shift, slabs * shape.rows, load) <= units)
+        if (pages_needed(shape, page_shift, slabs * shape.rows, load) <= pages)
             low = slabs;
         else
             high = slabs - 1;
@@ -44,22 +44,24 @@ uint64_t units_hold(struct slab_shape shape, uint32_t unit_shift, uint32_t units
     return low * shape.rows;
 }
 
-/* While units are plentiful the index doubles and stays under half full, which keeps probes to one
- * line. It never grows past what the part would need if it took every free unit. */
-uint32_t index_wanted_pages(const struct part *part)
+/* While pages are plentiful the index doubles and stays under half full, which keeps probes to one
+ * line. It never grows past what the part would need if it took every free page. */
+uint32_t index_wanted_pages(const struct table_cache *cache)
 {
-    uint64_t slots = (uint64_t)(part->slab_count + 1) * part->shape.rows;
-    uint32_t pages = part->page_count, shift = part->unit_shift;
-    if (pages_for(slots, shift, LOAD_ROOMY) <= pages) return pages;
+    uint64_t slots = (uint64_t)(cache->slab_count + 1) * cache->shape.rows;
+    uint32_t index_pages = cache->index_page_count, shift = cache->page_shift;
+    if (index_pages_for(slots, shift, LOAD_ROOMY) <= index_pages) return index_pages;
 
-    uint32_t units = part->cache->free_units + pages + part->slab_count * part->shape.units;
+    uint32_t pages =
+        cache->arena->free_pages + index_pages + cache->slab_count * cache->shape.pages;
     uint32_t ceiling =
-        pages_for(units_hold(part->shape, shift, units, LOAD_FULL), shift, LOAD_FULL);
-    uint32_t roomy = (uint32_t)least(2 * (uint64_t)pages, ceiling);
-    if (pages_for(slots, shift, LOAD_LIMIT) > pages)
-        return (uint32_t)most(roomy, pages_for(slots, shift, (LOAD_FULL + LOAD_LIMIT) / 2));
-    bool affordable = roomy + part->shape.units <= pages + part->cache->free_units;
-    return affordable && roomy > pages + pages / 8 ? roomy : pages;
+        index_pages_for(pages_hold(cache->shape, shift, pages, LOAD_FULL), shift, LOAD_FULL);
+    uint32_t roomy = (uint32_t)min_u64(2 * (uint64_t)index_pages, ceiling);
+    if (index_pages_for(slots, shift, LOAD_LIMIT) > index_pages)
+        return (uint32_t)max_u64(roomy,
+                                 index_pages_for(slots, shift, (LOAD_FULL + LOAD_LIMIT) / 2));
+    bool affordable = roomy + cache->shape.pages <= index_pages + cache->arena->free_pages;
+    return affordable && roomy > index_pages + index_pages / 8 ? roomy : index_pages;
 }
 
 static unsigned lanes_in_use(const struct bucket *bucket)
@@ -83,36 +85,36 @@ static void lane_copy(struct bucket *to, unsigned to_lane, const struct bucket *
 }
 
 /* Add an entry, and give whether the index is crowded. */
-static inline bool place(struct part *part, uint64_t hash, uint32_t slot, uint32_t score)
+static inline bool place(struct table_cache *cache, uint64_t hash, uint32_t slot, uint32_t score)
 {
-    uint32_t number = part_home(part, hash), passed = 0;
-    for (; part_bucket(part, number)->slots[LANES - 1] != NO_SLOT; passed++)
-        number = part_next(part, number);
-    struct bucket *bucket = part_bucket(part, number);
+    uint32_t number = cache_home(cache, hash), passed = 0;
+    for (; cache_bucket(cache, number)->slots[LANES - 1] != NO_SLOT; passed++)
+        number = cache_next(cache, number);
+    struct bucket *bucket = cache_bucket(cache, number);
     lane_set(bucket, lanes_in_use(bucket), hash, slot, score);
     return passed > CROWDED_BUCKETS;
 }
 
-static uint32_t distance(const struct part *part, uint32_t from, uint32_t to)
+static uint32_t distance(const struct table_cache *cache, uint32_t from, uint32_t to)
 {
-    return to >= from ? to - from : to + part->bucket_count - from;
+    return to >= from ? to - from : to + cache->bucket_count - from;
 }
 
 /* An entry whose probe passes the bucket numbered hole, if there is one. */
-static struct entry find_overflow(const struct part *part, uint32_t hole)
+static struct entry find_overflow(const struct table_cache *cache, uint32_t hole)
 {
-    for (uint32_t number = part_next(part, hole);; number = part_next(part, number)) {
-        struct bucket *bucket = part_bucket(part, number);
+    for (uint32_t number = cache_next(cache, hole);; number = cache_next(cache, number)) {
+        struct bucket *bucket = cache_bucket(cache, number);
         for (unsigned lane = 0; lane < LANES; lane++) {
             if (bucket->slots[lane] == NO_SLOT) return (struct entry){.slot = NO_SLOT};
-            uint32_t home = part_home(part, bucket->hashes[lane]);
-            if (distance(part, home, number) >= distance(part, hole, number))
+            uint32_t home = cache_home(cache, bucket->hashes[lane]);
+            if (distance(cache, home, number) >= distance(cache, hole, number))
                 return (struct entry){bucket, number, lane, bucket->slots[lane]};
         }
     }
 }
 
-void index_erase(struct part *part, struct entry entry)
+void index_erase(struct table_cache *cache, struct entry entry)
 {
     while (entry.slot != NO_SLOT) {
         struct bucket *bucket = entry.bucket;
@@ -121,34 +123,35 @@ void index_erase(struct part *part, struct entry entry)
         bucket->slots[last] = NO_SLOT;
         if (last < LANES - 1) return;
         /* K3: a probe would now stop here, so pull back an entry that had passed. */
-        entry = find_overflow(part, entry.number);
+        entry = find_overflow(cache, entry.number);
         if (entry.slot != NO_SLOT) lane_copy(bucket, last, entry.bucket, entry.lane);
     }
 }
 
-void index_save_scores(struct part *part)
+void index_save_scores(struct table_cache *cache)
 {
-    for (uint32_t first = 0; first < part->bucket_count; first += BUCKETS_AT_ONCE) {
-        const struct bucket *buckets = part_bucket(part, first);
+    for (uint32_t first = 0; first < cache->bucket_count; first += BUCKETS_AT_ONCE) {
+        const struct bucket *buckets = cache_bucket(cache, first);
         for (const struct bucket *bucket = buckets; bucket < buckets + BUCKETS_AT_ONCE; bucket++)
             for (unsigned lane = 0; lane < LANES; lane++)
-                prefetch(part_head(part, bucket->slots[lane] == NO_SLOT ? 0 : bucket->slots[lane]));
+                prefetch(
+                    cache_head(cache, bucket->slots[lane] == NO_SLOT ? 0 : bucket->slots[lane]));
         for (const struct bucket *bucket = buckets; bucket < buckets + BUCKETS_AT_ONCE; bucket++)
             for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++)
-                part_head(part, bucket->slots[lane])->spare =
+                cache_head(cache, bucket->slots[lane])->spare =
                     atomic_load_explicit(&bucket->scores[lane], memory_order_relaxed);
     }
 }
 
-static bool insert_slab(struct part *part, uint32_t unit, bool may_give_up)
+static bool insert_slab(struct table_cache *cache, uint32_t page, bool may_give_up)
 {
-    uint32_t first = unit << 16, end = first + part->cache->units[unit].fresh;
-    for (uint32_t slot = first; slot < end; slot++) prefetch(part_head(part, slot));
+    uint32_t first = page << 16, end = first + cache->arena->pages[page].fresh;
+    for (uint32_t slot = first; slot < end; slot++) prefetch(cache_head(cache, slot));
     for (uint32_t slot = first; slot < end; slot++)
-        part_prefetch(part, part_head(part, slot)->hash);
+        cache_prefetch(cache, cache_head(cache, slot)->hash);
     for (uint32_t slot = first; slot < end; slot++) {
-        const struct row_head *head = part_head(part, slot);
-        if (head->indexed && place(part, head->hash, slot, head->spare) && may_give_up)
+        const struct row_head *head = cache_head(cache, slot);
+        if (head->indexed && place(cache, head->hash, slot, head->spare) && may_give_up)
             return false;
     }
     return true;
@@ -156,95 +159,100 @@ static bool insert_slab(struct part *part, uint32_t unit, bool may_give_up)
 
 /* The row heads say all that the index does, so it is rebuilt in place, with no second copy. Gives
  * false if it gave up, since the index was crowded. */
-static bool rebuild(struct part *part, bool may_give_up)
+static bool rebuild(struct table_cache *cache, bool may_give_up)
 {
-    const struct cache *cache = part->cache;
-    for (uint32_t i = 0; i < part->page_count; i++)
-        memset(part->pages[i], 0xFF, (size_t)1 << part->unit_shift);
-    part->hand = part->promotion_hand = 0;
-    for (uint32_t unit = 0; unit < cache->unit_count && part->page_count > 0; unit++)
-        if (cache->units[unit].owner == part && cache->units[unit].use == UNIT_SLAB &&
-            !insert_slab(part, unit, may_give_up))
+    const struct arena *arena = cache->arena;
+    for (uint32_t i = 0; i < cache->index_page_count; i++)
+        memset(cache->index_pages[i], 0xFF, (size_t)1 << cache->page_shift);
+    cache->hand = cache->promotion_hand = 0;
+    for (uint32_t page = 0; page < arena->page_count && cache->index_page_count > 0; page++)
+        if (arena->pages[page].owner == cache && arena->pages[page].use == PAGE_SLAB &&
+            !insert_slab(cache, page, may_give_up))
             return false;
     return true;
 }
 
 /* The scores must be in the heads. */
-static void reorder(struct part *part)
+static void reorder(struct table_cache *cache)
 {
-    part->multiplier = mix(part->multiplier + part->insertions) | 1;
-    rebuild(part, false);
+    cache->multiplier = mix(cache->multiplier + cache->insertions) | 1;
+    rebuild(cache, false);
 }
 
-void index_insert(struct part *part, uint64_t hash, uint32_t slot, uint32_t score)
+void index_insert(struct table_cache *cache, uint64_t hash, uint32_t slot, uint32_t score)
 {
-    if (!place(part, hash, slot, score)) return;
-    index_save_scores(part);
-    reorder(part);
+    if (!place(cache, hash, slot, score)) return;
+    index_save_scores(cache);
+    reorder(cache);
 }
 
-static uint32_t unit_of(const struct part *part, const uint8_t *page)
+static uint32_t page_of(const struct table_cache *cache, const uint8_t *index_page)
 {
-    uintptr_t unit = ((uintptr_t)page - part->origins[0]) >> part->unit_shift;
-    if (unit >= part->dram_units) unit = ((uintptr_t)page - part->origins[1]) >> part->unit_shift;
-    return (uint32_t)unit;
+    uintptr_t page = ((uintptr_t)index_page - cache->origins[0]) >> cache->page_shift;
+    if (page >= cache->dram_pages)
+        page = ((uintptr_t)index_page - cache->origins[1]) >> cache->page_shift;
+    return (uint32_t)page;
 }
 
-static uint8_t *take_page(struct part *part)
+static uint8_t *alloc_index_page(struct table_cache *cache)
 {
-    return part_slot(part, cache_take_unit(part->cache, part) << 16);
+    return cache_slot(cache, arena_alloc_index_page(cache->arena, cache) << 16);
 }
 
-embtier_status index_resize(struct part *part, uint32_t pages)
+embtier_status index_resize(struct table_cache *cache, uint32_t index_pages)
 {
-    struct cache *cache = part->cache;
-    size_t page_bytes = (size_t)1 << part->unit_shift;
-    if (pages > part->page_count) {
-        uint8_t **grown = realloc(part->own_pages, pages * sizeof *grown);
+    struct arena *arena = cache->arena;
+    size_t page_bytes = (size_t)1 << cache->page_shift;
+    if (index_pages > cache->index_page_count) {
+        uint8_t **grown = realloc(cache->own_index_pages, index_pages * sizeof *grown);
         if (!grown) return fail_memory();
-        part->pages = part->own_pages = grown;
+        cache->index_pages = cache->own_index_pages = grown;
     }
-    if (pages > 0) index_save_scores(part);
-    while (part->page_count > pages)
-        cache_release_unit(cache, unit_of(part, part->pages[--part->page_count]));
-    while (part->page_count < pages) part->own_pages[part->page_count++] = take_page(part);
+    if (index_pages > 0) index_save_scores(cache);
+    while (cache->index_page_count > index_pages)
+        arena_release_page(arena, page_of(cache, cache->index_pages[--cache->index_page_count]));
+    while (cache->index_page_count < index_pages)
+        cache->own_index_pages[cache->index_page_count++] = alloc_index_page(cache);
 
-    if (pages == 0) part->pages = empty_part.pages;
-    part->page_mask = pages ? (uint32_t)(page_bytes - sizeof(struct bucket)) : 0;
-    part->bucket_count = (uint32_t)(pages * (page_bytes / sizeof(struct bucket)));
-    if (!rebuild(part, true)) reorder(part);
+    if (index_pages == 0) cache->index_pages = empty_cache.index_pages;
+    cache->bucket_offset_mask = index_pages ? (uint32_t)(page_bytes - sizeof(struct bucket)) : 0;
+    cache->bucket_count = (uint32_t)(index_pages * (page_bytes / sizeof(struct bucket)));
+    if (!rebuild(cache, true)) reorder(cache);
     return EMBTIER_OK;
 }
 
-bool index_build(struct part *part)
+bool index_build(struct table_cache *cache)
 {
-    uint32_t pages =
-        pages_for((uint64_t)part->slab_count * part->shape.rows, part->unit_shift, LOAD_LIMIT);
-    return pages == 0 ||
-           (pages <= part->cache->free_units && index_resize(part, pages) == EMBTIER_OK);
+    uint32_t index_pages = index_pages_for((uint64_t)cache->slab_count * cache->shape.rows,
+                                           cache->page_shift, LOAD_LIMIT);
+    return index_pages == 0 || (index_pages <= cache->arena->free_pages &&
+                                index_resize(cache, index_pages) == EMBTIER_OK);
 }
 
-uint32_t index_page_to_promote(const struct part *part)
+uint32_t index_page_to_promote(const struct table_cache *cache)
 {
-    for (uint32_t i = 0; i < part->page_count && cache_wants_index_in_dram(part->cache); i++)
-        if (unit_of(part, part->pages[i]) >= part->dram_units) return unit_of(part, part->pages[i]);
-    return NO_UNIT;
+    for (uint32_t i = 0; i < cache->index_page_count && arena_wants_index_in_dram(cache->arena);
+         i++)
+        if (page_of(cache, cache->index_pages[i]) >= cache->dram_pages)
+            return page_of(cache, cache->index_pages[i]);
+    return NO_PAGE;
 }
 
-/* A unit must be free. */
-void index_move_page(struct part *part, uint32_t from_unit)
+/* A page must be free. */
+void index_move_page(struct table_cache *cache, uint32_t from_page)
 {
-    uint8_t **page = part->own_pages;
-    while (*page != part_slot(part, from_unit << 16)) page++;
-    *page = memcpy(take_page(part), *page, (size_t)1 << part->unit_shift);
-    cache_release_unit(part->cache, from_unit);
+    uint8_t **index_page = cache->own_index_pages;
+    while (*index_page != cache_slot(cache, from_page << 16)) index_page++;
+    *index_page = memcpy(alloc_index_page(cache), *index_page, (size_t)1 << cache->page_shift);
+    arena_release_page(cache->arena, from_page);
 }
 
-bool index_trim(struct part *part)
+bool index_trim(struct table_cache *cache)
 {
-    uint64_t slots = (uint64_t)part->slab_count * part->shape.rows;
-    uint32_t pages = pages_for(slots, part->unit_shift, LOAD_FULL);
+    uint64_t slots = (uint64_t)cache->slab_count * cache->shape.rows;
+    uint32_t index_pages = index_pages_for(slots, cache->page_shift, LOAD_FULL);
     /* The margin keeps a part that trades slabs from rebuilding its index each time. */
-    uint32_t tolerated = pages_for(slots + part->shape.rows, part->unit_shift, LOAD_FULL - 10);
-    return part->page_count > tolerated && index_resize(part, pages) == EMBTIER_OK;
+    uint32_t tolerated =
+        index_pages_for(slots + cache->shape.rows, cache->page_shift, LOAD_FULL - 10);
+    return cache->index_page_count > tolerated && index_resize(cache, index_pages) == EMBTIER_OK;
 }

@@ -32,20 +32,20 @@ static void border_add(struct border *border, uint64_t distance, uint32_t slot)
 }
 
 /* A tier that is not wanted does not keep the window open. */
-static struct window survey(const struct part *part, const struct victim_rules *rules,
+static struct window survey(const struct table_cache *cache, const struct victim_rules *rules,
                             uint32_t number, bool dram, bool pmem)
 {
     struct window window = {.end = number};
     bool with_steps = dram && pmem && rules->policy->reads_steps;
     for (uint32_t step = 0;
-         step < part->bucket_count && window.dram.seen + window.pmem.seen < MAX_WINDOW_ROWS &&
+         step < cache->bucket_count && window.dram.seen + window.pmem.seen < MAX_WINDOW_ROWS &&
          ((dram && window.dram.seen < BORDER_ROWS) || (pmem && window.pmem.seen < BORDER_ROWS));
          step++) {
-        const struct bucket *bucket = part_bucket(part, window.end);
-        window.end = part_next(part, window.end);
+        const struct bucket *bucket = cache_bucket(cache, window.end);
+        window.end = cache_next(cache, window.end);
         for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++) {
-            uint64_t rank = lane_rank(part, rules, bucket, lane, with_steps);
-            if (slot_in_pmem(part, bucket->slots[lane]))
+            uint64_t rank = lane_rank(cache, rules, bucket, lane, with_steps);
+            if (slot_in_pmem(cache, bucket->slots[lane]))
                 border_add(&window.pmem, ~rank, bucket->slots[lane]);
             else
                 border_add(&window.dram, rank, bucket->slots[lane]);
@@ -54,37 +54,39 @@ static struct window survey(const struct part *part, const struct victim_rules *
     return window;
 }
 
-uint32_t part_promote(struct part *part, const struct victim_rules *rules)
+uint32_t cache_promote(struct table_cache *cache, const struct victim_rules *rules)
 {
-    if (part->dram_slabs == 0 || part->dram_slabs == part->slab_count) return 4 * BORDER_ROWS;
-    struct window window = survey(part, rules, part->promotion_hand, true, true);
-    part->promotion_hand = window.end;
-    part_mark_pins(part);
+    if (cache->dram_slabs == 0 || cache->dram_slabs == cache->slab_count) return 4 * BORDER_ROWS;
+    struct window window = survey(cache, rules, cache->promotion_hand, true, true);
+    cache->promotion_hand = window.end;
+    cache_mark_pins(cache);
     /* Without a margin, rows of about equal rank would go back and forth. */
     uint32_t margin = window.dram.count / 8, down = 0;
     for (uint32_t up = 0; up < window.pmem.count; up++) {
         uint32_t slot = window.pmem.slots[up];
-        if (part->open_slab < part->cache->plan.dram_units) {
-            if (!part_head(part, slot)->pinned) part_move(part, slot);
+        if (cache->open_slab < cache->arena->geometry.dram_pages) {
+            if (!cache_head(cache, slot)->pinned) cache_move(cache, slot);
             continue;
         }
         if (down + margin >= window.dram.count ||
             ~window.pmem.distances[up] <= window.dram.distances[down + margin])
             break;
         uint32_t other = window.dram.slots[down++];
-        if (!part_head(part, slot)->pinned && !part_head(part, other)->pinned)
-            part_swap(part, slot, other);
+        if (!cache_head(cache, slot)->pinned && !cache_head(cache, other)->pinned)
+            cache_swap(cache, slot, other);
     }
-    return (uint32_t)most(window.dram.seen + window.pmem.seen, BORDER_ROWS);
+    return (uint32_t)max_u64(window.dram.seen + window.pmem.seen, BORDER_ROWS);
 }
 
-uint64_t part_border_rank(const struct part *part, const struct victim_rules *rules, bool in_pmem)
+uint64_t cache_border_rank(const struct table_cache *cache, const struct victim_rules *rules,
+                           bool in_pmem)
 {
-    uint32_t start = part_home(part, mix(rules->tick + part->insertions));
-    struct window window = survey(part, rules, start, !in_pmem, in_pmem);
+    uint32_t start = cache_home(cache, mix(rules->tick + cache->insertions));
+    struct window window = survey(cache, rules, start, !in_pmem, in_pmem);
     const struct border *border = in_pmem ? &window.pmem : &window.dram;
     if (border->count == 0) return 0;
-    uint64_t slab = (uint64_t)part->shape.rows * (window.dram.seen + window.pmem.seen) / part->rows;
-    uint64_t distance = border->distances[least(slab + border->count / 8, border->count - 1)];
+    uint64_t slab =
+        (uint64_t)cache->shape.rows * (window.dram.seen + window.pmem.seen) / cache->rows;
+    uint64_t distance = border->distances[min_u64(slab + border->count / 8, border->count - 1)];
     return in_pmem ? ~distance : distance;
 }

@@ -1,4 +1,4 @@
-/* The slabs of rows that a part cuts from its cache's units. */
+/* The slabs of rows that a part cuts from its cache's pages. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,210 +6,215 @@
 
 enum { NO_PLACE = UINT16_MAX };
 
-/* The fewest units that waste at most a 32nd, while a slab stays a small share of the shard. */
-struct slab_shape slab_shape(uint32_t row_bytes, const struct plan *plan)
+/* The fewest pages that waste at most a 32nd, while a slab stays a small share of the stripe. */
+struct slab_shape slab_shape(uint32_t row_bytes, const struct cache_geometry *geometry)
 {
-    uint32_t unit_shift = plan->unit_shift;
+    uint32_t page_shift = geometry->page_shift;
     /* Half a line has room for the seal, too. */
-    struct slab_shape shape = {.head_bytes = row_bytes % LINE_BYTES && !plan->sealed
+    struct slab_shape shape = {.head_bytes = row_bytes % LINE_BYTES && !geometry->persistent
                                                  ? sizeof(struct row_head)
                                                  : LINE_BYTES / 2};
     shape.slot_bytes = (uint32_t)round_up(row_bytes, sizeof(uint64_t)) + shape.head_bytes;
     uint64_t slot_bytes = shape.slot_bytes, best_share = 0;
-    for (uint64_t units = divide_up(slot_bytes, UINT64_C(1) << unit_shift);; units++) {
-        uint64_t bytes = units << unit_shift,
+    for (uint64_t pages = divide_up(slot_bytes, UINT64_C(1) << page_shift);; pages++) {
+        uint64_t bytes = pages << page_shift,
                  share = bytes / slot_bytes * slot_bytes * 1024 / bytes;
         if (share > best_share) {
             best_share = share;
-            shape.units = (uint32_t)units;
+            shape.pages = (uint32_t)pages;
             shape.rows = (uint32_t)(bytes / slot_bytes);
         }
-        if (share >= 1024 - 32 || units >= plan->widest_slab) break;
+        if (share >= 1024 - 32 || pages >= geometry->widest_slab) break;
     }
     while (shape.rows > UINT64_C(64) << shape.span_shift) shape.span_shift++;
     return shape;
 }
 
-void part_init(struct part *part, struct cache *cache, uint32_t row_bytes, void *owner,
-               uint64_t tag)
+void cache_init(struct table_cache *cache, struct arena *arena, uint32_t row_bytes, void *owner,
+                uint64_t tag)
 {
-    const struct plan *plan = &cache->plan;
-    *part = (struct part){
-        .pages = empty_part.pages,
+    const struct cache_geometry *geometry = &arena->geometry;
+    *cache = (struct table_cache){
+        .index_pages = empty_cache.index_pages,
         .multiplier = 1,
-        .origins = {(uintptr_t)cache->memory.dram,
-                    (uintptr_t)cache->memory.pmem - ((size_t)plan->dram_units << plan->unit_shift)},
-        .unit_shift = plan->unit_shift,
-        .dram_units = plan->dram_units,
-        .shape = slab_shape(row_bytes, plan),
-        .cache = cache,
+        .origins = {(uintptr_t)arena->memory.dram,
+                    (uintptr_t)arena->memory.pmem -
+                        ((size_t)geometry->dram_pages << geometry->page_shift)},
+        .page_shift = geometry->page_shift,
+        .dram_pages = geometry->dram_pages,
+        .shape = slab_shape(row_bytes, geometry),
+        .arena = arena,
         .owner = owner,
         .tag = tag,
         .row_bytes = row_bytes,
-        .open_slab = NO_UNIT};
+        .open_slab = NO_PAGE};
 }
 
-void part_clear(struct part *part)
+void cache_clear(struct table_cache *cache)
 {
-    struct cache *cache = part->cache;
-    for (uint32_t unit = 0; unit < cache->unit_count && part->slab_count > 0; unit++)
-        if (cache->units[unit].owner == part) cache_release_unit(cache, unit);
-    cache->dirty_rows -= part->dirty_rows;
-    cache->rows -= part->rows;
-    free(part->own_pages);
-    part_init(part, cache, part->row_bytes, part->owner, part->tag);
+    struct arena *arena = cache->arena;
+    for (uint32_t page = 0; page < arena->page_count && cache->slab_count > 0; page++)
+        if (arena->pages[page].owner == cache) arena_release_page(arena, page);
+    arena->dirty_rows -= cache->dirty_rows;
+    arena->rows -= cache->rows;
+    free(cache->own_index_pages);
+    cache_init(cache, arena, cache->row_bytes, cache->owner, cache->tag);
 }
 
-static void open_slab(struct part *part, uint32_t unit)
+static void open_slab(struct table_cache *cache, uint32_t page)
 {
-    struct unit *units = part->cache->units;
-    units[unit].previous = NO_UNIT;
-    units[unit].next = part->open_slab;
-    if (part->open_slab != NO_UNIT) units[part->open_slab].previous = (uint16_t)unit;
-    part->open_slab = (uint16_t)unit;
+    struct page *pages = cache->arena->pages;
+    pages[page].previous = NO_PAGE;
+    pages[page].next = cache->open_slab;
+    if (cache->open_slab != NO_PAGE) pages[cache->open_slab].previous = (uint16_t)page;
+    cache->open_slab = (uint16_t)page;
 }
 
-static void close_slab(struct part *part, uint32_t unit)
+static void close_slab(struct table_cache *cache, uint32_t page)
 {
-    struct unit *units = part->cache->units, *slab = &units[unit];
-    *(slab->previous == NO_UNIT ? &part->open_slab : &units[slab->previous].next) = slab->next;
-    if (slab->next != NO_UNIT) units[slab->next].previous = slab->previous;
+    struct page *pages = cache->arena->pages, *slab = &pages[page];
+    *(slab->previous == NO_PAGE ? &cache->open_slab : &pages[slab->previous].next) = slab->next;
+    if (slab->next != NO_PAGE) pages[slab->next].previous = slab->previous;
 }
 
-static void occupy_slab(struct part *part, uint32_t unit)
+static void occupy_slab(struct table_cache *cache, uint32_t page)
 {
-    for (uint32_t i = 0; i < part->shape.units; i++)
-        cache_occupy(part->cache, unit + i, part, i == 0 ? UNIT_SLAB : UNIT_SLAB_TAIL);
-    part->cache->units[unit].free_place = NO_PLACE;
-    part->slab_count++;
-    part->dram_slabs += unit < part->dram_units;
+    for (uint32_t i = 0; i < cache->shape.pages; i++)
+        arena_occupy(cache->arena, page + i, cache, i == 0 ? PAGE_SLAB : PAGE_SLAB_TAIL);
+    cache->arena->pages[page].free_place = NO_PLACE;
+    cache->slab_count++;
+    cache->dram_slabs += page < cache->dram_pages;
 }
 
-static bool add_slab(struct part *part)
+static bool add_slab(struct table_cache *cache)
 {
-    uint32_t unit = cache_free_run(part->cache, 0, part->shape.units);
-    if (unit == NO_UNIT) return false;
-    occupy_slab(part, unit);
-    open_slab(part, unit);
-    part->free_slots += part->shape.rows;
+    uint32_t page = arena_find_free_run(cache->arena, 0, cache->shape.pages);
+    if (page == NO_PAGE) return false;
+    occupy_slab(cache, page);
+    open_slab(cache, page);
+    cache->free_slots += cache->shape.rows;
     return true;
 }
 
 /* The slab is closed, and holds no row that is still needed. */
-static void release_slab(struct part *part, uint32_t unit)
+static void release_slab(struct table_cache *cache, uint32_t page)
 {
-    part->free_slots -= part->shape.rows - part->cache->units[unit].used;
-    for (uint32_t i = 0; i < part->shape.units; i++) cache_release_unit(part->cache, unit + i);
-    part->dram_slabs -= unit < part->dram_units;
-    if (--part->slab_count == 0) index_resize(part, 0);
+    cache->free_slots -= cache->shape.rows - cache->arena->pages[page].used;
+    for (uint32_t i = 0; i < cache->shape.pages; i++) arena_release_page(cache->arena, page + i);
+    cache->dram_slabs -= page < cache->dram_pages;
+    if (--cache->slab_count == 0) index_resize(cache, 0);
 }
 
-uint32_t part_growth_units(const struct part *part)
+uint32_t cache_growth_pages(const struct table_cache *cache)
 {
-    return part->shape.units + index_wanted_pages(part) - part->page_count;
+    return cache->shape.pages + index_wanted_pages(cache) - cache->index_page_count;
 }
 
-embtier_status part_grow(struct part *part)
+embtier_status cache_grow(struct table_cache *cache)
 {
-    if (part->cache->free_units < part->shape.units) return EMBTIER_FULL;
-    uint32_t pages = index_wanted_pages(part);
-    if (part->cache->free_units < part->shape.units + pages - part->page_count || !add_slab(part))
+    if (cache->arena->free_pages < cache->shape.pages) return EMBTIER_FULL;
+    uint32_t index_pages = index_wanted_pages(cache);
+    if (cache->arena->free_pages < cache->shape.pages + index_pages - cache->index_page_count ||
+        !add_slab(cache))
         return EMBTIER_FULL;
-    embtier_status status = pages == part->page_count ? EMBTIER_OK : index_resize(part, pages);
-    if (status != EMBTIER_OK) part_vacate(part, part->open_slab);
+    embtier_status status =
+        index_pages == cache->index_page_count ? EMBTIER_OK : index_resize(cache, index_pages);
+    if (status != EMBTIER_OK) cache_vacate(cache, cache->open_slab);
     return status;
 }
 
-struct filling cache_filling(const struct plan *plan, uint32_t row_bytes, uint64_t rows)
+struct filling cache_filling(const struct cache_geometry *geometry, uint32_t row_bytes,
+                             uint64_t rows)
 {
-    uint32_t units = plan->dram_units + plan->pmem_units;
-    struct cache cache = {.plan = *plan, .free_units = units};
-    struct part part;
-    part_init(&part, &cache, row_bytes, NULL, 0);
-    for (; (uint64_t)part.slab_count * part.shape.rows < rows; part.slab_count++) {
-        uint32_t growth = part_growth_units(&part);
-        if (growth > cache.free_units) break;
-        cache.free_units -= growth;
-        part.page_count += growth - part.shape.units;
+    uint32_t pages = geometry->dram_pages + geometry->pmem_pages;
+    struct arena arena = {.geometry = *geometry, .free_pages = pages};
+    struct table_cache cache;
+    cache_init(&cache, &arena, row_bytes, NULL, 0);
+    for (; (uint64_t)cache.slab_count * cache.shape.rows < rows; cache.slab_count++) {
+        uint32_t growth = cache_growth_pages(&cache);
+        if (growth > arena.free_pages) break;
+        arena.free_pages -= growth;
+        cache.index_page_count += growth - cache.shape.pages;
     }
-    uint64_t dram_units = plan->dram_units - least(part.page_count, plan->dram_units / 2);
-    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a slab has at least one unit. */
-    uint64_t dram_slabs = dram_units / part.shape.units;
-    return (struct filling){(uint64_t)part.slab_count * part.shape.rows,
-                            least(dram_slabs, part.slab_count) * part.shape.rows,
-                            units - cache.free_units};
+    uint64_t dram_pages =
+        geometry->dram_pages - min_u64(cache.index_page_count, geometry->dram_pages / 2);
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a slab has at least one page. */
+    uint64_t dram_slabs = dram_pages / cache.shape.pages;
+    return (struct filling){(uint64_t)cache.slab_count * cache.shape.rows,
+                            min_u64(dram_slabs, cache.slab_count) * cache.shape.rows,
+                            pages - arena.free_pages};
 }
 
-uint32_t part_take(struct part *part)
+uint32_t cache_alloc_slot(struct table_cache *cache)
 {
-    uint32_t unit = part->open_slab;
-    struct unit *slab = &part->cache->units[unit];
+    uint32_t page = cache->open_slab;
+    struct page *slab = &cache->arena->pages[page];
     bool reused = slab->free_place != NO_PLACE;
-    uint32_t slot = unit << 16 | (reused ? slab->free_place : slab->fresh++);
-    struct row_head *head = part_head(part, slot);
+    uint32_t slot = page << 16 | (reused ? slab->free_place : slab->fresh++);
+    struct row_head *head = cache_head(cache, slot);
     if (reused) slab->free_place = (uint16_t)head->spare;
     *head = (struct row_head){.pinned = true};
-    part->free_slots--;
-    if (++slab->used == part->shape.rows) close_slab(part, unit);
+    cache->free_slots--;
+    if (++slab->used == cache->shape.rows) close_slab(cache, page);
     return slot;
 }
 
-void part_give_back(struct part *part, uint32_t slot)
+void cache_free_slot(struct table_cache *cache, uint32_t slot)
 {
-    uint32_t unit = slot >> 16;
-    struct unit *slab = &part->cache->units[unit];
-    *part_head(part, slot) = (struct row_head){.spare = slab->free_place};
+    uint32_t page = slot >> 16;
+    struct page *slab = &cache->arena->pages[page];
+    *cache_head(cache, slot) = (struct row_head){.spare = slab->free_place};
     slab->free_place = (uint16_t)slot;
-    part->free_slots++;
-    if (slab->used-- == part->shape.rows) open_slab(part, unit);
+    cache->free_slots++;
+    if (slab->used-- == cache->shape.rows) open_slab(cache, page);
     if (slab->used == 0) {
-        close_slab(part, unit);
-        release_slab(part, unit);
+        close_slab(cache, page);
+        release_slab(cache, page);
     }
 }
 
-static void index_row(struct part *part, uint32_t slot, uint32_t score)
+static void index_row(struct table_cache *cache, uint32_t slot, uint32_t score)
 {
-    index_insert(part, part_head(part, slot)->hash, slot, score);
-    part->insertions++;
-    part->rows++;
-    part->cache->rows++;
+    index_insert(cache, cache_head(cache, slot)->hash, slot, score);
+    cache->insertions++;
+    cache->rows++;
+    cache->arena->rows++;
 }
 
-void part_insert(struct part *part, uint32_t slot, uint64_t hash, struct touch touch)
+void cache_insert(struct table_cache *cache, uint32_t slot, uint64_t hash, struct touch touch)
 {
-    *part_head(part, slot) = (struct row_head){.hash = hash, .indexed = true};
-    uint32_t uses = (uint32_t)least(touch.uses + ghost_take(part->cache, hash), MAX_USES);
-    index_row(part, slot, score_make(touch.tick, uses));
+    *cache_head(cache, slot) = (struct row_head){.hash = hash, .indexed = true};
+    uint32_t uses = (uint32_t)min_u64(touch.uses + ghost_take(cache->arena, hash), MAX_USES);
+    index_row(cache, slot, score_make(touch.tick, uses));
 }
 
-void part_erase(struct part *part, uint32_t slot)
+void cache_erase(struct table_cache *cache, uint32_t slot)
 {
-    part_set_dirty(part, slot, false);
-    index_erase(part, part_find(part, part_head(part, slot)->hash));
-    part->rows--;
-    part->cache->rows--;
-    part_give_back(part, slot);
+    cache_set_dirty(cache, slot, false);
+    index_erase(cache, cache_find(cache, cache_head(cache, slot)->hash));
+    cache->rows--;
+    cache->arena->rows--;
+    cache_free_slot(cache, slot);
 }
 
-void part_evict(struct part *part, uint32_t slot, const struct policy *policy)
+void cache_evict(struct table_cache *cache, uint32_t slot, const struct policy *policy)
 {
-    struct cache *cache = part->cache;
-    uint64_t hash = part_head(part, slot)->hash;
-    struct entry entry = part_find(part, hash);
+    struct arena *arena = cache->arena;
+    uint64_t hash = cache_head(cache, slot)->hash;
+    struct entry entry = cache_find(cache, hash);
     if (policy->remembers && entry.bucket)
-        ghost_add(cache, hash, entry.bucket->scores[entry.lane] & MAX_USES);
-    ++*(slot_in_pmem(part, slot) ? &cache->pmem_evictions : &cache->dram_evictions);
-    part_erase(part, slot);
+        ghost_add(arena, hash, entry.bucket->scores[entry.lane] & MAX_USES);
+    ++*(slot_in_pmem(cache, slot) ? &arena->pmem_evictions : &arena->dram_evictions);
+    cache_erase(cache, slot);
 }
 
-uint32_t part_next_row(const struct part *part, uint32_t slot)
+uint32_t cache_next_row(const struct table_cache *cache, uint32_t slot)
 {
-    for (uint32_t unit = slot >> 16; unit < part->cache->unit_count && part->rows > 0;
-         slot = ++unit << 16) {
-        const struct unit *slab = &part->cache->units[unit];
-        for (; slab->owner == part && (slot & 0xFFFF) < slab->fresh; slot++)
-            if (part_head(part, slot)->indexed) return slot;
+    for (uint32_t page = slot >> 16; page < cache->arena->page_count && cache->rows > 0;
+         slot = ++page << 16) {
+        const struct page *slab = &cache->arena->pages[page];
+        for (; slab->owner == cache && (slot & 0xFFFF) < slab->fresh; slot++)
+            if (cache_head(cache, slot)->indexed) return slot;
     }
     return NO_SLOT;
 }
@@ -217,134 +222,134 @@ uint32_t part_next_row(const struct part *part, uint32_t slot)
 /* ---- Moving rows ---- */
 
 /* The row now at that slot came from another, where it was counted as clean. */
-static void settle_row(struct part *part, uint32_t slot, uint32_t from, bool dirty)
+static void settle_row(struct table_cache *cache, uint32_t slot, uint32_t from, bool dirty)
 {
-    part_set_dirty(part, slot, dirty);
-    struct entry entry = part_find(part, part_head(part, slot)->hash);
+    cache_set_dirty(cache, slot, dirty);
+    struct entry entry = cache_find(cache, cache_head(cache, slot)->hash);
     if (entry.bucket) entry.bucket->slots[entry.lane] = slot;
-    part->cache->promotions += slot_in_pmem(part, from) > slot_in_pmem(part, slot);
-    part->cache->demotions += slot_in_pmem(part, from) < slot_in_pmem(part, slot);
+    cache->arena->promotions += slot_in_pmem(cache, from) > slot_in_pmem(cache, slot);
+    cache->arena->demotions += slot_in_pmem(cache, from) < slot_in_pmem(cache, slot);
 }
 
-static bool lift_row(struct part *part, uint32_t slot)
+static bool lift_row(struct table_cache *cache, uint32_t slot)
 {
-    bool dirty = part_head(part, slot)->dirty;
-    part_set_dirty(part, slot, false);
+    bool dirty = cache_head(cache, slot)->dirty;
+    cache_set_dirty(cache, slot, false);
     return dirty;
 }
 
-static void copy_row(struct part *part, uint32_t from)
+static void copy_row(struct table_cache *cache, uint32_t from)
 {
-    uint32_t to = part_take(part);
-    bool dirty = lift_row(part, from);
-    memcpy(part_head(part, to), part_head(part, from), part->shape.head_bytes);
-    memcpy(part_row(part, to), part_row(part, from), part->row_bytes);
-    settle_row(part, to, from, dirty);
+    uint32_t to = cache_alloc_slot(cache);
+    bool dirty = lift_row(cache, from);
+    memcpy(cache_head(cache, to), cache_head(cache, from), cache->shape.head_bytes);
+    memcpy(cache_row(cache, to), cache_row(cache, from), cache->row_bytes);
+    settle_row(cache, to, from, dirty);
 }
 
-void part_move(struct part *part, uint32_t slot)
+void cache_move(struct table_cache *cache, uint32_t slot)
 {
-    copy_row(part, slot);
-    part_give_back(part, slot);
+    copy_row(cache, slot);
+    cache_free_slot(cache, slot);
 }
 
 static void swap_bytes(void *left, void *right, size_t bytes)
 {
     uint8_t held[512];
     for (size_t at = 0; at < bytes; at += sizeof held) {
-        size_t piece = least(bytes - at, sizeof held);
+        size_t piece = min_u64(bytes - at, sizeof held);
         memcpy(held, (uint8_t *)left + at, piece);
         memcpy((uint8_t *)left + at, (uint8_t *)right + at, piece);
         memcpy((uint8_t *)right + at, held, piece);
     }
 }
 
-void part_swap(struct part *part, uint32_t slot, uint32_t other)
+void cache_swap(struct table_cache *cache, uint32_t slot, uint32_t other)
 {
-    bool dirty = lift_row(part, slot), other_dirty = lift_row(part, other);
-    swap_bytes(part_head(part, slot), part_head(part, other), part->shape.head_bytes);
-    swap_bytes(part_row(part, slot), part_row(part, other), part->row_bytes);
-    settle_row(part, other, slot, dirty);
-    settle_row(part, slot, other, other_dirty);
+    bool dirty = lift_row(cache, slot), other_dirty = lift_row(cache, other);
+    swap_bytes(cache_head(cache, slot), cache_head(cache, other), cache->shape.head_bytes);
+    swap_bytes(cache_row(cache, slot), cache_row(cache, other), cache->row_bytes);
+    settle_row(cache, other, slot, dirty);
+    settle_row(cache, slot, other, other_dirty);
 }
 
-bool part_has_pins(struct part *part, uint32_t unit)
+bool cache_has_pins(struct table_cache *cache, uint32_t page)
 {
-    part_mark_pins(part);
-    for (uint32_t place = 0; place < part->cache->units[unit].fresh; place++)
-        if (part_head(part, unit << 16 | place)->pinned) return true;
+    cache_mark_pins(cache);
+    for (uint32_t place = 0; place < cache->arena->pages[page].fresh; place++)
+        if (cache_head(cache, page << 16 | place)->pinned) return true;
     return false;
 }
 
-bool part_vacate(struct part *part, uint32_t unit)
+bool cache_vacate(struct table_cache *cache, uint32_t page)
 {
-    const struct unit *slab = &part->cache->units[unit];
-    if (part->free_slots < part->shape.rows || part_has_pins(part, unit)) return false;
-    if (slab->used < part->shape.rows) close_slab(part, unit);
+    const struct page *slab = &cache->arena->pages[page];
+    if (cache->free_slots < cache->shape.rows || cache_has_pins(cache, page)) return false;
+    if (slab->used < cache->shape.rows) close_slab(cache, page);
     for (uint32_t place = 0; place < slab->fresh; place++)
-        if (part_head(part, unit << 16 | place)->indexed) copy_row(part, unit << 16 | place);
-    release_slab(part, unit);
+        if (cache_head(cache, page << 16 | place)->indexed) copy_row(cache, page << 16 | place);
+    release_slab(cache, page);
     return true;
 }
 
-bool part_move_slab(struct part *part, uint32_t unit)
+bool cache_move_slab(struct table_cache *cache, uint32_t page)
 {
-    return !part_has_pins(part, unit) && add_slab(part) && part_vacate(part, unit);
+    return !cache_has_pins(cache, page) && add_slab(cache) && cache_vacate(cache, page);
 }
 
-uint32_t part_some_slab(const struct part *part, bool in_pmem, uint64_t salt)
+uint32_t cache_some_slab(const struct table_cache *cache, bool in_pmem, uint64_t salt)
 {
-    const struct cache *cache = part->cache;
-    uint32_t count = in_pmem ? cache->plan.pmem_units : cache->plan.dram_units;
+    const struct arena *arena = cache->arena;
+    uint32_t count = in_pmem ? arena->geometry.pmem_pages : arena->geometry.dram_pages;
     for (uint32_t i = 0; i < count; i++) {
-        uint32_t unit = (in_pmem ? part->dram_units : 0) + (uint32_t)((salt % count + i) % count);
-        if (cache->units[unit].owner == part && cache->units[unit].use == UNIT_SLAB) return unit;
+        uint32_t page = (in_pmem ? cache->dram_pages : 0) + (uint32_t)((salt % count + i) % count);
+        if (arena->pages[page].owner == cache && arena->pages[page].use == PAGE_SLAB) return page;
     }
-    return NO_UNIT;
+    return NO_PAGE;
 }
 
 /* ---- What an earlier open left ---- */
 
-void part_claim_slab(struct part *part, uint32_t unit)
+void cache_claim_slab(struct table_cache *cache, uint32_t page)
 {
-    if (cache_free_run(part->cache, unit, part->shape.units) != unit) return;
-    occupy_slab(part, unit);
-    part->cache->units[unit].used = (uint16_t)part->shape.rows;
+    if (arena_find_free_run(cache->arena, page, cache->shape.pages) != page) return;
+    occupy_slab(cache, page);
+    cache->arena->pages[page].used = (uint16_t)cache->shape.rows;
 }
 
-void part_index_claims(struct part *part)
+void cache_index_claims(struct table_cache *cache)
 {
-    for (uint64_t salt = 0; !index_build(part); salt++)
-        release_slab(part, part_some_slab(part, true, mix(salt)));
+    for (uint64_t salt = 0; !index_build(cache); salt++)
+        release_slab(cache, cache_some_slab(cache, true, mix(salt)));
 }
 
-void part_restore(struct part *part, uint32_t slot, bool believed)
+void cache_restore(struct table_cache *cache, uint32_t slot, bool believed)
 {
-    struct row_head *head = part_head(part, slot);
-    part->cache->units[slot >> 16].fresh++;
+    struct row_head *head = cache_head(cache, slot);
+    cache->arena->pages[slot >> 16].fresh++;
     /* A row that was moving when the process died may be there twice. */
-    if (!believed || part_find(part, head->hash).slot != NO_SLOT) {
-        part_give_back(part, slot);
+    if (!believed || cache_find(cache, head->hash).slot != NO_SLOT) {
+        cache_free_slot(cache, slot);
         return;
     }
     if (head->dirty || head->pinned) head->dirty = head->pinned = false;
-    index_row(part, slot, score_make(0, (uint32_t)most(head->spare & MAX_USES, 1)));
+    index_row(cache, slot, score_make(0, (uint32_t)max_u64(head->spare & MAX_USES, 1)));
 }
 
 /* ---- Dirty rows ---- */
 
-size_t cache_dirty_rows(struct cache *cache, uint32_t unit, uint32_t *slots_out, size_t capacity)
+size_t arena_dirty_rows(struct arena *arena, uint32_t page, uint32_t *slots_out, size_t capacity)
 {
-    struct unit *slab = &cache->units[unit];
+    struct page *slab = &arena->pages[page];
     size_t count = 0;
     for (uint64_t spans = slab->dirty_spans; spans; spans &= spans - 1) {
         uint32_t span = (uint32_t)__builtin_ctzll(spans), shift = slab->owner->shape.span_shift;
         size_t count_before = count;
-        for (uint32_t place = span << shift; place < least((span + 1) << shift, slab->fresh);
+        for (uint32_t place = span << shift; place < min_u64((span + 1) << shift, slab->fresh);
              place++) {
-            if (!part_head(slab->owner, unit << 16 | place)->dirty) continue;
+            if (!cache_head(slab->owner, page << 16 | place)->dirty) continue;
             if (count == capacity) return count;
-            slots_out[count++] = unit << 16 | place;
+            slots_out[count++] = page << 16 | place;
         }
         /* A span's bit goes only once it is seen clean, since the caller's write may fail. */
         if (count == count_before) bit_clear(&slab->dirty_spans, span);

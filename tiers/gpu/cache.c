@@ -5,7 +5,7 @@
 struct gpu_use gpu_clock_advance(struct gpu_clock *clock, uint64_t key_count, uint64_t slots,
                                  const struct policy *policy, uint32_t uses)
 {
-    uint64_t ticks = key_count * GPU_CACHEFUL_TICKS / most(slots, 1);
+    uint64_t ticks = key_count * GPU_CACHEFUL_TICKS / max_u64(slots, 1);
     clock->ticks[1] = clock->ticks[0];
     clock->ticks[0] = clock->tick;
     clock->tick += (uint32_t)clamp(ticks, 1, GPU_CACHEFUL_TICKS);
@@ -20,8 +20,8 @@ uint64_t gpu_set_bytes(uint32_t row_bytes)
 
 static void drop_ballast(struct gpu *gpu)
 {
-    if (gpu->ballast) gpu_driver.release(false, gpu->ballast);
-    gpu->ballast = NULL;
+    if (gpu->reserved_memory) gpu_driver.release(false, gpu->reserved_memory);
+    gpu->reserved_memory = NULL;
 }
 
 void gpu_cache_free(struct gpu *gpu, struct gpu_cache *cache)
@@ -63,10 +63,10 @@ void gpu_cache_make(struct gpu *gpu, struct gpu_cache *cache, uint32_t sets)
 }
 
 /* If another program has taken it meanwhile, the next cache to grow says so. */
-void gpu_hold_ballast(struct gpu *gpu)
+void gpu_reserve_memory(struct gpu *gpu)
 {
     void *memory = NULL;
-    if (!gpu->ballast && gpu->cache_bytes < gpu->budget_bytes &&
+    if (!gpu->reserved_memory && gpu->cache_bytes < gpu->budget_bytes &&
         gpu_driver.allocate(false, gpu->budget_bytes - gpu->cache_bytes, &memory) == 0)
-        gpu->ballast = memory;
+        gpu->reserved_memory = memory;
 }

@@ -40,7 +40,7 @@ embtier_status gpu_open(struct gpu *gpu, int device, uint64_t budget_bytes)
         status = fail(EMBTIER_UNSUPPORTED,
                       "GPU %d cannot be used (%s); embtier needs compute capability 8.0 or later",
                       device, gpu_driver.describe(error));
-    else if (gpu_driver.allocate(false, budget_bytes, &gpu->ballast) != 0)
+    else if (gpu_driver.allocate(false, budget_bytes, &gpu->reserved_memory) != 0)
         status = fail(
             EMBTIER_NO_MEMORY,
             "gpu is %s, but GPU %d has %s free of its %s; lower gpu, or stop what else uses it",
@@ -66,7 +66,7 @@ void gpu_close(struct gpu *gpu)
     gpu_driver.enter(gpu->device, &context);
     scratch_free(gpu, false);
     scratch_free(gpu, true);
-    if (gpu->ballast) gpu_driver.release(false, gpu->ballast);
+    if (gpu->reserved_memory) gpu_driver.release(false, gpu->reserved_memory);
     gpu_driver.stream_free(gpu->own_stream);
     gpu_driver.leave(context);
 }
@@ -126,7 +126,7 @@ embtier_status gpu_end(struct gpu *gpu)
     gpu_wait(gpu);
     scratch_reset(gpu, false);
     scratch_reset(gpu, true);
-    gpu->carriage = gpu->pinned_carriage = NULL;
+    gpu->staging_buffer = gpu->pinned_staging_buffer = NULL;
     gpu_driver.leave(gpu->callers_context);
     return gpu->status;
 }
@@ -137,7 +137,7 @@ static embtier_status scratch_grow(struct gpu *gpu, bool pinned, size_t bytes)
     struct gpu_block *block = ARRAY_ADD(scratch->blocks, scratch->block_count);
     if (!block) return fail_memory();
     size_t usual_bytes = scratch->usual_bytes + scratch->usual_bytes / 8;
-    block->bytes = most(most(bytes, usual_bytes), LEAST_BLOCK_BYTES);
+    block->bytes = max_u64(max_u64(bytes, usual_bytes), LEAST_BLOCK_BYTES);
     scratch->used_bytes = scratch->usual_bytes = 0;
     void *memory = NULL;
     int error = gpu_driver.allocate(pinned, block->bytes, &memory);
@@ -153,7 +153,7 @@ static embtier_status scratch_grow(struct gpu *gpu, bool pinned, size_t bytes)
 static void *take(struct gpu *gpu, bool pinned, size_t bytes)
 {
     struct gpu_scratch *scratch = &gpu->scratch[pinned];
-    bytes = round_up(most(bytes, 1), ALIGNMENT);
+    bytes = round_up(max_u64(bytes, 1), ALIGNMENT);
     if (gpu->status != EMBTIER_OK) return NULL;
     bool fits = scratch->block_count &&
                 scratch->used_bytes + bytes <= scratch->blocks[scratch->block_count - 1].bytes;
@@ -163,19 +163,19 @@ static void *take(struct gpu *gpu, bool pinned, size_t bytes)
     return scratch->blocks[scratch->block_count - 1].memory + scratch->used_bytes - bytes;
 }
 
-void *gpu_take(struct gpu *gpu, size_t bytes)
+void *gpu_alloc(struct gpu *gpu, size_t bytes)
 {
     return take(gpu, false, bytes);
 }
 
-void *gpu_take_pinned(struct gpu *gpu, size_t bytes)
+void *gpu_alloc_pinned(struct gpu *gpu, size_t bytes)
 {
     return take(gpu, true, bytes);
 }
 
-void *gpu_take_filled(struct gpu *gpu, int byte, size_t bytes)
+void *gpu_alloc_filled(struct gpu *gpu, int byte, size_t bytes)
 {
-    void *memory = gpu_take(gpu, bytes);
+    void *memory = gpu_alloc(gpu, bytes);
     if (bytes) gpu_do(gpu, fill, memory, byte, bytes);
     return memory;
 }
@@ -187,14 +187,14 @@ void gpu_copy(struct gpu *gpu, struct gpu_copy copy)
 
 void *gpu_upload(struct gpu *gpu, const void *from, size_t bytes)
 {
-    void *to = gpu_take(gpu, bytes);
+    void *to = gpu_alloc(gpu, bytes);
     gpu_copy(gpu, (struct gpu_copy){GPU_TO_DEVICE, to, from, bytes, 1, bytes});
     return to;
 }
 
 void *gpu_download(struct gpu *gpu, const void *from, size_t bytes)
 {
-    void *to = gpu_take_pinned(gpu, bytes);
+    void *to = gpu_alloc_pinned(gpu, bytes);
     gpu_copy(gpu, (struct gpu_copy){GPU_TO_HOST, to, from, bytes, 1, bytes});
     return to;
 }

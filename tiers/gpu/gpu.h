@@ -24,10 +24,11 @@ struct gpu_scratch {
 struct gpu {
     int device;
     void *own_stream, *stream, *callers_context;
-    char *carriage, *pinned_carriage; /* Scratch that all of a call's write-backs share. */
+    char *staging_buffer,
+        *pinned_staging_buffer; /* Scratch that all of a call's write-backs share. */
     uint64_t budget_bytes;
     _Atomic uint64_t cache_bytes;
-    void *ballast; /* The rest of the budget, held so that no other program takes it. */
+    void *reserved_memory; /* The rest of the budget, held so that no other program takes it. */
     struct gpu_scratch scratch[2]; /* On the device, and pinned. */
     embtier_status status;         /* Of the call. */
     /* CUDA failed, so the rows on the device may be lost, and every later call fails too. */
@@ -53,9 +54,9 @@ void gpu_check(struct gpu *gpu, int error);
                                  : (void)0)
 
 /* Scratch, aligned to 256 bytes. NULL once the call has failed. */
-void *gpu_take(struct gpu *gpu, size_t bytes);
-void *gpu_take_pinned(struct gpu *gpu, size_t bytes);
-void *gpu_take_filled(struct gpu *gpu, int byte, size_t bytes);
+void *gpu_alloc(struct gpu *gpu, size_t bytes);
+void *gpu_alloc_pinned(struct gpu *gpu, size_t bytes);
+void *gpu_alloc_filled(struct gpu *gpu, int byte, size_t bytes);
 void gpu_copy(struct gpu *gpu, struct gpu_copy copy);
 /* Copies into new scratch. That on the host is there after gpu_wait. */
 void *gpu_upload(struct gpu *gpu, const void *from, size_t bytes);
@@ -83,6 +84,6 @@ void gpu_cache_free(struct gpu *gpu, struct gpu_cache *cache);
 void gpu_cache_make(struct gpu *gpu, struct gpu_cache *cache, uint32_t sets);
 void gpu_cache_empty(struct gpu *gpu, const struct gpu_cache *cache);
 /* After the first two: take back the part of the budget that no cache has. */
-void gpu_hold_ballast(struct gpu *gpu);
+void gpu_reserve_memory(struct gpu *gpu);
 
 #endif

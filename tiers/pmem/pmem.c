@@ -1,4 +1,4 @@
-/* The PMEM tier's memory: a page of header, then for each shard its units, tags and ghosts. */
+/* The PMEM tier's memory: a page of header, then for each stripe its pages, tags and ghosts. */
 #include "tiers/pmem/pmem.h"
 
 #include <dlfcn.h>
@@ -17,42 +17,42 @@ enum { LAYOUT = 1 };
 
 struct header {
     char magic[8];
-    uint64_t salt, shard_bytes;
-    uint32_t layout, shard_bits, unit_shift, units, widest_slab, checksum;
+    uint64_t salt, stripe_bytes;
+    uint32_t layout, stripe_bits, page_shift, pages, widest_slab, checksum;
 };
 
-static struct header header_make(const struct plan *plan, uint64_t salt)
+static struct header header_make(const struct cache_geometry *geometry, uint64_t salt)
 {
     struct header header = {"EMBTPMEM",
                             salt,
-                            plan->pmem_shard_bytes,
+                            geometry->pmem_stripe_bytes,
                             LAYOUT,
-                            plan->shard_bits,
-                            plan->unit_shift,
-                            plan->pmem_units,
-                            plan->widest_slab,
+                            geometry->stripe_bits,
+                            geometry->page_shift,
+                            geometry->pmem_pages,
+                            geometry->widest_slab,
                             0};
     header.checksum = crc32c(0, &header, sizeof header);
     return header;
 }
 
-static void keep_or_format(struct pmem *pmem, const struct plan *plan)
+static void keep_or_format(struct pmem *pmem, const struct cache_geometry *geometry)
 {
     struct header *header = (struct header *)pmem->memory;
-    struct header expected = header_make(plan, header->salt);
+    struct header expected = header_make(geometry, header->salt);
     if (memcmp(header, &expected, sizeof expected) != 0) {
-        for (uint32_t shard = 0; shard < 1U << plan->shard_bits; shard++) {
-            struct cache_memory memory = {0};
-            pmem_share(pmem, plan, shard, &memory);
-            if (memory.tags) memset(memory.tags, 0, plan->pmem_units * sizeof *memory.tags);
+        for (uint32_t stripe = 0; stripe < 1U << geometry->stripe_bits; stripe++) {
+            struct arena_memory memory = {0};
+            pmem_share(pmem, geometry, stripe, &memory);
+            if (memory.tags) memset(memory.tags, 0, geometry->pmem_pages * sizeof *memory.tags);
         }
-        *header = header_make(plan, fs->random());
+        *header = header_make(geometry, fs->random());
     }
     pmem->salt = header->salt;
 }
 
 embtier_status pmem_open(struct pmem *pmem, const embtier_store_options *options,
-                         const struct plan *plan)
+                         const struct cache_geometry *geometry)
 {
     if (options->pmem_bytes == 0) return EMBTIER_OK;
     struct path directory;
@@ -63,7 +63,7 @@ embtier_status pmem_open(struct pmem *pmem, const embtier_store_options *options
     status = options->pmem_kind == EMBTIER_PMEM_LIBPMEM
                  ? libpmem_source_open(pmem, directory.text)
                  : memkind_source_open(pmem, options->pmem_path ? directory.text : NULL);
-    if (status == EMBTIER_OK && plan->sealed) keep_or_format(pmem, plan);
+    if (status == EMBTIER_OK && geometry->persistent) keep_or_format(pmem, geometry);
     return status;
 }
 
@@ -75,14 +75,15 @@ void pmem_close(struct pmem *pmem, bool store_opened)
         memkind_source_close(pmem);
 }
 
-void pmem_share(const struct pmem *pmem, const struct plan *plan, uint32_t shard,
-                struct cache_memory *memory)
+void pmem_share(const struct pmem *pmem, const struct cache_geometry *geometry, uint32_t stripe,
+                struct arena_memory *memory)
 {
     if (!pmem->memory) return;
-    memory->pmem = pmem->memory + PAGE_BYTES + shard * plan->pmem_shard_bytes;
-    uint64_t *tags = (uint64_t *)(memory->pmem + ((size_t)plan->pmem_units << plan->unit_shift));
-    if (plan->sealed) memory->tags = tags;
-    if (plan->pmem_ghosts) memory->ghosts = tags + plan->pmem_units;
+    memory->pmem = pmem->memory + PAGE_BYTES + stripe * geometry->pmem_stripe_bytes;
+    uint64_t *tags =
+        (uint64_t *)(memory->pmem + ((size_t)geometry->pmem_pages << geometry->page_shift));
+    if (geometry->persistent) memory->tags = tags;
+    if (geometry->pmem_ghosts) memory->ghosts = tags + geometry->pmem_pages;
 }
 
 /* It is never unloaded: memkind leaves handlers with the process. */

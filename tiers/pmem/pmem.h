@@ -31,12 +31,12 @@ struct pmem {
 
 /* It needs pmem_close even if it fails. */
 embtier_status pmem_open(struct pmem *pmem, const embtier_store_options *options,
-                         const struct plan *plan);
+                         const struct cache_geometry *geometry);
 /* Unless the store opened, a file that this made is removed. */
 void pmem_close(struct pmem *pmem, bool store_opened);
-/* Fill in what PMEM gives to a shard's cache. */
-void pmem_share(const struct pmem *pmem, const struct plan *plan, uint32_t shard,
-                struct cache_memory *memory);
+/* Fill in what PMEM gives to a stripe's cache. */
+void pmem_share(const struct pmem *pmem, const struct cache_geometry *geometry, uint32_t stripe,
+                struct arena_memory *memory);
 
 static inline bool pmem_holds(const struct pmem *pmem, const void *row)
 {

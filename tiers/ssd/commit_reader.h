@@ -5,19 +5,20 @@
 #include "tiers/ssd/record_set.h"
 
 /* Zero is closed. It must not move while open. */
-struct archive {
+struct commit_reader {
     struct file_lock lock; /* The pin on the commit. */
     bool salvages_media;   /* Set before opening: as in struct log. */
     struct manifest manifest;
     struct log *log;
-    struct log_table *tables; /* In the manifest's order. */
+    struct ssd_table *tables; /* In the manifest's order. */
 };
 
-/* These need archive_close even if they fail. For the first, the caller keeps the commit's files.
- * The second pins the newest commit, and refuses a directory of mixed stores. */
-embtier_status archive_open(struct archive *archive, const char *directory, uint64_t number,
-                            struct io *io);
-embtier_status archive_open_newest(struct archive *archive, const char *directory, struct io *io);
-void archive_close(struct archive *archive);
+/* These need commit_reader_close even if they fail. For the first, the caller keeps the commit's
+ * files. The second pins the newest commit, and refuses a directory of mixed stores. */
+embtier_status commit_reader_open(struct commit_reader *reader, const char *directory,
+                                  uint64_t number, struct io *io);
+embtier_status commit_reader_open_newest(struct commit_reader *reader, const char *directory,
+                                         struct io *io);
+void commit_reader_close(struct commit_reader *reader);
 
 #endif

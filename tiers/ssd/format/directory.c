@@ -90,8 +90,8 @@ static uint64_t highest(const struct listing *listing, enum file_kind kind)
 
 uint64_t listing_last_commit(const struct listing *listing)
 {
-    return most(most(highest(listing, FILE_MANIFEST), highest(listing, FILE_HISTORY)),
-                highest(listing, FILE_NEWEST));
+    return max_u64(max_u64(highest(listing, FILE_MANIFEST), highest(listing, FILE_HISTORY)),
+                   highest(listing, FILE_NEWEST));
 }
 
 static embtier_status fail_mixed(const char *directory, enum file_kind kind, uint64_t number)
@@ -148,7 +148,7 @@ static bool is_stray(const char *directory, const struct listing *listing,
     if (newest->version == 1) {
         struct manifest older = {0};
         bool foreign = manifest_read(directory, number, &older) == EMBTIER_OK &&
-                       (older.version > 1 || (newest->run_count < FORMAT_1_MAX_RUNS &&
+                       (older.version > 1 || (newest->epoch_count < FORMAT_1_MAX_RUNS &&
                                               !manifest_descends_from(newest, &older)));
         manifest_free(&older);
         return foreign;
@@ -320,8 +320,8 @@ static void mark_newest(const char *directory, const struct listing *listing, ui
             remove_file(directory, FILE_NEWEST, listing->numbers[FILE_NEWEST][i], failure);
 }
 
-embtier_status directory_tidy(const char *directory, const struct listing *listing,
-                              struct keep keep)
+embtier_status directory_delete_obsolete(const char *directory, const struct listing *listing,
+                                         struct keep keep)
 {
     size_t segments = listing->counts[FILE_SEGMENT];
     size_t commits = listing->counts[FILE_HISTORY] + listing->counts[FILE_MANIFEST];

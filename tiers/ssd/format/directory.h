@@ -68,7 +68,7 @@ embtier_status directory_pin(const char *directory, uint64_t number, struct file
 embtier_status directory_pin_newest(const char *directory, struct file_lock *lock,
                                     uint64_t *number_out);
 
-/* What directory_tidy keeps, beside the files of pinned commits. */
+/* What directory_delete_obsolete keeps, beside the files of pinned commits. */
 struct keep {
     const struct manifest *newest;
     const uint64_t *segments;
@@ -77,8 +77,8 @@ struct keep {
 };
 
 /* Remove all else that is in listing. Whatever fails is left for the next time. */
-embtier_status directory_tidy(const char *directory, const struct listing *listing,
-                              struct keep keep);
+embtier_status directory_delete_obsolete(const char *directory, const struct listing *listing,
+                                         struct keep keep);
 
 /* Remove every listed file of a kind. */
 void directory_remove_all(const char *directory, const struct listing *listing,

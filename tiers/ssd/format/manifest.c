@@ -40,12 +40,12 @@ static void put_content(struct stream *stream, const struct manifest *manifest)
     stream_put64(stream, manifest->store_id);
     stream_put64(stream, manifest->floor);
     stream_put(stream, &manifest->bridge, sizeof manifest->bridge);
-    size_t first_run = manifest->run_count - least(manifest->run_count, MAX_RUNS);
+    size_t first_run = manifest->epoch_count - min_u64(manifest->epoch_count, MAX_WRITER_EPOCHS);
     while (manifest->base < manifest->number &&
-           manifest->runs[first_run].last_commit < manifest->base)
+           manifest->epochs[first_run].last_commit < manifest->base)
         first_run++;
-    stream_put_array(stream, manifest->runs + first_run, manifest->run_count - first_run,
-                     sizeof *manifest->runs);
+    stream_put_array(stream, manifest->epochs + first_run, manifest->epoch_count - first_run,
+                     sizeof *manifest->epochs);
     stream_put_array(stream, manifest->meta, manifest->meta_bytes, 1);
     stream_put32(stream, (uint32_t)manifest->table_count);
     for (size_t t = 0; t < manifest->table_count; t++) {
@@ -142,11 +142,12 @@ static void get_content(struct stream *stream, uint64_t number, struct manifest 
         out->floor = stream_get64(stream);
         stream_get(stream, &out->bridge, sizeof out->bridge);
     }
-    out->runs = stream_get_array(stream, MAX_RUNS, sizeof *out->runs, &out->run_count);
+    out->epochs =
+        stream_get_array(stream, MAX_WRITER_EPOCHS, sizeof *out->epochs, &out->epoch_count);
     stream_require(stream,
                    out->number == number && out->base <= number &&
-                       number - out->base <= MAX_CHAIN && out->run_count > 0 &&
-                       out->runs[out->run_count - 1].last_commit == number,
+                       number - out->base <= MAX_CHAIN && out->epoch_count > 0 &&
+                       out->epochs[out->epoch_count - 1].last_commit == number,
                    "it is not the commit that its name says");
     out->meta = stream_get_array(stream, EMBTIER_MAX_META_BYTES, 1, &out->meta_bytes);
     size_t count = stream_get32(stream), segments_left = MAX_SEGMENTS;
@@ -229,15 +230,15 @@ static embtier_status merge_segment(struct manifest_segment *into, size_t *words
 static embtier_status merge_runs(struct manifest *newest, const struct manifest *link)
 {
     size_t older = 0;
-    while (older < link->run_count && link->runs[older].id != newest->runs[0].id) older++;
-    if (older == 0 || older == link->run_count) return EMBTIER_OK;
-    struct run *runs = malloc((older + newest->run_count) * sizeof *runs);
-    if (!runs) return fail_memory();
-    memcpy(runs, link->runs, older * sizeof *runs);
-    memcpy(runs + older, newest->runs, newest->run_count * sizeof *runs);
-    free(newest->runs);
-    newest->runs = runs;
-    newest->run_count += older;
+    while (older < link->epoch_count && link->epochs[older].id != newest->epochs[0].id) older++;
+    if (older == 0 || older == link->epoch_count) return EMBTIER_OK;
+    struct writer_epoch *epochs = malloc((older + newest->epoch_count) * sizeof *epochs);
+    if (!epochs) return fail_memory();
+    memcpy(epochs, link->epochs, older * sizeof *epochs);
+    memcpy(epochs + older, newest->epochs, newest->epoch_count * sizeof *epochs);
+    free(newest->epochs);
+    newest->epochs = epochs;
+    newest->epoch_count += older;
     return EMBTIER_OK;
 }
 
@@ -326,7 +327,7 @@ void manifest_free(struct manifest *manifest)
     manifest_free_liveness(manifest);
     for (size_t t = 0; t < manifest->table_count; t++) free(manifest->tables[t].segments);
     free(manifest->tables);
-    free(manifest->runs);
+    free(manifest->epochs);
     free(manifest->meta);
     *manifest = (struct manifest){0};
 }
@@ -352,7 +353,8 @@ uint64_t manifest_weight(const struct manifest *manifest)
 
 uint64_t manifest_whole_weight(const struct manifest *manifest)
 {
-    uint64_t bytes = manifest->meta_bytes + 64 + manifest->run_count * sizeof(struct run);
+    uint64_t bytes =
+        manifest->meta_bytes + 64 + manifest->epoch_count * sizeof(struct writer_epoch);
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
             bytes += 20 + manifest->tables[t].segments[s].live_words * sizeof(struct live_word);
@@ -361,9 +363,10 @@ uint64_t manifest_whole_weight(const struct manifest *manifest)
 
 bool manifest_descends_from(const struct manifest *manifest, const struct manifest *ancestor)
 {
-    uint64_t id = ancestor->runs[ancestor->run_count - 1].id;
-    for (size_t i = manifest->run_count; i-- > 0;)
-        if (manifest->runs[i].id == id) return ancestor->number <= manifest->runs[i].last_commit;
+    uint64_t id = ancestor->epochs[ancestor->epoch_count - 1].id;
+    for (size_t i = manifest->epoch_count; i-- > 0;)
+        if (manifest->epochs[i].id == id)
+            return ancestor->number <= manifest->epochs[i].last_commit;
     return false;
 }
 

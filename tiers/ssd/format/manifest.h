@@ -10,7 +10,7 @@
 #include "tiers/ssd/format/record.h"
 
 enum {
-    MAX_RUNS = 65536,
+    MAX_WRITER_EPOCHS = 65536,
     MAX_CHAIN = 512,
     MAX_SEGMENTS = (63 << (32 - RECORD_BITS)) - 1 /* What the key index can address. */
 };
@@ -44,7 +44,7 @@ struct manifest_table {
 
 /* The commits of one writer, from its open to its close. A copy of a store goes on under another
  * run, which tells its commits from the original's of the same numbers. */
-struct run {
+struct writer_epoch {
     uint64_t id, last_commit;
 };
 
@@ -60,8 +60,8 @@ struct manifest {
     uint64_t store_id; /* 0 in format 1. */
     uint64_t floor;    /* No file named .manifest has a lower number, unless it was copied in. */
     struct bridge bridge;
-    struct run *runs; /* The ancestry, oldest first. The last made this commit. */
-    size_t run_count;
+    struct writer_epoch *epochs; /* The ancestry, oldest first. The last made this commit. */
+    size_t epoch_count;
     uint8_t *meta;
     size_t meta_bytes;
     struct manifest_table *tables;

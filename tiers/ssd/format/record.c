@@ -18,14 +18,14 @@ bool record_is_sound(uint64_t segment_id, uint64_t offset, const uint8_t *data,
                      uint32_t record_bytes)
 {
     size_t checked_bytes = record_bytes - sizeof(uint32_t);
-    uint32_t checksum = placed_checksum(segment_id, offset, data, checked_bytes);
+    uint32_t checksum = salted_crc(segment_id, offset, data, checked_bytes);
     return memcmp(data + checked_bytes, &checksum, sizeof checksum) == 0;
 }
 
 static uint32_t footer_checksum(uint64_t segment_id, struct footer_place place, const uint8_t *data)
 {
-    return placed_checksum(segment_id, place.offset, data + sizeof(uint32_t),
-                           place.bytes - sizeof(uint32_t));
+    return salted_crc(segment_id, place.offset, data + sizeof(uint32_t),
+                      place.bytes - sizeof(uint32_t));
 }
 
 static void point_at_columns(struct footer *footer, const uint8_t *columns)
@@ -80,7 +80,7 @@ uint32_t footer_find_bytes(uint64_t segment_id, uint32_t offset, const uint8_t *
 {
     uint32_t wanted, crc = 0;
     memcpy(&wanted, data, sizeof wanted);
-    wanted ^= placed_checksum(segment_id, offset, data, 0);
+    wanted ^= salted_crc(segment_id, offset, data, 0);
     for (uint32_t bytes = sizeof wanted + 1; bytes <= limit; bytes++) {
         crc = crc32c(crc, data + bytes - 1, 1);
         if (crc == wanted && bytes > FOOTER_HEAD_BYTES) return bytes;

@@ -54,8 +54,8 @@ struct footer {
 };
 
 /* Covers the segment's id and the offset, so that bytes in the wrong place do not pass. */
-static inline uint32_t placed_checksum(uint64_t segment_id, uint64_t offset, const void *data,
-                                       size_t bytes)
+static inline uint32_t salted_crc(uint64_t segment_id, uint64_t offset, const void *data,
+                                  size_t bytes)
 {
     return crc32c(0, data, bytes) ^ (uint32_t)mix(segment_id + offset);
 }

@@ -19,7 +19,7 @@ static int64_t resize(int fd, uint64_t bytes)
     if (!is_full(result)) return result < 0 ? result : (int64_t)bytes;
     for (uint64_t step = bytes / 2; step >= BLOCK_ALIGNMENT && (size = fs->size(fd)) >= 0;
          step /= 2)
-        fs->resize(fd, least(round_up((uint64_t)size + step, BLOCK_ALIGNMENT), bytes));
+        fs->resize(fd, min_u64(round_up((uint64_t)size + step, BLOCK_ALIGNMENT), bytes));
     return fs->size(fd);
 }
 

@@ -15,10 +15,10 @@ enum { MIN_BLOCK_RECORDS = 8, WRITES_AT_ONCE = 16 };
 /* Small segments waste little on a small table; large ones keep a huge table's files few. */
 uint64_t segment_bytes_for(uint64_t live_bytes)
 {
-    return most(clamp(live_bytes / 16, MIB, 64 * MIB), least(live_bytes / 256, GIB));
+    return max_u64(clamp(live_bytes / 16, MIB, 64 * MIB), min_u64(live_bytes / 256, GIB));
 }
 
-uint64_t table_segment_bytes(const struct log_table *table)
+uint64_t table_segment_bytes(const struct ssd_table *table)
 {
     if (table->log->segment_bytes) return table->log->segment_bytes;
     return segment_bytes_for(table->live_count * table->record_bytes);
@@ -26,14 +26,14 @@ uint64_t table_segment_bytes(const struct log_table *table)
 
 /* Each block costs a footer to read at open and some padding, so large tables get large blocks.
  * The largest is one huge page, which is much quicker to fill and to write than 512 small ones. */
-static uint32_t block_bytes(const struct log_table *table)
+static uint32_t block_bytes(const struct ssd_table *table)
 {
     uint64_t share = OPEN_LIMIT_BYTES / 4 / (table->log->open_blocks + 1);
-    uint64_t bytes = UINT64_C(1) << log2_of(clamp(least(table_segment_bytes(table) / 8, share),
+    uint64_t bytes = UINT64_C(1) << log2_of(clamp(min_u64(table_segment_bytes(table) / 8, share),
                                                   64 * KIB, HUGE_PAGE_BYTES));
     uint64_t fewest = (MIN_BLOCK_RECORDS + 1) * (table->record_bytes + sizeof(struct record_head)) +
                       FOOTER_HEAD_BYTES;
-    return (uint32_t)most(bytes, round_up(fewest, BLOCK_ALIGNMENT));
+    return (uint32_t)max_u64(bytes, round_up(fewest, BLOCK_ALIGNMENT));
 }
 
 static void block_free(struct block *block)
@@ -42,7 +42,7 @@ static void block_free(struct block *block)
     free(block);
 }
 
-static struct block *block_take(struct log *log, uint32_t bytes)
+static struct block *block_alloc(struct log *log, uint32_t bytes)
 {
     for (struct block **link = &log->spare_blocks; *link; link = &(*link)->next_in_queue) {
         struct block *block = *link;
@@ -65,7 +65,7 @@ static void block_spare(struct log *log, struct block *block)
     block->next_in_queue = log->spare_blocks;
     log->spare_blocks = block;
     log->spare_bytes += block->buffer_bytes;
-    while (log->spare_bytes > least(SPARE_LIMIT_BYTES, log->queue_limit_bytes + 2 * MIB)) {
+    while (log->spare_bytes > min_u64(SPARE_LIMIT_BYTES, log->queue_limit_bytes + 2 * MIB)) {
         struct block **link = &log->spare_blocks;
         while ((*link)->next_in_queue) link = &(*link)->next_in_queue;
         log->spare_bytes -= (*link)->buffer_bytes;
@@ -77,8 +77,9 @@ static void block_spare(struct log *log, struct block *block)
 
 void blocks_free(struct log *log)
 {
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        struct block *block = log->slots[slot] ? log->slots[slot]->blocks : NULL;
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
+        struct block *block =
+            log->segments[segment_index] ? log->segments[segment_index]->blocks : NULL;
         for (struct block *next; block; block = next) {
             next = block->next_in_segment;
             block_free(block);
@@ -90,10 +91,10 @@ void blocks_free(struct log *log)
     }
 }
 
-static embtier_status open_block(struct log_table *table, enum log_stream stream)
+static embtier_status open_block(struct ssd_table *table, enum log_stream stream)
 {
     struct log *log = table->log;
-    struct block *block = block_take(log, block_bytes(table));
+    struct block *block = block_alloc(log, block_bytes(table));
     if (!block) return fail_memory();
     struct segment *segment = table->streams[stream].segment;
     if (!segment) {
@@ -114,8 +115,8 @@ static embtier_status open_block(struct log_table *table, enum log_stream stream
     uint32_t gap_bytes = block->first_record * table->record_bytes - block->offset;
     uint64_t room = (block->buffer_bytes - gap_bytes - FOOTER_HEAD_BYTES) /
                     (table->record_bytes + sizeof(struct record_head));
-    block->record_limit = (uint32_t)least(least(room, MAX_BLOCK_RECORDS),
-                                          segment->record_limit - block->first_record);
+    block->record_limit = (uint32_t)min_u64(min_u64(room, MAX_BLOCK_RECORDS),
+                                            segment->record_limit - block->first_record);
     block->record_count = 0;
     memset(block->data, 0, gap_bytes);
     block->next_in_segment = segment->blocks;
@@ -157,7 +158,7 @@ static void seal_block(struct log *log, struct block *block)
     log_want_work(log);
 }
 
-void stream_seal(struct log_table *table, enum log_stream stream, bool segment_too)
+void stream_seal(struct ssd_table *table, enum log_stream stream, bool segment_too)
 {
     struct segment *segment = table->streams[stream].segment;
     if (!segment) return;
@@ -172,27 +173,26 @@ void stream_seal(struct log_table *table, enum log_stream stream, bool segment_t
 }
 
 /* Gives how many of the records fit the block. */
-static size_t fill_block(struct log_table *table, struct block *block, struct log_record *records,
+static size_t fill_block(struct ssd_table *table, struct block *block, struct ssd_record *records,
                          size_t count)
 {
     enum { AHEAD = 8 };
     uint32_t first = block->first_record + block->record_count, record_bytes = table->record_bytes;
-    uint32_t slot_bytes = table->row_bytes - table->weight_bytes;
+    uint32_t state_bytes = table->row_bytes - table->weight_bytes;
     uint8_t *start = block->data + (first * record_bytes - block->offset), *data = start;
-    count = least(count, block->record_limit - block->record_count);
+    count = min_u64(count, block->record_limit - block->record_count);
     for (size_t i = 0; i < count; i++, data += record_bytes) {
         if (i + AHEAD < count) prefetch_bytes(records[i + AHEAD].weights, table->weight_bytes);
         memcpy(data, &records[i].head, sizeof(struct record_head));
         memcpy(data + sizeof(struct record_head), records[i].weights, table->weight_bytes);
-        if (slot_bytes)
-            memcpy(data + sizeof(struct record_head) + table->weight_bytes, records[i].slots,
-                   slot_bytes);
+        if (state_bytes)
+            memcpy(data + sizeof(struct record_head) + table->weight_bytes, records[i].state,
+                   state_bytes);
     }
     /* A pass of its own: a checksum right behind the copy would wait for its stores. */
     for (uint32_t i = 0; i < count; i++, start += record_bytes) {
-        uint32_t checksum =
-            placed_checksum(block->segment->id, (uint64_t)(first + i) * record_bytes, start,
-                            record_bytes - sizeof checksum);
+        uint32_t checksum = salted_crc(block->segment->id, (uint64_t)(first + i) * record_bytes,
+                                       start, record_bytes - sizeof checksum);
         memcpy(start + record_bytes - sizeof checksum, &checksum, sizeof checksum);
         segment_set_live(block->segment, first + i);
         records[i].address = log_address(block->segment, first + i);
@@ -201,8 +201,8 @@ static size_t fill_block(struct log_table *table, struct block *block, struct lo
     return count;
 }
 
-embtier_status log_append(struct log_table *table, enum log_stream stream,
-                          struct log_record *records, size_t count)
+embtier_status log_append(struct ssd_table *table, enum log_stream stream,
+                          struct ssd_record *records, size_t count)
 {
     if (count == 0) return EMBTIER_OK;
     struct log *log = table->log;
@@ -235,8 +235,8 @@ void segment_seal(struct segment *segment, bool segment_too)
 void log_seal(struct log *log, bool segments)
 {
     pthread_mutex_lock(&log->lock);
-    for (size_t slot = 0; slot < log->slot_count; slot++)
-        if (log->slots[slot]) segment_seal(log->slots[slot], segments);
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++)
+        if (log->segments[segment_index]) segment_seal(log->segments[segment_index], segments);
     pthread_mutex_unlock(&log->lock);
 }
 
@@ -301,14 +301,14 @@ static embtier_status write_front(struct log *log)
     embtier_status status = EMBTIER_OK;
     for (; count < waiting; count++) {
         const struct block *block = blocks[count];
-        status = segment_pin_to_write(block->segment, count == 0);
+        status = segment_acquire_fd_to_write(block->segment, count == 0);
         if (status != EMBTIER_OK) break;
         requests[count] =
             (struct io_request){block->segment->fd, block->bytes, block->offset, block->data};
     }
     if (status == EMBTIER_OK || status == EMBTIER_FULL)
         status = io_write(log->io, requests, count, block_written, &wave);
-    for (size_t i = 0; i < count; i++) segment_unpin(blocks[i]->segment);
+    for (size_t i = 0; i < count; i++) segment_release_fd(blocks[i]->segment);
 
     pthread_mutex_lock(&log->lock);
     for (size_t i = 0; i < count && wave.written[i]; i++) {
@@ -359,7 +359,7 @@ embtier_status log_resume(struct log *log)
 
 static uint64_t queue_limit(const struct log *log)
 {
-    return most(log->queue_limit_bytes, 2 * MIB);
+    return max_u64(log->queue_limit_bytes, 2 * MIB);
 }
 
 bool log_is_behind(const struct log *log)
@@ -367,7 +367,7 @@ bool log_is_behind(const struct log *log)
     return log->queued_bytes > queue_limit(log);
 }
 
-embtier_status log_pace(struct log *log)
+embtier_status log_throttle(struct log *log)
 {
     if (!log) return EMBTIER_OK;
     if (log->open_bytes > OPEN_LIMIT_BYTES) log_seal(log, false);

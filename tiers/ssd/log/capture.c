@@ -4,13 +4,13 @@
 
 #include "tiers/ssd/log/internal.h"
 
-embtier_status log_capture_segments(struct log_table *table, struct manifest_table *out)
+embtier_status log_capture_segments(struct ssd_table *table, struct manifest_table *out)
 {
     struct log *log = table->log;
     embtier_status status = EMBTIER_OK;
     pthread_mutex_lock(&log->lock);
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        struct segment *segment = log->slots[slot];
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
+        struct segment *segment = log->segments[segment_index];
         if (!segment || segment->table != table || (segment->sealed && segment->live_count == 0))
             continue;
         struct manifest_segment *stored = ARRAY_ADD(out->segments, out->segment_count);
@@ -69,10 +69,10 @@ static embtier_status sync_segment(const struct manifest_segment *stored)
     struct log *log = segment->table->log;
     uint32_t bytes = (uint32_t)footer_block_end(stored->last_footer);
     if (segment->synced_bytes >= bytes) return EMBTIER_OK;
-    embtier_status status = segment_pin_to_write(segment, true);
+    embtier_status status = segment_acquire_fd_to_write(segment, true);
     if (status != EMBTIER_OK) return status;
     status = file_sync(segment->fd, segment_path(segment).text);
-    segment_unpin(segment);
+    segment_release_fd(segment);
     segment->synced_bytes = bytes;
     return log_refuse_writes(log, status);
 }
@@ -122,7 +122,7 @@ static embtier_status extend(struct segment *segment, uint32_t records)
     return EMBTIER_OK;
 }
 
-embtier_status log_adopt(struct log_table *table, struct manifest_segment *stored,
+embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *stored,
                          const struct manifest_segment *before)
 {
     uint32_t records = stored->last_footer.offset / table->record_bytes;
@@ -145,10 +145,10 @@ embtier_status log_adopt(struct log_table *table, struct manifest_segment *store
 
 embtier_status segment_check_length(struct segment *segment)
 {
-    embtier_status status = segment_pin(segment, true);
+    embtier_status status = segment_acquire_fd(segment, true);
     if (status != EMBTIER_OK) return status;
     int64_t bytes = fs->size(segment->fd);
-    segment_unpin(segment);
+    segment_release_fd(segment);
     if (bytes < 0) return fail_io(bytes, "measure", segment_path(segment).text);
     if ((uint64_t)bytes >= footer_block_end(segment->last_footer)) return EMBTIER_OK;
     return fail_damaged(segment_path(segment).text, "it is cut short");
@@ -168,12 +168,12 @@ void log_adopt_block(struct segment *segment, const struct footer *footer,
     pthread_mutex_unlock(&segment->table->log->lock);
 }
 
-void log_release_manifest(struct manifest *manifest)
+void log_unpin_manifest(struct manifest *manifest)
 {
     for (size_t t = 0; t < manifest->table_count; t++) {
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++) {
             struct manifest_segment *stored = &manifest->tables[t].segments[s];
-            if (stored->held) log_release_segment(stored->held);
+            if (stored->held) log_unpin_segment(stored->held);
             stored->held = NULL;
         }
     }

@@ -23,15 +23,16 @@ void segment_note_lost(struct segment *segment, uint32_t record, bool lost)
 void log_note_lost(struct log *log, uint64_t address, bool lost)
 {
     pthread_mutex_lock(&log->lock);
-    segment_note_lost(log->slots[address >> RECORD_BITS], address_record(address), lost);
+    segment_note_lost(log->segments[address >> RECORD_BITS], address_record(address), lost);
     pthread_mutex_unlock(&log->lock);
 }
 
 /* Needs lock held. */
 static struct segment *segment_with_id(const struct log *log, uint64_t id)
 {
-    for (size_t slot = 0; slot < log->slot_count; slot++)
-        if (log->slots[slot] && log->slots[slot]->id == id) return log->slots[slot];
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++)
+        if (log->segments[segment_index] && log->segments[segment_index]->id == id)
+            return log->segments[segment_index];
     return NULL;
 }
 
@@ -56,14 +57,14 @@ void log_note_damaged(struct log *log, uint64_t id)
  */
 void log_note_missing(struct log *log, const struct listing *listing)
 {
-    for (size_t slot = 0;; slot++) {
+    for (size_t segment_index = 0;; segment_index++) {
         pthread_mutex_lock(&log->lock);
-        while (slot < log->slot_count &&
-               (!log->slots[slot] || log->slots[slot]->written_bytes == 0 ||
-                listing_has(listing, FILE_SEGMENT, log->slots[slot]->id)))
-            slot++;
-        bool more = slot < log->slot_count;
-        uint64_t id = more ? log->slots[slot]->id : 0;
+        while (segment_index < log->segment_count &&
+               (!log->segments[segment_index] || log->segments[segment_index]->written_bytes == 0 ||
+                listing_has(listing, FILE_SEGMENT, log->segments[segment_index]->id)))
+            segment_index++;
+        bool more = segment_index < log->segment_count;
+        uint64_t id = more ? log->segments[segment_index]->id : 0;
         pthread_mutex_unlock(&log->lock);
         if (!more) return;
         if (file_try_open(stored_path(log->directory.text, FILE_SEGMENT, id).text) == -ENOENT)

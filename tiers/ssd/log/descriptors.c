@@ -58,7 +58,7 @@ static embtier_status open_file(struct log *log, struct segment *segment)
     return EMBTIER_OK;
 }
 
-embtier_status segment_pin(struct segment *segment, bool wait)
+embtier_status segment_acquire_fd(struct segment *segment, bool wait)
 {
     struct log *log = segment->table->log;
     struct descriptors *descriptors = &log->descriptors;
@@ -74,19 +74,19 @@ embtier_status segment_pin(struct segment *segment, bool wait)
     return status;
 }
 
-embtier_status segment_pin_to_write(struct segment *segment, bool wait)
+embtier_status segment_acquire_fd_to_write(struct segment *segment, bool wait)
 {
     struct log *log = segment->table->log;
-    embtier_status status = segment_pin(segment, wait);
+    embtier_status status = segment_acquire_fd(segment, wait);
     if (status != EMBTIER_CORRUPT) return status;
     log_note_damaged(log, segment->id);
     pthread_mutex_lock(&log->descriptors.lock);
     segment->on_disk = segment->fd >= 0;
     pthread_mutex_unlock(&log->descriptors.lock);
-    return segment_pin(segment, wait);
+    return segment_acquire_fd(segment, wait);
 }
 
-void segment_unpin(struct segment *segment)
+void segment_release_fd(struct segment *segment)
 {
     struct descriptors *descriptors = &segment->table->log->descriptors;
     pthread_mutex_lock(&descriptors->lock);

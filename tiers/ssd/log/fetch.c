@@ -18,11 +18,11 @@ struct span {
 
 struct fetch {
     struct log *log;
-    struct log_record *const *records;
+    struct ssd_record *const *records;
     uint64_t *order;
     struct io_request *requests;
     struct span *spans;
-    struct io_chores chores;
+    struct io_idle_hook idle_hook;
     struct failure failure;
 };
 
@@ -47,25 +47,25 @@ static uint64_t *sort_by_address(uint64_t *order, uint64_t *other, size_t count)
     return order;
 }
 
-static struct log_record *record_at(const struct fetch *fetch, size_t position)
+static struct ssd_record *record_at(const struct fetch *fetch, size_t position)
 {
     return fetch->records[fetch->order[position] % (1 << INDEX_BITS)];
 }
 
-static uint64_t offset_at(const struct fetch *fetch, const struct log_table *table, size_t position)
+static uint64_t offset_at(const struct fetch *fetch, const struct ssd_table *table, size_t position)
 {
     return (uint64_t)address_record(fetch->order[position] >> INDEX_BITS) * table->record_bytes;
 }
 
-static embtier_status deliver(const struct segment *segment, struct log_record *record,
+static embtier_status deliver(const struct segment *segment, struct ssd_record *record,
                               const uint8_t *data)
 {
-    const struct log_table *table = segment->table;
+    const struct ssd_table *table = segment->table;
     const uint8_t *row = data + sizeof record->head;
     memcpy(&record->head, data, sizeof record->head);
     if (record->weights) memcpy(record->weights, row, table->weight_bytes);
-    if (record->slots)
-        memcpy(record->slots, row + table->weight_bytes, table->row_bytes - table->weight_bytes);
+    if (record->state)
+        memcpy(record->state, row + table->weight_bytes, table->row_bytes - table->weight_bytes);
     record->lost = record->head.timestamp & RECORD_LOST ? LOST_MARKED : LOST_NOT;
     if (!record->lost) return EMBTIER_OK;
     return fail(EMBTIER_CORRUPT, "compaction found a row damaged, and marked it as lost in '%s'",
@@ -86,9 +86,9 @@ static embtier_status landed(void *context, size_t index, const void *data, int6
     if (is_media_error(result)) mark_span(fetch, span, LOST_MEDIA);
     if (result < 0) return fail_io(result, "read", segment_path(segment).text);
     embtier_status status = EMBTIER_OK;
-    const struct log_table *table = segment->table;
+    const struct ssd_table *table = segment->table;
     for (size_t position = span->first; position < span->end; position++) {
-        struct log_record *record = record_at(fetch, position);
+        struct ssd_record *record = record_at(fetch, position);
         uint64_t offset = offset_at(fetch, table, position),
                  start = offset - fetch->requests[index].offset;
         const uint8_t *bytes = (const uint8_t *)data + start;
@@ -116,8 +116,9 @@ static size_t plan(struct fetch *fetch, size_t count)
     uint64_t mask = BLOCK_ALIGNMENT - 1;
     pthread_mutex_lock(&log->lock);
     for (uint32_t position = 0; position < count; position++) {
-        struct segment *segment = log->slots[fetch->order[position] >> (INDEX_BITS + RECORD_BITS)];
-        const struct log_table *table = segment->table;
+        struct segment *segment =
+            log->segments[fetch->order[position] >> (INDEX_BITS + RECORD_BITS)];
+        const struct ssd_table *table = segment->table;
         uint64_t offset = offset_at(fetch, table, position);
         if (offset >= segment->written_bytes) {
             const struct block *block = segment->blocks;
@@ -163,7 +164,7 @@ static size_t read_wave(struct fetch *fetch, size_t count, uint8_t *buffer)
         size_t buffer_bytes = buffer_bytes_of(request);
         if (used_bytes + buffer_bytes > WAVE_BUFFER_BYTES) break;
         embtier_status status = starts_segment(fetch, wave)
-                                    ? segment_pin(fetch->spans[wave].segment, wave == 0)
+                                    ? segment_acquire_fd(fetch->spans[wave].segment, wave == 0)
                                     : EMBTIER_OK;
         if (status != EMBTIER_OK && wave > 0) break;
         if (status != EMBTIER_OK) {
@@ -178,23 +179,23 @@ static size_t read_wave(struct fetch *fetch, size_t count, uint8_t *buffer)
         used_bytes += buffer_bytes;
         bytes += request->bytes;
     }
-    failure_keep(failure, io_read(log->io, fetch->requests, wave, landed, fetch, fetch->chores));
+    failure_keep(failure, io_read(log->io, fetch->requests, wave, landed, fetch, fetch->idle_hook));
     log->bytes_read += bytes;
     for (size_t i = 0; i < wave; i++)
-        if (starts_segment(fetch, i)) segment_unpin(fetch->spans[i].segment);
+        if (starts_segment(fetch, i)) segment_release_fd(fetch->spans[i].segment);
     return wave;
 }
 
 static embtier_status fetch_some(struct log *log, struct scratch *scratch,
-                                 struct log_record *const *records, size_t count,
-                                 struct io_chores chores, uint64_t *reads_out)
+                                 struct ssd_record *const *records, size_t count,
+                                 struct io_idle_hook idle_hook, uint64_t *reads_out)
 {
-    uint64_t *order = scratch_take(scratch, 2 * count * sizeof *order);
+    uint64_t *order = scratch_alloc(scratch, 2 * count * sizeof *order);
     struct fetch fetch = {.log = log,
                           .records = records,
-                          .requests = scratch_take(scratch, count * sizeof *fetch.requests),
-                          .spans = scratch_take(scratch, count * sizeof *fetch.spans),
-                          .chores = chores};
+                          .requests = scratch_alloc(scratch, count * sizeof *fetch.requests),
+                          .spans = scratch_alloc(scratch, count * sizeof *fetch.spans),
+                          .idle_hook = idle_hook};
     if (scratch_failed(scratch)) return fail_memory();
     for (size_t i = 0; i < count; i++) {
         records[i]->lost = LOST_UNREAD;
@@ -204,7 +205,7 @@ static embtier_status fetch_some(struct log *log, struct scratch *scratch,
     size_t left = plan(&fetch, count), buffer_bytes = 0;
     if (reads_out) *reads_out += left;
     for (size_t i = 0; i < left; i++) buffer_bytes += buffer_bytes_of(&fetch.requests[i]);
-    uint8_t *buffer = scratch_take(scratch, least(buffer_bytes, WAVE_BUFFER_BYTES));
+    uint8_t *buffer = scratch_alloc(scratch, min_u64(buffer_bytes, WAVE_BUFFER_BYTES));
     if (!buffer) return fail_memory();
 
     while (left > 0) {
@@ -217,24 +218,24 @@ static embtier_status fetch_some(struct log *log, struct scratch *scratch,
 }
 
 embtier_status log_fetch(struct log *log, struct scratch *scratch,
-                         struct log_record *const *records, size_t count, struct io_chores chores,
-                         uint64_t *reads_out)
+                         struct ssd_record *const *records, size_t count,
+                         struct io_idle_hook idle_hook, uint64_t *reads_out)
 {
     embtier_status status = EMBTIER_OK;
     for (size_t done = 0; done < count && status == EMBTIER_OK; done += 1 << INDEX_BITS)
-        status = fetch_some(log, scratch, records + done, least(count - done, 1 << INDEX_BITS),
-                            chores, reads_out);
+        status = fetch_some(log, scratch, records + done, min_u64(count - done, 1 << INDEX_BITS),
+                            idle_hook, reads_out);
     return status;
 }
 
-bool log_lend_rows(const struct log_table *table, struct scratch *scratch,
-                   struct log_record *records, size_t count)
+bool log_lend_rows(const struct ssd_table *table, struct scratch *scratch,
+                   struct ssd_record *records, size_t count)
 {
-    uint8_t *row = scratch_take(scratch, count * table->row_bytes);
+    uint8_t *row = scratch_alloc(scratch, count * table->row_bytes);
     if (!row) return false;
     for (size_t i = 0; i < count; i++, row += table->row_bytes) {
         records[i].weights = row;
-        records[i].slots = row + table->weight_bytes;
+        records[i].state = row + table->weight_bytes;
     }
     return true;
 }

@@ -38,7 +38,7 @@ static embtier_status read_range(struct segment *segment, uint8_t *buffer, uint6
     uint64_t start = offset - offset % BLOCK_ALIGNMENT,
              bytes = round_up(end, BLOCK_ALIGNMENT) - start;
     if (copy_unwritten(segment, buffer, start, bytes)) return EMBTIER_OK;
-    embtier_status status = segment_pin(segment, true);
+    embtier_status status = segment_acquire_fd(segment, true);
     if (status == EMBTIER_CORRUPT) memset(buffer, 0, bytes);
     if (status != EMBTIER_OK) return status;
     int64_t result = file_read(segment->fd, buffer, bytes, start);
@@ -59,7 +59,7 @@ static embtier_status read_range(struct segment *segment, uint8_t *buffer, uint6
         memset(buffer + result, 0, bytes - (uint64_t)result);
         status = fail_damaged(path.text, "it is cut short");
     }
-    segment_unpin(segment);
+    segment_release_fd(segment);
     return status;
 }
 
@@ -80,7 +80,7 @@ static embtier_status read_footer(const struct walk *walk, struct footer_place p
 static embtier_status find_footer(const struct walk *walk, uint32_t offset, uint32_t limit,
                                   struct footer_place *place_out)
 {
-    uint32_t bytes = (uint32_t)least(limit - offset, MAX_FOOTER_BYTES);
+    uint32_t bytes = (uint32_t)min_u64(limit - offset, MAX_FOOTER_BYTES);
     embtier_status status = read_range(walk->segment, walk->second_buffer, offset, offset + bytes);
     if (status != EMBTIER_OK && status != EMBTIER_CORRUPT) return status;
     bytes = footer_find_bytes(walk->segment->id, offset,
@@ -109,12 +109,12 @@ static embtier_status rebuild(struct walk *walk, struct footer_place damaged,
     struct segment *segment = walk->segment;
     uint32_t record_bytes = segment->table->record_bytes;
     uint32_t lowest = (uint32_t)divide_up(footer_block_end(stop), record_bytes);
-    if (!walk->second_buffer) walk->second_buffer = scratch_take(walk->scratch, BUFFER_BYTES);
+    if (!walk->second_buffer) walk->second_buffer = scratch_alloc(walk->scratch, BUFFER_BYTES);
     embtier_status status = walk->second_buffer ? EMBTIER_OK : fail_memory();
     *previous_out = stop;
     for (uint32_t end = damaged.offset / record_bytes; end > lowest && status == EMBTIER_OK;) {
         uint32_t first =
-            end - (uint32_t)least(end - lowest, MAX_FOOTER_COLUMN_BYTES / record_bytes);
+            end - (uint32_t)min_u64(end - lowest, MAX_FOOTER_COLUMN_BYTES / record_bytes);
         status = read_range(segment, walk->buffer, (uint64_t)first * record_bytes,
                             (uint64_t)end * record_bytes);
         if (status == EMBTIER_OK || status == EMBTIER_CORRUPT) status = interrupt_poll();
@@ -145,8 +145,8 @@ embtier_status log_walk(struct segment *segment, struct footer_place last, struc
     struct scratch *scratch = scratch_borrow(pool);
     struct walk walk = {.segment = segment,
                         .scratch = scratch,
-                        .buffer = scratch_take(scratch, BUFFER_BYTES),
-                        .columns = scratch_take(scratch, MAX_FOOTER_COLUMN_BYTES),
+                        .buffer = scratch_alloc(scratch, BUFFER_BYTES),
+                        .columns = scratch_alloc(scratch, MAX_FOOTER_COLUMN_BYTES),
                         .visit = visit,
                         .context = context};
     embtier_status status = scratch_failed(scratch) ? fail_memory() : EMBTIER_OK;

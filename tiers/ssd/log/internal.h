@@ -6,7 +6,7 @@
  *   L1  A slot is not reused while anyone holds a reference to its segment. So an address that was
  *       claimed, and is still in the index, is the same record.
  *   L2  Bytes that were written never change, and a reopened log starts new segments.
- *   L3  lock is never held across I/O, so calls marked "no I/O" may be made under a shard's lock.
+ *   L3  lock is never held across I/O, so calls marked "no I/O" may be made under a stripe's lock.
  *   L4  A failed write pauses the log: its blocks stay queued and readable, and are tried again.
  *       After a failed sync nothing more is written. */
 #ifndef TIERS_SSD_LOG_INTERNAL_H
@@ -28,9 +28,9 @@ enum loss_cause {
     LOST_MARKED   /* It is sound, and has RECORD_LOST. Its head and row were filled. */
 };
 
-struct log_record {
+struct ssd_record {
     struct record_head head;
-    void *weights, *slots; /* A fetch fills both, or skips one that is NULL. */
+    void *weights, *state; /* A fetch fills both, or skips one that is NULL. */
     uint64_t address;      /* 0 for none: calls pass over such a record. */
     enum loss_cause lost;
 };
@@ -47,8 +47,8 @@ struct block {
 
 struct segment {
     uint64_t id;
-    struct log_table *table;
-    uint32_t slot;
+    struct ssd_table *table;
+    uint32_t segment_index;
     uint32_t record_limit; /* The bits in live. */
     struct footer_place last_footer;
     uint32_t written_bytes, synced_bytes;
@@ -76,7 +76,7 @@ struct segment {
 /* Compaction's survivors are colder than new rows, so they fill segments of their own. */
 enum log_stream { STREAM_FRESH, STREAM_MOVED, STREAMS };
 
-struct log_table {
+struct ssd_table {
     struct log *log;
     void *owner; /* For the engine to find the table. */
     const char *name;
@@ -117,8 +117,8 @@ struct log {
     pthread_mutex_t lock; /* Guards all below, the segments, and each table but for its index. */
     pthread_cond_t wanted;
     bool has_work, stopping;
-    struct segment **slots, *dead;
-    size_t slot_count, first_free_slot;
+    struct segment **segments, *dead;
+    size_t segment_count, first_free_index;
     struct block *queue, **queue_end, *spare_blocks;
     _Atomic uint64_t blocks_queued;
     _Atomic uint64_t queued_bytes, open_bytes;
@@ -134,7 +134,7 @@ struct log {
 
 static inline uint64_t log_address(const struct segment *segment, size_t record)
 {
-    return (uint64_t)segment->slot << RECORD_BITS | record;
+    return (uint64_t)segment->segment_index << RECORD_BITS | record;
 }
 
 static inline uint32_t address_record(uint64_t address)
@@ -161,25 +161,26 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
 /* Before any of its tables is freed. */
 void log_free(struct log *log);
 
-void log_table_init(struct log_table *table, struct log *log,
+void ssd_table_init(struct ssd_table *table, struct log *log,
                     const struct table_definition *definition, void *owner);
 /* Every record dies, and the index is emptied. */
-void log_table_drop(struct log_table *table);
+void ssd_table_drop(struct ssd_table *table);
 
 /* No I/O. A claim holds a record's segment until the release; the record must be live. */
-void log_claim(struct log *log, const struct log_record *records, size_t count);
-void log_release(struct log *log, const struct log_record *records, size_t count);
-void log_release_segment(struct segment *segment);
+void log_pin(struct log *log, const struct ssd_record *records, size_t count);
+void log_unpin(struct log *log, const struct ssd_record *records, size_t count);
+void log_unpin_segment(struct segment *segment);
 /* No I/O. Turn the addresses of live records into numbers that mean those same records in any
  * process. 0 stays 0. */
 void log_identify(struct log *log, uint64_t *addresses, size_t count);
 /* No I/O. The records die, unless they are dead already, and their addresses become 0. */
-void log_discard(struct log *log, struct log_record *records, size_t count);
+void log_discard(struct log *log, struct ssd_record *records, size_t count);
 
 /* Close the segments that nothing needs, and remove the files of those that no manifest named. */
 void log_sweep(struct log *log);
 /* Remove the listed files that nothing refers to. It adds the log's own segments to keep. */
-embtier_status log_tidy(struct log *log, const struct listing *listing, struct keep keep);
+embtier_status log_delete_obsolete(struct log *log, const struct listing *listing,
+                                   struct keep keep);
 
 /* For a writer that has appended nothing yet: cut off what the last one wrote past its commit. */
 void log_cut_tails(struct log *log);
@@ -200,7 +201,7 @@ struct log_totals {
 struct log_totals log_totals(struct log *log);
 
 /* These need lock held. A new segment has no reference and is not sealed. */
-embtier_status segment_create(struct log_table *table, uint64_t id, uint32_t record_limit,
+embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t record_limit,
                               struct segment **segment_out);
 void segment_set_live(struct segment *segment, uint32_t record);
 void segment_set_dead(struct segment *segment, uint32_t record);
@@ -210,8 +211,8 @@ void log_want_work(struct log *log);
 /* ---- Writing (append.c) ---- */
 
 /* No I/O. Give every record an address, or none. A fresh record gets its commit stamp here. */
-embtier_status log_append(struct log_table *table, enum log_stream stream,
-                          struct log_record *records, size_t count);
+embtier_status log_append(struct ssd_table *table, enum log_stream stream,
+                          struct ssd_record *records, size_t count);
 /* No I/O. Queue all open blocks; and if segments is set, end their segments too. */
 void log_seal(struct log *log, bool segments);
 /* Write the blocks that are queued now. This is what ends a pause. */
@@ -219,9 +220,9 @@ embtier_status log_flush(struct log *log);
 /* Flush if the log is paused. A write calls it first: during a pause, more changed rows would only
  * make the next commit harder. */
 embtier_status log_resume(struct log *log);
-/* Call after appends, with no shard locked: it writes if too much is waiting. */
-embtier_status log_pace(struct log *log);
-/* Whether log_pace would write. */
+/* Call after appends, with no stripe locked: it writes if too much is waiting. */
+embtier_status log_throttle(struct log *log);
+/* Whether log_throttle would write. */
 bool log_is_behind(const struct log *log);
 /* No I/O. EMBTIER_IO after a failed sync. log_check_running gives it during a pause too. */
 embtier_status log_check_writable(struct log *log);
@@ -232,8 +233,8 @@ embtier_status log_refuse_writes(struct log *log, embtier_status status);
 uint64_t segment_bytes_for(uint64_t live_bytes);
 
 /* These need lock held. */
-uint64_t table_segment_bytes(const struct log_table *table);
-void stream_seal(struct log_table *table, enum log_stream stream, bool segment_too);
+uint64_t table_segment_bytes(const struct ssd_table *table);
+void stream_seal(struct ssd_table *table, enum log_stream stream, bool segment_too);
 void segment_seal(struct segment *segment, bool segment_too);
 void blocks_free(struct log *log);
 
@@ -242,12 +243,12 @@ void blocks_free(struct log *log);
 /* Read claimed records of any tables, all at once, and check them. One that fails is marked lost
  * and the rest are still read. reads_out, if not NULL, gets the number of requests. */
 embtier_status log_fetch(struct log *log, struct scratch *scratch,
-                         struct log_record *const *records, size_t count, struct io_chores chores,
-                         uint64_t *reads_out);
+                         struct ssd_record *const *records, size_t count,
+                         struct io_idle_hook idle_hook, uint64_t *reads_out);
 
 /* Give each record a row of scratch. */
-bool log_lend_rows(const struct log_table *table, struct scratch *scratch,
-                   struct log_record *records, size_t count);
+bool log_lend_rows(const struct ssd_table *table, struct scratch *scratch,
+                   struct ssd_record *records, size_t count);
 
 /* ---- Footers (footers.c) ---- */
 
@@ -285,18 +286,18 @@ uint32_t log_discard_unnamed(struct log *log, uint64_t id);
 embtier_status descriptors_init(struct descriptors *descriptors);
 /* Open the segment's file, and keep its fd valid until the unpin. A caller who holds pins passes
  * wait = false, and gets EMBTIER_FULL, with no message, if every descriptor is taken. */
-embtier_status segment_pin(struct segment *segment, bool wait);
+embtier_status segment_acquire_fd(struct segment *segment, bool wait);
 /* The same to write or sync it. A file that was removed is made again, as a damaged one: the blocks
  * of all tables wait behind this one's. */
-embtier_status segment_pin_to_write(struct segment *segment, bool wait);
-void segment_unpin(struct segment *segment);
+embtier_status segment_acquire_fd_to_write(struct segment *segment, bool wait);
+void segment_release_fd(struct segment *segment);
 void segment_close(struct segment *segment);
 
 /* ---- Commits (capture.c) ---- */
 
 /* Hold the table's segments in a manifest, and note their lengths. From the first of these to
  * log_capture_liveness no record may be born or die, and no block may be open. */
-embtier_status log_capture_segments(struct log_table *table, struct manifest_table *out);
+embtier_status log_capture_segments(struct ssd_table *table, struct manifest_table *out);
 /* Add the words that changed since the last capture, or all of them. */
 embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, bool all);
 /* Make durable all that the manifest names. After a failed sync the log refuses writes. */
@@ -307,14 +308,14 @@ void log_published(struct log *log, const struct manifest *manifest);
 
 /* Hold a stored segment in its manifest, with no record live yet. before is the same segment in an
  * earlier manifest that holds it, or NULL. */
-embtier_status log_adopt(struct log_table *table, struct manifest_segment *stored,
+embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *stored,
                          const struct manifest_segment *before);
 embtier_status segment_check_length(struct segment *segment);
 /* Count a stored block, and make live those of its records that are set in live. */
 void log_adopt_block(struct segment *segment, const struct footer *footer,
                      struct footer_place place, const uint64_t *live);
 /* Let go of the segments that a manifest holds. */
-void log_release_manifest(struct manifest *manifest);
+void log_unpin_manifest(struct manifest *manifest);
 
 /* ---- Choosing what to compact (space.c) ---- */
 

@@ -50,7 +50,7 @@ static uint64_t hash_of(struct key_entry entry, uint32_t table_number, uint64_t 
 
 static uint64_t distance(uint64_t a, uint64_t b)
 {
-    return most(a, b) - least(a, b);
+    return max_u64(a, b) - min_u64(a, b);
 }
 
 /* The place that holds the word, or before which it belongs. */
@@ -111,9 +111,9 @@ static uint64_t spread_from_front(struct key_table table)
         struct key_entry entry = table.entries[from];
         table.entries[from] = (struct key_entry){0};
         uint64_t home = key_home(&table, entry.word);
-        to = most(least(home, to - 1), from);
+        to = max_u64(min_u64(home, to - 1), from);
         table.entries[to] = entry;
-        farthest = most(farthest, distance(home, to));
+        farthest = max_u64(farthest, distance(home, to));
     }
     return farthest;
 }
@@ -134,10 +134,10 @@ static void release(void *entries, size_t bytes)
 /* What is added is zero. */
 static void *reallocate(void *entries, size_t old_bytes, size_t bytes)
 {
-    if (least(old_bytes, bytes) >= MAPPED_BYTES) return pages_remap(entries, old_bytes, bytes);
+    if (min_u64(old_bytes, bytes) >= MAPPED_BYTES) return pages_remap(entries, old_bytes, bytes);
     void *moved = bytes >= MAPPED_BYTES ? pages_map(bytes) : calloc(1, bytes);
     if (!moved) return NULL;
-    if (entries) memcpy(moved, entries, least(old_bytes, bytes));
+    if (entries) memcpy(moved, entries, min_u64(old_bytes, bytes));
     release(entries, old_bytes);
     return moved;
 }

@@ -1,7 +1,7 @@
 /* Where each key's record is in the log: sorted hash tables of 12-byte entries.
  *
  * The top bits of a hash pick one of 64 tables, so they need not be stored, one table grows at a
- * time, and each lies within one shard, whose lock guards it. Together they are 63% to 82% full:
+ * time, and each lies within one stripe, whose lock guards it. Together they are 63% to 82% full:
  * 15 to 19 bytes a key.
  *
  * Each call takes constant time on average, in whatever order the hashes come. */

@@ -35,13 +35,13 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
     log->queue_limit_bytes = options->buffer_bytes;
     log->commit = (uint32_t)options->commit + 1;
     log->queue_end = &log->queue;
-    log->first_free_slot = 1;
+    log->first_free_index = 1;
     pthread_mutex_init(&log->lock, NULL);
     pthread_mutex_init(&log->write_lock, NULL);
     pthread_cond_init(&log->wanted, NULL);
     log->columns = malloc(MAX_FOOTER_COLUMN_BYTES); /* NOLINT(clang-analyzer-unix.MallocSizeof) */
     /* Slot 0 stays empty, so that no address is 0. */
-    if (!log->columns || !ARRAY_ADD(log->slots, log->slot_count)) return fail_memory();
+    if (!log->columns || !ARRAY_ADD(log->segments, log->segment_count)) return fail_memory();
     embtier_status status = descriptors_init(&log->descriptors);
     return status == EMBTIER_OK ? probe_direct_io(log, options->commit) : status;
 }
@@ -63,15 +63,15 @@ void log_free(struct log *log)
     if (!log) return;
     log_sweep(log);
     blocks_free(log);
-    for (size_t slot = 0; slot < log->slot_count; slot++)
-        if (log->slots[slot]) segment_free(log->slots[slot]);
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++)
+        if (log->segments[segment_index]) segment_free(log->segments[segment_index]);
     free(log->descriptors.holders);
-    free(log->slots);
+    free(log->segments);
     free(log->columns);
     free(log);
 }
 
-void log_table_init(struct log_table *table, struct log *log,
+void ssd_table_init(struct ssd_table *table, struct log *log,
                     const struct table_definition *definition, void *owner)
 {
     table->log = log;
@@ -82,18 +82,19 @@ void log_table_init(struct log_table *table, struct log *log,
     table->record_bytes = table->row_bytes + RECORD_EXTRA_BYTES;
 }
 
-embtier_status segment_create(struct log_table *table, uint64_t id, uint32_t record_limit,
+embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t record_limit,
                               struct segment **segment_out)
 {
     struct log *log = table->log;
-    while (log->first_free_slot < log->slot_count && log->slots[log->first_free_slot])
-        log->first_free_slot++;
-    if (log->first_free_slot > MAX_SEGMENTS)
+    while (log->first_free_index < log->segment_count && log->segments[log->first_free_index])
+        log->first_free_index++;
+    if (log->first_free_index > MAX_SEGMENTS)
         return fail(
             EMBTIER_FULL,
             "the store has %d segments, the most it can; compact it, with a larger segment_bytes",
             MAX_SEGMENTS);
-    if (log->first_free_slot == log->slot_count && !ARRAY_ADD(log->slots, log->slot_count))
+    if (log->first_free_index == log->segment_count &&
+        !ARRAY_ADD(log->segments, log->segment_count))
         return fail_memory();
 
     struct segment *segment = malloc(sizeof *segment);
@@ -107,12 +108,12 @@ embtier_status segment_create(struct log_table *table, uint64_t id, uint32_t rec
     }
     *segment = (struct segment){.id = id,
                                 .table = table,
-                                .slot = (uint32_t)log->first_free_slot,
+                                .segment_index = (uint32_t)log->first_free_index,
                                 .record_limit = record_limit,
                                 .live = live,
                                 .changed = changed,
                                 .fd = -1};
-    *segment_out = log->slots[segment->slot] = segment;
+    *segment_out = log->segments[segment->segment_index] = segment;
     table->segment_count++;
     return EMBTIER_OK;
 }
@@ -128,8 +129,8 @@ void segment_settle(struct segment *segment)
 {
     if (!segment->sealed || segment->live_count || segment->references || segment->blocks) return;
     struct log *log = segment->table->log;
-    log->slots[segment->slot] = NULL;
-    log->first_free_slot = least(log->first_free_slot, segment->slot);
+    log->segments[segment->segment_index] = NULL;
+    log->first_free_index = min_u64(log->first_free_index, segment->segment_index);
     if (segment->in_manifest) log->released_bytes += segment->synced_bytes;
     segment->next_dead = log->dead;
     log->dead = segment;
@@ -153,15 +154,15 @@ void segment_set_dead(struct segment *segment, uint32_t record)
     if (--segment->live_count == 0) segment_settle(segment);
 }
 
-void log_table_drop(struct log_table *table)
+void ssd_table_drop(struct ssd_table *table)
 {
     struct log *log = table->log;
     key_index_clear(&table->index);
     if (!log) return;
     pthread_mutex_lock(&log->lock);
     for (enum log_stream stream = 0; stream < STREAMS; stream++) stream_seal(table, stream, true);
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        struct segment *segment = log->slots[slot];
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
+        struct segment *segment = log->segments[segment_index];
         if (!segment || segment->table != table) continue;
         memset(segment->live, 0, bitmap_words(segment->record_limit) * sizeof *segment->live);
         segment->live_count = 0;
@@ -171,12 +172,12 @@ void log_table_drop(struct log_table *table)
     pthread_mutex_unlock(&log->lock);
 }
 
-void log_claim(struct log *log, const struct log_record *records, size_t count)
+void log_pin(struct log *log, const struct ssd_record *records, size_t count)
 {
     if (!log || count == 0) return;
     pthread_mutex_lock(&log->lock);
     for (size_t i = 0; i < count; i++)
-        if (records[i].address) log->slots[records[i].address >> RECORD_BITS]->references++;
+        if (records[i].address) log->segments[records[i].address >> RECORD_BITS]->references++;
     pthread_mutex_unlock(&log->lock);
 }
 
@@ -186,23 +187,23 @@ void log_identify(struct log *log, uint64_t *addresses, size_t count)
     for (size_t i = 0; i < count; i++)
         if (addresses[i])
             addresses[i] =
-                log->slots[addresses[i] >> RECORD_BITS]->id + address_record(addresses[i]);
+                log->segments[addresses[i] >> RECORD_BITS]->id + address_record(addresses[i]);
     pthread_mutex_unlock(&log->lock);
 }
 
-void log_release(struct log *log, const struct log_record *records, size_t count)
+void log_unpin(struct log *log, const struct ssd_record *records, size_t count)
 {
     if (!log || count == 0) return;
     pthread_mutex_lock(&log->lock);
     for (size_t i = 0; i < count; i++) {
         if (!records[i].address) continue;
-        struct segment *segment = log->slots[records[i].address >> RECORD_BITS];
+        struct segment *segment = log->segments[records[i].address >> RECORD_BITS];
         if (--segment->references == 0) segment_settle(segment);
     }
     pthread_mutex_unlock(&log->lock);
 }
 
-void log_release_segment(struct segment *segment)
+void log_unpin_segment(struct segment *segment)
 {
     struct log *log = segment->table->log;
     pthread_mutex_lock(&log->lock);
@@ -211,13 +212,13 @@ void log_release_segment(struct segment *segment)
     pthread_mutex_unlock(&log->lock);
 }
 
-void log_discard(struct log *log, struct log_record *records, size_t count)
+void log_discard(struct log *log, struct ssd_record *records, size_t count)
 {
     if (!log || count == 0) return;
     pthread_mutex_lock(&log->lock);
     for (size_t i = 0; i < count; i++) {
         if (!records[i].address) continue;
-        segment_set_dead(log->slots[records[i].address >> RECORD_BITS],
+        segment_set_dead(log->segments[records[i].address >> RECORD_BITS],
                          address_record(records[i].address));
         records[i].address = 0;
     }
@@ -243,17 +244,18 @@ void log_sweep(struct log *log)
 
 /* The listing is older than the list of segments, so a segment that starts meanwhile is either
  * unlisted or kept. */
-embtier_status log_tidy(struct log *log, const struct listing *listing, struct keep keep)
+embtier_status log_delete_obsolete(struct log *log, const struct listing *listing, struct keep keep)
 {
     log_sweep(log);
     pthread_mutex_lock(&log->lock);
-    uint64_t *ids = malloc(log->slot_count * sizeof *ids);
-    for (size_t slot = 0; ids && slot < log->slot_count; slot++)
-        if (log->slots[slot]) ids[keep.segment_count++] = log->slots[slot]->id;
+    uint64_t *ids = malloc(log->segment_count * sizeof *ids);
+    for (size_t segment_index = 0; ids && segment_index < log->segment_count; segment_index++)
+        if (log->segments[segment_index])
+            ids[keep.segment_count++] = log->segments[segment_index]->id;
     pthread_mutex_unlock(&log->lock);
     keep.segments = ids;
     embtier_status status =
-        ids ? directory_tidy(log->directory.text, listing, keep) : fail_memory();
+        ids ? directory_delete_obsolete(log->directory.text, listing, keep) : fail_memory();
     free(ids);
     return status;
 }
@@ -261,8 +263,8 @@ embtier_status log_tidy(struct log *log, const struct listing *listing, struct k
 /* A file with a second name may be another store's, whose writer is still appending to it. */
 void log_cut_tails(struct log *log)
 {
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        const struct segment *segment = log->slots[slot];
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
+        const struct segment *segment = log->segments[segment_index];
         int fd = segment ? fs->open(segment_path(segment).text, O_RDWR) : -ENOENT;
         if (fd < 0) continue;
         if (fs->size(fd) > (int64_t)segment->written_bytes && fs->links(fd) == 1)
@@ -318,13 +320,13 @@ struct log_totals log_totals(struct log *log)
     struct log_totals totals = {0};
     if (!log) return totals;
     pthread_mutex_lock(&log->lock);
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        const struct segment *segment = log->slots[slot];
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
+        const struct segment *segment = log->segments[segment_index];
         if (!segment) continue;
         totals.segments++;
         uint64_t bytes = footer_block_end(segment->last_footer);
         totals.disk_bytes += bytes;
-        totals.largest_segment_bytes = most(totals.largest_segment_bytes, bytes);
+        totals.largest_segment_bytes = max_u64(totals.largest_segment_bytes, bytes);
         totals.live_records += segment->live_count;
         totals.live_bytes += (uint64_t)segment->live_count * segment->table->row_bytes;
         count_damage(segment, &totals);

@@ -7,134 +7,137 @@
 #include "base/interrupt.h"
 
 /* Needs the log's lock. */
-static embtier_status add(struct view *view, struct segment *segment, const uint64_t *bits,
+static embtier_status add(struct record_set *set, struct segment *segment, const uint64_t *bits,
                           size_t words)
 {
-    while (view->slot_count <= segment->slot)
-        if (!ARRAY_ADD(view->slots, view->slot_count)) return fail_memory();
+    while (set->segment_count <= segment->segment_index)
+        if (!ARRAY_ADD(set->segments, set->segment_count)) return fail_memory();
     uint64_t *copy = malloc(words * sizeof *copy);
     if (!copy) return fail_memory();
     memcpy(copy, bits, words * sizeof *copy);
-    view->slots[segment->slot] = (struct view_segment){segment, copy, words};
+    set->segments[segment->segment_index] = (struct set_segment){segment, copy, words};
     segment->references++;
     return EMBTIER_OK;
 }
 
-embtier_status view_add_live(struct view *view, struct segment *segment)
+embtier_status record_set_add_live(struct record_set *set, struct segment *segment)
 {
-    struct log *log = view->table->log;
+    struct log *log = set->table->log;
     embtier_status status = EMBTIER_OK;
     pthread_mutex_lock(&log->lock);
-    for (size_t slot = 0; slot < log->slot_count && status == EMBTIER_OK; slot++) {
-        struct segment *found = log->slots[slot];
-        if (found && found->live_count &&
-            (segment ? found == segment : found->table == view->table))
-            status = add(view, found, found->live, bitmap_words(found->record_limit));
+    for (size_t segment_index = 0; segment_index < log->segment_count && status == EMBTIER_OK;
+         segment_index++) {
+        struct segment *found = log->segments[segment_index];
+        if (found && found->live_count && (segment ? found == segment : found->table == set->table))
+            status = add(set, found, found->live, bitmap_words(found->record_limit));
     }
     pthread_mutex_unlock(&log->lock);
     return status;
 }
 
-embtier_status view_add_lost(struct view *view)
+embtier_status record_set_add_lost(struct record_set *set)
 {
-    struct log *log = view->table->log;
+    struct log *log = set->table->log;
     embtier_status status = EMBTIER_OK;
     pthread_mutex_lock(&log->lock);
-    for (size_t slot = 0; slot < log->slot_count && status == EMBTIER_OK; slot++) {
-        struct segment *found = log->slots[slot];
-        if (found && found->lost && found->table == view->table)
-            status = add(view, found, found->lost, bitmap_words(found->record_limit));
+    for (size_t segment_index = 0; segment_index < log->segment_count && status == EMBTIER_OK;
+         segment_index++) {
+        struct segment *found = log->segments[segment_index];
+        if (found && found->lost && found->table == set->table)
+            status = add(set, found, found->lost, bitmap_words(found->record_limit));
     }
     pthread_mutex_unlock(&log->lock);
     return status;
 }
 
-embtier_status view_add_stored(struct view *view, const struct manifest_segment *stored,
-                               const struct manifest_segment *except)
+embtier_status record_set_add_stored(struct record_set *set, const struct manifest_segment *stored,
+                                     const struct manifest_segment *except)
 {
-    size_t shared = except ? least(except->live_words, stored->live_words) : 0;
+    size_t shared = except ? min_u64(except->live_words, stored->live_words) : 0;
     uint64_t any = 0;
     for (size_t word = 0; word < stored->live_words; word++)
         any |= stored->live[word] & ~(word < shared ? except->live[word] : 0);
     if (!any) return EMBTIER_OK;
-    pthread_mutex_lock(&view->table->log->lock);
-    embtier_status status = add(view, stored->held, stored->live, stored->live_words);
-    pthread_mutex_unlock(&view->table->log->lock);
+    pthread_mutex_lock(&set->table->log->lock);
+    embtier_status status = add(set, stored->held, stored->live, stored->live_words);
+    pthread_mutex_unlock(&set->table->log->lock);
     for (size_t word = 0; status == EMBTIER_OK && word < shared; word++)
-        view->slots[stored->held->slot].bits[word] &= ~except->live[word];
+        set->segments[stored->held->segment_index].bits[word] &= ~except->live[word];
     return status;
 }
 
-bool view_has(const struct view *view, uint64_t address)
+bool record_set_has(const struct record_set *set, uint64_t address)
 {
-    size_t slot = address >> RECORD_BITS, record = address_record(address);
-    return slot < view->slot_count && record / 64 < view->slots[slot].words &&
-           bit_get(view->slots[slot].bits, record);
+    size_t segment_index = address >> RECORD_BITS, record = address_record(address);
+    return segment_index < set->segment_count && record / 64 < set->segments[segment_index].words &&
+           bit_get(set->segments[segment_index].bits, record);
 }
 
-void view_remove(struct view *view, uint64_t address)
+void record_set_remove(struct record_set *set, uint64_t address)
 {
-    if (view_has(view, address))
-        bit_clear(view->slots[address >> RECORD_BITS].bits, address_record(address));
+    if (record_set_has(set, address))
+        bit_clear(set->segments[address >> RECORD_BITS].bits, address_record(address));
 }
 
 /* The next address, or 0 at the end. */
-static uint64_t advance(struct view *view)
+static uint64_t advance(struct record_set *set)
 {
-    for (size_t slot; (slot = view->position >> RECORD_BITS) < view->slot_count;) {
-        const struct view_segment *held = &view->slots[slot];
-        size_t record = bit_next(held->bits, held->words, address_record(view->position));
+    for (size_t segment_index;
+         (segment_index = set->position >> RECORD_BITS) < set->segment_count;) {
+        const struct set_segment *held = &set->segments[segment_index];
+        size_t record = bit_next(held->bits, held->words, address_record(set->position));
         if (record < held->words * 64) {
-            view->position = log_address(held->segment, record) + 1;
-            return view->position - 1;
+            set->position = log_address(held->segment, record) + 1;
+            return set->position - 1;
         }
-        view->position = (uint64_t)(slot + 1) << RECORD_BITS;
+        set->position = (uint64_t)(segment_index + 1) << RECORD_BITS;
     }
     return 0;
 }
 
-embtier_status view_read(struct view *view, struct scratch *scratch, size_t limit,
-                         struct log_record **records_out, size_t *count_out)
+embtier_status record_set_read(struct record_set *set, struct scratch *scratch, size_t limit,
+                               struct ssd_record **records_out, size_t *count_out)
 {
     *count_out = 0;
-    limit = least(limit, clamp(MIB / view->table->record_bytes, 1, 8192));
-    struct log_record *records = scratch_take(scratch, limit * sizeof *records);
-    struct log_record **wanted = scratch_take(scratch, limit * sizeof(void *));
-    if (!wanted || !log_lend_rows(view->table, scratch, records, limit)) return fail_memory();
+    limit = min_u64(limit, clamp(MIB / set->table->record_bytes, 1, 8192));
+    struct ssd_record *records = scratch_alloc(scratch, limit * sizeof *records);
+    struct ssd_record **wanted = scratch_alloc(scratch, limit * sizeof(void *));
+    if (!wanted || !log_lend_rows(set->table, scratch, records, limit)) return fail_memory();
     size_t count = 0;
-    for (; count < limit && (records[count].address = advance(view)) != 0; count++)
+    for (; count < limit && (records[count].address = advance(set)) != 0; count++)
         wanted[count] = &records[count];
     *records_out = records;
     *count_out = count;
-    return log_fetch(view->table->log, scratch, wanted, count, (struct io_chores){0}, NULL);
+    return log_fetch(set->table->log, scratch, wanted, count, (struct io_idle_hook){0}, NULL);
 }
 
 /* Neighbours share a read, so one bad sector fails records that lie outside it. */
-embtier_status view_read_lost_again(const struct view *view, struct scratch *scratch,
-                                    struct log_record *records, size_t count,
-                                    struct failure *on_loss)
+embtier_status record_set_read_lost_again(const struct record_set *set, struct scratch *scratch,
+                                          struct ssd_record *records, size_t count,
+                                          struct failure *on_loss)
 {
-    for (struct log_record *record = records; record < records + count; record++) {
+    for (struct ssd_record *record = records; record < records + count; record++) {
         if (!record->lost || (record->lost == LOST_MISSING && on_loss->status)) continue;
         embtier_status status =
-            log_fetch(view->table->log, scratch, &record, 1, (struct io_chores){0}, NULL);
+            log_fetch(set->table->log, scratch, &record, 1, (struct io_idle_hook){0}, NULL);
         if (status == EMBTIER_NO_MEMORY || record->lost == LOST_UNREAD) return status;
         failure_keep(on_loss, status);
     }
     return EMBTIER_OK;
 }
 
-embtier_status view_read_all(struct view *view, struct scratch_pool *pool, view_visit *visit,
-                             void *context, struct failure *on_loss)
+embtier_status record_set_read_all(struct record_set *set, struct scratch_pool *pool,
+                                   record_set_visit *visit, void *context, struct failure *on_loss)
 {
     embtier_status status = EMBTIER_OK;
     for (size_t count = 1; count > 0 && status == EMBTIER_OK;) {
         struct scratch *scratch = scratch_borrow(pool);
-        struct log_record *records = NULL;
+        struct ssd_record *records = NULL;
         status = interrupt_poll();
-        if (status == EMBTIER_OK) status = view_read(view, scratch, SIZE_MAX, &records, &count);
+        if (status == EMBTIER_OK)
+            status = record_set_read(set, scratch, SIZE_MAX, &records, &count);
         if (on_loss && (status == EMBTIER_CORRUPT || status == EMBTIER_IO))
-            status = view_read_lost_again(view, scratch, records, count, on_loss);
+            status = record_set_read_lost_again(set, scratch, records, count, on_loss);
         if (status == EMBTIER_OK && count > 0) status = visit(context, scratch, records, count);
         scratch_return(pool, scratch);
     }
@@ -142,10 +145,11 @@ embtier_status view_read_all(struct view *view, struct scratch_pool *pool, view_
 }
 
 struct coverage {
-    const struct view *view;
+    const struct record_set *set;
     footer_visit *visit;
     void *context;
-    uint64_t records_left; /* Of the view's in this segment, that no footer has named so far. */
+    uint64_t
+        records_left; /* Of the record set's in this segment, that no footer has named so far. */
 };
 
 static embtier_status count_and_visit(void *context, struct segment *segment,
@@ -154,18 +158,19 @@ static embtier_status count_and_visit(void *context, struct segment *segment,
     struct coverage *coverage = context;
     for (uint32_t i = 0; i < footer->record_count; i++)
         coverage->records_left -=
-            view_has(coverage->view, log_address(segment, footer->first_record + i));
+            record_set_has(coverage->set, log_address(segment, footer->first_record + i));
     return coverage->visit(coverage->context, segment, footer, place);
 }
 
-embtier_status view_walk(const struct view *view, struct scratch_pool *pool, footer_visit *visit,
-                         void *context)
+embtier_status record_set_walk(const struct record_set *set, struct scratch_pool *pool,
+                               footer_visit *visit, void *context)
 {
     embtier_status status = EMBTIER_OK;
-    for (size_t slot = 0; slot < view->slot_count && status == EMBTIER_OK; slot++) {
-        const struct view_segment *held = &view->slots[slot];
+    for (size_t segment_index = 0; segment_index < set->segment_count && status == EMBTIER_OK;
+         segment_index++) {
+        const struct set_segment *held = &set->segments[segment_index];
         if (!held->segment) continue;
-        struct coverage coverage = {view, visit, context, bit_count(held->bits, held->words)};
+        struct coverage coverage = {set, visit, context, bit_count(held->bits, held->words)};
         struct failure damage = {0};
         status = log_walk(held->segment, held->segment->last_footer, (struct footer_place){0}, pool,
                           count_and_visit, &coverage, &damage);
@@ -174,25 +179,26 @@ embtier_status view_walk(const struct view *view, struct scratch_pool *pool, foo
     return status;
 }
 
-void view_revive(const struct view *view)
+void record_set_revive(const struct record_set *set)
 {
-    pthread_mutex_lock(&view->table->log->lock);
-    for (size_t slot = 0; slot < view->slot_count; slot++) {
-        const struct view_segment *held = &view->slots[slot];
+    pthread_mutex_lock(&set->table->log->lock);
+    for (size_t segment_index = 0; segment_index < set->segment_count; segment_index++) {
+        const struct set_segment *held = &set->segments[segment_index];
         for (size_t record = 0;
              (record = bit_next(held->bits, held->words, record)) < held->words * 64; record++)
             if (!bit_get(held->segment->live, record))
                 segment_set_live(held->segment, (uint32_t)record);
     }
-    pthread_mutex_unlock(&view->table->log->lock);
+    pthread_mutex_unlock(&set->table->log->lock);
 }
 
-void view_free(struct view *view)
+void record_set_free(struct record_set *set)
 {
-    for (size_t slot = 0; slot < view->slot_count; slot++) {
-        if (view->slots[slot].segment) log_release_segment(view->slots[slot].segment);
-        free(view->slots[slot].bits);
+    for (size_t segment_index = 0; segment_index < set->segment_count; segment_index++) {
+        if (set->segments[segment_index].segment)
+            log_unpin_segment(set->segments[segment_index].segment);
+        free(set->segments[segment_index].bits);
     }
-    free(view->slots);
-    *view = (struct view){.table = view->table};
+    free(set->segments);
+    *set = (struct record_set){.table = set->table};
 }

@@ -16,15 +16,15 @@ static double useful_bytes(const struct segment *segment)
     return (double)segment->payload_bytes * segment->live_count / segment->record_count;
 }
 
-static uint64_t full_bytes(const struct log_table *table)
+static uint64_t full_bytes(const struct ssd_table *table)
 {
-    return least(table_segment_bytes(table), (uint64_t)MAX_SEGMENT_RECORDS * table->record_bytes);
+    return min_u64(table_segment_bytes(table), (uint64_t)MAX_SEGMENT_RECORDS * table->record_bytes);
 }
 
 /* A tiny segment counts as mostly empty, so that those left by many opens get merged. */
 static double charged_bytes(const struct segment *segment)
 {
-    return (double)most(footer_block_end(segment->last_footer), full_bytes(segment->table) / 8);
+    return (double)max_u64(footer_block_end(segment->last_footer), full_bytes(segment->table) / 8);
 }
 
 static bool is_sparse(const struct segment *segment)
@@ -42,7 +42,7 @@ static bool gains_from_compaction(const struct segment *segment, bool thorough)
 {
     if (segment->live_count < segment->record_count) return thorough || is_sparse(segment);
     /* With no dead record, it must shed the padding of many commits, or merge with another. */
-    const struct log_table *table = segment->table;
+    const struct ssd_table *table = segment->table;
     uint64_t least_bytes = round_up(segment->payload_bytes, BLOCK_ALIGNMENT);
     bool padded =
         (double)least_bytes < WORTH_COMPACTING * (double)footer_block_end(segment->last_footer);
@@ -56,9 +56,9 @@ static double open_waste_bytes(const struct segment *segment)
     const struct block *block = segment->blocks;
     bool is_open = block && block->offset == footer_block_end(segment->last_footer);
     uint32_t live = segment->live_count -
-                    (uint32_t)least(segment->live_count, is_open ? block->record_count : 0);
+                    (uint32_t)min_u64(segment->live_count, is_open ? block->record_count : 0);
     return (double)footer_block_end(segment->last_footer) -
-           (double)segment->payload_bytes * live / (double)most(segment->record_count, 1);
+           (double)segment->payload_bytes * live / (double)max_u64(segment->record_count, 1);
 }
 
 /* Compaction leaves open segments alone, which costs little with a few tables. With many, each
@@ -67,14 +67,15 @@ static void seal_wasteful_segments(struct log *log)
 {
     double waste = 0;
     uint64_t allowed = 0;
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        const struct segment *segment = log->slots[slot];
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
+        const struct segment *segment = log->segments[segment_index];
         if (!segment || segment->sealed) continue;
         waste += open_waste_bytes(segment);
-        allowed = most(allowed, full_bytes(segment->table));
+        allowed = max_u64(allowed, full_bytes(segment->table));
     }
-    for (size_t slot = 0; slot < log->slot_count && waste > (double)allowed; slot++) {
-        struct segment *segment = log->slots[slot];
+    for (size_t segment_index = 0; segment_index < log->segment_count && waste > (double)allowed;
+         segment_index++) {
+        struct segment *segment = log->segments[segment_index];
         if (segment && !segment->sealed &&
             open_waste_bytes(segment) - BLOCK_ALIGNMENT >
                 (1 - WORTH_COMPACTING) * (double)footer_block_end(segment->last_footer))
@@ -86,14 +87,14 @@ static uint64_t excess_bytes(struct log *log, uint32_t percent)
 {
     double total = 0, needed = 0;
     uint64_t slack = 0;
-    for (size_t slot = 0; slot < log->slot_count; slot++)
-        if (log->slots[slot]) log->slots[slot]->table->sparse_segments = 0;
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        const struct segment *segment = log->slots[slot];
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++)
+        if (log->segments[segment_index]) log->segments[segment_index]->table->sparse_segments = 0;
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
+        const struct segment *segment = log->segments[segment_index];
         if (!holds_rows(segment)) continue;
         needed += useful_bytes(segment);
         total += segment->sealed ? charged_bytes(segment) : useful_bytes(segment);
-        slack = most(slack, full_bytes(segment->table));
+        slack = max_u64(slack, full_bytes(segment->table));
         segment->table->sparse_segments += is_sparse(segment);
     }
     return (uint64_t)fmax(total - needed * percent / 100 - (double)slack, 0);
@@ -121,7 +122,7 @@ static bool gains_in_memory(const struct segment *segment)
 {
     uint64_t freed_bytes = footer_block_end(segment->last_footer) -
                            (segment->in_manifest ? segment->written_bytes : 0);
-    return frees_disk(segment) && useful_bytes(segment) < (double)least(freed_bytes, 48 * MIB);
+    return frees_disk(segment) && useful_bytes(segment) < (double)min_u64(freed_bytes, 48 * MIB);
 }
 
 static double fullness(const struct segment *segment)
@@ -152,11 +153,11 @@ struct segment *log_pick_victim(struct log *log, const struct compaction *round,
     *lacked_out = 0;
     pthread_mutex_lock(&log->lock);
     bool within = excess_bytes(log, round->percent) == 0 || log->reclaimed_bytes >= round->goal;
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        struct segment *segment = log->slots[slot];
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
+        struct segment *segment = log->segments[segment_index];
         if (!is_wanted(segment, round->victims, within)) continue;
         if (copy_bytes(segment) > room_bytes)
-            *lacked_out = least(*lacked_out ? *lacked_out : UINT64_MAX, copy_bytes(segment));
+            *lacked_out = min_u64(*lacked_out ? *lacked_out : UINT64_MAX, copy_bytes(segment));
         else if (!victim || fullness(segment) < fullness(victim))
             victim = segment;
     }
@@ -180,13 +181,13 @@ uint64_t log_reclaimable_bytes(struct log *log, uint64_t room_bytes)
 {
     uint64_t bytes = 0;
     pthread_mutex_lock(&log->lock);
-    for (size_t slot = 0; slot < log->slot_count; slot++) {
-        const struct segment *segment = log->slots[slot];
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
+        const struct segment *segment = log->segments[segment_index];
         if (!segment || !segment->record_count || !frees_disk(segment) ||
             copy_bytes(segment) > room_bytes)
             continue;
         uint64_t size = footer_block_end(segment->last_footer);
-        bytes += size - least(size, copy_bytes(segment));
+        bytes += size - min_u64(size, copy_bytes(segment));
     }
     pthread_mutex_unlock(&log->lock);
     return bytes;
@@ -203,7 +204,7 @@ bool log_mark_stuck(struct segment *segment)
 void log_forget_stuck(struct log *log)
 {
     pthread_mutex_lock(&log->lock);
-    for (size_t slot = 0; slot < log->slot_count; slot++)
-        if (log->slots[slot]) log->slots[slot]->stuck_at = 0;
+    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++)
+        if (log->segments[segment_index]) log->segments[segment_index]->stuck_at = 0;
     pthread_mutex_unlock(&log->lock);
 }
