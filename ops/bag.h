@@ -24,7 +24,7 @@ LANES_INLINE float weight_at(struct bag bag, size_t i)
     return bag.weights ? bag.weights[i] : 1;
 }
 
-/* 0 for a bag with no rows, whatever the combiner. */
+/* Returns what the bag's weighted sum is divided by. It is 0 for a bag with no rows. */
 LANES_INLINE float bag_divisor(struct bag bag, const void *const *rows, embtier_combiner combiner)
 {
     size_t present = 0;
@@ -46,7 +46,7 @@ LANES_INLINE lanes over_divisor(lanes sum, float divisor)
     return divisor == 1 ? sum : divisor == 0 ? (lanes){0} : sum / divisor;
 }
 
-/* Each entry's weight over the divisor. */
+/* Writes each entry's weight over the bag's divisor. */
 LANES_INLINE void bag_factors(struct bag bag, const void *const *rows, embtier_combiner combiner,
                               float *factors_out)
 {
@@ -55,7 +55,8 @@ LANES_INLINE void bag_factors(struct bag bag, const void *const *rows, embtier_c
         factors_out[i] = rows[i] && divisor != 0 ? weight_at(bag, i) / divisor : 0;
 }
 
-/* The dot product of a gradient and a row, which max_norm has scaled by factor. */
+/* Returns the dot product of a gradient and a row. factor is the scaling that max_norm applied to
+ * the row. */
 LANES_INLINE float row_dot(struct row_format format, const void *row, float factor,
                            const float *gradient)
 {

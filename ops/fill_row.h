@@ -5,7 +5,8 @@
 #include "ops/initial_value.h"
 #include "ops/weights.h"
 
-/* A row of float32: the given one, or else one that is drawn as it is read. */
+/* Where a row's float32 values come from: the caller's floats if given is set, otherwise an
+ * initializer that draws them as they are read. */
 struct source {
     bool given;
     const float *floats;
@@ -14,7 +15,7 @@ struct source {
     uint64_t state;
 };
 
-/* Each row then needs its state. */
+/* The caller must set the result's state for each row, with row_state. */
 LANES_INLINE struct source source_of(const embtier_initializer *initializer)
 {
     struct source source = {.kind = initializer->kind,
@@ -28,7 +29,7 @@ LANES_INLINE struct source source_of(const embtier_initializer *initializer)
     return source;
 }
 
-/* What lies past the end of the row is unspecified. */
+/* Lanes past the end of the row are unspecified. */
 LANES_INLINE lanes source_load(const struct source *source, size_t column, size_t dim)
 {
     if (source->given) return lanes_load(source->floats + column, dim - column);
@@ -40,7 +41,7 @@ LANES_INLINE lanes source_load(const struct source *source, size_t column, size_
     return source->offset + source->scale * unit;
 }
 
-/* The fill functions return whether the type holds the row. */
+/* The fill functions return whether the type can hold the row. */
 
 LANES_INLINE bool fill_halves(struct row_format format, const struct source *source, void *row)
 {
@@ -61,7 +62,7 @@ LANES_INLINE bool find_range(const struct source *source, size_t dim, struct int
     lanes lows = lanes_all(INFINITY), highs = lanes_all(-INFINITY);
     lanes_u32 marks = {0};
     for (size_t column = 0; column < dim; column += LANES) {
-        /* Adding 0 leaves one kind of zero, so the order of the comparisons cannot show. */
+        /* Adding 0 turns -0 into +0, so the order of the comparisons cannot change a bit. */
         lanes value = source_load(source, column, dim) + 0.0F;
         marks |= mark_non_finite(value);
         lows = lanes_min(lanes_pad(value, dim - column, lows), lows);
@@ -86,8 +87,7 @@ LANES_INLINE bool fill_int8(struct row_format format, const struct source *sourc
         size_t left = format.dim - column;
         lanes above = source_load(source, column, format.dim) - range.bias;
         lanes steps = lanes_min(lanes_quotient(above, lanes_all(range.scale)), lanes_all(255));
-        /* Beside 2^23 floats are whole numbers, so the sum rounds, and its low byte is the result.
-         */
+        /* Floats near 2^23 are integers, so the addition rounds, and the low byte is the result. */
         lanes_u32 bits = lanes_bits(lanes_pad(steps, left, (lanes){0}) + 0x1p23F);
         lanes_u8 packed = LANES_TRUNCATE(LANES_TRUNCATE(bits, lanes_u16), lanes_u8);
         packed_store(row + column, 1, left, &packed);
@@ -107,7 +107,7 @@ LANES_INLINE bool fill_narrow(struct row_format format, const struct source *sou
 
 LANES_INLINE void fill_plain(struct row_format format, double value, char *row)
 {
-    /* Two int32, or one of the others. */
+    /* bits holds two copies of an int32, or one 64-bit value. */
     uint64_t bits;
     memcpy(&bits, &value, sizeof bits);
     if (format.type == EMBTIER_INT64) bits = (uint64_t)(int64_t)value;

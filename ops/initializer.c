@@ -1,4 +1,4 @@
-/* An initializer's options. The values that it gives are in initial_value.h. */
+/* An initializer's defaults and checks. The values that it draws are in initial_value.h. */
 #include "ops/ops.h"
 #include "ops/parameter.h"
 

@@ -1,5 +1,5 @@
-/* The kernels: each loop of loops/, run in the default float mode. A kernel file compiles them at
- * its own width. */
+/* The kernels' entry points, which run the loops of loops/ in the default float mode. Each
+ * kernels_*.c file includes this, and so compiles them at its own vector width. */
 #ifndef OPS_KERNEL_LOOPS_H
 #define OPS_KERNEL_LOOPS_H
 

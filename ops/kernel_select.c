@@ -4,7 +4,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-/* Not every compiler's __builtin_cpu_supports knows it. */
+/* Some compilers' __builtin_cpu_supports does not know F16C, so this asks CPUID. */
 static bool has_f16c(void)
 {
     unsigned eax, ebx, ecx, edx;

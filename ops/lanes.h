@@ -1,9 +1,9 @@
-/* The type that arithmetic is written in: LANES floats, worked on side by side with C's operators.
+/* `lanes`, the vector type that all arithmetic is written in: LANES floats, with C's operators.
  *
- * Lanes mix only in reduce.h, so the width cannot change a result. A SIMD kernel file defines LANES
- * and LANES_TARGET before it includes this, and supplies the functions left open here, in packed.h
- * and in reduce.h. Without them a lane is a plain float, as the scalar reference or a GPU thread
- * needs. */
+ * Only reduce.h combines different lanes, so the width cannot change a result. A SIMD kernel file
+ * defines LANES and LANES_TARGET before it includes this, and supplies the functions that are only
+ * declared here, in packed.h and in reduce.h. By default `lanes` is a plain float, as the scalar
+ * reference and a GPU thread need. */
 #ifndef OPS_LANES_H
 #define OPS_LANES_H
 
@@ -22,7 +22,8 @@
 #endif
 #define LANES_INLINE static inline __attribute__((always_inline)) LANES_TARGET
 
-/* For a loop whose sum goes through reduce.h. On a GPU, a team of threads shares its columns. */
+/* Loops over a row's columns, in the order that reduce.h needs. On a GPU, a team of threads shares
+ * the columns. */
 #ifndef FOR_COLUMNS
 #define FOR_COLUMNS(column, dim) for (size_t column = 0; (column) < (dim); (column) += LANES)
 #endif
@@ -31,7 +32,7 @@
 
 typedef float lanes;
 typedef uint32_t lanes_u32;
-typedef int32_t lanes_i32; /* Also what a comparison gives. */
+typedef int32_t lanes_i32; /* This is also the type of a comparison. */
 typedef float lanes_unaligned __attribute__((may_alias));
 
 LANES_INLINE lanes lanes_load(const float *from, size_t floats_left)
@@ -73,13 +74,13 @@ typedef uint32_t lanes_u32 __attribute__((vector_size(4 * LANES)));
 typedef int32_t lanes_i32 __attribute__((vector_size(4 * LANES)));
 typedef float lanes_unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-/* These touch only the first count floats, fewer than LANES. The other lanes load as zero. */
+/* Partial loads and stores touch only count floats, fewer than LANES. Other lanes load as 0. */
 LANES_INLINE lanes lanes_load_part(const float *from, size_t count);
 LANES_INLINE void lanes_store_part(float *to, size_t count, lanes value);
 LANES_INLINE lanes lanes_sqrt(lanes value);
 LANES_INLINE lanes_u32 lanes_max_bits(lanes_u32 a, lanes_u32 b);
 
-/* Loads and stores stop at the end of the row, which is floats_left away. */
+/* Loads and stores stop at the end of the row, which has floats_left floats remaining. */
 LANES_INLINE lanes lanes_load(const float *from, size_t floats_left)
 {
     if (__builtin_expect(floats_left < LANES, 0)) return lanes_load_part(from, floats_left);
@@ -130,7 +131,7 @@ LANES_INLINE lanes lanes_select(lanes_i32 condition, lanes yes, lanes no)
     return lanes_from_bits(lanes_select_bits(condition, lanes_bits(yes), lanes_bits(no)));
 }
 
-/* These give b if either is NaN, or if they are equal. */
+/* lanes_min and lanes_max return b if either value is NaN, or if they are equal. */
 LANES_INLINE lanes lanes_min(lanes a, lanes b)
 {
     return lanes_select(a < b, a, b);
@@ -146,13 +147,13 @@ LANES_INLINE lanes lanes_abs(lanes value)
     return lanes_from_bits(lanes_bits(value) & 0x7FFFFFFFU);
 }
 
-/* To at most limit either way. A NaN stays. */
+/* Clamps to the range from -limit to limit. A NaN stays NaN. */
 LANES_INLINE lanes lanes_clip(lanes value, float limit)
 {
     return lanes_max(lanes_all(-limit), lanes_min(lanes_all(limit), value));
 }
 
-/* 0 where the divisor is 0. */
+/* Divides, but returns 0 in each lane whose divisor is 0. */
 LANES_INLINE lanes lanes_quotient(lanes dividend, lanes divisor)
 {
     return lanes_select(divisor != 0.0F, dividend / divisor, (lanes){0});
@@ -177,8 +178,9 @@ LANES_INLINE bool any_marked(lanes_u32 marks)
     return all >> 31;
 }
 
-/* A peak is the bits of the largest size that each lane has seen. As unsigned numbers those keep
- * the order of the sizes, with NaN above infinity and anything negative above NaN. */
+/* A "peak" holds the bits of the largest magnitude that each lane has seen. Compared as unsigned
+ * integers, those bits keep the order of the magnitudes, with NaN above infinity and any negative
+ * value above NaN. */
 LANES_INLINE lanes_u32 peak_raise(lanes_u32 peak, lanes value)
 {
     return lanes_max_bits(peak, lanes_bits(lanes_abs(value)));
@@ -190,7 +192,7 @@ LANES_INLINE bool peak_is_within(lanes_u32 peak, float limit)
     return !any_marked(peak | (peak + (0x7FFFFFFFU - lanes_bits(lanes_all(limit)))));
 }
 
-/* The column of each lane, given that of the first. */
+/* Returns the column of each lane, given the column of the first. */
 LANES_INLINE lanes_u32 lanes_columns(size_t first)
 {
     const uint32_t offsets[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

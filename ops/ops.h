@@ -1,28 +1,31 @@
-/* Arithmetic on rows: what the engine asks of optimizers, initializers and the SIMD kernels.
+/* Arithmetic on rows: the optimizers, initializers, row types and SIMD kernels, as the engine sees
+ * them. This module owns no memory and takes no locks; the caller keeps the rows in place.
  *
- * Every kernel set gives the scalar set's bits, whatever the caller's rounding and denormal modes.
- * Kernels take a whole batch, and prefetch the rows and gradients ahead of themselves. */
+ * Every kernel set produces the same bits as the scalar set, whatever the caller's rounding and
+ * denormal modes. A kernel takes a whole batch, and prefetches the rows and gradients that it will
+ * need next. In comments here, "state" is the optimizer's state, which the public API calls slots.
+ */
 #ifndef OPS_OPS_H
 #define OPS_OPS_H
 
 #include <embtier.h>
 
-/* How a table's weights are stored. In a row they take stored_bytes, and the slots follow. No
- * pointer is aligned beyond 4 bytes. */
+/* How a table's weights are stored. They take the first stored_bytes of a row, and the state
+ * follows. Rows are aligned to 4 bytes only. */
 struct row_format {
     embtier_row_type type;
     uint32_t dim;
-    uint32_t stored_bytes; /* A multiple of 4. What pads it is zero. */
-    uint32_t value_bytes;  /* Of one weight as calls give and take it: 4, or 8. */
+    uint32_t stored_bytes; /* A multiple of 4; the padding is zero. */
+    uint32_t value_bytes;  /* The size of one weight as calls pass it: 4 or 8. */
 };
 
 /* The type must be known. */
 struct row_format row_format(embtier_row_type type, uint32_t dim);
 
-/* Such as "float16"; NULL if the type is unknown. */
+/* Returns a name such as "float16", or NULL if the type is unknown. */
 const char *row_type_name(embtier_row_type type);
 
-/* The limit that row_types.def gives a type, which must be known. */
+/* Returns the limit that row_types.def lists for a known type. */
 double row_type_limit(embtier_row_type type);
 
 /* How a row type's weights relate to the values that calls pass. */
@@ -32,7 +35,8 @@ enum row_encoding {
     ROW_PLAIN,   /* Passed and stored in the type itself, and never computed on. */
 };
 
-/* The compiler folds each of these chains of comparisons into a range test. */
+/* The tests below expand to chains of comparisons, which the compiler folds into range checks. An
+ * unknown type counts as plain and not trained. */
 static inline bool row_type_is_plain(embtier_row_type type)
 {
 #define ROW_TYPE(value, name, encoding, ...) ((encoding) == ROW_PLAIN || type != (value)) &&
@@ -54,13 +58,13 @@ static inline bool row_type_is_trained(embtier_row_type type)
         false;
 }
 
-/* Stored rows, on their way out to a caller. A row that is NULL is passed over. */
+/* The input of a read kernel: stored rows to convert for a caller. NULL rows are skipped. */
 struct reading {
     struct row_format format;
     const void *const *rows;
     size_t count;
-    float max_norm; /* INFINITY for none, as with every plain type. */
-    size_t stride;  /* Values from one of the caller's rows to the next. */
+    float max_norm; /* INFINITY means no clipping; a plain type always has that. */
+    size_t stride;  /* The distance between the caller's rows, in values. */
 };
 
 /* Bag b is entries offsets[b] - offsets[0] up to offsets[b + 1] - offsets[0] of the rows, and of
@@ -72,8 +76,9 @@ struct bags {
     embtier_combiner combiner;
 };
 
-/* The gradient at position p is factors[p] * the dim floats at rows[p]. With NULL rows those are at
- * base + p * dim; with NULL factors nothing is multiplied. factors needs rows. */
+/* The gradients of an apply. The one at position p is the dim floats at rows[p], times factors[p].
+ * If rows is NULL, those floats are at base + p * dim. factors may be NULL, and must be if rows is.
+ */
 struct gradients {
     const float *base;
     const float *const *rows;
@@ -81,27 +86,30 @@ struct gradients {
     size_t dim;
 };
 
-/* One optimizer step. Each gradient is scaled, clipped by value, then by norm; INFINITY is no clip.
- */
+/* One optimizer step. Each gradient is scaled, then clipped by value, then clipped by norm. A limit
+ * of INFINITY turns that clipping off. */
 struct step {
     const embtier_optimizer *optimizer;
     struct row_format format;
-    uint64_t number; /* From 1. */
-    uint64_t seed;   /* The table's, for stochastic rounding. */
+    uint64_t number; /* The first step is 1. */
+    uint64_t seed;   /* The table's seed, for stochastic rounding. */
     double lr, scale, clip_value, clip_norm;
 };
 
-/* A step must not overflow a row, but to try each one first would read every row twice. So:
+/* A step that would overflow a row must be refused before any row changes. A trial run finds that
+ * out, but reads every row twice. These invariants let nearly all steps skip the trial:
  *
- *   O1  A value is moderate if its size is at most MODERATE_SIZE, and a row is if all its weights
- * and slots are, and no sum of squares is negative. Anything else, NaN included, is extreme. O2  A
- * bounded step (step_is_bounded) with a moderate gradient cannot overflow a moderate row. O3  Each
- * cache notes when an extreme row enters it, or when a step makes one.
+ *   O1  A value is "moderate" if its magnitude is at most MODERATE_SIZE. A row is moderate if all
+ *       its weights and state are, and no sum of squares is negative. Anything else, NaN included,
+ *       is "extreme".
+ *   O2  A bounded step (step_is_bounded) with a moderate gradient cannot overflow a moderate row.
+ *   O3  Each cache notes when an extreme row enters it, or when a step makes one.
  *
- * Only the steps that O2 does not cover are tried first. */
+ * Only the steps that O2 does not cover get a trial run. */
 #define MODERATE_SIZE 0x1p48F
 
-/* A row's slots, in floats. Those from first_square up to square_end are sums of squares. */
+/* The layout of a row's state, in floats. Those from first_square up to square_end are sums of
+ * squares. */
 struct state_layout {
     uint32_t floats, first_square, square_end;
 };
@@ -109,61 +117,65 @@ struct state_layout {
 struct kernels {
     const char *name;
 
-    /* For each group g of group_count, sum the gradients at positions[starts[g]] to
-     * positions[starts[g + 1] - 1], in that order, and point sums_out[g] at the result. With no
-     * factors, a group of one points at its gradient; any other takes the next dim floats of spare.
-     * Returns the first group whose sum, or that times scale, is not finite; or group_count.
-     * moderate_out gets whether all the sums, times scale, are moderate. */
+    /* Sums the gradients of each key. Group g is the gradients at positions[starts[g]] to
+     * positions[starts[g + 1] - 1], added in that order, and sums_out[g] points at its sum. A group
+     * of one with no factors points at the gradient itself; any other takes the next dim floats of
+     * spare. moderate_out is set if every sum, times scale, is moderate.
+     * Returns the first group whose sum, or sum times scale, is not finite; otherwise group_count.
+     */
     size_t (*sum)(const struct gradients *gradients, const uint32_t *positions,
                   const uint32_t *starts, size_t group_count, double scale, float *spare,
                   const float **sums_out, bool *moderate_out);
 
-    /* The sum of the squares of each row's weights, in double. Not for plain types. */
+    /* Computes each row's sum of squared weights, in double. The type must not be plain. */
     void (*squares)(struct row_format format, const void *const *rows, size_t count,
                     double *squares_out);
 
-    /* Give each row's weights, as values, to its place in rows_out. */
+    /* Copies each row's weights to its place in rows_out, converted to what calls pass. */
     void (*gather)(const struct reading *reading, void *rows_out);
 
-    /* These three take no plain type, and a row that is NULL counts in no bag. */
+    /* Combines each bag's rows into one. In this kernel and the next two, the type must not be
+     * plain, and a NULL row counts in no bag. */
     void (*pool)(const struct reading *reading, const struct bags *bags, float *rows_out);
-    /* With gradients for each bag, at the reading's stride: that of each weight, 0 for no row. */
+    /* Computes the gradient of each entry's weight in its bag, or 0 for a NULL row. gradients has a
+     * row for each bag, at the reading's stride. */
     void (*weight_gradients)(const struct reading *reading, const struct bags *bags,
                              const float *gradients, float *weight_gradients_out);
-    /* For an apply: each entry's weight over its bag's divisor, or 0 if that is 0. Only whether a
-     * row is NULL matters. */
+    /* Computes the factors of a pooled apply: each entry's weight over its bag's divisor, or 0 if
+     * the divisor is 0. The rows are only compared with NULL. */
     void (*bag_factors)(const void *const *rows, const struct bags *bags, float *factors_out);
 
-    /* Round rows of float32, one after another, to the nearest of a narrow type. Returns the first
-     * that the type cannot hold, or count. */
+    /* Rounds contiguous float32 rows to the nearest values of a narrow type. Returns the first row
+     * that the type cannot hold; otherwise count. */
     size_t (*narrow)(struct row_format format, const float *rows, size_t count, void *stored_out);
 
-    /* Store the initial weights of keys[i] in rows[i]. A narrow type has the nearest to float32's.
-     */
+    /* Stores the initial weights of keys[i] in rows[i]. For a narrow type they are the float32
+     * values, rounded to the nearest. */
     void (*initialize)(const embtier_initializer *initializer, struct row_format format,
                        uint64_t seed, const int64_t *keys, void *const *rows, size_t count);
 
-    /* Take a step on each of the distinct rows, of a trained type. Only a narrow one reads keys.
-     * Returns whether the size of every result is moderate. */
+    /* Applies a step to each row. The rows must be distinct and of a trained type. keys is read
+     * only for the stochastic rounding of a narrow type. Returns whether all results are moderate.
+     */
     bool (*update)(const struct step *step, const int64_t *keys, void *const *rows,
                    const float *const *gradients, size_t count);
 
-    /* Whether the step would replace a finite weight or slot of the row by a float32 that is not
-     * finite. The row does not change. */
+    /* The trial run: returns whether the step would turn a finite weight or state value of the row
+     * into a float32 that is not finite. The row does not change. */
     bool (*overflows)(const struct step *step, const void *row, const float *gradient);
 
-    /* Whether a row of a trained type is moderate. */
+    /* Returns whether a row of a trained type is moderate (O1). */
     bool (*is_moderate)(struct row_format format, struct state_layout layout, const void *weights,
                         const float *state);
 };
 
-/* The set for that path, the best one for AUTO, or NULL if this CPU or build lacks it. */
+/* Returns the kernels for a path, the fastest for AUTO, or NULL if this CPU or build lacks them. */
 const struct kernels *kernels_select(embtier_simd_path path);
 
-/* The defaults of a kind, with size set. An unknown kind is kept, for the check to refuse. */
+/* Return the defaults of a kind, with size set. An unknown kind is kept for the check to refuse. */
 embtier_optimizer optimizer_defaults(embtier_optimizer_kind kind);
 embtier_initializer initializer_defaults(embtier_initializer_kind kind);
-/* These two take a kind that has been checked. */
+/* Return the name that messages use, such as "AdamW". The kind must have been checked. */
 const char *optimizer_name(embtier_optimizer_kind kind);
 const char *initializer_name(embtier_initializer_kind kind);
 
@@ -180,19 +192,19 @@ bool initializer_parameter(size_t index, embtier_parameter *parameter_out);
 embtier_status optimizer_describe_state(const embtier_optimizer *optimizer,
                                         embtier_slot_info *info_out);
 
-/* The largest size of an initial weight, before rounding. */
+/* Returns the largest magnitude that an initial weight can have, before rounding. */
 double initializer_reach(const embtier_initializer *initializer);
 
-/* Whether rows trained under the one can go on, slots and all, under the other. */
+/* Returns whether rows trained by one optimizer can keep their state under the other. */
 bool optimizer_same_state(const embtier_optimizer *a, const embtier_optimizer *b);
 
 uint32_t optimizer_state_floats(const embtier_optimizer *optimizer, uint32_t dim);
 struct state_layout optimizer_state_layout(const embtier_optimizer *optimizer, uint32_t dim);
 
-/* Whether the step's rate and options are small enough for O2. */
+/* Returns whether the step's learning rate and options are small enough for O2. */
 bool step_is_bounded(const struct step *step);
 
-/* Write the slots of a row that has taken no step. */
+/* Writes the state of a row that has taken no step. */
 void optimizer_fresh_state(const embtier_optimizer *optimizer, uint32_t dim, float *state_out);
 
 #endif

@@ -1,4 +1,4 @@
-/* An optimizer's options and slots, by kind. */
+/* An optimizer's defaults, checks and state, looked up by its kind. */
 #include "ops/float_mode.h"
 #include "ops/ops.h"
 #include "ops/optimizers.def"
@@ -17,7 +17,7 @@ static const struct field {
 };
 enum { FIELD_COUNT = sizeof FIELDS / sizeof *FIELDS };
 
-/* NULL if it is unknown. */
+/* Returns NULL if the kind is unknown. */
 static const struct optimizer_kind *find_kind(embtier_optimizer_kind kind)
 {
     switch (kind) {
@@ -29,7 +29,7 @@ static const struct optimizer_kind *find_kind(embtier_optimizer_kind kind)
     return NULL;
 }
 
-/* NULL if the kind does not use the field. */
+/* Returns NULL if the kind does not use the field. */
 static const struct parameter *find_parameter(const struct optimizer_kind *kind,
                                               const struct field *field)
 {

@@ -1,5 +1,5 @@
-/* Lanes of 8 and 16 bits, as narrow rows hold them. A row is padded to whole 4-byte words, so its
- * tail moves as floats do. */
+/* Lanes of 8 and 16 bits, as narrow rows store them. A row is padded to whole 4-byte words, so its
+ * last partial vector can be loaded and stored as floats. */
 #ifndef OPS_PACKED_H
 #define OPS_PACKED_H
 
@@ -43,8 +43,8 @@ LANES_INLINE lanes lanes_from_float16(lanes_u16 packed);
 
 #endif
 
-/* Read values of that many bytes each, up to the end of the row, which is values_left away. What
- * lies past it is unspecified. */
+/* Loads values of `bytes` each. The row has values_left remaining, and lanes past them are
+ * unspecified. */
 LANES_INLINE void packed_load(const void *from, size_t bytes, size_t values_left, void *packed_out)
 {
     if (LANES == 1 || __builtin_expect(values_left >= LANES, 1)) {

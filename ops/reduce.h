@@ -29,7 +29,7 @@ LANES_INLINE double dot_total(struct dot *dot)
 {
     for (int half = PARTIAL_SUMS / 2; half > 0; half /= 2)
         dot->partial += team_exchange(dot->partial, half);
-    team_barrier(); /* So that all have read the row before any of them writes it. */
+    team_barrier(); /* Every thread must read the row before any of them writes it. */
     return dot->partial;
 }
 
@@ -45,7 +45,7 @@ enum { DOT_VECTORS = PARTIAL_SUMS * sizeof(double) / sizeof(doubles) };
 
 struct dot {
     doubles partial[DOT_VECTORS];
-    size_t next; /* Only one lane needs it. */
+    size_t next; /* The next column; used only if LANES is 1. */
 };
 
 #if LANES == 1
@@ -60,9 +60,9 @@ LANES_INLINE void dot_add(struct dot *dot, lanes a, lanes b)
 LANES_INLINE doubles doubles_of_first_half(lanes value);
 LANES_INLINE doubles doubles_of_second_half(lanes value);
 
-/* Give it a row's columns in order, with zeros past the end. The partial sums take turns at the
- * front, which keeps them in registers. Halving pairs the same ones however far they have turned.
- */
+/* Must be called on a row's columns in order, with zeros past the end. The partial sums rotate
+ * through partial[0] and partial[1], which keeps them in registers. dot_total pairs the same sums
+ * however far they have rotated. */
 LANES_INLINE void dot_add(struct dot *dot, lanes a, lanes b)
 {
     doubles first = dot->partial[0] + doubles_of_first_half(a) * doubles_of_first_half(b);
@@ -75,7 +75,7 @@ LANES_INLINE void dot_add(struct dot *dot, lanes a, lanes b)
 
 #endif
 
-/* Not by an initializer, which compilers turn into a slow clearing of memory. */
+/* This uses a loop, because compilers turn an initializer into a slow clearing of memory. */
 LANES_INLINE void dot_start(struct dot *dot)
 {
 #pragma GCC unroll 16
@@ -103,7 +103,8 @@ LANES_INLINE double dot_total(struct dot *dot)
 
 #endif
 
-/* What brings a vector with that sum of squares down to an L2 norm of limit; 1 if it is within. */
+/* Returns the factor that scales a vector with this sum of squares down to an L2 norm of limit, or
+ * 1 if its norm is within the limit. */
 LANES_INLINE float norm_factor(double squares, double limit)
 {
     double norm = sqrt(squares);

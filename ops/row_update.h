@@ -1,5 +1,6 @@
-/* One row in training, as an optimizer sees it. These calls hide the row's type, the scaling and
- * clipping of its gradient, and where it ends. Past the end they load zeros and store nothing. */
+/* One row during a step, as an optimizer sees it. These functions hide the row's type, the scaling
+ * and clipping of its gradient, and the end of the row: past it, they load zeros and store nothing.
+ */
 #ifndef OPS_ROW_UPDATE_H
 #define OPS_ROW_UPDATE_H
 
@@ -11,12 +12,12 @@ struct row_update {
     float *state;
     uint64_t rounding_state;
     const float *gradient;
-    bool shaped; /* Whether the next three apply. */
+    bool shaped; /* Whether scale, clip_value and norm_factor apply. */
     float scale, clip_value, norm_factor;
-    size_t column, left; /* The first column at hand, and how many the row has from there. */
-    /* A trial stores nothing, and its peak counts only the results that replace finite values. */
+    size_t column, left; /* The current first column, and the columns from there to the end. */
+    /* A trial run stores nothing, and its peak counts only results that replace finite values. */
     bool trial;
-    lanes_u32 peak; /* Of the results so far. */
+    lanes_u32 peak; /* The largest magnitude among the results so far; see peak_raise. */
 };
 
 LANES_INLINE void row_update_seek(struct row_update *row, size_t column)
@@ -70,7 +71,7 @@ LANES_INLINE void state_store(struct row_update *row, size_t part, lanes value)
     lanes_store(row->state + part * row->format.dim + row->column, row->left, value);
 }
 
-/* Replace old, the one slot that a row-wise optimizer keeps. */
+/* Stores the single state value of a row-wise optimizer. old is the value that it replaces. */
 LANES_INLINE void rowwise_state_store(struct row_update *row, float old, float value)
 {
     if (!row->trial || fabsf(old) <= FLT_MAX) row->peak = peak_raise(row->peak, lanes_all(value));
@@ -89,7 +90,8 @@ LANES_INLINE float clip_norm_factor(struct row_update row, double clip_norm)
     return norm_factor(dot_total(&dot), clip_norm);
 }
 
-/* Set all but the weights and the gradient. Only a narrow row reads its key. */
+/* Sets every field but weights, gradient and trial from the step. key is read only for a narrow
+ * type. */
 LANES_INLINE void row_update_shape(struct row_update *row, const struct step *step,
                                    const int64_t *key)
 {
@@ -104,26 +106,26 @@ LANES_INLINE void row_update_shape(struct row_update *row, const struct step *st
     if (step->clip_norm < INFINITY) row->norm_factor = clip_norm_factor(*row, step->clip_norm);
 }
 
-/* The gradient with L2 weight decay. */
+/* Returns the gradient with L2 weight decay added. */
 LANES_INLINE lanes decayed(lanes g, float weight_decay, lanes w)
 {
     return weight_decay == 0 ? g : g + weight_decay * w;
 }
 
-/* For an optimizer's reach: the largest moderate gradient, with the decay of a moderate weight. */
+/* For NAME_reach: returns the largest moderate gradient plus the decay of a moderate weight. */
 static inline double largest_decayed(float weight_decay)
 {
     return MODERATE_SIZE * (1.0 + weight_decay);
 }
 
-/* The same: the most that a division by a root plus eps multiplies by. No root but 0 is below
- * 2^-75. */
+/* For NAME_reach: returns the largest value of 1 / (sqrt(x) + eps). A nonzero square root of a
+ * float32 is at least 2^-75, and a divisor of 0 yields 0. */
 static inline double largest_gain(float eps)
 {
     return eps > 0 ? 1.0 / eps : 0x1p75;
 }
 
-/* For a factor that could overflow, and then make NaN of a zero. */
+/* Clamps a factor to float32. An infinite factor would turn a zero into NaN. */
 static inline float finite_factor(double value)
 {
     return (float)(value > FLT_MAX ? FLT_MAX : value < -FLT_MAX ? -FLT_MAX : value);

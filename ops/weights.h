@@ -1,4 +1,5 @@
-/* Read and round the stored weights of a row. docs/reference/rows.md specifies the bits. */
+/* Loading a row's stored weights as float32, and rounding to 16 bits. docs/reference/rows.md
+ * specifies the bits. */
 #ifndef OPS_WEIGHTS_H
 #define OPS_WEIGHTS_H
 
@@ -10,20 +11,21 @@
 #define FLOAT16_MAX 65504.0F
 #define BFLOAT16_MAX 0x1.FEp127F
 
-/* What ends an int8 row. A byte b stands for b * scale + bias. */
+/* The trailer of an int8 row. A byte b stands for b * scale + bias. */
 struct int8_range {
     float scale, bias;
 };
 
-/* The format with its type as a constant, which takes the choice out of the loops that inline it.
- */
+/* Returns the format with a constant type, so that the loops that inline it do not branch on the
+ * type. */
 LANES_INLINE struct row_format format_as(struct row_format format, embtier_row_type type)
 {
     format.type = type;
     return format;
 }
 
-/* The weights from a column on, and zeros past the end of the row, which is left away. */
+/* Loads the weights from a column on. left is the number of columns that remain; lanes past them
+ * are zero. */
 LANES_INLINE lanes weights_load_part(struct row_format format, const void *row, size_t column,
                                      size_t left)
 {
@@ -60,13 +62,13 @@ LANES_INLINE double weights_squares(struct row_format format, const void *row)
     return dot_total(&dot);
 }
 
-/* The rounding functions work on a size, with no sign, and give its 15 bits. */
+/* The rounding functions take a magnitude, and return its 15 bits without the sign. */
 
 LANES_INLINE lanes_u32 float16_nearest(lanes size)
 {
     lanes_u32 bits = lanes_bits(lanes_min(size, lanes_all(65536)));
     lanes_u32 normal = ((bits + 0xFFFU + (bits >> 13 & 1U)) >> 13) - (112U << 10);
-    /* Beside 0.5, float32's spacing is that of float16's denormals. */
+    /* Near 0.5, float32's spacing equals that of float16's denormals, so the addition rounds. */
     lanes_u32 denormal = lanes_bits(size + 0.5F) - 0x3F000000U;
     return lanes_select_bits(size < 0x1p-14F, denormal, normal);
 }
@@ -77,7 +79,8 @@ LANES_INLINE lanes_u32 bfloat16_nearest(lanes size)
     return (bits + 0x7FFFU + (bits >> 16 & 1U)) >> 16;
 }
 
-/* Random bits added below the last kept one carry into it as often as the dropped part says. */
+/* Random bits are added below the last bit that is kept, so they carry into it with a probability
+ * equal to the dropped fraction. */
 LANES_INLINE lanes_u32 float16_stochastic(lanes size, lanes_u32 random)
 {
     /* Denormals have the spacing of the smallest normal numbers, so they round among those. */
@@ -92,7 +95,7 @@ LANES_INLINE lanes_u32 bfloat16_stochastic(lanes size, lanes_u32 random)
     return (lanes_bits(lanes_min(size, lanes_all(BFLOAT16_MAX))) + (random >> 16)) >> 16;
 }
 
-/* Store the rounded sizes of 16-bit weights, with the signs of the values. A NaN stays one. */
+/* Stores 16-bit weights, from their rounded magnitudes and the signs of value. A NaN stays NaN. */
 LANES_INLINE void halves_store(struct row_format format, void *row, size_t column, lanes value,
                                lanes_u32 rounded)
 {
@@ -105,7 +108,8 @@ LANES_INLINE void halves_store(struct row_format format, void *row, size_t colum
     packed_store((char *)row + 2 * column, 2, left, &packed);
 }
 
-/* The seed, for row_state, of one step's rounding. It is not that of the initial values. */
+/* Returns the seed of one step's stochastic rounding, for row_state. It differs from the seed of
+ * the initial values. */
 LANES_INLINE uint64_t rounding_seed(uint64_t seed, uint64_t step)
 {
     return mix64(seed + 0xD1B54A32D192ED03U) + step;

@@ -6,15 +6,17 @@
 
 #include "policy/policy.h"
 
-/* In cachefuls: the time that a count is taken to span, beside the time since the last use. */
+/* A row's uses are assumed to have been spread over its idle time plus this many cachefuls. */
 #define LFU_SPAN 30.0F
-/* However many uses a row once had, its next is taken to be this share of its idle time away. So a
- * hot set that has moved on leaves in about ten cachefuls, long before its counts have decayed. */
+/* However many uses a row once had, the expected wait for its next is at least this share of its
+ * idle time. So rows that are no longer hot leave in about ten cachefuls, long before their counts
+ * have decayed. */
 #define LFU_IDLE_SHARE 0.5F
 
-/* Rows that were used once or twice rank below all others, so a scan displaces only its like. Of
- * those the newest leaves first: the cache remembers it, and a loop longer than the cache still
- * hits. */
+/* Ranks a row by the expected wait for its next use. Rows with at most two uses are on probation:
+ * they rank below all others, so a scan evicts only rows like its own. Among those with one or two
+ * uses the newest leaves first: its ghost entry remembers it, and a loop longer than the cache
+ * still gets hits. */
 POLICY_INLINE uint64_t lfu_rank(struct usage usage)
 {
     if (usage.uses == 0) return POLICY_MAX_IDLE - usage.idle_ticks;
@@ -22,7 +24,7 @@ POLICY_INLINE uint64_t lfu_rank(struct usage usage)
     float idle = (float)usage.idle_ticks;
     float wait = (idle + LFU_SPAN * (float)usage.cacheful_ticks) / (float)usage.uses;
     if (wait < LFU_IDLE_SHARE * idle) wait = LFU_IDLE_SHARE * idle;
-    uint32_t bits; /* Positive floats are in the order of their bits. */
+    uint32_t bits; /* Positive floats sort in the same order as their bits. */
     memcpy(&bits, &wait, sizeof bits);
     return UINT64_C(1) << 32 | ~bits;
 }

@@ -1,5 +1,6 @@
-/* Policies. One ranks the rows that the cache samples, to evict the lowest and to keep the highest
- * in DRAM. It never affects a result. */
+/* Eviction policies. A policy ranks the rows that a cache samples: the lowest rank is evicted, and
+ * the highest is kept in DRAM. It affects speed, never a result. Policies hold no state and take no
+ * locks; the caches keep each row's usage. policies.def lists them. */
 #ifndef POLICY_POLICY_H
 #define POLICY_POLICY_H
 
@@ -11,24 +12,27 @@
 
 enum { POLICY_MAX_IDLE = (1 << 24) - 1 };
 
-/* What is known of a row. A tick is a fixed number of keys given to calls. */
+/* What a cache knows about a row. Time is counted in keys given to calls: a "tick" is a fixed
+ * number of them, and a "cacheful" is as many as the cache has rows. */
 struct usage {
     uint32_t uses;
-    uint32_t idle_ticks, idle_steps; /* Since its last use, and since its last write. */
-    uint32_t cacheful_ticks;         /* In which calls name as many keys as the cache holds. */
+    uint32_t idle_ticks, idle_steps; /* Ticks since its last use; steps since its last write. */
+    uint32_t cacheful_ticks;         /* The length of a cacheful, in ticks. */
 };
 
 struct policy {
     const char *name;
-    /* Ranks compare across tables, and are below UINT64_MAX. */
+    /* Returns a row's rank. Ranks compare across tables. They must be below 2^62 - 1, because the
+     * GPU's cache adds 1 and uses the bits above. */
     uint64_t (*rank)(struct usage usage);
-    /* If not 0, all counts of uses are halved once in so many cachefuls. */
+    /* Every row's uses are halved once in this many cachefuls. 0 means never. */
     uint32_t half_life;
-    /* Whether an evicted row's uses are kept for a while, and count when it returns. */
+    /* Whether the cache keeps an evicted row's uses in a ghost entry, to restore if it returns. */
     bool remembers;
-    /* idle_steps costs a cache miss for each row, so it is 0 unless this is set. */
+    /* Whether rank reads idle_steps. That costs a CPU cache miss for each row, so the host cache
+     * otherwise leaves it 0. */
     bool reads_steps;
-    /* Whether an upserted row displaces another. If not, it goes straight to the log. */
+    /* Whether an upserted row may evict another. If not, a full cache sends it to the log. */
     bool admits_upserts;
 };
 

@@ -1,5 +1,5 @@
-/* Option structs as callers of any version pass them: defaults, sizes and checks. A struct never
- * ends in padding, or its size would not tell of a field that is added there. */
+/* Defaults and checks for option structs, which callers built against any version may pass. A
+ * struct must never end in padding, or its size would not reveal a field that is added there. */
 #include "api/c/options.h"
 
 #include <float.h>
@@ -26,7 +26,8 @@ embtier_status check_output(const void *out, size_t size)
                 out ? "given" : "NULL", size);
 }
 
-/* Lay the caller's struct over the defaults that out holds. */
+/* Copies the caller's struct over the defaults in out. A longer struct, from a newer header, is
+ * accepted if its extra bytes are zero. */
 static embtier_status read_struct(const void *given, void *out, size_t our_size, const char *name)
 {
     if (!given) return EMBTIER_OK;
@@ -258,8 +259,8 @@ embtier_status read_reshard_options(const embtier_reshard_options *given,
     return read_struct(given, out, sizeof *out, "embtier_reshard_options");
 }
 
-/* What a table has unless its options say otherwise. A source's optimizer and initializer stand
- * wherever the new row type can have them. */
+/* Returns a table's defaults. With a source table, its optimizer and initializer are the defaults
+ * if the new row type allows them. */
 static struct table_definition table_defaults(const char *name, embtier_row_type type,
                                               const struct table_definition *source)
 {

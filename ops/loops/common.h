@@ -9,10 +9,10 @@
 
 enum {
     LINE_FLOATS = 16,
-    BLOCK_FLOATS = LANES == 1 ? 16 : 64, /* What a loop over a row takes in one turn. */
+    BLOCK_FLOATS = LANES == 1 ? 16 : 64, /* The floats in one unrolled iteration. */
     BURST_ROWS = 16,
-    LINES_AHEAD = 96,      /* About what a core can have in flight. */
-    PREFETCH_FLOATS = 512, /* In a longer row the hardware takes over. */
+    LINES_AHEAD = 96,      /* About the cache misses that a core can have in flight. */
+    PREFETCH_FLOATS = 512, /* In a longer row the hardware prefetcher takes over. */
 };
 
 LANES_INLINE void prefetch_line(const void *at)
@@ -23,7 +23,7 @@ LANES_INLINE void prefetch_line(const void *at)
 LANES_INLINE void prefetch_later_lines(const float *floats, size_t count)
 {
     for (size_t at = LINE_FLOATS; at < count; at += LINE_FLOATS) prefetch_line(floats + at);
-    /* Rows of whole lines seldom straddle one more, and a prefetch too many is not free. */
+    /* An aligned row of whole lines touches no further line, and a needless prefetch costs time. */
     if (count % LINE_FLOATS || (uintptr_t)floats % (LINE_FLOATS * sizeof *floats))
         prefetch_line(floats + count - 1);
 }
@@ -34,10 +34,11 @@ LANES_INLINE void prefetch_floats(const float *floats, size_t count)
     prefetch_later_lines(floats, count);
 }
 
-/* Rows that are read in order, with the first floats of each fetched some rows before its turn.
+/* Rows that are read in order. The first `floats` of each are prefetched `ahead` rows before its
+ * turn.
  *
- * Scattered rows miss the TLB, and a prefetch that does so holds up all that follows it. So first
- * lines are fetched earlier still, and in bursts, where their page walks overlap. */
+ * Scattered rows miss the TLB, and a prefetch that misses it stalls the instructions behind it. So
+ * each row's first line is prefetched earlier still, in bursts, whose page walks overlap. */
 struct row_stream {
     const void *const *rows;
     size_t count, ahead, floats;
@@ -79,7 +80,7 @@ LANES_INLINE const void *stream_row(struct row_stream stream, size_t i)
     return stream.rows[i];
 }
 
-/* A constant for the common widths, which then get loops with no inner branch. */
+/* Called with a constant for the common dims, which then get loops with no inner branch. */
 LANES_INLINE struct row_format float32_format(uint32_t dim)
 {
     return (struct row_format){EMBTIER_FLOAT32, dim, 4 * dim, 4};

@@ -20,11 +20,11 @@ LANES_INLINE void initialize_narrow(struct source source, struct row_format form
 {
     for (size_t i = 0; i < count; i++) {
         if (source.kind != EMBTIER_CONSTANT) source.state = row_state(seed, keys[i]);
-        fill_narrow(format, &source, rows[i]); /* initializer_check has seen that it fits. */
+        fill_narrow(format, &source, rows[i]); /* initializer_check ensured that it fits. */
     }
 }
 
-/* kind is a constant at each call. */
+/* kind is a constant at each call site, so each initializer gets a loop of its own. */
 LANES_INLINE void initialize_float32(struct source source, embtier_initializer_kind kind,
                                      size_t dim, uint64_t seed, const int64_t *keys,
                                      void *const *rows, size_t count)

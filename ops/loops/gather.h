@@ -17,7 +17,8 @@ LANES_INLINE void widen_columns(struct row_format format, const void *row, size_
         lanes_store(out + column + at, LANES, weights_load_part(format, row, column + at, LANES));
 }
 
-/* In blocks, then lines, so that only the last few columns test for the end of the row. */
+/* Converts a row to float32 in blocks, then cache lines, so that only the last few columns test for
+ * the end of the row. */
 LANES_INLINE void widen_row(struct row_format format, const void *row, float *out)
 {
     size_t column = 0, dim = format.dim;

@@ -5,7 +5,7 @@
 #include "ops/bag.h"
 #include "ops/loops/gather.h"
 
-enum { POOL_VECTORS = 8 }; /* Of a bag's sum, held in registers. */
+enum { POOL_VECTORS = 8 }; /* The vectors of a bag's sum that stay in registers. */
 
 LANES_INLINE struct row_stream stream_bags(const struct reading *reading, struct row_format format,
                                            const struct bags *bags)
@@ -46,7 +46,7 @@ LANES_INLINE void pool_bags(const struct reading *reading, struct row_format for
     size_t dim = format.dim, stride = reading->stride, block = (size_t)POOL_VECTORS * LANES;
     for (size_t b = 0; b < bags.count; b++, out += stride) {
         struct bag bag = bag_at(&bags, b);
-        /* Most features have one id, and every combiner then gives its row. */
+        /* Most bags have one id, and every combiner then returns its row. */
         if (__builtin_expect(bag.end - bag.begin == 1 && !bag.weights && stream.rows[bag.begin],
                              1)) {
             widen_row(format, stream_row(stream, bag.begin), out);
@@ -69,7 +69,8 @@ LANES_INLINE void pool_bags(const struct reading *reading, struct row_format for
     }
 }
 
-/* A norm takes the whole row, so here the sums go a row at a time, and are kept in the output. */
+/* Pooling with max_norm. A norm needs the whole row, so this adds one row at a time, and keeps the
+ * sums in the output. */
 KERNEL_BODY void pool_clipped(const struct reading *reading, const struct bags *bags, float *out)
 {
     struct row_format format = reading->format;

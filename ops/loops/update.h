@@ -12,7 +12,7 @@ struct update {
     const float *const *gradients;
 };
 
-/* Row i of a bare update: float32, and gradients as they are. */
+/* Returns row i for the "bare" loop: float32 weights, and no scaling or clipping of gradients. */
 LANES_INLINE struct row_update bare_row(struct update update, uint32_t dim, size_t i)
 {
     float *row = (float *)stream_row(update.rows, i);
@@ -25,7 +25,7 @@ LANES_INLINE struct row_update bare_row(struct update update, uint32_t dim, size
                                .gradient = update.gradients[i]};
 }
 
-/* Row i of any other. */
+/* Returns row i for the "shaped" loop, which handles every trained type, scaling and clipping. */
 LANES_INLINE struct row_update shaped_row(struct update update, size_t i)
 {
     const struct step *step = update.step;
@@ -35,8 +35,8 @@ LANES_INLINE struct row_update shaped_row(struct update update, size_t i)
     return row;
 }
 
-/* Two loops and a trial for each optimizer. The bare loop leaves the end of the row to a turn of
- * its own, which keeps that test out of the others. */
+/* Each optimizer gets a bare loop, a shaped loop and a trial run. The bare loop handles a row's
+ * last partial vector separately, so the other iterations do not test for the end. */
 #define OPTIMIZER(kind, name, first_pass)                                                          \
     KERNEL_BODY bool name##_bare(struct update update)                                             \
     {                                                                                              \
@@ -120,7 +120,8 @@ KERNEL_BODY bool overflows_body(const struct step *step, const void *row, const 
     return true;
 }
 
-/* Raise the peak by the bits of count floats that the mask keeps. */
+/* Raises the peak by count floats, of which only the bits in mask count. A mask that keeps the sign
+ * makes a negative value extreme. */
 LANES_INLINE lanes_u32 peak_raise_all(lanes_u32 peak, const float *floats, size_t count,
                                       uint32_t mask)
 {

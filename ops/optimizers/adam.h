@@ -27,11 +27,11 @@ static const struct optimizer_kind adam_kind = {
 
 struct adam_factors {
     float step_size, eps, weight_decay, gain1, beta2, gain2, correction2;
-    float kept; /* Of a weight: 1, but for AdamW. */
+    float kept; /* The share of a weight that decay keeps: 1, except in AdamW. */
     bool amsgrad;
 };
 
-/* pow is not rounded alike in every C library. */
+/* Used in place of pow, which C libraries round differently. */
 static inline double whole_power(double base, uint64_t exponent)
 {
     double power = 1;

@@ -53,7 +53,7 @@ static inline struct ftrl_factors ftrl_prepare(const embtier_optimizer *optimize
 
 static inline double ftrl_reach(struct ftrl_factors factors)
 {
-    (void)factors; /* Only the sum can overflow: otherwise the column stays as it is. */
+    (void)factors; /* Only the sum can overflow: ftrl_update skips any other column that would. */
     return 2.0 * MODERATE_SIZE * MODERATE_SIZE;
 }
 

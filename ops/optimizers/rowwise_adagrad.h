@@ -26,7 +26,7 @@ static const struct optimizer_kind rowwise_adagrad_kind = {
 
 struct rowwise_adagrad_factors {
     float lr, eps, weight_decay;
-    float rate, kept; /* Of the row at hand. */
+    float rate, kept; /* Set for each row by the first pass. */
 };
 
 static inline struct rowwise_adagrad_factors
@@ -47,7 +47,8 @@ static inline double rowwise_adagrad_reach(struct rowwise_adagrad_factors factor
 LANES_INLINE void rowwise_adagrad_first_pass(struct rowwise_adagrad_factors *factors,
                                              struct row_update *row)
 {
-    float before = row->state[0]; /* Before the total, after which any of a team may write it. */
+    float before =
+        row->state[0]; /* Read first: after dot_total, another GPU thread may write it. */
     struct dot squares;
     dot_start(&squares);
     FOR_COLUMNS (column, row->format.dim) {
@@ -60,7 +61,7 @@ LANES_INLINE void rowwise_adagrad_first_pass(struct rowwise_adagrad_factors *fac
 
     float divisor = sqrtf(sum) + factors->eps;
     float rate = divisor == 0 ? 0 : factors->lr / divisor;
-    factors->rate = rate > FLT_MAX ? FLT_MAX : rate; /* Infinity would make NaN of a zero. */
+    factors->rate = rate > FLT_MAX ? FLT_MAX : rate; /* Infinity would turn a zero into NaN. */
     factors->kept = 1 - factors->rate * factors->weight_decay;
 }
 
