@@ -3,8 +3,7 @@
  *
  * Every kernel set produces the same bits as the scalar set, whatever the caller's rounding and
  * denormal modes. A kernel takes a whole batch, and prefetches the rows and gradients that it will
- * need next. In comments here, "state" is the optimizer's state, which the public API calls slots.
- */
+ * need next. "State" is the optimizer's state in a row, which the public API calls slots. */
 #ifndef OPS_OPS_H
 #define OPS_OPS_H
 

@@ -1,37 +1,41 @@
-/* embtier: embedding tables larger than memory. This header is the reference manual.
+/* embtier: embedding tables larger than memory. This header is the reference manual of the C API.
  *
  * A store is a directory (or memory alone) that holds tables. A table maps every int64 key to a
- * row: dim weights, the optimizer's slots, a count of the applies that named it, and a timestamp
- * (the table's step at its last write). The hottest rows stay on a GPU if there is one, then in
- * DRAM, then in PMEM if there is any, and the rest in a log on the SSD.
+ * row: dim weights, the optimizer's state ("slots"), a count of the applies that named the key, and
+ * a timestamp (the table's step at the row's last write). A lookup reads rows, and an apply takes
+ * one optimizer step on them. The hottest rows are cached on a GPU if there is one, then in DRAM,
+ * then in persistent memory (PMEM) if there is any. The rest are in a log on the SSD.
  *
  * What holds for every call
- *   Results   The same calls in the same order give the same bits, whatever the budget, policy,
+ *   Results   The same calls in the same order produce the same bits, whatever the budget, policy,
  *             thread count or CPU, and across a commit and reopen.
  *   Crashes   A store reopens at the last commit that returned, or at the one under way.
  *   Errors    A call returns a status, and embtier_last_error() says why. A failed call changes
  *             nothing, and succeeds once its cause, such as a full disk, is gone. Only after a
  *             failed sync does the store refuse writes until it is reopened; lookups go on. The
  *             library never prints or aborts.
- *   Damage    A damaged row gives EMBTIER_CORRUPT, never data, and the other rows can be read.
- *   Threads   Any call may run beside any other, except embtier_close and embtier_abandon. No row
- *             is torn and no update lost. A lookup beside a write sees each row before or after it.
- *   Fork      In a forked child, inherited handles give EMBTIER_FORKED and closing does nothing.
+ *   Damage    Reading a damaged row returns EMBTIER_CORRUPT, never data. Other rows stay readable.
+ *   Threads   Any call may run concurrently with any other, except embtier_close and
+ *             embtier_abandon. No row is torn and no update lost. A lookup that overlaps a write
+ *             sees each row as it was before or after that write.
+ *   Fork      In a forked child, calls on inherited handles return EMBTIER_FORKED, and closing does
+ *             nothing.
  *   Memory    The caller owns every array it passes, and none is kept after the call. Resident
- *             size, PMEM apart, is at most dram_bytes + 20 B per key on the SSD + 64 MiB + scratch
- *             in proportion to the calls under way. A steady run of large calls keeps its scratch.
+ *             size, excluding PMEM, is at most dram_bytes + 20 B per key on the SSD + 64 MiB +
+ *             scratch memory in proportion to the calls under way. Scratch is kept for reuse while
+ *             large calls keep coming.
  *   Structs   A struct begins with its own size, so that it can grow. Fill options with their
  *             _init call, as in embtier_store_options_init(&options, sizeof options), then change
- *             what you need: zero is a value. A NULL options pointer means the defaults. A call
- *             that fills a struct takes its sizeof too.
+ *             what you need: zero is a value, not a request for the default. A NULL options pointer
+ *             means the defaults. A call that fills a struct takes its sizeof too.
  *
  * Later releases
- *   A program keeps working with them, built again or not, and they open what this one stored.
- *   They may add calls, fields at the end of a struct, and values to an enum: treat any status but
- *   EMBTIER_OK as a failure, and expect a table to have a row type or optimizer that you do not
- *   know. They may raise a MAX below and lower a MIN, so size no array by one. They may change
- *   messages, the order of a scan, what is said here of speed and of the library's workings, and
- *   the defaults that change no result. */
+ *   A program keeps working with later releases, rebuilt or not, and they open what this one
+ *   stored. They may add calls, fields at the end of a struct, and values to an enum: treat any
+ *   status other than EMBTIER_OK as a failure, and expect a table to have a row type or optimizer
+ *   that you do not know. They may raise a MAX below and lower a MIN, so do not size an array by
+ *   one. They may change messages, the order of a scan, what this header says about speed and about
+ *   the library's internals, and the defaults that affect no result. */
 #ifndef EMBTIER_H
 #define EMBTIER_H
 
@@ -69,59 +73,61 @@ typedef enum {
     EMBTIER_OK = 0,
     EMBTIER_INVALID = 1,      /* A bad argument, such as a gradient that is not finite. */
     EMBTIER_NO_MEMORY = 2,    /* The system refused memory or a thread. */
-    EMBTIER_FULL = 3,         /* Rows fit no tier, or a count such as the step is at its limit. */
+    EMBTIER_FULL = 3,         /* No tier has room, or a counter such as the step is at its limit. */
     EMBTIER_IO = 4,           /* The file system or GPU failed, now or in an earlier call. */
     EMBTIER_CORRUPT = 5,      /* A file is damaged, cut short or missing. */
     EMBTIER_NOT_FOUND = 6,    /* No such store, table or file. */
     EMBTIER_EXISTS = 7,       /* The name is taken, or the directory holds something else. */
     EMBTIER_LOCKED = 8,       /* Another writer has the store open. */
-    EMBTIER_READ_ONLY = 9,    /* A write through a reader. */
+    EMBTIER_READ_ONLY = 9,    /* A write to a store that was opened read-only. */
     EMBTIER_UNSUPPORTED = 10, /* A newer format, or a path that this machine or build lacks. */
     EMBTIER_FORKED = 11,      /* The handle belongs to the parent process. */
     EMBTIER_MISMATCH = 12,    /* A delta or snapshot belongs to another state or store. */
     EMBTIER_INTERRUPTED = 13  /* The interrupt check asked the call to stop. */
 } embtier_status;
 
-/* Structs hold enums as 32 bits, so this refuses -fshort-enums. */
+/* Structs hold enums as 32 bits, so this line fails to compile under -fshort-enums. */
 typedef char embtier_enum_size_check[sizeof(embtier_status) == 4 ? 1 : -1];
 
-/* The message of this thread's latest failure. Its next call may change it, even by succeeding. */
+/* Return the message of this thread's latest failure. The thread's next call may change it, even if
+ * that call succeeds. */
 const char *embtier_last_error(void);
 
-/* Let this thread's long calls be stopped, as by Ctrl-C. They ask should_stop about fifty times a
- * second, on this thread, and on true give EMBTIER_INTERRUPTED and change nothing. They are open,
- * refresh, compact, snapshot, restore, the delta calls, verify, repair, reshard, pruning and the
- * warm start. Any call that compacts may ask too, and then only cuts that short. should_stop must
- * not call embtier. NULL ends the asking. */
+/* Let this thread's long calls be interrupted, as by Ctrl-C. They call should_stop about fifty
+ * times a second, on this thread. If it returns true, they return EMBTIER_INTERRUPTED and change
+ * nothing. The long calls are open, refresh, compact, snapshot, restore, the delta calls, verify,
+ * repair, reshard, pruning and the warm start. Any other call that compacts may call should_stop
+ * too, and then cuts only its compaction short. should_stop must not call embtier. Pass NULL to
+ * remove the check. */
 void embtier_set_interrupt_check(bool (*should_stop)(void *context), void *context);
 
-/* The version of the library that is loaded. */
+/* Return the version of the library that is loaded. */
 const char *embtier_version(void);
 
-/* Read a size such as "4096", "512MiB" or "1.5GB". Letter case is ignored. KB, MB, GB and TB are
+/* Parse a size such as "4096", "512MiB" or "1.5GB". Letter case is ignored. KB, MB, GB and TB are
  * powers of 1000; KiB to TiB, and the bare letters K to T, are powers of 1024. */
 embtier_status embtier_parse_size(const char *text, uint64_t *bytes_out);
 
-/* The key of a text id: XXH3-64 of its bytes. Among n distinct texts, some two share a key with
- * odds of n * n / 2^65: 1 in 3,700 at 100 million. */
+/* Return the key of a text id: the XXH3-64 of its bytes. Among n distinct texts, the probability of
+ * any collision is n * n / 2^65: 1 in 3,700 at 100 million. */
 int64_t embtier_hash_text(const char *text, size_t text_bytes);
 
-/* The same for many, laid out as in Arrow: text i runs from texts[offsets[i]] up to
- * texts[offsets[i + 1]]. */
+/* Hash many texts as embtier_hash_text does. They are laid out as in Arrow: text i runs from
+ * texts[offsets[i]] up to texts[offsets[i + 1]]. */
 embtier_status embtier_hash_texts(const char *texts, const int64_t *offsets, size_t text_count,
                                   int64_t *keys_out);
 
 /* ---- Stores ---- */
 
-/* Which rows leave a tier first. A policy changes speed, never a result. */
+/* The eviction policy: which rows leave a tier first. A policy changes speed, never a result. */
 typedef enum {
-    EMBTIER_POLICY_LFU = 0,      /* The least often used of late. It resists scans. */
+    EMBTIER_POLICY_LFU = 0,      /* The least frequently used, with aging. It resists scans. */
     EMBTIER_POLICY_LRU = 1,      /* The least recently used. */
     EMBTIER_POLICY_TIMESTAMP = 2 /* The least recently written. */
 } embtier_policy;
 
-/* AUTO takes the fastest path that works, and the stats name it. Any other choice that cannot be
- * had gives EMBTIER_UNSUPPORTED. */
+/* For I/O and SIMD, AUTO takes the fastest path that works, and the stats name it. With any other
+ * choice, embtier_open returns EMBTIER_UNSUPPORTED if that path is unavailable. */
 typedef enum { EMBTIER_IO_AUTO = 0, EMBTIER_IO_URING = 1, EMBTIER_IO_PREAD = 2 } embtier_io_path;
 
 typedef enum {
@@ -132,13 +138,13 @@ typedef enum {
     EMBTIER_SIMD_NEON = 4
 } embtier_simd_path;
 
-/* Where PMEM comes from. Each needs its library at run time, and a build that has not switched it
- * off. Both work on an ordinary directory too. */
+/* The library that provides PMEM. Each must be installed at run time, and enabled in this build of
+ * embtier. Both also work on an ordinary directory. */
 typedef enum {
-    /* Volatile: a nameless file in pmem_path, or with no path a KMEM or CXL memory node. */
+    /* Volatile: an unlinked file in pmem_path, or with no path a KMEM or CXL memory node. */
     EMBTIER_PMEM_MEMKIND = 0,
     /* Persistent: the file embtier.pmem in pmem_path, for one open store at a time. The next open
-     * keeps each row of it that is still the committed one. */
+       keeps each cached row that still matches the last commit. */
     EMBTIER_PMEM_LIBPMEM = 1
 } embtier_pmem_kind;
 
@@ -147,68 +153,74 @@ typedef enum {
 typedef struct {
     size_t size;
     const char *path; /* The directory. NULL, the default, keeps the store in memory alone. */
-    uint64_t
-        dram_bytes; /* For all tables' cached rows, their indexes and the log's buffers. It is
-                       touched as it fills. It may be 0 if there is another tier. Default 1 GiB. */
+    /* The budget for all tables' cached rows, their indexes and the log's buffers. Its pages are
+     * touched only as it fills. It may be 0 if there is another tier. Default 1 GiB. */
+    uint64_t dram_bytes;
     embtier_policy policy; /* Default LFU. */
-    uint32_t threads; /* That work on one call, the caller included. Default: the CPUs, up to 8. */
+    /* The threads that work on one call, the caller included. Default: the CPU count, up to 8. */
+    uint32_t threads;
     embtier_io_path io_path;
     embtier_simd_path simd_path;
-    uint64_t max_batch; /* Stands in for every stored table's max_batch during this open; 0 skips
-                           the check. Default EMBTIER_STORED_MAX_BATCH. */
-    uint64_t segment_bytes; /* The size of a log file, from 64 KiB to 1 GiB. The default, 0, lets it
-                               grow with the table. */
-    bool readonly;       /* Open as a reader, beside the writer if there is one. Default false. */
-    bool create;         /* Make the store if the directory is absent or empty. Default true. */
-    bool background;     /* Write, compact and prefetch on threads of the store's own. If false the
-                            calls do that, in an order that repeats when threads is 1. Default true. */
-    uint64_t pmem_bytes; /* A tier between DRAM and the SSD. A row is in DRAM or in PMEM, so their
-                            sizes add. Default 0, for none. */
-    const char *pmem_path; /* A directory that exists, best on a DAX file system. Default NULL. */
+    /* Replaces every stored table's max_batch during this open; 0 skips the check that batches fit.
+     * Default EMBTIER_STORED_MAX_BATCH, which keeps the stored values. */
+    uint64_t max_batch;
+    /* The size of a log file, from 64 KiB to 1 GiB. The default, 0, lets it grow with the table. */
+    uint64_t segment_bytes;
+    bool readonly; /* Open as a reader, whether or not there is a writer. Default false. */
+    bool create;   /* Make the store if the directory is absent or empty. Default true. */
+    /* Write, compact and prefetch on the store's own threads. If false, the calls do that work, in
+     * a reproducible order when threads is 1. Default true. */
+    bool background;
+    /* The size of a tier between DRAM and the SSD. A row is in DRAM or in PMEM, not both, so their
+     * sizes add up. Default 0, for none. */
+    uint64_t pmem_bytes;
+    const char *pmem_path; /* An existing directory, ideally on a DAX file system. Default NULL. */
     embtier_pmem_kind pmem_kind; /* Default memkind. */
-    const char *hot_set_path; /* A file in which embtier_close lists the cached keys, and from which
-                                 the next open reloads them in the background. Default NULL. */
-    uint32_t gpu_device;      /* As CUDA numbers them. Default 0. */
-    uint64_t gpu_bytes; /* A cache in that device's memory, in front of the other tiers. The open
-                           takes all of it, and calls take scratch beside it. Such a store runs one
-                           call on rows at a time, and its lookups wait for commits as writes do.
-                           Default 0, for none. */
+    /* A file in which embtier_close lists the cached keys (the "hot set"), and from which the next
+     * open reloads them in the background. Default NULL. */
+    const char *hot_set_path;
+    uint32_t gpu_device; /* CUDA's number for the device. Default 0. */
+    /* The size of a cache in that device's memory, in front of the other tiers. The open allocates
+     * all of it, and calls allocate scratch in addition. Such a store runs one call on rows at a
+     * time, and its lookups wait for commits as writes do. Default 0, for none. */
+    uint64_t gpu_bytes;
 } embtier_store_options;
 
 void embtier_store_options_init(embtier_store_options *options, size_t size);
 
-/* Open a store at its last commit. Opening never wipes what is there, and reads keys, not rows.
+/* Open a store at its last commit. Opening never erases existing data, and reads keys, not rows.
  * A store has one writer and any number of readers, in any processes. A damaged store opens as long
  * as its last commit's manifests can be read: embtier_check_health says what the open found.
  *
  * Returns: EMBTIER_LOCKED for a second writer; EMBTIER_EXISTS if the directory holds something
- *          else; EMBTIER_NOT_FOUND if there is no store and none may be made; EMBTIER_UNSUPPORTED
- *          for a newer format; EMBTIER_CORRUPT if a manifest is lost, or the files of two stores
- *          are mixed; EMBTIER_FULL if the tables' max_batch does not fit the first tier (readers
- *          skip that check); EMBTIER_IO if a writer may not write there. No file of the store is
- *          touched in any of these cases. PMEM that cannot be had gives EMBTIER_NOT_FOUND (no
- *          directory), EMBTIER_IO (no space), EMBTIER_LOCKED or EMBTIER_UNSUPPORTED (not in the
- *          build, or no library or node). A GPU gives EMBTIER_UNSUPPORTED if it or the build's CUDA
- *          is not there, and EMBTIER_NO_MEMORY if it has too little free. */
+ *          else; EMBTIER_NOT_FOUND if there is no store and none may be created;
+ *          EMBTIER_UNSUPPORTED for a newer format; EMBTIER_CORRUPT if a manifest is lost, or the
+ *          files of two stores are mixed; EMBTIER_FULL if the tables' max_batch does not fit the
+ *          fastest tier (readers skip that check); EMBTIER_IO if a writer may not write there. No
+ *          file of the store is touched in any of these cases.
+ *          If PMEM is unavailable: EMBTIER_NOT_FOUND (no directory), EMBTIER_IO (no space),
+ *          EMBTIER_LOCKED or EMBTIER_UNSUPPORTED (not in the build, or no library or node).
+ *          If the GPU is unavailable: EMBTIER_UNSUPPORTED (no such device, or a build without CUDA)
+ *          or EMBTIER_NO_MEMORY (too little free memory on it). */
 embtier_status embtier_open(const embtier_store_options *options, embtier_store **store_out);
 
-/* Commit what changed, keeping the last meta, and free the store with its tables and scans.
- * It frees them even if the commit fails, so call embtier_commit first to be able to try again.
+/* Commit what changed, keeping the last commit's meta bytes, and free the store with its tables and
+ * scans. It frees them even if the commit fails, so call embtier_commit first to be able to retry.
  * After the commit it checks the store's metadata and rewrites what is damaged, saves the hot set,
- * and moves the rows of DRAM to persistent PMEM. NULL is allowed. */
+ * and moves the rows in DRAM to persistent PMEM. NULL is allowed. */
 embtier_status embtier_close(embtier_store *store);
 
-/* Free the store, discarding all since the last commit. NULL is allowed. */
+/* Free the store, discarding every change since the last commit. NULL is allowed. */
 void embtier_abandon(embtier_store *store);
 
 /* ---- Tables ---- */
 
-/* Formulas and defaults are PyTorch's, but row-wise Adagrad is FBGEMM's and FTRL is Keras's.
- * docs/reference/optimizers.md spells them out. All are lazy: a row and its slots move only when an
- * apply names it, and t is the table's step. Each slot is dim floats unless said, in the order
- * given. */
+/* Formulas and defaults are PyTorch's, except that row-wise Adagrad is FBGEMM's and FTRL is
+ * Keras's. docs/reference/optimizers.md has them in full. All are lazy: a row and its slots change
+ * only when an apply names its key, and the formulas' t is the table's step. Each comment below
+ * lists the optimizer's slots in stored order. A slot is dim floats unless noted. */
 typedef enum {
-    EMBTIER_SGD = 0,             /* Slots: with momentum, its buffer. */
+    EMBTIER_SGD = 0,             /* With momentum, its buffer; otherwise none. */
     EMBTIER_ADAGRAD = 1,         /* The sum of squares. */
     EMBTIER_ROWWISE_ADAGRAD = 2, /* One float: the sum of mean squares. */
     EMBTIER_ADAM = 3,            /* The first and second moments; with amsgrad, the maximum. */
@@ -217,20 +229,20 @@ typedef enum {
     EMBTIER_FTRL = 6     /* The accumulator, then the linear term. */
 } embtier_optimizer_kind;
 
-/* A kind refuses a field that it does not use, unless that is 0. */
+/* A field that the kind does not use must be 0. The comments say which kinds use each field. */
 typedef struct {
     size_t size;
     embtier_optimizer_kind kind;
     bool nesterov;              /* SGD with momentum. */
-    bool amsgrad;               /* The Adams. */
+    bool amsgrad;               /* Adam and AdamW. */
     bool centered;              /* RMSprop. */
-    double lr;                  /* Default 0.001; the Adagrads and RMSprop 0.01. */
-    double eps;                 /* Adagrad 1e-10; row-wise Adagrad, the Adams and RMSprop 1e-8. */
-    double initial_accumulator; /* The Adagrads 0, FTRL 0.1. */
-    double weight_decay;        /* All but FTRL. Default 0; AdamW 0.01. */
+    double lr;                  /* Default 0.001; both Adagrads and RMSprop 0.01. */
+    double eps;                 /* Adagrad 1e-10; row-wise Adagrad, Adam, AdamW, RMSprop 1e-8. */
+    double initial_accumulator; /* Both Adagrads 0; FTRL 0.1. */
+    double weight_decay;        /* All except FTRL. Default 0; AdamW 0.01. */
     double momentum;            /* SGD and RMSprop. Default 0. */
     double lr_decay;            /* Adagrad. Default 0. */
-    double beta1, beta2;        /* The Adams. Default 0.9 and 0.999. */
+    double beta1, beta2;        /* Adam and AdamW. Default 0.9 and 0.999. */
     double alpha;               /* RMSprop. Default 0.99. */
     double lr_power;            /* FTRL: -0.5, the default, or 0. */
     double l1, l2, l2_shrinkage, beta; /* FTRL. Default 0. */
@@ -259,13 +271,13 @@ void embtier_initializer_init(embtier_initializer *initializer, size_t size,
 
 /* How weights are stored. Slots are always float32. */
 typedef enum {
-    /* Calls give and take these four as float32. An upsert rounds to the nearest. */
+    /* Calls pass these four types as float32. An upsert rounds to the nearest. */
     EMBTIER_FLOAT32 = 0,
-    EMBTIER_FLOAT16 = 1,  /* An apply rounds stochastically, and stops at +-65504. */
+    EMBTIER_FLOAT16 = 1,  /* An apply rounds stochastically, and saturates at +-65504. */
     EMBTIER_BFLOAT16 = 2, /* An apply rounds stochastically. */
     EMBTIER_INT8 = 3,     /* A byte for each weight, and a scale and bias for the row. No apply. */
-    /* Plain values, given and taken as they are. They have no apply, pooling or max_norm, and their
-     * initializer is a constant, by default 0. */
+    /* Plain values, which calls pass in their own type. They have no apply, pooling or max_norm,
+       and their initializer is a constant, by default 0. */
     EMBTIER_INT32 = 4,
     EMBTIER_INT64 = 5,
     EMBTIER_FLOAT64 = 6
@@ -277,69 +289,73 @@ typedef struct {
     embtier_row_type row_type; /* Default float32. */
     const embtier_optimizer *optimizer;     /* NULL: SGD with its defaults. */
     const embtier_initializer *initializer; /* NULL: a normal with its defaults. */
-    uint32_t admit_after; /* An absent key gets a row at the apply that names it for this many
-                             times. Until then it has an exact count, which commits and expires as a
-                             row does, and which an upsert or remove clears. Default 1. */
-    bool exist_ok; /* Return the table of that name if there is one, and its options are these. */
+    /* An absent key gets a row once this many applies have named it. Until then it waits for
+     * admission with an exact count, which is committed and expires as a row does, and which an
+     * upsert or remove clears. Default 1. */
+    uint32_t admit_after;
+    bool exist_ok; /* Return the existing table of that name, if it has these options. */
     bool has_seed;
-    uint64_t seed; /* A seed of 0 needs has_seed. With none, it is the hash of the name. */
-    uint64_t
-        max_batch; /* The most keys in one training step. All tables' batches must fit the first
-                      tier together, so that an apply finds the rows just looked up. A larger call
-                      still works, and the stats count it. The default, 0, declares none. */
+    uint64_t seed; /* A seed of 0 needs has_seed. The default seed is the hash of the name. */
+    /* The most keys in one training step. All tables' batches must fit the fastest tier together,
+     * so that an apply finds the rows that were just looked up. A larger call still works, and the
+     * stats count it. The default, 0, declares no limit. */
+    uint64_t max_batch;
 } embtier_table_options;
 
 void embtier_table_options_init(embtier_table_options *options, size_t size);
 
-/* Add a table. Like any change, it lasts from the next commit. The name is 1 to 255 bytes with no
- * control characters. The handle belongs to the store, and is valid until the store is freed.
+/* Add a table. Like any change, it is durable from the next commit. The name is 1 to 255 bytes with
+ * no control characters. The handle belongs to the store, and is valid until the store is freed.
  *
  * Returns: EMBTIER_EXISTS if the name is taken (with exist_ok: if an option differs);
- *          EMBTIER_FULL if max_batch does not fit, with the budget that would do in the message. */
+ *          EMBTIER_FULL if max_batch does not fit; the message states a budget that is enough. */
 embtier_status embtier_table_create(embtier_store *store, const char *name,
                                     const embtier_table_options *options,
                                     embtier_table **table_out);
 
 /* Add a table that starts with the rows of source, which may belong to another store: a warm start.
- * It streams, and the store's commits wait for it. NULL options stand for all of the source's.
- * Otherwise a dim of 0, a NULL optimizer or initializer and no seed stand for the source's, but
- * row_type, max_batch and admit_after are as given: embtier_get_table_info has the source's.
- * Weights and counts carry over, and keys that wait for admission do not. Slots, timestamps and
- * the step carry over if the optimizer keeps the same slots; otherwise they start afresh. With
- * exist_ok, a table that exists with these options is returned, and no row is copied. */
+ * The copy streams, and the store's commits wait for it.
+ *
+ * NULL options mean all of the source's options. Otherwise a dim of 0, a NULL optimizer, a NULL
+ * initializer and no seed each mean the source's, while row_type, max_batch and admit_after are
+ * taken as given: embtier_get_table_info has the source's values.
+ *
+ * Weights and counts are copied; keys that wait for admission are not. Slots, timestamps and the
+ * step are copied if the optimizer keeps the same slots, and otherwise start afresh. With exist_ok,
+ * an existing table with these options is returned, and no row is copied. */
 embtier_status embtier_table_create_from(embtier_store *store, const char *name,
                                          const embtier_table_options *options,
                                          embtier_table *source, embtier_table **table_out);
 
-/* Find a table by name, or give EMBTIER_NOT_FOUND. */
+/* Find a table by name, or return EMBTIER_NOT_FOUND. */
 embtier_status embtier_table_open(embtier_store *store, const char *name,
                                   embtier_table **table_out);
 
-/* Fill tables_out with up to capacity tables, oldest first. count_out gets how many there are. */
+/* Fill tables_out with up to capacity tables, oldest first. count_out gets the total number. */
 embtier_status embtier_table_list(embtier_store *store, embtier_table **tables_out, size_t capacity,
                                   size_t *count_out);
 
-/* Remove a table and its rows. Calls through its handle and scans then give EMBTIER_NOT_FOUND. Its
- * disk space returns at the next commit, and its memory too, but for 8 bytes that keep the handle
- * valid and what embtier_get_table_info pointed at. */
+/* Remove a table and its rows. Calls through its handle and its scans then return
+ * EMBTIER_NOT_FOUND. The next commit frees its disk space and its memory, except for 8 bytes that
+ * keep the handle valid and the data that embtier_get_table_info pointed to. */
 embtier_status embtier_table_drop(embtier_store *store, const char *name);
 
-/* The pointers are valid as long as the handle. The optimizer and initializer are the library's,
- * and may be longer than this header's: pass the pointers on as they are, or set a copy's size to
- * its own sizeof. */
+/* The pointers are valid as long as the table's handle. The optimizer and initializer belong to the
+ * library, whose structs may be longer than this header's. Pass the pointers on as they are; if you
+ * copy a struct, set the copy's size to its own sizeof. */
 typedef struct {
     size_t size;
     const char *name;
     const embtier_optimizer *optimizer;
     const embtier_initializer *initializer;
     uint32_t dim;
-    uint32_t slot_floats; /* The optimizer's state in each row. */
+    uint32_t slot_floats; /* The floats of optimizer state in each row. */
     uint64_t seed;
     uint64_t max_batch;
     uint64_t rows; /* Keys present, in all tiers. */
     uint64_t step; /* Applies so far. */
     embtier_row_type row_type;
-    uint32_t stored_bytes; /* Of a row's weights, as docs/internals/format.md lays them out. */
+    uint32_t stored_bytes; /* A row's weights, laid out as in docs/internals/format.md. */
     uint32_t admit_after;
     uint64_t waiting_keys; /* Counted by admit_after, and not yet admitted. */
 } embtier_table_info;
@@ -347,72 +363,75 @@ typedef struct {
 embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *info_out,
                                       size_t size);
 
-/* Set the step, below 2^56. With the slots, counts and timestamps of an upsert, this restores all
- * of a table that was exported. */
+/* Set the table's step, which must be below 2^56. Together with an upsert that carries slots,
+ * counts and timestamps, this fully restores an exported table. */
 embtier_status embtier_set_step(embtier_table *table, uint64_t step);
 
-/* The dram_bytes at which a store with these options caches that many rows of such a table, in
- * DRAM and any PMEM together, and accepts its max_batch. */
+/* Compute the dram_bytes at which a store with these options caches that many rows of such a table,
+ * in DRAM and any PMEM together, and accepts the table's max_batch. */
 embtier_status embtier_dram_for_rows(const embtier_store_options *store_options,
                                      const embtier_table_options *table_options, uint64_t rows,
                                      uint64_t *dram_bytes_out);
 
 /* ---- Rows ----
  *
- * Rows and gradients are dim values to a key, in the order of the keys. They are float32, but for
- * tables of plain values. Every int64 is a key, and keys may repeat. An array with no entries, but
- * for offsets, may be NULL. */
+ * Rows and gradients have dim values for each key, in the order of the keys. They are float32,
+ * except in tables of plain values. Every int64 is a valid key, and keys may repeat. An empty array
+ * may be NULL, except for offsets. */
 
 /* With device memory, all of a call's arrays are on the store's GPU: keys, offsets, rows, gradients
- * and those of the options. The call runs on the stream, after the work already there, and is over
- * when it returns. It gives EMBTIER_UNSUPPORTED with no GPU tier, and so does a scan. */
+ * and the arrays in the options. The call runs on the options' stream, after the work already
+ * queued there, and has finished when it returns. Device memory returns EMBTIER_UNSUPPORTED if the
+ * store has no GPU tier, and always in a scan. */
 typedef enum { EMBTIER_MEMORY_HOST = 0, EMBTIER_MEMORY_DEVICE = 1 } embtier_memory;
 
 typedef enum { EMBTIER_MISSING_INITIAL = 0, EMBTIER_MISSING_ZEROS = 1 } embtier_missing;
 
-/* How a bag's rows r, with weights w, become one. An empty bag, or a divisor of 0, gives zeros. */
+/* How pooling combines a bag's rows r, with weights w. An empty bag, or a divisor of 0, yields
+ * zeros. */
 typedef enum {
     EMBTIER_SUM = 0,  /* sum(w * r), in order of appearance */
-    EMBTIER_MEAN = 1, /* that, over sum(w) */
-    EMBTIER_SQRTN = 2 /* that, over sqrt(sum(w * w)) */
+    EMBTIER_MEAN = 1, /* sum(w * r) / sum(w) */
+    EMBTIER_SQRTN = 2 /* sum(w * r) / sqrt(sum(w * w)) */
 } embtier_combiner;
 
 #define EMBTIER_TABLE_LR (-1e300)
 
-/* Each call reads the fields that name it; "lookup" and "apply" include the pooled and many-table
- * forms. The arrays are optional, with an entry for each key. */
+/* Each field's comment names the calls that read it; "lookup" and "apply" include their pooled and
+ * many-table forms. The arrays are optional, and have an entry for each key. */
 typedef struct {
     size_t size;
     embtier_memory memory;     /* Where the call's arrays are. */
     embtier_missing missing;   /* lookup: what an absent key reads as. */
-    void *stream;              /* The cudaStream_t for device memory: one for a whole call. */
-    const int32_t *int32_keys; /* Any call that takes keys: stands for them, if they are NULL. */
+    void *stream;              /* The cudaStream_t for device memory; one for all features. */
+    const int32_t *int32_keys; /* Any call with keys: used in their place if keys is NULL. */
     uint8_t *found;            /* lookup, insert: set to 1 where the key was present, else 0. */
 
     /* lookup and apply: */
-    const float *weights;      /* Pooled: each key's weight in its bag. NULL gives all 1. */
+    const float *weights;      /* Pooled: each key's weight in its bag. NULL means all 1. */
     embtier_combiner combiner; /* Pooled. Default sum. */
     bool has_padding_key;      /* Needed for a padding_key of 0. */
     int64_t padding_key;       /* Reads as zeros, counts in no bag, and takes no gradient. */
-    uint64_t row_stride;       /* Values from one row of rows_out or gradients to the next, so that
-                                  features can share a matrix. The default, 0, stands for dim. Other calls
-                                  refuse it. */
-    double max_norm; /* lookup: a row of a larger L2 norm is scaled down to it, before pooling.
-                        What is stored stays, and an apply ignores it. Default INFINITY. */
+    /* The distance in values between rows of rows_out or gradients, so that features can share a
+     * matrix. The default, 0, means dim. Other calls refuse it. */
+    uint64_t row_stride;
+    /* lookup: a row with a larger L2 norm is scaled down to this, before pooling. The stored row
+     * does not change, and an apply ignores this field. Default INFINITY. */
+    double max_norm;
 
     /* apply. Each key's summed gradient is scaled, clipped by value, then by norm: */
     double lr;             /* This step's rate. Default EMBTIER_TABLE_LR: the optimizer's. */
     double gradient_scale; /* Default 1. */
-    double clip_value;     /* The most that a column may be, either way. Default INFINITY. */
-    double clip_norm;      /* The most that the key's L2 norm may be. Default INFINITY. */
+    double clip_value;     /* The largest magnitude of any one value. Default INFINITY. */
+    double clip_norm;      /* The largest L2 norm of a key's gradient. Default INFINITY. */
 
     /* scan writes these, and upsert and insert read them: */
-    bool stored_rows;     /* Rows are the stored_bytes of each, not converted. */
+    bool stored_rows;     /* Rows are passed as stored: stored_bytes each, unconverted. */
     float *slots;         /* slot_floats for each key. */
-    uint32_t *counts;     /* They stop at UINT32_MAX. */
+    uint32_t *counts;     /* Counts saturate at UINT32_MAX. */
     uint64_t *timestamps; /* Below 2^56. */
 
-    /* scan: if not NULL, damaged rows are passed over, and their number is added to this. */
+    /* scan: if not NULL, damaged rows are skipped, and their number is added to this. */
     uint64_t *damaged_rows;
 } embtier_call_options;
 
@@ -436,7 +455,7 @@ embtier_status embtier_apply(embtier_table *table, const int64_t *keys, size_t k
                              const float *gradients, const embtier_call_options *options);
 
 /* Set the weights of each key; the last duplicate wins. Unless the options carry them, the slots
- * start afresh, the count is 0 and the timestamp is the table's step. The old row is never read, so
+ * are reset, the count is 0 and the timestamp is the table's step. The old row is never read, so
  * this also repairs a damaged one.
  *
  * Returns: EMBTIER_FULL as for apply; EMBTIER_INVALID if a narrow row type cannot hold a value. */
@@ -457,45 +476,47 @@ embtier_status embtier_remove(embtier_table *table, const int64_t *keys, size_t 
 embtier_status embtier_contains(embtier_table *table, const int64_t *keys, size_t key_count,
                                 uint8_t *found_out, const embtier_call_options *options);
 
-/* Start bringing these keys' rows into memory, and return at once. The rows are then spared until
- * they are looked up, and a lookup of the same keys waits for the reads rather than repeat them. It
- * is a hint: it changes no result, a failed read is left for the lookup to report, and it is
- * dropped if a million keys are waiting already. */
+/* Start reading these keys' rows into memory, and return at once. The rows are then protected from
+ * eviction until they are looked up, and a lookup of the same keys waits for these reads rather
+ * than repeating them. A prefetch is a hint: it changes no result, a failed read is left for the
+ * lookup to report, and it is dropped if a million keys are already queued. */
 embtier_status embtier_prefetch(embtier_table *table, const int64_t *keys, size_t key_count,
                                 const embtier_call_options *options);
 
-/* Begin a pass over a table, in no set order. It reads the log in sequence and leaves the cache as
- * it is. Each key that is present throughout comes once, with a row that it had at some time since
- * the scan began. An open scan keeps log files from being freed. */
+/* Begin a scan of a table, in no set order. It reads the log sequentially and leaves the cache as
+ * it is. Each key that is present throughout the scan is returned once, with a row that it had at
+ * some time since the scan began. An open scan keeps log files from being freed. */
 embtier_status embtier_scan_open(embtier_table *table, embtier_scan **scan_out);
 
-/* Give up to capacity more keys and their weights. count_out is 0 only at the end. rows_out may be
- * NULL. One thread at a time may use a scan. After a failure it stands where it stood. */
+/* Return up to capacity more keys and their weights. count_out is 0 only at the end. rows_out may
+ * be NULL. One thread at a time may use a scan. A failure leaves the scan's position unchanged. */
 embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
                                  void *rows_out, size_t *count_out,
                                  const embtier_call_options *options);
 
-/* NULL is allowed. Closing the store closes its scans. */
+/* Free a scan. NULL is allowed. Closing the store closes its scans. */
 void embtier_scan_close(embtier_scan *scan);
 
 /* ---- Bags ----
  *
- * Bag b is keys[offsets[b]] up to keys[offsets[b + 1]]. So offsets has bag_count + 1 entries,
- * starts at 0, never falls, and ends at key_count; any other gives EMBTIER_INVALID. Rows and
- * gradients are dim floats to a bag. */
+ * A bag is a group of keys whose rows are pooled into one, as in torch.nn.EmbeddingBag. Bag b is
+ * keys[offsets[b]] up to keys[offsets[b + 1]]. So offsets has bag_count + 1 entries, starts at 0,
+ * never decreases, and ends at key_count; otherwise the call returns EMBTIER_INVALID. Rows and
+ * gradients have dim floats for each bag. */
 
-/* Look the keys up and combine each bag's rows, straight from where they lie. */
+/* Look the keys up and combine each bag's rows, without an intermediate copy. */
 embtier_status embtier_lookup_pooled(embtier_table *table, const int64_t *keys, size_t key_count,
                                      const int64_t *offsets, size_t bag_count, float *rows_out,
                                      const embtier_call_options *options);
 
-/* An apply in which each key takes its bag's gradient, times its weight over the bag's divisor. */
+/* Apply as embtier_apply does. Each key's gradient is its bag's, times the key's weight, divided by
+ * the combiner's divisor. */
 embtier_status embtier_apply_pooled(embtier_table *table, const int64_t *keys, size_t key_count,
                                     const int64_t *offsets, size_t bag_count,
                                     const float *gradients, const embtier_call_options *options);
 
-/* Write the gradient of each key's weight, given those of the bags. It reads rows as the pooled
- * lookup with these options does, so call it before the apply. */
+/* Write the gradient of each key's weight in its bag, given the bags' gradients. It reads rows as a
+ * pooled lookup with these options does, so call it before the apply. */
 embtier_status embtier_weight_gradients(embtier_table *table, const int64_t *keys, size_t key_count,
                                         const int64_t *offsets, size_t bag_count,
                                         const float *gradients, float *weight_gradients_out,
@@ -516,21 +537,21 @@ typedef struct {
     const embtier_call_options *options;
 } embtier_feature;
 
-/* Look up all the features, with one wait for the SSD for each million keys. Their tables belong to
- * the store, and several may share one. */
+/* Look up all the features, waiting for the SSD once for each million keys. Their tables must
+ * belong to the store, and several features may share a table. */
 embtier_status embtier_lookup_many(embtier_store *store, const embtier_feature *features,
                                    size_t feature_count);
 
-/* The same, for a thread that must not wait for the SSD, such as an event loop. If it would have
- * to, done_out gets false, the rows are unspecified and the stats count nothing: hand the features
- * to a thread that may wait. It may be false for rows in memory too, as it is with a GPU tier, and
- * for a writer with PMEM. */
+/* Try embtier_lookup_many without waiting for the SSD, as an event loop must. If the lookup would
+ * have to wait, done_out gets false, the rows are unspecified and the stats count nothing: hand the
+ * features to a thread that may wait. done_out may be false for rows in memory too; it always is
+ * with a GPU tier, and for a writer with PMEM. */
 embtier_status embtier_try_lookup_many(embtier_store *store, const embtier_feature *features,
                                        size_t feature_count, bool *done_out);
 
-/* Take one step on each table that is named: on all of them, or after a failure on none. Features
- * that share a table have their gradients summed, in order, and must agree on lr, gradient_scale
- * and the clipping. */
+/* Take one step on each table that the features name, atomically: after a failure, no table has
+ * changed. Features that share a table have their gradients summed, in order, and must agree on lr,
+ * gradient_scale and the clipping. */
 embtier_status embtier_apply_many(embtier_store *store, const embtier_feature *features,
                                   size_t feature_count);
 
@@ -538,26 +559,27 @@ embtier_status embtier_apply_many(embtier_store *store, const embtier_feature *f
 embtier_status embtier_prefetch_many(embtier_store *store, const embtier_feature *features,
                                      size_t feature_count);
 
-/* Give the L2 norm, over all tables, of the summed gradients that embtier_apply_many would take,
- * before scaling and clipping. It is not finite if one of them is not. For clipping by a global
+/* Compute the L2 norm, over all tables, of the summed gradients that embtier_apply_many would
+ * apply, before scaling and clipping. It is not finite if any of them is not. To clip by a global
  * norm, pass gradient_scale = fmin(1, limit / norm) to the apply. No row is read. */
 embtier_status embtier_gradient_norm(embtier_store *store, const embtier_feature *features,
                                      size_t feature_count, double *norm_out);
 
 /* ---- Pruning ----
  *
- * These stream, with a bit of memory for each record in the log, and need no disk space. They hold
- * off the table's other writes and all commits. removed_out may be NULL. */
+ * These calls stream, use one bit of memory for each record in the log, and need no disk space.
+ * The table's other writes and all commits wait for them. removed_out may be NULL. */
 
 typedef enum { EMBTIER_BY_FREQUENCY = 0, EMBTIER_BY_TIMESTAMP = 1 } embtier_ranking;
 
-/* Keep that many rows: those of the highest counts or timestamps, and in a tie the smaller keys.
- * It reads footers, not rows. */
+/* Keep only that many rows: those with the highest counts or timestamps, and in a tie the smaller
+ * keys. It reads the log files' footers, not the rows. */
 embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ranking by,
                                 uint64_t *removed_out);
 
-/* Remove the rows where step - timestamp > older_than, and the counts of admit_after likewise.
- * removed_out counts rows alone. It reads footers, not rows. */
+/* Remove the rows where step - timestamp > older_than, and expire the admit_after counts of waiting
+ * keys by the same rule. removed_out counts only rows. It reads the log files' footers, not the
+ * rows. */
 embtier_status embtier_expire(embtier_table *table, uint64_t older_than, uint64_t *removed_out);
 
 /* Remove the rows whose weights have an L2 norm below min_norm. It reads every row. */
@@ -565,73 +587,76 @@ embtier_status embtier_remove_small(embtier_table *table, double min_norm, uint6
 
 /* ---- Commits, snapshots and deltas ---- */
 
-/* Make all tables durable together, with the caller's meta bytes (a data position, say, or the
- * dense weights). A commit holds whole calls only. Writes wait while it gathers the changed rows;
- * lookups do not. number_out, if not NULL, gets the commit's number: 1 for the first. A store with
- * no directory only counts the commit and keeps the meta.
+/* Make all tables durable atomically, with the caller's meta bytes (such as a position in the
+ * data, or the dense weights). A commit never holds part of a call. Writes wait while it gathers
+ * the changed rows; lookups do not. number_out, if not NULL, gets the commit's number: 1 for the
+ * first. A store with no directory only counts the commit and keeps the meta.
  *
  * On a full disk it fails with EMBTIER_IO, and the changed rows stay in memory for the next try.
- * The store holds some space back for a commit that frees space, as after a drop or pruning. Such a
- * commit also compacts, and may then take several numbers. */
+ * The store reserves some disk space for a commit that frees space, as after a drop or pruning.
+ * Such a commit also compacts, and may then use several commit numbers. */
 embtier_status embtier_commit(embtier_store *store, const void *meta, size_t meta_bytes,
                               uint64_t *number_out);
 
-/* Copy up to capacity bytes of the last commit's meta. meta_bytes_out gets its whole length. */
+/* Copy up to capacity bytes of the last commit's meta. meta_bytes_out gets its full length. */
 embtier_status embtier_get_meta(embtier_store *store, void *meta_out, size_t capacity,
                                 size_t *meta_bytes_out);
 
-/* Rewrite the log files that hold dead rows, then commit, keeping the last meta. The space returns
- * unless a reader, scan or snapshot still holds it. Compaction also runs by itself.
+/* Rewrite the log files that hold dead rows, then commit, keeping the last meta. The space is freed
+ * unless a reader, scan or snapshot still uses it. Compaction also runs automatically.
  *
- * Returns: EMBTIER_IO if the disk has too little room to go on; EMBTIER_CORRUPT if it found a
- *          damaged row, whose key stays marked as lost. What could be done is committed, and the
- *          store works on. */
+ * Returns: EMBTIER_IO if the disk has too little space to go on; EMBTIER_CORRUPT if it found a
+ *          damaged row, whose key stays marked as lost. In both cases the work that could be done
+ *          is committed, and the store remains usable. */
 embtier_status embtier_compact(embtier_store *store);
 
-/* Move a reader to the newest commit, at a cost that follows what changed. Cached rows that did not
- * change stay cached. Each call on the store sees the old commit or the new one, never a mix. For a
- * writer it does nothing. */
+/* Move a reader to the newest commit, at a cost in proportion to what changed. Cached rows that did
+ * not change stay cached. Each call on the store sees the old commit or the new one, never a mix.
+ * For a writer it does nothing. */
 embtier_status embtier_refresh(embtier_store *store);
 
-/* Commit, keeping the last meta, and make path a store of its own that holds that commit. A reader
- * takes the commit that it stands at. Every row is checked, and then the files are hard-linked, or
- * copied across file systems. The snapshot appears whole or not at all.
+/* Commit, keeping the last meta, and make path a separate store that holds that commit. A reader
+ * takes its current commit instead. Every row is checked, and then the files are hard-linked, or
+ * copied across file systems. The snapshot appears atomically.
  *
- * Returns: EMBTIER_EXISTS unless path is absent, or an empty directory that a rename can replace:
- *          not a link or a mount point; EMBTIER_CORRUPT if the commit has damage that a writer
+ * Returns: EMBTIER_EXISTS unless path is absent, or is an empty directory that a rename can replace
+ *          (not a link or a mount point); EMBTIER_CORRUPT if the commit has damage that a writer
  *          cannot rewrite. */
 embtier_status embtier_snapshot(embtier_store *store, const char *path);
 
-/* Make a new store at path from a snapshot (or any store's last commit), which stays as it is.
- * Returns as embtier_snapshot does. */
+/* Make a new store at path from a snapshot (or any store's last commit), which is not changed.
+ *
+ * Returns: as embtier_snapshot does. */
 embtier_status embtier_restore(const char *snapshot_path, const char *path);
 
-/* Commit, keeping the last meta, and write to file all that differs from a snapshot: rows with
- * their state, removed keys, tables added and dropped, steps and meta. A reader exports the commit
- * that it stands at. The file appears whole or not at all, and replaces any of that name.
+/* Commit, keeping the last meta, and write to file everything that differs from the snapshot at
+ * since_path: rows with their state, removed keys, tables added and dropped, steps and meta. A
+ * reader exports its current commit instead. The file appears atomically, and replaces any file of
+ * that name.
  *
- * The next snapshot through this handle remembers where the delta ended. A delta since that
- * snapshot applies at either state, so the two calls leave no gap, whatever is written between.
+ * The next snapshot through this handle records the commit at which the delta ended. A later delta
+ * since that snapshot applies both to that commit and to the snapshot's own, so writes between the
+ * two calls leave no gap in a chain of deltas.
  *
  * Returns: EMBTIER_MISMATCH unless since_path holds an earlier commit of this store, made within
  *          the last 65,536 times that a writer opened it. */
 embtier_status embtier_export_delta(embtier_store *store, const char *file, const char *since_path);
 
-/* Bring a store from a delta's base to its end, in all tables, and commit. Writes wait. Lookups go
- * on at the base until the end is durable. The file is checked in full first.
+/* Bring a store from a delta's base state to its end state, in all tables, and commit. Writes wait.
+ * Lookups see the base until the end state is durable. The file is checked in full first.
  *
  * Returns: EMBTIER_MISMATCH if the store is not exactly at the base, as when a delta is out of
- *          order; EMBTIER_CORRUPT if the file is damaged or cut short; EMBTIER_FULL if a new
+ *          order; EMBTIER_CORRUPT if the file is damaged or truncated; EMBTIER_FULL if a new
  *          table's max_batch does not fit, which the store's max_batch option overrides. */
 embtier_status embtier_apply_delta(embtier_store *store, const char *file);
 
 /* One finding of embtier_verify or embtier_repair, valid during the callback. */
 typedef struct {
     size_t size;
-    const char *file;  /* Its name within the store. */
+    const char *file;  /* The damaged file's name within the store. */
     const char *table; /* NULL for a manifest. */
     const char *cause;
-    const int64_t *keys; /* Whose rows are lost. */
+    const int64_t *keys; /* The keys whose rows are lost. */
     size_t key_count;
     uint64_t unnamed_rows; /* Lost rows whose keys are lost too. */
 } embtier_damage;
@@ -645,11 +670,11 @@ typedef struct {
 
 void embtier_verify_options_init(embtier_verify_options *options, size_t size);
 
-/* Read every live row and all metadata of the last commit against their checksums. It changes
- * nothing, may run beside a writer, and works on a store too damaged to open.
+/* Check every live row and all metadata of the last commit against their checksums. It changes
+ * nothing, may run while a writer has the store open, and works on a store too damaged to open.
  *
- * Returns: EMBTIER_CORRUPT if it found damage. That includes rows that the disk twice failed to
- *          read. EMBTIER_IO if it cannot open a file. */
+ * Returns: EMBTIER_CORRUPT if it found damage, which includes rows that the disk twice failed to
+ *          read; EMBTIER_IO if it cannot open a file. */
 embtier_status embtier_verify(const char *path, const embtier_verify_options *options);
 
 #define EMBTIER_NEWEST_COMMIT UINT64_MAX
@@ -659,8 +684,8 @@ typedef struct {
     void *context;
     void (*on_damage)(void *context, const embtier_damage *damage);
     void (*on_progress)(void *context, uint64_t rows_done, uint64_t rows_total);
-    /* The commit to keep, where the newest is beyond repair or two stores are mixed. The files of
-     * all other commits are removed. Default EMBTIER_NEWEST_COMMIT, which never goes back. */
+    /* The commit to keep, if the newest is beyond repair or two stores are mixed. The files of all
+     * other commits are removed. Default EMBTIER_NEWEST_COMMIT, which never rolls back. */
     uint64_t to_commit;
 } embtier_repair_options;
 
@@ -675,10 +700,12 @@ embtier_status embtier_repair(const char *path, const embtier_repair_options *op
 
 /* ---- Shards ----
  *
- * Several stores share a table out if each has it, with the same options, and no key is in two. */
+ * A sharded table exists in several stores, with the same options in each. Each store has its own
+ * keys: no key is in two. */
 
-/* Give each key's shard, from 0 to shard_count - 1: h * shard_count / 2^64, rounded down, where h
- * is the XXH3-64 of the key's 8 little-endian bytes. Stored shards rely on it, so it is frozen. */
+/* Compute each key's shard, from 0 to shard_count - 1: h * shard_count / 2^64, rounded down, where
+ * h is the XXH3-64 of the key's 8 little-endian bytes. Stored shards rely on this function, so it
+ * will never change. */
 embtier_status embtier_shard_keys(const int64_t *keys, size_t key_count, uint32_t shard_count,
                                   uint32_t *shards_out);
 
@@ -687,39 +714,39 @@ typedef struct {
     size_t size;
     bool drop_meta; /* Give the new stores no meta, whatever the sources have. Default false. */
     void *context;
-    /* Stands in for embtier_shard_keys. A status other than EMBTIER_OK ends the call with that. */
+    /* Replaces embtier_shard_keys. If it fails, embtier_reshard returns its status. */
     embtier_status (*partition)(void *context, const int64_t *keys, size_t key_count,
                                 uint32_t shard_count, uint32_t *shards_out);
-    /* These count the keys that wait for admission too. */
+    /* The numbers of rows include the keys that wait for admission. */
     void (*on_progress)(void *context, uint64_t rows_done, uint64_t rows_total);
     bool partial;              /* The sources may be only some of the shards. Default false. */
-    double *missing_share_out; /* If not NULL, gets the share of the hash's range that they lack. */
+    double *missing_share_out; /* If not NULL, gets the share of hashes that no source covers. */
 } embtier_reshard_options;
 
 void embtier_reshard_options_init(embtier_reshard_options *options, size_t size);
 
 /* Make a new store at each target path, and put each key of the sources' last commits into the
- * target of its shard. A NULL target is left out, so that each host can make its own. All tables
- * carry over to the bit, with slots, counts, timestamps, the step and the keys that wait for
- * admission. Each target gets the meta of the sources that have any.
+ * target of its shard. A NULL target is skipped, so that each host can make only its own. All
+ * tables are copied bit for bit, with slots, counts, timestamps, the step and the keys that wait
+ * for admission. Each target gets the meta of the sources that have any.
  *
- * It streams, with RAM for the key indexes of one source and all the targets. The sources stay as
- * they are. No target appears until all are durable, and a failure leaves none.
+ * It streams, with RAM for the key indexes of one source and all the targets. The sources are not
+ * changed. No target appears until all are durable, and a failure leaves none.
  *
  * Returns: EMBTIER_MISMATCH if the sources differ in tables, options, steps or meta, if two have
- *          the same key, or if a gap in the keys' hashes shows that one was left out;
+ *          the same key, or if a gap in the keys' hashes shows that a source was left out;
  *          EMBTIER_EXISTS as embtier_snapshot does, or if a target is named twice. */
 embtier_status embtier_reshard(const char *const *source_paths, size_t source_count,
                                const char *const *target_paths, size_t target_count,
                                const embtier_reshard_options *options);
 
-/* ---- Statistics ----  Counters run from the open. */
+/* ---- Statistics ----  Counters start at 0 when the store is opened. */
 
 typedef struct {
     size_t size;
     const char *io_path;   /* "io_uring", "pread", or "none" with no directory. */
     const char *simd_path; /* "avx512", "avx2", "neon" or "scalar". */
-    const char *policy;    /* "lfu", "lru" or "timestamp". */
+    const char *policy;    /* Its name in embtier_names, such as "lfu". */
     bool direct_io;        /* False where the file system refuses O_DIRECT. */
     bool huge_pages;       /* Whether the kernel offers them to the cache. */
     bool refusing_writes;  /* A sync, or the GPU, failed: reopen the store. */
@@ -729,38 +756,38 @@ typedef struct {
     uint64_t tables;
     uint64_t rows;
     uint64_t dram_budget_bytes;
-    uint64_t lookups;         /* Keys given to lookup: the tiers' hits, plus absent. */
-    uint64_t absent;          /* Those that no tier had. */
-    uint64_t misses;          /* Each lookup's distinct keys that were absent or on the SSD. */
-    uint64_t oversized_calls; /* Lookups and applies of more keys than max_batch. */
-    uint64_t evictions;       /* Rows that left DRAM or PMEM for the SSD, to make room. */
-    uint64_t dirty_bytes;   /* Weights and slots that evictions, commits and writes gave the log. */
-    uint64_t ssd_rows_read; /* For lookups, applies and prefetches. */
-    uint64_t ssd_reads;     /* The requests for those; neighbours share one. */
-    uint64_t ssd_bytes_read;    /* In all, with opening, scans and compaction. */
-    uint64_t ssd_bytes_written; /* In all, with compaction and manifests. */
-    uint64_t ssd_index_bytes;   /* RAM that finds keys in the log. */
+    uint64_t lookups;           /* Keys given to lookup: the tiers' hits, plus absent. */
+    uint64_t absent;            /* Keys given to lookup that no tier had. */
+    uint64_t misses;            /* Each lookup's distinct keys that were absent or on the SSD. */
+    uint64_t oversized_calls;   /* Lookups and applies of more keys than max_batch. */
+    uint64_t evictions;         /* Rows that left DRAM or PMEM for the SSD, to make room. */
+    uint64_t dirty_bytes;       /* Weights and slots appended by evictions, commits and writes. */
+    uint64_t ssd_rows_read;     /* Rows read for lookups, applies and prefetches. */
+    uint64_t ssd_reads;         /* Read requests for those rows; adjacent rows share one. */
+    uint64_t ssd_bytes_read;    /* All reads, including opening, scans and compaction. */
+    uint64_t ssd_bytes_written; /* All writes, including compaction and manifests. */
+    uint64_t ssd_index_bytes;   /* The RAM of the index from keys to their places in the log. */
     uint64_t segments;          /* Log files in use. */
     uint64_t live_bytes;        /* Weights and slots of the rows in the log. */
     uint64_t compacted_segments;
     uint64_t compacted_rows;
-    uint64_t prefetched_rows; /* Those of ssd_rows_read that prefetch read. They count as misses. */
+    uint64_t prefetched_rows; /* The part of ssd_rows_read due to prefetch. They count as misses. */
     uint64_t ssd_waits;       /* Times that a lookup, apply or prefetch waited for its reads. */
     uint64_t pmem_budget_bytes;
-    uint64_t reloaded_rows; /* Of the hot set. They are not misses, nor in ssd_rows_read. */
+    uint64_t reloaded_rows; /* Rows reloaded from the hot set; not in misses or ssd_rows_read. */
     bool reloading;
     uint64_t gpu_budget_bytes;
     uint64_t store_id;  /* Random. A snapshot has its own. 0 with no directory, or in format 1. */
     bool writes_paused; /* The last write to the log failed, as on a full disk. It is retried. */
     bool uncommitted;   /* Something has changed since the last commit. */
-    /* The damage that this open has met, and that is still there: */
+    /* Damage that has been found since the open, and is still there. */
     uint64_t damaged_rows, damaged_files;
-    uint64_t background_failures; /* Of writing, compacting and removing files. */
+    uint64_t background_failures; /* Failures to write, compact or remove files. */
 } embtier_stats;
 
 embtier_status embtier_get_stats(embtier_store *store, embtier_stats *stats_out, size_t size);
 
-/* Say whether the store is in good order, from what it knows already: this does no I/O.
+/* Report whether the store is healthy, from what it already knows: this does no I/O.
  *
  * Returns: EMBTIER_IO while writes are refused or paused; EMBTIER_CORRUPT while the stats count
  *          damage; or the status of background work that is failing. The message has the cause. */
@@ -781,50 +808,54 @@ typedef struct {
     uint64_t bytes;      /* In use, with indexes and buffers (DRAM) or dead rows (SSD). */
     uint64_t hits;       /* Keys given to lookup, repeats included, that this tier served. */
     uint64_t promotions; /* Rows that went from this tier to a faster one. */
-    uint64_t demotions;  /* And to a slower one. */
-    double seconds;      /* That calls waited for its reads (SSD), or spent copying and updating its
-                            rows. DRAM and PMEM are served in one pass, whose time is split by their
-                            hits. Moves between the two count for PMEM. For the GPU, the time in its
-                            calls less that in the other tiers. */
+    uint64_t demotions;  /* Rows that went from this tier to a slower one. */
+    /* For the SSD, the time that calls waited for reads. For DRAM and PMEM, the time spent copying
+     * and updating rows: one pass serves both, so its time is split by their hits, and moves
+     * between the two count for PMEM. For the GPU, the time in its calls minus that in the other
+     * tiers. */
+    double seconds;
 } embtier_tier_stats;
 
-/* Returns EMBTIER_NOT_FOUND if the store has no such tier. */
+/* Returns: EMBTIER_NOT_FOUND if the store has no such tier. */
 embtier_status embtier_get_tier_stats(embtier_store *store, embtier_tier tier,
                                       embtier_tier_stats *stats_out, size_t size);
 
 /* ---- Planning ----
  *
- * These describe a store that has a directory and one table, of that many rows. They open no file
+ * These calls describe a store that has a directory and one table of `rows` rows. They open no file
  * and no device, so they work for hardware that this machine lacks. */
 
 typedef struct {
     size_t size;
-    uint32_t stored_bytes, row_bytes; /* A row's weights; and those with its slots. */
-    uint32_t record_bytes;            /* What a row takes in the log. */
+    uint32_t stored_bytes, row_bytes; /* A row's weights, and its weights plus slots. */
+    uint32_t record_bytes;            /* A row's size in the log. */
     bool batch_fits;                  /* Whether the table's max_batch would be accepted. */
-    /* What each tier holds when it is full. The GPU's rows are copies, and the other two add. */
+    /* The rows that each tier holds when full. DRAM and PMEM hold different rows, so those two add
+     * up; the GPU's rows are copies. */
     uint64_t gpu_rows, dram_rows, pmem_rows;
-    uint64_t dram_touched_bytes; /* Of dram_bytes, once every row that fits is cached. */
-    uint64_t ssd_index_bytes;    /* The RAM beside dram_bytes that finds keys in the log. */
+    uint64_t dram_touched_bytes; /* The part of dram_bytes used once all rows that fit are in. */
+    uint64_t ssd_index_bytes;    /* The RAM of the log's key index, in addition to dram_bytes. */
     uint64_t disk_bytes; /* After a commit, with as many dead rows as compaction tolerates. */
 } embtier_sizing;
 
-/* Returns: EMBTIER_FULL if a tier is too small for any row of the table. */
+/* Compute the memory and disk space that such a store needs.
+ *
+ * Returns: EMBTIER_FULL if a tier is too small for even one row of the table. */
 embtier_status embtier_get_sizing(const embtier_store_options *store_options,
                                   const embtier_table_options *table_options, uint64_t rows,
                                   embtier_sizing *sizing_out, size_t size);
 
-/* Start a cold copy of the caches, with the engine's own policies, that holds keys and no rows.
- * With a one_in above 1 it is that many times smaller, and you give it the keys of a sample: those
- * of one in so many hashes. It takes about 60 B for each key that it caches, and the same calls
- * give the same counts. One thread at a time may use it.
+/* Start a simulation of the caches. It begins empty, runs the engine's own policies, and holds keys
+ * but no rows. With one_in above 1 it is that many times smaller, and you pass it a sample: the
+ * keys in 1 / one_in of a hash's range. It takes about 60 B for each key that it caches, and the
+ * same calls produce the same counts. One thread at a time may use it.
  *
  * Returns: as embtier_get_sizing; EMBTIER_INVALID if a tier would cache over 4,194,304 keys. */
 embtier_status embtier_simulation_open(const embtier_store_options *store_options,
                                        const embtier_table_options *table_options, uint64_t rows,
                                        uint64_t one_in, embtier_simulation **simulation_out);
 
-/* What became of the sampled keys of one call. */
+/* The outcome of one simulated call, counted in sampled keys. */
 typedef struct {
     size_t size;
     uint64_t gpu_hits, dram_hits, pmem_hits;
@@ -833,8 +864,8 @@ typedef struct {
     uint64_t promotions;   /* From PMEM to DRAM. */
 } embtier_simulated;
 
-/* Play a lookup or an apply of call_keys keys, repeats included. keys has those of them that are in
- * the sample, each once. Every key is taken to have a row. */
+/* Simulate a lookup or an apply of call_keys keys, repeats included. keys has those that are in the
+ * sample, each once. Every key is assumed to have a row. */
 embtier_status embtier_simulate_lookup(embtier_simulation *simulation, const int64_t *keys,
                                        size_t key_count, size_t call_keys,
                                        embtier_simulated *counts_out, size_t size);
@@ -842,7 +873,7 @@ embtier_status embtier_simulate_apply(embtier_simulation *simulation, const int6
                                       size_t key_count, size_t call_keys,
                                       embtier_simulated *counts_out, size_t size);
 
-/* NULL is allowed. */
+/* Free a simulation. NULL is allowed. */
 void embtier_simulation_close(embtier_simulation *simulation);
 
 /* ---- Introspection ----
@@ -872,8 +903,9 @@ typedef struct {
     bool plain;           /* Calls pass values of this type itself, rather than float32. */
     bool trained;         /* An apply can update such rows. */
     uint32_t value_bytes; /* The size of one value as calls pass it. */
-    double limit; /* An upsert accepts every row whose values are within this magnitude. It is
-                     INFINITY for the types that store values unchanged. */
+    /* An upsert accepts every row whose values are within this magnitude. It is INFINITY for the
+     * types that store values unchanged. */
+    double limit;
 } embtier_row_type_info;
 
 /* Returns: EMBTIER_INVALID if the type is unknown. */

@@ -1,13 +1,16 @@
-/* Option structs as callers of any version pass them: defaults, sizes and checks. */
+/* Reads the structs that callers pass, and fills those that they ask for. A caller may have been
+ * built against an older or newer header, so each struct is copied by the size that it begins with.
+ */
 #ifndef API_C_OPTIONS_H
 #define API_C_OPTIONS_H
 
 #include "engine/core/store.h"
 
-/* The status of a pointer that must not be NULL. */
+/* Fails with EMBTIER_INVALID, naming the argument, if the pointer is NULL. */
 #define given(pointer) ((pointer) ? EMBTIER_OK : fail(EMBTIER_INVALID, "%s is NULL", #pointer))
 
-/* Each takes the caller's struct, or NULL, and gives this version's, checked. */
+/* Each read function takes the caller's struct, or NULL for the defaults, and writes this version's
+ * struct with its values checked. */
 embtier_status read_store_options(const embtier_store_options *given, embtier_store_options *out);
 embtier_status read_call_options(const embtier_call_options *given, embtier_call_options *out);
 embtier_status read_verify_options(const embtier_verify_options *given,
@@ -16,18 +19,18 @@ embtier_status read_repair_options(const embtier_repair_options *given,
                                    embtier_repair_options *out);
 embtier_status read_reshard_options(const embtier_reshard_options *given,
                                     embtier_reshard_options *out);
-/* The optimizer's values are not checked. */
+/* This checks only the struct's size; optimizer_check checks the values. */
 embtier_status read_optimizer(const embtier_optimizer *given, embtier_optimizer *out);
-/* source is NULL, or what the options default to. */
+/* source is NULL, or the table whose options are the defaults, as in a warm start. */
 embtier_status read_table_options(const char *name, const embtier_table_options *given,
                                   const struct table_definition *source,
                                   struct table_definition *definition_out, bool *exist_ok_out);
 
-/* One of an array of features, whose entries are size bytes. */
+/* Reads one entry of an array of features, whose entries are size bytes apart. */
 embtier_status read_feature_struct(const void *given, size_t size, embtier_feature *out);
 
-/* Check a call's keys. If the options have int32_keys on the host instead, widen them into scratch,
- * which is borrowed if it is NULL. */
+/* Checks a call's keys. If the options have int32_keys in host memory instead, this widens them
+ * into *scratch, which it first borrows from the store if that is NULL. */
 embtier_status read_keys(embtier_table *table, const int64_t **keys, size_t count,
                          const embtier_call_options *options, struct scratch **scratch);
 
@@ -52,9 +55,9 @@ void *device_stand_in(struct device_copies *copies, const char *name, const void
 embtier_status device_write_out(const struct device_copies *copies, void *array,
                                 const void *stand_in, size_t bytes);
 
-/* Refuse a struct that write_struct could not fill. */
+/* Refuses an output struct that write_struct could not fill. */
 embtier_status check_output(const void *out, size_t size);
-/* Fill the caller's struct of size bytes from ours. Fields that we do not know become zero. */
+/* Fills the caller's struct of size bytes from ours. Fields that this version lacks become zero. */
 void write_struct(void *out, size_t size, const void *ours, size_t our_size);
 
 #endif
