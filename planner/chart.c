@@ -81,7 +81,7 @@ static void write_axes(FILE *page, const struct axes *axes, const struct point *
 static void write_line(FILE *page, const struct axes *axes, const struct point *const *points,
                        size_t count, size_t offset, int legend_x)
 {
-    const char *policy = cli_policies[points[0][offset].policy];
+    const char *policy = cli_policy_name(points[0][offset].policy);
     fprintf(page,
             "<g class=\"%s\"><path class=\"line\" d=\"M%d 10h18\"/><text x=\"%d\" y=\"14\">%s"
             "</text>\n<polyline class=\"line\" points=\"",

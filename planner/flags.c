@@ -1,5 +1,6 @@
 /* The flags of tierbench plan. */
 #include "plan.h"
+#include "tools/common/value.h"
 
 #include <string.h>
 
@@ -53,8 +54,8 @@ void plan_parse_flags(struct plan_options *options, int argc, char **argv)
          .text = &dram},
         {"pmem", "LIST", "sizes to try with each of those; 0 is none", .text = &pmem},
         {"gpu", "LIST", "likewise", .text = &gpu},
-        {"policy", "P", "lfu, lru or timestamp (default: compare all three)",
-         .choices = cli_policies, .choice = &policy, .given = &has_policy},
+        {"policy", "P", "{list} (default: compare all three)",
+         .choices = embtier_names(EMBTIER_LIST_POLICIES), .choice = &policy, .given = &has_policy},
         {"target-hit-rate", "R", "recommend the cheapest sizes that reach this, such as 0.95",
          .real = &options->target_hit_rate, .given = &has_hit_rate},
         {"target-ids-per-s", "N", "or this, such as 5M; the SSD's wear is then for this rate",
@@ -93,7 +94,8 @@ void plan_parse_flags(struct plan_options *options, int argc, char **argv)
     if (options->table_rows && !options->run.trace.path)
         cli_usage_error("--table-rows needs --trace; with generated ids the table has --keys rows");
     options->first_policy = (embtier_policy)policy;
-    options->policy_count = has_policy ? 1 : POLICY_COUNT;
+    options->policy_count =
+        has_policy ? 1 : (size_t)name_index(embtier_names(EMBTIER_LIST_POLICIES), NULL);
     parse_sizes(&options->gpu, "gpu", gpu);
     parse_sizes(&options->pmem, "pmem", pmem);
     if (dram) parse_sizes(&options->dram, "dram", dram);

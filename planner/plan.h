@@ -7,7 +7,7 @@
 #include "sample.h"
 #include "tools/workload/run_options.h"
 
-enum { MAX_LIST_SIZES = 64, MAX_SIZES = 256, POLICY_COUNT = 3, MAX_WARNINGS = 8 };
+enum { MAX_LIST_SIZES = 64, MAX_SIZES = 256, MAX_WARNINGS = 8 };
 enum { MAX_LADDER_SIZES = 10, SENTENCE_BYTES = 1024 };
 
 struct size_list {

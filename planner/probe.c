@@ -190,8 +190,8 @@ int probe_main(int argc, char **argv)
     const struct cli_flag flags[] = {
         {"dir", "DIR", "on the disk to measure (default: the current one); it needs 300 MiB",
          .text = &options.directory},
-        {"io-path", "P", "auto (default), io_uring or pread", .choices = run_io_paths,
-         .choice = &io_path},
+        {"io-path", "P", "{list}", .listed_default = "auto",
+         .choices = embtier_names(EMBTIER_LIST_IO_PATHS), .choice = &io_path},
         {"seconds", "S", "of timed calls (default 8)", .real = &options.seconds, .min = 0.01,
          .max = 3600},
         {0}};

@@ -186,7 +186,7 @@ struct sentence report_flags(const struct plan *plan)
     if (best->pmem_bytes) say(&sentence, "--pmem %s ", words_size(best->pmem_bytes).text);
     if (best->pmem_bytes && plan->options.run.pmem_kind)
         say(&sentence, "--pmem-kind %s ", run_pmem_kinds[plan->options.run.pmem_kind]);
-    say(&sentence, "--policy %s", cli_policies[best->policy]);
+    say(&sentence, "--policy %s", cli_policy_name(best->policy));
     return sentence;
 }
 
@@ -201,7 +201,7 @@ struct sentence report_python(const struct plan *plan)
         say(&sentence, "pmem=\"%s\", %s%s", words_size(best->pmem_bytes).text,
             kind == RUN_KMEM ? "" : "pmem_path=pmem_path, ",
             kind == EMBTIER_PMEM_LIBPMEM ? "pmem_kind=\"libpmem\", " : "");
-    say(&sentence, "policy=\"%s\"", cli_policies[best->policy]);
+    say(&sentence, "policy=\"%s\"", cli_policy_name(best->policy));
     say(&sentence, ", max_batch=%" PRIu64 ")",
         best->sizing.batch_fits ? plan->options.run.batch_ids : 0);
     return sentence;

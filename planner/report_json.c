@@ -8,7 +8,7 @@ static json_t *point_json(const struct point *point)
         {"gpu_bytes", cli_json_count(point->gpu_bytes)},
         {"dram_bytes", cli_json_count(point->dram_bytes)},
         {"pmem_bytes", cli_json_count(point->pmem_bytes)},
-        {"policy", json_string(cli_policies[point->policy])},
+        {"policy", json_string(cli_policy_name(point->policy))},
         {"hit_rate", json_real(point->hit_rate)},
         {"gpu_hit_rate", json_real(point->gpu_hit_rate)},
         {"dram_hit_rate", json_real(point->dram_hit_rate)},
@@ -59,7 +59,7 @@ json_t *report_json(const struct plan *plan)
     const struct run_options *run = &plan->options.run;
     json_t *policies = json_object(), *warnings = json_array();
     for (size_t p = 0; p < plan->options.policy_count; p++)
-        json_object_set_new(policies, cli_policies[plan->options.first_policy + p],
+        json_object_set_new(policies, cli_policy_name(plan->options.first_policy + p),
                             points_json(plan, p));
     for (const struct warning *warning = plan->warnings;
          warning < plan->warnings + plan->warning_count; warning++)

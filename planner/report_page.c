@@ -105,7 +105,7 @@ static void write_tables(FILE *page, const struct plan *plan)
 {
     for (size_t i = 0; i < plan_point_count(plan); i++) {
         if (i % plan->size_count == 0)
-            fprintf(page, "<h2>Policy %s</h2>\n", cli_policies[plan->points[i].policy]);
+            fprintf(page, "<h2>Policy %s</h2>\n", cli_policy_name(plan->points[i].policy));
         write_row(page, report_point_row(plan, &plan->points[i]), i % plan->size_count,
                   plan->size_count);
     }

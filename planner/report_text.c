@@ -45,7 +45,7 @@ static void print_points(const struct plan *plan)
             struct table_row row = report_point_row(plan, &plan->points[i]);
             bool first = i % plan->size_count == 0;
             widen(widths, &row);
-            if (prints && first) printf("\nPolicy %s\n", cli_policies[plan->points[i].policy]);
+            if (prints && first) printf("\nPolicy %s\n", cli_policy_name(plan->points[i].policy));
             if (prints) print_row(widths, &row, first);
         }
 }

@@ -67,8 +67,8 @@ static void describe_run(const struct plan *plan, struct command *command)
     add_word(command, "--mode=%s", run->trains ? "train" : "lookup");
     add_word(command, "--optimizer=%s", run->optimizer_name);
     add_word(command, "--threads=%u", run->store.threads);
-    add_word(command, "--io-path=%s", run_io_paths[run->store.io_path]);
-    add_word(command, "--policy=%s", cli_policies[point->policy]);
+    add_word(command, "--io-path=%s", embtier_names(EMBTIER_LIST_IO_PATHS)[run->store.io_path]);
+    add_word(command, "--policy=%s", cli_policy_name(point->policy));
     add_word(command, "--gpu=%" PRIu64, point->gpu_bytes);
     add_word(command, "--dram=%" PRIu64, point->dram_bytes);
     add_word(command, "--pmem=%" PRIu64, point->pmem_bytes);

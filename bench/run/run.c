@@ -209,8 +209,8 @@ static void parse_flags(struct run_options *options, int argc, char **argv)
         {"pmem", "SIZE", "a tier between DRAM and the SSD", .bytes = &store->pmem_bytes},
         {"gpu", "SIZE", "a tier in front of DRAM, on the first visible CUDA device",
          .bytes = &store->gpu_bytes},
-        {"policy", "P", "lfu (default), lru or timestamp", .choices = cli_policies,
-         .choice = &policy},
+        {"policy", "P", "{list}", .listed_default = "lfu",
+         .choices = embtier_names(EMBTIER_LIST_POLICIES), .choice = &policy},
         {"dir", "DIR",
          "a new or empty DIR gets the store, and keeps it; in any other, or by\n"
          "default in the current one, a scratch directory is made and removed",

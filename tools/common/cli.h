@@ -81,8 +81,20 @@ __attribute__((noreturn)) void cli_usage_error(const char *format, ...) CLI_PRIN
 extern char cli_name[64]; /* Such as "tierbench run". */
 extern bool cli_json;     /* Whether --json was given. */
 
-/* Names by embtier_optimizer_kind and by embtier_policy, and then NULL. */
-extern const char *const cli_optimizers[], *const cli_policies[];
+static inline const char *cli_optimizer_name(embtier_optimizer_kind kind)
+{
+    return embtier_names(EMBTIER_LIST_OPTIMIZERS)[kind];
+}
+
+static inline const char *cli_policy_name(embtier_policy policy)
+{
+    return embtier_names(EMBTIER_LIST_POLICIES)[policy];
+}
+
+static inline const char *cli_row_type_name(embtier_row_type type)
+{
+    return embtier_names(EMBTIER_LIST_ROW_TYPES)[type];
+}
 
 /* Say why the command fails. Returns CLI_FAILED. */
 int cli_fail(const char *format, ...) CLI_PRINTF(1);

@@ -4,8 +4,7 @@
 
 #include "value.h"
 
-/* Names by embtier_row_type, and then NULL. */
-extern const char *const describe_row_types[];
+embtier_row_type_info row_type_info(embtier_row_type type);
 
 /* Whether it is one of the types that calls take as they are, and that are not trained. */
 bool row_type_is_plain(embtier_row_type type);
@@ -43,13 +42,14 @@ void description_set_optimizer(struct description *description, const char *text
 void description_set_initializer(struct description *description, const char *text);
 
 /* An optimizer's slots in their order, by the names that Keras gives them. */
-enum { MAX_SLOTS = 3 };
+enum { MAX_SLOTS = 6 };
 struct slots {
     size_t count, width, floats;
     const char *names[MAX_SLOTS + 1];
     float first_value; /* That of a fresh first slot. The others start at 0. */
 };
 struct slots description_slots(const struct description *description);
+embtier_slot_info optimizer_slot_info(const embtier_optimizer *optimizer);
 
 /* Whether slots of one name mean the same to both. */
 bool optimizers_share_slots(embtier_optimizer_kind a, embtier_optimizer_kind b);

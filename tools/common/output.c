@@ -13,9 +13,6 @@ enum { MESSAGE_BYTES = 8192 };
 
 char cli_name[64];
 bool cli_json;
-const char *const cli_optimizers[] = {
-    "sgd", "adagrad", "rowwise_adagrad", "adam", "adamw", "rmsprop", "ftrl", NULL};
-const char *const cli_policies[] = {"lfu", "lru", "timestamp", NULL};
 
 static char first_failure[MESSAGE_BYTES];
 static bool printed_json;

@@ -40,10 +40,10 @@ static bool describe(struct export *export)
     if (row_type_is_plain(type) != row_type_is_plain(old) ||
         (row_type_is_plain(old) && type != old))
         return REFUSE("table '%s' is %s, which an export cannot turn into %s", export->table_name,
-                      describe_row_types[old], describe_row_types[type]);
+                      cli_row_type_name(old), cli_row_type_name(type));
     if (row_type_is_plain(type) && format->traits & FORMAT_NO_PLAIN_ROWS)
         return REFUSE("%s holds no rows of %s; use safetensors or npy", format->name,
-                      describe_row_types[type]);
+                      cli_row_type_name(type));
     description->row_type = type;
 
     bool is_folder = format->traits & FORMAT_FOLDER;
@@ -57,7 +57,7 @@ static bool describe(struct export *export)
     export->drops_state |= export->output.is_dense || (type == EMBTIER_INT8 && old != EMBTIER_INT8);
     if (!export->drops_state && !holds_slots && export->batch.info.slot_floats > 0) {
         cli_note("%s has no place for this %s state, which is left out; safetensors keeps it",
-                 format->name, cli_optimizers[description->optimizer.kind]);
+                 format->name, cli_optimizer_name(description->optimizer.kind));
         export->drops_state = true;
     }
     if (export->drops_state) description_drop_state(description);
@@ -149,7 +149,7 @@ static void list_pieces(struct export *export)
     enum value_type type =
         is_int8 ? VALUE_UINT8
         : export->writes_stored
-            ? (enum value_type)name_index(value_names, describe_row_types[info->row_type])
+            ? (enum value_type)name_index(value_names, cli_row_type_name(info->row_type))
             : batch->rows.type;
     if (export->other_store) export->rows = cli_allocate(batch->capacity, row_bytes);
     const char *rows = export->rows ? export->rows : batch->rows.values;
@@ -309,8 +309,8 @@ static int report(const struct export *export)
     const struct output *output = &export->output;
     const struct description *table = &output->description;
     bool has_slots = description_slots(table).count > 0;
-    const char *type = export->writes_stored ? describe_row_types[table->row_type]
-                                             : value_names[output->rows.type];
+    const char *type =
+        export->writes_stored ? cli_row_type_name(table->row_type) : value_names[output->rows.type];
     if (cli_json) {
         const struct cli_field fields[] = {
             {"store", cli_json_text(export->store_path)},
@@ -321,7 +321,7 @@ static int report(const struct export *export)
             {"damaged_rows", cli_json_count(export->damaged_rows)},
             {"dim", cli_json_count(table->dim)},
             {"dtype", json_string(type)},
-            {"optimizer", json_string(cli_optimizers[table->optimizer.kind])},
+            {"optimizer", json_string(cli_optimizer_name(table->optimizer.kind))},
             {"slots", json_boolean(has_slots)},
             {"step", cli_json_count(table->step)},
             {0}};
@@ -331,7 +331,7 @@ static int report(const struct export *export)
     printf("Exported %s row%s of %u %s as %s", cli_count(output->row_count).text,
            output->row_count == 1 ? "" : "s", table->dim, type, output->format->name);
     if (has_slots)
-        printf(", with %s state at step %s", cli_optimizers[table->optimizer.kind],
+        printf(", with %s state at step %s", cli_optimizer_name(table->optimizer.kind),
                cli_count(table->step).text);
     putchar('\n');
     return CLI_OK;
@@ -365,7 +365,7 @@ static void check_usage(struct export *export)
         cli_usage_error("--name is for %s", format_names_with(FORMAT_NAMES_TABLE, "and").text);
     if (export->has_row_type && format->refused_row_types >> export->row_type & 1)
         cli_usage_error("%s holds no rows of %s; use safetensors, npy or embtier", format->name,
-                        describe_row_types[export->row_type]);
+                        cli_row_type_name(export->row_type));
 }
 
 int export_main(int argc, char **argv)
@@ -382,7 +382,8 @@ int export_main(int argc, char **argv)
          "leave out the optimizer, its slots, the step, and each\nrow's count and timestamp",
          .on = &export.drops_state},
         {"dtype", "T", "float32, float16, bfloat16, or int8, which has no state",
-         .choices = describe_row_types, .choice = &export.row_type, .given = &export.has_row_type},
+         .choices = embtier_names(EMBTIER_LIST_ROW_TYPES), .choice = &export.row_type,
+         .given = &export.has_row_type},
         {"dense", NULL, "a matrix with key i in row i, and no keys or state",
          .on = &output->is_dense},
         {"rows", "N", "such a matrix of N rows (default: to the largest key)",

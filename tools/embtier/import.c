@@ -35,7 +35,8 @@ static bool describe(const struct import *import, struct description *descriptio
 {
     if (import->has_row_type) {
         /* Such rows take no apply, so slots would only take space. */
-        if (import->row_type >= EMBTIER_INT8 && import->row_type != (int)description->row_type)
+        if (!row_type_info(import->row_type).trained &&
+            import->row_type != (int)description->row_type)
             description_drop_state(description);
         if (!description_set_row_type(description, import->row_type)) return false;
     }
@@ -126,7 +127,7 @@ static void explain(const struct import *import)
     const struct input *input = &import->input;
     const struct loaded *loaded = &import->loaded;
     const struct description *table = &import->description;
-    const char *optimizer = cli_optimizers[table->optimizer.kind];
+    const char *optimizer = cli_optimizer_name(table->optimizer.kind);
     const struct part *part = input->parts.count ? input->parts.items : NULL;
     if (part && input->guessed_dim)
         cli_note(
@@ -137,10 +138,10 @@ static void explain(const struct import *import)
         !import->has_row_type)
         cli_note("float64 values were rounded to %s; --dtype float64 keeps them, in a table that "
                  "cannot be trained",
-                 describe_row_types[table->row_type]);
+                 cli_row_type_name(table->row_type));
     if (input->has_slots && !loaded->has_slots)
         cli_note("the files' %s state was left out, for the table's optimizer is %s",
-                 cli_optimizers[input->description.optimizer.kind], optimizer);
+                 cli_optimizer_name(input->description.optimizer.kind), optimizer);
     if (loaded->has_slots && input->guessed_optimizer && !import->uses_existing &&
         !import->request.optimizer && !import->has_lr)
         cli_note(
@@ -175,8 +176,8 @@ static int report(const struct import *import)
             {"duplicates", cli_json_count(import->loaded.rows_read - import->keys)},
             {"nonfinite_rows", cli_json_count(import->loaded.nonfinite_rows)},
             {"dim", cli_json_count(table->dim)},
-            {"dtype", json_string(describe_row_types[table->row_type])},
-            {"optimizer", json_string(cli_optimizers[table->optimizer.kind])},
+            {"dtype", json_string(cli_row_type_name(table->row_type))},
+            {"optimizer", json_string(cli_optimizer_name(table->optimizer.kind))},
             {"slots", json_boolean(import->loaded.has_slots)},
             {"step", cli_json_count(table->step)},
             {0}};
@@ -184,13 +185,13 @@ static int report(const struct import *import)
     }
     cli_progress_end();
     printf("Imported %s row%s of %u %s from %s", cli_count(import->keys).text,
-           import->keys == 1 ? "" : "s", table->dim, describe_row_types[table->row_type],
+           import->keys == 1 ? "" : "s", table->dim, cli_row_type_name(table->row_type),
            import->input.format->name);
     const struct input *input = &import->input;
     if (input->parts.count && !input->parts.items->keys.path && !input->words)
         printf(", keyed by row number");
     if (import->loaded.has_slots)
-        printf(", with %s state at step %s", cli_optimizers[table->optimizer.kind],
+        printf(", with %s state at step %s", cli_optimizer_name(table->optimizer.kind),
                cli_count(table->step).text);
     putchar('\n');
     return CLI_OK;
@@ -241,18 +242,17 @@ int import_main(int argc, char **argv)
         {"dtype", "T",
          "the table's: float32, float16, bfloat16, int8, int64,\nfloat64 (default: the file's; "
          "float32 for float64)",
-         .choices = describe_row_types, .choice = &import.row_type, .given = &import.has_row_type},
+         .choices = embtier_names(EMBTIER_LIST_ROW_TYPES), .choice = &import.row_type,
+         .given = &import.has_row_type},
         {"optimizer", "O",
-         "sgd, adagrad, rowwise_adagrad, adam, adamw, rmsprop or\nftrl, with any options: "
-         "adam,lr=0.01,eps=1e-7,amsgrad\n"
+         "{list}, with any options: adam,lr=0.01,eps=1e-7,amsgrad\n"
          "(default: the one whose state the files hold, or sgd)",
-         .text = &request->optimizer},
+         .text = &request->optimizer, .listed = embtier_names(EMBTIER_LIST_OPTIMIZERS)},
         {"lr", "X", "the optimizer's learning rate", .real = &import.lr, .given = &import.has_lr},
         {"step", "N", "the steps taken so far", .count = &import.step, .given = &import.has_step},
-        {"initializer", "I",
-         "for absent keys: constant, uniform, normal (default) or\ntruncated_normal, with any "
-         "options: normal,std=0.05",
-         .text = &import.initializer},
+        {"initializer", "I", "for absent keys: {list}, with any options: normal,std=0.05",
+         .text = &import.initializer, .listed = embtier_names(EMBTIER_LIST_INITIALIZERS),
+         .listed_default = "normal"},
         {"seed", "N", "the initializer's (default: from the table's name)", .count = &import.seed,
          .given = &import.has_seed},
         {"max-batch", "N", "the most keys in a training step", .count = &import.max_batch,

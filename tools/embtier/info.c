@@ -80,8 +80,8 @@ static int print_text(const struct summary *summary)
     for (size_t i = 0; i < summary->table_count; i++) {
         const embtier_table_info *table = &summary->tables[i];
         printf("%15s%7u%13s  %-10s%-17s", cli_count(table->rows).text, table->dim,
-               cli_count(table->step).text, describe_row_types[table->row_type],
-               cli_optimizers[table->optimizer->kind]);
+               cli_count(table->step).text, cli_row_type_name(table->row_type),
+               cli_optimizer_name(table->optimizer->kind));
         cli_print_text(stdout, table->name);
         putchar('\n');
     }

@@ -18,7 +18,6 @@ static struct {
 
 static const char *parse(struct server_options *options, int argc, char **argv)
 {
-    static const char *const pmem_kinds[] = {"memkind", "libpmem", NULL};
     embtier_store_options *store = &options->store;
     uint64_t threads = 1;
     int policy = 0, pmem_kind = 0;
@@ -40,12 +39,13 @@ static const char *parse(struct server_options *options, int argc, char **argv)
         {"deltas", "DIR", "follow by applying the deltas that appear there",
          .text = &options->deltas},
         {"dram", "SIZE", "for cached rows (1GiB)", .bytes = &store->dram_bytes},
-        {"policy", "P", "lfu, lru or timestamp (lfu)", .choices = cli_policies, .choice = &policy},
+        {"policy", "P", "{list} (lfu)", .choices = embtier_names(EMBTIER_LIST_POLICIES),
+         .choice = &policy},
         {"hot-set", "FILE", "list the cached keys there at the end, and reload them at the start",
          .text = &store->hot_set_path},
         {"pmem", "SIZE", "a tier between DRAM and the SSD", .bytes = &store->pmem_bytes},
         {"pmem-path", "DIR", "where it is", .text = &store->pmem_path},
-        {"pmem-kind", "K", "memkind or libpmem (memkind)", .choices = pmem_kinds,
+        {"pmem-kind", "K", "{list} (memkind)", .choices = embtier_names(EMBTIER_LIST_PMEM_KINDS),
          .choice = &pmem_kind},
         {"threads", "T", "that work on one batch (1)", .count = &threads, .min = 1,
          .max = EMBTIER_MAX_THREADS},

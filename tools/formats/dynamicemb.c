@@ -91,7 +91,7 @@ static bool add_slots(struct input *input, struct part *part, const char *path,
         return REFUSE("%s: it has %s bytes, but the %s state of %s keys takes %s; copy it again, "
                       "or import the weights alone with --no-state",
                       path, cli_count(bytes).text,
-                      cli_optimizers[input->description.optimizer.kind], cli_count(rows).text,
+                      cli_optimizer_name(input->description.optimizer.kind), cli_count(rows).text,
                       cli_count(rows * width * value_bytes(type)).text);
     struct column all = column_packed(path, type, 0, (struct shape){2, rows, width});
     for (size_t i = 0; i < slots.count; i++)

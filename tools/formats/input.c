@@ -80,8 +80,9 @@ bool input_describe(struct input *input, const json_t *json, const char *path)
 bool input_set_type(struct input *input, const char *path, enum value_type type)
 {
     struct description *description = &input->description;
-    int row_type = name_index(describe_row_types, value_names[type]);
-    if (!describe_row_types[row_type] || row_type == EMBTIER_INT8)
+    const char *const *row_types = embtier_names(EMBTIER_LIST_ROW_TYPES);
+    int row_type = name_index(row_types, value_names[type]);
+    if (!row_types[row_type] || row_type == EMBTIER_INT8)
         return REFUSE("%s: its rows are %s; save them as float32, float16, bfloat16, float64, "
                       "int32 or int64",
                       path,
@@ -90,7 +91,7 @@ bool input_set_type(struct input *input, const char *path, enum value_type type)
         return !value_is_integer(row_type_in_calls(description->row_type)) ||
                row_type == (int)description->row_type ||
                REFUSE("%s: its rows are %s, but its description says %s", path, value_names[type],
-                      describe_row_types[description->row_type]);
+                      cli_row_type_name(description->row_type));
     /* NumPy's default type is float64, but such a table cannot be trained or pooled. */
     description->row_type = row_type == EMBTIER_FLOAT64 ? EMBTIER_FLOAT32 : row_type;
     return true;

@@ -264,7 +264,7 @@ static bool tfra_open(struct input *input, const struct folder *folder)
 
 static bool tfra_holds_state(const embtier_optimizer *optimizer)
 {
-    return optimizer->kind != EMBTIER_ROWWISE_ADAGRAD;
+    return !optimizer_slot_info(optimizer).row_wise;
 }
 
 /* A Keras layer calls its variable LAYER-parameter, and puts the slots in a scope of their own. */

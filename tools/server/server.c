@@ -29,7 +29,7 @@ void server_destroy(struct server *server)
 
 size_t server_row_bytes(const embtier_table_info *info)
 {
-    return (size_t)info->dim * value_bytes(row_type_in_calls(info->row_type));
+    return (size_t)info->dim * row_type_info(info->row_type).value_bytes;
 }
 
 void server_measure_rows(struct server *server)

@@ -10,7 +10,6 @@
 enum { MAX_BATCH_IDS = 1 << 24, MAX_BATCH_FLOATS = 1 << 29, LEAST_DEFAULT_BATCHES = 100 };
 
 /* Each list is in the order of its enum. */
-const char *const run_io_paths[] = {"auto", "io_uring", "pread", NULL};
 static const char *const id_kinds[] = {"auto", "decimal", "hex", "text", NULL};
 const char *const run_pmem_kinds[] = {"memkind", "libpmem", "kmem", NULL};
 static const char *const modes[] = {"lookup", "train", NULL};
@@ -53,12 +52,12 @@ static void read_flags(struct run_options *options, struct given *given,
          .max = MAX_BATCH_IDS},
         {"mode", "M", "lookup (default), or train: a lookup, then an apply", .choices = modes,
          .choice = &given->mode},
-        {"optimizer", "O", "sgd (default), adagrad, rowwise_adagrad, adam, adamw, rmsprop or ftrl",
-         .choices = cli_optimizers, .choice = &given->optimizer},
+        {"optimizer", "O", "{list}", .listed_default = "sgd",
+         .choices = embtier_names(EMBTIER_LIST_OPTIMIZERS), .choice = &given->optimizer},
         {"threads", "T", "that work on one call (default: the CPUs, up to 8)",
          .count = &given->threads, .min = 1, .max = EMBTIER_MAX_THREADS},
-        {"io-path", "P", "auto (default), io_uring or pread", .choices = run_io_paths,
-         .choice = &given->io_path},
+        {"io-path", "P", "{list}", .listed_default = "auto",
+         .choices = embtier_names(EMBTIER_LIST_IO_PATHS), .choice = &given->io_path},
         {"pmem-path", "DIR", "where --pmem is (default: emulated, beside the store)",
          .text = &options->store.pmem_path, .given = &options->has_pmem_flag},
         {"pmem-kind", "K", "memkind (default), libpmem, or kmem for a KMEM or CXL node",
@@ -154,7 +153,7 @@ void run_parse_flags(struct run_options *options, const struct cli_usage *usage,
     options->dim = (uint32_t)given.dim;
     options->trains = given.mode == 1;
     options->optimizer = (embtier_optimizer_kind)given.optimizer;
-    options->optimizer_name = cli_optimizers[given.optimizer];
+    options->optimizer_name = cli_optimizer_name(given.optimizer);
     if (options->pmem_kind != RUN_KMEM)
         options->store.pmem_kind = (embtier_pmem_kind)options->pmem_kind;
     options->store.io_path = (embtier_io_path)given.io_path;

@@ -10,7 +10,7 @@
 enum { RUN_KMEM = 2 };
 
 /* Names in the order of their enums, and then NULL. */
-extern const char *const run_io_paths[], *const run_pmem_kinds[];
+extern const char *const run_pmem_kinds[];
 
 struct run_options {
     struct trace_options trace; /* With no path, the ids are generated. */

@@ -9,11 +9,46 @@
 
 /* A metric whose name ends in _total is a counter. */
 struct figure {
-    const char *section, *field, *metric, *help;
+    const char *section, *field;
+    char metric[80];
+    const char *help;
     uint64_t value;
 };
 
-enum { MAX_FIGURES = 40 };
+enum { MAX_FIGURES = 96 };
+
+/* The engine's counters that are not exported under their own names. gather reports the first three
+ * under Redis's names or adds to them. Any other counter is exported with no change here. */
+static const char *const withheld_counters[] = {"lookups",
+                                                "absent",
+                                                "background_failures",
+                                                "misses",
+                                                "oversized_calls",
+                                                "evictions",
+                                                "compacted_segments",
+                                                "compacted_rows",
+                                                "prefetched_rows",
+                                                "ssd_waits",
+                                                NULL};
+
+/* Appends the engine's counters to a list of metrics that ends with a zeroed entry. */
+static void add_engine_counters(const embtier_stats *stats, struct figure *figures)
+{
+    size_t count = 0;
+    while (figures[count].section) count++;
+    embtier_counter counter;
+    for (size_t i = 0;
+         count + 1 < MAX_FIGURES && embtier_get_counter(i, &counter, sizeof counter) == EMBTIER_OK;
+         i++) {
+        if (withheld_counters[name_index(withheld_counters, counter.name)] ||
+            counter.offset >= sizeof *stats)
+            continue;
+        struct figure *figure = &figures[count++];
+        *figure = (struct figure){"Stats", counter.name, .help = counter.help};
+        snprintf(figure->metric, sizeof figure->metric, "%s_total", counter.name);
+        memcpy(&figure->value, (const char *)stats + counter.offset, sizeof figure->value);
+    }
+}
 
 /* They end with a zeroed one. */
 static void gather(const struct server *server, const embtier_stats *stats, bool ready,
@@ -69,12 +104,9 @@ static void gather(const struct server *server, const embtier_stats *stats, bool
          stats->lookups > stats->absent ? stats->lookups - stats->absent : 0},
         {"Stats", "keyspace_misses", "absent_keys_total", "Keys looked up that were absent.",
          stats->absent},
-        {"Stats", "ssd_rows_read", "ssd_rows_read_total", "Rows read from the SSD.",
-         stats->ssd_rows_read},
-        {"Stats", "ssd_reads", "ssd_reads_total", "Read requests for those rows.",
-         stats->ssd_reads},
     };
     memcpy(figures_out, figures, sizeof figures);
+    add_engine_counters(stats, figures_out);
 }
 
 /* Visit each table that is there throughout. */

@@ -1,4 +1,5 @@
 /* The commands that change rows. They run one at a time, on the writing worker. */
+#include "tools/common/description.h"
 #include "tools/server/commands.h"
 
 #include <math.h>
@@ -25,10 +26,9 @@ static const char PARTLY[] = "only the keys of some tables were written; send th
 /* The engine would refuse these too, but by then an MSET might have changed another table. */
 static bool check_narrowing(struct work *work, const struct table *table)
 {
-    embtier_row_type type = table->info.row_type;
-    if (type != EMBTIER_FLOAT16 && type != EMBTIER_BFLOAT16 && type != EMBTIER_INT8) return true;
-    const float *values = (const float *)table->rows,
-                limit = type == EMBTIER_FLOAT16 ? 65504 : 1e38F;
+    double type_limit = row_type_info(table->info.row_type).limit;
+    if (isinf(type_limit)) return true;
+    const float *values = (const float *)table->rows, limit = (float)fmin(type_limit, 1e38);
     for (size_t i = 0; i < table->key_count * table->info.dim; i++)
         if (!(fabsf(values[i]) <= limit))
             return work_fail(work, "ERR table '%s' holds values from -%g to %g, not %g",
