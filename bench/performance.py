@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 COMPARE, COSTS = (f"{{tierbench}} {name} --json --dir {{dir}}" for name in ("compare", "costs"))
 IN_MEMORY = f"{COMPARE} --cases hot-lookup,hot-train,serve --keys 2M"
 ON_DISK = f"{COMPARE} --cases cold-lookup,cold-train,load --keys 1M"
-# The flags of each, and the batches that make a turn on the SSD 131,072 ids.
+# Each shape's flags, and the number of batches that makes a turn on the SSD 131,072 ids.
 SHAPES = {
     "Dim 16": ("--dim 16", 8),
     "Dim 128": ("--dim 128", 8),
@@ -31,7 +31,7 @@ SHAPES = {
 }
 CASES = "hot-lookup hot-limit hot-train cold-lookup cold-limit cold-train load serve serve-packed"
 
-# Each part's commands, by the label that its results get.
+# Each part's commands, keyed by the label under which their results are kept.
 PARTS = {
     "peers": {name: f"{COMPARE} --cases {name}" for name in CASES.split()},
     "hot-shapes": {name: f"{IN_MEMORY} {flags}" for name, (flags, _) in SHAPES.items()},
@@ -60,7 +60,7 @@ PARTS = {
     },
     "locality": {"": "{python} bench/page_locality.py --data {data} --dir {dir}"},
 }
-# The part of each case that can be run alone.
+# These cases can be run alone. Each maps to the part that it belongs to.
 PART_OF = {case: part for part in ("peers", "torch", "keras") for case in PARTS[part]}
 
 

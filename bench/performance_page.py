@@ -1,7 +1,8 @@
-"""The benchmarks' results as the tables and the chart of the docs.
+"""Writes the benchmarks' results into the tables and the chart of the manual.
 
-A table stands between the lines <!-- figures: NAME --> and <!-- end -->. The page is the only
-record of the figures: those that a run did not measure stay, and the chart follows the tables.
+Each table is between the lines <!-- figures: NAME --> and <!-- end -->. The pages are the only
+record of the figures, so a run keeps those that it did not measure, and the chart is drawn from
+the tables.
 """
 
 import re
@@ -11,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 Results = dict[str, Any]  # By part, then by the label of each of its commands.
-Rows = Iterator[Sequence[object]]  # The first is the header.
-Cells = dict[
-    tuple[str, int], dict[str, str]
-]  # By a row's first cell and its repeat, then by column.
+Rows = Iterator[Sequence[object]]  # The first row is the header.
+# Keyed by a row's first cell and the number of earlier rows that share it, then by column.
+Cells = dict[tuple[str, int], dict[str, str]]
 
 TABLE = re.compile(r"<!-- figures: (\S+) -->(.*?)<!-- end -->", re.DOTALL)
 
@@ -22,30 +22,48 @@ HEADLINES = {
     "hot-lookup": ("Lookup, in DRAM", "libcuckoo, TFRA's table"),
     "hot-train": ("Lookup and Adagrad, in DRAM", "libcuckoo"),
     "cold-lookup": ("Lookup, a tenth of the rows cached", "RocksDB"),
-    "cold-train": ("Lookup and Adagrad, a tenth cached", "RocksDB"),
+    "cold-train": ("Lookup and Adagrad, a tenth of the rows cached", "RocksDB"),
     "load": ("Loading a table", "RocksDB's bulk load"),
     "torch-train": ("A PyTorch training step, in DRAM", "`nn.EmbeddingBag(sparse=True)`"),
-    "fbgemm-train": ("The same, over 26 tables", "FBGEMM's CPU kernel"),
+    "fbgemm-train": ("A PyTorch training step over 26 tables, in DRAM", "FBGEMM's CPU kernel"),
     "tfra-train": ("A Keras training step, in DRAM", "TFRA"),
     "serve": ("Serving `MGET` to 16 clients, from DRAM", "Redis"),
 }
-STEP_PEERS = {"torch-train": "nn.EmbeddingBag", "fbgemm-train": "FBGEMM", "tfra-train": "TFRA"}
+BAR_LABELS = {
+    "hot-lookup": "Lookup in DRAM, vs libcuckoo",
+    "hot-limit": "Lookup in DRAM, vs a plain array",
+    "hot-train": "Training in DRAM, vs libcuckoo",
+    "cold-lookup": "Lookup, a tenth cached, vs RocksDB",
+    "cold-limit": "SSD reads, vs fio",
+    "cold-train": "Training, a tenth cached, vs RocksDB",
+    "load": "Bulk load, vs RocksDB",
+    "serve": "MGET, vs Redis",
+    "serve-packed": "EMB.LOOKUP, vs Redis's MGET",
+    "torch-train": "PyTorch step, vs nn.EmbeddingBag",
+    "fbgemm-train": "PyTorch step, vs FBGEMM",
+    "tfra-train": "Keras step, vs TFRA",
+}
 MIB = 2**20
-# What is shown, the case, its figure, and the unit.
+# Each row's label, the case of "tierbench costs", the figure in its JSON, and the unit.
 COSTS = (
-    ("Index bytes for a key on the SSD, at worst", "memory", "index_bytes_per_key_worst", 1),
+    ("SSD index bytes per key, at worst", "memory", "index_bytes_per_key_worst", 1),
     ("Peak resident MiB, with 50M keys of dim 16", "memory", "peak_resident_bytes", MIB),
-    ("Disk over live bytes at the worst commit: Zipf", "overwrite-zipf", "disk_over_live_worst", 1),
-    ("The same: uniform", "overwrite-uniform", "disk_over_live_worst", 1),
-    ("Bytes written over dirty bytes: Zipf", "overwrite-zipf", "written_over_dirty_second_half", 1),
-    ("The same: uniform", "overwrite-uniform", "written_over_dirty_second_half", 1),
-    ("Opening ten times the keys: time", "scale", "open_ratio", 1),
-    ("The same: memory", "scale", "resident_ratio", 1),
-    ("Committing 10,000 rows with ten times the keys", "scale", "commit_ratio", 1),
-    ("Lookup p99 during a commit and compaction, over that when idle", "latency", "p99_ratio", 1),
-    ("Pooled over plain lookup, by id: bags of 1", "pooled", "bags_of_1_ratio", 1),
-    ("The same: bags of 20", "pooled", "bags_of_20_ratio", 1),
-    ("A step with `prefetch`, over the longer of reads and compute", "prefetch", "step_ratio", 1),
+    (
+        "Space amplification at the worst commit, Zipf ids",
+        "overwrite-zipf",
+        "disk_over_live_worst",
+        1,
+    ),
+    ("Space amplification, uniform ids", "overwrite-uniform", "disk_over_live_worst", 1),
+    ("Write amplification, Zipf ids", "overwrite-zipf", "written_over_dirty_second_half", 1),
+    ("Write amplification, uniform ids", "overwrite-uniform", "written_over_dirty_second_half", 1),
+    ("Time to open: 10× the keys / 1×", "scale", "open_ratio", 1),
+    ("Memory that opening adds: 10× the keys / 1×", "scale", "resident_ratio", 1),
+    ("Time to commit 10,000 rows: 10× the keys / 1×", "scale", "commit_ratio", 1),
+    ("Lookup p99 latency: during a commit and compaction / idle", "latency", "p99_ratio", 1),
+    ("Time per id: pooled lookup in bags of 1 / plain lookup", "pooled", "bags_of_1_ratio", 1),
+    ("Time per id: pooled lookup in bags of 20 / plain lookup", "pooled", "bags_of_20_ratio", 1),
+    ("Step time with `prefetch` / the longer of reads and compute", "prefetch", "step_ratio", 1),
 )
 
 
@@ -57,22 +75,18 @@ def joined(values: Iterable[float]) -> str:
     return ", ".join(map(short, values))
 
 
-def verdict(case: Any) -> str:
-    return f"{case['target']:g}, {'met' if case['ratio'] >= case['target'] else '**missed**'}"
-
-
 def cases(results: Results, *parts: str) -> list[Any]:
     runs = [run for part in parts for run in results.get(part, {}).values()]
     return [case for run in runs for case in run["cases"]]
 
 
 def rates(results: Results, part: str) -> Rows:
-    yield "Case", "Peer", "embtier", "Peer's rate", "Ratio", "Target"
+    yield "Case", "Peer", "embtier (M/s)", "Peer (M/s)", "Ratio"
     for case in cases(results, part):
         runs = case["runs"]
         sides = (joined(run[side]["rate"] / 1e6 for run in runs) for side in ("embtier", "peer"))
         ratios = joined(run["ratio"] for run in runs)
-        yield f"`{case['name']}`", case["peer"], *sides, ratios, verdict(case)
+        yield f"`{case['name']}`", case["peer"], *sides, ratios
 
 
 def shapes(results: Results) -> Rows:
@@ -86,24 +100,23 @@ def shapes(results: Results) -> Rows:
 
 
 def steps(results: Results) -> Rows:
-    yield "Case", "Bags × ids", "embtier", "Peer", "Ratio", "Target"
+    yield "Case", "Bags × ids", "embtier (ms)", "Peer (ms)", "Ratio"
     for case in cases(results, "torch", "keras"):
         for bags, length in dict.fromkeys((r["bags"], r["bag_length"]) for r in case["runs"]):
             runs = [r for r in case["runs"] if (r["bags"], r["bag_length"]) == (bags, length)]
             figures = (joined(r[key] for r in runs) for key in ("embtier_ms", "peer_ms", "ratio"))
-            lowest = case | {"ratio": min(r["ratio"] for r in runs)}
-            yield f"`{case['name']}`", f"{bags:,} × {length}", *figures, verdict(lowest)
+            yield f"`{case['name']}`", f"{bags:,} × {length}", *figures
 
 
 def big_table(results: Results) -> Rows:
     run = results["big-table"][""]
-    yield "Table", "Trained through PyTorch at", "Peak resident size"
+    yield "Table", "Training throughput", "Peak resident size"
     size, peak = run["table_bytes"] / 2**30, run["peak_rss_bytes"] / 2**30
-    yield f"{size:.0f} GiB", f"{round(run['ids_per_s'], -3):,.0f} ids a second", f"{peak:.2f} GiB"
+    yield f"{size:.0f} GiB", f"{round(run['ids_per_s'], -3):,.0f} ids/s", f"{peak:.2f} GiB"
 
 
 def serving(results: Results) -> Rows:
-    yield "Load", "Requests a second", "Rows checked", "p50", "p99", "p99.9", "Resident MiB"
+    yield "Load", "Requests/s", "Rows checked", "p50", "p99", "p99.9", "Resident MiB"
     for label, run in results["serving"].items():
         value = {name: figure["value"] for name, figure in run["cases"][0]["figures"].items()}
         times = (f"{short(value[f'p{share}_ms'])} ms" for share in (50, 99, 99.9))
@@ -113,7 +126,7 @@ def serving(results: Results) -> Rows:
 
 
 def server_writes(results: Results) -> Rows:
-    yield "A write is durable", "Clients", "embtier", "Writes a commit", "Redis", "Ratio"
+    yield "A write is durable", "Clients", "embtier", "Writes per commit", "Redis", "Ratio"
     for run in results["server-writes"][""]["runs"]:
         keys = "embtier_per_s", "writes_per_commit", "redis_per_s", "ratio"
         yield run["durable"], run["clients"], *(short(run[key]) for key in keys)
@@ -121,11 +134,9 @@ def server_writes(results: Results) -> Rows:
 
 def costs(results: Results) -> Rows:
     figures = {case["name"]: case["figures"] for case in cases(results, "costs")}
-    yield "Cost", "Measured", "Limit"
+    yield "Cost", "Measured"
     for label, case, name, unit in COSTS:
-        figure = figures[case][name]
-        limit = short(figure["limit"] / unit) + ("" if figure["met"] else ", **missed**")
-        yield label, short(figure["value"] / unit), limit
+        yield label, short(figures[case][name]["value"] / unit)
 
 
 def by_trace(table: dict[str, Any], heading: Callable[[str], str], style: str) -> Rows:
@@ -144,17 +155,17 @@ def locality(results: Results) -> Rows:
 
 def headlines(results: Results) -> Rows:
     ratios = {case["name"]: case["ratio"] for case in cases(results, "peers", "torch", "keras")}
-    yield "Work", "Against", "embtier's speed"
+    yield "Workload", "Peer", "Throughput, embtier / peer"
     for name, words in HEADLINES.items():
         if name in ratios:
             yield *words, f"{ratios[name]:.1f}×"
 
 
 def after_move(cachefuls: str) -> str:
-    return f"{cachefuls} cachefuls on" if int(cachefuls) else "Steady"
+    return f"After {cachefuls} cachefuls" if int(cachefuls) else "Steady"
 
 
-# The parts that each table draws on, and its rows.
+# For each table, the benchmark parts that it needs and the function that yields its rows.
 TABLES: dict[str, tuple[set[str], Callable[[Results], Rows]]] = {
     "machine": ({"machine"}, lambda r: iter([["Figures", "Machine"], *r["machine"].items()])),
     "peers": ({"peers"}, lambda r: rates(r, "peers")),
@@ -191,7 +202,7 @@ def parse(table: str) -> Cells:
 
 
 def fill(page: str, results: Results, keep: bool = True) -> str:
-    """Without keep, a table also loses the rows and columns that the results lack."""
+    """Return the page with the new figures. Unless keep is set, those not measured are dropped."""
 
     def replace(match: re.Match[str]) -> str:
         parts, rows_of = TABLES[match[1]]
@@ -215,42 +226,37 @@ def fill(page: str, results: Results, keep: bool = True) -> str:
     return TABLE.sub(replace, page)
 
 
-def bars(page: str) -> list[dict[str, Any]]:
-    """Give each case's peer, target and lowest ratio, as the page's tables have them."""
+def lowest_ratios(page: str) -> dict[str, float]:
+    """Return each case's lowest ratio in the page's tables, over all shapes and thread counts."""
     tables = dict(TABLE.findall(page))
-    found: dict[str, dict[str, Any]] = {}
+    ratios: dict[str, list[float]] = {}
     for row in [*parse(tables["peers"]).values(), *parse(tables["steps"]).values()]:
-        name = row["Case"].strip("`")
-        bar = found.setdefault(name, {"name": name, "ratio": float("inf")})
-        bar["peer"] = STEP_PEERS.get(name, row["Peer"])
-        bar["target"] = float(row["Target"].partition(",")[0])
-        bar["ratio"] = min(bar["ratio"], *map(float, row["Ratio"].split(", ")))
-    return list(found.values())
+        ratios.setdefault(row["Case"].strip("`"), []).extend(map(float, row["Ratio"].split(", ")))
+    return {name: min(values) for name, values in ratios.items()}
 
 
 def save_chart(figure: Any, file: Path | str) -> None:
-    """With its text as text, and the same bytes for the same figures."""
+    """Save an SVG whose text stays searchable, and whose bytes change only with the figures."""
     from matplotlib import rc_context
 
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "embtier"}):
         figure.savefig(file, metadata={"Date": None, "Creator": None})
 
 
-def chart(shown: list[Any], file: Path) -> None:
+def chart(ratios: dict[str, float], file: Path) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(8, 4.5), layout="constrained")
-    names = [f"{case['name']}, against {case['peer']}" for case in shown]
-    colors = ["#2a6fb0" if case["ratio"] >= case["target"] else "#9dbfde" for case in shown]
-    axes.barh(names, [case["ratio"] for case in shown], 0.6, color=colors)
-    axes.plot([case["target"] for case in shown], names, "k|", ms=16, mew=2, label="Target")
-    axes.secondary_yaxis("right").set_yticks(
-        range(len(shown)), [f"{short(case['ratio'])}×" for case in shown]
-    )
-    axes.axvline(1, color="gray", lw=1, ls=":", label="As fast as the peer")
-    axes.set_xlabel("embtier's speed over the peer's; a pale bar misses its target")
+    figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
+    values = list(ratios.values())
+    colors = ["#2a6fb0" if ratio >= 1 else "#d9822b" for ratio in values]
+    bars = axes.barh([BAR_LABELS[name] for name in ratios], values, 0.7, color=colors)
+    backing = {"facecolor": "white", "edgecolor": "none", "pad": 0}
+    axes.bar_label(bars, [f"{short(ratio)}×" for ratio in values], padding=3, bbox=backing)
+    axes.axvline(1, color="gray", lw=1, ls=":")
+    axes.set_xlabel("Throughput, embtier / peer (below 1, the peer is faster)")
+    axes.margins(x=0.1, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     save_chart(figure, file)
 
 
@@ -259,4 +265,4 @@ def write(results: Results, root: Path, keep: bool = True) -> None:
     for file in readme, page, root / "docs/guide/serving.md":
         file.write_text(fill(file.read_text(), results, keep))
     if {"peers", "torch", "keras"} & results.keys():
-        chart(bars(page.read_text()), root / "docs/reference/ratios.svg")
+        chart(lowest_ratios(page.read_text()), root / "docs/reference/ratios.svg")

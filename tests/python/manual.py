@@ -1,12 +1,12 @@
 """Runs the examples of README.md and docs/.
 
-A page is one session: its blocks run from top to bottom, in one new directory.
+A page's code blocks run from top to bottom, in one new directory. A block's language says how:
 
 python       runs, and shares its variables with the page's other blocks
 c            compiles with warnings as errors, and runs if it has a main
 sh, console  runs, if it calls embtier, tierbench or redis-cli. A command that ends in
              "# prints TEXT" must print that line. A server stays up until the next one starts
-text, none   is no example
+text, none   is not an example
 
 A block that begins "# Not run in CI: REASON" only has its syntax or its flags checked.
 """
@@ -30,7 +30,7 @@ PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob(
 FENCE = re.compile(r"^( *)```(.*)\n((?s:.*?))^\1```$", re.M)
 CALL = re.compile(r"(?<![\w-])(?:embtier|tierbench|redis-cli) +[-\w]")
 CLIENT = re.compile(r"embtier serve|redis-cli|Redis\(|embtier\.connect\(")
-PORT = "6380"  # Each run puts a free one in its place.
+PORT = "6380"  # Each run replaces this with a free port.
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Block:
         return bool(re.match(r"# Not run in CI: \w", self.text))
 
     def compiled(self):
-        """With the page's own line numbers, for a traceback."""
+        """Compile the block with the page's line numbers, so that a traceback points at it."""
         return compile("\n" * self.line + self.text, str(self.path), "exec")
 
 
@@ -76,7 +76,7 @@ def examples(page):
 
 
 def pages_for(framework):
-    """Each page with an example to run belongs to one of "keras", "torch" and None."""
+    """Return the pages whose examples need that framework: "keras", "torch" or None."""
     pages = []
     for page in PAGES:
         code = "".join(block.text for block in examples(page) if not block.is_skipped)
@@ -165,7 +165,7 @@ class Session:
 
 
 def run(page, languages=("python", "c", "sh", "console")):
-    """In the current directory."""
+    """Run the page's examples in the current directory."""
     blocks = [block for block in examples(page) if not block.is_skipped]
     assert blocks, f"{page} has no example to run"
     with contextlib.closing(Session()) as session:
@@ -179,7 +179,7 @@ def _prose(path):
 
 
 def anchors(path):
-    """As GitHub makes them of the headings."""
+    """Return the anchors that GitHub derives from the page's headings."""
     headings = re.findall(r"^#+ (.*)", _prose(path), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 

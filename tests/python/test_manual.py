@@ -13,7 +13,7 @@ def _in_a_new_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # A plan finds its trace short.
+@pytest.mark.filterwarnings("ignore::UserWarning")  # The planner warns of a short trace.
 @pytest.mark.parametrize("page", manual.pages_for(None))
 def test_the_examples_of_a_page_run(page):
     manual.run(page)

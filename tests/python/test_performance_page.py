@@ -21,15 +21,14 @@ def test_a_run_replaces_its_own_table_and_no_other(tmp_path):
     flags = "compare --json --cases serve --keys 2K --batch 512 --threads 1 --rounds 1"
     output = subprocess.check_output([BUILD / "bin/tierbench", *flags.split()], cwd=tmp_path)
     result = json.loads(output)
-    result["cases"][0] |= {"target": 1e6}
     page = performance_page.fill(
         PAGE.format("peers") + PAGE.format("costs"), {"peers": {"": result}}
     )
 
     assert page.startswith("Before.\n") and page.endswith("After.\n" + PAGE.format("costs"))
     assert page.count("Old.") == 1
-    name, peer, ours, theirs, ratio, verdict = page.splitlines()[4].strip("| ").split(" | ")
-    assert (name, peer) == ("`serve`", "redis") and "missed" in verdict
+    name, peer, ours, theirs, ratio = page.splitlines()[4].strip("| ").split(" | ")
+    assert (name, peer) == ("`serve`", "redis")
     assert abs(float(ours) / float(theirs) / float(ratio) - 1) < 0.02
 
 
@@ -51,10 +50,10 @@ def changed_lines(name, results):
 
 def test_a_run_of_one_case_changes_its_own_figures_and_no_others():
     run = {"embtier": {"rate": 7e6}, "peer": {"rate": 1e5}, "ratio": 70}
-    case = {"name": "load", "peer": "rocksdb", "ratio": 70, "target": 10, "runs": [run]}
+    case = {"name": "load", "peer": "rocksdb", "ratio": 70, "runs": [run]}
     one = {"peers": {"load": {"cases": [case]}}}
     assert changed_lines("docs/reference/performance.md", one) == [
-        "| `load` | rocksdb | 7.00 | 0.100 | 70.0 | 10, met |"
+        "| `load` | rocksdb | 7.00 | 0.100 | 70.0 |"
     ]
     assert changed_lines("README.md", one) == ["| Loading a table | RocksDB's bulk load | 70.0× |"]
 
@@ -72,10 +71,9 @@ def test_figures_from_another_machine_say_so():
 
 
 def test_the_chart_and_the_readme_show_the_ratios_of_the_tables():
-    bars = performance_page.bars((ROOT / "docs/reference/performance.md").read_text())
+    ratios = performance_page.lowest_ratios((ROOT / "docs/reference/performance.md").read_text())
     labels = re.findall(r">([\d.]+)×<", (ROOT / "docs/reference/ratios.svg").read_text())
-    assert bars and list(map(float, labels)) == [bar["ratio"] for bar in bars]
-    ratios = {bar["name"]: bar["ratio"] for bar in bars}
+    assert ratios and list(map(float, labels)) == list(ratios.values())
     headlines = re.findall(r"\| ([\d.]+)× \|", (ROOT / "README.md").read_text())
     for name, shown in zip(performance_page.HEADLINES, headlines, strict=True):
         assert abs(float(shown) - ratios[name]) < 0.056, name
