@@ -224,7 +224,7 @@ static struct outcome exercise(const struct kernels *set, enum mode mode, size_t
     set_mode(mode);
     uint64_t mode_before = read_mode();
     run_sums(&run);
-    for (int type = EMBTIER_FLOAT32; type <= EMBTIER_FLOAT64; type++) {
+    for (int type = 0; row_type_name(type); type++) {
         struct row_format format = row_format(type, dim);
         run_type(&run, format);
         for (size_t o = 0; row_type_is_trained(type) && o < COUNT_OF(OPTIMIZERS); o++)

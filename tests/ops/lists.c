@@ -18,13 +18,6 @@ static void expect_prefix(const char *text, const char *prefix)
                  prefix);
 }
 
-static unsigned list_length(embtier_list list)
-{
-    unsigned length = 0;
-    while (embtier_names(list)[length]) length++;
-    return length;
-}
-
 static embtier_store_options small_store(void)
 {
     embtier_store_options options;

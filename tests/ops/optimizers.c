@@ -154,6 +154,15 @@ static void expect_references(embtier_row_type type, double scale, double clip_v
     }
 }
 
+/* A new optimizer must not escape the tests that loop over samples.h. */
+Test(optimizers, every_kind_has_a_sample)
+{
+    uint64_t sampled = 0;
+    for (size_t o = 0; o < COUNT_OF(OPTIMIZERS); o++) sampled |= UINT64_C(1) << OPTIMIZERS[o].kind;
+    for (unsigned kind = 0; kind < list_length(EMBTIER_LIST_OPTIMIZERS); kind++)
+        cr_expect(sampled >> kind & 1, "add %s to OPTIMIZERS in samples.h", optimizer_name(kind));
+}
+
 Test(optimizers, agree_with_float64)
 {
     expect_references(EMBTIER_FLOAT32, 1, INFINITY, INFINITY);
@@ -282,7 +291,7 @@ Test(optimizers, a_bounded_step_overflows_no_moderate_row)
         double drawn[4];
         for (size_t i = 0; i < 4; i++)
             drawn[i] = sizes[(size_t)(fabsf(random_float(&random)) * 999) % COUNT_OF(sizes)];
-        embtier_optimizer o = optimizer_defaults(trial % (EMBTIER_FTRL + 1));
+        embtier_optimizer o = optimizer_defaults(trial % list_length(EMBTIER_LIST_OPTIMIZERS));
         struct step step = {&o, row_format(EMBTIER_FLOAT32, 1), 1, 0, o.lr, 1, INFINITY, INFINITY};
         cr_assert(step_is_bounded(&step), "the defaults of %s", optimizer_name(o.kind));
         step.lr = drawn[0];

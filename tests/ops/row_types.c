@@ -30,7 +30,7 @@ Test(row_types, zero_bytes_read_as_zeros)
 {
     const char *zeros = guarded(19 * sizeof(double));
     for (const struct kernels *const *set = all_sets(); *set; set++)
-        for (int type = EMBTIER_FLOAT32; type <= EMBTIER_FLOAT64; type++) {
+        for (int type = 0; row_type_name(type); type++) {
             struct row_format format = row_format(type, 19);
             double out[19];
             memset(out, 0xFF, sizeof out);

@@ -13,6 +13,13 @@ static inline void expect_refusal(embtier_status status, const char *cause)
                        cause);
 }
 
+static inline unsigned list_length(embtier_list list)
+{
+    unsigned length = 0;
+    while (embtier_names(list)[length]) length++;
+    return length;
+}
+
 /* Relative above 1, and absolute below. */
 static inline bool close_to(double actual, double expected, double tolerance)
 {
