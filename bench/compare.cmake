@@ -1,7 +1,7 @@
 # tierbench compare. Each rival is a module that compare loads when it needs it, so tierbench
 # itself depends on none of them, nor on C++.
 file(GLOB COMPARE_SOURCES CONFIGURE_DEPENDS compare/*.c)
-target_sources(tierbench PRIVATE ${COMPARE_SOURCES} peers/fio.c peers/wire.c)
+target_sources(tierbench PRIVATE ${COMPARE_SOURCES} peers/fio.c peers/resp_client.c)
 # The cases that serve run that program.
 add_dependencies(tierbench embtier_program)
 target_link_libraries(tierbench PRIVATE ${CMAKE_DL_LIBS})

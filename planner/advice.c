@@ -1,13 +1,12 @@
 /* Which sizes to try, and which of them to recommend. */
+#include "number_text.h"
 #include "plan.h"
-#include "words.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
-#define MIB (UINT64_C(1) << 20)
-#define MAX_HOST_BYTES (UINT64_C(4000) << 30)
+#define MAX_HOST_BYTES (4000 * GIB)
 
 /* With no target, the recommendation may be this far below the best hit rate. */
 #define TOLERATED_HIT_RATE 0.01
@@ -31,22 +30,22 @@ static uint64_t dram_for(const struct plan *plan, uint64_t row_count)
 }
 
 /* The first power of two from bytes, as far as it goes with that PMEM. */
-static uint64_t rung_from(uint64_t bytes, uint64_t pmem_bytes)
+static uint64_t round_up_dram(uint64_t bytes, uint64_t pmem_bytes)
 {
-    uint64_t rung = MIB;
-    while (rung < MAX(bytes, pmem_bytes / 256) && 2 * rung + pmem_bytes <= MAX_HOST_BYTES)
-        rung *= 2;
-    return rung;
+    uint64_t rounded = MIB;
+    while (rounded < MAX(bytes, pmem_bytes / 256) && 2 * rounded + pmem_bytes <= MAX_HOST_BYTES)
+        rounded *= 2;
+    return rounded;
 }
 
 /* Powers of two, up to one that holds every id. Training also tries one that holds the whole table,
  * since that ends the SSD's wear. */
-static void make_ladder(const struct plan *plan, struct size_list *dram)
+static void default_dram_sizes(const struct plan *plan, struct size_list *dram)
 {
-    uint64_t top = rung_from(dram_for(plan, plan->distinct_ids), 0);
+    uint64_t top = round_up_dram(dram_for(plan, plan->distinct_ids), 0);
     uint64_t whole =
-        plan->options.run.trains ? rung_from(dram_for(plan, plan->table_rows), 0) : top;
-    for (uint64_t bytes = MAX(top >> (MAX_LADDER_SIZES - 1 - (whole > top)), MIB); bytes <= top;
+        plan->options.run.trains ? round_up_dram(dram_for(plan, plan->table_rows), 0) : top;
+    for (uint64_t bytes = MAX(top >> (MAX_DEFAULT_SIZES - 1 - (whole > top)), MIB); bytes <= top;
          bytes *= 2)
         dram->bytes[dram->count++] = bytes;
     if (whole > top) dram->bytes[dram->count++] = whole;
@@ -56,7 +55,7 @@ void plan_list_points(struct plan *plan)
 {
     const struct plan_options *options = &plan->options;
     struct size_list dram = options->dram;
-    if (dram.count == 0) make_ladder(plan, &dram);
+    if (dram.count == 0) default_dram_sizes(plan, &dram);
     plan->size_count = options->gpu.count * options->pmem.count * dram.count;
     plan->points = cli_allocate(plan_point_count(plan), sizeof *plan->points);
     for (size_t i = 0; i < plan_point_count(plan); i++) {
@@ -68,7 +67,7 @@ void plan_list_points(struct plan *plan)
         point->dram_bytes = dram.bytes[step];
         /* Beside a large PMEM, the ladder starts higher. */
         if (options->dram.count == 0)
-            point->dram_bytes = rung_from(
+            point->dram_bytes = round_up_dram(
                 MAX(point->dram_bytes, step ? 2 * point[-1].dram_bytes : 0), point->pmem_bytes);
     }
 }
@@ -115,8 +114,8 @@ static bool range_of_line(const struct point *line, size_t steps, struct goal go
     for (const struct point *point = line; point < line + steps; point++)
         if (reaches(point, goal) && (!best || is_better(point, best))) best = point;
     if (!best) return false;
-    uint64_t least = rung_from(0, best->pmem_bytes);
-    *range_out = (struct range){best > line ? best[-1].dram_bytes : least / 2, *best};
+    uint64_t min = round_up_dram(0, best->pmem_bytes);
+    *range_out = (struct range){best > line ? best[-1].dram_bytes : min / 2, *best};
     return true;
 }
 
@@ -149,7 +148,7 @@ static int refine(struct plan *plan, struct goal goal)
             if (high - low <= MAX(MIB, low / FINENESS)) continue;
             trials[open] = trial_in(&ranges[i]);
             /* The size under the least is only a bound. */
-            if (trials[open].dram_bytes >= rung_from(0, trials[open].pmem_bytes))
+            if (trials[open].dram_bytes >= round_up_dram(0, trials[open].pmem_bytes))
                 ranges[open++] = ranges[i];
         }
         count = open;
@@ -181,30 +180,31 @@ static const char *speed_remedy(const struct plan *plan, const struct point *fas
 }
 
 /* Rounded down, so that it can be given as a target. */
-static struct cli_number words_at_most(double hit_rate)
+static struct cli_number percent_floor_text(double hit_rate)
 {
-    return words_percent(floor(hit_rate * 1000) / 1000);
+    return percent_text(floor(hit_rate * 1000) / 1000);
 }
 
-static void explain_failure(struct plan *plan, struct goal goal, const struct point *surest,
-                            const struct point *fastest)
+static void explain_failure(struct plan *plan, struct goal goal,
+                            const struct point *highest_hit_rate, const struct point *fastest)
 {
-    double most_hit_rate = 1 - plan->sample.total.first_uses / (double)plan->sample.total.uses;
-    bool can_grow = fastest->hit_rate < most_hit_rate - SAME_HIT_RATE;
+    double max_hit_rate = 1 - plan->sample.total.first_uses / (double)plan->sample.total.uses;
+    bool can_grow = fastest->hit_rate < max_hit_rate - SAME_HIT_RATE;
     char *advice = plan->advice;
-    if (goal.hit_rate > most_hit_rate)
+    if (goal.hit_rate > max_hit_rate)
         snprintf(advice, SENTENCE_BYTES,
                  "No size reaches a hit rate of %s: %s of the lookups are an id's first, which "
                  "misses in any cache, so the most is %s. Lower the target, or use more ids.",
-                 words_percent(goal.hit_rate).text, words_percent(1 - most_hit_rate).text,
-                 words_at_most(most_hit_rate).text);
-    else if (goal.hit_rate > surest->hit_rate)
+                 percent_text(goal.hit_rate).text, percent_text(1 - max_hit_rate).text,
+                 percent_floor_text(max_hit_rate).text);
+    else if (goal.hit_rate > highest_hit_rate->hit_rate)
         snprintf(advice, SENTENCE_BYTES,
                  "None of these sizes reaches a hit rate of %s; the best is %s. %s of DRAM holds "
                  "every id, and gives %s. List larger sizes, or leave --dram out.",
-                 words_percent(goal.hit_rate).text, words_at_most(surest->hit_rate).text,
+                 percent_text(goal.hit_rate).text,
+                 percent_floor_text(highest_hit_rate->hit_rate).text,
                  cli_bytes(dram_for(plan, plan->distinct_ids)).text,
-                 words_at_most(most_hit_rate).text);
+                 percent_floor_text(max_hit_rate).text);
     else if (goal.ids_per_s <= fastest->ids_per_s)
         snprintf(advice, SENTENCE_BYTES,
                  "Some of these sizes reach each target, but none reaches both. List larger "
@@ -213,9 +213,8 @@ static void explain_failure(struct plan *plan, struct goal goal, const struct po
         snprintf(advice, SENTENCE_BYTES,
                  "No size here reaches %s ids a second; the best is %s, with %s of its time "
                  "spent on the SSD. %s",
-                 words_rate(goal.ids_per_s).text, words_rate(fastest->ids_per_s).text,
-                 words_percent(fastest->ssd_time_share).text,
-                 speed_remedy(plan, fastest, can_grow));
+                 rate_text(goal.ids_per_s).text, rate_text(fastest->ids_per_s).text,
+                 percent_text(fastest->ssd_time_share).text, speed_remedy(plan, fastest, can_grow));
 }
 
 static void explain_choice(struct plan *plan, struct goal goal)
@@ -224,10 +223,10 @@ static void explain_choice(struct plan *plan, struct goal goal)
     const char *among = options->dram.count ? " of these sizes" : "";
     char hit_rate[64] = "", speed[64] = "";
     if (options->target_hit_rate)
-        snprintf(hit_rate, sizeof hit_rate, "a hit rate of %s%s", words_percent(goal.hit_rate).text,
+        snprintf(hit_rate, sizeof hit_rate, "a hit rate of %s%s", percent_text(goal.hit_rate).text,
                  options->target_ids_per_s ? " and " : "");
     if (options->target_ids_per_s)
-        snprintf(speed, sizeof speed, "%s ids a second", words_rate(goal.ids_per_s).text);
+        snprintf(speed, sizeof speed, "%s ids a second", rate_text(goal.ids_per_s).text);
     if (*hit_rate || *speed)
         snprintf(plan->advice, SENTENCE_BYTES, "This is the cheapest%s that reaches %s%s.", among,
                  hit_rate, speed);
@@ -260,20 +259,20 @@ static void warn_if_thin(struct plan *plan)
 int plan_advise(struct plan *plan)
 {
     const struct point *points = plan->points, *end = points + plan_point_count(plan);
-    const struct point *surest = points, *fastest = points;
+    const struct point *highest_hit_rate = points, *fastest = points;
     for (const struct point *point = points; point < end; point++) {
-        if (point->hit_rate > surest->hit_rate) surest = point;
+        if (point->hit_rate > highest_hit_rate->hit_rate) highest_hit_rate = point;
         if (point->ids_per_s > fastest->ids_per_s) fastest = point;
     }
     struct goal goal = {plan->options.target_hit_rate, (double)plan->options.target_ids_per_s};
     if (goal.hit_rate == 0 && goal.ids_per_s == 0)
-        goal.hit_rate = surest->hit_rate - TOLERATED_HIT_RATE;
+        goal.hit_rate = highest_hit_rate->hit_rate - TOLERATED_HIT_RATE;
     for (const struct point *point = points; point < end; point++) consider(plan, point, goal);
     int status = plan->has_best && plan->options.dram.count == 0 ? refine(plan, goal) : CLI_OK;
     warn_if_thin(plan);
     if (plan->has_best)
         explain_choice(plan, goal);
     else
-        explain_failure(plan, goal, surest, fastest);
+        explain_failure(plan, goal, highest_hit_rate, fastest);
     return status;
 }

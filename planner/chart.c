@@ -1,6 +1,6 @@
 /* One figure against DRAM size, as SVG: a line for each policy, and a ring at the best point. */
+#include "number_text.h"
 #include "report.h"
-#include "words.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -9,14 +9,14 @@ enum { WIDTH = 360, HEIGHT = 250, LEFT = 48, RIGHT = 332, TOP = 28, BOTTOM = 222
 
 static const struct {
     const char *title;
-    struct cli_number (*words)(double);
-} charts[CHART_COUNT] = {[CHART_HIT_RATE] = {"Hit rate", words_percent},
-                         [CHART_SPEED] = {"Ids a second", words_rate},
-                         [CHART_COST] = {"Cost", words_rate}};
+    struct cli_number (*to_text)(double);
+} charts[CHART_COUNT] = {[CHART_HIT_RATE] = {"Hit rate", percent_text},
+                         [CHART_SPEED] = {"Ids a second", rate_text},
+                         [CHART_COST] = {"Cost", rate_text}};
 
 struct axes {
     enum chart chart;
-    double least_x, most_x, y_step, most_y;
+    double min_x, max_x, y_step, max_y;
 };
 
 static double value_of(const struct point *point, enum chart chart)
@@ -34,36 +34,36 @@ static double log_size(uint64_t bytes)
 
 static double x_of(const struct axes *axes, uint64_t bytes)
 {
-    double span = axes->most_x - axes->least_x;
-    return LEFT + (RIGHT - LEFT) * (span > 0 ? (log_size(bytes) - axes->least_x) / span : 0.5);
+    double span = axes->max_x - axes->min_x;
+    return LEFT + (RIGHT - LEFT) * (span > 0 ? (log_size(bytes) - axes->min_x) / span : 0.5);
 }
 
 static double y_of(const struct axes *axes, double value)
 {
-    return BOTTOM - (BOTTOM - TOP) * value / axes->most_y;
+    return BOTTOM - (BOTTOM - TOP) * value / axes->max_y;
 }
 
 /* All charts of one figure share a scale. Its steps are 1, 2 or 5 times a power of ten. */
 static void scale_values(struct axes *axes, const struct plan *plan)
 {
-    double most = plan->has_best ? value_of(&plan->best, axes->chart) : 0;
+    double max = plan->has_best ? value_of(&plan->best, axes->chart) : 0;
     for (size_t i = 0; i < plan_point_count(plan); i++)
-        most = fmax(most, value_of(&plan->points[i], axes->chart));
-    if (most == 0) most = 1;
-    double power = pow(10, floor(log10(most / 5))), digit = most / 5 / power;
+        max = fmax(max, value_of(&plan->points[i], axes->chart));
+    if (max == 0) max = 1;
+    double power = pow(10, floor(log10(max / 5))), digit = max / 5 / power;
     axes->y_step = power * (digit <= 1 ? 1 : digit <= 2 ? 2 : digit <= 5 ? 5 : 10);
-    axes->most_y = axes->y_step * ceil(most / axes->y_step);
+    axes->max_y = axes->y_step * ceil(max / axes->y_step);
 }
 
 static void write_axes(FILE *page, const struct axes *axes, const struct point *const *points,
                        size_t count)
 {
-    for (long step = 0; step <= lround(axes->most_y / axes->y_step); step++) {
+    for (long step = 0; step <= lround(axes->max_y / axes->y_step); step++) {
         double value = (double)step * axes->y_step, y = y_of(axes, value);
         fprintf(page,
                 "<path class=\"grid\" d=\"M%d %.1fH%d\"/><text x=\"%d\" y=\"%.1f\" "
                 "text-anchor=\"end\">%s</text>\n",
-                LEFT, y, RIGHT, LEFT - 6, y + 4, charts[axes->chart].words(value).text);
+                LEFT, y, RIGHT, LEFT - 6, y + 4, charts[axes->chart].to_text(value).text);
     }
     double free_from = 0;
     for (size_t i = 0; i < count; i++) {
@@ -95,7 +95,7 @@ static void write_line(FILE *page, const struct axes *axes, const struct point *
         fprintf(page,
                 "<circle cx=\"%.1f\" cy=\"%.1f\" r=\"2.5\"><title>%s, %s: %s</title></circle>\n",
                 x_of(axes, points[i]->dram_bytes), y_of(axes, value), policy,
-                cli_bytes(points[i]->dram_bytes).text, charts[axes->chart].words(value).text);
+                cli_bytes(points[i]->dram_bytes).text, charts[axes->chart].to_text(value).text);
     }
     fputs("</g>\n", page);
 }
@@ -113,8 +113,8 @@ void chart_write(FILE *page, const struct plan *plan, enum chart chart, size_t f
     for (size_t i = 0; i < count; i++) points[i] = &plan->points[first + i];
     qsort(points, count, sizeof(const struct point *), compare_dram);
     struct axes axes = {.chart = chart,
-                        .least_x = log_size(points[0]->dram_bytes),
-                        .most_x = log_size(points[count - 1]->dram_bytes)};
+                        .min_x = log_size(points[0]->dram_bytes),
+                        .max_x = log_size(points[count - 1]->dram_bytes)};
     scale_values(&axes, plan);
     fprintf(page,
             "<figure><figcaption>%s</figcaption>\n<svg viewBox=\"0 0 %d %d\" role=\"img\" "

@@ -36,7 +36,7 @@ static void check_sizes(const struct plan_options *options)
     }
     run_check_pmem(&options->run, has_pmem);
     size_t sizes = options->gpu.count * options->pmem.count *
-                   (options->dram.count ? options->dram.count : MAX_LADDER_SIZES);
+                   (options->dram.count ? options->dram.count : MAX_DEFAULT_SIZES);
     if (sizes > MAX_SIZES)
         cli_usage_error("--gpu, --dram and --pmem make %zu sizes, and the limit is %d; leave some "
                         "out",

@@ -5,8 +5,6 @@
 #include <math.h>
 #include <sys/param.h>
 
-#define MIB 0x1p20
-#define GIB 0x1p30
 #define DAY_S 86400.0
 
 /* As the engine has them. */
@@ -15,12 +13,12 @@
 /* What compaction makes of the bytes that reach the log, at most. */
 #define WRITE_AMPLIFICATION 2.0
 /* Rows that were last used together are evicted within that many batches. */
-#define ECHO_BATCHES 2.0
+#define GROUP_EVICTION_BATCHES 2.0
 /* Memory outside the budget: code, stacks and a ring; tierbench's reading of a trace; the log's
  * open and spare blocks; and compaction's ring and scratch. */
 #define PROCESS_BYTES (9.5 * MIB)
-#define TRACE_BYTES (4 * MIB)
-#define WRITING_BYTES (3 * MIB)
+#define TRACE_BYTES (4.0 * MIB)
+#define WRITING_BYTES (3.0 * MIB)
 #define COMPACTING_BYTES (6.5 * MIB)
 #define SCRATCH_BYTES_PER_ID 120.0
 
@@ -75,30 +73,31 @@ static struct reads batch_reads(const struct plan *plan, const struct point *poi
 }
 
 /* The echoes in a stretch's mean batch that come after the caches have turned over. */
-static struct echoes missed_echoes(const struct plan *plan, const struct point *point, size_t index)
+static struct group_reuses missed_group_reuses(const struct plan *plan, const struct point *point,
+                                               size_t index)
 {
-    const struct stretch *stretch = &plan->sample.stretches[index];
-    double batches = (double)stretch->batches, misses = point->traffic[index].misses;
+    const struct interval *interval = &plan->sample.intervals[index];
+    double batches = (double)interval->batches, misses = point->traffic[index].misses;
     double cached_rows = (double)(point->sizing.dram_rows + point->sizing.pmem_rows);
-    struct echoes sum = {0};
+    struct group_reuses sum = {0};
     for (int gap = 0; plan->options.run.trains && gap < GAP_CLASSES; gap++) {
         if (ldexp(1.5, gap) * misses / batches < cached_rows) continue;
-        sum.count += plan->sample.echoes[index][gap].count / batches;
-        sum.uses += plan->sample.echoes[index][gap].uses / batches;
+        sum.count += plan->sample.group_reuses[index][gap].count / batches;
+        sum.uses += plan->sample.group_reuses[index][gap].uses / batches;
     }
-    sum.uses = fmin(sum.uses, fmax(misses - stretch->first_uses, 0) / batches);
+    sum.uses = fmin(sum.uses, fmax(misses - interval->first_uses, 0) / batches);
     return sum;
 }
 
 /* On one thread. */
 static double host_ns(const struct plan *plan, const struct point *point,
-                      const struct stretch *stretch, const struct traffic *traffic,
+                      const struct interval *interval, const struct traffic *traffic,
                       double cached_rows)
 {
     const struct profile *profile = &plan->profile;
     double weight_bytes = point->sizing.stored_bytes, row_bytes = point->sizing.row_bytes;
     bool trains = plan->options.run.trains;
-    double ids = point->gpu_bytes ? traffic->past_gpu : (double)stretch->ids;
+    double ids = point->gpu_bytes ? traffic->past_gpu : (double)interval->ids;
     double used_bytes = trains ? row_bytes : weight_bytes;
     double far_share =
         1 - fmin(profile->values[CPU_CACHE_MIB] * MIB / ((cached_rows + 1) * (used_bytes + 32)), 1);
@@ -117,12 +116,12 @@ static double host_ns(const struct plan *plan, const struct point *point,
 
 /* Keys, rows and gradients are taken to be on the device. */
 static double gpu_seconds(const struct plan *plan, const struct point *point,
-                          const struct stretch *stretch, const struct traffic *traffic)
+                          const struct interval *interval, const struct traffic *traffic)
 {
     const double *values = plan->profile.values;
-    double ids = (double)stretch->ids, calls = plan->options.run.trains ? 2 : 1;
+    double ids = (double)interval->ids, calls = plan->options.run.trains ? 2 : 1;
     return calls *
-           ((double)stretch->batches * values[GPU_CALL_US] * 1e-6 + ids / values[GPU_IDS_PER_S] +
+           ((double)interval->batches * values[GPU_CALL_US] * 1e-6 + ids / values[GPU_IDS_PER_S] +
             2 * ids * point->sizing.stored_bytes / (values[GPU_MB_PER_S] * 1e6) +
             traffic->past_gpu * point->sizing.row_bytes / (values[GPU_LINK_MB_PER_S] * 1e6));
 }
@@ -139,30 +138,30 @@ struct sums {
     struct traffic traffic;
 };
 
-static void add_stretch(const struct plan *plan, const struct point *point, size_t index,
-                        struct history *history, struct sums *sums)
+static void add_interval(const struct plan *plan, const struct point *point, size_t index,
+                         struct history *history, struct sums *sums)
 {
     const struct profile *profile = &plan->profile;
-    const struct stretch *stretch = &plan->sample.stretches[index];
+    const struct interval *interval = &plan->sample.intervals[index];
     const struct traffic *traffic = &point->traffic[index];
     const embtier_sizing *sizing = &point->sizing;
-    double batches = (double)stretch->batches;
+    double batches = (double)interval->batches;
     double appended_rows = history->appended_rows + traffic->rows_written / 2;
-    struct echoes echoes = missed_echoes(plan, point, index);
-    double echo_span = ECHO_BATCHES * traffic->misses / batches * echoes.count;
-    struct reads lookup =
-        reads_sum(batch_reads(plan, point, traffic->misses / batches - echoes.uses,
-                              stretch->first_uses / batches, appended_rows),
-                  reads_among(echoes.uses, fmax(echo_span, echoes.uses), sizing->record_bytes));
+    struct group_reuses group_reuses = missed_group_reuses(plan, point, index);
+    double group_span = GROUP_EVICTION_BATCHES * traffic->misses / batches * group_reuses.count;
+    struct reads lookup = reads_sum(
+        batch_reads(plan, point, traffic->misses / batches - group_reuses.uses,
+                    interval->first_uses / batches, appended_rows),
+        reads_among(group_reuses.uses, fmax(group_span, group_reuses.uses), sizing->record_bytes));
     struct reads apply =
         batch_reads(plan, point, traffic->second_reads / batches, 0, appended_rows);
     double ssd_seconds = batches * (wait_seconds(profile, lookup) + wait_seconds(profile, apply));
     double new_rows = fmin(traffic->misses,
                            (double)(sizing->dram_rows + sizing->pmem_rows) - history->cached_rows);
-    double ns = host_ns(plan, point, stretch, traffic, history->cached_rows + new_rows / 2) +
+    double ns = host_ns(plan, point, interval, traffic, history->cached_rows + new_rows / 2) +
                 new_rows * sizing->row_bytes / 1024 * profile->values[FIRST_TOUCH_NS_PER_KIB];
     double seconds = ns * 1e-9 / speedup(plan) + ssd_seconds;
-    if (point->gpu_bytes) seconds += gpu_seconds(plan, point, stretch, traffic);
+    if (point->gpu_bytes) seconds += gpu_seconds(plan, point, interval, traffic);
     /* Writes go on in the background, as long as the SSD has time for them. */
     double amplification = compacts(plan, appended_rows) ? WRITE_AMPLIFICATION : 1;
     ssd_seconds += amplification * traffic->rows_written * sizing->record_bytes /
@@ -171,9 +170,9 @@ static void add_stretch(const struct plan *plan, const struct point *point, size
     history->cached_rows += new_rows;
     history->appended_rows += traffic->rows_written;
     sums->batches += batches;
-    sums->ids += (double)stretch->ids;
-    sums->uses += (double)stretch->uses;
-    sums->first_uses += stretch->first_uses;
+    sums->ids += (double)interval->ids;
+    sums->uses += (double)interval->uses;
+    sums->first_uses += interval->first_uses;
     sums->seconds += fmax(seconds, ssd_seconds);
     sums->ssd_seconds += ssd_seconds;
     sums->requests += batches * (lookup.requests + apply.requests);
@@ -189,8 +188,8 @@ static struct sums sum_from(const struct plan *plan, const struct point *point, 
 {
     struct sums before = {0}, sums = {0};
     *history = (struct history){0};
-    for (size_t i = 0; i < plan->sample.stretch_count; i++)
-        add_stretch(plan, point, i, history, i < first ? &before : &sums);
+    for (size_t i = 0; i < plan->sample.interval_count; i++)
+        add_interval(plan, point, i, history, i < first ? &before : &sums);
     return sums;
 }
 
@@ -209,7 +208,7 @@ static double ram_bytes(const struct plan *plan, const struct point *point, doub
            batch_bytes;
 }
 
-double point_worn_ids_per_s(const struct plan *plan, const struct point *point)
+double point_wear_ids_per_s(const struct plan *plan, const struct point *point)
 {
     uint64_t target = plan->options.target_ids_per_s;
     return target ? (double)target : point->warm_ids_per_s;
@@ -223,7 +222,7 @@ static double written_bytes_per_day(const struct plan *plan, const struct point 
 {
     const struct plan_options *options = &plan->options;
     if (!options->run.trains) return 0;
-    double ids_per_s = point_worn_ids_per_s(plan, point);
+    double ids_per_s = point_wear_ids_per_s(plan, point);
     uint64_t cached_rows =
         MAX(point->sizing.gpu_rows, point->sizing.dram_rows + point->sizing.pmem_rows);
     double evicted = warm->traffic.rows_written;
@@ -244,7 +243,7 @@ void point_forecast(const struct plan *plan, struct point *point)
     const double *values = plan->profile.values;
     struct history history;
     struct sums all = sum_from(plan, point, 0, &history);
-    struct sums warm = sum_from(plan, point, plan->sample.stretch_count / 2, &history);
+    struct sums warm = sum_from(plan, point, plan->sample.interval_count / 2, &history);
     point->hit_rate = 1 - all.traffic.misses / all.uses;
     point->warm_hit_rate = 1 - warm.traffic.misses / warm.uses;
     point->gpu_hit_rate = point->gpu_bytes ? 1 - all.traffic.past_gpu / all.uses : 0;

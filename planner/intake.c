@@ -1,6 +1,6 @@
 /* The one pass over the workload, and the warnings about it. */
-#include "grouping.h"
 #include "plan.h"
+#include "sortedness.h"
 #include "tools/workload/workload.h"
 
 #include <math.h>
@@ -9,16 +9,16 @@
 
 struct intake {
     struct sample *sample;
-    struct grouping *groupings; /* One for each column. */
+    struct sortedness *columns; /* One for each column. */
     FILE *spool;
 };
 
-static bool take(void *context, size_t column_position, int64_t key)
+static bool consume(void *context, size_t column_position, int64_t key)
 {
     struct intake *intake = context;
     sample_add(intake->sample, key);
-    grouping_add(&intake->groupings[column_position],
-                 key ^ (int64_t)trace_column_mask(column_position));
+    sortedness_add(&intake->columns[column_position],
+                   key ^ (int64_t)trace_column_mask(column_position));
     return !intake->spool || fwrite_unlocked(&key, sizeof key, 1, intake->spool) == 1 ||
            workload_fail_spool();
 }
@@ -26,7 +26,7 @@ static bool take(void *context, size_t column_position, int64_t key)
 static void warn_sorted(struct plan *plan, size_t position)
 {
     const struct columns *columns = &plan->options.run.columns;
-    const struct column *column = &columns->picked[position];
+    const struct picked_column *column = &columns->picked[position];
     char name[128] = "its ids";
     if (column->name)
         snprintf(name, sizeof name, "column '%.100s'", column->name);
@@ -41,12 +41,12 @@ static void warn_sorted(struct plan *plan, size_t position)
 static int read_trace(struct plan *plan, FILE *spool)
 {
     size_t column_count = MAX(plan->options.run.columns.count, 1), sorted = 0;
-    struct intake intake = {&plan->sample, cli_allocate(column_count, sizeof *intake.groupings),
+    struct intake intake = {&plan->sample, cli_allocate(column_count, sizeof *intake.columns),
                             spool};
-    bool ok = trace_read(&plan->options.run.trace, take, &intake);
-    while (sorted < column_count && !grouping_is_sorted(&intake.groupings[sorted])) sorted++;
+    bool ok = trace_read(&plan->options.run.trace, consume, &intake);
+    while (sorted < column_count && !sortedness_holds(&intake.columns[sorted])) sorted++;
     if (ok && sorted < column_count) warn_sorted(plan, sorted);
-    free(intake.groupings);
+    free(intake.columns);
     return ok ? CLI_OK : CLI_FAILED;
 }
 
@@ -71,10 +71,10 @@ static void warn_if_short(struct plan *plan)
 {
     const struct sample *sample = &plan->sample;
     double first_uses = 0, uses = 0, ids = 0;
-    for (size_t i = sample->stretch_count; i-- > 0 && ids < (double)sample->total.ids / 10;) {
-        first_uses += sample->stretches[i].first_uses;
-        uses += (double)sample->stretches[i].uses;
-        ids += (double)sample->stretches[i].ids;
+    for (size_t i = sample->interval_count; i-- > 0 && ids < (double)sample->total.ids / 10;) {
+        first_uses += sample->intervals[i].first_uses;
+        uses += (double)sample->intervals[i].uses;
+        ids += (double)sample->intervals[i].ids;
     }
     double growth = first_uses / sample->total.first_uses * (double)sample->total.ids / 10 / ids;
     if (first_uses < 0.01 * uses || growth < 0.02) return;
@@ -89,7 +89,7 @@ static void warn_if_short(struct plan *plan)
             : "Raise --batches.");
 }
 
-int plan_take_in(struct plan *plan, FILE *spool)
+int plan_sample_workload(struct plan *plan, FILE *spool)
 {
     const struct plan_options *options = &plan->options;
     if (!sample_init(&plan->sample, options->run.batch_ids))

@@ -41,7 +41,7 @@ static int make_plan(struct plan *plan, FILE **spool_out)
     if (options->verifies && options->run.trace.path && !(*spool_out = verify_open_spool(plan)))
         return CLI_FAILED;
 
-    int status = plan_take_in(plan, *spool_out);
+    int status = plan_sample_workload(plan, *spool_out);
     if (status == CLI_OK && !options->profile_path) status = probe_here(plan);
     if (status != CLI_OK) return status;
     plan_list_points(plan);

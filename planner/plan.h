@@ -1,14 +1,14 @@
 /* tierbench plan: from a workload to the sizes to buy. Calls that give an int give CLI_OK, or
  * CLI_FAILED after saying why. */
-#ifndef EMBTIER_BENCH_PLAN_PLAN_H
-#define EMBTIER_BENCH_PLAN_PLAN_H
+#ifndef EMBTIER_PLANNER_PLAN_H
+#define EMBTIER_PLANNER_PLAN_H
 
 #include "profile.h"
 #include "sample.h"
 #include "tools/workload/run_options.h"
 
 enum { MAX_LIST_SIZES = 64, MAX_SIZES = 256, MAX_WARNINGS = 8 };
-enum { MAX_LADDER_SIZES = 10, SENTENCE_BYTES = 1024 };
+enum { MAX_DEFAULT_SIZES = 10, SENTENCE_BYTES = 1024 };
 
 struct size_list {
     uint64_t bytes[MAX_LIST_SIZES];
@@ -43,7 +43,7 @@ struct point {
     /* From the replay: */
     embtier_sizing sizing;
     uint64_t one_in;
-    struct traffic traffic[MAX_STRETCHES];
+    struct traffic traffic[MAX_INTERVALS];
     double worst_batch_rows; /* That one batch of the second half reads. */
     /* From the forecast. Rates are shares of each batch's distinct ids, and warm is the second
      * half. */
@@ -90,7 +90,7 @@ void plan_parse_flags(struct plan_options *options, int argc, char **argv);
 
 /* intake.c: sample the workload, and warn if it misleads. A trace's keys also go to spool, as
  * int64, unless that is NULL. */
-int plan_take_in(struct plan *plan, FILE *spool);
+int plan_sample_workload(struct plan *plan, FILE *spool);
 
 /* replay.c: given their sizes and policies, fill in the rest of the points. */
 int plan_evaluate(const struct plan *plan, struct point *points, size_t count);
@@ -101,7 +101,7 @@ uint64_t point_fewest_rows(const struct point *point);
 /* forecast.c: from traffic to speed, memory, wear and cost. */
 void point_forecast(const struct plan *plan, struct point *point);
 /* The rate that its wear is for. */
-double point_worn_ids_per_s(const struct plan *plan, const struct point *point);
+double point_wear_ids_per_s(const struct plan *plan, const struct point *point);
 
 /* advice.c */
 void plan_list_points(struct plan *plan);

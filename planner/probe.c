@@ -11,8 +11,6 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#define MIB (UINT64_C(1) << 20)
-
 enum { NARROW, WIDE, WIDTHS };
 static const uint32_t dims[WIDTHS] = {8, 128};
 

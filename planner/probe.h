@@ -1,6 +1,6 @@
 /* tierbench probe: measuring this machine through the engine's own calls. */
-#ifndef EMBTIER_BENCH_PLAN_PROBE_H
-#define EMBTIER_BENCH_PLAN_PROBE_H
+#ifndef EMBTIER_PLANNER_PROBE_H
+#define EMBTIER_PLANNER_PROBE_H
 
 #include "profile.h"
 

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
-enum { LEAST_BATCHES = 2 };
+enum { MIN_BATCHES = 2 };
 
 /* This thread's time in the kernel, and with user that outside it too. */
 static double cpu_seconds(bool user)
@@ -83,7 +83,7 @@ bool rig_time(struct rig *rig, uint64_t key_count, size_t batch_ids, bool applie
     double seconds = 0, end_s = 0;
     /* The first batch faults the scratch in, and is not counted. */
     int batches = -1;
-    for (; ok && (batches < LEAST_BATCHES || cli_seconds() < end_s); batches++) {
+    for (; ok && (batches < MIN_BATCHES || cli_seconds() < end_s); batches++) {
         if (batches == 0) {
             before = read_counters(rig);
             seconds = 0;

@@ -1,6 +1,6 @@
 /* A table for the probe to time calls on. A call that gives false has said why. */
-#ifndef EMBTIER_BENCH_PLAN_PROBE_RIG_H
-#define EMBTIER_BENCH_PLAN_PROBE_RIG_H
+#ifndef EMBTIER_PLANNER_PROBE_RIG_H
+#define EMBTIER_PLANNER_PROBE_RIG_H
 
 #include <embtier.h>
 

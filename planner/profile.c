@@ -56,7 +56,7 @@ void profile_set_measured(struct profile *profile, enum figure figure, double va
 {
     char digits[32];
     snprintf(digits, sizeof digits, "%.3g",
-             fmin(fmax(value, figure_infos[figure].least), figure_infos[figure].most));
+             fmin(fmax(value, figure_infos[figure].min), figure_infos[figure].max));
     profile->values[figure] = profile->measured[figure] = strtod(digits, NULL);
 }
 
@@ -88,7 +88,7 @@ static int figure_named(const char *name)
 
 static bool is_in_range(int figure, double value)
 {
-    return value >= figure_infos[figure].least && value <= figure_infos[figure].most;
+    return value >= figure_infos[figure].min && value <= figure_infos[figure].max;
 }
 
 /* A figure is a number, or an object as profile_json writes it. */
@@ -102,7 +102,7 @@ static int read_figure(struct profile *profile, const char *path, const char *na
            *measured = json_object_get(entry, "measured");
     if (!json_is_number(value) || !is_in_range(figure, json_number_value(value)))
         return cli_fail("%s: the value of %s must be a number from %g to %g, with no quotes", path,
-                        name, figure_infos[figure].least, figure_infos[figure].most);
+                        name, figure_infos[figure].min, figure_infos[figure].max);
     profile->values[figure] = json_number_value(value);
     profile->measured[figure] = json_is_number(measured) ? json_number_value(measured) : NAN;
     return CLI_OK;

@@ -1,6 +1,6 @@
 /* A machine as plan sees it: speeds, endurance and prices. docs/guide/planning.md explains each. */
-#ifndef EMBTIER_BENCH_PLAN_PROFILE_H
-#define EMBTIER_BENCH_PLAN_PROFILE_H
+#ifndef EMBTIER_PLANNER_PROFILE_H
+#define EMBTIER_PLANNER_PROFILE_H
 
 #include <jansson.h>
 #include <stdbool.h>
@@ -47,7 +47,7 @@ struct profile {
 
 struct figure_info {
     const char *name;
-    double assumed, least, most;
+    double assumed, min, max;
 };
 extern const struct figure_info figure_infos[FIGURE_COUNT];
 

@@ -12,7 +12,7 @@ enum {
      * rows; and always until the largest fits in memory. */
     WANTED_USES = 1 << 21,
     ENOUGH_ROWS = 4096,
-    MOST_ROWS = 1 << 19,
+    MAX_SIMULATED_ROWS = 1 << 19,
     /* Fewer uses say little about one batch, so that many are taken together. */
     WINDOW_USES = 1024,
     MAX_WORKERS = 8
@@ -45,7 +45,8 @@ static uint64_t choose_one_in(const struct plan *plan, const struct point *point
     uint64_t host_rows = sizing->dram_rows + sizing->pmem_rows;
     uint64_t for_time =
         MIN(sample->total.uses / WANTED_USES, point_fewest_rows(point) / ENOUGH_ROWS);
-    uint64_t for_memory = MIN(MAX(host_rows, sizing->gpu_rows), 3 * plan->distinct_ids) / MOST_ROWS;
+    uint64_t for_memory =
+        MIN(MAX(host_rows, sizing->gpu_rows), 3 * plan->distinct_ids) / MAX_SIMULATED_ROWS;
     return MAX(sample->one_in, MAX(for_time, for_memory + 1));
 }
 
@@ -56,7 +57,7 @@ struct replay {
     int64_t *keys; /* Of the batch that is being gathered. */
     size_t key_count;
     uint64_t next_batch;
-    double sampled_uses[MAX_STRETCHES];
+    double sampled_uses[MAX_INTERVALS];
     uint64_t window_start, window_uses, window_rows;
 };
 
@@ -87,10 +88,10 @@ static embtier_status play_batch(struct replay *replay, uint64_t batch)
     if (status == EMBTIER_OK && replay->plan->options.run.trains)
         status = embtier_simulate_apply(replay->simulation, replay->keys, replay->key_count,
                                         call_keys, &apply, sizeof apply);
-    size_t stretch = batch / sample->stretch_batches;
-    struct traffic *traffic = &replay->point->traffic[stretch];
+    size_t interval = batch / sample->interval_batches;
+    struct traffic *traffic = &replay->point->traffic[interval];
     double scale = (double)replay->point->one_in;
-    replay->sampled_uses[stretch] += scale * (double)replay->key_count;
+    replay->sampled_uses[interval] += scale * (double)replay->key_count;
     traffic->past_gpu += scale * (double)(lookup.dram_hits + lookup.pmem_hits + lookup.misses);
     traffic->past_dram += scale * (double)(lookup.pmem_hits + lookup.misses);
     traffic->misses += scale * (double)lookup.misses;
@@ -115,9 +116,9 @@ static double corrected(double passed, double sampled_uses, double uses)
 static void correct(struct replay *replay)
 {
     const struct sample *sample = &replay->plan->sample;
-    for (size_t i = 0; i < sample->stretch_count; i++) {
+    for (size_t i = 0; i < sample->interval_count; i++) {
         struct traffic *traffic = &replay->point->traffic[i];
-        double sampled = replay->sampled_uses[i], uses = (double)sample->stretches[i].uses;
+        double sampled = replay->sampled_uses[i], uses = (double)sample->intervals[i].uses;
         traffic->past_gpu = corrected(traffic->past_gpu, sampled, uses);
         traffic->past_dram = fmin(corrected(traffic->past_dram, sampled, uses), traffic->past_gpu);
         traffic->misses = fmin(corrected(traffic->misses, sampled, uses), traffic->past_dram);

@@ -1,7 +1,7 @@
 /* The cells and sentences of a plan. */
 #include "report.h"
 
-#include "words.h"
+#include "number_text.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -31,26 +31,26 @@ struct table_row report_point_row(const struct plan *plan, const struct point *p
     if (gpu) add_cell(&row, "GPU", cli_bytes(point->gpu_bytes));
     add_cell(&row, "DRAM", cli_bytes(point->dram_bytes));
     if (pmem) add_cell(&row, "PMEM", cli_bytes(point->pmem_bytes));
-    add_cell(&row, "Hits", words_percent(point->hit_rate));
-    if (gpu) add_cell(&row, "In GPU", words_percent(point->gpu_hit_rate));
-    if (gpu || pmem) add_cell(&row, "In DRAM", words_percent(point->dram_hit_rate));
-    if (pmem) add_cell(&row, "In PMEM", words_percent(point->pmem_hit_rate));
-    add_cell(&row, "Warm", words_percent(point->warm_hit_rate));
-    add_cell(&row, "First", words_percent(point->first_miss_rate));
-    add_cell(&row, "Reads", words_amount(point->mean_batch_reads));
-    add_cell(&row, "Worst", words_amount(point->worst_batch_reads));
-    add_cell(&row, "Ids/s", words_rate(point->ids_per_s));
+    add_cell(&row, "Hits", percent_text(point->hit_rate));
+    if (gpu) add_cell(&row, "In GPU", percent_text(point->gpu_hit_rate));
+    if (gpu || pmem) add_cell(&row, "In DRAM", percent_text(point->dram_hit_rate));
+    if (pmem) add_cell(&row, "In PMEM", percent_text(point->pmem_hit_rate));
+    add_cell(&row, "Warm", percent_text(point->warm_hit_rate));
+    add_cell(&row, "First", percent_text(point->first_miss_rate));
+    add_cell(&row, "Reads", amount_text(point->mean_batch_reads));
+    add_cell(&row, "Worst", amount_text(point->worst_batch_reads));
+    add_cell(&row, "Ids/s", rate_text(point->ids_per_s));
     add_cell(&row, "RAM", cli_bytes(point->ram_bytes));
     add_cell(&row, "Disk", cli_bytes(point->sizing.disk_bytes));
     if (plan->options.run.trains) {
-        add_cell(&row, "TB/day", words_amount(point->written_bytes_per_day / 1e12));
+        add_cell(&row, "TB/day", amount_text(point->written_bytes_per_day / 1e12));
         add_cell(&row, "Drive", cli_bytes(point->drive_bytes));
     }
-    add_cell(&row, "Cost", words_amount(point->cost));
+    add_cell(&row, "Cost", amount_text(point->cost));
     return row;
 }
 
-static struct cli_number words_memory(double bytes)
+static struct cli_number memory_text(double bytes)
 {
     return cli_bytes((uint64_t)bytes);
 }
@@ -62,29 +62,29 @@ struct table_row report_verified_row(const struct plan *plan, size_t figure)
         struct cli_number label;
         const char *field;
         double predicted;
-        struct cli_number (*words)(double);
+        struct cli_number (*to_text)(double);
     } figures[VERIFIED_FIGURES] = {
-        {{"Hit rate"}, "hit_rate", best->hit_rate, words_percent},
-        {{"Ids/s"}, "ids_per_s", best->ids_per_s, words_rate},
-        {{"RAM"}, "peak_rss_bytes", (double)best->ram_bytes, words_memory},
-        {{"SSD reads"}, "ssd_reads", best->ssd_reads, words_amount}};
+        {{"Hit rate"}, "hit_rate", best->hit_rate, percent_text},
+        {{"Ids/s"}, "ids_per_s", best->ids_per_s, rate_text},
+        {{"RAM"}, "peak_rss_bytes", (double)best->ram_bytes, memory_text},
+        {{"SSD reads"}, "ssd_reads", best->ssd_reads, amount_text}};
     double predicted = figures[figure].predicted,
            measured = json_number_value(json_object_get(plan->measured, figures[figure].field));
     struct table_row row = {0};
     struct cli_number error;
-    if (figures[figure].words == words_percent)
+    if (figures[figure].to_text == percent_text)
         snprintf(error.text, sizeof error.text, "%+.1f points", 100 * (predicted - measured));
     else
         snprintf(error.text, sizeof error.text, "%+.0f%%", 100 * (predicted / measured - 1));
     add_cell(&row, "", figures[figure].label);
-    add_cell(&row, "Predicted", figures[figure].words(predicted));
-    add_cell(&row, "Measured", figures[figure].words(measured));
+    add_cell(&row, "Predicted", figures[figure].to_text(predicted));
+    add_cell(&row, "Measured", figures[figure].to_text(measured));
     add_cell(&row, "Error", error);
     return row;
 }
 
-static void say(struct sentence *sentence, const char *format, ...) CLI_PRINTF(2);
-static void say(struct sentence *sentence, const char *format, ...)
+static void append(struct sentence *sentence, const char *format, ...) CLI_PRINTF(2);
+static void append(struct sentence *sentence, const char *format, ...)
 {
     size_t length = strlen(sentence->text);
     va_list arguments;
@@ -99,30 +99,31 @@ struct sentence report_workload(const struct plan *plan)
     const struct sample *sample = &plan->sample;
     struct sentence sentence = {{0}};
     if (run->trace.path)
-        say(&sentence, "%.300s", strcmp(run->trace.path, "-") ? run->trace.path : "Standard input");
+        append(&sentence, "%.300s",
+               strcmp(run->trace.path, "-") ? run->trace.path : "Standard input");
     else
-        say(&sentence, "Zipf %g", run->exponent);
-    if (run->column_list) say(&sentence, ", columns %.300s", run->column_list);
-    say(&sentence, ": %s ids in batches of %s; %s%s are distinct. ",
-        cli_count(sample->total.ids).text, cli_count(run->batch_ids).text,
-        sample->one_in > 1 ? "about " : "", cli_count(plan->distinct_ids).text);
-    say(&sentence, "%s %s rows of dim %u with %s, on %u thread%s.",
-        run->trains ? "Training" : "Lookups of", cli_count(plan->table_rows).text, run->dim,
-        run->optimizer_name, run->store.threads, run->store.threads == 1 ? "" : "s");
+        append(&sentence, "Zipf %g", run->exponent);
+    if (run->column_list) append(&sentence, ", columns %.300s", run->column_list);
+    append(&sentence, ": %s ids in batches of %s; %s%s are distinct. ",
+           cli_count(sample->total.ids).text, cli_count(run->batch_ids).text,
+           sample->one_in > 1 ? "about " : "", cli_count(plan->distinct_ids).text);
+    append(&sentence, "%s %s rows of dim %u with %s, on %u thread%s.",
+           run->trains ? "Training" : "Lookups of", cli_count(plan->table_rows).text, run->dim,
+           run->optimizer_name, run->store.threads, run->store.threads == 1 ? "" : "s");
     return sentence;
 }
 
 /* How many of a run of figures were measured. */
-static void say_source(struct sentence *sentence, const struct profile *profile, const char *what,
-                       enum figure first, enum figure last)
+static void append_source(struct sentence *sentence, const struct profile *profile,
+                          const char *what, enum figure first, enum figure last)
 {
     int measured = 0, count = (int)(last - first) + 1;
     for (enum figure figure = first; figure <= last; figure++)
         measured += profile_is_measured(profile, figure);
-    say(sentence, "%s %s; ", what,
-        measured == count ? "measured"
-        : measured        ? "partly assumed"
-                          : "assumed");
+    append(sentence, "%s %s; ", what,
+           measured == count ? "measured"
+           : measured        ? "partly assumed"
+                             : "assumed");
 }
 
 struct sentence report_sources(const struct plan *plan)
@@ -130,21 +131,21 @@ struct sentence report_sources(const struct plan *plan)
     const struct profile *profile = &plan->profile;
     struct sentence sentence = {{0}};
     if (plan->options.profile_path)
-        say(&sentence, "From %.300s: ", plan->options.profile_path);
+        append(&sentence, "From %.300s: ", plan->options.profile_path);
     else
-        say(&sentence, "This one: ");
-    say_source(&sentence, profile, "CPU", THREAD_GAIN, READ_REQUEST_NS);
-    say_source(&sentence, profile, "DRAM", DRAM_NS, FIRST_TOUCH_NS_PER_KIB);
-    say_source(&sentence, profile, "SSD", SSD_LATENCY_US, SSD_WRITE_MB_PER_S);
+        append(&sentence, "This one: ");
+    append_source(&sentence, profile, "CPU", THREAD_GAIN, READ_REQUEST_NS);
+    append_source(&sentence, profile, "DRAM", DRAM_NS, FIRST_TOUCH_NS_PER_KIB);
+    append_source(&sentence, profile, "SSD", SSD_LATENCY_US, SSD_WRITE_MB_PER_S);
     if (has_tier(&plan->options.pmem))
-        say_source(&sentence, profile, "PMEM", PMEM_SLOWDOWN, PMEM_SLOWDOWN);
+        append_source(&sentence, profile, "PMEM", PMEM_SLOWDOWN, PMEM_SLOWDOWN);
     if (has_tier(&plan->options.gpu))
-        say_source(&sentence, profile, "GPU", GPU_CALL_US, GPU_LINK_MB_PER_S);
-    say(&sentence,
-        "assumed endurance %g drive writes a day, and prices of a GiB gpu=%g,dram=%g,"
-        "pmem=%g,ssd=%g.",
-        profile->values[SSD_DRIVE_WRITES_PER_DAY], profile->values[PRICE_GPU],
-        profile->values[PRICE_DRAM], profile->values[PRICE_PMEM], profile->values[PRICE_SSD]);
+        append_source(&sentence, profile, "GPU", GPU_CALL_US, GPU_LINK_MB_PER_S);
+    append(&sentence,
+           "assumed endurance %g drive writes a day, and prices of a GiB gpu=%g,dram=%g,"
+           "pmem=%g,ssd=%g.",
+           profile->values[SSD_DRIVE_WRITES_PER_DAY], profile->values[PRICE_GPU],
+           profile->values[PRICE_DRAM], profile->values[PRICE_PMEM], profile->values[PRICE_SSD]);
     return sentence;
 }
 
@@ -152,11 +153,11 @@ struct sentence report_outcome(const struct plan *plan)
 {
     const struct point *best = &plan->best;
     struct sentence sentence = {{0}};
-    say(&sentence, "%s It hits %s (%s once warm), at %s ids a second (%s).", plan->advice,
-        words_percent(best->hit_rate).text, words_percent(best->warm_hit_rate).text,
-        words_rate(best->ids_per_s).text, words_rate(best->warm_ids_per_s).text);
+    append(&sentence, "%s It hits %s (%s once warm), at %s ids a second (%s).", plan->advice,
+           percent_text(best->hit_rate).text, percent_text(best->warm_hit_rate).text,
+           rate_text(best->ids_per_s).text, rate_text(best->warm_ids_per_s).text);
     if (!best->sizing.batch_fits)
-        say(&sentence, " A whole batch does not fit its first tier, so declare no max_batch.");
+        append(&sentence, " A whole batch does not fit its first tier, so declare no max_batch.");
     return sentence;
 }
 
@@ -164,16 +165,17 @@ struct sentence report_purchase(const struct plan *plan)
 {
     const struct point *best = &plan->best;
     struct sentence sentence = {{0}};
-    if (best->gpu_bytes) say(&sentence, "%s of GPU memory, ", cli_bytes(best->gpu_bytes).text);
-    say(&sentence, "%s of RAM", cli_bytes(best->ram_bytes).text);
-    if (best->pmem_bytes) say(&sentence, ", %s of PMEM", cli_bytes(best->pmem_bytes).text);
-    say(&sentence, " and %s of SSD, for %s.", cli_bytes(best->drive_bytes).text,
-        words_amount(best->cost).text);
+    if (best->gpu_bytes) append(&sentence, "%s of GPU memory, ", cli_bytes(best->gpu_bytes).text);
+    append(&sentence, "%s of RAM", cli_bytes(best->ram_bytes).text);
+    if (best->pmem_bytes) append(&sentence, ", %s of PMEM", cli_bytes(best->pmem_bytes).text);
+    append(&sentence, " and %s of SSD, for %s.", cli_bytes(best->drive_bytes).text,
+           amount_text(best->cost).text);
     if (best->drive_bytes > best->sizing.disk_bytes)
-        say(&sentence, " The log needs %s; the rest is to endure %s TB a day at %s ids a second.",
-            cli_bytes(best->sizing.disk_bytes).text,
-            words_amount(best->written_bytes_per_day / 1e12).text,
-            words_rate(point_worn_ids_per_s(plan, best)).text);
+        append(&sentence,
+               " The log needs %s; the rest is to endure %s TB a day at %s ids a second.",
+               cli_bytes(best->sizing.disk_bytes).text,
+               amount_text(best->written_bytes_per_day / 1e12).text,
+               rate_text(point_wear_ids_per_s(plan, best)).text);
     return sentence;
 }
 
@@ -181,12 +183,12 @@ struct sentence report_flags(const struct plan *plan)
 {
     const struct point *best = &plan->best;
     struct sentence sentence = {{0}};
-    if (best->gpu_bytes) say(&sentence, "--gpu %s ", words_size(best->gpu_bytes).text);
-    say(&sentence, "--dram %s ", words_size(best->dram_bytes).text);
-    if (best->pmem_bytes) say(&sentence, "--pmem %s ", words_size(best->pmem_bytes).text);
+    if (best->gpu_bytes) append(&sentence, "--gpu %s ", size_text(best->gpu_bytes).text);
+    append(&sentence, "--dram %s ", size_text(best->dram_bytes).text);
+    if (best->pmem_bytes) append(&sentence, "--pmem %s ", size_text(best->pmem_bytes).text);
     if (best->pmem_bytes && plan->options.run.pmem_kind)
-        say(&sentence, "--pmem-kind %s ", run_pmem_kinds[plan->options.run.pmem_kind]);
-    say(&sentence, "--policy %s", cli_policy_name(best->policy));
+        append(&sentence, "--pmem-kind %s ", run_pmem_kinds[plan->options.run.pmem_kind]);
+    append(&sentence, "--policy %s", cli_policy_name(best->policy));
     return sentence;
 }
 
@@ -194,15 +196,15 @@ struct sentence report_python(const struct plan *plan)
 {
     const struct point *best = &plan->best;
     struct sentence sentence = {"embtier.open(path, "};
-    if (best->gpu_bytes) say(&sentence, "gpu=\"%s\", ", words_size(best->gpu_bytes).text);
-    say(&sentence, "dram=\"%s\", ", words_size(best->dram_bytes).text);
+    if (best->gpu_bytes) append(&sentence, "gpu=\"%s\", ", size_text(best->gpu_bytes).text);
+    append(&sentence, "dram=\"%s\", ", size_text(best->dram_bytes).text);
     int kind = plan->options.run.pmem_kind;
     if (best->pmem_bytes)
-        say(&sentence, "pmem=\"%s\", %s%s", words_size(best->pmem_bytes).text,
-            kind == RUN_KMEM ? "" : "pmem_path=pmem_path, ",
-            kind == EMBTIER_PMEM_LIBPMEM ? "pmem_kind=\"libpmem\", " : "");
-    say(&sentence, "policy=\"%s\"", cli_policy_name(best->policy));
-    say(&sentence, ", max_batch=%" PRIu64 ")",
-        best->sizing.batch_fits ? plan->options.run.batch_ids : 0);
+        append(&sentence, "pmem=\"%s\", %s%s", size_text(best->pmem_bytes).text,
+               kind == RUN_KMEM ? "" : "pmem_path=pmem_path, ",
+               kind == EMBTIER_PMEM_LIBPMEM ? "pmem_kind=\"libpmem\", " : "");
+    append(&sentence, "policy=\"%s\"", cli_policy_name(best->policy));
+    append(&sentence, ", max_batch=%" PRIu64 ")",
+           best->sizing.batch_fits ? plan->options.run.batch_ids : 0);
     return sentence;
 }

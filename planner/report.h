@@ -1,6 +1,6 @@
 /* A plan as text, as JSON and as a page. */
-#ifndef EMBTIER_BENCH_PLAN_REPORT_H
-#define EMBTIER_BENCH_PLAN_REPORT_H
+#ifndef EMBTIER_PLANNER_REPORT_H
+#define EMBTIER_PLANNER_REPORT_H
 
 #include "plan.h"
 

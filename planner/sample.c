@@ -11,7 +11,7 @@ bool sample_init(struct sample *sample, uint64_t batch_ids)
 {
     *sample = (struct sample){.batch_ids = batch_ids,
                               .one_in = 1,
-                              .stretch_batches = 1,
+                              .interval_batches = 1,
                               .uses = malloc(MAX_SAMPLE_USES * sizeof *sample->uses)};
     return key_set_init(&sample->batch, batch_ids) && sample->uses;
 }
@@ -36,7 +36,7 @@ static void thin(struct sample *sample)
     sample->use_count = kept;
 }
 
-static void add_to(struct stretch *sum, struct stretch part)
+static void add_to(struct interval *sum, struct interval part)
 {
     sum->batches += part.batches;
     sum->ids += part.ids;
@@ -45,17 +45,18 @@ static void add_to(struct stretch *sum, struct stretch part)
 
 static void end_batch(struct sample *sample)
 {
-    if (sample->total.batches == MAX_STRETCHES * sample->stretch_batches) {
-        for (size_t i = 0; i < MAX_STRETCHES; i++) {
-            struct stretch half = sample->stretches[i];
-            sample->stretches[i] = (struct stretch){0};
-            add_to(&sample->stretches[i / 2], half);
+    if (sample->total.batches == MAX_INTERVALS * sample->interval_batches) {
+        for (size_t i = 0; i < MAX_INTERVALS; i++) {
+            struct interval half = sample->intervals[i];
+            sample->intervals[i] = (struct interval){0};
+            add_to(&sample->intervals[i / 2], half);
         }
-        sample->stretch_batches *= 2;
+        sample->interval_batches *= 2;
     }
-    struct stretch batch = {.batches = 1, .ids = sample->batch_filled, .uses = sample->batch.count};
-    sample->stretch_count = sample->total.batches / sample->stretch_batches + 1;
-    add_to(&sample->stretches[sample->stretch_count - 1], batch);
+    struct interval batch = {
+        .batches = 1, .ids = sample->batch_filled, .uses = sample->batch.count};
+    sample->interval_count = sample->total.batches / sample->interval_batches + 1;
+    add_to(&sample->intervals[sample->interval_count - 1], batch);
     add_to(&sample->total, batch);
     sample->largest_batch_uses = MAX(sample->largest_batch_uses, batch.uses);
     sample->batch_filled = 0;
@@ -78,25 +79,27 @@ struct group {
     uint64_t batch, last_batch, uses;
 };
 
-static void count_return(struct sample *sample, struct group *group, uint64_t batch,
-                         uint64_t last_batch, uint64_t echo_uses)
+static void count_reuse(struct sample *sample, struct group *group, uint64_t batch,
+                        uint64_t last_batch, uint64_t min_group_uses)
 {
     if (group->batch != batch || group->last_batch != last_batch)
         *group = (struct group){batch, last_batch, 0};
-    if (++group->uses < echo_uses) return;
-    struct echoes *echoes =
-        &sample->echoes[batch / sample->stretch_batches][63 - __builtin_clzll(batch - last_batch)];
-    echoes->count += group->uses == echo_uses;
-    echoes->uses += (double)(sample->one_in * (group->uses == echo_uses ? echo_uses : 1));
+    if (++group->uses < min_group_uses) return;
+    struct group_reuses *group_reuses =
+        &sample->group_reuses[batch / sample->interval_batches]
+                             [63 - __builtin_clzll(batch - last_batch)];
+    group_reuses->count += group->uses == min_group_uses;
+    group_reuses->uses +=
+        (double)(sample->one_in * (group->uses == min_group_uses ? min_group_uses : 1));
 }
 
 /* The set holds the place of each key's latest use, plus one. */
-static bool count_first_uses_and_echoes(struct sample *sample)
+static bool count_first_uses_and_reuses(struct sample *sample)
 {
-    enum { AHEAD = 16, GROUPS = 1024, ECHOES_IN_BATCH = 32, LEAST_ECHO_USES = 4 };
+    enum { AHEAD = 16, GROUPS = 1024, MAX_GROUPS_IN_BATCH = 32, MIN_GROUP_USES = 4 };
     struct group groups[GROUPS] = {0};
-    uint64_t echo_uses =
-        MAX(sample->largest_batch_uses / sample->one_in / ECHOES_IN_BATCH, LEAST_ECHO_USES);
+    uint64_t min_group_uses =
+        MAX(sample->largest_batch_uses / sample->one_in / MAX_GROUPS_IN_BATCH, MIN_GROUP_USES);
     size_t mask = 1;
     while (mask < sample->use_count + sample->use_count / 2) mask = 2 * mask + 1;
     uint32_t *places = calloc(mask + 1, sizeof *places);
@@ -109,9 +112,10 @@ static bool count_first_uses_and_echoes(struct sample *sample)
             slot = (slot + 1) & mask;
         if (places[slot]) {
             uint64_t last_batch = sample->uses[places[slot] - 1].batch;
-            count_return(sample, &groups[last_batch % GROUPS], use->batch, last_batch, echo_uses);
+            count_reuse(sample, &groups[last_batch % GROUPS], use->batch, last_batch,
+                        min_group_uses);
         } else {
-            sample->stretches[use->batch / sample->stretch_batches].first_uses +=
+            sample->intervals[use->batch / sample->interval_batches].first_uses +=
                 (double)sample->one_in;
         }
         places[slot] = (uint32_t)i + 1;
@@ -123,10 +127,10 @@ static bool count_first_uses_and_echoes(struct sample *sample)
 bool sample_finish(struct sample *sample)
 {
     if (sample->batch_filled) end_batch(sample);
-    if (!count_first_uses_and_echoes(sample)) return false;
-    for (struct stretch *stretch = sample->stretches;
-         stretch < sample->stretches + sample->stretch_count; stretch++)
-        sample->total.first_uses += stretch->first_uses;
+    if (!count_first_uses_and_reuses(sample)) return false;
+    for (struct interval *interval = sample->intervals;
+         interval < sample->intervals + sample->interval_count; interval++)
+        sample->total.first_uses += interval->first_uses;
     sample->total.first_uses = MIN(MAX(sample->total.first_uses, 1), (double)sample->total.uses);
     return true;
 }

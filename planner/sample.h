@@ -1,11 +1,11 @@
 /* What one pass over a workload keeps, in bounded memory: each batch's distinct ids, for the keys
  * of one in so many hashes; and exact totals. */
-#ifndef EMBTIER_BENCH_PLAN_SAMPLE_H
-#define EMBTIER_BENCH_PLAN_SAMPLE_H
+#ifndef EMBTIER_PLANNER_SAMPLE_H
+#define EMBTIER_PLANNER_SAMPLE_H
 
 #include "tools/workload/key_set.h"
 
-enum { MAX_SAMPLE_USES = 1 << 24, MAX_STRETCHES = 256, GAP_CLASSES = 64 };
+enum { MAX_SAMPLE_USES = 1 << 24, MAX_INTERVALS = 256, GAP_CLASSES = 64 };
 
 /* One key in one batch. */
 struct use {
@@ -14,7 +14,7 @@ struct use {
 };
 
 /* A run of batches. All but the last have the same number. */
-struct stretch {
+struct interval {
     uint64_t batches, ids;
     uint64_t uses;     /* Each batch's distinct ids, summed. */
     double first_uses; /* Estimated from the sample. */
@@ -22,7 +22,7 @@ struct stretch {
 
 /* An echo is a large group of a batch's ids that were last used together, as when a scan or an
  * epoch comes round again. Training has then written their rows side by side. */
-struct echoes {
+struct group_reuses {
     double count, uses;
 };
 
@@ -30,10 +30,11 @@ struct sample {
     uint64_t batch_ids, one_in;
     struct use *uses; /* In the order of the workload. */
     size_t use_count;
-    struct stretch stretches[MAX_STRETCHES], total;
-    struct echoes echoes[MAX_STRETCHES][GAP_CLASSES]; /* By log2 of the batches in between. */
-    size_t stretch_count;
-    uint64_t stretch_batches;
+    struct interval intervals[MAX_INTERVALS], total;
+    struct group_reuses group_reuses[MAX_INTERVALS]
+                                    [GAP_CLASSES]; /* By log2 of the batches in between. */
+    size_t interval_count;
+    uint64_t interval_batches;
     uint64_t largest_batch_uses;
     struct key_set batch; /* The one that is being added to. */
     uint64_t batch_filled;

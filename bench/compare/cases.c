@@ -9,115 +9,117 @@
 
 /* Time the drawn ids, with the background work that they leave behind: it must neither go unpaid
  * nor slow the other side's turn. */
-static void take_turn(struct match *match, struct side *side, struct run *run, size_t round)
+static void time_turn(struct harness *harness, struct side *side, struct run *run, size_t round)
 {
     if (!side->self) return;
-    struct score *score = side == &match->ours ? &run->ours : &run->peer;
-    bool training = match->options.work == SIDE_TRAIN;
-    struct side_counters before = match_count(match, side);
-    double seconds = match_run(match, side, training ? match->work.gradients : NULL);
+    struct side_result *result = side == &harness->ours ? &run->ours : &run->peer;
+    bool training = harness->options.work == SIDE_TRAIN;
+    struct side_counters before = harness_count(harness, side);
+    double seconds = harness_run(harness, side, training ? harness->work.gradients : NULL);
     double done_s = cli_seconds();
-    double background_s = training && match->scratch ? match_settle(match, side) - done_s : 0;
-    struct side_counters after = match_count(match, side);
+    double background_s =
+        training && harness->scratch ? harness_wait_idle(harness, side) - done_s : 0;
+    struct side_counters after = harness_count(harness, side);
 
-    score->rates[round] = (double)match->work.id_count / (seconds + background_s);
-    score->seconds += seconds + background_s;
-    score->background_s += background_s;
-    score->ram_bytes = after.ram_bytes;
-    score->compactions += after.compactions - before.compactions;
-    if (side != &match->ours) return;
-    run->ids += match->work.id_count;
+    result->rates[round] = (double)harness->work.id_count / (seconds + background_s);
+    result->seconds += seconds + background_s;
+    result->background_s += background_s;
+    result->ram_bytes = after.ram_bytes;
+    result->compactions += after.compactions - before.compactions;
+    if (side != &harness->ours) return;
+    run->ids += harness->work.id_count;
     run->reads += after.reads - before.reads;
     run->rows_read += after.rows_read - before.rows_read;
 }
 
-static void play(struct match *match, const struct plan *plan, struct run *run)
+static void run_rounds(struct harness *harness, const struct schedule *schedule, struct run *run)
 {
-    const struct work_shape *shape = &match->work.shape;
-    for (size_t round = 0; round < plan->rounds && !match->failed; round++) {
-        match_progress(match, "rounds", round, plan->rounds);
-        match_draw(match, plan->batches * shape->batch, shape->zipf);
-        take_turn(match, round % 2 ? &match->peer : &match->ours, run, round);
-        take_turn(match, round % 2 ? &match->ours : &match->peer, run, round);
-        match_check(match, plan->batches - 1);
+    const struct work_shape *shape = &harness->work.shape;
+    for (size_t round = 0; round < schedule->rounds && !harness->failed; round++) {
+        harness_progress(harness, "rounds", round, schedule->rounds);
+        harness_draw(harness, schedule->batches * shape->batch, shape->zipf);
+        time_turn(harness, round % 2 ? &harness->peer : &harness->ours, run, round);
+        time_turn(harness, round % 2 ? &harness->ours : &harness->peer, run, round);
+        harness_check(harness, schedule->batches - 1);
     }
     /* Only now may ids be replayed: the rows that were just trained, then rows from anywhere. */
-    match_audit(match, 8, NULL);
-    match_draw(match, shape->batch, 0);
-    match_audit(match, 1, NULL);
+    harness_run_checked(harness, 8, NULL);
+    harness_draw(harness, shape->batch, 0);
+    harness_run_checked(harness, 1, NULL);
 }
 
-static void tune(struct match *match, const struct plan *plan, struct run *run)
+static void tune(struct harness *harness, const struct schedule *schedule, struct run *run)
 {
-    const char *setting = match_tune(match, plan->batches / 32 + 2);
+    const char *setting = harness_tune(harness, schedule->batches / 32 + 2);
     if (setting) snprintf(run->peer_setting, sizeof run->peer_setting, "%s", setting);
 }
 
-void case_hot(struct match *match, struct plan *plan)
+void case_hot(struct harness *harness, struct schedule *schedule)
 {
-    for (struct run *run = plan->runs; run < plan->runs + plan->run_count; run++) {
-        match_open(match, &match->ours, run->threads);
-        match_load(match, &match->ours);
-        match_open(match, &match->peer, run->threads);
-        match_load(match, &match->peer);
-        match->trained = false;
-        match_warm(match);
-        tune(match, plan, run);
-        play(match, plan, run);
-        match_close(&match->ours);
-        match_close(&match->peer);
+    for (struct run *run = schedule->runs; run < schedule->runs + schedule->run_count; run++) {
+        harness_open(harness, &harness->ours, run->threads);
+        harness_load(harness, &harness->ours);
+        harness_open(harness, &harness->peer, run->threads);
+        harness_load(harness, &harness->peer);
+        harness->trained = false;
+        harness_warm(harness);
+        tune(harness, schedule, run);
+        run_rounds(harness, schedule, run);
+        harness_close(&harness->ours);
+        harness_close(&harness->peer);
     }
 }
 
 /* The scratch directory is there only because a served store needs one. */
-void case_serve(struct match *match, struct plan *plan)
+void case_serve(struct harness *harness, struct schedule *schedule)
 {
-    match->ours.ops = &served_ops;
-    match->options.cache_rows = match_room_for_all(match->work.shape);
-    case_hot(match, plan);
+    harness->ours.ops = &served_ops;
+    harness->options.cache_rows = harness_cache_rows_for_all(harness->work.shape);
+    case_hot(harness, schedule);
 }
 
-static void load_cold(struct match *match, struct side *side, uint32_t threads)
+static void load_cold(struct harness *harness, struct side *side, uint32_t threads)
 {
-    match_open(match, side, threads);
-    match_load(match, side);
-    match_reopen(match, side, threads);
-    if (match->options.work == SIDE_TRAIN) match_age(match, side);
+    harness_open(harness, side, threads);
+    harness_load(harness, side);
+    harness_reopen(harness, side, threads);
+    if (harness->options.work == SIDE_TRAIN) harness_overwrite_until_compacting(harness, side);
 }
 
 /* Both stores last through all the runs, and the peer keeps its cache and its best setting. */
-void case_cold(struct match *match, struct plan *plan)
+void case_cold(struct harness *harness, struct schedule *schedule)
 {
-    struct run *first = plan->runs;
-    load_cold(match, &match->ours, first->threads);
-    match->options.ram_bytes = match_count(match, &match->ours).ram_bytes;
-    load_cold(match, &match->peer, first->threads);
-    match_warm(match);
-    tune(match, plan, first);
-    play(match, plan, first);
+    struct run *first = schedule->runs;
+    load_cold(harness, &harness->ours, first->threads);
+    harness->options.ram_bytes = harness_count(harness, &harness->ours).ram_bytes;
+    load_cold(harness, &harness->peer, first->threads);
+    harness_warm(harness);
+    tune(harness, schedule, first);
+    run_rounds(harness, schedule, first);
 
-    for (struct run *run = first + 1; run < first + plan->run_count; run++) {
+    for (struct run *run = first + 1; run < first + schedule->run_count; run++) {
         snprintf(run->peer_setting, sizeof run->peer_setting, "%.63s", first->peer_setting);
-        match_reopen(match, &match->ours, run->threads);
-        match_reopen(match, &match->peer, run->threads);
-        void *peer = match->peer.self;
-        match->peer.self = NULL; /* It is still warm, and sits this out. */
-        match_warm(match);
-        match->peer.self = peer;
-        play(match, plan, run);
+        harness_reopen(harness, &harness->ours, run->threads);
+        harness_reopen(harness, &harness->peer, run->threads);
+        void *peer = harness->peer.self;
+        harness->peer.self = NULL; /* It is still warm, and sits this out. */
+        harness_warm(harness);
+        harness->peer.self = peer;
+        run_rounds(harness, schedule, run);
     }
 }
 
-static double fio_rate(struct match *match, struct fio_setting setting, unsigned jobs,
+static double fio_rate(struct harness *harness, struct fio_setting setting, unsigned jobs,
                        double seconds)
 {
     double rate = 0;
-    if (!match->failed) match->failed = !fio_read(match->peer.dir, setting, jobs, seconds, &rate);
+    if (!harness->failed)
+        harness->failed = !fio_read(harness->peer.dir, setting, jobs, seconds, &rate);
     return rate;
 }
 
 /* fio may read a whole page, or less if embtier's requests are smaller. */
-static struct fio_setting tune_fio(struct match *match, struct run *run, uint64_t request_bytes,
+static struct fio_setting tune_fio(struct harness *harness, struct run *run, uint64_t request_bytes,
                                    double seconds)
 {
     unsigned small_bytes = 4096;
@@ -127,8 +129,8 @@ static struct fio_setting tune_fio(struct match *match, struct run *run, uint64_
     size_t count = small_bytes == 4096 ? 3 : 6, best = 0;
     double best_rate = 0;
     for (size_t i = 0; i < count; i++) {
-        match_progress(match, "tuning the peer", i, count);
-        double rate = fio_rate(match, settings[i], run->threads, seconds);
+        harness_progress(harness, "tuning the peer", i, count);
+        double rate = fio_rate(harness, settings[i], run->threads, seconds);
         if (rate > best_rate) best = i, best_rate = rate;
     }
     snprintf(run->peer_setting, sizeof run->peer_setting, "%u B reads, submitted %u at a time",
@@ -136,75 +138,78 @@ static struct fio_setting tune_fio(struct match *match, struct run *run, uint64_
     return settings[best];
 }
 
-static void play_fio(struct match *match, const struct plan *plan, struct run *run)
+static void run_fio_rounds(struct harness *harness, const struct schedule *schedule,
+                           struct run *run)
 {
-    size_t id_count = plan->batches * match->options.batch;
-    struct side_counters before = match_count(match, &match->ours);
-    match_draw(match, id_count / 2 + 1, 0);
-    double warm_s = match_run(match, &match->ours, NULL);
-    struct side_counters after = match_count(match, &match->ours);
+    size_t id_count = schedule->batches * harness->options.batch;
+    struct side_counters before = harness_count(harness, &harness->ours);
+    harness_draw(harness, id_count / 2 + 1, 0);
+    double warm_s = harness_run(harness, &harness->ours, NULL);
+    struct side_counters after = harness_count(harness, &harness->ours);
     uint64_t reads = after.reads - before.reads;
-    if (match->failed || reads == 0) {
-        match_ok(match, NULL, "all rows fit the cache; raise --keys");
+    if (harness->failed || reads == 0) {
+        harness_ok(harness, NULL, "all rows fit the cache; raise --keys");
         return;
     }
     uint64_t request_bytes = (after.bytes_read - before.bytes_read) / reads;
     struct fio_setting setting = {0};
-    if (!plan->alone) setting = tune_fio(match, run, request_bytes, warm_s);
+    if (!schedule->alone) setting = tune_fio(harness, run, request_bytes, warm_s);
 
-    for (size_t round = 0; round < plan->rounds && !match->failed; round++) {
-        match_progress(match, "rounds", round, plan->rounds);
-        match_draw(match, id_count, 0);
+    for (size_t round = 0; round < schedule->rounds && !harness->failed; round++) {
+        harness_progress(harness, "rounds", round, schedule->rounds);
+        harness_draw(harness, id_count, 0);
         uint64_t reads_before = run->reads;
-        take_turn(match, &match->ours, run, round);
-        match_check(match, plan->batches - 1);
+        time_turn(harness, &harness->ours, run, round);
+        harness_check(harness, schedule->batches - 1);
         double seconds = (double)id_count / run->ours.rates[round];
         run->ours.rates[round] = (double)(run->reads - reads_before) / seconds;
-        if (!plan->alone) run->peer.rates[round] = fio_rate(match, setting, run->threads, seconds);
+        if (!schedule->alone)
+            run->peer.rates[round] = fio_rate(harness, setting, run->threads, seconds);
     }
 }
 
-void case_cold_limit(struct match *match, struct plan *plan)
+void case_cold_limit(struct harness *harness, struct schedule *schedule)
 {
-    match->options.cache_rows = match->options.batch;
-    match_open(match, &match->ours, plan->runs[0].threads);
-    match_load(match, &match->ours);
-    if (!plan->alone && !match->failed) {
-        snprintf(match->peer.dir, sizeof match->peer.dir, "%s/fio", match->scratch);
-        mkdir(match->peer.dir, 0700); /* If this fails, so does fio. */
-        match->failed = !fio_prepare(match->peer.dir, match_count(match, &match->ours).disk_bytes);
+    harness->options.cache_rows = harness->options.batch;
+    harness_open(harness, &harness->ours, schedule->runs[0].threads);
+    harness_load(harness, &harness->ours);
+    if (!schedule->alone && !harness->failed) {
+        snprintf(harness->peer.dir, sizeof harness->peer.dir, "%s/fio", harness->scratch);
+        mkdir(harness->peer.dir, 0700); /* If this fails, so does fio. */
+        harness->failed =
+            !fio_prepare(harness->peer.dir, harness_count(harness, &harness->ours).disk_bytes);
     }
-    for (struct run *run = plan->runs; run < plan->runs + plan->run_count; run++) {
-        match_reopen(match, &match->ours, run->threads);
-        play_fio(match, plan, run);
+    for (struct run *run = schedule->runs; run < schedule->runs + schedule->run_count; run++) {
+        harness_reopen(harness, &harness->ours, run->threads);
+        run_fio_rounds(harness, schedule, run);
     }
 }
 
-static void load_turn(struct match *match, struct side *side, uint32_t threads, struct score *score,
-                      size_t round)
+static void load_turn(struct harness *harness, struct side *side, uint32_t threads,
+                      struct side_result *result, size_t round)
 {
     /* A peer that has not compacted reads every file for each key, so the sample is small. */
     enum { CHECKED_ROWS = 512 };
     if (!side->ops) return;
-    match_open(match, side, threads);
-    double seconds = match_load(match, side);
-    score->rates[round] = (double)match->options.keys / seconds;
-    score->seconds += seconds;
-    score->ram_bytes = match_count(match, side).ram_bytes;
-    match_draw(match, CHECKED_ROWS, 0);
-    match_audit(match, CHECKED_ROWS, NULL);
-    match_close(side);
+    harness_open(harness, side, threads);
+    double seconds = harness_load(harness, side);
+    result->rates[round] = (double)harness->options.keys / seconds;
+    result->seconds += seconds;
+    result->ram_bytes = harness_count(harness, side).ram_bytes;
+    harness_draw(harness, CHECKED_ROWS, 0);
+    harness_run_checked(harness, CHECKED_ROWS, NULL);
+    harness_close(side);
 }
 
 /* The peer uses every CPU whatever embtier's thread count, so one turn a round serves all runs. */
-void case_load(struct match *match, struct plan *plan)
+void case_load(struct harness *harness, struct schedule *schedule)
 {
-    struct run *first = plan->runs, *end = first + plan->run_count;
-    for (size_t round = 0; round < plan->rounds && !match->failed; round++) {
+    struct run *first = schedule->runs, *end = first + schedule->run_count;
+    for (size_t round = 0; round < schedule->rounds && !harness->failed; round++) {
         for (struct run *run = first; run < end; run++)
-            load_turn(match, &match->ours, run->threads, &run->ours, round);
-        match->options.ram_bytes = first->ours.ram_bytes;
-        load_turn(match, &match->peer, first->threads, &first->peer, round);
+            load_turn(harness, &harness->ours, run->threads, &run->ours, round);
+        harness->options.ram_bytes = first->ours.ram_bytes;
+        load_turn(harness, &harness->peer, first->threads, &first->peer, round);
     }
     for (struct run *run = first + 1; run < end; run++) run->peer = first->peer;
 }

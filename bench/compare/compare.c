@@ -2,7 +2,7 @@
 #include "compare.h"
 
 #include "bench/peers/fio.h"
-#include "bench/peers/wire.h"
+#include "bench/peers/resp_client.h"
 #include "embtier.h"
 #include "report.h"
 #include "servers.h"
@@ -22,7 +22,7 @@ static const char *const PEER_REMEDIES[] = {
 
 static const struct bench_case {
     const char *name;
-    void (*run)(struct match *match, struct plan *plan);
+    void (*run)(struct harness *harness, struct schedule *schedule);
     enum peer peer;
     enum side_work work;
     double target;
@@ -38,7 +38,7 @@ static const struct bench_case {
     {"serve", case_serve, REDIS, SIDE_LOOKUP, 2, 2 << 20},
     {"serve-packed", case_serve, REDIS, SIDE_PACKED_LOOKUP, 6, 2 << 20},
 };
-enum { CASE_COUNT = sizeof CASES / sizeof *CASES };
+enum { CASE_COUNT = COUNT_OF(CASES) };
 
 struct request {
     struct work_shape shape;
@@ -167,24 +167,25 @@ static int run_case(const struct request *request, const struct bench_case *benc
     /* On the SSD, a small table needs no long turns. */
     uint64_t turn_ids = bench->turn_ids;
     if (scratch && turn_ids > request->shape.keys) turn_ids = request->shape.keys;
-    struct plan plan = {.rounds = request->rounds,
-                        .batches = (turn_ids + request->shape.batch - 1) / request->shape.batch,
-                        .alone = request->alone,
-                        .run_count = request->run_count};
-    if (request->batches) plan.batches = request->batches;
-    for (size_t i = 0; i < plan.run_count; i++) plan.runs[i].threads = request->threads[i];
+    struct schedule schedule = {.rounds = request->rounds,
+                                .batches =
+                                    (turn_ids + request->shape.batch - 1) / request->shape.batch,
+                                .alone = request->alone,
+                                .run_count = request->run_count};
+    if (request->batches) schedule.batches = request->batches;
+    for (size_t i = 0; i < schedule.run_count; i++) schedule.runs[i].threads = request->threads[i];
 
-    struct match match;
-    match_init(&match, bench->name, request->shape, bench->work, scratch);
-    match.options.clients = (uint32_t)request->clients;
-    match.peer.name = peer;
-    match.peer.ops = request->ops[bench->peer];
-    bench->run(&match, &plan);
-    match_free(&match);
-    if (match.failed) return CLI_FAILED;
+    struct harness harness;
+    harness_init(&harness, bench->name, request->shape, bench->work, scratch);
+    harness.options.clients = (uint32_t)request->clients;
+    harness.peer.name = peer;
+    harness.peer.ops = request->ops[bench->peer];
+    bench->run(&harness, &schedule);
+    harness_free(&harness);
+    if (harness.failed) return CLI_FAILED;
 
     const char *unit = bench->peer == FIO ? "reads/s" : "ids/s";
-    json_t *outcome = report_case(bench->name, peer, unit, bench->target, &plan);
+    json_t *outcome = report_case(bench->name, peer, unit, bench->target, &schedule);
     if (!outcome) return cli_fail("out of memory for the report");
     if (!cli_json) report_print(outcome);
     json_array_append_new(outcomes, outcome);

@@ -73,7 +73,7 @@ static const char *ours_flush(void *self)
     return message(embtier_commit(ours_store(self), NULL, 0, NULL));
 }
 
-const char *ours_shut(void *self)
+const char *ours_close_store(void *self)
 {
     struct ours *ours = self;
     embtier_status status = embtier_close(ours->store);
@@ -84,7 +84,7 @@ const char *ours_shut(void *self)
 static const char *ours_reopen(void *self, uint32_t threads)
 {
     struct ours *ours = self;
-    const char *error = ours_shut(self);
+    const char *error = ours_close_store(self);
     if (error) return error;
     ours->options.threads = threads;
     embtier_status status = embtier_open(&ours->options, &ours->store);
@@ -115,7 +115,7 @@ static uint64_t work_done(void *self)
 }
 
 /* No call waits for the background thread, so watch its counters until they stand still. */
-static const char *ours_settle(void *self, double *idle_s_out)
+static const char *ours_wait_idle(void *self, double *idle_s_out)
 {
     const double quiet_s = 0.1;
     double changed_s = cli_seconds();
@@ -155,6 +155,6 @@ const struct side_ops ours_ops = {.open = ours_open,
                                   .reopen = ours_reopen,
                                   .lookup = ours_lookup,
                                   .train = ours_train,
-                                  .settle = ours_settle,
+                                  .wait_idle = ours_wait_idle,
                                   .count = ours_count,
                                   .close = ours_close};

@@ -13,6 +13,6 @@ embtier_table *ours_table(void *self);
 embtier_stats ours_stats(void *self);
 
 /* Commit and close the store, until ours_ops.reopen. */
-const char *ours_shut(void *self);
+const char *ours_close_store(void *self);
 
 #endif

@@ -6,36 +6,37 @@
 #include <math.h>
 #include <string.h>
 
-static double median_rate(const struct score *score, size_t rounds)
+static double median_rate(const struct side_result *result, size_t rounds)
 {
     double sorted[MAX_ROUNDS];
-    memcpy(sorted, score->rates, rounds * sizeof *sorted);
+    memcpy(sorted, result->rates, rounds * sizeof *sorted);
     return quantile(sorted, rounds, 0.5);
 }
 
-static json_t *report_score(const struct score *score, size_t rounds)
+static json_t *report_result(const struct side_result *result, size_t rounds)
 {
     json_t *rates = json_array();
-    for (size_t i = 0; i < rounds; i++) json_array_append_new(rates, json_real(score->rates[i]));
-    return json_pack("{s:f, s:o, s:f, s:f, s:I, s:I}", "rate", median_rate(score, rounds), "rates",
-                     rates, "seconds", score->seconds, "background_s", score->background_s,
-                     "ram_bytes", (json_int_t)score->ram_bytes, "compactions",
-                     (json_int_t)score->compactions);
+    for (size_t i = 0; i < rounds; i++) json_array_append_new(rates, json_real(result->rates[i]));
+    return json_pack("{s:f, s:o, s:f, s:f, s:I, s:I}", "rate", median_rate(result, rounds), "rates",
+                     rates, "seconds", result->seconds, "background_s", result->background_s,
+                     "ram_bytes", (json_int_t)result->ram_bytes, "compactions",
+                     (json_int_t)result->compactions);
 }
 
-static json_t *report_run(const struct run *run, const struct plan *plan)
+static json_t *report_run(const struct run *run, const struct schedule *schedule)
 {
     json_t *report = json_pack("{s:i, s:o}", "threads", (int)run->threads, "embtier",
-                               report_score(&run->ours, plan->rounds));
+                               report_result(&run->ours, schedule->rounds));
     if (run->reads > 0) {
         double rows = (double)run->rows_read, seconds = run->ours.seconds;
         json_object_set_new(report, "ssd_reads_per_s", json_real((double)run->reads / seconds));
         json_object_set_new(report, "ssd_rows_per_s", json_real(rows / seconds));
         json_object_set_new(report, "ssd_rows_per_id", json_real(rows / (double)run->ids));
     }
-    if (plan->alone) return report;
-    double ratio = median_rate(&run->ours, plan->rounds) / median_rate(&run->peer, plan->rounds);
-    json_object_set_new(report, "peer", report_score(&run->peer, plan->rounds));
+    if (schedule->alone) return report;
+    double ratio =
+        median_rate(&run->ours, schedule->rounds) / median_rate(&run->peer, schedule->rounds);
+    json_object_set_new(report, "peer", report_result(&run->peer, schedule->rounds));
     json_object_set_new(report, "peer_setting", json_string(run->peer_setting));
     json_object_set_new(report, "ratio", json_real(ratio));
     /* Medians leave out a compaction that comes in few turns. The totals keep it. */
@@ -56,12 +57,12 @@ static const char *text(const json_t *object, const char *key)
 }
 
 json_t *report_case(const char *name, const char *peer, const char *unit, double target,
-                    const struct plan *plan)
+                    const struct schedule *schedule)
 {
     json_t *runs = json_array();
     double ratio = INFINITY;
-    for (size_t i = 0; i < plan->run_count; i++) {
-        json_t *run = report_run(&plan->runs[i], plan);
+    for (size_t i = 0; i < schedule->run_count; i++) {
+        json_t *run = report_run(&schedule->runs[i], schedule);
         ratio = fmin(ratio, number(run, "ratio"));
         json_array_append_new(runs, run);
     }
@@ -70,21 +71,21 @@ json_t *report_case(const char *name, const char *peer, const char *unit, double
                      peer ? json_boolean(ratio >= target) : NULL, "unit", unit, "runs", runs);
 }
 
-static void print_score(const char *name, const json_t *score, const char *unit)
+static void print_result(const char *name, const json_t *result, const char *unit)
 {
     double low = INFINITY, high = 0;
-    const json_t *rates = json_object_get(score, "rates");
+    const json_t *rates = json_object_get(result, "rates");
     for (size_t i = 0; i < json_array_size(rates); i++) {
         low = fmin(low, json_number_value(json_array_get(rates, i)));
         high = fmax(high, json_number_value(json_array_get(rates, i)));
     }
-    printf("    %-10s %8.3fM %s (%.3f to %.3f)", name, number(score, "rate") / 1e6, unit, low / 1e6,
-           high / 1e6);
-    if (number(score, "ram_bytes") > 0)
-        printf(", %s RAM", cli_bytes((uint64_t)number(score, "ram_bytes")).text);
-    if (number(score, "background_s") > 0)
-        printf(", %.0f compactions, %.0f%% settling", number(score, "compactions"),
-               100 * number(score, "background_s") / number(score, "seconds"));
+    printf("    %-10s %8.3fM %s (%.3f to %.3f)", name, number(result, "rate") / 1e6, unit,
+           low / 1e6, high / 1e6);
+    if (number(result, "ram_bytes") > 0)
+        printf(", %s RAM", cli_bytes((uint64_t)number(result, "ram_bytes")).text);
+    if (number(result, "background_s") > 0)
+        printf(", %.0f compactions, %.0f%% settling", number(result, "compactions"),
+               100 * number(result, "background_s") / number(result, "seconds"));
 }
 
 static void print_run(const json_t *run, const char *peer, const char *unit)
@@ -94,14 +95,14 @@ static void print_run(const json_t *run, const char *peer, const char *unit)
     if (number(run, "ratio_of_totals") > 0)
         printf(" (%.2fx by total time)", number(run, "ratio_of_totals"));
     printf("\n");
-    print_score("embtier", json_object_get(run, "embtier"), unit);
+    print_result("embtier", json_object_get(run, "embtier"), unit);
     if (number(run, "ssd_rows_per_s") > 0)
         printf("; SSD: %.0fK reads/s, %.0fK rows/s, %.1f%% of ids",
                number(run, "ssd_reads_per_s") / 1e3, number(run, "ssd_rows_per_s") / 1e3,
                100 * number(run, "ssd_rows_per_id"));
     printf("\n");
     if (!peer) return;
-    print_score(peer, json_object_get(run, "peer"), unit);
+    print_result(peer, json_object_get(run, "peer"), unit);
     printf("%s%s\n", *text(run, "peer_setting") ? "; " : "", text(run, "peer_setting"));
 }
 

@@ -8,7 +8,7 @@
 
 /* With no peer, the peer, ratio and verdict are null. */
 json_t *report_case(const char *name, const char *peer, const char *unit, double target,
-                    const struct plan *plan);
+                    const struct schedule *schedule);
 
 void report_print(const json_t *outcome);
 

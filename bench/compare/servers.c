@@ -2,7 +2,7 @@
  * soon as it has its last reply. */
 #include "servers.h"
 
-#include "bench/peers/wire.h"
+#include "bench/peers/resp_client.h"
 #include "embtier.h"
 
 #include <inttypes.h>
@@ -10,24 +10,24 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { PATIENCE_MS = 60000 };
+enum { TIMEOUT_MS = 60000 };
 
 struct served {
-    struct wire wire;
-    enum wire_command lookup;
+    struct resp_client client;
+    enum request_kind lookup;
     uint32_t dim;
     size_t firsts[]; /* Where in the batch each line's request begins. */
 };
 
 static const char *start(const struct side_options *options, const char *const *command,
-                         enum wire_command lookup, void **self_out)
+                         enum request_kind lookup, void **self_out)
 {
     struct served *served = *self_out =
         calloc(1, sizeof *served + options->clients * sizeof(size_t));
     if (!served) return "out of memory";
     served->lookup = lookup;
     served->dim = options->dim;
-    return wire_open(&served->wire, command, options->clients, options->dim);
+    return resp_client_open(&served->client, command, options->clients, options->dim);
 }
 
 static const char *served_open(const struct side_options *options, void **self_out)
@@ -56,8 +56,8 @@ static const char *served_open(const struct side_options *options, void **self_o
     const char *const command[] = {"embtier",        "serve", options->dir, "--writable",
                                    "--commit-every", "0",     "--dram",     dram,
                                    "--threads",      threads, NULL};
-    return start(options, command, options->work == SIDE_PACKED_LOOKUP ? WIRE_PACKED : WIRE_MGET,
-                 self_out);
+    return start(options, command,
+                 options->work == SIDE_PACKED_LOOKUP ? REQUEST_PACKED : REQUEST_MGET, self_out);
 }
 
 /* No persistence, and huge pages, which it turns off by default for the sake of its forks. */
@@ -83,30 +83,33 @@ static const char *redis_open(const struct side_options *options, void **self_ou
                                    "--io-threads-do-reads",
                                    "yes",
                                    NULL};
-    return start(options, command, WIRE_MGET, self_out);
+    return start(options, command, REQUEST_MGET, self_out);
 }
 
 static const char *exchange(struct served *served, const struct side_batch *batch,
                             const float *rows, float *rows_out)
 {
-    struct wire *wire = &served->wire;
+    struct resp_client *client = &served->client;
     const char *error = NULL;
     for (size_t next = 0, busy = 0; !error && (next < batch->count || busy > 0);) {
-        struct line *line = wire->lines + busy;
-        if (busy < wire->line_count && next < batch->count) {
+        struct connection *connection = client->connections + busy;
+        if (busy < client->connection_count && next < batch->count) {
             busy++;
         } else {
-            error = wire_wait(wire, PATIENCE_MS, &line);
-            if (!line) return error ? error : "no whole reply came; a row may be missing";
-            size_t first = served->firsts[line - wire->lines];
-            if (!error) error = wire_take(wire, line, rows ? NULL : rows_out + first * served->dim);
+            error = resp_client_wait(client, TIMEOUT_MS, &connection);
+            if (!connection) return error ? error : "no whole reply came; a row may be missing";
+            size_t first = served->firsts[connection - client->connections];
+            if (!error)
+                error = resp_client_read_reply(client, connection,
+                                               rows ? NULL : rows_out + first * served->dim);
             busy -= next == batch->count;
         }
         if (error || next == batch->count) continue;
-        size_t count = batch->count - next < WIRE_KEYS ? batch->count - next : WIRE_KEYS;
-        error = wire_ask(wire, line, rows ? WIRE_MSET : served->lookup, batch->keys + next, count,
-                         rows ? rows + next * served->dim : NULL);
-        served->firsts[line - wire->lines] = next;
+        size_t count = batch->count - next < REQUEST_KEYS ? batch->count - next : REQUEST_KEYS;
+        error =
+            resp_client_send(client, connection, rows ? REQUEST_MSET : served->lookup,
+                             batch->keys + next, count, rows ? rows + next * served->dim : NULL);
+        served->firsts[connection - client->connections] = next;
         next += count;
     }
     return error;
@@ -124,12 +127,12 @@ static const char *served_lookup(void *self, const struct side_batch *batch, flo
 
 static void served_count(void *self, struct side_counters *counters_out)
 {
-    counters_out->ram_bytes = wire_server_bytes(&((struct served *)self)->wire);
+    counters_out->ram_bytes = resp_client_server_bytes(&((struct served *)self)->client);
 }
 
 static void served_close(void *self)
 {
-    wire_close(&((struct served *)self)->wire);
+    resp_client_close(&((struct served *)self)->client);
     free(self);
 }
 

@@ -2,7 +2,7 @@
 #ifndef EMBTIER_BENCH_COSTS_CASES_H
 #define EMBTIER_BENCH_COSTS_CASES_H
 
-#include "bench/compare/match.h"
+#include "bench/compare/harness.h"
 
 #include <jansson.h>
 
@@ -21,11 +21,11 @@ struct costs {
 void costs_figure(struct costs *costs, const char *name, double value, double limit);
 
 /* Begin a match of embtier alone on the SSD, with nothing open yet. */
-void costs_begin(const struct costs *costs, struct match *match, uint64_t keys);
+void costs_begin(const struct costs *costs, struct harness *harness, uint64_t keys);
 
 /* Check that the store still has the right rows, and free the match. Gives whether all went well.
  */
-bool costs_end(struct match *match);
+bool costs_end(struct harness *harness);
 
 /* Each gives whether it ran to its end. */
 bool costs_overwrite_zipf(struct costs *costs);

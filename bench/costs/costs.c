@@ -43,19 +43,19 @@ void costs_figure(struct costs *costs, const char *name, double value, double li
     printf("\n");
 }
 
-void costs_begin(const struct costs *costs, struct match *match, uint64_t keys)
+void costs_begin(const struct costs *costs, struct harness *harness, uint64_t keys)
 {
     struct work_shape shape = costs->shape;
     shape.keys = keys;
-    match_init(match, costs->name, shape, SIDE_LOOKUP, costs->scratch);
+    harness_init(harness, costs->name, shape, SIDE_LOOKUP, costs->scratch);
 }
 
-bool costs_end(struct match *match)
+bool costs_end(struct harness *harness)
 {
-    match_draw(match, match->options.batch, 0);
-    match_audit(match, 1, NULL);
-    match_free(match);
-    return !match->failed;
+    harness_draw(harness, harness->options.batch, 0);
+    harness_run_checked(harness, 1, NULL);
+    harness_free(harness);
+    return !harness->failed;
 }
 
 /* Gives a bit for each case to run. */

@@ -14,7 +14,7 @@ struct samples {
     size_t count;
 };
 
-struct upkeep {
+struct maintenance {
     embtier_store *store;
     atomic_bool done;
     char error[512];
@@ -22,61 +22,61 @@ struct upkeep {
 
 static void *commit_and_compact(void *argument)
 {
-    struct upkeep *upkeep = argument;
-    if (embtier_commit(upkeep->store, NULL, 0, NULL) || embtier_compact(upkeep->store))
-        snprintf(upkeep->error, sizeof upkeep->error, "%s", embtier_last_error());
-    upkeep->done = true;
+    struct maintenance *maintenance = argument;
+    if (embtier_commit(maintenance->store, NULL, 0, NULL) || embtier_compact(maintenance->store))
+        snprintf(maintenance->error, sizeof maintenance->error, "%s", embtier_last_error());
+    maintenance->done = true;
     return NULL;
 }
 
-static void time_lookup(struct match *match, struct samples *samples)
+static void time_lookup(struct harness *harness, struct samples *samples)
 {
-    match_draw(match, match->options.batch, match->work.shape.zipf);
-    samples->ms[samples->count++] = 1000 * match_run(match, &match->ours, NULL);
-    match_check(match, 0);
+    harness_draw(harness, harness->options.batch, harness->work.shape.zipf);
+    samples->ms[samples->count++] = 1000 * harness_run(harness, &harness->ours, NULL);
+    harness_check(harness, 0);
 }
 
-static void time_busy_lookups(struct match *match, struct samples *samples)
+static void time_busy_lookups(struct harness *harness, struct samples *samples)
 {
-    struct upkeep upkeep = {.store = ours_store(match->ours.self)};
+    struct maintenance maintenance = {.store = ours_store(harness->ours.self)};
     pthread_t thread;
-    if (pthread_create(&thread, NULL, commit_and_compact, &upkeep) != 0) {
-        match_ok(match, NULL, "cannot start a thread");
+    if (pthread_create(&thread, NULL, commit_and_compact, &maintenance) != 0) {
+        harness_ok(harness, NULL, "cannot start a thread");
         return;
     }
     size_t end = samples->count + MAX_BUSY_LOOKUPS;
-    do time_lookup(match, samples);
-    while (!upkeep.done && samples->count < end);
+    do time_lookup(harness, samples);
+    while (!maintenance.done && samples->count < end);
     pthread_join(thread, NULL);
-    if (upkeep.error[0]) match_ok(match, &match->ours, upkeep.error);
+    if (maintenance.error[0]) harness_ok(harness, &harness->ours, maintenance.error);
 }
 
-static void play_round(struct match *match, struct samples *quiet, struct samples *busy)
+static void run_round(struct harness *harness, struct samples *quiet, struct samples *busy)
 {
-    struct side *ours = &match->ours;
+    struct side *ours = &harness->ours;
     /* Dead rows in every file, for the compaction. */
-    match_overwrite(match, ours, match->options.keys / 4, 0);
-    match_flush(match, ours);
-    match_warm(match);
-    for (size_t i = 0; i < QUIET_LOOKUPS; i++) time_lookup(match, quiet);
+    harness_overwrite(harness, ours, harness->options.keys / 4, 0);
+    harness_flush(harness, ours);
+    harness_warm(harness);
+    for (size_t i = 0; i < QUIET_LOOKUPS; i++) time_lookup(harness, quiet);
     /* Dirty rows for the commit. They follow the workload, so the cache stays as warm as it was. */
-    match_overwrite(match, ours, match->options.cache_rows, match->work.shape.zipf);
-    if (!match->failed) time_busy_lookups(match, busy);
+    harness_overwrite(harness, ours, harness->options.cache_rows, harness->work.shape.zipf);
+    if (!harness->failed) time_busy_lookups(harness, busy);
 }
 
 bool costs_latency(struct costs *costs)
 {
-    struct match match;
-    costs_begin(costs, &match, costs->shape.keys);
+    struct harness harness;
+    costs_begin(costs, &harness, costs->shape.keys);
     struct samples quiet = {.ms = cli_allocate(costs->rounds * QUIET_LOOKUPS, sizeof(double))};
     struct samples busy = {.ms = cli_allocate(costs->rounds * MAX_BUSY_LOOKUPS, sizeof(double))};
-    match_open(&match, &match.ours, (uint32_t)costs->threads);
-    match_load(&match, &match.ours);
-    for (size_t round = 0; round < costs->rounds && !match.failed; round++)
-        play_round(&match, &quiet, &busy);
-    embtier_stats stats = ours_stats(match.ours.self);
+    harness_open(&harness, &harness.ours, (uint32_t)costs->threads);
+    harness_load(&harness, &harness.ours);
+    for (size_t round = 0; round < costs->rounds && !harness.failed; round++)
+        run_round(&harness, &quiet, &busy);
+    embtier_stats stats = ours_stats(harness.ours.self);
 
-    bool ok = costs_end(&match);
+    bool ok = costs_end(&harness);
     if (ok) {
         double quiet_p99 = quantile(quiet.ms, quiet.count, 0.99);
         double busy_p99 = quantile(busy.ms, busy.count, 0.99);

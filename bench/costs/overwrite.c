@@ -11,10 +11,10 @@ struct disk_use {
 };
 
 /* Blocks count, so that space reserved past a file's end does. */
-static struct disk_use measure(struct match *match)
+static struct disk_use measure(struct harness *harness)
 {
     struct disk_use use = {0};
-    FTS *walk = fts_open((char *[]){match->ours.dir, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+    FTS *walk = fts_open((char *[]){harness->ours.dir, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
     for (FTSENT *entry; walk && (entry = fts_read(walk));) {
         if (entry->fts_info != FTS_F) continue;
         double bytes = 512.0 * (double)entry->fts_statp->st_blocks;
@@ -22,7 +22,7 @@ static struct disk_use measure(struct match *match)
         use.largest_file_bytes = fmax(use.largest_file_bytes, bytes);
     }
     if (walk) fts_close(walk);
-    if (use.bytes == 0) match_ok(match, NULL, "cannot measure the store's directory");
+    if (use.bytes == 0) harness_ok(harness, NULL, "cannot measure the store's directory");
     return use;
 }
 
@@ -35,32 +35,32 @@ static double written_over_dirty(embtier_stats from, embtier_stats to)
 static bool overwrite(struct costs *costs, double exponent)
 {
     enum { SPARE_SEGMENTS = 4, MAX_COMMITS_A_PASS = 100 };
-    struct match match;
-    costs_begin(costs, &match, costs->shape.keys);
-    struct side *ours = &match.ours;
-    match_open(&match, ours, (uint32_t)costs->threads);
-    match_load(&match, ours);
+    struct harness harness;
+    costs_begin(costs, &harness, costs->shape.keys);
+    struct side *ours = &harness.ours;
+    harness_open(&harness, ours, (uint32_t)costs->threads);
+    harness_load(&harness, ours);
 
     /* The cache absorbs hot rows, so the run's length goes by what reaches the log. */
     uint64_t live_bytes = costs->shape.keys * costs->shape.dim * sizeof(float);
     uint64_t wanted = costs->passes * live_bytes, dirty = 0, commits = 0;
     embtier_stats start = ours_stats(ours->self), halfway = start, now = start;
     struct disk_use worst = {0}, last = {0};
-    while (!match.failed && dirty < wanted && commits < costs->passes * MAX_COMMITS_A_PASS) {
-        match_progress(&match, "overwriting", dirty, wanted);
+    while (!harness.failed && dirty < wanted && commits < costs->passes * MAX_COMMITS_A_PASS) {
+        harness_progress(&harness, "overwriting", dirty, wanted);
         if (dirty <= wanted / 2) halfway = now;
-        match_overwrite(&match, ours, costs->shape.keys / 4, exponent);
-        match_flush(&match, ours);
+        harness_overwrite(&harness, ours, costs->shape.keys / 4, exponent);
+        harness_flush(&harness, ours);
         commits++;
-        last = measure(&match);
+        last = measure(&harness);
         worst.bytes = fmax(worst.bytes, last.bytes);
         worst.largest_file_bytes = fmax(worst.largest_file_bytes, last.largest_file_bytes);
         now = ours_stats(ours->self);
         dirty = now.dirty_bytes - start.dirty_bytes;
     }
-    match_settle(&match, ours); /* Compaction that lags behind is still owed. */
+    harness_wait_idle(&harness, ours); /* Compaction that lags behind is still owed. */
     now = ours_stats(ours->self);
-    if (!costs_end(&match)) return false;
+    if (!costs_end(&harness)) return false;
 
     double live = (double)live_bytes;
     costs_figure(costs, "commits", (double)commits, 0);

@@ -4,7 +4,7 @@
  * its key and the commit that wrote it. Every request begins with row 0, so its reply says which
  * commit it saw, and so what each of its other rows must be. */
 #include "bench/latency.h"
-#include "bench/peers/wire.h"
+#include "bench/peers/resp_client.h"
 #include "cases.h"
 #include "tools/common/cli.h"
 #include "tools/workload/zipf.h"
@@ -16,7 +16,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { GROUPS = 500, WRITE_ROWS = 1024, PATIENCE_S = 60 };
+enum { GROUPS = 500, WRITE_ROWS = 1024, TIMEOUT_S = 60 };
 
 struct trainer {
     struct work_shape shape;
@@ -27,8 +27,8 @@ struct trainer {
     _Atomic bool stopping, failed;
 };
 
-struct asker {
-    uint64_t numbers[WIRE_KEYS];
+struct reader {
+    uint64_t numbers[REQUEST_KEYS];
     uint64_t version; /* The last that it saw. */
     double due_s;
     bool waiting;
@@ -37,9 +37,9 @@ struct asker {
 struct serving {
     const struct costs *costs;
     struct trainer trainer;
-    struct wire wire;
+    struct resp_client client;
     struct zipf zipf;
-    struct asker *askers;
+    struct reader *readers;
     float *rows; /* A reply's, and then one that is right. */
     struct latency latency;
     uint64_t versions_seen, newest_version;
@@ -101,31 +101,32 @@ static bool make_table(struct trainer *trainer, const char *path)
            cli_engine_ok(embtier_commit(trainer->store, NULL, 0, NULL));
 }
 
-static const char *ask(struct serving *serving, size_t client)
+static const char *send_lookup(struct serving *serving, size_t index)
 {
-    struct asker *asker = &serving->askers[client];
-    int64_t keys[WIRE_KEYS];
-    for (size_t i = 0; i < WIRE_KEYS; i++) {
-        asker->numbers[i] =
+    struct reader *reader = &serving->readers[index];
+    int64_t keys[REQUEST_KEYS];
+    for (size_t i = 0; i < REQUEST_KEYS; i++) {
+        reader->numbers[i] =
             i ? work_scatter(zipf_next_rank(&serving->zipf), serving->zipf.key_count) : 0;
-        keys[i] = zipf_key(asker->numbers[i]);
+        keys[i] = zipf_key(reader->numbers[i]);
     }
-    asker->waiting = true;
-    return wire_ask(&serving->wire, &serving->wire.lines[client], WIRE_MGET, keys, WIRE_KEYS, NULL);
+    reader->waiting = true;
+    return resp_client_send(&serving->client, &serving->client.connections[index], REQUEST_MGET,
+                            keys, REQUEST_KEYS, NULL);
 }
 
-static const char *check(struct serving *serving, struct asker *asker)
+static const char *check(struct serving *serving, struct reader *reader)
 {
     size_t dim = serving->costs->shape.dim;
-    float *right = serving->rows + WIRE_KEYS * dim;
-    if (!(serving->rows[0] >= (float)asker->version &&
+    float *right = serving->rows + REQUEST_KEYS * dim;
+    if (!(serving->rows[0] >= (float)reader->version &&
           serving->rows[0] <= (float)serving->trainer.version))
         return "a client saw an older commit than before, or one that was never made";
-    uint64_t version = asker->version = (uint64_t)serving->rows[0];
+    uint64_t version = reader->version = (uint64_t)serving->rows[0];
     serving->versions_seen += version > serving->newest_version;
     if (version > serving->newest_version) serving->newest_version = version;
-    for (size_t i = 0; i < WIRE_KEYS; i++) {
-        uint64_t number = asker->numbers[i];
+    for (size_t i = 0; i < REQUEST_KEYS; i++) {
+        uint64_t number = reader->numbers[i];
         uint64_t age = number ? (version + GROUPS - number % GROUPS) % GROUPS : 0;
         fill_row(number, age <= version ? version - age : 0, dim, right);
         if (memcmp(serving->rows + i * dim, right, dim * sizeof *right) != 0)
@@ -136,17 +137,17 @@ static const char *check(struct serving *serving, struct asker *asker)
 
 /* At a set rate a request is timed from when it was due, so that a stall counts for all that it
  * holds up. */
-static const char *take_reply(struct serving *serving, const struct line *line)
+static const char *take_reply(struct serving *serving, const struct connection *connection)
 {
     const struct costs *costs = serving->costs;
-    size_t client = (size_t)(line - serving->wire.lines);
-    struct asker *asker = &serving->askers[client];
-    latency_add(&serving->latency, cli_seconds() - asker->due_s);
-    const char *error = wire_take(&serving->wire, line, serving->rows);
-    if (!error) error = check(serving, asker);
-    asker->waiting = false;
-    asker->due_s =
-        costs->rate ? asker->due_s + (double)costs->clients / (double)costs->rate : cli_seconds();
+    size_t index = (size_t)(connection - serving->client.connections);
+    struct reader *reader = &serving->readers[index];
+    latency_add(&serving->latency, cli_seconds() - reader->due_s);
+    const char *error = resp_client_read_reply(&serving->client, connection, serving->rows);
+    if (!error) error = check(serving, reader);
+    reader->waiting = false;
+    reader->due_s =
+        costs->rate ? reader->due_s + (double)costs->clients / (double)costs->rate : cli_seconds();
     return error;
 }
 
@@ -156,24 +157,25 @@ static const char *run_clients(struct serving *serving, double seconds, bool cou
     const char *error = NULL;
     double start_s = cli_seconds(), sampled_s = 0;
     for (size_t c = 0; c < costs->clients; c++)
-        if (!serving->askers[c].waiting)
-            serving->askers[c].due_s =
+        if (!serving->readers[c].waiting)
+            serving->readers[c].due_s =
                 start_s + (costs->rate ? (double)c / (double)costs->rate : 0);
     for (double now_s; !error && (now_s = cli_seconds()) < start_s + seconds;) {
         double idle_s = 0.1;
         for (size_t c = 0; c < costs->clients && !error; c++) {
-            struct asker *asker = &serving->askers[c];
-            if (!asker->waiting && asker->due_s <= now_s) error = ask(serving, c);
-            if (!asker->waiting && asker->due_s - now_s < idle_s) idle_s = asker->due_s - now_s;
-            if (now_s - asker->due_s > PATIENCE_S)
+            struct reader *reader = &serving->readers[c];
+            if (!reader->waiting && reader->due_s <= now_s) error = send_lookup(serving, c);
+            if (!reader->waiting && reader->due_s - now_s < idle_s) idle_s = reader->due_s - now_s;
+            if (now_s - reader->due_s > TIMEOUT_S)
                 error = "a reply is a minute late, or lacks a row";
         }
-        struct line *line = NULL;
-        if (!error) error = wire_wait(&serving->wire, (int)(idle_s * 1000 + 0.999), &line);
-        if (!error && line) error = take_reply(serving, line);
+        struct connection *connection = NULL;
+        if (!error)
+            error = resp_client_wait(&serving->client, (int)(idle_s * 1000 + 0.999), &connection);
+        if (!error && connection) error = take_reply(serving, connection);
         if (now_s - sampled_s < 0.1) continue;
         sampled_s = now_s;
-        uint64_t bytes = wire_server_bytes(&serving->wire);
+        uint64_t bytes = resp_client_server_bytes(&serving->client);
         if (counts && bytes > serving->peak_bytes) serving->peak_bytes = bytes;
         cli_progress(counts ? "serving" : "warming", (uint64_t)(now_s - start_s),
                      (uint64_t)seconds + 1);
@@ -185,14 +187,15 @@ static void report(struct costs *costs, const struct serving *serving, uint64_t 
 {
     const struct latency *latency = &serving->latency;
     costs_figure(costs, "requests_per_s", (double)latency->count / costs->seconds, 0);
-    costs_figure(costs, "rows_checked", (double)latency->count * WIRE_KEYS, 0);
+    costs_figure(costs, "rows_checked", (double)latency->count * REQUEST_KEYS, 0);
     costs_figure(costs, "commits_seen", (double)serving->versions_seen, 0);
     costs_figure(costs, "p50_ms", latency_percentile_ms(latency, 50), 0);
     costs_figure(costs, "p99_ms", latency_percentile_ms(latency, 99), 0);
     costs_figure(costs, "p99.9_ms", latency_percentile_ms(latency, 99.9), 0);
     costs_figure(costs, "dram_budget_bytes", (double)dram_bytes, 0);
     costs_figure(costs, "resident_bytes_at_start", (double)serving->settled_bytes, 0);
-    costs_figure(costs, "resident_bytes_at_end", (double)wire_server_bytes(&serving->wire), 0);
+    costs_figure(costs, "resident_bytes_at_end", (double)resp_client_server_bytes(&serving->client),
+                 0);
     costs_figure(costs, "resident_bytes_at_peak", (double)serving->peak_bytes,
                  (double)(dram_bytes + 20 * costs->shape.keys + (64 << 20)));
 }
@@ -205,13 +208,13 @@ static const char *serve(struct costs *costs, struct serving *serving, const cha
     snprintf(dram, sizeof dram, "%" PRIu64, bytes);
     const char *const command[] = {"embtier", "serve", path, "--follow", "--dram", dram, NULL};
     const char *error =
-        wire_open(&serving->wire, command, costs->clients, (uint32_t)costs->shape.dim);
+        resp_client_open(&serving->client, command, costs->clients, (uint32_t)costs->shape.dim);
     pthread_t thread;
     if (error) return error;
     if (pthread_create(&thread, NULL, train, &serving->trainer) != 0)
         return "cannot start a thread";
     error = run_clients(serving, costs->seconds / 5, false);
-    serving->settled_bytes = wire_server_bytes(&serving->wire);
+    serving->settled_bytes = resp_client_server_bytes(&serving->client);
     serving->latency = (struct latency){0};
     serving->versions_seen = 0;
     if (!error) error = run_clients(serving, costs->seconds, true);
@@ -228,18 +231,18 @@ bool costs_serving(struct costs *costs)
     struct serving serving = {
         .costs = costs,
         .trainer = {costs->shape, .interval_s = costs->seconds < 10 ? costs->seconds / 10 : 1},
-        .askers = cli_allocate(costs->clients, sizeof(struct asker)),
-        .rows = cli_allocate((WIRE_KEYS + 1) * costs->shape.dim, sizeof(float))};
+        .readers = cli_allocate(costs->clients, sizeof(struct reader)),
+        .rows = cli_allocate((REQUEST_KEYS + 1) * costs->shape.dim, sizeof(float))};
     zipf_init(&serving.zipf, costs->shape.keys, costs->shape.zipf, 1);
     cli_progress_wait("loading");
     bool loaded = make_table(&serving.trainer, path);
     const char *error = loaded ? serve(costs, &serving, path) : NULL;
     if (error) cli_fail("serving: %s", error);
     cli_progress_end();
-    wire_close(&serving.wire);
+    resp_client_close(&serving.client);
     embtier_abandon(serving.trainer.store);
     cli_remove_tree(path);
-    free(serving.askers);
+    free(serving.readers);
     free(serving.rows);
     return loaded && !error && !serving.trainer.failed;
 }

@@ -27,46 +27,48 @@ struct index_peak {
 };
 
 /* The fixed part of the index would swamp the figure for the first few keys. */
-static void watch_index(struct match *match, struct index_peak *peak)
+static void watch_index(struct harness *harness, struct index_peak *peak)
 {
     embtier_tier_stats ssd = {0};
-    if (match->failed) return;
-    embtier_get_tier_stats(ours_store(match->ours.self), EMBTIER_TIER_SSD, &ssd, sizeof ssd);
-    if (ssd.rows < 100000 && ssd.rows < match->options.keys / 2) return;
-    double bytes_per_key = (double)ours_stats(match->ours.self).ssd_index_bytes / (double)ssd.rows;
+    if (harness->failed) return;
+    embtier_get_tier_stats(ours_store(harness->ours.self), EMBTIER_TIER_SSD, &ssd, sizeof ssd);
+    if (ssd.rows < 100000 && ssd.rows < harness->options.keys / 2) return;
+    double bytes_per_key =
+        (double)ours_stats(harness->ours.self).ssd_index_bytes / (double)ssd.rows;
     if (bytes_per_key > peak->bytes_per_key)
         *peak = (struct index_peak){bytes_per_key, (double)ssd.rows};
 }
 
 bool costs_memory(struct costs *costs)
 {
-    struct match match;
+    struct harness harness;
     uint64_t keys = costs->shape.keys;
-    costs_begin(costs, &match, keys);
-    struct side *ours = &match.ours;
-    struct work *work = &match.work;
-    if (!match.failed && !work_list(work)) match_ok(&match, NULL, "out of memory for the keys");
+    costs_begin(costs, &harness, keys);
+    struct side *ours = &harness.ours;
+    struct work *work = &harness.work;
+    if (!harness.failed && !work_list(work))
+        harness_ok(&harness, NULL, "out of memory for the keys");
     double baseline = resident_baseline();
-    match_open(&match, ours, (uint32_t)costs->threads);
+    harness_open(&harness, ours, (uint32_t)costs->threads);
 
     struct index_peak peak = {0};
-    for (size_t i = 0; i < work_batch_count(work) && !match.failed; i++) {
-        match_progress(&match, "growing", i, work_batch_count(work));
+    for (size_t i = 0; i < work_batch_count(work) && !harness.failed; i++) {
+        harness_progress(&harness, "growing", i, work_batch_count(work));
         struct side_batch batch = work_batch(work, i);
-        match_ok(&match, ours, ours->ops->put(ours->self, &batch, work_listed_rows(work, i)));
-        watch_index(&match, &peak);
+        harness_ok(&harness, ours, ours->ops->put(ours->self, &batch, work_listed_rows(work, i)));
+        watch_index(&harness, &peak);
     }
     /* The peak must also cover a commit, an open, dead rows, compaction and a full cache. */
-    match_flush(&match, ours);
-    watch_index(&match, &peak);
-    match_reopen(&match, ours, (uint32_t)costs->threads);
-    watch_index(&match, &peak);
-    match_age(&match, ours);
-    watch_index(&match, &peak);
-    match_warm(&match);
+    harness_flush(&harness, ours);
+    watch_index(&harness, &peak);
+    harness_reopen(&harness, ours, (uint32_t)costs->threads);
+    watch_index(&harness, &peak);
+    harness_overwrite_until_compacting(&harness, ours);
+    watch_index(&harness, &peak);
+    harness_warm(&harness);
     double resident = (double)cli_process_bytes(0, "VmHWM:") - baseline;
     embtier_stats stats = ours_stats(ours->self);
-    if (!costs_end(&match)) return false;
+    if (!costs_end(&harness)) return false;
 
     double budget = (double)stats.dram_budget_bytes;
     costs_figure(costs, "index_bytes_per_key_last", (double)stats.ssd_index_bytes / (double)keys,
@@ -86,29 +88,29 @@ static bool measure_size(struct costs *costs, uint64_t keys, struct size_costs *
 {
     enum { COMMIT_ROWS = 10000, COMMITS_A_ROUND = 4 };
     double open_ms[COSTS_MAX_ROUNDS], commit_ms[COSTS_MAX_ROUNDS * COMMITS_A_ROUND];
-    struct match match;
-    costs_begin(costs, &match, keys);
-    struct side *ours = &match.ours;
+    struct harness harness;
+    costs_begin(costs, &harness, keys);
+    struct side *ours = &harness.ours;
     /* One cache for both sizes, which holds the rows until they are committed. */
-    match.options.cache_rows = costs->shape.keys / 10 + 2 * (uint64_t)COMMIT_ROWS;
-    match_open(&match, ours, (uint32_t)costs->threads);
-    match_load(&match, ours);
+    harness.options.cache_rows = costs->shape.keys / 10 + 2 * (uint64_t)COMMIT_ROWS;
+    harness_open(&harness, ours, (uint32_t)costs->threads);
+    harness_load(&harness, ours);
 
-    for (size_t round = 0; round < costs->rounds && !match.failed; round++) {
-        match_ok(&match, ours, ours_shut(ours->self));
+    for (size_t round = 0; round < costs->rounds && !harness.failed; round++) {
+        harness_ok(&harness, ours, ours_close_store(ours->self));
         double baseline = resident_baseline(), start_s = cli_seconds();
-        match_reopen(&match, ours, (uint32_t)costs->threads);
+        harness_reopen(&harness, ours, (uint32_t)costs->threads);
         open_ms[round] = 1000 * (cli_seconds() - start_s);
         size_out->resident_bytes = (double)cli_process_bytes(0, "VmRSS:") - baseline;
     }
     size_t commits = costs->rounds * COMMITS_A_ROUND;
     for (size_t i = 0; i < commits; i++) {
-        match_overwrite(&match, ours, COMMIT_ROWS, 0);
+        harness_overwrite(&harness, ours, COMMIT_ROWS, 0);
         double start_s = cli_seconds();
-        match_flush(&match, ours);
+        harness_flush(&harness, ours);
         commit_ms[i] = 1000 * (cli_seconds() - start_s);
     }
-    if (!costs_end(&match)) return false;
+    if (!costs_end(&harness)) return false;
     size_out->open_ms = quantile(open_ms, costs->rounds, 0.5);
     size_out->commit_ms = quantile(commit_ms, commits, 0.5);
     return true;

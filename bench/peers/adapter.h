@@ -1,6 +1,6 @@
 /* What the rivals' adapters share: the step from C to a class, dedup and Adagrad. */
-#ifndef BENCH_PEERS_ADAPTER_H
-#define BENCH_PEERS_ADAPTER_H
+#ifndef EMBTIER_BENCH_PEERS_ADAPTER_H
+#define EMBTIER_BENCH_PEERS_ADAPTER_H
 
 #include "huge.h"
 #include "side.h"

@@ -1,6 +1,6 @@
 /* The limit for reads from the disk: fio, run as a child process. Failures are reported. */
-#ifndef BENCH_PEERS_FIO_H
-#define BENCH_PEERS_FIO_H
+#ifndef EMBTIER_BENCH_PEERS_FIO_H
+#define EMBTIER_BENCH_PEERS_FIO_H
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,6 +1,6 @@
 /* The limit for a lookup in memory: a prefetching gather by row number, with no index at all. */
 #include "adapter.h"
-#include "team.h"
+#include "thread_group.h"
 
 #ifdef __SSE__
 #include <immintrin.h>
@@ -30,7 +30,7 @@ class Gather
 {
   public:
     explicit Gather(const side_options &options)
-        : dim_(options.dim), rows_(options.keys * dim_), team_(options.threads, true)
+        : dim_(options.dim), rows_(options.keys * dim_), thread_group_(options.threads, true)
     {
     }
 
@@ -42,9 +42,9 @@ class Gather
 
     void lookup(const side_batch &batch, float *rows_out)
     {
-        team_.run([&](unsigned member) {
-            size_t begin = batch.count * member / team_.size();
-            size_t count = batch.count * (member + 1) / team_.size() - begin;
+        thread_group_.run([&](unsigned member) {
+            size_t begin = batch.count * member / thread_group_.size();
+            size_t count = batch.count * (member + 1) / thread_group_.size() - begin;
             const uint64_t *numbers = batch.numbers + begin;
             float *out = rows_out + begin * dim_;
             switch (dim_) {
@@ -95,7 +95,7 @@ class Gather
 
     const size_t dim_;
     HugeVector<float> rows_;
-    Team team_;
+    ThreadGroup thread_group_;
     size_t ahead_ = 16;
     bool streaming_ = false;
     std::string setting_;

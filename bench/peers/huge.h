@@ -1,6 +1,6 @@
 /* Zeroed memory on transparent huge pages, for the rivals' tables and the batches. */
-#ifndef BENCH_PEERS_HUGE_H
-#define BENCH_PEERS_HUGE_H
+#ifndef EMBTIER_BENCH_PEERS_HUGE_H
+#define EMBTIER_BENCH_PEERS_HUGE_H
 
 #include <stddef.h>
 #include <stdint.h>

@@ -1,6 +1,6 @@
 /* libcuckoo as TFRA uses it: rows inline in the buckets, and a second table for Adagrad's slots. */
 #include "adapter.h"
-#include "team.h"
+#include "thread_group.h"
 
 #include <array>
 #include <libcuckoo/cuckoohash_map.hh>
@@ -23,7 +23,7 @@ template <size_t DIM> class Cuckoo final : public AnyCuckoo
     explicit Cuckoo(const side_options &options)
         : training_(options.work == SIDE_TRAIN), weights_(options.keys),
           slots_(training_ ? options.keys : 1), shares_(options.threads),
-          team_(options.threads, true)
+          thread_group_(options.threads, true)
     {
         for (Share &share : shares_) {
             share.rows.resize(options.batch * DIM);
@@ -43,10 +43,10 @@ template <size_t DIM> class Cuckoo final : public AnyCuckoo
 
     void lookup(const side_batch &batch, float *rows_out) override
     {
-        team_.run([&](unsigned member) {
+        thread_group_.run([&](unsigned member) {
             if (dedup_) return find_distinct(batch, member, rows_out);
-            size_t end = batch.count * (member + 1) / team_.size();
-            for (size_t i = batch.count * member / team_.size(); i < end; i++)
+            size_t end = batch.count * (member + 1) / thread_group_.size();
+            for (size_t i = batch.count * member / thread_group_.size(); i < end; i++)
                 find(weights_, batch.keys[i], rows_out + i * DIM);
         });
     }
@@ -55,8 +55,8 @@ template <size_t DIM> class Cuckoo final : public AnyCuckoo
      * are kept for the second. */
     void train(const side_batch &batch, const float *gradients, float *rows_out) override
     {
-        team_.run([&](unsigned member) { find_distinct(batch, member, rows_out); });
-        team_.run([&](unsigned member) { update(shares_[member], gradients); });
+        thread_group_.run([&](unsigned member) { find_distinct(batch, member, rows_out); });
+        thread_group_.run([&](unsigned member) { update(shares_[member], gradients); });
     }
 
     const char *choose(unsigned setting) override
@@ -89,7 +89,7 @@ template <size_t DIM> class Cuckoo final : public AnyCuckoo
     void find_distinct(const side_batch &batch, unsigned member, float *rows_out)
     {
         Share &share = shares_[member];
-        share.dedup.run(batch, member, team_.size());
+        share.dedup.run(batch, member, thread_group_.size());
         for (size_t i = 0; i < share.dedup.keys.size(); i++)
             find(weights_, share.dedup.keys[i], &share.rows[i * DIM]);
         share.dedup.spread(share.rows.data(), DIM, DIM, rows_out);
@@ -112,7 +112,7 @@ template <size_t DIM> class Cuckoo final : public AnyCuckoo
     bool dedup_ = false;
     Table weights_, slots_;
     std::vector<Share> shares_;
-    Team team_;
+    ThreadGroup thread_group_;
 };
 
 AnyCuckoo *make(const side_options &options)

@@ -1,6 +1,6 @@
 /* RocksDB as an embedding store: a value is a row's weights, then its slots. */
 #include "adapter.h"
-#include "team.h"
+#include "thread_group.h"
 
 #include <endian.h>
 #include <future>
@@ -172,7 +172,7 @@ class Rocks
     /* One sorted run, so that a miss costs one read. */
     void reopen(unsigned threads)
     {
-        updaters_ = std::make_unique<Team>(threads, false);
+        updaters_ = std::make_unique<ThreadGroup>(threads, false);
         writes_.resize(threads);
         if (serving_) return;
         serving_ = true;
@@ -187,8 +187,8 @@ class Rocks
     {
         dedup_.run(batch, 0, 1);
         std::atomic<size_t> next{0};
-        std::vector<rocksdb::Status> failures(team_->size());
-        team_->run([&](unsigned member) { failures[member] = read_chunks(next); });
+        std::vector<rocksdb::Status> failures(thread_group_->size());
+        thread_group_->run([&](unsigned member) { failures[member] = read_chunks(next); });
         for (const auto &failure : failures) check(failure);
         dedup_.spread(rows_.data(), row_floats_, dim_, rows_out);
     }
@@ -203,7 +203,7 @@ class Rocks
 
     /* Pending work usually starts at once, but RocksDB may also decide that it is not worth doing.
      */
-    double settle()
+    double wait_idle()
     {
         using Names = rocksdb::DB::Properties;
         auto busy_at = std::chrono::steady_clock::now();
@@ -226,8 +226,8 @@ class Rocks
     const char *choose(unsigned setting)
     {
         if (setting > 6) return nullptr;
-        team_ = std::make_unique<Team>(2U << setting, false);
-        setting_ = std::to_string(team_->size()) + " threads";
+        thread_group_ = std::make_unique<ThreadGroup>(2U << setting, false);
+        setting_ = std::to_string(thread_group_->size()) + " threads";
         return setting_.c_str();
     }
 
@@ -363,7 +363,7 @@ class Rocks
     std::shared_ptr<LastLevelCounter> last_level_ = std::make_shared<LastLevelCounter>();
     std::unique_ptr<rocksdb::DB> db_;
     std::unique_ptr<Loader> loader_; /* Until the first flush. */
-    std::unique_ptr<Team> team_, updaters_;
+    std::unique_ptr<ThreadGroup> thread_group_, updaters_;
     std::string setting_;
 };
 
@@ -386,8 +386,8 @@ const side_ops tierbench_peer = [] {
     ops.train = [](void *self, const side_batch *batch, const float *gradients, float *rows_out) {
         return guarded([&] { rocks(self).train(*batch, gradients, rows_out); });
     };
-    ops.settle = [](void *self, double *idle_s_out) {
-        return guarded([&] { *idle_s_out = rocks(self).settle(); });
+    ops.wait_idle = [](void *self, double *idle_s_out) {
+        return guarded([&] { *idle_s_out = rocks(self).wait_idle(); });
     };
     ops.count = [](void *self, side_counters *counters_out) {
         guarded([&] { rocks(self).count(*counters_out); });

@@ -1,7 +1,7 @@
 /* What tierbench compare asks of each side: embtier, or a rival's adapter in a module of its own.
  * A call returns NULL, or a message that is valid until the next call. */
-#ifndef BENCH_PEERS_SIDE_H
-#define BENCH_PEERS_SIDE_H
+#ifndef EMBTIER_BENCH_PEERS_SIDE_H
+#define EMBTIER_BENCH_PEERS_SIDE_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -59,7 +59,7 @@ struct side_ops {
     const char *(*train)(void *self, const struct side_batch *batch, const float *gradients,
                          float *rows_out);
     /* Wait for background work to end. idle_s_out gets how long ago it did. */
-    const char *(*settle)(void *self, double *idle_s_out);
+    const char *(*wait_idle)(void *self, double *idle_s_out);
     /* Switch to a numbered setting and describe it, or return NULL past the last. */
     const char *(*choose)(void *self, unsigned setting);
     void (*count)(void *self, struct side_counters *counters_out);

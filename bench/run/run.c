@@ -20,7 +20,7 @@ static int choose_directory(struct run_options *options, struct run_result *resu
     const char *given = options->directory;
     if (given && mkdir(given, 0777) != 0 && errno != EEXIST)
         return cli_fail("cannot make the directory '%s': %s", given, strerror(errno));
-    result->store_is_kept = given && cli_is_vacant(given);
+    result->store_is_kept = given && cli_is_absent_or_empty(given);
     options->store.path = result->store_is_kept ? given : cli_scratch(given);
     if (options->store.pmem_bytes && !options->store.pmem_path && options->pmem_kind != RUN_KMEM)
         options->store.pmem_path = options->store.path;
@@ -36,12 +36,12 @@ static int check_disk_space(const struct run_options *options)
     embtier_sizing sizing;
     if (embtier_get_sizing(NULL, &table, 0, &sizing, sizeof sizing) != EMBTIER_OK)
         return cli_fail_engine();
-    uint64_t least_bytes = options->key_count * sizing.record_bytes;
-    if (statvfs(options->store.path, &disk) != 0 || least_bytes <= disk.f_bavail * disk.f_frsize)
+    uint64_t min_bytes = options->key_count * sizing.record_bytes;
+    if (statvfs(options->store.path, &disk) != 0 || min_bytes <= disk.f_bavail * disk.f_frsize)
         return CLI_OK;
     return cli_fail("%s rows need over %s, but the disk of '%s' has %s free; lower --keys or "
                     "--dim, or name another disk with --dir",
-                    cli_count(options->key_count).text, cli_bytes(least_bytes).text,
+                    cli_count(options->key_count).text, cli_bytes(min_bytes).text,
                     options->directory ? options->directory : ".",
                     cli_bytes(disk.f_bavail * disk.f_frsize).text);
 }

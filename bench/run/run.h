@@ -1,6 +1,6 @@
 /* tierbench run: times one workload on one memory budget. */
-#ifndef EMBTIER_BENCH_RUN_H
-#define EMBTIER_BENCH_RUN_H
+#ifndef EMBTIER_BENCH_RUN_RUN_H
+#define EMBTIER_BENCH_RUN_RUN_H
 
 #include "bench/latency.h"
 #include "tools/workload/run_options.h"

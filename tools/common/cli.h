@@ -1,6 +1,6 @@
 /* What the embtier and tierbench programs share: commands, flags, output and scratch space. */
-#ifndef EMBTIER_CLI_H
-#define EMBTIER_CLI_H
+#ifndef EMBTIER_COMMON_CLI_H
+#define EMBTIER_COMMON_CLI_H
 
 #include "embtier.h"
 
@@ -17,6 +17,8 @@ extern "C" {
 
 #define CLI_PRINTF(format_index) __attribute__((format(printf, (format_index), (format_index) + 1)))
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+#define MIB (UINT64_C(1) << 20)
+#define GIB (UINT64_C(1) << 30)
 
 enum { CLI_OK = 0, CLI_FAILED = 1, CLI_USAGE = 2 };
 
@@ -199,7 +201,7 @@ const char *cli_stage(const char *target);
 bool cli_publish(bool replaces, const char *required);
 
 /* Whether path is absent, or a directory with nothing in it. */
-bool cli_is_vacant(const char *path);
+bool cli_is_absent_or_empty(const char *path);
 
 #ifdef __cplusplus
 }

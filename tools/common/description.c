@@ -302,7 +302,7 @@ bool optimizers_share_slots(embtier_optimizer_kind a, embtier_optimizer_kind b)
     return family_of(a) == family_of(b);
 }
 
-json_t *description_with_size(const embtier_table_info *table)
+json_t *table_info_json(const embtier_table_info *table)
 {
     const struct cli_field fields[] = {{"name", cli_json_text(table->name)},
                                        {"rows", cli_json_count(table->rows)},

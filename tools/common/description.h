@@ -1,6 +1,6 @@
 /* All of a table but its rows: as a struct, as JSON and as flags spell it. */
-#ifndef EMBTIER_CLI_DESCRIPTION_H
-#define EMBTIER_CLI_DESCRIPTION_H
+#ifndef EMBTIER_COMMON_DESCRIPTION_H
+#define EMBTIER_COMMON_DESCRIPTION_H
 
 #include "value.h"
 
@@ -32,7 +32,7 @@ bool description_set_row_type(struct description *description, embtier_row_type 
 
 json_t *description_json(const struct description *description);
 /* That of a table, with its name and how many keys it has. */
-json_t *description_with_size(const embtier_table_info *table);
+json_t *table_info_json(const embtier_table_info *table);
 /* path is for the message. */
 bool description_read(const json_t *json, const char *path, struct description *description);
 

@@ -92,7 +92,7 @@ int cli_print_json(json_t *object)
     return CLI_OK;
 }
 
-static void say(bool failure, const char *format, va_list arguments)
+static void print_message(bool failure, const char *format, va_list arguments)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* A server's threads all speak. */
     char message[MESSAGE_BYTES];
@@ -112,7 +112,7 @@ int cli_fail(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    say(true, format, arguments);
+    print_message(true, format, arguments);
     va_end(arguments);
     return CLI_FAILED;
 }
@@ -132,7 +132,7 @@ void cli_note(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    say(false, format, arguments);
+    print_message(false, format, arguments);
     va_end(arguments);
 }
 
@@ -140,7 +140,7 @@ void cli_usage_error(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    say(true, format, arguments);
+    print_message(true, format, arguments);
     va_end(arguments);
     fprintf(stderr, "See '%s --help'.\n", cli_name);
     exit(CLI_USAGE);

@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 static char target[PATH_MAX], staged[PATH_MAX + 8];
-static bool is_inside; /* The target is a directory, and perhaps a mount point. */
+static bool target_is_directory; /* The target is a directory, and perhaps a mount point. */
 
 static int is_entry(const struct dirent *entry)
 {
@@ -31,7 +31,7 @@ static int count_entries(const char *path)
     return count;
 }
 
-bool cli_is_vacant(const char *path)
+bool cli_is_absent_or_empty(const char *path)
 {
     int count = count_entries(path);
     return count == 0 || (count < 0 && errno == ENOENT);
@@ -48,11 +48,11 @@ const char *cli_stage(const char *path)
     struct stat status;
     /* A link stays, and what it points to is replaced. */
     if (!realpath(path, target)) snprintf(target, sizeof target, "%s", path);
-    is_inside = stat(target, &status) == 0 && S_ISDIR(status.st_mode);
+    target_is_directory = stat(target, &status) == 0 && S_ISDIR(status.st_mode);
     errno = *path ? ENAMETOOLONG : ENOENT;
     if ((!*path || strlen(path) >= sizeof target) && !fail()) return NULL;
     char *parent = memcpy(copy, target, sizeof copy);
-    if (!is_inside) parent = dirname(parent);
+    if (!target_is_directory) parent = dirname(parent);
     while (strlen(parent) > 1 && access(parent, F_OK) != 0 && errno == ENOENT)
         parent = dirname(parent);
     const char *scratch = cli_scratch_named(parent, "embtier-partial");
@@ -85,7 +85,7 @@ static bool move_entry(const char *name)
 }
 
 /* Durably remove the target's file of that name. The staged one takes over its mode. */
-static bool withdraw(const char *name)
+static bool remove_from_target(const char *name)
 {
     char path[2 * PATH_MAX];
     struct stat old;
@@ -101,7 +101,7 @@ static bool move_entries(const char *required)
 {
     struct dirent **entries = NULL;
     int count = scandir(staged, &entries, is_entry, alphasort);
-    bool ok = count >= 0 && (!required || withdraw(required));
+    bool ok = count >= 0 && (!required || remove_from_target(required));
     /* A store's manifest sorts first, and so comes last. */
     while (count-- > 0) {
         const char *name = entries[count]->d_name;
@@ -127,12 +127,14 @@ bool cli_publish(bool replaces, const char *required)
 {
     char parent[PATH_MAX];
     errno = EEXIST;
-    if (!replaces && !(is_inside ? count_entries(target) == 1 : cli_is_vacant(target)))
+    if (!replaces &&
+        !(target_is_directory ? count_entries(target) == 1 : cli_is_absent_or_empty(target)))
         return fail();
     if (!sync_path(staged)) return fail();
     cli_scratch_hold(true);
-    bool ok = is_inside ? move_entries(required)
-                        : make_parent(target, parent) && move(staged, target) && sync_path(parent);
+    bool ok = target_is_directory
+                  ? move_entries(required)
+                  : make_parent(target, parent) && move(staged, target) && sync_path(parent);
     if (!ok) fail();
     cli_scratch_hold(false);
     return ok;

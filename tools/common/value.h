@@ -1,6 +1,6 @@
 /* The types of number that files hold, and the shapes of arrays. */
-#ifndef EMBTIER_CLI_VALUE_H
-#define EMBTIER_CLI_VALUE_H
+#ifndef EMBTIER_COMMON_VALUE_H
+#define EMBTIER_COMMON_VALUE_H
 
 #include "cli.h"
 

@@ -1,6 +1,6 @@
 /* The commands of the embtier program. */
-#ifndef EMBTIER_CLI_COMMANDS_H
-#define EMBTIER_CLI_COMMANDS_H
+#ifndef EMBTIER_EMBTIER_COMMANDS_H
+#define EMBTIER_EMBTIER_COMMANDS_H
 
 #include "tools/common/cli.h"
 

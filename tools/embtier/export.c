@@ -123,7 +123,7 @@ static bool open_other(struct export *export, const char *path)
     embtier_table_options table_options = description_options(&description);
     embtier_store_options options;
     embtier_table *table;
-    return passing_options(path, &description, &options) &&
+    return transfer_store_options(path, &description, &options) &&
            cli_engine_ok(embtier_open(&options, &export->other_store)) &&
            cli_engine_ok(embtier_table_create(export->other_store,
                                               path ? export->output.name : export->table_name,
@@ -132,12 +132,12 @@ static bool open_other(struct export *export, const char *path)
            batch_init(&export->other, table);
 }
 
-static void add_piece(struct output *output, struct piece piece)
+static void add_field(struct output *output, struct output_field field)
 {
-    output->pieces[output->piece_count++] = piece;
+    output->fields[output->field_count++] = field;
 }
 
-static void list_pieces(struct export *export)
+static void list_fields(struct export *export)
 {
     struct output *output = &export->output;
     const struct batch *batch = &export->batch;
@@ -153,26 +153,27 @@ static void list_pieces(struct export *export)
             : batch->rows.type;
     if (export->other_store) export->rows = cli_allocate(batch->capacity, row_bytes);
     const char *rows = export->rows ? export->rows : batch->rows.values;
-    output->keys = (struct piece){"keys", VALUE_INT64, 0, (char *)batch->keys, 8, 0};
-    output->rows = (struct piece){"rows", type, dim, rows, row_bytes, 0};
-    output->slots = (struct piece){
+    output->keys = (struct output_field){"keys", VALUE_INT64, 0, (char *)batch->keys, 8, 0};
+    output->rows = (struct output_field){"rows", type, dim, rows, row_bytes, 0};
+    output->slots = (struct output_field){
         "slots", VALUE_FLOAT32, slot_floats, (char *)batch->state.slots, 4 * slot_floats, 0};
     /* PyTorch can do little with unsigned types, and timestamps are below 2^56. */
     output->timestamps =
-        (struct piece){"timestamps", VALUE_INT64, 0, (char *)batch->state.timestamps, 8, 0};
+        (struct output_field){"timestamps", VALUE_INT64, 0, (char *)batch->state.timestamps, 8, 0};
 
-    if (!output->is_dense) add_piece(output, output->keys);
-    add_piece(output, output->rows);
+    if (!output->is_dense) add_field(output, output->keys);
+    add_field(output, output->rows);
     if (is_int8)
-        add_piece(output,
-                  (struct piece){"scale", VALUE_FLOAT32, 0, rows + row_bytes - 8, row_bytes, 0});
+        add_field(output, (struct output_field){"scale", VALUE_FLOAT32, 0, rows + row_bytes - 8,
+                                                row_bytes, 0});
     if (is_int8)
-        add_piece(output,
-                  (struct piece){"bias", VALUE_FLOAT32, 0, rows + row_bytes - 4, row_bytes, 0});
+        add_field(output, (struct output_field){"bias", VALUE_FLOAT32, 0, rows + row_bytes - 4,
+                                                row_bytes, 0});
     if (export->drops_state) return;
-    if (slot_floats > 0) add_piece(output, output->slots);
-    add_piece(output, (struct piece){"counts", VALUE_UINT32, 0, (char *)batch->state.counts, 4, 0});
-    add_piece(output, output->timestamps);
+    if (slot_floats > 0) add_field(output, output->slots);
+    add_field(output,
+              (struct output_field){"counts", VALUE_UINT32, 0, (char *)batch->state.counts, 4, 0});
+    add_field(output, output->timestamps);
 }
 
 /* The engine rounds the rows, so that they are those of a table of the new type. They pass through
@@ -261,7 +262,7 @@ static bool write_all(struct export *export)
         return cli_engine_ok(embtier_close(store));
     }
     if (converts && !open_other(export, NULL)) return false;
-    list_pieces(export);
+    list_fields(export);
     return output_close(output, format->begin_export(output) && write_rows(export, converts) &&
                                     (!format->end_export || format->end_export(output)));
 }
@@ -272,7 +273,7 @@ static bool check_target(const struct export *export)
     const char *path = export->output.target;
     struct stat status;
     if (format->traits & FORMAT_STORE)
-        return cli_is_vacant(path) ||
+        return cli_is_absent_or_empty(path) ||
                (stat(path, &status) == 0
                     ? REFUSE("'%s' exists; a new store needs a new or empty folder", path)
                     : REFUSE("cannot write '%s': %s", path, strerror(errno)));
@@ -288,7 +289,8 @@ static bool run(struct export *export)
     struct output *output = &export->output;
     embtier_store_options options;
     embtier_table *table;
-    if (!check_target(export) || !passing_options(export->store_path, NULL, &options)) return false;
+    if (!check_target(export) || !transfer_store_options(export->store_path, NULL, &options))
+        return false;
     options.readonly = true;
     cli_progress_wait("Opening");
     if (!cli_engine_ok(embtier_open(&options, &export->store)) ||

@@ -20,7 +20,7 @@ struct import {
     struct input input;
     struct description description; /* The table's. */
     bool uses_existing;
-    struct loaded loaded;
+    struct load_result loaded;
     uint64_t keys, rows;
 };
 
@@ -105,9 +105,9 @@ static bool run(struct import *import)
 
     embtier_store_options options;
     embtier_store *store;
-    bool is_new = cli_is_vacant(import->store);
+    bool is_new = cli_is_absent_or_empty(import->store);
     if (!describe(import, &import->description) ||
-        !passing_options(import->store, &import->description, &options) ||
+        !transfer_store_options(import->store, &import->description, &options) ||
         (is_new && !(options.path = cli_stage(import->store))))
         return false;
     cli_progress_wait("Opening");
@@ -125,7 +125,7 @@ static bool run(struct import *import)
 static void explain(const struct import *import)
 {
     const struct input *input = &import->input;
-    const struct loaded *loaded = &import->loaded;
+    const struct load_result *loaded = &import->loaded;
     const struct description *table = &import->description;
     const char *optimizer = cli_optimizer_name(table->optimizer.kind);
     const struct part *part = input->parts.count ? input->parts.items : NULL;

@@ -32,8 +32,7 @@ static int print_json(const struct summary *summary)
 {
     json_t *tables = json_array();
     for (size_t i = 0; i < summary->table_count; i++) {
-        if (json_array_append_new(tables, description_with_size(&summary->tables[i])) == 0)
-            continue;
+        if (json_array_append_new(tables, table_info_json(&summary->tables[i])) == 0) continue;
         json_decref(tables);
         return cli_print_json(NULL);
     }

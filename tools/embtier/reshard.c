@@ -11,7 +11,7 @@ struct stores {
 };
 
 /* What a run has read. */
-struct tally {
+struct totals {
     uint64_t keys;
     double missing_share;
 };
@@ -40,7 +40,7 @@ static void catch_signals(void)
 
 static void on_progress(void *context, uint64_t rows_done, uint64_t rows_total)
 {
-    ((struct tally *)context)->keys = rows_done;
+    ((struct totals *)context)->keys = rows_done;
     cli_progress("Resharding", rows_done, rows_total);
     if (rows_done == rows_total) cli_progress_wait("Committing");
 }
@@ -68,9 +68,9 @@ static int take_lists(int argc, char **argv, struct stores *sources, struct stor
     return kept;
 }
 
-static int report(struct stores sources, struct stores targets, const struct tally *tally)
+static int report(struct stores sources, struct stores targets, const struct totals *totals)
 {
-    uint64_t keys = tally->keys;
+    uint64_t keys = totals->keys;
     cli_progress_end();
     if (!cli_json) {
         printf("Read %s keys from %zu %s, and made:\n", cli_count(keys).text, sources.count,
@@ -91,18 +91,18 @@ static int report(struct stores sources, struct stores targets, const struct tal
     const struct cli_field fields[] = {{"from", from},
                                        {"into", into},
                                        {"keys", cli_json_count(keys)},
-                                       {"missing_share", json_real(tally->missing_share)},
+                                       {"missing_share", json_real(totals->missing_share)},
                                        {0}};
     return cli_print_json(cli_json_object(fields));
 }
 
 static int run(struct stores sources, struct stores targets, bool drop_meta, bool partial)
 {
-    struct tally tally = {0};
+    struct totals totals = {0};
     embtier_reshard_options options;
     embtier_reshard_options_init(&options, sizeof options);
-    options.context = &tally;
-    options.missing_share_out = &tally.missing_share;
+    options.context = &totals;
+    options.missing_share_out = &totals.missing_share;
     options.on_progress = on_progress;
     options.drop_meta = drop_meta;
     options.partial = partial;
@@ -110,7 +110,7 @@ static int run(struct stores sources, struct stores targets, bool drop_meta, boo
     cli_progress_wait("Opening");
     embtier_status status =
         embtier_reshard(sources.paths, sources.count, targets.paths, targets.count, &options);
-    if (status == EMBTIER_OK) return report(sources, targets, &tally);
+    if (status == EMBTIER_OK) return report(sources, targets, &totals);
     cli_progress_end();
     if (caught_signal) {
         signal(caught_signal, SIG_DFL);

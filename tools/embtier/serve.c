@@ -126,15 +126,15 @@ static bool fit_clients(uint64_t *max_clients)
     getrlimit(RLIMIT_NOFILE, &limit);
     limit.rlim_cur = limit.rlim_max;
     setrlimit(RLIMIT_NOFILE, &limit);
-    uint64_t room = limit.rlim_cur > 64 ? (limit.rlim_cur - 64) / 4 * 3 + 1 : 1;
-    if (*max_clients <= room) return true;
+    uint64_t allowed = limit.rlim_cur > 64 ? (limit.rlim_cur - 64) / 4 * 3 + 1 : 1;
+    if (*max_clients <= allowed) return true;
     if (given.has_max_clients)
         return REFUSE("ulimit -Hn is %s, which leaves room for %s clients; raise it, or lower "
                       "--max-clients",
-                      cli_count(limit.rlim_cur).text, cli_count(room).text);
-    cli_note("taking at most %s clients, since ulimit -Hn is %s", cli_count(room).text,
+                      cli_count(limit.rlim_cur).text, cli_count(allowed).text);
+    cli_note("taking at most %s clients, since ulimit -Hn is %s", cli_count(allowed).text,
              cli_count(limit.rlim_cur).text);
-    *max_clients = room;
+    *max_clients = allowed;
     return true;
 }
 

@@ -53,19 +53,19 @@ static bool is_token_table(const struct column *array)
 
 /* Gives the one array that passes the test, or NULL. */
 static const struct column *only(struct arrays arrays, bool (*test)(const struct column *),
-                                 struct choices *choices)
+                                 struct name_list *choices)
 {
     const struct column *found = NULL;
-    *choices = (struct choices){0};
+    *choices = (struct name_list){0};
     for (size_t i = 0; i < arrays.count; i++)
-        if (test(&arrays.items[i])) choices_add(choices, (found = &arrays.items[i])->name);
+        if (test(&arrays.items[i])) name_list_add(choices, (found = &arrays.items[i])->name);
     return choices->count == 1 ? found : NULL;
 }
 
 static const struct column *pick_rows(const struct input *input, struct arrays arrays)
 {
     const struct input_request *request = input->request;
-    struct choices matrices, tokens;
+    struct name_list matrices, tokens;
     const struct column *rows = only(arrays, is_matrix, &matrices);
     if (request->name) {
         for (size_t i = 0; i < arrays.count; i++)
@@ -130,8 +130,8 @@ static bool pick_keys(struct input *input, struct arrays arrays, struct part *pa
 }
 
 /* Take an array that goes with the rows, if there is one of those names. */
-static bool take_beside(struct arrays arrays, const char *const *names, enum value_type type,
-                        uint64_t width, const struct part *part, struct column *column_out)
+static bool take_companion(struct arrays arrays, const char *const *names, enum value_type type,
+                           uint64_t width, const struct part *part, struct column *column_out)
 {
     const struct column *array = named(arrays, names);
     if (!array) return true;
@@ -157,10 +157,10 @@ static bool take_state(struct input *input, struct arrays arrays, struct part *p
         return REFUSE("%s: it has slots, and does not say whose; name the --optimizer, or import "
                       "the weights alone with --no-state",
                       array->path);
-    if (!take_beside(arrays, NAMES("slots"), VALUE_FLOAT32, slots.floats, part, &all) ||
-        !take_beside(arrays, NAMES("counts", "count"), VALUE_UINT32, 1, part, &part->counts) ||
-        !take_beside(arrays, NAMES("timestamps", "timestamp"), VALUE_UINT64, 1, part,
-                     &part->timestamps))
+    if (!take_companion(arrays, NAMES("slots"), VALUE_FLOAT32, slots.floats, part, &all) ||
+        !take_companion(arrays, NAMES("counts", "count"), VALUE_UINT32, 1, part, &part->counts) ||
+        !take_companion(arrays, NAMES("timestamps", "timestamp"), VALUE_UINT64, 1, part,
+                        &part->timestamps))
         return false;
     input->has_slots = all.path && slots.count > 0;
     for (size_t i = 0; i < slots.count; i++)
@@ -171,8 +171,8 @@ static bool take_state(struct input *input, struct arrays arrays, struct part *p
 static bool take_type(struct input *input, struct arrays arrays, struct part *part)
 {
     if (part->rows.type == VALUE_UINT8 &&
-        !(take_beside(arrays, NAMES("scale"), VALUE_FLOAT32, 1, part, &part->scale) &&
-          take_beside(arrays, NAMES("bias"), VALUE_FLOAT32, 1, part, &part->bias)))
+        !(take_companion(arrays, NAMES("scale"), VALUE_FLOAT32, 1, part, &part->scale) &&
+          take_companion(arrays, NAMES("bias"), VALUE_FLOAT32, 1, part, &part->bias)))
         return false;
     if (!part->scale.path || !part->bias.path)
         return input_set_type(input, part->rows.path, part->rows.type);

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { BATCH_BYTES = 2 << 20, PASSING_DRAM_BYTES = 64 << 20 };
+enum { BATCH_BYTES = 2 << 20, TRANSFER_DRAM_BYTES = 64 << 20 };
 
 bool batch_init(struct batch *batch, embtier_table *table)
 {
@@ -12,12 +12,12 @@ bool batch_init(struct batch *batch, embtier_table *table)
     if (!cli_engine_ok(embtier_get_table_info(table, info, sizeof *info))) return false;
     batch->rows.type = row_type_in_calls(info->row_type);
     batch->rows.row_bytes = info->dim * value_bytes(batch->rows.type);
-    size_t room =
+    size_t max_row_bytes =
         batch->rows.row_bytes > info->stored_bytes ? batch->rows.row_bytes : info->stored_bytes;
     /* The engine's own scratch for a key counts too. */
-    batch->capacity = BATCH_BYTES / (room + info->slot_floats * sizeof(float) + 128);
+    batch->capacity = BATCH_BYTES / (max_row_bytes + info->slot_floats * sizeof(float) + 128);
     batch->keys = cli_allocate(batch->capacity, sizeof *batch->keys);
-    batch->rows.values = cli_allocate(batch->capacity, room);
+    batch->rows.values = cli_allocate(batch->capacity, max_row_bytes);
     embtier_call_options_init(&batch->state, sizeof batch->state);
     batch->state.slots = cli_allocate(batch->capacity, info->slot_floats * sizeof(float));
     batch->state.counts = cli_allocate(batch->capacity, sizeof(uint32_t));
@@ -49,17 +49,17 @@ bool drop_table(embtier_store *store, embtier_table *table)
                       cli_engine_ok(embtier_table_drop(store, info.name)));
 }
 
-bool passing_options(const char *path, const struct description *description,
-                     embtier_store_options *options)
+bool transfer_store_options(const char *path, const struct description *description,
+                            embtier_store_options *options)
 {
     embtier_store_options_init(options, sizeof *options);
     options->path = path;
-    uint64_t least_bytes = 0;
+    uint64_t min_bytes = 0;
     if (description) {
         embtier_table_options table = description_options(description);
-        if (!cli_engine_ok(embtier_dram_for_rows(options, &table, 0, &least_bytes))) return false;
+        if (!cli_engine_ok(embtier_dram_for_rows(options, &table, 0, &min_bytes))) return false;
     }
-    options->dram_bytes = least_bytes > PASSING_DRAM_BYTES ? least_bytes : PASSING_DRAM_BYTES;
+    options->dram_bytes = min_bytes > TRANSFER_DRAM_BYTES ? min_bytes : TRANSFER_DRAM_BYTES;
     options->max_batch = 0;
     return true;
 }

@@ -1,6 +1,6 @@
 /* Room for some rows of a table, with their state. */
-#ifndef EMBTIER_CLI_FORMATS_BATCH_H
-#define EMBTIER_CLI_FORMATS_BATCH_H
+#ifndef EMBTIER_FORMATS_BATCH_H
+#define EMBTIER_FORMATS_BATCH_H
 
 #include "column.h"
 #include "tools/common/description.h"
@@ -24,7 +24,7 @@ bool scratch_table(embtier_store *store, const embtier_table_options *options, s
 bool drop_table(embtier_store *store, embtier_table *table);
 
 /* The options of a store that rows only pass through. With a table's, they let it be added. */
-bool passing_options(const char *path, const struct description *description,
-                     embtier_store_options *options_out);
+bool transfer_store_options(const char *path, const struct description *description,
+                            embtier_store_options *options_out);
 
 #endif

@@ -1,6 +1,6 @@
 /* Matrices at known places in a file, and in memory. */
-#ifndef EMBTIER_CLI_FORMATS_COLUMN_H
-#define EMBTIER_CLI_FORMATS_COLUMN_H
+#ifndef EMBTIER_FORMATS_COLUMN_H
+#define EMBTIER_FORMATS_COLUMN_H
 
 #include "tools/common/value.h"
 

@@ -26,8 +26,8 @@ static bool dynamicemb_parse_name(const char *file, struct shard *shard)
         const char *rest = mark + strlen(marks[i]);
         shard->names_rank = true;
         snprintf(shard->table, sizeof shard->table, "%.*s", (int)(mark - file), file);
-        return take_numbered(&rest, "rank_", &shard->rank) &&
-               take_numbered(&rest, ".world_size_", &shard->ranks) && *rest == '\0';
+        return parse_numbered(&rest, "rank_", &shard->rank) &&
+               parse_numbered(&rest, ".world_size_", &shard->ranks) && *rest == '\0';
     }
     return false;
 }

@@ -13,7 +13,7 @@
 /* A SavedModel has the files two folders down, and a DynamicEmb dump one. */
 enum { SEARCH_DEPTH = 2 };
 
-bool take_numbered(const char **text, const char *mark, unsigned long *number_out)
+bool parse_numbered(const char **text, const char *mark, unsigned long *number_out)
 {
     size_t length = strlen(mark);
     if (strncmp(*text, mark, length) != 0 || !isdigit((unsigned char)(*text)[length])) return false;
@@ -100,14 +100,14 @@ static bool has_table(const struct folder *folder, const char *name)
 }
 
 static void search(struct input *input, const char *path, int depth, struct folder *found,
-                   struct choices *paths)
+                   struct name_list *paths)
 {
     struct folder folder = folder_list(input, path, input->format);
     const char *name = input->request->name;
     if (folder.count > 0) {
         if (depth > 0 && name && !has_table(&folder, name)) return;
         *found = folder;
-        choices_add(paths, path);
+        name_list_add(paths, path);
         return;
     }
     if (folder.error && paths->count == 0) *found = folder;
@@ -121,7 +121,7 @@ static void search(struct input *input, const char *path, int depth, struct fold
 
 static bool find_in_directory(struct input *input, const char *path, struct folder *folder)
 {
-    struct choices paths = {0};
+    struct name_list paths = {0};
     search(input, path, 0, folder, &paths);
     if (!folder_was_read(folder)) return false;
     if (paths.count > 1)
@@ -180,11 +180,11 @@ const char *folder_pick(struct input *input, const struct folder *folder,
     if (!has_table(folder, wanted)) wanted = input_text(input, "%s-parameter", wanted);
     if (has_table(folder, wanted)) return wanted;
 
-    struct choices names = {0};
+    struct name_list names = {0};
     for (size_t i = 0; i < folder->count; i++) {
         const char *name = folder->shards[i].table;
         if (i > 0 && strcmp(name, folder->shards[i - 1].table) == 0) continue;
-        if (!is_table || is_table(folder, name)) choices_add(&names, last = name);
+        if (!is_table || is_table(folder, name)) name_list_add(&names, last = name);
     }
     if (!given && names.count == 1) return last;
     if (given)

@@ -1,6 +1,6 @@
 /* Folders in which a table is shards, each a raw file of keys and a raw file of rows. */
-#ifndef EMBTIER_CLI_FORMATS_FOLDER_H
-#define EMBTIER_CLI_FORMATS_FOLDER_H
+#ifndef EMBTIER_FORMATS_FOLDER_H
+#define EMBTIER_FORMATS_FOLDER_H
 
 #include "input.h"
 
@@ -25,7 +25,7 @@ struct folder {
 };
 
 /* Take a mark and the number after it. */
-bool take_numbered(const char **text, const char *mark, unsigned long *number_out);
+bool parse_numbered(const char **text, const char *mark, unsigned long *number_out);
 
 /* A folder that cannot be read has none. With a format, only those of it are listed. */
 struct folder folder_list(struct input *input, const char *path, const struct format *format);

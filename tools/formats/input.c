@@ -7,17 +7,17 @@
 #include <strings.h>
 #include <sys/stat.h>
 
-struct kept {
-    struct kept *next;
+struct allocation {
+    struct allocation *next;
     max_align_t bytes[];
 };
 
 void *input_allocate(struct input *input, size_t count, size_t item_bytes)
 {
-    struct kept *kept = cli_allocate(1, sizeof *kept + count * item_bytes);
-    kept->next = input->kept;
-    input->kept = kept;
-    return kept->bytes;
+    struct allocation *block = cli_allocate(1, sizeof *block + count * item_bytes);
+    block->next = input->allocations;
+    input->allocations = block;
+    return block->bytes;
 }
 
 char *input_text(struct input *input, const char *format, ...)
@@ -36,19 +36,19 @@ char *input_text(struct input *input, const char *format, ...)
 void input_close(struct input *input)
 {
     words_close(input->words);
-    for (struct kept *next; input->kept; input->kept = next) {
-        next = input->kept->next;
-        free(input->kept);
+    for (struct allocation *next; input->allocations; input->allocations = next) {
+        next = input->allocations->next;
+        free(input->allocations);
     }
 }
 
-void choices_add(struct choices *choices, const char *name)
+void name_list_add(struct name_list *list, const char *name)
 {
     enum { SHOWN = 8 };
-    size_t used = strlen(choices->text), room = sizeof choices->text - used;
-    if (choices->count < SHOWN)
-        snprintf(choices->text + used, room, "%s'%.120s'", used ? ", " : "", name);
-    if (choices->count++ == SHOWN) snprintf(choices->text + used, room, " and more");
+    size_t used = strlen(list->text), free_bytes = sizeof list->text - used;
+    if (list->count < SHOWN)
+        snprintf(list->text + used, free_bytes, "%s'%.120s'", used ? ", " : "", name);
+    if (list->count++ == SHOWN) snprintf(list->text + used, free_bytes, " and more");
 }
 
 bool input_set_dim(struct input *input, const char *path, uint64_t dim)

@@ -1,7 +1,7 @@
 /* A table in another system's files: what they hold, and where. Each call that can fail gives false
  * after saying why. */
-#ifndef EMBTIER_CLI_FORMATS_INPUT_H
-#define EMBTIER_CLI_FORMATS_INPUT_H
+#ifndef EMBTIER_FORMATS_INPUT_H
+#define EMBTIER_FORMATS_INPUT_H
 
 #include "column.h"
 #include "format.h"
@@ -42,12 +42,12 @@ struct input {
     bool step_is_stale; /* The rows were saved again since that export. */
     struct parts parts;
     /* TFRA keeps each slot as a table of its own, with its own keys. */
-    struct parts joined[MAX_SLOTS];
+    struct parts keyed_slots[MAX_SLOTS];
     /* Returns the files' momentum slot as a multiple of ours. NULL means that they are equal. */
     float (*momentum_factor)(const embtier_optimizer *optimizer);
     struct words *words; /* Word vectors, or with parts a list of words. */
     uint64_t word_count; /* As a header gives it, or 0. */
-    struct kept *kept;
+    struct allocation *allocations;
 };
 
 /* Close the input even if this fails. It checks all that can be known without reading the rows. */
@@ -55,18 +55,18 @@ bool input_open(struct input *input, const struct input_request *request);
 void input_close(struct input *input);
 
 /* Put the rows in a table that is empty and has the input's dim. */
-struct loaded {
+struct load_result {
     uint64_t rows_read, nonfinite_rows;
     int64_t first_nonfinite_key;
     bool has_slots;
 };
 bool input_load(struct input *input, embtier_store *store, embtier_table *table,
-                struct loaded *loaded_out);
+                struct load_result *loaded_out);
 
 /* Or in a table that has rows, which stay unless the input has their keys. Gives the number of
  * distinct keys too. */
 bool input_merge(struct input *input, embtier_store *store, embtier_table *table,
-                 struct loaded *loaded_out, uint64_t *keys_out);
+                 struct load_result *loaded_out, uint64_t *keys_out);
 
 /* ---- For the readers ---- */
 
@@ -82,11 +82,11 @@ bool input_describe(struct input *input, const json_t *json, const char *path);
 bool input_set_type(struct input *input, const char *path, enum value_type type);
 
 /* Add a name to a message's list of choices, which shows the first few. */
-struct choices {
+struct name_list {
     char text[1024];
     size_t count;
 };
-void choices_add(struct choices *choices, const char *name);
+void name_list_add(struct name_list *list, const char *name);
 
 /* Pick the table from a file's arrays. */
 struct arrays {

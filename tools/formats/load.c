@@ -9,12 +9,12 @@
 struct load {
     struct input *input;
     struct batch batch;
-    struct loaded *loaded;
+    struct load_result *loaded;
     uint64_t done, total;
-    bool takes_history; /* The counts and timestamps. */
+    bool keeps_usage; /* The counts and timestamps. */
     struct slots slots;
     int sources[MAX_SLOTS]; /* For each slot, the input's of that name, or -1. */
-    embtier_table *joined[MAX_SLOTS];
+    embtier_table *keyed_slots[MAX_SLOTS];
     uint8_t *quantized; /* A batch of int8 rows, as they are stored. */
 };
 
@@ -39,9 +39,9 @@ static void advance(struct load *load, size_t count)
 
 /* A slot that has keys of its own goes to a table of its own, where the rows' keys then find it.
  * That table's initial value is a fresh slot's. */
-static bool load_joined(struct load *load, embtier_store *store, size_t slot)
+static bool load_keyed_slot(struct load *load, embtier_store *store, size_t slot)
 {
-    const struct parts *parts = &load->input->joined[load->sources[slot]];
+    const struct parts *parts = &load->input->keyed_slots[load->sources[slot]];
     struct description description = description_default();
     description.dim = (uint32_t)load->slots.width;
     description.has_initializer = true;
@@ -51,8 +51,8 @@ static bool load_joined(struct load *load, embtier_store *store, size_t slot)
     embtier_table_options options = description_options(&description);
 
     struct batch batch = {0};
-    bool ok = scratch_table(store, &options, slot, &load->joined[slot]) &&
-              batch_init(&batch, load->joined[slot]);
+    bool ok = scratch_table(store, &options, slot, &load->keyed_slots[slot]) &&
+              batch_init(&batch, load->keyed_slots[slot]);
     for (const struct part *part = parts->items; ok && part < parts->items + parts->count; part++) {
         for (uint64_t first = 0; ok && (batch.count = next_count(&batch, part, first));
              first += batch.count) {
@@ -77,7 +77,7 @@ static bool read_slot(struct load *load, const struct part *part, uint64_t first
             values[i / width * stride + i % width] = slot == 0 ? load->slots.first_value : 0;
         return true;
     }
-    if (!load->joined[slot])
+    if (!load->keyed_slots[slot])
         return column_read(&part->slots[load->sources[slot]], first, batch->count,
                            (struct matrix){values, VALUE_FLOAT32, stride * sizeof(float)});
 
@@ -85,7 +85,7 @@ static bool read_slot(struct load *load, const struct part *part, uint64_t first
     embtier_call_options_init(&options, sizeof options);
     options.row_stride = stride;
     if (!cli_engine_ok(
-            embtier_lookup(load->joined[slot], batch->keys, batch->count, values, &options)))
+            embtier_lookup(load->keyed_slots[slot], batch->keys, batch->count, values, &options)))
         return false;
     if (!load->input->momentum_factor || strcmp(load->slots.names[slot], "momentum") != 0)
         return true;
@@ -155,8 +155,8 @@ static bool load_part(struct load *load, const struct part *part)
     embtier_call_options options = batch->state;
     options.stored_rows = is_int8 && batch->info.row_type == EMBTIER_INT8;
     if (!load->loaded->has_slots) options.slots = NULL;
-    if (!load->takes_history || !part->counts.path) options.counts = NULL;
-    if (!load->takes_history || !part->timestamps.path) options.timestamps = NULL;
+    if (!load->keeps_usage || !part->counts.path) options.counts = NULL;
+    if (!load->keeps_usage || !part->timestamps.path) options.timestamps = NULL;
 
     for (uint64_t first = 0; ok && (batch->count = next_count(batch, part, first));
          first += batch->count) {
@@ -203,7 +203,7 @@ static void match_slots(struct load *load)
             cli_note("the files lack the slot '%s', so it starts afresh", load->slots.names[slot]);
         if (load->sources[slot] < 0) continue;
         load->loaded->has_slots = true;
-        load->total += input->joined[source].rows;
+        load->total += input->keyed_slots[source].rows;
     }
     for (size_t slot = 0; load->loaded->has_slots && slot < offered.count; slot++)
         if (!load->slots.names[name_index(load->slots.names, offered.names[slot])])
@@ -216,8 +216,8 @@ static bool take_step(struct load *load, bool keeps_step)
 {
     const struct input *input = load->input;
     bool is_stateless = load->slots.count == 0 && description_slots(&input->description).count == 0;
-    load->takes_history = !keeps_step && (load->loaded->has_slots || is_stateless);
-    if (!load->takes_history && !(input->step_is_given && !keeps_step)) return true;
+    load->keeps_usage = !keeps_step && (load->loaded->has_slots || is_stateless);
+    if (!load->keeps_usage && !(input->step_is_given && !keeps_step)) return true;
     const embtier_optimizer *optimizer = load->batch.info.optimizer;
     if (input->step_is_stale && !input->step_is_given && !input->guessed_optimizer &&
         (optimizers_share_slots(optimizer->kind, EMBTIER_ADAM) || optimizer->lr_decay != 0))
@@ -228,11 +228,11 @@ static bool take_step(struct load *load, bool keeps_step)
 }
 
 static bool load_table(struct input *input, embtier_store *store, embtier_table *table,
-                       bool keeps_step, struct loaded *loaded)
+                       bool keeps_step, struct load_result *loaded)
 {
     struct load load = {
         .input = input, .loaded = loaded, .total = input->parts.rows + input->word_count};
-    *loaded = (struct loaded){0};
+    *loaded = (struct load_result){0};
     bool ok = batch_init(&load.batch, table);
     /* This refuses, say, floats for a table of integers. */
     struct description converted = input->description;
@@ -240,26 +240,27 @@ static bool load_table(struct input *input, embtier_store *store, embtier_table 
     if (ok) match_slots(&load);
     ok = ok && take_step(&load, keeps_step);
     for (size_t slot = 0; ok && slot < load.slots.count; slot++)
-        if (load.sources[slot] >= 0 && input->joined[load.sources[slot]].items)
-            ok = load_joined(&load, store, slot);
+        if (load.sources[slot] >= 0 && input->keyed_slots[load.sources[slot]].items)
+            ok = load_keyed_slot(&load, store, slot);
     if (ok && input->format->read_rows) ok = load_stream(&load);
     for (size_t i = 0; ok && i < input->parts.count; i++)
         ok = load_part(&load, &input->parts.items[i]);
-    for (size_t slot = 0; ok && slot < MAX_SLOTS; slot++) ok = drop_table(store, load.joined[slot]);
+    for (size_t slot = 0; ok && slot < MAX_SLOTS; slot++)
+        ok = drop_table(store, load.keyed_slots[slot]);
     batch_free(&load.batch);
     free(load.quantized);
     return ok;
 }
 
 bool input_load(struct input *input, embtier_store *store, embtier_table *table,
-                struct loaded *loaded_out)
+                struct load_result *loaded_out)
 {
     return load_table(input, store, table, false, loaded_out);
 }
 
 /* The rows go through a table of their own, which settles the keys that repeat. */
 bool input_merge(struct input *input, embtier_store *store, embtier_table *table,
-                 struct loaded *loaded_out, uint64_t *keys_out)
+                 struct load_result *loaded_out, uint64_t *keys_out)
 {
     struct batch batch;
     embtier_table *fresh = NULL;

@@ -1,6 +1,6 @@
 /* The header of a NumPy .npy array. */
-#ifndef EMBTIER_CLI_FORMATS_NPY_H
-#define EMBTIER_CLI_FORMATS_NPY_H
+#ifndef EMBTIER_FORMATS_NPY_H
+#define EMBTIER_FORMATS_NPY_H
 
 #include "source.h"
 #include "tools/common/value.h"

@@ -18,7 +18,7 @@ struct walk {
 };
 
 /* The bytes at the walk's offset. */
-static struct source look(struct walk *walk)
+static struct source peek(struct walk *walk)
 {
     uint64_t left = walk->offset < walk->file_bytes ? walk->file_bytes - walk->offset : 0;
     size_t bytes = left < sizeof walk->window ? left : sizeof walk->window;
@@ -66,7 +66,7 @@ static bool add_columns(struct walk *walk, const struct npy_header *header, cons
 static bool take_array(struct walk *walk, const char *name)
 {
     struct npy_header header;
-    struct source source = look(walk);
+    struct source source = peek(walk);
     if (!npy_take_header(&source, &header)) return false;
     walk->offset += (uint64_t)(source.next - walk->window);
 
@@ -93,7 +93,7 @@ static bool take_array(struct walk *walk, const char *name)
 static bool take_archive(struct walk *walk)
 {
     for (;;) {
-        struct source source = look(walk);
+        struct source source = peek(walk);
         if (source_begins_with(&source, "PK\1\2")) return true;
         const char *header =
             source_begins_with(&source, "PK\3\4") ? source_take(&source, ZIP_HEADER_BYTES) : NULL;
@@ -122,13 +122,13 @@ bool npy_list(struct input *input, const char *path, struct arrays *arrays_out)
     struct walk walk = {.input = input, .path = path};
     walk.arrays.items = input_allocate(input, MAX_ARRAYS, sizeof *walk.arrays.items);
     if (!file_size(path, &walk.file_bytes)) return false;
-    struct source source = look(&walk);
+    struct source source = peek(&walk);
     bool ok = true;
     if (source_begins_with(&source, "PK\3\4")) {
         ok = take_archive(&walk);
     } else {
         do {
-            source = look(&walk);
+            source = peek(&walk);
             if (!npy_recognise(&source))
                 return source_fail(
                     &source, 0,
@@ -155,21 +155,21 @@ static bool npy_open(struct input *input)
 static void describe_records(const struct output *output, char *descr, size_t capacity)
 {
     size_t used = 0;
-    for (size_t i = 0; i < output->piece_count; i++) {
-        const struct piece *piece = &output->pieces[i];
+    for (size_t i = 0; i < output->field_count; i++) {
+        const struct output_field *field = &output->fields[i];
         char shape[32] = "";
-        if (piece->width) snprintf(shape, sizeof shape, ", (%zu,)", piece->width);
+        if (field->width) snprintf(shape, sizeof shape, ", (%zu,)", field->width);
         used += (size_t)snprintf(descr + used, capacity - used, "%s('%s', '<%s'%s)%s",
-                                 i ? ", " : "[", piece->name, value_npy_names[piece->type], shape,
-                                 i + 1 == output->piece_count ? "]" : "");
+                                 i ? ", " : "[", field->name, value_npy_names[field->type], shape,
+                                 i + 1 == output->field_count ? "]" : "");
     }
 }
 
 static bool npy_begin(struct output *output)
 {
-    char header[NPY_MAX_HEADER_BYTES], descr[64 * MAX_PIECES];
+    char header[NPY_MAX_HEADER_BYTES], descr[64 * MAX_OUTPUT_FIELDS];
     struct shape shape = {1, output->row_count, output->description.dim};
-    if (output->piece_count == 1) {
+    if (output->field_count == 1) {
         shape.dimensions = 2;
         snprintf(descr, sizeof descr, "'<%s'", value_npy_names[output->rows.type]);
     } else {
@@ -178,13 +178,13 @@ static bool npy_begin(struct output *output)
     int file = output_create(output, NULL);
     uint64_t offset = npy_make_header(header, descr, shape);
     if (file < 0 || !output_put(output, file, 0, header, offset)) return false;
-    output_stream(output, file, offset, output->pieces, output->piece_count);
+    output_stream(output, file, offset, output->fields, output->field_count);
     if (output->is_dense) return true; /* It stays a file that any reader of .npy knows. */
 
     char *text = output_description(output);
     if (!text) return false;
-    for (size_t i = 0; i < output->piece_count; i++)
-        offset += output->row_count * piece_bytes(&output->pieces[i]);
+    for (size_t i = 0; i < output->field_count; i++)
+        offset += output->row_count * field_bytes(&output->fields[i]);
     snprintf(descr, sizeof descr, "'|S%zu'", strlen(text));
     size_t header_bytes = npy_make_header(header, descr, (struct shape){0});
     bool ok = output_put(output, file, offset, header, header_bytes) &&

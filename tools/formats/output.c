@@ -16,9 +16,9 @@ static bool fail(const struct output *output)
     return REFUSE("cannot write '%s': %s", output->target, strerror(errno));
 }
 
-size_t piece_bytes(const struct piece *piece)
+size_t field_bytes(const struct output_field *field)
 {
-    return (piece->width ? piece->width : 1) * value_bytes(piece->type);
+    return (field->width ? field->width : 1) * value_bytes(field->type);
 }
 
 int output_create(struct output *output, const char *name)
@@ -46,12 +46,12 @@ bool output_put(struct output *output, int file, uint64_t offset, const void *by
     return true;
 }
 
-void output_stream(struct output *output, int file, uint64_t offset, const struct piece *pieces,
-                   size_t piece_count)
+void output_stream(struct output *output, int file, uint64_t offset,
+                   const struct output_field *fields, size_t field_count)
 {
     struct stream *stream = &output->streams[output->stream_count++];
-    *stream = (struct stream){.file = file, .offset = offset, .piece_count = piece_count};
-    memcpy(stream->pieces, pieces, piece_count * sizeof *pieces);
+    *stream = (struct stream){.file = file, .offset = offset, .field_count = field_count};
+    memcpy(stream->fields, fields, field_count * sizeof *fields);
 }
 
 static int create_named(struct output *output, const char *format, va_list arguments)
@@ -63,13 +63,13 @@ static int create_named(struct output *output, const char *format, va_list argum
     return output_create(output, name);
 }
 
-bool output_raw(struct output *output, struct piece piece, const char *name_format, ...)
+bool output_raw(struct output *output, struct output_field field, const char *name_format, ...)
 {
     va_list arguments;
     va_start(arguments, name_format);
     int file = create_named(output, name_format, arguments);
     va_end(arguments);
-    if (file >= 0 && piece.row_bytes > 0) output_stream(output, file, 0, &piece, 1);
+    if (file >= 0 && field.row_bytes > 0) output_stream(output, file, 0, &field, 1);
     return file >= 0;
 }
 
@@ -129,28 +129,28 @@ bool output_check_folder(const struct output *output)
     return ok;
 }
 
-static void pack(const struct piece *piece, size_t row_count, char *to, size_t to_row_bytes)
+static void pack(const struct output_field *field, size_t row_count, char *to, size_t to_row_bytes)
 {
-    size_t bytes = piece_bytes(piece);
+    size_t bytes = field_bytes(field);
     for (size_t row = 0; row < row_count; row++, to += to_row_bytes) {
-        memcpy(to, piece->data + row * piece->row_bytes, bytes);
-        for (size_t i = 0; piece->factor != 0 && i < piece->width; i++)
-            ((float *)to)[i] *= piece->factor;
+        memcpy(to, field->data + row * field->row_bytes, bytes);
+        for (size_t i = 0; field->factor != 0 && i < field->width; i++)
+            ((float *)to)[i] *= field->factor;
     }
 }
 
 static bool write_stream(struct output *output, struct stream *stream, size_t row_count)
 {
-    const struct piece *pieces = stream->pieces;
+    const struct output_field *fields = stream->fields;
     size_t row_bytes = 0;
-    for (size_t i = 0; i < stream->piece_count; i++) row_bytes += piece_bytes(&pieces[i]);
+    for (size_t i = 0; i < stream->field_count; i++) row_bytes += field_bytes(&fields[i]);
     char *packed = NULL;
-    if (stream->piece_count > 1 || pieces->row_bytes != row_bytes || pieces->factor != 0) {
+    if (stream->field_count > 1 || fields->row_bytes != row_bytes || fields->factor != 0) {
         packed = cli_allocate(row_count, row_bytes);
-        for (size_t i = 0, at = 0; i < stream->piece_count; at += piece_bytes(&pieces[i++]))
-            pack(&pieces[i], row_count, packed + at, row_bytes);
+        for (size_t i = 0, at = 0; i < stream->field_count; at += field_bytes(&fields[i++]))
+            pack(&fields[i], row_count, packed + at, row_bytes);
     }
-    bool ok = output_put(output, stream->file, stream->offset, packed ? packed : pieces->data,
+    bool ok = output_put(output, stream->file, stream->offset, packed ? packed : fields->data,
                          row_count * row_bytes);
     stream->offset += row_count * row_bytes;
     free(packed);

@@ -1,7 +1,7 @@
 /* Where an export's rows go. A format makes its files and says which pieces of each row go where;
  * the rows then stream there. Each call that can fail gives false after saying why. */
-#ifndef EMBTIER_CLI_FORMATS_OUTPUT_H
-#define EMBTIER_CLI_FORMATS_OUTPUT_H
+#ifndef EMBTIER_FORMATS_OUTPUT_H
+#define EMBTIER_FORMATS_OUTPUT_H
 
 #include "column.h"
 #include "format.h"
@@ -9,12 +9,12 @@
 
 #include <limits.h>
 
-enum { MAX_PIECES = 8 };
+enum { MAX_OUTPUT_FIELDS = 8 };
 /* The two files that every folder format makes first. */
 enum { KEYS_FILE, ROWS_FILE };
 
 /* Something that each row has, and where a batch of them lies in memory. */
-struct piece {
+struct output_field {
     const char *name;
     enum value_type type;
     size_t width; /* 0 for one number that is not in a list. */
@@ -27,8 +27,8 @@ struct piece {
 struct stream {
     int file;
     uint64_t offset;
-    size_t piece_count;
-    struct piece pieces[MAX_PIECES];
+    size_t field_count;
+    struct output_field fields[MAX_OUTPUT_FIELDS];
 };
 
 struct output {
@@ -39,26 +39,26 @@ struct output {
     uint64_t row_count;
     bool is_dense;
     /* All that a file of arrays gets; and four by name, of which slots may have no bytes. */
-    struct piece pieces[MAX_PIECES], keys, rows, slots, timestamps;
-    size_t piece_count;
+    struct output_field fields[MAX_OUTPUT_FIELDS], keys, rows, slots, timestamps;
+    size_t field_count;
 
-    struct stream streams[2 * MAX_PIECES];
-    int files[2 * MAX_PIECES];
-    char names[2 * MAX_PIECES][NAME_MAX + 1]; /* Of the files in a folder. */
+    struct stream streams[2 * MAX_OUTPUT_FIELDS];
+    int files[2 * MAX_OUTPUT_FIELDS];
+    char names[2 * MAX_OUTPUT_FIELDS][NAME_MAX + 1]; /* Of the files in a folder. */
     size_t stream_count, file_count;
 };
 
-size_t piece_bytes(const struct piece *piece);
+size_t field_bytes(const struct output_field *field);
 
 /* Make the file, or with a name one in the folder. Gives -1 after saying why. */
 int output_create(struct output *output, const char *name);
 bool output_put(struct output *output, int file, uint64_t offset, const void *bytes,
                 size_t byte_count);
-void output_stream(struct output *output, int file, uint64_t offset, const struct piece *pieces,
-                   size_t piece_count);
+void output_stream(struct output *output, int file, uint64_t offset,
+                   const struct output_field *fields, size_t field_count);
 
 /* Make a file in the folder that holds one piece, or a JSON object, which is released. */
-bool output_raw(struct output *output, struct piece piece, const char *name_format, ...)
+bool output_raw(struct output *output, struct output_field field, const char *name_format, ...)
     CLI_PRINTF(3);
 bool output_json(struct output *output, json_t *json, const char *name_format, ...) CLI_PRINTF(3);
 

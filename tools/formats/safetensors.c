@@ -97,15 +97,15 @@ static char *make_header(const struct output *output, uint64_t *offsets_out)
     json_int_t offset = 0, rows = (json_int_t)output->row_count;
     bool ok = true;
     for (size_t bytes = 8; bytes > 0; bytes /= 2) {
-        for (size_t i = 0; i < output->piece_count; i++) {
-            const struct piece *piece = &output->pieces[i];
-            if (value_bytes(piece->type) != bytes) continue;
-            json_int_t end = offset + rows * (json_int_t)piece_bytes(piece);
+        for (size_t i = 0; i < output->field_count; i++) {
+            const struct output_field *field = &output->fields[i];
+            if (value_bytes(field->type) != bytes) continue;
+            json_int_t end = offset + rows * (json_int_t)field_bytes(field);
             json_t *shape =
-                json_pack(piece->width ? "[II]" : "[I]", rows, (json_int_t)piece->width);
-            ok &= json_object_set_new(header, piece->name,
+                json_pack(field->width ? "[II]" : "[I]", rows, (json_int_t)field->width);
+            ok &= json_object_set_new(header, field->name,
                                       json_pack("{s:s,s:o,s:[II]}", "dtype",
-                                                value_tensor_names[piece->type], "shape", shape,
+                                                value_tensor_names[field->type], "shape", shape,
                                                 "data_offsets", offset, end)) == 0;
             offsets_out[i] = (uint64_t)offset;
             offset = end;
@@ -119,7 +119,7 @@ static char *make_header(const struct output *output, uint64_t *offsets_out)
 
 static bool safetensors_begin(struct output *output)
 {
-    uint64_t offsets[MAX_PIECES] = {0};
+    uint64_t offsets[MAX_OUTPUT_FIELDS] = {0};
     char *text = make_header(output, offsets);
     if (!text) return REFUSE("out of memory");
     uint64_t used = strlen(text), length = (used + 7) / 8 * 8;
@@ -127,8 +127,8 @@ static bool safetensors_begin(struct output *output)
     bool ok = file >= 0 && output_put(output, file, 0, &length, LENGTH_BYTES) &&
               output_put(output, file, LENGTH_BYTES, text, used) &&
               output_put(output, file, LENGTH_BYTES + used, "       ", length - used);
-    for (size_t i = 0; i < output->piece_count; i++)
-        output_stream(output, file, LENGTH_BYTES + length + offsets[i], &output->pieces[i], 1);
+    for (size_t i = 0; i < output->field_count; i++)
+        output_stream(output, file, LENGTH_BYTES + length + offsets[i], &output->fields[i], 1);
     free(text);
     return ok;
 }

@@ -44,8 +44,9 @@ static size_t read_raw(struct source *source, char *to, size_t capacity)
 static void convert_utf16(struct source *source)
 {
     char *from = source->utf16;
-    size_t room = (size_t)(source->buffer + BUFFER_BYTES - source->end);
-    size_t result = iconv(source->from_utf16, &from, &source->utf16_bytes, &source->end, &room);
+    size_t free_bytes = (size_t)(source->buffer + BUFFER_BYTES - source->end);
+    size_t result =
+        iconv(source->from_utf16, &from, &source->utf16_bytes, &source->end, &free_bytes);
     /* EINVAL is a character that the next chunk completes. */
     if (result == (size_t)-1 && (errno != EINVAL || source->ended))
         source_fail(source, 0,
@@ -69,10 +70,10 @@ static bool refill(struct source *source)
     return !source->failed;
 }
 
-bool source_begins_with(const struct source *source, const char *mark)
+bool source_begins_with(const struct source *source, const char *magic)
 {
-    return (size_t)(source->end - source->next) >= strlen(mark) &&
-           memcmp(source->next, mark, strlen(mark)) == 0;
+    return (size_t)(source->end - source->next) >= strlen(magic) &&
+           memcmp(source->next, magic, strlen(magic)) == 0;
 }
 
 static bool begin_utf16(struct source *source)
@@ -89,23 +90,23 @@ static bool begin_utf16(struct source *source)
     return !source->failed;
 }
 
-bool source_refuse_marks(struct source *source, const char *const marks[][2], size_t count)
+bool source_refuse_magics(struct source *source, const char *const magics[][2], size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        if (source_begins_with(source, marks[i][0]))
-            return source_fail(source, 0, "it is %s", marks[i][1]);
+        if (source_begins_with(source, magics[i][0]))
+            return source_fail(source, 0, "it is %s", magics[i][1]);
     return true;
 }
 
 static bool refuse_other_formats(struct source *source)
 {
-    static const char *const formats[][2] = {
+    static const char *const magics[][2] = {
         {"PK\3\4", "a zip archive (.zip, .npz or .xlsx); unpack it, or save it as text or .npy"},
         {"PAR1\x15", "Parquet; save its columns as text or .npy"},
         {"\x28\xb5\x2f\xfd", "zstd data; pipe it in: zstdcat FILE | COMMAND, with - for the file"},
         {"\3757zXZ", "xz data; pipe it in: xzcat FILE | COMMAND, with - for the file"},
         {"BZh91AY", "bzip2 data; pipe it in: bzcat FILE | COMMAND, with - for the file"}};
-    return source_refuse_marks(source, formats, COUNT_OF(formats));
+    return source_refuse_magics(source, magics, COUNT_OF(magics));
 }
 
 bool source_open(struct source *source, const char *path)

@@ -1,6 +1,6 @@
 /* Bytes and lines, from a file or standard input, through gzip and UTF-16. */
-#ifndef EMBTIER_CLI_FORMATS_SOURCE_H
-#define EMBTIER_CLI_FORMATS_SOURCE_H
+#ifndef EMBTIER_FORMATS_SOURCE_H
+#define EMBTIER_FORMATS_SOURCE_H
 
 #include "tools/common/cli.h"
 
@@ -41,10 +41,10 @@ const char *source_take(struct source *source, size_t bytes);
 bool source_peek(struct source *source, size_t bytes);
 
 /* Whether the bytes in the buffer begin so. */
-bool source_begins_with(const struct source *source, const char *mark);
+bool source_begins_with(const struct source *source, const char *magic);
 
 /* Fail if they begin with one of these marks, each of which is beside what the file then is. */
-bool source_refuse_marks(struct source *source, const char *const marks[][2], size_t count);
+bool source_refuse_magics(struct source *source, const char *const magics[][2], size_t count);
 /* Take a line without its LF, CRLF or CR. Gives NULL at the end, or with failed set. */
 const char *source_take_line(struct source *source, size_t *length_out);
 

@@ -26,12 +26,12 @@ static bool tfra_parse_name(const char *file, struct shard *shard)
     const char *mark = NULL;
     for (const char *at = file; (at = strstr(at, "_mht_")); at++) mark = at;
     const char *rest = mark;
-    if (!mark || !take_numbered(&rest, "_mht_", &shard->index) ||
-        !take_numbered(&rest, "of", &shard->count))
+    if (!mark || !parse_numbered(&rest, "_mht_", &shard->index) ||
+        !parse_numbered(&rest, "of", &shard->count))
         return false;
     shard->names_rank = *rest == '_';
-    if (shard->names_rank && !(take_numbered(&rest, "_rank", &shard->rank) &&
-                               take_numbered(&rest, "_size", &shard->ranks)))
+    if (shard->names_rank && !(parse_numbered(&rest, "_rank", &shard->rank) &&
+                               parse_numbered(&rest, "_size", &shard->ranks)))
         return false;
     snprintf(shard->table, sizeof shard->table, "%.*s", (int)(mark - file), file);
     return strcmp(rest, "-keys") == 0 || strcmp(rest, "-values") == 0;
@@ -141,17 +141,17 @@ static bool add_slots(struct input *input, const struct folder *folder, const ch
                       enum value_type type)
 {
     const char *variables[SLOT_KINDS] = {0}, *last = "";
-    struct choices found = {0}, unread = {0};
-    bool has_twins = false;
+    struct name_list found = {0}, unread = {0};
+    bool has_duplicates = false;
     for (size_t i = 0; i < folder->count; i++) {
         const char *name = folder->shards[i].table;
         if (strcmp(name, last) == 0) continue;
         const char *owner = tfra_owner(folder, last = name);
-        if (!owner && is_under(name, table)) choices_add(&unread, name);
+        if (!owner && is_under(name, table)) name_list_add(&unread, name);
         if (!owner || strcmp(owner, table) != 0) continue;
-        has_twins |= variables[slot_of(name)] != NULL;
+        has_duplicates |= variables[slot_of(name)] != NULL;
         variables[slot_of(name)] = name;
-        choices_add(&found, name);
+        name_list_add(&found, name);
     }
     if (found.count == 0 && unread.count > 0)
         cli_note("%s: '%s' has no slots of a known optimizer; these are taken for other tables: %s",
@@ -170,7 +170,7 @@ static bool add_slots(struct input *input, const struct folder *folder, const ch
         description->optimizer = guess_optimizer(variables);
         description->step = 0;
     }
-    if (has_twins || !are_slots_of(description, variables))
+    if (has_duplicates || !are_slots_of(description, variables))
         return REFUSE("%s: the slots of '%s' are not those of one known optimizer: %s; copy any "
                       "that are missing, give --optimizer sgd if a lone m is its momentum, or "
                       "import the weights alone with --no-state",
@@ -184,7 +184,7 @@ static bool add_slots(struct input *input, const struct folder *folder, const ch
     for (enum slot slot = 0; slot < SLOT_KINDS; slot++)
         if (variables[slot] &&
             !add_variable(input, folder, variables[slot], type,
-                          &input->joined[name_index(slots.names, slot_names[slot][0])]))
+                          &input->keyed_slots[name_index(slots.names, slot_names[slot][0])]))
             return false;
     return true;
 }
@@ -287,9 +287,9 @@ static bool tfra_begin(struct output *output)
     bool ok = output_raw(output, output->keys, "%s" ONE_SHARD "-keys", name) &&
               output_raw(output, output->rows, "%s" ONE_SHARD "-values", name);
     for (size_t i = 0; ok && i < slots.count; i++) {
-        struct piece slot = output->slots;
+        struct output_field slot = output->slots;
         slot.width = slots.width;
-        slot.data += i * piece_bytes(&slot);
+        slot.data += i * field_bytes(&slot);
         if (strcmp(slots.names[i], "momentum") == 0)
             slot.factor = tfra_momentum_factor(&output->description.optimizer);
         ok = output_raw(output, output->keys, "%s_%s" ONE_SHARD "-keys", prefix, slots.names[i]) &&

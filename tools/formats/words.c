@@ -287,7 +287,7 @@ static bool refuse_other_formats(struct source *source)
          "a Python pickle; from gensim use save_word2vec_format, and from PyTorch safetensors"},
         {"\x89HDF", "HDF5; save the matrix as .npy"},
         {"version https://git-lfs", "a Git LFS pointer; fetch the file itself"}};
-    return source_refuse_marks(source, magics, COUNT_OF(magics));
+    return source_refuse_magics(source, magics, COUNT_OF(magics));
 }
 
 /* Float bytes soon include one that no number has. */

@@ -25,9 +25,9 @@ char *buffer_grow(struct buffer *buffer, size_t bytes)
 
 void buffer_add(struct buffer *buffer, const void *data, size_t bytes)
 {
-    char *room = bytes ? buffer_room(buffer, bytes) : NULL;
-    if (!room) return;
-    memcpy(room, data, bytes);
+    char *space = bytes ? buffer_reserve(buffer, bytes) : NULL;
+    if (!space) return;
+    memcpy(space, data, bytes);
     buffer->end += bytes;
 }
 

@@ -25,7 +25,7 @@ static inline void *buffer_front(const struct buffer *buffer)
 char *buffer_grow(struct buffer *buffer, size_t bytes);
 
 /* Where at least that many bytes may be written, or NULL. Add what was written to end. */
-static inline char *buffer_room(struct buffer *buffer, size_t bytes)
+static inline char *buffer_reserve(struct buffer *buffer, size_t bytes)
 {
     return buffer->capacity - buffer->end > bytes ? buffer->data + buffer->end
                                                   : buffer_grow(buffer, bytes);

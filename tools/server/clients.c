@@ -36,7 +36,7 @@ struct client {
     struct job *job; /* The first that is under way. */
     size_t counted_bytes;
     unsigned jobs_until_try;
-    double flowing_s; /* When its output last moved; or with none waiting, its input. */
+    double last_progress_s; /* When its output last moved; or with none waiting, its input. */
     bool watching_reads, watching_writes, input_ended, output_ended;
 };
 
@@ -45,7 +45,7 @@ struct clients {
     struct event_base *base;
     struct event *done;
     struct workers *workers;
-    struct work *work;
+    struct context *context;
     LIST_HEAD(, client) all;
     struct jobs to_try, to_submit;
 };
@@ -79,11 +79,12 @@ static void send_error(int socket, const char *message)
 }
 
 /* Whether it has less claim to memory than a client that is only busy. */
-static bool is_hoarding(const struct client *client, double now_s)
+static bool is_wasting_memory(const struct client *client, double now_s)
 {
     const struct session *session = &client->session;
     return client->counted_bytes > 0 &&
-           (!session->authenticated || (!client->job && now_s - client->flowing_s > STALLED_S));
+           (!session->authenticated ||
+            (!client->job && now_s - client->last_progress_s > STALLED_S));
 }
 
 static struct client *first_to_drop(const struct clients *clients)
@@ -91,7 +92,7 @@ static struct client *first_to_drop(const struct clients *clients)
     struct client *worst = LIST_FIRST(&clients->all);
     double now_s = cli_seconds();
     for (struct client *client = worst; client; client = LIST_NEXT(client, link)) {
-        int lead = is_hoarding(client, now_s) - is_hoarding(worst, now_s);
+        int lead = is_wasting_memory(client, now_s) - is_wasting_memory(worst, now_s);
         if (lead > 0 || (lead == 0 && client->counted_bytes > worst->counted_bytes)) worst = client;
     }
     return worst;
@@ -133,16 +134,16 @@ static void count_bytes(struct client *client)
 static void fit_reply(const struct clients *clients, struct job *job)
 {
     size_t bytes = buffer_size(&job->reply);
-    if (bytes <= 2 * (size_t)JOB_BYTES || job->lane == LANE_WRITE || job->once ||
+    if (bytes <= 2 * (size_t)JOB_BYTES || job->lane == LANE_WRITE || job->no_rerun ||
         (job->count > 1 && !job->transaction) || !is_past_limit(clients->server, bytes) ||
-        is_hoarding(first_to_drop(clients), cli_seconds()))
+        is_wasting_memory(first_to_drop(clients), cli_seconds()))
         return;
     buffer_free(&job->reply);
     resp_error(&job->reply, TOO_MUCH_WAITS);
     clients->server->counters.errors++;
 }
 
-static bool is_passing(int error)
+static bool is_transient(int error)
 {
     return error == EAGAIN || error == EINTR;
 }
@@ -153,16 +154,16 @@ static bool send_output(struct client *client)
     if (output->failed || client->session.input.failed) return false;
     if (buffer_size(output) == 0) return true;
     ssize_t sent = send(client->socket, buffer_front(output), buffer_size(output), MSG_NOSIGNAL);
-    if (sent < 0) return is_passing(errno);
+    if (sent < 0) return is_transient(errno);
     client->clients->server->counters.bytes_out += (uint64_t)sent;
-    client->flowing_s = cli_seconds();
+    client->last_progress_s = cli_seconds();
     buffer_drop(output, (size_t)sent);
     return true;
 }
 
 static bool wants_input(const struct session *session)
 {
-    return buffer_size(&session->input) < READ_AHEAD_BYTES || session->starved ||
+    return buffer_size(&session->input) < READ_AHEAD_BYTES || session->needs_input ||
            buffer_size(&session->output) >= SESSION_BACKLOG_BYTES;
 }
 
@@ -174,13 +175,14 @@ static void watch(struct event *event, bool *watching, bool wanted)
 }
 
 /* Send what there is, and decide what to wait for. It may free any client. */
-static void settle(struct client *client)
+static void flush_and_rearm(struct client *client)
 {
     struct session *session = &client->session;
     bool alive = send_output(client), unsent = buffer_size(&session->output) > 0;
     if (session->closing) buffer_free(&session->input);
-    bool unread = !client->job && !session->starved && buffer_size(&session->input) > 0;
-    if (!session->authenticated && session_bytes(session) > 4 * (size_t)STRANGER_BYTES + READ_BYTES)
+    bool unread = !client->job && !session->needs_input && buffer_size(&session->input) > 0;
+    if (!session->authenticated &&
+        session_bytes(session) > 4 * (size_t)MAX_UNAUTHENTICATED_BYTES + READ_BYTES)
         alive = false;
     if (!alive || (client->input_ended && !client->job && !unsent && !unread)) {
         client_free(client);
@@ -203,17 +205,17 @@ static void settle(struct client *client)
 static void advance(struct client *client)
 {
     struct clients *clients = client->clients;
-    struct job *job = client->job ? NULL : session_next(&client->session, clients->work);
+    struct job *job = client->job ? NULL : session_next(&client->session, clients->context);
     if (job) {
         client->job = job;
-        bool try = job->lane == LANE_LOOKUP && job->weight_bytes <= JOB_BYTES &&
+        bool try = job->lane == LANE_LOOKUP && job->estimated_bytes <= JOB_BYTES &&
                    client->jobs_until_try == 0;
         client->jobs_until_try -= client->jobs_until_try > 0;
         STAILQ_INSERT_TAIL(try ? &clients->to_try : &clients->to_submit, job, link);
         while ((job = job->next) && job->lane == LANE_WRITE)
             STAILQ_INSERT_TAIL(&clients->to_submit, job, link);
     }
-    settle(client);
+    flush_and_rearm(client);
 }
 
 static void on_readable(int socket, short what, void *argument)
@@ -225,16 +227,16 @@ static void on_readable(int socket, short what, void *argument)
         advance(client);
         return;
     }
-    char *room = buffer_room(input, READ_BYTES);
-    ssize_t bytes = room ? recv(socket, room, input->capacity - input->end, 0) : -1;
-    if (bytes < 0 && (!room || !is_passing(errno))) {
+    char *space = buffer_reserve(input, READ_BYTES);
+    ssize_t bytes = space ? recv(socket, space, input->capacity - input->end, 0) : -1;
+    if (bytes < 0 && (!space || !is_transient(errno))) {
         client_free(client);
         return;
     }
     if (bytes > 0) {
         input->end += (size_t)bytes;
-        client->session.starved = false;
-        if (buffer_size(&client->session.output) == 0) client->flowing_s = cli_seconds();
+        client->session.needs_input = false;
+        if (buffer_size(&client->session.output) == 0) client->last_progress_s = cli_seconds();
         client->clients->server->counters.bytes_in += (uint64_t)bytes;
     }
     client->input_ended = bytes == 0;
@@ -265,12 +267,12 @@ static void deliver(struct clients *clients, struct jobs *jobs)
         }
         fit_reply(clients, job);
         client->job = job->next;
-        if (buffer_size(&client->session.output) == 0) client->flowing_s = cli_seconds();
+        if (buffer_size(&client->session.output) == 0) client->last_progress_s = cli_seconds();
         session_finish(&client->session, clients->server, job);
         if (client->job && client->job == STAILQ_FIRST(jobs)) continue; /* One send for them all. */
         if (client->job && client->job->lane != LANE_WRITE)
             STAILQ_INSERT_TAIL(&clients->to_submit, client->job, link);
-        settle(client);
+        flush_and_rearm(client);
     }
 }
 
@@ -289,7 +291,7 @@ bool clients_run_jobs(struct clients *clients)
     while (!STAILQ_EMPTY(&clients->to_try)) {
         struct jobs batch;
         jobs_take(&clients->to_try, &batch);
-        if (jobs_run(clients->work, &batch)) {
+        if (jobs_run(clients->context, &batch)) {
             deliver(clients, &batch);
             answered = true;
             continue;
@@ -341,22 +343,22 @@ struct clients *clients_new(struct server *server, struct event_base *base)
     clients->base = base;
     STAILQ_INIT(&clients->to_try);
     STAILQ_INIT(&clients->to_submit);
-    clients->work = work_new(server, false);
+    clients->context = context_new(server, false);
     clients->done = event_new(base, -1, 0, on_done, clients);
-    if (clients->work && clients->done) clients->workers = workers_start(server, clients->done);
+    if (clients->context && clients->done) clients->workers = workers_start(server, clients->done);
     if (clients->workers) return clients;
     clients_free(clients);
     return NULL;
 }
 
-void clients_wind_down(struct clients *clients)
+void clients_drain(struct clients *clients)
 {
     for (struct client *client = LIST_FIRST(&clients->all); client;
          client = LIST_NEXT(client, link))
         client->session.closing = true;
 }
 
-bool clients_owe_replies(const struct clients *clients)
+bool clients_have_pending_replies(const struct clients *clients)
 {
     for (struct client *client = LIST_FIRST(&clients->all); client;
          client = LIST_NEXT(client, link))
@@ -373,6 +375,6 @@ void clients_free(struct clients *clients)
     }
     workers_stop(clients->workers);
     if (clients->done) event_free(clients->done);
-    free(clients->work);
+    free(clients->context);
     free(clients);
 }

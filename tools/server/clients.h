@@ -17,8 +17,8 @@ void clients_add(struct clients *clients, int socket);
 bool clients_run_jobs(struct clients *clients);
 
 /* Take no more requests, and close each connection once its replies are out. */
-void clients_wind_down(struct clients *clients);
-bool clients_owe_replies(const struct clients *clients);
+void clients_drain(struct clients *clients);
+bool clients_have_pending_replies(const struct clients *clients);
 
 /* NULL is allowed. */
 void clients_free(struct clients *clients);

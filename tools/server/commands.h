@@ -16,7 +16,7 @@ struct table {
 };
 
 /* A thread's means to run requests. What it gives out lasts until the command returns. */
-struct work {
+struct context {
     struct server *server;
     bool may_wait;   /* False on the loop. */
     bool would_wait; /* So the jobs must run again, on a worker. */
@@ -28,25 +28,26 @@ struct work {
 };
 
 /* Run the request and write its reply; or write nothing, set the work's error and give false. */
-typedef bool command_run(struct work *work, const struct request *request);
+typedef bool command_run(struct context *context, const struct request *request);
 /* The same for neighbours that have this function, and so share a call of the engine. After a
  * failure it gets them again, in halves. */
-typedef bool command_run_many(struct work *work, const struct request *requests, size_t count);
+typedef bool command_run_many(struct context *context, const struct request *requests,
+                              size_t count);
 
 enum command_trait {
-    ALONE = 1 << 0,     /* It is a job of its own, and never in a transaction. */
-    STEERS = 1 << 1,    /* It runs at once, in a transaction too. */
-    NO_AUTH = 1 << 2,   /* It needs no password. */
-    ISOLATED = 1 << 3,  /* See struct job. */
-    PAIRS = 1 << 4,     /* Its arguments are a key, a value, a key, and so on. */
-    ONE_KEY = 1 << 5,   /* Its first argument is its only key. */
-    PACKED = 1 << 6,    /* Its arguments are a table and keys, and then: */
-    POOLED = 1 << 7,    /* offsets; */
-    WITH_ROWS = 1 << 8, /* rows or gradients; */
-    READS = 1 << 9,     /* the options of a lookup; */
-    STEPS = 1 << 10,    /* those of an apply; */
-    FINDS = 1 << 11,    /* and FOUND. */
-    FREES = 1 << 12     /* It is a write that adds no row, so it runs while commits fail. */
+    OWN_JOB = 1 << 0,        /* It is a job of its own, and never in a transaction. */
+    NEVER_QUEUED = 1 << 1,   /* It runs at once, in a transaction too. */
+    NO_AUTH = 1 << 2,        /* It needs no password. */
+    ISOLATED = 1 << 3,       /* See struct job. */
+    PAIRS = 1 << 4,          /* Its arguments are a key, a value, a key, and so on. */
+    ONE_KEY = 1 << 5,        /* Its first argument is its only key. */
+    PACKED = 1 << 6,         /* Its arguments are a table and keys, and then: */
+    POOLED = 1 << 7,         /* offsets; */
+    WITH_ROWS = 1 << 8,      /* rows or gradients; */
+    LOOKUP_OPTIONS = 1 << 9, /* the options of a lookup; */
+    APPLY_OPTIONS = 1 << 10, /* those of an apply; */
+    FOUND_OPTION = 1 << 11,  /* and FOUND. */
+    ADDS_NO_ROWS = 1 << 12   /* It is a write that adds no row, so it runs while commits fail. */
 };
 
 struct command {
@@ -66,8 +67,9 @@ const struct command *command_named(struct word name);
 
 struct job *job_new(struct session *session, int protocol);
 /* What a request would add to a job's weight. */
-size_t job_weigh(const struct server *server, const struct request *request, size_t text_bytes);
-void job_add(struct job *job, const struct request *request, size_t text_bytes, size_t weight);
+size_t request_estimate_bytes(const struct server *server, const struct request *request,
+                              size_t text_bytes);
+void job_add(struct job *job, const struct request *request, size_t text_bytes, size_t estimate);
 /* The memory that a job and those after it hold, apart from what a worker writes. */
 size_t job_bytes(const struct job *job);
 void job_free(struct job *job);
@@ -76,45 +78,46 @@ void job_free(struct job *job);
 void jobs_take(struct jobs *from, struct jobs *batch_out);
 /* Write the jobs' replies. Gives false, with none written, if that needs a wait and the work may
  * not. */
-bool jobs_run(struct work *work, struct jobs *jobs);
+bool jobs_run(struct context *context, struct jobs *jobs);
 /* After jobs that write have run, and before their replies go out: commit, if the replies would
  * promise that. If the commit fails, an error takes the place of each such reply. */
-void jobs_commit(struct work *work, struct jobs *jobs);
+void jobs_commit(struct context *context, struct jobs *jobs);
 
 /* ---- commands/work.c ----  Those that can fail set the work's error. */
 
-struct work *work_new(struct server *server, bool may_wait);
-void work_clear(struct work *work);
+struct context *context_new(struct server *server, bool may_wait);
+void context_clear(struct context *context);
 
 /* These give false. */
-bool work_fail(struct work *work, const char *format, ...) CLI_PRINTF(2);
-bool work_fail_syntax(struct work *work);
-bool work_fail_integer(struct work *work);
-bool work_fail_arity(struct work *work, const char *name);
+bool context_fail(struct context *context, const char *format, ...) CLI_PRINTF(2);
+bool context_fail_syntax(struct context *context);
+bool context_fail_integer(struct context *context);
+bool context_fail_arity(struct context *context, const char *name);
 
-bool work_ok(struct work *work, embtier_status status);
+bool context_ok(struct context *context, embtier_status status);
 /* The same, with the consequence said before the engine's message. */
-bool work_ok_or(struct work *work, embtier_status status, const char *consequence);
+bool context_ok_or(struct context *context, embtier_status status, const char *consequence);
 /* Give the word's place among names, which are separated by spaces. */
-bool work_choice(struct work *work, struct word word, const char *names, unsigned *index_out);
-void *work_take(struct work *work, size_t bytes);
+bool context_choice(struct context *context, struct word word, const char *names,
+                    unsigned *index_out);
+void *context_alloc(struct context *context, size_t bytes);
 /* Whether a reply with that many bytes of rows is within the limit. */
-bool work_may_reply(struct work *work, const struct request *request, size_t bytes);
-struct table *work_table(struct work *work, struct word name);
+bool context_may_reply(struct context *context, const struct request *request, size_t bytes);
+struct table *context_table(struct context *context, struct word name);
 
 /* ---- commands/keys.c ---- */
 
 struct key {
     struct table *table; /* NULL if it names none. */
-    size_t place;        /* In the table's keys. */
+    size_t position;     /* In the table's keys. */
 };
 
 /* Read the "table:id" keys of those requests that are not PACKED, in order, and share them out
  * among the work's tables. Each table gets room for found. */
-struct key *keys_gather(struct work *work, const struct request *requests, size_t count);
+struct key *keys_gather(struct context *context, const struct request *requests, size_t count);
 size_t keys_of(const struct request *request);
 /* Give each of the work's tables room for rows. */
-bool keys_lend_rows(struct work *work);
+bool keys_alloc_rows(struct context *context);
 
 /* ---- commands/packed.c ---- */
 
@@ -125,7 +128,7 @@ struct packed {
     size_t rows_bytes; /* A row for each key, or for each bag. */
 };
 
-bool packed_read(struct work *work, const struct request *request, struct packed *packed_out);
+bool packed_read(struct context *context, const struct request *request, struct packed *packed_out);
 
 /* ---- The commands themselves ---- */
 

@@ -13,22 +13,22 @@
 #include <sys/stat.h>
 
 enum { WRITER_DRAM_BYTES = 32 << 20, RETRY_S = 5 };
-#define LOOK_EVERY_S 0.2
+#define SCAN_EVERY_S 0.2
 
 struct file {
     char name[NAME_MAX + 1];
     off_t bytes;
     struct timespec changed;
-    bool steady;       /* It was the same at the last look, so it is not being copied in. */
-    bool spent;        /* Applied, or never to be. */
-    bool quiet;        /* That it does not fit is no news. */
-    bool arrived;      /* Since the start. */
-    uint64_t tried_at; /* The state that it did not fit. */
-    double due_s;      /* After a failure that may pass. */
+    bool is_stable;          /* It was the same at the last look, so it is not being copied in. */
+    bool is_finished;        /* Applied, or never to be. */
+    bool mismatch_is_logged; /* That it does not fit is no news. */
+    bool arrived;            /* Since the start. */
+    uint64_t tried_at;       /* The state that it did not fit. */
+    double due_s;            /* After a failure that may pass. */
     /* Its size at the start, or when it was applied. If it is copied in again and does not fit, it
      * is an old delta, and the store is not behind. */
     off_t old_bytes;
-    char trouble[TROUBLE_BYTES]; /* Why it holds the store back, or an empty string. */
+    char failure[TASK_ERROR_BYTES]; /* Why it holds the store back, or an empty string. */
 };
 
 struct deltas {
@@ -53,19 +53,19 @@ static int by_name(const void *name, const void *file)
     return strverscmp(name, ((const struct file *)file)->name);
 }
 
-static struct file look_at(const struct deltas *deltas, const char *name)
+static struct file stat_file(const struct deltas *deltas, const char *name)
 {
     char path[PATH_MAX];
     struct stat now = {0};
     snprintf(path, sizeof path, "%s/%s", deltas->folder, name);
-    struct file file = {.spent = stat(path, &now) != 0 || !S_ISREG(now.st_mode),
+    struct file file = {.is_finished = stat(path, &now) != 0 || !S_ISREG(now.st_mode),
                         .arrived = deltas->files != NULL};
     const struct file *before =
         deltas->files ? bsearch(name, deltas->files, deltas->count, sizeof file, by_name) : NULL;
     if (before && before->bytes == now.st_size &&
         memcmp(&before->changed, &now.st_ctim, sizeof now.st_ctim) == 0) {
         file = *before;
-        file.steady = true;
+        file.is_stable = true;
     }
     file.old_bytes = before ? before->old_bytes : deltas->files ? -1 : now.st_size;
     file.bytes = now.st_size;
@@ -74,7 +74,7 @@ static struct file look_at(const struct deltas *deltas, const char *name)
     return file;
 }
 
-static bool look(struct deltas *deltas)
+static bool scan_folder(struct deltas *deltas)
 {
     struct dirent **entries = NULL;
     int count = scandir(deltas->folder, &entries, is_candidate, versionsort);
@@ -84,7 +84,7 @@ static bool look(struct deltas *deltas)
         cli_fail("cannot list the deltas in '%s': %s", deltas->folder, strerror(error));
     deltas->list_error = error;
     for (int i = 0; i < count; i++) {
-        if (files) files[i] = look_at(deltas, entries[i]->d_name);
+        if (files) files[i] = stat_file(deltas, entries[i]->d_name);
         free(entries[i]);
     }
     free(entries);
@@ -105,18 +105,18 @@ struct deltas *deltas_open(const struct server_options *options)
     deltas->options.threads = 1;
     deltas->options.max_batch = 0;
     deltas->options.create = false;
-    if (!look(deltas) || !cli_engine_ok(embtier_open(&deltas->options, &deltas->writer))) {
+    if (!scan_folder(deltas) || !cli_engine_ok(embtier_open(&deltas->options, &deltas->writer))) {
         deltas_close(deltas);
         return NULL;
     }
     /* Most were applied long ago. If the store is behind them all, the last will say so. */
-    for (size_t i = 0; i + 1 < deltas->count; i++) deltas->files[i].quiet = true;
+    for (size_t i = 0; i + 1 < deltas->count; i++) deltas->files[i].mismatch_is_logged = true;
     return deltas;
 }
 
 /* Whether the file's refusal leaves the store behind. That of an old delta does not, nor that of a
  * file of another kind, such as a checksum or a marker. docs/internals/format.md has the magic. */
-static bool holds_back(const struct file *file, const char *path, embtier_status status)
+static bool leaves_store_behind(const struct file *file, const char *path, embtier_status status)
 {
     if (status == EMBTIER_MISMATCH) return file->bytes != file->old_bytes;
     FILE *stream = status == EMBTIER_CORRUPT ? fopen(path, "re") : NULL;
@@ -136,26 +136,26 @@ static embtier_status try_file(struct deltas *deltas, struct server *server, str
     if (status == EMBTIER_OK) status = embtier_apply_delta(deltas->writer, path);
     bool its_fault =
         status == EMBTIER_CORRUPT || status == EMBTIER_UNSUPPORTED || status == EMBTIER_NOT_FOUND;
-    file->spent = status == EMBTIER_OK || (deltas->writer && its_fault);
-    file->trouble[0] = '\0';
+    file->is_finished = status == EMBTIER_OK || (deltas->writer && its_fault);
+    file->failure[0] = '\0';
     if (status == EMBTIER_OK) file->old_bytes = file->bytes;
     if (status == EMBTIER_OK || status == EMBTIER_INTERRUPTED) return status;
 
-    if (holds_back(file, path, status))
-        snprintf(file->trouble, sizeof file->trouble, "'%s' is not applied: %s", file->name,
+    if (leaves_store_behind(file, path, status))
+        snprintf(file->failure, sizeof file->failure, "'%s' is not applied: %s", file->name,
                  embtier_last_error());
-    if (status != EMBTIER_MISMATCH || !file->quiet) {
+    if (status != EMBTIER_MISMATCH || !file->mismatch_is_logged) {
         cli_note("'%s' is not applied: %s", file->name, embtier_last_error());
-        server->counters.upkeep_errors += status != EMBTIER_MISMATCH || file->arrived;
+        server->counters.maintenance_errors += status != EMBTIER_MISMATCH || file->arrived;
     }
-    file->quiet = true;
+    file->mismatch_is_logged = true;
     if (status == EMBTIER_MISMATCH) file->tried_at = deltas->state;
-    if (status == EMBTIER_MISMATCH || file->spent) return EMBTIER_MISMATCH;
+    if (status == EMBTIER_MISMATCH || file->is_finished) return EMBTIER_MISMATCH;
     /* After a failed sync, only a new writer can go on. */
     embtier_stats stats;
     if (deltas->writer && embtier_get_stats(deltas->writer, &stats, sizeof stats) == EMBTIER_OK &&
         !stats.refusing_writes) {
-        file->spent = status != EMBTIER_IO && status != EMBTIER_NO_MEMORY;
+        file->is_finished = status != EMBTIER_IO && status != EMBTIER_NO_MEMORY;
         file->due_s = cli_seconds() + RETRY_S;
         return EMBTIER_MISMATCH;
     }
@@ -172,7 +172,7 @@ static bool apply_next(struct deltas *deltas, struct server *server)
     for (size_t i = 0; i < deltas->count && !server->stopping; i++) {
         size_t index = (deltas->next + i) % deltas->count;
         struct file *file = &deltas->files[index];
-        if (!file->steady || file->spent || file->tried_at == deltas->state ||
+        if (!file->is_stable || file->is_finished || file->tried_at == deltas->state ||
             cli_seconds() < file->due_s)
             continue;
         embtier_status status = try_file(deltas, server, file);
@@ -183,8 +183,8 @@ static bool apply_next(struct deltas *deltas, struct server *server)
         server->counters.deltas++;
         return true;
     }
-    server->counters.upkeep_errors += !look(deltas);
-    deltas->due_s = cli_seconds() + LOOK_EVERY_S;
+    server->counters.maintenance_errors += !scan_folder(deltas);
+    deltas->due_s = cli_seconds() + SCAN_EVERY_S;
     return false;
 }
 
@@ -197,15 +197,15 @@ static void report(struct deltas *deltas, struct server *server)
             stats.background_failures - deltas->writer_failures;
         deltas->writer_failures = stats.background_failures;
     }
-    char unlisted[TROUBLE_BYTES] = "";
+    char unlisted[TASK_ERROR_BYTES] = "";
     if (deltas->list_error)
         snprintf(unlisted, sizeof unlisted, "cannot list the deltas in '%s': %s", deltas->folder,
                  strerror(deltas->list_error));
-    const char *trouble = unlisted;
-    for (size_t i = 0; i < deltas->count && !*trouble; i++) trouble = deltas->files[i].trouble;
-    if (!*trouble && deltas->writer && embtier_check_health(deltas->writer) != EMBTIER_OK)
-        trouble = embtier_last_error();
-    server_set_trouble(server, CHORE_DELTAS, trouble);
+    const char *failure = unlisted;
+    for (size_t i = 0; i < deltas->count && !*failure; i++) failure = deltas->files[i].failure;
+    if (!*failure && deltas->writer && embtier_check_health(deltas->writer) != EMBTIER_OK)
+        failure = embtier_last_error();
+    server_set_task_error(server, TASK_DELTAS, failure);
 }
 
 bool deltas_apply_next(struct deltas *deltas, struct server *server)

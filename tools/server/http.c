@@ -42,7 +42,7 @@ static void on_metrics(struct evhttp_request *request, void *server)
     if (!server_password_is(server, (struct word){token, strlen(token)})) {
         evhttp_add_header(evhttp_request_get_output_headers(request), "WWW-Authenticate", "Bearer");
         reply_line(request, HTTP_UNAUTHORIZED, "send the server's password as a bearer token\n");
-    } else if (figures_print_metrics(server, &text)) {
+    } else if (metrics_print(server, &text)) {
         reply(request, HTTP_OK, buffer_front(&text), buffer_size(&text));
     } else {
         reply_line(request, HTTP_INTERNAL, "out of memory\n");
@@ -52,7 +52,7 @@ static void on_metrics(struct evhttp_request *request, void *server)
 
 static void on_ready(struct evhttp_request *request, void *server)
 {
-    char cause[TROUBLE_BYTES], line[TROUBLE_BYTES + 1];
+    char cause[TASK_ERROR_BYTES], line[TASK_ERROR_BYTES + 1];
     bool ready = server_is_ready(server, cause);
     snprintf(line, sizeof line, "%s\n", ready ? "ready" : cause);
     reply_line(request, ready ? HTTP_OK : HTTP_SERVUNAVAIL, line);

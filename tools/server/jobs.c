@@ -17,7 +17,8 @@ struct job *job_new(struct session *session, int protocol)
     return job;
 }
 
-size_t job_weigh(const struct server *server, const struct request *request, size_t text_bytes)
+size_t request_estimate_bytes(const struct server *server, const struct request *request,
+                              size_t text_bytes)
 {
     enum { OVERHEAD_BYTES = 64, REPORT_BYTES = 4096 };
     const struct command *command = request->command;
@@ -28,7 +29,7 @@ size_t job_weigh(const struct server *server, const struct request *request, siz
            (command->lane == LANE_READ && !command->run_many ? REPORT_BYTES : OVERHEAD_BYTES);
 }
 
-void job_add(struct job *job, const struct request *request, size_t text_bytes, size_t weight)
+void job_add(struct job *job, const struct request *request, size_t text_bytes, size_t estimate)
 {
     const struct command *command = request->command;
     buffer_add(&job->text, request->text, text_bytes);
@@ -37,13 +38,13 @@ void job_add(struct job *job, const struct request *request, size_t text_bytes, 
                sizeof(struct entry));
     job->reply.failed |= job->text.failed || job->spans.failed || job->entries.failed;
     job->count++;
-    job->weight_bytes += weight;
+    job->estimated_bytes += estimate;
     if (command->lane > job->lane) job->lane = command->lane;
     job->isolated |= (command->traits & ISOLATED && keys_of(request) > 1) ||
                      (job->transaction && job->lane == LANE_WRITE);
-    job->once |= command->traits & ALONE;
+    job->no_rerun |= command->traits & OWN_JOB;
     job->many_calls |= job->transaction;
-    job->grows |= command->lane == LANE_WRITE && !(command->traits & FREES);
+    job->adds_rows |= command->lane == LANE_WRITE && !(command->traits & ADDS_NO_ROWS);
     job->saves |= command->run == run_save;
 }
 
@@ -73,7 +74,7 @@ void jobs_take(struct jobs *from, struct jobs *batch_out)
     size_t taken = 0;
     for (struct job *job; (job = STAILQ_FIRST(from));) {
         const struct job *first = STAILQ_FIRST(batch_out);
-        taken += job->weight_bytes;
+        taken += job->estimated_bytes;
         if (first && (taken > BATCH_BYTES || job->isolated != first->isolated)) return;
         STAILQ_REMOVE_HEAD(from, link);
         STAILQ_INSERT_TAIL(batch_out, job, link);
@@ -84,40 +85,40 @@ void jobs_take(struct jobs *from, struct jobs *batch_out)
 
 /* While commits fail, only the writes that free space run. A transaction is refused whole, since
  * to run its removals alone would tear it. */
-static bool may_write(struct work *work, const struct request *request)
+static bool may_write(struct context *context, const struct request *request)
 {
     const struct job *job = request->job;
-    bool grows = job->transaction ? job->grows : !(request->command->traits & FREES);
-    return !grows || !work->refusal[0] || work_fail(work, "%s", work->refusal);
+    bool adds_rows = job->transaction ? job->adds_rows : !(request->command->traits & ADDS_NO_ROWS);
+    return !adds_rows || !context->refusal[0] || context_fail(context, "%s", context->refusal);
 }
 
 /* Halving finds the requests that fail, and keeps the others in few calls. */
-static void run_together(struct work *work, const struct request *requests, size_t count)
+static void run_together(struct context *context, const struct request *requests, size_t count)
 {
     const struct command *command = requests->command;
-    bool ok =
-        (command->lane == LANE_WRITE ? may_write(work, requests)
-                                     : work_may_reply(work, requests, 0)) &&
-        (command->run ? command->run(work, requests) : command->run_many(work, requests, count));
-    work_clear(work);
-    if (ok || work->would_wait) return;
+    bool ok = (command->lane == LANE_WRITE ? may_write(context, requests)
+                                           : context_may_reply(context, requests, 0)) &&
+              (command->run ? command->run(context, requests)
+                            : command->run_many(context, requests, count));
+    context_clear(context);
+    if (ok || context->would_wait) return;
     if (count > 1) {
-        run_together(work, requests, count / 2);
-        if (!work->would_wait) run_together(work, requests + count / 2, count - count / 2);
+        run_together(context, requests, count / 2);
+        if (!context->would_wait) run_together(context, requests + count / 2, count - count / 2);
         return;
     }
     requests->job->many_calls = true; /* Its table may have been replaced just now. */
-    work->server->counters.errors++;
-    resp_error(&requests->job->reply, work->error);
+    context->server->counters.errors++;
+    resp_error(&requests->job->reply, context->error);
 }
 
-static bool join(const struct request *a, const struct request *b)
+static bool can_coalesce(const struct request *a, const struct request *b)
 {
     return a->command->run_many && a->command->run_many == b->command->run_many;
 }
 
 /* Run the jobs from first up to end. A client whose reply has failed will be dropped. */
-static void run_range(struct work *work, struct job *first, const struct job *end)
+static void run_range(struct context *context, struct job *first, const struct job *end)
 {
     size_t count = 0;
     for (const struct job *job = first; job != end; job = STAILQ_NEXT(job, link))
@@ -139,102 +140,103 @@ static void run_range(struct work *work, struct job *first, const struct job *en
             spans += entries[i].count;
         }
     }
-    for (size_t begin = 0, next = 1; begin < count && !work->would_wait; begin = next++) {
-        while (next < count && join(&requests[begin], &requests[next])) next++;
-        run_together(work, requests + begin, next - begin);
+    for (size_t begin = 0, next = 1; begin < count && !context->would_wait; begin = next++) {
+        while (next < count && can_coalesce(&requests[begin], &requests[next])) next++;
+        run_together(context, requests + begin, next - begin);
     }
     free(requests);
 }
 
 /* How far the rows have changed. changes counts all that may come between two calls of the engine,
  * and isolated_writes those that one call might see half of. */
-struct moment {
+struct change_counts {
     uint64_t changes, isolated_writes;
 };
 
-static struct moment moment_now(const struct server *server)
+static struct change_counts read_change_counts(const struct server *server)
 {
     embtier_stats stats = {0};
     if (server->options.follow) embtier_get_stats(server->store, &stats, sizeof stats);
-    return (struct moment){2 * stats.commit + server->writes, server->isolated_writes};
+    return (struct change_counts){2 * stats.commit + server->writes, server->isolated_writes};
 }
 
 /* Readers take no lock, since they may wait long for the SSD. A job that may have seen half of a
  * change runs again, with its rows now cached, and this time holds changes off. */
-static void run_reading(struct work *work, struct job *first)
+static void run_reading(struct context *context, struct job *first)
 {
-    struct server *server = work->server;
-    struct moment before = moment_now(server);
-    run_range(work, first, NULL);
-    struct moment after = moment_now(server);
+    struct server *server = context->server;
+    struct change_counts before = read_change_counts(server);
+    run_range(context, first, NULL);
+    struct change_counts after = read_change_counts(server);
     bool changed = before.changes != after.changes || before.changes % 2;
     bool torn = before.isolated_writes != after.isolated_writes || before.isolated_writes % 2;
     for (struct job *job = first; job; job = STAILQ_NEXT(job, link)) {
-        if (job->once || !(torn || (changed && job->many_calls))) continue;
-        pthread_mutex_lock(&server->changing);
-        run_range(work, job, STAILQ_NEXT(job, link));
-        pthread_mutex_unlock(&server->changing);
+        if (job->no_rerun || !(torn || (changed && job->many_calls))) continue;
+        pthread_mutex_lock(&server->change_lock);
+        run_range(context, job, STAILQ_NEXT(job, link));
+        pthread_mutex_unlock(&server->change_lock);
     }
 }
 
 /* After a failed commit, a write that needs space runs only if that commit now succeeds. Its
  * client then gets an error that changed nothing, rather than one more write that is not durable.
  */
-static void choose_refusal(struct work *work, const struct job *first)
+static void choose_refusal(struct context *context, const struct job *first)
 {
-    struct server *server = work->server;
-    bool grows = false;
-    for (const struct job *job = first; job; job = STAILQ_NEXT(job, link)) grows |= job->grows;
-    work->refusal[0] = '\0';
-    if (grows && server->commit_failed && !server->options.defers_commits &&
-        !work_ok_or(work, server_commit(server), "nothing was written, since commits fail: "))
-        memcpy(work->refusal, work->error, sizeof work->refusal);
+    struct server *server = context->server;
+    bool adds_rows = false;
+    for (const struct job *job = first; job; job = STAILQ_NEXT(job, link))
+        adds_rows |= job->adds_rows;
+    context->refusal[0] = '\0';
+    if (adds_rows && server->commit_failed && !server->options.defers_commits &&
+        !context_ok_or(context, server_commit(server), "nothing was written, since commits fail: "))
+        memcpy(context->refusal, context->error, sizeof context->refusal);
 }
 
-static void run_writing(struct work *work, struct job *first)
+static void run_writing(struct context *context, struct job *first)
 {
-    struct server *server = work->server;
-    pthread_mutex_lock(&server->writing);
-    choose_refusal(work, first);
-    pthread_mutex_lock(&server->changing);
+    struct server *server = context->server;
+    pthread_mutex_lock(&server->write_lock);
+    choose_refusal(context, first);
+    pthread_mutex_lock(&server->change_lock);
     server->writes++;
     server->isolated_writes += first->isolated;
-    run_range(work, first, NULL);
+    run_range(context, first, NULL);
     server->isolated_writes += first->isolated;
     server->writes++;
-    pthread_mutex_unlock(&server->changing);
-    pthread_mutex_unlock(&server->writing);
+    pthread_mutex_unlock(&server->change_lock);
+    pthread_mutex_unlock(&server->write_lock);
 }
 
 /* With changes held off, the store's gate stays open, so no call of the engine waits for it. */
-static bool run_unless_waiting(struct work *work, struct job *first)
+static bool run_unless_waiting(struct context *context, struct job *first)
 {
-    if (pthread_mutex_trylock(&work->server->changing) != 0) return false;
-    run_range(work, first, NULL);
-    pthread_mutex_unlock(&work->server->changing);
-    bool done = !work->would_wait;
-    work->would_wait = false;
+    if (pthread_mutex_trylock(&context->server->change_lock) != 0) return false;
+    run_range(context, first, NULL);
+    pthread_mutex_unlock(&context->server->change_lock);
+    bool done = !context->would_wait;
+    context->would_wait = false;
     return done;
 }
 
-bool jobs_run(struct work *work, struct jobs *jobs)
+bool jobs_run(struct context *context, struct jobs *jobs)
 {
     struct job *first = STAILQ_FIRST(jobs);
     if (first->lane == LANE_LOOP)
-        run_range(work, first, NULL);
-    else if (!work->may_wait)
-        return run_unless_waiting(work, first);
+        run_range(context, first, NULL);
+    else if (!context->may_wait)
+        return run_unless_waiting(context, first);
     else if (first->lane == LANE_WRITE)
-        run_writing(work, first);
+        run_writing(context, first);
     else
-        run_reading(work, first);
+        run_reading(context, first);
     return true;
 }
 
 /* ---- Committing ---- */
 
 /* Put the error in place of each reply that acknowledges a write. */
-static void retract(struct server *server, struct job *job, const char *error)
+static void replace_acknowledgements(struct server *server, struct job *job, const char *error)
 {
     const char *at = buffer_front(&job->reply);
     if (!at || job->reply.failed) return;
@@ -262,18 +264,18 @@ static bool waits_for_commit(const struct server *server, const struct job *job)
 }
 
 /* A write that changed nothing waits for the others' changes too, since its reply rests on them. */
-void jobs_commit(struct work *work, struct jobs *jobs)
+void jobs_commit(struct context *context, struct jobs *jobs)
 {
-    struct server *server = work->server;
+    struct server *server = context->server;
     struct job *first = STAILQ_FIRST(jobs);
     while (first && !waits_for_commit(server, first)) first = STAILQ_NEXT(first, link);
     if (!first) return;
-    pthread_mutex_lock(&server->writing);
+    pthread_mutex_lock(&server->write_lock);
     embtier_status status = server_commit(server);
-    pthread_mutex_unlock(&server->writing);
-    if (work_ok(work, status)) return;
+    pthread_mutex_unlock(&server->write_lock);
+    if (context_ok(context, status)) return;
 
-    char cause[TROUBLE_BYTES], unsaved[sizeof work->error];
+    char cause[TASK_ERROR_BYTES], unsaved[sizeof context->error];
     snprintf(cause, sizeof cause, "%s", embtier_last_error());
     embtier_stats stats = {0};
     embtier_get_stats(server->store, &stats, sizeof stats);
@@ -284,5 +286,6 @@ void jobs_commit(struct work *work, struct jobs *jobs)
                  : "so a crash may undo it until the server has committed; do not send it again",
              cause);
     for (struct job *job = first; job; job = STAILQ_NEXT(job, link))
-        if (waits_for_commit(server, job)) retract(server, job, job->saves ? work->error : unsaved);
+        if (waits_for_commit(server, job))
+            replace_acknowledgements(server, job, job->saves ? context->error : unsaved);
 }

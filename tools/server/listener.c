@@ -7,7 +7,7 @@ static void resume(int socket, short what, void *listener)
     evconnlistener_enable(listener);
 }
 
-static void rest(struct evconnlistener *listener, void *context)
+static void pause_accepting(struct evconnlistener *listener, void *context)
 {
     (void)context;
     if (event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume, listener,
@@ -20,6 +20,6 @@ struct evconnlistener *listener_new(struct event_base *base, int socket,
 {
     struct evconnlistener *listener =
         evconnlistener_new(base, on_accept, context, LEV_OPT_CLOSE_ON_EXEC, 0, socket);
-    if (listener) evconnlistener_set_error_cb(listener, rest);
+    if (listener) evconnlistener_set_error_cb(listener, pause_accepting);
     return listener;
 }

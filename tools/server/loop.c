@@ -10,7 +10,7 @@
 #include <signal.h>
 
 /* How long replies may take to go out after a signal. */
-enum { WIND_DOWN_S = 3 };
+enum { DRAIN_S = 3 };
 
 /* After an answer the loop polls for this long, since waking takes longer than a lookup. */
 #define POLL_S 200e-6
@@ -25,8 +25,8 @@ struct loop {
     struct evconnlistener *listener;
     struct clients *clients;
     struct http *http;
-    pthread_t upkeep;
-    bool upkeep_started;
+    pthread_t maintenance;
+    bool maintenance_started;
 };
 
 static void on_accept(struct evconnlistener *listener, int socket, struct sockaddr *address,
@@ -42,8 +42,8 @@ static void on_signal(int number, short what, void *argument)
     struct loop *loop = argument;
     loop->server.stopping = true;
     evconnlistener_disable(loop->listener);
-    clients_wind_down(loop->clients);
-    event_base_loopexit(loop->base, &(struct timeval){WIND_DOWN_S, 0});
+    clients_drain(loop->clients);
+    event_base_loopexit(loop->base, &(struct timeval){DRAIN_S, 0});
 }
 
 static bool start(struct loop *loop)
@@ -63,8 +63,9 @@ static bool start(struct loop *loop)
         if (!loop->signals[i] || event_add(loop->signals[i], NULL) != 0) return false;
     }
     if (server->options.metrics_listener >= 0 && !(loop->http = http_start(server))) return false;
-    loop->upkeep_started = pthread_create(&loop->upkeep, NULL, upkeep_run, server) == 0;
-    return loop->listener && loop->upkeep_started;
+    loop->maintenance_started =
+        pthread_create(&loop->maintenance, NULL, maintenance_run, server) == 0;
+    return loop->listener && loop->maintenance_started;
 }
 
 /* The signals stay caught until after the commit. */
@@ -75,7 +76,7 @@ static int finish(struct loop *loop, int status)
     if (loop->listener) evconnlistener_free(loop->listener);
     clients_free(loop->clients);
     http_stop(loop->http);
-    if (loop->upkeep_started) pthread_join(loop->upkeep, NULL);
+    if (loop->maintenance_started) pthread_join(loop->maintenance, NULL);
     server_destroy(server);
     deltas_close(server->deltas);
     if (!cli_engine_ok(embtier_close(server->store))) status = CLI_FAILED;
@@ -104,7 +105,7 @@ int server_run(const struct server_options *options, void (*on_ready)(const stru
     on_ready(server);
     double answered_s = 0;
     while (!server->stopping ||
-           (clients_owe_replies(loop.clients) && !event_base_got_exit(loop.base))) {
+           (clients_have_pending_replies(loop.clients) && !event_base_got_exit(loop.base))) {
         bool polls = cli_seconds() - answered_s < POLL_S;
         if (polls) sched_yield();
         if (event_base_loop(loop.base, EVLOOP_ONCE | (polls ? EVLOOP_NONBLOCK : 0)) < 0)

@@ -7,19 +7,19 @@ enum { TICK_US = 50000, RETRY_S = 1 };
 
 static void follow(struct server *server)
 {
-    pthread_mutex_lock(&server->changing);
+    pthread_mutex_lock(&server->change_lock);
     embtier_status status = embtier_refresh(server->store);
-    pthread_mutex_unlock(&server->changing);
-    server_conclude(server, CHORE_FOLLOW, status,
-                    "move to the newest commit, so the last is still served");
+    pthread_mutex_unlock(&server->change_lock);
+    server_record_task(server, TASK_FOLLOW, status,
+                       "move to the newest commit, so the last is still served");
     server_measure_rows(server);
 }
 
 static void commit(struct server *server)
 {
-    pthread_mutex_lock(&server->writing);
+    pthread_mutex_lock(&server->write_lock);
     server_commit(server);
-    pthread_mutex_unlock(&server->writing);
+    pthread_mutex_unlock(&server->write_lock);
 }
 
 static bool is_stopping(void *server)
@@ -27,17 +27,17 @@ static bool is_stopping(void *server)
     return ((struct server *)server)->stopping;
 }
 
-void *upkeep_run(void *argument)
+void *maintenance_run(void *argument)
 {
     struct server *server = argument;
     const struct server_options *options = &server->options;
-    enum chore chore = options->follow ? CHORE_FOLLOW : CHORE_COMMIT;
+    enum task task = options->follow ? TASK_FOLLOW : TASK_COMMIT;
     double tried_s = cli_seconds();
     embtier_set_interrupt_check(is_stopping, server);
     while (!server->stopping) {
         bool applied = server->deltas && deltas_apply_next(server->deltas, server);
         /* A failed commit is tried again here, whoever made it, so that it needs no new write. */
-        bool failing = server_has_trouble(server, chore);
+        bool failing = server_task_is_failing(server, task);
         bool scheduled = options->follow || options->commit_every_s > 0;
         if ((failing || scheduled) &&
             cli_seconds() - tried_s >= (failing ? RETRY_S : options->commit_every_s)) {

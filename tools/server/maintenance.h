@@ -1,11 +1,11 @@
 /* The work that no client asks for: following commits or deltas, and committing at an interval. */
-#ifndef EMBTIER_SERVER_UPKEEP_H
-#define EMBTIER_SERVER_UPKEEP_H
+#ifndef EMBTIER_SERVER_MAINTENANCE_H
+#define EMBTIER_SERVER_MAINTENANCE_H
 
 #include "server.h"
 
 /* A thread's function, given the server. It returns soon after that is stopping. */
-void *upkeep_run(void *server);
+void *maintenance_run(void *server);
 
 /* ---- deltas.c ---- */
 

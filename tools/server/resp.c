@@ -58,7 +58,7 @@ __attribute__((format(printf, 2, 3))) static enum parse_result refuse(struct par
 
 static bool add_word(struct parser *parser, size_t offset, size_t bytes)
 {
-    struct span *span = (struct span *)buffer_room(&parser->spans, sizeof *span);
+    struct span *span = (struct span *)buffer_reserve(&parser->spans, sizeof *span);
     if (!span) return false;
     *span = (struct span){(uint32_t)offset, (uint32_t)bytes};
     parser->spans.end += sizeof *span;
@@ -180,7 +180,7 @@ void resp_number(struct buffer *reply, char type, int64_t number)
 static void add_line(struct buffer *reply, char type, const char *text)
 {
     size_t bytes = strlen(text);
-    char *line = buffer_room(reply, bytes + 3);
+    char *line = buffer_reserve(reply, bytes + 3);
     if (!line) return;
     *line++ = type;
     for (; *text; text++) *line++ = iscntrl((unsigned char)*text) ? ' ' : *text;

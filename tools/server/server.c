@@ -8,9 +8,9 @@
 
 bool server_init(struct server *server)
 {
-    pthread_mutex_init(&server->writing, NULL);
-    pthread_mutex_init(&server->changing, NULL);
-    pthread_mutex_init(&server->troubles_lock, NULL);
+    pthread_mutex_init(&server->write_lock, NULL);
+    pthread_mutex_init(&server->change_lock, NULL);
+    pthread_mutex_init(&server->task_errors_lock, NULL);
     server->start_s = cli_seconds();
     server_measure_rows(server);
     server->cursors = cursors_new();
@@ -52,50 +52,51 @@ embtier_status server_commit(struct server *server)
     server->unsaved = server->commit_failed = status != EMBTIER_OK;
     /* With --commit-every 0 only SAVE commits, and its client hears of the failure. */
     if (!server->options.defers_commits || server->options.commit_every_s > 0)
-        server_conclude(server, CHORE_COMMIT, status, "commit");
+        server_record_task(server, TASK_COMMIT, status, "commit");
     return status;
 }
 
-bool server_set_trouble(struct server *server, enum chore chore, const char *trouble)
+bool server_set_task_error(struct server *server, enum task task, const char *failure)
 {
-    pthread_mutex_lock(&server->troubles_lock);
-    bool news = strncmp(trouble, server->troubles[chore], TROUBLE_BYTES - 1) != 0;
-    if (news) snprintf(server->troubles[chore], TROUBLE_BYTES, "%s", trouble);
-    pthread_mutex_unlock(&server->troubles_lock);
-    return news;
+    pthread_mutex_lock(&server->task_errors_lock);
+    bool changed = strncmp(failure, server->task_errors[task], TASK_ERROR_BYTES - 1) != 0;
+    if (changed) snprintf(server->task_errors[task], TASK_ERROR_BYTES, "%s", failure);
+    pthread_mutex_unlock(&server->task_errors_lock);
+    return changed;
 }
 
-void server_conclude(struct server *server, enum chore chore, embtier_status status,
-                     const char *what)
+void server_record_task(struct server *server, enum task task, embtier_status status,
+                        const char *what)
 {
     if (status == EMBTIER_INTERRUPTED) return;
     bool failed = status != EMBTIER_OK;
-    char trouble[TROUBLE_BYTES] = "";
-    if (failed) snprintf(trouble, sizeof trouble, "cannot %s: %s", what, embtier_last_error());
-    server->counters.upkeep_errors += failed;
-    if (server_set_trouble(server, chore, trouble) && failed) cli_note("%s", trouble);
+    char failure[TASK_ERROR_BYTES] = "";
+    if (failed) snprintf(failure, sizeof failure, "cannot %s: %s", what, embtier_last_error());
+    server->counters.maintenance_errors += failed;
+    if (server_set_task_error(server, task, failure) && failed) cli_note("%s", failure);
 }
 
-bool server_has_trouble(struct server *server, enum chore chore)
+bool server_task_is_failing(struct server *server, enum task task)
 {
-    pthread_mutex_lock(&server->troubles_lock);
-    bool has_trouble = server->troubles[chore][0] != '\0';
-    pthread_mutex_unlock(&server->troubles_lock);
-    return has_trouble;
+    pthread_mutex_lock(&server->task_errors_lock);
+    bool is_failing = server->task_errors[task][0] != '\0';
+    pthread_mutex_unlock(&server->task_errors_lock);
+    return is_failing;
 }
 
-bool server_is_ready(struct server *server, char cause_out[TROUBLE_BYTES])
+bool server_is_ready(struct server *server, char cause_out[TASK_ERROR_BYTES])
 {
     embtier_stats stats = {0};
     embtier_get_stats(server->store, &stats, sizeof stats);
     const char *cause = server->stopping ? "stopping" : "";
-    pthread_mutex_lock(&server->troubles_lock);
-    for (size_t chore = 0; chore < CHORE_COUNT && !*cause; chore++) cause = server->troubles[chore];
-    snprintf(cause_out, TROUBLE_BYTES, "%s", cause);
-    pthread_mutex_unlock(&server->troubles_lock);
+    pthread_mutex_lock(&server->task_errors_lock);
+    for (size_t task = 0; task < TASK_COUNT && !*cause; task++) cause = server->task_errors[task];
+    snprintf(cause_out, TASK_ERROR_BYTES, "%s", cause);
+    pthread_mutex_unlock(&server->task_errors_lock);
     if (!*cause_out && embtier_check_health(server->store) != EMBTIER_OK)
-        snprintf(cause_out, TROUBLE_BYTES, "%s", embtier_last_error());
-    if (!*cause_out && stats.reloading) snprintf(cause_out, TROUBLE_BYTES, "reloading the hot set");
+        snprintf(cause_out, TASK_ERROR_BYTES, "%s", embtier_last_error());
+    if (!*cause_out && stats.reloading)
+        snprintf(cause_out, TASK_ERROR_BYTES, "reloading the hot set");
     /* A path may hold a line break, and INFO has a line for each field. */
     for (char *at = cause_out; (at = strpbrk(at, "\r\n"));) *at = ' ';
     return !*cause_out;

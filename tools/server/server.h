@@ -5,8 +5,8 @@
  * together run together: on the loop if their rows are all in memory, and otherwise on a worker.
  * One worker does all the writing: it runs the writes that wait, commits once for all of them, and
  * only then hands back their replies. A last thread follows commits, or makes the timed ones. */
-#ifndef EMBTIER_SERVER_H
-#define EMBTIER_SERVER_H
+#ifndef EMBTIER_SERVER_SERVER_H
+#define EMBTIER_SERVER_SERVER_H
 
 #include "resp.h"
 #include "tools/common/cli.h"
@@ -50,16 +50,16 @@ struct job {
     struct buffer text, spans, entries, reply;
     struct buffer trailer; /* The replies between this job's and the next's, which needed no job. */
     size_t count;
-    size_t weight_bytes; /* The most that its requests and their rows may come to. */
+    size_t estimated_bytes; /* The most that its requests and their rows may come to. */
     enum lane lane;
     int protocol;
     bool transaction;
     bool isolated;   /* No other client may see half of its writes. */
     bool many_calls; /* A change between two of its engine calls would show. */
-    bool once;       /* It may not run again. */
-    bool grows;      /* It has a write that needs disk space. */
+    bool no_rerun;   /* It may not run again. */
+    bool adds_rows;  /* It has a write that needs disk space. */
     bool saves;      /* It is a SAVE. */
-    bool follows;    /* It is the next of another job. */
+    bool is_chained; /* It is the next of another job. */
     double start_s;
 };
 STAILQ_HEAD(jobs, job);
@@ -77,13 +77,13 @@ enum { LATENCY_STEPS = 16 };
 struct server_counters {
     _Atomic uint64_t clients, connections, refused_clients, dropped_clients, queued_bytes;
     _Atomic uint64_t requests, errors, batches, bytes_in, bytes_out;
-    _Atomic uint64_t deltas, upkeep_errors, delta_writer_failures;
+    _Atomic uint64_t deltas, maintenance_errors, delta_writer_failures;
     _Atomic uint64_t latencies[LATENCY_STEPS + 1], latency_ns;
 };
 
 /* The kinds of work that the server does beside answering. */
-enum chore { CHORE_COMMIT, CHORE_FOLLOW, CHORE_DELTAS, CHORE_COUNT };
-enum { TROUBLE_BYTES = 768 };
+enum task { TASK_COMMIT, TASK_FOLLOW, TASK_DELTAS, TASK_COUNT };
+enum { TASK_ERROR_BYTES = 768 };
 
 struct server {
     struct server_options options;
@@ -95,17 +95,17 @@ struct server {
 
     /* Held over a batch of writes and over a commit, which therefore holds whole jobs. No lookup
      * takes it. It is taken before changing, and it guards the two flags. */
-    pthread_mutex_t writing;
+    pthread_mutex_t write_lock;
     bool unsaved;       /* The store has changed since its last commit. */
     bool commit_failed; /* The last try to commit those changes failed. */
     /* Held while rows change: by the writing worker, and in a move to another commit. */
-    pthread_mutex_t changing;
+    pthread_mutex_t change_lock;
     /* Each rises before and after a batch of such jobs, so it is odd during one. */
     _Atomic uint64_t writes, isolated_writes;
 
     /* Why each chore is failing, or an empty string. */
-    pthread_mutex_t troubles_lock;
-    char troubles[CHORE_COUNT][TROUBLE_BYTES];
+    pthread_mutex_t task_errors_lock;
+    char task_errors[TASK_COUNT][TASK_ERROR_BYTES];
 
     struct cursors *cursors;
     struct deltas *deltas;
@@ -132,14 +132,14 @@ size_t server_row_bytes(const embtier_table_info *info);
 embtier_status server_commit(struct server *server);
 /* Record why a chore is failing, or with an empty string that it works. Gives whether that is
  * news. */
-bool server_set_trouble(struct server *server, enum chore chore, const char *trouble);
+bool server_set_task_error(struct server *server, enum task task, const char *failure);
 /* Record how a try at a chore went. A failure is counted, and logged as "cannot <what>" unless it
  * repeats the last. */
-void server_conclude(struct server *server, enum chore chore, embtier_status status,
-                     const char *what);
-bool server_has_trouble(struct server *server, enum chore chore);
+void server_record_task(struct server *server, enum task task, embtier_status status,
+                        const char *what);
+bool server_task_is_failing(struct server *server, enum task task);
 /* Whether it should be sent requests. If not, cause_out says why. It does no I/O. */
-bool server_is_ready(struct server *server, char cause_out[TROUBLE_BYTES]);
+bool server_is_ready(struct server *server, char cause_out[TASK_ERROR_BYTES]);
 bool server_password_is(const struct server *server, struct word given);
 
 /* ---- commands/cursors.c ---- */
@@ -150,8 +150,8 @@ void cursors_free(struct cursors *cursors);
 
 /* ---- commands/figures.c ---- */
 
-void figures_note_latency(struct server *server, double seconds, size_t requests);
+void metrics_record_latency(struct server *server, double seconds, size_t requests);
 /* In Prometheus's text format. */
-bool figures_print_metrics(struct server *server, struct buffer *text);
+bool metrics_print(struct server *server, struct buffer *text);
 
 #endif

@@ -6,7 +6,7 @@
 void session_init(struct session *session, const struct server *server, uint64_t id)
 {
     *session = (struct session){
-        .id = id, .protocol = 2, .authenticated = !server->options.password, .starved = true};
+        .id = id, .protocol = 2, .authenticated = !server->options.password, .needs_input = true};
 }
 
 void session_destroy(struct session *session)
@@ -14,17 +14,17 @@ void session_destroy(struct session *session)
     buffer_free(&session->input);
     buffer_free(&session->output);
     buffer_free(&session->parser.spans);
-    job_free(session->queued);
-    session->queued = NULL;
+    job_free(session->multi_job);
+    session->multi_job = NULL;
 }
 
 size_t session_bytes(const struct session *session)
 {
     return buffer_size(&session->input) + buffer_size(&session->output) +
-           buffer_size(&session->parser.spans) + job_bytes(session->queued);
+           buffer_size(&session->parser.spans) + job_bytes(session->multi_job);
 }
 
-static void fail_unknown(struct work *work, const struct request *request)
+static void fail_unknown(struct context *context, const struct request *request)
 {
     enum { SHOWN = 128 };
     char shown[2 * SHOWN] = "";
@@ -33,32 +33,34 @@ static void fail_unknown(struct work *work, const struct request *request)
         if (word.bytes > SHOWN - length) word.bytes = SHOWN - length;
         length += (size_t)sprintf(shown + length, "'%.*s' ", WORD_SHOWN(word));
     }
-    work_fail(work, "ERR unknown command '%.*s', with args beginning with: %s",
-              WORD_SHOWN(request_word(request, 0)), shown);
+    context_fail(context, "ERR unknown command '%.*s', with args beginning with: %s",
+                 WORD_SHOWN(request_word(request, 0)), shown);
 }
 
-static bool may_run(const struct session *session, struct work *work, const struct request *request)
+static bool may_run(const struct session *session, struct context *context,
+                    const struct request *request)
 {
-    const struct server_options *options = &work->server->options;
+    const struct server_options *options = &context->server->options;
     const struct command *command = request->command;
     if (!command) {
-        fail_unknown(work, request);
+        fail_unknown(context, request);
         return false;
     }
     int count = (int)request->count;
     if (command->arity > 0 ? count != command->arity : count < -command->arity)
-        return work_fail_arity(work, command->name);
+        return context_fail_arity(context, command->name);
     if (!session->authenticated && !(command->traits & NO_AUTH))
-        return work_fail(work, "NOAUTH Authentication required.");
+        return context_fail(context, "NOAUTH Authentication required.");
     if (command->lane == LANE_WRITE && !options->writable)
-        return work_fail(work, "READONLY You can't write against a read only replica. This server "
-                               "was started without --writable.");
-    if (!session->queued || command->traits & STEERS) return true;
-    if (command->traits & ALONE)
-        return work_fail(work, "ERR Command not allowed inside a transaction");
-    return job_bytes(session->queued) + session->parser.position <= options->max_request_bytes ||
-           work_fail(
-               work,
+        return context_fail(context,
+                            "READONLY You can't write against a read only replica. This server "
+                            "was started without --writable.");
+    if (!session->multi_job || command->traits & NEVER_QUEUED) return true;
+    if (command->traits & OWN_JOB)
+        return context_fail(context, "ERR Command not allowed inside a transaction");
+    return job_bytes(session->multi_job) + session->parser.position <= options->max_request_bytes ||
+           context_fail(
+               context,
                "ERR the transaction is past the limit of %s; split it, or raise --max-request",
                cli_bytes(options->max_request_bytes).text);
 }
@@ -67,12 +69,12 @@ static void refuse(struct session *session, struct server *server, const char *m
 {
     server->counters.errors++;
     resp_error(&session->output, message);
-    session->spoiled = true;
+    session->multi_failed = true;
 }
 
 void session_finish(struct session *session, struct server *server, struct job *job)
 {
-    figures_note_latency(server, cli_seconds() - job->start_s, job->count);
+    metrics_record_latency(server, cli_seconds() - job->start_s, job->count);
     buffer_move(&session->output, &job->reply);
     buffer_move(&session->output, &job->trailer);
     job_free(job);
@@ -83,9 +85,10 @@ static bool parse(struct session *session, const struct server *server, struct r
     struct parser *parser = &session->parser;
     const char *text = buffer_front(&session->input);
     /* Without the password, nobody gets to fill memory. */
-    size_t limit = session->authenticated ? server->options.max_request_bytes : STRANGER_BYTES;
+    size_t limit =
+        session->authenticated ? server->options.max_request_bytes : MAX_UNAUTHENTICATED_BYTES;
     enum parse_result result = resp_parse(parser, text, buffer_size(&session->input), limit);
-    session->starved = result == PARSE_MORE;
+    session->needs_input = result == PARSE_MORE;
     if (result != PARSE_DONE) return false;
     *request_out =
         (struct request){text, (const struct span *)parser->spans.data, .count = parser->count};
@@ -102,65 +105,66 @@ static bool is_http(const struct request *request)
 
 /* Take the request into the job or a transaction, or answer it. Gives false if it must wait until
  * the job has run. */
-static bool take(struct session *session, struct work *work, const struct request *request,
+static bool take(struct session *session, struct context *context, const struct request *request,
                  struct job **job)
 {
-    if (!may_run(session, work, request)) {
+    if (!may_run(session, context, request)) {
         if (*job) return false;
         session->closing = is_http(request);
-        if (!session->closing) refuse(session, work->server, work->error);
+        if (!session->closing) refuse(session, context->server, context->error);
         return true;
     }
-    size_t bytes = session->parser.position, weight = job_weigh(work->server, request, bytes);
+    size_t bytes = session->parser.position,
+           estimate = request_estimate_bytes(context->server, request, bytes);
     unsigned traits = request->command->traits;
-    if (session->queued && !(traits & STEERS)) {
-        job_add(session->queued, request, bytes, weight);
+    if (session->multi_job && !(traits & NEVER_QUEUED)) {
+        job_add(session->multi_job, request, bytes, estimate);
         resp_status(&session->output, "QUEUED");
         return true;
     }
-    if (*job && (traits & ALONE || (*job)->weight_bytes + weight > JOB_BYTES)) return false;
+    if (*job && (traits & OWN_JOB || (*job)->estimated_bytes + estimate > JOB_BYTES)) return false;
     if (!*job) *job = job_new(session, session->protocol);
     if (*job)
-        job_add(*job, request, bytes, weight);
+        job_add(*job, request, bytes, estimate);
     else
         session->output.failed = true;
     return true;
 }
 
 /* Pack requests into a job. NULL if all that there were have been answered. */
-static struct job *pack(struct session *session, struct work *work)
+static struct job *pack(struct session *session, struct context *context)
 {
     struct job *job = NULL;
     struct request request;
     while (!session->closing && buffer_size(&session->output) < SESSION_BACKLOG_BYTES &&
-           parse(session, work->server, &request)) {
-        if (request.count > 0 && !take(session, work, &request, &job)) break;
-        work->server->counters.requests += request.count > 0;
+           parse(session, context->server, &request)) {
+        if (request.count > 0 && !take(session, context, &request, &job)) break;
+        context->server->counters.requests += request.count > 0;
         buffer_drop(&session->input, session->parser.position);
         resp_parser_reset(&session->parser);
-        if (job && request.command && request.command->traits & ALONE) break;
+        if (job && request.command && request.command->traits & OWN_JOB) break;
     }
     if (!job && !session->closing && session->parser.error[0]) {
-        refuse(session, work->server,
+        refuse(session, context->server,
                session->authenticated ? session->parser.error : "NOAUTH Authentication required.");
         session->closing = true;
     }
     return job;
 }
 
-static struct job *next_job(struct session *session, struct work *work)
+static struct job *next_job(struct session *session, struct context *context)
 {
-    for (struct job *job; (job = pack(session, work));) {
+    for (struct job *job; (job = pack(session, context));) {
         while (job && job->lane == LANE_LOOP) {
             struct jobs one = STAILQ_HEAD_INITIALIZER(one);
             STAILQ_INSERT_TAIL(&one, job, link);
-            jobs_run(work, &one);
-            session_finish(session, work->server, job);
-            job = session->released ? session->queued : NULL;
+            jobs_run(context, &one);
+            session_finish(session, context->server, job);
+            job = session->exec_pending ? session->multi_job : NULL;
             if (!job) break;
             job->start_s = cli_seconds();
-            session->queued = NULL;
-            session->released = false;
+            session->multi_job = NULL;
+            session->exec_pending = false;
         }
         if (job) return job;
     }
@@ -169,17 +173,17 @@ static struct job *next_job(struct session *session, struct work *work)
 
 /* A transaction or a pruning ends a job. Reading on past it lets a pipeline of them share a commit.
  */
-struct job *session_next(struct session *session, struct work *work)
+struct job *session_next(struct session *session, struct context *context)
 {
-    struct job *first = next_job(session, work);
+    struct job *first = next_job(session, context);
     size_t bytes = 0;
     for (struct job *job = first; job && job->lane == LANE_WRITE; job = job->next) {
-        bytes += job->weight_bytes;
+        bytes += job->estimated_bytes;
         if (bytes >= JOB_BYTES || buffer_size(&session->input) == 0) break;
         struct buffer unsent = session->output;
         session->output = (struct buffer){0};
-        job->next = next_job(session, work);
-        if (job->next) job->next->follows = true;
+        job->next = next_job(session, context);
+        if (job->next) job->next->is_chained = true;
         job->trailer = session->output;
         session->output = unsent;
         bytes += buffer_size(&job->trailer);

@@ -10,8 +10,8 @@ enum { READERS = 4, THREADS = READERS + 1 };
 
 /* How long after a commit the next may wait for clients: a share of that commit's time, up to a
  * limit. */
-#define GATHER_SHARE 0.5
-#define MAX_GATHER_S 5e-3
+#define GROUP_WAIT_SHARE 0.5
+#define MAX_GROUP_WAIT_S 5e-3
 
 struct queue {
     struct jobs jobs;
@@ -21,11 +21,11 @@ struct queue {
 struct worker {
     struct workers *workers;
     struct queue *queue;
-    struct work *work;
+    struct context *context;
     pthread_t thread;
     /* The writing worker's, for group_goes_on. */
     size_t expected_clients;
-    double gather_until_s;
+    double wait_until_s;
 };
 
 struct workers {
@@ -38,28 +38,28 @@ struct workers {
     struct worker each[THREADS];
 };
 
-struct tally {
-    size_t clients, weight_bytes;
+struct group {
+    size_t clients, estimated_bytes;
 };
 
-static void tally_jobs(struct tally *tally, const struct jobs *jobs)
+static void add_to_group(struct group *group, const struct jobs *jobs)
 {
     for (const struct job *job = STAILQ_FIRST(jobs); job; job = STAILQ_NEXT(job, link)) {
-        tally->clients += !job->follows;
-        tally->weight_bytes += job->weight_bytes;
+        group->clients += !job->is_chained;
+        group->estimated_bytes += job->estimated_bytes;
     }
 }
 
 /* Run a batch, and add it to ran. It needs the lock, and lets it go meanwhile. */
-static void run_batch(const struct worker *worker, struct jobs *ran, struct tally *tally)
+static void run_batch(const struct worker *worker, struct jobs *ran, struct group *group)
 {
     struct queue *queue = worker->queue;
     struct jobs batch;
     jobs_take(&queue->jobs, &batch);
     if (!STAILQ_EMPTY(&queue->jobs)) pthread_cond_signal(&queue->filled);
     pthread_mutex_unlock(&worker->workers->lock);
-    jobs_run(worker->work, &batch);
-    if (tally) tally_jobs(tally, &batch);
+    jobs_run(worker->context, &batch);
+    if (group) add_to_group(group, &batch);
     STAILQ_CONCAT(ran, &batch);
     pthread_mutex_lock(&worker->workers->lock);
 }
@@ -68,14 +68,14 @@ static void run_batch(const struct worker *worker, struct jobs *ran, struct tall
  * the next commit left without them, the clients would form two sets that take turns, at half the
  * rate. So it waits for as many clients as there were, but only briefly. A lone client never waits.
  */
-static bool group_goes_on(const struct worker *worker, const struct tally *tally)
+static bool group_has_more(const struct worker *worker, const struct group *group)
 {
     struct queue *queue = worker->queue;
-    if (worker->work->server->options.defers_commits || tally->weight_bytes >= GROUP_BYTES)
+    if (worker->context->server->options.defers_commits || group->estimated_bytes >= GROUP_BYTES)
         return false;
-    double seconds, fraction = modf(worker->gather_until_s, &seconds);
+    double seconds, fraction = modf(worker->wait_until_s, &seconds);
     const struct timespec until = {(time_t)seconds, (long)(fraction * 1e9)};
-    while (STAILQ_EMPTY(&queue->jobs) && tally->clients < worker->expected_clients &&
+    while (STAILQ_EMPTY(&queue->jobs) && group->clients < worker->expected_clients &&
            pthread_cond_timedwait(&queue->filled, &worker->workers->lock, &until) == 0)
         continue;
     return !STAILQ_EMPTY(&queue->jobs);
@@ -84,20 +84,20 @@ static bool group_goes_on(const struct worker *worker, const struct tally *tally
 /* Run the writes that wait, and commit once for them all. The lock is as for run_batch. */
 static void run_group(struct worker *worker, struct jobs *ran)
 {
-    struct tally tally = {0};
-    do run_batch(worker, ran, &tally);
-    while (group_goes_on(worker, &tally));
+    struct group group = {0};
+    do run_batch(worker, ran, &group);
+    while (group_has_more(worker, &group));
     pthread_mutex_unlock(&worker->workers->lock);
     double start_s = cli_seconds();
-    jobs_commit(worker->work, ran);
+    jobs_commit(worker->context, ran);
     double end_s = cli_seconds();
-    worker->gather_until_s = end_s + fmin(GATHER_SHARE * (end_s - start_s), MAX_GATHER_S);
+    worker->wait_until_s = end_s + fmin(GROUP_WAIT_SHARE * (end_s - start_s), MAX_GROUP_WAIT_S);
     pthread_mutex_lock(&worker->workers->lock);
-    tally_jobs(&tally, &worker->queue->jobs);
-    worker->expected_clients = tally.clients;
+    add_to_group(&group, &worker->queue->jobs);
+    worker->expected_clients = group.clients;
 }
 
-static void *work_on(void *argument)
+static void *worker_main(void *argument)
 {
     struct worker *worker = argument;
     struct workers *workers = worker->workers;
@@ -141,9 +141,10 @@ struct workers *workers_start(struct server *server, struct event *on_done)
         struct worker *worker = &workers->each[workers->count];
         worker->workers = workers;
         worker->queue = workers->count < READERS ? &workers->reads : &workers->writes;
-        worker->work = work_new(server, true);
-        if (worker->work && pthread_create(&worker->thread, NULL, work_on, worker) == 0) continue;
-        free(worker->work);
+        worker->context = context_new(server, true);
+        if (worker->context && pthread_create(&worker->thread, NULL, worker_main, worker) == 0)
+            continue;
+        free(worker->context);
         workers_stop(workers);
         return NULL;
     }
@@ -183,7 +184,7 @@ void workers_stop(struct workers *workers)
     pthread_mutex_unlock(&workers->lock);
     for (size_t i = 0; i < workers->count; i++) {
         pthread_join(workers->each[i].thread, NULL);
-        free(workers->each[i].work);
+        free(workers->each[i].context);
     }
     STAILQ_CONCAT(&workers->done, &workers->reads.jobs);
     STAILQ_CONCAT(&workers->done, &workers->writes.jobs);

@@ -1,6 +1,6 @@
 /* A set of keys with a fixed capacity. */
-#ifndef EMBTIER_BENCH_KEY_SET_H
-#define EMBTIER_BENCH_KEY_SET_H
+#ifndef EMBTIER_WORKLOAD_KEY_SET_H
+#define EMBTIER_WORKLOAD_KEY_SET_H
 
 #include <stdbool.h>
 #include <stddef.h>

@@ -7,7 +7,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { MAX_BATCH_IDS = 1 << 24, MAX_BATCH_FLOATS = 1 << 29, LEAST_DEFAULT_BATCHES = 100 };
+enum { MAX_BATCH_IDS = 1 << 24, MAX_BATCH_FLOATS = 1 << 29, MIN_DEFAULT_BATCHES = 100 };
 
 /* Each list is in the order of its enum. */
 static const char *const id_kinds[] = {"auto", "decimal", "hex", "text", NULL};
@@ -106,7 +106,7 @@ static void finish_generator(struct run_options *options, const struct given *gi
         cli_usage_error("--columns, --separator, --skip, --ids and --padding need --trace");
     if (options->batch_count > 0) return;
     options->batch_count = (options->key_count - 1) / options->batch_ids + 1;
-    if (options->batch_count < LEAST_DEFAULT_BATCHES) options->batch_count = LEAST_DEFAULT_BATCHES;
+    if (options->batch_count < MIN_DEFAULT_BATCHES) options->batch_count = MIN_DEFAULT_BATCHES;
 }
 
 void run_check_tiers(uint64_t gpu_bytes, uint64_t dram_bytes, uint64_t pmem_bytes)

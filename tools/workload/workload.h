@@ -1,6 +1,6 @@
 /* The ids of a run, generated or spooled from a trace. Each call gives false after saying why. */
-#ifndef EMBTIER_BENCH_WORKLOAD_H
-#define EMBTIER_BENCH_WORKLOAD_H
+#ifndef EMBTIER_WORKLOAD_WORKLOAD_H
+#define EMBTIER_WORKLOAD_WORKLOAD_H
 
 #include "tools/workload/trace/trace.h"
 #include "zipf.h"

@@ -36,7 +36,7 @@ static double point_at(const struct zipf *zipf, double area)
     return exp(power == 0 ? area : log1p(fmax(power * area, -1)) / power);
 }
 
-static double least_area_kept(const struct zipf *zipf, double k)
+static double min_accepted_area(const struct zipf *zipf, double k)
 {
     return area_to(zipf, k + 0.5) - pow(k, -zipf->exponent);
 }
@@ -46,9 +46,9 @@ void zipf_init(struct zipf *zipf, uint64_t key_count, double exponent, uint64_t 
     /* Past 64, the odds of any rank but the first are below what a double can draw. */
     *zipf = (struct zipf){
         .key_count = key_count, .random_state = mix(seed), .exponent = fmin(exponent, 64)};
-    zipf->area_low = least_area_kept(zipf, 1);
+    zipf->area_low = min_accepted_area(zipf, 1);
     zipf->area_high = area_to(zipf, (double)key_count + 0.5);
-    zipf->sure_distance = 2 - point_at(zipf, least_area_kept(zipf, 2));
+    zipf->squeeze_distance = 2 - point_at(zipf, min_accepted_area(zipf, 2));
 }
 
 uint64_t zipf_next_rank(struct zipf *zipf)
@@ -57,7 +57,7 @@ uint64_t zipf_next_rank(struct zipf *zipf)
         double area = zipf->area_low + next_unit(zipf) * (zipf->area_high - zipf->area_low);
         double x = point_at(zipf, area);
         double k = fmin(fmax(floor(x + 0.5), 1), (double)zipf->key_count);
-        if (k - x <= zipf->sure_distance || area >= least_area_kept(zipf, k))
+        if (k - x <= zipf->squeeze_distance || area >= min_accepted_area(zipf, k))
             return (uint64_t)k - 1;
     }
 }

@@ -1,6 +1,6 @@
 /* Seeded Zipf ids in constant memory. The state is a plain value: copy it to replay a stream. */
-#ifndef EMBTIER_BENCH_ZIPF_H
-#define EMBTIER_BENCH_ZIPF_H
+#ifndef EMBTIER_WORKLOAD_ZIPF_H
+#define EMBTIER_WORKLOAD_ZIPF_H
 
 #include <stddef.h>
 #include <stdint.h>
@@ -14,7 +14,7 @@ struct zipf {
     uint64_t random_state;
     double exponent;
     double area_low, area_high; /* The range of areas that a draw picks from. */
-    double sure_distance;       /* A point at most this far below its rank needs no test. */
+    double squeeze_distance;    /* A point at most this far below its rank needs no test. */
 };
 
 /* Rank r, from 0 to key_count - 1, comes with odds in proportion to (r + 1)^-exponent. key_count

@@ -140,7 +140,7 @@ static void load(struct input *input, bool merges)
     embtier_table *table;
     embtier_table_options table_options = description_options(&input->description);
     if (embtier_open(&options, &store) != EMBTIER_OK) abort();
-    struct loaded loaded;
+    struct load_result loaded;
     uint64_t keys;
     if (embtier_table_create(store, "t", &table_options, &table) == EMBTIER_OK &&
         (merges ? input_merge(input, store, table, &loaded, &keys)

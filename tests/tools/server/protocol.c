@@ -37,7 +37,7 @@ static embtier_store *make_store(void)
 
 static struct buffer converse(const char *data, size_t bytes, size_t piece_bytes, unsigned mode)
 {
-    static struct work loop, worker = {.may_wait = true};
+    static struct context loop, worker = {.may_wait = true};
     static struct server server;
     server = (struct server){.options = {.writable = !(mode & 1),
                                          .password = mode & 2 ? "secret" : NULL,

@@ -5,39 +5,41 @@
 
 #define REPLY (&request->job->reply)
 
-bool run_ping(struct work *work, const struct request *request)
+bool run_ping(struct context *context, const struct request *request)
 {
-    if (request->count > 2) return work_fail_arity(work, "ping");
-    if (request->count == 2) return run_echo(work, request);
+    if (request->count > 2) return context_fail_arity(context, "ping");
+    if (request->count == 2) return run_echo(context, request);
     resp_status(REPLY, "PONG");
     return true;
 }
 
-bool run_echo(struct work *work, const struct request *request)
+bool run_echo(struct context *context, const struct request *request)
 {
-    (void)work;
+    (void)context;
     resp_bytes(REPLY, request_word(request, 1).text, request_word(request, 1).bytes);
     return true;
 }
 
-bool run_select(struct work *work, const struct request *request)
+bool run_select(struct context *context, const struct request *request)
 {
     int64_t database;
-    if (!word_integer(request_word(request, 1), &database)) return work_fail_integer(work);
-    return database == 0 ? reply_ok(request) : work_fail(work, "ERR DB index is out of range");
+    if (!word_integer(request_word(request, 1), &database)) return context_fail_integer(context);
+    return database == 0 ? reply_ok(request)
+                         : context_fail(context, "ERR DB index is out of range");
 }
 
-static bool fail_subcommand(struct work *work, const struct request *request, const char *offered)
+static bool fail_subcommand(struct context *context, const struct request *request,
+                            const char *offered)
 {
-    return work_fail(work, "ERR unknown subcommand '%.*s', or wrong arguments; there is %s",
-                     WORD_SHOWN(request_word(request, 1)), offered);
+    return context_fail(context, "ERR unknown subcommand '%.*s', or wrong arguments; there is %s",
+                        WORD_SHOWN(request_word(request, 1)), offered);
 }
 
 /* redis-benchmark asks for these two. */
-bool run_config(struct work *work, const struct request *request)
+bool run_config(struct context *context, const struct request *request)
 {
     if (request->count != 3 || !word_is(request_word(request, 1), "get"))
-        return fail_subcommand(work, request, "CONFIG GET name");
+        return fail_subcommand(context, request, "CONFIG GET name");
     struct word name = request_word(request, 2);
     const char *value = word_is(name, "save") ? "" : word_is(name, "appendonly") ? "no" : NULL;
     resp_map(REPLY, request->job->protocol, value != NULL);
@@ -47,27 +49,27 @@ bool run_config(struct work *work, const struct request *request)
     return true;
 }
 
-static bool set_name(struct work *work, struct session *session, struct word name)
+static bool set_name(struct context *context, struct session *session, struct word name)
 {
     for (size_t i = 0; i < name.bytes; i++)
         if (name.text[i] < '!' || name.text[i] > '~')
-            return work_fail(
-                work, "ERR Client names cannot contain spaces, newlines or special characters.");
+            return context_fail(
+                context, "ERR Client names cannot contain spaces, newlines or special characters.");
     snprintf(session->name, sizeof session->name, "%.*s", WORD_SHOWN(name));
     return true;
 }
 
-bool run_client(struct work *work, const struct request *request)
+bool run_client(struct context *context, const struct request *request)
 {
     struct session *session = request->job->session;
     struct word verb = request_word(request, 1);
     size_t count = request->count;
     if (count == 3 && word_is(verb, "setname"))
-        return set_name(work, session, request_word(request, 2)) && reply_ok(request);
+        return set_name(context, session, request_word(request, 2)) && reply_ok(request);
     if (count == 2 && word_is(verb, "id"))
         resp_number(REPLY, ':', (int64_t)session->id);
     else if (count != 2 || !word_is(verb, "getname"))
-        return fail_subcommand(work, request, "CLIENT ID, GETNAME and SETNAME name");
+        return fail_subcommand(context, request, "CLIENT ID, GETNAME and SETNAME name");
     else if (session->name[0])
         resp_text(REPLY, session->name);
     else
@@ -75,25 +77,27 @@ bool run_client(struct work *work, const struct request *request)
     return true;
 }
 
-static bool log_in(struct work *work, struct session *session, struct word user,
+static bool log_in(struct context *context, struct session *session, struct word user,
                    struct word password)
 {
     if (user.bytes != strlen("default") || memcmp(user.text, "default", user.bytes) != 0 ||
-        !server_password_is(work->server, password))
-        return work_fail(work, "WRONGPASS invalid username-password pair or user is disabled.");
+        !server_password_is(context->server, password))
+        return context_fail(context,
+                            "WRONGPASS invalid username-password pair or user is disabled.");
     session->authenticated = true;
     return true;
 }
 
-bool run_auth(struct work *work, const struct request *request)
+bool run_auth(struct context *context, const struct request *request)
 {
     size_t count = request->count;
-    if (count > 3) return work_fail_syntax(work);
-    if (count == 2 && !work->server->options.password)
-        return work_fail(work, "ERR AUTH <password> called without any password configured for the "
-                               "default user. Are you sure your configuration is correct?");
+    if (count > 3) return context_fail_syntax(context);
+    if (count == 2 && !context->server->options.password)
+        return context_fail(context,
+                            "ERR AUTH <password> called without any password configured for the "
+                            "default user. Are you sure your configuration is correct?");
     struct word user = count == 3 ? request_word(request, 1) : (struct word){"default", 7};
-    return log_in(work, request->job->session, user, request_word(request, count - 1)) &&
+    return log_in(context, request->job->session, user, request_word(request, count - 1)) &&
            reply_ok(request);
 }
 
@@ -116,75 +120,80 @@ static void reply_hello(struct buffer *reply, const struct session *session)
     resp_number(reply, '*', 0);
 }
 
-bool run_hello(struct work *work, const struct request *request)
+bool run_hello(struct context *context, const struct request *request)
 {
     struct session *session = request->job->session;
     int64_t protocol = session->protocol;
     size_t count = request->count;
     if (count > 1 && !word_integer(request_word(request, 1), &protocol))
-        return work_fail(work, "ERR Protocol version is not an integer or out of range");
+        return context_fail(context, "ERR Protocol version is not an integer or out of range");
     if (protocol != 2 && protocol != 3)
-        return work_fail(work, "NOPROTO unsupported protocol version");
+        return context_fail(context, "NOPROTO unsupported protocol version");
     for (size_t i = 2; i < count; i += 2) {
         struct word option = request_word(request, i);
         if (word_is(option, "auth") && i + 2 < count) {
-            if (!log_in(work, session, request_word(request, i + 1), request_word(request, i + 2)))
+            if (!log_in(context, session, request_word(request, i + 1),
+                        request_word(request, i + 2)))
                 return false;
             i++;
         } else if (!word_is(option, "setname") || i + 1 == count) {
-            return work_fail(work, "ERR Syntax error in HELLO option '%.*s'", WORD_SHOWN(option));
-        } else if (!set_name(work, session, request_word(request, i + 1))) {
+            return context_fail(context, "ERR Syntax error in HELLO option '%.*s'",
+                                WORD_SHOWN(option));
+        } else if (!set_name(context, session, request_word(request, i + 1))) {
             return false;
         }
     }
     if (!session->authenticated)
-        return work_fail(work, "NOAUTH HELLO must be called with the client already authenticated, "
-                               "otherwise the HELLO AUTH <user> <pass> option can be used to "
-                               "authenticate the client and select the RESP protocol version at "
-                               "the same time");
+        return context_fail(context,
+                            "NOAUTH HELLO must be called with the client already authenticated, "
+                            "otherwise the HELLO AUTH <user> <pass> option can be used to "
+                            "authenticate the client and select the RESP protocol version at "
+                            "the same time");
     session->protocol = (int)protocol;
     reply_hello(REPLY, session);
     return true;
 }
 
-bool run_quit(struct work *work, const struct request *request)
+bool run_quit(struct context *context, const struct request *request)
 {
-    (void)work;
+    (void)context;
     request->job->session->closing = true;
     return reply_ok(request);
 }
 
-bool run_multi(struct work *work, const struct request *request)
+bool run_multi(struct context *context, const struct request *request)
 {
     struct session *session = request->job->session;
-    if (session->queued) return work_fail(work, "ERR MULTI calls can not be nested");
-    session->queued = job_new(session, session->protocol);
-    if (!session->queued) return work_fail(work, "OOM there is no memory for a transaction");
-    session->queued->transaction = true;
-    session->spoiled = false;
+    if (session->multi_job) return context_fail(context, "ERR MULTI calls can not be nested");
+    session->multi_job = job_new(session, session->protocol);
+    if (!session->multi_job)
+        return context_fail(context, "OOM there is no memory for a transaction");
+    session->multi_job->transaction = true;
+    session->multi_failed = false;
     return reply_ok(request);
 }
 
-static void forget_queued(struct session *session)
+static void discard_multi(struct session *session)
 {
-    job_free(session->queued);
-    session->queued = NULL;
+    job_free(session->multi_job);
+    session->multi_job = NULL;
 }
 
 /* The reply is that of the queued job. */
-bool run_exec(struct work *work, const struct request *request)
+bool run_exec(struct context *context, const struct request *request)
 {
     struct session *session = request->job->session;
-    if (!session->queued) return work_fail(work, "ERR EXEC without MULTI");
-    session->released = !session->spoiled;
-    if (session->released) return true;
-    forget_queued(session);
-    return work_fail(work, "EXECABORT Transaction discarded because of previous errors.");
+    if (!session->multi_job) return context_fail(context, "ERR EXEC without MULTI");
+    session->exec_pending = !session->multi_failed;
+    if (session->exec_pending) return true;
+    discard_multi(session);
+    return context_fail(context, "EXECABORT Transaction discarded because of previous errors.");
 }
 
-bool run_discard(struct work *work, const struct request *request)
+bool run_discard(struct context *context, const struct request *request)
 {
-    if (!request->job->session->queued) return work_fail(work, "ERR DISCARD without MULTI");
-    forget_queued(request->job->session);
+    if (!request->job->session->multi_job)
+        return context_fail(context, "ERR DISCARD without MULTI");
+    discard_multi(request->job->session);
     return reply_ok(request);
 }

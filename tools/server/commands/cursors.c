@@ -70,29 +70,29 @@ void cursors_free(struct cursors *cursors)
 }
 
 /* A cursor over one table, or with NULL over all. */
-static struct cursor *cursor_new(struct work *work, embtier_table *only)
+static struct cursor *cursor_new(struct context *context, embtier_table *only)
 {
     size_t count = only ? 1 : EMBTIER_MAX_TABLES;
     struct cursor *cursor = calloc(1, sizeof *cursor + count * sizeof(embtier_table *));
     if (!cursor) {
-        work_fail(work, "OOM there is no memory for a cursor");
+        context_fail(context, "OOM there is no memory for a cursor");
         return NULL;
     }
     cursor->tables[0] = only;
     cursor->count = 1;
-    if (!only) embtier_table_list(work->server->store, cursor->tables, count, &cursor->count);
+    if (!only) embtier_table_list(context->server->store, cursor->tables, count, &cursor->count);
     return cursor;
 }
 
-static struct cursor *cursor_take(struct work *work, struct word word, embtier_table *only)
+static struct cursor *cursor_acquire(struct context *context, struct word word, embtier_table *only)
 {
-    struct cursors *cursors = work->server->cursors;
+    struct cursors *cursors = context->server->cursors;
     int64_t id;
     if (!word_integer(word, &id)) {
-        work_fail(work, "ERR invalid cursor");
+        context_fail(context, "ERR invalid cursor");
         return NULL;
     }
-    if (id == 0) return cursor_new(work, only);
+    if (id == 0) return cursor_new(context, only);
     pthread_mutex_lock(&cursors->lock);
     struct cursor *cursor = TAILQ_FIRST(&cursors->idle);
     while (cursor && (cursor->id != (uint64_t)id || (only && cursor->tables[cursor->next] != only)))
@@ -101,17 +101,19 @@ static struct cursor *cursor_take(struct work *work, struct word word, embtier_t
     cursors->count -= cursor != NULL;
     pthread_mutex_unlock(&cursors->lock);
     if (!cursor)
-        work_fail(work,
-                  "ERR invalid cursor: each works once, within %d s, and the latest %d are kept; "
-                  "start again from 0",
-                  IDLE_S, MAX_CURSORS);
+        context_fail(
+            context,
+            "ERR invalid cursor: each works once, within %d s, and the latest %d are kept; "
+            "start again from 0",
+            IDLE_S, MAX_CURSORS);
     return cursor;
 }
 
 /* Begin the reply with the number to go on from, which is 0 at the end. */
-static void cursor_return(struct work *work, struct cursor *cursor, struct buffer *reply, int parts)
+static void cursor_release(struct context *context, struct cursor *cursor, struct buffer *reply,
+                           int parts)
 {
-    struct cursors *cursors = work->server->cursors;
+    struct cursors *cursors = context->server->cursors;
     char id[24] = "0";
     if (cursor->next == cursor->count) {
         cursor_free(cursor);
@@ -156,22 +158,23 @@ struct filter {
     bool other_type;
 };
 
-static bool read_filter(struct work *work, const struct request *request, struct filter *filter)
+static bool read_filter(struct context *context, const struct request *request,
+                        struct filter *filter)
 {
     *filter = (struct filter){.pattern = "*", .count = 10};
     for (size_t i = 2; i < request->count; i += 2) {
-        if (i + 1 == request->count) return work_fail_syntax(work);
+        if (i + 1 == request->count) return context_fail_syntax(context);
         struct word name = request_word(request, i), value = request_word(request, i + 1);
         if (word_is(name, "count")) {
-            if (!word_integer(value, &filter->count)) return work_fail_integer(work);
-            if (filter->count < 1) return work_fail_syntax(work);
+            if (!word_integer(value, &filter->count)) return context_fail_integer(context);
+            if (filter->count < 1) return context_fail_syntax(context);
         } else if (word_is(name, "type")) {
             filter->other_type = !word_is(value, "string");
         } else if (!word_is(name, "match")) {
-            return work_fail_syntax(work);
+            return context_fail_syntax(context);
         } else if (value.bytes > MAX_PATTERN_BYTES || memchr(value.text, '\0', value.bytes)) {
-            return work_fail(work, "ERR a pattern has at most %d bytes, and no NUL",
-                             MAX_PATTERN_BYTES);
+            return context_fail(context, "ERR a pattern has at most %d bytes, and no NUL",
+                                MAX_PATTERN_BYTES);
         } else {
             *(char *)mempcpy(filter->pattern, value.text, value.bytes) = '\0';
         }
@@ -213,47 +216,48 @@ static embtier_status list_keys(struct cursor *cursor, const struct filter *filt
     return EMBTIER_OK;
 }
 
-bool run_scan(struct work *work, const struct request *request)
+bool run_scan(struct context *context, const struct request *request)
 {
     struct filter filter;
-    if (!read_filter(work, request, &filter)) return false;
+    if (!read_filter(context, request, &filter)) return false;
     size_t count = filter.count < MAX_SCAN_KEYS ? (size_t)filter.count : MAX_SCAN_KEYS;
-    int64_t listed = 0, *keys = work_take(work, count * sizeof *keys);
-    struct cursor *cursor = keys ? cursor_take(work, request_word(request, 1), NULL) : NULL;
+    int64_t listed = 0, *keys = context_alloc(context, count * sizeof *keys);
+    struct cursor *cursor = keys ? cursor_acquire(context, request_word(request, 1), NULL) : NULL;
     if (!cursor) return false;
     struct buffer names = {0}, *reply = &request->job->reply;
-    if (!work_ok(work, list_keys(cursor, &filter, keys, count, &names, &listed))) {
+    if (!context_ok(context, list_keys(cursor, &filter, keys, count, &names, &listed))) {
         buffer_free(&names);
         cursor_free(cursor);
         return false;
     }
-    cursor_return(work, cursor, reply, 2);
+    cursor_release(context, cursor, reply, 2);
     resp_number(reply, '*', listed);
     buffer_move(reply, &names);
     return true;
 }
 
-bool run_packed_scan(struct work *work, const struct request *request)
+bool run_packed_scan(struct context *context, const struct request *request)
 {
     int64_t wanted;
     if (!word_integer(request_word(request, 3), &wanted) || wanted < 1)
-        return work_fail_integer(work);
-    const struct table *table = work_table(work, request_word(request, 1));
+        return context_fail_integer(context);
+    const struct table *table = context_table(context, request_word(request, 1));
     if (!table) return false;
-    size_t count = work->server->options.max_request_bytes / (sizeof(int64_t) + table->row_bytes);
+    size_t count =
+        context->server->options.max_request_bytes / (sizeof(int64_t) + table->row_bytes);
     if (count == 0) count = 1;
     if ((uint64_t)wanted < count) count = (size_t)wanted;
-    int64_t *keys = work_take(work, count * (sizeof *keys + table->row_bytes));
+    int64_t *keys = context_alloc(context, count * (sizeof *keys + table->row_bytes));
     struct cursor *cursor =
-        keys ? cursor_take(work, request_word(request, 2), table->handle) : NULL;
+        keys ? cursor_acquire(context, request_word(request, 2), table->handle) : NULL;
     if (!cursor) return false;
     void *rows = keys + count;
-    if (!work_ok(work, read_some(cursor, count, keys, rows, &count))) {
+    if (!context_ok(context, read_some(cursor, count, keys, rows, &count))) {
         cursor_free(cursor);
         return false;
     }
     struct buffer *reply = &request->job->reply;
-    cursor_return(work, cursor, reply, 3);
+    cursor_release(context, cursor, reply, 3);
     resp_bytes(reply, keys, count * sizeof *keys);
     resp_bytes(reply, rows, count * table->row_bytes);
     return true;

@@ -22,7 +22,7 @@ static bool is_past_int64(struct word id)
 }
 
 /* last is the table of the key before, and usually of this one. */
-static struct table *read_key(struct work *work, struct word key, struct table *last,
+static struct table *read_key(struct context *context, struct word key, struct table *last,
                               int64_t *id_out, bool *refused_out)
 {
     size_t name_bytes = last ? last->name_bytes : 0;
@@ -33,25 +33,26 @@ static struct table *read_key(struct work *work, struct word key, struct table *
 
     const char *colon = memrchr(key.text, ':', key.bytes);
     if (!colon) {
-        work_fail(work, "ERR the key '%.*s' names no table; write it as table:id", WORD_SHOWN(key));
+        context_fail(context, "ERR the key '%.*s' names no table; write it as table:id",
+                     WORD_SHOWN(key));
         return NULL;
     }
     struct word name = {key.text, (size_t)(colon - key.text)};
     struct word id = {colon + 1, key.bytes - name.bytes - 1};
     if (!word_integer(id, id_out)) *id_out = embtier_hash_text(id.text, id.bytes);
     if (is_past_int64(id)) {
-        *refused_out = !work_fail(
-            work, "ERR the id %.*s is past int64; for a uint64, subtract 2^64", WORD_SHOWN(id));
+        *refused_out = !context_fail(
+            context, "ERR the id %.*s is past int64; for a uint64, subtract 2^64", WORD_SHOWN(id));
         return NULL;
     }
-    return work_table(work, name);
+    return context_table(context, name);
 }
 
-struct key *keys_gather(struct work *work, const struct request *requests, size_t count)
+struct key *keys_gather(struct context *context, const struct request *requests, size_t count)
 {
     size_t total = 0;
     for (size_t r = 0; r < count; r++) total += keys_of(&requests[r]);
-    struct key *keys = work_take(work, total * (sizeof *keys + 2 * sizeof(int64_t) + 1));
+    struct key *keys = context_alloc(context, total * (sizeof *keys + 2 * sizeof(int64_t) + 1));
     if (!keys) return NULL;
     int64_t *ids = (int64_t *)(keys + total), *sorted = ids + total;
     uint8_t *found = (uint8_t *)(sorted + total);
@@ -62,27 +63,29 @@ struct key *keys_gather(struct work *work, const struct request *requests, size_
     for (const struct request *request = requests; request < requests + count; request++) {
         size_t stride = request->command->traits & PAIRS ? 2 : 1, key_count = keys_of(request);
         for (size_t i = 0; i < key_count; i++, next++) {
-            table =
-                read_key(work, request_word(request, 1 + i * stride), table, &ids[next], &refused);
+            table = read_key(context, request_word(request, 1 + i * stride), table, &ids[next],
+                             &refused);
             if (refused) return NULL;
             keys[next] = (struct key){table, table ? table->key_count++ : 0};
             if (!table) request->job->many_calls = true; /* The next commit may bring that table. */
         }
     }
-    for (table = work->tables; table < work->tables + work->table_count; table++) {
+    for (table = context->tables; table < context->tables + context->table_count; table++) {
         table->keys = sorted;
         table->found = found;
         sorted += table->key_count;
         found += table->key_count;
     }
     for (size_t i = 0; i < next; i++)
-        if (keys[i].table) keys[i].table->keys[keys[i].place] = ids[i];
+        if (keys[i].table) keys[i].table->keys[keys[i].position] = ids[i];
     return keys;
 }
 
-bool keys_lend_rows(struct work *work)
+bool keys_alloc_rows(struct context *context)
 {
-    for (struct table *table = work->tables; table < work->tables + work->table_count; table++)
-        if (!(table->rows = work_take(work, table->key_count * table->row_bytes))) return false;
+    for (struct table *table = context->tables; table < context->tables + context->table_count;
+         table++)
+        if (!(table->rows = context_alloc(context, table->key_count * table->row_bytes)))
+            return false;
     return true;
 }

@@ -8,14 +8,14 @@
 #include <unistd.h>
 
 /* A metric whose name ends in _total is a counter. */
-struct figure {
+struct metric {
     const char *section, *field;
-    char metric[80];
+    char name[80];
     const char *help;
     uint64_t value;
 };
 
-enum { MAX_FIGURES = 96 };
+enum { MAX_METRICS = 96 };
 
 /* The engine's counters that are not exported under their own names. gather reports the first three
  * under Redis's names or adds to them. Any other counter is exported with no change here. */
@@ -32,30 +32,30 @@ static const char *const withheld_counters[] = {"lookups",
                                                 NULL};
 
 /* Appends the engine's counters to a list of metrics that ends with a zeroed entry. */
-static void add_engine_counters(const embtier_stats *stats, struct figure *figures)
+static void add_engine_counters(const embtier_stats *stats, struct metric *metrics)
 {
     size_t count = 0;
-    while (figures[count].section) count++;
+    while (metrics[count].section) count++;
     embtier_counter counter;
     for (size_t i = 0;
-         count + 1 < MAX_FIGURES && embtier_get_counter(i, &counter, sizeof counter) == EMBTIER_OK;
+         count + 1 < MAX_METRICS && embtier_get_counter(i, &counter, sizeof counter) == EMBTIER_OK;
          i++) {
         if (withheld_counters[name_index(withheld_counters, counter.name)] ||
             counter.offset >= sizeof *stats)
             continue;
-        struct figure *figure = &figures[count++];
-        *figure = (struct figure){"Stats", counter.name, .help = counter.help};
-        snprintf(figure->metric, sizeof figure->metric, "%s_total", counter.name);
-        memcpy(&figure->value, (const char *)stats + counter.offset, sizeof figure->value);
+        struct metric *metric = &metrics[count++];
+        *metric = (struct metric){"Stats", counter.name, .help = counter.help};
+        snprintf(metric->name, sizeof metric->name, "%s_total", counter.name);
+        memcpy(&metric->value, (const char *)stats + counter.offset, sizeof metric->value);
     }
 }
 
 /* They end with a zeroed one. */
 static void gather(const struct server *server, const embtier_stats *stats, bool ready,
-                   struct figure *figures_out)
+                   struct metric *metrics_out)
 {
     const struct server_counters *counters = &server->counters;
-    const struct figure figures[MAX_FIGURES] = {
+    const struct metric metrics[MAX_METRICS] = {
         {"Server", "uptime_in_seconds", "uptime_seconds", "Time since the store was opened.",
          (uint64_t)(cli_seconds() - server->start_s)},
         {"Server", "ready", "ready", "1 while /ready answers 200.", ready},
@@ -85,7 +85,7 @@ static void gather(const struct server *server, const embtier_stats *stats, bool
         {"Persistence", "deltas_applied", "deltas_total", "Deltas applied.", counters->deltas},
         {"Persistence", "upkeep_errors", "upkeep_errors_total",
          "Failed tries to commit, to follow a commit or to apply a delta.",
-         counters->upkeep_errors},
+         counters->maintenance_errors},
         {"Stats", "total_connections_received", "connections_total", "Connections accepted.",
          counters->connections},
         {"Stats", "rejected_connections", "refused_clients_total",
@@ -105,8 +105,8 @@ static void gather(const struct server *server, const embtier_stats *stats, bool
         {"Stats", "keyspace_misses", "absent_keys_total", "Keys looked up that were absent.",
          stats->absent},
     };
-    memcpy(figures_out, figures, sizeof figures);
-    add_engine_counters(stats, figures_out);
+    memcpy(metrics_out, metrics, sizeof metrics);
+    add_engine_counters(stats, metrics_out);
 }
 
 /* Visit each table that is there throughout. */
@@ -135,16 +135,17 @@ static bool begin_section(const struct request *request, const char *name, struc
     return wanted;
 }
 
-bool run_info(struct work *work, const struct request *request)
+bool run_info(struct context *context, const struct request *request)
 {
     static const char *const sections[] = {"Server", "Clients",     "Memory",  "Persistence",
                                            "Stats",  "Replication", "Keyspace"};
     embtier_stats stats;
-    struct figure figures[MAX_FIGURES];
+    struct metric metrics[MAX_METRICS];
     struct buffer text = {0};
-    if (!work_ok(work, embtier_get_stats(work->server->store, &stats, sizeof stats))) return false;
-    char cause[TROUBLE_BYTES];
-    gather(work->server, &stats, server_is_ready(work->server, cause), figures);
+    if (!context_ok(context, embtier_get_stats(context->server->store, &stats, sizeof stats)))
+        return false;
+    char cause[TASK_ERROR_BYTES];
+    gather(context->server, &stats, server_is_ready(context->server, cause), metrics);
     for (size_t s = 0; s < COUNT_OF(sections); s++) {
         const char *section = sections[s];
         if (!begin_section(request, section, &text)) continue;
@@ -152,7 +153,7 @@ bool run_info(struct work *work, const struct request *request)
             buffer_print(&text,
                          "redis_version:" REDIS_VERSION "\r\nembtier_version:%s\r\nio_path:%s\r\n"
                          "redis_mode:standalone\r\nprocess_id:%d\r\ntcp_port:%u\r\n",
-                         embtier_version(), stats.io_path, getpid(), work->server->options.port);
+                         embtier_version(), stats.io_path, getpid(), context->server->options.port);
         if (strcmp(section, "Server") == 0 && *cause)
             buffer_print(&text, "not_ready_cause:%s\r\n", cause);
         if (strcmp(section, "Persistence") == 0)
@@ -160,9 +161,9 @@ bool run_info(struct work *work, const struct request *request)
         if (strcmp(section, "Replication") == 0) buffer_print(&text, "role:master\r\n");
         if (strcmp(section, "Keyspace") == 0 && stats.rows)
             buffer_print(&text, "db0:keys=%" PRIu64 ",expires=0,avg_ttl=0\r\n", stats.rows);
-        for (const struct figure *figure = figures; figure->section; figure++)
-            if (strcmp(figure->section, section) == 0)
-                buffer_print(&text, "%s:%" PRIu64 "\r\n", figure->field, figure->value);
+        for (const struct metric *metric = metrics; metric->section; metric++)
+            if (strcmp(metric->section, section) == 0)
+                buffer_print(&text, "%s:%" PRIu64 "\r\n", metric->field, metric->value);
     }
     struct job *job = request->job;
     resp_verbatim(&job->reply, job->protocol, buffer_front(&text), buffer_size(&text));
@@ -171,10 +172,11 @@ bool run_info(struct work *work, const struct request *request)
     return true;
 }
 
-bool run_dbsize(struct work *work, const struct request *request)
+bool run_dbsize(struct context *context, const struct request *request)
 {
     embtier_stats stats;
-    if (!work_ok(work, embtier_get_stats(work->server->store, &stats, sizeof stats))) return false;
+    if (!context_ok(context, embtier_get_stats(context->server->store, &stats, sizeof stats)))
+        return false;
     return reply_count(request, stats.rows);
 }
 
@@ -183,10 +185,10 @@ static void add_name(struct buffer *names, const embtier_table_info *info)
     buffer_add(names, &info->name, sizeof info->name);
 }
 
-bool run_tables(struct work *work, const struct request *request)
+bool run_tables(struct context *context, const struct request *request)
 {
     struct buffer list = {0}, *reply = &request->job->reply;
-    each_table(work->server, &list, add_name);
+    each_table(context->server, &list, add_name);
     const char *const *names = buffer_front(&list);
     size_t count = buffer_size(&list) / sizeof *names;
     resp_number(reply, '*', (int64_t)count);
@@ -197,14 +199,14 @@ bool run_tables(struct work *work, const struct request *request)
     return true;
 }
 
-bool run_table_info(struct work *work, const struct request *request)
+bool run_table_info(struct context *context, const struct request *request)
 {
-    const struct table *table = work_table(work, request_word(request, 1));
+    const struct table *table = context_table(context, request_word(request, 1));
     if (!table) return false;
-    json_t *json = description_with_size(&table->info);
+    json_t *json = table_info_json(&table->info);
     char *text = json_dumps(json, JSON_COMPACT);
     json_decref(json);
-    if (!text) return work_fail(work, "OOM there is no memory for the reply");
+    if (!text) return context_fail(context, "OOM there is no memory for the reply");
     resp_text(&request->job->reply, text);
     free(text);
     return true;
@@ -212,7 +214,7 @@ bool run_table_info(struct work *work, const struct request *request)
 
 /* ---- Metrics ---- */
 
-void figures_note_latency(struct server *server, double seconds, size_t requests)
+void metrics_record_latency(struct server *server, double seconds, size_t requests)
 {
     size_t step = 0;
     while (step < LATENCY_STEPS && seconds > FIRST_LATENCY_S * (1 << step)) step++;
@@ -241,39 +243,39 @@ static void print_latency(const struct server_counters *counters, struct buffer 
 }
 
 /* A name has no control characters, so of JSON's escapes it gets only those that a label has. */
-static void print_labelled(struct buffer *text, const char *metric, const char *table,
-                           uint64_t value)
+static void print_table_metric(struct buffer *text, const char *name, const char *table,
+                               uint64_t value)
 {
-    json_t *name = cli_json_text(table);
-    char *quoted = json_dumps(name, JSON_ENCODE_ANY);
-    if (quoted) buffer_print(text, "embtier_%s{table=%s} %" PRIu64 "\n", metric, quoted, value);
+    json_t *label = cli_json_text(table);
+    char *quoted = json_dumps(label, JSON_ENCODE_ANY);
+    if (quoted) buffer_print(text, "embtier_%s{table=%s} %" PRIu64 "\n", name, quoted, value);
     text->failed |= !quoted;
     free(quoted);
-    json_decref(name);
+    json_decref(label);
 }
 
 static void print_rows(struct buffer *text, const embtier_table_info *info)
 {
-    print_labelled(text, "rows", info->name, info->rows);
+    print_table_metric(text, "rows", info->name, info->rows);
 }
 
 static void print_step(struct buffer *text, const embtier_table_info *info)
 {
-    print_labelled(text, "step", info->name, info->step);
+    print_table_metric(text, "step", info->name, info->step);
 }
 
-bool figures_print_metrics(struct server *server, struct buffer *text)
+bool metrics_print(struct server *server, struct buffer *text)
 {
     embtier_stats stats;
     embtier_tier_stats tier;
-    struct figure figures[MAX_FIGURES];
+    struct metric metrics[MAX_METRICS];
     if (embtier_get_stats(server->store, &stats, sizeof stats) != EMBTIER_OK) return false;
-    char cause[TROUBLE_BYTES];
-    gather(server, &stats, server_is_ready(server, cause), figures);
-    for (const struct figure *figure = figures; figure->section; figure++) {
-        const char *name = figure->metric;
-        print_head(text, name, strstr(name, "_total") ? "counter" : "gauge", figure->help);
-        buffer_print(text, "embtier_%s %" PRIu64 "\n", name, figure->value);
+    char cause[TASK_ERROR_BYTES];
+    gather(server, &stats, server_is_ready(server, cause), metrics);
+    for (const struct metric *metric = metrics; metric->section; metric++) {
+        const char *name = metric->name;
+        print_head(text, name, strstr(name, "_total") ? "counter" : "gauge", metric->help);
+        buffer_print(text, "embtier_%s %" PRIu64 "\n", name, metric->value);
     }
     print_head(text, "store_info", "gauge", "1, with the store's id as a label.");
     buffer_print(text, "embtier_store_info{id=\"%016" PRIx64 "\"} 1\n", stats.store_id);

@@ -4,33 +4,34 @@
 #include <string.h>
 
 /* A copy of the argument, for in a request it may lie at any address. */
-static void *read_array(struct work *work, struct word word, const char *name, size_t count,
+static void *read_array(struct context *context, struct word word, const char *name, size_t count,
                         size_t item_bytes)
 {
     if (word.bytes != count * item_bytes) {
-        work_fail(work, "ERR %s has %zu bytes, but must have %zu: %zu of %zu bytes each", name,
-                  word.bytes, count * item_bytes, count, item_bytes);
+        context_fail(context, "ERR %s has %zu bytes, but must have %zu: %zu of %zu bytes each",
+                     name, word.bytes, count * item_bytes, count, item_bytes);
         return NULL;
     }
-    void *array = work_take(work, word.bytes);
+    void *array = context_alloc(context, word.bytes);
     return array ? memcpy(array, word.text, word.bytes) : NULL;
 }
 
-static int64_t *read_integers(struct work *work, struct word word, const char *name,
+static int64_t *read_integers(struct context *context, struct word word, const char *name,
                               size_t *count_out)
 {
     *count_out = word.bytes / sizeof(int64_t);
     if (word.bytes % sizeof(int64_t) == 0)
-        return read_array(work, word, name, *count_out, sizeof(int64_t));
-    work_fail(work, "ERR %s has %zu bytes, which is no multiple of 8; pack little-endian int64",
-              name, word.bytes);
+        return read_array(context, word, name, *count_out, sizeof(int64_t));
+    context_fail(context,
+                 "ERR %s has %zu bytes, which is no multiple of 8; pack little-endian int64", name,
+                 word.bytes);
     return NULL;
 }
 
 static double *real_option(struct word name, unsigned traits, embtier_call_options *options)
 {
-    if (traits & READS) return word_is(name, "max_norm") ? &options->max_norm : NULL;
-    return !(traits & STEPS)                 ? NULL
+    if (traits & LOOKUP_OPTIONS) return word_is(name, "max_norm") ? &options->max_norm : NULL;
+    return !(traits & APPLY_OPTIONS)         ? NULL
            : word_is(name, "lr")             ? &options->lr
            : word_is(name, "gradient_scale") ? &options->gradient_scale
            : word_is(name, "clip_value")     ? &options->clip_value
@@ -38,72 +39,76 @@ static double *real_option(struct word name, unsigned traits, embtier_call_optio
                                              : NULL;
 }
 
-static bool read_option(struct work *work, const struct command *command, struct word name,
+static bool read_option(struct context *context, const struct command *command, struct word name,
                         struct word value, struct packed *packed)
 {
     embtier_call_options *options = &packed->options;
     unsigned traits = command->traits, choice = 0;
     double *real = real_option(name, traits, options);
     if (real)
-        return word_real(value, real) || work_fail(work, "ERR %.*s takes a number, not '%.*s'",
-                                                   WORD_SHOWN(name), WORD_SHOWN(value));
-    if (traits & (READS | STEPS) && word_is(name, "padding_key")) {
+        return word_real(value, real) ||
+               context_fail(context, "ERR %.*s takes a number, not '%.*s'", WORD_SHOWN(name),
+                            WORD_SHOWN(value));
+    if (traits & (LOOKUP_OPTIONS | APPLY_OPTIONS) && word_is(name, "padding_key")) {
         options->has_padding_key = true;
-        return word_integer(value, &options->padding_key) || work_fail_integer(work);
+        return word_integer(value, &options->padding_key) || context_fail_integer(context);
     }
     if (traits & POOLED && word_is(name, "weights")) {
         options->weights =
-            read_array(work, value, "weights", packed->feature.key_count, sizeof(float));
+            read_array(context, value, "weights", packed->feature.key_count, sizeof(float));
         return options->weights != NULL;
     }
     if (traits & POOLED && word_is(name, "combiner")) {
-        if (!work_choice(work, value, "sum mean sqrtn", &choice)) return false;
+        if (!context_choice(context, value, "sum mean sqrtn", &choice)) return false;
         options->combiner = (embtier_combiner)choice;
         return true;
     }
-    if (traits & READS && word_is(name, "missing")) {
-        if (!work_choice(work, value, "initial zeros", &choice)) return false;
+    if (traits & LOOKUP_OPTIONS && word_is(name, "missing")) {
+        if (!context_choice(context, value, "initial zeros", &choice)) return false;
         options->missing = (embtier_missing)choice;
         return true;
     }
-    return work_fail(work, "ERR '%s' has no option '%.*s'", command->name, WORD_SHOWN(name));
+    return context_fail(context, "ERR '%s' has no option '%.*s'", command->name, WORD_SHOWN(name));
 }
 
-bool packed_read(struct work *work, const struct request *request, struct packed *packed)
+bool packed_read(struct context *context, const struct request *request, struct packed *packed)
 {
     unsigned traits = request->command->traits;
     size_t next = 1;
-    struct table *table = packed->table = work_table(work, request_word(request, next++));
+    struct table *table = packed->table = context_table(context, request_word(request, next++));
     if (!table) return false;
     embtier_call_options_init(&packed->options, sizeof packed->options);
     embtier_feature *feature = &packed->feature;
     *feature = (embtier_feature){sizeof *feature, table->handle, .options = &packed->options};
-    feature->keys = read_integers(work, request_word(request, next++), "keys", &feature->key_count);
+    feature->keys =
+        read_integers(context, request_word(request, next++), "keys", &feature->key_count);
     if (!feature->keys) return false;
 
     size_t rows = feature->key_count;
     if (traits & POOLED) {
-        feature->offsets = read_integers(work, request_word(request, next++), "offsets", &rows);
+        feature->offsets = read_integers(context, request_word(request, next++), "offsets", &rows);
         if (!feature->offsets) return false;
         if (rows == 0)
-            return work_fail(work, "ERR offsets is empty; even no bags have the offset 0");
+            return context_fail(context, "ERR offsets is empty; even no bags have the offset 0");
         feature->bag_count = --rows;
     }
     packed->rows_bytes = rows * table->row_bytes;
     if (traits & WITH_ROWS) {
         feature->gradients =
-            read_array(work, request_word(request, next++),
-                       traits & (READS | STEPS) ? "gradients" : "rows", rows, table->row_bytes);
+            read_array(context, request_word(request, next++),
+                       traits & (LOOKUP_OPTIONS | APPLY_OPTIONS) ? "gradients" : "rows", rows,
+                       table->row_bytes);
         if (!feature->gradients) return false;
     }
     while (next < request->count) {
         struct word name = request_word(request, next++);
-        if (traits & FINDS && word_is(name, "found")) {
-            if (!packed->options.found) packed->options.found = work_take(work, feature->key_count);
+        if (traits & FOUND_OPTION && word_is(name, "found")) {
+            if (!packed->options.found)
+                packed->options.found = context_alloc(context, feature->key_count);
             if (!packed->options.found) return false;
         } else if (next == request->count) {
-            return work_fail(work, "ERR the option '%.*s' has no value", WORD_SHOWN(name));
-        } else if (!read_option(work, request->command, name, request_word(request, next++),
+            return context_fail(context, "ERR the option '%.*s' has no value", WORD_SHOWN(name));
+        } else if (!read_option(context, request->command, name, request_word(request, next++),
                                 packed)) {
             return false;
         }

@@ -13,14 +13,14 @@ static const struct key *reply_rows(const struct request *request, const struct 
     size_t bytes = 0;
     for (const struct key *each = key; each < end; each++)
         bytes += 16 + (each->table ? each->table->row_bytes : 0);
-    buffer_room(reply, bytes + 16);
+    buffer_reserve(reply, bytes + 16);
     if (!(request->command->traits & ONE_KEY)) resp_number(reply, '*', end - key);
 
     char head[16] = ""; /* The same for each row of a table. */
     size_t head_bytes = 0;
     for (const struct table *last = NULL; key < end && !reply->failed; key++) {
         const struct table *table = key->table;
-        if (!table || !table->found[key->place]) {
+        if (!table || !table->found[key->position]) {
             resp_nil(reply, request->job->protocol);
             continue;
         }
@@ -29,7 +29,7 @@ static const struct key *reply_rows(const struct request *request, const struct 
         last = table;
         char *at = reply->data + reply->end;
         memcpy(at, head, sizeof head);
-        at = mempcpy(at + head_bytes, table->rows + key->place * row_bytes, row_bytes);
+        at = mempcpy(at + head_bytes, table->rows + key->position * row_bytes, row_bytes);
         at = mempcpy(at, "\r\n", 2);
         reply->end = (size_t)(at - reply->data);
     }
@@ -43,15 +43,16 @@ static bool is_in_place(const struct request *request)
     return request->job->count == 1 && !request->job->transaction;
 }
 
-static bool lend_packed_rows(struct work *work, const struct request *request,
-                             struct packed *packed)
+static bool alloc_packed_rows(struct context *context, const struct request *request,
+                              struct packed *packed)
 {
     enum { LEAD_BYTES = 32, LINE_BYTES = 64 };
     size_t bytes = packed->rows_bytes;
-    if (!is_in_place(request)) return (packed->feature.rows_out = work_take(work, bytes)) != NULL;
-    char *room = buffer_room(&request->job->reply, LEAD_BYTES + LINE_BYTES + bytes);
-    if (!room) return work_fail(work, "OOM there is no memory for the reply");
-    packed->feature.rows_out = room + LEAD_BYTES + -(uintptr_t)(room + LEAD_BYTES) % LINE_BYTES;
+    if (!is_in_place(request))
+        return (packed->feature.rows_out = context_alloc(context, bytes)) != NULL;
+    char *space = buffer_reserve(&request->job->reply, LEAD_BYTES + LINE_BYTES + bytes);
+    if (!space) return context_fail(context, "OOM there is no memory for the reply");
+    packed->feature.rows_out = space + LEAD_BYTES + -(uintptr_t)(space + LEAD_BYTES) % LINE_BYTES;
     return true;
 }
 
@@ -74,22 +75,23 @@ static void reply_packed(const struct request *request, const struct packed *pac
 }
 
 /* One for each packed request, and then one for each table's share of the other requests' keys. */
-static bool look_up(struct work *work, const struct packed *parts, size_t count)
+static bool look_up(struct context *context, const struct packed *parts, size_t count)
 {
-    embtier_feature *features = work_take(work, count * sizeof *features);
+    embtier_feature *features = context_alloc(context, count * sizeof *features);
     if (!features) return false;
     for (size_t i = 0; i < count; i++) features[i] = parts[i].feature;
-    embtier_store *store = work->server->store;
+    embtier_store *store = context->server->store;
     bool done = true;
-    if (!work_ok(work, work->may_wait ? embtier_lookup_many(store, features, count)
-                                      : embtier_try_lookup_many(store, features, count, &done)))
+    if (!context_ok(context, context->may_wait
+                                 ? embtier_lookup_many(store, features, count)
+                                 : embtier_try_lookup_many(store, features, count, &done)))
         return false;
-    work->server->counters.batches += done;
-    work->would_wait = !done;
+    context->server->counters.batches += done;
+    context->would_wait = !done;
     return done;
 }
 
-static void share_of(struct table *table, struct packed *part)
+static void make_table_feature(struct table *table, struct packed *part)
 {
     embtier_call_options_init(&part->options, sizeof part->options);
     part->options.missing = EMBTIER_MISSING_ZEROS;
@@ -99,27 +101,28 @@ static void share_of(struct table *table, struct packed *part)
                           table->key_count,     .rows_out = table->rows, .options = &part->options};
 }
 
-bool run_lookups(struct work *work, const struct request *requests, size_t count)
+bool run_lookups(struct context *context, const struct request *requests, size_t count)
 {
-    const struct key *key = keys_gather(work, requests, count);
-    size_t table_count = work->table_count, part_count = 0, bytes = 0;
+    const struct key *key = keys_gather(context, requests, count);
+    size_t table_count = context->table_count, part_count = 0, bytes = 0;
     for (size_t r = 0; r < count; r++) part_count += (requests[r].command->traits & PACKED) != 0;
-    struct packed *parts = work_take(work, (part_count + table_count) * sizeof *parts);
+    struct packed *parts = context_alloc(context, (part_count + table_count) * sizeof *parts);
     if (!key || !parts) return false;
 
     struct packed *part = parts;
     for (size_t r = 0; r < count; r++) {
         if (!(requests[r].command->traits & PACKED)) continue;
-        if (!packed_read(work, &requests[r], part)) return false;
+        if (!packed_read(context, &requests[r], part)) return false;
         bytes += part->rows_bytes;
-        if (!work_may_reply(work, requests, bytes) || !lend_packed_rows(work, &requests[r], part++))
+        if (!context_may_reply(context, requests, bytes) ||
+            !alloc_packed_rows(context, &requests[r], part++))
             return false;
     }
     for (size_t t = 0; t < table_count; t++)
-        bytes += work->tables[t].key_count * work->tables[t].row_bytes;
-    if (!work_may_reply(work, requests, bytes) || !keys_lend_rows(work)) return false;
-    for (size_t t = 0; t < table_count; t++) share_of(&work->tables[t], part++);
-    if (!look_up(work, parts, part_count + table_count)) return false;
+        bytes += context->tables[t].key_count * context->tables[t].row_bytes;
+    if (!context_may_reply(context, requests, bytes) || !keys_alloc_rows(context)) return false;
+    for (size_t t = 0; t < table_count; t++) make_table_feature(&context->tables[t], part++);
+    if (!look_up(context, parts, part_count + table_count)) return false;
 
     for (const struct request *request = requests; request < requests + count; request++) {
         if (request->command->traits & PACKED)
@@ -132,55 +135,56 @@ bool run_lookups(struct work *work, const struct request *requests, size_t count
 
 /* ---- The others ---- */
 
-bool run_exists(struct work *work, const struct request *requests, size_t count)
+bool run_exists(struct context *context, const struct request *requests, size_t count)
 {
-    const struct key *key = keys_gather(work, requests, count);
+    const struct key *key = keys_gather(context, requests, count);
     if (!key) return false;
-    for (struct table *table = work->tables; table < work->tables + work->table_count; table++)
-        if (!work_ok(work, embtier_contains(table->handle, table->keys, table->key_count,
-                                            table->found, NULL)))
+    for (struct table *table = context->tables; table < context->tables + context->table_count;
+         table++)
+        if (!context_ok(context, embtier_contains(table->handle, table->keys, table->key_count,
+                                                  table->found, NULL)))
             return false;
     for (const struct request *request = requests; request < requests + count; request++) {
         int64_t present = 0;
         for (const struct key *end = key + keys_of(request); key < end; key++)
-            present += key->table && key->table->found[key->place];
-        request->job->many_calls |= work->table_count > 1;
+            present += key->table && key->table->found[key->position];
+        request->job->many_calls |= context->table_count > 1;
         resp_number(&request->job->reply, ':', present);
     }
     return true;
 }
 
-bool run_contains(struct work *work, const struct request *request)
+bool run_contains(struct context *context, const struct request *request)
 {
     struct packed packed;
-    if (!packed_read(work, request, &packed)) return false;
+    if (!packed_read(context, request, &packed)) return false;
     size_t count = packed.feature.key_count;
-    uint8_t *found = work_take(work, count);
-    if (!found || !work_ok(work, embtier_contains(packed.feature.table, packed.feature.keys, count,
-                                                  found, NULL)))
+    uint8_t *found = context_alloc(context, count);
+    if (!found || !context_ok(context, embtier_contains(packed.feature.table, packed.feature.keys,
+                                                        count, found, NULL)))
         return false;
     resp_bytes(&request->job->reply, found, count);
     return true;
 }
 
-bool run_prefetch(struct work *work, const struct request *request)
+bool run_prefetch(struct context *context, const struct request *request)
 {
     struct packed packed;
-    return packed_read(work, request, &packed) &&
-           work_ok(work, embtier_prefetch_many(work->server->store, &packed.feature, 1)) &&
+    return packed_read(context, request, &packed) &&
+           context_ok(context, embtier_prefetch_many(context->server->store, &packed.feature, 1)) &&
            reply_ok(request);
 }
 
-bool run_weight_gradients(struct work *work, const struct request *request)
+bool run_weight_gradients(struct context *context, const struct request *request)
 {
     struct packed packed;
-    if (!packed_read(work, request, &packed)) return false;
+    if (!packed_read(context, request, &packed)) return false;
     const embtier_feature *bags = &packed.feature;
     size_t count = bags->key_count;
-    float *out = work_take(work, count * sizeof *out);
-    if (!out || !work_ok(work, embtier_weight_gradients(bags->table, bags->keys, count,
-                                                        bags->offsets, bags->bag_count,
-                                                        bags->gradients, out, bags->options)))
+    float *out = context_alloc(context, count * sizeof *out);
+    if (!out || !context_ok(context, embtier_weight_gradients(bags->table, bags->keys, count,
+                                                              bags->offsets, bags->bag_count,
+                                                              bags->gradients, out, bags->options)))
         return false;
     resp_bytes(&request->job->reply, out, count * sizeof *out);
     return true;

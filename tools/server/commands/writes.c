@@ -6,16 +6,16 @@
 #include <string.h>
 
 /* Mark the store as needing a commit if the write changed it. Gives true. */
-static bool note_change(struct work *work, bool changed)
+static bool note_change(struct context *context, bool changed)
 {
-    work->server->unsaved |= changed;
+    context->server->unsaved |= changed;
     return true;
 }
 
 /* A removal may also clear the counts of keys that wait for admission, which it does not report. */
-static bool note_removal(struct work *work, const struct table *table, uint64_t removed)
+static bool note_removal(struct context *context, const struct table *table, uint64_t removed)
 {
-    return note_change(work, removed > 0 || table->info.waiting_keys > 0);
+    return note_change(context, removed > 0 || table->info.waiting_keys > 0);
 }
 
 /* Each table is a call of the engine, so a request over several can fail part way. */
@@ -24,15 +24,15 @@ static const char PARTLY[] = "only the keys of some tables were written; send th
 /* ---- SET, SETNX and MSET ---- */
 
 /* The engine would refuse these too, but by then an MSET might have changed another table. */
-static bool check_narrowing(struct work *work, const struct table *table)
+static bool check_narrowing(struct context *context, const struct table *table)
 {
     double type_limit = row_type_info(table->info.row_type).limit;
     if (isinf(type_limit)) return true;
     const float *values = (const float *)table->rows, limit = (float)fmin(type_limit, 1e38);
     for (size_t i = 0; i < table->key_count * table->info.dim; i++)
         if (!(fabsf(values[i]) <= limit))
-            return work_fail(work, "ERR table '%s' holds values from -%g to %g, not %g",
-                             table->info.name, limit, limit, values[i]);
+            return context_fail(context, "ERR table '%s' holds values from -%g to %g, not %g",
+                                table->info.name, limit, limit, values[i]);
     return true;
 }
 
@@ -42,44 +42,44 @@ static struct word value_of(const struct request *request, size_t index)
 }
 
 /* Give each of the work's tables its keys and rows. Gives the requests' keys, or NULL. */
-static const struct key *gather_rows(struct work *work, const struct request *requests,
+static const struct key *gather_rows(struct context *context, const struct request *requests,
                                      size_t count)
 {
-    const struct key *first = keys_gather(work, requests, count), *key = first;
+    const struct key *first = keys_gather(context, requests, count), *key = first;
     if (!first) return NULL;
     for (const struct request *request = requests; request < requests + count; request++) {
         for (size_t i = 0; i < keys_of(request); i++, key++) {
             const struct table *table = key->table;
             if (!table) return NULL;
             if (value_of(request, i).bytes == table->row_bytes) continue;
-            work_fail(work,
-                      "ERR the value has %zu bytes, but a row of table '%s' has %zu: %u "
-                      "little-endian values of %zu bytes",
-                      value_of(request, i).bytes, table->info.name, table->row_bytes,
-                      table->info.dim, table->row_bytes / table->info.dim);
+            context_fail(context,
+                         "ERR the value has %zu bytes, but a row of table '%s' has %zu: %u "
+                         "little-endian values of %zu bytes",
+                         value_of(request, i).bytes, table->info.name, table->row_bytes,
+                         table->info.dim, table->row_bytes / table->info.dim);
             return NULL;
         }
     }
-    if (!keys_lend_rows(work)) return NULL;
+    if (!keys_alloc_rows(context)) return NULL;
     key = first;
     for (const struct request *request = requests; request < requests + count; request++)
         for (size_t i = 0; i < keys_of(request); i++, key++)
-            memcpy(key->table->rows + key->place * key->table->row_bytes, value_of(request, i).text,
-                   key->table->row_bytes);
-    for (size_t t = 0; t < work->table_count; t++)
-        if (!check_narrowing(work, &work->tables[t])) return NULL;
+            memcpy(key->table->rows + key->position * key->table->row_bytes,
+                   value_of(request, i).text, key->table->row_bytes);
+    for (size_t t = 0; t < context->table_count; t++)
+        if (!check_narrowing(context, &context->tables[t])) return NULL;
     return first;
 }
 
-static embtier_status upsert_gathered(struct work *work, const struct table *table)
+static embtier_status upsert_gathered(struct context *context, const struct table *table)
 {
     embtier_status status =
         embtier_upsert(table->handle, table->keys, table->key_count, table->rows, NULL);
-    note_change(work, status == EMBTIER_OK);
+    note_change(context, status == EMBTIER_OK);
     return status;
 }
 
-bool run_set_if(struct work *work, const struct request *request)
+bool run_set_if(struct context *context, const struct request *request)
 {
     bool setnx = request->count == 3, if_absent = setnx, if_present = false;
     for (size_t i = 3; i < request->count; i++) {
@@ -90,35 +90,37 @@ bool run_set_if(struct work *work, const struct request *request)
             if_present = true;
         else if (word_is(option, "ex") || word_is(option, "px") || word_is(option, "exat") ||
                  word_is(option, "pxat") || word_is(option, "keepttl") || word_is(option, "get"))
-            return work_fail(work, "ERR SET takes NX or XX here, not %.*s", WORD_SHOWN(option));
+            return context_fail(context, "ERR SET takes NX or XX here, not %.*s",
+                                WORD_SHOWN(option));
         else
-            return work_fail_syntax(work);
+            return context_fail_syntax(context);
     }
-    const struct table *table = work->tables;
-    if (!gather_rows(work, request, 1) ||
-        !work_ok(work, embtier_contains(table->handle, table->keys, 1, table->found, NULL)))
+    const struct table *table = context->tables;
+    if (!gather_rows(context, request, 1) ||
+        !context_ok(context, embtier_contains(table->handle, table->keys, 1, table->found, NULL)))
         return false;
     bool wanted = *table->found == if_present;
-    if (wanted && !work_ok(work, upsert_gathered(work, table))) return false;
+    if (wanted && !context_ok(context, upsert_gathered(context, table))) return false;
     if (setnx) return reply_count(request, wanted);
     if (wanted) return reply_ok(request);
     resp_nil(&request->job->reply, request->job->protocol);
     return true;
 }
 
-bool run_sets(struct work *work, const struct request *requests, size_t count)
+bool run_sets(struct context *context, const struct request *requests, size_t count)
 {
     for (const struct request *request = requests; request < requests + count; request++) {
         unsigned traits = request->command->traits;
-        if (traits & PAIRS && request->count % 2 == 0) return work_fail_arity(work, "mset");
-        if (traits & ONE_KEY && request->count > 3) return count == 1 && run_set_if(work, request);
+        if (traits & PAIRS && request->count % 2 == 0) return context_fail_arity(context, "mset");
+        if (traits & ONE_KEY && request->count > 3)
+            return count == 1 && run_set_if(context, request);
     }
-    const struct key *key = gather_rows(work, requests, count);
+    const struct key *key = gather_rows(context, requests, count);
     if (!key) return false;
-    const struct table *table = work->tables, *end = table + work->table_count;
+    const struct table *table = context->tables, *end = table + context->table_count;
     embtier_status status = EMBTIER_OK;
-    while (table < end && (status = upsert_gathered(work, table)) == EMBTIER_OK) table++;
-    if (table == work->tables) return work_ok(work, status);
+    while (table < end && (status = upsert_gathered(context, table)) == EMBTIER_OK) table++;
+    if (table == context->tables) return context_ok(context, status);
 
     /* The tables before this one are written. To run the requests again would hide that. */
     for (const struct request *request = requests; request < requests + count; request++) {
@@ -128,64 +130,65 @@ bool run_sets(struct work *work, const struct request *requests, size_t count)
             reply_ok(request);
             continue;
         }
-        work_ok_or(work, status, written ? PARTLY : "");
-        work->server->counters.errors++;
-        resp_error(&request->job->reply, work->error);
+        context_ok_or(context, status, written ? PARTLY : "");
+        context->server->counters.errors++;
+        resp_error(&request->job->reply, context->error);
     }
     return true;
 }
 
 /* ---- The others ---- */
 
-bool run_del(struct work *work, const struct request *request)
+bool run_del(struct context *context, const struct request *request)
 {
     size_t total = 0, removed = 0;
-    if (!keys_gather(work, request, 1)) return false;
-    for (struct table *table = work->tables; table < work->tables + work->table_count; table++) {
+    if (!keys_gather(context, request, 1)) return false;
+    for (struct table *table = context->tables; table < context->tables + context->table_count;
+         table++) {
         embtier_status status =
             embtier_remove(table->handle, table->keys, table->key_count, &removed, NULL);
-        if (!work_ok_or(work, status, total ? PARTLY : "")) return false;
-        note_removal(work, table, removed);
+        if (!context_ok_or(context, status, total ? PARTLY : "")) return false;
+        note_removal(context, table, removed);
         total += removed;
     }
     return reply_count(request, total);
 }
 
 /* The reply is held until jobs_commit, so that no lookup waits for the commit. */
-bool run_save(struct work *work, const struct request *request)
+bool run_save(struct context *context, const struct request *request)
 {
-    (void)work;
+    (void)context;
     return reply_ok(request);
 }
 
-bool run_apply(struct work *work, const struct request *request)
+bool run_apply(struct context *context, const struct request *request)
 {
     struct packed packed;
-    return packed_read(work, request, &packed) &&
-           work_ok(work, embtier_apply_many(work->server->store, &packed.feature, 1)) &&
-           note_change(work, true) && reply_count(request, packed.table->info.step + 1);
+    return packed_read(context, request, &packed) &&
+           context_ok(context, embtier_apply_many(context->server->store, &packed.feature, 1)) &&
+           note_change(context, true) && reply_count(request, packed.table->info.step + 1);
 }
 
-bool run_upsert(struct work *work, const struct request *request)
+bool run_upsert(struct context *context, const struct request *request)
 {
     struct packed packed;
     const embtier_feature *rows = &packed.feature;
-    return packed_read(work, request, &packed) &&
-           work_ok(work, embtier_upsert(rows->table, rows->keys, rows->key_count, rows->gradients,
-                                        NULL)) &&
-           note_change(work, rows->key_count > 0) && reply_ok(request);
+    return packed_read(context, request, &packed) &&
+           context_ok(context, embtier_upsert(rows->table, rows->keys, rows->key_count,
+                                              rows->gradients, NULL)) &&
+           note_change(context, rows->key_count > 0) && reply_ok(request);
 }
 
-bool run_insert(struct work *work, const struct request *request)
+bool run_insert(struct context *context, const struct request *request)
 {
     size_t count = 0;
     struct packed packed;
     const embtier_feature *rows = &packed.feature;
-    if (!packed_read(work, request, &packed) ||
-        !work_ok(work, embtier_insert(rows->table, rows->keys, rows->key_count, rows->gradients,
-                                      &count, rows->options)))
+    if (!packed_read(context, request, &packed) ||
+        !context_ok(context, embtier_insert(rows->table, rows->keys, rows->key_count,
+                                            rows->gradients, &count, rows->options)))
         return false;
-    note_change(work, count > 0);
+    note_change(context, count > 0);
     struct buffer *reply = &request->job->reply;
     if (packed.options.found) resp_number(reply, '*', 2);
     reply_count(request, count);
@@ -193,53 +196,56 @@ bool run_insert(struct work *work, const struct request *request)
     return true;
 }
 
-bool run_remove(struct work *work, const struct request *request)
+bool run_remove(struct context *context, const struct request *request)
 {
     size_t count = 0;
     struct packed packed;
     const embtier_feature *keys = &packed.feature;
-    return packed_read(work, request, &packed) &&
-           work_ok(work, embtier_remove(keys->table, keys->keys, keys->key_count, &count, NULL)) &&
-           note_removal(work, packed.table, count) && reply_count(request, count);
+    return packed_read(context, request, &packed) &&
+           context_ok(context,
+                      embtier_remove(keys->table, keys->keys, keys->key_count, &count, NULL)) &&
+           note_removal(context, packed.table, count) && reply_count(request, count);
 }
 
 /* The arguments of a pruning command: a table, then a whole number. */
-static const struct table *read_pruning(struct work *work, const struct request *request,
+static const struct table *read_pruning(struct context *context, const struct request *request,
                                         uint64_t *number_out)
 {
     int64_t number = 0;
     bool whole = word_integer(request_word(request, 2), &number) && number >= 0;
-    if (!whole) work_fail_integer(work);
+    if (!whole) context_fail_integer(context);
     *number_out = (uint64_t)number;
-    return whole ? work_table(work, request_word(request, 1)) : NULL;
+    return whole ? context_table(context, request_word(request, 1)) : NULL;
 }
 
-bool run_restrict(struct work *work, const struct request *request)
+bool run_restrict(struct context *context, const struct request *request)
 {
     uint64_t rows, removed;
     unsigned by = 0;
-    if (!work_choice(work, request_word(request, 3), "frequency timestamp", &by)) return false;
-    const struct table *table = read_pruning(work, request, &rows);
+    if (!context_choice(context, request_word(request, 3), "frequency timestamp", &by))
+        return false;
+    const struct table *table = read_pruning(context, request, &rows);
     return table &&
-           work_ok(work, embtier_restrict(table->handle, rows, (embtier_ranking)by, &removed)) &&
-           note_removal(work, table, removed) && reply_count(request, removed);
+           context_ok(context,
+                      embtier_restrict(table->handle, rows, (embtier_ranking)by, &removed)) &&
+           note_removal(context, table, removed) && reply_count(request, removed);
 }
 
-bool run_expire(struct work *work, const struct request *request)
+bool run_expire(struct context *context, const struct request *request)
 {
     uint64_t older_than, removed;
-    const struct table *table = read_pruning(work, request, &older_than);
-    return table && work_ok(work, embtier_expire(table->handle, older_than, &removed)) &&
-           note_removal(work, table, removed) && reply_count(request, removed);
+    const struct table *table = read_pruning(context, request, &older_than);
+    return table && context_ok(context, embtier_expire(table->handle, older_than, &removed)) &&
+           note_removal(context, table, removed) && reply_count(request, removed);
 }
 
-bool run_remove_small(struct work *work, const struct request *request)
+bool run_remove_small(struct context *context, const struct request *request)
 {
     double min_norm;
     uint64_t removed;
     if (!word_real(request_word(request, 2), &min_norm))
-        return work_fail(work, "ERR value is not a valid float");
-    const struct table *table = work_table(work, request_word(request, 1));
-    return table && work_ok(work, embtier_remove_small(table->handle, min_norm, &removed)) &&
-           note_removal(work, table, removed) && reply_count(request, removed);
+        return context_fail(context, "ERR value is not a valid float");
+    const struct table *table = context_table(context, request_word(request, 1));
+    return table && context_ok(context, embtier_remove_small(table->handle, min_norm, &removed)) &&
+           note_removal(context, table, removed) && reply_count(request, removed);
 }

@@ -11,13 +11,13 @@ static void add(struct columns *columns, const char *name, size_t index)
     if (columns->count == MAX_COLUMNS)
         cli_usage_error("--columns takes at most %d columns", MAX_COLUMNS);
     for (size_t i = 0; i < columns->count; i++) {
-        const struct column *other = &columns->picked[i];
+        const struct picked_column *other = &columns->picked[i];
         if (name && other->name && strcmp(name, other->name) == 0)
             cli_usage_error("--columns has '%s' twice", name);
         if (!name && !other->name && index == other->index)
             cli_usage_error("--columns has column %zu twice", index + 1);
     }
-    columns->picked[columns->count++] = (struct column){name, index};
+    columns->picked[columns->count++] = (struct picked_column){name, index};
     if (name) columns->has_names = true;
 }
 

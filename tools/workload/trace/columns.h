@@ -1,6 +1,6 @@
 /* The list that --columns gives: names, numbers from 1, and ranges of numbers. */
-#ifndef EMBTIER_BENCH_TRACE_COLUMNS_H
-#define EMBTIER_BENCH_TRACE_COLUMNS_H
+#ifndef EMBTIER_WORKLOAD_TRACE_COLUMNS_H
+#define EMBTIER_WORKLOAD_TRACE_COLUMNS_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -10,7 +10,7 @@ enum { MAX_COLUMNS = 4096, MAX_COLUMN_LIST_BYTES = 65536 };
 struct columns {
     size_t count;
     bool has_names;
-    struct column {
+    struct picked_column {
         const char *name; /* NULL if it was picked by number. */
         size_t index;     /* From 0. For a name, set once the header is found. */
     } picked[MAX_COLUMNS];

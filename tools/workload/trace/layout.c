@@ -38,22 +38,22 @@ static struct vote count_fields(const struct source *source, struct rows *rows,
 static bool find_separator(struct source *source, struct rows *rows, struct vote *best)
 {
     static const char *const separators[] = {"\t", "::", ",", ";", "|"};
-    const char *rival = NULL;
+    const char *tied = NULL;
     *best = (struct vote){.separator = NO_SEPARATOR, .fields = 1};
     for (size_t i = 0; i < COUNT_OF(separators); i++) {
         struct vote vote = count_fields(source, rows, separators[i]);
         if (vote.rows > best->rows) {
             *best = vote;
-            rival = NULL;
+            tied = NULL;
         } else if (vote.rows == best->rows && strchr(",;", best->separator[0])) {
-            rival = vote.separator;
+            tied = vote.separator;
         }
     }
-    if (rival)
+    if (tied)
         return source_fail(source, 0,
                            "its fields could be separated by '%s' or by '%s'; say which with "
                            "--separator",
-                           best->separator, rival);
+                           best->separator, tied);
     if (best->rows == 0) {
         struct vote vote = count_fields(source, rows, " ");
         if (vote.is_unanimous) *best = vote;
@@ -81,7 +81,7 @@ static size_t find_name(const struct rows *rows, const char *name, size_t *index
 
 static const char *first_missing_name(const struct rows *rows, struct columns *columns)
 {
-    for (struct column *at = columns->picked; at < columns->picked + columns->count; at++)
+    for (struct picked_column *at = columns->picked; at < columns->picked + columns->count; at++)
         if (at->name && find_name(rows, at->name, &at->index) == 0) return at->name;
     return NULL;
 }
@@ -90,7 +90,7 @@ static bool check_names_are_unique(struct source *source, const struct rows *row
                                    struct columns *columns)
 {
     bool is_picked[MAX_COLUMNS] = {false};
-    for (struct column *at = columns->picked; at < columns->picked + columns->count; at++) {
+    for (struct picked_column *at = columns->picked; at < columns->picked + columns->count; at++) {
         if (at->name && find_name(rows, at->name, &at->index) > 1)
             return source_fail(source, rows->line,
                                "several columns are named '%s'; pick one by its number", at->name);

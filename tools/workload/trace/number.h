@@ -1,6 +1,6 @@
 /* Reads a field as a 64-bit number. */
-#ifndef EMBTIER_BENCH_TRACE_NUMBER_H
-#define EMBTIER_BENCH_TRACE_NUMBER_H
+#ifndef EMBTIER_WORKLOAD_TRACE_NUMBER_H
+#define EMBTIER_WORKLOAD_TRACE_NUMBER_H
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,6 +1,6 @@
 /* The reader of each trace format, and where they put ids. Each gives false after saying why. */
-#ifndef EMBTIER_BENCH_TRACE_READER_H
-#define EMBTIER_BENCH_TRACE_READER_H
+#ifndef EMBTIER_WORKLOAD_TRACE_READER_H
+#define EMBTIER_WORKLOAD_TRACE_READER_H
 
 #include "columns.h"
 #include "tools/formats/npy.h"
@@ -9,7 +9,7 @@
 
 struct sink {
     const struct trace_options *options;
-    trace_taker *take;
+    trace_consumer *consume;
     void *context;
     uint64_t id_count;
 };

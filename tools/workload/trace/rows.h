@@ -1,6 +1,6 @@
 /* Splits a source's lines into rows of fields, with CSV quoting. */
-#ifndef EMBTIER_BENCH_TRACE_ROWS_H
-#define EMBTIER_BENCH_TRACE_ROWS_H
+#ifndef EMBTIER_WORKLOAD_TRACE_ROWS_H
+#define EMBTIER_WORKLOAD_TRACE_ROWS_H
 
 #include "columns.h"
 #include "tools/formats/source.h"

@@ -13,7 +13,7 @@
 enum { NUMBERS_PER_STRAY = 100 };
 
 /* What a picked column has held so far. */
-struct tally {
+struct column_stats {
     size_t index;
     uint64_t numbers, words;
     bool has_hashes;
@@ -26,17 +26,17 @@ struct text_reader {
     const struct trace_options *options;
     struct rows *rows, *ahead;
     struct layout layout;
-    struct tally *tallies;
+    struct column_stats *column_stats;
     size_t column_count;
 };
 
-static bool check_strays(struct source *source, const struct tally *tally)
+static bool check_stray_words(struct source *source, const struct column_stats *stats)
 {
-    if (tally->words == 0 || tally->numbers / tally->words < NUMBERS_PER_STRAY) return true;
-    return source_fail(source, tally->first_word_line,
+    if (stats->words == 0 || stats->numbers / stats->words < NUMBERS_PER_STRAY) return true;
+    return source_fail(source, stats->first_word_line,
                        "'%s' is not a whole number, unlike the other ids in column %zu; fix the "
                        "line, or add --ids text",
-                       tally->first_word, tally->index + 1);
+                       stats->first_word, stats->index + 1);
 }
 
 static uint64_t hash_field(const char *field)
@@ -44,38 +44,38 @@ static uint64_t hash_field(const char *field)
     return (uint64_t)embtier_hash_text(field, strlen(field));
 }
 
-static bool read_any_id(struct text_reader *reader, struct tally *tally, uint64_t *value_out)
+static bool read_any_id(struct text_reader *reader, struct column_stats *stats, uint64_t *value_out)
 {
-    const char *field = reader->rows->fields[tally->index];
+    const char *field = reader->rows->fields[stats->index];
     if (number_parse(field, value_out)) {
-        tally->numbers++;
+        stats->numbers++;
         return true;
     }
     *value_out = hash_field(field);
     /* Hashes that were not padded with zeros come in every length. */
     uint64_t hex;
-    if (number_is_hash(field) || (tally->has_hashes && number_parse_hex(field, &hex))) {
-        tally->has_hashes = true;
-        tally->numbers++;
+    if (number_is_hash(field) || (stats->has_hashes && number_parse_hex(field, &hex))) {
+        stats->has_hashes = true;
+        stats->numbers++;
         return true;
     }
     if (number_is_rounded(field))
         return source_fail(reader->source, reader->rows->line,
                            "'%.40s' in column %zu has an exponent, so ids may have lost digits; "
                            "save them as whole numbers, or add --ids text",
-                           field, tally->index + 1);
-    if (tally->words++ == 0) {
-        tally->first_word_line = reader->rows->line;
-        snprintf(tally->first_word, sizeof tally->first_word, "%.40s", field);
+                           field, stats->index + 1);
+    if (stats->words++ == 0) {
+        stats->first_word_line = reader->rows->line;
+        snprintf(stats->first_word, sizeof stats->first_word, "%.40s", field);
     }
-    return check_strays(reader->source, tally);
+    return check_stray_words(reader->source, stats);
 }
 
-static bool read_id(struct text_reader *reader, struct tally *tally, uint64_t *value_out)
+static bool read_id(struct text_reader *reader, struct column_stats *stats, uint64_t *value_out)
 {
-    const char *field = reader->rows->fields[tally->index];
+    const char *field = reader->rows->fields[stats->index];
     enum trace_ids ids = reader->options->ids;
-    if (ids == TRACE_IDS_AUTO) return read_any_id(reader, tally, value_out);
+    if (ids == TRACE_IDS_AUTO) return read_any_id(reader, stats, value_out);
     if (ids == TRACE_IDS_TEXT) {
         *value_out = hash_field(field);
         return true;
@@ -85,7 +85,7 @@ static bool read_id(struct text_reader *reader, struct tally *tally, uint64_t *v
     return source_fail(reader->source, reader->rows->line,
                        "'%.40s' in column %zu is not a %s number of at most 64 bits; fix the "
                        "line, or use --ids text",
-                       field, tally->index + 1, ids == TRACE_IDS_HEX ? "hex" : "decimal");
+                       field, stats->index + 1, ids == TRACE_IDS_HEX ? "hex" : "decimal");
 }
 
 /* A whole row of a table would pass for one text id, and nearly every one would be distinct. */
@@ -106,10 +106,10 @@ static bool check_is_one_id(const struct text_reader *reader)
 static bool check_row(const struct text_reader *reader)
 {
     const struct rows *rows = reader->rows;
-    if (rows->count < reader->layout.least_fields || rows->filled > reader->layout.most_fields)
+    if (rows->count < reader->layout.min_fields || rows->filled > reader->layout.max_fields)
         return source_fail(reader->source, rows->line,
                            "it has %zu field%s where the table has %zu; fix or remove the line",
-                           rows->count, rows->count == 1 ? "" : "s", reader->layout.most_fields);
+                           rows->count, rows->count == 1 ? "" : "s", reader->layout.max_fields);
     bool is_one_stream = reader->options->columns->count == 0;
     return !is_one_stream || reader->options->ids == TRACE_IDS_TEXT || check_is_one_id(reader);
 }
@@ -119,15 +119,15 @@ static bool read_row(struct text_reader *reader, struct sink *sink)
     const struct rows *rows = reader->rows;
     if (!check_row(reader)) return false;
     for (size_t i = 0; i < reader->column_count; i++) {
-        struct tally *tally = &reader->tallies[i];
+        struct column_stats *stats = &reader->column_stats[i];
         uint64_t value;
-        if (tally->index >= reader->layout.most_fields)
+        if (stats->index >= reader->layout.max_fields)
             return source_fail(reader->source, rows->line,
                                "there is no column %zu, for the table has %zu; check --columns, "
                                "or give --separator",
-                               tally->index + 1, reader->layout.most_fields);
-        if (tally->index >= rows->count || !rows->fields[tally->index][0]) continue;
-        if (!read_id(reader, tally, &value) || !sink_add(sink, i, value)) return false;
+                               stats->index + 1, reader->layout.max_fields);
+        if (stats->index >= rows->count || !rows->fields[stats->index][0]) continue;
+        if (!read_id(reader, stats, &value) || !sink_add(sink, i, value)) return false;
     }
     return true;
 }
@@ -136,7 +136,7 @@ static bool read_row(struct text_reader *reader, struct sink *sink)
 static bool is_labelled_total(const struct text_reader *reader)
 {
     static const char *const labels[] = {"total", "totals", "grand total", "sum"};
-    if (reader->layout.most_fields == 1) return false;
+    if (reader->layout.max_fields == 1) return false;
     const char *const *field = reader->rows->fields;
     while (!**field) field++;
     size_t length = strlen(*field);
@@ -174,17 +174,18 @@ static bool read_rows(struct text_reader *reader, struct sink *sink)
     struct source *source = reader->source;
     const struct columns *columns = reader->options->columns;
     if (!layout_find(source, reader->rows, reader->options, &reader->layout)) return false;
-    for (size_t i = 0; i < columns->count; i++) reader->tallies[i].index = columns->picked[i].index;
+    for (size_t i = 0; i < columns->count; i++)
+        reader->column_stats[i].index = columns->picked[i].index;
 
     if (!read_body(reader, sink)) return false;
 
     for (size_t i = 0; i < reader->column_count; i++) {
-        const struct tally *tally = &reader->tallies[i];
-        if (!check_strays(source, tally)) return false;
-        if (tally->words > 0 && tally->words < tally->numbers)
+        const struct column_stats *stats = &reader->column_stats[i];
+        if (!check_stray_words(source, stats)) return false;
+        if (stats->words > 0 && stats->words < stats->numbers)
             cli_note("%s, line %" PRIu64 ": '%s' is read as a text id, though most of column %zu "
                      "is numbers; if that is right, add --ids text",
-                     source->name, tally->first_word_line, tally->first_word, tally->index + 1);
+                     source->name, stats->first_word_line, stats->first_word, stats->index + 1);
     }
     return true;
 }
@@ -196,11 +197,12 @@ bool text_read(struct source *source, const struct trace_options *options, struc
                                  .options = options,
                                  .rows = rows_new(),
                                  .ahead = rows_new(),
-                                 .tallies = cli_allocate(column_count, sizeof(struct tally)),
+                                 .column_stats =
+                                     cli_allocate(column_count, sizeof(struct column_stats)),
                                  .column_count = column_count};
     bool ok = read_rows(&reader, sink);
     rows_free(reader.rows);
     rows_free(reader.ahead);
-    free(reader.tallies);
+    free(reader.column_stats);
     return ok;
 }

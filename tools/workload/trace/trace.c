@@ -15,13 +15,13 @@ bool sink_add(struct sink *sink, size_t column_position, uint64_t value)
     if (sink->options->has_padding && value == sink->options->padding) return true;
     uint64_t key = value ^ trace_column_mask(column_position);
     if (++sink->id_count % 65536 == 0) cli_progress("Reading ids", sink->id_count, 0);
-    return sink->take(sink->context, column_position, (int64_t)key);
+    return sink->consume(sink->context, column_position, (int64_t)key);
 }
 
-bool trace_read(const struct trace_options *options, trace_taker *take, void *context)
+bool trace_read(const struct trace_options *options, trace_consumer *consume, void *context)
 {
     struct source source;
-    struct sink sink = {options, take, context, 0};
+    struct sink sink = {options, consume, context, 0};
     bool ok = source_open(&source, options->path);
     if (ok) ok = (npy_recognise(&source) ? npy_read : text_read)(&source, options, &sink);
     if (ok && sink.id_count == 0)

@@ -1,7 +1,7 @@
 /* Turns a trace file into keys, in one pass and bounded memory. docs/reference/tierbench.md has the
  * rules. */
-#ifndef EMBTIER_BENCH_TRACE_H
-#define EMBTIER_BENCH_TRACE_H
+#ifndef EMBTIER_WORKLOAD_TRACE_TRACE_H
+#define EMBTIER_WORKLOAD_TRACE_TRACE_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -24,9 +24,9 @@ struct trace_options {
 uint64_t trace_column_mask(size_t column_position);
 
 /* Takes the next key, from that place in --columns. Gives false after saying why. */
-typedef bool trace_taker(void *context, size_t column_position, int64_t key);
+typedef bool trace_consumer(void *context, size_t column_position, int64_t key);
 
 /* Give each of the trace's keys to take. Gives false after saying why. */
-bool trace_read(const struct trace_options *options, trace_taker *take, void *context);
+bool trace_read(const struct trace_options *options, trace_consumer *consume, void *context);
 
 #endif

@@ -1,6 +1,6 @@
 /* Persistent threads that share a rival's batch. */
-#ifndef BENCH_PEERS_TEAM_H
-#define BENCH_PEERS_TEAM_H
+#ifndef EMBTIER_BENCH_PEERS_THREAD_GROUP_H
+#define EMBTIER_BENCH_PEERS_THREAD_GROUP_H
 
 #include <atomic>
 #include <chrono>
@@ -10,24 +10,24 @@
 #include <thread>
 #include <vector>
 
-class Team
+class ThreadGroup
 {
   public:
     /* Spinning suits work in memory. Threads that wait for the disk outnumber the CPUs, and sleep.
      */
-    Team(unsigned size, bool spin)
+    ThreadGroup(unsigned size, bool spin)
         : size_(size), spin_(spin && size <= std::thread::hardware_concurrency())
     {
         try {
             for (unsigned member = 1; member < size; member++)
-                threads_.emplace_back(&Team::serve, this, member);
+                threads_.emplace_back(&ThreadGroup::serve, this, member);
         } catch (...) {
             stop();
             throw;
         }
     }
 
-    ~Team()
+    ~ThreadGroup()
     {
         stop();
     }

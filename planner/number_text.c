@@ -1,10 +1,10 @@
 /* Rounding a plan's numbers to what is worth reading. */
-#include "words.h"
+#include "number_text.h"
 
 #include <inttypes.h>
 #include <math.h>
 
-struct cli_number words_percent(double share)
+struct cli_number percent_text(double share)
 {
     struct cli_number number;
     bool seems_whole = share > 0.999 && share < 1;
@@ -12,7 +12,7 @@ struct cli_number words_percent(double share)
     return number;
 }
 
-struct cli_number words_rate(double value)
+struct cli_number rate_text(double value)
 {
     static const char *const units[] = {"", "k", "M", "G", "T"};
     struct cli_number number;
@@ -22,7 +22,7 @@ struct cli_number words_rate(double value)
     return number;
 }
 
-struct cli_number words_amount(double value)
+struct cli_number amount_text(double value)
 {
     if (value >= 99.95) return cli_count((uint64_t)fmin(round(value), 0x1p63));
     struct cli_number number;
@@ -31,7 +31,7 @@ struct cli_number words_amount(double value)
     return number;
 }
 
-struct cli_number words_size(uint64_t bytes)
+struct cli_number size_text(uint64_t bytes)
 {
     static const char *const units[] = {"", "KiB", "MiB", "GiB", "TiB"};
     struct cli_number number;

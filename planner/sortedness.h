@@ -1,7 +1,7 @@
 /* Tells whether a column is sorted: its numbers only rise or only fall; or its ids repeat in a row,
  * and once left never return, which holds for text and for any order of sorting. */
-#ifndef EMBTIER_BENCH_PLAN_GROUPING_H
-#define EMBTIER_BENCH_PLAN_GROUPING_H
+#ifndef EMBTIER_PLANNER_SORTEDNESS_H
+#define EMBTIER_PLANNER_SORTEDNESS_H
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -9,7 +9,7 @@
 enum { WATCHED_IDS = 512 };
 
 /* Zero is empty. */
-struct grouping {
+struct sortedness {
     uint64_t ids, repeats, rises;
     int64_t last;
     /* Each place keeps the largest hash that it has met, so a watched id is watched for long. */
@@ -17,7 +17,7 @@ struct grouping {
     uint64_t watches, returns;
 };
 
-void grouping_add(struct grouping *grouping, int64_t key);
-bool grouping_is_sorted(const struct grouping *grouping);
+void sortedness_add(struct sortedness *sortedness, int64_t key);
+bool sortedness_holds(const struct sortedness *sortedness);
 
 #endif
