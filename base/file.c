@@ -10,7 +10,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-enum { NAME_ROOM_BYTES = 96 };
+enum { FILE_NAME_BYTES = 96 };
 
 struct path path_format(const char *format, ...)
 {
@@ -30,9 +30,9 @@ embtier_status path_absolute(const char *text, struct path *path_out)
         return fail_io(-errno, "resolve", text);
     *path_out = *text == '/' ? path_format("%s", text) : path_format("%s/%s", here.text, text);
     size_t length = strlen(path_out->text);
-    if (length > PATH_MAX - NAME_ROOM_BYTES)
+    if (length > PATH_MAX - FILE_NAME_BYTES)
         return fail(EMBTIER_INVALID, "the path '%.60s...' is longer than %d bytes", text,
-                    PATH_MAX - NAME_ROOM_BYTES);
+                    PATH_MAX - FILE_NAME_BYTES);
     while (length > 1 && path_out->text[length - 1] == '/') path_out->text[--length] = '\0';
     return EMBTIER_OK;
 }

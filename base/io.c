@@ -114,22 +114,22 @@ static uint8_t *data_of(const struct ring *ring, const struct io_request *reques
 static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, size_t count,
                           struct failure *failure)
 {
-    uint16_t spare[RING_DEPTH];
-    size_t spare_count = min_u64(count, RING_DEPTH), queued = 0, finished = 0;
-    for (size_t i = 0; i < spare_count; i++) spare[i] = (uint16_t)i;
-    bool broken = false, chores_left = transfer->idle_hook.step != NULL;
+    uint16_t free_buffers[RING_DEPTH];
+    size_t free_count = min_u64(count, RING_DEPTH), queued = 0, finished = 0;
+    for (size_t i = 0; i < free_count; i++) free_buffers[i] = (uint16_t)i;
+    bool broken = false, hook_has_work = transfer->idle_hook.step != NULL;
     while (finished < (broken ? queued - io_uring_sq_ready(&ring->uring) : count)) {
-        for (; !broken && queued < count && spare_count > 0; queued++) {
+        for (; !broken && queued < count && free_count > 0; queued++) {
             const struct io_request *request = &transfer->requests[queued];
-            size_t buffer = spare[--spare_count];
+            size_t buffer = free_buffers[--free_count];
             struct io_uring_sqe *entry = io_uring_get_sqe(&ring->uring);
             io_uring_prep_rw(transfer->write ? IORING_OP_WRITE : IORING_OP_READ, entry, request->fd,
                              data_of(ring, request, buffer), request->bytes, request->offset);
             entry->user_data = queued * RING_DEPTH + buffer;
         }
-        if (chores_left && !broken && io_uring_submit(&ring->uring) >= 0 &&
+        if (hook_has_work && !broken && io_uring_submit(&ring->uring) >= 0 &&
             io_uring_cq_ready(&ring->uring) == 0)
-            chores_left = transfer->idle_hook.step(transfer->idle_hook.context);
+            hook_has_work = transfer->idle_hook.step(transfer->idle_hook.context);
         unsigned wanted = broken ? RING_DEPTH : (unsigned)min_u64(queued - finished, REAP_COUNT);
         int result = broken ? 0 : io_uring_submit_and_wait(&ring->uring, wanted);
         broken |= result < 0 && result != -EINTR;
@@ -142,7 +142,7 @@ static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, si
             uint8_t *data = data_of(ring, &transfer->requests[index], buffer);
             failure_keep(failure, finish(transfer, index, data, completion->res));
             io_uring_cqe_seen(&ring->uring, completion);
-            spare[spare_count++] = (uint16_t)buffer;
+            free_buffers[free_count++] = (uint16_t)buffer;
             finished++;
         }
     }

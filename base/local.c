@@ -10,25 +10,25 @@
 enum { RESERVED_THREADS = 256 };
 
 static struct local reserve[RESERVED_THREADS];
-static _Atomic bool taken[RESERVED_THREADS];
+static _Atomic bool in_use[RESERVED_THREADS];
 static pthread_key_t key;
 static _Atomic bool has_key;
 
-static struct local *take(void)
+static struct local *local_alloc(void)
 {
     for (size_t i = 0; i < RESERVED_THREADS; i++) {
-        if (atomic_exchange(&taken[i], true)) continue;
+        if (atomic_exchange(&in_use[i], true)) continue;
         reserve[i] = (struct local){0};
         return &reserve[i];
     }
     return calloc(1, sizeof(struct local));
 }
 
-static void give_back(void *local)
+static void local_free(void *local)
 {
     uintptr_t offset = (uintptr_t)local - (uintptr_t)reserve;
     if (offset < sizeof reserve)
-        taken[offset / sizeof *reserve] = false;
+        in_use[offset / sizeof *reserve] = false;
     else
         free(local); /* NOLINT(clang-analyzer-unix.Malloc): it lies outside the reserve. */
 }
@@ -36,7 +36,7 @@ static void give_back(void *local)
 /* The priority puts this before the constructors of a program that links the library statically. */
 __attribute__((constructor(101))) static void make_key(void)
 {
-    has_key = pthread_key_create(&key, give_back) == 0;
+    has_key = pthread_key_create(&key, local_free) == 0;
 }
 
 /* After a dlclose, a thread that ends must not call give_back. */
@@ -53,8 +53,8 @@ struct local *local_find(void)
 struct local *local_make(void)
 {
     struct local *local = local_find();
-    if (local || !has_key || !(local = take())) return local;
+    if (local || !has_key || !(local = local_alloc())) return local;
     if (pthread_setspecific(key, local) == 0) return local;
-    give_back(local);
+    local_free(local);
     return NULL;
 }

@@ -124,26 +124,26 @@ struct scratch {
     bool failed;
 };
 
-static struct scratch *run_map(size_t bytes)
+static struct scratch *chunk_map(size_t bytes)
 {
-    struct scratch *run = pages_map(bytes);
-    if (!run) return NULL;
-    *run = (struct scratch){.bytes = bytes, .used_bytes = sizeof *run};
+    struct scratch *chunk = pages_map(bytes);
+    if (!chunk) return NULL;
+    *chunk = (struct scratch){.bytes = bytes, .used_bytes = sizeof *chunk};
 #ifdef __SANITIZE_ADDRESS__
     /* A forked child inherits the poison, so it must not map anything else here. */
-    madvise(run, bytes, MADV_DOFORK);
+    madvise(chunk, bytes, MADV_DOFORK);
 #endif
-    ASAN_POISON_MEMORY_REGION(run + 1, bytes - sizeof *run);
-    return run;
+    ASAN_POISON_MEMORY_REGION(chunk + 1, bytes - sizeof *chunk);
+    return chunk;
 }
 
-static void runs_unmap(struct scratch *run)
+static void chunks_unmap(struct scratch *chunk)
 {
-    while (run) {
-        struct scratch *next = run->next;
-        ASAN_UNPOISON_MEMORY_REGION(run, run->bytes);
-        pages_unmap(run, run->bytes);
-        run = next;
+    while (chunk) {
+        struct scratch *next = chunk->next;
+        ASAN_UNPOISON_MEMORY_REGION(chunk, chunk->bytes);
+        pages_unmap(chunk, chunk->bytes);
+        chunk = next;
     }
 }
 
@@ -157,7 +157,7 @@ struct scratch *scratch_borrow(struct scratch_pool *pool)
         *scratch = (struct scratch){.bytes = scratch->bytes, .used_bytes = sizeof *scratch};
     }
     pthread_mutex_unlock(&pool->lock);
-    return scratch ? scratch : run_map(256 * KIB);
+    return scratch ? scratch : chunk_map(256 * KIB);
 }
 
 static size_t idle_limit(struct scratch_pool *pool, const struct scratch *returned)
@@ -176,8 +176,8 @@ void scratch_return(struct scratch_pool *pool, struct scratch *scratch)
     size_t limit = scratch ? idle_limit(pool, scratch) : 0;
     if (scratch && scratch->next) {
         size_t bytes = round_up(scratch->wanted_bytes + scratch->wanted_bytes / 8, HUGE_PAGE_BYTES);
-        runs_unmap(scratch);
-        scratch = run_map(min_u64(bytes, limit));
+        chunks_unmap(scratch);
+        scratch = chunk_map(min_u64(bytes, limit));
     }
     if (!scratch) return;
     ASAN_POISON_MEMORY_REGION(scratch + 1, scratch->bytes - sizeof *scratch);
@@ -189,12 +189,12 @@ void scratch_return(struct scratch_pool *pool, struct scratch *scratch)
         pool->idle_bytes += scratch->bytes;
     }
     pthread_mutex_unlock(&pool->lock);
-    if (!keep) runs_unmap(scratch);
+    if (!keep) chunks_unmap(scratch);
 }
 
 void scratch_pool_free(struct scratch_pool *pool)
 {
-    runs_unmap(pool->idle);
+    chunks_unmap(pool->idle);
 }
 
 void *scratch_alloc(struct scratch *scratch, size_t bytes)
@@ -202,19 +202,19 @@ void *scratch_alloc(struct scratch *scratch, size_t bytes)
     if (scratch_failed(scratch)) return NULL;
     size_t alignment = bytes && bytes % PAGE_BYTES == 0 ? PAGE_BYTES : LINE_BYTES;
     scratch->wanted_bytes += bytes + alignment + SCRATCH_GAP_BYTES;
-    struct scratch *run = scratch->next ? scratch->next : scratch;
-    size_t start = round_up(run->used_bytes + SCRATCH_GAP_BYTES, alignment);
-    if (start + bytes > run->bytes) {
-        run = run_map(round_up(max_u64(bytes + PAGE_BYTES, MIB), PAGE_BYTES));
-        scratch->failed = !run;
-        if (!run) return NULL;
-        run->next = scratch->next;
-        scratch->next = run;
+    struct scratch *chunk = scratch->next ? scratch->next : scratch;
+    size_t start = round_up(chunk->used_bytes + SCRATCH_GAP_BYTES, alignment);
+    if (start + bytes > chunk->bytes) {
+        chunk = chunk_map(round_up(max_u64(bytes + PAGE_BYTES, MIB), PAGE_BYTES));
+        scratch->failed = !chunk;
+        if (!chunk) return NULL;
+        chunk->next = scratch->next;
+        scratch->next = chunk;
         start = PAGE_BYTES;
     }
-    run->used_bytes = start + bytes;
-    ASAN_UNPOISON_MEMORY_REGION((uint8_t *)run + start, bytes);
-    return (uint8_t *)run + start;
+    chunk->used_bytes = start + bytes;
+    ASAN_UNPOISON_MEMORY_REGION((uint8_t *)chunk + start, bytes);
+    return (uint8_t *)chunk + start;
 }
 
 bool scratch_failed(const struct scratch *scratch)

@@ -15,13 +15,13 @@ enum { SPIN_NS = 100000 };
 
 /* Tasks are cut into a stretch for each thread, which takes its own before any other's. So from one
  * job to the next, a stripe or a piece of the output mostly stays in the same core's caches. */
-enum { MAX_STRETCHES = 64 };
+enum { MAX_RANGES = 64 };
 
 struct job {
     pool_task *task;
     void *context;
-    size_t count, stretches;
-    _Atomic size_t *taken; /* From each stretch. */
+    size_t count, ranges;
+    _Atomic size_t *claimed; /* From each stretch. */
     struct failure failure;
 };
 
@@ -77,12 +77,12 @@ static void wake(struct pool *pool, pthread_cond_t *signal)
 }
 
 /* A ticket vouches that some stretch has a task left. */
-static size_t take_task(struct job *job, size_t thread)
+static size_t claim_task(struct job *job, size_t thread)
 {
     for (;; thread++) {
-        size_t stretch = thread % job->stretches;
-        size_t index = job->count * stretch / job->stretches + job->taken[stretch]++;
-        if (index < job->count * (stretch + 1) / job->stretches) return index;
+        size_t range = thread % job->ranges;
+        size_t index = job->count * range / job->ranges + job->claimed[range]++;
+        if (index < job->count * (range + 1) / job->ranges) return index;
     }
 }
 
@@ -91,7 +91,7 @@ static void work(struct pool *pool, size_t thread)
     for (size_t ticket = pool->tickets; ticket > 0;) {
         if (!atomic_compare_exchange_weak(&pool->tickets, &ticket, ticket - 1)) continue;
         struct job *job = pool->job;
-        failure_keep(&job->failure, job->task(job->context, take_task(job, thread)));
+        failure_keep(&job->failure, job->task(job->context, claim_task(job, thread)));
         if (--pool->unfinished == 0) wake(pool, &pool->finished);
         ticket = pool->tickets;
     }
@@ -164,9 +164,9 @@ embtier_status pool_run(struct pool *pool, size_t count, pool_task *task, void *
 {
     struct job job = {.task = task, .context = context, .count = count};
     if (count > 1 && pool_threads(pool) > 1 && acquire(pool)) {
-        _Atomic size_t taken[MAX_STRETCHES] = {0};
-        job.taken = taken;
-        job.stretches = min_u64(min_u64(pool_threads(pool), count), MAX_STRETCHES);
+        _Atomic size_t claimed[MAX_RANGES] = {0};
+        job.claimed = claimed;
+        job.ranges = min_u64(min_u64(pool_threads(pool), count), MAX_RANGES);
         pool->job = &job;
         pool->unfinished = count;
         pool->tickets = count;

@@ -26,10 +26,10 @@ void selection_add(struct selection *selection, __uint128_t number)
 {
     selection->below += number < selection->low;
     if (number < selection->low || number > selection->high) return;
-    uint64_t place = selection->inside++;
-    if (place >= selection->capacity)
-        place = (uint64_t)((__uint128_t)mix(place) * (place + 1) >> 64);
-    if (place < selection->capacity) selection->sample[place] = number;
+    uint64_t position = selection->inside++;
+    if (position >= selection->capacity)
+        position = (uint64_t)((__uint128_t)mix(position) * (position + 1) >> 64);
+    if (position < selection->capacity) selection->sample[position] = number;
 }
 
 static int compare(const void *left, const void *right)
@@ -41,12 +41,12 @@ static int compare(const void *left, const void *right)
 static void narrow(struct selection *selection, uint64_t rank_inside)
 {
     uint64_t sampled = min_u64(selection->inside, selection->capacity);
-    uint64_t place = (uint64_t)((__uint128_t)rank_inside * sampled / selection->inside);
+    uint64_t position = (uint64_t)((__uint128_t)rank_inside * sampled / selection->inside);
     qsort(selection->sample, sampled, sizeof *selection->sample, compare);
     selection->done = sampled == selection->inside;
-    if (selection->done || place > MARGIN)
-        selection->low = selection->sample[selection->done ? place : place - MARGIN];
-    if (place + MARGIN < sampled) selection->high = selection->sample[place + MARGIN];
+    if (selection->done || position > MARGIN)
+        selection->low = selection->sample[selection->done ? position : position - MARGIN];
+    if (position + MARGIN < sampled) selection->high = selection->sample[position + MARGIN];
 }
 
 void selection_end_pass(struct selection *selection)

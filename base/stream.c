@@ -13,8 +13,8 @@
 #define FRAME_BYTES (256 * KIB)
 #define COPY_ALIGNMENT (4 * KIB)
 
-struct file_head {
-    struct stamp stamp;
+struct stream_head {
+    struct stamp header;
     uint32_t checksum;
 };
 
@@ -72,8 +72,8 @@ static void write_frame(struct stream *stream)
 
 static void write_head(struct stream *stream, const char magic[8])
 {
-    struct file_head head = {.stamp = stamp_make(magic)};
-    head.checksum = stream->checksum = crc32c(0, &head.stamp, sizeof head.stamp);
+    struct stream_head head = {.header = stamp_make(magic)};
+    head.checksum = stream->checksum = crc32c(0, &head.header, sizeof head.header);
     if (stream->status == EMBTIER_OK) write_bytes(stream, &head, sizeof head);
 }
 
@@ -182,16 +182,16 @@ static bool read_frame(struct stream *stream)
 
 static void read_head(struct stream *stream, const char magic[8], uint64_t offset)
 {
-    struct file_head head = {0};
+    struct stream_head head = {0};
     stream->offset = offset;
     stream->raw_bytes = stream->position = 0;
     if (!read_bytes(stream, &head, sizeof head)) return;
-    stream->checksum = crc32c(0, &head.stamp, sizeof head.stamp);
-    if (stream_require(stream, memcmp(head.stamp.magic, magic, sizeof head.stamp.magic) == 0,
+    stream->checksum = crc32c(0, &head.header, sizeof head.header);
+    if (stream_require(stream, memcmp(head.header.magic, magic, sizeof head.header.magic) == 0,
                        "it is another kind of file, or its first bytes are lost") &&
         stream_require(stream, head.checksum == stream->checksum, "its header fails its checksum"))
-        stream->status = stamp_check(&head.stamp, stream->path.text);
-    stream->version = head.stamp.version;
+        stream->status = stamp_check(&head.header, stream->path.text);
+    stream->version = head.header.version;
 }
 
 void stream_rewind(struct stream *stream, const char magic[8])

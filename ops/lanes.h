@@ -22,7 +22,7 @@
 #endif
 #define LANES_INLINE static inline __attribute__((always_inline)) LANES_TARGET
 
-/* Loops over a row's columns, in the order that reduce.h needs. On a GPU, a team of threads shares
+/* Loops over a row's columns, in the order that reduce.h needs. On a GPU, a thread group shares
  * the columns. */
 #ifndef FOR_COLUMNS
 #define FOR_COLUMNS(column, dim) for (size_t column = 0; (column) < (dim); (column) += LANES)

@@ -8,9 +8,9 @@
 
 enum { PARTIAL_SUMS = 16 };
 
-#ifdef LANES_IN_TEAMS
+#ifdef LANES_IN_THREAD_GROUPS
 
-/* Each thread of a GPU's team holds one partial sum, and all of them get the total. */
+/* Each thread of a GPU's thread group holds one partial sum, and all of them get the total. */
 struct dot {
     double partial;
 };
@@ -28,8 +28,8 @@ LANES_INLINE void dot_add(struct dot *dot, lanes a, lanes b)
 LANES_INLINE double dot_total(struct dot *dot)
 {
     for (int half = PARTIAL_SUMS / 2; half > 0; half /= 2)
-        dot->partial += team_exchange(dot->partial, half);
-    team_barrier(); /* Every thread must read the row before any of them writes it. */
+        dot->partial += group_exchange(dot->partial, half);
+    group_barrier(); /* Every thread must read the row before any of them writes it. */
     return dot->partial;
 }
 

@@ -21,7 +21,7 @@ void arena_free(struct arena *arena)
 }
 
 /* K4: the first place from that page on where a run may start, or NO_PAGE. */
-static uint32_t cache_next_run(const struct arena *arena, uint32_t from, uint32_t pages)
+static uint32_t next_run_start(const struct arena *arena, uint32_t from, uint32_t pages)
 {
     uint32_t dram_pages = arena->geometry.dram_pages;
     uint64_t start = round_up(from, pages);
@@ -35,7 +35,7 @@ uint32_t arena_find_free_run(struct arena *arena, uint32_t from, uint32_t pages)
     if (arena->free_pages < pages) return NO_PAGE;
     while (arena->pages[arena->first_free].use != PAGE_FREE) arena->first_free++;
     for (uint32_t start = (uint32_t)max_u64(from, arena->first_free);
-         (start = cache_next_run(arena, start, pages)) != NO_PAGE; start += pages) {
+         (start = next_run_start(arena, start, pages)) != NO_PAGE; start += pages) {
         uint32_t length = 0;
         while (length < pages && arena->pages[start + length].use == PAGE_FREE) length++;
         if (length == pages) return start;
@@ -100,7 +100,7 @@ uint32_t arena_emptiest_run(const struct arena *arena, uint32_t pages)
 {
     uint32_t best = NO_PAGE, best_cost = UINT32_MAX;
     for (uint32_t start = arena->first_usable;
-         (start = cache_next_run(arena, start, pages)) != NO_PAGE; start += pages) {
+         (start = next_run_start(arena, start, pages)) != NO_PAGE; start += pages) {
         uint32_t cost = 0;
         for (const struct page *page = &arena->pages[start]; page < &arena->pages[start + pages];
              page++)

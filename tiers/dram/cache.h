@@ -35,7 +35,10 @@ struct row_head {
     uint64_t hash;
     uint64_t timestamp : 56, indexed : 1, dirty : 1, pinned : 1;
     uint32_t count;
-    uint32_t spare; /* The next free place; or the score, while the index is rebuilt. */
+    union {
+        uint32_t next_free;   /* In a free slot: the next position in the slab's free list. */
+        uint32_t saved_score; /* The row's score, while the index is rebuilt or the store closed. */
+    };
 };
 
 enum page_use { PAGE_FREE, PAGE_SLAB, PAGE_SLAB_TAIL, PAGE_INDEX, PAGE_FENCED };
@@ -44,7 +47,7 @@ struct page {
     struct table_cache *owner;
     uint64_t dirty_spans; /* A bit for each 64th of the slab that may hold a dirty row. */
     uint16_t used, fresh; /* Places in use; and the first that never was. */
-    uint16_t free_place;
+    uint16_t free_list;
     uint16_t previous, next; /* Among the owner's slabs that have room. */
     uint8_t use;
 };
@@ -342,7 +345,7 @@ uint32_t cache_some_slab(const struct table_cache *cache, bool in_pmem, uint64_t
 void cache_claim_slab(struct table_cache *cache, uint32_t page);
 /* It gives up as many of them as the index needs. */
 void cache_index_claims(struct table_cache *cache);
-void cache_restore(struct table_cache *cache, uint32_t slot, bool believed);
+void cache_restore(struct table_cache *cache, uint32_t slot, bool valid);
 
 /* Give up to capacity dirty rows of one slab, or 0 if it has none. They must be cleaned before the
  * next call. */
@@ -391,7 +394,7 @@ static inline void ghost_prefetch(const struct arena *arena, uint64_t hash)
 
 void ghost_add(struct arena *arena, uint64_t hash, uint32_t uses);
 /* Forget a hash, and give its uses or 0. */
-uint32_t ghost_take(struct arena *arena, uint64_t hash);
+uint32_t ghost_remove(struct arena *arena, uint64_t hash);
 void ghosts_age(struct arena *arena);
 
 /* ---- Victims (victims.c) ---- */

@@ -1,6 +1,6 @@
 /* How a store's budgets are cut into the log's buffers and each stripe's cache. */
-#ifndef TIERS_CACHE_PLAN_H
-#define TIERS_CACHE_PLAN_H
+#ifndef TIERS_DRAM_GEOMETRY_H
+#define TIERS_DRAM_GEOMETRY_H
 
 #include "policy/policy.h"
 

@@ -7,7 +7,7 @@
 
 enum { ENTRY_BITS = 16, USE_BITS = 4, MAX_GHOST_USES = 15 };
 
-static uint64_t mark_of(uint64_t hash)
+static uint64_t fingerprint_of(uint64_t hash)
 {
     return hash >> 32 & 0xFFF;
 }
@@ -20,16 +20,17 @@ void ghost_add(struct arena *arena, uint64_t hash, uint32_t uses)
     }
     if (uses == 0) return;
     uint64_t *bucket = ghost_bucket(arena, hash);
-    *bucket = *bucket << ENTRY_BITS | mark_of(hash) << USE_BITS | min_u64(uses, MAX_GHOST_USES);
+    *bucket =
+        *bucket << ENTRY_BITS | fingerprint_of(hash) << USE_BITS | min_u64(uses, MAX_GHOST_USES);
 }
 
-uint32_t ghost_take(struct arena *arena, uint64_t hash)
+uint32_t ghost_remove(struct arena *arena, uint64_t hash)
 {
     if (arena->ghost_buckets == 0) return 0;
     uint64_t *bucket = ghost_bucket(arena, hash);
     for (unsigned shift = 0; shift < 64; shift += ENTRY_BITS) {
         uint16_t entry = (uint16_t)(*bucket >> shift);
-        if (entry >> USE_BITS != mark_of(hash)) continue;
+        if (entry >> USE_BITS != fingerprint_of(hash)) continue;
         uint64_t newer = (UINT64_C(1) << shift) - 1;
         *bucket = (*bucket & newer) | (*bucket >> ENTRY_BITS & ~newer);
         return entry & MAX_GHOST_USES;

@@ -85,7 +85,8 @@ static void lane_copy(struct bucket *to, unsigned to_lane, const struct bucket *
 }
 
 /* Add an entry, and give whether the index is crowded. */
-static inline bool place(struct table_cache *cache, uint64_t hash, uint32_t slot, uint32_t score)
+static inline bool add_entry(struct table_cache *cache, uint64_t hash, uint32_t slot,
+                             uint32_t score)
 {
     uint32_t number = cache_home(cache, hash), passed = 0;
     for (; cache_bucket(cache, number)->slots[LANES - 1] != NO_SLOT; passed++)
@@ -138,12 +139,12 @@ void index_save_scores(struct table_cache *cache)
                     cache_head(cache, bucket->slots[lane] == NO_SLOT ? 0 : bucket->slots[lane]));
         for (const struct bucket *bucket = buckets; bucket < buckets + BUCKETS_AT_ONCE; bucket++)
             for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++)
-                cache_head(cache, bucket->slots[lane])->spare =
+                cache_head(cache, bucket->slots[lane])->saved_score =
                     atomic_load_explicit(&bucket->scores[lane], memory_order_relaxed);
     }
 }
 
-static bool insert_slab(struct table_cache *cache, uint32_t page, bool may_give_up)
+static bool index_slab(struct table_cache *cache, uint32_t page, bool may_give_up)
 {
     uint32_t first = page << 16, end = first + cache->arena->pages[page].fresh;
     for (uint32_t slot = first; slot < end; slot++) prefetch(cache_head(cache, slot));
@@ -151,7 +152,7 @@ static bool insert_slab(struct table_cache *cache, uint32_t page, bool may_give_
         cache_prefetch(cache, cache_head(cache, slot)->hash);
     for (uint32_t slot = first; slot < end; slot++) {
         const struct row_head *head = cache_head(cache, slot);
-        if (head->indexed && place(cache, head->hash, slot, head->spare) && may_give_up)
+        if (head->indexed && add_entry(cache, head->hash, slot, head->saved_score) && may_give_up)
             return false;
     }
     return true;
@@ -167,13 +168,13 @@ static bool rebuild(struct table_cache *cache, bool may_give_up)
     cache->hand = cache->promotion_hand = 0;
     for (uint32_t page = 0; page < arena->page_count && cache->index_page_count > 0; page++)
         if (arena->pages[page].owner == cache && arena->pages[page].use == PAGE_SLAB &&
-            !insert_slab(cache, page, may_give_up))
+            !index_slab(cache, page, may_give_up))
             return false;
     return true;
 }
 
 /* The scores must be in the heads. */
-static void reorder(struct table_cache *cache)
+static void rehash(struct table_cache *cache)
 {
     cache->multiplier = mix(cache->multiplier + cache->insertions) | 1;
     rebuild(cache, false);
@@ -181,9 +182,9 @@ static void reorder(struct table_cache *cache)
 
 void index_insert(struct table_cache *cache, uint64_t hash, uint32_t slot, uint32_t score)
 {
-    if (!place(cache, hash, slot, score)) return;
+    if (!add_entry(cache, hash, slot, score)) return;
     index_save_scores(cache);
-    reorder(cache);
+    rehash(cache);
 }
 
 static uint32_t page_of(const struct table_cache *cache, const uint8_t *index_page)
@@ -217,7 +218,7 @@ embtier_status index_resize(struct table_cache *cache, uint32_t index_pages)
     if (index_pages == 0) cache->index_pages = empty_cache.index_pages;
     cache->bucket_offset_mask = index_pages ? (uint32_t)(page_bytes - sizeof(struct bucket)) : 0;
     cache->bucket_count = (uint32_t)(index_pages * (page_bytes / sizeof(struct bucket)));
-    if (!rebuild(cache, true)) reorder(cache);
+    if (!rebuild(cache, true)) rehash(cache);
     return EMBTIER_OK;
 }
 

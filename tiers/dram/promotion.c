@@ -32,8 +32,8 @@ static void border_add(struct border *border, uint64_t distance, uint32_t slot)
 }
 
 /* A tier that is not wanted does not keep the window open. */
-static struct window survey(const struct table_cache *cache, const struct victim_rules *rules,
-                            uint32_t number, bool dram, bool pmem)
+static struct window scan_window(const struct table_cache *cache, const struct victim_rules *rules,
+                                 uint32_t number, bool dram, bool pmem)
 {
     struct window window = {.end = number};
     bool with_steps = dram && pmem && rules->policy->reads_steps;
@@ -57,7 +57,7 @@ static struct window survey(const struct table_cache *cache, const struct victim
 uint32_t cache_promote(struct table_cache *cache, const struct victim_rules *rules)
 {
     if (cache->dram_slabs == 0 || cache->dram_slabs == cache->slab_count) return 4 * BORDER_ROWS;
-    struct window window = survey(cache, rules, cache->promotion_hand, true, true);
+    struct window window = scan_window(cache, rules, cache->promotion_hand, true, true);
     cache->promotion_hand = window.end;
     cache_mark_pins(cache);
     /* Without a margin, rows of about equal rank would go back and forth. */
@@ -82,7 +82,7 @@ uint64_t cache_border_rank(const struct table_cache *cache, const struct victim_
                            bool in_pmem)
 {
     uint32_t start = cache_home(cache, mix(rules->tick + cache->insertions));
-    struct window window = survey(cache, rules, start, !in_pmem, in_pmem);
+    struct window window = scan_window(cache, rules, start, !in_pmem, in_pmem);
     const struct border *border = in_pmem ? &window.pmem : &window.dram;
     if (border->count == 0) return 0;
     uint64_t slab =

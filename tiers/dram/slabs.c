@@ -4,7 +4,7 @@
 
 #include "tiers/dram/cache.h"
 
-enum { NO_PLACE = UINT16_MAX };
+enum { NO_POSITION = UINT16_MAX };
 
 /* The fewest pages that waste at most a 32nd, while a slab stays a small share of the stripe. */
 struct slab_shape slab_shape(uint32_t row_bytes, const struct cache_geometry *geometry)
@@ -81,7 +81,7 @@ static void occupy_slab(struct table_cache *cache, uint32_t page)
 {
     for (uint32_t i = 0; i < cache->shape.pages; i++)
         arena_occupy(cache->arena, page + i, cache, i == 0 ? PAGE_SLAB : PAGE_SLAB_TAIL);
-    cache->arena->pages[page].free_place = NO_PLACE;
+    cache->arena->pages[page].free_list = NO_POSITION;
     cache->slab_count++;
     cache->dram_slabs += page < cache->dram_pages;
 }
@@ -149,10 +149,10 @@ uint32_t cache_alloc_slot(struct table_cache *cache)
 {
     uint32_t page = cache->open_slab;
     struct page *slab = &cache->arena->pages[page];
-    bool reused = slab->free_place != NO_PLACE;
-    uint32_t slot = page << 16 | (reused ? slab->free_place : slab->fresh++);
+    bool reused = slab->free_list != NO_POSITION;
+    uint32_t slot = page << 16 | (reused ? slab->free_list : slab->fresh++);
     struct row_head *head = cache_head(cache, slot);
-    if (reused) slab->free_place = (uint16_t)head->spare;
+    if (reused) slab->free_list = (uint16_t)head->next_free;
     *head = (struct row_head){.pinned = true};
     cache->free_slots--;
     if (++slab->used == cache->shape.rows) close_slab(cache, page);
@@ -163,8 +163,8 @@ void cache_free_slot(struct table_cache *cache, uint32_t slot)
 {
     uint32_t page = slot >> 16;
     struct page *slab = &cache->arena->pages[page];
-    *cache_head(cache, slot) = (struct row_head){.spare = slab->free_place};
-    slab->free_place = (uint16_t)slot;
+    *cache_head(cache, slot) = (struct row_head){.next_free = slab->free_list};
+    slab->free_list = (uint16_t)slot;
     cache->free_slots++;
     if (slab->used-- == cache->shape.rows) open_slab(cache, page);
     if (slab->used == 0) {
@@ -184,7 +184,7 @@ static void index_row(struct table_cache *cache, uint32_t slot, uint32_t score)
 void cache_insert(struct table_cache *cache, uint32_t slot, uint64_t hash, struct touch touch)
 {
     *cache_head(cache, slot) = (struct row_head){.hash = hash, .indexed = true};
-    uint32_t uses = (uint32_t)min_u64(touch.uses + ghost_take(cache->arena, hash), MAX_USES);
+    uint32_t uses = (uint32_t)min_u64(touch.uses + ghost_remove(cache->arena, hash), MAX_USES);
     index_row(cache, slot, score_make(touch.tick, uses));
 }
 
@@ -222,7 +222,7 @@ uint32_t cache_next_row(const struct table_cache *cache, uint32_t slot)
 /* ---- Moving rows ---- */
 
 /* The row now at that slot came from another, where it was counted as clean. */
-static void settle_row(struct table_cache *cache, uint32_t slot, uint32_t from, bool dirty)
+static void attach_row(struct table_cache *cache, uint32_t slot, uint32_t from, bool dirty)
 {
     cache_set_dirty(cache, slot, dirty);
     struct entry entry = cache_find(cache, cache_head(cache, slot)->hash);
@@ -231,7 +231,7 @@ static void settle_row(struct table_cache *cache, uint32_t slot, uint32_t from, 
     cache->arena->demotions += slot_in_pmem(cache, from) < slot_in_pmem(cache, slot);
 }
 
-static bool lift_row(struct table_cache *cache, uint32_t slot)
+static bool detach_row(struct table_cache *cache, uint32_t slot)
 {
     bool dirty = cache_head(cache, slot)->dirty;
     cache_set_dirty(cache, slot, false);
@@ -241,10 +241,10 @@ static bool lift_row(struct table_cache *cache, uint32_t slot)
 static void copy_row(struct table_cache *cache, uint32_t from)
 {
     uint32_t to = cache_alloc_slot(cache);
-    bool dirty = lift_row(cache, from);
+    bool dirty = detach_row(cache, from);
     memcpy(cache_head(cache, to), cache_head(cache, from), cache->shape.head_bytes);
     memcpy(cache_row(cache, to), cache_row(cache, from), cache->row_bytes);
-    settle_row(cache, to, from, dirty);
+    attach_row(cache, to, from, dirty);
 }
 
 void cache_move(struct table_cache *cache, uint32_t slot)
@@ -266,18 +266,18 @@ static void swap_bytes(void *left, void *right, size_t bytes)
 
 void cache_swap(struct table_cache *cache, uint32_t slot, uint32_t other)
 {
-    bool dirty = lift_row(cache, slot), other_dirty = lift_row(cache, other);
+    bool dirty = detach_row(cache, slot), other_dirty = detach_row(cache, other);
     swap_bytes(cache_head(cache, slot), cache_head(cache, other), cache->shape.head_bytes);
     swap_bytes(cache_row(cache, slot), cache_row(cache, other), cache->row_bytes);
-    settle_row(cache, other, slot, dirty);
-    settle_row(cache, slot, other, other_dirty);
+    attach_row(cache, other, slot, dirty);
+    attach_row(cache, slot, other, other_dirty);
 }
 
 bool cache_has_pins(struct table_cache *cache, uint32_t page)
 {
     cache_mark_pins(cache);
-    for (uint32_t place = 0; place < cache->arena->pages[page].fresh; place++)
-        if (cache_head(cache, page << 16 | place)->pinned) return true;
+    for (uint32_t position = 0; position < cache->arena->pages[page].fresh; position++)
+        if (cache_head(cache, page << 16 | position)->pinned) return true;
     return false;
 }
 
@@ -286,8 +286,9 @@ bool cache_vacate(struct table_cache *cache, uint32_t page)
     const struct page *slab = &cache->arena->pages[page];
     if (cache->free_slots < cache->shape.rows || cache_has_pins(cache, page)) return false;
     if (slab->used < cache->shape.rows) close_slab(cache, page);
-    for (uint32_t place = 0; place < slab->fresh; place++)
-        if (cache_head(cache, page << 16 | place)->indexed) copy_row(cache, page << 16 | place);
+    for (uint32_t position = 0; position < slab->fresh; position++)
+        if (cache_head(cache, page << 16 | position)->indexed)
+            copy_row(cache, page << 16 | position);
     release_slab(cache, page);
     return true;
 }
@@ -323,17 +324,17 @@ void cache_index_claims(struct table_cache *cache)
         release_slab(cache, cache_some_slab(cache, true, mix(salt)));
 }
 
-void cache_restore(struct table_cache *cache, uint32_t slot, bool believed)
+void cache_restore(struct table_cache *cache, uint32_t slot, bool valid)
 {
     struct row_head *head = cache_head(cache, slot);
     cache->arena->pages[slot >> 16].fresh++;
     /* A row that was moving when the process died may be there twice. */
-    if (!believed || cache_find(cache, head->hash).slot != NO_SLOT) {
+    if (!valid || cache_find(cache, head->hash).slot != NO_SLOT) {
         cache_free_slot(cache, slot);
         return;
     }
     if (head->dirty || head->pinned) head->dirty = head->pinned = false;
-    index_row(cache, slot, score_make(0, (uint32_t)max_u64(head->spare & MAX_USES, 1)));
+    index_row(cache, slot, score_make(0, (uint32_t)max_u64(head->saved_score & MAX_USES, 1)));
 }
 
 /* ---- Dirty rows ---- */
@@ -345,11 +346,11 @@ size_t arena_dirty_rows(struct arena *arena, uint32_t page, uint32_t *slots_out,
     for (uint64_t spans = slab->dirty_spans; spans; spans &= spans - 1) {
         uint32_t span = (uint32_t)__builtin_ctzll(spans), shift = slab->owner->shape.span_shift;
         size_t count_before = count;
-        for (uint32_t place = span << shift; place < min_u64((span + 1) << shift, slab->fresh);
-             place++) {
-            if (!cache_head(slab->owner, page << 16 | place)->dirty) continue;
+        for (uint32_t position = span << shift;
+             position < min_u64((span + 1) << shift, slab->fresh); position++) {
+            if (!cache_head(slab->owner, page << 16 | position)->dirty) continue;
             if (count == capacity) return count;
-            slots_out[count++] = page << 16 | place;
+            slots_out[count++] = page << 16 | position;
         }
         /* A span's bit goes only once it is seen clean, since the caller's write may fail. */
         if (count == count_before) bit_clear(&slab->dirty_spans, span);

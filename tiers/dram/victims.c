@@ -6,7 +6,7 @@
 
 enum { WINDOW_ROWS = 32, SAMPLE_ROWS = 64 };
 
-static const struct bucket *advance(struct table_cache *cache)
+static const struct bucket *advance_hand(struct table_cache *cache)
 {
     const struct bucket *bucket = cache_bucket(cache, cache->hand);
     cache->hand = cache_next(cache, cache->hand);
@@ -15,16 +15,18 @@ static const struct bucket *advance(struct table_cache *cache)
 
 /* The next victim, or NO_SLOT after a whole lap without one. Unless it is careful, it may give a
  * pinned row: only the head says so, and each head is a cache miss. */
-static uint32_t pick_one(struct table_cache *cache, const struct victim_rules *rules, bool careful)
+static uint32_t pick_one(struct table_cache *cache, const struct victim_rules *rules,
+                         bool skip_pinned)
 {
     uint32_t best = NO_SLOT, seen = 0;
     uint64_t best_rank = PROTECTED;
     for (uint32_t step = 0; step < cache->bucket_count; step++) {
-        const struct bucket *bucket = advance(cache);
+        const struct bucket *bucket = advance_hand(cache);
         for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++) {
             uint64_t rank = lane_rank(cache, rules, bucket, lane, rules->policy->reads_steps);
             seen++;
-            if (rank < best_rank && !(careful && cache_head(cache, bucket->slots[lane])->pinned)) {
+            if (rank < best_rank &&
+                !(skip_pinned && cache_head(cache, bucket->slots[lane])->pinned)) {
                 best = bucket->slots[lane];
                 best_rank = rank;
             }
@@ -60,7 +62,7 @@ uint64_t cache_rank_of_coldest(struct table_cache *cache, const struct victim_ru
     /* Bids look at a moving place, but leave the hand where it was: it must pass every row. */
     cache->hand = cache_home(cache, mix(rules->tick + cache->rows));
     for (uint32_t step = 0; step < cache->bucket_count && sampled < SAMPLE_ROWS; step++) {
-        const struct bucket *bucket = advance(cache);
+        const struct bucket *bucket = advance_hand(cache);
         for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++)
             ranks[sampled++] = lane_rank(cache, rules, bucket, lane, false);
     }

@@ -18,7 +18,7 @@ uint64_t gpu_set_bytes(uint32_t row_bytes)
     return GPU_WAYS * (1 + sizeof(struct gpu_head) + round_up(row_bytes, 16));
 }
 
-static void drop_ballast(struct gpu *gpu)
+static void release_reserved_memory(struct gpu *gpu)
 {
     if (gpu->reserved_memory) gpu_driver.release(false, gpu->reserved_memory);
     gpu->reserved_memory = NULL;
@@ -28,7 +28,7 @@ void gpu_cache_free(struct gpu *gpu, struct gpu_cache *cache)
 {
     if (cache->sets == 0) return;
     gpu_wait(gpu);
-    drop_ballast(gpu);
+    release_reserved_memory(gpu);
     gpu_driver.release(false, cache->slots.rows);
     gpu->cache_bytes -= cache->sets * gpu_set_bytes(cache->row_bytes);
     cache->sets = 0;
@@ -43,7 +43,7 @@ void gpu_cache_empty(struct gpu *gpu, const struct gpu_cache *cache)
 void gpu_cache_make(struct gpu *gpu, struct gpu_cache *cache, uint32_t sets)
 {
     if (gpu->status != EMBTIER_OK || sets == 0) return;
-    drop_ballast(gpu);
+    release_reserved_memory(gpu);
     size_t slots = (size_t)sets * GPU_WAYS, bytes = sets * gpu_set_bytes(cache->row_bytes);
     void *memory = NULL;
     int error = gpu_driver.allocate(false, bytes, &memory);

@@ -11,27 +11,28 @@
 static_assert((int)GPU_OUT_OF_MEMORY == (int)cudaErrorMemoryAllocation, "the same error");
 
 /* An error that is not taken here would be blamed on the next launch. */
-static int taken(cudaError_t error)
+static int consume_error(cudaError_t error)
 {
     if (error != cudaSuccess) cudaGetLastError();
     return error;
 }
 
-#define ENTRY(name, type, team)                                                                    \
+#define ENTRY(name, type, threads)                                                                 \
     static __global__ void __launch_bounds__(GPU_BLOCK, 2)                                         \
         name##_entry(const __grid_constant__ type job, uint64_t items)                             \
     {                                                                                              \
-        uint64_t item = ((uint64_t)blockIdx.x * GPU_BLOCK + threadIdx.x) / (team);                 \
+        uint64_t item = ((uint64_t)blockIdx.x * GPU_BLOCK + threadIdx.x) / (threads);              \
         if (item < items) name(job, item);                                                         \
     }                                                                                              \
     static int name##_launch(const type *job, uint64_t items, void *stream)                        \
     {                                                                                              \
-        uint64_t blocks = (items * (team) + GPU_BLOCK - 1) / GPU_BLOCK;                            \
+        uint64_t blocks = (items * (threads) + GPU_BLOCK - 1) / GPU_BLOCK;                         \
         void *arguments[] = {(void *)job, &items};                                                 \
         if (blocks == 0) return cudaSuccess;                                                       \
         if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;                              \
-        return taken(cudaLaunchKernel(name##_entry, dim3((uint32_t)blocks), dim3(GPU_BLOCK),       \
-                                      arguments, 0, (cudaStream_t)stream));                        \
+        return consume_error(cudaLaunchKernel(name##_entry, dim3((uint32_t)blocks),                \
+                                              dim3(GPU_BLOCK), arguments, 0,                       \
+                                              (cudaStream_t)stream));                              \
     }
 GPU_KERNELS(ENTRY)
 #define OPTIMIZER(kind, name, first_pass) ENTRY(name##_step, name##_job, GPU_TEAM)
@@ -68,7 +69,7 @@ static const char *describe(int error)
 
 static int count(int *devices_out)
 {
-    return taken(cudaGetDeviceCount(devices_out));
+    return consume_error(cudaGetDeviceCount(devices_out));
 }
 
 /* The runtime can only switch devices, and switching back to an unused one would start it up. */
@@ -89,7 +90,7 @@ static int enter(int device, void **context_out)
     *context_out = nullptr;
     if (!get_context || !set_context || get_context(context_out) != 0)
         return cudaErrorInitializationError;
-    return taken(cudaSetDevice(device));
+    return consume_error(cudaSetDevice(device));
 }
 
 static void leave(void *context)
@@ -102,54 +103,56 @@ static void leave(void *context)
 static int inspect(size_t *free_bytes_out, size_t *total_bytes_out)
 {
     cudaFuncAttributes attributes;
-#define LOAD(name, type, team)                                                                     \
-    if (int error = taken(cudaFuncGetAttributes(&attributes, name##_entry))) return error;
+#define LOAD(name, type, threads)                                                                  \
+    if (int error = consume_error(cudaFuncGetAttributes(&attributes, name##_entry))) return error;
     GPU_KERNELS(LOAD)
 #define OPTIMIZER(kind, name, first_pass) LOAD(name##_step, , )
 #include "ops/optimizers.def"
-    return taken(cudaMemGetInfo(free_bytes_out, total_bytes_out));
+    return consume_error(cudaMemGetInfo(free_bytes_out, total_bytes_out));
 }
 
 static int stream_locate(void *stream, int *device_out)
 {
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    int error = taken(cudaStreamIsCapturing((cudaStream_t)stream, &capture));
+    int error = consume_error(cudaStreamIsCapturing((cudaStream_t)stream, &capture));
     *device_out = -1;
     if (error || capture != cudaStreamCaptureStatusNone) return error;
-    return taken(cudaStreamGetDevice((cudaStream_t)stream, device_out));
+    return consume_error(cudaStreamGetDevice((cudaStream_t)stream, device_out));
 }
 
 static int locate(const void *memory, int *device_out)
 {
     cudaPointerAttributes attributes = {};
-    int error = taken(cudaPointerGetAttributes(&attributes, memory));
+    int error = consume_error(cudaPointerGetAttributes(&attributes, memory));
     *device_out = attributes.type == cudaMemoryTypeDevice ? attributes.device : -1;
     return error;
 }
 
 static int allocate(bool pinned, size_t bytes, void **memory_out)
 {
-    return taken(pinned ? cudaMallocHost(memory_out, bytes) : cudaMalloc(memory_out, bytes));
+    return consume_error(pinned ? cudaMallocHost(memory_out, bytes)
+                                : cudaMalloc(memory_out, bytes));
 }
 
 static int release(bool pinned, void *memory)
 {
-    return taken(pinned ? cudaFreeHost(memory) : cudaFree(memory));
+    return consume_error(pinned ? cudaFreeHost(memory) : cudaFree(memory));
 }
 
 static int stream_make(void **stream_out)
 {
-    return taken(cudaStreamCreateWithFlags((cudaStream_t *)stream_out, cudaStreamNonBlocking));
+    return consume_error(
+        cudaStreamCreateWithFlags((cudaStream_t *)stream_out, cudaStreamNonBlocking));
 }
 
 static int stream_free(void *stream)
 {
-    return taken(cudaStreamDestroy((cudaStream_t)stream));
+    return consume_error(cudaStreamDestroy((cudaStream_t)stream));
 }
 
 static int wait_for(void *stream)
 {
-    return taken(cudaStreamSynchronize((cudaStream_t)stream));
+    return consume_error(cudaStreamSynchronize((cudaStream_t)stream));
 }
 
 static int copy(const gpu_copy *what, void *stream)
@@ -158,26 +161,26 @@ static int copy(const gpu_copy *what, void *stream)
     cudaMemcpyKind kind = up ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
     size_t width = what->width;
     if (what->rows == 1 || what->pitch == width)
-        return taken(
+        return consume_error(
             cudaMemcpyAsync(what->to, what->from, what->rows * width, kind, (cudaStream_t)stream));
-    return taken(cudaMemcpy2DAsync(what->to, up ? width : what->pitch, what->from,
-                                   up ? what->pitch : width, width, what->rows, kind,
-                                   (cudaStream_t)stream));
+    return consume_error(cudaMemcpy2DAsync(what->to, up ? width : what->pitch, what->from,
+                                           up ? what->pitch : width, width, what->rows, kind,
+                                           (cudaStream_t)stream));
 }
 
 static int fill(void *memory, int byte, size_t bytes, void *stream)
 {
-    return taken(cudaMemsetAsync(memory, byte, bytes, (cudaStream_t)stream));
+    return consume_error(cudaMemsetAsync(memory, byte, bytes, (cudaStream_t)stream));
 }
 
 static int sort(gpu_sort *what, void *stream)
 {
-    return taken(cub::DeviceRadixSort::SortPairs(
+    return consume_error(cub::DeviceRadixSort::SortPairs(
         what->room, what->room_bytes, what->places, what->places_out, what->positions,
         what->positions_out, what->count, 0, (int)what->bits, (cudaStream_t)stream));
 }
 
-#define LAUNCHER(name, type, team) name##_launch,
+#define LAUNCHER(name, type, threads) name##_launch,
 const struct gpu_driver gpu_driver = {describe,
                                       count,
                                       enter,

@@ -48,7 +48,7 @@ struct gpu_driver {
     int (*sort)(struct gpu_sort *sort, void *stream);
     int (*update)(const struct runs_job *job, uint64_t items, void *stream);
 /* NOLINTBEGIN(bugprone-macro-parentheses): it declares a name. */
-#define GPU_LAUNCHER(name, type, team)                                                             \
+#define GPU_LAUNCHER(name, type, threads)                                                          \
     int (*name)(const struct type *, uint64_t items, void *stream);
     /* NOLINTEND(bugprone-macro-parentheses) */
     GPU_KERNELS(GPU_LAUNCHER)

@@ -5,7 +5,7 @@
 
 #include "base/memory.h"
 
-enum { ALIGNMENT = 256, LEAST_BLOCK_BYTES = 1 << 18, CALLS_BEFORE_SHRINKING = 256 };
+enum { ALIGNMENT = 256, MIN_BLOCK_BYTES = 1 << 18, CALLS_BEFORE_SHRINKING = 256 };
 
 static embtier_status find_device(const struct gpu *gpu)
 {
@@ -137,7 +137,7 @@ static embtier_status scratch_grow(struct gpu *gpu, bool pinned, size_t bytes)
     struct gpu_block *block = ARRAY_ADD(scratch->blocks, scratch->block_count);
     if (!block) return fail_memory();
     size_t usual_bytes = scratch->usual_bytes + scratch->usual_bytes / 8;
-    block->bytes = max_u64(max_u64(bytes, usual_bytes), LEAST_BLOCK_BYTES);
+    block->bytes = max_u64(max_u64(bytes, usual_bytes), MIN_BLOCK_BYTES);
     scratch->used_bytes = scratch->usual_bytes = 0;
     void *memory = NULL;
     int error = gpu_driver.allocate(pinned, block->bytes, &memory);
@@ -150,7 +150,7 @@ static embtier_status scratch_grow(struct gpu *gpu, bool pinned, size_t bytes)
                 pinned ? "dram" : "gpu");
 }
 
-static void *take(struct gpu *gpu, bool pinned, size_t bytes)
+static void *alloc_scratch(struct gpu *gpu, bool pinned, size_t bytes)
 {
     struct gpu_scratch *scratch = &gpu->scratch[pinned];
     bytes = round_up(max_u64(bytes, 1), ALIGNMENT);
@@ -165,12 +165,12 @@ static void *take(struct gpu *gpu, bool pinned, size_t bytes)
 
 void *gpu_alloc(struct gpu *gpu, size_t bytes)
 {
-    return take(gpu, false, bytes);
+    return alloc_scratch(gpu, false, bytes);
 }
 
 void *gpu_alloc_pinned(struct gpu *gpu, size_t bytes)
 {
-    return take(gpu, true, bytes);
+    return alloc_scratch(gpu, true, bytes);
 }
 
 void *gpu_alloc_filled(struct gpu *gpu, int byte, size_t bytes)

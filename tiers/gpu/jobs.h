@@ -75,7 +75,7 @@ struct gpu_use {
     uint32_t tick;
     uint32_t uses;            /* That it adds to each row. */
     uint32_t half_life_ticks; /* Or 0. */
-    uint32_t spare_ticks;     /* Rows idle for no longer than this leave last. */
+    uint32_t protected_ticks; /* Rows idle for no longer than this leave last. */
 };
 
 /* ---- The index ---- */

@@ -31,7 +31,7 @@ POLICY_INLINE uint64_t gpu_rank(const struct gpu_head *head, struct gpu_use use,
 #define POLICY(value, name, ...)                                                                   \
     if (policy == (value)) rank = name##_rank(of);
 #include "policy/policies.def"
-    return (uint64_t)(idle <= use.spare_ticks) << 62 | (rank + 1);
+    return (uint64_t)(idle <= use.protected_ticks) << 62 | (rank + 1);
 }
 
 #endif

@@ -16,7 +16,7 @@ int memkind_destroy_kind(void *kind);
 int memkind_posix_memalign(void *kind, void **block_out, size_t alignment, size_t bytes);
 void memkind_free(void *kind, void *block);
 
-static embtier_status take_block(struct pmem *pmem)
+static embtier_status alloc_block(struct pmem *pmem)
 {
     void *block = NULL;
     if (PMEM_CALL(pmem, memkind_posix_memalign)(pmem->kind, &block, (size_t)getpagesize(),
@@ -60,7 +60,7 @@ static embtier_status open_node(struct pmem *pmem)
                     "directory as pmem_path");
     pmem->kind = *kind;
     embtier_status status = claim_nodes(pmem);
-    return status == EMBTIER_OK ? take_block(pmem) : status;
+    return status == EMBTIER_OK ? alloc_block(pmem) : status;
 }
 
 /* In a forked child memkind still knows the parent's kinds, and refuses their addresses. A mapping
@@ -69,23 +69,23 @@ static embtier_status make_kind(struct pmem *pmem, int fd, size_t bytes, const c
                                 int tries)
 {
     /* Only a DAX file allows MAP_SYNC. */
-    void *reserve =
+    void *mapping =
         mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED_VALIDATE | MAP_SYNC, fd, 0);
-    pmem->emulated = reserve == MAP_FAILED;
-    if (pmem->emulated) reserve = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (reserve == MAP_FAILED) return fail_io(-errno, "map a file in", directory);
-    madvise(reserve, bytes, MADV_DONTFORK);
+    pmem->emulated = mapping == MAP_FAILED;
+    if (pmem->emulated) mapping = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (mapping == MAP_FAILED) return fail_io(-errno, "map a file in", directory);
+    madvise(mapping, bytes, MADV_DONTFORK);
     void *kind = NULL;
-    if (PMEM_CALL(pmem, memkind_create_fixed)(reserve, bytes, &kind) == 0) {
+    if (PMEM_CALL(pmem, memkind_create_fixed)(mapping, bytes, &kind) == 0) {
         pmem->kind = kind;
-        pmem->reserve = reserve;
-        pmem->reserve_bytes = bytes;
+        pmem->mapping = mapping;
+        pmem->mapping_bytes = bytes;
         return EMBTIER_OK;
     }
     embtier_status status =
         tries ? make_kind(pmem, fd, bytes, directory, tries - 1)
               : fail(EMBTIER_NO_MEMORY, "memkind refuses another kind; close some stores");
-    munmap(reserve, bytes);
+    munmap(mapping, bytes);
     return status;
 }
 
@@ -97,9 +97,9 @@ static embtier_status open_file(struct pmem *pmem, int fd, const char *directory
     size_t bytes = round_up(2 * pmem->bytes + 16 * MIB, 2 * MIB);
     if (ftruncate(fd, (off_t)bytes) != 0) return fail_io(-errno, "make a file in", directory);
     embtier_status status = make_kind(pmem, fd, bytes, directory, TRIES);
-    if (status == EMBTIER_OK) status = take_block(pmem);
+    if (status == EMBTIER_OK) status = alloc_block(pmem);
     return status == EMBTIER_OK
-               ? pmem_allocate(pmem, fd, (size_t)(pmem->memory - (uint8_t *)pmem->reserve),
+               ? pmem_allocate(pmem, fd, (size_t)(pmem->memory - (uint8_t *)pmem->mapping),
                                directory)
                : status;
 }
@@ -124,10 +124,10 @@ void memkind_source_close(struct pmem *pmem)
     claimed_bytes -= pmem->node_bytes;
     if (pmem->memory) {
         /* A node's memory goes back to a heap that others use. */
-        if (!pmem->reserve) madvise(pmem->memory, pmem->bytes, MADV_DOFORK);
+        if (!pmem->mapping) madvise(pmem->memory, pmem->bytes, MADV_DOFORK);
         PMEM_CALL(pmem, memkind_free)(pmem->kind, pmem->memory);
     }
-    if (!pmem->reserve) return;
+    if (!pmem->mapping) return;
     PMEM_CALL(pmem, memkind_destroy_kind)(pmem->kind);
-    munmap(pmem->reserve, pmem->reserve_bytes);
+    munmap(pmem->mapping, pmem->mapping_bytes);
 }

@@ -20,8 +20,8 @@ struct pmem {
     uint64_t salt; /* For the tables' hashes, which rows keep from one open to the next. */
     void *library;
     /* memkind's: */
-    void *kind, *reserve;
-    size_t reserve_bytes;
+    void *kind, *mapping;
+    size_t mapping_bytes;
     size_t node_bytes; /* What this store counts for on the KMEM nodes. */
     /* libpmem's: */
     struct file_lock lock;

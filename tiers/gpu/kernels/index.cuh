@@ -2,7 +2,7 @@
 #ifndef TIERS_GPU_KERNELS_INDEX_CUH
 #define TIERS_GPU_KERNELS_INDEX_CUH
 
-#include "tiers/gpu/kernels/team.cuh"
+#include "tiers/gpu/kernels/thread_group.cuh"
 
 #include "tiers/gpu/scores.h"
 
@@ -140,7 +140,7 @@ KERNEL void install(const admit_job &job, uint32_t i)
     uint32_t slot = job.slots[i];
     if (slot == PLACE_PADDING) return;
     copy_row(cache, row_at(cache, slot), row_at(cache, slot_count(cache) + i));
-    if (team_lane() != 0) return;
+    if (group_lane() != 0) return;
     gpu_head head = cache.scratch.heads[i];
     head.tick = job.use.tick;
     head.uses = job.use.uses;
@@ -165,7 +165,7 @@ KERNEL void pack(const slots_job &job, uint32_t i)
 {
     const gpu_cache &cache = job.cache;
     copy_row(cache, &job.rows_out.rows[(size_t)i * cache.row_bytes], row_at(cache, job.places[i]));
-    if (team_lane() == 0) job.rows_out.heads[i] = cache.slots.heads[job.places[i]];
+    if (group_lane() == 0) job.rows_out.heads[i] = cache.slots.heads[job.places[i]];
 }
 
 KERNEL void mark_clean(const slots_job &job, uint32_t i)

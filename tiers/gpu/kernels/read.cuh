@@ -2,7 +2,7 @@
 #ifndef TIERS_GPU_KERNELS_READ_CUH
 #define TIERS_GPU_KERNELS_READ_CUH
 
-#include "tiers/gpu/kernels/team.cuh"
+#include "tiers/gpu/kernels/thread_group.cuh"
 
 #include "ops/bag.h"
 #include "ops/fill_row.h"
@@ -60,7 +60,7 @@ KERNEL void find_norm_factors(const read_job &job, uint32_t i)
 {
     if (!job.rows[i]) return;
     float factor = norm_factor(weights_squares(job.format, job.rows[i]), job.max_norm);
-    if (team_lane() == 0) job.norm_factors[i] = factor;
+    if (group_lane() == 0) job.norm_factors[i] = factor;
 }
 
 /* An item is a bag. */
@@ -113,7 +113,7 @@ KERNEL void find_dots(const read_job &job, uint32_t i)
     if (job.rows[i])
         dot = row_dot(job.format, job.rows[i], job.norm_factors ? job.norm_factors[i] : 1,
                       &job.gradients[bag_of(job.bags, i) * job.stride]);
-    if (team_lane() == 0) job.out[i] = dot;
+    if (group_lane() == 0) job.out[i] = dot;
 }
 
 /* An item is a bag. */

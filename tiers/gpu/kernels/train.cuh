@@ -33,7 +33,7 @@ KERNEL float term_at(const runs_job &job, uint32_t position, uint32_t column)
     return job.factors ? term * job.factors[position] : term;
 }
 
-KERNEL float *sum_room(const runs_job &job, uint32_t start)
+KERNEL float *sum_buffer(const runs_job &job, uint32_t start)
 {
     uint32_t place = job.places[start], slots = slot_count(job.cache);
     size_t dim = job.step.format.dim;
@@ -58,14 +58,15 @@ KERNEL void sum_runs(const runs_job &job, uint64_t item)
     enum { EACH = GPU_SUM_SPAN / GPU_TEAM };
     uint32_t dim = job.step.format.dim, span = dim <= GPU_SUM_SPAN ? 0 : item / job.count;
     uint32_t start = item - (uint64_t)span * job.count, place = job.places[start];
-    uint32_t first = span * GPU_SUM_SPAN + team_lane();
+    uint32_t first = span * GPU_SUM_SPAN + group_lane();
     if (place == PLACE_PADDING || (start > 0 && job.places[start - 1] == place)) {
         if (first == 0) job.sums[start] = nullptr;
         return;
     }
     bool copies = job.factors || place >= slot_count(job.cache) || run_has(job, place, start + 1);
-    float *room = copies ? sum_room(job, start) : nullptr;
-    if (first == 0) job.sums[start] = copies ? room : (const float *)job.rows[job.positions[start]];
+    float *buffer = copies ? sum_buffer(job, start) : nullptr;
+    if (first == 0)
+        job.sums[start] = copies ? buffer : (const float *)job.rows[job.positions[start]];
     if (run_has(job, place, start + GPU_LONG_RUN)) {
         if (first == 0) job.long_runs[atomicAdd(&job.tally->long_runs, 1U)] = start;
         return;
@@ -82,7 +83,7 @@ KERNEL void sum_runs(const runs_job &job, uint64_t item)
     for (uint32_t s = 0; s < EACH; s++) {
         if (first + s * GPU_TEAM >= dim) break;
         check_sum(job, place, sums[s]);
-        if (copies) room[first + s * GPU_TEAM] = sums[s];
+        if (copies) buffer[first + s * GPU_TEAM] = sums[s];
     }
 }
 
@@ -104,26 +105,26 @@ KERNEL uint32_t run_end(const runs_job &job, uint32_t start)
  * one team adds them up. */
 KERNEL void sum_long_runs(const runs_job &job, uint32_t block)
 {
-    enum { TILE_ROWS = 512, TEAMS = GPU_BLOCK / GPU_TEAM };
+    enum { TILE_ROWS = 512, GROUPS = GPU_BLOCK / GPU_TEAM };
     __shared__ float tile[TILE_ROWS][GPU_TEAM];
     uint32_t dim = job.step.format.dim, spans = (dim + GPU_TEAM - 1) / GPU_TEAM;
-    uint32_t team = threadIdx.x / GPU_TEAM, lane = team_lane();
+    uint32_t group = threadIdx.x / GPU_TEAM, lane = group_lane();
     for (uint64_t work = block; work < (uint64_t)job.tally->long_runs * spans; work += gridDim.x) {
         uint32_t start = job.long_runs[work / spans], end = run_end(job, start);
         uint32_t column = work % spans * GPU_TEAM + lane;
         float sum = -0.0F;
         for (uint32_t first = start; first < end; first += TILE_ROWS) {
             uint32_t rows = end - first < TILE_ROWS ? end - first : (uint32_t)TILE_ROWS;
-            for (uint32_t row = team; row < rows && column < dim; row += TEAMS)
+            for (uint32_t row = group; row < rows && column < dim; row += GROUPS)
                 tile[row][lane] = term_at(job, job.positions[first + row], column);
             __syncthreads();
-            for (uint32_t row = 0; team == 0 && column < dim && row < rows; row++)
+            for (uint32_t row = 0; group == 0 && column < dim && row < rows; row++)
                 sum += tile[row][lane];
             __syncthreads();
         }
-        if (team != 0 || column >= dim) continue;
+        if (group != 0 || column >= dim) continue;
         check_sum(job, job.places[start], sum);
-        sum_room(job, start)[column] = sum;
+        sum_buffer(job, start)[column] = sum;
     }
 }
 
@@ -132,7 +133,7 @@ KERNEL void square_sums(const runs_job &job, uint32_t i)
 {
     struct row_format format = format_as(job.step.format, EMBTIER_FLOAT32);
     double squares = job.sums[i] ? weights_squares(format, job.sums[i]) : 0;
-    if (team_lane() == 0) job.squares_out[job.positions[i]] = squares;
+    if (group_lane() == 0) job.squares_out[job.positions[i]] = squares;
 }
 
 /* Gives whether this position starts the run of a cached row. If so, a real step stamps the row. */
@@ -141,7 +142,7 @@ KERNEL bool begin_update(const runs_job &job, uint32_t i, row_update *row_out)
     uint32_t slot = job.places[i];
     if (slot >= slot_count(job.cache) || !job.sums[i]) return false;
     gpu_head *head = &job.cache.slots.heads[slot];
-    if (team_lane() == 0 && !job.trial) {
+    if (group_lane() == 0 && !job.trial) {
         head->count += head->count < UINT32_MAX;
         head->timestamp = job.step.number;
         head->state = GPU_DIRTY;
@@ -156,7 +157,7 @@ KERNEL bool begin_update(const runs_job &job, uint32_t i, row_update *row_out)
 KERNEL void end_update(const runs_job &job, uint32_t i, const row_update &row)
 {
     bool beyond = !peak_is_within(row.peak, job.trial ? FLT_MAX : MODERATE_SIZE);
-    if (__ballot_sync(team_mask(), beyond) == 0 || team_lane() != 0) return;
+    if (__ballot_sync(group_mask(), beyond) == 0 || group_lane() != 0) return;
     gpu_head *head = &job.cache.slots.heads[job.places[i]];
     if (!job.trial)
         head->extreme = true;

@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LOAD_MOST = 82, LOAD_LEAST = 63, LOAD_SHRUNK = 74, HIGH_MASK = KEY_TABLES - 1 };
+enum { MAX_LOAD = 82, MIN_LOAD = 63, RESIZED_LOAD = 74, HIGH_MASK = KEY_TABLES - 1 };
 #define GROWTH 1.5
 
 /* A table is crowded if an entry lies this far from its home, or an insertion shifts this many.
@@ -54,42 +54,44 @@ static uint64_t distance(uint64_t a, uint64_t b)
 }
 
 /* The place that holds the word, or before which it belongs. */
-static inline bool seek(const struct key_table *table, uint64_t word, uint64_t *place_out)
+static inline bool seek(const struct key_table *table, uint64_t word, uint64_t *position_out)
 {
     const struct key_entry *entries = table->entries;
-    uint64_t place = key_home(table, word);
-    while (entries[place].word - 1 < word) place++;
-    while (entries[place - 1].word > word) place--;
-    *place_out = place;
-    return entries[place].word - word - 1 < HIGH_MASK;
+    uint64_t position = key_home(table, word);
+    while (entries[position].word - 1 < word) position++;
+    while (entries[position - 1].word > word) position--;
+    *position_out = position;
+    return entries[position].word - word - 1 < HIGH_MASK;
 }
 
 /* Gives how many entries it shifted. */
-static inline uint64_t insert_before(struct key_table *table, uint64_t place,
+static inline uint64_t insert_before(struct key_table *table, uint64_t position,
                                      struct key_entry entry)
 {
     struct key_entry *entries = table->entries;
-    uint64_t gap = place;
+    uint64_t gap = position;
     while (entries[gap].word) gap++;
     if (gap <= table->capacity) {
-        memmove(&entries[place + 1], &entries[place], (gap - place) * sizeof entry);
+        memmove(&entries[position + 1], &entries[position], (gap - position) * sizeof entry);
     } else {
-        for (gap = --place; entries[gap].word;) gap--;
-        memmove(&entries[gap], &entries[gap + 1], (place - gap) * sizeof entry);
+        for (gap = --position; entries[gap].word;) gap--;
+        memmove(&entries[gap], &entries[gap + 1], (position - gap) * sizeof entry);
     }
-    entries[place] = entry;
-    return distance(place, gap);
+    entries[position] = entry;
+    return distance(position, gap);
 }
 
 /* Pull in the neighbours that the gap would cut off from their homes. */
-static void erase_at(struct key_table *table, uint64_t place)
+static void erase_at(struct key_table *table, uint64_t position)
 {
     struct key_entry *entries = table->entries;
-    for (; entries[place + 1].word && key_home(table, entries[place + 1].word) <= place; place++)
-        entries[place] = entries[place + 1];
-    for (; entries[place - 1].word && key_home(table, entries[place - 1].word) >= place; place--)
-        entries[place] = entries[place - 1];
-    entries[place] = (struct key_entry){0};
+    for (; entries[position + 1].word && key_home(table, entries[position + 1].word) <= position;
+         position++)
+        entries[position] = entries[position + 1];
+    for (; entries[position - 1].word && key_home(table, entries[position - 1].word) >= position;
+         position--)
+        entries[position] = entries[position - 1];
+    entries[position] = (struct key_entry){0};
 }
 
 /* Neither sweep has a branch that depends on the entries. */
@@ -123,7 +125,7 @@ static size_t bytes_of(uint64_t capacity)
     return capacity ? (capacity + 2) * sizeof(struct key_entry) : 0;
 }
 
-static void release(void *entries, size_t bytes)
+static void free_entries(void *entries, size_t bytes)
 {
     if (bytes >= MAPPED_BYTES)
         pages_unmap(entries, bytes);
@@ -138,13 +140,13 @@ static void *reallocate(void *entries, size_t old_bytes, size_t bytes)
     void *moved = bytes >= MAPPED_BYTES ? pages_map(bytes) : calloc(1, bytes);
     if (!moved) return NULL;
     if (entries) memcpy(moved, entries, min_u64(old_bytes, bytes));
-    release(entries, old_bytes);
+    free_entries(entries, old_bytes);
     return moved;
 }
 
 /* Move the entries to the order of another multiplier. That is drawn from the entries, so a run can
  * be repeated. Without memory for it the table stays as it is, and is only slow. */
-__attribute__((cold)) static void reorder(struct key_table *table)
+__attribute__((cold)) static void rehash(struct key_table *table)
 {
     struct key_table old = *table;
     struct key_entry *entries = reallocate(NULL, 0, bytes_of(old.capacity));
@@ -153,14 +155,15 @@ __attribute__((cold)) static void reorder(struct key_table *table)
     for (uint64_t from = 1; from <= old.capacity; from++) seed += old.entries[from].word;
     table->entries = entries;
     table->multiplier = (uint32_t)mix(seed) | 1;
-    for (uint64_t from = 1, place; from <= old.capacity; from++) {
+    for (uint64_t from = 1, position; from <= old.capacity; from++) {
         struct key_entry entry = old.entries[from];
         if (!entry.word) continue;
         uint64_t word = key_word(table, hash_of(entry, 0, inverse));
-        seek(table, word, &place);
-        insert_before(table, place, (struct key_entry){word | (entry.word & HIGH_MASK), entry.low});
+        seek(table, word, &position);
+        insert_before(table, position,
+                      (struct key_entry){word | (entry.word & HIGH_MASK), entry.low});
     }
-    release(old.entries, bytes_of(old.capacity));
+    free_entries(old.entries, bytes_of(old.capacity));
 }
 
 static uint64_t capacity_at(uint64_t keys, uint64_t load)
@@ -173,7 +176,7 @@ static uint64_t capacity_at(uint64_t keys, uint64_t load)
 static uint64_t grown_capacity(size_t number, uint64_t keys)
 {
     double phase = (double)number / KEY_TABLES;
-    double steps = log((double)capacity_at(keys, LOAD_MOST)) / log(GROWTH);
+    double steps = log((double)capacity_at(keys, MAX_LOAD)) / log(GROWTH);
     return (uint64_t)ceil(pow(GROWTH, ceil(steps - phase) + phase));
 }
 
@@ -188,16 +191,16 @@ static embtier_status resize(struct key_index *index, struct key_table *table, u
         table->capacity = capacity;
         table->multiplier |= 1;
     }
-    if (spread_from_front(*table) > CROWDED_DISTANCE) reorder(table);
+    if (spread_from_front(*table) > CROWDED_DISTANCE) rehash(table);
     return entries ? EMBTIER_OK : fail_memory();
 }
 
 uint64_t key_index_get(const struct key_index *index, uint64_t hash)
 {
     const struct key_table *table = &index->tables[hash >> (64 - KEY_TABLE_BITS)];
-    uint64_t place;
-    return table->count && seek(table, key_word(table, hash), &place)
-               ? address_of(table->entries[place])
+    uint64_t position;
+    return table->count && seek(table, key_word(table, hash), &position)
+               ? address_of(table->entries[position])
                : 0;
 }
 
@@ -206,7 +209,7 @@ embtier_status key_index_reserve(struct key_index *index, uint64_t hash)
     struct key_table *table = table_of(index, hash);
     uint64_t keys = table->count + table->reserved + 1;
     embtier_status status = EMBTIER_OK;
-    if (keys * 100 > table->capacity * LOAD_MOST)
+    if (keys * 100 > table->capacity * MAX_LOAD)
         status = resize(index, table, grown_capacity((size_t)(table - index->tables), keys));
     if (status == EMBTIER_OK) table->reserved++;
     return status;
@@ -220,16 +223,16 @@ void key_index_unreserve(struct key_index *index, uint64_t hash)
 uint64_t key_index_put(struct key_index *index, uint64_t hash, uint64_t address)
 {
     struct key_table *table = table_of(index, hash);
-    uint64_t word = key_word(table, hash), place;
+    uint64_t word = key_word(table, hash), position;
     struct key_entry entry = {word | ((address >> 32) + 1), (uint32_t)address};
-    if (seek(table, word, &place)) {
-        uint64_t before = address_of(table->entries[place]);
-        table->entries[place] = entry;
+    if (seek(table, word, &position)) {
+        uint64_t before = address_of(table->entries[position]);
+        table->entries[position] = entry;
         return before;
     }
-    bool far = distance(key_home(table, word), place) > CROWDED_DISTANCE;
+    bool far = distance(key_home(table, word), position) > CROWDED_DISTANCE;
     table->count++;
-    if (insert_before(table, place, entry) > CROWDED_SHIFT || far) reorder(table);
+    if (insert_before(table, position, entry) > CROWDED_SHIFT || far) rehash(table);
     return 0;
 }
 
@@ -246,30 +249,30 @@ embtier_status key_index_add(struct key_index *index, uint64_t hash, uint64_t *a
 static void shrink_if_sparse(struct key_index *index, struct key_table *table)
 {
     uint64_t keys = table->count + table->reserved;
-    if ((keys + 4) * 100 < table->capacity * LOAD_LEAST)
-        resize(index, table, capacity_at(keys, LOAD_SHRUNK));
+    if ((keys + 4) * 100 < table->capacity * MIN_LOAD)
+        resize(index, table, capacity_at(keys, RESIZED_LOAD));
 }
 
 uint64_t key_index_erase(struct key_index *index, uint64_t hash)
 {
     struct key_table *table = table_of(index, hash);
-    uint64_t place;
-    if (table->count == 0 || !seek(table, key_word(table, hash), &place)) return 0;
-    uint64_t before = address_of(table->entries[place]);
-    erase_at(table, place);
+    uint64_t position;
+    if (table->count == 0 || !seek(table, key_word(table, hash), &position)) return 0;
+    uint64_t before = address_of(table->entries[position]);
+    erase_at(table, position);
     table->count--;
     shrink_if_sparse(index, table);
     return before;
 }
 
-size_t key_index_list(const struct key_index *index, uint32_t number, uint64_t *place,
+size_t key_index_list(const struct key_index *index, uint32_t number, uint64_t *position,
                       uint64_t *hashes_out, uint64_t *addresses_out, size_t capacity)
 {
     const struct key_table *table = &index->tables[number];
     uint64_t inverse = inverse_of(table->multiplier);
     size_t count = 0;
-    while (count < capacity && *place < table->capacity) {
-        struct key_entry entry = table->entries[++*place];
+    while (count < capacity && *position < table->capacity) {
+        struct key_entry entry = table->entries[++*position];
         hashes_out[count] = hash_of(entry, number, inverse);
         addresses_out[count] = address_of(entry);
         count += entry.word != 0;
@@ -281,11 +284,11 @@ void key_index_filter(struct key_index *index, uint32_t number, key_filter *drop
 {
     struct key_table *table = &index->tables[number];
     uint64_t inverse = inverse_of(table->multiplier);
-    for (uint64_t place = 1; place <= table->capacity; place++) {
-        struct key_entry entry = table->entries[place];
+    for (uint64_t position = 1; position <= table->capacity; position++) {
+        struct key_entry entry = table->entries[position];
         if (!entry.word || !drop(context, hash_of(entry, number, inverse), address_of(entry)))
             continue;
-        table->entries[place] = (struct key_entry){0};
+        table->entries[position] = (struct key_entry){0};
         table->count--;
     }
     gather_at_front(*table);
@@ -297,19 +300,19 @@ embtier_status key_index_expect(struct key_index *index, uint64_t keys)
 {
     embtier_status status = EMBTIER_OK;
     for (size_t i = 0; i < KEY_TABLES && keys >= KEY_TABLES && status == EMBTIER_OK; i++)
-        status = resize(index, &index->tables[i], capacity_at(keys / KEY_TABLES, LOAD_SHRUNK));
+        status = resize(index, &index->tables[i], capacity_at(keys / KEY_TABLES, RESIZED_LOAD));
     return status;
 }
 
 uint64_t key_index_usual_bytes(uint64_t keys)
 {
-    return bytes_of((uint64_t)((double)keys * 100 / LOAD_MOST * (GROWTH - 1) / log(GROWTH)));
+    return bytes_of((uint64_t)((double)keys * 100 / MAX_LOAD * (GROWTH - 1) / log(GROWTH)));
 }
 
 void key_index_clear(struct key_index *index)
 {
     for (size_t i = 0; i < KEY_TABLES; i++) {
-        release(index->tables[i].entries, bytes_of(index->tables[i].capacity));
+        free_entries(index->tables[i].entries, bytes_of(index->tables[i].capacity));
         index->tables[i] = (struct key_table){0};
     }
     index->bytes = 0;

@@ -5,8 +5,8 @@
  * 15 to 19 bytes a key.
  *
  * Each call takes constant time on average, in whatever order the hashes come. */
-#ifndef TIERS_SSD_KEY_INDEX_H
-#define TIERS_SSD_KEY_INDEX_H
+#ifndef TIERS_SSD_LOG_KEY_INDEX_H
+#define TIERS_SSD_LOG_KEY_INDEX_H
 
 #include "base/error.h"
 #include "base/memory.h"
@@ -65,7 +65,7 @@ uint64_t key_index_erase(struct key_index *index, uint64_t hash);
 
 /* Give up to capacity entries of one table, going on from a place that starts at 0. The table must
  * not gain or lose an entry meanwhile. */
-size_t key_index_list(const struct key_index *index, uint32_t number, uint64_t *place,
+size_t key_index_list(const struct key_index *index, uint32_t number, uint64_t *position,
                       uint64_t *hashes_out, uint64_t *addresses_out, size_t capacity);
 
 /* Erase the entries of one table for which drop gives true. */

@@ -1,38 +1,38 @@
 /* What the kernels share: teams of threads, the CPU's arithmetic on them, and finding a place.
  *
  * A kernel is a function of its job and one item. Every thread of a team gets the same item. */
-#ifndef TIERS_GPU_KERNELS_TEAM_CUH
-#define TIERS_GPU_KERNELS_TEAM_CUH
+#ifndef TIERS_GPU_KERNELS_THREAD_GROUP_CUH
+#define TIERS_GPU_KERNELS_THREAD_GROUP_CUH
 
 #include "tiers/gpu/jobs.h"
 
 #define KERNEL static __device__ __forceinline__
 
-KERNEL uint32_t team_lane()
+KERNEL uint32_t group_lane()
 {
     return threadIdx.x % GPU_TEAM;
 }
 
-KERNEL uint32_t team_mask()
+KERNEL uint32_t group_mask()
 {
     return 0xFFFFU << (threadIdx.x & GPU_TEAM);
 }
 
 /* The value of the thread whose lane differs from this one's in those bits. */
-KERNEL double team_exchange(double value, int bits)
+KERNEL double group_exchange(double value, int bits)
 {
-    return __shfl_xor_sync(team_mask(), value, bits);
+    return __shfl_xor_sync(group_mask(), value, bits);
 }
 
-KERNEL void team_barrier()
+KERNEL void group_barrier()
 {
-    __syncwarp(team_mask());
+    __syncwarp(group_mask());
 }
 
 #define LANES_TARGET __device__
-#define LANES_IN_TEAMS
+#define LANES_IN_THREAD_GROUPS
 #define FOR_COLUMNS(column, dim)                                                                   \
-    for (uint32_t column = team_lane(); (column) < (dim); (column) += GPU_TEAM)
+    for (uint32_t column = group_lane(); (column) < (dim); (column) += GPU_TEAM)
 #define POLICY_INLINE KERNEL
 #include "ops/weights.h"
 
