@@ -1,7 +1,7 @@
 /* A cache's pages: which are free, and clearing a run of them. */
 #include <stdlib.h>
 
-#include "tiers/dram/cache.h"
+#include "tiers/dram/internal.h"
 
 embtier_status arena_init(struct arena *arena, const struct cache_geometry *geometry,
                           struct arena_memory memory)
@@ -41,6 +41,11 @@ uint32_t arena_find_free_run(struct arena *arena, uint32_t from, uint32_t pages)
         if (length == pages) return start;
     }
     return NO_PAGE;
+}
+
+bool arena_has_dram(struct arena *arena, uint32_t pages)
+{
+    return arena_find_free_run(arena, 0, pages) < arena->geometry.dram_pages;
 }
 
 static void set_page(struct arena *arena, uint32_t page, struct table_cache *owner,

@@ -1,5 +1,8 @@
 /* How a store's budgets are cut into the log's buffers and each stripe's cache. */
-#include "tiers/dram/cache.h"
+#include "tiers/dram/geometry.h"
+
+#include "base/memory.h"
+#include "tiers/dram/types.h"
 
 enum { GHOST_SHARE = 48, SLAB_SHARE = 24 };
 

@@ -3,7 +3,7 @@
  * A bucket is a queue of four entries, newest lowest, each 12 bits of a hash above 4 of uses. */
 #include <string.h>
 
-#include "tiers/dram/cache.h"
+#include "tiers/dram/internal.h"
 
 enum { ENTRY_BITS = 16, USE_BITS = 4, MAX_GHOST_USES = 15 };
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tiers/dram/cache.h"
+#include "tiers/dram/internal.h"
 
 enum { BUCKETS_AT_ONCE = PAGE_BYTES / sizeof(struct bucket) }; /* No page is smaller. */
 

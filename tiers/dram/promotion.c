@@ -1,7 +1,7 @@
 /* Keeping a part's best rows in DRAM. The index is in the order of random hashes, so any stretch of
  * it is a fair sample of both tiers. A hand sweeps it, and in each window the best rows of PMEM
  * change places with the worst of DRAM. */
-#include "tiers/dram/cache.h"
+#include "tiers/dram/internal.h"
 
 /* A window ends when it has seen BORDER_ROWS of each tier. */
 enum { BORDER_ROWS = 32, MAX_WINDOW_ROWS = 2048 };

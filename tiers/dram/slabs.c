@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tiers/dram/cache.h"
+#include "tiers/dram/internal.h"
 
 enum { NO_POSITION = UINT16_MAX };
 

@@ -2,7 +2,7 @@
  * lowest rank in each window of rows is the victim. So a hit maintains no list or heap. */
 #include <stdlib.h>
 
-#include "tiers/dram/cache.h"
+#include "tiers/dram/internal.h"
 
 enum { WINDOW_ROWS = 32, SAMPLE_ROWS = 64 };
 
