@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-import trainee
+import torch_resumable
 from torch import nn
 from twins import Model, child_environment, draw, ones, rows_of, twins
 
@@ -26,7 +26,7 @@ def learn(model, ids=IDS):
 def test_the_usual_save_gives_the_same_predictions_or_an_error(tmp_path):
     store = embtier.open(tmp_path / "store")
     store.commit(b"the caller's")
-    model = trainee.build(store).eval()
+    model = torch_resumable.build(store).eval()
     learn(model)
     torch.save(model.state_dict(), tmp_path / "model.pt")
     expected = model(IDS).tolist()
@@ -34,10 +34,10 @@ def test_the_usual_save_gives_the_same_predictions_or_an_error(tmp_path):
     store.abandon()  # As if the process had died.
 
     script = """if True:
-        import shutil, torch, embtier, trainee
+        import shutil, torch, embtier, torch_resumable
         def predict():
             with embtier.open("store") as store:
-                model = trainee.build(store).eval()
+                model = torch_resumable.build(store).eval()
                 model.load_state_dict(torch.load("model.pt", weights_only=True))
                 print(model(torch.tensor([[1, 2], [3, 999_999]])).tolist())
         predict()
@@ -63,7 +63,7 @@ def test_the_usual_save_gives_the_same_predictions_or_an_error(tmp_path):
 )
 def test_a_state_dict_is_refused_once_the_rows_change(tmp_path, change, words):
     with embtier.open(tmp_path) as store:
-        model = trainee.build(store)
+        model = torch_resumable.build(store)
         learn(model)
         state = model.state_dict()
         model.load_state_dict(state)
@@ -103,19 +103,19 @@ def test_rows_in_memory_alone_have_no_state_dict():
         embtier.open(None) as store,
         pytest.raises(RuntimeError, match="'t' is in a store with no"),
     ):
-        trainee.build(store).state_dict()
+        torch_resumable.build(store).state_dict()
 
 
 def test_a_killed_run_resumes_to_the_bits_of_an_uninterrupted_one(tmp_path):
-    command = [sys.executable, trainee.__file__, tmp_path / "killed"]
+    command = [sys.executable, torch_resumable.__file__, tmp_path / "killed"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=child_environment(), **pipes) as child:
-        _, expected = trainee.train(tmp_path / "whole")
+        _, expected = torch_resumable.train(tmp_path / "whole")
         assert child.stdout.readline() == b"ready\n"
         with pytest.raises(embtier.LockedError):
             Checkpoints(tmp_path / "killed").open_store()
         child.kill()
-    assert trainee.train(tmp_path / "killed") == (101, expected)
+    assert torch_resumable.train(tmp_path / "killed") == (101, expected)
     assert Checkpoints(tmp_path / "killed").numbers == [2, 3]
 
 
