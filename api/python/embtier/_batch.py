@@ -101,7 +101,7 @@ class Batch:
                 raise ValueError(f"{name} overlaps another array of this call")
         return self.hold(array)
 
-    def pool(self, offsets: ArrayLike, combiner: str, weights: ArrayLike | None) -> None:
+    def set_bags(self, offsets: ArrayLike, combiner: str, weights: ArrayLike | None) -> None:
         if len(self.key_shape) != 1:
             raise ValueError(f"keys has shape {self.key_shape}, but bags need it one-dimensional")
         array = _arrays.offsets(offsets)
@@ -113,23 +113,23 @@ class Batch:
             array = _arrays.values("weights", weights, self.key_shape, _arrays.FLOAT32)
             self.options.weights = self.hold(array)
 
-    def pad(self, key: int | None) -> None:
+    def set_padding_key(self, key: int | None) -> None:
         if key is not None:
             self.options.padding_key = _values.integer("padding_key", key, -(2**63), 2**63 - 1)
             self.options.has_padding_key = True
 
-    def read_as(self, missing: str, max_norm: float | None) -> None:
+    def set_lookup_options(self, missing: str, max_norm: float | None) -> None:
         if missing != "initial":
             self.options.missing = _values.choice("missing", missing, _c.MISSING)
         if max_norm is not None:
             self.options.max_norm = _values.real("max_norm", max_norm)
 
-    def report_found(self, found: Any) -> None:
+    def set_found(self, found: Any) -> None:
         if found is not None:
             array = _arrays.output("found", found, self.key_shape, _arrays.BOOL)
             self.options.found = self._hold_output("found", array)
 
-    def write_to(self, table: Table, out: Any) -> Any:
+    def set_output(self, table: Table, out: Any) -> Any:
         """Give what the lookup should return."""
         shape = (*self.row_shape, table._dim)
         if out is None:
@@ -142,13 +142,13 @@ class Batch:
             self.options.row_stride = stride
         return out
 
-    def take_gradients(self, table: Table, grads: ArrayLike) -> None:
+    def set_gradients(self, table: Table, grads: ArrayLike) -> None:
         array, stride = _arrays.gradients(grads, (*self.row_shape, table._dim))
         self.rows = self.hold(array)
         if stride:
             self.options.row_stride = stride
 
-    def step_with(
+    def set_apply_options(
         self,
         lr: float | None,
         gradient_scale: float | None,
@@ -183,8 +183,8 @@ def batch_of(feature: Feature) -> Batch:
     """What a feature's lookup and apply have in common."""
     batch = Batch(feature.keys)
     if feature.offsets is not None:
-        batch.pool(feature.offsets, feature.combiner, feature.weights)
+        batch.set_bags(feature.offsets, feature.combiner, feature.weights)
     elif feature.weights is not None or feature.combiner != "sum":
         raise ValueError("weights and a combiner are for bags; give the feature offsets too")
-    batch.pad(feature.padding_key)
+    batch.set_padding_key(feature.padding_key)
     return batch

@@ -34,7 +34,7 @@ def _path(name: str, path: Path | None) -> str | None:
     return None if path is None else os.fsdecode(_values.path(name, path))
 
 
-def _in_python_words(message: str, names: Sequence[str]) -> str:
+def _with_python_names(message: str, names: Sequence[str]) -> str:
     message = re.sub(r"(?<![\w/-])--([a-z][a-z-]*)", lambda m: m[1].replace("-", "_"), message)
     return re.sub(r"(?<=sorted by )column (\d+)", lambda m: names[int(m[1]) - 1], message)
 
@@ -52,7 +52,7 @@ def _feed(pipe: IO[bytes], parts: Iterable[dict[str, Any]], names: list[str], pa
 
 
 @contextlib.contextmanager
-def _started(flags: list[str], errors: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
+def _run_planner(flags: list[str], errors: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
     command = [_c.installed_file("bin/tierbench"), "plan", "--trace=-", "--json", *flags]
     pipe = subprocess.PIPE
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors)
@@ -128,21 +128,23 @@ def plan(
     }
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     flags += ["--verify"] * _values.flag("verify", verify)
-    with tempfile.TemporaryFile() as errors, _started(flags, errors) as process:
+    with tempfile.TemporaryFile() as errors, _run_planner(flags, errors) as process:
         assert process.stdin and process.stdout
         _feed(process.stdin, itertools.chain([first], parts), names, padding)
         output, status = process.stdout.read(), process.wait()
         errors.seek(0)
-        said = re.findall(r"^tierbench[ a-z]*: (.*)", errors.read().decode(errors="replace"), re.M)
+        messages = re.findall(
+            r"^tierbench[ a-z]*: (.*)", errors.read().decode(errors="replace"), re.M
+        )
 
-    notes = [_in_python_words(line.replace("standard input", "ids"), names) for line in said]
+    notes = [_with_python_names(line.replace("standard input", "ids"), names) for line in messages]
     result: dict[str, Any] = json.loads(output) if output and status >= 0 else {}
     if "points" not in result:
         kind = InvalidError if status == _USAGE_STATUS else Error
         raise kind(notes[-1] if status > 0 and notes else f"tierbench ended with status {status}")
-    result["advice"] = _in_python_words(result["advice"], names)
+    result["advice"] = _with_python_names(result["advice"], names)
     for warning in result["warnings"]:
-        warning["message"] = _in_python_words(warning["message"], names)
+        warning["message"] = _with_python_names(warning["message"], names)
     for message in notes + [warning["message"] for warning in result["warnings"]]:
         warnings.warn(message, stacklevel=2)
     return result

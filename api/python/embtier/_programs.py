@@ -8,7 +8,7 @@ from typing import NoReturn
 from ._c import installed_file
 
 
-def _become(name: str) -> NoReturn:
+def _exec(name: str) -> NoReturn:
     program = installed_file(f"bin/{name}")
     # Python ignores these, and a program would inherit that.
     for number in signal.SIGPIPE, signal.SIGXFSZ:
@@ -17,8 +17,8 @@ def _become(name: str) -> NoReturn:
 
 
 def embtier() -> NoReturn:
-    _become("embtier")
+    _exec("embtier")
 
 
 def tierbench() -> NoReturn:
-    _become("tierbench")
+    _exec("tierbench")

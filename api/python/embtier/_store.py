@@ -291,9 +291,9 @@ class Store:
 
         def prepare(f: Feature) -> Batch:
             batch = batch_of(f)
-            batch.read_as(f.missing if missing is None else missing, f.max_norm)
-            batch.report_found(f.found)
-            results.append(batch.write_to(f.table, f.out))
+            batch.set_lookup_options(f.missing if missing is None else missing, f.max_norm)
+            batch.set_found(f.found)
+            results.append(batch.set_output(f.table, f.out))
             return batch
 
         self._call_many(_c.lookup_many, self._lookups(features), prepare)
@@ -318,8 +318,8 @@ class Store:
 
         def prepare(f: Feature) -> Batch:
             batch = _batch_with_gradients(f)
-            batch.step_with(lr, gradient_scale, clip_value, clip_norm)
-            batch.step_with(f.lr, f.gradient_scale, f.clip_value, f.clip_norm)
+            batch.set_apply_options(lr, gradient_scale, clip_value, clip_norm)
+            batch.set_apply_options(f.lr, f.gradient_scale, f.clip_value, f.clip_norm)
             return batch
 
         self._call_many(_c.apply_many, self._applies(features), prepare)
@@ -441,5 +441,5 @@ def _batch_with_gradients(feature: Feature) -> Batch:
     if feature.grads is None:
         raise TypeError("it has no grads")
     batch = batch_of(feature)
-    batch.take_gradients(feature.table, feature.grads)
+    batch.set_gradients(feature.table, feature.grads)
     return batch

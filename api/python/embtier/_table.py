@@ -188,10 +188,10 @@ class Table:
         max_norm: a row of a larger L2 norm is scaled down to it. What is stored stays.
         """
         b = Batch(keys)
-        b.pad(padding_key)
-        b.read_as(missing, max_norm)
-        b.report_found(found)
-        out = b.write_to(self, out)
+        b.set_padding_key(padding_key)
+        b.set_lookup_options(missing, max_norm)
+        b.set_found(found)
+        out = b.set_output(self, out)
         self._call(_c.lookup, self._pointer, b.keys, b.key_count, b.rows, b.options_address)
         return out
 
@@ -242,11 +242,11 @@ class Table:
         divisor of 0, gives zeros. The other arguments are those of `lookup`.
         """
         b = Batch(keys)
-        b.pool(offsets, combiner, weights)
-        b.pad(padding_key)
-        b.read_as(missing, max_norm)
-        b.report_found(found)
-        out = b.write_to(self, out)
+        b.set_bags(offsets, combiner, weights)
+        b.set_padding_key(padding_key)
+        b.set_lookup_options(missing, max_norm)
+        b.set_found(found)
+        out = b.set_output(self, out)
         bags = b.keys, b.key_count, b.offsets, b.bag_count
         self._call(_c.lookup_pooled, self._pointer, *bags, b.rows, b.options_address)
         return out
@@ -268,9 +268,9 @@ class Table:
         clipped to ±`clip_value`, and scaled down to an L2 norm of `clip_norm`.
         """
         b = Batch(keys)
-        b.pad(padding_key)
-        b.take_gradients(self, grads)
-        b.step_with(lr, gradient_scale, clip_value, clip_norm)
+        b.set_padding_key(padding_key)
+        b.set_gradients(self, grads)
+        b.set_apply_options(lr, gradient_scale, clip_value, clip_norm)
         self._call(_c.apply, self._pointer, b.keys, b.key_count, b.rows, b.options_address)
 
     def apply_pooled(
@@ -289,10 +289,10 @@ class Table:
     ) -> None:
         """An `apply`, given the gradient of each bag of `lookup_pooled`."""
         b = Batch(keys)
-        b.pool(offsets, combiner, weights)
-        b.pad(padding_key)
-        b.take_gradients(self, grads)
-        b.step_with(lr, gradient_scale, clip_value, clip_norm)
+        b.set_bags(offsets, combiner, weights)
+        b.set_padding_key(padding_key)
+        b.set_gradients(self, grads)
+        b.set_apply_options(lr, gradient_scale, clip_value, clip_norm)
         bags = b.keys, b.key_count, b.offsets, b.bag_count
         self._call(_c.apply_pooled, self._pointer, *bags, b.rows, b.options_address)
 
@@ -310,10 +310,10 @@ class Table:
     ) -> Array:
         """The gradient of each key's weight, given those of the bags. Call it before the apply."""
         b = Batch(keys)
-        b.pool(offsets, combiner, weights)
-        b.pad(padding_key)
-        b.read_as(missing, max_norm)
-        b.take_gradients(self, grads)
+        b.set_bags(offsets, combiner, weights)
+        b.set_padding_key(padding_key)
+        b.set_lookup_options(missing, max_norm)
+        b.set_gradients(self, grads)
         out = np.empty(b.key_shape, np.float32)
         bags = b.keys, b.key_count, b.offsets, b.bag_count
         self._call(
@@ -342,7 +342,7 @@ class Table:
     ) -> int:
         """Upsert the absent keys alone, and give how many there were. The first duplicate wins."""
         b, count = self._batch_of_rows(keys, rows, state, stored), c_size_t()
-        b.report_found(found)
+        b.set_found(found)
         self._call(
             _c.insert, self._pointer, b.keys, b.key_count, b.rows, byref(count), b.options_address
         )

@@ -377,7 +377,7 @@ def test_a_loop_that_never_steps_is_told(store, has_optimizer, passes):
 def test_a_dropped_model_frees_its_gradient(store):
     layer = Embedding(ones(store))
     layer(KEY).sum().backward()
-    rows = weakref.ref(layer._ledgers[0].parts[0][0].rows)
+    rows = weakref.ref(layer._pending_gradients[0].parts[0][0].rows)
     del layer
     gc.collect()
     assert rows() is None

@@ -74,7 +74,7 @@ def convert(
             store.drop_table(name)
         raise
     for old, new in zip(layers, replacements, strict=True):
-        _become(old, new)
+        _replace_in_place(old, new)
     for each in everything:
         if isinstance(each, keras.Model):  # Its traced graphs would go on using the old weights.
             each.train_function = each.test_function = each.predict_function = None
@@ -82,7 +82,7 @@ def convert(
     return model
 
 
-def _become(old: Any, new: Any) -> None:
+def _replace_in_place(old: Any, new: Any) -> None:
     """Keras cannot replace a layer in the graphs, lists and attributes that refer to it."""
     # A graph that was traced before, as by an outer model, would go on training the old matrix and
     # never the table. With no rows in the matrix it raises, and the memory is free.

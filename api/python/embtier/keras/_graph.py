@@ -40,13 +40,13 @@ def _check_graph() -> None:
     )
 
 
-def compute(function: Callable[..., Array], inputs: Sequence[Tensor], dtype: Any) -> Tensor:
+def run_on_copies(function: Callable[..., Array], inputs: Sequence[Tensor], dtype: Any) -> Tensor:
     """Call a function of small arrays, which are copies."""
     _check_graph()
     return tf.numpy_function(function, inputs, dtype, name="embtier")
 
 
-def perform(function: Callable[..., None], inputs: Sequence[Tensor]) -> None:
+def run_on_views(function: Callable[..., None], inputs: Sequence[Tensor]) -> None:
     """Call a function of large arrays. They are views, which last only as long as the call."""
     _check_graph()
 
@@ -67,7 +67,7 @@ def empty_rows(count: int, dim: int) -> Array:
 def keys_of(ids: Tensor) -> Tensor:
     """The int64 key of each id of a dense tensor."""
     if ids.dtype == tf.string:
-        return tf.ensure_shape(compute(hash_strings, [ids], tf.int64), ids.shape)
+        return tf.ensure_shape(run_on_copies(hash_strings, [ids], tf.int64), ids.shape)
     if ids.dtype == tf.uint64:
         return tf.bitcast(ids, tf.int64)
     if ids.dtype.is_integer:

@@ -14,9 +14,15 @@ from .. import Table, _c, _values, hash_strings
 from .._arrays import Array
 from .._batch import Combiner
 from . import _config
-from ._graph import Tensor, compute, empty_rows, keys_of, perform
+from ._graph import Tensor, empty_rows, keys_of, run_on_copies, run_on_views
 from ._rows import rows_of
-from ._training import FOLLOW_OPTIMIZER, Trainee, add_anchor, note_bags, with_gradient
+from ._training import (
+    FOLLOW_OPTIMIZER,
+    TrainedTable,
+    add_anchor,
+    attach_bag_gradients,
+    with_gradient,
+)
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 
@@ -41,14 +47,14 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         )
         self._reading: dict[str, Any] = {"padding_key": self._padding_key, "max_norm": max_norm}
         table.lookup([], **self._reading)  # A bad option is refused now, and not in a graph.
-        self._trainee = Trainee(table, learning_rate)
-        self.anchor = add_anchor(self, self._trainee)
+        self._trained = TrainedTable(table, learning_rate)
+        self.anchor = add_anchor(self, self._trained)
         self.rows = rows_of(table, _values.flag("save_rows", save_rows))
         self.built = True
 
     @property
     def table(self) -> Table:
-        return self._trainee.table
+        return self._trained.table
 
     @property
     def output_dim(self) -> int:
@@ -75,7 +81,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         """Start bringing the rows of a coming input into memory. It may be called in tf.data."""
         if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
             ids = _flat_values(ids)
-        perform(self.table.prefetch, [keys_of(tf.convert_to_tensor(ids))])
+        run_on_views(self.table.prefetch, [keys_of(tf.convert_to_tensor(ids))])
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -86,7 +92,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
             "table": _config.describe(self.table),
             "padding_idx": self._padding_idx,
             "max_norm": self._reading["max_norm"],
-            "learning_rate": keras.saving.serialize_keras_object(self._trainee.learning_rate),
+            "learning_rate": keras.saving.serialize_keras_object(self._trained.learning_rate),
             "save_rows": self.rows.are_saved,
         }
 
@@ -98,11 +104,11 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
 
     def save_own_variables(self, store: Any) -> None:
         """Saves the gradients that are being accumulated, as the optimizer does its own."""
-        for i, (keys, gradients) in enumerate(self._trainee.waiting):
+        for i, (keys, gradients) in enumerate(self._trained.accumulated):
             store[f"keys_{i}"], store[f"gradients_{i}"] = keys, gradients
 
     def load_own_variables(self, store: Any) -> None:
-        self._trainee.waiting = [
+        self._trained.accumulated = [
             (np.array(store[f"keys_{i}"]), np.array(store[f"gradients_{i}"]))
             for i in range(len(store.keys()) // 2)
         ]
@@ -115,7 +121,9 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
             return table.lookup(keys, out=empty_rows(len(keys), table.dim), **reading)
 
         def rows() -> Tensor:
-            return tf.ensure_shape(compute(read, [keys], tf.float32), (keys.shape[0], table.dim))
+            return tf.ensure_shape(
+                run_on_copies(read, [keys], tf.float32), (keys.shape[0], table.dim)
+            )
 
         def by_key(gradient: Tensor) -> tuple[Tensor, Tensor]:
             if padding_key is None:
@@ -227,11 +235,11 @@ class EmbeddingBag(_Layer):
         if weights is None:
             rows = self._pool(keys, bags, count)
         else:  # Their gradient needs each row.
-            shares = self._shares(weights, bags, count)
-            rows = tf.math.unsorted_segment_sum(self._lookup(keys) * shares, bags, count)
+            factors = self._pooling_factors(weights, bags, count)
+            rows = tf.math.unsorted_segment_sum(self._lookup(keys) * factors, bags, count)
         return self._output(rows, shape, inputs.shape[:-1])
 
-    def _shares(self, weights: Tensor, bags: Tensor, count: Tensor) -> Tensor:
+    def _pooling_factors(self, weights: Tensor, bags: Tensor, count: Tensor) -> Tensor:
         """A column of what each row counts for in its bag."""
         if self.mode != "sum":
             terms = weights if self.mode == "mean" else tf.square(weights)
@@ -251,13 +259,15 @@ class EmbeddingBag(_Layer):
             return table.lookup_pooled(keys, offsets, mode, out=out, **reading)
 
         def rows() -> Tensor:
-            return tf.ensure_shape(compute(read, [keys, offsets], tf.float32), (None, table.dim))
+            return tf.ensure_shape(
+                run_on_copies(read, [keys, offsets], tf.float32), (None, table.dim)
+            )
 
         def by_key(gradient: Tensor) -> tuple[Tensor, Tensor]:
             values = tf.gather(gradient, bags)
             if mode != "sum":
-                values *= self._shares(tf.ones_like(keys, tf.float32), bags, count)
-            note_bags(values, gradient, offsets, mode)
+                values *= self._pooling_factors(tf.ones_like(keys, tf.float32), bags, count)
+            attach_bag_gradients(values, gradient, offsets, mode)
             return keys, values
 
         return with_gradient(self.anchor, rows, by_key)
@@ -341,5 +351,5 @@ def _inner(weights: Tensor, ids: Tensor) -> Tensor:
         return tf.identity(weights.values)
 
 
-def _take(places: Tensor, *vectors: Tensor) -> list[Tensor]:
-    return [None if each is None else tf.gather(each, places) for each in vectors]
+def _take(indices: Tensor, *vectors: Tensor) -> list[Tensor]:
+    return [None if each is None else tf.gather(each, indices) for each in vectors]

@@ -22,19 +22,19 @@ import tensorflow as tf
 from .. import Feature, Store, Table
 from .._arrays import Array
 from .._batch import Combiner
-from ._graph import Tensor, perform
+from ._graph import Tensor, run_on_views
 
 FOLLOW_OPTIMIZER = "optimizer"
 
 
 @dataclass(eq=False)
-class Trainee:
+class TrainedTable:
     """What an anchor stands for."""
 
     table: Table
     learning_rate: Any
     # The (keys, gradients) that wait for the last of gradient_accumulation_steps.
-    waiting: list[tuple[Array, Array]] = field(default_factory=list)
+    accumulated: list[tuple[Array, Array]] = field(default_factory=list)
     # Set while the gradient passes through a LossScaleOptimizer without them.
     keys: Tensor = None
 
@@ -61,13 +61,13 @@ class Trainee:
         return gradient
 
 
-def add_anchor(layer: Any, trainee: Trainee) -> Any:
+def add_anchor(layer: Any, trained: TrainedTable) -> Any:
     _wrap_optimizers()
-    shape = 0, trainee.table.dim
+    shape = 0, trained.table.dim
     anchor = layer.add_weight(
         name="anchor", shape=shape, initializer="zeros", dtype="float32", autocast=False
     )
-    anchor.embtier_trainee = trainee
+    anchor.embtier_table = trained
     return anchor
 
 
@@ -85,11 +85,13 @@ def with_gradient(
         return rows(), backward
 
     # tape.watched_variables gives this tf.Variable, which may not exist before the first call.
-    anchor.value.embtier_trainee = anchor.embtier_trainee
+    anchor.value.embtier_table = anchor.embtier_table
     return tf.custom_gradient(forward)(tf.convert_to_tensor(anchor))
 
 
-def note_bags(values: Tensor, of_bags: Tensor, offsets: Tensor, combiner: Combiner) -> None:
+def attach_bag_gradients(
+    values: Tensor, of_bags: Tensor, offsets: Tensor, combiner: Combiner
+) -> None:
     """Record that the keys' gradients are only those of their bags, spread out.
 
     If they reach the optimizer unchanged, the engine takes the bags', and a graph never makes them.
@@ -106,7 +108,7 @@ def _wrap_optimizers() -> None:
     def update(self: Any, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
         """Spares the anchors the formula, which in some releases fails on an empty matrix."""
         pairs = zip(grads, trainable_variables, strict=False)
-        if kept := [pair for pair in pairs if not hasattr(pair[1], "embtier_trainee")]:
+        if kept := [pair for pair in pairs if not hasattr(pair[1], "embtier_table")]:
             original(self, *map(list, zip(*kept, strict=True)), learning_rate)
 
     keras.optimizers.Optimizer._backend_update_step = update
@@ -121,44 +123,47 @@ def _wrap(kind: Any, wrapper: Callable[..., None]) -> None:
             variables = self._trainable_variables
         else:
             variables = trainable_variables = list(trainable_variables)
-        trainees = {
-            i: variable.embtier_trainee
+        anchors = {
+            i: variable.embtier_table
             for i, variable in enumerate(variables)
-            if hasattr(variable, "embtier_trainee")
+            if hasattr(variable, "embtier_table")
         }
-        if not trainees or len(grads) != len(variables):  # Keras refuses the second.
+        if not anchors or len(grads) != len(variables):  # Keras refuses the second.
             return original(self, grads, trainable_variables)
         return wrapper(
-            self, list(grads), trainees, lambda rest: original(self, rest, trainable_variables)
+            self, list(grads), anchors, lambda rest: original(self, rest, trainable_variables)
         )
 
     kind.apply = tf.autograph.experimental.do_not_convert(apply)
 
 
 def _apply_scaled(
-    _: Any, grads: list[Tensor], trainees: dict[int, Trainee], go_on: Callable[[list[Tensor]], None]
+    _: Any,
+    grads: list[Tensor],
+    anchors: dict[int, TrainedTable],
+    apply_dense: Callable[[list[Tensor]], None],
 ) -> None:
     """Its check for overflow would make the slices dense, so it is shown only their values."""
     try:
-        for i, trainee in trainees.items():
+        for i, trained in anchors.items():
             if grads[i] is not None:
-                slices = trainee.slices(grads[i])
-                grads[i], trainee.keys = slices.values, slices.indices
-        go_on(grads)
+                slices = trained.slices(grads[i])
+                grads[i], trained.keys = slices.values, slices.indices
+        apply_dense(grads)
     finally:
-        for trainee in trainees.values():
-            trainee.keys = None
+        for trained in anchors.values():
+            trained.keys = None
 
 
 def _apply(
     optimizer: Any,
     grads: list[Tensor],
-    trainees: dict[int, Trainee],
-    go_on: Callable[[list[Tensor]], None],
+    anchors: dict[int, TrainedTable],
+    apply_dense: Callable[[list[Tensor]], None],
 ) -> None:
-    for i, trainee in trainees.items():
+    for i, trained in anchors.items():
         if grads[i] is not None:
-            grads[i] = trainee.slices(grads[i])
+            grads[i] = trained.slices(grads[i])
     passes = optimizer.gradient_accumulation_steps or 1
     loss_scale = optimizer.loss_scale_factor or 1
     if passes > 1 and (optimizer.clipnorm or optimizer.global_clipnorm):
@@ -169,12 +174,12 @@ def _apply(
     if optimizer.global_clipnorm:  # Keras then finds nothing left to clip in the dense gradients.
         grads, _ = tf.clip_by_global_norm(grads, optimizer.global_clipnorm * loss_scale)
     # The first variable counts the calls, where `iterations` counts the steps.
-    inputs, shares = [tf.convert_to_tensor(optimizer.variables[0])], []
+    inputs, updates = [tf.convert_to_tensor(optimizer.variables[0])], []
     nothing = tf.zeros(0, tf.int64)
-    for i, trainee in trainees.items():
+    for i, trained in anchors.items():
         if grads[i] is None:  # The gradients of earlier passes may still be waiting.
-            inputs += [nothing, nothing, nothing, trainee.rate(optimizer)]
-            shares.append(_Share(trainee, has_gradient=False))
+            inputs += [nothing, nothing, nothing, trained.rate(optimizer)]
+            updates.append(_AnchorUpdate(trained, has_gradient=False))
             continue
         values, offsets, combiner = grads[i].values, nothing, None
         if optimizer.clipnorm:
@@ -184,49 +189,49 @@ def _apply(
             values = tf.clip_by_value(values, -limit, limit)
         if passes == 1 and hasattr(values, "embtier_bags"):
             values, offsets, combiner = values.embtier_bags
-        inputs += [grads[i].indices, values, offsets, trainee.rate(optimizer)]
-        shares.append(_Share(trainee, combiner))
-        grads[i] = tf.zeros((0, trainee.table.dim))
-    go_on(grads)  # First, since it may refuse the call.
+        inputs += [grads[i].indices, values, offsets, trained.rate(optimizer)]
+        updates.append(_AnchorUpdate(trained, combiner))
+        grads[i] = tf.zeros((0, trained.table.dim))
+    apply_dense(grads)  # First, since it may refuse the call.
     # Keras clips each occurrence of an id, but when it accumulates, their sum.
     clip_sums = optimizer.clipvalue if passes > 1 else None
-    perform(_Step(shares, passes, 1 / (loss_scale * passes), clip_sums).take, inputs)
+    run_on_views(_Step(updates, passes, 1 / (loss_scale * passes), clip_sums).run, inputs)
 
 
 @dataclass
-class _Share:
+class _AnchorUpdate:
     """One anchor's part in a call of the optimizer."""
 
-    trainee: Trainee
+    trained: TrainedTable
     combiner: Combiner | None = None  # Where the gradients are those of bags.
     has_gradient: bool = True
 
 
 @dataclass
 class _Step:
-    shares: list[_Share]
+    updates: list[_AnchorUpdate]
     passes: int
     gradient_scale: float
     clip_value: float | None
 
-    def take(self, calls: Array, *arrays: Array) -> None:
+    def run(self, calls: Array, *arrays: Array) -> None:
         """arrays holds the keys, gradients, offsets and learning rate of each share."""
         this_pass = int(calls) % self.passes
         by_store: dict[Store, list[Feature]] = {}
-        for i, share in enumerate(self.shares):
+        for i, update in enumerate(self.updates):
             keys, gradients, offsets, rate = arrays[4 * i : 4 * i + 4]
-            trainee, given = share.trainee, [(keys, gradients)] if share.has_gradient else []
+            trained, given = update.trained, [(keys, gradients)] if update.has_gradient else []
             if this_pass == 0:
-                trainee.waiting = []
+                trained.accumulated = []
             if this_pass < self.passes - 1:
-                trainee.waiting += [(np.array(ids), np.array(values)) for ids, values in given]
+                trained.accumulated += [(np.array(ids), np.array(values)) for ids, values in given]
                 continue
-            parts, trainee.waiting = trainee.waiting + given, []
+            parts, trained.accumulated = trained.accumulated + given, []
             for keys, gradients in parts:
-                feature = Feature(trainee.table, keys, grads=gradients, lr=float(rate))
-                if share.combiner:
-                    feature.offsets, feature.combiner = offsets, share.combiner
-                by_store.setdefault(trainee.table.store, []).append(feature)
+                feature = Feature(trained.table, keys, grads=gradients, lr=float(rate))
+                if update.combiner:
+                    feature.offsets, feature.combiner = offsets, update.combiner
+                by_store.setdefault(trained.table.store, []).append(feature)
         for store, features in by_store.items():
             store.apply_many(
                 features, gradient_scale=self.gradient_scale, clip_value=self.clip_value or None

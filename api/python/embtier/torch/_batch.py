@@ -55,8 +55,8 @@ class Layout:
         features, options = [], []
         for table, mode in zip(tables, modes, strict=True):
             arguments = Arguments([])
-            arguments.pad(padding_key)
-            arguments.read_as("initial", max_norm)
+            arguments.set_padding_key(padding_key)
+            arguments.set_lookup_options("initial", max_norm)
             arguments.options.combiner = _c.COMBINERS.index(mode)
             arguments.options.row_stride = self.width
             options.append(np.frombuffer(bytes(arguments.options), np.int64))
@@ -86,7 +86,7 @@ class Batch:
         offsets: Tensor | None,
         weights: Tensor | None,
         bags: int,
-        places: Sequence[int] | None,
+        feature_order: Sequence[int] | None,
     ) -> None:
         self.layout, self.keys, self.weights, self.bags = layout, keys, weights, bags
         self.features = features = layout.features.copy()
@@ -96,9 +96,9 @@ class Batch:
         self.on_gpu = stream_of(keys) is not None
         if self.on_gpu:
             self.options[:, MEMORY] |= DEVICE_MEMORY
-        numbers = layout.numbers if places is None else np.array(places)
+        numbers = layout.numbers if feature_order is None else np.array(feature_order)
         if offsets is None or (
-            weights is None and not self.on_gpu and _are_single(offsets, keys.numel())
+            weights is None and not self.on_gpu and _has_one_key_per_bag(offsets, keys.numel())
         ):
             self.starts = numbers * bags
             features[:, KEY_COUNT] = bags
@@ -145,7 +145,7 @@ def call_all(batches: Sequence[Batch], function: Any) -> None:
     batches[0].layout.call(function, address(features), len(features))
 
 
-def _are_single(offsets: Tensor, key_count: int) -> bool:
+def _has_one_key_per_bag(offsets: Tensor, key_count: int) -> bool:
     """Whether each bag has one key. The engine is quicker with no bags than with such bags."""
     return offsets.numel() == key_count + 1 and np.array_equal(
         offsets.numpy(), np.arange(key_count + 1)
@@ -218,11 +218,11 @@ class Gradients:
         return result
 
 
-Part: TypeAlias = tuple[Gradients, int]  # One feature of them.
-Step: TypeAlias = tuple[Sequence[Part], float, float]  # One table's parts, lr and scale.
+FeatureGradient: TypeAlias = tuple[Gradients, int]  # One feature of them.
+Step: TypeAlias = tuple[Sequence[FeatureGradient], float, float]  # One table's parts, lr and scale.
 
 
-def _call_on(parts: Sequence[Part], function: Any, *results: object) -> None:
+def _call_on(parts: Sequence[FeatureGradient], function: Any, *results: object) -> None:
     structs = {each: each.features().tobytes() for each in {each for each, _ in parts}}
     packed = [structs[each][i * FEATURE_BYTES : (i + 1) * FEATURE_BYTES] for each, i in parts]
     parts[0][0].batch.layout.call(function, b"".join(packed), len(packed), *results)
@@ -237,19 +237,19 @@ def apply(steps: Sequence[Step]) -> None:
     _call_on([part for parts, _, _ in steps for part in parts], _c.apply_many)
 
 
-def gradient_norm(parts: Sequence[Part]) -> float:
+def gradient_norm(parts: Sequence[FeatureGradient]) -> float:
     norm = c_double()
     _call_on(parts, _c.gradient_norm, byref(norm))
     return norm.value
 
 
-def coalesce(parts: Sequence[Part]) -> Gradients:
+def coalesce(parts: Sequence[FeatureGradient]) -> Gradients:
     """Give the same gradient of one table as a row for each distinct key. This is the slow path."""
     keys, rows = zip(*(_by_key(*part) for part in parts), strict=True)
-    distinct, places = torch.unique(torch.cat(keys), return_inverse=True)
+    distinct, inverse = torch.unique(torch.cat(keys), return_inverse=True)
     gradients, i = parts[0]
     table = gradients.batch.layout.tables[i]
-    sums = rows[0].new_zeros(len(distinct), table.dim).index_add_(0, places, torch.cat(rows))
+    sums = rows[0].new_zeros(len(distinct), table.dim).index_add_(0, inverse, torch.cat(rows))
     batch = Batch(Layout([table], ["sum"]), distinct, None, None, len(distinct), None)
     return Gradients(batch, sums)
 

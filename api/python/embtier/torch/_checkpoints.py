@@ -47,7 +47,7 @@ from ._ranks import Group, Ranks, ranks_of
 from ._sharded import Sharded
 
 MARKER = "embtier-checkpoints"
-FACTS = "facts.json"
+METADATA_FILE = "facts.json"
 
 
 class Checkpoints:
@@ -68,21 +68,19 @@ class Checkpoints:
             raise ValueError(f"keep is {keep!r}, but must be at least 1, or None to keep all")
         self.directory = Path(directory).absolute()
         self.keep = keep
-        self._ranks, self._home = Ranks(), self.directory
+        self._ranks, self._rank_dir = Ranks(), self.directory
         self._partitioner: Partitioner | None = None
         self._store: Store | None = None
         self._piece = self.directory  # Of the opened checkpoint: the one with this rank's state.
         self._is_resharded = False
         self._opened: int | None = None
         self._needs_load = False
-        self._passed_over: set[str] = (
-            set()
-        )  # Objects of the opened checkpoint that were not loaded.
+        self._not_loaded: set[str] = set()  # Objects of the opened checkpoint that were not loaded.
 
     @property
     def numbers(self) -> list[int]:
         """Those of the checkpoints that exist, oldest first. The first ever is 1."""
-        return sorted({number for number, _ in self._list(self._homes(), "checkpoint")})
+        return sorted({number for number, _ in self._list(self._rank_dirs(), "checkpoint")})
 
     def open_store(self, number: int | None = None, **options: Any) -> Store:
         """Open the store as it was at a checkpoint: by default the newest, or empty if none exists.
@@ -92,9 +90,9 @@ class Checkpoints:
         beside a run.
         """
         with ExitStack() as held:
-            with self._ranks.together("open_store()"):
+            with self._ranks.failing_together("open_store()"):
                 if not options.get("readonly"):
-                    self._claim(options, held)
+                    self._prepare_and_lock(options, held)
             return self._open(number, options)
 
     def _open(self, number: int | None, options: dict[str, Any]) -> Store:
@@ -106,26 +104,26 @@ class Checkpoints:
             raise NotFoundError(
                 f"{self.directory} has no checkpoint {number or 'yet'}; it has {sorted(finished)}"
             )
-        facts = {} if number is None else finished[number]
-        with ranks.together():
+        metadata = {} if number is None else finished[number]
+        with ranks.failing_together():
             if not readonly:
                 self._finish_renames(finished)
-        with ranks.together():
-            pieces = [] if number is None else self._pieces(number, facts)
-        self._is_resharded = facts.get("ranks", 1) != ranks.size
+        with ranks.failing_together():
+            pieces = [] if number is None else self._pieces(number, metadata)
+        self._is_resharded = metadata.get("ranks", 1) != ranks.size
         if readonly and self._is_resharded:
             raise MismatchError(
                 f"checkpoint {number} is of {len(pieces)} ranks, so {ranks.size} cannot read it in "
                 f"place; give its stores, such as {pieces[0] / 'store'}, to 'embtier reshard'"
             )
         with ExitStack() as on_failure:
-            with ranks.together():
-                path = pieces[0] / "store" if readonly else self._rewind(pieces, facts)
+            with ranks.failing_together():
+                path = pieces[0] / "store" if readonly else self._rewind(pieces, metadata)
                 store = on_failure.enter_context(open_store(path, **options))
             on_failure.pop_all()
         self._piece = pieces[0] if pieces else self.directory
         self._store, self._opened, self._needs_load = store, number, number is not None
-        self._passed_over = set()
+        self._not_loaded = set()
         return store
 
     def load(self, **objects: Any) -> dict[str, Any]:
@@ -134,7 +132,7 @@ class Checkpoints:
         It gives the plain values that were saved beside them, or {} if there was no checkpoint.
         It also sets PyTorch's CPU random generator to where it stood.
         """
-        with self._ranks.together("load()"):
+        with self._ranks.failing_together("load()"):
             return self._load(objects)
 
     def _load(self, objects: dict[str, Any]) -> dict[str, Any]:
@@ -159,8 +157,8 @@ class Checkpoints:
         if not self._is_resharded:  # Or all ranks would draw the same numbers.
             torch.set_rng_state(state["random"])
         if self._needs_load:
-            self._needs_load, self._passed_over = False, set(state["objects"])
-        self._passed_over -= objects.keys()
+            self._needs_load, self._not_loaded = False, set(state["objects"])
+        self._not_loaded -= objects.keys()
         return dict(state["values"])
 
     def save(self, **things: Any) -> int:
@@ -170,7 +168,7 @@ class Checkpoints:
         tensor or a list of them.
         """
         ranks = self._ranks
-        with ranks.together("save()"):
+        with ranks.failing_together("save()"):
             store = self._check(things)
             state = self._state(store, things)
         numbers = sorted(self._finished())
@@ -179,25 +177,25 @@ class Checkpoints:
             *ranks.gather_objects((secrets.token_hex(8), int(hash_strings(store.meta)))),
             strict=True,
         )
-        facts = {"ranks": ranks.size, "id": ids[0], "same_meta": len(set(metas)) == 1}
-        pending = self._home / f"pending-{number:06}"
-        with ranks.together(), _scratch(self._home) as scratch:
+        metadata = {"ranks": ranks.size, "id": ids[0], "same_meta": len(set(metas)) == 1}
+        pending = self._rank_dir / f"pending-{number:06}"
+        with ranks.failing_together(), _scratch(self._rank_dir) as scratch:
             (new := scratch / "new").mkdir()
             _write(state, new / "state.pt")
-            if self._home != self.directory:
-                (new / FACTS).write_text(json.dumps(facts))
-                _sync(new / FACTS)
+            if self._rank_dir != self.directory:
+                (new / METADATA_FILE).write_text(json.dumps(metadata))
+                _sync(new / METADATA_FILE)
             store.snapshot(new / "store")
             _sync(new)
             if pending.exists():
                 pending.rename(scratch / "failed")
             new.rename(pending)
-            _sync(self._home)
-        with ranks.together():
-            piece = pending.rename(self._home / f"checkpoint-{number:06}")
-            _sync(self._home)
+            _sync(self._rank_dir)
+        with ranks.failing_together():
+            piece = pending.rename(self._rank_dir / f"checkpoint-{number:06}")
+            _sync(self._rank_dir)
         self._opened, self._piece, self._is_resharded = number, piece, False
-        with ranks.together():
+        with ranks.failing_together():
             self._keep_only([*numbers, number][-self.keep if self.keep else 0 :])
         return number
 
@@ -205,7 +203,7 @@ class Checkpoints:
         if store.readonly:
             raise RuntimeError("the store was opened with readonly=True, so nothing can be saved")
         models = {name for name, each in things.items() if isinstance(each, torch.nn.Module)}
-        if self._needs_load or models & self._passed_over:
+        if self._needs_load or models & self._not_loaded:
             raise RuntimeError(
                 f"the rows are those of checkpoint {self._opened}, but its dense state was never "
                 "loaded; pass the model to load() after building it"
@@ -243,55 +241,65 @@ class Checkpoints:
                 "partitioner"
             )
 
-    def _homes(self) -> list[Path]:
+    def _rank_dirs(self) -> list[Path]:
         ranks = (path for path in _entries(self.directory) if path.name.startswith("rank-"))
         return [self.directory, *ranks]
 
-    def _own_homes(self) -> list[Path]:
+    def _own_rank_dirs(self) -> list[Path]:
         """Rank 0 also looks after those of an earlier run's other ranks."""
         if self._ranks.rank > 0:
-            return [self._home]
+            return [self._rank_dir]
         others = {f"rank-{rank}" for rank in range(1, self._ranks.size)}
-        return [home for home in self._homes() if home == self.directory or home.name not in others]
+        return [
+            rank_dir
+            for rank_dir in self._rank_dirs()
+            if rank_dir == self.directory or rank_dir.name not in others
+        ]
 
     @staticmethod
-    def _list(homes: list[Path], kinds: str) -> list[tuple[int, Path]]:
-        paths = (path for home in homes for path in _entries(home))
+    def _list(rank_dirs: list[Path], kinds: str) -> list[tuple[int, Path]]:
+        paths = (path for rank_dir in rank_dirs for path in _entries(rank_dir))
         matches = ((re.fullmatch(rf"(?:{kinds})-(\d{{6,}})", path.name), path) for path in paths)
         return [(int(match[1]), path) for match, path in matches if match]
 
     def _finished(self) -> dict[int, dict[str, Any]]:
         """The facts of each checkpoint that some rank can see."""
-        with self._ranks.together():
-            seen = {n: _facts(path) for n, path in self._list(self._homes(), "checkpoint")}
-        return {n: facts for each in self._ranks.gather_objects(seen) for n, facts in each.items()}
+        with self._ranks.failing_together():
+            seen = {
+                n: _read_metadata(path) for n, path in self._list(self._rank_dirs(), "checkpoint")
+            }
+        return {
+            n: metadata for each in self._ranks.gather_objects(seen) for n, metadata in each.items()
+        }
 
     def _finish_renames(self, finished: dict[int, dict[str, Any]]) -> None:
         """Of a rank that died last time. `numbers`, and a glob in a shell, would miss its piece."""
-        for number, path in self._list(self._own_homes(), "pending"):
-            if (facts := finished.get(number)) and _facts(path) == facts:
+        for number, path in self._list(self._own_rank_dirs(), "pending"):
+            if (metadata := finished.get(number)) and _read_metadata(path) == metadata:
                 path.rename(path.with_name(f"checkpoint-{number:06}"))
                 _sync(path.parent)
 
-    def _pieces(self, number: int, facts: dict[str, Any]) -> list[Path]:
+    def _pieces(self, number: int, metadata: dict[str, Any]) -> list[Path]:
         """This rank's piece, or all of them if the number of ranks has changed."""
-        if not facts:
+        if not metadata:
             return [self.directory / f"checkpoint-{number:06}"]
         pieces = []
-        is_same = facts["ranks"] == self._ranks.size
-        for rank in [self._ranks.rank] if is_same else range(facts["ranks"]):
-            home = self.directory / f"rank-{rank}"
-            paths = (home / f"{kind}-{number:06}" for kind in ("checkpoint", "pending"))
-            if (piece := next((path for path in paths if _facts(path) == facts), None)) is None:
+        is_same = metadata["ranks"] == self._ranks.size
+        for rank in [self._ranks.rank] if is_same else range(metadata["ranks"]):
+            rank_dir = self.directory / f"rank-{rank}"
+            paths = (rank_dir / f"{kind}-{number:06}" for kind in ("checkpoint", "pending"))
+            if (
+                piece := next((path for path in paths if _read_metadata(path) == metadata), None)
+            ) is None:
                 raise NotFoundError(
-                    f"checkpoint {number} is of {facts['ranks']} ranks, but {home} lacks its "
-                    "piece; start each rank on the host that it had, or copy or mount that "
+                    f"checkpoint {number} is of {metadata['ranks']} ranks, but {rank_dir} lacks "
+                    "its piece; start each rank on the host that it had, or copy or mount that "
                     "directory here"
                 )
             pieces.append(piece)
         return pieces
 
-    def _claim(self, options: dict[str, Any], held: ExitStack) -> None:
+    def _prepare_and_lock(self, options: dict[str, Any], held: ExitStack) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
         if not (self.directory / MARKER).exists():
             # Another rank may be doing the same, and makes the marker before anything else.
@@ -302,23 +310,23 @@ class Checkpoints:
             (self.directory / MARKER).touch()
             _sync(self.directory)
             _sync(self.directory.parent)
-        self._home.mkdir(exist_ok=True)
+        self._rank_dir.mkdir(exist_ok=True)
         _sync(self.directory)
-        held.enter_context(_alone_in(self._home))
+        held.enter_context(_locked(self._rank_dir))
         # Raises if an option is bad or a run has it open. A damaged one is replaced like any other.
         trial: dict[str, Any] = options | {"create": False, "max_batch": 0}
-        for home in self._own_homes():
+        for rank_dir in self._own_rank_dirs():
             with suppress(NotFoundError, CorruptError, ExistsError):
-                open_store(home / "live", **trial).abandon()
+                open_store(rank_dir / "live", **trial).abandon()
 
-    def _rewind(self, pieces: list[Path], facts: dict[str, Any]) -> Path:
+    def _rewind(self, pieces: list[Path], metadata: dict[str, Any]) -> Path:
         """Put the live store back to a checkpoint, or to nothing."""
-        live, stores = self._home / "live", [piece / "store" for piece in pieces]
-        with _scratch(self._home) as scratch:
+        live, stores = self._rank_dir / "live", [piece / "store" for piece in pieces]
+        with _scratch(self._rank_dir) as scratch:
             new = scratch / "new"
             if stores and self._is_resharded:
                 into = [new if r == self._ranks.rank else None for r in range(self._ranks.size)]
-                drop_meta = not facts.get("same_meta", True)
+                drop_meta = not metadata.get("same_meta", True)
                 # Every piece is here, so a gap in the hashes is only a rank that held no keys.
                 reshard(stores, into, self._partitioner, drop_meta=drop_meta, partial=True)
             elif stores:
@@ -327,16 +335,16 @@ class Checkpoints:
                 live.rename(scratch / "old")
             if stores:
                 new.rename(live)
-        for home in self._own_homes():
-            if home != self._home and (home / "live").exists():
-                _remove(home, [home / "live"])
+        for rank_dir in self._own_rank_dirs():
+            if rank_dir != self._rank_dir and (rank_dir / "live").exists():
+                _remove(rank_dir, [rank_dir / "live"])
         return live
 
     def _keep_only(self, numbers: list[int]) -> None:
-        for home in self._own_homes():
-            pieces = self._list([home], "checkpoint|pending")
+        for rank_dir in self._own_rank_dirs():
+            pieces = self._list([rank_dir], "checkpoint|pending")
             if old := [path for number, path in pieces if number not in numbers]:
-                _remove(home, old)
+                _remove(rank_dir, old)
 
 
 class ShardedCheckpoints(Checkpoints):
@@ -356,19 +364,20 @@ class ShardedCheckpoints(Checkpoints):
     ) -> None:
         super().__init__(directory, keep)
         self._ranks, self._partitioner = ranks_of(group), partitioner
-        self._home = self.directory / f"rank-{self._ranks.rank}"
+        self._rank_dir = self.directory / f"rank-{self._ranks.rank}"
 
 
 @contextmanager
-def _alone_in(home: Path) -> Iterator[None]:
+def _locked(rank_dir: Path) -> Iterator[None]:
     """Until the live store is open, its own lock keeps no other process out."""
-    descriptor = os.open(home, os.O_RDONLY)
+    descriptor = os.open(rank_dir, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise LockedError(
-                f"another process is opening {home}; the ranks of one run need ShardedCheckpoints"
+                f"another process is opening {rank_dir}; the ranks of one run need "
+                "ShardedCheckpoints"
             ) from None
         yield
     finally:
@@ -376,8 +385,8 @@ def _alone_in(home: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _scratch(home: Path) -> Iterator[Path]:
-    scratch = home / "scratch"
+def _scratch(rank_dir: Path) -> Iterator[Path]:
+    scratch = rank_dir / "scratch"
     if scratch.exists():
         shutil.rmtree(scratch)
     scratch.mkdir()
@@ -395,21 +404,23 @@ def _entries(directory: Path) -> list[Path]:
         return []
 
 
-def _remove(home: Path, paths: list[Path]) -> None:
-    with _scratch(home) as scratch:
+def _remove(rank_dir: Path, paths: list[Path]) -> None:
+    with _scratch(rank_dir) as scratch:
         for path in paths:
             path.rename(scratch / path.name)
-        _sync(home)
+        _sync(rank_dir)
 
 
-def _facts(piece: Path) -> dict[str, Any]:
+def _read_metadata(piece: Path) -> dict[str, Any]:
     """A checkpoint of one process has none."""
     try:
-        return dict(json.loads((piece / FACTS).read_bytes()))
+        return dict(json.loads((piece / METADATA_FILE).read_bytes()))
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError) as error:
-        raise CorruptError(f"{piece / FACTS} is damaged: {error}; copy another rank's") from None
+        raise CorruptError(
+            f"{piece / METADATA_FILE} is damaged: {error}; copy another rank's"
+        ) from None
 
 
 def _write(state: dict[str, Any], path: Path) -> None:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 
-from ._gradient import Ledger, after_backward, all_ledgers, uncompiled
+from ._gradient import PendingGradient, after_backward, all_pending_gradients, uncompiled
 from ._layer import Layer, layers_of
 from ._ranks import by_group
 from ._shard import Shard, expect_gradients
@@ -42,9 +42,9 @@ def _on_child(parent: Any, name: str, child: Any) -> None:
     for path, layer in child.named_modules(remove_duplicate=False):
         if not isinstance(layer, Layer):
             continue
-        for number, (ledger, anchor) in enumerate(zip(layer._ledgers, layer._anchors())):  # noqa: B905
-            if anchor.requires_grad and _would_drift(parent, ledger):
-                _refuse(ledger)
+        for number, (pending, anchor) in enumerate(zip(layer._pending_gradients, layer._anchors())):  # noqa: B905
+            if anchor.requires_grad and _would_diverge(parent, pending):
+                _refuse(pending)
             parent.parameters_to_ignore.add(f"{path}.anchor{number}")
     # DDP has checked this already, but it counted the anchors. It crashes on no parameters.
     reduced = (p for name, p in child.named_parameters() if name not in parent.parameters_to_ignore)
@@ -63,28 +63,28 @@ def _add_hooks(ddp: DistributedDataParallel) -> None:
         ddp.register_forward_hook(_after_forward)
 
 
-def _would_drift(ddp: DistributedDataParallel, ledger: Ledger) -> bool:
-    return ddp.process_group.size() > 1 and not isinstance(ledger, Shard)
+def _would_diverge(ddp: DistributedDataParallel, pending: PendingGradient) -> bool:
+    return ddp.process_group.size() > 1 and not isinstance(pending, Shard)
 
 
-def _refuse(ledger: Ledger) -> NoReturn:
+def _refuse(pending: PendingGradient) -> NoReturn:
     raise RuntimeError(
-        f"table '{ledger.table.name}' is not sharded, so under DistributedDataParallel each rank "
+        f"table '{pending.table.name}' is not sharded, so under DistributedDataParallel each rank "
         "would train its own copy, and the copies would drift apart; use embtier.torch's "
         "ShardedEmbeddingBag, ShardedEmbedding or ShardedEmbeddingBagCollection, or freeze it"
     )
 
 
-def _wait(ddp: Any, place: str) -> None:
+def _wait(ddp: Any, sync_point: str) -> None:
     """Serve the ranks that have lookups left, before DDP blocks in a collective of its own."""
     ranks = by_group.get(ddp.process_group)
     if ranks and ranks.shards and not ddp._join_config.enable:
-        ranks.meet(f"the {place} pass of DistributedDataParallel")
+        ranks.rendezvous(f"the {sync_point} pass of DistributedDataParallel")
 
 
 def _has_tables_beside(ddp: DistributedDataParallel) -> bool:
     ranks = by_group.get(ddp.process_group)
-    inside = {ledger for layer in layers_of(ddp) for ledger in layer._ledgers}
+    inside = {pending for layer in layers_of(ddp) for pending in layer._pending_gradients}
     return ranks is not None and not inside.issuperset(ranks.shards.values())
 
 
@@ -104,15 +104,15 @@ def _after_forward(ddp: DistributedDataParallel, arguments: object, output: obje
     if will_reduce:
         _wait(ddp, "end of a forward")
         _accumulating.discard(ddp)
-    if not all_ledgers():
+    if not all_pending_gradients():
         return
     must_wait = will_reduce and _has_tables_beside(ddp)  # Other ranks may yet look them up.
 
     def finish(backward_pass: int) -> None:
-        for ledger in all_ledgers():
-            if ledger._last_pass == backward_pass and _would_drift(ddp, ledger):
-                ledger.clear()
-                _refuse(ledger)
+        for pending in all_pending_gradients():
+            if pending._last_pass == backward_pass and _would_diverge(ddp, pending):
+                pending.clear()
+                _refuse(pending)
         if ranks := by_group.get(ddp.process_group):
             expect_gradients(ranks)
 

@@ -23,7 +23,7 @@ from torch.optim.optimizer import (
 from torch.utils._pytree import tree_map_only
 
 from .. import Table
-from ._batch import Part, coalesce, gradient_norm
+from ._batch import FeatureGradient, coalesce, gradient_norm
 
 # How many backward passes may go by without a step before the loop is told.
 PASSES_WITHOUT_OPTIMIZER = 3
@@ -49,28 +49,28 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-class Ledger:
+class PendingGradient:
     """What the next step will apply to one table, from all the modules that use it."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.place = (0, 1)  # Which shard the table is, and of how many.
+        self.rank_and_size = (0, 1)  # Which shard the table is, and of how many.
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.passes = 0  # Backward passes since the last step.
         self._last_pass = -1
         # One anchor alone shows the gradient, so that a global norm counts it once.
         self._anchor: torch.Tensor | None = None
-        self._stand_in: StandIn | None = None
+        self._proxy: GradProxy | None = None
         self._reset()
 
     def _reset(self) -> None:
-        self.parts: list[Part] = []
+        self.parts: list[FeatureGradient] = []
         self.scale = 1.0
         self._norm: float | None = None  # Before scaling.
         self._zeroed = False
         self._unscaled = False
         self.overflowed = False  # GradScaler will skip the step that would have used it up.
-        self._stepped_over = False
+        self._dense_stepped = False
         self._hidden = False
 
     def clear(self) -> None:
@@ -82,7 +82,7 @@ class Ledger:
         """Whether a zero_grad has reached the anchor since the last backward pass."""
         assert self._anchor is not None
         gradient = self._anchor.grad
-        if gradient is self._stand_in:
+        if gradient is self._proxy:
             return self._zeroed
         if gradient is not None and gradient.any():
             raise RuntimeError(
@@ -97,23 +97,23 @@ class Ledger:
         In ``dense.step(); dense.zero_grad(); sparse.step()``, a dense optimizer that was given all
         the model's parameters clears the anchor too. The gradient outlives that.
         """
-        return bool(self.parts) and (not self._was_cleared() or self._stepped_over)
+        return bool(self.parts) and (not self._was_cleared() or self._dense_stepped)
 
-    def add(self, part: Part, anchor: torch.Tensor, backward_pass: int) -> None:
+    def add(self, part: FeatureGradient, anchor: torch.Tensor, backward_pass: int) -> None:
         if self.parts and (self._was_cleared() or self.overflowed):
             self.clear()
         if not self.parts:
-            if anchor is not self._anchor or self._stand_in is None:
-                self._anchor, self._stand_in = anchor, StandIn(self, anchor)
+            if anchor is not self._anchor or self._proxy is None:
+                self._anchor, self._proxy = anchor, GradProxy(self, anchor)
             try:
-                anchor.grad = self._stand_in
+                anchor.grad = self._proxy
             except RuntimeError:  # The model has moved to another dtype or device.
-                anchor.grad = self._stand_in = StandIn(self, anchor)
+                anchor.grad = self._proxy = GradProxy(self, anchor)
         else:
             if self.scale != 1:
                 self._summed()
             self._norm = None
-            self._unscaled = self._stepped_over = False
+            self._unscaled = self._dense_stepped = False
         self.parts.append(part)
         if backward_pass != self._last_pass:
             self._last_pass = backward_pass
@@ -181,28 +181,28 @@ class Ledger:
     def hide_from(self, parameter_ids: set[int], has_closure: bool) -> None:
         if id(self._anchor) in parameter_ids and not self._was_cleared():
             assert self._anchor is not None
-            self._stepped_over = True
+            self._dense_stepped = True
             if not has_closure:  # Which might add to the gradient.
                 self._hidden, self._anchor.grad = True, None
 
     def show(self) -> None:
         if self._hidden:
             assert self._anchor is not None
-            self._hidden, self._anchor.grad = False, self._stand_in
+            self._hidden, self._anchor.grad = False, self._proxy
 
 
-class StandIn(torch.Tensor):
+class GradProxy(torch.Tensor):
     """An anchor's grad. It reads as the norm of the table's gradient, and passes changes on."""
 
-    _ledger: weakref.ref[Ledger]
+    _pending: weakref.ref[PendingGradient]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, ledger: Ledger, like: torch.Tensor) -> StandIn:  # noqa: PYI034
-        self: StandIn = torch.Tensor._make_wrapper_subclass(
+    def __new__(cls, pending: PendingGradient, like: torch.Tensor) -> GradProxy:  # noqa: PYI034
+        self: GradProxy = torch.Tensor._make_wrapper_subclass(
             cls, like.shape, dtype=like.dtype, device=like.device
         )
         # The garbage collector cannot follow a cycle through a tensor's grad.
-        self._ledger = weakref.ref(ledger)
+        self._pending = weakref.ref(pending)
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -217,8 +217,8 @@ class StandIn(torch.Tensor):
         raise NotImplementedError(_ONLY_IN_PLACE)
 
     def _value(self, order: float = 2) -> torch.Tensor:
-        ledger = self._ledger()
-        norm = torch.full(self.shape, ledger.norm(order) if ledger else 0.0, dtype=torch.float64)
+        pending = self._pending()
+        norm = torch.full(self.shape, pending.norm(order) if pending else 0.0, dtype=torch.float64)
         return norm.to(self.device, self.dtype)
 
     @classmethod
@@ -231,28 +231,28 @@ class StandIn(torch.Tensor):
     ) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         first, *rest = args
-        if any(isinstance(each, StandIn) for each in kwargs.values()):  # As out=.
+        if any(isinstance(each, GradProxy) for each in kwargs.values()):  # As out=.
             raise NotImplementedError(_ONLY_IN_PLACE)
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             return _unscale(func, first, *rest)
         changes_many = name.startswith("_foreach_") and name.endswith("_")
-        if changes_many and any(isinstance(each, StandIn) for each in first):
+        if changes_many and any(isinstance(each, GradProxy) for each in first):
             for i, tensor in enumerate(first):
                 own = [each[i] if isinstance(each, list) else each for each in rest]
                 getattr(tensor, name.removeprefix("_foreach_"))(*own, **kwargs)
             return None
-        if isinstance(first, StandIn) and (ledger := first._ledger()):
+        if isinstance(first, GradProxy) and (pending := first._pending()):
             if name in ("add", "add_") and torch._C._current_graph_task_id() != -1:
                 return first  # Autograd is adding a gradient for the anchor's own value.
             if func.is_view:
                 plain = torch.empty(first.shape, dtype=first.dtype, device=first.device)
-                return StandIn(ledger, func(plain, *rest, **kwargs))
+                return GradProxy(pending, func(plain, *rest, **kwargs))
             if name.endswith("_"):
-                ledger.change(name, *rest, **kwargs)
+                pending.change(name, *rest, **kwargs)
                 return first
         is_norm = name in ("linalg_vector_norm", "_foreach_norm", "norm")
         order = rest[0] if is_norm and rest and rest[0] is not None else 2
-        args, kwargs = tree_map_only(StandIn, lambda each: each._value(order), (args, kwargs))
+        args, kwargs = tree_map_only(GradProxy, lambda each: each._value(order), (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -262,31 +262,33 @@ def _unscale(
     found_inf: torch.Tensor,
     factor: torch.Tensor,
 ) -> None:
-    if dense := [each for each in gradients if not isinstance(each, StandIn)]:
+    if dense := [each for each in gradients if not isinstance(each, GradProxy)]:
         func(dense, found_inf, factor)
     for each in gradients:
-        if isinstance(each, StandIn) and (ledger := each._ledger()):
-            if not math.isfinite(ledger.norm()):
+        if isinstance(each, GradProxy) and (pending := each._pending()):
+            if not math.isfinite(pending.norm()):
                 found_inf.fill_(1)
-                ledger.overflowed = True
-            ledger.unscale(float(factor))
+                pending.overflowed = True
+            pending.unscale(float(factor))
 
 
 # By id(table), or by its own id if it is a shard's.
-_ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
+_pending_gradients: weakref.WeakValueDictionary[int, PendingGradient] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def ledger_of(table: Table) -> Ledger:
+def pending_gradient_of(table: Table) -> PendingGradient:
     _watch_other_optimizers()
-    return _ledgers.setdefault(id(table), Ledger(table))
+    return _pending_gradients.setdefault(id(table), PendingGradient(table))
 
 
-def watch(ledger: Ledger) -> None:
-    _ledgers[id(ledger)] = ledger
+def register(pending: PendingGradient) -> None:
+    _pending_gradients[id(pending)] = pending
 
 
-def all_ledgers() -> list[Ledger]:
-    return list(_ledgers.values())
+def all_pending_gradients() -> list[PendingGradient]:
+    return list(_pending_gradients.values())
 
 
 @functools.cache
@@ -296,16 +298,16 @@ def _watch_other_optimizers() -> None:
     def before(optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if getattr(optimizer, "_steps_tables", False):
             return
-        if waiting := [each for each in _ledgers.values() if each.parts]:
+        if waiting := [each for each in _pending_gradients.values() if each.parts]:
             ids = {id(each) for group in optimizer.param_groups for each in group["params"]}
             has_closure = any(callable(each) for each in (*args, *kwargs.values()))
-            for ledger in waiting:
-                ledger.hide_from(ids, has_closure)
+            for pending in waiting:
+                pending.hide_from(ids, has_closure)
 
     def after(optimizer: Any, args: object, kwargs: object) -> None:
         if not getattr(optimizer, "_steps_tables", False):
-            for ledger in _ledgers.values():
-                ledger.show()
+            for pending in _pending_gradients.values():
+                pending.show()
 
     register_optimizer_step_pre_hook(uncompiled(before))
     register_optimizer_step_post_hook(uncompiled(after))

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from .. import Table, _c
 from . import _reference
 from ._batch import Batch, Gradients, Layout
-from ._gradient import ledger_of
+from ._gradient import pending_gradient_of
 
 _CPU = torch.device("cpu")
 
@@ -34,19 +34,19 @@ class Layer(torch.nn.Module):
         super().__init__()
         _check(tables, modes, max_norm)
         # A lookup and its gradient differ in one case: see Embedding._read_padding_row.
-        self._reading = self._layout = Layout(tables, modes, padding_idx, max_norm)
+        self._lookup_layout = self._layout = Layout(tables, modes, padding_idx, max_norm)
         self._width = self._layout.width
         self._gpu_device = self._layout.store.gpu_device
         distinct = list(dict.fromkeys(tables))
-        self._ledgers = [ledger_of(table) for table in distinct]
+        self._pending_gradients = [pending_gradient_of(table) for table in distinct]
         self._table_numbers = [distinct.index(table) for table in tables]
         for number in range(len(distinct)):
             self.register_parameter(f"anchor{number}", torch.nn.Parameter(torch.zeros(1)))
         # Random, so that a graph exported from another process cannot find the wrong layer. In a
         # tensor, so that one compiled graph serves every layer of this shape.
-        ticket = secrets.randbits(63)
-        self._ticket = torch.tensor(ticket, device="cpu")
-        _layers[ticket] = self
+        layer_id = secrets.randbits(63)
+        self._layer_id = torch.tensor(layer_id, device="cpu")
+        _layers[layer_id] = self
 
     @property
     def padding_idx(self) -> int | None:
@@ -62,9 +62,9 @@ class Layer(torch.nn.Module):
         self._prefetch(keys, None, keys.numel(), None)
 
     def _prefetch(
-        self, keys: Tensor, offsets: Tensor | None, bags: int, places: list[int] | None
+        self, keys: Tensor, offsets: Tensor | None, bags: int, feature_order: list[int] | None
     ) -> None:
-        _batch(self._layout, keys, offsets, None, bags, places).prefetch()
+        _batch(self._layout, keys, offsets, None, bags, feature_order).prefetch()
 
     def _device(self) -> torch.device:
         """Where ids and rows meet the engine: on the store's GPU if this layer is there."""
@@ -72,7 +72,7 @@ class Layer(torch.nn.Module):
         return device if device.type == "cuda" and device.index == self._gpu_device else _CPU
 
     def _anchors(self) -> list[Tensor]:
-        return [self._parameters[f"anchor{i}"] for i in range(len(self._ledgers))]  # type: ignore[misc]
+        return [self._parameters[f"anchor{i}"] for i in range(len(self._pending_gradients))]  # type: ignore[misc]
 
     def _lookup(
         self,
@@ -80,18 +80,18 @@ class Layer(torch.nn.Module):
         offsets: Tensor | None,
         weights: Tensor | None,
         bags: int,
-        places: list[int] | None = None,
+        feature_order: list[int] | None = None,
     ) -> Tensor:
         """The arguments are those of `Batch`, but need not be contiguous."""
         anchors = self._anchors()
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             rows = _lookup_op(
-                self._ticket, anchors, keys, offsets, weights, bags, places, self._width
+                self._layer_id, anchors, keys, offsets, weights, bags, feature_order, self._width
             )
         elif torch.is_grad_enabled():
-            rows = _Lookup.apply(self, (keys, offsets, bags, places), weights, *anchors)
+            rows = _Lookup.apply(self, (keys, offsets, bags, feature_order), weights, *anchors)
         else:
-            rows = _batch(self._reading, keys, offsets, weights, bags, places).lookup()
+            rows = _batch(self._lookup_layout, keys, offsets, weights, bags, feature_order).lookup()
         return rows.to(anchors[0])  # type: ignore[no-any-return]
 
     def _reached(self, wanted: Sequence[bool]) -> Sequence[bool]:
@@ -106,11 +106,15 @@ class Layer(torch.nn.Module):
         backward_pass = torch._C._current_graph_task_id()
         for feature, number in enumerate(self._table_numbers):
             if wanted[number]:
-                self._ledgers[number].add((gradients, feature), anchors[number], backward_pass)
+                self._pending_gradients[number].add(
+                    (gradients, feature), anchors[number], backward_pass
+                )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for number, ledger in enumerate(self._ledgers):
-            _reference.save(ledger.table, ledger.place, destination, f"{prefix}rows{number}")
+        for number, pending in enumerate(self._pending_gradients):
+            _reference.save(
+                pending.table, pending.rank_and_size, destination, f"{prefix}rows{number}"
+            )
 
     def _load_from_state_dict(
         self,
@@ -122,12 +126,14 @@ class Layer(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        tables = {f"{prefix}rows{i}": ledger for i, ledger in enumerate(self._ledgers)}
-        for key, ledger in tables.items():
+        tables = {f"{prefix}rows{i}": pending for i, pending in enumerate(self._pending_gradients)}
+        for key, pending in tables.items():
             if key not in state_dict:
                 missing_keys.append(key)
-            elif fault := _reference.find_fault(ledger.table, ledger.place, state_dict[key]):
-                error_msgs.append(f"{key}: {fault}")
+            elif mismatch := _reference.find_mismatch(
+                pending.table, pending.rank_and_size, state_dict[key]
+            ):
+                error_msgs.append(f"{key}: {mismatch}")
         if prefix + "weight" in state_dict:  # Even with strict=False, which would drop them.
             error_msgs.append(
                 f"{prefix}weight: an embtier layer cannot load dense weights; load them into the "
@@ -200,7 +206,7 @@ def _batch(
     offsets: Tensor | None,
     weights: Tensor | None,
     bags: int,
-    places: Sequence[int] | None,
+    feature_order: Sequence[int] | None,
     copy: bool = False,
 ) -> Batch:
     """With `copy`, the caller may then write over its tensors. A batch always copies offsets."""
@@ -211,7 +217,7 @@ def _batch(
         None if offsets is None else offsets.contiguous(),
         None if weights is None else own(weights),
         bags,
-        places,
+        feature_order,
     )
 
 
@@ -235,11 +241,13 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, layer: Layer, ids: Any, weights: Tensor | None, *_: Tensor) -> Tensor:
-        keys, offsets, bags, places = ids
+        keys, offsets, bags, feature_order = ids
         ctx.layer = layer
-        ctx.batch = batch = _batch(layer._layout, keys, offsets, weights, bags, places, copy=True)
-        if layer._reading is not layer._layout:
-            batch = _batch(layer._reading, keys, offsets, weights, bags, places)
+        ctx.batch = batch = _batch(
+            layer._layout, keys, offsets, weights, bags, feature_order, copy=True
+        )
+        if layer._lookup_layout is not layer._layout:
+            batch = _batch(layer._lookup_layout, keys, offsets, weights, bags, feature_order)
         return batch.lookup()
 
     @staticmethod
@@ -258,8 +266,8 @@ class _Lookup(torch.autograd.Function):
 _layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
 
 
-def _layer(ticket: Tensor) -> Layer:
-    if (layer := _layers.get(int(ticket))) is None:
+def _layer(layer_id: Tensor) -> Layer:
+    if (layer := _layers.get(int(layer_id))) is None:
         raise RuntimeError(
             "this graph's embtier layer no longer exists; a compiled or exported graph runs only "
             "in the process of its model, and while that is alive"
@@ -269,45 +277,47 @@ def _layer(ticket: Tensor) -> Layer:
 
 @torch.library.custom_op("embtier::lookup", mutates_args=())
 def _lookup_op(
-    ticket: Tensor,
+    layer_id: Tensor,
     anchors: Sequence[Tensor],
     keys: Tensor,
     offsets: Tensor | None,
     weights: Tensor | None,
     bags: int,
-    places: Sequence[int] | None,
+    feature_order: Sequence[int] | None,
     width: int,
 ) -> Tensor:
-    return _batch(_layer(ticket)._reading, keys, offsets, weights, bags, places).lookup()
+    return _batch(
+        _layer(layer_id)._lookup_layout, keys, offsets, weights, bags, feature_order
+    ).lookup()
 
 
 @torch.library.custom_op("embtier::record", mutates_args=())
 def _record_op(
-    ticket: Tensor,
+    layer_id: Tensor,
     rows: Tensor,
     keys: Tensor,
     offsets: Tensor | None,
     weights: Tensor | None,
-    places: Sequence[int] | None,
+    feature_order: Sequence[int] | None,
     wanted: Sequence[bool],
     of_weights: bool,
     serial: int,
 ) -> tuple[Tensor, Tensor]:
-    layer = _layer(ticket)
-    batch = _batch(layer._layout, keys, offsets, weights, len(rows), places, copy=True)
+    layer = _layer(layer_id)
+    batch = _batch(layer._layout, keys, offsets, weights, len(rows), feature_order, copy=True)
     gradients = Gradients(batch, _copy(rows))
     layer._record(gradients, wanted)
     return rows.new_zeros(1), gradients.of_weights() if of_weights else rows.new_empty(0)
 
 
 @_lookup_op.register_fake
-def _(ticket: Tensor, anchors: object, keys: Tensor, *arguments: Any) -> Tensor:
-    *_, bags, _places, width = arguments
+def _(layer_id: Tensor, anchors: object, keys: Tensor, *arguments: Any) -> Tensor:
+    *_, bags, _feature_order, width = arguments
     return keys.new_empty((bags, width), dtype=torch.float32)
 
 
 @_record_op.register_fake
-def _(ticket: Tensor, rows: Tensor, keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _(layer_id: Tensor, rows: Tensor, keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     *_, of_weights, _serial = arguments
     return rows.new_empty(1), rows.new_empty(keys.shape if of_weights else 0)
 
@@ -316,17 +326,17 @@ _serials = itertools.count()
 
 
 def _prepare_backward(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ticket, anchors, keys, offsets, weights, _, ctx.places, _ = inputs
-    ctx.save_for_backward(ticket, keys, offsets, weights)
+    layer_id, anchors, keys, offsets, weights, _, ctx.feature_order, _ = inputs
+    ctx.save_for_backward(layer_id, keys, offsets, weights)
     ctx.wanted = [anchor.requires_grad for anchor in anchors]
     ctx.kinds = [(anchor.device, anchor.dtype) for anchor in anchors]
     ctx.of_weights = weights is not None and weights.requires_grad
 
 
 def _backward(ctx: Any, rows: Tensor) -> tuple[Any, ...]:
-    ticket, *ids = ctx.saved_tensors
+    layer_id, *ids = ctx.saved_tensors
     zero, of_weights = _record_op(
-        ticket, rows, *ids, ctx.places, ctx.wanted, ctx.of_weights, next(_serials)
+        layer_id, rows, *ids, ctx.feature_order, ctx.wanted, ctx.of_weights, next(_serials)
     )
     anchors = [zero.to(*kind) for kind in ctx.kinds]
     return None, anchors, None, None, of_weights if ctx.of_weights else None, None, None, None

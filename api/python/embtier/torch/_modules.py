@@ -52,7 +52,7 @@ class Embedding(_OneTable):
 
     def _read_padding_row(self) -> None:
         """Give the padding id its stored row, as torch.nn does: a model may have filled it."""
-        self._reading = Layout([self.table], ["sum"], None, self.max_norm)
+        self._lookup_layout = Layout([self.table], ["sum"], None, self.max_norm)
 
     def forward(self, input: Tensor) -> Tensor:
         keys = as_ids("input", input, self._device()).reshape(-1)
@@ -132,7 +132,7 @@ class EmbeddingBagCollection(Layer):
         return dict(zip(self._features, self._layout.tables, strict=True))
 
     def extra_repr(self) -> str:
-        return f"{len(self._features)} features in {len(self._ledgers)} tables"
+        return f"{len(self._features)} features in {len(self._pending_gradients)} tables"
 
     def forward(self, features: Any) -> PooledRows:
         """Take a KeyedJaggedTensor, or a dict by feature. Other features in it are ignored.
@@ -144,8 +144,8 @@ class EmbeddingBagCollection(Layer):
 
     def prefetch(self, input: Any) -> None:
         """Start bringing the rows of a coming input into memory, and return at once."""
-        keys, offsets, _, bags, places = self._jagged(input)
-        self._prefetch(keys, offsets, bags, places)
+        keys, offsets, _, bags, feature_order = self._jagged(input)
+        self._prefetch(keys, offsets, bags, feature_order)
 
     def _jagged(
         self, features: Any
@@ -159,15 +159,15 @@ class EmbeddingBagCollection(Layer):
             )
         if features.variable_stride_per_key():
             raise ValueError("every feature of the KeyedJaggedTensor must have the same batch size")
-        names, places = features.keys(), None
+        names, feature_order = features.keys(), None
         if names != self._features:
             self._check_names(names)
-            places = [names.index(name) for name in self._features]
+            feature_order = [names.index(name) for name in self._features]
         given = features.values(), features.offsets(), features.weights_or_none()
         keys, offsets, weights, bags = _bags("values()", *given, True, self._device())
         if bags % len(names):
             raise ValueError(f"{bags} bags cannot be shared equally among {len(names)} features")
-        return keys, offsets, weights, bags // len(names), places
+        return keys, offsets, weights, bags // len(names), feature_order
 
     def _check_names(self, names: list[str]) -> None:
         if names != self._features and (lost := [f for f in self._features if f not in names]):
@@ -184,7 +184,7 @@ class EmbeddingBagCollection(Layer):
         keys = torch.cat([part[0] for part in parts])
         if all(part[1] is None for part in parts):
             return keys, None, None, bags
-        single = _even(bags, 1, keys.device)
+        single = _uniform_offsets(bags, 1, keys.device)
         offsets = torch.stack([single if part[1] is None else part[1] for part in parts])
         counts = torch.tensor([part[0].numel() for part in parts], device=keys.device)
         # Joining would hide offsets that miss their feature's ends. A compiled graph cannot branch
@@ -248,7 +248,7 @@ class PooledRows:
         return iter(self._features)
 
 
-def _even(bags: int, length: int, device: torch.device) -> Tensor:
+def _uniform_offsets(bags: int, length: int, device: torch.device) -> Tensor:
     return torch.arange(bags + 1, device=device) * length
 
 
@@ -268,7 +268,12 @@ def _bags(
     if keys.dim() == 2 and offsets is None:
         bags, length = keys.shape
         is_plain = length == 1 and weights is None
-        return keys.reshape(-1), None if is_plain else _even(bags, length, device), weights, bags
+        return (
+            keys.reshape(-1),
+            None if is_plain else _uniform_offsets(bags, length, device),
+            weights,
+            bags,
+        )
     if keys.dim() != 1 or offsets is None:
         raise ValueError(
             f"{name} has shape {tuple(keys.shape)}, but must be 2-D with no offsets, or 1-D with "

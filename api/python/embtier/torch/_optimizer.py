@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ._batch import Step, apply
-from ._gradient import Ledger, uncompiled
+from ._gradient import PendingGradient, uncompiled
 from ._layer import layers_of
 from ._ranks import Ranks
-from ._shard import Shard, stepping
+from ._shard import Shard, sharded_step
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -32,40 +32,40 @@ class Optimizer(torch.optim.Optimizer):
             )
         if lr is not None and not 0 <= lr < float("inf"):
             raise ValueError(f"lr is {lr}, but must be finite and at least 0")
-        anchors: dict[Ledger, dict[torch.Tensor, None]] = {}  # Tied layers share one.
+        anchors: dict[PendingGradient, dict[torch.Tensor, None]] = {}  # Tied layers share one.
         for layer in layers_of(model):
-            for ledger, anchor in zip(layer._ledgers, layer._anchors(), strict=True):
-                anchors.setdefault(ledger, {})[anchor] = None
+            for pending, anchor in zip(layer._pending_gradients, layer._anchors(), strict=True):
+                anchors.setdefault(pending, {})[anchor] = None
         if not anchors:
             raise ValueError(
                 f"{type(model).__name__} has no embtier layer; build it with embtier.torch's "
                 "modules, or call embtier.torch.convert on it first"
             )
-        if len({id(ledger.table) for ledger in anchors}) < len(anchors):
+        if len({id(pending.table) for pending in anchors}) < len(anchors):
             raise ValueError(
                 "a table has both sharded and unsharded layers, or layers of different process "
                 "groups; shard all its layers alike"
             )
-        self._ledgers: list[Ledger] = []
+        self._pending_gradients: list[PendingGradient] = []
         groups = [
             {
                 "params": list(parameters),
-                "table": ledger.table.name,
-                "lr": ledger.table.optimizer.lr if lr is None else lr,
+                "table": pending.table.name,
+                "lr": pending.table.optimizer.lr if lr is None else lr,
             }
-            for ledger, parameters in anchors.items()
+            for pending, parameters in anchors.items()
         ]
         super().__init__(groups, {"lr": groups[0]["lr"]})
-        self._ledgers = list(anchors)
+        self._pending_gradients = list(anchors)
         self._shards: dict[Ranks, list[Shard]] = {}
-        for ledger in self._ledgers:
-            ledger.optimizers.add(self)
-            if isinstance(ledger, Shard):
-                ledger.home = next(iter(anchors[ledger]))
-                self._shards.setdefault(ledger.ranks, []).append(ledger)
+        for pending in self._pending_gradients:
+            pending.optimizers.add(self)
+            if isinstance(pending, Shard):
+                pending.default_anchor = next(iter(anchors[pending]))
+                self._shards.setdefault(pending.ranks, []).append(pending)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self._ledgers:
+        if self._pending_gradients:
             raise TypeError(
                 "embtier.torch.Optimizer steps only the tables of the model that it was given; "
                 "make another optimizer for other parameters"
@@ -98,26 +98,26 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         with ExitStack() as stack:
             for ranks, shards in self._shards.items():
-                stack.enter_context(stepping(ranks, shards))
+                stack.enter_context(sharded_step(ranks, shards))
             self._apply()
         return loss
 
     def _apply(self) -> None:
         by_store: dict[int, list[Step]] = {}
-        for ledger, group in zip(self._ledgers, self.param_groups, strict=True):
-            if ledger.is_due():
-                step = (ledger.parts, float(group["lr"]), ledger.scale)
-                by_store.setdefault(id(ledger.table.store), []).append(step)
+        for pending, group in zip(self._pending_gradients, self.param_groups, strict=True):
+            if pending.is_due():
+                step = (pending.parts, float(group["lr"]), pending.scale)
+                by_store.setdefault(id(pending.table.store), []).append(step)
         for store, steps in by_store.items():
             apply(steps)
-            for ledger in self._ledgers:
-                if id(ledger.table.store) == store:
-                    ledger.clear()
-                    ledger.passes = 0
+            for pending in self._pending_gradients:
+                if id(pending.table.store) == store:
+                    pending.clear()
+                    pending.passes = 0
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the tables' gradients."""
-        for ledger in self._ledgers:
-            if ledger.parts:
-                ledger.clear()
+        for pending in self._pending_gradients:
+            if pending.parts:
+                pending.clear()

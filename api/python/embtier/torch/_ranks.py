@@ -33,13 +33,13 @@ Value = TypeVar("Value")
 
 # The words that a meeting carries to each rank beside its purpose. They save the next exchange one
 # round, and are few because all meetings must be of one size.
-NOTE_WORDS = 31
+PAYLOAD_WORDS = 31
 
 _COMMON_ERRORS = (ValueError, TypeError, KeyError, FileExistsError, OSError, MemoryError)
 
 
 @dataclass(frozen=True)
-class Service:
+class Request:
     """Work on some tables that a rank can ask of all, wherever they wait."""
 
     tables: tuple[TableId, ...]
@@ -64,7 +64,7 @@ class Ranks:
         self._group = None if group is None else weakref.ref(group)
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self._uses_nccl = group is not None and "nccl" in dist.get_backend(group)
-        self._meetings = 0
+        self._rendezvous_count = 0
         # Held until their stores close: the ranks must agree on them, and the garbage collector
         # runs at a different time on each.
         self._shards: dict[TableId, Shard] = {}
@@ -95,7 +95,7 @@ class Ranks:
             self._store_count += 1
         return self._store_numbers[store]
 
-    def transpose(self, rows: Array) -> Array:
+    def all_to_all(self, rows: Array) -> Array:
         """Send row r to rank r, and give the rows that came, in order of rank."""
         sent = torch.from_numpy(np.ascontiguousarray(rows)).to(self.device)
         received = torch.empty_like(sent)
@@ -103,7 +103,7 @@ class Ranks:
         return received.cpu().numpy()
 
     def gather(self, values: Any) -> Array:
-        return self.transpose(np.tile(values, (self.size, 1)))
+        return self.all_to_all(np.tile(values, (self.size, 1)))
 
     def gather_objects(self, value: Value) -> list[Value]:
         values = [value] * self.size
@@ -111,7 +111,7 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def swap(self, parts: Sequence[Tensor], sent: Array, received: Array) -> list[Tensor]:
+    def exchange_rows(self, parts: Sequence[Tensor], sent: Array, received: Array) -> list[Tensor]:
         """One all-to-all for many tables. Each part's rows are in order of rank, both ways.
 
         sent[r, t] rows of parts[t] go to rank r, and received[r, t] come from it.
@@ -135,77 +135,77 @@ class Ranks:
             for t, part in enumerate(parts)
         ]
 
-    def meet(
-        self, purpose: Service | str | _Failure, notes: Callable[[], Array] | None = None
+    def rendezvous(
+        self, purpose: Request | str | _Failure, payload: Callable[[], Array] | None = None
     ) -> Array | None:
         """Return when all ranks are about to run this service, or have reached this named place.
 
         It gives transpose(notes()) if those could travel along, or else None on every rank. They
         are made afresh after each service to others.
         """
-        self._meetings += 1
+        self._rendezvous_count += 1
         while self.size > 1:
-            message = np.zeros((self.size, 1 + NOTE_WORDS), np.int64)
+            message = np.zeros((self.size, 1 + PAYLOAD_WORDS), np.int64)
             message[:, 0] = digest = _digest(purpose)
-            own = notes() if notes else message[:, :0]
-            if fits := own.shape[1] <= NOTE_WORDS:
+            own = payload() if payload else message[:, :0]
+            if fits := own.shape[1] <= PAYLOAD_WORDS:
                 message[:, 1 : 1 + own.shape[1]] = own
-            heard = self.transpose(message)
-            if (heard[:, 0] == digest).all():
-                return heard[:, 1 : 1 + own.shape[1]] if fits else None
+            received = self.all_to_all(message)
+            if (received[:, 0] == digest).all():
+                return received[:, 1 : 1 + own.shape[1]] if fits else None
             purposes, known = zip(*self.gather_objects((purpose, set(self.shards))), strict=True)
-            if isinstance(purpose, _Failure) or (service := _choose(purposes, known)) == purpose:
+            if isinstance(purpose, _Failure) or (request := _choose(purposes, known)) == purpose:
                 break
-            service.serve(self)
+            request.serve(self)
         return None
 
     @contextmanager
-    def telling(self) -> Iterator[None]:
+    def reporting_failure(self) -> Iterator[None]:
         """If the block fails before it meets the other ranks, they raise at their next meeting."""
-        meetings = self._meetings
+        count_before = self._rendezvous_count
         try:
             yield
         except Exception as error:
-            if meetings == self._meetings:
-                self.meet(_Failure(_kind_of(error), str(error)))
+            if count_before == self._rendezvous_count:
+                self.rendezvous(_Failure(_error_type(error), str(error)))
             raise
 
     @contextmanager
-    def together(self, place: str = "the end of some shared work") -> Iterator[None]:
+    def failing_together(self, sync_point: str = "the end of some shared work") -> Iterator[None]:
         """A block that every rank runs. If it fails on one, it raises on all."""
-        with self.telling():
+        with self.reporting_failure():
             yield
-        self.meet(place)
+        self.rendezvous(sync_point)
 
 
 @functools.lru_cache
-def _digest(purpose: Service | str | _Failure) -> int:
+def _digest(purpose: Request | str | _Failure) -> int:
     return int(hash_strings(repr(purpose)))
 
 
-def _choose(purposes: Sequence[object], known: Sequence[set[TableId]]) -> Service:
+def _choose(purposes: Sequence[object], known: Sequence[set[TableId]]) -> Request:
     """What ranks that came for different things do first. All get the same answer."""
     for rank, purpose in enumerate(purposes):
         if isinstance(purpose, _Failure):
             raise purpose.kind(f"rank {rank} failed: {purpose.message}")
-    services = (each for each in purposes if isinstance(each, Service))
-    service = min(services, key=lambda each: each.needs_all_passes, default=None)
-    if service is None:
+    requests = (each for each in purposes if isinstance(each, Request))
+    request = min(requests, key=lambda each: each.needs_all_passes, default=None)
+    if request is None:
         other = next(rank for rank, each in enumerate(purposes) if each != purposes[0])
         raise RuntimeError(
             f"rank 0 is at {purposes[0]}, but rank {other} is at {purposes[other]}; every rank "
             "must take the same steps, with an empty batch if it has run out of data"
         )
     for rank, tables in enumerate(known):
-        if lacking := [table[1] for table in service.tables if table not in tables]:
+        if lacking := [table[1] for table in request.tables if table not in tables]:
             raise RuntimeError(
                 f"rank {rank} has no sharded layer on the tables {lacking}; build the same layers "
                 "on every rank, in the same order, and close no store while a rank needs it"
             )
-    return service
+    return request
 
 
-def _kind_of(error: Exception) -> type[Exception]:
+def _error_type(error: Exception) -> type[Exception]:
     """So that the same `except` catches it on every rank."""
     if isinstance(error, Error):
         return type(error)
@@ -236,4 +236,4 @@ def barrier(group: Group = None) -> None:
     Call it after work that the ranks do unequally, such as an evaluation, and before any
     collective of your own.
     """
-    ranks_of(group).meet("embtier.torch.barrier()")
+    ranks_of(group).rendezvous("embtier.torch.barrier()")

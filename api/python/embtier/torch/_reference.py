@@ -22,7 +22,7 @@ SAMPLE_FLOATS = 1 << 22
 
 
 def save(
-    table: Table, place: tuple[int, int], state_dict: MutableMapping[str, Any], key: str
+    table: Table, rank_and_size: tuple[int, int], state_dict: MutableMapping[str, Any], key: str
 ) -> None:
     """`place` tells which shard the table is, and of how many."""
     store = table.store
@@ -35,24 +35,31 @@ def save(
     if not store.readonly and not _has_commit(state_dict, store.path, commit):
         commit = store.commit(store.meta)
     keys, rows = _sample(table)
-    facts = {"store": store.path, "commit": commit, "place": place, "table": _describe(table, rows)}
-    data = MAGIC + json.dumps(facts).encode() + b"\n" + keys.astype("<i8").tobytes()
+    metadata = {
+        "store": store.path,
+        "commit": commit,
+        "place": rank_and_size,
+        "table": _describe(table, rows),
+    }
+    data = MAGIC + json.dumps(metadata).encode() + b"\n" + keys.astype("<i8").tobytes()
     state_dict[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def find_fault(table: Table, place: tuple[int, int], reference: object) -> str | None:
+def find_mismatch(table: Table, rank_and_size: tuple[int, int], reference: object) -> str | None:
     """Say why the table is not the one that the reference was taken from, if it is not."""
     if (parsed := _parse(reference)) is None:
         return "this is not a reference to the rows of an embtier table"
-    facts, keys = parsed
+    metadata, keys = parsed
     now = _describe(table, table.lookup(keys))
-    if facts["place"] != list(place):  # Another shard has other rows. A whole table has them all.
-        del facts["table"]["rows"]
-        if place[1] > 1:
-            del facts["table"]["digest"]
+    if metadata["place"] != list(
+        rank_and_size
+    ):  # Another shard has other rows. A whole table has them all.
+        del metadata["table"]["rows"]
+        if rank_and_size[1] > 1:
+            del metadata["table"]["digest"]
     differences = [
         "other weights" if name == "digest" else f"{name} {now[name]}, not {saved}"
-        for name, saved in facts["table"].items()
+        for name, saved in metadata["table"].items()
         if now[name] != saved
     ]
     if not differences:
@@ -60,8 +67,8 @@ def find_fault(table: Table, place: tuple[int, int], reference: object) -> str |
     return (
         f"table '{table.name}' does not hold the rows that were saved: it has "
         f"{'; '.join(differences)}. A state dict only refers to rows, here to commit "
-        f"{facts['commit']} of {facts['store']}. Open that store, or a snapshot of it, at that "
-        "commit; embtier.torch.Checkpoints keeps such snapshots"
+        f"{metadata['commit']} of {metadata['store']}. Open that store, or a snapshot of it, at "
+        "that commit; embtier.torch.Checkpoints keeps such snapshots"
     )
 
 

@@ -21,25 +21,27 @@ class Route:
         distinct, inverse = np.unique(ids.cpu().numpy(), return_inverse=True)
         owners = owners_of(distinct)
         order = np.argsort(owners.astype(np.uint16), kind="stable")
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
+        key_index = np.empty_like(order)
+        key_index[order] = np.arange(len(order))
         self.keys = torch.from_numpy(distinct[order]).to(ids.device)
-        self.places = torch.from_numpy(places[inverse]).to(ids.device)
+        self.key_index = torch.from_numpy(key_index[inverse]).to(ids.device)
         self.counts = np.bincount(owners, minlength=ranks)
 
     def sum_by_bag(self, rows: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         """From a row for each key. With no offsets, each id is a bag."""
         if rows.is_cpu and not (weights is not None and weights.requires_grad):
             return _SumByBag.apply(rows, self, offsets, weights)  # type: ignore[no-any-return]
-        return _sum(rows, self.places, offsets, weights)
+        return _sum(rows, self.key_index, offsets, weights)
 
     def sum_by_key(
         self, rows: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
         """From a row for each bag. It pools too: each key is a bag of the rows that name it."""
-        places = self.places.cpu().numpy()
-        order = np.sort(places << 32 | np.arange(len(places))) & 0xFFFFFFFF  # A stable argsort.
-        ends = np.bincount(places + 1, minlength=1).cumsum()
+        key_index = self.key_index.cpu().numpy()
+        order = (
+            np.sort(key_index << 32 | np.arange(len(key_index))) & 0xFFFFFFFF
+        )  # A stable argsort.
+        ends = np.bincount(key_index + 1, minlength=1).cumsum()
         bags = order
         if offsets is not None:
             bags = np.arange(len(rows)).repeat(np.diff(offsets.cpu().numpy()))[order]
@@ -66,7 +68,7 @@ class _SumByBag(torch.autograd.Function):
     ) -> Tensor:
         ctx.route = route
         ctx.save_for_backward(offsets, weights)
-        return _sum(rows.detach(), route.places, offsets, weights)
+        return _sum(rows.detach(), route.key_index, offsets, weights)
 
     @staticmethod
     @once_differentiable

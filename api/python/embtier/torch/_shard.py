@@ -20,43 +20,47 @@ from torch import Tensor
 from .. import InvalidError, MismatchError, Table, _c
 from .._arrays import Array
 from .._functions import Partitioner, shard_keys
-from ._batch import Batch, Gradients, Layout, Part, call_all
-from ._gradient import CLAMPS, Ledger, watch
-from ._ranks import Ranks, Service, TableId
+from ._batch import Batch, FeatureGradient, Gradients, Layout, call_all
+from ._gradient import CLAMPS, PendingGradient, register
+from ._ranks import Ranks, Request, TableId
 from ._route import Route
 
 SAMPLE_KEYS = 256
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 # What a rank tells of a table's gradient, in the bits below the number of keys that it will send.
-HAS_UNSENT, IS_REAL, IS_BEHIND, MAY_OVERFLOW, FLAG_BITS = 1, 2, 4, 8, 4
+HAS_UNSENT, HAS_GRADIENT, MISSED_CHANGES, MAY_OVERFLOW, FLAG_BITS = 1, 2, 4, 8, 4
 
 
-class Shard(Ledger):
+class Shard(PendingGradient):
     """`parts` has the gradient that has reached this rank, and `_unsent` what it owes to all."""
 
     def __init__(
         self, table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor: Tensor
     ) -> None:
         super().__init__(table)
-        self.ranks, self.partitioner, self.place = ranks, partitioner, (ranks.rank, ranks.size)
+        self.ranks, self.partitioner, self.rank_and_size = (
+            ranks,
+            partitioner,
+            (ranks.rank, ranks.size),
+        )
         self.id: TableId = ranks.number_of(table.store), table.name
-        self.home = anchor  # Shows a gradient to which this rank has added nothing.
+        self.default_anchor = anchor  # Shows a gradient to which this rank has added nothing.
         self.is_checked = False
         self._layouts: dict[float | None, Layout] = {}
-        self.nowhere = self.route(torch.empty(0, dtype=torch.int64, device=ranks.device))
+        self.empty_route = self.route(torch.empty(0, dtype=torch.int64, device=ranks.device))
         self._no_rows = torch.empty((0, table.dim), dtype=torch.float32, device=ranks.device)
-        self._nothing = self._part(self.nowhere.keys, self._no_rows)
+        self._empty_part = self._part(self.empty_route.keys, self._no_rows)
 
     def _reset(self) -> None:
         super()._reset()
         self._unsent: list[tuple[Route, Tensor]] = []
-        self._is_real = False  # Some rank's backward pass reached the table.
+        self._has_gradient = False  # Some rank's backward pass reached the table.
         self._is_delivered = False
         self._norms: dict[float, float] = {}  # Over all ranks, by order.
         # What was done to the gradient since it arrived, and whether this rank had none till then.
         self._changes: list[tuple[str, Any, Any]] = []
-        self._stood_by = False
+        self._ran_no_backward = False
 
     def owners(self, keys: Array) -> Array:
         return shard_keys(keys, self.ranks.size, self.partitioner)
@@ -71,30 +75,30 @@ class Shard(Ledger):
             keys = keys.cpu()
         return Batch(self._layouts[max_norm], keys, None, None, len(keys), None)
 
-    def _part(self, keys: Tensor, rows: Tensor) -> Part:
+    def _part(self, keys: Tensor, rows: Tensor) -> FeatureGradient:
         batch = self.batch(keys)
         return Gradients(batch, rows.to(batch.keys.device)), 0
 
     def record(self, route: Route, rows: Tensor, anchor: Tensor, backward_pass: int) -> None:
-        self.add(self._nothing, anchor, backward_pass)
+        self.add(self._empty_part, anchor, backward_pass)
         self._unsent.append((route, rows))
-        self._is_real, self._is_delivered, self._norms = True, False, {}
+        self._has_gradient, self._is_delivered, self._norms = True, False, {}
 
-    def expect(self) -> None:
+    def expect_gradient(self) -> None:
         """Show a gradient after any backward pass, since another rank's may have made one.
 
         Clipping and GradScaler then come to the same result on every rank.
         """
         if not self.is_due() or self.overflowed:
             self.clear()
-            self.add(self._nothing, self.home, self._last_pass)
+            self.add(self._empty_part, self.default_anchor, self._last_pass)
         self._is_delivered, self._norms = False, {}
 
     def _summed(self) -> Tensor:
         self._unsent = [(route, rows * self.scale) for route, rows in self._unsent]
         return super()._summed()
 
-    def _note(self) -> Array:
+    def _summarize(self) -> Array:
         """Make the unsent gradient one row for each distinct key, and tell each rank of it."""
         if not self.is_due():
             self.clear()
@@ -103,31 +107,31 @@ class Shard(Ledger):
         if len(self._unsent) > 1:
             route = self.route(torch.cat([route.keys for route, _ in self._unsent]))
             self._unsent = [(route, route.sum_by_key(torch.cat([r for _, r in self._unsent])))]
-        route, rows = self._owed()
+        route, rows = self._outgoing()
         # Rows whose squares are finite are too small for the owner's sum to overflow.
         squares = float(rows.ravel().dot(rows.ravel()))
-        is_small = squares <= FLOAT32_MAX and self._own_norm() <= FLOAT32_MAX / 2
-        flags = HAS_UNSENT * bool(self._unsent) | IS_REAL * self._is_real
-        flags |= IS_BEHIND * self._is_behind() | MAY_OVERFLOW * (not is_small)
+        is_small = squares <= FLOAT32_MAX and self._local_norm() <= FLOAT32_MAX / 2
+        flags = HAS_UNSENT * bool(self._unsent) | HAS_GRADIENT * self._has_gradient
+        flags |= MISSED_CHANGES * self._missed_changes() | MAY_OVERFLOW * (not is_small)
         return route.counts << FLAG_BITS | flags
 
-    def _owed(self) -> tuple[Route, Tensor]:
-        return self._unsent[0] if self._unsent else (self.nowhere, self._no_rows)
+    def _outgoing(self) -> tuple[Route, Tensor]:
+        return self._unsent[0] if self._unsent else (self.empty_route, self._no_rows)
 
     def _receive(self, keys: Tensor, rows: Tensor) -> None:
         if not self.parts:
-            self.add(self._nothing, self.home, self._last_pass)
-            self._stood_by = True
+            self.add(self._empty_part, self.default_anchor, self._last_pass)
+            self._ran_no_backward = True
         if self.scale != 1:
             self._summed()
         self.parts.append(self._part(keys, rows.div_(self.ranks.size)))
         self._norm, self._norms, self._changes = None, {}, []
 
-    def _is_behind(self) -> bool:
-        return self._stood_by and not self._changes
+    def _missed_changes(self) -> bool:
+        return self._ran_no_backward and not self._changes
 
-    def _own_norm(self, order: float = 2) -> float:
-        return super().norm(order) if self._is_real else 0.0
+    def _local_norm(self, order: float = 2) -> float:
+        return super().norm(order) if self._has_gradient else 0.0
 
     def norm(self, order: float = 2) -> float:
         if not self.parts or self._zeroed:
@@ -144,9 +148,9 @@ class Shard(Ledger):
         if self._is_delivered:
             self._changes.append((name, arguments, options))
 
-    def _ask(self, service: Service) -> None:
-        self.ranks.meet(service)
-        service.serve(self.ranks)
+    def _ask(self, request: Request) -> None:
+        self.ranks.rendezvous(request)
+        request.serve(self.ranks)
 
 
 def shard_of(table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor: Tensor) -> Shard:
@@ -154,7 +158,7 @@ def shard_of(table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor
     if shard is None or shard.table is not table:
         shard = Shard(table, ranks, partitioner, anchor)
         ranks.shards[shard.id] = shard
-        watch(shard)
+        register(shard)
     elif shard.partitioner != partitioner:
         raise ValueError(
             f"table '{table.name}' has a layer with another partitioner; give all its layers the "
@@ -165,36 +169,38 @@ def shard_of(table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor
 
 def expect_gradients(ranks: Ranks) -> None:
     for shard in ranks.shards.values():
-        if shard.optimizers and shard.home.requires_grad:
-            shard.expect()
+        if shard.optimizers and shard.default_anchor.requires_grad:
+            shard.expect_gradient()
 
 
-def _shards(ranks: Ranks, service: Service) -> list[Shard]:
+def _shards(ranks: Ranks, request: Request) -> list[Shard]:
     known = ranks.shards
-    return [known[table] for table in service.tables]
+    return [known[table] for table in request.tables]
 
 
 @dataclass(frozen=True)
-class Lookup(Service):
+class Lookup(Request):
     max_norm: float | None
     only_prefetch: bool
     needs_all_passes = False
 
     def serve(self, ranks: Ranks) -> None:
-        self._exchange(ranks, [shard.nowhere for shard in _shards(ranks, self)], None)
+        self._exchange(ranks, [shard.empty_route for shard in _shards(ranks, self)], None)
 
     def ask(self, ranks: Ranks, routes: Sequence[Route]) -> list[Tensor]:
         """Give the rows of each route's keys."""
-        return self._exchange(ranks, routes, ranks.meet(self, lambda: _counts(routes)))
+        return self._exchange(ranks, routes, ranks.rendezvous(self, lambda: _counts(routes)))
 
-    def _exchange(self, ranks: Ranks, routes: Sequence[Route], told: Array | None) -> list[Tensor]:
+    def _exchange(
+        self, ranks: Ranks, routes: Sequence[Route], payloads: Array | None
+    ) -> list[Tensor]:
         shards = _shards(ranks, self)
         if new := [shard for shard in shards if not shard.is_checked]:
             _check(ranks, new)
         sent = _counts(routes)
-        received = ranks.transpose(sent) if told is None else told
-        asked = ranks.swap([route.keys for route in routes], sent, received)
-        with ranks.together():
+        received = ranks.all_to_all(sent) if payloads is None else payloads
+        asked = ranks.exchange_rows([route.keys for route in routes], sent, received)
+        with ranks.failing_together():
             batches = [s.batch(keys, self.max_norm) for s, keys in zip(shards, asked, strict=True)]
             if self.only_prefetch:
                 call_all(batches, _c.prefetch_many)
@@ -203,7 +209,7 @@ class Lookup(Service):
                 _check_partitioner(shard, batch.keys)
             rows = [batch.new_rows() for batch in batches]
             call_all(batches, _c.lookup_many)
-        return ranks.swap(rows, received, sent)
+        return ranks.exchange_rows(rows, received, sent)
 
 
 def _counts(routes: Sequence[Route]) -> Array:
@@ -221,41 +227,41 @@ def _check_partitioner(shard: Shard, keys: Tensor) -> None:
 def _check(ranks: Ranks, shards: Sequence[Shard]) -> None:
     """Refuse stores that are not these ranks' shards. Their rows would read as never trained."""
     own = []
-    with ranks.together():
+    with ranks.failing_together():
         for shard in shards:
             table = shard.table
             keys = next(table.scan(SAMPLE_KEYS), (np.empty(0, np.int64),))[0]
-            facts = vars(table._definition) | {"step": table.step}
-            own.append((facts, keys[shard.owners(keys) != ranks.rank]))
-    everyones = ranks.gather_objects(own)
-    with ranks.together():
-        for shard, reports in zip(shards, zip(*everyones, strict=True), strict=True):
-            for rank, (facts, strays) in enumerate(reports):
-                _check_report(shard, rank, facts, reports[0][0], strays)
-    for shard, (_, strays) in zip(shards, own, strict=True):
+            options = vars(table._definition) | {"step": table.step}
+            own.append((options, keys[shard.owners(keys) != ranks.rank]))
+    of_all_ranks = ranks.gather_objects(own)
+    with ranks.failing_together():
+        for shard, reports in zip(shards, zip(*of_all_ranks, strict=True), strict=True):
+            for rank, (options, foreign_keys) in enumerate(reports):
+                _check_report(shard, rank, options, reports[0][0], foreign_keys)
+    for shard, (_, foreign_keys) in zip(shards, own, strict=True):
         shard.is_checked = True
-        if len(strays):
+        if len(foreign_keys):
             warnings.warn(
                 f"table '{shard.table.name}': rank {ranks.rank} has copies of rows that other "
-                f"ranks own, such as key {strays[0]}. They are never read, and would stop a "
-                "reshard; give a rank only the keys that embtier.shard_keys assigns to it",
+                f"ranks own, such as key {foreign_keys[0]}. They are never read, and would stop "
+                "a reshard; give a rank only the keys that embtier.shard_keys assigns to it",
                 RuntimeWarning,
                 stacklevel=2,
             )
 
 
 def _check_report(
-    shard: Shard, rank: int, facts: dict[str, Any], first: dict[str, Any], strays: Array
+    shard: Shard, rank: int, options: dict[str, Any], first: dict[str, Any], foreign_keys: Array
 ) -> None:
     name = shard.table.name
-    for fact, value in facts.items():
-        if value != first[fact]:
+    for option, value in options.items():
+        if value != first[option]:
             raise MismatchError(
-                f"table '{name}' has {fact} {value} on rank {rank}, but {first[fact]} on rank 0; "
-                "create it alike on every rank, and open the stores of one checkpoint"
+                f"table '{name}' has {option} {value} on rank {rank}, but {first[option]} on "
+                "rank 0; create it alike on every rank, and open the stores of one checkpoint"
             )
-    strays = strays[shard.owners(strays) == shard.ranks.rank]
-    if len(lost := strays[~shard.table.contains(strays)]):
+    foreign_keys = foreign_keys[shard.owners(foreign_keys) == shard.ranks.rank]
+    if len(lost := foreign_keys[~shard.table.contains(foreign_keys)]):
         raise MismatchError(
             f"table '{name}' has key {lost[0]} on rank {rank}, but it belongs to rank "
             f"{shard.ranks.rank} of {shard.ranks.size}; give each rank its own store, in order, or "
@@ -263,36 +269,38 @@ def _check_report(
         )
 
 
-def _notes(shards: Sequence[Shard]) -> Array:
-    return np.stack([shard._note() for shard in shards], 1)
+def _summaries(shards: Sequence[Shard]) -> Array:
+    return np.stack([shard._summarize() for shard in shards], 1)
 
 
-def _deliver(ranks: Ranks, shards: Sequence[Shard], told: Array | None = None) -> int:
+def _deliver(ranks: Ranks, shards: Sequence[Shard], payloads: Array | None = None) -> int:
     """Bring the unsent gradients to their owners, averaged. Gives the flags of all the notes."""
-    told = ranks.transpose(_notes(shards)) if told is None else told
-    flags = np.bitwise_or.reduce(told)
+    payloads = ranks.all_to_all(_summaries(shards)) if payloads is None else payloads
+    flags = np.bitwise_or.reduce(payloads)
     if moving := np.flatnonzero(flags & HAS_UNSENT).tolist():
-        routes, rows = zip(*(shards[t]._owed() for t in moving), strict=True)
-        counts = _counts(routes), told[:, moving] >> FLAG_BITS
-        keys = ranks.swap([route.keys for route in routes], *counts)
-        for t, *part in zip(moving, keys, ranks.swap(rows, *counts), strict=True):
+        routes, rows = zip(*(shards[t]._outgoing() for t in moving), strict=True)
+        counts = _counts(routes), payloads[:, moving] >> FLAG_BITS
+        keys = ranks.exchange_rows([route.keys for route in routes], *counts)
+        for t, *part in zip(moving, keys, ranks.exchange_rows(rows, *counts), strict=True):
             shards[t]._unsent = []
             shards[t]._receive(*part)
-    for shard, is_real in zip(shards, (flags & IS_REAL).tolist(), strict=True):
-        if is_real and not shard.parts:  # This rank cleared what it had: the steps must stay equal.
-            shard.expect()
-        shard._is_real, shard._is_delivered = bool(is_real), True
+    for shard, has_gradient in zip(shards, (flags & HAS_GRADIENT).tolist(), strict=True):
+        if (
+            has_gradient and not shard.parts
+        ):  # This rank cleared what it had: the steps must stay equal.
+            shard.expect_gradient()
+        shard._has_gradient, shard._is_delivered = bool(has_gradient), True
     return int(np.bitwise_or.reduce(flags))
 
 
 @dataclass(frozen=True)
-class _Delivery(Service):
+class _Delivery(Request):
     def serve(self, ranks: Ranks) -> None:
         _deliver(ranks, _shards(ranks, self))
 
 
 @dataclass(frozen=True)
-class _Norms(Service):
+class _Norms(Request):
     """Of all tables at once, since whoever asks for one will ask for the rest."""
 
     order: float
@@ -300,46 +308,46 @@ class _Norms(Service):
     def serve(self, ranks: Ranks) -> None:
         shards = _shards(ranks, self)
         _deliver(ranks, shards)
-        with ranks.together():
-            own = [shard._own_norm(self.order) for shard in shards]
+        with ranks.failing_together():
+            own = [shard._local_norm(self.order) for shard in shards]
         norms = np.linalg.norm(ranks.gather(own), self.order or 1, axis=0)
         for shard, norm in zip(shards, norms.tolist(), strict=True):
             shard._norms[self.order] = norm
 
 
 @contextmanager
-def stepping(ranks: Ranks, shards: Sequence[Shard]) -> Iterator[None]:
+def sharded_step(ranks: Ranks, shards: Sequence[Shard]) -> Iterator[None]:
     """Around the applies of a step. They are entered only if every rank's gradients are finite."""
-    with ranks.telling():
+    with ranks.reporting_failure():
         for shard in shards:
             shard.is_due()  # Which raises if an anchor's grad was replaced.
-    place = f"the step of the tables {[shard.table.name for shard in shards]}"
-    flags = _deliver(ranks, shards, ranks.meet(place, lambda: _notes(shards)))
-    if flags & IS_BEHIND:
-        _catch_up(ranks, shards)
+    sync_point = f"the step of the tables {[shard.table.name for shard in shards]}"
+    flags = _deliver(ranks, shards, ranks.rendezvous(sync_point, lambda: _summaries(shards)))
+    if flags & MISSED_CHANGES:
+        _replay_changes(ranks, shards)
     for shard in shards:
-        if not shard._is_real:
+        if not shard._has_gradient:
             shard.clear()
-    if flags & (IS_BEHIND | MAY_OVERFLOW):
+    if flags & (MISSED_CHANGES | MAY_OVERFLOW):
         _check_finite(ranks, shards)
-    with ranks.together():
+    with ranks.failing_together():
         yield
 
 
 def _check_finite(ranks: Ranks, shards: Sequence[Shard]) -> None:
-    with ranks.together():
+    with ranks.failing_together():
         for shard in shards:
-            if not shard._own_norm() <= FLOAT32_MAX:
+            if not shard._local_norm() <= FLOAT32_MAX:
                 raise InvalidError(
                     f"table '{shard.table.name}': a gradient from some rank is not finite, so no "
                     "row changed on any; call zero_grad() to skip this step"
                 )
 
 
-def _catch_up(ranks: Ranks, shards: Sequence[Shard]) -> None:
+def _replay_changes(ranks: Ranks, shards: Sequence[Shard]) -> None:
     """A rank that ran no backward pass had nothing to clip. Do to its share as the others did."""
-    everyones = ranks.gather_objects([shard._changes for shard in shards])
+    of_all_ranks = ranks.gather_objects([shard._changes for shard in shards])
     for t, shard in enumerate(shards):
-        changes = max((each[t] for each in everyones), key=len)
-        for name, arguments, options in changes if shard._is_behind() else ():
+        changes = max((each[t] for each in of_all_ranks), key=len)
+        for name, arguments, options in changes if shard._missed_changes() else ():
             shard.change(name, *arguments, **options)

@@ -35,31 +35,31 @@ class Sharded(Layer):
             raise TypeError("partitioner must be a function such as lambda keys, n: keys % n")
         self._ranks, self._partitioner = ranks_of(group), partitioner
         self._shards = [
-            shard_of(ledger.table, self._ranks, partitioner, anchor)
-            for ledger, anchor in zip(self._ledgers, self._anchors(), strict=True)
+            shard_of(pending.table, self._ranks, partitioner, anchor)
+            for pending, anchor in zip(self._pending_gradients, self._anchors(), strict=True)
         ]
-        self._ledgers = list(self._shards)
+        self._pending_gradients = list(self._shards)
         self._features_of: list[list[int]] = [[] for _ in self._shards]  # Of each table.
         for feature, number in enumerate(self._table_numbers):
             self._features_of[number].append(feature)
 
     @uncompiled
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        with self._ranks.telling():
+        with self._ranks.reporting_failure():
             return super().forward(*arguments, **options)
 
     def prefetch(self, input: Any) -> None:
         """Have the owners start bringing the rows of a coming input into memory."""
-        with self._ranks.telling():
+        with self._ranks.reporting_failure():
             super().prefetch(input)
 
     def _device(self) -> torch.device:
         return self._anchors()[0].device
 
     def _prefetch(
-        self, keys: Tensor, offsets: Tensor | None, bags: int, places: list[int] | None
+        self, keys: Tensor, offsets: Tensor | None, bags: int, feature_order: list[int] | None
     ) -> None:
-        joined = self._by_table(self._split(keys, offsets, None, bags, places))
+        joined = self._by_table(self._split(keys, offsets, None, bags, feature_order))
         self._ask(self._routes(joined), only_prefetch=True)
 
     def _lookup(
@@ -68,9 +68,9 @@ class Sharded(Layer):
         offsets: Tensor | None,
         weights: Tensor | None,
         bags: int,
-        places: list[int] | None = None,
+        feature_order: list[int] | None = None,
     ) -> Tensor:
-        features = self._split(keys, offsets, weights, bags, places)
+        features = self._split(keys, offsets, weights, bags, feature_order)
         joined = self._by_table(features)
         routes = self._routes(joined)
         fetched = _Fetch.apply(self, routes, *self._anchors())
@@ -94,7 +94,7 @@ class Sharded(Layer):
         offsets: Tensor | None,
         weights: Tensor | None,
         bags: int,
-        places: list[int] | None,
+        feature_order: list[int] | None,
     ) -> list[Feature]:
         if offsets is not None:
             check_edges(offsets.cpu().numpy(), offsets, len(keys))
@@ -104,8 +104,8 @@ class Sharded(Layer):
             keys, offsets = keys[kept], ends if offsets is None else ends[offsets]
             weights = None if weights is None else weights[kept]
         features: list[Feature] = []
-        for place in places or range(len(self._table_numbers)):
-            start, end, own = place * bags, (place + 1) * bags, None
+        for position in feature_order or range(len(self._table_numbers)):
+            start, end, own = position * bags, (position + 1) * bags, None
             if offsets is not None:
                 own = offsets[start : end + 1] - offsets[start]
                 start, end = int(offsets[start]), int(offsets[end])
