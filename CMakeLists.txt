@@ -66,6 +66,8 @@ add_library(embtier SHARED)
 target_link_libraries(embtier PRIVATE embtier_objects)
 target_include_directories(embtier INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/api/c>)
 add_library(embtier::embtier ALIAS embtier)
+# The Python package makes its bindings from the header that it finds beside the library.
+configure_file(api/c/embtier.h include/embtier.h COPYONLY)
 
 include(cmake/cuda.cmake)
 if(EMBTIER_PROGRAMS)

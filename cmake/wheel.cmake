@@ -2,6 +2,7 @@
 set_target_properties(embtier PROPERTIES INSTALL_RPATH "$ORIGIN")
 set_target_properties(embtier_program tierbench PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
 install(TARGETS embtier LIBRARY DESTINATION lib)
+install(FILES api/c/embtier.h DESTINATION include)
 install(TARGETS embtier_program tierbench RUNTIME DESTINATION bin)
 
 # What unpack.cmake fetched goes along, each under the name that the loader asks for.

@@ -19,6 +19,7 @@ cp tests/gpu/check.sh "$bundle/run"
 chmod +x "$bundle/run"
 cp "$build/tests/test_gpu_card" "$build/tests/gpu_targets" "$bundle/bin"
 cp -r api/python/embtier tests/gpu/parity.py bench/torch/gpu_train.py "$bundle/python"
+cp -r "$build/include" "$bundle"
 find "$bundle/python" -name __pycache__ -prune -exec rm -r {} +
 # The PMEM libraries are loaded by name, so ldd does not list them.
 for name in libmemkind.so.0 libpmem.so.1; do cp "$(${CC:-cc} -print-file-name=$name)" "$bundle/lib"; done

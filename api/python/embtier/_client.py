@@ -172,9 +172,8 @@ def _bags(
     return _arrays.offsets(offsets), words
 
 
-def _settings(struct: _c.Struct, kinds: tuple[Any, ...], fields: dict[str, Any]) -> Any:
-    names = [kind.__name__.lower() for kind in kinds]
-    for name, value in (fields | {"kind": names.index(fields["kind"].replace("_", ""))}).items():
+def _settings(struct: _c.Struct, kinds: tuple[str, ...], fields: dict[str, Any]) -> Any:
+    for name, value in (fields | {"kind": kinds.index(fields["kind"])}).items():
         setattr(struct, name, value)
     return _optimizers.from_c(struct)
 
@@ -232,10 +231,8 @@ class RemoteTable:
         info: dict[str, Any] = json.loads(self._call("INFO"))
         return info | {
             "seed": int(info["seed"]),
-            "optimizer": _settings(_c.Optimizer(), _optimizers.OPTIMIZERS, info["optimizer"]),
-            "initializer": _settings(
-                _c.Initializer(), _optimizers.INITIALIZERS, info["initializer"]
-            ),
+            "optimizer": _settings(_c.Optimizer(), _c.OPTIMIZERS, info["optimizer"]),
+            "initializer": _settings(_c.Initializer(), _c.INITIALIZERS, info["initializer"]),
         }
 
     @property

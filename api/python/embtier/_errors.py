@@ -86,18 +86,18 @@ class AbandonedWarning(ResourceWarning):
 
 
 BY_STATUS: dict[int, type[Error]] = {
-    1: InvalidError,
-    2: NoMemoryError,
-    3: FullError,
-    4: DiskError,
-    5: CorruptError,
-    6: NotFoundError,
-    7: ExistsError,
-    8: LockedError,
-    9: ReadOnlyError,
-    10: UnsupportedError,
-    11: ForkedError,
-    12: MismatchError,
+    _c.INVALID: InvalidError,
+    _c.NO_MEMORY: NoMemoryError,
+    _c.FULL: FullError,
+    _c.IO: DiskError,
+    _c.CORRUPT: CorruptError,
+    _c.NOT_FOUND: NotFoundError,
+    _c.EXISTS: ExistsError,
+    _c.LOCKED: LockedError,
+    _c.READ_ONLY: ReadOnlyError,
+    _c.UNSUPPORTED: UnsupportedError,
+    _c.FORKED: ForkedError,
+    _c.MISMATCH: MismatchError,
 }
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from ctypes import byref, c_char_p, c_uint64, sizeof
+from ctypes import byref, c_char_p, c_int64, c_uint32, c_uint64, sizeof
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +12,6 @@ from ._arrays import Array, ArrayLike, address
 from ._errors import CorruptError, Damage, check
 from ._handle import interruptibly
 from ._optimizers import Optimizer
-from ._store import Policy
 from ._values import Path, Size
 
 # From an int64 array of keys and the number of shards to each key's shard.
@@ -50,7 +49,7 @@ def dram_for_rows(
     dtype: Any = None,
     max_batch: int | None = None,
     path: Path | None = ".",
-    policy: Policy = "lfu",
+    policy: str = "lfu",
     threads: int | None = None,
 ) -> int:
     """The `dram` at which a store caches that many rows of such a table, and takes its batches.
@@ -70,16 +69,23 @@ def restore(snapshot: Path, path: Path) -> None:
     interruptibly(lambda: check(_c.restore(*paths)))
 
 
+def _view(pointer: int, ctype: Any, count: int) -> Array:
+    """Return an array over the memory that C passed to a callback."""
+    return np.ctypeslib.as_array((ctype * count).from_address(pointer))
+
+
 def _find_damage(call: Any, path: Path, options: Any, progress: Progress | None) -> list[Damage]:
     """Run verify or repair, and give its findings. A CorruptError carries them too."""
     encoded = _values.path("path", path)
     damage: list[Damage] = []
     failures: list[BaseException] = []
 
-    def on_damage(_: int, pointer: Any) -> None:
-        found = pointer.contents
+    def on_damage(_: int, pointer: int) -> None:
+        found = _c.Damage.from_address(pointer)
         names = found.as_dict()
-        keys = tuple(found.keys[: found.key_count])
+        keys = (
+            tuple(_view(found.keys, c_int64, found.key_count).tolist()) if found.key_count else ()
+        )
         damage.append(
             Damage(names["file"], names["table"], names["cause"], keys, found.unnamed_rows)
         )
@@ -175,10 +181,10 @@ def reshard(
         encoded = [None if path is None else _values.path(name, path) for path in given]
         return (c_char_p * len(encoded))(*encoded), len(encoded)
 
-    def partition(_: int, keys: Any, count: int, shards: int, out: Any) -> int:
+    def partition(_: int, keys: int, count: int, shards: int, out: int) -> int:
         try:
-            found = shard_keys(np.ctypeslib.as_array(keys, (count,)), shards, partitioner)
-            np.ctypeslib.as_array(out, (count,))[:] = found
+            found = shard_keys(_view(keys, c_int64, count), shards, partitioner)
+            _view(out, c_uint32, count)[:] = found
         except BaseException as failure:  # ctypes would swallow it.
             failures.append(failure)
         return bool(failures)

@@ -43,7 +43,7 @@ class Optimizer(_Settings):
 class SGD(Optimizer):
     """As torch.optim.SGD."""
 
-    _kind = 0
+    _kind = _c.SGD
     lr: float = 1e-3
     momentum: float = 0
     nesterov: bool = False
@@ -55,7 +55,7 @@ class SGD(Optimizer):
 class Adagrad(Optimizer):
     """As torch.optim.Adagrad."""
 
-    _kind = 1
+    _kind = _c.ADAGRAD
     lr: float = 1e-2
     lr_decay: float = 0
     weight_decay: float = 0
@@ -67,7 +67,7 @@ class Adagrad(Optimizer):
 class RowWiseAdagrad(Optimizer):
     """As FBGEMM's row-wise Adagrad: one accumulator for a whole row."""
 
-    _kind = 2
+    _kind = _c.ROWWISE_ADAGRAD
     lr: float = 1e-2
     _: KW_ONLY
     eps: float = 1e-8
@@ -79,7 +79,7 @@ class RowWiseAdagrad(Optimizer):
 class Adam(Optimizer):
     """As torch.optim.Adam. Its t is the table's step."""
 
-    _kind = 3
+    _kind = _c.ADAM
     lr: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -92,7 +92,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """As torch.optim.AdamW."""
 
-    _kind = 4
+    _kind = _c.ADAMW
     _: KW_ONLY
     weight_decay: float = 1e-2
 
@@ -101,7 +101,7 @@ class AdamW(Adam):
 class RMSprop(Optimizer):
     """As torch.optim.RMSprop."""
 
-    _kind = 5
+    _kind = _c.RMSPROP
     lr: float = 1e-2
     alpha: float = 0.99
     eps: float = 1e-8
@@ -114,7 +114,7 @@ class RMSprop(Optimizer):
 class Ftrl(Optimizer):
     """As keras.optimizers.Ftrl. `learning_rate` is Keras's name for `lr`, and overrides it."""
 
-    _kind = 6
+    _kind = _c.FTRL
     lr: float = 1e-3
     learning_rate_power: float = -0.5
     initial_accumulator_value: float = 0.1
@@ -140,7 +140,7 @@ class Initializer(_Settings):
 class Constant(Initializer):
     """Every weight starts at `value`."""
 
-    _kind = 0
+    _kind = _c.CONSTANT
     value: float = 0
 
 
@@ -148,7 +148,7 @@ class Constant(Initializer):
 class Uniform(Initializer):
     """Uniform from `low` to `high`."""
 
-    _kind = 1
+    _kind = _c.UNIFORM
     low: float = -0.05
     high: float = 0.05
 
@@ -157,7 +157,7 @@ class Uniform(Initializer):
 class Normal(Initializer):
     """A normal distribution."""
 
-    _kind = 2
+    _kind = _c.NORMAL
     mean: float = 0
     std: float = 0.01
 
@@ -166,17 +166,22 @@ class Normal(Initializer):
 class TruncatedNormal(Initializer):
     """A normal of (mean, std), cut at two std from the mean."""
 
-    _kind = 3
+    _kind = _c.TRUNCATED_NORMAL
     mean: float = 0
     std: float = 0.01
 
 
-# In the order of their kinds.
-OPTIMIZERS = (SGD, Adagrad, RowWiseAdagrad, Adam, AdamW, RMSprop, Ftrl)
-INITIALIZERS = (Constant, Uniform, Normal, TruncatedNormal)
+def _by_kind(base: type[_Settings]) -> dict[int, Any]:
+    """Return this module's concrete subclasses of `base`, by the value of their C enum."""
+    classes = (each for each in globals().values() if isinstance(each, type))
+    return {each._kind: each for each in classes if issubclass(each, base) and each is not base}
 
 
-def _write(settings: _Settings, struct: _c.Struct, init: Any) -> Any:
+OPTIMIZERS, INITIALIZERS = _by_kind(Optimizer), _by_kind(Initializer)
+
+
+def _write(settings: _Settings, struct: _c.Struct, init: Any) -> ctypes.c_void_p:
+    """Fill the struct, and return a pointer that keeps it alive."""
     init(ctypes.byref(struct), ctypes.sizeof(struct), settings._kind)
     for field in fields(settings):
         value = getattr(settings, field.name)
@@ -184,19 +189,19 @@ def _write(settings: _Settings, struct: _c.Struct, init: Any) -> Any:
             struct.beta1, struct.beta2 = value
         else:
             setattr(struct, _C_NAMES.get(field.name, field.name), value)
-    return ctypes.pointer(struct)
+    return ctypes.cast(ctypes.pointer(struct), ctypes.c_void_p)
 
 
-def optimizer_to_c(optimizer: Optimizer) -> Any:
-    if not isinstance(optimizer, OPTIMIZERS):
+def optimizer_to_c(optimizer: Optimizer) -> ctypes.c_void_p:
+    if not isinstance(optimizer, tuple(OPTIMIZERS.values())):
         raise TypeError(
             f"optimizer must be one such as embtier.Adagrad(lr=0.05), not {optimizer!r}"
         )
     return _write(optimizer, _c.Optimizer(), _c.optimizer_init)
 
 
-def initializer_to_c(initializer: Initializer) -> Any:
-    if not isinstance(initializer, INITIALIZERS):
+def initializer_to_c(initializer: Initializer) -> ctypes.c_void_p:
+    if not isinstance(initializer, tuple(INITIALIZERS.values())):
         raise TypeError(
             f"initializer must be one such as embtier.Normal(std=0.01), not {initializer!r}"
         )

@@ -21,7 +21,6 @@ from ._optimizers import Initializer, Optimizer
 from ._table import Definition, Table, read_definition
 from ._values import Path, Size
 
-Policy: TypeAlias = Literal["lfu", "lru", "timestamp"]
 Lookups: TypeAlias = Mapping[str, ArrayLike] | Iterable[Feature]
 Applies: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike]] | Iterable[Feature]
 
@@ -29,7 +28,7 @@ Applies: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike]] | Iterable[Featur
 def open(
     path: Path | None,
     dram: Size = "1GiB",
-    policy: Policy = "lfu",
+    policy: str = "lfu",
     threads: int | None = None,
     *,
     readonly: bool = False,

@@ -16,7 +16,7 @@ from .. import open as open_store
 from .._optimizers import INITIALIZERS, OPTIMIZERS
 from .._values import Path
 
-_SETTINGS = {kind.__name__: kind for kind in (*OPTIMIZERS, *INITIALIZERS)}
+_SETTINGS = {kind.__name__: kind for kind in (*OPTIMIZERS.values(), *INITIALIZERS.values())}
 
 _store_ids: weakref.WeakKeyDictionary[Store, str] = weakref.WeakKeyDictionary()
 # During load_model: its store, and the id of the store that each table was saved from.

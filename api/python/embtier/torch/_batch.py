@@ -30,7 +30,6 @@ MEMORY, STREAM, WEIGHTS, LR, SCALE = (
     getattr(_c.CallOptions, name).offset // WORD
     for name in ("memory", "stream", "weights", "lr", "gradient_scale")
 )
-DEVICE_MEMORY = 1
 
 
 def stream_of(tensor: Tensor) -> int | None:
@@ -95,7 +94,7 @@ class Batch:
         self.offsets: Any = None
         self.on_gpu = stream_of(keys) is not None
         if self.on_gpu:
-            self.options[:, MEMORY] |= DEVICE_MEMORY
+            self.options[:, MEMORY] |= _c.MEMORY_DEVICE
         numbers = layout.numbers if feature_order is None else np.array(feature_order)
         if offsets is None or (
             weights is None and not self.on_gpu and _has_one_key_per_bag(offsets, keys.numel())
