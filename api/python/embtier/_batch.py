@@ -12,6 +12,7 @@ from . import _arrays, _c, _values
 from ._arrays import Array, ArrayLike, Shape, address
 
 if TYPE_CHECKING:
+    from ._base_table import BaseTable
     from ._table import Table
 
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
@@ -47,8 +48,8 @@ class Feature:
     clip_norm: float | None = None
 
 
-_DEFAULTS = _c.CallOptions()
-_c.call_options_init(byref(_DEFAULTS), sizeof(_DEFAULTS))
+DEFAULT_OPTIONS = _c.CallOptions()
+_c.call_options_init(byref(DEFAULT_OPTIONS), sizeof(DEFAULT_OPTIONS))
 _FEATURE_BYTES = sizeof(_c.Feature)
 
 
@@ -70,7 +71,7 @@ class Batch:
 
     def __init__(self, keys: ArrayLike) -> None:
         array = _arrays.keys(keys)
-        self.arrays = [array]
+        self.arrays = {"keys": array}
         self._options: _c.CallOptions | None = None
         self.options_address: int | None = None
         self.key_shape: Shape = array.shape
@@ -87,35 +88,35 @@ class Batch:
     def options(self) -> _c.CallOptions:
         """Made on first use, since the commonest calls need none."""
         if self._options is None:
-            self._options = _c.CallOptions.from_buffer_copy(_DEFAULTS)
+            self._options = _c.CallOptions.from_buffer_copy(DEFAULT_OPTIONS)
             self.options_address = addressof(self._options)
         return self._options
 
-    def hold(self, array: Array) -> int:
-        self.arrays.append(array)
+    def hold(self, name: str, array: Array) -> int:
+        self.arrays[name] = array
         return address(array)
 
     def _hold_output(self, name: str, array: Array) -> int:
-        for other in self.arrays:
+        for other in self.arrays.values():
             if np.may_share_memory(array, other):
                 raise ValueError(f"{name} overlaps another array of this call")
-        return self.hold(array)
+        return self.hold(name, array)
 
     def set_bags(self, offsets: ArrayLike, combiner: str, weights: ArrayLike | None) -> None:
         if len(self.key_shape) != 1:
             raise ValueError(f"keys has shape {self.key_shape}, but bags need it one-dimensional")
         array = _arrays.offsets(offsets)
-        self.offsets, self.bag_count = self.hold(array), array.size - 1
+        self.offsets, self.bag_count = self.hold("offsets", array), array.size - 1
         self.row_shape = (self.bag_count,)
         if combiner != "sum":
             self.options.combiner = _values.choice("combiner", combiner, _c.COMBINERS)
         if weights is not None:
             array = _arrays.values("weights", weights, self.key_shape, _arrays.FLOAT32)
-            self.options.weights = self.hold(array)
+            self.options.weights = self.hold("weights", array)
 
     def set_padding_key(self, key: int | None) -> None:
         if key is not None:
-            self.options.padding_key = _values.integer("padding_key", key, -(2**63), 2**63 - 1)
+            self.options.padding_key = _values.key("padding_key", key)
             self.options.has_padding_key = True
 
     def set_lookup_options(self, missing: str, max_norm: float | None) -> None:
@@ -134,7 +135,7 @@ class Batch:
         shape = (*self.row_shape, table._dim)
         if out is None:
             out = np.empty(shape, table._row_dtype)
-            self.rows = self.hold(out)
+            self.rows = self.hold("out", out)
             return out
         array, stride = _arrays.output_rows(out, shape, table._row_dtype)
         self.rows = self._hold_output("out", array)
@@ -142,9 +143,9 @@ class Batch:
             self.options.row_stride = stride
         return out
 
-    def set_gradients(self, table: Table, grads: ArrayLike) -> None:
+    def set_gradients(self, table: BaseTable, grads: ArrayLike) -> None:
         array, stride = _arrays.gradients(grads, (*self.row_shape, table._dim))
-        self.rows = self.hold(array)
+        self.rows = self.hold("grads", array)
         if stride:
             self.options.row_stride = stride
 

@@ -6,15 +6,15 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from . import _arrays, _c, _errors, _optimizers, _values
 from ._arrays import Array, ArrayLike, Shape
-from ._batch import Combiner, Missing
+from ._base_table import SCAN_BATCH_BYTES, BaseTable
+from ._batch import DEFAULT_OPTIONS, Batch, Combiner, Missing
 from ._optimizers import Initializer, Optimizer
-from ._table import PLAIN_TYPES, SCAN_BATCH_BYTES
 
 _BY_CODE: dict[str, type[_errors.Error]] = {
     "NOTFOUND": _errors.NotFoundError,
@@ -23,6 +23,9 @@ _BY_CODE: dict[str, type[_errors.Error]] = {
     "UNSAVED": _errors.UnsavedError,
     "FULL": _errors.FullError,
 }
+
+# The fields of embtier_call_options that travel as "name value". The server has the same names.
+_NUMERIC_OPTIONS = ("max_norm", "lr", "gradient_scale", "clip_value", "clip_norm")
 
 
 def connect(
@@ -103,11 +106,11 @@ class RemoteStore:
         self, features: Mapping[str, ArrayLike], missing: Missing = "initial"
     ) -> dict[str, Array]:
         """Look up several tables in one round trip, at one commit."""
-        arrays = {self._known(name): _keys(keys) for name, keys in features.items()}
+        batches = {self._known(name): Batch(keys) for name, keys in features.items()}
         transaction = self._redis.pipeline(transaction=True)
-        for table, array in arrays.items():
-            options = _options(missing=missing)
-            transaction.execute_command("EMB.LOOKUP", table._name, _packed(array), *options)
+        for table, b in batches.items():
+            b.set_lookup_options(missing, None)
+            transaction.execute_command("EMB.LOOKUP", table._name, *_words(b))
         try:
             replies = transaction.execute(raise_on_error=False)
         except self._failures.RedisError as error:
@@ -116,8 +119,8 @@ class RemoteStore:
             if isinstance(reply, Exception):
                 raise self._translated(reply)
         return {
-            table.name: table._rows(reply, array.shape)
-            for (table, array), reply in zip(arrays.items(), replies, strict=True)
+            table.name: table._rows(reply, b.row_shape)
+            for (table, b), reply in zip(batches.items(), replies, strict=True)
         }
 
     def commit(self) -> None:
@@ -137,39 +140,29 @@ class RemoteStore:
         return f"<embtier.RemoteStore of {self._label}>"
 
 
-def _keys(keys: ArrayLike) -> Array:
-    return _arrays.keys(keys).astype(np.int64, copy=False)
-
-
 def _packed(array: Array) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def _options(**options: Any) -> list[object]:
-    """The server has Python's names for them."""
-    words: list[object] = []
-    for name, value in options.items():
-        if value is None:
-            continue
-        if name == "padding_key":
-            value = _values.integer(name, value, -(2**63), 2**63 - 1)
-        elif name in ("missing", "combiner"):
-            _values.choice(name, value, _c.MISSING if name == "missing" else _c.COMBINERS)
-        else:
-            value = _values.real(name, value)
-        words += name, value
+def _words(b: Batch) -> list[object]:
+    """Encode a batch as a command's arguments: its arrays, then the options that were set."""
+    arrays, options = b.arrays, b.options
+    words: list[object] = [_packed(arrays["keys"].astype(np.int64, copy=False))]
+    words += (_packed(arrays[name]) for name in ("offsets", "grads", "rows") if name in arrays)
+    if options.combiner != DEFAULT_OPTIONS.combiner:
+        words += "combiner", _c.COMBINERS[options.combiner]
+    if "weights" in arrays:
+        words += "weights", _packed(arrays["weights"])
+    if options.missing != DEFAULT_OPTIONS.missing:
+        words += "missing", _c.MISSING[options.missing]
+    if options.has_padding_key:
+        words += "padding_key", options.padding_key
+    for name in _NUMERIC_OPTIONS:
+        if getattr(options, name) != getattr(DEFAULT_OPTIONS, name):
+            words += name, getattr(options, name)
+    if "found" in arrays:
+        words.append("found")
     return words
-
-
-def _bags(
-    keys: Array, offsets: ArrayLike, combiner: Combiner, weights: ArrayLike | None
-) -> tuple[Array, list[object]]:
-    if keys.ndim != 1:
-        raise ValueError(f"keys has shape {keys.shape}, but bags need it one-dimensional")
-    words = _options(combiner=combiner)
-    if weights is not None:
-        words += "weights", _packed(_arrays.values("weights", weights, keys.shape, _arrays.FLOAT32))
-    return _arrays.offsets(offsets), words
 
 
 def _settings(struct: _c.Struct, kinds: tuple[str, ...], fields: dict[str, Any]) -> Any:
@@ -178,7 +171,7 @@ def _settings(struct: _c.Struct, kinds: tuple[str, ...], fields: dict[str, Any])
     return _optimizers.from_c(struct)
 
 
-class RemoteTable:
+class RemoteTable(BaseTable):
     """Get one from `client[name]`. Its methods are those of `Table`, less `out`, `state` and
     `stored`, and give the same results."""
 
@@ -203,7 +196,7 @@ class RemoteTable:
         self.max_batch = info["max_batch"]
         self.optimizer = info["optimizer"]
         self.initializer = info["initializer"]
-        self._row_dtype = np.dtype(self.dtype if self.dtype in PLAIN_TYPES else "float32")
+        super().__init__(self.dim, self.dtype)
 
     def _call(self, command: str, *words: object) -> Any:
         return self._client._call(f"EMB.{command}", self._name, *words)
@@ -216,16 +209,18 @@ class RemoteTable:
             )
         return np.frombuffer(reply, self._row_dtype).reshape(*shape, self.dim).copy()
 
-    def _sent(self, name: str, rows: ArrayLike, shape: Shape) -> memoryview:
-        return _packed(_arrays.values(name, rows, (*shape, self.dim), self._row_dtype))
-
-    def _finding(self, found: Any, keys: Array, command: str, *words: object) -> Any:
-        if found is None:
-            return self._call(command, _packed(keys), *words)
-        mask = _arrays.output("found", found, keys.shape, _arrays.BOOL)
-        reply, present = self._call(command, _packed(keys), *words, "found")
-        mask[...] = np.frombuffer(present, np.bool_).reshape(keys.shape)
+    def _send(self, command: str, b: Batch) -> Any:
+        """Run a command on a batch, fill its `found` if it has one, and return the reply."""
+        reply = self._call(command, *_words(b))
+        if "found" in b.arrays:
+            reply, present = reply
+            b.arrays["found"][...] = np.frombuffer(present, np.bool_).reshape(b.key_shape)
         return reply
+
+    def _batch_of_rows(self, keys: ArrayLike, rows: ArrayLike) -> Batch:
+        b = Batch(keys)
+        b.hold("rows", _arrays.values("rows", rows, (*b.key_shape, self.dim), self._row_dtype))
+        return b
 
     def info(self) -> dict[str, Any]:
         info: dict[str, Any] = json.loads(self._call("INFO"))
@@ -242,9 +237,6 @@ class RemoteTable:
     def __len__(self) -> int:
         return int(self.info()["rows"])
 
-    def __contains__(self, key: int) -> bool:
-        return bool(self.contains(_values.integer("key", key, -(2**63), 2**63 - 1)))
-
     def __repr__(self) -> str:
         return f"<embtier.RemoteTable {self.name!r}, dim {self.dim}, on {self._client._label}>"
 
@@ -257,9 +249,11 @@ class RemoteTable:
         padding_key: int | None = None,
         max_norm: float | None = None,
     ) -> Array:
-        array = _keys(keys)
-        options = _options(missing=missing, padding_key=padding_key, max_norm=max_norm)
-        return self._rows(self._finding(found, array, "LOOKUP", *options), array.shape)
+        b = Batch(keys)
+        b.set_padding_key(padding_key)
+        b.set_lookup_options(missing, max_norm)
+        b.set_found(found)
+        return self._rows(self._send("LOOKUP", b), b.row_shape)
 
     def lookup_pooled(
         self,
@@ -273,97 +267,36 @@ class RemoteTable:
         padding_key: int | None = None,
         max_norm: float | None = None,
     ) -> Array:
-        array = _keys(keys)
-        starts, options = _bags(array, offsets, combiner, weights)
-        options += _options(missing=missing, padding_key=padding_key, max_norm=max_norm)
-        reply = self._finding(found, array, "LOOKUP_POOLED", _packed(starts), *options)
-        return self._rows(reply, (len(starts) - 1,))
+        b = Batch(keys)
+        b.set_bags(offsets, combiner, weights)
+        b.set_padding_key(padding_key)
+        b.set_lookup_options(missing, max_norm)
+        b.set_found(found)
+        return self._rows(self._send("LOOKUP_POOLED", b), b.row_shape)
 
-    def apply(
-        self,
-        keys: ArrayLike,
-        grads: ArrayLike,
-        lr: float | None = None,
-        *,
-        padding_key: int | None = None,
-        gradient_scale: float | None = None,
-        clip_value: float | None = None,
-        clip_norm: float | None = None,
-    ) -> None:
-        array = _keys(keys)
-        sent = self._sent("grads", grads, array.shape)
-        options = _options(lr=lr, padding_key=padding_key, gradient_scale=gradient_scale)
-        options += _options(clip_value=clip_value, clip_norm=clip_norm)
-        self._call("APPLY", _packed(array), sent, *options)
+    def _apply(self, b: Batch) -> None:
+        self._send("APPLY" if b.offsets is None else "APPLY_POOLED", b)
 
-    def _with_bag_gradients(
-        self,
-        command: str,
-        keys: ArrayLike,
-        offsets: ArrayLike,
-        grads: ArrayLike,
-        combiner: Combiner,
-        weights: ArrayLike | None,
-        options: list[object],
-    ) -> Any:
-        array = _keys(keys)
-        starts, words = _bags(array, offsets, combiner, weights)
-        sent = self._sent("grads", grads, (len(starts) - 1,))
-        return self._call(command, _packed(array), _packed(starts), sent, *words, *options)
-
-    def apply_pooled(
-        self,
-        keys: ArrayLike,
-        offsets: ArrayLike,
-        grads: ArrayLike,
-        combiner: Combiner = "sum",
-        weights: ArrayLike | None = None,
-        lr: float | None = None,
-        *,
-        padding_key: int | None = None,
-        gradient_scale: float | None = None,
-        clip_value: float | None = None,
-        clip_norm: float | None = None,
-    ) -> None:
-        options = _options(lr=lr, padding_key=padding_key, gradient_scale=gradient_scale)
-        options += _options(clip_value=clip_value, clip_norm=clip_norm)
-        self._with_bag_gradients("APPLY_POOLED", keys, offsets, grads, combiner, weights, options)
-
-    def weight_gradients(
-        self,
-        keys: ArrayLike,
-        offsets: ArrayLike,
-        grads: ArrayLike,
-        combiner: Combiner = "sum",
-        weights: ArrayLike | None = None,
-        *,
-        missing: Missing = "initial",
-        padding_key: int | None = None,
-        max_norm: float | None = None,
-    ) -> Array:
-        options = _options(missing=missing, padding_key=padding_key, max_norm=max_norm)
-        bags = keys, offsets, grads, combiner, weights
-        reply = self._with_bag_gradients("WEIGHT_GRADIENTS", *bags, options)
-        return np.frombuffer(reply, np.float32).copy()
+    def _weight_gradients(self, b: Batch) -> Array:
+        return np.frombuffer(self._send("WEIGHT_GRADIENTS", b), np.float32).copy()
 
     def upsert(self, keys: ArrayLike, rows: ArrayLike) -> None:
-        array = _keys(keys)
-        self._call("UPSERT", _packed(array), self._sent("rows", rows, array.shape))
+        self._send("UPSERT", self._batch_of_rows(keys, rows))
 
     def insert(self, keys: ArrayLike, rows: ArrayLike, *, found: Any = None) -> int:
-        array = _keys(keys)
-        return int(self._finding(found, array, "INSERT", self._sent("rows", rows, array.shape)))
+        b = self._batch_of_rows(keys, rows)
+        b.set_found(found)
+        return int(self._send("INSERT", b))
 
     def remove(self, keys: ArrayLike) -> int:
-        return int(self._call("REMOVE", _packed(_keys(keys))))
+        return int(self._send("REMOVE", Batch(keys)))
 
     def contains(self, keys: ArrayLike) -> Array:
-        array = _keys(keys)
-        reply = self._call("CONTAINS", _packed(array))
-        return np.frombuffer(reply, np.bool_).reshape(array.shape).copy()
+        b = Batch(keys)
+        return np.frombuffer(self._send("CONTAINS", b), np.bool_).reshape(b.key_shape).copy()
 
     def prefetch(self, keys: ArrayLike) -> None:
-        self._call("PREFETCH", _packed(_keys(keys)))
+        self._send("PREFETCH", Batch(keys))
 
     def scan(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]:
         if batch_size is None:
@@ -382,12 +315,5 @@ class RemoteTable:
         order = np.argsort(keys)
         return keys[order], rows[order]
 
-    def restrict(self, rows: int, by: Literal["frequency", "timestamp"] = "frequency") -> int:
-        _values.choice("by", by, _c.RANKINGS)
-        return int(self._call("RESTRICT", _values.integer("rows", rows), by))
-
-    def expire(self, older_than: int) -> int:
-        return int(self._call("EXPIRE", _values.integer("older_than", older_than)))
-
-    def remove_small(self, min_norm: float) -> int:
-        return int(self._call("REMOVE_SMALL", _values.real("min_norm", min_norm)))
+    def _prune(self, call: str, limit: float, by: str | None = None) -> int:
+        return int(self._call(call.upper(), *((limit,) if by is None else (limit, by))))

@@ -99,9 +99,7 @@ def plan(
     parts = _frames.parts_of(ids, None if columns is None else list(columns))
     first = next(parts, {"ids": np.empty(0)})
     names = list(first)
-    padding = (
-        _NO_ID if padding is None else _values.integer("padding", padding, -(2**63), 2**63 - 1)
-    )
+    padding = _NO_ID if padding is None else _values.key("padding", padding)
     if isinstance(prices, Mapping):
         prices = ",".join(f"{tier}={price}" for tier, price in prices.items())
     options = {

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint64, c_void_p, sizeof
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import numpy as np
 
 from . import _arrays, _c, _optimizers, _values
 from ._arrays import Array, ArrayLike, Dtype, Shape, address
+from ._base_table import SCAN_BATCH_BYTES, BaseTable
 from ._batch import Batch, Combiner, Missing
 from ._errors import ClosedError
 from ._optimizers import Initializer, Optimizer
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 
 Out = TypeVar("Out")
 
-SCAN_BATCH_BYTES = 4 << 20
-PLAIN_TYPES = ("int32", "int64", "float64")
 # The field of a row with state, and the call option that carries it.
 _STATE_OPTIONS = {"slots": "slots", "count": "counts", "timestamp": "timestamps"}
 
@@ -63,22 +62,21 @@ def read_definition(store: Store, pointer: int) -> Definition:
     )
 
 
-class Table:
+class Table(BaseTable):
     """Get one from `Store.create_table` or `store[name]`. It keeps its store alive.
 
     Arrays may be NumPy arrays, CPU tensors or lists. Keys are integers of any shape, and may
     repeat. Rows and gradients have the keys' shape + (dim,).
     """
 
-    __slots__ = ("__weakref__", "_call", "_definition", "_dim", "_pointer", "_row_dtype", "_store")
+    __slots__ = ("__weakref__", "_call", "_definition", "_pointer", "_store")
 
     def __init__(self, store: Store, pointer: int, definition: Definition) -> None:
+        super().__init__(definition.dim, definition.dtype)
         self._store = store
         self._call = store._handle.call
         self._pointer = pointer
         self._definition = definition
-        self._dim = definition.dim
-        self._row_dtype = np.dtype(self.dtype if self.dtype in PLAIN_TYPES else "float32")
 
     @property
     def store(self) -> Store:
@@ -134,9 +132,6 @@ class Table:
 
     def __len__(self) -> int:
         return int(_info(self._store, self._pointer).rows)
-
-    def __contains__(self, key: int) -> bool:
-        return bool(self.contains(_values.integer("key", key, -(2**63), 2**63 - 1)))
 
     def __repr__(self) -> str:
         return f"<embtier.Table {self.name!r}, dim {self.dim}, {self.dtype}, in {self._store!r}>"
@@ -251,69 +246,14 @@ class Table:
         self._call(_c.lookup_pooled, self._pointer, *bags, b.rows, b.options_address)
         return out
 
-    def apply(
-        self,
-        keys: ArrayLike,
-        grads: ArrayLike,
-        lr: float | None = None,
-        *,
-        padding_key: int | None = None,
-        gradient_scale: float | None = None,
-        clip_value: float | None = None,
-        clip_norm: float | None = None,
-    ) -> None:
-        """Take one optimizer step, even with no keys. `lr` stands for the optimizer's, this once.
+    def _apply(self, b: Batch) -> None:
+        if b.offsets is None:
+            self._call(_c.apply, self._pointer, b.keys, b.key_count, b.rows, b.options_address)
+        else:
+            bags = b.keys, b.key_count, b.offsets, b.bag_count
+            self._call(_c.apply_pooled, self._pointer, *bags, b.rows, b.options_address)
 
-        A repeated key's gradients are summed. Each sum is then multiplied by `gradient_scale`,
-        clipped to ±`clip_value`, and scaled down to an L2 norm of `clip_norm`.
-        """
-        b = Batch(keys)
-        b.set_padding_key(padding_key)
-        b.set_gradients(self, grads)
-        b.set_apply_options(lr, gradient_scale, clip_value, clip_norm)
-        self._call(_c.apply, self._pointer, b.keys, b.key_count, b.rows, b.options_address)
-
-    def apply_pooled(
-        self,
-        keys: ArrayLike,
-        offsets: ArrayLike,
-        grads: ArrayLike,
-        combiner: Combiner = "sum",
-        weights: ArrayLike | None = None,
-        lr: float | None = None,
-        *,
-        padding_key: int | None = None,
-        gradient_scale: float | None = None,
-        clip_value: float | None = None,
-        clip_norm: float | None = None,
-    ) -> None:
-        """An `apply`, given the gradient of each bag of `lookup_pooled`."""
-        b = Batch(keys)
-        b.set_bags(offsets, combiner, weights)
-        b.set_padding_key(padding_key)
-        b.set_gradients(self, grads)
-        b.set_apply_options(lr, gradient_scale, clip_value, clip_norm)
-        bags = b.keys, b.key_count, b.offsets, b.bag_count
-        self._call(_c.apply_pooled, self._pointer, *bags, b.rows, b.options_address)
-
-    def weight_gradients(
-        self,
-        keys: ArrayLike,
-        offsets: ArrayLike,
-        grads: ArrayLike,
-        combiner: Combiner = "sum",
-        weights: ArrayLike | None = None,
-        *,
-        missing: Missing = "initial",
-        padding_key: int | None = None,
-        max_norm: float | None = None,
-    ) -> Array:
-        """The gradient of each key's weight, given those of the bags. Call it before the apply."""
-        b = Batch(keys)
-        b.set_bags(offsets, combiner, weights)
-        b.set_padding_key(padding_key)
-        b.set_lookup_options(missing, max_norm)
-        b.set_gradients(self, grads)
+    def _weight_gradients(self, b: Batch) -> Array:
         out = np.empty(b.key_shape, np.float32)
         bags = b.keys, b.key_count, b.offsets, b.bag_count
         self._call(
@@ -417,22 +357,10 @@ class Table:
             [("weights", dtype, (width,)), slots, ("count", np.uint32), ("timestamp", np.uint64)]
         )
 
-    def restrict(self, rows: int, by: Literal["frequency", "timestamp"] = "frequency") -> int:
-        """Keep that many rows, and give how many went. A tie keeps the smaller key."""
-        ranking = _values.choice("by", by, _c.RANKINGS)
-        return self._prune(_c.restrict, _values.integer("rows", rows), ranking)
-
-    def expire(self, older_than: int) -> int:
-        """Remove the rows where step - timestamp > older_than, and give how many."""
-        return self._prune(_c.expire, _values.integer("older_than", older_than))
-
-    def remove_small(self, min_norm: float) -> int:
-        """Remove the rows whose L2 norm is below min_norm, and give how many."""
-        return self._prune(_c.remove_small, _values.real("min_norm", min_norm))
-
-    def _prune(self, function: Any, *arguments: float) -> int:
+    def _prune(self, call: str, limit: float, by: str | None = None) -> int:
+        arguments = (limit,) if by is None else (limit, _c.RANKINGS.index(by))
         removed = c_uint64()
-        self._store._handle.call_long(function, self._pointer, *arguments, byref(removed))
+        self._store._handle.call_long(getattr(_c, call), self._pointer, *arguments, byref(removed))
         return removed.value
 
     def _weights_layout(self, stored: bool) -> tuple[Dtype, int]:
@@ -452,12 +380,12 @@ class Table:
             for field, option in _STATE_OPTIONS.items():
                 shape: Shape = b.key_shape + record[field].shape
                 column = _arrays.values(f"rows[{field!r}]", rows[field], shape, record[field].base)
-                setattr(b.options, option, b.hold(column))
+                setattr(b.options, option, b.hold(field, column))
             rows = rows["weights"]
         elif isinstance(rows, np.ndarray) and rows.dtype.names:
             raise TypeError("rows are records with state; pass state=True, or rows['weights']")
         dtype, width = self._weights_layout(stored)
-        b.rows = b.hold(_arrays.values("rows", rows, (*b.key_shape, width), dtype))
+        b.rows = b.hold("rows", _arrays.values("rows", rows, (*b.key_shape, width), dtype))
         if stored:
             b.options.stored_rows = True
         return b

@@ -30,6 +30,10 @@ def integer(name: str, value: Any, low: int = 0, high: int = 2**64 - 1) -> int:
     return number
 
 
+def key(name: str, value: Any) -> int:
+    return integer(name, value, -(2**63), 2**63 - 1)
+
+
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool | str | bytes) or not hasattr(value, "__float__"):
         raise _wrong_type(name, "a number", value)

@@ -284,7 +284,7 @@ def _check(table: Table, learning_rate: Any) -> None:
         raise TypeError(
             f"the layer takes a table, not {table!r}; make one with store.create_table(name, dim)"
         )
-    if table.dtype in ("int32", "int64", "float64"):
+    if table._row_dtype != "float32":
         raise TypeError(
             f"table '{table.name}' holds plain {table.dtype} values, but a layer needs weights "
             "that read as float32"

@@ -1,0 +1,120 @@
+"""What a local `Table` and a `RemoteTable` share: the calls that take the same arguments in both.
+
+Each call checks its arguments into a `Batch`. The subclass passes that to C, or to the server.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Literal
+
+import numpy as np
+
+from . import _c, _values
+from ._arrays import Array, ArrayLike, Dtype
+from ._batch import Batch, Combiner, Missing
+
+SCAN_BATCH_BYTES = 4 << 20
+# The row types that calls take and return as they are. All others are read as float32.
+_PLAIN_TYPES = ("int32", "int64", "float64")
+
+
+class BaseTable(ABC):
+    __slots__ = ("_dim", "_row_dtype")
+
+    def __init__(self, dim: int, dtype: str) -> None:
+        self._dim = dim
+        self._row_dtype: Dtype = np.dtype(dtype if dtype in _PLAIN_TYPES else "float32")
+
+    @abstractmethod
+    def _apply(self, b: Batch) -> None: ...
+
+    @abstractmethod
+    def _weight_gradients(self, b: Batch) -> Array: ...
+
+    @abstractmethod
+    def _prune(self, call: str, limit: float, by: str | None = None) -> int:
+        """Make the pruning call of that name, and return how many rows it removed."""
+
+    @abstractmethod
+    def contains(self, keys: ArrayLike) -> Array: ...
+
+    def __contains__(self, key: int) -> bool:
+        return bool(self.contains(_values.key("key", key)))
+
+    def apply(
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        lr: float | None = None,
+        *,
+        padding_key: int | None = None,
+        gradient_scale: float | None = None,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        """Take one optimizer step, even with no keys. `lr` stands for the optimizer's, this once.
+
+        A repeated key's gradients are summed. Each sum is then multiplied by `gradient_scale`,
+        clipped to ±`clip_value`, and scaled down to an L2 norm of `clip_norm`.
+        """
+        b = Batch(keys)
+        b.set_padding_key(padding_key)
+        b.set_gradients(self, grads)
+        b.set_apply_options(lr, gradient_scale, clip_value, clip_norm)
+        self._apply(b)
+
+    def apply_pooled(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike,
+        grads: ArrayLike,
+        combiner: Combiner = "sum",
+        weights: ArrayLike | None = None,
+        lr: float | None = None,
+        *,
+        padding_key: int | None = None,
+        gradient_scale: float | None = None,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        """An `apply`, given the gradient of each bag of `lookup_pooled`."""
+        b = Batch(keys)
+        b.set_bags(offsets, combiner, weights)
+        b.set_padding_key(padding_key)
+        b.set_gradients(self, grads)
+        b.set_apply_options(lr, gradient_scale, clip_value, clip_norm)
+        self._apply(b)
+
+    def weight_gradients(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike,
+        grads: ArrayLike,
+        combiner: Combiner = "sum",
+        weights: ArrayLike | None = None,
+        *,
+        missing: Missing = "initial",
+        padding_key: int | None = None,
+        max_norm: float | None = None,
+    ) -> Array:
+        """The gradient of each key's weight, given those of the bags. Call it before the apply."""
+        b = Batch(keys)
+        b.set_bags(offsets, combiner, weights)
+        b.set_padding_key(padding_key)
+        b.set_lookup_options(missing, max_norm)
+        b.set_gradients(self, grads)
+        return self._weight_gradients(b)
+
+    def restrict(self, rows: int, by: Literal["frequency", "timestamp"] = "frequency") -> int:
+        """Keep that many rows, and return how many were removed. A tie keeps the smaller key."""
+        _values.choice("by", by, _c.RANKINGS)
+        return self._prune("restrict", _values.integer("rows", rows), by)
+
+    def expire(self, older_than: int) -> int:
+        """Remove the rows where step - timestamp > older_than, and return how many there were."""
+        return self._prune("expire", _values.integer("older_than", older_than))
+
+    def remove_small(self, min_norm: float) -> int:
+        """Remove the rows whose L2 norm is below min_norm, and return how many there were."""
+        return self._prune("remove_small", _values.real("min_norm", min_norm))
