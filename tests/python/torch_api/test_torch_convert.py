@@ -52,7 +52,7 @@ def test_a_filled_padding_row_is_kept_and_never_moves(store, dtype):
 
 
 def test_a_weight_is_copied_in_pieces(store, monkeypatch):
-    monkeypatch.setattr(embtier.torch._convert, "COPY_FLOATS", 7 * DIM)
+    monkeypatch.setattr(embtier._conversion, "COPY_FLOATS", 7 * DIM)
     plain, ours = twins(store)
     assert torch.equal(rows_of(ours.tags.table), plain.tags.weight) and len(store["tags"]) == ROWS
 

@@ -13,6 +13,7 @@ import keras
 
 from .. import Store, Table
 from .. import open as open_store
+from .._conversion import dropping_new_tables_on_failure
 from .._optimizers import INITIALIZERS, OPTIMIZERS
 from .._values import Path
 
@@ -32,13 +33,10 @@ def load_model(filepath: Path, store: Store, **options: Any) -> Any:
     if not isinstance(store, Store):
         raise TypeError(f"store must be an embtier.Store, not {type(store).__name__}")
     origins: dict[str, str] = {}
-    existing, token = store.tables, _loading.set((store, origins))
+    token = _loading.set((store, origins))
     try:
-        return keras.saving.load_model(filepath, **options)
-    except BaseException:
-        for name in origins.keys() & store.tables.keys() - existing.keys():
-            store.drop_table(name)
-        raise
+        with dropping_new_tables_on_failure(store, origins):
+            return keras.saving.load_model(filepath, **options)
     finally:
         _loading.reset(token)
 

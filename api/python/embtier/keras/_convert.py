@@ -10,12 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .. import Constant, Initializer, Normal, Optimizer, Store, Table, TruncatedNormal, Uniform
+from .. import Constant, Initializer, Normal, Optimizer, Store, TruncatedNormal, Uniform
+from .._conversion import copy_rows, dropping_new_tables_on_failure, excluded_names, not_convertible
 from ._layers import Embedding
 
 Model = TypeVar("Model")
-
-COPY_FLOATS = 1 << 22
 
 
 def convert(
@@ -44,9 +43,9 @@ def convert(
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"convert takes a Keras 3 model, not a {type(model).__name__}")
     everything = model._flatten_layers()
-    layers = _find_layers(everything, [exclude] if isinstance(exclude, str) else exclude)
-    existing, replacements = store.tables, []
-    try:
+    layers = _find_layers(everything, exclude)
+    replacements = []
+    with dropping_new_tables_on_failure(store, [layer.name for layer in layers]) as existing:
         for layer in layers:
             options: dict[str, Any] = {"initializer": _initializer(layer)} | table_options
             table = store.create_table(
@@ -56,7 +55,7 @@ def convert(
                 if options["initializer"] is None:  # Only the rows can show how they start.
                     layer.build()
                 if layer.built:
-                    _copy_rows(layer.embeddings, table)
+                    copy_rows(layer.embeddings, table, _to_float32)
             replacements.append(
                 Embedding(
                     table,
@@ -69,10 +68,6 @@ def convert(
                     activity_regularizer=layer.activity_regularizer,
                 )
             )
-    except BaseException:
-        for name in {layer.name for layer in layers} & store.tables.keys() - existing.keys():
-            store.drop_table(name)
-        raise
     for old, new in zip(layers, replacements, strict=True):
         _replace_in_place(old, new)
     for each in everything:
@@ -98,8 +93,7 @@ def _replace_in_place(old: Any, new: Any) -> None:
 def _find_layers(everything: list[Any], exclude: Collection[str]) -> list[Any]:
     layers = [each for each in everything if isinstance(each, keras.layers.Embedding)]
     names = Counter(layer.name for layer in layers)
-    if unknown := [name for name in exclude if name not in names]:
-        raise ValueError(f"exclude names {unknown}, but the embedding layers are {list(names)}")
+    exclude = excluded_names(exclude, names)
     layers = [layer for layer in layers if layer.name not in exclude]
     if not layers:
         raise ValueError("the model has no keras.layers.Embedding to convert")
@@ -108,10 +102,7 @@ def _find_layers(everything: list[Any], exclude: Collection[str]) -> list[Any]:
         if names[layer.name] > 1:
             raise ValueError(f"two embedding layers are named '{layer.name}'; rename one")
         if obstacle := _find_obstacle(layer, owners):
-            raise ValueError(
-                f"layer '{layer.name}' cannot be converted, since {obstacle}; "
-                f"pass exclude=[{layer.name!r}] to keep it as it is"
-            )
+            raise not_convertible(layer.name, obstacle)
     return layers
 
 
@@ -145,8 +136,5 @@ def _initializer(layer: Any) -> Initializer | None:
     return None
 
 
-def _copy_rows(weight: Any, table: Table) -> None:
-    count = COPY_FLOATS // table.dim
-    for start in range(0, weight.shape[0], count):
-        rows = keras.ops.cast(weight[start : start + count], "float32").numpy()
-        table.upsert(np.arange(start, start + len(rows)), rows)
+def _to_float32(rows: Any) -> Any:
+    return keras.ops.cast(rows, "float32").numpy()

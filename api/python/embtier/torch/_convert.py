@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, TypeAlias, TypeVar
 
-import torch
 from torch import nn
 
 from .. import Optimizer, Store, Table
+from .._conversion import copy_rows, dropping_new_tables_on_failure, excluded_names, not_convertible
 from ._modules import Embedding, EmbeddingBag
 
 Model = TypeVar("Model", bound=nn.Module)
 Dense: TypeAlias = nn.Embedding | nn.EmbeddingBag
-
-COPY_FLOATS = 1 << 22
 
 
 def convert(
@@ -37,11 +35,10 @@ def convert(
     exist_ok: a table that exists keeps its rows, in place of the layer's weights. Use it to resume.
     table_options: more arguments of `Store.create_table`.
     """
-    layers = _find_layers(model, [exclude] if isinstance(exclude, str) else exclude)
-    existing = store.tables
+    layers = _find_layers(model, exclude)
     tables: dict[int, Table] = {}  # By id(weight).
     replacements: dict[int, nn.Module] = {}  # By id(layer).
-    try:
+    with dropping_new_tables_on_failure(store, layers) as existing:
         for name, layer in layers.items():
             weight = layer.weight
             if id(weight) not in tables:
@@ -49,14 +46,9 @@ def convert(
                     name, weight.shape[1], optimizer, exist_ok=exist_ok, **table_options
                 )
                 if name not in existing:
-                    _copy_rows(weight, table)
+                    copy_rows(weight, table, lambda rows: rows.detach().cpu().float())
             if id(layer) not in replacements:
                 replacements[id(layer)] = _replacement(layer, tables[id(weight)])
-    except BaseException:
-        for table in tables.values():
-            if table.name not in existing:
-                store.drop_table(table.name)
-        raise
     anchors: dict[int, Any] = {}
     for name, layer in layers.items():
         new = replacements[id(layer)]
@@ -72,8 +64,7 @@ def _find_layers(model: nn.Module, exclude: Collection[str]) -> dict[str, Dense]
         raise TypeError("convert replaces a model's children; wrap this layer in nn.Sequential")
     modules = model.named_modules(remove_duplicate=False)
     layers = {name: module for name, module in modules if isinstance(module, Dense)}
-    if unknown := [name for name in exclude if name not in layers]:
-        raise ValueError(f"exclude names {unknown}, but the embedding layers are {list(layers)}")
+    exclude = excluded_names(exclude, layers)
     layers = {name: layer for name, layer in layers.items() if name not in exclude}
     if not layers:
         raise ValueError(
@@ -87,10 +78,7 @@ def _find_layers(model: nn.Module, exclude: Collection[str]) -> dict[str, Dense]
     }
     for name, layer in layers.items():
         if obstacle := _find_obstacle(layer, others):
-            raise ValueError(
-                f"layer '{name}' cannot be converted, since {obstacle}; "
-                f"pass exclude=[{name!r}] to keep it as it is"
-            )
+            raise not_convertible(name, obstacle)
     return layers
 
 
@@ -114,13 +102,6 @@ def _find_obstacle(layer: Dense, other_parameters: dict[int, str]) -> str | None
     if layer.max_norm is not None and layer.norm_type != 2:
         return f"its norm_type is {layer.norm_type}, and embtier's max_norm is an L2 norm"
     return None
-
-
-def _copy_rows(weight: torch.Tensor, table: Table) -> None:
-    count = COPY_FLOATS // table.dim
-    for start in range(0, len(weight), count):
-        rows = weight[start : start + count].detach().cpu().float()
-        table.upsert(torch.arange(start, start + len(rows), device="cpu"), rows)
 
 
 def _replacement(layer: Dense, table: Table) -> nn.Module:
