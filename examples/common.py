@@ -1,11 +1,13 @@
-"""What the PyTorch examples share: their file readers, and the AUC."""
+"""What the PyTorch examples share: file readers, the AUC, and a training loop for click logs."""
 
+import argparse
 import math
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import embtier
 
@@ -90,3 +92,42 @@ def auc(labels: Tensor, scores: Tensor) -> float:
     below = torch.searchsorted(negatives, positives)
     not_above = torch.searchsorted(negatives, positives, right=True)
     return float((below + not_above).double().mean() / (2 * len(negatives)))
+
+
+def train_click_model(
+    description: str,
+    build_model: Callable[[embtier.Store], nn.Module],
+    max_norm: float | None = None,
+) -> None:
+    """Make one pass over the file that the command line names, and print the AUC.
+
+    The model's forward takes (counts, keys). Its inputs_by_layer(keys) returns the input that each
+    embedding layer will get, so that the next batch's rows can be prefetched.
+    """
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("file", help="lines of a label, 13 integers and 26 ids, split by tabs")
+    parser.add_argument("--dram", type=embtier.parse_size, default="64MiB", help="for cached rows")
+    arguments = parser.parse_args()
+
+    torch.manual_seed(1)
+    with tempfile.TemporaryDirectory() as path, embtier.open(path, dram=arguments.dram) as store:
+        model = build_model(store)
+        dense = torch.optim.Adam(model.parameters(), lr=0.003)
+        sparse = embtier.torch.Optimizer(model)
+        batches = embtier.torch.Prefetcher(
+            read_criteo(arguments.file, batch_size=64),
+            lambda batch: model.inputs_by_layer(batch[2]),
+        )
+        seen, scores = [], []
+        for labels, counts, keys in batches:
+            logits = model(counts, keys)
+            model.zero_grad()
+            nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
+            if max_norm is not None:  # The tables' gradients count in the norm too.
+                nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+            dense.step()
+            sparse.step()
+            seen.append(labels)
+            scores.append(logits.detach())
+        labels, rows = torch.cat(seen), store.stats()["rows"]
+        print(f"{len(labels)} examples, {rows} rows, AUC {auc(labels, torch.cat(scores)):.4f}")

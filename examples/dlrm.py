@@ -1,13 +1,11 @@
 """Train DLRM on a Criteo-format click log, with a table for each of its 26 id columns.
 
-It makes one pass, and scores each batch before it learns from it.
+It makes one pass, and scores each batch before it learns from it. The training loop is in
+common.py.
 """
 
-import argparse
-import tempfile
-
 import torch
-from common import COUNTS, FIELDS, auc, read_criteo
+from common import COUNTS, FIELDS, train_click_model
 from torch import Tensor, nn
 
 import embtier
@@ -30,6 +28,9 @@ class DLRM(nn.Module):
     def features(self, keys: Tensor) -> dict[str, Tensor]:
         return {f"C{field + 1}": column for field, column in enumerate(keys.unbind(1))}
 
+    def inputs_by_layer(self, keys: Tensor) -> dict[nn.Module, dict[str, Tensor]]:
+        return {self.embeddings: self.features(keys)}
+
     def forward(self, counts: Tensor, keys: Tensor) -> Tensor:
         dense = self.bottom(counts)
         sparse = self.embeddings(self.features(keys)).values()  # One call for all 26 tables.
@@ -39,31 +40,7 @@ class DLRM(nn.Module):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", help="lines of a label, 13 integers and 26 ids, split by tabs")
-    parser.add_argument("--dram", type=embtier.parse_size, default="64MiB", help="for cached rows")
-    arguments = parser.parse_args()
-
-    torch.manual_seed(1)
-    with tempfile.TemporaryDirectory() as path, embtier.open(path, dram=arguments.dram) as store:
-        model = DLRM(store)
-        dense = torch.optim.Adam(model.parameters(), lr=0.003)
-        sparse = embtier.torch.Optimizer(model)
-        batches = embtier.torch.Prefetcher(
-            read_criteo(arguments.file, batch_size=64),
-            lambda batch: {model.embeddings: model.features(batch[2])},
-        )
-        seen, scores = [], []
-        for labels, counts, keys in batches:
-            logits = model(counts, keys)
-            model.zero_grad()
-            nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
-            dense.step()
-            sparse.step()
-            seen.append(labels)
-            scores.append(logits.detach())
-        labels, rows = torch.cat(seen), store.stats()["rows"]
-        print(f"{len(labels)} examples, {rows} rows, AUC {auc(labels, torch.cat(scores)):.4f}")
+    train_click_model(__doc__, DLRM)
 
 
 if __name__ == "__main__":
