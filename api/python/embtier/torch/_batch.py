@@ -19,6 +19,7 @@ from torch import Tensor
 from .. import Table, _c
 from .._arrays import address
 from .._batch import Batch as Arguments
+from . import _compat
 
 WORD = 8
 FEATURE_BYTES = sizeof(_c.Feature)
@@ -200,7 +201,7 @@ class Gradients:
         """For one call. The rows may be a lazy copy, which moves when it becomes a real one."""
         self.batch.use_current_stream()
         features = self.batch.features.copy()
-        start = torch._C._data_address(self.rows)  # type: ignore[attr-defined]
+        start = _compat.storage_address(self.rows)
         features[:, GRADIENTS] = self.batch.layout.column_bytes + start
         return features
 

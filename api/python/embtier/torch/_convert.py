@@ -9,6 +9,7 @@ from torch import nn
 
 from .. import Optimizer, Store, Table
 from .._conversion import copy_rows, dropping_new_tables_on_failure, excluded_names, not_convertible
+from . import _compat
 from ._modules import Embedding, EmbeddingBag
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -87,9 +88,9 @@ def _find_obstacle(layer: Dense, other_parameters: dict[int, str]) -> str | None
         return f"{type(layer).__name__} has a forward of its own"
     if list(layer.state_dict(keep_vars=True)) != ["weight"]:
         return "it has state besides a plain weight"
-    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
+    if _compat.module_has_hooks(layer):
         return "it has hooks"
-    if layer.weight._backward_hooks or layer.weight._post_accumulate_grad_hooks:
+    if _compat.tensor_has_hooks(layer.weight):
         return "its weight has hooks"
     if layer.weight.is_meta:
         return "its weight is on the meta device"

@@ -13,9 +13,11 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
+from torch.nn.parallel.distributed import DistributedDataParallel
 
-from ._gradient import PendingGradient, after_backward, all_pending_gradients, uncompiled
+from . import _compat
+from ._compat import uncompiled
+from ._gradient import PendingGradient, all_pending_gradients
 from ._layer import Layer, layers_of
 from ._ranks import by_group
 from ._shard import Shard, expect_gradients
@@ -58,7 +60,7 @@ def _on_child(parent: Any, name: str, child: Any) -> None:
 
 
 def _add_hooks(ddp: DistributedDataParallel) -> None:
-    if _before_forward not in ddp._forward_pre_hooks.values():
+    if not _compat.has_forward_pre_hook(ddp, _before_forward):
         ddp.register_forward_pre_hook(_before_forward)
         ddp.register_forward_hook(_after_forward)
 
@@ -78,7 +80,7 @@ def _refuse(pending: PendingGradient) -> NoReturn:
 def _wait(ddp: Any, sync_point: str) -> None:
     """Serve the ranks that have lookups left, before DDP blocks in a collective of its own."""
     ranks = by_group.get(ddp.process_group)
-    if ranks and ranks.shards and not ddp._join_config.enable:
+    if ranks and ranks.shards and not _compat.is_in_join(ddp):
         ranks.rendezvous(f"the {sync_point} pass of DistributedDataParallel")
 
 
@@ -118,13 +120,13 @@ def _after_forward(ddp: DistributedDataParallel, arguments: object, output: obje
 
     def on_gradient(_: object) -> None:
         nonlocal must_wait
-        backward_pass = torch._C._current_graph_task_id()
+        backward_pass = _compat.current_backward_pass()
         if must_wait and _waited_in.get(ddp.process_group) != backward_pass:
             _waited_in[ddp.process_group] = backward_pass
             _wait(ddp, "start of a backward")
         must_wait = False
-        after_backward(lambda: finish(backward_pass))
+        _compat.after_backward(lambda: finish(backward_pass))
 
-    for tensor in _find_tensors(output):  # type: ignore[no-untyped-call]
+    for tensor in _compat.find_tensors(output):
         if tensor.grad_fn is not None:
             tensor.register_hook(on_gradient)

@@ -13,17 +13,18 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils._pytree import tree_map_only
 
 from .. import Table
+from . import _compat
 from ._batch import FeatureGradient, coalesce, gradient_norm
+from ._compat import uncompiled
 
 # How many backward passes may go by without a step before the loop is told.
 PASSES_WITHOUT_OPTIMIZER = 3
@@ -35,18 +36,6 @@ _ONLY_IN_PLACE = (
     "the gradient of an embtier table cannot be assigned to; change it in place, as in "
     "parameter.grad.mul_(0.5) or parameter.grad.clamp_(-1, 1)"
 )
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def uncompiled(function: Function) -> Function:
-    """torch.compiler.disable, with types."""
-    return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """From within a backward pass, run this at its end."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 class PendingGradient:
@@ -195,12 +184,10 @@ class GradProxy(torch.Tensor):
     """An anchor's grad. It reads as the norm of the table's gradient, and passes changes on."""
 
     _pending: weakref.ref[PendingGradient]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _compat.NO_TORCH_FUNCTION
 
     def __new__(cls, pending: PendingGradient, like: torch.Tensor) -> GradProxy:  # noqa: PYI034
-        self: GradProxy = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, dtype=like.dtype, device=like.device
-        )
+        self: GradProxy = _compat.tensor_without_data(cls, like)
         # The garbage collector cannot follow a cycle through a tensor's grad.
         self._pending = weakref.ref(pending)
         return self
@@ -233,16 +220,16 @@ class GradProxy(torch.Tensor):
         first, *rest = args
         if any(isinstance(each, GradProxy) for each in kwargs.values()):  # As out=.
             raise NotImplementedError(_ONLY_IN_PLACE)
-        if name == "_amp_foreach_non_finite_check_and_unscale_":
+        if name == _compat.UNSCALE_OP:
             return _unscale(func, first, *rest)
-        changes_many = name.startswith("_foreach_") and name.endswith("_")
+        changes_many = name.startswith(_compat.FOREACH_PREFIX) and name.endswith("_")
         if changes_many and any(isinstance(each, GradProxy) for each in first):
             for i, tensor in enumerate(first):
                 own = [each[i] if isinstance(each, list) else each for each in rest]
-                getattr(tensor, name.removeprefix("_foreach_"))(*own, **kwargs)
+                getattr(tensor, name.removeprefix(_compat.FOREACH_PREFIX))(*own, **kwargs)
             return None
         if isinstance(first, GradProxy) and (pending := first._pending()):
-            if name in ("add", "add_") and torch._C._current_graph_task_id() != -1:
+            if name in ("add", "add_") and _compat.current_backward_pass() != -1:
                 return first  # Autograd is adding a gradient for the anchor's own value.
             if func.is_view:
                 plain = torch.empty(first.shape, dtype=first.dtype, device=first.device)
@@ -250,9 +237,11 @@ class GradProxy(torch.Tensor):
             if name.endswith("_"):
                 pending.change(name, *rest, **kwargs)
                 return first
-        is_norm = name in ("linalg_vector_norm", "_foreach_norm", "norm")
+        is_norm = name.removeprefix(_compat.FOREACH_PREFIX) in ("linalg_vector_norm", "norm")
         order = rest[0] if is_norm and rest and rest[0] is not None else 2
-        args, kwargs = tree_map_only(GradProxy, lambda each: each._value(order), (args, kwargs))
+        args, kwargs = _compat.map_instances(
+            GradProxy, lambda each: each._value(order), (args, kwargs)
+        )
         return func(*args, **kwargs)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import Table, _c
-from . import _reference
+from . import _compat, _reference
 from ._batch import Batch, Gradients, Layout
 from ._gradient import pending_gradient_of
 
@@ -68,11 +68,11 @@ class Layer(torch.nn.Module):
 
     def _device(self) -> torch.device:
         """Where ids and rows meet the engine: on the store's GPU if this layer is there."""
-        device: torch.device = self._parameters["anchor0"].device  # type: ignore[union-attr]
+        device = _compat.parameter(self, "anchor0").device
         return device if device.type == "cuda" and device.index == self._gpu_device else _CPU
 
     def _anchors(self) -> list[Tensor]:
-        return [self._parameters[f"anchor{i}"] for i in range(len(self._pending_gradients))]  # type: ignore[misc]
+        return [_compat.parameter(self, f"anchor{i}") for i in range(len(self._pending_gradients))]
 
     def _lookup(
         self,
@@ -96,14 +96,14 @@ class Layer(torch.nn.Module):
 
     def _reached(self, wanted: Sequence[bool]) -> Sequence[bool]:
         """autograd.grad() and backward(inputs=...) may pass by a table that wants a gradient."""
-        if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+        if _compat.backward_reaches_all_leaves():
             return wanted
         return [want and _is_asked_for(a) for want, a in zip(wanted, self._anchors(), strict=True)]
 
     def _record(self, gradients: Gradients, wanted: Sequence[bool]) -> None:
         """Keep a backward pass's gradients for the step, for the tables that want them."""
         anchors, wanted = self._anchors(), self._reached(wanted)
-        backward_pass = torch._C._current_graph_task_id()
+        backward_pass = _compat.current_backward_pass()
         for feature, number in enumerate(self._table_numbers):
             if wanted[number]:
                 self._pending_gradients[number].add(
@@ -188,11 +188,9 @@ def _check(tables: Sequence[Table], modes: Sequence[str], max_norm: float | None
 
 
 def _is_asked_for(anchor: Tensor) -> bool:
-    autograd = torch._C.DispatchKey.AutogradFunctionality  # A custom op runs without it.
-    with torch.enable_grad(), torch._C._SetExcludeDispatchKeyGuard(autograd, False):
-        node: Any = anchor.clone().grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    node = _compat.gradient_accumulator(anchor)
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        return _compat.will_execute(node)
     except RuntimeError:
         raise RuntimeError(
             "torch.autograd.grad cannot return the gradient of an embtier table; call backward(), "
@@ -232,7 +230,7 @@ def _lazy_copy(rows: Tensor) -> Tensor:
     is_private = rows.is_cpu and storage.resizable() and not storage.is_shared()
     if is_private and rows.is_contiguous() and storage.nbytes() == rows.nbytes > 0:
         with suppress(RuntimeError):  # As from an allocator that cannot share.
-            return torch._lazy_clone(rows.resolve_neg())
+            return _compat.lazy_clone(rows.resolve_neg())
     return _copy(rows)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ._batch import Step, apply
-from ._gradient import PendingGradient, uncompiled
+from ._compat import uncompiled
+from ._gradient import PendingGradient
 from ._layer import layers_of
 from ._ranks import Ranks
 from ._shard import Shard, sharded_step

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from .. import Error, Store, hash_strings
 from .._arrays import Array
-from ._gradient import uncompiled
+from ._compat import uncompiled
 
 if TYPE_CHECKING:
     from ._shard import Shard

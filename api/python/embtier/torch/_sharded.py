@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._functions import Partitioner
+from . import _compat
 from ._batch import check_edges
-from ._gradient import after_backward, uncompiled
+from ._compat import uncompiled
 from ._layer import Layer
 from ._modules import Embedding, EmbeddingBag, EmbeddingBagCollection
 from ._ranks import Group, ranks_of
@@ -134,11 +135,11 @@ class _Fetch(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
         layer: Sharded = ctx.layer
         wanted, anchors = layer._reached(ctx.needs_input_grad[2:]), layer._anchors()
-        backward_pass = torch._C._current_graph_task_id()
+        backward_pass = _compat.current_backward_pass()
         for t, shard in enumerate(layer._shards):
             if wanted[t]:
                 shard.record(ctx.routes[t], gradients[t], anchors[t], backward_pass)
-        after_backward(lambda: expect_gradients(layer._ranks))
+        _compat.after_backward(lambda: expect_gradients(layer._ranks))
         return (None,) * len(ctx.needs_input_grad)
 
 

@@ -1,0 +1,104 @@
+"""Every private PyTorch name that the package calls. Look here first when a new release breaks it.
+
+`Layer` also overrides Module._save_to_state_dict and Module._load_from_state_dict, as the layers of
+torch.nn do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
+from torch.utils import _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: Function) -> Function:
+    """Apply torch.compiler.disable, which is public but has no type annotations."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
+
+
+# ---- Autograd ----
+
+# Returns a number that is unique to the running backward pass, or -1 outside one.
+current_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
+
+# Returns False in autograd.grad() and backward(inputs=...), which compute only some gradients.
+backward_reaches_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run the callback at the end of the running backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def gradient_accumulator(leaf: Tensor) -> Any:
+    """Return the autograd node that adds to leaf.grad."""
+    autograd = torch._C.DispatchKey.AutogradFunctionality  # A custom op runs with this excluded.
+    with torch.enable_grad(), torch._C._SetExcludeDispatchKeyGuard(autograd, False):
+        return leaf.clone().grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+
+
+# Returns whether the running backward pass will reach an autograd node. It raises RuntimeError for
+# the accumulator of a leaf that is among the inputs of autograd.grad().
+will_execute: Callable[[Any], bool] = torch._C._will_engine_execute_node
+
+
+# ---- Copy-on-write tensors ----
+
+lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
+
+# Returns where a tensor's storage starts. Unlike data_ptr(), it does not force a lazy clone to copy.
+storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+
+
+# ---- Tensor subclasses ----
+
+# As a class's __torch_function__, this sends every operation on to its __torch_dispatch__.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+# The operators that __torch_dispatch__ gets from GradScaler, and from calls on lists of tensors.
+UNSCALE_OP = "_amp_foreach_non_finite_check_and_unscale_"
+FOREACH_PREFIX = "_foreach_"
+
+# Applies a function to each value of a given type, within nested lists, tuples and dicts.
+map_instances: Callable[..., Any] = _pytree.tree_map_only
+
+
+def tensor_without_data(subclass: Any, like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(subclass, like.shape, dtype=like.dtype, device=like.device)
+
+
+# ---- Modules ----
+
+
+def parameter(module: nn.Module, name: str) -> Tensor:
+    """Return getattr(module, name), without the cost of Module.__getattr__."""
+    return module._parameters[name]  # type: ignore[return-value]
+
+
+def module_has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def tensor_has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_forward_pre_hook(module: nn.Module, hook: object) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
+# ---- DistributedDataParallel ----
+
+# Returns the tensors in a module's output, as DistributedDataParallel finds them.
+find_tensors: Callable[[object], Iterable[Tensor]] = _find_tensors
+
+
+def is_in_join(ddp: DistributedDataParallel) -> bool:
+    """Return whether DDP's join() context, for ranks with uneven inputs, has been enabled."""
+    return bool(ddp._join_config.enable)
