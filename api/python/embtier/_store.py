@@ -433,7 +433,7 @@ class Store:
             except NotFoundError:
                 continue
             tiers[name] = tier.as_dict()
-        return stats.as_dict() | {"tiers": tiers}
+        return {**stats.as_dict(), "tiers": tiers}
 
 
 def _batch_with_gradients(feature: Feature) -> Batch:

@@ -52,7 +52,7 @@ will_execute: Callable[[Any], bool] = torch._C._will_engine_execute_node
 
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 
-# Returns where a tensor's storage starts. Unlike data_ptr(), it does not force a lazy clone to copy.
+# Returns where a tensor's storage starts. Unlike data_ptr(), it leaves a lazy clone uncopied.
 storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
@@ -96,7 +96,7 @@ def has_forward_pre_hook(module: nn.Module, hook: object) -> bool:
 # ---- DistributedDataParallel ----
 
 # Returns the tensors in a module's output, as DistributedDataParallel finds them.
-find_tensors: Callable[[object], Iterable[Tensor]] = _find_tensors
+find_tensors: Callable[[object], Iterable[Any]] = _find_tensors
 
 
 def is_in_join(ddp: DistributedDataParallel) -> bool:
