@@ -6,6 +6,7 @@ Each call checks its arguments into a `Batch`. The subclass passes that to C, or
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from ctypes import byref, sizeof
 from typing import Literal
 
 import numpy as np
@@ -13,10 +14,19 @@ import numpy as np
 from . import _c, _values
 from ._arrays import Array, ArrayLike, Dtype
 from ._batch import Batch, Combiner, Missing
+from ._errors import check
 
 SCAN_BATCH_BYTES = 4 << 20
-# The row types that calls take and return as they are. All others are read as float32.
-_PLAIN_TYPES = ("int32", "int64", "float64")
+
+
+def _is_plain(row_type: int) -> bool:
+    info = _c.RowTypeInfo()
+    check(_c.get_row_type_info(row_type, byref(info), sizeof(info)))
+    return bool(info.plain)
+
+
+# Calls take and return rows of these types as they are, and rows of all others as float32.
+_PLAIN_TYPES = {name for row_type, name in enumerate(_c.ROW_TYPES) if _is_plain(row_type)}
 
 
 class BaseTable(ABC):

@@ -9,6 +9,7 @@ A declaration in embtier.h is an attribute of this module, without its prefix:
 """
 
 import ctypes
+import itertools
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -61,8 +62,15 @@ def _bind() -> dict[str, Any]:
     return bound
 
 
-def _names(enum: str, prefix: str = "") -> tuple[str, ...]:
-    """Return the names that users write for an enum's constants, indexed by value."""
+def _names(constant: str) -> tuple[str, ...]:
+    """Return the library's names for the values of an enum, indexed by value."""
+    listing = header.enums["list"][constant]
+    array = ctypes.cast(_library.embtier_names(listing), ctypes.POINTER(ctypes.c_char_p))
+    return tuple(map(text, itertools.takewhile(bool, (array[i] for i in itertools.count()))))
+
+
+def _constants(enum: str, prefix: str = "") -> tuple[str, ...]:
+    """Return names for an enum that embtier_names does not list: its constants, in lower case."""
     by_value = {value: name for name, value in header.enums[enum].items()}
     return tuple(by_value[i].removeprefix(prefix).lower() for i in range(len(by_value)))
 
@@ -72,17 +80,17 @@ with open(installed_file("include/embtier.h"), encoding="utf-8") as _file:
     header = Header(_file.read())
 globals().update(_bind())
 
-POLICIES = _names("policy", "POLICY_")
-IO_PATHS = tuple("io_uring" if name == "uring" else name for name in _names("io_path", "IO_"))
-SIMD_PATHS = _names("simd_path", "SIMD_")
-PMEM_KINDS = _names("pmem_kind", "PMEM_")
-TIERS = _names("tier", "TIER_")
-ROW_TYPES = _names("row_type")
-OPTIMIZERS = _names("optimizer_kind")
-INITIALIZERS = _names("initializer_kind")
-MISSING = _names("missing", "MISSING_")
-COMBINERS = _names("combiner")
-RANKINGS = _names("ranking", "BY_")
+POLICIES = _names("LIST_POLICIES")
+OPTIMIZERS = _names("LIST_OPTIMIZERS")
+INITIALIZERS = _names("LIST_INITIALIZERS")
+ROW_TYPES = _names("LIST_ROW_TYPES")
+IO_PATHS = _names("LIST_IO_PATHS")
+SIMD_PATHS = _names("LIST_SIMD_PATHS")
+PMEM_KINDS = _names("LIST_PMEM_KINDS")
+TIERS = _constants("tier", "TIER_")
+MISSING = _constants("missing", "MISSING_")
+COMBINERS = _constants("combiner")
+RANKINGS = _constants("ranking", "BY_")
 
 if TYPE_CHECKING:
     # A type checker cannot see the bound names. test_header.py checks each use of them instead.

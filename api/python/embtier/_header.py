@@ -14,7 +14,6 @@ from typing import Any
 _TYPES: dict[str, Any] = {
     "void": None,
     "bool": ctypes.c_bool,
-    "int": ctypes.c_int,
     "uint32_t": ctypes.c_uint32,
     "int64_t": ctypes.c_int64,
     "uint64_t": ctypes.c_uint64,
