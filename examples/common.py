@@ -19,7 +19,7 @@ class BadInput(SystemExit):
 
 
 def _records(path: str, separator: str, width: int, form: str) -> Iterator[tuple[str, list[str]]]:
-    """Yield the place and the values of each line that is not blank."""
+    """Yield the location ("path:line") and the values of each line that is not blank."""
     is_empty = True
     try:
         with open(path, encoding="utf-8-sig") as file:
@@ -42,7 +42,7 @@ def _records(path: str, separator: str, width: int, form: str) -> Iterator[tuple
 
 def _integer(place: str, name: str, text: str, low: int = -(2**63), high: int = 2**63 - 1) -> int:
     try:
-        value = int(text.removesuffix(".0"))  # As pandas writes a column that has gaps.
+        value = int(text.removesuffix(".0"))  # pandas writes "3.0" in a column with missing values.
     except ValueError:
         raise BadInput(f"{place}: {name} is {text!r}, but must be an integer") from None
     if not low <= value <= high:
@@ -53,8 +53,8 @@ def _integer(place: str, name: str, text: str, low: int = -(2**63), high: int = 
 def read_criteo(path: str, batch_size: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Stream batches of (labels, the logs of 13 counts, 26 keys).
 
-    A key is the hash of a column and its value, so all columns can share a table. An empty value
-    has a key too, since that it is missing says something.
+    A key is the hash of a column's number and its value, so all columns can share a table. An empty
+    value has a key too, since a missing value is also a signal.
     """
     form = "40 columns split by tabs (a label, 13 integers, 26 ids)"
     records = _records(path, "\t", 1 + COUNTS + FIELDS, form)
@@ -70,7 +70,7 @@ def read_criteo(path: str, batch_size: int) -> Iterator[tuple[Tensor, Tensor, Te
 
 
 def read_ratings(path: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Give (users, movies, labels), oldest first. A label is 1 for a rating of 8 or more."""
+    """Return (users, movies, labels), oldest first. A label is 1 for a rating of 8 or more."""
     rows = [
         (
             _integer(place, "the user", user),
@@ -87,7 +87,10 @@ def read_ratings(path: str) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def auc(labels: Tensor, scores: Tensor) -> float:
-    """The chance that a positive outscores a negative, a tie counting half; NaN with no pair."""
+    """Return the chance that a positive outscores a negative, with a tie counting half.
+
+    The result is NaN if either class is empty.
+    """
     negatives, positives = scores[labels == 0].sort().values, scores[labels == 1]
     below = torch.searchsorted(negatives, positives)
     not_above = torch.searchsorted(negatives, positives, right=True)

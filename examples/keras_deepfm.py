@@ -1,6 +1,6 @@
 """Train a Keras DeepFM on a Criteo-format click log, with the ids as strings.
 
-It makes one pass. The AUC is of each batch before the model learns from it.
+It makes one pass, and scores each batch before it learns from it.
 """
 
 import argparse
@@ -18,7 +18,7 @@ COUNTS, FIELDS, DIM = 13, 26, 8
 
 
 def read_criteo(path: str, batch_size: int) -> Any:
-    """Batches of ((the logs of 13 counts, 26 ids), labels). An id is its column and its value."""
+    """Return batches of ((the logs of 13 counts, 26 ids), labels). An id is "column:value"."""
 
     def parse(lines: Any) -> Any:
         defaults = [tf.constant([], tf.int32), *[0.0] * COUNTS, *[""] * FIELDS]
@@ -33,7 +33,7 @@ def read_criteo(path: str, batch_size: int) -> Any:
 
 
 def deepfm(weights: Any, vectors: Any, id_type: str = "string") -> Any:
-    """It takes two embedding layers, of dim 1 and DIM."""
+    """Build the model from two embedding layers, of dim 1 and DIM."""
     counts, ids = keras.Input((COUNTS,)), keras.Input((FIELDS,), dtype=id_type)
     rows = vectors(ids)
     # The sum of the dot products of all pairs of rows.

@@ -1,9 +1,9 @@
-"""Train a click model on a Criteo-format log, with its table shared out among the ranks.
+"""Train a click model on a Criteo-format log, with its table sharded across the ranks.
 
     torchrun --standalone --nproc-per-node 2 examples/sharded_dlrm.py clicks.tsv --checkpoints run
 
 It makes one pass, and scores each batch before it learns from it. Run it again, on any number of
-ranks, and it goes on from the last checkpoint.
+ranks, and it resumes from the last checkpoint.
 """
 
 import argparse
@@ -50,11 +50,13 @@ def train(file: str, directory: str, dram: int) -> None:
         step = first = checkpoints.load(**state).get("step", 0)
         seen, scores = [torch.empty(0)], [torch.empty(0)]
         for batch in islice(read_criteo(file, BATCH), first, None):
-            labels, counts, keys = (part[rank::ranks] for part in batch)  # It may be empty.
+            # A rank's part of the last batch may be empty.
+            labels, counts, keys = (part[rank::ranks] for part in batch)
             logits = model(counts, keys)
             loss = nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
             model.zero_grad()
-            (loss * ranks / len(batch[0])).backward()  # The ranks' average is the batch's mean.
+            # DDP averages over the ranks, so this scale makes the loss the whole batch's mean.
+            (loss * ranks / len(batch[0])).backward()
             dense.step()
             sparse.step()
             seen.append(labels)

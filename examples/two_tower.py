@@ -1,7 +1,7 @@
 """Predict which movies a user rates 8 or more, with two towers, on MovieTweetings.
 
 It learns from the oldest 80% of the ratings, and is scored on the rest. With --checkpoints, a run
-that was stopped goes on from its last epoch.
+that was stopped resumes from its last epoch.
 
 MovieTweetings is by Simon Dooms, Toon De Pessemier and Luc Martens (Ghent University, 2013), under
 the MIT license: https://github.com/sidooms/MovieTweetings, snapshots/100K/ratings.dat.
@@ -20,7 +20,7 @@ DIM, BATCH, EPOCHS = 16, 256, 3
 
 
 class Tower(nn.Module):
-    """Gives an id a bias and a vector."""
+    """Maps an id to a bias and a vector."""
 
     def __init__(self, store: embtier.Store, name: str) -> None:
         super().__init__()

@@ -114,15 +114,15 @@ __all__ = [
 
 __version__: str = _c.version().decode()
 
-# Tracebacks and pickles then have the public name, and not that of a module that may move.
+# Tracebacks and pickles should name `embtier`, and not a private module that may move.
 for _kind in map(globals().get, __all__):
     if isinstance(_kind, type) and issubclass(_kind, Exception | Damage | Optimizer | Initializer):
         _kind.__module__ = __name__
 
-if not TYPE_CHECKING:  # A type checker would take it to allow every name.
+if not TYPE_CHECKING:  # A type checker that saw __getattr__ would allow every name.
 
     def __getattr__(name: str) -> ModuleType:
-        """These import their frameworks, so they are loaded on first use."""
+        """Load embtier.keras and embtier.torch on first use, since each imports its framework."""
         if name in ("keras", "torch"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module 'embtier' has no attribute {name!r}")

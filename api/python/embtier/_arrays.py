@@ -1,4 +1,7 @@
-"""Turns what the caller passed into memory that C may use, with no copy where that is possible."""
+"""The conversion of a caller's arrays, tensors and lists into memory that C can use.
+
+Each function checks type and shape, and copies only if it must.
+"""
 
 import ctypes
 import numbers
@@ -20,9 +23,10 @@ _first_byte = ctypes.c_char.from_buffer
 
 
 def address(array: Array) -> int:
+    """Return the address of an array's first byte."""
     try:
-        return ctypes.addressof(_first_byte(array.data))  # Quicker than array.ctypes.
-    except (TypeError, ValueError):  # Read-only, strided or empty.
+        return ctypes.addressof(_first_byte(array.data))  # This is faster than array.ctypes.
+    except (TypeError, ValueError):  # from_buffer refuses a read-only, strided or empty array.
         return array.ctypes.data
 
 
@@ -54,9 +58,9 @@ def _dense(array: Array) -> Array:
 
 
 def _integers(name: str, value: Any, array: Array, dtype: Dtype) -> Array:
-    """Convert without changing a value. array is what NumPy made of value."""
+    """Convert `array`, which NumPy made from `value`, or raise if that would change a value."""
     if array.size and array.dtype.kind not in "iu":
-        # NumPy makes floats or objects of a list whose integers share no type.
+        # NumPy turns a list into floats or objects if no one integer type holds all its items.
         listed = array.dtype == object or isinstance(value, list | tuple)
         items = np.asarray(value, dtype=object) if listed else ()
         if not listed or not all(
@@ -77,7 +81,7 @@ def _integers(name: str, value: Any, array: Array, dtype: Dtype) -> Array:
 
 
 def keys(value: ArrayLike) -> Array:
-    """Dense int64 or int32, in the shape given."""
+    """Return the keys as a contiguous int64 or int32 array, in the shape given."""
     array = _as_array("keys", value)
     if array.dtype == INT64 or array.dtype == INT32:
         return _dense(array)
@@ -101,7 +105,7 @@ def _check_shape(name: str, array: Array, shape: Shape) -> None:
 
 def _typed(name: str, value: ArrayLike, shape: Shape, dtype: Dtype) -> Array:
     array = _as_array(name, value)
-    if array.shape == (0,) and 0 in shape:  # An empty list cannot say how wide it is.
+    if array.shape == (0,) and 0 in shape:  # An empty list has no row width to check.
         return np.empty(shape, dtype)
     _check_shape(name, array, shape)
     if array.dtype == dtype:
@@ -118,12 +122,15 @@ def _typed(name: str, value: ArrayLike, shape: Shape, dtype: Dtype) -> Array:
 
 
 def values(name: str, value: ArrayLike, shape: Shape, dtype: Dtype) -> Array:
-    """A dense input of that shape and type."""
+    """Return an input as a contiguous array of that shape and type."""
     return _dense(_typed(name, value, shape, dtype))
 
 
 def _row_stride(array: Array) -> int | None:
-    """The values from row to row: 0 if the array is dense, None if C cannot walk it."""
+    """Return the distance between rows, in values.
+
+    It is 0 for a contiguous array, and None if no single stride describes the array to C.
+    """
     flags = array.flags
     if not flags.aligned:
         return None
@@ -145,7 +152,7 @@ def _row_stride(array: Array) -> int | None:
 
 
 def gradients(value: ArrayLike, shape: Shape) -> tuple[Array, int]:
-    """float32 rows, and their stride."""
+    """Return the gradients as float32 rows, and their row stride."""
     array = _typed("grads", value, shape, FLOAT32)
     stride = _row_stride(array)
     return (array.copy(), 0) if stride is None else (array, stride)
@@ -169,7 +176,7 @@ def _writable(name: str, value: Any, shape: Shape, dtype: Dtype) -> Array:
 
 
 def output_rows(value: Any, shape: Shape, dtype: Dtype) -> tuple[Array, int]:
-    """A view of the caller's own memory, and its stride."""
+    """Return a writable view of the caller's `out`, and its row stride."""
     array = _writable("out", value, shape, dtype)
     stride = _row_stride(array)
     if stride is None:
@@ -181,7 +188,7 @@ def output_rows(value: Any, shape: Shape, dtype: Dtype) -> tuple[Array, int]:
 
 
 def output(name: str, value: Any, shape: Shape, dtype: Dtype) -> Array:
-    """A dense view of the caller's own memory."""
+    """Return a writable, contiguous view of the caller's array or tensor."""
     array = _writable(name, value, shape, dtype)
     if not (array.flags.c_contiguous and array.flags.aligned):
         raise ValueError(f"{name} has strides {array.strides}; it must be contiguous and aligned")

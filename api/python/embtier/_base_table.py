@@ -63,7 +63,7 @@ class BaseTable(ABC):
         clip_value: float | None = None,
         clip_norm: float | None = None,
     ) -> None:
-        """Take one optimizer step, even with no keys. `lr` stands for the optimizer's, this once.
+        """Take one optimizer step, even with no keys. `lr` overrides the optimizer's for this step.
 
         A repeated key's gradients are summed. Each sum is then multiplied by `gradient_scale`,
         clipped to ±`clip_value`, and scaled down to an L2 norm of `clip_norm`.
@@ -88,7 +88,7 @@ class BaseTable(ABC):
         clip_value: float | None = None,
         clip_norm: float | None = None,
     ) -> None:
-        """An `apply`, given the gradient of each bag of `lookup_pooled`."""
+        """Take a step as `apply` does, given the gradient of each bag of `lookup_pooled`."""
         b = Batch(keys)
         b.set_bags(offsets, combiner, weights)
         b.set_padding_key(padding_key)
@@ -108,7 +108,10 @@ class BaseTable(ABC):
         padding_key: int | None = None,
         max_norm: float | None = None,
     ) -> Array:
-        """The gradient of each key's weight, given those of the bags. Call it before the apply."""
+        """Return the gradient of each key's weight, given the gradient of each bag.
+
+        It reads the rows, so call it before the apply changes them.
+        """
         b = Batch(keys)
         b.set_bags(offsets, combiner, weights)
         b.set_padding_key(padding_key)

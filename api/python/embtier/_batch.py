@@ -1,4 +1,7 @@
-"""The arguments of one call on keys, checked and laid out for C."""
+"""The arguments of one call on a table's keys, checked and laid out for C.
+
+`Feature` is the public form, for calls on many tables. `Batch` is the checked form.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,11 @@ Missing: TypeAlias = Literal["initial", "zeros"]
 
 @dataclass(slots=True, eq=False)
 class Feature:
-    """One lookup or apply within a call on many. With `offsets` it is pooled.
+    """One lookup or apply within `Store.lookup_many` or `Store.apply_many`.
 
-    The fields mean what they do on `Table`'s methods. A lookup reads those from `out` to
-    `found`, and an apply those from `grads` on, so one Feature can serve both. `out` and `grads`
-    may be adjacent columns of a wider matrix.
+    With `offsets` it is pooled. The fields have the meanings of the arguments of `Table`'s methods.
+    A lookup reads the fields from `out` to `found`, and an apply reads those from `grads` on, so
+    one Feature can serve both. `out` and `grads` may be adjacent columns of a wider matrix.
     """
 
     table: Table
@@ -54,7 +57,7 @@ _FEATURE_BYTES = sizeof(_c.Feature)
 
 
 class Batch:
-    """Holds the addresses that C is given, and keeps the arrays behind them alive."""
+    """The addresses that a C call takes, and the arrays behind them, which it keeps alive."""
 
     __slots__ = (
         "_options",
@@ -75,7 +78,7 @@ class Batch:
         self._options: _c.CallOptions | None = None
         self.options_address: int | None = None
         self.key_shape: Shape = array.shape
-        self.row_shape = self.key_shape  # Without the last axis, which is the table's.
+        self.row_shape = self.key_shape  # The shape of the rows, without the last axis of size dim.
         self.key_count = array.size
         self.keys: int | None = address(array)
         self.offsets: int | None = None
@@ -86,13 +89,14 @@ class Batch:
 
     @property
     def options(self) -> _c.CallOptions:
-        """Made on first use, since the commonest calls need none."""
+        """The call's options. They are created on first use, since most calls can pass NULL."""
         if self._options is None:
             self._options = _c.CallOptions.from_buffer_copy(DEFAULT_OPTIONS)
             self.options_address = addressof(self._options)
         return self._options
 
     def hold(self, name: str, array: Array) -> int:
+        """Keep an argument's array alive, and return its address."""
         self.arrays[name] = array
         return address(array)
 
@@ -131,7 +135,7 @@ class Batch:
             self.options.found = self._hold_output("found", array)
 
     def set_output(self, table: Table, out: Any) -> Any:
-        """Give what the lookup should return."""
+        """Have a lookup write to `out`, or to a new array if that is None, and return it."""
         shape = (*self.row_shape, table._dim)
         if out is None:
             out = np.empty(shape, table._row_dtype)
@@ -166,7 +170,10 @@ class Batch:
             self.options.clip_norm = _values.real("clip_norm", clip_norm)
 
     def as_feature(self, table: Table) -> Any:
-        """The fields of an embtier_feature. Each call reads only one of its two row pointers."""
+        """Return the fields of an embtier_feature.
+
+        `rows` goes into both rows_out and gradients, since each call reads only one of them.
+        """
         return (
             _FEATURE_BYTES,
             table._pointer,
@@ -181,7 +188,7 @@ class Batch:
 
 
 def batch_of(feature: Feature) -> Batch:
-    """What a feature's lookup and apply have in common."""
+    """Check the fields of a feature that both a lookup and an apply read."""
     batch = Batch(feature.keys)
     if feature.offsets is not None:
         batch.set_bags(feature.offsets, feature.combiner, feature.weights)

@@ -1,4 +1,4 @@
-"""A client of `embtier serve`, whose tables have the methods of local ones."""
+"""The client of `embtier serve`: it encodes table calls as Redis commands, and decodes replies."""
 
 from __future__ import annotations
 
@@ -37,16 +37,16 @@ def connect(
 ) -> RemoteStore:
     """Connect to `embtier serve`. It needs redis-py: pip install 'embtier[client]'.
 
-    password: by default that in EMBTIER_PASSWORD, if any.
-    timeout: the seconds to wait for a reply; by default, for ever.
+    password: by default the value of EMBTIER_PASSWORD, if that is set.
+    timeout: the seconds to wait for a reply. By default there is no limit.
     """
     return RemoteStore(host, port, password or os.environ.get("EMBTIER_PASSWORD") or None, timeout)
 
 
 class RemoteStore:
-    """Get one from `embtier.connect`. Threads and forked children may share it.
+    """A connection to a server, from `embtier.connect`. Threads and forked children may share it.
 
-    A lost connection is a ConnectionError. The request is never sent again, for it may have run.
+    A lost connection raises ConnectionError. The request is never retried, because it may have run.
     """
 
     def __init__(self, host: str, port: int, password: str | None, timeout: float | None) -> None:
@@ -69,6 +69,7 @@ class RemoteStore:
         self._call("PING")
 
     def _translated(self, error: Exception) -> Exception:
+        """Return the exception that a caller should see for one of redis-py's."""
         failures = self._failures
         if isinstance(error, failures.AuthenticationError):
             return PermissionError(f"{self._label} needs the right password")
@@ -100,6 +101,7 @@ class RemoteStore:
         return table
 
     def _known(self, name: str) -> RemoteTable:
+        """Return a table without a round trip, if it has been opened before."""
         return self._tables[name] if name in self._tables else self[name]
 
     def lookup_many(
@@ -124,7 +126,7 @@ class RemoteStore:
         }
 
     def commit(self) -> None:
-        """Make all that any client has written durable. Only `--commit-every` leaves any."""
+        """Make every client's writes durable. Only a server with `--commit-every` needs this."""
         self._call("SAVE")
 
     def close(self) -> None:
@@ -166,14 +168,18 @@ def _words(b: Batch) -> list[object]:
 
 
 def _settings(struct: _c.Struct, kinds: tuple[str, ...], fields: dict[str, Any]) -> Any:
+    """Return the Optimizer or Initializer that EMB.INFO describes, by way of its C struct."""
     for name, value in (fields | {"kind": kinds.index(fields["kind"])}).items():
         setattr(struct, name, value)
     return _optimizers.from_c(struct)
 
 
 class RemoteTable(BaseTable):
-    """Get one from `client[name]`. Its methods are those of `Table`, less `out`, `state` and
-    `stored`, and give the same results."""
+    """A table on a server, from `client[name]`.
+
+    Its methods return the same results as those of `Table`, but have no `out`, `state` or `stored`
+    argument.
+    """
 
     name: str
     dim: int

@@ -1,4 +1,4 @@
-"""An exception for each status of the C library."""
+"""The package's exceptions, and the mapping to them from the C library's statuses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Damage:
 
 
 class Error(Exception):
-    """The base of the engine's errors. embtier.h says what each failed call leaves behind."""
+    """The base of the engine's errors. embtier.h describes the state after each failed call."""
 
 
 class InvalidError(Error, ValueError):
@@ -30,7 +30,7 @@ class NoMemoryError(Error, MemoryError):
 
 
 class FullError(Error):
-    """The rows do not fit the budget, and cannot spill."""
+    """The rows do not fit the memory budget, and cannot be evicted to an SSD."""
 
 
 class DiskError(Error, OSError):
@@ -54,7 +54,7 @@ class NotFoundError(Error, KeyError):
 
 
 class ExistsError(Error):
-    """The name is taken, or the directory holds something else."""
+    """The table's name is taken, or the directory holds something other than a store."""
 
 
 class LockedError(Error):
@@ -62,11 +62,11 @@ class LockedError(Error):
 
 
 class ReadOnlyError(Error):
-    """A write through a reader."""
+    """The call would write, but the store was opened read-only."""
 
 
 class UnsupportedError(Error):
-    """A newer format, or a tier or path that this machine or build lacks."""
+    """The files have a newer format, or this machine or build lacks the tier or path."""
 
 
 class ForkedError(Error):
@@ -82,7 +82,7 @@ class ClosedError(Error, ValueError):
 
 
 class AbandonedWarning(ResourceWarning):
-    """A writer failed or was never closed, so all since its last commit was discarded."""
+    """A writer failed or was never closed, so its changes since the last commit were discarded."""
 
 
 BY_STATUS: dict[int, type[Error]] = {
@@ -102,6 +102,9 @@ BY_STATUS: dict[int, type[Error]] = {
 
 
 def check(status: int | None) -> None:
-    """Raise for a failure. The message is this thread's, so call it where the failure was."""
+    """Raise the exception for a failed status.
+
+    The C library keeps its message per thread, so call this on the thread that made the call.
+    """
     if status:
         raise BY_STATUS.get(status, Error)(_c.last_error().decode(errors="backslashreplace"))

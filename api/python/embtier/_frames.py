@@ -1,4 +1,7 @@
-"""Arrays and data frames of ids, as int64 matrices of bounded size. No frame library is needed."""
+"""The reader of ids for `plan`: it turns arrays and data frames into int64 matrices, in chunks.
+
+It recognizes pandas, Arrow and Polars by their attributes, and imports none of them.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -10,18 +13,20 @@ from ._arrays import Array
 from ._functions import hash_strings
 
 _CHUNK_IDS = 1 << 20
-# As in a trace file, text that spells a number is that number, and one with an exponent is refused.
+# These rules are those of a trace file: text that spells an integer is that integer, and a numeral
+# with an exponent is refused.
 _NUMERAL = re.compile(
     r"\s*(?:([+-]?[0-9]{1,20})(?:\.0*)?|[+-]?[0-9]+(?:[.,][0-9]+)?[eE]\+[0-9]+)\s*"
 )
 
 
 def _is_missing(value: object) -> bool:
-    # pandas' NA cannot be compared.
+    # pandas' NA is recognized by its type's name, because comparing it does not return a bool.
     return type(value).__name__ in ("NoneType", "NAType") or value != value or value == ""  # noqa: PLR0124
 
 
 def _number(name: str, value: Any) -> int:
+    """Return a numeric id as a key. Values from 2^63 up wrap around, keeping their bits."""
     if isinstance(value, float | np.floating):
         exact = 2 ** (np.finfo(type(value)).nmant + 1)
         if not value.is_integer() or abs(value) >= exact:
@@ -63,18 +68,21 @@ def _keys_of_objects(name: str, values: list[Any], padding: int) -> Array:
 
 
 def _keys(name: str, column: Any, padding: int) -> Array:
+    """Return a column as int64 keys, with `padding` for each missing value."""
     array = np.asarray(column)
     has_gaps = column.null_count if hasattr(column, "to_pylist") else np.ma.is_masked(column)
     if array.dtype.kind in "iu" and not has_gaps:
         return array.astype(np.int64)
-    if array.dtype.kind == "f" and array.itemsize < 8:  # A list would hide how few digits it has.
+    # tolist() would widen these floats, and hide that they may have been rounded.
+    if array.dtype.kind == "f" and array.itemsize < 8:
         return _keys_of_objects(name, list(array), padding)
-    # Integers with gaps become floats in NumPy, so they are asked for one by one.
+    # NumPy turns integers with missing values into floats, so the column is read as a list.
     listing = next(filter(None, (getattr(column, n, None) for n in ("to_pylist", "to_list"))), None)
     return _keys_of_objects(name, listing() if listing else column.tolist(), padding)
 
 
 def _frame_names(ids: Any) -> list[Any] | None:
+    """Return a data frame's column names, or None if `ids` is not a data frame."""
     if isinstance(ids, Mapping):
         return list(ids)
     names = getattr(ids, "column_names", getattr(ids, "columns", None))
@@ -86,7 +94,7 @@ def _as_column(values: Any) -> Any:
 
 
 def _pick(part: Any, wanted: Sequence[Any] | None) -> dict[str, Any]:
-    """Each column, under the words that a message has for it."""
+    """Return the wanted columns, each under the name that error messages use for it."""
     names = _frame_names(part)
     if names is None:
         part = _as_column(part)
@@ -100,7 +108,8 @@ def _pick(part: Any, wanted: Sequence[Any] | None) -> dict[str, Any]:
         if part.ndim != 2:
             raise ValueError(f"columns= needs a data frame or a 2-D array, not {part.ndim}-D")
         names, part = list(range(part.shape[1])), part.T
-    if wanted is None:  # A Parquet file may hold the index of the frame that it was saved from.
+    # Take all columns except a pandas index, which a Parquet file may hold as a column.
+    if wanted is None:
         saved = getattr(getattr(part, "schema", None), "pandas_metadata", None) or {}
         wanted = [name for name in names if name not in saved.get("index_columns", ())]
     for name in wanted:
@@ -116,20 +125,21 @@ def _pick(part: Any, wanted: Sequence[Any] | None) -> dict[str, Any]:
 
 
 def parts_of(ids: Any, columns: Sequence[Any] | None) -> Iterator[dict[str, Any]]:
-    """The columns of an array or a frame, or of each that an iterable yields."""
+    """Yield the columns of an array or a frame, or of each one that an iterable yields."""
     if isinstance(ids, str | bytes):
         raise TypeError("ids must be an array or a data frame; 'tierbench plan' reads files")
     whole = hasattr(ids, "__array__") or _frame_names(ids) is not None
     if isinstance(ids, Sequence):
-        # A list of arrays or frames is parts; one of numbers, texts or rows is an array.
+        # A list of numbers, texts or rows is one array. A list of arrays or frames is many parts.
         whole = not ids or isinstance(ids[0], Sequence) or not isinstance(ids[0], Sized)
     for part in [ids] if whole or not isinstance(ids, Iterable) else ids:
         yield _pick(part, columns)
 
 
 def matrices_of(part: dict[str, Any], padding: int) -> Iterator[Array]:
+    """Yield the keys of one part as matrices of about _CHUNK_IDS ids, one column per id column."""
     step = max(_CHUNK_IDS // len(part), 1)
     for start in range(0, len(next(iter(part.values()))), step):
-        # pandas would take a plain slice by label.
+        # Without iloc, pandas could read the slice as labels and not as positions.
         slices = {n: getattr(c, "iloc", c)[start : start + step] for n, c in part.items()}
         yield np.stack([_keys(name, column, padding) for name, column in slices.items()], axis=1)

@@ -1,4 +1,4 @@
-"""The calls that need no open store."""
+"""The public functions that need no open store."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -14,19 +14,19 @@ from ._handle import interruptibly
 from ._optimizers import Optimizer
 from ._values import Path, Size
 
-# From an int64 array of keys and the number of shards to each key's shard.
+# A partitioner takes an int64 array of keys and the number of shards, and returns each key's shard.
 Partitioner: TypeAlias = Callable[[Array, int], ArrayLike]
-# Takes the rows that are done, and their total.
+# A progress callback takes the number of rows done so far, and the total.
 Progress: TypeAlias = Callable[[int, int], object]
 
 
 def parse_size(size: Size) -> int:
-    """The bytes in a size such as 4096, "512MiB" or "1.5GB"."""
+    """Return the number of bytes in a size such as 4096, "512MiB" or "1.5GB"."""
     return _values.size("size", size)
 
 
 def hash_strings(texts: str | bytes | Iterable[Any]) -> Array:
-    """The int64 key of each text, in the shape given: XXH3-64 of its UTF-8 bytes."""
+    """Return the int64 key of each text, in the shape given: the XXH3-64 of its UTF-8 bytes."""
     if not isinstance(texts, str | bytes | list | tuple) and not hasattr(texts, "__array__"):
         texts = list(texts)
     array = np.asarray(texts, dtype=object)
@@ -52,9 +52,9 @@ def dram_for_rows(
     policy: str = "lfu",
     threads: int | None = None,
 ) -> int:
-    """The `dram` at which a store caches that many rows of such a table, and takes its batches.
+    """Return the `dram` that a store needs to cache that many rows and to accept `max_batch`.
 
-    path: None sizes a store in memory alone. Any other is not opened, and they all give the same.
+    path: None sizes an in-memory store. Any other value sizes a store on disk, and is not opened.
     """
     store = _options.store_options(path, policy, threads)
     table = _options.table_options(dim, optimizer, None, None, dtype, max_batch, None)
@@ -75,7 +75,7 @@ def _view(pointer: int, ctype: Any, count: int) -> Array:
 
 
 def _find_damage(call: Any, path: Path, options: Any, progress: Progress | None) -> list[Damage]:
-    """Run verify or repair, and give its findings. A CorruptError carries them too."""
+    """Run verify or repair, and return its findings. A CorruptError carries them too."""
     encoded = _values.path("path", path)
     damage: list[Damage] = []
     failures: list[BaseException] = []
@@ -94,7 +94,7 @@ def _find_damage(call: Any, path: Path, options: Any, progress: Progress | None)
         try:
             if progress and not failures:
                 progress(done, total)
-        except BaseException as failure:  # ctypes would swallow it.
+        except BaseException as failure:  # ctypes would swallow an exception from a callback.
             failures.append(failure)
 
     options.on_damage, options.on_progress = _c.OnDamage(on_damage), _c.OnProgress(on_progress)
@@ -109,8 +109,8 @@ def _find_damage(call: Any, path: Path, options: Any, progress: Progress | None)
 def verify(path: Path, progress: Progress | None = None) -> None:
     """Check every row of the last commit, or raise a CorruptError whose `damage` lists the faults.
 
-    It changes nothing, and may run beside a writer. progress(rows_done, rows_total) is called now
-    and then, perhaps on another thread. What it raises stops the check, and is raised here.
+    It changes nothing, and may run beside a writer. progress(rows_done, rows_total) is called
+    periodically, possibly on another thread. If it raises, the check stops and raises that error.
     """
     options = _c.VerifyOptions()
     _c.verify_options_init(byref(options), sizeof(options))
@@ -120,11 +120,12 @@ def verify(path: Path, progress: Progress | None = None) -> None:
 def repair(
     path: Path, progress: Progress | None = None, *, to_commit: int | None = None
 ) -> list[Damage]:
-    """Rewrite a store's damaged files, and give what was found. Its lost keys are removed.
+    """Rewrite a store's damaged files, remove the keys of lost rows, and return the findings.
 
-    No writer may have it open. progress is as for `verify`.
-    to_commit: the commit to keep, if the newest is lost or two stores are mixed. The files of all
-        others are removed. Without it, such a store raises a CorruptError that lists the choices.
+    No writer may have the store open. `progress` is as for `verify`.
+    to_commit: the commit to keep, if the newest is lost or the files of two stores are mixed. The
+        files of all other commits are removed. Without it, such a store raises a CorruptError that
+        lists the choices.
     """
     options = _c.RepairOptions()
     _c.repair_options_init(byref(options), sizeof(options))
@@ -134,12 +135,13 @@ def repair(
 
 
 def shard_keys(keys: ArrayLike, shards: int, partitioner: Partitioner | None = None) -> Array:
-    """The shard of each key, from 0 to shards - 1, in the shape given. The hash is frozen.
+    """Return each key's shard, from 0 to shards - 1, in the shape given.
 
-    partitioner: stands in for the hash, as in `lambda keys, shards: keys % shards`.
+    The hash will never change, because stored shards depend on it.
+    partitioner: replaces the hash, as in `lambda keys, shards: keys % shards`.
     """
     shards = _values.integer("shards", shards, 1, 2**32 - 1)
-    wide = _arrays.keys(keys).astype(np.int64)  # A copy, which a partitioner may write to.
+    wide = _arrays.keys(keys).astype(np.int64)  # This copies, so a partitioner may write to it.
     if partitioner is None or not wide.size:
         found = np.empty(wide.shape, np.uint32)
         check(_c.shard_keys(address(wide), wide.size, shards, address(found)))
@@ -166,11 +168,11 @@ def reshard(
     drop_meta: bool = False,
     partial: bool = False,
 ) -> None:
-    """Spread the sources' last commits over new stores, with all their tables and state.
+    """Redistribute the sources' last commits over new stores, with all their tables and state.
 
-    into: a path for each new shard, in order of rank. One that is None is left out.
+    into: a path for each new shard, in order of rank. A shard whose path is None is not made.
     partitioner: as for `shard_keys`. It may be called on another thread.
-    drop_meta: give the new stores no meta. Otherwise the sources that have any must agree.
+    drop_meta: leave the new stores without meta. Otherwise all sources that have meta must agree.
     partial: allow sources that are only some of the shards. Otherwise that is a MismatchError.
     """
     failures: list[BaseException] = []
@@ -185,7 +187,7 @@ def reshard(
         try:
             found = shard_keys(_view(keys, c_int64, count), shards, partitioner)
             _view(out, c_uint32, count)[:] = found
-        except BaseException as failure:  # ctypes would swallow it.
+        except BaseException as failure:  # ctypes would swallow an exception from a callback.
             failures.append(failure)
         return bool(failures)
 

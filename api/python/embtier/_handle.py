@@ -1,4 +1,8 @@
-"""The life of a C store: no call on it after it is freed, and no freeing under a call."""
+"""The lifetime of a C store, and Ctrl-C during long calls.
+
+No call may reach a store after it is freed, and no store may be freed during a call. This module
+also warns of a store that is never closed.
+"""
 
 import _thread
 import atexit
@@ -23,10 +27,10 @@ DISCARDED = "all since its last commit is discarded"
 
 
 class Handle:
-    """Owns the pointer.
+    """The owner of an embtier_store pointer. Every C call on the store goes through it.
 
-    A call first enters itself in `_calls`, then reads `closed`; `free` sets `closed`, then waits
-    for `_calls` to empty. So calls take no lock, and no fork or signal can leave one held.
+    A call first registers in `_calls`, then reads `closed`. `free` first sets `closed`, then waits
+    for `_calls` to empty. Calls therefore take no lock, and no fork or signal can leave one held.
     """
 
     def __init__(self, label: str, durable: bool, opened_at: tuple[str, int]) -> None:
@@ -37,7 +41,8 @@ class Handle:
         self._opened_at = opened_at
         self._warned = False
         self._process = os.getpid()
-        self._calls: dict[object, int] = {}  # The thread of each call under way.
+        self._calls: dict[object, int] = {}  # Maps each running call to its thread's id.
+        # Maps each running `pinned` to its thread's id.
         self._pins: dict[object, int] = {}
         self._freeing = threading.RLock()
         _handles.add(self)
@@ -46,6 +51,7 @@ class Handle:
 
     @property
     def inherited(self) -> bool:
+        """Whether this process is a forked child of the one that opened the store."""
         return os.getpid() != self._process
 
     def check_open(self) -> None:
@@ -53,6 +59,7 @@ class Handle:
             raise ClosedError(f"{self._label} is closed; open it again")
 
     def call(self, function: Callable[..., int | None], *arguments: object) -> None:
+        """Call a C function on the open store, and raise if it returns a failure."""
         calls, token = self._calls, object()
         try:
             calls[token] = get_ident()
@@ -65,10 +72,11 @@ class Handle:
             check(status)
 
     def call_long(self, function: Callable[..., int | None], *arguments: object) -> None:
+        """Make a `call` that Ctrl-C can interrupt."""
         interruptibly(lambda: self.call(function, *arguments))
 
     def pinned(self, read: Callable[[], Result]) -> Result:
-        """Keeps the store alive while Python follows pointers into it."""
+        """Run `read`, which follows pointers into the store, while the store cannot be freed."""
         token = object()
         try:
             self._pins[token] = get_ident()
@@ -78,7 +86,7 @@ class Handle:
             self._pins.pop(token, None)
 
     def free(self, function: Callable[[c_void_p], int | None]) -> None:
-        """Wait for other threads' calls, then close or abandon."""
+        """Wait for other threads' calls, then free the store with _c.close or _c.abandon."""
         if self.inherited:
             self.closed = True
             return
@@ -87,7 +95,8 @@ class Handle:
             raise Error(f"{self._label} cannot be closed from inside one of its own calls")
         self.closed = True
         with self._freeing:
-            # A call on this thread means that we are a signal handler, run as that call returned.
+            # This thread's own calls are not awaited. One can be registered only if this is a
+            # signal handler, which Python runs after the C function has returned.
             while self._pins or set(self._calls.copy().values()) - {me}:
                 time.sleep(0.001)
             pointer, self.pointer = self.pointer, c_void_p()
@@ -104,13 +113,14 @@ class Handle:
         warnings.warn_explicit(message, category, *self._opened_at)
 
     def warn_of_failure(self, cause: str) -> None:
-        """Say that a failure discards work. This must not raise in that failure's place."""
+        """Warn that an exception discards uncommitted changes. This never raises in its place."""
         if not self._durable or self._warned:
             return
         message = f"{cause} left the 'with' block of {self._label}, so {DISCARDED}"
         try:
             warnings.warn_explicit(message, AbandonedWarning, *self._opened_at)
-        except AbandonedWarning as warning:  # A filter has made warnings into errors.
+        # A warnings filter has turned the warning into an error.
+        except AbandonedWarning as warning:
             warnings.showwarning(warning, AbandonedWarning, *self._opened_at)
 
     def __del__(self) -> None:
@@ -127,9 +137,10 @@ _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
 @atexit.register
 def _warn_at_exit() -> None:
-    """Python does not promise to finalize what is alive at exit.
+    """Warn of each store that is still open, since Python may not finalize it at exit.
 
-    Nor does it tell an exit handler the status, so a commit here could keep half of a failed step.
+    This does not commit: an exit handler is not told the exit status, so it could keep half of a
+    failed step.
     """
     for handle in list(_handles):
         handle.warn_if_open()
@@ -137,14 +148,18 @@ def _warn_at_exit() -> None:
 
 @functools.cache
 def _warn_at_worker_exit(_process: int) -> None:
-    """A process that multiprocessing has forked ends without running the exit handlers."""
+    """Register the warning with multiprocessing, whose forked workers skip atexit handlers.
+
+    The argument makes the cache run this once in each process.
+    """
     package, util = sys.modules.get("multiprocessing"), sys.modules.get("multiprocessing.util")
     if package and util and package.parent_process() and package.get_start_method() != "spawn":
         util.Finalize(None, _warn_at_exit, exitpriority=-sys.maxsize)
 
 
-# Python hides a ResourceWarning, but this one means that work was lost. So it is shown unless -W or
-# PYTHONWARNINGS has a filter (action:message:category) that covers it.
+# Python hides a ResourceWarning by default, but AbandonedWarning means that work was lost. It is
+# therefore shown, unless -W or PYTHONWARNINGS has a filter (action:message:category) that covers
+# it.
 if not any(
     not message and category in ("", "Warning", "ResourceWarning")
     for _, message, category, *_ in (f"{option}::".split(":") for option in sys.warnoptions)
@@ -153,10 +168,12 @@ if not any(
 
 
 def interruptibly(work: Callable[[], object], failures: list[BaseException] | None = None) -> None:
-    """Run C calls that Ctrl-C should cut short. So does any entry in `failures`, which is raised.
+    """Run long C calls so that Ctrl-C stops them.
+
+    A callback can also stop them by appending an exception to `failures`, which is then raised.
 
     Python runs signal handlers on the main thread, and ctypes would swallow what they raise inside
-    a callback. So the work runs on another thread, while the main one waits in Python. These are
+    a callback. So the work runs on another thread, while the main thread waits in Python. This uses
     bare threads and locks, since an exception at the wrong moment can leave an Event locked.
     """
     raised = [] if failures is None else failures
@@ -179,7 +196,7 @@ def interruptibly(work: Callable[[], object], failures: list[BaseException] | No
     try:
         if get_ident() != threading.main_thread().ident or not _started(run):
             run()
-        # A signal does not always wake the wait, as when another thread receives it.
+        # The wait polls, because a signal that another thread receives does not wake it.
         while not done.acquire(timeout=0.05):
             pass
     except BaseException as failure:
@@ -190,14 +207,15 @@ def interruptibly(work: Callable[[], object], failures: list[BaseException] | No
         try:
             raise raised[0]
         finally:
-            # The traceback leads back to this list, and the cycle would keep the store alive.
-            # It must not be left empty, in case the thread has yet to begin.
+            # The traceback refers back to this list, and that cycle would keep the store alive. The
+            # list stays non-empty, so that a worker that has not yet started skips the work.
             raised[:] = [Error()]
 
 
 def _started(function: Callable[[], None]) -> bool:
+    """Start the function on a new thread, or return False if Python refuses."""
     try:
         _thread.start_new_thread(function, ())
-    except RuntimeError:  # As in an atexit handler, from Python 3.12 on.
+    except RuntimeError:  # Python 3.12 and later refuse in an atexit handler.
         return False
     return True

@@ -1,4 +1,9 @@
-"""Optimizers and initializers, as plain values. The engine checks their ranges in create_table."""
+"""The optimizer and initializer classes, and their conversion to and from the C structs.
+
+They are immutable values that check only types. The engine checks ranges in create_table. A new
+optimizer is a dataclass here, exported from __init__.py, whose fields are named as in
+embtier_optimizer or listed in _C_NAMES.
+"""
 
 import ctypes
 from dataclasses import KW_ONLY, InitVar, dataclass, fields
@@ -6,7 +11,7 @@ from typing import Any, ClassVar
 
 from . import _c, _values
 
-# Where the header's name for a field is not PyTorch's or Keras's.
+# The header's name for each field that Python names differently, after PyTorch or Keras.
 _C_NAMES = {
     "initial_accumulator_value": "initial_accumulator",
     "learning_rate_power": "lr_power",
@@ -18,6 +23,7 @@ _C_NAMES = {
 
 @dataclass(frozen=True)
 class _Settings:
+    # The value of embtier_optimizer_kind or embtier_initializer_kind.
     _kind: ClassVar[int]
 
     def __post_init__(self) -> None:
@@ -34,14 +40,14 @@ class _Settings:
 
 @dataclass(frozen=True)
 class Optimizer(_Settings):
-    """The base of the optimizers. All are lazy: a row moves only when an apply names it."""
+    """The base of the optimizers. All are lazy: an apply updates only the rows of its keys."""
 
     lr: float
 
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    """As torch.optim.SGD."""
+    """Stochastic gradient descent, with the formula of torch.optim.SGD."""
 
     _kind = _c.SGD
     lr: float = 1e-3
@@ -53,7 +59,7 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adagrad(Optimizer):
-    """As torch.optim.Adagrad."""
+    """Adagrad, with the formula of torch.optim.Adagrad."""
 
     _kind = _c.ADAGRAD
     lr: float = 1e-2
@@ -65,7 +71,7 @@ class Adagrad(Optimizer):
 
 @dataclass(frozen=True)
 class RowWiseAdagrad(Optimizer):
-    """As FBGEMM's row-wise Adagrad: one accumulator for a whole row."""
+    """Adagrad with one accumulator for a whole row, with FBGEMM's formula."""
 
     _kind = _c.ROWWISE_ADAGRAD
     lr: float = 1e-2
@@ -77,7 +83,7 @@ class RowWiseAdagrad(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """As torch.optim.Adam. Its t is the table's step."""
+    """Adam, with the formula of torch.optim.Adam. Bias correction uses the table's step."""
 
     _kind = _c.ADAM
     lr: float = 1e-3
@@ -90,7 +96,7 @@ class Adam(Optimizer):
 
 @dataclass(frozen=True)
 class AdamW(Adam):
-    """As torch.optim.AdamW."""
+    """Adam with decoupled weight decay, with the formula of torch.optim.AdamW."""
 
     _kind = _c.ADAMW
     _: KW_ONLY
@@ -99,7 +105,7 @@ class AdamW(Adam):
 
 @dataclass(frozen=True)
 class RMSprop(Optimizer):
-    """As torch.optim.RMSprop."""
+    """RMSprop, with the formula of torch.optim.RMSprop."""
 
     _kind = _c.RMSPROP
     lr: float = 1e-2
@@ -112,7 +118,10 @@ class RMSprop(Optimizer):
 
 @dataclass(frozen=True)
 class Ftrl(Optimizer):
-    """As keras.optimizers.Ftrl. `learning_rate` is Keras's name for `lr`, and overrides it."""
+    """FTRL, with the formula of keras.optimizers.Ftrl.
+
+    `learning_rate` is Keras's name for `lr`, and overrides it.
+    """
 
     _kind = _c.FTRL
     lr: float = 1e-3
@@ -146,7 +155,7 @@ class Constant(Initializer):
 
 @dataclass(frozen=True)
 class Uniform(Initializer):
-    """Uniform from `low` to `high`."""
+    """A uniform distribution from `low` to `high`."""
 
     _kind = _c.UNIFORM
     low: float = -0.05
@@ -164,7 +173,7 @@ class Normal(Initializer):
 
 @dataclass(frozen=True)
 class TruncatedNormal(Initializer):
-    """A normal of (mean, std), cut at two std from the mean."""
+    """A normal distribution, truncated at two standard deviations from the mean."""
 
     _kind = _c.TRUNCATED_NORMAL
     mean: float = 0
@@ -209,6 +218,7 @@ def initializer_to_c(initializer: Initializer) -> ctypes.c_void_p:
 
 
 def from_c(struct: _c.Struct) -> Any:
+    """Return the Optimizer or Initializer that a C struct describes."""
     kind = (OPTIMIZERS if isinstance(struct, _c.Optimizer) else INITIALIZERS)[struct.kind]
     values = struct.as_dict()
     values["betas"] = values.get("beta1"), values.get("beta2")

@@ -1,4 +1,7 @@
-"""The option structs of stores and tables. None leaves a field at the engine's default."""
+"""The builders of embtier_store_options and embtier_table_options.
+
+An argument of None leaves its field at the engine's default.
+"""
 
 from ctypes import byref, sizeof
 from typing import Any
@@ -30,7 +33,7 @@ def store_options(
 
 
 def _dtype_name(dtype: Any) -> str:
-    """Also reads NumPy's and PyTorch's types."""
+    """Return the name of a row type that is given as a string, or as a NumPy or PyTorch dtype."""
     if isinstance(dtype, type | np.dtype):
         return str(np.dtype(dtype).name)
     return str(dtype).removeprefix("torch.")

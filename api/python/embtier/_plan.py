@@ -1,4 +1,4 @@
-"""Capacity planning. The work is done by `tierbench plan`, which gets the ids through a pipe."""
+"""`embtier.plan`, which runs `tierbench plan` and streams the ids to it through a pipe."""
 
 import contextlib
 import io
@@ -18,7 +18,8 @@ from . import _c, _frames, _values
 from ._errors import Error, InvalidError
 from ._values import Path, Size
 
-# Stands for a missing value, unless the caller names another. No id is likely to be this.
+# The key that marks a missing value, unless the caller names another. A real id is unlikely to
+# match.
 _NO_ID = -0x6A09E667F3BCC909
 _USAGE_STATUS = 2
 
@@ -35,12 +36,14 @@ def _path(name: str, path: Path | None) -> str | None:
 
 
 def _with_python_names(message: str, names: Sequence[str]) -> str:
+    """Rewrite a message of the program so that it names arguments and columns as Python does."""
     message = re.sub(r"(?<![\w/-])--([a-z][a-z-]*)", lambda m: m[1].replace("-", "_"), message)
     return re.sub(r"(?<=sorted by )column (\d+)", lambda m: names[int(m[1]) - 1], message)
 
 
 def _feed(pipe: IO[bytes], parts: Iterable[dict[str, Any]], names: list[str], padding: int) -> None:
-    with contextlib.suppress(BrokenPipeError):  # The program has ended, and says why.
+    # If the program exits early, its own message says why.
+    with contextlib.suppress(BrokenPipeError):
         for part in parts:
             if list(part) != names:
                 raise ValueError(f"the first part has {names}, but a later one has {list(part)}")
@@ -59,8 +62,9 @@ def _run_planner(flags: list[str], errors: IO[bytes]) -> Iterator["subprocess.Po
     try:
         yield process
     finally:
-        process.terminate()  # If it still runs, it removes its scratch files.
-        with contextlib.suppress(BrokenPipeError), process:  # Closes the pipes, and waits.
+        process.terminate()  # On SIGTERM a planner that is still running removes its scratch files.
+        # Leaving the block closes the pipes, and waits for the process.
+        with contextlib.suppress(BrokenPipeError), process:
             pass
 
 
@@ -91,9 +95,10 @@ def plan(
 ) -> dict[str, Any]:
     """Predict hit rate, speed, memory and cost at many sizes, as `tierbench plan --json` does.
 
-    `ids` is an array, a data frame (pandas, Arrow, Polars or a dict of columns), or an iterable
-    of those, in the order of use. `columns` picks a frame's id columns, or a 2-D array's from 0.
-    Values are integers or text, and missing ones are left out. The other arguments are the flags.
+    `ids` is an array, a data frame (pandas, Arrow, Polars or a dict of columns), or an iterable of
+    those, in order of access. `columns` selects a frame's id columns by name, or a 2-D array's by
+    index from 0. Ids are integers or text, and missing values are skipped. The other arguments are
+    the flags of `tierbench plan`: see docs/guide/planning.md.
     """
     columns = [columns] if isinstance(columns, str | int) else columns
     parts = _frames.parts_of(ids, None if columns is None else list(columns))

@@ -1,4 +1,4 @@
-"""The entry points of the C programs, which lie inside the package, next to the library."""
+"""The console scripts `embtier` and `tierbench`, which exec the C programs inside the package."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from ._c import installed_file
 
 def _exec(name: str) -> NoReturn:
     program = installed_file(f"bin/{name}")
-    # Python ignores these, and a program would inherit that.
+    # Python ignores these signals, and the program would inherit that across exec.
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
     os.execv(program, [name, *sys.argv[1:]])

@@ -1,4 +1,4 @@
-"""A store: a directory, or memory alone, that holds tables."""
+"""`embtier.open` and `Store`: the tables of a store, calls on several of them, and commits."""
 
 from __future__ import annotations
 
@@ -45,22 +45,22 @@ def open(
     pmem_kind: Literal["memkind", "libpmem"] | None = None,
     hot_set: Path | None = None,
 ) -> Store:
-    """Open the store in a directory at its last commit, or make it. Nothing there is wiped.
+    """Open the store in a directory at its last commit, or create it. This never erases data.
 
-    path: None keeps the store in memory alone.
+    path: the directory. None makes an in-memory store.
     dram: the budget for all tables' cached rows, in bytes or as text such as "512MiB".
-    policy: which rows leave DRAM first. It changes speed, never a result.
-    threads: that work on one call. By default the CPUs, up to 8.
+    policy: the eviction policy, as listed in embtier.h. It changes speed, never a result.
+    threads: how many threads work on one call. The default is the number of CPUs, up to 8.
     readonly: open as a reader, beside the writer if there is one.
-    create: if False, an absent store is a NotFoundError.
-    max_batch: stands for every stored table's, during this open; 0 skips the check.
+    create: if False, an absent store raises NotFoundError.
+    max_batch: overrides every stored table's max_batch during this open; 0 skips the check.
     pmem: the size of a tier between DRAM and the SSD, in the directory pmem_path.
-    pmem_kind: "memkind" by default, which with no pmem_path takes a KMEM or CXL node; or "libpmem",
-        whose rows are there again at the next open.
-    hot_set: a file in which a close lists the cached keys, for the next open to reload.
-    gpu: the size of a cache in front of the others, on the CUDA device gpu_device (by default 0).
+    pmem_kind: "memkind", the default, which uses a KMEM or CXL node if there is no pmem_path; or
+        "libpmem", whose rows persist until the next open.
+    hot_set: a file to which `close` writes the cached keys, for the next open to reload.
+    gpu: the size of a cache above the other tiers, on the CUDA device gpu_device (by default 0).
 
-    The others are those of embtier_store_options in embtier.h.
+    The other arguments are fields of embtier_store_options in embtier.h.
     """
     options = _options.store_options(path, policy, threads, segment_bytes)
     options.dram_bytes = _values.size("dram", dram)
@@ -88,10 +88,11 @@ def open(
 
 
 class Store:
-    """Get one from `embtier.open`. Any threads may share it; a forked child may not.
+    """A set of tables that commit together, from `embtier.open`.
 
-    As a context manager it closes, also on sys.exit(0). After a failure it abandons, with an
-    AbandonedWarning if that discards anything.
+    Threads may share a store, but a forked child may not use it. As a context manager it closes on
+    a clean exit, which includes sys.exit(0). After an exception it abandons the store, with an
+    AbandonedWarning if that discards changes.
     """
 
     def __init__(self, options: _c.StoreOptions, opened_at: tuple[str, int]) -> None:
@@ -100,7 +101,8 @@ class Store:
         self._gpu_device: int | None = options.gpu_device if options.gpu_bytes else None
         self._definitions: dict[int, Definition] = {}
         self._definition_limit = 0
-        # Weak, so that no cycle keeps a forgotten store locked.
+        # A table refers to its store, so a strong reference here would form a cycle, and a
+        # forgotten store would stay locked until the next garbage collection.
         self._tables: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
         label = f"the store {self._path!r}" if self._path else "the store in memory"
         self._handle = handle = Handle(label, bool(self._path) and not self._readonly, opened_at)
@@ -108,7 +110,7 @@ class Store:
         try:
             handle.call_long(_c.open, byref(options), byref(self._pointer))
         except BaseException:
-            self.abandon()  # Ctrl-C may have come too late to stop it.
+            self.abandon()  # The open may have succeeded just before a Ctrl-C.
             raise
 
     @property
@@ -130,14 +132,14 @@ class Store:
         return self._handle.closed
 
     def close(self) -> None:
-        """Commit what changed, keeping the last meta, and free the store, even if that fails.
+        """Commit any changes, keeping the last meta, and free the store even if the commit fails.
 
         It first waits for the calls of other threads. Closing again does nothing.
         """
         self._handle.free(_c.close)
 
     def abandon(self) -> None:
-        """Free the store, discarding all since the last commit."""
+        """Free the store, discarding all changes since the last commit."""
         self._handle.free(_c.abandon)
 
     def __enter__(self) -> Store:
@@ -154,7 +156,8 @@ class Store:
                 raise
             return
         try:
-            with suppress(Error):  # The store is closed already, or is the parent process's.
+            # stats() raises if the store is closed, or belongs to the parent process.
+            with suppress(Error):
                 if self.stats()["uncommitted"]:
                     self._handle.warn_of_failure(_exits.describe(cause))
         finally:
@@ -184,16 +187,17 @@ class Store:
         exist_ok: bool = False,
         source: Table | None = None,
     ) -> Table:
-        """Add a table. Like any change, it lasts from the next commit.
+        """Add a table. Like any change, it becomes durable at the next commit.
 
         optimizer, initializer: by default SGD() and Normal().
         seed: by default the hash of the name.
         dtype: "float32" (the default), "float16", "bfloat16" or "int8", which all read as float32;
             or "int32", "int64" or "float64" for plain values, which cannot be trained.
-        max_batch: the most keys in one step. The store checks that they fit its first tier.
-        admit_after: an absent key gets a row at the apply that names it for this many times.
-        exist_ok: give the table of that name, if there is one and its options are these.
-        source: a table of any store to start from. Its options stand where none is given.
+        max_batch: the most keys in one step. The store checks that they fit its fastest tier.
+        admit_after: an absent key gets a row only once this many applies have included it.
+        exist_ok: return the table of that name, if it exists and has these options.
+        source: a table of any store, whose rows are copied. Options that are not given default to
+            the source's.
         """
         if source is not None:
             if not isinstance(source, Table):
@@ -216,6 +220,7 @@ class Store:
         if source is None:
             self._handle.call(_c.table_create, *arguments, byref(table))
         else:
+            # The call goes through both stores' handles, so that neither is freed during it.
             interruptibly(lambda: source._call(warm_start, source))
         return self._table_at(table.value or 0)
 
@@ -256,11 +261,13 @@ class Store:
                 return [pointer or 0 for pointer in pointers[: count.value]]
 
     def _forget_dropped_tables(self) -> None:
+        """Prune the cache of definitions, which would grow as tables are created and dropped."""
         known = self._definitions
         self._definitions = {at: known[at] for at in self._table_pointers() if at in known}
         self._definition_limit = 2 * len(self._definitions) + 16
 
     def _table_at(self, pointer: int) -> Table:
+        """Return the one live Table object for a C table, creating it if there is none."""
         table = self._tables.get(pointer)
         if table is not None:
             return table
@@ -281,10 +288,10 @@ class Store:
         self, features: Iterable[Feature], missing: Missing | None = ...
     ) -> list[Any]: ...
     def lookup_many(self, features: Lookups, missing: Missing | None = None) -> Any:
-        """Look up in several tables, with one wait for the SSD.
+        """Look up keys in several tables, with one wait for the SSD.
 
-        {name: keys} gives {name: rows}. Features give a list of their rows, or of their `out`.
-        `missing`, if given, stands for every feature's.
+        For {name: keys} it returns {name: rows}. For Features it returns a list with each one's
+        rows, or its `out`. `missing`, if given, overrides that of every feature.
         """
         results = []
 
@@ -309,10 +316,11 @@ class Store:
         clip_value: float | None = None,
         clip_norm: float | None = None,
     ) -> None:
-        """Take one step on each table that is named: on all, or after a failure on none.
+        """Take one step on each table that is named. After a failure, no table has changed.
 
-        It takes {name: (keys, grads)}, or Features. Those that share a table have their gradients
-        summed. The other arguments are those of `Table.apply`; a feature's own come first.
+        It takes {name: (keys, grads)}, or Features. Features that share a table have their
+        gradients summed. The other arguments are those of `Table.apply`, and a feature's own fields
+        override them.
         """
 
         def prepare(f: Feature) -> Batch:
@@ -324,13 +332,14 @@ class Store:
         self._call_many(_c.apply_many, self._applies(features), prepare)
 
     def prefetch_many(self, features: Lookups) -> None:
-        """Prefetch for a `lookup_many` of the same."""
+        """Start reading the rows that `lookup_many` will need for these features."""
         self._call_many(_c.prefetch_many, self._lookups(features), lambda f: Batch(f.keys))
 
     def gradient_norm(self, features: Applies) -> float:
-        """The L2 norm of the summed gradients that `apply_many` would take, before any scaling.
+        """Return the L2 norm of the summed gradients that `apply_many` would use, before scaling.
 
-        It is not finite if one of them is not. To clip by it, pass `gradient_scale` to the apply.
+        The norm is not finite if any gradient is not. To clip by it, pass `gradient_scale` to the
+        apply.
         """
         norm = c_double()
         self._call_many(
@@ -358,6 +367,7 @@ class Store:
         prepare: Callable[[Feature], Batch],
         *results: object,
     ) -> None:
+        """Check each feature with `prepare`, and pass them to C as an array of embtier_feature."""
         batches, structs = [], []
         for index, feature in enumerate(features):
             if not isinstance(feature, Feature) or not isinstance(feature.table, Table):
@@ -375,7 +385,7 @@ class Store:
         self._handle.call(function, self._pointer, array, len(structs), *results)
 
     def commit(self, meta: bytes | bytearray | memoryview = b"") -> int:
-        """Make all tables durable together with `meta`, and give the commit's number."""
+        """Make all tables and `meta` durable atomically, and return the commit's number."""
         if not isinstance(meta, bytes):
             try:
                 meta = memoryview(meta).tobytes()
@@ -387,7 +397,7 @@ class Store:
 
     @property
     def meta(self) -> bytes:
-        """The bytes of the last commit."""
+        """The bytes that were passed to the last commit."""
         size = c_size_t()
         while True:
             buffer = create_string_buffer(size.value)
@@ -396,7 +406,7 @@ class Store:
                 return buffer.raw[: size.value]
 
     def compact(self) -> None:
-        """Give the space of dead rows back, and commit, keeping the last meta."""
+        """Reclaim the disk space of dead rows, and commit, keeping the last meta."""
         self._handle.call_long(_c.compact, self._pointer)
 
     def refresh(self) -> None:
@@ -408,12 +418,12 @@ class Store:
         self._handle.call_long(_c.snapshot, self._pointer, _values.path("path", path))
 
     def export_delta(self, file: Path, since: Path) -> None:
-        """Commit, keeping the last meta, and write all that differs from the snapshot `since`."""
+        """Commit, keeping the last meta, and write the changes since the snapshot `since`."""
         paths = _values.path("file", file), _values.path("since", since)
         self._handle.call_long(_c.export_delta, self._pointer, *paths)
 
     def apply_delta(self, file: Path) -> None:
-        """Bring the store from a delta's base to its end, and commit."""
+        """Apply a file from `export_delta`, and commit. The store must be at the delta's base."""
         self._handle.call_long(_c.apply_delta, self._pointer, _values.path("file", file))
 
     def check_health(self) -> None:
@@ -421,7 +431,7 @@ class Store:
         self._handle.call(_c.check_health, self._pointer)
 
     def stats(self) -> dict[str, Any]:
-        """The fields of embtier_stats, and under "tiers" those of embtier_tier_stats."""
+        """Return the fields of embtier_stats, and under "tiers" those of embtier_tier_stats."""
         stats, tier, tiers = _c.Stats(), _c.TierStats(), {}
         self._handle.call(_c.get_stats, self._pointer, byref(stats), sizeof(stats))
         for name in ("gpu", "dram", "pmem", "ssd"):

@@ -1,4 +1,4 @@
-"""A table: every int64 key maps to a row."""
+"""`Table`: the calls on one table of a store that is open in this process."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 Out = TypeVar("Out")
 
-# The field of a row with state, and the call option that carries it.
+# Maps each state field of state_dtype() to the field of embtier_call_options that points to it.
 _STATE_OPTIONS = {"slots": "slots", "count": "counts", "timestamp": "timestamps"}
 
 
 @dataclass(frozen=True)
 class Definition:
-    """What never changes about a table."""
+    """The options of a table that are fixed when it is created."""
 
     name: str
     dim: int
@@ -63,10 +63,10 @@ def read_definition(store: Store, pointer: int) -> Definition:
 
 
 class Table(BaseTable):
-    """Get one from `Store.create_table` or `store[name]`. It keeps its store alive.
+    """A map from int64 keys to rows, from `Store.create_table` or `store[name]`.
 
-    Arrays may be NumPy arrays, CPU tensors or lists. Keys are integers of any shape, and may
-    repeat. Rows and gradients have the keys' shape + (dim,).
+    A table keeps its store alive. Arrays may be NumPy arrays, CPU tensors or lists. Keys are
+    integers of any shape, and may repeat. Rows and gradients have the keys' shape + (dim,).
     """
 
     __slots__ = ("__weakref__", "_call", "_definition", "_pointer", "_store")
@@ -92,7 +92,7 @@ class Table(BaseTable):
 
     @property
     def dtype(self) -> str:
-        """How the weights are stored."""
+        """The type in which the weights are stored."""
         return self._definition.dtype
 
     @property
@@ -117,7 +117,7 @@ class Table(BaseTable):
 
     @property
     def step(self) -> int:
-        """The applies so far. Set it to finish restoring an exported table."""
+        """The number of applies so far. Set it to finish restoring an exported table."""
         return int(_info(self._store, self._pointer).step)
 
     @step.setter
@@ -125,7 +125,7 @@ class Table(BaseTable):
         self._call(_c.set_step, self._pointer, _values.integer("step", step))
 
     def info(self) -> dict[str, Any]:
-        """The table's options, with its `rows`, `step` and `waiting_keys`."""
+        """Return the table's options, with its `rows`, `step` and `waiting_keys`."""
         now = _info(self._store, self._pointer)
         changing = ("max_batch", "rows", "step", "waiting_keys")
         return vars(self._definition) | {name: getattr(now, name) for name in changing}
@@ -174,13 +174,13 @@ class Table(BaseTable):
         padding_key: int | None = None,
         max_norm: float | None = None,
     ) -> Any:
-        """Give each key's row. An absent key reads as its initial value, and stays absent.
+        """Return each key's row. An absent key reads as its initial value, and stays absent.
 
-        missing: "zeros" gives zeros for an absent key instead.
+        missing: with "zeros", an absent key reads as zeros instead.
         out: the array or tensor to fill and return.
-        found: a bool array of the keys' shape, set where the key is present.
-        padding_key: reads as zeros.
-        max_norm: a row of a larger L2 norm is scaled down to it. What is stored stays.
+        found: a bool array of the keys' shape, which is set to whether each key is present.
+        padding_key: a key that always reads as zeros.
+        max_norm: a row with a larger L2 norm is scaled down to it. The stored row does not change.
         """
         b = Batch(keys)
         b.set_padding_key(padding_key)
@@ -231,10 +231,10 @@ class Table(BaseTable):
         padding_key: int | None = None,
         max_norm: float | None = None,
     ) -> Any:
-        """Give a row for each bag. Bag b is keys[offsets[b]:offsets[b + 1]].
+        """Return one pooled row for each bag. Bag b is keys[offsets[b]:offsets[b + 1]].
 
-        "sum" is Σ w·row; "mean" divides that by Σw, and "sqrtn" by √Σw². An empty bag, or a
-        divisor of 0, gives zeros. The other arguments are those of `lookup`.
+        "sum" is Σ w·row; "mean" divides that by Σw, and "sqrtn" by √Σw². An empty bag, or a divisor
+        of 0, yields zeros. The other arguments are those of `lookup`.
         """
         b = Batch(keys)
         b.set_bags(offsets, combiner, weights)
@@ -264,9 +264,9 @@ class Table(BaseTable):
     def upsert(
         self, keys: ArrayLike, rows: ArrayLike, *, state: bool = False, stored: bool = False
     ) -> None:
-        """Set each key's row; the last duplicate wins. Its slots and count start afresh.
+        """Set each key's row, and reset its optimizer slots and count. The last duplicate wins.
 
-        With `state` or `stored`, the rows are as `export` gives them with the same arguments.
+        With `state` or `stored`, pass rows in the form that `export` returns for those arguments.
         """
         b = self._batch_of_rows(keys, rows, state, stored)
         self._call(_c.upsert, self._pointer, b.keys, b.key_count, b.rows, b.options_address)
@@ -280,7 +280,7 @@ class Table(BaseTable):
         stored: bool = False,
         found: Any = None,
     ) -> int:
-        """Upsert the absent keys alone, and give how many there were. The first duplicate wins."""
+        """Upsert only the absent keys, and return their number. The first duplicate wins."""
         b, count = self._batch_of_rows(keys, rows, state, stored), c_size_t()
         b.set_found(found)
         self._call(
@@ -289,13 +289,13 @@ class Table(BaseTable):
         return count.value
 
     def remove(self, keys: ArrayLike) -> int:
-        """Remove the keys that are present, and give how many there were."""
+        """Remove the keys that are present, and return how many there were."""
         b, count = Batch(keys), c_size_t()
         self._call(_c.remove, self._pointer, b.keys, b.key_count, byref(count), b.options_address)
         return count.value
 
     def contains(self, keys: ArrayLike) -> Array:
-        """A bool for each key. It reads nothing from the SSD."""
+        """Return whether each key is present. This reads nothing from the SSD."""
         b = Batch(keys)
         out = np.empty(b.key_shape, np.bool_)
         self._call(_c.contains, self._pointer, b.keys, b.key_count, address(out), b.options_address)
@@ -316,7 +316,7 @@ class Table(BaseTable):
     ) -> Iterator[tuple[Array, Array]]:
         """Yield (keys, rows) in any order, at most `batch_size` at a time: by default about 4 MiB.
 
-        Each key that is present throughout comes once. The options are as for `export`.
+        Each key that is present throughout the scan appears once. The options are as for `export`.
         """
         record = self.state_dtype(stored=stored)
         if batch_size is None:
@@ -329,11 +329,11 @@ class Table(BaseTable):
     def export(
         self, *, state: bool = False, stored: bool = False, skip_damaged: bool = False
     ) -> tuple[Array, Array]:
-        """Give all keys, sorted, and their rows. It needs memory for twice the result.
+        """Return all keys, sorted, and their rows. This needs memory for twice the result.
 
         state: the rows are records of `state_dtype()`, which `upsert(..., state=True)` takes.
-        stored: the weights are the bytes that the table keeps, as uint8, not converted.
-        skip_damaged: leave damaged rows out, where they would raise. `verify` names their keys.
+        stored: the weights are the table's stored bytes, as uint8, with no conversion.
+        skip_damaged: omit damaged rows, which would otherwise raise. `verify` names their keys.
         """
         parts = list(self.scan(state=state, stored=stored, skip_damaged=skip_damaged))
         keys = np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)])
@@ -350,7 +350,10 @@ class Table(BaseTable):
         return keys[order], rows
 
     def state_dtype(self, *, stored: bool = False) -> Dtype:
-        """A row with its state: `weights`, the optimizer's `slots`, `count` and `timestamp`."""
+        """Return the record type of a row with its state.
+
+        Its fields are `weights`, the optimizer's `slots`, `count` and `timestamp`.
+        """
         dtype, width = self._weights_layout(stored)
         slots = ("slots", np.float32, (self._definition.slot_floats,))
         return np.dtype(
@@ -364,6 +367,7 @@ class Table(BaseTable):
         return removed.value
 
     def _weights_layout(self, stored: bool) -> tuple[Dtype, int]:
+        """Return the type and number of the values in a row, as a call passes it."""
         if _values.flag("stored", stored):
             return _arrays.UINT8, self._definition.stored_bytes
         return self._row_dtype, self._dim
@@ -401,7 +405,7 @@ class Table(BaseTable):
                 yield part
         finally:
             if not self._store._handle.inherited:
-                with suppress(ClosedError):  # The store closed its scans.
+                with suppress(ClosedError):  # Closing the store has already closed its scans.
                     self._call(_c.scan_close, scan)
 
     def _scan_next(

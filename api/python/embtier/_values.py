@@ -1,4 +1,7 @@
-"""Checks of single values. ctypes would wrap a number around, and cut a string at a NUL."""
+"""The checks and conversions of scalar arguments.
+
+Without them, ctypes would silently wrap an integer around, and cut a string at a NUL.
+"""
 
 import ctypes
 import math
@@ -50,6 +53,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def choice(name: str, value: object, names: Sequence[str]) -> int:
+    """Return the index of `value` in `names`, which is its value in the C enum."""
     if not isinstance(value, str) or value not in names:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, names))}")
     return names.index(value)
@@ -68,7 +72,7 @@ def text(name: str, value: object) -> bytes:
 
 
 def path(name: str, value: Path) -> bytes:
-    """Made absolute, so that a later chdir does not move it."""
+    """Encode a path, and make it absolute so that a later chdir does not change its meaning."""
     if not isinstance(value, str | bytes | os.PathLike):
         raise _wrong_type(name, "a path", value)
     encoded = _without_nul(name, os.fsencode(value))

@@ -8,11 +8,12 @@ docs/guide/keras.md is the manual.
 
 import keras
 
-# Keras 3.3, for one, casts some ids to floats, and accumulates gradients to another result.
-if [*map(int, keras.__version__.split(".")[:2])] < [
-    3,
-    8,
-] or keras.backend.backend() != "tensorflow":
+# Older releases would train wrongly. Keras 3.3, for example, casts some ids to floats, and its
+# gradient accumulation has different results.
+if (
+    tuple(map(int, keras.__version__.split(".")[:2])) < (3, 8)
+    or keras.backend.backend() != "tensorflow"
+):
     raise ImportError(
         "embtier.keras needs Keras 3.8 or later, on TensorFlow 2.16 or later, but this is Keras "
         f"{keras.__version__} on {keras.backend.backend()}; run pip install -U keras, or set "

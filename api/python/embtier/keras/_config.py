@@ -1,4 +1,4 @@
-"""A table's options in a layer's config, and the store in which a loaded model gets its tables."""
+"""Tables in Keras configs: how their options are saved, and in which store a load creates them."""
 
 from __future__ import annotations
 
@@ -19,16 +19,17 @@ from .._values import Path
 
 _SETTINGS = {kind.__name__: kind for kind in (*OPTIMIZERS.values(), *INITIALIZERS.values())}
 
+# A random id for each store, so that a saved config shows which tables shared a store.
 _store_ids: weakref.WeakKeyDictionary[Store, str] = weakref.WeakKeyDictionary()
-# During load_model: its store, and the id of the store that each table was saved from.
+# Set during load_model to its store, and a map from each table's name to its saved store id.
 _loading: ContextVar[tuple[Store, dict[str, str]] | None] = ContextVar("loading", default=None)
 
 
 def load_model(filepath: Path, store: Store, **options: Any) -> Any:
-    """keras.saving.load_model, with the tables in `store` and not in memory.
+    """Load a model as keras.saving.load_model does, with its tables in `store` and not in memory.
 
-    A table that the store lacks is created. One that it has gets the saved rows in place of its
-    own. If the load fails, the tables that it created are dropped.
+    A table that the store lacks is created. A table that it has is overwritten with the saved rows.
+    If the load fails, the tables that it created are dropped.
     """
     if not isinstance(store, Store):
         raise TypeError(f"store must be an embtier.Store, not {type(store).__name__}")
@@ -42,6 +43,7 @@ def load_model(filepath: Path, store: Store, **options: Any) -> Any:
 
 
 def describe(table: Table) -> dict[str, Any]:
+    """Return a table's options for a layer's config. Saved models hold these keys."""
     plain = "name", "dim", "dtype", "seed", "admit_after"
     config = {name: getattr(table, name) for name in plain}
     for name in "optimizer", "initializer":
@@ -51,6 +53,7 @@ def describe(table: Table) -> dict[str, Any]:
 
 
 def create(config: dict[str, Any]) -> Table:
+    """Return the table for a config from `describe`, creating it if necessary."""
     options = keras.saving.deserialize_keras_object(config)
     origin, name = options.pop("store"), options["name"]
     for key in "optimizer", "initializer":
@@ -67,12 +70,13 @@ def create(config: dict[str, Any]) -> Table:
 
 
 class _Memory:
-    """A store in memory, for the tables of a model that Keras builds from its config."""
+    """An in-memory store for the tables of a model that Keras builds from its config."""
 
     def __init__(self) -> None:
-        # The budget is touched only as it fills.
+        # A large budget costs nothing, since memory is touched only as rows fill it.
         self.store = open_store(None, dram=memory_bytes() // 2)
-        self.store._handle._warned = True  # It goes with its model, and nobody has to close it.
+        # The store is freed with its model, so it needs no warning that it was not closed.
+        self.store._handle._warned = True
 
     @classmethod
     def from_config(cls, _: object) -> _Memory:
@@ -80,7 +84,10 @@ class _Memory:
 
     @classmethod
     def shared_by(cls, origin: str) -> Store:
-        """Within one load, Keras gives the same object for the same shared_object_id."""
+        """Return one store for all tables that were saved from the store with id `origin`.
+
+        Within one load, Keras returns the same object for the same shared_object_id.
+        """
         config = {"class_name": "Memory", "config": {}, "shared_object_id": origin}
         memory: _Memory = keras.saving.deserialize_keras_object(config, {"Memory": cls})
         return memory.store

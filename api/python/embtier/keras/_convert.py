@@ -1,4 +1,4 @@
-"""Replace a model's keras.layers.Embedding layers by embtier's."""
+"""`convert`, which replaces a model's keras.layers.Embedding layers with embtier's."""
 
 from __future__ import annotations
 
@@ -31,12 +31,13 @@ def convert(
     """Move the weights of the model's keras.layers.Embedding layers into tables.
 
     The model changes in place, and is returned; compile it afterwards. Each table is named after
-    its layer, and row i gets key i. A layer that is not built yet gives an empty table. If a layer
-    cannot be converted, this raises and changes nothing.
+    its layer, and row i gets key i. A layer that is not built yet becomes an empty table. If a
+    layer cannot be converted, this raises and changes nothing.
 
-    optimizer: the tables', such as embtier.Adagrad(lr=0.05).
+    optimizer: the optimizer of the new tables, such as embtier.Adagrad(lr=0.05).
     exclude: the names of layers to leave as they are.
-    exist_ok: a table that exists keeps its rows, in place of the layer's weights. Use it to resume.
+    exist_ok: a table that exists keeps its rows, and the layer's weights are ignored. Use it to
+        resume.
     learning_rate, save_rows: as for `Embedding`.
     table_options: more arguments of `Store.create_table`.
     """
@@ -52,7 +53,8 @@ def convert(
                 layer.name, layer.output_dim, optimizer, exist_ok=exist_ok, **options
             )
             if layer.name not in existing:
-                if options["initializer"] is None:  # Only the rows can show how they start.
+                # embtier has no such initializer, so Keras computes the rows to copy.
+                if options["initializer"] is None:
                     layer.build()
                 if layer.built:
                     copy_rows(layer.embeddings, table, _to_float32)
@@ -71,16 +73,20 @@ def convert(
     for old, new in zip(layers, replacements, strict=True):
         _replace_in_place(old, new)
     for each in everything:
-        if isinstance(each, keras.Model):  # Its traced graphs would go on using the old weights.
+        # A model's traced graphs would keep using the old weights.
+        if isinstance(each, keras.Model):
             each.train_function = each.test_function = each.predict_function = None
             each.jit_compile = False
     return model
 
 
 def _replace_in_place(old: Any, new: Any) -> None:
-    """Keras cannot replace a layer in the graphs, lists and attributes that refer to it."""
-    # A graph that was traced before, as by an outer model, would go on training the old matrix and
-    # never the table. With no rows in the matrix it raises, and the memory is free.
+    """Turn the object `old` into the layer `new`.
+
+    Keras has no way to replace a layer in the graphs, lists and attributes that refer to it.
+    """
+    # A graph that is already traced, such as an outer model's, would keep training the old matrix
+    # and never the table. Emptying the matrix makes that graph raise, and frees the memory.
     for weight in old.weights:
         empty = tf.zeros((0, old.output_dim), weight.dtype)
         tf.raw_ops.AssignVariableOp(resource=weight.value.handle, value=empty)
@@ -107,6 +113,7 @@ def _find_layers(everything: list[Any], exclude: Collection[str]) -> list[Any]:
 
 
 def _find_obstacle(layer: Any, owners: Counter[int]) -> str | None:
+    """Return why a layer cannot be converted, or None if it can."""
     if type(layer) is not keras.layers.Embedding:
         return f"{type(layer).__name__} is a subclass, whose behaviour would be lost"
     if layer.embeddings_regularizer is not None:
@@ -121,7 +128,7 @@ def _find_obstacle(layer: Any, owners: Counter[int]) -> str | None:
 
 
 def _initializer(layer: Any) -> Initializer | None:
-    """The same distribution, for the ids that have no row yet."""
+    """Return embtier's initializer for the layer's distribution, or None if there is none."""
     given, kinds = layer.embeddings_initializer, keras.initializers
     if isinstance(given, kinds.RandomUniform):
         return Uniform(given.minval, given.maxval)

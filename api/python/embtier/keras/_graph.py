@@ -1,7 +1,7 @@
-"""Calls of the engine from a TensorFlow graph.
+"""The bridge from a TensorFlow graph to the engine, and the conversion of ids to keys.
 
-They are Python callbacks, so nothing is compiled against TensorFlow. A callback counts as stateful:
-a graph runs each one, in the order written.
+Calls of the engine are Python callbacks, so nothing is compiled against TensorFlow. TensorFlow
+treats a callback as stateful: a graph runs every one, in program order.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def _check_graph() -> None:
             "XLA cannot compile a call of an embtier table; use jit_compile=False, or compile only "
             "the part of the model that comes after the embedding layers"
         )
-    # Otherwise the export succeeds, and its callbacks lead nowhere in the process that loads it.
+    # Without this mark an export would succeed, but the loading process would lack the callbacks.
     tf.compat.v1.get_default_graph().mark_as_unsaveable(
         "A SavedModel cannot hold an embtier table. Save the model as a .keras file; or export the "
         "layers after the embeddings, and give them rows from 'embtier serve'."
@@ -41,13 +41,13 @@ def _check_graph() -> None:
 
 
 def run_on_copies(function: Callable[..., Array], inputs: Sequence[Tensor], dtype: Any) -> Tensor:
-    """Call a function of small arrays, which are copies."""
+    """Call a function from the graph, on NumPy copies of its inputs, and return its result."""
     _check_graph()
     return tf.numpy_function(function, inputs, dtype, name="embtier")
 
 
 def run_on_views(function: Callable[..., None], inputs: Sequence[Tensor]) -> None:
-    """Call a function of large arrays. They are views, which last only as long as the call."""
+    """Call a function from the graph, on views of its inputs that last only for the call."""
     _check_graph()
 
     def on_views(*tensors: Tensor) -> None:
@@ -57,7 +57,7 @@ def run_on_views(function: Callable[..., None], inputs: Sequence[Tensor]) -> Non
 
 
 def empty_rows(count: int, dim: int) -> Array:
-    """Aligned, so that TensorFlow takes them with no copy."""
+    """Return a float32 matrix that is aligned so that TensorFlow can adopt it with no copy."""
     size = 4 * count * dim
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -address(memory) % _ALIGNMENT
@@ -65,7 +65,7 @@ def empty_rows(count: int, dim: int) -> Array:
 
 
 def keys_of(ids: Tensor) -> Tensor:
-    """The int64 key of each id of a dense tensor."""
+    """Return the int64 key of each id of a dense tensor."""
     if ids.dtype == tf.string:
         return tf.ensure_shape(run_on_copies(hash_strings, [ids], tf.int64), ids.shape)
     if ids.dtype == tf.uint64:

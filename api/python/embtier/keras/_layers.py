@@ -1,4 +1,8 @@
-"""The layers."""
+"""The Keras layers Embedding and EmbeddingBag.
+
+Saved models hold this module's name, its class names, and the names of the attributes that Keras or
+TensorFlow tracks, such as `rows` and `anchor`. Renaming any of them breaks loading.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,8 @@ Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
 class _Layer(keras.layers.Layer):  # type: ignore[misc]
+    """The base of both layers: a table, its anchor (see _training.py), and its saved state."""
+
     def __init__(
         self,
         table: Table,
@@ -46,7 +52,8 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
             int(hash_strings(padding_idx)) if isinstance(padding_idx, str) else padding_idx
         )
         self._reading: dict[str, Any] = {"padding_key": self._padding_key, "max_norm": max_norm}
-        table.lookup([], **self._reading)  # A bad option is refused now, and not in a graph.
+        # This reports a bad option now, and not later inside a graph.
+        table.lookup([], **self._reading)
         self._trained = TrainedTable(table, learning_rate)
         self.anchor = add_anchor(self, self._trained)
         self.rows = rows_of(table, _values.flag("save_rows", save_rows))
@@ -62,23 +69,26 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
 
     @property
     def compute_dtype(self) -> str:
-        """A Sequential with no Input casts the ids to this. The output follows `dtype_policy`."""
+        """The dtype to which a Sequential with no Input casts the ids.
+
+        The output's dtype follows `dtype_policy` instead.
+        """
         return "int64"
 
-    variable_dtype = compute_dtype  # Keras takes a difference between the two for mixed precision.
+    variable_dtype = compute_dtype  # Keras assumes mixed precision if the two dtypes differ.
 
     def build(self, input_shape: object = None) -> None:
-        """Nothing depends on the shape."""
+        """Do nothing, since no weight depends on the input's shape."""
 
     def compute_output_spec(self, inputs: Tensor, weights: Tensor = None) -> Tensor:
         shape = self.compute_output_shape(inputs.shape)
-        is_ragged = getattr(inputs, "ragged", False) and len(shape) > 2  # From Keras 3.9 on.
+        is_ragged = getattr(inputs, "ragged", False) and len(shape) > 2  # Keras 3.9 added `ragged`.
         options = {"ragged": True} if is_ragged else {}
         return keras.KerasTensor(shape, self.dtype_policy.compute_dtype, **options)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def prefetch(self, ids: Any) -> None:
-        """Start bringing the rows of a coming input into memory. It may be called in tf.data."""
+        """Start reading the rows of a later input into memory. It may be called in tf.data."""
         if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
             ids = _flat_values(ids)
         run_on_views(self.table.prefetch, [keys_of(tf.convert_to_tensor(ids))])
@@ -103,7 +113,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         return cls(_config.create(options.pop("table")), **options)
 
     def save_own_variables(self, store: Any) -> None:
-        """Saves the gradients that are being accumulated, as the optimizer does its own."""
+        """Save the gradients that are being accumulated, as the optimizer saves its own."""
         for i, (keys, gradients) in enumerate(self._trained.accumulated):
             store[f"keys_{i}"], store[f"gradients_{i}"] = keys, gradients
 
@@ -114,7 +124,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         ]
 
     def _lookup(self, keys: Tensor) -> Tensor:
-        """A float32 row for each key of a vector."""
+        """Return a differentiable float32 row for each key of a vector."""
         table, reading, padding_key = self.table, dict(self._reading), self._padding_key
 
         def read(keys: Array) -> Array:
@@ -134,7 +144,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         return with_gradient(self.anchor, rows, by_key)
 
     def _output(self, rows: Tensor, shape: Tensor, static_shape: Any) -> Tensor:
-        """Give the rows of a matrix that shape + (dim,), and the layer's dtype."""
+        """Reshape a matrix of rows to shape + (dim,), and cast it to the layer's dtype."""
         rows = tf.reshape(rows, tf.concat([tf.cast(shape, tf.int64), [self.output_dim]], 0))
         rows.set_shape(static_shape.concatenate([self.output_dim]))
         return tf.cast(rows, self.dtype_policy.compute_dtype)
@@ -142,7 +152,10 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
 
 @keras.saving.register_keras_serializable("embtier")
 class Mask(keras.Operation):  # type: ignore[misc]
-    """False for the ids that have these keys. A functional model keeps it as a node."""
+    """An operation that returns False for the ids with these keys, and True for all others.
+
+    It is a class of its own because a functional model saves it as a node of its graph.
+    """
 
     def __init__(self, keys: list[int], name: str | None = None) -> None:
         super().__init__(name=name)
@@ -160,12 +173,12 @@ class Mask(keras.Operation):  # type: ignore[misc]
 
 @keras.saving.register_keras_serializable("embtier")
 class Embedding(_Layer):
-    """Gives each id's row, as keras.layers.Embedding does. Ids are integers or strings.
+    """Returns each id's row, as keras.layers.Embedding does. Ids are integers or strings.
 
     mask_zero: later layers skip the id 0. As in Keras, it still has a row.
     padding_idx: that id reads as zeros, takes no gradient, and is masked.
-    max_norm: a row of a larger L2 norm is scaled down to it. What is stored stays.
-    learning_rate: stands for that of the table's optimizer. It is a number, a
+    max_norm: a row with a larger L2 norm is scaled down to it. The stored row does not change.
+    learning_rate: overrides the rate of the table's optimizer. It is a number, a
         LearningRateSchedule, or "optimizer" for the current rate of the Keras optimizer.
     save_rows: if False, a saved model only refers to the rows, which stay in the store.
     """
@@ -205,10 +218,11 @@ class Embedding(_Layer):
 class EmbeddingBag(_Layer):
     """Pools the rows along the last axis of dense, ragged or sparse ids.
 
-    mode: "sum" is Σ w·row; "mean" divides that by Σw, and "sqrtn" by √Σw². An empty bag gives
-        zeros. The weights w are a second input, laid out as the ids are, or else 1.
+    mode: "sum" is Σ w·row; "mean" divides that by Σw, and "sqrtn" by √Σw². An empty bag yields
+        zeros. The weights w are an optional second input with the layout of the ids, and default to
+        1.
 
-    The other options are those of `Embedding`. The padding id counts in no bag.
+    The other options are those of `Embedding`. The padding id is left out of its bag.
     """
 
     def __init__(self, table: Table, mode: Combiner = "mean", **options: Any) -> None:
@@ -234,23 +248,25 @@ class EmbeddingBag(_Layer):
             )
         if weights is None:
             rows = self._pool(keys, bags, count)
-        else:  # Their gradient needs each row.
+        else:  # The weights' gradient needs each row, so TensorFlow does the pooling.
             factors = self._pooling_factors(weights, bags, count)
             rows = tf.math.unsorted_segment_sum(self._lookup(keys) * factors, bags, count)
         return self._output(rows, shape, inputs.shape[:-1])
 
     def _pooling_factors(self, weights: Tensor, bags: Tensor, count: Tensor) -> Tensor:
-        """A column of what each row counts for in its bag."""
+        """Return, as a column, the factor by which each row is multiplied in its bag's sum."""
         if self.mode != "sum":
             terms = weights if self.mode == "mean" else tf.square(weights)
             sums = tf.gather(tf.math.unsorted_segment_sum(terms, bags, count), bags)
-            safe = tf.where(sums == 0, 1.0, sums)  # Or the gradient would be NaN.
+            # A division by 0 would make the gradient NaN, even in the branch that is not taken.
+            safe = tf.where(sums == 0, 1.0, sums)
             weights = tf.where(
                 sums == 0, 0.0, weights / (safe if self.mode == "mean" else tf.sqrt(safe))
             )
         return weights[:, None]
 
     def _pool(self, keys: Tensor, bags: Tensor, count: Tensor) -> Tensor:
+        """Pool unweighted bags in the engine. `bags` has each key's bag number, and is sorted."""
         table, mode, reading = self.table, self.mode, dict(self._reading)
         offsets = tf.searchsorted(bags, tf.range(count + 1), out_type=tf.int64)
 
@@ -306,7 +322,7 @@ def _flat_values(tensor: Tensor) -> Tensor:
 
 
 def _bags(ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the number of each id's bag, and the shape that the bags form."""
+    """Return the number of each id's bag, and the shape of the array of bags."""
     if isinstance(ids, tf.RaggedTensor):
         return tf.cast(ids.value_rowids(), tf.int64), ids.nrows(tf.int64)[None]
     if ids.shape.rank is not None and ids.shape.rank < 2:
@@ -330,7 +346,7 @@ def _layout(tensor: Tensor) -> list[Tensor]:
 
 
 def _check_layout(weights: Tensor, ids: Tensor) -> list[Any]:
-    """Give the operations that assert that each id has its weight."""
+    """Return the operations that assert that the weights have the layout of the ids."""
     message = "the weights must be laid out as the ids are: both dense, ragged or sparse, and alike"
     kinds = tf.RaggedTensor, tf.SparseTensor
     if any(isinstance(weights, kind) != isinstance(ids, kind) for kind in kinds):
@@ -344,7 +360,7 @@ def _check_layout(weights: Tensor, ids: Tensor) -> list[Any]:
 
 
 def _inner(weights: Tensor, ids: Tensor) -> Tensor:
-    """The weights that go with the values of ragged ids."""
+    """Return the weights for `ids.values`, which has one ragged dimension less than `ids`."""
     if weights is None:
         return None
     with tf.control_dependencies(_check_layout(weights, ids)):

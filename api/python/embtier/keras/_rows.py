@@ -1,10 +1,13 @@
-"""A table's rows in Keras's and TensorFlow's ways of saving: all of them, or a stamp to check.
+"""The saving and loading of a table's rows, for Keras files and for tf.train.Checkpoint.
 
-What is saved is a set of arrays:
+A file holds either all the rows, or only a *stamp*: a fingerprint that shows whether a table still
+has the rows that it had. A table is saved as these arrays:
 
     header   JSON, as bytes: the format, the table's options, and each chunk's CRC-32
-    stamp    int64: the step, the row count, a digest, and the sampled keys that it is of
-    chunk_N  bytes: some keys, then their records as scan(state=True, stored=True) gives them
+    stamp    int64: the step, the row count, a digest of some sampled rows, and their keys
+    chunk_N  bytes: some keys, then their records from scan(state=True, stored=True)
+
+Saved models also hold the class name `Rows` and its attribute names, so those cannot change.
 """
 
 from __future__ import annotations
@@ -37,7 +40,7 @@ STAMP_SIZE, SAMPLE_ROWS = 64, 61
 
 
 class Rows(keras.layers.Layer):  # type: ignore[misc]
-    """The layers of a table share this, so that Keras saves and loads the table once."""
+    """A sublayer that all layers of a table share, so that Keras saves and loads the table once."""
 
     def __init__(self, table: Table, are_saved: bool) -> None:
         super().__init__(name="rows")
@@ -71,9 +74,10 @@ def _wrap_savers() -> None:
 
 
 def _keeping_old_file(save: Callable[..., None]) -> Callable[..., None]:
-    """Keras empties a file before it asks the layers for their state, and a table may then refuse.
+    """Wrap a save function of Keras so that a failure leaves the existing file intact.
 
-    So a model with tables is saved beside a file that exists, and renamed over it.
+    Keras truncates the file before it asks the layers for their state, and a table may then raise.
+    So a model with tables is saved to a temporary directory, and renamed over the old file.
     """
 
     @functools.wraps(save)
@@ -97,7 +101,10 @@ def _keeping_old_file(save: Callable[..., None]) -> Callable[..., None]:
 
 
 class _Stamp(keras.Variable):  # type: ignore[misc]
-    """Stands for the rows in get_weights, so that set_weights cannot restore only the rest."""
+    """A variable that represents the rows in get_weights.
+
+    It makes set_weights raise if the rows have changed, rather than restore only the dense weights.
+    """
 
     def __init__(self, table: Table) -> None:
         super().__init__("zeros", (STAMP_SIZE,), "int64", trainable=False, name="stamp")
@@ -122,13 +129,14 @@ class _Stamp(keras.Variable):  # type: ignore[misc]
 
 
 class _CheckpointState(tf.train.experimental.PythonState):  # type: ignore[misc]
-    """What tf.train.Checkpoint saves: the same arrays, as an .npz file."""
+    """A table's state in a tf.train.Checkpoint: its saved arrays, packed as an .npz file."""
 
     def __init__(self, table: Table, are_saved: bool) -> None:
         self.table, self.are_saved = table, are_saved
 
     def _serialize_to_tensors(self) -> Any:
-        if tf.inside_function():  # It would write the rows of its first call ever after.
+        # A traced save would always write the rows that the table had during tracing.
+        if tf.inside_function():
             raise RuntimeError(f"table '{self.table.name}' cannot be saved inside tf.function")
         return super()._serialize_to_tensors()
 
@@ -149,7 +157,7 @@ class _CheckpointState(tf.train.experimental.PythonState):  # type: ignore[misc]
 
 def _check_fits_memory(table: Table, what: str) -> None:
     size = len(table) * (8 + table.state_dtype(stored=True).itemsize)
-    if size > memory_bytes() // 4:  # It is copied on its way to the disk.
+    if size > memory_bytes() // 4:  # Saving makes several copies of the data in memory.
         raise MemoryError(
             f"table '{table.name}' takes {size:,} bytes, and {what} in memory, of which there are "
             f"{memory_bytes():,}; use save_weights, or give the layer save_rows=False"
@@ -157,7 +165,7 @@ def _check_fits_memory(table: Table, what: str) -> None:
 
 
 def _options(table: Table) -> dict[str, Any]:
-    """What must agree for the saved rows, and the absent ones, to mean the same."""
+    """Return the options that must match for saved rows, and absent keys, to read the same."""
     return {
         "dim": table.dim,
         "dtype": table.dtype,
@@ -223,7 +231,7 @@ def _load(table: Table, saved: Any) -> None:
 
 def _replace_rows(table: Table, saved: Any, checksums: list[int]) -> None:
     names = set(saved.keys())
-    for i, checksum in enumerate(checksums):  # All of them, before any row changes.
+    for i, checksum in enumerate(checksums):  # Check every chunk before any row changes.
         if f"chunk_{i}" not in names or zlib.crc32(np.array(saved[f"chunk_{i}"]).data) != checksum:
             raise CorruptError(f"the saved rows of table '{table.name}' are damaged, in chunk {i}")
     record = table.state_dtype(stored=True)
@@ -235,6 +243,7 @@ def _replace_rows(table: Table, saved: Any, checksums: list[int]) -> None:
 
 
 def _stamp(table: Table, keys: Array | None = None) -> Array:
+    """Return a table's stamp. `keys` are the keys to sample, by default the first of a scan."""
     if keys is None:
         sample = next(table.scan(SAMPLE_ROWS), [np.zeros(1, np.int64)])[0]
         keys = np.resize(sample, SAMPLE_ROWS)

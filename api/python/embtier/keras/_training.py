@@ -1,11 +1,13 @@
-"""Has every Keras optimizer step the tables whose anchors it is given.
+"""The hooks that make every Keras optimizer step the tables of the layers that it trains.
 
-A layer's one trainable weight is its *anchor*, a matrix with no rows. Its gradient is a
-tf.IndexedSlices, as that of a keras.layers.Embedding is, whose indices are the keys. So TensorFlow
-itself joins the gradients of several calls, and a gradient that is never applied changes nothing.
+A layer's one trainable weight is its *anchor*, a matrix with no rows. The anchor's gradient is a
+tf.IndexedSlices whose indices are the keys, like the gradient of a keras.layers.Embedding. So
+TensorFlow itself joins the gradients of several calls, and a gradient that is never applied changes
+nothing.
 
-Keras has no hook that sees a gradient together with its loss scale and learning rate. So this wraps
-`Optimizer.apply`, and the update that it leads to. A call with no anchor goes through untouched.
+Keras has no hook that sees a gradient together with its loss scale and learning rate. So this
+module wraps `Optimizer.apply`, and the update step that it calls. A call with no anchor passes
+through unchanged.
 """
 
 from __future__ import annotations
@@ -29,13 +31,13 @@ FOLLOW_OPTIMIZER = "optimizer"
 
 @dataclass(eq=False)
 class TrainedTable:
-    """What an anchor stands for."""
+    """The table behind an anchor, and the layer's training state for it."""
 
     table: Table
     learning_rate: Any
-    # The (keys, gradients) that wait for the last of gradient_accumulation_steps.
+    # The (keys, gradients) of earlier passes, kept until the last of gradient_accumulation_steps.
     accumulated: list[tuple[Array, Array]] = field(default_factory=list)
-    # Set while the gradient passes through a LossScaleOptimizer without them.
+    # The gradient's keys, kept here while only its values pass through a LossScaleOptimizer.
     keys: Tensor = None
 
     def rate(self, optimizer: Any) -> Tensor:
@@ -49,6 +51,7 @@ class TrainedTable:
         return tf.cast(tf.convert_to_tensor(rate, dtype_hint=tf.float64), tf.float64)
 
     def slices(self, gradient: Tensor) -> Tensor:
+        """Return the anchor's gradient as a tf.IndexedSlices, or raise if it has lost its keys."""
         if self.keys is not None:
             return tf.IndexedSlices(gradient, self.keys)
         if not isinstance(gradient, tf.IndexedSlices):
@@ -74,7 +77,10 @@ def add_anchor(layer: Any, trained: TrainedTable) -> Any:
 def with_gradient(
     anchor: Any, rows: Callable[[], Tensor], by_key: Callable[[Tensor], tuple[Tensor, Tensor]]
 ) -> Tensor:
-    """Give rows(). by_key makes (keys, their gradients) of the gradient of those rows."""
+    """Return rows(), with a gradient that flows to the anchor.
+
+    `by_key` turns the gradient of those rows into (keys, the gradient of each key).
+    """
 
     def forward(_: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         def backward(gradient: Tensor) -> Tensor:
@@ -84,7 +90,8 @@ def with_gradient(
 
         return rows(), backward
 
-    # tape.watched_variables gives this tf.Variable, which may not exist before the first call.
+    # tape.watched_variables() returns the underlying tf.Variable, so that needs the mark too. It
+    # may not exist before the first call.
     anchor.value.embtier_table = anchor.embtier_table
     return tf.custom_gradient(forward)(tf.convert_to_tensor(anchor))
 
@@ -92,9 +99,10 @@ def with_gradient(
 def attach_bag_gradients(
     values: Tensor, of_bags: Tensor, offsets: Tensor, combiner: Combiner
 ) -> None:
-    """Record that the keys' gradients are only those of their bags, spread out.
+    """Attach to the per-key gradients `values` the per-bag gradients from which they derive.
 
-    If they reach the optimizer unchanged, the engine takes the bags', and a graph never makes them.
+    If `values` reaches the optimizer unchanged, the engine gets the smaller per-bag gradients, and
+    a graph never computes `values`.
     """
     values.embtier_bags = of_bags, offsets, combiner
 
@@ -106,7 +114,7 @@ def _wrap_optimizers() -> None:
     original = keras.optimizers.Optimizer._backend_update_step
 
     def update(self: Any, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
-        """Spares the anchors the formula, which in some releases fails on an empty matrix."""
+        """Skip the anchors, since some releases' update formulas fail on an empty matrix."""
         pairs = zip(grads, trainable_variables, strict=False)
         if kept := [pair for pair in pairs if not hasattr(pair[1], "embtier_table")]:
             original(self, *map(list, zip(*kept, strict=True)), learning_rate)
@@ -128,7 +136,8 @@ def _wrap(kind: Any, wrapper: Callable[..., None]) -> None:
             for i, variable in enumerate(variables)
             if hasattr(variable, "embtier_table")
         }
-        if not anchors or len(grads) != len(variables):  # Keras refuses the second.
+        # Keras itself reports lists of different lengths.
+        if not anchors or len(grads) != len(variables):
             return original(self, grads, trainable_variables)
         return wrapper(
             self, list(grads), anchors, lambda rest: original(self, rest, trainable_variables)
@@ -143,7 +152,11 @@ def _apply_scaled(
     anchors: dict[int, TrainedTable],
     apply_dense: Callable[[list[Tensor]], None],
 ) -> None:
-    """Its check for overflow would make the slices dense, so it is shown only their values."""
+    """Run LossScaleOptimizer.apply with only the values of the anchors' gradients.
+
+    Its overflow check would make a tf.IndexedSlices dense. `TrainedTable.slices` restores the keys
+    when the inner optimizer runs.
+    """
     try:
         for i, trained in anchors.items():
             if grads[i] is not None:
@@ -161,6 +174,7 @@ def _apply(
     anchors: dict[int, TrainedTable],
     apply_dense: Callable[[list[Tensor]], None],
 ) -> None:
+    """Run Optimizer.apply on the dense gradients, and step the tables with the anchors'."""
     for i, trained in anchors.items():
         if grads[i] is not None:
             grads[i] = trained.slices(grads[i])
@@ -171,13 +185,14 @@ def _apply(
             "embtier tables cannot be clipped by norm over gradient_accumulation_steps; "
             "use clipvalue, or a larger batch"
         )
-    if optimizer.global_clipnorm:  # Keras then finds nothing left to clip in the dense gradients.
+    # Clip all gradients together here. Keras's own clipping of the dense ones then does nothing.
+    if optimizer.global_clipnorm:
         grads, _ = tf.clip_by_global_norm(grads, optimizer.global_clipnorm * loss_scale)
-    # The first variable counts the calls, where `iterations` counts the steps.
+    # variables[0] counts the calls of apply. `iterations` counts only completed accumulations.
     inputs, updates = [tf.convert_to_tensor(optimizer.variables[0])], []
     nothing = tf.zeros(0, tf.int64)
     for i, trained in anchors.items():
-        if grads[i] is None:  # The gradients of earlier passes may still be waiting.
+        if grads[i] is None:  # The table may still have accumulated gradients from earlier passes.
             inputs += [nothing, nothing, nothing, trained.rate(optimizer)]
             updates.append(_AnchorUpdate(trained, has_gradient=False))
             continue
@@ -192,30 +207,32 @@ def _apply(
         inputs += [grads[i].indices, values, offsets, trained.rate(optimizer)]
         updates.append(_AnchorUpdate(trained, combiner))
         grads[i] = tf.zeros((0, trained.table.dim))
-    apply_dense(grads)  # First, since it may refuse the call.
-    # Keras clips each occurrence of an id, but when it accumulates, their sum.
+    apply_dense(grads)  # This goes before the tables' step, since it may raise.
+    # Keras clips each occurrence of an id, but with accumulation it clips their sum.
     clip_sums = optimizer.clipvalue if passes > 1 else None
     run_on_views(_Step(updates, passes, 1 / (loss_scale * passes), clip_sums).run, inputs)
 
 
 @dataclass
 class _AnchorUpdate:
-    """One anchor's part in a call of the optimizer."""
+    """One anchor's part in a call of Optimizer.apply."""
 
     trained: TrainedTable
-    combiner: Combiner | None = None  # Where the gradients are those of bags.
+    combiner: Combiner | None = None  # Set if the gradients are per bag, and not per key.
     has_gradient: bool = True
 
 
 @dataclass
 class _Step:
+    """The callback that accumulates or applies the tables' gradients when the graph runs."""
+
     updates: list[_AnchorUpdate]
     passes: int
     gradient_scale: float
     clip_value: float | None
 
     def run(self, calls: Array, *arrays: Array) -> None:
-        """arrays holds the keys, gradients, offsets and learning rate of each share."""
+        """`arrays` holds the keys, gradients, offsets and learning rate of each update, in turn."""
         this_pass = int(calls) % self.passes
         by_store: dict[Store, list[Feature]] = {}
         for i, update in enumerate(self.updates):

@@ -3,7 +3,7 @@
     bag = embtier.torch.EmbeddingBag(table, mode="sum")   # in place of torch.nn.EmbeddingBag
     sparse = embtier.torch.Optimizer(model)               # beside the dense optimizer
 
-docs/guide/pytorch.md is the manual, and docs/guide/sharding.md that of the sharded layers.
+docs/guide/pytorch.md is the manual. docs/guide/sharding.md covers the sharded layers.
 """
 
 from ._checkpoints import Checkpoints, ShardedCheckpoints

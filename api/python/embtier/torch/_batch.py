@@ -1,8 +1,9 @@
-"""One forward pass's ids, laid out for the engine's many-feature calls.
+"""The engine calls of the PyTorch layers, and the C structs that they take.
 
-`embtier.Feature` checks each feature's arrays by itself, which for dozens of small features takes
-longer than the engine does. Here all features share one array of keys and one matrix of rows, so
-their C structs are filled a field at a time, as the columns of a NumPy array.
+`embtier.Feature` checks each feature's arrays separately, which for dozens of small features takes
+longer than the engine's own work. Here all features share one array of keys and one matrix of rows.
+Their structs are the rows of an int64 NumPy matrix, so one assignment to a column sets a field in
+all of them.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from . import _compat
 
 WORD = 8
 FEATURE_BYTES = sizeof(_c.Feature)
+# The column of each field in a matrix of embtier_feature, and then in one of embtier_call_options.
 KEYS, KEY_COUNT, OFFSETS, BAG_COUNT, ROWS_OUT, GRADIENTS, OPTIONS = (
     getattr(_c.Feature, name).offset // WORD
     for name in ("keys", "key_count", "offsets", "bag_count", "rows_out", "gradients", "options")
@@ -34,12 +36,12 @@ MEMORY, STREAM, WEIGHTS, LR, SCALE = (
 
 
 def stream_of(tensor: Tensor) -> int | None:
-    """The CUDA stream that work on the tensor goes to now. None on the CPU."""
+    """Return the current CUDA stream of the tensor's device, or None for a CPU tensor."""
     return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
 
 
 class Layout:
-    """What never changes about a layer's features: each one's table, columns and options."""
+    """The fixed facts of a layer's features: each one's table, output columns and options."""
 
     def __init__(
         self,
@@ -72,11 +74,11 @@ class Layout:
 
 
 class Batch:
-    """Ids in TorchRec's jagged form: `bags` bags of one feature, then of the next, and so on.
+    """One forward pass's ids, in TorchRec's jagged form: `bags` bags of each feature in turn.
 
     The tensors are contiguous, int64 or float32, and all on the CPU or all on the store's GPU. With
-    no `offsets`, each key is a bag. The layout's feature i is number places[i] here; with no
-    `places`, number i.
+    no `offsets`, each key is a bag. The layout's feature i is feature number feature_order[i] of
+    the input, or number i if there is no `feature_order`.
     """
 
     def __init__(
@@ -126,7 +128,7 @@ class Batch:
         self._call(_c.prefetch_many)
 
     def new_rows(self) -> Tensor:
-        """Make the matrix that a lookup will fill."""
+        """Allocate the output matrix, and point each feature at its columns."""
         rows = self.keys.new_empty((self.bags, self.layout.width), dtype=torch.float32)
         self.features[:, ROWS_OUT] = self.layout.column_bytes + rows.data_ptr()
         return rows
@@ -138,7 +140,7 @@ class Batch:
 
 
 def call_all(batches: Sequence[Batch], function: Any) -> None:
-    """One call for batches of one store."""
+    """Make one engine call for several batches of the same store."""
     for batch in batches:
         batch.use_current_stream()
     features = np.concatenate([batch.features for batch in batches])
@@ -146,14 +148,17 @@ def call_all(batches: Sequence[Batch], function: Any) -> None:
 
 
 def _has_one_key_per_bag(offsets: Tensor, key_count: int) -> bool:
-    """Whether each bag has one key. The engine is quicker with no bags than with such bags."""
+    """Return whether pooling can be skipped, which makes the engine faster."""
     return offsets.numel() == key_count + 1 and np.array_equal(
         offsets.numpy(), np.arange(key_count + 1)
     )
 
 
 def check_edges(edges: Any, offsets: Tensor, key_count: int) -> None:
-    """This keeps every feature inside the keys. The engine checks the offsets within a feature."""
+    """Check that the offsets at which features begin and end lie within the keys, in order.
+
+    The engine checks the offsets within each feature.
+    """
     if edges[0] != 0 or edges[-1] != key_count or (len(edges) > 2 and np.diff(edges).min() < 0):
         raise ValueError(
             f"offsets must start at 0, never fall, and end at the number of ids, {key_count}; "
@@ -162,7 +167,7 @@ def check_edges(edges: Any, offsets: Tensor, key_count: int) -> None:
 
 
 def _split(given: Tensor, key_count: int, bags: int, numbers: Any) -> tuple[Any, Any, Any]:
-    """Give where each feature's keys start, how many they are, and its offsets from there."""
+    """Return each feature's first key index, its key count, and its offsets rebased to 0."""
     offsets = given.numpy()
     edges = offsets[:: bags or 1]
     check_edges(edges, given, key_count)
@@ -180,7 +185,7 @@ def _split(given: Tensor, key_count: int, bags: int, numbers: Any) -> tuple[Any,
 
 
 def _split_on_gpu(offsets: Tensor, key_count: int, bags: int, numbers: Any) -> tuple[Any, Any, Any]:
-    """The same. Only the offsets between features come to the host."""
+    """Do what `_split` does for CUDA tensors, copying only the features' edges to the host."""
     if offsets.numel() == bags + 1 and len(numbers) == 1:
         return numbers, key_count, offsets[None].clone()
     edges = offsets[:: bags or 1].cpu().numpy()
@@ -192,13 +197,16 @@ def _split_on_gpu(offsets: Tensor, key_count: int, bags: int, numbers: Any) -> t
 
 
 class Gradients:
-    """A batch, and the gradient of its output: a float32 matrix that fills its storage."""
+    """A batch, and the gradient of its output: a float32 matrix that fills its whole storage."""
 
     def __init__(self, batch: Batch, rows: Tensor) -> None:
         self.batch, self.rows = batch, rows
 
     def features(self) -> Any:
-        """For one call. The rows may be a lazy copy, which moves when it becomes a real one."""
+        """Return the structs for one engine call.
+
+        They cannot be reused: `rows` may be a lazy clone, whose address changes when it is copied.
+        """
         self.batch.use_current_stream()
         features = self.batch.features.copy()
         start = _compat.storage_address(self.rows)
@@ -206,7 +214,7 @@ class Gradients:
         return features
 
     def of_weights(self) -> Tensor:
-        """The gradient of the batch's per-sample weights."""
+        """Return the gradient of the batch's per-sample weights."""
         batch = self.batch
         result = torch.zeros_like(batch.keys, dtype=torch.float32)
         for table, start, feature in zip(
@@ -218,8 +226,10 @@ class Gradients:
         return result
 
 
-FeatureGradient: TypeAlias = tuple[Gradients, int]  # One feature of them.
-Step: TypeAlias = tuple[Sequence[FeatureGradient], float, float]  # One table's parts, lr and scale.
+# A batch's gradients, and the number of one feature in that batch.
+FeatureGradient: TypeAlias = tuple[Gradients, int]
+# One table's gradients, with the learning rate and the gradient scale for its step.
+Step: TypeAlias = tuple[Sequence[FeatureGradient], float, float]
 
 
 def _call_on(parts: Sequence[FeatureGradient], function: Any, *results: object) -> None:
@@ -229,7 +239,7 @@ def _call_on(parts: Sequence[FeatureGradient], function: Any, *results: object) 
 
 
 def apply(steps: Sequence[Step]) -> None:
-    """Take one step on each of some tables of one store."""
+    """Apply the steps in one engine call. Their tables belong to one store."""
     for parts, lr, scale in steps:
         for gradients, i in parts:
             gradients.batch.real_options[i, LR] = lr
@@ -244,7 +254,10 @@ def gradient_norm(parts: Sequence[FeatureGradient]) -> float:
 
 
 def coalesce(parts: Sequence[FeatureGradient]) -> Gradients:
-    """Give the same gradient of one table as a row for each distinct key. This is the slow path."""
+    """Sum one table's gradients into a row for each distinct key.
+
+    This is the slow path, for operations that the engine cannot do on per-bag gradients.
+    """
     keys, rows = zip(*(_by_key(*part) for part in parts), strict=True)
     distinct, inverse = torch.unique(torch.cat(keys), return_inverse=True)
     gradients, i = parts[0]
@@ -255,6 +268,7 @@ def coalesce(parts: Sequence[FeatureGradient]) -> Gradients:
 
 
 def _by_key(gradients: Gradients, i: int) -> tuple[Tensor, Tensor]:
+    """Return feature i's keys, without padding, and the gradient of each occurrence."""
     batch, layout = gradients.batch, gradients.batch.layout
     span = slice(batch.starts[i], batch.starts[i] + batch.features[i, KEY_COUNT])
     keys = batch.keys[span]

@@ -1,16 +1,17 @@
-"""Checkpoints that hold a store and the dense state together.
+"""Checkpoints that save a store and the dense state atomically, and their layout on disk.
 
     directory/live/                       the store that training works on
     directory/checkpoint-000007/store/    a snapshot of it, made of hard links
-    directory/checkpoint-000007/state.pt  the rest, for torch.load
-    directory/scratch/                    whatever is half made or half deleted
+    directory/checkpoint-000007/state.pt  the dense state, for torch.load
+    directory/scratch/                    anything that is being created or deleted
 
-A checkpoint comes and goes by one rename, so a crash leaves it whole or absent.
+A checkpoint is created or deleted by one rename, so a crash leaves it complete or absent.
 
-With several ranks each has such a *home* of its own, directory/rank-R/, which other hosts need not
-see. A rank's piece is named pending-000007 until all ranks have made theirs durable. So a
-checkpoint counts as soon as any rank has renamed its piece, and not before. A piece's facts.json
-has the number of ranks, and an id that tells it from a piece of an attempt that failed.
+With several ranks, each has that layout under directory/rank-R/, which other hosts need not see.
+One rank's part of a checkpoint is its *piece*. Saving is a two-phase commit: each piece is named
+pending-000007 until all ranks have made theirs durable, so a checkpoint is complete as soon as any
+rank has renamed its piece. A piece's facts.json holds the number of ranks, and an id that
+distinguishes it from the pieces of a failed attempt.
 """
 
 from __future__ import annotations
@@ -51,9 +52,9 @@ METADATA_FILE = "facts.json"
 
 
 class Checkpoints:
-    """Saves tables and dense state as one, and keeps the last `keep` checkpoints (None: all).
+    """Saves tables and dense state atomically, and keeps the last `keep` checkpoints (None: all).
 
-    A run starts and resumes by the same lines::
+    The same lines start a run and resume it::
 
         checkpoints = Checkpoints("run")
         with checkpoints.open_store(dram="4GiB") as store:
@@ -71,23 +72,25 @@ class Checkpoints:
         self._ranks, self._rank_dir = Ranks(), self.directory
         self._partitioner: Partitioner | None = None
         self._store: Store | None = None
-        self._piece = self.directory  # Of the opened checkpoint: the one with this rank's state.
+        # The piece of the opened checkpoint from which this rank loads its dense state.
+        self._piece = self.directory
         self._is_resharded = False
         self._opened: int | None = None
         self._needs_load = False
-        self._not_loaded: set[str] = set()  # Objects of the opened checkpoint that were not loaded.
+        # The names of the opened checkpoint's objects that load() has not been given.
+        self._not_loaded: set[str] = set()
 
     @property
     def numbers(self) -> list[int]:
-        """Those of the checkpoints that exist, oldest first. The first ever is 1."""
+        """The numbers of the checkpoints that exist, oldest first. Numbering starts at 1."""
         return sorted({number for number, _ in self._list(self._rank_dirs(), "checkpoint")})
 
     def open_store(self, number: int | None = None, **options: Any) -> Store:
         """Open the store as it was at a checkpoint: by default the newest, or empty if none exists.
 
-        Whatever an earlier run did after its last `save` is discarded, as its dense weights were.
-        The options are those of `embtier.open`. With readonly=True nothing changes, so that works
-        beside a run.
+        Changes that an earlier run made after its last `save` are discarded, so that the rows match
+        the saved dense weights. The options are those of `embtier.open`. With readonly=True nothing
+        on disk changes, so that is safe while another process trains.
         """
         with ExitStack() as held:
             with self._ranks.failing_together("open_store()"):
@@ -127,10 +130,10 @@ class Checkpoints:
         return store
 
     def load(self, **objects: Any) -> dict[str, Any]:
-        """Load the opened checkpoint into objects with a load_state_dict, by the names they had.
+        """Call load_state_dict on each object, with the state that was saved under its name.
 
-        It gives the plain values that were saved beside them, or {} if there was no checkpoint.
-        It also sets PyTorch's CPU random generator to where it stood.
+        It returns the plain values that were saved with them, or {} if there was no checkpoint. It
+        also restores PyTorch's CPU random number generator.
         """
         with self._ranks.failing_together("load()"):
             return self._load(objects)
@@ -154,7 +157,8 @@ class Checkpoints:
             )
         for name, each in objects.items():
             each.load_state_dict(state["objects"][name])
-        if not self._is_resharded:  # Or all ranks would draw the same numbers.
+        # After a reshard all ranks read rank 0's state, and would draw the same random numbers.
+        if not self._is_resharded:
             torch.set_rng_state(state["random"])
         if self._needs_load:
             self._needs_load, self._not_loaded = False, set(state["objects"])
@@ -162,10 +166,10 @@ class Checkpoints:
         return dict(state["values"])
 
     def save(self, **things: Any) -> int:
-        """Make a checkpoint of the store and these things, between steps, and give its number.
+        """Save the store and the arguments as a checkpoint, and return its number.
 
-        A thing with a state_dict is saved by that. Any other is a plain value, such as a number, a
-        tensor or a list of them.
+        Call it between steps. An argument that has a state_dict method is saved through that. Any
+        other must be a plain value, such as a number, a tensor or a list of them.
         """
         ranks = self._ranks
         with ranks.failing_together("save()"):
@@ -242,11 +246,15 @@ class Checkpoints:
             )
 
     def _rank_dirs(self) -> list[Path]:
+        """Return every directory that may hold pieces. An unsharded run uses the top directory."""
         ranks = (path for path in _entries(self.directory) if path.name.startswith("rank-"))
         return [self.directory, *ranks]
 
     def _own_rank_dirs(self) -> list[Path]:
-        """Rank 0 also looks after those of an earlier run's other ranks."""
+        """Return the directories that this rank maintains.
+
+        Rank 0 also maintains those that an earlier run with other ranks left behind.
+        """
         if self._ranks.rank > 0:
             return [self._rank_dir]
         others = {f"rank-{rank}" for rank in range(1, self._ranks.size)}
@@ -263,7 +271,7 @@ class Checkpoints:
         return [(int(match[1]), path) for match, path in matches if match]
 
     def _finished(self) -> dict[int, dict[str, Any]]:
-        """The facts of each checkpoint that some rank can see."""
+        """Return the metadata of each complete checkpoint that any rank can see, by number."""
         with self._ranks.failing_together():
             seen = {
                 n: _read_metadata(path) for n, path in self._list(self._rank_dirs(), "checkpoint")
@@ -273,14 +281,17 @@ class Checkpoints:
         }
 
     def _finish_renames(self, finished: dict[int, dict[str, Any]]) -> None:
-        """Of a rank that died last time. `numbers`, and a glob in a shell, would miss its piece."""
+        """Rename the pieces of complete checkpoints that a crashed rank left as pending.
+
+        Otherwise `numbers`, and a glob in a shell, would miss them.
+        """
         for number, path in self._list(self._own_rank_dirs(), "pending"):
             if (metadata := finished.get(number)) and _read_metadata(path) == metadata:
                 path.rename(path.with_name(f"checkpoint-{number:06}"))
                 _sync(path.parent)
 
     def _pieces(self, number: int, metadata: dict[str, Any]) -> list[Path]:
-        """This rank's piece, or all of them if the number of ranks has changed."""
+        """Return this rank's piece, or every piece if the number of ranks has changed."""
         if not metadata:
             return [self.directory / f"checkpoint-{number:06}"]
         pieces = []
@@ -300,9 +311,11 @@ class Checkpoints:
         return pieces
 
     def _prepare_and_lock(self, options: dict[str, Any], held: ExitStack) -> None:
+        """Create or check the directory, and lock this rank's part of it until `held` closes."""
         self.directory.mkdir(parents=True, exist_ok=True)
         if not (self.directory / MARKER).exists():
-            # Another rank may be doing the same, and makes the marker before anything else.
+            # The marker is tested again, because another rank may have just created it and then its
+            # own files.
             if any(self.directory.iterdir()) and not (self.directory / MARKER).exists():
                 raise FileExistsError(
                     f"{self.directory} holds other files; give Checkpoints a directory of its own"
@@ -313,21 +326,23 @@ class Checkpoints:
         self._rank_dir.mkdir(exist_ok=True)
         _sync(self.directory)
         held.enter_context(_locked(self._rank_dir))
-        # Raises if an option is bad or a run has it open. A damaged one is replaced like any other.
+        # A trial open raises if an option is bad or another run has the store open, before anything
+        # is deleted. A damaged live store is no error, since it is about to be replaced.
         trial: dict[str, Any] = options | {"create": False, "max_batch": 0}
         for rank_dir in self._own_rank_dirs():
             with suppress(NotFoundError, CorruptError, ExistsError):
                 open_store(rank_dir / "live", **trial).abandon()
 
     def _rewind(self, pieces: list[Path], metadata: dict[str, Any]) -> Path:
-        """Put the live store back to a checkpoint, or to nothing."""
+        """Replace the live store with a checkpoint's store, or remove it if `pieces` is empty."""
         live, stores = self._rank_dir / "live", [piece / "store" for piece in pieces]
         with _scratch(self._rank_dir) as scratch:
             new = scratch / "new"
             if stores and self._is_resharded:
                 into = [new if r == self._ranks.rank else None for r in range(self._ranks.size)]
                 drop_meta = not metadata.get("same_meta", True)
-                # Every piece is here, so a gap in the hashes is only a rank that held no keys.
+                # All pieces are present, so a gap in the hash range only means that a rank had no
+                # keys. That is why `partial` is safe.
                 reshard(stores, into, self._partitioner, drop_meta=drop_meta, partial=True)
             elif stores:
                 restore(stores[0], new)
@@ -350,8 +365,8 @@ class Checkpoints:
 class ShardedCheckpoints(Checkpoints):
     """`Checkpoints` for sharded tables. Every rank makes the same calls, with the same directory.
 
-    A checkpoint counts only when all ranks have finished it, and opens on any number of ranks.
-    `group` and `partitioner` are those of the layers.
+    A checkpoint is complete only when all ranks have saved it, and it opens on any number of ranks.
+    `group` and `partitioner` must be the same as the layers'.
     """
 
     def __init__(
@@ -369,7 +384,7 @@ class ShardedCheckpoints(Checkpoints):
 
 @contextmanager
 def _locked(rank_dir: Path) -> Iterator[None]:
-    """Until the live store is open, its own lock keeps no other process out."""
+    """Lock a rank's directory, to keep other processes out until the live store is open."""
     descriptor = os.open(rank_dir, os.O_RDONLY)
     try:
         try:
@@ -397,7 +412,10 @@ def _scratch(rank_dir: Path) -> Iterator[Path]:
 
 
 def _entries(directory: Path) -> list[Path]:
-    """To Path.glob an unreadable directory is empty, and the run would start from nothing."""
+    """List a directory, which may be absent.
+
+    Path.glob would treat an unreadable directory as empty, and the run would restart from nothing.
+    """
     try:
         return list(directory.iterdir())
     except (FileNotFoundError, NotADirectoryError):
@@ -412,7 +430,7 @@ def _remove(rank_dir: Path, paths: list[Path]) -> None:
 
 
 def _read_metadata(piece: Path) -> dict[str, Any]:
-    """A checkpoint of one process has none."""
+    """Return a piece's facts.json, or {} if there is none, as in an unsharded checkpoint."""
     try:
         return dict(json.loads((piece / METADATA_FILE).read_bytes()))
     except FileNotFoundError:
@@ -426,7 +444,7 @@ def _read_metadata(piece: Path) -> dict[str, Any]:
 def _write(state: dict[str, Any], path: Path) -> None:
     torch.save(state, path)
     _sync(path)
-    try:  # Now, and not when the run depends on it.
+    try:  # Find out now whether the file loads, and not when a run must resume from it.
         torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except UnpicklingError as error:
         raise TypeError(

@@ -1,4 +1,4 @@
-"""Replace a model's torch.nn embedding layers by embtier's."""
+"""`convert`, which replaces a model's torch.nn embedding layers with embtier's."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ def convert(
     named_modules(), and row i gets key i. Layers that share a weight share a table, and frozen
     layers stay frozen. If a layer cannot be converted, this raises and changes nothing.
 
-    optimizer: the tables', such as embtier.Adagrad(lr=0.05).
+    optimizer: the optimizer of the new tables, such as embtier.Adagrad(lr=0.05).
     exclude: the names of layers to leave as they are.
-    exist_ok: a table that exists keeps its rows, in place of the layer's weights. Use it to resume.
+    exist_ok: a table that exists keeps its rows and ignores the layer's weights. Use it to resume.
     table_options: more arguments of `Store.create_table`.
     """
     layers = _find_layers(model, exclude)
-    tables: dict[int, Table] = {}  # By id(weight).
-    replacements: dict[int, nn.Module] = {}  # By id(layer).
+    tables: dict[int, Table] = {}  # Keyed by id(weight).
+    replacements: dict[int, nn.Module] = {}  # Keyed by id(layer).
     with dropping_new_tables_on_failure(store, layers) as existing:
         for name, layer in layers.items():
             weight = layer.weight
@@ -84,6 +84,7 @@ def _find_layers(model: nn.Module, exclude: Collection[str]) -> dict[str, Dense]
 
 
 def _find_obstacle(layer: Dense, other_parameters: dict[int, str]) -> str | None:
+    """Return why a layer cannot be converted, or None if it can."""
     if type(layer).forward not in (nn.Embedding.forward, nn.EmbeddingBag.forward):
         return f"{type(layer).__name__} has a forward of its own"
     if list(layer.state_dict(keep_vars=True)) != ["weight"]:

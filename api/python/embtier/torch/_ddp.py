@@ -1,7 +1,8 @@
-"""Living with DistributedDataParallel, which users wrap around a whole model or beside its tables.
+"""The hooks that make DistributedDataParallel (DDP) work with embtier layers.
 
-DDP must leave the anchors alone, must not block a rank whose rows another still needs, and must not
-train a table of which each rank has a copy.
+Users wrap DDP around a whole model, or only around its dense part. Either way, DDP must not reduce
+the anchors, must not block a rank whose rows another rank still needs, and must not train an
+unsharded table, of which each rank has its own copy.
 """
 
 from __future__ import annotations
@@ -22,21 +23,28 @@ from ._layer import Layer, layers_of
 from ._ranks import by_group
 from ._shard import Shard, expect_gradients
 
+# The DDP modules that have begun a forward pass since their last one that reduces gradients.
 _accumulating: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-# The ranks meet once in a backward pass, however many DDP modules it goes through.
+# The last backward pass in which each group had a rendezvous. There is only one in each pass,
+# however many DDP modules the pass goes through.
 _waited_in: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
 
 def watch_ddp() -> None:
+    """Hook every DDP module, whether it exists already or is created later."""
     register_module_module_registration_hook(_on_child)
-    if dist.is_available() and dist.is_initialized():  # This package is imported on first use.
+    # embtier.torch is imported lazily, so DDP modules may exist already.
+    if dist.is_available() and dist.is_initialized():
         for each in gc.get_objects():
             if issubclass(type(each), DistributedDataParallel):
                 _add_hooks(each)
 
 
 def _on_child(parent: Any, name: str, child: Any) -> None:
-    """DDP adopts the model before it chooses the parameters to reduce."""
+    """Exclude a model's anchors from DDP's reduction.
+
+    PyTorch calls this when DDP sets its `module`, which is before DDP selects the parameters.
+    """
     if not isinstance(parent, DistributedDataParallel) or name != "module":
         return
     if not hasattr(parent, "parameters_to_ignore"):
@@ -48,7 +56,7 @@ def _on_child(parent: Any, name: str, child: Any) -> None:
             if anchor.requires_grad and _would_diverge(parent, pending):
                 _refuse(pending)
             parent.parameters_to_ignore.add(f"{path}.anchor{number}")
-    # DDP has checked this already, but it counted the anchors. It crashes on no parameters.
+    # DDP crashes if it has no parameter to reduce. Its own check for that counted the anchors.
     reduced = (p for name, p in child.named_parameters() if name not in parent.parameters_to_ignore)
     anchors = {anchor for layer in layers_of(child) for anchor in layer._anchors()}
     if anchors and not any(p.requires_grad and p not in anchors for p in reduced):
@@ -78,13 +86,14 @@ def _refuse(pending: PendingGradient) -> NoReturn:
 
 
 def _wait(ddp: Any, sync_point: str) -> None:
-    """Serve the ranks that have lookups left, before DDP blocks in a collective of its own."""
+    """Serve other ranks' remaining lookups, before DDP blocks in a collective of its own."""
     ranks = by_group.get(ddp.process_group)
     if ranks and ranks.shards and not _compat.is_in_join(ddp):
         ranks.rendezvous(f"the {sync_point} pass of DistributedDataParallel")
 
 
 def _has_tables_beside(ddp: DistributedDataParallel) -> bool:
+    """Return whether the process group has sharded tables outside this DDP module."""
     ranks = by_group.get(ddp.process_group)
     inside = {pending for layer in layers_of(ddp) for pending in layer._pending_gradients}
     return ranks is not None and not inside.issuperset(ranks.shards.values())
@@ -92,7 +101,8 @@ def _has_tables_beside(ddp: DistributedDataParallel) -> bool:
 
 @uncompiled
 def _before_forward(ddp: DistributedDataParallel, arguments: object) -> None:
-    # Under no_sync the ranks may differ in their passes. DDP talks at the start of the first.
+    # Under no_sync the ranks may run different numbers of passes. DDP communicates at the start of
+    # the first pass, and whenever it synchronizes buffers.
     is_first = torch.is_grad_enabled() and ddp not in _accumulating
     if is_first or ddp.will_sync_module_buffers():  # type: ignore[no-untyped-call]
         _wait(ddp, "start of a forward")
@@ -108,7 +118,8 @@ def _after_forward(ddp: DistributedDataParallel, arguments: object, output: obje
         _accumulating.discard(ddp)
     if not all_pending_gradients():
         return
-    must_wait = will_reduce and _has_tables_beside(ddp)  # Other ranks may yet look them up.
+    # Other ranks may still look up the tables outside this module before their backward pass.
+    must_wait = will_reduce and _has_tables_beside(ddp)
 
     def finish(backward_pass: int) -> None:
         for pending in all_pending_gradients():

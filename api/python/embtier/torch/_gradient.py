@@ -1,9 +1,10 @@
 """A table's gradient between backward() and step().
 
 PyTorch's tools reach gradients through ``parameter.grad``. A table has no dense weight, so a module
-holds an *anchor* for it: a parameter of one element, whose value means nothing. While the table has
-a gradient, the anchor's ``grad`` is a `StandIn`, which passes on what is done to it. So zero_grad,
-clipping and GradScaler work unchanged, and nothing is computed unless they ask.
+holds an *anchor* for it: a parameter of one element, whose value means nothing. The real gradient
+is kept in a `PendingGradient`. While there is one, the anchor's ``grad`` is a `GradProxy`, which
+forwards operations to it. So zero_grad, clipping and GradScaler work unchanged, and no norm is
+computed unless they ask for one.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from . import _compat
 from ._batch import FeatureGradient, coalesce, gradient_norm
 from ._compat import uncompiled
 
-# How many backward passes may go by without a step before the loop is told.
+# The numbers of backward passes without a step after which a warning is raised.
 PASSES_WITHOUT_OPTIMIZER = 3
 PASSES_WITHOUT_STEP = 100
 
@@ -39,15 +40,16 @@ _ONLY_IN_PLACE = (
 
 
 class PendingGradient:
-    """What the next step will apply to one table, from all the modules that use it."""
+    """The gradient that the next step will apply to one table, from all modules that use it."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.rank_and_size = (0, 1)  # Which shard the table is, and of how many.
+        self.rank_and_size = (0, 1)  # The table's shard, and the number of shards.
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.passes = 0  # Backward passes since the last step.
         self._last_pass = -1
-        # One anchor alone shows the gradient, so that a global norm counts it once.
+        # Only one of the table's anchors gets the proxy, so that a global norm counts the table
+        # once.
         self._anchor: torch.Tensor | None = None
         self._proxy: GradProxy | None = None
         self._reset()
@@ -55,11 +57,14 @@ class PendingGradient:
     def _reset(self) -> None:
         self.parts: list[FeatureGradient] = []
         self.scale = 1.0
-        self._norm: float | None = None  # Before scaling.
+        # The cached L2 norm of `parts`, before `scale`.
+        self._norm: float | None = None
         self._zeroed = False
         self._unscaled = False
-        self.overflowed = False  # GradScaler will skip the step that would have used it up.
-        self._dense_stepped = False
+        # Set if GradScaler found an overflow. It then skips the step, so the next pass must clear
+        # this gradient.
+        self.overflowed = False
+        self._dense_stepped = False  # Set once another optimizer has stepped the anchor.
         self._hidden = False
 
     def clear(self) -> None:
@@ -68,7 +73,7 @@ class PendingGradient:
         self._reset()
 
     def _was_cleared(self) -> bool:
-        """Whether a zero_grad has reached the anchor since the last backward pass."""
+        """Return whether a zero_grad has reached the anchor since the last backward pass."""
         assert self._anchor is not None
         gradient = self._anchor.grad
         if gradient is self._proxy:
@@ -81,14 +86,15 @@ class PendingGradient:
         return True
 
     def is_due(self) -> bool:
-        """Whether a step has something to apply.
+        """Return whether a step has something to apply.
 
         In ``dense.step(); dense.zero_grad(); sparse.step()``, a dense optimizer that was given all
-        the model's parameters clears the anchor too. The gradient outlives that.
+        the model's parameters clears the anchor too. The gradient survives that.
         """
         return bool(self.parts) and (not self._was_cleared() or self._dense_stepped)
 
     def add(self, part: FeatureGradient, anchor: torch.Tensor, backward_pass: int) -> None:
+        """Add one feature's gradient from a backward pass, and put the proxy on the anchor."""
         if self.parts and (self._was_cleared() or self.overflowed):
             self.clear()
         if not self.parts:
@@ -122,13 +128,13 @@ class PendingGradient:
             )
 
     def _summed(self) -> torch.Tensor:
-        """Make the gradient one scaled row for each distinct key, and give those rows."""
+        """Coalesce the gradient into one scaled row for each distinct key, and return the rows."""
         summed = coalesce(self.parts)
         summed.rows.mul_(self.scale)
         self.parts, self.scale, self._norm = [(summed, 0)], 1.0, None
         return summed.rows
 
-    # What follows is done through the stand-in.
+    # The operations that GradProxy forwards.
 
     def norm(self, order: float = 2) -> float:
         if not self.parts or self._zeroed:
@@ -141,7 +147,7 @@ class PendingGradient:
         return self._norm * abs(self.scale)
 
     def change(self, name: str, *arguments: Any, **options: Any) -> None:
-        """Do the in-place operation of that name."""
+        """Apply the in-place tensor operation of that name, such as "mul_", to the gradient."""
         if not self.parts:
             return
         if name == "zero_":
@@ -149,7 +155,7 @@ class PendingGradient:
         elif name in ("mul_", "div_") and not options:
             factor = float(arguments[0])
             self.scale *= factor if name == "mul_" else 1 / factor if factor else math.inf
-            if not 0 < self.scale < math.inf:  # The engine takes no other scale.
+            if not 0 < self.scale < math.inf:  # The engine accepts only a positive, finite scale.
                 self._summed()
         elif name in CLAMPS:
             getattr(self._summed(), name)(*arguments, **options)
@@ -160,35 +166,39 @@ class PendingGradient:
             )
 
     def unscale(self, factor: float) -> None:
-        # GradScaler unscales once for each optimizer that holds the anchor, and checks with 1.
+        # GradScaler unscales once for each optimizer that holds the anchor, but only the first may
+        # count. It passes a factor of 1 when it only checks for overflow.
         if factor != 1 and not self._unscaled:
             self._unscaled = True
             self.change("mul_", factor)
 
-    # What follows is done around the step of any other optimizer.
+    # The hooks that run before and after the step of any other optimizer.
 
     def hide_from(self, parameter_ids: set[int], has_closure: bool) -> None:
+        """Take the proxy off the anchor, if the optimizer with these parameters would step it."""
         if id(self._anchor) in parameter_ids and not self._was_cleared():
             assert self._anchor is not None
             self._dense_stepped = True
-            if not has_closure:  # Which might add to the gradient.
+            # A closure might add to the gradient, which needs the proxy in place.
+            if not has_closure:
                 self._hidden, self._anchor.grad = True, None
 
     def show(self) -> None:
+        """Put back the proxy that `hide_from` took off."""
         if self._hidden:
             assert self._anchor is not None
             self._hidden, self._anchor.grad = False, self._proxy
 
 
 class GradProxy(torch.Tensor):
-    """An anchor's grad. It reads as the norm of the table's gradient, and passes changes on."""
+    """An anchor's grad. It reads as the norm of the table's gradient, and forwards changes."""
 
     _pending: weakref.ref[PendingGradient]
     __torch_function__ = _compat.NO_TORCH_FUNCTION
 
     def __new__(cls, pending: PendingGradient, like: torch.Tensor) -> GradProxy:  # noqa: PYI034
         self: GradProxy = _compat.tensor_without_data(cls, like)
-        # The garbage collector cannot follow a cycle through a tensor's grad.
+        # The reference is weak, since the garbage collector cannot follow a cycle through a grad.
         self._pending = weakref.ref(pending)
         return self
 
@@ -218,7 +228,8 @@ class GradProxy(torch.Tensor):
     ) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         first, *rest = args
-        if any(isinstance(each, GradProxy) for each in kwargs.values()):  # As out=.
+        # The proxy was passed as out=.
+        if any(isinstance(each, GradProxy) for each in kwargs.values()):
             raise NotImplementedError(_ONLY_IN_PLACE)
         if name == _compat.UNSCALE_OP:
             return _unscale(func, first, *rest)
@@ -251,6 +262,7 @@ def _unscale(
     found_inf: torch.Tensor,
     factor: torch.Tensor,
 ) -> None:
+    """Run GradScaler's unscale operator on a list of dense gradients and proxies."""
     if dense := [each for each in gradients if not isinstance(each, GradProxy)]:
         func(dense, found_inf, factor)
     for each in gradients:
@@ -261,13 +273,14 @@ def _unscale(
             pending.unscale(float(factor))
 
 
-# By id(table), or by its own id if it is a shard's.
+# Every live pending gradient. The key is id(table), or for a Shard the id of the Shard itself.
 _pending_gradients: weakref.WeakValueDictionary[int, PendingGradient] = (
     weakref.WeakValueDictionary()
 )
 
 
 def pending_gradient_of(table: Table) -> PendingGradient:
+    """Return the one PendingGradient that all unsharded layers of a table share."""
     _watch_other_optimizers()
     return _pending_gradients.setdefault(id(table), PendingGradient(table))
 
@@ -282,7 +295,7 @@ def all_pending_gradients() -> list[PendingGradient]:
 
 @functools.cache
 def _watch_other_optimizers() -> None:
-    """Keep stand-ins from dense optimizers, which would pay for a norm just to move an anchor."""
+    """Hide the proxies from dense optimizers, which would compute a norm only to move an anchor."""
 
     def before(optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if getattr(optimizer, "_steps_tables", False):

@@ -1,4 +1,4 @@
-"""What the modules share: their place in autograd, in compiled graphs and in a state dict."""
+"""`Layer`, the base of all modules: its autograd function, compiled operators and state dict."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 
 
 class Layer(torch.nn.Module):
-    """Looks up features, each in its table, and gives their rows side by side."""
+    """Looks up each feature in its table, and returns the features' rows side by side."""
 
     def __init__(
         self,
@@ -33,7 +33,8 @@ class Layer(torch.nn.Module):
     ) -> None:
         super().__init__()
         _check(tables, modes, max_norm)
-        # A lookup and its gradient differ in one case: see Embedding._read_padding_row.
+        # Lookups use _lookup_layout and gradients use _layout. Only Embedding._read_padding_row
+        # makes them differ.
         self._lookup_layout = self._layout = Layout(tables, modes, padding_idx, max_norm)
         self._width = self._layout.width
         self._gpu_device = self._layout.store.gpu_device
@@ -42,8 +43,9 @@ class Layer(torch.nn.Module):
         self._table_numbers = [distinct.index(table) for table in tables]
         for number in range(len(distinct)):
             self.register_parameter(f"anchor{number}", torch.nn.Parameter(torch.zeros(1)))
-        # Random, so that a graph exported from another process cannot find the wrong layer. In a
-        # tensor, so that one compiled graph serves every layer of this shape.
+        # A compiled graph finds its layer by this id. It is random, so that a graph exported from
+        # another process cannot find the wrong layer. It is a tensor and not a constant, so that
+        # one compiled graph serves every layer of this shape.
         layer_id = secrets.randbits(63)
         self._layer_id = torch.tensor(layer_id, device="cpu")
         _layers[layer_id] = self
@@ -57,7 +59,7 @@ class Layer(torch.nn.Module):
         return self._layout.max_norm
 
     def prefetch(self, input: Any) -> None:
-        """Start bringing the rows of a coming input into memory, and return at once."""
+        """Start reading the rows of a later input into memory, and return at once."""
         keys = as_ids("input", input, self._device()).reshape(-1)
         self._prefetch(keys, None, keys.numel(), None)
 
@@ -67,7 +69,10 @@ class Layer(torch.nn.Module):
         _batch(self._layout, keys, offsets, None, bags, feature_order).prefetch()
 
     def _device(self) -> torch.device:
-        """Where ids and rows meet the engine: on the store's GPU if this layer is there."""
+        """Return the device of the tensors that the engine gets.
+
+        It is the store's GPU if this layer is on that GPU, and otherwise the CPU.
+        """
         device = _compat.parameter(self, "anchor0").device
         return device if device.type == "cuda" and device.index == self._gpu_device else _CPU
 
@@ -82,7 +87,7 @@ class Layer(torch.nn.Module):
         bags: int,
         feature_order: list[int] | None = None,
     ) -> Tensor:
-        """The arguments are those of `Batch`, but need not be contiguous."""
+        """Return a batch's rows. The arguments are those of `Batch`, but need not be contiguous."""
         anchors = self._anchors()
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             rows = _lookup_op(
@@ -95,7 +100,10 @@ class Layer(torch.nn.Module):
         return rows.to(anchors[0])  # type: ignore[no-any-return]
 
     def _reached(self, wanted: Sequence[bool]) -> Sequence[bool]:
-        """autograd.grad() and backward(inputs=...) may pass by a table that wants a gradient."""
+        """Narrow `wanted` to the tables whose gradient the running backward pass asks for.
+
+        autograd.grad() and backward(inputs=...) may leave out a table that requires a gradient.
+        """
         if _compat.backward_reaches_all_leaves():
             return wanted
         return [want and _is_asked_for(a) for want, a in zip(wanted, self._anchors(), strict=True)]
@@ -134,7 +142,8 @@ class Layer(torch.nn.Module):
                 pending.table, pending.rank_and_size, state_dict[key]
             ):
                 error_msgs.append(f"{key}: {mismatch}")
-        if prefix + "weight" in state_dict:  # Even with strict=False, which would drop them.
+        # This is an error even with strict=False, which would silently drop the weights.
+        if prefix + "weight" in state_dict:
             error_msgs.append(
                 f"{prefix}weight: an embtier layer cannot load dense weights; load them into the "
                 "torch.nn model, and then call embtier.torch.convert"
@@ -154,7 +163,7 @@ def layers_of(model: torch.nn.Module) -> list[Layer]:
 
 
 def dense_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
-    """The model's parameters, without those that stand for tables."""
+    """Return the model's parameters, without the anchors that represent its tables."""
     anchors = {anchor for layer in layers_of(model) for anchor in layer._anchors()}
     return [parameter for parameter in model.parameters() if parameter not in anchors]
 
@@ -188,6 +197,7 @@ def _check(tables: Sequence[Table], modes: Sequence[str], max_norm: float | None
 
 
 def _is_asked_for(anchor: Tensor) -> bool:
+    """Return whether the running backward pass computes the anchor's gradient."""
     node = _compat.gradient_accumulator(anchor)
     try:
         return _compat.will_execute(node)
@@ -207,7 +217,11 @@ def _batch(
     feature_order: Sequence[int] | None,
     copy: bool = False,
 ) -> Batch:
-    """With `copy`, the caller may then write over its tensors. A batch always copies offsets."""
+    """Return a Batch of these tensors.
+
+    With `copy` it owns its keys and weights, so the caller may overwrite them before the step. A
+    Batch always copies the offsets.
+    """
     own = _copy if copy else Tensor.contiguous
     return Batch(
         layout,
@@ -224,18 +238,19 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _lazy_copy(rows: Tensor) -> Tensor:
-    """A copy that is made only if someone writes to the rows: it would take a third of a step."""
+    """Return a copy-on-write clone if possible, since a real copy would take a third of a step."""
     storage = rows.untyped_storage()
-    # NumPy or another process could write to such memory unseen.
+    # NumPy or another process could write to memory that is not private, without triggering the
+    # copy.
     is_private = rows.is_cpu and storage.resizable() and not storage.is_shared()
     if is_private and rows.is_contiguous() and storage.nbytes() == rows.nbytes > 0:
-        with suppress(RuntimeError):  # As from an allocator that cannot share.
+        with suppress(RuntimeError):  # Some allocators do not support copy-on-write.
             return _compat.lazy_clone(rows.resolve_neg())
     return _copy(rows)
 
 
 class _Lookup(torch.autograd.Function):
-    """The eager path. The custom ops below would serve too, at several times the cost per call."""
+    """The eager-mode lookup. The custom ops below would work too, but cost several times more."""
 
     @staticmethod
     def forward(ctx: Any, layer: Layer, ids: Any, weights: Tensor | None, *_: Tensor) -> Tensor:
@@ -257,9 +272,10 @@ class _Lookup(torch.autograd.Function):
         return None, None, gradients.of_weights() if of_weights else None, *[None] * len(wanted)
 
 
-# In a compiled graph a lookup is a pure read, since only a step writes, and no graph holds one.
-# Recording a gradient is not pure, and a compiler would drop or merge such calls. So that op
-# returns the anchors' gradient, which is always needed, and each call has its own serial number.
+# The custom ops that compiled and traced graphs use. A lookup is declared pure, because only a step
+# writes rows, and no graph contains a step. Recording a gradient is a side effect, and a compiler
+# would drop or merge such calls. So that op returns the anchors' gradient, which is always used,
+# and each call has its own serial number.
 
 _layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
 

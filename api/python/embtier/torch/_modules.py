@@ -1,4 +1,4 @@
-"""The modules, each of which turns its input into the jagged form that a layer looks up."""
+"""The unsharded public modules. Each converts its input to the jagged form that `Layer` takes."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from .. import Table
 from ._batch import Layout
 from ._layer import Layer, as_ids
 
-# Ids; the offsets of their bags, with the last, or None if each id is a bag; their weights; and the
-# number of bags.
+# A feature as (ids, offsets, weights, number of bags). The offsets include the end of the last bag,
+# and are None if each id is a bag.
 Bags: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, int]
 
 
@@ -33,10 +33,10 @@ class _OneTable(Layer):
 
 
 class Embedding(_OneTable):
-    """torch.nn.Embedding over a table. Every int64 is an id.
+    """torch.nn.Embedding over a table. Any int64 is a valid id.
 
     padding_idx: that id reads as zeros, and takes no gradient.
-    max_norm: a row of a larger L2 norm is returned scaled down to it. What is stored stays.
+    max_norm: a row with a larger L2 norm is scaled down to it. The stored row does not change.
     sparse: ignored, since a table's gradient is always sparse.
     """
 
@@ -51,7 +51,7 @@ class Embedding(_OneTable):
         super().__init__([table], ["sum"], padding_idx, max_norm)
 
     def _read_padding_row(self) -> None:
-        """Give the padding id its stored row, as torch.nn does: a model may have filled it."""
+        """Make the padding id read as its stored row, as in torch.nn, where a model may fill it."""
         self._lookup_layout = Layout([self.table], ["sum"], None, self.max_norm)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -60,11 +60,12 @@ class Embedding(_OneTable):
 
 
 class EmbeddingBag(_OneTable):
-    """torch.nn.EmbeddingBag over a table. Every int64 is an id.
+    """torch.nn.EmbeddingBag over a table. Any int64 is a valid id.
 
     mode: "sum", "mean" or "sqrtn". With weights w, "mean" divides by Σw, and "sqrtn" by √Σw².
-    padding_idx: that id counts in no bag, and takes no gradient.
-    max_norm: a row of a larger L2 norm is scaled down to it before pooling. What is stored stays.
+    padding_idx: that id is left out of its bag, and takes no gradient.
+    max_norm: a row with a larger L2 norm is scaled down to it before pooling. The stored row does
+        not change.
     sparse: ignored, since a table's gradient is always sparse.
     """
 
@@ -101,8 +102,10 @@ class EmbeddingBag(_OneTable):
 class EmbeddingBagCollection(Layer):
     """Pools many features in one call of the engine, and so with one wait for the SSD.
 
-    tables: each feature's name and table. They belong to one store, and features may share one.
-    mode: for all features, or a dict with each one's. It and the rest are as in `EmbeddingBag`.
+    tables: each feature's name and table. All belong to one store, and features may share a table.
+    mode: one mode for all features, or a dict with a mode for each.
+
+    The modes and the other options are as in `EmbeddingBag`.
     """
 
     def __init__(
@@ -135,7 +138,7 @@ class EmbeddingBagCollection(Layer):
         return f"{len(self._features)} features in {len(self._pending_gradients)} tables"
 
     def forward(self, features: Any) -> PooledRows:
-        """Take a KeyedJaggedTensor, or a dict by feature. Other features in it are ignored.
+        """Pool a KeyedJaggedTensor, or a dict by feature name. Extra features are ignored.
 
         A dict's entry is what EmbeddingBag takes: 2-D ids, or a tuple (ids, offsets) or (ids,
         offsets, weights). 1-D ids with no offsets are one id for each example.
@@ -143,13 +146,14 @@ class EmbeddingBagCollection(Layer):
         return PooledRows(self._features, self._dims, self._lookup(*self._jagged(features)))
 
     def prefetch(self, input: Any) -> None:
-        """Start bringing the rows of a coming input into memory, and return at once."""
+        """Start reading the rows of a later input into memory, and return at once."""
         keys, offsets, _, bags, feature_order = self._jagged(input)
         self._prefetch(keys, offsets, bags, feature_order)
 
     def _jagged(
         self, features: Any
     ) -> tuple[Tensor, Tensor | None, Tensor | None, int, list[int] | None]:
+        """Return the input as the arguments of `Layer._lookup`."""
         if isinstance(features, Mapping):
             self._check_names(list(features))
             return *self._join(features), None
@@ -174,6 +178,7 @@ class EmbeddingBagCollection(Layer):
             raise KeyError(f"the input lacks the features {lost}; it has {names}")
 
     def _join(self, features: Mapping[str, Any]) -> Bags:
+        """Concatenate the features of a dict into one array of ids, of offsets and of weights."""
         parts = [self._feature(name, features[name]) for name in self._features]
         bags = parts[0][3]
         for name, part in zip(self._features, parts):  # noqa: B905
@@ -187,8 +192,9 @@ class EmbeddingBagCollection(Layer):
         single = _uniform_offsets(bags, 1, keys.device)
         offsets = torch.stack([single if part[1] is None else part[1] for part in parts])
         counts = torch.tensor([part[0].numel() for part in parts], device=keys.device)
-        # Joining would hide offsets that miss their feature's ends. A compiled graph cannot branch
-        # on that, so there they become -1, which the lookup refuses.
+        # Concatenation would hide offsets that do not span exactly their feature's ids. A compiled
+        # graph cannot branch on that check, so there such offsets become -1, which the lookup
+        # refuses.
         is_whole = (offsets[:, 0] == 0) & (offsets[:, -1] == counts)
         if not torch.compiler.is_compiling() and not is_whole.all():
             i = int(is_whole.int().argmin())
@@ -225,7 +231,7 @@ class PooledRows:
         self._by_feature: dict[str, Tensor] | None = None
 
     def values(self) -> Tensor:
-        """A row for each example, with the features side by side in the order of `keys`."""
+        """Return a row for each example, with the features side by side in the order of `keys`."""
         return self._rows
 
     def keys(self) -> list[str]:
@@ -235,7 +241,7 @@ class PooledRows:
         return list(self._dims)
 
     def to_dict(self) -> dict[str, Tensor]:
-        """Each feature's columns, as views."""
+        """Return each feature's columns, as views."""
         if self._by_feature is None:  # One split has a cheaper backward pass than many slices.
             columns = self._rows.split_with_sizes(self._dims, 1)
             self._by_feature = dict(zip(self._features, columns))  # noqa: B905
@@ -255,7 +261,7 @@ def _uniform_offsets(bags: int, length: int, device: torch.device) -> Tensor:
 def _bags(
     name: str, ids: Any, offsets: Any, weights: Any, has_last_offset: bool, device: torch.device
 ) -> Bags:
-    """Read the arguments of torch.nn.EmbeddingBag.forward."""
+    """Check the arguments of torch.nn.EmbeddingBag.forward, and return them in jagged form."""
     keys = as_ids(name, ids, device)
     if weights is not None:
         if not isinstance(weights, Tensor) or not weights.is_floating_point():

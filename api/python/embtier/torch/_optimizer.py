@@ -1,4 +1,4 @@
-"""The optimizer that steps a model's tables."""
+"""`Optimizer`, which applies the pending gradients of a model's tables."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from ._shard import Shard, sharded_step
 class Optimizer(torch.optim.Optimizer):
     """Applies the gradients of all the tables in a model.
 
-    The formula and its state belong to each table. This holds only the learning rates: there is a
-    parameter group for each table, with its name under "table". `lr` replaces their own rates.
+    Each table owns its update rule and optimizer state. This class holds only the learning rates:
+    it has a parameter group for each table, with the table's name under "table". `lr` overrides the
+    tables' own rates.
     """
 
     _steps_tables = True
@@ -33,7 +34,8 @@ class Optimizer(torch.optim.Optimizer):
             )
         if lr is not None and not 0 <= lr < float("inf"):
             raise ValueError(f"lr is {lr}, but must be finite and at least 0")
-        anchors: dict[PendingGradient, dict[torch.Tensor, None]] = {}  # Tied layers share one.
+        # The inner dict is an ordered set, because tied layers share an anchor.
+        anchors: dict[PendingGradient, dict[torch.Tensor, None]] = {}
         for layer in layers_of(model):
             for pending, anchor in zip(layer._pending_gradients, layer._anchors(), strict=True):
                 anchors.setdefault(pending, {})[anchor] = None
@@ -88,10 +90,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Make one apply on each table that has a gradient, and use that gradient up.
+        """Make one apply on each table that has a gradient, and clear that gradient.
 
-        A store's tables change together. If a gradient is not finite, none of them changes, and
-        this raises. With sharded tables every rank must call it, and that holds for all ranks.
+        A store's tables change atomically: if a gradient is not finite, none of them changes, and
+        this raises. With sharded tables every rank must call it, and a gradient that is not finite
+        stops the step on all ranks.
         """
         loss = None
         if closure is not None:

@@ -1,4 +1,4 @@
-"""A DataLoader wrapper that overlaps the next batch's reads with this batch's work."""
+"""`Prefetcher`, which overlaps the next batch's reads with the work on the current batch."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ Item = TypeVar("Item")
 class Prefetcher(Generic[Item]):
     """Yields the loader's batches, and starts reading the rows of each one a batch ahead.
 
-    `ids` tells which layer will get which input::
+    `ids` maps a batch to the input that each layer will get::
 
         for batch in Prefetcher(loader, lambda batch: {model.users: batch["user"]}):
 
-    The loader runs one batch ahead. So it must not write a batch over the previous one's tensors,
-    and if it draws random numbers it needs a generator of its own for a run to resume exactly.
+    The loader runs one batch ahead, so it must not reuse the previous batch's tensors. If it draws
+    random numbers, it needs its own generator for a run to resume exactly.
     """
 
     def __init__(self, loader: Iterable[Item], ids: Callable[[Item], Mapping[Any, Any]]) -> None:
@@ -32,7 +32,8 @@ class Prefetcher(Generic[Item]):
         return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Item]:
-        # An iterator goes on where the last loop left it, so the batch that was ahead is next.
+        # A loader that is an iterator resumes where the last loop stopped, so the batch that was
+        # read ahead must be kept for the next loop.
         waiting = self._waiting if isinstance(self.loader, Iterator) else []
         for batch in self.loader:
             inputs = self._ids(batch)

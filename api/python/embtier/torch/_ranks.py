@@ -1,8 +1,9 @@
-"""The ranks of a process group, and how they stay in step.
+"""The communication between the ranks of a process group, and the protocol that prevents hangs.
 
-A collective hangs if one rank stays away, as a rank would that skips a layer or fails a check. So
-every exchange begins with a *meeting*, in which each rank says what it has come for. A rank that
-has come for something else serves the others first, and one that has failed makes them all raise.
+A collective hangs if one rank never calls it, as happens when a rank skips a layer or fails a
+check. So every exchange begins with a *rendezvous*, in which each rank states its purpose: a
+`Request`, a named synchronization point, or a failure. If the purposes differ, the ranks first
+serve one of the requests together, and then try again. A failure makes every rank raise.
 """
 
 from __future__ import annotations
@@ -28,11 +29,12 @@ if TYPE_CHECKING:
     from ._shard import Shard
 
 Group: TypeAlias = "dist.ProcessGroup | None"
-TableId: TypeAlias = tuple[int, str]  # The same on every rank: its store's number, and its name.
+# A table's id is its store's number and its name, which are the same on every rank.
+TableId: TypeAlias = tuple[int, str]
 Value = TypeVar("Value")
 
-# The words that a meeting carries to each rank beside its purpose. They save the next exchange one
-# round, and are few because all meetings must be of one size.
+# The int64 words that a rendezvous can carry to each rank beside its purpose. They save the next
+# exchange a round trip. The limit is low because every rendezvous must send the same size.
 PAYLOAD_WORDS = 31
 
 _COMMON_ERRORS = (ValueError, TypeError, KeyError, FileExistsError, OSError, MemoryError)
@@ -40,13 +42,15 @@ _COMMON_ERRORS = (ValueError, TypeError, KeyError, FileExistsError, OSError, Mem
 
 @dataclass(frozen=True)
 class Request:
-    """Work on some tables that a rank can ask of all, wherever they wait."""
+    """Collective work on some tables, which one rank can ask of all ranks at any rendezvous."""
 
     tables: tuple[TableId, ...]
-    needs_all_passes: ClassVar[bool] = True  # So a rank that is still in one is served first.
+    # Whether the work needs every rank to have finished its forward and backward passes. Requests
+    # that do not are served first.
+    needs_all_passes: ClassVar[bool] = True
 
     def serve(self, ranks: Ranks) -> object:
-        """Take part, with nothing of this rank's own to ask."""
+        """Take part in the work, with no ids of this rank's own to look up."""
         raise NotImplementedError
 
 
@@ -57,16 +61,16 @@ class _Failure:
 
 
 class Ranks:
-    """With no group, this process alone."""
+    """A process group and its sharded tables. With no group, it is this process alone."""
 
     def __init__(self, group: Group = None) -> None:
-        # Weak, so that destroy_process_group ends the group.
+        # The reference is weak, so that destroy_process_group can free the group.
         self._group = None if group is None else weakref.ref(group)
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self._uses_nccl = group is not None and "nccl" in dist.get_backend(group)
         self._rendezvous_count = 0
-        # Held until their stores close: the ranks must agree on them, and the garbage collector
-        # runs at a different time on each.
+        # Shards are held strongly until their stores close. All ranks must agree on the set, and
+        # the garbage collector runs at a different time on each.
         self._shards: dict[TableId, Shard] = {}
         self._store_numbers: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
         self._store_count = 0
@@ -79,7 +83,7 @@ class Ranks:
 
     @property
     def device(self) -> torch.device:
-        """Where tensors must be to travel."""
+        """The device on which the backend's collectives need their tensors."""
         if self._uses_nccl:
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
@@ -90,19 +94,21 @@ class Ranks:
         return self._shards
 
     def number_of(self, store: Store) -> int:
+        """Return a store's number. Ranks agree on it if they use their stores in the same order."""
         if store not in self._store_numbers:
             self._store_numbers[store] = self._store_count
             self._store_count += 1
         return self._store_numbers[store]
 
     def all_to_all(self, rows: Array) -> Array:
-        """Send row r to rank r, and give the rows that came, in order of rank."""
+        """Send row r to rank r, and return the received rows in order of rank."""
         sent = torch.from_numpy(np.ascontiguousarray(rows)).to(self.device)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self.group)
         return received.cpu().numpy()
 
     def gather(self, values: Any) -> Array:
+        """Return a matrix with each rank's `values` as a row."""
         return self.all_to_all(np.tile(values, (self.size, 1)))
 
     def gather_objects(self, value: Value) -> list[Value]:
@@ -112,9 +118,10 @@ class Ranks:
         return values
 
     def exchange_rows(self, parts: Sequence[Tensor], sent: Array, received: Array) -> list[Tensor]:
-        """One all-to-all for many tables. Each part's rows are in order of rank, both ways.
+        """Exchange the rows of many tables in one all-to-all, and return each table's new rows.
 
-        sent[r, t] rows of parts[t] go to rank r, and received[r, t] come from it.
+        sent[r, t] rows of parts[t] go to rank r, and received[r, t] rows come from rank r. Both the
+        sent and the returned rows are in order of rank.
         """
         device, widths = self.device, [math.prod(part.shape[1:]) for part in parts]
         sent, received = sent * widths, received * widths
@@ -138,10 +145,11 @@ class Ranks:
     def rendezvous(
         self, purpose: Request | str | _Failure, payload: Callable[[], Array] | None = None
     ) -> Array | None:
-        """Return when all ranks are about to run this service, or have reached this named place.
+        """Return when all ranks are about to serve this request, or have reached this named point.
 
-        It gives transpose(notes()) if those could travel along, or else None on every rank. They
-        are made afresh after each service to others.
+        It returns all_to_all(payload()) if the payload could travel with the rendezvous, and
+        otherwise None on every rank. `payload` is called again after each request that this rank
+        serves for others, since serving may change it.
         """
         self._rendezvous_count += 1
         while self.size > 1:
@@ -161,7 +169,7 @@ class Ranks:
 
     @contextmanager
     def reporting_failure(self) -> Iterator[None]:
-        """If the block fails before it meets the other ranks, they raise at their next meeting."""
+        """If the block fails before a rendezvous, make the other ranks raise at their next one."""
         count_before = self._rendezvous_count
         try:
             yield
@@ -172,7 +180,7 @@ class Ranks:
 
     @contextmanager
     def failing_together(self, sync_point: str = "the end of some shared work") -> Iterator[None]:
-        """A block that every rank runs. If it fails on one, it raises on all."""
+        """Run a block on every rank. If it fails on one rank, it raises on all."""
         with self.reporting_failure():
             yield
         self.rendezvous(sync_point)
@@ -180,11 +188,12 @@ class Ranks:
 
 @functools.lru_cache
 def _digest(purpose: Request | str | _Failure) -> int:
+    """Hash a purpose, so that ranks can compare purposes in one fixed-size message."""
     return int(hash_strings(repr(purpose)))
 
 
 def _choose(purposes: Sequence[object], known: Sequence[set[TableId]]) -> Request:
-    """What ranks that came for different things do first. All get the same answer."""
+    """Return the request to serve first when purposes differ. Every rank gets the same answer."""
     for rank, purpose in enumerate(purposes):
         if isinstance(purpose, _Failure):
             raise purpose.kind(f"rank {rank} failed: {purpose.message}")
@@ -206,7 +215,7 @@ def _choose(purposes: Sequence[object], known: Sequence[set[TableId]]) -> Reques
 
 
 def _error_type(error: Exception) -> type[Exception]:
-    """So that the same `except` catches it on every rank."""
+    """Return the type that the other ranks raise, so that the same `except` works on all."""
     if isinstance(error, Error):
         return type(error)
     return next((kind for kind in _COMMON_ERRORS if isinstance(error, kind)), RuntimeError)
@@ -233,7 +242,7 @@ def ranks_of(group: Group) -> Ranks:
 def barrier(group: Group = None) -> None:
     """Wait for all ranks, and serve their lookups meanwhile.
 
-    Call it after work that the ranks do unequally, such as an evaluation, and before any
+    Call it after work whose amount differs between ranks, such as an evaluation, and before any
     collective of your own.
     """
     ranks_of(group).rendezvous("embtier.torch.barrier()")

@@ -1,7 +1,8 @@
-"""What a state dict holds in place of a table's rows: enough to tell whether a table has them.
+"""The *reference* that a state dict holds in place of a table's rows.
 
-It is a uint8 tensor, so that whatever can save or move a state dict can carry it: a line of JSON,
-then the keys of the sampled rows.
+It names a commit, and has enough of a fingerprint to check that a table holds the same rows. It is
+a uint8 tensor, so anything that can save or move a state dict can carry it. Its bytes are MAGIC, a
+line of JSON, and the keys of the sampled rows. Saved models hold this format.
 """
 
 from __future__ import annotations
@@ -24,7 +25,10 @@ SAMPLE_FLOATS = 1 << 22
 def save(
     table: Table, rank_and_size: tuple[int, int], state_dict: MutableMapping[str, Any], key: str
 ) -> None:
-    """`place` tells which shard the table is, and of how many."""
+    """Commit the table's store if necessary, and put a reference to it in state_dict[key].
+
+    `rank_and_size` is the table's shard, and the number of shards.
+    """
     store = table.store
     if store.path is None:
         raise RuntimeError(
@@ -46,14 +50,14 @@ def save(
 
 
 def find_mismatch(table: Table, rank_and_size: tuple[int, int], reference: object) -> str | None:
-    """Say why the table is not the one that the reference was taken from, if it is not."""
+    """Return how the table differs from the one that the reference describes, or None."""
     if (parsed := _parse(reference)) is None:
         return "this is not a reference to the rows of an embtier table"
     metadata, keys = parsed
     now = _describe(table, table.lookup(keys))
-    if metadata["place"] != list(
-        rank_and_size
-    ):  # Another shard has other rows. A whole table has them all.
+    # Under another sharding the row count differs. The sampled rows can still be checked if this
+    # table is unsharded, since it then has them all.
+    if metadata["place"] != list(rank_and_size):
         del metadata["table"]["rows"]
         if rank_and_size[1] > 1:
             del metadata["table"]["digest"]
@@ -73,7 +77,7 @@ def find_mismatch(table: Table, rank_and_size: tuple[int, int], reference: objec
 
 
 def _has_commit(state_dict: Mapping[str, Any], path: str, commit: int) -> bool:
-    """Whether an earlier layer has just committed this store for the same state dict."""
+    """Return whether an earlier layer has just committed this store for the same state dict."""
     for key in reversed(list(state_dict)):
         if key.rpartition(".")[2].startswith("rows") and (parsed := _parse(state_dict[key])):
             return (parsed[0]["store"], parsed[0]["commit"]) == (path, commit)
@@ -95,7 +99,7 @@ def _describe(table: Table, sampled_rows: Any) -> dict[str, Any]:
     return {
         "dim": table.dim,
         "dtype": table.dtype,
-        # These two decide what the absent keys read as.
+        # The initializer and the seed decide what absent keys read as.
         "initializer": repr(table.initializer),
         "seed": table.seed,
         "step": table.step,

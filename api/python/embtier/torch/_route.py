@@ -1,4 +1,4 @@
-"""A batch's ids as the distinct keys that travel, and the way between their rows and its bags."""
+"""`Route`, which deduplicates a batch's ids, groups them by owning rank, and pools their rows."""
 
 from __future__ import annotations
 
@@ -14,10 +14,14 @@ from .._arrays import Array
 
 
 class Route:
-    """Some ids as distinct `keys` in order of owner, `counts` for each. Id i is keys[places[i]]."""
+    """The distinct keys of some ids, sorted by the rank that owns them.
+
+    Rank r owns counts[r] of the `keys`, and id i is keys[key_index[i]].
+    """
 
     def __init__(self, ids: Tensor, owners_of: Callable[[Array], Array], ranks: int) -> None:
-        # NumPy sorts several times faster than PyTorch does on the CPU, and 16 bits by radix.
+        # On the CPU, NumPy sorts several times faster than PyTorch, and it radix-sorts 16-bit
+        # values.
         distinct, inverse = np.unique(ids.cpu().numpy(), return_inverse=True)
         owners = owners_of(distinct)
         order = np.argsort(owners.astype(np.uint16), kind="stable")
@@ -28,7 +32,7 @@ class Route:
         self.counts = np.bincount(owners, minlength=ranks)
 
     def sum_by_bag(self, rows: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-        """From a row for each key. With no offsets, each id is a bag."""
+        """Pool a row for each key into a row for each bag. With no offsets, each id is a bag."""
         if rows.is_cpu and not (weights is not None and weights.requires_grad):
             return _SumByBag.apply(rows, self, offsets, weights)  # type: ignore[no-any-return]
         return _sum(rows, self.key_index, offsets, weights)
@@ -36,11 +40,13 @@ class Route:
     def sum_by_key(
         self, rows: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
-        """From a row for each bag. It pools too: each key is a bag of the rows that name it."""
+        """Turn a gradient for each bag into one for each key: the transpose of `sum_by_bag`.
+
+        This is pooling too, in which each key is a bag of the rows that include it.
+        """
         key_index = self.key_index.cpu().numpy()
-        order = (
-            np.sort(key_index << 32 | np.arange(len(key_index))) & 0xFFFFFFFF
-        )  # A stable argsort.
+        # Sorting (key index, position) pairs as single integers is a stable argsort.
+        order = np.sort(key_index << 32 | np.arange(len(key_index))) & 0xFFFFFFFF
         ends = np.bincount(key_index + 1, minlength=1).cumsum()
         bags = order
         if offsets is not None:
@@ -60,7 +66,7 @@ def _sum(rows: Tensor, picks: Tensor, offsets: Tensor | None, weights: Tensor | 
 
 
 class _SumByBag(torch.autograd.Function):
-    """On the CPU, PyTorch's own backward pass takes many times as long as its forward pass."""
+    """Pooling with a faster backward pass: on the CPU, PyTorch's takes many times its forward."""
 
     @staticmethod
     def forward(

@@ -1,8 +1,8 @@
-"""One rank's share of a table: the lookups that it serves, and its gradient.
+"""One rank's shard of a table: the lookups that it serves, and the exchange of its gradients.
 
-A backward pass sends nothing. Its gradients wait on the rank that computed them until a step, a
-norm or a clamp needs them at their owners, so accumulated passes travel once, and a rank whose loss
-ignores a layer is missed in no collective.
+A backward pass sends nothing. Gradients stay on the rank that computed them until a step, a norm or
+a clamp needs them on the ranks that own their keys. So accumulated passes are sent once, and no
+collective waits for a rank whose loss does not use a layer.
 """
 
 from __future__ import annotations
@@ -28,12 +28,17 @@ from ._route import Route
 SAMPLE_KEYS = 256
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-# What a rank tells of a table's gradient, in the bits below the number of keys that it will send.
+# A rank summarizes a table's gradient for each other rank in one word: the number of keys that it
+# will send there, shifted left by FLAG_BITS, and these flags.
 HAS_UNSENT, HAS_GRADIENT, MISSED_CHANGES, MAY_OVERFLOW, FLAG_BITS = 1, 2, 4, 8, 4
 
 
 class Shard(PendingGradient):
-    """`parts` has the gradient that has reached this rank, and `_unsent` what it owes to all."""
+    """This rank's shard of a table, and its pending gradient.
+
+    `parts` holds the gradients that have been delivered to this rank. `_unsent` holds those that
+    this rank computed, and has yet to send to the owners of their keys.
+    """
 
     def __init__(
         self, table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor: Tensor
@@ -45,7 +50,8 @@ class Shard(PendingGradient):
             (ranks.rank, ranks.size),
         )
         self.id: TableId = ranks.number_of(table.store), table.name
-        self.default_anchor = anchor  # Shows a gradient to which this rank has added nothing.
+        # This anchor gets the proxy if the gradient came only from other ranks.
+        self.default_anchor = anchor
         self.is_checked = False
         self._layouts: dict[float | None, Layout] = {}
         self.empty_route = self.route(torch.empty(0, dtype=torch.int64, device=ranks.device))
@@ -55,12 +61,13 @@ class Shard(PendingGradient):
     def _reset(self) -> None:
         super()._reset()
         self._unsent: list[tuple[Route, Tensor]] = []
-        self._has_gradient = False  # Some rank's backward pass reached the table.
+        # Whether any rank's backward pass is known to have reached the table.
+        self._has_gradient = False
         self._is_delivered = False
-        self._norms: dict[float, float] = {}  # Over all ranks, by order.
-        # What was done to the gradient since it arrived, and whether this rank had none till then.
+        self._norms: dict[float, float] = {}  # The cached norms over all ranks, by their order.
+        # The in-place operations on the gradient since its delivery, for _replay_changes.
         self._changes: list[tuple[str, Any, Any]] = []
-        self._ran_no_backward = False
+        self._ran_no_backward = False  # Set if this rank had no gradient until a delivery.
 
     def owners(self, keys: Array) -> Array:
         return shard_keys(keys, self.ranks.size, self.partitioner)
@@ -80,14 +87,15 @@ class Shard(PendingGradient):
         return Gradients(batch, rows.to(batch.keys.device)), 0
 
     def record(self, route: Route, rows: Tensor, anchor: Tensor, backward_pass: int) -> None:
+        """Keep a backward pass's gradient, a row for each of the route's keys, to send later."""
         self.add(self._empty_part, anchor, backward_pass)
         self._unsent.append((route, rows))
         self._has_gradient, self._is_delivered, self._norms = True, False, {}
 
     def expect_gradient(self) -> None:
-        """Show a gradient after any backward pass, since another rank's may have made one.
+        """Put a proxy on the anchor after any backward pass, as another rank may have a gradient.
 
-        Clipping and GradScaler then come to the same result on every rank.
+        Clipping and GradScaler then reach the same result on every rank.
         """
         if not self.is_due() or self.overflowed:
             self.clear()
@@ -99,7 +107,7 @@ class Shard(PendingGradient):
         return super()._summed()
 
     def _summarize(self) -> Array:
-        """Make the unsent gradient one row for each distinct key, and tell each rank of it."""
+        """Coalesce the unsent gradient by key, and return its summary word for each rank."""
         if not self.is_due():
             self.clear()
         if self.scale != 1 and self._unsent:
@@ -108,7 +116,7 @@ class Shard(PendingGradient):
             route = self.route(torch.cat([route.keys for route, _ in self._unsent]))
             self._unsent = [(route, route.sum_by_key(torch.cat([r for _, r in self._unsent])))]
         route, rows = self._outgoing()
-        # Rows whose squares are finite are too small for the owner's sum to overflow.
+        # If the sum of squares is finite, the values are too small for the owner's sum to overflow.
         squares = float(rows.ravel().dot(rows.ravel()))
         is_small = squares <= FLOAT32_MAX and self._local_norm() <= FLOAT32_MAX / 2
         flags = HAS_UNSENT * bool(self._unsent) | HAS_GRADIENT * self._has_gradient
@@ -119,6 +127,7 @@ class Shard(PendingGradient):
         return self._unsent[0] if self._unsent else (self.empty_route, self._no_rows)
 
     def _receive(self, keys: Tensor, rows: Tensor) -> None:
+        """Add delivered gradients, divided by the number of ranks as in DistributedDataParallel."""
         if not self.parts:
             self.add(self._empty_part, self.default_anchor, self._last_pass)
             self._ran_no_backward = True
@@ -128,6 +137,7 @@ class Shard(PendingGradient):
         self._norm, self._norms, self._changes = None, {}, []
 
     def _missed_changes(self) -> bool:
+        """Return whether this rank had no gradient to clip or scale while other ranks did so."""
         return self._ran_no_backward and not self._changes
 
     def _local_norm(self, order: float = 2) -> float:
@@ -168,6 +178,7 @@ def shard_of(table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor
 
 
 def expect_gradients(ranks: Ranks) -> None:
+    """Call `expect_gradient` on every shard that is being trained."""
     for shard in ranks.shards.values():
         if shard.optimizers and shard.default_anchor.requires_grad:
             shard.expect_gradient()
@@ -180,6 +191,8 @@ def _shards(ranks: Ranks, request: Request) -> list[Shard]:
 
 @dataclass(frozen=True)
 class Lookup(Request):
+    """A request to look up or prefetch keys on the ranks that own them."""
+
     max_norm: float | None
     only_prefetch: bool
     needs_all_passes = False
@@ -188,7 +201,7 @@ class Lookup(Request):
         self._exchange(ranks, [shard.empty_route for shard in _shards(ranks, self)], None)
 
     def ask(self, ranks: Ranks, routes: Sequence[Route]) -> list[Tensor]:
-        """Give the rows of each route's keys."""
+        """Return the rows of each route's keys."""
         return self._exchange(ranks, routes, ranks.rendezvous(self, lambda: _counts(routes)))
 
     def _exchange(
@@ -225,7 +238,10 @@ def _check_partitioner(shard: Shard, keys: Tensor) -> None:
 
 
 def _check(ranks: Ranks, shards: Sequence[Shard]) -> None:
-    """Refuse stores that are not these ranks' shards. Their rows would read as never trained."""
+    """Raise if the ranks' stores are not the shards that these ranks should own.
+
+    A row on the wrong rank would silently read as its initial value.
+    """
     own = []
     with ranks.failing_together():
         for shard in shards:
@@ -274,7 +290,7 @@ def _summaries(shards: Sequence[Shard]) -> Array:
 
 
 def _deliver(ranks: Ranks, shards: Sequence[Shard], payloads: Array | None = None) -> int:
-    """Bring the unsent gradients to their owners, averaged. Gives the flags of all the notes."""
+    """Send the unsent gradients to their owners, and return the OR of all ranks' flags."""
     payloads = ranks.all_to_all(_summaries(shards)) if payloads is None else payloads
     flags = np.bitwise_or.reduce(payloads)
     if moving := np.flatnonzero(flags & HAS_UNSENT).tolist():
@@ -287,7 +303,9 @@ def _deliver(ranks: Ranks, shards: Sequence[Shard], payloads: Array | None = Non
     for shard, has_gradient in zip(shards, (flags & HAS_GRADIENT).tolist(), strict=True):
         if (
             has_gradient and not shard.parts
-        ):  # This rank cleared what it had: the steps must stay equal.
+            # This rank has cleared its gradient, but must still step so that all shards' steps stay
+            # equal.
+        ):
             shard.expect_gradient()
         shard._has_gradient, shard._is_delivered = bool(has_gradient), True
     return int(np.bitwise_or.reduce(flags))
@@ -295,13 +313,15 @@ def _deliver(ranks: Ranks, shards: Sequence[Shard], payloads: Array | None = Non
 
 @dataclass(frozen=True)
 class _Delivery(Request):
+    """A request to send all unsent gradients to their owners."""
+
     def serve(self, ranks: Ranks) -> None:
         _deliver(ranks, _shards(ranks, self))
 
 
 @dataclass(frozen=True)
 class _Norms(Request):
-    """Of all tables at once, since whoever asks for one will ask for the rest."""
+    """A request for gradient norms. It covers all tables, since clipping will ask for each."""
 
     order: float
 
@@ -317,10 +337,10 @@ class _Norms(Request):
 
 @contextmanager
 def sharded_step(ranks: Ranks, shards: Sequence[Shard]) -> Iterator[None]:
-    """Around the applies of a step. They are entered only if every rank's gradients are finite."""
+    """Deliver the gradients, and run the block of applies only if they are finite on all ranks."""
     with ranks.reporting_failure():
         for shard in shards:
-            shard.is_due()  # Which raises if an anchor's grad was replaced.
+            shard.is_due()  # This raises if an anchor's grad was replaced.
     sync_point = f"the step of the tables {[shard.table.name for shard in shards]}"
     flags = _deliver(ranks, shards, ranks.rendezvous(sync_point, lambda: _summaries(shards)))
     if flags & MISSED_CHANGES:
@@ -345,7 +365,10 @@ def _check_finite(ranks: Ranks, shards: Sequence[Shard]) -> None:
 
 
 def _replay_changes(ranks: Ranks, shards: Sequence[Shard]) -> None:
-    """A rank that ran no backward pass had nothing to clip. Do to its share as the others did."""
+    """Repeat the other ranks' clipping and scaling on a rank that ran no backward pass.
+
+    That rank had no gradient to change at the time, but has since received some.
+    """
     of_all_ranks = ranks.gather_objects([shard._changes for shard in shards])
     for t, shard in enumerate(shards):
         changes = max((each[t] for each in of_all_ranks), key=len)

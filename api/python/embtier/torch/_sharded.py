@@ -1,4 +1,4 @@
-"""The sharded modules. Each fetches its distinct ids' rows from their owners, and pools them."""
+"""The sharded public modules. Each fetches rows from the ranks that own them, and pools locally."""
 
 from __future__ import annotations
 
@@ -19,11 +19,13 @@ from ._ranks import Group, ranks_of
 from ._route import Route
 from ._shard import Lookup, expect_gradients, shard_of
 
-# Its ids without the padding; the offsets of its bags, or None if each id is one; and its weights.
+# A feature as (ids without padding, offsets, weights). The offsets are None if each id is a bag.
 Feature = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 class Sharded(Layer):
+    """A mixin that replaces a module's local lookup with an exchange between ranks."""
+
     def __init__(
         self,
         *arguments: Any,
@@ -40,7 +42,8 @@ class Sharded(Layer):
             for pending, anchor in zip(self._pending_gradients, self._anchors(), strict=True)
         ]
         self._pending_gradients = list(self._shards)
-        self._features_of: list[list[int]] = [[] for _ in self._shards]  # Of each table.
+        # The numbers of the features that use each table.
+        self._features_of: list[list[int]] = [[] for _ in self._shards]
         for feature, number in enumerate(self._table_numbers):
             self._features_of[number].append(feature)
 
@@ -50,7 +53,7 @@ class Sharded(Layer):
             return super().forward(*arguments, **options)
 
     def prefetch(self, input: Any) -> None:
-        """Have the owners start bringing the rows of a coming input into memory."""
+        """Have the owning ranks start reading the rows of a later input into memory."""
         with self._ranks.reporting_failure():
             super().prefetch(input)
 
@@ -75,7 +78,8 @@ class Sharded(Layer):
         joined = self._by_table(features)
         routes = self._routes(joined)
         fetched = _Fetch.apply(self, routes, *self._anchors())
-        # A table's features pool in one call, or each would make a gradient for all its keys.
+        # All features of a table pool in one call. Otherwise each would produce a gradient with a
+        # row for every key of the table's batch.
         parts: dict[int, Tensor] = {}
         for route, rows, (_, *bagging), own in zip(
             routes, fetched, joined, self._features_of, strict=True
@@ -97,6 +101,7 @@ class Sharded(Layer):
         bags: int,
         feature_order: list[int] | None,
     ) -> list[Feature]:
+        """Split a jagged batch into the layout's features, and remove the padding ids."""
         if offsets is not None:
             check_edges(offsets.cpu().numpy(), offsets, len(keys))
         if self.padding_idx is not None:
@@ -125,6 +130,8 @@ class Sharded(Layer):
 
 
 class _Fetch(torch.autograd.Function):
+    """Fetches a row for each distinct key. Its backward pass only records the gradients locally."""
+
     @staticmethod
     def forward(ctx: Any, layer: Sharded, routes: list[Route], *_: Tensor) -> tuple[Tensor, ...]:
         ctx.layer, ctx.routes = layer, routes
@@ -154,6 +161,7 @@ def _join(features: Sequence[Feature]) -> Feature:
 
 
 def _divide(sums: Tensor, mode: str, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+    """Turn each bag's sum into its mean or sqrtn, as `mode` requires."""
     if mode == "sum" or offsets is None:
         return sums
     totals = offsets.diff().double()
@@ -168,22 +176,22 @@ def _divide(sums: Tensor, mode: str, offsets: Tensor | None, weights: Tensor | N
 
 
 class ShardedEmbedding(Sharded, Embedding):
-    """`Embedding` over a table that the ranks share out. See `ShardedEmbeddingBag`."""
+    """`Embedding` over a table that is sharded across ranks. See `ShardedEmbeddingBag`."""
 
 
 class ShardedEmbeddingBag(Sharded, EmbeddingBag):
-    """`EmbeddingBag` over a table that the ranks share out. `table` is this rank's shard.
+    """`EmbeddingBag` over a table that is sharded across ranks. `table` is this rank's shard.
 
     Gradients are averaged over the ranks, as in DistributedDataParallel. It takes two more options:
 
     group: the process group. By default all ranks.
-    partitioner: gives each key's rank, as in `lambda keys, ranks: keys % ranks`. It gets a NumPy
-        array. By default the frozen hash of `embtier.shard_keys`.
+    partitioner: returns each key's rank, as in `lambda keys, ranks: keys % ranks`. It gets a NumPy
+        array. The default is the hash of `embtier.shard_keys`.
     """
 
 
 class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
     """`EmbeddingBagCollection` over sharded tables, with one exchange for all its features.
 
-    The rest is as in `ShardedEmbeddingBag`.
+    `group` and `partitioner` are as in `ShardedEmbeddingBag`.
     """
