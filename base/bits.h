@@ -38,13 +38,13 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit)
     return divide_up(value, unit) * unit;
 }
 
-/* Rounded down; 0 for 0. */
+/* Returns the logarithm rounded down, or 0 for 0. */
 static inline uint32_t log2_of(uint64_t value)
 {
     return 63 - (uint32_t)__builtin_clzll(value | 1);
 }
 
-/* For qsort and bsearch, on items that begin with a uint64_t. */
+/* A comparison for qsort and bsearch, of items that begin with a uint64_t. */
 static inline int compare_u64(const void *left, const void *right)
 {
     uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
@@ -71,7 +71,7 @@ static inline void bit_clear(uint64_t *bitmap, size_t bit)
     bitmap[bit / 64] &= ~(UINT64_C(1) << (bit % 64));
 }
 
-/* The first set bit at or after from, or 64 * words if there is none. */
+/* Returns the first set bit at or after from, or 64 * words if there is none. */
 static inline size_t bit_next(const uint64_t *bitmap, size_t words, size_t from)
 {
     for (size_t word = from / 64; word < words; word++) {
@@ -90,8 +90,8 @@ static inline uint64_t bit_count(const uint64_t *bitmap, size_t words)
     return count;
 }
 
-/* A bijection, so an index that holds hashes need not hold keys. Checksums use it too, which makes
- * it part of the stored format. */
+/* A 64-bit hash that unmix inverts, so an index that holds hashes need not hold keys. Checksums use
+ * it too, which makes it part of the stored format. */
 static inline uint64_t mix(uint64_t x)
 {
     x *= UINT64_C(0x9E3779B97F4A7C15);

@@ -1,4 +1,4 @@
-/* What all stored files share: the checksum, the version stamp and LZ4 packing. */
+/* The checksum, the file header and LZ4 compression, over ISA-L and liblz4. */
 #include "base/codec.h"
 
 #include <isa-l/crc.h>

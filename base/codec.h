@@ -1,4 +1,4 @@
-/* What all stored files share: the checksum, the version stamp and LZ4 packing. */
+/* The encodings that all stored files share: the checksum, the file header and LZ4 compression. */
 #ifndef BASE_CODEC_H
 #define BASE_CODEC_H
 
@@ -18,13 +18,14 @@ struct stamp {
 
 struct stamp stamp_make(const char magic[8]);
 
-/* Accepts every format up to FORMAT_VERSION. Call it once the checksum holds, so that damage is not
- * taken for a newer format. */
+/* Accepts every format up to FORMAT_VERSION. Call it after the checksum has passed, so that damage
+ * is not mistaken for a newer format. */
 embtier_status stamp_check(const struct stamp *stamp, const char *path);
 
-/* Write raw to out, which has room for raw_bytes, as an LZ4 block if that is shorter, else as it
- * is. Gives the length. */
+/* Writes raw to out as an LZ4 block if that is shorter, and otherwise uncompressed. out has room
+ * for raw_bytes. Returns the length written. */
 uint32_t pack(const void *raw, uint32_t raw_bytes, void *out);
+/* Reverses pack. Returns false if the input does not decode to exactly raw_bytes. */
 bool unpack(const void *packed, uint32_t packed_bytes, void *raw_out, uint32_t raw_bytes);
 
 #define fail_damaged(path, cause) fail(EMBTIER_CORRUPT, "'%s' is damaged: %s", path, cause)

@@ -9,7 +9,7 @@
 
 #include "base/local.h"
 
-/* Some thread had no room for its message. */
+/* Set once some thread could not get the memory to store its message. */
 static _Atomic bool message_lost;
 
 const char *embtier_last_error(void)

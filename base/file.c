@@ -1,4 +1,4 @@
-/* Paths, whole reads and writes, syncs and locks, on top of the file seam. */
+/* Paths, complete reads and writes, syncs and file locks, on top of base/fs.h. */
 #include "base/file.h"
 
 #include <errno.h>
@@ -48,7 +48,7 @@ int64_t file_read(int fd, void *data, size_t bytes, uint64_t offset)
     size_t done = 0;
     while (done < bytes) {
         int64_t result = fs->read(fd, (uint8_t *)data + done, bytes - done, offset + done);
-        /* Direct I/O cannot go on from the unaligned end of a file that was cut. */
+        /* Direct I/O cannot continue from the unaligned end of a truncated file. */
         if (result == 0 || (result == -EINVAL && done > 0)) break;
         if (result < 0) return result;
         done += (size_t)result;
@@ -134,13 +134,14 @@ embtier_status directory_make_parents(const char *path)
         struct path parent = path_format("%.*s", (int)(end - path), path);
         int result = fs->mkdir(parent.text);
         if (result < 0 && result != -EEXIST) return fail_io(result, "create", parent.text);
-        /* One that exists may be from an attempt that died before this sync. */
+        /* Sync even if the directory existed: an earlier attempt may have died before its sync. */
         embtier_status status = directory_sync(path_parent(parent.text).text);
         if (status != EMBTIER_OK) return status;
     }
     return EMBTIER_OK;
 }
 
+/* Guards held_locks. It is held across a fork, so that the child sees a consistent list. */
 static pthread_mutex_t locks_guard = PTHREAD_MUTEX_INITIALIZER;
 static struct file_lock *held_locks;
 static uint32_t generation;
@@ -205,7 +206,8 @@ void file_lock_release(struct file_lock *lock)
     struct file_lock **link = &held_locks;
     while (*link != lock) link = &(*link)->next;
     *link = lock->next;
-    /* A child between its fork and its handler, or one made by vfork, still has a copy. */
+    /* Unlock explicitly, since a child that has not yet run in_child, or one made by vfork, still
+     * has a copy of the descriptor. */
     lock->fs->lock(lock->fd, LOCK_UN);
     lock->fs->close(lock->fd);
     lock->held = false;

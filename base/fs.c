@@ -1,4 +1,4 @@
-/* The file seam over the real kernel. */
+/* The file system interface, implemented by the kernel's calls. */
 #include "base/fs.h"
 
 #include <dirent.h>
@@ -131,7 +131,7 @@ static int64_t posix_free_bytes(const char *path)
 {
     struct statvfs status;
     if (statvfs(path, &status) < 0) return -errno;
-    /* A file system that keeps no count, as some under FUSE, gives zeros. */
+    /* A file system that keeps no count, such as some under FUSE, reports zeros. */
     return status.f_blocks ? (int64_t)(status.f_bavail * status.f_frsize) : -ENOSYS;
 }
 

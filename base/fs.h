@@ -1,5 +1,5 @@
-/* The file seam: every file operation of the library passes through one table of calls, so that a
- * test can put a simulated disk in its place. Each call returns -errno on failure. */
+/* The file system interface. Every file operation of the library passes through one table of calls,
+ * so that a test can substitute a simulated disk. Each call returns -errno on failure. */
 #ifndef BASE_FS_H
 #define BASE_FS_H
 
@@ -8,28 +8,28 @@
 #include <stdint.h>
 
 struct fs_ops {
-    /* Whether descriptors are the kernel's, which io_uring needs. If not, the calls serve one
-     * thread. */
+    /* Whether descriptors are the kernel's, which io_uring needs. If they are not, only one thread
+     * may make these calls. */
     bool native;
 
     /* flags are open(2)'s: O_RDONLY or O_RDWR, with O_CREAT | O_EXCL, O_DIRECT or O_DIRECTORY. */
     int (*open)(const char *path, int flags);
     void (*close)(int fd);
-    /* These two may be short. A read gives 0 at the end of the file. */
+    /* read and write may be short. read returns 0 at the end of the file. */
     int64_t (*read)(int fd, void *data, size_t bytes, uint64_t offset);
     int64_t (*write)(int fd, const void *data, size_t bytes, uint64_t offset);
     /* Makes a file's data, or a directory's entries, durable. */
     int (*sync)(int fd);
     int64_t (*size)(int fd);
-    /* The number of the file's names. */
+    /* Returns the file's count of hard links. */
     int64_t (*links)(int fd);
-    /* Cuts a file, or lengthens it with zeros that take their space on the disk. */
+    /* Truncates a file, or extends it with zeros whose blocks are allocated. */
     int (*resize)(int fd, uint64_t bytes);
-    /* operation is flock(2)'s, and never waits: -EWOULDBLOCK if another descriptor holds it. */
+    /* operation is flock(2)'s. Never waits: returns -EWOULDBLOCK if another holds the lock. */
     int (*lock)(int fd, int operation);
-    /* Whether path still leads to the open file. */
+    /* Returns whether path still names the open file. */
     bool (*is_at)(int fd, const char *path);
-    /* What the offsets, lengths and buffers of direct I/O on this file must be multiples of. */
+    /* Returns the alignment that direct I/O on this file needs, of offsets, lengths and buffers. */
     uint32_t (*alignment)(int fd);
 
     int (*rename)(const char *from, const char *to);
@@ -37,11 +37,12 @@ struct fs_ops {
     /* Removes a file or an empty directory. */
     int (*remove)(const char *path);
     int (*mkdir)(const char *path);
-    /* Calls visit for each entry but "." and "..". visit makes no file call. */
+    /* Calls visit for each entry except "." and "..". visit must make no file call. */
     int (*list)(const char *path, void (*visit)(void *context, const char *name), void *context);
     int64_t (*free_bytes)(const char *path);
 
-    /* The source of file ids, commit ids and hash seeds. Here so that a simulation replays. */
+    /* The source of file ids, commit ids and hash seeds. It is here so that a simulation can be
+     * replayed. */
     uint64_t (*random)(void);
 };
 

@@ -1,11 +1,11 @@
-/* Letting a caller stop its long calls. */
+/* Interrupting long calls, and the monotonic clock. */
 #include "base/interrupt.h"
 
 #include <time.h>
 
 #include "base/local.h"
 
-/* A check may be slow: Python's waits for the interpreter. */
+/* The least time between checks. One may be slow: Python's waits for the interpreter's lock. */
 enum { POLL_NS = 20000000 };
 
 void embtier_set_interrupt_check(bool (*should_stop)(void *context), void *context)

@@ -1,14 +1,14 @@
-/* Letting a caller stop its long calls. */
+/* Interrupting long calls through the check that a thread registers, and the monotonic clock. */
 #ifndef BASE_INTERRUPT_H
 #define BASE_INTERRUPT_H
 
 #include "base/error.h"
 
-/* For long work to call between steps, where it can still fail with no change. Gives
- * EMBTIER_INTERRUPTED if this thread's check says so. */
+/* Returns EMBTIER_INTERRUPTED if this thread's check asks to stop. Long work calls it between
+ * steps, at points where it can still fail without having changed anything. */
 embtier_status interrupt_poll(void);
 
-/* A steady clock. */
+/* Returns the time on the monotonic clock. */
 int64_t now_ns(void);
 
 #endif

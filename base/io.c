@@ -1,4 +1,4 @@
-/* Many reads or writes in flight at once: on io_uring, or on threads where that is denied. */
+/* Batched I/O: a pool of io_uring rings, and the fallback to pread and pwrite on threads. */
 #include "base/io.h"
 
 #include <errno.h>
@@ -11,12 +11,13 @@
 #include "base/memory.h"
 #include "base/pool.h"
 
-/* A disk is busiest when it is topped up a few requests at a time, and when they all fit its own
- * queue: any more wait in the kernel, for a thread that competes with the caller. */
+/* A disk is busiest when its queue is topped up a few requests at a time. RING_DEPTH fits a disk's
+ * own queue: further requests would wait for a kernel thread that competes with the caller. */
 enum { RING_DEPTH = 128, REAP_COUNT = 4, PREAD_THREADS = 32, DRAIN_POLL_NS = 100000 };
 #define RING_BUFFER_BYTES ((size_t)RING_DEPTH * IO_LENT_BYTES)
 
-/* One caller at a time borrows a ring, and returns it empty. So no request outlives its thread. */
+/* One caller at a time borrows a ring, and returns it with nothing in flight. So no request
+ * outlives its thread. */
 struct ring {
     struct io_uring uring;
     uint8_t *buffers;
@@ -28,7 +29,7 @@ struct ring {
 struct io {
     bool uring;
     struct pool *pool;
-    pthread_mutex_t lock;
+    pthread_mutex_t lock; /* Guards the list of rings, and who has borrowed each. */
     pthread_cond_t returned;
     struct ring *rings;
 };
@@ -41,8 +42,8 @@ struct transfer {
     struct io_idle_hook idle_hook;
 };
 
-/* liburing maps its rings by bare system calls. Without the order that this count gives,
- * ThreadSanitizer takes a new ring at an old one's address for a race with its last user. */
+/* This count exists for ThreadSanitizer, which cannot see liburing's raw mmap calls. Without the
+ * ordering that the atomic adds, it reports a new ring at an old one's address as a race. */
 static _Atomic size_t ring_count;
 
 static void ring_free(struct ring *ring)
@@ -79,12 +80,12 @@ static embtier_status ring_create(struct ring **ring_out)
     return EMBTIER_OK;
 }
 
-/* Move what is left of a request after its first moved bytes, and report it. */
+/* Transfers what is left of a request after its first moved bytes, then calls the callback. */
 static embtier_status finish(const struct transfer *transfer, size_t index, uint8_t *data,
                              int64_t moved)
 {
     const struct io_request *request = &transfer->requests[index];
-    /* These say only that the ring could not run the request. */
+    /* These errors mean only that the ring could not run the request, so it is retried here. */
     if (moved == -EAGAIN || moved == -EINTR || moved == -ENOMEM || moved == -ECANCELED) moved = 0;
     if (moved >= 0 && moved < request->bytes) {
         size_t left = request->bytes - (size_t)moved;
@@ -109,8 +110,8 @@ static uint8_t *data_of(const struct ring *ring, const struct io_request *reques
     return request->data ? request->data : ring->buffers + buffer * IO_LENT_BYTES;
 }
 
-/* Gives how many requests it ran, from the first. If those are not all, the ring failed and is of
- * no more use. Either way the kernel holds no request. */
+/* Runs requests from the first on, and returns how many it ran. Fewer than count means that the
+ * ring failed and must be discarded. Either way, no request is in flight on return. */
 static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, size_t count,
                           struct failure *failure)
 {
@@ -149,7 +150,7 @@ static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, si
     return finished;
 }
 
-/* Needs the lock. It gives NULL if every ring is lent. */
+/* Needs io->lock. Returns NULL if every ring is lent. */
 static struct ring *idle_ring(const struct io *io)
 {
     struct ring *ring = io->rings;
@@ -157,7 +158,8 @@ static struct ring *idle_ring(const struct io *io)
     return ring;
 }
 
-/* Needs the lock. A thread that has a ring already could be waiting for itself. */
+/* Needs io->lock. A thread that already has a ring must not wait, since it could wait for
+ * itself. */
 static bool may_wait(const struct io *io)
 {
     for (const struct ring *ring = io->rings; ring; ring = ring->next)
@@ -165,7 +167,7 @@ static bool may_wait(const struct io *io)
     return io->rings != NULL;
 }
 
-/* Take an idle ring, or make one, or wait for one. It gives NULL if there is none to wait for. */
+/* Takes an idle ring, or makes one, or waits for one. Returns NULL if there is none to wait for. */
 static struct ring *ring_borrow(struct io *io)
 {
     pthread_mutex_lock(&io->lock);
@@ -203,7 +205,7 @@ static void ring_return(struct io *io, struct ring *ring, bool broken)
     if (broken) ring_free(ring);
 }
 
-/* What no ring can take runs on the caller's thread, so a lack of rings fails no call. */
+/* Requests that no ring can take run on the caller's thread, so a lack of rings fails no call. */
 static embtier_status run(struct io *io, struct transfer *transfer, size_t count)
 {
     if (!io->uring || count == 0) return pool_run(io->pool, count, run_one, transfer);

@@ -1,4 +1,6 @@
-/* Many reads or writes in flight at once: on io_uring, or on threads where that is denied. */
+/* Batched I/O with many requests in flight: on io_uring, or on threads that call pread and pwrite
+ * where io_uring is denied. A struct io owns its rings or threads, and several threads may use it
+ * at once. */
 #ifndef BASE_IO_H
 #define BASE_IO_H
 
@@ -14,15 +16,16 @@ struct io_request {
     void *data; /* NULL to borrow a buffer until the callback returns. */
 };
 
-/* Called once for each request, perhaps on several threads at once. result is the bytes moved,
- * short only at the end of a file, or -errno. */
+/* The completion callback. It is called once for each request, perhaps on several threads at once.
+ * result is the bytes moved, which is short only at the end of a file, or -errno. */
 typedef embtier_status io_done(void *context, size_t index, const void *data, int64_t result);
 
-/* Work for the caller's thread to do while it would only wait. Each step is short, does no I/O, and
- * gives whether there is more. Any number of them may run, down to none.
+/* Optional work for the caller's thread to do while it waits for the disk. Each step must be short
+ * and do no I/O, and returns whether more work remains. The caller cannot rely on any step being
+ * run.
  *
- * Other callers may be waiting for this one's ring. So neither a step nor a callback may take a
- * lock that is ever held across I/O. */
+ * Other callers may be waiting for this caller's ring. So neither a step nor a completion callback
+ * may take a lock that is ever held across I/O. */
 struct io_idle_hook {
     bool (*step)(void *context);
     void *context;
@@ -30,12 +33,13 @@ struct io_idle_hook {
 
 struct io;
 
-/* Without threads, the pread path takes one request at a time. */
+/* If threads is false, the pread path runs one request at a time on the caller's thread. */
 embtier_status io_create(embtier_io_path path, bool threads, struct io **io_out);
 void io_free(struct io *io);
 const char *io_name(const struct io *io);
 
-/* Return when none is in flight, with the first failure of a callback. */
+/* Both run every request, wait until none is in flight, and return the first failure of a
+ * callback. */
 embtier_status io_read(struct io *io, const struct io_request *requests, size_t count,
                        io_done *done, void *context, struct io_idle_hook idle_hook);
 embtier_status io_write(struct io *io, const struct io_request *requests, size_t count,

@@ -5,8 +5,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-/* A thread often first needs its data to say that memory has run out. So this many threads at a
- * time get theirs with no allocation. */
+/* A thread often first needs its data to report that memory has run out. So this many threads at a
+ * time get theirs from a static array. */
 enum { RESERVED_THREADS = 256 };
 
 static struct local reserve[RESERVED_THREADS];
@@ -39,7 +39,7 @@ __attribute__((constructor(101))) static void make_key(void)
     has_key = pthread_key_create(&key, local_free) == 0;
 }
 
-/* After a dlclose, a thread that ends must not call give_back. */
+/* After a dlclose, a thread that ends must not call local_free, whose code is gone. */
 __attribute__((destructor(101))) static void delete_key(void)
 {
     if (atomic_exchange(&has_key, false)) pthread_key_delete(key);

@@ -17,10 +17,10 @@ struct local {
     } check;
 };
 
-/* This thread's data, or NULL if it has none yet. */
+/* Returns this thread's data, or NULL if it has none yet. */
 struct local *local_find(void);
 
-/* The same, but a thread that has none gets zeroed data. NULL if there is no memory for that. */
+/* Returns this thread's data, which starts zeroed, or NULL if there is no memory to create it. */
 struct local *local_make(void);
 
 #endif

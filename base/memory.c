@@ -1,4 +1,4 @@
-/* Memory beyond malloc: whole pages, growing arrays, and a call's scratch. */
+/* Mapped pages, the process's memory limit, growing arrays, and a call's scratch memory. */
 #include "base/memory.h"
 
 #include <limits.h>
@@ -18,10 +18,11 @@
 #define SCRATCH_GAP_BYTES 0
 #endif
 
+/* The most idle scratch memory that a pool normally keeps. */
 #define IDLE_SCRATCH_BYTES (24 * MIB)
 
-/* Faulting its scratch in would take most of a large call's time. So while such calls keep coming,
- * each within that many of the last, more is kept. */
+/* Page faults in fresh scratch would take most of a large call's time. So while each large call
+ * comes within BUSY_CALLS calls of the last, a pool keeps up to BUSY_SCRATCH_BYTES. */
 #define BUSY_SCRATCH_BYTES (256 * MIB)
 enum { BUSY_CALLS = 64 };
 
@@ -66,8 +67,8 @@ bool pages_can_be_huge(void)
     return offered;
 }
 
-/* The lowest limit that a file of that name gives, in the group's directory and in those above it.
- * A container may see its own group at the root, so a missing directory is passed over. */
+/* Returns the lowest limit in the files of that name, in the cgroup's directory and those above it.
+ * A container may see its own cgroup at the root, so a missing directory is skipped. */
 static uint64_t lowest_limit(const char *root, char *group, const char *name)
 {
     uint64_t lowest = UINT64_MAX;
@@ -116,11 +117,13 @@ void *array_add(void *items, size_t *count, size_t item_bytes)
     return memset(array + (*count)++ * item_bytes, 0, item_bytes);
 }
 
-/* A run of pages that begins with this header. The first of a chain stands for the whole. */
+/* The header of a chunk of mapped pages. The first chunk of a chain stands for the whole
+ * scratch. */
 struct scratch {
-    struct scratch *next; /* While borrowed, further runs, newest first; else the next idle one. */
+    /* While borrowed, the further chunks, newest first. While idle, the pool's next scratch. */
+    struct scratch *next;
     size_t bytes, used_bytes;
-    size_t wanted_bytes; /* What one run would need to hold all that was taken. */
+    size_t wanted_bytes; /* The size of one chunk that could hold every allocation so far. */
     bool failed;
 };
 
@@ -130,7 +133,7 @@ static struct scratch *chunk_map(size_t bytes)
     if (!chunk) return NULL;
     *chunk = (struct scratch){.bytes = bytes, .used_bytes = sizeof *chunk};
 #ifdef __SANITIZE_ADDRESS__
-    /* A forked child inherits the poison, so it must not map anything else here. */
+    /* A forked child inherits ASan's poison, so it must not map anything else at this address. */
     madvise(chunk, bytes, MADV_DOFORK);
 #endif
     ASAN_POISON_MEMORY_REGION(chunk + 1, bytes - sizeof *chunk);
@@ -174,6 +177,7 @@ static size_t idle_limit(struct scratch_pool *pool, const struct scratch *return
 void scratch_return(struct scratch_pool *pool, struct scratch *scratch)
 {
     size_t limit = scratch ? idle_limit(pool, scratch) : 0;
+    /* Replace a chain by a single chunk that is large enough for the next such call. */
     if (scratch && scratch->next) {
         size_t bytes = round_up(scratch->wanted_bytes + scratch->wanted_bytes / 8, HUGE_PAGE_BYTES);
         chunks_unmap(scratch);

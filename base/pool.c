@@ -1,4 +1,5 @@
-/* Threads that share the tasks of one call with its caller. */
+/* The thread pool. Posting a job issues one ticket for each task. A thread takes a ticket, which
+ * entitles it to one task, and then claims a task from the job. */
 #include "base/pool.h"
 
 #include <sched.h>
@@ -9,31 +10,34 @@
 #include "base/interrupt.h"
 #include "base/memory.h"
 
-/* Long enough to bridge the stages of a call, and back-to-back calls. Waking costs about as much.
- */
+/* How long an idle compute thread spins: enough to bridge the stages of a call, and back-to-back
+ * calls. Waking a sleeping thread costs about as much. */
 enum { SPIN_NS = 100000 };
 
-/* Tasks are cut into a stretch for each thread, which takes its own before any other's. So from one
- * job to the next, a stripe or a piece of the output mostly stays in the same core's caches. */
+/* The tasks are divided into a range for each thread, which steals from others only when its own is
+ * empty. So from one job to the next, a stripe or a piece of the output mostly stays in one core's
+ * caches. */
 enum { MAX_RANGES = 64 };
 
 struct job {
     pool_task *task;
     void *context;
     size_t count, ranges;
-    _Atomic size_t *claimed; /* From each stretch. */
+    /* For each range, the claims made on it; they may exceed its length. */
+    _Atomic size_t *claimed;
     struct failure failure;
 };
 
 struct pool {
-    /* A thread reads job only while it holds a ticket, and a job outlives its tickets. */
+    /* T2: a thread reads job only while it holds a ticket, and a job outlives its tickets. */
     _Atomic size_t tickets;
     struct job *job;
-    char own_line[LINE_BYTES];
+    char own_line[LINE_BYTES]; /* Keeps tickets and unfinished on different cache lines. */
     _Atomic size_t unfinished;
     _Atomic uint32_t sleepers, started;
     _Atomic bool stopping;
     enum pool_kind kind;
+    /* The caller whose job is running holds in_use. sleep_lock goes with the two conditions. */
     pthread_mutex_t in_use, sleep_lock;
     pthread_cond_t posted, finished;
     uint32_t worker_count;
@@ -61,7 +65,8 @@ static void wait_until(struct pool *pool, bool (*ready)(const struct pool *),
         }
     }
     pthread_mutex_lock(&pool->sleep_lock);
-    /* Counted before the test, so that either the test sees the change or wake sees the count. */
+    /* Count this sleeper before the test: then either the test sees the change, or wake sees the
+     * count. */
     pool->sleepers++;
     while (!ready(pool)) pthread_cond_wait(signal, &pool->sleep_lock);
     pool->sleepers--;
@@ -76,7 +81,7 @@ static void wake(struct pool *pool, pthread_cond_t *signal)
     pthread_mutex_unlock(&pool->sleep_lock);
 }
 
-/* A ticket vouches that some stretch has a task left. */
+/* Returns a task's index. The caller's ticket guarantees that some range has a task left. */
 static size_t claim_task(struct job *job, size_t thread)
 {
     for (;; thread++) {

@@ -1,11 +1,12 @@
-/* Finding the number of a given rank among more than memory holds. */
+/* Selecting the k-th smallest number by repeated reservoir sampling. */
 #include "base/selection.h"
 
 #include <stdlib.h>
 
 #include "base/bits.h"
 
-/* The margin is five standard deviations of a sampled rank. A miss only costs more passes. */
+/* The margin is five standard deviations of a sampled rank. A range that misses the answer only
+ * costs more passes. */
 enum { SAMPLE_NUMBERS = 1 << 17, MARGIN = 900 };
 #define HIGHEST (~(__uint128_t)0)
 
@@ -38,6 +39,8 @@ static int compare(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
+/* Narrows the range around the answer, or finishes if the sample holds every number in the
+ * range. */
 static void narrow(struct selection *selection, uint64_t rank_inside)
 {
     uint64_t sampled = min_u64(selection->inside, selection->capacity);
@@ -57,7 +60,8 @@ void selection_end_pass(struct selection *selection)
     } else if (selection->rank - selection->below < selection->inside) {
         narrow(selection, selection->rank - selection->below);
     } else {
-        /* With fewer numbers than was said, the answer lies above them all. */
+        /* The answer is above the range. If no number is, the rank exceeds them all: the answer is
+         * HIGHEST. */
         selection->done = selection->high == HIGHEST;
         selection->low = selection->done ? HIGHEST : selection->high + 1;
         selection->high = HIGHEST;

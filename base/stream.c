@@ -20,7 +20,7 @@ struct stream_head {
 
 /* A frame of no bytes ends the file. */
 struct frame_head {
-    uint32_t checksum; /* Of the rest of the frame. */
+    uint32_t checksum; /* Covers the rest of the frame. */
     uint32_t raw_bytes, packed_bytes;
 };
 
@@ -199,7 +199,8 @@ void stream_rewind(struct stream *stream, const char magic[8])
     read_head(stream, magic, 0);
 }
 
-/* The copies are of one length, so the second starts at the first page from the middle on. */
+/* The two copies are equally long, so the second starts at the first page boundary at or after the
+ * middle. */
 void stream_seek_copy(struct stream *stream, const char magic[8])
 {
     int64_t bytes = fs->size(stream->fd);

@@ -1,4 +1,4 @@
-/* A cache's pages: which are free, and clearing a run of them. */
+/* An arena's page allocator: finding free runs of pages, and making one by moving what is in it. */
 #include <stdlib.h>
 
 #include "tiers/dram/internal.h"
@@ -20,7 +20,7 @@ void arena_free(struct arena *arena)
     free(arena->pages);
 }
 
-/* K4: the first place from that page on where a run may start, or NO_PAGE. */
+/* Returns the first page at or after from where a run may start (K4), or NO_PAGE. */
 static uint32_t next_run_start(const struct arena *arena, uint32_t from, uint32_t pages)
 {
     uint32_t dram_pages = arena->geometry.dram_pages;
@@ -87,6 +87,7 @@ void arena_release_page(struct arena *arena, uint32_t page)
     arena->first_free = (uint32_t)min_u64(arena->first_free, page);
 }
 
+/* Takes the free pages of a range out of use. */
 static void fence(struct arena *arena, uint32_t start, uint32_t end)
 {
     for (uint32_t page = start; page < end; page++)
@@ -99,8 +100,8 @@ void arena_retire_dram(struct arena *arena)
     fence(arena, 0, arena->first_usable);
 }
 
-/* Any free page takes an index page or a narrow slab, but a wide slab needs a run of its own. So
- * one page of it costs more than a whole run of the others. */
+/* An index page or a one-page slab can move to any free page, but a wider slab needs a free run of
+ * its own. So one page of a wide slab costs more than a whole run of the other kinds. */
 uint32_t arena_emptiest_run(const struct arena *arena, uint32_t pages)
 {
     uint32_t best = NO_PAGE, best_cost = UINT32_MAX;
@@ -126,7 +127,7 @@ bool arena_clear_run(struct arena *arena, uint32_t start, uint32_t pages, uint32
     uint32_t end = start + pages;
     bool cleared = true;
     for (uint32_t page = start; page < end && cleared; page++) {
-        /* So that nothing moves from one end of the run to the other. */
+        /* Fence the pages freed so far, so that nothing moves to another page of the same run. */
         fence(arena, start, end);
         struct table_cache *owner = arena->pages[page].owner;
         if (!owner) continue;

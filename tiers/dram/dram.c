@@ -1,4 +1,5 @@
-/* The DRAM tier's memory: every stripe's pages, then every stripe's ghosts. */
+/* The host cache's DRAM mapping. It holds every stripe's pages, then every stripe's ghost
+ * entries. */
 #include "tiers/dram/dram.h"
 
 #include "base/memory.h"

@@ -1,4 +1,5 @@
-/* How a store's budgets are cut into the log's buffers and each stripe's cache. */
+/* How a store's DRAM and PMEM budgets are divided: into the log's buffers, and into stripes of
+ * pages and ghost entries. The geometry is fixed at open, so reading it needs no lock. */
 #ifndef TIERS_DRAM_GEOMETRY_H
 #define TIERS_DRAM_GEOMETRY_H
 
@@ -9,24 +10,25 @@ enum { MAX_STRIPE_BITS = 6, MAX_STRIPES = 1 << MAX_STRIPE_BITS };
 
 struct cache_geometry {
     uint32_t stripe_bits;
-    uint32_t page_shift; /* A cache trades pages of 1 << page_shift bytes. */
-    /* In each stripe: */
+    uint32_t page_shift; /* A page has 1 << page_shift bytes. */
+    /* The next six fields describe one stripe. */
     uint32_t dram_pages, pmem_pages;
-    uint32_t widest_slab;              /* In pages, unless one row needs more. */
-    uint32_t dram_ghosts, pmem_ghosts; /* Buckets. Only the larger tier has any. */
+    uint32_t widest_slab;              /* The most pages in a slab, unless one row needs more. */
+    uint32_t dram_ghosts, pmem_ghosts; /* Ghost buckets, which only the larger tier has. */
     uint64_t pmem_stripe_bytes;
-    uint64_t buffer_bytes;
-    bool persistent; /* Each row has room for a seal, since PMEM outlasts the process. */
+    uint64_t buffer_bytes; /* The DRAM set aside for the log's buffers. */
+    bool persistent;       /* PMEM outlasts the process, so each slot has room for a checksum. */
 };
 
-/* So that a persistent tier stays warm, PMEM's layout follows from its size alone, as long as dram
- * is 0 or from a 16th of that size up to it. */
+/* PMEM's layout depends on its size alone, provided that dram is 0 or between a 16th of that size
+ * and all of it. So a persistent tier stays warm when it is reopened with another dram. */
 struct cache_geometry geometry_make(const embtier_store_options *options);
 
-/* What a stripe's cache is given. */
+/* The memory that dram_share and pmem_share lend to one stripe's arena. */
 struct arena_memory {
     uint8_t *dram, *pmem;
-    uint64_t *tags; /* For each page of PMEM: the table whose slab begins there, or 0. */
+    /* For each page of persistent PMEM, the tag of the table whose slab starts there, or 0. */
+    uint64_t *tags;
     uint64_t *ghosts;
 };
 

@@ -1,6 +1,8 @@
-/* The uses of rows that were evicted, so that one which keeps coming back earns its place.
+/* Ghost entries: the use counts of evicted rows, so that a row which keeps returning builds up
+ * enough uses to stay.
  *
- * A bucket is a queue of four entries, newest lowest, each 12 bits of a hash above 4 of uses. */
+ * A bucket is one word that holds a queue of four entries, with the newest in the low bits. Each
+ * entry is a 12-bit fingerprint of the hash, above 4 bits of uses. */
 #include <string.h>
 
 #include "tiers/dram/internal.h"
@@ -14,6 +16,7 @@ static uint64_t fingerprint_of(uint64_t hash)
 
 void ghost_add(struct arena *arena, uint64_t hash, uint32_t uses)
 {
+    /* The buckets are first touched here, so a store that never evicts does not pay for them. */
     if (arena->ghost_buckets == 0) {
         arena->ghost_buckets = arena->geometry.dram_ghosts + arena->geometry.pmem_ghosts;
         memset(arena->memory.ghosts, 0, arena->ghost_buckets * sizeof(uint64_t));

@@ -1,14 +1,15 @@
-/* A part's index: cache-line buckets with linear probing, on pages taken from the cache's pages.
+/* A table's hash index: cache-line buckets with linear probing, on pages from the arena.
  *
- * Keys that come in the index's own order, as those of a hot set do, crowd into one stretch of it,
- * and each probe would then walk that whole stretch. So an index that finds itself crowded is
- * rebuilt with another multiplier, under which that order is as good as random. */
+ * Keys that arrive in the index's own order, as those of a saved hot set do, crowd into one range
+ * of buckets, and each probe would then walk that whole range. So a crowded index is rehashed with
+ * another multiplier, under which that order is as good as random. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "tiers/dram/internal.h"
 
-enum { BUCKETS_AT_ONCE = PAGE_BYTES / sizeof(struct bucket) }; /* No page is smaller. */
+/* An index page holds at least this many. */
+enum { BUCKETS_AT_ONCE = PAGE_BYTES / sizeof(struct bucket) };
 
 /* An index is crowded if an insertion passes this many full buckets. At the highest load, random
  * hashes do that less than once in 10^10 insertions. */
@@ -44,8 +45,8 @@ uint64_t pages_hold(struct slab_shape shape, uint32_t page_shift, uint32_t pages
     return low * shape.rows;
 }
 
-/* While pages are plentiful the index doubles and stays under half full, which keeps probes to one
- * line. It never grows past what the part would need if it took every free page. */
+/* While pages are plentiful the index doubles and stays under half full, which keeps most probes to
+ * one cache line. It never grows past what the table would need if it took every free page. */
 uint32_t index_wanted_pages(const struct table_cache *cache)
 {
     uint64_t slots = (uint64_t)(cache->slab_count + 1) * cache->shape.rows;
@@ -84,7 +85,7 @@ static void lane_copy(struct bucket *to, unsigned to_lane, const struct bucket *
     lane_set(to, to_lane, from->hashes[lane], from->slots[lane], from->scores[lane]);
 }
 
-/* Add an entry, and give whether the index is crowded. */
+/* Adds an entry, and returns whether the index is crowded. */
 static inline bool add_entry(struct table_cache *cache, uint64_t hash, uint32_t slot,
                              uint32_t score)
 {
@@ -101,7 +102,8 @@ static uint32_t distance(const struct table_cache *cache, uint32_t from, uint32_
     return to >= from ? to - from : to + cache->bucket_count - from;
 }
 
-/* An entry whose probe passes the bucket numbered hole, if there is one. */
+/* Returns an entry whose probe passes the bucket numbered hole. Its slot is NO_SLOT if there is
+ * none. */
 static struct entry find_overflow(const struct table_cache *cache, uint32_t hole)
 {
     for (uint32_t number = cache_next(cache, hole);; number = cache_next(cache, number)) {
@@ -123,7 +125,8 @@ void index_erase(struct table_cache *cache, struct entry entry)
         lane_copy(bucket, entry.lane, bucket, last);
         bucket->slots[last] = NO_SLOT;
         if (last < LANES - 1) return;
-        /* K3: a probe would now stop here, so pull back an entry that had passed. */
+        /* K3: probes would now stop at this bucket, so move back an entry that overflowed past
+         * it. */
         entry = find_overflow(cache, entry.number);
         if (entry.slot != NO_SLOT) lane_copy(bucket, last, entry.bucket, entry.lane);
     }
@@ -144,6 +147,7 @@ void index_save_scores(struct table_cache *cache)
     }
 }
 
+/* Adds a slab's rows to the index. With may_give_up, it returns false once the index is crowded. */
 static bool index_slab(struct table_cache *cache, uint32_t page, bool may_give_up)
 {
     uint32_t first = page << 16, end = first + cache->arena->pages[page].fresh;
@@ -158,8 +162,8 @@ static bool index_slab(struct table_cache *cache, uint32_t page, bool may_give_u
     return true;
 }
 
-/* The row heads say all that the index does, so it is rebuilt in place, with no second copy. Gives
- * false if it gave up, since the index was crowded. */
+/* Rebuilds the index in place from the rows' heads, which must hold the scores, so no second copy
+ * is needed. With may_give_up, it returns false once the index is crowded. */
 static bool rebuild(struct table_cache *cache, bool may_give_up)
 {
     const struct arena *arena = cache->arena;
@@ -173,7 +177,7 @@ static bool rebuild(struct table_cache *cache, bool may_give_up)
     return true;
 }
 
-/* The scores must be in the heads. */
+/* Rebuilds the index with a new multiplier. The rows' heads must hold the scores. */
 static void rehash(struct table_cache *cache)
 {
     cache->multiplier = mix(cache->multiplier + cache->insertions) | 1;
@@ -239,7 +243,6 @@ uint32_t index_page_to_promote(const struct table_cache *cache)
     return NO_PAGE;
 }
 
-/* A page must be free. */
 void index_move_page(struct table_cache *cache, uint32_t from_page)
 {
     uint8_t **index_page = cache->own_index_pages;
@@ -252,7 +255,7 @@ bool index_trim(struct table_cache *cache)
 {
     uint64_t slots = (uint64_t)cache->slab_count * cache->shape.rows;
     uint32_t index_pages = index_pages_for(slots, cache->page_shift, LOAD_FULL);
-    /* The margin keeps a part that trades slabs from rebuilding its index each time. */
+    /* The margin keeps a table that trades slabs from rebuilding its index at each trade. */
     uint32_t tolerated =
         index_pages_for(slots + cache->shape.rows, cache->page_shift, LOAD_FULL - 10);
     return cache->index_page_count > tolerated && index_resize(cache, index_pages) == EMBTIER_OK;

@@ -1,4 +1,5 @@
-/* What the files of the host cache share. */
+/* What the host cache's files share with each other, and with no other module. Every function here
+ * needs the stripe's lock exclusive. */
 #ifndef TIERS_DRAM_INTERNAL_H
 #define TIERS_DRAM_INTERNAL_H
 
@@ -6,17 +7,19 @@
 
 /* ---- The arena (arena.c) ---- */
 
-/* K4: the first free run from that page on, or NO_PAGE. */
+/* Returns the start of the first free, aligned run (K4) at or after from, or NO_PAGE. */
 uint32_t arena_find_free_run(struct arena *arena, uint32_t from, uint32_t pages);
 void arena_occupy(struct arena *arena, uint32_t page, struct table_cache *owner, enum page_use use);
-/* For a page of index. One must be free. */
+/* Allocates a page for an index, in the tier that indexes should use. Some page must be free. */
 uint32_t arena_alloc_index_page(struct arena *arena, struct table_cache *owner);
 void arena_release_page(struct arena *arena, uint32_t page);
-/* Whether indexes have less than their half of DRAM. Past that, pages go to PMEM. */
+/* Returns whether indexes hold less than half of DRAM. Beyond that, their pages go to PMEM. */
 bool arena_wants_index_in_dram(const struct arena *arena);
 
 /* ---- Slabs (slabs.c) ---- */
 
+/* Copies the pins that cache_pin recorded to the rows' heads. Whatever picks or moves rows must
+ * call this first (K2). */
 static inline void cache_mark_pins(struct table_cache *cache)
 {
     for (uint32_t i = 0; i < cache->pinned_count; i++)
@@ -24,30 +27,34 @@ static inline void cache_mark_pins(struct table_cache *cache)
     cache->pinned_count = 0;
 }
 
+/* Returns whether the slab at that page has a pinned slot. */
 bool cache_has_pins(struct table_cache *cache, uint32_t page);
-/* Move a row to a free slot, or exchange it with one in the other tier. */
+/* Moves a row to a free slot of the first open slab. */
 void cache_move(struct table_cache *cache, uint32_t slot);
+/* Exchanges two rows' slots. */
 void cache_swap(struct table_cache *cache, uint32_t slot, uint32_t other);
 
 /* ---- The index (index.c) ---- */
 
-/* The pages that the index should have before the part adds a slab. */
+/* Returns the pages that the index should have once the cache adds a slab. */
 uint32_t index_wanted_pages(const struct table_cache *cache);
-/* The row's head must say that it is indexed. The index may be rebuilt, so no entry stays valid. */
+/* The row's head must already be marked indexed, because this call may rebuild the index. */
 void index_insert(struct table_cache *cache, uint64_t hash, uint32_t slot, uint32_t score);
 void index_erase(struct table_cache *cache, struct entry entry);
 
-/* An empty index for the claimed slabs. False if there is no room for it. */
+/* Allocates an empty index for the claimed slabs. Returns false if too few pages are free. */
 bool index_build(struct table_cache *cache);
 
 /* ---- Ghosts (ghosts.c) ---- */
 
 void ghost_add(struct arena *arena, uint64_t hash, uint32_t uses);
-/* Forget a hash, and give its uses or 0. */
+/* Removes a hash's ghost entry and returns its uses, or 0 if it has none. */
 uint32_t ghost_remove(struct arena *arena, uint64_t hash);
 
 /* ---- Ranks, for victims.c and promotion.c ---- */
 
+/* Returns the policy's rank for the row of one entry, or PROTECTED. It reads the row's head, which
+ * costs a CPU cache miss, only for clean_only or with_steps. */
 static inline uint64_t lane_rank(const struct table_cache *cache, const struct victim_rules *rules,
                                  const struct bucket *bucket, unsigned lane, bool with_steps)
 {

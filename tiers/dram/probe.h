@@ -1,4 +1,8 @@
-/* The host cache's hit path. */
+/* The host cache's hit path: from a hash to its bucket, its slot and its row. It is inline because
+ * a lookup runs it for every key.
+ *
+ * Every function that takes a cache or an arena needs the stripe's lock at least shared, and what
+ * it returns is valid only while that lock is held or the row is pinned. */
 #ifndef TIERS_DRAM_PROBE_H
 #define TIERS_DRAM_PROBE_H
 
@@ -12,9 +16,9 @@ static inline struct bucket *cache_bucket(const struct table_cache *cache, uint3
                              (offset & cache->bucket_offset_mask));
 }
 
-/* The top bits of a hash pick the stripe. Of its product with the multiplier, the low half picks
- * the page, and the bits above that the bucket. With the product inside the cast, GCC would
- * multiply twice. */
+/* The top bits of a hash have already picked the stripe. In the hash's product with the multiplier,
+ * the low 32 bits pick the index page, and the bits above them the bucket in it. The product has
+ * its own function because GCC multiplies twice if it is written inside the cast. */
 static inline uint64_t home_bits(const struct table_cache *cache, uint64_t hash)
 {
     return hash * cache->multiplier;
@@ -30,11 +34,13 @@ static inline uint64_t home_offset(const struct table_cache *cache, uint64_t has
     return home_bits(cache, hash) >> 26 & cache->bucket_offset_mask;
 }
 
+/* Returns the bucket at which a probe for the hash starts. */
 static inline struct bucket *cache_home_bucket(const struct table_cache *cache, uint64_t hash)
 {
     return (struct bucket *)(cache->index_pages[home_page(cache, hash)] + home_offset(cache, hash));
 }
 
+/* Returns the number of the bucket at which a probe for the hash starts. */
 static inline uint32_t cache_home(const struct table_cache *cache, uint64_t hash)
 {
     return (uint32_t)(((home_page(cache, hash) << cache->page_shift) + home_offset(cache, hash)) /
@@ -51,6 +57,7 @@ static inline bool slot_in_pmem(const struct table_cache *cache, uint32_t slot)
     return slot >> 16 >= cache->dram_pages;
 }
 
+/* Returns the start of a slot, which is the row if the slot is even and the head if it is odd. */
 static inline uint8_t *cache_slot(const struct table_cache *cache, uint32_t slot)
 {
     return (uint8_t *)(cache->origins[slot_in_pmem(cache, slot)] +
@@ -70,8 +77,9 @@ static inline struct row_head *cache_head(const struct table_cache *cache, uint3
                                    (cache->shape.slot_bytes - cache->shape.head_bytes));
 }
 
-/* The first lane that holds the hash, or LANES. An empty lane may match too, but by K3 only where
- * the hash is absent. It has no branch: which lane matches cannot be predicted. */
+/* Returns the first lane that holds the hash, or LANES. An empty lane's stale hash may match too,
+ * but by K3 only if the hash is absent. There is no branch, because the matching lane cannot be
+ * predicted. */
 static inline unsigned bucket_match(const struct bucket *bucket, uint64_t hash)
 {
     unsigned matches = 1U << LANES;
@@ -80,6 +88,7 @@ static inline unsigned bucket_match(const struct bucket *bucket, uint64_t hash)
     return (unsigned)__builtin_ctz(matches);
 }
 
+/* Where a probe found a hash. Any insertion or erasure invalidates it. */
 struct entry {
     struct bucket *bucket;
     uint32_t number, lane;
@@ -107,16 +116,17 @@ static inline uint32_t score_make(uint64_t tick, uint32_t uses)
     return (uint32_t)tick << 8 | uses;
 }
 
-/* What a call does to the scores of the rows that it finds. A training step counts as one use, so a
- * prefetch, and an apply after a lookup, add none. */
+/* How a call updates the scores of the rows that it finds: their new tick, and the uses to add. A
+ * training step counts as one use, so a prefetch adds none, nor does an apply after a lookup. */
 struct touch {
     uint64_t tick;
     uint32_t uses;
 };
-#define NO_TICK UINT64_MAX
+#define NO_TICK UINT64_MAX /* The store has nothing to evict or promote, so it keeps no scores. */
 
-/* It counts once a tick. Lookups race here under a shared lock, and a lost count is harmless.
- * A repeat is stored to sink instead, so that a hot key's line does not bounce between cores. */
+/* Records a use of a row, at most once in a tick. Lookups race here under a shared lock, and a lost
+ * count is harmless. A repeat within the tick is stored to sink instead, so that a hot key's cache
+ * line does not bounce between cores. */
 static inline void score_touch(_Atomic uint32_t *score, struct touch touch, _Atomic uint32_t *sink)
 {
     uint32_t old = atomic_load_explicit(score, memory_order_relaxed);
@@ -129,9 +139,10 @@ static inline void score_touch(_Atomic uint32_t *score, struct touch touch, _Ato
                           memory_order_relaxed);
 }
 
-/* A part with no rows. */
+/* A cache in which every probe misses. */
 extern const struct table_cache empty_cache;
 
+/* Returns the bucket in which ghosts.c remembers a hash's uses after its row is evicted. */
 static inline uint64_t *ghost_bucket(const struct arena *arena, uint64_t hash)
 {
     return &arena->memory.ghosts[(uint64_t)(uint32_t)hash * arena->ghost_buckets >> 32];

@@ -1,15 +1,15 @@
-/* Keeping a part's best rows in DRAM. The index is in the order of random hashes, so any stretch of
- * it is a fair sample of both tiers. A hand sweeps it, and in each window the best rows of PMEM
- * change places with the worst of DRAM. */
+/* Keeping a table's hottest rows in DRAM. The index is ordered by random hashes, so any range of it
+ * is a fair sample of both tiers. A hand sweeps the index, and in each window the highest-ranked
+ * rows of PMEM swap slots with the lowest-ranked of DRAM. */
 #include "tiers/dram/internal.h"
 
 /* A window ends when it has seen BORDER_ROWS of each tier. */
 enum { BORDER_ROWS = 32, MAX_WINDOW_ROWS = 2048 };
 
-/* One tier's rows that are nearest to belonging in the other, nearest first. */
+/* The rows of one tier that are closest to belonging in the other, closest first. */
 struct border {
     uint32_t seen, count;
-    uint64_t distances[BORDER_ROWS]; /* The rank in DRAM, and its complement in PMEM. */
+    uint64_t distances[BORDER_ROWS]; /* A DRAM row's rank, or the complement of a PMEM row's. */
     uint32_t slots[BORDER_ROWS];
 };
 
@@ -31,7 +31,7 @@ static void border_add(struct border *border, uint64_t distance, uint32_t slot)
     border->slots[at] = slot;
 }
 
-/* A tier that is not wanted does not keep the window open. */
+/* Scans from the bucket with that number until it has seen enough rows of each tier asked for. */
 static struct window scan_window(const struct table_cache *cache, const struct victim_rules *rules,
                                  uint32_t number, bool dram, bool pmem)
 {

@@ -1,4 +1,4 @@
-/* The slabs of rows that a part cuts from its cache's pages. */
+/* A table's slabs: allocating slots, inserting and erasing rows, and moving rows between slots. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,11 +6,13 @@
 
 enum { NO_POSITION = UINT16_MAX };
 
-/* The fewest pages that waste at most a 32nd, while a slab stays a small share of the stripe. */
+/* A slab has the fewest pages that waste at most a 32nd of their bytes. If no slab up to
+ * widest_slab does that, it has the size that wastes least. */
 struct slab_shape slab_shape(uint32_t row_bytes, const struct cache_geometry *geometry)
 {
     uint32_t page_shift = geometry->page_shift;
-    /* Half a line has room for the seal, too. */
+    /* A head is padded to half a cache line to keep rows aligned, or to make room for a
+     * checksum. */
     struct slab_shape shape = {.head_bytes = row_bytes % LINE_BYTES && !geometry->persistent
                                                  ? sizeof(struct row_head)
                                                  : LINE_BYTES / 2};
@@ -61,6 +63,7 @@ void cache_clear(struct table_cache *cache)
     cache_init(cache, arena, cache->row_bytes, cache->owner, cache->tag);
 }
 
+/* A slab is open while it has a free slot. Allocation takes from the slab opened last. */
 static void open_slab(struct table_cache *cache, uint32_t page)
 {
     struct page *pages = cache->arena->pages;
@@ -96,7 +99,8 @@ static bool add_slab(struct table_cache *cache)
     return true;
 }
 
-/* The slab is closed, and holds no row that is still needed. */
+/* Returns a slab's pages to the arena. The slab must be closed, and hold no row that is still
+ * needed. */
 static void release_slab(struct table_cache *cache, uint32_t page)
 {
     cache->free_slots -= cache->shape.rows - cache->arena->pages[page].used;
@@ -221,7 +225,8 @@ uint32_t cache_next_row(const struct table_cache *cache, uint32_t slot)
 
 /* ---- Moving rows ---- */
 
-/* The row now at that slot came from another, where it was counted as clean. */
+/* Completes a move that detach_row began: points the index at the row's new slot, and restores its
+ * dirty bit. */
 static void attach_row(struct table_cache *cache, uint32_t slot, uint32_t from, bool dirty)
 {
     cache_set_dirty(cache, slot, dirty);
@@ -231,6 +236,7 @@ static void attach_row(struct table_cache *cache, uint32_t slot, uint32_t from, 
     cache->arena->demotions += slot_in_pmem(cache, from) < slot_in_pmem(cache, slot);
 }
 
+/* Begins a move: takes the row out of its slab's dirty counts, and returns whether it was dirty. */
 static bool detach_row(struct table_cache *cache, uint32_t slot)
 {
     bool dirty = cache_head(cache, slot)->dirty;
@@ -238,6 +244,7 @@ static bool detach_row(struct table_cache *cache, uint32_t slot)
     return dirty;
 }
 
+/* Moves a row to a newly allocated slot, and leaves the old slot for the caller to free. */
 static void copy_row(struct table_cache *cache, uint32_t from)
 {
     uint32_t to = cache_alloc_slot(cache);
@@ -309,7 +316,7 @@ uint32_t cache_some_slab(const struct table_cache *cache, bool in_pmem, uint64_t
     return NO_PAGE;
 }
 
-/* ---- What an earlier open left ---- */
+/* ---- Restoring persistent PMEM ---- */
 
 void cache_claim_slab(struct table_cache *cache, uint32_t page)
 {
@@ -352,7 +359,7 @@ size_t arena_dirty_rows(struct arena *arena, uint32_t page, uint32_t *slots_out,
             if (count == capacity) return count;
             slots_out[count++] = page << 16 | position;
         }
-        /* A span's bit goes only once it is seen clean, since the caller's write may fail. */
+        /* A span's bit is cleared only once it is seen clean, since the caller's write may fail. */
         if (count == count_before) bit_clear(&slab->dirty_spans, span);
     }
     return count;

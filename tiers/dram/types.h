@@ -1,4 +1,5 @@
-/* The host cache's data structures. */
+/* The host cache's data structures. cache.h explains how they fit together. The stripe's lock
+ * guards all of them, except that lookups update scores while they hold it shared. */
 #ifndef TIERS_DRAM_TYPES_H
 #define TIERS_DRAM_TYPES_H
 
@@ -7,21 +8,24 @@
 #include "base/bits.h"
 #include "tiers/dram/geometry.h"
 
-/* A slot is a slab's first page in the high half, and the row's place in it in the low half. */
+/* A slot number has its slab's first page in the high 16 bits, and its position within that slab in
+ * the low 16. */
 #define NO_SLOT UINT32_MAX
 #define MAX_TIMESTAMP ((UINT64_C(1) << 56) - 1)
 enum { NO_PAGE = UINT16_MAX, LANES = 4, MAX_USES = 255 };
 
-/* One cache line. A score is the tick of the last use, above 8 bits of uses. */
+/* One cache line of the index, with an entry in each of its lanes. An empty lane has NO_SLOT. A
+ * score has the tick of the row's last use in its high 24 bits, and the row's uses in its low 8. */
 struct bucket {
     uint64_t hashes[LANES];
     uint32_t slots[LANES];
     _Atomic uint32_t scores[LANES];
 };
 
+/* The metadata that is stored beside each row. The hash is invertible, so it stands for the key. */
 struct row_head {
     uint64_t hash;
-    uint64_t timestamp : 56, indexed : 1, dirty : 1, pinned : 1;
+    uint64_t timestamp : 56, indexed : 1, dirty : 1, pinned : 1; /* A free slot is not indexed. */
     uint32_t count;
     union {
         uint32_t next_free;   /* In a free slot: the next position in the slab's free list. */
@@ -29,67 +33,76 @@ struct row_head {
     };
 };
 
+/* A slab's first page is PAGE_SLAB, and its others are PAGE_SLAB_TAIL. A fenced page is unused but
+ * may not be allocated, because its run is being cleared or DRAM is retired. */
 enum page_use { PAGE_FREE, PAGE_SLAB, PAGE_SLAB_TAIL, PAGE_INDEX, PAGE_FENCED };
 
+/* A page's descriptor. Only owner and use apply to a page that does not start a slab. */
 struct page {
     struct table_cache *owner;
     uint64_t dirty_spans; /* A bit for each 64th of the slab that may hold a dirty row. */
-    uint16_t used, fresh; /* Places in use; and the first that never was. */
-    uint16_t free_list;
-    uint16_t previous, next; /* Among the owner's slabs that have room. */
-    uint8_t use;
+    uint16_t used, fresh; /* The slots in use, and the first position that was never allocated. */
+    uint16_t free_list;   /* The position of the slot freed last; see row_head.next_free. */
+    uint16_t previous, next; /* Links in the owner's list of slabs that have a free slot. */
+    uint8_t use;             /* An enum page_use. */
 };
 
+/* One stripe's pages, which the caches of all tables share. */
 struct arena {
     struct cache_geometry geometry;
     struct arena_memory memory;
-    uint32_t page_count, free_pages, first_free;
-    uint32_t first_usable; /* Past DRAM, once that is retired. */
+    uint32_t page_count, free_pages, first_free; /* No page before first_free is free. */
+    uint32_t first_usable; /* 0, or the first PMEM page once DRAM is retired. */
     uint32_t dram_index_pages;
     uint32_t ghost_buckets; /* 0 until the first eviction. */
     struct page *pages;
     uint64_t rows, dirty_rows;
-    uint64_t aged_at; /* By the engine's clock. */
-    /* Rows that moved: to DRAM from PMEM, the reverse, in from the log, and out of each tier. */
+    uint64_t aged_at; /* When uses were last halved, by the engine's clock. */
+    /* Counts of rows moved: from PMEM to DRAM, from DRAM to PMEM, from the log into the cache, and
+     * out of each tier. */
     uint64_t promotions, demotions, admissions, dram_evictions, pmem_evictions;
 };
 
-/* A slab holds pairs: a row, its head, the next row's head, that row. So a write finds a head on
- * its row's page, while rows of whole cache lines still start on one, and a lookup reads no head.
- */
+/* A slab's slots are laid out in pairs: a row, its head, the next row's head, then that row. So a
+ * write finds the head next to its row, while rows that are a whole number of cache lines stay
+ * aligned, and a lookup loads no head. */
 struct slab_shape {
-    uint32_t slot_bytes, head_bytes; /* The first includes the second. */
-    uint32_t pages, rows, span_shift;
+    uint32_t slot_bytes, head_bytes;  /* slot_bytes includes head_bytes. */
+    uint32_t pages, rows, span_shift; /* A bit of dirty_spans covers 1 << span_shift slots. */
 };
 
+/* One table's rows in one stripe. The fields that a lookup reads come first. */
 struct table_cache {
-    /* With no pages, page 0 is one empty bucket, so that a probe needs no test for that. */
+    /* An index with no pages points at one shared empty bucket, so probes need no special case. */
     uint8_t *const *index_pages;
     uint32_t index_page_count;
-    uint32_t bucket_offset_mask; /* Of a bucket's offset in its page. */
-    uint64_t multiplier;         /* It is odd, and sets the order of the index. */
-    /* Where page 0 would be, if it lay with the pages of DRAM and with those of PMEM. */
+    uint32_t bucket_offset_mask; /* Selects a bucket's byte offset within its page. */
+    uint64_t multiplier;         /* An odd number that maps hashes to buckets. */
+    /* For DRAM and PMEM, the address to which a page's number, times the page size, is added. */
     uintptr_t origins[2];
     uint32_t page_shift, dram_pages;
     struct slab_shape shape;
     uint32_t bucket_count;
-    uint8_t **own_index_pages;
+    uint8_t **own_index_pages; /* The array behind index_pages, from malloc. */
     /* Rows that are pinned, though their heads do not say so yet: see cache_pin. */
     const uint32_t *pinned_slots;
     uint32_t pinned_count;
     struct arena *arena;
-    void *owner;  /* For the engine to find the table. */
-    uint64_t tag; /* For a later open to find it. */
+    void *owner;  /* The engine's table. */
+    uint64_t tag; /* Marks this table's slabs in persistent PMEM, for a later open. */
     uint32_t row_bytes;
     uint32_t slab_count, dram_slabs;
     uint32_t rows, dirty_rows, free_slots;
+    /* Rows inserted so far. A caller compares it to see whether any came while it held no lock. */
     uint64_t insertions;
-    uint32_t hand;     /* The bucket where sampling goes on. */
-    uint32_t turnover; /* The engine's count of evictions since this part last bid for a slab. */
-    uint32_t promotion_hand;
-    uint32_t swept; /* The engine's count of rows swept since this part last lost a bid for DRAM. */
-    int64_t credit; /* And of those that it may sweep or move now. */
-    uint16_t open_slab;
+    uint32_t hand; /* The bucket at which the search for victims resumes. */
+    /* The engine's count of evictions since this cache last tried to take a slab from another. */
+    uint32_t turnover;
+    uint32_t promotion_hand; /* The bucket at which the next promotion window starts. */
+    /* The engine's count of rows scanned since this cache last failed to win DRAM. */
+    uint32_t swept;
+    int64_t credit;       /* The engine's budget for promotion, in rows to scan or move. */
+    uint16_t open_slab;   /* The first of the slabs that have a free slot, or NO_PAGE. */
     bool had_extreme_row; /* The engine sets this for O3. */
 };
 

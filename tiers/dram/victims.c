@@ -1,5 +1,5 @@
-/* Choosing the rows that leave. A hand sweeps the index, which holds the scores, and the policy's
- * lowest rank in each window of rows is the victim. So a hit maintains no list or heap. */
+/* Choosing rows to evict, by sampling. A hand sweeps the index, which holds the scores, and the row
+ * that the policy ranks lowest in each window is the victim. So a hit maintains no list or heap. */
 #include <stdlib.h>
 
 #include "tiers/dram/internal.h"
@@ -13,8 +13,9 @@ static const struct bucket *advance_hand(struct table_cache *cache)
     return bucket;
 }
 
-/* The next victim, or NO_SLOT after a whole lap without one. Unless it is careful, it may give a
- * pinned row: only the head says so, and each head is a cache miss. */
+/* Returns the next victim, or NO_SLOT after a whole lap without one. Without skip_pinned it may
+ * return a pinned row: only a row's head shows the pin, and reading each head is a CPU cache
+ * miss. */
 static uint32_t pick_one(struct table_cache *cache, const struct victim_rules *rules,
                          bool skip_pinned)
 {
@@ -41,6 +42,8 @@ size_t cache_pick_victims(struct table_cache *cache, const struct victim_rules *
 {
     size_t found = 0, kept = 0;
     cache_mark_pins(cache);
+    /* Pick without reading heads, and prefetch the victims'. Then replace the few that are
+     * pinned. */
     for (; found < count && (slots_out[found] = pick_one(cache, rules, false)) != NO_SLOT; found++)
         prefetch(cache_head(cache, slots_out[found]));
     for (size_t i = 0; i < found; i++) {
@@ -59,7 +62,7 @@ uint64_t cache_rank_of_coldest(struct table_cache *cache, const struct victim_ru
     uint64_t ranks[SAMPLE_ROWS + LANES];
     size_t sampled = 0;
     uint32_t hand = cache->hand;
-    /* Bids look at a moving place, but leave the hand where it was: it must pass every row. */
+    /* The sample starts at a random bucket. The hand is put back, since it must pass every row. */
     cache->hand = cache_home(cache, mix(rules->tick + cache->rows));
     for (uint32_t step = 0; step < cache->bucket_count && sampled < SAMPLE_ROWS; step++) {
         const struct bucket *bucket = advance_hand(cache);

@@ -1,5 +1,5 @@
-/* A table's cache as the host sees it: its clock, and its tags, heads and rows in one allocation.
- */
+/* A table's GPU cache as the host sees it: its clock, and one allocation of rows, heads and
+ * tags. */
 #include "tiers/gpu/gpu.h"
 
 struct gpu_use gpu_clock_advance(struct gpu_clock *clock, uint64_t key_count, uint64_t slots,
@@ -62,7 +62,8 @@ void gpu_cache_make(struct gpu *gpu, struct gpu_cache *cache, uint32_t sets)
     gpu_cache_empty(gpu, cache);
 }
 
-/* If another program has taken it meanwhile, the next cache to grow says so. */
+/* A failure is ignored here. If another program took the memory, the next cache to grow reports
+ * it. */
 void gpu_reserve_memory(struct gpu *gpu)
 {
     void *memory = NULL;

@@ -10,7 +10,7 @@
 
 static_assert((int)GPU_OUT_OF_MEMORY == (int)cudaErrorMemoryAllocation, "the same error");
 
-/* An error that is not taken here would be blamed on the next launch. */
+/* Clears CUDA's last error, which would otherwise be blamed on the next launch. */
 static int consume_error(cudaError_t error)
 {
     if (error != cudaSuccess) cudaGetLastError();
@@ -38,7 +38,7 @@ GPU_KERNELS(ENTRY)
 #define OPTIMIZER(kind, name, first_pass) ENTRY(name##_step, name##_job, GPU_TEAM)
 #include "ops/optimizers.def"
 
-/* A step's powers and roots are worked out here, once. */
+/* The optimizer's factors for a step, such as powers and roots, are computed once, on the host. */
 static __attribute__((noinline)) int prepare_and_update(const runs_job *runs, uint64_t items,
                                                         void *stream)
 {
@@ -72,7 +72,8 @@ static int count(int *devices_out)
     return consume_error(cudaGetDeviceCount(devices_out));
 }
 
-/* The runtime can only switch devices, and switching back to an unused one would start it up. */
+/* The runtime API can only switch devices, and switching back to an unused one would initialize it.
+ * So the thread's context is saved and restored through the driver API. */
 static int (*get_context)(void **), (*set_context)(void *);
 
 static void find_context_calls()
@@ -98,8 +99,7 @@ static void leave(void *context)
     if (set_context) set_context(context);
 }
 
-/* A kernel is otherwise loaded at its first launch, which could then fail in the middle of a step.
- */
+/* Without this, each kernel would be loaded at its first launch, which could fail in mid-step. */
 static int inspect(size_t *free_bytes_out, size_t *total_bytes_out)
 {
     cudaFuncAttributes attributes;

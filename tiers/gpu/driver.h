@@ -1,4 +1,5 @@
-/* The seam between the library and CUDA. Each call gives 0, or CUDA's error. */
+/* The interface between the library and CUDA, which driver.cu implements. Each call that returns an
+ * int returns 0 or CUDA's error. */
 #ifndef TIERS_GPU_DRIVER_H
 #define TIERS_GPU_DRIVER_H
 
@@ -16,8 +17,8 @@ struct gpu_copy {
     size_t width, rows, pitch;
 };
 
-/* A stable sort of positions by the low bits of their places. With NULL room it only gives the
- * bytes that it needs. */
+/* A stable sort of positions by the low bits of their places. room is its temporary storage; if
+ * that is NULL, the call only sets room_bytes. */
 struct gpu_sort {
     void *room;
     size_t room_bytes;
@@ -29,16 +30,18 @@ struct gpu_sort {
 struct gpu_driver {
     const char *(*describe)(int error);
     int (*count)(int *devices_out);
-    /* Make the device this thread's, and later give the thread its own context back, or none. */
+    /* enter makes the device current for this thread. leave restores the thread's earlier context,
+     * if any. */
     int (*enter)(int device, void **context_out);
     void (*leave)(void *context);
-    /* It loads the kernels, and fails if this build has none for the device. */
+    /* Loads the kernels and reports the device's memory. Fails if this build has no code for the
+     * device. */
     int (*inspect)(size_t *free_bytes_out, size_t *total_bytes_out);
-    /* Gives -1 for memory that is on no device. */
+    /* Sets the device to -1 for memory that is on no device. */
     int (*locate)(const void *memory, int *device_out);
     int (*allocate)(bool pinned, size_t bytes, void **memory_out);
     int (*release)(bool pinned, void *memory);
-    /* Gives -1 for a stream that is being captured in a graph. */
+    /* Sets the device to -1 for a stream that is being captured in a graph. */
     int (*stream_locate)(void *stream, int *device_out);
     int (*stream_make)(void **stream_out);
     int (*stream_free)(void *stream);
@@ -46,6 +49,7 @@ struct gpu_driver {
     int (*copy)(const struct gpu_copy *copy, void *stream);
     int (*fill)(void *memory, int byte, size_t bytes, void *stream);
     int (*sort)(struct gpu_sort *sort, void *stream);
+    /* Launches the kernel of the job's optimizer. */
     int (*update)(const struct runs_job *job, uint64_t items, void *stream);
 /* NOLINTBEGIN(bugprone-macro-parentheses): it declares a name. */
 #define GPU_LAUNCHER(name, type, threads)                                                          \
@@ -55,7 +59,7 @@ struct gpu_driver {
 #undef GPU_LAUNCHER
 };
 
-/* Its address is NULL in a build without CUDA. */
+/* The symbol is weak, so its address is NULL in a build without CUDA. */
 extern const struct gpu_driver gpu_driver __attribute__((weak, visibility("hidden")));
 
 #endif

@@ -99,7 +99,8 @@ void gpu_begin(struct gpu *gpu, void *stream)
     if (gpu->status == EMBTIER_OK) gpu_check(gpu, error);
 }
 
-/* Also after a failure, when earlier steps may still be using the caller's arrays. */
+/* The wait is needed even after a failure, since earlier steps may still use the caller's
+ * arrays. */
 embtier_status gpu_wait(struct gpu *gpu)
 {
     int error = gpu_driver.wait(gpu->stream);
@@ -107,7 +108,8 @@ embtier_status gpu_wait(struct gpu *gpu)
     return gpu->status;
 }
 
-/* A call that needed several blocks leaves none, and the next takes one for all of it. */
+/* If a call needed several blocks they are freed, and the next call gets one block of their total
+ * size. A block that has long been too large is freed too. */
 static void scratch_reset(struct gpu *gpu, bool pinned)
 {
     struct gpu_scratch *scratch = &gpu->scratch[pinned];
@@ -217,7 +219,7 @@ embtier_status gpu_check_stream(const struct gpu *gpu, void *stream)
         device, gpu->device);
 }
 
-/* A kernel that followed a wrong pointer would take the whole process's GPU work down with it. */
+/* A kernel that followed a bad pointer would end all of the process's GPU work, so check first. */
 embtier_status gpu_check_array(const struct gpu *gpu, const char *name, const void *array)
 {
     if (!array) return EMBTIER_OK;

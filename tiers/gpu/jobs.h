@@ -1,11 +1,13 @@
-/* What lies in device memory, and the arguments of each kernel. Both C and CUDA read this.
+/* The data in device memory, and each kernel's arguments, called its job. Both C and CUDA compile
+ * this header.
  *
- * A table's cache is sets of GPU_WAYS slots. A slot has a tag of one byte, so that a probe reads
- * one sector for a whole set, then a head and a row. Tag 0 marks an empty slot, so no key is
- * special.
+ * A table's cache is set-associative, with GPU_WAYS slots in a set. A slot has a one-byte tag, a
+ * head and a row; a probe reads a whole set's tags in one memory sector. Tag 0 marks an empty slot,
+ * so no key value is reserved.
  *
- * A call gives each of its keys a place: a slot; or, for a row that is not cached, the slots' count
- * plus its number among the call's distinct misses, whose rows lie in a scratch area. */
+ * A position is an index into a call's keys. The call maps each position to a place, which says
+ * where its row is. A place below the number of slots is a slot. Any other is that number plus the
+ * key's index among the call's distinct misses, whose rows lie in a scratch area. */
 #ifndef TIERS_GPU_JOBS_H
 #define TIERS_GPU_JOBS_H
 
@@ -18,17 +20,17 @@
 
 enum {
     GPU_WAYS = 32,
-    GPU_BLOCK = 256,    /* Threads. */
-    GPU_TEAM = 16,      /* Threads that share a row. */
-    GPU_SUM_SPAN = 128, /* Columns that a team sums. */
+    GPU_BLOCK = 256,    /* Threads in a block. */
+    GPU_TEAM = 16,      /* Threads in a thread group, which shares one row. */
+    GPU_SUM_SPAN = 128, /* Columns that a thread group sums. */
     GPU_LONG_RUN = 64,  /* A key that a call repeats more often is summed by whole blocks. */
     GPU_CACHEFUL_TICKS = 1 << 16,
     GPU_MAX_SETS = 1 << 24
 };
 
-#define PLACE_PADDING 0xFFFFFFFFU /* Also where there is no slot. */
-#define PLACE_MISSED 0xFFFFFFFEU
-#define PLACE_REPEAT 0x80000000U /* Beside the position of another miss of the same key. */
+#define PLACE_PADDING 0xFFFFFFFFU /* The padding key's place. It also stands for no slot. */
+#define PLACE_MISSED 0xFFFFFFFEU  /* A miss that has not been numbered yet. */
+#define PLACE_REPEAT 0x80000000U  /* A flag on the position of another miss of the same key. */
 
 enum gpu_state { GPU_ABSENT, GPU_CLEAN, GPU_DIRTY };
 
@@ -37,7 +39,7 @@ struct gpu_head {
     uint64_t timestamp : 56;
     uint64_t extreme : 8; /* The row has been extreme since it came to the GPU (O3). */
     uint32_t count, state;
-    uint32_t tick, uses; /* Its score: when it was last used, and how often. */
+    uint32_t tick, uses; /* The row's score: when it was last used, and how often. */
 };
 
 struct gpu_rows {
@@ -53,14 +55,14 @@ struct gpu_cache {
     uint32_t row_bytes; /* Rounded up to 16. */
 };
 
-/* What kernels tell the host about one table. */
+/* The counts and error flags that kernels report to the host, for one table. */
 struct gpu_tally {
-    uint32_t missed, padded; /* Positions. */
-    uint32_t distinct, listed, long_runs;
-    uint32_t filled, evicted;
+    uint32_t missed, padded; /* Positions that missed, and that hold the padding key. */
+    uint32_t distinct, listed, long_runs; /* Distinct misses, dirty slots listed, and long runs. */
+    uint32_t filled, evicted;             /* Empty slots that got a row, and rows that left. */
     uint32_t bad_offsets, bad_weights, bad_sums, overflows;
     uint32_t extremes; /* Not 0 if a cached row of the call, or a sum, may be extreme. */
-    int64_t bad_key;
+    int64_t bad_key;   /* A key that set bad_sums or overflows. */
 };
 
 struct gpu_bags {
@@ -70,12 +72,12 @@ struct gpu_bags {
     embtier_combiner combiner;
 };
 
-/* One use of a cache. */
+/* How one call updates and ranks the scores in a cache. */
 struct gpu_use {
     uint32_t tick;
-    uint32_t uses;            /* That it adds to each row. */
-    uint32_t half_life_ticks; /* Or 0. */
-    uint32_t protected_ticks; /* Rows idle for no longer than this leave last. */
+    uint32_t uses;            /* The uses that it adds to each row. */
+    uint32_t half_life_ticks; /* 0 if uses never decay. */
+    uint32_t protected_ticks; /* Rows idle for no longer than this are evicted last. */
 };
 
 /* ---- The index ---- */
@@ -86,7 +88,7 @@ struct probe_job {
     bool scores, has_padding_key;
     int64_t padding_key;
     ON_GPU(const int64_t) keys;
-    ON_GPU(const int32_t) int32_keys; /* If keys is NULL. */
+    ON_GPU(const int32_t) int32_keys; /* Used if keys is NULL. */
     ON_GPU(const float) weights;      /* If not NULL, checked to be finite. */
     ON_GPU(int64_t) missed_keys_out;  /* Written only where a key is missed. */
     ON_GPU(uint32_t) places_out;
@@ -100,11 +102,11 @@ struct dedup_job {
     ON_GPU(const int64_t) keys;
     ON_GPU(uint32_t) places;
     ON_GPU(int64_t) distinct_out;
-    ON_GPU(uint32_t) repeats_out; /* How many positions have each. */
+    ON_GPU(uint32_t) repeats_out; /* How many positions have each distinct key. */
     ON_GPU(struct gpu_tally) tally;
 };
 
-/* Finding the rows of the scratch area a slot each, and moving them there. */
+/* Finds a slot for each row of the scratch area, and moves the row there. */
 struct admit_job {
     struct gpu_cache cache;
     struct gpu_use use;
@@ -114,7 +116,7 @@ struct admit_job {
     ON_GPU(struct gpu_tally) tally;
 };
 
-/* Work on count slots: those at places, or with NULL places those from first on. */
+/* Works on count slots: those listed in places or, if that is NULL, those from first on. */
 struct slots_job {
     struct gpu_cache cache;
     ON_GPU(const uint32_t) places;
@@ -133,21 +135,21 @@ struct initialize_job {
     uint64_t seed;
 };
 
-/* One feature. The arrays without a comment have an entry for each key. */
+/* The lookup of one feature. Unless noted, each array has an entry for each position. */
 struct read_job {
     struct gpu_cache cache;
     struct row_format format;
     struct gpu_bags bags;
     bool absent_as_zeros;
     float max_norm;
-    uint32_t lane_bits; /* Two to this power threads share an output row. */
-    uint64_t stride;    /* Of out or gradients, in 4-byte words. */
+    uint32_t lane_bits; /* 1 << lane_bits threads share an output row. */
+    uint64_t stride;    /* The row stride of out or gradients, in 4-byte words. */
     ON_GPU(const char) zero_row;
     ON_GPU(const uint32_t) places;
     ON_GPU(const void *) rows;
     ON_GPU(float) norm_factors;    /* NULL with no max_norm. */
-    ON_GPU(float) divisors;        /* Of each bag. */
-    ON_GPU(const float) gradients; /* Of each bag. */
+    ON_GPU(float) divisors;        /* One for each bag. */
+    ON_GPU(const float) gradients; /* One for each bag. */
     ON_GPU(float) out;
     ON_GPU(uint8_t) found_out;
     ON_GPU(struct gpu_tally) tally;
@@ -155,7 +157,7 @@ struct read_job {
 
 /* ---- Applies ---- */
 
-/* Pointing each of a feature's positions at its gradient. */
+/* Points each of a feature's positions at its gradient. */
 struct list_job {
     struct gpu_bags bags;
     uint32_t first_position;
@@ -167,26 +169,28 @@ struct list_job {
     ON_GPU(float) factors_out; /* May be NULL. */
 };
 
-/* A table's positions, sorted by place. A key's run of them starts at its first. */
+/* A table's positions, sorted by place, so that each key's positions form one run. */
 struct runs_job {
     struct gpu_cache cache;
     struct step step;
-    bool trial; /* An update then changes no row, and only looks for one that would overflow. */
+    bool trial; /* In a trial, an update changes no row and only looks for an overflow. */
     uint32_t count;
     ON_GPU(const uint32_t) places;
     ON_GPU(const uint32_t) positions;
-    ON_GPU(const void *const) rows; /* By position, as are factors and squares_out. */
+    /* Gradients. Like factors and squares_out, indexed by unsorted position. */
+    ON_GPU(const void *const) rows;
     ON_GPU(const float) factors;
     ON_GPU(const int64_t) missed_keys;
-    ON_GPU(const float *) sums; /* At a run's start, and NULL elsewhere. */
-    ON_GPU(float) spare;        /* A row for each position. */
-    ON_GPU(float) missed_sums;  /* A row for each distinct miss. */
+    ON_GPU(const float *) sums; /* The summed gradient at a run's start, and NULL elsewhere. */
+    ON_GPU(float) spare;        /* Room for cached rows' sums: a row for each position. */
+    ON_GPU(float) missed_sums;  /* The sum for each distinct miss. */
     ON_GPU(uint32_t) long_runs;
     ON_GPU(double) squares_out;
     ON_GPU(struct gpu_tally) tally;
 };
 
-/* Each kernel, its job, and how many threads share an item. kernels/ says what an item is. */
+/* Each kernel, its job, and how many threads share one item of work. The comment on each kernel in
+ * kernels/ says what its items are. */
 #define GPU_KERNELS(KERNEL)                                                                        \
     KERNEL(probe, probe_job, 1)                                                                    \
     KERNEL(dedup, dedup_job, 1)                                                                    \

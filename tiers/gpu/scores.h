@@ -5,7 +5,8 @@
 #include "policy/policies.def"
 #include "tiers/gpu/jobs.h"
 
-/* Counts are halved when they are read, once for each half-life that began since their tick. */
+/* Returns a row's decayed uses. They are halved lazily, when read: once for each half-life that has
+ * begun since the row's tick. */
 POLICY_INLINE uint32_t gpu_aged(uint32_t uses, uint32_t tick, struct gpu_use use)
 {
     if (use.half_life_ticks == 0) return uses;
@@ -18,13 +19,13 @@ POLICY_INLINE uint32_t at_most_max_idle(uint64_t idle)
     return idle < POLICY_MAX_IDLE ? (uint32_t)idle : (uint32_t)POLICY_MAX_IDLE;
 }
 
-/* The lowest leaves first. */
+/* Returns a slot's rank. The lowest is evicted first, and an empty slot has 0. */
 POLICY_INLINE uint64_t gpu_rank(const struct gpu_head *head, struct gpu_use use,
                                 embtier_policy policy, uint64_t step)
 {
     if (head->state == GPU_ABSENT) return 0;
     uint32_t idle = use.tick - head->tick;
-    /* Nothing here remembers an evicted row, so none starts on LFU's probation of two uses. */
+    /* The GPU keeps no ghost entries, so 3 more uses lift every row above LFU's probation. */
     struct usage of = {gpu_aged(head->uses, head->tick, use) + 3, at_most_max_idle(idle),
                        at_most_max_idle(step - head->timestamp), GPU_CACHEFUL_TICKS};
     uint64_t rank = 0;

@@ -34,7 +34,7 @@ embtier_status libpmem_source_open(struct pmem *pmem, const char *directory)
     int64_t old_bytes = fs_posix.size(pmem->lock.fd);
     pmem->created = old_bytes == 0;
     status = pmem_allocate(pmem, pmem->lock.fd, 0, directory);
-    /* A failed allocation keeps what it got. */
+    /* A failed allocation keeps the blocks that it got, so cut the file back to its old size. */
     off_t bytes = status == EMBTIER_OK ? (off_t)pmem->bytes : old_bytes;
     if (ftruncate(pmem->lock.fd, bytes) != 0) return fail_io(-errno, "resize", file);
     if (status != EMBTIER_OK) return status;

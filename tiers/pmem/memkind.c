@@ -1,4 +1,4 @@
-/* Volatile PMEM: one block from memkind, on a KMEM node or over a nameless file. */
+/* Volatile PMEM: one block from memkind, on a KMEM node or over an unnamed temporary file. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -28,12 +28,12 @@ static embtier_status alloc_block(struct pmem *pmem)
     return EMBTIER_OK;
 }
 
-/* What all of this process's stores have on the nodes. */
+/* The bytes that all of this process's stores have claimed on the KMEM nodes. */
 static _Atomic uint64_t claimed_bytes;
 
-/* memkind only reserves addresses. It is the first touch beyond the nodes' size that fails, and the
- * kernel then kills the process. An old memkind, or one that cannot tell, leaves only the ceiling.
- */
+/* P1: memkind only reserves addresses, and the kernel kills the process at the first touch beyond
+ * the nodes' size. If memkind cannot report that size, only the process's memory ceiling is
+ * checked. */
 static embtier_status claim_nodes(struct pmem *pmem)
 {
     ssize_t capacity = PMEM_CALL(pmem, memkind_get_capacity)
@@ -63,8 +63,9 @@ static embtier_status open_node(struct pmem *pmem)
     return status == EMBTIER_OK ? alloc_block(pmem) : status;
 }
 
-/* In a forked child memkind still knows the parent's kinds, and refuses their addresses. A mapping
- * that it refuses is held until one elsewhere is accepted. */
+/* Maps the file and makes a memkind kind over it. In a forked child, memkind still knows the
+ * parent's kinds and refuses their addresses. So a refused mapping is held while the next try maps
+ * elsewhere. */
 static embtier_status make_kind(struct pmem *pmem, int fd, size_t bytes, const char *directory,
                                 int tries)
 {
@@ -89,8 +90,9 @@ static embtier_status make_kind(struct pmem *pmem, int fd, size_t bytes, const c
     return status;
 }
 
-/* memkind's own files are zeroed when a forked child exits, so it gets a mapping of ours. It rounds
- * a block up, so that mapping is larger, but only the block is given space. */
+/* memkind zeroes its own files when a forked child exits, so it is given a mapping of ours. It
+ * rounds a block up, so the mapping is larger than the block, but only the block gets disk
+ * space. */
 static embtier_status open_file(struct pmem *pmem, int fd, const char *directory)
 {
     enum { TRIES = 64 };

@@ -1,4 +1,5 @@
-/* The PMEM tier's memory: a page of header, then for each stripe its pages, tags and ghosts. */
+/* The layout of PMEM, and what its two sources share. A header page comes first, then each stripe's
+ * pages, tags and ghost entries. */
 #include "tiers/pmem/pmem.h"
 
 #include <dlfcn.h>
@@ -12,7 +13,8 @@
 #include "base/codec.h"
 #include "base/memory.h"
 
-/* Raise it with any change to slabs, heads, seals or hashes. An older file then starts cold. */
+/* Raise LAYOUT with any change to slabs, heads, checksums or hashes. An older file then starts
+ * cold. */
 enum { LAYOUT = 1 };
 
 struct header {
@@ -36,6 +38,8 @@ static struct header header_make(const struct cache_geometry *geometry, uint64_t
     return header;
 }
 
+/* Keeps the file's rows if its header matches this geometry. Otherwise it clears the tags, so that
+ * no slab is claimed, and draws a new salt. */
 static void keep_or_format(struct pmem *pmem, const struct cache_geometry *geometry)
 {
     struct header *header = (struct header *)pmem->memory;
@@ -86,7 +90,7 @@ void pmem_share(const struct pmem *pmem, const struct cache_geometry *geometry, 
     if (geometry->pmem_ghosts) memory->ghosts = tags + geometry->pmem_pages;
 }
 
-/* It is never unloaded: memkind leaves handlers with the process. */
+/* The library is never unloaded, because memkind registers handlers with the process. */
 embtier_status pmem_load(struct pmem *pmem, const char *name, const char *package)
 {
     pmem->library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
@@ -111,11 +115,10 @@ embtier_status pmem_allocate(const struct pmem *pmem, int fd, uint64_t offset,
 {
     struct stat file;
     int64_t free_bytes = fs_posix.free_bytes(directory);
-    /* An allocation that fails would fill the file system for a while, under all its other users.
-     */
+    /* Check first: a failing allocation would briefly fill the file system for its other users. */
     bool fits = fstat(fd, &file) != 0 || free_bytes < 0 ||
                 (uint64_t)(free_bytes + file.st_blocks * 512) >= pmem->bytes;
-    /* A tmpfs may be larger than the memory behind it, and to fill it gets the process killed. */
+    /* A tmpfs may be larger than the memory behind it, and filling it gets the process killed. */
     struct statfs system;
     if (fits && fstatfs(fd, &system) == 0 && system.f_type == TMPFS_MAGIC &&
         pmem_check_ceiling(pmem, "a tmpfs") != EMBTIER_OK)

@@ -22,7 +22,7 @@ KERNEL home home_of(const gpu_cache &cache, int64_t key)
     return {bucket_of(hash, cache.sets) * GPU_WAYS, (uint8_t)((uint32_t)hash % 255 + 1)};
 }
 
-/* A bit for each byte of the word that is 0. */
+/* Returns a bit for each byte of the word that is 0. */
 KERNEL uint32_t zero_bytes(uint32_t word)
 {
     uint32_t tops = ~(((word & 0x7F7F7F7FU) + 0x7F7F7F7FU) | word) & 0x80808080U;
@@ -67,13 +67,14 @@ KERNEL void probe(const probe_job &job, uint32_t i)
     }
     gpu_head *head = &job.cache.slots.heads[slot];
     if (head->extreme) atomicExch(&job.tally->extremes, 1U);
-    /* Of a key's positions, the one that moves the tick counts the use. */
+    /* A key may be at several positions. Only the thread that changes the tick counts the use. */
     if (!job.scores || head->tick == job.use.tick) return;
     uint32_t last = atomicExch(&head->tick, job.use.tick);
     if (last != job.use.tick) head->uses = gpu_aged(head->uses, last, job.use) + job.use.uses;
 }
 
-/* An item is a position. Which of a key's positions numbers it changes no result. */
+/* An item is a position. One position of each missed key gives the key its number, and the others
+ * point at that position. Which one wins changes no result. */
 KERNEL void dedup(const dedup_job &job, uint32_t i)
 {
     if (job.places[i] != PLACE_MISSED) return;
@@ -92,6 +93,7 @@ KERNEL void dedup(const dedup_job &job, uint32_t i)
     job.repeats_out[number] = 1;
 }
 
+/* An item is a position. A repeated miss takes the place of the position that it points at. */
 KERNEL void number_repeats(const dedup_job &job, uint32_t i)
 {
     uint32_t place = job.places[i];
@@ -100,8 +102,8 @@ KERNEL void number_repeats(const dedup_job &job, uint32_t i)
     atomicAdd(&job.repeats_out[place - job.first_place], 1U);
 }
 
-/* An item is a distinct miss. A slot is taken by giving it this call's tick, which the hits have
- * already. A row whose set has no other slot stays out. */
+/* An item is a distinct miss. A thread claims a slot by giving it this call's tick, which the
+ * call's hits already have. A row whose set has no slot left to claim is not cached. */
 KERNEL void claim(const admit_job &job, uint32_t i)
 {
     const gpu_head &row = job.cache.scratch.heads[i];
@@ -113,7 +115,7 @@ KERNEL void claim(const admit_job &job, uint32_t i)
         uint64_t lowest = UINT64_MAX;
         uint32_t best = 0;
         for (uint32_t turn = 0; turn < GPU_WAYS && lowest > 0; turn++) {
-            uint32_t way = (i + turn) % GPU_WAYS; /* So that rivals try different empty slots. */
+            uint32_t way = (i + turn) % GPU_WAYS; /* Competing threads start at different ways. */
             if (tried >> way & 1 || set[way].tick == job.use.tick) continue;
             uint64_t rank = gpu_rank(&set[way], job.use, job.policy, job.step);
             if (rank >= lowest) continue;
@@ -133,7 +135,7 @@ KERNEL void copy_row(const gpu_cache &cache, char *to, const char *from)
     FOR_COLUMNS (quad, cache.row_bytes / 16) ((uint4 *)to)[quad] = ((const uint4 *)from)[quad];
 }
 
-/* An item is a distinct miss. The row that its slot held is clean by now. */
+/* An item is a distinct miss. The row that its slot held has been written back by now. */
 KERNEL void install(const admit_job &job, uint32_t i)
 {
     const gpu_cache &cache = job.cache;
@@ -149,7 +151,7 @@ KERNEL void install(const admit_job &job, uint32_t i)
     cache.tags[slot] = home_of(cache, head.key).tag;
 }
 
-/* The items of the other four are a job's slots. This one needs whole warps of them. */
+/* An item is one of the job's slots. The launch must round the items up to whole warps. */
 KERNEL void list_dirty(const slots_job &job, uint32_t i)
 {
     uint32_t slot = i >= job.count ? PLACE_PADDING : job.places ? job.places[i] : job.first + i;
@@ -161,6 +163,7 @@ KERNEL void list_dirty(const slots_job &job, uint32_t i)
     if (dirty) job.dirty_out[first + __popc(all & ((1U << lane) - 1))] = slot;
 }
 
+/* An item is one of the job's slots. */
 KERNEL void pack(const slots_job &job, uint32_t i)
 {
     const gpu_cache &cache = job.cache;
@@ -168,11 +171,13 @@ KERNEL void pack(const slots_job &job, uint32_t i)
     if (group_lane() == 0) job.rows_out.heads[i] = cache.slots.heads[job.places[i]];
 }
 
+/* An item is one of the job's slots. */
 KERNEL void mark_clean(const slots_job &job, uint32_t i)
 {
     job.cache.slots.heads[job.places[i]].state = GPU_CLEAN;
 }
 
+/* An item is one of the job's slots. */
 KERNEL void forget(const slots_job &job, uint32_t i)
 {
     uint32_t slot = job.places[i];

@@ -39,7 +39,7 @@ KERNEL void initialize(const initialize_job &job, uint32_t i)
             ((float *)row)[column] = source_load(&from, column, job.format.dim);
 }
 
-/* An item is a position. In a bag, padding has no row. */
+/* An item is a position, which gets a pointer to its row. Padding in a bag gets NULL. */
 KERNEL void point(const read_job &job, uint32_t i)
 {
     uint32_t place = job.places[i];
@@ -75,7 +75,7 @@ KERNEL float value_at(const read_job &job, size_t i, const void *row, uint32_t c
     return job.norm_factors ? job.norm_factors[i] * value : value;
 }
 
-/* An item of the next three is one lane of an output row. */
+/* An item is one lane of an output row. */
 KERNEL void gather(const read_job &job, uint64_t item)
 {
     uint32_t i = item >> job.lane_bits, lanes = 1U << job.lane_bits;
@@ -84,7 +84,7 @@ KERNEL void gather(const read_job &job, uint64_t item)
         job.out[i * job.stride + column] = value_at(job, i, row, column);
 }
 
-/* For rows that are copied as they are, in whole and aligned runs of 16 bytes. */
+/* An item is one lane of an output row, which is copied unchanged in aligned pieces of 16 bytes. */
 KERNEL void gather_quads(const read_job &job, uint64_t item)
 {
     uint32_t i = item >> job.lane_bits, lanes = 1U << job.lane_bits;
@@ -94,6 +94,7 @@ KERNEL void gather_quads(const read_job &job, uint64_t item)
         out[quad] = row[quad];
 }
 
+/* An item is one lane of a bag's output row. */
 KERNEL void pool(const read_job &job, uint64_t item)
 {
     uint32_t b = item >> job.lane_bits, lanes = 1U << job.lane_bits;

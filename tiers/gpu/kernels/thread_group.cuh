@@ -1,6 +1,8 @@
-/* What the kernels share: teams of threads, the CPU's arithmetic on them, and finding a place.
+/* What the kernels share: thread groups, the CPU's row arithmetic compiled for them, and finding
+ * the row at a place.
  *
- * A kernel is a function of its job and one item. Every thread of a team gets the same item. */
+ * A kernel is a function of its job and one item of work. A thread group is half a warp, and all of
+ * its threads get the same item. */
 #ifndef TIERS_GPU_KERNELS_THREAD_GROUP_CUH
 #define TIERS_GPU_KERNELS_THREAD_GROUP_CUH
 
@@ -18,7 +20,7 @@ KERNEL uint32_t group_mask()
     return 0xFFFFU << (threadIdx.x & GPU_TEAM);
 }
 
-/* The value of the thread whose lane differs from this one's in those bits. */
+/* Returns the value of the group's thread whose lane differs from this one's in those bits. */
 KERNEL double group_exchange(double value, int bits)
 {
     return __shfl_xor_sync(group_mask(), value, bits);
@@ -36,7 +38,7 @@ KERNEL void group_barrier()
 #define POLICY_INLINE KERNEL
 #include "ops/weights.h"
 
-static_assert((int)GPU_TEAM == (int)PARTIAL_SUMS, "a team sums in the order of the CPU");
+static_assert((int)GPU_TEAM == (int)PARTIAL_SUMS, "a thread group sums in the order of the CPU");
 
 KERNEL uint32_t slot_count(const gpu_cache &cache)
 {
@@ -56,7 +58,7 @@ KERNEL char *row_at(const gpu_cache &cache, uint32_t place)
                          : &cache.scratch.rows[(size_t)(place - slots) * cache.row_bytes];
 }
 
-/* The bag that holds a position. */
+/* Returns the bag that holds a position. */
 KERNEL uint32_t bag_of(const gpu_bags &bags, uint32_t position)
 {
     uint32_t low = 0, high = bags.count - 1;

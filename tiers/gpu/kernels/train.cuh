@@ -51,8 +51,8 @@ KERNEL void check_sum(const runs_job &job, uint32_t place, float sum)
         place < slots ? job.cache.slots.heads[place].key : job.missed_keys[place - slots];
 }
 
-/* An item is GPU_SUM_SPAN columns of a sorted position. A lone gradient of a cached row is checked
- * and pointed at, not copied. */
+/* An item is GPU_SUM_SPAN columns of a sorted position. If a cached row has a single unscaled
+ * gradient, that is checked and pointed at, not copied. */
 KERNEL void sum_runs(const runs_job &job, uint64_t item)
 {
     enum { EACH = GPU_SUM_SPAN / GPU_TEAM };
@@ -100,9 +100,9 @@ KERNEL uint32_t run_end(const runs_job &job, uint32_t start)
     return low;
 }
 
-/* An item is a block, and the blocks share out GPU_TEAM columns of a long run at a time. The order
- * of the additions is fixed, but that of the loads is not: all threads fetch a tile of terms, and
- * one team adds them up. */
+/* An item is a block. Each block takes one thread group's width of columns from a long run at a
+ * time. The order of the additions is fixed, but that of the loads is not: all threads fetch a tile
+ * of terms, and one thread group adds them up. */
 KERNEL void sum_long_runs(const runs_job &job, uint32_t block)
 {
     enum { TILE_ROWS = 512, GROUPS = GPU_BLOCK / GPU_TEAM };
@@ -128,7 +128,7 @@ KERNEL void sum_long_runs(const runs_job &job, uint32_t block)
     }
 }
 
-/* An item of the last two is a sorted position. */
+/* An item is a sorted position. */
 KERNEL void square_sums(const runs_job &job, uint32_t i)
 {
     struct row_format format = format_as(job.step.format, EMBTIER_FLOAT32);
@@ -136,7 +136,8 @@ KERNEL void square_sums(const runs_job &job, uint32_t i)
     if (group_lane() == 0) job.squares_out[job.positions[i]] = squares;
 }
 
-/* Gives whether this position starts the run of a cached row. If so, a real step stamps the row. */
+/* Returns whether this sorted position starts the run of a cached row. If it does, and this is no
+ * trial, the row's count and timestamp are updated and it becomes dirty. */
 KERNEL bool begin_update(const runs_job &job, uint32_t i, row_update *row_out)
 {
     uint32_t slot = job.places[i];
@@ -154,6 +155,7 @@ KERNEL bool begin_update(const runs_job &job, uint32_t i, row_update *row_out)
     return true;
 }
 
+/* Notes a row that became extreme (O3) or, in a trial, one that would overflow. */
 KERNEL void end_update(const runs_job &job, uint32_t i, const row_update &row)
 {
     bool beyond = !peak_is_within(row.peak, job.trial ? FLT_MAX : MODERATE_SIZE);
@@ -165,6 +167,7 @@ KERNEL void end_update(const runs_job &job, uint32_t i, const row_update &row)
         job.tally->bad_key = head->key;
 }
 
+/* Defines each optimizer's kernel, in which an item is a sorted position. */
 #define OPTIMIZER(kind, name, first_pass)                                                          \
     struct name##_job {                                                                            \
         runs_job runs;                                                                             \

@@ -1,18 +1,18 @@
-/* Where each key's record is in the log: sorted hash tables of 12-byte entries.
+/* The key index's ordered hash tables.
  *
- * Entries lie in order of word, with no empty place between one and its home, which may be on
- * either side. So a probe only compares, a miss ends as soon as a hit, and a table is resized in
- * place in two sweeps. Place 0 and place capacity + 1 stay empty, and end every scan.
+ * Entries are sorted, and may lie on either side of their home (I1). So a probe only compares, a
+ * miss ends as soon as a hit does, and a table is resized in place in two sweeps.
  *
- * Hashes that are added or erased in the table's own order crowd into one stretch of it, and each
- * call would then walk that whole stretch. So a table that finds itself crowded takes another
- * multiplier, under which that order is as good as random. */
+ * Hashes that are added or erased in a table's own order crowd into one range of it, and each call
+ * would then walk that whole range. So a crowded table is rehashed with another multiplier, under
+ * which that order is as good as random. */
 #include "tiers/ssd/log/key_index.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+/* Loads in percent: a table grows above the first, and shrinks below the second to the third. */
 enum { MAX_LOAD = 82, MIN_LOAD = 63, RESIZED_LOAD = 74, HIGH_MASK = KEY_TABLES - 1 };
 #define GROWTH 1.5
 
@@ -20,7 +20,7 @@ enum { MAX_LOAD = 82, MIN_LOAD = 63, RESIZED_LOAD = 74, HIGH_MASK = KEY_TABLES -
  * Random hashes do either less than once in 10^15 insertions. */
 enum { CROWDED_DISTANCE = 128, CROWDED_SHIFT = 2048 };
 
-/* From here up, tables are mapped: growing through malloc would leave the old sizes resident. */
+/* Tables of this size or more are mapped: malloc would keep their old, smaller copies resident. */
 #define MAPPED_BYTES (24 * KIB)
 
 static struct key_table *table_of(struct key_index *index, uint64_t hash)
@@ -41,7 +41,7 @@ static uint64_t inverse_of(uint64_t odd)
     return inverse;
 }
 
-/* inverse is that of the table's multiplier. */
+/* Recovers an entry's hash. inverse is inverse_of the table's multiplier. */
 static uint64_t hash_of(struct key_entry entry, uint32_t table_number, uint64_t inverse)
 {
     return (uint64_t)table_number << (64 - KEY_TABLE_BITS) |
@@ -53,7 +53,8 @@ static uint64_t distance(uint64_t a, uint64_t b)
     return max_u64(a, b) - min_u64(a, b);
 }
 
-/* The place that holds the word, or before which it belongs. */
+/* Returns whether the word is present, and finds the position that holds it or before which it
+ * belongs. */
 static inline bool seek(const struct key_table *table, uint64_t word, uint64_t *position_out)
 {
     const struct key_entry *entries = table->entries;
@@ -64,7 +65,8 @@ static inline bool seek(const struct key_table *table, uint64_t word, uint64_t *
     return entries[position].word - word - 1 < HIGH_MASK;
 }
 
-/* Gives how many entries it shifted. */
+/* Shifts entries up to the next empty position, or down if there is none above. Returns how many it
+ * shifted. */
 static inline uint64_t insert_before(struct key_table *table, uint64_t position,
                                      struct key_entry entry)
 {
@@ -81,7 +83,7 @@ static inline uint64_t insert_before(struct key_table *table, uint64_t position,
     return distance(position, gap);
 }
 
-/* Pull in the neighbours that the gap would cut off from their homes. */
+/* I1: moves in the neighbours that the new gap would cut off from their homes. */
 static void erase_at(struct key_table *table, uint64_t position)
 {
     struct key_entry *entries = table->entries;
@@ -94,7 +96,8 @@ static void erase_at(struct key_table *table, uint64_t position)
     entries[position] = (struct key_entry){0};
 }
 
-/* Neither sweep has a branch that depends on the entries. */
+/* The first sweep of a resize packs the entries from position 1 on. Neither sweep has a branch that
+ * depends on the entries. */
 static void gather_at_front(struct key_table table)
 {
     for (uint64_t from = 1, to = 1; from <= table.capacity; from++) {
@@ -105,7 +108,8 @@ static void gather_at_front(struct key_table table)
     }
 }
 
-/* Gives the greatest distance of an entry from its home. */
+/* The second sweep moves each entry towards its home. Returns the farthest that any stays from
+ * it. */
 static uint64_t spread_from_front(struct key_table table)
 {
     uint64_t farthest = 0;
@@ -133,7 +137,7 @@ static void free_entries(void *entries, size_t bytes)
         free(entries);
 }
 
-/* What is added is zero. */
+/* Resizes a table's memory, and zeroes what it adds. Returns NULL, with no change, on failure. */
 static void *reallocate(void *entries, size_t old_bytes, size_t bytes)
 {
     if (min_u64(old_bytes, bytes) >= MAPPED_BYTES) return pages_remap(entries, old_bytes, bytes);
@@ -144,8 +148,8 @@ static void *reallocate(void *entries, size_t old_bytes, size_t bytes)
     return moved;
 }
 
-/* Move the entries to the order of another multiplier. That is drawn from the entries, so a run can
- * be repeated. Without memory for it the table stays as it is, and is only slow. */
+/* Sorts the entries by a new multiplier, which is derived from them so that runs are repeatable.
+ * Without memory for a second copy, the table stays as it is: correct, but slow. */
 __attribute__((cold)) static void rehash(struct key_table *table)
 {
     struct key_table old = *table;
@@ -171,8 +175,8 @@ static uint64_t capacity_at(uint64_t keys, uint64_t load)
     return keys * 100 / load + 1;
 }
 
-/* A large step moves each entry fewer times, but leaves a table too empty. So each has its own
- * series of sizes: at any time they are spread evenly from just grown to full. */
+/* Growing by a large factor moves each entry fewer times, but leaves a table rather empty. So each
+ * table has its own series of sizes, and at any time they range evenly from just grown to full. */
 static uint64_t grown_capacity(size_t number, uint64_t keys)
 {
     double phase = (double)number / KEY_TABLES;
