@@ -1,5 +1,5 @@
-/* Times the GPU tier, with arrays on the device, beside a plain copy of as many bytes as a lookup
- * gives. Usage: gpu_targets [KEYS [BATCH]] */
+/* Times the GPU tier with arrays on the device, against a plain copy of the bytes that a lookup
+ * returns. Usage: gpu_targets [KEYS [BATCH]] */
 #include "tools/workload/zipf.h"
 
 #include <cuda_runtime.h>
@@ -21,8 +21,8 @@ struct target {
     embtier_optimizer_kind optimizer;
     uint32_t slots;
     bool trains;
-    double cached;       /* The GPU's slots, over the table's rows. */
-    double milliseconds; /* For a million keys. */
+    double cached;       /* GPU cache slots per row of the table. */
+    double milliseconds; /* The limit for a million keys. */
 };
 
 void require(bool holds, const char *why)
@@ -77,7 +77,7 @@ embtier_table *open_table(const target &goal, uint64_t key_count, embtier_store 
     embtier_optimizer_init(&optimizer, sizeof optimizer, goal.optimizer);
     table.dim = goal.dim;
     table.optimizer = &optimizer;
-    double slot_bytes = 33 + 4.0 * goal.dim * (1 + goal.slots); /* docs/reference/gpu.md */
+    double slot_bytes = 33 + 4.0 * goal.dim * (1 + goal.slots); /* See docs/reference/gpu.md. */
     store.gpu_bytes =
         std::max<uint64_t>(goal.cached * key_count * slot_bytes, EMBTIER_MIN_GPU_BYTES);
     check(embtier_dram_for_rows(&store, &table, key_count, &store.dram_bytes));
@@ -87,7 +87,7 @@ embtier_table *open_table(const target &goal, uint64_t key_count, embtier_store 
     return made;
 }
 
-/* Stores every row, and then offers each to the GPU. */
+/* Stores every row, and then looks each up so that the GPU may cache it. */
 void load(embtier_table *table, uint32_t dim, uint64_t key_count)
 {
     std::vector<int64_t> keys(LOAD_KEYS);

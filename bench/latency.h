@@ -14,7 +14,7 @@ struct latency {
 
 void latency_add(struct latency *latency, double seconds);
 
-/* The least duration that this percent of all are at or below. */
+/* Returns the smallest duration that is at least this percent of all the samples. */
 double latency_percentile_ms(const struct latency *latency, double percent);
 
 #endif

@@ -1,4 +1,4 @@
-/* Turn the lines of a click log, or random draws, into keys. */
+/* Turns the lines of a click log, or random draws, into keys. */
 #include "clicks.h"
 
 #include <ctype.h>
@@ -10,7 +10,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-/* All fields share one table, so the same value in two fields must give two keys. */
+/* All fields share one table, so the same value in two fields must map to two keys. */
 static int64_t key_of(size_t field, const void *value, size_t value_bytes)
 {
     return (int64_t)((uint64_t)embtier_hash_text(value, value_bytes) + field);
@@ -27,8 +27,8 @@ static double next_random(struct clicks *clicks)
     return unit_interval(key_of(0, &clicks->random, sizeof clicks->random));
 }
 
-/* Ids follow Zipf's law, from 16 values in most fields to a billion in a few. Each has a hidden
- * appeal, and the first two fields also have tastes, which only their product reveals. */
+/* Generates one impression. Ids follow Zipf's law, from 16 values in most fields to a billion in a
+ * few. Each id has a hidden linear effect on clicks, and the first two fields also interact. */
 static bool make_up(struct clicks *clicks, int64_t keys_out[FIELDS], bool *clicked_out)
 {
     if (clicks->done == clicks->total) return false;
@@ -61,7 +61,7 @@ __attribute__((format(printf, 2, 3))) static bool refuse(struct clicks *clicks, 
     return false;
 }
 
-/* Lines end in LF, CRLF or CR. Gives false at the end of the file, too. */
+/* Reads a line that ends in LF, CRLF or CR. Returns false on an error or at the end of the file. */
 static bool read_line(struct clicks *clicks)
 {
     size_t length = 0;
@@ -85,7 +85,7 @@ static bool read_line(struct clicks *clicks)
     return length > 0 || byte != EOF;
 }
 
-/* Drop the spaces and quotes that spreadsheets put around a value. */
+/* Drops the spaces and quotes that spreadsheets put around a value. */
 static char *trim(char *text)
 {
     text += strspn(text, " \"");
@@ -94,7 +94,8 @@ static char *trim(char *text)
     return text;
 }
 
-/* Returns how many columns the line has, but for empty ones past the 1 + FIELDS that it keeps. */
+/* Splits a line into its first 1 + FIELDS columns. Returns the number of columns, ignoring empty
+ * ones beyond those. */
 static size_t split(char *line, char *columns_out[1 + FIELDS])
 {
     const char *separator = strchr(line, '\t')  ? "\t"
@@ -117,7 +118,7 @@ static bool read_number(const char *text, double *number_out)
     return end != text && *end == '\0' && isfinite(*number_out);
 }
 
-/* An empty value has a key too, since that it is missing says something. */
+/* An empty value gets a key too, because a missing value is informative. */
 static bool parse(struct clicks *clicks, char *const columns[1 + FIELDS], int64_t keys_out[FIELDS],
                   bool *clicked_out)
 {

@@ -13,16 +13,18 @@ struct clicks {
     FILE *file;
     char line[4096];
     size_t line_number;
-    uint64_t done, total; /* Bytes of a file, or else impressions. A pipe's total is 0. */
+    /* Progress in bytes of a file, or in made-up impressions. A pipe's total is 0. */
+    uint64_t done, total;
     uint64_t random;
     bool past_header;
     bool failed; /* The cause is on standard error. */
 };
 
-/* Read path or, if it is NULL, make up that many impressions. */
+/* Opens path or, if it is NULL, prepares to generate that many impressions. */
 bool clicks_open(struct clicks *clicks, const char *path, uint64_t impressions);
 
-/* Give an impression's key for each field. Returns false at the end, or with failed set. */
+/* Reads the next impression, with one key per field. Returns false at the end, or on an error,
+ * which sets failed. */
 bool clicks_next(struct clicks *clicks, int64_t keys_out[FIELDS], bool *clicked_out);
 
 void clicks_close(struct clicks *clicks);

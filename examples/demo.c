@@ -17,7 +17,8 @@
 /* An id's row is its linear weight, then DIM - 1 factors. */
 enum { DIM = 32, BATCH = 32, BATCH_KEYS = BATCH * FIELDS };
 
-/* There are 19 pairs to a field. At full weight they drown the linear terms, and overfit. */
+/* There are 19 pairs of fields per field. At full weight the pairs would swamp the linear terms,
+ * and overfit. */
 static const float PAIR_WEIGHT = 0.1F;
 
 static embtier_store *store;
@@ -52,7 +53,7 @@ static float predict(float rows[FIELDS][DIM], float sums_out[DIM])
     return 1 / (1 + expf(-sums_out[0] - PAIR_WEIGHT * pairs));
 }
 
-/* Replace each row with the log loss's gradient. error is the prediction less the label. */
+/* Replaces each row with the gradient of the log loss. error is the prediction minus the label. */
 static void backpropagate(float rows[FIELDS][DIM], const float sums[DIM], float error)
 {
     for (size_t field = 0; field < FIELDS; field++) {
@@ -93,7 +94,7 @@ static embtier_table *create_table(void)
     embtier_optimizer adagrad;
     embtier_optimizer_init(&adagrad, sizeof adagrad, EMBTIER_ADAGRAD);
     adagrad.lr = 0.06;
-    adagrad.initial_accumulator = 1; /* So that one sight of a rare id moves it only a little. */
+    adagrad.initial_accumulator = 1; /* This keeps the first update of a rare id small. */
 
     embtier_table_options options;
     embtier_table_options_init(&options, sizeof options);
@@ -106,7 +107,8 @@ static embtier_table *create_table(void)
     return table;
 }
 
-/* Of every key, weight and Adagrad slot. It is a sum because a scan has no set order. */
+/* Returns a digest of every key, weight and Adagrad slot. It is a sum because a scan's order is
+ * unspecified. */
 static uint64_t digest_rows(embtier_table *table)
 {
     static int64_t keys[BATCH_KEYS];
@@ -145,7 +147,7 @@ static void reopen_and_compare(const embtier_store_options *options, uint64_t di
     printf("Reopened in %.2f s: every row is bit-identical\n", open_s);
 }
 
-/* Unless the user chose, a small part of what the table will need. */
+/* Returns the user's DRAM budget or, by default, a small fraction of what the table will need. */
 static uint64_t choose_dram_bytes(const struct flags *flags)
 {
     const uint64_t mib = 1 << 20, usual = 32 * mib, share_of_file = clicks.total / 16;
@@ -173,7 +175,7 @@ static void on_signal(int number)
     interrupted = number;
 }
 
-/* A new directory, which goes when the program ends or is interrupted. */
+/* Creates a directory that is removed when the program ends or is interrupted. */
 static const char *make_store_directory(const char *parent)
 {
     snprintf(store_path, sizeof store_path, "%s/embtier-demo-XXXXXX", parent);

@@ -1,4 +1,4 @@
-/* Read the demo's command line. */
+/* Parses the demo's command line. */
 #include "flags.h"
 
 #include <embtier.h>

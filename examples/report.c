@@ -1,4 +1,4 @@
-/* Keep the demo's scores, and print them. */
+/* Accumulates the demo's scores, and prints them. */
 #include "report.h"
 
 #include <inttypes.h>
@@ -18,12 +18,13 @@ double seconds_now(void)
 
 void report_prediction(struct report *report, float probability, bool clicked)
 {
-    /* The root spreads out the small probabilities, which are most of a click log. */
+    /* The square root spreads out the small probabilities, which dominate a click log. */
     report->scores[clicked][(size_t)(sqrtf(fminf(probability, 1)) * (SCORE_BINS - 1))]++;
     report->impressions++;
 }
 
-/* The odds that a click scored above a non-click, or NaN until there has been one of each. */
+/* Returns the probability that a click scored above a non-click, or NaN until both have
+ * occurred. */
 static double auc(const struct report *report)
 {
     double clicks = 0, others = 0, ordered_pairs = 0;

@@ -1,4 +1,4 @@
-/* Which sizes to try, and which of them to recommend. */
+/* Chooses the sizes to simulate, and searches among them for the one to recommend. */
 #include "number_text.h"
 #include "plan.h"
 
@@ -10,18 +10,18 @@
 
 /* With no target, the recommendation may be this far below the best hit rate. */
 #define TOLERATED_HIT_RATE 0.01
-/* Policies that differ by less are taken to tie, and the first wins. */
+/* Hit rates that differ by less than this are a tie, which the earlier policy wins. */
 #define SAME_HIT_RATE 0.002
 
 enum { FINENESS = 16, THIN_ROWS = 256 };
 
-/* The DRAM that caches that many rows, or the most that a store takes. */
+/* Returns the DRAM needed to cache that many rows, or MAX_HOST_BYTES if no store could. */
 static uint64_t dram_for(const struct plan *plan, uint64_t row_count)
 {
     embtier_optimizer optimizer;
     embtier_table_options table = run_table_options(&plan->options.run, &optimizer);
     embtier_store_options store = point_store_options(plan, &(struct point){.dram_bytes = MIB});
-    /* Shards do not fill evenly. */
+    /* Add headroom, because keys hash unevenly over the cache's stripes. */
     double rows = (double)row_count + 16 * sqrt((double)row_count);
     uint64_t bytes;
     return embtier_dram_for_rows(&store, &table, (uint64_t)rows, &bytes) == EMBTIER_OK
@@ -29,7 +29,8 @@ static uint64_t dram_for(const struct plan *plan, uint64_t row_count)
                : MAX_HOST_BYTES;
 }
 
-/* The first power of two from bytes, as far as it goes with that PMEM. */
+/* Rounds bytes up to a power of two that is a valid DRAM size with that much PMEM: at least 1/256
+ * of the PMEM, and within MAX_HOST_BYTES in total. */
 static uint64_t round_up_dram(uint64_t bytes, uint64_t pmem_bytes)
 {
     uint64_t rounded = MIB;
@@ -38,8 +39,8 @@ static uint64_t round_up_dram(uint64_t bytes, uint64_t pmem_bytes)
     return rounded;
 }
 
-/* Powers of two, up to one that holds every id. Training also tries one that holds the whole table,
- * since that ends the SSD's wear. */
+/* Lists powers of two, up to one that caches every id of the workload. Training also tries a size
+ * that caches the whole table, because that ends evictions and their wear on the SSD. */
 static void default_dram_sizes(const struct plan *plan, struct size_list *dram)
 {
     uint64_t top = round_up_dram(dram_for(plan, plan->distinct_ids), 0);
@@ -65,7 +66,7 @@ void plan_list_points(struct plan *plan)
         point->gpu_bytes = options->gpu.bytes[line / options->pmem.count];
         point->pmem_bytes = options->pmem.bytes[line % options->pmem.count];
         point->dram_bytes = dram.bytes[step];
-        /* Beside a large PMEM, the ladder starts higher. */
+        /* A large PMEM needs more DRAM, so the default sizes start higher. */
         if (options->dram.count == 0)
             point->dram_bytes = round_up_dram(
                 MAX(point->dram_bytes, step ? 2 * point[-1].dram_bytes : 0), point->pmem_bytes);
@@ -100,13 +101,15 @@ static void consider(struct plan *plan, const struct point *point, struct goal g
     plan->has_best = true;
 }
 
-/* Between a size that is too small or too dear, and the best point of its line so far. */
+/* A bisection range, from a DRAM size that is too small or too expensive to the best point so
+ * far. */
 struct range {
     uint64_t low;
     struct point best;
 };
 
-/* A line is the points of the ladder for one policy, GPU and PMEM. Gives false if none will do. */
+/* Finds the range below a line's best point. A line is the points that differ only in DRAM size.
+ * Returns false if none of them reaches the goal. */
 static bool range_of_line(const struct point *line, size_t steps, struct goal goal,
                           struct range *range_out)
 {
@@ -119,7 +122,7 @@ static bool range_of_line(const struct point *line, size_t steps, struct goal go
     return true;
 }
 
-/* Midway, by ratio while the range is wide. */
+/* Returns the range's midpoint: geometric while the range is wide, and arithmetic after that. */
 static struct point trial_in(const struct range *range)
 {
     const struct point *best = &range->best;
@@ -131,7 +134,7 @@ static struct point trial_in(const struct range *range)
                           .policy = best->policy};
 }
 
-/* Search below the best point of each line. */
+/* Bisects below the best point of each line, to find a cheaper size between the listed ones. */
 static int refine(struct plan *plan, struct goal goal)
 {
     size_t steps = plan_dram_count(plan);
@@ -147,7 +150,7 @@ static int refine(struct plan *plan, struct goal goal)
             uint64_t low = ranges[i].low, high = ranges[i].best.dram_bytes;
             if (high - low <= MAX(MIB, low / FINENESS)) continue;
             trials[open] = trial_in(&ranges[i]);
-            /* The size under the least is only a bound. */
+            /* A size below the minimum only bounds the range, and cannot be simulated. */
             if (trials[open].dram_bytes >= round_up_dram(0, trials[open].pmem_bytes))
                 ranges[open++] = ranges[i];
         }
@@ -179,7 +182,7 @@ static const char *speed_remedy(const struct plan *plan, const struct point *fas
                       "Plan for a faster SSD with --profile, or use more ids.";
 }
 
-/* Rounded down, so that it can be given as a target. */
+/* Rounds down, so that the printed value is reachable as a target. */
 static struct cli_number percent_floor_text(double hit_rate)
 {
     return percent_text(floor(hit_rate * 1000) / 1000);

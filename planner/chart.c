@@ -1,4 +1,5 @@
-/* One figure against DRAM size, as SVG: a line for each policy, and a ring at the best point. */
+/* Draws one metric against DRAM size as SVG, with a line per policy and a ring at the best
+ * point. */
 #include "number_text.h"
 #include "report.h"
 
@@ -26,7 +27,7 @@ static double value_of(const struct point *point, enum chart chart)
                                    : point->cost;
 }
 
-/* Sizes lie on a log scale, with none at half the least that a store takes. */
+/* Sizes lie on a log scale. A size of 0 is drawn at half of a store's minimum. */
 static double log_size(uint64_t bytes)
 {
     return log2(fmax((double)bytes, EMBTIER_MIN_DRAM_BYTES / 2.0));
@@ -43,7 +44,7 @@ static double y_of(const struct axes *axes, double value)
     return BOTTOM - (BOTTOM - TOP) * value / axes->max_y;
 }
 
-/* All charts of one figure share a scale. Its steps are 1, 2 or 5 times a power of ten. */
+/* All charts of one metric share a scale, whose step is 1, 2 or 5 times a power of ten. */
 static void scale_values(struct axes *axes, const struct plan *plan)
 {
     double max = plan->has_best ? value_of(&plan->best, axes->chart) : 0;
@@ -77,7 +78,8 @@ static void write_axes(FILE *page, const struct axes *axes, const struct point *
     }
 }
 
-/* offset leads from a point of the first policy to the same size in this one. */
+/* Draws one policy's line. points[i] + offset is that policy's point of the same size as
+ * points[i]. */
 static void write_line(FILE *page, const struct axes *axes, const struct point *const *points,
                        size_t count, size_t offset, int legend_x)
 {

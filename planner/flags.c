@@ -4,7 +4,8 @@
 
 #include <string.h>
 
-/* A size given twice counts once. With no text, the list is a size of 0. */
+/* Parses a comma-separated list of sizes, dropping duplicates. NULL text means the single size
+ * 0. */
 static void parse_sizes(struct size_list *list, const char *flag, const char *text)
 {
     if (!text) list->count = 1;

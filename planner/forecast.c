@@ -1,5 +1,5 @@
-/* From a candidate's traffic and a profile to its speed, memory, wear and cost.
- * docs/guide/planning.md gives the model in words. */
+/* The cost model. It predicts a point's throughput, memory, SSD wear and cost from its simulated
+ * traffic and the machine's profile. docs/guide/planning.md describes the model. */
 #include "plan.h"
 
 #include <math.h>
@@ -7,15 +7,16 @@
 
 #define DAY_S 86400.0
 
-/* As the engine has them. */
+/* These two constants mirror the engine's largest read request and its share of keys per thread. */
 #define MAX_REQUEST_BYTES 0x1p18
 #define KEYS_PER_THREAD 512.0
-/* What compaction makes of the bytes that reach the log, at most. */
+/* An upper bound on the write amplification that compaction causes. */
 #define WRITE_AMPLIFICATION 2.0
-/* Rows that were last used together are evicted within that many batches. */
+/* Rows that were last used together are assumed to be evicted within this many batches. */
 #define GROUP_EVICTION_BATCHES 2.0
-/* Memory outside the budget: code, stacks and a ring; tierbench's reading of a trace; the log's
- * open and spare blocks; and compaction's ring and scratch. */
+/* Memory outside the DRAM budget. In order: code, stacks and an io_uring; tierbench's trace reader;
+ * the log's open and spare blocks; compaction's io_uring and scratch; and a call's scratch per
+ * id. */
 #define PROCESS_BYTES (9.5 * MIB)
 #define TRACE_BYTES (4.0 * MIB)
 #define WRITING_BYTES (3.0 * MIB)
@@ -36,8 +37,8 @@ static double wait_seconds(const struct profile *profile, struct reads reads)
     return profile_read_seconds(profile, fmin(reads.requests, 1), reads.requests, reads.bytes);
 }
 
-/* One call's reads of rows that lie at random among others. Requests are of whole pages, and
- * neighbouring pages share one. */
+/* Returns the expected reads for one call's rows, which lie at random among stored_rows others.
+ * Requests read whole pages, and adjacent pages share a request. */
 static struct reads reads_among(double rows, double stored_rows, double record_bytes)
 {
     if (rows <= 0) return (struct reads){0};
@@ -50,7 +51,7 @@ static struct reads reads_among(double rows, double stored_rows, double record_b
     return reads;
 }
 
-/* What the stretches before one have left behind. */
+/* The state that earlier intervals have left in the caches and the log. */
 struct history {
     double cached_rows, appended_rows;
 };
@@ -60,7 +61,8 @@ static bool compacts(const struct plan *plan, double appended_rows)
     return appended_rows > 0.6 * (double)plan->table_rows;
 }
 
-/* A row that was trained and evicted lies among those appended since, not in its first place. */
+/* Returns the expected reads for one batch. A row that was trained and evicted lies among the
+ * appended rows, not where it was first stored. */
 static struct reads batch_reads(const struct plan *plan, const struct point *point, double rows,
                                 double first_rows, double appended_rows)
 {
@@ -72,7 +74,8 @@ static struct reads batch_reads(const struct plan *plan, const struct point *poi
                      reads_among(rows - first_rows, appended_rows, record_bytes));
 }
 
-/* The echoes in a stretch's mean batch that come after the caches have turned over. */
+/* Returns the group reuses in an interval's mean batch that miss, because the caches have turned
+ * over since the group's last use. */
 static struct group_reuses missed_group_reuses(const struct plan *plan, const struct point *point,
                                                size_t index)
 {
@@ -89,7 +92,7 @@ static struct group_reuses missed_group_reuses(const struct plan *plan, const st
     return sum;
 }
 
-/* On one thread. */
+/* Returns the host CPU time of an interval on one thread. */
 static double host_ns(const struct plan *plan, const struct point *point,
                       const struct interval *interval, const struct traffic *traffic,
                       double cached_rows)
@@ -114,7 +117,7 @@ static double host_ns(const struct plan *plan, const struct point *point,
            traffic->past_gpu * profile_row_ns(profile, UPDATE_NS, row_bytes);
 }
 
-/* Keys, rows and gradients are taken to be on the device. */
+/* Returns the GPU time of an interval, assuming that keys, rows and gradients are on the device. */
 static double gpu_seconds(const struct plan *plan, const struct point *point,
                           const struct interval *interval, const struct traffic *traffic)
 {
@@ -162,7 +165,7 @@ static void add_interval(const struct plan *plan, const struct point *point, siz
                 new_rows * sizing->row_bytes / 1024 * profile->values[FIRST_TOUCH_NS_PER_KIB];
     double seconds = ns * 1e-9 / speedup(plan) + ssd_seconds;
     if (point->gpu_bytes) seconds += gpu_seconds(plan, point, interval, traffic);
-    /* Writes go on in the background, as long as the SSD has time for them. */
+    /* Writes run in the background, so they add time only once the SSD is saturated. */
     double amplification = compacts(plan, appended_rows) ? WRITE_AMPLIFICATION : 1;
     ssd_seconds += amplification * traffic->rows_written * sizing->record_bytes /
                    (profile->values[SSD_WRITE_MB_PER_S] * 1e6);
@@ -193,7 +196,8 @@ static struct sums sum_from(const struct plan *plan, const struct point *point, 
     return sums;
 }
 
-/* A process that holds the store and one batch of rows and gradients. */
+/* Returns the resident size of a process that holds the store and one batch of rows and
+ * gradients. */
 static double ram_bytes(const struct plan *plan, const struct point *point, double appended_rows)
 {
     const embtier_sizing *sizing = &point->sizing;
@@ -214,9 +218,10 @@ double point_wear_ids_per_s(const struct plan *plan, const struct point *point)
     return target ? (double)target : point->warm_ids_per_s;
 }
 
-/* Once the caches are full, each row that training reads pushes a changed one out. By then, the
- * room that the first half left holds some of the rows that the second half saw first. A commit
- * writes the changed rows that stay. */
+/* Estimates the steady-state writes. Once the caches are full, each row that training reads evicts
+ * a dirty one. Capacity that the first half of the workload left free is credited with some of the
+ * rows that first appear in the second half. Each commit writes the dirty rows that remain
+ * cached. */
 static double written_bytes_per_day(const struct plan *plan, const struct point *point,
                                     const struct sums *warm)
 {

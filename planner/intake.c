@@ -1,4 +1,5 @@
-/* The one pass over the workload, and the warnings about it. */
+/* Makes the single pass over the workload that builds the sample, and warns if the workload is
+ * misleading. */
 #include "plan.h"
 #include "sortedness.h"
 #include "tools/workload/workload.h"
@@ -9,7 +10,7 @@
 
 struct intake {
     struct sample *sample;
-    struct sortedness *columns; /* One for each column. */
+    struct sortedness *columns; /* One per picked column. */
     FILE *spool;
 };
 
@@ -66,7 +67,8 @@ static void draw_ids(struct plan *plan)
     }
 }
 
-/* New ids that would move the hit rate by a point, and have not levelled off. */
+/* Warns if new ids are still arriving at the end, at a rate that moves the hit rate by a percentage
+ * point. */
 static void warn_if_short(struct plan *plan)
 {
     const struct sample *sample = &plan->sample;

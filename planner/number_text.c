@@ -1,4 +1,4 @@
-/* Rounding a plan's numbers to what is worth reading. */
+/* Formats a plan's numbers with only their significant digits. */
 #include "number_text.h"
 
 #include <inttypes.h>

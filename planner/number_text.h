@@ -1,4 +1,4 @@
-/* A plan's numbers for people, to use within one expression as cli_bytes is. */
+/* Formats a plan's numbers for people. As with cli_bytes, use a result within one expression. */
 #ifndef EMBTIER_PLANNER_NUMBER_TEXT_H
 #define EMBTIER_PLANNER_NUMBER_TEXT_H
 

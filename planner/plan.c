@@ -31,7 +31,7 @@ static int make_plan(struct plan *plan, FILE **spool_out)
 {
     const struct plan_options *options = &plan->options;
     profile_init(&plan->profile);
-    /* What can be refused at once is, before the long pass. */
+    /* Check the inputs and outputs first, so that a mistake fails before the long pass. */
     if (options->profile_path && profile_read(&plan->profile, options->profile_path) != CLI_OK)
         return CLI_FAILED;
     if (options->prices) profile_set_prices(&plan->profile, options->prices);
@@ -57,7 +57,7 @@ int plan_main(int argc, char **argv)
     int status = make_plan(&plan, &spool);
     sample_free(&plan.sample);
     if (status == CLI_OK) {
-        /* The plan is worth having even if its check or its page fails. */
+        /* Print the plan even if its verification or its HTML page fails. */
         if (plan.options.verifies) status = plan_verify(&plan, spool);
         cli_progress_end();
         if (plan.options.html_path && report_write_page(&plan) != CLI_OK) status = CLI_FAILED;

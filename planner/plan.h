@@ -1,5 +1,11 @@
-/* tierbench plan: from a workload to the sizes to buy. Calls that give an int give CLI_OK, or
- * CLI_FAILED after saying why. */
+/* The capacity planner behind tierbench plan. It owns the sample of the workload, the machine's
+ * profile, and the points: the candidate configurations of tier sizes and policy.
+ *
+ * It runs in four stages. intake.c samples the workload. replay.c simulates each point's caches on
+ * the sample. forecast.c turns the simulated traffic into throughput and cost. advice.c picks a
+ * point.
+ *
+ * A function that returns an int returns CLI_OK, or CLI_FAILED after printing the reason. */
 #ifndef EMBTIER_PLANNER_PLAN_H
 #define EMBTIER_PLANNER_PLAN_H
 
@@ -17,36 +23,38 @@ struct size_list {
 
 struct plan_options {
     struct run_options run;
-    struct size_list gpu, dram, pmem; /* No DRAM sizes means that plan picks them. */
+    struct size_list gpu, dram, pmem; /* If dram is empty, the planner picks the sizes. */
     embtier_policy first_policy;
     size_t policy_count;
-    double target_hit_rate;    /* Or 0. */
-    uint64_t target_ids_per_s; /* Or 0. */
-    uint64_t table_rows;       /* Or 0 for those of the workload. */
+    double target_hit_rate;    /* 0 if not given. */
+    uint64_t target_ids_per_s; /* 0 if not given. */
+    uint64_t table_rows;       /* 0 means the workload's distinct ids. */
     double commit_interval_s;
     const char *profile_path, *prices, *html_path;
     bool verifies;
 };
 
-/* What a candidate's caches do with a stretch of batches, scaled up to all keys. A lookup's
- * distinct ids pass the GPU, then DRAM, then PMEM. */
+/* A point's simulated cache traffic in one interval, scaled from the sample up to all keys. A
+ * lookup's distinct ids try the GPU, then DRAM, then PMEM; past_gpu and past_dram count those that
+ * missed so far. */
 struct traffic {
     double past_gpu, past_dram, misses;
-    double second_reads; /* By applies, of rows that the cache could not keep since the lookup. */
+    /* Rows that an apply had to read again, because they were evicted after the lookup. */
+    double second_reads;
     double rows_written, promotions;
 };
 
-/* One candidate. */
+/* One candidate configuration, with its predictions. */
 struct point {
     uint64_t gpu_bytes, dram_bytes, pmem_bytes;
     embtier_policy policy;
-    /* From the replay: */
+    /* replay.c fills in these fields. */
     embtier_sizing sizing;
     uint64_t one_in;
     struct traffic traffic[MAX_INTERVALS];
-    double worst_batch_rows; /* That one batch of the second half reads. */
-    /* From the forecast. Rates are shares of each batch's distinct ids, and warm is the second
-     * half. */
+    double worst_batch_rows; /* The most rows that one batch reads in the second half. */
+    /* forecast.c fills in the remaining fields. Hit rates are shares of each batch's distinct ids,
+     * and "warm" means the second half of the workload. */
     double hit_rate, warm_hit_rate, gpu_hit_rate, dram_hit_rate, pmem_hit_rate, first_miss_rate;
     double ids_per_s, warm_ids_per_s, ssd_time_share;
     double ssd_reads, mean_batch_rows, mean_batch_reads, worst_batch_reads;
@@ -59,11 +67,11 @@ struct plan {
     struct profile profile;
     struct sample sample;
     uint64_t distinct_ids, table_rows;
-    struct point *points; /* For each policy, each size. */
+    struct point *points; /* size_count points for each policy in turn. */
     size_t size_count;
     bool has_best;
     struct point best;
-    char advice[SENTENCE_BYTES]; /* Why that is the best, or why none is. */
+    char advice[SENTENCE_BYTES]; /* Explains the recommendation, or why there is none. */
     struct warning {
         const char *kind;
         char message[SENTENCE_BYTES];
@@ -85,29 +93,30 @@ static inline size_t plan_dram_count(const struct plan *plan)
 int plan_main(int argc, char **argv);
 void plan_warn(struct plan *plan, const char *kind, const char *format, ...) CLI_PRINTF(3);
 
-/* flags.c: fill zeroed options. Exits after --help, and on a usage error. */
+/* Fills zeroed options from the command line. Exits after --help, and on a usage error. */
 void plan_parse_flags(struct plan_options *options, int argc, char **argv);
 
-/* intake.c: sample the workload, and warn if it misleads. A trace's keys also go to spool, as
- * int64, unless that is NULL. */
+/* Samples the workload, and warns if it is misleading. Unless spool is NULL, a trace's keys are
+ * also written to it as int64. */
 int plan_sample_workload(struct plan *plan, FILE *spool);
 
-/* replay.c: given their sizes and policies, fill in the rest of the points. */
+/* Simulates and forecasts points whose sizes and policies are set, on several threads. */
 int plan_evaluate(const struct plan *plan, struct point *points, size_t count);
 embtier_store_options point_store_options(const struct plan *plan, const struct point *point);
-/* Those of its smallest cache. */
+/* Returns the capacity in rows of the point's smallest cache. */
 uint64_t point_fewest_rows(const struct point *point);
 
-/* forecast.c: from traffic to speed, memory, wear and cost. */
+/* Predicts throughput, memory, wear and cost from the point's traffic. */
 void point_forecast(const struct plan *plan, struct point *point);
-/* The rate that its wear is for. */
+/* Returns the throughput that the SSD wear is computed for. */
 double point_wear_ids_per_s(const struct plan *plan, const struct point *point);
 
-/* advice.c */
+/* plan_list_points creates the points to evaluate. plan_advise then picks the best of them. */
 void plan_list_points(struct plan *plan);
 int plan_advise(struct plan *plan);
 
-/* verify.c: a file for the keys of a trace, and tierbench run at the best point. */
+/* --verify: verify_open_spool creates the file for a trace's keys, and plan_verify runs tierbench
+ * run on them at the best point. */
 FILE *verify_open_spool(const struct plan *plan);
 int plan_verify(struct plan *plan, FILE *spool);
 

@@ -1,5 +1,5 @@
-/* The probe's experiments. Each cost of a row is measured on narrow rows and on wide ones, which
- * gives its fixed part and its part for each KiB. */
+/* The experiments of tierbench probe. Each per-row cost is measured on narrow and on wide rows,
+ * which separates its fixed part from its part per KiB. */
 #include "probe.h"
 
 #include "probe_rig.h"
@@ -33,7 +33,8 @@ static struct rig rig_of(const struct probe *probe, int width, uint64_t rows, ui
     return rig;
 }
 
-/* floats is how many a row has for each weight. */
+/* Fits a fixed cost and a cost per KiB to the two timings. floats is the number of floats that a
+ * row has per weight. */
 static void set_row_ns(struct profile *profile, enum figure fixed, const double *ns, double floats)
 {
     double narrow_kib = dims[NARROW] * floats / 256, wide_kib = dims[WIDE] * floats / 256;
@@ -68,8 +69,9 @@ static bool probe_memory(const struct probe *probe)
     return true;
 }
 
-/* In a virtual machine, pages that were just freed can be a hundred times quicker to touch than the
- * rest. A store meets both kinds, so this comes first, and takes the mean of two rounds. */
+/* Measures the cost of page faults. In a virtual machine, recently freed pages can fault a hundred
+ * times faster than others. A store meets both kinds, so this experiment runs first and averages
+ * two rounds. */
 static void probe_first_touch(struct profile *profile)
 {
     size_t bytes = 128 * MIB;
@@ -108,7 +110,8 @@ static bool probe_threads(const struct probe *probe)
     return true;
 }
 
-/* One row at a time, then rows that lie apart, then so many that whole files are read. */
+/* Measures latency with single rows, bandwidth with batches so dense that whole files are read, and
+ * IOPS with scattered rows. */
 static bool probe_ssd(const struct probe *probe)
 {
     struct profile *profile = probe->profile;
@@ -140,7 +143,8 @@ static bool probe_ssd(const struct probe *probe)
     return true;
 }
 
-/* On tables so small that reading them whole is the lesser part of a batch. */
+/* Measures the CPU cost of misses and writes, on tables so small that I/O is the lesser part of a
+ * batch. */
 static bool probe_misses(const struct probe *probe)
 {
     struct profile *profile = probe->profile;

@@ -1,4 +1,4 @@
-/* tierbench probe: measuring this machine through the engine's own calls. */
+/* tierbench probe: measures this machine through the engine's own calls. */
 #ifndef EMBTIER_PLANNER_PROBE_H
 #define EMBTIER_PLANNER_PROBE_H
 
@@ -7,12 +7,13 @@
 #include <embtier.h>
 
 struct probe_options {
-    const char *directory; /* On the disk to measure. NULL is the current one. */
+    const char *directory; /* A directory on the disk to measure, or NULL for the current one. */
     embtier_io_path io_path;
-    double seconds; /* Of timed calls, in all. */
+    double seconds; /* The total time to spend on timed calls. */
 };
 
-/* Set the figures that can be measured here. Gives CLI_OK, or CLI_FAILED after saying why. */
+/* Sets the profile's figures that this machine can measure. Returns CLI_OK, or CLI_FAILED after
+ * printing the reason. */
 int probe_machine(const struct probe_options *options, struct profile *profile);
 
 int probe_main(int argc, char **argv);

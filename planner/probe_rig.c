@@ -1,4 +1,4 @@
-/* Filling the probe's tables, and timing batches on them. */
+/* Fills the probe's tables, and times batches on them. */
 #include "probe_rig.h"
 
 #include "tools/common/cli.h"
@@ -10,7 +10,7 @@
 
 enum { MIN_BATCHES = 2 };
 
-/* This thread's time in the kernel, and with user that outside it too. */
+/* Returns this thread's system time, plus its user time if user is set. */
 static double cpu_seconds(bool user)
 {
     struct rusage usage;
@@ -55,7 +55,7 @@ void rig_close(struct rig *rig)
     if (rig->options.path) cli_remove_tree(rig->options.path);
 }
 
-/* The store's totals so far. */
+/* Returns the store's cumulative counters. */
 static struct timing read_counters(const struct rig *rig)
 {
     embtier_stats stats = {0};
@@ -81,7 +81,7 @@ bool rig_time(struct rig *rig, uint64_t key_count, size_t batch_ids, bool applie
     zipf_init(&zipf, key_count, 0, key_count + batch_ids);
     struct timing before = {0};
     double seconds = 0, end_s = 0;
-    /* The first batch faults the scratch in, and is not counted. */
+    /* The first batch takes the page faults of the scratch memory, so it is not counted. */
     int batches = -1;
     for (; ok && (batches < MIN_BATCHES || cli_seconds() < end_s); batches++) {
         if (batches == 0) {

@@ -1,11 +1,12 @@
-/* A machine as plan sees it: speeds, endurance and prices. docs/guide/planning.md explains each. */
+/* A machine's profile: the speeds, endurance and prices that the planner assumes or has measured.
+ * docs/guide/planning.md explains each figure. */
 #ifndef EMBTIER_PLANNER_PROFILE_H
 #define EMBTIER_PLANNER_PROFILE_H
 
 #include <jansson.h>
 #include <stdbool.h>
 
-/* A time for one row, in ns, is a fixed part and then one for each KiB. */
+/* The time for one row is a fixed X_NS plus X_NS_PER_KIB, which must directly follow it here. */
 enum figure {
     THREAD_GAIN,
     LOOKUP_NS,
@@ -42,7 +43,8 @@ enum figure {
 
 struct profile {
     double values[FIGURE_COUNT];
-    double measured[FIGURE_COUNT]; /* Or NaN. A value that differs from this is assumed. */
+    /* NaN if never measured. A value that differs from its measurement counts as assumed. */
+    double measured[FIGURE_COUNT];
 };
 
 struct figure_info {
@@ -51,11 +53,11 @@ struct figure_info {
 };
 extern const struct figure_info figure_infos[FIGURE_COUNT];
 
-/* Every figure assumed. */
+/* Sets every figure to its assumed default. */
 void profile_init(struct profile *profile);
-/* The value is rounded to three digits, and kept within the figure's range. */
+/* Records a measurement, rounded to three digits and clamped to the figure's range. */
 void profile_set_measured(struct profile *profile, enum figure figure, double value);
-/* "measured" or "assumed". */
+/* Returns "measured" or "assumed". */
 const char *profile_source(const struct profile *profile, enum figure figure);
 bool profile_is_measured(const struct profile *profile, enum figure figure);
 
@@ -66,13 +68,14 @@ static inline double profile_row_ns(const struct profile *profile, enum figure f
 
 #define SSD_PAGE_BYTES 4096.0
 
-/* How long calls wait for that many requests, of that many bytes in all. */
+/* Returns the time that calls wait for that many read requests, which total that many bytes. */
 double profile_read_seconds(const struct profile *profile, double waits, double requests,
                             double bytes);
 
-/* Lay a file's figures over the profile's. Gives CLI_OK, or CLI_FAILED after saying why. */
+/* Overrides the profile's figures with those in a file. Returns CLI_OK, or CLI_FAILED after
+ * printing the reason. */
 int profile_read(struct profile *profile, const char *path);
-/* Take a list such as "dram=4,ssd=0.1". Exits on a usage error. */
+/* Parses a list such as "dram=4,ssd=0.1". Exits on a usage error. */
 void profile_set_prices(struct profile *profile, const char *list);
 
 json_t *profile_json(const struct profile *profile);

@@ -1,4 +1,4 @@
-/* Playing the sample through each candidate's simulated caches, on all CPUs. */
+/* Replays the sample through each point's simulated caches, on several threads. */
 #include "plan.h"
 
 #include <math.h>
@@ -8,12 +8,12 @@
 #include <sys/param.h>
 
 enum {
-    /* A candidate thins the sample to that many uses, as far as its smallest tier keeps enough
-     * rows; and always until the largest fits in memory. */
+    /* A point thins the sample towards WANTED_USES, as long as its smallest tier keeps ENOUGH_ROWS.
+     * It always thins until its largest tier has at most MAX_SIMULATED_ROWS, to bound memory. */
     WANTED_USES = 1 << 21,
     ENOUGH_ROWS = 4096,
     MAX_SIMULATED_ROWS = 1 << 19,
-    /* Fewer uses say little about one batch, so that many are taken together. */
+    /* A thinned batch is noisy, so the worst batch is estimated over windows of this many uses. */
     WINDOW_USES = 1024,
     MAX_WORKERS = 8
 };
@@ -54,7 +54,7 @@ struct replay {
     const struct plan *plan;
     struct point *point;
     embtier_simulation *simulation;
-    int64_t *keys; /* Of the batch that is being gathered. */
+    int64_t *keys; /* The sampled keys of the current batch. */
     size_t key_count;
     uint64_t next_batch;
     double sampled_uses[MAX_INTERVALS];
@@ -75,7 +75,7 @@ static void note_batch(struct replay *replay, uint64_t batch, uint64_t rows_read
     replay->window_uses = replay->window_rows = 0;
 }
 
-/* The batches before it that had no key in the sample pass with it. */
+/* Simulates one batch. The call also accounts for earlier batches that had no key in the sample. */
 static embtier_status play_batch(struct replay *replay, uint64_t batch)
 {
     const struct sample *sample = &replay->plan->sample;
@@ -104,8 +104,9 @@ static embtier_status play_batch(struct replay *replay, uint64_t batch)
     return status;
 }
 
-/* The sample's uses differ from the known total mostly by its luck with the few hottest keys. Those
- * hit, unless nearly everything misses, so little of that error belongs to what passes a tier. */
+/* Corrects a sampled miss count for the difference between sampled and true uses. That difference
+ * comes mostly from whether the few hottest keys were sampled. They hit unless nearly everything
+ * misses, so little of it is attributed to misses. */
 static double corrected(double passed, double sampled_uses, double uses)
 {
     if (sampled_uses == 0) return 0;
@@ -183,7 +184,7 @@ int plan_evaluate(const struct plan *plan, struct point *points, size_t count)
 {
     struct evaluation evaluation = {
         .plan = plan, .points = points, .count = count, .caller = pthread_self()};
-    embtier_store_options defaults; /* They have a thread for each CPU here. */
+    embtier_store_options defaults; /* The default thread count follows the CPUs. */
     embtier_store_options_init(&defaults, sizeof defaults);
     pthread_t workers[MAX_WORKERS];
     size_t started = 0;

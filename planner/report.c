@@ -1,4 +1,4 @@
-/* The cells and sentences of a plan. */
+/* Builds the table cells and sentences that the text and HTML reports share. */
 #include "report.h"
 
 #include "number_text.h"
@@ -113,7 +113,7 @@ struct sentence report_workload(const struct plan *plan)
     return sentence;
 }
 
-/* How many of a run of figures were measured. */
+/* Appends whether the figures from first to last were measured, assumed, or some of each. */
 static void append_source(struct sentence *sentence, const struct profile *profile,
                           const char *what, enum figure first, enum figure last)
 {

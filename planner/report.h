@@ -1,10 +1,10 @@
-/* A plan as text, as JSON and as a page. */
+/* Renders a plan as text, as JSON and as an HTML page. */
 #ifndef EMBTIER_PLANNER_REPORT_H
 #define EMBTIER_PLANNER_REPORT_H
 
 #include "plan.h"
 
-/* ---- report.c: what the text and the page both say ---- */
+/* ---- report.c: content that the text and the page share ---- */
 
 enum { MAX_CELLS = 20, VERIFIED_FIGURES = 4 };
 
@@ -18,15 +18,15 @@ struct sentence {
     char text[SENTENCE_BYTES];
 };
 
-/* A tier that no candidate has gets no column. */
+/* Returns a point's row of the table. A tier that no point has gets no column. */
 struct table_row report_point_row(const struct plan *plan, const struct point *point);
-/* One figure of the best point, beside what --verify measured. */
+/* Returns a row that compares one prediction for the best point with what --verify measured. */
 struct table_row report_verified_row(const struct plan *plan, size_t figure);
 extern const char report_legend[];
 
 struct sentence report_workload(const struct plan *plan);
 struct sentence report_sources(const struct plan *plan);
-/* These are of the best point. */
+/* The next four sentences describe the best point. */
 struct sentence report_outcome(const struct plan *plan);
 struct sentence report_purchase(const struct plan *plan);
 struct sentence report_flags(const struct plan *plan);
@@ -37,7 +37,7 @@ struct sentence report_python(const struct plan *plan);
 void report_print_text(const struct plan *plan);
 void report_print_profile(const struct profile *profile);
 json_t *report_json(const struct plan *plan);
-/* Refuse a page that cannot be written, or that would replace an input. */
+/* Fails if the page cannot be written, or would replace an input file. */
 int report_check_page(const struct plan *plan);
 int report_write_page(const struct plan *plan);
 
@@ -45,7 +45,8 @@ int report_write_page(const struct plan *plan);
 
 enum chart { CHART_HIT_RATE, CHART_SPEED, CHART_COST, CHART_COUNT };
 
-/* The points of one GPU and PMEM size: count of them from first, in each policy's list. */
+/* Draws the points of one GPU and PMEM size: count of them, starting at index first in each
+ * policy's list. */
 void chart_write(FILE *page, const struct plan *plan, enum chart chart, size_t first, size_t count);
 
 #endif

@@ -1,4 +1,4 @@
-/* A plan as one page, with no script and nothing to fetch. */
+/* Writes a plan as one self-contained HTML page, with no scripts. */
 #include "report.h"
 
 #include <errno.h>
@@ -35,7 +35,8 @@ static const char head[] =
     "th, td { text-align: right; padding: .15rem .7rem; border-bottom: 1px solid #8883 }\n"
     "</style>\n<h1>Capacity plan</h1>\n";
 
-/* Every sentence passes through here, since some name the user's files and columns. */
+/* Writes an element with its text escaped, because some sentences name the user's files and
+ * columns. */
 static void write_element(FILE *page, const char *tag, const char *text)
 {
     json_t *valid = cli_json_text(text);

@@ -1,4 +1,4 @@
-/* Sampling by key hash. A sample that outgrows its room drops its largest hashes, so it stays the
+/* Spatial sampling by key hash. A full sample drops its largest hashes, so it always equals the
  * sample that a lower rate would have taken from the start. */
 #include "sample.h"
 
@@ -69,7 +69,7 @@ void sample_add(struct sample *sample, int64_t key)
         uint64_t hash = (uint64_t)zipf_key((uint64_t)key);
         while (sample->use_count == MAX_SAMPLE_USES) thin(sample);
         sample->uses[sample->use_count] = (struct use){hash, sample->total.batches};
-        /* The same test as against sample_limit, with no division. */
+        /* This is the test hash <= sample_limit(one_in), without a division. */
         sample->use_count += !__builtin_mul_overflow(hash, sample->one_in, &hash);
     }
     if (++sample->batch_filled == sample->batch_ids) end_batch(sample);
@@ -93,7 +93,8 @@ static void count_reuse(struct sample *sample, struct group *group, uint64_t bat
         (double)(sample->one_in * (group->uses == min_group_uses ? min_group_uses : 1));
 }
 
-/* The set holds the place of each key's latest use, plus one. */
+/* Counts first uses and group reuses with a hash table, which holds the index of each key's latest
+ * use plus one. */
 static bool count_first_uses_and_reuses(struct sample *sample)
 {
     enum { AHEAD = 16, GROUPS = 1024, MAX_GROUPS_IN_BATCH = 32, MIN_GROUP_USES = 4 };

@@ -1,5 +1,5 @@
-/* What one pass over a workload keeps, in bounded memory: each batch's distinct ids, for the keys
- * of one in so many hashes; and exact totals. */
+/* A bounded-memory sample of a workload. It holds exact totals, and each batch's distinct ids for
+ * one in every one_in keys, chosen by hash. */
 #ifndef EMBTIER_PLANNER_SAMPLE_H
 #define EMBTIER_PLANNER_SAMPLE_H
 
@@ -7,21 +7,21 @@
 
 enum { MAX_SAMPLE_USES = 1 << 24, MAX_INTERVALS = 256, GAP_CLASSES = 64 };
 
-/* One key in one batch. */
+/* A use is one key in one batch, however often the key repeats there. */
 struct use {
     uint64_t hash; /* A bijection of the key. */
     uint64_t batch;
 };
 
-/* A run of batches. All but the last have the same number. */
+/* A range of consecutive batches. All intervals except the last have the same length. */
 struct interval {
     uint64_t batches, ids;
     uint64_t uses;     /* Each batch's distinct ids, summed. */
-    double first_uses; /* Estimated from the sample. */
+    double first_uses; /* Uses of keys never seen before, estimated from the sample. */
 };
 
-/* An echo is a large group of a batch's ids that were last used together, as when a scan or an
- * epoch comes round again. Training has then written their rows side by side. */
+/* A group reuse is a large group of a batch's ids that were last used together, as when a scan or
+ * an epoch repeats. Training wrote their rows adjacently, so they need fewer reads. */
 struct group_reuses {
     double count, uses;
 };
@@ -32,22 +32,24 @@ struct sample {
     size_t use_count;
     struct interval intervals[MAX_INTERVALS], total;
     struct group_reuses group_reuses[MAX_INTERVALS]
-                                    [GAP_CLASSES]; /* By log2 of the batches in between. */
+                                    /* The second index is the log2 of the number of batches since
+                                     * the group's last use. */
+                                    [GAP_CLASSES];
     size_t interval_count;
     uint64_t interval_batches;
     uint64_t largest_batch_uses;
-    struct key_set batch; /* The one that is being added to. */
+    struct key_set batch; /* The distinct keys of the current batch. */
     uint64_t batch_filled;
 };
 
-/* Free the sample even if this fails. It and sample_finish give false if memory is short. */
+/* sample_init and sample_finish return false if memory runs out. Free the sample either way. */
 bool sample_init(struct sample *sample, uint64_t batch_ids);
 void sample_add(struct sample *sample, int64_t key);
 bool sample_finish(struct sample *sample);
-/* The totals stay. */
+/* Frees the uses. The totals and intervals remain valid. */
 void sample_free(struct sample *sample);
 
-/* The largest hash in a sample of one in so many. */
+/* Returns the largest hash that a sample of one in one_in keys includes. */
 static inline uint64_t sample_limit(uint64_t one_in)
 {
     return UINT64_MAX / one_in;

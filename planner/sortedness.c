@@ -1,4 +1,4 @@
-/* Watching a sample of a column's ids for their return. */
+/* Tracks a sample of a column's ids, to see whether they ever recur. */
 #include "sortedness.h"
 
 #include "tools/workload/zipf.h"
@@ -18,7 +18,8 @@ void sortedness_add(struct sortedness *sortedness, int64_t key)
     *watched = hash;
 }
 
-/* A few ids, as in a column of dates, come in runs in any log. */
+/* A column with few distinct ids, such as dates, has runs in any log, so it does not count as
+ * sorted. */
 bool sortedness_holds(const struct sortedness *sortedness)
 {
     enum { MIN_RUNS = 32, IDS_PER_REPEAT = 20, WATCHES_PER_RETURN = 100 };

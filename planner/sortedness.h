@@ -1,5 +1,5 @@
-/* Tells whether a column is sorted: its numbers only rise or only fall; or its ids repeat in a row,
- * and once left never return, which holds for text and for any order of sorting. */
+/* Detects a sorted trace column. Either its numbers only rise or only fall, or its ids come in runs
+ * and never recur. The second test covers text ids and any sort order. */
 #ifndef EMBTIER_PLANNER_SORTEDNESS_H
 #define EMBTIER_PLANNER_SORTEDNESS_H
 
@@ -8,11 +8,12 @@
 
 enum { WATCHED_IDS = 512 };
 
-/* Zero is empty. */
+/* A zeroed struct has seen no ids. */
 struct sortedness {
     uint64_t ids, repeats, rises;
     int64_t last;
-    /* Each place keeps the largest hash that it has met, so a watched id is watched for long. */
+    /* Each bucket keeps the largest hash that it has seen, so an id tends to stay watched for
+     * long. */
     uint64_t watched[WATCHED_IDS];
     uint64_t watches, returns;
 };

@@ -1,5 +1,6 @@
-/* --verify: tierbench run at the recommended point. It is a process of its own, so that its peak
- * memory is not the plan's. A trace reaches it as .npy, since a pipe cannot be read twice. */
+/* Implements --verify, which executes tierbench run at the recommended point. The run is a child
+ * process, so that its peak memory excludes the planner's. A trace is passed as a spooled .npy
+ * file, because a pipe cannot be read twice. */
 #include "plan.h"
 #include "tools/formats/npy.h"
 #include "tools/workload/workload.h"
@@ -16,7 +17,7 @@
 
 enum { MAX_WORDS = 40 };
 
-/* Its length is the same for any count, so the second one fits in the place of the first. */
+/* The header's length does not depend on the count, so it can be rewritten in place at the end. */
 static void write_header(FILE *spool, uint64_t id_count)
 {
     char header[NPY_MAX_HEADER_BYTES];
@@ -78,7 +79,7 @@ static void describe_run(const struct plan *plan, struct command *command)
         add_word(command, "--pmem-path=%s", run->store.pmem_path);
 }
 
-/* Gives its report, or NULL after it or this has said why. */
+/* Runs the command and returns its JSON report, or NULL after printing the reason. */
 static json_t *run_command(const struct command *command, FILE *input)
 {
     int ends[2], status = 0;

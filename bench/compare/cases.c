@@ -7,8 +7,8 @@
 
 #include <sys/stat.h>
 
-/* Time the drawn ids, with the background work that they leave behind: it must neither go unpaid
- * nor slow the other side's turn. */
+/* Times one side on the drawn ids. The time includes the background work that the turn leaves
+ * behind, which would otherwise go unmeasured and slow the other side's turn. */
 static void time_turn(struct harness *harness, struct side *side, struct run *run, size_t round)
 {
     if (!side->self) return;
@@ -42,7 +42,8 @@ static void run_rounds(struct harness *harness, const struct schedule *schedule,
         time_turn(harness, round % 2 ? &harness->ours : &harness->peer, run, round);
         harness_check(harness, schedule->batches - 1);
     }
-    /* Only now may ids be replayed: the rows that were just trained, then rows from anywhere. */
+    /* Timing is over, so ids may now be repeated. Check the rows that were just trained, and then a
+     * uniform sample of all rows. */
     harness_run_checked(harness, 8, NULL);
     harness_draw(harness, shape->batch, 0);
     harness_run_checked(harness, 1, NULL);
@@ -70,7 +71,8 @@ void case_hot(struct harness *harness, struct schedule *schedule)
     }
 }
 
-/* The scratch directory is there only because a served store needs one. */
+/* A served store needs a directory, but its cache holds every row, so lookups never read the
+ * SSD. */
 void case_serve(struct harness *harness, struct schedule *schedule)
 {
     harness->ours.ops = &served_ops;
@@ -86,7 +88,8 @@ static void load_cold(struct harness *harness, struct side *side, uint32_t threa
     if (harness->options.work == SIDE_TRAIN) harness_overwrite_until_compacting(harness, side);
 }
 
-/* Both stores last through all the runs, and the peer keeps its cache and its best setting. */
+/* Both stores are loaded once for all thread counts. The peer keeps its cache and its best setting
+ * between them. */
 void case_cold(struct harness *harness, struct schedule *schedule)
 {
     struct run *first = schedule->runs;
@@ -102,7 +105,7 @@ void case_cold(struct harness *harness, struct schedule *schedule)
         harness_reopen(harness, &harness->ours, run->threads);
         harness_reopen(harness, &harness->peer, run->threads);
         void *peer = harness->peer.self;
-        harness->peer.self = NULL; /* It is still warm, and sits this out. */
+        harness->peer.self = NULL; /* The peer is still warm, so skip it here. */
         harness_warm(harness);
         harness->peer.self = peer;
         run_rounds(harness, schedule, run);
@@ -118,7 +121,8 @@ static double fio_rate(struct harness *harness, struct fio_setting setting, unsi
     return rate;
 }
 
-/* fio may read a whole page, or less if embtier's requests are smaller. */
+/* Returns fio's fastest setting. Its reads are 4 KiB, or smaller if embtier's requests are
+ * smaller. */
 static struct fio_setting tune_fio(struct harness *harness, struct run *run, uint64_t request_bytes,
                                    double seconds)
 {
@@ -175,7 +179,7 @@ void case_cold_limit(struct harness *harness, struct schedule *schedule)
     harness_load(harness, &harness->ours);
     if (!schedule->alone && !harness->failed) {
         snprintf(harness->peer.dir, sizeof harness->peer.dir, "%s/fio", harness->scratch);
-        mkdir(harness->peer.dir, 0700); /* If this fails, so does fio. */
+        mkdir(harness->peer.dir, 0700); /* If this fails, fio reports the error. */
         harness->failed =
             !fio_prepare(harness->peer.dir, harness_count(harness, &harness->ours).disk_bytes);
     }
@@ -201,7 +205,8 @@ static void load_turn(struct harness *harness, struct side *side, uint32_t threa
     harness_close(side);
 }
 
-/* The peer uses every CPU whatever embtier's thread count, so one turn a round serves all runs. */
+/* The peer uses every CPU whatever embtier's thread count is, so it is timed once per round and
+ * that result serves every run. */
 void case_load(struct harness *harness, struct schedule *schedule)
 {
     struct run *first = schedule->runs, *end = first + schedule->run_count;

@@ -45,7 +45,7 @@ struct request {
     uint64_t rounds, batches, clients;
     const char *dir, *peer_dir;
     bool alone, peers_named;
-    unsigned cases; /* A bit for each. */
+    unsigned cases; /* Bit i is set if CASES[i] is to run. */
     size_t run_count;
     uint32_t threads[MAX_RUNS];
     const struct side_ops *ops[PEER_COUNT];
@@ -120,7 +120,8 @@ static void parse(struct request *request, int argc, char **argv)
     pick_cases(request, cases, peers);
 }
 
-/* Gives NULL, or why the peer cannot be had. A module stays loaded: it may own threads. */
+/* Returns NULL if the peer is available, or else the remedy. A loaded module is never unloaded,
+ * because it may own threads. */
 static const char *find_peer(struct request *request, enum peer peer)
 {
     if (peer == FIO) return fio_installed() ? NULL : PEER_REMEDIES[peer];
@@ -140,7 +141,7 @@ static const char *find_peer(struct request *request, enum peer peer)
     return request->ops[peer] ? NULL : dlerror();
 }
 
-/* Drop the cases whose peer is missing, before any long work. */
+/* Drops the cases whose peer is missing, before any long work starts. */
 static int find_peers(struct request *request, json_t *skipped)
 {
     for (size_t i = 0; i < CASE_COUNT && !request->alone; i++) {
@@ -164,7 +165,7 @@ static int run_case(const struct request *request, const struct bench_case *benc
         scratch = cli_scratch(request->dir);
         if (!scratch) return CLI_FAILED;
     }
-    /* On the SSD, a small table needs no long turns. */
+    /* With a store on disk, a turn has no more ids than the table has rows. */
     uint64_t turn_ids = bench->turn_ids;
     if (scratch && turn_ids > request->shape.keys) turn_ids = request->shape.keys;
     struct schedule schedule = {.rounds = request->rounds,

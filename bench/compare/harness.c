@@ -1,4 +1,4 @@
-/* The steps of a match. */
+/* The steps that benchmark cases are built from: open, load, warm, time and check. */
 #include "harness.h"
 
 #include "ours.h"
@@ -9,7 +9,7 @@
 
 static const char NO_MEMORY[] = "out of memory for the workload";
 
-/* Keys fall unevenly on the shards, so holding them all takes room to spare. */
+/* Keys hash unevenly over the cache's stripes, so caching all of them needs headroom. */
 uint64_t harness_cache_rows_for_all(struct work_shape shape)
 {
     return shape.keys + shape.keys / 8 + shape.batch;
@@ -147,7 +147,7 @@ static void step(struct harness *harness, struct side *side, size_t index, const
                          : side->ops->lookup(side->self, &batch, side->rows));
 }
 
-/* Out of line, so that a profile tells the timed work from the setup. */
+/* This function is never inlined, so that a profile separates the timed work from the setup. */
 __attribute__((noinline)) double harness_run(struct harness *harness, struct side *side,
                                              const float *gradients)
 {
@@ -204,7 +204,7 @@ void harness_warm(struct harness *harness)
     uint64_t cached = harness->options.cache_rows;
     uint64_t wanted = cached < shape->keys ? cached * 3 / 2 : 0, read = 0, ids = 0;
     uint64_t read_before = harness_count(harness, &harness->ours).rows_read;
-    /* A steep enough Zipf never fills the cache. */
+    /* The limit on ids ends the loop when the Zipf is too skewed ever to fill the cache. */
     do {
         harness_progress(harness, "warming", read, wanted);
         harness_draw(harness, BATCHES * shape->batch, shape->zipf);
@@ -220,7 +220,7 @@ void harness_overwrite_until_compacting(struct harness *harness, struct side *si
 {
     enum { STEPS_A_TABLE = 8, MAX_TABLES = 100 };
     uint64_t before = harness_count(harness, side).compactions;
-    /* Stop after a quarter more than the first compaction took to come. */
+    /* After the first compaction, continue for a quarter of the steps that it took to trigger. */
     for (uint64_t steps = 1, last = UINT64_MAX; steps <= last && active(harness, side); steps++) {
         harness_progress(harness, "making dead rows", steps, 0);
         harness_overwrite(harness, side, harness->options.keys / STEPS_A_TABLE + 1, 0);

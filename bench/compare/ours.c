@@ -1,4 +1,4 @@
-/* embtier as a side, through its public header alone. */
+/* The side_ops of embtier itself, built on the public header alone. */
 #include "ours.h"
 
 #include "tools/common/cli.h"
@@ -114,7 +114,8 @@ static uint64_t work_done(void *self)
            stats.compacted_segments;
 }
 
-/* No call waits for the background thread, so watch its counters until they stand still. */
+/* The API has no call that waits for the background thread, so poll its counters until they stop
+ * changing. */
 static const char *ours_wait_idle(void *self, double *idle_s_out)
 {
     const double quiet_s = 0.1;
@@ -131,7 +132,7 @@ static const char *ours_wait_idle(void *self, double *idle_s_out)
 static void ours_count(void *self, struct side_counters *counters_out)
 {
     embtier_stats stats = ours_stats(self);
-    embtier_tier_stats ssd = {0}; /* Stays zero with no directory. */
+    embtier_tier_stats ssd = {0}; /* A memory-only store leaves this zero. */
     embtier_get_tier_stats(ours_store(self), EMBTIER_TIER_SSD, &ssd, sizeof ssd);
     *counters_out = (struct side_counters){
         .ram_bytes = stats.dram_budget_bytes + stats.ssd_index_bytes,

@@ -1,4 +1,4 @@
-/* embtier as a side, through its public header alone. */
+/* The side_ops of embtier itself, built on the public header alone. */
 #ifndef EMBTIER_BENCH_COMPARE_OURS_H
 #define EMBTIER_BENCH_COMPARE_OURS_H
 
@@ -7,12 +7,12 @@
 
 extern const struct side_ops ours_ops;
 
-/* These take what ours_ops.open gave. */
+/* In these functions, self is the pointer that ours_ops.open returned. */
 embtier_store *ours_store(void *self);
 embtier_table *ours_table(void *self);
 embtier_stats ours_stats(void *self);
 
-/* Commit and close the store, until ours_ops.reopen. */
+/* Commits and closes the store. ours_ops.reopen opens it again. */
 const char *ours_close_store(void *self);
 
 #endif

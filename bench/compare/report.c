@@ -39,7 +39,7 @@ static json_t *report_run(const struct run *run, const struct schedule *schedule
     json_object_set_new(report, "peer", report_result(&run->peer, schedule->rounds));
     json_object_set_new(report, "peer_setting", json_string(run->peer_setting));
     json_object_set_new(report, "ratio", json_real(ratio));
-    /* Medians leave out a compaction that comes in few turns. The totals keep it. */
+    /* A median hides a compaction that falls in only a few turns, so report the totals too. */
     if (run->peer.seconds > 0)
         json_object_set_new(report, "ratio_of_totals",
                             json_real(run->peer.seconds / run->ours.seconds));

@@ -6,7 +6,7 @@
 
 #include <jansson.h>
 
-/* With no peer, the peer, ratio and verdict are null. */
+/* Returns a case's outcome. If peer is NULL, the fields "peer", "ratio" and "met" are null. */
 json_t *report_case(const char *name, const char *peer, const char *unit, double target,
                     const struct schedule *schedule);
 

@@ -1,5 +1,5 @@
-/* embtier serve and Redis as sides. A batch is cut into requests, and each client sends its next as
- * soon as it has its last reply. */
+/* The side_ops of embtier serve and of Redis. A batch is split into requests, and each connection
+ * sends its next request as soon as its last reply arrives. */
 #include "servers.h"
 
 #include "bench/peers/resp_client.h"
@@ -16,7 +16,7 @@ struct served {
     struct resp_client client;
     enum request_kind lookup;
     uint32_t dim;
-    size_t firsts[]; /* Where in the batch each line's request begins. */
+    size_t firsts[]; /* For each connection, the batch position at which its request starts. */
 };
 
 static const char *start(const struct side_options *options, const char *const *command,
@@ -60,11 +60,12 @@ static const char *served_open(const struct side_options *options, void **self_o
                  options->work == SIDE_PACKED_LOOKUP ? REQUEST_PACKED : REQUEST_MGET, self_out);
 }
 
-/* No persistence, and huge pages, which it turns off by default for the sake of its forks. */
+/* Starts Redis without persistence and with huge pages, which it disables by default to keep its
+ * forks cheap. */
 static const char *redis_open(const struct side_options *options, void **self_out)
 {
     setenv("MALLOC_CONF", "thp:always", 1); /* Only Redis's allocator, jemalloc, reads this. */
-    /* Its I/O threads spin, and so slow it down if they leave no CPU for the clients. */
+    /* Redis's I/O threads spin, so they slow it down unless a CPU is left for the clients. */
     long spare_cpus = sysconf(_SC_NPROCESSORS_ONLN) - 1, count = options->threads;
     if (count > spare_cpus) count = spare_cpus > 1 ? spare_cpus : 1;
     char threads[24];

@@ -1,10 +1,10 @@
-/* embtier serve and Redis as sides, under the same load. */
+/* The side_ops of embtier serve and of Redis, which get the same load. */
 #ifndef EMBTIER_BENCH_COMPARE_SERVERS_H
 #define EMBTIER_BENCH_COMPARE_SERVERS_H
 
 #include "bench/peers/side.h"
 
-/* Ours answers MGET, or with SIDE_PACKED_LOOKUP the packed command. Redis always answers MGET. */
+/* served_ops uses MGET, or EMB.LOOKUP for SIDE_PACKED_LOOKUP. redis_ops always uses MGET. */
 extern const struct side_ops served_ops, redis_ops;
 
 #endif

@@ -11,7 +11,7 @@
 
 enum { BUFFERS = 6 };
 
-/* A whole number of cache lines, so that each buffer begins on one. */
+/* Returns a buffer's size, rounded up so that every buffer starts on a cache line. */
 static size_t buffer_floats(const struct work *work)
 {
     return (work->shape.batch * work->shape.dim + 15) / 16 * 16;
@@ -57,8 +57,8 @@ static bool resize(struct work *work, size_t id_count)
     return true;
 }
 
-/* Each step permutes the numbers below a power of two, and a result out of range goes round again.
- */
+/* This is cycle walking: each pass permutes the numbers below a power of two, and a result that is
+ * out of range is permuted again. */
 uint64_t work_scatter(uint64_t rank, uint64_t count)
 {
     int bits = 64 - __builtin_clzll(count);

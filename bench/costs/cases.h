@@ -13,21 +13,21 @@ struct costs {
     uint64_t threads, rounds, passes, clients, rate;
     double seconds;
     const char *scratch;
-    const char *name; /* The case under way, and its figures. */
+    const char *name; /* The name of the running case. */
     json_t *figures;
 };
 
-/* Report a figure, and the most that it should be. A limit of 0 means none. */
+/* Reports a measurement and its upper limit. A limit of 0 means that there is none. */
 void costs_figure(struct costs *costs, const char *name, double value, double limit);
 
-/* Begin a match of embtier alone on the SSD, with nothing open yet. */
+/* Sets up a harness for embtier alone, with a store on disk that is not yet open. */
 void costs_begin(const struct costs *costs, struct harness *harness, uint64_t keys);
 
-/* Check that the store still has the right rows, and free the match. Gives whether all went well.
- */
+/* Checks that the store still has the right rows, and frees the harness. Returns whether there was
+ * no failure. */
 bool costs_end(struct harness *harness);
 
-/* Each gives whether it ran to its end. */
+/* Each case returns whether it ran to completion. */
 bool costs_overwrite_zipf(struct costs *costs);
 bool costs_overwrite_uniform(struct costs *costs);
 bool costs_scale(struct costs *costs);

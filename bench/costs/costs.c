@@ -30,7 +30,8 @@ static struct cli_number show(double value)
 
 void costs_figure(struct costs *costs, const char *name, double value, double limit)
 {
-    json_t *figure = json_pack("{s:o?}", "value", json_real(value)); /* null if not finite */
+    /* A value that is not finite becomes null. */
+    json_t *figure = json_pack("{s:o?}", "value", json_real(value));
     if (limit > 0) {
         json_object_set_new(figure, "limit", json_real(limit));
         json_object_set_new(figure, "met", json_boolean(value <= limit));
@@ -58,7 +59,7 @@ bool costs_end(struct harness *harness)
     return !harness->failed;
 }
 
-/* Gives a bit for each case to run. */
+/* Returns a mask with bit i set if CASES[i] is to run. */
 static unsigned parse(struct costs *costs, int argc, char **argv)
 {
     const char *cases = NULL;

@@ -1,4 +1,4 @@
-/* What compaction and a commit cost the lookups that run beside them. */
+/* Measures the latency of lookups that run concurrently with a commit and a compaction. */
 #include "bench/compare/ours.h"
 #include "cases.h"
 #include "tools/common/cli.h"
@@ -7,7 +7,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { QUIET_LOOKUPS = 200, MAX_BUSY_LOOKUPS = 10000 }; /* In a round. */
+enum { QUIET_LOOKUPS = 200, MAX_BUSY_LOOKUPS = 10000 }; /* Both are per round. */
 
 struct samples {
     double *ms;
@@ -54,12 +54,13 @@ static void time_busy_lookups(struct harness *harness, struct samples *samples)
 static void run_round(struct harness *harness, struct samples *quiet, struct samples *busy)
 {
     struct side *ours = &harness->ours;
-    /* Dead rows in every file, for the compaction. */
+    /* Leave dead rows in every segment, so that the compaction has work. */
     harness_overwrite(harness, ours, harness->options.keys / 4, 0);
     harness_flush(harness, ours);
     harness_warm(harness);
     for (size_t i = 0; i < QUIET_LOOKUPS; i++) time_lookup(harness, quiet);
-    /* Dirty rows for the commit. They follow the workload, so the cache stays as warm as it was. */
+    /* Dirty some rows for the commit. They follow the workload's distribution, so the cache stays
+     * warm. */
     harness_overwrite(harness, ours, harness->options.cache_rows, harness->work.shape.zipf);
     if (!harness->failed) time_busy_lookups(harness, busy);
 }

@@ -1,4 +1,4 @@
-/* What a long run of overwrites costs in disk space and in bytes written. */
+/* Measures space amplification and write amplification over a long run of overwrites. */
 #include "bench/compare/ours.h"
 #include "cases.h"
 
@@ -10,7 +10,7 @@ struct disk_use {
     double bytes, largest_file_bytes;
 };
 
-/* Blocks count, so that space reserved past a file's end does. */
+/* Counts allocated blocks rather than file sizes, to include space reserved past a file's end. */
 static struct disk_use measure(struct harness *harness)
 {
     struct disk_use use = {0};
@@ -41,7 +41,8 @@ static bool overwrite(struct costs *costs, double exponent)
     harness_open(&harness, ours, (uint32_t)costs->threads);
     harness_load(&harness, ours);
 
-    /* The cache absorbs hot rows, so the run's length goes by what reaches the log. */
+    /* The cache absorbs writes to hot rows, so the run's length is measured in bytes that reach the
+     * log. */
     uint64_t live_bytes = costs->shape.keys * costs->shape.dim * sizeof(float);
     uint64_t wanted = costs->passes * live_bytes, dirty = 0, commits = 0;
     embtier_stats start = ours_stats(ours->self), halfway = start, now = start;
@@ -58,7 +59,7 @@ static bool overwrite(struct costs *costs, double exponent)
         now = ours_stats(ours->self);
         dirty = now.dirty_bytes - start.dirty_bytes;
     }
-    harness_wait_idle(&harness, ours); /* Compaction that lags behind is still owed. */
+    harness_wait_idle(&harness, ours); /* Pending compaction counts as writes too. */
     now = ours_stats(ours->self);
     if (!costs_end(&harness)) return false;
 

@@ -1,8 +1,8 @@
 /* The serving case: many clients read through embtier serve --follow while a trainer commits.
  *
- * Commit v rewrites the rows whose number is v modulo GROUPS, and row 0. A row's values follow from
- * its key and the commit that wrote it. Every request begins with row 0, so its reply says which
- * commit it saw, and so what each of its other rows must be. */
+ * Commit v rewrites row 0 and the rows whose number is v modulo GROUPS. A row's values are a
+ * function of its key and of the commit that wrote it. Every request starts with row 0, so a reply
+ * reveals which commit it saw, and therefore what its other rows must be. */
 #include "bench/latency.h"
 #include "bench/peers/resp_client.h"
 #include "cases.h"
@@ -29,7 +29,7 @@ struct trainer {
 
 struct reader {
     uint64_t numbers[REQUEST_KEYS];
-    uint64_t version; /* The last that it saw. */
+    uint64_t version; /* The newest commit that this reader has seen. */
     double due_s;
     bool waiting;
 };
@@ -40,10 +40,10 @@ struct serving {
     struct resp_client client;
     struct zipf zipf;
     struct reader *readers;
-    float *rows; /* A reply's, and then one that is right. */
+    float *rows; /* The rows of one reply, followed by one expected row. */
     struct latency latency;
     uint64_t versions_seen, newest_version;
-    uint64_t settled_bytes, peak_bytes; /* After the first fifth of the time. */
+    uint64_t settled_bytes, peak_bytes; /* The server's resident size after the warm-up. */
 };
 
 static void fill_row(uint64_t number, uint64_t version, size_t dim, float *row)
@@ -135,8 +135,8 @@ static const char *check(struct serving *serving, struct reader *reader)
     return NULL;
 }
 
-/* At a set rate a request is timed from when it was due, so that a stall counts for all that it
- * holds up. */
+/* At a fixed rate, latency is measured from when the request was due rather than sent. That avoids
+ * coordinated omission. */
 static const char *take_reply(struct serving *serving, const struct connection *connection)
 {
     const struct costs *costs = serving->costs;

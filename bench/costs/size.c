@@ -1,5 +1,5 @@
-/* What a table's size costs: memory as it grows, and opening and committing at ten times the keys.
- */
+/* Measures how costs scale with a table's size: memory as it grows, and the time to open and to
+ * commit at ten times the keys. */
 #include "bench/compare/ours.h"
 #include "cases.h"
 #include "tools/common/cli.h"
@@ -9,8 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Give back what earlier work freed, so that a store cannot reuse it unseen, and start the peak
- * afresh. Where the kernel refuses that, the peak can only read too high. */
+/* Returns the resident size, after releasing freed memory that a store could otherwise reuse
+ * unmeasured, and resetting the peak. If the kernel refuses the reset, the peak can only read too
+ * high. */
 static double resident_baseline(void)
 {
     malloc_trim(0);
@@ -26,7 +27,8 @@ struct index_peak {
     double bytes_per_key, keys;
 };
 
-/* The fixed part of the index would swamp the figure for the first few keys. */
+/* Tracks the index's peak bytes per key. It skips the first keys, where the index's fixed overhead
+ * dominates. */
 static void watch_index(struct harness *harness, struct index_peak *peak)
 {
     embtier_tier_stats ssd = {0};
@@ -91,7 +93,7 @@ static bool measure_size(struct costs *costs, uint64_t keys, struct size_costs *
     struct harness harness;
     costs_begin(costs, &harness, keys);
     struct side *ours = &harness.ours;
-    /* One cache for both sizes, which holds the rows until they are committed. */
+    /* Both sizes use the same cache, which is large enough to hold the rows of a commit. */
     harness.options.cache_rows = costs->shape.keys / 10 + 2 * (uint64_t)COMMIT_ROWS;
     harness_open(&harness, ours, (uint32_t)costs->threads);
     harness_load(&harness, ours);

@@ -1,4 +1,4 @@
-/* What pooling costs beside a plain lookup, and how well a prefetch hides the reads. */
+/* Measures pooled lookups against plain ones, and how much read latency a prefetch hides. */
 #include "bench/compare/ours.h"
 #include "cases.h"
 #include "tools/common/cli.h"
@@ -12,7 +12,8 @@ static void check(struct harness *harness, embtier_status status)
     if (status != EMBTIER_OK) harness_ok(harness, &harness->ours, embtier_last_error());
 }
 
-/* Gives the seconds for fresh ids, in bags of that many or with 0 in none. */
+/* Returns the seconds taken to look up newly drawn ids in bags of bag_keys, or unpooled if that is
+ * 0. */
 static double time_lookups(struct harness *harness, int64_t *offsets, size_t bag_keys)
 {
     size_t batch = harness->options.batch, bags = bag_keys ? (batch + bag_keys - 1) / bag_keys : 0;
@@ -55,9 +56,9 @@ bool costs_pooled(struct costs *costs)
     return true;
 }
 
-/* Train on fresh ids with that much compute in each step, and with a prefetch if there is any.
- * Gives the seconds of a step, and of its lookup. The gradients are zero, so rows can be checked.
- */
+/* Trains on newly drawn ids with compute_s of busy work in each step, and prefetches if compute_s
+ * is positive. Returns the mean seconds per step, and per lookup in lookup_s_out. The gradients are
+ * zero, so that the rows can be checked. */
 static double time_steps(struct harness *harness, double compute_s, double *lookup_s_out)
 {
     embtier_table *table = ours_table(harness->ours.self);

@@ -1,4 +1,5 @@
-/* What the rivals' adapters share: the step from C to a class, dedup and Adagrad. */
+/* Code that the peers' adapters share: the bridge from side_ops to a class, deduplication and
+ * Adagrad. */
 #ifndef EMBTIER_BENCH_PEERS_ADAPTER_H
 #define EMBTIER_BENCH_PEERS_ADAPTER_H
 
@@ -13,7 +14,7 @@
 #include <string>
 #include <vector>
 
-/* Run call, turning an exception into a side's message. */
+/* Runs call. Returns NULL, or the message of the exception that it threw. */
 template <class Call> const char *guarded(Call call)
 {
     static std::string message;
@@ -26,7 +27,7 @@ template <class Call> const char *guarded(Call call)
     }
 }
 
-/* The entries that every adapter has, over the methods of the same names. */
+/* Returns the side_ops entries that every adapter has, bound to the methods of the same names. */
 template <class Peer> constexpr side_ops adapt()
 {
     side_ops ops = {};
@@ -72,7 +73,8 @@ template <class T> struct HugeAllocator {
 
 template <class T> using HugeVector = std::vector<T, HugeAllocator<T>>;
 
-/* Whole cache lines move as vectors, where memcpy would be a call or a slow string instruction. */
+/* Copies whole cache lines as vectors, because memcpy would be a call or a slow string
+ * instruction. */
 inline void copy_row(float *__restrict to, const float *__restrict from, size_t dim)
 {
     using Line [[gnu::vector_size(64), gnu::aligned(4), gnu::may_alias]] = float;
@@ -85,7 +87,7 @@ inline void copy_row(float *__restrict to, const float *__restrict from, size_t 
     if (column < dim) std::memcpy(to + column, from + column, (dim - column) * sizeof(float));
 }
 
-/* One multiply with its high half folded down: enough for keys that are already random. */
+/* One multiplication with its high half folded down is enough for keys that are already random. */
 struct KeyHash {
     size_t operator()(int64_t key) const
     {
@@ -94,21 +96,21 @@ struct KeyHash {
     }
 };
 
-/* The distinct keys of one share of a batch. Shares go by hash, so they have no key in common and
- * their threads need not meet. */
+/* Finds the distinct keys of one partition of a batch. Keys are partitioned by hash, so the threads
+ * share no key and need no synchronization. */
 class Dedup
 {
   public:
     struct Use {
-        uint32_t position; /* In the batch. */
-        uint32_t distinct; /* In keys. */
+        uint32_t position; /* The index in the batch. */
+        uint32_t distinct; /* The index in keys. */
     };
     std::vector<int64_t> keys; /* In order of first use. */
     std::vector<Use> uses;
 
     void run(const side_batch &batch, unsigned share, unsigned shares)
     {
-        /* Branch-free, since the owner of a key is a coin toss. */
+        /* This loop is branch-free, because a key's partition is unpredictable. */
         uses.resize(batch.count);
         size_t owned = 0;
         for (uint32_t i = 0; i < batch.count; i++) {
@@ -134,15 +136,15 @@ class Dedup
         }
     }
 
-    /* Give each use the first dim floats of its key's row. */
+    /* Copies the first dim floats of each distinct row to every position that uses it. */
     void spread(const float *rows, size_t row_floats, size_t dim, float *rows_out) const
     {
         for (Use use : uses)
             copy_row(rows_out + use.position * dim, rows + use.distinct * row_floats, dim);
     }
 
-    /* Add up each key's gradients, in order of appearance. Threads may divide the work: each takes
-     * every stride-th of the distinct keys, from its first. */
+    /* Sums each key's gradients in order of appearance. To divide the work, each thread takes the
+     * distinct keys first, first + stride, and so on. */
     void sum(const float *__restrict gradients, size_t dim, float *__restrict sums_out,
              uint32_t first = 0, uint32_t stride = 1) const
     {

@@ -10,7 +10,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Start fio in dir, whose name then needs no escaping. Gives its output, or NULL. */
+/* Starts fio with dir as its working directory, so that the path needs no escaping. Returns fio's
+ * output, or NULL. */
 static FILE *start(const char *dir, char *flags, pid_t *child_out)
 {
     enum { MAX_ARGUMENTS = 40 };
@@ -31,7 +32,7 @@ static FILE *start(const char *dir, char *flags, pid_t *child_out)
     return output;
 }
 
-/* Gives whether fio ran and succeeded. report_out gets its JSON, or NULL. */
+/* Returns whether fio ran and succeeded. report_out receives its JSON report, or NULL. */
 static bool run(const char *dir, char *flags, json_t **report_out)
 {
     pid_t child = 0;

@@ -1,4 +1,5 @@
-/* The limit for reads from the disk: fio, run as a child process. Failures are reported. */
+/* Measures the disk's upper bound for reads by running fio. A function that fails prints the
+ * reason. */
 #ifndef EMBTIER_BENCH_PEERS_FIO_H
 #define EMBTIER_BENCH_PEERS_FIO_H
 
@@ -12,10 +13,10 @@ struct fio_setting {
 
 bool fio_installed(void);
 
-/* Write the file in dir that fio_read reads. */
+/* Writes the file in dir that fio_read reads. */
 bool fio_prepare(const char *dir, uint64_t file_bytes);
 
-/* Read at random places, directly, with 256 requests in flight for each job. */
+/* Reads random blocks with O_DIRECT, keeping 256 requests in flight per job. */
 bool fio_read(const char *dir, struct fio_setting setting, unsigned jobs, double seconds,
               double *reads_per_s_out);
 

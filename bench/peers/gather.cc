@@ -1,4 +1,4 @@
-/* The limit for a lookup in memory: a prefetching gather by row number, with no index at all. */
+/* The upper bound for a lookup in memory: a prefetching gather by row number, with no index. */
 #include "adapter.h"
 #include "thread_group.h"
 
@@ -12,7 +12,7 @@ namespace
 #ifdef __SSE__
 constexpr bool CAN_STREAM = true;
 
-/* Copy whole cache lines without reading or caching the destination. */
+/* Copies whole cache lines with non-temporal stores, which bypass the cache. */
 void stream_row(float *to, const float *from, size_t dim)
 {
 #ifdef __AVX512F__
@@ -74,7 +74,7 @@ class Gather
     }
 
   private:
-    /* A DIM of 0 means any. */
+    /* A DIM of 0 means that the dim is known only at run time. */
     template <size_t DIM> void gather(const uint64_t *numbers, size_t count, float *out) const
     {
         const size_t dim = DIM ? DIM : dim_, ahead = ahead_;

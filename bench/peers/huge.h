@@ -1,4 +1,4 @@
-/* Zeroed memory on transparent huge pages, for the rivals' tables and the batches. */
+/* Zeroed memory on transparent huge pages, for the peers' tables and for batches. */
 #ifndef EMBTIER_BENCH_PEERS_HUGE_H
 #define EMBTIER_BENCH_PEERS_HUGE_H
 

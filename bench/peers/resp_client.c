@@ -1,5 +1,6 @@
-/* A server of the Redis protocol in a process of its own, and a load on it over loopback. The load
- * shares the machine, so it does little: it knows each reply's length beforehand. */
+/* Starts a RESP server as a child process, and sends it requests over loopback. The client shares
+ * the machine with the server, so it saves CPU by computing each reply's length instead of parsing
+ * it. */
 #include "resp_client.h"
 #include "tools/common/cli.h"
 
@@ -29,7 +30,7 @@ static const char *failure(struct resp_client *client, const char *what)
 
 /* ---- The server ---- */
 
-/* A program beside this one comes before one on the PATH. */
+/* Starts a program, preferring one in this program's directory to one on the PATH. */
 static pid_t start(char *const *arguments)
 {
     char self[PATH_MAX] = "", beside[2 * PATH_MAX] = "";
@@ -103,7 +104,7 @@ const char *resp_client_open(struct resp_client *client, const char *const *comm
     client->connections = calloc(connection_count, sizeof *client->connections);
     client->request = malloc(REQUEST_KEYS * (client->row_bytes + KEY_BYTES));
     if (!client->connections || !client->request) return "out of memory";
-    /* It would make our server ask for a password. */
+    /* If this variable were set, embtier serve would ask for a password. */
     unsetenv("EMBTIER_PASSWORD");
     if (client->poller < 0 || !find_free_port(&address) ||
         (client->server = start_on(command, ntohs(address.sin_port))) < 0)
@@ -133,7 +134,7 @@ uint64_t resp_client_server_bytes(const struct resp_client *client)
 
 /* ---- Requests and replies ---- */
 
-/* It writes backwards from end, and gives the start. */
+/* Writes the digits backwards from end, and returns their start. */
 static char *put_digits(char *end, uint64_t number)
 {
     for (; number >= 100; number /= 100) {
@@ -168,7 +169,7 @@ static char *put_bytes(char *at, const void *data, size_t bytes)
     return mempcpy(mempcpy(at + sprintf(at, "$%zu\r\n", bytes), data, bytes), "\r\n", 2);
 }
 
-/* What comes before the first row of a reply, and before each row. */
+/* The layout of a reply: the bytes before the first row, and those before each row. */
 struct reply_layout {
     char first[32], each[32];
     size_t first_bytes, each_bytes, rows, row_bytes;

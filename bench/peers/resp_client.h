@@ -1,5 +1,6 @@
-/* A server of the Redis protocol in a process of its own, and a load on it over loopback. A call
- * returns NULL, or a message that is valid until the next call. */
+/* A load generator for the Redis protocol (RESP). It owns a server in a child process and the
+ * loopback connections to it. Each function returns NULL, or an error message that is valid until
+ * the next call. */
 #ifndef EMBTIER_BENCH_PEERS_RESP_CLIENT_H
 #define EMBTIER_BENCH_PEERS_RESP_CLIENT_H
 
@@ -8,10 +9,10 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-enum { REQUEST_KEYS = 256 }; /* The most in a request. */
+enum { REQUEST_KEYS = 256 }; /* The maximum number of keys in a request. */
 enum request_kind { REQUEST_MGET, REQUEST_PACKED, REQUEST_MSET };
 
-/* A connection, with at most one request under way. */
+/* A connection has at most one request in flight. */
 struct connection {
     int socket;
     enum request_kind command;
@@ -28,26 +29,27 @@ struct resp_client {
     char message[256];
 };
 
-/* Run the command, with "--port" and a free port after it, and connect. A program beside this one
- * comes before one on the PATH. The wire needs closing even if this fails. */
+/* Runs the command with "--port" and a free port appended, and connects to it. A program in this
+ * program's directory is preferred to one on the PATH. Close the client even if this fails. */
 const char *resp_client_open(struct resp_client *client, const char *const *command,
                              size_t connection_count, uint32_t dim);
 void resp_client_close(struct resp_client *client);
 
-/* Send a request on the table "t". Every key must have a row. rows is for WIRE_MSET. */
+/* Sends a request on the table "t". Every key looked up must have a row. Only REQUEST_MSET uses
+ * rows. */
 const char *resp_client_send(struct resp_client *client, struct connection *connection,
                              enum request_kind command, const int64_t *keys, size_t count,
                              const float *rows);
 
-/* Wait for a whole reply. line_out gets NULL if none comes in time. */
+/* Waits for a complete reply. connection_out receives NULL on a timeout. */
 const char *resp_client_wait(struct resp_client *client, int timeout_ms,
                              struct connection **connection_out);
 
-/* Check the form of the line's reply, and copy out its rows. */
+/* Checks the framing of the connection's reply, and copies out its rows. */
 const char *resp_client_read_reply(const struct resp_client *client,
                                    const struct connection *connection, float *rows_out);
 
-/* The server's resident size. */
+/* Returns the server's resident size. */
 uint64_t resp_client_server_bytes(const struct resp_client *client);
 
 bool redis_installed(void);

@@ -60,7 +60,7 @@ class Loader
     {
     }
 
-    /* Give the place for a new key's row, which is zero past the floats that the caller sets. */
+    /* Returns the buffer for a new key's row. The floats that the caller does not set are zero. */
     float *add(int64_t key)
     {
         if (current().entries.size() == buffer_rows_) start_file();
@@ -82,13 +82,14 @@ class Loader
     }
 
   private:
-    /* The key is swapped, so that its order as a number is RocksDB's order of its bytes. */
+    /* The key is byte-swapped, so that its numeric order is RocksDB's bytewise order. */
     using Entry = std::pair<uint64_t, const float *>;
 
     struct Buffer {
         std::vector<Entry> entries;
         HugeVector<float> rows;
-        std::future<void> written; /* It is last, so that its thread ends before the rows go. */
+        /* This member is last, so that its thread ends before the rows are destroyed. */
+        std::future<void> written;
 
         void wait()
         {
@@ -147,7 +148,7 @@ class Rocks
         loading.disable_auto_compactions = true;
         open(loading);
         loader_ = std::make_unique<Loader>(*db_, ram_bytes_, row_floats_);
-        choose(4); /* Until the peer is tuned. */
+        choose(4); /* This is the setting until the peer is tuned. */
     }
 
     void put(const side_batch &batch, const float *rows)
@@ -169,7 +170,7 @@ class Rocks
         check(db_->Flush(rocksdb::FlushOptions()));
     }
 
-    /* One sorted run, so that a miss costs one read. */
+    /* Compacts the data into one sorted run, so that a miss costs one read. */
     void reopen(unsigned threads)
     {
         updaters_ = std::make_unique<ThreadGroup>(threads, false);
@@ -248,9 +249,12 @@ class Rocks
     rocksdb::Options shared_options() const
     {
         rocksdb::BlockBasedTableOptions table;
-        table.no_block_cache = true; /* A block's other rows are strangers. Indexes stay in RAM. */
+        /* Rows that share a block are unrelated, so caching blocks is wasteful. Indexes stay in
+         * RAM. */
+        table.no_block_cache = true;
         table.checksum = rocksdb::kXXH3; /* A portable build computes CRC32C in software. */
-        /* Small blocks repay their larger index in lookups, but slow flushes and compactions. */
+        /* Small blocks speed up lookups by more than their larger index costs, but slow down
+         * flushes and compactions. */
         table.block_size = read_only_ ? 512 : 4096;
         table.block_align = !read_only_;
         if (training_) table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
@@ -312,7 +316,7 @@ class Rocks
         return value;
     }
 
-    /* Each thread steps its share of the distinct keys, and writes them in a batch of its own. */
+    /* Each thread updates its share of the distinct keys, and writes them in its own WriteBatch. */
     rocksdb::Status update(unsigned member, const float *gradients)
     {
         rocksdb::WriteBatch &writes = writes_[member];
@@ -328,7 +332,7 @@ class Rocks
         return db_->Write(no_wal_, &writes);
     }
 
-    /* Threads claim small chunks, so that none is left alone with a run of misses. */
+    /* Threads claim small chunks, so that a run of misses is not left to one thread. */
     rocksdb::Status read_chunks(std::atomic<size_t> &next)
     {
         constexpr size_t CHUNK = 32; /* MultiGet's own unit of work. */
@@ -356,13 +360,13 @@ class Rocks
     const bool training_, read_only_;
     const size_t row_floats_;
     bool serving_ = false;
-    HugeVector<float> rows_, sums_; /* For each distinct key. */
+    HugeVector<float> rows_, sums_; /* Both have one row per distinct key. */
     Dedup dedup_;
     rocksdb::WriteOptions no_wal_;
-    std::vector<rocksdb::WriteBatch> writes_; /* For each updater. */
+    std::vector<rocksdb::WriteBatch> writes_; /* One per updating thread. */
     std::shared_ptr<LastLevelCounter> last_level_ = std::make_shared<LastLevelCounter>();
     std::unique_ptr<rocksdb::DB> db_;
-    std::unique_ptr<Loader> loader_; /* Until the first flush. */
+    std::unique_ptr<Loader> loader_; /* It exists until the first flush. */
     std::unique_ptr<ThreadGroup> thread_group_, updaters_;
     std::string setting_;
 };

@@ -1,5 +1,6 @@
-/* What tierbench compare asks of each side: embtier, or a rival's adapter in a module of its own.
- * A call returns NULL, or a message that is valid until the next call. */
+/* The interface that tierbench compare drives. A side is embtier, or a peer: another store, whose
+ * adapter is a loadable module. Each call returns NULL, or an error message that is valid until the
+ * next call. */
 #ifndef EMBTIER_BENCH_PEERS_SIDE_H
 #define EMBTIER_BENCH_PEERS_SIDE_H
 
@@ -21,12 +22,12 @@ struct side_options {
     enum side_work work;
     uint64_t keys;
     uint32_t dim;
-    uint32_t batch; /* No call has more keys. */
+    uint32_t batch; /* The maximum number of keys in a call. */
     uint32_t threads;
-    uint32_t clients;    /* Of a server. */
+    uint32_t clients;    /* Connections, if the side is a server. */
     const char *dir;     /* The side's own directory, or NULL to keep all in memory. */
-    uint64_t cache_rows; /* embtier's cache. */
-    uint64_t ram_bytes;  /* A rival's caches, buffers and indexes together. */
+    uint64_t cache_rows; /* The rows that embtier's cache must hold. */
+    uint64_t ram_bytes;  /* A peer's total budget for caches, buffers and indexes. */
 };
 
 struct side_batch {
@@ -41,26 +42,26 @@ struct side_counters {
     uint64_t reads; /* Requests to the disk for lookups and applies. */
     uint64_t rows_read;
     uint64_t bytes_read;
-    uint64_t compactions; /* Those that dropped dead rows from the bulk of the data. */
+    uint64_t compactions; /* Counts only compactions that reached the bulk of the data. */
 };
 
-/* Any entry but open, put, lookup and close may be NULL. */
+/* Only open, put, lookup and close are required. The other entries may be NULL. */
 struct side_ops {
     /* Sets self_out even if it fails, unless there is nothing to close. */
     const char *(*open)(const struct side_options *options, void **self_out);
     const char *(*put)(void *self, const struct side_batch *batch, const float *rows);
-    /* Make all that was put durable. */
+    /* Makes all earlier puts durable. */
     const char *(*flush)(void *self);
-    /* Take the shape that serves lookups and training best, on so many threads. Caches start cold,
-     * but a rival keeps its own through a later call. */
+    /* Switches from loading to the configuration that is best for lookups and training on that many
+     * threads. Caches start cold, except that a peer keeps its cache on later calls. */
     const char *(*reopen)(void *self, uint32_t threads);
     const char *(*lookup)(void *self, const struct side_batch *batch, float *rows_out);
-    /* A lookup, then one step of Adagrad. */
+    /* Runs a lookup, and then one step of Adagrad. */
     const char *(*train)(void *self, const struct side_batch *batch, const float *gradients,
                          float *rows_out);
-    /* Wait for background work to end. idle_s_out gets how long ago it did. */
+    /* Waits for background work to end. idle_s_out receives how long ago it ended. */
     const char *(*wait_idle)(void *self, double *idle_s_out);
-    /* Switch to a numbered setting and describe it, or return NULL past the last. */
+    /* Switches to a numbered setting and returns its description, or NULL past the last setting. */
     const char *(*choose)(void *self, unsigned setting);
     void (*count)(void *self, struct side_counters *counters_out);
     void (*close)(void *self);

@@ -1,4 +1,4 @@
-/* Persistent threads that share a rival's batch. */
+/* Persistent threads that divide a peer's batch among them. */
 #ifndef EMBTIER_BENCH_PEERS_THREAD_GROUP_H
 #define EMBTIER_BENCH_PEERS_THREAD_GROUP_H
 
@@ -13,8 +13,8 @@
 class ThreadGroup
 {
   public:
-    /* Spinning suits work in memory. Threads that wait for the disk outnumber the CPUs, and sleep.
-     */
+    /* Set spin for work in memory. Threads that wait for the disk outnumber the CPUs, so they
+     * should sleep. */
     ThreadGroup(unsigned size, bool spin)
         : size_(size), spin_(spin && size <= std::thread::hardware_concurrency())
     {
@@ -37,7 +37,7 @@ class ThreadGroup
         return size_;
     }
 
-    /* Call job(member) on every member, the caller being 0. The job must not throw. */
+    /* Calls job(member) on every member; the caller is member 0. The job must not throw. */
     void run(const std::function<void(unsigned)> &job)
     {
         busy_ = size_ - 1;
@@ -70,7 +70,7 @@ class ThreadGroup
         }
     }
 
-    /* The spin is bounded, so that an idle team leaves the CPUs to the other side. */
+    /* The spin is bounded, so that an idle group leaves the CPUs to the other side. */
     template <class Ready> void wait(std::condition_variable &signal, Ready ready)
     {
         auto limit = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
@@ -82,7 +82,7 @@ class ThreadGroup
         signal.wait(lock, ready);
     }
 
-    /* Passing through the mutex orders this against a waiter between its test and its sleep. */
+    /* Taking the mutex prevents a lost wakeup between a waiter's test and its sleep. */
     void wake(std::condition_variable &signal)
     {
         mutex_.lock();

@@ -4,7 +4,8 @@
 
 #include <sys/resource.h>
 
-/* getrusage would count the peak of whatever process forked this one, so it comes second. */
+/* getrusage is only the fallback, because it includes the peak of the process that forked this
+ * one. */
 static uint64_t peak_rss_bytes(void)
 {
     uint64_t bytes = cli_process_bytes(0, "VmHWM:");

@@ -27,7 +27,7 @@ static int choose_directory(struct run_options *options, struct run_result *resu
     return options->store.path ? CLI_OK : CLI_FAILED;
 }
 
-/* Spares the user a long load that can only end in a full disk. */
+/* Fails early if the rows cannot fit on the disk. */
 static int check_disk_space(const struct run_options *options)
 {
     struct statvfs disk;
@@ -81,7 +81,8 @@ static embtier_status create_table(embtier_store *store, const struct run_option
     return embtier_table_create(store, TABLE_NAME, &table, table_out);
 }
 
-/* libpmem's file loses its name at once, so that each open is cold and nothing is left behind. */
+/* Unlinks libpmem's file right after the open, so that every open is cold and no file is left
+ * behind. */
 static int open_store(const struct run_options *options, embtier_store **store_out)
 {
     char file[PATH_MAX] = "";
@@ -185,7 +186,7 @@ static int measure(const struct run_options *options, struct workload *workload,
                      : cli_fail_engine();
     result->wall_s = cli_seconds() - start_s;
 
-    /* Rows that are still dirty belong in the bytes written. */
+    /* Commit, so that the bytes written include the rows that are still dirty. */
     if (status == CLI_OK && options->trains) {
         cli_progress_wait("Committing");
         start_s = cli_seconds();

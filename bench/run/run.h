@@ -14,7 +14,7 @@ struct run_result {
     bool store_is_kept;
     double load_s, open_s, wall_s, commit_s;
     struct latency batches;
-    embtier_stats stats;         /* These count from the reopen. */
+    embtier_stats stats;         /* The counters start at the reopen. */
     embtier_tier_stats tiers[4]; /* Fastest first. */
     size_t tier_count;
 };

@@ -1,4 +1,6 @@
-/* What the embtier and tierbench programs share: commands, flags, output and scratch space. */
+/* The command-line support that embtier and tierbench share. This module owns flag parsing,
+ * messages and JSON output, the progress line, and the process's scratch directory. Any thread may
+ * print a message; the other state belongs to the main thread. */
 #ifndef EMBTIER_COMMON_CLI_H
 #define EMBTIER_COMMON_CLI_H
 
@@ -37,23 +39,23 @@ struct cli_program {
     const struct cli_command *commands;
 };
 
-/* Run the command that argv[1] names, and give the exit status. */
+/* Runs the command that argv[1] names, and returns its exit status. */
 int cli_dispatch(const struct cli_program *program, int argc, char **argv);
 
-/* Set one of the value pointers. What it points to holds the default, and is left alone unless the
- * flag is given. */
+/* A flag. Set exactly one of the value pointers: on, text, count, bytes, real or choice. Its target
+ * holds the default, and is written only if the flag is given. */
 struct cli_flag {
     const char *name;     /* Without the dashes. */
-    const char *argument; /* Its name in --help, such as "N". NULL for a switch. */
+    const char *argument; /* The value's name in --help, or NULL for a switch. */
     const char *help;
     bool *on;
     const char **text;
     uint64_t *count; /* A whole number, which may be written 10M, 1e7 or 10,000,000. */
     uint64_t *bytes; /* A size, as embtier_parse_size reads it. */
     double *real;
-    double min, max;            /* For the three above. A max of 0 means none. */
-    const char *const *choices; /* Or, with choice: names that end with NULL. */
-    int *choice;                /* Gets the index of the one given. */
+    double min, max;            /* The range of count, bytes or real. A max of 0 means none. */
+    const char *const *choices; /* The names that choice accepts, followed by NULL. */
+    int *choice;                /* Receives the index of the given name. */
     bool *given;                /* Optional: set if the flag appears. */
 
     /* In help, "{list}" stands for these names, or for choices if this is NULL. */
@@ -67,15 +69,15 @@ struct cli_usage {
     const char *synopsis; /* What follows the command's name. */
     const char *about;
     const char *examples;
-    const struct cli_flag *flags; /* May be NULL. --help and --json are always there. */
+    const struct cli_flag *flags; /* May be NULL. --help and --json are always added. */
     int operand_count;
     int list_columns; /* The width at which a flag's "{list}" wraps. 0 means never. */
 };
 
-/* Read the flags and give the operands. Exits after --help, and on a usage error. */
+/* Parses the flags and returns the operands. Exits after --help, and on a usage error. */
 char **cli_parse(const struct cli_usage *usage, int argc, char **argv);
 
-/* Say what is wrong with the command line, and exit with CLI_USAGE. */
+/* Prints what is wrong with the command line, and exits with CLI_USAGE. */
 __attribute__((noreturn)) void cli_usage_error(const char *format, ...) CLI_PRINTF(1);
 
 /* ---- Output ----  Messages go to standard error, with control characters escaped. */
@@ -98,45 +100,45 @@ static inline const char *cli_row_type_name(embtier_row_type type)
     return embtier_names(EMBTIER_LIST_ROW_TYPES)[type];
 }
 
-/* Say why the command fails. Returns CLI_FAILED. */
+/* Prints why the command fails, and returns CLI_FAILED. */
 int cli_fail(const char *format, ...) CLI_PRINTF(1);
 
-/* The same, and give false. */
+/* Calls cli_fail, and evaluates to false. */
 #define REFUSE(...) (cli_fail(__VA_ARGS__), false)
-/* cli_fail with embtier_last_error(). */
+/* Calls cli_fail with embtier_last_error(). */
 int cli_fail_engine(void);
-/* Gives whether status is EMBTIER_OK, and otherwise does that. */
+/* Returns whether status is EMBTIER_OK, and calls cli_fail_engine if it is not. */
 bool cli_engine_ok(embtier_status status);
 
 void cli_note(const char *format, ...) CLI_PRINTF(1);
 
-/* Zeroed memory. If there is none, the command fails here. */
+/* Returns zeroed memory, or exits with a failure if there is none. */
 __attribute__((returns_nonnull)) void *cli_allocate(size_t count, size_t item_bytes);
 
-/* Flush standard output and give the exit status. With --json, a command that failed before it
- * printed its object gets {"error": message}. */
+/* Flushes standard output and returns the exit status. With --json, it prints {"error": message} if
+ * the command failed before printing its object. */
 int cli_finish(int status);
 
-/* Print text from a user or a file, with control characters and bad UTF-8 as \xNN. */
+/* Prints untrusted text, with control characters and invalid UTF-8 escaped as \xNN. */
 void cli_print_text(FILE *stream, const char *text);
 
-/* A JSON string of any bytes, with bad UTF-8 as \xNN. NULL gives null. */
+/* Returns a JSON string with invalid UTF-8 escaped as \xNN, or JSON null if text is NULL. */
 json_t *cli_json_text(const char *text);
 
 json_t *cli_json_count(uint64_t count);
 
-/* An object of these fields, which end with a zeroed one. It takes over the values, and gives NULL
- * if one is NULL. */
+/* cli_json_object builds an object from a list of fields that ends with a zeroed entry. It takes
+ * ownership of the values, and returns NULL if any of them is NULL. */
 struct cli_field {
     const char *name;
     json_t *value;
 };
 json_t *cli_json_object(const struct cli_field *fields);
 
-/* Print the command's one object, and release it. Returns CLI_OK or CLI_FAILED. */
+/* Prints the command's single JSON object, and releases it. Returns CLI_OK or CLI_FAILED. */
 int cli_print_json(json_t *object);
 
-/* Numbers for people, to use within one expression: printf("%s", cli_bytes(n).text). */
+/* A number formatted for people. Use it within one expression: printf("%s", cli_bytes(n).text). */
 struct cli_number {
     char text[32];
 };
@@ -151,56 +153,60 @@ struct cli_list cli_join(const char *const *names, const char *conjunction);
 
 /* ---- Progress ----  One line on standard error, if that is a terminal. */
 
-/* Seconds on a monotonic clock. */
+/* Returns seconds on a monotonic clock. */
 double cli_seconds(void);
 
 /* Redraws at most ten times a second. A total of 0 means that it is unknown. */
 void cli_progress(const char *label, uint64_t done, uint64_t total);
 
-/* For a long call that reports no progress: show the seconds passing, until cli_progress_end. */
+/* Shows the elapsed seconds until cli_progress_end, for a long call that reports no progress. */
 void cli_progress_wait(const char *label);
 
-/* Erase the line. Messages do this themselves. */
+/* Erases the progress line. Printing a message also erases it. */
 void cli_progress_end(void);
 
 /* ---- Processes ---- */
 
-/* A size in the kernel's account of a process, such as "VmRSS:", or 0. A pid of 0 is this one. */
+/* Returns a size from /proc/PID/status, such as "VmRSS:", or 0 if it is unavailable. A pid of 0
+ * means this process. */
 uint64_t cli_process_bytes(pid_t pid, const char *field);
 
 /* ---- Scratch space ---- */
 
-/* Make a new directory under parent (NULL: the current one). It is removed at exit, and on SIGINT,
- * SIGTERM, SIGHUP or SIGPIPE. A process has one: later calls give the same path. Gives NULL after
- * saying why. */
+/* Creates a directory under parent, or under the current directory if parent is NULL. It is removed
+ * at exit, and on SIGINT, SIGTERM, SIGHUP or SIGPIPE. A process has only one, so later calls return
+ * the same path. Returns NULL after printing the reason. */
 const char *cli_scratch(const char *parent);
 
-/* The same, with a name that begins with prefix. Gives NULL with errno set, and says nothing. */
+/* Works as cli_scratch does, with a name that starts with prefix. On failure it prints nothing, and
+ * returns NULL with errno set. */
 const char *cli_scratch_named(const char *parent, const char *prefix);
 
-/* While it is held, a signal waits to remove the scratch directory and to end the program. */
+/* While held is true, a signal's removal of the scratch directory and exit are postponed. */
 void cli_scratch_hold(bool held);
 
-/* Remove a file or directory tree that this program made, following no links. */
+/* Removes a file or directory tree that this program made, without following links. */
 bool cli_remove_tree(const char *path);
 
-/* Whether one of those signals has come, so that failures are only its echo. */
+/* Returns whether a signal has started the removal of the scratch directory. Failures after that
+ * are side effects, and are not reported. */
 bool cli_interrupted(void);
 
-/* ---- Results that appear whole or not at all ---- */
+/* ---- Atomic output ---- */
 
-/* Give a path in the scratch directory at which to build the file or directory that will become
- * target. Gives NULL after saying why. */
+/* Returns a path in the scratch directory at which to build the file or directory that will become
+ * target. Returns NULL after printing the reason. */
 const char *cli_stage(const char *target);
 
-/* Move it into place, durably. If target is a directory, the files move into it. Without replaces,
- * target must be vacant. Gives false after saying why.
+/* Durably moves the staged result to its target. If the target is an existing directory, the files
+ * move into it. Unless replaces is set, the target must be absent or empty. Returns false after
+ * printing the reason.
  *
- * required, unless it is NULL, names a file without which the others cannot be read. The target
- * lacks it until all are in place, so that a crash leaves no mix of old and new that loads. */
+ * required may name a file without which the others cannot be loaded. It is removed first and moved
+ * in last, so that a crash never leaves a loadable mix of old and new files. */
 bool cli_publish(bool replaces, const char *required);
 
-/* Whether path is absent, or a directory with nothing in it. */
+/* Returns whether path does not exist, or is an empty directory. */
 bool cli_is_absent_or_empty(const char *path);
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-/* Turns a table's options into JSON, and JSON and flags into options. */
+/* Converts a table's options to JSON, and JSON and flags to options. */
 #include "description.h"
 
 #include <assert.h>
@@ -141,7 +141,7 @@ json_t *description_json(const struct description *description)
         {"admit_after", cli_json_count(description->admit_after)},
         {"step", cli_json_count(description->step)},
         {"max_batch", cli_json_count(description->max_batch)},
-        /* Text, for many JSON readers cannot hold an unsigned 64-bit number. */
+        /* The seed is a string, because many JSON readers cannot hold an unsigned 64-bit number. */
         {"seed", json_sprintf("%" PRIu64, description->seed)},
         {"optimizer", parameters_json(EMBTIER_LIST_OPTIMIZERS, optimizer->kind, optimizer)},
         {"initializer",
@@ -255,7 +255,8 @@ void description_set_optimizer(struct description *description, const char *text
     embtier_optimizer_kind kind = parse_kind("optimizer", text, EMBTIER_LIST_OPTIMIZERS);
     embtier_optimizer fresh;
     embtier_optimizer_init(&fresh, sizeof fresh, kind);
-    /* Adam and AdamW differ only in their decay. */
+    /* A change of kind resets weight_decay, because its default is all that differs between Adam's
+     * parameters and AdamW's. */
     if (kind != optimizer->kind) optimizer->weight_decay = fresh.weight_decay;
     if (!optimizers_share_slots(kind, optimizer->kind)) *optimizer = fresh;
     optimizer->kind = kind;

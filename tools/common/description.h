@@ -1,4 +1,5 @@
-/* All of a table but its rows: as a struct, as JSON and as flags spell it. */
+/* A table's description: its options and step, without its rows. This file owns the description's
+ * JSON form, which exports embed, and its syntax in flags. */
 #ifndef EMBTIER_COMMON_DESCRIPTION_H
 #define EMBTIER_COMMON_DESCRIPTION_H
 
@@ -6,9 +7,9 @@
 
 embtier_row_type_info row_type_info(embtier_row_type type);
 
-/* Whether it is one of the types that calls take as they are, and that are not trained. */
+/* Returns whether the engine's calls pass this type as it is, rather than as float32. */
 bool row_type_is_plain(embtier_row_type type);
-/* The type in which calls give and take such rows. */
+/* Returns the type in which the engine's calls pass rows of this type. */
 enum value_type row_type_in_calls(embtier_row_type type);
 
 struct description {
@@ -22,36 +23,37 @@ struct description {
 
 struct description description_default(void);
 struct description description_of(const embtier_table_info *info);
-/* The options point into the description. */
+/* Returns table options that point into the description. */
 embtier_table_options description_options(const struct description *description);
 
-/* Leave only what serving needs. */
+/* Resets the optimizer, step, admission threshold and max_batch, which only training needs. */
 void description_drop_state(struct description *description);
-/* Gives false, after saying why, if values of the table's type cannot become the new one. */
+/* Changes the row type. Returns false after printing the reason, if the values cannot be
+ * converted. */
 bool description_set_row_type(struct description *description, embtier_row_type type);
 
 json_t *description_json(const struct description *description);
-/* That of a table, with its name and how many keys it has. */
+/* Returns a table's description as JSON, together with its name and its numbers of keys. */
 json_t *table_info_json(const embtier_table_info *table);
-/* path is for the message. */
+/* Parses the output of description_json. path only names the file in an error message. */
 bool description_read(const json_t *json, const char *path, struct description *description);
 
-/* Each takes a flag such as "adam,lr=0.01", or exits with a usage error. Options that it does not
- * name stay, unless the kind changes to one with other slots. */
+/* Each function parses a flag such as "adam,lr=0.01", or exits with a usage error. Parameters that
+ * the flag omits keep their values, unless the kind changes to an incompatible one. */
 void description_set_optimizer(struct description *description, const char *text);
 void description_set_initializer(struct description *description, const char *text);
 
-/* An optimizer's slots in their order, by the names that Keras gives them. */
+/* An optimizer's slots (its per-row state) in stored order, under their Keras names. */
 enum { MAX_SLOTS = 6 };
 struct slots {
     size_t count, width, floats;
     const char *names[MAX_SLOTS + 1];
-    float first_value; /* That of a fresh first slot. The others start at 0. */
+    float first_value; /* The first slot's initial value. The other slots start at 0. */
 };
 struct slots description_slots(const struct description *description);
 embtier_slot_info optimizer_slot_info(const embtier_optimizer *optimizer);
 
-/* Whether slots of one name mean the same to both. */
+/* Returns whether slots of the same name mean the same to both optimizers. */
 bool optimizers_share_slots(embtier_optimizer_kind a, embtier_optimizer_kind b);
 
 #endif

@@ -29,7 +29,8 @@ static bool parse_count(const char *text, double *count_out)
         if (!is_group(text)) digits[length++] = *text;
     if (length == 0 || !isdigit((unsigned char)digits[0])) return false;
 
-    /* A suffix becomes an exponent, so that strtod rounds once and 4.1M is whole. */
+    /* Turn a suffix into an exponent, so that strtod rounds only once and 4.1M is a whole
+     * number. */
     static const char suffixes[] = "KMGT";
     const char *suffix = strchr(suffixes, toupper((unsigned char)digits[length - 1]));
     char number[sizeof digits + 8], *end;
@@ -147,7 +148,8 @@ static void print_help(const struct cli_usage *usage)
     printf("\nExamples:\n%s", usage->examples);
 }
 
-/* getopt takes any prefix that is unique, but a later release's flags could make it ambiguous. */
+/* Rejects abbreviated flags. getopt accepts any unique prefix, but a flag added later could make it
+ * ambiguous. */
 static void refuse_prefix(char **argv, const char *name)
 {
     const char *typed = argv[optarg == argv[optind - 1] ? optind - 2 : optind - 1];

@@ -1,4 +1,5 @@
-/* Messages, JSON and numbers for people. No text from outside reaches a terminal unescaped. */
+/* Prints messages, JSON and formatted numbers. Untrusted text never reaches a terminal
+ * unescaped. */
 #include "cli.h"
 
 #include <embtier.h>
@@ -17,7 +18,7 @@ bool cli_json;
 static char first_failure[MESSAGE_BYTES];
 static bool printed_json;
 
-/* The length of the UTF-8 character at text, or 0 if there is none. */
+/* Returns the length of the UTF-8 character at text, or 0 if the bytes are invalid. */
 static size_t character_bytes(const unsigned char *text)
 {
     if (text[0] < 0x80) return 1;
@@ -94,7 +95,8 @@ int cli_print_json(json_t *object)
 
 static void print_message(bool failure, const char *format, va_list arguments)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* A server's threads all speak. */
+    /* The server prints from several threads. */
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     char message[MESSAGE_BYTES];
     if (cli_interrupted()) return;
     vsnprintf(message, sizeof message, format, arguments);

@@ -1,4 +1,4 @@
-/* What the kernel says of a process's memory. */
+/* Reads a process's memory use from /proc. */
 #include "cli.h"
 
 #include <stdlib.h>

@@ -27,7 +27,8 @@ static int remove_entry(const char *path, const struct stat *info, int type, str
 
 bool cli_remove_tree(const char *path)
 {
-    /* After a signal the store's threads still run, and may add a file behind the walk. */
+    /* Retry, because after a signal the store's threads still run, and may create a file during the
+     * walk. */
     for (int attempt = 0; attempt < 100; attempt++) {
         nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
         if (access(path, F_OK) != 0) return errno == ENOENT;
@@ -40,7 +41,7 @@ bool cli_interrupted(void)
     return caught_signal != 0;
 }
 
-/* Dying of the signal itself tells a shell's loop to stop too. */
+/* Re-raises a caught signal after cleaning up, so that a calling shell loop stops too. */
 static void clean_up(void)
 {
     if (getpid() != owner) return;
@@ -50,7 +51,7 @@ static void clean_up(void)
     raise(caught_signal);
 }
 
-/* A handler may not walk a directory, so it wakes a thread that can. */
+/* Walking a directory is not async-signal-safe, so the handler wakes a thread to do it. */
 static void on_signal(int number)
 {
     caught_signal = number;
@@ -85,7 +86,7 @@ const char *cli_scratch_named(const char *parent, const char *prefix)
 {
     if (owner != 0) return directory;
 
-    /* The handlers come first, so that no signal finds a directory and nobody to remove it. */
+    /* Install the handlers first, so that a signal can never leave the directory behind. */
     sem_init(&signal_came, 0, 0);
     catch_signals();
     int length = snprintf(directory, sizeof directory, "%s/%s-XXXXXX", parent, prefix);

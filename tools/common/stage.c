@@ -13,14 +13,14 @@
 #include <unistd.h>
 
 static char target[PATH_MAX], staged[PATH_MAX + 8];
-static bool target_is_directory; /* The target is a directory, and perhaps a mount point. */
+static bool target_is_directory; /* If so, it may be a mount point, which rename cannot replace. */
 
 static int is_entry(const struct dirent *entry)
 {
     return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
 }
 
-/* Gives -1 with errno set if path is not a directory. */
+/* Returns -1 with errno set if path is not a directory. */
 static int count_entries(const char *path)
 {
     DIR *directory = opendir(path);
@@ -46,7 +46,7 @@ const char *cli_stage(const char *path)
 {
     char copy[PATH_MAX];
     struct stat status;
-    /* A link stays, and what it points to is replaced. */
+    /* If the target is a symbolic link, keep the link and replace the file that it points to. */
     if (!realpath(path, target)) snprintf(target, sizeof target, "%s", path);
     target_is_directory = stat(target, &status) == 0 && S_ISDIR(status.st_mode);
     errno = *path ? ENAMETOOLONG : ENOENT;
@@ -84,7 +84,7 @@ static bool move_entry(const char *name)
     return move(from, to);
 }
 
-/* Durably remove the target's file of that name. The staged one takes over its mode. */
+/* Durably removes one file from the target directory, and copies its mode to the staged file. */
 static bool remove_from_target(const char *name)
 {
     char path[2 * PATH_MAX];
@@ -102,7 +102,7 @@ static bool move_entries(const char *required)
     struct dirent **entries = NULL;
     int count = scandir(staged, &entries, is_entry, alphasort);
     bool ok = count >= 0 && (!required || remove_from_target(required));
-    /* A store's manifest sorts first, and so comes last. */
+    /* Move in reverse order: a store's manifest sorts first, and must arrive last. */
     while (count-- > 0) {
         const char *name = entries[count]->d_name;
         ok = ok && ((required && strcmp(name, required) == 0) || move_entry(name));
@@ -112,7 +112,7 @@ static bool move_entries(const char *required)
     return ok && sync_path(target) && (!required || (move_entry(required) && sync_path(target)));
 }
 
-/* Make the directory that holds path, and those above it. */
+/* Creates the parent directory of path, and its ancestors. */
 static bool make_parent(const char *path, char parent_out[PATH_MAX])
 {
     char copy[PATH_MAX];

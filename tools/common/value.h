@@ -1,4 +1,4 @@
-/* The types of number that files hold, and the shapes of arrays. */
+/* The numeric types that files hold, and the shapes of arrays. */
 #ifndef EMBTIER_COMMON_VALUE_H
 #define EMBTIER_COMMON_VALUE_H
 
@@ -20,10 +20,12 @@ enum value_type {
     VALUE_OTHER
 };
 
-/* Each is indexed by value_type, and has NULL for VALUE_OTHER. */
+/* The types' names in messages, in .npy and in safetensors. Each array is indexed by value_type,
+ * and has NULL for VALUE_OTHER. */
 extern const char *const value_names[], *const value_npy_names[], *const value_tensor_names[];
 
-/* The index of name among names that end with NULL, or else that of the NULL. */
+/* Returns the index of name in a NULL-terminated list, or the list's length if it is absent or
+ * NULL. */
 int name_index(const char *const *names, const char *name);
 
 size_t value_bytes(enum value_type type);
@@ -33,10 +35,11 @@ bool value_is_integer(enum value_type type);
 
 struct shape {
     size_t dimensions;
-    uint64_t rows, width; /* The first size, and the product of the others. */
+    uint64_t rows, width; /* The first dimension, and the product of the others. */
 };
 
-/* Add a dimension to a shape that began as {0, 1, 1}. Gives false if it is too large to be real. */
+/* Appends a dimension to a shape that started as {0, 1, 1}. Returns false if the size becomes
+ * implausibly large. */
 bool shape_add(struct shape *shape, uint64_t size);
 
 #endif

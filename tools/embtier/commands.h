@@ -1,4 +1,5 @@
-/* The commands of the embtier program. */
+/* The commands of the embtier program. Each owns its flags and its report, and returns an exit
+ * status. */
 #ifndef EMBTIER_EMBTIER_COMMANDS_H
 #define EMBTIER_EMBTIER_COMMANDS_H
 
@@ -17,7 +18,7 @@ int export_main(int argc, char **argv);
 int serve_main(int argc, char **argv);
 int reshard_main(int argc, char **argv);
 
-/* Open a store that must already exist. Gives NULL after saying why. */
+/* Opens a store that must already exist. Returns NULL after printing the reason. */
 embtier_store *open_existing(const char *path, bool readonly);
 
 #endif

@@ -1,10 +1,11 @@
-/* embtier compact: gives back the disk space of dead rows. */
+/* embtier compact: reclaims the disk space of dead rows. */
 #include "commands.h"
 
 #include <dirent.h>
 #include <sys/stat.h>
 
-/* Asks the directory, not the engine, so that files which a reader still holds are counted. */
+/* Sums the directory's files rather than asking the engine, to include files that a reader still
+ * pins. */
 static uint64_t disk_bytes(const char *path)
 {
     uint64_t bytes = 0;

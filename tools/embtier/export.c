@@ -1,5 +1,5 @@
-/* embtier export: a table's last commit in another format. It is built beside its path, and renamed
- * into place. */
+/* embtier export: writes a table's last commit in another format. The result is staged beside its
+ * path, and renamed into place. */
 #include "commands.h"
 #include "tools/formats/batch.h"
 #include "tools/formats/output.h"
@@ -22,14 +22,16 @@ struct export
     embtier_store *store;
     embtier_scan *scan;
     struct batch batch;
-    /* The new store and table; or, in memory, those in which the engine converts the rows. */
+    /* The target store of an export to a store. For other formats, an in-memory store that converts
+     * the rows' type, if that is needed. */
     embtier_store *other_store;
     struct batch other;
-    bool writes_stored; /* The files hold rows as they are stored, not as calls give them. */
-    char *rows;         /* The batch's rows as the files hold them. */
+    /* The files get rows in their stored type, rather than as calls return them. */
+    bool writes_stored;
+    char *rows; /* The batch's converted rows, if other_store converts them. */
 };
 
-/* Decide what the format can hold of what was asked. */
+/* Decides the exported row type, and whether the format can hold the optimizer's state. */
 static bool describe(struct export *export)
 {
     struct description *description = &export->output.description;
@@ -47,12 +49,12 @@ static bool describe(struct export *export)
     description->row_type = type;
 
     bool is_folder = format->traits & FORMAT_FOLDER;
-    /* Other systems load float32, unless the user knows better. */
+    /* The systems that load folders expect float32, unless the user gives --dtype. */
     export->writes_stored =
         is_folder ? export->has_row_type
                   : !(format->traits & FORMAT_WIDENS_BFLOAT16 && type == EMBTIER_BFLOAT16);
     bool holds_slots = !format->holds_state || format->holds_state(&description->optimizer);
-    /* Those systems keep slots in the rows' type. */
+    /* Folder formats store slots in the rows' type, and only float32 slots can be exported. */
     if (is_folder && export->writes_stored && type != EMBTIER_FLOAT32) holds_slots = false;
     export->drops_state |= export->output.is_dense || (type == EMBTIER_INT8 && old != EMBTIER_INT8);
     if (!export->drops_state && !holds_slots && export->batch.info.slot_floats > 0) {
@@ -64,7 +66,8 @@ static bool describe(struct export *export)
     return true;
 }
 
-/* A dense matrix has a row for every key from 0, so keys that are hashes would fill the disk. */
+/* Sizes a dense matrix. It has a row for every key from 0, so this refuses keys that look like
+ * hashes, which would fill the disk. */
 static bool count_dense_rows(struct export *export)
 {
     enum { MAX_GAP_FACTOR = 100, FREE_ROWS = 1 << 20 };
@@ -93,7 +96,7 @@ static bool count_dense_rows(struct export *export)
     return true;
 }
 
-/* A file's header gives its number of rows, so the damaged ones are counted first. */
+/* Counts the damaged rows in advance, because a file's header states its number of rows. */
 static bool count_damaged_rows(struct export *export)
 {
     struct batch *batch = &export->batch;
@@ -157,7 +160,8 @@ static void list_fields(struct export *export)
     output->rows = (struct output_field){"rows", type, dim, rows, row_bytes, 0};
     output->slots = (struct output_field){
         "slots", VALUE_FLOAT32, slot_floats, (char *)batch->state.slots, 4 * slot_floats, 0};
-    /* PyTorch can do little with unsigned types, and timestamps are below 2^56. */
+    /* Timestamps are exported as signed, because PyTorch barely supports unsigned types. They are
+     * below 2^56. */
     output->timestamps =
         (struct output_field){"timestamps", VALUE_INT64, 0, (char *)batch->state.timestamps, 8, 0};
 
@@ -176,8 +180,8 @@ static void list_fields(struct export *export)
     add_field(output, output->timestamps);
 }
 
-/* The engine rounds the rows, so that they are those of a table of the new type. They pass through
- * it under their positions in the batch. */
+/* Converts a batch by passing it through an in-memory table of the new type, so that the rounding
+ * is the engine's own. A row's key there is its position in the batch. */
 static bool convert(struct export *export)
 {
     const struct batch *batch = &export->batch;
@@ -192,7 +196,7 @@ static bool convert(struct export *export)
         embtier_scan *scan = NULL;
         for (size_t i = 0; i < count; i++) other->keys[i] = (int64_t)i;
         embtier_status status = embtier_upsert(other->table, other->keys, count, rows, NULL);
-        /* Under the true keys it fails again, and names the row that cannot be held. */
+        /* Repeat the failing call with the true keys, so that its message names the right row. */
         if (status == EMBTIER_INVALID)
             embtier_upsert(other->table, batch->keys + first, count, rows, NULL);
         if (status == EMBTIER_OK) status = embtier_scan_open(other->table, &scan);
@@ -417,7 +421,7 @@ int export_main(int argc, char **argv)
     if (format >= 0) output->format = formats[format];
     check_usage(&export);
     if (!output->name) output->name = export.table_name;
-    signal(SIGXFSZ, SIG_IGN); /* A limit on file size is then an error, as a full disk is. */
+    signal(SIGXFSZ, SIG_IGN); /* A file size limit then fails the write, as a full disk does. */
 
     int status = run(&export) ? report(&export) : CLI_FAILED;
     batch_free(&export.batch);

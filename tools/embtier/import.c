@@ -1,5 +1,5 @@
-/* embtier import: a table from another system's files, in one commit. A new store is built beside
- * its path, and renamed into place. */
+/* embtier import: loads a table from another system's files, in one commit. A new store is staged
+ * beside its path, and renamed into place. */
 #include "commands.h"
 #include "tools/formats/batch.h"
 #include "tools/formats/input.h"
@@ -18,7 +18,7 @@ struct import {
     bool replaces, merges;
 
     struct input input;
-    struct description description; /* The table's. */
+    struct description description; /* The target table's description. */
     bool uses_existing;
     struct load_result loaded;
     uint64_t keys, rows;
@@ -30,11 +30,11 @@ static bool has_table_flags(const struct import *import)
            import->has_lr || import->has_seed || import->has_max_batch || import->has_admit_after;
 }
 
-/* The flags change what the files tell. */
+/* Applies the flags on top of the description that the files provide. */
 static bool describe(const struct import *import, struct description *description)
 {
     if (import->has_row_type) {
-        /* Such rows take no apply, so slots would only take space. */
+        /* Rows of this type cannot be trained, so optimizer state would only waste space. */
         if (!row_type_info(import->row_type).trained &&
             import->row_type != (int)description->row_type)
             description_drop_state(description);
@@ -121,7 +121,7 @@ static bool run(struct import *import)
            (!is_new || cli_publish(/*replaces=*/false, NULL));
 }
 
-/* What the user might otherwise find out only when the model is worse. */
+/* Prints notes on guesses and losses that could otherwise degrade the model silently. */
 static void explain(const struct import *import)
 {
     const struct input *input = &import->input;
@@ -286,7 +286,7 @@ int import_main(int argc, char **argv)
     request->path = operands[2];
     if (format >= 0) request->format = formats[format];
     check_usage(&import);
-    signal(SIGXFSZ, SIG_IGN); /* A limit on file size is then an error, as a full disk is. */
+    signal(SIGXFSZ, SIG_IGN); /* A file size limit then fails the write, as a full disk does. */
     int status = run(&import) ? report(&import) : CLI_FAILED;
     input_close(&import.input);
     return status;

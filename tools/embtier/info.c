@@ -74,7 +74,7 @@ static int print_text(const struct summary *summary)
         return CLI_OK;
     }
 
-    /* The name comes last, for its width on a terminal is not known. */
+    /* The name comes last, because its width on a terminal is unknown. */
     printf("\n%15s%7s%13s  %-10s%-17s%s\n", "Rows", "Dim", "Step", "Type", "Optimizer", "Table");
     for (size_t i = 0; i < summary->table_count; i++) {
         const embtier_table_info *table = &summary->tables[i];

@@ -1,4 +1,4 @@
-/* Opens a store for upkeep. */
+/* Opens a store for the maintenance commands. */
 #include "commands.h"
 
 embtier_store *open_existing(const char *path, bool readonly)
@@ -9,7 +9,7 @@ embtier_store *open_existing(const char *path, bool readonly)
     options.path = path;
     options.readonly = readonly;
     options.create = false;
-    /* Upkeep trains nothing, so the tables' batches need not fit this budget. */
+    /* These commands do not train, so the tables' max_batch need not fit the DRAM budget. */
     options.max_batch = 0;
 
     cli_progress_wait("Opening");

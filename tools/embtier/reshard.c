@@ -10,7 +10,7 @@ struct stores {
     size_t count;
 };
 
-/* What a run has read. */
+/* The totals that the engine reports during a reshard. */
 struct totals {
     uint64_t keys;
     double missing_share;
@@ -29,7 +29,8 @@ static bool should_stop(void *context)
     return caught_signal != 0;
 }
 
-/* So that the engine removes the half-made stores before the program dies. */
+/* Turns signals into an interrupt, so that the engine removes its partial stores before the program
+ * exits. */
 static void catch_signals(void)
 {
     static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
@@ -45,8 +46,8 @@ static void on_progress(void *context, uint64_t rows_done, uint64_t rows_total)
     if (rows_done == rows_total) cli_progress_wait("Committing");
 }
 
-/* cli_parse takes no lists, so this moves them out of argv and leaves the flags, which are all
- * switches. Gives the new argc. */
+/* Moves the two lists of stores out of argv, because cli_parse takes no lists. Only switches
+ * remain. Returns the new argc. */
 static int take_lists(int argc, char **argv, struct stores *sources, struct stores *targets)
 {
     struct stores *list = sources;
@@ -123,7 +124,7 @@ int reshard_main(int argc, char **argv)
 {
     bool drop_meta = false, partial = false;
     const struct cli_flag flags[] = {
-        /* For --help. Only an abbreviation gets past take_lists, and then there is no target. */
+        /* This entry exists for --help. take_lists consumes the flag itself. */
         {"into", "STORE...", "the new stores, in order of rank; - leaves one out",
          .text = &(const char *){NULL}},
         {"drop-meta", NULL, "give the new stores no commit meta, as when the sources' differs",

@@ -89,7 +89,8 @@ static const char *parse(struct server_options *options, int argc, char **argv)
     return path;
 }
 
-/* The file's one line, without the blanks and the byte order mark that an editor may add. */
+/* Reads the file's single line, without the whitespace and byte order mark that an editor may
+ * add. */
 static bool read_password_file(const char *path, const char **password_out)
 {
     static char text[8 * MAX_PASSWORD_BYTES + 1];
@@ -119,7 +120,8 @@ static bool read_password(const char **password_out)
            REFUSE("the password is longer than the limit, %d bytes", MAX_PASSWORD_BYTES);
 }
 
-/* A quarter of the descriptors are left to the store and the metrics. */
+/* Raises the descriptor limit, and caps the clients so that a quarter of it is left for the store
+ * and the metrics. */
 static bool fit_clients(uint64_t *max_clients)
 {
     struct rlimit limit;
@@ -145,10 +147,11 @@ static bool is_loopback(const struct sockaddr *address)
     return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
 }
 
-/* Gives the socket, or -1 after saying why. A port of 0 becomes the one that was taken. */
+/* Returns a listening socket, or -1 after printing the reason. A port of 0 is replaced with the one
+ * that the kernel chose. */
 static int listen_on(const struct addrinfo *found, uint64_t *port, const char *flag)
 {
-    struct sockaddr_in6 address; /* The port lies at the same place in both families. */
+    struct sockaddr_in6 address; /* The port has the same offset in IPv4 and IPv6. */
     socklen_t bytes = found->ai_addrlen;
     memcpy(&address, found->ai_addr, bytes);
     address.sin6_port = htons((uint16_t)*port);
@@ -167,7 +170,8 @@ static int listen_on(const struct addrinfo *found, uint64_t *port, const char *f
     return -1;
 }
 
-/* Before the store opens, so that a port in use is found at once. Early clients wait. */
+/* Binds the sockets before the store opens, so that a port in use fails at once. Early clients wait
+ * in the backlog. */
 static bool open_sockets(struct server_options *options)
 {
     struct addrinfo *found = NULL;
@@ -225,7 +229,7 @@ int serve_main(int argc, char **argv)
                                      .metrics_listener = -1};
     embtier_store_options_init(&options.store, sizeof options.store);
     options.store.create = false;
-    options.store.max_batch = 0; /* That is the trainer's business. */
+    options.store.max_batch = 0; /* A trainer's max_batch need not fit the server's cache. */
     options.store.path = parse(&options, argc, argv);
     if (!read_password(&options.password) || !fit_clients(&options.max_clients) ||
         !open_sockets(&options))

@@ -1,4 +1,4 @@
-/* embtier snapshot and embtier restore: one store's last commit becomes another store. */
+/* embtier snapshot and embtier restore: each makes a new store from another's last commit. */
 #include "commands.h"
 
 static int report(const char *from, const char *to)

@@ -6,7 +6,7 @@
 enum { KEYS_SHOWN = 20 };
 
 struct findings {
-    json_t *list; /* With --json. Otherwise each is printed as it comes. */
+    json_t *list; /* Collects findings for --json. Otherwise they are printed as they arrive. */
     bool shows_all_keys;
     bool is_incomplete;
     uint64_t count, rows, lost_rows;
@@ -47,7 +47,7 @@ static void print_damage(const embtier_damage *damage, bool shows_all_keys)
     if (shown > 0) putchar('\n');
     if (damage->unnamed_rows > 0)
         printf("  rows whose keys are lost too: %s\n", cli_count(damage->unnamed_rows).text);
-    fflush(stdout); /* A repair goes on to remove these keys. */
+    fflush(stdout); /* Print the keys before a repair removes them. */
 }
 
 static void on_damage(void *context, const embtier_damage *damage)
@@ -130,7 +130,7 @@ static void print_repair(const struct findings *findings, uint64_t to_commit)
 
 int repair_main(int argc, char **argv)
 {
-    /* Once the keys are removed, nothing else can list them. */
+    /* List every key, because nothing can list them after they are removed. */
     struct findings findings = {.shows_all_keys = true};
     embtier_repair_options options;
     embtier_repair_options_init(&options, sizeof options);

@@ -19,7 +19,8 @@ static bool is_keys(const struct column *array)
     return value_is_integer(array->type) && array->shape.dimensions > 0 && array->shape.width == 1;
 }
 
-/* Ids are sometimes saved as floats, but so are a model's other parameters. */
+/* Ids are sometimes saved as floats, so a float vector may be keys unless its name marks it as a
+ * model parameter. */
 static bool may_be_keys(const struct column *array)
 {
     bool is_parameter = value_is_float(array->type) &&
@@ -38,7 +39,7 @@ static bool is_matrix_of_rows(const struct column *array)
     return is_matrix(array) && !is_keys(array);
 }
 
-/* What BERT, Llama, GPT-2 and T5 call the table of their tokens. */
+/* Recognizes the names that BERT, Llama, GPT-2 and T5 use for their token embeddings. */
 static bool is_token_table(const struct column *array)
 {
     static const char *const endings[] = {"word_embeddings.weight", "embed_tokens.weight",
@@ -51,7 +52,7 @@ static bool is_token_table(const struct column *array)
     return false;
 }
 
-/* Gives the one array that passes the test, or NULL. */
+/* Returns the only array that passes the test, or NULL if none or several do. */
 static const struct column *only(struct arrays arrays, bool (*test)(const struct column *),
                                  struct name_list *choices)
 {
@@ -102,7 +103,7 @@ static bool pick_keys(struct input *input, struct arrays arrays, struct part *pa
         if (others.count != 1) return REFUSE("%s: it must hold one array, of keys", request->keys);
         keys = others.items;
     }
-    /* A list with something for each row is keys by another name. */
+    /* A vector under any other name may still be the keys. */
     for (size_t i = 0; !keys && i < arrays.count; i++) {
         const struct column *array = &arrays.items[i];
         bool must_fit = arrays.count > 2 || value_is_float(array->type);
@@ -129,7 +130,7 @@ static bool pick_keys(struct input *input, struct arrays arrays, struct part *pa
                   cli_count(part->rows.shape.rows).text);
 }
 
-/* Take an array that goes with the rows, if there is one of those names. */
+/* Picks an optional array that accompanies the rows, by one of its names, and checks its shape. */
 static bool take_companion(struct arrays arrays, const char *const *names, enum value_type type,
                            uint64_t width, const struct part *part, struct column *column_out)
 {
@@ -148,7 +149,7 @@ static bool take_companion(struct arrays arrays, const char *const *names, enum 
 static bool take_state(struct input *input, struct arrays arrays, struct part *part)
 {
     struct column all = {0};
-    /* With no description, the user says whose slots they are. */
+    /* Without an embedded description, --optimizer says which optimizer the slots belong to. */
     if (!input->is_described && input->request->optimizer)
         description_set_optimizer(&input->description, input->request->optimizer);
     struct slots slots = description_slots(&input->description);

@@ -1,4 +1,4 @@
-/* Batches of rows, and the tables and stores that they pass through. */
+/* Batch buffers, and the temporary tables and stores that import and export use. */
 #include "batch.h"
 
 #include <stdlib.h>
@@ -14,7 +14,7 @@ bool batch_init(struct batch *batch, embtier_table *table)
     batch->rows.row_bytes = info->dim * value_bytes(batch->rows.type);
     size_t max_row_bytes =
         batch->rows.row_bytes > info->stored_bytes ? batch->rows.row_bytes : info->stored_bytes;
-    /* The engine's own scratch for a key counts too. */
+    /* The 128 bytes allow for the engine's own scratch memory per key. */
     batch->capacity = BATCH_BYTES / (max_row_bytes + info->slot_floats * sizeof(float) + 128);
     batch->keys = cli_allocate(batch->capacity, sizeof *batch->keys);
     batch->rows.values = cli_allocate(batch->capacity, max_row_bytes);

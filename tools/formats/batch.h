@@ -1,4 +1,4 @@
-/* Room for some rows of a table, with their state. */
+/* A buffer for one batch of a table's keys, rows and state. */
 #ifndef EMBTIER_FORMATS_BATCH_H
 #define EMBTIER_FORMATS_BATCH_H
 
@@ -10,20 +10,22 @@ struct batch {
     embtier_table_info info;
     size_t capacity, count;
     int64_t *keys;
-    struct matrix rows; /* As calls give and take them. There is room for stored rows too. */
-    embtier_call_options state; /* It points at slots, counts and timestamps. */
+    struct matrix rows; /* The rows as calls pass them. The buffer also fits them as stored. */
+    embtier_call_options state; /* Points at the buffers for slots, counts and timestamps. */
 };
 
-/* Free the batch even if this fails, which it does after saying why. */
+/* Returns false after printing the reason. Free the batch either way. */
 bool batch_init(struct batch *batch, embtier_table *table);
 void batch_free(struct batch *batch);
 
-/* Add a table that the caller drops before the store commits. Dropping NULL is allowed. */
+/* scratch_table creates a table that the caller must drop before the store commits. drop_table
+ * accepts NULL. */
 bool scratch_table(embtier_store *store, const embtier_table_options *options, size_t number,
                    embtier_table **table_out);
 bool drop_table(embtier_store *store, embtier_table *table);
 
-/* The options of a store that rows only pass through. With a table's, they let it be added. */
+/* Fills in the options of a store that is opened only to import or export, with a small cache.
+ * Given a description, the cache is large enough to create that table. */
 bool transfer_store_options(const char *path, const struct description *description,
                             embtier_store_options *options_out);
 

@@ -79,7 +79,7 @@ union value {
 
 static float widen_float16(uint64_t bits)
 {
-    /* Moving the exponent by a product gets the denormals right too. */
+    /* Rebiasing the exponent by a multiplication also handles denormals. */
     union value value = {(bits & 0x7fff) << 13};
     if ((bits & 0x7c00) == 0x7c00)
         value.bits |= 0x7f800000;
@@ -140,7 +140,7 @@ static void convert(const struct column *column, const char *from, size_t count,
     }
 }
 
-/* For rows whose values lie side by side. */
+/* Reads rows whose values are contiguous in the file. */
 static bool read_rows(int file, const struct column *column, uint64_t first_row, size_t row_count,
                       struct matrix to)
 {
@@ -173,7 +173,8 @@ bool column_read(const struct column *column, uint64_t first_row, size_t row_cou
     if (column->value_step_bytes == value_bytes(column->type)) {
         ok = read_rows(file, column, first_row, row_count, to);
     } else {
-        /* In Fortran order it is the values at one place in each row that lie side by side. */
+        /* In Fortran order each column of the matrix is contiguous, so read one column at a
+         * time. */
         for (uint64_t i = 0; ok && i < column->shape.width; i++) {
             struct column one = column_slice(*column, i, 1);
             ok = read_rows(file, &one, first_row, row_count, to);

@@ -1,4 +1,5 @@
-/* Matrices at known places in a file, and in memory. */
+/* Matrices in files and in memory. A struct column locates one field of every row in a file, such
+ * as the keys or the weights. */
 #ifndef EMBTIER_FORMATS_COLUMN_H
 #define EMBTIER_FORMATS_COLUMN_H
 
@@ -13,11 +14,11 @@ struct column {
     uint64_t offset, row_bytes, value_step_bytes;
 };
 
-/* A column whose values lie side by side, row after row. */
+/* Returns a column whose rows are contiguous, in row-major order. */
 struct column column_packed(const char *path, enum value_type type, uint64_t offset,
                             struct shape shape);
 
-/* Some of each row's values. */
+/* Returns a view of width values of each row, starting at index first. */
 struct column column_slice(struct column column, uint64_t first, uint64_t width);
 
 /* Rows in memory. */
@@ -27,7 +28,7 @@ struct matrix {
     size_t row_bytes;
 };
 
-/* For a matrix of float32 or float64. */
+/* Sets one element of a float32 or float64 matrix. */
 static inline void matrix_put(struct matrix rows, size_t row, size_t column, double number)
 {
     void *values = (char *)rows.values + row * rows.row_bytes;
@@ -37,14 +38,15 @@ static inline void matrix_put(struct matrix rows, size_t row, size_t column, dou
         ((float *)values)[column] = (float)number;
 }
 
-/* Read rows as their own type, as float32 or float64, or from integers as int32 or int64. */
+/* Reads rows into a matrix. Its type may be the column's own, float32 or float64, or for integer
+ * columns int32 or int64. */
 bool column_read(const struct column *column, uint64_t first_row, size_t row_count,
                  struct matrix to);
 
-/* A file that cannot be reached may still be there, and is not absent. */
+/* Returns whether the file is known not to exist. A permission error does not count as absent. */
 bool file_is_absent(const char *path);
 
-/* These give false after saying why. The file must be a regular one. */
+/* file_size and file_read need a regular file. They return false after printing the reason. */
 bool file_size(const char *path, uint64_t *bytes_out);
 bool file_read(const char *path, uint64_t offset, void *bytes_out, size_t byte_count);
 

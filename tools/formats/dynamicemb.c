@@ -1,5 +1,5 @@
-/* What DynamicEmb dumps: for each rank, TABLE_emb_keys.rank_0.world_size_2, and the same with
- * values, scores and opt_values; and TABLE_opt_args.json. */
+/* DynamicEmb's dump format. Each rank has a file TABLE_emb_keys.rank_0.world_size_2, and like-named
+ * files for values, scores and opt_values. TABLE_opt_args.json describes the optimizer. */
 #include "folder.h"
 #include "output.h"
 
@@ -57,7 +57,7 @@ static bool take_optimizer(struct description *description, const json_t *meta)
         i++;
     if (i == COUNT_OF(optimizers)) return false;
 
-    /* Its Adam decays the weights apart from the gradient. */
+    /* DynamicEmb's Adam uses decoupled weight decay, which is our AdamW. */
     embtier_optimizer *optimizer = &description->optimizer;
     embtier_optimizer_kind kind = optimizers[i].kind;
     bool is_adam = kind == EMBTIER_ADAM;
@@ -201,7 +201,7 @@ static json_t *meta_of(const struct output *output)
 static bool dynamicemb_begin(struct output *output)
 {
     const char *name = output->name;
-    /* With no slots opt_values is empty, as its own SGD leaves it. */
+    /* Without slots, opt_values is an empty file, as DynamicEmb's own SGD writes it. */
     return output_raw(output, output->keys, "%s_emb_keys" ONE_RANK, name) &&
            output_raw(output, output->rows, "%s_emb_values" ONE_RANK, name) &&
            output_raw(output, output->timestamps, "%s_emb_scores" ONE_RANK, name) &&

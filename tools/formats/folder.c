@@ -132,7 +132,8 @@ static bool find_in_directory(struct input *input, const char *path, struct fold
                   input->request->name ? " of that --name" : "");
 }
 
-/* The path may be one of a table's files, or the start that their names share. */
+/* Lists the folder that contains path, where path is one of a table's files or the prefix of their
+ * names. */
 static void find_beside(struct input *input, const char *path, struct folder *folder)
 {
     const char *file = basename(input_text(input, "%s", path));
@@ -175,7 +176,8 @@ const char *folder_pick(struct input *input, const struct folder *folder,
 {
     const char *given = input->request->name ? input->request->name : folder->table, *last = NULL;
     char *wanted = input_text(input, "%s", given ? given : input->request->table);
-    /* TFRA spells a variable's name so in its files, and its Keras layers add to the layer's. */
+    /* TFRA's file names replace slashes with underscores, and its Keras layers append "-parameter"
+     * to the layer's name. */
     for (char *slash; (slash = strchr(wanted, '/'));) *slash = '_';
     if (!has_table(folder, wanted)) wanted = input_text(input, "%s-parameter", wanted);
     if (has_table(folder, wanted)) return wanted;

@@ -1,4 +1,6 @@
-/* Folders in which a table is shards, each a raw file of keys and a raw file of rows. */
+/* Support for the folder formats, in which a table is a set of shards, and each shard is a raw file
+ * of keys and a raw file of rows. A function that returns false or NULL has printed the reason,
+ * unless noted. */
 #ifndef EMBTIER_FORMATS_FOLDER_H
 #define EMBTIER_FORMATS_FOLDER_H
 
@@ -6,11 +8,12 @@
 
 #include <limits.h>
 
-/* What a file's name tells. */
+/* A shard, as its file name identifies it. */
 struct shard {
     const struct format *format;
     char table[NAME_MAX + 1];
-    unsigned long index, count; /* TFRA's, within a rank, from 1. */
+    /* The shard's number within its rank, from 1, and the shards per rank. */
+    unsigned long index, count;
     unsigned long rank, ranks;
     bool names_rank;
 };
@@ -20,39 +23,44 @@ struct folder {
     const char *path;
     struct shard *shards;
     size_t count;
-    const char *table; /* The one that the user's path names, or NULL. */
-    int error;         /* Why it could not be listed, though it may be there. */
+    const char *table; /* The table that the user's path names, or NULL. */
+    int error;         /* The errno if the folder may exist but cannot be listed, or 0. */
 };
 
-/* Take a mark and the number after it. */
+/* Parses mark and a number at *text, and advances past them. Prints nothing. */
 bool parse_numbered(const char **text, const char *mark, unsigned long *number_out);
 
-/* A folder that cannot be read has none. With a format, only those of it are listed. */
+/* Lists a folder's shards in sorted order: those of one format, or of all if format is NULL. An
+ * unreadable folder has no shards, and sets error. */
 struct folder folder_list(struct input *input, const char *path, const struct format *format);
-/* Gives false after saying why. */
+/* Returns false if the folder could not be listed. */
 bool folder_was_read(const struct folder *folder);
 
-/* Open the folder that the request's path is, holds, or has as its parent. Sets found_out unless
- * the path is some other file. */
+/* Opens the request's path as a folder format. The path may be the folder, an ancestor of it, or a
+ * file in it. found_out stays unset if the path is some other kind of file. */
 bool folder_open(struct input *input, bool *found_out);
 
-/* Choose the table by --name, the path, the new table's name, or for being the only one. is_table
- * may be NULL. */
+/* Chooses a table by --name, else by the path, else by the target table's name, else as the only
+ * one. is_table filters the candidates, and may be NULL. */
 const char *folder_pick(struct input *input, const struct folder *folder,
                         bool (*is_table)(const struct folder *, const char *name));
 
-/* Give the table's shards in order, unless one is missing or they are from several saves. */
+/* Returns the table's shards in order. Fails if one is missing, or if they come from different
+ * saves. */
 bool folder_shards(struct input *input, const struct folder *folder, const char *table,
                    struct shard **shards_out, size_t *count_out);
 
-/* Add a part, for which parts has room. The first with a row sets the dim, if nothing else has. */
+/* Appends a shard to parts, which must have space for it. If the dim is still unknown, the first
+ * shard with rows determines it. */
 bool folder_add_part(struct input *input, struct parts *parts, const char *keys_path,
                      const char *rows_path, enum value_type type);
 
-/* Read a JSON object, which lasts until it is released. A file that is absent gives NULL. */
+/* Reads a JSON file, which the caller releases. If the file is absent, it succeeds and json_out
+ * receives NULL. */
 bool folder_read_json(const char *path, json_t **json_out);
 
-/* Give the type of the rows: --value-type, that in a description at path, or float32. */
+/* Reads the description at path, if there is one. type_out receives the rows' type: from
+ * --value-type, else from the description, else float32. */
 bool folder_describe(struct input *input, const char *path, enum value_type *type_out);
 
 #endif

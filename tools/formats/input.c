@@ -1,4 +1,4 @@
-/* Tells an input's format, and holds what its readers share. */
+/* Opens an input: detects its format, and provides the helpers that the formats' readers share. */
 #include "folder.h"
 
 #include <stdarg.h>
@@ -97,7 +97,8 @@ bool input_set_type(struct input *input, const char *path, enum value_type type)
     return true;
 }
 
-/* Word vectors have no mark, and only they can be read from a pipe or through gzip. */
+/* Detects the format of a regular file. Pipes and gzip data stay undetected, because only word
+ * vectors can be read from them. */
 static bool recognise_file(struct input *input)
 {
     const char *path = input->request->path;
@@ -110,7 +111,8 @@ static bool recognise_file(struct input *input)
     return true;
 }
 
-/* A flag that had no effect would leave the user with other keys or rows than they asked for. */
+/* Rejects flags that do not apply to the format. Ignoring one would silently import other keys or
+ * rows than the user asked for. */
 static bool check_flags(const struct input *input)
 {
     const struct input_request *request = input->request;

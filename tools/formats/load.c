@@ -11,9 +11,10 @@ struct load {
     struct batch batch;
     struct load_result *loaded;
     uint64_t done, total;
-    bool keeps_usage; /* The counts and timestamps. */
+    bool keeps_usage; /* Whether the counts and timestamps are imported. */
     struct slots slots;
-    int sources[MAX_SLOTS]; /* For each slot, the input's of that name, or -1. */
+    /* For each of the table's slots, the input's slot of that name, or -1. */
+    int sources[MAX_SLOTS];
     embtier_table *keyed_slots[MAX_SLOTS];
     uint8_t *quantized; /* A batch of int8 rows, as they are stored. */
 };
@@ -24,7 +25,7 @@ static size_t next_count(const struct batch *batch, const struct part *part, uin
     return left < batch->capacity ? left : batch->capacity;
 }
 
-/* A column that the part lacks leaves the values as they are. */
+/* Reads one value per row. If the part lacks the column, the values are left unchanged. */
 static bool read_list(const struct column *column, uint64_t first, size_t count, void *values,
                       enum value_type type)
 {
@@ -37,8 +38,8 @@ static void advance(struct load *load, size_t count)
     cli_progress("Importing", load->done += count, load->total);
 }
 
-/* A slot that has keys of its own goes to a table of its own, where the rows' keys then find it.
- * That table's initial value is a fresh slot's. */
+/* Loads a slot that has its own keys into a scratch table, which read_slot then joins with the rows
+ * by key. A missing key reads as the slot's initial value. */
 static bool load_keyed_slot(struct load *load, embtier_store *store, size_t slot)
 {
     const struct parts *parts = &load->input->keyed_slots[load->sources[slot]];
@@ -95,9 +96,8 @@ static bool read_slot(struct load *load, const struct part *part, uint64_t first
     return true;
 }
 
-/* Gives the stored rows in quantized, and their values in the batch. docs/reference/rows.md has the
- * layout.
- */
+/* Reads int8 rows into load->quantized in their stored layout (see docs/reference/rows.md), and
+ * their dequantized values into the batch. */
 static bool read_int8(struct load *load, const struct part *part, uint64_t first)
 {
     const struct batch *batch = &load->batch;
@@ -140,8 +140,8 @@ static bool write_batch(struct load *load, const void *rows, const embtier_call_
     count_nonfinite(load);
     load->loaded->rows_read += batch->count;
     advance(load, batch->count);
-    /* Of a word that repeats gensim keeps the first, and of a key the other systems keep the last.
-     */
+    /* For a repeated word the first row wins, as in gensim. For a repeated key the last row wins,
+     * as in the other systems. */
     return cli_engine_ok(
         load->input->words
             ? embtier_insert(batch->table, batch->keys, batch->count, rows, NULL, options)
@@ -211,7 +211,8 @@ static void match_slots(struct load *load)
                      offered.names[slot]);
 }
 
-/* A step belongs with its slots: Adam would take fresh moments for old ones. */
+/* Imports the step only together with the slots. Otherwise Adam would skip the bias correction of
+ * new moments. */
 static bool take_step(struct load *load, bool keeps_step)
 {
     const struct input *input = load->input;
@@ -234,7 +235,7 @@ static bool load_table(struct input *input, embtier_store *store, embtier_table 
         .input = input, .loaded = loaded, .total = input->parts.rows + input->word_count};
     *loaded = (struct load_result){0};
     bool ok = batch_init(&load.batch, table);
-    /* This refuses, say, floats for a table of integers. */
+    /* This rejects impossible conversions, such as floats into a table of integers. */
     struct description converted = input->description;
     ok = ok && description_set_row_type(&converted, load.batch.info.row_type);
     if (ok) match_slots(&load);
@@ -258,7 +259,7 @@ bool input_load(struct input *input, embtier_store *store, embtier_table *table,
     return load_table(input, store, table, false, loaded_out);
 }
 
-/* The rows go through a table of their own, which settles the keys that repeat. */
+/* Loads into a scratch table first, which resolves the repeated keys within the input. */
 bool input_merge(struct input *input, embtier_store *store, embtier_table *table,
                  struct load_result *loaded_out, uint64_t *keys_out)
 {

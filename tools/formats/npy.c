@@ -40,7 +40,7 @@ static bool take_dict(struct source *source, char *dict_out)
     return true;
 }
 
-/* Each of these takes something from the text, with the commas and spaces after it. */
+/* Each take_ function consumes one token, with the commas and spaces after it. */
 static bool take_mark(const char **text, char mark)
 {
     if (**text != mark) return false;

@@ -17,7 +17,7 @@ struct walk {
     char window[NPY_MAX_HEADER_BYTES];
 };
 
-/* The bytes at the walk's offset. */
+/* Returns a source over the next bytes at the walk's offset. */
 static struct source peek(struct walk *walk)
 {
     uint64_t left = walk->offset < walk->file_bytes ? walk->file_bytes - walk->offset : 0;
@@ -89,7 +89,8 @@ static bool take_array(struct walk *walk, const char *name)
     return ok;
 }
 
-/* An array tells its own length, so the members can be walked without the archive's index. */
+/* Walks the members of an .npz. Each array states its own length, so the zip's central directory is
+ * not needed. */
 static bool take_archive(struct walk *walk)
 {
     for (;;) {
@@ -179,7 +180,8 @@ static bool npy_begin(struct output *output)
     uint64_t offset = npy_make_header(header, descr, shape);
     if (file < 0 || !output_put(output, file, 0, header, offset)) return false;
     output_stream(output, file, offset, output->fields, output->field_count);
-    if (output->is_dense) return true; /* It stays a file that any reader of .npy knows. */
+    /* Omit the description, so that any .npy reader can load the file. */
+    if (output->is_dense) return true;
 
     char *text = output_description(output);
     if (!text) return false;

@@ -41,7 +41,7 @@ bool output_put(struct output *output, int file, uint64_t offset, const void *by
         if (put < 0) return fail(output);
         done += (size_t)put;
     }
-    /* Starting the disk now leaves the last sync little to wait for. */
+    /* Start the writeback now, so that the final fsync is short. */
     sync_file_range(file, (off_t)offset, (off_t)byte_count, SYNC_FILE_RANGE_WRITE);
     return true;
 }
@@ -58,7 +58,7 @@ static int create_named(struct output *output, const char *format, va_list argum
 {
     char name[PATH_MAX];
     vsnprintf(name, sizeof name, format, arguments);
-    /* A table's name may hold slashes, which TFRA too turns into this. */
+    /* Replace the slashes in a table's name with underscores, as TFRA does. */
     for (char *slash; (slash = strchr(name, '/'));) *slash = '_';
     return output_create(output, name);
 }

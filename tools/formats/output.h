@@ -1,5 +1,6 @@
-/* Where an export's rows go. A format makes its files and says which pieces of each row go where;
- * the rows then stream there. Each call that can fail gives false after saying why. */
+/* An output owns the files of an export. A format creates them and maps each field of a row to a
+ * file offset; the rows are then streamed there batch by batch. A function that returns false has
+ * printed the reason. */
 #ifndef EMBTIER_FORMATS_OUTPUT_H
 #define EMBTIER_FORMATS_OUTPUT_H
 
@@ -10,20 +11,21 @@
 #include <limits.h>
 
 enum { MAX_OUTPUT_FIELDS = 8 };
-/* The two files that every folder format makes first. */
+/* Every folder format creates these two files first. The values index output.files and
+ * output.names. */
 enum { KEYS_FILE, ROWS_FILE };
 
-/* Something that each row has, and where a batch of them lies in memory. */
+/* One field of every row, such as its key or weights, and the buffer that holds a batch of it. */
 struct output_field {
     const char *name;
     enum value_type type;
-    size_t width; /* 0 for one number that is not in a list. */
+    size_t width; /* The values per row, or 0 for a scalar. */
     const char *data;
     size_t row_bytes;
     float factor; /* Unless it is 0, float32 values are multiplied by it. */
 };
 
-/* Pieces that are written together, row after row. */
+/* Fields that are interleaved row by row in one region of a file. */
 struct stream {
     int file;
     uint64_t offset;
@@ -33,45 +35,50 @@ struct stream {
 
 struct output {
     const struct format *format;
-    const char *target, *staged; /* The user's path, and where it is built. */
+    const char *target, *staged; /* The user's path, and the path where the result is staged. */
     const char *name, *slot_prefix;
     struct description description;
     uint64_t row_count;
     bool is_dense;
-    /* All that a file of arrays gets; and four by name, of which slots may have no bytes. */
+    /* fields lists everything that a file of arrays holds. Folder formats use the four named fields
+     * instead; slots may have no bytes. */
     struct output_field fields[MAX_OUTPUT_FIELDS], keys, rows, slots, timestamps;
     size_t field_count;
 
     struct stream streams[2 * MAX_OUTPUT_FIELDS];
     int files[2 * MAX_OUTPUT_FIELDS];
-    char names[2 * MAX_OUTPUT_FIELDS][NAME_MAX + 1]; /* Of the files in a folder. */
+    char names[2 * MAX_OUTPUT_FIELDS][NAME_MAX + 1]; /* The files' names, in a folder format. */
     size_t stream_count, file_count;
 };
 
 size_t field_bytes(const struct output_field *field);
 
-/* Make the file, or with a name one in the folder. Gives -1 after saying why. */
+/* Creates the single output file if name is NULL, or else a file in the output folder. Returns its
+ * descriptor, or -1 after printing the reason. */
 int output_create(struct output *output, const char *name);
 bool output_put(struct output *output, int file, uint64_t offset, const void *bytes,
                 size_t byte_count);
 void output_stream(struct output *output, int file, uint64_t offset,
                    const struct output_field *fields, size_t field_count);
 
-/* Make a file in the folder that holds one piece, or a JSON object, which is released. */
+/* These functions create a file in the output folder. output_raw streams one field to it.
+ * output_json writes a JSON object, and releases the object. */
 bool output_raw(struct output *output, struct output_field field, const char *name_format, ...)
     CLI_PRINTF(3);
 bool output_json(struct output *output, json_t *json, const char *name_format, ...) CLI_PRINTF(3);
 
-/* The description as one line of JSON, to be freed; or with the type of the rows' values. */
+/* output_description returns the description as one line of JSON, which the caller frees.
+ * output_folder_description returns it as an object that also names the values' type. */
 char *output_description(const struct output *output);
 json_t *output_folder_description(const struct output *output);
 
-/* Refuse a folder in which files of an earlier save would pass for part of this one. */
+/* Fails if the target folder holds files from an earlier save that would be loaded along with the
+ * new ones. */
 bool output_check_folder(const struct output *output);
 
-/* Write the batch that the pieces point at. */
+/* Writes the batch that the fields point at. */
 bool output_write(struct output *output, size_t row_count);
-/* Close the files, durably if all is well so far. */
+/* Closes the files, syncing them first if ok is set. Returns whether everything succeeded. */
 bool output_close(struct output *output, bool ok);
 
 #endif

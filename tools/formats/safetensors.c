@@ -1,5 +1,6 @@
-/* safetensors: the length of a JSON header, which gives each tensor's type, shape and place, and
- * then the tensors, with no gap. An export has the table's description in the header's metadata. */
+/* The safetensors format: a length, a JSON header with each tensor's type, shape and offsets, and
+ * then the tensors without gaps. An export puts the table's description in the header's
+ * metadata. */
 #include "input.h"
 #include "output.h"
 

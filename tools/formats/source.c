@@ -47,7 +47,7 @@ static void convert_utf16(struct source *source)
     size_t free_bytes = (size_t)(source->buffer + BUFFER_BYTES - source->end);
     size_t result =
         iconv(source->from_utf16, &from, &source->utf16_bytes, &source->end, &free_bytes);
-    /* EINVAL is a character that the next chunk completes. */
+    /* EINVAL means an incomplete character, which the next chunk completes. */
     if (result == (size_t)-1 && (errno != EINVAL || source->ended))
         source_fail(source, 0,
                     "it begins as UTF-16, but is cut short or damaged; save it as UTF-8");
@@ -174,7 +174,7 @@ const char *source_take_line(struct source *source, size_t *length_out)
         else if (length < available && text[length] == '\0')
             source_fail(source, source->line + 1,
                         "it has a NUL byte; text must be UTF-8, or UTF-16 with a byte-order mark");
-        /* One byte more must be in sight, to tell CRLF from CR. */
+        /* One more byte must be buffered, to tell CRLF from CR. */
     } while (length + 1 >= available && refill(source));
     if (source->failed || available == 0) return NULL;
 

@@ -1,4 +1,5 @@
-/* Bytes and lines, from a file or standard input, through gzip and UTF-16. */
+/* A buffered reader of bytes and lines, from a file or standard input. It decodes gzip and UTF-16
+ * transparently. */
 #ifndef EMBTIER_FORMATS_SOURCE_H
 #define EMBTIER_FORMATS_SOURCE_H
 
@@ -12,7 +13,7 @@ enum { MAX_LINE_BYTES = 1 << 20 };
 struct source {
     const char *name;
     char *buffer;
-    char *next, *end; /* The bytes in the buffer that are not yet taken. */
+    char *next, *end; /* The buffered bytes that are not yet consumed. */
     uint64_t line;    /* The number of the last line taken. */
     bool ended;       /* No bytes follow those in the buffer. */
     bool failed;
@@ -24,31 +25,34 @@ struct source {
     size_t utf16_bytes;
 };
 
-/* Close the source even if this fails. */
+/* Opens path, or standard input for "-". Close the source even if this fails. */
 bool source_open(struct source *source, const char *path);
 void source_close(struct source *source);
 
-/* A source over bytes that are already in memory. Do not close it. */
+/* Returns a source over bytes in memory. Do not close it. */
 struct source source_of_bytes(const char *name, char *bytes, size_t byte_count);
 
-/* A source over the whole lines that are already in the buffer. Reading it takes nothing from the
- * real one, which a pipe could not give back, and its failures are silent. Do not close it. */
+/* Returns a source over the complete lines already buffered, for looking ahead in a pipe. It
+ * consumes nothing from the original, and its failures are silent. Do not close it. */
 struct source source_preview(const struct source *source);
 
-/* Take that many bytes, at most MAX_LINE_BYTES, or give NULL. They last until the next take. */
+/* Consumes that many bytes, at most MAX_LINE_BYTES. Returns them, valid until the next read, or
+ * NULL if there are too few. */
 const char *source_take(struct source *source, size_t bytes);
-/* Whether that many bytes can be had. They are then at next. */
+/* Returns whether that many bytes are available. If so, they start at source->next. */
 bool source_peek(struct source *source, size_t bytes);
 
-/* Whether the bytes in the buffer begin so. */
+/* Returns whether the buffered bytes start with magic. */
 bool source_begins_with(const struct source *source, const char *magic);
 
-/* Fail if they begin with one of these marks, each of which is beside what the file then is. */
+/* Fails if the bytes start with any magics[i][0], and reports that the file is magics[i][1]. */
 bool source_refuse_magics(struct source *source, const char *const magics[][2], size_t count);
-/* Take a line without its LF, CRLF or CR. Gives NULL at the end, or with failed set. */
+/* Consumes a line and returns it without its LF, CRLF or CR. Returns NULL at the end, or on an
+ * error, which sets failed. */
 const char *source_take_line(struct source *source, size_t *length_out);
 
-/* Report the source's first failure, with its name and the line unless that is 0. Gives false. */
+/* Reports the source's first failure, with its name and, unless it is 0, the line. Returns
+ * false. */
 bool source_fail(struct source *source, uint64_t line, const char *format, ...) CLI_PRINTF(3);
 
 #endif

@@ -1,6 +1,6 @@
-/* What TensorFlow Recommenders Addons saves to a file system: for each shard of a variable,
- * NAME_mht_1of2_rank0_size1-keys and -values. An optimizer's slot is a variable of its own, named
- * TABLE_SLOT or TABLE_SCOPE_SLOT. */
+/* The file system format of TensorFlow Recommenders Addons (TFRA). Each shard of a variable has the
+ * files NAME_mht_1of2_rank0_size1-keys and -values. An optimizer's slot is a separate variable,
+ * named TABLE_SLOT or TABLE_SCOPE_SLOT. */
 #include "folder.h"
 #include "output.h"
 
@@ -66,11 +66,12 @@ static const char *tfra_owner(const struct folder *folder, const char *name)
 {
     const char *owner = NULL;
     if (slot_of(name) == SLOT_KINDS) return NULL;
-    /* The names are sorted, so the last that fits is the longest. */
+    /* The names are sorted, so the last matching prefix is the longest. */
     for (size_t i = 0; i < folder->count; i++) {
         const char *other = folder->shards[i].table;
         if (is_under(name, other)) owner = other;
-        /* What has slots is a table, such as the "t_linear" of a wide and deep model. */
+        /* A variable that has slots is itself a table, such as the "t_linear" of a wide and deep
+         * model. */
         if (is_under(other, name) && slot_of(other) != SLOT_KINDS) return NULL;
     }
     return owner;
@@ -100,7 +101,7 @@ static bool add_variable(struct input *input, const struct folder *folder, const
     return true;
 }
 
-/* Whether the variables found are exactly the slots of the description's optimizer. */
+/* Returns whether the variables found are exactly the slots of the description's optimizer. */
 static bool are_slots_of(const struct description *description, const char *const *variables)
 {
     struct slots slots = description_slots(description);
@@ -110,7 +111,8 @@ static bool are_slots_of(const struct description *description, const char *cons
     return true;
 }
 
-/* The options are Keras's defaults. A momentum has none, so it is the usual one. */
+/* Infers the optimizer from its slots, with Keras's default parameters. Momentum has no nonzero
+ * default, so 0.9 is assumed. */
 static embtier_optimizer guess_optimizer(const char *const *variables)
 {
     embtier_optimizer optimizer;
@@ -157,7 +159,8 @@ static bool add_slots(struct input *input, const struct folder *folder, const ch
         cli_note("%s: '%s' has no slots of a known optimizer; these are taken for other tables: %s",
                  folder->path, table, unread.text);
     if (found.count == 0) return true;
-    /* Keras's newer SGD calls its momentum m, but so would an Adam that has lost its v. */
+    /* Keras's newer SGD names its momentum slot m. A lone m could also be an Adam that lacks its v,
+     * so the user must ask for SGD. */
     const char *asked = input->request->optimizer;
     if (found.count == 1 && variables[M] && asked && strncasecmp(asked, "sgd", 3) == 0) {
         variables[MOMENTUM] = variables[M];
@@ -189,8 +192,8 @@ static bool add_slots(struct input *input, const struct folder *folder, const ch
     return true;
 }
 
-/* A hash of the file's start. TFRA saves rows in an order of its own, so that is enough to tell its
- * files from an export's. */
+/* Hashes the start of a file. TFRA saves rows in its own order, so that is enough to tell its files
+ * from an export's. */
 static bool digest(const char *path, json_int_t *digest_out)
 {
     enum { DIGEST_BYTES = 1 << 20 };
@@ -199,13 +202,14 @@ static bool digest(const char *path, json_int_t *digest_out)
     if (bytes > DIGEST_BYTES) bytes = DIGEST_BYTES;
     char *start = cli_allocate(DIGEST_BYTES, 1);
     bool ok = file_read(path, 0, start, bytes);
-    /* A tool that holds JSON numbers as doubles keeps 53 bits. */
+    /* Keep 53 bits, which survive tools that hold JSON numbers as doubles. */
     *digest_out = (json_int_t)((uint64_t)embtier_hash_text(start, bytes) >> 11);
     free(start);
     return ok;
 }
 
-/* TFRA may have trained on from an export and saved over it, which leaves the description there. */
+/* Detects a stale description. TFRA may have trained on from an export and overwritten its rows,
+ * which leaves the old description in place. */
 static bool check_description(struct input *input, const char *path)
 {
     json_t *json;
@@ -226,8 +230,9 @@ static int compare_halves(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* Read as int64, int32 keys would give half as many rows of twice the dim. They show in the halves:
- * all differ, unlike those of small or composite ids, and none is large, unlike those of hashes. */
+/* Detects int32 keys, which read as int64 would yield half as many rows of twice the dim. The
+ * 32-bit halves reveal them: all are distinct, unlike the halves of small or composite ids, and
+ * none is large, unlike the halves of hashes. */
 static bool check_key_type(const struct input *input)
 {
     enum { SAMPLE_KEYS = 512, BEYOND_CHANCE_BITS = 32 };
@@ -243,7 +248,8 @@ static bool check_key_type(const struct input *input)
         if (i > 0 && halves[i] == halves[i - 1]) return true;
         sizes |= halves[i];
     }
-    /* Each leading zero that all the low halves share is a coin toss for every hashed key. */
+    /* If the keys were hashes, each leading zero bit common to all halves would have a chance of
+     * 1/2 per key. */
     if ((size_t)__builtin_clz(sizes | 1) * (count / 2) < BEYOND_CHANCE_BITS) return true;
     return REFUSE("%s: the keys look like int32, with a dim of %u; give --key-type int32, or if "
                   "they are int64, --dim %u",

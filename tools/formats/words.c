@@ -15,9 +15,9 @@ struct words {
     struct source source;
     bool has_header, is_binary;
     uint64_t count;
-    bool has_text;                      /* Some word is no integer. */
-    uint64_t odd_count, first_odd_line; /* Of words that are empty or hold spaces. */
-    size_t shortest_number;             /* In bytes, of those that ended no line. */
+    bool has_text;                      /* At least one word is not an integer. */
+    uint64_t odd_count, first_odd_line; /* These track words that are empty or contain spaces. */
+    size_t shortest_number; /* The length of the shortest number that was not last on its line. */
 };
 
 #define SHOWN(text)                                                                                \
@@ -35,8 +35,8 @@ static struct text trim(struct text text)
     return text;
 }
 
-/* Takes the last field off a line. It is the word that may hold spaces, so lines are read from the
- * end. */
+/* Removes and returns a line's last field. Lines are parsed from the end, because the word may
+ * contain spaces. */
 static inline struct text take_last(struct text *line)
 {
     struct text field = {line->end, line->end};
@@ -91,7 +91,7 @@ static bool parse_integer(struct text field, int64_t *integer_out)
     return errno == 0 && end - copy == field.end - field.start;
 }
 
-/* Gives false at the end, and on a failure. Blank lines are skipped. */
+/* Reads the next line that is not blank. Returns false at the end, or on an error. */
 static bool take_line(struct source *source, struct text *line_out)
 {
     do {
@@ -103,7 +103,7 @@ static bool take_line(struct source *source, struct text *line_out)
     return true;
 }
 
-/* Those that follow the first field. */
+/* Counts the numbers that end a line, excluding its first field. */
 static size_t count_numbers(struct text line)
 {
     size_t count = 0;
@@ -148,7 +148,7 @@ static bool fail_line(struct source *source, struct text line, size_t dim)
         numbers, numbers == 1 ? "" : "s", SHOWN(field), dim);
 }
 
-/* A file with no last newline may have been cut within its last number. */
+/* A file without a final newline may have been truncated within its last number. */
 static bool check_last_number(struct words *words, struct text field, size_t dim)
 {
     enum { NUMBERS_TO_JUDGE_BY = 200 };
@@ -182,8 +182,8 @@ static bool read_line(struct input *input, struct text line, int64_t *key_out, s
         else if (bytes < words->shortest_number)
             words->shortest_number = bytes;
     }
-    /* A word may be empty if a space marks its place, and may hold spaces unless a number ends it.
-     */
+    /* A word may be empty if a leading space marks its position. It may contain spaces, unless it
+     * ends in a number. */
     bool is_indented = line.start > source->buffer && is_space(line.start[-1]);
     if ((word.start == word.end && !is_indented) || count_numbers(word) > 0)
         return fail_line(source, line, dim);
@@ -290,7 +290,7 @@ static bool refuse_other_formats(struct source *source)
     return source_refuse_magics(source, magics, COUNT_OF(magics));
 }
 
-/* Float bytes soon include one that no number has. */
+/* Detects binary word2vec. Raw floats soon include a byte that no decimal number has. */
 static bool looks_binary(const struct source *source, size_t dim)
 {
     struct source preview = source_preview(source);
@@ -345,8 +345,8 @@ static bool begins_with_fraction(struct text line)
            parse_number((struct text){line.start, end}, &number);
 }
 
-/* With no header, the dim is that of the first line, unless the next two agree on another: the
- * first is then the one to blame. */
+/* Infers the dim from the first line of a file without a header. If the next two lines agree on
+ * another dim, that one wins, so that the error names the first line. */
 static bool find_dim(struct input *input, bool format_is_given)
 {
     struct source *source = &input->words->source, preview = source_preview(source);
@@ -380,7 +380,8 @@ bool words_open(struct input *input)
                 ? "its first line has a NUL byte or is over 1 MiB, so it is not text, "
                   "and it is in no other format that --help lists"
                 : "it is empty");
-    /* GloVe files are often given a header. Two integers are a row only at a dim of 1. */
+    /* GloVe files often have a header added. A line of two integers is a data row only if the dim
+     * is 1. */
     bool is_glove = input->format == &glove_format;
     if (is_glove) input->format = NULL;
     if (!(is_glove && input->request->dim == 1) && !take_header(input, line)) return false;

@@ -1,4 +1,4 @@
-/* Bytes that are added at one end and dropped from the other. */
+/* A growable byte queue. */
 #include "buffer.h"
 
 #include <stdarg.h>

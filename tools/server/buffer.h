@@ -1,11 +1,13 @@
-/* Bytes that are added at one end and dropped from the other. */
+/* A growable byte queue: bytes are appended at the end and consumed from the front. It has no
+ * lock. */
 #ifndef EMBTIER_SERVER_BUFFER_H
 #define EMBTIER_SERVER_BUFFER_H
 
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Zero is empty. When memory runs out, failed is set and nothing more is added. */
+/* A zeroed struct is an empty buffer. When memory runs out, failed is set and later appends do
+ * nothing. */
 struct buffer {
     char *data;
     size_t start, end, capacity;
@@ -24,7 +26,8 @@ static inline void *buffer_front(const struct buffer *buffer)
 
 char *buffer_grow(struct buffer *buffer, size_t bytes);
 
-/* Where at least that many bytes may be written, or NULL. Add what was written to end. */
+/* Returns space for at least that many bytes, or NULL. The caller adds the bytes that it writes to
+ * buffer->end. */
 static inline char *buffer_reserve(struct buffer *buffer, size_t bytes)
 {
     return buffer->capacity - buffer->end > bytes ? buffer->data + buffer->end
@@ -35,10 +38,11 @@ void buffer_add(struct buffer *buffer, const void *data, size_t bytes);
 void buffer_print(struct buffer *buffer, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
-/* Move all of from to the end of buffer. */
+/* Appends all of from to buffer, and empties from. */
 void buffer_move(struct buffer *buffer, struct buffer *from);
 
-/* Drop bytes from the front. Memory follows what is left, and an empty buffer holds none. */
+/* Consumes bytes from the front. The allocation shrinks with the contents, and an empty buffer
+ * holds no memory. */
 void buffer_drop(struct buffer *buffer, size_t bytes);
 void buffer_free(struct buffer *buffer);
 

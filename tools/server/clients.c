@@ -1,8 +1,8 @@
-/* The clients' sockets, and the limits on them.
+/* The clients' sockets, and the limits on their memory. Everything here runs on the loop thread.
  *
- * A client that does not read its replies has its further requests held back, but they are still
- * read: a pipeline may send everything before it reads anything. What all clients have waiting is
- * bounded by dropping some. */
+ * If a client does not read its replies, its further requests are not run, but they are still read,
+ * because a pipelining client may send everything before it reads anything. Memory is bounded by
+ * dropping clients. */
 #include "clients.h"
 
 #include "session.h"
@@ -18,9 +18,10 @@
 
 enum {
     READ_BYTES = 64 << 10,
-    /* After a try on the loop had to wait, a client's next jobs go straight to the workers. */
+    /* After a lookup on the loop finds that it must wait, this many of that client's jobs go
+     * straight to the workers. */
     JOBS_BETWEEN_TRIES = 15,
-    /* More input than this is left with the kernel while the server is the slower side. */
+    /* While the server is the slower side, input beyond this much is left in the kernel. */
     READ_AHEAD_BYTES = 1 << 20,
     LOGIN_S = 30,
     LINGER_S = 5,
@@ -28,15 +29,16 @@ enum {
 };
 
 struct client {
-    struct session session; /* First, so that a job leads back here. */
+    struct session session; /* This is first, so that job->session can be cast to the client. */
     struct clients *clients;
     LIST_ENTRY(client) link;
     int socket;
     struct event *readable, *writable, *deadline;
-    struct job *job; /* The first that is under way. */
+    struct job *job; /* The first of the client's jobs in flight. */
     size_t counted_bytes;
     unsigned jobs_until_try;
-    double last_progress_s; /* When its output last moved; or with none waiting, its input. */
+    /* When output was last sent or, if none was waiting, input last arrived. */
+    double last_progress_s;
     bool watching_reads, watching_writes, input_ended, output_ended;
 };
 
@@ -53,7 +55,8 @@ struct clients {
 static void client_free(struct client *client)
 {
     struct server_counters *counters = &client->clients->server->counters;
-    /* The workers have the first job and all that write. A read after those waits here. */
+    /* The first job and all writes are already queued, and are freed on delivery. A read chained
+     * after them is not queued yet, so free it here. */
     for (struct job *next, *job = client->job; job; job = next) {
         next = job->next;
         job->session = NULL;
@@ -78,7 +81,8 @@ static void send_error(int socket, const char *message)
     buffer_free(&line);
 }
 
-/* Whether it has less claim to memory than a client that is only busy. */
+/* Returns whether a client holds memory while it is unauthenticated or stalled. Such clients are
+ * dropped before busy ones. */
 static bool is_wasting_memory(const struct client *client, double now_s)
 {
     const struct session *session = &client->session;
@@ -118,7 +122,8 @@ static void drop(struct client *client)
     client_free(client);
 }
 
-/* It may free any client, this one too. */
+/* Updates the total of queued bytes, and drops clients while it is over the limit. This may free
+ * any client, including this one. */
 static void count_bytes(struct client *client)
 {
     struct clients *clients = client->clients;
@@ -129,8 +134,8 @@ static void count_bytes(struct client *client)
     while (is_past_limit(clients->server, 0)) drop(first_to_drop(clients));
 }
 
-/* A large reply that only busy clients leave no room for becomes an error, so that none is dropped.
- */
+/* Replaces a large reply with an error if it would exceed the limit and all clients are busy, so
+ * that no client has to be dropped. */
 static void fit_reply(const struct clients *clients, struct job *job)
 {
     size_t bytes = buffer_size(&job->reply);
@@ -174,7 +179,8 @@ static void watch(struct event *event, bool *watching, bool wanted)
     *watching = wanted;
 }
 
-/* Send what there is, and decide what to wait for. It may free any client. */
+/* Sends pending output, and chooses the events to wait for. This may free any client, including
+ * this one. */
 static void flush_and_rearm(struct client *client)
 {
     struct session *session = &client->session;
@@ -188,15 +194,18 @@ static void flush_and_rearm(struct client *client)
         client_free(client);
         return;
     }
-    /* Closing a socket with unread input resets it, and the client would lose the last reply. */
+    /* Half-close and linger: closing a socket with unread input resets it, and the client would
+     * lose its last reply. */
     if (session->closing && !client->job && !unsent && !client->output_ended) {
         client->output_ended = true;
         shutdown(client->socket, SHUT_WR);
         event_add(client->deadline, &(struct timeval){LINGER_S, 0});
     }
-    /* Unread requests wait for this event too, so that every other client gets a turn first. */
+    /* Unparsed requests resume on the writable event, so that every other client gets a turn
+     * first. */
     watch(client->writable, &client->watching_writes, unsent || unread);
-    /* And for this one, since a client whose socket is full may itself be waiting to send. */
+    /* They also resume on the readable event, because a client whose socket is full may itself be
+     * blocked in a send. */
     watch(client->readable, &client->watching_reads,
           !client->input_ended && (wants_input(session) || !client->job));
     count_bytes(client);
@@ -269,7 +278,8 @@ static void deliver(struct clients *clients, struct jobs *jobs)
         client->job = job->next;
         if (buffer_size(&client->session.output) == 0) client->last_progress_s = cli_seconds();
         session_finish(&client->session, clients->server, job);
-        if (client->job && client->job == STAILQ_FIRST(jobs)) continue; /* One send for them all. */
+        /* Send consecutive replies together. */
+        if (client->job && client->job == STAILQ_FIRST(jobs)) continue;
         if (client->job && client->job->lane != LANE_WRITE)
             STAILQ_INSERT_TAIL(&clients->to_submit, client->job, link);
         flush_and_rearm(client);
@@ -320,7 +330,7 @@ void clients_add(struct clients *clients, int socket)
     client->clients = clients;
     client->socket = socket;
     LIST_INSERT_HEAD(&clients->all, client, link);
-    /* Probes free the places of clients whose machines have gone. */
+    /* Keepalive probes free the connections of clients whose machines have gone. */
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &(int){300}, sizeof(int));

@@ -1,4 +1,5 @@
-/* The clients' sockets. All of this runs on the loop. */
+/* This file owns the client connections and the worker pool. Call its functions only on the loop
+ * thread. */
 #ifndef EMBTIER_SERVER_CLIENTS_H
 #define EMBTIER_SERVER_CLIENTS_H
 
@@ -6,21 +7,21 @@
 
 #include <event2/event.h>
 
-/* NULL if memory or a thread is refused. */
+/* Returns NULL if memory or a thread is unavailable. */
 struct clients *clients_new(struct server *server, struct event_base *base);
 
-/* It takes over the socket. */
+/* Adds a client, and takes ownership of its socket. */
 void clients_add(struct clients *clients, int socket);
 
-/* After each turn of the loop: run the jobs that it brought, as one batch where they fit. Gives
+/* Runs the jobs that the last iteration of the event loop produced, batched where possible. Returns
  * whether any was answered without a worker. */
 bool clients_run_jobs(struct clients *clients);
 
-/* Take no more requests, and close each connection once its replies are out. */
+/* Stops taking requests, and closes each connection once its replies are sent. */
 void clients_drain(struct clients *clients);
 bool clients_have_pending_replies(const struct clients *clients);
 
-/* NULL is allowed. */
+/* Closes every connection and stops the workers. It accepts NULL. */
 void clients_free(struct clients *clients);
 
 #endif

@@ -1,8 +1,8 @@
-/* Applies the deltas that appear in a folder. They go to a writer of their own, which the serving
- * reader then follows, so that lookups never wait for one.
+/* Applies the deltas that appear in a folder. A separate writer handle applies them, and the
+ * serving handle follows its commits, so lookups never wait for a delta.
  *
- * A delta fits only the state that it was made from, so the files need no naming rule: whenever one
- * arrives or is applied, the others are tried. */
+ * A delta applies only to the state that it was made from, so the files need no naming rule:
+ * whenever one arrives or is applied, the others are tried again. */
 #include "maintenance.h"
 
 #include <dirent.h>
@@ -19,16 +19,16 @@ struct file {
     char name[NAME_MAX + 1];
     off_t bytes;
     struct timespec changed;
-    bool is_stable;          /* It was the same at the last look, so it is not being copied in. */
-    bool is_finished;        /* Applied, or never to be. */
-    bool mismatch_is_logged; /* That it does not fit is no news. */
-    bool arrived;            /* Since the start. */
-    uint64_t tried_at;       /* The state that it did not fit. */
-    double due_s;            /* After a failure that may pass. */
-    /* Its size at the start, or when it was applied. If it is copied in again and does not fit, it
-     * is an old delta, and the store is not behind. */
+    bool is_stable;          /* Unchanged since the previous scan, so not still being copied in. */
+    bool is_finished;        /* Already applied, or never applicable. */
+    bool mismatch_is_logged; /* A further mismatch is not worth logging. */
+    bool arrived;            /* The file appeared or changed after the server started. */
+    uint64_t tried_at;       /* The value of deltas->state at the last mismatch. */
+    double due_s;            /* When to retry after a transient failure. */
+    /* The file's size at startup or when it was applied. A file of that size that mismatches is an
+     * old delta copied in again, and does not mean that the store is behind. */
     off_t old_bytes;
-    char failure[TASK_ERROR_BYTES]; /* Why it holds the store back, or an empty string. */
+    char failure[TASK_ERROR_BYTES]; /* Why this file leaves the store behind, or "". */
 };
 
 struct deltas {
@@ -37,10 +37,10 @@ struct deltas {
     embtier_store *writer;
     struct file *files; /* In the order of their names. */
     size_t count, next;
-    uint64_t state; /* Rises with each delta. */
+    uint64_t state; /* Increases with each delta applied. */
     double due_s;
-    int list_error;           /* Of the last look at the folder, or 0. */
-    uint64_t writer_failures; /* Those of the writer's background failures that are counted. */
+    int list_error;           /* The errno of the last scan of the folder, or 0. */
+    uint64_t writer_failures; /* The writer's background failures that were already reported. */
 };
 
 static int is_candidate(const struct dirent *entry)
@@ -109,13 +109,15 @@ struct deltas *deltas_open(const struct server_options *options)
         deltas_close(deltas);
         return NULL;
     }
-    /* Most were applied long ago. If the store is behind them all, the last will say so. */
+    /* Files that exist at startup were probably applied long ago, so log only the last one's
+     * mismatch. */
     for (size_t i = 0; i + 1 < deltas->count; i++) deltas->files[i].mismatch_is_logged = true;
     return deltas;
 }
 
-/* Whether the file's refusal leaves the store behind. That of an old delta does not, nor that of a
- * file of another kind, such as a checksum or a marker. docs/internals/format.md has the magic. */
+/* Returns whether failing to apply the file leaves the store behind. It does not for an old delta,
+ * or for a file that is no delta, such as a checksum or a marker. docs/internals/format.md defines
+ * the magic number. */
 static bool leaves_store_behind(const struct file *file, const char *path, embtier_status status)
 {
     if (status == EMBTIER_MISMATCH) return file->bytes != file->old_bytes;
@@ -151,7 +153,7 @@ static embtier_status try_file(struct deltas *deltas, struct server *server, str
     file->mismatch_is_logged = true;
     if (status == EMBTIER_MISMATCH) file->tried_at = deltas->state;
     if (status == EMBTIER_MISMATCH || file->is_finished) return EMBTIER_MISMATCH;
-    /* After a failed sync, only a new writer can go on. */
+    /* Keep the writer unless a failed sync has made it refuse writes; then it must be reopened. */
     embtier_stats stats;
     if (deltas->writer && embtier_get_stats(deltas->writer, &stats, sizeof stats) == EMBTIER_OK &&
         !stats.refusing_writes) {
@@ -168,7 +170,7 @@ static embtier_status try_file(struct deltas *deltas, struct server *server, str
 
 static bool apply_next(struct deltas *deltas, struct server *server)
 {
-    /* The one after the last is the likeliest. */
+    /* Start after the last file applied, because its successor is the likeliest to apply. */
     for (size_t i = 0; i < deltas->count && !server->stopping; i++) {
         size_t index = (deltas->next + i) % deltas->count;
         struct file *file = &deltas->files[index];
@@ -188,7 +190,8 @@ static bool apply_next(struct deltas *deltas, struct server *server)
     return false;
 }
 
-/* The server's figures are those of its reader, so the writer's state is passed on from here. */
+/* Publishes the writer's failures and health, because the server's own statistics describe only the
+ * serving handle. */
 static void report(struct deltas *deltas, struct server *server)
 {
     embtier_stats stats;

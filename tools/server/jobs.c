@@ -1,4 +1,4 @@
-/* Jobs: packing a client's requests into one, and running many as one batch. */
+/* Builds jobs from requests, runs them in batches, and commits their writes. */
 #include "commands.h"
 
 #include <stdlib.h>
@@ -83,8 +83,8 @@ void jobs_take(struct jobs *from, struct jobs *batch_out)
 
 /* ---- Running ---- */
 
-/* While commits fail, only the writes that free space run. A transaction is refused whole, since
- * to run its removals alone would tear it. */
+/* While commits fail, allows only the writes that add no rows. A transaction is refused entirely,
+ * because running only its removals would break its atomicity. */
 static bool may_write(struct context *context, const struct request *request)
 {
     const struct job *job = request->job;
@@ -92,7 +92,8 @@ static bool may_write(struct context *context, const struct request *request)
     return !adds_rows || !context->refusal[0] || context_fail(context, "%s", context->refusal);
 }
 
-/* Halving finds the requests that fail, and keeps the others in few calls. */
+/* Runs requests in one call. After a failure it bisects, which isolates the failing requests and
+ * keeps the others in few calls. */
 static void run_together(struct context *context, const struct request *requests, size_t count)
 {
     const struct command *command = requests->command;
@@ -107,7 +108,7 @@ static void run_together(struct context *context, const struct request *requests
         if (!context->would_wait) run_together(context, requests + count / 2, count - count / 2);
         return;
     }
-    requests->job->many_calls = true; /* Its table may have been replaced just now. */
+    requests->job->many_calls = true; /* A new commit may have just replaced its table. */
     context->server->counters.errors++;
     resp_error(&requests->job->reply, context->error);
 }
@@ -117,7 +118,8 @@ static bool can_coalesce(const struct request *a, const struct request *b)
     return a->command->run_many && a->command->run_many == b->command->run_many;
 }
 
-/* Run the jobs from first up to end. A client whose reply has failed will be dropped. */
+/* Runs the jobs from first up to end, discarding any earlier replies. A job whose reply ran out of
+ * memory is skipped, and its client will be dropped. */
 static void run_range(struct context *context, struct job *first, const struct job *end)
 {
     size_t count = 0;
@@ -147,8 +149,8 @@ static void run_range(struct context *context, struct job *first, const struct j
     free(requests);
 }
 
-/* How far the rows have changed. changes counts all that may come between two calls of the engine,
- * and isolated_writes those that one call might see half of. */
+/* Sequence counters, as in a seqlock. changes covers everything that can fall between two engine
+ * calls. isolated_writes covers the writes that a single call might see half of. */
 struct change_counts {
     uint64_t changes, isolated_writes;
 };
@@ -160,8 +162,8 @@ static struct change_counts read_change_counts(const struct server *server)
     return (struct change_counts){2 * stats.commit + server->writes, server->isolated_writes};
 }
 
-/* Readers take no lock, since they may wait long for the SSD. A job that may have seen half of a
- * change runs again, with its rows now cached, and this time holds changes off. */
+/* Runs reads optimistically without a lock, because they may wait long for the SSD. A job that may
+ * have seen half of a change runs again under change_lock, with its rows now cached. */
 static void run_reading(struct context *context, struct job *first)
 {
     struct server *server = context->server;
@@ -178,9 +180,9 @@ static void run_reading(struct context *context, struct job *first)
     }
 }
 
-/* After a failed commit, a write that needs space runs only if that commit now succeeds. Its
- * client then gets an error that changed nothing, rather than one more write that is not durable.
- */
+/* After a failed commit, retries it before any write that needs space. If it fails again, such
+ * writes are refused and change nothing, rather than adding to the data that is not durable. Needs
+ * write_lock. */
 static void choose_refusal(struct context *context, const struct job *first)
 {
     struct server *server = context->server;
@@ -208,7 +210,8 @@ static void run_writing(struct context *context, struct job *first)
     pthread_mutex_unlock(&server->write_lock);
 }
 
-/* With changes held off, the store's gate stays open, so no call of the engine waits for it. */
+/* Tries a batch of lookups on the loop thread. While change_lock is held, nothing locks the store
+ * exclusively, so the engine's calls cannot block on its locks. */
 static bool run_unless_waiting(struct context *context, struct job *first)
 {
     if (pthread_mutex_trylock(&context->server->change_lock) != 0) return false;
@@ -235,7 +238,7 @@ bool jobs_run(struct context *context, struct jobs *jobs)
 
 /* ---- Committing ---- */
 
-/* Put the error in place of each reply that acknowledges a write. */
+/* Replaces each reply that acknowledges a write with the error. */
 static void replace_acknowledgements(struct server *server, struct job *job, const char *error)
 {
     const char *at = buffer_front(&job->reply);
@@ -263,7 +266,8 @@ static bool waits_for_commit(const struct server *server, const struct job *job)
     return job->saves || !server->options.defers_commits;
 }
 
-/* A write that changed nothing waits for the others' changes too, since its reply rests on them. */
+/* A write that changed nothing also waits for the commit, because its reply may depend on other
+ * clients' uncommitted changes. */
 void jobs_commit(struct context *context, struct jobs *jobs)
 {
     struct server *server = context->server;

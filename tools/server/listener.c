@@ -1,4 +1,4 @@
-/* Accepting connections, with a rest whenever that fails. */
+/* Accepts connections, and pauses briefly whenever accept fails. */
 #include "listener.h"
 
 static void resume(int socket, short what, void *listener)

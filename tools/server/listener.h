@@ -1,11 +1,11 @@
-/* Accepting connections, for the loop and for the HTTP routes. */
+/* Accepts connections for the event loop and for the HTTP thread. */
 #ifndef EMBTIER_SERVER_LISTENER_H
 #define EMBTIER_SERVER_LISTENER_H
 
 #include <event2/listener.h>
 
-/* A listener over a socket that it does not own. While descriptors run out, it rests rather than
- * spins. */
+/* Returns a listener on a socket that the caller still owns. When descriptors run out, it pauses
+ * rather than spins. */
 struct evconnlistener *listener_new(struct event_base *base, int socket,
                                     evconnlistener_cb on_accept, void *context);
 

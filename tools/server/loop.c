@@ -1,4 +1,5 @@
-/* The server's life: open the store, start the threads, turn the loop, and commit at the end. */
+/* The server's main function: it opens the store, starts the threads, runs the event loop, and
+ * commits at the end. */
 #include "clients.h"
 #include "http.h"
 #include "listener.h"
@@ -12,7 +13,8 @@
 /* How long replies may take to go out after a signal. */
 enum { DRAIN_S = 3 };
 
-/* After an answer the loop polls for this long, since waking takes longer than a lookup. */
+/* After answering, the loop busy-polls for this long, because waking from sleep takes longer than a
+ * lookup. */
 #define POLL_S 200e-6
 
 static const int SIGNALS[] = {SIGTERM, SIGINT, SIGHUP};
@@ -54,7 +56,7 @@ static bool start(struct loop *loop)
         return false;
     loop->listener = listener_new(loop->base, server->options.listener, on_accept, loop->clients);
     for (size_t i = 0; i < SIGNAL_COUNT; i++) {
-        /* Under nohup, that one is ignored, and should stay so. */
+        /* Under nohup SIGHUP is ignored, and should stay so. */
         struct sigaction before;
         if (SIGNALS[i] == SIGHUP && sigaction(SIGHUP, NULL, &before) == 0 &&
             before.sa_handler == SIG_IGN)
@@ -68,7 +70,8 @@ static bool start(struct loop *loop)
     return loop->listener && loop->maintenance_started;
 }
 
-/* The signals stay caught until after the commit. */
+/* Stops the threads and closes the store. The signals stay caught until the final commit is
+ * done. */
 static int finish(struct loop *loop, int status)
 {
     struct server *server = &loop->server;
@@ -91,7 +94,8 @@ int server_run(const struct server_options *options, void (*on_ready)(const stru
     struct loop loop = {.server.options = *options};
     struct server *server = &loop.server;
     signal(SIGPIPE, SIG_IGN);
-    /* Each request takes and frees its buffers. They must not go back to the kernel each time. */
+    /* Each request allocates and frees its buffers, so keep malloc from returning them to the
+     * kernel each time. */
     mallopt(M_MMAP_THRESHOLD, 4 << 20);
     mallopt(M_TRIM_THRESHOLD, 8 << 20);
 

@@ -1,4 +1,4 @@
-/* The work that no client asks for: following commits or deltas, and committing at an interval. */
+/* The maintenance thread's loop. */
 #include "maintenance.h"
 
 #include <unistd.h>
@@ -36,7 +36,8 @@ void *maintenance_run(void *argument)
     embtier_set_interrupt_check(is_stopping, server);
     while (!server->stopping) {
         bool applied = server->deltas && deltas_apply_next(server->deltas, server);
-        /* A failed commit is tried again here, whoever made it, so that it needs no new write. */
+        /* Retry any failed commit here, including the write worker's, so that recovery needs no new
+         * write. */
         bool failing = server_task_is_failing(server, task);
         bool scheduled = options->follow || options->commit_every_s > 0;
         if ((failing || scheduled) &&

@@ -1,17 +1,20 @@
-/* The work that no client asks for: following commits or deltas, and committing at an interval. */
+/* The maintenance thread. It follows new commits, applies deltas, commits periodically and expires
+ * cursors. */
 #ifndef EMBTIER_SERVER_MAINTENANCE_H
 #define EMBTIER_SERVER_MAINTENANCE_H
 
 #include "server.h"
 
-/* A thread's function, given the server. It returns soon after that is stopping. */
+/* The thread's main function. It takes write_lock to commit and change_lock to follow, and returns
+ * soon after server->stopping is set. */
 void *maintenance_run(void *server);
 
-/* ---- deltas.c ---- */
+/* ---- deltas.c ----  While the maintenance thread runs, only it may use the deltas. */
 
-/* Open the store's writer, for the deltas of a folder. NULL after saying why. */
+/* Opens a writer handle on the store, for applying a folder's deltas. Returns NULL after printing
+ * the reason. */
 struct deltas *deltas_open(const struct server_options *options);
-/* Apply the next delta that fits the store, and give whether there was one. */
+/* Applies the next delta that matches the store's state. Returns whether there was one. */
 bool deltas_apply_next(struct deltas *deltas, struct server *server);
 void deltas_close(struct deltas *deltas);
 

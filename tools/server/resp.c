@@ -21,7 +21,7 @@ bool word_integer(struct word word, int64_t *value_out)
     bool negative = at < end && *at == '-';
     at += negative;
     while (end - at > 1 && *at == '0') at++;
-    /* Nineteen digits cannot overflow the sum. */
+    /* Nineteen digits cannot overflow a uint64. */
     if (at == end || end - at > 19) return false;
     uint64_t value = 0;
     for (; at < end; at++) {
@@ -66,7 +66,7 @@ static bool add_word(struct parser *parser, size_t offset, size_t bytes)
     return true;
 }
 
-/* A line of words, as one types it. */
+/* Parses an inline command: one line of words separated by spaces. */
 static enum parse_result parse_inline(struct parser *parser, const char *text, size_t bytes)
 {
     size_t limit = bytes < RESP_MAX_INLINE_BYTES ? bytes : RESP_MAX_INLINE_BYTES;
@@ -86,7 +86,7 @@ static enum parse_result parse_inline(struct parser *parser, const char *text, s
     return PARSE_DONE;
 }
 
-/* Read a line such as "$12", and move at past it. */
+/* Parses a length line such as "$12", and advances *at past it. */
 static inline enum parse_result parse_length(const char **at, const char *end, int64_t *length_out)
 {
     enum { MAX_DIGITS = 18 };

@@ -50,7 +50,8 @@ embtier_status server_commit(struct server *server)
     if (!server->unsaved) return EMBTIER_OK;
     embtier_status status = embtier_commit(server->store, server->meta, server->meta_bytes, NULL);
     server->unsaved = server->commit_failed = status != EMBTIER_OK;
-    /* With --commit-every 0 only SAVE commits, and its client hears of the failure. */
+    /* With --commit-every 0 only SAVE commits, and its client gets the error, so there is nothing
+     * to retry. */
     if (!server->options.defers_commits || server->options.commit_every_s > 0)
         server_record_task(server, TASK_COMMIT, status, "commit");
     return status;
@@ -102,7 +103,7 @@ bool server_is_ready(struct server *server, char cause_out[TASK_ERROR_BYTES])
     return !*cause_out;
 }
 
-/* It takes the same time wherever the first difference is. */
+/* Compares in constant time, so that timing does not reveal where the first difference is. */
 bool server_password_is(const struct server *server, struct word given)
 {
     if (!server->options.password) return true;

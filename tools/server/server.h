@@ -1,10 +1,20 @@
-/* The server of "embtier serve", as its files share it.
+/* The server behind "embtier serve". struct server owns the store handle and all state that the
+ * threads share.
  *
- * One thread, the loop, owns the sockets. It packs each client's waiting requests into a job. A
- * client's jobs run one after another, so its replies keep their order. Jobs that are ready
- * together run together: on the loop if their rows are all in memory, and otherwise on a worker.
- * One worker does all the writing: it runs the writes that wait, commits once for all of them, and
- * only then hands back their replies. A last thread follows commits, or makes the timed ones. */
+ * Threads:
+ *   - The loop thread owns the sockets and sessions. It packs each client's pending requests
+ *     into a job, and answers lookups itself if all their rows are in memory.
+ *   - Read workers run the reads that may block.
+ *   - One write worker runs all pending writes, commits once for the group, and only then
+ *     releases their replies.
+ *   - The maintenance thread follows commits, applies deltas and commits periodically.
+ *   - The HTTP thread serves /metrics and /ready.
+ *
+ * A client's jobs run one after another, so its replies keep their order. Jobs of different clients
+ * that are ready together run as one batch.
+ *
+ * Lock order: write_lock, then change_lock, then task_errors_lock. The worker pool's lock is never
+ * held together with these. */
 #ifndef EMBTIER_SERVER_SERVER_H
 #define EMBTIER_SERVER_SERVER_H
 
@@ -15,7 +25,7 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
-/* The Redis whose replies these are. Clients choose their features by it. */
+/* The Redis version whose replies the server imitates. Clients choose their features by it. */
 #define REDIS_VERSION "7.0.0"
 
 enum { MAX_PASSWORD_BYTES = 512 };
@@ -23,54 +33,58 @@ enum { MAX_PASSWORD_BYTES = 512 };
 struct server_options {
     embtier_store_options store;
     bool writable, follow;
-    const char *deltas;   /* A folder, or NULL. */
-    const char *password; /* NULL for none. */
-    /* By default a write is answered after its commit. --commit-every answers it at once. */
+    const char *deltas;   /* The folder of --deltas, or NULL. */
+    const char *password; /* NULL if there is no password. */
+    /* By default a write is answered after its commit. With --commit-every it is answered at
+     * once. */
     bool defers_commits;
     double commit_every_s;
     uint64_t max_request_bytes, max_queued_bytes, max_clients;
-    int listener, metrics_listener; /* Listening sockets. The second may be -1. */
+    int listener, metrics_listener; /* Listening sockets. metrics_listener may be -1. */
     unsigned port;
 };
 
 /* ---- Jobs ---- */
 
-/* Where a command may run. A job goes to the last lane that any of its commands needs. */
+/* The thread on which a command runs. A job takes the highest lane of its commands. */
 enum lane {
-    LANE_LOOP,   /* It does not touch the store. */
-    LANE_LOOKUP, /* On the loop, unless it would have to wait. */
-    LANE_READ,
-    LANE_WRITE
+    LANE_LOOP,   /* The loop thread. The command does not touch the store. */
+    LANE_LOOKUP, /* The loop thread, or a read worker if the lookup would block. */
+    LANE_READ,   /* A read worker. */
+    LANE_WRITE   /* The write worker. */
 };
 
+/* Consecutive requests of one client, and their replies. One thread at a time owns a job. */
 struct job {
     STAILQ_ENTRY(job) link;
-    struct session *session; /* Only the loop may follow it. */
-    struct job *next;        /* The same client's following job. Only the loop may follow it. */
+    /* Only the loop thread may use this. It is NULL once the client has gone. */
+    struct session *session;
+    struct job *next; /* The same client's next job. Only the loop thread may use this. */
     struct buffer text, spans, entries, reply;
-    struct buffer trailer; /* The replies between this job's and the next's, which needed no job. */
+    /* Replies that needed no job, to be sent between this job's and the next's. */
+    struct buffer trailer;
     size_t count;
-    size_t estimated_bytes; /* The most that its requests and their rows may come to. */
+    size_t estimated_bytes; /* An estimate of the size of its requests and their rows. */
     enum lane lane;
     int protocol;
     bool transaction;
-    bool isolated;   /* No other client may see half of its writes. */
-    bool many_calls; /* A change between two of its engine calls would show. */
-    bool no_rerun;   /* It may not run again. */
-    bool adds_rows;  /* It has a write that needs disk space. */
-    bool saves;      /* It is a SAVE. */
-    bool is_chained; /* It is the next of another job. */
+    bool isolated;   /* No other client may see half of the job's writes. */
+    bool many_calls; /* The job makes several engine calls, so a change between them would show. */
+    bool no_rerun;  /* The job has side effects, such as moving a cursor, and must not run twice. */
+    bool adds_rows; /* The job has a write that needs disk space. */
+    bool saves;     /* The job is a SAVE. */
+    bool is_chained; /* The job is the next of another job. */
     double start_s;
 };
 STAILQ_HEAD(jobs, job);
 
-/* The most weight in a job of several requests, and in a batch of several jobs; and the weight at
- * which the writing worker stops adding batches to a commit. */
+/* Limits on estimated_bytes: for a job of several requests, for a batch of several jobs, and for a
+ * group of batches that share one commit. */
 enum { JOB_BYTES = 1 << 20, BATCH_BYTES = 2 << 20, GROUP_BYTES = 16 << 20 };
 
 /* ---- The server ---- */
 
-/* Bounds of the latency histogram: 50 us, doubling. */
+/* The latency histogram's first bound is 50 us, and each later bound doubles. */
 enum { LATENCY_STEPS = 16 };
 #define FIRST_LATENCY_S 50e-6
 
@@ -81,7 +95,7 @@ struct server_counters {
     _Atomic uint64_t latencies[LATENCY_STEPS + 1], latency_ns;
 };
 
-/* The kinds of work that the server does beside answering. */
+/* The background tasks whose failures make the server not ready. */
 enum task { TASK_COMMIT, TASK_FOLLOW, TASK_DELTAS, TASK_COUNT };
 enum { TASK_ERROR_BYTES = 768 };
 
@@ -93,65 +107,68 @@ struct server {
     _Atomic size_t widest_row_bytes;
     struct server_counters counters;
 
-    /* Held over a batch of writes and over a commit, which therefore holds whole jobs. No lookup
-     * takes it. It is taken before changing, and it guards the two flags. */
+    /* Held over a batch of writes and over a commit, so that a commit contains only whole jobs. No
+     * lookup takes it. It guards unsaved and commit_failed. */
     pthread_mutex_t write_lock;
     bool unsaved;       /* The store has changed since its last commit. */
-    bool commit_failed; /* The last try to commit those changes failed. */
-    /* Held while rows change: by the writing worker, and in a move to another commit. */
+    bool commit_failed; /* The last attempt to commit those changes failed. */
+    /* Held while rows change: by the write worker, and while moving to another commit. Readers take
+     * it to exclude changes. */
     pthread_mutex_t change_lock;
-    /* Each rises before and after a batch of such jobs, so it is odd during one. */
+    /* Sequence counters for all writes and for isolated ones. Each is incremented before and after
+     * a batch, under change_lock, so it is odd during the batch. */
     _Atomic uint64_t writes, isolated_writes;
 
-    /* Why each chore is failing, or an empty string. */
+    /* Guards task_errors, which holds why each task is failing, or "". */
     pthread_mutex_t task_errors_lock;
     char task_errors[TASK_COUNT][TASK_ERROR_BYTES];
 
     struct cursors *cursors;
     struct deltas *deltas;
-    void *meta; /* The trainer's, for each commit to carry on. */
+    void *meta; /* The trainer's commit metadata, which each commit carries forward. */
     size_t meta_bytes;
 };
 
 /* ---- loop.c ---- */
 
-/* Serve until SIGTERM, SIGINT or SIGHUP, and give the exit status. on_ready is called once the
- * store is open. */
+/* Serves until SIGTERM, SIGINT or SIGHUP, and returns the exit status. The calling thread becomes
+ * the loop thread. on_ready is called once the store is open. */
 int server_run(const struct server_options *options, void (*on_ready)(const struct server *));
 
-/* ---- server.c ---- */
+/* ---- server.c ----  Unless noted, any thread may call these, and they need no lock. */
 
-/* Set up all but the options and the store, which must be there. False if memory is short. */
+/* Initializes a server whose options and store are set, before other threads start. Returns false
+ * if memory runs out. */
 bool server_init(struct server *server);
 void server_destroy(struct server *server);
-/* After the tables may have changed. */
+/* Recomputes widest_row_bytes. Call it whenever the tables may have changed. */
 void server_measure_rows(struct server *server);
-/* The bytes of a row, as a lookup gives it. */
+/* Returns the size of a row as a lookup returns it. */
 size_t server_row_bytes(const embtier_table_info *info);
-/* Needs writing. It keeps the last meta, and does nothing if all is saved. */
+/* Commits with the existing metadata, or does nothing if there are no changes. Needs write_lock. */
 embtier_status server_commit(struct server *server);
-/* Record why a chore is failing, or with an empty string that it works. Gives whether that is
- * news. */
+/* Records why a task is failing, or "" if it works. Returns whether that differs from the last
+ * record. It takes task_errors_lock. */
 bool server_set_task_error(struct server *server, enum task task, const char *failure);
-/* Record how a try at a chore went. A failure is counted, and logged as "cannot <what>" unless it
- * repeats the last. */
+/* Records the outcome of one attempt at a task. A failure is counted, and logged as "cannot <what>"
+ * unless it repeats the last one. */
 void server_record_task(struct server *server, enum task task, embtier_status status,
                         const char *what);
 bool server_task_is_failing(struct server *server, enum task task);
-/* Whether it should be sent requests. If not, cause_out says why. It does no I/O. */
+/* Returns whether the server should receive traffic. If not, cause_out says why. It does no I/O. */
 bool server_is_ready(struct server *server, char cause_out[TASK_ERROR_BYTES]);
 bool server_password_is(const struct server *server, struct word given);
 
-/* ---- commands/cursors.c ---- */
+/* ---- commands/cursors.c ----  The cursors have their own lock. */
 
 struct cursors *cursors_new(void);
 void cursors_expire(struct cursors *cursors);
 void cursors_free(struct cursors *cursors);
 
-/* ---- commands/figures.c ---- */
+/* ---- commands/metrics.c ----  Any thread may call these. */
 
 void metrics_record_latency(struct server *server, double seconds, size_t requests);
-/* In Prometheus's text format. */
+/* Appends all metrics in Prometheus's text format. Returns false on failure. */
 bool metrics_print(struct server *server, struct buffer *text);
 
 #endif

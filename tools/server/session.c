@@ -84,7 +84,7 @@ static bool parse(struct session *session, const struct server *server, struct r
 {
     struct parser *parser = &session->parser;
     const char *text = buffer_front(&session->input);
-    /* Without the password, nobody gets to fill memory. */
+    /* Limit unauthenticated requests, so that nobody can fill memory without the password. */
     size_t limit =
         session->authenticated ? server->options.max_request_bytes : MAX_UNAUTHENTICATED_BYTES;
     enum parse_result result = resp_parse(parser, text, buffer_size(&session->input), limit);
@@ -96,15 +96,16 @@ static bool parse(struct session *session, const struct server *server, struct r
     return true;
 }
 
-/* A web page can make a browser send lines of its choice to loopback, after these. */
+/* Detects an HTTP request. A web page can make a browser send one to loopback, with commands of its
+ * choice in the body. */
 static bool is_http(const struct request *request)
 {
     struct word name = request_word(request, 0);
     return !request->command && (word_is(name, "post") || word_is(name, "host:"));
 }
 
-/* Take the request into the job or a transaction, or answer it. Gives false if it must wait until
- * the job has run. */
+/* Adds the request to the job or to the open transaction, or refuses it. Returns false if the
+ * request must wait until the job has run. */
 static bool take(struct session *session, struct context *context, const struct request *request,
                  struct job **job)
 {
@@ -131,7 +132,7 @@ static bool take(struct session *session, struct context *context, const struct 
     return true;
 }
 
-/* Pack requests into a job. NULL if all that there were have been answered. */
+/* Packs pending requests into a job. Returns NULL if no request needs one. */
 static struct job *pack(struct session *session, struct context *context)
 {
     struct job *job = NULL;
@@ -171,8 +172,8 @@ static struct job *next_job(struct session *session, struct context *context)
     return NULL;
 }
 
-/* A transaction or a pruning ends a job. Reading on past it lets a pipeline of them share a commit.
- */
+/* A transaction or a pruning command ends a job. Chaining the following jobs lets a pipeline of
+ * them share one commit. */
 struct job *session_next(struct session *session, struct context *context)
 {
     struct job *first = next_job(session, context);

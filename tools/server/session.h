@@ -1,12 +1,13 @@
-/* A client's conversation, apart from its socket: bytes in, jobs out, replies back. */
+/* A session owns one client's protocol state, apart from its socket: it turns input bytes into
+ * jobs, and finished jobs into output bytes. Call these functions only on the loop thread. */
 #ifndef EMBTIER_SERVER_SESSION_H
 #define EMBTIER_SERVER_SESSION_H
 
 #include "commands.h"
 
-/* With this much unsent, a client's further requests wait. */
+/* While this much output is unsent, a client's further requests wait. */
 enum { SESSION_BACKLOG_BYTES = 1 << 20 };
-/* The most in a request before the password. */
+/* The size limit of a request before authentication. */
 enum { MAX_UNAUTHENTICATED_BYTES = 16 << 10 };
 
 struct session {
@@ -16,20 +17,20 @@ struct session {
     char name[64];
     int protocol;
     bool authenticated;
-    bool closing;     /* Nothing more is read, and the output is the last. */
-    bool needs_input; /* The input holds no whole request. */
+    bool closing;     /* No more requests are read; the connection closes after its output. */
+    bool needs_input; /* The input holds no complete request. */
 
-    struct job *multi_job; /* From MULTI on. */
-    bool multi_failed;     /* A request was refused since then. */
-    bool exec_pending;     /* By EXEC. */
+    struct job *multi_job; /* The transaction that is queued since MULTI, or NULL. */
+    bool multi_failed;     /* A request was refused since MULTI, so EXEC must fail. */
+    bool exec_pending;     /* EXEC has released multi_job to run. */
 };
 
 void session_init(struct session *session, const struct server *server, uint64_t id);
 void session_destroy(struct session *session);
 
-/* Answer what needs no store, and give the next job that does, if there is one. A job that writes
- * may have more after it, of which all but the last write too. Call it again only after
- * session_finish has freed each of them, in order. work is the loop's. */
+/* Answers the requests that need no store, and returns the next job that does, or NULL. A write job
+ * may have more jobs chained to it, of which all except the last are writes. Call this again only
+ * after session_finish has freed each of them, in order. context is the loop thread's. */
 struct job *session_next(struct session *session, struct context *context);
 void session_finish(struct session *session, struct server *server, struct job *job);
 

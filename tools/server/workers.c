@@ -1,15 +1,16 @@
-/* The threads that run the jobs which may wait. Jobs pile up while they work, so batches grow with
- * the load. */
+/* The worker threads, which run the jobs that may block. Jobs queue up while the workers are busy,
+ * so batches grow with the load. */
 #include "workers.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-/* Several batches of reads at once keep the SSD's queue full while one is copied out. */
+/* Several concurrent batches of reads keep the SSD's queue full while one batch is being copied
+ * out. */
 enum { READERS = 4, THREADS = READERS + 1 };
 
-/* How long after a commit the next may wait for clients: a share of that commit's time, up to a
- * limit. */
+/* Group commit: the next commit waits for more clients for this share of the last commit's
+ * duration, up to a limit. */
 #define GROUP_WAIT_SHARE 0.5
 #define MAX_GROUP_WAIT_S 5e-3
 
@@ -23,7 +24,7 @@ struct worker {
     struct queue *queue;
     struct context *context;
     pthread_t thread;
-    /* The writing worker's, for group_goes_on. */
+    /* Only the write worker uses these two fields, in group_has_more. */
     size_t expected_clients;
     double wait_until_s;
 };
@@ -50,7 +51,8 @@ static void add_to_group(struct group *group, const struct jobs *jobs)
     }
 }
 
-/* Run a batch, and add it to ran. It needs the lock, and lets it go meanwhile. */
+/* Runs one batch and appends it to ran. Needs workers->lock, and releases it while the batch
+ * runs. */
 static void run_batch(const struct worker *worker, struct jobs *ran, struct group *group)
 {
     struct queue *queue = worker->queue;
@@ -64,10 +66,11 @@ static void run_batch(const struct worker *worker, struct jobs *ran, struct grou
     pthread_mutex_lock(&worker->workers->lock);
 }
 
-/* Whether the group has another batch. The clients of the last commit are about to write again. If
- * the next commit left without them, the clients would form two sets that take turns, at half the
- * rate. So it waits for as many clients as there were, but only briefly. A lone client never waits.
- */
+/* Returns whether another batch should join this commit. Needs workers->lock.
+ *
+ * The clients of the last commit are about to write again. If the next commit started without them,
+ * the clients would split into two sets that alternate, at half the throughput. So the worker waits
+ * briefly for as many clients as the last commit had. A lone client never waits. */
 static bool group_has_more(const struct worker *worker, const struct group *group)
 {
     struct queue *queue = worker->queue;
@@ -81,7 +84,8 @@ static bool group_has_more(const struct worker *worker, const struct group *grou
     return !STAILQ_EMPTY(&queue->jobs);
 }
 
-/* Run the writes that wait, and commit once for them all. The lock is as for run_batch. */
+/* Runs the pending writes, and commits once for all of them. Needs workers->lock, and releases it
+ * while running and committing. */
 static void run_group(struct worker *worker, struct jobs *ran)
 {
     struct group group = {0};
@@ -128,7 +132,7 @@ struct workers *workers_start(struct server *server, struct event *on_done)
     if (!workers) return NULL;
     pthread_mutex_init(&workers->lock, NULL);
     pthread_cond_init(&workers->reads.filled, NULL);
-    pthread_condattr_t monotonic; /* That is the clock of cli_seconds. */
+    pthread_condattr_t monotonic; /* cli_seconds uses this clock too. */
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&workers->writes.filled, &monotonic);

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Walking the used slots gives the keys in an order unrelated to that of their arrival. */
+/* Iterating over the used slots yields the keys in an order unrelated to their insertion. */
 struct key_set {
     size_t count;
     size_t slot_count;
@@ -14,12 +14,12 @@ struct key_set {
     bool *is_used;
 };
 
-/* Gives false if memory is short. Free the set either way. */
+/* Returns false if memory runs out. Free the set either way. */
 bool key_set_init(struct key_set *set, size_t capacity);
 void key_set_free(struct key_set *set);
 void key_set_clear(struct key_set *set);
 
-/* Gives whether the key is new. The caller keeps count within the capacity. */
+/* Returns whether the key is new. The caller must not exceed the capacity. */
 bool key_set_add(struct key_set *set, int64_t key);
 
 #endif

@@ -14,7 +14,7 @@ static const char *const id_kinds[] = {"auto", "decimal", "hex", "text", NULL};
 const char *const run_pmem_kinds[] = {"memkind", "libpmem", "kmem", NULL};
 static const char *const modes[] = {"lookup", "train", NULL};
 
-/* The values that run_options holds in another form, and which flags were given. */
+/* Raw flag values that run_options holds in another form, and which flags were given. */
 struct given {
     const char *separator, *padding;
     uint64_t dim, threads;

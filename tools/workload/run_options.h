@@ -9,13 +9,13 @@
 
 enum { RUN_KMEM = 2 };
 
-/* Names in the order of their enums, and then NULL. */
+/* The values of --pmem-kind: those of embtier_pmem_kind, then RUN_KMEM, then NULL. */
 extern const char *const run_pmem_kinds[];
 
 struct run_options {
     struct trace_options trace; /* With no path, the ids are generated. */
     struct columns columns;
-    const char *column_list; /* As it was given, or NULL. */
+    const char *column_list; /* The text of --columns, or NULL. */
     uint64_t key_count, batch_count, seed;
     double exponent;
     uint64_t batch_ids;
@@ -28,14 +28,14 @@ struct run_options {
     const char *directory; /* NULL if --dir was not given. */
 };
 
-/* Fill zeroed options from the shared flags, and read those of usage too. has_dram must be set by
- * then. These three exit on a usage error, and the first after --help. */
+/* run_parse_flags fills zeroed options from the shared flags, and also parses those of usage, which
+ * must set *has_dram. It exits after --help. All three functions exit on a usage error. */
 void run_parse_flags(struct run_options *options, const struct cli_usage *usage,
                      const bool *has_dram, int argc, char **argv);
 void run_check_tiers(uint64_t gpu_bytes, uint64_t dram_bytes, uint64_t pmem_bytes);
 void run_check_pmem(const struct run_options *options, bool has_pmem);
 
-/* The workload's table, which points at optimizer_out. */
+/* Returns the options of the workload's table, which point at optimizer_out. */
 embtier_table_options run_table_options(const struct run_options *options,
                                         embtier_optimizer *optimizer_out);
 

@@ -1,7 +1,7 @@
-/* Yields a run's ids, and fills the table for them.
+/* Yields a run's ids, and fills the table with their rows.
  *
- * Rows lie in the log in the order that they were stored, and neighbours share a read. Storing them
- * by rank or by first use would flatter the SSD, so both kinds of workload are scattered first. */
+ * Rows lie in the log in the order of their writes, and adjacent rows share a read. Writing them by
+ * rank or by first use would flatter the SSD, so both kinds of workload are shuffled first. */
 #include "workload.h"
 
 #include "key_set.h"
@@ -106,8 +106,8 @@ static uint64_t greatest_common_divisor(uint64_t a, uint64_t b)
     return a;
 }
 
-/* A stride with no factor in common with the count visits every rank once. Near the golden
- * section, it also spreads the hot ranks evenly. */
+/* Stores every rank in a scattered order. A stride coprime to the count visits each rank once, and
+ * one near the golden ratio spreads the hot ranks evenly. */
 static bool store_ranks(struct loader *loader, uint64_t key_count)
 {
     uint64_t stride = (uint64_t)((double)key_count * 0.6180339887);
@@ -128,7 +128,8 @@ static bool store_set(struct loader *loader, struct key_set *set)
     return flush_rows(loader);
 }
 
-/* The table itself remembers which keys were seen, so this takes no memory for each key. */
+/* Stores a trace's distinct keys. The table itself records which keys were seen, so this needs no
+ * memory per key. */
 static bool store_spooled(struct loader *loader, struct workload *workload, struct key_set *fresh)
 {
     int64_t keys[CHUNK_KEYS];

@@ -23,7 +23,7 @@ static double next_unit(struct zipf *zipf)
     return (double)(mix(zipf->random_state) >> 11) * 0x1p-53;
 }
 
-/* The area under the curve from 1 to x. expm1 and log1p keep it accurate as s nears 1. */
+/* Returns the area under the curve from 1 to x. expm1 and log1p keep it accurate as s nears 1. */
 static double area_to(const struct zipf *zipf, double x)
 {
     double power = 1 - zipf->exponent;
@@ -43,7 +43,8 @@ static double min_accepted_area(const struct zipf *zipf, double k)
 
 void zipf_init(struct zipf *zipf, uint64_t key_count, double exponent, uint64_t seed)
 {
-    /* Past 64, the odds of any rank but the first are below what a double can draw. */
+    /* With an exponent above 64, the probability of any rank after the first is below a double's
+     * resolution. */
     *zipf = (struct zipf){
         .key_count = key_count, .random_state = mix(seed), .exponent = fmin(exponent, 64)};
     zipf->area_low = min_accepted_area(zipf, 1);

@@ -1,4 +1,5 @@
-/* The commands about the connection itself. Clients read these replies, so they are Redis's. */
+/* The commands that concern the connection itself. They run on the loop thread. Their replies match
+ * Redis's, because client libraries parse them. */
 #include "tools/server/session.h"
 
 #include <string.h>
@@ -35,7 +36,7 @@ static bool fail_subcommand(struct context *context, const struct request *reque
                         WORD_SHOWN(request_word(request, 1)), offered);
 }
 
-/* redis-benchmark asks for these two. */
+/* Answers for "save" and "appendonly", which redis-benchmark asks for. */
 bool run_config(struct context *context, const struct request *request)
 {
     if (request->count != 3 || !word_is(request_word(request, 1), "get"))
@@ -179,7 +180,7 @@ static void discard_multi(struct session *session)
     session->multi_job = NULL;
 }
 
-/* The reply is that of the queued job. */
+/* EXEC writes no reply of its own: the session then runs multi_job, whose reply is the array. */
 bool run_exec(struct context *context, const struct request *request)
 {
     struct session *session = request->job->session;

@@ -1,4 +1,4 @@
-/* What a command runs with: scratch memory, tables by name, and its error. */
+/* A command's context: scratch memory, tables by name, and the error message. */
 #include "tools/server/commands.h"
 
 #include <stdarg.h>

@@ -1,5 +1,6 @@
-/* SCAN. A cursor is a number that stands for an open scan of the engine, on any connection. Each
- * number works once, so a lost reply gives an error rather than a gap. */
+/* SCAN and EMB.SCAN. A cursor is a number that stands for an open engine scan, and works on any
+ * connection. Each number works only once, so a lost reply causes an error rather than skipped
+ * keys. */
 #include "tools/server/commands.h"
 
 #include <fnmatch.h>
@@ -14,12 +15,13 @@ struct cursor {
     TAILQ_ENTRY(cursor) link;
     uint64_t id;
     double used_s;
-    embtier_scan *scan; /* Of tables[next], or NULL. */
+    embtier_scan *scan; /* The open scan of tables[next], or NULL. */
     size_t next, count;
     embtier_table *tables[];
 };
 
-/* Those that are not in use, the least recent first. */
+/* The idle cursors, least recently used first. lock guards the other fields. A cursor in use is off
+ * the list, and belongs to its thread. */
 struct cursors {
     pthread_mutex_t lock;
     TAILQ_HEAD(, cursor) idle;
@@ -33,7 +35,8 @@ struct cursors *cursors_new(void)
     if (!cursors) return NULL;
     pthread_mutex_init(&cursors->lock, NULL);
     TAILQ_INIT(&cursors->idle);
-    /* Past those of an earlier server, and exact as a double. */
+    /* Start above the ids of any earlier server, but within the range that a double holds
+     * exactly. */
     cursors->last_id = (uint64_t)time(NULL) << 20;
     return cursors;
 }
@@ -69,7 +72,7 @@ void cursors_free(struct cursors *cursors)
     free(cursors);
 }
 
-/* A cursor over one table, or with NULL over all. */
+/* Returns a cursor over one table, or over all tables if only is NULL. */
 static struct cursor *cursor_new(struct context *context, embtier_table *only)
 {
     size_t count = only ? 1 : EMBTIER_MAX_TABLES;
@@ -109,7 +112,8 @@ static struct cursor *cursor_acquire(struct context *context, struct word word, 
     return cursor;
 }
 
-/* Begin the reply with the number to go on from, which is 0 at the end. */
+/* Makes the cursor idle under a new id, or frees it at the end. Starts the reply with that id, or 0
+ * at the end. */
 static void cursor_release(struct context *context, struct cursor *cursor, struct buffer *reply,
                            int parts)
 {
@@ -182,7 +186,7 @@ static bool read_filter(struct context *context, const struct request *request,
     return true;
 }
 
-/* prefix is "table:". */
+/* Returns whether the pattern can match any key that starts with prefix, which is "table:". */
 static bool may_match(const struct filter *filter, const char *prefix, size_t prefix_bytes)
 {
     size_t literal = strcspn(filter->pattern, "*?[\\");

@@ -1,4 +1,5 @@
-/* Keys of the form "table:id", sorted by table so that each table takes one call. */
+/* Parses keys of the form "table:id", and groups them by table so that each table takes one engine
+ * call. */
 #include "tools/server/commands.h"
 
 #include <string.h>
@@ -10,7 +11,8 @@ size_t keys_of(const struct request *request)
     return (request->count - 1) / (traits & PAIRS ? 2 : 1);
 }
 
-/* An import keeps the bits of such a key, so to hash its digits would silently miss it. */
+/* Detects an id that fits uint64 but not int64. An import keeps such a key's bits, so hashing its
+ * digits as text would silently miss the row. */
 static bool is_past_int64(struct word id)
 {
     char text[21] = "";
@@ -21,7 +23,7 @@ static bool is_past_int64(struct word id)
                            : strcmp(text, "18446744073709551615") <= 0);
 }
 
-/* last is the table of the key before, and usually of this one. */
+/* Returns the key's table, or NULL. last is the previous key's table, which is tried first. */
 static struct table *read_key(struct context *context, struct word key, struct table *last,
                               int64_t *id_out, bool *refused_out)
 {
@@ -67,7 +69,8 @@ struct key *keys_gather(struct context *context, const struct request *requests,
                              &refused);
             if (refused) return NULL;
             keys[next] = (struct key){table, table ? table->key_count++ : 0};
-            if (!table) request->job->many_calls = true; /* The next commit may bring that table. */
+            /* The next commit may create that table. */
+            if (!table) request->job->many_calls = true;
         }
     }
     for (table = context->tables; table < context->tables + context->table_count; table++) {

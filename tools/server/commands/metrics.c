@@ -1,4 +1,5 @@
-/* What the server says of itself and its tables: INFO, DBSIZE and Prometheus's metrics. */
+/* The commands and metrics that describe the server and its tables: INFO, DBSIZE, EMB.TABLES,
+ * EMB.INFO and the Prometheus text. */
 #include "tools/common/description.h"
 #include "tools/server/commands.h"
 
@@ -7,7 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A metric whose name ends in _total is a counter. */
+/* A value that INFO reports as field, and Prometheus as name. A name that ends in _total is a
+ * counter. */
 struct metric {
     const char *section, *field;
     char name[80];
@@ -18,7 +20,7 @@ struct metric {
 enum { MAX_METRICS = 96 };
 
 /* The engine's counters that are not exported under their own names. gather reports the first three
- * under Redis's names or adds to them. Any other counter is exported with no change here. */
+ * in other forms. Any counter that is not listed here is exported. */
 static const char *const withheld_counters[] = {"lookups",
                                                 "absent",
                                                 "background_failures",
@@ -50,7 +52,7 @@ static void add_engine_counters(const embtier_stats *stats, struct metric *metri
     }
 }
 
-/* They end with a zeroed one. */
+/* Fills metrics_out with the current values, followed by a zeroed entry. */
 static void gather(const struct server *server, const embtier_stats *stats, bool ready,
                    struct metric *metrics_out)
 {
@@ -109,7 +111,7 @@ static void gather(const struct server *server, const embtier_stats *stats, bool
     add_engine_counters(stats, metrics_out);
 }
 
-/* Visit each table that is there throughout. */
+/* Visits each table, skipping any that is dropped meanwhile. */
 static void each_table(const struct server *server, struct buffer *out,
                        void (*visit)(struct buffer *out, const embtier_table_info *info))
 {
@@ -242,7 +244,8 @@ static void print_latency(const struct server_counters *counters, struct buffer 
     buffer_print(text, "embtier_request_seconds_count %" PRIu64 "\n", total);
 }
 
-/* A name has no control characters, so of JSON's escapes it gets only those that a label has. */
+/* A table's name has no control characters, so JSON quoting yields only escapes that are valid in a
+ * Prometheus label. */
 static void print_table_metric(struct buffer *text, const char *name, const char *table,
                                uint64_t value)
 {

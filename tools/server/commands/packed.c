@@ -1,9 +1,9 @@
-/* The arguments of the packed commands, as those of an engine call. */
+/* Parses the arguments of the packed EMB commands into those of an engine call. */
 #include "tools/server/commands.h"
 
 #include <string.h>
 
-/* A copy of the argument, for in a request it may lie at any address. */
+/* Returns a copy of an array argument, because its bytes in the request may be misaligned. */
 static void *read_array(struct context *context, struct word word, const char *name, size_t count,
                         size_t item_bytes)
 {

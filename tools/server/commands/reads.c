@@ -3,9 +3,9 @@
 
 #include <string.h>
 
-/* ---- Lookups: all of a run of requests in one call of the engine ---- */
+/* ---- Lookups: consecutive requests share one engine call ---- */
 
-/* Gives the key after this request's last. */
+/* Writes the reply to a GET or MGET. Returns the key after this request's last. */
 static const struct key *reply_rows(const struct request *request, const struct key *key)
 {
     struct buffer *reply = &request->job->reply;
@@ -16,7 +16,7 @@ static const struct key *reply_rows(const struct request *request, const struct 
     buffer_reserve(reply, bytes + 16);
     if (!(request->command->traits & ONE_KEY)) resp_number(reply, '*', end - key);
 
-    char head[16] = ""; /* The same for each row of a table. */
+    char head[16] = ""; /* The bulk string header, which a table's rows share. */
     size_t head_bytes = 0;
     for (const struct table *last = NULL; key < end && !reply->failed; key++) {
         const struct table *table = key->table;
@@ -36,8 +36,9 @@ static const struct key *reply_rows(const struct request *request, const struct 
     return end;
 }
 
-/* The rows of a job's only request are looked up straight into its reply, on a cache line and after
- * room for what leads them. Others are copied there, for the reply may move as it grows. */
+/* Returns whether the engine may write rows directly into the reply, aligned to a cache line and
+ * after space for their header. Only a job with one request allows that, because a reply may be
+ * reallocated as it grows. */
 static bool is_in_place(const struct request *request)
 {
     return request->job->count == 1 && !request->job->transaction;
@@ -74,7 +75,8 @@ static void reply_packed(const struct request *request, const struct packed *pac
     if (packed->options.found) resp_bytes(reply, packed->options.found, packed->feature.key_count);
 }
 
-/* One for each packed request, and then one for each table's share of the other requests' keys. */
+/* Makes one engine call. parts has an entry for each packed request, and then one for each table's
+ * share of the other requests' keys. */
 static bool look_up(struct context *context, const struct packed *parts, size_t count)
 {
     embtier_feature *features = context_alloc(context, count * sizeof *features);
@@ -133,7 +135,7 @@ bool run_lookups(struct context *context, const struct request *requests, size_t
     return true;
 }
 
-/* ---- The others ---- */
+/* ---- Other reads ---- */
 
 bool run_exists(struct context *context, const struct request *requests, size_t count)
 {

@@ -1,29 +1,32 @@
-/* The commands that change rows. They run one at a time, on the writing worker. */
+/* The commands that change rows. They run one at a time on the write worker, with write_lock and
+ * change_lock held. */
 #include "tools/common/description.h"
 #include "tools/server/commands.h"
 
 #include <math.h>
 #include <string.h>
 
-/* Mark the store as needing a commit if the write changed it. Gives true. */
+/* Marks the store as needing a commit if the write changed it. Returns true. */
 static bool note_change(struct context *context, bool changed)
 {
     context->server->unsaved |= changed;
     return true;
 }
 
-/* A removal may also clear the counts of keys that wait for admission, which it does not report. */
+/* A removal may also clear the counts of keys that await admission, which the engine does not
+ * report, so it then counts as a change. */
 static bool note_removal(struct context *context, const struct table *table, uint64_t removed)
 {
     return note_change(context, removed > 0 || table->info.waiting_keys > 0);
 }
 
-/* Each table is a call of the engine, so a request over several can fail part way. */
+/* Each table takes its own engine call, so a request over several tables can fail partway. */
 static const char PARTLY[] = "only the keys of some tables were written; send the request again: ";
 
 /* ---- SET, SETNX and MSET ---- */
 
-/* The engine would refuse these too, but by then an MSET might have changed another table. */
+/* Rejects values that a narrow row type cannot hold. The engine would too, but by then an MSET
+ * might have changed another table. */
 static bool check_narrowing(struct context *context, const struct table *table)
 {
     double type_limit = row_type_info(table->info.row_type).limit;
@@ -41,7 +44,8 @@ static struct word value_of(const struct request *request, size_t index)
     return request_word(request, 2 + 2 * index);
 }
 
-/* Give each of the work's tables its keys and rows. Gives the requests' keys, or NULL. */
+/* Copies the requests' keys and rows into the context's tables. Returns the keys, or NULL on an
+ * error. */
 static const struct key *gather_rows(struct context *context, const struct request *requests,
                                      size_t count)
 {
@@ -122,7 +126,8 @@ bool run_sets(struct context *context, const struct request *requests, size_t co
     while (table < end && (status = upsert_gathered(context, table)) == EMBTIER_OK) table++;
     if (table == context->tables) return context_ok(context, status);
 
-    /* The tables before this one are written. To run the requests again would hide that. */
+    /* Earlier tables are already written, so reply to each request here. Returning false would
+     * rerun them and hide the partial write. */
     for (const struct request *request = requests; request < requests + count; request++) {
         size_t key_count = keys_of(request), written = 0;
         for (size_t i = 0; i < key_count; i++) written += key++->table < table;
@@ -137,7 +142,7 @@ bool run_sets(struct context *context, const struct request *requests, size_t co
     return true;
 }
 
-/* ---- The others ---- */
+/* ---- Other writes ---- */
 
 bool run_del(struct context *context, const struct request *request)
 {
@@ -154,7 +159,8 @@ bool run_del(struct context *context, const struct request *request)
     return reply_count(request, total);
 }
 
-/* The reply is held until jobs_commit, so that no lookup waits for the commit. */
+/* SAVE does nothing here. jobs_commit commits before the reply is sent, without change_lock, so
+ * that no lookup waits. */
 bool run_save(struct context *context, const struct request *request)
 {
     (void)context;
@@ -207,7 +213,7 @@ bool run_remove(struct context *context, const struct request *request)
            note_removal(context, packed.table, count) && reply_count(request, count);
 }
 
-/* The arguments of a pruning command: a table, then a whole number. */
+/* Parses a pruning command's table and its non-negative integer. */
 static const struct table *read_pruning(struct context *context, const struct request *request,
                                         uint64_t *number_out)
 {

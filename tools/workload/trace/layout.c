@@ -9,7 +9,7 @@
 
 enum { SAMPLE_ROWS = 100 };
 
-/* The commonest count of fields in the sample, and how many rows have it. */
+/* The most common number of fields among the sampled rows, and how many rows have it. */
 struct vote {
     const char *separator;
     size_t fields, rows;
@@ -33,8 +33,8 @@ static struct vote count_fields(const struct source *source, struct rows *rows,
     return vote;
 }
 
-/* A tab or "::" wins a tie, for it is rare within a value. The others are not, and only a header
- * would tell "1,5;2" from "1,a;b". */
+/* Picks the separator that most rows agree on. A tab or "::" wins a tie, because it is rare within
+ * a value. Other ties are errors, because only a header could tell "1,5;2" from "1,a;b". */
 static bool find_separator(struct source *source, struct rows *rows, struct vote *best)
 {
     static const char *const separators[] = {"\t", "::", ",", ";", "|"};
@@ -61,8 +61,8 @@ static bool find_separator(struct source *source, struct rows *rows, struct vote
     return true;
 }
 
-/* Count the fields that are the name, and give one's index. Letter case matters only where it
- * tells two fields apart. */
+/* Returns how many fields equal the name, and one's index in index_out. Case is ignored unless
+ * there is an exact match. */
 static size_t find_name(const struct rows *rows, const char *name, size_t *index_out)
 {
     size_t matches = 0;
@@ -136,7 +136,8 @@ static bool is_numeric(const char *field)
     return number_parse(field, &value) || number_is_hash(field);
 }
 
-/* Mark the columns that hold numbers, and words only above them. Gives whether there is one. */
+/* Marks the columns that hold numbers, with words only above the first number. Returns whether
+ * there is any. */
 static bool find_numeric_columns(const struct source *source, struct rows *rows, size_t fields,
                                  bool *is_numeric_out)
 {
@@ -163,7 +164,7 @@ static bool find_numeric_columns(const struct source *source, struct rows *rows,
     return any;
 }
 
-/* A title or a header has no number where the rows below have theirs. */
+/* A title or header row has no number in the columns where later rows have numbers. */
 static bool is_heading(const struct rows *rows, size_t fields, const bool *is_numeric_column)
 {
     bool has_word = false;
@@ -223,7 +224,7 @@ bool layout_find(struct source *source, struct rows *rows, const struct trace_op
 
     if (columns->has_names) return find_header(source, rows, columns, layout_out);
     *layout_out = (struct layout){vote.fields, vote.fields};
-    /* With --ids text, a word above one stream of numbers is an id like the rest. */
+    /* With --ids text and no columns, a word on the first line is an id, not a header. */
     if (options->has_skip || (options->ids == TRACE_IDS_TEXT && columns->count == 0)) return true;
     return skip_headings(source, rows, vote.fields);
 }

@@ -1,4 +1,4 @@
-/* The spellings of a number in a trace. */
+/* Parses the notations that a number may have in a trace. */
 #include "number.h"
 
 #include <ctype.h>

@@ -1,4 +1,5 @@
-/* The reader of each trace format, and where they put ids. Each gives false after saying why. */
+/* The reader of each trace format, and the sink that receives their ids. A function that returns
+ * false has printed the reason. */
 #ifndef EMBTIER_WORKLOAD_TRACE_READER_H
 #define EMBTIER_WORKLOAD_TRACE_READER_H
 
@@ -14,7 +15,8 @@ struct sink {
     uint64_t id_count;
 };
 
-/* column_position is the column's place in --columns, so the file's own order does not matter. */
+/* Emits one id. column_position is the column's position in --columns, so the file's own order does
+ * not affect the keys. */
 bool sink_add(struct sink *sink, size_t column_position, uint64_t value);
 
 bool npy_read(struct source *source, const struct trace_options *options, struct sink *sink);

@@ -22,7 +22,8 @@ static void on_field(void *field, size_t length, void *context)
 {
     struct rows *rows = context;
     const char *text = field;
-    if (length == 0 && rows->separator[0] == ' ') return; /* Spaces that align columns. */
+    /* Skip the extra spaces that align columns. */
+    if (length == 0 && rows->separator[0] == ' ') return;
     if (rows->count++ >= MAX_COLUMNS) return;
     while (length > 0 && text[length - 1] == ' ') length--;
     for (; length > 0 && *text == ' '; length--) text++;
@@ -61,7 +62,7 @@ static bool feed(struct rows *rows, const char *text, size_t length)
 
 static bool feed_line(struct rows *rows, const char *line, size_t length)
 {
-    /* libcsv's separator is one byte, so "::" is passed to it as one. */
+    /* libcsv takes only one-byte separators, so "::" is replaced with one. */
     for (const char *at; rows->separator[1] && (at = memmem(line, length, "::", 2));) {
         size_t before = (size_t)(at - line);
         if (!feed(rows, line, before) || !feed(rows, NO_SEPARATOR, 1)) return false;
@@ -88,7 +89,8 @@ static bool read_row(struct rows *rows, struct source *source)
     rows->line = source->line;
     begin_row(rows, true);
     if (!feed_line(rows, line, length)) {
-        /* Logs often have no quoting, and then a quote as in 5" is a character like any other. */
+        /* Logs often have no quoting. Parse again, with a quote as in 5" taken as an ordinary
+         * character. */
         begin_row(rows, false);
         if (!feed_line(rows, line, length)) return source_fail(source, rows->line, "out of memory");
     }
@@ -101,7 +103,8 @@ static bool read_row(struct rows *rows, struct source *source)
                                "a quote opens here and is not closed within 1 MiB, at the end of "
                                "a field; close or remove it");
     }
-    /* Writers of CSV quote with care, and its separators are common within text. */
+    /* Stray quotes may have joined two rows. Comma and semicolon files are exempt, because their
+     * writers quote properly and those characters are common in text. */
     if (first_fields == rows->count && first_fields && !strchr(",;", rows->separator[0]) &&
         count_fields(line, length, rows->separator) == rows->count)
         return source_fail(source, rows->line,

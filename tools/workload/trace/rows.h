@@ -7,14 +7,15 @@
 
 #include <csv.h>
 
-/* The ASCII unit separator. As a separator, it leaves each line of a text file whole. */
+/* The ASCII unit separator. Text does not contain it, so as a separator it leaves each line as one
+ * field. */
 #define NO_SEPARATOR "\x1f"
 
 struct rows {
     const char *separator;           /* One byte, or "::". The caller may change it between rows. */
-    uint64_t line;                   /* Where the row begins. */
-    size_t count;                    /* Of its fields. */
-    size_t filled;                   /* The same, without the empty fields at its end. */
+    uint64_t line;                   /* The line on which the row begins. */
+    size_t count;                    /* The number of fields. */
+    size_t filled;                   /* The number of fields, excluding trailing empty ones. */
     const char *fields[MAX_COLUMNS]; /* Unquoted, with no spaces around them. */
     bool complete;
     struct csv_parser parser;
@@ -25,7 +26,8 @@ struct rows {
 struct rows *rows_new(void);
 void rows_free(struct rows *rows);
 
-/* Read the next row that is not blank. Gives false at the end, or with the source failed. */
+/* Reads the next row that is not blank. Returns false at the end, or on an error, which sets
+ * source->failed. */
 bool rows_next(struct rows *rows, struct source *source);
 
 #endif

@@ -9,7 +9,8 @@
 #include <string.h>
 #include <strings.h>
 
-/* Words rarer than this in a column of numbers are damage, a NaN or a second header: not ids. */
+/* In a column with this many numbers per word, the words are taken for damage, NaNs or a second
+ * header, not for ids. */
 enum { NUMBERS_PER_STRAY = 100 };
 
 /* What a picked column has held so far. */
@@ -52,7 +53,8 @@ static bool read_any_id(struct text_reader *reader, struct column_stats *stats, 
         return true;
     }
     *value_out = hash_field(field);
-    /* Hashes that were not padded with zeros come in every length. */
+    /* Hex hashes without zero padding can be short, so accept any hex once the column has had a
+     * hash. */
     uint64_t hex;
     if (number_is_hash(field) || (stats->has_hashes && number_parse_hex(field, &hex))) {
         stats->has_hashes = true;
@@ -88,7 +90,8 @@ static bool read_id(struct text_reader *reader, struct column_stats *stats, uint
                        field, stats->index + 1, ids == TRACE_IDS_HEX ? "hex" : "decimal");
 }
 
-/* A whole row of a table would pass for one text id, and nearly every one would be distinct. */
+/* Rejects a line with several fields. It would be hashed as one text id, and nearly every id would
+ * be distinct. */
 static bool check_is_one_id(const struct text_reader *reader)
 {
     const char *line = reader->rows->fields[0];
@@ -132,7 +135,8 @@ static bool read_row(struct text_reader *reader, struct sink *sink)
     return true;
 }
 
-/* As a spreadsheet labels the sums under a table. */
+/* Returns whether the row starts with a label such as "Total", as a spreadsheet's row of sums
+ * does. */
 static bool is_labelled_total(const struct text_reader *reader)
 {
     static const char *const labels[] = {"total", "totals", "grand total", "sum"};
@@ -146,7 +150,8 @@ static bool is_labelled_total(const struct text_reader *reader)
     return false;
 }
 
-/* Anywhere but in the last row, such a label is a word like any other. */
+/* Reads the data rows. A row of totals is dropped only if it is last; elsewhere its label is an
+ * ordinary word. */
 static bool read_body(struct text_reader *reader, struct sink *sink)
 {
     struct source *source = reader->source;

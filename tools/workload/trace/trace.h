@@ -11,22 +11,24 @@ enum trace_ids { TRACE_IDS_AUTO, TRACE_IDS_DECIMAL, TRACE_IDS_HEX, TRACE_IDS_TEX
 
 struct trace_options {
     const char *path;        /* "-" is standard input. */
-    struct columns *columns; /* None picked: the file is one stream of ids. */
-    const char *separator;   /* NULL: see what the first rows agree on. */
+    struct columns *columns; /* With no column picked, the file is one stream of ids. */
+    const char *separator;   /* NULL to infer it from the first rows. */
     enum trace_ids ids;
-    bool has_skip; /* If not set, a title and a header are recognised. */
+    bool has_skip; /* If false, a title and a header are detected. */
     uint64_t skip_lines;
-    bool has_padding; /* Whether ids of that value are left out. */
+    bool has_padding; /* Whether ids equal to padding are dropped. */
     uint64_t padding;
 };
 
-/* A key is a value XOR this random-looking mask, which keeps user 7 apart from item 7. */
+/* Returns a column's random-looking mask. A key is its value XOR the mask, which keeps user 7 apart
+ * from item 7. */
 uint64_t trace_column_mask(size_t column_position);
 
-/* Takes the next key, from that place in --columns. Gives false after saying why. */
+/* Receives the next key and its column's position in --columns. Returns false after printing the
+ * reason. */
 typedef bool trace_consumer(void *context, size_t column_position, int64_t key);
 
-/* Give each of the trace's keys to take. Gives false after saying why. */
+/* Passes each key of the trace to consume. Returns false after printing the reason. */
 bool trace_read(const struct trace_options *options, trace_consumer *consume, void *context);
 
 #endif
