@@ -4,6 +4,7 @@ Usage: python3 tests/layers.py BUILD
 
 Calls are read from the symbols of the built objects, so a hand-written prototype hides none.
 Includes are read from the sources, because inline functions, macros and types leave no symbol.
+CUDA sources have only their includes checked, since not every build compiles them.
 """
 
 import json
@@ -102,21 +103,28 @@ def check_includes(owners: Owners, private: Private) -> Iterator[str]:
 
 
 def find_objects(build: Path, owners: Owners) -> dict[Path, Path]:
-    """Returns the object of each source that the build compiles, leaving out the tests' copies."""
+    """Returns the object of each C or C++ source of the build, leaving out the tests' copies."""
     objects = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         words = shlex.split(entry["command"])
         built = Path(entry["directory"], words[words.index("-o") + 1]).resolve()
         source = Path(os.path.relpath(Path(entry["file"]).resolve()))
-        if source in owners and not built.is_relative_to(build / "tests"):
+        if (
+            source in owners
+            and source.suffix != ".cu"
+            and not built.is_relative_to(build / "tests")
+        ):
             objects[source] = built
     return objects
 
 
-def read_symbols(built: Path, which: str) -> list[str]:
-    command = ["nm", "--extern-only", "--portability", which, str(built)]
-    lines = subprocess.check_output(command, text=True).splitlines()
-    return [line.split()[0] for line in lines]
+def read_symbols(objects: dict[Path, Path], which: str) -> Iterator[tuple[Path, str]]:
+    """Yields a source and a symbol for each symbol of the objects that the nm flag selects."""
+    sources = {str(built): source for source, built in objects.items()}
+    command = ["nm", "--extern-only", "--portability", "--print-file-name", which, *sources]
+    for line in subprocess.check_output(command, text=True).splitlines() if sources else []:
+        built, _, rest = line.rpartition(": ")
+        yield sources[built], rest.split()[0]
 
 
 def check_calls(build: Path, owners: Owners) -> Iterator[str]:
@@ -127,24 +135,21 @@ def check_calls(build: Path, owners: Owners) -> Iterator[str]:
 
     # Separate programs may define the same name.
     definers = defaultdict(list)
-    for source, built in objects.items():
-        for symbol in read_symbols(built, "--defined-only"):
-            definers[symbol].append(source)
+    for source, symbol in read_symbols(objects, "--defined-only"):
+        definers[symbol].append(source)
 
     calls = 0
-    for source, built in objects.items():
-        module = owners[source]
-        for symbol in read_symbols(built, "--undefined-only"):
-            callees = definers[symbol]
-            if not callees or any(owners[callee] is module for callee in callees):
-                continue
-            calls += 1
-            public = module.section != "library" and symbol.startswith("embtier_")
-            if not public and not any(module.may_use(owners[callee]) for callee in callees):
-                yield (
-                    f"{source} uses {symbol} of {callees[0]}, "
-                    f"but {module.name} may not use {owners[callees[0]].name}"
-                )
+    for source, symbol in read_symbols(objects, "--undefined-only"):
+        module, callees = owners[source], definers[symbol]
+        if not callees or any(owners[callee] is module for callee in callees):
+            continue
+        calls += 1
+        public = module.section != "library" and symbol.startswith("embtier_")
+        if not public and not any(module.may_use(owners[callee]) for callee in callees):
+            yield (
+                f"{source} uses {symbol} of {callees[0]}, "
+                f"but {module.name} may not use {owners[callees[0]].name}"
+            )
     print(f"Read {calls} calls between modules from {len(objects)} objects.")
     if not calls:
         yield f"{build} has no calls between modules, so this run shows nothing"
