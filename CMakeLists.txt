@@ -26,6 +26,15 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
+# With ccache, the release build and the test build share each object that has no assertion. Sources
+# are named by absolute paths, so the build directory need not be part of the cache's key.
+find_program(CCACHE ccache)
+foreach(language C CXX)
+  if(CCACHE AND NOT SKBUILD AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
+    set(CMAKE_${language}_COMPILER_LAUNCHER env CCACHE_NOHASHDIR=1 ${CCACHE})
+  endif()
+endforeach()
+
 add_compile_definitions(_GNU_SOURCE)
 # Rows must have the same bits on every CPU, so a multiply and an add are never fused.
 add_compile_options(-g -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno)
@@ -59,6 +68,9 @@ target_include_directories(embtier_objects PUBLIC . api/c)
 target_compile_definitions(embtier_objects PUBLIC
   WITH_MEMKIND=$<BOOL:${EMBTIER_MEMKIND}> WITH_LIBPMEM=$<BOOL:${EMBTIER_LIBPMEM}>)
 target_link_libraries(embtier_objects PUBLIC PkgConfig::LIBS Threads::Threads m ${CMAKE_DL_LIBS})
+# Tracking the variables of the unrolled row kernels would take a third of their compile time.
+file(GLOB KERNELS CONFIGURE_DEPENDS ops/kernels_*.c)
+set_source_files_properties(${KERNELS} PROPERTIES COMPILE_OPTIONS -g1)
 add_library(embtier_internal STATIC)
 target_link_libraries(embtier_internal PUBLIC embtier_objects)
 
@@ -68,6 +80,11 @@ target_include_directories(embtier INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_
 add_library(embtier::embtier ALIAS embtier)
 # The Python package makes its bindings from the header that it finds beside the library.
 configure_file(api/c/embtier.h include/embtier.h COPYONLY)
+
+if(EMBTIER_TESTS)
+  install(CODE [[message(FATAL_ERROR "A build with EMBTIER_TESTS has assertions, which can abort a \
+program. Install from a build without it.")]])
+endif()
 
 include(cmake/cuda.cmake)
 if(EMBTIER_PROGRAMS)

@@ -1,6 +1,8 @@
 # The usual commands, over CMake. "make help" lists them.
 
+# Tests have a build of their own, with assertions. BUILD holds what users run, install and time.
 BUILD ?= build
+TEST_BUILD ?= $(BUILD)/test
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
@@ -15,8 +17,12 @@ DIR ?= $(BUILD)
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-tensorflow python-programs venv wheel soak gpu-check \
-	install packages peers performance abi-check baselines lint lint-c lint-python format clean help
+.PHONY: all demo test test-c test-python test-tensorflow test-keras test-tfra python-programs venv \
+	wheel soak gpu-check install packages peers performance abi-check baselines lint lint-c \
+	lint-python format format-check clean help
+
+# CMake reads this only when it makes a new build directory.
+export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
 
 FOLDERS := api base bench engine examples ops planner policy tests tiers tools
 UNITS = $(shell find $(FOLDERS) -name '*.c' -o -name '*.cc')
@@ -31,15 +37,20 @@ packages = sh cmake/packages.sh $(1) compiler cmake library $(2)
 # Takes dependency groups, and optionally an ending for another environment than the usual.
 venv = sh cmake/packages.sh install python && sh cmake/venv.sh "$(VENV)$(2)" $(1)
 torch := $(if $(filter no,$(TORCH)),,torch)
-# Takes whether to build the programs, and whether to build the tests.
-configure = cmake -S . -B "$(BUILD)" --log-level=WARNING --no-warn-unused-cli \
-	-DEMBTIER_PROGRAMS=$(1) -DEMBTIER_TESTS=$(2) \
-	-DEMBTIER_DATA:PATH=$(data) $(CMAKE_FLAGS) >/dev/null
+cmake = cmake -S . --log-level=WARNING --no-warn-unused-cli
+# Takes whether to build the programs.
+configure = $(cmake) -B "$(BUILD)" -DEMBTIER_PROGRAMS=$(1) -DEMBTIER_TESTS=OFF $(CMAKE_FLAGS) >/dev/null
+configure_tests = $(cmake) -B "$(TEST_BUILD)" -DEMBTIER_TESTS=ON -DEMBTIER_DATA:PATH=$(data) \
+	$(CMAKE_FLAGS) >/dev/null
 build = cmake --build "$(BUILD)" --parallel $(JOBS)
-# Takes an environment.
-python = EMBTIER_BUILD="$$(realpath "$(BUILD)")" PYTHONPATH="$(CURDIR)/api/python" EMBTIER_DATA=$(data) \
+build_tests = cmake --build "$(TEST_BUILD)" --parallel $(JOBS)
+# Takes an environment, and the build whose library it loads.
+python = EMBTIER_BUILD="$$(realpath "$(2)")" PYTHONPATH="$(CURDIR)/api/python" EMBTIER_DATA=$(data) \
 	"$(1)/bin/python"
-pytest = $(call python,$(1)) -m pytest -q --basetemp "$(BUILD)/pytest"
+# Takes the ending of an environment. Each has its own scratch folder, so two can run at once.
+pytest = $(call python,$(VENV)$(1),$(TEST_BUILD)) -m pytest -q --basetemp "$(TEST_BUILD)/pytest$(1)"
+# Takes targets, and makes them at the same time.
+in_parallel = printf '%s\n' $(1) | xargs -P 0 -n 1 $(MAKE)
 # Takes check or record.
 abi = $(call packages,install,python abi) && python3 tests/install/abi.py $(1) "$(BUILD)/lib/libembtier.so"
 # Takes an environment.
@@ -47,43 +58,51 @@ names = EMBTIER_BUILD="$(BUILD)" PYTHONPATH=api/python "$(1)/bin/python" tests/i
 
 all: ## Build the library and the programs, into build/lib and build/bin
 	@$(call packages,check,programs)
-	@$(call configure,ON,OFF)
+	@$(call configure,ON)
 	@$(build)
 
 demo: ## Train a click model on a table larger than memory; DATA=file takes a Criteo log
 	@$(call packages,install)
-	@$(call configure,OFF,OFF)
+	@$(call configure,OFF)
 	@$(build) --target demo
 	@"$(BUILD)/bin/demo" --dir "$(BUILD)" $(DEMO_FLAGS) $(if $(DATA),-- $(call path,DATA))
 
 test: ## Run all tests; EMBTIER_DATA=dir adds those on real data, TORCH=no skips PyTorch's
 	@$(call packages,install,programs tests python redis)
 	@# The download runs beside the compiler.
-	@printf '%s\n' venv test-c | xargs -P 2 -n 1 $(MAKE)
+	@$(call in_parallel,venv test-c)
 	@$(MAKE) test-python
 
 test-c: ## Run the C tests alone
 	@$(call packages,install,programs tests)
-	@$(call configure,ON,ON)
-	@$(build) --target $(TEST_TARGETS)
-	@MUST_PASS="$(MUST_PASS)" sh tests/ctest.sh "$(BUILD)" --parallel $(JOBS) $(CTEST_FLAGS)
+	@$(configure_tests)
+	@$(build_tests) --target $(TEST_TARGETS)
+	@# Many tests wait for the disk, so more of them run at once than there are cores.
+	@MUST_PASS="$(MUST_PASS)" sh tests/ctest.sh "$(TEST_BUILD)" --parallel $$(($(JOBS) * 3 / 2)) $(CTEST_FLAGS)
 	@test -n "$(EMBTIER_DATA)" || echo "The tests on real data were skipped: EMBTIER_DATA is not set."
 
 test-python: venv python-programs ## Run the Python tests alone
-	@$(call pytest,$(VENV)) $(if $(torch),,--ignore-glob 'tests/python/torch*') $(PYTEST_FLAGS)
+	@$(call pytest) --numprocesses $(JOBS) --dist worksteal \
+		$(if $(torch),,--ignore-glob 'tests/python/torch*') $(PYTEST_FLAGS)
 
 test-tensorflow: python-programs ## Run the tests of Keras and of TFRA's files, on two TensorFlow builds
+	@$(call packages,install,python)
+	@$(call in_parallel,test-keras test-tfra)
+
+test-keras:
 	@$(call venv,keras,-keras)
-	@$(call pytest,$(VENV)-keras) tests/python/keras_api $(PYTEST_FLAGS)
+	@$(call pytest,-keras) tests/python/keras_api $(PYTEST_FLAGS)
+
+test-tfra:
 	@$(call venv,tfra,-tfra)
-	@$(call pytest,$(VENV)-tfra) tests/python/keras_api/test_keras_training.py $(PYTEST_FLAGS)
+	@$(call pytest,-tfra) tests/python/keras_api/test_keras_training.py $(PYTEST_FLAGS)
 	@# In a process of its own, since importing TFRA changes Keras.
-	@$(call pytest,$(VENV)-tfra) tests/python/tfra $(PYTEST_FLAGS)
+	@$(call pytest,-tfra) tests/python/tfra $(PYTEST_FLAGS)
 
 python-programs:
-	@$(call packages,install,programs redis)
-	@$(call configure,ON,OFF)
-	@$(build) --target embtier embtier_program tierbench >/dev/null
+	@$(call packages,install,programs tests redis)
+	@$(configure_tests)
+	@$(build_tests) --target embtier embtier_program tierbench embtier_simulated
 
 venv: ## Install what the Python tests need, into build/venv
 	@$(call venv,test $(torch))
@@ -97,15 +116,16 @@ wheel: ## Build a Python wheel that holds all its libraries, into dist/
 
 soak: ## Run the long fault tests
 	@$(call packages,install,programs tests)
-	@$(call configure,ON,ON)
-	@$(build) --target soak
+	@$(configure_tests)
+	@$(build_tests) --target soak
 
 gpu-check: ## Bundle the GPU tier's tests and benchmarks into dist/, and run them if there is a GPU
 	@$(call packages,install,programs tests)
-	@$(call configure,ON,ON)
+	@$(call configure,ON)
+	@$(configure_tests)
 	@# The tests' environment has PyTorch, if it has been made.
 	@test -n "$$PYTHON" || test ! -x "$(VENV)/bin/python" || export PYTHON="$(VENV)/bin/python"; \
-		sh tests/gpu/bundle.sh "$(BUILD)" "$(DIST)"
+		sh tests/gpu/bundle.sh "$(BUILD)" "$(TEST_BUILD)" "$(DIST)"
 
 install: all ## Install under PREFIX=dir (default /usr/local)
 	@cmake --install "$(BUILD)" --prefix "$$(realpath -ms $(call path,PREFIX))"
@@ -118,37 +138,35 @@ peers: ## Install the optional rivals of "tierbench compare", and build with the
 	@# CMake remembers that it found no C++ compiler, and would not look again.
 	@test ! -f "$(BUILD)/CMakeCache.txt" || \
 		sed -i '/^CMAKE_CXX_COMPILER:.*NOTFOUND/s/^/#/' "$(BUILD)/CMakeCache.txt"
-	@$(call configure,ON,OFF)
+	@$(call configure,ON)
 	@$(build)
 
-abi-check: python-programs
+abi-check: packages all
 	@$(call abi,check)
 
-baselines: python-programs ## Record the C ABI, Python names, flags and JSON fields that later releases must keep
+baselines: packages all ## Record the C ABI, Python names, flags and JSON fields that later releases must keep
 	@$(call abi,record)
 	@$(call venv,test torch) && $(call names,$(VENV)) embtier embtier.torch
-	@$(call python,$(VENV)) tests/install/programs.py
+	@$(call python,$(VENV),$(BUILD)) tests/install/programs.py
 	@$(call venv,keras,-keras) && $(call names,$(VENV)-keras) embtier.keras
 
 performance: peers ## Run the benchmarks in DIR=dir, and rewrite the docs' figures; PARTS=names picks
 	@$(call venv,torch bench)
 	@$(if $(filter keras tfra-train,$(or $(PARTS),keras)),$(call venv,tfra,-tfra))
-	@$(call python,$(VENV)) bench/performance.py --build "$(BUILD)" --dir $(call path,DIR) \
+	@$(call python,$(VENV),$(BUILD)) bench/performance.py --build "$(BUILD)" --dir $(call path,DIR) \
 		--data $(data) --tfra-python "$(VENV)-tfra/bin/python" $(PARTS)
 
-lint: lint-c lint-python ## Check all code: clang-format, clang-tidy, ruff and mypy
+lint: format-check lint-c lint-python ## Check all code: clang-format, clang-tidy, ruff and mypy
 
 lint-c:
 	@$(call packages,install,programs tests peers lint)
-	@clang-format --dry-run --Werror $(CODE)
-	@$(call configure,ON,ON)
-	@printf '%s\n' $(UNITS) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p "$(BUILD)" \
+	@$(configure_tests)
+	@printf '%s\n' $(UNITS) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p "$(TEST_BUILD)" \
 		--extra-arg=-fno-caret-diagnostics
 
 lint-python:
 	@$(call venv,lint $(torch))
 	@"$(VENV)/bin/ruff" check --no-cache --quiet $(PYTHON_CODE)
-	@"$(VENV)/bin/ruff" format --no-cache --quiet --diff $(PYTHON_CODE)
 	@"$(VENV)/bin/mypy" --cache-dir "$(BUILD)/mypy" $(if $(torch),,--exclude embtier/torch)
 
 format: ## Format all code
@@ -156,8 +174,15 @@ format: ## Format all code
 	@$(call venv,lint)
 	@"$(VENV)/bin/ruff" format --no-cache --quiet $(PYTHON_CODE)
 
+format-check: ## Check that all code is formatted
+	@$(call packages,install,lint)
+	@clang-format --dry-run --Werror $(CODE)
+	@$(call venv,lint)
+	@"$(VENV)/bin/ruff" format --no-cache --quiet --diff $(PYTHON_CODE)
+
 clean: ## Remove the build directory
-	@test ! -e "$(BUILD)" || test -d "$(BUILD)/CMakeFiles" || test -f "$(BUILD)/venv/pyvenv.cfg" || \
+	@test ! -e "$(BUILD)" || test -d "$(BUILD)/CMakeFiles" || test -d "$(BUILD)/test/CMakeFiles" || \
+		test -f "$(BUILD)/venv/pyvenv.cfg" || \
 		{ echo "$(BUILD) is not a build directory, so it stays" >&2; exit 1; }
 	rm -rf "$(BUILD)"
 

@@ -14,11 +14,12 @@ if(NOT CUDART OR NOT CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12.8)
   return()
 endif()
 
-# As on the CPU, nothing is fused or approximated, and denormals are kept.
+# As on the CPU, nothing is fused or approximated, and denormals are kept. Test builds run the same
+# device code as a release; the driver's assertions run on the simulated GPU.
 set(NVCC_FLAGS -std=c++17 -O2 -fmad=false -prec-div=true -prec-sqrt=true -ftz=false --threads 2
   -gencode=arch=compute_80,code=sm_80 "-gencode=arch=compute_90,code=[sm_90,compute_90]"
   -Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics,-ffp-contract=off
-  -Xptxas=--warn-on-spills -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/api/c)
+  -Xptxas=--warn-on-spills -DNDEBUG -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/api/c)
 if(EMBTIER_WERROR)
   list(APPEND NVCC_FLAGS --Werror=all-warnings)
 endif()
@@ -26,7 +27,8 @@ file(GLOB_RECURSE DRIVER_INPUTS CONFIGURE_DEPENDS tiers/gpu/*.cuh tiers/gpu/*.h 
   policy/*.h policy/*.def)
 set(DRIVER ${PROJECT_BINARY_DIR}/driver.cu.o)
 add_custom_command(OUTPUT ${DRIVER} COMMENT "Building CUDA object driver.cu.o" VERBATIM
-  COMMAND ${NVCC} ${NVCC_FLAGS} -c ${PROJECT_SOURCE_DIR}/tiers/gpu/driver.cu -o ${DRIVER}
+  COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${NVCC} ${NVCC_FLAGS}
+    -c ${PROJECT_SOURCE_DIR}/tiers/gpu/driver.cu -o ${DRIVER}
   DEPENDS tiers/gpu/driver.cu api/c/embtier.h base/error.h ${DRIVER_INPUTS})
 add_custom_target(embtier_driver DEPENDS ${DRIVER})
 
@@ -40,3 +42,13 @@ target_link_options(embtier_cuda INTERFACE -static-libgcc LINKER:--exclude-libs,
 # Only the library is trimmed. In a test program, this would drop the sections that list the tests.
 target_link_options(embtier PRIVATE LINKER:--gc-sections)
 target_link_libraries(embtier PRIVATE embtier_cuda)
+
+# The benchmark of "make gpu-check". It has no kernels of its own, so it compiles as C++.
+if(NOT SKBUILD)
+  enable_language(CXX)
+  add_executable(gpu_targets EXCLUDE_FROM_ALL bench/gpu_targets.cu tools/workload/zipf.c)
+  set_source_files_properties(bench/gpu_targets.cu PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -xc++)
+  target_include_directories(gpu_targets PRIVATE .)
+  target_include_directories(gpu_targets SYSTEM PRIVATE ${CUDA_BIN}/../include)
+  target_link_libraries(gpu_targets PRIVATE embtier ${CUDART} rt m Threads::Threads ${CMAKE_DL_LIBS})
+endif()

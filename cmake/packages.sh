@@ -26,6 +26,10 @@ for group; do
         command_in make make
         command_in cmake cmake
         ;;
+    speed)
+        command_in ninja ninja-build
+        command_in ccache ccache
+        ;;
     library)
         command_in pkg-config pkg-config
         header_in liburing.h liburing-dev

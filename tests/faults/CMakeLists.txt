@@ -88,8 +88,8 @@ if(EMBTIER_FUZZ)
   add_library(embtier_fuzzed OBJECT ${SOURCES})
   target_compile_options(embtier_fuzzed PUBLIC -fsanitize=fuzzer-no-link,address,undefined)
   # The row kernels parse nothing, and take minutes to compile with more than ASan.
-  file(GLOB kernels ${PROJECT_SOURCE_DIR}/ops/kernels_*.c)
-  set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link,undefined)
+  set_source_files_properties(${KERNELS} PROPERTIES
+    COMPILE_OPTIONS "-g1;-fno-sanitize=fuzzer-no-link,undefined")
   target_link_libraries(embtier_fuzzed PUBLIC embtier_internal)
   foreach(name manifest footer delta)
     string(TOUPPER ${name} target)

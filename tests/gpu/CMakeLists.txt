@@ -36,11 +36,5 @@ embtier_register(gpu_check_verdicts sh ${CMAKE_CURRENT_SOURCE_DIR}/check_verdict
 if(TARGET embtier_cuda)
   add_executable(test_gpu_card EXCLUDE_FROM_ALL)
   target_link_libraries(test_gpu_card PRIVATE embtier_gpu_tests embtier_cuda embtier_test_main)
-  add_executable(gpu_targets EXCLUDE_FROM_ALL ../../bench/gpu_targets.cu ../../tools/workload/zipf.c)
-  set_source_files_properties(../../bench/gpu_targets.cu PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -xc++)
-  target_include_directories(gpu_targets PRIVATE ../..)
-  target_include_directories(gpu_targets SYSTEM PRIVATE ${CUDA_BIN}/../include)
-  target_link_libraries(gpu_targets PRIVATE embtier ${CUDART} rt m Threads::Threads ${CMAKE_DL_LIBS})
-  set_target_properties(test_gpu_card gpu_targets PROPERTIES
-    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  set_target_properties(test_gpu_card PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endif()

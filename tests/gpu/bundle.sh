@@ -1,23 +1,26 @@
 #!/bin/sh
 # Pack the GPU tier's check with all that it needs but a driver and glibc. Run it if there is a GPU.
-# Usage: bundle.sh BUILD DIST
+# The tests come from the test build, with assertions, and what is timed from the release build.
+# Usage: bundle.sh BUILD TEST_BUILD DIST
 set -eu
 build=$1
-mkdir -p "$2"
-archive=$2/embtier-gpu-check.tar.gz
+test_build=$2
+mkdir -p "$3"
+archive=$3/embtier-gpu-check.tar.gz
 rm -f "$archive"
 if ! grep -q /embtier_driver.dir "$build/CMakeFiles/TargetDirectories.txt"; then
     echo "The check needs the CUDA toolkit to build: put nvcc, 12.8 or later, on the PATH." >&2
     exit 1
 fi
-cmake --build "$build" --parallel "$(nproc)" --target test_gpu_card gpu_targets
+cmake --build "$test_build" --parallel "$(nproc)" --target test_gpu_card
+cmake --build "$build" --parallel "$(nproc)" --target gpu_targets
 
 bundle=$build/embtier-gpu-check
 rm -rf "$bundle"
 mkdir -p "$bundle/bin" "$bundle/lib" "$bundle/python"
 cp tests/gpu/check.sh "$bundle/run"
 chmod +x "$bundle/run"
-cp "$build/tests/test_gpu_card" "$build/tests/gpu_targets" "$bundle/bin"
+cp "$test_build/tests/test_gpu_card" "$build/bin/gpu_targets" "$bundle/bin"
 cp -r api/python/embtier tests/gpu/parity.py bench/torch/gpu_train.py "$bundle/python"
 cp -r "$build/include" "$bundle"
 find "$bundle/python" -name __pycache__ -prune -exec rm -r {} +

@@ -16,6 +16,13 @@ if grep -v ' embtier_' "$work/exported"; then
     echo "the library exports the names above, which lack its prefix" >&2
     exit 1
 fi
+for file in "$prefix/lib/libembtier.so" "$prefix"/bin/*; do
+    nm -D --undefined-only "$file" >"$work/imported"
+    if grep __assert_fail "$work/imported"; then
+        echo "$file was built with assertions, so it can abort" >&2
+        exit 1
+    fi
+done
 
 # Neither way may fall back on a copy that the system has.
 flags=$(PKG_CONFIG_PATH='' PKG_CONFIG_LIBDIR="$prefix/lib/pkgconfig" pkg-config --cflags --libs embtier)

@@ -22,6 +22,10 @@ if ldd "$package"/lib/*.so "$package"/bin/* | grep '=>' | grep -vF "$work/" |
     echo "the wheel leaves the libraries above to the system" >&2
     exit 1
 fi
+if nm -D --undefined-only "$package/lib/libembtier.so" | grep __assert_fail; then
+    echo "the wheel's library was built with assertions, so it can abort" >&2
+    exit 1
+fi
 
 for example in *_example.py; do
     test -s "$example" || { echo "$example: the page has no Python block" >&2; exit 1; }
