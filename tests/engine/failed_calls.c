@@ -1,6 +1,6 @@
 /* A lookup that fails, or that a try gives up, counts in no statistic of calls and keys. With
- * WITH_GPU_IN_FRONT, the same tests run with a GPU in front. */
-#ifdef WITH_GPU_IN_FRONT
+ * WITH_GPU_TIER, the same tests run with a GPU in front. */
+#ifdef WITH_GPU_TIER
 #include "gpu/device_arrays.h"
 #else
 #include "rig.h"
@@ -17,7 +17,7 @@ enum { KEYS = 200, DIM = 8 };
 /* The call of more than max_batch keys has cached rows, rows on the SSD, and absent keys. */
 static embtier_feature start(void)
 {
-#ifdef WITH_GPU_IN_FRONT
+#ifdef WITH_GPU_TIER
     embtier_store_options options = gpu_options();
 #else
     embtier_store_options options = rig_options();

@@ -1,6 +1,6 @@
 /* A step that would overflow a weight or a slot is refused, and no other is. The mirror checks each
- * verdict against the model's. With WITH_GPU_IN_FRONT, the same tests run with a GPU in front. */
-#ifdef WITH_GPU_IN_FRONT
+ * verdict against the model's. With WITH_GPU_TIER, the same tests run with a GPU in front. */
+#ifdef WITH_GPU_TIER
 #include "gpu/device_arrays.h"
 #else
 #include "rig.h"
@@ -16,7 +16,7 @@ enum { DIM = 19, ROWS = 6, MOST_SLOTS = 3 };
 /* Each variant is a SIMD set. It gives false for one that this CPU lacks. */
 static bool start(int variant)
 {
-#ifdef WITH_GPU_IN_FRONT
+#ifdef WITH_GPU_TIER
     embtier_store_options options = gpu_options();
     if (variant != EMBTIER_SIMD_AUTO) return false;
 #else
@@ -193,7 +193,7 @@ Test(overflow, a_new_row_of_huge_initial_values_is_judged_too)
     rig_check();
 }
 
-#ifndef WITH_GPU_IN_FRONT
+#ifndef WITH_GPU_TIER
 Test(overflow, a_row_that_pmem_kept_through_a_restart_is_judged_too)
 {
     embtier_store_options options = rig_pmem_options(EMBTIER_PMEM_LIBPMEM, MIB, 4 * MIB);

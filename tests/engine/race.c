@@ -522,11 +522,11 @@ static void run(void)
 int main(void)
 {
     static const struct setting settings[] = {
-        {"least budget", 1 << 20, 1 << 18, EMBTIER_POLICY_LFU, EMBTIER_IO_AUTO, true, 32, 16, 300,
-         20, 0},
+        {"smallest budget", 1 << 20, 1 << 18, EMBTIER_POLICY_LFU, EMBTIER_IO_AUTO, true, 32, 16,
+         300, 20, 0},
         {"pread, no background thread", 1 << 20, 1 << 18, EMBTIER_POLICY_TIMESTAMP,
          EMBTIER_IO_PREAD, false, 32, 2, 3000, 60, 0},
-        {"several shards", 8 << 20, 2 << 20, EMBTIER_POLICY_LRU, EMBTIER_IO_AUTO, true, 32, 3,
+        {"several stripes", 8 << 20, 2 << 20, EMBTIER_POLICY_LRU, EMBTIER_IO_AUTO, true, 32, 3,
          12000, 100, 0},
         {"with PMEM", 1 << 20, 1 << 18, EMBTIER_POLICY_LFU, EMBTIER_IO_AUTO, true, 32, 16, 500, 20,
          1 << 20}};

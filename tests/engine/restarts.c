@@ -61,7 +61,7 @@ static void start_small(void)
 }
 
 /* The lookup checks every row against the model. */
-static void require_believed(uint64_t rows)
+static void require_restored(uint64_t rows)
 {
     COMPARE(cached_rows(rig.store), ==, rows);
     COMPARE(rows_read_by_lookup(rig.store, "t", keys_run(0, FEW)), ==,
@@ -69,7 +69,7 @@ static void require_believed(uint64_t rows)
     rig_check();
 }
 
-Test(restarts, after_a_crash_only_committed_rows_are_believed)
+Test(restarts, after_a_crash_only_committed_rows_are_restored)
 {
     start_small();
     rig_apply("t", keys_run(0, 500));
@@ -79,10 +79,10 @@ Test(restarts, after_a_crash_only_committed_rows_are_believed)
     OK(embtier_remove_small(rig_table("t"), 1e-30, NULL));
     rig_apply("t", keys_run(700, 100));
     rig_abandon_and_open();
-    require_believed(FEW - 800);
+    require_restored(FEW - 800);
 }
 
-Test(restarts, rows_that_changed_while_the_tier_was_away_are_not_believed)
+Test(restarts, rows_that_changed_while_the_tier_was_away_are_not_restored)
 {
     start_small();
     embtier_store_options with_pmem = rig.options;
@@ -93,10 +93,10 @@ Test(restarts, rows_that_changed_while_the_tier_was_away_are_not_believed)
     rig_remove("t", keys_run(300, 100));
     rig.options = with_pmem;
     rig_reopen();
-    require_believed(FEW - 400);
+    require_restored(FEW - 400);
 }
 
-Test(restarts, compaction_and_refresh_keep_rows_believed)
+Test(restarts, compaction_and_refresh_keep_rows_restored)
 {
     start_small();
     embtier_store_options options = rig.options;
@@ -111,7 +111,7 @@ Test(restarts, compaction_and_refresh_keep_rows_believed)
     OK(mirror_compact(&rig));
     COMPARE(stats_of(rig.store).compacted_rows, >, FEW / 2);
     rig_abandon_and_open();
-    require_believed(FEW);
+    require_restored(FEW);
 
     OK(embtier_refresh(reader));
     embtier_abandon(reader);
@@ -120,7 +120,7 @@ Test(restarts, compaction_and_refresh_keep_rows_believed)
     embtier_abandon(reader);
 }
 
-Test(restarts, another_stores_file_is_not_believed)
+Test(restarts, another_stores_file_is_not_restored)
 {
     start_small();
     start_small(); /* The same names, keys, counts and timestamps, with other values. */
@@ -131,7 +131,7 @@ Test(restarts, another_stores_file_is_not_believed)
     OK(mirror_close(&rig));
     save_file(PMEM_FILE, foreign, bytes);
     OK(mirror_open(&rig));
-    require_believed(0);
+    require_restored(0);
 }
 
 Test(restarts, a_copy_that_went_its_own_way_shares_only_what_it_kept)
@@ -164,7 +164,7 @@ Test(restarts, a_torn_file_gives_the_right_rows)
     const uint8_t *good = load_file(PMEM_FILE, &bytes);
     uint8_t *torn = rig_memory(bytes, 1);
     struct rng rng = {rig_seed(5)};
-    uint64_t believed[KINDS] = {0};
+    uint64_t restored[KINDS] = {0};
     for (int trial = 0; trial < 10 * KINDS; trial++) {
         int kind = trial % KINDS;
         memcpy(torn, good, bytes);
@@ -180,13 +180,13 @@ Test(restarts, a_torn_file_gives_the_right_rows)
         rig_case("trial %d", trial);
         OK(mirror_open(&rig));
         uint64_t rows = cached_rows(rig.store);
-        believed[kind] += rows;
+        restored[kind] += rows;
         COMPARE(rows, <=, FEW);
-        require_believed(rows);
+        require_restored(rows);
         mirror_abandon(&rig);
     }
     for (int kind = 0; kind < CUT; kind++)
-        REQUIRE(believed[kind] > (uint64_t)5 * FEW && believed[kind] < (uint64_t)10 * FEW);
+        REQUIRE(restored[kind] > (uint64_t)5 * FEW && restored[kind] < (uint64_t)10 * FEW);
 }
 
 Test(restarts, another_size_starts_cold_and_an_open_file_is_not_resized)
@@ -200,7 +200,7 @@ Test(restarts, another_size_starts_cold_and_an_open_file_is_not_resized)
     for (uint64_t size = 3 * MIB; size >= 2 * MIB; size -= MIB) {
         rig.options.pmem_bytes = size;
         rig_reopen();
-        require_believed(0);
+        require_restored(0);
         COMPARE(tree_of(PMEM_FILE).bytes, ==, size);
     }
 }
@@ -215,7 +215,7 @@ Test(restarts, a_mistyped_path_leaves_the_file_warm)
     options.dram_bytes = 64 * MIB;
     REFUSED(try_open(&options), EMBTIER_NOT_FOUND, "stroe");
     OK(mirror_open(&rig));
-    require_believed(FEW);
+    require_restored(FEW);
 }
 
 Test(restarts, less_dram_and_more_threads_keep_most_rows)
@@ -300,14 +300,14 @@ Test(restarts, a_hot_set_file_is_only_a_hint)
     skew_fill("t", DIM, FEW);
     rig_lookup("t", keys_run(0, FEW));
     rig_reopen();
-    require_believed(FEW);
+    require_restored(FEW);
     OK(mirror_close(&rig));
     size_t bytes;
     const uint8_t *whole = load_file("hot", &bytes);
     for (size_t kept = bytes / 2; kept > 0; kept /= 16) {
         save_file("hot", whole, kept);
         rig_abandon_and_open();
-        require_believed(0);
+        require_restored(0);
     }
 
     save_file("hot", whole, bytes);

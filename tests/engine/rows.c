@@ -44,7 +44,7 @@ static struct state state_of(embtier_table *table)
 }
 
 /* Several caches' worth of other keys, each used often enough to outrank the old rows. */
-static void push_down(const char *name)
+static void evict_old_rows(const char *name)
 {
     for (size_t first = 1000; first < 7000; first += 200) {
         struct keys keys = keys_run(first, 200);
@@ -53,7 +53,7 @@ static void push_down(const char *name)
     }
 }
 
-Test(rows, a_stale_copy_below_never_comes_back)
+Test(rows, a_stale_copy_in_a_lower_tier_never_comes_back)
 {
     const struct keys seven = {(int64_t[]){7}, 1};
     embtier_store_options options = rig_options();
@@ -64,7 +64,7 @@ Test(rows, a_stale_copy_below_never_comes_back)
         rig_create("t", 256, EMBTIER_SGD);
         for (int version = 1; version <= 2; version++) {
             rig_upsert("t", seven);
-            push_down("t");
+            evict_old_rows("t");
             COMPARE(rows_read_by_lookup(rig.store, "t", seven), ==, 1);
         }
         COMPARE(stats_of(rig.store).rows, ==, 6001);
@@ -73,7 +73,7 @@ Test(rows, a_stale_copy_below_never_comes_back)
     }
 }
 
-Test(rows, a_removed_key_does_not_come_back_from_below)
+Test(rows, a_removed_key_does_not_come_back_from_a_lower_tier)
 {
     struct keys keys = keys_run(0, 300);
     rig_start(NULL);
@@ -225,7 +225,7 @@ Test(rows, the_special_keys_are_five_separate_rows)
     OK(mirror_contains(&rig, "t", special.at, 5, NULL));
     rig_upsert("t", special);
     COMPARE(stats_of(rig.store).rows, ==, 5);
-    push_down("t");
+    evict_old_rows("t");
     COMPARE(rows_read_by_lookup(rig.store, "t", special), ==, 5);
     rig_remove("t", keys_run(1000, 6000));
     for (size_t i = 0; i < 5; i++) {
@@ -257,7 +257,7 @@ Test(rows, odd_widths_are_exact_through_every_tier)
     }
 }
 
-Test(rows, the_widest_row_works_on_the_least_budget_and_segment)
+Test(rows, the_widest_row_works_on_the_smallest_budget_and_segment)
 {
     rig_start(NULL);
     rig_create("t", EMBTIER_MAX_DIM, EMBTIER_ADAGRAD);

@@ -188,7 +188,7 @@ Test(sequences, large_batches_on_each_thread_count)
     }
 }
 
-Test(sequences, large_batches_on_a_budget_of_several_shards)
+Test(sequences, large_batches_on_a_budget_of_several_stripes)
 {
     struct driver_plan plan = plan_of_large_batches();
     plan.dims[0] = 192;

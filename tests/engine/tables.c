@@ -175,7 +175,7 @@ Test(tables, creating_and_dropping_last_only_from_a_commit)
     rig_check();
 }
 
-Test(tables, many_tables_take_turns_on_the_least_budget)
+Test(tables, many_tables_take_turns_on_the_smallest_budget)
 {
     enum { TABLES = 100 };
     char name[16];

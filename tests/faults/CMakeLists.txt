@@ -5,7 +5,7 @@ option(EMBTIER_FUZZ "Build the libFuzzer targets (needs clang)" OFF)
 add_library(embtier_faults OBJECT disk.c disk_calls.c disk_tree.c harness.c memory.c pmem_file.c
   recovery.c sample.c workload.c ../model/model.c)
 set_source_files_properties(../model/model.c PROPERTIES
-  COMPILE_DEFINITIONS "calloc=spared_calloc;realloc=spared_realloc")
+  COMPILE_DEFINITIONS "calloc=fault_free_calloc;realloc=fault_free_realloc")
 target_link_libraries(embtier_faults PUBLIC embtier_model)
 foreach(call malloc calloc realloc aligned_alloc strdup free mmap mremap munmap)
   target_link_options(embtier_faults INTERFACE LINKER:--wrap=${call})
@@ -17,7 +17,7 @@ function(fault_program name)
   target_link_libraries(${name} PRIVATE embtier_faults)
 endfunction()
 
-foreach(name sweep overtaken full_disk file_systems remap kills damage)
+foreach(name sweep read_write_races full_disk file_systems remap kills damage)
   fault_program(test_${name} ${name}.c)
 endforeach()
 target_link_libraries(test_kills PRIVATE embtier_scratch)
@@ -46,7 +46,7 @@ fault_share(full 5 test_sweep fault=full seed=6)
 fault_share(capacity 2 test_sweep fault=capacity seed=1)
 fault_share(memory 41 test_sweep fault=memory seed=2)
 fault_share(damage 32 test_damage)
-embtier_register(faults_overtaken test_overtaken)
+embtier_register(faults_read_write_races test_read_write_races)
 embtier_register(faults_full_disk test_full_disk)
 embtier_register(faults_file_systems test_file_systems)
 embtier_register(faults_remap test_remap)
@@ -58,7 +58,7 @@ foreach(format 1 2)
 endforeach()
 
 # Objects come before archives in a link, so these copies take the place of the library's own. If a
-# sync appears in a file that is not copied, teeth.sh reports it as missed.
+# sync appears in a file that is not copied, mutation.sh reports it as missed.
 set(mutants mutant.c)
 foreach(name base/file.c base/stream.c engine/durability/compact.c engine/access/batch.c engine/offline/reshard_targets.c
     engine/durability/snapshot.c engine/durability/files.c tiers/ssd/log/capture.c)
@@ -70,14 +70,14 @@ foreach(name base/file.c base/stream.c engine/durability/compact.c engine/access
 endforeach()
 add_library(embtier_mutants OBJECT ${mutants})
 target_link_libraries(embtier_mutants PUBLIC embtier_internal)
-foreach(name sweep overtaken)
+foreach(name sweep read_write_races)
   fault_program(mutant_${name} ${name}.c)
   target_link_libraries(mutant_${name} PRIVATE embtier_mutants)
 endforeach()
 # This tests the tests, which a sanitizer would only slow.
 if(NOT EMBTIER_SANITIZE)
-  embtier_register(faults_teeth sh ${CMAKE_CURRENT_SOURCE_DIR}/teeth.sh ${PROJECT_SOURCE_DIR}
-    $<TARGET_FILE:mutant_sweep> $<TARGET_FILE:mutant_overtaken>)
+  embtier_register(faults_mutation sh ${CMAKE_CURRENT_SOURCE_DIR}/mutation.sh ${PROJECT_SOURCE_DIR}
+    $<TARGET_FILE:mutant_sweep> $<TARGET_FILE:mutant_read_write_races>)
 endif()
 
 add_custom_target(soak USES_TERMINAL DEPENDS test_sweep test_kills test_damage

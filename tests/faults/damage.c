@@ -19,7 +19,7 @@
 #include "tiers/ssd/format/manifest.h"
 
 static struct sample sample;
-static uint64_t refused, reported, mended, harmless;
+static uint64_t refused, reported, repaired, harmless;
 
 enum harm { HARM_FLIP, HARM_CUT, HARM_NEWER };
 
@@ -155,7 +155,7 @@ static void try_store(struct disk *disk, const char *path, enum harm harm)
     }
     struct losses losses = repair_and_compare(harm);
     check(losses.files == 1, "the repair reported %" PRIu64 " files", losses.files);
-    *(losses.named + losses.unnamed ? &reported : &mended) += 1;
+    *(losses.named + losses.unnamed ? &reported : &repaired) += 1;
 }
 
 /* Every byte of a delta matters, so no damage may pass. */
@@ -230,7 +230,7 @@ static bool is_needed(const char *path)
 }
 
 /* Make the checksum of a manifest's or a delta's header hold again. */
-static void mend_header(uint8_t *data)
+static void fix_header_checksum(uint8_t *data)
 {
     put32(data + sizeof(struct stamp), crc32c(0, data, sizeof(struct stamp)));
 }
@@ -247,7 +247,7 @@ static void try_stamp(const char *path, uint8_t *data, size_t bytes, uint32_t ve
     if (is_segment)
         put32(stamp - 4, salted_crc(id, place.offset, stamp, place.bytes - 4));
     else
-        mend_header(data);
+        fix_header_checksum(data);
     try_with(path, data, bytes, HARM_NEWER);
 }
 
@@ -288,12 +288,12 @@ int main(int argc, char **argv)
     for (size_t i = 0; disk_entry(SAMPLE_STORE, i); i++)
         try_file(path_format("%s/%s", SAMPLE_STORE, disk_entry(SAMPLE_STORE, i)).text, argv);
     try_file(SAMPLE_DELTA, argv);
-    check((refused && reported && mended) ||
-              (text_argument(argv, "file", NULL) && refused + reported + mended + harmless),
+    check((refused && reported && repaired) ||
+              (text_argument(argv, "file", NULL) && refused + reported + repaired + harmless),
           "no damage had any effect");
     printf("damaged files: %" PRIu64 " refused, %" PRIu64
            " repaired with rows reported lost, %" PRIu64 " repaired whole, %" PRIu64 " harmless\n",
-           refused, reported, mended, harmless);
+           refused, reported, repaired, harmless);
     sample_free(&sample);
     return 0;
 }

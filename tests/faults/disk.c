@@ -12,7 +12,7 @@
 
 struct disk *disk_create(uint64_t seed)
 {
-    struct disk *disk = spared_calloc(1, sizeof *disk);
+    struct disk *disk = fault_free_calloc(1, sizeof *disk);
     disk->alignment = SECTOR_BYTES;
     disk->capacity_bytes = UINT64_MAX;
     disk->rng.state = rng_next(&(struct rng){seed});

@@ -130,8 +130,8 @@ static int sim_open(const char *path, int flags)
     while (index < mounted->descriptor_count && mounted->descriptors[index].node != NO_NODE)
         index++;
     if (index == mounted->descriptor_count)
-        mounted->descriptors = spared_realloc(mounted->descriptors, ++mounted->descriptor_count *
-                                                                        sizeof(struct descriptor));
+        mounted->descriptors = fault_free_realloc(
+            mounted->descriptors, ++mounted->descriptor_count * sizeof(struct descriptor));
     mounted->descriptors[index] = (struct descriptor){place.node, flags, LOCK_UN, mounted->host};
     return FIRST_FD + (int)index;
 }

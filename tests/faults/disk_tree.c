@@ -20,7 +20,7 @@ static struct entry *find(const struct entries *entries, const char *name)
 
 static void append(struct entries *entries, const struct entry *entry)
 {
-    entries->at = spared_realloc(entries->at, (entries->count + 1) * sizeof *entry);
+    entries->at = fault_free_realloc(entries->at, (entries->count + 1) * sizeof *entry);
     entries->at[entries->count++] = *entry;
 }
 
@@ -88,8 +88,8 @@ void tree_change_name(const struct place *from, const struct place *to, int node
 
 int tree_add_node(struct disk *disk, bool is_directory)
 {
-    disk->nodes = spared_realloc(disk->nodes, (disk->node_count + 1) * sizeof(struct node *));
-    disk->nodes[disk->node_count] = spared_calloc(1, sizeof(struct node));
+    disk->nodes = fault_free_realloc(disk->nodes, (disk->node_count + 1) * sizeof(struct node *));
+    disk->nodes[disk->node_count] = fault_free_calloc(1, sizeof(struct node));
     disk->nodes[disk->node_count]->is_directory = is_directory;
     return (int)disk->node_count++;
 }
@@ -104,7 +104,7 @@ uint8_t *tree_own_bytes(struct node *file, size_t bytes)
     struct content *old = file->content;
     if (old && old->users == 1 && old->capacity >= bytes) return old->bytes;
     size_t capacity = bytes > file->size ? bytes + file->size : file->size;
-    file->content = spared_realloc(NULL, sizeof *old + capacity);
+    file->content = fault_free_realloc(NULL, sizeof *old + capacity);
     *file->content = (struct content){.users = 1, .capacity = capacity};
     if (old) memcpy(file->content->bytes, old->bytes, file->size);
     tree_drop_content(old);
@@ -129,7 +129,7 @@ static void mark_reachable(const struct disk *disk, int index, bool *reachable)
 
 uint64_t disk_used_bytes(const struct disk *disk)
 {
-    bool *held = spared_calloc(disk->node_count, sizeof *held);
+    bool *held = fault_free_calloc(disk->node_count, sizeof *held);
     uint64_t bytes = 0;
     mark_reachable(disk, 0, held);
     for (size_t i = 0; i < disk->descriptor_count; i++)

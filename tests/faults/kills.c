@@ -134,7 +134,7 @@ int main(int argc, char **argv)
 {
     (void)argc;
     require_known_arguments(argv, "kills io seed pmem ");
-    uint64_t kills = number_argument(argv, "kills", 20), in_commits = 0, believed = 0;
+    uint64_t kills = number_argument(argv, "kills", 20), in_commits = 0, restored = 0;
     const char *io = text_argument(argv, "io", "auto");
     seed = number_argument(argv, "seed", 1);
     bool has_pmem = number_argument(argv, "pmem", 0);
@@ -175,7 +175,7 @@ int main(int argc, char **argv)
         check_ok(embtier_open(&checker, &store));
         embtier_tier_stats pmem = {0};
         embtier_get_tier_stats(store, EMBTIER_TIER_PMEM, &pmem, sizeof pmem);
-        believed += pmem.rows;
+        restored += pmem.rows;
         uint32_t found = committed_step(store);
         check(found == returned || found == begun, "%s is at step %u, not %u or %u", path, found,
               returned, begun);
@@ -187,7 +187,7 @@ int main(int argc, char **argv)
         embtier_abandon(store);
     }
     check(step > 0, "no trainer lived to commit");
-    check(!has_pmem || believed, "PMEM never kept a row");
+    check(!has_pmem || restored, "PMEM never kept a row");
     check_ok(embtier_verify(path, NULL));
     printf("%" PRIu64 " real kills on %s, %" PRIu64 " of them inside a commit, over %u steps\n",
            kills, stats.io_path, in_commits, step);

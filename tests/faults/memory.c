@@ -48,14 +48,14 @@ static int64_t whole_pages(size_t bytes)
     return (int64_t)((bytes + 4095) / 4096 * 4096);
 }
 
-void *spared_calloc(size_t count, size_t item_bytes)
+void *fault_free_calloc(size_t count, size_t item_bytes)
 {
     void *block = counted(__real_calloc(count ? count : 1, item_bytes));
     check(block, "the test is out of memory");
     return block;
 }
 
-void *spared_realloc(void *block, size_t bytes)
+void *fault_free_realloc(void *block, size_t bytes)
 {
     memory.blocks += !block;
     block = __real_realloc(block, bytes ? bytes : 1);
@@ -75,7 +75,7 @@ void *__wrap_calloc(size_t count, size_t item_bytes)
 
 void *__wrap_realloc(void *block, size_t bytes)
 {
-    return refuses(1, bytes) ? NULL : spared_realloc(block, bytes);
+    return refuses(1, bytes) ? NULL : fault_free_realloc(block, bytes);
 }
 
 void *__wrap_aligned_alloc(size_t alignment, size_t bytes)

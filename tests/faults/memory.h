@@ -21,7 +21,7 @@ struct memory {
 extern struct memory memory;
 
 /* For the tests' own memory: never refused, and never NULL. */
-void *spared_calloc(size_t count, size_t item_bytes);
-void *spared_realloc(void *block, size_t bytes);
+void *fault_free_calloc(size_t count, size_t item_bytes);
+void *fault_free_realloc(void *block, size_t bytes);
 
 #endif

@@ -1,5 +1,5 @@
 # Copies one source file of the library, with a switch on each sync and each check of a read that a
-# write may have overtaken. The environment variable MUTANT names the one to take out: see teeth.sh.
+# write may have overtaken. The environment variable MUTANT names the one to take out: see mutation.sh.
 # With -v list=1 it prints the switches instead, each with the kind of test that must notice.
 
 function switch_for(kind) {

@@ -9,7 +9,7 @@
 /* About the operations of an open, a write and a commit. */
 enum { SECOND_CRASH_RANGE = 24 };
 
-uint64_t crash_count, believed_rows;
+uint64_t crash_count, restored_rows;
 
 /* Open at an allowed commit. With two to choose from, mirror_open makes the comparison. */
 static bool reopen(struct workload *workload, struct mirror *mirror)
@@ -20,7 +20,7 @@ static bool reopen(struct workload *workload, struct mirror *mirror)
     embtier_tier_stats pmem = {0};
     if (status == EMBTIER_OK && !compared && mirror->options.pmem_bytes)
         status = embtier_get_tier_stats(mirror->store, EMBTIER_TIER_PMEM, &pmem, sizeof pmem);
-    believed_rows += pmem.rows;
+    restored_rows += pmem.rows;
     if (status == EMBTIER_OK && !compared) status = mirror_check(mirror);
     check(status == EMBTIER_OK, "%s after a crash: %s", mirror->options.path,
           mirror_error(mirror, status));
@@ -46,7 +46,7 @@ static bool is_there(const char *path, bool promised)
     return disk_exists(path);
 }
 
-static void check_products(struct workload *after)
+static void check_artifacts(struct workload *after)
 {
     if (is_there(SNAPSHOT_PATH, after->snapshot.promised))
         check_store_holds(SNAPSHOT_PATH, NULL, after->snapshot.state);
@@ -82,7 +82,7 @@ void check_power_loss(struct workload *workload, enum loss loss)
     struct workload after;
     lose_power(&after, workload, loss);
     reopen(&after, &after.store);
-    check_products(&after);
+    check_artifacts(&after);
     finish(&after, workload);
 }
 

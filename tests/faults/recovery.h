@@ -7,7 +7,7 @@
 /* Crashes simulated so far. Each was followed by a reopen and a full comparison. */
 extern uint64_t crash_count;
 /* That reopens after them found in PMEM. */
-extern uint64_t believed_rows;
+extern uint64_t restored_rows;
 
 /* Each of these crashes a copy of the workload's disk, and leaves the workload as it was. The store
  * must open at an allowed commit. */

@@ -101,7 +101,7 @@ static bool is_fitting(int fault, enum step step, embtier_status status)
 }
 
 /* A call that fails leaves no file that would be in the way of its next try. */
-static void check_no_product(enum step step)
+static void check_no_artifact(enum step step)
 {
     const char *path = step == STEP_SNAPSHOT  ? SNAPSHOT_PATH
                        : step == STEP_EXPORT  ? DELTA_PATH
@@ -121,7 +121,7 @@ static void survive(struct workload *workload, int fault, enum step step, embtie
     bool sync_failed = workload->disk->failed_syncs > 0;
     check_unchanged_or_refusing(&workload->store, sync_failed);
     check_unchanged_or_refusing(&workload->replica, sync_failed);
-    if (status != EMBTIER_OK && !sync_failed) check_no_product(step);
+    if (status != EMBTIER_OK && !sync_failed) check_no_artifact(step);
     const char *wrong =
         workload->reader ? model_compare(workload->reader_state, workload->reader) : NULL;
     check(!wrong, "the reader has changed: %s", wrong);
@@ -229,7 +229,7 @@ int main(int argc, char **argv)
             for (uint64_t at = seed % every; run(fault, seed, at); at += every) faults++;
         check(faults && (failed_calls || fault == FAULT_SHORT || fault == FAULT_HALT),
               "no fault had any effect");
-        check(!has_pmem || believed_rows, "PMEM never kept a row through a crash");
+        check(!has_pmem || restored_rows, "PMEM never kept a row through a crash");
     }
     printf("%s, seeds %" PRIu64 " to %" PRIu64 ": %" PRIu64 " faults, %" PRIu64
            " failed calls, %" PRIu64 " simulated crashes\n",

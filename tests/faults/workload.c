@@ -201,7 +201,7 @@ static embtier_status drive(struct workload *workload, enum step step)
                                              [STEP_SET_STEP] = DRIVER_SET_STEP,
                                              [STEP_WARM_START] = DRIVER_WARM_START};
     const struct driver_plan plan = {
-        .key_range = KEY_RANGE, .max_keys = CALL_KEYS, .least_features = 4, .prefix = "warm"};
+        .key_range = KEY_RANGE, .max_keys = CALL_KEYS, .min_features = 4, .prefix = "warm"};
     struct driver driver;
     driver_init(&driver, &workload->store, &plan, rng_next(&workload->rng));
     const struct model *live = workload->store.live;
@@ -255,14 +255,14 @@ static embtier_status commit(struct workload *workload)
     return mirror_commit(&workload->store, meta, 8 + rng_below(&workload->rng, sizeof meta - 8));
 }
 
-static embtier_status make_product(struct workload *workload, enum step step)
+static embtier_status make_artifact(struct workload *workload, enum step step)
 {
-    struct product *product = step == STEP_SNAPSHOT ? &workload->snapshot : &workload->delta;
-    set_model(&product->state, workload->store.live);
+    struct artifact *artifact = step == STEP_SNAPSHOT ? &workload->snapshot : &workload->delta;
+    set_model(&artifact->state, workload->store.live);
     embtier_status status = step == STEP_SNAPSHOT
                                 ? mirror_snapshot(&workload->store, SNAPSHOT_PATH)
                                 : mirror_export_delta(&workload->store, DELTA_PATH, SNAPSHOT_PATH);
-    product->promised = status == EMBTIER_OK;
+    artifact->promised = status == EMBTIER_OK;
     return status;
 }
 
@@ -332,10 +332,10 @@ static embtier_status call(struct workload *workload, enum step step)
         return embtier_verify(STORE_PATH, NULL);
     /* A product whose call failed may be there all the same. Nothing is built on such a one. */
     case STEP_SNAPSHOT:
-        return disk_exists(SNAPSHOT_PATH) ? EMBTIER_OK : make_product(workload, step);
+        return disk_exists(SNAPSHOT_PATH) ? EMBTIER_OK : make_artifact(workload, step);
     case STEP_EXPORT:
         if (!workload->snapshot.promised || disk_exists(DELTA_PATH)) return EMBTIER_OK;
-        return make_product(workload, step);
+        return make_artifact(workload, step);
     case STEP_RESTORE:
         if (!workload->snapshot.promised || disk_exists(REPLICA_PATH)) return EMBTIER_OK;
         return restore(workload);

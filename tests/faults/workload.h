@@ -52,7 +52,7 @@ enum step {
 extern const enum step workload_script[];
 
 /* A snapshot or a delta. */
-struct product {
+struct artifact {
     struct model *state; /* What it must hold if it exists. NULL before the first attempt. */
     bool promised;       /* Its call returned, so it must exist. */
 };
@@ -62,7 +62,7 @@ struct workload {
     struct rng rng;
     struct mirror store, replica;
     struct pmem_file pmem; /* The store's. */
-    struct product snapshot, delta;
+    struct artifact snapshot, delta;
     bool replica_promised, shard_promised;
     embtier_store *reader;
     struct model *reader_state;

@@ -24,7 +24,7 @@ struct driver_plan driver_default_plan(void)
         .dims = {67, 3, 32},
         .key_range = 6000,
         .max_keys = 1500,
-        .least_features = 1,
+        .min_features = 1,
         .prefix = "table"};
 }
 
@@ -163,7 +163,7 @@ static embtier_status call_on_features(struct driver *driver, enum driver_call c
     struct mirror *mirror = driver->mirror;
     struct rng *rng = &driver->rng;
     struct model_feature features[MAX_FEATURES];
-    size_t count = driver->plan.least_features;
+    size_t count = driver->plan.min_features;
     if (rng_one_in(rng, 2)) count += rng_below(rng, MAX_FEATURES - count + 1);
     uint64_t step_seed = rng_next(rng);
     for (size_t f = 0; f < count; f++) {

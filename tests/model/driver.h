@@ -35,7 +35,7 @@ struct driver_plan {
     uint32_t dims[8];                 /* One table is made for each, up to the first 0. */
     size_t key_range;                 /* Distinct keys that a table may get. */
     size_t max_keys;                  /* In one call. */
-    size_t least_features;            /* In a call that takes several; up to 5. */
+    size_t min_features;              /* In a call that takes several; up to 5. */
     const char *prefix;               /* Of the tables' names. */
 };
 

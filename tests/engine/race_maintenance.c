@@ -103,7 +103,7 @@ static void run_round(int round)
 
 int main(void)
 {
-    embtier_store_options options = race_begin("upkeep");
+    embtier_store_options options = race_begin("maintenance");
     options.dram_bytes = EMBTIER_MIN_DRAM_BYTES;
     embtier_table_options table_options;
     embtier_table_options_init(&table_options, sizeof table_options);

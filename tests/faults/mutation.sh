@@ -2,10 +2,10 @@
 # Shows that the fault tests can fail: each sync in the library's source, and each check of an
 # overtaken read, is taken out in turn, and a test must notice.
 #
-#   teeth.sh SOURCE_DIRECTORY MUTANT_SWEEP MUTANT_OVERTAKEN
+#   mutation.sh SOURCE_DIRECTORY MUTANT_SWEEP MUTANT_RACES
 set -eu
 cd "$1"
-sweep=$2 overtaken=$3
+sweep=$2 races=$3
 check_failed=3 race_checks=3
 
 sites=$(find api/c base engine tiers -name '*.c' | sort | while read -r name; do
@@ -20,13 +20,13 @@ fi
 try() {
     case $1 in
     sync) MUTANT=$2 "$sweep" fault=crash seed=2 every=16 && MUTANT=$2 "$sweep" fault=crash seed=2 ;;
-    race) MUTANT=$2 "$overtaken" ;;
+    race) MUTANT=$2 "$races" ;;
     esac
 }
 
 # With nothing taken out the copies must pass, or their failures would show nothing.
 MUTANT=none "$sweep" fault=crash seed=2 every=16
-MUTANT=none "$overtaken"
+MUTANT=none "$races"
 
 echo "$sites" | {
     missed=0
