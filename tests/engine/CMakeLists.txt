@@ -1,4 +1,4 @@
-# The engine, through its public header alone.
+# Tests of the engine. Nearly all of them use only its public header.
 add_library(embtier_scratch STATIC scratch.c)
 target_include_directories(embtier_scratch PUBLIC .)
 target_compile_definitions(embtier_scratch PRIVATE SCRATCH_ROOT="${CMAKE_CURRENT_BINARY_DIR}")
@@ -19,7 +19,7 @@ foreach(name sequences calls training cache files tiers)
   target_link_libraries(test_engine_${name} PRIVATE embtier_rig)
 endforeach()
 
-# Long runs: their memory, and the work of the indexes, which orders.c counts from the inside.
+# Long runs: their memory use, and the probes of the indexes, which orders.c counts from the inside.
 embtier_test(engine_scale lifetimes.c orders.c)
 target_link_libraries(test_engine_scale PRIVATE embtier_rig)
 

@@ -1,9 +1,10 @@
-/* admit_after: keys wait with an exact count, which lives as a row does and is never seen. */
+/* Admission by admit_after: a waiting key has an exact count, which is as durable as a row but is
+ * never returned as one. */
 #include "rig.h"
 
 RIG_SUITE(admission);
 
-/* More counts than the least budget caches. */
+/* The smallest budget cannot cache this many counts. */
 enum { KEYS = 30000 };
 
 static void start(uint32_t admit_after)
@@ -74,7 +75,7 @@ Test(admission, counts_reach_readers_snapshots_and_deltas)
     require_counts(reader, 100, 1350);
     OK(embtier_close(reader));
 
-    /* The copy goes on in the store's place. Only right counts admit the right keys. */
+    /* Training goes on in the copy. It admits the right keys only if its counts are right. */
     rig.options.path = "base";
     rig_reopen();
     OK(embtier_apply_delta(rig.store, "delta"));

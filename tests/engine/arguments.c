@@ -1,4 +1,4 @@
-/* A call that cannot be made is refused by name, and changes nothing. */
+/* A call with a bad argument is refused with a message that names it, and changes nothing. */
 #include "rig.h"
 
 #include <float.h>
@@ -148,7 +148,7 @@ Test(arguments, bad_call_options_are_refused)
 Test(arguments, one_gradient_that_is_not_finite_stops_a_batch_of_any_size)
 {
     enum { DIM = 19 };
-    const size_t counts[] = {1, 500, 40000}; /* The last is several times the cache. */
+    const size_t counts[] = {1, 500, 40000}; /* The last batch is several times the cache. */
     const float values[] = {NAN, INFINITY, -INFINITY};
     rig_start(NULL);
     embtier_table *table = rig_create("t", DIM, EMBTIER_ADAGRAD);

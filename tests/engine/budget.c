@@ -10,7 +10,7 @@
 
 RIG_SUITE(budget);
 
-/* The size after "at least" in the latest message. */
+/* Returns the size that follows "at least" in the latest error message. */
 static uint64_t advised_budget(void)
 {
     const char *advice = strstr(embtier_last_error(), "at least ");
@@ -39,7 +39,8 @@ Test(budget, a_batch_that_does_not_fit_is_refused_with_a_budget_that_works)
         REFUSED(mirror_create(&rig, &spec), EMBTIER_FULL, "max_batch");
         rig_case("%s", embtier_last_error());
         options.dram_bytes = advised_budget();
-        /* Each of 16 shards needs room for four deviations above its share of the batch. */
+        /* Each of 16 stripes needs space for four standard deviations above its share of the
+         * batch. */
         double rows = (double)spec.max_batch + 4 * sqrt(16 * (double)spec.max_batch);
         COMPARE(options.dram_bytes, <, 1.25 * rows * (8 * spec.dim + 64) + 2 * MIB);
         rig_check();
@@ -53,7 +54,8 @@ Test(budget, a_batch_beyond_any_budget_is_refused)
     rig_start(NULL);
     struct model_spec spec = model_spec("users", 512, EMBTIER_ADAGRAD);
     for (int shift = 0; shift < 30; shift++) {
-        spec.max_batch = UINT64_MAX / 2 / ((uint64_t)1 << shift) + 1; /* Its bytes may wrap to 0. */
+        /* The batch's size in bytes may wrap to 0. */
+        spec.max_batch = UINT64_MAX / 2 / ((uint64_t)1 << shift) + 1;
         REQUIRE(mirror_create(&rig, &spec) != EMBTIER_OK);
         REQUIRE(strstr(embtier_last_error(), "max_batch"));
     }
@@ -105,7 +107,7 @@ Test(budget, an_open_may_override_max_batch_and_a_reader_ignores_it)
     COMPARE(stats_of(rig.store).oversized_calls, ==, 1);
     rig.options = options;
     rig_reopen();
-    rig_check(); /* The stored value is as it was. */
+    rig_check(); /* The stored max_batch has not changed. */
 }
 
 Test(budget, dram_for_rows_holds_that_many_rows_and_not_many_more)
@@ -135,7 +137,7 @@ Test(budget, dram_for_rows_holds_that_many_rows_and_not_many_more)
     }
 }
 
-/* Upserts runs of new keys until one is refused. Gives how many went in. */
+/* Upserts runs of new keys until one is refused. Returns how many keys went in. */
 static size_t fill_memory(const char *name)
 {
     const float *rows = rig_random_floats((size_t)100 * 64);
@@ -165,7 +167,7 @@ Test(budget, a_full_memory_only_store_refuses_new_keys_and_changes_nothing)
                 "dram");
         REFUSED(mirror_upsert(&rig, "t", half_new.at, half_new.count, values, NULL), EMBTIER_FULL,
                 "dram");
-        rig_apply("t", keys_run(0, count / 4)); /* Old keys need no room. */
+        rig_apply("t", keys_run(0, count / 4)); /* Existing keys need no more memory. */
         rig_remove("t", keys_run(0, count / 4));
         rig_apply("t", half_new);
         rig_check();
@@ -188,7 +190,7 @@ Test(budget, memory_that_one_table_gives_up_serves_another)
     rig_check();
 }
 
-/* The background thread draws too. */
+/* It is atomic because the background thread draws random numbers too. */
 static _Atomic uint64_t draws;
 
 static uint64_t next_draw(void)
@@ -196,7 +198,7 @@ static uint64_t next_draw(void)
     return rng_next(&(struct rng){++draws});
 }
 
-/* Where rows and slabs fall follows from the tables' hashes, which are otherwise random. */
+/* Fixes the seeds of the tables' hashes, which decide where rows and slabs fall. */
 static void seed_hashes(uint64_t seed)
 {
     static struct fs_ops seeded;
@@ -206,7 +208,8 @@ static void seed_hashes(uint64_t seed)
     draws = rig_seed(seed) << 32;
 }
 
-/* All lookups, then all applies, on the least budget that the tables' max_batch allows. */
+/* Each step makes all lookups and then all applies, on the smallest budget that the tables'
+ * max_batch allows. */
 static void train_reading_once(embtier_policy policy, uint32_t table_count, uint32_t widest,
                                size_t batch)
 {
@@ -259,7 +262,8 @@ Test(budget, a_training_step_over_26_tables_reads_each_missing_row_once)
         train_reading_once((embtier_policy)policy, 26, 48, 400);
 }
 
-/* Free units then lie scattered among wide slabs whose rows must all stay. */
+/* With wide rows, free pages lie scattered among multi-page slabs whose rows must all stay
+ * cached. */
 Test(budget, a_training_step_over_wide_rows_reads_each_missing_row_once)
 {
     seed_hashes(1);
@@ -289,7 +293,7 @@ Test(budget, tiny_rows_cannot_push_the_indexes_past_the_bound)
     struct rng rng = {1};
     for (int batch = 0; batch < BATCHES; batch++) {
         for (size_t i = 0; i < BATCH; i++) keys[i] = (int64_t)rng_next(&rng);
-        /* Under LFU an apply evicts, and an upsert goes past a full cache. */
+        /* Under LFU an apply evicts, and an upsert bypasses a full cache. */
         OK(batch % 2 ? embtier_apply(table, keys, BATCH, rows, NULL)
                      : embtier_upsert(table, keys, BATCH, rows, NULL));
         uint64_t on_ssd = tier_of(rig.store, EMBTIER_TIER_SSD).rows;

@@ -87,7 +87,8 @@ Test(capacity, the_lowest_limit_of_a_cgroup_and_its_parents_bounds_the_nodes)
     save_text("cgroup/pod/memory.max", "268435456\n");
     REFUSED(try_nodes(300 * MIB), EMBTIER_NO_MEMORY, "its cgroup allows 256 MiB");
     OK(try_nodes(200 * MIB));
-    /* In version 1, a container has the host's name for its group, and finds it at the root. */
+    /* With cgroup v1, a container sees the host's name for its group, but finds the group's files
+     * at the root. */
     save_text("membership", "5:cpu:/docker/1\n4:memory:/docker/1\n");
     save_text("cgroup/memory/memory.limit_in_bytes", "134217728\n");
     REFUSED(try_nodes(200 * MIB), EMBTIER_NO_MEMORY, "its cgroup allows 128 MiB");

@@ -92,7 +92,8 @@ Test(commits, opening_reads_keys_and_a_commit_writes_what_changed)
     rig_upsert("t", keys_run(0, 100000));
     rig_reopen();
     embtier_stats opened = stats_of(rig.store);
-    COMPARE(opened.ssd_bytes_read, <, 24 * opened.rows); /* A footer's share, unpacked. */
+    /* An uncompressed footer has 24 B for each row. */
+    COMPARE(opened.ssd_bytes_read, <, 24 * opened.rows);
     for (int i = 0; i < 20; i++) {
         rig_apply("t", keys_random(10, 100000));
         rig_commit("");

@@ -1,4 +1,5 @@
-/* Damage as a user meets it: it stays local, shows in the stats, and is named and repaired. */
+/* Damage as a user meets it: it costs only the rows that it touches, shows in the stats, and is
+ * reported and repaired. */
 #include "rig.h"
 
 #include <glob.h>
@@ -11,7 +12,7 @@ RIG_SUITE(damage);
 enum { KEYS = 5000, DIM = 16 };
 
 struct findings {
-    char files[4096]; /* Each name, then a space. */
+    char files[4096]; /* File names, each followed by a space. */
     int64_t keys[KEYS];
     size_t key_count;
     uint64_t unnamed_rows, rows_done, rows_total;
@@ -58,7 +59,8 @@ static void write_and_close(void)
     OK(mirror_close(&rig));
 }
 
-/* The file that holds the key's weights, which are found by their bytes. It flips those bits. */
+/* Finds the key's weights in the store's files by their bytes, and flips those bits in them.
+ * Returns the path of the file. */
 static const char *flip_in_row(int64_t key, uint8_t bits)
 {
     const float *weights = model_get(rig.live->tables[0], key)->values;
@@ -86,7 +88,7 @@ static const char *damage_row(int64_t key)
 
 enum harm { FLIP_FOOTER, ZERO_FOOTER_PAGE, CUT, REMOVE, FILL_WITH_ZEROS };
 
-/* In place, so that hard links and open descriptors see it too. */
+/* The file is changed in place, so that hard links and open descriptors see the damage too. */
 static void harm_file(const char *path, enum harm harm)
 {
     size_t bytes;
@@ -181,7 +183,7 @@ Test(damage, an_apply_of_any_size_that_meets_a_damaged_row_changes_nothing)
     write_and_close();
     damage_row(driver_key(KEYS - 1));
     OK(mirror_open(&rig));
-    const size_t counts[] = {1, 1000, 60000}; /* The last is several times the cache. */
+    const size_t counts[] = {1, 1000, 60000}; /* The last batch is several times the cache. */
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         struct keys keys = keys_run(counts[i] < KEYS ? KEYS - counts[i] : 0, counts[i]);
         REFUSED(
@@ -212,7 +214,7 @@ Test(damage, a_scan_stops_at_a_damaged_row_and_stands_there)
     REFUSED(embtier_scan_next(scan, 50, keys, rows, &count, NULL), EMBTIER_CORRUPT, file);
 }
 
-/* Returns how many rows it gave, each of them right. */
+/* Scans the table and checks each row. Returns the number of rows. */
 static uint64_t scan_around_damage(embtier_store *store, uint64_t *damaged_rows)
 {
     embtier_table *table;
@@ -268,7 +270,8 @@ Test(damage, compaction_frees_the_file_of_a_damaged_row_and_keeps_its_key_lost)
         OK(mirror_open(&rig));
         for (size_t i = 1; i < 10; i++) rig_remove("t", keys_every(i, KEYS / 10, 10));
         if (asked) REFUSED(mirror_compact(&rig), EMBTIER_CORRUPT, name_of(path));
-        /* Left to itself, compaction spares one segment's worth of waste, so this makes more. */
+        /* Automatic compaction tolerates one segment's worth of dead rows, so this loop makes
+         * more. */
         for (int round = 0; round < 20 && path_exists(path); round++) {
             rig_upsert("t", keys_every(110, KEYS / 10 - 11, 10));
             rig_commit("");
@@ -276,7 +279,7 @@ Test(damage, compaction_frees_the_file_of_a_damaged_row_and_keeps_its_key_lost)
         REQUIRE(!path_exists(path) && stats_of(rig.store).damaged_rows == 1);
         COMPARE(stats_of(rig.store).background_failures, ==, !asked);
 
-        /* The mark outlasts further compactions, pruning and opens. */
+        /* The key stays marked as lost through further compactions, pruning and opens. */
         OK(mirror_compact(&rig));
         OK(embtier_expire(rig_table("t"), 0, NULL));
         rig_reopen();
@@ -351,7 +354,7 @@ Test(damage, a_damaged_footer_hides_no_key_of_another_block)
     COMPARE(findings->unnamed_rows, ==, 0);
 }
 
-/* All rows are cached, so the writer can read every one whatever becomes of its files. */
+/* All rows are cached, so the writer can read every one, whatever happens to its files. */
 Test(damage, a_writer_leaves_a_whole_store_whatever_is_damaged_under_it)
 {
     const char *const patterns[] = {"store/*.segment", "store/*.manifest", "store/*.history"};
@@ -370,7 +373,7 @@ Test(damage, a_writer_leaves_a_whole_store_whatever_is_damaged_under_it)
             rig_upsert("other", keys_run(commit, 1));
             rig_commit("");
         }
-        /* A crash now must not cost the store either. */
+        /* The files must be sound before the close too, since the writer could crash now. */
         if (commits && i % 3) require_store_holds("store", rig.live);
         OK(mirror_close(&rig));
         require_store_holds("store", rig.live);
@@ -454,7 +457,7 @@ Test(damage, a_missing_file_costs_its_own_rows_and_no_key_reads_as_absent_until_
     OK(mirror_compact(&rig));
     OK(mirror_close(&rig));
 
-    /* Nothing was given up so far, so the file can still come back. */
+    /* No row has been dropped yet, so putting the file back restores the store. */
     REQUIRE(link("aside", path) == 0);
     require_store_holds("store", rig.live);
     REQUIRE(unlink(path) == 0);

@@ -7,7 +7,7 @@ RIG_SUITE(deltas);
 
 enum { KEYS = 9000 };
 
-/* Leaves the snapshot "base", and gives the writer of a store restored from it. */
+/* Makes the snapshot "base", and returns the writer of a store restored from it. */
 static embtier_store *start_with_copy(void)
 {
     rig_start(NULL);
@@ -34,7 +34,7 @@ static void change_add_and_remove(const char *meta)
 static void finish(embtier_store *copy)
 {
     SAME(rig.live, copy);
-    embtier_abandon(copy); /* Applying a delta commits. */
+    embtier_abandon(copy); /* Applying a delta commits, so nothing is lost. */
     require_store_holds("copy", rig.live);
 }
 
@@ -313,13 +313,13 @@ Test(deltas, what_is_written_between_an_export_and_its_snapshot_leaves_no_gap)
         OK(mirror_export_delta(&rig, file, since));
         OK(embtier_apply_delta(copy, file));
         SAME(rig.live, copy);
-        /* It applies to a copy of the snapshot too. */
+        /* The delta also applies to a store restored from the previous snapshot. */
         if (late) {
             OK(embtier_apply_delta(late, file));
             SAME(rig.live, late);
             OK(embtier_close(late));
         }
-        /* Only a removal in the gap makes it large. */
+        /* A delta is large only if rows were removed between the last export and its snapshot. */
         if (round != 2 && round != 3) COMPARE(tree_of(file).bytes, <, 128 * KIB);
 
         if (round == 0) rig_apply("t", keys_random(100, KEYS + 100));

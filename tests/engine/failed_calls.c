@@ -1,5 +1,5 @@
-/* A lookup that fails, or that a try gives up, counts in no statistic of calls and keys. With
- * WITH_GPU_TIER, the same tests run with a GPU in front. */
+/* A lookup that fails, or a try_lookup that gives up, counts in no statistic of calls or keys. With
+ * WITH_GPU_TIER, the same tests run on a store that has a GPU tier. */
 #ifdef WITH_GPU_TIER
 #include "gpu/device_arrays.h"
 #else
@@ -14,7 +14,8 @@ RIG_SUITE(failed_calls);
 
 enum { KEYS = 200, DIM = 8 };
 
-/* The call of more than max_batch keys has cached rows, rows on the SSD, and absent keys. */
+/* Returns a feature of more than max_batch keys, with cached rows, rows on the SSD, and absent
+ * keys. */
 static embtier_feature start(void)
 {
 #ifdef WITH_GPU_TIER
@@ -38,7 +39,7 @@ static embtier_feature start(void)
                              .rows_out = rig_memory(KEYS, sizeof(float[DIM]))};
 }
 
-/* A sum of counters, which only rise. */
+/* Counters only rise, so their sum changes if any one of them does. */
 static double counted(bool with_seconds)
 {
     embtier_stats stats = stats_of(rig.store);

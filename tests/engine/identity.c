@@ -1,4 +1,4 @@
-/* A store's identity: its id, its long history, and the refusal of files that are another's. */
+/* A store's identity: its id, its history of commits, and the refusal of another store's files. */
 #include "rig.h"
 
 #include <glob.h>
@@ -11,7 +11,7 @@
 
 RIG_SUITE(identity);
 
-/* As cp -r FROM/. TO/ does. */
+/* Copies the files as cp -r FROM/. TO/ does. */
 static void copy_into(const char *from, const char *to)
 {
     char path[PATH_MAX];
@@ -188,7 +188,8 @@ Test(identity, a_delta_reaches_back_over_more_than_a_thousand_opens)
     OK(manifest_write(&manifest, directory));
     manifest_free(&manifest);
 
-    /* These make a chain, whose links leave the older runs out. */
+    /* These commits write a chain of incremental manifests, which leave out the older writer
+     * epochs. */
     for (int run = 0; run < 3; run++) {
         OK(mirror_open(&rig));
         change_and_commit(1);

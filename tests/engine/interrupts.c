@@ -69,7 +69,7 @@ Test(interrupts, calls_on_rows_and_commits_go_through)
         rig_commit("");
     }
     embtier_set_interrupt_check(NULL, NULL);
-    COMPARE(asked, >, 0); /* By the compaction that they set off. */
+    COMPARE(asked, >, 0); /* The compaction that the applies triggered called the check. */
     rig_reopen();
     rig_check();
 }

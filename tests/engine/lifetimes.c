@@ -1,4 +1,4 @@
-/* Memory stays level in a loop that runs for ever, and a handle outlasts its table. */
+/* Memory use stays flat in a loop that could run for ever, and a handle outlives its table. */
 #include "rig.h"
 
 #include <glob.h>
@@ -18,7 +18,7 @@ static float rows[ROWS * DIM];
 size_t __sanitizer_get_current_allocated_bytes(void); /* NOLINT: the sanitizers' own name. */
 #endif
 
-/* The allocator's own count. */
+/* Returns the bytes in use, as the allocator counts them. */
 static double heap_bytes(void)
 {
 #ifdef SANITIZED
@@ -29,8 +29,8 @@ static double heap_bytes(void)
 #endif
 }
 
-/* The heap may grow by bytes_each a round. The slack covers the free blocks that malloc caches,
- * which it counts as in use. */
+/* The heap may grow by bytes_each in each round. The slack covers the free blocks that malloc
+ * caches, which it counts as in use. */
 static void require_level(void (*round)(int), int rounds, double bytes_each)
 {
     enum { WARM_UP = 10, SLACK_BYTES = 32 * 1024 };
@@ -47,7 +47,7 @@ static void require_level(void (*round)(int), int rounds, double bytes_each)
     COMPARE(tree_of("/proc/self/fdinfo").files, <=, descriptors + 4);
 }
 
-/* With no threads of its own, so that no work is pending when the heap is measured. */
+/* The store gets no threads of its own, so that no work is pending when the heap is measured. */
 static embtier_store *open_store(const char *path, bool readonly)
 {
     embtier_store_options options = rig_options();
@@ -66,7 +66,7 @@ static embtier_table_options table_options(void)
     embtier_table_options options;
     embtier_table_options_init(&options, sizeof options);
     options.dim = DIM;
-    options.admit_after = 2; /* It has a table of counts. */
+    options.admit_after = 2; /* This adds a hidden table of counts. */
     return options;
 }
 

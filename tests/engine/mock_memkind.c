@@ -1,4 +1,5 @@
-/* A memkind whose KMEM nodes have 896 MiB. Like the real one, it hands out more than that. */
+/* A mock of memkind whose KMEM nodes have 896 MiB. Like the real library, it lets allocations
+ * exceed that. */
 #include <stdlib.h>
 #include <sys/types.h>
 

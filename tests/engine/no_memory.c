@@ -1,5 +1,5 @@
-/* The shared library, loaded as Python loads it, in a process that can get no more memory. Only the
- * children call it, so that nothing of a thread's has been allocated before. */
+/* The shared library, loaded as Python loads it, in a process that can get no more memory. Only
+ * forked children call the library, so that no per-thread data has been allocated before. */
 #include "rig.h"
 
 #include <dlfcn.h>
@@ -28,7 +28,8 @@ static void open_store(void)
     REQUIRE((library = dlopen(SHARED_LIBRARY, RTLD_NOW | RTLD_LOCAL)) != NULL);
     embtier_store_options options = rig_options();
     options.threads = 4;
-    options.dram_bytes = 32 * MIB; /* Enough for several shards, which the threads share. */
+    /* This is enough for several stripes, which the threads share. */
+    options.dram_bytes = 32 * MIB;
     struct model_spec spec = model_spec("t", DIM, EMBTIER_ADAGRAD);
     embtier_table_options definition = model_table_options(&spec);
     REQUIRE(CALL(embtier_open)(&options, &store) == EMBTIER_OK);
@@ -88,7 +89,8 @@ static void fail_on_a_callers_thread(void)
     recover();
 }
 
-/* The first applies leave enough scratch for the others to reach the pool's threads. */
+/* The first applies leave enough scratch memory for the later ones to get as far as the pool's
+ * threads. */
 static void fail_on_the_librarys_threads(void)
 {
     open_store();
@@ -153,7 +155,7 @@ static void *fail_and_wait(void *argument)
     return NULL;
 }
 
-/* There are more threads than the library has data in reserve for. */
+/* There are more threads than the library has preallocated per-thread data for. */
 static void outlive_the_library(void)
 {
     pthread_t threads[300];

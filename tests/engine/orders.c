@@ -1,5 +1,6 @@
-/* Keys that come in an index's own order cost what others do. The tests look inside the indexes,
- * and count the places that each call has to pass. A quadratic cost would be thousands for each. */
+/* Keys that arrive in an index's own order must cost no more than keys in random order. The tests
+ * look inside the indexes, and count the entries that each call probes. A quadratic cost would be
+ * thousands for each call. */
 #include <criterion/criterion.h>
 #include <stdlib.h>
 
@@ -12,7 +13,7 @@ enum { KEYS = 200000, BATCH = 1000 };
 
 static uint64_t hashes[2 * KEYS];
 
-/* Random hashes of the first stripe, and of the first table of a key index. */
+/* Draws random hashes that all fall in the first stripe, and in the first table of a key index. */
 static void draw(size_t count)
 {
     struct rng rng = {7};
@@ -38,8 +39,8 @@ static uint64_t address_for(uint64_t hash)
     return 1 + hash % (UINT64_C(62) << 32);
 }
 
-/* A call can pass or move only the run of entries around the hash's home. In random order that is
- * about 20 places long. */
+/* Counts the work of one call, which can probe or move only the run of entries around the hash's
+ * home. In random order that run is about 20 entries long. */
 static void charge(uint64_t hash)
 {
     enum { PLACES_A_CALL = 60, PLACES_TO_NOTICE = 4000000 };
@@ -79,7 +80,7 @@ static void list_into(uint64_t *hashes_out, size_t count)
         if (addresses[i] != address_for(hashes_out[i])) cr_assert_fail("entry %zu is wrong", i);
 }
 
-/* It sorts the hashes. */
+/* Checks that the index holds exactly those hashes, and clears it. It sorts the hashes. */
 static void require_key_index_holds(uint64_t *first, size_t count)
 {
     static uint64_t listed[2 * KEYS];
@@ -91,14 +92,14 @@ static void require_key_index_holds(uint64_t *first, size_t count)
     for (size_t i = 0; i < count; i++)
         if (key_index_get(&key_index, first[i]) != address_for(first[i]))
             cr_assert_fail("hash %zu is not found", i);
-    cr_assert_leq(key_index.bytes, 23 * count); /* One table, which may just have grown. */
+    cr_assert_leq(key_index.bytes, 23 * count); /* The one table in use may just have grown. */
     key_index_clear(&key_index);
     work = calls = 0;
 }
 
 Test(orders, a_key_index_is_filled_in_hash_order)
 {
-    /* Hashes in order come to an empty index, and to one that is not about to grow. */
+    /* Sorted hashes go into an empty index, and into one that is not about to grow. */
     for (size_t unordered = 0; unordered <= KEYS; unordered += KEYS) {
         for (int descending = 0; descending < 2; descending++) {
             draw(unordered + KEYS);
@@ -115,7 +116,7 @@ Test(orders, a_key_index_is_emptied_in_its_own_order)
     for (int descending = 0; descending < 2; descending++) {
         draw(KEYS);
         add_all(hashes, KEYS);
-        /* Each round follows the order that the last has left. */
+        /* Each round erases in the order that the previous round left. */
         size_t count = KEYS;
         for (; count > KEYS / 10; count /= 2) {
             list_into(hashes, count);
@@ -162,7 +163,7 @@ static void close_table(void)
     embtier_abandon(store);
 }
 
-/* Gives the buckets that a probe for the hash passes. */
+/* Returns the number of buckets that a probe for the hash passes. */
 static uint64_t probe_length(uint64_t hash)
 {
     const struct table_cache *cache = table->caches;
@@ -196,7 +197,7 @@ static void remove_all(const uint64_t *first, size_t count)
         embtier_remove(handle, &(int64_t){table_key(table, first[i])}, 1, NULL, NULL);
 }
 
-/* In the order of a hot set. */
+/* Lists the cached hashes in bucket order, which is the order of a hot set. */
 static void list_cached(void)
 {
     size_t count = 0;

@@ -1,5 +1,6 @@
-/* A step that would overflow a weight or a slot is refused, and no other is. The mirror checks each
- * verdict against the model's. With WITH_GPU_TIER, the same tests run with a GPU in front. */
+/* A step that would overflow a weight or a slot is refused, and no other step is. The mirror checks
+ * each verdict against the model's. With WITH_GPU_TIER, the same tests run on a store that has a
+ * GPU tier. */
 #ifdef WITH_GPU_TIER
 #include "gpu/device_arrays.h"
 #else
@@ -13,7 +14,7 @@ RIG_SUITE(overflow);
 
 enum { DIM = 19, ROWS = 6, MOST_SLOTS = 3 };
 
-/* Each variant is a SIMD set. It gives false for one that this CPU lacks. */
+/* Opens a store on the SIMD path variant. Returns false if this CPU lacks that path. */
 static bool start(int variant)
 {
 #ifdef WITH_GPU_TIER
@@ -30,7 +31,8 @@ static bool start(int variant)
     return true;
 }
 
-/* A step on the first rows of "t", with gradients of 0 but for one value of the last row. */
+/* Takes a step on the first rows of "t". Every gradient is 0 except the last value of the last
+ * row. */
 static embtier_status step(float gradient, const embtier_call_options *options)
 {
     float gradients[ROWS * DIM] = {[ROWS * DIM - 1] = gradient};
@@ -39,7 +41,7 @@ static embtier_status step(float gradient, const embtier_call_options *options)
 
 #define OVERFLOWS(call) REFUSED(call, EMBTIER_INVALID, "would overflow the row of key")
 
-/* Give the rows of "t" one weight and one slot value, and bring them to the first tier. */
+/* Sets every weight and every slot of the rows of "t", and brings the rows into the first tier. */
 static void plant(float weight, float slot)
 {
     float weights[ROWS * DIM], slots[ROWS * DIM * MOST_SLOTS];
@@ -58,12 +60,12 @@ Test(overflow, a_gradient_whose_square_overflows_is_refused_wherever_the_row_is)
         if (kind == EMBTIER_SGD) continue;
         rig_case("optimizer %d", kind);
         rig_create("t", DIM, (embtier_optimizer_kind)kind);
-        OVERFLOWS(step(1e21F, NULL)); /* Absent. */
+        OVERFLOWS(step(1e21F, NULL)); /* The row is absent. */
         OK(step(1, NULL));
         rig_lookup("t", keys_run(0, ROWS));
-        OVERFLOWS(step(-1e21F, NULL)); /* Cached. */
+        OVERFLOWS(step(-1e21F, NULL)); /* The row is cached. */
         rig_reopen();
-        OVERFLOWS(step(1e21F, NULL)); /* On the SSD. */
+        OVERFLOWS(step(1e21F, NULL)); /* The row is on the SSD. */
         OK(step(1, NULL));
         rig_check();
         OK(mirror_drop(&rig, "t"));
@@ -127,7 +129,7 @@ Test(overflow, a_sum_that_grows_is_refused_at_the_step_that_would_overflow_it)
     rig_check();
 }
 
-/* Every gradient but the first is 0, so only the state that the steps leave can tell. */
+/* Every gradient after the first is 0, so only the row's own state can predict the overflow. */
 Test(overflow, a_row_that_diverges_by_itself_stops_at_its_last_finite_step)
 {
     for (int variant = 0; variant <= EMBTIER_SIMD_NEON; variant++) {
@@ -208,7 +210,8 @@ Test(overflow, a_row_that_pmem_kept_through_a_restart_is_judged_too)
 
 /* ---- Random sizes ---- */
 
-/* Sizes that matter: ordinary ones, the edge of moderate, a square's limit, and float32's. */
+/* Draws a magnitude that matters: an ordinary one, one near the 2^48 up to which the kernels assume
+ * no overflow, one whose square nearly overflows, or float32's limit. */
 static float random_size(struct rng *rng)
 {
     static const float sizes[] = {0,       1e-44F,  1e-22F,  1e-3F, 0.5F,  1,     30,     1e6F,

@@ -1,4 +1,4 @@
-/* Sizes and simulations of a store that does not exist, against one that does. */
+/* The sizing and the simulation of a store, compared with a real store of the same options. */
 #include "skew.h"
 
 #include <math.h>

@@ -30,7 +30,7 @@ Test(pmem, two_tiers_hit_as_one_of_as_many_rows)
         both.policy = one.policy = (embtier_policy)policy;
         rig_case("policy %d", policy);
         double rate = hit_rate_of(both, &rows);
-        COMPARE(rows, >, 5 * MIB * 8 / 10 / 288); /* The sizes add. */
+        COMPARE(rows, >, 5 * MIB * 8 / 10 / 288); /* The capacities of the tiers add up. */
         OK(embtier_dram_for_rows(&one, &table, rows, &one.dram_bytes));
         COMPARE(fabs(hit_rate_of(one, &same_rows) - rate), <, 0.01);
         COMPARE(fabs((double)same_rows / (double)rows - 1), <, 0.03);
@@ -72,7 +72,7 @@ Test(pmem, the_hottest_rows_rise_to_dram)
 
 Test(pmem, dram_goes_to_the_table_with_the_traffic)
 {
-    const uint32_t dims[] = {DIM, 200, 700}; /* Slabs of one unit, and of several. */
+    const uint32_t dims[] = {DIM, 200, 700}; /* Their slabs take one page or several. */
     const char *const names[] = {"a", "b", "c"};
     embtier_store_options options = rig_pmem_options(EMBTIER_PMEM_MEMKIND, 2 * MIB, 7 * MIB);
     rig_start(&options);
@@ -126,7 +126,7 @@ Test(pmem, dim_512_trains_in_batches_of_1280_over_memkind)
     rig_check();
 }
 
-/* The budget that the message names is enough. */
+/* The test also checks that the budget that the message advises is enough. */
 Test(pmem, a_first_tier_too_small_for_a_batch_is_refused_with_its_numbers)
 {
     struct model_spec spec = wide_spec();
@@ -155,7 +155,7 @@ Test(pmem, a_tier_too_small_for_any_row_is_refused)
     REFUSED(mirror_create(&rig, &spec), EMBTIER_FULL, "holds 0 rows of 131072 B; raise dram to");
 }
 
-/* The free ends of the two tiers may add up to a slab, and yet hold none. */
+/* The free pages of the two tiers may add up to a slab, although neither tier can hold one. */
 Test(pmem, wide_rows_fill_both_tiers_and_then_spill)
 {
     for (uint32_t dim = 700; dim < 3000; dim += 162) {

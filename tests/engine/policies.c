@@ -27,7 +27,8 @@ static void pass(void (*call)(const char *, struct keys), const char *name, size
             call(name, keys_run(at, CALL));
 }
 
-/* From a sample, so that measuring one group hardly disturbs the next. */
+/* Returns the share of a group that is cached. It looks up only a sample, so that measuring one
+ * group hardly disturbs the next. */
 static double share_cached(const char *name, size_t group)
 {
     struct keys sample = keys_every(group * GROUP, GROUP / 10, 10);
@@ -36,7 +37,7 @@ static double share_cached(const char *name, size_t group)
 
 enum { OFTEN_READ, LATELY_READ, IDLE, LATELY_WRITTEN };
 
-/* Fills the cache with those four groups, then makes it give up a group and a half. */
+/* Fills the cache with the four groups above, then makes it evict a group and a half. */
 static void compete(embtier_policy policy)
 {
     start(policy);

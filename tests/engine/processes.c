@@ -22,7 +22,7 @@ enum { KEYS = 8000, DIM = 32, ROUNDS = 5, NOBODY = 65534 };
 
 static int to_child[2], to_parent[2];
 
-/* After this, a child that dies wakes the parent with the end of the pipe. */
+/* The parent closes its write end, so that it reads end-of-file if the child dies. */
 static pid_t fork_with_pipes(void (*body)(void))
 {
     REQUIRE(pipe(to_child) == 0 && pipe(to_parent) == 0);
@@ -60,7 +60,8 @@ Test(processes, a_second_writer_is_refused_here_and_elsewhere)
     start_with_rows();
     rig.options.background = false;
     rig_reopen();
-    rig_apply("t", keys_run(0, KEYS)); /* Leaves files that a writer's open would sweep away. */
+    /* This leaves uncommitted files, which a writer's open would delete. */
+    rig_apply("t", keys_run(0, KEYS));
     uint64_t digest = tree_of("store").digest;
     be_second_writer();
     OK(embtier_close(open_reader("store", MIB))); /* Closing a descriptor must not drop the lock. */
@@ -97,7 +98,7 @@ static void use_inherited_handles(void)
     REFUSED(embtier_get_stats(rig.store, &stats, sizeof stats), EMBTIER_FORKED, "fork");
     embtier_scan_close(inherited_scan);
     embtier_close(rig.store);
-    require_store_holds("store", rig.committed); /* A handle of its own works. */
+    require_store_holds("store", rig.committed); /* A handle that the child opens itself works. */
 }
 
 Test(processes, a_forked_child_is_refused_and_its_close_does_nothing)
@@ -164,7 +165,7 @@ static void follow_the_writer(void)
     for (int round = 0; round < ROUNDS; round++) {
         tell(to_parent);
         await(to_child);
-        SAME(rig.live, reader); /* The writer has compacted all this away. */
+        SAME(rig.live, reader); /* The writer has compacted the reader's commit away. */
         struct keys keys;
         const float *gradients;
         next_round(&keys, &gradients);
@@ -205,7 +206,8 @@ static void run_random_calls(void)
     COMPARE(stats_of(rig.store).ssd_rows_read, >, 0);
 }
 
-/* For this test's process: the system call fails if its third argument has all the given flags. */
+/* Makes a system call fail in this test's process, whenever its third argument has all the given
+ * flags. */
 static void deny(uint32_t call, uint32_t flags, uint32_t error)
 {
     struct sock_filter steps[] = {
@@ -279,7 +281,7 @@ static void outgrow_the_descriptor_limit(void)
     OK(mirror_snapshot(&rig, "snapshot"));
     COMPARE(stats_of(rig.store).segments, >, 3 * LIMIT);
     rig_reopen();
-    rig_apply("t", keys_random(20000, MANY_KEYS)); /* One call that reads from every file. */
+    rig_apply("t", keys_random(20000, MANY_KEYS)); /* This one call reads from every file. */
     OK(mirror_compact(&rig));
     OK(mirror_export_delta(&rig, "delta", "snapshot"));
     rig_check();
@@ -333,7 +335,8 @@ Test(processes, a_commit_that_could_not_reach_its_directory_succeeds_once_it_can
     rig_join(rig_fork(commit_while_out_of_reach));
 }
 
-/* The store may keep only eight files open, so the small tables' push out the large one's. */
+/* The store may keep only eight files open, so the files of the small tables push out that of the
+ * large table. */
 static void commit_after_losing_a_closed_file(void)
 {
     enum { LIMIT = 64, TABLES = 20, LARGE_KEYS = 20000 };
@@ -352,7 +355,7 @@ static void commit_after_losing_a_closed_file(void)
     }
     rig_commit("");
 
-    /* These wait in a block of the file that then goes. */
+    /* These rows are buffered for the file that is about to be removed. */
     rig_upsert("large", keys_run(LARGE_KEYS, 300));
     REQUIRE(unlink(files.gl_pathv[0]) == 0);
     globfree(&files);

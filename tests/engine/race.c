@@ -1,9 +1,9 @@
-/* Every kind of call at once, for ThreadSanitizer and for the promises on threads.
+/* Makes every kind of call at once, for ThreadSanitizer and to test the guarantees on threads.
  *
  * The keys of the table "trained" fall into groups. Each apply names one whole group, with
- * gradients of 1, so a row is a known function of its count. That shows a torn row or a stale one,
- * and a commit of part of a call shows as a group whose rows differ. Beside that, two drivers
- * hold tables of their own to the model, with every call on rows. */
+ * gradients of 1, so a row is a known function of its count. That exposes a torn or stale row, and
+ * a commit of part of a call shows as a group whose rows differ. Meanwhile, two drivers make every
+ * kind of call on tables of their own, and compare those with the model. */
 #include "model/compare.h"
 #include "model/driver.h"
 #include "race_rig.h"
@@ -37,17 +37,18 @@ struct setting {
     bool background;
     uint32_t dim;
     size_t groups, group_keys;
-    uint64_t pause_ms;   /* The most between an actor's turns. */
-    uint64_t pmem_bytes; /* The writer's is from libpmem, and the reader's from memkind. */
+    uint64_t pause_ms;   /* The longest pause between an actor's turns. */
+    uint64_t pmem_bytes; /* The writer's PMEM is from libpmem, and the reader's from memkind. */
 };
 
 static const struct setting *setting;
 static embtier_store *store, *reader;
 static embtier_table *trained, *churned;
 static embtier_table *_Atomic passing;
-static float weight_after[MAX_COUNT]; /* It falls as the count rises. */
+static float weight_after[MAX_COUNT]; /* By count; it falls as the count rises. */
 static atomic_uint applies_begun[MAX_GROUPS], applies_done[MAX_GROUPS];
-static uint32_t churn_versions[CHURN_KEYS]; /* 0 where absent. Only its one writer uses it. */
+/* Each key's version, or 0 if it is absent. Only the thread that writes the table uses this. */
+static uint32_t churn_versions[CHURN_KEYS];
 static struct mirror mirrors[DRIVERS];
 static struct driver drivers[DRIVERS];
 static atomic_int actors_short_of_turns;
@@ -67,7 +68,7 @@ static float *filled(size_t count, float value)
     return values;
 }
 
-/* Relaxed, so that the test adds no ordering of its own that would hide a race. */
+/* The counters are relaxed, so that the test adds no ordering of its own that would hide a race. */
 static unsigned peek(atomic_uint *counter)
 {
     return atomic_load_explicit(counter, memory_order_relaxed);
@@ -83,7 +84,7 @@ static void pause_ms(long ms)
     nanosleep(&(struct timespec){.tv_sec = ms / 1000, .tv_nsec = ms % 1000 * 1000000}, NULL);
 }
 
-/* In one call, or as two features that share the table. */
+/* Applies a gradient to each key of a group, as one feature or as two that share the table. */
 static void train_group(size_t group, bool in_halves)
 {
     int64_t *keys = model_allocate(setting->group_keys, sizeof *keys);
@@ -126,7 +127,8 @@ static void look_up_in(embtier_store *source, struct rng *rng)
     float seen[MAX_GROUPS] = {0};
     for (size_t group = 0; group < MAX_GROUPS; group++)
         ceiling[group] = weight_after[source == store ? peek(&applies_done[group]) : 1];
-    int64_t *offsets = model_allocate(count + 1, sizeof *offsets); /* A bag for each key. */
+    /* Each key is a bag of its own. */
+    int64_t *offsets = model_allocate(count + 1, sizeof *offsets);
     for (size_t i = 0; i <= count; i++) offsets[i] = (int64_t)i;
     if (rng_one_in(rng, 2)) OK(embtier_prefetch(table, keys, count, NULL));
     OK(rng_one_in(rng, 2) ? embtier_lookup(table, keys, count, rows, NULL)
@@ -154,8 +156,9 @@ static void look_up_in_reader(struct rng *rng)
     look_up_in(reader, rng);
 }
 
-/* Checks that each key comes once and is whole. If counts_out is given, each group must also be at
- * one count, and those must add up to the step. */
+/* Checks that the scan returns each key once, with an untorn row. If counts_out is given, the rows
+ * of each group must also have one count, and the groups' counts must add up to the table's
+ * step. */
 static void scan_trained(embtier_store *source, uint32_t *counts_out)
 {
     enum { CAPACITY = 500 };
@@ -359,7 +362,7 @@ static void require_driven_tables(embtier_store *source)
     }
 }
 
-/* Reads every table in one call, whoever is pruning or dropping it. */
+/* Reads every table in one call, while other threads may be pruning or dropping them. */
 static void look_up_everywhere(struct rng *rng)
 {
     enum { COUNT = 100, ROW_FLOATS = 32 };
@@ -414,8 +417,8 @@ static void *act(void *argument)
         actor->turn(&actor->rng);
         if (turns == MIN_TURNS) actors_short_of_turns--;
         spare_turns += time_is_up && turns >= MIN_TURNS;
-        /* A commit waits for compaction, which needs its share of the CPU. So do the slowest
-         * actors, beside which the others go on, ever more slowly. */
+        /* A commit waits for compaction, which needs its share of the CPU. Once time is up, the
+         * actors pause for longer and longer, so that the slowest ones get their MIN_TURNS. */
         pause_ms((long)rng_below(&actor->rng, setting->pause_ms) * (1 + 4 * spare_turns));
     }
     return NULL;

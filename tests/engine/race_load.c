@@ -1,5 +1,6 @@
-/* A bulk load beside lookups, commits and compaction. Its calls do not look for old rows, yet each
- * also overwrites a few watched keys, which the lookups keep bringing into the cache. */
+/* A bulk load beside lookups, commits and compaction. The load's upserts skip the search for
+ * existing rows, yet each also overwrites a few watched keys, which the lookups keep bringing into
+ * the cache. */
 #include "race_rig.h"
 #include "scratch.h"
 
@@ -78,7 +79,8 @@ int main(void)
     while (calls_so_far() < CALLS) load_some();
     for (size_t i = 0; i < 3; i++) pthread_join(threads[i], NULL);
 
-    /* Only a call that did not look drops a cached row, which must then be read back. */
+    /* Only an upsert that skipped the search drops a cached row, which a lookup must then read
+     * back. So these SSD hits show that the bulk path ran. */
     embtier_stats stats;
     OK(embtier_get_stats(store, &stats, sizeof stats));
     embtier_tier_stats ssd;

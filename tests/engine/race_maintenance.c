@@ -27,13 +27,14 @@ static void limit_files(bool limited)
     REQUIRE(setrlimit(RLIMIT_FSIZE, &limit) == 0);
 }
 
-/* Another thread's write may still be failing as the limit is lifted, so it can take a few tries.
- */
+/* Repeats a call until it succeeds. Another thread's write may still be failing as the limit is
+ * lifted, so that can take a few tries. */
 #define UNTIL_OK(call)                                                                             \
     for (embtier_status status; (status = (call)) != EMBTIER_OK; limit_files(false))               \
     REQUIRE(status == EMBTIER_IO && ++failed_calls < 100 * ROUNDS)
 
-/* A replica's lookup sees one whole round. The source's sees each row of some round. */
+/* A lookup on the replica must see all its rows from one round. On the source, each row must be
+ * from some round. */
 static void *look_up(void *table)
 {
     embtier_call_options options;

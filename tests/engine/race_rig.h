@@ -10,8 +10,8 @@
 
 extern const char *race_directory;
 
-/* Make a new race_directory, and give the default options for a store in it. A failure gives the
- * name. */
+/* Makes a new race_directory, and returns the default options for a store in it. Failure messages
+ * include name. */
 embtier_store_options race_begin(const char *name);
 
 _Noreturn void race_die(const char *file, int line, const char *what, const char *why);

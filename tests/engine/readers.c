@@ -98,7 +98,8 @@ Test(readers, refresh_drops_a_cached_row_that_changed_and_then_moved)
     embtier_store *reader = open_reader("store", 16 * MIB);
     SAME(rig.live, reader);
     for (int turn = 0; turn < 2; turn++) {
-        rig_upsert("t", keys_run(0, KEYS)); /* Neither the step nor a count tells these apart. */
+        /* The new rows have the step and counts of the old ones. */
+        rig_upsert("t", keys_run(0, KEYS));
         rig_commit("");
         rig_upsert("t", keys_every(0, KEYS / 2, 2));
         OK(mirror_compact(&rig));
@@ -223,7 +224,7 @@ Test(readers, a_try_is_done_unless_a_row_is_on_the_ssd_and_counts_only_then)
     embtier_store *reader = open_reader("store", MIB);
     embtier_table *table = NULL;
     OK(embtier_table_open(reader, "t", &table));
-    /* Half of them are absent. */
+    /* Half of these keys are absent. */
     struct keys keys = keys_run(KEYS - 100, 200);
     float rows[200][16], expected[200][16];
     embtier_feature feature = {sizeof feature, table, keys.at, keys.count, .rows_out = rows};
@@ -247,7 +248,7 @@ Test(readers, a_try_is_done_unless_a_row_is_on_the_ssd_and_counts_only_then)
     OK(embtier_close(reader));
 }
 
-/* Commit v has v in every row of the keys from v * SHIFT on, KEYS of them. */
+/* In commit v, the KEYS keys from v * SHIFT on exist, and each row has the value v. */
 enum { SHIFT = 1000, VERSIONS = 12 };
 
 static void write_version(embtier_table *table, size_t version)
@@ -261,7 +262,7 @@ static void write_version(embtier_table *table, size_t version)
 
 struct watcher {
     embtier_table *table;
-    struct keys keys; /* Every SAMPLE-th. */
+    struct keys keys; /* One key in every SAMPLE. */
     size_t seen;
 };
 enum { SAMPLE = 50, WATCHED = (VERSIONS * SHIFT + KEYS) / SAMPLE };

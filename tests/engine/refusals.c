@@ -1,4 +1,5 @@
-/* A training call that cannot be made is refused by name, and changes no row of any table. */
+/* A training call with a bad argument is refused with a message that names it, and changes no row
+ * of any table. */
 #include "rig.h"
 
 #include <float.h>
@@ -10,7 +11,7 @@ enum { DIM = 5, KEYS = 40, BAG_KEYS = 4, BAGS = KEYS / BAG_KEYS };
 
 #define REFUSES(call, name) REFUSED(embtier_##call, EMBTIER_INVALID, name)
 
-/* Half of the keys have rows, and in "counted" the others are one apply short of that. */
+/* Half of the keys have rows. In "counted", the other half are one apply short of admission. */
 static void start(void)
 {
     struct model_spec spec = model_spec("counted", DIM, EMBTIER_ADAM);
@@ -28,7 +29,7 @@ static struct model_feature bags(void)
     return rig_feature("t", keys_run(0, KEYS), BAG_KEYS);
 }
 
-/* Alone, and after a sound feature of another table. */
+/* The bad feature must be refused by itself, and also after a valid feature of another table. */
 static void require_refused(struct model_feature bad, const char *words, bool by_lookup_too)
 {
     static float rows[KEYS * DIM];
@@ -86,7 +87,7 @@ Test(refusals, gradients_and_weights_that_are_not_finite)
     feature.options.weights = (float[KEYS]){1e30F};
     require_refused(feature, "finite", false);
 
-    /* Nor may a key that is only counted hide one. */
+    /* A NaN gradient is refused even for a key that would only be counted. */
     feature = rig_feature("counted", keys_run(1000, 1), 0);
     ((float *)feature.gradients)[0] = NAN;
     require_refused(feature, "finite", false);
@@ -223,5 +224,5 @@ Test(refusals, a_step_on_many_tables_that_does_not_fit_memory_is_taken_on_none)
                                              rig_feature("wide", keys_run(0, 2000), 100)};
     REFUSED(mirror_apply_many(&rig, features, 2), EMBTIER_FULL, "dram");
     rig_check();
-    rig_apply("wide", keys_run(0, 700)); /* The room that it took has come back. */
+    rig_apply("wide", keys_run(0, 700)); /* The refused call has freed the memory that it took. */
 }

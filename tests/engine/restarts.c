@@ -1,4 +1,5 @@
-/* Starting warm: from persistent PMEM, which is never believed wrongly, and from a hot set file. */
+/* Warm restarts: from persistent PMEM, whose stale rows must never be trusted, and from a hot set
+ * file. */
 #include "rig.h"
 #include "skew.h"
 
@@ -10,7 +11,7 @@ RIG_SUITE(restarts);
 #define PMEM_FILE "pmem/embtier.pmem"
 enum { DIM = 64, KEYS = 100000, FEW = 3000 };
 
-/* Gives the steady hit rate. */
+/* Returns the steady-state hit rate. */
 static double warm_up(embtier_store_options options)
 {
     rig_start(&options);
@@ -50,7 +51,7 @@ Test(restarts, a_small_hot_table_that_lived_in_dram_is_there_too)
     COMPARE(rows_read_by_lookup(rig.store, "small", keys_run(0, 100)), ==, 0);
 }
 
-/* A committed store with every row in PMEM. */
+/* Starts a committed store with every row in PMEM. */
 static void start_small(void)
 {
     embtier_store_options options = rig_pmem_options(EMBTIER_PMEM_LIBPMEM, 0, 2 * MIB);
@@ -60,7 +61,8 @@ static void start_small(void)
     rig_commit("start");
 }
 
-/* The lookup checks every row against the model. */
+/* Requires that the open restored that many rows into the cache. The lookup checks every row
+ * against the model. */
 static void require_restored(uint64_t rows)
 {
     COMPARE(cached_rows(rig.store), ==, rows);
@@ -75,7 +77,8 @@ Test(restarts, after_a_crash_only_committed_rows_are_restored)
     rig_apply("t", keys_run(0, 500));
     rig_upsert("t", keys_run(500, 200));
     rig_upsert("t", keys_run(FEW, 200));
-    /* This writes them to the log and seals them, but commits nothing. */
+    /* This call writes the dirty rows to the log and checksums their PMEM copies, but commits
+     * nothing. */
     OK(embtier_remove_small(rig_table("t"), 1e-30, NULL));
     rig_apply("t", keys_run(700, 100));
     rig_abandon_and_open();
@@ -123,7 +126,8 @@ Test(restarts, compaction_and_refresh_keep_rows_restored)
 Test(restarts, another_stores_file_is_not_restored)
 {
     start_small();
-    start_small(); /* The same names, keys, counts and timestamps, with other values. */
+    /* This store has the same names, keys, counts and timestamps, with other values. */
+    start_small();
     OK(mirror_close(&rig));
     size_t bytes;
     const uint8_t *foreign = load_file(PMEM_FILE, &bytes);

@@ -353,7 +353,7 @@ pid_t rig_fork(void (*body)(void))
     REQUIRE(child >= 0);
     if (child) return child;
     in_child = true;
-    prctl(PR_SET_PDEATHSIG, SIGKILL); /* So that a failed test leaves no child waiting. */
+    prctl(PR_SET_PDEATHSIG, SIGKILL); /* A failed test must leave no child waiting. */
     body();
     _exit(0);
 }

@@ -38,14 +38,14 @@ __attribute__((format(printf, 3, 4), noreturn)) void rig_fail(const char *file, 
 void rig_status(embtier_status actual, embtier_status expected, const char *words, const char *call,
                 const char *file, int line);
 
-/* Says, in any later failure, which case of a loop was running. */
+/* Names the case of a loop that is running, for the message of any later failure. */
 __attribute__((format(printf, 1, 2))) void rig_case(const char *format, ...);
 
 /* EMBTIER_SEED picks other random sequences, and EMBTIER_LONGER multiplies their lengths. */
 uint64_t rig_seed(uint64_t seed);
 int rig_length(int calls);
 
-/* Zeroed memory that lasts until the test ends. */
+/* Returns zeroed memory that lasts until the test ends. */
 void *rig_memory(size_t count, size_t item_bytes);
 float *rig_random_floats(size_t count);
 
@@ -54,27 +54,29 @@ struct keys {
     size_t count;
 };
 
-/* The keys that driver_key gives to count numbers from first, stride apart. */
+/* Returns the driver_key of count numbers that start at first and are stride apart. */
 struct keys keys_every(size_t first, size_t count, size_t stride);
 struct keys keys_run(size_t first, size_t count);
 struct keys keys_random(size_t count, size_t range);
 
 extern struct mirror rig;
 
-/* The directory "store", the least budget, small segments and two threads. */
+/* Returns options with the directory "store", the smallest budget, small segments and two
+ * threads. */
 embtier_store_options rig_options(void);
-/* The same with PMEM, in the directory "pmem". */
+/* Returns rig_options() with a PMEM tier in the directory "pmem". */
 embtier_store_options rig_pmem_options(embtier_pmem_kind kind, uint64_t dram_bytes,
                                        uint64_t pmem_bytes);
 embtier_call_options call_options(void);
 
 /* Open a new store, in place of any earlier one. NULL means rig_options(). */
 void rig_start(const embtier_store_options *options);
-/* The same, with every table of the plan made and committed, so that the tiers work from the
- * driver's first call. */
+/* Works like rig_start, and also creates and commits every table of the plan, so that the tiers are
+ * in use from the driver's first call. */
 struct driver rig_start_driver(const embtier_store_options *options, const struct driver_plan *plan,
                                uint64_t seed);
-void rig_reopen(void); /* With rig.options, which the test may have changed. Caches are cold. */
+/* Closes the store, and opens it with cold caches and rig.options, which a test may change. */
+void rig_reopen(void);
 void rig_abandon_and_open(void);
 void rig_commit(const char *meta);
 void rig_check(void);
@@ -83,30 +85,34 @@ embtier_table *rig_create(const char *name, uint32_t dim, embtier_optimizer_kind
 embtier_table *rig_create_as(const struct model_spec *spec);
 embtier_table *rig_table(const char *name);
 
-/* Each is one call, with random values. */
+/* Each of these makes one call, with random rows or gradients where it needs any. */
 void rig_prefetch(const char *name, struct keys keys);
 void rig_lookup(const char *name, struct keys keys);
 void rig_apply(const char *name, struct keys keys);
 void rig_upsert(const char *name, struct keys keys);
 void rig_remove(const char *name, struct keys keys);
 
-/* A feature with random gradients. Its keys are in bags of bag_keys, unless that is 0. */
+/* Returns a feature with random gradients. Its keys are in bags of bag_keys, unless that is 0. */
 struct model_feature rig_feature(const char *name, struct keys keys, size_t bag_keys);
 
-/* Look keys up in any store, against the rig's live model. Gives the rows read from the SSD. */
+/* Looks keys up in any store, and compares them with the rig's live model. Returns the number of
+ * rows read from the SSD. */
 uint64_t rows_read_by_lookup(embtier_store *store, const char *name, struct keys keys);
 
-/* Other stores, with rig_options() but for the path and the budget. The test closes them. */
+/* These open further stores, with rig_options() apart from the path and the budget. The test closes
+ * them. */
 embtier_store *open_writer(const char *path);
 embtier_store *open_reader(const char *path, uint64_t dram_bytes);
-embtier_status try_open(const embtier_store_options *options);         /* And abandon. */
-void require_store_holds(const char *path, const struct model *model); /* It verifies, too. */
+embtier_status try_open(const embtier_store_options *options); /* Opens a store, and abandons it. */
+/* Verifies the store at path, and compares it with the model. */
+void require_store_holds(const char *path, const struct model *model);
 
 embtier_stats stats_of(embtier_store *store);
 embtier_tier_stats tier_of(embtier_store *store, embtier_tier tier);
 
 void save_file(const char *path, const void *data, size_t bytes);
-uint8_t *load_file(const char *path, size_t *bytes_out); /* Into rig_memory, with a final 0. */
+/* Reads a file into rig_memory, and appends a 0 byte. */
+uint8_t *load_file(const char *path, size_t *bytes_out);
 
 /* Run body in a forked child. rig_join fails the test unless the child's checks all held. */
 pid_t rig_fork(void (*body)(void));

@@ -33,7 +33,7 @@ int __wrap_io_uring_queue_init(unsigned entries, struct io_uring *ring, unsigned
 int __wrap_io_uring_submit_and_wait(struct io_uring *ring, unsigned count)
 {
     if (good_submits-- <= 0 && bad_submits-- > 0) return -error_number;
-    if (refusals < THREADS) usleep(200); /* So that callers overlap, however fast the disk is. */
+    if (refusals < THREADS) usleep(200); /* This makes callers overlap, however fast the disk is. */
     return __real_io_uring_submit_and_wait(ring, count);
 }
 

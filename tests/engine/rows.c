@@ -19,7 +19,7 @@ static embtier_table *create_constant(uint32_t dim, embtier_optimizer_kind kind,
     return rig_create_as(&spec);
 }
 
-/* The first row of a table of dim 1. */
+/* The weight and state of the first row of a table of dim 1. */
 struct state {
     float weight, slot;
     uint32_t count;
@@ -43,7 +43,8 @@ static struct state state_of(embtier_table *table)
     return state;
 }
 
-/* Several caches' worth of other keys, each used often enough to outrank the old rows. */
+/* Evicts the table's rows, by using several caches' worth of other keys often enough to outrank
+ * them. */
 static void evict_old_rows(const char *name)
 {
     for (size_t first = 1000; first < 7000; first += 200) {
@@ -80,7 +81,7 @@ Test(rows, a_removed_key_does_not_come_back_from_a_lower_tier)
     rig_create("t", 8, EMBTIER_ADAGRAD);
     rig_apply("t", keys);
     rig_reopen();
-    rig_lookup("t", keys_run(0, 100)); /* Clean, dirty and cold rows. */
+    rig_lookup("t", keys_run(0, 100)); /* The table then has clean, dirty and cold rows. */
     rig_apply("t", keys_run(100, 100));
     rig_remove("t", keys);
     rig_lookup("t", keys);
@@ -431,7 +432,7 @@ Test(rows, the_stats_account_for_every_key_of_a_lookup)
     COMPARE(stats.absent, ==, 40);
     COMPARE(stats.misses, ==, 120);
     COMPARE(stats.ssd_rows_read, ==, 100);
-    COMPARE(stats.ssd_reads, <, 25); /* They lie side by side. */
+    COMPARE(stats.ssd_reads, <, 25); /* The records are adjacent, so reads are merged. */
     COMPARE(stats.rows, ==, 130);
     COMPARE(stats.tables, ==, 1);
     COMPARE(tier_of(rig.store, EMBTIER_TIER_DRAM).rows, ==, 130);
@@ -439,7 +440,7 @@ Test(rows, the_stats_account_for_every_key_of_a_lookup)
     COMPARE(stats.live_bytes, ==, sizeof(float) * 32 * 100);
 }
 
-/* After a long run of new keys, an upsert does not look for its keys first. */
+/* After a long run of new keys, an upsert skips the search for existing rows. */
 Test(rows, a_bulk_load_may_turn_to_keys_that_exist_or_repeat)
 {
     enum { CALL = 200, CALLS = 60, ROUNDS = 4 };
@@ -448,13 +449,15 @@ Test(rows, a_bulk_load_may_turn_to_keys_that_exist_or_repeat)
     for (size_t round = 0, next = 0; round < ROUNDS; round++) {
         for (size_t call = 0; call < CALLS; call++, next += CALL)
             rig_upsert("t", keys_run(next, CALL));
-        /* Cached, then only on the SSD, then new, then the first again. */
+        /* The batch has cached keys, then keys only on the SSD, then new keys, then its first key
+         * again. */
         struct keys mixed = keys_run(next - CALL / 2, CALL);
         rig_lookup("t", (struct keys){mixed.at, CALL / 4});
         mixed.at[CALL - 1] = mixed.at[0];
         uint64_t before = stats_of(rig.store).dirty_bytes;
         rig_upsert("t", mixed);
-        /* One that looked would have changed the cached rows in place. */
+        /* An upsert that searched would have changed the cached rows in place, with no write to the
+         * log. */
         COMPARE(stats_of(rig.store).dirty_bytes - before, ==, (CALL - 1) * 2 * 64 * 4);
         rig_lookup("t", mixed);
         rig_apply("t", keys_random(CALL, next += CALL));
@@ -470,7 +473,8 @@ Test(rows, a_bulk_load_may_overwrite_rows_that_are_only_in_the_cache)
     rig_start(NULL);
     rig_create("t", 64, EMBTIER_ADAGRAD);
     for (size_t call = 0; call < CALLS; call++) rig_upsert("t", keys_run(call * CALL, CALL));
-    /* The first call that does not look: it cleans too few rows to reach all of these. */
+    /* This is the first call that skips the search. It writes back too few rows to reach all of
+     * these keys. */
     uint64_t cached = tier_of(rig.store, EMBTIER_TIER_DRAM).rows;
     rig_upsert("t", keys_every(0, CALL, cached / CALL));
     COMPARE(tier_of(rig.store, EMBTIER_TIER_DRAM).rows, ==, cached - CALL);

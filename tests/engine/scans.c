@@ -1,4 +1,4 @@
-/* Scans: what they give beside writes, and what they leave alone. */
+/* Scans: what they return beside writes, and what they leave unchanged. */
 #include "model/scan_check.h"
 #include "rig.h"
 
@@ -6,7 +6,7 @@ RIG_SUITE(scans);
 
 enum { KEYS = 12000 };
 
-/* Its rows are cold, clean or dirty. */
+/* Starts a table that has cold, clean and dirty rows. */
 static embtier_table *start_with_mixed_rows(void)
 {
     rig_start(NULL);

@@ -6,11 +6,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* A new directory in parent, or NULL if none can be made. A NULL parent means the build directory:
- * /tmp may be a tmpfs, which hides misaligned direct I/O. */
+/* Makes a new directory in parent, and returns its path, or NULL on failure. A NULL parent means
+ * the build directory: /tmp may be a tmpfs, which hides misaligned direct I/O. */
 const char *scratch_make(const char *parent);
 
-/* Remove all that scratch_make made. */
+/* Removes every directory that scratch_make made. */
 void scratch_clear(void);
 
 void tree_remove(const char *path);
@@ -18,10 +18,10 @@ void tree_remove(const char *path);
 struct tree {
     size_t files;
     uint64_t bytes;
-    uint64_t digest; /* Of the files' names, sizes, inodes and times of last write. */
+    uint64_t digest; /* A hash of the files' names, sizes, inodes and modification times. */
 };
 
-/* Sums up the files in or at path. Zeros if there is none. */
+/* Sums up the files in or at path. Returns zeros if there are none. */
 struct tree tree_of(const char *path);
 
 bool path_exists(const char *path);

@@ -7,7 +7,7 @@ RIG_SUITE(sequences);
 
 enum { CALLS = 80, CALLS_PER_CHECK = 100 };
 
-/* The highest that any open of the store reported. */
+/* The highest value of each counter that any open of the store reported. */
 struct seen {
     uint64_t evictions, rows_read, compacted_rows, pmem_hits, promotions;
 };
@@ -274,7 +274,8 @@ Test(sequences, each_open_may_have_other_options)
         rig.options.io_path = rng_one_in(&rng, 2) ? EMBTIER_IO_AUTO : EMBTIER_IO_PREAD;
         rig.options.simd_path = rng_one_in(&rng, 2) ? EMBTIER_SIMD_AUTO : EMBTIER_SIMD_SCALAR;
         rig.options.background = rng_one_in(&rng, 2);
-        /* Mostly of one layout, so that it meets rows which it missed changes to. */
+        /* The PMEM size is fixed, so an open often finds a file whose rows changed while the tier
+         * was off. */
         bool has_pmem = rng_one_in(&rng, 2);
         rig.options.pmem_bytes = has_pmem ? 8 * MIB : 0;
         rig.options.pmem_path = has_pmem ? "." : NULL;

@@ -13,7 +13,7 @@ struct traffic {
     size_t rows, keys_per_step;
 };
 
-/* Number i comes with odds of about 1 / (i + 1). */
+/* Draws a key of the table. Row i has odds of about 1 / (i + 1). */
 static int64_t skewed_key(struct rng *rng, size_t table, size_t rows)
 {
     double share = (double)(rng_next(rng) >> 11) * 0x1p-53;
@@ -36,7 +36,8 @@ static void load(const struct traffic *tables, size_t count, bool merged)
     }
 }
 
-/* From a cold cache. Gives the share of all keys that were not misses; and for each table too. */
+/* Runs the traffic from a cold cache. Returns the overall hit rate, and puts each table's in
+ * rates_out unless that is NULL. */
 static double hit_rate(const struct traffic *tables, size_t count, embtier_policy policy,
                        uint64_t dram_bytes, double *rates_out)
 {
@@ -69,7 +70,7 @@ static double hit_rate(const struct traffic *tables, size_t count, embtier_polic
     return 1 - all_misses / all_keys;
 }
 
-/* From 4 rows to 100,000, and from 8 keys a step to 400, in another order. */
+/* The tables have from 4 rows to 100,000 and, in another order, from 8 keys a step to 400. */
 Test(sharing, twenty_six_unequal_tables_come_within_two_points_of_one_merged_table)
 {
     struct traffic tables[MAX_TABLES];

@@ -119,7 +119,7 @@ Test(space, compaction_puts_the_rows_of_a_step_in_the_same_pages)
     options.segment_bytes = MIB;
     rig_start(&options);
     rig_create("t", DIM, EMBTIER_SGD);
-    /* All stay cached, so the commit writes them in this order, with the steps mixed. */
+    /* All rows stay cached, so the commit writes them in this order, with the steps mixed. */
     rig_upsert("t", keys_run(0, ROWS + 1));
     for (size_t step = 0; step < STEPS; step++)
         rig_apply("t", keys_every(step, ROWS / STEPS, STEPS));
@@ -146,7 +146,7 @@ Test(space, many_small_tables_with_a_commit_each_step_stay_near_the_bound)
         rig_create(names[t], DIM, EMBTIER_SGD);
     }
     for (int step = 0; step < 24; step++) {
-        /* All of a table changes, or a part. */
+        /* Odd tables change entirely, and even ones in part. */
         for (int t = 0; t < TABLES; t++)
             rig_apply(names[t], t % 2 || step == 0 ? keys_run(0, ROWS) : keys_random(30, ROWS));
         rig_commit("");

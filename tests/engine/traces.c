@@ -8,7 +8,7 @@
 
 RIG_SUITE(traces);
 
-/* Rows are wide so that each cache is well above the least budget. */
+/* Rows are wide so that each cache is well above the smallest budget. */
 enum { MAX_IDS = 200000, DIM = 192, BATCH = 64 };
 
 static char *read_data(const char *name)
@@ -48,7 +48,7 @@ static void require_hits(struct keys ids, size_t distinct, uint64_t cache_rows, 
         size_t count = ids.count - at < BATCH ? ids.count - at : BATCH;
         OK(embtier_lookup(table, ids.at + at, count, rows, NULL));
     }
-    /* A key repeated within a batch misses once, as it does one id at a time. */
+    /* A key repeated within a batch misses once, as it would if the ids came one at a time. */
     double hits = (double)(ids.count - stats_of(rig.store).misses);
     rig_case("%.0f hits with %" PRIu64 " rows", hits, tier_of(rig.store, EMBTIER_TIER_DRAM).rows);
     COMPARE(fabs(hits - exact_hits) / (double)ids.count, <, 0.02);
@@ -83,7 +83,7 @@ static int by_time_then_line(const void *left, const void *right)
     return (a->line > b->line) - (a->line < b->line);
 }
 
-/* The number at text, stepping over it and the "::" or newline that follows. */
+/* Parses the number at *text, and steps over it and the "::" or newline that follows. */
 static uint64_t next_number(char **text)
 {
     uint64_t number = strtoull(*text, text, 10);

@@ -69,8 +69,8 @@ Test(training, a_lookup_of_over_a_million_keys_pools_across_its_passes)
 
 enum { TABLES = 6, FEATURES = TABLES + 2, TABLE_KEYS = 2000, FEATURE_KEYS = 200 };
 
-/* Every row is on the SSD. The last features share the first tables, and half of their keys. Gives
- * the number of distinct rows. */
+/* Starts a store with every row on the SSD. The last features use the first tables again, and
+ * repeat half of their keys. Returns the number of distinct rows. */
 static uint64_t start_cold(bool background, struct model_feature *features_out)
 {
     embtier_store_options options = rig_options();
@@ -137,7 +137,8 @@ Test(training, a_store_may_close_or_drop_a_table_with_prefetches_waiting)
 
 enum { KINDS = EMBTIER_FTRL + 1, TRAINED_TYPES = EMBTIER_BFLOAT16 + 1, KIND_KEYS = 700 };
 
-/* A table for each optimizer on each trained type, with all its slots, and for each other type. */
+/* Creates a table for each optimizer, with all its slots, on each trainable row type, and one table
+ * of each other row type. */
 static void create_every_kind(struct mirror *mirror)
 {
     for (int i = 0; i < TRAINED_TYPES * KINDS + 4; i++) {
@@ -156,7 +157,7 @@ static void create_every_kind(struct mirror *mirror)
     }
 }
 
-/* One step on every table. twin, if not NULL, gets the same. */
+/* Takes one step on every table. twin, if not NULL, takes the same step. */
 static void train_every_kind(struct mirror *twin)
 {
     for (size_t t = 0; t < rig.live->table_count; t++) {
@@ -205,7 +206,7 @@ Test(training, every_optimizer_and_row_type_gives_the_bits_of_memory_alone_throu
     mirror_free(&memory);
 }
 
-/* int8 rows travel as they are stored, since rounding them again would move them. */
+/* int8 rows are copied in their stored form, since quantizing them again would change them. */
 static void export_and_import(embtier_table *from, embtier_table *to)
 {
     embtier_table_info info;
@@ -265,7 +266,7 @@ static void *update(void *table)
     return NULL;
 }
 
-/* Every step is the same call, so a commit's step says what all its weights and moments must be. */
+/* Every step is the same call, so a commit's step number determines all its weights and moments. */
 Test(training, a_commit_beside_adam_holds_weights_and_moments_of_one_step)
 {
     embtier_store_options options = rig_options();

@@ -23,7 +23,8 @@ endforeach()
 target_link_libraries(test_kills PRIVATE embtier_scratch)
 fault_program(test_fixture fixture.c decoder.c)
 
-# Try one fault in so many. A sanitizer, which is several times slower, gets a third of those.
+# Registers a test that tries one fault in ${every}. A sanitizer build is several times slower, so
+# it tries a third as many.
 function(fault_share name every)
   if(EMBTIER_SANITIZE)
     math(EXPR every "3 * ${every}")
@@ -74,7 +75,7 @@ foreach(name sweep read_write_races)
   fault_program(mutant_${name} ${name}.c)
   target_link_libraries(mutant_${name} PRIVATE embtier_mutants)
 endforeach()
-# This tests the tests, which a sanitizer would only slow.
+# The mutation test checks the other tests, not the library, so a sanitizer would only slow it.
 if(NOT EMBTIER_SANITIZE)
   embtier_register(faults_mutation sh ${CMAKE_CURRENT_SOURCE_DIR}/mutation.sh ${PROJECT_SOURCE_DIR}
     $<TARGET_FILE:mutant_sweep> $<TARGET_FILE:mutant_read_write_races>)

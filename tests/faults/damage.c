@@ -25,11 +25,12 @@ enum harm { HARM_FLIP, HARM_CUT, HARM_NEWER };
 
 /* What a repair reported. */
 struct losses {
-    struct model *model; /* Less the keys that it named. */
+    struct model *model; /* The model, without the keys that the repair named. */
     uint64_t files, named, unnamed, counts;
 };
 
-/* Each row alone, so that a damaged one hides no wrong one. Gives whether any was damaged. */
+/* Looks up each row by itself, so that a damaged row cannot hide a wrong one. Returns whether any
+ * row was damaged. */
 static bool read_each_row(embtier_store *store, const struct model_table *model)
 {
     embtier_table *table;
@@ -61,8 +62,9 @@ static void note_loss(void *context, const embtier_damage *damage)
         model_remove(model_find(losses->model, damage->table), damage->keys, damage->key_count);
 }
 
-/* Take out of the model the rows that went unnamed, and return how many there were. The keys that
- * wait for admission cannot be listed, so if any went, all are cleared on both sides. */
+/* Removes from the model the lost rows that the repair could not name, and returns their number.
+ * The keys that wait for admission cannot be listed, so if any were lost, all are cleared on both
+ * sides. */
 static uint64_t drop_unnamed(struct model_table *model, embtier_store *store)
 {
     embtier_table *table;
@@ -114,8 +116,8 @@ static struct losses repair_and_compare(enum harm harm)
     return losses;
 }
 
-/* Only the loss of both copies of a manifest may keep the store shut, and then nothing is touched.
- */
+/* Only a newer format, or the loss of both copies of a manifest, may keep the store from opening.
+ * No file may then be changed. */
 static void expect_refusal(struct disk *disk, const char *path, enum harm harm)
 {
     embtier_status expected = harm == HARM_NEWER ? EMBTIER_UNSUPPORTED : EMBTIER_CORRUPT;
@@ -174,7 +176,8 @@ static void try_delta(struct disk *disk, enum harm harm)
     refused++;
 }
 
-/* Try a copy of the sample that has these bytes, or with NULL no file, at path. */
+/* Tests a copy of the sample in which the file at path has these bytes, or is missing if data is
+ * NULL. */
 static void try_with(const char *path, const uint8_t *data, size_t bytes, enum harm harm)
 {
     struct disk *disk = disk_after_exit(sample.disk, 0);
@@ -206,7 +209,8 @@ static struct manifest newest_manifest(void)
     return manifest;
 }
 
-/* The place of a segment's last footer, which the newest manifest gives. 0 if it is not listed. */
+/* Returns where the newest manifest puts a segment's last footer, or zeros if it does not list the
+ * segment. */
 static struct footer_place last_footer(uint64_t id)
 {
     struct footer_place place = {0};
@@ -219,7 +223,8 @@ static struct footer_place last_footer(uint64_t id)
     return place;
 }
 
-/* Whether the last commit reads the file. It does not read the reserve, or an older history. */
+/* Returns whether the last commit needs the file. It needs neither the space reserve nor a history
+ * file older than its full manifest. */
 static bool is_needed(const char *path)
 {
     struct manifest manifest = newest_manifest();
@@ -229,7 +234,7 @@ static bool is_needed(const char *path)
     return !is_older && !strstr(path, ".store");
 }
 
-/* Make the checksum of a manifest's or a delta's header hold again. */
+/* Recomputes the checksum of a manifest's or a delta's header. */
 static void fix_header_checksum(uint8_t *data)
 {
     put32(data + sizeof(struct stamp), crc32c(0, data, sizeof(struct stamp)));

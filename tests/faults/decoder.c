@@ -26,7 +26,8 @@ struct stored_segment {
 
 struct stored_table {
     uint64_t id;
-    struct model_table *rows; /* For a table of counts, the waiting keys of the one before. */
+    /* For a table of counts, this is the waiting keys of the table before it. */
+    struct model_table *rows;
     size_t weight_bytes, slot_bytes;
     bool is_counts, is_whole;
 };
@@ -112,7 +113,7 @@ static void unpack_to(struct cursor packed, uint8_t *raw, size_t raw_bytes, size
               "bad packed bytes");
 }
 
-/* The content lasts until the next call. */
+/* Returns the content of a framed file. It stays valid until the next call. */
 static struct cursor stream(const char *path, const char *magic, uint32_t *version_out)
 {
     static uint8_t content[MAX_RAW_BYTES];
@@ -186,7 +187,7 @@ static void optimizer(struct cursor *in, embtier_optimizer *o)
     o->centered = centered == 1;
 }
 
-/* Adds the table to the commit. */
+/* Reads a table's definition, and adds the table to the commit. */
 static void table_head(struct cursor *in, struct commit *commit)
 {
     check(commit->table_count < MAX_TABLES, "too many tables for this decoder");
@@ -251,7 +252,8 @@ static void weights(struct cursor in, const struct model_spec *spec, float *out)
     require_zeros(in);
 }
 
-/* Where each field of the next row is. In a record they are all the same cursor. */
+/* Where each field of the next row is read from. A delta has a cursor for each column; in a record,
+ * consecutive fields share one. */
 struct columns {
     struct cursor *keys, *timestamps, *counts, *weights, *slots;
 };

@@ -6,7 +6,7 @@
 
 #include "model/model.h"
 
-/* The store's newest commit; or, if delta is not NULL, what that file makes of it. */
+/* Returns the store's newest commit, with the delta file applied unless delta is NULL. */
 struct model *decode(const char *directory, const char *delta);
 
 #endif

@@ -1,4 +1,5 @@
-/* Simulated disks as tests handle them: made, filled, looked into, and copied after a crash. */
+/* The tests' calls on a simulated disk: making it, filling it, inspecting it, and copying it after
+ * a crash. */
 #include "disk.h"
 
 #include <stdlib.h>

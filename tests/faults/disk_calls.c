@@ -1,4 +1,4 @@
-/* The calls of the file seam on the simulated disk, and the faults that strike them. */
+/* The calls of base/fs.h on the simulated disk, and the faults that strike them. */
 #include "disk_tree.h"
 
 #include <errno.h>
@@ -31,8 +31,9 @@ static bool has_struck(enum fault fault)
     return mounted->struck && mounted->fault == fault;
 }
 
-/* The fault that an operation with these traits suffers. A halt at an operation that alters nothing
- * would leave the same disk as a halt at the next one that does. */
+/* Counts an operation with these traits, and returns the fault that it suffers. A halt strikes only
+ * operations that alter or sync the disk: at any other, it would leave the same disk as at the next
+ * one that does. */
 static enum fault begin(int traits)
 {
     mounted->changes += (traits & ALTERS) != 0;
@@ -65,7 +66,7 @@ static uint64_t room_bytes(void)
     return used < mounted->capacity_bytes ? mounted->capacity_bytes - used : 0;
 }
 
-/* ---- The seam ---- */
+/* ---- The calls of base/fs.h ---- */
 
 static struct descriptor *descriptor_of(int fd)
 {
@@ -92,7 +93,8 @@ static void check_aligned(int fd, const void *data, size_t bytes, uint64_t offse
           data, unit_of(fd));
 }
 
-/* Some whole units, at least one, and fewer than all if there are several. */
+/* Returns the size of a short transfer: at least one whole unit, and fewer than all if there are
+ * several. */
 static size_t part_of(size_t bytes, size_t unit)
 {
     if (bytes < 2 * unit) return bytes;
@@ -145,7 +147,7 @@ static int64_t sim_read(int fd, void *data, size_t bytes, uint64_t offset)
 {
     const struct node *file = node_of(fd);
     enum fault fault = begin(TRANSFERS);
-    /* The one misaligned read that is no bug goes on from the end of a file that was cut. */
+    /* A misaligned read is a bug, except one that continues from the end of a truncated file. */
     if (offset == file->size && offset % unit_of(fd)) return -EINVAL;
     check_aligned(fd, data, bytes, offset);
     if (error_of(fault)) return error_of(fault);

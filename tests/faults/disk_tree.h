@@ -6,8 +6,8 @@
 
 enum { SECTOR_BYTES = 512, NAME_BYTES = 96, NO_NODE = -1 };
 
-/* An entry of a directory, or a change to one: drop from, then give name to node. Either name may
- * be empty, so this is a creation, a removal or a rename. */
+/* An entry of a directory, or a change to one: it removes the name "from", then binds "name" to
+ * node. Either name may be empty, so a change is a creation, a removal or a rename. */
 struct entry {
     char name[NAME_BYTES], from[NAME_BYTES];
     int node;
@@ -29,21 +29,22 @@ struct node {
     struct entries visible, durable, pending;
     struct content *content;
     size_t size, synced_bytes;
-    size_t lost_from, lost_to; /* What a failed sync covered: readable until the power goes. */
+    /* The bytes that a failed sync covered. They stay readable until the power is lost. */
+    size_t lost_from, lost_to;
 };
 
 struct descriptor {
     int node, flags, lock, host;
 };
 
-/* Where a path leads. node is NO_NODE if only its last part is missing. */
+/* What a path resolves to. node is NO_NODE if only its last component is missing. */
 struct place {
     struct node *parent;
     char name[NAME_BYTES];
     int node;
 };
 
-/* The disk that paths lead into. */
+/* The disk on which paths are resolved. */
 extern struct disk *mounted;
 
 void tree_apply(struct entries *entries, const struct entry *change);
@@ -55,7 +56,7 @@ void tree_change_name(const struct place *from, const struct place *to, int node
 int tree_add_node(struct disk *disk, bool is_directory);
 void tree_drop_content(struct content *content);
 
-/* The file's bytes, unshared and with room for that many. */
+/* Returns the file's content, unshared from other disks and with space for that many bytes. */
 uint8_t *tree_own_bytes(struct node *file, size_t bytes);
 
 void tree_make_durable(struct node *node);

@@ -54,7 +54,7 @@ static void keep_one_writer_and_free_space_on_nfs(void)
           first_bytes, disk_used_bytes(workload.disk));
     check_ok(embtier_check_health(workload.store.store));
 
-    /* A reader's commit stays. */
+    /* The files of a reader's commit must outlive later commits. */
     workload_run(&workload,
                  (enum step[]){STEP_READ, STEP_FILL, STEP_COMMIT, STEP_COMMIT, STEP_END});
     const char *wrong = model_compare(workload.reader_state, workload.reader);

@@ -17,7 +17,8 @@
 
 enum { MAX_FILE_BYTES = 65536 };
 
-/* With the sample's own tables, these have every row type, optimizer, option and initializer. */
+/* Together with the sample's own tables, these cover every row type, optimizer, option and
+ * initializer. */
 static const struct model_spec KINDS[] = {
     {"sgd",
      3,
@@ -58,7 +59,8 @@ static const struct model_spec KINDS[] = {
     {"int64", 1, EMBTIER_INT64, .initializer.value = -2},
     {"float64", 2, EMBTIER_FLOAT64, .initializer.value = 0.1}};
 
-/* Each gets these two rows. A plain type takes the floats' bytes as they are. */
+/* Each of those tables gets these two rows. A plain row type takes the floats' bytes as they
+ * are. */
 static const int64_t KIND_KEYS[] = {-7, 11};
 static const float KIND_WEIGHTS[] = {0.5F, -1.25F, 3, 4.5F, -60, 0.125F, 7, -8, 9.5F, 10};
 static float kind_slots[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12};
@@ -190,7 +192,7 @@ static void save_file(const char *root, const char *path)
     size_t bytes;
     const uint8_t *data = disk_bytes(path, &bytes);
     FILE *file = fopen(path_format("%s%s", root, path).text, "wbx");
-    if (strstr(path, ".store")) bytes = 0; /* They mean nothing. */
+    if (strstr(path, ".store")) bytes = 0; /* The content of the space reserve has no meaning. */
     check(file && fwrite(data, 1, bytes, file) == bytes && fclose(file) == 0, "cannot write %s%s",
           root, path);
 }
@@ -218,7 +220,8 @@ static void check_holds(embtier_store *store, const struct model *model, const c
     check(!wrong, "%s: %s", what, wrong);
 }
 
-/* No call shows a waiting key's count, but the applies that admit the key do. Frees the model. */
+/* Compares the store with the model, and frees the model. No call returns a waiting key's count, so
+ * two applies check that the keys are admitted at the right step. */
 static void check_store(const char *path, struct model *model, const char *what)
 {
     const int64_t keys[] = {2, 4};

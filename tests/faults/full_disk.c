@@ -1,4 +1,5 @@
-/* A full disk is a pause: nothing is lost, and dropping, pruning or compacting is a way out. */
+/* A full disk only pauses writes: nothing is lost, and dropping, pruning or compacting frees the
+ * space to go on. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -77,7 +78,7 @@ struct training {
     size_t key_count;
 };
 
-/* Half of the keys are new. */
+/* Takes one training step, in which half of the keys are new. */
 static embtier_status train(struct training *training, const char *name)
 {
     static float gradients[CALL_KEYS * DIM];
@@ -118,8 +119,8 @@ static void make_room(struct training *training, enum way way)
         if (i % 4) check_ok(mirror_remove(store, "large", &(int64_t){driver_key(i)}, 1, NULL));
 }
 
-/* Leave the store as one of format 1 is after it has filled the disk: with no reserve, and with a
- * part of the failed write behind a committed segment. */
+/* Puts the store in the state in which format 1 leaves it after filling the disk: it has no
+ * reserve, and part of the failed write follows a committed segment. */
 static void lose_reserve(struct mirror *store, struct disk *disk)
 {
     check_reopens_right(store);
@@ -145,7 +146,8 @@ static void find_way_out(uint64_t seed, enum way way, enum start start)
     struct training training = {.rng = {seed}};
     embtier_store_options options = small_store_options("/store");
     options.segment_bytes = 0;
-    /* With that cache, only the store's own limit keeps the changed rows within the reserve. */
+    /* With a cache this large, only the store's own limit keeps the dirty rows within the
+     * reserve. */
     if (way == WAY_DROP_ANOTHER) options.dram_bytes = 16 * MIB;
     disk->capacity_bytes = (way == WAY_DROP_ANOTHER ? 9 : 6) * MIB + rng_below(&training.rng, MIB);
     mirror_init(&training.store, &options);

@@ -29,7 +29,7 @@ struct part {
     struct footer_place place;
 };
 
-/* The sample with LZ4 and without. An input's first byte picks one, and one of its parts. */
+/* The sample, with LZ4 and without. An input's first byte picks a variant and one of its parts. */
 static struct variant {
     struct sample sample;
     struct part parts[MAX_PARTS];
@@ -91,7 +91,7 @@ static void write_seed(const char *corpus, uint8_t choice, const struct part *pa
 /* A damaged store may refuse any call. The library's promise here is only to return. */
 static void use(embtier_store *store)
 {
-    static double rows[SCAN_ROWS * EMBTIER_MAX_DIM]; /* The widest type. */
+    static double rows[SCAN_ROWS * EMBTIER_MAX_DIM]; /* double is the widest row type. */
     static const float gradients[SCAN_ROWS * EMBTIER_MAX_DIM];
     int64_t keys[SCAN_ROWS] = {0, -1, 5, 7, 9, 100};
     embtier_table *tables[8];
@@ -111,7 +111,7 @@ static void use(embtier_store *store)
     embtier_compact(store);
 }
 
-/* Gives whether the library took the input. */
+/* Returns whether the library accepted the input. */
 static bool try_input(const struct variant *variant, const struct part *part, const uint8_t *data,
                       size_t bytes)
 {

@@ -18,17 +18,18 @@ __attribute__((format(printf, 3, 4))) _Noreturn void check_failed(const char *fi
     ((condition) ? (void)0 : check_failed(__FILE__, __LINE__, __VA_ARGS__))
 #define check_ok(call) check((call) == EMBTIER_OK, "%s: %s", #call, embtier_last_error())
 
-/* Exit on an argument whose name is not among those, which are each followed by a space. */
+/* Exits if an argument's name is not in names, where each name is followed by a space. */
 void require_known_arguments(char **argv, const char *names);
 
-/* The value of the argument name=value, or the fallback. */
+/* Returns the value of the argument name=value, or the fallback. */
 const char *text_argument(char **argv, const char *name, const char *fallback);
 uint64_t number_argument(char **argv, const char *name, uint64_t fallback);
 
-/* The options of every store on a simulated disk: small, and with no thread. */
+/* Returns the options of every store on a simulated disk: small, and with no threads. */
 embtier_store_options small_store_options(const char *path);
 
-/* Have the table take its next upsert as part of a bulk load. A real one would slow every run. */
+/* Makes the table treat its next upsert as part of a bulk load. A real load would slow every
+ * run. */
 void pretend_long_load(embtier_store *store, const char *name);
 uint64_t dirty_rows_of(embtier_store *store, const char *name);
 

@@ -84,7 +84,8 @@ static _Noreturn void train(int pipe_fd, struct rng *rng)
     }
 }
 
-/* Gives the steps of the last commit that returned, and of the last that began. */
+/* Starts a trainer and kills it. Reports the steps of the last commit that returned, and of the
+ * last that began. */
 static void train_and_kill(struct rng *rng, uint32_t *returned, uint32_t *begun)
 {
     int ends[2];

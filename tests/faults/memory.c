@@ -1,4 +1,4 @@
-/* Wrappers for each call that gives the library memory, named as the linker's --wrap expects. */
+/* Wrappers for each call that allocates for the library, named as the linker's --wrap expects. */
 #include "memory.h"
 
 #include <errno.h>
@@ -95,7 +95,7 @@ void __wrap_free(void *block)
     __real_free(block);
 }
 
-/* A free place has no address. */
+/* An unused entry has a NULL address, so find_mapping(NULL) returns one. */
 static struct mapping *find_mapping(const void *at)
 {
     for (size_t i = 0; memory.recycles && i < COUNT_OF(mappings); i++)
@@ -128,7 +128,7 @@ void *__wrap_mmap(void *at, size_t bytes, int protection, int flags, int fd, off
     return pages;
 }
 
-/* The library never gives the fifth argument. */
+/* The library never passes the fifth argument. */
 void *__wrap_mremap(void *at, size_t old_bytes, size_t bytes, int flags, ...)
 {
     if (memory.refuses_remaps) memory.refuse_at = memory.requests;

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Shows that the fault tests can fail: each sync in the library's source, and each check of an
-# overtaken read, is taken out in turn, and a test must notice.
+# A mutation test of the fault tests. Each sync in the library's source, and each check for a read
+# that raced with a write, is removed in turn, and a test must then fail.
 #
 #   mutation.sh SOURCE_DIRECTORY MUTANT_SWEEP MUTANT_RACES
 set -eu
@@ -24,7 +24,7 @@ try() {
     esac
 }
 
-# With nothing taken out the copies must pass, or their failures would show nothing.
+# With nothing removed the mutants must pass, or their failures would show nothing.
 MUTANT=none "$sweep" fault=crash seed=2 every=16
 MUTANT=none "$races"
 

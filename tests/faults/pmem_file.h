@@ -5,12 +5,12 @@
 #include "model/rng.h"
 
 struct pmem_file {
-    char directory[32]; /* Empty if there is none. */
+    char directory[32]; /* An empty string if the store has no PMEM. */
 };
 
-/* Make a directory for it, in the current one. */
+/* Makes a directory for the file, inside the current directory. */
 void pmem_file_make(struct pmem_file *file);
-/* Copy another's bytes as they are now, but for a few sectors that never reached the medium. */
+/* Copies the current bytes of from, except a few sectors, as if those never reached the medium. */
 void pmem_file_copy_torn(struct pmem_file *file, const struct pmem_file *from, struct rng *rng);
 void pmem_file_remove(struct pmem_file *file);
 

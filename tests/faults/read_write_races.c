@@ -1,5 +1,5 @@
-/* No lock is held across I/O, so a write can overtake a lookup, a compaction or a commit. Here one
- * does, from inside the simulated disk's read or sync. */
+/* No lock is held across I/O, so a write can overtake a lookup, a compaction or a commit. This test
+ * makes such a write from inside the simulated disk's read or sync. */
 #include <stdlib.h>
 
 #include "disk.h"
@@ -8,7 +8,7 @@
 #include "model/compare.h"
 #include "model/mirror.h"
 
-/* The even keys below 2 * RACED_KEYS are overtaken. Twice the cache holds the others. */
+/* The even keys below 2 * RACED_KEYS are overtaken. The other keys take up twice the cache. */
 enum { DIM = 1000, RACED_KEYS = 40, OTHER_KEYS = 512, FIRST_OTHER_KEY = 1000 };
 
 enum donor { OVERWRITE, OVERWRITE_AND_EVICT, REMOVE, REMOVE_AND_EVICT, LOOK_UP, LOAD, RIVALS };
@@ -36,7 +36,8 @@ static void upsert(struct race *race, const int64_t *keys, size_t count)
     check_ok(mirror_upsert(&race->mirror, "t", keys, count, rows, NULL));
 }
 
-/* As calls of a bulk load, which do not look for the old rows. */
+/* Overwrites the raced keys by the path of a bulk load, which skips the search for existing
+ * rows. */
 static void load(struct race *race)
 {
     enum { CALL = 16 };
@@ -53,7 +54,8 @@ static void overtake(void *context)
 {
     struct race *race = context;
     struct mirror *mirror = &race->mirror;
-    /* Else this call would take its turn at compaction, and wait for the one that it is inside. */
+    /* Without this, the write would run compaction itself, and so wait for the compaction that it
+     * has interrupted. */
     mirror->store->background_runs = true;
     if (race->donor == OVERWRITE || race->donor == OVERWRITE_AND_EVICT)
         upsert(race, keys_from(0, 2), RACED_KEYS);
@@ -89,7 +91,8 @@ static void check_right(struct mirror *mirror, embtier_status status)
     check(status == EMBTIER_OK, "%s", mirror_error(mirror, status));
 }
 
-/* The rival's write comes after the commit. It empties segments that the commit still needs. */
+/* The rival writes after the commit has captured its state, and so empties segments that the commit
+ * still needs. */
 static void commit_beside_rival(struct race *race, struct disk *disk)
 {
     struct mirror *mirror = &race->mirror;

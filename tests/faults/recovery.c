@@ -1,4 +1,5 @@
-/* Crashing a copy of a workload's disk, and holding what is left to the workload's promises. */
+/* Crashes a copy of a workload's disk, and checks that what is left keeps the workload's
+ * promises. */
 #include "recovery.h"
 
 #include "harness.h"
@@ -6,12 +7,13 @@
 
 #define TRIAL_PATH "/trial"
 
-/* About the operations of an open, a write and a commit. */
+/* An open, a write and a commit take about this many operations. */
 enum { SECOND_CRASH_RANGE = 24 };
 
 uint64_t crash_count, restored_rows;
 
-/* Open at an allowed commit. With two to choose from, mirror_open makes the comparison. */
+/* Opens the store, which must be at an allowed commit; if two are allowed, mirror_open makes the
+ * comparison. Returns false if a fault struck the open. */
 static bool reopen(struct workload *workload, struct mirror *mirror)
 {
     bool compared = mirror->attempted != NULL;
@@ -51,7 +53,7 @@ static void check_artifacts(struct workload *after)
     if (is_there(SNAPSHOT_PATH, after->snapshot.promised))
         check_store_holds(SNAPSHOT_PATH, NULL, after->snapshot.state);
     if (is_there(REPLICA_PATH, after->replica_promised)) reopen(after, &after->replica);
-    /* Until it lands, an empty directory holds its place. */
+    /* Until a reshard finishes, its target is an empty directory. */
     if (after->shard_promised || embtier_verify(SHARD_PATH, NULL) != EMBTIER_NOT_FOUND)
         check_store_holds(SHARD_PATH, NULL, after->snapshot.state);
     if (is_there(DELTA_PATH, after->delta.promised)) {
@@ -94,7 +96,8 @@ static void check_store_survives(struct workload *workload, enum loss loss)
     finish(&after, workload);
 }
 
-/* A commit that an open has shown is a promise too: the next crash must not take it back. */
+/* Reopens the store, writes and commits, and loses power again. A commit that an open has shown is
+ * a promise too: the next crash must not take it back. */
 static void work(struct workload *after, bool was_exit, bool halts)
 {
     static const enum step lasts[] = {STEP_COMMIT, STEP_COMMIT, STEP_CLOSE, STEP_COMPACT};

@@ -1,4 +1,5 @@
-/* The calls that make the sample. Their numbers are round, so that fixture.c can spell the rows. */
+/* The calls that make the sample. Their values are round, so that fixture.c can spell out the
+ * rows. */
 #include "sample.h"
 
 #include <string.h>

@@ -10,15 +10,16 @@
 #define SAMPLE_DELTA "/delta" /* From the base to the store's last commit. */
 
 struct sample {
-    struct disk *disk; /* Mounted, with no store open. */
+    struct disk *disk; /* The disk is mounted, and no store is open. */
     struct model *base, *end;
 };
 
-/* The same bytes every time. add_tables, unless it is NULL, runs just after the base is taken. */
+/* Makes the sample, with the same bytes every time. add_tables, unless it is NULL, runs just after
+ * the base snapshot is taken. */
 struct sample sample_make(void (*add_tables)(struct mirror *mirror));
 void sample_free(struct sample *sample);
 
-/* Open one of its stores, which must be there. */
+/* Opens one of the sample's stores, which must exist. */
 embtier_status sample_open(const char *path, bool readonly, embtier_store **store_out);
 
 #endif

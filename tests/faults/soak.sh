@@ -1,5 +1,5 @@
 #!/bin/sh
-# The long run of the fault tests, in two lanes. Run it in the directory that holds them.
+# The long run of the fault tests, two at a time. Run it in the directory that holds them.
 # CRASHES and KILLS set its size, EVERY=N tries one fault in N, and SEED picks other cases.
 set -u
 seed=${SEED:-1} every=${EVERY:-1}

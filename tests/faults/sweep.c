@@ -17,7 +17,8 @@
 #include "model/compare.h"
 #include "recovery.h"
 
-/* Beside the disk's own: a refused allocation, and a disk of N times CAPACITY_STEP_BYTES. */
+/* Two faults beyond those of disk.h: a refused allocation, and a disk of N times
+ * CAPACITY_STEP_BYTES. */
 enum { FAULT_MEMORY = FAULT_COUNT, FAULT_CAPACITY, CAPACITY_STEP_BYTES = 32768 };
 
 /* A run takes a small part of a second. */
@@ -66,7 +67,8 @@ static void check_writes_refused(const struct mirror *mirror)
           "a write was not refused");
 }
 
-/* Promise 9, while the disk is still as the fault left it. */
+/* After a failed call, a store must be unchanged, or else refuse writes because a sync failed. This
+ * runs while the disk is still as the fault left it. */
 static void check_unchanged_or_refusing(struct mirror *mirror, bool sync_failed)
 {
     if (!mirror->store) return;
@@ -95,12 +97,12 @@ static void reopen_if_refusing(struct mirror *mirror)
 static bool is_fitting(int fault, enum step step, embtier_status status)
 {
     if (fault == FAULT_MEMORY) return status == EMBTIER_NO_MEMORY;
-    /* To verify, a footer or a manifest's copy that the disk fails to read is damaged. */
+    /* embtier_verify reports a footer or a manifest copy that cannot be read as damaged. */
     if (fault == FAULT_EIO && step == STEP_VERIFY && status == EMBTIER_CORRUPT) return true;
     return fault != FAULT_SHORT && status == EMBTIER_IO;
 }
 
-/* A call that fails leaves no file that would be in the way of its next try. */
+/* A call that fails must leave no file that would block a retry. */
 static void check_no_artifact(enum step step)
 {
     const char *path = step == STEP_SNAPSHOT  ? SNAPSHOT_PATH
@@ -110,7 +112,7 @@ static void check_no_artifact(enum step step)
     check(!path || !disk_exists(path), "%s is there, though its call failed", path);
 }
 
-/* Check what a fault has left, then mend the disk, so that the script can go on. */
+/* Checks what a fault has left, then clears the fault, so that the script can go on. */
 static void survive(struct workload *workload, int fault, enum step step, embtier_status status)
 {
     if (status != EMBTIER_OK) {
@@ -152,7 +154,7 @@ static bool has_struck(const struct workload *workload, int fault, embtier_statu
     return workload->disk->struck || memory.refused;
 }
 
-/* Gives whether the fault struck: it does not if the workload has too few operations. */
+/* Returns whether the fault struck, which it does not if the workload has too few operations. */
 static bool run(int fault, uint64_t seed, uint64_t at)
 {
     set_replay("fault=%s seed=%" PRIu64 " at=%" PRIu64 " pmem=%d", fault_names[fault], seed, at,
@@ -162,7 +164,7 @@ static bool run(int fault, uint64_t seed, uint64_t at)
     struct workload workload;
     workload_init(&workload, seed, has_pmem);
     arm(&workload, fault, at);
-    /* Any failed commit may be taken for one on a full disk. */
+    /* The store may take any failed commit for a full disk, and retry it under a new number. */
     workload.store.may_fill_disk = fault != FAULT_HALT && fault != FAULT_MEMORY;
 
     bool struck = false;

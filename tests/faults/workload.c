@@ -124,7 +124,8 @@ embtier_status look_up_all(embtier_store *store, const struct model *state,
     return status;
 }
 
-/* Rows of 4 KB fill the cache with few keys. The narrow ones share sectors. */
+/* Creates the first missing table. Rows of 4 KB fill the cache with few keys, and narrow rows share
+ * sectors. */
 static embtier_status create(struct workload *workload)
 {
     const embtier_store_options *options = &workload->store.options;
@@ -215,7 +216,7 @@ static embtier_status drive(struct workload *workload, enum step step)
     return status;
 }
 
-/* A scan that fails stands where it stood, so this one reads on after its first failure. */
+/* A scan that fails keeps its position, so this one continues after its first failure. */
 static embtier_status scan(struct mirror *store)
 {
     if (!store->live->table_count) return EMBTIER_OK;
@@ -330,7 +331,7 @@ static embtier_status call(struct workload *workload, enum step step)
         return read_beside(workload);
     case STEP_VERIFY:
         return embtier_verify(STORE_PATH, NULL);
-    /* A product whose call failed may be there all the same. Nothing is built on such a one. */
+    /* A snapshot or delta may exist although its call failed. No later step uses such a one. */
     case STEP_SNAPSHOT:
         return disk_exists(SNAPSHOT_PATH) ? EMBTIER_OK : make_artifact(workload, step);
     case STEP_EXPORT:

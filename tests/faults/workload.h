@@ -7,8 +7,8 @@
 #include "model/mirror.h"
 #include "pmem_file.h"
 
-/* Each has a parent of its own, so that no sync of a directory stands in for another. The
- * library has to make those named "new". */
+/* Each path has a parent of its own, so that no sync of a directory stands in for another. The
+ * library has to make the directories named "new". */
 #define STORE_PATH "/a/new/store"
 #define SNAPSHOT_PATH "/b/new/snapshot"
 #define DELTA_PATH "/c/delta"
@@ -24,7 +24,7 @@ enum step {
     STEP_APPLY,
     STEP_REMOVE,
     STEP_LOOKUP,
-    /* The model's driver draws the arguments of these seven. */
+    /* The model's driver draws the arguments of the steps from here to STEP_WARM_START. */
     STEP_TRAIN, /* Many features at once, on all tables. */
     STEP_INSERT,
     STEP_RESTRICT,
@@ -45,7 +45,7 @@ enum step {
     STEP_RESTORE,
     STEP_OPEN_REPLICA,
     STEP_APPLY_DELTA,
-    STEP_RESHARD, /* The snapshot, into one store. */
+    STEP_RESHARD, /* Reshards the snapshot into one store. */
     STEP_END
 };
 
@@ -61,26 +61,29 @@ struct workload {
     struct disk *disk;
     struct rng rng;
     struct mirror store, replica;
-    struct pmem_file pmem; /* The store's. */
+    struct pmem_file pmem; /* The PMEM file of store. */
     struct artifact snapshot, delta;
     bool replica_promised, shard_promised;
     embtier_store *reader;
     struct model *reader_state;
-    uint64_t evictions, compacted_rows, pruned_rows, waiting_keys; /* To show that each arose. */
+    /* These show that the run exercised each mechanism. */
+    uint64_t evictions, compacted_rows, pruned_rows, waiting_keys;
     bool loaded;
 };
 
 /* The seed also picks the policy, the disk's alignment, and whether it has O_DIRECT and links. With
- * has_pmem, an odd one leaves out DRAM. */
+ * has_pmem, an odd seed leaves out DRAM. */
 void workload_init(struct workload *workload, uint64_t seed, bool has_pmem);
 
-/* Go on from another's promises, on a disk that outlived it. No store is open. */
+/* Starts a workload on a crashed copy of another's disk, with that workload's promises. No store is
+ * open. */
 void workload_inherit(struct workload *workload, const struct workload *from, struct disk *disk);
 
-/* Abandon its stores, check that no descriptor is left, and free it with its disk. */
+/* Abandons the workload's stores, checks that no descriptor is left, and frees the workload and its
+ * disk. */
 void workload_free(struct workload *workload);
 
-/* Gives the status of the step's call. A wrong answer fails the test. */
+/* Returns the status of the step's call. A wrong answer fails the test. */
 embtier_status workload_step(struct workload *workload, enum step step);
 
 /* Take the steps up to STEP_END, each of which must succeed. */

@@ -45,7 +45,7 @@ void *device_copy(const void *array, size_t bytes)
 
 void device_read(void *to, const void *from, size_t bytes)
 {
-    /* On another stream: a call is over when it returns. */
+    /* The copy uses another stream, since a call's outputs must be complete when it returns. */
     struct gpu_copy down = {GPU_TO_HOST, to, from, bytes, 1, 0};
     REQUIRE(bytes == 0 || (gpu_driver.copy(&down, NULL) == 0 && gpu_driver.wait(NULL) == 0));
 }
@@ -83,7 +83,7 @@ static embtier_table_info info_of(embtier_table *table)
     return info;
 }
 
-/* Of count rows, stride values apart. */
+/* Returns the size in bytes of count rows that are stride values apart. */
 static size_t rows_bytes(embtier_table *table, size_t count, size_t stride)
 {
     embtier_table_info info = info_of(table);
@@ -120,7 +120,8 @@ static embtier_feature moved(embtier_feature feature, embtier_call_options *opti
     return feature;
 }
 
-/* ---- The wrappers. Each names the library's call __real_, and is itself __wrap_. ---- */
+/* ---- The wrappers. The linker sends each call to __wrap_NAME, and __real_NAME to the library.
+ * ---- */
 
 #define WRAP(name, ...)                                                                            \
     embtier_status __real_embtier_##name(__VA_ARGS__);                                             \
@@ -130,7 +131,8 @@ static embtier_feature moved(embtier_feature feature, embtier_call_options *opti
 #define OPTIONS const embtier_call_options *options
 #define FEATURES embtier_store *store, const embtier_feature *features, size_t count
 
-/* Declares f, the arguments as a feature, moved if they are to be. */
+/* Declares f, which holds the arguments as a feature, on the device if the call moves its
+ * arrays. */
 #define AS_FEATURE(offsets, bags, out, gradients)                                                  \
     embtier_call_options own;                                                                      \
     embtier_feature f = {sizeof f, table, keys, count, offsets, bags, out, gradients, options};    \

@@ -5,17 +5,19 @@
 
 #include "engine/rig.h"
 
-/* Whether calls move their arrays. If not, or if they name device memory, they pass as they are. */
+/* Whether calls move their arrays. A call that already names device memory is never changed. */
 extern bool device_arrays;
 
-/* A copy on the device, made by work on device_stream() that is not waited for. NULL for NULL. */
+/* Returns a copy on the device, or NULL for NULL. The copy is queued on device_stream(), and not
+ * waited for. */
 void *device_copy(const void *array, size_t bytes);
 void *device_stream(void);
 void device_read(void *to, const void *from, size_t bytes);
 /* Free all the copies. */
 void device_release(void);
 
-/* The least budgets of GPU and DRAM, over the log. The test fails if there is no GPU. */
+/* Returns options with the smallest GPU and DRAM budgets, over the log. The test fails if there is
+ * no GPU. */
 embtier_store_options gpu_options(void);
 
 #endif

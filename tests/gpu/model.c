@@ -1,5 +1,5 @@
-/* With a GPU in front, calls agree with the model bit for bit. These run on the simulated GPU, and
- * unchanged on a real one. */
+/* With a GPU tier, calls agree with the model bit for bit. These tests run on the simulated GPU,
+ * and unchanged on a real one. */
 #include "device_arrays.h"
 
 #include <math.h>
@@ -27,7 +27,7 @@ static void train(const char *name, struct keys keys)
     rig_apply(name, keys);
 }
 
-/* A table whose rows are all on the GPU, and newer there than on the host. */
+/* Starts a table whose rows are all on the GPU, and newer there than on the host. */
 static void start_dirty(uint32_t dim, embtier_optimizer_kind kind, size_t rows)
 {
     start();
@@ -76,7 +76,7 @@ static void run(const embtier_store_options *options, const struct driver_plan *
     if (options->path) require_store_holds("store", rig.committed);
 }
 
-/* More lookups than by default, since only those fill the GPU. */
+/* This plan has more lookups than the default, since only lookups fill the GPU's cache. */
 static struct driver_plan plan_of_training(void)
 {
     struct driver_plan plan = driver_default_plan();
@@ -189,7 +189,8 @@ Test(gpu, rows_that_lose_a_set_conflict_are_served_and_trained)
 {
     start();
     rig_create("t", 64, EMBTIER_SGD);
-    /* Nearly as many rows as slots: some sets overflow while others have room. */
+    /* There are nearly as many rows as slots, so some sets overflow while others have free
+     * slots. */
     enum { SLOTS = MIB / (32 * (33 + 256)) * 32, ROWS = SLOTS * 19 / 20 };
     rig_upsert("t", keys_run(0, ROWS));
     for (int step = 0; step < 3; step++) train("t", keys_run(0, ROWS));
@@ -207,7 +208,8 @@ Test(gpu, one_key_repeated_50000_times_is_summed_in_order)
     struct keys keys = keys_random(51000, 12);
     for (size_t i = 0; i < keys.count; i++)
         if (i % 51) keys.at[i] = 900;
-    train("t", keys); /* Absent, then missed, then cached. */
+    /* The keys are absent here, miss in the next lookup, and are cached after it. */
+    train("t", keys);
     rig_lookup("t", keys);
     struct model_feature feature = rig_feature("t", keys, 3);
     feature.options.combiner = EMBTIER_SQRTN;
@@ -321,7 +323,7 @@ Test(gpu, each_policy_keeps_its_own_rows_through_a_scan)
         embtier_store_options options = gpu_options();
         options.policy = (embtier_policy)policy;
         rig_start(&options);
-        rig_create("t", 64, EMBTIER_SGD); /* 3,616 slots. */
+        rig_create("t", 64, EMBTIER_SGD); /* The GPU has 3,616 slots for it. */
         rig_upsert("t", keys_run(0, 13000));
         struct keys often = keys_run(0, 300), written = keys_run(300, 300);
         for (int i = 0; i < 10; i++) rig_lookup("t", often);
@@ -424,7 +426,7 @@ Test(gpu, bad_device_arrays_are_refused_and_change_nothing)
     start_dirty(4, EMBTIER_ADAM, 100);
     device_arrays = true;
     embtier_table *table = rig_table("t");
-    struct keys keys = keys_run(95, 10); /* Half are cached. */
+    struct keys keys = keys_run(95, 10); /* Half of these are cached. */
     for (size_t bad = 0; bad < 10; bad += 9) {
         float *gradients = rig_random_floats(40);
         gradients[4 * bad + 3] = bad ? NAN : INFINITY;

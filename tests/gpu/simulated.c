@@ -1,4 +1,5 @@
-/* What only the simulated GPU can show: the bytes that cross, failures, and its own teeth. */
+/* What only the simulated GPU can show: the bytes copied to and from the device, device failures,
+ * and that the simulation itself catches misuse. */
 #include "device_arrays.h"
 #include "shim/shim.h"
 #include "tiers/gpu/driver.h"
@@ -15,7 +16,7 @@ static void start_training(void)
     embtier_store_options options = gpu_options();
     options.background = false;
     rig_start(&options);
-    rig_create("t", 256, EMBTIER_ADAGRAD); /* 480 slots. */
+    rig_create("t", 256, EMBTIER_ADAGRAD); /* The GPU has 480 slots for it. */
     rig_upsert("t", keys_run(0, 900));
     rig_commit("start");
     rig_lookup("t", keys_run(0, 200));
@@ -74,7 +75,7 @@ Test(simulated, a_store_on_the_second_device_never_starts_the_first)
     rig_check();
     REQUIRE(shim_card.started[1] && !shim_card.started[0]);
 
-    /* This thread has no context still, so what it makes now is on the first. */
+    /* This thread still has no context, so what it allocates now is on the first device. */
     embtier_call_options call = call_options();
     call.memory = EMBTIER_MEMORY_DEVICE;
     void *array = device_copy(rig_memory(8, 4), 32);

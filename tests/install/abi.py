@@ -1,4 +1,4 @@
-"""Holds the library's ABI to that of the last release, with libabigail.
+"""Checks the library's ABI against that of the last release, with libabigail.
 
     abi.py check|record LIBRARY
 
@@ -15,7 +15,7 @@ from xml.etree.ElementTree import Element
 
 BASELINE = Path(__file__).parent / "baselines/libembtier.abi"
 HEADERS = Path(__file__).parents[2] / "api/c"
-# Only what embtier.h declares, and nothing of the machine or the build.
+# The baseline has only what embtier.h declares, and nothing of the machine or the build.
 ABIDW_FLAGS = """--drop-private-types --exported-interfaces-only --drop-undefined-syms
     --no-architecture --no-corpus-path --no-comp-dir-path --no-elf-needed --no-show-locs
     --short-locs --no-parameter-names --type-id-style hash"""
@@ -31,7 +31,7 @@ def read_abi(library: str) -> Element:
 
 
 def cut_additions(abi: Element, baseline: Element) -> None:
-    """Fields past the old end of a struct that begins with its size; values past an enum's last."""
+    """Removes what a release may add: fields at the end of a sized struct, and new enum values."""
     sizes = {
         struct.get("name"): int(struct.attrib["size-in-bits"])
         for struct in baseline.iter("class-decl")
@@ -55,7 +55,7 @@ def cut_additions(abi: Element, baseline: Element) -> None:
 
 
 def text_of(abi: Element) -> str:
-    """With single quotes, without which abidiff does not take it for its own."""
+    """Writes the XML with single quotes, without which abidiff does not recognize the format."""
     ElementTree.indent(abi)
     return ElementTree.tostring(abi, "unicode").replace('"', "'") + "\n"
 

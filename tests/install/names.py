@@ -1,4 +1,4 @@
-"""Holds a module's public names and signatures to those of the last release.
+"""Checks a module's public names and signatures against those of the last release.
 
     names.py MODULE...    records them
 
@@ -68,7 +68,7 @@ def lines_of(module_name: str) -> Iterator[str]:
 
 
 def parameters(line: str) -> tuple[list[str], set[str]]:
-    """Those that may be given by position, and the others."""
+    """Returns the parameters that may be passed by position, and the keyword-only ones."""
     inside = line.partition("(")[2].removesuffix(")")
     listed = re.split(r", (?![^()]*\))", inside) if inside else []
     end = next((i for i, each in enumerate(listed) if each[0] == "*"), len(listed))

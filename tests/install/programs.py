@@ -1,4 +1,4 @@
-"""Holds the programs' commands, flags and JSON fields to those of the last release.
+"""Checks the programs' commands, flags and JSON fields against those of the last release.
 
 Run as a program, it records them. The tests call `breaks`.
 """
@@ -15,7 +15,7 @@ from embtier._c import installed_file
 
 BASELINE = Path(__file__).parent / "baselines/programs.txt"
 WORKLOAD = "--keys 20K --zipf 1 --batches 20 --dim 8 --batch 64 --dram 1MiB"
-# In order, in one directory. "probe" and "serve" have their fields checked where they are tested.
+# These run in order, in one directory. The tests of "probe" and "serve" check their own fields.
 RUNS = [
     "embtier import store t rows.txt --format glove",
     "embtier export store t rows.safetensors",

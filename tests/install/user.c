@@ -3,7 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* A program holds these as the first release had them, and a check of the ABI sees no macros. */
+/* A compiled program keeps the first release's values of these macros, and the ABI check cannot see
+ * macros. */
 _Static_assert(EMBTIER_STORED_MAX_BATCH == UINT64_MAX, "a marker changed");
 _Static_assert(EMBTIER_MIN_DRAM_BYTES <= 1 << 20, "a limit narrowed");
 _Static_assert(EMBTIER_MIN_PMEM_BYTES <= 1 << 20, "a limit narrowed");

@@ -19,7 +19,8 @@ bool is_plain(const struct model_spec *spec);
 float widen_float16(uint16_t bits);
 float widen_bfloat16(uint16_t bits);
 
-/* Replace weights by what the table's type would store for them, and read back. */
+/* These functions replace weights by what a table of the spec's row type would store and read
+ * back. */
 void round_to_nearest(const struct model_spec *spec, float *weights);
 void round_stochastically(const struct model_spec *spec, int64_t key, uint64_t step,
                           float *weights);
@@ -33,7 +34,8 @@ uint32_t slot_floats_of(const struct model_spec *spec);
 void fresh_slots(const struct model_spec *spec, float *slots_out);
 bool keep_same_slots(const embtier_optimizer *a, const embtier_optimizer *b);
 
-/* Step number t on a row's weights, which its slots follow. It may overwrite the gradient. */
+/* Takes optimizer step t on values, which holds a row's weights and then its slots. It may
+ * overwrite the gradient. */
 void optimize(const struct model_spec *spec, double lr, uint64_t t, float *gradient, float *values);
 
 #endif

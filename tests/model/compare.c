@@ -89,7 +89,7 @@ static const char *compare_batch(const struct model_table *model, embtier_table 
     return wrong;
 }
 
-/* Every key of the model, and a few that it is unlikely to have. */
+/* Looks up every key of the model, and a few keys that the model is unlikely to have. */
 static const char *compare_lookups(const struct model_table *model, embtier_table *table)
 {
     int64_t *keys = model_allocate(model->row_count + STRANGE_KEYS, sizeof *keys);

@@ -4,19 +4,21 @@
 
 #include "model.h"
 
-/* Each comparison gives NULL if all agrees. Otherwise it describes the first difference or failed
- * call, in a buffer of this thread's that the next one overwrites. */
+/* Each comparison returns NULL if the store agrees with the model. Otherwise it returns a
+ * description of the first difference or failed call, in a per-thread buffer that the next
+ * comparison overwrites. */
 
-/* The meta, the list of tables, and each table's info, scan with state, lookup and contains. */
+/* Compares the meta, the list of tables, and each table's info, scan with state, lookup and
+ * contains. */
 const char *model_compare(const struct model *model, embtier_store *store);
 const char *model_compare_table(const struct model_table *model, embtier_table *table);
 
-/* What a lookup with these options (or NULL) gave. */
+/* Compares the rows that a lookup returned. options are those of the lookup, or NULL. */
 const char *model_compare_lookup(const struct model_table *model, const int64_t *keys,
                                  size_t key_count, const float *rows,
                                  const embtier_call_options *options);
 
-/* Writes that buffer. */
+/* Formats a message into the per-thread buffer, and returns it. */
 __attribute__((format(printf, 1, 2))) const char *model_differs(const char *format, ...);
 
 #endif

@@ -45,7 +45,7 @@ int64_t driver_key(uint64_t number)
     static const int64_t special[] = {0, -1, -2, INT64_MIN, INT64_MAX};
     if (number < 5) return special[number];
     if (number % 4 == 0) return (int64_t)number;
-    if (number % 4 == 1) return (int64_t)(number << 32); /* Alike in their low half. */
+    if (number % 4 == 1) return (int64_t)(number << 32); /* These keys have the same low 32 bits. */
     return (int64_t)rng_next(&(struct rng){number});
 }
 
@@ -56,7 +56,8 @@ static float *draw_floats(struct rng *rng, size_t count)
     return values;
 }
 
-/* From none to most, as a run of neighbours, a skewed draw with repeats, or a flat one. */
+/* Draws between 0 and most keys: a run of neighbours, a skewed draw with repeats, or a uniform
+ * draw. */
 static struct model_feature draw_keys(struct driver *driver, const struct model_table *table,
                                       size_t most)
 {
@@ -88,7 +89,8 @@ static void free_feature(const struct model_feature *feature)
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free((void *)arrays[i]);
 }
 
-/* Some bags are empty, and one may hold all the keys. Some weights are 0, and some add up to it. */
+/* Some bags are empty, and one may hold all the keys. Some weights are 0, and some bags' weights
+ * add up to 0. */
 static void draw_bags(struct rng *rng, struct model_feature *feature)
 {
     size_t count = feature->key_count;
@@ -137,7 +139,7 @@ static struct model_feature draw_feature(struct driver *driver, const struct mod
     return feature;
 }
 
-/* Takes the features of trained tables. */
+/* Applies random gradients to those of the features whose tables can be trained. */
 static embtier_status apply(struct driver *driver, struct model_feature *features, size_t count)
 {
     struct mirror *mirror = driver->mirror;
@@ -182,7 +184,7 @@ static embtier_status call_on_features(struct driver *driver, enum driver_call c
     return status;
 }
 
-/* Each part of the state is carried or left out, independently. */
+/* Draws slots, counts and timestamps. Each of the three is left out independently. */
 static void draw_state(struct rng *rng, const struct model_table *table, size_t count,
                        embtier_call_options *options)
 {
@@ -224,7 +226,7 @@ static embtier_status call_on_keys(struct driver *driver, enum driver_call call,
     return status;
 }
 
-/* The limits come from a sample, so that some rows go and most stay. */
+/* The pruning limits come from a sample of the rows, so that some rows go and most stay. */
 static embtier_status prune(struct driver *driver, enum driver_call call,
                             const struct model_table *table)
 {
@@ -250,7 +252,7 @@ static embtier_status prune(struct driver *driver, enum driver_call call,
     return mirror_remove_small(driver->mirror, name, least_norm * 1.000001);
 }
 
-/* Mostly a little ahead, but also back, or past 32 bits. */
+/* The new step is usually a little ahead, but may also go back or need more than 32 bits. */
 static uint64_t draw_step(struct rng *rng, uint64_t step)
 {
     if (rng_one_in(rng, 4)) return step / 2;
@@ -314,7 +316,7 @@ static embtier_status warm_start(struct driver *driver, const struct model_table
         model_find(driver->mirror->live, name) ? drop(driver, name) : EMBTIER_OK;
     if (status != EMBTIER_OK || is_copy) return status;
 
-    /* Not float16, which may be too narrow for what training has made. */
+    /* float16 is left out: its range may be too narrow for the trained weights. */
     static const embtier_row_type types[] = {EMBTIER_FLOAT32, EMBTIER_BFLOAT16, EMBTIER_INT8};
     bool same_type = is_plain(&source->spec) || rng_one_in(rng, 2);
     struct model_spec spec = draw_spec(
@@ -364,7 +366,7 @@ static embtier_status scan(struct driver *driver)
     return status == EMBTIER_OK ? mirror_judge(mirror, wrong) : status;
 }
 
-/* The first table of the plan that is missing. A name that comes back has other options. */
+/* Creates the first table of the plan that is missing. A recreated table gets new options. */
 static embtier_status create(struct driver *driver)
 {
     struct rng *rng = &driver->rng;

@@ -105,14 +105,14 @@ embtier_status mirror_drop(struct mirror *mirror, const char *name)
     return status;
 }
 
-/* NULL if there is none, which the call that takes it then refuses. */
+/* Returns NULL if there is no such table, so that the call that takes the handle fails. */
 static embtier_table *table_of(const struct mirror *mirror, const char *name)
 {
     embtier_table *table;
     return embtier_table_open(mirror->store, name, &table) == EMBTIER_OK ? table : NULL;
 }
 
-/* An output starts as junk, so that an entry which the store skips or oversteps shows. */
+/* An output array starts as junk, which shows any entry that the store skips or wrongly writes. */
 static void *junk(size_t count, size_t item_bytes)
 {
     return memset(model_allocate(count, item_bytes), 0xaa, count * item_bytes);
@@ -123,7 +123,7 @@ static const int64_t *keys_unless_int32(const int64_t *keys, const embtier_call_
     return options && options->int32_keys ? NULL : keys;
 }
 
-/* The model that a write with this status goes to, or NULL. */
+/* Returns the model to which a write with this status must be applied, or NULL. */
 static struct model *written_model(struct mirror *mirror, embtier_status status)
 {
     if (status == EMBTIER_OK) return mirror->live;
@@ -146,7 +146,7 @@ static embtier_status judge_count(struct mirror *mirror, embtier_status status, 
         mirror, model_differs("%s counted %" PRIu64 " keys, not %" PRIu64, call, actual, expected));
 }
 
-/* Both arrays hold rows of width floats. Frees expected. */
+/* Compares two arrays of count rows of width floats, and frees expected. */
 static const char *compare_floats(const char *call, const char *name, const float *actual,
                                   float *expected, size_t count, size_t width)
 {
@@ -160,7 +160,7 @@ static const char *compare_floats(const char *call, const char *name, const floa
     return wrong;
 }
 
-/* Frees expected. */
+/* Compares two arrays of found flags, and frees expected. */
 static const char *compare_found(const char *name, const int64_t *keys, const uint8_t *actual,
                                  uint8_t *expected, size_t count)
 {
@@ -277,7 +277,7 @@ embtier_status mirror_gradient_norm(struct mirror *mirror, const struct model_fe
     embtier_status status = embtier_gradient_norm(mirror->store, real, count, &norm);
     free(real);
     if (status != EMBTIER_OK) return status;
-    /* The order of the keys in this sum is not stated. */
+    /* embtier.h does not fix the order of this sum, so the comparison has a tolerance. */
     double expected = model_gradient_norm(mirror->live, features, count);
     if (fabs(norm - expected) <= 1e-9 * expected) return EMBTIER_OK;
     return mirror_judge(mirror, model_differs("the norm is %.17g, not %.17g", norm, expected));
@@ -420,7 +420,7 @@ static uint64_t commit_number(const struct mirror *mirror)
     return embtier_get_stats(mirror->store, &stats, sizeof stats) == EMBTIER_OK ? stats.commit : 0;
 }
 
-/* Takes over state, the model that a call tried to commit. */
+/* Records the outcome of a call that tried to commit state, and takes ownership of state. */
 static embtier_status settle(struct mirror *mirror, struct model *state, uint64_t number_before,
                              embtier_status status)
 {

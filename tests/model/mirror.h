@@ -10,13 +10,14 @@
 
 struct mirror {
     bool may_fill_disk;            /* A commit may then take several numbers. */
-    embtier_store_options options; /* For each open. The caller keeps the path alive. */
+    embtier_store_options options; /* Every open uses these. The caller keeps the path alive. */
     embtier_store *store;          /* NULL while closed. */
     struct model *live;
     struct model *committed; /* The last commit known to have happened. */
-    struct model *attempted; /* NULL, or a later one that failed: a reopen may find either. */
-    struct model *intended;  /* NULL, or what the latest write to meet an I/O error was to make. */
-    const char *wrong;       /* Why a call gave MIRROR_WRONG. */
+    struct model *attempted; /* NULL, or a later commit that failed: a reopen may find either. */
+    /* NULL, or the state that the latest write would have made, had it not met an I/O error. */
+    struct model *intended;
+    const char *wrong; /* Why a call returned MIRROR_WRONG. */
 };
 
 /* The store starts closed and the model empty. mirror_free abandons the store. */
@@ -26,14 +27,14 @@ void mirror_free(struct mirror *mirror);
 /* The message that goes with the status of the latest call. */
 const char *mirror_error(const struct mirror *mirror, embtier_status status);
 
-/* Gives MIRROR_WRONG, and keeps the message, unless wrong is NULL. */
+/* Returns MIRROR_WRONG and keeps the message, or returns EMBTIER_OK if wrong is NULL. */
 embtier_status mirror_judge(struct mirror *mirror, const char *wrong);
 
 /* Compare the whole store with the live model. */
 embtier_status mirror_check(struct mirror *mirror);
 
-/* Open, and expect the committed model. It reads no rows unless there is an attempted one too:
- * then a full comparison settles which of the two the store holds. */
+/* Opens the store, and expects it to hold the committed model. It reads no rows unless a commit was
+ * attempted and failed: a full comparison then decides which of the two models the store holds. */
 embtier_status mirror_open(struct mirror *mirror);
 embtier_status mirror_close(struct mirror *mirror);
 void mirror_abandon(struct mirror *mirror);
@@ -66,7 +67,7 @@ embtier_status mirror_expire(struct mirror *mirror, const char *name, uint64_t o
 embtier_status mirror_remove_small(struct mirror *mirror, const char *name, double min_norm);
 embtier_status mirror_set_step(struct mirror *mirror, const char *name, uint64_t step);
 
-/* The first three use the calls on one table, pooled or not, if there is just one feature. */
+/* Given a single feature, the lookup, apply and prefetch use the library's calls on one table. */
 embtier_status mirror_lookup_many(struct mirror *mirror, const struct model_feature *features,
                                   size_t count);
 embtier_status mirror_apply_many(struct mirror *mirror, const struct model_feature *features,
@@ -77,7 +78,8 @@ embtier_status mirror_gradient_norm(struct mirror *mirror, const struct model_fe
                                     size_t count);
 embtier_status mirror_weight_gradients(struct mirror *mirror, const struct model_feature *feature);
 
-/* These commit. One that fails still counts as a commit if the store's commit number moved. */
+/* These calls commit. One that fails still counts as a commit if the store's commit number
+ * moved. */
 embtier_status mirror_commit(struct mirror *mirror, const void *meta, size_t meta_bytes);
 embtier_status mirror_compact(struct mirror *mirror);
 embtier_status mirror_snapshot(struct mirror *mirror, const char *path);

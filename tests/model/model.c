@@ -46,7 +46,7 @@ static size_t home_of(const struct model_table *table, int64_t key)
     return rng_next(&(struct rng){(uint64_t)key}) & (table->capacity - 1);
 }
 
-/* Where the key is, or where it would go. */
+/* Returns the place that holds the key, or the empty place where it would go. */
 static size_t place_of(const struct model_table *table, int64_t key)
 {
     size_t at = home_of(table, key);
@@ -70,7 +70,7 @@ static void grow(struct model_table *table)
     free(old);
 }
 
-/* Gives whether the key was there. */
+/* Returns whether the key was there. */
 static bool erase(struct model_table *table, int64_t key)
 {
     size_t mask = table->capacity - 1;
@@ -295,7 +295,7 @@ size_t model_restrict(struct model_table *table, uint64_t rows, embtier_ranking 
     return count - table->row_count;
 }
 
-/* In these two, an erased row's place is looked at again, since a later row may move there. */
+/* An erased row's place is looked at again, since a later row may move there. */
 static size_t erase_before(struct model_table *table, uint64_t timestamp)
 {
     size_t before = table->row_count;

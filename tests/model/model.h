@@ -16,21 +16,22 @@ struct model_spec {
     uint32_t admit_after;
 };
 
-/* Clones share rows, so a write makes a new one. */
+/* Clones of a model share their rows, so a write makes a new row. */
 struct model_row {
     int64_t key;
     uint64_t timestamp;
     uint32_t count;
     uint32_t references;
-    float values[]; /* Weights as a lookup gives them, then slots. */
+    float values[]; /* The weights as a lookup returns them, then the slots. */
 };
 
 struct model_table {
     struct model_spec spec;
-    uint32_t width; /* The floats that a row's weights take up: two for a value of 8 bytes. */
+    uint32_t width; /* The floats that a row's weights take up; an 8-byte value takes two. */
     uint32_t slot_floats;
     uint64_t step;
-    struct model_table *waiting; /* With admit_after: rows of no values, for their counts. */
+    /* With admit_after, the keys that wait for admission, as rows that have only a count. */
+    struct model_table *waiting;
     size_t row_count;
     size_t capacity;
     struct model_row **rows; /* Open addressing: capacity places, NULL where empty. */
@@ -51,16 +52,17 @@ struct model_feature {
     const int64_t *offsets; /* NULL if it is not pooled. */
     size_t bag_count;
     const float *gradients;
-    embtier_call_options options; /* With int32_keys, keys holds the same. */
+    embtier_call_options options; /* When int32_keys is set, keys holds the same values. */
 };
 
-/* Zeroed memory for count items, never NULL. */
+/* Returns zeroed memory for count items, never NULL. */
 void *model_allocate(size_t count, size_t item_bytes);
 
-/* A table with a rate of 0.1, uniform initial values and a seed that follows from dim. */
+/* Returns a spec with a learning rate of 0.1, uniform initial values and a seed that follows from
+ * dim. */
 struct model_spec model_spec(const char *name, uint32_t dim, embtier_optimizer_kind kind);
 
-/* The options that create that table in a real store. They point into spec. */
+/* Returns the options that create the spec's table in a real store. They point into spec. */
 embtier_table_options model_table_options(const struct model_spec *spec);
 
 struct model *model_new(void);
@@ -69,21 +71,21 @@ void model_free(struct model *model);                 /* NULL is allowed. */
 void model_set_meta(struct model *model, const void *meta, size_t meta_bytes);
 
 struct model_table *model_create(struct model *model, const struct model_spec *spec);
-struct model_table *model_find(const struct model *model, const char *name); /* Or NULL. */
+struct model_table *model_find(const struct model *model, const char *name); /* NULL if absent. */
 void model_drop(struct model *model, const char *name);
 struct model_table *model_table_clone(const struct model_table *table);
 void model_table_free(struct model_table *table);
 
-/* NULL if the key is absent. */
+/* Returns NULL if the key is absent. */
 const struct model_row *model_get(const struct model_table *table, int64_t key);
 
-/* A row with zero weights, fresh slots, a count of 0 and the table's step, for model_put to take.
- */
+/* Returns a row with zero weights, fresh slots, a count of 0 and the table's step. model_put takes
+ * ownership of it. */
 struct model_row *model_new_row(const struct model_table *table, int64_t key);
 void model_put(struct model_table *table, struct model_row *row);
 
-/* These mean what the calls of embtier.h mean. options may be NULL. This lookup reads only their
- * found and missing. */
+/* These calls mean what those of embtier.h mean. options may be NULL. model_lookup reads only the
+ * options found and missing. */
 void model_lookup(const struct model_table *table, const int64_t *keys, size_t key_count,
                   float *rows_out, const embtier_call_options *options);
 void model_upsert(struct model_table *table, const int64_t *keys, size_t key_count,
@@ -99,10 +101,10 @@ struct model_table *model_create_from(struct model *model, const struct model_sp
 
 /* ---- training.c ---- */
 
-/* A feature with the default options. */
+/* Returns a feature with the default options. */
 struct model_feature model_feature(const char *name, const int64_t *keys, size_t key_count);
 
-/* The floats from one of its rows or gradients to the next, and how many there are of those. */
+/* The stride in floats of a feature's output rows or gradients, and the number of those rows. */
 size_t model_stride(const struct model_table *table, const struct model_feature *feature);
 size_t model_row_count(const struct model_feature *feature);
 
@@ -110,8 +112,8 @@ void model_lookup_feature(const struct model_table *table, const struct model_fe
                           float *rows_out, uint8_t *found_out);
 void model_weight_gradients(const struct model_table *table, const struct model_feature *feature,
                             float *gradients_out);
-/* These two take the step even if it overflows, and give whether it did: a store must then refuse
- * it. */
+/* Both applies take the step even if it overflows, and return whether it did. A real store must
+ * refuse such a step. */
 bool model_apply(struct model_table *table, const int64_t *keys, size_t key_count,
                  const float *gradients, const embtier_call_options *options);
 bool model_apply_many(struct model *model, const struct model_feature *features, size_t count);

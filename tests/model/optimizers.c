@@ -1,4 +1,4 @@
-/* The optimizers, written from docs/reference/optimizers.md, whose letters they keep. */
+/* The optimizers, written from docs/reference/optimizers.md, with that page's variable names. */
 #include "arithmetic.h"
 
 #include <float.h>
@@ -147,7 +147,8 @@ static void ftrl(struct step s)
         float z = linear[j] + (g + (float)(2 * o->l2_shrinkage) * w - (root - old_root) / lr * w);
         float q = root / lr + (float)(2 * o->l2 + o->beta / s.lr);
         w = ((z < -l1 ? -l1 : z > l1 ? l1 : z) - z) / q;
-        if (!isfinite(n)) squares[j] = n; /* The step overflows, even if the column would stay. */
+        /* The step overflows, even if the column is skipped below. */
+        if (!isfinite(n)) squares[j] = n;
         if (!isfinite(q) || !isfinite(w)) continue;
         s.w[j] = w;
         squares[j] = n;

@@ -28,7 +28,8 @@ static inline bool rng_one_in(struct rng *rng, uint64_t odds)
     return rng_below(rng, odds) == 0;
 }
 
-/* From -1 to 1, with full mantissas, so that a sum in the wrong order has other bits. */
+/* The values are between -1 and 1 with full mantissas, so a sum in the wrong order has other
+ * bits. */
 static inline void rng_fill(struct rng *rng, float *values, size_t count)
 {
     for (size_t i = 0; i < count; i++) values[i] = (float)(int32_t)rng_next(rng) * 0x1p-31F;

@@ -40,7 +40,7 @@ float widen_bfloat16(uint16_t bits)
     return float_of((uint32_t)bits << 16);
 }
 
-/* To that many significant bits, and a multiple of least_spacing. */
+/* Rounds value to precision significant bits, and to a multiple of least_spacing. */
 static float nearest(float value, int precision, double least_spacing)
 {
     double spacing = float_of(bits_of(value) & 0x7F800000) / (double)(1 << (precision - 1));

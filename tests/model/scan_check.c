@@ -15,7 +15,8 @@ struct version {
 struct scan_check {
     embtier_scan *scan;
     struct version *versions;
-    struct model_table *unseen; /* The first version, less the keys that have come. */
+    /* The first version, without the keys that the scan has returned. */
+    struct model_table *unseen;
 };
 
 void scan_check_note(struct scan_check *check, const struct model_table *model)

@@ -1,5 +1,5 @@
-/* A scan held to its contract: each key that is present throughout comes once, and every row that
- * comes, with its state, is one that its key had at some time since the scan began. */
+/* Checks a scan against its contract: each key that is present throughout is returned once, and
+ * every row returned, with its state, is one that its key had at some time since the scan began. */
 #ifndef TESTS_MODEL_SCAN_CHECK_H
 #define TESTS_MODEL_SCAN_CHECK_H
 

@@ -56,7 +56,7 @@ static struct bag bag_of(const struct model_feature *feature, size_t b)
     return bag;
 }
 
-/* Gives whether the key is present. */
+/* Returns whether the key is present. */
 static bool read_row(const struct model_table *table, const struct model_feature *feature, size_t i,
                      float *row_out)
 {
@@ -124,7 +124,7 @@ static void add_gradients(struct model_table *sums, const struct model_feature *
         for (size_t i = bag.begin; i < bag.end; i++) {
             if (is_padding(feature, i)) continue;
             float factor = bag.divisor == 0 ? 0 : weight_of(feature, i) / bag.divisor;
-            /* No clone shares these rows. */
+            /* The row may be changed in place, since no clone shares it. */
             struct model_row *sum = (struct model_row *)model_get(sums, feature->keys[i]);
             bool first = !sum;
             if (first) model_put(sums, sum = model_new_row(sums, feature->keys[i]));
@@ -135,8 +135,8 @@ static void add_gradients(struct model_table *sums, const struct model_feature *
     }
 }
 
-/* A model of one table, whose rows are the summed gradients for the given one. options_out is NULL
- * if no feature names that. */
+/* Returns a model of one table, whose rows are the summed gradients of the features that name the
+ * given table. *options_out is NULL if no feature names it. */
 static struct model *sum_gradients(const struct model_table *table,
                                    const struct model_feature *features, size_t count,
                                    const embtier_call_options **options_out)
@@ -152,7 +152,7 @@ static struct model *sum_gradients(const struct model_table *table,
     return sums;
 }
 
-/* The row that an apply starts from, or NULL if the key is only counted. */
+/* Returns the row that an apply starts from, or NULL if the key is only counted. */
 static struct model_row *admit(struct model_table *table, int64_t key)
 {
     const struct model_row *old = model_get(table, key);

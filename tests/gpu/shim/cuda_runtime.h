@@ -55,15 +55,17 @@ struct cudaPointerAttributes {
 namespace shim
 {
 [[noreturn]] void die(const char *why);
-/* Where the bytes behind a device pointer are. It dies on any other pointer but NULL. */
+/* Returns the bytes behind a device pointer. It aborts on any other pointer except NULL. */
 void *bytes_of(const void *device_pointer);
 /* Work runs only when something waits for its stream. */
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
 void run_grid(uint32_t blocks, uint32_t threads, const std::function<void()> &thread);
-/* Meet the warp's threads in mask. Gives the value of lane source, or for -1 who has a value. */
+/* Waits for the warp's threads in mask. Returns the value of lane source or, if source is -1, a
+ * ballot of the lanes whose values are not 0. */
 uint64_t meet_in_warp(uint32_t mask, uint64_t value, int source);
 
-/* A job's pointer: the same bytes as in C, but checked whenever a kernel uses it. */
+/* A pointer in a kernel's job. It has the layout of a C pointer, but is checked whenever a kernel
+ * uses it. */
 template <class T> struct on_gpu {
     T *address;
     operator T *() const

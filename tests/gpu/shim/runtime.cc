@@ -42,7 +42,8 @@ struct card_state {
 
 using guard = std::lock_guard<std::mutex>;
 
-thread_local void *context; /* NULL, or which of the devices' flags. */
+/* NULL, or a pointer to the current device's flag in shim_card.started. */
+thread_local void *context;
 
 /* As in CUDA, a thread with no context starts up device 0. */
 int current_device()
@@ -198,7 +199,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
     return cudaSuccess;
 }
 
-/* No address comes back, and a page that faults follows each allocation. */
+/* No address is ever reused, and a guard page follows each allocation. */
 cudaError_t cudaMalloc(void **memory, size_t bytes)
 {
     guard held(card.lock);

@@ -12,16 +12,17 @@ extern "C" {
 struct shim_card {
     uint64_t total_bytes, used_bytes, pinned_bytes;
     uint64_t bytes_to_host, bytes_to_device;
-    /* If not 0, these count down. The allocation that ends the first is refused. The launch or copy
-     * that ends the second breaks the card. */
+    /* If not 0, these count down. The allocation that takes allocations_left to 0 is refused. The
+     * launch or copy that takes operations_left to 0 breaks the card. */
     uint64_t allocations_left, operations_left;
     bool broken, capturing;
-    bool started[2]; /* It is two devices, which share that memory. */
+    bool started[2]; /* There are two devices, which share total_bytes. */
 };
 
 extern struct shim_card shim_card;
 
-/* Host memory then passes for the device's, so that a tensor on the CPU can stand for CUDA's. */
+/* If set, host memory is accepted as device memory, so that a CPU tensor can stand in for a CUDA
+ * tensor. */
 extern bool shim_takes_host_pointers;
 
 #ifdef __cplusplus

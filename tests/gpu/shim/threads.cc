@@ -1,5 +1,6 @@
-/* A kernel's threads as fibers. Blocks run in turn. Within one, a thread runs until it ends, must
- * wait for others, or is overtaken at an atomic. One that ends hands its fiber to the next. */
+/* Runs a kernel's threads as fibers. Blocks run in turn. Within a block, a thread runs until it
+ * ends, must wait for others, or is preempted at an atomic. A thread that ends hands its fiber to
+ * the next. */
 #include <cuda_runtime.h>
 
 #include <sanitizer/asan_interface.h>

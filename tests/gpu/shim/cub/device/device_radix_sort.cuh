@@ -1,4 +1,4 @@
-/* CUB's sort of pairs, by the standard library's. */
+/* A stand-in for CUB's sort of pairs, built on std::stable_sort. */
 #ifndef TESTS_GPU_SHIM_DEVICE_RADIX_SORT_CUH
 #define TESTS_GPU_SHIM_DEVICE_RADIX_SORT_CUH
 
