@@ -67,7 +67,7 @@ def test_readers_give_the_right_values_from_a_windows_file(tmp_path):
     [
         ("dlrm", None, "No such file"),
         ("dlrm", b"\n", "empty"),
-        ("dlrm", gzip.compress(b"x"), "unpack"),
+        ("dlrm", gzip.compress(b"x", mtime=0), "unpack"),
         ("dlrm", f"{CLICK}\n{CLICK[:20]}".encode(), ":2: expected 40 columns"),
         ("deepfm", f"2{CLICK[1:]}".encode(), ":1: the label is 2"),
         ("deepfm", CLICK.replace("-2", "1,5").encode(), ":1: column 3 is '1,5'"),
