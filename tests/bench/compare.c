@@ -24,7 +24,7 @@ static double median_of_three(const json_t *score)
     return fmax(fmin(a, b), fmin(fmax(a, b), c));
 }
 
-/* Gives the case's report, or skips the test if this machine cannot run the peer. */
+/* Returns the case's report, or skips the test if this machine cannot run the peer. */
 static const json_t *expect_case(const char *name, const char *peer)
 {
     const struct outcome *outcome = run(COMPARE " --cases %s", name);

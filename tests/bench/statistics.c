@@ -30,7 +30,7 @@ Test(statistics, zipf_ranks_come_with_their_exact_odds)
 
 Test(statistics, zipf_reaches_the_tail_of_a_trillion_keys)
 {
-    /* At s = 1 the first n ranks have the odds ln n + 0.5772, over that for all ranks. */
+    /* At s = 1 the probability of the first n ranks is proportional to ln n + 0.5772. */
     enum { DRAWS = 100000 };
     double in_tail = 0;
     struct zipf zipf;

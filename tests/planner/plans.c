@@ -24,7 +24,7 @@ static const json_t *point_of(const json_t *plan, size_t index)
     return point;
 }
 
-/* The kinds of a plan's warnings, each followed by a space. */
+/* Returns the kinds of a plan's warnings, each followed by a space. */
 static const char *warnings_of(const json_t *plan)
 {
     static char kinds[128];
@@ -194,7 +194,7 @@ Test(plans, a_target_out_of_reach_is_explained)
                  "cpu_read_request_ns");
 }
 
-/* Each id is new, and lies on a page of its own in so large a table. */
+/* Each id is new, and the table is so large that each row lies on its own page. */
 #define ALL_MISS "seq 100000 | " PLAN "--trace - --dim 64 --batch 1000 --dram 1MiB --table-rows 1G "
 
 Test(plans, a_slow_disk_sets_the_speed)

@@ -40,7 +40,7 @@ static pid_t start_with(const char *command, const char *error_path)
     pid_t child = fork();
     cr_assert_geq(child, 0);
     if (child > 0) return child;
-    signal(SIGINT, SIG_DFL); /* A test run in the background inherits it ignored. */
+    signal(SIGINT, SIG_DFL); /* A test that runs in the background inherits SIGINT as ignored. */
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     dup2(creat("../out", 0666), STDOUT_FILENO);
     dup2(open(error_path, O_WRONLY | O_CREAT | O_TRUNC | O_NOCTTY, 0666), STDERR_FILENO);

@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-/* Valid until the next run. */
+/* A command's result, which is valid until the next command runs. */
 struct outcome {
     int status;
     char out[1 << 16], err[1 << 16];
@@ -18,23 +18,23 @@ struct outcome {
 void sandbox_enter(void);
 void sandbox_leave(void);
 
-/* Run a shell command. */
+/* Runs a shell command. */
 const struct outcome *run(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* Run a shell command with a terminal for its standard error. */
+/* Runs a shell command with a terminal as its standard error. */
 const struct outcome *run_on_terminal(const char *command);
 
-/* Start a shell command and do not wait for it. */
+/* Starts a shell command without waiting for it. */
 pid_t start(const char *command);
 
 void write_file(const char *path, const void *bytes, size_t byte_count);
 
-/* The value of a field that must be there. */
+/* Returns the value of a field that must exist. */
 int64_t count_of(const json_t *object, const char *name);
 double real_of(const json_t *object, const char *name);
 const char *text_of(const json_t *object, const char *name);
 
-/* Expect that exit status, and those words on standard error. */
+/* Expects the exit status, and the given words on standard error. */
 void expect_error(const struct outcome *outcome, int status, const char *words);
 
 /* The command must succeed, and print one JSON object. */

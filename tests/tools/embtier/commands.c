@@ -64,7 +64,7 @@ static void expect_rows(const char *path, size_t count)
     embtier_abandon(store);
 }
 
-/* Flip a bit of a row where it lies, and give the name of the file. */
+/* Flips one bit of a row in its segment file, and returns the file's name. */
 static const char *damage_row(int index)
 {
     static char path[512], bytes[1 << 20];

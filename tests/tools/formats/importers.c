@@ -109,7 +109,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     return 0;
 }
 
-/* first_out gets the path of the first. */
+/* Writes the input's files into folder. first_out receives the path of the first file. */
 static void write_files(const char *folder, const char *data, const char *end, char *first_out,
                         size_t capacity)
 {

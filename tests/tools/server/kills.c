@@ -85,7 +85,7 @@ static void put_packed(FILE *out, const char *name, int arguments, size_t table,
     put_bytes(out, &key, sizeof key);
 }
 
-/* Add a write of a random kind to the pipeline, and to the model. */
+/* Adds a write of a random kind to the pipeline and to the model. */
 static void put_write(struct client *client, FILE *out, struct rows *rows)
 {
     enum { SET, SETNX, MSET, DEL, UPSERT, INSERT, APPLY, REMOVE, KINDS };
@@ -128,7 +128,7 @@ static void put_write(struct client *client, FILE *out, struct rows *rows)
     }
 }
 
-/* Add a write or a transaction, and give the number of lines in its replies. */
+/* Adds a write or a transaction, and returns the number of lines in its replies. */
 static size_t put_request(struct client *client, FILE *out, struct rows *rows)
 {
     if (!rng_one_in(&client->rng, 3)) {
@@ -142,7 +142,7 @@ static size_t put_request(struct client *client, FILE *out, struct rows *rows)
     return 2 + 2 * writes;
 }
 
-/* False once the server is gone. */
+/* Returns false once the server is gone. */
 static bool read_lines(FILE *in, size_t count)
 {
     for (char line[512]; count > 0; count--) {
@@ -276,8 +276,8 @@ static bool holds(embtier_store *store, const struct client *client, const struc
     return true;
 }
 
-/* Move the client's model to the state that the store holds. Gives whether that is past the last
- * acknowledgement, so that the kill came between a commit and its replies. */
+/* Advances the client's model to the state that the store holds. Returns whether that is past the
+ * last acknowledgement, which means that the kill came between a commit and its replies. */
 static bool catch_up(struct client *client, embtier_store *store, uint64_t life)
 {
     size_t acknowledged = client->acknowledged;
@@ -311,7 +311,7 @@ int main(int argc, char **argv)
         uint16_t port;
         pid_t server = start_server(path, commit_every, &port);
         write_and_kill(clients, server, port, &rng);
-        /* A reader leaves the recovery to the next server. */
+        /* Open read-only, so that the next server performs the recovery. */
         embtier_store *store = open_store(path, true);
         bool ahead = false;
         for (size_t c = 0; c < CLIENTS; c++) ahead |= catch_up(&clients[c], store, life);

@@ -106,7 +106,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t bytes)
     struct buffer cut = converse(data, bytes, 1 + input[0] / 4 % 16, input[0]);
     check_form(buffer_front(&whole), buffer_size(&whole));
     check_form(buffer_front(&cut), buffer_size(&cut));
-    /* These two say what time it is, or give keys in no set order. */
+    /* The replies of INFO and SCAN vary: they include the time, or list keys in no set order. */
     if (buffer_size(&whole) && !mentions(data, bytes, "info") && !mentions(data, bytes, "scan"))
         require(buffer_size(&whole) == buffer_size(&cut) &&
                     memcmp(buffer_front(&whole), buffer_front(&cut), buffer_size(&cut)) == 0,

@@ -144,7 +144,7 @@ Test(traces, endless_input_past_a_limit_is_refused)
     expect_error(run("seq -s, 5000 | " RUN "- --columns 1 --separator ,"), 1, "5000 fields");
 }
 
-/* As numpy.save writes it: version 1.0, and a header padded to 128 bytes. */
+/* Writes an array as numpy.save does: version 1.0, with a header padded to 128 bytes. */
 static void write_npy(const char *type, const char *order, const char *shape, const void *values,
                       size_t value_bytes)
 {
