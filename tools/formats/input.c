@@ -143,7 +143,7 @@ bool input_open(struct input *input, const struct input_request *request)
 
     bool ok = true, is_folder = false;
     if (!input->format || input->format->open_folder) ok = folder_open(input, &is_folder);
-    if (ok && !input->format) ok = recognise_file(input);
+    if (ok && !is_folder && !input->format) ok = recognise_file(input);
     if (ok && !is_folder) ok = input->format ? input->format->open(input) : words_open(input);
     if (!ok || !check_flags(input)) return false;
     if (request->drops_state) {
