@@ -14,7 +14,8 @@ Test(arguments, bad_store_options_are_refused_before_any_file_is_made)
     bad[0].dram_bytes = 0;
     bad[0].path = NULL;
     bad[1].dram_bytes = EMBTIER_MIN_DRAM_BYTES - 1;
-    bad[2].policy = (embtier_policy)3;
+    bad[2].policy = 0;
+    while (embtier_names(EMBTIER_LIST_POLICIES)[bad[2].policy]) bad[2].policy++;
     bad[3].threads = 0;
     bad[4].threads = EMBTIER_MAX_THREADS + 1;
     bad[5].io_path = (embtier_io_path)3;
