@@ -2,6 +2,7 @@
  * entitles it to one task, and then claims a task from the job. */
 #include "base/pool.h"
 
+#include <assert.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -84,8 +85,9 @@ static void wake(struct pool *pool, pthread_cond_t *signal)
 /* Returns a task's index. The caller's ticket guarantees that some range has a task left. */
 static size_t claim_task(struct job *job, size_t thread)
 {
-    for (;; thread++) {
-        size_t range = thread % job->ranges;
+    for (size_t tried = 0;; tried++) {
+        assert(tried < job->ranges && "T1");
+        size_t range = (thread + tried) % job->ranges;
         size_t index = job->count * range / job->ranges + job->claimed[range]++;
         if (index < job->count * (range + 1) / job->ranges) return index;
     }
@@ -96,6 +98,7 @@ static void work(struct pool *pool, size_t thread)
     for (size_t ticket = pool->tickets; ticket > 0;) {
         if (!atomic_compare_exchange_weak(&pool->tickets, &ticket, ticket - 1)) continue;
         struct job *job = pool->job;
+        assert(job && pool->unfinished > 0 && "T2");
         failure_keep(&job->failure, job->task(job->context, claim_task(job, thread)));
         if (--pool->unfinished == 0) wake(pool, &pool->finished);
         ticket = pool->tickets;
@@ -172,12 +175,14 @@ embtier_status pool_run(struct pool *pool, size_t count, pool_task *task, void *
         _Atomic size_t claimed[MAX_RANGES] = {0};
         job.claimed = claimed;
         job.ranges = min_u64(min_u64(pool_threads(pool), count), MAX_RANGES);
+        assert(!pool->job && "T2");
         pool->job = &job;
         pool->unfinished = count;
         pool->tickets = count;
         wake(pool, &pool->posted);
         work(pool, 0);
         wait_until(pool, is_finished, &pool->finished);
+        assert(pool->tickets == 0 && pool->unfinished == 0 && "T2");
         pool->job = NULL;
         pthread_mutex_unlock(&pool->in_use);
     } else {

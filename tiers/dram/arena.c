@@ -61,6 +61,7 @@ static void set_page(struct arena *arena, uint32_t page, struct table_cache *own
 
 void arena_occupy(struct arena *arena, uint32_t page, struct table_cache *owner, enum page_use use)
 {
+    assert(page < arena->page_count && arena->pages[page].use == PAGE_FREE);
     set_page(arena, page, owner, use);
     arena->free_pages--;
 }
@@ -81,6 +82,7 @@ uint32_t arena_alloc_index_page(struct arena *arena, struct table_cache *owner)
 
 void arena_release_page(struct arena *arena, uint32_t page)
 {
+    assert(page < arena->page_count && arena->pages[page].use != PAGE_FREE);
     set_page(arena, page, NULL, page < arena->first_usable ? PAGE_FENCED : PAGE_FREE);
     if (page < arena->first_usable) return;
     arena->free_pages++;

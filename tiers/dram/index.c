@@ -93,6 +93,7 @@ static inline bool add_entry(struct table_cache *cache, uint64_t hash, uint32_t 
     for (; cache_bucket(cache, number)->slots[LANES - 1] != NO_SLOT; passed++)
         number = cache_next(cache, number);
     struct bucket *bucket = cache_bucket(cache, number);
+    assert(bucket->slots[lanes_in_use(bucket)] == NO_SLOT && "K3");
     lane_set(bucket, lanes_in_use(bucket), hash, slot, score);
     return passed > CROWDED_BUCKETS;
 }
@@ -222,6 +223,7 @@ embtier_status index_resize(struct table_cache *cache, uint32_t index_pages)
     if (index_pages == 0) cache->index_pages = empty_cache.index_pages;
     cache->bucket_offset_mask = index_pages ? (uint32_t)(page_bytes - sizeof(struct bucket)) : 0;
     cache->bucket_count = (uint32_t)(index_pages * (page_bytes / sizeof(struct bucket)));
+    assert(index_covers_slabs(cache) && "K1");
     if (!rebuild(cache, true)) rehash(cache);
     return EMBTIER_OK;
 }

@@ -3,6 +3,8 @@
 #ifndef TIERS_DRAM_INTERNAL_H
 #define TIERS_DRAM_INTERNAL_H
 
+#include <assert.h>
+
 #include "tiers/dram/cache.h"
 
 /* ---- The arena (arena.c) ---- */
@@ -35,6 +37,14 @@ void cache_move(struct table_cache *cache, uint32_t slot);
 void cache_swap(struct table_cache *cache, uint32_t slot, uint32_t other);
 
 /* ---- The index (index.c) ---- */
+
+/* Returns whether K1 holds: with a row in every slot, the index would be within its highest load.
+ */
+static inline bool index_covers_slabs(const struct table_cache *cache)
+{
+    return (uint64_t)cache->slab_count * cache->shape.rows * 100 <=
+           (uint64_t)cache->bucket_count * LANES * LOAD_LIMIT;
+}
 
 /* Returns the pages that the index should have once the cache adds a slab. */
 uint32_t index_wanted_pages(const struct table_cache *cache);

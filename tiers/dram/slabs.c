@@ -82,6 +82,9 @@ static void close_slab(struct table_cache *cache, uint32_t page)
 
 static void occupy_slab(struct table_cache *cache, uint32_t page)
 {
+    assert((page >= cache->dram_pages || page + cache->shape.pages <= cache->dram_pages) && "K4");
+    assert((page < cache->dram_pages ? page : page - cache->dram_pages) % cache->shape.pages == 0 &&
+           "K4");
     for (uint32_t i = 0; i < cache->shape.pages; i++)
         arena_occupy(cache->arena, page + i, cache, i == 0 ? PAGE_SLAB : PAGE_SLAB_TAIL);
     cache->arena->pages[page].free_list = NO_POSITION;
@@ -124,6 +127,7 @@ embtier_status cache_grow(struct table_cache *cache)
     embtier_status status =
         index_pages == cache->index_page_count ? EMBTIER_OK : index_resize(cache, index_pages);
     if (status != EMBTIER_OK) cache_vacate(cache, cache->open_slab);
+    assert(index_covers_slabs(cache) && "K1");
     return status;
 }
 
@@ -151,6 +155,7 @@ struct filling cache_filling(const struct cache_geometry *geometry, uint32_t row
 
 uint32_t cache_alloc_slot(struct table_cache *cache)
 {
+    assert(cache->free_slots > 0 && cache->open_slab != NO_PAGE);
     uint32_t page = cache->open_slab;
     struct page *slab = &cache->arena->pages[page];
     bool reused = slab->free_list != NO_POSITION;
@@ -179,6 +184,8 @@ void cache_free_slot(struct table_cache *cache, uint32_t slot)
 
 static void index_row(struct table_cache *cache, uint32_t slot, uint32_t score)
 {
+    assert(index_covers_slabs(cache) && "K1");
+    assert(cache_find(cache, cache_head(cache, slot)->hash).slot == NO_SLOT);
     index_insert(cache, cache_head(cache, slot)->hash, slot, score);
     cache->insertions++;
     cache->rows++;
@@ -195,7 +202,9 @@ void cache_insert(struct table_cache *cache, uint32_t slot, uint64_t hash, struc
 void cache_erase(struct table_cache *cache, uint32_t slot)
 {
     cache_set_dirty(cache, slot, false);
-    index_erase(cache, cache_find(cache, cache_head(cache, slot)->hash));
+    struct entry entry = cache_find(cache, cache_head(cache, slot)->hash);
+    assert(entry.slot == slot && "K3");
+    index_erase(cache, entry);
     cache->rows--;
     cache->arena->rows--;
     cache_free_slot(cache, slot);
@@ -231,6 +240,7 @@ static void attach_row(struct table_cache *cache, uint32_t slot, uint32_t from, 
 {
     cache_set_dirty(cache, slot, dirty);
     struct entry entry = cache_find(cache, cache_head(cache, slot)->hash);
+    assert(entry.slot == from && "K3");
     if (entry.bucket) entry.bucket->slots[entry.lane] = slot;
     cache->arena->promotions += slot_in_pmem(cache, from) > slot_in_pmem(cache, slot);
     cache->arena->demotions += slot_in_pmem(cache, from) < slot_in_pmem(cache, slot);
@@ -239,6 +249,7 @@ static void attach_row(struct table_cache *cache, uint32_t slot, uint32_t from, 
 /* Begins a move: takes the row out of its slab's dirty counts, and returns whether it was dirty. */
 static bool detach_row(struct table_cache *cache, uint32_t slot)
 {
+    assert(cache->pinned_count == 0 && !cache_head(cache, slot)->pinned && "K2");
     bool dirty = cache_head(cache, slot)->dirty;
     cache_set_dirty(cache, slot, false);
     return dirty;
@@ -334,6 +345,7 @@ void cache_index_claims(struct table_cache *cache)
 void cache_restore(struct table_cache *cache, uint32_t slot, bool valid)
 {
     struct row_head *head = cache_head(cache, slot);
+    assert((slot & 0xFFFF) == cache->arena->pages[slot >> 16].fresh);
     cache->arena->pages[slot >> 16].fresh++;
     /* A row that was moving when the process died may be there twice. */
     if (!valid || cache_find(cache, head->hash).slot != NO_SLOT) {

@@ -50,6 +50,7 @@ size_t cache_pick_victims(struct table_cache *cache, const struct victim_rules *
         uint32_t slot = slots_out[i];
         if (cache_head(cache, slot)->pinned) slot = pick_one(cache, rules, true);
         if (slot == NO_SLOT) break;
+        assert(cache->pinned_count == 0 && !cache_head(cache, slot)->pinned && "K2");
         cache_head(cache, slots_out[kept++] = slot)->pinned = true;
         ghost_prefetch(cache->arena, cache_head(cache, slot)->hash);
     }

@@ -1,4 +1,5 @@
 /* Persistent PMEM: one locked file, mapped by libpmem. */
+#include <assert.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -49,6 +50,8 @@ embtier_status libpmem_source_open(struct pmem *pmem, const char *directory)
 
 embtier_status libpmem_source_flush(const struct pmem *pmem)
 {
+    /* A forked child has lost the lock, and the mapping with it. */
+    assert(pmem->lock.held && "P2");
     if (!pmem->emulated)
         PMEM_CALL(pmem, pmem_persist)(pmem->memory, pmem->bytes);
     else if (PMEM_CALL(pmem, pmem_msync)(pmem->memory, pmem->bytes) != 0)

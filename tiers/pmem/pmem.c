@@ -2,6 +2,7 @@
  * pages, tags and ghost entries. */
 #include "tiers/pmem/pmem.h"
 
+#include <assert.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -86,6 +87,7 @@ void pmem_share(const struct pmem *pmem, const struct cache_geometry *geometry, 
     memory->pmem = pmem->memory + PAGE_BYTES + stripe * geometry->pmem_stripe_bytes;
     uint64_t *tags =
         (uint64_t *)(memory->pmem + ((size_t)geometry->pmem_pages << geometry->page_shift));
+    assert(pmem_holds(pmem, tags + geometry->pmem_pages + geometry->pmem_ghosts - 1) && "P1");
     if (geometry->persistent) memory->tags = tags;
     if (geometry->pmem_ghosts) memory->ghosts = tags + geometry->pmem_pages;
 }

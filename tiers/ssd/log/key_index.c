@@ -8,6 +8,7 @@
  * which that order is as good as random. */
 #include "tiers/ssd/log/key_index.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -80,6 +81,9 @@ static inline uint64_t insert_before(struct key_table *table, uint64_t position,
         memmove(&entries[gap], &entries[gap + 1], (position - gap) * sizeof entry);
     }
     entries[position] = entry;
+    assert(entries[position - 1].word < entry.word && "I1");
+    assert((!entries[position + 1].word || entries[position + 1].word > entry.word) && "I1");
+    assert(!entries[0].word && !entries[table->capacity + 1].word && "I2");
     return distance(position, gap);
 }
 
@@ -116,6 +120,7 @@ static uint64_t spread_from_front(struct key_table table)
     for (uint64_t from = table.count, to = table.capacity + 1; from > 0; from--) {
         struct key_entry entry = table.entries[from];
         table.entries[from] = (struct key_entry){0};
+        assert(table.entries[from - 1].word < entry.word && "I1");
         uint64_t home = key_home(&table, entry.word);
         to = max_u64(min_u64(home, to - 1), from);
         table.entries[to] = entry;
@@ -186,6 +191,7 @@ static uint64_t grown_capacity(size_t number, uint64_t keys)
 
 static embtier_status resize(struct key_index *index, struct key_table *table, uint64_t capacity)
 {
+    assert((table->count + table->reserved) * 100 <= capacity * MAX_LOAD && "I3");
     gather_at_front(*table);
     struct key_entry *entries =
         reallocate(table->entries, bytes_of(table->capacity), bytes_of(capacity));
@@ -221,6 +227,7 @@ embtier_status key_index_reserve(struct key_index *index, uint64_t hash)
 
 void key_index_unreserve(struct key_index *index, uint64_t hash)
 {
+    assert(table_of(index, hash)->reserved > 0 && "I3");
     table_of(index, hash)->reserved--;
 }
 
@@ -236,6 +243,7 @@ uint64_t key_index_put(struct key_index *index, uint64_t hash, uint64_t address)
     }
     bool far = distance(key_home(table, word), position) > CROWDED_DISTANCE;
     table->count++;
+    assert(table->count * 100 <= table->capacity * MAX_LOAD && "I3");
     if (insert_before(table, position, entry) > CROWDED_SHIFT || far) rehash(table);
     return 0;
 }
