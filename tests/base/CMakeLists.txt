@@ -1,0 +1,1 @@
+embtier_test(base pool.c selection.c)

@@ -1,0 +1,1 @@
+embtier_test(tiers cache.c key_index.c)
