@@ -48,7 +48,8 @@ def test_every_command_and_flag_that_a_page_names_exists():
 
 
 def test_links_lead_to_files_and_headings():
-    assert not [(page, link) for page in manual.PAGES for link in manual.broken_links(page)]
+    pages = [*manual.PAGES, "CHANGELOG.md", "CONTRIBUTING.md"]
+    assert not [(page, link) for page in pages for link in manual.broken_links(page)]
 
 
 def test_the_readme_leads_to_every_page():
