@@ -35,6 +35,9 @@ echo "$sites" | {
         output=$(try "$kind" "$site" 2>&1) || status=$?
         if [ $status = $check_failed ]; then
             echo "caught $site: $(echo "$output" | tail -n 2 | sed -n '1s/^[^ ]* //p')"
+        elif echo "$output" | grep -q 'Assertion .* failed'; then
+            # The library's own assertion may see the fault before the test's check does.
+            echo "caught $site: $(echo "$output" | grep -o 'Assertion .* failed')"
         else
             echo "MISSED $site, with exit status $status: $output"
             missed=1
