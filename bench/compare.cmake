@@ -33,7 +33,8 @@ function(tierbench_peer name)
   add_library(peer_${name} MODULE peers/${name}.cc)
   set_target_properties(peer_${name} PROPERTIES PREFIX "" OUTPUT_NAME ${name} CXX_STANDARD 17
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tierbench)
-  target_compile_options(peer_${name} PRIVATE -O3 -g1 -fno-semantic-interposition
+  # A rival is timed without its assertions in every build, which also lets ccache share it.
+  target_compile_options(peer_${name} PRIVATE -O3 -g1 -DNDEBUG -fno-semantic-interposition
     -fvisibility-inlines-hidden $<$<BOOL:${HAVE_MARCH_NATIVE}>:-march=native>)
   target_link_libraries(peer_${name} PRIVATE Threads::Threads ${ARGN})
   add_dependencies(tierbench peer_${name})
