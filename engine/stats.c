@@ -1,7 +1,9 @@
 /* Gathering a store's and a table's figures. */
-#include "engine/core/store.h"
+#include "engine/core/locks.h"
+#include "engine/durability/hot_set.h"
+#include "engine/engine.h"
 
-embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
+embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out)
 {
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
@@ -12,50 +14,42 @@ embtier_status store_stats(embtier_store *store, embtier_stats *stats_out)
         .io_path = log ? io_name(store->io) : "none",
         .simd_path = store->kernels->name,
         .policy = store->policy->name,
-        .direct_io = log && log->direct,
+        .direct_io = totals.direct_io,
         .huge_pages = store->dram.huge,
-        .refusing_writes = (log && log->failure.status != EMBTIER_OK) ||
+        .refusing_writes = log_has_failed(log) ||
                            (store->gpu_stage && store->gpu_stage->gpu.failure.status != EMBTIER_OK),
         .uncommitted = store->changed,
         .threads = store->options.threads,
         .dram_budget_bytes = store->options.dram_bytes,
-        .lookups = counters->lookups,
-        .absent = counters->absent,
-        .misses = counters->misses,
-        .oversized_calls = counters->oversized_calls,
-        .evictions = counters->evictions,
-        .dirty_bytes = log ? log->fresh_bytes : 0,
-        .ssd_rows_read = counters->ssd_rows_read,
-        .ssd_reads = counters->ssd_reads,
-        .ssd_bytes_read = log ? log->bytes_read : 0,
-        .ssd_bytes_written = log ? log->bytes_written : 0,
+        .dirty_bytes = totals.fresh_bytes,
+        .ssd_bytes_read = totals.bytes_read,
+        .ssd_bytes_written = totals.bytes_written,
         .segments = totals.segments,
         .live_bytes = totals.live_bytes,
-        .compacted_segments = counters->compacted_segments,
-        .compacted_rows = counters->compacted_rows,
-        .prefetched_rows = counters->prefetched_rows,
-        .ssd_waits = counters->ssd_waits,
         .pmem_budget_bytes = store->options.pmem_bytes,
-        .reloaded_rows = store->reloader.rows,
-        .reloading = store->reloader.running,
+        .reloaded_rows = counters->reloaded_rows,
+        .reloading = hot_set_is_reloading(store),
         .gpu_budget_bytes = store->options.gpu_bytes,
-        .writes_paused = log && log->paused,
-        .damaged_rows = totals.damaged_rows,
-        .background_failures = counters->background_failures};
-    pthread_rwlock_rdlock(&store->catalog_lock);
+        .writes_paused = log_is_paused(log),
+        .damaged_rows = totals.damaged_rows};
+#define COUNTER(name, help) stats_out->name = counters->name;
+#define INTERNAL_COUNTER(name, help)
+#include "engine/core/counters.def"
+
+    rwlock_lock_shared(&store->catalog_lock);
     for (size_t t = 0; t < store->table_count; t++) {
-        stats_out->ssd_index_bytes += store->tables[t]->log.index.bytes;
+        stats_out->ssd_index_bytes += ssd_index_bytes(store->tables[t]->ssd);
         if (definition_is_counts(&store->tables[t]->definition)) continue;
         stats_out->tables++;
         stats_out->rows += store->tables[t]->rows;
     }
-    pthread_mutex_lock(&store->state_lock);
+    mutex_lock(&store->state_lock);
     stats_out->commit = store->manifest.number;
     stats_out->format_version = log ? store->manifest.version : FORMAT_VERSION;
     stats_out->store_id = store->manifest.store_id;
     stats_out->damaged_files = totals.damaged_files + store->manifest.damaged_files;
-    pthread_mutex_unlock(&store->state_lock);
-    pthread_rwlock_unlock(&store->catalog_lock);
+    mutex_unlock(&store->state_lock);
+    rwlock_unlock(&store->catalog_lock);
     return EMBTIER_OK;
 }
 
@@ -78,8 +72,8 @@ static void add_stripe(const struct arena *arena, embtier_tier tier, embtier_tie
     stats->demotions += pmem ? arena->pmem_evictions : arena->demotions + arena->dram_evictions;
 }
 
-embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
-                                embtier_tier_stats *stats_out)
+embtier_status engine_tier_stats(embtier_store *store, embtier_tier tier,
+                                 embtier_tier_stats *stats_out)
 {
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
@@ -123,34 +117,36 @@ embtier_status store_tier_stats(embtier_store *store, embtier_tier tier,
                                           .seconds = 1e-9 * (double)counters->ssd_ns};
     else
         return fail(EMBTIER_NOT_FOUND, "the store has no tier %d", tier);
-    pthread_rwlock_rdlock(&store->catalog_lock);
+    rwlock_lock_shared(&store->catalog_lock);
     for (uint32_t s = 0; s < store->stripe_count; s++) {
-        pthread_rwlock_rdlock(&store->stripes[s].lock);
-        add_stripe(&store->stripes[s].arena, tier, stats_out);
-        pthread_rwlock_unlock(&store->stripes[s].lock);
+        stripe_lock_shared(store, s);
+        add_stripe(&store->placement.stripes[s].arena, tier, stats_out);
+        stripe_unlock(store, s);
     }
-    pthread_rwlock_unlock(&store->catalog_lock);
+    rwlock_unlock(&store->catalog_lock);
     return EMBTIER_OK;
 }
 
-embtier_status table_info(embtier_table *table, embtier_table_info *info_out)
+embtier_status engine_table_info(embtier_table *table, embtier_table_info *info_out)
 {
-    embtier_status status = table_enter(table);
+    embtier_status status = table_lock_reading(table);
     if (status != EMBTIER_OK) return status;
     const struct table_definition *definition = &table->definition;
-    *info_out = (embtier_table_info){.name = definition->name,
-                                     .optimizer = &definition->optimizer,
-                                     .initializer = &definition->initializer,
-                                     .dim = definition->dim,
-                                     .slot_floats = table->state_bytes / (uint32_t)sizeof(float),
-                                     .seed = definition->seed,
-                                     .max_batch = definition->max_batch,
-                                     .rows = table->rows,
-                                     .step = table->step,
-                                     .row_type = definition->row_type,
-                                     .stored_bytes = table->weight_bytes,
-                                     .admit_after = definition->admit_after,
-                                     .waiting_keys = table->counts ? table->counts->rows : 0};
-    table_leave(table);
+    *info_out =
+        (embtier_table_info){.name = definition->name,
+                             .optimizer = &definition->optimizer,
+                             .initializer = &definition->initializer,
+                             .dim = definition->dim,
+                             .slot_floats = table->layout.state_bytes / (uint32_t)sizeof(float),
+                             .seed = definition->seed,
+                             .max_batch = definition->max_batch,
+                             .rows = table->rows,
+                             .step = table->step,
+                             .row_type = definition->row_type,
+                             .stored_bytes = table->layout.weight_bytes,
+                             .admit_after = definition->admit_after,
+                             .waiting_keys = table->counts ? table->counts->rows : 0};
+    table_unlock_reading(table);
+    handle_keep_info(table, info_out);
     return EMBTIER_OK;
 }

@@ -1,15 +1,17 @@
 /* Arrays in device memory: checking where they are, and copying those that the host must read. */
-#include "api/c/options.h"
+#include "api/c/device.h"
+
+#include "tiers/gpu/gpu.h"
 
 embtier_status device_check_tier(const embtier_store *store, const embtier_call_options *options)
 {
     if (options->memory == EMBTIER_MEMORY_HOST) return EMBTIER_OK;
-    if (store->gpu_stage) return gpu_check_stream(&store->gpu_stage->gpu, options->stream);
+    if (engine_gpu(store)) return gpu_check_stream(engine_gpu(store), options->stream);
     return fail(EMBTIER_UNSUPPORTED, "device memory needs a GPU tier, and this store has none; "
                                      "open it with one, or pass host arrays");
 }
 
-embtier_status device_check_feature(const struct feature *feature)
+embtier_status device_check_feature(const embtier_store *store, const struct feature *feature)
 {
     const embtier_call_options *options = &feature->options;
     bool keys = feature->count > 0, rows = feature->offsets ? feature->bag_count > 0 : keys;
@@ -29,17 +31,16 @@ embtier_status device_check_feature(const struct feature *feature)
         status = (uintptr_t)arrays[i].array % arrays[i].alignment
                      ? fail(EMBTIER_INVALID, "%s is not aligned to %zu bytes", arrays[i].name,
                             arrays[i].alignment)
-                     : gpu_check_array(&feature->table->store->gpu_stage->gpu, arrays[i].name,
-                                       arrays[i].array);
+                     : gpu_check_array(engine_gpu(store), arrays[i].name, arrays[i].array);
     return status;
 }
 
-void *device_stand_in(struct device_copies *copies, const char *name, const void *array,
-                      size_t bytes, bool input)
+void *device_host_copy(struct device_copies *copies, const char *name, const void *array,
+                       size_t bytes, bool input)
 {
     if (!array || copies->status != EMBTIER_OK) return NULL;
-    const struct gpu *gpu = &copies->store->gpu_stage->gpu;
-    if (!*copies->scratch) *copies->scratch = scratch_borrow(&copies->store->scratch);
+    const struct gpu *gpu = engine_gpu(copies->store);
+    if (!*copies->scratch) *copies->scratch = scratch_borrow(engine_scratch(copies->store));
     void *copy = scratch_alloc(*copies->scratch, bytes);
     copies->status = !copy ? fail_memory() : bytes ? gpu_check_array(gpu, name, array) : EMBTIER_OK;
     if (copies->status == EMBTIER_OK && input)
@@ -49,10 +50,10 @@ void *device_stand_in(struct device_copies *copies, const char *name, const void
 }
 
 embtier_status device_write_out(const struct device_copies *copies, void *array,
-                                const void *stand_in, size_t bytes)
+                                const void *host_copy, size_t bytes)
 {
     if (!array) return EMBTIER_OK;
-    return gpu_copy_now(&copies->store->gpu_stage->gpu,
-                        (struct gpu_copy){GPU_TO_DEVICE, array, stand_in, bytes, 1, 0},
+    return gpu_copy_now(engine_gpu(copies->store),
+                        (struct gpu_copy){GPU_TO_DEVICE, array, host_copy, bytes, 1, 0},
                         copies->stream);
 }

@@ -4,9 +4,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/c/device.h"
 #include "api/c/options.h"
+#include "ops/ops.h"
 
-enum action { LOOKUP, TRY_LOOKUP, WEIGHT_GRADIENTS, PREFETCH, APPLY, NORM };
+/* What a kind of call does with its features' arrays, and so which of them it checks. */
+struct call_shape {
+    bool has_output, has_gradients;
+    bool steps; /* It changes rows, so its weights must be finite, and a table's options agree. */
+};
+
+static const struct call_shape LOOKUP = {.has_output = true};
+static const struct call_shape WEIGHT_GRADIENTS = {.has_output = true, .has_gradients = true};
+static const struct call_shape PREFETCH = {0};
+static const struct call_shape APPLY = {.has_gradients = true, .steps = true};
+static const struct call_shape NORM = {.has_gradients = true};
 
 #define MAX_ROW_STRIDE (UINT64_C(1) << 28)
 
@@ -33,10 +45,10 @@ static embtier_status check_offsets(const struct feature *feature)
     return EMBTIER_OK;
 }
 
-static embtier_status check_type(const struct feature *feature, enum action action)
+static embtier_status check_type(const struct feature *feature, struct call_shape shape,
+                                 embtier_row_type type)
 {
-    embtier_row_type type = feature->table->format.type;
-    if (action >= APPLY && !row_type_is_trained(type))
+    if (shape.has_gradients && !shape.has_output && !row_type_is_trained(type))
         return fail(
             EMBTIER_INVALID,
             "rows of %s take no gradients; upsert them, or train float32, float16 or bfloat16 rows",
@@ -48,26 +60,27 @@ static embtier_status check_type(const struct feature *feature, enum action acti
     return EMBTIER_OK;
 }
 
-static embtier_status check_arrays(const struct feature *feature, enum action action)
+static embtier_status check_arrays(const struct feature *feature, struct call_shape shape,
+                                   uint32_t dim)
 {
     const embtier_call_options *options = &feature->options;
     size_t rows = feature->offsets ? feature->bag_count : feature->count;
     const char *count_name = feature->offsets ? "bag_count" : "key_count";
-    if (action <= TRY_LOOKUP && rows && !feature->out)
+    if (!shape.has_gradients && rows && !feature->out)
         return fail(EMBTIER_INVALID, "rows_out is NULL, but %s is %zu", count_name, rows);
-    if (action > TRY_LOOKUP && rows && !feature->gradients)
+    if (shape.has_gradients && rows && !feature->gradients)
         return fail(EMBTIER_INVALID, "gradients is NULL, but %s is %zu", count_name, rows);
-    if (action == WEIGHT_GRADIENTS && feature->count && !feature->out)
+    if (shape.has_gradients && shape.has_output && feature->count && !feature->out)
         return fail(EMBTIER_INVALID, "weight_gradients_out is NULL, but key_count is %zu",
                     feature->count);
-    if (options->row_stride < feature->table->format.dim || options->row_stride > MAX_ROW_STRIDE)
+    if (options->row_stride < dim || options->row_stride > MAX_ROW_STRIDE)
         return fail(EMBTIER_INVALID,
                     "row_stride is %" PRIu64 "; it must be 0, or from dim, which is %u, to 2^28",
-                    options->row_stride, feature->table->format.dim);
+                    options->row_stride, dim);
     if (options->weights && !feature->offsets)
         return fail(EMBTIER_INVALID, "weights need bags; give offsets, or leave the weights out");
-    if (feature_is_on_gpu(feature)) return device_check_feature(feature);
-    for (size_t i = 0; action == APPLY && options->weights && i < feature->count; i++)
+    if (feature_is_on_gpu(feature)) return EMBTIER_OK; /* A kernel checks the weights. */
+    for (size_t i = 0; shape.steps && options->weights && i < feature->count; i++)
         if (!isfinite(options->weights[i]) && !feature_pads(feature, feature->keys[i]))
             return fail(
                 EMBTIER_INVALID,
@@ -76,99 +89,65 @@ static embtier_status check_arrays(const struct feature *feature, enum action ac
     return EMBTIER_OK;
 }
 
-static embtier_status read_feature(const embtier_feature *given, enum action action,
-                                   struct scratch **scratch, struct feature *out)
+/* given has a held table in place of the caller's handle. */
+static embtier_status read_feature(embtier_store *store, const embtier_feature *given,
+                                   struct call_shape shape, struct scratch **scratch,
+                                   struct feature *out)
 {
+    const struct table_definition *table = engine_definition(given->table);
     *out = (struct feature){.table = given->table, .keys = given->keys, .count = given->key_count};
     embtier_status status = read_call_options(given->options, &out->options);
-    if (status == EMBTIER_OK) status = device_check_tier(given->table->store, &out->options);
+    if (status == EMBTIER_OK) status = device_check_tier(store, &out->options);
     if (status == EMBTIER_OK)
-        status = read_keys(given->table, &out->keys, out->count, &out->options, scratch);
+        status = read_keys(store, &out->keys, out->count, &out->options, scratch);
     if (status != EMBTIER_OK) return status;
-    if (action == PREFETCH) return feature_is_on_gpu(out) ? device_check_feature(out) : EMBTIER_OK;
-    out->offsets = given->offsets;
-    out->bag_count = given->offsets ? given->bag_count : 0;
-    out->out = action < APPLY ? given->rows_out : NULL;
-    out->gradients = action <= TRY_LOOKUP ? NULL : given->gradients;
-    if (!out->options.row_stride) out->options.row_stride = given->table->format.dim;
-    if (given->bag_count && !given->offsets)
-        return fail(EMBTIER_INVALID, "offsets is NULL, but bag_count is %zu", given->bag_count);
-    status = check_type(out, action);
-    if (status == EMBTIER_OK && out->offsets) status = check_offsets(out);
-    return status == EMBTIER_OK ? check_arrays(out, action) : status;
-}
-
-static embtier_status check_streams(const struct feature *features, size_t count)
-{
-    const struct feature *first = NULL;
-    for (const struct feature *feature = features; feature < features + count; feature++) {
-        if (!feature_is_on_gpu(feature)) continue;
-        if (first && first->options.stream != feature->options.stream)
-            return fail(EMBTIER_INVALID,
-                        "the features name different streams, but a call runs on one");
-        first = feature;
+    if (shape.has_output || shape.has_gradients) {
+        out->offsets = given->offsets;
+        out->bag_count = given->offsets ? given->bag_count : 0;
+        out->out = shape.has_output ? given->rows_out : NULL;
+        out->gradients = shape.has_gradients ? given->gradients : NULL;
+        if (!out->options.row_stride) out->options.row_stride = table->dim;
+        if (given->bag_count && !given->offsets)
+            return fail(EMBTIER_INVALID, "offsets is NULL, but bag_count is %zu", given->bag_count);
+        status = check_type(out, shape, table->row_type);
+        if (status == EMBTIER_OK && out->offsets) status = check_offsets(out);
+        if (status == EMBTIER_OK) status = check_arrays(out, shape, table->dim);
     }
-    return EMBTIER_OK;
+    return status == EMBTIER_OK && feature_is_on_gpu(out) ? device_check_feature(store, out)
+                                                          : status;
 }
 
-static embtier_status run_on_gpu(embtier_store *store, const struct feature *features, size_t count,
-                                 enum action action, double *norm_out)
-{
-    embtier_status status = check_streams(features, count);
-    if (status == EMBTIER_OK)
-        status = action == APPLY ? store_enter_writing(store, features, count)
-                                 : store_lock_tables(store, features, count);
-    if (status != EMBTIER_OK) return status;
-    if (action == APPLY)
-        return store_leave_writing(store, features, count, gpu_stage_apply(store, features, count));
-    status = action == PREFETCH ? gpu_stage_prefetch(store, features, count)
-             : action == NORM   ? gpu_stage_gradient_norm(store, features, count, norm_out)
-                                : gpu_stage_lookup(store, features, count, false);
-    store_unlock_tables(store, features, count);
-    return status;
-}
+/* ---- Calls of one feature ---- */
 
-static embtier_status run(embtier_store *store, const struct feature *features, size_t count,
-                          enum action action, double *norm_out)
+static embtier_status call_one(embtier_feature arguments, struct call_shape shape,
+                               engine_feature_call *run)
 {
-    if (action == TRY_LOOKUP) return store_try_lookup(store, features, count);
-    if (store->gpu_stage) return run_on_gpu(store, features, count, action, norm_out);
-    embtier_status status = action == APPLY ? store_enter_writing(store, features, count)
-                                            : store_enter(store, features, count);
+    embtier_table *handle = arguments.table;
+    embtier_status status = engine_hold_table(handle, &arguments.table);
     if (status != EMBTIER_OK) return status;
-    if (action == APPLY)
-        return store_leave_writing(store, features, count, store_apply(store, features, count));
-    status = action == PREFETCH ? store_prefetch(store, features, count)
-             : action == NORM   ? store_gradient_norm(store, features, count, norm_out)
-                                : store_lookup(store, features, count, CALL_LOOKUP);
-    store_leave(store);
-    return status;
-}
-
-static embtier_status call_one(embtier_feature arguments, enum action action)
-{
-    embtier_status status = handle_hold(arguments.table, &arguments.table);
-    if (status != EMBTIER_OK) return status;
-    embtier_store *store = arguments.table->store;
+    embtier_store *store = engine_store_of_handle(handle);
     struct scratch *scratch = NULL;
     struct feature feature;
-    status = read_feature(&arguments, action, &scratch, &feature);
+    status = read_feature(store, &arguments, shape, &scratch, &feature);
     if (status == EMBTIER_OK)
-        status = run(store, &feature, 1, action, NULL);
+        status = run(store, &feature, 1);
     else
-        error_set("table '%s': %s", arguments.table->definition.name, embtier_last_error());
-    scratch_return(&store->scratch, scratch);
-    table_release(arguments.table);
+        error_set("table '%s': %s", engine_definition(arguments.table)->name, embtier_last_error());
+    if (scratch) scratch_return(engine_scratch(store), scratch);
+    engine_release_table(arguments.table);
     return status;
 }
 
-/* Without offsets it would be taken for a feature that is not pooled. */
-static embtier_status call_pooled(embtier_feature arguments, enum action action)
+/* Without offsets, the feature would be taken for one that is not pooled. */
+static embtier_status call_pooled(embtier_feature arguments, struct call_shape shape,
+                                  engine_feature_call *run)
 {
     return arguments.offsets
-               ? call_one(arguments, action)
+               ? call_one(arguments, shape, run)
                : fail(EMBTIER_INVALID, "offsets is NULL; even no bags have the offset 0");
 }
+
+/* ---- Calls of many features ---- */
 
 static embtier_status check_agreement(const struct feature *a, const struct feature *b)
 {
@@ -181,31 +160,39 @@ static embtier_status check_agreement(const struct feature *a, const struct feat
     if (a->table != b->table || !option) return EMBTIER_OK;
     return fail(EMBTIER_INVALID,
                 "table '%s' takes one step, but its features differ in %s; give them the same",
-                a->table->definition.name, option);
+                engine_definition(a->table)->name, option);
 }
 
-/* order gets each feature's table's serial, above its number. The tables of the first held_out
- * features are held, also after a failure. */
-static embtier_status read_features(embtier_store *store, const embtier_feature *given,
-                                    size_t count, enum action action, struct scratch **scratch,
-                                    struct feature *features_out, uint64_t *order, size_t *held_out)
+/* A zeroed struct, with store set, needs only feature_list_free. */
+struct feature_list {
+    embtier_store *store;
+    struct feature *sorted; /* By their tables' serials. This allocation holds the next two too. */
+    struct feature *unsorted; /* In the caller's order. */
+    uint64_t *order;          /* Each feature's table's serial, above the feature's own number. */
+    size_t held;              /* The unsorted features whose tables are held. */
+    struct scratch *scratch;
+};
+
+static embtier_status read_unsorted(struct feature_list *list, const embtier_feature *given,
+                                    size_t count, struct call_shape shape)
 {
     size_t size = count ? given->size : 0, keys = 0;
     for (size_t f = 0; f < count; f++) {
         embtier_feature arguments = {0};
         embtier_status status =
             read_feature_struct((const char *)given + f * size, size, &arguments);
-        if (status == EMBTIER_OK && (!arguments.table || handle_store(arguments.table) != store))
+        if (status == EMBTIER_OK &&
+            (!arguments.table || engine_store_of_handle(arguments.table) != list->store))
             status = fail(EMBTIER_INVALID, "its table %s",
                           arguments.table ? "belongs to another store" : "is NULL");
-        if (status == EMBTIER_OK) status = handle_hold(arguments.table, &arguments.table);
+        if (status == EMBTIER_OK) status = engine_hold_table(arguments.table, &arguments.table);
         if (status != EMBTIER_OK) return fail(status, "feature %zu: %s", f, embtier_last_error());
-        *held_out = f + 1;
-        status = read_feature(&arguments, action, scratch, &features_out[f]);
+        list->held = f + 1;
+        status = read_feature(list->store, &arguments, shape, &list->scratch, &list->unsorted[f]);
         if (status != EMBTIER_OK)
             return fail(status, "feature %zu, of table '%s': %s", f,
-                        arguments.table->definition.name, embtier_last_error());
-        order[f] = arguments.table->serial * EMBTIER_MAX_FEATURES + f;
+                        engine_definition(arguments.table)->name, embtier_last_error());
+        list->order[f] = engine_table_serial(arguments.table) * EMBTIER_MAX_FEATURES + f;
         keys += arguments.key_count;
     }
     if (keys <= EMBTIER_MAX_CALL_KEYS) return EMBTIER_OK;
@@ -214,54 +201,67 @@ static embtier_status read_features(embtier_store *store, const embtier_feature 
                 EMBTIER_MAX_CALL_KEYS);
 }
 
-static embtier_status call_many(embtier_store *store, const embtier_feature *given, size_t count,
-                                enum action action, double *norm_out)
+static embtier_status feature_list_read(struct feature_list *list, const embtier_feature *given,
+                                        size_t count, struct call_shape shape)
 {
-    if (!store || (count && !given))
-        return fail(EMBTIER_INVALID, "%s is NULL", store ? "features" : "store");
+    if (!list->store || (count && !given))
+        return fail(EMBTIER_INVALID, "%s is NULL", list->store ? "features" : "store");
     if (count > EMBTIER_MAX_FEATURES)
         return fail(EMBTIER_INVALID, "feature_count is %zu, but a call takes at most %d; split it",
                     count, EMBTIER_MAX_FEATURES);
-    embtier_status status = store_check_process(store);
+    embtier_status status = engine_check_process(list->store);
     if (status != EMBTIER_OK) return status;
-    struct feature *features = malloc(count * (2 * sizeof *features + sizeof(uint64_t)) + 1);
-    if (!features) return fail_memory();
-    struct feature *unsorted = features + count;
-    uint64_t *order = (uint64_t *)(unsorted + count);
-    struct scratch *scratch = NULL;
-    size_t held = 0;
-    status = read_features(store, given, count, action, &scratch, unsorted, order, &held);
-    if (status == EMBTIER_OK) qsort(order, count, sizeof *order, compare_u64);
+    list->sorted = malloc(count * (2 * sizeof(struct feature) + sizeof(uint64_t)) + 1);
+    if (!list->sorted) return fail_memory();
+    list->unsorted = list->sorted + count;
+    list->order = (uint64_t *)(list->unsorted + count);
+    status = read_unsorted(list, given, count, shape);
+    if (status == EMBTIER_OK) qsort(list->order, count, sizeof *list->order, compare_u64);
     for (size_t f = 0; f < count && status == EMBTIER_OK; f++) {
-        features[f] = unsorted[order[f] % EMBTIER_MAX_FEATURES];
-        if (action == APPLY && f > 0) status = check_agreement(&features[f - 1], &features[f]);
+        list->sorted[f] = list->unsorted[list->order[f] % EMBTIER_MAX_FEATURES];
+        if (shape.steps && f > 0) status = check_agreement(&list->sorted[f - 1], &list->sorted[f]);
     }
-    if (status == EMBTIER_OK) status = run(store, features, count, action, norm_out);
-    scratch_return(&store->scratch, scratch);
-    for (size_t f = 0; f < held; f++) table_release(unsorted[f].table);
-    free(features);
     return status;
 }
+
+static void feature_list_free(struct feature_list *list)
+{
+    if (list->scratch) scratch_return(engine_scratch(list->store), list->scratch);
+    for (size_t f = 0; f < list->held; f++) engine_release_table(list->unsorted[f].table);
+    free(list->sorted);
+}
+
+static embtier_status call_many(embtier_store *store, const embtier_feature *given, size_t count,
+                                struct call_shape shape, engine_feature_call *run)
+{
+    struct feature_list list = {.store = store};
+    embtier_status status = feature_list_read(&list, given, count, shape);
+    if (status == EMBTIER_OK) status = run(store, list.sorted, count);
+    feature_list_free(&list);
+    return status;
+}
+
+/* ---- The public calls ---- */
 
 embtier_status embtier_lookup(embtier_table *table, const int64_t *keys, size_t key_count,
                               void *rows_out, const embtier_call_options *options)
 {
     return call_one((embtier_feature){0, table, keys, key_count, NULL, 0, rows_out, NULL, options},
-                    LOOKUP);
+                    LOOKUP, engine_lookup);
 }
 
 embtier_status embtier_apply(embtier_table *table, const int64_t *keys, size_t key_count,
                              const float *gradients, const embtier_call_options *options)
 {
     return call_one((embtier_feature){0, table, keys, key_count, NULL, 0, NULL, gradients, options},
-                    APPLY);
+                    APPLY, engine_apply);
 }
 
 embtier_status embtier_prefetch(embtier_table *table, const int64_t *keys, size_t key_count,
                                 const embtier_call_options *options)
 {
     return call_one((embtier_feature){0, table, keys, key_count, NULL, 0, NULL, NULL, options},
-                    PREFETCH);
+                    PREFETCH, engine_prefetch);
 }
 
 embtier_status embtier_lookup_pooled(embtier_table *table, const int64_t *keys, size_t key_count,
@@ -270,7 +270,7 @@ embtier_status embtier_lookup_pooled(embtier_table *table, const int64_t *keys, 
 {
     return call_pooled(
         (embtier_feature){0, table, keys, key_count, offsets, bag_count, rows_out, NULL, options},
-        LOOKUP);
+        LOOKUP, engine_lookup);
 }
 
 embtier_status embtier_apply_pooled(embtier_table *table, const int64_t *keys, size_t key_count,
@@ -279,7 +279,7 @@ embtier_status embtier_apply_pooled(embtier_table *table, const int64_t *keys, s
 {
     return call_pooled(
         (embtier_feature){0, table, keys, key_count, offsets, bag_count, NULL, gradients, options},
-        APPLY);
+        APPLY, engine_apply);
 }
 
 embtier_status embtier_weight_gradients(embtier_table *table, const int64_t *keys, size_t key_count,
@@ -289,20 +289,20 @@ embtier_status embtier_weight_gradients(embtier_table *table, const int64_t *key
 {
     return call_pooled((embtier_feature){0, table, keys, key_count, offsets, bag_count,
                                          weight_gradients_out, gradients, options},
-                       WEIGHT_GRADIENTS);
+                       WEIGHT_GRADIENTS, engine_lookup);
 }
 
 embtier_status embtier_lookup_many(embtier_store *store, const embtier_feature *features,
                                    size_t feature_count)
 {
-    return call_many(store, features, feature_count, LOOKUP, NULL);
+    return call_many(store, features, feature_count, LOOKUP, engine_lookup);
 }
 
 embtier_status embtier_try_lookup_many(embtier_store *store, const embtier_feature *features,
                                        size_t feature_count, bool *done_out)
 {
     if (!done_out) return fail(EMBTIER_INVALID, "done_out is NULL");
-    embtier_status status = call_many(store, features, feature_count, TRY_LOOKUP, NULL);
+    embtier_status status = call_many(store, features, feature_count, LOOKUP, engine_try_lookup);
     *done_out = status == EMBTIER_OK;
     return status == WOULD_WAIT ? EMBTIER_OK : status;
 }
@@ -310,18 +310,23 @@ embtier_status embtier_try_lookup_many(embtier_store *store, const embtier_featu
 embtier_status embtier_apply_many(embtier_store *store, const embtier_feature *features,
                                   size_t feature_count)
 {
-    return call_many(store, features, feature_count, APPLY, NULL);
+    return call_many(store, features, feature_count, APPLY, engine_apply);
 }
 
 embtier_status embtier_prefetch_many(embtier_store *store, const embtier_feature *features,
                                      size_t feature_count)
 {
-    return call_many(store, features, feature_count, PREFETCH, NULL);
+    return call_many(store, features, feature_count, PREFETCH, engine_prefetch);
 }
 
 embtier_status embtier_gradient_norm(embtier_store *store, const embtier_feature *features,
                                      size_t feature_count, double *norm_out)
 {
-    return norm_out ? call_many(store, features, feature_count, NORM, norm_out)
-                    : fail(EMBTIER_INVALID, "norm_out is NULL");
+    if (!norm_out) return fail(EMBTIER_INVALID, "norm_out is NULL");
+    struct feature_list list = {.store = store};
+    embtier_status status = feature_list_read(&list, features, feature_count, NORM);
+    if (status == EMBTIER_OK)
+        status = engine_gradient_norm(store, list.sorted, feature_count, norm_out);
+    feature_list_free(&list);
+    return status;
 }

@@ -5,10 +5,13 @@
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
-#include <sched.h>
+
 #include <string.h>
 
-enum { DEFAULT_MAX_THREADS = 8, MAX_STRUCT_BYTES = 4096 };
+#include "ops/ops.h"
+#include "tiers/dram/geometry.h"
+
+enum { MAX_STRUCT_BYTES = 4096 };
 
 void write_struct(void *out, size_t size, const void *ours, size_t our_size)
 {
@@ -47,19 +50,9 @@ static embtier_status read_struct(const void *given, void *out, size_t our_size,
     return EMBTIER_OK;
 }
 
-static uint32_t default_threads(void)
-{
-    cpu_set_t cpus;
-    if (sched_getaffinity(0, sizeof cpus, &cpus) != 0) return DEFAULT_MAX_THREADS;
-    return (uint32_t)clamp((uint64_t)CPU_COUNT(&cpus), 1, DEFAULT_MAX_THREADS);
-}
-
 void embtier_store_options_init(embtier_store_options *options, size_t size)
 {
-    embtier_store_options defaults = {
-#define STORE_OPTION(field, initial, check) .field = (initial),
-#include "api/c/store_options.def"
-    };
+    embtier_store_options defaults = engine_default_options();
     write_struct(options, size, &defaults, sizeof defaults);
 }
 
@@ -147,7 +140,7 @@ static embtier_status check_each_option(const embtier_store_options *options)
         uint64_t value = (uint64_t)options->field;                                                 \
         status = (check);                                                                          \
     }
-#include "api/c/store_options.def"
+#include "engine/store_options.def"
     return status;
 }
 
@@ -220,7 +213,7 @@ embtier_status read_feature_struct(const void *given, size_t size, embtier_featu
     return fail(EMBTIER_INVALID, "its size is %zu; set it to sizeof(embtier_feature)", own_size);
 }
 
-embtier_status read_keys(embtier_table *table, const int64_t **keys, size_t count,
+embtier_status read_keys(embtier_store *store, const int64_t **keys, size_t count,
                          const embtier_call_options *options, struct scratch **scratch)
 {
     if (count > EMBTIER_MAX_CALL_KEYS)
@@ -232,7 +225,7 @@ embtier_status read_keys(embtier_table *table, const int64_t **keys, size_t coun
     if (!options->int32_keys)
         return fail(EMBTIER_INVALID, "keys is NULL, but key_count is %zu", count);
     if (options->memory == EMBTIER_MEMORY_DEVICE) return EMBTIER_OK;
-    if (!*scratch) *scratch = scratch_borrow(&table->store->scratch);
+    if (!*scratch) *scratch = scratch_borrow(engine_scratch(store));
     int64_t *wide = scratch_alloc(*scratch, count * sizeof *wide);
     if (!wide) return fail_memory();
     for (size_t i = 0; i < count; i++) wide[i] = options->int32_keys[i];

@@ -4,7 +4,8 @@
 #ifndef API_C_OPTIONS_H
 #define API_C_OPTIONS_H
 
-#include "engine/core/store.h"
+#include "base/error.h"
+#include "engine/engine.h"
 
 /* Fails with EMBTIER_INVALID, naming the argument, if the pointer is NULL. */
 #define given(pointer) ((pointer) ? EMBTIER_OK : fail(EMBTIER_INVALID, "%s is NULL", #pointer))
@@ -31,29 +32,8 @@ embtier_status read_feature_struct(const void *given, size_t size, embtier_featu
 
 /* Checks a call's keys. If the options have int32_keys in host memory instead, this widens them
  * into *scratch, which it first borrows from the store if that is NULL. */
-embtier_status read_keys(embtier_table *table, const int64_t **keys, size_t count,
+embtier_status read_keys(embtier_store *store, const int64_t **keys, size_t count,
                          const embtier_call_options *options, struct scratch **scratch);
-
-/* ---- device.c ---- */
-
-/* Refuse device memory if the store has no GPU tier, or that cannot use the stream. */
-embtier_status device_check_tier(const embtier_store *store, const embtier_call_options *options);
-/* Refuse an array of the feature that the store's GPU could not use. */
-embtier_status device_check_feature(const struct feature *feature);
-
-/* For the calls that run on the host. The first failure sticks. */
-struct device_copies {
-    embtier_store *store;
-    void *stream;
-    struct scratch **scratch; /* It is borrowed if it is NULL. */
-    embtier_status status;
-};
-
-/* Host scratch in place of an array, or NULL for NULL. That of an input is a copy of it. */
-void *device_stand_in(struct device_copies *copies, const char *name, const void *array,
-                      size_t bytes, bool input);
-embtier_status device_write_out(const struct device_copies *copies, void *array,
-                                const void *stand_in, size_t bytes);
 
 /* Refuses an output struct that write_struct could not fill. */
 embtier_status check_output(const void *out, size_t size);

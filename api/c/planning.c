@@ -2,7 +2,6 @@
 #include <inttypes.h>
 
 #include "api/c/options.h"
-#include "engine/simulation/simulation.h"
 
 #define MAX_PLANNED_ROWS (UINT64_C(1) << 40)
 
@@ -20,7 +19,7 @@ static embtier_status read_planned(const embtier_store_options *store_options,
                                 : status;
 }
 
-/* The same, for a store that has a directory and that many rows. */
+/* Reads the options of a planned store that has a directory and that many rows. */
 static embtier_status read_stored(const embtier_store_options *store_options,
                                   const embtier_table_options *table_options, uint64_t rows,
                                   struct planned *out)
@@ -40,7 +39,7 @@ embtier_status embtier_dram_for_rows(const embtier_store_options *store_options,
     embtier_status status = given(dram_bytes_out);
     if (status == EMBTIER_OK) status = read_planned(store_options, table_options, &planned);
     return status == EMBTIER_OK
-               ? sizing_dram_for_rows(&planned.options, &planned.definition, rows, dram_bytes_out)
+               ? engine_dram_for_rows(&planned.options, &planned.definition, rows, dram_bytes_out)
                : status;
 }
 
@@ -53,7 +52,7 @@ embtier_status embtier_get_sizing(const embtier_store_options *store_options,
     embtier_status status = check_output(sizing_out, size);
     if (status == EMBTIER_OK) status = read_stored(store_options, table_options, rows, &planned);
     if (status == EMBTIER_OK)
-        status = sizing_describe(&planned.options, &planned.definition, rows, &sizing);
+        status = engine_sizing(&planned.options, &planned.definition, rows, &sizing);
     if (status == EMBTIER_OK) write_struct(sizing_out, size, &sizing, sizeof sizing);
     return status;
 }
@@ -70,8 +69,8 @@ embtier_status embtier_simulation_open(const embtier_store_options *store_option
         return fail(EMBTIER_INVALID,
                     "one_in is %" PRIu64 "; it must be from 1, for all keys, to 2^40", one_in);
     status = read_stored(store_options, table_options, rows, &planned);
-    return status == EMBTIER_OK ? simulation_open(&planned.options, &planned.definition, rows,
-                                                  one_in, simulation_out)
+    return status == EMBTIER_OK ? engine_simulation_open(&planned.options, &planned.definition,
+                                                         rows, one_in, simulation_out)
                                 : status;
 }
 
@@ -86,7 +85,7 @@ static embtier_status simulate(embtier_simulation *simulation, const int64_t *ke
         status = fail(EMBTIER_INVALID, "call_keys is %zu; it must be from key_count, %zu, to %d",
                       call_keys, key_count, EMBTIER_MAX_CALL_KEYS);
     if (status == EMBTIER_OK)
-        status = simulation_call(simulation, keys, key_count, call_keys, applies, &counts);
+        status = engine_simulate(simulation, keys, key_count, call_keys, applies, &counts);
     if (status == EMBTIER_OK) write_struct(counts_out, size, &counts, sizeof counts);
     return status;
 }
@@ -107,5 +106,5 @@ embtier_status embtier_simulate_apply(embtier_simulation *simulation, const int6
 
 void embtier_simulation_close(embtier_simulation *simulation)
 {
-    if (simulation) simulation_close(simulation);
+    if (simulation) engine_simulation_close(simulation);
 }

@@ -1,31 +1,10 @@
-/* The other public calls on a table's rows: writing them whole, scanning and pruning. */
+/* The public calls on whole rows: testing, writing and removing them, scanning and pruning. */
 #include <inttypes.h>
 #include <math.h>
 
+#include "api/c/device.h"
 #include "api/c/options.h"
-
-enum action { CONTAINS, UPSERT, INSERT, REMOVE };
-
-static embtier_status run(embtier_table *table, enum action action, const int64_t *keys,
-                          size_t count, void *array, size_t *count_out,
-                          const embtier_call_options *options)
-{
-    embtier_status status = action == CONTAINS ? table_enter(table) : table_enter_writing(table);
-    if (status != EMBTIER_OK) return status;
-    if (action == CONTAINS) {
-        status = table_contains(table, keys, count, array);
-        table_leave(table);
-        return status;
-    }
-    /* An insert changes no row that is present, and the GPU has no other. */
-    if (action != INSERT) status = gpu_stage_evict(table, keys, count);
-    if (status != EMBTIER_OK) return table_leave_writing(table, status);
-    if (action == UPSERT) status = table_upsert(table, keys, count, array, options);
-    if (action == INSERT) status = table_insert(table, keys, count, array, options, count_out);
-    size_t removed = action == REMOVE ? table_remove(table, keys, count) : 0;
-    if (action == REMOVE && count_out) *count_out = removed;
-    return table_leave_writing(table, status);
-}
+#include "ops/ops.h"
 
 static embtier_status read_whole_row_options(const embtier_call_options *options,
                                              embtier_call_options *out)
@@ -38,86 +17,130 @@ static embtier_status read_whole_row_options(const embtier_call_options *options
                 out->row_stride);
 }
 
-/* These calls run on the host, so device arrays are copied there, and the mask back. */
-static embtier_status run_on_copies(embtier_table *table, enum action action, const int64_t *keys,
-                                    size_t count, void *array, size_t *count_out,
-                                    embtier_call_options options, struct scratch **scratch)
+/* The arguments of contains, upsert, insert or remove. Once they are read, all are on the host. */
+struct row_call {
+    /* The caller sets these, and zeroes the rest. */
+    const int64_t *keys;
+    size_t count;
+    bool takes_rows;
+    const void *rows;
+    enum {
+        MASK_NONE,
+        MASK_ARGUMENT,
+        MASK_OPTION
+    } mask; /* Where the mask of found keys is given. */
+    uint8_t *found;
+
+    embtier_table *table; /* Held, unless it is NULL. */
+    embtier_call_options options;
+    struct scratch *scratch;
+    struct device_copies copies;
+    uint8_t *device_found; /* Where found is to be copied in the end, or NULL. */
+};
+
+/* These calls run on the host, so device arrays are copied there. */
+static embtier_status copy_from_device(struct row_call *call)
 {
-    struct device_copies copies = {table->store, options.stream, scratch, EMBTIER_OK};
-    keys = device_stand_in(&copies, "keys", keys, count * sizeof *keys, true);
-    options.int32_keys =
-        device_stand_in(&copies, "int32_keys", options.int32_keys, count * sizeof(int32_t), true);
-    uint8_t *mask = action == CONTAINS ? array : action == INSERT ? options.found : NULL;
-    options.found = device_stand_in(&copies, "found", mask, count, false);
-    if (action == CONTAINS) array = options.found;
-    if (action == UPSERT || action == INSERT) {
-        size_t row_bytes = options.stored_rows
-                               ? table->weight_bytes
-                               : (size_t)table->format.dim * table->format.value_bytes;
-        array = device_stand_in(&copies, "rows", array, count * row_bytes, true);
-        options.slots =
-            device_stand_in(&copies, "slots", options.slots, count * table->state_bytes, true);
-        options.counts =
-            device_stand_in(&copies, "counts", options.counts, count * sizeof(uint32_t), true);
-        options.timestamps = device_stand_in(&copies, "timestamps", options.timestamps,
-                                             count * sizeof(uint64_t), true);
+    struct device_copies *copies = &call->copies;
+    embtier_call_options *options = &call->options;
+    size_t count = call->count;
+    copies->stream = options->stream;
+    copies->scratch = &call->scratch;
+    call->keys = device_host_copy(copies, "keys", call->keys, count * sizeof(int64_t), true);
+    options->int32_keys =
+        device_host_copy(copies, "int32_keys", options->int32_keys, count * sizeof(int32_t), true);
+    call->device_found = call->found;
+    options->found = call->found = device_host_copy(copies, "found", call->found, count, false);
+    if (call->takes_rows) {
+        const struct table_definition *table = engine_definition(call->table);
+        struct row_layout layout = definition_row_layout(table);
+        size_t row_bytes =
+            options->stored_rows
+                ? layout.weight_bytes
+                : (size_t)table->dim * row_format(table->row_type, table->dim).value_bytes;
+        call->rows = device_host_copy(copies, "rows", call->rows, count * row_bytes, true);
+        options->slots =
+            device_host_copy(copies, "slots", options->slots, count * layout.state_bytes, true);
+        options->counts =
+            device_host_copy(copies, "counts", options->counts, count * sizeof(uint32_t), true);
+        options->timestamps = device_host_copy(copies, "timestamps", options->timestamps,
+                                               count * sizeof(uint64_t), true);
     }
-    options.memory = EMBTIER_MEMORY_HOST;
-    embtier_status status = copies.status;
-    if (status == EMBTIER_OK) status = read_keys(table, &keys, count, &options, scratch);
-    if (status == EMBTIER_OK) status = run(table, action, keys, count, array, count_out, &options);
-    return status == EMBTIER_OK ? device_write_out(&copies, mask, options.found, count) : status;
+    options->memory = EMBTIER_MEMORY_HOST;
+    if (copies->status != EMBTIER_OK) return copies->status;
+    return read_keys(copies->store, &call->keys, count, options, &call->scratch);
 }
 
-/* array is the call's rows, or its mask. */
-static embtier_status call(embtier_table *handle, enum action action, const int64_t *keys,
-                           size_t count, const void *array, size_t *count_out,
-                           const embtier_call_options *options)
+/* It needs row_call_end even if it fails. */
+static embtier_status row_call_begin(struct row_call *call, embtier_table *handle,
+                                     const embtier_call_options *options)
 {
-    embtier_table *table = NULL;
-    embtier_status status = handle_hold(handle, &table);
+    embtier_status status = engine_hold_table(handle, &call->table);
     if (status != EMBTIER_OK) return status;
-    embtier_call_options checked;
-    struct scratch *scratch = NULL;
-    status = read_whole_row_options(options, &checked);
-    if (status == EMBTIER_OK) status = device_check_tier(table->store, &checked);
-    if (status == EMBTIER_OK) status = read_keys(table, &keys, count, &checked, &scratch);
-    if (status == EMBTIER_OK && action != REMOVE && count && !array)
-        status = fail(EMBTIER_INVALID, "%s is NULL, but key_count is %zu",
-                      action == CONTAINS ? "found_out" : "rows", count);
+    embtier_store *store = call->copies.store = engine_store_of_handle(handle);
+    status = read_whole_row_options(options, &call->options);
+    if (status == EMBTIER_OK) status = device_check_tier(store, &call->options);
     if (status == EMBTIER_OK)
-        status = checked.memory == EMBTIER_MEMORY_HOST
-                     ? run(table, action, keys, count, (void *)array, count_out, &checked)
-                     : run_on_copies(table, action, keys, count, (void *)array, count_out, checked,
-                                     &scratch);
-    scratch_return(&table->store->scratch, scratch);
-    table_release(table);
+        status = read_keys(store, &call->keys, call->count, &call->options, &call->scratch);
+    if (status != EMBTIER_OK) return status;
+    if (call->count &&
+        ((call->takes_rows && !call->rows) || (call->mask == MASK_ARGUMENT && !call->found)))
+        return fail(EMBTIER_INVALID, "%s is NULL, but key_count is %zu",
+                    call->takes_rows ? "rows" : "found_out", call->count);
+    if (call->mask == MASK_OPTION) call->found = call->options.found;
+    return call->options.memory == EMBTIER_MEMORY_HOST ? EMBTIER_OK : copy_from_device(call);
+}
+
+static embtier_status row_call_end(struct row_call *call, embtier_status status)
+{
+    if (status == EMBTIER_OK)
+        status = device_write_out(&call->copies, call->device_found, call->found, call->count);
+    if (call->scratch) scratch_return(engine_scratch(call->copies.store), call->scratch);
+    if (call->table) engine_release_table(call->table);
     return status;
 }
 
 embtier_status embtier_contains(embtier_table *table, const int64_t *keys, size_t key_count,
                                 uint8_t *found_out, const embtier_call_options *options)
 {
-    return call(table, CONTAINS, keys, key_count, found_out, NULL, options);
+    struct row_call call = {.keys = keys, .count = key_count, .mask = MASK_ARGUMENT};
+    call.found = found_out;
+    embtier_status status = row_call_begin(&call, table, options);
+    if (status == EMBTIER_OK)
+        status = engine_contains(call.table, call.keys, key_count, call.found);
+    return row_call_end(&call, status);
 }
 
 embtier_status embtier_upsert(embtier_table *table, const int64_t *keys, size_t key_count,
                               const void *rows, const embtier_call_options *options)
 {
-    return call(table, UPSERT, keys, key_count, rows, NULL, options);
+    struct row_call call = {.keys = keys, .count = key_count, .takes_rows = true, .rows = rows};
+    embtier_status status = row_call_begin(&call, table, options);
+    if (status == EMBTIER_OK)
+        status = engine_upsert(call.table, call.keys, key_count, call.rows, &call.options);
+    return row_call_end(&call, status);
 }
 
 embtier_status embtier_insert(embtier_table *table, const int64_t *keys, size_t key_count,
                               const void *rows, size_t *inserted_out,
                               const embtier_call_options *options)
 {
-    return call(table, INSERT, keys, key_count, rows, inserted_out, options);
+    struct row_call call = {
+        .keys = keys, .count = key_count, .takes_rows = true, .rows = rows, .mask = MASK_OPTION};
+    embtier_status status = row_call_begin(&call, table, options);
+    if (status == EMBTIER_OK)
+        status =
+            engine_insert(call.table, call.keys, key_count, call.rows, &call.options, inserted_out);
+    return row_call_end(&call, status);
 }
 
 embtier_status embtier_remove(embtier_table *table, const int64_t *keys, size_t key_count,
                               size_t *removed_out, const embtier_call_options *options)
 {
-    return call(table, REMOVE, keys, key_count, NULL, removed_out, options);
+    struct row_call call = {.keys = keys, .count = key_count};
+    embtier_status status = row_call_begin(&call, table, options);
+    if (status == EMBTIER_OK) status = engine_remove(call.table, call.keys, key_count, removed_out);
+    return row_call_end(&call, status);
 }
 
 embtier_status embtier_scan_open(embtier_table *table, embtier_scan **scan_out)
@@ -125,10 +148,10 @@ embtier_status embtier_scan_open(embtier_table *table, embtier_scan **scan_out)
     embtier_status status = given(scan_out);
     if (status != EMBTIER_OK) return status;
     *scan_out = NULL;
-    status = handle_hold(table, &table);
+    status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    status = scan_open(table, scan_out);
-    table_release(table);
+    status = engine_scan_open(table, scan_out);
+    engine_release_table(table);
     return status;
 }
 
@@ -148,57 +171,26 @@ embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *k
     if (status == EMBTIER_OK) status = read_whole_row_options(options, &checked);
     if (status == EMBTIER_OK && checked.memory != EMBTIER_MEMORY_HOST)
         status = fail(EMBTIER_UNSUPPORTED, "a scan reads the host's tiers; give it host arrays");
-    return status == EMBTIER_OK ? scan_next(scan, capacity, keys_out, rows_out, count_out, &checked)
-                                : status;
+    return status == EMBTIER_OK
+               ? engine_scan_next(scan, capacity, keys_out, rows_out, count_out, &checked)
+               : status;
 }
 
 void embtier_scan_close(embtier_scan *scan)
 {
-    if (scan) scan_close(scan);
+    if (scan) engine_scan_close(scan);
 }
 
-/* Turn the caller's handle into its table, and enter that to write. */
-static embtier_status enter(embtier_table **table)
+static embtier_status release(const embtier_table *table, embtier_status status)
 {
-    embtier_status status = handle_hold(*table, table);
-    if (status != EMBTIER_OK) return status;
-    status = table_enter_writing(*table);
-    if (status != EMBTIER_OK) table_release(*table);
-    return status;
-}
-
-static embtier_status leave(embtier_table *table, embtier_status status)
-{
-    status = table_leave_writing(table, status);
-    table_release(table);
+    engine_release_table(table);
     return status;
 }
 
 embtier_status embtier_set_step(embtier_table *table, uint64_t step)
 {
-    if (step > MAX_TIMESTAMP)
-        return fail(EMBTIER_INVALID, "step is %" PRIu64 "; it must be below 2^56", step);
-    embtier_status status = enter(&table);
-    if (status != EMBTIER_OK) return status;
-    table_set_step(table, step);
-    return leave(table, EMBTIER_OK);
-}
-
-/* Pruning sees only the host's rows, and does not say which it removed. */
-static embtier_status enter_pruning(embtier_table **table)
-{
-    embtier_status status = enter(table);
-    if (status != EMBTIER_OK) return status;
-    status = gpu_stage_flush((*table)->store, *table);
-    return status == EMBTIER_OK ? status : leave(*table, status);
-}
-
-static embtier_status leave_pruned(embtier_table *table, uint64_t rows_before,
-                                   uint64_t *removed_out, embtier_status status)
-{
-    if (removed_out) *removed_out = rows_before - table->rows;
-    if (table->rows != rows_before) gpu_stage_clear(table);
-    return leave(table, status);
+    embtier_status status = engine_hold_table(table, &table);
+    return status == EMBTIER_OK ? release(table, engine_set_step(table, step)) : status;
 }
 
 embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ranking by,
@@ -207,31 +199,23 @@ embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ran
     if (by != EMBTIER_BY_FREQUENCY && by != EMBTIER_BY_TIMESTAMP)
         return fail(EMBTIER_INVALID, "the ranking %d is unknown; rank by frequency or by timestamp",
                     (int)by);
-    embtier_status status = enter_pruning(&table);
+    embtier_status status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    uint64_t before = table->rows;
-    return leave_pruned(table, before, removed_out, table_restrict(table, rows, by));
+    return release(table, engine_restrict(table, rows, by, removed_out));
 }
 
 embtier_status embtier_expire(embtier_table *table, uint64_t older_than, uint64_t *removed_out)
 {
-    embtier_status status = enter_pruning(&table);
+    embtier_status status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    uint64_t before = table->rows;
-    return leave_pruned(table, before, removed_out, table_expire(table, older_than));
+    return release(table, engine_expire(table, older_than, removed_out));
 }
 
 embtier_status embtier_remove_small(embtier_table *table, double min_norm, uint64_t *removed_out)
 {
     if (!isfinite(min_norm) || min_norm < 0)
         return fail(EMBTIER_INVALID, "min_norm is %g; it must be finite and at least 0", min_norm);
-    embtier_status status = enter_pruning(&table);
+    embtier_status status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    if (row_type_is_plain(table->format.type))
-        return leave(table, fail(EMBTIER_INVALID,
-                                 "table '%s': rows of %s are plain values, with no norm; scan and "
-                                 "remove them instead",
-                                 table->definition.name, row_type_name(table->format.type)));
-    uint64_t before = table->rows;
-    return leave_pruned(table, before, removed_out, table_remove_small(table, min_norm));
+    return release(table, engine_remove_small(table, min_norm, removed_out));
 }

@@ -1,8 +1,6 @@
 /* The public calls on shards: the frozen hash, and the arguments of a reshard. */
-#include <xxhash.h>
 
 #include "api/c/options.h"
-#include "engine/offline/reshard.h"
 
 static embtier_status check_count(const char *name, size_t count)
 {
@@ -17,9 +15,7 @@ embtier_status embtier_shard_keys(const int64_t *keys, size_t key_count, uint32_
     embtier_status status = check_count("shards", shard_count);
     if (status == EMBTIER_OK && key_count) status = given(keys);
     if (status == EMBTIER_OK && key_count) status = given(shards_out);
-    for (size_t i = 0; i < key_count && status == EMBTIER_OK; i++)
-        shards_out[i] =
-            (uint32_t)((__uint128_t)XXH3_64bits(&keys[i], sizeof *keys) * shard_count >> 64);
+    if (status == EMBTIER_OK) engine_shard_keys(keys, key_count, shard_count, shards_out);
     return status;
 }
 
@@ -36,8 +32,8 @@ embtier_status embtier_reshard(const char *const *source_paths, size_t source_co
     if (status != EMBTIER_OK) return status;
     for (size_t t = 0; t < target_count; t++)
         if (target_paths[t])
-            return reshard(source_paths, source_count, target_paths, (uint32_t)target_count,
-                           &checked);
+            return engine_reshard(source_paths, source_count, target_paths, (uint32_t)target_count,
+                                  &checked);
     return fail(EMBTIER_INVALID, "all %zu targets are left out; give at least one a path",
                 target_count);
 }

@@ -4,8 +4,10 @@
  * written in the same round as the table's own. */
 #include <inttypes.h>
 
+#include "engine/access/access.h"
 #include "engine/access/gradients.h"
 #include "engine/access/write.h"
+#include "engine/writeback/writeback.h"
 
 struct apply {
     struct write write;
@@ -27,7 +29,7 @@ static uint32_t counted(uint32_t count)
 
 /* Rows wait here, so that the kernel takes many at once and can prefetch. */
 struct updates {
-    const struct stripe_batch *stripe_batch;
+    const struct stripe_batch *stripe;
     size_t count;
     bool extreme; /* A step has left a row that is. */
     int64_t keys[PREFETCH_KEYS];
@@ -37,7 +39,7 @@ struct updates {
 
 static void updates_run(struct updates *updates)
 {
-    const struct table_batch *table_batch = updates->stripe_batch->table_batch;
+    const struct table_batch *table_batch = updates->stripe->table_batch;
     const struct apply *apply = table_batch->context;
     if (updates->count)
         updates->extreme |= !table_batch->table->store->kernels->update(
@@ -48,106 +50,104 @@ static void updates_run(struct updates *updates)
 static inline void updates_add(struct updates *updates, const struct apply *apply, uint32_t unique,
                                void *row)
 {
-    const struct stripe_batch *stripe_batch = updates->stripe_batch;
+    const struct stripe_batch *stripe = updates->stripe;
     if (!apply->gradients) return;
     if (apply->step.format.type != EMBTIER_FLOAT32)
-        updates->keys[updates->count] =
-            table_key(stripe_batch->table_batch->table, stripe_batch->hashes[unique]);
+        updates->keys[updates->count] = table_key(stripe->table, stripe->hashes[unique]);
     updates->rows[updates->count] = row;
-    updates->gradients[updates->count] = apply->gradients->sums[stripe_batch->offset + unique];
+    updates->gradients[updates->count] = apply->gradients->sums[stripe->offset + unique];
     if (++updates->count == PREFETCH_KEYS) updates_run(updates);
 }
 
 /* Refuse the step if it would overflow an item's row, whose slots follow its weights. */
-static embtier_status check_step(const struct stripe_batch *stripe_batch, uint32_t unique,
+static embtier_status check_step(const struct stripe_batch *stripe, uint32_t unique,
                                  const struct ssd_record *record)
 {
-    const struct apply *apply = stripe_batch->table_batch->context;
-    const embtier_table *table = stripe_batch->table_batch->table;
-    if (apply->gentle[stripe_batch->stripe] && !table_row_is_extreme(table, record))
-        return EMBTIER_OK;
-    const float *gradient = apply->gradients->sums[stripe_batch->offset + unique];
+    const struct apply *apply = stripe->table_batch->context;
+    const embtier_table *table = stripe->table;
+    if (apply->gentle[stripe->index] && !table_row_is_extreme(table, record)) return EMBTIER_OK;
+    const float *gradient = apply->gradients->sums[stripe->offset + unique];
     return table->store->kernels->overflows(&apply->step, record->weights, gradient)
                ? fail_overflow(table, record->head.key)
                : EMBTIER_OK;
 }
 
 /* With the stripe held. Ordinarily it reads no row (O3). */
-static embtier_status check_hits(const struct stripe_batch *stripe_batch)
+static embtier_status check_hits(const struct stripe_batch *stripe)
 {
-    const struct apply *apply = stripe_batch->table_batch->context;
-    const struct table_cache *cache = stripe_batch_cache(stripe_batch);
+    const struct apply *apply = stripe->table_batch->context;
+    const struct table_cache *cache = stripe->cache;
     embtier_status status = EMBTIER_OK;
-    if (apply->gentle[stripe_batch->stripe] && !cache->had_extreme_row) return status;
-    for (uint32_t hit = 0; hit < stripe_batch->hit_count && status == EMBTIER_OK; hit++) {
-        struct ssd_record record = cached_record(cache, stripe_batch->hit_slots[hit]);
-        status = check_step(stripe_batch, stripe_batch->hit_uniques[hit], &record);
+    if (apply->gentle[stripe->index] && !stripe->table->had_extreme_row[stripe->index])
+        return status;
+    for (uint32_t hit = 0; hit < stripe->hit_count && status == EMBTIER_OK; hit++) {
+        struct ssd_record record = cached_record(cache, stripe->hit_slots[hit]);
+        status = check_step(stripe, stripe->hit_uniques[hit], &record);
     }
     return status;
 }
 
-static embtier_status fill_misses(const struct stripe_batch *stripe_batch)
+static embtier_status fill_misses(const struct stripe_batch *stripe)
 {
-    const struct apply *apply = stripe_batch->table_batch->context;
+    const struct apply *apply = stripe->table_batch->context;
     struct updates updates;
-    updates.stripe_batch = stripe_batch;
+    updates.stripe = stripe;
     updates.count = 0;
     updates.extreme = false;
-    stripe_batch_initialize(stripe_batch);
-    const struct table_definition *definition = &stripe_batch->table_batch->table->definition;
-    bool new_rows_are_safe = apply->gentle[stripe_batch->stripe] &&
+    stripe_batch_initialize(stripe);
+    const struct table_definition *definition = &stripe->table->definition;
+    bool new_rows_are_safe = apply->gentle[stripe->index] &&
                              initializer_reach(&definition->initializer) <= MODERATE_SIZE / 2 &&
                              definition->optimizer.initial_accumulator <= MODERATE_SIZE;
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
-        struct ssd_record *record = &stripe_batch->records[miss];
+    for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
+        struct ssd_record *record = &stripe->records[miss];
         if (apply->gradients && (record->address || !new_rows_are_safe) &&
-            check_step(stripe_batch, stripe_batch->miss_uniques[miss], record) != EMBTIER_OK)
+            check_step(stripe, stripe->miss_uniques[miss], record) != EMBTIER_OK)
             return EMBTIER_INVALID;
         record->head.count = counted(record->head.count);
         record->head.timestamp = apply->step.number;
-        updates_add(&updates, apply, stripe_batch->miss_uniques[miss], record->weights);
+        updates_add(&updates, apply, stripe->miss_uniques[miss], record->weights);
     }
     updates_run(&updates);
     return EMBTIER_OK;
 }
 
-static void change_hits(const struct stripe_batch *stripe_batch)
+static void change_hits(const struct stripe_batch *stripe)
 {
-    const struct apply *apply = stripe_batch->table_batch->context;
-    struct table_cache *cache = stripe_batch_cache(stripe_batch);
+    const struct apply *apply = stripe->table_batch->context;
+    struct table_cache *cache = stripe->cache;
     struct updates updates;
-    updates.stripe_batch = stripe_batch;
+    updates.stripe = stripe;
     updates.count = 0;
     updates.extreme = false;
-    for (uint32_t hit = 0; hit < stripe_batch->hit_count; hit++) {
-        struct row_head *head = write_hit(stripe_batch, cache, hit);
+    for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
+        struct row_head *head = write_hit(stripe, cache, hit);
         head->count = counted(head->count);
         head->timestamp = apply->step.number & MAX_TIMESTAMP;
-        updates_add(&updates, apply, stripe_batch->hit_uniques[hit],
-                    cache_row(cache, stripe_batch->hit_slots[hit]));
+        updates_add(&updates, apply, stripe->hit_uniques[hit],
+                    cache_row(cache, stripe->hit_slots[hit]));
     }
     updates_run(&updates);
-    if (updates.extreme) cache->had_extreme_row = true;
+    if (updates.extreme) stripe->table->had_extreme_row[stripe->index] = true;
 }
 
-static embtier_status locate_and_pin(struct stripe_batch *stripe_batch)
+static embtier_status locate_and_pin(struct stripe_batch *stripe)
 {
-    struct apply *apply = stripe_batch->table_batch->context;
+    struct apply *apply = stripe->table_batch->context;
     bool moderate = false;
-    embtier_status status =
-        gradients_sum(apply->gradients, stripe_batch, apply->step.scale, &moderate);
+    embtier_status status = gradients_sum(apply->gradients, stripe, apply->step.scale, &moderate);
     if (status != EMBTIER_OK) return status;
-    apply->gentle[stripe_batch->stripe] = apply->bounded && moderate;
-    pthread_rwlock_rdlock(stripe_batch_lock(stripe_batch));
-    stripe_batch_locate(stripe_batch);
-    write_pin(stripe_batch);
+    apply->gentle[stripe->index] = apply->bounded && moderate;
+    stripe_batch_lock_shared(stripe);
+    stripe_batch_locate(stripe);
+    write_pin(stripe);
     /* A small call has too few rows in a stripe to hide their latency, but all of them fit L2. */
-    const struct table_cache *cache = stripe_batch_cache(stripe_batch);
-    for (uint32_t hit = 0;
-         stripe_batch->table_batch->count <= PREFETCH_KEYS && hit < stripe_batch->hit_count; hit++)
-        prefetch_bytes(cache_slot(cache, stripe_batch->hit_slots[hit]), cache->shape.slot_bytes);
-    status = check_hits(stripe_batch);
-    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
+    const struct table_cache *cache = stripe->cache;
+    for (uint32_t hit = 0; stripe->table_batch->count <= PREFETCH_KEYS && hit < stripe->hit_count;
+         hit++)
+        prefetch_bytes(cache_slot(cache, stripe->hit_slots[hit]), cache->shape.slot_bytes);
+    status = check_hits(stripe);
+    stripe_batch_unlock(stripe);
     return status;
 }
 
@@ -163,11 +163,10 @@ static embtier_status add_counting(struct batch *batch, const struct table_batch
     uint32_t *counts = scratch_alloc(batch->scratch, misses * sizeof *counts);
     apply->counting = scratch_alloc(batch->scratch, sizeof *apply->counting);
     if (!apply->counting) return fail_memory();
-    for (const struct stripe_batch *stripe_batch = table_batch->stripes;
-         stripe_batch < table_batch->stripes + batch->store->stripe_count; stripe_batch++)
-        for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++)
-            if (!stripe_batch->records[miss].address)
-                keys[absent++] = stripe_batch->records[miss].head.key;
+    for (const struct stripe_batch *stripe = table_batch->stripes;
+         stripe < table_batch->stripes + batch->store->stripe_count; stripe++)
+        for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
+            if (!stripe->records[miss].address) keys[absent++] = stripe->records[miss].head.key;
     *apply->counting = (struct apply){.write = {fill_misses, change_hits, .used = true},
                                       .step.number = apply->step.number,
                                       .keys = keys,
@@ -176,26 +175,26 @@ static embtier_status add_counting(struct batch *batch, const struct table_batch
 }
 
 /* The keys are distinct, so each item has one position. */
-static embtier_status locate_and_pin_counts(struct stripe_batch *stripe_batch)
+static embtier_status locate_and_pin_counts(struct stripe_batch *stripe)
 {
-    const struct apply *counting = stripe_batch->table_batch->context;
-    stripe_batch_dedup(stripe_batch);
-    pthread_rwlock_rdlock(stripe_batch_lock(stripe_batch));
-    stripe_batch_locate(stripe_batch);
-    write_pin(stripe_batch);
-    for (uint32_t hit = 0; hit < stripe_batch->hit_count; hit++)
-        counting->counts[stripe_batch->positions[stripe_batch->hit_uniques[hit]]] =
-            cache_head(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots[hit])->count;
-    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
+    const struct apply *counting = stripe->table_batch->context;
+    stripe_batch_dedup(stripe);
+    stripe_batch_lock_shared(stripe);
+    stripe_batch_locate(stripe);
+    write_pin(stripe);
+    for (uint32_t hit = 0; hit < stripe->hit_count; hit++)
+        counting->counts[stripe->positions[stripe->hit_uniques[hit]]] =
+            cache_head(stripe->cache, stripe->hit_slots[hit])->count;
+    stripe_batch_unlock(stripe);
     return EMBTIER_OK;
 }
 
-static embtier_status note_read_counts(struct stripe_batch *stripe_batch)
+static embtier_status note_read_counts(struct stripe_batch *stripe)
 {
-    const struct apply *counting = stripe_batch->table_batch->context;
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++)
-        counting->counts[stripe_batch->positions[stripe_batch->miss_uniques[miss]]] =
-            stripe_batch->records[miss].head.count;
+    const struct apply *counting = stripe->table_batch->context;
+    for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
+        counting->counts[stripe->positions[stripe->miss_uniques[miss]]] =
+            stripe->records[miss].head.count;
     return EMBTIER_OK;
 }
 
@@ -205,22 +204,21 @@ static size_t drop_waiting(struct table_batch *table_batch)
 {
     const struct apply *counting = ((struct apply *)table_batch->context)->counting;
     size_t absent = 0, admitted = 0;
-    for (struct stripe_batch *stripe_batch = table_batch->stripes;
-         stripe_batch < table_batch->stripes + table_batch->batch->store->stripe_count;
-         stripe_batch++) {
+    for (struct stripe_batch *stripe = table_batch->stripes;
+         stripe < table_batch->stripes + table_batch->batch->store->stripe_count; stripe++) {
         uint32_t kept = 0;
-        for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
-            struct ssd_record record = stripe_batch->records[miss];
+        for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
+            struct ssd_record record = stripe->records[miss];
             if (!record.address) {
                 record.head.count = counting->counts[absent++];
                 if (counted(record.head.count) < table_batch->table->definition.admit_after)
                     continue;
                 counting->keys[admitted++] = record.head.key;
             }
-            stripe_batch->miss_uniques[kept] = stripe_batch->miss_uniques[miss];
-            stripe_batch->records[kept++] = record;
+            stripe->miss_uniques[kept] = stripe->miss_uniques[miss];
+            stripe->records[kept++] = record;
         }
-        stripe_batch->miss_count = kept;
+        stripe->miss_count = kept;
     }
     return admitted;
 }
@@ -256,7 +254,7 @@ static embtier_status take_steps(struct batch *batch, struct apply *applies, siz
     for (size_t t = 0; t < tables && status == EMBTIER_OK; t++)
         if (applies[t].counting) applies[t].admitted = drop_waiting(&batch->tables[t]);
     for (size_t b = 0; b < batch->table_count && status == EMBTIER_OK; b++)
-        status = full_disk_admit(batch->tables[b].table, batch->tables[b].count);
+        status = writeback_admit(batch->tables[b].table, batch->tables[b].count);
     status = write_finish(batch, status);
 
     for (size_t t = 0; t < tables && status == EMBTIER_OK; t++) {
@@ -267,7 +265,7 @@ static embtier_status take_steps(struct batch *batch, struct apply *applies, siz
             batch->tables[t].count > table->max_batch)
             batch->store->counters.oversized_calls++;
         table_set_step(table, applies[t].step.number);
-        table->protected_keys = 0;
+        table->placement.protected_keys = 0;
         table_promote(table);
         if (table->counts) table_promote(table->counts);
     }
@@ -276,6 +274,7 @@ static embtier_status take_steps(struct batch *batch, struct apply *applies, siz
 
 embtier_status store_apply(embtier_store *store, const struct feature *features, size_t count)
 {
+    assert(count == 0 || lock_is_held(TABLE_WRITE_LOCK, LOCK_MODE_EXCLUSIVE));
     size_t key_count = 0, tables = features_tables(features, count, &key_count);
     struct scratch *scratch = scratch_borrow(&store->scratch);
     struct table_gradients *gradients = scratch_alloc(scratch, tables * sizeof *gradients);

@@ -1,10 +1,11 @@
-/* The stages that calls share. */
+/* The stages that lookups and writes share. */
 #include "engine/access/batch.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 #include "base/interrupt.h"
+#include "engine/writeback/pmem_restore.h"
 
 enum {
     SHARED_KEYS = 1024, /* Fewer are done before another thread could help. */
@@ -28,7 +29,7 @@ void batch_unpin(struct batch *batch)
 {
     for (size_t b = 0; batch->reads && b < batch->table_count; b++)
         for (uint32_t s = 0; s < batch->store->stripe_count; s++)
-            log_unpin(batch->store->log, batch->tables[b].stripes[s].records,
+            ssd_unpin(batch->tables[b].table->ssd, batch->tables[b].stripes[s].records,
                       batch->tables[b].stripes[s].miss_count);
     batch->reads = false;
 }
@@ -63,12 +64,12 @@ embtier_status batch_add_table(struct batch *batch, struct table_batch table_bat
     memset(table_batch.stripes, 0, stripe_count * sizeof *table_batch.stripes);
     table_batch.stripes[0] = (struct stripe_batch){.hashes = hashes,
                                                    .positions = words,
-                                                   .hit_uniques = words + count,
+                                                   .sorted_positions = words + count,
                                                    .hit_slots = words + 2 * count,
                                                    .miss_uniques = words + 3 * count,
                                                    .starts = words + 4 * count,
                                                    .records = records,
-                                                   .work = work};
+                                                   .dedup_table = work};
     batch->tables[batch->table_count++] = table_batch;
     return EMBTIER_OK;
 }
@@ -84,7 +85,7 @@ static embtier_status count_slice(void *context, size_t slice)
 {
     struct sort *sort = context;
     const struct table_batch table_batch = *sort->table_batch;
-    uint64_t *restrict unsorted = (uint64_t *)table_batch.stripes->work,
+    uint64_t *restrict unsorted = table_batch.stripes->unsorted_hashes,
                        seed = table_batch.table->hash_seed;
     uint32_t counts[MAX_STRIPES] = {0}, stripe_count = table_batch.table->store->stripe_count;
     size_t end = min_u64((slice + 1) * sort->slice_keys, table_batch.count);
@@ -102,9 +103,9 @@ static embtier_status scatter_slice(void *context, size_t slice)
 {
     const struct sort *sort = context;
     const struct table_batch table_batch = *sort->table_batch;
-    const uint64_t *unsorted = (uint64_t *)table_batch.stripes->work;
+    const uint64_t *unsorted = table_batch.stripes->unsorted_hashes;
     uint64_t *restrict hashes = table_batch.stripes->hashes;
-    uint32_t *restrict positions = table_batch.stripes->hit_uniques;
+    uint32_t *restrict positions = table_batch.stripes->sorted_positions;
     uint32_t places[MAX_STRIPES], stripe_count = table_batch.table->store->stripe_count;
     memcpy(places, sort->places[slice], sizeof places);
     size_t end = min_u64((slice + 1) * sort->slice_keys, table_batch.count);
@@ -126,24 +127,26 @@ static void sort_table(struct table_batch *table_batch, struct pool *pool)
     pool_run(pool, slices, count_slice, &sort);
     const struct stripe_batch whole = table_batch->stripes[0];
     for (uint32_t s = 0, offset = 0; s < table_batch->table->store->stripe_count; s++) {
-        struct stripe_batch *stripe_batch = &table_batch->stripes[s];
-        *stripe_batch = (struct stripe_batch){.table_batch = table_batch,
-                                              .stripe = s,
-                                              .offset = offset,
-                                              .hashes = whole.hashes + offset,
-                                              .positions = whole.positions + offset,
-                                              .hit_uniques = whole.hit_uniques + offset,
-                                              .hit_slots = whole.hit_slots + offset,
-                                              .miss_uniques = whole.miss_uniques + offset,
-                                              .starts = whole.starts + offset + s,
-                                              .records = whole.records + offset,
-                                              .work = whole.work + (size_t)4 * offset};
+        struct stripe_batch *stripe = &table_batch->stripes[s];
+        *stripe = (struct stripe_batch){.table_batch = table_batch,
+                                        .table = table_batch->table,
+                                        .cache = &table_batch->table->caches[s],
+                                        .index = s,
+                                        .offset = offset,
+                                        .hashes = whole.hashes + offset,
+                                        .positions = whole.positions + offset,
+                                        .hit_uniques = whole.hit_uniques + offset,
+                                        .hit_slots = whole.hit_slots + offset,
+                                        .miss_uniques = whole.miss_uniques + offset,
+                                        .starts = whole.starts + offset + s,
+                                        .records = whole.records + offset,
+                                        .dedup_table = whole.dedup_table + (size_t)4 * offset};
         for (size_t slice = 0; slice < slices; slice++) {
             uint32_t keys_here = sort.places[slice][s];
             sort.places[slice][s] = offset;
             offset += keys_here;
         }
-        stripe_batch->key_count = offset - stripe_batch->offset;
+        stripe->key_count = offset - stripe->offset;
     }
     pool_run(pool, slices, scatter_slice, &sort);
 }
@@ -171,9 +174,9 @@ struct stage {
 static embtier_status run_stripe(void *context, size_t index)
 {
     const struct stage *stage = context;
-    struct stripe_batch *stripe_batch =
+    struct stripe_batch *stripe =
         &stage->tables[index >> stage->stripe_bits].stripes[index % (1U << stage->stripe_bits)];
-    return stripe_batch->key_count ? stage->task(stripe_batch) : EMBTIER_OK;
+    return stripe->key_count ? stage->task(stripe) : EMBTIER_OK;
 }
 
 embtier_status batch_run(struct batch *batch, size_t first, stripe_task *task)
@@ -189,15 +192,15 @@ static uint64_t scatter(uint64_t hash)
     return hash * UINT64_C(0x9E3779B97F4A7C15) >> 32;
 }
 
-/* On entry hashes has an entry for each key, and hit_uniques their positions. The arrays that
- * locating fills are free until then, and serve as temporaries. */
-void stripe_batch_dedup(struct stripe_batch *stripe_batch)
+/* An open-addressed table maps each hash to its unique. A counting sort then groups the positions
+ * by unique, and keeps each unique's positions in the caller's order. */
+void stripe_batch_dedup(struct stripe_batch *stripe)
 {
-    uint32_t count = stripe_batch->key_count, uniques = 0;
-    uint64_t *hashes = stripe_batch->hashes, table_size = (uint64_t)4 * count;
-    uint32_t *restrict table = stripe_batch->work, *restrict unique_of = stripe_batch->hit_slots,
-                       *restrict rank_of = stripe_batch->miss_uniques;
-    uint32_t *restrict starts = stripe_batch->starts;
+    uint32_t count = stripe->key_count, uniques = 0;
+    uint64_t *hashes = stripe->hashes, table_size = (uint64_t)4 * count;
+    uint32_t *restrict table = stripe->dedup_table, *restrict unique_of = stripe->unique_of_key,
+                       *restrict repeat_of = stripe->repeat_of_key;
+    uint32_t *restrict starts = stripe->starts;
     memset(table, 0xFF, table_size * sizeof *table);
     memset(starts, 0, (count + 1) * sizeof *starts);
     for (uint32_t i = 0; i < count; i++) {
@@ -209,12 +212,12 @@ void stripe_batch_dedup(struct stripe_batch *stripe_batch)
             place = place + 1 == table_size ? 0 : place + 1;
         table[place] = unique_of[i] = unique;
         uniques += unique == uniques;
-        rank_of[i] = starts[unique + 1]++;
+        repeat_of[i] = starts[unique + 1]++;
     }
     for (uint32_t unique = 0; unique < uniques; unique++) starts[unique + 1] += starts[unique];
     for (uint32_t i = 0; i < count; i++)
-        stripe_batch->positions[starts[unique_of[i]] + rank_of[i]] = stripe_batch->hit_uniques[i];
-    stripe_batch->unique_count = uniques;
+        stripe->positions[starts[unique_of[i]] + repeat_of[i]] = stripe->sorted_positions[i];
+    stripe->unique_count = uniques;
 }
 
 /* Each home bucket, and the next few where a probe may go on to them. */
@@ -230,39 +233,38 @@ static void prefetch_buckets(const struct table_cache *cache, const uint64_t *ha
     }
 }
 
-void stripe_batch_locate(struct stripe_batch *stripe_batch)
+void stripe_batch_locate(struct stripe_batch *stripe)
 {
-    embtier_table *table = stripe_batch->table_batch->table;
-    const struct table_cache *cache = stripe_batch_cache(stripe_batch);
-    struct touch touch = stripe_batch->table_batch->touch;
-    const uint64_t *hashes = stripe_batch->hashes;
-    uint32_t uniques = stripe_batch->unique_count, hits = 0, pmem_hits = 0, misses = 0;
+    assert_held(STRIPE_LOCK);
+    embtier_table *table = stripe->table;
+    const struct table_cache *cache = stripe->cache;
+    struct touch touch = stripe->table_batch->touch;
+    const uint64_t *hashes = stripe->hashes;
+    uint32_t uniques = stripe->unique_count, hits = 0, pmem_hits = 0, misses = 0;
     _Atomic uint32_t sink;
     for (uint32_t unique = 0; unique < uniques; unique++) {
         if (unique % PREFETCH_KEYS == 0)
             prefetch_buckets(cache, hashes + unique, min_u64(uniques - unique, PREFETCH_KEYS));
         struct entry entry = cache_find(cache, hashes[unique]);
         if (entry.slot == NO_SLOT) {
-            stripe_batch->miss_uniques[misses++] = unique;
+            stripe->miss_uniques[misses++] = unique;
             continue;
         }
         if (touch.tick != NO_TICK) score_touch(&entry.bucket->scores[entry.lane], touch, &sink);
         pmem_hits += slot_in_pmem(cache, entry.slot);
-        stripe_batch->hit_uniques[hits] = unique;
-        stripe_batch->hit_slots[hits++] = entry.slot;
+        stripe->hit_uniques[hits] = unique;
+        stripe->hit_slots[hits++] = entry.slot;
     }
-    if (pmem_hits && touch.tick != NO_TICK) table->pmem_hits += pmem_hits;
-    stripe_batch->insertions = cache->insertions;
-    stripe_batch->hit_count = hits;
-    stripe_batch->miss_count = misses;
-    for (uint32_t miss = 0; miss < misses; miss++) {
-        stripe_batch_prefetch_misses(stripe_batch, NULL, &table->log.index, miss);
-        uint64_t hash = hashes[stripe_batch->miss_uniques[miss]];
-        stripe_batch->records[miss] = (struct ssd_record){.head.key = table_key(table, hash),
-                                                          .address = table_address(table, hash)};
-    }
-    if (stripe_batch->table_batch->batch->reads)
-        log_pin(table->log.log, stripe_batch->records, misses);
+    if (pmem_hits && touch.tick != NO_TICK) table->placement.pmem_hits += pmem_hits;
+    stripe->insertions = cache->insertions;
+    stripe->hit_count = hits;
+    stripe->miss_count = misses;
+    if (misses == 0) return;
+    for (uint32_t miss = 0; miss < misses; miss++)
+        stripe->records[miss] =
+            (struct ssd_record){.head.key = table_key(table, hashes[stripe->miss_uniques[miss]])};
+    ssd_locate(table->ssd, stripe->records, misses);
+    if (stripe->table_batch->batch->reads) ssd_pin(table->ssd, stripe->records, misses);
 }
 
 size_t batch_misses(const struct batch *batch)
@@ -278,15 +280,15 @@ static embtier_status name_lost(const struct batch *batch)
 {
     for (const struct table_batch *table_batch = batch->tables;
          table_batch < batch->tables + batch->table_count; table_batch++)
-        for (const struct stripe_batch *stripe_batch = table_batch->stripes;
-             stripe_batch < table_batch->stripes + batch->store->stripe_count; stripe_batch++)
-            for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++)
-                if (stripe_batch->records[miss].lost)
+        for (const struct stripe_batch *stripe = table_batch->stripes;
+             stripe < table_batch->stripes + batch->store->stripe_count; stripe++)
+            for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
+                if (stripe->records[miss].lost)
                     return fail(EMBTIER_CORRUPT,
                                 "table '%s' has lost key %" PRId64 ": %s; 'embtier verify' names "
                                 "all such keys; upsert or remove them, or run 'embtier repair'",
-                                table_batch->table->definition.name,
-                                stripe_batch->records[miss].head.key, embtier_last_error());
+                                table_batch->table->definition.name, stripe->records[miss].head.key,
+                                embtier_last_error());
     return EMBTIER_CORRUPT;
 }
 
@@ -306,16 +308,15 @@ static bool make_some_room(void *context)
         if (clearing->next_stripe == batch->table_count * stripe_count ||
             log_is_behind(batch->store->log))
             return false;
-        const struct stripe_batch *stripe_batch =
-            &batch->tables[clearing->next_stripe / stripe_count]
-                 .stripes[clearing->next_stripe % stripe_count];
+        const struct stripe_batch *stripe = &batch->tables[clearing->next_stripe / stripe_count]
+                                                 .stripes[clearing->next_stripe % stripe_count];
         size_t wanted = 0, room = 0;
-        for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++)
-            wanted += stripe_batch->records[miss].address != 0;
+        for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
+            wanted += stripe->records[miss].address != 0;
         if (wanted == 0) continue;
-        pthread_rwlock_wrlock(stripe_batch_lock(stripe_batch));
-        cache_reserve(stripe_batch->table_batch->table, stripe_batch->stripe, wanted, true, &room);
-        pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
+        stripe_batch_lock_exclusive(stripe);
+        cache_reserve(stripe->cache, wanted, true, &room);
+        stripe_batch_unlock(stripe);
         rows += wanted;
     }
     return true;
@@ -328,15 +329,14 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
     struct ssd_record **wanted = scratch_alloc(batch->scratch, misses * sizeof(void *));
     for (size_t b = 0; b < batch->table_count && misses > 0; b++) {
         for (uint32_t s = 0; s < store->stripe_count; s++) {
-            const struct stripe_batch *stripe_batch = &batch->tables[b].stripes[s];
-            if (!log_lend_rows(&batch->tables[b].table->log, batch->scratch, stripe_batch->records,
-                               stripe_batch->miss_count))
+            const struct stripe_batch *stripe = &batch->tables[b].stripes[s];
+            if (!ssd_alloc_rows(batch->tables[b].table->ssd, batch->scratch, stripe->records,
+                                stripe->miss_count))
                 return fail_memory();
             size_t rows_before = rows;
-            for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++)
-                if (stripe_batch->records[miss].address)
-                    wanted[rows++] = &stripe_batch->records[miss];
-            if (rows - rows_before < stripe_batch->miss_count &&
+            for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
+                if (stripe->records[miss].address) wanted[rows++] = &stripe->records[miss];
+            if (rows - rows_before < stripe->miss_count &&
                 table_check_named(batch->tables[b].table) != EMBTIER_OK)
                 return EMBTIER_CORRUPT;
         }
@@ -345,7 +345,7 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
     int64_t start_ns = rows ? now_ns() : 0;
     struct io_idle_hook idle_hook = {rows_read_out ? make_some_room : NULL,
                                      &(struct clearing){batch, 0}};
-    embtier_status status = log_fetch(store->log, batch->scratch, wanted, rows, idle_hook, &reads);
+    embtier_status status = ssd_read(store->log, batch->scratch, wanted, rows, idle_hook, &reads);
     if (rows_read_out) *rows_read_out = rows;
     if (rows_read_out && rows) {
         store->counters.ssd_rows_read += rows;
@@ -362,51 +362,53 @@ static bool still_current(const embtier_table *table, const struct table_cache *
                           uint64_t hash, const struct ssd_record *record)
 {
     if (cache_find(cache, hash).slot != NO_SLOT) return false;
-    if (table_is_about_to_change(table, hash)) return false;
-    return table_address(table, hash) == record->address;
+    if (ssd_is_about_to_change(table->ssd, record->head.key)) return false;
+    return ssd_address(table->ssd, record->head.key) == record->address;
 }
 
-void stripe_batch_admit(const struct stripe_batch *stripe_batch, size_t count, bool reloads)
+void stripe_batch_admit(const struct stripe_batch *stripe, size_t count, bool reloads)
 {
-    embtier_table *table = stripe_batch->table_batch->table;
-    struct table_cache *cache = stripe_batch_cache(stripe_batch);
+    embtier_table *table = stripe->table;
+    struct table_cache *cache = stripe->cache;
     uint32_t slots[CHECKSUM_ROWS];
     size_t room = 0, admitted = 0;
-    pthread_rwlock_wrlock(stripe_batch_lock(stripe_batch));
-    cache_reserve(table, stripe_batch->stripe, count, !reloads, &room);
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count && admitted < room; miss++) {
-        const struct ssd_record *record = &stripe_batch->records[miss];
-        uint64_t hash = stripe_batch->hashes[stripe_batch->miss_uniques[miss]];
-        stripe_batch_prefetch_misses(stripe_batch, cache, &table->log.index, miss);
+    stripe_batch_lock_exclusive(stripe);
+    cache_reserve(cache, count, !reloads, &room);
+    for (uint32_t miss = 0; miss < stripe->miss_count && admitted < room; miss++) {
+        const struct ssd_record *record = &stripe->records[miss];
+        uint64_t hash = stripe->hashes[stripe->miss_uniques[miss]];
+        stripe_batch_prefetch_misses(stripe, miss);
+        if (miss % PREFETCH_KEYS == 0)
+            ssd_prefetch(table->ssd, record, min_u64(stripe->miss_count - miss, PREFETCH_KEYS));
         if (!record->address || !still_current(table, cache, hash, record)) continue;
         uint32_t slot = slots[admitted++ % CHECKSUM_ROWS] = cache_alloc_slot(cache);
-        cache_insert(cache, slot, hash, stripe_batch->table_batch->touch);
+        cache_insert(cache, slot, hash, stripe->table_batch->touch);
         cache_write(cache, slot, record);
         if (admitted % CHECKSUM_ROWS == 0) pmem_checksum_rows(cache, slots, CHECKSUM_ROWS);
     }
     pmem_checksum_rows(cache, slots, admitted % CHECKSUM_ROWS);
     cache->arena->admissions += admitted;
-    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
+    stripe_batch_unlock(stripe);
     if (reloads) {
-        table->store->reloader.rows += admitted;
-        table->store->reloader.refused_rows += count - room;
+        table->store->counters.reloaded_rows += admitted;
+        table->store->counters.reload_refused_rows += count - room;
     }
-    log_throttle(table->log.log);
+    log_throttle(table->store->log);
 }
 
-void stripe_batch_initialize(const struct stripe_batch *stripe_batch)
+void stripe_batch_initialize(const struct stripe_batch *stripe)
 {
     enum { AT_ONCE = 64 };
-    const embtier_table *table = stripe_batch->table_batch->table;
+    const embtier_table *table = stripe->table;
     const struct table_definition *definition = &table->definition;
     int64_t keys[AT_ONCE];
     void *rows[AT_ONCE];
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count;) {
+    for (uint32_t miss = 0; miss < stripe->miss_count;) {
         size_t count = 0;
-        for (; miss < stripe_batch->miss_count && count < AT_ONCE; miss++) {
-            const struct ssd_record *record = &stripe_batch->records[miss];
+        for (; miss < stripe->miss_count && count < AT_ONCE; miss++) {
+            const struct ssd_record *record = &stripe->records[miss];
             if (record->address) continue;
-            memcpy(record->state, table->fresh_state, table->state_bytes);
+            memcpy(record->state, table->fresh_state, table->layout.state_bytes);
             keys[count] = record->head.key;
             rows[count++] = record->weights;
         }

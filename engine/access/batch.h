@@ -1,38 +1,58 @@
-/* The stages that calls share: sort keys by stripe, find the distinct ones, locate them in the
- * tiers, and read the missing rows all at once.
+/* The stages that lookups and writes share: sort the keys by stripe, dedup them, locate each in the
+ * cache or the log, read the missing rows all at once, and admit those to the cache.
  *
- * A round is one pass of a call through those stages. It has a batch for each table, and a batch
- * has a group for each stripe. */
+ * A batch is one pass of a call through those stages. It has a table_batch for each table, and that
+ * has a stripe_batch for each stripe. Threads share the work by stripe_batch.
+ *
+ * The caller holds CATALOG_LOCK from batch_begin to batch_end. */
 #ifndef ENGINE_ACCESS_BATCH_H
 #define ENGINE_ACCESS_BATCH_H
 
-#include "engine/core/store.h"
+#include "engine/core/locks.h"
 
-/* An item is a distinct key, numbered in order of first appearance. */
+/* One table's keys in one stripe. A "unique" is a distinct key, numbered in order of first
+ * appearance. A "position" is an index into the caller's keys. A hit is a unique that is cached,
+ * and a miss is any other. */
 struct stripe_batch {
     _Alignas(LINE_BYTES) struct table_batch *table_batch;
-    uint32_t stripe;
-    uint32_t offset; /* Of this group's stretch of any array with an entry for each key. */
+    embtier_table *table;
+    struct table_cache *cache;
+    uint32_t index;  /* Which stripe this is. */
+    uint32_t offset; /* Where its share begins, in any array with an entry for each of the table's
+                        keys. */
     uint32_t key_count, unique_count, hit_count, miss_count;
-    uint64_t *hashes;    /* Of each item. */
-    uint32_t *positions; /* Where in the call item i appears: from starts[i] to starts[i + 1]. */
-    uint32_t *starts;
-    uint32_t *hit_uniques, *hit_slots;
-    uint32_t *miss_uniques;
-    struct ssd_record *records; /* Of each miss, with address 0 if the key is absent. */
-    uint32_t *work;
-    uint64_t insertions; /* The part's, when it was located: if no more, the misses are still not
-                            cached. */
+
+    uint64_t *hashes; /* After the sort, of each key. After the dedup, of each unique. */
+    /* Unique i appears at positions[starts[i]] up to positions[starts[i + 1] - 1]. */
+    uint32_t *positions, *starts;
+    /* Locating fills the first of each pair. Until then, the memory serves as the second. */
+    union {
+        uint32_t *hit_uniques, *sorted_positions;
+    };
+    union {
+        uint32_t *hit_slots, *unique_of_key;
+    };
+    union {
+        uint32_t *miss_uniques, *repeat_of_key;
+    };
+    struct ssd_record *records; /* One for each miss, with address 0 if its key is absent. */
+    union {
+        uint64_t *unsorted_hashes; /* During the sort. */
+        uint32_t *dedup_table;     /* During the dedup: four entries for each key. */
+    };
+    /* The cache's count of insertions when the keys were located. While that is unchanged, no other
+     * call has cached a miss. */
+    uint64_t insertions;
 };
 
 struct table_batch {
     struct batch *batch;
     embtier_table *table;
-    void *context;       /* The caller's. */
-    const int64_t *keys; /* The batch is keys[positions[i]], or with NULL positions keys[i]. */
+    void *context;       /* For the caller's tasks. */
+    const int64_t *keys; /* Key i is keys[positions[i]], or with NULL positions keys[i]. */
     const uint32_t *positions;
     size_t count;
-    struct touch touch;
+    struct touch touch; /* What locating does to the scores of the hits. */
     struct stripe_batch *stripes;
 };
 
@@ -40,75 +60,77 @@ struct batch {
     embtier_store *store;
     struct scratch *scratch;
     pthread_mutex_t scratch_lock;
-    struct pool *pool; /* NULL if the round is too small to share. */
+    struct pool *pool; /* NULL if the batch is too small to share among threads. */
     struct table_batch *tables;
     size_t table_count;
-    bool reads; /* The misses' records are claimed as they are located, until batch_unpin. */
+    bool reads; /* The misses' records are pinned as they are located, until batch_unpin. */
 };
 
-/* Start a round of up to that many batches. It takes over scratch, and needs batch_end even if this
+/* Starts a batch of up to that many tables. It takes over scratch, and needs batch_end even if this
  * or a later stage fails. */
 embtier_status batch_begin(struct batch *batch, embtier_store *store, struct scratch *scratch,
                            size_t tables, size_t key_count, bool reads);
 void batch_end(struct batch *batch);
-/* Let go of the misses' records early, as one must before changing their addresses. */
+/* Unpins the misses' records before the end. A write must, before it changes their addresses. */
 void batch_unpin(struct batch *batch);
 
-/* Scratch, for tasks that run side by side. */
+/* Allocates from the batch's scratch. Tasks that run side by side may call it. */
 void *batch_alloc(struct batch *batch, size_t bytes);
 
-/* Add a batch of which table, keys, count and touch are set. */
+/* Adds a table's keys. The caller sets every field of table_batch except batch and stripes. */
 embtier_status batch_add_table(struct batch *batch, struct table_batch table_batch);
 
-/* These two take the tables from the one numbered first. Tasks get only stripes that have keys. */
+/* Sorts by stripe the keys of each table from the one numbered first. */
 void batch_sort(struct batch *batch, size_t first);
-typedef embtier_status stripe_task(struct stripe_batch *stripe_batch);
+/* Runs a task on each stripe_batch of those tables that has keys. Returns the first failure. */
+typedef embtier_status stripe_task(struct stripe_batch *stripe);
 embtier_status batch_run(struct batch *batch, size_t first, stripe_task *task);
 
-size_t batch_misses(const struct batch *batch);
+/* Finds the uniques and their positions. It needs no lock. */
+void stripe_batch_dedup(struct stripe_batch *stripe);
+/* Needs the stripe shared. Splits the uniques into hits and misses, and finds the misses' records.
+ */
+void stripe_batch_locate(struct stripe_batch *stripe);
 
-/* Give every miss a row of scratch, and read those that the log has, with one wait for all. Unless
- * rows_read_out is NULL, the stats count the reads, and the cache makes room for them meanwhile. */
+size_t batch_misses(const struct batch *batch);
+/* Gives every miss a row of scratch, and reads those that have a record, with one wait for all.
+ * Unless rows_read_out is NULL, the stats count the reads, and the caches make room for the rows
+ * during the wait. No stripe may be held. */
 embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out);
 
-void stripe_batch_dedup(struct stripe_batch *stripe_batch);
+/* Fills the row of each absent miss with its initial value. It needs no lock. */
+void stripe_batch_initialize(const struct stripe_batch *stripe);
+/* Caches the misses that were read, of which there are count. It takes the stripe's lock. No result
+ * depends on it, so it cannot fail. A reload evicts nothing. */
+void stripe_batch_admit(const struct stripe_batch *stripe, size_t count, bool reloads);
 
-/* With the stripe locked: sort the items into hits and misses. */
-void stripe_batch_locate(struct stripe_batch *stripe_batch);
-
-/* Cache the count misses that were read. That is for speed alone, so it cannot fail. */
-void stripe_batch_admit(const struct stripe_batch *stripe_batch, size_t count, bool reloads);
-
-/* Write the initial row of each miss that is absent. */
-void stripe_batch_initialize(const struct stripe_batch *stripe_batch);
-
-static inline struct table_cache *stripe_batch_cache(const struct stripe_batch *stripe_batch)
+static inline void stripe_batch_lock_shared(const struct stripe_batch *stripe)
 {
-    return &stripe_batch->table_batch->table->caches[stripe_batch->stripe];
+    stripe_lock_shared(stripe->table->store, stripe->index);
 }
 
-static inline pthread_rwlock_t *stripe_batch_lock(const struct stripe_batch *stripe_batch)
+static inline void stripe_batch_lock_exclusive(const struct stripe_batch *stripe)
 {
-    return &stripe_batch->table_batch->table->store->stripes[stripe_batch->stripe].lock;
+    stripe_lock_exclusive(stripe->table->store, stripe->index);
 }
 
-/* Loops prefetch this many items in a tight run, then work on them: see prefetch_each. */
+static inline void stripe_batch_unlock(const struct stripe_batch *stripe)
+{
+    stripe_unlock(stripe->table->store, stripe->index);
+}
+
+/* Loops prefetch for this many keys in a tight run, and then work on them: see prefetch_each. */
 enum { PREFETCH_KEYS = 512 };
 
-/* For a loop over the misses to call with each: it prefetches their places in the cache's index,
- * the log's, or both, whichever is not NULL. */
-static inline void stripe_batch_prefetch_misses(const struct stripe_batch *stripe_batch,
-                                                const struct table_cache *cache,
-                                                const struct key_index *index, uint32_t miss)
+/* A loop that inserts misses into the cache calls this with each. */
+static inline void stripe_batch_prefetch_misses(const struct stripe_batch *stripe, uint32_t miss)
 {
     if (miss % PREFETCH_KEYS != 0) return;
-    size_t end = min_u64(miss + PREFETCH_KEYS, stripe_batch->miss_count);
-    for (size_t i = miss; cache && i < end; i++) {
-        cache_prefetch(cache, stripe_batch->hashes[stripe_batch->miss_uniques[i]]);
-        ghost_prefetch(cache->arena, stripe_batch->hashes[stripe_batch->miss_uniques[i]]);
+    size_t end = min_u64(miss + PREFETCH_KEYS, stripe->miss_count);
+    for (size_t i = miss; i < end; i++) {
+        cache_prefetch(stripe->cache, stripe->hashes[stripe->miss_uniques[i]]);
+        ghost_prefetch(stripe->cache->arena, stripe->hashes[stripe->miss_uniques[i]]);
     }
-    for (size_t i = miss; index && i < end; i++)
-        key_index_prefetch(index, stripe_batch->hashes[stripe_batch->miss_uniques[i]]);
 }
 
 #endif

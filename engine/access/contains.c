@@ -1,22 +1,23 @@
 /* Whether keys are present, from the indexes alone. */
 #include <string.h>
 
+#include "engine/access/access.h"
 #include "engine/access/batch.h"
 
 enum { PASS_KEYS = 1 << 18 };
 
-static embtier_status find_absent(struct stripe_batch *stripe_batch)
+static embtier_status find_absent(struct stripe_batch *stripe)
 {
-    uint8_t *found_out = stripe_batch->table_batch->context;
-    stripe_batch_dedup(stripe_batch);
-    pthread_rwlock_rdlock(stripe_batch_lock(stripe_batch));
-    stripe_batch_locate(stripe_batch);
-    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
-        uint32_t unique = stripe_batch->miss_uniques[miss];
-        for (uint32_t i = stripe_batch->starts[unique];
-             !stripe_batch->records[miss].address && i < stripe_batch->starts[unique + 1]; i++)
-            found_out[stripe_batch->positions[i]] = 0;
+    uint8_t *found_out = stripe->table_batch->context;
+    stripe_batch_dedup(stripe);
+    stripe_batch_lock_shared(stripe);
+    stripe_batch_locate(stripe);
+    stripe_batch_unlock(stripe);
+    for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
+        uint32_t unique = stripe->miss_uniques[miss];
+        for (uint32_t i = stripe->starts[unique];
+             !stripe->records[miss].address && i < stripe->starts[unique + 1]; i++)
+            found_out[stripe->positions[i]] = 0;
     }
     return EMBTIER_OK;
 }
@@ -41,6 +42,6 @@ embtier_status table_contains(embtier_table *table, const int64_t *keys, size_t 
         }
         batch_end(&batch);
     }
-    if (status != EMBTIER_OK || !table->log.unnamed_count || count == 0) return status;
+    if (status != EMBTIER_OK || !ssd_unnamed_records(table->ssd) || count == 0) return status;
     return memchr(found_out, 0, count) ? table_check_named(table) : EMBTIER_OK;
 }

@@ -6,6 +6,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "engine/access/access.h"
+
 size_t features_tables(const struct feature *features, size_t count, size_t *keys_out)
 {
     size_t tables = 0;
@@ -134,24 +136,23 @@ static embtier_status name_bad_value(const struct feature *feature, int64_t key)
     return EMBTIER_OK;
 }
 
-embtier_status gradients_sum(const struct table_gradients *gradients,
-                             struct stripe_batch *stripe_batch, double scale, bool *moderate_out)
+embtier_status gradients_sum(const struct table_gradients *gradients, struct stripe_batch *stripe,
+                             double scale, bool *moderate_out)
 {
-    const embtier_table *table = stripe_batch->table_batch->table;
-    stripe_batch_dedup(stripe_batch);
-    size_t spare_rows = gradients->each.factors ? stripe_batch->unique_count : 0;
-    for (uint32_t unique = 0; !gradients->each.factors && unique < stripe_batch->unique_count;
-         unique++)
-        spare_rows += stripe_batch->starts[unique + 1] - stripe_batch->starts[unique] > 1;
-    float *spare = batch_alloc(stripe_batch->table_batch->batch,
-                               spare_rows * table->format.dim * sizeof *spare);
+    const embtier_table *table = stripe->table;
+    stripe_batch_dedup(stripe);
+    size_t spare_rows = gradients->each.factors ? stripe->unique_count : 0;
+    for (uint32_t unique = 0; !gradients->each.factors && unique < stripe->unique_count; unique++)
+        spare_rows += stripe->starts[unique + 1] - stripe->starts[unique] > 1;
+    float *spare =
+        batch_alloc(stripe->table_batch->batch, spare_rows * table->format.dim * sizeof *spare);
     if (!spare) return fail_memory();
-    size_t bad = table->store->kernels->sum(
-        &gradients->each, stripe_batch->positions, stripe_batch->starts, stripe_batch->unique_count,
-        scale, spare, gradients->sums + stripe_batch->offset, moderate_out);
-    if (bad == stripe_batch->unique_count) return EMBTIER_OK;
+    size_t bad = table->store->kernels->sum(&gradients->each, stripe->positions, stripe->starts,
+                                            stripe->unique_count, scale, spare,
+                                            gradients->sums + stripe->offset, moderate_out);
+    if (bad == stripe->unique_count) return EMBTIER_OK;
 
-    int64_t key = table_key(table, stripe_batch->hashes[bad]);
+    int64_t key = table_key(table, stripe->hashes[bad]);
     for (size_t f = 0; f < gradients->feature_count; f++)
         if (name_bad_value(&gradients->features[f], key) != EMBTIER_OK) return EMBTIER_INVALID;
     return fail(EMBTIER_INVALID,
@@ -175,21 +176,20 @@ struct norm {
     double *squares; /* At each key's first position, so that stripes do not change their order. */
 };
 
-static embtier_status square_sums(struct stripe_batch *stripe_batch)
+static embtier_status square_sums(struct stripe_batch *stripe)
 {
-    const struct norm *norm = stripe_batch->table_batch->context;
-    const embtier_table *table = stripe_batch->table_batch->table;
-    embtier_status status = gradients_sum(norm->gradients, stripe_batch, 1, &(bool){0});
+    const struct norm *norm = stripe->table_batch->context;
+    const embtier_table *table = stripe->table;
+    embtier_status status = gradients_sum(norm->gradients, stripe, 1, &(bool){0});
     double *squares =
-        batch_alloc(stripe_batch->table_batch->batch, stripe_batch->unique_count * sizeof *squares);
+        batch_alloc(stripe->table_batch->batch, stripe->unique_count * sizeof *squares);
     if (status != EMBTIER_OK) return status;
     if (!squares) return fail_memory();
     table->store->kernels->squares(row_format(EMBTIER_FLOAT32, table->format.dim),
-                                   (const void *const *)norm->gradients->sums +
-                                       stripe_batch->offset,
-                                   stripe_batch->unique_count, squares);
-    for (uint32_t unique = 0; unique < stripe_batch->unique_count; unique++)
-        norm->squares[stripe_batch->positions[stripe_batch->starts[unique]]] = squares[unique];
+                                   (const void *const *)norm->gradients->sums + stripe->offset,
+                                   stripe->unique_count, squares);
+    for (uint32_t unique = 0; unique < stripe->unique_count; unique++)
+        norm->squares[stripe->positions[stripe->starts[unique]]] = squares[unique];
     return EMBTIER_OK;
 }
 

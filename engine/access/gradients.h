@@ -31,8 +31,8 @@ embtier_status gradients_list(struct batch *batch, const struct feature *feature
 
 /* Find the group's items, and sum the gradients of each. EMBTIER_INVALID if a sum, or that times
  * scale, is not finite. moderate_out gets whether all of those products are moderate (O1). */
-embtier_status gradients_sum(const struct table_gradients *gradients,
-                             struct stripe_batch *stripe_batch, double scale, bool *moderate_out);
+embtier_status gradients_sum(const struct table_gradients *gradients, struct stripe_batch *stripe,
+                             double scale, bool *moderate_out);
 
 /* Refuse a step that would overflow the key's row. */
 embtier_status fail_overflow(const embtier_table *table, int64_t key);

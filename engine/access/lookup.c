@@ -4,7 +4,10 @@
 #include <string.h>
 
 #include "base/interrupt.h"
+#include "engine/access/access.h"
 #include "engine/access/batch.h"
+#include "engine/access/prefetch.h"
+#include "engine/writeback/writeback.h"
 
 enum {
     MAX_CHUNK_KEYS = 2048, /* Bounds how long a writer waits for a stripe. */
@@ -175,7 +178,7 @@ static embtier_status lookup_fast_path(void *context, size_t index)
     const struct table_cache *caches[MAX_STRIPES];
     uint32_t spread = MAX_STRIPES / store->stripe_count;
     for (uint32_t s = 0; s < store->stripe_count; s++) {
-        bool locked = bit_get(&needed, s) && pthread_rwlock_tryrdlock(&store->stripes[s].lock) == 0;
+        bool locked = bit_get(&needed, s) && stripe_try_lock_shared(store, s);
         for (uint32_t i = 0; i < spread; i++)
             caches[s * spread + i] = locked ? &table->caches[s] : &empty_cache;
     }
@@ -191,73 +194,69 @@ static embtier_status lookup_fast_path(void *context, size_t index)
     chunk->pmem_count = pmem_count;
     for (uint32_t s = 0; s < store->stripe_count; s++)
         /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): spread is not 0. */
-        if (caches[(size_t)s * spread] != &empty_cache)
-            pthread_rwlock_unlock(&store->stripes[s].lock);
+        if (caches[(size_t)s * spread] != &empty_cache) stripe_unlock(store, s);
     return EMBTIER_OK;
 }
 
 /* ---- The rows that are left ---- */
 
 /* Give an item's row to all its positions, and count those. */
-static uint32_t hand_out(const struct stripe_batch *stripe_batch, uint32_t unique, const void *row,
+static uint32_t hand_out(const struct stripe_batch *stripe, uint32_t unique, const void *row,
                          bool absent)
 {
-    const struct lookup *lookup = stripe_batch->table_batch->context;
-    for (uint32_t i = stripe_batch->starts[unique]; i < stripe_batch->starts[unique + 1]; i++) {
-        lookup->rows[stripe_batch->positions[i]] = row;
-        lookup->absent[stripe_batch->positions[i]] = absent;
+    const struct lookup *lookup = stripe->table_batch->context;
+    for (uint32_t i = stripe->starts[unique]; i < stripe->starts[unique + 1]; i++) {
+        lookup->rows[stripe->positions[i]] = row;
+        lookup->absent[stripe->positions[i]] = absent;
     }
-    return stripe_batch->starts[unique + 1] - stripe_batch->starts[unique];
+    return stripe->starts[unique + 1] - stripe->starts[unique];
 }
 
-static embtier_status locate_deferred(struct stripe_batch *stripe_batch)
+static embtier_status locate_deferred(struct stripe_batch *stripe)
 {
-    struct lookup *lookup = stripe_batch->table_batch->context;
-    size_t bytes = stripe_batch->table_batch->table->weight_bytes;
-    stripe_batch_dedup(stripe_batch);
-    pthread_rwlock_rdlock(stripe_batch_lock(stripe_batch));
-    stripe_batch_locate(stripe_batch);
-    uint32_t hits = lookup->kind == CALL_LOOKUP ? stripe_batch->hit_count : 0, served[2] = {0};
-    uint8_t *copies = hits ? batch_alloc(stripe_batch->table_batch->batch, hits * bytes) : NULL;
+    struct lookup *lookup = stripe->table_batch->context;
+    size_t bytes = stripe->table->layout.weight_bytes;
+    stripe_batch_dedup(stripe);
+    stripe_batch_lock_shared(stripe);
+    stripe_batch_locate(stripe);
+    uint32_t hits = lookup->kind == CALL_LOOKUP ? stripe->hit_count : 0, served[2] = {0};
+    uint8_t *copies = hits ? batch_alloc(stripe->table_batch->batch, hits * bytes) : NULL;
     for (uint32_t hit = 0; copies && hit < hits; hit++) {
         enum { AHEAD = 16 };
         if (hit + AHEAD < hits)
-            prefetch_bytes(
-                cache_row(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots[hit + AHEAD]),
-                bytes);
-        memcpy(copies + hit * bytes,
-               cache_row(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots[hit]), bytes);
-        served[slot_in_pmem(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots[hit])] +=
-            hand_out(stripe_batch, stripe_batch->hit_uniques[hit], copies + hit * bytes, false);
+            prefetch_bytes(cache_row(stripe->cache, stripe->hit_slots[hit + AHEAD]), bytes);
+        memcpy(copies + hit * bytes, cache_row(stripe->cache, stripe->hit_slots[hit]), bytes);
+        served[slot_in_pmem(stripe->cache, stripe->hit_slots[hit])] +=
+            hand_out(stripe, stripe->hit_uniques[hit], copies + hit * bytes, false);
     }
-    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
-    for (uint32_t miss = 0; !lookup->may_wait && miss < stripe_batch->miss_count; miss++)
-        if (stripe_batch->records[miss].address) lookup->would_wait = true;
+    stripe_batch_unlock(stripe);
+    for (uint32_t miss = 0; !lookup->may_wait && miss < stripe->miss_count; miss++)
+        if (stripe->records[miss].address) lookup->would_wait = true;
     if (hits) lookup->tally->cache_hits += served[false] + served[true];
     if (served[true]) lookup->tally->pmem_hits += served[true];
     return hits && !copies ? fail_memory() : EMBTIER_OK;
 }
 
-static embtier_status serve_misses(struct stripe_batch *stripe_batch)
+static embtier_status serve_misses(struct stripe_batch *stripe)
 {
-    const struct lookup *lookup = stripe_batch->table_batch->context;
+    const struct lookup *lookup = stripe->table_batch->context;
     struct lookup_tally *tally = lookup->tally;
     uint64_t served[2] = {0}, rows_read = 0;
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
-        const struct ssd_record *record = &stripe_batch->records[miss];
+    for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
+        const struct ssd_record *record = &stripe->records[miss];
         rows_read += record->address != 0;
         if (lookup->kind == CALL_LOOKUP)
-            served[!record->address] += hand_out(stripe_batch, stripe_batch->miss_uniques[miss],
-                                                 record->weights, !record->address);
+            served[!record->address] +=
+                hand_out(stripe, stripe->miss_uniques[miss], record->weights, !record->address);
     }
     if (served[true]) {
-        stripe_batch_initialize(stripe_batch);
+        stripe_batch_initialize(stripe);
         tally->absent += served[true];
     }
     if (served[false]) tally->ssd_hits += served[false];
-    if (stripe_batch->miss_count && lookup->kind != CALL_RELOAD)
-        tally->misses += lookup->kind == CALL_LOOKUP ? stripe_batch->miss_count : rows_read;
-    if (rows_read) stripe_batch_admit(stripe_batch, rows_read, lookup->kind == CALL_RELOAD);
+    if (stripe->miss_count && lookup->kind != CALL_RELOAD)
+        tally->misses += lookup->kind == CALL_LOOKUP ? stripe->miss_count : rows_read;
+    if (rows_read) stripe_batch_admit(stripe, rows_read, lookup->kind == CALL_RELOAD);
     return EMBTIER_OK;
 }
 
@@ -374,7 +373,7 @@ static embtier_status lookup_pass(struct lookup *lookup, struct scratch *scratch
         real_count -= chunk->padding_count;
         pmem_count += chunk->pmem_count;
         if (chunk->pmem_count && lookup->kind == CALL_LOOKUP)
-            chunk->feature->table->pmem_hits += chunk->pmem_count;
+            chunk->feature->table->placement.pmem_hits += chunk->pmem_count;
         unfinished |= chunk->deferred_count || chunk->count > MAX_CHUNK_KEYS;
     }
     if (lookup->kind == CALL_LOOKUP) {
@@ -427,7 +426,7 @@ static bool advance(struct cursor *cursor)
         if (!cursor->chunk.feature || cursor->chunk.feature->table != table) {
             size_t keys = 0;
             features_of_table(cursor->next, cursor->end, &keys);
-            cursor->chunk.touch = placement_begin_call(table, keys, cursor->kind);
+            cursor->chunk.touch = placement_begin_call(&table->placement, keys, cursor->kind);
             cursor->chunk.touch.uses += cursor->next->uses;
             if (cursor->kind == CALL_LOOKUP && table->max_batch && keys > table->max_batch)
                 cursor->tally->oversized_calls++;
@@ -453,6 +452,7 @@ void counters_add(struct counters *counters, const struct lookup_tally *tally)
 static embtier_status look_up(embtier_store *store, const struct feature *features, size_t count,
                               enum call_kind kind, bool may_wait)
 {
+    assert_held(CATALOG_LOCK);
     struct lookup_tally tally = {0};
     size_t keys = 0, bags = 0;
     for (size_t f = 0; f < count; f++) {
@@ -498,11 +498,5 @@ embtier_status store_lookup(embtier_store *store, const struct feature *features
 
 embtier_status store_try_lookup(embtier_store *store, const struct feature *features, size_t count)
 {
-    /* Promotion from PMEM may evict changed rows, and then waits for the log. */
-    if (store->gpu_stage || (store->pmem.memory && !store->options.readonly)) return WOULD_WAIT;
-    embtier_status status = store_try_enter(store, features, count);
-    if (status != EMBTIER_OK) return status;
-    status = look_up(store, features, count, CALL_LOOKUP, false);
-    store_leave(store);
-    return status;
+    return look_up(store, features, count, CALL_LOOKUP, false);
 }

@@ -1,8 +1,11 @@
-/* Prefetches: lookups that give nothing back, queued for a thread of their own. */
+/* The prefetcher: a queue of lookups that return nothing, and the thread that runs them. */
+#include "engine/access/prefetch.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/core/store.h"
+#include "engine/access/access.h"
+#include "engine/core/locks.h"
 
 enum {
     MAX_WAITING_KEYS = 1 << 20,
@@ -23,6 +26,27 @@ struct prefetch_job {
     uint64_t *filter;
     struct feature features[];
 };
+
+struct prefetcher {
+    prefetch_done *done;
+    struct mutex lock; /* Guards all below. */
+    pthread_cond_t changed;
+    struct prefetch_job *jobs; /* Oldest first, including those under way. */
+    size_t job_count, key_count;
+    uint64_t jobs_made;
+    pthread_t thread;
+    bool started, stopping;
+};
+
+embtier_status prefetcher_create(embtier_store *store, prefetch_done *done)
+{
+    struct prefetcher *prefetcher = store->prefetcher = calloc(1, sizeof *prefetcher);
+    if (!prefetcher) return fail_memory();
+    prefetcher->done = done;
+    mutex_init(&prefetcher->lock, PREFETCH_LOCK);
+    pthread_cond_init(&prefetcher->changed, NULL);
+    return EMBTIER_OK;
+}
 
 static size_t filter_bit(const struct prefetch_job *job, const embtier_table *table, int64_t key)
 {
@@ -63,7 +87,7 @@ static bool passes_through_host(const embtier_store *store, const struct prefetc
 {
     uint64_t bytes = 0;
     for (size_t f = 0; f < job->feature_count; f++)
-        bytes += job->features[f].count * job->features[f].table->log.record_bytes;
+        bytes += job->features[f].count * job->features[f].table->layout.record_bytes;
     return store->log && (!store->gpu_stage ||
                           2 * bytes <= store->options.dram_bytes + store->options.pmem_bytes);
 }
@@ -72,14 +96,14 @@ static bool passes_through_host(const embtier_store *store, const struct prefetc
  * free. */
 static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *job)
 {
-    struct prefetcher *prefetcher = &store->prefetcher;
+    struct prefetcher *prefetcher = store->prefetcher;
     job->taken = true;
-    pthread_mutex_unlock(&prefetcher->lock);
+    mutex_unlock(&prefetcher->lock);
     bool dropped = false;
     for (size_t f = 0; f < job->feature_count; f++) dropped |= job->features[f].table->dropped;
     if (!dropped && passes_through_host(store, job))
         store_lookup(store, job->features, job->feature_count, CALL_PREFETCH);
-    pthread_mutex_lock(&prefetcher->lock);
+    mutex_lock(&prefetcher->lock);
     struct prefetch_job **link = &prefetcher->jobs;
     while (*link != job) link = &(*link)->next;
     *link = job->next;
@@ -87,14 +111,6 @@ static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *j
     prefetcher->job_count--;
     pthread_cond_broadcast(&prefetcher->changed);
     return job;
-}
-
-/* With no lock held. Its rows should be in DRAM now, so that other calls wait for no SSD. */
-static void job_move_up(embtier_store *store, const struct prefetch_job *job)
-{
-    if (store_lock_tables(store, job->features, job->feature_count) != EMBTIER_OK) return;
-    gpu_stage_lookup(store, job->features, job->feature_count, true);
-    store_unlock_tables(store, job->features, job->feature_count);
 }
 
 static struct prefetch_job *first_free(const struct prefetcher *prefetcher)
@@ -107,31 +123,31 @@ static struct prefetch_job *first_free(const struct prefetcher *prefetcher)
 static void *prefetcher_main(void *argument)
 {
     embtier_store *store = argument;
-    struct prefetcher *prefetcher = &store->prefetcher;
-    pthread_mutex_lock(&prefetcher->lock);
+    struct prefetcher *prefetcher = store->prefetcher;
+    mutex_lock(&prefetcher->lock);
     while (!prefetcher->stopping) {
         if (!first_free(prefetcher)) {
-            pthread_cond_wait(&prefetcher->changed, &prefetcher->lock);
+            pthread_cond_wait(&prefetcher->changed, &prefetcher->lock.raw);
             continue;
         }
-        pthread_mutex_unlock(&prefetcher->lock);
-        pthread_rwlock_rdlock(&store->catalog_lock);
-        pthread_mutex_lock(&prefetcher->lock);
+        mutex_unlock(&prefetcher->lock);
+        rwlock_lock_shared(&store->catalog_lock);
+        mutex_lock(&prefetcher->lock);
         struct prefetch_job *job =
             first_free(prefetcher) ? job_run(store, first_free(prefetcher)) : NULL;
-        pthread_mutex_unlock(&prefetcher->lock);
-        pthread_rwlock_unlock(&store->catalog_lock);
-        if (job && store->gpu_stage) job_move_up(store, job);
+        mutex_unlock(&prefetcher->lock);
+        rwlock_unlock(&store->catalog_lock);
+        if (job && prefetcher->done) prefetcher->done(store, job->features, job->feature_count);
         job_free(job);
-        pthread_mutex_lock(&prefetcher->lock);
+        mutex_lock(&prefetcher->lock);
     }
-    pthread_mutex_unlock(&prefetcher->lock);
+    mutex_unlock(&prefetcher->lock);
     return NULL;
 }
 
 embtier_status store_prefetch(embtier_store *store, const struct feature *features, size_t count)
 {
-    struct prefetcher *prefetcher = &store->prefetcher;
+    struct prefetcher *prefetcher = store->prefetcher;
     size_t key_count = 0;
     for (size_t f = 0; f < count; f++) key_count += features[f].count;
     if (!(store->log || store->gpu_stage) || key_count == 0) return EMBTIER_OK;
@@ -139,7 +155,7 @@ embtier_status store_prefetch(embtier_store *store, const struct feature *featur
     if (!job) return fail_memory();
 
     embtier_status status = EMBTIER_OK;
-    pthread_mutex_lock(&prefetcher->lock);
+    mutex_lock(&prefetcher->lock);
     if (store->options.background && !prefetcher->started) {
         status = thread_start(&prefetcher->thread, prefetcher_main, store);
         prefetcher->started = status == EMBTIER_OK;
@@ -157,7 +173,7 @@ embtier_status store_prefetch(embtier_store *store, const struct feature *featur
     } else {
         job_free(job);
     }
-    pthread_mutex_unlock(&prefetcher->lock);
+    mutex_unlock(&prefetcher->lock);
     return status;
 }
 
@@ -175,9 +191,9 @@ static bool job_covers(const struct prefetch_job *job, const embtier_table *tabl
 void prefetch_await(embtier_table *table, const int64_t *keys, const uint32_t *positions,
                     size_t count)
 {
-    struct prefetcher *prefetcher = &table->store->prefetcher;
-    if (!table->log.log || count < SAMPLE_KEYS) return;
-    pthread_mutex_lock(&prefetcher->lock);
+    struct prefetcher *prefetcher = table->store->prefetcher;
+    if (!table->store->log || count < SAMPLE_KEYS) return;
+    mutex_lock(&prefetcher->lock);
     struct prefetch_job *job = prefetcher->jobs;
     while (job && !job_covers(job, table, keys, positions, count)) job = job->next;
     if (job && !job->taken) {
@@ -185,26 +201,27 @@ void prefetch_await(embtier_table *table, const int64_t *keys, const uint32_t *p
     } else if (job) {
         uint64_t number = job->number;
         do {
-            pthread_cond_wait(&prefetcher->changed, &prefetcher->lock);
+            pthread_cond_wait(&prefetcher->changed, &prefetcher->lock.raw);
             for (job = prefetcher->jobs; job && job->number != number;) job = job->next;
         } while (job);
     }
-    pthread_mutex_unlock(&prefetcher->lock);
+    mutex_unlock(&prefetcher->lock);
 }
 
-void prefetch_stop(embtier_store *store)
+void prefetcher_free(embtier_store *store)
 {
-    struct prefetcher *prefetcher = &store->prefetcher;
-    if (!prefetcher->started) return;
-    pthread_mutex_lock(&prefetcher->lock);
+    struct prefetcher *prefetcher = store->prefetcher;
+    if (!prefetcher) return;
+    mutex_lock(&prefetcher->lock);
     prefetcher->stopping = true;
     pthread_cond_broadcast(&prefetcher->changed);
-    pthread_mutex_unlock(&prefetcher->lock);
-    pthread_join(prefetcher->thread, NULL);
-    prefetcher->started = false;
+    mutex_unlock(&prefetcher->lock);
+    if (prefetcher->started) pthread_join(prefetcher->thread, NULL);
     while (prefetcher->jobs) {
         struct prefetch_job *job = prefetcher->jobs;
         prefetcher->jobs = job->next;
         job_free(job);
     }
+    free(prefetcher);
+    store->prefetcher = NULL;
 }

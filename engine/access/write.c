@@ -12,12 +12,12 @@ embtier_status write_add(struct batch *batch, struct write *write, embtier_table
 {
     write->slots = scratch_alloc(batch->scratch, count * sizeof *write->slots);
     write->reserved = scratch_alloc(batch->scratch, count * sizeof *write->reserved);
-    return batch_add_table(
-        batch, (struct table_batch){.table = table,
-                                    .context = write,
-                                    .keys = keys,
-                                    .count = count,
-                                    .touch = placement_begin_call(table, count, CALL_WRITE)});
+    return batch_add_table(batch, (struct table_batch){.table = table,
+                                                       .context = write,
+                                                       .keys = keys,
+                                                       .count = count,
+                                                       .touch = placement_begin_call(
+                                                           &table->placement, count, CALL_WRITE)});
 }
 
 static embtier_status fail_full(const embtier_table *table)
@@ -30,151 +30,135 @@ static embtier_status fail_full(const embtier_table *table)
                 "so no row changed; raise %s, or give the store a path",
                 table->definition.name, budget,
                 size_text(options->dram_bytes + options->pmem_bytes).text, (uint64_t)table->rows,
-                table->log.row_bytes, budget);
+                table->layout.row_bytes, budget);
 }
 
 /* Needs the stripe exclusive. */
-static embtier_status place(const struct stripe_batch *stripe_batch)
+static embtier_status place(const struct stripe_batch *stripe)
 {
-    struct write *write = stripe_batch->table_batch->context;
-    embtier_table *table = stripe_batch->table_batch->table;
-    struct placement *placement = &write->placements[stripe_batch->stripe];
+    struct write *write = stripe->table_batch->context;
+    embtier_table *table = stripe->table;
+    struct miss_plan *plan = &write->plans[stripe->index];
     size_t room = 0;
     embtier_status status =
-        cache_reserve(table, stripe_batch->stripe, write->blind ? 0 : stripe_batch->miss_count,
+        cache_reserve(stripe->cache, write->blind ? 0 : stripe->miss_count,
                       write->used || table->store->policy->admits_upserts, &room);
     if (status != EMBTIER_OK) return status;
-    if (room < stripe_batch->miss_count && !table->store->log) return fail_full(table);
-    for (; placement->slot_count < room; placement->slot_count++)
-        write->slots[stripe_batch->offset + placement->slot_count] =
-            cache_alloc_slot(stripe_batch_cache(stripe_batch));
+    if (room < stripe->miss_count && !table->store->log) return fail_full(table);
+    for (; plan->slot_count < room; plan->slot_count++)
+        write->slots[stripe->offset + plan->slot_count] = cache_alloc_slot(stripe->cache);
     /* A key that the index has keeps its entry: only this call could remove it. */
-    for (placement->reserved_end = placement->slot_count;
-         placement->reserved_end < stripe_batch->miss_count; placement->reserved_end++) {
-        if (!write->reserved[stripe_batch->offset + placement->reserved_end]) continue;
-        status = key_index_reserve(
-            &table->log.index,
-            stripe_batch->hashes[stripe_batch->miss_uniques[placement->reserved_end]]);
+    for (plan->reserved_end = plan->slot_count; plan->reserved_end < stripe->miss_count;
+         plan->reserved_end++) {
+        if (!write->reserved[stripe->offset + plan->reserved_end]) continue;
+        status = ssd_reserve_key(table->ssd, stripe->records[plan->reserved_end].head.key);
         if (status != EMBTIER_OK) break;
     }
     return status;
 }
 
-static embtier_status prepare(struct stripe_batch *stripe_batch)
+static embtier_status prepare(struct stripe_batch *stripe)
 {
-    struct write *write = stripe_batch->table_batch->context;
-    embtier_table *table = stripe_batch->table_batch->table;
-    if (stripe_batch->miss_count == 0) return EMBTIER_OK;
-    embtier_status status = write->fill_misses(stripe_batch);
+    struct write *write = stripe->table_batch->context;
+    embtier_table *table = stripe->table;
+    if (stripe->miss_count == 0) return EMBTIER_OK;
+    embtier_status status = write->fill_misses(stripe);
     if (status != EMBTIER_OK) return status;
     uint64_t new_keys = 0;
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
-        new_keys += write->reserved[stripe_batch->offset + miss] =
-            stripe_batch->records[miss].address == 0;
-        stripe_batch->records[miss].address = 0;
+    for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
+        new_keys += write->reserved[stripe->offset + miss] = stripe->records[miss].address == 0;
+        stripe->records[miss].address = 0;
     }
-    write->placements[stripe_batch->stripe].prepared = true;
+    write->plans[stripe->index].prepared = true;
     if (!write->blind) write->new_keys += new_keys;
 
-    pthread_rwlock_wrlock(stripe_batch_lock(stripe_batch));
-    status = place(stripe_batch);
-    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
-    if (status == EMBTIER_OK) status = log_throttle(table->log.log);
-    for (size_t miss = write->placements[stripe_batch->stripe].slot_count;
-         miss < stripe_batch->miss_count && status == EMBTIER_OK; miss += SPILL_ROWS) {
-        status = log_append(&table->log, STREAM_FRESH, stripe_batch->records + miss,
-                            min_u64(stripe_batch->miss_count - miss, SPILL_ROWS));
-        if (status == EMBTIER_OK) status = log_throttle(table->log.log);
+    stripe_batch_lock_exclusive(stripe);
+    status = place(stripe);
+    stripe_batch_unlock(stripe);
+    if (status == EMBTIER_OK) status = log_throttle(table->store->log);
+    for (size_t miss = write->plans[stripe->index].slot_count;
+         miss < stripe->miss_count && status == EMBTIER_OK; miss += SPILL_ROWS) {
+        status = ssd_append(table->ssd, STREAM_FRESH, stripe->records + miss,
+                            min_u64(stripe->miss_count - miss, SPILL_ROWS));
+        if (status == EMBTIER_OK) status = log_throttle(table->store->log);
     }
     return status;
 }
 
-static void unreserve(const struct stripe_batch *stripe_batch)
+static void unreserve(const struct stripe_batch *stripe)
 {
-    const struct write *write = stripe_batch->table_batch->context;
-    const struct placement *placement = &write->placements[stripe_batch->stripe];
-    for (uint32_t miss = placement->slot_count; miss < placement->reserved_end; miss++)
-        if (write->reserved[stripe_batch->offset + miss])
-            key_index_unreserve(&stripe_batch->table_batch->table->log.index,
-                                stripe_batch->hashes[stripe_batch->miss_uniques[miss]]);
+    const struct write *write = stripe->table_batch->context;
+    const struct miss_plan *plan = &write->plans[stripe->index];
+    for (uint32_t miss = plan->slot_count; miss < plan->reserved_end; miss++)
+        if (write->reserved[stripe->offset + miss])
+            ssd_unreserve_key(stripe->table->ssd, stripe->records[miss].head.key);
 }
 
 /* After a blind write's records have displaced the old: drop the cached rows that they replace, and
  * count the keys that had none anywhere. By S1, a row with no record is dirty. */
-static uint32_t forget_replaced(const struct stripe_batch *stripe_batch)
+static uint32_t forget_replaced(const struct stripe_batch *stripe)
 {
-    struct table_cache *cache = stripe_batch_cache(stripe_batch);
+    struct table_cache *cache = stripe->cache;
     uint32_t new_keys = 0;
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
-        bool stored = stripe_batch->records[miss].address != 0;
-        bool cached =
-            (stored || cache->dirty_rows) && cache_forget(cache, stripe_batch->hashes[miss]);
+    for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
+        bool stored = stripe->records[miss].address != 0;
+        bool cached = (stored || cache->dirty_rows) && cache_forget(cache, stripe->hashes[miss]);
         new_keys += !stored && !cached;
     }
     return new_keys;
 }
 
-static void publish_misses(const struct stripe_batch *stripe_batch)
+static void publish_misses(const struct stripe_batch *stripe)
 {
-    struct write *write = stripe_batch->table_batch->context;
-    embtier_table *table = stripe_batch->table_batch->table;
-    struct table_cache *cache = stripe_batch_cache(stripe_batch);
-    uint32_t slot_count = write->placements[stripe_batch->stripe].slot_count;
+    struct write *write = stripe->table_batch->context;
+    embtier_table *table = stripe->table;
+    struct table_cache *cache = stripe->cache;
+    uint32_t slot_count = write->plans[stripe->index].slot_count;
     /* A lookup may have cached an old row since the survey. */
-    bool overtaken = !write->blind && cache->insertions != stripe_batch->insertions;
-    for (uint32_t miss = 0; overtaken && miss < stripe_batch->miss_count; miss++)
-        cache_forget(cache, stripe_batch->hashes[stripe_batch->miss_uniques[miss]]);
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
-        struct ssd_record *record = &stripe_batch->records[miss];
-        uint64_t hash = stripe_batch->hashes[stripe_batch->miss_uniques[miss]];
-        stripe_batch_prefetch_misses(stripe_batch, miss < slot_count ? cache : NULL,
-                                     miss + PREFETCH_KEYS > slot_count ? &table->log.index : NULL,
-                                     miss);
-        if (miss < slot_count) {
-            uint32_t slot = write->slots[stripe_batch->offset + miss];
-            cache_insert(cache, slot, hash,
-                         (struct touch){stripe_batch->table_batch->touch.tick, write->used});
-            cache->arena->admissions +=
-                write->used && !write->reserved[stripe_batch->offset + miss];
-            cache_write(cache, slot, record);
-            cache_set_dirty(cache, slot, true);
-        } else {
-            record->address = key_index_put(&table->log.index, hash, record->address);
-        }
+    bool overtaken = !write->blind && cache->insertions != stripe->insertions;
+    for (uint32_t miss = 0; overtaken && miss < stripe->miss_count; miss++)
+        cache_forget(cache, stripe->hashes[stripe->miss_uniques[miss]]);
+    for (uint32_t miss = 0; miss < slot_count; miss++) {
+        uint64_t hash = stripe->hashes[stripe->miss_uniques[miss]];
+        uint32_t slot = write->slots[stripe->offset + miss];
+        stripe_batch_prefetch_misses(stripe, miss);
+        cache_insert(cache, slot, hash,
+                     (struct touch){stripe->table_batch->touch.tick, write->used});
+        cache->arena->admissions += write->used && !write->reserved[stripe->offset + miss];
+        cache_write(cache, slot, &stripe->records[miss]);
+        cache_set_dirty(cache, slot, true);
     }
-    if (write->blind) write->new_keys += forget_replaced(stripe_batch);
-    unreserve(stripe_batch);
-    log_discard(table->log.log, stripe_batch->records + slot_count,
-                stripe_batch->miss_count - slot_count);
+    ssd_link(table->ssd, stripe->records + slot_count, stripe->miss_count - slot_count);
+    if (write->blind) write->new_keys += forget_replaced(stripe);
+    unreserve(stripe);
+    ssd_discard(table->ssd, stripe->records + slot_count, stripe->miss_count - slot_count);
 }
 
-static embtier_status publish(struct stripe_batch *stripe_batch)
+static embtier_status publish(struct stripe_batch *stripe)
 {
-    const struct write *write = stripe_batch->table_batch->context;
-    pthread_rwlock_wrlock(stripe_batch_lock(stripe_batch));
-    cache_pin(stripe_batch_cache(stripe_batch), NULL, 0);
-    write->change_hits(stripe_batch);
-    publish_misses(stripe_batch);
-    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
+    const struct write *write = stripe->table_batch->context;
+    stripe_batch_lock_exclusive(stripe);
+    cache_pin(stripe->cache, NULL, 0);
+    write->change_hits(stripe);
+    publish_misses(stripe);
+    stripe_batch_unlock(stripe);
     return EMBTIER_OK;
 }
 
-static embtier_status undo(struct stripe_batch *stripe_batch)
+static embtier_status undo(struct stripe_batch *stripe)
 {
-    const struct write *write = stripe_batch->table_batch->context;
-    const struct placement *placement = &write->placements[stripe_batch->stripe];
-    struct table_cache *cache = stripe_batch_cache(stripe_batch);
-    pthread_rwlock_wrlock(stripe_batch_lock(stripe_batch));
+    const struct write *write = stripe->table_batch->context;
+    const struct miss_plan *plan = &write->plans[stripe->index];
+    struct table_cache *cache = stripe->cache;
+    stripe_batch_lock_exclusive(stripe);
     cache_pin(cache, NULL, 0);
-    for (uint32_t hit = 0; hit < stripe_batch->hit_count; hit++)
-        cache_head(cache, stripe_batch->hit_slots[hit])->pinned = false;
-    for (uint32_t miss = 0; miss < placement->slot_count; miss++)
-        cache_free_slot(cache, write->slots[stripe_batch->offset + miss]);
-    unreserve(stripe_batch);
-    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
-    if (placement->prepared)
-        log_discard(stripe_batch->table_batch->table->log.log, stripe_batch->records,
-                    stripe_batch->miss_count);
+    for (uint32_t hit = 0; hit < stripe->hit_count; hit++)
+        cache_head(cache, stripe->hit_slots[hit])->pinned = false;
+    for (uint32_t miss = 0; miss < plan->slot_count; miss++)
+        cache_free_slot(cache, write->slots[stripe->offset + miss]);
+    unreserve(stripe);
+    stripe_batch_unlock(stripe);
+    if (plan->prepared) ssd_discard(stripe->table->ssd, stripe->records, stripe->miss_count);
     return EMBTIER_OK;
 }
 
@@ -183,7 +167,7 @@ static void count_keys(const struct table_batch *table_batch)
     const struct write *write = table_batch->context;
     bool loads = 16 * write->new_keys >= 15 * table_batch->count;
     for (uint32_t s = 0; s < table_batch->batch->store->stripe_count; s++)
-        loads &= write->placements[s].slot_count == 0;
+        loads &= write->plans[s].slot_count == 0;
     table_batch->table->rows += write->new_keys;
     table_batch->table->loaded_keys = loads ? table_batch->table->loaded_keys + write->new_keys : 0;
 }

@@ -1,8 +1,13 @@
-/* A warm start: filling a new table from another. */
+/* Filling a new table with the rows of another. */
+#include "engine/bulk/clone.h"
+
 #include <stdlib.h>
 
 #include "base/interrupt.h"
-#include "engine/core/store.h"
+#include "engine/access/access.h"
+#include "engine/bulk/scan.h"
+#include "engine/core/locks.h"
+#include "engine/durability/background.h"
 
 embtier_status clone_check(const struct table_definition *definition, const embtier_table *source)
 {
@@ -21,24 +26,26 @@ static embtier_status copy_rows(embtier_table *table, embtier_scan *scan, bool s
                                 bool with_state)
 {
     size_t weight_bytes = (size_t)table->format.dim * table->format.value_bytes;
-    if (same_type) weight_bytes = table->weight_bytes;
-    size_t capacity = clamp(4 * MIB / (weight_bytes + table->state_bytes), 1, 16384);
+    if (same_type) weight_bytes = table->layout.weight_bytes;
+    size_t capacity = clamp(4 * MIB / (weight_bytes + table->layout.state_bytes), 1, 16384);
     struct scratch *scratch = scratch_borrow(&table->store->scratch);
     int64_t *keys = scratch_alloc(scratch, capacity * sizeof *keys);
     void *rows = scratch_alloc(scratch, capacity * weight_bytes);
     embtier_call_options options = {.counts = scratch_alloc(scratch, capacity * sizeof(uint32_t)),
                                     .stored_rows = same_type};
     if (with_state) {
-        options.slots = scratch_alloc(scratch, capacity * table->state_bytes);
+        options.slots = scratch_alloc(scratch, capacity * table->layout.state_bytes);
         options.timestamps = scratch_alloc(scratch, capacity * sizeof(uint64_t));
     }
     embtier_status status = scratch_failed(scratch) ? fail_memory() : EMBTIER_OK;
     for (size_t count = 1; count > 0 && status == EMBTIER_OK;) {
         status = interrupt_poll();
         if (status == EMBTIER_OK) status = scan_next(scan, capacity, keys, rows, &count, &options);
-        if (status == EMBTIER_OK) status = table_enter_writing(table);
-        if (status == EMBTIER_OK)
-            status = table_leave_writing(table, table_upsert(table, keys, count, rows, &options));
+        if (status == EMBTIER_OK) status = table_lock_writing(table);
+        if (status != EMBTIER_OK) break;
+        status = table_upsert(table, keys, count, rows, &options);
+        table_unlock_writing(table);
+        status = background_catch_up(table->store, status);
     }
     scratch_return(&table->store->scratch, scratch);
     return status;

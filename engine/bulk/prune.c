@@ -3,11 +3,14 @@
  * A dirty row is judged in the cache, and any other by its record, so nothing is written and it
  * works on a full disk. One pass marks the doomed records, which may fail, and a sweep of the cache
  * and the index removes the rows, which cannot. With no log, the cache is all there is. */
+#include "engine/bulk/prune.h"
+
 #include <math.h>
 
 #include "base/interrupt.h"
 #include "base/selection.h"
-#include "engine/core/store.h"
+#include "engine/core/locks.h"
+#include "tiers/ssd/record_set.h"
 
 /* Whether a row goes. weights is NULL unless the sieve reads rows. */
 typedef bool judge(void *context, struct record_head head, const void *weights);
@@ -30,21 +33,19 @@ static void set_pruning(embtier_table *table, bool pruning)
 
 static void freeze(embtier_table *table)
 {
+    assert_held(TABLE_WRITE_LOCK);
     embtier_store *store = table->store;
-    pthread_mutex_lock(&store->move_lock);
+    mutex_lock(&store->move_lock);
     set_pruning(table, true);
     /* An eviction that has not seen the flag holds its stripe. */
-    for (uint32_t s = 0; s < store->stripe_count; s++) {
-        pthread_rwlock_wrlock(&store->stripes[s].lock);
-        pthread_rwlock_unlock(&store->stripes[s].lock);
-    }
+    stripes_wait_for_holders(store);
     if (store->log) log_seal(store->log, false);
 }
 
 static void thaw(embtier_table *table)
 {
     set_pruning(table, false);
-    pthread_mutex_unlock(&table->store->move_lock);
+    mutex_unlock(&table->store->move_lock);
 }
 
 /* Visit each row that the log lacks or has out of date, with its stripe held exclusive. */
@@ -54,51 +55,35 @@ static void visit_dirty(struct sieve *sieve,
     embtier_store *store = sieve->table->store;
     for (uint32_t s = 0; s < store->stripe_count; s++) {
         struct table_cache *cache = &sieve->table->caches[s];
-        pthread_rwlock_wrlock(&store->stripes[s].lock);
+        stripe_lock_exclusive(store, s);
         for (uint32_t slot = 0;
              (cache->dirty_rows || !store->log) && (slot = cache_next_row(cache, slot)) != NO_SLOT;
              slot++)
             if (cache_head(cache, slot)->dirty || !store->log) visit(sieve, cache, slot);
-        pthread_rwlock_unlock(&store->stripes[s].lock);
+        stripe_unlock(store, s);
     }
 }
 
 static void spare_old_record(struct sieve *sieve, struct table_cache *cache, uint32_t slot)
 {
-    record_set_remove(&sieve->set,
-                      key_index_get(&sieve->table->log.index, cache_head(cache, slot)->hash));
+    int64_t key = table_key(sieve->table, cache_head(cache, slot)->hash);
+    record_set_remove(&sieve->set, ssd_address(sieve->table->ssd, key));
 }
 
 static void judge_dirty(struct sieve *sieve, struct table_cache *cache, uint32_t slot)
 {
-    struct ssd_table *log = &sieve->table->log;
+
     struct ssd_record record = cached_record(cache, slot);
     if (!sieve->dooms(sieve->context, record.head, record.weights)) return;
-    record.address = key_index_erase(&log->index, cache_head(cache, slot)->hash);
-    log_discard(log->log, &record, record.address != 0);
+    ssd_unlink(sieve->table->ssd, &record, 1);
+    if (record.address) ssd_discard(sieve->table->ssd, &record, 1);
     cache_erase(cache, slot);
     sieve->removed++;
 }
 
-static embtier_status judge_footer(void *context, struct segment *segment,
-                                   const struct footer *footer, struct footer_place place)
+static embtier_status judge_records(void *context, struct ssd_record *records, size_t count)
 {
-    (void)place;
-    struct sieve *sieve = context;
-    for (uint32_t i = 0; i < footer->record_count; i++) {
-        uint64_t address = log_address(segment, footer->first_record + i);
-        struct record_head head = {footer->keys[i], footer->timestamps[i] & ~RECORD_LOST,
-                                   footer->counts[i], 0};
-        if (record_set_has(&sieve->set, address) && !sieve->dooms(sieve->context, head, NULL))
-            record_set_remove(&sieve->set, address);
-    }
-    return EMBTIER_OK;
-}
 
-static embtier_status judge_records(void *context, struct scratch *scratch,
-                                    struct ssd_record *records, size_t count)
-{
-    (void)scratch;
     struct sieve *sieve = context;
     for (size_t i = 0; i < count; i++)
         if (!sieve->dooms(sieve->context, records[i].head, records[i].weights))
@@ -110,24 +95,21 @@ static embtier_status mark(struct sieve *sieve)
 {
     embtier_store *store = sieve->table->store;
     if (!store->log) return interrupt_poll();
-    sieve->set.table = &sieve->table->log;
+    sieve->set.table = sieve->table->ssd;
     embtier_status status = record_set_add_live(&sieve->set, NULL);
     if (status != EMBTIER_OK) return status;
     visit_dirty(sieve, spare_old_record);
     return sieve->reads_rows
                ? record_set_read_all(&sieve->set, &store->scratch, judge_records, sieve, NULL)
-               : record_set_walk(&sieve->set, &store->scratch, judge_footer, sieve);
+               : record_set_read_heads(&sieve->set, &store->scratch, judge_records, sieve);
 }
 
-static bool drop_marked(void *context, uint64_t hash, uint64_t address)
+static void forget_erased(void *context, int64_t key)
 {
     struct sieve *sieve = context;
     embtier_table *table = sieve->table;
-    if (!record_set_has(&sieve->set, address)) return false;
-    cache_forget(cache_of(table, hash), hash);
-    log_discard(table->log.log, &(struct ssd_record){.address = address}, 1);
+    cache_forget(&table->caches[stripe_of_key(table, key)], table_hash(table, key));
     sieve->removed++;
-    return true;
 }
 
 static void sweep(struct sieve *sieve)
@@ -135,11 +117,11 @@ static void sweep(struct sieve *sieve)
     embtier_table *table = sieve->table;
     embtier_store *store = table->store;
     visit_dirty(sieve, judge_dirty);
-    for (uint32_t number = 0; store->log && number < KEY_TABLES; number++) {
-        uint32_t stripe = number * store->stripe_count / KEY_TABLES;
-        pthread_rwlock_wrlock(&store->stripes[stripe].lock);
-        key_index_filter(&table->log.index, number, drop_marked, sieve);
-        pthread_rwlock_unlock(&store->stripes[stripe].lock);
+    for (uint32_t partition = 0; store->log && partition < SSD_PARTITIONS; partition++) {
+        uint32_t s = stripe_of_partition(store, partition);
+        stripe_lock_exclusive(store, s);
+        record_set_erase_keys(&sieve->set, partition, forget_erased, sieve);
+        stripe_unlock(store, s);
     }
     table->rows -= sieve->removed;
     if (sieve->removed == 0) return;

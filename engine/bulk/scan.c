@@ -1,10 +1,14 @@
 /* Scans. Opening one notes the keys that are dirty in the cache and the live records of all others.
  * The first are then read wherever they are by now, and the second in the log's order. */
+#include "engine/bulk/scan.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "engine/access/batch.h"
+#include "engine/gpu/gpu_stage.h"
+#include "tiers/ssd/record_set.h"
 
 struct embtier_scan {
     embtier_table *table;
@@ -12,7 +16,7 @@ struct embtier_scan {
     int64_t *dirty_keys;
     size_t dirty_count, dirty_done;
     struct record_set set;
-    struct file_lock commit_lock; /* A reader's scan outlives a refresh, and so must its files. */
+    struct file_lock file_lock; /* A reader's scan outlives a refresh, and so must its files. */
 };
 
 /* What the caller wants, and how much of it there is so far. */
@@ -38,10 +42,10 @@ static embtier_status note_dirty_keys(embtier_scan *scan, uint32_t stripe, uint6
             if (!head->dirty) continue;
             int64_t *key = ARRAY_ADD(scan->dirty_keys, scan->dirty_count);
             uint64_t *address =
-                table->log.log ? ARRAY_ADD(*addresses, *address_count) : &(uint64_t){0};
+                table->store->log ? ARRAY_ADD(*addresses, *address_count) : &(uint64_t){0};
             if (!key || !address) return fail_memory();
             *key = table_key(table, head->hash);
-            *address = key_index_get(&table->log.index, head->hash);
+            *address = ssd_address(table->ssd, *key);
         }
     }
     return EMBTIER_OK;
@@ -57,21 +61,21 @@ static embtier_status capture(embtier_scan *scan)
     size_t address_count = 0;
     embtier_status status = EMBTIER_OK;
     for (uint32_t s = 0; s < store->stripe_count && status == EMBTIER_OK; s++) {
-        pthread_rwlock_rdlock(&store->stripes[s].lock);
+        stripe_lock_shared(store, s);
         status = note_dirty_keys(scan, s, &addresses, &address_count);
-        pthread_rwlock_unlock(&store->stripes[s].lock);
+        stripe_unlock(store, s);
     }
     if (status == EMBTIER_OK && store->log) status = record_set_add_live(&scan->set, NULL);
     for (size_t i = 0; i < address_count && status == EMBTIER_OK; i++) {
-        uint64_t hash = table_hash(table, scan->dirty_keys[i]);
+        uint32_t s = stripe_of_key(table, scan->dirty_keys[i]);
         record_set_remove(&scan->set, addresses[i]);
-        pthread_rwlock_rdlock(stripe_lock_of(store, hash));
-        record_set_remove(&scan->set, key_index_get(&table->log.index, hash));
-        pthread_rwlock_unlock(stripe_lock_of(store, hash));
+        stripe_lock_shared(store, s);
+        record_set_remove(&scan->set, ssd_address(table->ssd, scan->dirty_keys[i]));
+        stripe_unlock(store, s);
     }
     free(addresses);
     if (status != EMBTIER_OK || !store->options.readonly) return status;
-    return directory_pin(store->directory.text, store->manifest.number, &scan->commit_lock);
+    return directory_pin(store->directory.text, store->manifest.number, &scan->file_lock);
 }
 
 embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
@@ -83,19 +87,19 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
     if (!scan) return fail_memory();
     scan->table = table;
     table_hold(table);
-    scan->set.table = &table->log;
-    pthread_mutex_lock(&store->state_lock);
+    scan->set.table = table->ssd;
+    mutex_lock(&store->state_lock);
     scan->next = store->scans;
     store->scans = scan;
-    pthread_mutex_unlock(&store->state_lock);
+    mutex_unlock(&store->state_lock);
 
     const struct feature whole = {.table = table};
     status = store_lock_tables(store, &whole, 1);
     if (status == EMBTIER_OK) {
         status = gpu_stage_flush(store, table);
-        pthread_mutex_lock(&store->move_lock);
+        mutex_lock(&store->move_lock);
         if (status == EMBTIER_OK) status = capture(scan);
-        pthread_mutex_unlock(&store->move_lock);
+        mutex_unlock(&store->move_lock);
         store_unlock_tables(store, &whole, 1);
     }
     if (status == EMBTIER_OK)
@@ -117,33 +121,33 @@ static void emit(struct output *output, const struct ssd_record *record)
                                                         INFINITY, table->format.dim},
                                       (float *)output->rows + i * table->format.dim);
     else if (output->rows)
-        memcpy(output->rows + i * table->weight_bytes, record->weights, table->weight_bytes);
+        memcpy(output->rows + i * table->layout.weight_bytes, record->weights,
+               table->layout.weight_bytes);
     if (options->slots)
-        memcpy((uint8_t *)options->slots + i * table->state_bytes, record->state,
-               table->state_bytes);
+        memcpy((uint8_t *)options->slots + i * table->layout.state_bytes, record->state,
+               table->layout.state_bytes);
     if (options->counts) options->counts[i] = record->head.count;
     if (options->timestamps) options->timestamps[i] = record->head.timestamp;
 }
 
-static embtier_status emit_cached(struct stripe_batch *stripe_batch)
+static embtier_status emit_cached(struct stripe_batch *stripe)
 {
-    stripe_batch_dedup(stripe_batch);
-    pthread_rwlock_rdlock(stripe_batch_lock(stripe_batch));
-    stripe_batch_locate(stripe_batch);
-    for (uint32_t hit = 0; hit < stripe_batch->hit_count; hit++) {
-        struct ssd_record record =
-            cached_record(stripe_batch_cache(stripe_batch), stripe_batch->hit_slots[hit]);
-        emit(stripe_batch->table_batch->context, &record);
+    stripe_batch_dedup(stripe);
+    stripe_batch_lock_shared(stripe);
+    stripe_batch_locate(stripe);
+    for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
+        struct ssd_record record = cached_record(stripe->cache, stripe->hit_slots[hit]);
+        emit(stripe->table_batch->context, &record);
     }
-    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
+    stripe_batch_unlock(stripe);
     return EMBTIER_OK;
 }
 
-static embtier_status emit_read(struct stripe_batch *stripe_batch)
+static embtier_status emit_read(struct stripe_batch *stripe)
 {
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++)
-        if (stripe_batch->records[miss].address)
-            emit(stripe_batch->table_batch->context, &stripe_batch->records[miss]);
+    for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
+        if (stripe->records[miss].address)
+            emit(stripe->table_batch->context, &stripe->records[miss]);
     return EMBTIER_OK;
 }
 
@@ -194,7 +198,7 @@ embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
                          size_t *count_out, const embtier_call_options *options)
 {
     enum { KEYS_AT_ONCE = 1024 };
-    embtier_status status = table_enter(scan->table);
+    embtier_status status = table_lock_reading(scan->table);
     if (status != EMBTIER_OK) return status;
     struct output output = {.table = scan->table, .rows = rows_out, .options = options};
     output.keys = keys_out;
@@ -211,7 +215,7 @@ embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
         before = output.count + output.damaged_rows;
         status = read_view(scan, capacity - output.count, &output);
     }
-    table_leave(scan->table);
+    table_unlock_reading(scan->table);
     if (status == EMBTIER_OK) {
         scan->dirty_done = dirty_done;
         *count_out = output.count;
@@ -226,13 +230,13 @@ void scan_close(embtier_scan *scan)
 {
     embtier_store *store = scan->table->store;
     if (store->fork_generation != fork_generation()) return;
-    pthread_mutex_lock(&store->state_lock);
+    mutex_lock(&store->state_lock);
     embtier_scan **link = &store->scans;
     while (*link != scan) link = &(*link)->next;
     *link = scan->next;
-    pthread_mutex_unlock(&store->state_lock);
+    mutex_unlock(&store->state_lock);
     record_set_free(&scan->set);
-    file_lock_release(&scan->commit_lock);
+    file_lock_release(&scan->file_lock);
     free(scan->dirty_keys);
     table_release(scan->table);
     free(scan);

@@ -1,8 +1,10 @@
 /* How many rows a budget holds, and the budget that some rows need. */
+#include "engine/catalog/sizing.h"
+
 #include <inttypes.h>
 #include <math.h>
 
-#include "engine/core/store.h"
+#include "engine/gpu/gpu_stage.h"
 
 /* Hashing spreads a batch unevenly. A stripe gets more than its share plus this many standard
  * deviations once in 30,000 batches, and then a few rows are read twice. */
@@ -19,13 +21,14 @@ static uint64_t pages_for_batch(struct cache_geometry geometry, uint32_t row_byt
 
 static uint64_t batch_pages(struct cache_geometry geometry, const embtier_table *table)
 {
-    return table->max_batch ? pages_for_batch(geometry, table->log.row_bytes, table->max_batch) : 0;
+    return table->max_batch ? pages_for_batch(geometry, table->layout.row_bytes, table->max_batch)
+                            : 0;
 }
 
 static uint64_t batch_that_fits(struct cache_geometry geometry, const embtier_table *table,
                                 uint32_t pages)
 {
-    struct slab_shape shape = slab_shape(table->log.row_bytes, &geometry);
+    struct slab_shape shape = slab_shape(table->layout.row_bytes, &geometry);
     uint64_t rows = pages_hold(shape, geometry.page_shift, pages, LOAD_ROOMY);
     double root = sqrt((double)rows + DEVIATIONS * DEVIATIONS / 4) - DEVIATIONS / 2;
     return geometry.stripe_bits
@@ -69,7 +72,7 @@ static embtier_status check_tier(const embtier_store_options *options,
                                  const struct table_definition *definition, bool pmem)
 {
     uint64_t bytes = pmem ? options->pmem_bytes : options->dram_bytes, enough = bytes;
-    uint32_t row_bytes = definition_row_bytes(definition);
+    uint32_t row_bytes = definition_row_layout(definition).row_bytes;
     for (struct cache_geometry trial = geometry_make(options);
          bytes && slab_shape(row_bytes, &trial).pages > pages_in(trial, pmem);)
         trial = geometry_with(*options, pmem, enough = next_trial(enough));
@@ -107,7 +110,7 @@ static embtier_status check_gpu(const embtier_store *store, struct table_span ke
                 "; raise gpu to at least %" PRIu64 " MiB%s",
                 blamed->definition.name, size_text(bytes).text,
                 gpu_stage_batch_that_fits(blamed, bytes - min_u64(others, bytes)),
-                blamed->log.row_bytes, others ? " beside the other tables' batches" : "",
+                blamed->layout.row_bytes, others ? " beside the other tables' batches" : "",
                 blamed->max_batch, divide_up(needed, MIB),
                 blamed->max_batch ? ", or lower max_batch" : "");
 }
@@ -140,7 +143,7 @@ embtier_status sizing_check_batches(const embtier_store *store, struct table_spa
                 "; raise %s to at least %" PRIu64 " MiB, or lower max_batch",
                 blamed->definition.name, tier, size_text(bytes).text,
                 batch_that_fits(geometry, blamed, (uint32_t)(room - min_u64(others, room))),
-                blamed->log.row_bytes, others ? " beside the other tables' batches" : "",
+                blamed->layout.row_bytes, others ? " beside the other tables' batches" : "",
                 blamed->max_batch, tier, enough / MIB);
 }
 
@@ -148,7 +151,7 @@ static bool suffices(const embtier_store_options *options,
                      const struct table_definition *definition, uint64_t rows, uint64_t bytes)
 {
     struct cache_geometry geometry = geometry_with(*options, false, bytes);
-    uint32_t row_bytes = definition_row_bytes(definition);
+    uint32_t row_bytes = definition_row_layout(definition).row_bytes;
     struct slab_shape shape = slab_shape(row_bytes, &geometry);
     double held = (double)pages_hold(shape, geometry.page_shift,
                                      geometry.dram_pages + geometry.pmem_pages, LOAD_FULL);
@@ -167,8 +170,8 @@ embtier_status sizing_dram_for_rows(const embtier_store_options *options,
     uint64_t low = EMBTIER_MIN_DRAM_BYTES / PAGE_BYTES, high = MAX_CACHE_BYTES / PAGE_BYTES;
     if (!suffices(options, definition, rows, MAX_CACHE_BYTES))
         return fail(EMBTIER_INVALID, "%" PRIu64 " rows of %u B need more than %s, the largest dram",
-                    max_u64(rows, definition->max_batch), definition_row_bytes(definition),
-                    size_text(MAX_CACHE_BYTES).text);
+                    max_u64(rows, definition->max_batch),
+                    definition_row_layout(definition).row_bytes, size_text(MAX_CACHE_BYTES).text);
     while (low < high) {
         uint64_t middle = (low + high) / 2;
         if (suffices(options, definition, rows, middle * PAGE_BYTES))
@@ -207,7 +210,7 @@ embtier_status sizing_describe(const embtier_store_options *options,
 {
     enum { FOOTER_BYTES_PER_RECORD = 12, SLACK_SEGMENTS = 3 };
     struct cache_geometry geometry = geometry_make(options);
-    uint32_t row_bytes = definition_row_bytes(definition),
+    uint32_t row_bytes = definition_row_layout(definition).row_bytes,
              record_bytes = row_bytes + RECORD_EXTRA_BYTES;
     struct filling full = cache_filling(&geometry, row_bytes, UINT64_MAX);
     uint64_t live_bytes = rows * (record_bytes + FOOTER_BYTES_PER_RECORD);
@@ -224,7 +227,7 @@ embtier_status sizing_describe(const embtier_store_options *options,
         .dram_touched_bytes = dram_touched(
             options, geometry,
             cache_filling(&geometry, row_bytes, divide_up(rows, 1 << geometry.stripe_bits))),
-        .ssd_index_bytes = key_index_usual_bytes(rows),
+        .ssd_index_bytes = ssd_usual_index_bytes(rows),
         .disk_bytes = live_bytes / 100 * COMMIT_PERCENT + SLACK_SEGMENTS * segment_bytes};
     return check_tiers(options, definition);
 }

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/core/store.h"
+#include "engine/core/locks.h"
 
 /* A cell is aligned to its size, so a handle's offset in it is the handle's turn. A cell whose
  * turns are used up stays empty, which makes a dropped table cost HANDLE_BYTES. */
@@ -60,12 +60,12 @@ embtier_table *handle_of(const embtier_table *table)
 
 static embtier_status fail_dropped(struct handle_cell *cell, uint64_t generation)
 {
-    pthread_mutex_lock(&cell->store->state_lock);
+    mutex_lock(&cell->store->state_lock);
     if (cell->state / ONE_GENERATION == generation + 1)
         error_set("table '%s' was dropped", cell->last_name);
     else
         error_set("the table was dropped; open one that the store has now");
-    pthread_mutex_unlock(&cell->store->state_lock);
+    mutex_unlock(&cell->store->state_lock);
     return EMBTIER_NOT_FOUND;
 }
 
@@ -145,9 +145,9 @@ void handle_keep_info(const embtier_table *table, embtier_table_info *info)
 {
     struct handle_cell *cell = table->cell;
     if (!cell->kept) {
-        pthread_mutex_lock(&cell->store->state_lock);
+        mutex_lock(&cell->store->state_lock);
         if (!cell->kept) keep_definition(cell, table);
-        pthread_mutex_unlock(&cell->store->state_lock);
+        mutex_unlock(&cell->store->state_lock);
     }
     info->name = cell->name;
     info->optimizer = cell->optimizer;
@@ -179,10 +179,10 @@ void handle_revoke(const embtier_table *table)
 {
     struct handle_cell *cell = table->cell;
     if (!atomic_exchange(&cell->given, false)) return;
-    pthread_mutex_lock(&cell->store->state_lock);
+    mutex_lock(&cell->store->state_lock);
     memcpy(cell->last_name, table->definition.name, sizeof cell->last_name);
     cell->state += ONE_GENERATION;
-    pthread_mutex_unlock(&cell->store->state_lock);
+    mutex_unlock(&cell->store->state_lock);
 }
 
 void handle_recycle(const embtier_table *table)

@@ -1,61 +1,37 @@
-/* The locks that a call on rows takes. */
+/* The checks and locks that begin a call on a store. */
+#include "engine/core/locks.h"
+
 #include <inttypes.h>
 
-#include "engine/core/store.h"
+embtier_status store_check_process(const embtier_store *store)
+{
+    if (store->fork_generation == fork_generation()) return EMBTIER_OK;
+    return fail(EMBTIER_FORKED,
+                "this store was opened before a fork, and belongs to the parent process; "
+                "open it again in the child, readonly");
+}
 
-static embtier_status enter(embtier_store *store, const struct feature *features, size_t count,
-                            int (*lock)(pthread_rwlock_t *))
+embtier_status store_check_stored(const embtier_store *store, const char *what)
+{
+    if (store->log) return store_check_process(store);
+    return fail(EMBTIER_INVALID, "%s needs a store with a directory; open the store with a path",
+                what);
+}
+
+embtier_status store_check_writable(embtier_store *store)
 {
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
-    if (lock(&store->catalog_lock) != 0) return WOULD_WAIT;
-    for (size_t f = 0; f < count; f++) {
-        if (!features[f].table->dropped) continue;
-        store_leave(store);
-        return fail(EMBTIER_NOT_FOUND, "table '%s' was dropped",
-                    features[f].table->definition.name);
-    }
-    return EMBTIER_OK;
-}
-
-embtier_status store_enter(embtier_store *store, const struct feature *features, size_t count)
-{
-    return enter(store, features, count, pthread_rwlock_rdlock);
-}
-
-embtier_status store_try_enter(embtier_store *store, const struct feature *features, size_t count)
-{
-    return enter(store, features, count, pthread_rwlock_tryrdlock);
-}
-
-void store_leave(embtier_store *store)
-{
-    pthread_rwlock_unlock(&store->catalog_lock);
-}
-
-static void on_write_locks(embtier_store *store, const struct feature *features, size_t count,
-                           int (*act)(pthread_mutex_t *))
-{
-    if (store->gpu_stage) act(&store->gpu_stage->lock);
-    for (size_t f = 0; f < count && !store->gpu_stage; f++)
-        if (f == 0 || features[f].table != features[f - 1].table)
-            act(&features[f].table->write_lock);
-}
-
-embtier_status store_lock_tables(embtier_store *store, const struct feature *features, size_t count)
-{
-    pthread_rwlock_rdlock(&store->write_barrier);
-    on_write_locks(store, features, count, pthread_mutex_lock);
-    embtier_status status = store_enter(store, features, count);
-    if (status == EMBTIER_OK) return status;
-    on_write_locks(store, features, count, pthread_mutex_unlock);
-    pthread_rwlock_unlock(&store->write_barrier);
-    return status;
+    if (store->options.readonly)
+        return fail(EMBTIER_READ_ONLY, "'%s' is open readonly; open it as the writer to change it",
+                    store->directory.text);
+    status = store->gpu_stage ? failure_raise(&store->gpu_stage->gpu.failure) : EMBTIER_OK;
+    return status == EMBTIER_OK ? log_check_writable(store->log) : status;
 }
 
 embtier_status table_check_named(const embtier_table *table)
 {
-    uint64_t rows = table->log.unnamed_count;
+    uint64_t rows = ssd_unnamed_records(table->ssd);
     if (rows == 0) return EMBTIER_OK;
     return fail(EMBTIER_CORRUPT,
                 "table '%s' has lost %" PRIu64 " rows together with their keys, so it can neither "
@@ -64,8 +40,67 @@ embtier_status table_check_named(const embtier_table *table)
                 table->definition.name, rows);
 }
 
-embtier_status store_enter_writing(embtier_store *store, const struct feature *features,
-                                   size_t count)
+/* Needs CATALOG_LOCK, and lets go of it if it fails. */
+static embtier_status check_not_dropped(embtier_store *store, const struct feature *features,
+                                        size_t count)
+{
+    for (size_t f = 0; f < count; f++) {
+        if (!features[f].table->dropped) continue;
+        store_unlock_reading(store);
+        return fail(EMBTIER_NOT_FOUND, "table '%s' was dropped",
+                    features[f].table->definition.name);
+    }
+    return EMBTIER_OK;
+}
+
+embtier_status store_lock_reading(embtier_store *store, const struct feature *features,
+                                  size_t count)
+{
+    embtier_status status = store_check_process(store);
+    if (status != EMBTIER_OK) return status;
+    rwlock_lock_shared(&store->catalog_lock);
+    return check_not_dropped(store, features, count);
+}
+
+embtier_status store_try_lock_reading(embtier_store *store, const struct feature *features,
+                                      size_t count)
+{
+    embtier_status status = store_check_process(store);
+    if (status != EMBTIER_OK) return status;
+    if (!rwlock_try_lock_shared(&store->catalog_lock)) return WOULD_WAIT;
+    return check_not_dropped(store, features, count);
+}
+
+void store_unlock_reading(embtier_store *store)
+{
+    rwlock_unlock(&store->catalog_lock);
+}
+
+static void for_each_write_lock(embtier_store *store, const struct feature *features, size_t count,
+                                void (*act)(struct mutex *))
+{
+    if (store->gpu_stage) act(&store->gpu_stage->lock);
+    for (size_t f = 0; f < count && !store->gpu_stage; f++) {
+        if (f > 0 && features[f].table == features[f - 1].table) continue;
+        assert((f == 0 || features[f].table->serial > features[f - 1].table->serial) &&
+               "tables are locked in the order of their serials");
+        act(&features[f].table->write_lock);
+    }
+}
+
+embtier_status store_lock_tables(embtier_store *store, const struct feature *features, size_t count)
+{
+    rwlock_lock_shared(&store->write_barrier);
+    for_each_write_lock(store, features, count, mutex_lock);
+    embtier_status status = store_lock_reading(store, features, count);
+    if (status == EMBTIER_OK) return status;
+    for_each_write_lock(store, features, count, mutex_unlock);
+    rwlock_unlock(&store->write_barrier);
+    return status;
+}
+
+embtier_status store_lock_writing(embtier_store *store, const struct feature *features,
+                                  size_t count)
 {
     embtier_status status = store_check_writable(store);
     if (status == EMBTIER_OK) status = store_lock_tables(store, features, count);
@@ -81,36 +116,35 @@ embtier_status store_enter_writing(embtier_store *store, const struct feature *f
 
 void store_unlock_tables(embtier_store *store, const struct feature *features, size_t count)
 {
-    store_leave(store);
-    on_write_locks(store, features, count, pthread_mutex_unlock);
-    pthread_rwlock_unlock(&store->write_barrier);
+    store_unlock_reading(store);
+    for_each_write_lock(store, features, count, mutex_unlock);
+    rwlock_unlock(&store->write_barrier);
 }
 
-embtier_status store_leave_writing(embtier_store *store, const struct feature *features,
-                                   size_t count, embtier_status status)
+embtier_status table_lock_reading(embtier_table *table)
 {
-    store_unlock_tables(store, features, count);
-    /* After a failure that work could replace its message. */
-    if (status == EMBTIER_OK) background_catch_up(store);
-    return status;
+    return store_lock_reading(table->store, &(struct feature){.table = table}, 1);
 }
 
-embtier_status table_enter(embtier_table *table)
+void table_unlock_reading(embtier_table *table)
 {
-    return store_enter(table->store, &(struct feature){.table = table}, 1);
+    store_unlock_reading(table->store);
 }
 
-void table_leave(embtier_table *table)
+embtier_status table_lock_writing(embtier_table *table)
 {
-    store_leave(table->store);
+    return store_lock_writing(table->store, &(struct feature){.table = table}, 1);
 }
 
-embtier_status table_enter_writing(embtier_table *table)
+void table_unlock_writing(embtier_table *table)
 {
-    return store_enter_writing(table->store, &(struct feature){.table = table}, 1);
+    store_unlock_tables(table->store, &(struct feature){.table = table}, 1);
 }
 
-embtier_status table_leave_writing(embtier_table *table, embtier_status status)
+void stripes_wait_for_holders(embtier_store *store)
 {
-    return store_leave_writing(table->store, &(struct feature){.table = table}, 1, status);
+    for (uint32_t s = 0; s < store->stripe_count; s++) {
+        stripe_lock_exclusive(store, s);
+        stripe_unlock(store, s);
+    }
 }

@@ -1,5 +1,8 @@
 /* The thread that writes the log's blocks and compacts, and tries again what has failed. */
-#include "engine/core/store.h"
+#include "engine/durability/background.h"
+
+#include "engine/durability/compact.h"
+#include "engine/durability/files.h"
 
 enum { MAX_RETRY_S = 32 };
 
@@ -18,17 +21,16 @@ static bool work(embtier_store *store)
         compact_automatically(store, round);
     else
         health_note(store, TASK_LOG, status);
-    return store->log->paused || health_is_failing(store, TASK_LOG) ||
+    return log_is_paused(store->log) || health_is_failing(store, TASK_LOG) ||
            health_is_failing(store, TASK_FILES) || log_totals(store->log).files_to_rewrite;
 }
 
 static void prepare_retry(embtier_store *store)
 {
     log_forget_stuck(store->log);
-    if (!health_is_failing(store, TASK_FILES) || pthread_mutex_trylock(&store->commit_lock) != 0)
-        return;
+    if (!health_is_failing(store, TASK_FILES) || !mutex_try_lock(&store->commit_lock)) return;
     files_delete_obsolete(store);
-    pthread_mutex_unlock(&store->commit_lock);
+    mutex_unlock(&store->commit_lock);
 }
 
 static void *background_main(void *argument)
@@ -36,10 +38,10 @@ static void *background_main(void *argument)
     embtier_store *store = argument;
     for (uint32_t retry_s = 0;;) {
         bool woken = log_take_work(store->log, retry_s ? retry_s : WAIT_FOREVER);
-        if (store->stopping) return NULL;
+        if (store->durability->stopping) return NULL;
         if (!woken) prepare_retry(store);
         /* A paused log costs one failed write to try, so it ends within a second of its cause. */
-        uint32_t longest_s = store->log->paused ? 1 : MAX_RETRY_S;
+        uint32_t longest_s = log_is_paused(store->log) ? 1 : MAX_RETRY_S;
         retry_s = work(store) ? (uint32_t)clamp((uint64_t)retry_s << !woken, 1, longest_s) : 0;
     }
 }
@@ -47,22 +49,27 @@ static void *background_main(void *argument)
 embtier_status background_start(embtier_store *store)
 {
     if (!store->options.background) return EMBTIER_OK;
-    embtier_status status = thread_start(&store->background, background_main, store);
-    store->background_runs = status == EMBTIER_OK;
+    embtier_status status =
+        thread_start(&store->durability->background_thread, background_main, store);
+    store->durability->background_runs = status == EMBTIER_OK;
     return status;
 }
 
 void background_stop(embtier_store *store)
 {
-    if (!store->background_runs) return;
-    store->stopping = true;
+    if (!store->durability || !store->durability->background_runs) return;
+    store->durability->stopping = true;
     log_stop(store->log);
-    pthread_join(store->background, NULL);
-    store->background_runs = false;
-    store->stopping = false;
+    pthread_join(store->durability->background_thread, NULL);
+    store->durability->background_runs = false;
+    store->durability->stopping = false;
 }
 
-void background_catch_up(embtier_store *store)
+embtier_status background_catch_up(embtier_store *store, embtier_status status)
 {
-    if (store->log && !store->background_runs && log_take_work(store->log, 0)) work(store);
+    /* After a failure, the work could replace the caller's message. */
+    if (status == EMBTIER_OK && store->log && !store->durability->background_runs &&
+        log_take_work(store->log, 0))
+        work(store);
+    return status;
 }

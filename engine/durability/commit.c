@@ -1,24 +1,25 @@
-/* Commits.
- *
- *   C1  A manifest names only segment bytes and files that are already durable.
- *   C2  It is captured while no write is under way, no row is dirty and no record is moving.
- *   C3  Nothing that the last commit needs is removed until the next is durable.
- *   C4  A writer publishes and removes files only in the directory that it locked. */
+/* Commits: commit.h has the invariants. */
+#include "engine/durability/commit.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/core/store.h"
+#include "engine/core/locks.h"
+#include "engine/durability/compact.h"
+#include "engine/durability/files.h"
+#include "engine/gpu/gpu_stage.h"
+#include "engine/writeback/writeback.h"
 
 static embtier_status describe(const embtier_store *store, const struct commit_request *request,
                                struct manifest *next)
 {
     const struct manifest *last = &store->manifest;
-    next->number = max_u64(last->number, store->abandoned_commit) + 1;
+    next->number = max_u64(last->number, store->durability->abandoned_commit) + 1;
     if (next->number > MAX_COMMIT)
         return fail(EMBTIER_FULL,
                     "the store has used up its commit numbers; copy its rows to a new one");
-    next->store_id = store->id;
-    next->floor = store->next_floor;
+    next->store_id = store->durability->store_id;
+    next->floor = store->durability->next_floor;
     next->meta_bytes = request->meta ? request->meta_bytes : last->meta_bytes;
     next->meta = malloc(next->meta_bytes + 1);
     next->epochs = malloc((last->epoch_count + 1) * sizeof *next->epochs);
@@ -27,28 +28,43 @@ static embtier_status describe(const embtier_store *store, const struct commit_r
         memcpy(next->meta, request->meta ? request->meta : last->meta, next->meta_bytes);
 
     size_t earlier =
-        last->epoch_count -
-        (last->epoch_count && last->epochs[last->epoch_count - 1].id == store->writer_epoch_id);
+        last->epoch_count - (last->epoch_count && last->epochs[last->epoch_count - 1].id ==
+                                                      store->durability->writer_epoch_id);
     next->epoch_count = min_u64(earlier, MAX_WRITER_EPOCHS - 1);
     if (next->epoch_count)
         memcpy(next->epochs, last->epochs + earlier - next->epoch_count,
                next->epoch_count * sizeof *next->epochs);
-    next->epochs[next->epoch_count++] = (struct writer_epoch){store->writer_epoch_id, next->number};
+    next->epochs[next->epoch_count++] =
+        (struct writer_epoch){store->durability->writer_epoch_id, next->number};
     return EMBTIER_OK;
 }
 
 /* Fold once the changes since the base outweigh a whole manifest. */
 static bool full_manifest_is_due(const embtier_store *store, const struct manifest *next)
 {
-    return store->needs_full_manifest ||
+    return store->durability->needs_full_manifest ||
            store->manifest.chain_bytes >= manifest_whole_weight(next) ||
            next->number - store->manifest.base > MAX_CHAIN;
 }
 
-/* C2 */
+#ifndef NDEBUG
+static bool has_dirty_rows(embtier_store *store)
+{
+    uint64_t rows = 0;
+    for (uint32_t s = 0; s < store->stripe_count; s++) {
+        stripe_lock_shared(store, s);
+        rows += store->placement.stripes[s].arena.dirty_rows;
+        stripe_unlock(store, s);
+    }
+    return rows > 0;
+}
+#endif
+
+/* Writes back the last dirty rows, and copies the log's state into the manifest (C2). */
 static embtier_status capture(embtier_store *store, const struct staged_delta *delta,
                               struct manifest *next)
 {
+    assert_held_exclusively(WRITE_BARRIER);
     embtier_status status = gpu_stage_flush(store, NULL);
     if (status == EMBTIER_OK) status = store_flush(store, NULL, UNTIL_CLEAN);
     if (status != EMBTIER_OK) return status;
@@ -56,23 +72,24 @@ static embtier_status capture(embtier_store *store, const struct staged_delta *d
     next->tables = calloc(count + 1, sizeof *next->tables);
     if (!next->tables) return fail_memory();
 
-    pthread_mutex_lock(&store->move_lock);
+    mutex_lock(&store->move_lock);
+    assert(!has_dirty_rows(store) && "C2");
     log_seal(store->log, false);
     for (size_t t = 0; t < count && status == EMBTIER_OK; t = ++next->table_count) {
         embtier_table *table = delta ? delta->tables[t] : store->tables[t];
         next->tables[t].definition = table->definition;
         next->tables[t].step = delta ? delta->head->tables[t].step : table->step;
-        status = log_capture_segments(&table->log, &next->tables[t]);
+        status = log_capture_segments(table->ssd, &next->tables[t]);
     }
     if (status == EMBTIER_OK) {
         bool full = full_manifest_is_due(store, next);
-        store->needs_full_manifest = true;
+        store->durability->needs_full_manifest = true;
         status = log_capture_liveness(store->log, next, full);
-        store->compacted = false;
+        store->durability->compacted = false;
         next->base = full ? next->number : store->manifest.base;
         next->chain_bytes = full ? 0 : store->manifest.chain_bytes + manifest_weight(next);
     }
-    pthread_mutex_unlock(&store->move_lock);
+    mutex_unlock(&store->move_lock);
     return status;
 }
 
@@ -97,10 +114,10 @@ static embtier_status write_manifest(embtier_store *store, struct manifest *next
     embtier_status status = log_sync(store->log, next); /* C1 */
     if (status == EMBTIER_OK) status = files_check_place(store);
     if (status == EMBTIER_OK) status = manifest_write(next, store->directory.text);
-    store->log->bytes_written += next->file_bytes;
+    log_note_manifest(store->log, next);
     if (!next->published) return status;
-    log_published(store->log, next);
-    store->whole_manifest_bytes = manifest_whole_weight(next);
+
+    store->durability->full_manifest_bytes = manifest_whole_weight(next);
     store->admitted_bytes = 0;
     /* After a failed sync of the directory, nobody can tell whether the commit holds. */
     if (status != EMBTIER_OK) return log_refuse_writes(store->log, status);
@@ -120,17 +137,17 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
     if (status != EMBTIER_OK) return status;
     if (compacts) compact_for_commit(store);
 
-    if (!request->barrier_held) pthread_rwlock_wrlock(&store->write_barrier);
+    if (!request->barrier_held) rwlock_lock_exclusive(&store->write_barrier);
     status = capture(store, request->delta, next);
     bool changed = atomic_exchange(&store->changed, false);
-    if (!request->barrier_held) pthread_rwlock_unlock(&store->write_barrier);
+    if (!request->barrier_held) rwlock_unlock(&store->write_barrier);
     next->state_id = request->delta ? request->delta->head->state_id
                      : changed || !has_same_meta(next, &store->manifest) ? fs->random()
                                                                          : store->manifest.state_id;
 
     if (status == EMBTIER_OK) status = write_manifest(store, next);
     if (status == EMBTIER_OK)
-        store->needs_full_manifest = false;
+        store->durability->needs_full_manifest = false;
     else if (changed)
         store->changed = true;
     log_unpin_manifest(next);
@@ -141,17 +158,18 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
 static void publish(embtier_store *store, const struct staged_delta *delta, struct manifest *next)
 {
     if (delta) {
-        delta->prepare(delta);
-        pthread_rwlock_wrlock(&store->catalog_lock);
+        delta->announce(delta);
+        rwlock_lock_exclusive(&store->catalog_lock);
         delta->publish(delta);
     }
     store_swap_manifest(store, next);
-    if (delta) pthread_rwlock_unlock(&store->catalog_lock);
+    if (delta) rwlock_unlock(&store->catalog_lock);
 }
 
 static embtier_status commit(embtier_store *store, const struct commit_request *request,
                              bool compacts)
 {
+    assert_held(COMMIT_LOCK);
     struct manifest next = {0};
     struct listing listing = {0};
     embtier_status status = log_check_writable(store->log);
@@ -170,8 +188,8 @@ static embtier_status commit(embtier_store *store, const struct commit_request *
 
 static bool is_needless(embtier_store *store, const struct commit_request *request)
 {
-    return request->only_if_changed && !store->changed && !store->compacted &&
-           !store->needs_full_manifest;
+    return request->only_if_changed && !store->changed && !store->durability->compacted &&
+           !store->durability->needs_full_manifest;
 }
 
 embtier_status commit_once(embtier_store *store, const struct commit_request *request)
@@ -186,52 +204,37 @@ embtier_status commit_locked(embtier_store *store, const struct commit_request *
     if (full_disk_is_near(store)) return full_disk_commit(store, request, VICTIMS_FOR_ROOM);
     embtier_status status = commit(store, request, true);
     /* The free space that the disk reports knows of no quota, nor of what this commit took. */
-    return status == EMBTIER_IO && store->log->failure.status == EMBTIER_OK
+    return status == EMBTIER_IO && !log_has_failed(store->log)
                ? full_disk_commit(store, request, VICTIMS_FOR_ROOM)
                : status;
 }
 
 void store_swap_manifest(embtier_store *store, struct manifest *manifest)
 {
-    pthread_mutex_lock(&store->state_lock);
+    mutex_lock(&store->state_lock);
     struct manifest last = store->manifest;
     store->manifest = *manifest;
     *manifest = last;
-    pthread_mutex_unlock(&store->state_lock);
+    mutex_unlock(&store->state_lock);
 }
 
 embtier_status store_commit(embtier_store *store, const struct commit_request *request,
                             uint64_t *number_out)
 {
-    embtier_status status = store_check_writable(store);
-    if (status != EMBTIER_OK) return status;
-    pthread_mutex_lock(&store->commit_lock);
-    status = commit_locked(store, request);
+    mutex_lock(&store->commit_lock);
+    embtier_status status = commit_locked(store, request);
     if (status == EMBTIER_OK && number_out) *number_out = store->manifest.number;
-    if (status == EMBTIER_IO && store->log && store->log->failure.status == EMBTIER_OK)
+    if (status == EMBTIER_IO && store->log && !log_has_failed(store->log))
         error_set("%s. Nothing is lost: commit again once that is mended", embtier_last_error());
-    pthread_mutex_unlock(&store->commit_lock);
+    mutex_unlock(&store->commit_lock);
     return status;
-}
-
-embtier_status store_get_meta(embtier_store *store, void *meta_out, size_t capacity,
-                              size_t *meta_bytes_out)
-{
-    embtier_status status = store_check_process(store);
-    if (status != EMBTIER_OK) return status;
-    pthread_mutex_lock(&store->state_lock);
-    *meta_bytes_out = store->manifest.meta_bytes;
-    if (capacity && *meta_bytes_out)
-        memcpy(meta_out, store->manifest.meta, min_u64(capacity, *meta_bytes_out));
-    pthread_mutex_unlock(&store->state_lock);
-    return EMBTIER_OK;
 }
 
 embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_lock *lock,
                                 uint64_t *number_out)
 {
     embtier_status status = EMBTIER_OK;
-    pthread_mutex_lock(&store->commit_lock);
+    mutex_lock(&store->commit_lock);
     if (!store->options.readonly) {
         status = files_check_all(store, false);
         if (status == EMBTIER_OK)
@@ -240,6 +243,6 @@ embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_loc
     }
     *number_out = store->manifest.number;
     if (status == EMBTIER_OK) status = directory_pin(store->directory.text, *number_out, lock);
-    pthread_mutex_unlock(&store->commit_lock);
+    mutex_unlock(&store->commit_lock);
     return status;
 }

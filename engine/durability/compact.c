@@ -1,7 +1,13 @@
 /* Compaction: copying a segment's live records, so that its file can go. */
+#include "engine/durability/compact.h"
+
 #include <stdlib.h>
 
-#include "engine/core/store.h"
+#include "engine/core/locks.h"
+#include "engine/durability/commit.h"
+#include "engine/durability/files.h"
+#include "engine/durability/lost_rows.h"
+#include "engine/writeback/pmem_restore.h"
 
 /* Point the index at the copies of one stripe's records, where it still has the originals. What is
  * left in copies is the loser of each pair. */
@@ -10,23 +16,24 @@ static void repoint(embtier_table *table, uint32_t stripe, const struct ssd_reco
                     size_t count)
 {
     enum { AHEAD = 8 };
-    struct key_index *index = &table->log.index;
+
     size_t chosen_count = 0;
     for (uint32_t i = 0; i < count; i++) {
         chosen[chosen_count] = i;
         chosen_count += stripe_of(hashes[i], table->store->stripe_count) == stripe;
     }
     if (chosen_count == 0) return;
-    pthread_rwlock_wrlock(&table->store->stripes[stripe].lock);
+    stripe_lock_exclusive(table->store, stripe);
     for (size_t c = 0; c < chosen_count; c++) {
         uint32_t i = chosen[c];
-        if (c + AHEAD < chosen_count) key_index_prefetch(index, hashes[chosen[c + AHEAD]]);
-        if (key_index_get(index, hashes[i]) == originals[i].address) {
-            copies[i].address = key_index_put(index, hashes[i], copies[i].address);
-            pmem_checksum_moved_row(&table->caches[stripe], hashes[i]);
+        int64_t key = copies[i].head.key;
+        if (c + AHEAD < chosen_count) ssd_prefetch(table->ssd, &copies[chosen[c + AHEAD]], 1);
+        if (ssd_address(table->ssd, key) == originals[i].address) {
+            ssd_link(table->ssd, &copies[i], 1);
+            pmem_checksum_moved_row(table, key);
         }
     }
-    pthread_rwlock_unlock(&table->store->stripes[stripe].lock);
+    stripe_unlock(table->store, stripe);
 }
 
 /* Rows that were written together tend to be read together, and a read takes a whole page. */
@@ -56,17 +63,16 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
     }
 
     embtier_status status = EMBTIER_OK;
-    pthread_mutex_lock(&store->move_lock);
+    mutex_lock(&store->move_lock);
     for (size_t done = 0; done < kept && status == EMBTIER_OK; done += APPEND_ROWS)
         status =
-            log_append(&table->log, STREAM_MOVED, copies + done, min_u64(kept - done, APPEND_ROWS));
-    for (size_t i = 0; i < kept && status == EMBTIER_OK; i++)
-        if (copies[i].lost) log_note_lost(store->log, copies[i].address, true);
+            ssd_append(table->ssd, STREAM_MOVED, copies + done, min_u64(kept - done, APPEND_ROWS));
+
     for (uint32_t s = 0; s < store->stripe_count && status == EMBTIER_OK; s++)
         repoint(table, s, records, copies, hashes, chosen, kept);
-    log_discard(store->log, copies, kept);
-    store->compacted = true;
-    pthread_mutex_unlock(&store->move_lock);
+    ssd_discard(table->ssd, copies, kept);
+    store->durability->compacted = true;
+    mutex_unlock(&store->move_lock);
     if (status == EMBTIER_OK) store->counters.compacted_rows += kept;
     return status;
 }
@@ -78,12 +84,11 @@ struct move {
     uint64_t *damaged;
 };
 
-static embtier_status move_some(void *context, struct scratch *scratch, struct ssd_record *records,
-                                size_t count)
+static embtier_status move_some(void *context, struct ssd_record *records, size_t count)
 {
     struct move *move = context;
     embtier_table *table = move->table;
-    if (table->store->stopping) return EMBTIER_NOT_FOUND;
+    if (table->store->durability->stopping) return EMBTIER_NOT_FOUND;
     for (size_t i = 0; i < count; i++) {
         if (!records[i].lost || records[i].lost == LOST_MARKED) continue;
         if (!move->damaged) move->damaged = calloc(MAX_SEGMENT_RECORDS / 64, sizeof *move->damaged);
@@ -91,18 +96,21 @@ static embtier_status move_some(void *context, struct scratch *scratch, struct s
         if (records[i].lost == LOST_DAMAGED)
             bit_set(move->damaged, address_record(records[i].address));
     }
-    embtier_status status = table_enter(table);
+    embtier_status status = table_lock_reading(table);
     if (status != EMBTIER_OK) return status;
+    struct scratch *scratch = scratch_borrow(&table->store->scratch);
     status = move_records(table, scratch, records, count);
-    table_leave(table);
-    return status == EMBTIER_OK && !move->in_memory ? log_flush(table->log.log) : status;
+    scratch_return(&table->store->scratch, scratch);
+    table_unlock_reading(table);
+    return status == EMBTIER_OK && !move->in_memory ? log_flush(table->store->log) : status;
 }
 
 static embtier_status compact_segment(embtier_store *store, struct segment *segment, bool in_memory,
                                       struct failure *damage)
 {
-    struct record_set set = {.table = segment->table};
-    struct move move = {.table = segment->table->owner, .in_memory = in_memory};
+    assert_held(COMPACT_LOCK);
+    struct move move = {.table = segment_owner(segment), .in_memory = in_memory};
+    struct record_set set = {.table = move.table->ssd};
     struct failure loss = {0};
     uint64_t unread = 0, marked = 0;
     embtier_status status = record_set_add_live(&set, segment);
@@ -115,9 +123,9 @@ static embtier_status compact_segment(embtier_store *store, struct segment *segm
     if (status == EMBTIER_NOT_FOUND) return EMBTIER_OK; /* The table or the store went away. */
     if (status != EMBTIER_OK) return status;
     if (marked || unread) failure_keep(damage, failure_raise(&loss));
-    if (unread) log_note_damaged(store->log, segment->id);
+
     /* What is still live here cannot be read for now, or belongs to a write under way. */
-    if (!log_mark_stuck(segment)) store->counters.compacted_segments++;
+    if (!log_mark_stuck(segment, unread > 0)) store->counters.compacted_segments++;
     return EMBTIER_OK;
 }
 
@@ -129,11 +137,11 @@ embtier_status compact_round(embtier_store *store, struct compaction round, stru
     /* Writers beside this make garbage without end, so it takes at most the segments there are now.
      */
     for (uint64_t left = log_totals(store->log).segments;
-         left > 0 && status == EMBTIER_OK && !store->stopping; left--) {
+         left > 0 && status == EMBTIER_OK && !store->durability->stopping; left--) {
         /* Freeing files may not end the pause, and the copies then pile up. */
-        if (in_memory && store->log->queued_bytes > 32 * MIB) break;
+        if (in_memory && log_totals(store->log).queued_bytes > 32 * MIB) break;
         uint64_t free_bytes = in_memory ? UINT64_MAX : file_free_bytes(directory), lacked = 0;
-        pthread_mutex_lock(&store->compact_lock);
+        mutex_lock(&store->compact_lock);
         uint64_t taken = round.margin_bytes + log_totals(store->log).unwritten_bytes;
         struct segment *segment =
             log_pick_victim(store->log, &round, free_bytes - min_u64(free_bytes, taken), &lacked);
@@ -141,7 +149,7 @@ embtier_status compact_round(embtier_store *store, struct compaction round, stru
             status = compact_segment(store, segment, in_memory, damage);
             log_unpin_segment(segment);
         }
-        pthread_mutex_unlock(&store->compact_lock);
+        mutex_unlock(&store->compact_lock);
         if (!segment && lacked)
             status = fail(EMBTIER_FULL,
                           "compacting '%s' needs %s of disk, but %s is free; free some space",
@@ -176,13 +184,12 @@ void compact_for_commit(embtier_store *store)
 
 embtier_status store_compact(embtier_store *store)
 {
-    embtier_status status = store_check_writable(store);
-    if (status != EMBTIER_OK) return status;
+
     const struct commit_request request = {.only_if_changed = true};
     const struct compaction round = {.victims = VICTIMS_THOROUGH};
     struct failure damage = {0}, room = {0};
-    pthread_mutex_lock(&store->commit_lock);
-    status = commit_locked(store, &request);
+    mutex_lock(&store->commit_lock);
+    embtier_status status = commit_locked(store, &request);
     if (status == EMBTIER_OK && store->log) {
         log_forget_stuck(store->log);
         log_seal(store->log, true);
@@ -195,7 +202,7 @@ embtier_status store_compact(embtier_store *store)
     }
     if (status == EMBTIER_FULL) failure_keep(&room, EMBTIER_IO);
     if (status == EMBTIER_OK || status == EMBTIER_FULL) status = commit_locked(store, &request);
-    pthread_mutex_unlock(&store->commit_lock);
+    mutex_unlock(&store->commit_lock);
     if (status == EMBTIER_OK) status = failure_raise(&room);
     return status == EMBTIER_OK ? failure_raise(&damage) : status;
 }

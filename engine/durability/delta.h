@@ -1,5 +1,5 @@
-/* What the writer and the reader of a delta file agree on; docs/internals/format.md has the layout.
- */
+/* Deltas: files that hold the difference between two commits. docs/internals/format.md has their
+ * layout. These calls take their own locks. */
 #ifndef ENGINE_DURABILITY_DELTA_H
 #define ENGINE_DURABILITY_DELTA_H
 
@@ -9,5 +9,8 @@
 
 /* The most keys in one chunk, and the most bytes of rows, unless it is a single row. */
 enum { DELTA_CHUNK_KEYS = 16384, DELTA_CHUNK_BYTES = 1 << 20 };
+
+embtier_status store_export_delta(embtier_store *store, const char *file, const char *since_path);
+embtier_status store_apply_delta(embtier_store *store, const char *file);
 
 #endif

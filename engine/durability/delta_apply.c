@@ -7,14 +7,20 @@
 #include <stdlib.h>
 
 #include "base/interrupt.h"
+#include "engine/catalog/catalog.h"
+#include "engine/catalog/sizing.h"
+#include "engine/core/locks.h"
+#include "engine/durability/commit.h"
+#include "engine/durability/compact.h"
 #include "engine/durability/delta.h"
+#include "engine/durability/files.h"
+#include "engine/durability/lost_rows.h"
+#include "engine/durability/table_update.h"
 
-/* What the delta does to one table. A new table is not visible yet, so it is indexed at once. */
+/* What the delta does to one table. */
 struct stage {
-    embtier_table *table;
-    bool is_new;
-    struct record_set before; /* The records that were live, which it holds until the end. */
-    struct arrivals arrivals;
+    struct table_update update;
+    struct record_set before; /* The records that were live, to revive after a failure. */
 };
 
 struct delta {
@@ -42,40 +48,39 @@ static void get_head(struct delta *delta)
 
 /* ---- Staging ---- */
 
-/* Afterwards each record has the address of the one to discard: the old, or after a failure its
- * own. */
-static embtier_status index_rows(struct stage *stage, struct ssd_record *records, size_t count)
+/* Afterwards each record has the address of one to discard: its key's old one or, from a failure
+ * on, its own. */
+static embtier_status index_rows(struct table_update *update, struct ssd_record *records,
+                                 size_t count)
 {
-    embtier_table *table = stage->table;
-    embtier_status status = EMBTIER_OK;
-    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
-        uint64_t hash = table_hash(table, records[i].head.key), old = records[i].address;
-        status = stage->is_new
-                     ? key_index_add(&table->log.index, hash, &old)
-                     : arrivals_add(&stage->arrivals, table, hash, records[i].address, false, &old);
-        if (status == EMBTIER_OK) records[i].address = old;
+    if (update->is_new) return ssd_link_unseen(update->table->ssd, records, count);
+    for (size_t i = 0; i < count; i++) {
+        uint64_t old = 0;
+        embtier_status status = table_update_put(update, &records[i], false, &old);
+        if (status != EMBTIER_OK) return status;
+        records[i].address = old;
     }
-    return status;
+    return EMBTIER_OK;
 }
 
 static embtier_status stage_rows(struct stage *stage, struct ssd_record *records, size_t count)
 {
-    struct ssd_table *log = &stage->table->log;
-    embtier_status status = log_append(log, STREAM_FRESH, records, count);
+    embtier_table *table = stage->update.table;
+    embtier_status status = ssd_append(table->ssd, STREAM_FRESH, records, count);
     if (status != EMBTIER_OK) return status;
-    status = index_rows(stage, records, count);
-    log_discard(log->log, records, count);
-    return status == EMBTIER_OK ? log_throttle(log->log) : status;
+    status = index_rows(&stage->update, records, count);
+    ssd_discard(table->ssd, records, count);
+    return status == EMBTIER_OK ? log_throttle(table->store->log) : status;
 }
 
 /* It does nothing to a key that the delta also sets, whose old record is dead already. */
-static embtier_status stage_removal(void *context, uint64_t hash, uint64_t address)
+static embtier_status stage_removal(void *context, int64_t key, uint64_t address)
 {
     struct stage *stage = context;
     if (!address) return EMBTIER_OK;
-    table_mark_removal(stage->table);
-    log_discard(stage->table->log.log, &(struct ssd_record){.address = address}, 1);
-    return arrivals_remove(&stage->arrivals, stage->table, hash, address);
+
+    ssd_discard(stage->update.table->ssd, &(struct ssd_record){.address = address}, 1);
+    return table_update_remove(&stage->update, key, address);
 }
 
 /* ---- Parsing. With a NULL stage, the rows and keys are only checked. ---- */
@@ -84,7 +89,7 @@ static embtier_status stage_removal(void *context, uint64_t hash, uint64_t addre
 static bool get_rows(struct stream *stream, struct scratch *scratch,
                      const struct table_definition *definition, struct stage *stage)
 {
-    size_t count = stream_get32(stream), row_bytes = definition_row_bytes(definition);
+    size_t count = stream_get32(stream), row_bytes = definition_row_layout(definition).row_bytes;
     bool bounded =
         count <= DELTA_CHUNK_KEYS && (count == 1 || count * row_bytes <= DELTA_CHUNK_BYTES);
     if (!stream_require(stream, bounded, "a chunk is too long") || count == 0) return false;
@@ -111,10 +116,10 @@ static bool get_removed(struct stream *stream, struct stage *stage)
 {
     size_t count = 0;
     int64_t *keys = stream_get_array(stream, DELTA_CHUNK_KEYS, sizeof *keys, &count);
-    for (size_t i = 0; stage && !stage->is_new && i < count && stream->status == EMBTIER_OK; i++) {
-        uint64_t hash = table_hash(stage->table, keys[i]);
-        stream_keep(stream,
-                    stage_removal(stage, hash, key_index_get(&stage->table->log.index, hash)));
+    for (size_t i = 0; stage && !stage->update.is_new && i < count && stream->status == EMBTIER_OK;
+         i++) {
+        uint64_t address = ssd_address(stage->update.table->ssd, keys[i]);
+        stream_keep(stream, stage_removal(stage, keys[i], address));
     }
     free(keys);
     return count > 0 && stream->status == EMBTIER_OK;
@@ -133,9 +138,9 @@ static void get_body(struct delta *delta)
             scratch_return(pool, scratch);
         }
         while (get_removed(stream, stage)) continue;
-        if (stage && stored->whole && !stage->is_new && stream->status == EMBTIER_OK)
+        if (stage && stored->whole && !stage->update.is_new && stream->status == EMBTIER_OK)
             stream_keep(stream,
-                        table_find_keys(stage->table, &stage->before, stage_removal, stage));
+                        table_find_keys(stage->update.table, &stage->before, stage_removal, stage));
     }
     stream_expect_end(stream);
 }
@@ -180,17 +185,12 @@ static embtier_status begin_stages(struct delta *delta)
     for (size_t t = 0; t < count && status == EMBTIER_OK; t++) {
         const struct table_definition *definition = &delta->head.tables[t].definition;
         struct stage *stage = &delta->stages[t];
-        stage->table = table_with_id(store, definition->id);
-        stage->is_new = !stage->table;
-        if (stage->is_new) {
-            status = table_make_stored(store, definition, &stage->table);
-        } else if (kept++ == t) {
-            stage->before.table = &stage->table->log;
-            status = record_set_add_live(&stage->before, NULL);
-        } else {
-            status = fail_damaged(delta->stream.path.text, "its tables are out of order");
-        }
-        tables[t] = stage->table;
+        status = table_update_begin(&stage->update, store, definition);
+        tables[t] = stage->update.table;
+        if (status != EMBTIER_OK || stage->update.is_new) continue;
+        stage->before.table = stage->update.table->ssd;
+        status = kept++ == t ? record_set_add_live(&stage->before, NULL)
+                             : fail_damaged(delta->stream.path.text, "its tables are out of order");
     }
     if (status != EMBTIER_OK) return status;
     return sizing_check_batches(store, (struct table_span){tables, kept},
@@ -200,43 +200,23 @@ static embtier_status begin_stages(struct delta *delta)
 static void announce(const struct staged_delta *staged)
 {
     const struct delta *delta = (const struct delta *)staged;
-    for (struct stage *stage = delta->stages; stage < delta->stages + delta->head.table_count;
-         stage++)
-        if (!stage->is_new) arrivals_announce(&stage->arrivals, stage->table);
+    for (size_t t = 0; t < delta->head.table_count; t++)
+        table_update_announce(&delta->stages[t].update);
 }
 
 static void publish(const struct staged_delta *staged)
 {
     const struct delta *delta = (const struct delta *)staged;
-    embtier_store *store = delta->store;
-    for (size_t t = store->table_count; t-- > 0;)
-        if (!manifest_find_table(&delta->head, store->tables[t]->definition.id))
-            table_drop(store->tables[t]);
-    for (size_t t = 0; t < delta->head.table_count; t++) {
-        struct stage *stage = &delta->stages[t];
-        stage->table->step = delta->head.tables[t].step;
-        if (stage->is_new) {
-            stage->table->rows = stage->table->log.live_count;
-            table_list(stage->table);
-        } else {
-            arrivals_enforce(&stage->arrivals, stage->table);
-        }
-    }
+    store_drop_tables_except(delta->store, &delta->head);
+    for (size_t t = 0; t < delta->head.table_count; t++)
+        table_update_publish(&delta->stages[t].update, delta->head.tables[t].step);
 }
 
-static void end_stage(struct stage *stage, bool applied)
+static void end_stage(struct stage *stage)
 {
-    if (!stage->table) return;
-    if (!stage->is_new) {
-        if (!applied && stage->before.table) record_set_revive(&stage->before);
-        arrivals_finish(&stage->arrivals, stage->table);
-        record_set_free(&stage->before);
-    } else if (!applied) {
-        pthread_rwlock_t *gate = &stage->table->store->catalog_lock;
-        pthread_rwlock_wrlock(gate);
-        table_drop(stage->table);
-        pthread_rwlock_unlock(gate);
-    }
+    if (!stage->update.published && stage->before.table) record_set_revive(&stage->before);
+    table_update_end(&stage->update);
+    record_set_free(&stage->before);
 }
 
 /* Needs commit_lock and the whole of writes. */
@@ -245,7 +225,7 @@ static embtier_status stage_and_commit(struct delta *delta)
     embtier_store *store = delta->store;
     const struct manifest *head = &delta->head;
     struct failure failure = {0};
-    pthread_mutex_lock(&store->compact_lock);
+    mutex_lock(&store->compact_lock);
     if (stream_keep(&delta->stream, begin_stages(delta))) get_body(delta);
     const struct commit_request request = {.meta = head->meta ? head->meta : (const void *)"",
                                            .meta_bytes = head->meta_bytes,
@@ -253,9 +233,8 @@ static embtier_status stage_and_commit(struct delta *delta)
                                            .delta = &delta->staged};
     failure_keep(&failure, delta->stream.status == EMBTIER_OK ? commit_once(store, &request)
                                                               : delta->stream.status);
-    for (size_t t = 0; t < head->table_count; t++)
-        end_stage(&delta->stages[t], failure.status == EMBTIER_OK);
-    pthread_mutex_unlock(&store->compact_lock);
+    for (size_t t = 0; t < head->table_count; t++) end_stage(&delta->stages[t]);
+    mutex_unlock(&store->compact_lock);
 
     if (failure.status == EMBTIER_OK) {
         /* Only now can the replaced rows be compacted, and their files go. */
@@ -278,9 +257,9 @@ static embtier_status check_then_apply(struct delta *delta)
     struct stream *stream = &delta->stream;
     get_head(delta);
     /* So that trying a delta which does not fit costs little. */
-    pthread_mutex_lock(&store->commit_lock);
+    mutex_lock(&store->commit_lock);
     if (stream->status == EMBTIER_OK) stream_keep(stream, check_base(delta));
-    pthread_mutex_unlock(&store->commit_lock);
+    mutex_unlock(&store->commit_lock);
     get_body(delta);
     manifest_free(&delta->head);
     stream_rewind(stream, DELTA_MAGIC);
@@ -290,23 +269,21 @@ static embtier_status check_then_apply(struct delta *delta)
     delta->staged.tables = calloc(delta->head.table_count + 1, sizeof(embtier_table *));
     if (!delta->stages || !delta->staged.tables) return fail_memory();
 
-    pthread_mutex_lock(&store->commit_lock);
-    pthread_rwlock_wrlock(&store->write_barrier);
+    mutex_lock(&store->commit_lock);
+    rwlock_lock_exclusive(&store->write_barrier);
     embtier_status status = log_resume(store->log);
     if (status == EMBTIER_OK) status = log_check_writable(store->log);
     if (status == EMBTIER_OK) status = check_base(delta);
     if (status == EMBTIER_OK) status = stage_and_commit(delta);
-    pthread_rwlock_unlock(&store->write_barrier);
-    pthread_mutex_unlock(&store->commit_lock);
+    rwlock_unlock(&store->write_barrier);
+    mutex_unlock(&store->commit_lock);
     return status;
 }
 
 embtier_status store_apply_delta(embtier_store *store, const char *file)
 {
     struct path path;
-    embtier_status status = store_check_stored(store, "a delta");
-    if (status == EMBTIER_OK) status = store_check_writable(store);
-    if (status == EMBTIER_OK) status = path_absolute(file, &path);
+    embtier_status status = path_absolute(file, &path);
     if (status != EMBTIER_OK) return status;
     struct delta delta = {.staged = {&delta.head, NULL, announce, publish}, .store = store};
     stream_open(&delta.stream, path.text, DELTA_MAGIC);

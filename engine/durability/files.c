@@ -1,19 +1,22 @@
 /* The writer's directory: checking the files that the next commit builds on, and tidying up. */
+#include "engine/durability/files.h"
+
 #include <errno.h>
 #include <fcntl.h>
 
-#include "engine/core/store.h"
+#include "engine/durability/commit.h"
+#include "engine/durability/lost_rows.h"
 #include "tiers/ssd/format/reserve.h"
 
 /* Files are reached by path, and the lock does not keep that path from being given away. */
 embtier_status files_check_place(embtier_store *store)
 {
     const char *path = store->directory.text;
-    if (fs->is_at(store->locks[0].fd, path)) return EMBTIER_OK;
+    if (fs->is_at(store->durability->file_locks[0].fd, path)) return EMBTIER_OK;
     int result = file_try_open(path);
     if (result < 0 && result != -ENOENT && result != -ENOTDIR)
         return fail_io(result, "reach", path);
-    if (result == 0 && fs->is_at(store->locks[0].fd, path)) return EMBTIER_OK;
+    if (result == 0 && fs->is_at(store->durability->file_locks[0].fd, path)) return EMBTIER_OK;
     return log_refuse_writes(store->log,
                              fail(EMBTIER_IO,
                                   "'%s' was moved, removed or replaced while this writer had it "
@@ -45,41 +48,22 @@ embtier_status files_check(embtier_store *store, uint64_t manifests, struct list
 {
     const char *directory = store->directory.text;
     const struct manifest *last = &store->manifest;
+    assert_held(COMMIT_LOCK);
     embtier_status status = files_check_place(store);
     if (status == EMBTIER_OK) status = directory_list(directory, listing_out);
-    if (status == EMBTIER_OK && !store->going_back)
+    if (status == EMBTIER_OK && !store->durability->going_back)
         status = directory_check_unmixed(directory, listing_out, last);
     if (status != EMBTIER_OK) return status;
     log_note_missing(store->log, listing_out);
-    store->needs_full_manifest |= !lists_chain(last, listing_out);
+    store->durability->needs_full_manifest |= !lists_chain(last, listing_out);
     for (uint64_t left = min_u64(manifests, last->number - last->base + 1);
-         left > 0 && !store->needs_full_manifest; left--) {
-        if (++store->checked_link < last->base || store->checked_link > last->number)
-            store->checked_link = last->base;
-        store->needs_full_manifest = !is_sound(store, store->checked_link);
+         left > 0 && !store->durability->needs_full_manifest; left--) {
+        if (++store->durability->checked_link < last->base ||
+            store->durability->checked_link > last->number)
+            store->durability->checked_link = last->base;
+        store->durability->needs_full_manifest = !is_sound(store, store->durability->checked_link);
     }
     return EMBTIER_OK;
-}
-
-static embtier_status skip_footer(void *context, struct segment *segment,
-                                  const struct footer *footer, struct footer_place place)
-{
-    (void)context, (void)segment, (void)footer, (void)place;
-    return EMBTIER_OK;
-}
-
-static embtier_status check_footers(embtier_store *store, embtier_table *table)
-{
-    struct record_set set = {.table = &table->log};
-    embtier_status status = record_set_add_live(&set, NULL);
-    for (size_t slot = 0; slot < set.segment_count && status == EMBTIER_OK; slot++) {
-        struct segment *segment = set.segments[slot].segment;
-        if (segment)
-            status = log_walk(segment, segment->last_footer, (struct footer_place){0},
-                              &store->scratch, skip_footer, NULL, NULL);
-    }
-    record_set_free(&set);
-    return status;
 }
 
 embtier_status files_check_all(embtier_store *store, bool footers)
@@ -88,9 +72,9 @@ embtier_status files_check_all(embtier_store *store, bool footers)
     embtier_status status = files_check(store, UINT64_MAX, &listing);
     listing_free(&listing);
     for (size_t t = 0; footers && t < store->table_count && status == EMBTIER_OK; t++)
-        status = check_footers(store, store->tables[t]);
+        status = log_check_footers(store->tables[t]->ssd, &store->scratch);
     if (status == EMBTIER_OK) status = lost_rows_rescue(store);
-    if (log_totals(store->log).files_to_rewrite) store->compacted = true;
+    if (log_totals(store->log).files_to_rewrite) store->durability->compacted = true;
     return status;
 }
 
@@ -102,19 +86,24 @@ static embtier_status fill_reserve(embtier_store *store, const struct listing *l
     /* That of another id is left from a store that was emptied, or from a repair. */
     for (size_t i = 0; i < listing->counts[FILE_STORE]; i++) {
         struct path path = stored_path(directory, FILE_STORE, listing->numbers[FILE_STORE][i]);
-        int result = listing->numbers[FILE_STORE][i] == store->id ? 0 : fs->remove(path.text);
+        int result = listing->numbers[FILE_STORE][i] == store->durability->store_id
+                         ? 0
+                         : fs->remove(path.text);
         if (result < 0 && result != -ENOENT) return fail_io(result, "remove", path.text);
     }
-    uint64_t goal = store->reserve_in_use ? 0 : full_disk_reserve_goal(store);
-    if (listing_has(listing, FILE_STORE, store->id) && reserve_suffices(store->reserve_bytes, goal))
+    uint64_t goal = store->durability->reserve_in_use ? 0 : full_disk_reserve_goal(store);
+    if (listing_has(listing, FILE_STORE, store->durability->store_id) &&
+        reserve_suffices(store->reserve_bytes, goal))
         return EMBTIER_OK;
-    return reserve_resize(directory, store->id, goal, &store->reserve_bytes);
+    return reserve_resize(directory, store->durability->store_id, goal, &store->reserve_bytes);
 }
 
 static void delete_obsolete(embtier_store *store, const struct listing *listing)
 {
+    assert_held(COMMIT_LOCK);
     struct failure failure = {0};
-    struct keep keep = {.newest = &store->manifest, .first_history = store->first_history};
+    struct keep keep = {.newest = &store->manifest,
+                        .first_history = store->durability->first_history};
     failure_keep(&failure, log_delete_obsolete(store->log, listing, keep));
     failure_keep(&failure, fill_reserve(store, listing));
     health_note(store, TASK_FILES, failure_raise(&failure));
@@ -127,7 +116,7 @@ void files_delete_obsolete(embtier_store *store)
     if (status == EMBTIER_OK) status = files_check(store, 0, &listing);
     if (status != EMBTIER_OK)
         health_note(store, TASK_FILES, status);
-    else if (!store->going_back)
+    else if (!store->durability->going_back)
         delete_obsolete(store, &listing);
     listing_free(&listing);
 }
@@ -137,7 +126,8 @@ void files_delete_obsolete(embtier_store *store)
 static void raise_floor(embtier_store *store, const struct listing *listing)
 {
     if (listing->counts[FILE_MANIFEST])
-        store->next_floor = min_u64(listing->numbers[FILE_MANIFEST][0], store->manifest.number);
+        store->durability->next_floor =
+            min_u64(listing->numbers[FILE_MANIFEST][0], store->manifest.number);
 }
 
 void files_after_commit(embtier_store *store, const struct manifest *previous,
@@ -146,7 +136,8 @@ void files_after_commit(embtier_store *store, const struct manifest *previous,
     raise_floor(store, listing);
     /* The commit before stays for a repair to go back to. The floor lags by two commits, so the
      * history of both must stay to tell a copy of either. */
-    store->first_history = min_u64(previous->base, previous->number - (previous->number > 0));
+    store->durability->first_history =
+        min_u64(previous->base, previous->number - (previous->number > 0));
     delete_obsolete(store, listing);
 }
 
@@ -172,14 +163,16 @@ embtier_status files_start(embtier_store *store)
 {
     const char *directory = store->directory.text;
     struct listing listing = {0};
-    store->id = store->manifest.store_id ? store->manifest.store_id : fs->random();
-    store->needs_full_manifest = store->manifest.damaged_files > 0 || store->going_back;
+    store->durability->store_id =
+        store->manifest.store_id ? store->manifest.store_id : fs->random();
+    store->durability->needs_full_manifest =
+        store->manifest.damaged_files > 0 || store->durability->going_back;
     embtier_status status = check_can_write(directory);
     if (status == EMBTIER_OK) status = directory_sync(directory);
     if (status == EMBTIER_OK) status = directory_sync(path_parent(directory).text);
     if (status == EMBTIER_OK) status = directory_list(directory, &listing);
-    if (status == EMBTIER_OK && store->going_back) {
-        store->abandoned_commit = listing_last_commit(&listing);
+    if (status == EMBTIER_OK && store->durability->going_back) {
+        store->durability->abandoned_commit = listing_last_commit(&listing);
     } else if (status == EMBTIER_OK) {
         raise_floor(store, &listing);
         directory_remove_all(directory, &listing, FILE_PARTIAL);

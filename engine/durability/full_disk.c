@@ -4,20 +4,21 @@
  * store holds a reserve, which it lends to a commit only if that will give as much back. Writes are
  * held off meanwhile: they would take the lent space, and the further commits carry the first one's
  * meta, so they must hold the same rows.
- *
- * That commit must also write every changed row. So writes are refused before those outgrow the
- * reserve, though the cache could take more. */
-#include <stdatomic.h>
+ */
 
-#include "engine/core/store.h"
+#include "engine/durability/commit.h"
+#include "engine/durability/compact.h"
+#include "engine/durability/files.h"
+#include "engine/gpu/gpu_stage.h"
+#include "engine/writeback/writeback.h"
 #include "tiers/ssd/format/reserve.h"
 
 /* The most that a manifest takes: two copies, on whole pages. */
 static uint64_t manifest_bytes(const embtier_store *store, size_t new_meta_bytes)
 {
     enum { TABLE_HEAD_BYTES = 256 };
-    uint64_t bytes =
-        store->whole_manifest_bytes + new_meta_bytes + store->table_count * TABLE_HEAD_BYTES;
+    uint64_t bytes = store->durability->full_manifest_bytes + new_meta_bytes +
+                     store->table_count * TABLE_HEAD_BYTES;
     return 2 * round_up(bytes, BLOCK_ALIGNMENT);
 }
 
@@ -35,56 +36,16 @@ bool full_disk_is_near(embtier_store *store)
     return file_free_bytes(store->directory.text) < 2 * full_disk_reserve_goal(store) + MIB;
 }
 
-/* The most that the changed rows will take on the disk. */
-static uint64_t unwritten_bytes(embtier_store *store)
-{
-    uint64_t bytes = log_totals(store->log).unwritten_bytes;
-    for (size_t t = 0; t < store->table_count; t++) {
-        const embtier_table *table = store->tables[t];
-        uint64_t rows = 0;
-        for (uint32_t s = 0; s < store->stripe_count; s++) {
-            pthread_rwlock_rdlock(&store->stripes[s].lock);
-            rows += table->caches[s].dirty_rows;
-            pthread_rwlock_unlock(&store->stripes[s].lock);
-        }
-        bytes += round_up(rows * (table->log.record_bytes + sizeof(struct record_head)),
-                          BLOCK_ALIGNMENT);
-    }
-    return bytes;
-}
-
-embtier_status full_disk_admit(embtier_table *table, size_t key_count)
-{
-    /* A store with less is too small to free much, and is left to fill its cache. */
-    const uint64_t least_reserve_bytes = 768 * KIB;
-    embtier_store *store = table->store;
-    embtier_status status = log_resume(store->log);
-    uint64_t reserve_bytes = store->reserve_bytes;
-    if (status != EMBTIER_OK || reserve_bytes < least_reserve_bytes) return status;
-    int64_t bytes = (int64_t)(key_count * (table->log.record_bytes + sizeof(struct record_head)));
-    if (atomic_fetch_sub(&store->admitted_bytes, bytes) > 0) return EMBTIER_OK;
-
-    uint64_t waiting = unwritten_bytes(store), free = file_free_bytes(store->directory.text);
-    uint64_t room = min_u64(free, INT64_MAX) + reserve_bytes / 2;
-    bool fits = waiting <= room;
-    store->admitted_bytes = fits ? (int64_t)min_u64((room - waiting) / 2, 64 * MIB) - bytes : 0;
-    if (fits) return EMBTIER_OK;
-    return fail(EMBTIER_IO,
-                "the disk of '%s' has %s of space left, and %s of changed rows wait to be written, "
-                "so no more may change; free some disk space, or drop or prune rows and commit",
-                store->directory.text, size_text(free).text, size_text(waiting).text);
-}
-
 static void lend_reserve(embtier_store *store)
 {
-    store->reserve_in_use = true;
-    reserve_resize(store->directory.text, store->id, 0, &store->reserve_bytes);
+    store->durability->reserve_in_use = true;
+    reserve_resize(store->directory.text, store->durability->store_id, 0, &store->reserve_bytes);
 }
 
 /* A commit with no rows to write removes an older manifest for the one that it adds. */
 static bool deserves_reserve(embtier_store *store, size_t new_meta_bytes)
 {
-    uint64_t rows_bytes = unwritten_bytes(store);
+    uint64_t rows_bytes = writeback_pending_bytes(store);
     if (rows_bytes == 0) return true;
     uint64_t needed = rows_bytes + 2 * manifest_bytes(store, new_meta_bytes);
     uint64_t room =
@@ -119,11 +80,11 @@ embtier_status full_disk_commit(embtier_store *store, const struct commit_reques
     struct commit_request held = *request;
     held.barrier_held = true;
     struct failure failure = {0};
-    if (!request->barrier_held) pthread_rwlock_wrlock(&store->write_barrier);
+    if (!request->barrier_held) rwlock_lock_exclusive(&store->write_barrier);
     /* A reader may have let go of a commit, and rows that no commit holds may have died. */
     files_delete_obsolete(store);
     if (log_resume(store->log) != EMBTIER_OK ||
-        unwritten_bytes(store) > file_free_bytes(store->directory.text)) {
+        writeback_pending_bytes(store) > file_free_bytes(store->directory.text)) {
         log_seal(store->log, true);
         compact_automatically(store, (struct compaction){.victims = VICTIMS_IN_MEMORY});
     }
@@ -135,12 +96,12 @@ embtier_status full_disk_commit(embtier_store *store, const struct commit_reques
         lend_reserve(store);
     if (failure.status == EMBTIER_OK) failure_keep(&failure, commit_once(store, &held));
     if (failure.status == EMBTIER_OK) reclaim(store, victims);
-    if (store->reserve_in_use) {
-        store->reserve_in_use = false;
+    if (store->durability->reserve_in_use) {
+        store->durability->reserve_in_use = false;
         files_delete_obsolete(store);
     }
-    uint64_t needed_bytes = unwritten_bytes(store) + manifest_bytes(store, meta_bytes);
-    if (!request->barrier_held) pthread_rwlock_unlock(&store->write_barrier);
+    uint64_t needed_bytes = writeback_pending_bytes(store) + manifest_bytes(store, meta_bytes);
+    if (!request->barrier_held) rwlock_unlock(&store->write_barrier);
 
     if (failure.status != EMBTIER_IO || file_free_bytes(store->directory.text) >= needed_bytes)
         return failure_raise(&failure);

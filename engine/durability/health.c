@@ -1,33 +1,34 @@
 /* Whether a store is in good order, and the failures that no call has returned. */
 #include <inttypes.h>
 
-#include "engine/core/store.h"
+#include "engine/core/locks.h"
+#include "engine/durability/durability.h"
 
-void health_note(embtier_store *store, enum background_task kind, embtier_status status)
+void health_note(embtier_store *store, enum background_task task, embtier_status status)
 {
     store->counters.background_failures += status != EMBTIER_OK;
     /* A pause is reported by the log, which knows the moment that it ends. */
-    if (kind == TASK_LOG && store->log->paused) status = EMBTIER_OK;
-    bool is_new = status != EMBTIER_OK && !health_is_failing(store, kind);
-    pthread_mutex_lock(&store->state_lock);
-    store->failures[kind].claimed = false;
-    store->failures[kind].status = EMBTIER_OK;
-    failure_keep(&store->failures[kind], status);
-    pthread_mutex_unlock(&store->state_lock);
+    if (task == TASK_LOG && log_is_paused(store->log)) status = EMBTIER_OK;
+    bool is_new = status != EMBTIER_OK && !health_is_failing(store, task);
+    mutex_lock(&store->state_lock);
+    store->durability->failures[task].claimed = false;
+    store->durability->failures[task].status = EMBTIER_OK;
+    failure_keep(&store->durability->failures[task], status);
+    mutex_unlock(&store->state_lock);
     if (is_new) log_wake(store->log); /* The background thread tries again from now on. */
 }
 
-bool health_is_failing(embtier_store *store, enum background_task kind)
+bool health_is_failing(embtier_store *store, enum background_task task)
 {
-    return store->failures[kind].status != EMBTIER_OK;
+    return store->durability->failures[task].status != EMBTIER_OK;
 }
 
 static embtier_status check_damage(embtier_store *store)
 {
     struct log_totals totals = log_totals(store->log);
-    pthread_mutex_lock(&store->state_lock);
+    mutex_lock(&store->state_lock);
     uint64_t files = totals.damaged_files + store->manifest.damaged_files;
-    pthread_mutex_unlock(&store->state_lock);
+    mutex_unlock(&store->state_lock);
     if (files == 0) return EMBTIER_OK;
     return fail(EMBTIER_CORRUPT,
                 "'%s' is damaged (files: %" PRIu64 ", rows known to be lost: %" PRIu64
@@ -44,10 +45,10 @@ embtier_status store_check_health(embtier_store *store)
     if (status == EMBTIER_OK) status = log_check_running(store->log);
     if (status == EMBTIER_OK) status = check_damage(store);
     if (status != EMBTIER_OK) return status;
-    pthread_mutex_lock(&store->state_lock);
-    for (enum background_task kind = 0; kind < BACKGROUND_TASKS && status == EMBTIER_OK; kind++)
-        status = failure_raise(&store->failures[kind]);
-    pthread_mutex_unlock(&store->state_lock);
+    mutex_lock(&store->state_lock);
+    for (enum background_task task = 0; task < BACKGROUND_TASKS && status == EMBTIER_OK; task++)
+        status = failure_raise(&store->durability->failures[task]);
+    mutex_unlock(&store->state_lock);
     return status == EMBTIER_OK
                ? status
                : fail(status, "background work is failing: %s", embtier_last_error());

@@ -1,15 +1,26 @@
 /* The hot set file: the keys that were cached at a close, most used first, for the next open to
  * read back. It names keys and holds no rows, so a stale or foreign one can only waste reads. */
+#include "engine/durability/hot_set.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/stream.h"
-#include "engine/core/store.h"
+#include "engine/access/access.h"
+#include "engine/gpu/gpu_stage.h"
 
 #define HOT_SET_MAGIC "EMBTHOTS"
 enum { BLOCK_KEYS = 4096, SORTED_KEYS = 1 << 20 };
+
+struct hot_set {
+    struct path path;
+    pthread_t thread;
+    bool started;
+    _Atomic bool reloading; /* It stays set if the reload was stopped before its end. */
+    _Atomic bool stopping;
+};
 
 /* ---- Saving ---- */
 
@@ -51,9 +62,8 @@ static void put_rows(struct stream *stream, const embtier_table *table, uint32_t
             for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++) {
                 uint32_t uses = bucket->scores[lane] & MAX_USES;
                 if (uses < least_uses || uses >= end_uses) continue;
-                uint64_t hash = bucket->hashes[lane];
-                placed[count++] =
-                    (struct placed_key){table_address(table, hash), table_key(table, hash)};
+                int64_t key = table_key(table, bucket->hashes[lane]);
+                placed[count++] = (struct placed_key){ssd_address(table->ssd, key), key};
             }
             if (count + LANES <= SORTED_KEYS) continue;
             put_sorted(stream, table, least_uses, placed, count);
@@ -75,7 +85,7 @@ embtier_status hot_set_save(embtier_store *store)
 {
     static const uint32_t classes[] = {MAX_USES + 1, 64, 16, 8, 4, 2, 1};
     /* Part of a hot set must not replace the whole. */
-    if (!store->options.hot_set_path || store->reloader.running) return EMBTIER_OK;
+    if (!store->hot_set || store->hot_set->reloading) return EMBTIER_OK;
     struct placed_key *placed = malloc(SORTED_KEYS * sizeof *placed);
     if (!placed) return fail_memory();
     struct stream stream;
@@ -96,7 +106,6 @@ embtier_status hot_set_save(embtier_store *store)
 /* Gives whether to go on. A reload evicts nothing, and ends once it finds no room. */
 static bool reload_block(embtier_store *store, struct stream *stream)
 {
-    struct reloader *reloader = &store->reloader;
     int64_t keys[BLOCK_KEYS];
     struct feature feature = {.keys = keys, .count = stream_get32(stream)};
     if (feature.count == 0 || feature.count > BLOCK_KEYS) return false;
@@ -104,11 +113,11 @@ static bool reload_block(embtier_store *store, struct stream *stream)
     uint64_t id = stream_get64(stream);
     feature.uses = (uint32_t)min_u64(stream_get32(stream), MAX_USES);
     if (stream->status != EMBTIER_OK) return false;
-    pthread_rwlock_rdlock(&store->catalog_lock);
+    rwlock_lock_shared(&store->catalog_lock);
     feature.table = table_with_id(store, id);
     if (feature.table) store_lookup(store, &feature, 1, CALL_RELOAD);
-    pthread_rwlock_unlock(&store->catalog_lock);
-    return reloader->refused_rows <= BLOCK_KEYS + reloader->rows / 16;
+    rwlock_unlock(&store->catalog_lock);
+    return store->counters.reload_refused_rows <= BLOCK_KEYS + store->counters.reloaded_rows / 16;
 }
 
 static void *reload(void *argument)
@@ -117,9 +126,9 @@ static void *reload(void *argument)
     bool more = true;
     struct stream stream; /* One that is missing or damaged just ends early. */
     stream_open(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
-    while (more && !store->reloader.stopping) more = reload_block(store, &stream);
+    while (more && !store->hot_set->stopping) more = reload_block(store, &stream);
     stream_close(&stream);
-    store->reloader.running = more;
+    store->hot_set->reloading = more;
     return NULL;
 }
 
@@ -147,29 +156,42 @@ static embtier_status check_file(const char *path)
 embtier_status hot_set_open(embtier_store *store)
 {
     if (!store->options.hot_set_path) return EMBTIER_OK;
-    embtier_status status = path_absolute(store->options.hot_set_path, &store->reloader.path);
-    store->options.hot_set_path = store->reloader.path.text;
+    store->hot_set = calloc(1, sizeof *store->hot_set);
+    if (!store->hot_set) return fail_memory();
+    embtier_status status = path_absolute(store->options.hot_set_path, &store->hot_set->path);
+    store->options.hot_set_path = store->hot_set->path.text;
     return status == EMBTIER_OK ? check_file(store->options.hot_set_path) : status;
 }
 
 embtier_status hot_set_reload(embtier_store *store)
 {
-    struct reloader *reloader = &store->reloader;
-    if (!store->options.hot_set_path) return EMBTIER_OK;
-    reloader->running = true;
+    struct hot_set *hot_set = store->hot_set;
+    if (!hot_set) return EMBTIER_OK;
+    hot_set->reloading = true;
     if (!store->options.background) {
         reload(store);
         return EMBTIER_OK;
     }
-    embtier_status status = thread_start(&reloader->thread, reload, store);
-    reloader->started = status == EMBTIER_OK;
+    embtier_status status = thread_start(&hot_set->thread, reload, store);
+    hot_set->started = status == EMBTIER_OK;
     return status;
+}
+
+bool hot_set_is_reloading(const embtier_store *store)
+{
+    return store->hot_set && store->hot_set->reloading;
 }
 
 void hot_set_stop(embtier_store *store)
 {
-    struct reloader *reloader = &store->reloader;
-    reloader->stopping = true;
-    if (reloader->started) pthread_join(reloader->thread, NULL);
-    reloader->started = false;
+    struct hot_set *hot_set = store->hot_set;
+    if (!hot_set || !hot_set->started) return;
+    hot_set->stopping = true;
+    pthread_join(hot_set->thread, NULL);
+    hot_set->started = false;
+}
+
+void hot_set_free(embtier_store *store)
+{
+    free(store->hot_set);
 }

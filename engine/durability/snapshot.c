@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/interrupt.h"
+#include "engine/durability/commit.h"
 #include "engine/durability/verify.h"
 #include "tiers/ssd/format/reserve.h"
 
@@ -144,8 +145,7 @@ static embtier_status check_and_copy(embtier_store *store, struct commit_reader 
     embtier_status status = verify_segments(&verify, reader);
     if (status == EMBTIER_OK) status = verify_verdict(&verify);
     if (status == EMBTIER_OK) status = directory_make_parents(target);
-    return status == EMBTIER_OK ? build(reader->log->directory.text, &reader->manifest, target)
-                                : status;
+    return status == EMBTIER_OK ? build(reader->directory, &reader->manifest, target) : status;
 }
 
 /* Note where the last delta ended, if the store has moved on since. A delta from this snapshot then
@@ -153,19 +153,19 @@ static embtier_status check_and_copy(embtier_store *store, struct commit_reader 
  * whole the tables that lost any. */
 static void set_bridge(embtier_store *store, struct manifest *manifest)
 {
-    pthread_rwlock_rdlock(&store->catalog_lock);
-    pthread_mutex_lock(&store->state_lock);
-    struct bridge end = store->last_export.end;
-    bool has_gap = store->last_export.epoch && end.commit < manifest->number &&
+    rwlock_lock_shared(&store->catalog_lock);
+    mutex_lock(&store->state_lock);
+    struct bridge end = store->durability->last_export.end;
+    bool has_gap = store->durability->last_export.epoch && end.commit < manifest->number &&
                    end.state_id != manifest->state_id;
     manifest->bridge = has_gap ? end : (struct bridge){0};
     for (size_t t = 0; t < manifest->table_count; t++) {
         const embtier_table *table = table_with_id(store, manifest->tables[t].definition.id);
         manifest->tables[t].whole =
-            has_gap && table && table->removed_in_epoch >= store->last_export.epoch;
+            has_gap && table && table->removed_in_epoch >= store->durability->last_export.epoch;
     }
-    pthread_mutex_unlock(&store->state_lock);
-    pthread_rwlock_unlock(&store->catalog_lock);
+    mutex_unlock(&store->state_lock);
+    rwlock_unlock(&store->catalog_lock);
 }
 
 static embtier_status take_snapshot(embtier_store *store, const char *target)
@@ -186,8 +186,7 @@ static embtier_status take_snapshot(embtier_store *store, const char *target)
 embtier_status store_snapshot(embtier_store *store, const char *path)
 {
     struct path target;
-    embtier_status status = store_check_stored(store, "a snapshot");
-    if (status == EMBTIER_OK) status = store_check_target(path, &target);
+    embtier_status status = store_check_target(path, &target);
     if (status == EMBTIER_OK) status = take_snapshot(store, target.text);
     /* A writer's next commit rewrites what the first attempt found, as far as it can. */
     if (status == EMBTIER_CORRUPT && !store->options.readonly)

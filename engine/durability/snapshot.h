@@ -1,10 +1,14 @@
-/* What a snapshot shares with other makers of new stores. */
+/* Snapshots and restores: a commit's files, linked or copied into a store of their own. These calls
+ * take their own locks. */
 #ifndef ENGINE_DURABILITY_SNAPSHOT_H
 #define ENGINE_DURABILITY_SNAPSHOT_H
 
 #include "engine/core/store.h"
 
-/* Check that a new store can be renamed to this path, and give the path in full. */
+embtier_status store_snapshot(embtier_store *store, const char *path);
+embtier_status store_restore(const char *snapshot_path, const char *path);
+
+/* Checks that a new store can be renamed to this path, and gives the path in full. */
 embtier_status store_check_target(const char *path, struct path *target_out);
 
 #endif

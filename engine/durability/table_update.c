@@ -1,152 +1,149 @@
-/* The records that a reader's next commit brings to one table. They are put in force at once,
- * however many they are, and enter the key index afterwards, beside the lookups.
- *
- *   A1  From the announcement until they are in force, no changed key is cached.
- *   A2  While they are in force, they stand in front of the key index.
- *
- * Only the refreshing thread changes a reader's key index, so it reads that with no lock. */
-#include "engine/core/store.h"
+/* Moving one table to another commit in a single step, beside running lookups. */
+#include "engine/durability/table_update.h"
 
+#include "engine/catalog/catalog.h"
+#include "engine/core/locks.h"
+#include "engine/gpu/gpu_stage.h"
+#include "engine/writeback/pmem_restore.h"
+#include "tiers/ssd/index_overlay.h"
+
+/* The most entries that are handled under one hold of a stripe. */
 enum { AT_ONCE = 256 };
 
-/* In slot 0, so it is no record's. */
-#define REMOVED_ADDRESS 1
-
-static pthread_rwlock_t *lock_of_key_table(embtier_store *store, uint32_t number)
+embtier_status table_update_begin(struct table_update *update, embtier_store *store,
+                                  const struct table_definition *definition)
 {
-    return stripe_lock_of(store, (uint64_t)number << (64 - KEY_TABLE_BITS));
+    update->table = table_with_id(store, definition->id);
+    update->is_new = !update->table;
+    if (update->is_new) return table_make_stored(store, definition, &update->table);
+    update->overlay = overlay_create(update->table->ssd);
+    return update->overlay ? EMBTIER_OK : fail_memory();
 }
 
-static bool has(const struct arrivals *arrivals, uint64_t hash)
+embtier_status table_update_put(struct table_update *update, const struct ssd_record *record,
+                                bool same_row, uint64_t *old_out)
 {
-    return key_index_get(&arrivals->changed, hash) || key_index_get(&arrivals->moved, hash);
-}
+    embtier_table *table = update->table;
+    int64_t key = record->head.key;
+    *old_out = ssd_address(table->ssd, key);
+    if (*old_out) return overlay_add(update->overlay, record, *old_out, same_row);
 
-embtier_status arrivals_add(struct arrivals *arrivals, embtier_table *table, uint64_t hash,
-                            uint64_t address, bool same_row, uint64_t *old_out)
-{
-    struct key_index *index = &table->log.index;
-    uint64_t old = *old_out = key_index_get(index, hash);
-    struct key_index *list = old && same_row ? &arrivals->moved : &arrivals->changed;
-    embtier_status status = has(arrivals, hash) ? fail_damaged(table->store->directory.text,
-                                                               "a commit has two rows of one key")
-                                                : key_index_reserve(list, hash);
-    if (status != EMBTIER_OK) return status;
-    if (!old) {
-        pthread_rwlock_wrlock(stripe_lock_of(table->store, hash));
-        status = key_index_reserve(index, hash);
-        pthread_rwlock_unlock(stripe_lock_of(table->store, hash));
+    /* A new key needs its room in the key index now, since the merge must not fail. */
+    uint32_t s = stripe_of_key(table, key);
+    stripe_lock_exclusive(table->store, s);
+    embtier_status status = ssd_reserve_key(table->ssd, key);
+    if (status == EMBTIER_OK) {
+        status = overlay_add(update->overlay, record, 0, same_row);
+        if (status != EMBTIER_OK) ssd_unreserve_key(table->ssd, key);
     }
-    if (status == EMBTIER_OK) key_index_put(list, hash, address);
-    key_index_unreserve(list, hash);
-    arrivals->added_rows += !old && status == EMBTIER_OK;
+    stripe_unlock(table->store, s);
     return status;
 }
 
-embtier_status arrivals_remove(struct arrivals *arrivals, embtier_table *table, uint64_t hash,
-                               uint64_t address)
+embtier_status table_update_remove(struct table_update *update, int64_t key, uint64_t address)
 {
-    if (key_index_get(&table->log.index, hash) != address || has(arrivals, hash)) return EMBTIER_OK;
-    arrivals->added_rows--;
-    return key_index_add(&arrivals->changed, hash, &(uint64_t){REMOVED_ADDRESS});
+    table_mark_removal(update->table);
+    return overlay_remove(update->overlay, key, address);
 }
 
-uint64_t arrivals_address(const struct arrivals *arrivals, const embtier_table *table,
-                          uint64_t hash)
-{
-    uint64_t address = arrivals->active ? key_index_get(&arrivals->changed, hash) : 0;
-    if (!address) return key_index_get(&table->log.index, hash);
-    return address == REMOVED_ADDRESS ? 0 : address;
-}
+/* Gets some of the overlay's entries, all of which lie in stripe s. */
+typedef void entry_visit(const struct table_update *update, uint32_t s, struct ssd_record *records,
+                         size_t count);
 
-/* A visit gets some entries of one stripe, and holds that exclusive. */
-typedef void visit_some(embtier_table *table, const uint64_t *hashes, const uint64_t *addresses,
-                        size_t count);
-
-static void visit_all(const struct key_index *list, embtier_table *table, visit_some *visit)
+static void visit_entries(const struct table_update *update, enum overlay_entries entries,
+                          entry_visit *visit)
 {
-    uint64_t hashes[AT_ONCE], addresses[AT_ONCE];
-    for (uint32_t number = 0; number < KEY_TABLES; number++) {
-        uint64_t place = 0;
-        for (size_t count;
-             (count = key_index_list(list, number, &place, hashes, addresses, AT_ONCE));) {
-            pthread_rwlock_wrlock(lock_of_key_table(table->store, number));
-            visit(table, hashes, addresses, count);
-            pthread_rwlock_unlock(lock_of_key_table(table->store, number));
-        }
+    struct ssd_record records[AT_ONCE];
+    for (uint32_t partition = 0; partition < SSD_PARTITIONS; partition++) {
+        uint64_t cursor = 0;
+        for (size_t count; (count = overlay_list(update->overlay, entries, partition, &cursor,
+                                                 records, AT_ONCE));)
+            visit(update, stripe_of_partition(update->table->store, partition), records, count);
     }
 }
 
-static void forget(embtier_table *table, const uint64_t *hashes, const uint64_t *addresses,
+static void forget_on_host(const struct table_update *update, uint32_t s,
+                           struct ssd_record *records, size_t count)
+{
+    embtier_table *table = update->table;
+    struct table_cache *cache = &table->caches[s];
+    stripe_lock_exclusive(table->store, s);
+    for (size_t i = 0; i < count; i++)
+        cache_prefetch(cache, table_hash(table, records[i].head.key));
+    for (size_t i = 0; i < count; i++) cache_forget(cache, table_hash(table, records[i].head.key));
+    stripe_unlock(table->store, s);
+}
+
+void table_update_announce(struct table_update *update)
+{
+    if (update->is_new) return;
+    overlay_announce(update->overlay);
+    visit_entries(update, OVERLAY_CHANGED, forget_on_host);
+}
+
+static void forget_on_gpu(const struct table_update *update, uint32_t s, struct ssd_record *records,
+                          size_t count)
+{
+    (void)s;
+    embtier_table *table = update->table;
+    int64_t keys[AT_ONCE];
+    for (size_t i = 0; i < count; i++) keys[i] = records[i].head.key;
+    if (table->gpu_stage.rows > 0 && gpu_stage_evict(table, keys, count) != EMBTIER_OK)
+        gpu_stage_clear(table);
+}
+
+#ifndef NDEBUG
+static void assert_not_cached(const struct table_update *update, uint32_t s,
+                              struct ssd_record *records, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint64_t hash = table_hash(update->table, records[i].head.key);
+        assert(cache_find(&update->table->caches[s], hash).slot == NO_SLOT && "A1");
+    }
+}
+#endif
+
+void table_update_publish(struct table_update *update, uint64_t step)
+{
+    embtier_table *table = update->table;
+    update->published = true;
+    table->step = step;
+    if (update->is_new) {
+        table->rows = ssd_live_records(table->ssd);
+        table_list(table);
+        return;
+    }
+#ifndef NDEBUG
+    visit_entries(update, OVERLAY_CHANGED, assert_not_cached);
+#endif
+    table->rows += (uint64_t)overlay_activate(update->overlay);
+    if (table->gpu_stage.rows > 0) visit_entries(update, OVERLAY_CHANGED, forget_on_gpu);
+}
+
+static void settle(const struct table_update *update, uint32_t s, struct ssd_record *records,
                    size_t count)
 {
-    (void)addresses;
-    struct table_cache *cache = cache_of(table, *hashes);
-    for (size_t i = 0; i < count; i++) cache_prefetch(cache, hashes[i]);
-    for (size_t i = 0; i < count; i++) cache_forget(cache, hashes[i]);
+    embtier_table *table = update->table;
+    stripe_lock_exclusive(table->store, s);
+    bool merged = overlay_settle(update->overlay, records, count);
+    for (size_t i = 0; merged && i < count; i++)
+        pmem_checksum_moved_row(table, records[i].head.key);
+    stripe_unlock(table->store, s);
 }
 
-void arrivals_announce(struct arrivals *arrivals, embtier_table *table)
+void table_update_end(struct table_update *update)
 {
-    table->arrivals = arrivals;
-    visit_all(&arrivals->changed, table, forget);
-}
-
-void arrivals_enforce(struct arrivals *arrivals, embtier_table *table)
-{
-    arrivals->active = true;
-    table->rows += (uint64_t)arrivals->added_rows;
-    uint64_t hashes[AT_ONCE], addresses[AT_ONCE];
-    int64_t keys[AT_ONCE];
-    for (uint32_t number = 0; number < KEY_TABLES; number++) {
-        uint64_t place = 0;
-        for (size_t count; table->gpu_stage.rows > 0 &&
-                           (count = key_index_list(&arrivals->changed, number, &place, hashes,
-                                                   addresses, AT_ONCE));) {
-            for (size_t i = 0; i < count; i++) keys[i] = table_key(table, hashes[i]);
-            if (gpu_stage_evict(table, keys, count) != EMBTIER_OK) gpu_stage_clear(table);
-        }
+    if (!update->table) return;
+    embtier_store *store = update->table->store;
+    if (update->is_new && !update->published) {
+        rwlock_lock_exclusive(&store->catalog_lock);
+        table_drop(update->table);
+        rwlock_unlock(&store->catalog_lock);
     }
-}
-
-static void merge(embtier_table *table, const uint64_t *hashes, const uint64_t *addresses,
-                  size_t count)
-{
-    struct key_index *index = &table->log.index;
-    struct ssd_record replaced[AT_ONCE];
-    for (size_t i = 0; i < count; i++) key_index_prefetch(index, hashes[i]);
-    for (size_t i = 0; i < count; i++) {
-        replaced[i].address = addresses[i] == REMOVED_ADDRESS
-                                  ? key_index_erase(index, hashes[i])
-                                  : key_index_put(index, hashes[i], addresses[i]);
-        if (!replaced[i].address) key_index_unreserve(index, hashes[i]);
-        pmem_checksum_moved_row(cache_of(table, hashes[i]), hashes[i]);
-    }
-    log_discard(table->log.log, replaced, count);
-}
-
-static void undo(embtier_table *table, const uint64_t *hashes, const uint64_t *addresses,
-                 size_t count)
-{
-    struct ssd_record unused[AT_ONCE];
-    for (size_t i = 0; i < count; i++) {
-        unused[i].address = addresses[i] == REMOVED_ADDRESS ? 0 : addresses[i];
-        if (!key_index_get(&table->log.index, hashes[i]))
-            key_index_unreserve(&table->log.index, hashes[i]);
-    }
-    log_discard(table->log.log, unused, count);
-}
-
-void arrivals_finish(struct arrivals *arrivals, embtier_table *table)
-{
-    visit_all(&arrivals->changed, table, arrivals->active ? merge : undo);
-    visit_all(&arrivals->moved, table, arrivals->active ? merge : undo);
-    /* Lookups follow the pointer only with a stripe held. */
-    bool announced = atomic_exchange(&table->arrivals, NULL) != NULL;
-    for (uint32_t s = 0; announced && s < table->store->stripe_count; s++) {
-        pthread_rwlock_wrlock(&table->store->stripes[s].lock);
-        pthread_rwlock_unlock(&table->store->stripes[s].lock);
-    }
-    key_index_clear(&arrivals->changed);
-    key_index_clear(&arrivals->moved);
+    if (!update->overlay) return;
+    visit_entries(update, OVERLAY_CHANGED, settle);
+    visit_entries(update, OVERLAY_MOVED, settle);
+    /* A lookup reads the overlay only while it holds a stripe. */
+    if (overlay_withdraw(update->overlay)) stripes_wait_for_holders(store);
+    overlay_free(update->overlay);
 }

@@ -5,16 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The check of one segment. */
-struct check {
-    struct verify *verify;
-    bool accepts_media_errors;
-    struct failure damage;
-    uint64_t *lost; /* A bit for each live record that cannot be read. */
-    int64_t *keys;
-    size_t key_count;
-};
-
 /* The cause is this thread's message. */
 static void report(struct verify *verify, const char *path, embtier_damage damage)
 {
@@ -29,75 +19,38 @@ static void report(struct verify *verify, const char *path, embtier_damage damag
     if (verify->options->on_damage) verify->options->on_damage(verify->options->context, &damage);
 }
 
-static embtier_status note_lost(void *context, struct scratch *scratch, struct ssd_record *records,
-                                size_t count)
+static void note_progress(void *context, size_t rows_read)
 {
-    (void)scratch;
-    struct check *check = context;
-    struct verify *verify = check->verify;
-    for (size_t i = 0; i < count; i++) {
-        if (records[i].lost == LOST_MEDIA && !check->accepts_media_errors)
-            return failure_raise(&check->damage);
-        if (records[i].lost) bit_set(check->lost, address_record(records[i].address));
-    }
-    verify->rows_done += count;
+    struct verify *verify = context;
+    verify->rows_done += rows_read;
     if (verify->options->on_progress)
         verify->options->on_progress(verify->options->context, verify->rows_done,
                                      verify->rows_total);
-    return EMBTIER_OK;
-}
-
-/* A damaged record cannot be trusted for its own key, but the footer has a copy. */
-static embtier_status name_lost(void *context, struct segment *segment, const struct footer *footer,
-                                struct footer_place place)
-{
-    (void)segment;
-    (void)place;
-    struct check *check = context;
-    for (uint32_t i = 0; i < footer->record_count; i++) {
-        if (!bit_get(check->lost, footer->first_record + i)) continue;
-        int64_t *key = ARRAY_ADD(check->keys, check->key_count);
-        if (!key) return fail_memory();
-        *key = footer->keys[i];
-    }
-    return EMBTIER_OK;
 }
 
 static embtier_status verify_segment(struct verify *verify, struct scratch_pool *pool,
-                                     const struct table_definition *table,
+                                     const char *directory, const struct table_definition *table,
                                      const struct manifest_segment *stored)
 {
-    struct segment *segment = stored->held;
-    struct record_set set = {.table = segment->table};
-    struct check check = {.verify = verify,
-                          .accepts_media_errors = segment->table->log->salvages_media,
-                          .lost = calloc(stored->live_words, sizeof *check.lost)};
-    embtier_status status = check.lost ? record_set_add_stored(&set, stored, NULL) : fail_memory();
-    if (status == EMBTIER_OK)
-        status = record_set_read_all(&set, pool, note_lost, &check, &check.damage);
-    if (status == EMBTIER_OK)
-        status = log_walk(segment, stored->last_footer, (struct footer_place){0}, pool, name_lost,
-                          &check, &check.damage);
-    if (status == EMBTIER_OK && check.damage.status != EMBTIER_OK) {
-        embtier_damage damage = {.table = segment->table->name,
-                                 .keys = check.keys,
-                                 .key_count = check.key_count,
-                                 .unnamed_rows =
-                                     bit_count(check.lost, stored->live_words) - check.key_count};
-        if (verify->on_segment) status = verify->on_segment(verify, table->id, stored->id, &damage);
-        if (status == EMBTIER_OK) {
-            failure_raise(&check.damage);
-            /* A key that waits for admission has no row, and only starts counting again. */
-            if (definition_is_counts(table)) {
-                error_set("%s; keys that lose their count for admission: %" PRIu64,
-                          check.damage.message, damage.key_count + damage.unnamed_rows);
-                damage = (embtier_damage){.table = damage.table};
-            }
-            report(verify, segment_path(segment).text, damage);
-        }
+    struct segment_check check = {.on_progress = note_progress, .context = verify};
+    embtier_status status = commit_reader_check_segment(stored, pool, &check);
+    if (status != EMBTIER_OK || check.damage.status == EMBTIER_OK) goto done;
+
+    embtier_damage damage = {.table = table->name,
+                             .keys = check.keys,
+                             .key_count = check.key_count,
+                             .unnamed_rows = check.unnamed_rows};
+    if (verify->on_segment) status = verify->on_segment(verify, table->id, stored->id, &damage);
+    if (status != EMBTIER_OK) goto done;
+    failure_raise(&check.damage);
+    /* A key that waits for admission has no row to lose, and only starts counting again. */
+    if (definition_is_counts(table)) {
+        error_set("%s; keys that lose their count for admission: %" PRIu64, check.damage.message,
+                  damage.key_count + damage.unnamed_rows);
+        damage = (embtier_damage){.table = damage.table};
     }
-    record_set_free(&set);
-    free(check.lost);
+    report(verify, stored_path(directory, FILE_SEGMENT, stored->id).text, damage);
+done:
     free(check.keys);
     return status;
 }
@@ -111,7 +64,8 @@ embtier_status verify_segments(struct verify *verify, const struct commit_reader
     for (const struct manifest_table *table = manifest->tables;
          table && table < manifest->tables + manifest->table_count; table++)
         for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++)
-            status = verify_segment(verify, &pool, &table->definition, &table->segments[s]);
+            status = verify_segment(verify, &pool, reader->directory, &table->definition,
+                                    &table->segments[s]);
     scratch_pool_free(&pool);
     return status;
 }

@@ -16,6 +16,9 @@ struct verify {
     struct failure first;
 };
 
+/* See embtier_verify. */
+embtier_status store_verify(const char *path, const embtier_verify_options *options);
+
 /* These return EMBTIER_OK if they could look at everything, whatever they found. */
 embtier_status verify_segments(struct verify *verify, const struct commit_reader *reader);
 /* Each link of the chain that ends at that commit. */

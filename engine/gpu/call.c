@@ -142,6 +142,7 @@ static bool list_tables(struct gpu_call *call, const struct feature *features, s
 bool gpu_call_begin(struct gpu_call *call, embtier_store *store, const struct feature *features,
                     size_t count, enum gpu_purpose purpose)
 {
+    assert_may_use_gpu();
     struct gpu *gpu = &store->gpu_stage->gpu;
     *call = (struct gpu_call){store, gpu, scratch_borrow(&store->scratch), purpose,
                               .start_ns = now_ns()};

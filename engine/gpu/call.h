@@ -3,7 +3,15 @@
 #ifndef ENGINE_GPU_CALL_H
 #define ENGINE_GPU_CALL_H
 
-#include "engine/core/store.h"
+#include "engine/access/access.h"
+#include "engine/core/locks.h"
+#include "engine/gpu/gpu_stage.h"
+
+#define assert_may_use_gpu()                                                                       \
+    assert((lock_is_held(TABLE_WRITE_LOCK, LOCK_MODE_EXCLUSIVE) ||                                 \
+            lock_is_held(WRITE_BARRIER, LOCK_MODE_EXCLUSIVE) ||                                    \
+            lock_is_held(CATALOG_LOCK, LOCK_MODE_EXCLUSIVE)) &&                                    \
+           "G4")
 
 /* A feature, with its arrays on the device. */
 struct gpu_feature {

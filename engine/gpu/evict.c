@@ -45,7 +45,7 @@ static embtier_status hand_over(embtier_table *table, const struct staging_buffe
         staging_buffer->records[i] =
             (struct ssd_record){.head = {head->key, head->timestamp, head->count, 0},
                                 .weights = row,
-                                .state = row + table->weight_bytes};
+                                .state = row + table->layout.weight_bytes};
     }
     return table_put_records(table, staging_buffer->keys, staging_buffer->records, count, leaving);
 }
@@ -98,6 +98,7 @@ embtier_status gpu_write_back(embtier_table *table, const uint32_t *places, uint
 embtier_status gpu_stage_flush(embtier_store *store, embtier_table *table)
 {
     if (!store->gpu_stage) return EMBTIER_OK;
+    assert_may_use_gpu();
     struct gpu *gpu = &store->gpu_stage->gpu;
     embtier_status status = failure_raise(&gpu->failure);
     for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++) {
@@ -114,6 +115,7 @@ embtier_status gpu_stage_evict(embtier_table *table, const int64_t *keys, size_t
 {
     struct gpu_stage *gpu_stage = table->store->gpu_stage;
     if (!gpu_stage) return EMBTIER_OK;
+    assert_may_use_gpu();
     struct gpu *gpu = &gpu_stage->gpu;
     if (table->gpu_stage.rows == 0 || count == 0) return failure_raise(&gpu->failure);
     gpu_begin(gpu, gpu->own_stream);

@@ -2,7 +2,9 @@
 #include <string.h>
 
 #include "engine/access/batch.h"
+#include "engine/access/prefetch.h"
 #include "engine/gpu/call.h"
+#include "engine/writeback/writeback.h"
 
 struct fetch {
     const struct gpu_table_batch *on_gpu;
@@ -11,63 +13,62 @@ struct fetch {
 };
 
 /* The keys are distinct, so each item has one position. Gives the hits that the row makes. */
-static uint32_t put(const struct stripe_batch *stripe_batch, uint32_t unique,
+static uint32_t put(const struct stripe_batch *stripe, uint32_t unique,
                     const struct ssd_record *record, enum gpu_state state)
 {
-    const struct fetch *fetch = stripe_batch->table_batch->context;
+    const struct fetch *fetch = stripe->table_batch->context;
     const struct gpu_table_batch *on_gpu = fetch->on_gpu;
     const embtier_table *table = on_gpu->table;
-    size_t i = stripe_batch->positions[stripe_batch->starts[unique]];
+    size_t i = stripe->positions[stripe->starts[unique]];
     on_gpu->fetched.heads[i] = (struct gpu_head){.key = record->head.key, .state = state};
     if (state != GPU_ABSENT) {
         char *row = on_gpu->fetched.rows + i * on_gpu->cache.row_bytes;
         on_gpu->fetched.heads[i].timestamp = record->head.timestamp;
         on_gpu->fetched.heads[i].extreme = table_row_is_extreme(table, record);
         on_gpu->fetched.heads[i].count = record->head.count;
-        memcpy(row, record->weights, table->weight_bytes);
-        memcpy(row + table->weight_bytes, record->state, table->state_bytes);
+        memcpy(row, record->weights, table->layout.weight_bytes);
+        memcpy(row + table->layout.weight_bytes, record->state, table->layout.state_bytes);
     }
     return fetch->counts_hits ? on_gpu->repeats[i] : 0;
 }
 
-static embtier_status put_cached(struct stripe_batch *stripe_batch)
+static embtier_status put_cached(struct stripe_batch *stripe)
 {
     enum { AHEAD = 16 };
-    const struct fetch *fetch = stripe_batch->table_batch->context;
-    const struct table_cache *cache = stripe_batch_cache(stripe_batch);
+    const struct fetch *fetch = stripe->table_batch->context;
+    const struct table_cache *cache = stripe->cache;
     uint64_t served[2] = {0};
-    stripe_batch_dedup(stripe_batch);
-    pthread_rwlock_rdlock(stripe_batch_lock(stripe_batch));
-    stripe_batch_locate(stripe_batch);
-    for (uint32_t hit = 0; hit < stripe_batch->hit_count; hit++) {
-        if (hit + AHEAD < stripe_batch->hit_count)
-            prefetch_bytes(cache_row(cache, stripe_batch->hit_slots[hit + AHEAD]),
-                           cache->row_bytes);
-        struct ssd_record record = cached_record(cache, stripe_batch->hit_slots[hit]);
-        served[slot_in_pmem(cache, stripe_batch->hit_slots[hit])] +=
-            put(stripe_batch, stripe_batch->hit_uniques[hit], &record, GPU_CLEAN);
+    stripe_batch_dedup(stripe);
+    stripe_batch_lock_shared(stripe);
+    stripe_batch_locate(stripe);
+    for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
+        if (hit + AHEAD < stripe->hit_count)
+            prefetch_bytes(cache_row(cache, stripe->hit_slots[hit + AHEAD]), cache->row_bytes);
+        struct ssd_record record = cached_record(cache, stripe->hit_slots[hit]);
+        served[slot_in_pmem(cache, stripe->hit_slots[hit])] +=
+            put(stripe, stripe->hit_uniques[hit], &record, GPU_CLEAN);
     }
-    pthread_rwlock_unlock(stripe_batch_lock(stripe_batch));
+    stripe_batch_unlock(stripe);
     fetch->counts->cache_hits += served[false] + served[true];
     fetch->counts->pmem_hits += served[true];
     return EMBTIER_OK;
 }
 
-static embtier_status put_read(struct stripe_batch *stripe_batch)
+static embtier_status put_read(struct stripe_batch *stripe)
 {
-    const struct fetch *fetch = stripe_batch->table_batch->context;
+    const struct fetch *fetch = stripe->table_batch->context;
     uint64_t served[2] = {0}, rows_read = 0;
-    for (uint32_t miss = 0; miss < stripe_batch->miss_count; miss++) {
-        const struct ssd_record *record = &stripe_batch->records[miss];
+    for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
+        const struct ssd_record *record = &stripe->records[miss];
         bool present = record->address != 0;
-        served[present] += put(stripe_batch, stripe_batch->miss_uniques[miss], record,
-                               present ? GPU_CLEAN : GPU_ABSENT);
+        served[present] +=
+            put(stripe, stripe->miss_uniques[miss], record, present ? GPU_CLEAN : GPU_ABSENT);
         rows_read += present;
     }
     fetch->counts->absent += served[false];
     fetch->counts->ssd_hits += served[true];
-    fetch->counts->misses += fetch->counts_hits ? stripe_batch->miss_count : rows_read;
-    if (rows_read) stripe_batch_admit(stripe_batch, rows_read, false);
+    fetch->counts->misses += fetch->counts_hits ? stripe->miss_count : rows_read;
+    if (rows_read) stripe_batch_admit(stripe, rows_read, false);
     return EMBTIER_OK;
 }
 
@@ -80,12 +81,13 @@ static embtier_status add_table(struct batch *batch, struct gpu_call *call,
     *fetch = (struct fetch){on_gpu, call->purpose == FOR_LOOKUP, &call->counts};
     if (call->purpose == FOR_LOOKUP)
         prefetch_await(on_gpu->table, on_gpu->missed_keys, NULL, count);
-    return batch_add_table(batch, (struct table_batch){.table = on_gpu->table,
-                                                       .context = fetch,
-                                                       .keys = on_gpu->missed_keys,
-                                                       .count = count,
-                                                       .touch = placement_begin_call(
-                                                           on_gpu->table, count, CALL_LOOKUP)});
+    return batch_add_table(
+        batch, (struct table_batch){
+                   .table = on_gpu->table,
+                   .context = fetch,
+                   .keys = on_gpu->missed_keys,
+                   .count = count,
+                   .touch = placement_begin_call(&on_gpu->table->placement, count, CALL_LOOKUP)});
 }
 
 embtier_status gpu_call_fetch(struct gpu_call *call)

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/interrupt.h"
+#include "engine/access/prefetch.h"
 #include "engine/gpu/call.h"
 
 static bool bring_misses(struct gpu_call *call)
@@ -110,9 +111,10 @@ static void emit(struct gpu *gpu, const struct gpu_table_batch *table_batch,
 static void emit_table(struct gpu_call *call, const struct gpu_table_batch *table_batch)
 {
     const struct gpu_tally *tally = &table_batch->tally;
-    const char *zero_row = tally->missed || tally->padded
-                               ? gpu_alloc_filled(call->gpu, 0, table_batch->table->weight_bytes)
-                               : NULL;
+    const char *zero_row =
+        tally->missed || tally->padded
+            ? gpu_alloc_filled(call->gpu, 0, table_batch->table->layout.weight_bytes)
+            : NULL;
     for (size_t f = 0; f < table_batch->feature_count; f++)
         emit(call->gpu, table_batch, &table_batch->features[f], zero_row);
     call->counts.lookups += table_batch->key_count - tally->padded;
@@ -163,6 +165,14 @@ embtier_status gpu_stage_lookup(embtier_store *store, const struct feature *feat
     if (gpu_call_begin(&call, store, features, count, prefetches ? FOR_PREFETCH : FOR_LOOKUP))
         serve(&call);
     return gpu_call_end(&call);
+}
+
+/* The rows are in DRAM by now, so the calls that wait for these locks wait for no SSD. */
+void gpu_stage_finish_prefetch(embtier_store *store, const struct feature *features, size_t count)
+{
+    if (store_lock_tables(store, features, count) != EMBTIER_OK) return;
+    gpu_stage_lookup(store, features, count, true);
+    store_unlock_tables(store, features, count);
 }
 
 /* Only the probe runs here. The prefetcher reads the misses into DRAM, and then moves them up. */

@@ -14,7 +14,7 @@ enum {
 
 static uint64_t set_bytes(const embtier_table *table)
 {
-    return gpu_set_bytes(table->log.row_bytes);
+    return gpu_set_bytes(table->layout.row_bytes);
 }
 
 static uint64_t bytes_now(const embtier_table *table)
@@ -31,7 +31,7 @@ uint64_t gpu_stage_bytes_for_batch(uint32_t row_bytes, uint64_t max_batch)
 uint64_t gpu_stage_min_bytes(const embtier_table *table)
 {
     if (definition_is_counts(&table->definition)) return 0;
-    return gpu_stage_bytes_for_batch(table->log.row_bytes, table->max_batch);
+    return gpu_stage_bytes_for_batch(table->layout.row_bytes, table->max_batch);
 }
 
 uint64_t gpu_stage_batch_that_fits(const embtier_table *table, uint64_t bytes)

@@ -3,7 +3,11 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "engine/access/access.h"
+#include "engine/durability/durability.h"
+#include "engine/durability/files.h"
 #include "engine/durability/verify.h"
+#include "engine/open.h"
 
 /* ---- Choosing the commit ---- */
 
@@ -133,26 +137,28 @@ static embtier_status remove_other_commits(embtier_store *store)
     embtier_status status = directory_list(store->directory.text, &listing);
     for (enum file_kind kind = FILE_MANIFEST; kind <= FILE_NEWEST; kind++)
         for (size_t i = 0; i < listing.counts[kind]; i++)
-            if (listing.numbers[kind][i] <= store->abandoned_commit)
+            if (listing.numbers[kind][i] <= store->durability->abandoned_commit)
                 fs->remove(stored_path(store->directory.text, kind, listing.numbers[kind][i]).text);
     listing_free(&listing);
-    store->going_back = false;
+    store->durability->going_back = false;
+    mutex_lock(&store->commit_lock);
     files_delete_obsolete(store);
+    mutex_unlock(&store->commit_lock);
     return status;
 }
 
 static embtier_status rewrite(embtier_store *store)
 {
-    store->needs_full_manifest = true;
-    embtier_status status = store_commit(store, &(struct commit_request){0}, NULL);
-    if (status == EMBTIER_OK && store->going_back) status = remove_other_commits(store);
+    store->durability->needs_full_manifest = true;
+    embtier_status status = engine_commit(store, NULL, 0, NULL);
+    if (status == EMBTIER_OK && store->durability->going_back) status = remove_other_commits(store);
     if (status != EMBTIER_OK || log_totals(store->log).damaged_files == 0) return status;
     /* The commit does not say why it left a file, and a compaction does. */
-    status = store_compact(store);
+    status = engine_compact(store);
     return status == EMBTIER_OK ? store_check_health(store) : status;
 }
 
-embtier_status store_repair(const char *path, const embtier_repair_options *options)
+embtier_status engine_repair(const char *path, const embtier_repair_options *options)
 {
     const embtier_verify_options callbacks = {.context = options->context,
                                               .on_damage = options->on_damage,
@@ -166,8 +172,8 @@ embtier_status store_repair(const char *path, const embtier_repair_options *opti
         status = store_open_for_repair(directory.text, to_commit, &verify.store);
     if (status != EMBTIER_OK) return status;
     status = find_damage(verify.store, &verify);
-    if (status == EMBTIER_OK && (verify.damaged_files || verify.store->going_back))
+    if (status == EMBTIER_OK && (verify.damaged_files || verify.store->durability->going_back))
         status = rewrite(verify.store);
-    store_free(verify.store);
+    engine_abandon(verify.store);
     return status;
 }

@@ -1,13 +1,18 @@
 /* Checks that stores are shards of the same tables, and streams their rows into new shards.
  *
  * The counts of admit_after are the rows of a hidden table, so they are copied as any other. */
-#include "engine/offline/reshard.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "base/interrupt.h"
+#include "engine/access/access.h"
+#include "engine/bulk/scan.h"
+#include "engine/core/locks.h"
+#include "engine/durability/background.h"
+#include "engine/engine.h"
+#include "engine/offline/reshard_targets.h"
 
 /* A batch of one table's rows, as a scan gives them and an upsert takes them. */
 struct rows {
@@ -32,6 +37,15 @@ struct reshard {
 };
 
 enum { END = UINT32_MAX >> 1, SLICES = EMBTIER_MAX_SHARDS };
+
+/* This hash is frozen: stored shards depend on it. */
+void engine_shard_keys(const int64_t *keys, size_t count, uint32_t shard_count,
+                       uint32_t *shards_out)
+{
+    for (size_t i = 0; i < count; i++)
+        shards_out[i] =
+            (uint32_t)((__uint128_t)XXH3_64bits(&keys[i], sizeof *keys) * shard_count >> 64);
+}
 
 /* ---- Checks ---- */
 
@@ -157,7 +171,7 @@ static embtier_status create_tables(embtier_store *store, const struct manifest 
         if (definition_is_counts(&definition)) continue;
         embtier_table *handle = NULL;
         definition.max_batch = 0; /* It is stored, but need not fit this open's budget. */
-        embtier_status status = store_create_table(store, &definition, false, NULL, &handle);
+        embtier_status status = engine_create_table(store, &definition, false, NULL, &handle);
         if (status != EMBTIER_OK) return status;
         embtier_table *table = table_named(store, definition.name);
         table->definition.max_batch = manifest->tables[t].definition.max_batch;
@@ -168,25 +182,28 @@ static embtier_status create_tables(embtier_store *store, const struct manifest 
 
 static struct rows take_rows(struct scratch *scratch, const embtier_table *table, size_t count)
 {
-    return (struct rows){.keys = scratch_alloc(scratch, count * sizeof(int64_t)),
-                         .weights = scratch_alloc(scratch, count * table->weight_bytes),
-                         .state = {.slots = scratch_alloc(scratch, count * table->state_bytes),
-                                   .counts = scratch_alloc(scratch, count * sizeof(uint32_t)),
-                                   .timestamps = scratch_alloc(scratch, count * sizeof(uint64_t)),
-                                   .stored_rows = true}};
+    return (struct rows){
+        .keys = scratch_alloc(scratch, count * sizeof(int64_t)),
+        .weights = scratch_alloc(scratch, count * table->layout.weight_bytes),
+        .state = {.slots = scratch_alloc(scratch, count * table->layout.state_bytes),
+                  .counts = scratch_alloc(scratch, count * sizeof(uint32_t)),
+                  .timestamps = scratch_alloc(scratch, count * sizeof(uint64_t)),
+                  .stored_rows = true}};
 }
 
 static embtier_status chain_by_shard(struct reshard *job, uint32_t count)
 {
     const embtier_reshard_options *options = job->options;
     const int64_t *keys = job->read.keys;
-    embtier_status status = embtier_shard_keys(keys, count, SLICES, job->shards);
-    if (status != EMBTIER_OK) return status;
+    engine_shard_keys(keys, count, SLICES, job->shards);
     for (uint32_t i = 0; i < count; i++) job->has_key[job->shards[i]] = true;
-    status = options->partition
-                 ? options->partition(options->context, keys, count, job->target_count, job->shards)
-                 : embtier_shard_keys(keys, count, job->target_count, job->shards);
-    if (status != EMBTIER_OK) return fail(status, "the partition function failed");
+    if (options->partition) {
+        embtier_status status =
+            options->partition(options->context, keys, count, job->target_count, job->shards);
+        if (status != EMBTIER_OK) return fail(status, "the partition function failed");
+    } else {
+        engine_shard_keys(keys, count, job->target_count, job->shards);
+    }
     for (uint32_t t = 0; t < job->target_count; t++) job->heads[t] = END;
     for (uint32_t i = count; i-- > 0;) {
         uint32_t shard = job->shards[i];
@@ -204,11 +221,13 @@ static embtier_status chain_by_shard(struct reshard *job, uint32_t count)
 static size_t pick(const struct reshard *job, const embtier_table *table, uint32_t shard)
 {
     const struct rows *from = &job->read, *to = &job->picked;
-    size_t count = 0, weights = table->weight_bytes, slots = table->state_bytes / sizeof(float);
+    size_t count = 0, weights = table->layout.weight_bytes,
+           slots = table->layout.state_bytes / sizeof(float);
     for (size_t i = job->heads[shard]; i != END; i = job->nexts[i], count++) {
         to->keys[count] = from->keys[i];
         memcpy(to->weights + count * weights, from->weights + i * weights, weights);
-        memcpy(to->state.slots + count * slots, from->state.slots + i * slots, table->state_bytes);
+        memcpy(to->state.slots + count * slots, from->state.slots + i * slots,
+               table->layout.state_bytes);
         to->state.counts[count] = from->state.counts[i];
         to->state.timestamps[count] = from->state.timestamps[i];
     }
@@ -233,7 +252,7 @@ static embtier_status write_picked(const struct reshard *job, const embtier_tabl
     const char *path = source->store->directory.text;
     size_t count = pick(job, source, shard);
     embtier_table *table = table_named(job->targets[shard].store, source->definition.name);
-    embtier_status status = table_enter_writing(table);
+    embtier_status status = table_lock_writing(table);
     if (status != EMBTIER_OK) return status;
     status = check_absent(job, table, count, path);
     if (status == EMBTIER_OK && table->counts)
@@ -241,7 +260,8 @@ static embtier_status write_picked(const struct reshard *job, const embtier_tabl
     if (status == EMBTIER_OK)
         status = table_upsert(definition_is_counts(&source->definition) ? table->counts : table,
                               job->picked.keys, count, job->picked.weights, &job->picked.state);
-    return table_leave_writing(table, status);
+    table_unlock_writing(table);
+    return background_catch_up(table->store, status);
 }
 
 static embtier_status copy_batch(struct reshard *job, const embtier_table *source, size_t count)
@@ -258,7 +278,8 @@ static embtier_status copy_batch(struct reshard *job, const embtier_table *sourc
 
 static embtier_status copy_table(struct reshard *job, embtier_table *source)
 {
-    size_t capacity = clamp(8 * MIB / (source->weight_bytes + source->state_bytes), 1, 65536);
+    size_t capacity =
+        clamp(8 * MIB / (source->layout.weight_bytes + source->layout.state_bytes), 1, 65536);
     struct scratch *scratch = scratch_borrow(&source->store->scratch);
     job->read = take_rows(scratch, source, capacity);
     job->picked = take_rows(scratch, source, capacity);
@@ -280,26 +301,25 @@ static embtier_status copy_table(struct reshard *job, embtier_table *source)
 
 static embtier_status copy_source(struct reshard *job, const char *path)
 {
-    embtier_store_options options;
-    embtier_store_options_init(&options, sizeof options);
+    embtier_store_options options = engine_default_options();
     options.path = path;
     options.readonly = true;
     options.threads = 1;
     options.background = fs->native;
     options.dram_bytes = EMBTIER_MIN_DRAM_BYTES; /* A scan caches nothing. */
     embtier_store *store = NULL;
-    embtier_status status = store_open(&options, &store);
+    embtier_status status = engine_open(&options, &store);
     if (status != EMBTIER_OK) return status;
     status = check_source(job, &store->manifest, path); /* Its writer may have committed since. */
     for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++)
         status = copy_table(job, store->tables[t]);
-    store_free(store);
+    engine_abandon(store);
     return status;
 }
 
-embtier_status reshard(const char *const *source_paths, size_t source_count,
-                       const char *const *target_paths, uint32_t target_count,
-                       const embtier_reshard_options *options)
+embtier_status engine_reshard(const char *const *source_paths, size_t source_count,
+                              const char *const *target_paths, uint32_t target_count,
+                              const embtier_reshard_options *options)
 {
     struct target *targets = calloc(target_count, sizeof *targets);
     if (!targets) return fail_memory();

@@ -4,7 +4,8 @@
 
 #include "base/interrupt.h"
 #include "engine/durability/snapshot.h"
-#include "engine/offline/reshard.h"
+#include "engine/engine.h"
+#include "engine/offline/reshard_targets.h"
 
 /* Put an empty directory at the path. One that is there is replaced, by the check. */
 static embtier_status claim(struct target *target, const char *given_path)
@@ -35,13 +36,12 @@ static embtier_status check_alone(const struct target *target)
 
 static embtier_status open_partial(struct target *target, uint32_t made)
 {
-    embtier_store_options options;
-    embtier_store_options_init(&options, sizeof options);
+    embtier_store_options options = engine_default_options();
     options.path = target->partial.text;
     options.dram_bytes = clamp(256 * MIB / made, EMBTIER_MIN_DRAM_BYTES, 32 * MIB);
     options.threads = fs->native ? (uint32_t)max_u64(options.threads / made, 1) : 1;
     options.background = fs->native;
-    return store_open(&options, &target->store);
+    return engine_open(&options, &target->store);
 }
 
 embtier_status targets_begin(struct target *targets, const char *const *paths, uint32_t count)
@@ -85,13 +85,13 @@ static void undo(const struct target *target)
 embtier_status targets_end(struct target *targets, uint32_t count, const void *meta,
                            size_t meta_bytes, embtier_status status)
 {
-    const struct commit_request request = {.meta = meta, .meta_bytes = meta_bytes};
+
     for (struct target *target = targets; target < targets + count; target++) {
         if (target->state == TARGET_CLAIMED && target->fd >= 0) fs->close(target->fd);
         if (!target->store) continue;
         if (status == EMBTIER_OK) status = interrupt_poll();
-        if (status == EMBTIER_OK) status = store_commit(target->store, &request, NULL);
-        store_free(target->store);
+        if (status == EMBTIER_OK) status = engine_commit(target->store, meta, meta_bytes, NULL);
+        engine_abandon(target->store);
         target->store = NULL;
     }
     /* Nothing comes between the renames: a crash there leaves some stores without the rest. */

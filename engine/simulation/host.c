@@ -1,6 +1,4 @@
 /* DRAM and PMEM over keys alone: a real cache whose rows are 8 bytes that nobody reads. */
-#include <stdlib.h>
-
 #include "engine/simulation/simulation.h"
 
 enum { ROW_BYTES = 8, PAGE_SHIFT = 12, LEAST_SLABS = 256, AHEAD = 16 };
@@ -26,48 +24,44 @@ embtier_status host_simulation_open(struct host_simulation *host,
     size_t page_bytes = (size_t)pages << PAGE_SHIFT;
     host->memory_bytes = page_bytes + ghost_buckets * sizeof(uint64_t);
     host->memory = pages_map(host->memory_bytes);
-    embtier_table *table = host->table = calloc(1, sizeof *table + sizeof *table->caches);
-    if (!host->memory || !table) return fail_memory();
-    host->store = (embtier_store){.options = *options,
-                                  .policy = policy_of(options->policy),
-                                  .geometry = geometry,
-                                  .stripes = &host->stripe,
-                                  .stripe_count = 1,
-                                  .spills = true,
-                                  .tables = &host->table,
-                                  .table_count = 1,
-                                  .max_batch_total = options->max_batch,
-                                  .clock_shift = placement_clock_shift(options)};
-    pthread_rwlock_init(&host->stripe.lock, NULL);
-    table->store = &host->store;
-    table->max_batch = options->max_batch;
-    table->log.record_bytes = record_bytes;
-    embtier_status status = arena_init(
-        &host->stripe.arena, &geometry,
+    if (!host->memory) return fail_memory();
+    host->placement = (struct placement){.policy = policy_of(options->policy),
+                                         .budget_bytes = options->dram_bytes + options->pmem_bytes,
+                                         .spills = true,
+                                         .evictions = &host->evictions};
+    embtier_status status = placement_init(&host->placement, &geometry);
+    if (status != EMBTIER_OK) return status;
+    status = arena_init(
+        &host->placement.stripes->arena, &geometry,
         (struct arena_memory){.dram = host->memory,
                               .pmem = host->memory + ((size_t)geometry.dram_pages << PAGE_SHIFT),
                               .ghosts = (uint64_t *)(host->memory + page_bytes)});
     if (status != EMBTIER_OK) return status;
-    cache_init(table->caches, &host->stripe.arena, ROW_BYTES, table, 0);
-    table->caches->shape = shape;
+    host->table = (struct table_placement){.placement = &host->placement,
+                                           .caches = &host->cache,
+                                           .step = &host->step,
+                                           .max_batch = options->max_batch,
+                                           .record_bytes = record_bytes};
+    table_placement_init(&host->table, ROW_BYTES, 0);
+    placement_add_table(&host->table);
+    host->cache.shape = shape;
     /* An index that grew by itself could stop short, and leave its pages to more rows. */
-    return index_resize(table->caches, pages - slabs);
+    return index_resize(&host->cache, pages - slabs);
 }
 
 void host_simulation_close(struct host_simulation *host)
 {
-    if (host->table) free(host->table->caches->own_index_pages);
-    free(host->table);
-    arena_free(&host->stripe.arena);
+    table_placement_free(&host->table);
+    placement_free(&host->placement);
     pages_unmap(host->memory, host->memory_bytes);
 }
 
 /* Touch the rows that are cached, and move the other hashes to the front. Gives how many. */
-static size_t find_hits(embtier_table *table, uint64_t *hashes, size_t count, struct touch touch,
-                        bool writes, embtier_simulated *counts)
+static size_t find_hits(struct table_placement *table, uint64_t *hashes, size_t count,
+                        struct touch touch, bool writes, embtier_simulated *counts)
 {
     const struct table_cache *cache = table->caches;
-    bool stamps = writes && table->store->policy->reads_steps;
+    bool stamps = writes && table->placement->policy->reads_steps;
     size_t misses = 0, pmem_hits = 0;
     _Atomic uint32_t sink;
     for (size_t i = 0; i < count; i++) {
@@ -79,7 +73,7 @@ static size_t find_hits(embtier_table *table, uint64_t *hashes, size_t count, st
         }
         score_touch(&entry.bucket->scores[entry.lane], touch, &sink);
         pmem_hits += slot_in_pmem(cache, entry.slot);
-        if (stamps) cache_head(cache, entry.slot)->timestamp = (table->step + 1) & MAX_TIMESTAMP;
+        if (stamps) cache_head(cache, entry.slot)->timestamp = (*table->step + 1) & MAX_TIMESTAMP;
     }
     table->pmem_hits += pmem_hits;
     counts->dram_hits += count - misses - pmem_hits;
@@ -91,16 +85,17 @@ static size_t find_hits(embtier_table *table, uint64_t *hashes, size_t count, st
 embtier_status host_simulate(struct host_simulation *host, uint64_t *hashes, size_t count,
                              size_t ticking_keys, enum call_kind kind, embtier_simulated *counts)
 {
-    embtier_table *table = host->table;
+    struct table_placement *table = &host->table;
     struct table_cache *cache = table->caches;
     bool writes = kind == CALL_WRITE;
-    uint64_t evictions = host->store.counters.evictions, promotions = cache->arena->promotions;
+    uint64_t evictions = host->evictions, promotions = cache->arena->promotions;
     struct touch touch = placement_begin_call(table, ticking_keys, kind);
     size_t misses = find_hits(table, hashes, count, touch, writes, counts), room = 0;
     /* Sparing a write's rows does what pinning them would. */
     if (writes && !table->protected_keys) table->protected_tick = touch.tick;
     uint64_t protected_keys = atomic_fetch_add(&table->protected_keys, 1);
-    embtier_status status = cache_reserve(table, 0, misses, true, &room);
+    rwlock_lock_exclusive(&host->placement.stripes->lock);
+    embtier_status status = cache_reserve(cache, misses, true, &room);
     table->protected_keys = protected_keys;
     if (writes) touch.uses = 1;
     for (size_t i = 0; i < room; i++) {
@@ -108,11 +103,12 @@ embtier_status host_simulate(struct host_simulation *host, uint64_t *hashes, siz
         if (cache_find(cache, hashes[i]).slot != NO_SLOT) continue;
         uint32_t slot = cache_alloc_slot(cache);
         cache_insert(cache, slot, hashes[i], touch);
-        if (writes) cache_head(cache, slot)->timestamp = (table->step + 1) & MAX_TIMESTAMP;
+        if (writes) cache_head(cache, slot)->timestamp = (*table->step + 1) & MAX_TIMESTAMP;
     }
-    table_promote(table);
+    rwlock_unlock(&host->placement.stripes->lock);
+    placement_promote(table);
     host->changed |= writes;
-    if (host->changed) counts->rows_written += host->store.counters.evictions - evictions;
+    if (host->changed) counts->rows_written += host->evictions - evictions;
     if (writes) counts->rows_written += misses - room;
     counts->promotions += cache->arena->promotions - promotions;
     return status;

@@ -4,14 +4,17 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "engine/catalog/sizing.h"
+#include "engine/engine.h"
+
 static uint64_t scaled(uint64_t count, uint64_t one_in)
 {
     return (count + one_in / 2) / one_in;
 }
 
-embtier_status simulation_open(const embtier_store_options *options,
-                               const struct table_definition *definition, uint64_t rows,
-                               uint64_t one_in, embtier_simulation **simulation_out)
+embtier_status engine_simulation_open(const embtier_store_options *options,
+                                      const struct table_definition *definition, uint64_t rows,
+                                      uint64_t one_in, embtier_simulation **simulation_out)
 {
     embtier_sizing sizing;
     embtier_status status = sizing_describe(options, definition, rows, &sizing);
@@ -37,6 +40,7 @@ embtier_status simulation_open(const embtier_store_options *options,
 
     embtier_simulation *simulation = calloc(1, sizeof *simulation);
     if (!simulation) return fail_memory();
+    simulation->policy = options->policy;
     simulation->one_in = one_in;
     status = host_simulation_open(&simulation->host, &small, dram_rows, pmem_rows,
                                   clamp(ghosts / one_in, 1, plenty), sizing.record_bytes);
@@ -50,11 +54,11 @@ embtier_status simulation_open(const embtier_store_options *options,
     if (status == EMBTIER_OK)
         *simulation_out = simulation;
     else
-        simulation_close(simulation);
+        engine_simulation_close(simulation);
     return status;
 }
 
-void simulation_close(embtier_simulation *simulation)
+void engine_simulation_close(embtier_simulation *simulation)
 {
     host_simulation_close(&simulation->host);
     free(simulation->gpu.heads);
@@ -69,10 +73,9 @@ static embtier_status call_through_gpu(embtier_simulation *simulation, size_t co
     struct host_simulation *host = &simulation->host;
     uint64_t *hashes = simulation->hashes, *evicted = hashes + count;
     size_t evicted_count = 0;
-    size_t misses = applies
-                        ? gpu_simulate_apply(&simulation->gpu, hashes, count)
-                        : gpu_simulate_lookup(&simulation->gpu, host->store.options.policy, hashes,
-                                              count, call_keys, evicted, &evicted_count);
+    size_t misses = applies ? gpu_simulate_apply(&simulation->gpu, hashes, count)
+                            : gpu_simulate_lookup(&simulation->gpu, simulation->policy, hashes,
+                                                  count, call_keys, evicted, &evicted_count);
     counts->gpu_hits = count - misses;
     embtier_status status =
         host_simulate(host, hashes, misses, misses, applies ? CALL_WRITE : CALL_LOOKUP, counts);
@@ -84,7 +87,7 @@ static embtier_status call_through_gpu(embtier_simulation *simulation, size_t co
     return status;
 }
 
-embtier_status simulation_call(embtier_simulation *simulation, const int64_t *keys, size_t count,
+embtier_status engine_simulate(embtier_simulation *simulation, const int64_t *keys, size_t count,
                                size_t call_keys, bool applies, embtier_simulated *counts_out)
 {
     if (count >= simulation->hash_capacity) {
@@ -109,8 +112,8 @@ embtier_status simulation_call(embtier_simulation *simulation, const int64_t *ke
                                counts_out);
     }
     if (applies) {
-        simulation->host.table->step++;
-        simulation->host.table->protected_keys = 0;
+        simulation->host.step++;
+        simulation->host.table.protected_keys = 0;
     }
     return status;
 }

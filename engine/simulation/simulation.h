@@ -3,15 +3,17 @@
 #ifndef ENGINE_SIMULATION_SIMULATION_H
 #define ENGINE_SIMULATION_SIMULATION_H
 
-#include "engine/core/store.h"
+#include "engine/placement/placement.h"
+#include "tiers/gpu/gpu.h"
 
 enum { MAX_SIMULATED_ROWS = 1 << 22 };
 
-/* A store of one stripe and one table, with only the fields that room.c and promote.c read. */
+/* DRAM and PMEM: a placement of one stripe and one table. */
 struct host_simulation {
-    embtier_store store;
-    struct stripe stripe;
-    embtier_table *table;
+    struct placement placement;
+    struct table_placement table;
+    struct table_cache cache;
+    _Atomic uint64_t step, evictions;
     uint8_t *memory;
     size_t memory_bytes;
     bool changed; /* From the first write on, every row is taken to be dirty. */
@@ -27,20 +29,12 @@ struct gpu_simulation {
 struct embtier_simulation {
     struct host_simulation host;
     struct gpu_simulation gpu;
+    embtier_policy policy;
     uint64_t one_in;
     uint64_t spare_keys; /* Those of earlier calls that made no whole key of the sample's clock. */
     uint64_t *hashes;    /* Room for a call: its hashes, then as many again. */
     size_t hash_capacity;
 };
-
-/* ---- simulation.c ---- */
-
-embtier_status simulation_open(const embtier_store_options *options,
-                               const struct table_definition *definition, uint64_t rows,
-                               uint64_t one_in, embtier_simulation **simulation_out);
-embtier_status simulation_call(embtier_simulation *simulation, const int64_t *keys, size_t count,
-                               size_t call_keys, bool applies, embtier_simulated *counts_out);
-void simulation_close(embtier_simulation *simulation);
 
 /* ---- host.c and gpu.c ----  A call adds to counts, and may reorder or overwrite its hashes. */
 

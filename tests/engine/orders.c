@@ -6,6 +6,7 @@
 
 #include "engine/access/batch.h"
 #include "model/rng.h"
+#include "tiers/ssd/log/key_index.h"
 
 TestSuite(orders, .timeout = 300);
 
@@ -266,7 +267,7 @@ Test(orders, a_call_takes_keys_in_the_order_of_either_index, .init = open_table,
         /* No probe was longer than the run that it ended in. */
         uint64_t passed = 0;
         for (size_t place = 0, run = 0; place < (size_t)4 * BATCH; place++)
-            passed += run = stripe_batch->work[place] == UINT32_MAX ? 0 : run + 1;
+            passed += run = stripe_batch->dedup_table[place] == UINT32_MAX ? 0 : run + 1;
         cr_assert_leq(passed, 3 * BATCH, "%d keys passed %lu places", BATCH, passed);
         batch_end(&batch);
     }

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "engine/core/store.h"
+#include "engine/core/table.h"
 
 static char replay[512];
 

@@ -25,12 +25,12 @@ FNR == 1 && !list {
 }
 
 name == "engine/access/batch.c" {
-    weaken("table_address(table, hash) == record->address", "")
+    weaken("ssd_address(table->ssd, record->head.key) == record->address", "")
     weaken("cache_find(cache, hash).slot != NO_SLOT", "!")
 }
 
 name == "engine/durability/compact.c" {
-    weaken("key_index_get(index, hashes[i]) == originals[i].address", "")
+    weaken("ssd_address(table->ssd, key) == originals[i].address", "")
 }
 
 !list { print }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "disk.h"
-#include "engine/core/store.h"
+#include "engine/durability/durability.h"
 #include "harness.h"
 #include "model/compare.h"
 #include "model/mirror.h"
@@ -11,14 +11,14 @@
 /* The even keys below 2 * RACED_KEYS are overtaken. The other keys take up twice the cache. */
 enum { DIM = 1000, RACED_KEYS = 40, OTHER_KEYS = 512, FIRST_OTHER_KEY = 1000 };
 
-enum donor { OVERWRITE, OVERWRITE_AND_EVICT, REMOVE, REMOVE_AND_EVICT, LOOK_UP, LOAD, RIVALS };
+enum rival { OVERWRITE, OVERWRITE_AND_EVICT, REMOVE, REMOVE_AND_EVICT, LOOK_UP, LOAD, RIVALS };
 
 enum victim { LOOKUP, COMPACTION, COMMIT, VICTIMS };
 
 struct race {
     struct mirror mirror;
     struct rng rng;
-    enum donor donor;
+    enum rival rival;
     bool ran;
 };
 
@@ -50,24 +50,33 @@ static void load(struct race *race)
     check(dirty_rows_of(race->mirror.store, "t") < dirty_rows, "no call was taken for a bulk load");
 }
 
-static void overtake(void *context)
+static void *run_rival(void *context)
 {
     struct race *race = context;
     struct mirror *mirror = &race->mirror;
     /* Without this, the write would run compaction itself, and so wait for the compaction that it
      * has interrupted. */
-    mirror->store->background_runs = true;
-    if (race->donor == OVERWRITE || race->donor == OVERWRITE_AND_EVICT)
+    mirror->store->durability->background_runs = true;
+    if (race->rival == OVERWRITE || race->rival == OVERWRITE_AND_EVICT)
         upsert(race, keys_from(0, 2), RACED_KEYS);
-    if (race->donor == REMOVE || race->donor == REMOVE_AND_EVICT)
+    if (race->rival == REMOVE || race->rival == REMOVE_AND_EVICT)
         check_ok(mirror_remove(mirror, "t", keys_from(0, 2), RACED_KEYS, NULL));
-    if (race->donor == OVERWRITE_AND_EVICT || race->donor == REMOVE_AND_EVICT)
+    if (race->rival == OVERWRITE_AND_EVICT || race->rival == REMOVE_AND_EVICT)
         upsert(race, keys_from(FIRST_OTHER_KEY, 1), OTHER_KEYS);
-    if (race->donor == LOAD) load(race);
-    if (race->donor == LOOK_UP)
+    if (race->rival == LOAD) load(race);
+    if (race->rival == LOOK_UP)
         check_ok(mirror_lookup(mirror, "t", keys_from(0, 2), RACED_KEYS, EMBTIER_MISSING_INITIAL));
-    mirror->store->background_runs = false;
+    mirror->store->durability->background_runs = false;
     race->ran = true;
+    return NULL;
+}
+
+/* The interrupted call holds locks, so the rival needs a thread of its own. */
+static void overtake(void *race)
+{
+    pthread_t thread;
+    check(pthread_create(&thread, NULL, run_rival, race) == 0, "the rival could not start");
+    pthread_join(thread, NULL);
 }
 
 static void look_up_beside_rival(struct mirror *mirror)
@@ -103,15 +112,15 @@ static void commit_beside_rival(struct race *race, struct disk *disk)
     check_ok(mirror_open(mirror));
 }
 
-static void run(enum victim victim, enum donor donor)
+static void run(enum victim victim, enum rival rival)
 {
-    set_replay("# victim %d, rival %d", victim, donor);
+    set_replay("# victim %d, rival %d", victim, rival);
     struct disk *disk = disk_create(1);
-    struct race race = {.donor = donor};
+    struct race race = {.rival = rival};
     struct mirror *mirror = &race.mirror;
     struct model_spec spec = model_spec("t", DIM, EMBTIER_SGD);
     embtier_store_options options = small_store_options("/store");
-    options.policy = donor == LOAD ? EMBTIER_POLICY_LFU : EMBTIER_POLICY_LRU;
+    options.policy = rival == LOAD ? EMBTIER_POLICY_LFU : EMBTIER_POLICY_LRU;
     mirror_init(mirror, &options);
     check_ok(mirror_open(mirror));
     check_ok(mirror_create(mirror, &spec));
@@ -144,6 +153,6 @@ static void run(enum victim victim, enum donor donor)
 int main(void)
 {
     for (enum victim victim = 0; victim < VICTIMS; victim++)
-        for (enum donor donor = 0; donor < RIVALS; donor++) run(victim, donor);
+        for (enum rival rival = 0; rival < RIVALS; rival++) run(victim, rival);
     return 0;
 }

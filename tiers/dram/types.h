@@ -88,7 +88,7 @@ struct table_cache {
     const uint32_t *pinned_slots;
     uint32_t pinned_count;
     struct arena *arena;
-    void *owner;  /* The engine's table. */
+    void *owner;  /* The engine's struct for the table. */
     uint64_t tag; /* Marks this table's slabs in persistent PMEM, for a later open. */
     uint32_t row_bytes;
     uint32_t slab_count, dram_slabs;
@@ -96,14 +96,10 @@ struct table_cache {
     /* Rows inserted so far. A caller compares it to see whether any came while it held no lock. */
     uint64_t insertions;
     uint32_t hand; /* The bucket at which the search for victims resumes. */
-    /* The engine's count of evictions since this cache last tried to take a slab from another. */
-    uint32_t turnover;
+
     uint32_t promotion_hand; /* The bucket at which the next promotion window starts. */
-    /* The engine's count of rows scanned since this cache last failed to win DRAM. */
-    uint32_t swept;
-    int64_t credit;       /* The engine's budget for promotion, in rows to scan or move. */
-    uint16_t open_slab;   /* The first of the slabs that have a free slot, or NO_PAGE. */
-    bool had_extreme_row; /* The engine sets this for O3. */
+
+    uint16_t open_slab; /* The first of the slabs that have a free slot, or NO_PAGE. */
 };
 
 #endif

@@ -1,24 +1,43 @@
-/* A stored commit, open for reading its records but with no index of its keys. */
+/* A stored commit, open for reading its records in the order of the disk. It builds no key index,
+ * so it opens at once and takes little memory. Snapshots, deltas, verify and repair use it. */
 #ifndef TIERS_SSD_COMMIT_READER_H
 #define TIERS_SSD_COMMIT_READER_H
 
 #include "tiers/ssd/record_set.h"
 
-/* Zero is closed. It must not move while open. */
+/* A zeroed struct is a closed reader. It must not move while it is open. */
 struct commit_reader {
-    struct file_lock lock; /* The pin on the commit. */
-    bool salvages_media;   /* Set before opening: as in struct log. */
+    struct file_lock lock; /* Keeps the writer from removing the commit's files. */
+    bool salvages_media;   /* Set this before opening: see struct log_options. */
+    const char *directory; /* The caller's string. */
     struct manifest manifest;
     struct log *log;
-    struct ssd_table *tables; /* In the manifest's order. */
+    struct ssd_table **tables; /* In the manifest's order. */
 };
 
-/* These need commit_reader_close even if they fail. For the first, the caller keeps the commit's
- * files. The second pins the newest commit, and refuses a directory of mixed stores. */
+/* Opens a commit whose files the caller keeps. It needs commit_reader_close even if it fails. */
 embtier_status commit_reader_open(struct commit_reader *reader, const char *directory,
                                   uint64_t number, struct io *io);
+/* Pins and opens the newest commit, and refuses a directory that mixes two stores. It too needs
+ * commit_reader_close even if it fails. */
 embtier_status commit_reader_open_newest(struct commit_reader *reader, const char *directory,
                                          struct io *io);
 void commit_reader_close(struct commit_reader *reader);
+
+/* The caller zeroes the findings, and frees keys. */
+struct segment_check {
+    void (*on_progress)(void *context, size_t rows_read);
+    void *context;
+
+    struct failure damage; /* The first cause, if the segment is damaged. */
+    int64_t *keys;         /* The keys of its lost records. */
+    size_t key_count;
+    uint64_t unnamed_rows; /* Lost records whose keys are lost too. */
+};
+
+/* Reads every live record and every footer of one segment of an open commit. Returns EMBTIER_OK if
+ * it could look at everything, whatever it found. */
+embtier_status commit_reader_check_segment(const struct manifest_segment *stored,
+                                           struct scratch_pool *pool, struct segment_check *check);
 
 #endif

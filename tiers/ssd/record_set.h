@@ -1,61 +1,82 @@
-/* A set of one table's records, held against compaction and read in the order they lie in. */
+/* A set of one table's records: a bitmap for each segment that has some. The set pins those
+ * segments, so its records stay readable while the table changes. It is read in the order of the
+ * disk. Scans, pruning, compaction and deltas all iterate through one.
+ *
+ * One thread uses a set at a time. The calls take LOG_LOCK themselves. */
 #ifndef TIERS_SSD_RECORD_SET_H
 #define TIERS_SSD_RECORD_SET_H
 
-#include "tiers/ssd/log/internal.h"
+#include "tiers/ssd/log.h"
 
-struct set_segment {
-    struct segment *segment;
-    uint64_t *bits;
-    size_t words;
-};
-
-/* Zero, with table set, is empty. */
+/* A zeroed struct, with table set, is an empty set. */
 struct record_set {
     struct ssd_table *table;
-    struct set_segment *segments;
+    struct set_segment *segments; /* By the segment's index. */
     size_t segment_count;
-    uint64_t position; /* The address where reading goes on. Set it back to read again. */
+    uint64_t position; /* The address at which reading goes on. Set it back to read again. */
 };
 
-/* Add the records that are live now: in one segment, or with NULL in all of the table's. */
-embtier_status record_set_add_live(struct record_set *set, struct segment *segment);
-/* Add the table's records that are known to be lost, live or not. */
-embtier_status record_set_add_lost(struct record_set *set);
-/* Add those that are live in a held segment of a manifest, but not in except, which may be NULL. */
-embtier_status record_set_add_stored(struct record_set *set, const struct manifest_segment *stored,
-                                     const struct manifest_segment *except);
+/* ---- Building a set ---- */
 
-/* Any address will do for these. */
+/* Adds the records that are live now in one segment or, with NULL, in all of the table's. */
+embtier_status record_set_add_live(struct record_set *set, struct segment *segment);
+/* Adds the table's records that are known to be lost, live or not. */
+embtier_status record_set_add_lost(struct record_set *set);
+/* Adds the records that are live in one commit of the table, whose segments are pinned, but not in
+ * another commit. Either may be NULL. */
+embtier_status record_set_add_difference(struct record_set *set,
+                                         const struct manifest_table *stored,
+                                         const struct manifest_table *except);
+
+/* Both accept any address, 0 included. */
 bool record_set_has(const struct record_set *set, uint64_t address);
 void record_set_remove(struct record_set *set, uint64_t address);
 
-/* Fetch the next records into scratch: about a megabyte, limit at most, and none only at the end.
- * If some are lost, the others are good and the position is past them all. */
+/* Reduces the records that were born and that died between two commits to a delta. It removes from
+ * dead each record whose key has a successor in born, and from born each record that compaction
+ * copied from base_commit or earlier. */
+embtier_status record_sets_reduce(struct record_set *born, struct record_set *dead,
+                                  uint64_t base_commit, uint64_t end_commit,
+                                  struct scratch_pool *pool);
+
+void record_set_free(struct record_set *set);
+
+/* ---- Reading it. No stripe may be held. ---- */
+
+/* Reads the next records into scratch: about a megabyte, at most limit, and none only at the end.
+ * If it fails because some are lost, the others are good and the position is past them all. */
 embtier_status record_set_read(struct record_set *set, struct scratch *scratch, size_t limit,
                                struct ssd_record **records_out, size_t *count_out);
-
-/* After a read that lost records: read each of those once more, by itself. It fails only for a
- * cause that says nothing about a record. The first cause of a lasting loss is kept in on_loss. */
+/* Reads each lost record of such a batch once more, by itself. It fails only for a cause that says
+ * nothing about a record. The cause of the first lasting loss is kept in on_loss. */
 embtier_status record_set_read_lost_again(const struct record_set *set, struct scratch *scratch,
                                           struct ssd_record *records, size_t count,
                                           struct failure *on_loss);
-
-/* Call visit on each batch of the remaining records. With on_loss, visit also gets batches that
- * have lost records after record_set_read_lost_again. */
-typedef embtier_status record_set_visit(void *context, struct scratch *scratch,
-                                        struct ssd_record *records, size_t count);
+/* Visits all remaining records, in batches. If on_loss is NULL, a lost record fails the call.
+ * Otherwise it is read again, and then visited with its loss_cause. */
 embtier_status record_set_read_all(struct record_set *set, struct scratch_pool *pool,
-                                   record_set_visit *visit, void *context, struct failure *on_loss);
+                                   record_visit *visit, void *context, struct failure *on_loss);
+/* Visits the heads of all records, in batches, from the footers: no row is read. No segment of the
+ * set may have an open block. Returns EMBTIER_CORRUPT if damage has left a record in no footer. */
+embtier_status record_set_read_heads(const struct record_set *set, struct scratch_pool *pool,
+                                     record_visit *visit, void *context);
 
-/* Visit the footers of each segment that the record set holds. None may have an open block. It
- * returns EMBTIER_CORRUPT if damage has left one of the record set's records in no footer. */
-embtier_status record_set_walk(const struct record_set *set, struct scratch_pool *pool,
-                               footer_visit *visit, void *context);
+/* ---- Its keys, by a pass over one partition of the key index ---- */
 
-/* Make the record set's records live again, after they were discarded. */
+struct found_key {
+    int64_t key;
+    uint64_t address;
+};
+
+/* Stripe shared. Lists the keys that lead into the set. The caller frees *keys_out, which starts as
+ * NULL, even after a failure. */
+embtier_status record_set_find_keys(const struct record_set *set, uint32_t partition,
+                                    struct found_key **keys_out, size_t *count_out);
+/* Stripe exclusive. Erases those keys, discards their records, and calls erased with each. */
+void record_set_erase_keys(const struct record_set *set, uint32_t partition,
+                           void (*erased)(void *context, int64_t key), void *context);
+
+/* Makes the set's records live again, after they were discarded. */
 void record_set_revive(const struct record_set *set);
-
-void record_set_free(struct record_set *set);
 
 #endif

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "ops/ops.h"
+#include "tiers/ssd/format/record.h"
 
 /* An optimizer or initializer is stored as its kind, then these fields as doubles. A new one goes
  * at the end, and older files get its default. */
@@ -44,11 +45,15 @@ static bool all_finite(const struct table_definition *definition, const struct f
     return true;
 }
 
-uint32_t definition_row_bytes(const struct table_definition *definition)
+struct row_layout definition_row_layout(const struct table_definition *definition)
 {
-    return row_format(definition->row_type, definition->dim).stored_bytes +
-           optimizer_state_floats(&definition->optimizer, definition->dim) *
-               (uint32_t)sizeof(float);
+    struct row_layout layout = {
+        .weight_bytes = row_format(definition->row_type, definition->dim).stored_bytes,
+        .state_bytes = optimizer_state_floats(&definition->optimizer, definition->dim) *
+                       (uint32_t)sizeof(float)};
+    layout.row_bytes = layout.weight_bytes + layout.state_bytes;
+    layout.record_bytes = layout.row_bytes + RECORD_EXTRA_BYTES;
+    return layout;
 }
 
 struct table_definition definition_of_counts(const struct table_definition *table, uint64_t id)

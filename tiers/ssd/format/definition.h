@@ -23,7 +23,15 @@ static inline bool definition_is_counts(const struct table_definition *definitio
     return definition->admit_after == 0;
 }
 
-uint32_t definition_row_bytes(const struct table_definition *definition);
+/* The sizes of one row of a table. */
+struct row_layout {
+    uint32_t weight_bytes; /* Its weights, as they are stored. */
+    uint32_t state_bytes;  /* The optimizer's state, which follows them. */
+    uint32_t row_bytes;    /* Weights and state: what a cache holds. */
+    uint32_t record_bytes; /* The row with its head and checksum: what the log holds. */
+};
+
+struct row_layout definition_row_layout(const struct table_definition *definition);
 
 /* Refuse a bad name or option with EMBTIER_INVALID. */
 embtier_status definition_check_name(const char *name);

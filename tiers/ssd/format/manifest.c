@@ -79,7 +79,7 @@ static void get_segment(struct stream *stream, struct manifest_table *table)
     }
     segment->id = stream_get64(stream);
     stream_get(stream, &segment->last_footer, sizeof segment->last_footer);
-    uint32_t record_bytes = definition_row_bytes(&table->definition) + RECORD_EXTRA_BYTES;
+    uint32_t record_bytes = definition_row_layout(&table->definition).record_bytes;
     stream_require(stream, footer_place_is_sane(segment->last_footer, record_bytes),
                    "a segment has a bad length");
     stream_require(stream, segment == table->segments || segment[-1].id < segment->id,

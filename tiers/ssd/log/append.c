@@ -21,7 +21,7 @@ uint64_t segment_bytes_for(uint64_t live_bytes)
 uint64_t table_segment_bytes(const struct ssd_table *table)
 {
     if (table->log->segment_bytes) return table->log->segment_bytes;
-    return segment_bytes_for(table->live_count * table->record_bytes);
+    return segment_bytes_for(table->live_count * table->layout.record_bytes);
 }
 
 /* Each block costs a footer to read at open and some padding, so large tables get large blocks.
@@ -31,8 +31,9 @@ static uint32_t block_bytes(const struct ssd_table *table)
     uint64_t share = OPEN_LIMIT_BYTES / 4 / (table->log->open_blocks + 1);
     uint64_t bytes = UINT64_C(1) << log2_of(clamp(min_u64(table_segment_bytes(table) / 8, share),
                                                   64 * KIB, HUGE_PAGE_BYTES));
-    uint64_t fewest = (MIN_BLOCK_RECORDS + 1) * (table->record_bytes + sizeof(struct record_head)) +
-                      FOOTER_HEAD_BYTES;
+    uint64_t fewest =
+        (MIN_BLOCK_RECORDS + 1) * (table->layout.record_bytes + sizeof(struct record_head)) +
+        FOOTER_HEAD_BYTES;
     return (uint32_t)max_u64(bytes, round_up(fewest, BLOCK_ALIGNMENT));
 }
 
@@ -77,9 +78,8 @@ static void block_spare(struct log *log, struct block *block)
 
 void blocks_free(struct log *log)
 {
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
-        struct block *block =
-            log->segments[segment_index] ? log->segments[segment_index]->blocks : NULL;
+    for (size_t index = 0; index < log->segment_count; index++) {
+        struct block *block = log->segments[index] ? log->segments[index]->blocks : NULL;
         for (struct block *next; block; block = next) {
             next = block->next_in_segment;
             block_free(block);
@@ -98,8 +98,8 @@ static embtier_status open_block(struct ssd_table *table, enum log_stream stream
     if (!block) return fail_memory();
     struct segment *segment = table->streams[stream].segment;
     if (!segment) {
-        uint64_t limit = clamp(table_segment_bytes(table) / table->record_bytes, MIN_BLOCK_RECORDS,
-                               MAX_SEGMENT_RECORDS);
+        uint64_t limit = clamp(table_segment_bytes(table) / table->layout.record_bytes,
+                               MIN_BLOCK_RECORDS, MAX_SEGMENT_RECORDS);
         embtier_status status = segment_create(table, fs->random(), (uint32_t)limit, &segment);
         if (status != EMBTIER_OK) {
             block_spare(log, block);
@@ -111,10 +111,10 @@ static embtier_status open_block(struct ssd_table *table, enum log_stream stream
     /* A record's offset is its number times its size: footers and padding use up numbers. */
     block->segment = segment;
     block->offset = (uint32_t)footer_block_end(segment->last_footer);
-    block->first_record = (uint32_t)divide_up(block->offset, table->record_bytes);
-    uint32_t gap_bytes = block->first_record * table->record_bytes - block->offset;
+    block->first_record = (uint32_t)divide_up(block->offset, table->layout.record_bytes);
+    uint32_t gap_bytes = block->first_record * table->layout.record_bytes - block->offset;
     uint64_t room = (block->buffer_bytes - gap_bytes - FOOTER_HEAD_BYTES) /
-                    (table->record_bytes + sizeof(struct record_head));
+                    (table->layout.record_bytes + sizeof(struct record_head));
     block->record_limit = (uint32_t)min_u64(min_u64(room, MAX_BLOCK_RECORDS),
                                             segment->record_limit - block->first_record);
     block->record_count = 0;
@@ -129,7 +129,7 @@ static embtier_status open_block(struct ssd_table *table, enum log_stream stream
 static void seal_block(struct log *log, struct block *block)
 {
     struct segment *segment = block->segment;
-    uint32_t record_bytes = segment->table->record_bytes,
+    uint32_t record_bytes = segment->table->layout.record_bytes,
              end_record = block->first_record + block->record_count;
     struct footer footer = {.first_record = block->first_record,
                             .record_count = block->record_count,
@@ -164,8 +164,8 @@ void stream_seal(struct ssd_table *table, enum log_stream stream, bool segment_t
     if (!segment) return;
     if (table->streams[stream].block) seal_block(table->log, table->streams[stream].block);
     table->streams[stream].block = NULL;
-    if (segment_too || divide_up(footer_block_end(segment->last_footer), table->record_bytes) >=
-                           segment->record_limit) {
+    if (segment_too || divide_up(footer_block_end(segment->last_footer),
+                                 table->layout.record_bytes) >= segment->record_limit) {
         table->streams[stream].segment = NULL;
         segment->sealed = true;
         segment_settle(segment);
@@ -177,16 +177,18 @@ static size_t fill_block(struct ssd_table *table, struct block *block, struct ss
                          size_t count)
 {
     enum { AHEAD = 8 };
-    uint32_t first = block->first_record + block->record_count, record_bytes = table->record_bytes;
-    uint32_t state_bytes = table->row_bytes - table->weight_bytes;
+    uint32_t first = block->first_record + block->record_count,
+             record_bytes = table->layout.record_bytes;
+    uint32_t state_bytes = table->layout.state_bytes;
     uint8_t *start = block->data + (first * record_bytes - block->offset), *data = start;
     count = min_u64(count, block->record_limit - block->record_count);
     for (size_t i = 0; i < count; i++, data += record_bytes) {
-        if (i + AHEAD < count) prefetch_bytes(records[i + AHEAD].weights, table->weight_bytes);
+        if (i + AHEAD < count)
+            prefetch_bytes(records[i + AHEAD].weights, table->layout.weight_bytes);
         memcpy(data, &records[i].head, sizeof(struct record_head));
-        memcpy(data + sizeof(struct record_head), records[i].weights, table->weight_bytes);
+        memcpy(data + sizeof(struct record_head), records[i].weights, table->layout.weight_bytes);
         if (state_bytes)
-            memcpy(data + sizeof(struct record_head) + table->weight_bytes, records[i].state,
+            memcpy(data + sizeof(struct record_head) + table->layout.weight_bytes, records[i].state,
                    state_bytes);
     }
     /* A pass of its own: a checksum right behind the copy would wait for its stores. */
@@ -195,20 +197,22 @@ static size_t fill_block(struct ssd_table *table, struct block *block, struct ss
                                        start, record_bytes - sizeof checksum);
         memcpy(start + record_bytes - sizeof checksum, &checksum, sizeof checksum);
         segment_set_live(block->segment, first + i);
+        if (records[i].head.timestamp & RECORD_LOST)
+            segment_note_lost(block->segment, first + i, true);
         records[i].address = log_address(block->segment, first + i);
     }
     block->record_count += (uint32_t)count;
     return count;
 }
 
-embtier_status log_append(struct ssd_table *table, enum log_stream stream,
+embtier_status ssd_append(struct ssd_table *table, enum log_stream stream,
                           struct ssd_record *records, size_t count)
 {
     if (count == 0) return EMBTIER_OK;
     struct log *log = table->log;
     embtier_status status = EMBTIER_OK;
     size_t done = 0;
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     for (size_t i = 0; stream == STREAM_FRESH && i < count; i++)
         records[i].head.commit = log->commit;
     while (done < count) {
@@ -218,10 +222,10 @@ embtier_status log_append(struct ssd_table *table, enum log_stream stream,
         done += fill_block(table, block, records + done, count - done);
         if (block->record_count == block->record_limit) stream_seal(table, stream, false);
     }
-    pthread_mutex_unlock(&log->lock);
-    if (status != EMBTIER_OK) log_discard(log, records, done);
+    mutex_unlock(&log->lock);
+    if (status != EMBTIER_OK) ssd_discard(table, records, done);
     if (status == EMBTIER_OK && stream == STREAM_FRESH)
-        log->fresh_bytes += count * table->row_bytes;
+        log->fresh_bytes += count * table->layout.row_bytes;
     return status;
 }
 
@@ -234,10 +238,10 @@ void segment_seal(struct segment *segment, bool segment_too)
 
 void log_seal(struct log *log, bool segments)
 {
-    pthread_mutex_lock(&log->lock);
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++)
-        if (log->segments[segment_index]) segment_seal(log->segments[segment_index], segments);
-    pthread_mutex_unlock(&log->lock);
+    mutex_lock(&log->lock);
+    for (size_t index = 0; index < log->segment_count; index++)
+        if (log->segments[index]) segment_seal(log->segments[index], segments);
+    mutex_unlock(&log->lock);
 }
 
 struct wave {
@@ -272,7 +276,7 @@ static void dequeue(struct log *log, struct block **queue_link)
 /* Forget the queued blocks that nothing can read any more, and remove the files that they kept. */
 static void drop_dead_blocks(struct log *log)
 {
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     for (struct block **link = &log->queue; *link;) {
         const struct segment *segment = (*link)->segment;
         if (segment->sealed && segment->live_count == 0 && segment->references == 0)
@@ -281,26 +285,28 @@ static void drop_dead_blocks(struct log *log)
             link = &(*link)->next_in_queue;
     }
     if (!log->queue) log->paused = false;
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     log_sweep(log);
 }
 
 /* Write some blocks from the front of the queue, which only the holder of write_lock shortens. */
 static embtier_status write_front(struct log *log)
 {
+    assert_held(LOG_WRITE_LOCK);
     struct wave wave = {0};
     struct block **blocks = wave.blocks;
     struct io_request requests[WRITES_AT_ONCE];
     size_t waiting = 0, count = 0;
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     for (struct block *block = log->queue; block && waiting < WRITES_AT_ONCE;
          block = block->next_in_queue)
         blocks[waiting++] = block;
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
 
     embtier_status status = EMBTIER_OK;
     for (; count < waiting; count++) {
         const struct block *block = blocks[count];
+        assert(block->segment->ours && block->offset >= block->segment->written_bytes && "L2");
         status = segment_acquire_fd_to_write(block->segment, count == 0);
         if (status != EMBTIER_OK) break;
         requests[count] =
@@ -310,7 +316,7 @@ static embtier_status write_front(struct log *log)
         status = io_write(log->io, requests, count, block_written, &wave);
     for (size_t i = 0; i < count; i++) segment_release_fd(blocks[i]->segment);
 
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     for (size_t i = 0; i < count && wave.written[i]; i++) {
         blocks[i]->segment->written_bytes = blocks[i]->offset + blocks[i]->bytes;
         log->bytes_written += blocks[i]->bytes;
@@ -320,15 +326,15 @@ static embtier_status write_front(struct log *log)
     if (failed) snprintf(log->pause_cause, sizeof log->pause_cause, "%s", embtier_last_error());
     /* The background thread learns of a new pause, and tries again from time to time. */
     if (!atomic_exchange(&log->paused, failed) && failed) log_want_work(log);
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return status;
 }
 
 static bool is_queued(struct log *log, uint64_t serial)
 {
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     bool queued = log->queue && log->queue->serial <= serial;
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return queued;
 }
 
@@ -337,12 +343,12 @@ static embtier_status write_until(struct log *log, uint64_t serial, uint64_t que
 {
     embtier_status status = EMBTIER_OK;
     for (bool done = false; !done && status == EMBTIER_OK;) {
-        pthread_mutex_lock(&log->write_lock);
+        mutex_lock(&log->write_lock);
         if (log->paused) drop_dead_blocks(log);
         status = log_check_writable(log);
         done = !is_queued(log, serial) || log->queued_bytes <= queued_bytes;
         if (status == EMBTIER_OK && !done) status = write_front(log);
-        pthread_mutex_unlock(&log->write_lock);
+        mutex_unlock(&log->write_lock);
     }
     return status;
 }
@@ -354,7 +360,7 @@ embtier_status log_flush(struct log *log)
 
 embtier_status log_resume(struct log *log)
 {
-    return log && log->paused ? log_flush(log) : EMBTIER_OK;
+    return log_is_paused(log) ? log_flush(log) : EMBTIER_OK;
 }
 
 static uint64_t queue_limit(const struct log *log)
@@ -369,6 +375,7 @@ bool log_is_behind(const struct log *log)
 
 embtier_status log_throttle(struct log *log)
 {
+    assert_not_held(STRIPE_LOCK);
     if (!log) return EMBTIER_OK;
     if (log->open_bytes > OPEN_LIMIT_BYTES) log_seal(log, false);
     if (!log_is_behind(log)) return EMBTIER_OK;
@@ -376,19 +383,29 @@ embtier_status log_throttle(struct log *log)
     return status == EMBTIER_OK ? write_until(log, log->blocks_queued, queue_limit(log)) : status;
 }
 
+bool log_is_paused(const struct log *log)
+{
+    return log && log->paused;
+}
+
+bool log_has_failed(const struct log *log)
+{
+    return log && log->failure.status != EMBTIER_OK;
+}
+
 embtier_status log_check_writable(struct log *log)
 {
-    if (!log || log->failure.status == EMBTIER_OK) return EMBTIER_OK;
+    if (!log_has_failed(log)) return EMBTIER_OK;
     return fail(EMBTIER_IO, "the store refuses writes until it is reopened, at its last commit: %s",
                 log->failure.message);
 }
 
 embtier_status log_check_running(struct log *log)
 {
-    if (!log || !log->paused) return log_check_writable(log);
-    pthread_mutex_lock(&log->lock);
+    if (!log_is_paused(log)) return log_check_writable(log);
+    mutex_lock(&log->lock);
     error_set("writes are paused: %s", log->pause_cause);
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return EMBTIER_IO;
 }
 

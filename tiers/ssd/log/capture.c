@@ -1,4 +1,4 @@
-/* Between the log and its manifests: capturing a commit, and adopting a stored one. */
+/* The log's side of a commit: capturing its state in a manifest, and making that state durable. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,9 +8,10 @@ embtier_status log_capture_segments(struct ssd_table *table, struct manifest_tab
 {
     struct log *log = table->log;
     embtier_status status = EMBTIER_OK;
-    pthread_mutex_lock(&log->lock);
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
-        struct segment *segment = log->segments[segment_index];
+    mutex_lock(&log->lock);
+    assert(!table->streams[STREAM_FRESH].block && !table->streams[STREAM_MOVED].block && "C2");
+    for (size_t index = 0; index < log->segment_count; index++) {
+        struct segment *segment = log->segments[index];
         if (!segment || segment->table != table || (segment->sealed && segment->live_count == 0))
             continue;
         struct manifest_segment *stored = ARRAY_ADD(out->segments, out->segment_count);
@@ -20,11 +21,11 @@ embtier_status log_capture_segments(struct ssd_table *table, struct manifest_tab
         }
         stored->id = segment->id;
         stored->last_footer = segment->last_footer;
-        stored->live_words = bitmap_words(segment->last_footer.offset / table->record_bytes);
+        stored->live_words = bitmap_words(segment->last_footer.offset / table->layout.record_bytes);
         stored->held = segment;
         segment->references++;
     }
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     manifest_sort_segments(out);
     return status;
 }
@@ -55,9 +56,9 @@ embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, 
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)
             status = capture_words(&manifest->tables[t].segments[s], all);
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     log->commit = (uint32_t)manifest->number + 1;
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return status;
 }
 
@@ -91,81 +92,20 @@ embtier_status log_sync(struct log *log, const struct manifest *manifest)
     return log_refuse_writes(log, directory_sync_and_close(fd, log->directory.text));
 }
 
-void log_published(struct log *log, const struct manifest *manifest)
+void log_note_manifest(struct log *log, const struct manifest *manifest)
 {
-    pthread_mutex_lock(&log->lock);
-    for (size_t t = 0; t < manifest->table_count; t++)
-        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
-            manifest->tables[t].segments[s].held->in_manifest = true;
+    log->bytes_written += manifest->file_bytes;
+    if (!manifest->published) return;
+    mutex_lock(&log->lock);
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++) {
+            const struct manifest_segment *stored = &manifest->tables[t].segments[s];
+            assert(stored->held->synced_bytes >= footer_block_end(stored->last_footer) && "C1");
+            stored->held->in_manifest = true;
+        }
+    }
     log->released_bytes = 0;
-    pthread_mutex_unlock(&log->lock);
-}
-
-static bool lengthen(uint64_t **bitmap, size_t words_before, size_t words)
-{
-    uint64_t *longer = realloc(*bitmap, words * sizeof *longer);
-    if (!longer) return false;
-    memset(longer + words_before, 0, (words - words_before) * sizeof *longer);
-    *bitmap = longer;
-    return true;
-}
-
-static embtier_status extend(struct segment *segment, uint32_t records)
-{
-    if (records <= segment->record_limit) return EMBTIER_OK;
-    size_t before = bitmap_words(segment->record_limit), words = bitmap_words(records);
-    if (!lengthen(&segment->live, before, words) ||
-        (segment->lost && !lengthen(&segment->lost, before, words)) ||
-        !lengthen(&segment->changed, bitmap_words(before), bitmap_words(words)))
-        return fail_memory();
-    segment->record_limit = records;
-    return EMBTIER_OK;
-}
-
-embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *stored,
-                         const struct manifest_segment *before)
-{
-    uint32_t records = stored->last_footer.offset / table->record_bytes;
-    struct segment *segment = before ? before->held : NULL;
-    pthread_mutex_lock(&table->log->lock);
-    embtier_status status =
-        segment ? extend(segment, records) : segment_create(table, stored->id, records, &segment);
-    if (status == EMBTIER_OK) {
-        if (stored->last_footer.offset > segment->last_footer.offset)
-            segment->last_footer = stored->last_footer;
-        segment->written_bytes = segment->synced_bytes =
-            (uint32_t)footer_block_end(segment->last_footer);
-        segment->sealed = segment->in_manifest = true;
-        segment->references++;
-        stored->held = segment;
-    }
-    pthread_mutex_unlock(&table->log->lock);
-    return status;
-}
-
-embtier_status segment_check_length(struct segment *segment)
-{
-    embtier_status status = segment_acquire_fd(segment, true);
-    if (status != EMBTIER_OK) return status;
-    int64_t bytes = fs->size(segment->fd);
-    segment_release_fd(segment);
-    if (bytes < 0) return fail_io(bytes, "measure", segment_path(segment).text);
-    if ((uint64_t)bytes >= footer_block_end(segment->last_footer)) return EMBTIER_OK;
-    return fail_damaged(segment_path(segment).text, "it is cut short");
-}
-
-void log_adopt_block(struct segment *segment, const struct footer *footer,
-                     struct footer_place place, const uint64_t *live)
-{
-    pthread_mutex_lock(&segment->table->log->lock);
-    segment->record_count += footer->record_count;
-    segment->payload_bytes += footer->record_count * segment->table->record_bytes + place.bytes;
-    for (uint32_t i = 0, record = footer->first_record; i < footer->record_count; i++, record++) {
-        if (!bit_get(live, record)) continue;
-        segment_set_live(segment, record);
-        if (footer->timestamps[i] & RECORD_LOST) segment_note_lost(segment, record, true);
-    }
-    pthread_mutex_unlock(&segment->table->log->lock);
+    mutex_unlock(&log->lock);
 }
 
 void log_unpin_manifest(struct manifest *manifest)

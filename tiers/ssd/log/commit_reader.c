@@ -3,10 +3,13 @@
 
 #include <stdlib.h>
 
+#include "tiers/ssd/log/internal.h"
+
 embtier_status commit_reader_open(struct commit_reader *reader, const char *directory,
                                   uint64_t number, struct io *io)
 {
     struct manifest *manifest = &reader->manifest;
+    reader->directory = directory;
     embtier_status status = manifest_load(directory, number, NULL, manifest);
     if (status == EMBTIER_OK)
         status = log_create(&(struct log_options){.directory = directory,
@@ -15,13 +18,14 @@ embtier_status commit_reader_open(struct commit_reader *reader, const char *dire
                                                   .salvages_media = reader->salvages_media},
                             &reader->log);
     if (status != EMBTIER_OK) return status;
-    reader->tables = calloc(manifest->table_count + 1, sizeof *reader->tables);
+    reader->tables = calloc(manifest->table_count + 1, sizeof(struct ssd_table *));
     if (!reader->tables) return fail_memory();
     for (size_t t = 0; t < manifest->table_count; t++) {
         struct manifest_table *table = &manifest->tables[t];
-        ssd_table_init(&reader->tables[t], reader->log, &table->definition, NULL);
+        reader->tables[t] = ssd_table_create(reader->log, &table->definition, 0, NULL);
+        if (!reader->tables[t]) return fail_memory();
         for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++)
-            status = log_adopt(&reader->tables[t], &table->segments[s], NULL);
+            status = log_adopt(reader->tables[t], &table->segments[s], NULL);
     }
     return status;
 }
@@ -39,6 +43,8 @@ embtier_status commit_reader_open_newest(struct commit_reader *reader, const cha
 void commit_reader_close(struct commit_reader *reader)
 {
     log_free(reader->log);
+    for (size_t t = 0; reader->tables && t < reader->manifest.table_count; t++)
+        ssd_table_free(reader->tables[t]);
     free(reader->tables);
     manifest_free(&reader->manifest);
     file_lock_release(&reader->lock);

@@ -1,5 +1,6 @@
 /* What the log knows of its damage: records that are lost, and segments to rewrite. */
 #include <errno.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "tiers/ssd/log/internal.h"
@@ -20,19 +21,23 @@ void segment_note_lost(struct segment *segment, uint32_t record, bool lost)
     }
 }
 
+bool log_swap_new_loss(struct log *log, bool flag)
+{
+    return atomic_exchange(&log->has_new_loss, flag);
+}
+
 void log_note_lost(struct log *log, uint64_t address, bool lost)
 {
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     segment_note_lost(log->segments[address >> RECORD_BITS], address_record(address), lost);
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
 }
 
 /* Needs lock held. */
 static struct segment *segment_with_id(const struct log *log, uint64_t id)
 {
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++)
-        if (log->segments[segment_index] && log->segments[segment_index]->id == id)
-            return log->segments[segment_index];
+    for (size_t index = 0; index < log->segment_count; index++)
+        if (log->segments[index] && log->segments[index]->id == id) return log->segments[index];
     return NULL;
 }
 
@@ -47,25 +52,25 @@ static void set_damaged(struct segment *segment)
 
 void log_note_damaged(struct log *log, uint64_t id)
 {
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     struct segment *segment = segment_with_id(log, id);
     if (segment) set_damaged(segment);
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
 }
 
 /* A segment that starts after the listing began is not in it, so the file is asked for once more.
  */
 void log_note_missing(struct log *log, const struct listing *listing)
 {
-    for (size_t segment_index = 0;; segment_index++) {
-        pthread_mutex_lock(&log->lock);
-        while (segment_index < log->segment_count &&
-               (!log->segments[segment_index] || log->segments[segment_index]->written_bytes == 0 ||
-                listing_has(listing, FILE_SEGMENT, log->segments[segment_index]->id)))
-            segment_index++;
-        bool more = segment_index < log->segment_count;
-        uint64_t id = more ? log->segments[segment_index]->id : 0;
-        pthread_mutex_unlock(&log->lock);
+    for (size_t index = 0;; index++) {
+        mutex_lock(&log->lock);
+        while (index < log->segment_count &&
+               (!log->segments[index] || log->segments[index]->written_bytes == 0 ||
+                listing_has(listing, FILE_SEGMENT, log->segments[index]->id)))
+            index++;
+        bool more = index < log->segment_count;
+        uint64_t id = more ? log->segments[index]->id : 0;
+        mutex_unlock(&log->lock);
         if (!more) return;
         if (file_try_open(stored_path(log->directory.text, FILE_SEGMENT, id).text) == -ENOENT)
             log_note_damaged(log, id);
@@ -77,7 +82,7 @@ embtier_status log_adopt_unnamed(const struct manifest_segment *stored, uint32_t
 {
     struct segment *segment = stored->held;
     embtier_status status = EMBTIER_OK;
-    pthread_mutex_lock(&segment->table->log->lock);
+    mutex_lock(&segment->table->log->lock);
     for (size_t record = first;
          status == EMBTIER_OK &&
          (record = bit_next(stored->live, stored->live_words, record)) < stored->live_words * 64;
@@ -90,13 +95,13 @@ embtier_status log_adopt_unnamed(const struct manifest_segment *stored, uint32_t
         segment->unnamed_count++;
         segment->table->unnamed_count++;
     }
-    pthread_mutex_unlock(&segment->table->log->lock);
+    mutex_unlock(&segment->table->log->lock);
     return status;
 }
 
 uint32_t log_discard_unnamed(struct log *log, uint64_t id)
 {
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     struct segment *segment = segment_with_id(log, id);
     uint32_t count = segment ? segment->unnamed_count : 0;
     if (count) {
@@ -107,6 +112,6 @@ uint32_t log_discard_unnamed(struct log *log, uint64_t id)
              record++)
             segment_set_dead(segment, (uint32_t)record);
     }
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return count;
 }

@@ -13,7 +13,7 @@ embtier_status descriptors_init(struct descriptors *descriptors)
     getrlimit(RLIMIT_NOFILE, &limit);
     descriptors->limit = (uint32_t)clamp(limit.rlim_cur / 8, 2, 8192);
     pthread_mutex_init(&descriptors->lock, NULL);
-    pthread_cond_init(&descriptors->unpinned, NULL);
+    pthread_cond_init(&descriptors->released, NULL);
     descriptors->holders = calloc(descriptors->limit, sizeof(struct segment *));
     return descriptors->holders ? EMBTIER_OK : fail_memory();
 }
@@ -33,7 +33,7 @@ static uint32_t free_place(struct descriptors *descriptors)
         descriptors->hand = (place + 1) % descriptors->limit;
         struct segment *holder = descriptors->holders[place];
         if (!holder) return place;
-        if (holder->pins == 0 && !holder->recently_used) {
+        if (holder->fd_users == 0 && !holder->recently_used) {
             close_file(descriptors, holder);
             return place;
         }
@@ -62,13 +62,14 @@ embtier_status segment_acquire_fd(struct segment *segment, bool wait)
 {
     struct log *log = segment->table->log;
     struct descriptors *descriptors = &log->descriptors;
+    assert_not_held(LOG_LOCK); /* L3 */
     pthread_mutex_lock(&descriptors->lock);
-    while (wait && segment->fd < 0 && descriptors->pinned == descriptors->limit)
-        pthread_cond_wait(&descriptors->unpinned, &descriptors->lock);
+    while (wait && segment->fd < 0 && descriptors->in_use == descriptors->limit)
+        pthread_cond_wait(&descriptors->released, &descriptors->lock);
     embtier_status status = EMBTIER_OK;
     if (segment->fd < 0)
-        status = descriptors->pinned < descriptors->limit ? open_file(log, segment) : EMBTIER_FULL;
-    if (status == EMBTIER_OK && segment->pins++ == 0) descriptors->pinned++;
+        status = descriptors->in_use < descriptors->limit ? open_file(log, segment) : EMBTIER_FULL;
+    if (status == EMBTIER_OK && segment->fd_users++ == 0) descriptors->in_use++;
     segment->recently_used = true;
     pthread_mutex_unlock(&descriptors->lock);
     return status;
@@ -90,8 +91,8 @@ void segment_release_fd(struct segment *segment)
 {
     struct descriptors *descriptors = &segment->table->log->descriptors;
     pthread_mutex_lock(&descriptors->lock);
-    if (--segment->pins == 0 && descriptors->pinned-- == descriptors->limit)
-        pthread_cond_broadcast(&descriptors->unpinned);
+    if (--segment->fd_users == 0 && descriptors->in_use-- == descriptors->limit)
+        pthread_cond_broadcast(&descriptors->released);
     pthread_mutex_unlock(&descriptors->lock);
 }
 

@@ -54,7 +54,8 @@ static struct ssd_record *record_at(const struct fetch *fetch, size_t position)
 
 static uint64_t offset_at(const struct fetch *fetch, const struct ssd_table *table, size_t position)
 {
-    return (uint64_t)address_record(fetch->order[position] >> INDEX_BITS) * table->record_bytes;
+    return (uint64_t)address_record(fetch->order[position] >> INDEX_BITS) *
+           table->layout.record_bytes;
 }
 
 static embtier_status deliver(const struct segment *segment, struct ssd_record *record,
@@ -63,9 +64,9 @@ static embtier_status deliver(const struct segment *segment, struct ssd_record *
     const struct ssd_table *table = segment->table;
     const uint8_t *row = data + sizeof record->head;
     memcpy(&record->head, data, sizeof record->head);
-    if (record->weights) memcpy(record->weights, row, table->weight_bytes);
+    if (record->weights) memcpy(record->weights, row, table->layout.weight_bytes);
     if (record->state)
-        memcpy(record->state, row + table->weight_bytes, table->row_bytes - table->weight_bytes);
+        memcpy(record->state, row + table->layout.weight_bytes, table->layout.state_bytes);
     record->lost = record->head.timestamp & RECORD_LOST ? LOST_MARKED : LOST_NOT;
     if (!record->lost) return EMBTIER_OK;
     return fail(EMBTIER_CORRUPT, "compaction found a row damaged, and marked it as lost in '%s'",
@@ -92,8 +93,8 @@ static embtier_status landed(void *context, size_t index, const void *data, int6
         uint64_t offset = offset_at(fetch, table, position),
                  start = offset - fetch->requests[index].offset;
         const uint8_t *bytes = (const uint8_t *)data + start;
-        bool whole = start + table->record_bytes <= (uint64_t)result;
-        if (whole && record_is_sound(segment->id, offset, bytes, table->record_bytes)) {
+        bool whole = start + table->layout.record_bytes <= (uint64_t)result;
+        if (whole && record_is_sound(segment->id, offset, bytes, table->layout.record_bytes)) {
             deliver(segment, record, bytes);
         } else {
             record->lost = whole ? LOST_DAMAGED : LOST_MISSING;
@@ -114,10 +115,11 @@ static size_t plan(struct fetch *fetch, size_t count)
     struct log *log = fetch->log;
     size_t requests = 0;
     uint64_t mask = BLOCK_ALIGNMENT - 1;
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     for (uint32_t position = 0; position < count; position++) {
         struct segment *segment =
             log->segments[fetch->order[position] >> (INDEX_BITS + RECORD_BITS)];
+        assert(segment && segment->references > 0 && "L1: a record is pinned while it is read");
         const struct ssd_table *table = segment->table;
         uint64_t offset = offset_at(fetch, table, position);
         if (offset >= segment->written_bytes) {
@@ -127,7 +129,7 @@ static size_t plan(struct fetch *fetch, size_t count)
                                                   block->data + (offset - block->offset)));
             continue;
         }
-        uint64_t start = offset & ~mask, end = (offset + table->record_bytes + mask) & ~mask;
+        uint64_t start = offset & ~mask, end = (offset + table->layout.record_bytes + mask) & ~mask;
         const struct io_request *last = requests ? &fetch->requests[requests - 1] : NULL;
         if (!last || fetch->spans[requests - 1].segment != segment ||
             start > last->offset + last->bytes || end - last->offset > MAX_REQUEST_BYTES) {
@@ -138,7 +140,7 @@ static size_t plan(struct fetch *fetch, size_t count)
             (uint32_t)(end - fetch->requests[requests - 1].offset);
         fetch->spans[requests - 1].end = position + 1;
     }
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return requests;
 }
 
@@ -217,10 +219,10 @@ static embtier_status fetch_some(struct log *log, struct scratch *scratch,
     return failure_raise(&fetch.failure);
 }
 
-embtier_status log_fetch(struct log *log, struct scratch *scratch,
-                         struct ssd_record *const *records, size_t count,
-                         struct io_idle_hook idle_hook, uint64_t *reads_out)
+embtier_status ssd_read(struct log *log, struct scratch *scratch, struct ssd_record *const *records,
+                        size_t count, struct io_idle_hook idle_hook, uint64_t *reads_out)
 {
+    assert_not_held(STRIPE_LOCK);
     embtier_status status = EMBTIER_OK;
     for (size_t done = 0; done < count && status == EMBTIER_OK; done += 1 << INDEX_BITS)
         status = fetch_some(log, scratch, records + done, min_u64(count - done, 1 << INDEX_BITS),
@@ -228,14 +230,14 @@ embtier_status log_fetch(struct log *log, struct scratch *scratch,
     return status;
 }
 
-bool log_lend_rows(const struct ssd_table *table, struct scratch *scratch,
-                   struct ssd_record *records, size_t count)
+bool ssd_alloc_rows(const struct ssd_table *table, struct scratch *scratch,
+                    struct ssd_record *records, size_t count)
 {
-    uint8_t *row = scratch_alloc(scratch, count * table->row_bytes);
+    uint8_t *row = scratch_alloc(scratch, count * table->layout.row_bytes);
     if (!row) return false;
-    for (size_t i = 0; i < count; i++, row += table->row_bytes) {
+    for (size_t i = 0; i < count; i++, row += table->layout.row_bytes) {
         records[i].weights = row;
-        records[i].state = row + table->weight_bytes;
+        records[i].state = row + table->layout.weight_bytes;
     }
     return true;
 }

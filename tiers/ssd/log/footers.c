@@ -21,11 +21,11 @@ struct walk {
 static bool copy_unwritten(struct segment *segment, uint8_t *buffer, uint64_t start, size_t bytes)
 {
     struct log *log = segment->table->log;
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     const struct block *block = start >= segment->written_bytes ? segment->blocks : NULL;
     while (block && block->offset > start) block = block->next_in_segment;
     if (block) memcpy(buffer, block->data + (start - block->offset), bytes);
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return block != NULL;
 }
 
@@ -70,7 +70,7 @@ static embtier_status read_footer(const struct walk *walk, struct footer_place p
     embtier_status status =
         read_range(segment, walk->buffer, place.offset, (uint64_t)place.offset + place.bytes);
     if (status != EMBTIER_OK) return status;
-    return footer_decode(segment->id, segment->table->record_bytes, place,
+    return footer_decode(segment->id, segment->table->layout.record_bytes, place,
                          walk->buffer + place.offset % BLOCK_ALIGNMENT, segment_path(segment).text,
                          walk->columns, footer_out);
 }
@@ -94,7 +94,7 @@ static embtier_status visit_records(const struct walk *walk, const uint8_t *reco
                                     uint32_t count)
 {
     if (count == 0) return EMBTIER_OK;
-    uint32_t record_bytes = walk->segment->table->record_bytes;
+    uint32_t record_bytes = walk->segment->table->layout.record_bytes;
     struct footer footer = {.first_record = first, .record_count = count};
     footer_fill(&footer, records, record_bytes, walk->columns);
     return walk->visit(walk->context, walk->segment, &footer,
@@ -107,7 +107,7 @@ static embtier_status rebuild(struct walk *walk, struct footer_place damaged,
                               struct footer_place stop, struct footer_place *previous_out)
 {
     struct segment *segment = walk->segment;
-    uint32_t record_bytes = segment->table->record_bytes;
+    uint32_t record_bytes = segment->table->layout.record_bytes;
     uint32_t lowest = (uint32_t)divide_up(footer_block_end(stop), record_bytes);
     if (!walk->second_buffer) walk->second_buffer = scratch_alloc(walk->scratch, BUFFER_BYTES);
     embtier_status status = walk->second_buffer ? EMBTIER_OK : fail_memory();
@@ -136,6 +136,24 @@ static embtier_status rebuild(struct walk *walk, struct footer_place damaged,
         end = first;
     }
     return status;
+}
+
+size_t footer_list_heads(const struct segment *segment, const struct footer *footer,
+                         const uint64_t *bits, size_t words, uint32_t *next,
+                         struct ssd_record *records_out)
+{
+    size_t count = 0;
+    uint32_t i = *next;
+    for (; i < footer->record_count && count < FOOTER_HEADS; i++) {
+        uint32_t record = footer->first_record + i;
+        if (record / 64 >= words || !bit_get(bits, record)) continue;
+        records_out[count++] =
+            (struct ssd_record){.head = {footer->keys[i], footer->timestamps[i] & ~RECORD_LOST,
+                                         footer->counts[i], footer->commits[i]},
+                                .address = log_address(segment, record)};
+    }
+    *next = i;
+    return count;
 }
 
 embtier_status log_walk(struct segment *segment, struct footer_place last, struct footer_place stop,

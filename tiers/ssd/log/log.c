@@ -7,8 +7,6 @@
 #include <string.h>
 #include <time.h>
 
-#include "ops/ops.h"
-
 /* The manifest always exists, so it shows whether this file system takes direct I/O. */
 static embtier_status probe_direct_io(struct log *log, uint64_t commit)
 {
@@ -36,8 +34,8 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
     log->commit = (uint32_t)options->commit + 1;
     log->queue_end = &log->queue;
     log->first_free_index = 1;
-    pthread_mutex_init(&log->lock, NULL);
-    pthread_mutex_init(&log->write_lock, NULL);
+    mutex_init(&log->lock, LOG_LOCK);
+    mutex_init(&log->write_lock, LOG_WRITE_LOCK);
     pthread_cond_init(&log->wanted, NULL);
     log->columns = malloc(MAX_FOOTER_COLUMN_BYTES); /* NOLINT(clang-analyzer-unix.MallocSizeof) */
     /* Slot 0 stays empty, so that no address is 0. */
@@ -48,6 +46,7 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
 
 static void segment_free(struct segment *segment)
 {
+    assert_not_held(LOG_LOCK); /* L3 */
     segment_close(segment);
     if (segment->ours && segment->on_disk && !segment->in_manifest)
         fs->remove(segment_path(segment).text);
@@ -63,23 +62,12 @@ void log_free(struct log *log)
     if (!log) return;
     log_sweep(log);
     blocks_free(log);
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++)
-        if (log->segments[segment_index]) segment_free(log->segments[segment_index]);
+    for (size_t index = 0; index < log->segment_count; index++)
+        if (log->segments[index]) segment_free(log->segments[index]);
     free(log->descriptors.holders);
     free(log->segments);
     free(log->columns);
     free(log);
-}
-
-void ssd_table_init(struct ssd_table *table, struct log *log,
-                    const struct table_definition *definition, void *owner)
-{
-    table->log = log;
-    table->owner = owner;
-    table->name = definition->name;
-    table->weight_bytes = row_format(definition->row_type, definition->dim).stored_bytes;
-    table->row_bytes = definition_row_bytes(definition);
-    table->record_bytes = table->row_bytes + RECORD_EXTRA_BYTES;
 }
 
 embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t record_limit,
@@ -108,12 +96,12 @@ embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t rec
     }
     *segment = (struct segment){.id = id,
                                 .table = table,
-                                .segment_index = (uint32_t)log->first_free_index,
+                                .index = (uint32_t)log->first_free_index,
                                 .record_limit = record_limit,
                                 .live = live,
                                 .changed = changed,
                                 .fd = -1};
-    *segment_out = log->segments[segment->segment_index] = segment;
+    *segment_out = log->segments[segment->index] = segment;
     table->segment_count++;
     return EMBTIER_OK;
 }
@@ -124,13 +112,13 @@ void log_want_work(struct log *log)
     log->has_work = true;
 }
 
-/* Call after any change that may leave a segment unneeded. */
 void segment_settle(struct segment *segment)
 {
+    assert_held(LOG_LOCK);
     if (!segment->sealed || segment->live_count || segment->references || segment->blocks) return;
     struct log *log = segment->table->log;
-    log->segments[segment->segment_index] = NULL;
-    log->first_free_index = min_u64(log->first_free_index, segment->segment_index);
+    log->segments[segment->index] = NULL;
+    log->first_free_index = min_u64(log->first_free_index, segment->index);
     if (segment->in_manifest) log->released_bytes += segment->synced_bytes;
     segment->next_dead = log->dead;
     log->dead = segment;
@@ -139,6 +127,7 @@ void segment_settle(struct segment *segment)
 
 void segment_set_live(struct segment *segment, uint32_t record)
 {
+    assert(record < segment->record_limit && !bit_get(segment->live, record));
     bit_set(segment->live, record);
     segment->live_count++;
     segment->table->live_count++;
@@ -150,91 +139,114 @@ void segment_set_dead(struct segment *segment, uint32_t record)
     bit_clear(segment->live, record);
     bit_set(segment->changed, record / 64);
     segment->table->live_count--;
-    segment->table->log->killed_bytes += segment->table->record_bytes;
+    segment->table->log->killed_bytes += segment->table->layout.record_bytes;
     if (--segment->live_count == 0) segment_settle(segment);
 }
 
 void ssd_table_drop(struct ssd_table *table)
 {
+    if (!table) return;
     struct log *log = table->log;
     key_index_clear(&table->index);
     if (!log) return;
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     for (enum log_stream stream = 0; stream < STREAMS; stream++) stream_seal(table, stream, true);
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
-        struct segment *segment = log->segments[segment_index];
+    for (size_t index = 0; index < log->segment_count; index++) {
+        struct segment *segment = log->segments[index];
         if (!segment || segment->table != table) continue;
         memset(segment->live, 0, bitmap_words(segment->record_limit) * sizeof *segment->live);
         segment->live_count = 0;
         segment_settle(segment);
     }
     table->live_count = 0;
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
 }
 
-void log_pin(struct log *log, const struct ssd_record *records, size_t count)
+static struct segment *segment_at(const struct log *log, uint64_t address)
 {
+    struct segment *segment = log->segments[address >> RECORD_BITS];
+    assert(segment && "L1: a live or pinned record's segment keeps its index");
+    return segment;
+}
+
+void ssd_pin(const struct ssd_table *table, const struct ssd_record *records, size_t count)
+{
+    struct log *log = table->log;
     if (!log || count == 0) return;
-    pthread_mutex_lock(&log->lock);
-    for (size_t i = 0; i < count; i++)
-        if (records[i].address) log->segments[records[i].address >> RECORD_BITS]->references++;
-    pthread_mutex_unlock(&log->lock);
-}
-
-void log_identify(struct log *log, uint64_t *addresses, size_t count)
-{
-    pthread_mutex_lock(&log->lock);
-    for (size_t i = 0; i < count; i++)
-        if (addresses[i])
-            addresses[i] =
-                log->segments[addresses[i] >> RECORD_BITS]->id + address_record(addresses[i]);
-    pthread_mutex_unlock(&log->lock);
-}
-
-void log_unpin(struct log *log, const struct ssd_record *records, size_t count)
-{
-    if (!log || count == 0) return;
-    pthread_mutex_lock(&log->lock);
+    assert_held(STRIPE_LOCK);
+    mutex_lock(&log->lock);
     for (size_t i = 0; i < count; i++) {
         if (!records[i].address) continue;
-        struct segment *segment = log->segments[records[i].address >> RECORD_BITS];
-        if (--segment->references == 0) segment_settle(segment);
+        struct segment *segment = segment_at(log, records[i].address);
+        assert(segment->table == table && "L1");
+        segment->references++;
     }
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
+}
+
+void ssd_identify(const struct ssd_table *table, const struct ssd_record *records, size_t count,
+                  uint64_t *ids_out)
+{
+    mutex_lock(&table->log->lock);
+    for (size_t i = 0; i < count; i++) {
+        uint64_t address = records[i].address;
+        ids_out[i] = address ? segment_at(table->log, address)->id + address_record(address) : 0;
+    }
+    mutex_unlock(&table->log->lock);
+}
+
+static void unpin(struct segment *segment)
+{
+    assert(segment->references > 0 && "L1");
+    if (--segment->references == 0) segment_settle(segment);
+}
+
+void ssd_unpin(const struct ssd_table *table, const struct ssd_record *records, size_t count)
+{
+    struct log *log = table->log;
+    if (!log || count == 0) return;
+    mutex_lock(&log->lock);
+    for (size_t i = 0; i < count; i++)
+        if (records[i].address) unpin(segment_at(log, records[i].address));
+    mutex_unlock(&log->lock);
 }
 
 void log_unpin_segment(struct segment *segment)
 {
     struct log *log = segment->table->log;
-    pthread_mutex_lock(&log->lock);
-    segment->references--;
-    segment_settle(segment);
-    pthread_mutex_unlock(&log->lock);
+    mutex_lock(&log->lock);
+    unpin(segment);
+    mutex_unlock(&log->lock);
 }
 
-void log_discard(struct log *log, struct ssd_record *records, size_t count)
+void *segment_owner(const struct segment *segment)
 {
+    return segment->table->owner;
+}
+
+void ssd_discard(struct ssd_table *table, struct ssd_record *records, size_t count)
+{
+    struct log *log = table->log;
     if (!log || count == 0) return;
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     for (size_t i = 0; i < count; i++) {
         if (!records[i].address) continue;
-        segment_set_dead(log->segments[records[i].address >> RECORD_BITS],
-                         address_record(records[i].address));
+        segment_set_dead(segment_at(log, records[i].address), address_record(records[i].address));
         records[i].address = 0;
     }
     if (log->killed_bytes >= MIB) {
         log->killed_bytes = 0;
         log_want_work(log);
     }
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
 }
 
 void log_sweep(struct log *log)
 {
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     struct segment *segment = log->dead;
     log->dead = NULL;
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     while (segment) {
         struct segment *next = segment->next_dead;
         segment_free(segment);
@@ -247,12 +259,11 @@ void log_sweep(struct log *log)
 embtier_status log_delete_obsolete(struct log *log, const struct listing *listing, struct keep keep)
 {
     log_sweep(log);
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     uint64_t *ids = malloc(log->segment_count * sizeof *ids);
-    for (size_t segment_index = 0; ids && segment_index < log->segment_count; segment_index++)
-        if (log->segments[segment_index])
-            ids[keep.segment_count++] = log->segments[segment_index]->id;
-    pthread_mutex_unlock(&log->lock);
+    for (size_t index = 0; ids && index < log->segment_count; index++)
+        if (log->segments[index]) ids[keep.segment_count++] = log->segments[index]->id;
+    mutex_unlock(&log->lock);
     keep.segments = ids;
     embtier_status status =
         ids ? directory_delete_obsolete(log->directory.text, listing, keep) : fail_memory();
@@ -263,8 +274,8 @@ embtier_status log_delete_obsolete(struct log *log, const struct listing *listin
 /* A file with a second name may be another store's, whose writer is still appending to it. */
 void log_cut_tails(struct log *log)
 {
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
-        const struct segment *segment = log->segments[segment_index];
+    for (size_t index = 0; index < log->segment_count; index++) {
+        const struct segment *segment = log->segments[index];
         int fd = segment ? fs->open(segment_path(segment).text, O_RDWR) : -ENOENT;
         if (fd < 0) continue;
         if (fs->size(fd) > (int64_t)segment->written_bytes && fs->links(fd) == 1)
@@ -278,29 +289,29 @@ bool log_take_work(struct log *log, uint32_t wait_s)
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += wait_s;
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     while (wait_s && !log->has_work && !log->stopping &&
-           pthread_cond_timedwait(&log->wanted, &log->lock, &deadline) == 0)
+           pthread_cond_timedwait(&log->wanted, &log->lock.raw, &deadline) == 0)
         continue;
     bool taken = log->has_work && !log->stopping;
     log->has_work = false;
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return taken;
 }
 
 void log_wake(struct log *log)
 {
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     log_want_work(log);
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
 }
 
 void log_stop(struct log *log)
 {
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     log->stopping = true;
     pthread_cond_signal(&log->wanted);
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
 }
 
 static void count_damage(const struct segment *segment, struct log_totals *totals)
@@ -319,24 +330,29 @@ struct log_totals log_totals(struct log *log)
 {
     struct log_totals totals = {0};
     if (!log) return totals;
-    pthread_mutex_lock(&log->lock);
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
-        const struct segment *segment = log->segments[segment_index];
+    mutex_lock(&log->lock);
+    for (size_t index = 0; index < log->segment_count; index++) {
+        const struct segment *segment = log->segments[index];
         if (!segment) continue;
         totals.segments++;
         uint64_t bytes = footer_block_end(segment->last_footer);
         totals.disk_bytes += bytes;
         totals.largest_segment_bytes = max_u64(totals.largest_segment_bytes, bytes);
         totals.live_records += segment->live_count;
-        totals.live_bytes += (uint64_t)segment->live_count * segment->table->row_bytes;
+        totals.live_bytes += (uint64_t)segment->live_count * segment->table->layout.row_bytes;
         count_damage(segment, &totals);
         for (const struct block *block = segment->blocks; block && segment->live_count;
              block = block->next_in_segment)
-            totals.unwritten_bytes +=
-                block->record_count * (segment->table->record_bytes + sizeof(struct record_head)) +
-                BLOCK_ALIGNMENT;
+            totals.unwritten_bytes += block->record_count * (segment->table->layout.record_bytes +
+                                                             sizeof(struct record_head)) +
+                                      BLOCK_ALIGNMENT;
     }
+    totals.queued_bytes = log->queued_bytes;
+    totals.bytes_read = log->bytes_read;
+    totals.bytes_written = log->bytes_written;
+    totals.fresh_bytes = log->fresh_bytes;
+    totals.direct_io = log->direct;
     totals.buffer_bytes = log->open_bytes + log->queued_bytes + log->spare_bytes;
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return totals;
 }

@@ -5,17 +5,18 @@
 #include <string.h>
 
 #include "base/interrupt.h"
+#include "tiers/ssd/log/internal.h"
 
 /* Needs the log's lock. */
 static embtier_status add(struct record_set *set, struct segment *segment, const uint64_t *bits,
                           size_t words)
 {
-    while (set->segment_count <= segment->segment_index)
+    while (set->segment_count <= segment->index)
         if (!ARRAY_ADD(set->segments, set->segment_count)) return fail_memory();
     uint64_t *copy = malloc(words * sizeof *copy);
     if (!copy) return fail_memory();
     memcpy(copy, bits, words * sizeof *copy);
-    set->segments[segment->segment_index] = (struct set_segment){segment, copy, words};
+    set->segments[segment->index] = (struct set_segment){segment, copy, words};
     segment->references++;
     return EMBTIER_OK;
 }
@@ -24,14 +25,13 @@ embtier_status record_set_add_live(struct record_set *set, struct segment *segme
 {
     struct log *log = set->table->log;
     embtier_status status = EMBTIER_OK;
-    pthread_mutex_lock(&log->lock);
-    for (size_t segment_index = 0; segment_index < log->segment_count && status == EMBTIER_OK;
-         segment_index++) {
-        struct segment *found = log->segments[segment_index];
+    mutex_lock(&log->lock);
+    for (size_t index = 0; index < log->segment_count && status == EMBTIER_OK; index++) {
+        struct segment *found = log->segments[index];
         if (found && found->live_count && (segment ? found == segment : found->table == set->table))
             status = add(set, found, found->live, bitmap_words(found->record_limit));
     }
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return status;
 }
 
@@ -39,14 +39,13 @@ embtier_status record_set_add_lost(struct record_set *set)
 {
     struct log *log = set->table->log;
     embtier_status status = EMBTIER_OK;
-    pthread_mutex_lock(&log->lock);
-    for (size_t segment_index = 0; segment_index < log->segment_count && status == EMBTIER_OK;
-         segment_index++) {
-        struct segment *found = log->segments[segment_index];
+    mutex_lock(&log->lock);
+    for (size_t index = 0; index < log->segment_count && status == EMBTIER_OK; index++) {
+        struct segment *found = log->segments[index];
         if (found && found->lost && found->table == set->table)
             status = add(set, found, found->lost, bitmap_words(found->record_limit));
     }
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return status;
 }
 
@@ -58,19 +57,30 @@ embtier_status record_set_add_stored(struct record_set *set, const struct manife
     for (size_t word = 0; word < stored->live_words; word++)
         any |= stored->live[word] & ~(word < shared ? except->live[word] : 0);
     if (!any) return EMBTIER_OK;
-    pthread_mutex_lock(&set->table->log->lock);
+    mutex_lock(&set->table->log->lock);
     embtier_status status = add(set, stored->held, stored->live, stored->live_words);
-    pthread_mutex_unlock(&set->table->log->lock);
+    mutex_unlock(&set->table->log->lock);
     for (size_t word = 0; status == EMBTIER_OK && word < shared; word++)
-        set->segments[stored->held->segment_index].bits[word] &= ~except->live[word];
+        set->segments[stored->held->index].bits[word] &= ~except->live[word];
+    return status;
+}
+
+embtier_status record_set_add_difference(struct record_set *set,
+                                         const struct manifest_table *stored,
+                                         const struct manifest_table *except)
+{
+    embtier_status status = EMBTIER_OK;
+    for (size_t s = 0; stored && s < stored->segment_count && status == EMBTIER_OK; s++)
+        status = record_set_add_stored(set, &stored->segments[s],
+                                       manifest_find_segment(except, stored->segments[s].id));
     return status;
 }
 
 bool record_set_has(const struct record_set *set, uint64_t address)
 {
-    size_t segment_index = address >> RECORD_BITS, record = address_record(address);
-    return segment_index < set->segment_count && record / 64 < set->segments[segment_index].words &&
-           bit_get(set->segments[segment_index].bits, record);
+    size_t index = address >> RECORD_BITS, record = address_record(address);
+    return index < set->segment_count && record / 64 < set->segments[index].words &&
+           bit_get(set->segments[index].bits, record);
 }
 
 void record_set_remove(struct record_set *set, uint64_t address)
@@ -82,15 +92,14 @@ void record_set_remove(struct record_set *set, uint64_t address)
 /* The next address, or 0 at the end. */
 static uint64_t advance(struct record_set *set)
 {
-    for (size_t segment_index;
-         (segment_index = set->position >> RECORD_BITS) < set->segment_count;) {
-        const struct set_segment *held = &set->segments[segment_index];
+    for (size_t index; (index = set->position >> RECORD_BITS) < set->segment_count;) {
+        const struct set_segment *held = &set->segments[index];
         size_t record = bit_next(held->bits, held->words, address_record(set->position));
         if (record < held->words * 64) {
             set->position = log_address(held->segment, record) + 1;
             return set->position - 1;
         }
-        set->position = (uint64_t)(segment_index + 1) << RECORD_BITS;
+        set->position = (uint64_t)(index + 1) << RECORD_BITS;
     }
     return 0;
 }
@@ -99,16 +108,16 @@ embtier_status record_set_read(struct record_set *set, struct scratch *scratch, 
                                struct ssd_record **records_out, size_t *count_out)
 {
     *count_out = 0;
-    limit = min_u64(limit, clamp(MIB / set->table->record_bytes, 1, 8192));
+    limit = min_u64(limit, clamp(MIB / set->table->layout.record_bytes, 1, 8192));
     struct ssd_record *records = scratch_alloc(scratch, limit * sizeof *records);
     struct ssd_record **wanted = scratch_alloc(scratch, limit * sizeof(void *));
-    if (!wanted || !log_lend_rows(set->table, scratch, records, limit)) return fail_memory();
+    if (!wanted || !ssd_alloc_rows(set->table, scratch, records, limit)) return fail_memory();
     size_t count = 0;
     for (; count < limit && (records[count].address = advance(set)) != 0; count++)
         wanted[count] = &records[count];
     *records_out = records;
     *count_out = count;
-    return log_fetch(set->table->log, scratch, wanted, count, (struct io_idle_hook){0}, NULL);
+    return ssd_read(set->table->log, scratch, wanted, count, (struct io_idle_hook){0}, NULL);
 }
 
 /* Neighbours share a read, so one bad sector fails records that lie outside it. */
@@ -119,7 +128,7 @@ embtier_status record_set_read_lost_again(const struct record_set *set, struct s
     for (struct ssd_record *record = records; record < records + count; record++) {
         if (!record->lost || (record->lost == LOST_MISSING && on_loss->status)) continue;
         embtier_status status =
-            log_fetch(set->table->log, scratch, &record, 1, (struct io_idle_hook){0}, NULL);
+            ssd_read(set->table->log, scratch, &record, 1, (struct io_idle_hook){0}, NULL);
         if (status == EMBTIER_NO_MEMORY || record->lost == LOST_UNREAD) return status;
         failure_keep(on_loss, status);
     }
@@ -127,7 +136,7 @@ embtier_status record_set_read_lost_again(const struct record_set *set, struct s
 }
 
 embtier_status record_set_read_all(struct record_set *set, struct scratch_pool *pool,
-                                   record_set_visit *visit, void *context, struct failure *on_loss)
+                                   record_visit *visit, void *context, struct failure *on_loss)
 {
     embtier_status status = EMBTIER_OK;
     for (size_t count = 1; count > 0 && status == EMBTIER_OK;) {
@@ -138,66 +147,70 @@ embtier_status record_set_read_all(struct record_set *set, struct scratch_pool *
             status = record_set_read(set, scratch, SIZE_MAX, &records, &count);
         if (on_loss && (status == EMBTIER_CORRUPT || status == EMBTIER_IO))
             status = record_set_read_lost_again(set, scratch, records, count, on_loss);
-        if (status == EMBTIER_OK && count > 0) status = visit(context, scratch, records, count);
+        if (status == EMBTIER_OK && count > 0) status = visit(context, records, count);
         scratch_return(pool, scratch);
     }
     return status;
 }
 
-struct coverage {
-    const struct record_set *set;
-    footer_visit *visit;
+struct head_walk {
+    const struct set_segment *share;
+    record_visit *visit;
     void *context;
-    uint64_t
-        records_left; /* Of the record set's in this segment, that no footer has named so far. */
+    uint64_t unnamed; /* The set's records in this segment that no footer has named so far. */
 };
 
-static embtier_status count_and_visit(void *context, struct segment *segment,
-                                      const struct footer *footer, struct footer_place place)
+static embtier_status visit_heads(void *context, struct segment *segment,
+                                  const struct footer *footer, struct footer_place place)
 {
-    struct coverage *coverage = context;
-    for (uint32_t i = 0; i < footer->record_count; i++)
-        coverage->records_left -=
-            record_set_has(coverage->set, log_address(segment, footer->first_record + i));
-    return coverage->visit(coverage->context, segment, footer, place);
+    (void)place;
+    struct head_walk *walk = context;
+    struct ssd_record records[FOOTER_HEADS];
+    embtier_status status = EMBTIER_OK;
+    uint32_t next = 0;
+    for (size_t count;
+         status == EMBTIER_OK && (count = footer_list_heads(segment, footer, walk->share->bits,
+                                                            walk->share->words, &next, records));) {
+        walk->unnamed -= count;
+        status = walk->visit(walk->context, records, count);
+    }
+    return status;
 }
 
-embtier_status record_set_walk(const struct record_set *set, struct scratch_pool *pool,
-                               footer_visit *visit, void *context)
+embtier_status record_set_read_heads(const struct record_set *set, struct scratch_pool *pool,
+                                     record_visit *visit, void *context)
 {
     embtier_status status = EMBTIER_OK;
-    for (size_t segment_index = 0; segment_index < set->segment_count && status == EMBTIER_OK;
-         segment_index++) {
-        const struct set_segment *held = &set->segments[segment_index];
-        if (!held->segment) continue;
-        struct coverage coverage = {set, visit, context, bit_count(held->bits, held->words)};
+    for (size_t index = 0; index < set->segment_count && status == EMBTIER_OK; index++) {
+        const struct set_segment *share = &set->segments[index];
+        if (!share->segment) continue;
+        struct head_walk walk = {share, visit, context, bit_count(share->bits, share->words)};
         struct failure damage = {0};
-        status = log_walk(held->segment, held->segment->last_footer, (struct footer_place){0}, pool,
-                          count_and_visit, &coverage, &damage);
-        if (status == EMBTIER_OK && coverage.records_left) status = failure_raise(&damage);
+        status = log_walk(share->segment, share->segment->last_footer, (struct footer_place){0},
+                          pool, visit_heads, &walk, &damage);
+        if (status == EMBTIER_OK && walk.unnamed) status = failure_raise(&damage);
     }
     return status;
 }
 
 void record_set_revive(const struct record_set *set)
 {
-    pthread_mutex_lock(&set->table->log->lock);
-    for (size_t segment_index = 0; segment_index < set->segment_count; segment_index++) {
-        const struct set_segment *held = &set->segments[segment_index];
+    mutex_lock(&set->table->log->lock);
+    for (size_t index = 0; index < set->segment_count; index++) {
+        const struct set_segment *held = &set->segments[index];
         for (size_t record = 0;
              (record = bit_next(held->bits, held->words, record)) < held->words * 64; record++)
             if (!bit_get(held->segment->live, record))
                 segment_set_live(held->segment, (uint32_t)record);
     }
-    pthread_mutex_unlock(&set->table->log->lock);
+    mutex_unlock(&set->table->log->lock);
 }
 
 void record_set_free(struct record_set *set)
 {
-    for (size_t segment_index = 0; segment_index < set->segment_count; segment_index++) {
-        if (set->segments[segment_index].segment)
-            log_unpin_segment(set->segments[segment_index].segment);
-        free(set->segments[segment_index].bits);
+    for (size_t index = 0; index < set->segment_count; index++) {
+        if (set->segments[index].segment) log_unpin_segment(set->segments[index].segment);
+        free(set->segments[index].bits);
     }
     free(set->segments);
     *set = (struct record_set){.table = set->table};

@@ -18,7 +18,8 @@ static double useful_bytes(const struct segment *segment)
 
 static uint64_t full_bytes(const struct ssd_table *table)
 {
-    return min_u64(table_segment_bytes(table), (uint64_t)MAX_SEGMENT_RECORDS * table->record_bytes);
+    return min_u64(table_segment_bytes(table),
+                   (uint64_t)MAX_SEGMENT_RECORDS * table->layout.record_bytes);
 }
 
 /* A tiny segment counts as mostly empty, so that those left by many opens get merged. */
@@ -67,15 +68,14 @@ static void seal_wasteful_segments(struct log *log)
 {
     double waste = 0;
     uint64_t allowed = 0;
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
-        const struct segment *segment = log->segments[segment_index];
+    for (size_t index = 0; index < log->segment_count; index++) {
+        const struct segment *segment = log->segments[index];
         if (!segment || segment->sealed) continue;
         waste += open_waste_bytes(segment);
         allowed = max_u64(allowed, full_bytes(segment->table));
     }
-    for (size_t segment_index = 0; segment_index < log->segment_count && waste > (double)allowed;
-         segment_index++) {
-        struct segment *segment = log->segments[segment_index];
+    for (size_t index = 0; index < log->segment_count && waste > (double)allowed; index++) {
+        struct segment *segment = log->segments[index];
         if (segment && !segment->sealed &&
             open_waste_bytes(segment) - BLOCK_ALIGNMENT >
                 (1 - WORTH_COMPACTING) * (double)footer_block_end(segment->last_footer))
@@ -87,10 +87,10 @@ static uint64_t excess_bytes(struct log *log, uint32_t percent)
 {
     double total = 0, needed = 0;
     uint64_t slack = 0;
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++)
-        if (log->segments[segment_index]) log->segments[segment_index]->table->sparse_segments = 0;
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
-        const struct segment *segment = log->segments[segment_index];
+    for (size_t index = 0; index < log->segment_count; index++)
+        if (log->segments[index]) log->segments[index]->table->sparse_segments = 0;
+    for (size_t index = 0; index < log->segment_count; index++) {
+        const struct segment *segment = log->segments[index];
         if (!holds_rows(segment)) continue;
         needed += useful_bytes(segment);
         total += segment->sealed ? charged_bytes(segment) : useful_bytes(segment);
@@ -102,11 +102,11 @@ static uint64_t excess_bytes(struct log *log, uint32_t percent)
 
 uint64_t log_reclaim_goal(struct log *log, uint32_t percent)
 {
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     seal_wasteful_segments(log);
     /* Twice, since the copies have padding of their own. */
     uint64_t goal = log->reclaimed_bytes + 2 * excess_bytes(log, percent);
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return goal;
 }
 
@@ -151,10 +151,10 @@ struct segment *log_pick_victim(struct log *log, const struct compaction *round,
 {
     struct segment *victim = NULL;
     *lacked_out = 0;
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     bool within = excess_bytes(log, round->percent) == 0 || log->reclaimed_bytes >= round->goal;
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
-        struct segment *segment = log->segments[segment_index];
+    for (size_t index = 0; index < log->segment_count; index++) {
+        struct segment *segment = log->segments[index];
         if (!is_wanted(segment, round->victims, within)) continue;
         if (copy_bytes(segment) > room_bytes)
             *lacked_out = min_u64(*lacked_out ? *lacked_out : UINT64_MAX, copy_bytes(segment));
@@ -165,46 +165,47 @@ struct segment *log_pick_victim(struct log *log, const struct compaction *round,
         victim->references++;
         log->reclaimed_bytes += (uint64_t)fmax(charged_bytes(victim) - useful_bytes(victim), 0);
     }
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return victim;
 }
 
 uint64_t log_released_bytes(struct log *log)
 {
-    pthread_mutex_lock(&log->lock);
+    mutex_lock(&log->lock);
     uint64_t bytes = log->released_bytes;
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return bytes;
 }
 
 uint64_t log_reclaimable_bytes(struct log *log, uint64_t room_bytes)
 {
     uint64_t bytes = 0;
-    pthread_mutex_lock(&log->lock);
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++) {
-        const struct segment *segment = log->segments[segment_index];
+    mutex_lock(&log->lock);
+    for (size_t index = 0; index < log->segment_count; index++) {
+        const struct segment *segment = log->segments[index];
         if (!segment || !segment->record_count || !frees_disk(segment) ||
             copy_bytes(segment) > room_bytes)
             continue;
         uint64_t size = footer_block_end(segment->last_footer);
         bytes += size - min_u64(size, copy_bytes(segment));
     }
-    pthread_mutex_unlock(&log->lock);
+    mutex_unlock(&log->lock);
     return bytes;
 }
 
-bool log_mark_stuck(struct segment *segment)
+bool log_mark_stuck(struct segment *segment, bool unreadable)
 {
-    pthread_mutex_lock(&segment->table->log->lock);
+    if (unreadable) log_note_damaged(segment->table->log, segment->id);
+    mutex_lock(&segment->table->log->lock);
     uint32_t left = segment->stuck_at = segment->live_count;
-    pthread_mutex_unlock(&segment->table->log->lock);
+    mutex_unlock(&segment->table->log->lock);
     return left > 0;
 }
 
 void log_forget_stuck(struct log *log)
 {
-    pthread_mutex_lock(&log->lock);
-    for (size_t segment_index = 0; segment_index < log->segment_count; segment_index++)
-        if (log->segments[segment_index]) log->segments[segment_index]->stuck_at = 0;
-    pthread_mutex_unlock(&log->lock);
+    mutex_lock(&log->lock);
+    for (size_t index = 0; index < log->segment_count; index++)
+        if (log->segments[index]) log->segments[index]->stuck_at = 0;
+    mutex_unlock(&log->lock);
 }

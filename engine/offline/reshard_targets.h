@@ -1,10 +1,9 @@
-/* Resharding: the rows of some stores, spread over new ones. */
-#ifndef ENGINE_OFFLINE_RESHARD_H
-#define ENGINE_OFFLINE_RESHARD_H
+/* The new stores of a reshard. Each is built beside its path and then renamed, so that they land
+ * together or not at all. */
+#ifndef ENGINE_OFFLINE_RESHARD_TARGETS_H
+#define ENGINE_OFFLINE_RESHARD_TARGETS_H
 
 #include "engine/core/store.h"
-
-/* ---- reshard_targets.c ----  A new store, which is built beside its path and then renamed. */
 
 struct target {
     embtier_store *store; /* NULL if it is left out, or once it is committed. */
@@ -21,11 +20,5 @@ embtier_status targets_begin(struct target *targets, const char *const *paths, u
  * fails, leave no trace of them. Gives the outcome. */
 embtier_status targets_end(struct target *targets, uint32_t count, const void *meta,
                            size_t meta_bytes, embtier_status status);
-
-/* ---- reshard.c ---- */
-
-embtier_status reshard(const char *const *source_paths, size_t source_count,
-                       const char *const *target_paths, uint32_t target_count,
-                       const embtier_reshard_options *options);
 
 #endif

@@ -8,17 +8,17 @@ embtier_status embtier_open(const embtier_store_options *options, embtier_store 
     if (status != EMBTIER_OK) return status;
     *store_out = NULL;
     status = read_store_options(options, &checked);
-    return status == EMBTIER_OK ? store_open(&checked, store_out) : status;
+    return status == EMBTIER_OK ? engine_open(&checked, store_out) : status;
 }
 
 embtier_status embtier_close(embtier_store *store)
 {
-    return store ? store_close(store) : EMBTIER_OK;
+    return store ? engine_close(store) : EMBTIER_OK;
 }
 
 void embtier_abandon(embtier_store *store)
 {
-    if (store) store_free(store);
+    if (store) engine_abandon(store);
 }
 
 static embtier_status create(embtier_store *store, const char *name,
@@ -32,10 +32,10 @@ static embtier_status create(embtier_store *store, const char *name,
     *table_out = NULL;
     status = given(store);
     if (status == EMBTIER_OK)
-        status = read_table_options(name, options, source ? &source->definition : NULL, &definition,
-                                    &exist_ok);
+        status = read_table_options(name, options, source ? engine_definition(source) : NULL,
+                                    &definition, &exist_ok);
     return status == EMBTIER_OK
-               ? store_create_table(store, &definition, exist_ok, source, table_out)
+               ? engine_create_table(store, &definition, exist_ok, source, table_out)
                : status;
 }
 
@@ -50,10 +50,10 @@ embtier_status embtier_table_create_from(embtier_store *store, const char *name,
                                          embtier_table *source, embtier_table **table_out)
 {
     if (table_out) *table_out = NULL;
-    embtier_status status = source ? handle_hold(source, &source) : given(source);
+    embtier_status status = source ? engine_hold_table(source, &source) : given(source);
     if (status != EMBTIER_OK) return status;
     status = create(store, name, options, source, table_out);
-    table_release(source);
+    engine_release_table(source);
     return status;
 }
 
@@ -62,7 +62,7 @@ embtier_status embtier_table_open(embtier_store *store, const char *name, embtie
     embtier_status status = given(store);
     if (status == EMBTIER_OK) status = given(table_out);
     if (status == EMBTIER_OK) status = definition_check_name(name);
-    return status == EMBTIER_OK ? store_open_table(store, name, table_out) : status;
+    return status == EMBTIER_OK ? engine_open_table(store, name, table_out) : status;
 }
 
 embtier_status embtier_table_list(embtier_store *store, embtier_table **tables_out, size_t capacity,
@@ -71,7 +71,7 @@ embtier_status embtier_table_list(embtier_store *store, embtier_table **tables_o
     embtier_status status = given(store);
     if (status == EMBTIER_OK) status = given(count_out);
     if (status == EMBTIER_OK && capacity) status = given(tables_out);
-    return status == EMBTIER_OK ? store_list_tables(store, tables_out, capacity, count_out)
+    return status == EMBTIER_OK ? engine_list_tables(store, tables_out, capacity, count_out)
                                 : status;
 }
 
@@ -79,7 +79,7 @@ embtier_status embtier_table_drop(embtier_store *store, const char *name)
 {
     embtier_status status = given(store);
     if (status == EMBTIER_OK) status = definition_check_name(name);
-    return status == EMBTIER_OK ? store_drop_table(store, name) : status;
+    return status == EMBTIER_OK ? engine_drop_table(store, name) : status;
 }
 
 embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *info_out,
@@ -88,21 +88,11 @@ embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *
     embtier_table_info info;
     embtier_status status = given(table);
     if (status == EMBTIER_OK) status = check_output(info_out, size);
-    if (status == EMBTIER_OK) status = handle_hold(table, &table);
+    if (status == EMBTIER_OK) status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    status = table_info(table, &info);
-    if (status == EMBTIER_OK) {
-        handle_keep_info(table, &info);
-        write_struct(info_out, size, &info, sizeof info);
-    }
-    table_release(table);
-    return status;
-}
-
-/* End a call after which tables may be left that nothing needs. */
-static embtier_status collect(embtier_store *store, embtier_status status)
-{
-    store_collect_tables(store);
+    status = engine_table_info(table, &info);
+    if (status == EMBTIER_OK) write_struct(info_out, size, &info, sizeof info);
+    engine_release_table(table);
     return status;
 }
 
@@ -115,8 +105,7 @@ embtier_status embtier_commit(embtier_store *store, const void *meta, size_t met
         status = fail(EMBTIER_INVALID,
                       "meta_bytes is %zu, but a commit holds at most %s; keep the rest in a file",
                       meta_bytes, size_text(EMBTIER_MAX_META_BYTES).text);
-    struct commit_request request = {.meta = meta ? meta : "", .meta_bytes = meta_bytes};
-    return status == EMBTIER_OK ? collect(store, store_commit(store, &request, number_out))
+    return status == EMBTIER_OK ? engine_commit(store, meta ? meta : "", meta_bytes, number_out)
                                 : status;
 }
 
@@ -126,64 +115,64 @@ embtier_status embtier_get_meta(embtier_store *store, void *meta_out, size_t cap
     embtier_status status = given(store);
     if (status == EMBTIER_OK) status = given(meta_bytes_out);
     if (status == EMBTIER_OK && capacity) status = given(meta_out);
-    return status == EMBTIER_OK ? store_get_meta(store, meta_out, capacity, meta_bytes_out)
+    return status == EMBTIER_OK ? engine_get_meta(store, meta_out, capacity, meta_bytes_out)
                                 : status;
 }
 
 embtier_status embtier_compact(embtier_store *store)
 {
-    return store ? store_compact(store) : given(store);
+    return store ? engine_compact(store) : given(store);
 }
 
 embtier_status embtier_refresh(embtier_store *store)
 {
-    return store ? collect(store, store_refresh(store)) : given(store);
+    return store ? engine_refresh(store) : given(store);
 }
 
 embtier_status embtier_snapshot(embtier_store *store, const char *path)
 {
-    return store ? store_snapshot(store, path) : given(store);
+    return store ? engine_snapshot(store, path) : given(store);
 }
 
 embtier_status embtier_restore(const char *snapshot_path, const char *path)
 {
-    return store_restore(snapshot_path, path);
+    return engine_restore(snapshot_path, path);
 }
 
 embtier_status embtier_export_delta(embtier_store *store, const char *file, const char *since_path)
 {
-    return store ? store_export_delta(store, file, since_path) : given(store);
+    return store ? engine_export_delta(store, file, since_path) : given(store);
 }
 
 embtier_status embtier_apply_delta(embtier_store *store, const char *file)
 {
-    return store ? collect(store, store_apply_delta(store, file)) : given(store);
+    return store ? engine_apply_delta(store, file) : given(store);
 }
 
 embtier_status embtier_verify(const char *path, const embtier_verify_options *options)
 {
     embtier_verify_options checked;
     embtier_status status = read_verify_options(options, &checked);
-    return status == EMBTIER_OK ? store_verify(path, &checked) : status;
+    return status == EMBTIER_OK ? engine_verify(path, &checked) : status;
 }
 
 embtier_status embtier_repair(const char *path, const embtier_repair_options *options)
 {
     embtier_repair_options checked;
     embtier_status status = read_repair_options(options, &checked);
-    return status == EMBTIER_OK ? store_repair(path, &checked) : status;
+    return status == EMBTIER_OK ? engine_repair(path, &checked) : status;
 }
 
 embtier_status embtier_check_health(embtier_store *store)
 {
-    return store ? store_check_health(store) : given(store);
+    return store ? engine_check_health(store) : given(store);
 }
 
 embtier_status embtier_get_stats(embtier_store *store, embtier_stats *stats_out, size_t size)
 {
     embtier_stats stats;
     embtier_status status = store ? check_output(stats_out, size) : given(store);
-    if (status == EMBTIER_OK) status = store_stats(store, &stats);
+    if (status == EMBTIER_OK) status = engine_stats(store, &stats);
     if (status == EMBTIER_OK) write_struct(stats_out, size, &stats, sizeof stats);
     return status;
 }
@@ -193,7 +182,7 @@ embtier_status embtier_get_tier_stats(embtier_store *store, embtier_tier tier,
 {
     embtier_tier_stats stats;
     embtier_status status = store ? check_output(stats_out, size) : given(store);
-    if (status == EMBTIER_OK) status = store_tier_stats(store, tier, &stats);
+    if (status == EMBTIER_OK) status = engine_tier_stats(store, tier, &stats);
     if (status == EMBTIER_OK) write_struct(stats_out, size, &stats, sizeof stats);
     return status;
 }

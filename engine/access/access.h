@@ -1,0 +1,45 @@
+/* Reading and writing rows in the host's tiers: the cache, and the log behind it. A store with a
+ * GPU comes here for what the GPU lacks.
+ *
+ * A write that fails changes nothing. A write needs its tables locked by store_lock_writing, and a
+ * read by store_lock_reading. No stripe may be held. */
+#ifndef ENGINE_ACCESS_ACCESS_H
+#define ENGINE_ACCESS_ACCESS_H
+
+#include "engine/core/table.h"
+
+/* ---- Reads (lookup.c, contains.c, gradients.c) ---- */
+
+/* With a kind other than CALL_LOOKUP, it only brings the rows into the cache. */
+embtier_status store_lookup(embtier_store *store, const struct feature *features, size_t count,
+                            enum call_kind kind);
+/* Returns WOULD_WAIT if a row would have to be read from the SSD. */
+embtier_status store_try_lookup(embtier_store *store, const struct feature *features, size_t count);
+embtier_status table_contains(embtier_table *table, const int64_t *keys, size_t count,
+                              uint8_t *found_out);
+embtier_status store_gradient_norm(embtier_store *store, const struct feature *features,
+                                   size_t count, double *norm_out);
+
+/* A lookup's share of the counters. It is added to the store's only once the call has succeeded. */
+struct lookup_tally {
+    _Atomic uint64_t lookups, cache_hits, pmem_hits, ssd_hits, absent, misses, oversized_calls,
+        prefetched_rows, cache_ns;
+};
+void counters_add(struct counters *counters, const struct lookup_tally *tally);
+
+/* ---- Writes (apply.c, upsert.c, remove.c) ---- */
+
+/* Takes one optimizer step on each of the features' tables. */
+embtier_status store_apply(embtier_store *store, const struct feature *features, size_t count);
+embtier_status table_upsert(embtier_table *table, const int64_t *keys, size_t count,
+                            const void *rows, const embtier_call_options *options);
+embtier_status table_insert(embtier_table *table, const int64_t *keys, size_t count,
+                            const void *rows, const embtier_call_options *options,
+                            size_t *inserted_out);
+/* Upserts rows that come back from the GPU. If used, they displace other rows under any policy. */
+embtier_status table_put_records(embtier_table *table, const int64_t *keys,
+                                 const struct ssd_record *records, size_t count, bool used);
+/* Returns how many of the keys were present. It cannot fail. */
+size_t table_remove(embtier_table *table, const int64_t *keys, size_t count);
+
+#endif

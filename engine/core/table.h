@@ -1,0 +1,118 @@
+/* A table: its data, the hash of its keys, and the view of a cached row as a record. */
+#ifndef ENGINE_CORE_TABLE_H
+#define ENGINE_CORE_TABLE_H
+
+#include "engine/core/feature.h"
+#include "engine/core/store.h"
+
+/* One table's cache on the GPU. G4 in engine/gpu/gpu_stage.h says what guards it. */
+struct gpu_stage_table {
+    struct gpu_cache cache;
+    uint64_t rows;
+    uint64_t traffic; /* A decaying count of keys looked up, by which tables share the budget. */
+    uint64_t missed;  /* Misses since its share was last reviewed. */
+    struct gpu_clock clock;
+    bool has_dirty_rows;
+};
+
+struct embtier_table {
+    /* These are fixed once the table is made. */
+    embtier_store *store;
+    struct table_definition definition;
+    /* Random, so that keys in another table's hash order do not pile up in this one's indexes. */
+    uint64_t hash_seed;
+    uint64_t max_batch; /* The definition's, unless the store's options replace it for this open. */
+    uint64_t serial;    /* Rises in the order that tables are made. */
+    struct row_format format;
+    struct row_layout layout;
+    struct state_layout state_layout;
+    void *zero_row, *fresh_state; /* Weights of zero, and then a new row's optimizer state. */
+    struct ssd_table *ssd;        /* Its records. It has none if the store has no log. */
+    struct handle_cell *cell;
+
+    /* These change as store->tables does. */
+    embtier_table *counts; /* For admit_after: the hidden table that counts applies of absent keys.
+                              This table's write_lock covers it too. */
+    bool listed, dropped;
+    embtier_table *next_made;
+
+    struct mutex write_lock;
+    _Atomic uint64_t step, rows;
+    uint64_t loaded_keys;   /* The keys of the latest writes that only sent new keys to the log. */
+    _Atomic bool tentative; /* It is being made, and leaves no trace if that fails. */
+    _Atomic bool pruning;   /* Its dirty rows stay in the cache, where the pruning judges them. */
+    _Atomic uint64_t removed_in_epoch; /* The store's export_epoch when it last lost a key. */
+    /* Whether each stripe has ever cached an extreme row (O3). Under that stripe's lock. */
+    bool had_extreme_row[MAX_STRIPES];
+
+    struct gpu_stage_table gpu_stage;
+    struct table_placement placement;
+    struct table_cache caches[]; /* The host's cache: one for each stripe. */
+};
+
+/* Both need COMMIT_LOCK or CATALOG_LOCK, and return NULL if no such table is listed. */
+embtier_table *table_named(const embtier_store *store, const char *name);
+embtier_table *table_with_id(const embtier_store *store, uint64_t id);
+
+static inline uint64_t table_hash(const embtier_table *table, int64_t key)
+{
+    return key_to_hash(key, table->hash_seed);
+}
+
+static inline int64_t table_key(const embtier_table *table, uint64_t hash)
+{
+    return hash_to_key(hash, table->hash_seed);
+}
+
+static inline uint32_t stripe_of_key(const embtier_table *table, int64_t key)
+{
+    return stripe_of(table_hash(table, key), table->store->stripe_count);
+}
+
+/* Returns the stripe that guards a partition of the key index. */
+static inline uint32_t stripe_of_partition(const embtier_store *store, uint32_t partition)
+{
+    return partition * store->stripe_count / SSD_PARTITIONS;
+}
+
+static inline embtier_table *table_of_placement(const struct table_placement *placement)
+{
+    return (embtier_table *)((char *)placement - offsetof(embtier_table, placement));
+}
+
+static inline embtier_table *table_of_cache(const struct table_cache *cache)
+{
+    return table_of_placement(cache->owner);
+}
+
+/* Needs the table locked for writing. */
+void table_set_step(embtier_table *table, uint64_t step);
+
+static inline void table_mark_changed(const embtier_table *table)
+{
+    if (!table->store->changed && !table->tentative) table->store->changed = true;
+}
+
+/* Call after table_mark_changed, so that an export which starts a new epoch commits the removal. */
+static inline void table_mark_removal(embtier_table *table)
+{
+    table->removed_in_epoch = table->store->export_epoch;
+}
+
+/* Returns whether a row has values so large that a step might overflow them (O1). Rows that can
+ * take no step never count. */
+static inline bool table_row_is_extreme(const embtier_table *table, const struct ssd_record *record)
+{
+    return !table->store->options.readonly && row_type_is_trained(table->format.type) &&
+           !table->store->kernels->is_moderate(table->format, table->state_layout, record->weights,
+                                               record->state);
+}
+
+/* Needs the stripe shared. Returns a record that points at a cached row. */
+struct ssd_record cached_record(const struct table_cache *cache, uint32_t slot);
+/* Needs the stripe exclusively. Copies a record's row, count and timestamp into a slot. */
+void cache_write(struct table_cache *cache, uint32_t slot, const struct ssd_record *record);
+/* Needs the stripe exclusively. Drops a key's cached row, and returns whether it had one. */
+bool cache_forget(struct table_cache *cache, uint64_t hash);
+
+#endif

@@ -1,0 +1,60 @@
+/* Commits. A commit writes every dirty row to the log, syncs the log, and then publishes a manifest
+ * that names the live records. An open finds the store as its newest manifest describes it.
+ *
+ *   C1  A manifest names only segment bytes and files that are already durable.
+ *   C2  It is captured while no write is under way, no row is dirty and no record is moving.
+ *   C3  Nothing that the last commit needs is removed until the next is durable.
+ *   C4  A writer publishes and removes files only in the directory that it locked. */
+#ifndef ENGINE_DURABILITY_COMMIT_H
+#define ENGINE_DURABILITY_COMMIT_H
+
+#include "engine/durability/durability.h"
+
+/* A delta whose rows are in the log, but not yet in the tables. Its commit holds the tables of its
+ * head, in place of the store's. The caller holds WRITE_BARRIER exclusively, and COMPACT_LOCK. */
+struct staged_delta {
+    const struct manifest *head;
+    embtier_table **tables; /* In the head's order. */
+    /* Once the commit is durable it calls announce, and then publish with CATALOG_LOCK held
+     * exclusively. */
+    void (*announce)(const struct staged_delta *delta);
+    void (*publish)(const struct staged_delta *delta);
+};
+
+struct commit_request {
+    const void *meta; /* NULL keeps that of the last commit. */
+    size_t meta_bytes;
+    bool only_if_changed;
+    bool barrier_held; /* The caller holds WRITE_BARRIER exclusively. */
+    const struct staged_delta *delta;
+};
+
+/* ---- These take COMMIT_LOCK. ---- */
+
+embtier_status store_commit(embtier_store *store, const struct commit_request *request,
+                            uint64_t *number_out);
+/* Commits what has changed, if this is the writer, and then keeps that commit's files for as long
+ * as lock is held. With seal, nothing more is appended to them, so that they can be hard-linked. */
+embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_lock *lock,
+                                uint64_t *number_out);
+
+/* ---- The rest need COMMIT_LOCK. ---- */
+
+/* Compacts until the log is within its bound, and commits. On a full disk it uses the reserve. */
+embtier_status commit_locked(embtier_store *store, const struct commit_request *request);
+/* Commits, with no compaction and no use of the reserve. */
+embtier_status commit_once(embtier_store *store, const struct commit_request *request);
+/* Makes manifest the store's last commit, and leaves the previous one in its place. */
+void store_swap_manifest(embtier_store *store, struct manifest *manifest);
+
+/* ---- full_disk.c ---- */
+
+/* Returns the size that the reserve should have. */
+uint64_t full_disk_reserve_goal(embtier_store *store);
+bool full_disk_is_near(embtier_store *store);
+/* Commits with writes held off, and then compacts and commits again for as long as that frees
+ * space. Only a failure of the first commit is returned. */
+embtier_status full_disk_commit(embtier_store *store, const struct commit_request *request,
+                                enum victim_kind victims);
+
+#endif

@@ -1,0 +1,24 @@
+/* Compaction: copying a segment's live records to the end of the log, so that its file can go at
+ * the next commit. It runs beside lookups and writes. It also mends damage, by rewriting damaged
+ * segments first.
+ *
+ * These calls take COMPACT_LOCK. The caller may hold COMMIT_LOCK and WRITE_BARRIER. */
+#ifndef ENGINE_DURABILITY_COMPACT_H
+#define ENGINE_DURABILITY_COMPACT_H
+
+#include "engine/durability/durability.h"
+
+/* Compacts one victim after another. Returns EMBTIER_FULL if the disk lacks room for a copy, since
+ * a victim's space returns only at the next commit. A damaged row does not end the round; the first
+ * such cause is kept in damage. */
+embtier_status compact_round(embtier_store *store, struct compaction round, struct failure *damage);
+/* Runs a round that no caller asked for. Its failure shows in the store's health, unless it is only
+ * for lack of room. */
+embtier_status compact_automatically(embtier_store *store, struct compaction round);
+/* Rewrites the damaged segments, and compacts until the log is within COMMIT_PERCENT, as far as
+ * that works. */
+void compact_for_commit(embtier_store *store);
+/* See embtier_compact. It takes COMMIT_LOCK too. */
+embtier_status store_compact(embtier_store *store);
+
+#endif

@@ -1,0 +1,54 @@
+/* The state that commits, compaction and the background thread share, and the store's health: the
+ * failures of work that no call was waiting for. */
+#ifndef ENGINE_DURABILITY_DURABILITY_H
+#define ENGINE_DURABILITY_DURABILITY_H
+
+#include "engine/core/table.h"
+
+/* The kinds of work that the store does unasked. */
+enum background_task {
+    TASK_LOG,   /* Writing the log's blocks, and compaction. */
+    TASK_FILES, /* Removing obsolete files, and filling the reserve. */
+    BACKGROUND_TASKS
+};
+
+struct durability {
+    /* A writer's locks on the directory and, on NFS, on its lock file. A reader's on its commit,
+     * and during a refresh on the one that it moves to. */
+    struct file_lock file_locks[2];
+
+    /* These are the writer's, under COMMIT_LOCK. */
+    uint64_t store_id;
+    uint64_t writer_epoch_id; /* Random for each open: see struct writer_epoch. */
+    /* The next manifest must hold whole bitmaps, because the chain of manifests is damaged, or a
+     * failed commit lost track of which words have changed. */
+    bool needs_full_manifest;
+    uint64_t full_manifest_bytes; /* About what such a manifest would take. */
+    uint64_t next_floor;          /* The floor of the next manifest. */
+    uint64_t checked_link;        /* The manifest of the chain that was last read back. */
+    uint64_t first_history;       /* The oldest commit whose manifest is kept. */
+    bool going_back;              /* A repair is returning to an older commit. */
+    uint64_t abandoned_commit;    /* The highest commit that it leaves behind. */
+    bool reserve_in_use;          /* The reserve is lent to a commit, and is not to be refilled. */
+
+    _Atomic bool compacted; /* Records have moved since the last commit. */
+
+    pthread_t background_thread;
+    bool background_runs;
+    _Atomic bool stopping; /* The background thread is to end, even in the middle of a segment. */
+
+    /* These are under STATE_LOCK. */
+    struct failure failures[BACKGROUND_TASKS]; /* How each task's last attempt ended. */
+    struct {
+        struct bridge end; /* The commit at which the last exported delta ended. */
+        uint64_t epoch;    /* The store's export_epoch at that export. */
+    } last_export;
+};
+
+/* Records how an attempt at a task ended. A failure's message is taken from this thread. */
+void health_note(embtier_store *store, enum background_task task, embtier_status status);
+bool health_is_failing(embtier_store *store, enum background_task task);
+/* See embtier_check_health. */
+embtier_status store_check_health(embtier_store *store);
+
+#endif

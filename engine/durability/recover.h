@@ -1,0 +1,12 @@
+/* Moving a store to a stored commit: from nothing at an open, or from a reader's last commit. */
+#ifndef ENGINE_DURABILITY_RECOVER_H
+#define ENGINE_DURABILITY_RECOVER_H
+
+#include "engine/core/store.h"
+
+/* Needs COMMIT_LOCK. The caller keeps the commit's files. A failure leaves the store as it was. */
+embtier_status store_load(embtier_store *store, uint64_t number);
+/* Moves a reader to the newest commit. It takes its own locks. */
+embtier_status store_refresh(embtier_store *store);
+
+#endif

@@ -1,0 +1,40 @@
+/* Moving one table to another commit in a single step, beside running lookups. A reader's refresh
+ * and a delta both do this. The changes wait in an index overlay (A1, A2); a table that is new is
+ * not visible yet, so its key index is filled directly.
+ *
+ * The steps are begin, any number of changes, announce, publish and end. After a failure, go
+ * straight to the end, which undoes the changes. The caller holds COMMIT_LOCK throughout, and keeps
+ * writes and compaction off. */
+#ifndef ENGINE_DURABILITY_TABLE_UPDATE_H
+#define ENGINE_DURABILITY_TABLE_UPDATE_H
+
+#include "engine/core/table.h"
+
+/* A zeroed struct has not begun, and may be ended. */
+struct table_update {
+    embtier_table *table;
+    bool is_new, published;
+    struct index_overlay *overlay; /* NULL for a new table. */
+};
+
+/* Finds the table of that definition's id, or makes it, unlisted. */
+embtier_status table_update_begin(struct table_update *update, embtier_store *store,
+                                  const struct table_definition *definition);
+
+/* For a table that is not new: gives a key a record that is live in the log. old_out gets the key's
+ * present address. same_row says that the record is only compaction's copy of that one. After a
+ * failure, the record is still the caller's to discard. */
+embtier_status table_update_put(struct table_update *update, const struct ssd_record *record,
+                                bool same_row, uint64_t *old_out);
+/* For a table that is not new: removes the key whose record is at that address, unless the update
+ * gives it another. */
+embtier_status table_update_remove(struct table_update *update, int64_t key, uint64_t address);
+
+/* Drops the changed keys from the host's cache, and keeps them out of it. */
+void table_update_announce(struct table_update *update);
+/* Needs CATALOG_LOCK exclusively. Makes all the changes visible, and sets the table's step. */
+void table_update_publish(struct table_update *update, uint64_t step);
+/* Merges the overlay into the key index, or undoes an update that was not published. */
+void table_update_end(struct table_update *update);
+
+#endif

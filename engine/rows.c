@@ -1,0 +1,225 @@
+/* The engine's entries for rows. Each takes its call's locks, and chooses between the GPU stage and
+ * the host's tiers. A call that runs only on the host first makes the GPU's cache agree with it. */
+#include <inttypes.h>
+
+#include "engine/access/access.h"
+#include "engine/access/prefetch.h"
+#include "engine/bulk/prune.h"
+#include "engine/bulk/scan.h"
+#include "engine/core/locks.h"
+#include "engine/durability/background.h"
+#include "engine/engine.h"
+#include "engine/gpu/gpu_stage.h"
+
+/* ---- Lookups, prefetches and applies: on the GPU, if there is one ---- */
+
+static embtier_status check_one_stream(const struct feature *features, size_t count)
+{
+    const struct feature *first = NULL;
+    for (const struct feature *feature = features; feature < features + count; feature++) {
+        if (!feature_is_on_gpu(feature)) continue;
+        if (first && first->options.stream != feature->options.stream)
+            return fail(EMBTIER_INVALID,
+                        "the features name different streams, but a call runs on one");
+        first = feature;
+    }
+    return EMBTIER_OK;
+}
+
+/* Reads on the host run side by side. The GPU takes one call at a time (G4). */
+static embtier_status begin_read(embtier_store *store, const struct feature *features, size_t count)
+{
+    if (!store->gpu_stage) return store_lock_reading(store, features, count);
+    embtier_status status = check_one_stream(features, count);
+    return status == EMBTIER_OK ? store_lock_tables(store, features, count) : status;
+}
+
+static void end_read(embtier_store *store, const struct feature *features, size_t count)
+{
+    if (store->gpu_stage)
+        store_unlock_tables(store, features, count);
+    else
+        store_unlock_reading(store);
+}
+
+embtier_status engine_lookup(embtier_store *store, const struct feature *features, size_t count)
+{
+    embtier_status status = begin_read(store, features, count);
+    if (status != EMBTIER_OK) return status;
+    status = store->gpu_stage ? gpu_stage_lookup(store, features, count, false)
+                              : store_lookup(store, features, count, CALL_LOOKUP);
+    end_read(store, features, count);
+    return status;
+}
+
+embtier_status engine_try_lookup(embtier_store *store, const struct feature *features, size_t count)
+{
+    /* A writer's promotion from PMEM may evict dirty rows, and then waits for the log. */
+    if (store->gpu_stage || (store->pmem.memory && !store->options.readonly)) return WOULD_WAIT;
+    embtier_status status = store_try_lock_reading(store, features, count);
+    if (status != EMBTIER_OK) return status;
+    status = store_try_lookup(store, features, count);
+    store_unlock_reading(store);
+    return status;
+}
+
+embtier_status engine_prefetch(embtier_store *store, const struct feature *features, size_t count)
+{
+    embtier_status status = begin_read(store, features, count);
+    if (status != EMBTIER_OK) return status;
+    status = store->gpu_stage ? gpu_stage_prefetch(store, features, count)
+                              : store_prefetch(store, features, count);
+    end_read(store, features, count);
+    return status;
+}
+
+embtier_status engine_gradient_norm(embtier_store *store, const struct feature *features,
+                                    size_t count, double *norm_out)
+{
+    embtier_status status = begin_read(store, features, count);
+    if (status != EMBTIER_OK) return status;
+    status = store->gpu_stage ? gpu_stage_gradient_norm(store, features, count, norm_out)
+                              : store_gradient_norm(store, features, count, norm_out);
+    end_read(store, features, count);
+    return status;
+}
+
+embtier_status engine_apply(embtier_store *store, const struct feature *features, size_t count)
+{
+    embtier_status status = check_one_stream(features, count);
+    if (status == EMBTIER_OK) status = store_lock_writing(store, features, count);
+    if (status != EMBTIER_OK) return status;
+    status = store->gpu_stage ? gpu_stage_apply(store, features, count)
+                              : store_apply(store, features, count);
+    store_unlock_tables(store, features, count);
+    return background_catch_up(store, status);
+}
+
+/* ---- Whole rows: always on the host, which has every key (G1) ---- */
+
+embtier_status engine_contains(embtier_table *table, const int64_t *keys, size_t count,
+                               uint8_t *found_out)
+{
+    embtier_status status = table_lock_reading(table);
+    if (status != EMBTIER_OK) return status;
+    status = table_contains(table, keys, count, found_out);
+    table_unlock_reading(table);
+    return status;
+}
+
+static embtier_status end_write(embtier_table *table, embtier_status status)
+{
+    table_unlock_writing(table);
+    return background_catch_up(table->store, status);
+}
+
+embtier_status engine_upsert(embtier_table *table, const int64_t *keys, size_t count,
+                             const void *rows, const embtier_call_options *options)
+{
+    embtier_status status = table_lock_writing(table);
+    if (status != EMBTIER_OK) return status;
+    status = gpu_stage_evict(table, keys, count);
+    if (status == EMBTIER_OK) status = table_upsert(table, keys, count, rows, options);
+    return end_write(table, status);
+}
+
+/* An insert changes only absent keys, which the GPU cannot have. */
+embtier_status engine_insert(embtier_table *table, const int64_t *keys, size_t count,
+                             const void *rows, const embtier_call_options *options,
+                             size_t *inserted_out)
+{
+    embtier_status status = table_lock_writing(table);
+    if (status != EMBTIER_OK) return status;
+    return end_write(table, table_insert(table, keys, count, rows, options, inserted_out));
+}
+
+embtier_status engine_remove(embtier_table *table, const int64_t *keys, size_t count,
+                             size_t *removed_out)
+{
+    embtier_status status = table_lock_writing(table);
+    if (status != EMBTIER_OK) return status;
+    status = gpu_stage_evict(table, keys, count);
+    if (status != EMBTIER_OK) return end_write(table, status);
+    size_t removed = table_remove(table, keys, count);
+    if (removed_out) *removed_out = removed;
+    return end_write(table, EMBTIER_OK);
+}
+
+embtier_status engine_set_step(embtier_table *table, uint64_t step)
+{
+    if (step > MAX_TIMESTAMP)
+        return fail(EMBTIER_INVALID, "step is %" PRIu64 "; it must be below 2^56", step);
+    embtier_status status = table_lock_writing(table);
+    if (status != EMBTIER_OK) return status;
+    table_set_step(table, step);
+    return end_write(table, EMBTIER_OK);
+}
+
+/* ---- Pruning and scans ---- */
+
+/* Pruning judges the host's rows, so the GPU's dirty rows go there first. */
+static embtier_status begin_pruning(embtier_table *table, uint64_t *rows_before_out)
+{
+    embtier_status status = table_lock_writing(table);
+    if (status != EMBTIER_OK) return status;
+    status = gpu_stage_flush(table->store, table);
+    *rows_before_out = table->rows;
+    return status == EMBTIER_OK ? status : end_write(table, status);
+}
+
+/* Pruning does not say which keys it removed, so the GPU must drop them all. */
+static embtier_status end_pruning(embtier_table *table, uint64_t rows_before, uint64_t *removed_out,
+                                  embtier_status status)
+{
+    if (removed_out) *removed_out = rows_before - table->rows;
+    if (table->rows != rows_before) gpu_stage_clear(table);
+    return end_write(table, status);
+}
+
+embtier_status engine_restrict(embtier_table *table, uint64_t rows, embtier_ranking by,
+                               uint64_t *removed_out)
+{
+    uint64_t before = 0;
+    embtier_status status = begin_pruning(table, &before);
+    if (status != EMBTIER_OK) return status;
+    return end_pruning(table, before, removed_out, table_restrict(table, rows, by));
+}
+
+embtier_status engine_expire(embtier_table *table, uint64_t older_than, uint64_t *removed_out)
+{
+    uint64_t before = 0;
+    embtier_status status = begin_pruning(table, &before);
+    if (status != EMBTIER_OK) return status;
+    return end_pruning(table, before, removed_out, table_expire(table, older_than));
+}
+
+embtier_status engine_remove_small(embtier_table *table, double min_norm, uint64_t *removed_out)
+{
+    uint64_t before = 0;
+    embtier_status status = begin_pruning(table, &before);
+    if (status != EMBTIER_OK) return status;
+    if (row_type_is_plain(table->format.type))
+        return end_write(table,
+                         fail(EMBTIER_INVALID,
+                              "table '%s': rows of %s are plain values, with no norm; scan and "
+                              "remove them instead",
+                              table->definition.name, row_type_name(table->format.type)));
+    return end_pruning(table, before, removed_out, table_remove_small(table, min_norm));
+}
+
+embtier_status engine_scan_open(embtier_table *table, embtier_scan **scan_out)
+{
+    return scan_open(table, scan_out);
+}
+
+embtier_status engine_scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
+                                void *rows_out, size_t *count_out,
+                                const embtier_call_options *options)
+{
+    return scan_next(scan, capacity, keys_out, rows_out, count_out, options);
+}
+
+void engine_scan_close(embtier_scan *scan)
+{
+    scan_close(scan);
+}

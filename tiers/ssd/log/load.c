@@ -1,0 +1,139 @@
+/* Loading a stored commit: adding its segments to the log, and finding their keys in the footers.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "tiers/ssd/log/internal.h"
+
+static bool lengthen(uint64_t **bitmap, size_t words_before, size_t words)
+{
+    uint64_t *longer = realloc(*bitmap, words * sizeof *longer);
+    if (!longer) return false;
+    memset(longer + words_before, 0, (words - words_before) * sizeof *longer);
+    *bitmap = longer;
+    return true;
+}
+
+static embtier_status extend(struct segment *segment, uint32_t records)
+{
+    if (records <= segment->record_limit) return EMBTIER_OK;
+    size_t before = bitmap_words(segment->record_limit), words = bitmap_words(records);
+    if (!lengthen(&segment->live, before, words) ||
+        (segment->lost && !lengthen(&segment->lost, before, words)) ||
+        !lengthen(&segment->changed, bitmap_words(before), bitmap_words(words)))
+        return fail_memory();
+    segment->record_limit = records;
+    return EMBTIER_OK;
+}
+
+embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *stored,
+                         const struct manifest_segment *before)
+{
+    uint32_t records = stored->last_footer.offset / table->layout.record_bytes;
+    struct segment *segment = before ? before->held : NULL;
+    mutex_lock(&table->log->lock);
+    embtier_status status =
+        segment ? extend(segment, records) : segment_create(table, stored->id, records, &segment);
+    if (status == EMBTIER_OK) {
+        if (stored->last_footer.offset > segment->last_footer.offset)
+            segment->last_footer = stored->last_footer;
+        segment->written_bytes = segment->synced_bytes =
+            (uint32_t)footer_block_end(segment->last_footer);
+        segment->sealed = segment->in_manifest = true;
+        segment->references++;
+        stored->held = segment;
+    }
+    mutex_unlock(&table->log->lock);
+    return status;
+}
+
+static embtier_status check_length(struct segment *segment)
+{
+    embtier_status status = segment_acquire_fd(segment, true);
+    if (status != EMBTIER_OK) return status;
+    int64_t bytes = fs->size(segment->fd);
+    segment_release_fd(segment);
+    if (bytes < 0) return fail_io(bytes, "measure", segment_path(segment).text);
+    if ((uint64_t)bytes >= footer_block_end(segment->last_footer)) return EMBTIER_OK;
+    return fail_damaged(segment_path(segment).text, "it is cut short");
+}
+
+/* Counts a stored block, and makes live those of its records that are set in live. */
+static void adopt_block(struct segment *segment, const struct footer *footer,
+                        struct footer_place place, const uint64_t *live)
+{
+    mutex_lock(&segment->table->log->lock);
+    segment->record_count += footer->record_count;
+    segment->payload_bytes +=
+        footer->record_count * segment->table->layout.record_bytes + place.bytes;
+    for (uint32_t i = 0, record = footer->first_record; i < footer->record_count; i++, record++) {
+        if (!bit_get(live, record)) continue;
+        segment_set_live(segment, record);
+        if (footer->timestamps[i] & RECORD_LOST) segment_note_lost(segment, record, true);
+    }
+    mutex_unlock(&segment->table->log->lock);
+}
+
+/* For a table that is loaded for the first time, this also sizes the key index. */
+static embtier_status adopt_segments(struct ssd_table *table, const struct table_load *load)
+{
+    embtier_status status = EMBTIER_OK;
+    uint64_t rows = 0;
+    for (size_t s = 0; s < load->stored->segment_count && status == EMBTIER_OK; s++) {
+        struct manifest_segment *segment = &load->stored->segments[s];
+        status = log_adopt(table, segment, manifest_find_segment(load->before, segment->id));
+        if (status != EMBTIER_OK || load->before) continue;
+        /* Only rows that a file is long enough to hold count, so a bad manifest cannot inflate it.
+         */
+        status = check_length(segment->held);
+        if (status == EMBTIER_OK) rows += bit_count(segment->live, segment->live_words);
+        if (status == EMBTIER_CORRUPT) status = EMBTIER_OK; /* The walk finds what is left. */
+    }
+    return status == EMBTIER_OK ? key_index_expect(&table->index, rows) : status;
+}
+
+struct segment_load {
+    const struct table_load *table;
+    const struct manifest_segment *stored;
+};
+
+/* After a failure it goes on to discard the block's records, because no key will lead to them. */
+static embtier_status load_block(void *context, struct segment *segment,
+                                 const struct footer *footer, struct footer_place place)
+{
+    const struct segment_load *load = context;
+    const struct manifest_segment *stored = load->stored;
+    struct ssd_record records[FOOTER_HEADS];
+    embtier_status status = EMBTIER_OK;
+    adopt_block(segment, footer, place, stored->live);
+    uint32_t next = 0;
+    for (size_t count; (count = footer_list_heads(segment, footer, stored->live, stored->live_words,
+                                                  &next, records));) {
+        if (status == EMBTIER_OK) status = load->table->visit(load->table->context, records, count);
+        ssd_discard(segment->table, records, count);
+    }
+    return status;
+}
+
+static embtier_status load_segment(const struct table_load *load,
+                                   const struct manifest_segment *stored, struct scratch_pool *pool)
+{
+    const struct manifest_segment *before = manifest_find_segment(load->before, stored->id);
+    struct footer_place stop = before ? before->last_footer : (struct footer_place){0};
+    struct failure damage = {0};
+    embtier_status status = log_walk(stored->held, stored->last_footer, stop, pool, load_block,
+                                     &(struct segment_load){load, stored}, &damage);
+    if (status != EMBTIER_OK || damage.status == EMBTIER_OK) return status;
+    status = log_adopt_unnamed(stored, stop.offset / stored->held->table->layout.record_bytes,
+                               load->allows_unnamed);
+    return status == EMBTIER_CORRUPT ? failure_raise(&damage) : status;
+}
+
+embtier_status log_load_table(struct ssd_table *table, const struct table_load *load,
+                              struct scratch_pool *pool)
+{
+    embtier_status status = adopt_segments(table, load);
+    for (size_t s = 0; s < load->stored->segment_count && status == EMBTIER_OK; s++)
+        status = load_segment(load, &load->stored->segments[s], pool);
+    return status;
+}
