@@ -16,22 +16,22 @@ __attribute__((constructor)) static void pick_crc_routine(void)
     crc32c(0, "", 1);
 }
 
-struct stamp stamp_make(const char magic[8])
+struct file_header file_header_make(const char magic[8])
 {
-    struct stamp stamp = {.version = FORMAT_VERSION};
-    memcpy(stamp.magic, magic, sizeof stamp.magic);
-    return stamp;
+    struct file_header header = {.version = FORMAT_VERSION};
+    memcpy(header.magic, magic, sizeof header.magic);
+    return header;
 }
 
-embtier_status stamp_check(const struct stamp *stamp, const char *path)
+embtier_status file_header_check(const struct file_header *header, const char *path)
 {
-    if (stamp->version >= 1 && stamp->version <= FORMAT_VERSION && stamp->features == 0)
+    if (header->version >= 1 && header->version <= FORMAT_VERSION && header->features == 0)
         return EMBTIER_OK;
     return fail(
         EMBTIER_UNSUPPORTED,
         "'%s' has format %u with features 0x%x, but embtier %s reads formats 1 to %d with none; "
         "upgrade embtier",
-        path, stamp->version, stamp->features, EMBTIER_VERSION, FORMAT_VERSION);
+        path, header->version, header->features, EMBTIER_VERSION, FORMAT_VERSION);
 }
 
 uint32_t pack(const void *raw, uint32_t raw_bytes, void *out)

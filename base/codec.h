@@ -10,17 +10,17 @@ enum { FORMAT_VERSION = 2 };
 uint32_t crc32c(uint32_t previous, const void *data, size_t bytes);
 
 /* The first bytes of a manifest, a delta or a footer. */
-struct stamp {
+struct file_header {
     char magic[8];
     uint32_t version;
     uint32_t features; /* Bits that a reader must understand. None is defined. */
 };
 
-struct stamp stamp_make(const char magic[8]);
+struct file_header file_header_make(const char magic[8]);
 
 /* Accepts every format up to FORMAT_VERSION. Call it after the checksum has passed, so that damage
  * is not mistaken for a newer format. */
-embtier_status stamp_check(const struct stamp *stamp, const char *path);
+embtier_status file_header_check(const struct file_header *header, const char *path);
 
 /* Writes raw to out as an LZ4 block if that is shorter, and otherwise uncompressed. out has room
  * for raw_bytes. Returns the length written. */

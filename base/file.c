@@ -178,13 +178,13 @@ uint32_t fork_generation(void)
     return generation;
 }
 
-int file_lock_take(struct file_lock *lock, const char *path, int flags, int operation)
+int file_lock_acquire(struct file_lock *lock, const char *path, int flags, int operation)
 {
-    return file_lock_take_on(fs, lock, path, flags, operation);
+    return file_lock_acquire_on(fs, lock, path, flags, operation);
 }
 
-int file_lock_take_on(const struct fs_ops *ops, struct file_lock *lock, const char *path, int flags,
-                      int operation)
+int file_lock_acquire_on(const struct fs_ops *ops, struct file_lock *lock, const char *path,
+                         int flags, int operation)
 {
     pthread_mutex_lock(&locks_guard);
     int fd = ops->open(path, flags);

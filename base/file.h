@@ -57,11 +57,11 @@ struct file_lock {
 };
 
 /* Opens path with flags, and applies flock's operation without waiting. Returns 0 or -errno. */
-int file_lock_take(struct file_lock *lock, const char *path, int flags, int operation);
+int file_lock_acquire(struct file_lock *lock, const char *path, int flags, int operation);
 /* Locks a file through the given operations instead of the global fs. A memory-mapped file needs
  * the real kernel even when a test simulates the disk. */
-int file_lock_take_on(const struct fs_ops *ops, struct file_lock *lock, const char *path, int flags,
-                      int operation);
+int file_lock_acquire_on(const struct fs_ops *ops, struct file_lock *lock, const char *path,
+                         int flags, int operation);
 void file_lock_release(struct file_lock *lock);
 
 /* Returns a number that differs between a process and the children that it forks later. */

@@ -14,7 +14,7 @@
 #define COPY_ALIGNMENT (4 * KIB)
 
 struct stream_head {
-    struct stamp header;
+    struct file_header header;
     uint32_t checksum;
 };
 
@@ -72,7 +72,7 @@ static void write_frame(struct stream *stream)
 
 static void write_head(struct stream *stream, const char magic[8])
 {
-    struct stream_head head = {.header = stamp_make(magic)};
+    struct stream_head head = {.header = file_header_make(magic)};
     head.checksum = stream->checksum = crc32c(0, &head.header, sizeof head.header);
     if (stream->status == EMBTIER_OK) write_bytes(stream, &head, sizeof head);
 }
@@ -190,7 +190,7 @@ static void read_head(struct stream *stream, const char magic[8], uint64_t offse
     if (stream_require(stream, memcmp(head.header.magic, magic, sizeof head.header.magic) == 0,
                        "it is another kind of file, or its first bytes are lost") &&
         stream_require(stream, head.checksum == stream->checksum, "its header fails its checksum"))
-        stream->status = stamp_check(&head.header, stream->path.text);
+        stream->status = file_header_check(&head.header, stream->path.text);
     stream->version = head.header.version;
 }
 

@@ -96,14 +96,14 @@ static embtier_status lock_for_writing(embtier_store *store)
 {
     const char *path = store->directory.text;
     int result =
-        file_lock_take(&store->durability->file_locks[0], path, O_RDONLY | O_DIRECTORY, LOCK_EX);
+        file_lock_acquire(&store->durability->file_locks[0], path, O_RDONLY | O_DIRECTORY, LOCK_EX);
     if (result == -ENOENT && store->options.create) {
         embtier_status status = directory_make_parents(path);
         if (status != EMBTIER_OK) return status;
         result = fs->mkdir(path);
         if (result < 0 && result != -EEXIST) return fail_io(result, "create", path);
-        result = file_lock_take(&store->durability->file_locks[0], path, O_RDONLY | O_DIRECTORY,
-                                LOCK_EX);
+        result = file_lock_acquire(&store->durability->file_locks[0], path, O_RDONLY | O_DIRECTORY,
+                                   LOCK_EX);
     }
     if (result == -ENOENT || result == -ENOTDIR) return directory_absent(path, result);
     return result < 0 ? directory_lock_failed(path, result) : EMBTIER_OK;

@@ -75,7 +75,7 @@ static void sum(struct gpu *gpu, struct gpu_table_batch *table_batch, double sca
         .tally = table_batch->device_tally};
     gpu_do(gpu, sum_runs, &table_batch->runs, count * divide_up(dim, GPU_SUM_SPAN));
     gpu_do(gpu, sum_long_runs, &table_batch->runs,
-           min_u64(count / GPU_LONG_RUN * divide_up(dim, GPU_TEAM), LONG_RUN_BLOCKS));
+           min_u64(count / GPU_LONG_RUN * divide_up(dim, GPU_THREAD_GROUP), LONG_RUN_BLOCKS));
 }
 
 static embtier_status judge_sums(const struct gpu_table_batch *table_batch)

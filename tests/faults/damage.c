@@ -237,7 +237,7 @@ static bool is_needed(const char *path)
 /* Recomputes the checksum of a manifest's or a delta's header. */
 static void fix_header_checksum(uint8_t *data)
 {
-    put32(data + sizeof(struct stamp), crc32c(0, data, sizeof(struct stamp)));
+    put32(data + sizeof(struct file_header), crc32c(0, data, sizeof(struct file_header)));
 }
 
 static void try_stamp(const char *path, uint8_t *data, size_t bytes, uint32_t version,
@@ -247,8 +247,8 @@ static void try_stamp(const char *path, uint8_t *data, size_t bytes, uint32_t ve
     uint64_t id = is_segment ? strtoull(strrchr(path, '/') + 1, NULL, 16) : 0;
     struct footer_place place = last_footer(id);
     uint8_t *stamp = is_segment ? data + place.offset + 4 : data;
-    put32(stamp + offsetof(struct stamp, version), version);
-    put32(stamp + offsetof(struct stamp, features), features);
+    put32(stamp + offsetof(struct file_header, version), version);
+    put32(stamp + offsetof(struct file_header, features), features);
     if (is_segment)
         put32(stamp - 4, salted_crc(id, place.offset, stamp, place.bytes - 4));
     else

@@ -35,7 +35,7 @@ static int consume_error(cudaError_t error)
                                               (cudaStream_t)stream));                              \
     }
 GPU_KERNELS(ENTRY)
-#define OPTIMIZER(kind, name, first_pass) ENTRY(name##_step, name##_job, GPU_TEAM)
+#define OPTIMIZER(kind, name, first_pass) ENTRY(name##_step, name##_job, GPU_THREAD_GROUP)
 #include "ops/optimizers.def"
 
 /* The optimizer's factors for a step, such as powers and roots, are computed once, on the host. */

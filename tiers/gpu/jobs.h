@@ -20,10 +20,10 @@
 
 enum {
     GPU_WAYS = 32,
-    GPU_BLOCK = 256,    /* Threads in a block. */
-    GPU_TEAM = 16,      /* Threads in a thread group, which shares one row. */
-    GPU_SUM_SPAN = 128, /* Columns that a thread group sums. */
-    GPU_LONG_RUN = 64,  /* A key that a call repeats more often is summed by whole blocks. */
+    GPU_BLOCK = 256,       /* Threads in a block. */
+    GPU_THREAD_GROUP = 16, /* Threads in a thread group, which shares one row. */
+    GPU_SUM_SPAN = 128,    /* Columns that a thread group sums. */
+    GPU_LONG_RUN = 64,     /* A key that a call repeats more often is summed by whole blocks. */
     GPU_CACHEFUL_TICKS = 1 << 16,
     GPU_MAX_SETS = 1 << 24
 };
@@ -196,25 +196,25 @@ struct runs_job {
     KERNEL(dedup, dedup_job, 1)                                                                    \
     KERNEL(number_repeats, dedup_job, 1)                                                           \
     KERNEL(claim, admit_job, 1)                                                                    \
-    KERNEL(install, admit_job, GPU_TEAM)                                                           \
+    KERNEL(install, admit_job, GPU_THREAD_GROUP)                                                   \
     KERNEL(list_dirty, slots_job, 1)                                                               \
-    KERNEL(pack, slots_job, GPU_TEAM)                                                              \
+    KERNEL(pack, slots_job, GPU_THREAD_GROUP)                                                      \
     KERNEL(mark_clean, slots_job, 1)                                                               \
     KERNEL(forget, slots_job, 1)                                                                   \
     KERNEL(check_offsets, read_job, 1)                                                             \
     KERNEL(initialize, initialize_job, 1)                                                          \
     KERNEL(point, read_job, 1)                                                                     \
-    KERNEL(find_norm_factors, read_job, GPU_TEAM)                                                  \
+    KERNEL(find_norm_factors, read_job, GPU_THREAD_GROUP)                                          \
     KERNEL(find_divisors, read_job, 1)                                                             \
     KERNEL(gather, read_job, 1)                                                                    \
     KERNEL(gather_quads, read_job, 1)                                                              \
     KERNEL(pool, read_job, 1)                                                                      \
-    KERNEL(find_dots, read_job, GPU_TEAM)                                                          \
+    KERNEL(find_dots, read_job, GPU_THREAD_GROUP)                                                  \
     KERNEL(finish_dots, read_job, 1)                                                               \
     KERNEL(list_gradients, list_job, 1)                                                            \
     KERNEL(list_factors, list_job, 1)                                                              \
-    KERNEL(sum_runs, runs_job, GPU_TEAM)                                                           \
+    KERNEL(sum_runs, runs_job, GPU_THREAD_GROUP)                                                   \
     KERNEL(sum_long_runs, runs_job, GPU_BLOCK)                                                     \
-    KERNEL(square_sums, runs_job, GPU_TEAM)
+    KERNEL(square_sums, runs_job, GPU_THREAD_GROUP)
 
 #endif

@@ -24,7 +24,7 @@ embtier_status libpmem_source_open(struct pmem *pmem, const char *directory)
     if (status != EMBTIER_OK) return status;
     pmem->file = path_format("%s/embtier.pmem", directory);
     const char *file = pmem->file.text;
-    int result = file_lock_take_on(&fs_posix, &pmem->lock, file, O_RDWR | O_CREAT, LOCK_EX);
+    int result = file_lock_acquire_on(&fs_posix, &pmem->lock, file, O_RDWR | O_CREAT, LOCK_EX);
     if (result == -EWOULDBLOCK)
         return fail(EMBTIER_LOCKED,
                     "'%s' belongs to a store that is open; close that, or give this one a "

@@ -12,12 +12,12 @@
 
 KERNEL uint32_t group_lane()
 {
-    return threadIdx.x % GPU_TEAM;
+    return threadIdx.x % GPU_THREAD_GROUP;
 }
 
 KERNEL uint32_t group_mask()
 {
-    return 0xFFFFU << (threadIdx.x & GPU_TEAM);
+    return 0xFFFFU << (threadIdx.x & GPU_THREAD_GROUP);
 }
 
 /* Returns the value of the group's thread whose lane differs from this one's in those bits. */
@@ -34,11 +34,12 @@ KERNEL void group_barrier()
 #define LANES_TARGET __device__
 #define LANES_IN_THREAD_GROUPS
 #define FOR_COLUMNS(column, dim)                                                                   \
-    for (uint32_t column = group_lane(); (column) < (dim); (column) += GPU_TEAM)
+    for (uint32_t column = group_lane(); (column) < (dim); (column) += GPU_THREAD_GROUP)
 #define POLICY_INLINE KERNEL
 #include "ops/weights.h"
 
-static_assert((int)GPU_TEAM == (int)PARTIAL_SUMS, "a thread group sums in the order of the CPU");
+static_assert((int)GPU_THREAD_GROUP == (int)PARTIAL_SUMS,
+              "a thread group sums in the order of the CPU");
 
 KERNEL uint32_t slot_count(const gpu_cache &cache)
 {

@@ -55,7 +55,7 @@ KERNEL void check_sum(const runs_job &job, uint32_t place, float sum)
  * gradient, that is checked and pointed at, not copied. */
 KERNEL void sum_runs(const runs_job &job, uint64_t item)
 {
-    enum { EACH = GPU_SUM_SPAN / GPU_TEAM };
+    enum { EACH = GPU_SUM_SPAN / GPU_THREAD_GROUP };
     uint32_t dim = job.step.format.dim, span = dim <= GPU_SUM_SPAN ? 0 : item / job.count;
     uint32_t start = item - (uint64_t)span * job.count, place = job.places[start];
     uint32_t first = span * GPU_SUM_SPAN + group_lane();
@@ -77,13 +77,14 @@ KERNEL void sum_runs(const runs_job &job, uint64_t item)
         uint32_t position = job.positions[i];
 #pragma unroll
         for (uint32_t s = 0; s < EACH; s++)
-            if (first + s * GPU_TEAM < dim) sums[s] += term_at(job, position, first + s * GPU_TEAM);
+            if (first + s * GPU_THREAD_GROUP < dim)
+                sums[s] += term_at(job, position, first + s * GPU_THREAD_GROUP);
     }
 #pragma unroll
     for (uint32_t s = 0; s < EACH; s++) {
-        if (first + s * GPU_TEAM >= dim) break;
+        if (first + s * GPU_THREAD_GROUP >= dim) break;
         check_sum(job, place, sums[s]);
-        if (copies) buffer[first + s * GPU_TEAM] = sums[s];
+        if (copies) buffer[first + s * GPU_THREAD_GROUP] = sums[s];
     }
 }
 
@@ -105,13 +106,13 @@ KERNEL uint32_t run_end(const runs_job &job, uint32_t start)
  * of terms, and one thread group adds them up. */
 KERNEL void sum_long_runs(const runs_job &job, uint32_t block)
 {
-    enum { TILE_ROWS = 512, GROUPS = GPU_BLOCK / GPU_TEAM };
-    __shared__ float tile[TILE_ROWS][GPU_TEAM];
-    uint32_t dim = job.step.format.dim, spans = (dim + GPU_TEAM - 1) / GPU_TEAM;
-    uint32_t group = threadIdx.x / GPU_TEAM, lane = group_lane();
+    enum { TILE_ROWS = 512, GROUPS = GPU_BLOCK / GPU_THREAD_GROUP };
+    __shared__ float tile[TILE_ROWS][GPU_THREAD_GROUP];
+    uint32_t dim = job.step.format.dim, spans = (dim + GPU_THREAD_GROUP - 1) / GPU_THREAD_GROUP;
+    uint32_t group = threadIdx.x / GPU_THREAD_GROUP, lane = group_lane();
     for (uint64_t work = block; work < (uint64_t)job.tally->long_runs * spans; work += gridDim.x) {
         uint32_t start = job.long_runs[work / spans], end = run_end(job, start);
-        uint32_t column = work % spans * GPU_TEAM + lane;
+        uint32_t column = work % spans * GPU_THREAD_GROUP + lane;
         float sum = -0.0F;
         for (uint32_t first = start; first < end; first += TILE_ROWS) {
             uint32_t rows = end - first < TILE_ROWS ? end - first : (uint32_t)TILE_ROWS;

@@ -198,18 +198,18 @@ embtier_status directory_lock_hosts(const char *directory, uint64_t number, stru
 {
     struct path path = stored_path(directory, FILE_MANIFEST, number);
     struct file_lock shared = {0};
-    int result = file_lock_take(&shared, path.text, O_RDONLY, LOCK_SH);
+    int result = file_lock_acquire(&shared, path.text, O_RDONLY, LOCK_SH);
     if (result == 0) {
-        result = file_lock_take(lock, path.text, O_RDONLY, LOCK_EX);
+        result = file_lock_acquire(lock, path.text, O_RDONLY, LOCK_EX);
         file_lock_release(lock);
         file_lock_release(&shared);
         if (result == 0 || result == -EWOULDBLOCK) return EMBTIER_OK;
     }
     if (result != -EBADF && result != -ENOENT) return directory_lock_failed(directory, result);
     path = path_format("%s/" LOCK_FILE_NAME, directory);
-    result = file_lock_take(lock, path.text, O_RDWR, LOCK_EX);
+    result = file_lock_acquire(lock, path.text, O_RDWR, LOCK_EX);
     if (result == -ENOENT)
-        result = file_lock_take(lock, path.text, O_RDWR | O_CREAT | O_EXCL, LOCK_EX);
+        result = file_lock_acquire(lock, path.text, O_RDWR | O_CREAT | O_EXCL, LOCK_EX);
     if (result == -EEXIST) result = -EWOULDBLOCK;
     return result < 0 ? directory_lock_failed(directory, result) : EMBTIER_OK;
 }
@@ -217,7 +217,7 @@ embtier_status directory_lock_hosts(const char *directory, uint64_t number, stru
 /* D2. Gives 0 or -errno. */
 static int try_pin(const char *path, struct file_lock *lock)
 {
-    int result = file_lock_take(lock, path, O_RDONLY, LOCK_SH);
+    int result = file_lock_acquire(lock, path, O_RDONLY, LOCK_SH);
     if (result == 0 && (result = file_try_open(path)) < 0) file_lock_release(lock);
     return result;
 }
@@ -251,9 +251,9 @@ static int retire(const char *directory, uint64_t number)
 {
     struct path path = stored_path(directory, FILE_MANIFEST, number);
     struct file_lock lock = {0};
-    int result = file_lock_take(&lock, path.text, O_RDONLY, LOCK_EX);
+    int result = file_lock_acquire(&lock, path.text, O_RDONLY, LOCK_EX);
     /* NFS gives an exclusive lock only on a file that is open for writing. */
-    if (result == -EBADF) result = file_lock_take(&lock, path.text, O_RDWR, LOCK_EX);
+    if (result == -EBADF) result = file_lock_acquire(&lock, path.text, O_RDWR, LOCK_EX);
     if (result == 0)
         result = fs->rename(path.text, stored_path(directory, FILE_HISTORY, number).text);
     file_lock_release(&lock);

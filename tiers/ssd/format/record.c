@@ -7,7 +7,7 @@ static const char MAGIC[8] = {'e', 'm', 'b', 't', 'f', 'o', 'o', 't'};
 
 struct footer_head {
     uint32_t checksum; /* Of the rest of the footer. */
-    struct stamp stamp;
+    struct file_header header;
     uint32_t first_record, record_count;
     struct footer_place previous;
 };
@@ -58,8 +58,8 @@ struct footer_place footer_encode(uint64_t segment_id, uint32_t record_bytes, ui
     size_t count = footer->record_count;
     footer_fill(footer, records, record_bytes, columns);
     uint8_t *data = records + count * record_bytes;
-    struct footer_head head = {0, stamp_make(MAGIC), footer->first_record, footer->record_count,
-                               footer->previous};
+    struct footer_head head = {0, file_header_make(MAGIC), footer->first_record,
+                               footer->record_count, footer->previous};
     uint32_t packed_bytes =
         pack(columns, (uint32_t)(count * sizeof(struct record_head)), data + sizeof head);
     struct footer_place place = {(footer->first_record + footer->record_count) * record_bytes,
@@ -72,7 +72,7 @@ struct footer_place footer_encode(uint64_t segment_id, uint32_t record_bytes, ui
 
 bool footer_has_magic(const uint8_t *data)
 {
-    return memcmp(data + offsetof(struct footer_head, stamp), MAGIC, sizeof MAGIC) == 0;
+    return memcmp(data + offsetof(struct footer_head, header), MAGIC, sizeof MAGIC) == 0;
 }
 
 uint32_t footer_find_bytes(uint64_t segment_id, uint32_t offset, const uint8_t *data,
@@ -103,7 +103,7 @@ embtier_status footer_decode(uint64_t segment_id, uint32_t record_bytes, struct 
     memcpy(&head, data, sizeof head);
     if (head.checksum != footer_checksum(segment_id, place, data) || !footer_has_magic(data))
         return fail_damaged(path, "a footer fails its checksum");
-    embtier_status status = stamp_check(&head.stamp, path);
+    embtier_status status = file_header_check(&head.header, path);
     if (status != EMBTIER_OK) return status;
 
     size_t count = head.record_count;
