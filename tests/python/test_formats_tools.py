@@ -19,7 +19,7 @@ def attempt(arguments, **options):
 
 
 def run(*arguments, **options):
-    """Gives the report, with standard error as its notes."""
+    """Return the report, with standard error as its notes."""
     result = attempt(arguments, **options)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout) | {"notes": result.stderr.decode()}
@@ -51,7 +51,7 @@ def rows_of(path, name="t"):
 
 
 def assert_same(actual, keys, rows):
-    """The same keys in any order, with rows of the same type and bits."""
+    """Compare two tables: equal keys in any order, with rows of the same type and bits."""
     ours, theirs = np.argsort(actual[0]), np.argsort(keys)
     np.testing.assert_array_equal(actual[0][ours], keys[theirs])
     assert (actual[1].dtype, actual[1].shape) == (rows.dtype, rows.shape)

@@ -24,7 +24,7 @@ class SummingAdagrad(keras.optimizers.Adagrad):
 
 @functools.cache
 def read(path):
-    """Give the counts, keys and labels of all lines."""
+    """Return the counts, keys and labels of all lines."""
     (((counts, texts), labels),) = example["read_criteo"](str(path), 10_000)
     return counts.numpy(), embtier.hash_strings(texts.numpy()), labels.numpy()
 

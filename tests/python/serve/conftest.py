@@ -34,7 +34,10 @@ def serve(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def stall_library(tmp_path_factory):
-    library, source = tmp_path_factory.mktemp("stall") / "stall.so", ROOT / "tests/tools/server/stall.c"
+    library, source = (
+        tmp_path_factory.mktemp("stall") / "stall.so",
+        ROOT / "tests/tools/server/stall.c",
+    )
     subprocess.run(["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library, source], check=True)
     return library
 
@@ -48,7 +51,7 @@ def disk(tmp_path, stall_library, serve):
 
 @pytest.fixture
 def real_redis(tmp_path):
-    """Starts the system's redis-server, and gives its port."""
+    """Starts the system's redis-server, and returns its port."""
     search = [os.path.dirname(PROGRAM), *os.get_exec_path()]  # The build links it beside ours.
     program = shutil.which("redis-server", path=os.pathsep.join(search))
     assert program, "install redis-tools and build again, or install redis-server"

@@ -1,4 +1,4 @@
-"""What is served is what a local table gives."""
+"""A served table returns what a local table does."""
 
 import multiprocessing
 import threading
@@ -14,7 +14,7 @@ SPECIAL = np.array([0, -1, -2, -(2**63), 2**63 - 1])
 
 
 def train(table, rng):
-    """Gives all that the table's methods return."""
+    """Return all that the table's methods return."""
     seen = []
     for _ in range(6):
         keys = np.concatenate([SPECIAL, rng.integers(0, 3000, 995)])

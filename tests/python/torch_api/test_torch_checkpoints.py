@@ -120,7 +120,7 @@ def test_a_killed_run_resumes_to_the_bits_of_an_uninterrupted_one(tmp_path):
 
 
 def advance(checkpoints, number=None, saves=1):
-    """Step a row and a dense weight before each save. Give both as they were loaded."""
+    """Step a row and a dense weight before each save. Return both as they were loaded."""
     with checkpoints.open_store(number) as store:
         table = store.create_table("t", 1, embtier.SGD(lr=1), embtier.Constant(0), exist_ok=True)
         model = nn.ModuleList([Embedding(table), nn.PReLU(init=0)])

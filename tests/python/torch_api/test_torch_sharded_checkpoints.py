@@ -25,7 +25,7 @@ from embtier.torch import Checkpoints, ShardedCheckpoints, ShardedEmbeddingBag
 
 
 def train(rank, size, last_step, saves=(), *, partitioner=None, directory="run", plain=False):
-    """Resume and train. Gives the step that it resumed at, and all state then and at the end."""
+    """Resume and train. Return the step that it resumed at, and all state then and at the end."""
     options = {} if plain else {"partitioner": partitioner}
     checkpoints = (Checkpoints if plain else ShardedCheckpoints)(directory, keep=2, **options)
     with checkpoints.open_store(dram="1MiB") as store:

@@ -16,7 +16,7 @@ def build(store):
 
 
 def train(directory, after_step=lambda step, model: None):
-    """Give the first step taken, and all the state at the end."""
+    """Return the first step taken, and all the state at the end."""
     torch.manual_seed(1)
     checkpoints = embtier.torch.Checkpoints(directory, keep=2)
     with checkpoints.open_store(dram="1MiB") as store:
