@@ -5,7 +5,6 @@
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
-
 #include <string.h>
 
 #include "ops/ops.h"
