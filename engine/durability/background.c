@@ -7,7 +7,7 @@
 enum { MAX_RETRY_S = 32 };
 
 /* Returns whether anything is left to try again. */
-static bool work(embtier_store *store)
+static bool flush_and_compact(embtier_store *store)
 {
     embtier_status status = log_flush(store->log);
     log_sweep(store->log);
@@ -42,7 +42,9 @@ static void *background_main(void *argument)
         if (!woken) prepare_retry(store);
         /* A paused log costs one failed write to try, so it ends within a second of its cause. */
         uint32_t longest_s = log_is_paused(store->log) ? 1 : MAX_RETRY_S;
-        retry_s = work(store) ? (uint32_t)clamp((uint64_t)retry_s << !woken, 1, longest_s) : 0;
+        retry_s = flush_and_compact(store)
+                      ? (uint32_t)clamp((uint64_t)retry_s << !woken, 1, longest_s)
+                      : 0;
     }
 }
 
@@ -51,25 +53,25 @@ embtier_status background_start(embtier_store *store)
     if (!store->options.background) return EMBTIER_OK;
     embtier_status status =
         thread_start(&store->durability->background_thread, background_main, store);
-    store->durability->background_runs = status == EMBTIER_OK;
+    store->durability->background_running = status == EMBTIER_OK;
     return status;
 }
 
 void background_stop(embtier_store *store)
 {
-    if (!store->durability || !store->durability->background_runs) return;
+    if (!store->durability || !store->durability->background_running) return;
     store->durability->stopping = true;
     log_stop(store->log);
     pthread_join(store->durability->background_thread, NULL);
-    store->durability->background_runs = false;
+    store->durability->background_running = false;
     store->durability->stopping = false;
 }
 
 embtier_status background_catch_up(embtier_store *store, embtier_status status)
 {
     /* After a failure, the work could replace the caller's message. */
-    if (status == EMBTIER_OK && store->log && !store->durability->background_runs &&
+    if (status == EMBTIER_OK && store->log && !store->durability->background_running &&
         log_take_work(store->log, 0))
-        work(store);
+        flush_and_compact(store);
     return status;
 }

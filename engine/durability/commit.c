@@ -10,8 +10,8 @@
 #include "engine/gpu/gpu_stage.h"
 #include "engine/writeback/writeback.h"
 
-static embtier_status describe(const embtier_store *store, const struct commit_request *request,
-                               struct manifest *next)
+static embtier_status start_manifest(const embtier_store *store,
+                                     const struct commit_request *request, struct manifest *next)
 {
     const struct manifest *last = &store->manifest;
     next->number = max_u64(last->number, store->durability->abandoned_commit) + 1;
@@ -43,7 +43,7 @@ static embtier_status describe(const embtier_store *store, const struct commit_r
 static bool full_manifest_is_due(const embtier_store *store, const struct manifest *next)
 {
     return store->durability->needs_full_manifest ||
-           store->manifest.chain_bytes >= manifest_whole_weight(next) ||
+           store->manifest.chain_bytes >= manifest_full_bytes(next) ||
            next->number - store->manifest.base > MAX_CHAIN;
 }
 
@@ -61,8 +61,8 @@ static bool has_dirty_rows(embtier_store *store)
 #endif
 
 /* Writes back the last dirty rows, and copies the log's state into the manifest (C2). */
-static embtier_status capture(embtier_store *store, const struct staged_delta *delta,
-                              struct manifest *next)
+static embtier_status capture_state(embtier_store *store, const struct staged_delta *delta,
+                                    struct manifest *next)
 {
     assert_held_exclusively(WRITE_BARRIER);
     embtier_status status = gpu_stage_flush(store, NULL);
@@ -87,7 +87,8 @@ static embtier_status capture(embtier_store *store, const struct staged_delta *d
         status = log_capture_liveness(store->log, next, full);
         store->durability->compacted = false;
         next->base = full ? next->number : store->manifest.base;
-        next->chain_bytes = full ? 0 : store->manifest.chain_bytes + manifest_weight(next);
+        next->chain_bytes =
+            full ? 0 : store->manifest.chain_bytes + manifest_incremental_bytes(next);
     }
     mutex_unlock(&store->move_lock);
     return status;
@@ -109,25 +110,25 @@ static bool has_same_meta(const struct manifest *one, const struct manifest *oth
            (one->meta_bytes == 0 || memcmp(one->meta, other->meta, one->meta_bytes) == 0);
 }
 
-static embtier_status write_manifest(embtier_store *store, struct manifest *next)
+static embtier_status make_durable(embtier_store *store, struct manifest *next)
 {
     embtier_status status = log_sync(store->log, next); /* C1 */
-    if (status == EMBTIER_OK) status = files_check_place(store);
+    if (status == EMBTIER_OK) status = files_check_not_moved(store);
     if (status == EMBTIER_OK) status = manifest_write(next, store->directory.text);
     log_note_manifest(store->log, next);
     if (!next->published) return status;
 
-    store->durability->full_manifest_bytes = manifest_whole_weight(next);
+    store->durability->full_manifest_bytes = manifest_full_bytes(next);
     store->admitted_bytes = 0;
     /* After a failed sync of the directory, nobody can tell whether the commit holds. */
     if (status != EMBTIER_OK) return log_refuse_writes(store->log, status);
     /* The commit holds, unless the directory is known to have moved meanwhile. */
-    files_check_place(store);
+    files_check_not_moved(store);
     return log_check_writable(store->log);
 }
 
 static embtier_status write_commit(embtier_store *store, const struct commit_request *request,
-                                   bool compacts, struct manifest *next)
+                                   bool compact_first, struct manifest *next)
 {
     /* Most of the work is done before writes are held off. It also kills the old records of the
      * dirty rows, which compaction must see to leave the disk within its bound. */
@@ -135,17 +136,17 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
     if (status == EMBTIER_OK && !request->barrier_held) status = flush_gpu(store);
     if (status == EMBTIER_OK) status = store_flush(store, NULL, ONE_PASS);
     if (status != EMBTIER_OK) return status;
-    if (compacts) compact_for_commit(store);
+    if (compact_first) compact_for_commit(store);
 
     if (!request->barrier_held) rwlock_lock_exclusive(&store->write_barrier);
-    status = capture(store, request->delta, next);
+    status = capture_state(store, request->delta, next);
     bool changed = atomic_exchange(&store->changed, false);
     if (!request->barrier_held) rwlock_unlock(&store->write_barrier);
     next->state_id = request->delta ? request->delta->head->state_id
                      : changed || !has_same_meta(next, &store->manifest) ? fs->random()
                                                                          : store->manifest.state_id;
 
-    if (status == EMBTIER_OK) status = write_manifest(store, next);
+    if (status == EMBTIER_OK) status = make_durable(store, next);
     if (status == EMBTIER_OK)
         store->durability->needs_full_manifest = false;
     else if (changed)
@@ -166,8 +167,8 @@ static void publish(embtier_store *store, const struct staged_delta *delta, stru
     if (delta) rwlock_unlock(&store->catalog_lock);
 }
 
-static embtier_status commit(embtier_store *store, const struct commit_request *request,
-                             bool compacts)
+static embtier_status run_commit(embtier_store *store, const struct commit_request *request,
+                                 bool compact_first)
 {
     assert_held(COMMIT_LOCK);
     struct manifest next = {0};
@@ -177,8 +178,9 @@ static embtier_status commit(embtier_store *store, const struct commit_request *
     if (status == EMBTIER_OK && store->log) status = files_check(store, 2, &listing);
     /* No commit can succeed among another store's files, though writes still do. */
     if (status == EMBTIER_CORRUPT) health_note(store, TASK_FILES, status);
-    if (status == EMBTIER_OK) status = describe(store, request, &next);
-    if (status == EMBTIER_OK && store->log) status = write_commit(store, request, compacts, &next);
+    if (status == EMBTIER_OK) status = start_manifest(store, request, &next);
+    if (status == EMBTIER_OK && store->log)
+        status = write_commit(store, request, compact_first, &next);
     if (status == EMBTIER_OK) publish(store, request->delta, &next);
     if (status == EMBTIER_OK && store->log) files_after_commit(store, &next, &listing); /* C3 */
     manifest_free(&next);
@@ -186,7 +188,7 @@ static embtier_status commit(embtier_store *store, const struct commit_request *
     return status;
 }
 
-static bool is_needless(embtier_store *store, const struct commit_request *request)
+static bool can_skip(embtier_store *store, const struct commit_request *request)
 {
     return request->only_if_changed && !store->changed && !store->durability->compacted &&
            !store->durability->needs_full_manifest;
@@ -194,15 +196,15 @@ static bool is_needless(embtier_store *store, const struct commit_request *reque
 
 embtier_status commit_once(embtier_store *store, const struct commit_request *request)
 {
-    return is_needless(store, request) ? log_check_writable(store->log)
-                                       : commit(store, request, false);
+    return can_skip(store, request) ? log_check_writable(store->log)
+                                    : run_commit(store, request, false);
 }
 
 embtier_status commit_locked(embtier_store *store, const struct commit_request *request)
 {
-    if (!store->log || is_needless(store, request)) return commit_once(store, request);
+    if (!store->log || can_skip(store, request)) return commit_once(store, request);
     if (full_disk_is_near(store)) return full_disk_commit(store, request, VICTIMS_FOR_ROOM);
-    embtier_status status = commit(store, request, true);
+    embtier_status status = run_commit(store, request, true);
     /* The free space that the disk reports knows of no quota, nor of what this commit took. */
     return status == EMBTIER_IO && !log_has_failed(store->log)
                ? full_disk_commit(store, request, VICTIMS_FOR_ROOM)

@@ -11,9 +11,9 @@
 
 /* Point the index at the copies of one stripe's records, where it still has the originals. What is
  * left in copies is the loser of each pair. */
-static void repoint(embtier_table *table, uint32_t stripe, const struct ssd_record *originals,
-                    struct ssd_record *copies, const uint64_t *hashes, uint32_t *chosen,
-                    size_t count)
+static void link_copies(embtier_table *table, uint32_t stripe, const struct ssd_record *originals,
+                        struct ssd_record *copies, const uint64_t *hashes, uint32_t *chosen,
+                        size_t count)
 {
     enum { AHEAD = 8 };
 
@@ -37,7 +37,7 @@ static void repoint(embtier_table *table, uint32_t stripe, const struct ssd_reco
 }
 
 /* Rows that were written together tend to be read together, and a read takes a whole page. */
-static int by_step(const void *left, const void *right)
+static int compare_by_timestamp(const void *left, const void *right)
 {
     const struct ssd_record *a = left, *b = right;
     int order = compare_u64(&a->head.timestamp, &b->head.timestamp);
@@ -54,7 +54,7 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
     uint32_t *chosen = scratch_alloc(scratch, count * sizeof *chosen);
     if (scratch_failed(scratch)) return fail_memory();
     size_t kept = 0;
-    qsort(records, count, sizeof *records, by_step);
+    qsort(records, count, sizeof *records, compare_by_timestamp);
     for (size_t i = 0; i < count; i++) {
         if (records[i].lost && records[i].lost != LOST_MARKED) continue;
         copies[kept] = records[kept] = records[i];
@@ -69,7 +69,7 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
             ssd_append(table->ssd, STREAM_MOVED, copies + done, min_u64(kept - done, APPEND_ROWS));
 
     for (uint32_t s = 0; s < store->stripe_count && status == EMBTIER_OK; s++)
-        repoint(table, s, records, copies, hashes, chosen, kept);
+        link_copies(table, s, records, copies, hashes, chosen, kept);
     ssd_discard(table->ssd, copies, kept);
     store->durability->compacted = true;
     mutex_unlock(&store->move_lock);
@@ -84,7 +84,7 @@ struct move {
     uint64_t *damaged;
 };
 
-static embtier_status move_some(void *context, struct ssd_record *records, size_t count)
+static embtier_status move_batch(void *context, struct ssd_record *records, size_t count)
 {
     struct move *move = context;
     embtier_table *table = move->table;
@@ -115,7 +115,7 @@ static embtier_status compact_segment(embtier_store *store, struct segment *segm
     uint64_t unread = 0, marked = 0;
     embtier_status status = record_set_add_live(&set, segment);
     if (status == EMBTIER_OK)
-        status = record_set_read_all(&set, &store->scratch, move_some, &move, &loss);
+        status = record_set_read_all(&set, &store->scratch, move_batch, &move, &loss);
     record_set_free(&set);
     if (status == EMBTIER_OK && move.damaged)
         status = lost_rows_replace(move.table, segment, move.damaged, &marked, &unread);
@@ -187,7 +187,7 @@ embtier_status store_compact(embtier_store *store)
 
     const struct commit_request request = {.only_if_changed = true};
     const struct compaction round = {.victims = VICTIMS_THOROUGH};
-    struct failure damage = {0}, room = {0};
+    struct failure damage = {0}, no_space = {0};
     mutex_lock(&store->commit_lock);
     embtier_status status = commit_locked(store, &request);
     if (status == EMBTIER_OK && store->log) {
@@ -200,9 +200,9 @@ embtier_status store_compact(embtier_store *store)
         status = full_disk_commit(store, &request, VICTIMS_THOROUGH);
         if (status == EMBTIER_OK) status = compact_round(store, round, &damage);
     }
-    if (status == EMBTIER_FULL) failure_keep(&room, EMBTIER_IO);
+    if (status == EMBTIER_FULL) failure_keep(&no_space, EMBTIER_IO);
     if (status == EMBTIER_OK || status == EMBTIER_FULL) status = commit_locked(store, &request);
     mutex_unlock(&store->commit_lock);
-    if (status == EMBTIER_OK) status = failure_raise(&room);
+    if (status == EMBTIER_OK) status = failure_raise(&no_space);
     return status == EMBTIER_OK ? failure_raise(&damage) : status;
 }

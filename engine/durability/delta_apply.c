@@ -18,7 +18,7 @@
 #include "engine/durability/table_update.h"
 
 /* What the delta does to one table. */
-struct stage {
+struct table_stage {
     struct table_update update;
     struct record_set before; /* The records that were live, to revive after a failure. */
 };
@@ -29,7 +29,8 @@ struct delta {
     struct stream stream;
     struct manifest head; /* It has what a manifest does, less the segments. */
     uint64_t base_state, bridge_state;
-    struct stage *stages; /* One for each table of the head. NULL while the file is checked. */
+    struct table_stage
+        *stages; /* One for each table of the head. NULL while the file is checked. */
 };
 
 static void get_head(struct delta *delta)
@@ -63,7 +64,8 @@ static embtier_status index_rows(struct table_update *update, struct ssd_record 
     return EMBTIER_OK;
 }
 
-static embtier_status stage_rows(struct stage *stage, struct ssd_record *records, size_t count)
+static embtier_status stage_rows(struct table_stage *stage, struct ssd_record *records,
+                                 size_t count)
 {
     embtier_table *table = stage->update.table;
     embtier_status status = ssd_append(table->ssd, STREAM_FRESH, records, count);
@@ -76,7 +78,7 @@ static embtier_status stage_rows(struct stage *stage, struct ssd_record *records
 /* It does nothing to a key that the delta also sets, whose old record is dead already. */
 static embtier_status stage_removal(void *context, int64_t key, uint64_t address)
 {
-    struct stage *stage = context;
+    struct table_stage *stage = context;
     if (!address) return EMBTIER_OK;
 
     ssd_discard(stage->update.table->ssd, &(struct ssd_record){.address = address}, 1);
@@ -87,7 +89,7 @@ static embtier_status stage_removal(void *context, int64_t key, uint64_t address
 
 /* Returns false at the end of the table's rows. */
 static bool get_rows(struct stream *stream, struct scratch *scratch,
-                     const struct table_definition *definition, struct stage *stage)
+                     const struct table_definition *definition, struct table_stage *stage)
 {
     size_t count = stream_get32(stream), row_bytes = definition_row_layout(definition).row_bytes;
     bool bounded =
@@ -101,18 +103,18 @@ static bool get_rows(struct stream *stream, struct scratch *scratch,
     uint64_t *timestamps = (uint64_t *)(keys + count);
     uint32_t *counts = (uint32_t *)(timestamps + count);
     size_t weight_bytes = row_format(definition->row_type, definition->dim).stored_bytes;
-    uint8_t *weights = (uint8_t *)(counts + count), *slots = weights + count * weight_bytes;
+    uint8_t *weights = (uint8_t *)(counts + count), *state = weights + count * weight_bytes;
     for (size_t i = 0; i < count; i++) {
         stream_require(stream, timestamps[i] <= MAX_TIMESTAMP, "a timestamp is out of range");
         records[i] = (struct ssd_record){.head = {keys[i], timestamps[i], counts[i], 0},
                                          .weights = weights + i * weight_bytes,
-                                         .state = slots + i * (row_bytes - weight_bytes)};
+                                         .state = state + i * (row_bytes - weight_bytes)};
     }
     return stream->status == EMBTIER_OK &&
            stream_keep(stream, stage ? stage_rows(stage, records, count) : interrupt_poll());
 }
 
-static bool get_removed(struct stream *stream, struct stage *stage)
+static bool get_removed(struct stream *stream, struct table_stage *stage)
 {
     size_t count = 0;
     int64_t *keys = stream_get_array(stream, DELTA_CHUNK_KEYS, sizeof *keys, &count);
@@ -131,7 +133,7 @@ static void get_body(struct delta *delta)
     struct scratch_pool *pool = &delta->store->scratch;
     for (size_t t = 0; t < delta->head.table_count && stream->status == EMBTIER_OK; t++) {
         const struct manifest_table *stored = &delta->head.tables[t];
-        struct stage *stage = delta->stages ? &delta->stages[t] : NULL;
+        struct table_stage *stage = delta->stages ? &delta->stages[t] : NULL;
         for (bool more = true; more;) {
             struct scratch *scratch = scratch_borrow(pool);
             more = get_rows(stream, scratch, &stored->definition, stage);
@@ -176,7 +178,7 @@ static embtier_status check_base(const struct delta *delta)
 
 /* Find each table or make it, unlisted, if the store would open again with them. A table that the
  * store has is older than any that it lacks, so those come first. */
-static embtier_status begin_stages(struct delta *delta)
+static embtier_status begin_tables(struct delta *delta)
 {
     embtier_store *store = delta->store;
     embtier_table **tables = delta->staged.tables;
@@ -184,7 +186,7 @@ static embtier_status begin_stages(struct delta *delta)
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < count && status == EMBTIER_OK; t++) {
         const struct table_definition *definition = &delta->head.tables[t].definition;
-        struct stage *stage = &delta->stages[t];
+        struct table_stage *stage = &delta->stages[t];
         status = table_update_begin(&stage->update, store, definition);
         tables[t] = stage->update.table;
         if (status != EMBTIER_OK || stage->update.is_new) continue;
@@ -212,7 +214,7 @@ static void publish(const struct staged_delta *staged)
         table_update_publish(&delta->stages[t].update, delta->head.tables[t].step);
 }
 
-static void end_stage(struct stage *stage)
+static void end_table(struct table_stage *stage)
 {
     if (!stage->update.published && stage->before.table) record_set_revive(&stage->before);
     table_update_end(&stage->update);
@@ -226,14 +228,14 @@ static embtier_status stage_and_commit(struct delta *delta)
     const struct manifest *head = &delta->head;
     struct failure failure = {0};
     mutex_lock(&store->compact_lock);
-    if (stream_keep(&delta->stream, begin_stages(delta))) get_body(delta);
+    if (stream_keep(&delta->stream, begin_tables(delta))) get_body(delta);
     const struct commit_request request = {.meta = head->meta ? head->meta : (const void *)"",
                                            .meta_bytes = head->meta_bytes,
                                            .barrier_held = true,
                                            .delta = &delta->staged};
     failure_keep(&failure, delta->stream.status == EMBTIER_OK ? commit_once(store, &request)
                                                               : delta->stream.status);
-    for (size_t t = 0; t < head->table_count; t++) end_stage(&delta->stages[t]);
+    for (size_t t = 0; t < head->table_count; t++) end_table(&delta->stages[t]);
     mutex_unlock(&store->compact_lock);
 
     if (failure.status == EMBTIER_OK) {

@@ -23,18 +23,18 @@ struct durability {
     /* The next manifest must hold whole bitmaps, because the chain of manifests is damaged, or a
      * failed commit lost track of which words have changed. */
     bool needs_full_manifest;
-    uint64_t full_manifest_bytes; /* About what such a manifest would take. */
-    uint64_t next_floor;          /* The floor of the next manifest. */
-    uint64_t checked_link;        /* The manifest of the chain that was last read back. */
-    uint64_t first_history;       /* The oldest commit whose manifest is kept. */
-    bool going_back;              /* A repair is returning to an older commit. */
-    uint64_t abandoned_commit;    /* The highest commit that it leaves behind. */
-    bool reserve_in_use;          /* The reserve is lent to a commit, and is not to be refilled. */
+    uint64_t full_manifest_bytes;   /* About what such a manifest would take. */
+    uint64_t next_floor;            /* The floor of the next manifest. */
+    uint64_t last_checked_manifest; /* The manifest of the chain that was last read back. */
+    uint64_t first_history;         /* The oldest commit whose manifest is kept. */
+    bool rolling_back;              /* A repair is returning to an older commit. */
+    uint64_t abandoned_commit;      /* The highest commit that it leaves behind. */
+    bool reserve_in_use; /* The reserve is lent to a commit, and is not to be refilled. */
 
     _Atomic bool compacted; /* Records have moved since the last commit. */
 
     pthread_t background_thread;
-    bool background_runs;
+    bool background_running;
     _Atomic bool stopping; /* The background thread is to end, even in the middle of a segment. */
 
     /* These are under STATE_LOCK. */

@@ -9,7 +9,7 @@
 #include "tiers/ssd/format/reserve.h"
 
 /* Files are reached by path, and the lock does not keep that path from being given away. */
-embtier_status files_check_place(embtier_store *store)
+embtier_status files_check_not_moved(embtier_store *store)
 {
     const char *path = store->directory.text;
     if (fs->is_at(store->durability->file_locks[0].fd, path)) return EMBTIER_OK;
@@ -35,7 +35,7 @@ static bool lists_chain(const struct manifest *last, const struct listing *listi
 }
 
 /* A manifest that cannot be read just now counts as damaged: a fold is right in either case. */
-static bool is_sound(const embtier_store *store, uint64_t number)
+static bool manifest_is_intact(const embtier_store *store, uint64_t number)
 {
     struct manifest link = {0};
     bool sound = manifest_read(store->directory.text, number, &link) == EMBTIER_OK &&
@@ -49,19 +49,20 @@ embtier_status files_check(embtier_store *store, uint64_t manifests, struct list
     const char *directory = store->directory.text;
     const struct manifest *last = &store->manifest;
     assert_held(COMMIT_LOCK);
-    embtier_status status = files_check_place(store);
+    embtier_status status = files_check_not_moved(store);
     if (status == EMBTIER_OK) status = directory_list(directory, listing_out);
-    if (status == EMBTIER_OK && !store->durability->going_back)
+    if (status == EMBTIER_OK && !store->durability->rolling_back)
         status = directory_check_unmixed(directory, listing_out, last);
     if (status != EMBTIER_OK) return status;
     log_note_missing(store->log, listing_out);
     store->durability->needs_full_manifest |= !lists_chain(last, listing_out);
     for (uint64_t left = min_u64(manifests, last->number - last->base + 1);
          left > 0 && !store->durability->needs_full_manifest; left--) {
-        if (++store->durability->checked_link < last->base ||
-            store->durability->checked_link > last->number)
-            store->durability->checked_link = last->base;
-        store->durability->needs_full_manifest = !is_sound(store, store->durability->checked_link);
+        if (++store->durability->last_checked_manifest < last->base ||
+            store->durability->last_checked_manifest > last->number)
+            store->durability->last_checked_manifest = last->base;
+        store->durability->needs_full_manifest =
+            !manifest_is_intact(store, store->durability->last_checked_manifest);
     }
     return EMBTIER_OK;
 }
@@ -116,7 +117,7 @@ void files_delete_obsolete(embtier_store *store)
     if (status == EMBTIER_OK) status = files_check(store, 0, &listing);
     if (status != EMBTIER_OK)
         health_note(store, TASK_FILES, status);
-    else if (!store->durability->going_back)
+    else if (!store->durability->rolling_back)
         delete_obsolete(store, &listing);
     listing_free(&listing);
 }
@@ -166,12 +167,12 @@ embtier_status files_start(embtier_store *store)
     store->durability->store_id =
         store->manifest.store_id ? store->manifest.store_id : fs->random();
     store->durability->needs_full_manifest =
-        store->manifest.damaged_files > 0 || store->durability->going_back;
+        store->manifest.damaged_files > 0 || store->durability->rolling_back;
     embtier_status status = check_can_write(directory);
     if (status == EMBTIER_OK) status = directory_sync(directory);
     if (status == EMBTIER_OK) status = directory_sync(path_parent(directory).text);
     if (status == EMBTIER_OK) status = directory_list(directory, &listing);
-    if (status == EMBTIER_OK && store->durability->going_back) {
+    if (status == EMBTIER_OK && store->durability->rolling_back) {
         store->durability->abandoned_commit = listing_last_commit(&listing);
     } else if (status == EMBTIER_OK) {
         raise_floor(store, &listing);

@@ -10,7 +10,7 @@ embtier_status files_start(embtier_store *store);
 
 /* C4. If the directory has moved, the log refuses writes from now on, because new segments may
  * have gone to another directory. */
-embtier_status files_check_place(embtier_store *store);
+embtier_status files_check_not_moved(embtier_store *store);
 /* Lists the directory, and reads back that many manifests of the chain. The next commit rewrites
  * whatever is missing or damaged. */
 embtier_status files_check(embtier_store *store, uint64_t manifests, struct listing *listing_out);

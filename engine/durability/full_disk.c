@@ -27,8 +27,8 @@ static uint64_t manifest_bytes(const embtier_store *store, size_t new_meta_bytes
 uint64_t full_disk_reserve_goal(embtier_store *store)
 {
     struct log_totals totals = log_totals(store->log);
-    uint64_t survivors = min_u64(totals.largest_segment_bytes / 16 * 17, totals.disk_bytes / 6);
-    return round_up(survivors + manifest_bytes(store, 0) + 8 * KIB, 8 * KIB);
+    uint64_t copy_bytes = min_u64(totals.largest_segment_bytes / 16 * 17, totals.disk_bytes / 6);
+    return round_up(copy_bytes + manifest_bytes(store, 0) + 8 * KIB, 8 * KIB);
 }
 
 bool full_disk_is_near(embtier_store *store)
@@ -43,7 +43,7 @@ static void lend_reserve(embtier_store *store)
 }
 
 /* A commit with no rows to write removes an older manifest for the one that it adds. */
-static bool deserves_reserve(embtier_store *store, size_t new_meta_bytes)
+static bool commit_repays_reserve(embtier_store *store, size_t new_meta_bytes)
 {
     uint64_t rows_bytes = writeback_pending_bytes(store);
     if (rows_bytes == 0) return true;
@@ -77,8 +77,8 @@ static void reclaim(embtier_store *store, enum victim_kind victims)
 embtier_status full_disk_commit(embtier_store *store, const struct commit_request *request,
                                 enum victim_kind victims)
 {
-    struct commit_request held = *request;
-    held.barrier_held = true;
+    struct commit_request with_barrier = *request;
+    with_barrier.barrier_held = true;
     struct failure failure = {0};
     if (!request->barrier_held) rwlock_lock_exclusive(&store->write_barrier);
     /* A reader may have let go of a commit, and rows that no commit holds may have died. */
@@ -92,9 +92,9 @@ embtier_status full_disk_commit(embtier_store *store, const struct commit_reques
     failure_keep(&failure, gpu_stage_flush(store, NULL));
     size_t meta_bytes = request->meta ? request->meta_bytes : 0;
     if (failure.status == EMBTIER_OK && log_check_writable(store->log) == EMBTIER_OK &&
-        deserves_reserve(store, meta_bytes - min_u64(meta_bytes, store->manifest.meta_bytes)))
+        commit_repays_reserve(store, meta_bytes - min_u64(meta_bytes, store->manifest.meta_bytes)))
         lend_reserve(store);
-    if (failure.status == EMBTIER_OK) failure_keep(&failure, commit_once(store, &held));
+    if (failure.status == EMBTIER_OK) failure_keep(&failure, commit_once(store, &with_barrier));
     if (failure.status == EMBTIER_OK) reclaim(store, victims);
     if (store->durability->reserve_in_use) {
         store->durability->reserve_in_use = false;

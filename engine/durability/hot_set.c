@@ -33,26 +33,26 @@ static void put_block(struct stream *stream, const embtier_table *table, uint32_
     stream_put32(stream, uses);
 }
 
-struct placed_key {
+struct located_key {
     uint64_t address;
     int64_t key;
 };
 
 /* Keys in the log's order let a reload read the hot rows of a page together. */
 static void put_sorted(struct stream *stream, const embtier_table *table, uint32_t uses,
-                       struct placed_key *placed, size_t count)
+                       struct located_key *located, size_t count)
 {
     int64_t keys[BLOCK_KEYS];
-    qsort(placed, count, sizeof *placed, compare_u64);
+    qsort(located, count, sizeof *located, compare_u64);
     for (size_t first = 0; first < count; first += BLOCK_KEYS) {
-        size_t some = min_u64(count - first, BLOCK_KEYS);
-        for (size_t i = 0; i < some; i++) keys[i] = placed[first + i].key;
-        put_block(stream, table, uses, keys, some);
+        size_t block_keys = min_u64(count - first, BLOCK_KEYS);
+        for (size_t i = 0; i < block_keys; i++) keys[i] = located[first + i].key;
+        put_block(stream, table, uses, keys, block_keys);
     }
 }
 
-static void put_rows(struct stream *stream, const embtier_table *table, uint32_t least_uses,
-                     uint32_t end_uses, struct placed_key *placed)
+static void put_rows(struct stream *stream, const embtier_table *table, uint32_t min_uses,
+                     uint32_t end_uses, struct located_key *located)
 {
     size_t count = 0;
     for (const struct table_cache *cache = table->caches;
@@ -61,16 +61,16 @@ static void put_rows(struct stream *stream, const embtier_table *table, uint32_t
             const struct bucket *bucket = cache_bucket(cache, number);
             for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++) {
                 uint32_t uses = bucket->scores[lane] & MAX_USES;
-                if (uses < least_uses || uses >= end_uses) continue;
+                if (uses < min_uses || uses >= end_uses) continue;
                 int64_t key = table_key(table, bucket->hashes[lane]);
-                placed[count++] = (struct placed_key){ssd_address(table->ssd, key), key};
+                located[count++] = (struct located_key){ssd_address(table->ssd, key), key};
             }
             if (count + LANES <= SORTED_KEYS) continue;
-            put_sorted(stream, table, least_uses, placed, count);
+            put_sorted(stream, table, min_uses, located, count);
             count = 0;
         }
     }
-    put_sorted(stream, table, least_uses, placed, count);
+    put_sorted(stream, table, min_uses, located, count);
 }
 
 _Static_assert((int)GPU_STAGE_LIST_KEYS <= (int)BLOCK_KEYS, "each list is one block");
@@ -86,8 +86,8 @@ embtier_status hot_set_save(embtier_store *store)
     static const uint32_t classes[] = {MAX_USES + 1, 64, 16, 8, 4, 2, 1};
     /* Part of a hot set must not replace the whole. */
     if (!store->hot_set || store->hot_set->reloading) return EMBTIER_OK;
-    struct placed_key *placed = malloc(SORTED_KEYS * sizeof *placed);
-    if (!placed) return fail_memory();
+    struct located_key *located = malloc(SORTED_KEYS * sizeof *located);
+    if (!located) return fail_memory();
     struct stream stream;
     stream_create(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
     /* Rows that hit on the GPU have gone cold in DRAM. */
@@ -95,8 +95,8 @@ embtier_status hot_set_save(embtier_store *store)
         stream_keep(&stream, gpu_stage_list(store->tables[t], put_gpu_keys, &stream));
     for (size_t c = 1; c < sizeof classes / sizeof *classes; c++)
         for (size_t t = 0; t < store->table_count; t++)
-            put_rows(&stream, store->tables[t], classes[c], classes[c - 1], placed);
-    free(placed);
+            put_rows(&stream, store->tables[t], classes[c], classes[c - 1], located);
+    free(located);
     stream_put32(&stream, 0);
     return stream_close(&stream);
 }

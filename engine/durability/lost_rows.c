@@ -64,7 +64,7 @@ static embtier_status replace_locked(struct replacement *replacement, int64_t ke
     return mark_as_lost(table, key);
 }
 
-static embtier_status replace(void *context, int64_t key, uint64_t address)
+static embtier_status replace_row(void *context, int64_t key, uint64_t address)
 {
     struct replacement *replacement = context;
     embtier_store *store = replacement->table->store;
@@ -86,7 +86,7 @@ embtier_status lost_rows_replace(embtier_table *table, struct segment *segment,
     embtier_status status = table_lock_reading(table);
     if (status != EMBTIER_OK) return status;
     status = record_set_add_live(&set, segment);
-    if (status == EMBTIER_OK) status = table_find_keys(table, &set, replace, &replacement);
+    if (status == EMBTIER_OK) status = table_find_keys(table, &set, replace_row, &replacement);
     record_set_free(&set);
     table_unlock_reading(table);
     *marked_out = replacement.marked;
@@ -105,7 +105,7 @@ embtier_status lost_rows_rescue(embtier_store *store)
         struct record_set set = {.table = replacement.table->ssd};
         status = record_set_add_lost(&set);
         if (status == EMBTIER_OK && set.segments)
-            status = table_find_keys(replacement.table, &set, replace, &replacement);
+            status = table_find_keys(replacement.table, &set, replace_row, &replacement);
         record_set_free(&set);
     }
     rwlock_unlock(&store->catalog_lock);

@@ -13,7 +13,7 @@
 #include "engine/durability/table_update.h"
 
 /* What changes in one table. */
-struct change {
+struct table_change {
     struct table_update update;
     const struct manifest_table *before; /* The table in the last commit; NULL if it is new. */
     uint64_t last_commit, commit;
@@ -22,7 +22,7 @@ struct change {
 
 static embtier_status index_records(void *context, struct ssd_record *records, size_t count)
 {
-    struct change *change = context;
+    struct table_change *change = context;
     struct ssd_table *ssd = change->update.table->ssd;
     if (change->update.is_new) return ssd_link_unseen(ssd, records, count);
     ssd_prefetch(ssd, records, count);
@@ -39,7 +39,7 @@ static embtier_status index_records(void *context, struct ssd_record *records, s
 
 static embtier_status remove_key(void *context, int64_t key, uint64_t address)
 {
-    struct change *change = context;
+    struct table_change *change = context;
     record_set_remove(&change->dead, address);
     return table_update_remove(&change->update, key, address);
 }
@@ -55,7 +55,7 @@ static embtier_status remove_records(void *context, struct ssd_record *records, 
 /* The keys of the dead records that have no successor were removed. Reading those records costs
  * only what changed. But a key may have been removed because its record is damaged, and then only a
  * pass over the key index can name it. */
-static embtier_status find_removed(struct change *change, struct scratch_pool *pool)
+static embtier_status find_removed(struct table_change *change, struct scratch_pool *pool)
 {
     struct failure loss = {0};
     embtier_status status = record_set_read_all(&change->dead, pool, remove_records, change, &loss);
@@ -63,8 +63,8 @@ static embtier_status find_removed(struct change *change, struct scratch_pool *p
     return table_find_keys(change->update.table, &change->dead, remove_key, change);
 }
 
-static embtier_status prepare(embtier_store *store, struct change *change,
-                              struct manifest_table *stored)
+static embtier_status prepare_table(embtier_store *store, struct table_change *change,
+                                    struct manifest_table *stored)
 {
     const struct manifest_table *before = change->before =
         manifest_find_table(&store->manifest, stored->definition.id);
@@ -88,7 +88,7 @@ static embtier_status prepare(embtier_store *store, struct change *change,
 }
 
 /* Records whose keys were lost go when their segment does, as after a repair. */
-static void forget_unnamed(const struct change *change, const struct manifest_table *stored)
+static void forget_unnamed(const struct table_change *change, const struct manifest_table *stored)
 {
     embtier_table *table = change->update.table;
     for (size_t s = 0; ssd_unnamed_records(table->ssd) && s < change->before->segment_count; s++) {
@@ -99,7 +99,7 @@ static void forget_unnamed(const struct change *change, const struct manifest_ta
 }
 
 /* Afterwards, next holds the previous commit. */
-static void publish(embtier_store *store, struct change *changes, struct manifest *next)
+static void publish(embtier_store *store, struct table_change *changes, struct manifest *next)
 {
     for (size_t t = 0; t < next->table_count; t++) table_update_announce(&changes[t].update);
     rwlock_lock_exclusive(&store->catalog_lock);
@@ -115,13 +115,13 @@ static void publish(embtier_store *store, struct change *changes, struct manifes
 static embtier_status move_tables(embtier_store *store, struct manifest *next, uint64_t number)
 {
     size_t count = next->table_count;
-    struct change *changes = calloc(count + 1, sizeof *changes);
+    struct table_change *changes = calloc(count + 1, sizeof *changes);
     if (!changes) return fail_memory();
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < count && status == EMBTIER_OK; t++) {
         changes[t].last_commit = store->manifest.number;
         changes[t].commit = number;
-        status = prepare(store, &changes[t], &next->tables[t]);
+        status = prepare_table(store, &changes[t], &next->tables[t]);
     }
     if (status == EMBTIER_OK) publish(store, changes, next);
     for (size_t t = 0; t < count; t++) {
@@ -139,14 +139,14 @@ embtier_status store_load(embtier_store *store, uint64_t number)
     struct manifest next = {0};
     embtier_status status =
         manifest_load(directory, number, store->manifest.epochs ? &store->manifest : NULL, &next);
-    if (status == EMBTIER_OK && !store->durability->going_back)
+    if (status == EMBTIER_OK && !store->durability->rolling_back)
         status = directory_check_unmixed(directory, NULL, &next);
     if (status == EMBTIER_OK) status = move_tables(store, &next, number);
     log_unpin_manifest(&next);
     manifest_free(&next);
     /* A reader keeps the bitmaps, to compare the next commit with. The writer's log has its own. */
     if (!store->options.readonly) {
-        store->durability->full_manifest_bytes = manifest_whole_weight(&store->manifest);
+        store->durability->full_manifest_bytes = manifest_full_bytes(&store->manifest);
         log_unpin_manifest(&store->manifest);
         manifest_free_liveness(&store->manifest);
     }

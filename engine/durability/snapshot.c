@@ -59,7 +59,7 @@ static embtier_status link_or_copy(const char *source, const char *target,
     return status;
 }
 
-static void note_any(void *context, const char *name)
+static void note_not_empty(void *context, const char *name)
 {
     (void)name;
     *(bool *)context = true;
@@ -85,7 +85,7 @@ embtier_status store_check_target(const char *path, struct path *target_out)
     embtier_status status = path_absolute(path, target_out);
     if (status != EMBTIER_OK) return status;
     bool occupied = false;
-    int result = fs->list(target_out->text, note_any, &occupied);
+    int result = fs->list(target_out->text, note_not_empty, &occupied);
     if (occupied || result == -ENOTDIR)
         return fail(EMBTIER_EXISTS,
                     "'%s' exists and is not an empty directory; remove it, or name a new directory",
@@ -106,7 +106,8 @@ static void remove_unfinished(const char *directory, const struct manifest *mani
 }
 
 /* It is built beside the target and renamed, so it appears whole or not at all. */
-static embtier_status build(const char *source, struct manifest *manifest, const char *target)
+static embtier_status build_snapshot(const char *source, struct manifest *manifest,
+                                     const char *target)
 {
     struct path partial = stored_path(path_parent(target).text, FILE_PARTIAL, fs->random());
     int result = fs->mkdir(partial.text);
@@ -145,7 +146,8 @@ static embtier_status check_and_copy(embtier_store *store, struct commit_reader 
     embtier_status status = verify_segments(&verify, reader);
     if (status == EMBTIER_OK) status = verify_verdict(&verify);
     if (status == EMBTIER_OK) status = directory_make_parents(target);
-    return status == EMBTIER_OK ? build(reader->directory, &reader->manifest, target) : status;
+    return status == EMBTIER_OK ? build_snapshot(reader->directory, &reader->manifest, target)
+                                : status;
 }
 
 /* Note where the last delta ended, if the store has moved on since. A delta from this snapshot then

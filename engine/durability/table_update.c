@@ -8,7 +8,7 @@
 #include "tiers/ssd/index_overlay.h"
 
 /* The most entries that are handled under one hold of a stripe. */
-enum { AT_ONCE = 256 };
+enum { ENTRIES_PER_LOCK = 256 };
 
 embtier_status table_update_begin(struct table_update *update, embtier_store *store,
                                   const struct table_definition *definition)
@@ -53,11 +53,11 @@ typedef void entry_visit(const struct table_update *update, uint32_t s, struct s
 static void visit_entries(const struct table_update *update, enum overlay_entries entries,
                           entry_visit *visit)
 {
-    struct ssd_record records[AT_ONCE];
+    struct ssd_record records[ENTRIES_PER_LOCK];
     for (uint32_t partition = 0; partition < SSD_PARTITIONS; partition++) {
         uint64_t cursor = 0;
         for (size_t count; (count = overlay_list(update->overlay, entries, partition, &cursor,
-                                                 records, AT_ONCE));)
+                                                 records, ENTRIES_PER_LOCK));)
             visit(update, stripe_of_partition(update->table->store, partition), records, count);
     }
 }
@@ -86,7 +86,7 @@ static void forget_on_gpu(const struct table_update *update, uint32_t s, struct 
 {
     (void)s;
     embtier_table *table = update->table;
-    int64_t keys[AT_ONCE];
+    int64_t keys[ENTRIES_PER_LOCK];
     for (size_t i = 0; i < count; i++) keys[i] = records[i].head.key;
     if (table->gpu_stage.rows > 0 && gpu_stage_evict(table, keys, count) != EMBTIER_OK)
         gpu_stage_clear(table);

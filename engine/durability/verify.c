@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* The cause is this thread's message. */
-static void report(struct verify *verify, const char *path, embtier_damage damage)
+static void report_damage(struct verify *verify, const char *path, embtier_damage damage)
 {
     char cause[ERROR_BYTES];
     memcpy(cause, embtier_last_error(), strlen(embtier_last_error()) + 1);
@@ -49,7 +49,7 @@ static embtier_status verify_segment(struct verify *verify, struct scratch_pool 
                   damage.key_count + damage.unnamed_rows);
         damage = (embtier_damage){.table = damage.table};
     }
-    report(verify, stored_path(directory, FILE_SEGMENT, stored->id).text, damage);
+    report_damage(verify, stored_path(directory, FILE_SEGMENT, stored->id).text, damage);
 done:
     free(check.keys);
     return status;
@@ -82,7 +82,7 @@ embtier_status verify_manifests(struct verify *verify, const char *directory, ui
             status = fail_damaged(path.text, "only one of its two copies is sound");
         manifest_free(&manifest);
         if (status == EMBTIER_CORRUPT)
-            report(verify, path.text, (embtier_damage){0});
+            report_damage(verify, path.text, (embtier_damage){0});
         else if (status != EMBTIER_OK)
             return status;
     }
@@ -99,8 +99,8 @@ embtier_status verify_verdict(const struct verify *verify)
 }
 
 /* The commit did not load. Name each manifest that is bad by itself, or else give that cause. */
-static embtier_status blame_manifests(struct verify *verify, const char *directory,
-                                      const struct commit_reader *reader)
+static embtier_status report_bad_manifests(struct verify *verify, const char *directory,
+                                           const struct commit_reader *reader)
 {
     struct failure cause = {0};
     failure_keep(&cause, EMBTIER_CORRUPT);
@@ -110,7 +110,7 @@ static embtier_status blame_manifests(struct verify *verify, const char *directo
         status = verify_manifests(verify, directory, number);
     if (status != EMBTIER_OK || verify->damaged_files) return status;
     failure_raise(&cause);
-    report(verify, "/*.manifest", (embtier_damage){0});
+    report_damage(verify, "/*.manifest", (embtier_damage){0});
     return EMBTIER_OK;
 }
 
@@ -124,7 +124,7 @@ embtier_status store_verify(const char *path, const embtier_verify_options *opti
     if (status == EMBTIER_OK) status = io_create(EMBTIER_IO_AUTO, false, &io);
     if (status == EMBTIER_OK) status = commit_reader_open_newest(&reader, directory.text, io);
     if (status == EMBTIER_CORRUPT) {
-        status = blame_manifests(&verify, directory.text, &reader);
+        status = report_bad_manifests(&verify, directory.text, &reader);
     } else if (status == EMBTIER_OK) {
         if (reader.manifest.damaged_files)
             status = verify_manifests(&verify, directory.text, reader.manifest.number);

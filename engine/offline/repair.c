@@ -102,8 +102,8 @@ static embtier_status choose_commit(const char *directory, uint64_t *to_commit)
 
 /* ---- Mending ---- */
 
-static embtier_status give_up_rows(struct verify *verify, uint64_t table_id, uint64_t segment_id,
-                                   const embtier_damage *damage)
+static embtier_status remove_lost_rows(struct verify *verify, uint64_t table_id,
+                                       uint64_t segment_id, const embtier_damage *damage)
 {
     embtier_store *store = verify->store;
     embtier_table *table = table_with_id(store, table_id);
@@ -140,18 +140,19 @@ static embtier_status remove_other_commits(embtier_store *store)
             if (listing.numbers[kind][i] <= store->durability->abandoned_commit)
                 fs->remove(stored_path(store->directory.text, kind, listing.numbers[kind][i]).text);
     listing_free(&listing);
-    store->durability->going_back = false;
+    store->durability->rolling_back = false;
     mutex_lock(&store->commit_lock);
     files_delete_obsolete(store);
     mutex_unlock(&store->commit_lock);
     return status;
 }
 
-static embtier_status rewrite(embtier_store *store)
+static embtier_status rewrite_damaged_files(embtier_store *store)
 {
     store->durability->needs_full_manifest = true;
     embtier_status status = engine_commit(store, NULL, 0, NULL);
-    if (status == EMBTIER_OK && store->durability->going_back) status = remove_other_commits(store);
+    if (status == EMBTIER_OK && store->durability->rolling_back)
+        status = remove_other_commits(store);
     if (status != EMBTIER_OK || log_totals(store->log).damaged_files == 0) return status;
     /* The commit does not say why it left a file, and a compaction does. */
     status = engine_compact(store);
@@ -163,7 +164,7 @@ embtier_status engine_repair(const char *path, const embtier_repair_options *opt
     const embtier_verify_options callbacks = {.context = options->context,
                                               .on_damage = options->on_damage,
                                               .on_progress = options->on_progress};
-    struct verify verify = {.options = &callbacks, .on_segment = give_up_rows};
+    struct verify verify = {.options = &callbacks, .on_segment = remove_lost_rows};
     uint64_t to_commit = options->to_commit;
     struct path directory;
     embtier_status status = path_absolute(path, &directory);
@@ -172,8 +173,8 @@ embtier_status engine_repair(const char *path, const embtier_repair_options *opt
         status = store_open_for_repair(directory.text, to_commit, &verify.store);
     if (status != EMBTIER_OK) return status;
     status = find_damage(verify.store, &verify);
-    if (status == EMBTIER_OK && (verify.damaged_files || verify.store->durability->going_back))
-        status = rewrite(verify.store);
+    if (status == EMBTIER_OK && (verify.damaged_files || verify.store->durability->rolling_back))
+        status = rewrite_damaged_files(verify.store);
     engine_abandon(verify.store);
     return status;
 }

@@ -31,7 +31,7 @@ struct reshard {
     bool *has_key; /* For each of SLICES equal parts of the hash's range. */
 
     /* Of the batch under way: */
-    struct rows read, picked;
+    struct rows read, gathered;
     uint32_t *shards, *heads, *nexts; /* The last two chain the rows of each target. */
     uint8_t *found;
 };
@@ -106,7 +106,7 @@ static embtier_status check_source(const struct reshard *job, const struct manif
 }
 
 /* This reads manifests alone, so that a wrong store is refused before any copying. */
-static embtier_status survey_source(struct reshard *job, const char *given_path)
+static embtier_status inspect_source(struct reshard *job, const char *given_path)
 {
     struct path path;
     struct file_lock lock = {0};
@@ -133,33 +133,34 @@ static embtier_status survey_source(struct reshard *job, const char *given_path)
 
 /* A shard is a range of the hash, so a source that was left out shows as a run of empty slices.
  * By chance, n distinct keys miss a run that is a share s of the range once in e^(n s) times. */
-static double missing_share(const struct reshard *job)
+static double missing_fraction(const struct reshard *job)
 {
     enum { BEYOND_CHANCE = 32 };
-    uint64_t distinct = 0, run = 0, missing = 0; /* The first counts slices, so it errs low. */
+    uint64_t distinct = 0, empty_slices = 0,
+             missing = 0; /* The first counts slices, so it errs low. */
     for (size_t s = 0; s < SLICES; s++) distinct += job->has_key[s];
     for (size_t s = 0; s <= SLICES; s++) {
         /* A partition function may send any slice's keys to a target that is being made. */
         if (s < SLICES && !job->has_key[s] &&
             (job->options->partition || job->targets[s * job->target_count / SLICES].store)) {
-            run++;
+            empty_slices++;
             continue;
         }
-        if (run * distinct / SLICES >= BEYOND_CHANCE) missing += run;
-        run = 0;
+        if (empty_slices * distinct / SLICES >= BEYOND_CHANCE) missing += empty_slices;
+        empty_slices = 0;
     }
     return (double)missing / SLICES;
 }
 
 static embtier_status check_complete(const struct reshard *job)
 {
-    double share = missing_share(job);
-    if (job->options->missing_share_out) *job->options->missing_share_out = share;
-    if (share == 0 || job->options->partial) return EMBTIER_OK;
+    double fraction = missing_fraction(job);
+    if (job->options->missing_share_out) *job->options->missing_share_out = fraction;
+    if (fraction == 0 || job->options->partial) return EMBTIER_OK;
     return fail(EMBTIER_MISMATCH,
                 "a source was left out: the keys miss %.1f%% of the hash's range, so the new "
                 "stores would lack those rows; name every shard, or set the option 'partial'",
-                100 * share);
+                100 * fraction);
 }
 
 /* ---- Copying ---- */
@@ -180,7 +181,7 @@ static embtier_status create_tables(embtier_store *store, const struct manifest 
     return EMBTIER_OK;
 }
 
-static struct rows take_rows(struct scratch *scratch, const embtier_table *table, size_t count)
+static struct rows rows_alloc(struct scratch *scratch, const embtier_table *table, size_t count)
 {
     return (struct rows){
         .keys = scratch_alloc(scratch, count * sizeof(int64_t)),
@@ -218,9 +219,9 @@ static embtier_status chain_by_shard(struct reshard *job, uint32_t count)
     return EMBTIER_OK;
 }
 
-static size_t pick(const struct reshard *job, const embtier_table *table, uint32_t shard)
+static size_t gather_shard(const struct reshard *job, const embtier_table *table, uint32_t shard)
 {
-    const struct rows *from = &job->read, *to = &job->picked;
+    const struct rows *from = &job->read, *to = &job->gathered;
     size_t count = 0, weights = table->layout.weight_bytes,
            slots = table->layout.state_bytes / sizeof(float);
     for (size_t i = job->heads[shard]; i != END; i = job->nexts[i], count++) {
@@ -237,20 +238,20 @@ static size_t pick(const struct reshard *job, const embtier_table *table, uint32
 static embtier_status check_absent(const struct reshard *job, embtier_table *table, size_t count,
                                    const char *source_path)
 {
-    embtier_status status = table_contains(table, job->picked.keys, count, job->found);
-    const uint8_t *twice = status == EMBTIER_OK ? memchr(job->found, 1, count) : NULL;
-    if (!twice) return status;
+    embtier_status status = table_contains(table, job->gathered.keys, count, job->found);
+    const uint8_t *duplicate = status == EMBTIER_OK ? memchr(job->found, 1, count) : NULL;
+    if (!duplicate) return status;
     return fail(EMBTIER_MISMATCH,
                 "key %" PRId64 " of table '%s' is in '%s' and in an earlier source, but a key has "
                 "one shard; name each store once, or remove the key from one",
-                job->picked.keys[twice - job->found], table->definition.name, source_path);
+                job->gathered.keys[duplicate - job->found], table->definition.name, source_path);
 }
 
-static embtier_status write_picked(const struct reshard *job, const embtier_table *source,
-                                   uint32_t shard)
+static embtier_status write_shard(const struct reshard *job, const embtier_table *source,
+                                  uint32_t shard)
 {
     const char *path = source->store->directory.text;
-    size_t count = pick(job, source, shard);
+    size_t count = gather_shard(job, source, shard);
     embtier_table *table = table_named(job->targets[shard].store, source->definition.name);
     embtier_status status = table_lock_writing(table);
     if (status != EMBTIER_OK) return status;
@@ -258,8 +259,9 @@ static embtier_status write_picked(const struct reshard *job, const embtier_tabl
     if (status == EMBTIER_OK && table->counts)
         status = check_absent(job, table->counts, count, path);
     if (status == EMBTIER_OK)
-        status = table_upsert(definition_is_counts(&source->definition) ? table->counts : table,
-                              job->picked.keys, count, job->picked.weights, &job->picked.state);
+        status =
+            table_upsert(definition_is_counts(&source->definition) ? table->counts : table,
+                         job->gathered.keys, count, job->gathered.weights, &job->gathered.state);
     table_unlock_writing(table);
     return background_catch_up(table->store, status);
 }
@@ -268,7 +270,7 @@ static embtier_status copy_batch(struct reshard *job, const embtier_table *sourc
 {
     embtier_status status = chain_by_shard(job, (uint32_t)count);
     for (uint32_t t = 0; t < job->target_count && status == EMBTIER_OK; t++)
-        if (job->targets[t].store && job->heads[t] != END) status = write_picked(job, source, t);
+        if (job->targets[t].store && job->heads[t] != END) status = write_shard(job, source, t);
     job->rows_done += count;
     if (status == EMBTIER_OK && job->options->on_progress)
         job->options->on_progress(job->options->context, job->rows_done,
@@ -281,8 +283,8 @@ static embtier_status copy_table(struct reshard *job, embtier_table *source)
     size_t capacity =
         clamp(8 * MIB / (source->layout.weight_bytes + source->layout.state_bytes), 1, 65536);
     struct scratch *scratch = scratch_borrow(&source->store->scratch);
-    job->read = take_rows(scratch, source, capacity);
-    job->picked = take_rows(scratch, source, capacity);
+    job->read = rows_alloc(scratch, source, capacity);
+    job->gathered = rows_alloc(scratch, source, capacity);
     job->shards = scratch_alloc(scratch, capacity * sizeof *job->shards);
     job->nexts = scratch_alloc(scratch, capacity * sizeof *job->nexts);
     job->heads = scratch_alloc(scratch, job->target_count * sizeof *job->heads);
@@ -327,7 +329,7 @@ embtier_status engine_reshard(const char *const *source_paths, size_t source_cou
     job.has_key = calloc(SLICES, sizeof *job.has_key);
     embtier_status status = job.has_key ? EMBTIER_OK : fail_memory();
     for (size_t s = 0; s < source_count && status == EMBTIER_OK; s++)
-        status = survey_source(&job, source_paths[s]);
+        status = inspect_source(&job, source_paths[s]);
     if (status == EMBTIER_OK) status = targets_begin(targets, target_paths, target_count);
     for (uint32_t t = 0; t < target_count && status == EMBTIER_OK; t++)
         if (targets[t].store) status = create_tables(targets[t].store, &job.first);

@@ -8,7 +8,7 @@
 #include "engine/offline/reshard_targets.h"
 
 /* Put an empty directory at the path. One that is there is replaced, by the check. */
-static embtier_status claim(struct target *target, const char *given_path)
+static embtier_status reserve_path(struct target *target, const char *given_path)
 {
     const char *path = target->path.text;
     embtier_status status = store_check_target(given_path, &target->path);
@@ -18,28 +18,29 @@ static embtier_status claim(struct target *target, const char *given_path)
     target->existed = result == -EEXIST;
     if (result < 0 && !target->existed) return fail_io(result, "create", path);
     target->partial = stored_path(path_parent(path).text, FILE_PARTIAL, fs->random());
-    target->state = TARGET_CLAIMED;
+    target->state = TARGET_RESERVED;
     target->fd = fs->open(path, O_RDONLY | O_DIRECTORY);
     return target->fd < 0 ? fail_io(target->fd, "open", path) : EMBTIER_OK;
 }
 
 /* Once all are claimed. A later claim has replaced or filled the directory of one that it meets. */
-static embtier_status check_alone(const struct target *target)
+static embtier_status check_no_overlap(const struct target *target)
 {
     const char *path = target->path.text;
-    bool is_twice = !fs->is_at(target->fd, path);
-    embtier_status status = is_twice ? EMBTIER_EXISTS : store_check_target(path, &(struct path){0});
+    bool is_duplicate = !fs->is_at(target->fd, path);
+    embtier_status status =
+        is_duplicate ? EMBTIER_EXISTS : store_check_target(path, &(struct path){0});
     if (status != EMBTIER_EXISTS) return status;
     return fail(status, "the target '%s' %s; give each shard a directory of its own", path,
-                is_twice ? "is named twice" : "holds another");
+                is_duplicate ? "is named twice" : "holds another");
 }
 
-static embtier_status open_partial(struct target *target, uint32_t made)
+static embtier_status open_partial(struct target *target, uint32_t target_count)
 {
     embtier_store_options options = engine_default_options();
     options.path = target->partial.text;
-    options.dram_bytes = clamp(256 * MIB / made, EMBTIER_MIN_DRAM_BYTES, 32 * MIB);
-    options.threads = fs->native ? (uint32_t)max_u64(options.threads / made, 1) : 1;
+    options.dram_bytes = clamp(256 * MIB / target_count, EMBTIER_MIN_DRAM_BYTES, 32 * MIB);
+    options.threads = fs->native ? (uint32_t)max_u64(options.threads / target_count, 1) : 1;
     options.background = fs->native;
     return engine_open(&options, &target->store);
 }
@@ -47,31 +48,31 @@ static embtier_status open_partial(struct target *target, uint32_t made)
 embtier_status targets_begin(struct target *targets, const char *const *paths, uint32_t count)
 {
     embtier_status status = EMBTIER_OK;
-    uint32_t made = 0;
+    uint32_t target_count = 0;
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++) {
         if (!paths[t]) continue;
-        made++;
-        status = claim(&targets[t], paths[t]);
+        target_count++;
+        status = reserve_path(&targets[t], paths[t]);
     }
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
-        if (paths[t]) status = check_alone(&targets[t]);
+        if (paths[t]) status = check_no_overlap(&targets[t]);
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
-        if (paths[t]) status = open_partial(&targets[t], made);
+        if (paths[t]) status = open_partial(&targets[t], target_count);
     return status;
 }
 
-static embtier_status land(struct target *target)
+static embtier_status publish(struct target *target)
 {
     int result = fs->rename(target->partial.text, target->path.text);
     if (result < 0) return fail_io(result, "move the new store to", target->path.text);
-    target->state = TARGET_LANDED;
+    target->state = TARGET_PUBLISHED;
     return EMBTIER_OK;
 }
 
 static void undo(const struct target *target)
 {
     const char *path = target->path.text, *partial = target->partial.text;
-    if (target->state == TARGET_LANDED && fs->rename(path, partial) == 0) fs->mkdir(path);
+    if (target->state == TARGET_PUBLISHED && fs->rename(path, partial) == 0) fs->mkdir(path);
     struct listing listing = {0};
     directory_list(partial, &listing);
     for (enum file_kind kind = 0; kind < FILE_KINDS; kind++)
@@ -87,7 +88,7 @@ embtier_status targets_end(struct target *targets, uint32_t count, const void *m
 {
 
     for (struct target *target = targets; target < targets + count; target++) {
-        if (target->state == TARGET_CLAIMED && target->fd >= 0) fs->close(target->fd);
+        if (target->state == TARGET_RESERVED && target->fd >= 0) fs->close(target->fd);
         if (!target->store) continue;
         if (status == EMBTIER_OK) status = interrupt_poll();
         if (status == EMBTIER_OK) status = engine_commit(target->store, meta, meta_bytes, NULL);
@@ -96,9 +97,9 @@ embtier_status targets_end(struct target *targets, uint32_t count, const void *m
     }
     /* Nothing comes between the renames: a crash there leaves some stores without the rest. */
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
-        if (targets[t].state == TARGET_CLAIMED) status = land(&targets[t]);
+        if (targets[t].state == TARGET_RESERVED) status = publish(&targets[t]);
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
-        if (targets[t].state == TARGET_LANDED)
+        if (targets[t].state == TARGET_PUBLISHED)
             status = directory_sync(path_parent(targets[t].path.text).text);
     if (status == EMBTIER_OK) return status;
 

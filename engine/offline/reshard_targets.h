@@ -9,7 +9,7 @@ struct target {
     embtier_store *store; /* NULL if it is left out, or once it is committed. */
     struct path path, partial;
     int fd; /* Of the empty directory at path. It tells whether two paths lead to one place. */
-    enum { TARGET_UNUSED, TARGET_CLAIMED, TARGET_LANDED } state;
+    enum { TARGET_UNUSED, TARGET_RESERVED, TARGET_PUBLISHED } state;
     bool existed;
 };
 

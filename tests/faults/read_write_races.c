@@ -56,7 +56,7 @@ static void *run_rival(void *context)
     struct mirror *mirror = &race->mirror;
     /* Without this, the write would run compaction itself, and so wait for the compaction that it
      * has interrupted. */
-    mirror->store->durability->background_runs = true;
+    mirror->store->durability->background_running = true;
     if (race->rival == OVERWRITE || race->rival == OVERWRITE_AND_EVICT)
         upsert(race, keys_from(0, 2), RACED_KEYS);
     if (race->rival == REMOVE || race->rival == REMOVE_AND_EVICT)
@@ -66,7 +66,7 @@ static void *run_rival(void *context)
     if (race->rival == LOAD) load(race);
     if (race->rival == LOOK_UP)
         check_ok(mirror_lookup(mirror, "t", keys_from(0, 2), RACED_KEYS, EMBTIER_MISSING_INITIAL));
-    mirror->store->durability->background_runs = false;
+    mirror->store->durability->background_running = false;
     race->ran = true;
     return NULL;
 }

@@ -11,7 +11,7 @@
 
 #include "base/memory.h"
 
-enum { NAME_DIGITS = 16, PIN_ATTEMPTS = 1000, FORMAT_1_MAX_RUNS = 1024 };
+enum { NAME_DIGITS = 16, PIN_ATTEMPTS = 1000, FORMAT_1_MAX_EPOCHS = 1024 };
 
 static const char *const SUFFIXES[FILE_KINDS] = {".manifest", ".history", ".newest",
                                                  ".segment",  ".partial", ".store"};
@@ -148,7 +148,7 @@ static bool is_stray(const char *directory, const struct listing *listing,
     if (newest->version == 1) {
         struct manifest older = {0};
         bool foreign = manifest_read(directory, number, &older) == EMBTIER_OK &&
-                       (older.version > 1 || (newest->epoch_count < FORMAT_1_MAX_RUNS &&
+                       (older.version > 1 || (newest->epoch_count < FORMAT_1_MAX_EPOCHS &&
                                               !manifest_descends_from(newest, &older)));
         manifest_free(&older);
         return foreign;

@@ -40,11 +40,11 @@ static void put_content(struct stream *stream, const struct manifest *manifest)
     stream_put64(stream, manifest->store_id);
     stream_put64(stream, manifest->floor);
     stream_put(stream, &manifest->bridge, sizeof manifest->bridge);
-    size_t first_run = manifest->epoch_count - min_u64(manifest->epoch_count, MAX_WRITER_EPOCHS);
+    size_t first_epoch = manifest->epoch_count - min_u64(manifest->epoch_count, MAX_WRITER_EPOCHS);
     while (manifest->base < manifest->number &&
-           manifest->epochs[first_run].last_commit < manifest->base)
-        first_run++;
-    stream_put_array(stream, manifest->epochs + first_run, manifest->epoch_count - first_run,
+           manifest->epochs[first_epoch].last_commit < manifest->base)
+        first_epoch++;
+    stream_put_array(stream, manifest->epochs + first_epoch, manifest->epoch_count - first_epoch,
                      sizeof *manifest->epochs);
     stream_put_array(stream, manifest->meta, manifest->meta_bytes, 1);
     stream_put32(stream, (uint32_t)manifest->table_count);
@@ -227,7 +227,7 @@ static embtier_status merge_segment(struct manifest_segment *into, size_t *words
 }
 
 /* Put before the newest manifest's runs those of an earlier link that it does not repeat. */
-static embtier_status merge_runs(struct manifest *newest, const struct manifest *link)
+static embtier_status merge_epochs(struct manifest *newest, const struct manifest *link)
 {
     size_t older = 0;
     while (older < link->epoch_count && link->epochs[older].id != newest->epochs[0].id) older++;
@@ -242,15 +242,15 @@ static embtier_status merge_runs(struct manifest *newest, const struct manifest 
     return EMBTIER_OK;
 }
 
-static embtier_status merge(struct manifest *newest, size_t *words_so_far,
-                            const struct manifest *link, const char *directory)
+static embtier_status merge_link(struct manifest *newest, size_t *words_so_far,
+                                 const struct manifest *link, const char *directory)
 {
     struct path path =
         stored_path(directory, link == newest ? FILE_MANIFEST : FILE_HISTORY, link->number);
     if (!manifest_descends_from(newest, link))
         return fail_damaged(path.text,
                             "it belongs to another store, or to another copy of this one");
-    embtier_status status = merge_runs(newest, link);
+    embtier_status status = merge_epochs(newest, link);
     for (size_t t = 0; t < newest->table_count; t++) {
         struct manifest_table *table = &newest->tables[t];
         const struct manifest_table *before = manifest_find_table(link, table->definition.id);
@@ -292,19 +292,19 @@ embtier_status manifest_load(const char *directory, uint64_t number, const struc
     if (!words_so_far) return fail_memory();
     uint64_t next = newest->base;
     if (known_is_link) {
-        status = merge(newest, words_so_far, known, directory);
+        status = merge_link(newest, words_so_far, known, directory);
         next = known->number + 1;
     }
     for (; next < number && status == EMBTIER_OK; next++) {
         struct manifest link = {0};
         status = manifest_read(directory, next, &link);
-        if (status == EMBTIER_OK) status = merge(newest, words_so_far, &link, directory);
-        if (next > newest->base) newest->chain_bytes += manifest_weight(&link);
+        if (status == EMBTIER_OK) status = merge_link(newest, words_so_far, &link, directory);
+        if (next > newest->base) newest->chain_bytes += manifest_incremental_bytes(&link);
         newest->damaged_files += link.damaged_files;
         manifest_free(&link);
     }
-    if (number > newest->base) newest->chain_bytes += manifest_weight(newest);
-    if (status == EMBTIER_OK) status = merge(newest, words_so_far, newest, directory);
+    if (number > newest->base) newest->chain_bytes += manifest_incremental_bytes(newest);
+    if (status == EMBTIER_OK) status = merge_link(newest, words_so_far, newest, directory);
     free(words_so_far);
     /* The older runs are known only now that the chain's base is read. */
     return status == EMBTIER_OK && known ? check_follows(newest, known, directory) : status;
@@ -342,7 +342,7 @@ uint64_t manifest_live_records(const struct manifest *manifest)
     return records;
 }
 
-uint64_t manifest_weight(const struct manifest *manifest)
+uint64_t manifest_incremental_bytes(const struct manifest *manifest)
 {
     uint64_t bytes = manifest->meta_bytes + 64;
     for (size_t t = 0; t < manifest->table_count; t++)
@@ -351,7 +351,7 @@ uint64_t manifest_weight(const struct manifest *manifest)
     return bytes;
 }
 
-uint64_t manifest_whole_weight(const struct manifest *manifest)
+uint64_t manifest_full_bytes(const struct manifest *manifest)
 {
     uint64_t bytes =
         manifest->meta_bytes + 64 + manifest->epoch_count * sizeof(struct writer_epoch);

@@ -30,7 +30,7 @@ struct manifest_segment {
     size_t change_count;
     uint64_t *live; /* The whole bitmap, once the chain is loaded. It then stands for changes. */
     size_t live_words;
-    struct segment *held; /* The log's segment, while this manifest holds a reference to it. */
+    struct segment *pinned; /* The log's segment, while this manifest holds a reference to it. */
 };
 
 struct manifest_table {
@@ -100,9 +100,9 @@ void manifest_free_liveness(struct manifest *manifest);
 /* Of one that is loaded. */
 uint64_t manifest_live_records(const struct manifest *manifest);
 /* About what a manifest adds to the work of opening. */
-uint64_t manifest_weight(const struct manifest *manifest);
+uint64_t manifest_incremental_bytes(const struct manifest *manifest);
 /* The same if it were the base of its chain. It needs its segments' live_words. */
-uint64_t manifest_whole_weight(const struct manifest *manifest);
+uint64_t manifest_full_bytes(const struct manifest *manifest);
 bool manifest_descends_from(const struct manifest *manifest, const struct manifest *ancestor);
 void manifest_sort_segments(struct manifest_table *table);
 

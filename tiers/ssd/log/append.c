@@ -6,7 +6,7 @@
 
 #include "tiers/ssd/log/internal.h"
 
-enum { MIN_BLOCK_RECORDS = 8, WRITES_AT_ONCE = 16 };
+enum { MIN_BLOCK_RECORDS = 8, MAX_WRITES_IN_FLIGHT = 16 };
 
 /* What all tables' open blocks may take together, and what spare buffers may. */
 #define OPEN_LIMIT_BYTES (12 * MIB)
@@ -31,10 +31,10 @@ static uint32_t block_bytes(const struct ssd_table *table)
     uint64_t share = OPEN_LIMIT_BYTES / 4 / (table->log->open_blocks + 1);
     uint64_t bytes = UINT64_C(1) << log2_of(clamp(min_u64(table_segment_bytes(table) / 8, share),
                                                   64 * KIB, HUGE_PAGE_BYTES));
-    uint64_t fewest =
+    uint64_t min_bytes =
         (MIN_BLOCK_RECORDS + 1) * (table->layout.record_bytes + sizeof(struct record_head)) +
         FOOTER_HEAD_BYTES;
-    return (uint32_t)max_u64(bytes, round_up(fewest, BLOCK_ALIGNMENT));
+    return (uint32_t)max_u64(bytes, round_up(min_bytes, BLOCK_ALIGNMENT));
 }
 
 static void block_free(struct block *block)
@@ -61,7 +61,7 @@ static struct block *block_alloc(struct log *log, uint32_t bytes)
 }
 
 /* The newest spares are kept, so that sizes no longer in use drain away. */
-static void block_spare(struct log *log, struct block *block)
+static void block_recycle(struct log *log, struct block *block)
 {
     block->next_in_queue = log->spare_blocks;
     log->spare_blocks = block;
@@ -102,10 +102,10 @@ static embtier_status open_block(struct ssd_table *table, enum log_stream stream
                                MIN_BLOCK_RECORDS, MAX_SEGMENT_RECORDS);
         embtier_status status = segment_create(table, fs->random(), (uint32_t)limit, &segment);
         if (status != EMBTIER_OK) {
-            block_spare(log, block);
+            block_recycle(log, block);
             return status;
         }
-        segment->ours = true;
+        segment->writable = true;
         table->streams[stream].segment = segment;
     }
     /* A record's offset is its number times its size: footers and padding use up numbers. */
@@ -155,7 +155,7 @@ static void seal_block(struct log *log, struct block *block)
     log->open_blocks--;
     log->open_bytes -= block->buffer_bytes;
     log->queued_bytes += block->buffer_bytes;
-    log_want_work(log);
+    log_signal_work(log);
 }
 
 void stream_seal(struct ssd_table *table, enum log_stream stream, bool segment_too)
@@ -168,7 +168,7 @@ void stream_seal(struct ssd_table *table, enum log_stream stream, bool segment_t
                                  table->layout.record_bytes) >= segment->record_limit) {
         table->streams[stream].segment = NULL;
         segment->sealed = true;
-        segment_settle(segment);
+        segment_retire_if_unused(segment);
     }
 }
 
@@ -244,17 +244,17 @@ void log_seal(struct log *log, bool segments)
     mutex_unlock(&log->lock);
 }
 
-struct wave {
-    struct block *blocks[WRITES_AT_ONCE];
-    bool written[WRITES_AT_ONCE];
+struct write_batch {
+    struct block *blocks[MAX_WRITES_IN_FLIGHT];
+    bool written[MAX_WRITES_IN_FLIGHT];
 };
 
 static embtier_status block_written(void *context, size_t index, const void *data, int64_t result)
 {
     (void)data;
-    struct wave *wave = context;
-    wave->written[index] = result >= 0;
-    return result < 0 ? fail_io(result, "write", segment_path(wave->blocks[index]->segment).text)
+    struct write_batch *batch = context;
+    batch->written[index] = result >= 0;
+    return result < 0 ? fail_io(result, "write", segment_path(batch->blocks[index]->segment).text)
                       : EMBTIER_OK;
 }
 
@@ -269,8 +269,8 @@ static void dequeue(struct log *log, struct block **queue_link)
     *queue_link = block->next_in_queue;
     if (!*queue_link) log->queue_end = queue_link;
     log->queued_bytes -= block->buffer_bytes;
-    block_spare(log, block);
-    segment_settle(segment);
+    block_recycle(log, block);
+    segment_retire_if_unused(segment);
 }
 
 /* Forget the queued blocks that nothing can read any more, and remove the files that they kept. */
@@ -279,7 +279,7 @@ static void drop_dead_blocks(struct log *log)
     mutex_lock(&log->lock);
     for (struct block **link = &log->queue; *link;) {
         const struct segment *segment = (*link)->segment;
-        if (segment->sealed && segment->live_count == 0 && segment->references == 0)
+        if (segment->sealed && segment->live_count == 0 && segment->pins == 0)
             dequeue(log, link);
         else
             link = &(*link)->next_in_queue;
@@ -293,12 +293,12 @@ static void drop_dead_blocks(struct log *log)
 static embtier_status write_front(struct log *log)
 {
     assert_held(LOG_WRITE_LOCK);
-    struct wave wave = {0};
-    struct block **blocks = wave.blocks;
-    struct io_request requests[WRITES_AT_ONCE];
+    struct write_batch batch = {0};
+    struct block **blocks = batch.blocks;
+    struct io_request requests[MAX_WRITES_IN_FLIGHT];
     size_t waiting = 0, count = 0;
     mutex_lock(&log->lock);
-    for (struct block *block = log->queue; block && waiting < WRITES_AT_ONCE;
+    for (struct block *block = log->queue; block && waiting < MAX_WRITES_IN_FLIGHT;
          block = block->next_in_queue)
         blocks[waiting++] = block;
     mutex_unlock(&log->lock);
@@ -306,18 +306,18 @@ static embtier_status write_front(struct log *log)
     embtier_status status = EMBTIER_OK;
     for (; count < waiting; count++) {
         const struct block *block = blocks[count];
-        assert(block->segment->ours && block->offset >= block->segment->written_bytes && "L2");
+        assert(block->segment->writable && block->offset >= block->segment->written_bytes && "L2");
         status = segment_acquire_fd_to_write(block->segment, count == 0);
         if (status != EMBTIER_OK) break;
         requests[count] =
             (struct io_request){block->segment->fd, block->bytes, block->offset, block->data};
     }
     if (status == EMBTIER_OK || status == EMBTIER_FULL)
-        status = io_write(log->io, requests, count, block_written, &wave);
+        status = io_write(log->io, requests, count, block_written, &batch);
     for (size_t i = 0; i < count; i++) segment_release_fd(blocks[i]->segment);
 
     mutex_lock(&log->lock);
-    for (size_t i = 0; i < count && wave.written[i]; i++) {
+    for (size_t i = 0; i < count && batch.written[i]; i++) {
         blocks[i]->segment->written_bytes = blocks[i]->offset + blocks[i]->bytes;
         log->bytes_written += blocks[i]->bytes;
         dequeue(log, &log->queue);
@@ -325,7 +325,7 @@ static embtier_status write_front(struct log *log)
     bool failed = status == EMBTIER_IO;
     if (failed) snprintf(log->pause_cause, sizeof log->pause_cause, "%s", embtier_last_error());
     /* The background thread learns of a new pause, and tries again from time to time. */
-    if (!atomic_exchange(&log->paused, failed) && failed) log_want_work(log);
+    if (!atomic_exchange(&log->paused, failed) && failed) log_signal_work(log);
     mutex_unlock(&log->lock);
     return status;
 }

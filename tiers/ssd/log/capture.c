@@ -22,8 +22,8 @@ embtier_status log_capture_segments(struct ssd_table *table, struct manifest_tab
         stored->id = segment->id;
         stored->last_footer = segment->last_footer;
         stored->live_words = bitmap_words(segment->last_footer.offset / table->layout.record_bytes);
-        stored->held = segment;
-        segment->references++;
+        stored->pinned = segment;
+        segment->pins++;
     }
     mutex_unlock(&log->lock);
     manifest_sort_segments(out);
@@ -32,7 +32,7 @@ embtier_status log_capture_segments(struct ssd_table *table, struct manifest_tab
 
 static embtier_status capture_words(struct manifest_segment *stored, bool all)
 {
-    struct segment *segment = stored->held;
+    struct segment *segment = stored->pinned;
     size_t summary_words = bitmap_words(stored->live_words);
     for (size_t word = 0; all && word < stored->live_words; word++) bit_set(segment->changed, word);
     size_t count = bit_count(segment->changed, summary_words);
@@ -66,7 +66,7 @@ embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, 
  * the writing: a failure to open a file changes nothing. */
 static embtier_status sync_segment(const struct manifest_segment *stored)
 {
-    struct segment *segment = stored->held;
+    struct segment *segment = stored->pinned;
     struct log *log = segment->table->log;
     uint32_t bytes = (uint32_t)footer_block_end(stored->last_footer);
     if (segment->synced_bytes >= bytes) return EMBTIER_OK;
@@ -100,8 +100,8 @@ void log_note_manifest(struct log *log, const struct manifest *manifest)
     for (size_t t = 0; t < manifest->table_count; t++) {
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++) {
             const struct manifest_segment *stored = &manifest->tables[t].segments[s];
-            assert(stored->held->synced_bytes >= footer_block_end(stored->last_footer) && "C1");
-            stored->held->in_manifest = true;
+            assert(stored->pinned->synced_bytes >= footer_block_end(stored->last_footer) && "C1");
+            stored->pinned->in_manifest = true;
         }
     }
     log->released_bytes = 0;
@@ -113,8 +113,8 @@ void log_unpin_manifest(struct manifest *manifest)
     for (size_t t = 0; t < manifest->table_count; t++) {
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++) {
             struct manifest_segment *stored = &manifest->tables[t].segments[s];
-            if (stored->held) log_unpin_segment(stored->held);
-            stored->held = NULL;
+            if (stored->pinned) log_unpin_segment(stored->pinned);
+            stored->pinned = NULL;
         }
     }
 }

@@ -18,8 +18,8 @@ embtier_status log_check_footers(struct ssd_table *table, struct scratch_pool *p
     for (size_t index = 0; index < set.segment_count && status == EMBTIER_OK; index++) {
         struct segment *segment = set.segments[index].segment;
         if (segment)
-            status = log_walk(segment, segment->last_footer, (struct footer_place){0}, pool,
-                              skip_footer, NULL, NULL);
+            status = segment_walk_footers(segment, segment->last_footer, (struct footer_place){0},
+                                          pool, skip_footer, NULL, NULL);
     }
     record_set_free(&set);
     return status;
@@ -61,7 +61,7 @@ static embtier_status name_lost(void *context, struct segment *segment, const st
 embtier_status commit_reader_check_segment(const struct manifest_segment *stored,
                                            struct scratch_pool *pool, struct segment_check *check)
 {
-    struct segment *segment = stored->held;
+    struct segment *segment = stored->pinned;
     struct record_set set = {.table = segment->table};
     struct losses losses = {.check = check,
                             .accepts_media_errors = segment->table->log->salvages_media,
@@ -70,8 +70,8 @@ embtier_status commit_reader_check_segment(const struct manifest_segment *stored
     if (status != EMBTIER_OK) goto done;
     status = record_set_read_all(&set, pool, note_lost, &losses, &check->damage);
     if (status != EMBTIER_OK) goto done;
-    status = log_walk(segment, stored->last_footer, (struct footer_place){0}, pool, name_lost,
-                      &losses, &check->damage);
+    status = segment_walk_footers(segment, stored->last_footer, (struct footer_place){0}, pool,
+                                  name_lost, &losses, &check->damage);
     check->unnamed_rows = bit_count(losses.lost, stored->live_words) - check->key_count;
 done:
     record_set_free(&set);

@@ -15,7 +15,7 @@ void segment_note_lost(struct segment *segment, uint32_t record, bool lost)
     if (lost && !bit_get(segment->lost, record)) {
         bit_set(segment->lost, record);
         segment->table->log->has_new_loss = true;
-        log_want_work(segment->table->log);
+        log_signal_work(segment->table->log);
     } else if (!lost && segment->unnamed_count == 0) {
         bit_clear(segment->lost, record);
     }
@@ -45,8 +45,8 @@ static void set_damaged(struct segment *segment)
 {
     if (segment->damaged) return;
     segment->damaged = true;
-    segment->stuck_at = 0;
-    log_want_work(segment->table->log);
+    segment->stuck_live_count = 0;
+    log_signal_work(segment->table->log);
     segment_seal(segment, true);
 }
 
@@ -80,7 +80,7 @@ void log_note_missing(struct log *log, const struct listing *listing)
 embtier_status log_adopt_unnamed(const struct manifest_segment *stored, uint32_t first,
                                  bool allowed)
 {
-    struct segment *segment = stored->held;
+    struct segment *segment = stored->pinned;
     embtier_status status = EMBTIER_OK;
     mutex_lock(&segment->table->log->lock);
     for (size_t record = first;

@@ -26,16 +26,16 @@ static void close_file(struct descriptors *descriptors, struct segment *segment)
 }
 
 /* A clock: pass over pinned files, and give those used since the last lap another chance. */
-static uint32_t free_place(struct descriptors *descriptors)
+static uint32_t evict_entry(struct descriptors *descriptors)
 {
     for (;;) {
-        uint32_t place = descriptors->hand;
-        descriptors->hand = (place + 1) % descriptors->limit;
-        struct segment *holder = descriptors->holders[place];
-        if (!holder) return place;
+        uint32_t entry = descriptors->hand;
+        descriptors->hand = (entry + 1) % descriptors->limit;
+        struct segment *holder = descriptors->holders[entry];
+        if (!holder) return entry;
         if (holder->fd_users == 0 && !holder->recently_used) {
             close_file(descriptors, holder);
-            return place;
+            return entry;
         }
         holder->recently_used = false;
     }
@@ -43,8 +43,10 @@ static uint32_t free_place(struct descriptors *descriptors)
 
 static embtier_status open_file(struct log *log, struct segment *segment)
 {
-    uint32_t place = free_place(&log->descriptors);
-    int flags = !segment->ours ? O_RDONLY : segment->on_disk ? O_RDWR : O_RDWR | O_CREAT | O_EXCL;
+    uint32_t entry = evict_entry(&log->descriptors);
+    int flags = !segment->writable ? O_RDONLY
+                : segment->on_disk ? O_RDWR
+                                   : O_RDWR | O_CREAT | O_EXCL;
     struct path path = segment_path(segment);
     int fd = fs->open(path.text, flags | (log->direct ? O_DIRECT : 0));
     segment->missing = fd == -ENOENT && !(flags & O_CREAT);
@@ -53,8 +55,8 @@ static embtier_status open_file(struct log *log, struct segment *segment)
     if (flags & O_CREAT) log->directory_unsynced = true;
     segment->on_disk = true;
     segment->fd = fd;
-    segment->descriptor = place;
-    log->descriptors.holders[place] = segment;
+    segment->descriptor = entry;
+    log->descriptors.holders[entry] = segment;
     return EMBTIER_OK;
 }
 

@@ -9,7 +9,7 @@
 enum { INDEX_BITS = 26, DIGIT_BITS = 10 };
 
 #define MAX_REQUEST_BYTES (256 * KIB)
-#define WAVE_BUFFER_BYTES (4 * MIB)
+#define READ_BUFFER_BYTES (4 * MIB)
 
 struct span {
     struct segment *segment;
@@ -58,8 +58,8 @@ static uint64_t offset_at(const struct fetch *fetch, const struct ssd_table *tab
            table->layout.record_bytes;
 }
 
-static embtier_status deliver(const struct segment *segment, struct ssd_record *record,
-                              const uint8_t *data)
+static embtier_status copy_record_out(const struct segment *segment, struct ssd_record *record,
+                                      const uint8_t *data)
 {
     const struct ssd_table *table = segment->table;
     const uint8_t *row = data + sizeof record->head;
@@ -79,7 +79,7 @@ static void mark_span(const struct fetch *fetch, const struct span *span, enum l
         record_at(fetch, position)->lost = cause;
 }
 
-static embtier_status landed(void *context, size_t index, const void *data, int64_t result)
+static embtier_status read_completed(void *context, size_t index, const void *data, int64_t result)
 {
     const struct fetch *fetch = context;
     const struct span *span = &fetch->spans[index];
@@ -93,13 +93,13 @@ static embtier_status landed(void *context, size_t index, const void *data, int6
         uint64_t offset = offset_at(fetch, table, position),
                  start = offset - fetch->requests[index].offset;
         const uint8_t *bytes = (const uint8_t *)data + start;
-        bool whole = start + table->layout.record_bytes <= (uint64_t)result;
-        if (whole && record_is_sound(segment->id, offset, bytes, table->layout.record_bytes)) {
-            deliver(segment, record, bytes);
+        bool complete = start + table->layout.record_bytes <= (uint64_t)result;
+        if (complete && record_is_sound(segment->id, offset, bytes, table->layout.record_bytes)) {
+            copy_record_out(segment, record, bytes);
         } else {
-            record->lost = whole ? LOST_DAMAGED : LOST_MISSING;
+            record->lost = complete ? LOST_DAMAGED : LOST_MISSING;
             error_set("the row at byte %" PRIu64 " of '%s' %s", offset, segment_path(segment).text,
-                      whole ? "fails its checksum" : "is cut short");
+                      complete ? "fails its checksum" : "is cut short");
         }
         if (record->lost) status = EMBTIER_CORRUPT;
         if (record->lost || segment->has_lost)
@@ -110,7 +110,7 @@ static embtier_status landed(void *context, size_t index, const void *data, int6
 
 /* Copy the records that are still in memory, and make requests for the others. A request is of
  * whole pages even where sectors are allowed, since a disk serves those at least as fast. */
-static size_t plan(struct fetch *fetch, size_t count)
+static size_t plan_reads(struct fetch *fetch, size_t count)
 {
     struct log *log = fetch->log;
     size_t requests = 0;
@@ -119,14 +119,14 @@ static size_t plan(struct fetch *fetch, size_t count)
     for (uint32_t position = 0; position < count; position++) {
         struct segment *segment =
             log->segments[fetch->order[position] >> (INDEX_BITS + RECORD_BITS)];
-        assert(segment && segment->references > 0 && "L1: a record is pinned while it is read");
+        assert(segment && segment->pins > 0 && "L1: a record is pinned while it is read");
         const struct ssd_table *table = segment->table;
         uint64_t offset = offset_at(fetch, table, position);
         if (offset >= segment->written_bytes) {
             const struct block *block = segment->blocks;
             while (block->offset > offset) block = block->next_in_segment;
-            failure_keep(&fetch->failure, deliver(segment, record_at(fetch, position),
-                                                  block->data + (offset - block->offset)));
+            failure_keep(&fetch->failure, copy_record_out(segment, record_at(fetch, position),
+                                                          block->data + (offset - block->offset)));
             continue;
         }
         uint64_t start = offset & ~mask, end = (offset + table->layout.record_bytes + mask) & ~mask;
@@ -156,41 +156,42 @@ static bool starts_segment(const struct fetch *fetch, size_t index)
 
 /* Read as many requests as descriptors and the buffer allow, and give how many were dealt with.
  * Nearly always that is all of them. */
-static size_t read_wave(struct fetch *fetch, size_t count, uint8_t *buffer)
+static size_t submit_reads(struct fetch *fetch, size_t count, uint8_t *buffer)
 {
     struct log *log = fetch->log;
     struct failure *failure = &fetch->failure;
-    size_t wave = 0, used_bytes = 0, bytes = 0;
-    for (; wave < count; wave++) {
-        struct io_request *request = &fetch->requests[wave];
+    size_t taken = 0, used_bytes = 0, bytes = 0;
+    for (; taken < count; taken++) {
+        struct io_request *request = &fetch->requests[taken];
         size_t buffer_bytes = buffer_bytes_of(request);
-        if (used_bytes + buffer_bytes > WAVE_BUFFER_BYTES) break;
-        embtier_status status = starts_segment(fetch, wave)
-                                    ? segment_acquire_fd(fetch->spans[wave].segment, wave == 0)
+        if (used_bytes + buffer_bytes > READ_BUFFER_BYTES) break;
+        embtier_status status = starts_segment(fetch, taken)
+                                    ? segment_acquire_fd(fetch->spans[taken].segment, taken == 0)
                                     : EMBTIER_OK;
-        if (status != EMBTIER_OK && wave > 0) break;
+        if (status != EMBTIER_OK && taken > 0) break;
         if (status != EMBTIER_OK) {
             failure_keep(failure, status);
             bool missing = status == EMBTIER_CORRUPT;
-            do mark_span(fetch, &fetch->spans[wave], missing ? LOST_MISSING : LOST_UNREAD);
-            while (++wave < count && !starts_segment(fetch, wave));
-            return wave;
+            do mark_span(fetch, &fetch->spans[taken], missing ? LOST_MISSING : LOST_UNREAD);
+            while (++taken < count && !starts_segment(fetch, taken));
+            return taken;
         }
-        request->fd = fetch->spans[wave].segment->fd;
+        request->fd = fetch->spans[taken].segment->fd;
         request->data = buffer_bytes ? buffer + used_bytes : NULL;
         used_bytes += buffer_bytes;
         bytes += request->bytes;
     }
-    failure_keep(failure, io_read(log->io, fetch->requests, wave, landed, fetch, fetch->idle_hook));
+    failure_keep(failure,
+                 io_read(log->io, fetch->requests, taken, read_completed, fetch, fetch->idle_hook));
     log->bytes_read += bytes;
-    for (size_t i = 0; i < wave; i++)
+    for (size_t i = 0; i < taken; i++)
         if (starts_segment(fetch, i)) segment_release_fd(fetch->spans[i].segment);
-    return wave;
+    return taken;
 }
 
-static embtier_status fetch_some(struct log *log, struct scratch *scratch,
-                                 struct ssd_record *const *records, size_t count,
-                                 struct io_idle_hook idle_hook, uint64_t *reads_out)
+static embtier_status read_records(struct log *log, struct scratch *scratch,
+                                   struct ssd_record *const *records, size_t count,
+                                   struct io_idle_hook idle_hook, uint64_t *reads_out)
 {
     uint64_t *order = scratch_alloc(scratch, 2 * count * sizeof *order);
     struct fetch fetch = {.log = log,
@@ -204,17 +205,17 @@ static embtier_status fetch_some(struct log *log, struct scratch *scratch,
         order[i] = records[i]->address << INDEX_BITS | i;
     }
     fetch.order = sort_by_address(order, order + count, count);
-    size_t left = plan(&fetch, count), buffer_bytes = 0;
+    size_t left = plan_reads(&fetch, count), buffer_bytes = 0;
     if (reads_out) *reads_out += left;
     for (size_t i = 0; i < left; i++) buffer_bytes += buffer_bytes_of(&fetch.requests[i]);
-    uint8_t *buffer = scratch_alloc(scratch, min_u64(buffer_bytes, WAVE_BUFFER_BYTES));
+    uint8_t *buffer = scratch_alloc(scratch, min_u64(buffer_bytes, READ_BUFFER_BYTES));
     if (!buffer) return fail_memory();
 
     while (left > 0) {
-        size_t wave = read_wave(&fetch, left, buffer);
-        fetch.requests += wave;
-        fetch.spans += wave;
-        left -= wave;
+        size_t taken = submit_reads(&fetch, left, buffer);
+        fetch.requests += taken;
+        fetch.spans += taken;
+        left -= taken;
     }
     return failure_raise(&fetch.failure);
 }
@@ -225,8 +226,8 @@ embtier_status ssd_read(struct log *log, struct scratch *scratch, struct ssd_rec
     assert_not_held(STRIPE_LOCK);
     embtier_status status = EMBTIER_OK;
     for (size_t done = 0; done < count && status == EMBTIER_OK; done += 1 << INDEX_BITS)
-        status = fetch_some(log, scratch, records + done, min_u64(count - done, 1 << INDEX_BITS),
-                            idle_hook, reads_out);
+        status = read_records(log, scratch, records + done, min_u64(count - done, 1 << INDEX_BITS),
+                              idle_hook, reads_out);
     return status;
 }
 

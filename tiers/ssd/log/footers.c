@@ -156,9 +156,9 @@ size_t footer_list_heads(const struct segment *segment, const struct footer *foo
     return count;
 }
 
-embtier_status log_walk(struct segment *segment, struct footer_place last, struct footer_place stop,
-                        struct scratch_pool *pool, footer_visit *visit, void *context,
-                        struct failure *damage)
+embtier_status segment_walk_footers(struct segment *segment, struct footer_place last,
+                                    struct footer_place stop, struct scratch_pool *pool,
+                                    footer_visit *visit, void *context, struct failure *damage)
 {
     struct scratch *scratch = scratch_borrow(pool);
     struct walk walk = {.segment = segment,

@@ -31,7 +31,7 @@ void overlay_free(struct index_overlay *overlay)
     free(overlay);
 }
 
-static bool has(const struct index_overlay *overlay, uint64_t hash)
+static bool overlay_has(const struct index_overlay *overlay, uint64_t hash)
 {
     return key_index_get(&overlay->changed, hash) || key_index_get(&overlay->moved, hash);
 }
@@ -42,7 +42,7 @@ embtier_status overlay_add(struct index_overlay *overlay, const struct ssd_recor
     const struct ssd_table *table = overlay->table;
     assert(!table->overlay && "an announced overlay is read by other threads");
     uint64_t hash = hash_of(table, record->head.key), address = record->address;
-    if (has(overlay, hash))
+    if (overlay_has(overlay, hash))
         return fail_damaged(table->log->directory.text, "a commit has two rows of one key");
     embtier_status status = key_index_add(
         old_address && same_row ? &overlay->moved : &overlay->changed, hash, &address);
@@ -53,7 +53,7 @@ embtier_status overlay_add(struct index_overlay *overlay, const struct ssd_recor
 embtier_status overlay_remove(struct index_overlay *overlay, int64_t key, uint64_t address)
 {
     uint64_t hash = hash_of(overlay->table, key);
-    if (key_index_get(&overlay->table->index, hash) != address || has(overlay, hash))
+    if (key_index_get(&overlay->table->index, hash) != address || overlay_has(overlay, hash))
         return EMBTIER_OK;
     overlay->added_rows--;
     return key_index_add(&overlay->changed, hash, &(uint64_t){REMOVED_ADDRESS});

@@ -30,9 +30,9 @@ struct segment {
     struct footer_place last_footer;
     uint32_t written_bytes, synced_bytes;
     uint32_t record_count, live_count;
-    uint32_t payload_bytes; /* Its records and footers, without padding. */
-    uint32_t references;    /* Pins, by reads, record sets, manifests and compaction. */
-    uint32_t stuck_at;      /* live_count after compaction last went over it. */
+    uint32_t payload_bytes;    /* Its records and footers, without padding. */
+    uint32_t pins;             /* Pins, by reads, record sets, manifests and compaction. */
+    uint32_t stuck_live_count; /* live_count after compaction last went over it. */
     uint32_t
         unnamed_count; /* Live records that are lost with their footer, so no key leads here. */
     uint64_t *live;
@@ -47,7 +47,7 @@ struct segment {
     bool damaged;     /* It has a bad footer, or was lost or unreadable, and should be rewritten. */
 
     /* These are under the descriptors' lock. */
-    bool ours; /* This open of the log started it, and may write it. */
+    bool writable; /* This open of the log started it, and may write it. */
     bool on_disk, recently_used;
     int fd;
     uint32_t fd_users;
@@ -104,7 +104,7 @@ struct log {
     _Atomic uint64_t queued_bytes, open_bytes;
     uint64_t spare_bytes;
     _Atomic uint64_t reclaimed_bytes; /* The waste in all of compaction's victims so far. */
-    uint64_t killed_bytes;            /* Discarded since that last woke the background thread. */
+    uint64_t discarded_bytes;         /* Discarded since that last woke the background thread. */
     uint64_t
         released_bytes; /* The segments that the last commit names, and that have died since. */
     char pause_cause[ERROR_BYTES];
@@ -145,9 +145,9 @@ void segment_set_dead(struct segment *segment, uint32_t record);
 void segment_note_lost(struct segment *segment, uint32_t record, bool lost);
 /* Moves the segment to the dead list if nothing needs it. Call after any change that may cause
  * that. */
-void segment_settle(struct segment *segment);
+void segment_retire_if_unused(struct segment *segment);
 /* Wakes the background thread. */
-void log_want_work(struct log *log);
+void log_signal_work(struct log *log);
 
 uint64_t table_segment_bytes(const struct ssd_table *table);
 /* Both queue the open block, if there is one, and with segment_too end its segment. */
@@ -184,9 +184,9 @@ uint64_t overlay_address(const struct index_overlay *overlay, uint64_t hash);
  * It then marks the segment as damaged, and keeps the cause in damage, unless that is NULL. */
 typedef embtier_status footer_visit(void *context, struct segment *segment,
                                     const struct footer *footer, struct footer_place place);
-embtier_status log_walk(struct segment *segment, struct footer_place last, struct footer_place stop,
-                        struct scratch_pool *pool, footer_visit *visit, void *context,
-                        struct failure *damage);
+embtier_status segment_walk_footers(struct segment *segment, struct footer_place last,
+                                    struct footer_place stop, struct scratch_pool *pool,
+                                    footer_visit *visit, void *context, struct failure *damage);
 
 /* Lists up to FOOTER_HEADS of the footer's records that have a bit in a segment's bitmap, going on
  * from *next, which starts at 0. Returns 0 at the end. The records have heads and no rows. */

@@ -5,7 +5,7 @@
 
 #include "tiers/ssd/log/internal.h"
 
-static bool lengthen(uint64_t **bitmap, size_t words_before, size_t words)
+static bool bitmap_grow(uint64_t **bitmap, size_t words_before, size_t words)
 {
     uint64_t *longer = realloc(*bitmap, words * sizeof *longer);
     if (!longer) return false;
@@ -14,13 +14,13 @@ static bool lengthen(uint64_t **bitmap, size_t words_before, size_t words)
     return true;
 }
 
-static embtier_status extend(struct segment *segment, uint32_t records)
+static embtier_status segment_grow(struct segment *segment, uint32_t records)
 {
     if (records <= segment->record_limit) return EMBTIER_OK;
     size_t before = bitmap_words(segment->record_limit), words = bitmap_words(records);
-    if (!lengthen(&segment->live, before, words) ||
-        (segment->lost && !lengthen(&segment->lost, before, words)) ||
-        !lengthen(&segment->changed, bitmap_words(before), bitmap_words(words)))
+    if (!bitmap_grow(&segment->live, before, words) ||
+        (segment->lost && !bitmap_grow(&segment->lost, before, words)) ||
+        !bitmap_grow(&segment->changed, bitmap_words(before), bitmap_words(words)))
         return fail_memory();
     segment->record_limit = records;
     return EMBTIER_OK;
@@ -30,18 +30,18 @@ embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *store
                          const struct manifest_segment *before)
 {
     uint32_t records = stored->last_footer.offset / table->layout.record_bytes;
-    struct segment *segment = before ? before->held : NULL;
+    struct segment *segment = before ? before->pinned : NULL;
     mutex_lock(&table->log->lock);
-    embtier_status status =
-        segment ? extend(segment, records) : segment_create(table, stored->id, records, &segment);
+    embtier_status status = segment ? segment_grow(segment, records)
+                                    : segment_create(table, stored->id, records, &segment);
     if (status == EMBTIER_OK) {
         if (stored->last_footer.offset > segment->last_footer.offset)
             segment->last_footer = stored->last_footer;
         segment->written_bytes = segment->synced_bytes =
             (uint32_t)footer_block_end(segment->last_footer);
         segment->sealed = segment->in_manifest = true;
-        segment->references++;
-        stored->held = segment;
+        segment->pins++;
+        stored->pinned = segment;
     }
     mutex_unlock(&table->log->lock);
     return status;
@@ -85,7 +85,7 @@ static embtier_status adopt_segments(struct ssd_table *table, const struct table
         if (status != EMBTIER_OK || load->before) continue;
         /* Only rows that a file is long enough to hold count, so a bad manifest cannot inflate it.
          */
-        status = check_length(segment->held);
+        status = check_length(segment->pinned);
         if (status == EMBTIER_OK) rows += bit_count(segment->live, segment->live_words);
         if (status == EMBTIER_CORRUPT) status = EMBTIER_OK; /* The walk finds what is left. */
     }
@@ -121,10 +121,11 @@ static embtier_status load_segment(const struct table_load *load,
     const struct manifest_segment *before = manifest_find_segment(load->before, stored->id);
     struct footer_place stop = before ? before->last_footer : (struct footer_place){0};
     struct failure damage = {0};
-    embtier_status status = log_walk(stored->held, stored->last_footer, stop, pool, load_block,
-                                     &(struct segment_load){load, stored}, &damage);
+    embtier_status status =
+        segment_walk_footers(stored->pinned, stored->last_footer, stop, pool, load_block,
+                             &(struct segment_load){load, stored}, &damage);
     if (status != EMBTIER_OK || damage.status == EMBTIER_OK) return status;
-    status = log_adopt_unnamed(stored, stop.offset / stored->held->table->layout.record_bytes,
+    status = log_adopt_unnamed(stored, stop.offset / stored->pinned->table->layout.record_bytes,
                                load->allows_unnamed);
     return status == EMBTIER_CORRUPT ? failure_raise(&damage) : status;
 }

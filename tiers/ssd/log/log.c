@@ -48,7 +48,7 @@ static void segment_free(struct segment *segment)
 {
     assert_not_held(LOG_LOCK); /* L3 */
     segment_close(segment);
-    if (segment->ours && segment->on_disk && !segment->in_manifest)
+    if (segment->writable && segment->on_disk && !segment->in_manifest)
         fs->remove(segment_path(segment).text);
     free(segment->live);
     free(segment->changed);
@@ -106,23 +106,23 @@ embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t rec
     return EMBTIER_OK;
 }
 
-void log_want_work(struct log *log)
+void log_signal_work(struct log *log)
 {
     if (!log->has_work) pthread_cond_signal(&log->wanted);
     log->has_work = true;
 }
 
-void segment_settle(struct segment *segment)
+void segment_retire_if_unused(struct segment *segment)
 {
     assert_held(LOG_LOCK);
-    if (!segment->sealed || segment->live_count || segment->references || segment->blocks) return;
+    if (!segment->sealed || segment->live_count || segment->pins || segment->blocks) return;
     struct log *log = segment->table->log;
     log->segments[segment->index] = NULL;
     log->first_free_index = min_u64(log->first_free_index, segment->index);
     if (segment->in_manifest) log->released_bytes += segment->synced_bytes;
     segment->next_dead = log->dead;
     log->dead = segment;
-    log_want_work(log);
+    log_signal_work(log);
 }
 
 void segment_set_live(struct segment *segment, uint32_t record)
@@ -139,8 +139,8 @@ void segment_set_dead(struct segment *segment, uint32_t record)
     bit_clear(segment->live, record);
     bit_set(segment->changed, record / 64);
     segment->table->live_count--;
-    segment->table->log->killed_bytes += segment->table->layout.record_bytes;
-    if (--segment->live_count == 0) segment_settle(segment);
+    segment->table->log->discarded_bytes += segment->table->layout.record_bytes;
+    if (--segment->live_count == 0) segment_retire_if_unused(segment);
 }
 
 void ssd_table_drop(struct ssd_table *table)
@@ -156,7 +156,7 @@ void ssd_table_drop(struct ssd_table *table)
         if (!segment || segment->table != table) continue;
         memset(segment->live, 0, bitmap_words(segment->record_limit) * sizeof *segment->live);
         segment->live_count = 0;
-        segment_settle(segment);
+        segment_retire_if_unused(segment);
     }
     table->live_count = 0;
     mutex_unlock(&log->lock);
@@ -179,7 +179,7 @@ void ssd_pin(const struct ssd_table *table, const struct ssd_record *records, si
         if (!records[i].address) continue;
         struct segment *segment = segment_at(log, records[i].address);
         assert(segment->table == table && "L1");
-        segment->references++;
+        segment->pins++;
     }
     mutex_unlock(&log->lock);
 }
@@ -197,8 +197,8 @@ void ssd_identify(const struct ssd_table *table, const struct ssd_record *record
 
 static void unpin(struct segment *segment)
 {
-    assert(segment->references > 0 && "L1");
-    if (--segment->references == 0) segment_settle(segment);
+    assert(segment->pins > 0 && "L1");
+    if (--segment->pins == 0) segment_retire_if_unused(segment);
 }
 
 void ssd_unpin(const struct ssd_table *table, const struct ssd_record *records, size_t count)
@@ -234,9 +234,9 @@ void ssd_discard(struct ssd_table *table, struct ssd_record *records, size_t cou
         segment_set_dead(segment_at(log, records[i].address), address_record(records[i].address));
         records[i].address = 0;
     }
-    if (log->killed_bytes >= MIB) {
-        log->killed_bytes = 0;
-        log_want_work(log);
+    if (log->discarded_bytes >= MIB) {
+        log->discarded_bytes = 0;
+        log_signal_work(log);
     }
     mutex_unlock(&log->lock);
 }
@@ -302,7 +302,7 @@ bool log_take_work(struct log *log, uint32_t wait_s)
 void log_wake(struct log *log)
 {
     mutex_lock(&log->lock);
-    log_want_work(log);
+    log_signal_work(log);
     mutex_unlock(&log->lock);
 }
 

@@ -8,8 +8,8 @@
 #include "tiers/ssd/log/internal.h"
 
 /* Needs the log's lock. */
-static embtier_status add(struct record_set *set, struct segment *segment, const uint64_t *bits,
-                          size_t words)
+static embtier_status add_segment(struct record_set *set, struct segment *segment,
+                                  const uint64_t *bits, size_t words)
 {
     while (set->segment_count <= segment->index)
         if (!ARRAY_ADD(set->segments, set->segment_count)) return fail_memory();
@@ -17,7 +17,7 @@ static embtier_status add(struct record_set *set, struct segment *segment, const
     if (!copy) return fail_memory();
     memcpy(copy, bits, words * sizeof *copy);
     set->segments[segment->index] = (struct set_segment){segment, copy, words};
-    segment->references++;
+    segment->pins++;
     return EMBTIER_OK;
 }
 
@@ -29,7 +29,7 @@ embtier_status record_set_add_live(struct record_set *set, struct segment *segme
     for (size_t index = 0; index < log->segment_count && status == EMBTIER_OK; index++) {
         struct segment *found = log->segments[index];
         if (found && found->live_count && (segment ? found == segment : found->table == set->table))
-            status = add(set, found, found->live, bitmap_words(found->record_limit));
+            status = add_segment(set, found, found->live, bitmap_words(found->record_limit));
     }
     mutex_unlock(&log->lock);
     return status;
@@ -43,7 +43,7 @@ embtier_status record_set_add_lost(struct record_set *set)
     for (size_t index = 0; index < log->segment_count && status == EMBTIER_OK; index++) {
         struct segment *found = log->segments[index];
         if (found && found->lost && found->table == set->table)
-            status = add(set, found, found->lost, bitmap_words(found->record_limit));
+            status = add_segment(set, found, found->lost, bitmap_words(found->record_limit));
     }
     mutex_unlock(&log->lock);
     return status;
@@ -58,10 +58,10 @@ embtier_status record_set_add_stored(struct record_set *set, const struct manife
         any |= stored->live[word] & ~(word < shared ? except->live[word] : 0);
     if (!any) return EMBTIER_OK;
     mutex_lock(&set->table->log->lock);
-    embtier_status status = add(set, stored->held, stored->live, stored->live_words);
+    embtier_status status = add_segment(set, stored->pinned, stored->live, stored->live_words);
     mutex_unlock(&set->table->log->lock);
     for (size_t word = 0; status == EMBTIER_OK && word < shared; word++)
-        set->segments[stored->held->index].bits[word] &= ~except->live[word];
+        set->segments[stored->pinned->index].bits[word] &= ~except->live[word];
     return status;
 }
 
@@ -90,13 +90,13 @@ void record_set_remove(struct record_set *set, uint64_t address)
 }
 
 /* The next address, or 0 at the end. */
-static uint64_t advance(struct record_set *set)
+static uint64_t next_address(struct record_set *set)
 {
     for (size_t index; (index = set->position >> RECORD_BITS) < set->segment_count;) {
-        const struct set_segment *held = &set->segments[index];
-        size_t record = bit_next(held->bits, held->words, address_record(set->position));
-        if (record < held->words * 64) {
-            set->position = log_address(held->segment, record) + 1;
+        const struct set_segment *member = &set->segments[index];
+        size_t record = bit_next(member->bits, member->words, address_record(set->position));
+        if (record < member->words * 64) {
+            set->position = log_address(member->segment, record) + 1;
             return set->position - 1;
         }
         set->position = (uint64_t)(index + 1) << RECORD_BITS;
@@ -113,7 +113,7 @@ embtier_status record_set_read(struct record_set *set, struct scratch *scratch, 
     struct ssd_record **wanted = scratch_alloc(scratch, limit * sizeof(void *));
     if (!wanted || !ssd_alloc_rows(set->table, scratch, records, limit)) return fail_memory();
     size_t count = 0;
-    for (; count < limit && (records[count].address = advance(set)) != 0; count++)
+    for (; count < limit && (records[count].address = next_address(set)) != 0; count++)
         wanted[count] = &records[count];
     *records_out = records;
     *count_out = count;
@@ -154,7 +154,7 @@ embtier_status record_set_read_all(struct record_set *set, struct scratch_pool *
 }
 
 struct head_walk {
-    const struct set_segment *share;
+    const struct set_segment *member;
     record_visit *visit;
     void *context;
     uint64_t unnamed; /* The set's records in this segment that no footer has named so far. */
@@ -168,9 +168,9 @@ static embtier_status visit_heads(void *context, struct segment *segment,
     struct ssd_record records[FOOTER_HEADS];
     embtier_status status = EMBTIER_OK;
     uint32_t next = 0;
-    for (size_t count;
-         status == EMBTIER_OK && (count = footer_list_heads(segment, footer, walk->share->bits,
-                                                            walk->share->words, &next, records));) {
+    for (size_t count; status == EMBTIER_OK &&
+                       (count = footer_list_heads(segment, footer, walk->member->bits,
+                                                  walk->member->words, &next, records));) {
         walk->unnamed -= count;
         status = walk->visit(walk->context, records, count);
     }
@@ -182,12 +182,12 @@ embtier_status record_set_read_heads(const struct record_set *set, struct scratc
 {
     embtier_status status = EMBTIER_OK;
     for (size_t index = 0; index < set->segment_count && status == EMBTIER_OK; index++) {
-        const struct set_segment *share = &set->segments[index];
-        if (!share->segment) continue;
-        struct head_walk walk = {share, visit, context, bit_count(share->bits, share->words)};
+        const struct set_segment *member = &set->segments[index];
+        if (!member->segment) continue;
+        struct head_walk walk = {member, visit, context, bit_count(member->bits, member->words)};
         struct failure damage = {0};
-        status = log_walk(share->segment, share->segment->last_footer, (struct footer_place){0},
-                          pool, visit_heads, &walk, &damage);
+        status = segment_walk_footers(member->segment, member->segment->last_footer,
+                                      (struct footer_place){0}, pool, visit_heads, &walk, &damage);
         if (status == EMBTIER_OK && walk.unnamed) status = failure_raise(&damage);
     }
     return status;
@@ -197,11 +197,12 @@ void record_set_revive(const struct record_set *set)
 {
     mutex_lock(&set->table->log->lock);
     for (size_t index = 0; index < set->segment_count; index++) {
-        const struct set_segment *held = &set->segments[index];
+        const struct set_segment *member = &set->segments[index];
         for (size_t record = 0;
-             (record = bit_next(held->bits, held->words, record)) < held->words * 64; record++)
-            if (!bit_get(held->segment->live, record))
-                segment_set_live(held->segment, (uint32_t)record);
+             (record = bit_next(member->bits, member->words, record)) < member->words * 64;
+             record++)
+            if (!bit_get(member->segment->live, record))
+                segment_set_live(member->segment, (uint32_t)record);
     }
     mutex_unlock(&set->table->log->lock);
 }

@@ -16,7 +16,7 @@ static double useful_bytes(const struct segment *segment)
     return (double)segment->payload_bytes * segment->live_count / segment->record_count;
 }
 
-static uint64_t full_bytes(const struct ssd_table *table)
+static uint64_t full_segment_bytes(const struct ssd_table *table)
 {
     return min_u64(table_segment_bytes(table),
                    (uint64_t)MAX_SEGMENT_RECORDS * table->layout.record_bytes);
@@ -25,7 +25,8 @@ static uint64_t full_bytes(const struct ssd_table *table)
 /* A tiny segment counts as mostly empty, so that those left by many opens get merged. */
 static double charged_bytes(const struct segment *segment)
 {
-    return (double)max_u64(footer_block_end(segment->last_footer), full_bytes(segment->table) / 8);
+    return (double)max_u64(footer_block_end(segment->last_footer),
+                           full_segment_bytes(segment->table) / 8);
 }
 
 static bool is_sparse(const struct segment *segment)
@@ -44,9 +45,9 @@ static bool gains_from_compaction(const struct segment *segment, bool thorough)
     if (segment->live_count < segment->record_count) return thorough || is_sparse(segment);
     /* With no dead record, it must shed the padding of many commits, or merge with another. */
     const struct ssd_table *table = segment->table;
-    uint64_t least_bytes = round_up(segment->payload_bytes, BLOCK_ALIGNMENT);
+    uint64_t min_bytes = round_up(segment->payload_bytes, BLOCK_ALIGNMENT);
     bool padded =
-        (double)least_bytes < WORTH_COMPACTING * (double)footer_block_end(segment->last_footer);
+        (double)min_bytes < WORTH_COMPACTING * (double)footer_block_end(segment->last_footer);
     return is_sparse(segment) &&
            (padded || table->sparse_segments > 1 || table->streams[STREAM_MOVED].segment);
 }
@@ -72,7 +73,7 @@ static void seal_wasteful_segments(struct log *log)
         const struct segment *segment = log->segments[index];
         if (!segment || segment->sealed) continue;
         waste += open_waste_bytes(segment);
-        allowed = max_u64(allowed, full_bytes(segment->table));
+        allowed = max_u64(allowed, full_segment_bytes(segment->table));
     }
     for (size_t index = 0; index < log->segment_count && waste > (double)allowed; index++) {
         struct segment *segment = log->segments[index];
@@ -94,7 +95,7 @@ static uint64_t excess_bytes(struct log *log, uint32_t percent)
         if (!holds_rows(segment)) continue;
         needed += useful_bytes(segment);
         total += segment->sealed ? charged_bytes(segment) : useful_bytes(segment);
-        slack = max_u64(slack, full_bytes(segment->table));
+        slack = max_u64(slack, full_segment_bytes(segment->table));
         segment->table->sparse_segments += is_sparse(segment);
     }
     return (uint64_t)fmax(total - needed * percent / 100 - (double)slack, 0);
@@ -113,8 +114,8 @@ uint64_t log_reclaim_goal(struct log *log, uint32_t percent)
 /* A segment with unnamed records cannot be emptied until a repair gives those up. */
 static bool may_compact(const struct segment *segment)
 {
-    return holds_rows(segment) && segment->sealed && segment->stuck_at != segment->live_count &&
-           segment->unnamed_count == 0;
+    return holds_rows(segment) && segment->sealed &&
+           segment->stuck_live_count != segment->live_count && segment->unnamed_count == 0;
 }
 
 /* Whether the copy is worth holding in memory, beside what the segment frees with no commit. */
@@ -136,7 +137,7 @@ static uint64_t copy_bytes(const struct segment *segment)
     return (uint64_t)(1.05 * useful_bytes(segment)) + (uint64_t)2 * BLOCK_ALIGNMENT;
 }
 
-static bool is_wanted(const struct segment *segment, enum victim_kind victims, bool within_bound)
+static bool is_candidate(const struct segment *segment, enum victim_kind victims, bool within_bound)
 {
     if (!may_compact(segment)) return false;
     if (victims == VICTIMS_IN_MEMORY) return gains_in_memory(segment);
@@ -155,14 +156,14 @@ struct segment *log_pick_victim(struct log *log, const struct compaction *round,
     bool within = excess_bytes(log, round->percent) == 0 || log->reclaimed_bytes >= round->goal;
     for (size_t index = 0; index < log->segment_count; index++) {
         struct segment *segment = log->segments[index];
-        if (!is_wanted(segment, round->victims, within)) continue;
+        if (!is_candidate(segment, round->victims, within)) continue;
         if (copy_bytes(segment) > room_bytes)
             *lacked_out = min_u64(*lacked_out ? *lacked_out : UINT64_MAX, copy_bytes(segment));
         else if (!victim || fullness(segment) < fullness(victim))
             victim = segment;
     }
     if (victim) {
-        victim->references++;
+        victim->pins++;
         log->reclaimed_bytes += (uint64_t)fmax(charged_bytes(victim) - useful_bytes(victim), 0);
     }
     mutex_unlock(&log->lock);
@@ -197,7 +198,7 @@ bool log_mark_stuck(struct segment *segment, bool unreadable)
 {
     if (unreadable) log_note_damaged(segment->table->log, segment->id);
     mutex_lock(&segment->table->log->lock);
-    uint32_t left = segment->stuck_at = segment->live_count;
+    uint32_t left = segment->stuck_live_count = segment->live_count;
     mutex_unlock(&segment->table->log->lock);
     return left > 0;
 }
@@ -206,6 +207,6 @@ void log_forget_stuck(struct log *log)
 {
     mutex_lock(&log->lock);
     for (size_t index = 0; index < log->segment_count; index++)
-        if (log->segments[index]) log->segments[index]->stuck_at = 0;
+        if (log->segments[index]) log->segments[index]->stuck_live_count = 0;
     mutex_unlock(&log->lock);
 }
