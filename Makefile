@@ -17,9 +17,9 @@ DIR ?= $(BUILD)
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-tensorflow test-keras test-tfra python-programs venv \
-	wheel soak gpu-check install packages peers performance abi-check baselines lint lint-c \
-	lint-python format format-check clean help
+.PHONY: all demo test test-c test-python test-trainers test-tensorflow test-keras test-tfra \
+	python-programs venv wheel soak gpu-check install packages peers performance abi-check \
+	baselines lint lint-c lint-python format format-check clean help
 
 # CMake reads this only when it makes a new build directory.
 export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
@@ -84,6 +84,10 @@ test-c: ## Run the C tests alone
 test-python: venv python-programs ## Run the Python tests alone
 	@$(call pytest) --numprocesses $(JOBS) --dist worksteal \
 		$(if $(torch),,--ignore-glob 'tests/python/torch*') $(PYTEST_FLAGS)
+
+test-trainers: python-programs ## Run the tests under Lightning, Hugging Face's trainers and TorchRec
+	@$(call venv,test torch trainers)
+	@$(call pytest) --numprocesses $(JOBS) --dist loadfile tests/python/trainers $(PYTEST_FLAGS)
 
 test-tensorflow: python-programs ## Run the tests of Keras and of TFRA's files, on two TensorFlow builds
 	@$(call packages,install,python)

@@ -30,6 +30,12 @@ PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob(
 FENCE = re.compile(r"^( *)```(.*)\n((?s:.*?))^\1```$", re.M)
 CALL = re.compile(r"(?<![\w-])(?:embtier|tierbench|redis-cli) +[-\w]")
 CLIENT = re.compile(r"embtier serve|redis-cli|Redis\(|embtier\.connect\(")
+# A page belongs to the first of these that its code imports.
+FRAMEWORKS = {
+    "keras": r"import keras",
+    "trainers": r"(import|from) (accelerate|lightning|torchrec|transformers)",
+    "torch": r"import torch",
+}
 PORT = "6380"  # Each run replaces this with a free port.
 
 
@@ -76,11 +82,11 @@ def examples(page):
 
 
 def pages_for(framework):
-    """Return the pages whose examples need that framework: "keras", "torch" or None."""
+    """Return the pages whose examples need that framework: a key of FRAMEWORKS, or None."""
     pages = []
     for page in PAGES:
         code = "".join(block.text for block in examples(page) if not block.is_skipped)
-        needed = next((name for name in ("keras", "torch") if f"import {name}" in code), None)
+        needed = next((name for name, use in FRAMEWORKS.items() if re.search(use, code)), None)
         pages += [page] if code and needed == framework else []
     return pages
 
