@@ -175,7 +175,9 @@ def collection(store):
     narrow, wide = torch.randn(ROWS, 3).requires_grad_(), torch.randn(ROWS, 17).requires_grad_()
     tables = filled(store, narrow, "narrow"), filled(store, wide, "wide")
     layer = EmbeddingBagCollection(
-        {"a": tables[0], "b": tables[1], "c": tables[0]}, {"a": "sum", "b": "sum", "c": "mean"}
+        {"a": tables[0], "b": tables[1], "c": tables[0]},
+        {"a": "sum", "b": "sum", "c": "mean"},
+        is_weighted=True,
     )
     return layer, narrow, wide, list(zip(tables, (narrow, wide), strict=True))
 
@@ -203,6 +205,15 @@ def test_collection_takes_a_keyed_jagged_tensor(store, real, names):
     check_step(layer, output.values(), expected, *pairs)
     close(ours.grad, theirs.grad)
     assert [table.step for table, _ in pairs] == [1, 1]
+
+
+def test_jagged_weights_count_only_with_is_weighted(store):
+    tables, given = {"a": ones(store)}, (["a"], torch.tensor([1, 2]), torch.tensor([0, 2]))
+    plain, weighted = (EmbeddingBagCollection(tables, is_weighted=each) for each in (False, True))
+    jagged = Jagged(*given, torch.tensor([3.0, 3]))
+    assert (plain(jagged)["a"].item(), weighted(jagged)["a"].item()) == (2, 6)
+    with pytest.raises(ValueError, match="has no weights"):
+        weighted(Jagged(*given))
 
 
 def test_collection_takes_every_form_in_one_dict(store):

@@ -9,6 +9,7 @@ docs/guide/pytorch.md is the manual. docs/guide/sharding.md covers the sharded l
 from ._checkpoints import Checkpoints, ShardedCheckpoints
 from ._convert import convert
 from ._ddp import watch_ddp as _watch_ddp
+from ._dense import to_dense
 from ._layer import dense_parameters
 from ._modules import Embedding, EmbeddingBag, EmbeddingBagCollection, PooledRows
 from ._optimizer import Optimizer
@@ -31,6 +32,7 @@ __all__ = [
     "barrier",
     "convert",
     "dense_parameters",
+    "to_dense",
 ]
 
 _watch_ddp()

@@ -120,5 +120,5 @@ def _replacement(layer: Dense, table: Table) -> nn.Module:
             padding_idx=layer.padding_idx,
             max_norm=layer.max_norm,
         )
-    new.num_embeddings = layer.num_embeddings  # type: ignore[assignment]
+    vars(new).update(num_embeddings=layer.num_embeddings, sparse=layer.sparse)
     return new.to(layer.weight).train(layer.training).requires_grad_(layer.weight.requires_grad)

@@ -104,6 +104,7 @@ class EmbeddingBagCollection(Layer):
 
     tables: each feature's name and table. All belong to one store, and features may share a table.
     mode: one mode for all features, or a dict with a mode for each.
+    is_weighted: use a KeyedJaggedTensor's weights. As in TorchRec, they are ignored otherwise.
 
     The modes and the other options are as in `EmbeddingBag`.
     """
@@ -113,6 +114,7 @@ class EmbeddingBagCollection(Layer):
         tables: Mapping[str, Table],
         mode: str | Mapping[str, str] = "sum",
         *,
+        is_weighted: bool = False,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         max_norm: float | None = None,
@@ -126,6 +128,7 @@ class EmbeddingBagCollection(Layer):
             raise ValueError(f"mode names {list(modes)}, but the features are {list(tables)}")
         super().__init__(list(tables.values()), [modes[f] for f in tables], padding_idx, max_norm)
         self.include_last_offset = include_last_offset
+        self.is_weighted = is_weighted
         self._features = list(tables)
         self._dims = [table.dim for table in tables.values()]
 
@@ -167,7 +170,7 @@ class EmbeddingBagCollection(Layer):
         if names != self._features:
             self._check_names(names)
             feature_order = [names.index(name) for name in self._features]
-        given = features.values(), features.offsets(), features.weights_or_none()
+        given = features.values(), features.offsets(), jagged_weights(features, self.is_weighted)
         keys, offsets, weights, bags = _bags("values()", *given, True, self._device())
         if bags % len(names):
             raise ValueError(f"{bags} bags cannot be shared equally among {len(names)} features")
@@ -179,7 +182,8 @@ class EmbeddingBagCollection(Layer):
 
     def _join(self, features: Mapping[str, Any]) -> Bags:
         """Concatenate the features of a dict into one array of ids, of offsets and of weights."""
-        parts = [self._feature(name, features[name]) for name in self._features]
+        options = self.include_last_offset, self._device()
+        parts = [feature_bags(name, features[name], *options) for name in self._features]
         bags = parts[0][3]
         for name, part in zip(self._features, parts):  # noqa: B905
             if part[3] != bags:
@@ -212,16 +216,6 @@ class EmbeddingBagCollection(Layer):
         ]
         return keys, offsets, torch.cat(weights), bags
 
-    def _feature(self, name: str, entry: Any) -> Bags:
-        if isinstance(entry, Tensor) and entry.dim() == 1:
-            return as_ids(name, entry, self._device()), None, None, entry.numel()
-        # A DataLoader turns a tuple into a list.
-        given = list(entry) if isinstance(entry, (tuple, list)) else [entry]  # noqa: UP038
-        if not 1 <= len(given) <= 3:
-            raise TypeError(f"{name} must be ids, (ids, offsets) or (ids, offsets, weights)")
-        ids, offsets, weights = given + [None] * (3 - len(given))
-        return _bags(name, ids, offsets, weights, self.include_last_offset, self._device())
-
 
 class PooledRows:
     """A collection's output, with the methods of TorchRec's KeyedTensor."""
@@ -252,6 +246,28 @@ class PooledRows:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._features)
+
+
+def jagged_weights(jagged: Any, is_weighted: bool) -> Tensor | None:
+    """Return the weights that TorchRec would use with one of its jagged tensors."""
+    weights: Tensor | None = jagged.weights_or_none() if is_weighted else None
+    if is_weighted and weights is None:
+        raise ValueError(
+            "the collection has is_weighted=True, but the KeyedJaggedTensor has no weights"
+        )
+    return weights
+
+
+def feature_bags(name: str, entry: Any, has_last_offset: bool, device: torch.device) -> Bags:
+    """Check one entry of a collection's dict, and return it in jagged form."""
+    if isinstance(entry, Tensor) and entry.dim() == 1:
+        return as_ids(name, entry, device), None, None, entry.numel()
+    # A DataLoader turns a tuple into a list.
+    given = list(entry) if isinstance(entry, (tuple, list)) else [entry]  # noqa: UP038
+    if not 1 <= len(given) <= 3:
+        raise TypeError(f"{name} must be ids, (ids, offsets) or (ids, offsets, weights)")
+    ids, offsets, weights = given + [None] * (3 - len(given))
+    return _bags(name, ids, offsets, weights, has_last_offset, device)
 
 
 def _uniform_offsets(bags: int, length: int, device: torch.device) -> Tensor:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ._batch import Step, apply
 from ._compat import uncompiled
@@ -15,72 +17,120 @@ from ._layer import layers_of
 from ._ranks import Ranks
 from ._shard import Shard, sharded_step
 
+# The key, in a dense optimizer's group, of the "lr" at which its tables step at their own rates.
+REFERENCE_LR = "reference_lr"
+
 
 class Optimizer(torch.optim.Optimizer):
-    """Applies the gradients of all the tables in a model.
+    """Applies the gradients of all the tables in a model, and can step its dense parameters too.
 
-    Each table owns its update rule and optimizer state. This class holds only the learning rates:
-    it has a parameter group for each table, with the table's name under "table". `lr` overrides the
-    tables' own rates.
+    Each table owns its update rule and optimizer state. `lr` overrides the tables' own rates.
+
+    Without `dense`, there is a parameter group for each table, with the table's name under "table"
+    and its rate under "lr".
+
+    With `dense`, this is the one optimizer that a trainer expects. It has the parameter groups and
+    the state of `dense`, and steps it after the tables. When a group's "lr" changes, the rates of
+    its tables change by the same factor. A table belongs to the group that has its layer's
+    parameters, or else to the first.
     """
 
     _steps_tables = True
 
-    def __init__(self, model: torch.nn.Module, lr: float | None = None) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(
-                f"embtier.torch.Optimizer takes the model itself, not a {type(model).__name__}: "
-                "write Optimizer(model) in place of Optimizer(model.parameters())"
-            )
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        lr: float | None = None,
+        *,
+        dense: torch.optim.Optimizer | None = None,
+    ) -> None:
+        anchors = _anchors_by_table(model)
         if lr is not None and not 0 <= lr < float("inf"):
             raise ValueError(f"lr is {lr}, but must be finite and at least 0")
-        # The inner dict is an ordered set, because tied layers share an anchor.
-        anchors: dict[PendingGradient, dict[torch.Tensor, None]] = {}
-        for layer in layers_of(model):
-            for pending, anchor in zip(layer._pending_gradients, layer._anchors(), strict=True):
-                anchors.setdefault(pending, {})[anchor] = None
-        if not anchors:
-            raise ValueError(
-                f"{type(model).__name__} has no embtier layer; build it with embtier.torch's "
-                "modules, or call embtier.torch.convert on it first"
-            )
-        if len({id(pending.table) for pending in anchors}) < len(anchors):
-            raise ValueError(
-                "a table has both sharded and unsharded layers, or layers of different process "
-                "groups; shard all its layers alike"
-            )
+        self.dense: torch.optim.Optimizer | None = None
         self._pending_gradients: list[PendingGradient] = []
+        self._rates = [pending.table.optimizer.lr if lr is None else lr for pending in anchors]
         groups = [
-            {
-                "params": list(parameters),
-                "table": pending.table.name,
-                "lr": pending.table.optimizer.lr if lr is None else lr,
-            }
-            for pending, parameters in anchors.items()
+            {"params": anchors[pending], "table": pending.table.name, "lr": rate}
+            for pending, rate in zip(anchors, self._rates, strict=True)
         ]
-        super().__init__(groups, {"lr": groups[0]["lr"]})
+        super().__init__(groups, {"lr": self._rates[0]})
         self._pending_gradients = list(anchors)
+        self._anchors = [anchor for own in anchors.values() for anchor in own]
+        if dense is not None:
+            self._adopt(dense, list(anchors.values()))
         self._shards: dict[Ranks, list[Shard]] = {}
         for pending in self._pending_gradients:
             pending.optimizers.add(self)
             if isinstance(pending, Shard):
-                pending.default_anchor = next(iter(anchors[pending]))
+                pending.default_anchor = anchors[pending][0]
                 self._shards.setdefault(pending.ranks, []).append(pending)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self._pending_gradients:
+    def _adopt(self, dense: torch.optim.Optimizer, anchors: list[list[Tensor]]) -> None:
+        """Take the dense optimizer's groups and state as this one's."""
+        if not isinstance(dense, torch.optim.Optimizer) or isinstance(dense, Optimizer):
             raise TypeError(
-                "embtier.torch.Optimizer steps only the tables of the model that it was given; "
-                "make another optimizer for other parameters"
+                f"dense is {dense!r:.60}, but must be the optimizer of the dense parameters, such "
+                "as torch.optim.Adam(model.parameters())"
             )
-        super().add_param_group(param_group)
+        groups = dense.param_groups
+        numbers = {each: i for i, group in enumerate(groups) for each in group["params"]}
+        # Trainers clip and unscale the gradients of an optimizer's parameters, so the groups must
+        # have every anchor.
+        groups[0]["params"] += [anchor for anchor in self._anchors if anchor not in numbers]
+        self._group_numbers = [numbers.get(own[0], 0) for own in anchors]
+        # A scheduler that the dense optimizer has already may have moved "lr".
+        references = [_number(group.get("initial_lr", group.get("lr"))) for group in groups]
+
+        def share(_: object = None) -> None:
+            self.param_groups, self.state = dense.param_groups, dense.state
+            for group, reference in zip(self.param_groups, references):  # noqa: B905
+                group.setdefault(REFERENCE_LR, reference)
+
+        self.dense, self.defaults = dense, dense.defaults
+        share()
+        dense.register_load_state_dict_post_hook(share)  # Loading replaces the groups and state.
+        for call in ("state_dict", "load_state_dict"):
+            for name in (f"register_{call}_pre_hook", f"register_{call}_post_hook"):
+                setattr(self, name, getattr(dense, name))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.dense is not None:
+            self.dense.add_param_group(param_group)
+        elif self._pending_gradients:
+            raise TypeError(
+                "this embtier.torch.Optimizer steps only the tables of the model that it was "
+                "given; pass the optimizer of other parameters as Optimizer(model, dense=...)"
+            )
+        else:
+            super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the rates and the dense state. The tables' optimizer state is in their rows."""
+        if self.dense is None:
+            return super().state_dict()
+        saved = self.dense.state_dict()
+        # torch.distributed.checkpoint wants an entry for each parameter, even an empty one.
+        anchors = set(self._anchors)
+        for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
+            for number, parameter in zip(group["params"], own["params"], strict=True):
+                if parameter in anchors:
+                    saved["state"].setdefault(number, {})
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved = [group.get("table") for group in state_dict["param_groups"]]
-        own = [group["table"] for group in self.param_groups]
+        saved = [group["table"] for group in state_dict["param_groups"] if "table" in group]
+        own = [group["table"] for group in self.param_groups if "table" in group]
         if saved != own:
-            raise ValueError(f"the state is for the tables {saved}, but this optimizer has {own}")
-        super().load_state_dict(state_dict)
+            raise ValueError(
+                f"the state is for the tables {saved}, but this optimizer has groups for {own}; "
+                "make it as the saved one was made, with or without dense="
+            )
+        if self.dense is None:
+            super().load_state_dict(state_dict)
+        else:
+            state = {key: each for key, each in state_dict["state"].items() if each}
+            self.dense.load_state_dict(state_dict | {"state": state})
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError(
@@ -90,11 +140,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Make one apply on each table that has a gradient, and clear that gradient.
+        """Make one apply on each table that has a gradient, clear that gradient, and step `dense`.
 
-        A store's tables change atomically: if a gradient is not finite, none of them changes, and
-        this raises. With sharded tables every rank must call it, and a gradient that is not finite
-        stops the step on all ranks.
+        A store's tables change atomically: if a gradient is not finite, none of them changes, nor
+        does a dense parameter, and this raises. With sharded tables every rank must call it, and a
+        gradient that is not finite stops the step on all ranks.
         """
         loss = None
         if closure is not None:
@@ -104,13 +154,36 @@ class Optimizer(torch.optim.Optimizer):
             for ranks, shards in self._shards.items():
                 stack.enter_context(sharded_step(ranks, shards))
             self._apply()
+        if self.dense is not None:
+            self._step_dense(self.dense, closure)
         return loss
+
+    def _step_dense(self, dense: torch.optim.Optimizer, closure: Callable[[], Any] | None) -> None:
+        def evaluate_again() -> Any:
+            assert closure is not None
+            loss = closure()
+            self._drop_gradients()
+            return loss
+
+        self._drop_gradients()
+        # An optimizer such as L-BFGS evaluates the loss itself, many times. The tables have taken
+        # their one step by then.
+        if closure is not None and _needs_closure(type(dense)):
+            dense.step(evaluate_again)
+        else:
+            dense.step()
+
+    def _current_rates(self) -> list[float]:
+        if self.dense is None:
+            return [float(group["lr"]) for group in self.param_groups]
+        factors = {i: _factor(self.param_groups[i]) for i in set(self._group_numbers)}
+        return [rate * factors[i] for rate, i in zip(self._rates, self._group_numbers, strict=True)]
 
     def _apply(self) -> None:
         by_store: dict[int, list[Step]] = {}
-        for pending, group in zip(self._pending_gradients, self.param_groups, strict=True):
+        for pending, rate in zip(self._pending_gradients, self._current_rates(), strict=True):
             if pending.is_due():
-                step = (pending.parts, float(group["lr"]), pending.scale)
+                step = (pending.parts, rate, pending.scale)
                 by_store.setdefault(id(pending.table.store), []).append(step)
         for store, steps in by_store.items():
             apply(steps)
@@ -119,9 +192,63 @@ class Optimizer(torch.optim.Optimizer):
                     pending.clear()
                     pending.passes = 0
 
-    @uncompiled
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the tables' gradients."""
+    def _drop_gradients(self) -> None:
         for pending in self._pending_gradients:
             if pending.parts:
                 pending.clear()
+        for anchor in self._anchors:
+            anchor.grad = None
+
+    @uncompiled
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the tables' gradients, and clear those of `dense`."""
+        self._drop_gradients()
+        if self.dense is not None:
+            self.dense.zero_grad(set_to_none)
+
+
+def _anchors_by_table(model: torch.nn.Module) -> dict[PendingGradient, list[Tensor]]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"embtier.torch.Optimizer takes the model itself, not a {type(model).__name__}: "
+            "write Optimizer(model) in place of Optimizer(model.parameters())"
+        )
+    # The inner dict is an ordered set, because tied layers share an anchor.
+    anchors: dict[PendingGradient, dict[Tensor, None]] = {}
+    for layer in layers_of(model):
+        for pending, anchor in zip(layer._pending_gradients, layer._anchors(), strict=True):
+            anchors.setdefault(pending, {})[anchor] = None
+    if not anchors:
+        raise ValueError(
+            f"{type(model).__name__} has no embtier layer; build it with embtier.torch's "
+            "modules, or call embtier.torch.convert on it first"
+        )
+    if len({id(pending.table) for pending in anchors}) < len(anchors):
+        raise ValueError(
+            "a table has both sharded and unsharded layers, or layers of different process "
+            "groups; shard all its layers alike"
+        )
+    return {pending: list(own) for pending, own in anchors.items()}
+
+
+def _number(lr: Any) -> float | None:
+    """Return a group's rate as a float. It may be a tensor, or None if the optimizer picks it."""
+    return None if lr is None else float(lr)
+
+
+def _factor(group: dict[str, Any]) -> float:
+    """Return the factor by which a dense group's rate has changed."""
+    lr, reference = _number(group.get("lr")), group[REFERENCE_LR]
+    if lr == reference:
+        return 1.0
+    if lr is None or not reference:
+        raise ValueError(
+            f"the dense optimizer's lr went from {reference} to {lr}, which gives no factor for "
+            "the tables' rates; create it with its full lr, and let a scheduler lower that"
+        )
+    return lr / float(reference)
+
+
+def _needs_closure(kind: type[torch.optim.Optimizer]) -> bool:
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
