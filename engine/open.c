@@ -182,7 +182,7 @@ static embtier_status check_for_store(const embtier_store_options *options)
                                                                                 : status;
 }
 
-static embtier_status start(embtier_store *store, const uint64_t *to_commit)
+static embtier_status start_store(embtier_store *store, const uint64_t *to_commit)
 {
     const embtier_store_options *options = &store->options;
     store->durability = calloc(1, sizeof *store->durability);
@@ -212,7 +212,7 @@ static embtier_status open_store(const embtier_store_options *options, const uin
     rwlock_init(&store->write_barrier, WRITE_BARRIER);
     rwlock_init(&store->catalog_lock, CATALOG_LOCK);
 
-    embtier_status status = start(store, to_commit);
+    embtier_status status = start_store(store, to_commit);
     store->opened = status == EMBTIER_OK;
     if (status == EMBTIER_OK)
         *store_out = store;
@@ -245,7 +245,7 @@ static void stop_threads(embtier_store *store)
     background_stop(store);
 }
 
-static embtier_status keep_warm(embtier_store *store)
+static embtier_status save_caches(embtier_store *store)
 {
     embtier_status status = hot_set_save(store);
     if (status == EMBTIER_OK) status = pmem_save(store);
@@ -282,7 +282,7 @@ embtier_status engine_close(embtier_store *store)
     mutex_lock(&store->commit_lock);
     if (store->log && !store->options.readonly) status = commit_and_check(store);
     mutex_unlock(&store->commit_lock);
-    if (status == EMBTIER_OK) status = keep_warm(store);
+    if (status == EMBTIER_OK) status = save_caches(store);
     engine_abandon(store);
     return status;
 }

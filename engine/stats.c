@@ -147,6 +147,6 @@ embtier_status engine_table_info(embtier_table *table, embtier_table_info *info_
                              .admit_after = definition->admit_after,
                              .waiting_keys = table->counts ? table->counts->rows : 0};
     table_unlock_reading(table);
-    handle_keep_info(table, info_out);
+    handle_intern_info(table, info_out);
     return EMBTIER_OK;
 }

@@ -90,25 +90,25 @@ static embtier_status check_arrays(const struct feature *feature, struct call_sh
 }
 
 /* given has a held table in place of the caller's handle. */
-static embtier_status read_feature(embtier_store *store, const embtier_feature *given,
+static embtier_status read_feature(embtier_store *store, const embtier_feature *input,
                                    struct call_shape shape, struct scratch **scratch,
                                    struct feature *out)
 {
-    const struct table_definition *table = engine_definition(given->table);
-    *out = (struct feature){.table = given->table, .keys = given->keys, .count = given->key_count};
-    embtier_status status = read_call_options(given->options, &out->options);
+    const struct table_definition *table = engine_definition(input->table);
+    *out = (struct feature){.table = input->table, .keys = input->keys, .count = input->key_count};
+    embtier_status status = read_call_options(input->options, &out->options);
     if (status == EMBTIER_OK) status = device_check_tier(store, &out->options);
     if (status == EMBTIER_OK)
         status = read_keys(store, &out->keys, out->count, &out->options, scratch);
     if (status != EMBTIER_OK) return status;
     if (shape.has_output || shape.has_gradients) {
-        out->offsets = given->offsets;
-        out->bag_count = given->offsets ? given->bag_count : 0;
-        out->out = shape.has_output ? given->rows_out : NULL;
-        out->gradients = shape.has_gradients ? given->gradients : NULL;
+        out->offsets = input->offsets;
+        out->bag_count = input->offsets ? input->bag_count : 0;
+        out->out = shape.has_output ? input->rows_out : NULL;
+        out->gradients = shape.has_gradients ? input->gradients : NULL;
         if (!out->options.row_stride) out->options.row_stride = table->dim;
-        if (given->bag_count && !given->offsets)
-            return fail(EMBTIER_INVALID, "offsets is NULL, but bag_count is %zu", given->bag_count);
+        if (input->bag_count && !input->offsets)
+            return fail(EMBTIER_INVALID, "offsets is NULL, but bag_count is %zu", input->bag_count);
         status = check_type(out, shape, table->row_type);
         if (status == EMBTIER_OK && out->offsets) status = check_offsets(out);
         if (status == EMBTIER_OK) status = check_arrays(out, shape, table->dim);
@@ -173,14 +173,14 @@ struct feature_list {
     struct scratch *scratch;
 };
 
-static embtier_status read_unsorted(struct feature_list *list, const embtier_feature *given,
+static embtier_status read_unsorted(struct feature_list *list, const embtier_feature *input,
                                     size_t count, struct call_shape shape)
 {
-    size_t size = count ? given->size : 0, keys = 0;
+    size_t size = count ? input->size : 0, keys = 0;
     for (size_t f = 0; f < count; f++) {
         embtier_feature arguments = {0};
         embtier_status status =
-            read_feature_struct((const char *)given + f * size, size, &arguments);
+            read_feature_struct((const char *)input + f * size, size, &arguments);
         if (status == EMBTIER_OK &&
             (!arguments.table || engine_store_of_handle(arguments.table) != list->store))
             status = fail(EMBTIER_INVALID, "its table %s",
@@ -201,10 +201,10 @@ static embtier_status read_unsorted(struct feature_list *list, const embtier_fea
                 EMBTIER_MAX_CALL_KEYS);
 }
 
-static embtier_status feature_list_read(struct feature_list *list, const embtier_feature *given,
+static embtier_status feature_list_read(struct feature_list *list, const embtier_feature *input,
                                         size_t count, struct call_shape shape)
 {
-    if (!list->store || (count && !given))
+    if (!list->store || (count && !input))
         return fail(EMBTIER_INVALID, "%s is NULL", list->store ? "features" : "store");
     if (count > EMBTIER_MAX_FEATURES)
         return fail(EMBTIER_INVALID, "feature_count is %zu, but a call takes at most %d; split it",
@@ -215,7 +215,7 @@ static embtier_status feature_list_read(struct feature_list *list, const embtier
     if (!list->sorted) return fail_memory();
     list->unsorted = list->sorted + count;
     list->order = (uint64_t *)(list->unsorted + count);
-    status = read_unsorted(list, given, count, shape);
+    status = read_unsorted(list, input, count, shape);
     if (status == EMBTIER_OK) qsort(list->order, count, sizeof *list->order, compare_u64);
     for (size_t f = 0; f < count && status == EMBTIER_OK; f++) {
         list->sorted[f] = list->unsorted[list->order[f] % EMBTIER_MAX_FEATURES];
@@ -231,11 +231,11 @@ static void feature_list_free(struct feature_list *list)
     free(list->sorted);
 }
 
-static embtier_status call_many(embtier_store *store, const embtier_feature *given, size_t count,
+static embtier_status call_many(embtier_store *store, const embtier_feature *input, size_t count,
                                 struct call_shape shape, engine_feature_call *run)
 {
     struct feature_list list = {.store = store};
-    embtier_status status = feature_list_read(&list, given, count, shape);
+    embtier_status status = feature_list_read(&list, input, count, shape);
     if (status == EMBTIER_OK) status = run(store, list.sorted, count);
     feature_list_free(&list);
     return status;

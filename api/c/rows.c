@@ -181,7 +181,7 @@ void embtier_scan_close(embtier_scan *scan)
     if (scan) engine_scan_close(scan);
 }
 
-static embtier_status release(const embtier_table *table, embtier_status status)
+static embtier_status release_and_return(const embtier_table *table, embtier_status status)
 {
     engine_release_table(table);
     return status;
@@ -190,7 +190,7 @@ static embtier_status release(const embtier_table *table, embtier_status status)
 embtier_status embtier_set_step(embtier_table *table, uint64_t step)
 {
     embtier_status status = engine_hold_table(table, &table);
-    return status == EMBTIER_OK ? release(table, engine_set_step(table, step)) : status;
+    return status == EMBTIER_OK ? release_and_return(table, engine_set_step(table, step)) : status;
 }
 
 embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ranking by,
@@ -201,14 +201,14 @@ embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ran
                     (int)by);
     embtier_status status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    return release(table, engine_restrict(table, rows, by, removed_out));
+    return release_and_return(table, engine_restrict(table, rows, by, removed_out));
 }
 
 embtier_status embtier_expire(embtier_table *table, uint64_t older_than, uint64_t *removed_out)
 {
     embtier_status status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    return release(table, engine_expire(table, older_than, removed_out));
+    return release_and_return(table, engine_expire(table, older_than, removed_out));
 }
 
 embtier_status embtier_remove_small(embtier_table *table, double min_norm, uint64_t *removed_out)
@@ -217,5 +217,5 @@ embtier_status embtier_remove_small(embtier_table *table, double min_norm, uint6
         return fail(EMBTIER_INVALID, "min_norm is %g; it must be finite and at least 0", min_norm);
     embtier_status status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    return release(table, engine_remove_small(table, min_norm, removed_out));
+    return release_and_return(table, engine_remove_small(table, min_norm, removed_out));
 }

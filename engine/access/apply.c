@@ -14,15 +14,16 @@ struct apply {
     const struct table_gradients *gradients; /* NULL for a table of counts, which takes no step. */
     struct step step;
     bool bounded;
-    bool gentle[MAX_STRIPES]; /* In that stripe, the step cannot overflow a moderate row (O2). */
-    struct apply *counting;
+    bool step_is_safe[MAX_STRIPES]; /* In that stripe, the step cannot overflow a moderate row (O2).
+                                     */
+    struct apply *count_apply;
     size_t admitted;
     /* For a table of counts, with an entry for each of its keys: */
     int64_t *keys;
     uint32_t *counts;
 };
 
-static uint32_t counted(uint32_t count)
+static uint32_t saturating_increment(uint32_t count)
 {
     return count + (count < UINT32_MAX);
 }
@@ -65,7 +66,8 @@ static embtier_status check_step(const struct stripe_batch *stripe, uint32_t uni
 {
     const struct apply *apply = stripe->table_batch->context;
     const embtier_table *table = stripe->table;
-    if (apply->gentle[stripe->index] && !table_row_is_extreme(table, record)) return EMBTIER_OK;
+    if (apply->step_is_safe[stripe->index] && !table_row_is_extreme(table, record))
+        return EMBTIER_OK;
     const float *gradient = apply->gradients->sums[stripe->offset + unique];
     return table->store->kernels->overflows(&apply->step, record->weights, gradient)
                ? fail_overflow(table, record->head.key)
@@ -78,7 +80,7 @@ static embtier_status check_hits(const struct stripe_batch *stripe)
     const struct apply *apply = stripe->table_batch->context;
     const struct table_cache *cache = stripe->cache;
     embtier_status status = EMBTIER_OK;
-    if (apply->gentle[stripe->index] && !stripe->table->had_extreme_row[stripe->index])
+    if (apply->step_is_safe[stripe->index] && !stripe->table->had_extreme_row[stripe->index])
         return status;
     for (uint32_t hit = 0; hit < stripe->hit_count && status == EMBTIER_OK; hit++) {
         struct ssd_record record = cached_record(cache, stripe->hit_slots[hit]);
@@ -96,7 +98,7 @@ static embtier_status fill_misses(const struct stripe_batch *stripe)
     updates.extreme = false;
     stripe_batch_initialize(stripe);
     const struct table_definition *definition = &stripe->table->definition;
-    bool new_rows_are_safe = apply->gentle[stripe->index] &&
+    bool new_rows_are_safe = apply->step_is_safe[stripe->index] &&
                              initializer_reach(&definition->initializer) <= MODERATE_SIZE / 2 &&
                              definition->optimizer.initial_accumulator <= MODERATE_SIZE;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
@@ -104,7 +106,7 @@ static embtier_status fill_misses(const struct stripe_batch *stripe)
         if (apply->gradients && (record->address || !new_rows_are_safe) &&
             check_step(stripe, stripe->miss_uniques[miss], record) != EMBTIER_OK)
             return EMBTIER_INVALID;
-        record->head.count = counted(record->head.count);
+        record->head.count = saturating_increment(record->head.count);
         record->head.timestamp = apply->step.number;
         updates_add(&updates, apply, stripe->miss_uniques[miss], record->weights);
     }
@@ -122,7 +124,7 @@ static void change_hits(const struct stripe_batch *stripe)
     updates.extreme = false;
     for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
         struct row_head *head = write_hit(stripe, cache, hit);
-        head->count = counted(head->count);
+        head->count = saturating_increment(head->count);
         head->timestamp = apply->step.number & MAX_TIMESTAMP;
         updates_add(&updates, apply, stripe->hit_uniques[hit],
                     cache_row(cache, stripe->hit_slots[hit]));
@@ -137,7 +139,7 @@ static embtier_status locate_and_pin(struct stripe_batch *stripe)
     bool moderate = false;
     embtier_status status = gradients_sum(apply->gradients, stripe, apply->step.scale, &moderate);
     if (status != EMBTIER_OK) return status;
-    apply->gentle[stripe->index] = apply->bounded && moderate;
+    apply->step_is_safe[stripe->index] = apply->bounded && moderate;
     stripe_batch_lock_shared(stripe);
     stripe_batch_locate(stripe);
     write_pin(stripe);
@@ -153,7 +155,7 @@ static embtier_status locate_and_pin(struct stripe_batch *stripe)
 
 /* ---- Admission ---- */
 
-static embtier_status add_counting(struct batch *batch, const struct table_batch *table_batch)
+static embtier_status add_counts_table(struct batch *batch, const struct table_batch *table_batch)
 {
     struct apply *apply = table_batch->context;
     size_t misses = 0, absent = 0;
@@ -161,29 +163,29 @@ static embtier_status add_counting(struct batch *batch, const struct table_batch
         misses += table_batch->stripes[s].miss_count;
     int64_t *keys = scratch_alloc(batch->scratch, misses * sizeof *keys);
     uint32_t *counts = scratch_alloc(batch->scratch, misses * sizeof *counts);
-    apply->counting = scratch_alloc(batch->scratch, sizeof *apply->counting);
-    if (!apply->counting) return fail_memory();
+    apply->count_apply = scratch_alloc(batch->scratch, sizeof *apply->count_apply);
+    if (!apply->count_apply) return fail_memory();
     for (const struct stripe_batch *stripe = table_batch->stripes;
          stripe < table_batch->stripes + batch->store->stripe_count; stripe++)
         for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
             if (!stripe->records[miss].address) keys[absent++] = stripe->records[miss].head.key;
-    *apply->counting = (struct apply){.write = {fill_misses, change_hits, .used = true},
-                                      .step.number = apply->step.number,
-                                      .keys = keys,
-                                      .counts = counts};
-    return write_add(batch, &apply->counting->write, table_batch->table->counts, keys, absent);
+    *apply->count_apply = (struct apply){.write = {fill_misses, change_hits, .used = true},
+                                         .step.number = apply->step.number,
+                                         .keys = keys,
+                                         .counts = counts};
+    return write_add(batch, &apply->count_apply->write, table_batch->table->counts, keys, absent);
 }
 
 /* The keys are distinct, so each item has one position. */
 static embtier_status locate_and_pin_counts(struct stripe_batch *stripe)
 {
-    const struct apply *counting = stripe->table_batch->context;
+    const struct apply *count_apply = stripe->table_batch->context;
     stripe_batch_dedup(stripe);
     stripe_batch_lock_shared(stripe);
     stripe_batch_locate(stripe);
     write_pin(stripe);
     for (uint32_t hit = 0; hit < stripe->hit_count; hit++)
-        counting->counts[stripe->positions[stripe->hit_uniques[hit]]] =
+        count_apply->counts[stripe->positions[stripe->hit_uniques[hit]]] =
             cache_head(stripe->cache, stripe->hit_slots[hit])->count;
     stripe_batch_unlock(stripe);
     return EMBTIER_OK;
@@ -191,18 +193,18 @@ static embtier_status locate_and_pin_counts(struct stripe_batch *stripe)
 
 static embtier_status note_read_counts(struct stripe_batch *stripe)
 {
-    const struct apply *counting = stripe->table_batch->context;
+    const struct apply *count_apply = stripe->table_batch->context;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
-        counting->counts[stripe->positions[stripe->miss_uniques[miss]]] =
+        count_apply->counts[stripe->positions[stripe->miss_uniques[miss]]] =
             stripe->records[miss].head.count;
     return EMBTIER_OK;
 }
 
 /* Drop the absent keys that this apply does not admit. The others stay in the counting's keys, and
  * this gives how many they are. */
-static size_t drop_waiting(struct table_batch *table_batch)
+static size_t drop_unadmitted(struct table_batch *table_batch)
 {
-    const struct apply *counting = ((struct apply *)table_batch->context)->counting;
+    const struct apply *count_apply = ((struct apply *)table_batch->context)->count_apply;
     size_t absent = 0, admitted = 0;
     for (struct stripe_batch *stripe = table_batch->stripes;
          stripe < table_batch->stripes + table_batch->batch->store->stripe_count; stripe++) {
@@ -210,10 +212,11 @@ static size_t drop_waiting(struct table_batch *table_batch)
         for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
             struct ssd_record record = stripe->records[miss];
             if (!record.address) {
-                record.head.count = counting->counts[absent++];
-                if (counted(record.head.count) < table_batch->table->definition.admit_after)
+                record.head.count = count_apply->counts[absent++];
+                if (saturating_increment(record.head.count) <
+                    table_batch->table->definition.admit_after)
                     continue;
-                counting->keys[admitted++] = record.head.key;
+                count_apply->keys[admitted++] = record.head.key;
             }
             stripe->miss_uniques[kept] = stripe->miss_uniques[miss];
             stripe->records[kept++] = record;
@@ -245,22 +248,22 @@ static embtier_status take_steps(struct batch *batch, struct apply *applies, siz
     batch_sort(batch, 0);
     embtier_status status = batch_run(batch, 0, locate_and_pin);
     for (size_t t = 0; t < tables && status == EMBTIER_OK; t++)
-        if (batch->tables[t].table->counts) status = add_counting(batch, &batch->tables[t]);
+        if (batch->tables[t].table->counts) status = add_counts_table(batch, &batch->tables[t]);
     batch_sort(batch, tables);
     if (status == EMBTIER_OK) status = batch_run(batch, tables, locate_and_pin_counts);
     if (status == EMBTIER_OK) status = batch_read_misses(batch, &(uint64_t){0});
     batch_unpin(batch);
     if (status == EMBTIER_OK) status = batch_run(batch, tables, note_read_counts);
     for (size_t t = 0; t < tables && status == EMBTIER_OK; t++)
-        if (applies[t].counting) applies[t].admitted = drop_waiting(&batch->tables[t]);
+        if (applies[t].count_apply) applies[t].admitted = drop_unadmitted(&batch->tables[t]);
     for (size_t b = 0; b < batch->table_count && status == EMBTIER_OK; b++)
         status = writeback_admit(batch->tables[b].table, batch->tables[b].count);
     status = write_finish(batch, status);
 
     for (size_t t = 0; t < tables && status == EMBTIER_OK; t++) {
         embtier_table *table = batch->tables[t].table;
-        if (applies[t].counting)
-            table_remove(table->counts, applies[t].counting->keys, applies[t].admitted);
+        if (applies[t].count_apply)
+            table_remove(table->counts, applies[t].count_apply->keys, applies[t].admitted);
         if (!batch->store->gpu_stage && table->max_batch &&
             batch->tables[t].count > table->max_batch)
             batch->store->counters.oversized_calls++;
@@ -275,7 +278,7 @@ static embtier_status take_steps(struct batch *batch, struct apply *applies, siz
 embtier_status store_apply(embtier_store *store, const struct feature *features, size_t count)
 {
     assert(count == 0 || lock_is_held(TABLE_WRITE_LOCK, LOCK_MODE_EXCLUSIVE));
-    size_t key_count = 0, tables = features_tables(features, count, &key_count);
+    size_t key_count = 0, tables = features_count_tables(features, count, &key_count);
     struct scratch *scratch = scratch_borrow(&store->scratch);
     struct table_gradients *gradients = scratch_alloc(scratch, tables * sizeof *gradients);
     struct apply *applies = scratch_alloc(scratch, tables * sizeof *applies);

@@ -8,7 +8,7 @@
 #include "engine/writeback/pmem_restore.h"
 
 enum {
-    SHARED_KEYS = 1024, /* Fewer are done before another thread could help. */
+    MIN_PARALLEL_KEYS = 1024, /* Fewer are done before another thread could help. */
     MAX_SLICES = 16,
     SLICE_KEYS = 2048
 };
@@ -19,7 +19,7 @@ embtier_status batch_begin(struct batch *batch, embtier_store *store, struct scr
     *batch = (struct batch){.store = store,
                             .scratch = scratch,
                             .scratch_lock = PTHREAD_MUTEX_INITIALIZER,
-                            .pool = key_count >= SHARED_KEYS ? store->pool : NULL,
+                            .pool = key_count >= MIN_PARALLEL_KEYS ? store->pool : NULL,
                             .tables = scratch_alloc(scratch, tables * sizeof *batch->tables),
                             .reads = reads};
     return batch->tables ? EMBTIER_OK : fail_memory();
@@ -43,9 +43,9 @@ void batch_end(struct batch *batch)
 void *batch_alloc(struct batch *batch, size_t bytes)
 {
     pthread_mutex_lock(&batch->scratch_lock);
-    void *taken = scratch_alloc(batch->scratch, bytes);
+    void *memory = scratch_alloc(batch->scratch, bytes);
     pthread_mutex_unlock(&batch->scratch_lock);
-    return taken;
+    return memory;
 }
 
 /* Until the sort, the first group has the whole of each array. */
@@ -78,7 +78,7 @@ embtier_status batch_add_table(struct batch *batch, struct table_batch table_bat
 struct sort {
     const struct table_batch *table_batch;
     size_t slice_keys;
-    uint32_t places[MAX_SLICES][MAX_STRIPES];
+    uint32_t cursors[MAX_SLICES][MAX_STRIPES];
 };
 
 static embtier_status count_slice(void *context, size_t slice)
@@ -95,7 +95,7 @@ static embtier_status count_slice(void *context, size_t slice)
                 seed);
         counts[stripe_of(unsorted[i], stripe_count)]++;
     }
-    memcpy(sort->places[slice], counts, sizeof counts);
+    memcpy(sort->cursors[slice], counts, sizeof counts);
     return EMBTIER_OK;
 }
 
@@ -106,11 +106,11 @@ static embtier_status scatter_slice(void *context, size_t slice)
     const uint64_t *unsorted = table_batch.stripes->unsorted_hashes;
     uint64_t *restrict hashes = table_batch.stripes->hashes;
     uint32_t *restrict positions = table_batch.stripes->sorted_positions;
-    uint32_t places[MAX_STRIPES], stripe_count = table_batch.table->store->stripe_count;
-    memcpy(places, sort->places[slice], sizeof places);
+    uint32_t cursors[MAX_STRIPES], stripe_count = table_batch.table->store->stripe_count;
+    memcpy(cursors, sort->cursors[slice], sizeof cursors);
     size_t end = min_u64((slice + 1) * sort->slice_keys, table_batch.count);
     for (size_t i = slice * sort->slice_keys; i < end; i++) {
-        uint32_t place = places[stripe_of(unsorted[i], stripe_count)]++;
+        uint32_t place = cursors[stripe_of(unsorted[i], stripe_count)]++;
         hashes[place] = unsorted[i];
         positions[place] = table_batch.positions ? table_batch.positions[i] : (uint32_t)i;
     }
@@ -125,7 +125,7 @@ static void sort_table(struct table_batch *table_batch, struct pool *pool)
     sort.table_batch = table_batch;
     sort.slice_keys = divide_up(table_batch->count, slices);
     pool_run(pool, slices, count_slice, &sort);
-    const struct stripe_batch whole = table_batch->stripes[0];
+    const struct stripe_batch arrays = table_batch->stripes[0];
     for (uint32_t s = 0, offset = 0; s < table_batch->table->store->stripe_count; s++) {
         struct stripe_batch *stripe = &table_batch->stripes[s];
         *stripe = (struct stripe_batch){.table_batch = table_batch,
@@ -133,17 +133,17 @@ static void sort_table(struct table_batch *table_batch, struct pool *pool)
                                         .cache = &table_batch->table->caches[s],
                                         .index = s,
                                         .offset = offset,
-                                        .hashes = whole.hashes + offset,
-                                        .positions = whole.positions + offset,
-                                        .hit_uniques = whole.hit_uniques + offset,
-                                        .hit_slots = whole.hit_slots + offset,
-                                        .miss_uniques = whole.miss_uniques + offset,
-                                        .starts = whole.starts + offset + s,
-                                        .records = whole.records + offset,
-                                        .dedup_table = whole.dedup_table + (size_t)4 * offset};
+                                        .hashes = arrays.hashes + offset,
+                                        .positions = arrays.positions + offset,
+                                        .hit_uniques = arrays.hit_uniques + offset,
+                                        .hit_slots = arrays.hit_slots + offset,
+                                        .miss_uniques = arrays.miss_uniques + offset,
+                                        .starts = arrays.starts + offset + s,
+                                        .records = arrays.records + offset,
+                                        .dedup_table = arrays.dedup_table + (size_t)4 * offset};
         for (size_t slice = 0; slice < slices; slice++) {
-            uint32_t keys_here = sort.places[slice][s];
-            sort.places[slice][s] = offset;
+            uint32_t keys_here = sort.cursors[slice][s];
+            sort.cursors[slice][s] = offset;
             offset += keys_here;
         }
         stripe->key_count = offset - stripe->offset;
@@ -151,7 +151,7 @@ static void sort_table(struct table_batch *table_batch, struct pool *pool)
     pool_run(pool, slices, scatter_slice, &sort);
 }
 
-static embtier_status sort_one(void *tables, size_t index)
+static embtier_status sort_table_task(void *tables, size_t index)
 {
     sort_table((struct table_batch *)tables + index, NULL);
     return EMBTIER_OK;
@@ -162,10 +162,10 @@ void batch_sort(struct batch *batch, size_t first)
     if (batch->table_count == first + 1)
         sort_table(&batch->tables[first], batch->pool);
     else
-        pool_run(batch->pool, batch->table_count - first, sort_one, batch->tables + first);
+        pool_run(batch->pool, batch->table_count - first, sort_table_task, batch->tables + first);
 }
 
-struct stage {
+struct run {
     const struct table_batch *tables;
     uint32_t stripe_bits;
     stripe_task *task;
@@ -173,21 +173,20 @@ struct stage {
 
 static embtier_status run_stripe(void *context, size_t index)
 {
-    const struct stage *stage = context;
+    const struct run *run = context;
     struct stripe_batch *stripe =
-        &stage->tables[index >> stage->stripe_bits].stripes[index % (1U << stage->stripe_bits)];
-    return stripe->key_count ? stage->task(stripe) : EMBTIER_OK;
+        &run->tables[index >> run->stripe_bits].stripes[index % (1U << run->stripe_bits)];
+    return stripe->key_count ? run->task(stripe) : EMBTIER_OK;
 }
 
 embtier_status batch_run(struct batch *batch, size_t first, stripe_task *task)
 {
-    struct stage stage = {batch->tables + first, batch->store->geometry.stripe_bits, task};
-    return pool_run(batch->pool, (batch->table_count - first) << stage.stripe_bits, run_stripe,
-                    &stage);
+    struct run run = {batch->tables + first, batch->store->geometry.stripe_bits, task};
+    return pool_run(batch->pool, (batch->table_count - first) << run.stripe_bits, run_stripe, &run);
 }
 
 /* 32 bits of a hash that no index is ordered by, so that keys in an index's order do not crowd. */
-static uint64_t scatter(uint64_t hash)
+static uint64_t rehash(uint64_t hash)
 {
     return hash * UINT64_C(0x9E3779B97F4A7C15) >> 32;
 }
@@ -206,7 +205,7 @@ void stripe_batch_dedup(struct stripe_batch *stripe)
     for (uint32_t i = 0; i < count; i++) {
         /* Whether a key is new cannot be predicted, so both cases take one path: an empty place
          * stands for the next item, which already holds this hash. */
-        uint64_t hash = hashes[uniques] = hashes[i], place = scatter(hash) * table_size >> 32;
+        uint64_t hash = hashes[uniques] = hashes[i], place = rehash(hash) * table_size >> 32;
         uint32_t unique;
         while (hashes[unique = (uint32_t)min_u64(table[place], uniques)] != hash)
             place = place + 1 == table_size ? 0 : place + 1;
@@ -276,7 +275,7 @@ size_t batch_misses(const struct batch *batch)
     return misses;
 }
 
-static embtier_status name_lost(const struct batch *batch)
+static embtier_status fail_lost_key(const struct batch *batch)
 {
     for (const struct table_batch *table_batch = batch->tables;
          table_batch < batch->tables + batch->table_count; table_batch++)
@@ -292,30 +291,30 @@ static embtier_status name_lost(const struct batch *batch)
     return EMBTIER_CORRUPT;
 }
 
-struct clearing {
+struct eviction {
     const struct batch *batch;
     size_t next_stripe;
 };
 
 /* Evict for the rows that are on their way, about a hundred microseconds' worth at a time. */
-static bool make_some_room(void *context)
+static bool evict_while_waiting(void *context)
 {
     enum { STEP_ROWS = 128 };
-    struct clearing *clearing = context;
-    const struct batch *batch = clearing->batch;
+    struct eviction *eviction = context;
+    const struct batch *batch = eviction->batch;
     uint32_t stripe_count = batch->store->stripe_count;
-    for (size_t rows = 0; rows < STEP_ROWS; clearing->next_stripe++) {
-        if (clearing->next_stripe == batch->table_count * stripe_count ||
+    for (size_t rows = 0; rows < STEP_ROWS; eviction->next_stripe++) {
+        if (eviction->next_stripe == batch->table_count * stripe_count ||
             log_is_behind(batch->store->log))
             return false;
-        const struct stripe_batch *stripe = &batch->tables[clearing->next_stripe / stripe_count]
-                                                 .stripes[clearing->next_stripe % stripe_count];
-        size_t wanted = 0, room = 0;
+        const struct stripe_batch *stripe = &batch->tables[eviction->next_stripe / stripe_count]
+                                                 .stripes[eviction->next_stripe % stripe_count];
+        size_t wanted = 0, free_slots = 0;
         for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
             wanted += stripe->records[miss].address != 0;
         if (wanted == 0) continue;
         stripe_batch_lock_exclusive(stripe);
-        cache_reserve(stripe->cache, wanted, true, &room);
+        cache_reserve(stripe->cache, wanted, true, &free_slots);
         stripe_batch_unlock(stripe);
         rows += wanted;
     }
@@ -343,8 +342,8 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
     }
     uint64_t reads = 0;
     int64_t start_ns = rows ? now_ns() : 0;
-    struct io_idle_hook idle_hook = {rows_read_out ? make_some_room : NULL,
-                                     &(struct clearing){batch, 0}};
+    struct io_idle_hook idle_hook = {rows_read_out ? evict_while_waiting : NULL,
+                                     &(struct eviction){batch, 0}};
     embtier_status status = ssd_read(store->log, batch->scratch, wanted, rows, idle_hook, &reads);
     if (rows_read_out) *rows_read_out = rows;
     if (rows_read_out && rows) {
@@ -353,7 +352,7 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
         store->counters.ssd_waits += reads > 0;
         store->counters.ssd_ns += (uint64_t)(now_ns() - start_ns);
     }
-    return status == EMBTIER_CORRUPT ? name_lost(batch) : status;
+    return status == EMBTIER_CORRUPT ? fail_lost_key(batch) : status;
 }
 
 /* A row was read with no lock held. It is right for this call, but may enter the cache only if
@@ -371,10 +370,10 @@ void stripe_batch_admit(const struct stripe_batch *stripe, size_t count, bool re
     embtier_table *table = stripe->table;
     struct table_cache *cache = stripe->cache;
     uint32_t slots[CHECKSUM_ROWS];
-    size_t room = 0, admitted = 0;
+    size_t free_slots = 0, admitted = 0;
     stripe_batch_lock_exclusive(stripe);
-    cache_reserve(cache, count, !reloads, &room);
-    for (uint32_t miss = 0; miss < stripe->miss_count && admitted < room; miss++) {
+    cache_reserve(cache, count, !reloads, &free_slots);
+    for (uint32_t miss = 0; miss < stripe->miss_count && admitted < free_slots; miss++) {
         const struct ssd_record *record = &stripe->records[miss];
         uint64_t hash = stripe->hashes[stripe->miss_uniques[miss]];
         stripe_batch_prefetch_misses(stripe, miss);
@@ -391,7 +390,7 @@ void stripe_batch_admit(const struct stripe_batch *stripe, size_t count, bool re
     stripe_batch_unlock(stripe);
     if (reloads) {
         table->store->counters.reloaded_rows += admitted;
-        table->store->counters.reload_refused_rows += count - room;
+        table->store->counters.reload_refused_rows += count - free_slots;
     }
     log_throttle(table->store->log);
 }

@@ -8,7 +8,7 @@
 
 #include "engine/access/access.h"
 
-size_t features_tables(const struct feature *features, size_t count, size_t *keys_out)
+size_t features_count_tables(const struct feature *features, size_t count, size_t *keys_out)
 {
     size_t tables = 0;
     *keys_out = 0;
@@ -83,7 +83,7 @@ static embtier_status list_table(void *context, size_t index)
     if (table->feature_count == 1 && !features->offsets && !features->options.has_padding_key &&
         features->options.row_stride == dim) {
         table->keys = features->keys;
-        table->each = (struct gradients){.base = features->gradients, .dim = dim};
+        table->per_key = (struct gradients){.base = features->gradients, .dim = dim};
         return EMBTIER_OK;
     }
 
@@ -99,7 +99,7 @@ static embtier_status list_table(void *context, size_t index)
                               factors ? factors + count : NULL);
     table->keys = keys;
     table->key_count = count;
-    table->each = (struct gradients){.rows = rows, .factors = factors, .dim = dim};
+    table->per_key = (struct gradients){.rows = rows, .factors = factors, .dim = dim};
     return EMBTIER_OK;
 }
 
@@ -115,7 +115,7 @@ embtier_status gradients_list(struct batch *batch, const struct feature *feature
     return pool_run(batch->pool, tables, list_table, &(struct listing_work){batch, tables_out});
 }
 
-static embtier_status name_bad_value(const struct feature *feature, int64_t key)
+static embtier_status check_key_gradients(const struct feature *feature, int64_t key)
 {
     const int64_t *offsets = feature->offsets;
     for (size_t i = 0, row = 0; i < feature->count; i++) {
@@ -141,20 +141,21 @@ embtier_status gradients_sum(const struct table_gradients *gradients, struct str
 {
     const embtier_table *table = stripe->table;
     stripe_batch_dedup(stripe);
-    size_t spare_rows = gradients->each.factors ? stripe->unique_count : 0;
-    for (uint32_t unique = 0; !gradients->each.factors && unique < stripe->unique_count; unique++)
-        spare_rows += stripe->starts[unique + 1] - stripe->starts[unique] > 1;
-    float *spare =
-        batch_alloc(stripe->table_batch->batch, spare_rows * table->format.dim * sizeof *spare);
-    if (!spare) return fail_memory();
-    size_t bad = table->store->kernels->sum(&gradients->each, stripe->positions, stripe->starts,
-                                            stripe->unique_count, scale, spare,
+    size_t buffer_rows = gradients->per_key.factors ? stripe->unique_count : 0;
+    for (uint32_t unique = 0; !gradients->per_key.factors && unique < stripe->unique_count;
+         unique++)
+        buffer_rows += stripe->starts[unique + 1] - stripe->starts[unique] > 1;
+    float *sum_buffer = batch_alloc(stripe->table_batch->batch,
+                                    buffer_rows * table->format.dim * sizeof *sum_buffer);
+    if (!sum_buffer) return fail_memory();
+    size_t bad = table->store->kernels->sum(&gradients->per_key, stripe->positions, stripe->starts,
+                                            stripe->unique_count, scale, sum_buffer,
                                             gradients->sums + stripe->offset, moderate_out);
     if (bad == stripe->unique_count) return EMBTIER_OK;
 
     int64_t key = table_key(table, stripe->hashes[bad]);
     for (size_t f = 0; f < gradients->feature_count; f++)
-        if (name_bad_value(&gradients->features[f], key) != EMBTIER_OK) return EMBTIER_INVALID;
+        if (check_key_gradients(&gradients->features[f], key) != EMBTIER_OK) return EMBTIER_INVALID;
     return fail(EMBTIER_INVALID,
                 "table '%s': the sum of the gradients of key %" PRId64
                 "%s is not finite in float32, so no row changed; scale them down",
@@ -196,7 +197,8 @@ static embtier_status square_sums(struct stripe_batch *stripe)
 embtier_status store_gradient_norm(embtier_store *store, const struct feature *features,
                                    size_t count, double *norm_out)
 {
-    size_t key_count = 0, table_count = features_tables(features, count, &key_count), done = 0;
+    size_t key_count = 0, table_count = features_count_tables(features, count, &key_count),
+           done = 0;
     struct scratch *scratch = scratch_borrow(&store->scratch);
     struct table_gradients *tables = scratch_alloc(scratch, table_count * sizeof *tables);
     struct norm *norms = scratch_alloc(scratch, table_count * sizeof *norms);

@@ -10,7 +10,7 @@ struct table_gradients {
     /* The features' keys one after another, without padding, and the gradient of each. */
     const int64_t *keys;
     size_t key_count;
-    struct gradients each;
+    struct gradients per_key;
     const float **sums; /* Of each item; a group's stretch starts at its offset. */
 };
 
@@ -23,7 +23,7 @@ static inline bool feature_has_factors(const struct feature *feature)
 /* The next step of the feature's table. */
 struct step step_of(const struct feature *feature);
 
-size_t features_tables(const struct feature *features, size_t count, size_t *keys_out);
+size_t features_count_tables(const struct feature *features, size_t count, size_t *keys_out);
 
 /* Fill one of tables_out for each table of the features. */
 embtier_status gradients_list(struct batch *batch, const struct feature *features, size_t count,

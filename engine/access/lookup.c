@@ -82,8 +82,8 @@ static size_t bag_start(const struct chunk *chunk, size_t bag)
 
 /* ---- The rows that are cached ---- */
 
-static inline const void *take_hit(const struct table_cache *cache, struct entry entry,
-                                   struct touch touch, _Atomic uint32_t *sink)
+static inline const void *touch_hit(const struct table_cache *cache, struct entry entry,
+                                    struct touch touch, _Atomic uint32_t *sink)
 {
     if (touch.tick != NO_TICK) score_touch(&entry.bucket->scores[entry.lane], touch, sink);
     return cache_row(cache, entry.slot);
@@ -99,7 +99,7 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache 
     uint64_t hashes[MAX_CHUNK_KEYS], seed = chunk->feature->table->hash_seed;
     struct touch touch = chunk->touch;
     const void *homes[MAX_CHUNK_KEYS];
-    uint32_t unsure = 0, deferred_count = 0, count = (uint32_t)chunk->count;
+    uint32_t retry_count = 0, deferred_count = 0, count = (uint32_t)chunk->count;
     _Atomic uint32_t sink;
     for (size_t i = 0; i < count; i++) {
         uint64_t hash = hashes[i] = mix((uint64_t)keys[i] ^ seed);
@@ -112,18 +112,18 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache 
         unsigned lane = bucket_match(home, hashes[i]);
         if (__builtin_expect(lane < LANES && home->slots[lane] != NO_SLOT, 1)) {
             struct entry entry = {.bucket = home, .lane = lane, .slot = home->slots[lane]};
-            rows[i] = take_hit(caches[hashes[i] >> (64 - MAX_STRIPE_BITS)], entry, touch, &sink);
+            rows[i] = touch_hit(caches[hashes[i] >> (64 - MAX_STRIPE_BITS)], entry, touch, &sink);
         } else {
             /* It may have overflowed to the next bucket, and the others must not wait for that. */
             prefetch(home + 1);
-            deferred[unsure++] = i;
+            deferred[retry_count++] = i;
         }
     }
-    for (uint32_t u = 0; u < unsure; u++) {
+    for (uint32_t u = 0; u < retry_count; u++) {
         uint32_t i = deferred[u];
         const struct table_cache *cache = caches[hashes[i] >> (64 - MAX_STRIPE_BITS)];
         struct entry entry = cache_find(cache, hashes[i]);
-        rows[i] = entry.slot == NO_SLOT ? NULL : take_hit(cache, entry, touch, &sink);
+        rows[i] = entry.slot == NO_SLOT ? NULL : touch_hit(cache, entry, touch, &sink);
         if (!rows[i]) deferred[deferred_count++] = chunk->position + i;
     }
     return deferred_count;
@@ -138,13 +138,13 @@ static void defer_bags(struct chunk *chunk, const void **rows, uint32_t *deferre
     uint32_t deferred_count = 0;
     for (size_t bag = 0; bag < (feature->offsets ? chunk->bag_count : chunk->count); bag++) {
         size_t begin = bag_start(chunk, bag), end = bag_start(chunk, bag + 1);
-        bool whole = rows != NULL;
-        for (size_t i = begin; whole && i < end; i++)
+        bool complete = rows != NULL;
+        for (size_t i = begin; complete && i < end; i++)
             /* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): bags lie in the chunk. */
-            whole = rows[i] || feature_pads(feature, keys[i]);
+            complete = rows[i] || feature_pads(feature, keys[i]);
         for (size_t i = begin; i < end; i++) {
             bool padding = feature_pads(feature, keys[i]);
-            if (!padding && whole) continue;
+            if (!padding && complete) continue;
             if (rows) rows[i] = padding && !feature->offsets ? feature->table->zero_row : NULL;
             if (padding && feature->options.found) feature->options.found[chunk->begin + i] = 0;
             if (!padding) deferred[deferred_count++] = chunk->position + (uint32_t)i;
@@ -201,8 +201,8 @@ static embtier_status lookup_fast_path(void *context, size_t index)
 /* ---- The rows that are left ---- */
 
 /* Give an item's row to all its positions, and count those. */
-static uint32_t hand_out(const struct stripe_batch *stripe, uint32_t unique, const void *row,
-                         bool absent)
+static uint32_t assign_row(const struct stripe_batch *stripe, uint32_t unique, const void *row,
+                           bool absent)
 {
     const struct lookup *lookup = stripe->table_batch->context;
     for (uint32_t i = stripe->starts[unique]; i < stripe->starts[unique + 1]; i++) {
@@ -227,7 +227,7 @@ static embtier_status locate_deferred(struct stripe_batch *stripe)
             prefetch_bytes(cache_row(stripe->cache, stripe->hit_slots[hit + AHEAD]), bytes);
         memcpy(copies + hit * bytes, cache_row(stripe->cache, stripe->hit_slots[hit]), bytes);
         served[slot_in_pmem(stripe->cache, stripe->hit_slots[hit])] +=
-            hand_out(stripe, stripe->hit_uniques[hit], copies + hit * bytes, false);
+            assign_row(stripe, stripe->hit_uniques[hit], copies + hit * bytes, false);
     }
     stripe_batch_unlock(stripe);
     for (uint32_t miss = 0; !lookup->may_wait && miss < stripe->miss_count; miss++)
@@ -247,7 +247,7 @@ static embtier_status serve_misses(struct stripe_batch *stripe)
         rows_read += record->address != 0;
         if (lookup->kind == CALL_LOOKUP)
             served[!record->address] +=
-                hand_out(stripe, stripe->miss_uniques[miss], record->weights, !record->address);
+                assign_row(stripe, stripe->miss_uniques[miss], record->weights, !record->address);
     }
     if (served[true]) {
         stripe_batch_initialize(stripe);
@@ -362,23 +362,23 @@ static embtier_status lookup_pass(struct lookup *lookup, struct scratch *scratch
         scratch_return(&store->scratch, scratch);
         return fail_memory();
     }
-    bool shared = lookup->kind == CALL_LOOKUP && lookup->key_count > MIN_CHUNK_KEYS;
+    bool parallel = lookup->kind == CALL_LOOKUP && lookup->key_count > MIN_CHUNK_KEYS;
     int64_t start_ns = now_ns();
-    pool_run(shared ? store->pool : NULL, lookup->chunk_count, lookup_fast_path, lookup);
-    size_t deferred_count = 0, pmem_count = 0, real_count = lookup->key_count;
+    pool_run(parallel ? store->pool : NULL, lookup->chunk_count, lookup_fast_path, lookup);
+    size_t deferred_count = 0, pmem_count = 0, unpadded_count = lookup->key_count;
     bool unfinished = false;
     for (const struct chunk *chunk = lookup->chunks; chunk < lookup->chunks + lookup->chunk_count;
          chunk++) {
         deferred_count += chunk->deferred_count;
-        real_count -= chunk->padding_count;
+        unpadded_count -= chunk->padding_count;
         pmem_count += chunk->pmem_count;
         if (chunk->pmem_count && lookup->kind == CALL_LOOKUP)
             chunk->feature->table->placement.pmem_hits += chunk->pmem_count;
         unfinished |= chunk->deferred_count || chunk->count > MAX_CHUNK_KEYS;
     }
     if (lookup->kind == CALL_LOOKUP) {
-        lookup->tally->lookups += real_count;
-        lookup->tally->cache_hits += real_count - deferred_count;
+        lookup->tally->lookups += unpadded_count;
+        lookup->tally->cache_hits += unpadded_count - deferred_count;
         if (pmem_count) lookup->tally->pmem_hits += pmem_count;
         lookup->tally->cache_ns += (uint64_t)(now_ns() - start_ns);
     }
@@ -388,7 +388,7 @@ static embtier_status lookup_pass(struct lookup *lookup, struct scratch *scratch
 }
 
 /* Move on to the feature's next chunk, of that many keys or one larger bag. False at its end. */
-static bool cut_next(struct chunk *chunk, size_t keys)
+static bool next_chunk(struct chunk *chunk, size_t keys)
 {
     const struct feature *feature = chunk->feature;
     chunk->begin += chunk->count;
@@ -418,9 +418,9 @@ struct cursor {
     struct lookup_tally *tally;
 };
 
-static bool advance(struct cursor *cursor)
+static bool cursor_advance(struct cursor *cursor)
 {
-    while (!cursor->chunk.feature || !cut_next(&cursor->chunk, cursor->chunk_keys)) {
+    while (!cursor->chunk.feature || !next_chunk(&cursor->chunk, cursor->chunk_keys)) {
         if (cursor->next == cursor->end) return false;
         embtier_table *table = cursor->next->table;
         if (!cursor->chunk.feature || cursor->chunk.feature->table != table) {
@@ -468,7 +468,7 @@ static embtier_status look_up(embtier_store *store, const struct feature *featur
     /* Two chunks in a row have more than chunk_keys keys, or one of them has that many bags. */
     size_t capacity = 2 * min_u64(keys + bags, PASS_KEYS) / cursor.chunk_keys + 2 * count;
     embtier_status status = EMBTIER_OK;
-    for (bool more = advance(&cursor); more && status == EMBTIER_OK;) {
+    for (bool more = cursor_advance(&cursor); more && status == EMBTIER_OK;) {
         struct scratch *scratch = scratch_borrow(&store->scratch);
         struct lookup lookup = {.store = store,
                                 .kind = kind,
@@ -477,7 +477,7 @@ static embtier_status look_up(embtier_store *store, const struct feature *featur
                                 .chunks = scratch_alloc(scratch, capacity * sizeof(struct chunk))};
         for (;
              more && lookup.chunks && lookup.chunk_count < capacity && lookup.key_count < PASS_KEYS;
-             more = advance(&cursor)) {
+             more = cursor_advance(&cursor)) {
             cursor.chunk.position = (uint32_t)lookup.key_count;
             lookup.chunks[lookup.chunk_count++] = cursor.chunk;
             lookup.key_count += cursor.chunk.count;

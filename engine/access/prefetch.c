@@ -20,8 +20,8 @@ enum {
 struct prefetch_job {
     struct prefetch_job *next;
     uint64_t number;
-    bool taken; /* By a thread that holds the catalog_lock, so that others who hold it may wait for
-                   it. */
+    bool running; /* By a thread that holds the catalog_lock, so that others who hold it may wait
+                   for it. */
     size_t key_count, feature_count;
     uint64_t *filter;
     struct feature features[];
@@ -83,7 +83,7 @@ static void job_free(struct prefetch_job *job)
 }
 
 /* Rows for the GPU that the host's cache cannot hold would only be read twice. */
-static bool passes_through_host(const embtier_store *store, const struct prefetch_job *job)
+static bool should_read_to_host(const embtier_store *store, const struct prefetch_job *job)
 {
     uint64_t bytes = 0;
     for (size_t f = 0; f < job->feature_count; f++)
@@ -97,11 +97,11 @@ static bool passes_through_host(const embtier_store *store, const struct prefetc
 static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *job)
 {
     struct prefetcher *prefetcher = store->prefetcher;
-    job->taken = true;
+    job->running = true;
     mutex_unlock(&prefetcher->lock);
     bool dropped = false;
     for (size_t f = 0; f < job->feature_count; f++) dropped |= job->features[f].table->dropped;
-    if (!dropped && passes_through_host(store, job))
+    if (!dropped && should_read_to_host(store, job))
         store_lookup(store, job->features, job->feature_count, CALL_PREFETCH);
     mutex_lock(&prefetcher->lock);
     struct prefetch_job **link = &prefetcher->jobs;
@@ -113,10 +113,10 @@ static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *j
     return job;
 }
 
-static struct prefetch_job *first_free(const struct prefetcher *prefetcher)
+static struct prefetch_job *first_waiting(const struct prefetcher *prefetcher)
 {
     struct prefetch_job *job = prefetcher->jobs;
-    while (job && job->taken) job = job->next;
+    while (job && job->running) job = job->next;
     return job;
 }
 
@@ -126,7 +126,7 @@ static void *prefetcher_main(void *argument)
     struct prefetcher *prefetcher = store->prefetcher;
     mutex_lock(&prefetcher->lock);
     while (!prefetcher->stopping) {
-        if (!first_free(prefetcher)) {
+        if (!first_waiting(prefetcher)) {
             pthread_cond_wait(&prefetcher->changed, &prefetcher->lock.raw);
             continue;
         }
@@ -134,7 +134,7 @@ static void *prefetcher_main(void *argument)
         rwlock_lock_shared(&store->catalog_lock);
         mutex_lock(&prefetcher->lock);
         struct prefetch_job *job =
-            first_free(prefetcher) ? job_run(store, first_free(prefetcher)) : NULL;
+            first_waiting(prefetcher) ? job_run(store, first_waiting(prefetcher)) : NULL;
         mutex_unlock(&prefetcher->lock);
         rwlock_unlock(&store->catalog_lock);
         if (job && prefetcher->done) prefetcher->done(store, job->features, job->feature_count);
@@ -196,7 +196,7 @@ void prefetch_await(embtier_table *table, const int64_t *keys, const uint32_t *p
     mutex_lock(&prefetcher->lock);
     struct prefetch_job *job = prefetcher->jobs;
     while (job && !job_covers(job, table, keys, positions, count)) job = job->next;
-    if (job && !job->taken) {
+    if (job && !job->running) {
         job_free(job_run(table->store, job));
     } else if (job) {
         uint64_t number = job->number;

@@ -35,10 +35,10 @@ static size_t remove_keys(embtier_table *table, const int64_t *keys, size_t coun
     size_t removed = 0;
     for (size_t done = 0; done < count && removed < table->rows; done += REMOVE_KEYS) {
         uint64_t hashes[REMOVE_KEYS];
-        size_t some = min_u64(count - done, REMOVE_KEYS);
-        for (size_t i = 0; i < some; i++) hashes[i] = table_hash(table, keys[done + i]);
+        size_t pass_count = min_u64(count - done, REMOVE_KEYS);
+        for (size_t i = 0; i < pass_count; i++) hashes[i] = table_hash(table, keys[done + i]);
         for (uint32_t s = 0; s < table->store->stripe_count; s++)
-            removed += remove_in_stripe(table, s, hashes, some);
+            removed += remove_in_stripe(table, s, hashes, pass_count);
     }
     table->rows -= removed;
     if (removed) {

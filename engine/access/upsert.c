@@ -15,7 +15,8 @@ struct upsert {
 };
 
 /* Point a record at what the call gives for an item. */
-static void take(const struct stripe_batch *stripe, uint32_t unique, struct ssd_record *record)
+static void point_at_input(const struct stripe_batch *stripe, uint32_t unique,
+                           struct ssd_record *record)
 {
     const struct upsert *upsert = stripe->table_batch->context;
     const embtier_table *table = stripe->table;
@@ -39,7 +40,7 @@ static void take(const struct stripe_batch *stripe, uint32_t unique, struct ssd_
 static embtier_status fill_misses(const struct stripe_batch *stripe)
 {
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
-        take(stripe, stripe->miss_uniques[miss], &stripe->records[miss]);
+        point_at_input(stripe, stripe->miss_uniques[miss], &stripe->records[miss]);
     return EMBTIER_OK;
 }
 
@@ -47,7 +48,7 @@ static void change_hits(const struct stripe_batch *stripe)
 {
     for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
         struct ssd_record record;
-        take(stripe, stripe->hit_uniques[hit], &record);
+        point_at_input(stripe, stripe->hit_uniques[hit], &record);
         write_hit(stripe, stripe->cache, hit);
         cache_write(stripe->cache, stripe->hit_slots[hit], &record);
     }
@@ -105,8 +106,8 @@ static embtier_status assume_all_miss(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
-static embtier_status narrow(struct upsert *upsert, const embtier_table *table, const int64_t *keys,
-                             size_t count, struct scratch *scratch)
+static embtier_status encode_rows(struct upsert *upsert, const embtier_table *table,
+                                  const int64_t *keys, size_t count, struct scratch *scratch)
 {
     if (!row_type_is_narrow(table->format.type) || upsert->options->stored_rows) return EMBTIER_OK;
     uint8_t *stored = scratch_alloc(scratch, count * table->layout.weight_bytes);
@@ -135,20 +136,20 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
     if (count == 0) return EMBTIER_OK;
     upsert->write.fill_misses = fill_misses;
     upsert->write.change_hits = change_hits;
-    bool blind = upsert->write.blind = is_bulk_load(upsert, table, count);
+    bool bulk_load = upsert->write.bulk_load = is_bulk_load(upsert, table, count);
 
     struct batch batch;
     embtier_status status =
         batch_begin(&batch, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
-    if (status == EMBTIER_OK) status = narrow(upsert, table, keys, count, batch.scratch);
+    if (status == EMBTIER_OK) status = encode_rows(upsert, table, keys, count, batch.scratch);
     /* Rows that come down from the GPU are no new change, so a pause does not refuse them. */
     if (status == EMBTIER_OK && !upsert->records) status = writeback_admit(table, count);
-    if (status == EMBTIER_OK && blind) status = store_flush(table->store, table, 4 * count);
+    if (status == EMBTIER_OK && bulk_load) status = store_flush(table->store, table, 4 * count);
     if (status == EMBTIER_OK) status = write_add(&batch, &upsert->write, table, keys, count);
     if (status == EMBTIER_OK) {
         batch_sort(&batch, 0);
-        status =
-            write_finish(&batch, batch_run(&batch, 0, blind ? assume_all_miss : locate_and_pin));
+        status = write_finish(&batch,
+                              batch_run(&batch, 0, bulk_load ? assume_all_miss : locate_and_pin));
     }
     batch_end(&batch);
     if (status != EMBTIER_OK) return status;

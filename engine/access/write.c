@@ -34,18 +34,18 @@ static embtier_status fail_full(const embtier_table *table)
 }
 
 /* Needs the stripe exclusive. */
-static embtier_status place(const struct stripe_batch *stripe)
+static embtier_status reserve_space(const struct stripe_batch *stripe)
 {
     struct write *write = stripe->table_batch->context;
     embtier_table *table = stripe->table;
     struct miss_plan *plan = &write->plans[stripe->index];
-    size_t room = 0;
+    size_t free_slots = 0;
     embtier_status status =
-        cache_reserve(stripe->cache, write->blind ? 0 : stripe->miss_count,
-                      write->used || table->store->policy->admits_upserts, &room);
+        cache_reserve(stripe->cache, write->bulk_load ? 0 : stripe->miss_count,
+                      write->used || table->store->policy->admits_upserts, &free_slots);
     if (status != EMBTIER_OK) return status;
-    if (room < stripe->miss_count && !table->store->log) return fail_full(table);
-    for (; plan->slot_count < room; plan->slot_count++)
+    if (free_slots < stripe->miss_count && !table->store->log) return fail_full(table);
+    for (; plan->slot_count < free_slots; plan->slot_count++)
         write->slots[stripe->offset + plan->slot_count] = cache_alloc_slot(stripe->cache);
     /* A key that the index has keeps its entry: only this call could remove it. */
     for (plan->reserved_end = plan->slot_count; plan->reserved_end < stripe->miss_count;
@@ -70,10 +70,10 @@ static embtier_status prepare(struct stripe_batch *stripe)
         stripe->records[miss].address = 0;
     }
     write->plans[stripe->index].prepared = true;
-    if (!write->blind) write->new_keys += new_keys;
+    if (!write->bulk_load) write->new_keys += new_keys;
 
     stripe_batch_lock_exclusive(stripe);
-    status = place(stripe);
+    status = reserve_space(stripe);
     stripe_batch_unlock(stripe);
     if (status == EMBTIER_OK) status = log_throttle(table->store->log);
     for (size_t miss = write->plans[stripe->index].slot_count;
@@ -115,8 +115,8 @@ static void publish_misses(const struct stripe_batch *stripe)
     struct table_cache *cache = stripe->cache;
     uint32_t slot_count = write->plans[stripe->index].slot_count;
     /* A lookup may have cached an old row since the survey. */
-    bool overtaken = !write->blind && cache->insertions != stripe->insertions;
-    for (uint32_t miss = 0; overtaken && miss < stripe->miss_count; miss++)
+    bool raced = !write->bulk_load && cache->insertions != stripe->insertions;
+    for (uint32_t miss = 0; raced && miss < stripe->miss_count; miss++)
         cache_forget(cache, stripe->hashes[stripe->miss_uniques[miss]]);
     for (uint32_t miss = 0; miss < slot_count; miss++) {
         uint64_t hash = stripe->hashes[stripe->miss_uniques[miss]];
@@ -129,7 +129,7 @@ static void publish_misses(const struct stripe_batch *stripe)
         cache_set_dirty(cache, slot, true);
     }
     ssd_link(table->ssd, stripe->records + slot_count, stripe->miss_count - slot_count);
-    if (write->blind) write->new_keys += forget_replaced(stripe);
+    if (write->bulk_load) write->new_keys += forget_replaced(stripe);
     unreserve(stripe);
     ssd_discard(table->ssd, stripe->records + slot_count, stripe->miss_count - slot_count);
 }
@@ -162,14 +162,15 @@ static embtier_status undo(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
-static void count_keys(const struct table_batch *table_batch)
+static void count_new_keys(const struct table_batch *table_batch)
 {
     const struct write *write = table_batch->context;
-    bool loads = 16 * write->new_keys >= 15 * table_batch->count;
+    bool is_load = 16 * write->new_keys >= 15 * table_batch->count;
     for (uint32_t s = 0; s < table_batch->batch->store->stripe_count; s++)
-        loads &= write->plans[s].slot_count == 0;
+        is_load &= write->plans[s].slot_count == 0;
     table_batch->table->rows += write->new_keys;
-    table_batch->table->loaded_keys = loads ? table_batch->table->loaded_keys + write->new_keys : 0;
+    table_batch->table->loaded_keys =
+        is_load ? table_batch->table->loaded_keys + write->new_keys : 0;
 }
 
 embtier_status write_finish(struct batch *batch, embtier_status status)
@@ -179,6 +180,6 @@ embtier_status write_finish(struct batch *batch, embtier_status status)
     batch_run(batch, 0, status == EMBTIER_OK ? publish : undo);
     batch->store->counters.cache_ns += (uint64_t)(now_ns() - start_ns);
     for (size_t b = 0; b < batch->table_count && status == EMBTIER_OK; b++)
-        count_keys(&batch->tables[b]);
+        count_new_keys(&batch->tables[b]);
     return status;
 }

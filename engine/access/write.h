@@ -24,7 +24,7 @@ struct write {
     void (*change_hits)(const struct stripe_batch *stripe);
     bool used; /* The rows count as used, so they may displace others under any policy. */
     /* No key was located. All count as misses and spill, and publishing finds which were new. */
-    bool blind;
+    bool bulk_load;
     _Atomic uint64_t new_keys;
     /* With an entry for each key; a group's stretch starts at its offset. */
     uint32_t *slots;

@@ -13,11 +13,11 @@
 #include "tiers/ssd/record_set.h"
 
 /* Whether a row goes. weights is NULL unless the sieve reads rows. */
-typedef bool judge(void *context, struct record_head head, const void *weights);
+typedef bool row_predicate(void *context, struct record_head head, const void *weights);
 
-struct sieve {
+struct filter {
     embtier_table *table;
-    judge *dooms;
+    row_predicate *rejects;
     void *context;
     bool reads_rows;
     struct record_set set; /* The live records; once marked, the doomed ones. */
@@ -49,103 +49,103 @@ static void thaw(embtier_table *table)
 }
 
 /* Visit each row that the log lacks or has out of date, with its stripe held exclusive. */
-static void visit_dirty(struct sieve *sieve,
-                        void (*visit)(struct sieve *, struct table_cache *, uint32_t))
+static void visit_dirty(struct filter *filter,
+                        void (*visit)(struct filter *, struct table_cache *, uint32_t))
 {
-    embtier_store *store = sieve->table->store;
+    embtier_store *store = filter->table->store;
     for (uint32_t s = 0; s < store->stripe_count; s++) {
-        struct table_cache *cache = &sieve->table->caches[s];
+        struct table_cache *cache = &filter->table->caches[s];
         stripe_lock_exclusive(store, s);
         for (uint32_t slot = 0;
              (cache->dirty_rows || !store->log) && (slot = cache_next_row(cache, slot)) != NO_SLOT;
              slot++)
-            if (cache_head(cache, slot)->dirty || !store->log) visit(sieve, cache, slot);
+            if (cache_head(cache, slot)->dirty || !store->log) visit(filter, cache, slot);
         stripe_unlock(store, s);
     }
 }
 
-static void spare_old_record(struct sieve *sieve, struct table_cache *cache, uint32_t slot)
+static void unmark_stale_record(struct filter *filter, struct table_cache *cache, uint32_t slot)
 {
-    int64_t key = table_key(sieve->table, cache_head(cache, slot)->hash);
-    record_set_remove(&sieve->set, ssd_address(sieve->table->ssd, key));
+    int64_t key = table_key(filter->table, cache_head(cache, slot)->hash);
+    record_set_remove(&filter->set, ssd_address(filter->table->ssd, key));
 }
 
-static void judge_dirty(struct sieve *sieve, struct table_cache *cache, uint32_t slot)
+static void filter_dirty_row(struct filter *filter, struct table_cache *cache, uint32_t slot)
 {
 
     struct ssd_record record = cached_record(cache, slot);
-    if (!sieve->dooms(sieve->context, record.head, record.weights)) return;
-    ssd_unlink(sieve->table->ssd, &record, 1);
-    if (record.address) ssd_discard(sieve->table->ssd, &record, 1);
+    if (!filter->rejects(filter->context, record.head, record.weights)) return;
+    ssd_unlink(filter->table->ssd, &record, 1);
+    if (record.address) ssd_discard(filter->table->ssd, &record, 1);
     cache_erase(cache, slot);
-    sieve->removed++;
+    filter->removed++;
 }
 
-static embtier_status judge_records(void *context, struct ssd_record *records, size_t count)
+static embtier_status filter_records(void *context, struct ssd_record *records, size_t count)
 {
 
-    struct sieve *sieve = context;
+    struct filter *filter = context;
     for (size_t i = 0; i < count; i++)
-        if (!sieve->dooms(sieve->context, records[i].head, records[i].weights))
-            record_set_remove(&sieve->set, records[i].address);
+        if (!filter->rejects(filter->context, records[i].head, records[i].weights))
+            record_set_remove(&filter->set, records[i].address);
     return EMBTIER_OK;
 }
 
-static embtier_status mark(struct sieve *sieve)
+static embtier_status mark(struct filter *filter)
 {
-    embtier_store *store = sieve->table->store;
+    embtier_store *store = filter->table->store;
     if (!store->log) return interrupt_poll();
-    sieve->set.table = sieve->table->ssd;
-    embtier_status status = record_set_add_live(&sieve->set, NULL);
+    filter->set.table = filter->table->ssd;
+    embtier_status status = record_set_add_live(&filter->set, NULL);
     if (status != EMBTIER_OK) return status;
-    visit_dirty(sieve, spare_old_record);
-    return sieve->reads_rows
-               ? record_set_read_all(&sieve->set, &store->scratch, judge_records, sieve, NULL)
-               : record_set_read_heads(&sieve->set, &store->scratch, judge_records, sieve);
+    visit_dirty(filter, unmark_stale_record);
+    return filter->reads_rows
+               ? record_set_read_all(&filter->set, &store->scratch, filter_records, filter, NULL)
+               : record_set_read_heads(&filter->set, &store->scratch, filter_records, filter);
 }
 
 static void forget_erased(void *context, int64_t key)
 {
-    struct sieve *sieve = context;
-    embtier_table *table = sieve->table;
+    struct filter *filter = context;
+    embtier_table *table = filter->table;
     cache_forget(&table->caches[stripe_of_key(table, key)], table_hash(table, key));
-    sieve->removed++;
+    filter->removed++;
 }
 
-static void sweep(struct sieve *sieve)
+static void sweep(struct filter *filter)
 {
-    embtier_table *table = sieve->table;
+    embtier_table *table = filter->table;
     embtier_store *store = table->store;
-    visit_dirty(sieve, judge_dirty);
+    visit_dirty(filter, filter_dirty_row);
     for (uint32_t partition = 0; store->log && partition < SSD_PARTITIONS; partition++) {
         uint32_t s = stripe_of_partition(store, partition);
         stripe_lock_exclusive(store, s);
-        record_set_erase_keys(&sieve->set, partition, forget_erased, sieve);
+        record_set_erase_keys(&filter->set, partition, forget_erased, filter);
         stripe_unlock(store, s);
     }
-    table->rows -= sieve->removed;
-    if (sieve->removed == 0) return;
+    table->rows -= filter->removed;
+    if (filter->removed == 0) return;
     table_mark_changed(table);
     table_mark_removal(table);
 }
 
 /* Run sieves on frozen tables: all of them, or after a failure none. */
-static embtier_status sift(struct sieve *sieves, size_t count)
+static embtier_status mark_and_sweep(struct filter *filters, size_t count)
 {
     embtier_status status = EMBTIER_OK;
-    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) status = mark(&sieves[i]);
+    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) status = mark(&filters[i]);
     for (size_t i = 0; i < count; i++) {
-        if (status == EMBTIER_OK) sweep(&sieves[i]);
-        record_set_free(&sieves[i].set);
+        if (status == EMBTIER_OK) sweep(&filters[i]);
+        record_set_free(&filters[i].set);
     }
     return status;
 }
 
-static embtier_status freeze_and_sift(struct sieve *sieves, size_t count)
+static embtier_status prune(struct filter *filters, size_t count)
 {
-    freeze(sieves->table);
-    embtier_status status = sift(sieves, count);
-    thaw(sieves->table);
+    freeze(filters->table);
+    embtier_status status = mark_and_sweep(filters, count);
+    thaw(filters->table);
     return status;
 }
 
@@ -161,12 +161,13 @@ embtier_status table_expire(embtier_table *table, uint64_t older_than)
 {
     if (table->step <= older_than) return EMBTIER_OK;
     uint64_t first_kept = table->step - older_than;
-    struct sieve sieves[] = {{.table = table, .dooms = is_before, .context = &first_kept},
-                             {.table = table->counts, .dooms = is_before, .context = &first_kept}};
-    return freeze_and_sift(sieves, table->counts ? 2 : 1);
+    struct filter filters[] = {
+        {.table = table, .rejects = is_before, .context = &first_kept},
+        {.table = table->counts, .rejects = is_before, .context = &first_kept}};
+    return prune(filters, table->counts ? 2 : 1);
 }
 
-struct smallness {
+struct norm_limit {
     const embtier_table *table;
     double min_norm;
 };
@@ -174,18 +175,18 @@ struct smallness {
 static bool is_small(void *context, struct record_head head, const void *weights)
 {
     (void)head;
-    const struct smallness *smallness = context;
+    const struct norm_limit *norm_limit = context;
     double squares = 0;
-    smallness->table->store->kernels->squares(smallness->table->format, &weights, 1, &squares);
-    return sqrt(squares) < smallness->min_norm;
+    norm_limit->table->store->kernels->squares(norm_limit->table->format, &weights, 1, &squares);
+    return sqrt(squares) < norm_limit->min_norm;
 }
 
 embtier_status table_remove_small(embtier_table *table, double min_norm)
 {
-    struct smallness smallness = {table, min_norm};
-    return freeze_and_sift(
-        &(struct sieve){
-            .table = table, .dooms = is_small, .context = &smallness, .reads_rows = true},
+    struct norm_limit norm_limit = {table, min_norm};
+    return prune(
+        &(struct filter){
+            .table = table, .rejects = is_small, .context = &norm_limit, .reads_rows = true},
         1);
 }
 
@@ -199,8 +200,8 @@ struct ranking {
 /* Each row's is its own, and the lowest are kept. */
 static __uint128_t rank_of(embtier_ranking by, struct record_head head)
 {
-    uint64_t worth = by == EMBTIER_BY_FREQUENCY ? head.count : head.timestamp;
-    return (__uint128_t)~worth << 64 | ((uint64_t)head.key ^ UINT64_C(1) << 63);
+    uint64_t score = by == EMBTIER_BY_FREQUENCY ? head.count : head.timestamp;
+    return (__uint128_t)~score << 64 | ((uint64_t)head.key ^ UINT64_C(1) << 63);
 }
 
 static bool note_rank(void *context, struct record_head head, const void *weights)
@@ -225,15 +226,15 @@ embtier_status table_restrict(embtier_table *table, uint64_t rows, embtier_ranki
     embtier_status status = selection_begin(&ranking.selection, rows, table->rows);
     freeze(table);
     while (status == EMBTIER_OK && !ranking.selection.done) {
-        struct sieve pass = {.table = table, .dooms = note_rank, .context = &ranking};
+        struct filter pass = {.table = table, .rejects = note_rank, .context = &ranking};
         status = mark(&pass);
         record_set_free(&pass.set);
-        visit_dirty(&pass, judge_dirty);
+        visit_dirty(&pass, filter_dirty_row);
         selection_end_pass(&ranking.selection);
     }
     if (status == EMBTIER_OK)
-        status =
-            sift(&(struct sieve){.table = table, .dooms = is_ranked_out, .context = &ranking}, 1);
+        status = mark_and_sweep(
+            &(struct filter){.table = table, .rejects = is_ranked_out, .context = &ranking}, 1);
     thaw(table);
     selection_free(&ranking.selection);
     return status;

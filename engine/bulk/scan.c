@@ -36,9 +36,9 @@ static embtier_status note_dirty_keys(embtier_scan *scan, uint32_t stripe, uint6
     const struct table_cache *cache = &table->caches[stripe];
     for (uint32_t page = 0; page < cache->arena->page_count && cache->rows > 0; page++) {
         const struct page *slab = &cache->arena->pages[page];
-        for (uint32_t place = 0; slab->owner == cache && slab->dirty_spans && place < slab->fresh;
-             place++) {
-            const struct row_head *head = cache_head(cache, page << 16 | place);
+        for (uint32_t row = 0; slab->owner == cache && slab->dirty_spans && row < slab->fresh;
+             row++) {
+            const struct row_head *head = cache_head(cache, page << 16 | row);
             if (!head->dirty) continue;
             int64_t *key = ARRAY_ADD(scan->dirty_keys, scan->dirty_count);
             uint64_t *address =
@@ -93,14 +93,14 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
     store->scans = scan;
     mutex_unlock(&store->state_lock);
 
-    const struct feature whole = {.table = table};
-    status = store_lock_tables(store, &whole, 1);
+    const struct feature feature = {.table = table};
+    status = store_lock_tables(store, &feature, 1);
     if (status == EMBTIER_OK) {
         status = gpu_stage_flush(store, table);
         mutex_lock(&store->move_lock);
         if (status == EMBTIER_OK) status = capture(scan);
         mutex_unlock(&store->move_lock);
-        store_unlock_tables(store, &whole, 1);
+        store_unlock_tables(store, &feature, 1);
     }
     if (status == EMBTIER_OK)
         *scan_out = scan;
@@ -174,7 +174,7 @@ static embtier_status read_keys(embtier_table *table, const int64_t *keys, size_
     return status;
 }
 
-static embtier_status read_view(embtier_scan *scan, size_t limit, struct output *output)
+static embtier_status read_records(embtier_scan *scan, size_t limit, struct output *output)
 {
     struct scratch_pool *pool = &scan->table->store->scratch;
     struct scratch *scratch = scratch_borrow(pool);
@@ -213,7 +213,7 @@ embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
     for (size_t before = SIZE_MAX; status == EMBTIER_OK && output.count < capacity &&
                                    output.count + output.damaged_rows != before;) {
         before = output.count + output.damaged_rows;
-        status = read_view(scan, capacity - output.count, &output);
+        status = read_records(scan, capacity - output.count, &output);
     }
     table_unlock_reading(scan->table);
     if (status == EMBTIER_OK) {

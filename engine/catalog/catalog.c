@@ -146,8 +146,8 @@ void store_collect_tables(embtier_store *store)
     mutex_unlock(&store->commit_lock);
 }
 
-static embtier_status reuse(embtier_table *table, const struct table_definition *definition,
-                            bool exist_ok, embtier_table **table_out)
+static embtier_status open_existing(embtier_table *table, const struct table_definition *definition,
+                                    bool exist_ok, embtier_table **table_out)
 {
     if (!exist_ok)
         return fail(EMBTIER_EXISTS,
@@ -158,8 +158,9 @@ static embtier_status reuse(embtier_table *table, const struct table_definition 
     return status;
 }
 
-static embtier_status add(embtier_store *store, struct table_definition *definition,
-                          table_fill *fill, embtier_table *source, embtier_table **table_out)
+static embtier_status create_table(embtier_store *store, struct table_definition *definition,
+                                   table_fill *fill, embtier_table *source,
+                                   embtier_table **table_out)
 {
     embtier_status status = store_check_writable(store);
     if (status != EMBTIER_OK) return status;
@@ -203,15 +204,15 @@ embtier_status store_create_table(embtier_store *store, struct table_definition 
     mutex_lock(&store->commit_lock);
     embtier_table *table = table_named(store, definition->name);
     if (table && store->options.readonly && !exist_ok) table = NULL;
-    embtier_status status = table ? reuse(table, definition, exist_ok, table_out)
-                                  : add(store, definition, fill, source, table_out);
+    embtier_status status = table ? open_existing(table, definition, exist_ok, table_out)
+                                  : create_table(store, definition, fill, source, table_out);
     mutex_unlock(&store->commit_lock);
     store_collect_tables(store);
     return status;
 }
 
 /* Returns how many tables the user sees: those of counts are hidden. */
-static size_t list(const embtier_store *store, embtier_table **tables_out, size_t capacity)
+static size_t list_visible(const embtier_store *store, embtier_table **tables_out, size_t capacity)
 {
     size_t count = 0;
     for (size_t t = 0; t < store->table_count; t++)
@@ -225,7 +226,7 @@ static embtier_status fail_unknown(const embtier_store *store, const char *name)
     if (store->table_count == 0)
         return fail(EMBTIER_NOT_FOUND, "there is no table '%s': the store has none", name);
     return fail(EMBTIER_NOT_FOUND, "there is no table '%s'; the store has %zu, such as '%s'", name,
-                list(store, NULL, 0), store->tables[0]->definition.name);
+                list_visible(store, NULL, 0), store->tables[0]->definition.name);
 }
 
 embtier_status store_open_table(embtier_store *store, const char *name, embtier_table **table_out)
@@ -241,7 +242,7 @@ embtier_status store_open_table(embtier_store *store, const char *name, embtier_
 size_t store_list_tables(embtier_store *store, embtier_table **tables_out, size_t capacity)
 {
     rwlock_lock_shared(&store->catalog_lock);
-    size_t count = list(store, tables_out, capacity);
+    size_t count = list_visible(store, tables_out, capacity);
     rwlock_unlock(&store->catalog_lock);
     return count;
 }

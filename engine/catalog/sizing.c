@@ -62,7 +62,7 @@ static struct cache_geometry geometry_with(embtier_store_options options, bool p
     return geometry_make(&options);
 }
 
-static uint64_t next_trial(uint64_t bytes)
+static uint64_t next_budget(uint64_t bytes)
 {
     return round_up(bytes + max_u64(bytes / 64, 1), MIB);
 }
@@ -75,7 +75,7 @@ static embtier_status check_tier(const embtier_store_options *options,
     uint32_t row_bytes = definition_row_layout(definition).row_bytes;
     for (struct cache_geometry trial = geometry_make(options);
          bytes && slab_shape(row_bytes, &trial).pages > pages_in(trial, pmem);)
-        trial = geometry_with(*options, pmem, enough = next_trial(enough));
+        trial = geometry_with(*options, pmem, enough = next_budget(enough));
     if (enough == bytes) return EMBTIER_OK;
     const char *tier = pmem ? "pmem" : "dram";
     return fail(EMBTIER_FULL,
@@ -96,23 +96,23 @@ static embtier_status check_gpu(const embtier_store *store, struct table_span ke
                                 struct table_span added)
 {
     uint64_t bytes = store->options.gpu_bytes, needed = 0;
-    const embtier_table *blamed = added.tables[0];
+    const embtier_table *largest = added.tables[0];
     for (size_t t = 0; t < kept.count; t++) needed += gpu_stage_min_bytes(kept.tables[t]);
     for (size_t t = 0; t < added.count; t++) {
         needed += gpu_stage_min_bytes(added.tables[t]);
-        if (gpu_stage_min_bytes(added.tables[t]) > gpu_stage_min_bytes(blamed))
-            blamed = added.tables[t];
+        if (gpu_stage_min_bytes(added.tables[t]) > gpu_stage_min_bytes(largest))
+            largest = added.tables[t];
     }
     if (needed <= bytes) return EMBTIER_OK;
-    uint64_t others = needed - gpu_stage_min_bytes(blamed);
+    uint64_t others = needed - gpu_stage_min_bytes(largest);
     return fail(EMBTIER_FULL,
                 "table '%s': gpu = %s holds %" PRIu64 " rows of %u B%s, but max_batch is %" PRIu64
                 "; raise gpu to at least %" PRIu64 " MiB%s",
-                blamed->definition.name, size_text(bytes).text,
-                gpu_stage_batch_that_fits(blamed, bytes - min_u64(others, bytes)),
-                blamed->layout.row_bytes, others ? " beside the other tables' batches" : "",
-                blamed->max_batch, divide_up(needed, MIB),
-                blamed->max_batch ? ", or lower max_batch" : "");
+                largest->definition.name, size_text(bytes).text,
+                gpu_stage_batch_that_fits(largest, bytes - min_u64(others, bytes)),
+                largest->layout.row_bytes, others ? " beside the other tables' batches" : "",
+                largest->max_batch, divide_up(needed, MIB),
+                largest->max_batch ? ", or lower max_batch" : "");
 }
 
 embtier_status sizing_check_batches(const embtier_store *store, struct table_span kept,
@@ -125,30 +125,32 @@ embtier_status sizing_check_batches(const embtier_store *store, struct table_spa
     if (store->gpu_stage) return check_gpu(store, kept, added);
     struct cache_geometry geometry = store->geometry;
     bool pmem = starts_in_pmem(&store->options);
-    uint64_t pages = all_batch_pages(geometry, kept, added), room = pages_in(geometry, pmem);
-    if (pages <= room) return EMBTIER_OK;
+    uint64_t pages = all_batch_pages(geometry, kept, added), tier_pages = pages_in(geometry, pmem);
+    if (pages <= tier_pages) return EMBTIER_OK;
 
-    const embtier_table *blamed = added.tables[0];
+    const embtier_table *largest = added.tables[0];
     for (size_t t = 1; t < added.count; t++)
-        if (batch_pages(geometry, added.tables[t]) > batch_pages(geometry, blamed))
-            blamed = added.tables[t];
+        if (batch_pages(geometry, added.tables[t]) > batch_pages(geometry, largest))
+            largest = added.tables[t];
     uint64_t bytes = pmem ? store->options.pmem_bytes : store->options.dram_bytes;
-    uint64_t others = pages - batch_pages(geometry, blamed), enough = bytes;
+    uint64_t others = pages - batch_pages(geometry, largest), enough = bytes;
     for (struct cache_geometry trial = geometry;
          all_batch_pages(trial, kept, added) > pages_in(trial, pmem) && enough < MAX_CACHE_BYTES;)
-        trial = geometry_with(store->options, pmem, enough = next_trial(enough));
+        trial = geometry_with(store->options, pmem, enough = next_budget(enough));
     const char *tier = pmem ? "pmem" : "dram";
-    return fail(EMBTIER_FULL,
-                "table '%s': %s = %s holds %" PRIu64 " rows of %u B%s, but max_batch is %" PRIu64
-                "; raise %s to at least %" PRIu64 " MiB, or lower max_batch",
-                blamed->definition.name, tier, size_text(bytes).text,
-                batch_that_fits(geometry, blamed, (uint32_t)(room - min_u64(others, room))),
-                blamed->layout.row_bytes, others ? " beside the other tables' batches" : "",
-                blamed->max_batch, tier, enough / MIB);
+    return fail(
+        EMBTIER_FULL,
+        "table '%s': %s = %s holds %" PRIu64 " rows of %u B%s, but max_batch is %" PRIu64
+        "; raise %s to at least %" PRIu64 " MiB, or lower max_batch",
+        largest->definition.name, tier, size_text(bytes).text,
+        batch_that_fits(geometry, largest, (uint32_t)(tier_pages - min_u64(others, tier_pages))),
+        largest->layout.row_bytes, others ? " beside the other tables' batches" : "",
+        largest->max_batch, tier, enough / MIB);
 }
 
-static bool suffices(const embtier_store_options *options,
-                     const struct table_definition *definition, uint64_t rows, uint64_t bytes)
+static bool budget_suffices(const embtier_store_options *options,
+                            const struct table_definition *definition, uint64_t rows,
+                            uint64_t bytes)
 {
     struct cache_geometry geometry = geometry_with(*options, false, bytes);
     uint32_t row_bytes = definition_row_layout(definition).row_bytes;
@@ -168,13 +170,13 @@ embtier_status sizing_dram_for_rows(const embtier_store_options *options,
                                     uint64_t *dram_bytes_out)
 {
     uint64_t low = EMBTIER_MIN_DRAM_BYTES / PAGE_BYTES, high = MAX_CACHE_BYTES / PAGE_BYTES;
-    if (!suffices(options, definition, rows, MAX_CACHE_BYTES))
+    if (!budget_suffices(options, definition, rows, MAX_CACHE_BYTES))
         return fail(EMBTIER_INVALID, "%" PRIu64 " rows of %u B need more than %s, the largest dram",
                     max_u64(rows, definition->max_batch),
                     definition_row_layout(definition).row_bytes, size_text(MAX_CACHE_BYTES).text);
     while (low < high) {
         uint64_t middle = (low + high) / 2;
-        if (suffices(options, definition, rows, middle * PAGE_BYTES))
+        if (budget_suffices(options, definition, rows, middle * PAGE_BYTES))
             high = middle;
         else
             low = middle + 1;

@@ -20,18 +20,18 @@ struct handle_cell {
     embtier_store *store;
     embtier_table *table;
     struct handle_cell *next, *next_free;
-    _Atomic bool given; /* A caller has this turn's handle. */
-    _Atomic bool kept;  /* The three pointers are set. */
+    _Atomic bool issued;   /* A caller has this turn's handle. */
+    _Atomic bool interned; /* The three pointers are set. */
     const char *name;
     const embtier_optimizer *optimizer;
     const embtier_initializer *initializer;
     char last_name[EMBTIER_MAX_NAME_BYTES + 1]; /* Of the turn before. Under state_lock. */
 };
-_Static_assert(sizeof(struct handle_cell) <= CELL_BYTES, "a seat fits its block");
+_Static_assert(sizeof(struct handle_cell) <= CELL_BYTES, "a cell fits its block");
 
 /* A page of the names and options that callers have pointers to. */
-struct kept_page {
-    struct kept_page *next;
+struct intern_page {
+    struct intern_page *next;
     size_t used_bytes;
     _Alignas(uint64_t) char bytes[16 * KIB];
 };
@@ -54,7 +54,7 @@ embtier_store *handle_store(const embtier_table *handle)
 embtier_table *handle_of(const embtier_table *table)
 {
     struct handle_cell *cell = table->cell;
-    if (!cell->given) cell->given = true;
+    if (!cell->issued) cell->issued = true;
     return (embtier_table *)((char *)cell + cell->state / ONE_GENERATION * HANDLE_BYTES);
 }
 
@@ -103,9 +103,10 @@ bool table_is_held(const embtier_table *table)
 
 /* Equal values share a copy, so a table that is replaced by its like adds nothing. Only the newest
  * page is searched, which bounds the time. NULL if there is no memory. */
-static const void *keep(struct handles *handles, const void *value, size_t bytes, size_t alignment)
+static const void *intern(struct handles *handles, const void *value, size_t bytes,
+                          size_t alignment)
 {
-    struct kept_page *page = handles->kept_pages;
+    struct intern_page *page = handles->intern_pages;
     for (size_t at = 0; page && at < page->used_bytes;) {
         const char *found = memmem(page->bytes + at, page->used_bytes - at, value, bytes);
         if (!found) break;
@@ -115,38 +116,38 @@ static const void *keep(struct handles *handles, const void *value, size_t bytes
     if (!page || round_up(page->used_bytes, alignment) + bytes > sizeof page->bytes) {
         page = calloc(1, sizeof *page);
         if (!page) return NULL;
-        page->next = handles->kept_pages;
-        handles->kept_pages = page;
+        page->next = handles->intern_pages;
+        handles->intern_pages = page;
     }
     page->used_bytes = round_up(page->used_bytes, alignment) + bytes;
     return memcpy(page->bytes + page->used_bytes - bytes, value, bytes);
 }
 
 /* Needs state_lock. Without memory for the copies, the table itself is held for good. */
-static void keep_definition(struct handle_cell *cell, const embtier_table *table)
+static void intern_definition(struct handle_cell *cell, const embtier_table *table)
 {
     struct handles *handles = &cell->store->handles;
     const struct table_definition *own = &table->definition;
-    cell->name = keep(handles, own->name, strlen(own->name) + 1, 1);
+    cell->name = intern(handles, own->name, strlen(own->name) + 1, 1);
     cell->optimizer =
-        keep(handles, &own->optimizer, sizeof own->optimizer, _Alignof(embtier_optimizer));
+        intern(handles, &own->optimizer, sizeof own->optimizer, _Alignof(embtier_optimizer));
     cell->initializer =
-        keep(handles, &own->initializer, sizeof own->initializer, _Alignof(embtier_initializer));
+        intern(handles, &own->initializer, sizeof own->initializer, _Alignof(embtier_initializer));
     if (!cell->name || !cell->optimizer || !cell->initializer) {
         table_hold(table);
         cell->name = own->name;
         cell->optimizer = &own->optimizer;
         cell->initializer = &own->initializer;
     }
-    cell->kept = true;
+    cell->interned = true;
 }
 
-void handle_keep_info(const embtier_table *table, embtier_table_info *info)
+void handle_intern_info(const embtier_table *table, embtier_table_info *info)
 {
     struct handle_cell *cell = table->cell;
-    if (!cell->kept) {
+    if (!cell->interned) {
         mutex_lock(&cell->store->state_lock);
-        if (!cell->kept) keep_definition(cell, table);
+        if (!cell->interned) intern_definition(cell, table);
         mutex_unlock(&cell->store->state_lock);
     }
     info->name = cell->name;
@@ -169,7 +170,7 @@ embtier_status handle_create(embtier_table *table)
         handles->cells = cell;
     }
     cell->table = table;
-    cell->kept = false;
+    cell->interned = false;
     table->cell = cell;
     return EMBTIER_OK;
 }
@@ -178,7 +179,7 @@ embtier_status handle_create(embtier_table *table)
 void handle_revoke(const embtier_table *table)
 {
     struct handle_cell *cell = table->cell;
-    if (!atomic_exchange(&cell->given, false)) return;
+    if (!atomic_exchange(&cell->issued, false)) return;
     mutex_lock(&cell->store->state_lock);
     memcpy(cell->last_name, table->definition.name, sizeof cell->last_name);
     cell->state += ONE_GENERATION;
@@ -200,9 +201,9 @@ void handles_free(struct handles *handles)
         handles->cells = cell->next;
         free(cell);
     }
-    while (handles->kept_pages) {
-        struct kept_page *page = handles->kept_pages;
-        handles->kept_pages = page->next;
+    while (handles->intern_pages) {
+        struct intern_page *page = handles->intern_pages;
+        handles->intern_pages = page->next;
         free(page);
     }
 }

@@ -7,14 +7,14 @@
  *   H1  A handle leads to its table until the drop, and never to another.
  *   H2  A table is freed only once it is dropped, no one holds it, and the log has none of its
  *       segments. commit_lock or the catalog_lock is enough to use a table that is listed. */
-#ifndef ENGINE_HANDLE_H
-#define ENGINE_HANDLE_H
+#ifndef ENGINE_CORE_HANDLE_H
+#define ENGINE_CORE_HANDLE_H
 
 #include <embtier.h>
 
 struct handles {
     struct handle_cell *cells, *free_cells; /* Under commit_lock. */
-    struct kept_page *kept_pages;           /* Under state_lock. */
+    struct intern_page *intern_pages;       /* Under state_lock. */
 };
 
 /* Hold the table behind a caller's handle, until table_release. Gives EMBTIER_INVALID for NULL,
@@ -30,7 +30,7 @@ void table_release(const embtier_table *table);
 bool table_is_held(const embtier_table *table);
 
 /* Point a held table's info at copies that last as long as its handle. */
-void handle_keep_info(const embtier_table *table, embtier_table_info *info);
+void handle_intern_info(const embtier_table *table, embtier_table_info *info);
 
 /* The stages of a table's life. They need commit_lock, and revoking needs the whole catalog_lock
  * too. */

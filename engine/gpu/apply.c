@@ -17,30 +17,31 @@ static void list_gradients(struct gpu *gpu, const struct gpu_table_batch *table_
                            struct list_job all)
 {
     for (size_t f = 0; f < table_batch->feature_count && gpu->status == EMBTIER_OK; f++) {
-        const struct gpu_feature *staged = &table_batch->features[f];
-        uint32_t first = staged->first_position;
-        struct list_job job = {.bags = staged->bags,
+        const struct gpu_feature *gpu_feature = &table_batch->features[f];
+        uint32_t first = gpu_feature->first_position;
+        struct list_job job = {.bags = gpu_feature->bags,
                                .first_position = first,
-                               .stride = staged->gradient_stride,
-                               .gradients = staged->gradients,
+                               .stride = gpu_feature->gradient_stride,
+                               .gradients = gpu_feature->gradients,
                                .places = table_batch->places + first,
                                .positions_out = all.positions_out + first,
                                .rows_out = all.rows_out + first,
                                .factors_out = all.factors_out ? all.factors_out + first : NULL};
-        gpu_do(gpu, list_gradients, &job, staged->bags.key_count);
-        if (feature_has_factors(staged->given)) gpu_do(gpu, list_factors, &job, staged->bags.count);
+        gpu_do(gpu, list_gradients, &job, gpu_feature->bags.key_count);
+        if (feature_has_factors(gpu_feature->source))
+            gpu_do(gpu, list_factors, &job, gpu_feature->bags.count);
     }
 }
 
-static void sum(struct gpu *gpu, struct gpu_table_batch *table_batch, double scale)
+static void sum_gradients(struct gpu *gpu, struct gpu_table_batch *table_batch, double scale)
 {
     size_t count = table_batch->key_count, dim = table_batch->table->format.dim;
-    table_batch->runs.step = step_of(table_batch->features->given);
+    table_batch->runs.step = step_of(table_batch->features->source);
     table_batch->runs.step.scale = scale;
     if (count == 0) return;
     bool factored = false;
     for (size_t f = 0; f < table_batch->feature_count; f++)
-        factored |= feature_has_factors(table_batch->features[f].given);
+        factored |= feature_has_factors(table_batch->features[f].source);
     struct list_job list = {.positions_out = gpu_alloc(gpu, count * sizeof(uint32_t)),
                             .rows_out = gpu_alloc(gpu, count * sizeof(void *)),
                             .factors_out = factored ? gpu_alloc(gpu, count * sizeof(float)) : NULL};
@@ -78,7 +79,7 @@ static void sum(struct gpu *gpu, struct gpu_table_batch *table_batch, double sca
            min_u64(count / GPU_LONG_RUN * divide_up(dim, GPU_THREAD_GROUP), LONG_RUN_BLOCKS));
 }
 
-static embtier_status judge_sums(const struct gpu_table_batch *table_batch)
+static embtier_status check_sums(const struct gpu_table_batch *table_batch)
 {
     if (!table_batch->tally.bad_sums) return EMBTIER_OK;
     return fail(EMBTIER_INVALID,
@@ -118,17 +119,17 @@ static bool try_steps(struct gpu_call *call)
 static struct feature misses_of(struct gpu *gpu, const struct gpu_table_batch *table_batch)
 {
     size_t count = table_batch->tally.distinct, dim = table_batch->table->format.dim;
-    const embtier_call_options *given = &table_batch->features->given->options;
+    const embtier_call_options *source = &table_batch->features->source->options;
     return (struct feature){
         .table = table_batch->table,
         .keys = table_batch->missed_keys,
         .count = count,
         .gradients = gpu_download(gpu, table_batch->runs.missed_sums, count * dim * sizeof(float)),
         .options = {.row_stride = dim,
-                    .lr = given->lr,
-                    .gradient_scale = given->gradient_scale,
-                    .clip_value = given->clip_value,
-                    .clip_norm = given->clip_norm}};
+                    .lr = source->lr,
+                    .gradient_scale = source->gradient_scale,
+                    .clip_value = source->clip_value,
+                    .clip_norm = source->clip_norm}};
 }
 
 static void take_steps(struct gpu_call *call)
@@ -140,12 +141,12 @@ static void take_steps(struct gpu_call *call)
         return;
     }
     FOR_TABLES (table_batch, call) {
-        sum(gpu, table_batch, table_batch->features->given->options.gradient_scale);
+        sum_gradients(gpu, table_batch, table_batch->features->source->options.gradient_scale);
         misses[table_batch - call->tables] = misses_of(gpu, table_batch);
     }
     if (!gpu_call_read_tallies(call)) return;
     FOR_TABLES (table_batch, call)
-        if (!gpu_keep(gpu, judge_sums(table_batch))) return;
+        if (!gpu_keep(gpu, check_sums(table_batch))) return;
     if (!try_steps(call)) return;
     int64_t start_ns = now_ns();
     gpu_keep(gpu, store_apply(call->store, misses, call->table_count));
@@ -170,7 +171,7 @@ static double norm_of(struct gpu_call *call)
     struct gpu *gpu = call->gpu;
     double total = 0;
     FOR_TABLES (table_batch, call) {
-        sum(gpu, table_batch, 1);
+        sum_gradients(gpu, table_batch, 1);
         table_batch->runs.squares_out = gpu_alloc(gpu, table_batch->key_count * sizeof(double));
         gpu_do(gpu, square_sums, &table_batch->runs, table_batch->key_count);
         const double *squares = gpu_download(gpu, table_batch->runs.squares_out,

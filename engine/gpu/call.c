@@ -13,25 +13,25 @@ static const void *on_device(struct gpu *gpu, const struct feature *feature, con
     return !array || feature_is_on_gpu(feature) ? array : gpu_upload(gpu, array, bytes);
 }
 
-static void stage(struct gpu *gpu, struct gpu_feature *staged)
+static void upload_feature(struct gpu *gpu, struct gpu_feature *gpu_feature)
 {
-    const struct feature *feature = staged->given;
+    const struct feature *feature = gpu_feature->source;
     size_t dim = feature->table->format.dim,
            rows = feature->offsets ? feature->bag_count : feature->count;
-    staged->bags = (struct gpu_bags){
+    gpu_feature->bags = (struct gpu_bags){
         on_device(gpu, feature, feature->offsets, (feature->bag_count + 1) * sizeof(int64_t)),
         feature->offsets
             ? on_device(gpu, feature, feature->options.weights, feature->count * sizeof(float))
             : NULL,
         (uint32_t)feature->bag_count, (uint32_t)feature->count, feature->options.combiner};
-    staged->gradients = feature->gradients;
-    staged->gradient_stride = feature->options.row_stride;
+    gpu_feature->gradients = feature->gradients;
+    gpu_feature->gradient_stride = feature->options.row_stride;
     if (!feature->gradients || feature_is_on_gpu(feature)) return;
     float *packed = gpu_alloc(gpu, rows * dim * sizeof *packed);
     gpu_copy(gpu, (struct gpu_copy){GPU_TO_DEVICE, packed, feature->gradients, dim * sizeof *packed,
                                     rows, feature->options.row_stride * sizeof *packed});
-    staged->gradients = packed;
-    staged->gradient_stride = dim;
+    gpu_feature->gradients = packed;
+    gpu_feature->gradient_stride = dim;
 }
 
 static void probe(const struct gpu_call *call, struct gpu_table_batch *table_batch)
@@ -47,9 +47,9 @@ static void probe(const struct gpu_call *call, struct gpu_table_batch *table_bat
     table_batch->places = gpu_alloc(gpu, table_batch->key_count * sizeof *table_batch->places);
     table_batch->keys_by_position = gpu_alloc(gpu, table_batch->key_count * sizeof(int64_t));
     for (size_t f = 0; f < table_batch->feature_count && gpu->status == EMBTIER_OK; f++) {
-        struct gpu_feature *staged = &table_batch->features[f];
-        const struct feature *feature = staged->given;
-        stage(gpu, staged);
+        struct gpu_feature *gpu_feature = &table_batch->features[f];
+        const struct feature *feature = gpu_feature->source;
+        upload_feature(gpu, gpu_feature);
         struct probe_job job = {
             .cache = table_batch->cache,
             .use = table_batch->use,
@@ -58,15 +58,16 @@ static void probe(const struct gpu_call *call, struct gpu_table_batch *table_bat
             .padding_key = feature->options.padding_key,
             .keys = on_device(gpu, feature, feature->keys, feature->count * sizeof(int64_t)),
             .int32_keys = feature->keys ? NULL : feature->options.int32_keys,
-            .weights = call->purpose == FOR_APPLY ? staged->bags.weights : NULL,
-            .missed_keys_out = table_batch->keys_by_position + staged->first_position,
-            .places_out = table_batch->places + staged->first_position,
+            .weights = call->purpose == FOR_APPLY ? gpu_feature->bags.weights : NULL,
+            .missed_keys_out = table_batch->keys_by_position + gpu_feature->first_position,
+            .places_out = table_batch->places + gpu_feature->first_position,
             .tally = table_batch->device_tally};
         gpu_do(gpu, probe, &job, feature->count);
         if (feature->offsets && feature_is_on_gpu(feature))
-            gpu_do(gpu, check_offsets,
-                   &(struct read_job){.bags = staged->bags, .tally = table_batch->device_tally},
-                   feature->bag_count + 1);
+            gpu_do(
+                gpu, check_offsets,
+                &(struct read_job){.bags = gpu_feature->bags, .tally = table_batch->device_tally},
+                feature->bag_count + 1);
     }
 }
 
@@ -80,7 +81,7 @@ bool gpu_call_read_tallies(struct gpu_call *call)
     return true;
 }
 
-static embtier_status judge_arrays(const struct gpu_table_batch *table_batch)
+static embtier_status check_arrays(const struct gpu_table_batch *table_batch)
 {
     const char *name = table_batch->table->definition.name;
     if (table_batch->tally.bad_offsets)
@@ -118,8 +119,8 @@ static void dedup(struct gpu *gpu, struct gpu_table_batch *table_batch)
 
 static bool list_tables(struct gpu_call *call, const struct feature *features, size_t count)
 {
-    size_t keys = 0, tables = features_tables(features, count, &keys);
-    struct gpu_feature *staged = scratch_alloc(call->scratch, count * sizeof *staged);
+    size_t keys = 0, tables = features_count_tables(features, count, &keys);
+    struct gpu_feature *gpu_feature = scratch_alloc(call->scratch, count * sizeof *gpu_feature);
     struct gpu_table_batch *table_batch = call->tables =
         scratch_alloc(call->scratch, tables * sizeof *table_batch);
     struct gpu_tally *tallies = gpu_alloc_filled(call->gpu, 0, tables * sizeof *tallies);
@@ -129,10 +130,10 @@ static bool list_tables(struct gpu_call *call, const struct feature *features, s
         if (f == 0 || features[f].table != table_batch->table) {
             table_batch = &call->tables[call->table_count++];
             *table_batch = (struct gpu_table_batch){
-                .table = features[f].table, .features = &staged[f], .device_tally = tallies++};
+                .table = features[f].table, .features = &gpu_feature[f], .device_tally = tallies++};
         }
-        staged[f] =
-            (struct gpu_feature){.given = &features[f], .first_position = table_batch->key_count};
+        gpu_feature[f] =
+            (struct gpu_feature){.source = &features[f], .first_position = table_batch->key_count};
         table_batch->feature_count++;
         table_batch->key_count += (uint32_t)features[f].count;
     }
@@ -160,7 +161,7 @@ bool gpu_call_begin(struct gpu_call *call, embtier_store *store, const struct fe
     if (!gpu_call_read_tallies(call)) return false;
     bool misses = false;
     FOR_TABLES (table_batch, call) {
-        if (!gpu_keep(gpu, judge_arrays(table_batch))) return false;
+        if (!gpu_keep(gpu, check_arrays(table_batch))) return false;
         if (table_batch->tally.missed) dedup(gpu, table_batch);
         misses |= table_batch->tally.missed > 0;
     }

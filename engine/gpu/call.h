@@ -15,7 +15,7 @@
 
 /* A feature, with its arrays on the device. */
 struct gpu_feature {
-    const struct feature *given;
+    const struct feature *source;
     struct gpu_bags bags;
     const float *gradients;
     uint64_t gradient_stride;

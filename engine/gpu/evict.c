@@ -12,7 +12,8 @@ struct staging_buffer {
 };
 
 /* Gives the rows that it holds: at least one of the widest. */
-static size_t lay_out(struct gpu *gpu, const struct gpu_cache *cache, struct staging_buffer *out)
+static size_t staging_buffer_init(struct gpu *gpu, const struct gpu_cache *cache,
+                                  struct staging_buffer *out)
 {
     size_t bytes = clamp(gpu->budget_bytes / 4, MIB / 2, 16 * MIB);
     size_t rows = (bytes - sizeof *out->tally) / (cache->row_bytes + sizeof(struct gpu_head) +
@@ -35,8 +36,8 @@ static size_t lay_out(struct gpu *gpu, const struct gpu_cache *cache, struct sta
     return rows;
 }
 
-static embtier_status hand_over(embtier_table *table, const struct staging_buffer *staging_buffer,
-                                size_t count, bool leaving)
+static embtier_status put_on_host(embtier_table *table, const struct staging_buffer *staging_buffer,
+                                  size_t count, bool leaving)
 {
     for (size_t i = 0; i < count; i++) {
         const struct gpu_head *head = &staging_buffer->host.heads[i];
@@ -70,7 +71,7 @@ static embtier_status write_chunk(embtier_table *table, const struct staging_buf
     gpu_copy(gpu, (struct gpu_copy){GPU_TO_HOST, staging_buffer->host.rows, job.rows_out.rows,
                                     count * job.cache.row_bytes, 1, 0});
     embtier_status status = gpu_wait(gpu);
-    if (status == EMBTIER_OK) status = hand_over(table, staging_buffer, count, leaving);
+    if (status == EMBTIER_OK) status = put_on_host(table, staging_buffer, count, leaving);
     if (status == EMBTIER_OK) gpu_do(gpu, mark_clean, &job, count);
     return status;
 }
@@ -83,7 +84,7 @@ embtier_status gpu_write_back(embtier_table *table, const uint32_t *places, uint
     if (!places) count = cache_slots(cache);
     if (!table->gpu_stage.has_dirty_rows || count == 0) return gpu->status;
     struct staging_buffer staging_buffer;
-    size_t rows = lay_out(gpu, cache, &staging_buffer);
+    size_t rows = staging_buffer_init(gpu, cache, &staging_buffer);
     embtier_status status = gpu->status;
     for (uint32_t first = 0; first < count && status == EMBTIER_OK; first += rows) {
         staging_buffer.job.places = places ? places + first : NULL;

@@ -13,8 +13,8 @@ struct fetch {
 };
 
 /* The keys are distinct, so each item has one position. Gives the hits that the row makes. */
-static uint32_t put(const struct stripe_batch *stripe, uint32_t unique,
-                    const struct ssd_record *record, enum gpu_state state)
+static uint32_t copy_row(const struct stripe_batch *stripe, uint32_t unique,
+                         const struct ssd_record *record, enum gpu_state state)
 {
     const struct fetch *fetch = stripe->table_batch->context;
     const struct gpu_table_batch *on_gpu = fetch->on_gpu;
@@ -32,7 +32,7 @@ static uint32_t put(const struct stripe_batch *stripe, uint32_t unique,
     return fetch->counts_hits ? on_gpu->repeats[i] : 0;
 }
 
-static embtier_status put_cached(struct stripe_batch *stripe)
+static embtier_status copy_hits(struct stripe_batch *stripe)
 {
     enum { AHEAD = 16 };
     const struct fetch *fetch = stripe->table_batch->context;
@@ -46,7 +46,7 @@ static embtier_status put_cached(struct stripe_batch *stripe)
             prefetch_bytes(cache_row(cache, stripe->hit_slots[hit + AHEAD]), cache->row_bytes);
         struct ssd_record record = cached_record(cache, stripe->hit_slots[hit]);
         served[slot_in_pmem(cache, stripe->hit_slots[hit])] +=
-            put(stripe, stripe->hit_uniques[hit], &record, GPU_CLEAN);
+            copy_row(stripe, stripe->hit_uniques[hit], &record, GPU_CLEAN);
     }
     stripe_batch_unlock(stripe);
     fetch->counts->cache_hits += served[false] + served[true];
@@ -54,7 +54,7 @@ static embtier_status put_cached(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
-static embtier_status put_read(struct stripe_batch *stripe)
+static embtier_status copy_misses(struct stripe_batch *stripe)
 {
     const struct fetch *fetch = stripe->table_batch->context;
     uint64_t served[2] = {0}, rows_read = 0;
@@ -62,7 +62,7 @@ static embtier_status put_read(struct stripe_batch *stripe)
         const struct ssd_record *record = &stripe->records[miss];
         bool present = record->address != 0;
         served[present] +=
-            put(stripe, stripe->miss_uniques[miss], record, present ? GPU_CLEAN : GPU_ABSENT);
+            copy_row(stripe, stripe->miss_uniques[miss], record, present ? GPU_CLEAN : GPU_ABSENT);
         rows_read += present;
     }
     fetch->counts->absent += served[false];
@@ -104,10 +104,10 @@ embtier_status gpu_call_fetch(struct gpu_call *call)
     uint64_t rows_read = 0;
     if (status == EMBTIER_OK) {
         batch_sort(&batch, 0);
-        batch_run(&batch, 0, put_cached);
+        batch_run(&batch, 0, copy_hits);
         status = batch_read_misses(&batch, &rows_read);
     }
-    if (status == EMBTIER_OK) batch_run(&batch, 0, put_read);
+    if (status == EMBTIER_OK) batch_run(&batch, 0, copy_misses);
     batch_end(&batch);
     if (call->purpose == FOR_PREFETCH) call->counts.prefetched_rows += rows_read;
     FOR_TABLES (on_gpu, call) table_promote(on_gpu->table);

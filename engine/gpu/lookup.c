@@ -6,7 +6,7 @@
 #include "engine/access/prefetch.h"
 #include "engine/gpu/call.h"
 
-static bool bring_misses(struct gpu_call *call)
+static bool fetch_misses(struct gpu_call *call)
 {
     struct gpu *gpu = call->gpu;
     bool misses = false;
@@ -62,9 +62,9 @@ static void write_rows(struct gpu *gpu, struct read_job *job)
 }
 
 static void emit(struct gpu *gpu, const struct gpu_table_batch *table_batch,
-                 const struct gpu_feature *staged, const char *zero_row)
+                 const struct gpu_feature *gpu_feature, const char *zero_row)
 {
-    const struct feature *feature = staged->given;
+    const struct feature *feature = gpu_feature->source;
     const embtier_call_options *options = &feature->options;
     struct row_format format = table_batch->table->format;
     size_t count = feature->count, stride = options->row_stride * (format.value_bytes / 4);
@@ -76,16 +76,16 @@ static void emit(struct gpu *gpu, const struct gpu_table_batch *table_batch,
     bool in_place = feature_is_on_gpu(feature);
     struct read_job job = {.cache = table_batch->cache,
                            .format = format,
-                           .bags = staged->bags,
+                           .bags = gpu_feature->bags,
                            .absent_as_zeros = options->missing == EMBTIER_MISSING_ZEROS,
                            .max_norm = (float)options->max_norm,
-                           .stride = feature->gradients ? staged->gradient_stride
+                           .stride = feature->gradients ? gpu_feature->gradient_stride
                                      : in_place         ? stride
                                                         : format.dim,
                            .zero_row = zero_row,
-                           .places = table_batch->places + staged->first_position,
+                           .places = table_batch->places + gpu_feature->first_position,
                            .rows = gpu_alloc(gpu, count * sizeof(void *)),
-                           .gradients = staged->gradients,
+                           .gradients = gpu_feature->gradients,
                            .out = in_place ? feature->out : gpu_alloc(gpu, rows * width),
                            .found_out = in_place || !options->found ? options->found
                                                                     : gpu_alloc(gpu, count)};
@@ -144,7 +144,7 @@ static bool admit(const struct gpu_call *call, const struct gpu_table_batch *tab
 static void serve(struct gpu_call *call)
 {
     struct gpu_stage *gpu_stage = call->store->gpu_stage;
-    if (!bring_misses(call)) return;
+    if (!fetch_misses(call)) return;
     bool admitted = false;
     FOR_TABLES (table_batch, call)
         if (call->purpose == FOR_LOOKUP) emit_table(call, table_batch);

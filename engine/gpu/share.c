@@ -42,22 +42,22 @@ uint64_t gpu_stage_batch_that_fits(const embtier_table *table, uint64_t bytes)
 
 struct share {
     double weight; /* 0 once it is settled. */
-    uint64_t least_bytes, wanted_bytes, bytes;
+    uint64_t min_bytes, wanted_bytes, bytes;
 };
 
 /* A table that wants over half of its share takes it all, which spares it a later step. */
-static void divide(struct share *shares, size_t count, uint64_t left_bytes)
+static void divide_budget(struct share *shares, size_t count, uint64_t spare_bytes)
 {
     for (bool settled = true; settled;) {
-        double total = 0, pool = (double)left_bytes;
+        double total = 0, pool = (double)spare_bytes;
         for (size_t t = 0; t < count; t++) total += shares[t].weight;
         settled = false;
         for (struct share *share = shares; share < shares + count; share++) {
             if (share->weight == 0) continue;
-            share->bytes = share->least_bytes + (uint64_t)(pool * share->weight / total);
+            share->bytes = share->min_bytes + (uint64_t)(pool * share->weight / total);
             if (2 * share->wanted_bytes > share->bytes) continue;
-            share->bytes = max_u64(share->wanted_bytes, share->least_bytes);
-            left_bytes -= min_u64(share->bytes - share->least_bytes, left_bytes);
+            share->bytes = max_u64(share->wanted_bytes, share->min_bytes);
+            spare_bytes -= min_u64(share->bytes - share->min_bytes, spare_bytes);
             share->weight = 0;
             settled = true;
         }
@@ -66,22 +66,22 @@ static void divide(struct share *shares, size_t count, uint64_t left_bytes)
 
 static void find_shares(const embtier_store *store, struct share *shares)
 {
-    uint64_t budget = store->gpu_stage->gpu.budget_bytes, least_total = 0;
+    uint64_t budget = store->gpu_stage->gpu.budget_bytes, min_total = 0;
     double total = 0;
     for (size_t t = 0; t < store->table_count; t++) {
         const embtier_table *table = store->tables[t];
-        uint64_t least_bytes = gpu_stage_min_bytes(table);
+        uint64_t min_bytes = gpu_stage_min_bytes(table);
         uint64_t sets = min_u64(divide_up(SLOTS_PER_ROW * table->rows, GPU_WAYS), GPU_MAX_SETS);
         shares[t] =
             (struct share){(double)table->gpu_stage.traffic * (double)set_bytes(table) / GPU_WAYS,
-                           least_bytes, sets * set_bytes(table), least_bytes};
-        least_total += least_bytes;
+                           min_bytes, sets * set_bytes(table), min_bytes};
+        min_total += min_bytes;
         total += shares[t].weight;
     }
     /* A reader's batches were not checked against its budget. */
-    for (size_t t = 0; t < store->table_count && least_total > budget; t++)
-        shares[t].least_bytes = shares[t].bytes = 0;
-    divide(shares, store->table_count, least_total > budget ? budget : budget - least_total);
+    for (size_t t = 0; t < store->table_count && min_total > budget; t++)
+        shares[t].min_bytes = shares[t].bytes = 0;
+    divide_budget(shares, store->table_count, min_total > budget ? budget : budget - min_total);
     for (size_t t = 0; t < store->table_count && total > TRAFFIC_BUDGETS * (double)budget; t++)
         store->tables[t]->gpu_stage.traffic /= 2;
 }
@@ -106,21 +106,22 @@ static bool resize(embtier_table *table, uint64_t bytes)
 }
 
 /* Shrink the tables that are furthest above their shares until there is room. */
-static bool make_room(const embtier_table *asking, uint64_t bytes, const struct share *shares)
+static bool shrink_others(const embtier_table *requester, uint64_t bytes,
+                          const struct share *shares)
 {
-    const embtier_store *store = asking->store;
+    const embtier_store *store = requester->store;
     const struct gpu *gpu = &store->gpu_stage->gpu;
-    while (gpu->cache_bytes - bytes_now(asking) + bytes > gpu->budget_bytes) {
-        uint64_t most_excess = 0;
+    while (gpu->cache_bytes - bytes_now(requester) + bytes > gpu->budget_bytes) {
+        uint64_t max_excess = 0;
         size_t donor = 0;
         for (size_t t = 0; t < store->table_count; t++) {
             uint64_t now = bytes_now(store->tables[t]),
                      excess = now - min_u64(shares[t].bytes, now);
-            if (excess <= most_excess) continue;
-            most_excess = excess;
+            if (excess <= max_excess) continue;
+            max_excess = excess;
             donor = t;
         }
-        if (most_excess == 0 || !resize(store->tables[donor], shares[donor].bytes)) return false;
+        if (max_excess == 0 || !resize(store->tables[donor], shares[donor].bytes)) return false;
     }
     return true;
 }
@@ -141,7 +142,7 @@ void gpu_review_share(embtier_table *table)
                  now = bytes_now(table);
         /* One that has all it wants will want more as it grows, so it waits for a larger step. */
         bool due = shares[own].weight == 0 ? bytes > 2 * now : bytes > now + now / 4;
-        if (due && make_room(table, bytes, shares)) resize(table, bytes);
+        if (due && shrink_others(table, bytes, shares)) resize(table, bytes);
         if (due) gpu_reserve_memory(gpu);
     }
     scratch_return(&store->scratch, scratch);

@@ -1,7 +1,7 @@
 /* DRAM and PMEM over keys alone: a real cache whose rows are 8 bytes that nobody reads. */
 #include "engine/simulation/simulation.h"
 
-enum { ROW_BYTES = 8, PAGE_SHIFT = 12, LEAST_SLABS = 256, AHEAD = 16 };
+enum { ROW_BYTES = 8, PAGE_SHIFT = 12, MIN_SLABS = 256, AHEAD = 16 };
 
 embtier_status host_simulation_open(struct host_simulation *host,
                                     const embtier_store_options *options, uint64_t dram_rows,
@@ -12,7 +12,7 @@ embtier_status host_simulation_open(struct host_simulation *host,
     struct cache_geometry geometry = {.page_shift = PAGE_SHIFT,
                                       .dram_ghosts = (uint32_t)ghost_buckets};
     struct slab_shape shape = slab_shape(ROW_BYTES, &geometry);
-    shape.rows = (uint32_t)clamp((dram_rows + pmem_rows) / LEAST_SLABS, 1, shape.rows);
+    shape.rows = (uint32_t)clamp((dram_rows + pmem_rows) / MIN_SLABS, 1, shape.rows);
     uint32_t slabs = (uint32_t)((dram_rows + pmem_rows + shape.rows / 2) / shape.rows);
     uint32_t dram_slabs = (uint32_t)((dram_rows + shape.rows / 2) / shape.rows);
     uint32_t pages =
@@ -61,7 +61,7 @@ static size_t find_hits(struct table_placement *table, uint64_t *hashes, size_t 
                         struct touch touch, bool writes, embtier_simulated *counts)
 {
     const struct table_cache *cache = table->caches;
-    bool stamps = writes && table->placement->policy->reads_steps;
+    bool sets_timestamps = writes && table->placement->policy->reads_steps;
     size_t misses = 0, pmem_hits = 0;
     _Atomic uint32_t sink;
     for (size_t i = 0; i < count; i++) {
@@ -73,7 +73,8 @@ static size_t find_hits(struct table_placement *table, uint64_t *hashes, size_t 
         }
         score_touch(&entry.bucket->scores[entry.lane], touch, &sink);
         pmem_hits += slot_in_pmem(cache, entry.slot);
-        if (stamps) cache_head(cache, entry.slot)->timestamp = (*table->step + 1) & MAX_TIMESTAMP;
+        if (sets_timestamps)
+            cache_head(cache, entry.slot)->timestamp = (*table->step + 1) & MAX_TIMESTAMP;
     }
     table->pmem_hits += pmem_hits;
     counts->dram_hits += count - misses - pmem_hits;
@@ -83,23 +84,23 @@ static size_t find_hits(struct table_placement *table, uint64_t *hashes, size_t 
 }
 
 embtier_status host_simulate(struct host_simulation *host, uint64_t *hashes, size_t count,
-                             size_t ticking_keys, enum call_kind kind, embtier_simulated *counts)
+                             size_t clock_keys, enum call_kind kind, embtier_simulated *counts)
 {
     struct table_placement *table = &host->table;
     struct table_cache *cache = table->caches;
     bool writes = kind == CALL_WRITE;
     uint64_t evictions = host->evictions, promotions = cache->arena->promotions;
-    struct touch touch = placement_begin_call(table, ticking_keys, kind);
-    size_t misses = find_hits(table, hashes, count, touch, writes, counts), room = 0;
+    struct touch touch = placement_begin_call(table, clock_keys, kind);
+    size_t misses = find_hits(table, hashes, count, touch, writes, counts), free_slots = 0;
     /* Sparing a write's rows does what pinning them would. */
     if (writes && !table->protected_keys) table->protected_tick = touch.tick;
     uint64_t protected_keys = atomic_fetch_add(&table->protected_keys, 1);
     rwlock_lock_exclusive(&host->placement.stripes->lock);
-    embtier_status status = cache_reserve(cache, misses, true, &room);
+    embtier_status status = cache_reserve(cache, misses, true, &free_slots);
     table->protected_keys = protected_keys;
     if (writes) touch.uses = 1;
-    for (size_t i = 0; i < room; i++) {
-        if (i + AHEAD < room) ghost_prefetch(cache->arena, hashes[i + AHEAD]);
+    for (size_t i = 0; i < free_slots; i++) {
+        if (i + AHEAD < free_slots) ghost_prefetch(cache->arena, hashes[i + AHEAD]);
         if (cache_find(cache, hashes[i]).slot != NO_SLOT) continue;
         uint32_t slot = cache_alloc_slot(cache);
         cache_insert(cache, slot, hashes[i], touch);
@@ -109,7 +110,7 @@ embtier_status host_simulate(struct host_simulation *host, uint64_t *hashes, siz
     placement_promote(table);
     host->changed |= writes;
     if (host->changed) counts->rows_written += host->evictions - evictions;
-    if (writes) counts->rows_written += misses - room;
+    if (writes) counts->rows_written += misses - free_slots;
     counts->promotions += cache->arena->promotions - promotions;
     return status;
 }

@@ -20,10 +20,10 @@ embtier_status engine_simulation_open(const embtier_store_options *options,
     embtier_status status = sizing_describe(options, definition, rows, &sizing);
     if (status != EMBTIER_OK) return status;
     /* A tier with room for the sample three times over acts as any larger one does. */
-    uint64_t plenty = 3 * scaled(rows, one_in) + 1024;
-    uint64_t gpu_rows = min_u64(scaled(sizing.gpu_rows, one_in), plenty),
-             dram_rows = min_u64(scaled(sizing.dram_rows, one_in), plenty),
-             pmem_rows = min_u64(scaled(sizing.pmem_rows, one_in), plenty - dram_rows);
+    uint64_t max_rows = 3 * scaled(rows, one_in) + 1024;
+    uint64_t gpu_rows = min_u64(scaled(sizing.gpu_rows, one_in), max_rows),
+             dram_rows = min_u64(scaled(sizing.dram_rows, one_in), max_rows),
+             pmem_rows = min_u64(scaled(sizing.pmem_rows, one_in), max_rows - dram_rows);
     if (max_u64(gpu_rows, dram_rows + pmem_rows) > MAX_SIMULATED_ROWS)
         return fail(EMBTIER_INVALID,
                     "a sample of one in %" PRIu64 " keys would cache %" PRIu64
@@ -32,7 +32,7 @@ embtier_status engine_simulation_open(const embtier_store_options *options,
     struct cache_geometry geometry = geometry_make(options);
     uint64_t ghosts = (uint64_t)(geometry.dram_ghosts + geometry.pmem_ghosts)
                       << geometry.stripe_bits;
-    embtier_store_options small = {
+    embtier_store_options sample_options = {
         .policy = options->policy,
         .dram_bytes = options->dram_bytes / one_in,
         .pmem_bytes = options->pmem_bytes / one_in,
@@ -42,8 +42,8 @@ embtier_status engine_simulation_open(const embtier_store_options *options,
     if (!simulation) return fail_memory();
     simulation->policy = options->policy;
     simulation->one_in = one_in;
-    status = host_simulation_open(&simulation->host, &small, dram_rows, pmem_rows,
-                                  clamp(ghosts / one_in, 1, plenty), sizing.record_bytes);
+    status = host_simulation_open(&simulation->host, &sample_options, dram_rows, pmem_rows,
+                                  clamp(ghosts / one_in, 1, max_rows), sizing.record_bytes);
     if (status == EMBTIER_OK && sizing.gpu_rows) {
         struct gpu_simulation *gpu = &simulation->gpu;
         gpu->real_slots = sizing.gpu_rows;
@@ -105,8 +105,8 @@ embtier_status engine_simulate(embtier_simulation *simulation, const int64_t *ke
     if (simulation->gpu.sets) {
         status = call_through_gpu(simulation, count, call_keys, applies, counts_out);
     } else {
-        uint64_t keys_due = simulation->spare_keys + call_keys;
-        simulation->spare_keys = keys_due % simulation->one_in;
+        uint64_t keys_due = simulation->remainder_keys + call_keys;
+        simulation->remainder_keys = keys_due % simulation->one_in;
         status = host_simulate(&simulation->host, simulation->hashes, count,
                                keys_due / simulation->one_in, applies ? CALL_WRITE : CALL_LOOKUP,
                                counts_out);

@@ -31,8 +31,9 @@ struct embtier_simulation {
     struct gpu_simulation gpu;
     embtier_policy policy;
     uint64_t one_in;
-    uint64_t spare_keys; /* Those of earlier calls that made no whole key of the sample's clock. */
-    uint64_t *hashes;    /* Room for a call: its hashes, then as many again. */
+    uint64_t
+        remainder_keys; /* Those of earlier calls that made no whole key of the sample's clock. */
+    uint64_t *hashes;   /* Room for a call: its hashes, then as many again. */
     size_t hash_capacity;
 };
 
@@ -46,7 +47,7 @@ embtier_status host_simulation_open(struct host_simulation *host,
 void host_simulation_close(struct host_simulation *host);
 /* ticking_keys is how far the call moves the clock. */
 embtier_status host_simulate(struct host_simulation *host, uint64_t *hashes, size_t count,
-                             size_t ticking_keys, enum call_kind kind, embtier_simulated *counts);
+                             size_t clock_keys, enum call_kind kind, embtier_simulated *counts);
 
 /* These leave the misses at the front of hashes, and give how many they are. A lookup also lists
  * the dirty rows that it evicted, at most one for each miss. */

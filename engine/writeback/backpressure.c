@@ -36,14 +36,15 @@ embtier_status writeback_admit(embtier_table *table, size_t key_count)
         (int64_t)(key_count * (table->layout.record_bytes + sizeof(struct record_head)));
     if (atomic_fetch_sub(&store->admitted_bytes, bytes) > 0) return EMBTIER_OK;
 
-    uint64_t waiting = writeback_pending_bytes(store),
-             free = file_free_bytes(store->directory.text);
-    uint64_t room = min_u64(free, INT64_MAX) + reserve_bytes / 2;
-    bool fits = waiting <= room;
-    store->admitted_bytes = fits ? (int64_t)min_u64((room - waiting) / 2, 64 * MIB) - bytes : 0;
+    uint64_t pending_bytes = writeback_pending_bytes(store),
+             free_bytes = file_free_bytes(store->directory.text);
+    uint64_t available_bytes = min_u64(free_bytes, INT64_MAX) + reserve_bytes / 2;
+    bool fits = pending_bytes <= available_bytes;
+    store->admitted_bytes =
+        fits ? (int64_t)min_u64((available_bytes - pending_bytes) / 2, 64 * MIB) - bytes : 0;
     if (fits) return EMBTIER_OK;
     return fail(EMBTIER_IO,
                 "the disk of '%s' has %s of space left, and %s of changed rows wait to be written, "
                 "so no more may change; free some disk space, or drop or prune rows and commit",
-                store->directory.text, size_text(free).text, size_text(waiting).text);
+                store->directory.text, size_text(free_bytes).text, size_text(pending_bytes).text);
 }
