@@ -1,4 +1,5 @@
-/* Opening, closing and freeing a store. */
+/* Opening, closing and freeing a store. A failed open is cleaned up by engine_abandon, which
+ * accepts a store at any stage of being built. */
 #include "engine/open.h"
 
 #include "engine/access/prefetch.h"
@@ -40,6 +41,7 @@ embtier_store_options engine_default_options(void)
     return options;
 }
 
+/* Creates the stripes, and gives each its share of DRAM and PMEM. */
 static embtier_status start_placement(embtier_store *store)
 {
     const embtier_store_options *options = &store->options;
@@ -61,6 +63,7 @@ static embtier_status start_placement(embtier_store *store)
     return status;
 }
 
+/* Sets up the host's cache and the threads that work on it. */
 static embtier_status start_memory(embtier_store *store)
 {
     const embtier_store_options *options = &store->options;
@@ -74,7 +77,7 @@ static embtier_status start_memory(embtier_store *store)
     store->geometry = geometry_make(options);
     embtier_status status = dram_map(&store->dram, &store->geometry);
     if (status == EMBTIER_OK) status = pmem_open(&store->pmem, options, &store->geometry);
-    store->options.pmem_path = NULL; /* It is the caller's. */
+    store->options.pmem_path = NULL; /* The caller's string does not outlast the open. */
     if (status != EMBTIER_OK) return status;
     store->tables = calloc(EMBTIER_MAX_TABLES, sizeof(embtier_table *));
     if (!store->tables) return fail_memory();
@@ -91,7 +94,8 @@ static embtier_status start_gpu(embtier_store *store)
                     store->options.gpu_bytes);
 }
 
-/* The lock is on the directory itself, so that taking it touches nothing. */
+/* Takes the writer's file lock, and first creates the directory if the options allow. The lock is
+ * on the directory itself, so that taking it changes no file. */
 static embtier_status lock_for_writing(embtier_store *store)
 {
     const char *path = store->directory.text;
@@ -109,6 +113,8 @@ static embtier_status lock_for_writing(embtier_store *store)
     return result < 0 ? directory_lock_failed(path, result) : EMBTIER_OK;
 }
 
+/* Locks the directory for a writer, and finds its newest commit, or writes commit 0 of a new store.
+ * A repair that returns to an older commit passes that number in number_out, and keeps it. */
 static embtier_status find_or_create(embtier_store *store, uint64_t *number_out)
 {
     const char *path = store->directory.text;
@@ -126,12 +132,13 @@ static embtier_status find_or_create(embtier_store *store, uint64_t *number_out)
     }
     if (status == EMBTIER_OK)
         status = directory_lock_hosts(path, *number_out, &store->durability->file_locks[1]);
-    /* Until now, the writer of another host could commit. */
+    /* A writer on another host may have committed before that lock was taken, so look again. */
     return status == EMBTIER_OK && store->durability->file_locks[1].held
                ? directory_newest(path, number_out)
                : status;
 }
 
+/* Needs COMMIT_LOCK. The steps of an open that only a writer takes. */
 static embtier_status start_writing(embtier_store *store)
 {
     embtier_status status = sizing_check_batches(
@@ -140,7 +147,8 @@ static embtier_status start_writing(embtier_store *store)
     return status == EMBTIER_OK ? background_start(store) : status;
 }
 
-/* to_commit is NULL, unless this is for a repair. */
+/* Opens the directory, and loads the tables from a commit. It takes COMMIT_LOCK. to_commit is NULL,
+ * unless this is for a repair. */
 static embtier_status start_log(embtier_store *store, const uint64_t *to_commit)
 {
     const embtier_store_options *options = &store->options;
@@ -171,7 +179,8 @@ static embtier_status start_log(embtier_store *store, const uint64_t *to_commit)
     return status == EMBTIER_OK ? hot_set_reload(store) : status;
 }
 
-/* Opening persistent PMEM may lay it out anew, which a mistyped path must not cause. */
+/* Checks that the directory has a store, or may get one, before persistent PMEM is opened. Opening
+ * that may reformat it, which a mistyped path must not cause. */
 static embtier_status check_for_store(const embtier_store_options *options)
 {
     if (!options->path || options->pmem_kind != EMBTIER_PMEM_LIBPMEM) return EMBTIER_OK;
@@ -245,6 +254,7 @@ static void stop_threads(embtier_store *store)
     background_stop(store);
 }
 
+/* Saves the hot set and persistent PMEM, so that the next open starts with a warm cache. */
 static embtier_status save_caches(embtier_store *store)
 {
     embtier_status status = hot_set_save(store);
@@ -254,8 +264,9 @@ static embtier_status save_caches(embtier_store *store)
                 embtier_last_error());
 }
 
-/* The commit comes first, so that a check which is cut short costs nothing. Damage is mended now
- * because the key index and the cache, which are about to go, may know what the files have lost. */
+/* Needs COMMIT_LOCK. Commits, checks the files, and commits whatever the check has mended. The
+ * commit comes first, so that an interrupted check loses nothing. Damage is mended now because the
+ * key index and the cache, which are about to be freed, may hold what the files have lost. */
 static embtier_status commit_and_check(embtier_store *store)
 {
     const struct commit_request request = {.only_if_changed = true};
@@ -289,7 +300,7 @@ embtier_status engine_close(embtier_store *store)
 
 void engine_abandon(embtier_store *store)
 {
-    /* In a child, the threads and mappings are gone and the files are the parent's. */
+    /* A forked child has neither the threads nor the mappings, and the files are the parent's. */
     if (store->fork_generation != fork_generation()) return;
     stop_threads(store);
     while (store->scans) scan_close(store->scans);
@@ -308,6 +319,5 @@ void engine_abandon(embtier_store *store)
     pmem_close(&store->pmem, store->opened);
     if (store->gpu_stage) gpu_close(&store->gpu_stage->gpu);
     free(store->gpu_stage);
-
     free(store);
 }

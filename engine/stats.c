@@ -1,4 +1,4 @@
-/* Gathering a store's and a table's figures. */
+/* The statistics of a store, a tier and a table. Each call takes its own locks. */
 #include "engine/core/locks.h"
 #include "engine/durability/hot_set.h"
 #include "engine/engine.h"
@@ -53,6 +53,8 @@ embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out)
     return EMBTIER_OK;
 }
 
+/* Needs the stripe shared. Adds its share of a tier's rows, bytes and moves. A row that enters the
+ * cache from the log counts as a promotion from the SSD. */
 static void add_stripe(const struct arena *arena, embtier_tier tier, embtier_tier_stats *stats)
 {
     const struct cache_geometry *geometry = &arena->geometry;
@@ -89,14 +91,17 @@ embtier_status engine_tier_stats(embtier_store *store, embtier_tier tier,
     }
     const struct counters *counters = &store->counters;
     struct log_totals totals = log_totals(store->log);
-    /* In this order, so that a lookup beside this cannot make the part exceed the whole. */
+    /* pmem_hits is read first, so that a concurrent lookup cannot make it exceed cache_hits, which
+     * includes it. */
     uint64_t pmem_hits = counters->pmem_hits;
     uint64_t cache_hits = counters->cache_hits;
+    /* DRAM and PMEM are timed together, so the time is split by their hits. */
     double cache_s = 1e-9 * (double)counters->cache_ns;
     double pmem_share =
         store->options.dram_bytes ? (double)pmem_hits / (double)max_u64(cache_hits, 1) : 1;
     if (tier == EMBTIER_TIER_DRAM && store->options.dram_bytes)
-        /* Buffers beyond their share belong to the fixed allowance, not to the budget. */
+        /* I/O buffers beyond their share of the budget count as fixed overhead, and not as this
+         * tier's. */
         *stats_out = (embtier_tier_stats){
             .name = "dram",
             .bytes = min_u64(totals.buffer_bytes, store->geometry.buffer_bytes),

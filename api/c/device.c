@@ -15,6 +15,7 @@ embtier_status device_check_feature(const embtier_store *store, const struct fea
 {
     const embtier_call_options *options = &feature->options;
     bool keys = feature->count > 0, rows = feature->offsets ? feature->bag_count > 0 : keys;
+    /* An array that the call will not touch is listed as NULL, and so passes. */
     const struct {
         const char *name;
         const void *array;

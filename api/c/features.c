@@ -1,4 +1,5 @@
-/* The public lookups, applies and prefetches. Each is a call of one or many features. */
+/* The public lookups, applies and prefetches. Each checks its arguments, turns them into a list of
+ * features, and holds their tables while the engine runs. The engine takes the locks. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -11,7 +12,9 @@
 /* What a kind of call does with its features' arrays, and so which of them it checks. */
 struct call_shape {
     bool has_output, has_gradients;
-    bool steps; /* It changes rows, so its weights must be finite, and a table's options agree. */
+    /* The call changes rows, so its weights must be finite, and the features of a table must agree
+     * on the step's options. */
+    bool steps;
 };
 
 static const struct call_shape LOOKUP = {.has_output = true};
@@ -29,7 +32,7 @@ static embtier_status check_offsets(const struct feature *feature)
     if (bags > EMBTIER_MAX_CALL_KEYS)
         return fail(EMBTIER_INVALID, "bag_count is %zu, but a call takes at most %d bags; split it",
                     bags, EMBTIER_MAX_CALL_KEYS);
-    if (feature_is_on_gpu(feature)) return EMBTIER_OK; /* A kernel checks those, and the weights. */
+    if (feature_is_on_gpu(feature)) return EMBTIER_OK; /* A kernel checks offsets on the device. */
     if (offsets[0] != 0 || offsets[bags] != (int64_t)feature->count)
         return fail(EMBTIER_INVALID,
                     "offsets run from %" PRId64 " to %" PRId64
@@ -45,6 +48,7 @@ static embtier_status check_offsets(const struct feature *feature)
     return EMBTIER_OK;
 }
 
+/* Checks that the table's row type supports this kind of call. */
 static embtier_status check_type(const struct feature *feature, struct call_shape shape,
                                  embtier_row_type type)
 {
@@ -89,7 +93,8 @@ static embtier_status check_arrays(const struct feature *feature, struct call_sh
     return EMBTIER_OK;
 }
 
-/* given has a held table in place of the caller's handle. */
+/* Checks a caller's feature, and converts it for the engine. input->table is a held table, and no
+ * longer a handle. *scratch is borrowed if the keys need a copy, and the caller returns it. */
 static embtier_status read_feature(embtier_store *store, const embtier_feature *input,
                                    struct call_shape shape, struct scratch **scratch,
                                    struct feature *out)
@@ -138,7 +143,7 @@ static embtier_status call_one(embtier_feature arguments, struct call_shape shap
     return status;
 }
 
-/* Without offsets, the feature would be taken for one that is not pooled. */
+/* A pooled call must have offsets, or its feature would be taken for one that is not pooled. */
 static embtier_status call_pooled(embtier_feature arguments, struct call_shape shape,
                                   engine_feature_call *run)
 {
@@ -149,6 +154,7 @@ static embtier_status call_pooled(embtier_feature arguments, struct call_shape s
 
 /* ---- Calls of many features ---- */
 
+/* Fails if two features of one table differ in the options of its step. */
 static embtier_status check_agreement(const struct feature *a, const struct feature *b)
 {
     const embtier_call_options *x = &a->options, *y = &b->options;
@@ -163,16 +169,18 @@ static embtier_status check_agreement(const struct feature *a, const struct feat
                 engine_definition(a->table)->name, option);
 }
 
-/* A zeroed struct, with store set, needs only feature_list_free. */
+/* The checked features of a call. A zeroed struct, with store set, is an empty list. */
 struct feature_list {
     embtier_store *store;
-    struct feature *sorted; /* By their tables' serials. This allocation holds the next two too. */
+    struct feature *sorted;   /* By their tables' serials. Its allocation has all three arrays. */
     struct feature *unsorted; /* In the caller's order. */
-    uint64_t *order;          /* Each feature's table's serial, above the feature's own number. */
-    size_t held;              /* The unsorted features whose tables are held. */
+    uint64_t *order;          /* Sort keys: the table's serial, then the feature's index. */
+    size_t held;              /* How many of the unsorted features have their tables held. */
     struct scratch *scratch;
 };
 
+/* Checks each feature, and holds its table. The caller's array has the stride of its first size
+ * field, since the caller may have another version of the header. */
 static embtier_status read_unsorted(struct feature_list *list, const embtier_feature *input,
                                     size_t count, struct call_shape shape)
 {
@@ -201,6 +209,8 @@ static embtier_status read_unsorted(struct feature_list *list, const embtier_fea
                 EMBTIER_MAX_CALL_KEYS);
 }
 
+/* Fills the list, sorted by table: the order in which the engine locks tables. The sort is stable.
+ * Call feature_list_free even if this fails. */
 static embtier_status feature_list_read(struct feature_list *list, const embtier_feature *input,
                                         size_t count, struct call_shape shape)
 {

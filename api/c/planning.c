@@ -1,10 +1,11 @@
-/* The public calls on stores that do not exist: sizes and simulations. */
+/* The public calls that plan a store before it exists: sizing and simulation. */
 #include <inttypes.h>
 
 #include "api/c/options.h"
 
 #define MAX_PLANNED_ROWS (UINT64_C(1) << 40)
 
+/* The checked options of a hypothetical store with one table. */
 struct planned {
     embtier_store_options options;
     struct table_definition definition;
@@ -19,7 +20,7 @@ static embtier_status read_planned(const embtier_store_options *store_options,
                                 : status;
 }
 
-/* Reads the options of a planned store that has a directory and that many rows. */
+/* Like read_planned, but for a store that spills to a directory. It also checks rows. */
 static embtier_status read_stored(const embtier_store_options *store_options,
                                   const embtier_table_options *table_options, uint64_t rows,
                                   struct planned *out)
@@ -27,7 +28,7 @@ static embtier_status read_stored(const embtier_store_options *store_options,
     if (rows > MAX_PLANNED_ROWS)
         return fail(EMBTIER_INVALID, "rows is %" PRIu64 "; it must be at most 2^40", rows);
     embtier_status status = read_planned(store_options, table_options, out);
-    out->options.path = ".";
+    out->options.path = "."; /* Sizing only asks whether there is a path. */
     return status;
 }
 

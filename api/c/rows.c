@@ -6,6 +6,7 @@
 #include "api/c/options.h"
 #include "ops/ops.h"
 
+/* Reads the options of a call whose rows must be packed. */
 static embtier_status read_whole_row_options(const embtier_call_options *options,
                                              embtier_call_options *out)
 {
@@ -17,25 +18,23 @@ static embtier_status read_whole_row_options(const embtier_call_options *options
                 out->row_stride);
 }
 
-/* The arguments of contains, upsert, insert or remove. Once they are read, all are on the host. */
+/* The arguments of contains, upsert, insert or remove. After row_call_begin, all its arrays are on
+ * the host. */
 struct row_call {
     /* The caller sets these, and zeroes the rest. */
     const int64_t *keys;
     size_t count;
     bool takes_rows;
     const void *rows;
-    enum {
-        MASK_NONE,
-        MASK_ARGUMENT,
-        MASK_OPTION
-    } mask; /* Where the mask of found keys is given. */
+    /* Where the call takes its mask of found keys: nowhere, in an argument, or in the options. */
+    enum { MASK_NONE, MASK_ARGUMENT, MASK_OPTION } mask;
     uint8_t *found;
 
     embtier_table *table; /* Held, unless it is NULL. */
     embtier_call_options options;
     struct scratch *scratch;
     struct device_copies copies;
-    uint8_t *device_found; /* Where found is to be copied in the end, or NULL. */
+    uint8_t *device_found; /* The caller's device array that gets a copy of found, or NULL. */
 };
 
 /* These calls run on the host, so device arrays are copied there. */
@@ -71,7 +70,7 @@ static embtier_status copy_from_device(struct row_call *call)
     return read_keys(copies->store, &call->keys, count, options, &call->scratch);
 }
 
-/* It needs row_call_end even if it fails. */
+/* Holds the table, and checks the arguments. Call row_call_end even if this fails. */
 static embtier_status row_call_begin(struct row_call *call, embtier_table *handle,
                                      const embtier_call_options *options)
 {
@@ -91,6 +90,8 @@ static embtier_status row_call_begin(struct row_call *call, embtier_table *handl
     return call->options.memory == EMBTIER_MEMORY_HOST ? EMBTIER_OK : copy_from_device(call);
 }
 
+/* Copies the mask back to the device if the call succeeded, and releases what row_call_begin
+ * took. */
 static embtier_status row_call_end(struct row_call *call, embtier_status status)
 {
     if (status == EMBTIER_OK)

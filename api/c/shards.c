@@ -1,5 +1,4 @@
-/* The public calls on shards: the frozen hash, and the arguments of a reshard. */
-
+/* The public calls on sharded tables: mapping keys to shards, and resharding. */
 #include "api/c/options.h"
 
 static embtier_status check_count(const char *name, size_t count)

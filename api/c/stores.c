@@ -21,6 +21,7 @@ void embtier_abandon(embtier_store *store)
     if (store) engine_abandon(store);
 }
 
+/* source is NULL, or the held table to clone. */
 static embtier_status create(embtier_store *store, const char *name,
                              const embtier_table_options *options, embtier_table *source,
                              embtier_table **table_out)

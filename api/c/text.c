@@ -37,7 +37,8 @@ embtier_status embtier_hash_texts(const char *texts, const int64_t *offsets, siz
     return EMBTIER_OK;
 }
 
-/* 0 if it is no unit. */
+/* Returns the bytes in a unit, or 0 if it is unknown. "kb" is 1,000 bytes; "kib" and "k" are
+ * 1,024. */
 static uint64_t unit_bytes(const char *unit, size_t length)
 {
     static const char *const UNITS[][3] = {{"b", "b", ""},
@@ -55,7 +56,7 @@ static uint64_t unit_bytes(const char *unit, size_t length)
     return 0;
 }
 
-/* Digits are read here, since strtod depends on the program's locale and rounds large sizes. */
+/* It parses the digits itself, since strtod depends on the locale and rounds large sizes. */
 embtier_status embtier_parse_size(const char *text, uint64_t *bytes_out)
 {
     enum { MAX_DIGITS = 24 };

@@ -1,7 +1,9 @@
-/* Applies: an optimizer step on each table of a call, and the counting that admit_after asks for.
+/* Applies: one optimizer step on each table of a call. They need the tables locked by
+ * store_lock_writing.
  *
- * The counts are the rows of a hidden table, so they spill, commit and travel as rows do. They are
- * written in the same round as the table's own. */
+ * A table with admit_after gives an absent key a row only once that many applies have named it. The
+ * counts so far are the rows of a hidden table, so they spill, commit and are exported as other
+ * rows are. They are written in the same batch as the table's own rows. */
 #include <inttypes.h>
 
 #include "engine/access/access.h"
@@ -9,16 +11,17 @@
 #include "engine/access/write.h"
 #include "engine/writeback/writeback.h"
 
+/* One table's share of an apply. */
 struct apply {
     struct write write;
     const struct table_gradients *gradients; /* NULL for a table of counts, which takes no step. */
     struct step step;
-    bool bounded;
-    bool step_is_safe[MAX_STRIPES]; /* In that stripe, the step cannot overflow a moderate row (O2).
-                                     */
-    struct apply *count_apply;
-    size_t admitted;
-    /* For a table of counts, with an entry for each of its keys: */
+    bool bounded; /* The step meets the condition of O2. */
+    /* Whether the step and that stripe's gradients cannot overflow a moderate row (O2). */
+    bool step_is_safe[MAX_STRIPES];
+    struct apply *count_apply; /* With admit_after, the write to the table of counts. */
+    size_t admitted;           /* The absent keys that this call gives a row. */
+    /* Only a table of counts has these: the absent keys, and the count of each before this call. */
     int64_t *keys;
     uint32_t *counts;
 };
@@ -28,11 +31,11 @@ static uint32_t saturating_increment(uint32_t count)
     return count + (count < UINT32_MAX);
 }
 
-/* Rows wait here, so that the kernel takes many at once and can prefetch. */
+/* A queue of rows to step, so that the kernel takes many at once and can prefetch them. */
 struct updates {
     const struct stripe_batch *stripe;
     size_t count;
-    bool extreme; /* A step has left a row that is. */
+    bool extreme; /* A step has made a row extreme (O1). */
     int64_t keys[PREFETCH_KEYS];
     void *rows[PREFETCH_KEYS];
     const float *gradients[PREFETCH_KEYS];
@@ -53,6 +56,7 @@ static inline void updates_add(struct updates *updates, const struct apply *appl
 {
     const struct stripe_batch *stripe = updates->stripe;
     if (!apply->gradients) return;
+    /* Only 16-bit rows need their keys, which seed the stochastic rounding. */
     if (apply->step.format.type != EMBTIER_FLOAT32)
         updates->keys[updates->count] = table_key(stripe->table, stripe->hashes[unique]);
     updates->rows[updates->count] = row;
@@ -60,7 +64,8 @@ static inline void updates_add(struct updates *updates, const struct apply *appl
     if (++updates->count == PREFETCH_KEYS) updates_run(updates);
 }
 
-/* Refuse the step if it would overflow an item's row, whose slots follow its weights. */
+/* Fails if the step would overflow a unique's row. The row's optimizer state must follow its
+ * weights in memory. */
 static embtier_status check_step(const struct stripe_batch *stripe, uint32_t unique,
                                  const struct ssd_record *record)
 {
@@ -74,7 +79,8 @@ static embtier_status check_step(const struct stripe_batch *stripe, uint32_t uni
                : EMBTIER_OK;
 }
 
-/* With the stripe held. Ordinarily it reads no row (O3). */
+/* Needs the stripe shared. Fails if the step would overflow a cached row. Usually O2 and O3 rule
+ * that out, and no row is read. */
 static embtier_status check_hits(const struct stripe_batch *stripe)
 {
     const struct apply *apply = stripe->table_batch->context;
@@ -89,6 +95,8 @@ static embtier_status check_hits(const struct stripe_batch *stripe)
     return status;
 }
 
+/* Steps the misses' rows, which are in scratch, so a failure changes nothing. An absent key starts
+ * from its initial value. */
 static embtier_status fill_misses(const struct stripe_batch *stripe)
 {
     const struct apply *apply = stripe->table_batch->context;
@@ -114,6 +122,7 @@ static embtier_status fill_misses(const struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
+/* Needs the stripe exclusively. Steps the cached rows in place. check_hits has passed them. */
 static void change_hits(const struct stripe_batch *stripe)
 {
     const struct apply *apply = stripe->table_batch->context;
@@ -133,6 +142,8 @@ static void change_hits(const struct stripe_batch *stripe)
     if (updates.extreme) stripe->table->had_extreme_row[stripe->index] = true;
 }
 
+/* Sums a stripe's gradients, locates its keys, and pins and checks the hits. It takes the stripe's
+ * lock. */
 static embtier_status locate_and_pin(struct stripe_batch *stripe)
 {
     struct apply *apply = stripe->table_batch->context;
@@ -153,8 +164,9 @@ static embtier_status locate_and_pin(struct stripe_batch *stripe)
     return status;
 }
 
-/* ---- Admission ---- */
+/* ---- admit_after ---- */
 
+/* Adds to the batch a write to the table of counts, for each of the table's absent keys. */
 static embtier_status add_counts_table(struct batch *batch, const struct table_batch *table_batch)
 {
     struct apply *apply = table_batch->context;
@@ -176,7 +188,8 @@ static embtier_status add_counts_table(struct batch *batch, const struct table_b
     return write_add(batch, &apply->count_apply->write, table_batch->table->counts, keys, absent);
 }
 
-/* The keys are distinct, so each item has one position. */
+/* Locates and pins the counts, and notes those that are cached. It takes the stripe's lock. The
+ * keys are distinct, so unique i is at positions[i]. */
 static embtier_status locate_and_pin_counts(struct stripe_batch *stripe)
 {
     const struct apply *count_apply = stripe->table_batch->context;
@@ -191,6 +204,7 @@ static embtier_status locate_and_pin_counts(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
+/* Notes the counts that were read from the SSD. A key with no record has a count of 0. */
 static embtier_status note_read_counts(struct stripe_batch *stripe)
 {
     const struct apply *count_apply = stripe->table_batch->context;
@@ -200,8 +214,9 @@ static embtier_status note_read_counts(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
-/* Drop the absent keys that this apply does not admit. The others stay in the counting's keys, and
- * this gives how many they are. */
+/* Removes from the misses each absent key whose count stays below admit_after. Moves the admitted
+ * keys to the front of count_apply->keys, and returns their number. It visits the keys in the order
+ * of add_counts_table. */
 static size_t drop_unadmitted(struct table_batch *table_batch)
 {
     const struct apply *count_apply = ((struct apply *)table_batch->context)->count_apply;
@@ -242,7 +257,8 @@ static embtier_status add_apply(struct batch *batch, struct apply *apply,
     return write_add(batch, &apply->write, table, gradients->keys, gradients->key_count);
 }
 
-/* The round has a batch for each table. */
+/* Runs the stages of an apply. The batch starts with that many tables, and their tables of counts
+ * are added after them. */
 static embtier_status take_steps(struct batch *batch, struct apply *applies, size_t tables)
 {
     batch_sort(batch, 0);
@@ -262,8 +278,10 @@ static embtier_status take_steps(struct batch *batch, struct apply *applies, siz
 
     for (size_t t = 0; t < tables && status == EMBTIER_OK; t++) {
         embtier_table *table = batch->tables[t].table;
+        /* An admitted key now keeps its count in its own row. */
         if (applies[t].count_apply)
             table_remove(table->counts, applies[t].count_apply->keys, applies[t].admitted);
+        /* With a GPU, these keys are only its misses, and gpu_call_end counts the call. */
         if (!batch->store->gpu_stage && table->max_batch &&
             batch->tables[t].count > table->max_batch)
             batch->store->counters.oversized_calls++;

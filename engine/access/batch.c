@@ -1,4 +1,4 @@
-/* The stages that lookups and writes share. */
+/* The stages that lookups and writes share. batch.h describes each, and the lock that it needs. */
 #include "engine/access/batch.h"
 
 #include <inttypes.h>
@@ -8,7 +8,7 @@
 #include "engine/writeback/pmem_restore.h"
 
 enum {
-    MIN_PARALLEL_KEYS = 1024, /* Fewer are done before another thread could help. */
+    MIN_PARALLEL_KEYS = 1024, /* A smaller batch is done before another thread could help. */
     MAX_SLICES = 16,
     SLICE_KEYS = 2048
 };
@@ -48,7 +48,7 @@ void *batch_alloc(struct batch *batch, size_t bytes)
     return memory;
 }
 
-/* Until the sort, the first group has the whole of each array. */
+/* Until the sort divides them among the stripes, stripes[0] points at the arrays of all keys. */
 embtier_status batch_add_table(struct batch *batch, struct table_batch table_batch)
 {
     struct scratch *scratch = batch->scratch;
@@ -56,7 +56,8 @@ embtier_status batch_add_table(struct batch *batch, struct table_batch table_bat
     table_batch.batch = batch;
     table_batch.stripes = scratch_alloc(scratch, stripe_count * sizeof *table_batch.stripes);
     uint64_t *hashes = scratch_alloc(scratch, count * sizeof *hashes);
-    /* Four words for each key: first the unsorted hashes, then each group's table of items. */
+    /* The work area has four words for each key. It holds the unsorted hashes during the sort, and
+     * then each stripe's dedup table. */
     uint32_t *work = scratch_alloc(scratch, 4 * count * sizeof *work);
     uint32_t *words = scratch_alloc(scratch, (5 * count + stripe_count) * sizeof *words);
     struct ssd_record *records = scratch_alloc(scratch, count * sizeof *records);
@@ -74,13 +75,16 @@ embtier_status batch_add_table(struct batch *batch, struct table_batch table_bat
     return EMBTIER_OK;
 }
 
-/* A counting sort by stripe, in slices that threads share. It keeps the order within a stripe. */
+/* A stable counting sort by stripe. The keys are cut into slices, which threads sort side by
+ * side. */
 struct sort {
     const struct table_batch *table_batch;
     size_t slice_keys;
+    /* For each slice and stripe: first the number of keys, and then where the next one goes. */
     uint32_t cursors[MAX_SLICES][MAX_STRIPES];
 };
 
+/* The sort's first pass hashes a slice's keys, and counts those of each stripe. */
 static embtier_status count_slice(void *context, size_t slice)
 {
     struct sort *sort = context;
@@ -99,6 +103,7 @@ static embtier_status count_slice(void *context, size_t slice)
     return EMBTIER_OK;
 }
 
+/* The sort's second pass moves each hash and position of a slice to its stripe's range. */
 static embtier_status scatter_slice(void *context, size_t slice)
 {
     const struct sort *sort = context;
@@ -117,6 +122,7 @@ static embtier_status scatter_slice(void *context, size_t slice)
     return EMBTIER_OK;
 }
 
+/* Sorts one table's keys, and sets up a stripe_batch over each stripe's range of the arrays. */
 static void sort_table(struct table_batch *table_batch, struct pool *pool)
 {
     struct sort sort;
@@ -159,6 +165,7 @@ static embtier_status sort_table_task(void *tables, size_t index)
 
 void batch_sort(struct batch *batch, size_t first)
 {
+    /* Threads share the slices of a single table. With several tables, each takes whole tables. */
     if (batch->table_count == first + 1)
         sort_table(&batch->tables[first], batch->pool);
     else
@@ -185,7 +192,8 @@ embtier_status batch_run(struct batch *batch, size_t first, stripe_task *task)
     return pool_run(batch->pool, (batch->table_count - first) << run.stripe_bits, run_stripe, &run);
 }
 
-/* 32 bits of a hash that no index is ordered by, so that keys in an index's order do not crowd. */
+/* Returns 32 bits by which no index is ordered, so that keys which arrive in an index's order do
+ * not cluster in the dedup table. */
 static uint64_t rehash(uint64_t hash)
 {
     return hash * UINT64_C(0x9E3779B97F4A7C15) >> 32;
@@ -203,8 +211,8 @@ void stripe_batch_dedup(struct stripe_batch *stripe)
     memset(table, 0xFF, table_size * sizeof *table);
     memset(starts, 0, (count + 1) * sizeof *starts);
     for (uint32_t i = 0; i < count; i++) {
-        /* Whether a key is new cannot be predicted, so both cases take one path: an empty place
-         * stands for the next item, which already holds this hash. */
+        /* Whether a key is new cannot be predicted, so both cases take one path. An empty entry
+         * stands for the next unique, which has just been given this hash. */
         uint64_t hash = hashes[uniques] = hashes[i], place = rehash(hash) * table_size >> 32;
         uint32_t unique;
         while (hashes[unique = (uint32_t)min_u64(table[place], uniques)] != hash)
@@ -219,7 +227,8 @@ void stripe_batch_dedup(struct stripe_batch *stripe)
     stripe->unique_count = uniques;
 }
 
-/* Each home bucket, and the next few where a probe may go on to them. */
+/* Needs the stripe shared. Prefetches each hash's home bucket and, if that is full, the next three,
+ * to which a probe may go on. */
 static void prefetch_buckets(const struct table_cache *cache, const uint64_t *hashes, size_t count)
 {
     const void *homes[PREFETCH_KEYS];
@@ -275,6 +284,7 @@ size_t batch_misses(const struct batch *batch)
     return misses;
 }
 
+/* Adds the table and key of the first lost record to the message of a failed read. */
 static embtier_status fail_lost_key(const struct batch *batch)
 {
     for (const struct table_batch *table_batch = batch->tables;
@@ -291,12 +301,15 @@ static embtier_status fail_lost_key(const struct batch *batch)
     return EMBTIER_CORRUPT;
 }
 
+/* How far evict_while_waiting has got through the batch's stripes. */
 struct eviction {
     const struct batch *batch;
     size_t next_stripe;
 };
 
-/* Evict for the rows that are on their way, about a hundred microseconds' worth at a time. */
+/* The idle hook of a batch's reads: it frees slots for the rows in flight, so that eviction
+ * overlaps the SSD's latency. Each call works for about 100 microseconds, takes the stripe locks
+ * itself, and returns whether to call it again. */
 static bool evict_while_waiting(void *context)
 {
     enum { STEP_ROWS = 128 };
@@ -335,6 +348,7 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
             size_t rows_before = rows;
             for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
                 if (stripe->records[miss].address) wanted[rows++] = &stripe->records[miss];
+            /* Some key seems absent, which cannot be trusted if the table has lost keys. */
             if (rows - rows_before < stripe->miss_count &&
                 table_check_named(batch->tables[b].table) != EMBTIER_OK)
                 return EMBTIER_CORRUPT;
@@ -355,8 +369,9 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
     return status == EMBTIER_CORRUPT ? fail_lost_key(batch) : status;
 }
 
-/* A row was read with no lock held. It is right for this call, but may enter the cache only if
- * nobody has written, removed or cached the key since (S1, L1, A1). */
+/* Needs the stripe exclusively. The row was read with no stripe held. It is a valid result for this
+ * call, but may enter the cache only if nobody has written, removed or cached its key since (S1,
+ * L1, A1). */
 static bool still_current(const embtier_table *table, const struct table_cache *cache,
                           uint64_t hash, const struct ssd_record *record)
 {

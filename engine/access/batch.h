@@ -88,8 +88,8 @@ embtier_status batch_run(struct batch *batch, size_t first, stripe_task *task);
 
 /* Finds the uniques and their positions. It needs no lock. */
 void stripe_batch_dedup(struct stripe_batch *stripe);
-/* Needs the stripe shared. Splits the uniques into hits and misses, and finds the misses' records.
- */
+/* Needs the stripe shared. Splits the uniques into hits and misses, and finds the records of the
+ * misses. */
 void stripe_batch_locate(struct stripe_batch *stripe);
 
 size_t batch_misses(const struct batch *batch);

@@ -1,4 +1,4 @@
-/* Whether keys are present, from the indexes alone. */
+/* Testing whether keys are present. It consults the cache and the key index, and reads no row. */
 #include <string.h>
 
 #include "engine/access/access.h"
@@ -6,6 +6,8 @@
 
 enum { PASS_KEYS = 1 << 18 };
 
+/* Clears the flag at each position whose key has neither a cached row nor a record. It takes the
+ * stripe's lock. */
 static embtier_status find_absent(struct stripe_batch *stripe)
 {
     uint8_t *found_out = stripe->table_batch->context;
@@ -42,6 +44,7 @@ embtier_status table_contains(embtier_table *table, const int64_t *keys, size_t 
         }
         batch_end(&batch);
     }
+    /* A table that has lost keys cannot say that one is absent. */
     if (status != EMBTIER_OK || !ssd_unnamed_records(table->ssd) || count == 0) return status;
     return memchr(found_out, 0, count) ? table_check_named(table) : EMBTIER_OK;
 }

@@ -1,5 +1,6 @@
-/* Finding each key's gradients in a call's features, summing them, and their norm. A bag's gradient
- * is pointed at, never copied. */
+/* Finding each key's gradients in a call's features, summing them, and taking their norm. The keys
+ * of a bag all point at the bag's gradient, which is never copied. Nothing here takes a stripe's
+ * lock. */
 #include "engine/access/gradients.h"
 
 #include <inttypes.h>
@@ -35,7 +36,8 @@ struct step step_of(const struct feature *feature)
                          .clip_norm = options->clip_norm};
 }
 
-/* Gives how many keys it listed. */
+/* Lists a feature's keys without its padding, with each key's gradient row and, unless factors is
+ * NULL, its pooling factor. Returns how many keys it listed. */
 static size_t list_feature(const struct feature *feature, int64_t *keys, const float **rows,
                            float *factors)
 {
@@ -80,6 +82,8 @@ static embtier_status list_table(void *context, size_t index)
     size_t count = table->key_count, dim = features->table->format.dim;
     table->sums = batch_alloc(work->batch, count * sizeof *table->sums);
     if (!table->sums) return fail_memory();
+    /* The common case, one packed feature with no bags or padding, uses the caller's arrays in
+     * place. */
     if (table->feature_count == 1 && !features->offsets && !features->options.has_padding_key &&
         features->options.row_stride == dim) {
         table->keys = features->keys;
@@ -115,6 +119,8 @@ embtier_status gradients_list(struct batch *batch, const struct feature *feature
     return pool_run(batch->pool, tables, list_table, &(struct listing_work){batch, tables_out});
 }
 
+/* Fails, naming the position and column, if the feature has a gradient for that key that is not
+ * finite. */
 static embtier_status check_key_gradients(const struct feature *feature, int64_t key)
 {
     const int64_t *offsets = feature->offsets;
@@ -141,6 +147,7 @@ embtier_status gradients_sum(const struct table_gradients *gradients, struct str
 {
     const embtier_table *table = stripe->table;
     stripe_batch_dedup(stripe);
+    /* A key with a single, unscaled gradient needs no buffer: its sum points at that gradient. */
     size_t buffer_rows = gradients->per_key.factors ? stripe->unique_count : 0;
     for (uint32_t unique = 0; !gradients->per_key.factors && unique < stripe->unique_count;
          unique++)
@@ -153,6 +160,7 @@ embtier_status gradients_sum(const struct table_gradients *gradients, struct str
                                             gradients->sums + stripe->offset, moderate_out);
     if (bad == stripe->unique_count) return EMBTIER_OK;
 
+    /* Either one of the key's gradients is not finite, or only their sum overflows. */
     int64_t key = table_key(table, stripe->hashes[bad]);
     for (size_t f = 0; f < gradients->feature_count; f++)
         if (check_key_gradients(&gradients->features[f], key) != EMBTIER_OK) return EMBTIER_INVALID;
@@ -174,7 +182,9 @@ embtier_status fail_overflow(const embtier_table *table, int64_t key)
 
 struct norm {
     const struct table_gradients *gradients;
-    double *squares; /* At each key's first position, so that stripes do not change their order. */
+    /* The squared norm of each unique's sum, at its first position. The total is then added in the
+     * caller's order, and does not depend on the number of stripes. */
+    double *squares;
 };
 
 static embtier_status square_sums(struct stripe_batch *stripe)
@@ -220,6 +230,7 @@ embtier_status store_gradient_norm(embtier_store *store, const struct feature *f
     }
     for (size_t i = 0; i < done && status == EMBTIER_OK; i++) total += squares[i];
     batch_end(&batch);
+    /* A gradient that is not finite is no error here: it makes the norm infinite. */
     *norm_out = status == EMBTIER_OK ? sqrt(total) : INFINITY;
     return status == EMBTIER_INVALID ? EMBTIER_OK : status;
 }

@@ -1,6 +1,10 @@
-/* Lookups. Hits are copied or pooled first, in the caller's order and with no sorting. Only what is
- * left goes through the batch stages: single keys, or whole bags, so that a bag is always summed in
- * one order. */
+/* Lookups in the host's tiers. All of this file needs CATALOG_LOCK, and takes the stripe locks
+ * itself.
+ *
+ * A call is cut into passes, and a pass into chunks, which threads share. The fast path copies or
+ * pools a chunk's cache hits in the caller's order, with no sort or dedup. It defers the other keys
+ * to the slow path, which takes them through the stages of batch.h. A bag with one missing row is
+ * deferred whole, so that its rows are always summed in the same order. */
 #include <string.h>
 
 #include "base/interrupt.h"
@@ -15,15 +19,16 @@ enum {
     PASS_KEYS = 1 << 20 /* Bounds the scratch of a huge call. */
 };
 
-/* A run of one feature's keys, in whole bags if it has them. */
+/* A run of one feature's keys. If the feature is pooled, the run is of whole bags. */
 struct chunk {
     const struct feature *feature;
     size_t begin, count, first_bag, bag_count;
     struct touch touch;
-    uint32_t position; /* Of its first key in the pass. */
+    uint32_t position; /* The index of its first key among the keys of the pass. */
     uint32_t deferred_count, padding_count, pmem_count;
 };
 
+/* One pass of a call. */
 struct lookup {
     embtier_store *store;
     enum call_kind kind;
@@ -32,16 +37,19 @@ struct lookup {
     struct lookup_tally *tally;
     struct chunk *chunks;
     size_t chunk_count, key_count;
-    uint32_t *deferred; /* The positions that are not yet served, from each chunk's own. */
-    /* For those positions: */
+    /* The positions that the fast path did not serve. Each chunk's list starts at the index of its
+     * own position, until add_tables joins the lists. */
+    uint32_t *deferred;
+    /* The slow path's arrays, indexed by position. rows is NULL where a key is not deferred. */
     int64_t *keys;
     const void **rows;
     bool *absent;
 };
 
-/* ---- Handing rows out ---- */
+/* ---- Writing the output ---- */
 
-/* rows has an entry for each key of those bags. */
+/* Writes the pooled rows, or the weight gradients, of a run of bags. rows has an entry for each key
+ * of those bags. */
 static void emit_bags(const struct feature *feature, size_t first_bag, size_t bag_count,
                       const void *const *rows)
 {
@@ -59,6 +67,8 @@ static void emit_bags(const struct feature *feature, size_t first_bag, size_t ba
         kernels->pool(&reading, &bags, (float *)feature->out + first_bag * reading.stride);
 }
 
+/* Writes the output of a chunk. In the fast path, deferred keys have NULL rows, and get their
+ * output later. */
 static void emit(const struct chunk *chunk, const void *const *rows)
 {
     const struct feature *feature = chunk->feature;
@@ -73,15 +83,17 @@ static void emit(const struct chunk *chunk, const void *const *rows)
             (uint8_t *)feature->out + chunk->begin * reading.stride * reading.format.value_bytes);
 }
 
-/* Where, in the chunk, its bag or unpooled key of that number begins. */
+/* Returns the index in the chunk of a bag's first key. With no pooling, each key counts as a
+ * bag. */
 static size_t bag_start(const struct chunk *chunk, size_t bag)
 {
     const int64_t *offsets = chunk->feature->offsets;
     return offsets ? (size_t)offsets[chunk->first_bag + bag] - chunk->begin : bag;
 }
 
-/* ---- The rows that are cached ---- */
+/* ---- The fast path: cache hits ---- */
 
+/* Needs the stripe shared. Updates a hit's score, and returns its row. */
 static inline const void *touch_hit(const struct table_cache *cache, struct entry entry,
                                     struct touch touch, _Atomic uint32_t *sink)
 {
@@ -89,7 +101,10 @@ static inline const void *touch_hit(const struct table_cache *cache, struct entr
     return cache_row(cache, entry.slot);
 }
 
-/* Each stage is a tight loop over the whole chunk: prefetching rows from the probe's loop costs a
+/* Needs the stripes of caches shared. Points rows at the hits, lists the positions of the misses in
+ * deferred, and returns their number.
+ *
+ * Each stage is a tight loop over the whole chunk: prefetching rows from the probe's loop costs a
  * third more. */
 static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache *const *caches,
                             const void **rows, uint32_t *deferred)
@@ -114,7 +129,8 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache 
             struct entry entry = {.bucket = home, .lane = lane, .slot = home->slots[lane]};
             rows[i] = touch_hit(caches[hashes[i] >> (64 - MAX_STRIPE_BITS)], entry, touch, &sink);
         } else {
-            /* It may have overflowed to the next bucket, and the others must not wait for that. */
+            /* The key may have overflowed to the next bucket. It is retried below, so that the
+             * other keys do not wait for that bucket to load. */
             prefetch(home + 1);
             deferred[retry_count++] = i;
         }
@@ -129,8 +145,8 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache 
     return deferred_count;
 }
 
-/* List what is left anew: each key of a bag that lacks a row, but never padding. With NULL rows
- * every bag lacks one. */
+/* Rebuilds the chunk's deferred list for pooling and padding: it gets every key of each bag that
+ * lacks a row, except the padding keys. If rows is NULL, every bag is deferred. */
 static void defer_bags(struct chunk *chunk, const void **rows, uint32_t *deferred)
 {
     const struct feature *feature = chunk->feature;
@@ -154,8 +170,8 @@ static void defer_bags(struct chunk *chunk, const void **rows, uint32_t *deferre
     chunk->deferred_count = deferred_count;
 }
 
-/* A stripe that a writer holds looks empty here, so its keys wait for the later stages and the
- * other stripes' keys do not. */
+/* Serves one chunk's hits, straight from the cache. It never waits for a lock: a stripe that a
+ * writer holds is treated as empty, so only that stripe's keys are deferred. */
 static embtier_status lookup_fast_path(void *context, size_t index)
 {
     const struct lookup *lookup = context;
@@ -165,16 +181,19 @@ static embtier_status lookup_fast_path(void *context, size_t index)
     embtier_store *store = table->store;
     uint32_t *deferred = lookup->deferred + chunk->position;
     if (feature->options.found) memset(feature->options.found + chunk->begin, 1, chunk->count);
+    /* A single bag can be too large for the arrays below. */
     if (chunk->count > MAX_CHUNK_KEYS) {
         defer_bags(chunk, NULL, deferred);
         return EMBTIER_OK;
     }
 
+    /* A small chunk locks only the stripes that it uses. A larger one tries them all. */
     uint64_t needed = chunk->count < 2 * (size_t)store->stripe_count ? 0 : UINT64_MAX;
     for (size_t i = 0; needed != UINT64_MAX && i < chunk->count; i++)
         bit_set(&needed,
                 stripe_of(table_hash(table, feature->keys[chunk->begin + i]), store->stripe_count));
-    /* By a hash's top bits, however many of them pick the stripe. */
+    /* caches is indexed by the top MAX_STRIPE_BITS of a hash, so that the probe's shift is a
+     * constant. With fewer stripes, each fills several entries. */
     const struct table_cache *caches[MAX_STRIPES];
     uint32_t spread = MAX_STRIPES / store->stripe_count;
     for (uint32_t s = 0; s < store->stripe_count; s++) {
@@ -198,9 +217,9 @@ static embtier_status lookup_fast_path(void *context, size_t index)
     return EMBTIER_OK;
 }
 
-/* ---- The rows that are left ---- */
+/* ---- The slow path: deferred keys ---- */
 
-/* Give an item's row to all its positions, and count those. */
+/* Points all positions of a unique at its row, and returns how many they are. */
 static uint32_t assign_row(const struct stripe_batch *stripe, uint32_t unique, const void *row,
                            bool absent)
 {
@@ -212,6 +231,8 @@ static uint32_t assign_row(const struct stripe_batch *stripe, uint32_t unique, c
     return stripe->starts[unique + 1] - stripe->starts[unique];
 }
 
+/* Locates a stripe's deferred keys. Hits are copied to scratch, because the stripe is unlocked
+ * before their bags are pooled. */
 static embtier_status locate_deferred(struct stripe_batch *stripe)
 {
     struct lookup *lookup = stripe->table_batch->context;
@@ -219,6 +240,7 @@ static embtier_status locate_deferred(struct stripe_batch *stripe)
     stripe_batch_dedup(stripe);
     stripe_batch_lock_shared(stripe);
     stripe_batch_locate(stripe);
+    /* served counts positions: those in DRAM, and then those in PMEM. */
     uint32_t hits = lookup->kind == CALL_LOOKUP ? stripe->hit_count : 0, served[2] = {0};
     uint8_t *copies = hits ? batch_alloc(stripe->table_batch->batch, hits * bytes) : NULL;
     for (uint32_t hit = 0; copies && hit < hits; hit++) {
@@ -237,10 +259,13 @@ static embtier_status locate_deferred(struct stripe_batch *stripe)
     return hits && !copies ? fail_memory() : EMBTIER_OK;
 }
 
+/* After the read, assigns each miss its row or its initial value, and caches the rows that were
+ * read. */
 static embtier_status serve_misses(struct stripe_batch *stripe)
 {
     const struct lookup *lookup = stripe->table_batch->context;
     struct lookup_tally *tally = lookup->tally;
+    /* served counts positions: those read from the SSD, and then those that are absent. */
     uint64_t served[2] = {0}, rows_read = 0;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
         const struct ssd_record *record = &stripe->records[miss];
@@ -267,6 +292,7 @@ static bool bag_is_deferred(const struct chunk *chunk, const void *const *rows, 
     return false;
 }
 
+/* Writes the output of a chunk's deferred keys, now that all have rows. */
 static embtier_status emit_deferred(void *context, size_t index)
 {
     const struct lookup *lookup = context;
@@ -284,6 +310,7 @@ static embtier_status emit_deferred(void *context, size_t index)
         emit(chunk, rows);
         return EMBTIER_OK;
     }
+    /* Each run of deferred bags takes one call of the kernel. */
     for (size_t bag = 0, end = 0; chunk->deferred_count && bag < chunk->bag_count; bag = ++end) {
         while (end < chunk->bag_count && bag_is_deferred(chunk, rows, end)) end++;
         if (end > bag)
@@ -292,7 +319,7 @@ static embtier_status emit_deferred(void *context, size_t index)
     return EMBTIER_OK;
 }
 
-/* Close up the chunks' lists, and make a batch of each table's. */
+/* Joins the chunks' deferred lists, and adds a table_batch for each table that has such keys. */
 static embtier_status add_tables(struct lookup *lookup, struct batch *batch)
 {
     embtier_status status = EMBTIER_OK;
@@ -320,6 +347,7 @@ static embtier_status add_tables(struct lookup *lookup, struct batch *batch)
     return status;
 }
 
+/* Serves the deferred keys of a pass. It takes over scratch. */
 static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *scratch,
                                        size_t deferred_count)
 {
@@ -330,7 +358,7 @@ static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *sc
     embtier_status status =
         batch_begin(&batch, lookup->store, scratch,
                     min_u64(lookup->chunk_count, lookup->store->table_count), deferred_count, true);
-    /* A prefetch leaves the threads to the work that it runs beside. */
+    /* A prefetch or reload runs in the background, and leaves the pool to the foreground calls. */
     if (lookup->kind != CALL_LOOKUP) batch.pool = NULL;
     if (status == EMBTIER_OK) status = add_tables(lookup, &batch);
     if (status == EMBTIER_OK) {
@@ -353,7 +381,8 @@ static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *sc
 
 /* ---- Cutting a call into chunks and passes ---- */
 
-/* It takes over scratch. */
+/* Runs the fast path on every chunk, and the slow path if any key is left. It takes over
+ * scratch. */
 static embtier_status lookup_pass(struct lookup *lookup, struct scratch *scratch)
 {
     embtier_store *store = lookup->store;
@@ -387,7 +416,8 @@ static embtier_status lookup_pass(struct lookup *lookup, struct scratch *scratch
     return EMBTIER_OK;
 }
 
-/* Move on to the feature's next chunk, of that many keys or one larger bag. False at its end. */
+/* Moves chunk on to the feature's next run of at most that many keys, or to one larger bag. Returns
+ * false at the feature's end. */
 static bool next_chunk(struct chunk *chunk, size_t keys)
 {
     const struct feature *feature = chunk->feature;
@@ -396,6 +426,7 @@ static bool next_chunk(struct chunk *chunk, size_t keys)
     chunk->count = min_u64(keys, feature->count - chunk->begin);
     if (!feature->offsets) return chunk->count > 0;
     if (chunk->first_bag == feature->bag_count) return false;
+    /* A binary search finds the most bags that fit. */
     size_t low = 1, high = min_u64(keys, feature->bag_count - chunk->first_bag);
     while (low < high) {
         size_t middle = (low + high + 1) / 2;
@@ -409,7 +440,7 @@ static bool next_chunk(struct chunk *chunk, size_t keys)
     return true;
 }
 
-/* Where the cutting stands. */
+/* An iterator over the chunks of a call. */
 struct cursor {
     const struct feature *next, *end;
     struct chunk chunk;
@@ -418,6 +449,8 @@ struct cursor {
     struct lookup_tally *tally;
 };
 
+/* Moves to the call's next chunk, or returns false at the end. On reaching a new table, it advances
+ * the placement clock for all of that table's keys. */
 static bool cursor_advance(struct cursor *cursor)
 {
     while (!cursor->chunk.feature || !next_chunk(&cursor->chunk, cursor->chunk_keys)) {
@@ -438,6 +471,7 @@ static bool cursor_advance(struct cursor *cursor)
 
 void counters_add(struct counters *counters, const struct lookup_tally *tally)
 {
+    /* Skipping the zeros spares atomic writes to cache lines that all threads share. */
     if (tally->lookups) counters->lookups += tally->lookups;
     if (tally->cache_hits) counters->cache_hits += tally->cache_hits;
     if (tally->pmem_hits) counters->pmem_hits += tally->pmem_hits;
@@ -465,7 +499,8 @@ static embtier_status look_up(embtier_store *store, const struct feature *featur
                             .tally = &tally,
                             .chunk_keys = clamp(divide_up(keys, pool_threads(store->pool)),
                                                 MIN_CHUNK_KEYS, MAX_CHUNK_KEYS)};
-    /* Two chunks in a row have more than chunk_keys keys, or one of them has that many bags. */
+    /* capacity bounds the chunks of a pass. Any two consecutive chunks of a feature have more than
+     * chunk_keys keys, or one of them has that many bags. */
     size_t capacity = 2 * min_u64(keys + bags, PASS_KEYS) / cursor.chunk_keys + 2 * count;
     embtier_status status = EMBTIER_OK;
     for (bool more = cursor_advance(&cursor); more && status == EMBTIER_OK;) {

@@ -11,25 +11,27 @@ enum {
     MAX_WAITING_KEYS = 1 << 20,
     MAX_WAITING_JOBS = 2 * EMBTIER_MAX_TABLES,
     FILTER_BITS_PER_KEY = 16,
-    /* A lookup is taken for a job's own if this many of its misses all pass the job's filter. With
-     * fewer misses than that, reading them twice costs less than a wait for the wrong job. */
+    /* A lookup waits for a job if this many of its misses, evenly spaced, all pass the job's
+     * filter. With fewer misses than that, reading them twice costs less than a wait for the wrong
+     * job. */
     SAMPLE_KEYS = 32
 };
 
-/* One allocation: the features' keys and the filter follow them. */
+/* One queued prefetch. Its features, their keys and the filter follow it in one allocation. */
 struct prefetch_job {
     struct prefetch_job *next;
-    uint64_t number;
-    bool running; /* By a thread that holds the catalog_lock, so that others who hold it may wait
-                   for it. */
+    uint64_t number; /* Identifies the job to a waiter, since its address may be reused. */
+    /* The thread that runs a job already holds CATALOG_LOCK, so other holders can wait for it
+     * without deadlock. */
+    bool running;
     size_t key_count, feature_count;
-    uint64_t *filter;
+    uint64_t *filter; /* A Bloom filter of the keys, with one hash function. */
     struct feature features[];
 };
 
 struct prefetcher {
     prefetch_done *done;
-    struct mutex lock; /* Guards all below. */
+    struct mutex lock; /* PREFETCH_LOCK. It guards the fields below. */
     pthread_cond_t changed;
     struct prefetch_job *jobs; /* Oldest first, including those under way. */
     size_t job_count, key_count;
@@ -54,6 +56,8 @@ static size_t filter_bit(const struct prefetch_job *job, const embtier_table *ta
                     64);
 }
 
+/* Copies the features' keys, and holds their tables until job_free. Returns NULL if memory is
+ * short. */
 static struct prefetch_job *job_make(const struct feature *features, size_t count, size_t key_count)
 {
     size_t words = bitmap_words(key_count * FILTER_BITS_PER_KEY);
@@ -82,7 +86,8 @@ static void job_free(struct prefetch_job *job)
     free(job);
 }
 
-/* Rows for the GPU that the host's cache cannot hold would only be read twice. */
+/* Returns whether to read the job's rows into the host's cache. With a GPU, rows that the host's
+ * cache cannot hold would only be read twice. */
 static bool should_read_to_host(const embtier_store *store, const struct prefetch_job *job)
 {
     uint64_t bytes = 0;
@@ -92,8 +97,8 @@ static bool should_read_to_host(const embtier_store *store, const struct prefetc
                           2 * bytes <= store->options.dram_bytes + store->options.pmem_bytes);
 }
 
-/* Needs the catalog_lock, and the prefetcher's lock, which it lets go meanwhile. Gives the job, to
- * free. */
+/* Needs CATALOG_LOCK, and PREFETCH_LOCK, which it releases during the read. Runs a job, unlinks it,
+ * and returns it for the caller to free. A failure is ignored: a prefetch is only a hint. */
 static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *job)
 {
     struct prefetcher *prefetcher = store->prefetcher;
@@ -113,6 +118,7 @@ static struct prefetch_job *job_run(embtier_store *store, struct prefetch_job *j
     return job;
 }
 
+/* Needs PREFETCH_LOCK. Returns the oldest job that no thread has started, or NULL. */
 static struct prefetch_job *first_waiting(const struct prefetcher *prefetcher)
 {
     struct prefetch_job *job = prefetcher->jobs;
@@ -130,6 +136,7 @@ static void *prefetcher_main(void *argument)
             pthread_cond_wait(&prefetcher->changed, &prefetcher->lock.raw);
             continue;
         }
+        /* CATALOG_LOCK comes first in the lock order. A lookup may take the job meanwhile. */
         mutex_unlock(&prefetcher->lock);
         rwlock_lock_shared(&store->catalog_lock);
         mutex_lock(&prefetcher->lock);
@@ -177,6 +184,7 @@ embtier_status store_prefetch(embtier_store *store, const struct feature *featur
     return status;
 }
 
+/* Returns whether a sample of the keys passes the job's filter. */
 static bool job_covers(const struct prefetch_job *job, const embtier_table *table,
                        const int64_t *keys, const uint32_t *positions, size_t count)
 {

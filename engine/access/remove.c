@@ -4,7 +4,8 @@
 
 enum { REMOVE_KEYS = 512 };
 
-/* Removes those of the hashes that lie in one stripe, and returns how many were present. */
+/* Removes those of the hashes that lie in stripe s, and returns how many were present. It takes the
+ * stripe's lock. */
 static size_t remove_in_stripe(embtier_table *table, uint32_t s, const uint64_t *hashes,
                                size_t count)
 {
@@ -50,6 +51,7 @@ static size_t remove_keys(embtier_table *table, const int64_t *keys, size_t coun
 
 size_t table_remove(embtier_table *table, const int64_t *keys, size_t count)
 {
+    /* A removed key also loses its progress towards admit_after. */
     if (table->counts) remove_keys(table->counts, keys, count);
     return remove_keys(table, keys, count);
 }

@@ -1,4 +1,5 @@
-/* The writes that replace whole rows, and so never read the old ones: upsert and insert. */
+/* Upserts and inserts. They replace whole rows, and so never read the old ones. They need the table
+ * locked by store_lock_writing. */
 #include <inttypes.h>
 #include <string.h>
 
@@ -9,12 +10,13 @@
 struct upsert {
     struct write write;
     const embtier_call_options *options;
-    const uint8_t *rows;              /* As they are stored. */
-    const struct ssd_record *records; /* If not NULL, they stand for the rows and options. */
-    bool only_absent;
+    const uint8_t *rows;              /* In the table's row type, once encode_rows has run. */
+    const struct ssd_record *records; /* If not NULL, they replace rows and options. */
+    bool only_absent;                 /* This is an insert. */
 };
 
-/* Point a record at what the call gives for an item. */
+/* Points a record at the caller's row for a unique. If the key repeats, an upsert takes its last
+ * row, and an insert its first. */
 static void point_at_input(const struct stripe_batch *stripe, uint32_t unique,
                            struct ssd_record *record)
 {
@@ -44,6 +46,7 @@ static embtier_status fill_misses(const struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
+/* Needs the stripe exclusively. */
 static void change_hits(const struct stripe_batch *stripe)
 {
     for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
@@ -54,6 +57,7 @@ static void change_hits(const struct stripe_batch *stripe)
     }
 }
 
+/* Reduces an insert to its absent keys, and clears their flags in found, which may be NULL. */
 static void keep_absent(struct stripe_batch *stripe, uint8_t *found)
 {
     uint32_t kept = 0;
@@ -68,6 +72,7 @@ static void keep_absent(struct stripe_batch *stripe, uint8_t *found)
     stripe->hit_count = 0;
 }
 
+/* Locates a stripe's keys, and pins the hits. It takes the stripe's lock. */
 static embtier_status locate_and_pin(struct stripe_batch *stripe)
 {
     const struct upsert *upsert = stripe->table_batch->context;
@@ -80,10 +85,13 @@ static embtier_status locate_and_pin(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
-/* In a bulk load, finding that each key is new would take a third of the time. So after a long run
- * of new keys the next are taken to be new, and each call cleans some of the cache, which then need
- * not be searched either. A call must be large enough to pay for locking every stripe, and small
- * beside the table, since the index grows to make room for all its keys. */
+/* Returns whether to skip locating the keys. In a bulk load, finding that each key is new would
+ * take a third of the time, so after a long run of new keys the next are assumed new too. Each such
+ * call also writes back some dirty rows, because a clean cache need not be searched when the write
+ * is published.
+ *
+ * The call must be large enough to pay for locking every stripe. It must also be small beside the
+ * table, since the key index grows to make room for all of its keys. */
 static bool is_bulk_load(const struct upsert *upsert, const embtier_table *table, size_t count)
 {
     const embtier_store *store = table->store;
@@ -94,6 +102,7 @@ static bool is_bulk_load(const struct upsert *upsert, const embtier_table *table
                (store->options.dram_bytes + store->options.pmem_bytes) / 4;
 }
 
+/* Replaces locate_and_pin in a bulk load. It needs no lock. */
 static embtier_status assume_all_miss(struct stripe_batch *stripe)
 {
     stripe_batch_dedup(stripe);
@@ -106,6 +115,8 @@ static embtier_status assume_all_miss(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
+/* Converts the caller's float32 rows to the table's narrower type, in scratch. Fails if a value
+ * does not fit. */
 static embtier_status encode_rows(struct upsert *upsert, const embtier_table *table,
                                   const int64_t *keys, size_t count, struct scratch *scratch)
 {
@@ -142,7 +153,8 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
     embtier_status status =
         batch_begin(&batch, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
     if (status == EMBTIER_OK) status = encode_rows(upsert, table, keys, count, batch.scratch);
-    /* Rows that come down from the GPU are no new change, so a pause does not refuse them. */
+    /* Rows written back from the GPU were accepted by an earlier call, so backpressure does not
+     * refuse them. */
     if (status == EMBTIER_OK && !upsert->records) status = writeback_admit(table, count);
     if (status == EMBTIER_OK && bulk_load) status = store_flush(table->store, table, 4 * count);
     if (status == EMBTIER_OK) status = write_add(&batch, &upsert->write, table, keys, count);
@@ -153,6 +165,7 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
     }
     batch_end(&batch);
     if (status != EMBTIER_OK) return status;
+    /* A key that has a row no longer waits for admit_after. */
     if (table->counts) table_remove(table->counts, keys, count);
     if (!upsert->only_absent || upsert->write.new_keys) table_mark_changed(table);
     return EMBTIER_OK;

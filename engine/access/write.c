@@ -1,10 +1,12 @@
-/* The stages that applies and upserts share. */
+/* The stages that applies and upserts share: prepare the misses, and then publish or undo. All of
+ * them need the tables locked by store_lock_writing. */
 #include "engine/access/write.h"
 
 #include <inttypes.h>
 
 #include "base/interrupt.h"
 
+/* A spill appends this many rows to the log between calls of log_throttle. */
 enum { SPILL_ROWS = 256 };
 
 embtier_status write_add(struct batch *batch, struct write *write, embtier_table *table,
@@ -33,7 +35,8 @@ static embtier_status fail_full(const embtier_table *table)
                 table->layout.row_bytes, budget);
 }
 
-/* Needs the stripe exclusive. */
+/* Needs the stripe exclusively. Allocates cache slots for as many misses as it can. The others
+ * spill to the log, so it reserves an entry in the key index for each of them that is new. */
 static embtier_status reserve_space(const struct stripe_batch *stripe)
 {
     struct write *write = stripe->table_batch->context;
@@ -47,7 +50,8 @@ static embtier_status reserve_space(const struct stripe_batch *stripe)
     if (free_slots < stripe->miss_count && !table->store->log) return fail_full(table);
     for (; plan->slot_count < free_slots; plan->slot_count++)
         write->slots[stripe->offset + plan->slot_count] = cache_alloc_slot(stripe->cache);
-    /* A key that the index has keeps its entry: only this call could remove it. */
+    /* A key that is in the index needs no reservation, because no other call can remove it during
+     * this write. */
     for (plan->reserved_end = plan->slot_count; plan->reserved_end < stripe->miss_count;
          plan->reserved_end++) {
         if (!write->reserved[stripe->offset + plan->reserved_end]) continue;
@@ -57,6 +61,9 @@ static embtier_status reserve_space(const struct stripe_batch *stripe)
     return status;
 }
 
+/* Does the work on a stripe's misses that can fail: computes their new rows, finds them slots, and
+ * appends those that get none to the log. No reader can see any of it yet. It takes the stripe's
+ * lock. */
 static embtier_status prepare(struct stripe_batch *stripe)
 {
     struct write *write = stripe->table_batch->context;
@@ -64,6 +71,8 @@ static embtier_status prepare(struct stripe_batch *stripe)
     if (stripe->miss_count == 0) return EMBTIER_OK;
     embtier_status status = write->fill_misses(stripe);
     if (status != EMBTIER_OK) return status;
+    /* From here on, a record's address is 0 or that of its spilled row, so that undo discards no
+     * old record. */
     uint64_t new_keys = 0;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
         new_keys += write->reserved[stripe->offset + miss] = stripe->records[miss].address == 0;
@@ -85,6 +94,7 @@ static embtier_status prepare(struct stripe_batch *stripe)
     return status;
 }
 
+/* Needs the stripe exclusively. Gives up the reservations that reserve_space made. */
 static void unreserve(const struct stripe_batch *stripe)
 {
     const struct write *write = stripe->table_batch->context;
@@ -94,8 +104,9 @@ static void unreserve(const struct stripe_batch *stripe)
             ssd_unreserve_key(stripe->table->ssd, stripe->records[miss].head.key);
 }
 
-/* After a blind write's records have displaced the old: drop the cached rows that they replace, and
- * count the keys that had none anywhere. By S1, a row with no record is dirty. */
+/* Needs the stripe exclusively. After a bulk load has linked its records, drops the cached rows
+ * that they replace, and returns how many keys were new. A cached row with no record is dirty (S1),
+ * so a clean cache need not be searched for a key that had none. */
 static uint32_t forget_replaced(const struct stripe_batch *stripe)
 {
     struct table_cache *cache = stripe->cache;
@@ -108,13 +119,15 @@ static uint32_t forget_replaced(const struct stripe_batch *stripe)
     return new_keys;
 }
 
+/* Needs the stripe exclusively. Caches the misses that have slots, and points the key index at
+ * those that spilled. */
 static void publish_misses(const struct stripe_batch *stripe)
 {
     struct write *write = stripe->table_batch->context;
     embtier_table *table = stripe->table;
     struct table_cache *cache = stripe->cache;
     uint32_t slot_count = write->plans[stripe->index].slot_count;
-    /* A lookup may have cached an old row since the survey. */
+    /* A lookup may have cached a miss's old row since the keys were located. */
     bool raced = !write->bulk_load && cache->insertions != stripe->insertions;
     for (uint32_t miss = 0; raced && miss < stripe->miss_count; miss++)
         cache_forget(cache, stripe->hashes[stripe->miss_uniques[miss]]);
@@ -128,12 +141,14 @@ static void publish_misses(const struct stripe_batch *stripe)
         cache_write(cache, slot, &stripe->records[miss]);
         cache_set_dirty(cache, slot, true);
     }
+    /* Linking leaves each key's old address in its record, to be discarded below. */
     ssd_link(table->ssd, stripe->records + slot_count, stripe->miss_count - slot_count);
     if (write->bulk_load) write->new_keys += forget_replaced(stripe);
     unreserve(stripe);
     ssd_discard(table->ssd, stripe->records + slot_count, stripe->miss_count - slot_count);
 }
 
+/* Makes a stripe's share of the write visible, under one hold of the stripe's lock. */
 static embtier_status publish(struct stripe_batch *stripe)
 {
     const struct write *write = stripe->table_batch->context;
@@ -145,6 +160,8 @@ static embtier_status publish(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
+/* Releases the pins, slots, reservations and spilled records of a failed write, however far it got.
+ * It takes the stripe's lock. */
 static embtier_status undo(struct stripe_batch *stripe)
 {
     const struct write *write = stripe->table_batch->context;
@@ -162,6 +179,8 @@ static embtier_status undo(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
+/* Adds the new keys to the table's rows. A write whose keys all spilled, and were nearly all new,
+ * also extends the run by which upsert.c detects a bulk load. */
 static void count_new_keys(const struct table_batch *table_batch)
 {
     const struct write *write = table_batch->context;

@@ -1,49 +1,53 @@
-/* The stages that applies and upserts share.
+/* The stages that applies and upserts share. They need the tables locked by store_lock_writing.
  *
- * A write does all that can fail while nothing is visible: it checks the gradients, pins the cached
- * rows, reads the others, and finds each a slot or a record in the log. Then it publishes, which
- * cannot fail. So a failed call changes nothing, in any table, however much larger than the cache
- * it is. */
+ * A write first does all that can fail, while none of it is visible: it checks the gradients, pins
+ * the cached rows, reads the others, and finds each of those a slot or a record in the log. Then it
+ * publishes, which cannot fail. So a failed call changes nothing in any table, even if the call is
+ * far larger than the cache. */
 #ifndef ENGINE_ACCESS_WRITE_H
 #define ENGINE_ACCESS_WRITE_H
 
 #include "engine/access/batch.h"
 
-/* A group's misses: the first slot_count go to the cache, and the rest spill to the log. */
+/* Where one stripe's misses go: the first slot_count to the cache, and the rest to the log. */
 struct miss_plan {
     uint32_t slot_count;
-    uint32_t reserved_end; /* Spills before this one have their place in the key index. */
+    uint32_t reserved_end; /* The new keys that spill before this miss are reserved in the index. */
     bool prepared;         /* The records' addresses are no longer those of the old rows. */
 };
 
-/* The context of a batch, at the start of what its kind adds. */
+/* The context of a write's table_batch. struct apply and struct upsert each begin with one. */
 struct write {
-    /* Give the misses' records their new rows and heads. */
+    /* Called with no stripe held. Fills the misses' records with their new rows and heads. */
     embtier_status (*fill_misses)(const struct stripe_batch *stripe);
-    /* With the stripe held exclusive: change the hits in place, and call write_hit for each. */
+    /* Called with the stripe held exclusively. Changes the hits in place, and calls write_hit for
+     * each. */
     void (*change_hits)(const struct stripe_batch *stripe);
     bool used; /* The rows count as used, so they may displace others under any policy. */
-    /* No key was located. All count as misses and spill, and publishing finds which were new. */
+    /* The keys were not located. All are treated as misses and spill to the log, and publishing
+     * finds out which were new. */
     bool bulk_load;
     _Atomic uint64_t new_keys;
-    /* With an entry for each key; a group's stretch starts at its offset. */
-    uint32_t *slots;
-    bool *reserved;
+    /* Both arrays have an entry for each miss, from its stripe_batch's offset on. */
+    uint32_t *slots; /* The slot that was allocated for it. */
+    bool *reserved;  /* Its key had no record, so it needs a reservation if it spills. */
     struct miss_plan plans[MAX_STRIPES];
 };
 
-/* Add the batch of a write, of which the fields before new_keys are set and the rest are zero. */
+/* Adds a table's keys to the batch. The caller sets the fields of write before new_keys, and zeroes
+ * the rest. */
 embtier_status write_add(struct batch *batch, struct write *write, embtier_table *table,
                          const int64_t *keys, size_t count);
 
-/* With the stripe locked, after stripe_batch_locate: keep the hits where they are until the write
- * ends. */
+/* Needs the same hold of the stripe as stripe_batch_locate. Keeps the hits in their slots until the
+ * write ends. */
 static inline void write_pin(const struct stripe_batch *stripe)
 {
     cache_pin(stripe->cache, stripe->hit_slots, stripe->hit_count);
 }
 
-/* For a loop over the hits to call with each: it becomes dirty and loses its pin. */
+/* Needs the stripe exclusively. Marks a hit dirty, unpins it, and returns its head. Call it for
+ * each hit in order, since it prefetches the heads that follow. */
 static inline struct row_head *write_hit(const struct stripe_batch *stripe,
                                          struct table_cache *cache, uint32_t hit)
 {
@@ -59,7 +63,8 @@ static inline struct row_head *write_hit(const struct stripe_batch *stripe,
     return head;
 }
 
-/* Given the status so far, publish every batch of the round, or undo them all. */
+/* If status is EMBTIER_OK, prepares and publishes the write on every table of the batch. If it is
+ * not, or preparing fails, undoes them all. No stripe may be held. */
 embtier_status write_finish(struct batch *batch, embtier_status status);
 
 #endif

@@ -22,6 +22,8 @@ embtier_status clone_check(const struct table_definition *definition, const embt
                 definition->dim == from->dim ? "row type" : "dim");
 }
 
+/* Upserts all rows of the scan, about 4 MiB at a time, and locks the table for each piece. Rows of
+ * the same type are copied as they are stored; others pass through float32. */
 static embtier_status copy_rows(embtier_table *table, embtier_scan *scan, bool same_type,
                                 bool with_state)
 {

@@ -1,8 +1,9 @@
-/* Pruning: restrict, expire and remove_small.
+/* Pruning: restrict, expire and remove_small. All of this file needs the table locked for writing.
  *
- * A dirty row is judged in the cache, and any other by its record, so nothing is written and it
- * works on a full disk. One pass marks the doomed records, which may fail, and a sweep of the cache
- * and the index removes the rows, which cannot. With no log, the cache is all there is. */
+ * A dirty row is tested in the cache, and any other row by its record, so no row is written and
+ * pruning works on a full disk. The mark phase finds the records to remove, and may fail. The sweep
+ * then removes the rows from the cache and the key index, and cannot fail. A store with no log has
+ * only the cache to sweep. */
 #include "engine/bulk/prune.h"
 
 #include <math.h>
@@ -12,33 +13,36 @@
 #include "engine/core/locks.h"
 #include "tiers/ssd/record_set.h"
 
-/* Whether a row goes. weights is NULL unless the sieve reads rows. */
+/* Returns whether to remove a row. weights may be NULL unless the filter has reads_rows. */
 typedef bool row_predicate(void *context, struct record_head head, const void *weights);
 
+/* One pruning of one table. */
 struct filter {
     embtier_table *table;
     row_predicate *rejects;
     void *context;
     bool reads_rows;
-    struct record_set set; /* The live records; once marked, the doomed ones. */
+    struct record_set set; /* Starts as the live records. mark leaves only those to remove. */
     uint64_t removed;
 };
 
-/* From freeze to thaw, no row of the table or its counts moves to the log or within it. */
 static void set_pruning(embtier_table *table, bool pruning)
 {
     table->pruning = pruning;
     if (table->counts) table->counts->pruning = pruning;
 }
 
+/* Until thaw, no row of the table or of its counts moves to the log or within it. It takes
+ * MOVE_LOCK, which stops compaction, and sets the flag that stops write-back. */
 static void freeze(embtier_table *table)
 {
     assert_held(TABLE_WRITE_LOCK);
     embtier_store *store = table->store;
     mutex_lock(&store->move_lock);
     set_pruning(table, true);
-    /* An eviction that has not seen the flag holds its stripe. */
+    /* An eviction that began before the flag was set still holds its stripe. */
     stripes_wait_for_holders(store);
+    /* record_set_read_heads needs the log to have no open block. */
     if (store->log) log_seal(store->log, false);
 }
 
@@ -48,7 +52,8 @@ static void thaw(embtier_table *table)
     mutex_unlock(&table->store->move_lock);
 }
 
-/* Visit each row that the log lacks or has out of date, with its stripe held exclusive. */
+/* Visits each cached row that the log lacks or has out of date. It takes each stripe's lock
+ * exclusively, and holds it during the visits. */
 static void visit_dirty(struct filter *filter,
                         void (*visit)(struct filter *, struct table_cache *, uint32_t))
 {
@@ -64,15 +69,17 @@ static void visit_dirty(struct filter *filter,
     }
 }
 
+/* A dirty row's record is out of date, and must not decide whether the row goes. */
 static void unmark_stale_record(struct filter *filter, struct table_cache *cache, uint32_t slot)
 {
     int64_t key = table_key(filter->table, cache_head(cache, slot)->hash);
     record_set_remove(&filter->set, ssd_address(filter->table->ssd, key));
 }
 
+/* Needs the stripe exclusively. Removes a dirty row and its old record, if the filter rejects
+ * it. */
 static void filter_dirty_row(struct filter *filter, struct table_cache *cache, uint32_t slot)
 {
-
     struct ssd_record record = cached_record(cache, slot);
     if (!filter->rejects(filter->context, record.head, record.weights)) return;
     ssd_unlink(filter->table->ssd, &record, 1);
@@ -81,9 +88,9 @@ static void filter_dirty_row(struct filter *filter, struct table_cache *cache, u
     filter->removed++;
 }
 
+/* Takes the records that are to stay out of the set. */
 static embtier_status filter_records(void *context, struct ssd_record *records, size_t count)
 {
-
     struct filter *filter = context;
     for (size_t i = 0; i < count; i++)
         if (!filter->rejects(filter->context, records[i].head, records[i].weights))
@@ -91,6 +98,7 @@ static embtier_status filter_records(void *context, struct ssd_record *records, 
     return EMBTIER_OK;
 }
 
+/* Needs the table frozen. Fills the filter's set with the records to remove, and changes no row. */
 static embtier_status mark(struct filter *filter)
 {
     embtier_store *store = filter->table->store;
@@ -104,6 +112,8 @@ static embtier_status mark(struct filter *filter)
                : record_set_read_heads(&filter->set, &store->scratch, filter_records, filter);
 }
 
+/* Needs the stripe exclusively. Drops the clean cached copy of a key that was erased from the
+ * index. */
 static void forget_erased(void *context, int64_t key)
 {
     struct filter *filter = context;
@@ -112,6 +122,8 @@ static void forget_erased(void *context, int64_t key)
     filter->removed++;
 }
 
+/* Needs the table frozen. Removes the rejected dirty rows and the marked records. It takes the
+ * stripe locks. */
 static void sweep(struct filter *filter)
 {
     embtier_table *table = filter->table;
@@ -129,7 +141,8 @@ static void sweep(struct filter *filter)
     table_mark_removal(table);
 }
 
-/* Run sieves on frozen tables: all of them, or after a failure none. */
+/* Needs the tables frozen. Marks for every filter before it sweeps for any, so a failure removes
+ * nothing. */
 static embtier_status mark_and_sweep(struct filter *filters, size_t count)
 {
     embtier_status status = EMBTIER_OK;
@@ -141,6 +154,7 @@ static embtier_status mark_and_sweep(struct filter *filters, size_t count)
     return status;
 }
 
+/* Runs the filter of a table and, if count is 2, that of its counts. */
 static embtier_status prune(struct filter *filters, size_t count)
 {
     freeze(filters->table);
@@ -197,13 +211,15 @@ struct ranking {
     struct selection selection;
 };
 
-/* Each row's is its own, and the lowest are kept. */
+/* Returns a row's rank, which is unique: by falling count or timestamp, and then by rising key. The
+ * lowest ranks are kept. */
 static __uint128_t rank_of(embtier_ranking by, struct record_head head)
 {
     uint64_t score = by == EMBTIER_BY_FREQUENCY ? head.count : head.timestamp;
     return (__uint128_t)~score << 64 | ((uint64_t)head.key ^ UINT64_C(1) << 63);
 }
 
+/* A row_predicate that rejects nothing, and feeds every row's rank to the selection. */
 static bool note_rank(void *context, struct record_head head, const void *weights)
 {
     (void)weights;
@@ -225,6 +241,7 @@ embtier_status table_restrict(embtier_table *table, uint64_t rows, embtier_ranki
     struct ranking ranking = {.by = by};
     embtier_status status = selection_begin(&ranking.selection, rows, table->rows);
     freeze(table);
+    /* These passes remove nothing. They find the lowest rank that must go. */
     while (status == EMBTIER_OK && !ranking.selection.done) {
         struct filter pass = {.table = table, .rejects = note_rank, .context = &ranking};
         status = mark(&pass);

@@ -1,5 +1,6 @@
-/* Scans. Opening one notes the keys that are dirty in the cache and the live records of all others.
- * The first are then read wherever they are by now, and the second in the log's order. */
+/* Scans. Opening one captures the keys whose rows are dirty in the cache, and the live records of
+ * all other keys. The scan then reads the dirty keys from wherever their rows are by then, and the
+ * records in the order of the log. */
 #include "engine/bulk/scan.h"
 
 #include <math.h>
@@ -12,23 +13,25 @@
 
 struct embtier_scan {
     embtier_table *table;
-    embtier_scan *next;
+    embtier_scan *next; /* The store's list of open scans, under STATE_LOCK. */
     int64_t *dirty_keys;
     size_t dirty_count, dirty_done;
     struct record_set set;
-    struct file_lock file_lock; /* A reader's scan outlives a refresh, and so must its files. */
+    struct file_lock file_lock; /* Keeps a reader's commit on disk, even after a refresh. */
 };
 
-/* What the caller wants, and how much of it there is so far. */
+/* The caller's arrays in one scan_next, and the number of rows written to them so far. */
 struct output {
     const embtier_table *table;
     int64_t *keys;
     uint8_t *rows;
     const embtier_call_options *options;
     size_t count;
-    uint64_t damaged_rows; /* That it has passed over. */
+    uint64_t damaged_rows; /* The lost rows that this call has skipped. */
 };
 
+/* Needs the stripe shared. Appends its dirty keys to the scan's list and, if there is a log, the
+ * addresses of their outdated records to addresses. */
 static embtier_status note_dirty_keys(embtier_scan *scan, uint32_t stripe, uint64_t **addresses,
                                       size_t *address_count)
 {
@@ -51,8 +54,9 @@ static embtier_status note_dirty_keys(embtier_scan *scan, uint32_t stripe, uint6
     return EMBTIER_OK;
 }
 
-/* Writes and compaction are held off, but another call may still evict a noted row, once. So both
- * the record that its key had and the one that it has by the end are left out of the record set. */
+/* Needs the table locked by store_lock_tables, and MOVE_LOCK. Those hold off writes and compaction,
+ * but a lookup may still evict a dirty row, once. So both the record that a dirty key had and the
+ * one that it has by the end are taken out of the set. */
 static embtier_status capture(embtier_scan *scan)
 {
     embtier_table *table = scan->table;
@@ -109,6 +113,8 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
     return status;
 }
 
+/* Appends a row to the caller's arrays. A narrow row is decoded to float32, unless the caller asked
+ * for stored_rows. */
 static void emit(struct output *output, const struct ssd_record *record)
 {
     const embtier_table *table = output->table;
@@ -130,6 +136,7 @@ static void emit(struct output *output, const struct ssd_record *record)
     if (options->timestamps) options->timestamps[i] = record->head.timestamp;
 }
 
+/* Locates a stripe's keys, and emits the cached rows. It takes the stripe's lock. */
 static embtier_status emit_cached(struct stripe_batch *stripe)
 {
     stripe_batch_dedup(stripe);
@@ -151,12 +158,15 @@ static embtier_status emit_read(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
+/* Needs CATALOG_LOCK. Emits the current rows of these keys, and skips those that have been removed.
+ * It neither caches a row nor changes a score. */
 static embtier_status read_keys(embtier_table *table, const int64_t *keys, size_t count,
                                 struct output *output)
 {
     struct batch batch;
     embtier_status status =
         batch_begin(&batch, table->store, scratch_borrow(&table->store->scratch), 1, count, true);
+    /* emit is not thread-safe. */
     batch.pool = NULL;
     if (status == EMBTIER_OK)
         status = batch_add_table(&batch, (struct table_batch){.table = table,
@@ -174,6 +184,8 @@ static embtier_status read_keys(embtier_table *table, const int64_t *keys, size_
     return status;
 }
 
+/* Emits up to limit of the set's next records. If the caller counts damaged_rows, a lost record is
+ * skipped, and does not fail the call. */
 static embtier_status read_records(embtier_scan *scan, size_t limit, struct output *output)
 {
     struct scratch_pool *pool = &scan->table->store->scratch;
@@ -210,6 +222,7 @@ embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
         status = read_keys(scan->table, scan->dirty_keys + dirty_done, count, &output);
         dirty_done += count;
     }
+    /* The set is at its end when a read neither emits nor skips a row. */
     for (size_t before = SIZE_MAX; status == EMBTIER_OK && output.count < capacity &&
                                    output.count + output.damaged_rows != before;) {
         before = output.count + output.damaged_rows;

@@ -26,8 +26,8 @@ static embtier_status table_make(embtier_store *store, const struct table_defini
     store->made = table;
 
     table->definition = *definition;
-    /* Rows in persistent PMEM are found by their hashes, so there the seed must outlast the open.
-     */
+    /* Rows in persistent PMEM are found by their hashes, so there the seed must be the same at
+     * every open. */
     table->hash_seed =
         store->geometry.persistent ? mix(store->pmem.salt ^ definition->id) : fs->random();
     table->max_batch = max_batch;
@@ -121,6 +121,7 @@ void catalog_free(embtier_store *store)
     free(store->tables);
 }
 
+/* Needs COMMIT_LOCK. It takes CATALOG_LOCK exclusively. */
 static void drop_with_counts(embtier_table *table)
 {
     rwlock_lock_exclusive(&table->store->catalog_lock);
@@ -134,6 +135,7 @@ void store_collect_tables(embtier_store *store)
     if (store->fork_generation != fork_generation()) return;
     if (!mutex_try_lock(&store->commit_lock)) return;
     for (embtier_table **link = &store->made, *table; (table = *link);) {
+        /* A table that was made but never listed is left over from a failure. */
         if (!table->listed && !table->dropped) drop_with_counts(table);
         if (table->listed || table_is_held(table) || ssd_table_has_segments(table->ssd)) {
             link = &table->next_made;
@@ -146,6 +148,7 @@ void store_collect_tables(embtier_store *store)
     mutex_unlock(&store->commit_lock);
 }
 
+/* Needs COMMIT_LOCK. */
 static embtier_status open_existing(embtier_table *table, const struct table_definition *definition,
                                     bool exist_ok, embtier_table **table_out)
 {
@@ -158,6 +161,8 @@ static embtier_status open_existing(embtier_table *table, const struct table_def
     return status;
 }
 
+/* Needs COMMIT_LOCK. Makes and lists a table, with its table of counts if it needs one. If it
+ * fails, store_collect_tables frees what it made. */
 static embtier_status create_table(embtier_store *store, struct table_definition *definition,
                                    table_fill *fill, embtier_table *source,
                                    embtier_table **table_out)
@@ -203,6 +208,7 @@ embtier_status store_create_table(embtier_store *store, struct table_definition 
 {
     mutex_lock(&store->commit_lock);
     embtier_table *table = table_named(store, definition->name);
+    /* A reader is told that it cannot create tables, and not that this one exists. */
     if (table && store->options.readonly && !exist_ok) table = NULL;
     embtier_status status = table ? open_existing(table, definition, exist_ok, table_out)
                                   : create_table(store, definition, fill, source, table_out);
@@ -211,7 +217,8 @@ embtier_status store_create_table(embtier_store *store, struct table_definition 
     return status;
 }
 
-/* Returns how many tables the user sees: those of counts are hidden. */
+/* Needs COMMIT_LOCK or CATALOG_LOCK. Writes up to capacity handles, and returns how many tables the
+ * user sees. Tables of counts are hidden. */
 static size_t list_visible(const embtier_store *store, embtier_table **tables_out, size_t capacity)
 {
     size_t count = 0;
@@ -221,6 +228,7 @@ static size_t list_visible(const embtier_store *store, embtier_table **tables_ou
     return count;
 }
 
+/* Needs COMMIT_LOCK or CATALOG_LOCK. */
 static embtier_status fail_unknown(const embtier_store *store, const char *name)
 {
     if (store->table_count == 0)

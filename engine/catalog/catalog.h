@@ -5,7 +5,7 @@
 
 #include "engine/core/table.h"
 
-/* ---- The calls that take their own locks. Those with a table_out give handles. ---- */
+/* ---- The calls that take their own locks. A table_out gets a handle. ---- */
 
 /* Fills a new table from source. It is called with COMMIT_LOCK held, and the table listed. */
 typedef embtier_status table_fill(embtier_table *table, embtier_table *source);
@@ -32,7 +32,8 @@ embtier_status table_make_stored(embtier_store *store, const struct table_defini
  * own table. A table that was never listed can be dropped too. */
 void table_list(embtier_table *table);
 void table_drop(embtier_table *table);
-/* Needs the same locks. Drops each listed table that the manifest lacks. */
+/* Needs COMMIT_LOCK, and CATALOG_LOCK exclusively. Drops each listed table that the manifest
+ * lacks. */
 void store_drop_tables_except(embtier_store *store, const struct manifest *manifest);
 
 /* Frees every table and handle, after the log has been freed. */

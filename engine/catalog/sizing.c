@@ -6,10 +6,11 @@
 
 #include "engine/gpu/gpu_stage.h"
 
-/* Hashing spreads a batch unevenly. A stripe gets more than its share plus this many standard
- * deviations once in 30,000 batches, and then a few rows are read twice. */
+/* Hashing spreads a batch unevenly, so a stripe is sized for its mean share plus this many standard
+ * deviations. It gets more once in 30,000 batches, and then a few rows are read twice. */
 #define DEVIATIONS 4.0
 
+/* Returns the pages that each stripe needs for its share of a batch. */
 static uint64_t pages_for_batch(struct cache_geometry geometry, uint32_t row_bytes,
                                 uint64_t max_batch)
 {
@@ -25,6 +26,8 @@ static uint64_t batch_pages(struct cache_geometry geometry, const embtier_table 
                             : 0;
 }
 
+/* The inverse of pages_for_batch: returns the largest batch that fits that many pages in each
+ * stripe. */
 static uint64_t batch_that_fits(struct cache_geometry geometry, const embtier_table *table,
                                 uint32_t pages)
 {
@@ -56,18 +59,22 @@ static uint32_t pages_in(struct cache_geometry geometry, bool pmem)
     return pmem ? geometry.pmem_pages : geometry.dram_pages;
 }
 
+/* Returns the geometry that the store would have with another budget for one tier. */
 static struct cache_geometry geometry_with(embtier_store_options options, bool pmem, uint64_t bytes)
 {
     *(pmem ? &options.pmem_bytes : &options.dram_bytes) = bytes;
     return geometry_make(&options);
 }
 
+/* Returns the next budget to try in a search for one to recommend: about 1.6% more, in whole
+ * MiB. */
 static uint64_t next_budget(uint64_t bytes)
 {
     return round_up(bytes + max_u64(bytes / 64, 1), MIB);
 }
 
-/* Beside another, a tier that cannot hold one slab would go unused with no sign of it. */
+/* Fails if a tier has a budget but cannot hold one slab of the table. Beside a larger tier, it
+ * would otherwise go unused, silently. */
 static embtier_status check_tier(const embtier_store_options *options,
                                  const struct table_definition *definition, bool pmem)
 {
@@ -92,6 +99,7 @@ static embtier_status check_tiers(const embtier_store_options *options,
     return status == EMBTIER_OK ? check_tier(options, definition, false) : status;
 }
 
+/* Checks that the GPU's budget holds a batch of every table. */
 static embtier_status check_gpu(const embtier_store *store, struct table_span kept,
                                 struct table_span added)
 {
@@ -128,6 +136,8 @@ embtier_status sizing_check_batches(const embtier_store *store, struct table_spa
     uint64_t pages = all_batch_pages(geometry, kept, added), tier_pages = pages_in(geometry, pmem);
     if (pages <= tier_pages) return EMBTIER_OK;
 
+    /* The rest builds the message, which names the largest added table and a budget that would
+     * do. */
     const embtier_table *largest = added.tables[0];
     for (size_t t = 1; t < added.count; t++)
         if (batch_pages(geometry, added.tables[t]) > batch_pages(geometry, largest))
@@ -148,6 +158,8 @@ embtier_status sizing_check_batches(const embtier_store *store, struct table_spa
         largest->max_batch, tier, enough / MIB);
 }
 
+/* Returns whether a DRAM budget of that many bytes lets the cache hold all the rows, and a
+ * batch. */
 static bool budget_suffices(const embtier_store_options *options,
                             const struct table_definition *definition, uint64_t rows,
                             uint64_t bytes)
@@ -194,8 +206,8 @@ static bool batch_fits(const embtier_store_options *options, struct cache_geomet
                                  pages_in(geometry, starts_in_pmem(options));
 }
 
-/* Each stripe fills from its own start, so its last huge page is half used on average, and so is
- * the one before its first. */
+/* Estimates the resident DRAM of a partly filled cache. Each stripe fills from its own start. With
+ * huge pages, it also touches about half of one at each end of what it fills. */
 static uint64_t dram_touched(const embtier_store_options *options, struct cache_geometry geometry,
                              struct filling filling)
 {

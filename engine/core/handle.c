@@ -4,8 +4,9 @@
 
 #include "engine/core/locks.h"
 
-/* A cell is aligned to its size, so a handle's offset in it is the handle's turn. A cell whose
- * turns are used up stays empty, which makes a dropped table cost HANDLE_BYTES. */
+/* A cell is aligned to its size, and a handle's offset in it encodes the handle's generation. A
+ * cell that has used all its generations is never reused, so a dropped table costs HANDLE_BYTES
+ * until the store is freed. */
 enum {
     CELL_BYTES = 512,
     HANDLE_BYTES = _Alignof(embtier_table),
@@ -14,22 +15,23 @@ enum {
 #define ONE_GENERATION (UINT64_C(1) << 32)
 
 struct handle_cell {
-    /* The turn, above the number of holds. They are one word, so that a hold and a drop agree on
-     * which came first. */
+    /* The generation in the high 32 bits, and the number of holds in the low. They are one word, so
+     * that a hold and a drop agree on which came first. */
     _Atomic uint64_t state;
     embtier_store *store;
     embtier_table *table;
     struct handle_cell *next, *next_free;
-    _Atomic bool issued;   /* A caller has this turn's handle. */
-    _Atomic bool interned; /* The three pointers are set. */
+    _Atomic bool issued;   /* A caller has this generation's handle. */
+    _Atomic bool interned; /* The three pointers below are set. */
     const char *name;
     const embtier_optimizer *optimizer;
     const embtier_initializer *initializer;
-    char last_name[EMBTIER_MAX_NAME_BYTES + 1]; /* Of the turn before. Under state_lock. */
+    char last_name[EMBTIER_MAX_NAME_BYTES + 1]; /* The previous generation's. Under STATE_LOCK. */
 };
 _Static_assert(sizeof(struct handle_cell) <= CELL_BYTES, "a cell fits its block");
 
-/* A page of the names and options that callers have pointers to. */
+/* A page of interned names and options. Callers have pointers into it, so it lasts as long as the
+ * store. */
 struct intern_page {
     struct intern_page *next;
     size_t used_bytes;
@@ -58,6 +60,7 @@ embtier_table *handle_of(const embtier_table *table)
     return (embtier_table *)((char *)cell + cell->state / ONE_GENERATION * HANDLE_BYTES);
 }
 
+/* It takes STATE_LOCK. Only the cell's most recently dropped table can still be named. */
 static embtier_status fail_dropped(struct handle_cell *cell, uint64_t generation)
 {
     mutex_lock(&cell->store->state_lock);
@@ -99,10 +102,11 @@ bool table_is_held(const embtier_table *table)
     return table->cell->state % ONE_GENERATION != 0;
 }
 
-/* ---- What a table's info points at ---- */
+/* ---- Interning what a table's info points at ---- */
 
-/* Equal values share a copy, so a table that is replaced by its like adds nothing. Only the newest
- * page is searched, which bounds the time. NULL if there is no memory. */
+/* Needs STATE_LOCK. Returns a lasting copy of value, or NULL if memory is short. Equal values share
+ * a copy, so dropping and recreating a table adds nothing. Only the newest page is searched, which
+ * bounds the time. */
 static const void *intern(struct handles *handles, const void *value, size_t bytes,
                           size_t alignment)
 {
@@ -123,7 +127,8 @@ static const void *intern(struct handles *handles, const void *value, size_t byt
     return memcpy(page->bytes + page->used_bytes - bytes, value, bytes);
 }
 
-/* Needs state_lock. Without memory for the copies, the table itself is held for good. */
+/* Needs STATE_LOCK. If memory is too short for the copies, the table itself is held until the store
+ * is freed. */
 static void intern_definition(struct handle_cell *cell, const embtier_table *table)
 {
     struct handles *handles = &cell->store->handles;
@@ -155,7 +160,7 @@ void handle_intern_info(const embtier_table *table, embtier_table_info *info)
     info->initializer = cell->initializer;
 }
 
-/* ---- Seats ---- */
+/* ---- Cells ---- */
 
 embtier_status handle_create(embtier_table *table)
 {
@@ -175,7 +180,7 @@ embtier_status handle_create(embtier_table *table)
     return EMBTIER_OK;
 }
 
-/* A table whose handle no one got uses up no turn. */
+/* If no caller got the handle, the next table can use the same generation. */
 void handle_revoke(const embtier_table *table)
 {
     struct handle_cell *cell = table->cell;

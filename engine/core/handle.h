@@ -6,34 +6,37 @@
  *
  *   H1  A handle leads to its table until the drop, and never to another.
  *   H2  A table is freed only once it is dropped, no one holds it, and the log has none of its
- *       segments. commit_lock or the catalog_lock is enough to use a table that is listed. */
+ *       segments. COMMIT_LOCK or CATALOG_LOCK is enough to use a table that is listed. */
 #ifndef ENGINE_CORE_HANDLE_H
 #define ENGINE_CORE_HANDLE_H
 
 #include <embtier.h>
 
 struct handles {
-    struct handle_cell *cells, *free_cells; /* Under commit_lock. */
-    struct intern_page *intern_pages;       /* Under state_lock. */
+    struct handle_cell *cells, *free_cells; /* Under COMMIT_LOCK. */
+    struct intern_page *intern_pages;       /* Under STATE_LOCK. */
 };
 
-/* Hold the table behind a caller's handle, until table_release. Gives EMBTIER_INVALID for NULL,
- * EMBTIER_FORKED, or EMBTIER_NOT_FOUND if it was dropped. */
+/* Holds the table behind a caller's handle, until table_release. Returns EMBTIER_INVALID for NULL,
+ * EMBTIER_FORKED in a forked child, or EMBTIER_NOT_FOUND if the table was dropped. It takes
+ * STATE_LOCK to report a drop. */
 embtier_status handle_hold(embtier_table *handle, embtier_table **table_out);
+/* Needs no lock, and works even after the table was dropped. */
 embtier_store *handle_store(const embtier_table *handle);
-/* Of a listed table. Needs commit_lock or the catalog_lock. */
+/* Needs COMMIT_LOCK or CATALOG_LOCK. Returns the handle of a listed table. */
 embtier_table *handle_of(const embtier_table *table);
 
-/* Keep in memory a table that the caller may use now, even if it is dropped. */
+/* A hold keeps a table's struct in memory, even if it is dropped. table_hold needs the table to be
+ * held already, or safe to use by H2. */
 void table_hold(const embtier_table *table);
 void table_release(const embtier_table *table);
 bool table_is_held(const embtier_table *table);
 
-/* Point a held table's info at copies that last as long as its handle. */
+/* Points a held table's info at copies that last as long as its handle. It takes STATE_LOCK. */
 void handle_intern_info(const embtier_table *table, embtier_table_info *info);
 
-/* The stages of a table's life. They need commit_lock, and revoking needs the whole catalog_lock
- * too. */
+/* These three need COMMIT_LOCK. They are called as a table is made, dropped and freed.
+ * handle_revoke also needs CATALOG_LOCK exclusively. */
 embtier_status handle_create(embtier_table *table);
 void handle_revoke(const embtier_table *table);
 void handle_recycle(const embtier_table *table);

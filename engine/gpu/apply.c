@@ -1,9 +1,9 @@
-/* Applies through the GPU, and the norm of their gradients.
+/* Applies through the GPU, and the norm of their gradients. All of this file needs the locks of G4.
  *
- * The device sums and checks every key's gradients, and tries the step on its rows if that might
- * overflow one. The host then takes the step on the keys that
- * the GPU lacks, which is all that can fail: it registers new keys, and counts those that wait for
- * admission. Only after that does the device change its own rows. */
+ * The device sums and checks every key's gradients. If the step might overflow a cached row, the
+ * device first tries it without writing. The host then steps the keys that the GPU lacks, which
+ * includes creating new rows and counting for admit_after. That is the last stage that can refuse
+ * the call, so only after it does the device change its own rows. */
 #include <inttypes.h>
 #include <math.h>
 
@@ -13,6 +13,8 @@
 
 enum { LONG_RUN_BLOCKS = 1024 };
 
+/* Queues the kernels that list each position's gradient row and pooling factor in the arrays of
+ * all. */
 static void list_gradients(struct gpu *gpu, const struct gpu_table_batch *table_batch,
                            struct list_job all)
 {
@@ -33,6 +35,8 @@ static void list_gradients(struct gpu *gpu, const struct gpu_table_batch *table_
     }
 }
 
+/* Queues the summing of each distinct key's gradients, into table_batch->runs. Sorting the
+ * positions by place makes each key's gradients a contiguous run. */
 static void sum_gradients(struct gpu *gpu, struct gpu_table_batch *table_batch, double scale)
 {
     size_t count = table_batch->key_count, dim = table_batch->table->format.dim;
@@ -47,7 +51,7 @@ static void sum_gradients(struct gpu *gpu, struct gpu_table_batch *table_batch, 
                             .factors_out = factored ? gpu_alloc(gpu, count * sizeof(float)) : NULL};
     list_gradients(gpu, table_batch, list);
 
-    /* In that many bits, padding is above every place. */
+    /* The radix sort covers only as many bits as put the padding above every real place. */
     struct gpu_sort sort = {
         .places = table_batch->places,
         .positions = list.positions_out,
@@ -56,6 +60,7 @@ static void sum_gradients(struct gpu *gpu, struct gpu_table_batch *table_batch, 
         .count = table_batch->key_count,
         .bits =
             log2_of((uint64_t)cache_slots(&table_batch->cache) + table_batch->tally.distinct) + 1};
+    /* The first call only reports how much temporary memory the sort needs. */
     gpu_do(gpu, sort, &sort);
     sort.room = gpu_alloc(gpu, sort.room_bytes);
     gpu_do(gpu, sort, &sort);
@@ -79,6 +84,7 @@ static void sum_gradients(struct gpu *gpu, struct gpu_table_batch *table_batch, 
            min_u64(count / GPU_LONG_RUN * divide_up(dim, GPU_THREAD_GROUP), LONG_RUN_BLOCKS));
 }
 
+/* Turns the error flag of the summing kernels into a status. */
 static embtier_status check_sums(const struct gpu_table_batch *table_batch)
 {
     if (!table_batch->tally.bad_sums) return EMBTIER_OK;
@@ -95,7 +101,8 @@ static bool has_hits(const struct gpu_table_batch *table_batch)
     return table_batch->key_count > table_batch->tally.missed + table_batch->tally.padded;
 }
 
-/* Gives whether no cached row would overflow. Ordinarily O2 says so, with no launch and no wait. */
+/* Returns false, and fails the call, if the step would overflow a cached row. Usually O2 rules that
+ * out, with no kernel launch and no wait. */
 static bool try_steps(struct gpu_call *call)
 {
     bool tried = false;
@@ -115,7 +122,8 @@ static bool try_steps(struct gpu_call *call)
     return true;
 }
 
-/* The host's part of the step: a feature for each table, of its distinct misses and their sums. */
+/* Returns the host's share of a table's step: a feature of the distinct misses, with their summed
+ * gradients. Those can be read after the next wait. */
 static struct feature misses_of(struct gpu *gpu, const struct gpu_table_batch *table_batch)
 {
     size_t count = table_batch->tally.distinct, dim = table_batch->table->format.dim;
@@ -151,6 +159,7 @@ static void take_steps(struct gpu_call *call)
     int64_t start_ns = now_ns();
     gpu_keep(gpu, store_apply(call->store, misses, call->table_count));
     call->host_ns += now_ns() - start_ns;
+    /* If the host has refused the step, gpu_do does nothing. */
     FOR_TABLES (table_batch, call) {
         if (!has_hits(table_batch)) continue;
         table_batch->table->gpu_stage.has_dirty_rows = true;

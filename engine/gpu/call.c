@@ -1,4 +1,5 @@
-/* Beginning a call on the GPU: its arrays, the probe, and the distinct misses. */
+/* Beginning and ending a call on the GPU: uploading its arrays, probing the cache, and finding the
+ * distinct misses. All of this file needs the locks of G4. */
 #include "engine/gpu/call.h"
 
 #include <inttypes.h>
@@ -7,12 +8,15 @@
 #include "base/interrupt.h"
 #include "engine/access/gradients.h"
 
+/* Returns the array itself if it is NULL or in device memory, and otherwise an uploaded copy. */
 static const void *on_device(struct gpu *gpu, const struct feature *feature, const void *array,
                              size_t bytes)
 {
     return !array || feature_is_on_gpu(feature) ? array : gpu_upload(gpu, array, bytes);
 }
 
+/* Puts a feature's offsets, weights and gradients on the device. Gradients from the host lose their
+ * stride on the way. */
 static void upload_feature(struct gpu *gpu, struct gpu_feature *gpu_feature)
 {
     const struct feature *feature = gpu_feature->source;
@@ -34,6 +38,8 @@ static void upload_feature(struct gpu *gpu, struct gpu_feature *gpu_feature)
     gpu_feature->gradient_stride = dim;
 }
 
+/* Queues the kernels that find each key's place, and that check the arrays which the host cannot
+ * read. */
 static void probe(const struct gpu_call *call, struct gpu_table_batch *table_batch)
 {
     struct gpu *gpu = call->gpu;
@@ -81,6 +87,7 @@ bool gpu_call_read_tallies(struct gpu_call *call)
     return true;
 }
 
+/* Turns the error flags of the probe's kernels into a status. */
 static embtier_status check_arrays(const struct gpu_table_batch *table_batch)
 {
     const char *name = table_batch->table->definition.name;
@@ -97,6 +104,7 @@ static embtier_status check_arrays(const struct gpu_table_batch *table_batch)
     return EMBTIER_OK;
 }
 
+/* Queues the kernels that number a table's distinct misses, and the download of those keys. */
 static void dedup(struct gpu *gpu, struct gpu_table_batch *table_batch)
 {
     size_t missed = table_batch->tally.missed;
@@ -111,12 +119,15 @@ static void dedup(struct gpu *gpu, struct gpu_table_batch *table_batch)
                             .tally = table_batch->device_tally};
     gpu_do(gpu, dedup, &job, table_batch->key_count);
     gpu_do(gpu, number_repeats, &job, table_batch->key_count);
-    /* More than are distinct, which saves a wait for their count. */
+    /* The downloads are sized for all misses, which saves a wait for the number of distinct
+     * ones. */
     table_batch->distinct = job.distinct_out;
     table_batch->missed_keys = gpu_download(gpu, job.distinct_out, missed * sizeof(int64_t));
     table_batch->repeats = gpu_download(gpu, job.repeats_out, missed * sizeof(uint32_t));
 }
 
+/* Groups the features into a gpu_table_batch for each table. Returns false if the call has
+ * failed. */
 static bool list_tables(struct gpu_call *call, const struct feature *features, size_t count)
 {
     size_t keys = 0, tables = features_count_tables(features, count, &keys);
@@ -147,6 +158,8 @@ bool gpu_call_begin(struct gpu_call *call, embtier_store *store, const struct fe
     struct gpu *gpu = &store->gpu_stage->gpu;
     *call = (struct gpu_call){store, gpu, scratch_borrow(&store->scratch), purpose,
                               .start_ns = now_ns()};
+    /* The work goes on the caller's stream if any array is on the device, so that it follows the
+     * work that fills them. */
     void *stream = gpu->own_stream;
     for (size_t f = 0; f < count; f++)
         if (feature_is_on_gpu(&features[f])) stream = features[f].options.stream;

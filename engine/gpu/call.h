@@ -1,5 +1,7 @@
-/* The stages that the front's calls share. All tables pass each together, so that a call waits for
- * the device a few times in all, and for the SSD once. */
+/* The stages that the GPU's lookups and applies share. All tables of a call pass each stage
+ * together, so that the call waits for the device a few times in all, and for the SSD once.
+ *
+ * Every function here needs the locks of G4. tiers/gpu/jobs.h defines "position" and "place". */
 #ifndef ENGINE_GPU_CALL_H
 #define ENGINE_GPU_CALL_H
 
@@ -15,32 +17,36 @@
 
 /* A feature, with its arrays on the device. */
 struct gpu_feature {
-    const struct feature *source;
+    const struct feature *source; /* The feature as the caller passed it. */
     struct gpu_bags bags;
     const float *gradients;
     uint64_t gradient_stride;
-    uint32_t first_position;
+    uint32_t first_position; /* The position of its first key among its table's keys. */
 };
 
-/* One table's part of a call. Its features' keys are numbered one after another. */
+/* One table's share of a call. Positions run through its features' keys, one feature after
+ * another. */
 struct gpu_table_batch {
     embtier_table *table;
     struct gpu_feature *features;
     size_t feature_count;
     uint32_t key_count;
-    struct gpu_cache cache; /* With this call's scratch area. */
-    struct gpu_use use;
-    uint32_t *places; /* On the device, as are the next three. */
+    struct gpu_cache cache; /* The table's cache, with this call's scratch area. */
+    struct gpu_use use;     /* What the call does to the scores of its rows. */
+    /* These four arrays are on the device. keys_by_position is set only for the misses, and
+     * distinct has each missed key once. */
+    uint32_t *places;
     int64_t *keys_by_position, *distinct;
     struct gpu_tally *device_tally;
     struct gpu_tally tally; /* As of the last gpu_call_read_tallies. */
-    /* Of the distinct misses, on the host: */
+    /* These three are on the host, with an entry for each distinct miss. */
     const int64_t *missed_keys;
-    const uint32_t *repeats;
+    const uint32_t *repeats; /* How many positions have that key. */
     struct gpu_rows fetched;
-    struct runs_job runs;
+    struct runs_job runs; /* An apply's gradients, sorted by place and summed. */
 };
 
+/* The purposes up to FOR_PREFETCH are those that update scores and cache their misses. */
 enum gpu_purpose { FOR_LOOKUP, FOR_PREFETCH, FOR_APPLY, FOR_NORM };
 
 struct gpu_call {
@@ -50,7 +56,7 @@ struct gpu_call {
     enum gpu_purpose purpose;
     struct gpu_table_batch *tables;
     size_t table_count;
-    int64_t start_ns, host_ns;
+    int64_t start_ns, host_ns; /* host_ns is spent in the host's tiers, and is not the GPU's. */
     /* The stats get these only if the call succeeds. */
     struct lookup_tally counts;
     uint64_t gpu_hits;
@@ -60,12 +66,13 @@ struct gpu_call {
     for (struct gpu_table_batch * (table_batch) = (call)->tables;                                  \
          (table_batch) < (call)->tables + (call)->table_count; (table_batch)++)
 
-/* Check the features' arrays, give each key its place, and bring the distinct misses to the host.
- * Gives whether the call is still good. Either way it needs gpu_call_end. */
+/* Uploads and checks the features' arrays, probes the cache for each key's place, and downloads the
+ * distinct misses. Returns whether all went well. Either way, the call needs gpu_call_end. */
 bool gpu_call_begin(struct gpu_call *call, embtier_store *store, const struct feature *features,
                     size_t count, enum gpu_purpose purpose);
+/* Waits for the device, and returns the call's first failure. */
 embtier_status gpu_call_end(struct gpu_call *call);
-/* Wait for the device, and read each part's tally. */
+/* Waits for the device, and downloads each table's tally. Returns false if the call has failed. */
 bool gpu_call_read_tallies(struct gpu_call *call);
 
 static inline uint32_t cache_slots(const struct gpu_cache *cache)
@@ -75,19 +82,20 @@ static inline uint32_t cache_slots(const struct gpu_cache *cache)
 
 /* ---- fetch.c ---- */
 
-/* Fill each part's fetched rows from the host tiers. */
+/* Fills each table's fetched rows from the host's tiers. It takes the stripe locks. */
 embtier_status gpu_call_fetch(struct gpu_call *call);
 
-/* ---- evict.c and share.c: between gpu_begin and gpu_end ---- */
+/* ---- evict.c and share.c. Call these between gpu_begin and gpu_end. ---- */
 
-/* Give the host the dirty rows among count places on the device, or with NULL among all. Rows that
- * are leaving take the place of others in DRAM. It returns the host's failure, and does not keep
- * it. */
+/* Writes back to the host the dirty rows at count places, an array on the device, or with NULL
+ * places all dirty rows. If they are leaving the GPU, they may displace other rows in DRAM. A
+ * failure of the host's tiers is returned, but does not fail the GPU's call. */
 embtier_status gpu_write_back(embtier_table *table, const uint32_t *places, uint32_t count,
                               bool leaving);
-/* Resize the table's cache, and others', if it is due a larger share. */
+/* Grows the table's cache if it is due a larger share of the budget, and shrinks others to pay for
+ * that. */
 void gpu_review_share(embtier_table *table);
-/* Note that the table's cache is empty now. */
+/* Resets the row counts of a table whose cache has been emptied. */
 void gpu_forget_rows(embtier_table *table);
 
 #endif

@@ -1,8 +1,9 @@
-/* What goes from the GPU's cache to the host: dirty rows, and the keys of hot ones; and dropping
- * rows. */
+/* Writing the GPU's dirty rows back to the host, dropping rows from the GPU, and listing its hot
+ * keys. All of this file needs the locks of G4. */
 #include "engine/gpu/call.h"
 
-/* One chunk's room, on the device and on the host. */
+/* The memory through which one chunk of rows is written back. job points into device memory, and
+ * the other fields into pinned host memory. */
 struct staging_buffer {
     struct slots_job job;
     struct gpu_rows host;
@@ -11,7 +12,8 @@ struct staging_buffer {
     struct ssd_record *records;
 };
 
-/* Gives the rows that it holds: at least one of the widest. */
+/* Lays out the call's staging memory for this cache's rows, and allocates it on first use. Returns
+ * how many rows it holds, which is at least one, or 0 if the call has failed. */
 static size_t staging_buffer_init(struct gpu *gpu, const struct gpu_cache *cache,
                                   struct staging_buffer *out)
 {
@@ -36,6 +38,7 @@ static size_t staging_buffer_init(struct gpu *gpu, const struct gpu_cache *cache
     return rows;
 }
 
+/* Upserts the downloaded rows into the host's tiers. */
 static embtier_status put_on_host(embtier_table *table, const struct staging_buffer *staging_buffer,
                                   size_t count, bool leaving)
 {
@@ -51,7 +54,8 @@ static embtier_status put_on_host(embtier_table *table, const struct staging_buf
     return table_put_records(table, staging_buffer->keys, staging_buffer->records, count, leaving);
 }
 
-/* G3 */
+/* Writes back the dirty rows among one chunk of places. They are marked clean only once the host
+ * has taken them (G3). */
 static embtier_status write_chunk(embtier_table *table, const struct staging_buffer *staging_buffer,
                                   bool leaving)
 {
@@ -147,7 +151,7 @@ void gpu_forget_rows(embtier_table *table)
     table->gpu_stage.has_dirty_rows = false;
 }
 
-/* If the device fails here, it serves nothing afterwards. */
+/* It need not report a failure of the device, since every later call then fails too. */
 void gpu_stage_clear(embtier_table *table)
 {
     if (table->gpu_stage.rows == 0) return;

@@ -1,4 +1,5 @@
-/* Reading the GPU's misses from the host tiers, whole, into pinned memory. */
+/* Reading the GPU's misses, with their optimizer state, from the host's tiers into pinned memory.
+ * It needs the locks of G4, and takes the stripe locks itself. */
 #include <string.h>
 
 #include "engine/access/batch.h"
@@ -6,13 +7,15 @@
 #include "engine/gpu/call.h"
 #include "engine/writeback/writeback.h"
 
+/* The context of one table's table_batch. */
 struct fetch {
     const struct gpu_table_batch *on_gpu;
-    bool counts_hits;
+    bool counts_hits; /* False in a prefetch, which the hit counters leave out. */
     struct lookup_tally *counts;
 };
 
-/* The keys are distinct, so each item has one position. Gives the hits that the row makes. */
+/* Copies a unique's head and row to its entry in fetched. Returns how many of the caller's keys
+ * that serves, for the counters. */
 static uint32_t copy_row(const struct stripe_batch *stripe, uint32_t unique,
                          const struct ssd_record *record, enum gpu_state state)
 {
@@ -32,11 +35,13 @@ static uint32_t copy_row(const struct stripe_batch *stripe, uint32_t unique,
     return fetch->counts_hits ? on_gpu->repeats[i] : 0;
 }
 
+/* Locates a stripe's keys, and copies the rows that the host has cached. */
 static embtier_status copy_hits(struct stripe_batch *stripe)
 {
     enum { AHEAD = 16 };
     const struct fetch *fetch = stripe->table_batch->context;
     const struct table_cache *cache = stripe->cache;
+    /* served counts the caller's keys: those in DRAM, and then those in PMEM. */
     uint64_t served[2] = {0};
     stripe_batch_dedup(stripe);
     stripe_batch_lock_shared(stripe);
@@ -54,6 +59,8 @@ static embtier_status copy_hits(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
+/* Copies the rows that were read from the SSD, marks the absent keys, and admits the rows to the
+ * host's cache. */
 static embtier_status copy_misses(struct stripe_batch *stripe)
 {
     const struct fetch *fetch = stripe->table_batch->context;

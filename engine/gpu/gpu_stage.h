@@ -34,8 +34,8 @@ embtier_status gpu_stage_flush(embtier_store *store, embtier_table *table);
 embtier_status gpu_stage_evict(embtier_table *table, const int64_t *keys, size_t count);
 /* Drops all of a table's rows from the GPU, dirty or not. */
 void gpu_stage_clear(embtier_table *table);
-/* Drops them and frees the table's cache. With keeps_budget, the store keeps the memory reserved.
- */
+/* Drops all of a table's rows, and frees its cache. With keeps_budget, the store keeps the memory
+ * reserved. */
 void gpu_stage_free(embtier_table *table, bool keeps_budget);
 
 /* Lists the cached keys that were used more than once, up to GPU_STAGE_LIST_KEYS at a time. */

@@ -1,11 +1,14 @@
-/* Lookups and prefetches through the GPU. A missed row is served from the scratch area, and only
- * then offered a slot, so no result depends on its getting one. */
+/* Lookups and prefetches through the GPU. A missed row is served from the call's scratch area, and
+ * only then offered a slot, so no result depends on its getting one. All functions but
+ * gpu_stage_finish_prefetch need the locks of G4. */
 #include <math.h>
 
 #include "base/interrupt.h"
 #include "engine/access/prefetch.h"
 #include "engine/gpu/call.h"
 
+/* Reads the misses from the host's tiers, and uploads them to the scratch area. In a lookup, the
+ * device then fills absent rows with their initial values. Returns false if the call has failed. */
 static bool fetch_misses(struct gpu_call *call)
 {
     struct gpu *gpu = call->gpu;
@@ -37,13 +40,17 @@ static bool fetch_misses(struct gpu_call *call)
     return gpu->status == EMBTIER_OK;
 }
 
-/* ---- Handing rows out ---- */
+/* ---- Writing the output ---- */
 
+/* Returns the log2 of the threads that share a row: one for each column, rounded up to a power of
+ * two, and at most 128. */
 static uint32_t lane_bits_for(uint32_t columns)
 {
     return (uint32_t)min_u64(log2_of(2 * (uint64_t)columns - 1), 7);
 }
 
+/* Queues the kernel that gathers or pools the rows. Aligned float32 rows are copied as quads, four
+ * floats at a time. */
 static void write_rows(struct gpu *gpu, struct read_job *job)
 {
     const struct gpu_bags *bags = &job->bags;
@@ -61,6 +68,8 @@ static void write_rows(struct gpu *gpu, struct read_job *job)
     }
 }
 
+/* Queues the writing of one feature's output, and its download if the caller's arrays are on the
+ * host. */
 static void emit(struct gpu *gpu, const struct gpu_table_batch *table_batch,
                  const struct gpu_feature *gpu_feature, const char *zero_row)
 {
@@ -68,7 +77,7 @@ static void emit(struct gpu *gpu, const struct gpu_table_batch *table_batch,
     const embtier_call_options *options = &feature->options;
     struct row_format format = table_batch->table->format;
     size_t count = feature->count, stride = options->row_stride * (format.value_bytes / 4);
-    /* Plain values are copied as floats are. */
+    /* Plain rows are only copied, so the float32 kernel serves for any type. */
     if (row_type_is_plain(format.type))
         format = row_format(EMBTIER_FLOAT32, format.stored_bytes / 4);
     size_t rows = feature->gradients ? 1 : feature->offsets ? feature->bag_count : count;
@@ -123,7 +132,8 @@ static void emit_table(struct gpu_call *call, const struct gpu_table_batch *tabl
 
 /* ---- Caching the misses ---- */
 
-/* If the host cannot take the victims they stay, and the misses are served all the same. */
+/* Queues the move of a table's misses into slots, and returns whether it did. If the host cannot
+ * take the dirty victims, they stay and nothing is admitted. The lookup still succeeds. */
 static bool admit(const struct gpu_call *call, const struct gpu_table_batch *table_batch)
 {
     struct gpu *gpu = call->gpu;
@@ -175,7 +185,8 @@ void gpu_stage_finish_prefetch(embtier_store *store, const struct feature *featu
     store_unlock_tables(store, features, count);
 }
 
-/* Only the probe runs here. The prefetcher reads the misses into DRAM, and then moves them up. */
+/* With background threads, only the probe runs here. The prefetcher reads the misses into DRAM, and
+ * then calls gpu_stage_finish_prefetch. */
 embtier_status gpu_stage_prefetch(embtier_store *store, const struct feature *features,
                                   size_t count)
 {

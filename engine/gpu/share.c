@@ -1,15 +1,17 @@
-/* How tables share the GPU's budget. Each has room for its max_batch. Those that are small get room
- * for all their rows, and the others split the rest by their traffic.
+/* How tables share the GPU's budget. Each gets room for its max_batch. Small tables get room for
+ * all their rows, and the others split the rest in proportion to their traffic.
  *
- * A cache that changes size starts empty, so it changes seldom, and by large steps. */
+ * A cache that is resized starts empty, so it is resized seldom, and by large steps. Only the
+ * gpu_stage_ functions here may be called without the locks of G4. */
 #include "engine/gpu/call.h"
 
 enum {
     SLOTS_PER_ROW = 3,   /* At that load, three sets in a hundred million overflow. */
-    TRAFFIC_BUDGETS = 32 /* When so much has gone by, the record of it is halved. */
+    TRAFFIC_BUDGETS = 32 /* Traffic is halved once its rows total this many budgets. */
 };
 
-/* A fuller cache would leave many of a batch's rows in sets that overflow. */
+/* The load that a batch may put on a cache. In a fuller one, many of its rows would fall in sets
+ * that overflow. */
 #define BATCH_LOAD 0.8
 
 static uint64_t set_bytes(const embtier_table *table)
@@ -40,12 +42,16 @@ uint64_t gpu_stage_batch_that_fits(const embtier_table *table, uint64_t bytes)
     return (uint64_t)((double)slots * BATCH_LOAD);
 }
 
+/* One table's claim on the budget. */
 struct share {
-    double weight; /* 0 once it is settled. */
+    double weight; /* Its traffic in bytes, or 0 once its share is fixed. */
+    /* What its max_batch needs, what all its rows need, and what it gets. */
     uint64_t min_bytes, wanted_bytes, bytes;
 };
 
-/* A table that wants over half of its share takes it all, which spares it a later step. */
+/* Divides the bytes beyond the tables' minimums by weight. A table that wants at most half of its
+ * share is fixed at what it wants, and the rest is divided again. A table that wants more takes its
+ * whole share, which spares it a later resize. */
 static void divide_budget(struct share *shares, size_t count, uint64_t spare_bytes)
 {
     for (bool settled = true; settled;) {
@@ -64,6 +70,7 @@ static void divide_budget(struct share *shares, size_t count, uint64_t spare_byt
     }
 }
 
+/* Computes every table's share, and decays the traffic counts. */
 static void find_shares(const embtier_store *store, struct share *shares)
 {
     uint64_t budget = store->gpu_stage->gpu.budget_bytes, min_total = 0;
@@ -78,7 +85,8 @@ static void find_shares(const embtier_store *store, struct share *shares)
         min_total += min_bytes;
         total += shares[t].weight;
     }
-    /* A reader's batches were not checked against its budget. */
+    /* A readonly store never checked that the batches fit its budget. If they do not, no table has
+     * a minimum. */
     for (size_t t = 0; t < store->table_count && min_total > budget; t++)
         shares[t].min_bytes = shares[t].bytes = 0;
     divide_budget(shares, store->table_count, min_total > budget ? budget : budget - min_total);
@@ -91,7 +99,8 @@ static uint32_t sets_in(const embtier_table *table, uint64_t bytes)
     return (uint32_t)min_u64(bytes / set_bytes(table), GPU_MAX_SETS);
 }
 
-/* Gives false if the host could not take its dirty rows. */
+/* Replaces the table's cache with an empty one of that size. Returns false if its dirty rows could
+ * not be written back. */
 static bool resize(embtier_table *table, uint64_t bytes)
 {
     struct gpu_stage *gpu_stage = table->store->gpu_stage;
@@ -105,7 +114,8 @@ static bool resize(embtier_table *table, uint64_t bytes)
     return true;
 }
 
-/* Shrink the tables that are furthest above their shares until there is room. */
+/* Shrinks the tables that are furthest above their shares, until the requester can grow to that
+ * many bytes. Returns whether it can. */
 static bool shrink_others(const embtier_table *requester, uint64_t bytes,
                           const struct share *shares)
 {
@@ -130,6 +140,7 @@ void gpu_review_share(embtier_table *table)
 {
     embtier_store *store = table->store;
     struct gpu *gpu = &store->gpu_stage->gpu;
+    /* A review is due each time that the misses reach a quarter of the cache. */
     if (table->gpu_stage.missed < cache_slots(&table->gpu_stage.cache) / 4) return;
     table->gpu_stage.missed = 0;
     struct scratch *scratch = scratch_borrow(&store->scratch);
@@ -140,7 +151,8 @@ void gpu_review_share(embtier_table *table)
         while (store->tables[own] != table) own++;
         uint64_t bytes = sets_in(table, shares[own].bytes) * set_bytes(table),
                  now = bytes_now(table);
-        /* One that has all it wants will want more as it grows, so it waits for a larger step. */
+        /* A table that gets all it wants will want more as it grows, so it waits for a larger
+         * step. */
         bool due = shares[own].weight == 0 ? bytes > 2 * now : bytes > now + now / 4;
         if (due && shrink_others(table, bytes, shares)) resize(table, bytes);
         if (due) gpu_reserve_memory(gpu);

@@ -1,4 +1,5 @@
-/* The GPU's sets over keys alone: the steps of its kernels, one key at a time. */
+/* A model of the GPU's set-associative cache that holds no rows. It follows the steps of the
+ * kernels, one key at a time. */
 #include "engine/simulation/simulation.h"
 #include "tiers/gpu/scores.h"
 
@@ -7,7 +8,8 @@ static struct gpu_head *set_of(const struct gpu_simulation *gpu, uint64_t hash)
     return &gpu->heads[((hash >> 32) * gpu->sets >> 32) * GPU_WAYS];
 }
 
-/* A head holds the hash in place of the key. A set fills from its front. */
+/* Returns a key's head, or NULL. A head holds the hash in place of the key. A set fills from its
+ * front, so the search ends at the first empty slot. */
 static struct gpu_head *find(const struct gpu_simulation *gpu, uint64_t hash)
 {
     struct gpu_head *set = set_of(gpu, hash);
@@ -16,7 +18,7 @@ static struct gpu_head *find(const struct gpu_simulation *gpu, uint64_t hash)
     return NULL;
 }
 
-/* NULL if this call has used the whole set. */
+/* Returns the set's lowest-ranked slot, or NULL if this call has used them all. */
 static struct gpu_head *victim_in(struct gpu_head *set, struct gpu_use use, embtier_policy policy,
                                   uint64_t step)
 {

@@ -1,4 +1,5 @@
-/* DRAM and PMEM over keys alone: a real cache whose rows are 8 bytes that nobody reads. */
+/* A model of DRAM and PMEM: the real cache and placement code, with rows of 8 bytes that nobody
+ * reads. */
 #include "engine/simulation/simulation.h"
 
 enum { ROW_BYTES = 8, PAGE_SHIFT = 12, MIN_SLABS = 256, AHEAD = 16 };
@@ -8,7 +9,8 @@ embtier_status host_simulation_open(struct host_simulation *host,
                                     uint64_t pmem_rows, uint64_t ghost_buckets,
                                     uint32_t record_bytes)
 {
-    /* Slabs are left part empty where whole ones would round a tier's size too far. */
+    /* A small cache gets fewer rows in each slab, so that rounding to whole slabs barely changes a
+     * tier's size. */
     struct cache_geometry geometry = {.page_shift = PAGE_SHIFT,
                                       .dram_ghosts = (uint32_t)ghost_buckets};
     struct slab_shape shape = slab_shape(ROW_BYTES, &geometry);
@@ -45,7 +47,8 @@ embtier_status host_simulation_open(struct host_simulation *host,
     table_placement_init(&host->table, ROW_BYTES, 0);
     placement_add_table(&host->table);
     host->cache.shape = shape;
-    /* An index that grew by itself could stop short, and leave its pages to more rows. */
+    /* The index gets its final size now. If it grew on demand, it could stop short, and rows would
+     * take the pages meant for it. */
     return index_resize(&host->cache, pages - slabs);
 }
 
@@ -56,7 +59,8 @@ void host_simulation_close(struct host_simulation *host)
     pages_unmap(host->memory, host->memory_bytes);
 }
 
-/* Touch the rows that are cached, and move the other hashes to the front. Gives how many. */
+/* Updates the scores of the cached rows, moves the other hashes to the front, and returns their
+ * number. */
 static size_t find_hits(struct table_placement *table, uint64_t *hashes, size_t count,
                         struct touch touch, bool writes, embtier_simulated *counts)
 {
@@ -92,7 +96,7 @@ embtier_status host_simulate(struct host_simulation *host, uint64_t *hashes, siz
     uint64_t evictions = host->evictions, promotions = cache->arena->promotions;
     struct touch touch = placement_begin_call(table, clock_keys, kind);
     size_t misses = find_hits(table, hashes, count, touch, writes, counts), free_slots = 0;
-    /* Sparing a write's rows does what pinning them would. */
+    /* A real write pins its hits. Here, protecting them while slots are freed has that effect. */
     if (writes && !table->protected_keys) table->protected_tick = touch.tick;
     uint64_t protected_keys = atomic_fetch_add(&table->protected_keys, 1);
     rwlock_lock_exclusive(&host->placement.stripes->lock);

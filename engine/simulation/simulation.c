@@ -1,4 +1,4 @@
-/* Scaling a store down to a sample, and passing a call through its tiers. */
+/* Scaling a store down to a sample of its keys, and passing a call through its simulated tiers. */
 #include "engine/simulation/simulation.h"
 
 #include <inttypes.h>
@@ -7,6 +7,7 @@
 #include "engine/catalog/sizing.h"
 #include "engine/engine.h"
 
+/* Divides, rounding to the nearest. */
 static uint64_t scaled(uint64_t count, uint64_t one_in)
 {
     return (count + one_in / 2) / one_in;
@@ -19,7 +20,8 @@ embtier_status engine_simulation_open(const embtier_store_options *options,
     embtier_sizing sizing;
     embtier_status status = sizing_describe(options, definition, rows, &sizing);
     if (status != EMBTIER_OK) return status;
-    /* A tier with room for the sample three times over acts as any larger one does. */
+    /* A tier that holds the sample three times over behaves as any larger one, so its size is
+     * capped there. */
     uint64_t max_rows = 3 * scaled(rows, one_in) + 1024;
     uint64_t gpu_rows = min_u64(scaled(sizing.gpu_rows, one_in), max_rows),
              dram_rows = min_u64(scaled(sizing.dram_rows, one_in), max_rows),
@@ -96,7 +98,8 @@ embtier_status engine_simulate(embtier_simulation *simulation, const int64_t *ke
         simulation->hashes = grown;
         simulation->hash_capacity = 2 * (count + 1);
     }
-    /* With a seed of its own, since the caller's sample may be a range of the plain hash. */
+    /* The hash has a seed of its own, since the caller may have sampled the keys by a range of the
+     * unseeded hash. */
     for (size_t i = 0; i < count; i++)
         simulation->hashes[i] = mix((uint64_t)keys[i] ^ UINT64_C(0x5bd1e995c6a4a793));
 

@@ -1,7 +1,8 @@
-/* Refusing writes before the disk is too full to commit them.
+/* Backpressure: refusing writes before the disk is too full to commit them.
  *
- * On a full disk, the commit that frees space must first write every dirty row, out of the store's
- * reserve. So writes are refused before those rows outgrow it, though the cache could take more. */
+ * On a full disk, the commit that frees space must first write every dirty row, into the space that
+ * the store holds in reserve. So writes are refused before the dirty rows outgrow that reserve,
+ * even if the cache could take more. */
 #include <stdatomic.h>
 
 #include "engine/core/locks.h"
@@ -26,7 +27,7 @@ uint64_t writeback_pending_bytes(embtier_store *store)
 
 embtier_status writeback_admit(embtier_table *table, size_t key_count)
 {
-    /* A store with less is too small to free much, and is left to fill its cache. */
+    /* A store with a smaller reserve has little to free, so its writes may fill the cache. */
     const uint64_t min_reserve_bytes = 768 * KIB;
     embtier_store *store = table->store;
     embtier_status status = log_resume(store->log);
@@ -34,6 +35,8 @@ embtier_status writeback_admit(embtier_table *table, size_t key_count)
     if (status != EMBTIER_OK || reserve_bytes < min_reserve_bytes) return status;
     int64_t bytes =
         (int64_t)(key_count * (table->layout.record_bytes + sizeof(struct record_head)));
+    /* Counting the dirty rows and the free space is slow, so each count grants an allowance, and is
+     * repeated only when that is spent. */
     if (atomic_fetch_sub(&store->admitted_bytes, bytes) > 0) return EMBTIER_OK;
 
     uint64_t pending_bytes = writeback_pending_bytes(store),

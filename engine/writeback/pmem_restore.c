@@ -3,15 +3,15 @@
  * A row gets a checksum whenever it is known to equal a record of the log. The checksum covers the
  * row's contents and that record's identity. An open keeps a row only if it would get the same
  * checksum now, against the commit just opened. So one test rejects a row that is torn, was changed
- * and never committed, was replaced while this tier was away, or belongs to another store. Nothing
- * here needs an order of writes or a flush. */
+ * and never committed, was replaced by an open without this PMEM, or belongs to another store.
+ * Correctness therefore needs no ordering or flushing of writes to PMEM. */
 #include "engine/writeback/pmem_restore.h"
 
 #include <xxhash.h>
 
 #include "engine/core/locks.h"
 
-/* A row whose key has no record gets 0. */
+/* Needs the stripe shared. Computes the rows' checksums. A row whose key has no record gets 0. */
 static void make_checksums(const struct table_cache *cache, const uint32_t *slots, size_t count,
                            uint64_t *checksums_out)
 {
@@ -48,6 +48,8 @@ void pmem_checksum_moved_row(embtier_table *table, int64_t key)
 
 /* ---- Opening ---- */
 
+/* Needs stripe s exclusively. Indexes the valid rows of a claimed slab, and frees its other
+ * slots. */
 static void restore_slab(struct table_cache *cache, uint32_t s, uint32_t page)
 {
     embtier_table *table = table_of_cache(cache);
@@ -72,6 +74,8 @@ static void restore_slab(struct table_cache *cache, uint32_t s, uint32_t page)
     }
 }
 
+/* Restores one stripe, under its lock. A page's tag is the id of the table whose slab began
+ * there. */
 static embtier_status restore_stripe(void *context, size_t index)
 {
     embtier_store *store = context;
@@ -100,7 +104,8 @@ void pmem_restore(embtier_store *store)
 
 /* ---- Closing ---- */
 
-/* The hottest rows are in DRAM, which is about to go. They move to PMEM in place of the coldest. */
+/* Moves a stripe's rows from DRAM, which is about to be unmapped, to PMEM. They are the hottest, so
+ * they displace the coldest there. It takes the stripe's lock. */
 static embtier_status demote_stripe(void *context, size_t index)
 {
     embtier_store *store = context;
@@ -111,7 +116,8 @@ static embtier_status demote_stripe(void *context, size_t index)
     for (uint32_t page = 0; page < arena->geometry.dram_pages; page++) {
         if (arena->pages[page].use != PAGE_SLAB) continue;
         struct table_cache *cache = arena->pages[page].owner;
-        /* This makes it ask colder tables for pages before it evicts its own rows. */
+        /* With a slab's worth of evictions to its name, the table asks colder tables for pages
+         * before it evicts its own rows. */
         table_of_cache(cache)->placement.work[s].evictions = cache->shape.rows;
         cache_reserve(cache, cache->shape.rows, true, &(size_t){0});
         if (arena->pages[page].use == PAGE_SLAB) cache_vacate(cache, page);

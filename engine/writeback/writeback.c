@@ -32,13 +32,16 @@ bool table_can_write_back(const struct table_placement *placement)
     return !table->pruning && !log_is_paused(log) && !log_has_failed(log);
 }
 
+/* Returns whether to flush a page with that owner. only, unless it is NULL, is the one cache to
+ * flush. */
 static bool may_flush(const struct table_cache *cache, const struct table_cache *only)
 {
     return cache && (!only || cache == only) && !table_of_cache(cache)->pruning;
 }
 
-/* Makes one pass over a stripe, a few rows at a time so that lookups get in between. A lookup may
- * move a dirty row to a slab that the pass has left, so dirty_out says whether any remains. */
+/* Writes back about quota rows in one pass over a stripe. It takes the stripe's lock for a few rows
+ * at a time, so that lookups get in between. A lookup may move a dirty row to a slab that the pass
+ * has left, so dirty_out gets whether any remains. */
 static embtier_status flush_stripe(embtier_store *store, uint32_t s, const struct table_cache *only,
                                    uint64_t quota, bool *dirty_out)
 {
@@ -48,8 +51,8 @@ static embtier_status flush_stripe(embtier_store *store, uint32_t s, const struc
         uint32_t slots[WRITE_BACK_ROWS];
         size_t count = 0;
         stripe_lock_exclusive(store, s);
-        /* Beside a running writer a slab may never come clean, so the pass is bounded by a count.
-         */
+        /* A concurrent writer could keep a slab dirty forever, so the quota never exceeds the
+         * lowest count of dirty rows that the pass has seen. */
         quota = min_u64(quota, only ? only->dirty_rows : arena->dirty_rows);
         while (quota > 0 && page < arena->page_count &&
                (!may_flush(arena->pages[page].owner, only) ||
