@@ -6,7 +6,8 @@
 
 enum { MAX_RETRY_S = 32 };
 
-/* Returns whether anything is left to try again. */
+/* Writes the queued blocks, frees dead segments, and compacts the log to its bound. Returns whether
+ * any work has failed and should be retried. */
 static bool flush_and_compact(embtier_store *store)
 {
     embtier_status status = log_flush(store->log);
@@ -25,6 +26,8 @@ static bool flush_and_compact(embtier_store *store)
            health_is_failing(store, TASK_FILES) || log_totals(store->log).files_to_rewrite;
 }
 
+/* Runs when the retry timer expires. It skips the deletion of files if COMMIT_LOCK is busy, so that
+ * this thread never waits behind a commit. */
 static void prepare_retry(embtier_store *store)
 {
     log_forget_stuck(store->log);
@@ -33,6 +36,8 @@ static void prepare_retry(embtier_store *store)
     mutex_unlock(&store->commit_lock);
 }
 
+/* Sleeps until the log has work. While anything is failing it also wakes on a timer, with
+ * exponential backoff. */
 static void *background_main(void *argument)
 {
     embtier_store *store = argument;
@@ -40,7 +45,7 @@ static void *background_main(void *argument)
         bool woken = log_take_work(store->log, retry_s ? retry_s : WAIT_FOREVER);
         if (store->durability->stopping) return NULL;
         if (!woken) prepare_retry(store);
-        /* A paused log costs one failed write to try, so it ends within a second of its cause. */
+        /* Retrying a paused log costs only one failed write, so it is retried every second. */
         uint32_t longest_s = log_is_paused(store->log) ? 1 : MAX_RETRY_S;
         retry_s = flush_and_compact(store)
                       ? (uint32_t)clamp((uint64_t)retry_s << !woken, 1, longest_s)
@@ -69,7 +74,7 @@ void background_stop(embtier_store *store)
 
 embtier_status background_catch_up(embtier_store *store, embtier_status status)
 {
-    /* After a failure, the work could replace the caller's message. */
+    /* Skip the work after a failure, because it could overwrite the caller's error message. */
     if (status == EMBTIER_OK && store->log && !store->durability->background_running &&
         log_take_work(store->log, 0))
         flush_and_compact(store);

@@ -1,4 +1,12 @@
-/* Commits: commit.h has the invariants. */
+/* A commit, step by step. commit.h has the invariants, C1 to C4.
+ *
+ *   1. Check the files that the commit will build on, and start its manifest.
+ *   2. While writes continue, write back most dirty rows, and compact.
+ *   3. With writes held off, write back the rest, and capture which records are live.
+ *   4. While writes continue, sync the segments and write the manifest. The commit is now durable.
+ *   5. Make it the store's last commit, and delete the files that nothing needs any more.
+ *
+ * run_commit takes these steps. All of them need COMMIT_LOCK. */
 #include "engine/durability/commit.h"
 
 #include <stdlib.h>
@@ -10,6 +18,8 @@
 #include "engine/gpu/gpu_stage.h"
 #include "engine/writeback/writeback.h"
 
+/* Step 1. Fills in the parts of the next manifest that do not depend on the rows: its number, meta
+ * and ancestry. */
 static embtier_status start_manifest(const embtier_store *store,
                                      const struct commit_request *request, struct manifest *next)
 {
@@ -27,6 +37,8 @@ static embtier_status start_manifest(const embtier_store *store,
     if (next->meta_bytes)
         memcpy(next->meta, request->meta ? request->meta : last->meta, next->meta_bytes);
 
+    /* The ancestry is the earlier writer epochs, as many of the newest as fit, and then this
+     * writer's. If this writer has committed before, its old entry is replaced. */
     size_t earlier =
         last->epoch_count - (last->epoch_count && last->epochs[last->epoch_count - 1].id ==
                                                       store->durability->writer_epoch_id);
@@ -39,7 +51,8 @@ static embtier_status start_manifest(const embtier_store *store,
     return EMBTIER_OK;
 }
 
-/* Fold once the changes since the base outweigh a whole manifest. */
+/* A manifest normally holds only the bitmap words that changed. A full one starts a new chain. It
+ * is due once the chain's changes are as large as a full manifest, or the chain is too long. */
 static bool full_manifest_is_due(const embtier_store *store, const struct manifest *next)
 {
     return store->durability->needs_full_manifest ||
@@ -60,7 +73,8 @@ static bool has_dirty_rows(embtier_store *store)
 }
 #endif
 
-/* Writes back the last dirty rows, and copies the log's state into the manifest (C2). */
+/* Step 3. Writes back the last dirty rows, and copies the log's state into the manifest (C2), which
+ * pins its segments. Needs WRITE_BARRIER exclusively. */
 static embtier_status capture_state(embtier_store *store, const struct staged_delta *delta,
                                     struct manifest *next)
 {
@@ -72,6 +86,7 @@ static embtier_status capture_state(embtier_store *store, const struct staged_de
     next->tables = calloc(count + 1, sizeof *next->tables);
     if (!next->tables) return fail_memory();
 
+    /* MOVE_LOCK pauses compaction at a point where each key has exactly one live record. */
     mutex_lock(&store->move_lock);
     assert(!has_dirty_rows(store) && "C2");
     log_seal(store->log, false);
@@ -83,6 +98,8 @@ static embtier_status capture_state(embtier_store *store, const struct staged_de
     }
     if (status == EMBTIER_OK) {
         bool full = full_manifest_is_due(store, next);
+        /* The capture clears the log's record of which words changed. If this commit then fails,
+         * only a full manifest can follow it. write_commit resets the flag on success. */
         store->durability->needs_full_manifest = true;
         status = log_capture_liveness(store->log, next, full);
         store->durability->compacted = false;
@@ -94,6 +111,8 @@ static embtier_status capture_state(embtier_store *store, const struct staged_de
     return status;
 }
 
+/* Moves the GPU's dirty rows to the host. It takes WRITE_BARRIER shared, so the caller must not
+ * hold it. */
 static embtier_status flush_gpu(embtier_store *store)
 {
     if (!store->gpu_stage) return EMBTIER_OK;
@@ -110,6 +129,8 @@ static bool has_same_meta(const struct manifest *one, const struct manifest *oth
            (one->meta_bytes == 0 || memcmp(one->meta, other->meta, one->meta_bytes) == 0);
 }
 
+/* Step 4. Syncs the segments, and only then writes the manifest that names them (C1). The
+ * manifest's rename, once the directory is synced, is the commit point. */
 static embtier_status make_durable(embtier_store *store, struct manifest *next)
 {
     embtier_status status = log_sync(store->log, next); /* C1 */
@@ -119,19 +140,23 @@ static embtier_status make_durable(embtier_store *store, struct manifest *next)
     if (!next->published) return status;
 
     store->durability->full_manifest_bytes = manifest_full_bytes(next);
+    /* Make the next write measure the disk's free space again. */
     store->admitted_bytes = 0;
-    /* After a failed sync of the directory, nobody can tell whether the commit holds. */
+    /* The manifest has its name, but the directory's sync failed, so it is unknown whether the
+     * commit would survive a crash. */
     if (status != EMBTIER_OK) return log_refuse_writes(store->log, status);
-    /* The commit holds, unless the directory is known to have moved meanwhile. */
+    /* The commit has succeeded, unless the directory is now found to have moved (C4). In that case
+     * the check makes the log refuse writes; any other failure of it is ignored. */
     files_check_not_moved(store);
     return log_check_writable(store->log);
 }
 
+/* Steps 2 to 4. It takes WRITE_BARRIER exclusively for step 3, unless the caller holds it. */
 static embtier_status write_commit(embtier_store *store, const struct commit_request *request,
                                    bool compact_first, struct manifest *next)
 {
-    /* Most of the work is done before writes are held off. It also kills the old records of the
-     * dirty rows, which compaction must see to leave the disk within its bound. */
+    /* Step 2 does most of the writing before writes are held off. It also discards the dirty rows'
+     * old records, which compaction must see as dead to bring the log within its bound. */
     embtier_status status = log_resume(store->log);
     if (status == EMBTIER_OK && !request->barrier_held) status = flush_gpu(store);
     if (status == EMBTIER_OK) status = store_flush(store, NULL, ONE_PASS);
@@ -142,6 +167,8 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
     status = capture_state(store, request->delta, next);
     bool changed = atomic_exchange(&store->changed, false);
     if (!request->barrier_held) rwlock_unlock(&store->write_barrier);
+    /* The state id names the store's contents, so that a delta can check its base. A replica takes
+     * the id from the delta, and a commit that only compacted keeps the old one. */
     next->state_id = request->delta ? request->delta->head->state_id
                      : changed || !has_same_meta(next, &store->manifest) ? fs->random()
                                                                          : store->manifest.state_id;
@@ -156,6 +183,8 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
     return status;
 }
 
+/* Step 5. Makes next the store's last commit, and leaves the previous one in *next. A delta's rows
+ * become visible in the same step, under CATALOG_LOCK. */
 static void publish(embtier_store *store, const struct staged_delta *delta, struct manifest *next)
 {
     if (delta) {
@@ -167,6 +196,7 @@ static void publish(embtier_store *store, const struct staged_delta *delta, stru
     if (delta) rwlock_unlock(&store->catalog_lock);
 }
 
+/* Makes one attempt at a commit. A store with no directory only takes the new number and meta. */
 static embtier_status run_commit(embtier_store *store, const struct commit_request *request,
                                  bool compact_first)
 {
@@ -174,9 +204,11 @@ static embtier_status run_commit(embtier_store *store, const struct commit_reque
     struct manifest next = {0};
     struct listing listing = {0};
     embtier_status status = log_check_writable(store->log);
-    /* Two manifests for each commit, since the chain grows by one. */
+    /* Each commit adds one manifest to the chain, so reading back two eventually checks them
+     * all. */
     if (status == EMBTIER_OK && store->log) status = files_check(store, 2, &listing);
-    /* No commit can succeed among another store's files, though writes still do. */
+    /* Another store's files are in the directory. Writes still succeed but no commit can, so the
+     * store's health reports it. */
     if (status == EMBTIER_CORRUPT) health_note(store, TASK_FILES, status);
     if (status == EMBTIER_OK) status = start_manifest(store, request, &next);
     if (status == EMBTIER_OK && store->log)
@@ -188,6 +220,7 @@ static embtier_status run_commit(embtier_store *store, const struct commit_reque
     return status;
 }
 
+/* Returns whether a conditional commit has nothing to record. */
 static bool can_skip(embtier_store *store, const struct commit_request *request)
 {
     return request->only_if_changed && !store->changed && !store->durability->compacted &&
@@ -205,7 +238,8 @@ embtier_status commit_locked(embtier_store *store, const struct commit_request *
     if (!store->log || can_skip(store, request)) return commit_once(store, request);
     if (full_disk_is_near(store)) return full_disk_commit(store, request, VICTIMS_FOR_ROOM);
     embtier_status status = run_commit(store, request, true);
-    /* The free space that the disk reports knows of no quota, nor of what this commit took. */
+    /* The disk may be full after all: the free space that it reported ignores quotas, and this
+     * commit has used some. So retry an I/O failure, unless the log now refuses writes. */
     return status == EMBTIER_IO && !log_has_failed(store->log)
                ? full_disk_commit(store, request, VICTIMS_FOR_ROOM)
                : status;
@@ -238,6 +272,7 @@ embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_loc
     embtier_status status = EMBTIER_OK;
     mutex_lock(&store->commit_lock);
     if (!store->options.readonly) {
+        /* Find any damage first, so that the pinned commit does not build on it. */
         status = files_check_all(store, false);
         if (status == EMBTIER_OK)
             status = commit_locked(store, &(struct commit_request){.only_if_changed = true});

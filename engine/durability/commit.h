@@ -10,8 +10,9 @@
 
 #include "engine/durability/durability.h"
 
-/* A delta whose rows are in the log, but not yet in the tables. Its commit holds the tables of its
- * head, in place of the store's. The caller holds WRITE_BARRIER exclusively, and COMPACT_LOCK. */
+/* A delta whose rows are in the log, but not yet in the tables. Its commit records the tables that
+ * head lists, instead of the store's. The caller holds WRITE_BARRIER exclusively, and
+ * COMPACT_LOCK. */
 struct staged_delta {
     const struct manifest *head;
     embtier_table **tables; /* In the head's order. */
@@ -22,7 +23,7 @@ struct staged_delta {
 };
 
 struct commit_request {
-    const void *meta; /* NULL keeps that of the last commit. */
+    const void *meta; /* NULL keeps the last commit's meta. */
     size_t meta_bytes;
     bool only_if_changed;
     bool barrier_held; /* The caller holds WRITE_BARRIER exclusively. */
@@ -44,13 +45,14 @@ embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_loc
 embtier_status commit_locked(embtier_store *store, const struct commit_request *request);
 /* Commits, with no compaction and no use of the reserve. */
 embtier_status commit_once(embtier_store *store, const struct commit_request *request);
-/* Makes manifest the store's last commit, and leaves the previous one in its place. */
+/* Exchanges *manifest with the store's last commit. It takes STATE_LOCK. */
 void store_swap_manifest(embtier_store *store, struct manifest *manifest);
 
-/* ---- full_disk.c ---- */
+/* ---- Commits on a full disk (full_disk.c). These need COMMIT_LOCK too. ---- */
 
 /* Returns the size that the reserve should have. */
 uint64_t full_disk_reserve_goal(embtier_store *store);
+/* Returns whether free space is so low that a commit should go through full_disk_commit. */
 bool full_disk_is_near(embtier_store *store);
 /* Commits with writes held off, and then compacts and commits again for as long as that frees
  * space. Only a failure of the first commit is returned. */

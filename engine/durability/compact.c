@@ -1,4 +1,5 @@
-/* Compaction: copying a segment's live records, so that its file can go. */
+/* Compaction: copying a segment's live records to the end of the log, so that its file can be
+ * deleted. */
 #include "engine/durability/compact.h"
 
 #include <stdlib.h>
@@ -9,8 +10,10 @@
 #include "engine/durability/lost_rows.h"
 #include "engine/writeback/pmem_restore.h"
 
-/* Point the index at the copies of one stripe's records, where it still has the originals. What is
- * left in copies is the loser of each pair. */
+/* Points the key index at the copies that belong to one stripe, except for keys that were
+ * overwritten or removed meanwhile. Afterwards each of those copies has the address to discard: the
+ * original's if it was linked, and otherwise its own. chosen is scratch for count indexes. Needs
+ * MOVE_LOCK, and takes the stripe exclusively. */
 static void link_copies(embtier_table *table, uint32_t stripe, const struct ssd_record *originals,
                         struct ssd_record *copies, const uint64_t *hashes, uint32_t *chosen,
                         size_t count)
@@ -36,7 +39,8 @@ static void link_copies(embtier_table *table, uint32_t stripe, const struct ssd_
     stripe_unlock(table->store, stripe);
 }
 
-/* Rows that were written together tend to be read together, and a read takes a whole page. */
+/* Rows that were written at the same step tend to be read together, so compaction puts them on the
+ * same disk pages. */
 static int compare_by_timestamp(const void *left, const void *right)
 {
     const struct ssd_record *a = left, *b = right;
@@ -44,10 +48,13 @@ static int compare_by_timestamp(const void *left, const void *right)
     return order ? order : compare_u64(&a->address, &b->address);
 }
 
+/* Appends copies of the records that could be read, and links them. Needs CATALOG_LOCK shared. It
+ * takes MOVE_LOCK, so that no commit captures both a record and its copy as live (C2). */
 static embtier_status move_records(embtier_table *table, struct scratch *scratch,
                                    struct ssd_record *records, size_t count)
 {
-    enum { APPEND_ROWS = 128 }; /* A lookup that misses waits for the log's lock behind these. */
+    /* The most rows under one hold of LOG_LOCK, which a lookup that misses must wait for. */
+    enum { APPEND_ROWS = 128 };
     embtier_store *store = table->store;
     struct ssd_record *copies = scratch_alloc(scratch, count * sizeof *copies);
     uint64_t *hashes = scratch_alloc(scratch, count * sizeof *hashes);
@@ -77,13 +84,17 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
     return status;
 }
 
+/* The compaction of one segment. */
 struct move {
     embtier_table *table;
     bool in_memory;
-    /* NULL until a record cannot be read. Then a bit for each that fails its checksum. */
+    /* NULL until a record cannot be read. From then on, it has a bit for each record that fails its
+     * checksum. */
     uint64_t *damaged;
 };
 
+/* Moves a batch of the victim's records, and notes those that could not be read. Returns
+ * EMBTIER_NOT_FOUND if the table was dropped or the store is closing. */
 static embtier_status move_batch(void *context, struct ssd_record *records, size_t count)
 {
     struct move *move = context;
@@ -105,6 +116,8 @@ static embtier_status move_batch(void *context, struct ssd_record *records, size
     return status == EMBTIER_OK && !move->in_memory ? log_flush(table->store->log) : status;
 }
 
+/* Moves all live records out of a pinned segment. With in_memory, the copies are not flushed. If
+ * rows were lost, the cause is kept in damage. Needs COMPACT_LOCK. */
 static embtier_status compact_segment(embtier_store *store, struct segment *segment, bool in_memory,
                                       struct failure *damage)
 {
@@ -124,7 +137,7 @@ static embtier_status compact_segment(embtier_store *store, struct segment *segm
     if (status != EMBTIER_OK) return status;
     if (marked || unread) failure_keep(damage, failure_raise(&loss));
 
-    /* What is still live here cannot be read for now, or belongs to a write under way. */
+    /* A record that is still live here is unreadable for now, or belongs to a write under way. */
     if (!log_mark_stuck(segment, unread > 0)) store->counters.compacted_segments++;
     return EMBTIER_OK;
 }
@@ -134,11 +147,11 @@ embtier_status compact_round(embtier_store *store, struct compaction round, stru
     const char *directory = store->directory.text;
     bool in_memory = round.victims == VICTIMS_IN_MEMORY;
     embtier_status status = log_check_writable(store->log);
-    /* Writers beside this make garbage without end, so it takes at most the segments there are now.
-     */
+    /* Concurrent writes can make garbage forever, so a round compacts at most as many segments as
+     * the log has now. */
     for (uint64_t left = log_totals(store->log).segments;
          left > 0 && status == EMBTIER_OK && !store->durability->stopping; left--) {
-        /* Freeing files may not end the pause, and the copies then pile up. */
+        /* Freeing files may not end the log's pause, so bound the copies that pile up in memory. */
         if (in_memory && log_totals(store->log).queued_bytes > 32 * MIB) break;
         uint64_t free_bytes = in_memory ? UINT64_MAX : file_free_bytes(directory), lacked = 0;
         mutex_lock(&store->compact_lock);
@@ -156,7 +169,8 @@ embtier_status compact_round(embtier_store *store, struct compaction round, stru
                           directory, size_text(lacked + taken).text, size_text(free_bytes).text);
         if (!segment) break;
         log_sweep(store->log);
-        if (in_memory) log_flush(store->log); /* Into the space that this has freed. */
+        /* Retry the paused writes, in the space that was just freed. */
+        if (in_memory) log_flush(store->log);
     }
     return status;
 }
@@ -166,7 +180,8 @@ embtier_status compact_automatically(embtier_store *store, struct compaction rou
     struct failure damage = {0};
     embtier_status status = lost_rows_rescue(store);
     if (status == EMBTIER_OK) status = compact_round(store, round, &damage);
-    /* The health has damage from the log's own counts, for as long as it is there. */
+    /* Damage is only counted here. store_check_health gets it from the log for as long as it
+     * lasts. */
     store->counters.background_failures += damage.status != EMBTIER_OK;
     health_note(store, TASK_LOG,
                 status == EMBTIER_FULL || status == EMBTIER_INTERRUPTED ? EMBTIER_OK : status);
@@ -196,10 +211,12 @@ embtier_status store_compact(embtier_store *store)
         files_delete_obsolete(store);
         status = compact_round(store, round, &damage);
     }
+    /* The disk lacks room for a copy. Free what the reserve allows, and try once more. */
     if (status == EMBTIER_FULL) {
         status = full_disk_commit(store, &request, VICTIMS_THOROUGH);
         if (status == EMBTIER_OK) status = compact_round(store, round, &damage);
     }
+    /* Commit even a partial compaction, which frees its victims, before reporting any failure. */
     if (status == EMBTIER_FULL) failure_keep(&no_space, EMBTIER_IO);
     if (status == EMBTIER_OK || status == EMBTIER_FULL) status = commit_locked(store, &request);
     mutex_unlock(&store->commit_lock);

@@ -1,8 +1,9 @@
-/* Applying a delta. One parser reads the file twice: to check all of it, then to stage its rows.
+/* Applying a delta. One parser reads the file twice: first to validate all of it, and then to stage
+ * its rows.
  *
- * Staged rows are in the log, but no key leads to them. The log is committed with those rows live
- * and the ones that they replace dead, and only then do the tables change, as in a reader's
- * refresh. So a failure at any point can be taken back. */
+ * Staged rows are in the log, but the key index does not point at them. The log is committed with
+ * those rows live and the ones that they replace dead. Only then do the tables change, as in a
+ * reader's refresh. So a failure at any point can be rolled back. */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -24,13 +25,14 @@ struct table_stage {
 };
 
 struct delta {
+    /* This must be first: announce and publish cast it back to the delta. */
     struct staged_delta staged;
     embtier_store *store;
     struct stream stream;
-    struct manifest head; /* It has what a manifest does, less the segments. */
+    struct manifest head; /* The delta's header: a manifest with no segments. */
     uint64_t base_state, bridge_state;
     struct table_stage
-        *stages; /* One for each table of the head. NULL while the file is checked. */
+        *stages; /* One for each table of the head. NULL during the validating pass. */
 };
 
 static void get_head(struct delta *delta)
@@ -47,10 +49,10 @@ static void get_head(struct delta *delta)
         manifest_get_table(stream, head);
 }
 
-/* ---- Staging ---- */
+/* ---- Staging. It needs COMMIT_LOCK, WRITE_BARRIER exclusively, and COMPACT_LOCK. ---- */
 
-/* Afterwards each record has the address of one to discard: its key's old one or, from a failure
- * on, its own. */
+/* Adds appended records to the update. Afterwards each has the address to discard: its key's
+ * previous one or, from a failure on, its own. */
 static embtier_status index_rows(struct table_update *update, struct ssd_record *records,
                                  size_t count)
 {
@@ -75,7 +77,8 @@ static embtier_status stage_rows(struct table_stage *stage, struct ssd_record *r
     return status == EMBTIER_OK ? log_throttle(table->store->log) : status;
 }
 
-/* It does nothing to a key that the delta also sets, whose old record is dead already. */
+/* Stages the removal of a key. It has no effect on a key that the delta also sets, whose old record
+ * is already dead. */
 static embtier_status stage_removal(void *context, int64_t key, uint64_t address)
 {
     struct table_stage *stage = context;
@@ -85,9 +88,9 @@ static embtier_status stage_removal(void *context, int64_t key, uint64_t address
     return table_update_remove(&stage->update, key, address);
 }
 
-/* ---- Parsing. With a NULL stage, the rows and keys are only checked. ---- */
+/* ---- Parsing. With a NULL stage, the rows and keys are only validated. ---- */
 
-/* Returns false at the end of the table's rows. */
+/* Reads one chunk of rows. Returns false at the end of the table's rows, or on a failure. */
 static bool get_rows(struct stream *stream, struct scratch *scratch,
                      const struct table_definition *definition, struct table_stage *stage)
 {
@@ -114,6 +117,7 @@ static bool get_rows(struct stream *stream, struct scratch *scratch,
            stream_keep(stream, stage ? stage_rows(stage, records, count) : interrupt_poll());
 }
 
+/* Reads one chunk of removed keys. Returns false at the end of them, or on a failure. */
 static bool get_removed(struct stream *stream, struct table_stage *stage)
 {
     size_t count = 0;
@@ -140,6 +144,7 @@ static void get_body(struct delta *delta)
             scratch_return(pool, scratch);
         }
         while (get_removed(stream, stage)) continue;
+        /* The delta has all of this table's rows, so remove every key that it did not set. */
         if (stage && stored->whole && !stage->update.is_new && stream->status == EMBTIER_OK)
             stream_keep(stream,
                         table_find_keys(stage->update.table, &stage->before, stage_removal, stage));
@@ -149,6 +154,7 @@ static void get_body(struct delta *delta)
 
 /* ---- The tables ---- */
 
+/* Checks that the store is in the state that the delta starts from. Needs COMMIT_LOCK. */
 static embtier_status check_base(const struct delta *delta)
 {
     const embtier_store *store = delta->store;
@@ -176,8 +182,8 @@ static embtier_status check_base(const struct delta *delta)
         delta->stream.path.text, cause, delta->base_state, state);
 }
 
-/* Find each table or make it, unlisted, if the store would open again with them. A table that the
- * store has is older than any that it lacks, so those come first. */
+/* Finds each of the delta's tables, or creates it unlisted, and checks that the store's budget fits
+ * them all. The head lists tables oldest first, so existing ones must precede new ones. */
 static embtier_status begin_tables(struct delta *delta)
 {
     embtier_store *store = delta->store;
@@ -214,6 +220,7 @@ static void publish(const struct staged_delta *staged)
         table_update_publish(&delta->stages[t].update, delta->head.tables[t].step);
 }
 
+/* Finishes a table's update or, if it was not published, rolls it back. */
 static void end_table(struct table_stage *stage)
 {
     if (!stage->update.published && stage->before.table) record_set_revive(&stage->before);
@@ -221,7 +228,7 @@ static void end_table(struct table_stage *stage)
     record_set_free(&stage->before);
 }
 
-/* Needs commit_lock and the whole of writes. */
+/* Needs COMMIT_LOCK, and WRITE_BARRIER exclusively. */
 static embtier_status stage_and_commit(struct delta *delta)
 {
     embtier_store *store = delta->store;
@@ -239,13 +246,13 @@ static embtier_status stage_and_commit(struct delta *delta)
     mutex_unlock(&store->compact_lock);
 
     if (failure.status == EMBTIER_OK) {
-        /* Only now can the replaced rows be compacted, and their files go. */
+        /* Only now can the replaced rows be compacted, and their files deleted. */
         compact_for_commit(store);
         commit_locked(store,
                       &(struct commit_request){.only_if_changed = true, .barrier_held = true});
         files_delete_obsolete(store);
     } else {
-        /* The staged records are dead, so ending their segments frees them. */
+        /* The staged records are dead, so sealing their segments frees them. */
         log_seal(store->log, true);
         log_resume(store->log);
         log_sweep(store->log);
@@ -258,10 +265,12 @@ static embtier_status check_then_apply(struct delta *delta)
     embtier_store *store = delta->store;
     struct stream *stream = &delta->stream;
     get_head(delta);
-    /* So that trying a delta which does not fit costs little. */
+    /* Check the base early, so that a delta which does not apply is refused cheaply. It is checked
+     * again below, with writes held off. */
     mutex_lock(&store->commit_lock);
     if (stream->status == EMBTIER_OK) stream_keep(stream, check_base(delta));
     mutex_unlock(&store->commit_lock);
+    /* The first pass validates the file, and changes nothing. */
     get_body(delta);
     manifest_free(&delta->head);
     stream_rewind(stream, DELTA_MAGIC);

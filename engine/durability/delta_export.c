@@ -1,11 +1,11 @@
 /* Writing a delta: the difference between two stored commits, found from their bitmaps and footers.
  *
- * A record that is live in both, in the same place, did not change. Any other live record is new
- * content or compaction's copy, which its commit stamp tells apart. A record that died, and whose
- * key has no such successor, was removed.
+ * A record that is live in both commits did not change. Any other live record is either new content
+ * or compaction's copy; its commit field tells which. If a record died and its key has no newer
+ * record, the key was removed.
  *
  * If the base has a bridge, the delta must also apply at that earlier commit, whose bitmaps are
- * gone. So the stamps of all live records are looked at. */
+ * gone. In that case the commit fields of all live records are examined. */
 #include <inttypes.h>
 
 #include "engine/durability/commit.h"
@@ -40,7 +40,7 @@ static embtier_status put_removed(void *context, struct ssd_record *records, siz
     return stream->status;
 }
 
-/* The table as the base has it; or NULL if it is new, or must be sent whole. */
+/* Returns the base's version of a table, or NULL if the delta must hold all of its rows. */
 static const struct manifest_table *table_before(const struct manifest *base,
                                                  const struct manifest_table *table)
 {
@@ -48,6 +48,7 @@ static const struct manifest_table *table_before(const struct manifest *base,
     return before && !before->whole ? before : NULL;
 }
 
+/* Writes the changed rows, and then the removed keys, of the end commit's table t. */
 static embtier_status put_table(embtier_store *store, struct stream *stream,
                                 struct commit_reader *base, struct commit_reader *end, size_t t)
 {
@@ -97,6 +98,7 @@ static embtier_status write_delta(embtier_store *store, const char *file,
     return stream_close(&stream);
 }
 
+/* Checks that base is an earlier commit of this store. It takes STATE_LOCK. */
 static embtier_status check_ancestor(embtier_store *store, const struct manifest *base,
                                      const char *since)
 {
@@ -120,6 +122,8 @@ embtier_status store_export_delta(embtier_store *store, const char *file, const 
     if (status == EMBTIER_OK) status = path_absolute(since_path, &since);
     if (status == EMBTIER_OK) status = commit_reader_open_newest(&base, since.text, store->io);
     if (status == EMBTIER_OK) status = check_ancestor(store, &base.manifest, since.text);
+    /* Start the new epoch before the commit, so that a removal which misses this delta is marked
+     * with it. See set_bridge in snapshot.c. */
     uint64_t epoch = ++store->export_epoch;
     if (status == EMBTIER_OK) status = store_pin_commit(store, false, &end.lock, &number);
     if (status == EMBTIER_OK)

@@ -5,7 +5,7 @@
 
 #include "engine/core/table.h"
 
-/* The kinds of work that the store does unasked. */
+/* The kinds of background work. */
 enum background_task {
     TASK_LOG,   /* Writing the log's blocks, and compaction. */
     TASK_FILES, /* Removing obsolete files, and filling the reserve. */
@@ -13,22 +13,22 @@ enum background_task {
 };
 
 struct durability {
-    /* A writer's locks on the directory and, on NFS, on its lock file. A reader's on its commit,
-     * and during a refresh on the one that it moves to. */
+    /* A writer locks the directory and, on NFS, its lock file. A reader locks its commit and,
+     * during a refresh, the commit that it is moving to. */
     struct file_lock file_locks[2];
 
     /* These are the writer's, under COMMIT_LOCK. */
     uint64_t store_id;
     uint64_t writer_epoch_id; /* Random for each open: see struct writer_epoch. */
-    /* The next manifest must hold whole bitmaps, because the chain of manifests is damaged, or a
-     * failed commit lost track of which words have changed. */
+    /* The next manifest must be a full one, because the chain of manifests is damaged, or a failed
+     * commit lost track of which bitmap words have changed. */
     bool needs_full_manifest;
-    uint64_t full_manifest_bytes;   /* About what such a manifest would take. */
+    uint64_t full_manifest_bytes;   /* The approximate size of a full manifest. */
     uint64_t next_floor;            /* The floor of the next manifest. */
     uint64_t last_checked_manifest; /* The manifest of the chain that was last read back. */
     uint64_t first_history;         /* The oldest commit whose manifest is kept. */
     bool rolling_back;              /* A repair is returning to an older commit. */
-    uint64_t abandoned_commit;      /* The highest commit that it leaves behind. */
+    uint64_t abandoned_commit;      /* The highest commit that the repair abandons. */
     bool reserve_in_use; /* The reserve is lent to a commit, and is not to be refilled. */
 
     _Atomic bool compacted; /* Records have moved since the last commit. */

@@ -1,4 +1,5 @@
-/* The writer's directory: checking the files that the next commit builds on, and tidying up. */
+/* The writer's directory: checking the files that the next commit builds on, and deleting obsolete
+ * ones. Everything here needs COMMIT_LOCK. */
 #include "engine/durability/files.h"
 
 #include <errno.h>
@@ -8,7 +9,8 @@
 #include "engine/durability/lost_rows.h"
 #include "tiers/ssd/format/reserve.h"
 
-/* Files are reached by path, and the lock does not keep that path from being given away. */
+/* Files are opened by path, and the directory's lock does not stop anyone from renaming or
+ * replacing it. */
 embtier_status files_check_not_moved(embtier_store *store)
 {
     const char *path = store->directory.text;
@@ -26,6 +28,7 @@ embtier_status files_check_not_moved(embtier_store *store)
 
 /* ---- Checking ---- */
 
+/* Returns whether every manifest that the last commit builds on is in the listing. */
 static bool lists_chain(const struct manifest *last, const struct listing *listing)
 {
     for (uint64_t link = last->base; link < last->number; link++)
@@ -34,7 +37,8 @@ static bool lists_chain(const struct manifest *last, const struct listing *listi
     return listing_has(listing, FILE_MANIFEST, last->number);
 }
 
-/* A manifest that cannot be read just now counts as damaged: a fold is right in either case. */
+/* A manifest that cannot be read just now counts as damaged, because writing a full manifest is
+ * safe in either case. */
 static bool manifest_is_intact(const embtier_store *store, uint64_t number)
 {
     struct manifest link = {0};
@@ -56,6 +60,7 @@ embtier_status files_check(embtier_store *store, uint64_t manifests, struct list
     if (status != EMBTIER_OK) return status;
     log_note_missing(store->log, listing_out);
     store->durability->needs_full_manifest |= !lists_chain(last, listing_out);
+    /* Successive calls go round the chain, each starting where the last one stopped. */
     for (uint64_t left = min_u64(manifests, last->number - last->base + 1);
          left > 0 && !store->durability->needs_full_manifest; left--) {
         if (++store->durability->last_checked_manifest < last->base ||
@@ -75,16 +80,18 @@ embtier_status files_check_all(embtier_store *store, bool footers)
     for (size_t t = 0; footers && t < store->table_count && status == EMBTIER_OK; t++)
         status = log_check_footers(store->tables[t]->ssd, &store->scratch);
     if (status == EMBTIER_OK) status = lost_rows_rescue(store);
+    /* Keep a conditional commit from being skipped, since its compaction rewrites those files. */
     if (log_totals(store->log).files_to_rewrite) store->durability->compacted = true;
     return status;
 }
 
-/* ---- Tidying ---- */
+/* ---- Deleting obsolete files ---- */
 
+/* Brings the reserve file to its goal size, or leaves it empty while it is lent to a commit. */
 static embtier_status fill_reserve(embtier_store *store, const struct listing *listing)
 {
     const char *directory = store->directory.text;
-    /* That of another id is left from a store that was emptied, or from a repair. */
+    /* A .store file with another id is left from a store that was emptied, or from a repair. */
     for (size_t i = 0; i < listing->counts[FILE_STORE]; i++) {
         struct path path = stored_path(directory, FILE_STORE, listing->numbers[FILE_STORE][i]);
         int result = listing->numbers[FILE_STORE][i] == store->durability->store_id
@@ -122,8 +129,8 @@ void files_delete_obsolete(embtier_store *store)
     listing_free(&listing);
 }
 
-/* The renames before a listing are durable once the directory is synced. So from then on no crash
- * can bring back a .manifest below the listing's lowest. */
+/* Call after a sync of the directory that followed the listing. The renames before the listing are
+ * then durable, so no crash can bring back a .manifest below the lowest that it has. */
 static void raise_floor(embtier_store *store, const struct listing *listing)
 {
     if (listing->counts[FILE_MANIFEST])
@@ -135,14 +142,15 @@ void files_after_commit(embtier_store *store, const struct manifest *previous,
                         const struct listing *listing)
 {
     raise_floor(store, listing);
-    /* The commit before stays for a repair to go back to. The floor lags by two commits, so the
-     * history of both must stay to tell a copy of either. */
+    /* Keep the previous commit's chain, for a repair to roll back to. The floor lags by two
+     * commits, so also keep the histories of both: they reveal a stray copy of either (D3). */
     store->durability->first_history =
         min_u64(previous->base, previous->number - (previous->number > 0));
     delete_obsolete(store, listing);
 }
 
-/* A full disk is no reason to refuse a writer, which may have come to free some of it. */
+/* Checks that files can be created. A full disk passes, because the writer may have been opened to
+ * free space. */
 static embtier_status check_can_write(const char *directory)
 {
     struct path path = stored_path(directory, FILE_PARTIAL, fs->random());
@@ -177,7 +185,8 @@ embtier_status files_start(embtier_store *store)
     } else if (status == EMBTIER_OK) {
         raise_floor(store, &listing);
         directory_remove_all(directory, &listing, FILE_PARTIAL);
-        /* The write that filled the disk holds the only room that a store with no reserve has. */
+        /* With no reserve, the only space to gain may be the uncommitted writes that filled the
+         * disk. */
         if (full_disk_is_near(store)) log_cut_tails(store->log);
         delete_obsolete(store, &listing);
     }

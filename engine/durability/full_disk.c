@@ -1,10 +1,9 @@
-/* Commits on a full disk.
+/* Commits on a full disk. Everything here needs COMMIT_LOCK.
  *
- * Space returns only at a commit, and both a commit and the compaction before it need space. So the
- * store holds a reserve, which it lends to a commit only if that will give as much back. Writes are
- * held off meanwhile: they would take the lent space, and the further commits carry the first one's
- * meta, so they must hold the same rows.
- */
+ * Disk space is freed only by a commit, yet both a commit and the compaction before it need space.
+ * So the store holds a reserve, which it lends to a commit only if that will free as much again.
+ * Writes are held off meanwhile, for two reasons: they would use up the lent space, and the
+ * follow-up commits carry the first one's meta, so they must hold the same rows. */
 
 #include "engine/durability/commit.h"
 #include "engine/durability/compact.h"
@@ -13,7 +12,7 @@
 #include "engine/writeback/writeback.h"
 #include "tiers/ssd/format/reserve.h"
 
-/* The most that a manifest takes: two copies, on whole pages. */
+/* Returns an upper bound on the size of a manifest's file: two copies, each padded to a page. */
 static uint64_t manifest_bytes(const embtier_store *store, size_t new_meta_bytes)
 {
     enum { TABLE_HEAD_BYTES = 256 };
@@ -22,8 +21,8 @@ static uint64_t manifest_bytes(const embtier_store *store, size_t new_meta_bytes
     return 2 * round_up(bytes, BLOCK_ALIGNMENT);
 }
 
-/* It takes a copy of any segment, and the manifest that frees it.
- * A log of a few segments gets less, since a reserve that size would be most of the store. */
+/* The reserve has room for a copy of any one segment, and for the manifest that frees the original.
+ * A log of few segments gets less, since such a reserve would be most of the store. */
 uint64_t full_disk_reserve_goal(embtier_store *store)
 {
     struct log_totals totals = log_totals(store->log);
@@ -36,13 +35,16 @@ bool full_disk_is_near(embtier_store *store)
     return file_free_bytes(store->directory.text) < 2 * full_disk_reserve_goal(store) + MIB;
 }
 
+/* Empties the reserve file. files_delete_obsolete refills it once reserve_in_use is cleared. */
 static void lend_reserve(embtier_store *store)
 {
     store->durability->reserve_in_use = true;
     reserve_resize(store->directory.text, store->durability->store_id, 0, &store->reserve_bytes);
 }
 
-/* A commit with no rows to write removes an older manifest for the one that it adds. */
+/* Returns whether the commit fits with the reserve's help, and will free as much as its rows take.
+ * A commit with no rows to write qualifies, since it removes an older manifest for the one it
+ * adds. */
 static bool commit_repays_reserve(embtier_store *store, size_t new_meta_bytes)
 {
     uint64_t rows_bytes = writeback_pending_bytes(store);
@@ -55,6 +57,8 @@ static bool commit_repays_reserve(embtier_store *store, size_t new_meta_bytes)
            rows_bytes <= released + log_reclaimable_bytes(store->log, room - needed + released);
 }
 
+/* Alternates compaction and commits, for as long as compaction runs out of space and each commit
+ * makes progress. Needs WRITE_BARRIER exclusively. */
 static void reclaim(embtier_store *store, enum victim_kind victims)
 {
     const struct commit_request request = {.only_if_changed = true, .barrier_held = true};
@@ -81,7 +85,8 @@ embtier_status full_disk_commit(embtier_store *store, const struct commit_reques
     with_barrier.barrier_held = true;
     struct failure failure = {0};
     if (!request->barrier_held) rwlock_lock_exclusive(&store->write_barrier);
-    /* A reader may have let go of a commit, and rows that no commit holds may have died. */
+    /* Start with the space that needs no commit: the files of commits that readers have released,
+     * and dead records that no commit names. */
     files_delete_obsolete(store);
     if (log_resume(store->log) != EMBTIER_OK ||
         writeback_pending_bytes(store) > file_free_bytes(store->directory.text)) {

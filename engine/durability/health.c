@@ -1,4 +1,5 @@
-/* Whether a store is in good order, and the failures that no call has returned. */
+/* The store's health: damage, and the failures that no call has returned. These calls take
+ * STATE_LOCK. */
 #include <inttypes.h>
 
 #include "engine/core/locks.h"
@@ -11,11 +12,12 @@ void health_note(embtier_store *store, enum background_task task, embtier_status
     if (task == TASK_LOG && log_is_paused(store->log)) status = EMBTIER_OK;
     bool is_new = status != EMBTIER_OK && !health_is_failing(store, task);
     mutex_lock(&store->state_lock);
+    /* Forget the previous outcome, since failure_keep keeps only the first. */
     store->durability->failures[task].claimed = false;
     store->durability->failures[task].status = EMBTIER_OK;
     failure_keep(&store->durability->failures[task], status);
     mutex_unlock(&store->state_lock);
-    if (is_new) log_wake(store->log); /* The background thread tries again from now on. */
+    if (is_new) log_wake(store->log); /* Start the background thread's retry timer. */
 }
 
 bool health_is_failing(embtier_store *store, enum background_task task)

@@ -24,6 +24,8 @@ struct hot_set {
 
 /* ---- Saving ---- */
 
+/* The file is a series of blocks: an array of keys, their table's id, and their use count. An empty
+ * array ends it. */
 static void put_block(struct stream *stream, const embtier_table *table, uint32_t uses,
                       const int64_t *keys, size_t count)
 {
@@ -38,7 +40,7 @@ struct located_key {
     int64_t key;
 };
 
-/* Keys in the log's order let a reload read the hot rows of a page together. */
+/* Writes keys in the order of their addresses, so that a reload reads each disk page once. */
 static void put_sorted(struct stream *stream, const embtier_table *table, uint32_t uses,
                        struct located_key *located, size_t count)
 {
@@ -51,6 +53,8 @@ static void put_sorted(struct stream *stream, const embtier_table *table, uint32
     }
 }
 
+/* Writes the keys of the table's cached rows that have at least min_uses uses, and fewer than
+ * end_uses. located is scratch for SORTED_KEYS entries. */
 static void put_rows(struct stream *stream, const embtier_table *table, uint32_t min_uses,
                      uint32_t end_uses, struct located_key *located)
 {
@@ -83,14 +87,15 @@ static void put_gpu_keys(void *stream, const embtier_table *table, const int64_t
 
 embtier_status hot_set_save(embtier_store *store)
 {
+    /* The bounds of the classes of use counts, which are saved hottest first. */
     static const uint32_t classes[] = {MAX_USES + 1, 64, 16, 8, 4, 2, 1};
-    /* Part of a hot set must not replace the whole. */
+    /* After an unfinished reload the cache has only part of the hot set, so keep the old file. */
     if (!store->hot_set || store->hot_set->reloading) return EMBTIER_OK;
     struct located_key *located = malloc(SORTED_KEYS * sizeof *located);
     if (!located) return fail_memory();
     struct stream stream;
     stream_create(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
-    /* Rows that hit on the GPU have gone cold in DRAM. */
+    /* The GPU's rows go first: they are the hottest, though they look cold in DRAM. */
     for (size_t t = 0; t < store->table_count; t++)
         stream_keep(&stream, gpu_stage_list(store->tables[t], put_gpu_keys, &stream));
     for (size_t c = 1; c < sizeof classes / sizeof *classes; c++)
@@ -103,7 +108,8 @@ embtier_status hot_set_save(embtier_store *store)
 
 /* ---- Reloading ---- */
 
-/* Gives whether to go on. A reload evicts nothing, and ends once it finds no room. */
+/* Reads one block's rows into the cache, and returns whether to continue. A reload evicts nothing,
+ * and stops once the cache refuses too many rows. It takes CATALOG_LOCK shared. */
 static bool reload_block(embtier_store *store, struct stream *stream)
 {
     int64_t keys[BLOCK_KEYS];
@@ -124,7 +130,7 @@ static void *reload(void *argument)
 {
     embtier_store *store = argument;
     bool more = true;
-    struct stream stream; /* One that is missing or damaged just ends early. */
+    struct stream stream; /* A missing or damaged file just ends the reload early. */
     stream_open(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
     while (more && !store->hot_set->stopping) more = reload_block(store, &stream);
     stream_close(&stream);
@@ -132,8 +138,8 @@ static void *reload(void *argument)
     return NULL;
 }
 
-/* The close will replace the file, so it must be absent from a directory that is there, or be ours
- * as far as its first bytes go. */
+/* Closing the store will replace the file. So either it must be absent from a directory that
+ * exists, or the bytes that it has must match the magic. */
 static embtier_status check_file(const char *path)
 {
     char magic[] = HOT_SET_MAGIC;

@@ -12,7 +12,7 @@ embtier_status hot_set_open(embtier_store *store);
 embtier_status hot_set_reload(embtier_store *store);
 bool hot_set_is_reloading(const embtier_store *store);
 void hot_set_stop(embtier_store *store);
-/* Needs the store to itself. */
+/* Writes the cached keys to the file. No other thread may be using the store. */
 embtier_status hot_set_save(embtier_store *store);
 void hot_set_free(embtier_store *store);
 

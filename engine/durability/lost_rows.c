@@ -31,7 +31,8 @@ struct replacement {
     uint64_t marked, unread;
 };
 
-/* The mark is as new and as often used as a row can be, so that pruning does not hide the loss. */
+/* Replaces a key's record with a lost-row marker. The marker has the current step and the highest
+ * count, so that pruning does not hide the loss. Needs the stripe exclusively. */
 static embtier_status mark_as_lost(embtier_table *table, int64_t key)
 {
     struct ssd_record mark = {.head = {key, table->step | RECORD_LOST, UINT32_MAX, 0},
@@ -40,7 +41,8 @@ static embtier_status mark_as_lost(embtier_table *table, int64_t key)
     return ssd_put(table->ssd, &mark, 1);
 }
 
-/* Needs the stripe exclusive. */
+/* Rewrites one row from the cache, or else marks it as lost if that is allowed. It skips a key that
+ * has moved from address. Needs MOVE_LOCK, and the stripe exclusively. */
 static embtier_status replace_locked(struct replacement *replacement, int64_t key, uint64_t address)
 {
     embtier_table *table = replacement->table;
@@ -64,6 +66,7 @@ static embtier_status replace_locked(struct replacement *replacement, int64_t ke
     return mark_as_lost(table, key);
 }
 
+/* Needs CATALOG_LOCK shared. It takes MOVE_LOCK, so that no commit captures the log midway (C2). */
 static embtier_status replace_row(void *context, int64_t key, uint64_t address)
 {
     struct replacement *replacement = context;

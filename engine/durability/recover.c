@@ -1,7 +1,8 @@
 /* Moving a store to a stored commit: from nothing at an open, or from a reader's last commit.
  *
- * All reading and allocating comes first, beside the calls that go on at the old commit. Then, with
- * CATALOG_LOCK held exclusively, all tables change in one short step that cannot fail. */
+ * All reading and allocating comes first, while other calls go on at the old commit. Then, with
+ * CATALOG_LOCK held exclusively, all tables change in one short step that cannot fail. COMMIT_LOCK
+ * is held throughout. */
 #include "engine/durability/recover.h"
 
 #include <stdlib.h>
@@ -17,9 +18,11 @@ struct table_change {
     struct table_update update;
     const struct manifest_table *before; /* The table in the last commit; NULL if it is new. */
     uint64_t last_commit, commit;
-    struct record_set dead; /* The records that died, less those whose keys have a newer one. */
+    /* The records that died, except those whose keys have a newer record. */
+    struct record_set dead;
 };
 
+/* Adds the records that are new in this commit to the table's update. See table_load.visit. */
 static embtier_status index_records(void *context, struct ssd_record *records, size_t count)
 {
     struct table_change *change = context;
@@ -52,9 +55,9 @@ static embtier_status remove_records(void *context, struct ssd_record *records, 
     return status;
 }
 
-/* The keys of the dead records that have no successor were removed. Reading those records costs
- * only what changed. But a key may have been removed because its record is damaged, and then only a
- * pass over the key index can name it. */
+/* Removes the keys whose records died with no successor. It learns the keys by reading those
+ * records, which costs only as much as changed. But a key may have been removed because its record
+ * is damaged, and then only a pass over the key index can find it. */
 static embtier_status find_removed(struct table_change *change, struct scratch_pool *pool)
 {
     struct failure loss = {0};
@@ -63,6 +66,7 @@ static embtier_status find_removed(struct table_change *change, struct scratch_p
     return table_find_keys(change->update.table, &change->dead, remove_key, change);
 }
 
+/* Builds one table's update, which is not yet visible to lookups. */
 static embtier_status prepare_table(embtier_store *store, struct table_change *change,
                                     struct manifest_table *stored)
 {
@@ -76,8 +80,8 @@ static embtier_status prepare_table(embtier_store *store, struct table_change *c
     status = record_set_add_difference(&change->dead, before, stored);
     if (status != EMBTIER_OK) return status;
 
-    /* An open takes a table even with rows whose keys are lost. A refresh would rather stay at a
-     * commit that it has whole. */
+    /* An open accepts a table even if some of its keys are lost. A refresh fails instead, and stays
+     * at its present commit. */
     const struct table_load load = {.stored = stored,
                                     .before = before,
                                     .allows_unnamed = !store->opened,
@@ -87,7 +91,8 @@ static embtier_status prepare_table(embtier_store *store, struct table_change *c
     return status == EMBTIER_OK && before ? find_removed(change, &store->scratch) : status;
 }
 
-/* Records whose keys were lost go when their segment does, as after a repair. */
+/* Discards the records with lost keys whose segments the new commit no longer has, as after a
+ * repair. */
 static void forget_unnamed(const struct table_change *change, const struct manifest_table *stored)
 {
     embtier_table *table = change->update.table;
@@ -98,7 +103,8 @@ static void forget_unnamed(const struct table_change *change, const struct manif
     }
 }
 
-/* Afterwards, next holds the previous commit. */
+/* Switches all tables to the new commit, and leaves the previous one in *next. It takes
+ * CATALOG_LOCK exclusively. */
 static void publish(embtier_store *store, struct table_change *changes, struct manifest *next)
 {
     for (size_t t = 0; t < next->table_count; t++) table_update_announce(&changes[t].update);
@@ -164,7 +170,7 @@ embtier_status store_refresh(embtier_store *store)
     struct file_lock *current = &locks[!locks[0].held], *newest = &locks[locks[0].held];
     uint64_t number = 0;
     embtier_status status = directory_pin_newest(directory, newest, &number);
-    /* Files are compared, and not numbers: another store in the same place may have the same. */
+    /* Compare files and not numbers: a store that replaced this one may be at the same number. */
     bool moves = status == EMBTIER_OK &&
                  !fs->is_at(current->fd, stored_path(directory, FILE_MANIFEST, number).text);
     if (moves)

@@ -11,6 +11,7 @@
 #include "engine/durability/verify.h"
 #include "tiers/ssd/format/reserve.h"
 
+/* Copies the first bytes of a file, and syncs the copy. */
 static embtier_status copy_bytes(int from, int to, uint64_t bytes, const char *from_path,
                                  const char *to_path)
 {
@@ -32,6 +33,8 @@ static embtier_status copy_bytes(int from, int to, uint64_t bytes, const char *f
     return status == EMBTIER_OK ? file_sync(to, to_path) : status;
 }
 
+/* Hard-links a segment into the target directory or, where that is impossible, copies its committed
+ * bytes. */
 static embtier_status link_or_copy(const char *source, const char *target,
                                    const struct manifest_segment *segment)
 {
@@ -41,8 +44,8 @@ static embtier_status link_or_copy(const char *source, const char *target,
     if (status != EMBTIER_OK) return status;
     int result = fs->link(from_path.text, to_path.text);
     if (result == 0) return EMBTIER_OK;
-    /* Another file system, one without links, or a file that is not ours to link. For ENOENT, the
-     * copy finds which side is missing. */
+    /* Fall back to a copy if the target is on another file system, links are unsupported, or the
+     * file may not be linked. After ENOENT, the copy reports which side is missing. */
     if (result != -EXDEV && result != -EPERM && result != -EMLINK && result != -EOPNOTSUPP &&
         result != -ENOSYS && result != -ENOENT)
         return fail_io(result, "create", to_path.text);
@@ -65,7 +68,7 @@ static void note_not_empty(void *context, const char *name)
     *(bool *)context = true;
 }
 
-/* Find out before any copying whether a rename can take the place of this empty directory. */
+/* Tests, before any copying, whether a rename can replace this empty directory. */
 static embtier_status check_replaceable(const char *target)
 {
     struct path trial = stored_path(path_parent(target).text, FILE_PARTIAL, fs->random());
@@ -105,7 +108,8 @@ static void remove_unfinished(const char *directory, const struct manifest *mani
     fs->remove(directory);
 }
 
-/* It is built beside the target and renamed, so it appears whole or not at all. */
+/* Builds the new store beside the target and renames it, so that it appears complete or not at
+ * all. */
 static embtier_status build_snapshot(const char *source, struct manifest *manifest,
                                      const char *target)
 {
@@ -116,6 +120,7 @@ static embtier_status build_snapshot(const char *source, struct manifest *manife
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)
             status = link_or_copy(source, partial.text, &manifest->tables[t].segments[s]);
+    /* The copy is a store of its own, with one full manifest and a new id. */
     manifest->base = manifest->floor = manifest->number;
     manifest->store_id = fs->random();
     if (status == EMBTIER_OK) status = reserve_resize(partial.text, manifest->store_id, 0, NULL);
@@ -135,8 +140,8 @@ static embtier_status note_damaged(struct verify *verify, uint64_t table_id, uin
     return EMBTIER_OK;
 }
 
-/* A link would pass damage on unseen, so all is read first. The open store, if there is one, learns
- * of what is found. */
+/* Verifies every segment first, because a hard link would pass damage on unnoticed. If store is not
+ * NULL, its log learns of the damage that is found. */
 static embtier_status check_and_copy(embtier_store *store, struct commit_reader *reader,
                                      const char *target)
 {
@@ -150,9 +155,10 @@ static embtier_status check_and_copy(embtier_store *store, struct commit_reader 
                                 : status;
 }
 
-/* Note where the last delta ended, if the store has moved on since. A delta from this snapshot then
- * sends the rows written since that commit. It cannot know the keys removed in the gap, so it sends
- * whole the tables that lost any. */
+/* Records the commit at which the last delta ended, if the store has changed since. A delta from
+ * this snapshot then includes the rows written since that commit. It cannot know which keys were
+ * removed in the gap, so it includes all rows of each table that lost any. It takes CATALOG_LOCK
+ * shared, and STATE_LOCK. */
 static void set_bridge(embtier_store *store, struct manifest *manifest)
 {
     rwlock_lock_shared(&store->catalog_lock);
@@ -190,7 +196,8 @@ embtier_status store_snapshot(embtier_store *store, const char *path)
     struct path target;
     embtier_status status = store_check_target(path, &target);
     if (status == EMBTIER_OK) status = take_snapshot(store, target.text);
-    /* A writer's next commit rewrites what the first attempt found, as far as it can. */
+    /* Try again: a writer's next commit rewrites the damaged files that were just found, if it
+     * can. */
     if (status == EMBTIER_CORRUPT && !store->options.readonly)
         status = take_snapshot(store, target.text);
     return status;

@@ -8,7 +8,8 @@
 embtier_status store_snapshot(embtier_store *store, const char *path);
 embtier_status store_restore(const char *snapshot_path, const char *path);
 
-/* Checks that a new store can be renamed to this path, and gives the path in full. */
+/* Checks that a new store can be renamed to this path, and returns the absolute path. An empty
+ * directory there is replaced by a new one, as a trial. */
 embtier_status store_check_target(const char *path, struct path *target_out);
 
 #endif

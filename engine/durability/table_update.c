@@ -46,7 +46,7 @@ embtier_status table_update_remove(struct table_update *update, int64_t key, uin
     return overlay_remove(update->overlay, key, address);
 }
 
-/* Gets some of the overlay's entries, all of which lie in stripe s. */
+/* Receives a batch of the overlay's entries, all of which lie in stripe s. */
 typedef void entry_visit(const struct table_update *update, uint32_t s, struct ssd_record *records,
                          size_t count);
 
@@ -81,6 +81,8 @@ void table_update_announce(struct table_update *update)
     visit_entries(update, OVERLAY_CHANGED, forget_on_host);
 }
 
+/* Drops the keys from the GPU's cache. Publishing cannot fail, so if the eviction does, the table's
+ * entire GPU cache is cleared. */
 static void forget_on_gpu(const struct table_update *update, uint32_t s, struct ssd_record *records,
                           size_t count)
 {
@@ -120,6 +122,7 @@ void table_update_publish(struct table_update *update, uint64_t step)
     if (table->gpu_stage.rows > 0) visit_entries(update, OVERLAY_CHANGED, forget_on_gpu);
 }
 
+/* Merges entries into the key index or, if the update was not published, discards their records. */
 static void settle(const struct table_update *update, uint32_t s, struct ssd_record *records,
                    size_t count)
 {

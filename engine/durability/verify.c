@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The cause is this thread's message. */
+/* Counts a damaged file, and passes it to on_damage. The cause is this thread's error message. */
 static void report_damage(struct verify *verify, const char *path, embtier_damage damage)
 {
     char cause[ERROR_BYTES];
@@ -43,7 +43,7 @@ static embtier_status verify_segment(struct verify *verify, struct scratch_pool 
     if (verify->on_segment) status = verify->on_segment(verify, table->id, stored->id, &damage);
     if (status != EMBTIER_OK) goto done;
     failure_raise(&check.damage);
-    /* A key that waits for admission has no row to lose, and only starts counting again. */
+    /* A key that awaits admission has no row to lose; its count just starts again. */
     if (definition_is_counts(table)) {
         error_set("%s; keys that lose their count for admission: %" PRIu64, check.damage.message,
                   damage.key_count + damage.unnamed_rows);
@@ -98,7 +98,8 @@ embtier_status verify_verdict(const struct verify *verify)
                 verify->damaged_files, verify->lost_rows, verify->first.message);
 }
 
-/* The commit did not load. Name each manifest that is bad by itself, or else give that cause. */
+/* Call when the commit failed to load. It reports each manifest that is damaged in itself. If none
+ * is, it reports the load's own error against the manifests together. */
 static embtier_status report_bad_manifests(struct verify *verify, const char *directory,
                                            const struct commit_reader *reader)
 {

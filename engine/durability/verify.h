@@ -1,30 +1,35 @@
-/* Checking an open commit reader, for verify, repair and snapshots. */
+/* Checking a stored commit against its checksums, for verify, repair and snapshots. These calls
+ * need no lock. */
 #ifndef ENGINE_DURABILITY_VERIFY_H
 #define ENGINE_DURABILITY_VERIFY_H
 
 #include "engine/core/store.h"
 #include "tiers/ssd/commit_reader.h"
 
+/* The callbacks and findings of one verification. The counts start at zero. */
 struct verify {
     const embtier_verify_options *options;
-    /* If not NULL, it gets each damaged segment before the options' on_damage does. */
+    /* If not NULL, this is called for each damaged segment, before the options' on_damage. */
     embtier_status (*on_segment)(struct verify *verify, uint64_t table_id, uint64_t segment_id,
                                  const embtier_damage *damage);
     embtier_store *store; /* For on_segment. */
 
     uint64_t rows_done, rows_total, damaged_files, lost_rows;
+    /* The cause of the first damage that was found. */
     struct failure first;
 };
 
 /* See embtier_verify. */
 embtier_status store_verify(const char *path, const embtier_verify_options *options);
 
-/* These return EMBTIER_OK if they could look at everything, whatever they found. */
+/* Reads every live record and footer of the commit. Returns EMBTIER_OK if it could examine
+ * everything, even if it found damage. */
 embtier_status verify_segments(struct verify *verify, const struct commit_reader *reader);
-/* Each link of the chain that ends at that commit. */
+/* Reads each manifest of the chain that ends at that commit. Damage alone does not fail it
+ * either. */
 embtier_status verify_manifests(struct verify *verify, const char *directory, uint64_t number);
 
-/* EMBTIER_CORRUPT, with the counts and the first cause, if any damage was found. */
+/* Returns EMBTIER_CORRUPT, with the counts and the first cause, if any damage was found. */
 embtier_status verify_verdict(const struct verify *verify);
 
 #endif

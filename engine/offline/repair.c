@@ -1,4 +1,5 @@
-/* Repair: a writer gives up the rows that a verify finds lost, and rewrites the damaged files. */
+/* Repair: opens the store as its writer, removes the rows that verification finds lost, and
+ * rewrites the damaged files. No other thread has the store, so its state is used with no lock. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -11,7 +12,7 @@
 
 /* ---- Choosing the commit ---- */
 
-/* Whether the newest commit can be opened, if only in part. */
+/* Returns EMBTIER_OK if the newest commit's manifests load. Its segments may still be damaged. */
 static embtier_status try_newest(const char *directory, uint64_t *number_out)
 {
     struct file_lock lock = {0};
@@ -24,7 +25,7 @@ static embtier_status try_newest(const char *directory, uint64_t *number_out)
     return status;
 }
 
-/* Add a commit to the text of the choices, if it loads. Returns whether it does. */
+/* Appends a description of a commit to the text in choices. Returns whether that commit loads. */
 static bool add_choice(char *choices, size_t capacity, const char *directory,
                        const struct listing *listing, uint64_t number)
 {
@@ -52,7 +53,8 @@ static bool add_choice(char *choices, size_t capacity, const char *directory,
     return loads;
 }
 
-/* The choices are the commits named .manifest, as in mixed stores, or else the last that loads. */
+/* Fails with a message that lists the commits to roll back to: those named .manifest, of which a
+ * mixed directory has several, or else the newest history that loads. */
 static embtier_status ask_for_commit(const char *directory)
 {
     enum { MAX_CHOICES = 3 };
@@ -80,6 +82,8 @@ static embtier_status ask_for_commit(const char *directory)
                 choices, cause.message);
 }
 
+/* Validates the commit that the caller asked for. Rolling back loses data, so it is allowed only if
+ * the newest commit cannot be loaded, and is never chosen automatically. */
 static embtier_status choose_commit(const char *directory, uint64_t *to_commit)
 {
     uint64_t newest = 0;
@@ -100,8 +104,9 @@ static embtier_status choose_commit(const char *directory, uint64_t *to_commit)
     return status == EMBTIER_CORRUPT ? ask_for_commit(directory) : status;
 }
 
-/* ---- Mending ---- */
+/* ---- Repairing ---- */
 
+/* Removes the lost rows of one damaged segment, and has compaction rewrite it. */
 static embtier_status remove_lost_rows(struct verify *verify, uint64_t table_id,
                                        uint64_t segment_id, const embtier_damage *damage)
 {
@@ -130,7 +135,8 @@ static embtier_status find_damage(embtier_store *store, struct verify *verify)
     return status;
 }
 
-/* A reader's pin would keep another commit's manifest, and with it the mixture. */
+/* Removes the manifests of the abandoned commits after a rollback. It ignores readers' pins,
+ * because any that stayed would leave the directory mixed (D3). */
 static embtier_status remove_other_commits(embtier_store *store)
 {
     struct listing listing = {0};
@@ -154,7 +160,7 @@ static embtier_status rewrite_damaged_files(embtier_store *store)
     if (status == EMBTIER_OK && store->durability->rolling_back)
         status = remove_other_commits(store);
     if (status != EMBTIER_OK || log_totals(store->log).damaged_files == 0) return status;
-    /* The commit does not say why it left a file, and a compaction does. */
+    /* Some damage remains. A commit does not report why it left a file, but a compaction does. */
     status = engine_compact(store);
     return status == EMBTIER_OK ? store_check_health(store) : status;
 }

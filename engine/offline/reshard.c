@@ -1,6 +1,7 @@
-/* Checks that stores are shards of the same tables, and streams their rows into new shards.
+/* Resharding: checks that the source stores are shards of the same tables, and streams their rows
+ * into new shards.
  *
- * The counts of admit_after are the rows of a hidden table, so they are copied as any other. */
+ * The counts for admit_after are the rows of a hidden table, which is copied like any other. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +15,7 @@
 #include "engine/engine.h"
 #include "engine/offline/reshard_targets.h"
 
-/* A batch of one table's rows, as a scan gives them and an upsert takes them. */
+/* A batch of one table's rows, in the layout that both a scan and an upsert use. */
 struct rows {
     int64_t *keys;
     uint8_t *weights;
@@ -25,14 +26,18 @@ struct reshard {
     const embtier_reshard_options *options;
     struct target *targets;
     uint32_t target_count;
-    struct manifest first, with_meta; /* Of the first source, and of the first that has meta. */
+    /* The manifests of the first source, and of the first source that has meta. */
+    struct manifest first, with_meta;
     const char *first_path, *meta_path;
     uint64_t rows_done, rows_total;
-    bool *has_key; /* For each of SLICES equal parts of the hash's range. */
+    /* Whether any key has fallen in each of SLICES equal parts of the hash's range. */
+    bool *has_key;
 
-    /* Of the batch under way: */
+    /* The current batch, and those of its rows that go to one target. */
     struct rows read, gathered;
-    uint32_t *shards, *heads, *nexts; /* The last two chain the rows of each target. */
+    /* Each row's shard, and a linked list of each shard's rows: heads is indexed by shard, and
+     * nexts by row. */
+    uint32_t *shards, *heads, *nexts;
     uint8_t *found;
 };
 
@@ -56,6 +61,7 @@ static const struct manifest_table *find_table(const struct manifest *manifest, 
     return NULL;
 }
 
+/* Checks that manifest has every table that other has. */
 static embtier_status check_has_tables(const struct manifest *manifest, const char *path,
                                        const struct manifest *other, const char *other_path)
 {
@@ -86,6 +92,7 @@ static embtier_status check_table(const struct reshard *job, const struct manife
                 table->definition.name, first->step, job->first_path, table->step, path);
 }
 
+/* Checks that a source agrees with the first on its tables and their steps, and on any meta. */
 static embtier_status check_source(const struct reshard *job, const struct manifest *manifest,
                                    const char *path)
 {
@@ -105,7 +112,8 @@ static embtier_status check_source(const struct reshard *job, const struct manif
                 job->meta_path, path, job->with_meta.meta_bytes, manifest->meta_bytes);
 }
 
-/* This reads manifests alone, so that a wrong store is refused before any copying. */
+/* Checks a source and counts its rows. It reads only manifests, so that a wrong store is refused
+ * before any copying. */
 static embtier_status inspect_source(struct reshard *job, const char *given_path)
 {
     struct path path;
@@ -131,16 +139,18 @@ static embtier_status inspect_source(struct reshard *job, const char *given_path
     return status;
 }
 
-/* A shard is a range of the hash, so a source that was left out shows as a run of empty slices.
- * By chance, n distinct keys miss a run that is a share s of the range once in e^(n s) times. */
+/* Estimates the fraction of the hash's range whose source was left out. A shard is a range of the
+ * hash, so a missing one shows as consecutive empty slices. The chance that n distinct keys all
+ * miss a fraction f of the range is about e^(-n f), so a gap counts only if n f is large. */
 static double missing_fraction(const struct reshard *job)
 {
     enum { BEYOND_CHANCE = 32 };
-    uint64_t distinct = 0, empty_slices = 0,
-             missing = 0; /* The first counts slices, so it errs low. */
+    uint64_t distinct = 0; /* The occupied slices: a lower bound on the distinct keys. */
+    uint64_t empty_slices = 0, missing = 0;
     for (size_t s = 0; s < SLICES; s++) distinct += job->has_key[s];
     for (size_t s = 0; s <= SLICES; s++) {
-        /* A partition function may send any slice's keys to a target that is being made. */
+        /* An empty slice matters only if its target is being made. With a partition function, any
+         * slice's keys might have gone to such a target. */
         if (s < SLICES && !job->has_key[s] &&
             (job->options->partition || job->targets[s * job->target_count / SLICES].store)) {
             empty_slices++;
@@ -192,6 +202,7 @@ static struct rows rows_alloc(struct scratch *scratch, const embtier_table *tabl
                   .stored_rows = true}};
 }
 
+/* Assigns each row of the batch to a shard, and builds each shard's list of rows. */
 static embtier_status chain_by_shard(struct reshard *job, uint32_t count)
 {
     const embtier_reshard_options *options = job->options;
@@ -219,6 +230,7 @@ static embtier_status chain_by_shard(struct reshard *job, uint32_t count)
     return EMBTIER_OK;
 }
 
+/* Copies one shard's rows from job->read to job->gathered, and returns their number. */
 static size_t gather_shard(const struct reshard *job, const embtier_table *table, uint32_t shard)
 {
     const struct rows *from = &job->read, *to = &job->gathered;
@@ -235,6 +247,7 @@ static size_t gather_shard(const struct reshard *job, const embtier_table *table
     return count;
 }
 
+/* Checks that the target has none of the gathered keys yet. Needs the table locked for writing. */
 static embtier_status check_absent(const struct reshard *job, embtier_table *table, size_t count,
                                    const char *source_path)
 {

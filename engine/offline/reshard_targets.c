@@ -1,4 +1,4 @@
-/* The new stores of a reshard, which land together or not at all. */
+/* Creating the new stores of a reshard, and publishing all of them or none. */
 #include <errno.h>
 #include <fcntl.h>
 
@@ -7,7 +7,7 @@
 #include "engine/engine.h"
 #include "engine/offline/reshard_targets.h"
 
-/* Put an empty directory at the path. One that is there is replaced, by the check. */
+/* Puts a new empty directory at the path. store_check_target replaces one that is already there. */
 static embtier_status reserve_path(struct target *target, const char *given_path)
 {
     const char *path = target->path.text;
@@ -23,7 +23,8 @@ static embtier_status reserve_path(struct target *target, const char *given_path
     return target->fd < 0 ? fail_io(target->fd, "open", path) : EMBTIER_OK;
 }
 
-/* Once all are claimed. A later claim has replaced or filled the directory of one that it meets. */
+/* Call once all paths are reserved. If a later target has the same path, it has replaced this one's
+ * directory; if its path lies inside, that directory is no longer empty. */
 static embtier_status check_no_overlap(const struct target *target)
 {
     const char *path = target->path.text;
@@ -35,6 +36,7 @@ static embtier_status check_no_overlap(const struct target *target)
                 is_duplicate ? "is named twice" : "holds another");
 }
 
+/* Opens a target's store under its temporary name, with a share of the memory and threads. */
 static embtier_status open_partial(struct target *target, uint32_t target_count)
 {
     embtier_store_options options = engine_default_options();
@@ -69,6 +71,7 @@ static embtier_status publish(struct target *target)
     return EMBTIER_OK;
 }
 
+/* Removes a target's store, and restores the empty directory if there was one before. */
 static void undo(const struct target *target)
 {
     const char *path = target->path.text, *partial = target->partial.text;
@@ -95,7 +98,7 @@ embtier_status targets_end(struct target *targets, uint32_t count, const void *m
         engine_abandon(target->store);
         target->store = NULL;
     }
-    /* Nothing comes between the renames: a crash there leaves some stores without the rest. */
+    /* Do the renames back to back, because a crash between them publishes only some stores. */
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)
         if (targets[t].state == TARGET_RESERVED) status = publish(&targets[t]);
     for (uint32_t t = 0; t < count && status == EMBTIER_OK; t++)

@@ -1,4 +1,4 @@
-/* What is fixed about a table, and how manifests and deltas store it. */
+/* Validating, comparing and serializing table definitions. */
 #include "tiers/ssd/format/definition.h"
 
 #include <inttypes.h>
@@ -8,8 +8,8 @@
 #include "ops/ops.h"
 #include "tiers/ssd/format/record.h"
 
-/* An optimizer or initializer is stored as its kind, then these fields as doubles. A new one goes
- * at the end, and older files get its default. */
+/* An optimizer or initializer is stored as its kind, then these fields as doubles. A new field must
+ * go at the end, so that older files get its default. */
 struct field {
     const char *name;
     size_t offset, bytes; /* A double, or a bool. */
@@ -100,7 +100,7 @@ embtier_status definition_check(const struct table_definition *definition)
         status = fail(EMBTIER_INVALID, "rows of %s are not trained; leave out %s",
                       row_type_name(definition->row_type),
                       definition->admit_after > 1 ? "admit_after" : "the optimizer");
-    /* Also those that the kind does not use, since they are stored and compared. */
+    /* Check even the values that this kind does not use, since they are stored and compared. */
     if (status == EMBTIER_OK && !(all_finite(definition, ALL(OPTIMIZER_FIELDS)) &&
                                   all_finite(definition, ALL(INITIALIZER_FIELDS))))
         status = fail(EMBTIER_INVALID, "a value of its optimizer or initializer is not finite");
@@ -121,6 +121,7 @@ static embtier_status check_same_fields(const struct table_definition *a,
     for (const struct field *field = fields; field < fields + count; field++) {
         double has = field_value(a, *field), wanted = field_value(b, *field);
         if (has == wanted) continue;
+        /* Print enough digits to show the difference. */
         if ((float)has == (float)wanted) return fail_other(a, field->name, "%.17g", has, wanted);
         return fail_other(a, field->name, "%.9g", has, wanted);
     }

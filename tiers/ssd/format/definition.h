@@ -1,4 +1,4 @@
-/* What is fixed about a table, and how manifests and deltas store it. */
+/* A table's definition: its fixed properties, and how manifests and deltas store them. */
 #ifndef TIERS_SSD_DEFINITION_H
 #define TIERS_SSD_DEFINITION_H
 
@@ -12,10 +12,12 @@ struct table_definition {
     embtier_optimizer optimizer;
     embtier_initializer initializer;
     uint64_t seed, max_batch;
-    uint32_t admit_after; /* Above 1, the table of its counts follows it. That one has 0. */
+    /* If it is above 1, this table is followed by its table of counts, whose own value is 0. */
+    uint32_t admit_after;
 };
 
-/* The hidden table in which a table counts the applies of keys that it has not admitted. */
+/* Returns the definition of the hidden table that counts applies of keys not yet admitted to
+ * table. */
 struct table_definition definition_of_counts(const struct table_definition *table, uint64_t id);
 
 static inline bool definition_is_counts(const struct table_definition *definition)
@@ -33,16 +35,17 @@ struct row_layout {
 
 struct row_layout definition_row_layout(const struct table_definition *definition);
 
-/* Refuse a bad name or option with EMBTIER_INVALID. */
+/* Both return EMBTIER_INVALID, for a bad name and for a bad option respectively. */
 embtier_status definition_check_name(const char *name);
 embtier_status definition_check(const struct table_definition *definition);
 
-/* Refuse another with EMBTIER_EXISTS, naming the first option that differs. The id is no option. */
+/* Returns EMBTIER_EXISTS if the definitions differ, naming the first option that does. It ignores
+ * their ids. */
 embtier_status definition_check_same(const struct table_definition *stored,
                                      const struct table_definition *other);
 
 void definition_put(struct stream *stream, const struct table_definition *definition);
-/* Gives whether the stream is still good, and so the definition valid. */
+/* Reads and validates a definition. Returns false if the stream has failed. */
 bool definition_get(struct stream *stream, struct table_definition *definition_out);
 
 #endif

@@ -1,4 +1,4 @@
-/* The files of a store's directory: their names, the newest commit, and which may go. */
+/* The files of a store's directory. directory.h has the invariants, D1 to D3. */
 #include "tiers/ssd/format/directory.h"
 
 #include <errno.h>
@@ -40,7 +40,8 @@ static void note_entry(void *context, const char *name)
         listing->short_of_memory |= !number;
         return;
     }
-    /* The root of a new file system has the first, and a store may be its own pmem_path. */
+    /* These are not foreign: a file system's root has lost+found, and a store's directory may also
+     * be its pmem_path. */
     if (strcmp(name, "lost+found") != 0 && strcmp(name, "embtier.pmem") != 0 &&
         strcmp(name, LOCK_FILE_NAME) != 0)
         snprintf(listing->foreign, sizeof listing->foreign, "%s", name);
@@ -103,6 +104,7 @@ static embtier_status fail_mixed(const char *directory, enum file_kind kind, uin
         directory, stored_path("", kind, number).text + 1);
 }
 
+/* Checks that all .store files have one id. A listing of two passes can have that id twice. */
 static embtier_status check_one_id(const char *directory, const struct listing *listing)
 {
     uint64_t id = highest(listing, FILE_STORE);
@@ -128,8 +130,8 @@ static embtier_status newest_in(const char *directory, const struct listing *lis
                 directory);
 }
 
-/* A listing that a commit overtakes can miss both the old name and the new. The next one has the
- * new, so it takes two to be sure. */
+/* A listing that races with a commit can miss both the old manifest's name and the new one's. The
+ * next listing has the new name, so two are merged. */
 embtier_status directory_newest(const char *directory, uint64_t *number_out)
 {
     struct listing listing = {0};
@@ -140,8 +142,8 @@ embtier_status directory_newest(const char *directory, uint64_t *number_out)
     return status;
 }
 
-/* Whether an older .manifest cannot be one that a reader pins, or that a crash left behind. Format
- * 1 has no floor and no id, so there the ancestry must tell. */
+/* Returns whether an older .manifest was copied in, rather than pinned by a reader or left by a
+ * crash. Format 1 has no floor and no store id, so there the ancestry decides. */
 static bool is_stray(const char *directory, const struct listing *listing,
                      const struct manifest *newest, uint64_t number)
 {
@@ -153,7 +155,8 @@ static bool is_stray(const char *directory, const struct listing *listing,
         manifest_free(&older);
         return foreign;
     }
-    /* A listing beside a rename can have both names, so the first must still be there. */
+    /* A listing that races with a rename can have both names, so confirm that the .manifest
+     * exists. */
     return (number < newest->floor || listing_has(listing, FILE_HISTORY, number)) &&
            file_try_open(stored_path(directory, FILE_MANIFEST, number).text) == 0;
 }
@@ -191,9 +194,9 @@ embtier_status directory_lock_failed(const char *directory, int negative_errno)
     return fail_io(negative_errno, "lock", directory);
 }
 
-/* NFS keeps a directory's lock on this host, and sends a file's to the server. It shows itself by
- * refusing an exclusive lock on a file that is open only for reading. The shared lock makes that
- * trial fail on any file system, so that it never keeps a reader out. */
+/* On NFS, a directory's flock is local to the host, while a file's goes to the server. NFS is
+ * detected by its EBADF for an exclusive lock on a read-only descriptor. That trial is made while
+ * holding a shared lock, so that it fails on every file system and never locks a reader out. */
 embtier_status directory_lock_hosts(const char *directory, uint64_t number, struct file_lock *lock)
 {
     struct path path = stored_path(directory, FILE_MANIFEST, number);
@@ -214,7 +217,8 @@ embtier_status directory_lock_hosts(const char *directory, uint64_t number, stru
     return result < 0 ? directory_lock_failed(directory, result) : EMBTIER_OK;
 }
 
-/* D2. Gives 0 or -errno. */
+/* Takes a shared lock on a manifest, and checks that it still has its name (D2). Returns 0 or
+ * -errno. */
 static int try_pin(const char *path, struct file_lock *lock)
 {
     int result = file_lock_acquire(lock, path, O_RDONLY, LOCK_SH);
@@ -234,7 +238,8 @@ embtier_status directory_pin_newest(const char *directory, struct file_lock *loc
 {
     for (int attempt = 1, misses = 0;; attempt++) {
         embtier_status status = directory_newest(directory, number_out);
-        /* A fast writer can overtake both listings; a manifest that is really lost stays lost. */
+        /* A fast writer can race with both listings, so retry. A manifest that is lost stays
+         * lost. */
         if (status == EMBTIER_CORRUPT && ++misses < 4) continue;
         if (status != EMBTIER_OK) return status;
         misses = 0;
@@ -246,13 +251,14 @@ embtier_status directory_pin_newest(const char *directory, struct file_lock *loc
     }
 }
 
-/* Rename a superseded manifest to a history. Returns 0, -EWOULDBLOCK if it is pinned, or -errno. */
+/* Renames a superseded manifest to a history. Returns 0, -EWOULDBLOCK if it is pinned, or
+ * -errno. */
 static int retire(const char *directory, uint64_t number)
 {
     struct path path = stored_path(directory, FILE_MANIFEST, number);
     struct file_lock lock = {0};
     int result = file_lock_acquire(&lock, path.text, O_RDONLY, LOCK_EX);
-    /* NFS gives an exclusive lock only on a file that is open for writing. */
+    /* NFS grants an exclusive lock only on a file that is open for writing. */
     if (result == -EBADF) result = file_lock_acquire(&lock, path.text, O_RDWR, LOCK_EX);
     if (result == 0)
         result = fs->rename(path.text, stored_path(directory, FILE_HISTORY, number).text);
@@ -260,13 +266,14 @@ static int retire(const char *directory, uint64_t number)
     return result == -ENOENT ? 0 : result;
 }
 
-/* What the listed files are needed for. A flag for each segment, and for each history or manifest.
- */
+/* Which listed files are still needed: a flag for each segment, and for each history or
+ * manifest. */
 struct needs {
     const struct listing *listing;
     bool *segments, *commits;
 };
 
+/* Returns the commit number for entry i of needs.commits, where histories precede manifests. */
 static uint64_t commit_at(const struct listing *listing, size_t i)
 {
     size_t histories = listing->counts[FILE_HISTORY];
@@ -304,7 +311,8 @@ static void remove_file(const char *directory, enum file_kind kind, uint64_t num
         failure_keep(failure, fail_io(result, "remove", path.text));
 }
 
-/* D1. The new name comes before the old one goes. */
+/* Keeps the .newest file of D1 up to date. The new one is created before the old ones are
+ * removed. */
 static void mark_newest(const char *directory, const struct listing *listing, uint64_t number,
                         bool is_needed, struct failure *failure)
 {
@@ -333,7 +341,9 @@ embtier_status directory_delete_obsolete(const char *directory, const struct lis
     for (size_t i = 0; i < keep.segment_count; i++) need_segment(&needs, keep.segments[i]);
 
     struct failure failure = {0};
-    bool known = true; /* What every manifest that stays needs. */
+    /* Whether the needs of every remaining manifest are known. If not, no history or segment is
+     * removed. */
+    bool known = true;
     bool any_stays = false;
     for (size_t i = 0; i < listing->counts[FILE_MANIFEST] && known; i++) {
         uint64_t number = listing->numbers[FILE_MANIFEST][i];

@@ -1,4 +1,4 @@
-/* A commit as it is stored: the tables, their segments, and which records are live. */
+/* Writing and reading manifests, and merging a chain of them into full bitmaps. */
 #include "tiers/ssd/format/manifest.h"
 
 #include <inttypes.h>
@@ -40,6 +40,7 @@ static void put_content(struct stream *stream, const struct manifest *manifest)
     stream_put64(stream, manifest->store_id);
     stream_put64(stream, manifest->floor);
     stream_put(stream, &manifest->bridge, sizeof manifest->bridge);
+    /* An incremental manifest omits the epochs that ended before its base. */
     size_t first_epoch = manifest->epoch_count - min_u64(manifest->epoch_count, MAX_WRITER_EPOCHS);
     while (manifest->base < manifest->number &&
            manifest->epochs[first_epoch].last_commit < manifest->base)
@@ -161,7 +162,7 @@ static bool met_damage(const struct stream *stream)
     return stream->status == EMBTIER_CORRUPT || stream->media_error;
 }
 
-/* The first copy was sound, and has been read. */
+/* Call after reading an intact first copy. Damage to the second is counted, but is no failure. */
 static void check_second_copy(struct stream *stream, struct manifest *out)
 {
     uint32_t checksum = stream->checksum;
@@ -173,7 +174,8 @@ static void check_second_copy(struct stream *stream, struct manifest *out)
     stream->status = EMBTIER_OK;
 }
 
-/* The first copy was damaged. If the second is too, the first's cause is the one reported. */
+/* Call after finding the first copy damaged. If the second is too, the first's cause is
+ * reported. */
 static void use_second_copy(struct stream *stream, uint64_t number, struct manifest *out)
 {
     struct failure first = {0};
@@ -189,7 +191,7 @@ static void use_second_copy(struct stream *stream, uint64_t number, struct manif
 embtier_status manifest_read(const char *directory, uint64_t number, struct manifest *manifest_out)
 {
     struct stream stream;
-    /* In this order, a rename from the one name to the other cannot hide the file. */
+    /* Try the names in this order, so that a concurrent rename to .history cannot hide the file. */
     stream_open(&stream, stored_path(directory, FILE_MANIFEST, number).text, MAGIC);
     if (stream.status == EMBTIER_NOT_FOUND) {
         stream_close(&stream);
@@ -206,8 +208,8 @@ embtier_status manifest_read(const char *directory, uint64_t number, struct mani
     return stream_close(&stream);
 }
 
-/* Bring one link of the chain into the newest manifest's bitmaps. A bitmap grows only by words that
- * the link really holds, so no allocation rests on a length alone. */
+/* Applies one manifest of the chain to a segment's bitmap. The bitmap grows only by words that the
+ * link really holds, so a forged length cannot cause a huge allocation. */
 static embtier_status merge_segment(struct manifest_segment *into, size_t *words_so_far,
                                     const struct manifest_segment *link, const char *path)
 {
@@ -226,7 +228,7 @@ static embtier_status merge_segment(struct manifest_segment *into, size_t *words
     return EMBTIER_OK;
 }
 
-/* Put before the newest manifest's runs those of an earlier link that it does not repeat. */
+/* Prepends the writer epochs that an earlier link has, and that the newest manifest omits. */
 static embtier_status merge_epochs(struct manifest *newest, const struct manifest *link)
 {
     size_t older = 0;
@@ -242,6 +244,8 @@ static embtier_status merge_epochs(struct manifest *newest, const struct manifes
     return EMBTIER_OK;
 }
 
+/* Applies one manifest of the chain to newest; the caller goes from oldest to newest. words_so_far
+ * has the present length of each segment's bitmap. */
 static embtier_status merge_link(struct manifest *newest, size_t *words_so_far,
                                  const struct manifest *link, const char *directory)
 {
@@ -306,7 +310,7 @@ embtier_status manifest_load(const char *directory, uint64_t number, const struc
     if (number > newest->base) newest->chain_bytes += manifest_incremental_bytes(newest);
     if (status == EMBTIER_OK) status = merge_link(newest, words_so_far, newest, directory);
     free(words_so_far);
-    /* The older runs are known only now that the chain's base is read. */
+    /* Check again, because the older epochs are known only now that the chain's base is read. */
     return status == EMBTIER_OK && known ? check_follows(newest, known, directory) : status;
 }
 
@@ -370,7 +374,7 @@ bool manifest_descends_from(const struct manifest *manifest, const struct manife
     return false;
 }
 
-/* A segment begins with its id. */
+/* The id is a segment's first field, so compare_u64 orders by it. */
 void manifest_sort_segments(struct manifest_table *table)
 {
     if (table->segments)

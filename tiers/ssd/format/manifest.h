@@ -1,8 +1,9 @@
-/* A commit as it is stored: the tables, their segments, and which records are live.
+/* A manifest is a commit as it is stored: the tables, their segments, and which records are live.
  *
- * Each manifest lists all tables and segments. Liveness is a chain: the manifest numbered base has
- * every word of every bitmap, and each later one has the words that changed. The runs are chained
- * likewise. A file holds its content twice, so that damage to one copy costs nothing. */
+ * Each manifest lists all tables and segments, but liveness is incremental. Manifests form a chain:
+ * the full manifest, numbered base, has every word of every bitmap, and each later one has only the
+ * words that changed. Writer epochs are inherited along the chain too. A file holds its content
+ * twice, so that damage to one copy loses nothing. */
 #ifndef TIERS_SSD_FORMAT_MANIFEST_H
 #define TIERS_SSD_FORMAT_MANIFEST_H
 
@@ -18,6 +19,7 @@ enum {
 /* A commit's number has 16 decimal digits in the name of its file. */
 #define MAX_COMMIT UINT64_C(9999999999999999)
 
+/* One 64-bit word of a liveness bitmap. It is split in halves so that the struct has no padding. */
 struct live_word {
     uint32_t number;
     uint32_t halves[2];
@@ -28,22 +30,24 @@ struct manifest_segment {
     struct footer_place last_footer;
     struct live_word *changes;
     size_t change_count;
-    uint64_t *live; /* The whole bitmap, once the chain is loaded. It then stands for changes. */
+    /* The full bitmap, once the chain is loaded. If it is set, it is written instead of changes. */
+    uint64_t *live;
     size_t live_words;
-    struct segment *pinned; /* The log's segment, while this manifest holds a reference to it. */
+    struct segment *pinned; /* The log's segment, while this manifest pins it. */
 };
 
 struct manifest_table {
     struct table_definition definition;
     uint64_t step;
-    /* In a delta: it has all the table's rows. In a snapshot: a delta from its bridge must. */
+    /* In a delta, this means that it has all of the table's rows. In a snapshot, it means that a
+     * delta from that snapshot must have them all. */
     bool whole;
     struct manifest_segment *segments; /* In order of id. */
     size_t segment_count;
 };
 
-/* The commits of one writer, from its open to its close. A copy of a store goes on under another
- * run, which tells its commits from the original's of the same numbers. */
+/* The commits of one writer, from its open to its close. A copy of a store continues in another
+ * epoch, which distinguishes its commits from the original's of the same numbers. */
 struct writer_epoch {
     uint64_t id, last_commit;
 };
@@ -69,44 +73,45 @@ struct manifest {
 
     /* These are not stored. */
     uint32_t version;       /* The format that it was read in. */
-    uint32_t damaged_files; /* Those of its chain in which only one copy is sound. */
-    uint64_t chain_bytes;   /* The weight of the manifests after base. */
+    uint32_t damaged_files; /* The manifests of its chain with only one intact copy. */
+    uint64_t chain_bytes;   /* The sum of manifest_incremental_bytes after base. */
     uint64_t file_bytes;    /* What manifest_write wrote. */
     bool published;         /* manifest_write gave the file its name, even if it then failed. */
 };
 
-/* Write directory's manifest of that number, durably. */
+/* Writes the manifest into the directory, atomically and durably. */
 embtier_status manifest_write(struct manifest *manifest, const char *directory);
 
-/* These fill a zeroed manifest, which needs manifest_free even if they fail. */
+/* The next two calls fill a zeroed manifest, which needs manifest_free even if they fail. */
 
-/* One file, with no bitmaps. */
+/* Reads one file. Its segments get their changes, but no bitmaps. */
 embtier_status manifest_read(const char *directory, uint64_t number, struct manifest *manifest_out);
-/* With whole bitmaps. If known is not NULL it is an earlier commit, loaded, and only the manifests
- * since are read; EMBTIER_MISMATCH if it is no ancestor. */
+/* Reads a commit's chain, and builds its bitmaps. known is NULL, or an earlier commit that is
+ * loaded; only the manifests since then are read. Returns EMBTIER_MISMATCH if it is no ancestor. */
 embtier_status manifest_load(const char *directory, uint64_t number, const struct manifest *known,
                              struct manifest *manifest_out);
 
-/* A table's head, as manifests and deltas share it. The get adds the table to the manifest, and
- * returns NULL if the stream has failed. */
+/* These write and read a table head, which manifests and deltas share. manifest_get_table adds the
+ * table to the manifest, and returns NULL if the stream has failed. */
 void manifest_put_table(struct stream *stream, const struct manifest_table *table, bool whole);
 struct manifest_table *manifest_get_table(struct stream *stream, struct manifest *manifest);
 
-/* Segments must be released first. */
+/* Leaves the manifest zeroed. Its segments must be unpinned first. */
 void manifest_free(struct manifest *manifest);
-/* Keep only the ids of the segments. */
+/* Frees the bitmaps and changes, and keeps only the id of each segment. */
 void manifest_free_liveness(struct manifest *manifest);
 
-/* Of one that is loaded. */
+/* Needs the bitmaps that manifest_load builds. */
 uint64_t manifest_live_records(const struct manifest *manifest);
-/* About what a manifest adds to the work of opening. */
+/* Estimates the bytes that this manifest adds to what an open must read. */
 uint64_t manifest_incremental_bytes(const struct manifest *manifest);
-/* The same if it were the base of its chain. It needs its segments' live_words. */
+/* Estimates its size if it were written as a full manifest. Needs its segments' live_words. */
 uint64_t manifest_full_bytes(const struct manifest *manifest);
+/* Returns whether ancestor is this commit, or an earlier one in its history. */
 bool manifest_descends_from(const struct manifest *manifest, const struct manifest *ancestor);
 void manifest_sort_segments(struct manifest_table *table);
 
-/* NULL if absent, or if the first argument is NULL. */
+/* Both return NULL if the id is absent, or if the first argument is NULL. */
 struct manifest_table *manifest_find_table(const struct manifest *manifest, uint64_t id);
 struct manifest_segment *manifest_find_segment(const struct manifest_table *table, uint64_t id);
 

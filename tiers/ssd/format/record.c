@@ -28,6 +28,7 @@ static uint32_t footer_checksum(uint64_t segment_id, struct footer_place place, 
                       place.bytes - sizeof(uint32_t));
 }
 
+/* The columns are all keys, then all timestamps, all counts and all commit fields. */
 static void point_at_columns(struct footer *footer, const uint8_t *columns)
 {
     size_t count = footer->record_count;
@@ -80,6 +81,7 @@ uint32_t footer_find_bytes(uint64_t segment_id, uint32_t offset, const uint8_t *
 {
     uint32_t wanted, crc = 0;
     memcpy(&wanted, data, sizeof wanted);
+    /* The CRC of no bytes is 0, so this removes the salt. */
     wanted ^= salted_crc(segment_id, offset, data, 0);
     for (uint32_t bytes = sizeof wanted + 1; bytes <= limit; bytes++) {
         crc = crc32c(crc, data + bytes - 1, 1);

@@ -1,4 +1,4 @@
-/* The store's own file, which holds disk space back. */
+/* The reserve file, which holds disk space back for a full disk. */
 #include "tiers/ssd/format/reserve.h"
 
 #include <errno.h>
@@ -9,8 +9,8 @@ static bool is_full(int result)
     return result == -ENOSPC || result == -EDQUOT;
 }
 
-/* Returns the file's size, or -errno. A file system may grant all of a request or none, so on a
- * full disk it asks for ever less. */
+/* Returns the file's new size, or -errno. A file system may grant all of a request or none, so on a
+ * full disk the file is grown in steps that halve. */
 static int64_t resize(int fd, uint64_t bytes)
 {
     int64_t size = fs->size(fd);

@@ -8,7 +8,7 @@
 
 enum { MIN_BLOCK_RECORDS = 8, MAX_WRITES_IN_FLIGHT = 16 };
 
-/* What all tables' open blocks may take together, and what spare buffers may. */
+/* The memory limits for all tables' open blocks together, and for spare buffers. */
 #define OPEN_LIMIT_BYTES (12 * MIB)
 #define SPARE_LIMIT_BYTES (6 * MIB)
 
@@ -24,8 +24,9 @@ uint64_t table_segment_bytes(const struct ssd_table *table)
     return segment_bytes_for(table->live_count * table->layout.record_bytes);
 }
 
-/* Each block costs a footer to read at open and some padding, so large tables get large blocks.
- * The largest is one huge page, which is much quicker to fill and to write than 512 small ones. */
+/* Returns the buffer size for a table's next block. Each block costs some padding, and a footer to
+ * read at open, so large tables get large blocks. The largest is one huge page, which is much
+ * quicker to fill and to write than 512 small ones. Needs LOG_LOCK. */
 static uint32_t block_bytes(const struct ssd_table *table)
 {
     uint64_t share = OPEN_LIMIT_BYTES / 4 / (table->log->open_blocks + 1);
@@ -43,6 +44,7 @@ static void block_free(struct block *block)
     free(block);
 }
 
+/* Reuses a spare block of that size, or allocates one. Needs LOG_LOCK. */
 static struct block *block_alloc(struct log *log, uint32_t bytes)
 {
     for (struct block **link = &log->spare_blocks; *link; link = &(*link)->next_in_queue) {
@@ -60,7 +62,8 @@ static struct block *block_alloc(struct log *log, uint32_t bytes)
     return NULL;
 }
 
-/* The newest spares are kept, so that sizes no longer in use drain away. */
+/* Keeps a block as a spare. The oldest spares are freed first, so that sizes no longer in use drain
+ * away. Needs LOG_LOCK. */
 static void block_recycle(struct log *log, struct block *block)
 {
     block->next_in_queue = log->spare_blocks;
@@ -91,6 +94,7 @@ void blocks_free(struct log *log)
     }
 }
 
+/* Opens a block for the stream, and a new segment if it has none. Needs LOG_LOCK. */
 static embtier_status open_block(struct ssd_table *table, enum log_stream stream)
 {
     struct log *log = table->log;
@@ -126,6 +130,7 @@ static embtier_status open_block(struct ssd_table *table, enum log_stream stream
     return EMBTIER_OK;
 }
 
+/* Adds the footer and padding to an open block, and queues it for writing. Needs LOG_LOCK. */
 static void seal_block(struct log *log, struct block *block)
 {
     struct segment *segment = block->segment;
@@ -141,6 +146,7 @@ static void seal_block(struct log *log, struct block *block)
     block->bytes = (uint32_t)round_up(used_bytes, BLOCK_ALIGNMENT);
     memset(block->data + used_bytes, 0, block->bytes - used_bytes);
 
+    /* The next manifest must hold every bitmap word that this block adds or extends. */
     for (size_t word = segment->last_footer.offset / record_bytes / 64;
          word < bitmap_words(end_record); word++)
         bit_set(segment->changed, word);
@@ -172,7 +178,8 @@ void stream_seal(struct ssd_table *table, enum log_stream stream, bool segment_t
     }
 }
 
-/* Gives how many of the records fit the block. */
+/* Copies as many records as fit into an open block, makes them live, and returns their number.
+ * Needs LOG_LOCK. */
 static size_t fill_block(struct ssd_table *table, struct block *block, struct ssd_record *records,
                          size_t count)
 {
@@ -191,7 +198,8 @@ static size_t fill_block(struct ssd_table *table, struct block *block, struct ss
             memcpy(data + sizeof(struct record_head) + table->layout.weight_bytes, records[i].state,
                    state_bytes);
     }
-    /* A pass of its own: a checksum right behind the copy would wait for its stores. */
+    /* Checksum in a second pass: reading each record right after its copy would stall on the
+     * stores. */
     for (uint32_t i = 0; i < count; i++, start += record_bytes) {
         uint32_t checksum = salted_crc(block->segment->id, (uint64_t)(first + i) * record_bytes,
                                        start, record_bytes - sizeof checksum);
@@ -258,7 +266,8 @@ static embtier_status block_written(void *context, size_t index, const void *dat
                       : EMBTIER_OK;
 }
 
-/* Take the block at that link out of the queue. Needs both write_lock and lock. */
+/* Removes the block at that link from the queue and from its segment. Needs LOG_WRITE_LOCK and
+ * LOG_LOCK. */
 static void dequeue(struct log *log, struct block **queue_link)
 {
     struct block *block = *queue_link;
@@ -273,7 +282,8 @@ static void dequeue(struct log *log, struct block **queue_link)
     segment_retire_if_unused(segment);
 }
 
-/* Forget the queued blocks that nothing can read any more, and remove the files that they kept. */
+/* Drops the queued blocks that nothing can read any more, and frees their segments. On a full disk,
+ * this may end the pause. Needs LOG_WRITE_LOCK. */
 static void drop_dead_blocks(struct log *log)
 {
     mutex_lock(&log->lock);
@@ -289,7 +299,8 @@ static void drop_dead_blocks(struct log *log)
     log_sweep(log);
 }
 
-/* Write some blocks from the front of the queue, which only the holder of write_lock shortens. */
+/* Writes a batch of blocks from the front of the queue. An I/O failure pauses the log (L4). Needs
+ * LOG_WRITE_LOCK, so no other thread dequeues the blocks while LOG_LOCK is released. */
 static embtier_status write_front(struct log *log)
 {
     assert_held(LOG_WRITE_LOCK);
@@ -312,11 +323,13 @@ static embtier_status write_front(struct log *log)
         requests[count] =
             (struct io_request){block->segment->fd, block->bytes, block->offset, block->data};
     }
+    /* EMBTIER_FULL means that the descriptors ran out, so write the blocks that have one. */
     if (status == EMBTIER_OK || status == EMBTIER_FULL)
         status = io_write(log->io, requests, count, block_written, &batch);
     for (size_t i = 0; i < count; i++) segment_release_fd(blocks[i]->segment);
 
     mutex_lock(&log->lock);
+    /* Stop at the first failed block, so that each segment's written bytes have no gap. */
     for (size_t i = 0; i < count && batch.written[i]; i++) {
         blocks[i]->segment->written_bytes = blocks[i]->offset + blocks[i]->bytes;
         log->bytes_written += blocks[i]->bytes;
@@ -324,12 +337,13 @@ static embtier_status write_front(struct log *log)
     }
     bool failed = status == EMBTIER_IO;
     if (failed) snprintf(log->pause_cause, sizeof log->pause_cause, "%s", embtier_last_error());
-    /* The background thread learns of a new pause, and tries again from time to time. */
+    /* Wake the background thread at a new pause, so that it starts to retry. */
     if (!atomic_exchange(&log->paused, failed) && failed) log_signal_work(log);
     mutex_unlock(&log->lock);
     return status;
 }
 
+/* Returns whether the block of that serial, or an earlier one, is still queued. */
 static bool is_queued(struct log *log, uint64_t serial)
 {
     mutex_lock(&log->lock);
@@ -338,7 +352,8 @@ static bool is_queued(struct log *log, uint64_t serial)
     return queued;
 }
 
-/* Write up to the block of that serial, or until the queue is down to that many bytes. */
+/* Writes blocks up to the one of that serial, or until the queue is down to queued_bytes. It takes
+ * LOG_WRITE_LOCK. */
 static embtier_status write_until(struct log *log, uint64_t serial, uint64_t queued_bytes)
 {
     embtier_status status = EMBTIER_OK;

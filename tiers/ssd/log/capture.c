@@ -30,6 +30,8 @@ embtier_status log_capture_segments(struct ssd_table *table, struct manifest_tab
     return status;
 }
 
+/* Copies a segment's changed bitmap words, or all of them, into its manifest entry, and clears the
+ * record of which have changed. */
 static embtier_status capture_words(struct manifest_segment *stored, bool all)
 {
     struct segment *segment = stored->pinned;
@@ -49,7 +51,8 @@ static embtier_status capture_words(struct manifest_segment *stored, bool all)
     return EMBTIER_OK;
 }
 
-/* Nothing changes the bitmaps now, so lookups need not wait behind the log's lock for this. */
+/* Nothing changes the bitmaps during a capture (C2), so they are read without LOG_LOCK, and lookups
+ * need not wait. */
 embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, bool all)
 {
     embtier_status status = EMBTIER_OK;
@@ -62,8 +65,8 @@ embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, 
     return status;
 }
 
-/* After a failed sync the data may be gone, though a second one would succeed. So those alone end
- * the writing: a failure to open a file changes nothing. */
+/* After a failed sync the data may be gone, even though a second sync would succeed. So the log
+ * then refuses writes (L4). A failure to open the file loses nothing, and may be retried. */
 static embtier_status sync_segment(const struct manifest_segment *stored)
 {
     struct segment *segment = stored->pinned;
@@ -84,6 +87,7 @@ embtier_status log_sync(struct log *log, const struct manifest *manifest)
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)
             status = sync_segment(&manifest->tables[t].segments[s]);
+    /* A new segment's name is durable only once the directory is synced. */
     if (status != EMBTIER_OK || !log->directory_unsynced) return status;
     int fd;
     status = directory_open(log->directory.text, &fd);

@@ -31,6 +31,8 @@ struct losses {
     uint64_t *lost; /* A bit for each live record that cannot be read. */
 };
 
+/* Notes the unreadable records of a batch. A media error fails the check, unless the log salvages
+ * those. */
 static embtier_status note_lost(void *context, struct ssd_record *records, size_t count)
 {
     const struct losses *losses = context;
@@ -43,7 +45,8 @@ static embtier_status note_lost(void *context, struct ssd_record *records, size_
     return EMBTIER_OK;
 }
 
-/* A damaged record cannot be trusted for its own key, but the footer has a copy. */
+/* Lists the keys of a block's lost records. A damaged record's own key cannot be trusted, but the
+ * footer has a copy. */
 static embtier_status name_lost(void *context, struct segment *segment, const struct footer *footer,
                                 struct footer_place place)
 {

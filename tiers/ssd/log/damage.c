@@ -33,7 +33,7 @@ void log_note_lost(struct log *log, uint64_t address, bool lost)
     mutex_unlock(&log->lock);
 }
 
-/* Needs lock held. */
+/* Needs LOG_LOCK. */
 static struct segment *segment_with_id(const struct log *log, uint64_t id)
 {
     for (size_t index = 0; index < log->segment_count; index++)
@@ -41,6 +41,7 @@ static struct segment *segment_with_id(const struct log *log, uint64_t id)
     return NULL;
 }
 
+/* Seals a segment and makes it compaction's next choice. Needs LOG_LOCK. */
 static void set_damaged(struct segment *segment)
 {
     if (segment->damaged) return;
@@ -58,8 +59,8 @@ void log_note_damaged(struct log *log, uint64_t id)
     mutex_unlock(&log->lock);
 }
 
-/* A segment that starts after the listing began is not in it, so the file is asked for once more.
- */
+/* A segment that was created after the listing began is not in it, so each absence is confirmed by
+ * opening the file. LOG_LOCK is released for that (L3). */
 void log_note_missing(struct log *log, const struct listing *listing)
 {
     for (size_t index = 0;; index++) {

@@ -8,7 +8,7 @@
 
 embtier_status descriptors_init(struct descriptors *descriptors)
 {
-    /* A share that leaves room for the program's own files, and for a few more stores. */
+    /* Take an eighth of the limit, to leave room for the program's own files and other stores. */
     struct rlimit limit = {.rlim_cur = 1024};
     getrlimit(RLIMIT_NOFILE, &limit);
     descriptors->limit = (uint32_t)clamp(limit.rlim_cur / 8, 2, 8192);
@@ -18,6 +18,7 @@ embtier_status descriptors_init(struct descriptors *descriptors)
     return descriptors->holders ? EMBTIER_OK : fail_memory();
 }
 
+/* Needs the descriptors' lock. */
 static void close_file(struct descriptors *descriptors, struct segment *segment)
 {
     fs->close(segment->fd);
@@ -25,7 +26,8 @@ static void close_file(struct descriptors *descriptors, struct segment *segment)
     descriptors->holders[segment->descriptor] = NULL;
 }
 
-/* A clock: pass over pinned files, and give those used since the last lap another chance. */
+/* Returns a free entry, closing a file by the CLOCK algorithm if necessary. It skips acquired
+ * files, so in_use must be below the limit. Needs the descriptors' lock. */
 static uint32_t evict_entry(struct descriptors *descriptors)
 {
     for (;;) {
@@ -41,6 +43,7 @@ static uint32_t evict_entry(struct descriptors *descriptors)
     }
 }
 
+/* Opens a segment's file, and creates it if the segment is new. Needs the descriptors' lock. */
 static embtier_status open_file(struct log *log, struct segment *segment)
 {
     uint32_t entry = evict_entry(&log->descriptors);

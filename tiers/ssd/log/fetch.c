@@ -1,19 +1,22 @@
-/* Reading records back, and checking them. */
+/* Reading records and verifying their checksums. A read sorts its records by address, merges
+ * neighbours into page-aligned requests, and submits those together. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "tiers/ssd/log/internal.h"
 
-/* An order entry is an address above a record's index in the call. */
+/* An entry of fetch.order has a record's address in its high bits, and the record's index in the
+ * call in its low INDEX_BITS. DIGIT_BITS is the width of one pass of the radix sort. */
 enum { INDEX_BITS = 26, DIGIT_BITS = 10 };
 
 #define MAX_REQUEST_BYTES (256 * KIB)
 #define READ_BUFFER_BYTES (4 * MIB)
 
+/* The records that one I/O request covers. */
 struct span {
     struct segment *segment;
-    uint32_t first, end; /* In order. */
+    uint32_t first, end; /* Positions in fetch.order. */
 };
 
 struct fetch {
@@ -26,6 +29,7 @@ struct fetch {
     struct failure failure;
 };
 
+/* Sorts order, with other as scratch, and returns whichever of the two holds the result. */
 static uint64_t *sort_by_address(uint64_t *order, uint64_t *other, size_t count)
 {
     if (count < 64) {
@@ -58,6 +62,7 @@ static uint64_t offset_at(const struct fetch *fetch, const struct ssd_table *tab
            table->layout.record_bytes;
 }
 
+/* Copies a record's stored bytes to the caller. Returns EMBTIER_CORRUPT for a lost-row marker. */
 static embtier_status copy_record_out(const struct segment *segment, struct ssd_record *record,
                                       const uint8_t *data)
 {
@@ -79,6 +84,8 @@ static void mark_span(const struct fetch *fetch, const struct span *span, enum l
         record_at(fetch, position)->lost = cause;
 }
 
+/* Verifies and copies out the records of one completed request. result is the bytes read, or
+ * -errno. */
 static embtier_status read_completed(void *context, size_t index, const void *data, int64_t result)
 {
     const struct fetch *fetch = context;
@@ -102,14 +109,16 @@ static embtier_status read_completed(void *context, size_t index, const void *da
                       complete ? "fails its checksum" : "is cut short");
         }
         if (record->lost) status = EMBTIER_CORRUPT;
+        /* Tell the log of a loss, or that a record which it thought lost is readable again. */
         if (record->lost || segment->has_lost)
             log_note_lost(fetch->log, record->address, record->lost != LOST_NOT);
     }
     return status;
 }
 
-/* Copy the records that are still in memory, and make requests for the others. A request is of
- * whole pages even where sectors are allowed, since a disk serves those at least as fast. */
+/* Copies out the records that are still in memory, builds requests for the others, and returns the
+ * number of requests. Each covers full pages even where sectors are allowed, since a disk serves
+ * those at least as fast. It takes LOG_LOCK. */
 static size_t plan_reads(struct fetch *fetch, size_t count)
 {
     struct log *log = fetch->log;
@@ -144,6 +153,7 @@ static size_t plan_reads(struct fetch *fetch, size_t count)
     return requests;
 }
 
+/* Returns the buffer space that a request needs. The I/O layer lends its own to small requests. */
 static size_t buffer_bytes_of(const struct io_request *request)
 {
     return request->bytes > IO_LENT_BYTES ? round_up(request->bytes, BLOCK_ALIGNMENT) : 0;
@@ -154,8 +164,8 @@ static bool starts_segment(const struct fetch *fetch, size_t index)
     return index == 0 || fetch->spans[index].segment != fetch->spans[index - 1].segment;
 }
 
-/* Read as many requests as descriptors and the buffer allow, and give how many were dealt with.
- * Nearly always that is all of them. */
+/* Reads as many requests as the descriptors and the buffer allow, which is nearly always all.
+ * Returns how many it has dealt with, including those that failed. */
 static size_t submit_reads(struct fetch *fetch, size_t count, uint8_t *buffer)
 {
     struct log *log = fetch->log;
@@ -169,6 +179,7 @@ static size_t submit_reads(struct fetch *fetch, size_t count, uint8_t *buffer)
                                     ? segment_acquire_fd(fetch->spans[taken].segment, taken == 0)
                                     : EMBTIER_OK;
         if (status != EMBTIER_OK && taken > 0) break;
+        /* Not even the first file opens, so fail all of that segment's requests. */
         if (status != EMBTIER_OK) {
             failure_keep(failure, status);
             bool missing = status == EMBTIER_CORRUPT;
@@ -189,6 +200,7 @@ static size_t submit_reads(struct fetch *fetch, size_t count, uint8_t *buffer)
     return taken;
 }
 
+/* Reads at most 2^INDEX_BITS records. */
 static embtier_status read_records(struct log *log, struct scratch *scratch,
                                    struct ssd_record *const *records, size_t count,
                                    struct io_idle_hook idle_hook, uint64_t *reads_out)

@@ -11,13 +11,13 @@ struct walk {
     struct segment *segment;
     struct scratch *scratch;
     uint8_t *buffer, *columns;
-    uint8_t *second_buffer; /* Taken at the first damage. */
+    uint8_t *second_buffer; /* For find_footer. It is allocated at the first damage. */
     footer_visit *visit;
     void *context;
 };
 
-/* Copy pages that lie in a block which is still in memory. Returns false if they are on the disk.
- */
+/* Copies pages from a block that is still in memory. Returns false if they are on the disk. It
+ * takes LOG_LOCK. */
 static bool copy_unwritten(struct segment *segment, uint8_t *buffer, uint64_t start, size_t bytes)
 {
     struct log *log = segment->table->log;
@@ -29,8 +29,9 @@ static bool copy_unwritten(struct segment *segment, uint8_t *buffer, uint64_t st
     return block != NULL;
 }
 
-/* Read the pages around a range into buffer, where it then starts at offset % BLOCK_ALIGNMENT.
- * After EMBTIER_CORRUPT the buffer holds what could be read, and zeros for the rest. */
+/* Reads the pages that cover a range into buffer, where the range then starts at offset %
+ * BLOCK_ALIGNMENT. After EMBTIER_CORRUPT the buffer holds what could be read, and zeros for the
+ * rest. */
 static embtier_status read_range(struct segment *segment, uint8_t *buffer, uint64_t offset,
                                  uint64_t end)
 {
@@ -44,6 +45,7 @@ static embtier_status read_range(struct segment *segment, uint8_t *buffer, uint6
     int64_t result = file_read(segment->fd, buffer, bytes, start);
     log->bytes_read += bytes;
     struct path path = segment_path(segment);
+    /* After a media error, read page by page to salvage all but the bad ones. */
     if (log->salvages_media && is_media_error(result)) {
         for (uint64_t page = 0; page < bytes && status != EMBTIER_IO; page += BLOCK_ALIGNMENT) {
             result = file_read(segment->fd, buffer + page, BLOCK_ALIGNMENT, start + page);
@@ -75,8 +77,9 @@ static embtier_status read_footer(const struct walk *walk, struct footer_place p
                          walk->columns, footer_out);
 }
 
-/* Only the next footer says how long a footer is, so without that one its checksum must tell.
- * place_out gets a length of 0 if no sound footer starts at offset and ends by limit. */
+/* Looks for an intact footer that starts at offset and ends by limit; place_out gets a length of 0
+ * if there is none. A footer's length is stored only in the next footer, which is damaged, so the
+ * length is found by trying the checksum at each. */
 static embtier_status find_footer(const struct walk *walk, uint32_t offset, uint32_t limit,
                                   struct footer_place *place_out)
 {
@@ -89,7 +92,7 @@ static embtier_status find_footer(const struct walk *walk, uint32_t offset, uint
     return EMBTIER_OK;
 }
 
-/* Visit the footer that these sound, neighbouring records would have. */
+/* Visits a footer that is rebuilt from these consecutive, intact records. */
 static embtier_status visit_records(const struct walk *walk, const uint8_t *records, uint32_t first,
                                     uint32_t count)
 {
@@ -101,8 +104,8 @@ static embtier_status visit_records(const struct walk *walk, const uint8_t *reco
                        (struct footer_place){(first + count) * record_bytes, 0});
 }
 
-/* Go back from a damaged footer, a buffer of records at a time, and visit those that are sound. It
- * ends at the first sound footer, whose place goes to previous_out, or else at stop. */
+/* Scans backwards from a damaged footer, a buffer at a time, and visits the records that pass their
+ * checksums. It ends at the first intact footer, or else at stop; previous_out gets that place. */
 static embtier_status rebuild(struct walk *walk, struct footer_place damaged,
                               struct footer_place stop, struct footer_place *previous_out)
 {
@@ -123,6 +126,7 @@ static embtier_status rebuild(struct walk *walk, struct footer_place damaged,
             uint32_t offset = record * record_bytes;
             const uint8_t *data = start + (size_t)(record - first) * record_bytes;
             if (record_is_sound(segment->id, offset, data, record_bytes)) continue;
+            /* This is damage, padding or a footer. Visit the intact records that follow it. */
             status = visit_records(walk, data + record_bytes, record + 1, end - record - 1);
             end = record;
             struct footer_place found = {0};

@@ -12,7 +12,7 @@
 struct index_overlay {
     struct ssd_table *table;
     struct key_index changed; /* Keys that get another row, or are removed. */
-    struct key_index moved; /* Keys whose row is the same, at the place where compaction put it. */
+    struct key_index moved;   /* Keys whose rows compaction has only moved. */
     int64_t added_rows;
     bool active;
 };
@@ -115,6 +115,7 @@ bool overlay_settle(struct index_overlay *overlay, struct ssd_record *records, s
         uint64_t old = !overlay->active  ? key_index_get(index, hash)
                        : record->address ? key_index_put(index, hash, record->address)
                                          : key_index_erase(index, hash);
+        /* A key that the index lacked was reserved when it entered the overlay. */
         if (!old) key_index_unreserve(index, hash);
         if (overlay->active) record->address = old;
     }

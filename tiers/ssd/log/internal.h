@@ -16,7 +16,7 @@ struct block {
     uint8_t *data;
     uint64_t serial; /* Its place in the order of the queue, from 1. */
     uint32_t buffer_bytes;
-    uint32_t offset, bytes; /* Where it goes in the file. */
+    uint32_t offset, bytes; /* Its position and padded length in the file. */
     uint32_t first_record, record_count, record_limit;
     struct block *next_in_segment, *next_in_queue;
 };
@@ -25,16 +25,17 @@ struct block {
 struct segment {
     uint64_t id; /* Random. It names the file. */
     struct ssd_table *table;
-    uint32_t index;        /* In the log's segments. */
-    uint32_t record_limit; /* The bits in live. */
+    /* Its position in log->segments, and so the high bits of its addresses. */
+    uint32_t index;
+    uint32_t record_limit; /* The number of bits in live. */
     struct footer_place last_footer;
     uint32_t written_bytes, synced_bytes;
     uint32_t record_count, live_count;
     uint32_t payload_bytes;    /* Its records and footers, without padding. */
-    uint32_t pins;             /* Pins, by reads, record sets, manifests and compaction. */
-    uint32_t stuck_live_count; /* live_count after compaction last went over it. */
-    uint32_t
-        unnamed_count; /* Live records that are lost with their footer, so no key leads here. */
+    uint32_t pins;             /* Held by reads, record sets, manifests and compaction. */
+    uint32_t stuck_live_count; /* live_count when it was last compacted: see log_mark_stuck. */
+    /* Live records that were lost with their footer, so that no key leads to them. */
+    uint32_t unnamed_count;
     uint64_t *live;
     uint64_t *changed; /* A bit for each word of live that the next manifest must hold. */
     uint64_t *lost;    /* NULL, or a bit for each record that is known to be damaged or marked. */
@@ -51,7 +52,7 @@ struct segment {
     bool on_disk, recently_used;
     int fd;
     uint32_t fd_users;
-    uint32_t descriptor; /* Its place in the descriptors' holders. */
+    uint32_t descriptor; /* Its index in descriptors.holders. */
 };
 
 struct ssd_table {
@@ -61,8 +62,9 @@ struct ssd_table {
     struct row_layout layout;
     uint64_t live_count;
     _Atomic uint64_t unnamed_count;
-    _Atomic uint32_t segment_count; /* Dead ones too: the table must outlast them all. */
-    uint32_t sparse_segments;       /* Counted afresh for each choice of a victim. */
+    /* This includes dead segments, because the table must outlast them all. */
+    _Atomic uint32_t segment_count;
+    uint32_t sparse_segments; /* Counted afresh for each choice of a victim. */
     struct {
         struct segment *segment;
         struct block *block;
@@ -71,7 +73,8 @@ struct ssd_table {
     struct key_index index;
 };
 
-/* A bounded cache of open segment files. Its lock is taken with no other of the log's after it. */
+/* A bounded cache of open segment files. No other lock of the log is taken while its lock is
+ * held. */
 struct descriptors {
     pthread_mutex_t lock;
     pthread_cond_t released;
@@ -98,22 +101,24 @@ struct log {
     bool has_work, stopping;
     struct segment **segments; /* By index, with NULL for a free one. */
     size_t segment_count, first_free_index;
-    struct segment *dead; /* Those that wait for log_sweep. */
+    struct segment *dead; /* The segments that wait for log_sweep. */
     struct block *queue, **queue_end, *spare_blocks;
     _Atomic uint64_t blocks_queued;
     _Atomic uint64_t queued_bytes, open_bytes;
     uint64_t spare_bytes;
     _Atomic uint64_t reclaimed_bytes; /* The waste in all of compaction's victims so far. */
-    uint64_t discarded_bytes;         /* Discarded since that last woke the background thread. */
-    uint64_t
-        released_bytes; /* The segments that the last commit names, and that have died since. */
+    /* The bytes discarded since discards last woke the background thread. */
+    uint64_t discarded_bytes;
+    /* The size of the segments that the last commit names, and that have died since. */
+    uint64_t released_bytes;
     char pause_cause[ERROR_BYTES];
     uint32_t open_blocks;
-    uint32_t commit;  /* The stamp of fresh records: the low bits of the next commit's number. */
+    /* The commit field of new records: the low bits of the next commit's number. */
+    uint32_t commit;
     uint8_t *columns; /* Scratch for encoding a footer. */
 };
 
-/* A record set's share of one segment. */
+/* The records that a record set has in one segment. */
 struct set_segment {
     struct segment *segment; /* NULL if it has no record there. */
     uint64_t *bits;
@@ -150,7 +155,7 @@ void segment_retire_if_unused(struct segment *segment);
 void log_signal_work(struct log *log);
 
 uint64_t table_segment_bytes(const struct ssd_table *table);
-/* Both queue the open block, if there is one, and with segment_too end its segment. */
+/* Both calls queue the open block, if there is one. With segment_too they also seal its segment. */
 void stream_seal(struct ssd_table *table, enum log_stream stream, bool segment_too);
 void segment_seal(struct segment *segment, bool segment_too);
 
@@ -159,13 +164,13 @@ void segment_seal(struct segment *segment, bool segment_too);
 void blocks_free(struct log *log);
 void log_note_lost(struct log *log, uint64_t address, bool lost);
 
-/* Pins a stored segment in its manifest, with no record live yet. before is the same segment in an
- * earlier manifest that has it pinned, or NULL. */
+/* Adds a stored segment to the log, with no record live yet, and pins it for its manifest. before
+ * is that segment's entry in an earlier manifest which has it pinned, or NULL. */
 embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *stored,
                          const struct manifest_segment *before);
-/* Call after a walk that met damage. The stored segment's live records, from first on, that no
- * footer named become live and unnamed. If there are any and that is not allowed, it returns
- * EMBTIER_CORRUPT with no message. */
+/* Call after a walk of the footers that met damage. Each record from first on that is live in
+ * stored, but that no footer named, becomes live and unnamed. If there are any and allowed is
+ * false, it returns EMBTIER_CORRUPT with no message. */
 embtier_status log_adopt_unnamed(const struct manifest_segment *stored, uint32_t first,
                                  bool allowed);
 
@@ -174,14 +179,16 @@ embtier_status log_adopt_unnamed(const struct manifest_segment *stored, uint32_t
 embtier_status record_set_add_stored(struct record_set *set, const struct manifest_segment *stored,
                                      const struct manifest_segment *except);
 
-/* A2: returns a key's address, as the overlay and the key index give it together. */
+/* Returns a key's address from the overlay, if that is active and has it, or else from the key
+ * index (A2). Needs the stripe shared. */
 uint64_t overlay_address(const struct index_overlay *overlay, uint64_t hash);
 
 /* ---- Footers (footers.c) ---- */
 
-/* Visits a segment's footers, from last back to the one after stop. In place of a damaged footer it
- * visits some that it rebuilds from the block's sound records, which may leave a live record out.
- * It then marks the segment as damaged, and keeps the cause in damage, unless that is NULL. */
+/* segment_walk_footers visits a segment's footers, from last back to the one after stop. In place
+ * of a damaged footer, it visits footers rebuilt from the block's intact records, which may omit a
+ * live record. It then marks the segment as damaged, and keeps the cause in damage, unless that is
+ * NULL. */
 typedef embtier_status footer_visit(void *context, struct segment *segment,
                                     const struct footer *footer, struct footer_place place);
 embtier_status segment_walk_footers(struct segment *segment, struct footer_place last,
@@ -201,8 +208,8 @@ embtier_status descriptors_init(struct descriptors *descriptors);
 /* Opens the segment's file, and keeps its fd valid until the release. A caller that holds another
  * passes wait = false, and gets EMBTIER_FULL, with no message, if every descriptor is in use. */
 embtier_status segment_acquire_fd(struct segment *segment, bool wait);
-/* Acquires the fd to write or sync. A file that was removed is made again, as a damaged one,
- * because the blocks of all tables wait behind this segment's. */
+/* Acquires the fd for a write or a sync. If the file was removed, it is created again and marked as
+ * damaged, because the blocks of all tables are queued behind this segment's. */
 embtier_status segment_acquire_fd_to_write(struct segment *segment, bool wait);
 void segment_release_fd(struct segment *segment);
 void segment_close(struct segment *segment);

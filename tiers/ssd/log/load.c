@@ -14,6 +14,8 @@ static bool bitmap_grow(uint64_t **bitmap, size_t words_before, size_t words)
     return true;
 }
 
+/* Extends the bitmaps of a segment that the writer has appended to since it was loaded. Needs
+ * LOG_LOCK. */
 static embtier_status segment_grow(struct segment *segment, uint32_t records)
 {
     if (records <= segment->record_limit) return EMBTIER_OK;
@@ -47,6 +49,7 @@ embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *store
     return status;
 }
 
+/* Returns EMBTIER_CORRUPT if the segment's file is missing, or shorter than its manifest says. */
 static embtier_status check_length(struct segment *segment)
 {
     embtier_status status = segment_acquire_fd(segment, true);
@@ -74,7 +77,7 @@ static void adopt_block(struct segment *segment, const struct footer *footer,
     mutex_unlock(&segment->table->log->lock);
 }
 
-/* For a table that is loaded for the first time, this also sizes the key index. */
+/* Adds the table's stored segments to the log. At its first load, this also sizes the key index. */
 static embtier_status adopt_segments(struct ssd_table *table, const struct table_load *load)
 {
     embtier_status status = EMBTIER_OK;
@@ -83,11 +86,11 @@ static embtier_status adopt_segments(struct ssd_table *table, const struct table
         struct manifest_segment *segment = &load->stored->segments[s];
         status = log_adopt(table, segment, manifest_find_segment(load->before, segment->id));
         if (status != EMBTIER_OK || load->before) continue;
-        /* Only rows that a file is long enough to hold count, so a bad manifest cannot inflate it.
-         */
+        /* Count only files that are long enough, so that a bad manifest cannot inflate the
+         * index. */
         status = check_length(segment->pinned);
         if (status == EMBTIER_OK) rows += bit_count(segment->live, segment->live_words);
-        if (status == EMBTIER_CORRUPT) status = EMBTIER_OK; /* The walk finds what is left. */
+        if (status == EMBTIER_CORRUPT) status = EMBTIER_OK; /* load_segment salvages the rest. */
     }
     return status == EMBTIER_OK ? key_index_expect(&table->index, rows) : status;
 }
@@ -97,7 +100,8 @@ struct segment_load {
     const struct manifest_segment *stored;
 };
 
-/* After a failure it goes on to discard the block's records, because no key will lead to them. */
+/* Makes a block's records live, and passes their heads to the visitor. After a failure it still
+ * discards the remaining ones, because no key will lead to them. */
 static embtier_status load_block(void *context, struct segment *segment,
                                  const struct footer *footer, struct footer_place place)
 {
@@ -115,6 +119,7 @@ static embtier_status load_block(void *context, struct segment *segment,
     return status;
 }
 
+/* Loads the blocks that the segment has gained since the commit that is loaded now. */
 static embtier_status load_segment(const struct table_load *load,
                                    const struct manifest_segment *stored, struct scratch_pool *pool)
 {

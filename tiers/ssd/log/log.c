@@ -1,4 +1,5 @@
-/* The log, and the lives of its segments and records. */
+/* The log's creation and totals, and the life cycle of its segments: liveness, pins and
+ * deletion. */
 #include "tiers/ssd/log/internal.h"
 
 #include <errno.h>
@@ -38,12 +39,13 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
     mutex_init(&log->write_lock, LOG_WRITE_LOCK);
     pthread_cond_init(&log->wanted, NULL);
     log->columns = malloc(MAX_FOOTER_COLUMN_BYTES); /* NOLINT(clang-analyzer-unix.MallocSizeof) */
-    /* Slot 0 stays empty, so that no address is 0. */
+    /* Index 0 stays empty, so that no address is 0. */
     if (!log->columns || !ARRAY_ADD(log->segments, log->segment_count)) return fail_memory();
     embtier_status status = descriptors_init(&log->descriptors);
     return status == EMBTIER_OK ? probe_direct_io(log, options->commit) : status;
 }
 
+/* Closes a segment, and removes its file if this log created it and no manifest names it. */
 static void segment_free(struct segment *segment)
 {
     assert_not_held(LOG_LOCK); /* L3 */
@@ -162,6 +164,7 @@ void ssd_table_drop(struct ssd_table *table)
     mutex_unlock(&log->lock);
 }
 
+/* Needs LOG_LOCK. */
 static struct segment *segment_at(const struct log *log, uint64_t address)
 {
     struct segment *segment = log->segments[address >> RECORD_BITS];
@@ -195,6 +198,7 @@ void ssd_identify(const struct ssd_table *table, const struct ssd_record *record
     mutex_unlock(&table->log->lock);
 }
 
+/* Needs LOG_LOCK. */
 static void unpin(struct segment *segment)
 {
     assert(segment->pins > 0 && "L1");
@@ -254,8 +258,8 @@ void log_sweep(struct log *log)
     }
 }
 
-/* The listing is older than the list of segments, so a segment that starts meanwhile is either
- * unlisted or kept. */
+/* The listing was taken before the segments' ids are, so a segment that is created meanwhile is
+ * either unlisted or kept. */
 embtier_status log_delete_obsolete(struct log *log, const struct listing *listing, struct keep keep)
 {
     log_sweep(log);
@@ -271,7 +275,7 @@ embtier_status log_delete_obsolete(struct log *log, const struct listing *listin
     return status;
 }
 
-/* A file with a second name may be another store's, whose writer is still appending to it. */
+/* It skips a file with a second hard link, which another store's writer may be appending to. */
 void log_cut_tails(struct log *log)
 {
     for (size_t index = 0; index < log->segment_count; index++) {
@@ -314,6 +318,7 @@ void log_stop(struct log *log)
     mutex_unlock(&log->lock);
 }
 
+/* Needs LOG_LOCK. */
 static void count_damage(const struct segment *segment, struct log_totals *totals)
 {
     uint64_t rows = 0;

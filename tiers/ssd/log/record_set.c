@@ -1,4 +1,5 @@
-/* A set of one table's records, held against compaction and read in the order they lie in. */
+/* A set of one table's records, whose segments it pins, and which is read in the order of the
+ * disk. */
 #include "tiers/ssd/record_set.h"
 
 #include <stdlib.h>
@@ -7,7 +8,8 @@
 #include "base/interrupt.h"
 #include "tiers/ssd/log/internal.h"
 
-/* Needs the log's lock. */
+/* Pins a segment that the set lacks, and adds the records that have a bit in bits. Needs
+ * LOG_LOCK. */
 static embtier_status add_segment(struct record_set *set, struct segment *segment,
                                   const uint64_t *bits, size_t words)
 {
@@ -89,7 +91,7 @@ void record_set_remove(struct record_set *set, uint64_t address)
         bit_clear(set->segments[address >> RECORD_BITS].bits, address_record(address));
 }
 
-/* The next address, or 0 at the end. */
+/* Advances the position past the next record, and returns its address, or 0 at the end. */
 static uint64_t next_address(struct record_set *set)
 {
     for (size_t index; (index = set->position >> RECORD_BITS) < set->segment_count;) {

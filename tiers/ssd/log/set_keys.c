@@ -1,4 +1,4 @@
-/* What is done to a record set by its keys: finding and erasing them, and matching two sets. */
+/* Operations on a record set by key: finding and erasing its keys, and matching two sets. */
 #include "base/fs.h"
 #include "tiers/ssd/log/internal.h"
 

@@ -1,4 +1,5 @@
-/* How much of the log is dead, and which segment to compact next. */
+/* Space accounting: how much of the log is dead, and which segment to compact next. The static
+ * functions need LOG_LOCK. */
 #include <math.h>
 
 #include "tiers/ssd/log/internal.h"
@@ -11,6 +12,7 @@ static bool holds_rows(const struct segment *segment)
     return segment && segment->live_count > 0 && segment->record_count > 0;
 }
 
+/* Estimates the bytes of the segment's live records, with their share of its footers. */
 static double useful_bytes(const struct segment *segment)
 {
     return (double)segment->payload_bytes * segment->live_count / segment->record_count;
@@ -22,7 +24,8 @@ static uint64_t full_segment_bytes(const struct ssd_table *table)
                    (uint64_t)MAX_SEGMENT_RECORDS * table->layout.record_bytes);
 }
 
-/* A tiny segment counts as mostly empty, so that those left by many opens get merged. */
+/* Returns the size that a segment counts as. A tiny one counts as an eighth of a full one, so that
+ * it looks sparse, and those left by many opens get merged. */
 static double charged_bytes(const struct segment *segment)
 {
     return (double)max_u64(footer_block_end(segment->last_footer),
@@ -52,7 +55,8 @@ static bool gains_from_compaction(const struct segment *segment, bool thorough)
            (padded || table->sparse_segments > 1 || table->streams[STREAM_MOVED].segment);
 }
 
-/* The waste of an open segment, whose open block may hold the successors of all its records. */
+/* Estimates the dead bytes in the sealed blocks of an open segment. The records of its open block
+ * are left out of the live count, since they may have replaced all the others. */
 static double open_waste_bytes(const struct segment *segment)
 {
     const struct block *block = segment->blocks;
@@ -84,6 +88,8 @@ static void seal_wasteful_segments(struct log *log)
     }
 }
 
+/* Returns how far the log is above percent of its useful bytes, after an allowance of one full
+ * segment. It also recounts each table's sparse_segments. */
 static uint64_t excess_bytes(struct log *log, uint32_t percent)
 {
     double total = 0, needed = 0;
@@ -105,20 +111,21 @@ uint64_t log_reclaim_goal(struct log *log, uint32_t percent)
 {
     mutex_lock(&log->lock);
     seal_wasteful_segments(log);
-    /* Twice, since the copies have padding of their own. */
+    /* Aim for twice the excess, since the copies have padding of their own. */
     uint64_t goal = log->reclaimed_bytes + 2 * excess_bytes(log, percent);
     mutex_unlock(&log->lock);
     return goal;
 }
 
-/* A segment with unnamed records cannot be emptied until a repair gives those up. */
+/* A segment with unnamed records cannot be emptied until a repair discards those. */
 static bool may_compact(const struct segment *segment)
 {
     return holds_rows(segment) && segment->sealed &&
            segment->stuck_live_count != segment->live_count && segment->unnamed_count == 0;
 }
 
-/* Whether the copy is worth holding in memory, beside what the segment frees with no commit. */
+/* Returns whether the segment's copy is small enough to hold in memory, and smaller than the space
+ * that it frees with no commit. */
 static bool gains_in_memory(const struct segment *segment)
 {
     uint64_t freed_bytes = footer_block_end(segment->last_footer) -
@@ -126,12 +133,13 @@ static bool gains_in_memory(const struct segment *segment)
     return frees_disk(segment) && useful_bytes(segment) < (double)min_u64(freed_bytes, 48 * MIB);
 }
 
+/* The victim is the candidate of least fullness, so damaged segments go first. */
 static double fullness(const struct segment *segment)
 {
     return segment->damaged ? 0 : useful_bytes(segment) / charged_bytes(segment);
 }
 
-/* A copy has footers and padding of its own. */
+/* Estimates the disk space for a copy of the live records, with footers and padding of its own. */
 static uint64_t copy_bytes(const struct segment *segment)
 {
     return (uint64_t)(1.05 * useful_bytes(segment)) + (uint64_t)2 * BLOCK_ALIGNMENT;

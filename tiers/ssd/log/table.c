@@ -3,7 +3,7 @@
 
 #include "tiers/ssd/log/internal.h"
 
-/* Index entries are prefetched in a tight run of this many, and then used: see prefetch_each. */
+/* Index entries are prefetched this many at a time, and then used: see prefetch_each. */
 enum { PREFETCH_RUN = 512 };
 
 struct ssd_table *ssd_table_create(struct log *log, const struct table_definition *definition,
@@ -64,7 +64,8 @@ void ssd_prefetch(const struct ssd_table *table, const struct ssd_record *record
         key_index_prefetch(&table->index, hash_of(table, records[i].head.key));
 }
 
-/* A loop over the records calls this with each i. */
+/* Prefetches the next PREFETCH_RUN entries when due. A loop over the records calls it with each
+ * i. */
 static inline void prefetch_run(const struct ssd_table *table, const struct ssd_record *records,
                                 size_t i, size_t count)
 {
@@ -115,6 +116,7 @@ embtier_status ssd_put(struct ssd_table *table, struct ssd_record *records, size
 {
     assert_held_exclusively(STRIPE_LOCK);
     embtier_status status = EMBTIER_OK;
+    /* Reserve every key first, so that nothing can fail once the records are appended. */
     size_t reserved = 0;
     for (; reserved < count; reserved++) {
         uint64_t hash = hash_of(table, records[reserved].head.key);
