@@ -173,8 +173,11 @@ static embtier_status start_log(embtier_store *store, const uint64_t *to_commit)
     if (status == EMBTIER_OK) status = store_load(store, log.commit);
     if (status == EMBTIER_CORRUPT && !to_commit)
         error_set("%s; 'embtier repair' says what can be saved", embtier_last_error());
-    if (status == EMBTIER_OK) pmem_restore(store);
-    if (status == EMBTIER_OK && !options->readonly) status = start_writing(store);
+    if (status != EMBTIER_OK) goto done;
+
+    pmem_restore(store);
+    if (!options->readonly) status = start_writing(store);
+done:
     mutex_unlock(&store->commit_lock);
     return status == EMBTIER_OK ? hot_set_reload(store) : status;
 }
@@ -201,9 +204,13 @@ static embtier_status start_store(embtier_store *store, const uint64_t *to_commi
         prefetcher_create(store, options->gpu_bytes ? gpu_stage_finish_prefetch : NULL);
     if (status == EMBTIER_OK) status = hot_set_open(store);
     if (status == EMBTIER_OK) status = check_for_store(options);
-    if (status == EMBTIER_OK && options->gpu_bytes) status = start_gpu(store);
+    if (status != EMBTIER_OK) return status;
+
+    /* The tiers start from the top down. */
+    if (options->gpu_bytes) status = start_gpu(store);
     if (status == EMBTIER_OK) status = start_memory(store);
-    return status == EMBTIER_OK && options->path ? start_log(store, to_commit) : status;
+    if (status != EMBTIER_OK) return status;
+    return options->path ? start_log(store, to_commit) : EMBTIER_OK;
 }
 
 static embtier_status open_store(const embtier_store_options *options, const uint64_t *to_commit,

@@ -226,7 +226,9 @@ static embtier_status feature_list_read(struct feature_list *list, const embtier
     list->unsorted = list->sorted + count;
     list->order = (uint64_t *)(list->unsorted + count);
     status = read_unsorted(list, input, count, shape);
-    if (status == EMBTIER_OK) qsort(list->order, count, sizeof *list->order, compare_u64);
+    if (status != EMBTIER_OK) return status;
+
+    qsort(list->order, count, sizeof *list->order, compare_u64);
     for (size_t f = 0; f < count && status == EMBTIER_OK; f++) {
         list->sorted[f] = list->unsorted[list->order[f] % EMBTIER_MAX_FEATURES];
         if (shape.steps && f > 0) status = check_agreement(&list->sorted[f - 1], &list->sorted[f]);

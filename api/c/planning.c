@@ -82,11 +82,11 @@ static embtier_status simulate(embtier_simulation *simulation, const int64_t *ke
     embtier_simulated counts;
     embtier_status status = simulation ? check_output(counts_out, size) : given(simulation);
     if (status == EMBTIER_OK && key_count) status = given(keys);
-    if (status == EMBTIER_OK && (key_count > call_keys || call_keys > EMBTIER_MAX_CALL_KEYS))
-        status = fail(EMBTIER_INVALID, "call_keys is %zu; it must be from key_count, %zu, to %d",
-                      call_keys, key_count, EMBTIER_MAX_CALL_KEYS);
-    if (status == EMBTIER_OK)
-        status = engine_simulate(simulation, keys, key_count, call_keys, applies, &counts);
+    if (status != EMBTIER_OK) return status;
+    if (key_count > call_keys || call_keys > EMBTIER_MAX_CALL_KEYS)
+        return fail(EMBTIER_INVALID, "call_keys is %zu; it must be from key_count, %zu, to %d",
+                    call_keys, key_count, EMBTIER_MAX_CALL_KEYS);
+    status = engine_simulate(simulation, keys, key_count, call_keys, applies, &counts);
     if (status == EMBTIER_OK) write_struct(counts_out, size, &counts, sizeof counts);
     return status;
 }

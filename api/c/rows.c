@@ -164,17 +164,16 @@ embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *k
     embtier_status status = given(count_out);
     if (status != EMBTIER_OK) return status;
     *count_out = 0;
-    status = capacity
-                 ? given(scan)
-                 : fail(EMBTIER_INVALID,
-                        "capacity is 0, which could not be told from the end; make it at least 1");
+    if (capacity == 0)
+        return fail(EMBTIER_INVALID,
+                    "capacity is 0, which could not be told from the end; make it at least 1");
+    status = given(scan);
     if (status == EMBTIER_OK) status = given(keys_out);
     if (status == EMBTIER_OK) status = read_whole_row_options(options, &checked);
-    if (status == EMBTIER_OK && checked.memory != EMBTIER_MEMORY_HOST)
-        status = fail(EMBTIER_UNSUPPORTED, "a scan reads the host's tiers; give it host arrays");
-    return status == EMBTIER_OK
-               ? engine_scan_next(scan, capacity, keys_out, rows_out, count_out, &checked)
-               : status;
+    if (status != EMBTIER_OK) return status;
+    if (checked.memory != EMBTIER_MEMORY_HOST)
+        return fail(EMBTIER_UNSUPPORTED, "a scan reads the host's tiers; give it host arrays");
+    return engine_scan_next(scan, capacity, keys_out, rows_out, count_out, &checked);
 }
 
 void embtier_scan_close(embtier_scan *scan)

@@ -257,26 +257,48 @@ static embtier_status add_apply(struct batch *batch, struct apply *apply,
     return write_add(batch, &apply->write, table, gradients->keys, gradients->key_count);
 }
 
-/* Runs the stages of an apply. The batch starts with that many tables, and their tables of counts
- * are added after them. */
-static embtier_status take_steps(struct batch *batch, struct apply *applies, size_t tables)
+/* Pins every cached row of the call, and reads all others with one wait for the SSD. The batch
+ * starts with that many tables, and this adds their tables of counts after them. */
+static embtier_status locate_and_read(struct batch *batch, size_t tables)
 {
     batch_sort(batch, 0);
     embtier_status status = batch_run(batch, 0, locate_and_pin);
-    for (size_t t = 0; t < tables && status == EMBTIER_OK; t++)
-        if (batch->tables[t].table->counts) status = add_counts_table(batch, &batch->tables[t]);
+    if (status != EMBTIER_OK) return status;
+
+    for (size_t t = 0; t < tables; t++) {
+        if (!batch->tables[t].table->counts) continue;
+        status = add_counts_table(batch, &batch->tables[t]);
+        if (status != EMBTIER_OK) return status;
+    }
     batch_sort(batch, tables);
-    if (status == EMBTIER_OK) status = batch_run(batch, tables, locate_and_pin_counts);
-    if (status == EMBTIER_OK) status = batch_read_misses(batch, &(uint64_t){0});
-    batch_unpin(batch);
-    if (status == EMBTIER_OK) status = batch_run(batch, tables, note_read_counts);
-    for (size_t t = 0; t < tables && status == EMBTIER_OK; t++)
+    status = batch_run(batch, tables, locate_and_pin_counts);
+    if (status != EMBTIER_OK) return status;
+
+    return batch_read_misses(batch, &(uint64_t){0});
+}
+
+/* Decides which absent keys get rows, and checks that the disk can take the write. */
+static embtier_status check_admission(struct batch *batch, struct apply *applies, size_t tables)
+{
+    embtier_status status = batch_run(batch, tables, note_read_counts);
+    if (status != EMBTIER_OK) return status;
+    for (size_t t = 0; t < tables; t++)
         if (applies[t].count_apply) applies[t].admitted = drop_unadmitted(&batch->tables[t]);
     for (size_t b = 0; b < batch->table_count && status == EMBTIER_OK; b++)
         status = writeback_admit(batch->tables[b].table, batch->tables[b].count);
-    status = write_finish(batch, status);
+    return status;
+}
 
-    for (size_t t = 0; t < tables && status == EMBTIER_OK; t++) {
+/* Runs the stages of an apply on a batch of that many tables. */
+static embtier_status take_steps(struct batch *batch, struct apply *applies, size_t tables)
+{
+    embtier_status status = locate_and_read(batch, tables);
+    batch_unpin(batch);
+    if (status == EMBTIER_OK) status = check_admission(batch, applies, tables);
+    status = write_finish(batch, status);
+    if (status != EMBTIER_OK) return status;
+
+    for (size_t t = 0; t < tables; t++) {
         embtier_table *table = batch->tables[t].table;
         /* An admitted key now keeps its count in its own row. */
         if (applies[t].count_apply)
@@ -290,7 +312,7 @@ static embtier_status take_steps(struct batch *batch, struct apply *applies, siz
         table_promote(table);
         if (table->counts) table_promote(table->counts);
     }
-    return status;
+    return EMBTIER_OK;
 }
 
 embtier_status store_apply(embtier_store *store, const struct feature *features, size_t count)

@@ -208,27 +208,32 @@ embtier_status store_gradient_norm(embtier_store *store, const struct feature *f
                                    size_t count, double *norm_out)
 {
     size_t key_count = 0, table_count = features_count_tables(features, count, &key_count),
-           done = 0;
+           listed = 0;
     struct scratch *scratch = scratch_borrow(&store->scratch);
     struct table_gradients *tables = scratch_alloc(scratch, table_count * sizeof *tables);
     struct norm *norms = scratch_alloc(scratch, table_count * sizeof *norms);
     double *squares = scratch_alloc(scratch, key_count * sizeof *squares), total = 0;
     struct batch batch;
     embtier_status status = batch_begin(&batch, store, scratch, table_count, key_count, false);
-    if (status == EMBTIER_OK) status = gradients_list(&batch, features, count, tables);
-    for (size_t t = 0; t < table_count && status == EMBTIER_OK; done += tables[t++].key_count) {
-        norms[t] = (struct norm){&tables[t],
-                                 memset(squares + done, 0, tables[t].key_count * sizeof *squares)};
+    if (status != EMBTIER_OK) goto done;
+    status = gradients_list(&batch, features, count, tables);
+    if (status != EMBTIER_OK) goto done;
+
+    for (size_t t = 0; t < table_count; listed += tables[t++].key_count) {
+        norms[t] = (struct norm){
+            &tables[t], memset(squares + listed, 0, tables[t].key_count * sizeof *squares)};
         status = batch_add_table(&batch, (struct table_batch){.table = tables[t].features->table,
                                                               .context = &norms[t],
                                                               .keys = tables[t].keys,
                                                               .count = tables[t].key_count});
+        if (status != EMBTIER_OK) goto done;
     }
-    if (status == EMBTIER_OK) {
-        batch_sort(&batch, 0);
-        status = batch_run(&batch, 0, square_sums);
-    }
-    for (size_t i = 0; i < done && status == EMBTIER_OK; i++) total += squares[i];
+    batch_sort(&batch, 0);
+    status = batch_run(&batch, 0, square_sums);
+    if (status != EMBTIER_OK) goto done;
+
+    for (size_t i = 0; i < listed; i++) total += squares[i];
+done:
     batch_end(&batch);
     /* A gradient that is not finite is no error here: it makes the norm infinite. */
     *norm_out = status == EMBTIER_OK ? sqrt(total) : INFINITY;

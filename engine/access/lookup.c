@@ -360,21 +360,25 @@ static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *sc
                     min_u64(lookup->chunk_count, lookup->store->table_count), deferred_count, true);
     /* A prefetch or reload runs in the background, and leaves the pool to the foreground calls. */
     if (lookup->kind != CALL_LOOKUP) batch.pool = NULL;
-    if (status == EMBTIER_OK) status = add_tables(lookup, &batch);
-    if (status == EMBTIER_OK) {
-        memset(lookup->rows, 0, lookup->key_count * sizeof *lookup->rows);
-        batch_sort(&batch, 0);
-        status = batch_run(&batch, 0, locate_deferred);
-    }
-    uint64_t rows_read = 0;
+    if (status != EMBTIER_OK) goto done;
+    status = add_tables(lookup, &batch);
+    if (status != EMBTIER_OK) goto done;
+
+    memset(lookup->rows, 0, lookup->key_count * sizeof *lookup->rows);
+    batch_sort(&batch, 0);
+    status = batch_run(&batch, 0, locate_deferred);
     if (status == EMBTIER_OK && lookup->would_wait) status = WOULD_WAIT;
-    if (status == EMBTIER_OK)
-        status = batch_read_misses(&batch, lookup->kind == CALL_RELOAD ? NULL : &rows_read);
-    if (status == EMBTIER_OK) status = batch_run(&batch, 0, serve_misses);
-    if (lookup->kind != CALL_LOOKUP)
-        lookup->tally->prefetched_rows += rows_read;
-    else if (status == EMBTIER_OK)
+    if (status != EMBTIER_OK) goto done;
+
+    uint64_t rows_read = 0;
+    status = batch_read_misses(&batch, lookup->kind == CALL_RELOAD ? NULL : &rows_read);
+    if (lookup->kind != CALL_LOOKUP) lookup->tally->prefetched_rows += rows_read;
+    if (status != EMBTIER_OK) goto done;
+
+    status = batch_run(&batch, 0, serve_misses);
+    if (status == EMBTIER_OK && lookup->kind == CALL_LOOKUP)
         pool_run(batch.pool, lookup->chunk_count, emit_deferred, lookup);
+done:
     batch_end(&batch);
     return status;
 }

@@ -134,6 +134,26 @@ static embtier_status encode_rows(struct upsert *upsert, const embtier_table *ta
                 table->definition.name, keys[bad], bad, row_type_name(table->format.type));
 }
 
+static embtier_status run_stages(struct batch *batch, struct upsert *upsert, embtier_table *table,
+                                 const int64_t *keys, size_t count)
+{
+    bool bulk_load = upsert->write.bulk_load;
+    embtier_status status = encode_rows(upsert, table, keys, count, batch->scratch);
+    if (status != EMBTIER_OK) return status;
+
+    /* Rows written back from the GPU were accepted by an earlier call, so backpressure does not
+     * refuse them. */
+    if (!upsert->records) status = writeback_admit(table, count);
+    if (status == EMBTIER_OK && bulk_load) status = store_flush(table->store, table, 4 * count);
+    if (status != EMBTIER_OK) return status;
+
+    status = write_add(batch, &upsert->write, table, keys, count);
+    if (status != EMBTIER_OK) return status;
+    batch_sort(batch, 0);
+    status = batch_run(batch, 0, bulk_load ? assume_all_miss : locate_and_pin);
+    return write_finish(batch, status);
+}
+
 static embtier_status write_rows(struct upsert *upsert, embtier_table *table, const int64_t *keys,
                                  size_t count)
 {
@@ -147,22 +167,12 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
     if (count == 0) return EMBTIER_OK;
     upsert->write.fill_misses = fill_misses;
     upsert->write.change_hits = change_hits;
-    bool bulk_load = upsert->write.bulk_load = is_bulk_load(upsert, table, count);
+    upsert->write.bulk_load = is_bulk_load(upsert, table, count);
 
     struct batch batch;
     embtier_status status =
         batch_begin(&batch, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
-    if (status == EMBTIER_OK) status = encode_rows(upsert, table, keys, count, batch.scratch);
-    /* Rows written back from the GPU were accepted by an earlier call, so backpressure does not
-     * refuse them. */
-    if (status == EMBTIER_OK && !upsert->records) status = writeback_admit(table, count);
-    if (status == EMBTIER_OK && bulk_load) status = store_flush(table->store, table, 4 * count);
-    if (status == EMBTIER_OK) status = write_add(&batch, &upsert->write, table, keys, count);
-    if (status == EMBTIER_OK) {
-        batch_sort(&batch, 0);
-        status = write_finish(&batch,
-                              batch_run(&batch, 0, bulk_load ? assume_all_miss : locate_and_pin));
-    }
+    if (status == EMBTIER_OK) status = run_stages(&batch, upsert, table, keys, count);
     batch_end(&batch);
     if (status != EMBTIER_OK) return status;
     /* A key that has a row no longer waits for admit_after. */

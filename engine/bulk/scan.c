@@ -168,18 +168,19 @@ static embtier_status read_keys(embtier_table *table, const int64_t *keys, size_
         batch_begin(&batch, table->store, scratch_borrow(&table->store->scratch), 1, count, true);
     /* emit is not thread-safe. */
     batch.pool = NULL;
-    if (status == EMBTIER_OK)
-        status = batch_add_table(&batch, (struct table_batch){.table = table,
-                                                              .context = output,
-                                                              .keys = keys,
-                                                              .count = count,
-                                                              .touch.tick = NO_TICK});
-    if (status == EMBTIER_OK) {
-        batch_sort(&batch, 0);
-        batch_run(&batch, 0, emit_cached);
-        status = batch_read_misses(&batch, NULL);
-    }
+    if (status != EMBTIER_OK) goto done;
+    status = batch_add_table(&batch, (struct table_batch){.table = table,
+                                                          .context = output,
+                                                          .keys = keys,
+                                                          .count = count,
+                                                          .touch.tick = NO_TICK});
+    if (status != EMBTIER_OK) goto done;
+
+    batch_sort(&batch, 0);
+    batch_run(&batch, 0, emit_cached);
+    status = batch_read_misses(&batch, NULL);
     if (status == EMBTIER_OK) batch_run(&batch, 0, emit_read);
+done:
     batch_end(&batch);
     return status;
 }
