@@ -2,6 +2,7 @@
 #ifndef TESTS_MODEL_DRIVER_H
 #define TESTS_MODEL_DRIVER_H
 
+#include "list_length.h"
 #include "mirror.h"
 #include "rng.h"
 

@@ -2,6 +2,7 @@
 #ifndef TESTS_OPS_SUPPORT_H
 #define TESTS_OPS_SUPPORT_H
 
+#include "tests/model/list_length.h"
 #include "tests/ops/samples.h"
 
 #include <criterion/criterion.h>
@@ -11,13 +12,6 @@ static inline void expect_refusal(embtier_status status, const char *cause)
     cr_expect_eq(status, EMBTIER_INVALID, "expected '%s'", cause);
     cr_expect_not_null(strstr(embtier_last_error(), cause), "'%s' lacks '%s'", embtier_last_error(),
                        cause);
-}
-
-static inline unsigned list_length(embtier_list list)
-{
-    unsigned length = 0;
-    while (embtier_names(list)[length]) length++;
-    return length;
 }
 
 /* Relative above 1, and absolute below. */
