@@ -251,14 +251,14 @@ static void train_reading_once(embtier_policy policy, uint32_t table_count, uint
 Test(budget, a_training_step_reads_each_missing_row_once)
 {
     seed_hashes(1);
-    for (int policy = 0; policy < 3; policy++)
+    for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++)
         train_reading_once((embtier_policy)policy, 1, 48, 4000);
 }
 
 Test(budget, a_training_step_over_26_tables_reads_each_missing_row_once)
 {
     seed_hashes(61);
-    for (int policy = 0; policy < 3; policy++)
+    for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++)
         train_reading_once((embtier_policy)policy, 26, 48, 400);
 }
 

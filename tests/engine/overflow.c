@@ -6,6 +6,7 @@
 #else
 #include "rig.h"
 #endif
+#include "model/arithmetic.h"
 
 #include <float.h>
 #include <math.h>
@@ -56,9 +57,10 @@ static void plant(float weight, float slot)
 Test(overflow, a_gradient_whose_square_overflows_is_refused_wherever_the_row_is)
 {
     start(EMBTIER_SIMD_AUTO);
-    for (int kind = 0; kind <= EMBTIER_FTRL; kind++) {
-        if (kind == EMBTIER_SGD) continue;
-        rig_case("optimizer %d", kind);
+    for (unsigned kind = 0; kind < list_length(EMBTIER_LIST_OPTIMIZERS); kind++) {
+        struct model_spec spec = model_spec("t", DIM, (embtier_optimizer_kind)kind);
+        if (slot_floats_of(&spec) == 0) continue; /* An optimizer with no slots sums no squares. */
+        rig_case("optimizer %u", kind);
         rig_create("t", DIM, (embtier_optimizer_kind)kind);
         OVERFLOWS(step(1e21F, NULL)); /* The row is absent. */
         OK(step(1, NULL));
@@ -260,14 +262,15 @@ static void upsert_randomly(struct rng *rng, const struct model_spec *spec, cons
 
 Test(overflow, random_sizes_get_the_verdicts_of_the_model)
 {
-    enum { TABLES = 40 * (EMBTIER_FTRL + 1), STEPS = 8 };
+    enum { STEPS = 8 };
+    int kinds = (int)list_length(EMBTIER_LIST_OPTIMIZERS), tables = 40 * kinds;
     for (int variant = 0; variant <= EMBTIER_SIMD_NEON; variant++) {
         if (!start(variant)) continue;
         struct rng rng = {rig_seed(70 + variant)};
         int verdicts[2] = {0};
-        for (int t = 0; t < rig_length(TABLES); t++) {
+        for (int t = 0; t < rig_length(tables); t++) {
             rig_case("variant %d, table %d", variant, t);
-            struct model_spec spec = random_spec(&rng, t % (EMBTIER_FTRL + 1));
+            struct model_spec spec = random_spec(&rng, t % kinds);
             rig_create_as(&spec);
             struct keys keys = keys_run(0, 1);
             for (int s = 0; s < STEPS; s++) {
@@ -285,7 +288,7 @@ Test(overflow, random_sizes_get_the_verdicts_of_the_model)
             rig_check();
             OK(mirror_drop(&rig, "t"));
         }
-        COMPARE(verdicts[false], >, TABLES);
-        COMPARE(verdicts[true], >, TABLES);
+        COMPARE(verdicts[false], >, tables);
+        COMPARE(verdicts[true], >, tables);
     }
 }

@@ -23,12 +23,12 @@ Test(pmem, two_tiers_hit_as_one_of_as_many_rows)
 {
     struct model_spec spec = model_spec("t", DIM, EMBTIER_SGD);
     embtier_table_options table = model_table_options(&spec);
-    for (int policy = 0; policy < 3; policy++) {
+    for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++) {
         embtier_store_options both = rig_pmem_options(EMBTIER_PMEM_MEMKIND, MIB, 4 * MIB);
         embtier_store_options one = rig_options();
         uint64_t rows, same_rows;
         both.policy = one.policy = (embtier_policy)policy;
-        rig_case("policy %d", policy);
+        rig_case("policy %u", policy);
         double rate = hit_rate_of(both, &rows);
         COMPARE(rows, >, 5 * MIB * 8 / 10 / 288); /* The capacities of the tiers add up. */
         OK(embtier_dram_for_rows(&one, &table, rows, &one.dram_bytes));

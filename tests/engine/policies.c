@@ -14,7 +14,7 @@ static void start(embtier_policy policy)
     options.policy = policy;
     options.segment_bytes = 0;
     OK(embtier_dram_for_rows(&options, &table_options, (uint64_t)4 * GROUP, &options.dram_bytes));
-    rig_case("policy %d", policy);
+    rig_case("policy %u", policy);
     rig_start(&options);
     rig_create_as(&spec);
 }
@@ -105,7 +105,7 @@ static size_t scan_all(embtier_table *table)
 
 Test(policies, reading_out_a_table_leaves_any_policy_its_hot_set)
 {
-    for (int policy = 0; policy < 3; policy++) {
+    for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++) {
         start((embtier_policy)policy);
         pass(rig_upsert, "t", 0, 10, 1);
         tree_remove("base");
@@ -130,12 +130,12 @@ static void train(const char *name, struct keys keys)
 
 Test(policies, memory_follows_traffic_between_tables)
 {
-    for (int policy = 0; policy < 3; policy++) {
+    for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++) {
         start((embtier_policy)policy);
         rig_create("u", DIM / 2 - 1, EMBTIER_ADAGRAD);
         for (int turn = 0; turn < 3; turn++) {
             const char *name = turn % 2 ? "u" : "t";
-            rig_case("policy %d, turn %d", policy, turn);
+            rig_case("policy %u, turn %d", policy, turn);
             pass(train, name, 0, 3, 12);
             for (size_t group = 0; group < 3; group++) COMPARE(share_cached(name, group), >, 0.9);
         }

@@ -58,8 +58,8 @@ Test(rows, a_stale_copy_in_a_lower_tier_never_comes_back)
 {
     const struct keys seven = {(int64_t[]){7}, 1};
     embtier_store_options options = rig_options();
-    for (int policy = 0; policy < 3; policy++) {
-        rig_case("policy %d", policy);
+    for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++) {
+        rig_case("policy %u", policy);
         options.policy = (embtier_policy)policy;
         rig_start(&options);
         rig_create("t", 256, EMBTIER_SGD);
@@ -167,8 +167,8 @@ Test(rows, all_miss_all_hit_and_mixed_batches_give_the_same_rows)
 {
     struct keys keys = keys_run(0, 600);
     embtier_store_options options = rig_options();
-    for (int policy = 0; policy < 3; policy++) {
-        rig_case("policy %d", policy);
+    for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++) {
+        rig_case("policy %u", policy);
         options.policy = (embtier_policy)policy;
         rig_start(&options);
         rig_create("t", 16, EMBTIER_ADAGRAD);

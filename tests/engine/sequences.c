@@ -56,18 +56,17 @@ static void run_on_disk(const embtier_store_options *options, const struct drive
 
 static void run_each_policy(embtier_io_path io_path, const char *io_name, bool background)
 {
-    const char *const policies[] = {"lfu", "lru", "timestamp"};
     struct driver_plan plan = driver_default_plan();
     embtier_store_options options = rig_options();
     options.io_path = io_path;
     options.background = background;
     if (try_open(&options) == EMBTIER_UNSUPPORTED) cr_skip_test("%s", embtier_last_error());
-    for (uint32_t policy = 0; policy < 3; policy++) {
+    for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++) {
         options.policy = (embtier_policy)policy;
         options.threads = 1 + (policy + io_path + background) % 3;
         rig_start(&options);
         embtier_stats stats = stats_of(rig.store);
-        cr_assert_str_eq(stats.policy, policies[policy]);
+        cr_assert_str_eq(stats.policy, embtier_names(EMBTIER_LIST_POLICIES)[policy]);
         cr_assert_str_eq(stats.io_path, io_name);
         COMPARE(stats.threads, ==, options.threads);
         run_on_disk(&options, &plan, 100 * io_path + 10 * background + policy, CALLS);
@@ -217,11 +216,14 @@ static void run_with_pmem(embtier_pmem_kind kind)
 {
     struct driver_plan plan = driver_default_plan();
     plan.key_range *= 2;
-    for (uint32_t policy = 0; policy < 4; policy++) {
-        embtier_store_options options = rig_pmem_options(kind, policy == 3 ? 0 : MIB, MIB);
-        options.policy = (embtier_policy)(policy % 3);
-        options.threads = 1 + policy % 3;
-        run_on_disk(&options, &plan, 200 + 10 * kind + policy, CALLS);
+    /* Each policy runs with DRAM above the PMEM. One more turn runs with no DRAM. */
+    uint32_t policies = list_length(EMBTIER_LIST_POLICIES);
+    for (uint32_t turn = 0; turn <= policies; turn++) {
+        bool has_dram = turn < policies;
+        embtier_store_options options = rig_pmem_options(kind, has_dram ? MIB : 0, MIB);
+        options.policy = has_dram ? (embtier_policy)turn : EMBTIER_POLICY_LFU;
+        options.threads = 1 + turn % 3;
+        run_on_disk(&options, &plan, 200 + 10 * kind + turn, CALLS);
     }
     plan.odds[DRIVER_REOPEN] = plan.odds[DRIVER_ABANDON] = 0;
     for (uint64_t dram = 0; dram < 2; dram++) {
@@ -269,7 +271,7 @@ Test(sequences, each_open_may_have_other_options)
     for (int call = 1; call <= rig_length(3 * CALLS); call++) {
         rig.options.dram_bytes = MIB << (3 * rng_below(&rng, 4));
         rig.options.segment_bytes = (64 * KIB) << rng_below(&rng, 5);
-        rig.options.policy = (embtier_policy)rng_below(&rng, 3);
+        rig.options.policy = (embtier_policy)rng_below(&rng, list_length(EMBTIER_LIST_POLICIES));
         rig.options.threads = 1 + (uint32_t)rng_below(&rng, 4);
         rig.options.io_path = rng_one_in(&rng, 2) ? EMBTIER_IO_AUTO : EMBTIER_IO_PREAD;
         rig.options.simd_path = rng_one_in(&rng, 2) ? EMBTIER_SIMD_AUTO : EMBTIER_SIMD_SCALAR;

@@ -135,19 +135,20 @@ Test(training, a_store_may_close_or_drop_a_table_with_prefetches_waiting)
     rig_check();
 }
 
-enum { KINDS = EMBTIER_FTRL + 1, TRAINED_TYPES = EMBTIER_BFLOAT16 + 1, KIND_KEYS = 700 };
+enum { TRAINED_TYPES = EMBTIER_BFLOAT16 + 1, KIND_KEYS = 700 };
 
 /* Creates a table for each optimizer, with all its slots, on each trainable row type, and one table
  * of each other row type. */
 static void create_every_kind(struct mirror *mirror)
 {
-    for (int i = 0; i < TRAINED_TYPES * KINDS + 4; i++) {
+    int kinds = (int)list_length(EMBTIER_LIST_OPTIMIZERS);
+    for (int i = 0; i < TRAINED_TYPES * kinds + 4; i++) {
         char name[32];
-        bool trained = i < TRAINED_TYPES * KINDS;
-        embtier_optimizer_kind kind = trained ? (embtier_optimizer_kind)(i % KINDS) : EMBTIER_SGD;
+        bool trained = i < TRAINED_TYPES * kinds;
+        embtier_optimizer_kind kind = trained ? (embtier_optimizer_kind)(i % kinds) : EMBTIER_SGD;
         (void)snprintf(name, sizeof name, "kind %d", i);
         struct model_spec spec = model_spec(name, 9 + (uint32_t)i, kind);
-        spec.row_type = (embtier_row_type)(trained ? i / KINDS : EMBTIER_INT8 + i % KINDS);
+        spec.row_type = (embtier_row_type)(trained ? i / kinds : EMBTIER_INT8 + i % kinds);
         if (trained && (kind == EMBTIER_SGD || kind == EMBTIER_RMSPROP))
             spec.optimizer.momentum = 0.9;
         spec.optimizer.amsgrad = kind == EMBTIER_ADAM;

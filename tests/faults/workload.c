@@ -56,7 +56,7 @@ void workload_init(struct workload *workload, uint64_t seed, bool has_pmem)
     disk->refuses_links = seed % 2 == 0;
     for (size_t i = 0; i < COUNT_OF(parents); i++) disk_put_directory(parents[i]);
     embtier_store_options tiers = small_store_options(STORE_PATH);
-    tiers.policy = (embtier_policy)rng_below(&disk->rng, 3);
+    tiers.policy = (embtier_policy)rng_below(&disk->rng, list_length(EMBTIER_LIST_POLICIES));
     if (has_pmem) {
         tiers.dram_bytes *= seed % 2 == 0;
         tiers.pmem_bytes = EMBTIER_MIN_PMEM_BYTES;

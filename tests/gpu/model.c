@@ -88,7 +88,7 @@ static struct driver_plan plan_of_training(void)
 Test(gpu, random_calls_over_all_four_tiers_under_each_policy)
 {
     struct driver_plan plan = plan_of_training();
-    for (uint32_t policy = 0; policy < 3; policy++) {
+    for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++) {
         embtier_store_options options = rig_pmem_options((embtier_pmem_kind)(policy % 2), MIB, MIB);
         options.gpu_bytes = gpu_options().gpu_bytes;
         options.policy = (embtier_policy)policy;
@@ -128,9 +128,9 @@ Test(gpu, each_optimizer_and_row_type_steps_on_the_device)
 {
     start();
     device_arrays = true;
-    for (int kind = 0; kind <= EMBTIER_FTRL; kind++) {
+    for (unsigned kind = 0; kind < list_length(EMBTIER_LIST_OPTIMIZERS); kind++) {
         for (int type = 0; type <= EMBTIER_BFLOAT16; type++) {
-            rig_case("optimizer %d, row type %d", kind, type);
+            rig_case("optimizer %u, row type %d", kind, type);
             struct model_spec spec = model_spec("t", 37, (embtier_optimizer_kind)kind);
             spec.row_type = (embtier_row_type)type;
             rig_create_as(&spec);
@@ -318,7 +318,7 @@ static double hit_share(const char *name, struct keys keys)
 
 Test(gpu, each_policy_keeps_its_own_rows_through_a_scan)
 {
-    for (uint32_t policy = 0; policy < 3; policy++) {
+    for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++) {
         rig_case("policy %u", policy);
         embtier_store_options options = gpu_options();
         options.policy = (embtier_policy)policy;

@@ -261,7 +261,8 @@ static uint64_t draw_step(struct rng *rng, uint64_t step)
 
 static embtier_optimizer draw_optimizer(struct rng *rng)
 {
-    embtier_optimizer_kind kind = (embtier_optimizer_kind)rng_below(rng, EMBTIER_FTRL + 1);
+    embtier_optimizer_kind kind =
+        (embtier_optimizer_kind)rng_below(rng, list_length(EMBTIER_LIST_OPTIMIZERS));
     embtier_optimizer optimizer = model_spec("", 1, kind).optimizer;
     bool first = rng_one_in(rng, 2), second = rng_one_in(rng, 2);
     if (kind != EMBTIER_FTRL && rng_one_in(rng, 3)) optimizer.weight_decay = 0.02;
