@@ -55,7 +55,7 @@ void plan_parse_flags(struct plan_options *options, int argc, char **argv)
          .text = &dram},
         {"pmem", "LIST", "sizes to try with each of those; 0 is none", .text = &pmem},
         {"gpu", "LIST", "likewise", .text = &gpu},
-        {"policy", "P", "{list} (default: compare all three)",
+        {"policy", "P", "{list} (default: compare them all)",
          .choices = embtier_names(EMBTIER_LIST_POLICIES), .choice = &policy, .given = &has_policy},
         {"target-hit-rate", "R", "recommend the cheapest sizes that reach this, such as 0.95",
          .real = &options->target_hit_rate, .given = &has_hit_rate},
