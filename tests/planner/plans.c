@@ -1,5 +1,6 @@
 /* tierbench plan and probe. The oracles are tierbench run, and sums worked out by hand. */
 #include "program.h"
+#include "tests/model/list_length.h"
 
 #include <embtier.h>
 #include <math.h>
@@ -57,8 +58,7 @@ Test(plans, a_tiny_trace_gives_the_counts_worked_out_by_hand)
     cr_expect_float_eq(real_of(point_of(plan, 1), "mean_batch_rows_read"), 1, 1e-9);
     cr_expect_float_eq(real_of(point_of(plan, 1), "worst_batch_rows_read"), 2, 1e-9);
     cr_expect_eq(real_of(point_of(plan, 1), "tb_written_per_day"), 0);
-    size_t policy_count = 0;
-    while (embtier_names(EMBTIER_LIST_POLICIES)[policy_count]) policy_count++;
+    size_t policy_count = list_length(EMBTIER_LIST_POLICIES);
     cr_expect_eq(json_object_size(json_object_get(plan, "policies")), policy_count);
     cr_expect_str_eq(run("ls -A")->out, "p.json\n");
 }

@@ -119,7 +119,7 @@ def test_tables_keep_their_options(tmp_path):
     tables = {
         f"t{99 - i}": {
             "dim": i + 1,
-            "optimizer": OPTIMIZERS[i % 7],
+            "optimizer": OPTIMIZERS[i % len(OPTIMIZERS)],
             "initializer": INITIALIZERS[i % 4],
             "seed": i * 2**57,
             "dtype": ["float32", "bfloat16"][i % 2],
