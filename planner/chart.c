@@ -5,8 +5,11 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { WIDTH = 360, HEIGHT = 250, LEFT = 48, RIGHT = 332, TOP = 28, BOTTOM = 222, X_TICKS = 5 };
+/* An entry of the legend is as wide as its name, plus a margin for its sample line and a gap. */
+enum { LETTER_WIDTH = 6, LEGEND_MARGIN = 32 };
 
 static const struct {
     const char *title;
@@ -123,8 +126,12 @@ void chart_write(FILE *page, const struct plan *plan, enum chart chart, size_t f
             "aria-label=\"%s by DRAM size\">\n",
             charts[chart].title, WIDTH, HEIGHT, charts[chart].title);
     write_axes(page, &axes, points, count);
-    for (size_t p = 0; p < plan->options.policy_count; p++)
-        write_line(page, &axes, points, count, p * plan->size_count, LEFT + 56 * (int)p);
+    int legend_x = LEFT;
+    for (size_t p = 0; p < plan->options.policy_count; p++) {
+        write_line(page, &axes, points, count, p * plan->size_count, legend_x);
+        const char *name = cli_policy_name(points[0][p * plan->size_count].policy);
+        legend_x += LEGEND_MARGIN + LETTER_WIDTH * (int)strlen(name);
+    }
     if (plan->has_best && best->gpu_bytes == points[0]->gpu_bytes &&
         best->pmem_bytes == points[0]->pmem_bytes)
         fprintf(page,
