@@ -6,7 +6,7 @@
 
 static inline unsigned list_length(embtier_list list)
 {
-    unsigned length = 0;
+    unsigned length = 1; /* No list is empty, so a caller may divide by the length. */
     while (embtier_names(list)[length]) length++;
     return length;
 }
