@@ -201,20 +201,28 @@ static embtier_status run_commit(embtier_store *store, const struct commit_reque
                                  bool compact_first)
 {
     assert_held(COMMIT_LOCK);
+    embtier_status status = log_check_writable(store->log);
+    if (status != EMBTIER_OK) return status;
     struct manifest next = {0};
     struct listing listing = {0};
-    embtier_status status = log_check_writable(store->log);
-    /* Each commit adds one manifest to the chain, so reading back two eventually checks them
-     * all. */
-    if (status == EMBTIER_OK && store->log) status = files_check(store, 2, &listing);
-    /* Another store's files are in the directory. Writes still succeed but no commit can, so the
-     * store's health reports it. */
+
+    /* Each commit adds one manifest to the chain, so reading back two eventually checks all. */
+    if (store->log) status = files_check(store, 2, &listing);
+    /* If another store's files are in the directory, writes still succeed but no commit can. So
+     * the store's health reports it. */
     if (status == EMBTIER_CORRUPT) health_note(store, TASK_FILES, status);
-    if (status == EMBTIER_OK) status = start_manifest(store, request, &next);
-    if (status == EMBTIER_OK && store->log)
-        status = write_commit(store, request, compact_first, &next);
-    if (status == EMBTIER_OK) publish(store, request->delta, &next);
-    if (status == EMBTIER_OK && store->log) files_after_commit(store, &next, &listing); /* C3 */
+    if (status != EMBTIER_OK) goto done;
+
+    status = start_manifest(store, request, &next);
+    if (status != EMBTIER_OK) goto done;
+
+    if (store->log) status = write_commit(store, request, compact_first, &next);
+    if (status != EMBTIER_OK) goto done;
+
+    publish(store, request->delta, &next);
+    /* Only now may the files of the previous commit, which next holds, be deleted (C3). */
+    if (store->log) files_after_commit(store, &next, &listing);
+done:
     manifest_free(&next);
     listing_free(&listing);
     return status;

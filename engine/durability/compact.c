@@ -199,7 +199,6 @@ void compact_for_commit(embtier_store *store)
 
 embtier_status store_compact(embtier_store *store)
 {
-
     const struct commit_request request = {.only_if_changed = true};
     const struct compaction round = {.victims = VICTIMS_THOROUGH};
     struct failure damage = {0}, no_space = {0};

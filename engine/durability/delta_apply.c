@@ -31,8 +31,8 @@ struct delta {
     struct stream stream;
     struct manifest head; /* The delta's header: a manifest with no segments. */
     uint64_t base_state, bridge_state;
-    struct table_stage
-        *stages; /* One for each table of the head. NULL during the validating pass. */
+    /* One for each table of the head. NULL during the validating pass. */
+    struct table_stage *stages;
 };
 
 static void get_head(struct delta *delta)

@@ -113,29 +113,42 @@ static embtier_status check_ancestor(embtier_store *store, const struct manifest
                 since, base->number, store->directory.text);
 }
 
+/* Opens the snapshot that the delta starts from. */
+static embtier_status open_base(embtier_store *store, const char *since_path,
+                                struct path *since_out, struct commit_reader *base)
+{
+    embtier_status status = path_absolute(since_path, since_out);
+    if (status == EMBTIER_OK) status = commit_reader_open_newest(base, since_out->text, store->io);
+    return status == EMBTIER_OK ? check_ancestor(store, &base->manifest, since_out->text) : status;
+}
+
 embtier_status store_export_delta(embtier_store *store, const char *file, const char *since_path)
 {
     struct path target, since;
     struct commit_reader base = {0}, end = {0};
     uint64_t number = 0;
     embtier_status status = path_absolute(file, &target);
-    if (status == EMBTIER_OK) status = path_absolute(since_path, &since);
-    if (status == EMBTIER_OK) status = commit_reader_open_newest(&base, since.text, store->io);
-    if (status == EMBTIER_OK) status = check_ancestor(store, &base.manifest, since.text);
+    if (status == EMBTIER_OK) status = open_base(store, since_path, &since, &base);
     /* Start the new epoch before the commit, so that a removal which misses this delta is marked
      * with it. See set_bridge in snapshot.c. */
     uint64_t epoch = ++store->export_epoch;
-    if (status == EMBTIER_OK) status = store_pin_commit(store, false, &end.lock, &number);
-    if (status == EMBTIER_OK)
-        status = commit_reader_open(&end, store->directory.text, number, store->io);
-    if (status == EMBTIER_OK) status = directory_make_parents(target.text);
-    if (status == EMBTIER_OK) status = write_delta(store, target.text, &base, &end);
-    if (status == EMBTIER_OK) {
-        mutex_lock(&store->state_lock);
-        store->durability->last_export.end = (struct bridge){number, end.manifest.state_id};
-        store->durability->last_export.epoch = epoch;
-        mutex_unlock(&store->state_lock);
-    }
+    if (status != EMBTIER_OK) goto done;
+
+    status = store_pin_commit(store, false, &end.lock, &number);
+    if (status != EMBTIER_OK) goto done;
+    status = commit_reader_open(&end, store->directory.text, number, store->io);
+    if (status != EMBTIER_OK) goto done;
+
+    status = directory_make_parents(target.text);
+    if (status != EMBTIER_OK) goto done;
+    status = write_delta(store, target.text, &base, &end);
+    if (status != EMBTIER_OK) goto done;
+
+    mutex_lock(&store->state_lock);
+    store->durability->last_export.end = (struct bridge){number, end.manifest.state_id};
+    store->durability->last_export.epoch = epoch;
+    mutex_unlock(&store->state_lock);
+done:
     commit_reader_close(&base);
     commit_reader_close(&end);
     return status;

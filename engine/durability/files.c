@@ -179,10 +179,14 @@ embtier_status files_start(embtier_store *store)
     embtier_status status = check_can_write(directory);
     if (status == EMBTIER_OK) status = directory_sync(directory);
     if (status == EMBTIER_OK) status = directory_sync(path_parent(directory).text);
-    if (status == EMBTIER_OK) status = directory_list(directory, &listing);
-    if (status == EMBTIER_OK && store->durability->rolling_back) {
+    if (status != EMBTIER_OK) return status;
+
+    status = directory_list(directory, &listing);
+    if (status != EMBTIER_OK) goto done;
+    if (store->durability->rolling_back) {
+        /* A rollback deletes nothing until its own commit is durable. */
         store->durability->abandoned_commit = listing_last_commit(&listing);
-    } else if (status == EMBTIER_OK) {
+    } else {
         raise_floor(store, &listing);
         directory_remove_all(directory, &listing, FILE_PARTIAL);
         /* With no reserve, the only space to gain may be the uncommitted writes that filled the
@@ -190,6 +194,7 @@ embtier_status files_start(embtier_store *store)
         if (full_disk_is_near(store)) log_cut_tails(store->log);
         delete_obsolete(store, &listing);
     }
+done:
     listing_free(&listing);
     return status;
 }

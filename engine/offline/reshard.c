@@ -123,17 +123,21 @@ static embtier_status inspect_source(struct reshard *job, const char *given_path
     embtier_status status = path_absolute(given_path, &path);
     if (status == EMBTIER_OK) status = directory_pin_newest(path.text, &lock, &number);
     if (status == EMBTIER_OK) status = manifest_load(path.text, number, NULL, &manifest);
-    if (status == EMBTIER_OK && !job->first_path) {
+    if (status != EMBTIER_OK) goto done;
+
+    if (!job->first_path) {
         job->first_path = given_path;
         status = manifest_read(path.text, number, &job->first);
+        if (status != EMBTIER_OK) goto done;
     }
-    if (status == EMBTIER_OK && !job->meta_path && manifest.meta_bytes &&
-        !job->options->drop_meta) {
+    if (!job->meta_path && manifest.meta_bytes && !job->options->drop_meta) {
         job->meta_path = given_path;
         status = manifest_read(path.text, number, &job->with_meta);
+        if (status != EMBTIER_OK) goto done;
     }
-    if (status == EMBTIER_OK) status = check_source(job, &manifest, given_path);
+    status = check_source(job, &manifest, given_path);
     if (status == EMBTIER_OK) job->rows_total += manifest_live_records(&manifest);
+done:
     manifest_free(&manifest);
     file_lock_release(&lock);
     return status;
@@ -332,6 +336,31 @@ static embtier_status copy_source(struct reshard *job, const char *path)
     return status;
 }
 
+/* Does all of a reshard except for committing and publishing the targets. */
+static embtier_status fill_targets(struct reshard *job, const char *const *source_paths,
+                                   size_t source_count, const char *const *target_paths)
+{
+    embtier_status status;
+    for (size_t s = 0; s < source_count; s++) {
+        status = inspect_source(job, source_paths[s]);
+        if (status != EMBTIER_OK) return status;
+    }
+
+    status = targets_begin(job->targets, target_paths, job->target_count);
+    if (status != EMBTIER_OK) return status;
+    for (uint32_t t = 0; t < job->target_count; t++) {
+        if (!job->targets[t].store) continue;
+        status = create_tables(job->targets[t].store, &job->first);
+        if (status != EMBTIER_OK) return status;
+    }
+
+    for (size_t s = 0; s < source_count; s++) {
+        status = copy_source(job, source_paths[s]);
+        if (status != EMBTIER_OK) return status;
+    }
+    return check_complete(job);
+}
+
 embtier_status engine_reshard(const char *const *source_paths, size_t source_count,
                               const char *const *target_paths, uint32_t target_count,
                               const embtier_reshard_options *options)
@@ -340,15 +369,8 @@ embtier_status engine_reshard(const char *const *source_paths, size_t source_cou
     if (!targets) return fail_memory();
     struct reshard job = {.options = options, .targets = targets, .target_count = target_count};
     job.has_key = calloc(SLICES, sizeof *job.has_key);
-    embtier_status status = job.has_key ? EMBTIER_OK : fail_memory();
-    for (size_t s = 0; s < source_count && status == EMBTIER_OK; s++)
-        status = inspect_source(&job, source_paths[s]);
-    if (status == EMBTIER_OK) status = targets_begin(targets, target_paths, target_count);
-    for (uint32_t t = 0; t < target_count && status == EMBTIER_OK; t++)
-        if (targets[t].store) status = create_tables(targets[t].store, &job.first);
-    for (size_t s = 0; s < source_count && status == EMBTIER_OK; s++)
-        status = copy_source(&job, source_paths[s]);
-    if (status == EMBTIER_OK) status = check_complete(&job);
+    embtier_status status =
+        job.has_key ? fill_targets(&job, source_paths, source_count, target_paths) : fail_memory();
     status =
         targets_end(targets, target_count, job.with_meta.meta, job.with_meta.meta_bytes, status);
     manifest_free(&job.first);

@@ -89,7 +89,6 @@ static void undo(const struct target *target)
 embtier_status targets_end(struct target *targets, uint32_t count, const void *meta,
                            size_t meta_bytes, embtier_status status)
 {
-
     for (struct target *target = targets; target < targets + count; target++) {
         if (target->state == TARGET_RESERVED && target->fd >= 0) fs->close(target->fd);
         if (!target->store) continue;

@@ -80,30 +80,38 @@ embtier_status definition_check_name(const char *name)
     return EMBTIER_OK;
 }
 
-embtier_status definition_check(const struct table_definition *definition)
+static embtier_status check_options(const struct table_definition *definition)
 {
-    embtier_status status = EMBTIER_OK;
     if (definition->dim < 1 || definition->dim > EMBTIER_MAX_DIM)
-        status = fail(EMBTIER_INVALID, "dim is %u; it must be from 1 to %d", definition->dim,
-                      EMBTIER_MAX_DIM);
-    else if (definition->max_batch > EMBTIER_MAX_CALL_KEYS)
-        status = fail(EMBTIER_INVALID, "max_batch is %llu; it can be at most %d",
-                      (unsigned long long)definition->max_batch, EMBTIER_MAX_CALL_KEYS);
-    else if (!row_type_name(definition->row_type))
-        status = fail(EMBTIER_INVALID, "row_type %d is unknown", (int)definition->row_type);
-    if (status == EMBTIER_OK) status = optimizer_check(&definition->optimizer);
-    if (status == EMBTIER_OK)
-        status = initializer_check(&definition->initializer, definition->row_type);
-    if (status == EMBTIER_OK && !row_type_is_trained(definition->row_type) &&
+        return fail(EMBTIER_INVALID, "dim is %u; it must be from 1 to %d", definition->dim,
+                    EMBTIER_MAX_DIM);
+    if (definition->max_batch > EMBTIER_MAX_CALL_KEYS)
+        return fail(EMBTIER_INVALID, "max_batch is %llu; it can be at most %d",
+                    (unsigned long long)definition->max_batch, EMBTIER_MAX_CALL_KEYS);
+    if (!row_type_name(definition->row_type))
+        return fail(EMBTIER_INVALID, "row_type %d is unknown", (int)definition->row_type);
+
+    embtier_status status = optimizer_check(&definition->optimizer);
+    if (status != EMBTIER_OK) return status;
+    status = initializer_check(&definition->initializer, definition->row_type);
+    if (status != EMBTIER_OK) return status;
+
+    if (!row_type_is_trained(definition->row_type) &&
         (optimizer_state_floats(&definition->optimizer, definition->dim) ||
          definition->admit_after > 1))
-        status = fail(EMBTIER_INVALID, "rows of %s are not trained; leave out %s",
-                      row_type_name(definition->row_type),
-                      definition->admit_after > 1 ? "admit_after" : "the optimizer");
+        return fail(EMBTIER_INVALID, "rows of %s are not trained; leave out %s",
+                    row_type_name(definition->row_type),
+                    definition->admit_after > 1 ? "admit_after" : "the optimizer");
     /* Check even the values that this kind does not use, since they are stored and compared. */
-    if (status == EMBTIER_OK && !(all_finite(definition, ALL(OPTIMIZER_FIELDS)) &&
-                                  all_finite(definition, ALL(INITIALIZER_FIELDS))))
-        status = fail(EMBTIER_INVALID, "a value of its optimizer or initializer is not finite");
+    if (!all_finite(definition, ALL(OPTIMIZER_FIELDS)) ||
+        !all_finite(definition, ALL(INITIALIZER_FIELDS)))
+        return fail(EMBTIER_INVALID, "a value of its optimizer or initializer is not finite");
+    return EMBTIER_OK;
+}
+
+embtier_status definition_check(const struct table_definition *definition)
+{
+    embtier_status status = check_options(definition);
     if (status != EMBTIER_OK) error_set("table '%s': %s", definition->name, embtier_last_error());
     return status;
 }
