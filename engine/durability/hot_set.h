@@ -1,5 +1,5 @@
-/* The hot set file, by which a cache starts warm. Without a hot_set_path, these calls do nothing.
- */
+/* The hot set file, which lets the cache start warm. If the store has no hot_set_path, these calls
+ * do nothing. */
 #ifndef ENGINE_DURABILITY_HOT_SET_H
 #define ENGINE_DURABILITY_HOT_SET_H
 
@@ -7,8 +7,8 @@
 
 /* Checks that the file is absent or is a hot set, and sets store->hot_set. */
 embtier_status hot_set_open(embtier_store *store);
-/* Starts to read the file's rows into the cache, on a thread if the store has background threads.
- */
+/* Starts to read the file's rows into the cache. It does so on a thread of its own if the store has
+ * background threads. */
 embtier_status hot_set_reload(embtier_store *store);
 bool hot_set_is_reloading(const embtier_store *store);
 void hot_set_stop(embtier_store *store);

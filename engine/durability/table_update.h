@@ -21,13 +21,13 @@ struct table_update {
 embtier_status table_update_begin(struct table_update *update, embtier_store *store,
                                   const struct table_definition *definition);
 
-/* For a table that is not new: gives a key a record that is live in the log. old_out gets the key's
- * present address. same_row says that the record is only compaction's copy of that one. After a
- * failure, the record is still the caller's to discard. */
+/* For a table that is not new: points a key at a record that is live in the log. old_out gets the
+ * key's present address. same_row says that the record is only compaction's copy of that one. After
+ * a failure, the caller must still discard the record. */
 embtier_status table_update_put(struct table_update *update, const struct ssd_record *record,
                                 bool same_row, uint64_t *old_out);
 /* For a table that is not new: removes the key whose record is at that address, unless the update
- * gives it another. */
+ * has put a new record for it. */
 embtier_status table_update_remove(struct table_update *update, int64_t key, uint64_t address);
 
 /* Drops the changed keys from the host's cache, and keeps them out of it. */

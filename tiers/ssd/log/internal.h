@@ -174,8 +174,8 @@ embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *store
 embtier_status log_adopt_unnamed(const struct manifest_segment *stored, uint32_t first,
                                  bool allowed);
 
-/* Adds the records that are live in stored, which is pinned, but not in except, which may be NULL.
- */
+/* Adds the records that are live in stored but not in except. stored must be pinned, and except may
+ * be NULL. */
 embtier_status record_set_add_stored(struct record_set *set, const struct manifest_segment *stored,
                                      const struct manifest_segment *except);
 

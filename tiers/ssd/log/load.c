@@ -1,5 +1,4 @@
-/* Loading a stored commit: adding its segments to the log, and finding their keys in the footers.
- */
+/* Loading a stored commit: adding its segments to the log, and reading their keys from footers. */
 #include <stdlib.h>
 #include <string.h>
 
