@@ -120,7 +120,7 @@ static embtier_status find_or_create(embtier_store *store, uint64_t *number_out)
     const char *path = store->directory.text;
     embtier_status status = lock_for_writing(store);
     if (status != EMBTIER_OK) return status;
-    if (store->durability->rolling_back)
+    if (store->durability->repair_goes_back)
         return directory_lock_hosts(path, *number_out, &store->durability->file_locks[1]);
     status = directory_newest(path, number_out);
     if (status == EMBTIER_NOT_FOUND && store->options.create) {
@@ -157,9 +157,9 @@ static embtier_status start_log(embtier_store *store, const uint64_t *to_commit)
     store->options.path = store->directory.text;
     status = io_create(options->io_path, options->background, &store->io);
     if (status != EMBTIER_OK) return status;
-    store->durability->rolling_back = to_commit && *to_commit != EMBTIER_NEWEST_COMMIT;
+    store->durability->repair_goes_back = to_commit && *to_commit != EMBTIER_NEWEST_COMMIT;
     struct log_options log = {.directory = options->path,
-                              .commit = store->durability->rolling_back ? *to_commit : 0,
+                              .commit = store->durability->repair_goes_back ? *to_commit : 0,
                               .io = store->io,
                               .segment_bytes = options->segment_bytes,
                               .buffer_bytes = store->geometry.buffer_bytes,

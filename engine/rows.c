@@ -1,6 +1,5 @@
 /* The engine's entries for rows. Each takes its call's locks, and chooses between the GPU stage and
  * the host's tiers. A call that runs only on the host first makes the GPU's cache agree with it. */
-#include <inttypes.h>
 
 #include "engine/access/access.h"
 #include "engine/access/prefetch.h"
@@ -147,8 +146,7 @@ embtier_status engine_remove(embtier_table *table, const int64_t *keys, size_t c
 
 embtier_status engine_set_step(embtier_table *table, uint64_t step)
 {
-    if (step > MAX_TIMESTAMP)
-        return fail(EMBTIER_INVALID, "step is %" PRIu64 "; it must be below 2^56", step);
+
     embtier_status status = table_lock_writing(table);
     if (status != EMBTIER_OK) return status;
     table_set_step(table, step);

@@ -5,6 +5,7 @@
 #include "api/c/device.h"
 #include "api/c/options.h"
 #include "ops/ops.h"
+#include "tiers/dram/types.h"
 
 /* Reads the options of a call whose rows must be packed. */
 static embtier_status read_whole_row_options(const embtier_call_options *options,
@@ -189,6 +190,8 @@ static embtier_status release_and_return(const embtier_table *table, embtier_sta
 
 embtier_status embtier_set_step(embtier_table *table, uint64_t step)
 {
+    if (step > MAX_TIMESTAMP)
+        return fail(EMBTIER_INVALID, "step is %" PRIu64 "; it must be below 2^56", step);
     embtier_status status = engine_hold_table(table, &table);
     return status == EMBTIER_OK ? release_and_return(table, engine_set_step(table, step)) : status;
 }

@@ -20,12 +20,9 @@ embtier_status table_contains(embtier_table *table, const int64_t *keys, size_t 
 embtier_status store_gradient_norm(embtier_store *store, const struct feature *features,
                                    size_t count, double *norm_out);
 
-/* A lookup's share of the counters. It is added to the store's only once the call has succeeded. */
-struct lookup_tally {
-    _Atomic uint64_t lookups, cache_hits, pmem_hits, ssd_hits, absent, misses, oversized_calls,
-        prefetched_rows, cache_ns;
-};
-void counters_add(struct counters *counters, const struct lookup_tally *tally);
+/* A lookup counts into a tally of its own, and adds that to the store's only once it has succeeded.
+ */
+void counters_add(struct counters *counters, const struct counters *tally);
 
 /* ---- Writes (apply.c, upsert.c, remove.c) ---- */
 

@@ -34,7 +34,7 @@ struct lookup {
     enum call_kind kind;
     bool may_wait;
     _Atomic bool would_wait;
-    struct lookup_tally *tally;
+    struct counters *tally;
     struct chunk *chunks;
     size_t chunk_count, key_count;
     /* The positions that the fast path did not serve. Each chunk's list starts at the index of its
@@ -264,7 +264,7 @@ static embtier_status locate_deferred(struct stripe_batch *stripe)
 static embtier_status serve_misses(struct stripe_batch *stripe)
 {
     const struct lookup *lookup = stripe->table_batch->context;
-    struct lookup_tally *tally = lookup->tally;
+    struct counters *tally = lookup->tally;
     /* served counts positions: those read from the SSD, and then those that are absent. */
     uint64_t served[2] = {0}, rows_read = 0;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
@@ -450,7 +450,7 @@ struct cursor {
     struct chunk chunk;
     size_t chunk_keys;
     enum call_kind kind;
-    struct lookup_tally *tally;
+    struct counters *tally;
 };
 
 /* Moves to the call's next chunk, or returns false at the end. On reaching a new table, it advances
@@ -473,25 +473,21 @@ static bool cursor_advance(struct cursor *cursor)
     return true;
 }
 
-void counters_add(struct counters *counters, const struct lookup_tally *tally)
+void counters_add(struct counters *counters, const struct counters *tally)
 {
     /* Skipping the zeros spares atomic writes to cache lines that all threads share. */
-    if (tally->lookups) counters->lookups += tally->lookups;
-    if (tally->cache_hits) counters->cache_hits += tally->cache_hits;
-    if (tally->pmem_hits) counters->pmem_hits += tally->pmem_hits;
-    if (tally->ssd_hits) counters->ssd_hits += tally->ssd_hits;
-    if (tally->absent) counters->absent += tally->absent;
-    if (tally->misses) counters->misses += tally->misses;
-    if (tally->oversized_calls) counters->oversized_calls += tally->oversized_calls;
-    if (tally->prefetched_rows) counters->prefetched_rows += tally->prefetched_rows;
-    if (tally->cache_ns) counters->cache_ns += tally->cache_ns;
+    /* All threads share the store's counters, so one that does not change is not written. */
+#define COUNTER(name, help)                                                                        \
+    if (tally->name) counters->name += tally->name;
+#define INTERNAL_COUNTER COUNTER
+#include "engine/core/counters.def"
 }
 
 static embtier_status look_up(embtier_store *store, const struct feature *features, size_t count,
                               enum call_kind kind, bool may_wait)
 {
     assert_held(CATALOG_LOCK);
-    struct lookup_tally tally = {0};
+    struct counters tally = {0};
     size_t keys = 0, bags = 0;
     for (size_t f = 0; f < count; f++) {
         keys += features[f].count;

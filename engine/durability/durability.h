@@ -27,7 +27,7 @@ struct durability {
     uint64_t next_floor;            /* The floor of the next manifest. */
     uint64_t last_checked_manifest; /* The manifest of the chain that was last read back. */
     uint64_t first_history;         /* The oldest commit whose manifest is kept. */
-    bool rolling_back;              /* A repair is returning to an older commit. */
+    bool repair_goes_back;          /* A repair is returning to an older commit. */
     uint64_t abandoned_commit;      /* The highest commit that the repair abandons. */
     bool reserve_in_use; /* The reserve is lent to a commit, and is not to be refilled. */
 

@@ -55,7 +55,7 @@ embtier_status files_check(embtier_store *store, uint64_t manifests, struct list
     assert_held(COMMIT_LOCK);
     embtier_status status = files_check_not_moved(store);
     if (status == EMBTIER_OK) status = directory_list(directory, listing_out);
-    if (status == EMBTIER_OK && !store->durability->rolling_back)
+    if (status == EMBTIER_OK && !store->durability->repair_goes_back)
         status = directory_check_unmixed(directory, listing_out, last);
     if (status != EMBTIER_OK) return status;
     log_note_missing(store->log, listing_out);
@@ -124,7 +124,7 @@ void files_delete_obsolete(embtier_store *store)
     if (status == EMBTIER_OK) status = files_check(store, 0, &listing);
     if (status != EMBTIER_OK)
         health_note(store, TASK_FILES, status);
-    else if (!store->durability->rolling_back)
+    else if (!store->durability->repair_goes_back)
         delete_obsolete(store, &listing);
     listing_free(&listing);
 }
@@ -175,7 +175,7 @@ embtier_status files_start(embtier_store *store)
     store->durability->store_id =
         store->manifest.store_id ? store->manifest.store_id : fs->random();
     store->durability->needs_full_manifest =
-        store->manifest.damaged_files > 0 || store->durability->rolling_back;
+        store->manifest.damaged_files > 0 || store->durability->repair_goes_back;
     embtier_status status = check_can_write(directory);
     if (status == EMBTIER_OK) status = directory_sync(directory);
     if (status == EMBTIER_OK) status = directory_sync(path_parent(directory).text);
@@ -183,7 +183,7 @@ embtier_status files_start(embtier_store *store)
 
     status = directory_list(directory, &listing);
     if (status != EMBTIER_OK) goto done;
-    if (store->durability->rolling_back) {
+    if (store->durability->repair_goes_back) {
         /* A rollback deletes nothing until its own commit is durable. */
         store->durability->abandoned_commit = listing_last_commit(&listing);
     } else {

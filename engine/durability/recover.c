@@ -145,7 +145,7 @@ embtier_status store_load(embtier_store *store, uint64_t number)
     struct manifest next = {0};
     embtier_status status =
         manifest_load(directory, number, store->manifest.epochs ? &store->manifest : NULL, &next);
-    if (status == EMBTIER_OK && !store->durability->rolling_back)
+    if (status == EMBTIER_OK && !store->durability->repair_goes_back)
         status = directory_check_unmixed(directory, NULL, &next);
     if (status == EMBTIER_OK) status = move_tables(store, &next, number);
     log_unpin_manifest(&next);

@@ -32,10 +32,12 @@ embtier_status table_update_put(struct table_update *update, const struct ssd_re
     uint32_t s = stripe_of_key(table, key);
     stripe_lock_exclusive(table->store, s);
     embtier_status status = ssd_reserve_key(table->ssd, key);
-    if (status == EMBTIER_OK) {
-        status = overlay_add(update->overlay, record, 0, same_row);
-        if (status != EMBTIER_OK) ssd_unreserve_key(table->ssd, key);
-    }
+    stripe_unlock(table->store, s);
+    if (status != EMBTIER_OK) return status;
+    status = overlay_add(update->overlay, record, 0, same_row);
+    if (status == EMBTIER_OK) return status;
+    stripe_lock_exclusive(table->store, s);
+    ssd_unreserve_key(table->ssd, key);
     stripe_unlock(table->store, s);
     return status;
 }

@@ -58,7 +58,7 @@ struct gpu_call {
     size_t table_count;
     int64_t start_ns, host_ns; /* host_ns is spent in the host's tiers, and is not the GPU's. */
     /* The stats get these only if the call succeeds. */
-    struct lookup_tally counts;
+    struct counters counts;
     uint64_t gpu_hits;
 };
 

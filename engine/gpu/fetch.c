@@ -11,7 +11,7 @@
 struct fetch {
     const struct gpu_table_batch *on_gpu;
     bool counts_hits; /* False in a prefetch, which the hit counters leave out. */
-    struct lookup_tally *counts;
+    struct counters *counts;
 };
 
 /* Copies a unique's head and row to its entry in fetched. Returns how many of the caller's keys

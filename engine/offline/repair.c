@@ -146,7 +146,7 @@ static embtier_status remove_other_commits(embtier_store *store)
             if (listing.numbers[kind][i] <= store->durability->abandoned_commit)
                 fs->remove(stored_path(store->directory.text, kind, listing.numbers[kind][i]).text);
     listing_free(&listing);
-    store->durability->rolling_back = false;
+    store->durability->repair_goes_back = false;
     mutex_lock(&store->commit_lock);
     files_delete_obsolete(store);
     mutex_unlock(&store->commit_lock);
@@ -157,7 +157,7 @@ static embtier_status rewrite_damaged_files(embtier_store *store)
 {
     store->durability->needs_full_manifest = true;
     embtier_status status = engine_commit(store, NULL, 0, NULL);
-    if (status == EMBTIER_OK && store->durability->rolling_back)
+    if (status == EMBTIER_OK && store->durability->repair_goes_back)
         status = remove_other_commits(store);
     if (status != EMBTIER_OK || log_totals(store->log).damaged_files == 0) return status;
     /* Some damage remains. A commit does not report why it left a file, but a compaction does. */
@@ -179,7 +179,8 @@ embtier_status engine_repair(const char *path, const embtier_repair_options *opt
         status = store_open_for_repair(directory.text, to_commit, &verify.store);
     if (status != EMBTIER_OK) return status;
     status = find_damage(verify.store, &verify);
-    if (status == EMBTIER_OK && (verify.damaged_files || verify.store->durability->rolling_back))
+    if (status == EMBTIER_OK &&
+        (verify.damaged_files || verify.store->durability->repair_goes_back))
         status = rewrite_damaged_files(verify.store);
     engine_abandon(verify.store);
     return status;

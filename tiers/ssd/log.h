@@ -3,11 +3,11 @@
  * The engine drives it: when to flush, commit and compact. ssd.h has the calls on rows.
  *
  *   L1  A segment's index, which is part of each address, is not reused while the segment is
- * pinned. So an address that was pinned, and is still in the key index, is the same record. L2
- * Bytes that were written never change, and a reopened log starts new segments. L3  LOG_LOCK is
- * never held across I/O, so calls that do none may be made under a stripe's lock. L4  A failed
- * write pauses the log: its blocks stay queued and readable, and are tried again. After a failed
- * sync nothing more is written.
+ *       pinned. So an address that was pinned, and is still in the key index, is the same record.
+ *   L2  Bytes that were written never change, and a reopened log starts new segments.
+ *   L3  LOG_LOCK is never held across I/O, so calls that do none may be made under a stripe's lock.
+ *   L4  A failed write pauses the log: its blocks stay queued and readable, and are tried again.
+ *       After a failed sync nothing more is written.
  *
  * These calls take the log's own locks. */
 #ifndef TIERS_SSD_LOG_H
