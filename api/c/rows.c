@@ -5,7 +5,9 @@
 #include "api/c/device.h"
 #include "api/c/options.h"
 #include "ops/ops.h"
+#include "tiers/dram/types.h"
 
+/* Reads the options of a call whose rows must be packed. */
 static embtier_status read_whole_row_options(const embtier_call_options *options,
                                              embtier_call_options *out)
 {
@@ -17,25 +19,23 @@ static embtier_status read_whole_row_options(const embtier_call_options *options
                 out->row_stride);
 }
 
-/* The arguments of contains, upsert, insert or remove. Once they are read, all are on the host. */
+/* The arguments of contains, upsert, insert or remove. After row_call_begin, all its arrays are on
+ * the host. */
 struct row_call {
     /* The caller sets these, and zeroes the rest. */
     const int64_t *keys;
     size_t count;
     bool takes_rows;
     const void *rows;
-    enum {
-        MASK_NONE,
-        MASK_ARGUMENT,
-        MASK_OPTION
-    } mask; /* Where the mask of found keys is given. */
+    /* Where the call takes its mask of found keys: nowhere, in an argument, or in the options. */
+    enum { MASK_NONE, MASK_ARGUMENT, MASK_OPTION } mask;
     uint8_t *found;
 
     embtier_table *table; /* Held, unless it is NULL. */
     embtier_call_options options;
     struct scratch *scratch;
     struct device_copies copies;
-    uint8_t *device_found; /* Where found is to be copied in the end, or NULL. */
+    uint8_t *device_found; /* The caller's device array that gets a copy of found, or NULL. */
 };
 
 /* These calls run on the host, so device arrays are copied there. */
@@ -71,7 +71,7 @@ static embtier_status copy_from_device(struct row_call *call)
     return read_keys(copies->store, &call->keys, count, options, &call->scratch);
 }
 
-/* It needs row_call_end even if it fails. */
+/* Holds the table, and checks the arguments. Call row_call_end even if this fails. */
 static embtier_status row_call_begin(struct row_call *call, embtier_table *handle,
                                      const embtier_call_options *options)
 {
@@ -91,6 +91,8 @@ static embtier_status row_call_begin(struct row_call *call, embtier_table *handl
     return call->options.memory == EMBTIER_MEMORY_HOST ? EMBTIER_OK : copy_from_device(call);
 }
 
+/* Copies the mask back to the device if the call succeeded, and releases what row_call_begin
+ * took. */
 static embtier_status row_call_end(struct row_call *call, embtier_status status)
 {
     if (status == EMBTIER_OK)
@@ -163,17 +165,16 @@ embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *k
     embtier_status status = given(count_out);
     if (status != EMBTIER_OK) return status;
     *count_out = 0;
-    status = capacity
-                 ? given(scan)
-                 : fail(EMBTIER_INVALID,
-                        "capacity is 0, which could not be told from the end; make it at least 1");
+    if (capacity == 0)
+        return fail(EMBTIER_INVALID,
+                    "capacity is 0, which could not be told from the end; make it at least 1");
+    status = given(scan);
     if (status == EMBTIER_OK) status = given(keys_out);
     if (status == EMBTIER_OK) status = read_whole_row_options(options, &checked);
-    if (status == EMBTIER_OK && checked.memory != EMBTIER_MEMORY_HOST)
-        status = fail(EMBTIER_UNSUPPORTED, "a scan reads the host's tiers; give it host arrays");
-    return status == EMBTIER_OK
-               ? engine_scan_next(scan, capacity, keys_out, rows_out, count_out, &checked)
-               : status;
+    if (status != EMBTIER_OK) return status;
+    if (checked.memory != EMBTIER_MEMORY_HOST)
+        return fail(EMBTIER_UNSUPPORTED, "a scan reads the host's tiers; give it host arrays");
+    return engine_scan_next(scan, capacity, keys_out, rows_out, count_out, &checked);
 }
 
 void embtier_scan_close(embtier_scan *scan)
@@ -181,7 +182,7 @@ void embtier_scan_close(embtier_scan *scan)
     if (scan) engine_scan_close(scan);
 }
 
-static embtier_status release(const embtier_table *table, embtier_status status)
+static embtier_status release_and_return(const embtier_table *table, embtier_status status)
 {
     engine_release_table(table);
     return status;
@@ -189,8 +190,10 @@ static embtier_status release(const embtier_table *table, embtier_status status)
 
 embtier_status embtier_set_step(embtier_table *table, uint64_t step)
 {
+    if (step > MAX_TIMESTAMP)
+        return fail(EMBTIER_INVALID, "step is %" PRIu64 "; it must be below 2^56", step);
     embtier_status status = engine_hold_table(table, &table);
-    return status == EMBTIER_OK ? release(table, engine_set_step(table, step)) : status;
+    return status == EMBTIER_OK ? release_and_return(table, engine_set_step(table, step)) : status;
 }
 
 embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ranking by,
@@ -201,14 +204,14 @@ embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ran
                     (int)by);
     embtier_status status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    return release(table, engine_restrict(table, rows, by, removed_out));
+    return release_and_return(table, engine_restrict(table, rows, by, removed_out));
 }
 
 embtier_status embtier_expire(embtier_table *table, uint64_t older_than, uint64_t *removed_out)
 {
     embtier_status status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    return release(table, engine_expire(table, older_than, removed_out));
+    return release_and_return(table, engine_expire(table, older_than, removed_out));
 }
 
 embtier_status embtier_remove_small(embtier_table *table, double min_norm, uint64_t *removed_out)
@@ -217,5 +220,5 @@ embtier_status embtier_remove_small(embtier_table *table, double min_norm, uint6
         return fail(EMBTIER_INVALID, "min_norm is %g; it must be finite and at least 0", min_norm);
     embtier_status status = engine_hold_table(table, &table);
     if (status != EMBTIER_OK) return status;
-    return release(table, engine_remove_small(table, min_norm, removed_out));
+    return release_and_return(table, engine_remove_small(table, min_norm, removed_out));
 }

@@ -1,7 +1,9 @@
-/* Applies: an optimizer step on each table of a call, and the counting that admit_after asks for.
+/* Applies: one optimizer step on each table of a call. They need the tables locked by
+ * store_lock_writing.
  *
- * The counts are the rows of a hidden table, so they spill, commit and travel as rows do. They are
- * written in the same round as the table's own. */
+ * A table with admit_after gives an absent key a row only once that many applies have named it. The
+ * counts so far are the rows of a hidden table, so they spill, commit and are exported as other
+ * rows are. They are written in the same batch as the table's own rows. */
 #include <inttypes.h>
 
 #include "engine/access/access.h"
@@ -9,29 +11,31 @@
 #include "engine/access/write.h"
 #include "engine/writeback/writeback.h"
 
+/* One table's share of an apply. */
 struct apply {
     struct write write;
     const struct table_gradients *gradients; /* NULL for a table of counts, which takes no step. */
     struct step step;
-    bool bounded;
-    bool gentle[MAX_STRIPES]; /* In that stripe, the step cannot overflow a moderate row (O2). */
-    struct apply *counting;
-    size_t admitted;
-    /* For a table of counts, with an entry for each of its keys: */
+    bool bounded; /* The step meets the condition of O2. */
+    /* Whether the step and that stripe's gradients cannot overflow a moderate row (O2). */
+    bool step_is_safe[MAX_STRIPES];
+    struct apply *count_apply; /* With admit_after, the write to the table of counts. */
+    size_t admitted;           /* The absent keys that this call gives a row. */
+    /* Only a table of counts has these: the absent keys, and the count of each before this call. */
     int64_t *keys;
     uint32_t *counts;
 };
 
-static uint32_t counted(uint32_t count)
+static uint32_t saturating_increment(uint32_t count)
 {
     return count + (count < UINT32_MAX);
 }
 
-/* Rows wait here, so that the kernel takes many at once and can prefetch. */
+/* A queue of rows to step, so that the kernel takes many at once and can prefetch them. */
 struct updates {
     const struct stripe_batch *stripe;
     size_t count;
-    bool extreme; /* A step has left a row that is. */
+    bool extreme; /* A step has made a row extreme (O1). */
     int64_t keys[PREFETCH_KEYS];
     void *rows[PREFETCH_KEYS];
     const float *gradients[PREFETCH_KEYS];
@@ -52,6 +56,7 @@ static inline void updates_add(struct updates *updates, const struct apply *appl
 {
     const struct stripe_batch *stripe = updates->stripe;
     if (!apply->gradients) return;
+    /* Only 16-bit rows need their keys, which seed the stochastic rounding. */
     if (apply->step.format.type != EMBTIER_FLOAT32)
         updates->keys[updates->count] = table_key(stripe->table, stripe->hashes[unique]);
     updates->rows[updates->count] = row;
@@ -59,26 +64,29 @@ static inline void updates_add(struct updates *updates, const struct apply *appl
     if (++updates->count == PREFETCH_KEYS) updates_run(updates);
 }
 
-/* Refuse the step if it would overflow an item's row, whose slots follow its weights. */
+/* Fails if the step would overflow a unique's row. The row's optimizer state must follow its
+ * weights in memory. */
 static embtier_status check_step(const struct stripe_batch *stripe, uint32_t unique,
                                  const struct ssd_record *record)
 {
     const struct apply *apply = stripe->table_batch->context;
     const embtier_table *table = stripe->table;
-    if (apply->gentle[stripe->index] && !table_row_is_extreme(table, record)) return EMBTIER_OK;
+    if (apply->step_is_safe[stripe->index] && !table_row_is_extreme(table, record))
+        return EMBTIER_OK;
     const float *gradient = apply->gradients->sums[stripe->offset + unique];
     return table->store->kernels->overflows(&apply->step, record->weights, gradient)
                ? fail_overflow(table, record->head.key)
                : EMBTIER_OK;
 }
 
-/* With the stripe held. Ordinarily it reads no row (O3). */
+/* Needs the stripe shared. Fails if the step would overflow a cached row. Usually O2 and O3 rule
+ * that out, and no row is read. */
 static embtier_status check_hits(const struct stripe_batch *stripe)
 {
     const struct apply *apply = stripe->table_batch->context;
     const struct table_cache *cache = stripe->cache;
     embtier_status status = EMBTIER_OK;
-    if (apply->gentle[stripe->index] && !stripe->table->had_extreme_row[stripe->index])
+    if (apply->step_is_safe[stripe->index] && !stripe->table->had_extreme_row[stripe->index])
         return status;
     for (uint32_t hit = 0; hit < stripe->hit_count && status == EMBTIER_OK; hit++) {
         struct ssd_record record = cached_record(cache, stripe->hit_slots[hit]);
@@ -87,6 +95,8 @@ static embtier_status check_hits(const struct stripe_batch *stripe)
     return status;
 }
 
+/* Steps the misses' rows, which are in scratch, so a failure changes nothing. An absent key starts
+ * from its initial value. */
 static embtier_status fill_misses(const struct stripe_batch *stripe)
 {
     const struct apply *apply = stripe->table_batch->context;
@@ -96,7 +106,7 @@ static embtier_status fill_misses(const struct stripe_batch *stripe)
     updates.extreme = false;
     stripe_batch_initialize(stripe);
     const struct table_definition *definition = &stripe->table->definition;
-    bool new_rows_are_safe = apply->gentle[stripe->index] &&
+    bool new_rows_are_safe = apply->step_is_safe[stripe->index] &&
                              initializer_reach(&definition->initializer) <= MODERATE_SIZE / 2 &&
                              definition->optimizer.initial_accumulator <= MODERATE_SIZE;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
@@ -104,7 +114,7 @@ static embtier_status fill_misses(const struct stripe_batch *stripe)
         if (apply->gradients && (record->address || !new_rows_are_safe) &&
             check_step(stripe, stripe->miss_uniques[miss], record) != EMBTIER_OK)
             return EMBTIER_INVALID;
-        record->head.count = counted(record->head.count);
+        record->head.count = saturating_increment(record->head.count);
         record->head.timestamp = apply->step.number;
         updates_add(&updates, apply, stripe->miss_uniques[miss], record->weights);
     }
@@ -112,6 +122,7 @@ static embtier_status fill_misses(const struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
+/* Needs the stripe exclusively. Steps the cached rows in place. check_hits has passed them. */
 static void change_hits(const struct stripe_batch *stripe)
 {
     const struct apply *apply = stripe->table_batch->context;
@@ -122,7 +133,7 @@ static void change_hits(const struct stripe_batch *stripe)
     updates.extreme = false;
     for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
         struct row_head *head = write_hit(stripe, cache, hit);
-        head->count = counted(head->count);
+        head->count = saturating_increment(head->count);
         head->timestamp = apply->step.number & MAX_TIMESTAMP;
         updates_add(&updates, apply, stripe->hit_uniques[hit],
                     cache_row(cache, stripe->hit_slots[hit]));
@@ -131,13 +142,15 @@ static void change_hits(const struct stripe_batch *stripe)
     if (updates.extreme) stripe->table->had_extreme_row[stripe->index] = true;
 }
 
+/* Sums a stripe's gradients, locates its keys, and pins and checks the hits. It takes the stripe's
+ * lock. */
 static embtier_status locate_and_pin(struct stripe_batch *stripe)
 {
     struct apply *apply = stripe->table_batch->context;
     bool moderate = false;
     embtier_status status = gradients_sum(apply->gradients, stripe, apply->step.scale, &moderate);
     if (status != EMBTIER_OK) return status;
-    apply->gentle[stripe->index] = apply->bounded && moderate;
+    apply->step_is_safe[stripe->index] = apply->bounded && moderate;
     stripe_batch_lock_shared(stripe);
     stripe_batch_locate(stripe);
     write_pin(stripe);
@@ -151,9 +164,10 @@ static embtier_status locate_and_pin(struct stripe_batch *stripe)
     return status;
 }
 
-/* ---- Admission ---- */
+/* ---- admit_after ---- */
 
-static embtier_status add_counting(struct batch *batch, const struct table_batch *table_batch)
+/* Adds to the batch a write to the table of counts, for each of the table's absent keys. */
+static embtier_status add_counts_table(struct batch *batch, const struct table_batch *table_batch)
 {
     struct apply *apply = table_batch->context;
     size_t misses = 0, absent = 0;
@@ -161,48 +175,51 @@ static embtier_status add_counting(struct batch *batch, const struct table_batch
         misses += table_batch->stripes[s].miss_count;
     int64_t *keys = scratch_alloc(batch->scratch, misses * sizeof *keys);
     uint32_t *counts = scratch_alloc(batch->scratch, misses * sizeof *counts);
-    apply->counting = scratch_alloc(batch->scratch, sizeof *apply->counting);
-    if (!apply->counting) return fail_memory();
+    apply->count_apply = scratch_alloc(batch->scratch, sizeof *apply->count_apply);
+    if (!apply->count_apply) return fail_memory();
     for (const struct stripe_batch *stripe = table_batch->stripes;
          stripe < table_batch->stripes + batch->store->stripe_count; stripe++)
         for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
             if (!stripe->records[miss].address) keys[absent++] = stripe->records[miss].head.key;
-    *apply->counting = (struct apply){.write = {fill_misses, change_hits, .used = true},
-                                      .step.number = apply->step.number,
-                                      .keys = keys,
-                                      .counts = counts};
-    return write_add(batch, &apply->counting->write, table_batch->table->counts, keys, absent);
+    *apply->count_apply = (struct apply){.write = {fill_misses, change_hits, .used = true},
+                                         .step.number = apply->step.number,
+                                         .keys = keys,
+                                         .counts = counts};
+    return write_add(batch, &apply->count_apply->write, table_batch->table->counts, keys, absent);
 }
 
-/* The keys are distinct, so each item has one position. */
+/* Locates and pins the counts, and notes those that are cached. It takes the stripe's lock. The
+ * keys are distinct, so unique i is at positions[i]. */
 static embtier_status locate_and_pin_counts(struct stripe_batch *stripe)
 {
-    const struct apply *counting = stripe->table_batch->context;
+    const struct apply *count_apply = stripe->table_batch->context;
     stripe_batch_dedup(stripe);
     stripe_batch_lock_shared(stripe);
     stripe_batch_locate(stripe);
     write_pin(stripe);
     for (uint32_t hit = 0; hit < stripe->hit_count; hit++)
-        counting->counts[stripe->positions[stripe->hit_uniques[hit]]] =
+        count_apply->counts[stripe->positions[stripe->hit_uniques[hit]]] =
             cache_head(stripe->cache, stripe->hit_slots[hit])->count;
     stripe_batch_unlock(stripe);
     return EMBTIER_OK;
 }
 
+/* Notes the counts that were read from the SSD. A key with no record has a count of 0. */
 static embtier_status note_read_counts(struct stripe_batch *stripe)
 {
-    const struct apply *counting = stripe->table_batch->context;
+    const struct apply *count_apply = stripe->table_batch->context;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
-        counting->counts[stripe->positions[stripe->miss_uniques[miss]]] =
+        count_apply->counts[stripe->positions[stripe->miss_uniques[miss]]] =
             stripe->records[miss].head.count;
     return EMBTIER_OK;
 }
 
-/* Drop the absent keys that this apply does not admit. The others stay in the counting's keys, and
- * this gives how many they are. */
-static size_t drop_waiting(struct table_batch *table_batch)
+/* Removes from the misses each absent key whose count stays below admit_after. Moves the admitted
+ * keys to the front of count_apply->keys, and returns their number. It visits the keys in the order
+ * of add_counts_table. */
+static size_t drop_unadmitted(struct table_batch *table_batch)
 {
-    const struct apply *counting = ((struct apply *)table_batch->context)->counting;
+    const struct apply *count_apply = ((struct apply *)table_batch->context)->count_apply;
     size_t absent = 0, admitted = 0;
     for (struct stripe_batch *stripe = table_batch->stripes;
          stripe < table_batch->stripes + table_batch->batch->store->stripe_count; stripe++) {
@@ -210,10 +227,11 @@ static size_t drop_waiting(struct table_batch *table_batch)
         for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
             struct ssd_record record = stripe->records[miss];
             if (!record.address) {
-                record.head.count = counting->counts[absent++];
-                if (counted(record.head.count) < table_batch->table->definition.admit_after)
+                record.head.count = count_apply->counts[absent++];
+                if (saturating_increment(record.head.count) <
+                    table_batch->table->definition.admit_after)
                     continue;
-                counting->keys[admitted++] = record.head.key;
+                count_apply->keys[admitted++] = record.head.key;
             }
             stripe->miss_uniques[kept] = stripe->miss_uniques[miss];
             stripe->records[kept++] = record;
@@ -239,28 +257,53 @@ static embtier_status add_apply(struct batch *batch, struct apply *apply,
     return write_add(batch, &apply->write, table, gradients->keys, gradients->key_count);
 }
 
-/* The round has a batch for each table. */
-static embtier_status take_steps(struct batch *batch, struct apply *applies, size_t tables)
+/* Pins every cached row of the call, and reads all others with one wait for the SSD. The batch
+ * starts with that many tables, and this adds their tables of counts after them. */
+static embtier_status locate_and_read(struct batch *batch, size_t tables)
 {
     batch_sort(batch, 0);
     embtier_status status = batch_run(batch, 0, locate_and_pin);
-    for (size_t t = 0; t < tables && status == EMBTIER_OK; t++)
-        if (batch->tables[t].table->counts) status = add_counting(batch, &batch->tables[t]);
+    if (status != EMBTIER_OK) return status;
+
+    for (size_t t = 0; t < tables; t++) {
+        if (!batch->tables[t].table->counts) continue;
+        status = add_counts_table(batch, &batch->tables[t]);
+        if (status != EMBTIER_OK) return status;
+    }
     batch_sort(batch, tables);
-    if (status == EMBTIER_OK) status = batch_run(batch, tables, locate_and_pin_counts);
-    if (status == EMBTIER_OK) status = batch_read_misses(batch, &(uint64_t){0});
-    batch_unpin(batch);
-    if (status == EMBTIER_OK) status = batch_run(batch, tables, note_read_counts);
-    for (size_t t = 0; t < tables && status == EMBTIER_OK; t++)
-        if (applies[t].counting) applies[t].admitted = drop_waiting(&batch->tables[t]);
+    status = batch_run(batch, tables, locate_and_pin_counts);
+    if (status != EMBTIER_OK) return status;
+
+    return batch_read_misses(batch, &(uint64_t){0});
+}
+
+/* Decides which absent keys get rows, and checks that the disk can take the write. */
+static embtier_status check_admission(struct batch *batch, struct apply *applies, size_t tables)
+{
+    embtier_status status = batch_run(batch, tables, note_read_counts);
+    if (status != EMBTIER_OK) return status;
+    for (size_t t = 0; t < tables; t++)
+        if (applies[t].count_apply) applies[t].admitted = drop_unadmitted(&batch->tables[t]);
     for (size_t b = 0; b < batch->table_count && status == EMBTIER_OK; b++)
         status = writeback_admit(batch->tables[b].table, batch->tables[b].count);
-    status = write_finish(batch, status);
+    return status;
+}
 
-    for (size_t t = 0; t < tables && status == EMBTIER_OK; t++) {
+/* Runs the stages of an apply on a batch of that many tables. */
+static embtier_status take_steps(struct batch *batch, struct apply *applies, size_t tables)
+{
+    embtier_status status = locate_and_read(batch, tables);
+    batch_unpin(batch);
+    if (status == EMBTIER_OK) status = check_admission(batch, applies, tables);
+    status = write_finish(batch, status);
+    if (status != EMBTIER_OK) return status;
+
+    for (size_t t = 0; t < tables; t++) {
         embtier_table *table = batch->tables[t].table;
-        if (applies[t].counting)
-            table_remove(table->counts, applies[t].counting->keys, applies[t].admitted);
+        /* An admitted key now keeps its count in its own row. */
+        if (applies[t].count_apply)
+            table_remove(table->counts, applies[t].count_apply->keys, applies[t].admitted);
+        /* With a GPU, these keys are only its misses, and gpu_call_end counts the call. */
         if (!batch->store->gpu_stage && table->max_batch &&
             batch->tables[t].count > table->max_batch)
             batch->store->counters.oversized_calls++;
@@ -269,13 +312,13 @@ static embtier_status take_steps(struct batch *batch, struct apply *applies, siz
         table_promote(table);
         if (table->counts) table_promote(table->counts);
     }
-    return status;
+    return EMBTIER_OK;
 }
 
 embtier_status store_apply(embtier_store *store, const struct feature *features, size_t count)
 {
     assert(count == 0 || lock_is_held(TABLE_WRITE_LOCK, LOCK_MODE_EXCLUSIVE));
-    size_t key_count = 0, tables = features_tables(features, count, &key_count);
+    size_t key_count = 0, tables = features_count_tables(features, count, &key_count);
     struct scratch *scratch = scratch_borrow(&store->scratch);
     struct table_gradients *gradients = scratch_alloc(scratch, tables * sizeof *gradients);
     struct apply *applies = scratch_alloc(scratch, tables * sizeof *applies);

@@ -1,5 +1,6 @@
-/* Finding each key's gradients in a call's features, summing them, and their norm. A bag's gradient
- * is pointed at, never copied. */
+/* Finding each key's gradients in a call's features, summing them, and taking their norm. The keys
+ * of a bag all point at the bag's gradient, which is never copied. Nothing here takes a stripe's
+ * lock. */
 #include "engine/access/gradients.h"
 
 #include <inttypes.h>
@@ -8,7 +9,7 @@
 
 #include "engine/access/access.h"
 
-size_t features_tables(const struct feature *features, size_t count, size_t *keys_out)
+size_t features_count_tables(const struct feature *features, size_t count, size_t *keys_out)
 {
     size_t tables = 0;
     *keys_out = 0;
@@ -35,7 +36,8 @@ struct step step_of(const struct feature *feature)
                          .clip_norm = options->clip_norm};
 }
 
-/* Gives how many keys it listed. */
+/* Lists a feature's keys without its padding, with each key's gradient row and, unless factors is
+ * NULL, its pooling factor. Returns how many keys it listed. */
 static size_t list_feature(const struct feature *feature, int64_t *keys, const float **rows,
                            float *factors)
 {
@@ -80,10 +82,12 @@ static embtier_status list_table(void *context, size_t index)
     size_t count = table->key_count, dim = features->table->format.dim;
     table->sums = batch_alloc(work->batch, count * sizeof *table->sums);
     if (!table->sums) return fail_memory();
+    /* The common case, one packed feature with no bags or padding, uses the caller's arrays in
+     * place. */
     if (table->feature_count == 1 && !features->offsets && !features->options.has_padding_key &&
         features->options.row_stride == dim) {
         table->keys = features->keys;
-        table->each = (struct gradients){.base = features->gradients, .dim = dim};
+        table->per_key = (struct gradients){.base = features->gradients, .dim = dim};
         return EMBTIER_OK;
     }
 
@@ -99,7 +103,7 @@ static embtier_status list_table(void *context, size_t index)
                               factors ? factors + count : NULL);
     table->keys = keys;
     table->key_count = count;
-    table->each = (struct gradients){.rows = rows, .factors = factors, .dim = dim};
+    table->per_key = (struct gradients){.rows = rows, .factors = factors, .dim = dim};
     return EMBTIER_OK;
 }
 
@@ -115,7 +119,9 @@ embtier_status gradients_list(struct batch *batch, const struct feature *feature
     return pool_run(batch->pool, tables, list_table, &(struct listing_work){batch, tables_out});
 }
 
-static embtier_status name_bad_value(const struct feature *feature, int64_t key)
+/* Fails, naming the position and column, if the feature has a gradient for that key that is not
+ * finite. */
+static embtier_status check_key_gradients(const struct feature *feature, int64_t key)
 {
     const int64_t *offsets = feature->offsets;
     for (size_t i = 0, row = 0; i < feature->count; i++) {
@@ -141,20 +147,23 @@ embtier_status gradients_sum(const struct table_gradients *gradients, struct str
 {
     const embtier_table *table = stripe->table;
     stripe_batch_dedup(stripe);
-    size_t spare_rows = gradients->each.factors ? stripe->unique_count : 0;
-    for (uint32_t unique = 0; !gradients->each.factors && unique < stripe->unique_count; unique++)
-        spare_rows += stripe->starts[unique + 1] - stripe->starts[unique] > 1;
-    float *spare =
-        batch_alloc(stripe->table_batch->batch, spare_rows * table->format.dim * sizeof *spare);
-    if (!spare) return fail_memory();
-    size_t bad = table->store->kernels->sum(&gradients->each, stripe->positions, stripe->starts,
-                                            stripe->unique_count, scale, spare,
+    /* A key with a single, unscaled gradient needs no buffer: its sum points at that gradient. */
+    size_t buffer_rows = gradients->per_key.factors ? stripe->unique_count : 0;
+    for (uint32_t unique = 0; !gradients->per_key.factors && unique < stripe->unique_count;
+         unique++)
+        buffer_rows += stripe->starts[unique + 1] - stripe->starts[unique] > 1;
+    float *sum_buffer = batch_alloc(stripe->table_batch->batch,
+                                    buffer_rows * table->format.dim * sizeof *sum_buffer);
+    if (!sum_buffer) return fail_memory();
+    size_t bad = table->store->kernels->sum(&gradients->per_key, stripe->positions, stripe->starts,
+                                            stripe->unique_count, scale, sum_buffer,
                                             gradients->sums + stripe->offset, moderate_out);
     if (bad == stripe->unique_count) return EMBTIER_OK;
 
+    /* Either one of the key's gradients is not finite, or only their sum overflows. */
     int64_t key = table_key(table, stripe->hashes[bad]);
     for (size_t f = 0; f < gradients->feature_count; f++)
-        if (name_bad_value(&gradients->features[f], key) != EMBTIER_OK) return EMBTIER_INVALID;
+        if (check_key_gradients(&gradients->features[f], key) != EMBTIER_OK) return EMBTIER_INVALID;
     return fail(EMBTIER_INVALID,
                 "table '%s': the sum of the gradients of key %" PRId64
                 "%s is not finite in float32, so no row changed; scale them down",
@@ -173,7 +182,9 @@ embtier_status fail_overflow(const embtier_table *table, int64_t key)
 
 struct norm {
     const struct table_gradients *gradients;
-    double *squares; /* At each key's first position, so that stripes do not change their order. */
+    /* The squared norm of each unique's sum, at its first position. The total is then added in the
+     * caller's order, and does not depend on the number of stripes. */
+    double *squares;
 };
 
 static embtier_status square_sums(struct stripe_batch *stripe)
@@ -196,28 +207,35 @@ static embtier_status square_sums(struct stripe_batch *stripe)
 embtier_status store_gradient_norm(embtier_store *store, const struct feature *features,
                                    size_t count, double *norm_out)
 {
-    size_t key_count = 0, table_count = features_tables(features, count, &key_count), done = 0;
+    size_t key_count = 0, table_count = features_count_tables(features, count, &key_count),
+           listed = 0;
     struct scratch *scratch = scratch_borrow(&store->scratch);
     struct table_gradients *tables = scratch_alloc(scratch, table_count * sizeof *tables);
     struct norm *norms = scratch_alloc(scratch, table_count * sizeof *norms);
     double *squares = scratch_alloc(scratch, key_count * sizeof *squares), total = 0;
     struct batch batch;
     embtier_status status = batch_begin(&batch, store, scratch, table_count, key_count, false);
-    if (status == EMBTIER_OK) status = gradients_list(&batch, features, count, tables);
-    for (size_t t = 0; t < table_count && status == EMBTIER_OK; done += tables[t++].key_count) {
-        norms[t] = (struct norm){&tables[t],
-                                 memset(squares + done, 0, tables[t].key_count * sizeof *squares)};
+    if (status != EMBTIER_OK) goto done;
+    status = gradients_list(&batch, features, count, tables);
+    if (status != EMBTIER_OK) goto done;
+
+    for (size_t t = 0; t < table_count; listed += tables[t++].key_count) {
+        norms[t] = (struct norm){
+            &tables[t], memset(squares + listed, 0, tables[t].key_count * sizeof *squares)};
         status = batch_add_table(&batch, (struct table_batch){.table = tables[t].features->table,
                                                               .context = &norms[t],
                                                               .keys = tables[t].keys,
                                                               .count = tables[t].key_count});
+        if (status != EMBTIER_OK) goto done;
     }
-    if (status == EMBTIER_OK) {
-        batch_sort(&batch, 0);
-        status = batch_run(&batch, 0, square_sums);
-    }
-    for (size_t i = 0; i < done && status == EMBTIER_OK; i++) total += squares[i];
+    batch_sort(&batch, 0);
+    status = batch_run(&batch, 0, square_sums);
+    if (status != EMBTIER_OK) goto done;
+
+    for (size_t i = 0; i < listed; i++) total += squares[i];
+done:
     batch_end(&batch);
+    /* A gradient that is not finite is no error here: it makes the norm infinite. */
     *norm_out = status == EMBTIER_OK ? sqrt(total) : INFINITY;
     return status == EMBTIER_INVALID ? EMBTIER_OK : status;
 }

@@ -26,8 +26,8 @@ static embtier_status table_make(embtier_store *store, const struct table_defini
     store->made = table;
 
     table->definition = *definition;
-    /* Rows in persistent PMEM are found by their hashes, so there the seed must outlast the open.
-     */
+    /* Rows in persistent PMEM are found by their hashes, so there the seed must be the same at
+     * every open. */
     table->hash_seed =
         store->geometry.persistent ? mix(store->pmem.salt ^ definition->id) : fs->random();
     table->max_batch = max_batch;
@@ -121,6 +121,7 @@ void catalog_free(embtier_store *store)
     free(store->tables);
 }
 
+/* Needs COMMIT_LOCK. It takes CATALOG_LOCK exclusively. */
 static void drop_with_counts(embtier_table *table)
 {
     rwlock_lock_exclusive(&table->store->catalog_lock);
@@ -134,6 +135,7 @@ void store_collect_tables(embtier_store *store)
     if (store->fork_generation != fork_generation()) return;
     if (!mutex_try_lock(&store->commit_lock)) return;
     for (embtier_table **link = &store->made, *table; (table = *link);) {
+        /* A table that was made but never listed is left over from a failure. */
         if (!table->listed && !table->dropped) drop_with_counts(table);
         if (table->listed || table_is_held(table) || ssd_table_has_segments(table->ssd)) {
             link = &table->next_made;
@@ -146,8 +148,9 @@ void store_collect_tables(embtier_store *store)
     mutex_unlock(&store->commit_lock);
 }
 
-static embtier_status reuse(embtier_table *table, const struct table_definition *definition,
-                            bool exist_ok, embtier_table **table_out)
+/* Needs COMMIT_LOCK. */
+static embtier_status open_existing(embtier_table *table, const struct table_definition *definition,
+                                    bool exist_ok, embtier_table **table_out)
 {
     if (!exist_ok)
         return fail(EMBTIER_EXISTS,
@@ -158,8 +161,11 @@ static embtier_status reuse(embtier_table *table, const struct table_definition 
     return status;
 }
 
-static embtier_status add(embtier_store *store, struct table_definition *definition,
-                          table_fill *fill, embtier_table *source, embtier_table **table_out)
+/* Needs COMMIT_LOCK. Makes and lists a table, with its table of counts if it needs one. If it
+ * fails, store_collect_tables frees what it made. */
+static embtier_status create_table(embtier_store *store, struct table_definition *definition,
+                                   table_fill *fill, embtier_table *source,
+                                   embtier_table **table_out)
 {
     embtier_status status = store_check_writable(store);
     if (status != EMBTIER_OK) return status;
@@ -202,16 +208,18 @@ embtier_status store_create_table(embtier_store *store, struct table_definition 
 {
     mutex_lock(&store->commit_lock);
     embtier_table *table = table_named(store, definition->name);
+    /* A reader is told that it cannot create tables, and not that this one exists. */
     if (table && store->options.readonly && !exist_ok) table = NULL;
-    embtier_status status = table ? reuse(table, definition, exist_ok, table_out)
-                                  : add(store, definition, fill, source, table_out);
+    embtier_status status = table ? open_existing(table, definition, exist_ok, table_out)
+                                  : create_table(store, definition, fill, source, table_out);
     mutex_unlock(&store->commit_lock);
     store_collect_tables(store);
     return status;
 }
 
-/* Returns how many tables the user sees: those of counts are hidden. */
-static size_t list(const embtier_store *store, embtier_table **tables_out, size_t capacity)
+/* Needs COMMIT_LOCK or CATALOG_LOCK. Writes up to capacity handles, and returns how many tables the
+ * user sees. Tables of counts are hidden. */
+static size_t list_visible(const embtier_store *store, embtier_table **tables_out, size_t capacity)
 {
     size_t count = 0;
     for (size_t t = 0; t < store->table_count; t++)
@@ -220,12 +228,13 @@ static size_t list(const embtier_store *store, embtier_table **tables_out, size_
     return count;
 }
 
+/* Needs COMMIT_LOCK or CATALOG_LOCK. */
 static embtier_status fail_unknown(const embtier_store *store, const char *name)
 {
     if (store->table_count == 0)
         return fail(EMBTIER_NOT_FOUND, "there is no table '%s': the store has none", name);
     return fail(EMBTIER_NOT_FOUND, "there is no table '%s'; the store has %zu, such as '%s'", name,
-                list(store, NULL, 0), store->tables[0]->definition.name);
+                list_visible(store, NULL, 0), store->tables[0]->definition.name);
 }
 
 embtier_status store_open_table(embtier_store *store, const char *name, embtier_table **table_out)
@@ -241,7 +250,7 @@ embtier_status store_open_table(embtier_store *store, const char *name, embtier_
 size_t store_list_tables(embtier_store *store, embtier_table **tables_out, size_t capacity)
 {
     rwlock_lock_shared(&store->catalog_lock);
-    size_t count = list(store, tables_out, capacity);
+    size_t count = list_visible(store, tables_out, capacity);
     rwlock_unlock(&store->catalog_lock);
     return count;
 }

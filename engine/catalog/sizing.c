@@ -6,10 +6,11 @@
 
 #include "engine/gpu/gpu_stage.h"
 
-/* Hashing spreads a batch unevenly. A stripe gets more than its share plus this many standard
- * deviations once in 30,000 batches, and then a few rows are read twice. */
+/* Hashing spreads a batch unevenly, so a stripe is sized for its mean share plus this many standard
+ * deviations. It gets more once in 30,000 batches, and then a few rows are read twice. */
 #define DEVIATIONS 4.0
 
+/* Returns the pages that each stripe needs for its share of a batch. */
 static uint64_t pages_for_batch(struct cache_geometry geometry, uint32_t row_bytes,
                                 uint64_t max_batch)
 {
@@ -25,6 +26,8 @@ static uint64_t batch_pages(struct cache_geometry geometry, const embtier_table 
                             : 0;
 }
 
+/* The inverse of pages_for_batch: returns the largest batch that fits that many pages in each
+ * stripe. */
 static uint64_t batch_that_fits(struct cache_geometry geometry, const embtier_table *table,
                                 uint32_t pages)
 {
@@ -56,18 +59,22 @@ static uint32_t pages_in(struct cache_geometry geometry, bool pmem)
     return pmem ? geometry.pmem_pages : geometry.dram_pages;
 }
 
+/* Returns the geometry that the store would have with another budget for one tier. */
 static struct cache_geometry geometry_with(embtier_store_options options, bool pmem, uint64_t bytes)
 {
     *(pmem ? &options.pmem_bytes : &options.dram_bytes) = bytes;
     return geometry_make(&options);
 }
 
-static uint64_t next_trial(uint64_t bytes)
+/* Returns the next budget to try in a search for one to recommend: about 1.6% more, in whole
+ * MiB. */
+static uint64_t next_budget(uint64_t bytes)
 {
     return round_up(bytes + max_u64(bytes / 64, 1), MIB);
 }
 
-/* Beside another, a tier that cannot hold one slab would go unused with no sign of it. */
+/* Fails if a tier has a budget but cannot hold one slab of the table. Beside a larger tier, it
+ * would otherwise go unused, silently. */
 static embtier_status check_tier(const embtier_store_options *options,
                                  const struct table_definition *definition, bool pmem)
 {
@@ -75,7 +82,7 @@ static embtier_status check_tier(const embtier_store_options *options,
     uint32_t row_bytes = definition_row_layout(definition).row_bytes;
     for (struct cache_geometry trial = geometry_make(options);
          bytes && slab_shape(row_bytes, &trial).pages > pages_in(trial, pmem);)
-        trial = geometry_with(*options, pmem, enough = next_trial(enough));
+        trial = geometry_with(*options, pmem, enough = next_budget(enough));
     if (enough == bytes) return EMBTIER_OK;
     const char *tier = pmem ? "pmem" : "dram";
     return fail(EMBTIER_FULL,
@@ -92,27 +99,28 @@ static embtier_status check_tiers(const embtier_store_options *options,
     return status == EMBTIER_OK ? check_tier(options, definition, false) : status;
 }
 
+/* Checks that the GPU's budget holds a batch of every table. */
 static embtier_status check_gpu(const embtier_store *store, struct table_span kept,
                                 struct table_span added)
 {
     uint64_t bytes = store->options.gpu_bytes, needed = 0;
-    const embtier_table *blamed = added.tables[0];
+    const embtier_table *largest = added.tables[0];
     for (size_t t = 0; t < kept.count; t++) needed += gpu_stage_min_bytes(kept.tables[t]);
     for (size_t t = 0; t < added.count; t++) {
         needed += gpu_stage_min_bytes(added.tables[t]);
-        if (gpu_stage_min_bytes(added.tables[t]) > gpu_stage_min_bytes(blamed))
-            blamed = added.tables[t];
+        if (gpu_stage_min_bytes(added.tables[t]) > gpu_stage_min_bytes(largest))
+            largest = added.tables[t];
     }
     if (needed <= bytes) return EMBTIER_OK;
-    uint64_t others = needed - gpu_stage_min_bytes(blamed);
+    uint64_t others = needed - gpu_stage_min_bytes(largest);
     return fail(EMBTIER_FULL,
                 "table '%s': gpu = %s holds %" PRIu64 " rows of %u B%s, but max_batch is %" PRIu64
                 "; raise gpu to at least %" PRIu64 " MiB%s",
-                blamed->definition.name, size_text(bytes).text,
-                gpu_stage_batch_that_fits(blamed, bytes - min_u64(others, bytes)),
-                blamed->layout.row_bytes, others ? " beside the other tables' batches" : "",
-                blamed->max_batch, divide_up(needed, MIB),
-                blamed->max_batch ? ", or lower max_batch" : "");
+                largest->definition.name, size_text(bytes).text,
+                gpu_stage_batch_that_fits(largest, bytes - min_u64(others, bytes)),
+                largest->layout.row_bytes, others ? " beside the other tables' batches" : "",
+                largest->max_batch, divide_up(needed, MIB),
+                largest->max_batch ? ", or lower max_batch" : "");
 }
 
 embtier_status sizing_check_batches(const embtier_store *store, struct table_span kept,
@@ -125,30 +133,36 @@ embtier_status sizing_check_batches(const embtier_store *store, struct table_spa
     if (store->gpu_stage) return check_gpu(store, kept, added);
     struct cache_geometry geometry = store->geometry;
     bool pmem = starts_in_pmem(&store->options);
-    uint64_t pages = all_batch_pages(geometry, kept, added), room = pages_in(geometry, pmem);
-    if (pages <= room) return EMBTIER_OK;
+    uint64_t pages = all_batch_pages(geometry, kept, added), tier_pages = pages_in(geometry, pmem);
+    if (pages <= tier_pages) return EMBTIER_OK;
 
-    const embtier_table *blamed = added.tables[0];
+    /* The rest builds the message, which names the largest added table and a budget that would
+     * do. */
+    const embtier_table *largest = added.tables[0];
     for (size_t t = 1; t < added.count; t++)
-        if (batch_pages(geometry, added.tables[t]) > batch_pages(geometry, blamed))
-            blamed = added.tables[t];
+        if (batch_pages(geometry, added.tables[t]) > batch_pages(geometry, largest))
+            largest = added.tables[t];
     uint64_t bytes = pmem ? store->options.pmem_bytes : store->options.dram_bytes;
-    uint64_t others = pages - batch_pages(geometry, blamed), enough = bytes;
+    uint64_t others = pages - batch_pages(geometry, largest), enough = bytes;
     for (struct cache_geometry trial = geometry;
          all_batch_pages(trial, kept, added) > pages_in(trial, pmem) && enough < MAX_CACHE_BYTES;)
-        trial = geometry_with(store->options, pmem, enough = next_trial(enough));
+        trial = geometry_with(store->options, pmem, enough = next_budget(enough));
     const char *tier = pmem ? "pmem" : "dram";
-    return fail(EMBTIER_FULL,
-                "table '%s': %s = %s holds %" PRIu64 " rows of %u B%s, but max_batch is %" PRIu64
-                "; raise %s to at least %" PRIu64 " MiB, or lower max_batch",
-                blamed->definition.name, tier, size_text(bytes).text,
-                batch_that_fits(geometry, blamed, (uint32_t)(room - min_u64(others, room))),
-                blamed->layout.row_bytes, others ? " beside the other tables' batches" : "",
-                blamed->max_batch, tier, enough / MIB);
+    return fail(
+        EMBTIER_FULL,
+        "table '%s': %s = %s holds %" PRIu64 " rows of %u B%s, but max_batch is %" PRIu64
+        "; raise %s to at least %" PRIu64 " MiB, or lower max_batch",
+        largest->definition.name, tier, size_text(bytes).text,
+        batch_that_fits(geometry, largest, (uint32_t)(tier_pages - min_u64(others, tier_pages))),
+        largest->layout.row_bytes, others ? " beside the other tables' batches" : "",
+        largest->max_batch, tier, enough / MIB);
 }
 
-static bool suffices(const embtier_store_options *options,
-                     const struct table_definition *definition, uint64_t rows, uint64_t bytes)
+/* Returns whether a DRAM budget of that many bytes lets the cache hold all the rows, and a
+ * batch. */
+static bool budget_suffices(const embtier_store_options *options,
+                            const struct table_definition *definition, uint64_t rows,
+                            uint64_t bytes)
 {
     struct cache_geometry geometry = geometry_with(*options, false, bytes);
     uint32_t row_bytes = definition_row_layout(definition).row_bytes;
@@ -168,13 +182,13 @@ embtier_status sizing_dram_for_rows(const embtier_store_options *options,
                                     uint64_t *dram_bytes_out)
 {
     uint64_t low = EMBTIER_MIN_DRAM_BYTES / PAGE_BYTES, high = MAX_CACHE_BYTES / PAGE_BYTES;
-    if (!suffices(options, definition, rows, MAX_CACHE_BYTES))
+    if (!budget_suffices(options, definition, rows, MAX_CACHE_BYTES))
         return fail(EMBTIER_INVALID, "%" PRIu64 " rows of %u B need more than %s, the largest dram",
                     max_u64(rows, definition->max_batch),
                     definition_row_layout(definition).row_bytes, size_text(MAX_CACHE_BYTES).text);
     while (low < high) {
         uint64_t middle = (low + high) / 2;
-        if (suffices(options, definition, rows, middle * PAGE_BYTES))
+        if (budget_suffices(options, definition, rows, middle * PAGE_BYTES))
             high = middle;
         else
             low = middle + 1;
@@ -192,8 +206,8 @@ static bool batch_fits(const embtier_store_options *options, struct cache_geomet
                                  pages_in(geometry, starts_in_pmem(options));
 }
 
-/* Each stripe fills from its own start, so its last huge page is half used on average, and so is
- * the one before its first. */
+/* Estimates the resident DRAM of a partly filled cache. Each stripe fills from its own start. With
+ * huge pages, it also touches about half of one at each end of what it fills. */
 static uint64_t dram_touched(const embtier_store_options *options, struct cache_geometry geometry,
                              struct filling filling)
 {

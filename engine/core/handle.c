@@ -4,8 +4,9 @@
 
 #include "engine/core/locks.h"
 
-/* A cell is aligned to its size, so a handle's offset in it is the handle's turn. A cell whose
- * turns are used up stays empty, which makes a dropped table cost HANDLE_BYTES. */
+/* A cell is aligned to its size, and a handle's offset in it encodes the handle's generation. A
+ * cell that has used all its generations is never reused, so a dropped table costs HANDLE_BYTES
+ * until the store is freed. */
 enum {
     CELL_BYTES = 512,
     HANDLE_BYTES = _Alignof(embtier_table),
@@ -14,24 +15,25 @@ enum {
 #define ONE_GENERATION (UINT64_C(1) << 32)
 
 struct handle_cell {
-    /* The turn, above the number of holds. They are one word, so that a hold and a drop agree on
-     * which came first. */
+    /* The generation in the high 32 bits, and the number of holds in the low. They are one word, so
+     * that a hold and a drop agree on which came first. */
     _Atomic uint64_t state;
     embtier_store *store;
     embtier_table *table;
     struct handle_cell *next, *next_free;
-    _Atomic bool given; /* A caller has this turn's handle. */
-    _Atomic bool kept;  /* The three pointers are set. */
+    _Atomic bool issued;   /* A caller has this generation's handle. */
+    _Atomic bool interned; /* The three pointers below are set. */
     const char *name;
     const embtier_optimizer *optimizer;
     const embtier_initializer *initializer;
-    char last_name[EMBTIER_MAX_NAME_BYTES + 1]; /* Of the turn before. Under state_lock. */
+    char last_name[EMBTIER_MAX_NAME_BYTES + 1]; /* The previous generation's. Under STATE_LOCK. */
 };
-_Static_assert(sizeof(struct handle_cell) <= CELL_BYTES, "a seat fits its block");
+_Static_assert(sizeof(struct handle_cell) <= CELL_BYTES, "a cell fits its block");
 
-/* A page of the names and options that callers have pointers to. */
-struct kept_page {
-    struct kept_page *next;
+/* A page of interned names and options. Callers have pointers into it, so it lasts as long as the
+ * store. */
+struct intern_page {
+    struct intern_page *next;
     size_t used_bytes;
     _Alignas(uint64_t) char bytes[16 * KIB];
 };
@@ -54,10 +56,11 @@ embtier_store *handle_store(const embtier_table *handle)
 embtier_table *handle_of(const embtier_table *table)
 {
     struct handle_cell *cell = table->cell;
-    if (!cell->given) cell->given = true;
+    if (!cell->issued) cell->issued = true;
     return (embtier_table *)((char *)cell + cell->state / ONE_GENERATION * HANDLE_BYTES);
 }
 
+/* It takes STATE_LOCK. Only the cell's most recently dropped table can still be named. */
 static embtier_status fail_dropped(struct handle_cell *cell, uint64_t generation)
 {
     mutex_lock(&cell->store->state_lock);
@@ -99,13 +102,15 @@ bool table_is_held(const embtier_table *table)
     return table->cell->state % ONE_GENERATION != 0;
 }
 
-/* ---- What a table's info points at ---- */
+/* ---- Interning what a table's info points at ---- */
 
-/* Equal values share a copy, so a table that is replaced by its like adds nothing. Only the newest
- * page is searched, which bounds the time. NULL if there is no memory. */
-static const void *keep(struct handles *handles, const void *value, size_t bytes, size_t alignment)
+/* Needs STATE_LOCK. Returns a lasting copy of value, or NULL if memory is short. Equal values share
+ * a copy, so dropping and recreating a table adds nothing. Only the newest page is searched, which
+ * bounds the time. */
+static const void *intern(struct handles *handles, const void *value, size_t bytes,
+                          size_t alignment)
 {
-    struct kept_page *page = handles->kept_pages;
+    struct intern_page *page = handles->intern_pages;
     for (size_t at = 0; page && at < page->used_bytes;) {
         const char *found = memmem(page->bytes + at, page->used_bytes - at, value, bytes);
         if (!found) break;
@@ -115,38 +120,39 @@ static const void *keep(struct handles *handles, const void *value, size_t bytes
     if (!page || round_up(page->used_bytes, alignment) + bytes > sizeof page->bytes) {
         page = calloc(1, sizeof *page);
         if (!page) return NULL;
-        page->next = handles->kept_pages;
-        handles->kept_pages = page;
+        page->next = handles->intern_pages;
+        handles->intern_pages = page;
     }
     page->used_bytes = round_up(page->used_bytes, alignment) + bytes;
     return memcpy(page->bytes + page->used_bytes - bytes, value, bytes);
 }
 
-/* Needs state_lock. Without memory for the copies, the table itself is held for good. */
-static void keep_definition(struct handle_cell *cell, const embtier_table *table)
+/* Needs STATE_LOCK. If memory is too short for the copies, the table itself is held until the store
+ * is freed. */
+static void intern_definition(struct handle_cell *cell, const embtier_table *table)
 {
     struct handles *handles = &cell->store->handles;
     const struct table_definition *own = &table->definition;
-    cell->name = keep(handles, own->name, strlen(own->name) + 1, 1);
+    cell->name = intern(handles, own->name, strlen(own->name) + 1, 1);
     cell->optimizer =
-        keep(handles, &own->optimizer, sizeof own->optimizer, _Alignof(embtier_optimizer));
+        intern(handles, &own->optimizer, sizeof own->optimizer, _Alignof(embtier_optimizer));
     cell->initializer =
-        keep(handles, &own->initializer, sizeof own->initializer, _Alignof(embtier_initializer));
+        intern(handles, &own->initializer, sizeof own->initializer, _Alignof(embtier_initializer));
     if (!cell->name || !cell->optimizer || !cell->initializer) {
         table_hold(table);
         cell->name = own->name;
         cell->optimizer = &own->optimizer;
         cell->initializer = &own->initializer;
     }
-    cell->kept = true;
+    cell->interned = true;
 }
 
-void handle_keep_info(const embtier_table *table, embtier_table_info *info)
+void handle_intern_info(const embtier_table *table, embtier_table_info *info)
 {
     struct handle_cell *cell = table->cell;
-    if (!cell->kept) {
+    if (!cell->interned) {
         mutex_lock(&cell->store->state_lock);
-        if (!cell->kept) keep_definition(cell, table);
+        if (!cell->interned) intern_definition(cell, table);
         mutex_unlock(&cell->store->state_lock);
     }
     info->name = cell->name;
@@ -154,7 +160,7 @@ void handle_keep_info(const embtier_table *table, embtier_table_info *info)
     info->initializer = cell->initializer;
 }
 
-/* ---- Seats ---- */
+/* ---- Cells ---- */
 
 embtier_status handle_create(embtier_table *table)
 {
@@ -169,16 +175,16 @@ embtier_status handle_create(embtier_table *table)
         handles->cells = cell;
     }
     cell->table = table;
-    cell->kept = false;
+    cell->interned = false;
     table->cell = cell;
     return EMBTIER_OK;
 }
 
-/* A table whose handle no one got uses up no turn. */
+/* If no caller got the handle, the next table can use the same generation. */
 void handle_revoke(const embtier_table *table)
 {
     struct handle_cell *cell = table->cell;
-    if (!atomic_exchange(&cell->given, false)) return;
+    if (!atomic_exchange(&cell->issued, false)) return;
     mutex_lock(&cell->store->state_lock);
     memcpy(cell->last_name, table->definition.name, sizeof cell->last_name);
     cell->state += ONE_GENERATION;
@@ -200,9 +206,9 @@ void handles_free(struct handles *handles)
         handles->cells = cell->next;
         free(cell);
     }
-    while (handles->kept_pages) {
-        struct kept_page *page = handles->kept_pages;
-        handles->kept_pages = page->next;
+    while (handles->intern_pages) {
+        struct intern_page *page = handles->intern_pages;
+        handles->intern_pages = page->next;
         free(page);
     }
 }

@@ -1,9 +1,9 @@
-/* Applies through the GPU, and the norm of their gradients.
+/* Applies through the GPU, and the norm of their gradients. All of this file needs the locks of G4.
  *
- * The device sums and checks every key's gradients, and tries the step on its rows if that might
- * overflow one. The host then takes the step on the keys that
- * the GPU lacks, which is all that can fail: it registers new keys, and counts those that wait for
- * admission. Only after that does the device change its own rows. */
+ * The device sums and checks every key's gradients. If the step might overflow a cached row, the
+ * device first tries it without writing. The host then steps the keys that the GPU lacks, which
+ * includes creating new rows and counting for admit_after. That is the last stage that can refuse
+ * the call, so only after it does the device change its own rows. */
 #include <inttypes.h>
 #include <math.h>
 
@@ -13,40 +13,45 @@
 
 enum { LONG_RUN_BLOCKS = 1024 };
 
+/* Queues the kernels that list each position's gradient row and pooling factor in the arrays of
+ * all. */
 static void list_gradients(struct gpu *gpu, const struct gpu_table_batch *table_batch,
                            struct list_job all)
 {
     for (size_t f = 0; f < table_batch->feature_count && gpu->status == EMBTIER_OK; f++) {
-        const struct gpu_feature *staged = &table_batch->features[f];
-        uint32_t first = staged->first_position;
-        struct list_job job = {.bags = staged->bags,
+        const struct gpu_feature *gpu_feature = &table_batch->features[f];
+        uint32_t first = gpu_feature->first_position;
+        struct list_job job = {.bags = gpu_feature->bags,
                                .first_position = first,
-                               .stride = staged->gradient_stride,
-                               .gradients = staged->gradients,
+                               .stride = gpu_feature->gradient_stride,
+                               .gradients = gpu_feature->gradients,
                                .places = table_batch->places + first,
                                .positions_out = all.positions_out + first,
                                .rows_out = all.rows_out + first,
                                .factors_out = all.factors_out ? all.factors_out + first : NULL};
-        gpu_do(gpu, list_gradients, &job, staged->bags.key_count);
-        if (feature_has_factors(staged->given)) gpu_do(gpu, list_factors, &job, staged->bags.count);
+        gpu_do(gpu, list_gradients, &job, gpu_feature->bags.key_count);
+        if (feature_has_factors(gpu_feature->source))
+            gpu_do(gpu, list_factors, &job, gpu_feature->bags.count);
     }
 }
 
-static void sum(struct gpu *gpu, struct gpu_table_batch *table_batch, double scale)
+/* Queues the summing of each distinct key's gradients, into table_batch->runs. Sorting the
+ * positions by place makes each key's gradients a contiguous run. */
+static void sum_gradients(struct gpu *gpu, struct gpu_table_batch *table_batch, double scale)
 {
     size_t count = table_batch->key_count, dim = table_batch->table->format.dim;
-    table_batch->runs.step = step_of(table_batch->features->given);
+    table_batch->runs.step = step_of(table_batch->features->source);
     table_batch->runs.step.scale = scale;
     if (count == 0) return;
     bool factored = false;
     for (size_t f = 0; f < table_batch->feature_count; f++)
-        factored |= feature_has_factors(table_batch->features[f].given);
+        factored |= feature_has_factors(table_batch->features[f].source);
     struct list_job list = {.positions_out = gpu_alloc(gpu, count * sizeof(uint32_t)),
                             .rows_out = gpu_alloc(gpu, count * sizeof(void *)),
                             .factors_out = factored ? gpu_alloc(gpu, count * sizeof(float)) : NULL};
     list_gradients(gpu, table_batch, list);
 
-    /* In that many bits, padding is above every place. */
+    /* The radix sort covers only as many bits as put the padding above every real place. */
     struct gpu_sort sort = {
         .places = table_batch->places,
         .positions = list.positions_out,
@@ -55,6 +60,7 @@ static void sum(struct gpu *gpu, struct gpu_table_batch *table_batch, double sca
         .count = table_batch->key_count,
         .bits =
             log2_of((uint64_t)cache_slots(&table_batch->cache) + table_batch->tally.distinct) + 1};
+    /* The first call only reports how much temporary memory the sort needs. */
     gpu_do(gpu, sort, &sort);
     sort.room = gpu_alloc(gpu, sort.room_bytes);
     gpu_do(gpu, sort, &sort);
@@ -78,7 +84,8 @@ static void sum(struct gpu *gpu, struct gpu_table_batch *table_batch, double sca
            min_u64(count / GPU_LONG_RUN * divide_up(dim, GPU_THREAD_GROUP), LONG_RUN_BLOCKS));
 }
 
-static embtier_status judge_sums(const struct gpu_table_batch *table_batch)
+/* Turns the error flag of the summing kernels into a status. */
+static embtier_status check_sums(const struct gpu_table_batch *table_batch)
 {
     if (!table_batch->tally.bad_sums) return EMBTIER_OK;
     return fail(EMBTIER_INVALID,
@@ -94,7 +101,8 @@ static bool has_hits(const struct gpu_table_batch *table_batch)
     return table_batch->key_count > table_batch->tally.missed + table_batch->tally.padded;
 }
 
-/* Gives whether no cached row would overflow. Ordinarily O2 says so, with no launch and no wait. */
+/* Returns false, and fails the call, if the step would overflow a cached row. Usually O2 rules that
+ * out, with no kernel launch and no wait. */
 static bool try_steps(struct gpu_call *call)
 {
     bool tried = false;
@@ -114,21 +122,22 @@ static bool try_steps(struct gpu_call *call)
     return true;
 }
 
-/* The host's part of the step: a feature for each table, of its distinct misses and their sums. */
+/* Returns the host's share of a table's step: a feature of the distinct misses, with their summed
+ * gradients. Those can be read after the next wait. */
 static struct feature misses_of(struct gpu *gpu, const struct gpu_table_batch *table_batch)
 {
     size_t count = table_batch->tally.distinct, dim = table_batch->table->format.dim;
-    const embtier_call_options *given = &table_batch->features->given->options;
+    const embtier_call_options *source = &table_batch->features->source->options;
     return (struct feature){
         .table = table_batch->table,
         .keys = table_batch->missed_keys,
         .count = count,
         .gradients = gpu_download(gpu, table_batch->runs.missed_sums, count * dim * sizeof(float)),
         .options = {.row_stride = dim,
-                    .lr = given->lr,
-                    .gradient_scale = given->gradient_scale,
-                    .clip_value = given->clip_value,
-                    .clip_norm = given->clip_norm}};
+                    .lr = source->lr,
+                    .gradient_scale = source->gradient_scale,
+                    .clip_value = source->clip_value,
+                    .clip_norm = source->clip_norm}};
 }
 
 static void take_steps(struct gpu_call *call)
@@ -140,16 +149,17 @@ static void take_steps(struct gpu_call *call)
         return;
     }
     FOR_TABLES (table_batch, call) {
-        sum(gpu, table_batch, table_batch->features->given->options.gradient_scale);
+        sum_gradients(gpu, table_batch, table_batch->features->source->options.gradient_scale);
         misses[table_batch - call->tables] = misses_of(gpu, table_batch);
     }
     if (!gpu_call_read_tallies(call)) return;
     FOR_TABLES (table_batch, call)
-        if (!gpu_keep(gpu, judge_sums(table_batch))) return;
+        if (!gpu_keep(gpu, check_sums(table_batch))) return;
     if (!try_steps(call)) return;
     int64_t start_ns = now_ns();
     gpu_keep(gpu, store_apply(call->store, misses, call->table_count));
     call->host_ns += now_ns() - start_ns;
+    /* If the host has refused the step, gpu_do does nothing. */
     FOR_TABLES (table_batch, call) {
         if (!has_hits(table_batch)) continue;
         table_batch->table->gpu_stage.has_dirty_rows = true;
@@ -170,7 +180,7 @@ static double norm_of(struct gpu_call *call)
     struct gpu *gpu = call->gpu;
     double total = 0;
     FOR_TABLES (table_batch, call) {
-        sum(gpu, table_batch, 1);
+        sum_gradients(gpu, table_batch, 1);
         table_batch->runs.squares_out = gpu_alloc(gpu, table_batch->key_count * sizeof(double));
         gpu_do(gpu, square_sums, &table_batch->runs, table_batch->key_count);
         const double *squares = gpu_download(gpu, table_batch->runs.squares_out,

@@ -1,8 +1,9 @@
-/* What goes from the GPU's cache to the host: dirty rows, and the keys of hot ones; and dropping
- * rows. */
+/* Writing the GPU's dirty rows back to the host, dropping rows from the GPU, and listing its hot
+ * keys. All of this file needs the locks of G4. */
 #include "engine/gpu/call.h"
 
-/* One chunk's room, on the device and on the host. */
+/* The memory through which one chunk of rows is written back. job points into device memory, and
+ * the other fields into pinned host memory. */
 struct staging_buffer {
     struct slots_job job;
     struct gpu_rows host;
@@ -11,8 +12,10 @@ struct staging_buffer {
     struct ssd_record *records;
 };
 
-/* Gives the rows that it holds: at least one of the widest. */
-static size_t lay_out(struct gpu *gpu, const struct gpu_cache *cache, struct staging_buffer *out)
+/* Lays out the call's staging memory for this cache's rows, and allocates it on first use. Returns
+ * how many rows it holds, which is at least one, or 0 if the call has failed. */
+static size_t staging_buffer_init(struct gpu *gpu, const struct gpu_cache *cache,
+                                  struct staging_buffer *out)
 {
     size_t bytes = clamp(gpu->budget_bytes / 4, MIB / 2, 16 * MIB);
     size_t rows = (bytes - sizeof *out->tally) / (cache->row_bytes + sizeof(struct gpu_head) +
@@ -35,8 +38,9 @@ static size_t lay_out(struct gpu *gpu, const struct gpu_cache *cache, struct sta
     return rows;
 }
 
-static embtier_status hand_over(embtier_table *table, const struct staging_buffer *staging_buffer,
-                                size_t count, bool leaving)
+/* Upserts the downloaded rows into the host's tiers. */
+static embtier_status put_on_host(embtier_table *table, const struct staging_buffer *staging_buffer,
+                                  size_t count, bool leaving)
 {
     for (size_t i = 0; i < count; i++) {
         const struct gpu_head *head = &staging_buffer->host.heads[i];
@@ -50,7 +54,8 @@ static embtier_status hand_over(embtier_table *table, const struct staging_buffe
     return table_put_records(table, staging_buffer->keys, staging_buffer->records, count, leaving);
 }
 
-/* G3 */
+/* Writes back the dirty rows among one chunk of places. They are marked clean only once the host
+ * has taken them (G3). */
 static embtier_status write_chunk(embtier_table *table, const struct staging_buffer *staging_buffer,
                                   bool leaving)
 {
@@ -70,7 +75,7 @@ static embtier_status write_chunk(embtier_table *table, const struct staging_buf
     gpu_copy(gpu, (struct gpu_copy){GPU_TO_HOST, staging_buffer->host.rows, job.rows_out.rows,
                                     count * job.cache.row_bytes, 1, 0});
     embtier_status status = gpu_wait(gpu);
-    if (status == EMBTIER_OK) status = hand_over(table, staging_buffer, count, leaving);
+    if (status == EMBTIER_OK) status = put_on_host(table, staging_buffer, count, leaving);
     if (status == EMBTIER_OK) gpu_do(gpu, mark_clean, &job, count);
     return status;
 }
@@ -83,7 +88,7 @@ embtier_status gpu_write_back(embtier_table *table, const uint32_t *places, uint
     if (!places) count = cache_slots(cache);
     if (!table->gpu_stage.has_dirty_rows || count == 0) return gpu->status;
     struct staging_buffer staging_buffer;
-    size_t rows = lay_out(gpu, cache, &staging_buffer);
+    size_t rows = staging_buffer_init(gpu, cache, &staging_buffer);
     embtier_status status = gpu->status;
     for (uint32_t first = 0; first < count && status == EMBTIER_OK; first += rows) {
         staging_buffer.job.places = places ? places + first : NULL;
@@ -146,7 +151,7 @@ void gpu_forget_rows(embtier_table *table)
     table->gpu_stage.has_dirty_rows = false;
 }
 
-/* If the device fails here, it serves nothing afterwards. */
+/* It need not report a failure of the device, since every later call then fails too. */
 void gpu_stage_clear(embtier_table *table)
 {
     if (table->gpu_stage.rows == 0) return;

@@ -1,6 +1,7 @@
-/* Checks that stores are shards of the same tables, and streams their rows into new shards.
+/* Resharding: checks that the source stores are shards of the same tables, and streams their rows
+ * into new shards.
  *
- * The counts of admit_after are the rows of a hidden table, so they are copied as any other. */
+ * The counts for admit_after are the rows of a hidden table, which is copied like any other. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +15,7 @@
 #include "engine/engine.h"
 #include "engine/offline/reshard_targets.h"
 
-/* A batch of one table's rows, as a scan gives them and an upsert takes them. */
+/* A batch of one table's rows, in the layout that both a scan and an upsert use. */
 struct rows {
     int64_t *keys;
     uint8_t *weights;
@@ -25,14 +26,18 @@ struct reshard {
     const embtier_reshard_options *options;
     struct target *targets;
     uint32_t target_count;
-    struct manifest first, with_meta; /* Of the first source, and of the first that has meta. */
+    /* The manifests of the first source, and of the first source that has meta. */
+    struct manifest first, with_meta;
     const char *first_path, *meta_path;
     uint64_t rows_done, rows_total;
-    bool *has_key; /* For each of SLICES equal parts of the hash's range. */
+    /* Whether any key has fallen in each of SLICES equal parts of the hash's range. */
+    bool *has_key;
 
-    /* Of the batch under way: */
+    /* The current batch, and those of its rows that go to one target. */
     struct rows read, gathered;
-    uint32_t *shards, *heads, *nexts; /* The last two chain the rows of each target. */
+    /* Each row's shard, and a linked list of each shard's rows: heads is indexed by shard, and
+     * nexts by row. */
+    uint32_t *shards, *heads, *nexts;
     uint8_t *found;
 };
 
@@ -56,6 +61,7 @@ static const struct manifest_table *find_table(const struct manifest *manifest, 
     return NULL;
 }
 
+/* Checks that manifest has every table that other has. */
 static embtier_status check_has_tables(const struct manifest *manifest, const char *path,
                                        const struct manifest *other, const char *other_path)
 {
@@ -86,6 +92,7 @@ static embtier_status check_table(const struct reshard *job, const struct manife
                 table->definition.name, first->step, job->first_path, table->step, path);
 }
 
+/* Checks that a source agrees with the first on its tables and their steps, and on any meta. */
 static embtier_status check_source(const struct reshard *job, const struct manifest *manifest,
                                    const char *path)
 {
@@ -105,7 +112,8 @@ static embtier_status check_source(const struct reshard *job, const struct manif
                 job->meta_path, path, job->with_meta.meta_bytes, manifest->meta_bytes);
 }
 
-/* This reads manifests alone, so that a wrong store is refused before any copying. */
+/* Checks a source and counts its rows. It reads only manifests, so that a wrong store is refused
+ * before any copying. */
 static embtier_status inspect_source(struct reshard *job, const char *given_path)
 {
     struct path path;
@@ -115,32 +123,38 @@ static embtier_status inspect_source(struct reshard *job, const char *given_path
     embtier_status status = path_absolute(given_path, &path);
     if (status == EMBTIER_OK) status = directory_pin_newest(path.text, &lock, &number);
     if (status == EMBTIER_OK) status = manifest_load(path.text, number, NULL, &manifest);
-    if (status == EMBTIER_OK && !job->first_path) {
+    if (status != EMBTIER_OK) goto done;
+
+    if (!job->first_path) {
         job->first_path = given_path;
         status = manifest_read(path.text, number, &job->first);
+        if (status != EMBTIER_OK) goto done;
     }
-    if (status == EMBTIER_OK && !job->meta_path && manifest.meta_bytes &&
-        !job->options->drop_meta) {
+    if (!job->meta_path && manifest.meta_bytes && !job->options->drop_meta) {
         job->meta_path = given_path;
         status = manifest_read(path.text, number, &job->with_meta);
+        if (status != EMBTIER_OK) goto done;
     }
-    if (status == EMBTIER_OK) status = check_source(job, &manifest, given_path);
+    status = check_source(job, &manifest, given_path);
     if (status == EMBTIER_OK) job->rows_total += manifest_live_records(&manifest);
+done:
     manifest_free(&manifest);
     file_lock_release(&lock);
     return status;
 }
 
-/* A shard is a range of the hash, so a source that was left out shows as a run of empty slices.
- * By chance, n distinct keys miss a run that is a share s of the range once in e^(n s) times. */
+/* Estimates the fraction of the hash's range whose source was left out. A shard is a range of the
+ * hash, so a missing one shows as consecutive empty slices. The chance that n distinct keys all
+ * miss a fraction f of the range is about e^(-n f), so a gap counts only if n f is large. */
 static double missing_fraction(const struct reshard *job)
 {
     enum { BEYOND_CHANCE = 32 };
-    uint64_t distinct = 0, empty_slices = 0,
-             missing = 0; /* The first counts slices, so it errs low. */
+    uint64_t distinct = 0; /* The occupied slices: a lower bound on the distinct keys. */
+    uint64_t empty_slices = 0, missing = 0;
     for (size_t s = 0; s < SLICES; s++) distinct += job->has_key[s];
     for (size_t s = 0; s <= SLICES; s++) {
-        /* A partition function may send any slice's keys to a target that is being made. */
+        /* An empty slice matters only if its target is being made. With a partition function, any
+         * slice's keys might have gone to such a target. */
         if (s < SLICES && !job->has_key[s] &&
             (job->options->partition || job->targets[s * job->target_count / SLICES].store)) {
             empty_slices++;
@@ -192,6 +206,7 @@ static struct rows rows_alloc(struct scratch *scratch, const embtier_table *tabl
                   .stored_rows = true}};
 }
 
+/* Assigns each row of the batch to a shard, and builds each shard's list of rows. */
 static embtier_status chain_by_shard(struct reshard *job, uint32_t count)
 {
     const embtier_reshard_options *options = job->options;
@@ -219,6 +234,7 @@ static embtier_status chain_by_shard(struct reshard *job, uint32_t count)
     return EMBTIER_OK;
 }
 
+/* Copies one shard's rows from job->read to job->gathered, and returns their number. */
 static size_t gather_shard(const struct reshard *job, const embtier_table *table, uint32_t shard)
 {
     const struct rows *from = &job->read, *to = &job->gathered;
@@ -235,6 +251,7 @@ static size_t gather_shard(const struct reshard *job, const embtier_table *table
     return count;
 }
 
+/* Checks that the target has none of the gathered keys yet. Needs the table locked for writing. */
 static embtier_status check_absent(const struct reshard *job, embtier_table *table, size_t count,
                                    const char *source_path)
 {
@@ -319,6 +336,31 @@ static embtier_status copy_source(struct reshard *job, const char *path)
     return status;
 }
 
+/* Does all of a reshard except for committing and publishing the targets. */
+static embtier_status fill_targets(struct reshard *job, const char *const *source_paths,
+                                   size_t source_count, const char *const *target_paths)
+{
+    embtier_status status;
+    for (size_t s = 0; s < source_count; s++) {
+        status = inspect_source(job, source_paths[s]);
+        if (status != EMBTIER_OK) return status;
+    }
+
+    status = targets_begin(job->targets, target_paths, job->target_count);
+    if (status != EMBTIER_OK) return status;
+    for (uint32_t t = 0; t < job->target_count; t++) {
+        if (!job->targets[t].store) continue;
+        status = create_tables(job->targets[t].store, &job->first);
+        if (status != EMBTIER_OK) return status;
+    }
+
+    for (size_t s = 0; s < source_count; s++) {
+        status = copy_source(job, source_paths[s]);
+        if (status != EMBTIER_OK) return status;
+    }
+    return check_complete(job);
+}
+
 embtier_status engine_reshard(const char *const *source_paths, size_t source_count,
                               const char *const *target_paths, uint32_t target_count,
                               const embtier_reshard_options *options)
@@ -327,15 +369,8 @@ embtier_status engine_reshard(const char *const *source_paths, size_t source_cou
     if (!targets) return fail_memory();
     struct reshard job = {.options = options, .targets = targets, .target_count = target_count};
     job.has_key = calloc(SLICES, sizeof *job.has_key);
-    embtier_status status = job.has_key ? EMBTIER_OK : fail_memory();
-    for (size_t s = 0; s < source_count && status == EMBTIER_OK; s++)
-        status = inspect_source(&job, source_paths[s]);
-    if (status == EMBTIER_OK) status = targets_begin(targets, target_paths, target_count);
-    for (uint32_t t = 0; t < target_count && status == EMBTIER_OK; t++)
-        if (targets[t].store) status = create_tables(targets[t].store, &job.first);
-    for (size_t s = 0; s < source_count && status == EMBTIER_OK; s++)
-        status = copy_source(&job, source_paths[s]);
-    if (status == EMBTIER_OK) status = check_complete(&job);
+    embtier_status status =
+        job.has_key ? fill_targets(&job, source_paths, source_count, target_paths) : fail_memory();
     status =
         targets_end(targets, target_count, job.with_meta.meta, job.with_meta.meta_bytes, status);
     manifest_free(&job.first);

@@ -1,4 +1,4 @@
-/* Scaling a store down to a sample, and passing a call through its tiers. */
+/* Scaling a store down to a sample of its keys, and passing a call through its simulated tiers. */
 #include "engine/simulation/simulation.h"
 
 #include <inttypes.h>
@@ -7,6 +7,7 @@
 #include "engine/catalog/sizing.h"
 #include "engine/engine.h"
 
+/* Divides, rounding to the nearest. */
 static uint64_t scaled(uint64_t count, uint64_t one_in)
 {
     return (count + one_in / 2) / one_in;
@@ -19,11 +20,12 @@ embtier_status engine_simulation_open(const embtier_store_options *options,
     embtier_sizing sizing;
     embtier_status status = sizing_describe(options, definition, rows, &sizing);
     if (status != EMBTIER_OK) return status;
-    /* A tier with room for the sample three times over acts as any larger one does. */
-    uint64_t plenty = 3 * scaled(rows, one_in) + 1024;
-    uint64_t gpu_rows = min_u64(scaled(sizing.gpu_rows, one_in), plenty),
-             dram_rows = min_u64(scaled(sizing.dram_rows, one_in), plenty),
-             pmem_rows = min_u64(scaled(sizing.pmem_rows, one_in), plenty - dram_rows);
+    /* A tier that holds the sample three times over behaves as any larger one, so its size is
+     * capped there. */
+    uint64_t max_rows = 3 * scaled(rows, one_in) + 1024;
+    uint64_t gpu_rows = min_u64(scaled(sizing.gpu_rows, one_in), max_rows),
+             dram_rows = min_u64(scaled(sizing.dram_rows, one_in), max_rows),
+             pmem_rows = min_u64(scaled(sizing.pmem_rows, one_in), max_rows - dram_rows);
     if (max_u64(gpu_rows, dram_rows + pmem_rows) > MAX_SIMULATED_ROWS)
         return fail(EMBTIER_INVALID,
                     "a sample of one in %" PRIu64 " keys would cache %" PRIu64
@@ -32,7 +34,7 @@ embtier_status engine_simulation_open(const embtier_store_options *options,
     struct cache_geometry geometry = geometry_make(options);
     uint64_t ghosts = (uint64_t)(geometry.dram_ghosts + geometry.pmem_ghosts)
                       << geometry.stripe_bits;
-    embtier_store_options small = {
+    embtier_store_options sample_options = {
         .policy = options->policy,
         .dram_bytes = options->dram_bytes / one_in,
         .pmem_bytes = options->pmem_bytes / one_in,
@@ -42,8 +44,8 @@ embtier_status engine_simulation_open(const embtier_store_options *options,
     if (!simulation) return fail_memory();
     simulation->policy = options->policy;
     simulation->one_in = one_in;
-    status = host_simulation_open(&simulation->host, &small, dram_rows, pmem_rows,
-                                  clamp(ghosts / one_in, 1, plenty), sizing.record_bytes);
+    status = host_simulation_open(&simulation->host, &sample_options, dram_rows, pmem_rows,
+                                  clamp(ghosts / one_in, 1, max_rows), sizing.record_bytes);
     if (status == EMBTIER_OK && sizing.gpu_rows) {
         struct gpu_simulation *gpu = &simulation->gpu;
         gpu->real_slots = sizing.gpu_rows;
@@ -96,7 +98,8 @@ embtier_status engine_simulate(embtier_simulation *simulation, const int64_t *ke
         simulation->hashes = grown;
         simulation->hash_capacity = 2 * (count + 1);
     }
-    /* With a seed of its own, since the caller's sample may be a range of the plain hash. */
+    /* The hash has a seed of its own, since the caller may have sampled the keys by a range of the
+     * unseeded hash. */
     for (size_t i = 0; i < count; i++)
         simulation->hashes[i] = mix((uint64_t)keys[i] ^ UINT64_C(0x5bd1e995c6a4a793));
 
@@ -105,8 +108,8 @@ embtier_status engine_simulate(embtier_simulation *simulation, const int64_t *ke
     if (simulation->gpu.sets) {
         status = call_through_gpu(simulation, count, call_keys, applies, counts_out);
     } else {
-        uint64_t keys_due = simulation->spare_keys + call_keys;
-        simulation->spare_keys = keys_due % simulation->one_in;
+        uint64_t keys_due = simulation->remainder_keys + call_keys;
+        simulation->remainder_keys = keys_due % simulation->one_in;
         status = host_simulate(&simulation->host, simulation->hashes, count,
                                keys_due / simulation->one_in, applies ? CALL_WRITE : CALL_LOOKUP,
                                counts_out);
