@@ -85,14 +85,15 @@ struct gradients {
     size_t dim;
 };
 
-/* One optimizer step. Each gradient is scaled, then clipped by value, then clipped by norm. A limit
- * of INFINITY turns that clipping off. */
+/* One optimizer step. Each gradient is scaled, then clipped by value, then clipped by norm. Each
+ * row's weights are clipped to max_norm before the step. A limit of INFINITY turns that clipping
+ * off. */
 struct step {
     const embtier_optimizer *optimizer;
     struct row_format format;
     uint64_t number; /* The first step is 1. */
     uint64_t seed;   /* The table's seed, for stochastic rounding. */
-    double lr, scale, clip_value, clip_norm;
+    double lr, scale, clip_value, clip_norm, max_norm;
 };
 
 /* A step that would overflow a row must be refused before any row changes. A trial run finds that

@@ -1,6 +1,6 @@
 /* One row during a step, as an optimizer sees it. These functions hide the row's type, the scaling
- * and clipping of its gradient, and the end of the row: past it, they load zeros and store nothing.
- */
+ * and clipping of its gradient, the clipping of its weights, and the end of the row: past it, they
+ * load zeros and store nothing. */
 #ifndef OPS_ROW_UPDATE_H
 #define OPS_ROW_UPDATE_H
 
@@ -12,8 +12,9 @@ struct row_update {
     float *state;
     uint64_t rounding_state;
     const float *gradient;
-    bool shaped; /* Whether scale, clip_value and norm_factor apply. */
-    float scale, clip_value, norm_factor;
+    bool shaped;                          /* Whether the next four fields apply. */
+    float scale, clip_value, norm_factor; /* These shape the gradient. */
+    float max_norm_factor;                /* This scales the weights as they are loaded. */
     size_t column, left; /* The current first column, and the columns from there to the end. */
     /* A trial run stores nothing, and its peak counts only results that replace finite values. */
     bool trial;
@@ -34,7 +35,8 @@ LANES_INLINE lanes gradient_load(const struct row_update *row)
 
 LANES_INLINE lanes weight_load(const struct row_update *row)
 {
-    return weights_load_part(row->format, row->weights, row->column, row->left);
+    lanes w = weights_load_part(row->format, row->weights, row->column, row->left);
+    return row->shaped ? row->max_norm_factor * w : w;
 }
 
 LANES_INLINE void trial_note(struct row_update *row, lanes old, lanes value)
@@ -104,6 +106,9 @@ LANES_INLINE void row_update_shape(struct row_update *row, const struct step *st
     row->clip_value = (float)step->clip_value;
     row->norm_factor = 1;
     if (step->clip_norm < INFINITY) row->norm_factor = clip_norm_factor(*row, step->clip_norm);
+    row->max_norm_factor = 1;
+    if (step->max_norm < INFINITY)
+        row->max_norm_factor = max_norm_factor(row->format, row->weights, (float)step->max_norm);
 }
 
 /* Returns the gradient with L2 weight decay added. */

@@ -62,6 +62,12 @@ LANES_INLINE double weights_squares(struct row_format format, const void *row)
     return dot_total(&dot);
 }
 
+/* Returns the factor by which a lookup or a step with this max_norm scales the row's weights. */
+LANES_INLINE float max_norm_factor(struct row_format format, const void *row, float max_norm)
+{
+    return norm_factor(weights_squares(format, row), max_norm);
+}
+
 /* The rounding functions take a magnitude, and return its 15 bits without the sign. */
 
 LANES_INLINE lanes_u32 float16_nearest(lanes size)

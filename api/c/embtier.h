@@ -415,8 +415,9 @@ typedef struct {
     /* The distance in values between rows of rows_out or gradients, so that features can share a
      * matrix. The default, 0, means dim. Other calls refuse it. */
     uint64_t row_stride;
-    /* lookup: a row with a larger L2 norm is scaled down to this, before pooling. The stored row
-     * does not change, and an apply ignores this field. Default INFINITY. */
+    /* A row with a larger L2 norm is scaled down to this. A lookup scales it before pooling, and
+     * leaves the stored row as it is. An apply starts its step from the scaled row, so rows that
+     * are trained with max_norm do not drift beyond it. Default INFINITY. */
     double max_norm;
 
     /* apply. Each key's summed gradient is scaled, clipped by value, then by norm: */
@@ -551,7 +552,7 @@ embtier_status embtier_try_lookup_many(embtier_store *store, const embtier_featu
 
 /* Take one step on each table that the features name, atomically: after a failure, no table has
  * changed. Features that share a table have their gradients summed, in order, and must agree on lr,
- * gradient_scale and the clipping. */
+ * gradient_scale, clip_value, clip_norm and max_norm. */
 embtier_status embtier_apply_many(embtier_store *store, const embtier_feature *features,
                                   size_t feature_count);
 

@@ -162,6 +162,7 @@ static embtier_status check_agreement(const struct feature *a, const struct feat
                          : x->gradient_scale != y->gradient_scale ? "gradient_scale"
                          : x->clip_value != y->clip_value         ? "clip_value"
                          : x->clip_norm != y->clip_norm           ? "clip_norm"
+                         : x->max_norm != y->max_norm             ? "max_norm"
                                                                   : NULL;
     if (a->table != b->table || !option) return EMBTIER_OK;
     return fail(EMBTIER_INVALID,

@@ -33,7 +33,8 @@ struct step step_of(const struct feature *feature)
                                                                : options->lr,
                          .scale = options->gradient_scale,
                          .clip_value = options->clip_value,
-                         .clip_norm = options->clip_norm};
+                         .clip_norm = options->clip_norm,
+                         .max_norm = options->max_norm};
 }
 
 /* Lists a feature's keys without its padding, with each key's gradient row and, unless factors is

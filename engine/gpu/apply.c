@@ -137,7 +137,8 @@ static struct feature misses_of(struct gpu *gpu, const struct gpu_table_batch *t
                     .lr = source->lr,
                     .gradient_scale = source->gradient_scale,
                     .clip_value = source->clip_value,
-                    .clip_norm = source->clip_norm}};
+                    .clip_norm = source->clip_norm,
+                    .max_norm = source->max_norm}};
 }
 
 static void take_steps(struct gpu_call *call)

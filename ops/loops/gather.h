@@ -4,11 +4,6 @@
 
 #include "ops/loops/common.h"
 
-KERNEL_BODY float max_norm_factor(struct row_format format, const void *row, float max_norm)
-{
-    return norm_factor(weights_squares(format, row), max_norm);
-}
-
 LANES_INLINE void widen_columns(struct row_format format, const void *row, size_t column,
                                 size_t floats, float *out)
 {

@@ -12,7 +12,7 @@ struct update {
     const float *const *gradients;
 };
 
-/* Returns row i for the "bare" loop: float32 weights, and no scaling or clipping of gradients. */
+/* Returns row i for the "bare" loop: float32 weights, and no scaling or clipping. */
 LANES_INLINE struct row_update bare_row(struct update update, uint32_t dim, size_t i)
 {
     float *row = (float *)stream_row(update.rows, i);
@@ -98,7 +98,8 @@ KERNEL_BODY bool update_body(const struct step *step, const int64_t *keys, void 
     struct update update = {step, keys, stream_start((const void *const *)rows, count, floats),
                             gradients};
     bool bare = format.type == EMBTIER_FLOAT32 && step->scale == 1 &&
-                step->clip_value == INFINITY && step->clip_norm == INFINITY;
+                step->clip_value == INFINITY && step->clip_norm == INFINITY &&
+                step->max_norm == INFINITY;
     switch (step->optimizer->kind) {
 #define OPTIMIZER(kind, name, first_pass)                                                          \
     case kind:                                                                                     \

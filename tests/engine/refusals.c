@@ -149,14 +149,14 @@ Test(refusals, options_out_of_range)
 
 Test(refusals, features_that_disagree_or_belong_elsewhere)
 {
-    const char *const names[] = {"lr", "gradient_scale", "clip_value", "clip_norm"};
+    const char *const names[] = {"lr", "gradient_scale", "clip_value", "clip_norm", "max_norm"};
     start();
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         struct model_feature features[] = {bags(), rig_feature("counted", keys_run(0, KEYS), 0),
                                            bags()};
         embtier_call_options *options = &features[2].options;
         *(double *[]){&options->lr, &options->gradient_scale, &options->clip_value,
-                      &options->clip_norm}[i] = 0.5;
+                      &options->clip_norm, &options->max_norm}[i] = 0.5;
         REFUSED(mirror_apply_many(&rig, features, 3), EMBTIER_INVALID, names[i]);
     }
     embtier_store *other = open_writer("other");

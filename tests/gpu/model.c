@@ -142,6 +142,7 @@ Test(gpu, each_optimizer_and_row_type_steps_on_the_device)
                 struct model_feature feature = rig_feature("t", keys, step);
                 feature.options.combiner = (embtier_combiner)step;
                 if (step == 2) feature.options.clip_norm = feature.options.clip_value = 0.9;
+                if (step > 0) feature.options.max_norm = 0.03 / step;
                 OK(mirror_apply_many(&rig, &feature, 1));
                 rig_lookup("t", keys);
             }

@@ -130,12 +130,12 @@ static struct model_feature draw_feature(struct driver *driver, const struct mod
 
     double usual_norm = sqrt(table->spec.dim / 3.0);
     if (rng_one_in(rng, 3)) draw_bags(rng, &feature);
-    if (rng_one_in(rng, 6)) options->max_norm = usual_norm / (double)(1 + rng_below(rng, 12));
     struct rng step = {step_seed};
     if (rng_one_in(&step, 4)) options->lr = (double)rng_below(&step, 4) * 0.03;
     if (rng_one_in(&step, 6)) options->gradient_scale = 0.3;
     if (rng_one_in(&step, 6)) options->clip_value = 0.7;
     if (rng_one_in(&step, 6)) options->clip_norm = usual_norm;
+    if (rng_one_in(&step, 6)) options->max_norm = usual_norm / (double)(1 + rng_below(&step, 12));
     return feature;
 }
 

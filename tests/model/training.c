@@ -192,6 +192,7 @@ static bool take_step(struct model_table *table, const struct model_feature *fea
             sum->values[j] = scaled > most ? most : scaled < -most ? -most : scaled;
         }
         limit_norm(sum->values, spec->dim, options->clip_norm);
+        limit_norm(row->values, spec->dim, (float)options->max_norm);
         memcpy(before, row->values, floats * sizeof *before);
         optimize(spec, options->lr == EMBTIER_TABLE_LR ? spec->optimizer.lr : options->lr,
                  table->step, sum->values, row->values);

@@ -196,8 +196,8 @@ static void run_steps(struct run *run, struct row_format format, const embtier_o
     for (size_t r = 0; r < ROWS; r++)
         optimizer_fresh_state(optimizer, format.dim, (float *)rows[r] + format.stored_bytes / 4);
 
-    const struct step steps[] = {{optimizer, format, 1, 5, 0.1, 1, INFINITY, INFINITY},
-                                 {optimizer, format, 1000, 5, 0.03, 0.7, 0.6, 0.3}};
+    const struct step steps[] = {{optimizer, format, 1, 5, 0.1, 1, INFINITY, INFINITY, INFINITY},
+                                 {optimizer, format, 1000, 5, 0.03, 0.7, 0.6, 0.3, 0.05}};
     for (size_t s = 0; s < COUNT_OF(steps); s++) {
         for (size_t r = 0; r < ROWS; r++) gradients[r] = run->inputs + (r + 3 * s) * run->dim;
         struct step wild = steps[s];

@@ -147,7 +147,8 @@ static void expect_references(embtier_row_type type, double scale, double clip_v
         cr_assert_eq(optimizer_check(&OPTIMIZERS[o]), EMBTIER_OK, "%s", embtier_last_error());
         for (size_t d = 0; d < COUNT_OF(dims); d++) {
             struct step step = {
-                &OPTIMIZERS[o], row_format(type, dims[d]), 0, 0, 0, scale, clip_value, clip_norm};
+                &OPTIMIZERS[o], row_format(type, dims[d]), 0, 0, 0, scale, clip_value, clip_norm,
+                INFINITY};
             cr_expect_eq(count_wrong(set, step), 0, "optimizer %zu, type %d, dim %zu", o, type,
                          dims[d]);
         }
@@ -292,7 +293,8 @@ Test(optimizers, a_bounded_step_overflows_no_moderate_row)
         for (size_t i = 0; i < 4; i++)
             drawn[i] = sizes[(size_t)(fabsf(random_float(&random)) * 999) % COUNT_OF(sizes)];
         embtier_optimizer o = optimizer_defaults(trial % list_length(EMBTIER_LIST_OPTIMIZERS));
-        struct step step = {&o, row_format(EMBTIER_FLOAT32, 1), 1, 0, o.lr, 1, INFINITY, INFINITY};
+        struct step step = {
+            &o, row_format(EMBTIER_FLOAT32, 1), 1, 0, o.lr, 1, INFINITY, INFINITY, INFINITY};
         cr_assert(step_is_bounded(&step), "the defaults of %s", optimizer_name(o.kind));
         step.lr = drawn[0];
         o.eps = drawn[1];

@@ -103,7 +103,7 @@ static inline const struct kernels *const *all_sets(void)
 static inline struct step step_of(const embtier_optimizer *optimizer, struct row_format format,
                                   uint64_t number, double lr)
 {
-    return (struct step){optimizer, format, number, 0, lr, 1, INFINITY, INFINITY};
+    return (struct step){optimizer, format, number, 0, lr, 1, INFINITY, INFINITY, INFINITY};
 }
 
 #endif

@@ -160,6 +160,27 @@ def test_a_gradient_is_scaled_then_clipped_by_value_then_by_norm(store):
     assert table.lookup(2).tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("call", ["apply", "pooled", "many", "feature"])
+def test_a_step_with_max_norm_starts_from_the_clipped_row(store, call):
+    table = store.create_table("t", 2, embtier.SGD(0.1))
+    table.upsert([1, 2], [[1, 0], [30, 40]])
+    step = {
+        "apply": lambda g: table.apply([1], g, max_norm=1),
+        "pooled": lambda g: table.apply_pooled([1], [0, 1], g, max_norm=1),
+        "many": lambda g: store.apply_many({"t": ([1], g)}, max_norm=1),
+        "feature": lambda g: store.apply_many([embtier.Feature(table, [1], grads=g, max_norm=1)]),
+    }[call]
+    for _ in range(50):
+        step([[-1, 0]])
+    assert_allclose(table.lookup(1), [1.1, 0], 1e-6)
+    with pytest.raises(embtier.InvalidError):
+        step([[np.nan, 0]])
+    assert_allclose(table.lookup(1), [1.1, 0], 1e-6)
+    for _ in range(10):
+        step([[1, 0]])
+    assert_allclose(table.lookup([1, 2]), [[0, 0], [30, 40]], atol=1e-6)
+
+
 def test_dicts_serve_many_tables(store):
     (a, a_rows), (b, b_rows) = filled(store, "a"), filled(store, "b", 9, 5)
     wanted = {"b": [[1, 2]], "a": np.array([4, 4, 99], np.int32)}

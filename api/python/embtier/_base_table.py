@@ -62,16 +62,20 @@ class BaseTable(ABC):
         gradient_scale: float | None = None,
         clip_value: float | None = None,
         clip_norm: float | None = None,
+        max_norm: float | None = None,
     ) -> None:
         """Take one optimizer step, even with no keys. `lr` overrides the optimizer's for this step.
 
         A repeated key's gradients are summed. Each sum is then multiplied by `gradient_scale`,
         clipped to ±`clip_value`, and scaled down to an L2 norm of `clip_norm`.
+
+        With `max_norm`, each key's step starts from the row that a lookup with that `max_norm`
+        returns, as in `torch.nn.Embedding`.
         """
         b = Batch(keys)
         b.set_padding_key(padding_key)
         b.set_gradients(self, grads)
-        b.set_apply_options(lr, gradient_scale, clip_value, clip_norm)
+        b.set_apply_options(lr, gradient_scale, clip_value, clip_norm, max_norm)
         self._apply(b)
 
     def apply_pooled(
@@ -87,13 +91,14 @@ class BaseTable(ABC):
         gradient_scale: float | None = None,
         clip_value: float | None = None,
         clip_norm: float | None = None,
+        max_norm: float | None = None,
     ) -> None:
         """Take a step as `apply` does, given the gradient of each bag of `lookup_pooled`."""
         b = Batch(keys)
         b.set_bags(offsets, combiner, weights)
         b.set_padding_key(padding_key)
         b.set_gradients(self, grads)
-        b.set_apply_options(lr, gradient_scale, clip_value, clip_norm)
+        b.set_apply_options(lr, gradient_scale, clip_value, clip_norm, max_norm)
         self._apply(b)
 
     def weight_gradients(

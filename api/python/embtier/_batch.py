@@ -27,8 +27,9 @@ class Feature:
     """One lookup or apply within `Store.lookup_many` or `Store.apply_many`.
 
     With `offsets` it is pooled. The fields have the meanings of the arguments of `Table`'s methods.
-    A lookup reads the fields from `out` to `found`, and an apply reads those from `grads` on, so
-    one Feature can serve both. `out` and `grads` may be adjacent columns of a wider matrix.
+    A lookup reads the fields from `out` to `found`, and an apply reads `max_norm` and those from
+    `grads` on, so one Feature can serve both. `out` and `grads` may be adjacent columns of a wider
+    matrix.
     """
 
     table: Table
@@ -159,6 +160,7 @@ class Batch:
         gradient_scale: float | None,
         clip_value: float | None,
         clip_norm: float | None,
+        max_norm: float | None,
     ) -> None:
         if lr is not None:
             self.options.lr = _values.real("lr", lr)
@@ -168,6 +170,8 @@ class Batch:
             self.options.clip_value = _values.real("clip_value", clip_value)
         if clip_norm is not None:
             self.options.clip_norm = _values.real("clip_norm", clip_norm)
+        if max_norm is not None:
+            self.options.max_norm = _values.real("max_norm", max_norm)
 
     def as_feature(self, table: Table) -> Any:
         """Return the fields of an embtier_feature.

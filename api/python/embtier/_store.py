@@ -315,6 +315,7 @@ class Store:
         gradient_scale: float | None = None,
         clip_value: float | None = None,
         clip_norm: float | None = None,
+        max_norm: float | None = None,
     ) -> None:
         """Take one step on each table that is named. After a failure, no table has changed.
 
@@ -325,8 +326,8 @@ class Store:
 
         def prepare(f: Feature) -> Batch:
             batch = _batch_with_gradients(f)
-            batch.set_apply_options(lr, gradient_scale, clip_value, clip_norm)
-            batch.set_apply_options(f.lr, f.gradient_scale, f.clip_value, f.clip_norm)
+            batch.set_apply_options(lr, gradient_scale, clip_value, clip_norm, max_norm)
+            batch.set_apply_options(f.lr, f.gradient_scale, f.clip_value, f.clip_norm, f.max_norm)
             return batch
 
         self._call_many(_c.apply_many, self._applies(features), prepare)

@@ -26,7 +26,7 @@ def train(table, rng):
         seen += [table.lookup_pooled(keys, offsets, "mean", weights, found=found, padding_key=-1)]
         seen += [found.copy(), table.weight_gradients(*bags, missing="zeros")]
         table.apply(keys, rng.normal(size=(1000, 129)), clip_norm=3, gradient_scale=1 / 3)
-        table.apply_pooled(*bags, lr=0.3, clip_value=0.5, padding_key=0)
+        table.apply_pooled(*bags, lr=0.3, clip_value=0.5, padding_key=0, max_norm=0.5)
         table.upsert(keys[5:9].astype(np.int32), rng.normal(size=(4, 129)))
         seen += [table.remove(keys[9:60]), table.contains(keys), len(table), table.step]
         seen += [table.insert(keys, rng.normal(size=(1000, 129)), found=found), found]

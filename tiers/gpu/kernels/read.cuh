@@ -59,7 +59,7 @@ KERNEL void point(const read_job &job, uint32_t i)
 KERNEL void find_norm_factors(const read_job &job, uint32_t i)
 {
     if (!job.rows[i]) return;
-    float factor = norm_factor(weights_squares(job.format, job.rows[i]), job.max_norm);
+    float factor = max_norm_factor(job.format, job.rows[i], job.max_norm);
     if (group_lane() == 0) job.norm_factors[i] = factor;
 }
 

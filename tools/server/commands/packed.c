@@ -30,7 +30,8 @@ static int64_t *read_integers(struct context *context, struct word word, const c
 
 static double *real_option(struct word name, unsigned traits, embtier_call_options *options)
 {
-    if (traits & LOOKUP_OPTIONS) return word_is(name, "max_norm") ? &options->max_norm : NULL;
+    if (traits & (LOOKUP_OPTIONS | APPLY_OPTIONS) && word_is(name, "max_norm"))
+        return &options->max_norm;
     return !(traits & APPLY_OPTIONS)         ? NULL
            : word_is(name, "lr")             ? &options->lr
            : word_is(name, "gradient_scale") ? &options->gradient_scale
