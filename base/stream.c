@@ -150,8 +150,10 @@ static size_t read_some(struct stream *stream, void *data_out, size_t bytes)
 {
     if (stream->status != EMBTIER_OK) return 0;
     int64_t result = file_read(stream->fd, data_out, bytes, stream->offset);
-    stream->offset += bytes;
-    if (result >= 0) return (size_t)result;
+    if (result >= 0) {
+        stream->offset += (size_t)result;
+        return (size_t)result;
+    }
     stream->media_error = is_media_error(result);
     stream->status = fail_io(result, "read", stream->path.text);
     return 0;

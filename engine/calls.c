@@ -12,6 +12,7 @@
 #include "engine/durability/recover.h"
 #include "engine/durability/snapshot.h"
 #include "engine/durability/verify.h"
+#include "engine/durability/versions.h"
 #include "engine/engine.h"
 
 /* ---- Stores ---- */
@@ -54,7 +55,8 @@ embtier_status engine_compact(embtier_store *store)
 embtier_status engine_refresh(embtier_store *store)
 {
     embtier_status status = store_check_process(store);
-    if (status == EMBTIER_OK && store->options.readonly) status = store_refresh(store);
+    if (status == EMBTIER_OK && store->options.readonly && !store->version_id)
+        status = store_refresh(store);
     return collect_tables(store, status);
 }
 
@@ -67,6 +69,10 @@ embtier_status engine_snapshot(embtier_store *store, const char *path)
 embtier_status engine_export_delta(embtier_store *store, const char *file, const char *since_path)
 {
     embtier_status status = store_check_stored(store, "a delta");
+    if (status == EMBTIER_OK && store->version_id)
+        return fail(EMBTIER_INVALID,
+                    "a delta ends at a commit, but this store is open at a version; export it from "
+                    "the writer, or from a reader of the newest commit");
     return status == EMBTIER_OK ? store_export_delta(store, file, since_path) : status;
 }
 
@@ -81,6 +87,52 @@ embtier_status engine_apply_delta(embtier_store *store, const char *file)
 embtier_status engine_check_health(embtier_store *store)
 {
     return store_check_health(store);
+}
+
+/* ---- Versions ---- */
+
+static embtier_status check_can_change_versions(embtier_store *store)
+{
+    embtier_status status = store_check_stored(store, "a version");
+    return status == EMBTIER_OK ? store_check_writable(store) : status;
+}
+
+embtier_status engine_tag(embtier_store *store, const char *name,
+                          const embtier_tag_options *options)
+{
+    embtier_status status = check_can_change_versions(store);
+    if (status == EMBTIER_OK) status = store_tag(store, name, options);
+    return collect_tables(store, status);
+}
+
+embtier_status engine_keep_version(embtier_store *store, const char *name)
+{
+    embtier_status status = check_can_change_versions(store);
+    return status == EMBTIER_OK ? store_keep_version(store, name) : status;
+}
+
+embtier_status engine_untag(embtier_store *store, const char *name)
+{
+    embtier_status status = check_can_change_versions(store);
+    return status == EMBTIER_OK ? store_untag(store, name) : status;
+}
+
+embtier_status engine_list_versions(embtier_store *store,
+                                    void (*on_version)(void *context,
+                                                       const embtier_version_info *version),
+                                    void *context)
+{
+    embtier_status status = store_check_process(store);
+    return status == EMBTIER_OK && store->log ? store_list_versions(store, on_version, context)
+                                              : status;
+}
+
+embtier_status engine_rollback(embtier_store *store, const char *name, const char *const *tables,
+                               size_t table_count)
+{
+    embtier_status status = check_can_change_versions(store);
+    if (status == EMBTIER_OK) status = store_rollback(store, name, tables, table_count);
+    return collect_tables(store, status);
 }
 
 /* ---- Tables ---- */

@@ -27,6 +27,16 @@ embtier_status engine_refresh(embtier_store *store);
 embtier_status engine_snapshot(embtier_store *store, const char *path);
 embtier_status engine_export_delta(embtier_store *store, const char *file, const char *since_path);
 embtier_status engine_apply_delta(embtier_store *store, const char *file);
+embtier_status engine_tag(embtier_store *store, const char *name,
+                          const embtier_tag_options *options);
+embtier_status engine_keep_version(embtier_store *store, const char *name);
+embtier_status engine_untag(embtier_store *store, const char *name);
+embtier_status engine_list_versions(embtier_store *store,
+                                    void (*on_version)(void *context,
+                                                       const embtier_version_info *version),
+                                    void *context);
+embtier_status engine_rollback(embtier_store *store, const char *name, const char *const *tables,
+                               size_t table_count);
 embtier_status engine_check_health(embtier_store *store);
 embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out);
 embtier_status engine_tier_stats(embtier_store *store, embtier_tier tier,

@@ -12,6 +12,7 @@
 #include "engine/durability/files.h"
 #include "engine/durability/hot_set.h"
 #include "engine/durability/recover.h"
+#include "engine/durability/versions.h"
 #include "engine/gpu/gpu_stage.h"
 #include "engine/writeback/pmem_restore.h"
 #include "engine/writeback/writeback.h"
@@ -123,6 +124,11 @@ static embtier_status find_or_create(embtier_store *store, uint64_t *number_out)
     if (store->durability->repair_goes_back)
         return directory_lock_hosts(path, *number_out, &store->durability->file_locks[1]);
     status = directory_newest(path, number_out);
+    if (status == EMBTIER_OK && store->options.mode == EMBTIER_OPEN_NEW)
+        return fail(EMBTIER_EXISTS,
+                    "'%s' has a store already, and the mode is new; choose another path, or "
+                    "another mode to resume or overwrite it",
+                    path);
     if (status == EMBTIER_NOT_FOUND && store->options.create) {
         struct writer_epoch epoch = {.id = store->durability->writer_epoch_id};
         struct manifest first = {
@@ -141,9 +147,19 @@ static embtier_status find_or_create(embtier_store *store, uint64_t *number_out)
 /* Needs COMMIT_LOCK. The steps of an open that only a writer takes. */
 static embtier_status start_writing(embtier_store *store)
 {
+    bool overwrites = store->options.mode == EMBTIER_OPEN_OVERWRITE &&
+                      (store->table_count || store->manifest.meta_bytes);
+    if (overwrites) {
+        rwlock_lock_exclusive(&store->catalog_lock);
+        store_drop_tables_except(store, NULL);
+        rwlock_unlock(&store->catalog_lock);
+        store->changed = true;
+    }
     embtier_status status = sizing_check_batches(
         store, (struct table_span){0}, (struct table_span){store->tables, store->table_count});
     if (status == EMBTIER_OK) status = files_start(store);
+    if (status == EMBTIER_OK && overwrites)
+        status = commit_locked(store, &(struct commit_request){.meta = ""});
     return status == EMBTIER_OK ? background_start(store) : status;
 }
 
@@ -164,10 +180,13 @@ static embtier_status start_log(embtier_store *store, const uint64_t *to_commit)
                               .segment_bytes = options->segment_bytes,
                               .buffer_bytes = store->geometry.buffer_bytes,
                               .salvages_media = to_commit != NULL};
-    status =
-        options->readonly
-            ? directory_pin_newest(options->path, &store->durability->file_locks[0], &log.commit)
-            : find_or_create(store, &log.commit);
+    struct file_lock *lock = &store->durability->file_locks[0];
+    status = options->version
+                 ? versions_pin(options->path, options->version, lock, &store->version_id)
+             : options->readonly ? directory_pin_newest(options->path, lock, &log.commit)
+                                 : find_or_create(store, &log.commit);
+    store->options.version = NULL; /* The string is the caller's. */
+    log.version_id = store->version_id;
     if (status == EMBTIER_OK) status = log_create(&log, &store->log);
     mutex_lock(&store->commit_lock);
     if (status == EMBTIER_OK) status = store_load(store, log.commit);
@@ -284,6 +303,7 @@ static embtier_status commit_and_check(embtier_store *store)
                     embtier_last_error());
     /* A directory that was moved or removed is no failure once all is committed. */
     if (!fs->is_at(store->durability->file_locks[0].fd, store->directory.text)) return EMBTIER_OK;
+    versions_end(store); /* If it fails, the next writer does the same. */
     log_forget_stuck(store->log);
     status = files_check_all(store, true);
     if (status != EMBTIER_CORRUPT) status = commit_locked(store, &request);
@@ -317,6 +337,7 @@ void engine_abandon(embtier_store *store)
     placement_free(&store->placement);
     for (size_t i = 0; store->durability && i < 2; i++)
         file_lock_release(&store->durability->file_locks[i]);
+    if (store->durability) versions_free(&store->durability->versions);
     free(store->durability);
     hot_set_free(store);
     io_free(store->io);

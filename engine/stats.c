@@ -1,5 +1,6 @@
 /* The statistics of a store, a tier and a table. Each call takes its own locks. */
 #include "engine/core/locks.h"
+#include "engine/durability/durability.h"
 #include "engine/durability/hot_set.h"
 #include "engine/engine.h"
 
@@ -47,7 +48,8 @@ embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out)
     stats_out->commit = store->manifest.number;
     stats_out->format_version = log ? store->manifest.version : FORMAT_VERSION;
     stats_out->store_id = store->manifest.store_id;
-    stats_out->damaged_files = totals.damaged_files + store->manifest.damaged_files;
+    stats_out->damaged_files =
+        totals.damaged_files + store->manifest.damaged_files + store->durability->damaged_versions;
     mutex_unlock(&store->state_lock);
     rwlock_unlock(&store->catalog_lock);
     return EMBTIER_OK;

@@ -148,6 +148,14 @@ typedef enum {
     EMBTIER_PMEM_LIBPMEM = 1
 } embtier_pmem_kind;
 
+/* What a writer does if the directory has a store already. */
+typedef enum {
+    EMBTIER_OPEN_RESUME = 0, /* Open it at its last commit. */
+    EMBTIER_OPEN_NEW = 1,    /* Return EMBTIER_EXISTS. */
+    /* Drop all its tables, and commit with no meta. Its versions stay. */
+    EMBTIER_OPEN_OVERWRITE = 2
+} embtier_open_mode;
+
 #define EMBTIER_STORED_MAX_BATCH UINT64_MAX
 
 typedef struct {
@@ -184,13 +192,18 @@ typedef struct {
      * all of it, and calls allocate scratch in addition. Such a store runs one call on rows at a
      * time, and its lookups wait for commits as writes do. Default 0, for none. */
     uint64_t gpu_bytes;
+    embtier_open_mode mode; /* Default resume. */
+    /* The name of a version to open in place of the last commit. It implies readonly, and the store
+     * then stays at that version, even if it is untagged. Default NULL. */
+    const char *version;
 } embtier_store_options;
 
 void embtier_store_options_init(embtier_store_options *options, size_t size);
 
-/* Open a store at its last commit. Opening never erases existing data, and reads keys, not rows.
- * A store has one writer and any number of readers, in any processes. A damaged store opens as long
- * as its last commit's manifests can be read: embtier_check_health says what the open found.
+/* Open a store at its last commit. It reads keys, not rows, and only EMBTIER_OPEN_OVERWRITE erases
+ * data. A store has one writer and any number of readers, in any processes. A damaged store opens
+ * as long as its last commit's manifests can be read: embtier_check_health says what the open
+ * found.
  *
  * Returns: EMBTIER_LOCKED for a second writer; EMBTIER_EXISTS if the directory holds something
  *          else; EMBTIER_NOT_FOUND if there is no store and none may be created;
@@ -651,6 +664,79 @@ embtier_status embtier_export_delta(embtier_store *store, const char *file, cons
  *          table's max_batch does not fit, which the store's max_batch option overrides. */
 embtier_status embtier_apply_delta(embtier_store *store, const char *file);
 
+typedef struct {
+    size_t size;
+    /* If false, the version holds the tables as they are now, but nothing is committed: a crash
+     * still reopens the last commit, with its meta. Default true. */
+    bool commit;
+    /* The version is removed when this writer closes or dies, unless embtier_keep_version is called
+     * first. Default false. */
+    bool temporary;
+    /* The version's meta, and the commit's. With NULL, the default, a commit keeps the last meta,
+     * and a version that is no commit has none. */
+    const void *meta;
+    size_t meta_bytes;
+} embtier_tag_options;
+
+void embtier_tag_options_init(embtier_tag_options *options, size_t size);
+
+/* Commit, and keep that commit as a version: a named state of all tables, with their optimizer
+ * state, counts and steps. It is durable when this returns. No row is copied, but the files that it
+ * needs stay until it is untagged. A name follows the rules of a table's. If a version has the name
+ * already, the new one replaces it atomically.
+ *
+ * Returns: EMBTIER_INVALID for a store with no directory; EMBTIER_EXISTS if a temporary version
+ *          would replace a permanent one.
+ * Failure: the versions are as they were, but the commit may have been made. */
+embtier_status embtier_tag(embtier_store *store, const char *name,
+                           const embtier_tag_options *options);
+
+/* Make a temporary version permanent, durably. For any other version it does nothing.
+ *
+ * Returns: EMBTIER_NOT_FOUND if no version has the name. */
+embtier_status embtier_keep_version(embtier_store *store, const char *name);
+
+/* Remove a version, and delete the files that only it needed. If a reader has it open, they go at
+ * the first commit after that reader closes.
+ *
+ * Returns: EMBTIER_NOT_FOUND if no version has the name. */
+embtier_status embtier_untag(embtier_store *store, const char *name);
+
+/* One version, valid during the callback. */
+typedef struct {
+    size_t size;
+    const char *name;
+    bool temporary;
+    uint64_t commit;  /* The store's last commit when it was tagged. */
+    uint64_t time_ns; /* When that was, since 1970 UTC. */
+    /* The disk that it takes beyond the last commit's files. A file that several versions share
+     * counts for each of them, and returns only with the last. */
+    uint64_t held_bytes;
+} embtier_version_info;
+
+/* Call on_version for each version, oldest first. A reader lists those that the directory has now.
+ * The callback may call embtier. */
+embtier_status embtier_list_versions(embtier_store *store,
+                                     void (*on_version)(void *context,
+                                                        const embtier_version_info *version),
+                                     void *context);
+
+/* Make a new commit in which the named tables have a version's rows, optimizer state, counts and
+ * steps. Their changes since are lost, and those of other tables are committed. With tables NULL
+ * and table_count 0, the whole store returns to the version: its meta too, and tables that it lacks
+ * are dropped. Every version stays, later ones too, and readers follow as they follow any commit.
+ *
+ * Tables are matched by name. A handle stays valid if its table has the version's options;
+ * otherwise the table is dropped, and the version's takes its place. Like an open, this reads keys
+ * and not rows, and leaves those tables' caches empty. Until it returns, their key indexes take
+ * twice the memory. Writes wait, and lookups see the old state until the new one is durable.
+ *
+ * Returns: EMBTIER_NOT_FOUND if there is no such version, or it lacks a named table;
+ * EMBTIER_CORRUPT if it has lost keys; EMBTIER_FULL if a returning table's max_batch does not fit.
+ */
+embtier_status embtier_rollback(embtier_store *store, const char *name, const char *const *tables,
+                                size_t table_count);
+
 /* One finding of embtier_verify or embtier_repair, valid during the callback. */
 typedef struct {
     size_t size;
@@ -667,12 +753,14 @@ typedef struct {
     void *context;
     void (*on_damage)(void *context, const embtier_damage *damage);
     void (*on_progress)(void *context, uint64_t rows_done, uint64_t rows_total);
+    const char *version; /* The version to check in place of the last commit. Default NULL. */
 } embtier_verify_options;
 
 void embtier_verify_options_init(embtier_verify_options *options, size_t size);
 
-/* Check every live row and all metadata of the last commit against their checksums. It changes
- * nothing, may run while a writer has the store open, and works on a store too damaged to open.
+/* Check every live row and all metadata of the last commit against their checksums, and each
+ * version's own file. It changes nothing, may run while a writer has the store open, and works on a
+ * store too damaged to open.
  *
  * Returns: EMBTIER_CORRUPT if it found damage, which includes rows that the disk twice failed to
  *          read; EMBTIER_IO if it cannot open a file. */

@@ -85,6 +85,11 @@ void embtier_call_options_init(embtier_call_options *options, size_t size)
     write_struct(options, size, &CALL_DEFAULTS, sizeof *options);
 }
 
+void embtier_tag_options_init(embtier_tag_options *options, size_t size)
+{
+    write_struct(options, size, &(embtier_tag_options){.commit = true}, sizeof *options);
+}
+
 void embtier_verify_options_init(embtier_verify_options *options, size_t size)
 {
     write_struct(options, size, &(embtier_verify_options){0}, sizeof *options);
@@ -155,6 +160,10 @@ static embtier_status check_combinations(const embtier_store_options *options)
         return fail(EMBTIER_INVALID, "a hot set needs the path of a store to reload from");
     if (options->readonly && !options->path)
         return fail(EMBTIER_INVALID, "readonly needs the path of a store");
+    if (options->readonly && options->mode != EMBTIER_OPEN_RESUME)
+        return fail(EMBTIER_INVALID,
+                    "a reader can neither start a new store nor overwrite one; leave the mode out");
+    if (options->version) return check_name("version", options->version);
     return EMBTIER_OK;
 }
 
@@ -162,6 +171,9 @@ embtier_status read_store_options(const embtier_store_options *given, embtier_st
 {
     embtier_store_options_init(out, sizeof *out);
     embtier_status status = read_struct(given, out, sizeof *out, "embtier_store_options");
+    if (status == EMBTIER_OK && out->version && !out->path)
+        return fail(EMBTIER_INVALID, "a version needs the path of a store");
+    if (out->version) out->readonly = true;
     if (status == EMBTIER_OK) status = check_each_option(out);
     return status == EMBTIER_OK ? check_combinations(out) : status;
 }
@@ -232,10 +244,27 @@ embtier_status read_keys(embtier_store *store, const int64_t **keys, size_t coun
     return EMBTIER_OK;
 }
 
+embtier_status check_meta(const void *meta, size_t meta_bytes)
+{
+    if (meta_bytes && !meta) return fail(EMBTIER_INVALID, "meta is NULL");
+    if (meta_bytes <= EMBTIER_MAX_META_BYTES) return EMBTIER_OK;
+    return fail(EMBTIER_INVALID,
+                "meta_bytes is %zu, but a commit holds at most %s; keep the rest in a file",
+                meta_bytes, size_text(EMBTIER_MAX_META_BYTES).text);
+}
+
+embtier_status read_tag_options(const embtier_tag_options *given, embtier_tag_options *out)
+{
+    embtier_tag_options_init(out, sizeof *out);
+    embtier_status status = read_struct(given, out, sizeof *out, "embtier_tag_options");
+    return status == EMBTIER_OK ? check_meta(out->meta, out->meta_bytes) : status;
+}
+
 embtier_status read_verify_options(const embtier_verify_options *given, embtier_verify_options *out)
 {
     embtier_verify_options_init(out, sizeof *out);
-    return read_struct(given, out, sizeof *out, "embtier_verify_options");
+    embtier_status status = read_struct(given, out, sizeof *out, "embtier_verify_options");
+    return status == EMBTIER_OK && out->version ? check_name("version", out->version) : status;
 }
 
 embtier_status read_repair_options(const embtier_repair_options *given, embtier_repair_options *out)
@@ -281,7 +310,7 @@ embtier_status read_table_options(const char *name, const embtier_table_options 
         options.max_batch = source->max_batch;
         options.admit_after = source->admit_after;
     }
-    embtier_status status = definition_check_name(name);
+    embtier_status status = check_name("table", name);
     if (status == EMBTIER_OK)
         status = read_struct(given, &options, sizeof options, "embtier_table_options");
     if (status != EMBTIER_OK) return status;

@@ -14,6 +14,7 @@
  * struct with its values checked. */
 embtier_status read_store_options(const embtier_store_options *given, embtier_store_options *out);
 embtier_status read_call_options(const embtier_call_options *given, embtier_call_options *out);
+embtier_status read_tag_options(const embtier_tag_options *given, embtier_tag_options *out);
 embtier_status read_verify_options(const embtier_verify_options *given,
                                    embtier_verify_options *out);
 embtier_status read_repair_options(const embtier_repair_options *given,
@@ -34,6 +35,8 @@ embtier_status read_feature_struct(const void *given, size_t size, embtier_featu
  * into *scratch, which it first borrows from the store if that is NULL. */
 embtier_status read_keys(embtier_store *store, const int64_t **keys, size_t count,
                          const embtier_call_options *options, struct scratch **scratch);
+
+embtier_status check_meta(const void *meta, size_t meta_bytes);
 
 /* Refuses an output struct that write_struct could not fill. */
 embtier_status check_output(const void *out, size_t size);

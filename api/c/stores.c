@@ -62,7 +62,7 @@ embtier_status embtier_table_open(embtier_store *store, const char *name, embtie
 {
     embtier_status status = given(store);
     if (status == EMBTIER_OK) status = given(table_out);
-    if (status == EMBTIER_OK) status = definition_check_name(name);
+    if (status == EMBTIER_OK) status = check_name("table", name);
     return status == EMBTIER_OK ? engine_open_table(store, name, table_out) : status;
 }
 
@@ -79,7 +79,7 @@ embtier_status embtier_table_list(embtier_store *store, embtier_table **tables_o
 embtier_status embtier_table_drop(embtier_store *store, const char *name)
 {
     embtier_status status = given(store);
-    if (status == EMBTIER_OK) status = definition_check_name(name);
+    if (status == EMBTIER_OK) status = check_name("table", name);
     return status == EMBTIER_OK ? engine_drop_table(store, name) : status;
 }
 
@@ -100,12 +100,8 @@ embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *
 embtier_status embtier_commit(embtier_store *store, const void *meta, size_t meta_bytes,
                               uint64_t *number_out)
 {
-    embtier_status status = given(store);
-    if (status == EMBTIER_OK && meta_bytes) status = given(meta);
-    if (status == EMBTIER_OK && meta_bytes > EMBTIER_MAX_META_BYTES)
-        status = fail(EMBTIER_INVALID,
-                      "meta_bytes is %zu, but a commit holds at most %s; keep the rest in a file",
-                      meta_bytes, size_text(EMBTIER_MAX_META_BYTES).text);
+    embtier_status status = store ? check_meta(meta, meta_bytes) : given(store);
+    /* To the engine, a NULL meta would mean to keep the last commit's. */
     return status == EMBTIER_OK ? engine_commit(store, meta ? meta : "", meta_bytes, number_out)
                                 : status;
 }

@@ -78,7 +78,7 @@ static embtier_status capture(embtier_scan *scan)
         stripe_unlock(store, s);
     }
     free(addresses);
-    if (status != EMBTIER_OK || !store->options.readonly) return status;
+    if (status != EMBTIER_OK || !store->options.readonly || store->version_id) return status;
     return directory_pin(store->directory.text, store->manifest.number, &scan->file_lock);
 }
 
@@ -91,7 +91,7 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
     if (!scan) return fail_memory();
     scan->table = table;
     table_hold(table);
-    scan->set.table = table->ssd;
+
     mutex_lock(&store->state_lock);
     scan->next = store->scans;
     store->scans = scan;
@@ -100,6 +100,7 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
     const struct feature feature = {.table = table};
     status = store_lock_tables(store, &feature, 1);
     if (status == EMBTIER_OK) {
+        scan->set.table = table->ssd;
         status = gpu_stage_flush(store, table);
         mutex_lock(&store->move_lock);
         if (status == EMBTIER_OK) status = capture(scan);

@@ -101,8 +101,24 @@ void store_drop_tables_except(embtier_store *store, const struct manifest *manif
             table_drop(store->tables[t]);
 }
 
+/* Frees the records that rollbacks have replaced, once their segments are gone. No scan of the
+ * table may be open. */
+static void free_old_ssds(embtier_table *table)
+{
+    for (struct old_ssd **link = &table->old_ssds, *old; (old = *link);) {
+        if (ssd_table_has_segments(old->ssd)) {
+            link = &old->next;
+            continue;
+        }
+        *link = old->next;
+        ssd_table_free(old->ssd);
+        free(old);
+    }
+}
+
 static void table_free(embtier_table *table)
 {
+    free_old_ssds(table);
     gpu_stage_free(table, false);
     table_placement_free(&table->placement);
     ssd_table_free(table->ssd);
@@ -137,7 +153,9 @@ void store_collect_tables(embtier_store *store)
     for (embtier_table **link = &store->made, *table; (table = *link);) {
         /* A table that was made but never listed is left over from a failure. */
         if (!table->listed && !table->dropped) drop_with_counts(table);
-        if (table->listed || table_is_held(table) || ssd_table_has_segments(table->ssd)) {
+        if (!table_is_held(table)) free_old_ssds(table);
+        if (table->listed || table_is_held(table) || table->old_ssds ||
+            ssd_table_has_segments(table->ssd)) {
             link = &table->next_made;
             continue;
         }

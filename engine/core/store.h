@@ -38,6 +38,7 @@ struct embtier_store {
     struct path directory;
     uint32_t fork_generation;
     bool opened;
+    uint64_t version_id; /* The version that a reader has opened, or 0. */
     const struct policy *policy;
     const struct kernels *kernels; /* The row arithmetic for this CPU. */
     struct pool *pool;             /* The threads that share a large call. */

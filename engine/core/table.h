@@ -27,7 +27,7 @@ struct embtier_table {
     struct row_layout layout;
     struct state_layout state_layout;
     void *zero_row, *fresh_state; /* Weights of zero, and then a new row's optimizer state. */
-    struct ssd_table *ssd;        /* Its records. It has none if the store has no log. */
+
     struct handle_cell *cell;
 
     /* These change as store->tables does. */
@@ -35,6 +35,13 @@ struct embtier_table {
                               This table's write_lock covers it too. */
     bool listed, dropped;
     embtier_table *next_made;
+    struct ssd_table *ssd; /* Its records, if the store has a log. A rollback replaces them all. */
+    uint64_t rolled_back;  /* The commit that last did so, or 0. */
+    /* Replaced records that scans may still be reading. Under COMMIT_LOCK. */
+    struct old_ssd {
+        struct ssd_table *ssd;
+        struct old_ssd *next;
+    } * old_ssds;
 
     struct mutex write_lock;
     _Atomic uint64_t step, rows;

@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/catalog/catalog.h"
 #include "engine/core/locks.h"
 #include "engine/durability/compact.h"
 #include "engine/durability/files.h"
@@ -73,16 +74,38 @@ static bool has_dirty_rows(embtier_store *store)
 }
 #endif
 
+/* Copies the bitmap words that the next manifest of the chain must hold. */
+static embtier_status copy_changed_words(embtier_store *store, struct manifest *next)
+{
+    bool full = full_manifest_is_due(store, next);
+    /* The capture clears the log's record of which words changed. If this commit then fails, only a
+     * full manifest can follow it. write_commit resets the flag on success. */
+    store->durability->needs_full_manifest = true;
+    embtier_status status = log_capture_liveness(store->log, next, full);
+    store->durability->compacted = false;
+    next->base = full ? next->number : store->manifest.base;
+    next->chain_bytes = full ? 0 : store->manifest.chain_bytes + manifest_incremental_bytes(next);
+    return status;
+}
+
+static embtier_status copy_all_words(embtier_store *store, struct manifest *manifest)
+{
+    (void)store;
+    return log_copy_liveness(manifest);
+}
+
 /* Step 3. Writes back the last dirty rows, and copies the log's state into the manifest (C2), which
  * pins its segments. Needs WRITE_BARRIER exclusively. */
-static embtier_status capture_state(embtier_store *store, const struct staged_delta *delta,
+static embtier_status capture_state(embtier_store *store, const struct staged_tables *staged,
+                                    embtier_status (*copy_bitmaps)(embtier_store *,
+                                                                   struct manifest *),
                                     struct manifest *next)
 {
     assert_held_exclusively(WRITE_BARRIER);
     embtier_status status = gpu_stage_flush(store, NULL);
     if (status == EMBTIER_OK) status = store_flush(store, NULL, UNTIL_CLEAN);
     if (status != EMBTIER_OK) return status;
-    size_t count = delta ? delta->head->table_count : store->table_count;
+    size_t count = staged ? staged->head->table_count : store->table_count;
     next->tables = calloc(count + 1, sizeof *next->tables);
     if (!next->tables) return fail_memory();
 
@@ -91,22 +114,14 @@ static embtier_status capture_state(embtier_store *store, const struct staged_de
     assert(!has_dirty_rows(store) && "C2");
     log_seal(store->log, false);
     for (size_t t = 0; t < count && status == EMBTIER_OK; t = ++next->table_count) {
-        embtier_table *table = delta ? delta->tables[t] : store->tables[t];
+        const struct table_update *update = staged ? &staged->updates[t] : NULL;
+        embtier_table *table = update ? update->table : store->tables[t];
         next->tables[t].definition = table->definition;
-        next->tables[t].step = delta ? delta->head->tables[t].step : table->step;
-        status = log_capture_segments(table->ssd, &next->tables[t]);
+        next->tables[t].step = update ? staged->head->tables[t].step : table->step;
+        next->tables[t].rolled_back = update ? update->rolled_back : table->rolled_back;
+        status = log_capture_segments(update ? update->ssd : table->ssd, &next->tables[t]);
     }
-    if (status == EMBTIER_OK) {
-        bool full = full_manifest_is_due(store, next);
-        /* The capture clears the log's record of which words changed. If this commit then fails,
-         * only a full manifest can follow it. write_commit resets the flag on success. */
-        store->durability->needs_full_manifest = true;
-        status = log_capture_liveness(store->log, next, full);
-        store->durability->compacted = false;
-        next->base = full ? next->number : store->manifest.base;
-        next->chain_bytes =
-            full ? 0 : store->manifest.chain_bytes + manifest_incremental_bytes(next);
-    }
+    if (status == EMBTIER_OK) status = copy_bitmaps(store, next);
     mutex_unlock(&store->move_lock);
     return status;
 }
@@ -121,6 +136,24 @@ static embtier_status flush_gpu(embtier_store *store)
     status = gpu_stage_flush(store, NULL);
     store_unlock_tables(store, NULL, 0);
     return status;
+}
+
+/* Step 2 does most of the writing before writes are held off. */
+static embtier_status write_back_most(embtier_store *store, bool barrier_held)
+{
+    embtier_status status = log_resume(store->log);
+    if (status == EMBTIER_OK && !barrier_held) status = flush_gpu(store);
+    return status == EMBTIER_OK ? store_flush(store, NULL, ONE_PASS) : status;
+}
+
+embtier_status commit_capture_only(embtier_store *store, struct manifest *manifest)
+{
+    embtier_status status = write_back_most(store, false);
+    if (status != EMBTIER_OK) return status;
+    rwlock_lock_exclusive(&store->write_barrier);
+    status = capture_state(store, NULL, copy_all_words, manifest);
+    rwlock_unlock(&store->write_barrier);
+    return status == EMBTIER_OK ? log_sync(store->log, manifest) : status;
 }
 
 static bool has_same_meta(const struct manifest *one, const struct manifest *other)
@@ -155,21 +188,19 @@ static embtier_status make_durable(embtier_store *store, struct manifest *next)
 static embtier_status write_commit(embtier_store *store, const struct commit_request *request,
                                    bool compact_first, struct manifest *next)
 {
-    /* Step 2 does most of the writing before writes are held off. It also discards the dirty rows'
-     * old records, which compaction must see as dead to bring the log within its bound. */
-    embtier_status status = log_resume(store->log);
-    if (status == EMBTIER_OK && !request->barrier_held) status = flush_gpu(store);
-    if (status == EMBTIER_OK) status = store_flush(store, NULL, ONE_PASS);
+    /* Writing back discards the dirty rows' old records, which compaction must see as dead to bring
+     * the log within its bound. */
+    embtier_status status = write_back_most(store, request->barrier_held);
     if (status != EMBTIER_OK) return status;
     if (compact_first) compact_for_commit(store);
 
     if (!request->barrier_held) rwlock_lock_exclusive(&store->write_barrier);
-    status = capture_state(store, request->delta, next);
+    status = capture_state(store, request->staged, copy_changed_words, next);
     bool changed = atomic_exchange(&store->changed, false);
     if (!request->barrier_held) rwlock_unlock(&store->write_barrier);
     /* The state id names the store's contents, so that a delta can check its base. A replica takes
      * the id from the delta, and a commit that only compacted keeps the old one. */
-    next->state_id = request->delta ? request->delta->head->state_id
+    next->state_id = request->staged ? request->staged->head->state_id
                      : changed || !has_same_meta(next, &store->manifest) ? fs->random()
                                                                          : store->manifest.state_id;
 
@@ -183,17 +214,19 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
     return status;
 }
 
-/* Step 5. Makes next the store's last commit, and leaves the previous one in *next. A delta's rows
+/* Step 5. Makes next the store's last commit, and leaves the previous one in *next. Staged tables
  * become visible in the same step, under CATALOG_LOCK. */
-static void publish(embtier_store *store, const struct staged_delta *delta, struct manifest *next)
+static void publish(embtier_store *store, const struct staged_tables *staged, struct manifest *next)
 {
-    if (delta) {
-        delta->announce(delta);
+    if (staged) {
+        for (size_t t = 0; t < next->table_count; t++) table_update_announce(&staged->updates[t]);
         rwlock_lock_exclusive(&store->catalog_lock);
-        delta->publish(delta);
+        store_drop_tables_except(store, next);
+        for (size_t t = 0; t < next->table_count; t++)
+            table_update_publish(&staged->updates[t], next->tables[t].step);
     }
     store_swap_manifest(store, next);
-    if (delta) rwlock_unlock(&store->catalog_lock);
+    if (staged) rwlock_unlock(&store->catalog_lock);
 }
 
 /* Makes one attempt at a commit. A store with no directory only takes the new number and meta. */
@@ -219,7 +252,7 @@ static embtier_status run_commit(embtier_store *store, const struct commit_reque
     if (store->log) status = write_commit(store, request, compact_first, &next);
     if (status != EMBTIER_OK) goto done;
 
-    publish(store, request->delta, &next);
+    publish(store, request->staged, &next);
     /* Only now may the files of the previous commit, which next holds, be deleted (C3). */
     if (store->log) files_after_commit(store, &next, &listing);
 done:
@@ -279,8 +312,8 @@ embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_loc
 {
     embtier_status status = EMBTIER_OK;
     mutex_lock(&store->commit_lock);
-    if (!store->options.readonly) {
-        /* Find any damage first, so that the pinned commit does not build on it. */
+    if (!store->options.readonly) { /* Find any damage first, so that the pinned commit does not
+                                       build on it. */
         status = files_check_all(store, false);
         if (status == EMBTIER_OK)
             status = commit_locked(store, &(struct commit_request){.only_if_changed = true});

@@ -9,17 +9,15 @@
 #define ENGINE_DURABILITY_COMMIT_H
 
 #include "engine/durability/durability.h"
+#include "engine/durability/table_update.h"
 
-/* A delta whose rows are in the log, but not yet in the tables. Its commit records the tables that
- * head lists, instead of the store's. The caller holds WRITE_BARRIER exclusively, and
- * COMPACT_LOCK. */
-struct staged_delta {
-    const struct manifest *head;
-    embtier_table **tables; /* In the head's order. */
-    /* Once the commit is durable it calls announce, and then publish with CATALOG_LOCK held
-     * exclusively. */
-    void (*announce)(const struct staged_delta *delta);
-    void (*publish)(const struct staged_delta *delta);
+/* The tables as a delta or a rollback will leave them. Their records are in the log, but no lookup
+ * sees them yet. The commit holds these tables in place of the store's, and once it is durable it
+ * publishes the updates. The caller holds WRITE_BARRIER exclusively and COMPACT_LOCK, and ends the
+ * updates afterwards. */
+struct staged_tables {
+    const struct manifest *head;  /* It gives the state id, and each table's id and step. */
+    struct table_update *updates; /* In the head's order. */
 };
 
 struct commit_request {
@@ -27,7 +25,7 @@ struct commit_request {
     size_t meta_bytes;
     bool only_if_changed;
     bool barrier_held; /* The caller holds WRITE_BARRIER exclusively. */
-    const struct staged_delta *delta;
+    const struct staged_tables *staged;
 };
 
 /* ---- These take COMMIT_LOCK. ---- */
@@ -45,6 +43,9 @@ embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_loc
 embtier_status commit_locked(embtier_store *store, const struct commit_request *request);
 /* Commits, with no compaction and no use of the reserve. */
 embtier_status commit_once(embtier_store *store, const struct commit_request *request);
+/* Fills a zeroed manifest with the tables as they are now, with whole bitmaps, and makes its
+ * segments durable, but commits nothing. The caller unpins and frees it, even after a failure. */
+embtier_status commit_capture_only(embtier_store *store, struct manifest *manifest);
 /* Exchanges *manifest with the store's last commit. It takes STATE_LOCK. */
 void store_swap_manifest(embtier_store *store, struct manifest *manifest);
 

@@ -18,21 +18,15 @@
 #include "engine/durability/lost_rows.h"
 #include "engine/durability/table_update.h"
 
-/* What the delta does to one table. */
-struct table_stage {
-    struct table_update update;
-    struct record_set before; /* The records that were live, to revive after a failure. */
-};
-
 struct delta {
-    /* This must be first: announce and publish cast it back to the delta. */
-    struct staged_delta staged;
+
     embtier_store *store;
     struct stream stream;
     struct manifest head; /* The delta's header: a manifest with no segments. */
     uint64_t base_state, bridge_state;
-    /* One for each table of the head. NULL during the validating pass. */
-    struct table_stage *stages;
+    /* One of each for every table of the head. NULL during the validating pass. */
+    struct table_update *updates;
+    struct record_set *before; /* The records that were live, to revive after a failure. */
 };
 
 static void get_head(struct delta *delta)
@@ -66,13 +60,13 @@ static embtier_status index_rows(struct table_update *update, struct ssd_record 
     return EMBTIER_OK;
 }
 
-static embtier_status stage_rows(struct table_stage *stage, struct ssd_record *records,
+static embtier_status stage_rows(struct table_update *update, struct ssd_record *records,
                                  size_t count)
 {
-    embtier_table *table = stage->update.table;
+    embtier_table *table = update->table;
     embtier_status status = ssd_append(table->ssd, STREAM_FRESH, records, count);
     if (status != EMBTIER_OK) return status;
-    status = index_rows(&stage->update, records, count);
+    status = index_rows(update, records, count);
     ssd_discard(table->ssd, records, count);
     return status == EMBTIER_OK ? log_throttle(table->store->log) : status;
 }
@@ -81,18 +75,18 @@ static embtier_status stage_rows(struct table_stage *stage, struct ssd_record *r
  * is already dead. */
 static embtier_status stage_removal(void *context, int64_t key, uint64_t address)
 {
-    struct table_stage *stage = context;
+    struct table_update *update = context;
     if (!address) return EMBTIER_OK;
 
-    ssd_discard(stage->update.table->ssd, &(struct ssd_record){.address = address}, 1);
-    return table_update_remove(&stage->update, key, address);
+    ssd_discard(update->table->ssd, &(struct ssd_record){.address = address}, 1);
+    return table_update_remove(update, key, address);
 }
 
-/* ---- Parsing. With a NULL stage, the rows and keys are only validated. ---- */
+/* ---- Parsing. With a NULL update, the rows and keys are only validated. ---- */
 
 /* Reads one chunk of rows. Returns false at the end of the table's rows, or on a failure. */
 static bool get_rows(struct stream *stream, struct scratch *scratch,
-                     const struct table_definition *definition, struct table_stage *stage)
+                     const struct table_definition *definition, struct table_update *update)
 {
     size_t count = stream_get32(stream), row_bytes = definition_row_layout(definition).row_bytes;
     bool bounded =
@@ -114,18 +108,18 @@ static bool get_rows(struct stream *stream, struct scratch *scratch,
                                          .state = state + i * (row_bytes - weight_bytes)};
     }
     return stream->status == EMBTIER_OK &&
-           stream_keep(stream, stage ? stage_rows(stage, records, count) : interrupt_poll());
+           stream_keep(stream, update ? stage_rows(update, records, count) : interrupt_poll());
 }
 
 /* Reads one chunk of removed keys. Returns false at the end of them, or on a failure. */
-static bool get_removed(struct stream *stream, struct table_stage *stage)
+static bool get_removed(struct stream *stream, struct table_update *update)
 {
     size_t count = 0;
     int64_t *keys = stream_get_array(stream, DELTA_CHUNK_KEYS, sizeof *keys, &count);
-    for (size_t i = 0; stage && !stage->update.is_new && i < count && stream->status == EMBTIER_OK;
+    for (size_t i = 0; update && !update->is_new && i < count && stream->status == EMBTIER_OK;
          i++) {
-        uint64_t address = ssd_address(stage->update.table->ssd, keys[i]);
-        stream_keep(stream, stage_removal(stage, keys[i], address));
+        uint64_t address = ssd_address(update->table->ssd, keys[i]);
+        stream_keep(stream, stage_removal(update, keys[i], address));
     }
     free(keys);
     return count > 0 && stream->status == EMBTIER_OK;
@@ -137,17 +131,17 @@ static void get_body(struct delta *delta)
     struct scratch_pool *pool = &delta->store->scratch;
     for (size_t t = 0; t < delta->head.table_count && stream->status == EMBTIER_OK; t++) {
         const struct manifest_table *stored = &delta->head.tables[t];
-        struct table_stage *stage = delta->stages ? &delta->stages[t] : NULL;
+        struct table_update *update = delta->updates ? &delta->updates[t] : NULL;
         for (bool more = true; more;) {
             struct scratch *scratch = scratch_borrow(pool);
-            more = get_rows(stream, scratch, &stored->definition, stage);
+            more = get_rows(stream, scratch, &stored->definition, update);
             scratch_return(pool, scratch);
         }
-        while (get_removed(stream, stage)) continue;
+        while (get_removed(stream, update)) continue;
         /* The delta has all of this table's rows, so remove every key that it did not set. */
-        if (stage && stored->whole && !stage->update.is_new && stream->status == EMBTIER_OK)
+        if (update && stored->whole && !update->is_new && stream->status == EMBTIER_OK)
             stream_keep(stream,
-                        table_find_keys(stage->update.table, &stage->before, stage_removal, stage));
+                        table_find_keys(update->table, &delta->before[t], stage_removal, update));
     }
     stream_expect_end(stream);
 }
@@ -187,45 +181,33 @@ static embtier_status check_base(const struct delta *delta)
 static embtier_status begin_tables(struct delta *delta)
 {
     embtier_store *store = delta->store;
-    embtier_table **tables = delta->staged.tables;
+    embtier_table **tables = calloc(delta->head.table_count + 1, sizeof(embtier_table *));
+    if (!tables) return fail_memory();
     size_t count = delta->head.table_count, kept = 0;
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < count && status == EMBTIER_OK; t++) {
         const struct table_definition *definition = &delta->head.tables[t].definition;
-        struct table_stage *stage = &delta->stages[t];
-        status = table_update_begin(&stage->update, store, definition);
-        tables[t] = stage->update.table;
-        if (status != EMBTIER_OK || stage->update.is_new) continue;
-        stage->before.table = stage->update.table->ssd;
-        status = kept++ == t ? record_set_add_live(&stage->before, NULL)
+        struct table_update *update = &delta->updates[t];
+        status = table_update_begin(update, store, definition, false);
+        tables[t] = update->table;
+        if (status != EMBTIER_OK || update->is_new) continue;
+        delta->before[t].table = update->table->ssd;
+        status = kept++ == t ? record_set_add_live(&delta->before[t], NULL)
                              : fail_damaged(delta->stream.path.text, "its tables are out of order");
     }
-    if (status != EMBTIER_OK) return status;
-    return sizing_check_batches(store, (struct table_span){tables, kept},
-                                (struct table_span){tables + kept, count - kept});
-}
-
-static void announce(const struct staged_delta *staged)
-{
-    const struct delta *delta = (const struct delta *)staged;
-    for (size_t t = 0; t < delta->head.table_count; t++)
-        table_update_announce(&delta->stages[t].update);
-}
-
-static void publish(const struct staged_delta *staged)
-{
-    const struct delta *delta = (const struct delta *)staged;
-    store_drop_tables_except(delta->store, &delta->head);
-    for (size_t t = 0; t < delta->head.table_count; t++)
-        table_update_publish(&delta->stages[t].update, delta->head.tables[t].step);
+    if (status == EMBTIER_OK)
+        status = sizing_check_batches(store, (struct table_span){tables, kept},
+                                      (struct table_span){tables + kept, count - kept});
+    free(tables);
+    return status;
 }
 
 /* Finishes a table's update or, if it was not published, rolls it back. */
-static void end_table(struct table_stage *stage)
+static void end_table(struct table_update *update, struct record_set *before)
 {
-    if (!stage->update.published && stage->before.table) record_set_revive(&stage->before);
-    table_update_end(&stage->update);
-    record_set_free(&stage->before);
+    if (!update->published && before->table) record_set_revive(before);
+    table_update_end(update);
+    record_set_free(before);
 }
 
 /* Needs COMMIT_LOCK, and WRITE_BARRIER exclusively. */
@@ -239,10 +221,10 @@ static embtier_status stage_and_commit(struct delta *delta)
     const struct commit_request request = {.meta = head->meta ? head->meta : (const void *)"",
                                            .meta_bytes = head->meta_bytes,
                                            .barrier_held = true,
-                                           .delta = &delta->staged};
+                                           .staged = &(struct staged_tables){head, delta->updates}};
     failure_keep(&failure, delta->stream.status == EMBTIER_OK ? commit_once(store, &request)
                                                               : delta->stream.status);
-    for (size_t t = 0; t < head->table_count; t++) end_table(&delta->stages[t]);
+    for (size_t t = 0; t < head->table_count; t++) end_table(&delta->updates[t], &delta->before[t]);
     mutex_unlock(&store->compact_lock);
 
     if (failure.status == EMBTIER_OK) {
@@ -276,9 +258,9 @@ static embtier_status check_then_apply(struct delta *delta)
     stream_rewind(stream, DELTA_MAGIC);
     get_head(delta);
     if (stream->status != EMBTIER_OK) return stream->status;
-    delta->stages = calloc(delta->head.table_count + 1, sizeof *delta->stages);
-    delta->staged.tables = calloc(delta->head.table_count + 1, sizeof(embtier_table *));
-    if (!delta->stages || !delta->staged.tables) return fail_memory();
+    delta->updates = calloc(delta->head.table_count + 1, sizeof *delta->updates);
+    delta->before = calloc(delta->head.table_count + 1, sizeof *delta->before);
+    if (!delta->updates || !delta->before) return fail_memory();
 
     mutex_lock(&store->commit_lock);
     rwlock_lock_exclusive(&store->write_barrier);
@@ -296,11 +278,11 @@ embtier_status store_apply_delta(embtier_store *store, const char *file)
     struct path path;
     embtier_status status = path_absolute(file, &path);
     if (status != EMBTIER_OK) return status;
-    struct delta delta = {.staged = {&delta.head, NULL, announce, publish}, .store = store};
+    struct delta delta = {.store = store};
     stream_open(&delta.stream, path.text, DELTA_MAGIC);
     status = check_then_apply(&delta);
-    free(delta.stages);
-    free(delta.staged.tables);
+    free(delta.updates);
+    free(delta.before);
     manifest_free(&delta.head);
     stream_close(&delta.stream);
     return status;

@@ -45,7 +45,8 @@ static const struct manifest_table *table_before(const struct manifest *base,
                                                  const struct manifest_table *table)
 {
     const struct manifest_table *before = manifest_find_table(base, table->definition.id);
-    return before && !before->whole ? before : NULL;
+    uint64_t since = base->bridge.state_id ? base->bridge.commit : base->number;
+    return before && !before->whole && table->rolled_back <= since ? before : NULL;
 }
 
 /* Writes the changed rows, and then the removed keys, of the end commit's table t. */

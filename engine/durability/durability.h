@@ -29,9 +29,11 @@ struct durability {
     uint64_t first_history;         /* The oldest commit whose manifest is kept. */
     bool repair_goes_back;          /* A repair is returning to an older commit. */
     uint64_t abandoned_commit;      /* The highest commit that the repair abandons. */
+    struct versions versions;
     bool reserve_in_use; /* The reserve is lent to a commit, and is not to be refilled. */
 
-    _Atomic bool compacted; /* Records have moved since the last commit. */
+    _Atomic uint32_t damaged_versions; /* Those whose file was found damaged at the open. */
+    _Atomic bool compacted;            /* Records have moved since the last commit. */
 
     pthread_t background_thread;
     bool background_running;

@@ -7,6 +7,7 @@
 
 #include "engine/durability/commit.h"
 #include "engine/durability/lost_rows.h"
+#include "engine/durability/versions.h"
 #include "tiers/ssd/format/reserve.h"
 
 /* Files are opened by path, and the directory's lock does not stop anyone from renaming or
@@ -166,6 +167,18 @@ static embtier_status check_can_write(const char *directory)
                 embtier_last_error());
 }
 
+/* Returns whether a version, or a commit that a reader pins, may reach past the newest commit's end
+ * of a segment in a way that the log does not know. */
+static bool may_need_tails(const embtier_store *store, const struct listing *listing)
+{
+    bool unknown = listing->counts[FILE_UNTAGGED] > 0;
+    for (size_t v = 0; v < store->durability->versions.count; v++)
+        unknown |= store->durability->versions.items[v].unreadable;
+    for (size_t t = 0; t < store->table_count && listing->counts[FILE_MANIFEST] > 1; t++)
+        unknown |= store->tables[t]->rolled_back > listing->numbers[FILE_MANIFEST][0];
+    return unknown;
+}
+
 /* A writer that died may have published its commit, or the directory, without the last sync. Both
  * must be durable before anything is removed or built on them. */
 embtier_status files_start(embtier_store *store)
@@ -181,7 +194,8 @@ embtier_status files_start(embtier_store *store)
     if (status == EMBTIER_OK) status = directory_sync(path_parent(directory).text);
     if (status != EMBTIER_OK) return status;
 
-    status = directory_list(directory, &listing);
+    status = versions_start(store);
+    if (status == EMBTIER_OK) status = directory_list(directory, &listing);
     if (status != EMBTIER_OK) goto done;
     if (store->durability->repair_goes_back) {
         /* A rollback deletes nothing until its own commit is durable. */
@@ -191,7 +205,7 @@ embtier_status files_start(embtier_store *store)
         directory_remove_all(directory, &listing, FILE_PARTIAL);
         /* With no reserve, the only space to gain may be the uncommitted writes that filled the
          * disk. */
-        if (full_disk_is_near(store)) log_cut_tails(store->log);
+        if (full_disk_is_near(store) && !may_need_tails(store, &listing)) log_cut_tails(store->log);
         delete_obsolete(store, &listing);
     }
 done:

@@ -29,7 +29,8 @@ static embtier_status check_damage(embtier_store *store)
 {
     struct log_totals totals = log_totals(store->log);
     mutex_lock(&store->state_lock);
-    uint64_t files = totals.damaged_files + store->manifest.damaged_files;
+    uint64_t files =
+        totals.damaged_files + store->manifest.damaged_files + store->durability->damaged_versions;
     mutex_unlock(&store->state_lock);
     if (files == 0) return EMBTIER_OK;
     return fail(EMBTIER_CORRUPT,

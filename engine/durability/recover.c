@@ -16,7 +16,8 @@
 /* What changes in one table. */
 struct table_change {
     struct table_update update;
-    const struct manifest_table *before; /* The table in the last commit; NULL if it is new. */
+    const struct manifest_table
+        *before; /* The table in the last commit; NULL if it is new or replaced. */
     uint64_t last_commit, commit;
     /* The records that died, except those whose keys have a newer record. */
     struct record_set dead;
@@ -26,8 +27,8 @@ struct table_change {
 static embtier_status index_records(void *context, struct ssd_record *records, size_t count)
 {
     struct table_change *change = context;
-    struct ssd_table *ssd = change->update.table->ssd;
-    if (change->update.is_new) return ssd_link_unseen(ssd, records, count);
+    struct ssd_table *ssd = change->update.ssd;
+    if (!change->update.overlay) return ssd_link_unseen(ssd, records, count);
     ssd_prefetch(ssd, records, count);
     for (struct ssd_record *record = records; record < records + count; record++) {
         bool same_row = record_commit(record->head.commit, change->commit) <= change->last_commit;
@@ -70,13 +71,18 @@ static embtier_status find_removed(struct table_change *change, struct scratch_p
 static embtier_status prepare_table(embtier_store *store, struct table_change *change,
                                     struct manifest_table *stored)
 {
-    const struct manifest_table *before = change->before =
+    const struct manifest_table *before =
         manifest_find_table(&store->manifest, stored->definition.id);
     if (before && definition_check_same(&before->definition, &stored->definition) != EMBTIER_OK)
         return fail_damaged(store->directory.text, "its manifests disagree about a table");
-    embtier_status status = table_update_begin(&change->update, store, &stored->definition);
+    /* A rollback brought old records back, so the table is loaded anew, as at an open. */
+    bool replaces = before && before->rolled_back != stored->rolled_back;
+    before = change->before = replaces ? NULL : before;
+    embtier_status status =
+        table_update_begin(&change->update, store, &stored->definition, replaces);
     if (status != EMBTIER_OK) return status;
-    change->dead.table = change->update.table->ssd;
+    change->update.rolled_back = stored->rolled_back;
+    change->dead.table = change->update.ssd;
     status = record_set_add_difference(&change->dead, before, stored);
     if (status != EMBTIER_OK) return status;
 
@@ -87,7 +93,7 @@ static embtier_status prepare_table(embtier_store *store, struct table_change *c
                                     .allows_unnamed = !store->opened,
                                     .visit = index_records,
                                     .context = change};
-    status = log_load_table(change->update.table->ssd, &load, &store->scratch);
+    status = log_load_table(change->update.ssd, &load, &store->scratch);
     return status == EMBTIER_OK && before ? find_removed(change, &store->scratch) : status;
 }
 
@@ -144,8 +150,10 @@ embtier_status store_load(embtier_store *store, uint64_t number)
     const char *directory = store->directory.text;
     struct manifest next = {0};
     embtier_status status =
-        manifest_load(directory, number, store->manifest.epochs ? &store->manifest : NULL, &next);
-    if (status == EMBTIER_OK && !store->durability->repair_goes_back)
+        store->version_id ? manifest_load_version(directory, store->version_id, &next)
+                          : manifest_load(directory, number,
+                                          store->manifest.epochs ? &store->manifest : NULL, &next);
+    if (status == EMBTIER_OK && !store->version_id && !store->durability->repair_goes_back)
         status = directory_check_unmixed(directory, NULL, &next);
     if (status == EMBTIER_OK) status = move_tables(store, &next, number);
     log_unpin_manifest(&next);

@@ -104,6 +104,7 @@ static void remove_unfinished(const char *directory, const struct manifest *mani
             fs->remove(
                 stored_path(directory, FILE_SEGMENT, manifest->tables[t].segments[s].id).text);
     fs->remove(stored_path(directory, FILE_MANIFEST, manifest->number).text);
+    fs->remove(stored_path(directory, FILE_VERSION, 1).text);
     fs->remove(stored_path(directory, FILE_STORE, manifest->store_id).text);
     fs->remove(directory);
 }
@@ -124,6 +125,11 @@ static embtier_status build_snapshot(const char *source, struct manifest *manife
     manifest->base = manifest->floor = manifest->number;
     manifest->store_id = fs->random();
     if (status == EMBTIER_OK) status = reserve_resize(partial.text, manifest->store_id, 0, NULL);
+    /* The copy of a version has that version too, so that a checkpoint loads from it by name. */
+    if (status == EMBTIER_OK && manifest->name[0])
+        status = manifest_write_at(manifest, stored_path(partial.text, FILE_VERSION, 1).text);
+    manifest->name[0] = 0;
+    manifest->time_ns = 0;
     if (status == EMBTIER_OK) status = manifest_write(manifest, partial.text);
     bool renamed = false;
     if (status == EMBTIER_OK) status = file_publish(partial.text, target, &renamed);
@@ -178,9 +184,10 @@ static void set_bridge(embtier_store *store, struct manifest *manifest)
 
 static embtier_status take_snapshot(embtier_store *store, const char *target)
 {
-    struct commit_reader reader = {0};
+    struct commit_reader reader = {.version_id = store->version_id};
     uint64_t number = 0;
-    embtier_status status = store_pin_commit(store, true, &reader.lock, &number);
+    embtier_status status =
+        store->version_id ? EMBTIER_OK : store_pin_commit(store, true, &reader.lock, &number);
     if (status == EMBTIER_OK)
         status = commit_reader_open(&reader, store->directory.text, number, store->io);
     if (status == EMBTIER_OK) {

@@ -1,6 +1,8 @@
 /* Moving one table to another commit in a single step, beside running lookups. */
 #include "engine/durability/table_update.h"
 
+#include <stdlib.h>
+
 #include "engine/catalog/catalog.h"
 #include "engine/core/locks.h"
 #include "engine/gpu/gpu_stage.h"
@@ -11,13 +13,30 @@
 enum { ENTRIES_PER_LOCK = 256 };
 
 embtier_status table_update_begin(struct table_update *update, embtier_store *store,
-                                  const struct table_definition *definition)
+                                  const struct table_definition *definition, bool replaces)
 {
     update->table = table_with_id(store, definition->id);
     update->is_new = !update->table;
-    if (update->is_new) return table_make_stored(store, definition, &update->table);
-    update->overlay = overlay_create(update->table->ssd);
-    return update->overlay ? EMBTIER_OK : fail_memory();
+    embtier_status status =
+        update->is_new ? table_make_stored(store, definition, &update->table) : EMBTIER_OK;
+    if (status != EMBTIER_OK) return status;
+    embtier_table *table = update->table;
+    update->ssd = table->ssd;
+    update->rolled_back = table->rolled_back;
+    if (update->is_new) return EMBTIER_OK;
+    if (!replaces) {
+        update->overlay = overlay_create(table->ssd);
+        return update->overlay ? EMBTIER_OK : fail_memory();
+    }
+    /* The table owns the new records from now on, as the first of its old ones. Publishing swaps.
+     */
+    struct old_ssd *old = malloc(sizeof *old);
+    if (!old) return fail_memory();
+    update->ssd = ssd_table_create(store->log, &table->definition, table->hash_seed, table);
+    *old = (struct old_ssd){update->ssd, table->old_ssds};
+    table->old_ssds = old;
+    update->replaces = true;
+    return update->ssd ? EMBTIER_OK : fail_memory();
 }
 
 embtier_status table_update_put(struct table_update *update, const struct ssd_record *record,
@@ -78,7 +97,7 @@ static void forget_on_host(const struct table_update *update, uint32_t s,
 
 void table_update_announce(struct table_update *update)
 {
-    if (update->is_new) return;
+    if (!update->overlay) return;
     overlay_announce(update->overlay);
     visit_entries(update, OVERLAY_CHANGED, forget_on_host);
 }
@@ -112,9 +131,17 @@ void table_update_publish(struct table_update *update, uint64_t step)
     embtier_table *table = update->table;
     update->published = true;
     table->step = step;
-    if (update->is_new) {
+    table->rolled_back = update->rolled_back;
+    if (update->is_new) table_list(table);
+    if (update->replaces) {
+        gpu_stage_clear(table);
+        for (uint32_t s = 0; s < table->store->stripe_count; s++) cache_clear(&table->caches[s]);
+        table->old_ssds->ssd = table->ssd;
+        table->ssd = update->ssd;
+        table->loaded_keys = 0;
+    }
+    if (!update->overlay) {
         table->rows = ssd_live_records(table->ssd);
-        table_list(table);
         return;
     }
 #ifndef NDEBUG
@@ -145,6 +172,7 @@ void table_update_end(struct table_update *update)
         table_drop(update->table);
         rwlock_unlock(&store->catalog_lock);
     }
+    if (update->replaces) ssd_table_drop(update->table->old_ssds->ssd);
     if (!update->overlay) return;
     visit_entries(update, OVERLAY_CHANGED, settle);
     visit_entries(update, OVERLAY_MOVED, settle);

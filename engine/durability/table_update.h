@@ -1,6 +1,7 @@
-/* Moving one table to another commit in a single step, beside running lookups. A reader's refresh
- * and a delta both do this. The changes wait in an index overlay (A1, A2); a table that is new is
- * not visible yet, so its key index is filled directly.
+/* Moving one table to another commit in a single step, beside running lookups. A reader's refresh,
+ * a delta and a rollback all do this. The changes wait in an index overlay (A1, A2). A table that
+ * is new, or whose records are all replaced, has a key index that no lookup sees yet, and that is
+ * filled directly.
  *
  * The steps are begin, any number of changes, announce, publish and end. After a failure, go
  * straight to the end, which undoes the changes. The caller holds COMMIT_LOCK throughout, and keeps
@@ -13,20 +14,23 @@
 /* A zeroed struct has not begun, and may be ended. */
 struct table_update {
     embtier_table *table;
-    bool is_new, published;
-    struct index_overlay *overlay; /* NULL for a new table. */
+    bool is_new, replaces, published;
+    struct ssd_table *ssd;         /* The records that the table has once this is published. */
+    struct index_overlay *overlay; /* NULL if lookups cannot see those yet. */
+    uint64_t rolled_back;          /* What the table's field of that name becomes. */
 };
 
-/* Finds the table of that definition's id, or makes it, unlisted. */
+/* Finds the table of that definition's id, or makes it, unlisted. With replaces, the update starts
+ * from no records, in place of the table's own. */
 embtier_status table_update_begin(struct table_update *update, embtier_store *store,
-                                  const struct table_definition *definition);
+                                  const struct table_definition *definition, bool replaces);
 
-/* For a table that is not new: points a key at a record that is live in the log. old_out gets the
+/* For an update with an overlay: points a key at a record that is live in the log. old_out gets the
  * key's present address. same_row says that the record is only compaction's copy of that one. After
  * a failure, the caller must still discard the record. */
 embtier_status table_update_put(struct table_update *update, const struct ssd_record *record,
                                 bool same_row, uint64_t *old_out);
-/* For a table that is not new: removes the key whose record is at that address, unless the update
+/* For an update with an overlay: removes the key whose record is at that address, unless the update
  * has put a new record for it. */
 embtier_status table_update_remove(struct table_update *update, int64_t key, uint64_t address);
 

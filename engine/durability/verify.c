@@ -115,6 +115,40 @@ static embtier_status report_bad_manifests(struct verify *verify, const char *di
     return EMBTIER_OK;
 }
 
+static void report_version_file(struct verify *verify, const char *path, bool unreadable)
+{
+    (void)fail_damaged(path, unreadable
+                                 ? "neither of its two copies is sound, so its version is lost"
+                                 : "only one of its two copies is sound");
+    report_damage(verify, path, (embtier_damage){0});
+}
+
+embtier_status verify_version_files(struct verify *verify, const char *directory)
+{
+    struct versions versions = {0};
+    embtier_status status = versions_read(directory, &versions);
+    for (size_t v = 0; v < versions.count && status == EMBTIER_OK; v++) {
+        const struct version *version = &versions.items[v];
+        if (version->damaged)
+            report_version_file(verify, version_path(directory, version).text, version->unreadable);
+    }
+    versions_free(&versions);
+    return status;
+}
+
+static embtier_status verify_version(struct verify *verify, struct commit_reader *reader,
+                                     const char *directory, struct io *io)
+{
+    embtier_status status =
+        versions_pin(directory, verify->options->version, &reader->lock, &reader->version_id);
+    if (status == EMBTIER_OK) status = commit_reader_open(reader, directory, 0, io);
+    if (status != EMBTIER_OK) return status;
+    if (reader->manifest.damaged_files)
+        report_version_file(verify, stored_path(directory, FILE_VERSION, reader->version_id).text,
+                            false);
+    return verify_segments(verify, reader);
+}
+
 embtier_status store_verify(const char *path, const embtier_verify_options *options)
 {
     struct verify verify = {.options = options};
@@ -123,6 +157,10 @@ embtier_status store_verify(const char *path, const embtier_verify_options *opti
     struct io *io = NULL;
     embtier_status status = path_absolute(path, &directory);
     if (status == EMBTIER_OK) status = io_create(EMBTIER_IO_AUTO, false, &io);
+    if (status == EMBTIER_OK && options->version) {
+        status = verify_version(&verify, &reader, directory.text, io);
+        goto done;
+    }
     if (status == EMBTIER_OK) status = commit_reader_open_newest(&reader, directory.text, io);
     if (status == EMBTIER_CORRUPT) {
         status = report_bad_manifests(&verify, directory.text, &reader);
@@ -131,6 +169,8 @@ embtier_status store_verify(const char *path, const embtier_verify_options *opti
             status = verify_manifests(&verify, directory.text, reader.manifest.number);
         if (status == EMBTIER_OK) status = verify_segments(&verify, &reader);
     }
+    if (status == EMBTIER_OK) status = verify_version_files(&verify, directory.text);
+done:
     commit_reader_close(&reader);
     io_free(io);
     return status == EMBTIER_OK ? verify_verdict(&verify) : status;

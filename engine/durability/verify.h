@@ -28,6 +28,8 @@ embtier_status verify_segments(struct verify *verify, const struct commit_reader
 /* Reads each manifest of the chain that ends at that commit. Damage alone does not fail it
  * either. */
 embtier_status verify_manifests(struct verify *verify, const char *directory, uint64_t number);
+/* Checks the file of each version, but not its rows. */
+embtier_status verify_version_files(struct verify *verify, const char *directory);
 
 /* Returns EMBTIER_CORRUPT, with the counts and the first cause, if any damage was found. */
 embtier_status verify_verdict(const struct verify *verify);

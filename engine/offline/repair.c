@@ -8,6 +8,7 @@
 #include "engine/durability/durability.h"
 #include "engine/durability/files.h"
 #include "engine/durability/verify.h"
+#include "engine/durability/versions.h"
 #include "engine/open.h"
 
 /* ---- Choosing the commit ---- */
@@ -131,6 +132,7 @@ static embtier_status find_damage(embtier_store *store, struct verify *verify)
         commit_reader_open(&reader, directory, store->manifest.number, store->io);
     if (status == EMBTIER_OK) status = verify_manifests(verify, directory, store->manifest.number);
     if (status == EMBTIER_OK) status = verify_segments(verify, &reader);
+    if (status == EMBTIER_OK) status = verify_version_files(verify, directory);
     commit_reader_close(&reader);
     return status;
 }
@@ -156,7 +158,10 @@ static embtier_status remove_other_commits(embtier_store *store)
 static embtier_status rewrite_damaged_files(embtier_store *store)
 {
     store->durability->needs_full_manifest = true;
-    embtier_status status = engine_commit(store, NULL, 0, NULL);
+    mutex_lock(&store->commit_lock);
+    embtier_status status = versions_repair(store);
+    mutex_unlock(&store->commit_lock);
+    if (status == EMBTIER_OK) status = engine_commit(store, NULL, 0, NULL);
     if (status == EMBTIER_OK && store->durability->repair_goes_back)
         status = remove_other_commits(store);
     if (status != EMBTIER_OK || log_totals(store->log).damaged_files == 0) return status;

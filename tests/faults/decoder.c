@@ -301,8 +301,10 @@ static void manifest(const char *directory, uint64_t number, struct commit *out,
     }
     take(&in, 16 * (size_t)u32(&in));
     meta(&in, out->model);
+    if (out->version == 2) check(u32(&in) == 0 && u64(&in) == 0, "%s has a name or a time", path);
     for (uint32_t t = 0, tables = u32(&in); t < tables; t++) {
         table_head(&in, out);
+        if (out->version == 2) check(u64(&in) <= number, "%s: a rollback in its future", path);
         for (uint32_t segments = u32(&in); segments > 0; segments--) {
             check(out->segment_count < MAX_SEGMENTS, "too many segments for this decoder");
             struct stored_segment *segment = &out->segments[out->segment_count++];

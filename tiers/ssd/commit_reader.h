@@ -9,6 +9,7 @@
 struct commit_reader {
     struct file_lock lock; /* Keeps the writer from removing the commit's files. */
     bool salvages_media;   /* Set this before opening: see struct log_options. */
+    uint64_t version_id;   /* Set this before opening, to read that version in place of a commit. */
     const char *directory; /* The caller's string. */
     struct manifest manifest;
     struct log *log;

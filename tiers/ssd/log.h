@@ -15,6 +15,7 @@
 
 #include "tiers/ssd/format/directory.h"
 #include "tiers/ssd/format/manifest.h"
+#include "tiers/ssd/format/versions.h"
 #include "tiers/ssd/ssd.h"
 
 struct segment;
@@ -29,7 +30,8 @@ static inline uint32_t address_record(uint64_t address)
 
 struct log_options {
     const char *directory;
-    uint64_t commit; /* The number of the manifest that the log opens at. */
+    uint64_t commit;     /* The number of the manifest that the log opens at. */
+    uint64_t version_id; /* If it is not 0, the log opens at that version instead. */
     struct io *io;
     uint64_t segment_bytes; /* 0 to follow each table's size. */
     uint64_t buffer_bytes;  /* With more than this queued, writers are throttled. */
@@ -45,7 +47,12 @@ void log_sweep(struct log *log);
 /* Removes the listed files that neither keep nor the log's own segments refer to. */
 embtier_status log_delete_obsolete(struct log *log, const struct listing *listing,
                                    struct keep keep);
-/* Truncates what the previous writer wrote past its last commit. Call it before any append. */
+/* Tells the log of the store's versions. It deletes none of their segments, and does not count on
+ * those to free space. The list must stay valid, and changes only under COMMIT_LOCK. Call this
+ * again after each change. */
+void log_keep_versions(struct log *log, const struct versions *versions);
+/* Truncates what the previous writer wrote past its last commit, except in versions' segments. Call
+ * it before any append. */
 void log_cut_tails(struct log *log);
 
 /* Waits up to wait_s for blocks to write or garbage to collect, and returns whether there is any.
@@ -105,6 +112,9 @@ embtier_status log_check_running(struct log *log);
 embtier_status log_capture_segments(struct ssd_table *table, struct manifest_table *out);
 /* Copies into the manifest the bitmap words that changed since the last capture, or all of them. */
 embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, bool all);
+/* In place of log_capture_liveness, for a version that is no commit: copies the whole bitmaps, and
+ * leaves the log's record of changed words alone. */
+embtier_status log_copy_liveness(struct manifest *manifest);
 /* Writes and syncs all that the manifest names. After a failed sync the log refuses writes. */
 embtier_status log_sync(struct log *log, const struct manifest *manifest);
 /* Call after manifest_write, even if that failed. If the file got its name, the files of its

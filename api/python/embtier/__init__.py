@@ -60,7 +60,7 @@ from ._optimizers import (
     Uniform,
 )
 from ._plan import plan
-from ._store import Store, open
+from ._store import Store, Version, open
 from ._table import Table
 
 __all__ = [
@@ -95,6 +95,7 @@ __all__ = [
     "RowWiseAdagrad",
     "Store",
     "Table",
+    "Version",
     "TruncatedNormal",
     "Uniform",
     "UnsavedError",

@@ -106,14 +106,17 @@ def _find_damage(call: Any, path: Path, options: Any, progress: Progress | None)
     return damage
 
 
-def verify(path: Path, progress: Progress | None = None) -> None:
+def verify(path: Path, progress: Progress | None = None, *, version: str | None = None) -> None:
     """Check every row of the last commit, or raise a CorruptError whose `damage` lists the faults.
 
     It changes nothing, and may run beside a writer. progress(rows_done, rows_total) is called
     periodically, possibly on another thread. If it raises, the check stops and raises that error.
+    With `version`, it checks that version's rows instead.
     """
     options = _c.VerifyOptions()
     _c.verify_options_init(byref(options), sizeof(options))
+    if version is not None:
+        options.version = _values.text("the version's name", version)
     _find_damage(_c.verify, path, options, progress)
 
 

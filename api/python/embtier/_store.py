@@ -7,7 +7,19 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from ctypes import byref, c_double, c_size_t, c_uint64, c_void_p, create_string_buffer, sizeof
+from ctypes import (
+    addressof,
+    byref,
+    c_char_p,
+    c_double,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+    create_string_buffer,
+    sizeof,
+)
+from dataclasses import dataclass
+from datetime import datetime, timezone
 from typing import Any, Literal, NoReturn, TypeAlias, overload
 
 import numpy as np
@@ -33,6 +45,8 @@ def open(
     *,
     readonly: bool = False,
     create: bool = True,
+    mode: Literal["resume", "new", "overwrite"] = "resume",
+    version: str | None = None,
     max_batch: int | None = None,
     background: bool = True,
     io_path: Literal["auto", "io_uring", "pread"] = "auto",
@@ -45,7 +59,7 @@ def open(
     pmem_kind: Literal["memkind", "libpmem"] | None = None,
     hot_set: Path | None = None,
 ) -> Store:
-    """Open the store in a directory at its last commit, or create it. This never erases data.
+    """Open the store in a directory at its last commit, or create it.
 
     path: the directory. None makes an in-memory store.
     dram: the budget for all tables' cached rows, in bytes or as text such as "512MiB".
@@ -53,6 +67,9 @@ def open(
     threads: how many threads work on one call. The default is the number of CPUs, up to 8.
     readonly: open as a reader, beside the writer if there is one.
     create: if False, an absent store raises NotFoundError.
+    mode: what to do with a store that exists: "resume" it; "new" raises ExistsError; "overwrite"
+        drops its tables and commits, but keeps its versions.
+    version: the name of a version to open, read-only, in place of the last commit.
     max_batch: overrides every stored table's max_batch during this open; 0 skips the check.
     pmem: the size of a tier between DRAM and the SSD, in the directory pmem_path.
     pmem_kind: "memkind", the default, which uses a KMEM or CXL node if there is no pmem_path; or
@@ -64,7 +81,10 @@ def open(
     """
     options = _options.store_options(path, policy, threads, segment_bytes)
     options.dram_bytes = _values.size("dram", dram)
-    options.readonly = _values.flag("readonly", readonly)
+    options.readonly = _values.flag("readonly", readonly) or version is not None
+    options.mode = _values.choice("mode", mode, ("resume", "new", "overwrite"))
+    if version is not None:
+        options.version = _version_name(version)
     options.create = _values.flag("create", create)
     options.background = _values.flag("background", background)
     options.io_path = _values.choice("io_path", io_path, _c.IO_PATHS)
@@ -85,6 +105,18 @@ def open(
         options.hot_set_path = _values.path("hot_set", hot_set)
     caller = sys._getframe(1)
     return Store(options, (caller.f_code.co_filename, caller.f_lineno))
+
+
+@dataclass(frozen=True)
+class Version:
+    """One entry of `Store.versions`."""
+
+    commit: int
+    """The store's last commit when it was tagged."""
+    time: datetime
+    bytes_held: int
+    """The disk that it takes beyond the last commit. A file that versions share counts for each."""
+    temporary: bool
 
 
 class Store:
@@ -387,13 +419,8 @@ class Store:
 
     def commit(self, meta: bytes | bytearray | memoryview = b"") -> int:
         """Make all tables and `meta` durable atomically, and return the commit's number."""
-        if not isinstance(meta, bytes):
-            try:
-                meta = memoryview(meta).tobytes()
-            except TypeError:
-                raise TypeError(f"meta must be bytes, not {type(meta).__name__}") from None
-        number, view = c_uint64(), np.frombuffer(meta, np.uint8)
-        self._handle.call(_c.commit, self._pointer, address(view), len(meta), byref(number))
+        number, view = c_uint64(), _meta_array(meta)
+        self._handle.call(_c.commit, self._pointer, address(view), len(view), byref(number))
         return number.value
 
     @property
@@ -405,6 +432,73 @@ class Store:
             self._handle.call(_c.get_meta, self._pointer, buffer, len(buffer), byref(size))
             if size.value <= len(buffer):
                 return buffer.raw[: size.value]
+
+    def tag(
+        self,
+        name: str,
+        *,
+        meta: bytes | bytearray | memoryview | None = None,
+        commit: bool = True,
+        temporary: bool = False,
+    ) -> None:
+        """Commit, and keep that commit by name. It replaces any version that has the name.
+
+        No row is copied, but the version's files stay until `untag`.
+
+        meta: the commit's meta. By default it keeps the last.
+        commit: if False, the version holds the tables as they are now, durably, but a crash still
+            reopens the last commit. The version then has only the meta that is given here.
+        temporary: the version goes when this store closes, unless `keep` is called first.
+        """
+        options = _c.TagOptions()
+        _c.tag_options_init(byref(options), sizeof(options))
+        options.commit = _values.flag("commit", commit)
+        options.temporary = _values.flag("temporary", temporary)
+        if meta is not None:
+            buffer = create_string_buffer(_meta_array(meta).tobytes())
+            options.meta, options.meta_bytes = addressof(buffer), len(buffer) - 1
+        self._handle.call(_c.tag, self._pointer, _version_name(name), byref(options))
+
+    def keep(self, name: str) -> None:
+        """Make a temporary version permanent."""
+        self._handle.call(_c.keep_version, self._pointer, _version_name(name))
+
+    def untag(self, name: str) -> None:
+        """Remove a version, and free the disk that only it held."""
+        self._handle.call(_c.untag, self._pointer, _version_name(name))
+
+    @property
+    def versions(self) -> dict[str, Version]:
+        """The versions by name, oldest first."""
+        versions = {}
+
+        def add(_context: object, pointer: Any) -> None:
+            info = _c.VersionInfo.from_address(pointer)
+            time = datetime.fromtimestamp(info.time_ns / 1e9, timezone.utc)
+            versions[_c.text(info.name)] = Version(
+                info.commit, time, info.held_bytes, info.temporary
+            )
+
+        self._handle.call(_c.list_versions, self._pointer, _c.OnVersion(add), None)
+        return versions
+
+    def rollback(self, name: str, tables: Iterable[str | Table] | None = None) -> None:
+        """Make a new commit in which `tables` have a version's rows, optimizer state and steps.
+
+        By default the whole store returns, with its meta, and tables that the version lacks are
+        dropped. Tables are matched by name; a Table stays valid if it has the version's options.
+        Every version stays, so a rollback can go forward again to a later one.
+        """
+        if isinstance(tables, str | Table):
+            raise TypeError("tables must be a list of tables or names, not a single one")
+        names = [
+            _values.text("a table's name", table.name if isinstance(table, Table) else table)
+            for table in tables or ()
+        ]
+        if tables is not None and not names:
+            raise ValueError("tables is empty; name at least one, or pass None for all")
+        array = (c_char_p * len(names))(*names) if names else None
+        self._handle.call_long(_c.rollback, self._pointer, _version_name(name), array, len(names))
 
     def compact(self) -> None:
         """Reclaim the disk space of dead rows, and commit, keeping the last meta."""
@@ -445,6 +539,19 @@ class Store:
                 continue
             tiers[name] = tier.as_dict()
         return {**stats.as_dict(), "tiers": tiers}
+
+
+def _version_name(name: str) -> bytes:
+    return _values.text("the version's name", name)
+
+
+def _meta_array(meta: bytes | bytearray | memoryview) -> Array:
+    try:
+        return np.frombuffer(
+            meta if isinstance(meta, bytes) else memoryview(meta).tobytes(), np.uint8
+        )
+    except TypeError:
+        raise TypeError(f"meta must be bytes, not {type(meta).__name__}") from None
 
 
 def _batch_with_gradients(feature: Feature) -> Batch:

@@ -67,16 +67,16 @@ struct table_definition definition_of_counts(const struct table_definition *tabl
     return counts;
 }
 
-embtier_status definition_check_name(const char *name)
+embtier_status check_name(const char *what, const char *name)
 {
     size_t length = name ? strnlen(name, EMBTIER_MAX_NAME_BYTES + 1) : 0;
     if (length == 0 || length > EMBTIER_MAX_NAME_BYTES)
-        return fail(EMBTIER_INVALID, "the table's name is %s; give it 1 to %d bytes",
+        return fail(EMBTIER_INVALID, "the %s's name is %s; give it 1 to %d bytes", what,
                     length ? "too long" : "empty", EMBTIER_MAX_NAME_BYTES);
     for (size_t i = 0; i < length; i++)
         if ((unsigned char)name[i] < ' ' || name[i] == '\x7F')
             return fail(EMBTIER_INVALID,
-                        "byte %zu of the table's name is a control character; leave it out", i);
+                        "byte %zu of the %s's name is a control character; leave it out", i, what);
     return EMBTIER_OK;
 }
 
@@ -222,7 +222,7 @@ bool definition_get(struct stream *stream, struct table_definition *definition_o
     return stream->status == EMBTIER_OK &&
            stream_require(stream,
                           strlen(out->name) == name_bytes &&
-                              definition_check_name(out->name) == EMBTIER_OK &&
+                              check_name("table", out->name) == EMBTIER_OK &&
                               definition_check(out) == EMBTIER_OK,
                           "a table's definition is not valid");
 }

@@ -36,7 +36,7 @@ struct row_layout {
 struct row_layout definition_row_layout(const struct table_definition *definition);
 
 /* Both return EMBTIER_INVALID, for a bad name and for a bad option respectively. */
-embtier_status definition_check_name(const char *name);
+embtier_status check_name(const char *what, const char *name);
 embtier_status definition_check(const struct table_definition *definition);
 
 /* Returns EMBTIER_EXISTS if the definitions differ, naming the first option that does. It ignores

@@ -13,8 +13,9 @@
 
 enum { NAME_DIGITS = 16, PIN_ATTEMPTS = 1000, FORMAT_1_MAX_EPOCHS = 1024 };
 
-static const char *const SUFFIXES[FILE_KINDS] = {".manifest", ".history", ".newest",
-                                                 ".segment",  ".partial", ".store"};
+static const char *const SUFFIXES[FILE_KINDS] = {".manifest",  ".history", ".newest",
+                                                 ".segment",   ".partial", ".store",
+                                                 ".temporary", ".version", ".untagged"};
 
 /* Commits are numbered in decimal; the other names are random, in hex. */
 static bool is_commit(enum file_kind kind)
@@ -233,6 +234,17 @@ embtier_status directory_pin(const char *directory, uint64_t number, struct file
     return result < 0 ? fail_io(result, "lock", path.text) : EMBTIER_OK;
 }
 
+embtier_status directory_pin_version(const char *directory, uint64_t id, struct file_lock *lock)
+{
+    for (enum file_kind kind = FILE_TEMPORARY; kind <= FILE_VERSION; kind++) {
+        struct path path = stored_path(directory, kind, id);
+        int result = try_pin(path.text, lock);
+        if (result == 0) return EMBTIER_OK;
+        if (result != -ENOENT && result != -EWOULDBLOCK) return fail_io(result, "lock", path.text);
+    }
+    return EMBTIER_NOT_FOUND;
+}
+
 embtier_status directory_pin_newest(const char *directory, struct file_lock *lock,
                                     uint64_t *number_out)
 {
@@ -251,15 +263,22 @@ embtier_status directory_pin_newest(const char *directory, struct file_lock *loc
     }
 }
 
+/* Takes the lock under which a file that readers pin may be renamed or removed (D2). Returns 0,
+ * -EWOULDBLOCK if it is pinned, or -errno. */
+static int lock_unpinned(const char *path, struct file_lock *lock)
+{
+    int result = file_lock_acquire(lock, path, O_RDONLY, LOCK_EX);
+    /* NFS grants an exclusive lock only on a file that is open for writing. */
+    return result == -EBADF ? file_lock_acquire(lock, path, O_RDWR, LOCK_EX) : result;
+}
+
 /* Renames a superseded manifest to a history. Returns 0, -EWOULDBLOCK if it is pinned, or
  * -errno. */
 static int retire(const char *directory, uint64_t number)
 {
     struct path path = stored_path(directory, FILE_MANIFEST, number);
     struct file_lock lock = {0};
-    int result = file_lock_acquire(&lock, path.text, O_RDONLY, LOCK_EX);
-    /* NFS grants an exclusive lock only on a file that is open for writing. */
-    if (result == -EBADF) result = file_lock_acquire(&lock, path.text, O_RDWR, LOCK_EX);
+    int result = lock_unpinned(path.text, &lock);
     if (result == 0)
         result = fs->rename(path.text, stored_path(directory, FILE_HISTORY, number).text);
     file_lock_release(&lock);
@@ -294,12 +313,37 @@ static void need_segment(const struct needs *needs, uint64_t id)
     if (found) needs->segments[found - needs->listing->numbers[FILE_SEGMENT]] = true;
 }
 
-static void need_commit(const struct needs *needs, const struct manifest *manifest)
+static void need_segments(const struct needs *needs, const struct manifest *manifest)
 {
-    need_chain(needs, manifest->base, manifest->number);
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
             need_segment(needs, manifest->tables[t].segments[s].id);
+}
+
+static void need_commit(const struct needs *needs, const struct manifest *manifest)
+{
+    need_chain(needs, manifest->base, manifest->number);
+    need_segments(needs, manifest);
+}
+
+/* Removes an untagged version's file or, if a reader pins it, keeps its segments. Returns whether
+ * its needs are known. */
+static bool release_untagged(const char *directory, uint64_t id, const struct needs *needs,
+                             struct failure *failure)
+{
+    struct path path = stored_path(directory, FILE_UNTAGGED, id);
+    struct file_lock lock = {0};
+    int result = lock_unpinned(path.text, &lock);
+    if (result == 0) result = fs->remove(path.text);
+    file_lock_release(&lock);
+    if (result == 0 || result == -ENOENT) return true;
+    if (result != -EWOULDBLOCK) failure_keep(failure, fail_io(result, "remove", path.text));
+    struct manifest pinned = {0};
+    embtier_status status = manifest_load_version(directory, id, &pinned);
+    failure_keep(failure, status);
+    if (status == EMBTIER_OK) need_segments(needs, &pinned);
+    manifest_free(&pinned);
+    return status == EMBTIER_OK;
 }
 
 static void remove_file(const char *directory, enum file_kind kind, uint64_t number,
@@ -364,7 +408,9 @@ embtier_status directory_delete_obsolete(const char *directory, const struct lis
     for (size_t i = 0; i < commits && known; i++)
         if (!needs.commits[i])
             remove_file(directory, FILE_HISTORY, commit_at(listing, i), &failure);
-    for (size_t i = 0; i < segments && known; i++)
+    for (size_t i = 0; i < listing->counts[FILE_UNTAGGED]; i++)
+        known &= release_untagged(directory, listing->numbers[FILE_UNTAGGED][i], &needs, &failure);
+    for (size_t i = 0; i < segments && known && !keep.all_segments; i++)
         if (!needs.segments[i])
             remove_file(directory, FILE_SEGMENT, listing->numbers[FILE_SEGMENT][i], &failure);
     free(needs.segments);

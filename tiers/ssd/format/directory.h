@@ -23,6 +23,10 @@ enum file_kind {
     FILE_SEGMENT,
     FILE_PARTIAL,
     FILE_STORE,
+    /* The three names of a version's file, in the order of its life: see versions.h. */
+    FILE_TEMPORARY,
+    FILE_VERSION,
+    FILE_UNTAGGED,
     FILE_KINDS
 };
 
@@ -73,16 +77,21 @@ embtier_status directory_pin(const char *directory, uint64_t number, struct file
 embtier_status directory_pin_newest(const char *directory, struct file_lock *lock,
                                     uint64_t *number_out);
 
+/* Pins a version's file in the same way. Returns EMBTIER_NOT_FOUND, with no message, if it has been
+ * untagged. */
+embtier_status directory_pin_version(const char *directory, uint64_t id, struct file_lock *lock);
+
 /* What directory_delete_obsolete keeps, in addition to the files of pinned commits. */
 struct keep {
     const struct manifest *newest;
     const uint64_t *segments;
     size_t segment_count;
+    bool all_segments;      /* A version cannot be read, so it is unknown which ones it needs. */
     uint64_t first_history; /* Histories from this number on are kept, for a repair and for D3. */
 };
 
-/* Renames superseded manifests to histories, and removes the listed histories and segments that
- * nothing needs. A file that cannot be removed is left for the next call. */
+/* Renames superseded manifests to histories, and removes the listed histories, untagged versions
+ * and segments that nothing needs. A file that cannot be removed is left for the next call. */
 embtier_status directory_delete_obsolete(const char *directory, const struct listing *listing,
                                          struct keep keep);
 

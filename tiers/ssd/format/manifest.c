@@ -48,10 +48,13 @@ static void put_content(struct stream *stream, const struct manifest *manifest)
     stream_put_array(stream, manifest->epochs + first_epoch, manifest->epoch_count - first_epoch,
                      sizeof *manifest->epochs);
     stream_put_array(stream, manifest->meta, manifest->meta_bytes, 1);
+    stream_put_array(stream, manifest->name, strlen(manifest->name), 1);
+    stream_put64(stream, manifest->time_ns);
     stream_put32(stream, (uint32_t)manifest->table_count);
     for (size_t t = 0; t < manifest->table_count; t++) {
         const struct manifest_table *table = &manifest->tables[t];
         manifest_put_table(stream, table, table->whole);
+        stream_put64(stream, table->rolled_back);
         stream_put32(stream, (uint32_t)table->segment_count);
         for (size_t s = 0; s < table->segment_count; s++) put_segment(stream, &table->segments[s]);
     }
@@ -59,8 +62,14 @@ static void put_content(struct stream *stream, const struct manifest *manifest)
 
 embtier_status manifest_write(struct manifest *manifest, const char *directory)
 {
+    return manifest_write_at(manifest,
+                             stored_path(directory, FILE_MANIFEST, manifest->number).text);
+}
+
+embtier_status manifest_write_at(struct manifest *manifest, const char *path)
+{
     struct stream stream;
-    stream_create(&stream, stored_path(directory, FILE_MANIFEST, manifest->number).text, MAGIC);
+    stream_create(&stream, path, MAGIC);
     put_content(&stream, manifest);
     stream_start_copy(&stream, MAGIC);
     put_content(&stream, manifest);
@@ -126,11 +135,23 @@ static void get_table(struct stream *stream, struct manifest *manifest, size_t *
 {
     struct manifest_table *table = manifest_get_table(stream, manifest);
     if (!table) return;
+    if (stream->version >= 2) table->rolled_back = stream_get64(stream);
     size_t count = stream_get32(stream);
     if (stream_require(stream, count <= *segments_left, "it lists too many segments"))
         *segments_left -= count;
     for (size_t s = 0; s < count && stream->status == EMBTIER_OK; s++) get_segment(stream, table);
 }
+
+static void get_name(struct stream *stream, struct manifest *out)
+{
+    size_t bytes = stream_get32(stream);
+    if (stream_require(stream, bytes <= EMBTIER_MAX_NAME_BYTES, "its name is too long"))
+        stream_get(stream, out->name, bytes);
+    out->time_ns = stream_get64(stream);
+}
+
+/* A version's file is not named by its commit, so it may have any number. */
+#define ANY_COMMIT UINT64_MAX
 
 static void get_content(struct stream *stream, uint64_t number, struct manifest *out)
 {
@@ -138,6 +159,8 @@ static void get_content(struct stream *stream, uint64_t number, struct manifest 
     out->number = stream_get64(stream);
     out->base = stream_get64(stream);
     out->state_id = stream_get64(stream);
+    bool is_version = number == ANY_COMMIT;
+    if (is_version) number = out->base;
     if (stream->version >= 2) {
         out->store_id = stream_get64(stream);
         out->floor = stream_get64(stream);
@@ -151,6 +174,9 @@ static void get_content(struct stream *stream, uint64_t number, struct manifest 
                        out->epochs[out->epoch_count - 1].last_commit == number,
                    "it is not the commit that its name says");
     out->meta = stream_get_array(stream, EMBTIER_MAX_META_BYTES, 1, &out->meta_bytes);
+    if (stream->version >= 2) get_name(stream, out);
+    stream_require(stream, is_version == (out->name[0] != 0),
+                   "a version has a name, and a commit none");
     size_t count = stream_get32(stream), segments_left = MAX_SEGMENTS;
     stream_require(stream, count <= EMBTIER_MAX_TABLES, "it lists too many tables");
     for (size_t t = 0; t < count && stream->status == EMBTIER_OK; t++)
@@ -188,24 +214,38 @@ static void use_second_copy(struct stream *stream, uint64_t number, struct manif
     if (met_damage(stream)) stream->status = failure_raise(&first);
 }
 
+/* Opens a file that is renamed from one kind to the next. Trying the names in that order means that
+ * a concurrent rename cannot hide it. */
+static void open_first(struct stream *stream, const char *directory, enum file_kind kind,
+                       enum file_kind last_kind, uint64_t number)
+{
+    stream_open(stream, stored_path(directory, kind, number).text, MAGIC);
+    while (stream->status == EMBTIER_NOT_FOUND && kind++ < last_kind) {
+        stream_close(stream);
+        stream_open(stream, stored_path(directory, kind, number).text, MAGIC);
+    }
+}
+
+/* Reads whichever copy is intact, and closes the stream. */
+static embtier_status read_copies(struct stream *stream, uint64_t number, struct manifest *out)
+{
+    get_content(stream, number, out);
+    (stream->version == 1 ? stream_expect_end : stream_expect_last_frame)(stream);
+    if (stream->status == EMBTIER_OK && stream->version >= 2)
+        check_second_copy(stream, out);
+    else if (stream->fd >= 0 && met_damage(stream))
+        use_second_copy(stream, number, out);
+    out->file_bytes = stream->offset;
+    return stream_close(stream);
+}
+
 embtier_status manifest_read(const char *directory, uint64_t number, struct manifest *manifest_out)
 {
     struct stream stream;
-    /* Try the names in this order, so that a concurrent rename to .history cannot hide the file. */
-    stream_open(&stream, stored_path(directory, FILE_MANIFEST, number).text, MAGIC);
-    if (stream.status == EMBTIER_NOT_FOUND) {
-        stream_close(&stream);
-        stream_open(&stream, stored_path(directory, FILE_HISTORY, number).text, MAGIC);
-    }
+    open_first(&stream, directory, FILE_MANIFEST, FILE_HISTORY, number);
     if (stream.status == EMBTIER_NOT_FOUND)
         stream.status = fail_damaged(stream.path.text, "it is missing");
-    get_content(&stream, number, manifest_out);
-    (stream.version == 1 ? stream_expect_end : stream_expect_last_frame)(&stream);
-    if (stream.status == EMBTIER_OK && stream.version >= 2)
-        check_second_copy(&stream, manifest_out);
-    else if (stream.fd >= 0 && met_damage(&stream))
-        use_second_copy(&stream, number, manifest_out);
-    return stream_close(&stream);
+    return read_copies(&stream, number, manifest_out);
 }
 
 /* Applies one manifest of the chain to a segment's bitmap. The bitmap grows only by words that the
@@ -312,6 +352,21 @@ embtier_status manifest_load(const char *directory, uint64_t number, const struc
     free(words_so_far);
     /* Check again, because the older epochs are known only now that the chain's base is read. */
     return status == EMBTIER_OK && known ? check_follows(newest, known, directory) : status;
+}
+
+embtier_status manifest_load_version(const char *directory, uint64_t id,
+                                     struct manifest *manifest_out)
+{
+    struct stream stream;
+    open_first(&stream, directory, FILE_TEMPORARY, FILE_UNTAGGED, id);
+    embtier_status status = read_copies(&stream, ANY_COMMIT, manifest_out);
+    for (size_t t = 0; t < manifest_out->table_count; t++) {
+        struct manifest_table *table = &manifest_out->tables[t];
+        for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++)
+            status = merge_segment(&table->segments[s], &(size_t){0}, &table->segments[s],
+                                   stream.path.text);
+    }
+    return status;
 }
 
 void manifest_free_liveness(struct manifest *manifest)

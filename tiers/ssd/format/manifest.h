@@ -42,6 +42,9 @@ struct manifest_table {
     /* In a delta, this means that it has all of the table's rows. In a snapshot, it means that a
      * delta from that snapshot must have them all. */
     bool whole;
+    /* The commit that last rolled the table back, or 0. It brought back old records, so their
+     * commit stamps say nothing about what has changed since an earlier commit. */
+    uint64_t rolled_back;
     struct manifest_segment *segments; /* In order of id. */
     size_t segment_count;
 };
@@ -68,6 +71,9 @@ struct manifest {
     size_t epoch_count;
     uint8_t *meta;
     size_t meta_bytes;
+    /* A version's name, and when it was tagged. A commit has "" and 0. */
+    char name[EMBTIER_MAX_NAME_BYTES + 1];
+    uint64_t time_ns;
     struct manifest_table *tables;
     size_t table_count;
 
@@ -75,14 +81,17 @@ struct manifest {
     uint32_t version;       /* The format that it was read in. */
     uint32_t damaged_files; /* The manifests of its chain with only one intact copy. */
     uint64_t chain_bytes;   /* The sum of manifest_incremental_bytes after base. */
-    uint64_t file_bytes;    /* What manifest_write wrote. */
+    uint64_t file_bytes;    /* The size of its file, once written or read. */
     bool published;         /* manifest_write gave the file its name, even if it then failed. */
 };
 
 /* Writes the manifest into the directory, atomically and durably. */
 embtier_status manifest_write(struct manifest *manifest, const char *directory);
 
-/* The next two calls fill a zeroed manifest, which needs manifest_free even if they fail. */
+/* Writes it likewise to any path, such as a version's. */
+embtier_status manifest_write_at(struct manifest *manifest, const char *path);
+
+/* The next three calls fill a zeroed manifest, which needs manifest_free even if they fail. */
 
 /* Reads one file. Its segments get their changes, but no bitmaps. */
 embtier_status manifest_read(const char *directory, uint64_t number, struct manifest *manifest_out);
@@ -90,6 +99,11 @@ embtier_status manifest_read(const char *directory, uint64_t number, struct mani
  * loaded; only the manifests since then are read. Returns EMBTIER_MISMATCH if it is no ancestor. */
 embtier_status manifest_load(const char *directory, uint64_t number, const struct manifest *known,
                              struct manifest *manifest_out);
+
+/* Reads the version file of that id, tagged or not, and builds its bitmaps. Returns
+ * EMBTIER_NOT_FOUND if there is none. */
+embtier_status manifest_load_version(const char *directory, uint64_t id,
+                                     struct manifest *manifest_out);
 
 /* These write and read a table head, which manifests and deltas share. manifest_get_table adds the
  * table to the manifest, and returns NULL if the stream has failed. */

@@ -65,6 +65,19 @@ embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, 
     return status;
 }
 
+embtier_status log_copy_liveness(struct manifest *manifest)
+{
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++) {
+            struct manifest_segment *stored = &manifest->tables[t].segments[s];
+            stored->live = malloc(stored->live_words * sizeof *stored->live);
+            if (!stored->live) return fail_memory();
+            memcpy(stored->live, stored->pinned->live, stored->live_words * sizeof *stored->live);
+        }
+    }
+    return EMBTIER_OK;
+}
+
 /* After a failed sync the data may be gone, even though a second sync would succeed. So the log
  * then refuses writes (L4). A failure to open the file loses nothing, and may be retried. */
 static embtier_status sync_segment(const struct manifest_segment *stored)
@@ -104,11 +117,12 @@ void log_note_manifest(struct log *log, const struct manifest *manifest)
     for (size_t t = 0; t < manifest->table_count; t++) {
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++) {
             const struct manifest_segment *stored = &manifest->tables[t].segments[s];
+            if (!stored->pinned) continue; /* A version of a commit: that commit has noted it. */
             assert(stored->pinned->synced_bytes >= footer_block_end(stored->last_footer) && "C1");
             stored->pinned->in_manifest = true;
         }
     }
-    log->released_bytes = 0;
+    if (!manifest->name[0]) log->released_bytes = 0;
     mutex_unlock(&log->lock);
 }
 

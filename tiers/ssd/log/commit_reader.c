@@ -10,10 +10,13 @@ embtier_status commit_reader_open(struct commit_reader *reader, const char *dire
 {
     struct manifest *manifest = &reader->manifest;
     reader->directory = directory;
-    embtier_status status = manifest_load(directory, number, NULL, manifest);
+    embtier_status status = reader->version_id
+                                ? manifest_load_version(directory, reader->version_id, manifest)
+                                : manifest_load(directory, number, NULL, manifest);
     if (status == EMBTIER_OK)
         status = log_create(&(struct log_options){.directory = directory,
                                                   .commit = number,
+                                                  .version_id = reader->version_id,
                                                   .io = io,
                                                   .salvages_media = reader->salvages_media},
                             &reader->log);

@@ -36,9 +36,12 @@ void log_note_lost(struct log *log, uint64_t address, bool lost)
 /* Needs LOG_LOCK. */
 static struct segment *segment_with_id(const struct log *log, uint64_t id)
 {
-    for (size_t index = 0; index < log->segment_count; index++)
-        if (log->segments[index] && log->segments[index]->id == id) return log->segments[index];
-    return NULL;
+    /* After a rollback, a table that was replaced may still have the same file, with nothing live.
+     */
+    struct segment *found = NULL;
+    for (size_t index = 0; index < log->segment_count && !(found && found->live_count); index++)
+        if (log->segments[index] && log->segments[index]->id == id) found = log->segments[index];
+    return found;
 }
 
 /* Seals a segment and makes it compaction's next choice. Needs LOG_LOCK. */

@@ -45,6 +45,7 @@ struct segment {
     struct segment *next_dead;
     bool sealed;      /* Nothing more will be appended. */
     bool in_manifest; /* Some manifest on the disk names it. */
+    bool in_version;  /* A version names it, so its file outlasts its records. */
     bool damaged;     /* It has a bad footer, or was lost or unreadable, and should be rewritten. */
 
     /* These are under the descriptors' lock. */
@@ -88,7 +89,8 @@ struct log {
     bool direct, salvages_media;
     uint64_t segment_bytes, queue_limit_bytes;
     struct descriptors descriptors;
-    struct failure failure; /* The failed sync that ended all writing (L4). */
+    const struct versions *versions; /* NULL until log_keep_versions. */
+    struct failure failure;          /* The failed sync that ended all writing (L4). */
     _Atomic bool paused;
     _Atomic bool has_new_loss; /* See log_swap_new_loss. */
     struct mutex write_lock;

@@ -9,13 +9,16 @@
 #include <time.h>
 
 /* The manifest always exists, so it shows whether this file system takes direct I/O. */
-static embtier_status probe_direct_io(struct log *log, uint64_t commit)
+static embtier_status probe_direct_io(struct log *log, const struct log_options *options)
 {
-    struct path path = stored_path(log->directory.text, FILE_MANIFEST, commit);
-    int fd = fs->open(path.text, O_RDONLY | O_DIRECT);
-    if (fd == -ENOENT)
-        fd = fs->open(stored_path(log->directory.text, FILE_HISTORY, commit).text,
-                      O_RDONLY | O_DIRECT);
+    uint64_t id = options->version_id;
+    struct path path;
+    int fd = -ENOENT;
+    for (enum file_kind kind = id ? FILE_TEMPORARY : FILE_MANIFEST;
+         fd == -ENOENT && kind <= (id ? FILE_UNTAGGED : FILE_HISTORY); kind++) {
+        path = stored_path(log->directory.text, kind, id ? id : options->commit);
+        fd = fs->open(path.text, O_RDONLY | O_DIRECT);
+    }
     if (fd < 0) return fd == -EINVAL ? EMBTIER_OK : fail_io(fd, "open", path.text);
     log->direct = fs->alignment(fd) <= BLOCK_ALIGNMENT;
     fs->close(fd);
@@ -42,7 +45,7 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
     /* Index 0 stays empty, so that no address is 0. */
     if (!log->columns || !ARRAY_ADD(log->segments, log->segment_count)) return fail_memory();
     embtier_status status = descriptors_init(&log->descriptors);
-    return status == EMBTIER_OK ? probe_direct_io(log, options->commit) : status;
+    return status == EMBTIER_OK ? probe_direct_io(log, options) : status;
 }
 
 /* Closes a segment, and removes its file if this log created it and no manifest names it. */
@@ -121,7 +124,7 @@ void segment_retire_if_unused(struct segment *segment)
     struct log *log = segment->table->log;
     log->segments[segment->index] = NULL;
     log->first_free_index = min_u64(log->first_free_index, segment->index);
-    if (segment->in_manifest) log->released_bytes += segment->synced_bytes;
+    if (segment->in_manifest && !segment->in_version) log->released_bytes += segment->synced_bytes;
     segment->next_dead = log->dead;
     log->dead = segment;
     log_signal_work(log);
@@ -157,7 +160,7 @@ void ssd_table_drop(struct ssd_table *table)
         struct segment *segment = log->segments[index];
         if (!segment || segment->table != table) continue;
         memset(segment->live, 0, bitmap_words(segment->record_limit) * sizeof *segment->live);
-        segment->live_count = 0;
+        segment->live_count = segment->unnamed_count = 0;
         segment_retire_if_unused(segment);
     }
     table->live_count = 0;
@@ -262,12 +265,20 @@ void log_sweep(struct log *log)
  * either unlisted or kept. */
 embtier_status log_delete_obsolete(struct log *log, const struct listing *listing, struct keep keep)
 {
+    const struct versions *versions = log->versions;
+    size_t in_versions = 0;
+    for (size_t v = 0; v < versions->count; v++) in_versions += versions->items[v].segment_count;
     log_sweep(log);
     mutex_lock(&log->lock);
-    uint64_t *ids = malloc(log->segment_count * sizeof *ids);
+    uint64_t *ids = malloc((log->segment_count + in_versions) * sizeof *ids);
     for (size_t index = 0; ids && index < log->segment_count; index++)
         if (log->segments[index]) ids[keep.segment_count++] = log->segments[index]->id;
     mutex_unlock(&log->lock);
+    for (size_t v = 0; ids && v < versions->count; v++) {
+        keep.all_segments |= versions->items[v].unreadable;
+        for (size_t s = 0; s < versions->items[v].segment_count; s++)
+            ids[keep.segment_count++] = versions->items[v].segments[s].id;
+    }
     keep.segments = ids;
     embtier_status status =
         ids ? directory_delete_obsolete(log->directory.text, listing, keep) : fail_memory();
@@ -275,12 +286,33 @@ embtier_status log_delete_obsolete(struct log *log, const struct listing *listin
     return status;
 }
 
+static bool has_segment(const struct version *version, uint64_t id)
+{
+    return bsearch(&id, version->segments, version->segment_count, sizeof *version->segments,
+                   compare_u64);
+}
+
+void log_keep_versions(struct log *log, const struct versions *versions)
+{
+    log->versions = versions;
+    mutex_lock(&log->lock);
+    for (size_t index = 0; index < log->segment_count; index++) {
+        struct segment *segment = log->segments[index];
+        if (!segment) continue;
+        segment->in_version = false;
+        for (size_t v = versions->count; v-- > 0 && !segment->in_version;)
+            segment->in_version = has_segment(&versions->items[v], segment->id);
+    }
+    mutex_unlock(&log->lock);
+}
+
 /* It skips a file with a second hard link, which another store's writer may be appending to. */
 void log_cut_tails(struct log *log)
 {
     for (size_t index = 0; index < log->segment_count; index++) {
         const struct segment *segment = log->segments[index];
-        int fd = segment ? fs->open(segment_path(segment).text, O_RDWR) : -ENOENT;
+        int fd = segment && !segment->in_version ? fs->open(segment_path(segment).text, O_RDWR)
+                                                 : -ENOENT;
         if (fd < 0) continue;
         if (fs->size(fd) > (int64_t)segment->written_bytes && fs->links(fd) == 1)
             fs->resize(fd, segment->written_bytes);

@@ -40,7 +40,7 @@ static bool is_sparse(const struct segment *segment)
 /* Unlike is_sparse, this does not count the merging of tiny segments as a gain. */
 static bool frees_disk(const struct segment *segment)
 {
-    return segment->live_count < WORTH_COMPACTING * segment->record_count;
+    return !segment->in_version && segment->live_count < WORTH_COMPACTING * segment->record_count;
 }
 
 static bool gains_from_compaction(const struct segment *segment, bool thorough)

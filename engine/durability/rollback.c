@@ -1,0 +1,187 @@
+/* Rolling back: a new commit in which some tables have a version's contents.
+ *
+ * Each such table's records are loaded as at an open, into a key index of their own, while lookups
+ * go on at the present state. The commit then swaps them in. No row is copied, and a failure before
+ * the commit is durable only discards what was loaded. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/catalog/sizing.h"
+#include "engine/core/locks.h"
+#include "engine/durability/commit.h"
+#include "engine/durability/files.h"
+#include "engine/durability/versions.h"
+
+struct rollback {
+    embtier_store *store;
+    struct manifest version;
+    const char *const *names; /* The tables to roll back, or NULL for all. */
+    size_t name_count;
+    /* The tables of the new commit, oldest first, and the update of each. */
+    struct manifest head;
+    struct table_update *updates;
+    embtier_table **tables;
+};
+
+static bool is_chosen(const struct rollback *rollback, const char *name)
+{
+    for (size_t n = 0; n < rollback->name_count; n++)
+        if (strcmp(rollback->names[n], name) == 0) return true;
+    return !rollback->names;
+}
+
+/* A table of counts has the name of its own table, which comes right before it. */
+static struct manifest_table *stored_table(const struct manifest *version, const char *name)
+{
+    for (size_t t = 0; t < version->table_count; t++)
+        if (strcmp(version->tables[t].definition.name, name) == 0) return &version->tables[t];
+    return NULL;
+}
+
+/* Tables are matched by name and options, and not by id. So a table that was dropped and made again
+ * is rolled back in place, and its handles stay valid. */
+static bool is_same_table(const embtier_table *table, const struct manifest_table *stored)
+{
+    return table && stored &&
+           definition_check_same(&table->definition, &stored->definition) == EMBTIER_OK;
+}
+
+static embtier_status link_records(void *update, struct ssd_record *records, size_t count)
+{
+    return ssd_link_unseen(((struct table_update *)update)->ssd, records, count);
+}
+
+/* Adds a table to the new commit. It is the store's table, or with NULL a new one. It gets stored's
+ * records, or with NULL keeps its own. */
+static embtier_status add_table(struct rollback *rollback, const embtier_table *table,
+                                struct manifest_table *stored)
+{
+    embtier_store *store = rollback->store;
+    size_t t = rollback->head.table_count++;
+    struct manifest_table *head = &rollback->head.tables[t];
+    struct table_update *update = &rollback->updates[t];
+    head->definition = table ? table->definition : stored->definition;
+    head->step = stored ? stored->step : table->step;
+    /* A reader or a replica may remember the old id, with other contents. */
+    if (!table) head->definition.id = fs->random();
+    embtier_status status = table_update_begin(update, store, &head->definition, stored != NULL);
+    rollback->tables[t] = update->table;
+    if (status != EMBTIER_OK || !stored) return status;
+    update->rolled_back = store->manifest.number + 1;
+    const struct table_load load = {.stored = stored, .visit = link_records, .context = update};
+    return log_load_table(update->ssd, &load, &store->scratch);
+}
+
+static embtier_status add_with_counts(struct rollback *rollback, const embtier_table *table,
+                                      struct manifest_table *stored)
+{
+    embtier_status status = add_table(rollback, table, stored);
+    bool has_counts = table ? table->counts != NULL : stored->definition.admit_after > 1;
+    if (status != EMBTIER_OK || !has_counts) return status;
+    if (stored && stored + 1 == rollback->version.tables + rollback->version.table_count)
+        return fail_damaged(rollback->store->directory.text, "a version lacks a table of counts");
+    return add_table(rollback, table ? table->counts : NULL, stored ? stored + 1 : NULL);
+}
+
+/* Lists the tables that stay, in their order, and then those that return. The others are dropped.
+ */
+static embtier_status stage_tables(struct rollback *rollback)
+{
+    embtier_store *store = rollback->store;
+    const struct manifest *version = &rollback->version;
+    embtier_status status = EMBTIER_OK;
+    for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++) {
+        const embtier_table *table = store->tables[t];
+        struct manifest_table *stored = stored_table(version, table->definition.name);
+        if (definition_is_counts(&table->definition)) continue;
+        if (!is_chosen(rollback, table->definition.name))
+            status = add_with_counts(rollback, table, NULL);
+        else if (is_same_table(table, stored))
+            status = add_with_counts(rollback, table, stored);
+    }
+    size_t kept = rollback->head.table_count;
+    for (size_t t = 0; t < version->table_count && status == EMBTIER_OK; t++) {
+        struct manifest_table *stored = &version->tables[t];
+        const char *name = stored->definition.name;
+        if (!definition_is_counts(&stored->definition) && is_chosen(rollback, name) &&
+            !is_same_table(table_named(store, name), stored))
+            status = add_with_counts(rollback, NULL, stored);
+    }
+    if (status != EMBTIER_OK) return status;
+    size_t count = rollback->head.table_count;
+    if (count > EMBTIER_MAX_TABLES)
+        return fail(EMBTIER_FULL,
+                    "the store would have %zu tables, and the most is %d; drop some first", count,
+                    EMBTIER_MAX_TABLES);
+    return sizing_check_batches(store, (struct table_span){rollback->tables, kept},
+                                (struct table_span){rollback->tables + kept, count - kept});
+}
+
+/* Needs COMMIT_LOCK. */
+static embtier_status stage_and_commit(struct rollback *rollback)
+{
+    embtier_store *store = rollback->store;
+    const struct manifest *version = &rollback->version;
+    struct commit_request request = {
+        .barrier_held = true,
+        .staged = &(struct staged_tables){&rollback->head, rollback->updates}};
+    if (!rollback->names) {
+        request.meta = version->meta ? version->meta : (const void *)"";
+        request.meta_bytes = version->meta_bytes;
+    }
+    rollback->head.state_id = fs->random();
+
+    struct failure failure = {0};
+    rwlock_lock_exclusive(&store->write_barrier);
+    mutex_lock(&store->compact_lock);
+    failure_keep(&failure, stage_tables(rollback));
+    if (failure.status == EMBTIER_OK) {
+        /* Records come back to life, and segments may be shorter: no chain can express that. */
+        store->durability->needs_full_manifest = true;
+        failure_keep(&failure, commit_once(store, &request));
+    }
+    log_unpin_manifest(&rollback->version);
+    log_keep_versions(store->log, &store->durability->versions);
+    for (size_t t = 0; t < rollback->head.table_count; t++) table_update_end(&rollback->updates[t]);
+    mutex_unlock(&store->compact_lock);
+    rwlock_unlock(&store->write_barrier);
+    files_delete_obsolete(store);
+    return failure_raise(&failure);
+}
+
+/* Needs COMMIT_LOCK. */
+static embtier_status roll_back(struct rollback *rollback, const char *name)
+{
+    embtier_store *store = rollback->store;
+    const char *directory = store->directory.text;
+    const struct version *version = versions_find(&store->durability->versions, name);
+    if (!version) return versions_fail_unknown(&store->durability->versions, directory, name);
+    embtier_status status = manifest_load_version(directory, version->id, &rollback->version);
+    if (status != EMBTIER_OK) return status;
+    for (size_t n = 0; n < rollback->name_count; n++)
+        if (!stored_table(&rollback->version, rollback->names[n]))
+            return fail(EMBTIER_NOT_FOUND,
+                        "version '%s' has no table '%s'; leave it out, or drop it", name,
+                        rollback->names[n]);
+
+    size_t capacity = store->table_count + rollback->version.table_count + 1;
+    rollback->head.tables = calloc(capacity, sizeof *rollback->head.tables);
+    rollback->updates = calloc(capacity, sizeof *rollback->updates);
+    rollback->tables = calloc(capacity, sizeof(embtier_table *));
+    if (!rollback->head.tables || !rollback->updates || !rollback->tables) return fail_memory();
+    return stage_and_commit(rollback);
+}
+
+embtier_status store_rollback(embtier_store *store, const char *name, const char *const *tables,
+                              size_t table_count)
+{
+    struct rollback rollback = {.store = store, .names = tables, .name_count = table_count};
+    mutex_lock(&store->commit_lock);
+    embtier_status status = roll_back(&rollback, name);
+    mutex_unlock(&store->commit_lock);
+    manifest_free(&rollback.version);
+    manifest_free(&rollback.head);
+    free(rollback.updates);
+    free(rollback.tables);
+    return status;
+}

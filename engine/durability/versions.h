@@ -1,0 +1,31 @@
+/* The writer's calls on versions: see embtier_tag. tiers/ssd/format/versions.h describes their
+ * files. The first five calls take their own locks. */
+#ifndef ENGINE_DURABILITY_VERSIONS_H
+#define ENGINE_DURABILITY_VERSIONS_H
+
+#include "engine/durability/durability.h"
+
+embtier_status store_tag(embtier_store *store, const char *name,
+                         const embtier_tag_options *options);
+embtier_status store_keep_version(embtier_store *store, const char *name);
+embtier_status store_untag(embtier_store *store, const char *name);
+/* It suits a reader too. */
+embtier_status store_list_versions(embtier_store *store,
+                                   void (*on_version)(void *context,
+                                                      const embtier_version_info *version),
+                                   void *context);
+/* tables is NULL for all of them. */
+embtier_status store_rollback(embtier_store *store, const char *name, const char *const *tables,
+                              size_t table_count);
+
+/* ---- These need COMMIT_LOCK. ---- */
+
+/* Reads the versions, for a writer that is opening. Then untags the temporary ones, which ended
+ * with their writer, and those whose name has moved on (V1). */
+embtier_status versions_start(embtier_store *store);
+/* Untags the temporary versions, for a writer that is closing. */
+embtier_status versions_end(embtier_store *store);
+/* Rewrites each version that has one damaged copy, and untags each that has no sound copy. */
+embtier_status versions_repair(embtier_store *store);
+
+#endif
