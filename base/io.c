@@ -80,9 +80,10 @@ static embtier_status ring_create(struct ring **ring_out)
     return EMBTIER_OK;
 }
 
-/* Transfers what is left of a request after its first moved bytes, then calls the callback. */
-static embtier_status finish(const struct transfer *transfer, size_t index, uint8_t *data,
-                             int64_t moved)
+/* Completes a request with pread or pwrite, and then calls the callback. moved is the ring's result
+ * for it, in bytes or as -errno, or 0 if no ring has run it. */
+static embtier_status complete_request(const struct transfer *transfer, size_t index, uint8_t *data,
+                                       int64_t moved)
 {
     const struct io_request *request = &transfer->requests[index];
     /* These errors mean only that the ring could not run the request, so it is retried here. */
@@ -97,12 +98,13 @@ static embtier_status finish(const struct transfer *transfer, size_t index, uint
     return transfer->done(transfer->context, index, data, moved);
 }
 
+/* Runs a whole request on this thread, with no ring. */
 static embtier_status run_one(void *context, size_t index)
 {
     const struct transfer *transfer = context;
     _Alignas(PAGE_BYTES) uint8_t buffer[IO_LENT_BYTES];
     uint8_t *data = transfer->requests[index].data;
-    return finish(transfer, index, data ? data : buffer, 0);
+    return complete_request(transfer, index, data ? data : buffer, 0);
 }
 
 static uint8_t *data_of(const struct ring *ring, const struct io_request *request, size_t buffer)
@@ -110,7 +112,7 @@ static uint8_t *data_of(const struct ring *ring, const struct io_request *reques
     return request->data ? request->data : ring->buffers + buffer * IO_LENT_BYTES;
 }
 
-/* Runs requests from the first on, and returns how many it ran. Fewer than count means that the
+/* Runs the requests on io_uring, and returns how many it ran. Fewer than count means that the
  * ring failed and must be discarded. Either way, no request is in flight on return. */
 static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, size_t count,
                           struct failure *failure)
@@ -126,6 +128,7 @@ static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, si
             struct io_uring_sqe *entry = io_uring_get_sqe(&ring->uring);
             io_uring_prep_rw(transfer->write ? IORING_OP_WRITE : IORING_OP_READ, entry, request->fd,
                              data_of(ring, request, buffer), request->bytes, request->offset);
+            /* The completion brings back both the request's index and its buffer's. */
             entry->user_data = queued * RING_DEPTH + buffer;
         }
         if (hook_has_work && !broken && io_uring_submit(&ring->uring) >= 0 &&
@@ -141,7 +144,7 @@ static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, si
             size_t index = completion->user_data / RING_DEPTH;
             size_t buffer = completion->user_data % RING_DEPTH;
             uint8_t *data = data_of(ring, &transfer->requests[index], buffer);
-            failure_keep(failure, finish(transfer, index, data, completion->res));
+            failure_keep(failure, complete_request(transfer, index, data, completion->res));
             io_uring_cqe_seen(&ring->uring, completion);
             free_buffers[free_count++] = (uint16_t)buffer;
             finished++;

@@ -11,12 +11,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A thread may wait only for a lock that is further down this list than all that it holds. */
+/* A thread may wait only for a lock that is further down this list than all that it holds.
+ * Comments name a lock by its rank: CATALOG_LOCK is store->catalog_lock, TABLE_WRITE_LOCK is
+ * table->write_lock, LOG_WRITE_LOCK is log->write_lock, and LOG_LOCK is log->lock. */
 enum lock_rank {
     /* One commit, refresh, or change to the list of tables runs at a time. */
     COMMIT_LOCK,
-    /* Each write call holds it shared. A commit holds it exclusively, to capture only whole calls.
-     */
+    /* Each write call holds it shared. A commit holds it exclusively while it captures the state,
+     * so that it never records part of a call. */
     WRITE_BARRIER,
     /* A table's writes run one at a time. A call on several tables takes their locks in the order
      * of their serials. A store with a GPU has one for all tables, which lookups take too. */
@@ -28,7 +30,8 @@ enum lock_rank {
     CATALOG_LOCK,
     /* Compaction holds it while it has appended copies that the key index does not yet point at. */
     MOVE_LOCK,
-    /* One thread at a time writes the log's queued blocks. It is the last lock held across I/O. */
+    /* One thread at a time writes the log's queued blocks. No lock below it in this list is held
+     * across I/O. */
     LOG_WRITE_LOCK,
     /* Guards one stripe of every table's cache and key index. */
     STRIPE_LOCK,

@@ -131,6 +131,7 @@ void stream_put_array(struct stream *stream, const void *items, size_t count, si
     stream_put(stream, items, count * item_bytes);
 }
 
+/* Ends and syncs the temporary file, renames it to its path, and syncs the directory. */
 static void publish(struct stream *stream)
 {
     write_last_frames(stream);

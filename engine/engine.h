@@ -45,7 +45,8 @@ embtier_status engine_table_info(embtier_table *table, embtier_table_info *info_
 
 /* ---- Rows (rows.c) ---- */
 
-/* The features are sorted by engine_table_serial. */
+/* The type of a function that takes features, which must be sorted by engine_table_serial: the
+ * order in which their tables were made. The lines after it declare functions of this type. */
 typedef embtier_status engine_feature_call(embtier_store *store, const struct feature *features,
                                            size_t count);
 engine_feature_call engine_lookup, engine_prefetch, engine_apply;

@@ -124,6 +124,8 @@ static embtier_status read_feature(embtier_store *store, const embtier_feature *
 
 /* ---- Calls of one feature ---- */
 
+/* Checks the arguments, and passes them to run while the table is held. A hold is not a lock: it
+ * only keeps the table in memory. The size field of arguments is not read, so callers pass 0. */
 static embtier_status call_one(embtier_feature arguments, struct call_shape shape,
                                engine_feature_call *run)
 {

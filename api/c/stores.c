@@ -106,6 +106,7 @@ embtier_status embtier_commit(embtier_store *store, const void *meta, size_t met
         status = fail(EMBTIER_INVALID,
                       "meta_bytes is %zu, but a commit holds at most %s; keep the rest in a file",
                       meta_bytes, size_text(EMBTIER_MAX_META_BYTES).text);
+    /* To the engine a NULL meta means the last commit's, but here it means an empty one. */
     return status == EMBTIER_OK ? engine_commit(store, meta ? meta : "", meta_bytes, number_out)
                                 : status;
 }

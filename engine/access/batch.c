@@ -370,8 +370,8 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
 }
 
 /* Needs the stripe exclusively. The row was read with no stripe held. It is a valid result for this
- * call, but may enter the cache only if nobody has written, removed or cached its key since (S1,
- * L1, A1). */
+ * call, but may enter the cache only if nobody has written, removed or cached its key since. See S1
+ * in engine/core/store.h, L1 in tiers/ssd/log.h, and A1 in tiers/ssd/index_overlay.h. */
 static bool still_current(const embtier_table *table, const struct table_cache *cache,
                           uint64_t hash, const struct ssd_record *record)
 {

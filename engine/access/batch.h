@@ -11,8 +11,8 @@
 #include "engine/core/locks.h"
 
 /* One table's keys in one stripe. A "unique" is a distinct key, numbered in order of first
- * appearance. A "position" is an index into the caller's keys. A hit is a unique that is cached,
- * and a miss is any other. */
+ * appearance. A "position" is an index into table_batch.keys, which in a lookup has the keys of one
+ * pass. A hit is a unique that is cached, and a miss is any other. */
 struct stripe_batch {
     _Alignas(LINE_BYTES) struct table_batch *table_batch;
     embtier_table *table;
@@ -66,8 +66,8 @@ struct batch {
     bool reads; /* The misses' records are pinned as they are located, until batch_unpin. */
 };
 
-/* Starts a batch of up to that many tables. It takes over scratch, and needs batch_end even if this
- * or a later stage fails. */
+/* Starts a batch of up to that many tables. reads says that the misses will be read from the SSD.
+ * Call batch_end even if this or a later stage fails: it returns scratch to the store's pool. */
 embtier_status batch_begin(struct batch *batch, embtier_store *store, struct scratch *scratch,
                            size_t tables, size_t key_count, bool reads);
 void batch_end(struct batch *batch);
@@ -100,8 +100,10 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out);
 
 /* Fills the row of each absent miss with its initial value. It needs no lock. */
 void stripe_batch_initialize(const struct stripe_batch *stripe);
-/* Caches the misses that were read, of which there are count. It takes the stripe's lock. No result
- * depends on it, so it cannot fail. A reload evicts nothing. */
+/* Caches the misses that were read, of which there are count; this has nothing to do with a table's
+ * admit_after. It takes the stripe's lock. Making room may evict dirty rows, so even a lookup may
+ * write to the log here. No result depends on it, so it cannot fail. With reloads, which is for the
+ * reload of a hot set, it evicts nothing. */
 void stripe_batch_admit(const struct stripe_batch *stripe, size_t count, bool reloads);
 
 static inline void stripe_batch_lock_shared(const struct stripe_batch *stripe)

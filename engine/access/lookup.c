@@ -4,7 +4,9 @@
  * A call is cut into passes, and a pass into chunks, which threads share. The fast path copies or
  * pools a chunk's cache hits in the caller's order, with no sort or dedup. It defers the other keys
  * to the slow path, which takes them through the stages of batch.h. A bag with one missing row is
- * deferred whole, so that its rows are always summed in the same order. */
+ * deferred whole, so that its rows are always summed in the same order.
+ *
+ * The file reads from the bottom up: store_lookup, run_passes, lookup_pass, and the two paths. */
 #include <string.h>
 
 #include "base/interrupt.h"
@@ -23,8 +25,8 @@ enum {
 struct chunk {
     const struct feature *feature;
     size_t begin, count, first_bag, bag_count;
-    struct touch touch;
-    uint32_t position; /* The index of its first key among the keys of the pass. */
+    struct touch touch; /* How a hit updates its row's score, by which eviction ranks rows. */
+    uint32_t position;  /* The index of its first key among the keys of the pass. */
     uint32_t deferred_count, padding_count, pmem_count;
 };
 
@@ -32,9 +34,9 @@ struct chunk {
 struct lookup {
     embtier_store *store;
     enum call_kind kind;
-    bool may_wait;
+    bool may_wait; /* If false, a row on the SSD is not read, and sets would_wait instead. */
     _Atomic bool would_wait;
-    struct counters *tally;
+    struct counters *tally; /* The call's own counts. The store gets them if the call succeeds. */
     struct chunk *chunks;
     size_t chunk_count, key_count;
     /* The positions that the fast path did not serve. Each chunk's list starts at the index of its
@@ -67,8 +69,8 @@ static void emit_bags(const struct feature *feature, size_t first_bag, size_t ba
         kernels->pool(&reading, &bags, (float *)feature->out + first_bag * reading.stride);
 }
 
-/* Writes the output of a chunk. In the fast path, deferred keys have NULL rows, and get their
- * output later. */
+/* Writes a chunk's rows into the caller's array, through the kernels of ops/kernel_loops.h. A NULL
+ * row is skipped. In the fast path those are the deferred keys, and in the slow path the others. */
 static void emit(const struct chunk *chunk, const void *const *rows)
 {
     const struct feature *feature = chunk->feature;
@@ -93,7 +95,8 @@ static size_t bag_start(const struct chunk *chunk, size_t bag)
 
 /* ---- The fast path: cache hits ---- */
 
-/* Needs the stripe shared. Updates a hit's score, and returns its row. */
+/* Needs the stripe shared. Updates a hit's score, and returns its row. sink is a dummy that is
+ * written instead when the score need not change: see score_touch. */
 static inline const void *touch_hit(const struct table_cache *cache, struct entry entry,
                                     struct touch touch, _Atomic uint32_t *sink)
 {
@@ -117,7 +120,7 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache 
     uint32_t retry_count = 0, deferred_count = 0, count = (uint32_t)chunk->count;
     _Atomic uint32_t sink;
     for (size_t i = 0; i < count; i++) {
-        uint64_t hash = hashes[i] = mix((uint64_t)keys[i] ^ seed);
+        uint64_t hash = hashes[i] = mix((uint64_t)keys[i] ^ seed); /* This is table_hash. */
         homes[i] = cache_home_bucket(caches[hash >> (64 - MAX_STRIPE_BITS)], hash);
     }
     prefetch_each(homes, count);
@@ -240,7 +243,7 @@ static embtier_status locate_deferred(struct stripe_batch *stripe)
     stripe_batch_dedup(stripe);
     stripe_batch_lock_shared(stripe);
     stripe_batch_locate(stripe);
-    /* served counts positions: those in DRAM, and then those in PMEM. */
+    /* served[false] counts the positions served from DRAM, and served[true] those from PMEM. */
     uint32_t hits = lookup->kind == CALL_LOOKUP ? stripe->hit_count : 0, served[2] = {0};
     uint8_t *copies = hits ? batch_alloc(stripe->table_batch->batch, hits * bytes) : NULL;
     for (uint32_t hit = 0; copies && hit < hits; hit++) {
@@ -265,7 +268,7 @@ static embtier_status serve_misses(struct stripe_batch *stripe)
 {
     const struct lookup *lookup = stripe->table_batch->context;
     struct counters *tally = lookup->tally;
-    /* served counts positions: those read from the SSD, and then those that are absent. */
+    /* served[false] counts the positions read from the SSD, and served[true] the absent ones. */
     uint64_t served[2] = {0}, rows_read = 0;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
         const struct ssd_record *record = &stripe->records[miss];
@@ -306,6 +309,7 @@ static embtier_status emit_deferred(void *context, size_t index)
         if (zeros) rows[i] = feature->table->zero_row;
         if (feature->options.found) feature->options.found[chunk->begin + i] = 0;
     }
+    /* An oversized bag, or a chunk with no pooling, takes a single call of the kernel. */
     if (chunk->count > MAX_CHUNK_KEYS || (chunk->deferred_count && !feature->offsets)) {
         emit(chunk, rows);
         return EMBTIER_OK;
@@ -347,7 +351,7 @@ static embtier_status add_tables(struct lookup *lookup, struct batch *batch)
     return status;
 }
 
-/* Serves the deferred keys of a pass. It takes over scratch. */
+/* Serves the deferred keys of a pass. It returns scratch to the store's pool, even if it fails. */
 static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *scratch,
                                        size_t deferred_count)
 {
@@ -355,6 +359,7 @@ static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *sc
     lookup->keys = scratch_alloc(scratch, lookup->key_count * sizeof *lookup->keys);
     lookup->rows = scratch_alloc(scratch, lookup->key_count * sizeof *lookup->rows);
     lookup->absent = scratch_alloc(scratch, lookup->key_count * sizeof *lookup->absent);
+    /* If one of those allocations failed, so does the one in batch_begin, which reports it. */
     embtier_status status =
         batch_begin(&batch, lookup->store, scratch,
                     min_u64(lookup->chunk_count, lookup->store->table_count), deferred_count, true);
@@ -385,8 +390,8 @@ done:
 
 /* ---- Cutting a call into chunks and passes ---- */
 
-/* Runs the fast path on every chunk, and the slow path if any key is left. It takes over
- * scratch. */
+/* Runs the fast path on every chunk, and the slow path if any key is left. It returns scratch to
+ * the store's pool, even if it fails. */
 static embtier_status lookup_pass(struct lookup *lookup, struct scratch *scratch)
 {
     embtier_store *store = lookup->store;
@@ -476,15 +481,15 @@ static bool cursor_advance(struct cursor *cursor)
 void counters_add(struct counters *counters, const struct counters *tally)
 {
     /* Skipping the zeros spares atomic writes to cache lines that all threads share. */
-    /* All threads share the store's counters, so one that does not change is not written. */
 #define COUNTER(name, help)                                                                        \
     if (tally->name) counters->name += tally->name;
 #define INTERNAL_COUNTER COUNTER
 #include "engine/core/counters.def"
 }
 
-static embtier_status look_up(embtier_store *store, const struct feature *features, size_t count,
-                              enum call_kind kind, bool may_wait)
+/* Cuts a call into passes of about PASS_KEYS keys, and runs one after another. */
+static embtier_status run_passes(embtier_store *store, const struct feature *features, size_t count,
+                                 enum call_kind kind, bool may_wait)
 {
     assert_held(CATALOG_LOCK);
     struct counters tally = {0};
@@ -528,10 +533,10 @@ static embtier_status look_up(embtier_store *store, const struct feature *featur
 embtier_status store_lookup(embtier_store *store, const struct feature *features, size_t count,
                             enum call_kind kind)
 {
-    return look_up(store, features, count, kind, true);
+    return run_passes(store, features, count, kind, true);
 }
 
 embtier_status store_try_lookup(embtier_store *store, const struct feature *features, size_t count)
 {
-    return look_up(store, features, count, CALL_LOOKUP, false);
+    return run_passes(store, features, count, CALL_LOOKUP, false);
 }

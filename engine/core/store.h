@@ -1,11 +1,16 @@
 /* The store: the data that the engine's modules share. It declares no behaviour. What only one
  * module needs is behind a pointer to a struct of that module's own.
  *
- * A row is found in the GPU's cache, then in the host's cache, then in the log.
+ * A row is looked for in the GPU's cache, then in the host's cache (DRAM and PMEM), then in the log
+ * on the SSD. A "record" is a copy of a row in the log, and the "key index" maps each key to its
+ * current record. A cached row is "dirty" if the log lacks its content, and otherwise "clean". Keys
+ * are divided by hash into "stripes", each with one lock for its part of the host's cache and of
+ * the key indexes.
  *
- *   S1  A row in the host's cache is newer than its record. If it is clean, the key index points at
- *       a record with the same content.
- *   S2  A dirty row leaves the cache only as it enters the log, under one hold of its stripe. */
+ *   S1  A row in the host's cache is never older than its record. If it is clean, the key index
+ *       points at a record with the same content.
+ *   S2  A dirty row leaves the cache only as it enters the log, and its stripe stays locked
+ *       throughout. */
 #ifndef ENGINE_CORE_STORE_H
 #define ENGINE_CORE_STORE_H
 
@@ -58,16 +63,16 @@ struct embtier_store {
     struct mutex commit_lock, compact_lock, move_lock, state_lock;
     struct rwlock write_barrier, catalog_lock;
 
-    /* The listed tables. Changing them needs commit_lock and catalog_lock exclusively, so either
-     * lock is enough to read them. */
+    /* The "listed" tables: those that are fully made and not dropped. Changing them needs
+     * commit_lock and catalog_lock exclusively, so either lock is enough to read them. */
     embtier_table **tables;
     size_t table_count;
     /* Every table that is not yet freed, listed or not, newest first. Under commit_lock. */
     embtier_table *made;
     struct handles handles;
 
-    /* The last commit. Only a reader keeps its bitmaps. Changing it needs commit_lock and
-     * state_lock. */
+    /* The last commit. Only a readonly store keeps the manifest's bitmaps of live records. Changing
+     * it needs commit_lock and state_lock. */
     struct manifest manifest;
     embtier_scan *scans;            /* The open ones. Under state_lock. */
     _Atomic bool changed;           /* A row, table or step has changed since the last commit. */

@@ -184,7 +184,8 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
 }
 
 /* Step 5. Makes next the store's last commit, and leaves the previous one in *next. A delta's rows
- * become visible in the same step, under CATALOG_LOCK. */
+ * become visible in the same step, under CATALOG_LOCK. This changes only memory: step 4 has already
+ * published the file. */
 static void publish(embtier_store *store, const struct staged_delta *delta, struct manifest *next)
 {
     if (delta) {
@@ -206,7 +207,7 @@ static embtier_status run_commit(embtier_store *store, const struct commit_reque
     struct manifest next = {0};
     struct listing listing = {0};
 
-    /* Each commit adds one manifest to the chain, so reading back two eventually checks all. */
+    /* Check two manifests of the chain. A commit adds only one, so in time all are checked. */
     if (store->log) status = files_check(store, 2, &listing);
     /* If another store's files are in the directory, writes still succeed but no commit can. So
      * the store's health reports it. */

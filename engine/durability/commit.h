@@ -1,5 +1,6 @@
 /* Commits. A commit writes every dirty row to the log, syncs the log, and then publishes a manifest
  * that names the live records. An open finds the store as its newest manifest describes it.
+ * In tiers/ssd/format, manifest.h explains chains of manifests, and reserve.h the reserve.
  *
  *   C1  A manifest names only segment bytes and files that are already durable.
  *   C2  It is captured while no write is under way, no row is dirty and no record is moving.

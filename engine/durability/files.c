@@ -142,8 +142,9 @@ void files_after_commit(embtier_store *store, const struct manifest *previous,
                         const struct listing *listing)
 {
     raise_floor(store, listing);
-    /* Keep the previous commit's chain, for a repair to roll back to. The floor lags by two
-     * commits, so also keep the histories of both: they reveal a stray copy of either (D3). */
+    /* Keep the previous commit's chain, for a repair to roll back to. The floor of commit N is
+     * normally N - 2, so it cannot reveal a stray copy of manifest N - 1 or N - 2. Keep their
+     * .history files, which can (D3 in tiers/ssd/format/directory.h). */
     store->durability->first_history =
         min_u64(previous->base, previous->number - (previous->number > 0));
     delete_obsolete(store, listing);

@@ -32,8 +32,8 @@ bool table_can_write_back(const struct table_placement *placement)
     return !table->pruning && !log_is_paused(log) && !log_has_failed(log);
 }
 
-/* Returns whether to flush a page with that owner. only, unless it is NULL, is the one cache to
- * flush. */
+/* Returns whether to write back the rows in a page that belongs to cache, which is NULL if the page
+ * has no owner. If only is not NULL, no other cache qualifies. */
 static bool may_flush(const struct table_cache *cache, const struct table_cache *only)
 {
     return cache && (!only || cache == only) && !table_of_cache(cache)->pruning;

@@ -14,7 +14,9 @@ embtier_status cache_write_back(struct table_cache *cache, const uint32_t *slots
 bool table_can_write_back(const struct table_placement *placement);
 
 /* Writes back about that many dirty rows of one table, or with NULL of all, in one pass. The rows
- * stay cached. UNTIL_CLEAN makes as many passes as it takes, and needs writes held off. */
+ * stay cached. In place of a number, ONE_PASS takes all that one pass finds, and UNTIL_CLEAN makes
+ * as many passes as it takes, which needs writes held off. The rows are only appended to the log:
+ * they may still be in its memory afterwards, and nothing is synced. */
 #define ONE_PASS (UINT64_MAX - 1)
 #define UNTIL_CLEAN UINT64_MAX
 embtier_status store_flush(embtier_store *store, const embtier_table *table, uint64_t rows);

@@ -2,6 +2,11 @@
  * segment files, the blocks that wait to be written, and the bitmaps of which records are live.
  * The engine drives it: when to flush, commit and compact. ssd.h has the calls on rows.
  *
+ * A "segment" is one file, with records of one table. It is written in "blocks": runs of records,
+ * each with a "footer" that lists their keys. A block fills in memory while it is "open", and is
+ * then "sealed" and queued for writing. A record is "live" until it is discarded, as when its key
+ * gets a newer one. A "pin" keeps a segment readable even if none of its records is live.
+ *
  *   L1  A segment's index, which is part of each address, is not reused while the segment is
  *       pinned. So an address that was pinned, and is still in the key index, is the same record.
  *   L2  Bytes that were written never change, and a reopened log starts new segments.
@@ -19,7 +24,8 @@
 
 struct segment;
 
-/* An address is a segment's index above a record's number in that segment. */
+/* The low RECORD_BITS of an address are a record's number in its segment, and the bits above them
+ * are the segment's index. */
 static inline uint32_t address_record(uint64_t address)
 {
     return address & (MAX_SEGMENT_RECORDS - 1);
@@ -98,7 +104,7 @@ embtier_status log_check_writable(struct log *log);
 /* Returns EMBTIER_IO, with the cause, after a failed sync or during a pause. */
 embtier_status log_check_running(struct log *log);
 
-/* ---- Making a commit (capture.c), in this order ---- */
+/* ---- Making a commit (capture.c), in this order, under the engine's COMMIT_LOCK ---- */
 
 /* Lists and pins the table's segments in its part of a manifest. From here until
  * log_capture_liveness returns, no block may be open and no record may be appended or discarded. */
@@ -107,8 +113,8 @@ embtier_status log_capture_segments(struct ssd_table *table, struct manifest_tab
 embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, bool all);
 /* Writes and syncs all that the manifest names. After a failed sync the log refuses writes. */
 embtier_status log_sync(struct log *log, const struct manifest *manifest);
-/* Call after manifest_write, even if that failed. If the file got its name, the files of its
- * segments now stay until log_delete_obsolete. */
+/* Call after manifest_write, even if that failed. If the manifest was renamed into place, log_sweep
+ * no longer removes the files of its segments; only log_delete_obsolete does. */
 void log_note_manifest(struct log *log, const struct manifest *manifest);
 /* Unpins the segments of a manifest that was captured or loaded. */
 void log_unpin_manifest(struct manifest *manifest);

@@ -84,7 +84,8 @@ uint64_t ssd_address(const struct ssd_table *table, int64_t key);
 void ssd_locate(const struct ssd_table *table, struct ssd_record *records, size_t count);
 /* Stripe shared. Starts loading the keys' index entries into the CPU's cache. */
 void ssd_prefetch(const struct ssd_table *table, const struct ssd_record *records, size_t count);
-/* Stripe shared. Returns whether an announced overlay is about to change the key's row (A1). */
+/* Stripe shared. Returns whether a refresh or a delta is about to change the key's row: see A1 in
+ * index_overlay.h. */
 bool ssd_is_about_to_change(const struct ssd_table *table, int64_t key);
 /* Stripe shared. Gives each located record a number that names the same record in any process, or
  * 0 if its address is 0. */

@@ -79,7 +79,8 @@ struct manifest {
     bool published;         /* manifest_write gave the file its name, even if it then failed. */
 };
 
-/* Writes the manifest into the directory, atomically and durably. */
+/* Writes the manifest into the directory, atomically and durably. The syncs and the rename are in
+ * stream_close (base/stream.h). */
 embtier_status manifest_write(struct manifest *manifest, const char *directory);
 
 /* The next two calls fill a zeroed manifest, which needs manifest_free even if they fail. */

@@ -62,7 +62,8 @@ static uint64_t offset_at(const struct fetch *fetch, const struct ssd_table *tab
            table->layout.record_bytes;
 }
 
-/* Copies a record's stored bytes to the caller. Returns EMBTIER_CORRUPT for a lost-row marker. */
+/* Copies a record's stored bytes into *record and the row that it points at. If compaction has
+ * marked the record with RECORD_LOST, it sets record->lost and returns EMBTIER_CORRUPT. */
 static embtier_status copy_record_out(const struct segment *segment, struct ssd_record *record,
                                       const uint8_t *data)
 {
@@ -116,9 +117,9 @@ static embtier_status read_completed(void *context, size_t index, const void *da
     return status;
 }
 
-/* Copies out the records that are still in memory, builds requests for the others, and returns the
- * number of requests. Each covers full pages even where sectors are allowed, since a disk serves
- * those at least as fast. It takes LOG_LOCK. */
+/* Copies out the records whose blocks are not yet written, builds requests for the others, and
+ * returns the number of requests. A request covers whole pages. Direct I/O may allow single
+ * sectors, but a disk reads a page at least as fast. It takes LOG_LOCK. */
 static size_t plan_reads(struct fetch *fetch, size_t count)
 {
     struct log *log = fetch->log;
@@ -164,9 +165,9 @@ static bool starts_segment(const struct fetch *fetch, size_t index)
     return index == 0 || fetch->spans[index].segment != fetch->spans[index - 1].segment;
 }
 
-/* Reads as many requests as the descriptors and the buffer allow, which is nearly always all.
- * Returns how many it has dealt with, including those that failed. */
-static size_t submit_reads(struct fetch *fetch, size_t count, uint8_t *buffer)
+/* Reads as many requests as the file descriptors and the buffer allow, which is nearly always all,
+ * and waits for them. Returns how many it has dealt with, including those that failed. */
+static size_t perform_reads(struct fetch *fetch, size_t count, uint8_t *buffer)
 {
     struct log *log = fetch->log;
     struct failure *failure = &fetch->failure;
@@ -224,7 +225,7 @@ static embtier_status read_records(struct log *log, struct scratch *scratch,
     if (!buffer) return fail_memory();
 
     while (left > 0) {
-        size_t taken = submit_reads(&fetch, left, buffer);
+        size_t taken = perform_reads(&fetch, left, buffer);
         fetch.requests += taken;
         fetch.spans += taken;
         left -= taken;

@@ -29,6 +29,8 @@ struct segment {
     uint32_t index;
     uint32_t record_limit; /* The number of bits in live. */
     struct footer_place last_footer;
+    /* How much of the file has been written, and how much synced. A commit advances synced_bytes
+     * without LOG_LOCK, while it holds COMMIT_LOCK and a pin. */
     uint32_t written_bytes, synced_bytes;
     uint32_t record_count, live_count;
     uint32_t payload_bytes;    /* Its records and footers, without padding. */
@@ -36,7 +38,7 @@ struct segment {
     uint32_t stuck_live_count; /* live_count when it was last compacted: see log_mark_stuck. */
     /* Live records that were lost with their footer, so that no key leads to them. */
     uint32_t unnamed_count;
-    uint64_t *live;
+    uint64_t *live;    /* A bit for each record, by its number. */
     uint64_t *changed; /* A bit for each word of live that the next manifest must hold. */
     uint64_t *lost;    /* NULL, or a bit for each record that is known to be damaged or marked. */
     _Atomic bool has_lost;

@@ -258,8 +258,8 @@ void log_sweep(struct log *log)
     }
 }
 
-/* The listing was taken before the segments' ids are, so a segment that is created meanwhile is
- * either unlisted or kept. */
+/* The caller listed the directory before this collects the ids of the log's segments. So a new
+ * segment is safe: either its file is not in the listing, or its id is among those kept. */
 embtier_status log_delete_obsolete(struct log *log, const struct listing *listing, struct keep keep)
 {
     log_sweep(log);

@@ -131,6 +131,7 @@ embtier_status ssd_put(struct ssd_table *table, struct ssd_record *records, size
             records[i].address = key_index_put(&table->index, hash, records[i].address);
         key_index_unreserve(&table->index, hash);
     }
+    /* key_index_put returned each key's previous address, so this discards the old records. */
     if (status == EMBTIER_OK) ssd_discard(table, records, count);
     return status;
 }
