@@ -101,7 +101,7 @@ embtier_status embtier_commit(embtier_store *store, const void *meta, size_t met
                               uint64_t *number_out)
 {
     embtier_status status = store ? check_meta(meta, meta_bytes) : given(store);
-    /* To the engine, a NULL meta would mean to keep the last commit's. */
+    /* To the engine a NULL meta means the last commit's, but here it means an empty one. */
     return status == EMBTIER_OK ? engine_commit(store, meta ? meta : "", meta_bytes, number_out)
                                 : status;
 }

@@ -1,4 +1,4 @@
-"""Versions and open modes, as a Python user meets them. The oracle is a copy of the exported rows."""
+"""Versions and open modes, as a Python user meets them. The oracle is a copy of the rows."""
 
 import os
 import shutil

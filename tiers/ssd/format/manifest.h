@@ -85,7 +85,8 @@ struct manifest {
     bool published;         /* manifest_write gave the file its name, even if it then failed. */
 };
 
-/* Writes the manifest into the directory, atomically and durably. */
+/* Writes the manifest into the directory, atomically and durably. The syncs and the rename are in
+ * stream_close (base/stream.h). */
 embtier_status manifest_write(struct manifest *manifest, const char *directory);
 
 /* Writes it likewise to any path, such as a version's. */
