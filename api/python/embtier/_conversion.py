@@ -44,9 +44,13 @@ def dropping_new_tables_on_failure(store: Store, names: Collection[str]) -> Iter
         raise
 
 
-def copy_rows(weight: Any, table: Table, to_float32: Callable[[Any], Any]) -> None:
-    """Upsert row i of a dense matrix as key i, converting a slice at a time to bound memory."""
-    count = COPY_FLOATS // table.dim
+def slices(weight: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield a dense matrix as (keys, rows), a slice at a time to bound memory. Row i has key i."""
+    count = max(1, COPY_FLOATS // weight.shape[1])
     for start in range(0, weight.shape[0], count):
-        rows = to_float32(weight[start : start + count])
-        table.upsert(np.arange(start, start + len(rows)), rows)
+        yield np.arange(start, min(start + count, weight.shape[0])), weight[start : start + count]
+
+
+def copy_rows(weight: Any, table: Table, to_float32: Callable[[Any], Any]) -> None:
+    for keys, rows in slices(weight):
+        table.upsert(keys, to_float32(rows))

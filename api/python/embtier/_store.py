@@ -36,6 +36,9 @@ from ._values import Path, Size
 Lookups: TypeAlias = Mapping[str, ArrayLike] | Iterable[Feature]
 Applies: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike]] | Iterable[Feature]
 
+# The stores that this process has opened, and still refers to. Saved graphs find tables in them.
+open_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+
 
 def open(
     path: Path | None,
@@ -144,6 +147,7 @@ class Store:
         except BaseException:
             self.abandon()  # The open may have succeeded just before a Ctrl-C.
             raise
+        open_stores.add(self)
 
     @property
     def path(self) -> str | None:

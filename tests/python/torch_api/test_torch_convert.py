@@ -57,12 +57,64 @@ def test_a_weight_is_copied_in_pieces(store, monkeypatch):
     assert torch.equal(rows_of(ours.tags.table), plain.tags.weight) and len(store["tags"]) == ROWS
 
 
-def test_a_table_that_exists_is_never_overwritten(store):
-    first, _ = twins(store, SGD)
-    with pytest.raises(embtier.ExistsError):
-        convert(Model(), store, SGD)
-    resumed = convert(Model(), store, SGD, exist_ok=True)
-    assert torch.equal(rows_of(resumed.item.table), first.item.weight)
+def test_a_table_that_exists_is_never_overwritten(tmp_path):
+    with embtier.open(tmp_path) as store:
+        first, _ = twins(store, SGD)
+    with embtier.open(tmp_path) as store:
+        with pytest.raises(embtier.ExistsError):
+            convert(Model(), store, SGD)
+        resumed = convert(Model(), store, SGD, exist_ok=True)
+        assert torch.equal(rows_of(resumed.item.table), first.item.weight)
+
+
+def test_a_second_model_never_reads_the_firsts_rows_by_accident(tmp_path):
+    def model(value, **options):
+        layer = nn.Embedding.from_pretrained(torch.full((1, 1), value), freeze=False)
+        return convert(nn.Sequential(layer), store, SGD, exist_ok=True, **options)
+
+    key = torch.tensor(0)
+    with embtier.open(tmp_path) as store:
+        first = model(1.0)
+        with pytest.raises(embtier.ExistsError, match="prefix="):
+            model(2.0)
+        assert model(2.0, prefix="second.")(key) == 2 and list(store) == ["0", "second.0"]
+        first(key).backward()
+        Optimizer(first).step()
+        again = model(3.0)  # As a trainer builds one, to load the best checkpoint into.
+        with pytest.raises(embtier.ExistsError, match="prefix="):
+            again(key)
+        again.load_state_dict(first.state_dict())
+        assert again(key) == 0
+
+
+def test_small_layers_stay_and_each_other_gets_its_optimizer(store):
+    def model():
+        return nn.ModuleDict({name: nn.Embedding(len(name), 2) for name in ("a", "bb", "ccc")})
+
+    rules = {"bb": SGD, "ccc": embtier.Adagrad()}
+    for prefix, optimizer in [("dict.", rules), ("function.", rules.get)]:
+        ours = convert(model(), store, optimizer, prefix=prefix, min_rows=2)
+        assert type(ours["a"]) is nn.Embedding
+        assert {name: store[prefix + name].optimizer for name in rules} == rules
+    for options, words in [({}, r"lacks the layers \['a'\]"), ({"min_rows": 4}, "largest .* 3")]:
+        with pytest.raises(ValueError, match=words):
+            convert(model(), store, rules, **options)
+    with pytest.raises(ValueError, match="share its optimizer"):
+        convert(Model(), store, {"item": SGD, "history": embtier.Adam(), "tags": SGD})
+
+
+def test_a_meta_layer_of_any_size_starts_as_the_stock_layer_would(store):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(10**12, 64, padding_idx=0), nn.Linear(64, 1))
+        convert(model, store, SGD)
+    model.to_empty(device="cpu")[1].reset_parameters()
+    ids = torch.arange(200) * 10**9
+    rows = model[0](ids)
+    assert not rows[0].any() and rows[1:].std().item() == pytest.approx(1, abs=0.05)
+    model(ids).sum().backward()
+    Optimizer(model).step()
+    close(model[0](ids), rows - model[1].weight * (ids > 0)[:, None])
+    assert len(store["0"]) == 200
 
 
 class Scaled(nn.Embedding):
@@ -88,7 +140,6 @@ def masked():
         (lambda: nn.EmbeddingBag(2, 2, mode="max"), "mode 'max'"),
         (lambda: nn.Embedding(2, 2, scale_grad_by_freq=True), "scale_grad_by_freq"),
         (lambda: nn.Embedding(2, 2, max_norm=1, norm_type=1), "norm_type"),
-        (lambda: nn.Embedding(2, 2, device="meta"), "meta device"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(2, 2)), "plain weight"),
         (lambda: Scaled(2, 2), "forward of its own"),
         (hooked, "hooks"),

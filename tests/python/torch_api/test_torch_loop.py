@@ -185,16 +185,6 @@ def test_what_cannot_reach_the_gradient_raises(store):
         torch.autograd.grad(layer(KEY).sum(), [anchor])
 
 
-def test_a_penalty_on_all_parameters_does_not_disturb_the_rows(store):
-    layer = Embedding(filled(store, torch.zeros(1, 1)))
-    optimizer, (anchor,) = Optimizer(layer), layer.parameters()
-    nn.init.ones_(anchor)
-    for _ in range(2):
-        (layer(KEY).sum() + anchor.square().sum()).backward()
-    optimizer.step()
-    assert layer(KEY).item() == -2
-
-
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
 def test_loss_scaling_leaves_the_bits_of_the_unscaled_run(unscale, fused):

@@ -107,7 +107,7 @@ def test_nothing_to_do_has_the_right_shape(store):
 
 
 @pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
-def test_max_norm_clips_the_output_and_not_the_rows(store, kind):
+def test_max_norm_clips_the_output_and_a_lookup_writes_nothing(store, kind):
     plain = getattr(nn, kind)(ROWS, DIM, max_norm=2.0)
     before = plain.weight.detach().clone()
     layer = getattr(embtier.torch, kind)(filled(store, before), max_norm=2.0)
@@ -115,6 +115,26 @@ def test_max_norm_clips_the_output_and_not_the_rows(store, kind):
     close(layer(ids), plain(ids))
     assert not torch.equal(plain.weight, before)
     assert torch.equal(rows_of(layer.table), before)
+
+
+@pytest.mark.parametrize("clamp", [False, True])
+def test_max_norm_clips_the_rows_that_a_step_names(store, clamp):
+    plain = nn.Embedding.from_pretrained(torch.tensor([[1.0, 0]]), freeze=False, max_norm=1)
+    layer = Embedding(filled(store, plain.weight, "t", embtier.SGD(lr=0.1)), max_norm=1)
+    key = torch.tensor(0)
+    for each, optimizer in [
+        (plain, torch.optim.SGD(plain.parameters(), 0.1)),
+        (layer, Optimizer(layer)),
+    ]:
+        for sign in [-1] * 50 + [1] * 10:
+            optimizer.zero_grad()
+            (sign * each(key)[0]).backward()
+            if clamp:
+                nn.utils.clip_grad_value_(each.parameters(), 5)
+            optimizer.step()
+    close(rows_of(layer.table, 1), plain.weight.detach())
+    with pytest.raises(ValueError, match="the same max_norm"):
+        (layer(key) + Embedding(layer.table)(key)).sum().backward()
 
 
 def test_strided_and_extreme_ids(store):

@@ -261,9 +261,11 @@ def coalesce(parts: Sequence[FeatureGradient]) -> Gradients:
     keys, rows = zip(*(_by_key(*part) for part in parts), strict=True)
     distinct, inverse = torch.unique(torch.cat(keys), return_inverse=True)
     gradients, i = parts[0]
-    table = gradients.batch.layout.tables[i]
+    table, max_norm = gradients.batch.layout.tables[i], gradients.batch.layout.max_norm
     sums = rows[0].new_zeros(len(distinct), table.dim).index_add_(0, inverse, torch.cat(rows))
-    batch = Batch(Layout([table], ["sum"]), distinct, None, None, len(distinct), None)
+    batch = Batch(
+        Layout([table], ["sum"], None, max_norm), distinct, None, None, len(distinct), None
+    )
     return Gradients(batch, sums)
 
 

@@ -1,7 +1,7 @@
 """Every private PyTorch name that the package calls. Look here first when a new release breaks it.
 
-`Layer` also overrides Module._save_to_state_dict and Module._load_from_state_dict, as the layers of
-torch.nn do.
+`Layer` also overrides Module._save_to_state_dict, Module._load_from_state_dict and Module._apply,
+as the layers of torch.nn do.
 """
 
 from __future__ import annotations
@@ -13,6 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from torch.utils import _pytree
+
+if torch.__version__ < "2.5.dev0":
+    raise ImportError(
+        f"embtier.torch needs PyTorch 2.5 or later, but this is {torch.__version__}; "
+        "run pip install --upgrade torch"
+    )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -69,6 +75,15 @@ FOREACH_PREFIX = "_foreach_"
 map_instances: Callable[..., Any] = _pytree.tree_map_only
 
 
+# The namespaces of torch.distributed's operators.
+COLLECTIVES = ("c10d", "_c10d_functional")
+
+
+def all_reduce_arguments(group: Any, reduction: Any) -> tuple[Any, int]:
+    """Return the process group and the ReduceOp's number, from what __torch_dispatch__ gets."""
+    return torch.distributed.ProcessGroup.unbox(group), reduction.op()
+
+
 def tensor_without_data(subclass: Any, like: Tensor) -> Any:
     return Tensor._make_wrapper_subclass(subclass, like.shape, dtype=like.dtype, device=like.device)
 
@@ -79,6 +94,15 @@ def tensor_without_data(subclass: Any, like: Tensor) -> Any:
 def parameter(module: nn.Module, name: str) -> Tensor:
     """Return getattr(module, name), without the cost of Module.__getattr__."""
     return module._parameters[name]  # type: ignore[return-value]
+
+
+def has_parameter(module: nn.Module, name: str) -> bool:
+    return name in module._parameters
+
+
+def set_parameter(module: nn.Module, name: str, value: Any) -> None:
+    """Replace a parameter, without going through Module.__setattr__."""
+    module._parameters[name] = value
 
 
 def module_has_hooks(module: nn.Module) -> bool:
@@ -102,3 +126,11 @@ find_tensors: Callable[[object], Iterable[Any]] = _find_tensors
 def is_in_join(ddp: DistributedDataParallel) -> bool:
     """Return whether DDP's join() context, for ranks with uneven inputs, has been enabled."""
     return bool(ddp._join_config.enable)
+
+
+# ---- FSDP2 ----
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Return whether fully_shard() was called on this module, or on one around it."""
+    return hasattr(module, "_is_fsdp_managed_module")

@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any, TypeAlias, TypeVar
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
-from .. import Optimizer, Store, Table
-from .._conversion import copy_rows, dropping_new_tables_on_failure, excluded_names, not_convertible
-from . import _compat
+from .. import ExistsError, Normal, Optimizer, Store, Table, shard_keys
+from .._conversion import dropping_new_tables_on_failure, excluded_names, not_convertible, slices
+from . import _compat, _torchrec
 from ._modules import Embedding, EmbeddingBag
+from ._ranks import ranks_of
+from ._sharded import ShardedEmbedding, ShardedEmbeddingBag
 
 Model = TypeVar("Model", bound=nn.Module)
 Dense: TypeAlias = nn.Embedding | nn.EmbeddingBag
+
+# The names of the tables that convert has given to a model, in each open store.
+_taken: weakref.WeakKeyDictionary[Store, set[str]] = weakref.WeakKeyDictionary()
 
 
 def convert(
     model: Model,
     store: Store,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Mapping[str, Optimizer] | Callable[[str], Optimizer],
     *,
+    prefix: str = "",
+    min_rows: int = 0,
     exclude: Collection[str] = (),
     exist_ok: bool = False,
+    sharded: bool = False,
     **table_options: Any,
 ) -> Model:
     """Move the weights of the model's nn.Embedding and nn.EmbeddingBag layers into tables.
@@ -31,36 +42,110 @@ def convert(
     named_modules(), and row i gets key i. Layers that share a weight share a table, and frozen
     layers stay frozen. If a layer cannot be converted, this raises and changes nothing.
 
-    optimizer: the optimizer of the new tables, such as embtier.Adagrad(lr=0.05).
+    A layer on the meta device gets an empty table, whose rows start as the stock layer's would:
+    from a standard normal, or as its TorchRec config says. Pass `initializer` for another start.
+
+    optimizer: the optimizer of the new tables, such as embtier.Adagrad(lr=0.05). For one for each
+        layer, pass a dict by the layer's name, or a function of that name.
+    prefix: goes before each table's name, so that several models can share a store.
+    min_rows: a layer with fewer rows stays as it is.
     exclude: the names of layers to leave as they are.
     exist_ok: a table that exists keeps its rows and ignores the layer's weights. Use it to resume.
+    sharded: make sharded layers over all ranks. `store` is this rank's, and gets only its own rows.
     table_options: more arguments of `Store.create_table`.
     """
-    layers = _find_layers(model, exclude)
+    layers = _find_layers(model, exclude, min_rows)
+    optimizers = _optimizers(optimizer, layers)
     tables: dict[int, Table] = {}  # Keyed by id(weight).
     replacements: dict[int, nn.Module] = {}  # Keyed by id(layer).
-    with dropping_new_tables_on_failure(store, layers) as existing:
+    taken = _taken.setdefault(store, set())
+    with dropping_new_tables_on_failure(store, [prefix + name for name in layers]) as existing:
+        taken &= existing
         for name, layer in layers.items():
             weight = layer.weight
             if id(weight) not in tables:
-                table = tables[id(weight)] = store.create_table(
-                    name, weight.shape[1], optimizer, exist_ok=exist_ok, **table_options
+                options = (
+                    _meta_options(model, name, table_options) if weight.is_meta else table_options
                 )
-                if name not in existing:
-                    copy_rows(weight, table, lambda rows: rows.detach().cpu().float())
+                table = tables[id(weight)] = store.create_table(
+                    prefix + name, weight.shape[1], optimizers[name], exist_ok=exist_ok, **options
+                )
+                if table.name not in existing:
+                    _fill(table, layer, sharded)
+            table = tables[id(weight)]
             if id(layer) not in replacements:
-                replacements[id(layer)] = _replacement(layer, tables[id(weight)])
+                replacements[id(layer)] = _replacement(layer, table, sharded)
+                if table.name in taken:
+                    _allow_only_loading(replacements[id(layer)], table)
+    taken.update(table.name for table in tables.values())
     anchors: dict[int, Any] = {}
     for name, layer in layers.items():
         new = replacements[id(layer)]
         # Tied layers share an anchor too, so that freezing one later freezes both.
-        new.anchor0 = anchors.setdefault(id(layer.weight), new.anchor0)
+        _compat.set_parameter(new, "anchor0", anchors.setdefault(id(layer.weight), new.anchor0))
         parent, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(parent), attribute, new)
     return model
 
 
-def _find_layers(model: nn.Module, exclude: Collection[str]) -> dict[str, Dense]:
+def _optimizers(given: Any, layers: Mapping[str, Dense]) -> dict[str, Optimizer]:
+    """Return each layer's optimizer. Of layers that share a weight, a dict need name only one."""
+    if isinstance(given, Mapping):
+        named = dict(given)
+        if unknown := [name for name in named if name not in layers]:
+            raise ValueError(f"optimizer names {unknown}, but the layers are {list(layers)}")
+    else:
+        named = {name: given(name) if callable(given) else given for name in layers}
+    by_weight: dict[int, Optimizer] = {}
+    for name, optimizer in named.items():
+        if by_weight.setdefault(id(layers[name].weight), optimizer) != optimizer:
+            raise ValueError(
+                f"layer '{name}' shares its weight, so it must share its optimizer too"
+            )
+    if lacking := [name for name, layer in layers.items() if id(layer.weight) not in by_weight]:
+        raise ValueError(f"optimizer lacks the layers {lacking}; add them, or exclude them")
+    return {name: by_weight[id(layer.weight)] for name, layer in layers.items()}
+
+
+def _meta_options(model: nn.Module, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the table options for a layer that has no weights yet."""
+    if (config := _torchrec.config_of(model, name)) is not None:
+        return _torchrec.table_options(config, given)
+    return {"initializer": Normal(std=1), **given}
+
+
+def _fill(table: Table, layer: Dense, sharded: bool) -> None:
+    def upsert(keys: Any, rows: Tensor) -> None:
+        if sharded:
+            ranks = ranks_of(None)
+            own = np.flatnonzero(shard_keys(keys, ranks.size) == ranks.rank)
+            keys, rows = keys[own], rows[own]
+        table.upsert(keys, rows.detach().cpu().float())
+
+    if not layer.weight.is_meta:
+        for keys, rows in slices(layer.weight):
+            upsert(keys, rows)
+    elif layer.padding_idx is not None:
+        upsert(np.array([layer.padding_idx]), torch.zeros(1, table.dim, device="cpu"))
+
+
+def _allow_only_loading(layer: nn.Module, table: Table) -> None:
+    """Stop a second model from using another's table, unless it is built to load a state dict."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise ExistsError(
+            f"table '{table.name}' belongs to a model that was converted earlier in this open "
+            "store; give this model its own tables with prefix=, or to resume that one, reopen the "
+            "store or load its state dict"
+        )
+
+    if table.step == 0:  # There is no run to resume.
+        refuse()
+    hook = layer.register_forward_pre_hook(refuse)
+    layer.register_load_state_dict_post_hook(lambda *_: hook.remove())  # type: ignore[no-untyped-call]
+
+
+def _find_layers(model: nn.Module, exclude: Collection[str], min_rows: int) -> dict[str, Dense]:
     if isinstance(model, Dense):
         raise TypeError("convert replaces a model's children; wrap this layer in nn.Sequential")
     modules = model.named_modules(remove_duplicate=False)
@@ -71,6 +156,11 @@ def _find_layers(model: nn.Module, exclude: Collection[str]) -> dict[str, Dense]
         raise ValueError(
             f"{type(model).__name__} has no nn.Embedding or nn.EmbeddingBag to convert"
         )
+    largest = max(layer.num_embeddings for layer in layers.values())
+    if largest < min_rows:
+        raise ValueError(f"min_rows is {min_rows:,}, but the largest layer has {largest:,} rows")
+    layers = {name: layer for name, layer in layers.items() if layer.num_embeddings >= min_rows}
+    max_norms = {id(layer.weight): layer.max_norm for layer in layers.values()}
     converted = {f"{name}.weight" for name in layers}
     others = {
         id(parameter): name
@@ -80,6 +170,8 @@ def _find_layers(model: nn.Module, exclude: Collection[str]) -> dict[str, Dense]
     for name, layer in layers.items():
         if obstacle := _find_obstacle(layer, others):
             raise not_convertible(name, obstacle)
+        if layer.max_norm != max_norms[id(layer.weight)]:
+            raise not_convertible(name, "it shares its weight with a layer of another max_norm")
     return layers
 
 
@@ -93,8 +185,8 @@ def _find_obstacle(layer: Dense, other_parameters: dict[int, str]) -> str | None
         return "it has hooks"
     if _compat.tensor_has_hooks(layer.weight):
         return "its weight has hooks"
-    if layer.weight.is_meta:
-        return "its weight is on the meta device"
+    if hasattr(layer.weight, "device_mesh"):
+        return "its weight is already distributed; convert the model before fully_shard"
     if id(layer.weight) in other_parameters:
         return f"its weight is tied to '{other_parameters[id(layer.weight)]}', which stays dense"
     if isinstance(layer, nn.EmbeddingBag) and layer.mode == "max":
@@ -106,14 +198,14 @@ def _find_obstacle(layer: Dense, other_parameters: dict[int, str]) -> str | None
     return None
 
 
-def _replacement(layer: Dense, table: Table) -> nn.Module:
+def _replacement(layer: Dense, table: Table, sharded: bool) -> nn.Module:
     new: Embedding | EmbeddingBag
     if isinstance(layer, nn.Embedding):
-        new = Embedding(table, layer.padding_idx, layer.max_norm)
+        new = (ShardedEmbedding if sharded else Embedding)(table, layer.padding_idx, layer.max_norm)
         if layer.padding_idx is not None:
             new._read_padding_row()
     else:
-        new = EmbeddingBag(
+        new = (ShardedEmbeddingBag if sharded else EmbeddingBag)(
             table,
             layer.mode,
             include_last_offset=layer.include_last_offset,
@@ -121,4 +213,6 @@ def _replacement(layer: Dense, table: Table) -> nn.Module:
             max_norm=layer.max_norm,
         )
     vars(new).update(num_embeddings=layer.num_embeddings, sparse=layer.sparse)
-    return new.to(layer.weight).train(layer.training).requires_grad_(layer.weight.requires_grad)
+    weight = layer.weight
+    new.to("cpu" if weight.is_meta else weight.device, weight.dtype)
+    return new.train(layer.training).requires_grad_(weight.requires_grad)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -54,7 +54,7 @@ def _on_child(parent: Any, name: str, child: Any) -> None:
             continue
         for number, (pending, anchor) in enumerate(zip(layer._pending_gradients, layer._anchors())):  # noqa: B905
             if anchor.requires_grad and _would_diverge(parent, pending):
-                _refuse(pending)
+                pending.refuse_replicas("DistributedDataParallel")
             parent.parameters_to_ignore.add(f"{path}.anchor{number}")
     # DDP crashes if it has no parameter to reduce. Its own check for that counted the anchors.
     reduced = (p for name, p in child.named_parameters() if name not in parent.parameters_to_ignore)
@@ -75,14 +75,6 @@ def _add_hooks(ddp: DistributedDataParallel) -> None:
 
 def _would_diverge(ddp: DistributedDataParallel, pending: PendingGradient) -> bool:
     return ddp.process_group.size() > 1 and not isinstance(pending, Shard)
-
-
-def _refuse(pending: PendingGradient) -> NoReturn:
-    raise RuntimeError(
-        f"table '{pending.table.name}' is not sharded, so under DistributedDataParallel each rank "
-        "would train its own copy, and the copies would drift apart; use embtier.torch's "
-        "ShardedEmbeddingBag, ShardedEmbedding or ShardedEmbeddingBagCollection, or freeze it"
-    )
 
 
 def _wait(ddp: Any, sync_point: str) -> None:
@@ -125,7 +117,7 @@ def _after_forward(ddp: DistributedDataParallel, arguments: object, output: obje
         for pending in all_pending_gradients():
             if pending._last_pass == backward_pass and _would_diverge(ddp, pending):
                 pending.clear()
-                _refuse(pending)
+                pending.refuse_replicas("DistributedDataParallel")
         if ranks := by_group.get(ddp.process_group):
             expect_gradients(ranks)
 

@@ -91,6 +91,8 @@ def _weight(pending: PendingGradient, users: list[tuple[Layer, Tensor]], least: 
     """Read a table into a parameter, given the layers that use it and their anchors."""
     for layer, _ in users:
         least = max(least, getattr(layer, "num_embeddings", 0), (layer.padding_idx or 0) + 1)
+        for config in getattr(layer, "_configs", ()):
+            least = max(least, config.num_embeddings if config.name == pending.table.name else 0)
     table, count = pending.table, _row_count(pending, least)
     weight = users[0][1].new_empty(count, table.dim)
     for start in range(0, count, step := COPY_FLOATS // table.dim):
@@ -143,7 +145,7 @@ class DenseCollection(nn.Module):
     def __init__(self, like: EmbeddingBagCollection, bags: list[nn.Module]) -> None:
         super().__init__()
         self.bags = nn.ModuleList(bags)
-        self.is_weighted, self.include_last_offset = like.is_weighted, like.include_last_offset
+        self.is_weighted, self.include_last_offset = like._is_weighted, like.include_last_offset
         self._features, self._dims = like._features, like._dims
 
     def forward(self, features: Any) -> PooledRows:

@@ -1,7 +1,7 @@
 """A table's gradient between backward() and step().
 
 PyTorch's tools reach gradients through ``parameter.grad``. A table has no dense weight, so a module
-holds an *anchor* for it: a parameter of one element, whose value means nothing. The real gradient
+holds an *anchor* for it: a parameter of one element, made by `_anchor`. The real gradient
 is kept in a `PendingGradient`. While there is one, the anchor's ``grad`` is a `GradProxy`, which
 forwards operations to it. So zero_grad, clipping and GradScaler work unchanged, and no norm is
 computed unless they ask for one.
@@ -10,11 +10,12 @@ computed unless they ask for one.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.optim.optimizer import (
@@ -24,6 +25,7 @@ from torch.optim.optimizer import (
 
 from .. import Table
 from . import _compat
+from ._anchor import is_anchor, value_for
 from ._batch import FeatureGradient, coalesce, gradient_norm
 from ._compat import uncompiled
 
@@ -38,12 +40,15 @@ _ONLY_IN_PLACE = (
     "parameter.grad.mul_(0.5) or parameter.grad.clamp_(-1, 1)"
 )
 
+_table_numbers = itertools.count()
+
 
 class PendingGradient:
     """The gradient that the next step will apply to one table, from all modules that use it."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
+        self.anchor_value = value_for(next(_table_numbers))
         self.rank_and_size = (0, 1)  # The table's shard, and the number of shards.
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.passes = 0  # Backward passes since the last step.
@@ -65,7 +70,6 @@ class PendingGradient:
         # this gradient.
         self.overflowed = False
         self._dense_stepped = False  # Set once another optimizer has stepped the anchor.
-        self._hidden = False
 
     def clear(self) -> None:
         if self.parts and self._anchor is not None:
@@ -105,6 +109,9 @@ class PendingGradient:
             except RuntimeError:  # The model has moved to another dtype or device.
                 anchor.grad = self._proxy = GradProxy(self, anchor)
         else:
+            self.check_max_norms(
+                self.parts[0][0].batch.layout.max_norm, part[0].batch.layout.max_norm
+            )
             if self.scale != 1:
                 self._summed()
             self._norm = None
@@ -115,6 +122,13 @@ class PendingGradient:
             self.passes += 1
             if self.passes in (PASSES_WITHOUT_OPTIMIZER, PASSES_WITHOUT_STEP):
                 self._warn_if_forgotten()
+
+    def check_max_norms(self, one: float | None, other: float | None) -> None:
+        if one != other:
+            raise ValueError(
+                f"table '{self.table.name}' has layers with max_norm {one} and {other}, but a step "
+                "clips its stored rows to one norm; give them the same max_norm"
+            )
 
     def _warn_if_forgotten(self) -> None:
         if self.passes == PASSES_WITHOUT_STEP or not self.optimizers:
@@ -172,22 +186,27 @@ class PendingGradient:
             self._unscaled = True
             self.change("mul_", factor)
 
-    # The hooks that run before and after the step of any other optimizer.
+    def all_reduce(self, group: Any, reduction: int) -> None:
+        if group.size() > 1:
+            self.refuse_replicas("an all_reduce of its gradient")
 
-    def hide_from(self, parameter_ids: set[int], has_closure: bool) -> None:
-        """Take the proxy off the anchor, if the optimizer with these parameters would step it."""
-        if id(self._anchor) in parameter_ids and not self._was_cleared():
-            assert self._anchor is not None
+    def refuse_replicas(self, cause: str) -> NoReturn:
+        raise RuntimeError(
+            f"table '{self.table.name}' is not sharded, so under {cause} each rank would train its "
+            "own copy, and the copies would drift apart; use embtier.torch's ShardedEmbeddingBag, "
+            "ShardedEmbedding, ShardedEmbeddingBagCollection or convert(sharded=True), or freeze it"
+        )
+
+    def note_dense_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Record that another optimizer, which cannot move the rows, is stepping the anchor."""
+        if self.parts and not self._was_cleared():
+            if not self.optimizers:
+                raise RuntimeError(
+                    f"table '{self.table.name}' has a gradient that {type(optimizer).__name__} "
+                    "cannot apply; step embtier.torch.Optimizer(model, dense=optimizer) in its "
+                    "place, or freeze the layer with requires_grad_(False)"
+                )
             self._dense_stepped = True
-            # A closure might add to the gradient, which needs the proxy in place.
-            if not has_closure:
-                self._hidden, self._anchor.grad = True, None
-
-    def show(self) -> None:
-        """Put back the proxy that `hide_from` took off."""
-        if self._hidden:
-            assert self._anchor is not None
-            self._hidden, self._anchor.grad = False, self._proxy
 
 
 class GradProxy(torch.Tensor):
@@ -210,8 +229,9 @@ class GradProxy(torch.Tensor):
         return self.detach()
 
     @data.setter
-    def data(self, _: torch.Tensor) -> None:
-        raise NotImplementedError(_ONLY_IN_PLACE)
+    def data(self, value: torch.Tensor) -> None:
+        if value is not self:  # Module.to() assigns a gradient to itself, if it stays as it is.
+            raise NotImplementedError(_ONLY_IN_PLACE)
 
     def _value(self, order: float = 2) -> torch.Tensor:
         pending = self._pending()
@@ -233,6 +253,8 @@ class GradProxy(torch.Tensor):
             raise NotImplementedError(_ONLY_IN_PLACE)
         if name == _compat.UNSCALE_OP:
             return _unscale(func, first, *rest)
+        if func.namespace in _compat.COLLECTIVES:
+            return _collective(func, args, kwargs)
         changes_many = name.startswith(_compat.FOREACH_PREFIX) and name.endswith("_")
         if changes_many and any(isinstance(each, GradProxy) for each in first):
             for i, tensor in enumerate(first):
@@ -241,11 +263,13 @@ class GradProxy(torch.Tensor):
             return None
         if isinstance(first, GradProxy) and (pending := first._pending()):
             if name in ("add", "add_") and _compat.current_backward_pass() != -1:
-                return first  # Autograd is adding a gradient for the anchor's own value.
+                return first  # Autograd is adding a compiled lookup's zeros.
             if func.is_view:
                 plain = torch.empty(first.shape, dtype=first.dtype, device=first.device)
                 return GradProxy(pending, func(plain, *rest, **kwargs))
             if name.endswith("_"):
+                # Under FSDP2, clipping computes its factor as a DTensor.
+                rest = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in rest]
                 pending.change(name, *rest, **kwargs)
                 return first
         is_norm = name.removeprefix(_compat.FOREACH_PREFIX) in ("linalg_vector_norm", "norm")
@@ -254,6 +278,24 @@ class GradProxy(torch.Tensor):
             GradProxy, lambda each: each._value(order), (args, kwargs)
         )
         return func(*args, **kwargs)
+
+
+def _collective(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operator of torch.distributed whose arguments include proxies."""
+    if func.overloadpacket.__name__ not in ("allreduce_", "allreduce_coalesced_"):
+        raise NotImplementedError(
+            "the gradient of an embtier table takes no collective but dist.all_reduce; use sharded "
+            "layers, which average their own gradients, and embtier.torch.dense_parameters(model)"
+        )
+    tensors, group, reduction, *rest = args
+    for each in tensors:
+        if isinstance(each, GradProxy) and (pending := each._pending()):
+            pending.all_reduce(*_compat.all_reduce_arguments(group, reduction))
+    # The operator still runs, on zeros, since its caller waits for it.
+    tensors = _compat.map_instances(
+        GradProxy, lambda each: torch.zeros(1, dtype=each.dtype, device=each.device), tensors
+    )
+    return func(tensors, group, reduction, *rest, **kwargs)
 
 
 def _unscale(
@@ -279,6 +321,12 @@ _pending_gradients: weakref.WeakValueDictionary[int, PendingGradient] = (
 )
 
 
+# The gradients that each running step of a dense optimizer has taken off its anchors.
+_hidden: weakref.WeakKeyDictionary[torch.optim.Optimizer, dict[torch.Tensor, torch.Tensor]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
 def pending_gradient_of(table: Table) -> PendingGradient:
     """Return the one PendingGradient that all unsharded layers of a table share."""
     _watch_other_optimizers()
@@ -295,21 +343,39 @@ def all_pending_gradients() -> list[PendingGradient]:
 
 @functools.cache
 def _watch_other_optimizers() -> None:
-    """Hide the proxies from dense optimizers, which would compute a norm only to move an anchor."""
+    """Hide the anchors' gradients from dense optimizers, which would only move the anchors."""
 
-    def before(optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if getattr(optimizer, "_steps_tables", False):
-            return
-        if waiting := [each for each in _pending_gradients.values() if each.parts]:
-            ids = {id(each) for group in optimizer.param_groups for each in group["params"]}
-            has_closure = any(callable(each) for each in (*args, *kwargs.values()))
-            for pending in waiting:
-                pending.hide_from(ids, has_closure)
+    def hide(optimizer: Any) -> None:
+        hidden = _hidden.setdefault(optimizer, {})
+        for group in optimizer.param_groups:
+            for anchor in filter(is_anchor, group["params"]):
+                if (gradient := anchor.grad) is not None:
+                    if isinstance(gradient, GradProxy) and (pending := gradient._pending()):
+                        pending.note_dense_step(optimizer)
+                    hidden[anchor], anchor.grad = gradient, None
 
-    def after(optimizer: Any, args: object, kwargs: object) -> None:
-        if not getattr(optimizer, "_steps_tables", False):
-            for pending in _pending_gradients.values():
-                pending.show()
+    def show(optimizer: Any, *_: object) -> None:
+        for anchor, gradient in _hidden.pop(optimizer, {}).items():
+            if anchor.grad is None:
+                anchor.grad = gradient
+
+    def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if getattr(optimizer, "_steps_tables", False) or not _pending_gradients:
+            return None
+        hide(optimizer)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            return None
+
+        def with_gradients() -> Any:
+            show(optimizer)
+            loss = closure()
+            hide(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (optimizer, with_gradients, *args[2:]), kwargs
+        return args, kwargs | {"closure": with_gradients}
 
     register_optimizer_step_pre_hook(uncompiled(before))
-    register_optimizer_step_post_hook(uncompiled(after))
+    register_optimizer_step_post_hook(uncompiled(show))

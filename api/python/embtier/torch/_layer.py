@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import secrets
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import Table, _c
-from . import _compat, _reference
+from . import _anchor, _by_name, _compat, _reference
 from ._batch import Batch, Gradients, Layout
 from ._gradient import pending_gradient_of
 
@@ -33,6 +33,7 @@ class Layer(torch.nn.Module):
     ) -> None:
         super().__init__()
         _check(tables, modes, max_norm)
+        self._fsdp_copy: Tensor | None = None
         # Lookups use _lookup_layout and gradients use _layout. Only Embedding._read_padding_row
         # makes them differ.
         self._lookup_layout = self._layout = Layout(tables, modes, padding_idx, max_norm)
@@ -42,12 +43,14 @@ class Layer(torch.nn.Module):
         self._pending_gradients = [pending_gradient_of(table) for table in distinct]
         self._table_numbers = [distinct.index(table) for table in tables]
         for number in range(len(distinct)):
-            self.register_parameter(f"anchor{number}", torch.nn.Parameter(torch.zeros(1)))
+            self.register_parameter(f"anchor{number}", _anchor.new_anchor())
+        self._guard_anchors()
+        self._has_looked_up = False
         # A compiled graph finds its layer by this id. It is random, so that a graph exported from
-        # another process cannot find the wrong layer. It is a tensor and not a constant, so that
+        # another process cannot find the wrong layer. It is in a tensor and not a constant, so that
         # one compiled graph serves every layer of this shape.
         layer_id = secrets.randbits(63)
-        self._layer_id = torch.tensor(layer_id, device="cpu")
+        self._description = _by_name.describe(layer_id, self._lookup_layout)
         _layers[layer_id] = self
 
     @property
@@ -73,11 +76,75 @@ class Layer(torch.nn.Module):
 
         It is the store's GPU if this layer is on that GPU, and otherwise the CPU.
         """
-        device = _compat.parameter(self, "anchor0").device
+        device = self._like().device
         return device if device.type == "cuda" and device.index == self._gpu_device else _CPU
 
     def _anchors(self) -> list[Tensor]:
         return [_compat.parameter(self, f"anchor{i}") for i in range(len(self._pending_gradients))]
+
+    def _like(self) -> Tensor:
+        """Return a tensor with the output's dtype and device."""
+        return (
+            self._fsdp_copy if self._fsdp_copy is not None else _compat.parameter(self, "anchor0")
+        )
+
+    def _guard_anchors(self) -> None:
+        for anchor, pending in zip(self._anchors(), self._pending_gradients, strict=True):
+            _anchor.guard(anchor, pending.table.name, pending.anchor_value)
+
+    def _check_anchors(self, anchors: Sequence[Tensor]) -> None:
+        """Raise if an anchor was written to. A GPU's is read only once, since that waits for it."""
+        if anchors[0].is_cpu or not self._has_looked_up:
+            for anchor, pending in zip(anchors, self._pending_gradients, strict=True):
+                _anchor.check(anchor, pending.table.name, pending.anchor_value)
+            vars(self)["_has_looked_up"] = True
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # Module.to() and to_empty() come through here, and may replace or erase the anchors.
+        self._check_anchors(self._anchors())
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._guard_anchors()
+        self._has_looked_up = False
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(
+                f"embtier.torch.{type(self).__name__} has no attribute 'weight', since its rows "
+                "live in a table; use the table's lookup(keys), upsert(keys, rows), export() or "
+                "topk(queries, k), or copy the model with embtier.torch.to_dense(model)"
+            )
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("norm_type", "scale_grad_by_freq") and value not in (2, False):
+            raise AttributeError(f"an embtier layer has no {name}; keep this layer in torch.nn")
+        if not _is_weight(self, name):
+            super().__setattr__(name, value)
+        elif name != "weight" and (name in vars(self) or hasattr(value, "device_mesh")):
+            # FSDP2 replaces each parameter with a shard, and that with a gathered copy for each
+            # pass. Those become plain attributes, where it finds them, and the anchor stays.
+            vars(self)[name] = vars(self)["_fsdp_copy"] = value
+        else:
+            self.register_parameter(name, value)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if _is_weight(self, name):
+            _anchor.refuse_write(self._layout.tables[0].name)
+        super().register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if _is_weight(self, name):
+            _anchor.refuse_write(self._layout.tables[0].name)
+        super().register_buffer(name, tensor, persistent)
+
+    def __delattr__(self, name: str) -> None:
+        if _is_weight(self, name):
+            raise AttributeError(
+                f"an embtier layer's {name} cannot be removed; if FullyShardedDataParallel does "
+                "so, use torch.distributed.fsdp.fully_shard in its place"
+            )
+        super().__delattr__(name)
 
     def _lookup(
         self,
@@ -86,18 +153,23 @@ class Layer(torch.nn.Module):
         weights: Tensor | None,
         bags: int,
         feature_order: list[int] | None = None,
+        feature_count: int | None = None,
     ) -> Tensor:
-        """Return a batch's rows. The arguments are those of `Batch`, but need not be contiguous."""
+        """Return a batch's rows. The arguments are those of `Batch`, but need not be contiguous.
+
+        `feature_count` is the number of features in the input, if it has more than the layer's.
+        """
         anchors = self._anchors()
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            rows = _lookup_op(
-                self._layer_id, anchors, keys, offsets, weights, bags, feature_order, self._width
-            )
-        elif torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or is_tracing():
+            given = keys, offsets, weights, feature_count or len(self._table_numbers), feature_order
+            rows: Tensor = _lookup_op(self._description, anchors, *given, self._width)
+            return rows.to(self._like())
+        self._check_anchors(anchors)
+        if torch.is_grad_enabled():
             rows = _Lookup.apply(self, (keys, offsets, bags, feature_order), weights, *anchors)
         else:
             rows = _batch(self._lookup_layout, keys, offsets, weights, bags, feature_order).lookup()
-        return rows.to(anchors[0])  # type: ignore[no-any-return]
+        return rows.to(self._like())
 
     def _reached(self, wanted: Sequence[bool]) -> Sequence[bool]:
         """Narrow `wanted` to the tables whose gradient the running backward pass asks for.
@@ -168,9 +240,21 @@ def dense_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter not in anchors]
 
 
+def _is_weight(layer: Layer, name: str) -> bool:
+    """Return whether an attribute is one that a stock layer would keep its rows in."""
+    return name == "weight" or (name.startswith("anchor") and _compat.has_parameter(layer, name))
+
+
+def is_tracing() -> bool:
+    return torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, no-any-return]
+
+
 def as_ids(name: str, ids: Any, device: torch.device) -> Tensor:
     if not isinstance(ids, Tensor):
-        raise TypeError(f"{name} must be a tensor of int64 or int32, not a {type(ids).__name__}")
+        raise TypeError(
+            f"{name} must be a tensor of int64 or int32, not a {type(ids).__name__}; use "
+            "torch.as_tensor(ids), or for text torch.as_tensor(embtier.hash_strings(ids))"
+        )
     if ids.dtype != torch.int64 and ids.dtype != torch.int32:
         raise TypeError(f"{name} is {ids.dtype}, but must be int64 or int32")
     return ids.to(device, torch.int64)
@@ -280,34 +364,37 @@ class _Lookup(torch.autograd.Function):
 _layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
 
 
-def _layer(layer_id: Tensor) -> Layer:
-    if (layer := _layers.get(int(layer_id))) is None:
-        raise RuntimeError(
-            "this graph's embtier layer no longer exists; a compiled or exported graph runs only "
-            "in the process of its model, and while that is alive"
-        )
-    return layer
+def _live_layer(description: Tensor) -> Layer | None:
+    layer = _layers.get(int(description[0]))
+    return None if layer is None or layer._layout.store.closed else layer
+
+
+def _bag_count(keys: Tensor, offsets: Tensor | None, feature_count: int) -> int:
+    """Return the number of bags in each feature. As an argument, a trace would make it constant."""
+    return (keys.numel() if offsets is None else offsets.numel() - 1) // feature_count
 
 
 @torch.library.custom_op("embtier::lookup", mutates_args=())
 def _lookup_op(
-    layer_id: Tensor,
+    description: Tensor,
     anchors: Sequence[Tensor],
     keys: Tensor,
     offsets: Tensor | None,
     weights: Tensor | None,
-    bags: int,
+    feature_count: int,
     feature_order: Sequence[int] | None,
     width: int,
 ) -> Tensor:
-    return _batch(
-        _layer(layer_id)._lookup_layout, keys, offsets, weights, bags, feature_order
-    ).lookup()
+    if (layer := _live_layer(description)) is not None:
+        layer._check_anchors(layer._anchors())
+    layout = _by_name.find_layout(description) if layer is None else layer._lookup_layout
+    bags = _bag_count(keys, offsets, feature_count)
+    return _batch(layout, keys, offsets, weights, bags, feature_order).lookup()
 
 
 @torch.library.custom_op("embtier::record", mutates_args=())
 def _record_op(
-    layer_id: Tensor,
+    description: Tensor,
     rows: Tensor,
     keys: Tensor,
     offsets: Tensor | None,
@@ -317,40 +404,44 @@ def _record_op(
     of_weights: bool,
     serial: int,
 ) -> tuple[Tensor, Tensor]:
-    layer = _layer(layer_id)
+    if (layer := _live_layer(description)) is None:
+        raise RuntimeError(
+            "a graph can train its tables only beside the model that it was made from; train that "
+            "model, or freeze this graph's anchors with requires_grad_(False)"
+        )
     batch = _batch(layer._layout, keys, offsets, weights, len(rows), feature_order, copy=True)
     gradients = Gradients(batch, _copy(rows))
     layer._record(gradients, wanted)
-    return rows.new_zeros(1), gradients.of_weights() if of_weights else rows.new_empty(0)
+    return rows.new_zeros(1, 1), gradients.of_weights() if of_weights else rows.new_empty(0)
 
 
 @_lookup_op.register_fake
-def _(layer_id: Tensor, anchors: object, keys: Tensor, *arguments: Any) -> Tensor:
-    *_, bags, _feature_order, width = arguments
-    return keys.new_empty((bags, width), dtype=torch.float32)
+def _(description: Tensor, anchors: object, keys: Tensor, *arguments: Any) -> Tensor:
+    offsets, _weights, feature_count, _feature_order, width = arguments
+    return keys.new_empty((_bag_count(keys, offsets, feature_count), width), dtype=torch.float32)
 
 
 @_record_op.register_fake
-def _(layer_id: Tensor, rows: Tensor, keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _(description: Tensor, rows: Tensor, keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     *_, of_weights, _serial = arguments
-    return rows.new_empty(1), rows.new_empty(keys.shape if of_weights else 0)
+    return rows.new_empty(1, 1), rows.new_empty(keys.shape if of_weights else 0)
 
 
 _serials = itertools.count()
 
 
 def _prepare_backward(ctx: Any, inputs: Any, output: Tensor) -> None:
-    layer_id, anchors, keys, offsets, weights, _, ctx.feature_order, _ = inputs
-    ctx.save_for_backward(layer_id, keys, offsets, weights)
+    description, anchors, keys, offsets, weights, _, ctx.feature_order, _ = inputs
+    ctx.save_for_backward(description, keys, offsets, weights)
     ctx.wanted = [anchor.requires_grad for anchor in anchors]
     ctx.kinds = [(anchor.device, anchor.dtype) for anchor in anchors]
     ctx.of_weights = weights is not None and weights.requires_grad
 
 
 def _backward(ctx: Any, rows: Tensor) -> tuple[Any, ...]:
-    layer_id, *ids = ctx.saved_tensors
+    description, *ids = ctx.saved_tensors
     zero, of_weights = _record_op(
-        layer_id, rows, *ids, ctx.feature_order, ctx.wanted, ctx.of_weights, next(_serials)
+        description, rows, *ids, ctx.feature_order, ctx.wanted, ctx.of_weights, next(_serials)
     )
     anchors = [zero.to(*kind) for kind in ctx.kinds]
     return None, anchors, None, None, of_weights if ctx.of_weights else None, None, None, None

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import Table
+from .. import Optimizer, Store, Table
+from .._conversion import dropping_new_tables_on_failure
+from . import _by_name, _torchrec
 from ._batch import Layout
-from ._layer import Layer, as_ids
+from ._layer import Layer, as_ids, is_tracing
 
 # A feature as (ids, offsets, weights, number of bags). The offsets include the end of the last bag,
 # and are None if each id is a bag.
 Bags: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, int]
+Collection = TypeVar("Collection", bound="EmbeddingBagCollection")
 
 
 class _OneTable(Layer):
@@ -36,7 +40,8 @@ class Embedding(_OneTable):
     """torch.nn.Embedding over a table. Any int64 is a valid id.
 
     padding_idx: that id reads as zeros, and takes no gradient.
-    max_norm: a row with a larger L2 norm is scaled down to it. The stored row does not change.
+    max_norm: a row with a larger L2 norm is scaled down to it. The step that names the row
+        stores it so.
     sparse: ignored, since a table's gradient is always sparse.
     """
 
@@ -53,6 +58,7 @@ class Embedding(_OneTable):
     def _read_padding_row(self) -> None:
         """Make the padding id read as its stored row, as in torch.nn, where a model may fill it."""
         self._lookup_layout = Layout([self.table], ["sum"], None, self.max_norm)
+        self._description = _by_name.describe(int(self._description[0]), self._lookup_layout)
 
     def forward(self, input: Tensor) -> Tensor:
         keys = as_ids("input", input, self._device()).reshape(-1)
@@ -64,8 +70,8 @@ class EmbeddingBag(_OneTable):
 
     mode: "sum", "mean" or "sqrtn". With weights w, "mean" divides by Σw, and "sqrtn" by √Σw².
     padding_idx: that id is left out of its bag, and takes no gradient.
-    max_norm: a row with a larger L2 norm is scaled down to it before pooling. The stored row does
-        not change.
+    max_norm: a row with a larger L2 norm is scaled down to it before pooling. The step that names
+        the row stores it so.
     sparse: ignored, since a table's gradient is always sparse.
     """
 
@@ -128,7 +134,8 @@ class EmbeddingBagCollection(Layer):
             raise ValueError(f"mode names {list(modes)}, but the features are {list(tables)}")
         super().__init__(list(tables.values()), [modes[f] for f in tables], padding_idx, max_norm)
         self.include_last_offset = include_last_offset
-        self.is_weighted = is_weighted
+        self._is_weighted = is_weighted
+        self._configs: list[Any] = []
         self._features = list(tables)
         self._dims = [table.dim for table in tables.values()]
 
@@ -136,6 +143,44 @@ class EmbeddingBagCollection(Layer):
     def tables(self) -> dict[str, Table]:
         """Each feature's table."""
         return dict(zip(self._features, self._layout.tables, strict=True))
+
+    @classmethod
+    def from_configs(
+        cls: type[Collection],
+        configs: Sequence[Any],
+        store: Store,
+        optimizer: Optimizer,
+        *,
+        is_weighted: bool = False,
+        **table_options: Any,
+    ) -> Collection:
+        """Create a table for each of TorchRec's EmbeddingBagConfigs, and return their collection.
+
+        table_options: more arguments of `Store.create_table`, such as exist_ok=True to resume.
+        """
+        tables: dict[str, Table] = {}
+        modes: dict[str, str] = {}
+        with dropping_new_tables_on_failure(store, [config.name for config in configs]):
+            for config in configs:
+                options = _torchrec.table_options(config, table_options)
+                table = store.create_table(config.name, config.embedding_dim, optimizer, **options)
+                for feature in config.feature_names or [config.name]:
+                    if feature in tables:
+                        raise ValueError(
+                            f"feature {feature!r} is in the tables '{tables[feature].name}' and "
+                            f"'{config.name}', but a collection gives it one; use two collections"
+                        )
+                    tables[feature], modes[feature] = table, config.pooling.name.lower()
+            new = cls(tables, modes, is_weighted=is_weighted)
+        new._configs = list(configs)
+        return new
+
+    def embedding_bag_configs(self) -> list[Any]:
+        """Describe the tables as TorchRec's collection does, for models such as its DLRM."""
+        return self._configs or _torchrec.configs_of(self.tables)
+
+    def is_weighted(self) -> bool:
+        return self._is_weighted
 
     def extra_repr(self) -> str:
         return f"{len(self._features)} features in {len(self._pending_gradients)} tables"
@@ -150,31 +195,38 @@ class EmbeddingBagCollection(Layer):
 
     def prefetch(self, input: Any) -> None:
         """Start reading the rows of a later input into memory, and return at once."""
-        keys, offsets, _, bags, feature_order = self._jagged(input)
+        keys, offsets, _, bags, feature_order, _ = self._jagged(input)
         self._prefetch(keys, offsets, bags, feature_order)
 
     def _jagged(
         self, features: Any
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, int, list[int] | None]:
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, int, list[int] | None, int | None]:
         """Return the input as the arguments of `Layer._lookup`."""
         if isinstance(features, Mapping):
             self._check_names(list(features))
-            return *self._join(features), None
+            return *self._join(features), None, None
         if not hasattr(features, "weights_or_none"):
             raise TypeError(
                 f"features must be a dict or a KeyedJaggedTensor, not a {type(features).__name__}"
             )
-        if features.variable_stride_per_key():
-            raise ValueError("every feature of the KeyedJaggedTensor must have the same batch size")
+        is_deduplicated = (
+            hasattr(features, "inverse_indices_or_none")
+            and features.inverse_indices_or_none() is not None
+        )
+        if features.variable_stride_per_key() or is_deduplicated:
+            raise ValueError(
+                "every feature of the KeyedJaggedTensor must have the same batch size, and no "
+                "inverse indices"
+            )
         names, feature_order = features.keys(), None
         if names != self._features:
             self._check_names(names)
             feature_order = [names.index(name) for name in self._features]
-        given = features.values(), features.offsets(), jagged_weights(features, self.is_weighted)
+        given = features.values(), features.offsets(), jagged_weights(features, self._is_weighted)
         keys, offsets, weights, bags = _bags("values()", *given, True, self._device())
         if bags % len(names):
             raise ValueError(f"{bags} bags cannot be shared equally among {len(names)} features")
-        return keys, offsets, weights, bags // len(names), feature_order
+        return keys, offsets, weights, bags // len(names), feature_order, len(names)
 
     def _check_names(self, names: list[str]) -> None:
         if names != self._features and (lost := [f for f in self._features if f not in names]):
@@ -195,7 +247,11 @@ class EmbeddingBagCollection(Layer):
             return keys, None, None, bags
         single = _uniform_offsets(bags, 1, keys.device)
         offsets = torch.stack([single if part[1] is None else part[1] for part in parts])
-        counts = torch.tensor([part[0].numel() for part in parts], device=keys.device)
+        sizes = [part[0].numel() for part in parts]
+        if is_tracing():  # A trace would keep torch.tensor's result as a constant.
+            counts = torch.stack([keys.new_full((), size) for size in sizes])
+        else:
+            counts = torch.tensor(sizes, device=keys.device)
         # Concatenation would hide offsets that do not span exactly their feature's ids. A compiled
         # graph cannot branch on that check, so there such offsets become -1, which the lookup
         # refuses.
@@ -233,6 +289,12 @@ class PooledRows:
 
     def length_per_key(self) -> list[int]:
         return list(self._dims)
+
+    def offset_per_key(self) -> list[int]:
+        return list(accumulate(self._dims, initial=0))
+
+    def key_dim(self) -> int:
+        return 1
 
     def to_dict(self) -> dict[str, Tensor]:
         """Return each feature's columns, as views."""
@@ -289,7 +351,7 @@ def _bags(
         weights = weights.to(device, torch.float32).reshape(-1)
     if keys.dim() == 2 and offsets is None:
         bags, length = keys.shape
-        is_plain = length == 1 and weights is None
+        is_plain = not is_tracing() and length == 1 and weights is None
         return (
             keys.reshape(-1),
             None if is_plain else _uniform_offsets(bags, length, device),

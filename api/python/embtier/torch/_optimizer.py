@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import filterfalse
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from . import _compat
+from ._anchor import is_anchor
 from ._batch import Step, apply
 from ._compat import uncompiled
 from ._gradient import PendingGradient
@@ -19,6 +23,8 @@ from ._shard import Shard, sharded_step
 
 # The key, in a dense optimizer's group, of the "lr" at which its tables step at their own rates.
 REFERENCE_LR = "reference_lr"
+# The keys by which a stock optimizer's group sets the update rule, which a table keeps to itself.
+RULE_OPTIONS = frozenset({"betas", "eps", "lr_decay", "maximize", "momentum", "weight_decay"})
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -59,6 +65,9 @@ class Optimizer(torch.optim.Optimizer):
         self._anchors = [anchor for own in anchors.values() for anchor in own]
         if dense is not None:
             self._adopt(dense, list(anchors.values()))
+        # The first step looks for FSDP2, which may be applied after this.
+        self._unchecked_model: torch.nn.Module | None = model
+        self._is_replicated = False
         self._shards: dict[Ranks, list[Shard]] = {}
         for pending in self._pending_gradients:
             pending.optimizers.add(self)
@@ -107,9 +116,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the rates and the dense state. The tables' optimizer state is in their rows."""
-        if self.dense is None:
-            return super().state_dict()
-        saved = self.dense.state_dict()
+        saved = super().state_dict() if self.dense is None else self.dense.state_dict()
         # torch.distributed.checkpoint wants an entry for each parameter, even an empty one.
         anchors = set(self._anchors)
         for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
@@ -126,11 +133,9 @@ class Optimizer(torch.optim.Optimizer):
                 f"the state is for the tables {saved}, but this optimizer has groups for {own}; "
                 "make it as the saved one was made, with or without dense="
             )
-        if self.dense is None:
-            super().load_state_dict(state_dict)
-        else:
-            state = {key: each for key, each in state_dict["state"].items() if each}
-            self.dense.load_state_dict(state_dict | {"state": state})
+        state = {key: each for key, each in state_dict["state"].items() if each}
+        load = super().load_state_dict if self.dense is None else self.dense.load_state_dict
+        load(state_dict | {"state": state})
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError(
@@ -150,6 +155,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._refuse_replicas()
         with ExitStack() as stack:
             for ranks, shards in self._shards.items():
                 stack.enter_context(sharded_step(ranks, shards))
@@ -157,6 +163,15 @@ class Optimizer(torch.optim.Optimizer):
         if self.dense is not None:
             self._step_dense(self.dense, closure)
         return loss
+
+    def _refuse_replicas(self) -> None:
+        if (model := self._unchecked_model) is not None:
+            self._unchecked_model = None
+            is_fsdp = any(_compat.is_fully_sharded(each) for each in model.modules())
+            self._is_replicated = is_fsdp and dist.get_world_size() > 1
+        for pending in self._pending_gradients if self._is_replicated else ():
+            if not isinstance(pending, Shard) and pending.is_due():
+                pending.refuse_replicas("FSDP")
 
     def _step_dense(self, dense: torch.optim.Optimizer, closure: Callable[[], Any] | None) -> None:
         def evaluate_again() -> Any:
@@ -166,15 +181,23 @@ class Optimizer(torch.optim.Optimizer):
             return loss
 
         self._drop_gradients()
-        # An optimizer such as L-BFGS evaluates the loss itself, many times. The tables have taken
-        # their one step by then.
-        if closure is not None and _needs_closure(type(dense)):
-            dense.step(evaluate_again)
-        else:
-            dense.step()
+        with _without_anchors(dense):
+            # An optimizer such as L-BFGS evaluates the loss itself, many times. The tables have
+            # taken their one step by then.
+            if closure is not None and _needs_closure(type(dense)):
+                dense.step(evaluate_again)
+            else:
+                dense.step()
 
     def _current_rates(self) -> list[float]:
         if self.dense is None:
+            for group in self.param_groups:
+                if not RULE_OPTIONS.isdisjoint(group):
+                    raise ValueError(
+                        f"table '{group['table']}': only its group's lr can change, and not "
+                        f"{sorted(RULE_OPTIONS & group.keys())}; give those to its own optimizer, "
+                        "in create_table"
+                    )
             return [float(group["lr"]) for group in self.param_groups]
         factors = {i: _factor(self.param_groups[i]) for i in set(self._group_numbers)}
         return [rate * factors[i] for rate, i in zip(self._rates, self._group_numbers, strict=True)]
@@ -229,6 +252,19 @@ def _anchors_by_table(model: torch.nn.Module) -> dict[PendingGradient, list[Tens
             "groups; shard all its layers alike"
         )
     return {pending: list(own) for pending, own in anchors.items()}
+
+
+@contextmanager
+def _without_anchors(dense: torch.optim.Optimizer) -> Iterator[None]:
+    """Take the anchors out of the groups, as some optimizers write to every parameter."""
+    lists = [(group["params"], group["params"].copy()) for group in dense.param_groups]
+    try:
+        for parameters, whole in lists:
+            parameters[:] = filterfalse(is_anchor, whole)
+        yield
+    finally:
+        for parameters, whole in lists:
+            parameters[:] = whole
 
 
 def _number(lr: Any) -> float | None:

@@ -15,11 +15,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .. import InvalidError, MismatchError, Table, _c
 from .._arrays import Array
 from .._functions import Partitioner, shard_keys
+from ._anchor import value_for
 from ._batch import Batch, FeatureGradient, Gradients, Layout, call_all
 from ._gradient import CLAMPS, PendingGradient, register
 from ._ranks import Ranks, Request, TableId
@@ -41,7 +43,12 @@ class Shard(PendingGradient):
     """
 
     def __init__(
-        self, table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor: Tensor
+        self,
+        table: Table,
+        ranks: Ranks,
+        partitioner: Partitioner | None,
+        anchor: Tensor,
+        max_norm: float | None,
     ) -> None:
         super().__init__(table)
         self.ranks, self.partitioner, self.rank_and_size = (
@@ -49,10 +56,12 @@ class Shard(PendingGradient):
             partitioner,
             (ranks.rank, ranks.size),
         )
+        self.anchor_value = value_for(0)  # The same on all ranks, which may broadcast it.
         self.id: TableId = ranks.number_of(table.store), table.name
         # This anchor gets the proxy if the gradient came only from other ranks.
         self.default_anchor = anchor
         self.is_checked = False
+        self.max_norm = max_norm  # That of its layers, with which a step clips the stored rows.
         self._layouts: dict[float | None, Layout] = {}
         self.empty_route = self.route(torch.empty(0, dtype=torch.int64, device=ranks.device))
         self._no_rows = torch.empty((0, table.dim), dtype=torch.float32, device=ranks.device)
@@ -83,7 +92,7 @@ class Shard(PendingGradient):
         return Batch(self._layouts[max_norm], keys, None, None, len(keys), None)
 
     def _part(self, keys: Tensor, rows: Tensor) -> FeatureGradient:
-        batch = self.batch(keys)
+        batch = self.batch(keys, self.max_norm)
         return Gradients(batch, rows.to(batch.keys.device)), 0
 
     def record(self, route: Route, rows: Tensor, anchor: Tensor, backward_pass: int) -> None:
@@ -158,15 +167,34 @@ class Shard(PendingGradient):
         if self._is_delivered:
             self._changes.append((name, arguments, options))
 
+    def all_reduce(self, group: Any, reduction: int) -> None:
+        # The gradient already stands for the mean over the ranks, on each of them.
+        same_ranks = dist.get_process_group_ranks(group) == dist.get_process_group_ranks(
+            self.ranks.group
+        )
+        if not same_ranks or reduction not in (dist.ReduceOp.SUM.value, dist.ReduceOp.AVG.value):
+            raise NotImplementedError(
+                f"table '{self.table.name}': its gradient can only be summed or averaged, over the "
+                "ranks that share the table; reduce embtier.torch.dense_parameters(model) alone"
+            )
+        if reduction == dist.ReduceOp.SUM.value:
+            self.change("mul_", self.ranks.size)
+
     def _ask(self, request: Request) -> None:
         self.ranks.rendezvous(request)
         request.serve(self.ranks)
 
 
-def shard_of(table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor: Tensor) -> Shard:
+def shard_of(
+    table: Table,
+    ranks: Ranks,
+    partitioner: Partitioner | None,
+    anchor: Tensor,
+    max_norm: float | None,
+) -> Shard:
     shard = ranks.shards.get((ranks.number_of(table.store), table.name))
     if shard is None or shard.table is not table:
-        shard = Shard(table, ranks, partitioner, anchor)
+        shard = Shard(table, ranks, partitioner, anchor, max_norm)
         ranks.shards[shard.id] = shard
         register(shard)
     elif shard.partitioner != partitioner:
@@ -174,6 +202,7 @@ def shard_of(table: Table, ranks: Ranks, partitioner: Partitioner | None, anchor
             f"table '{table.name}' has a layer with another partitioner; give all its layers the "
             "same function"
         )
+    shard.check_max_norms(shard.max_norm, max_norm)
     return shard
 
 

@@ -13,7 +13,7 @@ from .._functions import Partitioner
 from . import _compat
 from ._batch import check_edges
 from ._compat import uncompiled
-from ._layer import Layer
+from ._layer import Layer, is_tracing
 from ._modules import Embedding, EmbeddingBag, EmbeddingBagCollection
 from ._ranks import Group, ranks_of
 from ._route import Route
@@ -38,10 +38,11 @@ class Sharded(Layer):
             raise TypeError("partitioner must be a function such as lambda keys, n: keys % n")
         self._ranks, self._partitioner = ranks_of(group), partitioner
         self._shards = [
-            shard_of(pending.table, self._ranks, partitioner, anchor)
+            shard_of(pending.table, self._ranks, partitioner, anchor, self.max_norm)
             for pending, anchor in zip(self._pending_gradients, self._anchors(), strict=True)
         ]
         self._pending_gradients = list(self._shards)
+        self._guard_anchors()
         # The numbers of the features that use each table.
         self._features_of: list[list[int]] = [[] for _ in self._shards]
         for feature, number in enumerate(self._table_numbers):
@@ -58,7 +59,7 @@ class Sharded(Layer):
             super().prefetch(input)
 
     def _device(self) -> torch.device:
-        return self._anchors()[0].device
+        return self._like().device
 
     def _prefetch(
         self, keys: Tensor, offsets: Tensor | None, bags: int, feature_order: list[int] | None
@@ -73,7 +74,14 @@ class Sharded(Layer):
         weights: Tensor | None,
         bags: int,
         feature_order: list[int] | None = None,
+        feature_count: int | None = None,
     ) -> Tensor:
+        if is_tracing():
+            raise RuntimeError(
+                "a sharded layer cannot be traced, since its exchanges depend on the ids; use "
+                "torch.compile, or trace embtier.torch.to_dense(model)"
+            )
+        self._check_anchors(self._anchors())
         features = self._split(keys, offsets, weights, bags, feature_order)
         joined = self._by_table(features)
         routes = self._routes(joined)
@@ -91,7 +99,10 @@ class Sharded(Layer):
             _divide(parts[i], mode, *features[i][1:]) for i, mode in enumerate(self._layout.modes)
         ]
         pooled = torch.cat(columns, 1) if len(columns) > 1 else columns[0]
-        return pooled.to(self._anchors()[0])
+        if self._lookup_layout is not self._layout:  # The padding id reads a row, but trains none.
+            assert self.padding_idx is not None
+            pooled = torch.where(keys[:, None] == self.padding_idx, pooled.detach(), pooled)
+        return pooled.to(self._like())
 
     def _split(
         self,
@@ -104,8 +115,8 @@ class Sharded(Layer):
         """Split a jagged batch into the layout's features, and remove the padding ids."""
         if offsets is not None:
             check_edges(offsets.cpu().numpy(), offsets, len(keys))
-        if self.padding_idx is not None:
-            kept = keys != self.padding_idx
+        if (padding_key := self._lookup_layout.padding_key) is not None:
+            kept = keys != padding_key
             ends = torch.cat([keys.new_zeros(1), kept.cumsum(0)])
             keys, offsets = keys[kept], ends if offsets is None else ends[offsets]
             weights = None if weights is None else weights[kept]

@@ -1,0 +1,92 @@
+"""The *anchor*: the parameter that stands for a table in `model.parameters()`.
+
+`_gradient` makes its grad work. Nothing that is done to its value can reach the rows, so this file
+turns each such attempt into an error. An anchor stays a plain Parameter, because torch.compile does
+not handle subclasses well. So its in-place methods are replaced on the instance, and writes that
+avoid them, as through `data`, are noticed later by its changed value.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+
+_WRITES = [
+    name
+    for name in dir(Tensor)
+    if name.endswith("_")
+    and not name.startswith("_")
+    and name not in ("requires_grad_", "share_memory_")
+]
+_HOOKS = ["register_hook", "register_post_accumulate_grad_hook"]
+
+
+def value_for(number: int) -> float:
+    """Return an anchor's value, which is exact in half precision and too small to affect a norm.
+
+    It is below zero, so a penalty has a gradient and a clamp at zero changes it. It varies with
+    `number`, so a copy from one table's anchor to another's is noticed.
+    """
+    return -(128 + number % 128) * 2.0**-21
+
+
+def new_anchor() -> nn.Parameter:
+    """Return an anchor. Like a weight it is 2-D, so code that picks weights by shape picks it."""
+    device = torch.get_default_device()
+    with torch.inference_mode(False):
+        return nn.Parameter(torch.empty(1, 1, device="cpu" if device.type == "meta" else device))
+
+
+def is_anchor(parameter: Tensor) -> bool:
+    return "_embtier_table" in parameter.__dict__
+
+
+def guard(anchor: Tensor, table_name: str, value: float) -> None:
+    """Give an anchor its value, and make it refuse writes, hooks and penalties."""
+    with torch.inference_mode(anchor.is_inference()):
+        anchor.data.fill_(value)
+    if is_anchor(anchor):
+        return
+    required = anchor.requires_grad
+    anchor.requires_grad_().register_hook(partial(_refuse_penalty, table_name))  # type: ignore[no-untyped-call]
+    anchor.requires_grad_(required)
+    vars(anchor).update(dict.fromkeys(_WRITES, partial(refuse_write, table_name)))
+    vars(anchor).update(dict.fromkeys(_HOOKS, partial(_refuse_hook, table_name)))
+    vars(anchor)["_embtier_table"] = table_name
+
+
+def check(anchor: Tensor, table_name: str, value: float) -> None:
+    """Raise, once, if something has written to the anchor."""
+    if not anchor.is_meta and (anchor.numel() != 1 or anchor.item() != value):
+        anchor.data = anchor.new_full((1, 1), value)
+        refuse_write(table_name)
+
+
+def refuse_write(table_name: str, *_: object, **__: object) -> NoReturn:
+    raise RuntimeError(
+        f"table '{table_name}': a write to a layer's weight or parameters cannot reach its rows. "
+        "Set rows with layer.table.upsert(keys, rows) or create_table(initializer=...), train them "
+        "with embtier.torch.Optimizer(model), and loop over embtier.torch.dense_parameters(model) "
+        "in place of model.parameters()"
+    )
+
+
+def _refuse_hook(table_name: str, _: object) -> NoReturn:
+    raise RuntimeError(
+        f"table '{table_name}': a hook on a layer's parameter would never see the rows' gradient; "
+        "hook the layer's output, and loop over embtier.torch.dense_parameters(model)"
+    )
+
+
+def _refuse_penalty(table_name: str, gradient: Tensor | None) -> None:
+    # A lookup gives its anchor no gradient, or zeros if it is compiled.
+    if gradient is not None and gradient.any():
+        raise RuntimeError(
+            f"table '{table_name}': the loss has a term in its layer's parameter, such as a "
+            "penalty on model.parameters(), which cannot reach the rows; sum over "
+            "embtier.torch.dense_parameters(model), and give the table's optimizer a weight_decay "
+            "or penalize the layer's output"
+        )

@@ -1,0 +1,119 @@
+"""What is done to a layer's weight or parameters has the stock effect, or names the remedy."""
+
+import runpy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD
+from twins import ones
+
+import embtier
+from embtier.torch import Embedding, Optimizer, _compat
+
+KEY = torch.tensor([0])
+
+
+def xavier(layer):
+    for each in layer.parameters():
+        if each.dim() > 1:
+            nn.init.xavier_uniform_(each)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(1, 1))),
+        lambda layer: setattr(layer, "weight", torch.ones(1, 1)),
+        lambda layer: setattr(layer, "anchor0", nn.Parameter(torch.ones(1, 1))),
+        lambda layer: layer.register_buffer("weight", torch.ones(1, 1)),
+        lambda layer: nn.init.constant_(*layer.parameters(), 2),
+        lambda layer: nn.init.zeros_(*layer.double().parameters()),
+        lambda layer: nn.init.zeros_(*layer.to("meta").to_empty(device="cpu").parameters()),
+        lambda layer: layer.anchor0.clamp_(-1, 1),
+        xavier,
+    ],
+)
+def test_a_write_raises_at_once(store, write):
+    layer = Embedding(ones(store))
+    with pytest.raises(RuntimeError, match="cannot reach its rows.*upsert"):
+        write(layer)
+    assert layer(KEY).item() == 1
+
+
+@pytest.mark.parametrize("use", [lambda layer: layer(KEY), nn.Module.double])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda anchor, other: anchor.data.zero_(),
+        lambda anchor, other: anchor.data.clamp_(min=0),
+        lambda anchor, other: anchor.data.copy_(other.data),
+        lambda anchor, other: torch._foreach_mul_([anchor.detach()], 0.999),
+        lambda anchor, other: setattr(anchor, "data", torch.ones(4, 4)),
+    ],
+)
+def test_a_write_through_an_alias_raises_at_the_next_use(store, write, use):
+    layer, other = Embedding(ones(store)), Embedding(ones(store, "other"))
+    write(layer.anchor0, other.anchor0)
+    with pytest.raises(RuntimeError, match="cannot reach its rows"):
+        use(layer)
+    assert layer(KEY).item() == 1
+
+
+def test_moving_a_layer_is_no_write(store):
+    layer = Embedding(ones(store))
+    optimizer = Optimizer(layer)
+    layer.half().bfloat16().double().share_memory().to_empty(device="cpu")(KEY).backward()
+    layer.cpu()
+    optimizer.step()
+    with torch.inference_mode():
+        assert layer.float()(KEY).item() == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, partial(torch.compile, backend="aot_eager")])
+def test_a_penalty_raises_unless_it_is_nothing(store, wrap):
+    layer = Embedding(ones(store))
+    loss = wrap(lambda rate: layer(KEY) + rate * sum(p.square().sum() for p in layer.parameters()))
+    loss(torch.tensor(0.0)).backward()
+    with pytest.raises(RuntimeError, match="penalty.*weight_decay"):
+        loss(torch.tensor(1e-8)).backward()
+    with pytest.raises(RuntimeError, match="penalty"):
+        layer.anchor0.abs().backward()
+
+
+def test_a_hook_or_an_option_that_would_be_ignored_raises(store):
+    layer = Embedding(ones(store))
+    with pytest.raises(RuntimeError, match="hook the layer's output"):
+        layer.anchor0.register_hook(torch.zeros_like)
+    with pytest.raises(AttributeError, match="no scale_grad_by_freq"):
+        layer.scale_grad_by_freq = True
+    optimizer = Optimizer(layer)
+    optimizer.param_groups[0]["weight_decay"] = 0.1
+    with pytest.raises(ValueError, match="only its group's lr"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_stock_optimizer_alone_raises_at_its_first_step(store, closure):
+    layer = Embedding(ones(store))
+    optimizer = SGD(layer.parameters())
+    with pytest.raises(RuntimeError, match=r"Optimizer\(model, dense=optimizer\)"):
+        optimizer.step((lambda: layer(KEY).backward()) if closure else layer(KEY).backward())
+
+
+def test_reading_the_weight_says_what_to_use(store):
+    layer = Embedding(ones(store))
+    assert not hasattr(layer, "weight")
+    with pytest.raises(AttributeError, match="lookup.*to_dense"):
+        layer.weight  # noqa: B018
+
+
+def test_text_ids_and_an_old_pytorch_name_the_remedy(store, monkeypatch):
+    layer = Embedding(ones(store))
+    with pytest.raises(TypeError, match="hash_strings"):
+        layer(["a"])
+    assert layer(torch.as_tensor(embtier.hash_strings(["a"]))).item() == 1
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.4.1"))
+    with pytest.raises(ImportError, match="2.5 or later, but this is 2.4.1"):
+        runpy.run_path(_compat.__file__)
