@@ -672,6 +672,10 @@ typedef struct {
     /* The version is removed when this writer closes or dies, unless embtier_keep_version is called
      * first. Default false. */
     bool temporary;
+    /* The version holds the commit before this call's, with that commit's meta. So a writer can
+     * keep what it replaces, and move the name only if the replacement is committed. It needs
+     * commit. Default false. */
+    bool before;
     /* The version's meta, and the commit's. With NULL, the default, a commit keeps the last meta,
      * and a version that is no commit has none. */
     const void *meta;

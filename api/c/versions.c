@@ -12,6 +12,9 @@ embtier_status embtier_tag(embtier_store *store, const char *name,
     embtier_tag_options checked;
     embtier_status status = check_arguments(store, name);
     if (status == EMBTIER_OK) status = read_tag_options(options, &checked);
+    if (status == EMBTIER_OK && checked.before && !checked.commit)
+        return fail(EMBTIER_INVALID, "before keeps the commit that this call replaces, so it needs "
+                                     "commit; set that, or clear before");
     return status == EMBTIER_OK ? engine_tag(store, name, &checked) : status;
 }
 

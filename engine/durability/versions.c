@@ -127,18 +127,21 @@ embtier_status versions_repair(embtier_store *store)
 
 /* ---- Tagging ---- */
 
-/* Commits, and loads that commit whole. */
-static embtier_status describe_commit(embtier_store *store, const embtier_tag_options *options,
-                                      struct manifest *manifest)
+static embtier_status commit_for_tag(embtier_store *store, const embtier_tag_options *options)
 {
     /* A release that knows only format 1 must refuse the store, or it would delete the segments. */
     const struct commit_request request = {.meta = options->meta,
                                            .meta_bytes = options->meta_bytes,
                                            .only_if_changed =
                                                !options->meta && store->manifest.version > 1};
-    embtier_status status = commit_locked(store, &request);
-    if (status == EMBTIER_OK)
-        status = manifest_load(store->directory.text, store->manifest.number, NULL, manifest);
+    return commit_locked(store, &request);
+}
+
+/* Loads the last commit whole. */
+static embtier_status describe_commit(embtier_store *store, struct manifest *manifest)
+{
+    embtier_status status =
+        manifest_load(store->directory.text, store->manifest.number, NULL, manifest);
     /* A store that was copied from a snapshot still has what deltas from that snapshot need. */
     manifest->bridge = (struct bridge){0};
     for (size_t t = 0; t < manifest->table_count; t++) manifest->tables[t].whole = false;
@@ -191,6 +194,27 @@ static embtier_status write_version(embtier_store *store, struct manifest *manif
     return status;
 }
 
+static bool is_newest(const struct versions *versions, const struct version *version,
+                      const char *name)
+{
+    (void)name;
+    return version->id == versions->last_id;
+}
+
+/* Makes the commit that follows a version of the one before. If it fails, the new version is
+ * untagged, which leaves the name on its old one. */
+static embtier_status commit_after_tag(embtier_store *store, const embtier_tag_options *options)
+{
+    struct failure failure = {0};
+    log_keep_versions(store->log, &store->durability->versions);
+    failure_keep(&failure, commit_for_tag(store, options));
+    if (failure.status != EMBTIER_OK && !log_has_failed(store->log)) {
+        untag_if(store, is_newest, NULL);
+        files_delete_obsolete(store);
+    }
+    return failure_raise(&failure);
+}
+
 static embtier_status tag(embtier_store *store, const char *name,
                           const embtier_tag_options *options)
 {
@@ -201,12 +225,16 @@ static embtier_status tag(embtier_store *store, const char *name,
                     "or choose another name",
                     name);
     struct manifest manifest = {0};
-    embtier_status status = options->commit ? describe_commit(store, options, &manifest)
-                                            : describe_present(store, options, &manifest);
+    embtier_status status =
+        options->commit && !options->before ? commit_for_tag(store, options) : EMBTIER_OK;
+    if (status == EMBTIER_OK)
+        status = options->commit ? describe_commit(store, &manifest)
+                                 : describe_present(store, options, &manifest);
     memcpy(manifest.name, name, strlen(name) + 1);
     if (status == EMBTIER_OK) status = write_version(store, &manifest, options->temporary);
     log_unpin_manifest(&manifest);
     manifest_free(&manifest);
+    if (status == EMBTIER_OK && options->before) status = commit_after_tag(store, options);
     if (status != EMBTIER_OK) return status;
 
     /* The name has moved (V1). If the old version cannot be untagged now, a later call does it. */

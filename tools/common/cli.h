@@ -42,14 +42,21 @@ struct cli_program {
 /* Runs the command that argv[1] names, and returns its exit status. */
 int cli_dispatch(const struct cli_program *program, int argc, char **argv);
 
-/* A flag. Set exactly one of the value pointers: on, text, count, bytes, real or choice. Its target
- * holds the default, and is written only if the flag is given. */
+/* The values of a flag that may be given many times. The caller frees items. */
+struct cli_texts {
+    const char **items;
+    size_t count;
+};
+
+/* A flag. Set exactly one of the value pointers: on, text, texts, count, bytes, real or choice. Its
+ * target holds the default, and is written only if the flag is given. */
 struct cli_flag {
     const char *name;     /* Without the dashes. */
     const char *argument; /* The value's name in --help, or NULL for a switch. */
     const char *help;
     bool *on;
     const char **text;
+    struct cli_texts *texts;
     uint64_t *count; /* A whole number, which may be written 10M, 1e7 or 10,000,000. */
     uint64_t *bytes; /* A size, as embtier_parse_size reads it. */
     double *real;
@@ -71,7 +78,8 @@ struct cli_usage {
     const char *examples;
     const struct cli_flag *flags; /* May be NULL. --help and --json are always added. */
     int operand_count;
-    int list_columns; /* The width at which a flag's "{list}" wraps. 0 means never. */
+    int optional_operands; /* How many of the last may be left out. A NULL follows those given. */
+    int list_columns;      /* The width at which a flag's "{list}" wraps. 0 means never. */
 };
 
 /* Parses the flags and returns the operands. Exits after --help, and on a usage error. */

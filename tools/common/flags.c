@@ -88,12 +88,22 @@ static void set_choice(const struct cli_flag *flag, const char *text)
     cli_usage_error("--%s takes one of %s; not '%s'", flag->name, names, text);
 }
 
+static void add_text(struct cli_texts *texts, const char *text)
+{
+    const char **items = cli_allocate(texts->count + 1, sizeof *items);
+    if (texts->count) memcpy(items, texts->items, texts->count * sizeof *items);
+    free(texts->items);
+    texts->items = items;
+    items[texts->count++] = text;
+}
+
 static void set_flag(const struct cli_flag *flag, const char *text)
 {
     if (flag->given) *flag->given = true;
     if (flag->on) *flag->on = true;
     if (flag->argument && *text == '\0') cli_usage_error("--%s needs a value", flag->name);
     if (flag->text) *flag->text = text;
+    if (flag->texts) add_text(flag->texts, text);
     if (flag->count) set_count(flag, text);
     if (flag->bytes) set_bytes(flag, text);
     if (flag->real) set_real(flag, text);
@@ -186,7 +196,7 @@ char **cli_parse(const struct cli_usage *usage, int argc, char **argv)
     }
     if (argc - optind > usage->operand_count)
         cli_usage_error("unexpected argument '%s'", argv[optind + usage->operand_count]);
-    if (argc - optind < usage->operand_count)
+    if (argc - optind < usage->operand_count - usage->optional_operands)
         cli_usage_error("an argument is missing: %s %s", cli_name, usage->synopsis);
     return argv + optind;
 }

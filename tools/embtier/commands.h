@@ -13,12 +13,26 @@ int repair_main(int argc, char **argv);
 int compact_main(int argc, char **argv);
 int snapshot_main(int argc, char **argv);
 int restore_main(int argc, char **argv);
+int versions_main(int argc, char **argv);
+int tag_main(int argc, char **argv);
+int rollback_main(int argc, char **argv);
 int import_main(int argc, char **argv);
 int export_main(int argc, char **argv);
 int serve_main(int argc, char **argv);
 int reshard_main(int argc, char **argv);
 
-/* Opens a store that must already exist. Returns NULL after printing the reason. */
-embtier_store *open_existing(const char *path, bool readonly);
+/* The version in which a command that replaces tables keeps the store as it was. */
+#define PREVIOUS_VERSION "previous"
+
+/* The flag of each command that can read a version in place of the last commit. */
+#define VERSION_FLAG(name_out)                                                                     \
+    {                                                                                              \
+        "version", "NAME", "read this version, not the last commit", .text = (name_out)            \
+    }
+
+/* Both open a store that must already exist, and return NULL after printing the reason. With a NULL
+ * version, a reader opens the last commit. */
+embtier_store *open_reader(const char *path, const char *version);
+embtier_store *open_writer(const char *path);
 
 #endif

@@ -49,12 +49,13 @@ int compact_main(int argc, char **argv)
         .synopsis = "STORE",
         .about =
             "Rewrites the log files that hold dead rows, and commits. It is the store's one\n"
-            "writer while it runs. Space that a reader or a snapshot holds returns after them.",
+            "writer while it runs. Space that a reader, a snapshot or a version holds returns\n"
+            "after them.",
         .examples = "  embtier compact /data/model\n",
         .operand_count = 1};
     const char *path = cli_parse(&usage, argc, argv)[0];
     uint64_t bytes_before = disk_bytes(path);
-    embtier_store *store = open_existing(path, /*readonly=*/false);
+    embtier_store *store = open_writer(path);
     if (!store) return CLI_FAILED;
     int status = compact(store, path, bytes_before);
     embtier_abandon(store); /* embtier_compact has committed. */

@@ -13,7 +13,7 @@
 
 struct export
 {
-    const char *store_path, *table_name;
+    const char *store_path, *table_name, *version;
     int row_type;
     bool has_row_type, drops_state, has_dense_rows, skips_damaged;
     uint64_t dense_rows, damaged_rows;
@@ -296,6 +296,7 @@ static bool run(struct export *export)
     if (!check_target(export) || !transfer_store_options(export->store_path, NULL, &options))
         return false;
     options.readonly = true;
+    options.version = export->version;
     cli_progress_wait("Opening");
     if (!cli_engine_ok(embtier_open(&options, &export->store)) ||
         !cli_engine_ok(embtier_table_open(export->store, export->table_name, &table)) ||
@@ -384,6 +385,7 @@ int export_main(int argc, char **argv)
          "safetensors or npy, a file; tfra, hugectr or dynamicemb, a\n"
          "folder; or embtier, a new store (default: by FILE's ending,\nand with none safetensors)",
          .choices = format_names(), .choice = &format},
+        VERSION_FLAG(&export.version),
         {"no-state", NULL,
          "leave out the optimizer, its slots, the step, and each\nrow's count and timestamp",
          .on = &export.drops_state},

@@ -19,7 +19,7 @@ struct import {
 
     struct input input;
     struct description description; /* The target table's description. */
-    bool uses_existing;
+    bool uses_existing, replaced;
     struct load_result loaded;
     uint64_t keys, rows;
 };
@@ -72,6 +72,7 @@ static bool fill(struct import *import, embtier_store *store)
     embtier_table_info info = {0};
     bool exists = embtier_table_open(store, name, &table) == EMBTIER_OK;
     import->uses_existing = exists && !import->replaces;
+    import->replaced = exists && import->replaces;
     if (import->uses_existing) {
         if (!cli_engine_ok(embtier_get_table_info(table, &info, sizeof info)) ||
             !check_existing(import, &info))
@@ -96,6 +97,16 @@ static bool fill(struct import *import, embtier_store *store)
     return true;
 }
 
+/* Commits, and keeps the store as it was before as a version. */
+static bool commit_replacement(embtier_store *store)
+{
+    embtier_tag_options options;
+    embtier_tag_options_init(&options, sizeof options);
+    options.before = true;
+    cli_progress_wait("Committing");
+    return cli_engine_ok(embtier_tag(store, PREVIOUS_VERSION, &options));
+}
+
 static bool run(struct import *import)
 {
     if (!input_open(&import->input, &import->request)) return false;
@@ -112,7 +123,7 @@ static bool run(struct import *import)
         return false;
     cli_progress_wait("Opening");
     if (!cli_engine_ok(embtier_open(&options, &store))) return false;
-    if (!fill(import, store)) {
+    if (!fill(import, store) || (import->replaced && !commit_replacement(store))) {
         embtier_abandon(store);
         return false;
     }
@@ -175,6 +186,7 @@ static int report(const struct import *import)
             {"table_rows", cli_json_count(import->rows)},
             {"duplicates", cli_json_count(import->loaded.rows_read - import->keys)},
             {"nonfinite_rows", cli_json_count(import->loaded.nonfinite_rows)},
+            {"kept_version", cli_json_text(import->replaced ? PREVIOUS_VERSION : NULL)},
             {"dim", cli_json_count(table->dim)},
             {"dtype", json_string(cli_row_type_name(table->row_type))},
             {"optimizer", json_string(cli_optimizer_name(table->optimizer.kind))},
@@ -194,6 +206,10 @@ static int report(const struct import *import)
         printf(", with %s state at step %s", cli_optimizer_name(table->optimizer.kind),
                cli_count(table->step).text);
     putchar('\n');
+    if (import->replaced)
+        printf("The old table is kept in the version '" PREVIOUS_VERSION "'.\n"
+               "  To bring it back:   embtier rollback STORE --table TABLE\n"
+               "  To free its space:  embtier tag STORE " PREVIOUS_VERSION " --delete\n");
     return CLI_OK;
 }
 
@@ -260,7 +276,9 @@ int import_main(int argc, char **argv)
         {"admit-after", "N", "the applies before an absent key gets a row",
          .count = &import.admit_after, .min = 1, .max = UINT32_MAX,
          .given = &import.has_admit_after},
-        {"replace", NULL, "put the import in the place of a table of that name",
+        {"replace", NULL,
+         "put the import in the place of a table of that name,\nwhich is kept in the version "
+         "'" PREVIOUS_VERSION "'",
          .on = &import.replaces},
         {"merge", NULL, "add to such a table, overwriting rows of the same keys",
          .on = &import.merges},

@@ -89,16 +89,19 @@ static int print_text(const struct summary *summary)
 
 int info_main(int argc, char **argv)
 {
-    static const struct cli_usage usage = {
+    const char *version = NULL;
+    const struct cli_flag flags[] = {VERSION_FLAG(&version), {0}};
+    const struct cli_usage usage = {
         .synopsis = "STORE",
         .about = "Shows a store's last commit, tables and size. It changes nothing, and may run\n"
                  "beside the writer.",
         .examples = "  embtier info /data/model\n"
                     "  embtier info /data/model --json | jq '.tables[].rows'\n",
+        .flags = flags,
         .operand_count = 1};
     static struct summary summary;
     summary.path = cli_parse(&usage, argc, argv)[0];
-    embtier_store *store = open_existing(summary.path, /*readonly=*/true);
+    embtier_store *store = open_reader(summary.path, version);
     if (!store) return CLI_FAILED;
 
     int status = summarize(store, &summary) == EMBTIER_OK ? CLI_OK : cli_fail_engine();

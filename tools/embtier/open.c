@@ -1,13 +1,14 @@
 /* Opens a store for the maintenance commands. */
 #include "commands.h"
 
-embtier_store *open_existing(const char *path, bool readonly)
+static embtier_store *open_existing(const char *path, bool readonly, const char *version)
 {
     embtier_store *store = NULL;
     embtier_store_options options;
     embtier_store_options_init(&options, sizeof options);
     options.path = path;
     options.readonly = readonly;
+    options.version = version;
     options.create = false;
     /* These commands do not train, so the tables' max_batch need not fit the DRAM budget. */
     options.max_batch = 0;
@@ -17,4 +18,14 @@ embtier_store *open_existing(const char *path, bool readonly)
     cli_progress_end();
     if (status != EMBTIER_OK) cli_fail_engine();
     return store;
+}
+
+embtier_store *open_reader(const char *path, const char *version)
+{
+    return open_existing(path, /*readonly=*/true, version);
+}
+
+embtier_store *open_writer(const char *path)
+{
+    return open_existing(path, /*readonly=*/false, NULL);
 }

@@ -15,15 +15,19 @@ static int report(const char *from, const char *to)
 
 int snapshot_main(int argc, char **argv)
 {
-    static const struct cli_usage usage = {
+    const char *version = NULL;
+    const struct cli_flag flags[] = {VERSION_FLAG(&version), {0}};
+    const struct cli_usage usage = {
         .synopsis = "STORE DIR",
         .about = "Makes DIR, which must be new or empty, a store that holds STORE's last commit.\n"
                  "Files are hard-linked, or copied across file systems. It may run beside the "
                  "writer.",
-        .examples = "  embtier snapshot /data/model /data/model-monday\n",
+        .examples = "  embtier snapshot /data/model /data/model-monday\n"
+                    "  embtier snapshot /data/model /backup/best --version best\n",
+        .flags = flags,
         .operand_count = 2};
     char **paths = cli_parse(&usage, argc, argv);
-    embtier_store *store = open_existing(paths[0], /*readonly=*/true);
+    embtier_store *store = open_reader(paths[0], version);
     if (!store) return CLI_FAILED;
     cli_progress_wait("Taking the snapshot");
     int status = embtier_snapshot(store, paths[1]) == EMBTIER_OK ? report(paths[0], paths[1])

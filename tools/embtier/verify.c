@@ -88,9 +88,11 @@ static int report(const char *path, const struct findings *findings, bool is_sou
 int verify_main(int argc, char **argv)
 {
     struct findings findings = {0};
+    const char *version = NULL;
     const struct cli_flag flags[] = {
         {"all-keys", NULL, "list every lost key, as --json does, not only each finding's first 20",
          .on = &findings.shows_all_keys},
+        VERSION_FLAG(&version),
         {0}};
     const struct cli_usage usage = {
         .synopsis = "STORE",
@@ -105,6 +107,7 @@ int verify_main(int argc, char **argv)
 
     embtier_verify_options options;
     embtier_verify_options_init(&options, sizeof options);
+    options.version = version;
     options.context = &findings;
     options.on_damage = on_damage;
     options.on_progress = on_progress;

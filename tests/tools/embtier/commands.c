@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum { DIM = 16, ROWS = 2000, FIRST_KEY = -1000 };
 
@@ -260,6 +261,106 @@ Test(cli, a_snapshot_taken_beside_the_writer_is_a_base_for_its_deltas)
     expect_rows("store", ROWS - 5);
 }
 
+static int64_t rows_of(const char *arguments)
+{
+    return count_of(json_of(run("embtier %s --json", arguments)), "rows");
+}
+
+static const json_t *listed_versions(void)
+{
+    return json_object_get(json_of(run("embtier versions store --json")), "versions");
+}
+
+Test(cli, a_version_is_listed_and_read_beside_a_writer_and_its_disk_returns)
+{
+    make_store("store", "users");
+    cr_expect(strstr(run("embtier versions store")->out, "no versions"));
+    time_t before = time(NULL);
+    int64_t commit = count_of(json_of(run("embtier tag store monday --json")), "commit");
+    embtier_store *store = open_store("store", 16 << 20);
+    OK(embtier_table_drop(store, "users"));
+    OK(embtier_tag(store, "empty", NULL));
+
+    cr_expect_eq(json_array_size(listed_versions()), 2);
+    const json_t *monday = json_array_get(listed_versions(), 0);
+    cr_expect_str_eq(text_of(monday, "name"), "monday");
+    cr_expect_eq(count_of(monday, "commit"), commit);
+    cr_expect_gt(count_of(monday, "bytes_held"), (int64_t)sizeof rows);
+    struct tm parts = {0};
+    cr_assert(strptime(text_of(monday, "time"), "%Y-%m-%dT%H:%M:%SZ", &parts));
+    cr_expect(timegm(&parts) >= before && timegm(&parts) <= time(NULL) + 1);
+    cr_expect_eq(rows_of("info store"), 0);
+    cr_expect_eq(rows_of("info store --version monday"), ROWS);
+    cr_expect_eq(rows_of("verify store --version monday"), ROWS);
+    cr_expect_eq(rows_of("export store users u.safetensors --version monday"), ROWS);
+    json_of(run("embtier snapshot store copy --version monday --json"));
+    expect_rows("copy", ROWS);
+    expect_error(run("embtier info store --version tuesday"), 1, "no version 'tuesday'");
+    expect_error(run("embtier rollback store monday"), 1, "writer");
+    OK(embtier_close(store));
+
+    long held_kibibytes = disk_kibibytes();
+    json_of(run("embtier tag store monday --delete --json"));
+    cr_expect_lt(disk_kibibytes(), held_kibibytes - (long)sizeof rows / 1024);
+    expect_error(run("embtier tag store monday --delete"), 1, "no version 'monday'");
+}
+
+Test(cli, rollback_takes_the_named_tables_or_the_whole_store)
+{
+    embtier_store *store = open_store("store", 16 << 20);
+    embtier_table *tables[] = {add_table(store, "users", 0), add_table(store, "items", 0),
+                               add_table(store, "ads", 0)};
+    OK(embtier_tag(store, "full", NULL));
+    for (size_t t = 0; t < 3; t++) OK(embtier_remove(tables[t], keys, (size_t)1 << t, NULL, NULL));
+    add_table(store, "newer", 0);
+    OK(embtier_close(store));
+
+    expect_error(run("embtier rollback store"), 1, "give the NAME");
+    expect_error(run("embtier rollback store full --table ads --table newer"), 1,
+                 "no table 'newer'");
+    cr_expect_eq(rows_of("info store"), 4 * ROWS - 7);
+    const json_t *report =
+        json_of(run("embtier rollback store --table users full --table ads --json"));
+    cr_expect_eq(json_array_size(json_object_get(report, "tables")), 2);
+    cr_expect_eq(rows_of("info store"), 4 * ROWS - 2);
+    cr_expect_eq(run("embtier rollback store full")->status, 0);
+    cr_expect_eq(rows_of("info store"), 3 * ROWS);
+    expect_rows("store", ROWS);
+}
+
+Test(cli, rollback_with_no_name_undoes_the_last_replace_that_succeeded)
+{
+    make_store("store", "users");
+    const char *const replace = "embtier import store users - --replace";
+    cr_expect(strstr(run("echo a 1 2 | %s", replace)->out, "tag STORE previous --delete"));
+    json_of(run("embtier rollback store --json"));
+    expect_rows("store", ROWS);
+
+    json_of(run("echo a 1 2 | %s --json", replace));
+    cr_expect_str_eq(
+        text_of(json_of(run("printf 'a 1\\nb 2\\n' | %s --json", replace)), "kept_version"),
+        "previous");
+    /* These rows fit in the cache, so it is their commit that meets the limit. */
+    expect_error(run("seq -f '%%g 1 2' 20000 | (ulimit -f 128; %s)", replace), 1, "too large");
+    cr_expect_eq(json_array_size(listed_versions()), 1);
+    cr_expect_eq(rows_of("info store"), 2);
+    json_of(run("embtier rollback store --json"));
+    cr_expect_eq(rows_of("info store"), 1);
+}
+
+Test(cli, a_version_name_stays_text)
+{
+    make_store("store", "users");
+    const char *const name = "'a \"b\" %s\xc2\x9b\xff'", *const shown = "a \"b\" %s\\xc2\\x9b\\xff";
+    cr_expect(strstr(run("embtier tag store %s", name)->out, shown));
+    cr_expect(strstr(run("embtier versions store")->out, shown));
+    cr_expect_str_eq(text_of(json_array_get(listed_versions(), 0), "name"),
+                     "a \"b\" %s\xc2\x9b\\xff");
+    cr_expect(strstr(run("embtier rollback store %s", name)->out, shown));
+    expect_error(run("embtier rollback store other"), 1, shown);
+    expect_error(run("embtier tag store 'a\033[2J'"), 1, "control character");
+}
+
 Test(cli, names_and_paths_are_valid_in_json_and_harmless_on_a_terminal)
 {
     make_store("a\033[2J\xff", "\"caf\xc3\xa9\\");
@@ -283,7 +384,8 @@ Test(cli, progress_shows_only_on_a_terminal)
 
 Test(cli, help_has_examples_and_misuse_exits_with_2)
 {
-    static const char *const commands[] = {"", "info", "verify", "compact", "snapshot", "restore"};
+    static const char *const commands[] = {"",        "info",     "verify", "compact", "snapshot",
+                                           "restore", "versions", "tag",    "rollback"};
     for (size_t i = 0; i < sizeof commands / sizeof *commands; i++) {
         const struct outcome *outcome = run("embtier %s --help", commands[i]);
         cr_expect(outcome->status == 0 && strstr(outcome->out, "Examples:\n  embtier "));
