@@ -3,6 +3,7 @@
 
 #include "engine/access/access.h"
 #include "engine/access/prefetch.h"
+#include "engine/bulk/bounds.h"
 #include "engine/bulk/prune.h"
 #include "engine/bulk/scan.h"
 #include "engine/core/locks.h"
@@ -88,8 +89,15 @@ embtier_status engine_apply(embtier_store *store, const struct feature *features
     embtier_status status = check_one_stream(features, count);
     if (status == EMBTIER_OK) status = store_lock_writing(store, features, count);
     if (status != EMBTIER_OK) return status;
-    status = store->gpu_stage ? gpu_stage_apply(store, features, count)
-                              : store_apply(store, features, count);
+    for (size_t f = 0; f < count && status == EMBTIER_OK; f++)
+        status = bounds_retry(features[f].table);
+    if (status == EMBTIER_OK)
+        status = store->gpu_stage ? gpu_stage_apply(store, features, count)
+                                  : store_apply(store, features, count);
+    /* The features of one table are adjacent. */
+    for (size_t f = 0; f < count && status == EMBTIER_OK; f++)
+        if (f == 0 || features[f].table != features[f - 1].table)
+            bounds_enforce(features[f].table, true);
     store_unlock_tables(store, features, count);
     return background_catch_up(store, status);
 }
@@ -117,8 +125,10 @@ embtier_status engine_upsert(embtier_table *table, const int64_t *keys, size_t c
 {
     embtier_status status = table_lock_writing(table);
     if (status != EMBTIER_OK) return status;
-    status = gpu_stage_evict(table, keys, count);
+    status = bounds_retry(table);
+    if (status == EMBTIER_OK) status = gpu_stage_evict(table, keys, count);
     if (status == EMBTIER_OK) status = table_upsert(table, keys, count, rows, options);
+    if (status == EMBTIER_OK) bounds_enforce(table, false);
     return end_write(table, status);
 }
 
@@ -129,7 +139,11 @@ embtier_status engine_insert(embtier_table *table, const int64_t *keys, size_t c
 {
     embtier_status status = table_lock_writing(table);
     if (status != EMBTIER_OK) return status;
-    return end_write(table, table_insert(table, keys, count, rows, options, inserted_out));
+    status = bounds_retry(table);
+    if (status == EMBTIER_OK)
+        status = table_insert(table, keys, count, rows, options, inserted_out);
+    if (status == EMBTIER_OK) bounds_enforce(table, false);
+    return end_write(table, status);
 }
 
 embtier_status engine_remove(embtier_table *table, const int64_t *keys, size_t count,

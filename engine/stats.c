@@ -152,6 +152,8 @@ embtier_status engine_table_info(embtier_table *table, embtier_table_info *info_
                              .row_type = definition->row_type,
                              .stored_bytes = table->layout.weight_bytes,
                              .admit_after = definition->admit_after,
+                             .max_rows = definition->max_rows,
+                             .expire_after = definition->expire_after,
                              .waiting_keys = table->counts ? table->counts->rows : 0};
     table_unlock_reading(table);
     handle_intern_info(table, info_out);

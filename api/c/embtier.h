@@ -313,6 +313,10 @@ typedef struct {
      * so that an apply finds the rows that were just looked up. A larger call still works, and the
      * stats count it. The default, 0, declares no limit. */
     uint64_t max_batch;
+    /* The table prunes itself to these two bounds, as "Pruning" below describes. Each is below
+     * 2^63, and the default, 0, sets no bound. */
+    uint64_t max_rows;
+    uint64_t expire_after; /* In steps. The row type must be one that can be trained. */
 } embtier_table_options;
 
 void embtier_table_options_init(embtier_table_options *options, size_t size);
@@ -330,8 +334,8 @@ embtier_status embtier_table_create(embtier_store *store, const char *name,
  * The copy streams, and the store's commits wait for it.
  *
  * NULL options mean all of the source's options. Otherwise a dim of 0, a NULL optimizer, a NULL
- * initializer and no seed each mean the source's, while row_type, max_batch and admit_after are
- * taken as given: embtier_get_table_info has the source's values.
+ * initializer and no seed each mean the source's, while the other options are taken as given:
+ * embtier_get_table_info has the source's values. A max_rows applies once all rows are copied.
  *
  * Weights and counts are copied; keys that wait for admission are not. Slots, timestamps and the
  * step are copied if the optimizer keeps the same slots, and otherwise start afresh. With exist_ok,
@@ -371,6 +375,7 @@ typedef struct {
     uint32_t stored_bytes; /* A row's weights, laid out as in docs/internals/format.md. */
     uint32_t admit_after;
     uint64_t waiting_keys; /* Counted by admit_after, and not yet admitted. */
+    uint64_t max_rows, expire_after;
 } embtier_table_info;
 
 embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *info_out,
@@ -582,7 +587,18 @@ embtier_status embtier_gradient_norm(embtier_store *store, const embtier_feature
 /* ---- Pruning ----
  *
  * These calls stream, use one bit of memory for each record in the log, and need no disk space.
- * The table's other writes and all commits wait for them. removed_out may be NULL. */
+ * The table's other writes and all commits wait for them. removed_out may be NULL.
+ *
+ * A table with expire_after or max_rows also prunes itself, at the end of a write, in this order:
+ *
+ *   - An apply that brings the step to a multiple of max(expire_after / 8, 1) does what
+ *     embtier_expire(expire_after) does.
+ *   - An apply, upsert or insert that leaves more than max_rows rows restricts the table by
+ *     timestamp to max_rows - max_rows / 10. The keys that wait for admission are bounded in the
+ *     same way, separately.
+ *
+ * If that pruning fails or is interrupted, the write has happened and still returns EMBTIER_OK. The
+ * next apply, upsert or insert then prunes first, and fails without writing if it cannot. */
 
 typedef enum { EMBTIER_BY_FREQUENCY = 0, EMBTIER_BY_TIMESTAMP = 1 } embtier_ranking;
 
@@ -821,7 +837,8 @@ void embtier_reshard_options_init(embtier_reshard_options *options, size_t size)
 /* Make a new store at each target path, and put each key of the sources' last commits into the
  * target of its shard. A NULL target is skipped, so that each host can make only its own. All
  * tables are copied bit for bit, with slots, counts, timestamps, the step and the keys that wait
- * for admission. Each target gets the meta of the sources that have any.
+ * for admission. Each target gets the meta of the sources that have any. A table's max_rows is
+ * multiplied by source_count / target_count, and raised if a shard would otherwise exceed it.
  *
  * It streams, with RAM for the key indexes of one source and all the targets. The sources are not
  * changed. No target appears until all are durable, and a failure leaves none.
@@ -876,6 +893,8 @@ typedef struct {
     /* Damage that has been found since the open, and is still there. */
     uint64_t damaged_rows, damaged_files;
     uint64_t background_failures; /* Failures to write, compact or remove files. */
+    uint64_t pruned_rows;         /* Rows that max_rows or expire_after removed. */
+    uint64_t pruning_failures;    /* Failures to prune a table to those bounds. */
 } embtier_stats;
 
 embtier_status embtier_get_stats(embtier_store *store, embtier_stats *stats_out, size_t size);

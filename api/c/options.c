@@ -309,6 +309,8 @@ embtier_status read_table_options(const char *name, const embtier_table_options 
         options.row_type = source->row_type;
         options.max_batch = source->max_batch;
         options.admit_after = source->admit_after;
+        options.max_rows = source->max_rows;
+        options.expire_after = source->expire_after;
     }
     embtier_status status = check_name("table", name);
     if (status == EMBTIER_OK)
@@ -323,6 +325,8 @@ embtier_status read_table_options(const char *name, const embtier_table_options 
     out->row_type = options.row_type;
     out->max_batch = options.max_batch;
     out->admit_after = (uint32_t)max_u64(options.admit_after, 1);
+    out->max_rows = options.max_rows;
+    out->expire_after = options.expire_after;
     memcpy(out->name, name, strlen(name) + 1);
     *exist_ok_out = options.exist_ok;
     if (options.optimizer) status = read_optimizer(options.optimizer, &out->optimizer);

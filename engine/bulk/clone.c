@@ -5,6 +5,7 @@
 
 #include "base/interrupt.h"
 #include "engine/access/access.h"
+#include "engine/bulk/bounds.h"
 #include "engine/bulk/scan.h"
 #include "engine/core/locks.h"
 #include "engine/durability/background.h"
@@ -63,5 +64,10 @@ embtier_status clone_rows(embtier_table *table, embtier_table *source)
     status = copy_rows(table, scan, table->format.type == source->format.type, with_state);
     scan_close(scan);
     if (with_state) table_set_step(table, source->step);
+    /* Pruning waits for the last row, because the order of a scan must not decide what stays. */
+    if (status == EMBTIER_OK) status = table_lock_writing(table);
+    if (status != EMBTIER_OK) return status;
+    status = bounds_enforce(table, false);
+    table_unlock_writing(table);
     return status;
 }

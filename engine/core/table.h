@@ -48,6 +48,9 @@ struct embtier_table {
     uint64_t loaded_keys;   /* The keys of the latest writes that only sent new keys to the log. */
     _Atomic bool tentative; /* It is being made, and leaves no trace if that fails. */
     _Atomic bool pruning;   /* Its dirty rows stay in the cache, where the pruning judges them. */
+    /* The next write must first repeat a pruning that failed, and whether that one followed an
+     * apply. Under write_lock. */
+    bool pruning_failed, failed_after_step;
     _Atomic uint64_t removed_in_epoch; /* The store's export_epoch when it last lost a key. */
     /* Whether each stripe has ever cached an extreme row (O3). Under that stripe's lock. */
     bool had_extreme_row[MAX_STRIPES];

@@ -139,6 +139,7 @@ void table_update_publish(struct table_update *update, uint64_t step)
         table->old_ssds->ssd = table->ssd;
         table->ssd = update->ssd;
         table->loaded_keys = 0;
+        table->pruning_failed = false;
     }
     if (!update->overlay) {
         table->rows = ssd_live_records(table->ssd);

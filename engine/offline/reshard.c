@@ -32,6 +32,9 @@ struct reshard {
     uint64_t rows_done, rows_total;
     /* Whether any key has fallen in each of SLICES equal parts of the hash's range. */
     bool *has_key;
+    /* For each table of the first manifest, the rows of each shard. Shards that are not being made
+     * count too, so that hosts which each make their own arrive at the same max_rows. */
+    uint64_t *shard_rows;
 
     /* The current batch, and those of its rows that go to one target. */
     struct rows read, gathered;
@@ -283,9 +286,17 @@ static embtier_status write_shard(const struct reshard *job, const embtier_table
     return background_catch_up(table->store, status);
 }
 
+static uint64_t *shard_rows_of(const struct reshard *job, const struct table_definition *definition)
+{
+    size_t index = (size_t)(find_table(&job->first, definition->name) - job->first.tables);
+    return job->shard_rows + (index + definition_is_counts(definition)) * job->target_count;
+}
+
 static embtier_status copy_batch(struct reshard *job, const embtier_table *source, size_t count)
 {
     embtier_status status = chain_by_shard(job, (uint32_t)count);
+    uint64_t *shard_rows = shard_rows_of(job, &source->definition);
+    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) shard_rows[job->shards[i]]++;
     for (uint32_t t = 0; t < job->target_count && status == EMBTIER_OK; t++)
         if (job->targets[t].store && job->heads[t] != END) status = write_shard(job, source, t);
     job->rows_done += count;
@@ -336,6 +347,22 @@ static embtier_status copy_source(struct reshard *job, const char *path)
     return status;
 }
 
+/* Shares the sources' total max_rows among the targets. The keys do not spread exactly evenly, so
+ * it is raised to the fullest shard, which would otherwise lose rows at its next write. */
+static void scale_max_rows(const struct reshard *job, const struct table_definition *definition,
+                           size_t source_count)
+{
+    __uint128_t share = (__uint128_t)definition->max_rows * source_count / job->target_count;
+    uint64_t max_rows = share > INT64_MAX ? INT64_MAX : max_u64((uint64_t)share, 1);
+    const uint64_t *shard_rows = shard_rows_of(job, definition);
+    size_t tables = definition->admit_after > 1 ? 2 : 1; /* The table of counts comes next. */
+    for (size_t i = 0; i < tables * job->target_count; i++)
+        max_rows = max_u64(max_rows, shard_rows[i]);
+    for (uint32_t t = 0; t < job->target_count; t++)
+        if (job->targets[t].store)
+            table_named(job->targets[t].store, definition->name)->definition.max_rows = max_rows;
+}
+
 /* Does all of a reshard except for committing and publishing the targets. */
 static embtier_status fill_targets(struct reshard *job, const char *const *source_paths,
                                    size_t source_count, const char *const *target_paths)
@@ -346,6 +373,9 @@ static embtier_status fill_targets(struct reshard *job, const char *const *sourc
         if (status != EMBTIER_OK) return status;
     }
 
+    job->shard_rows =
+        calloc(max_u64(job->first.table_count, 1) * job->target_count, sizeof *job->shard_rows);
+    if (!job->shard_rows) return fail_memory();
     status = targets_begin(job->targets, target_paths, job->target_count);
     if (status != EMBTIER_OK) return status;
     for (uint32_t t = 0; t < job->target_count; t++) {
@@ -358,6 +388,9 @@ static embtier_status fill_targets(struct reshard *job, const char *const *sourc
         status = copy_source(job, source_paths[s]);
         if (status != EMBTIER_OK) return status;
     }
+    for (size_t t = 0; t < job->first.table_count; t++)
+        if (job->first.tables[t].definition.max_rows)
+            scale_max_rows(job, &job->first.tables[t].definition, source_count);
     return check_complete(job);
 }
 
@@ -376,6 +409,7 @@ embtier_status engine_reshard(const char *const *source_paths, size_t source_cou
     manifest_free(&job.first);
     manifest_free(&job.with_meta);
     free(job.has_key);
+    free(job.shard_rows);
     free(targets);
     return status;
 }

@@ -11,7 +11,7 @@ endif()
 
 embtier_test(engine_sequences sequences.c)
 embtier_test(engine_calls arguments.c helpers.c interrupts.c refusals.c rows.c scans.c tables.c)
-embtier_test(engine_training admission.c pruning.c training.c warm_starts.c)
+embtier_test(engine_training admission.c bounds.c pruning.c training.c warm_starts.c)
 embtier_test(engine_cache budget.c planning.c policies.c sharing.c traces.c)
 embtier_test(engine_files commits.c damage.c deltas.c identity.c processes.c readers.c snapshots.c space.c)
 embtier_test(engine_tiers pmem.c restarts.c)

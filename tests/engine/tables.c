@@ -64,7 +64,8 @@ Test(tables, exist_ok_takes_only_the_same_options)
     rig_reopen();
     REFUSED(mirror_create(&rig, &spec), EMBTIER_EXISTS, "users");
 
-    struct model_spec others[] = {spec, spec, spec, spec, spec, spec, spec, spec, spec, spec, spec};
+    struct model_spec others[] = {spec, spec, spec, spec, spec, spec, spec,
+                                  spec, spec, spec, spec, spec, spec};
     others[0].dim++;
     others[1].seed++;
     others[2].max_batch++;
@@ -75,6 +76,8 @@ Test(tables, exist_ok_takes_only_the_same_options)
     others[7].row_type = EMBTIER_FLOAT16;
     others[8].admit_after = 2;
     others[9].optimizer.weight_decay = 0.1;
+    others[10].max_rows = 7;
+    others[11].expire_after = 8;
     const char *const causes[] = {"'users' exists with dim 4, not 5",
                                   "with seed ",
                                   "with max_batch 0, not 1",
@@ -84,7 +87,9 @@ Test(tables, exist_ok_takes_only_the_same_options)
                                   "with initializer.high ",
                                   "with row type float32, not float16",
                                   "with admit_after 1, not 2",
-                                  "with optimizer.weight_decay 0, not 0.1;"};
+                                  "with optimizer.weight_decay 0, not 0.1;",
+                                  "with max_rows 0, not 7",
+                                  "with expire_after 0, not 8"};
     embtier_table *table = NULL;
     for (size_t i = 0; i < COUNT_OF(others); i++) {
         rig_case("case %zu", i);

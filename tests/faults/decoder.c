@@ -12,7 +12,7 @@
 #include "harness.h"
 #include "model/arithmetic.h"
 
-enum { MAX_TABLES = 16, MAX_SEGMENTS = 32, MAX_WORDS = 64, MAX_RAW_BYTES = 65536 };
+enum { MAX_TABLES = 20, MAX_SEGMENTS = 32, MAX_WORDS = 64, MAX_RAW_BYTES = 65536 };
 
 struct cursor {
     const uint8_t *at, *end;
@@ -206,6 +206,8 @@ static void table_head(struct cursor *in, struct commit *commit)
     spec.seed = u64(in);
     spec.max_batch = u64(in);
     spec.admit_after = u32(in);
+    spec.max_rows = commit->version == 2 ? u64(in) : 0;
+    spec.expire_after = commit->version == 2 ? u64(in) : 0;
     uint64_t step = u64(in);
     table->is_whole = commit->version == 2 && u32(in) == 1;
     table->weight_bytes = weight_bytes_of(&spec);
@@ -217,7 +219,7 @@ static void table_head(struct cursor *in, struct commit *commit)
     if (table->is_counts) {
         check(strcmp(spec.name, owner->spec.name) == 0 && step == owner->step && spec.dim == 1 &&
                   spec.row_type == 4 && spec.optimizer.kind == 0 && i->kind == 0 && !spec.seed &&
-                  !spec.max_batch,
+                  !spec.max_batch && !spec.max_rows && !spec.expire_after,
               "a bad table of counts");
         table->rows = owner->waiting;
         return;

@@ -275,6 +275,16 @@ static void check_fixture(const char *root)
     check_ok(embtier_close(store));
     check_store(SAMPLE_STORE, expected_end(), "the store, rewritten by this build");
     check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL), "that, decoded by the format page");
+
+    /* Format 1 has no bounds, so the sample that both formats share cannot have any. */
+    struct model_spec bounded = model_spec("bounded", 1, EMBTIER_SGD);
+    bounded.max_rows = 5;
+    bounded.expire_after = 6;
+    embtier_table_options options = model_table_options(&bounded);
+    check_ok(sample_open(SAMPLE_STORE, false, &store));
+    check_ok(embtier_table_create(store, bounded.name, &options, &(embtier_table *){0}));
+    check_ok(embtier_close(store));
+    check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL), "a table with bounds, decoded");
     disk_free(disk);
 }
 

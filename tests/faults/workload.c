@@ -134,6 +134,8 @@ static embtier_status create(struct workload *workload)
                                  model_spec("brief", 67, EMBTIER_SGD),
                                  model_spec("narrow", 3, EMBTIER_ADAM)};
     specs[1].admit_after = specs[2].admit_after = 2;
+    specs[1].max_rows = CALL_KEYS;
+    specs[2].expire_after = 3;
     specs[2].row_type = EMBTIER_FLOAT16;
     for (size_t i = 0; i < COUNT_OF(specs); i++)
         if (!model_find(workload->store.live, specs[i].name))

@@ -153,6 +153,23 @@ Test(gpu, each_optimizer_and_row_type_steps_on_the_device)
     }
 }
 
+Test(gpu, a_table_prunes_itself_by_the_timestamps_on_the_device)
+{
+    start();
+    struct model_spec spec = model_spec("t", 8, EMBTIER_ADAGRAD);
+    spec.max_rows = 100;
+    spec.expire_after = 6;
+    rig_create_as(&spec);
+    for (int step = 0; step < 40; step++) {
+        struct keys keys = keys_random(step < 20 ? 40 : 10, 150);
+        rig_lookup("t", keys);
+        rig_apply("t", keys);
+        rig_lookup("t", keys_run(0, 150));
+    }
+    COMPARE(stats_of(rig.store).pruned_rows, >, 100);
+    rig_check();
+}
+
 Test(gpu, odd_widths_are_exact_to_the_last_element)
 {
     const uint32_t dims[] = {1, 3, 17, 1025, 2049};

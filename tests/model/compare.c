@@ -145,6 +145,7 @@ static const char *compare_info(const struct model_table *model, embtier_table *
     if (info.dim != spec->dim || info.slot_floats != model->slot_floats ||
         info.row_type != spec->row_type || info.admit_after != spec->admit_after ||
         info.seed != spec->seed || info.max_batch != spec->max_batch ||
+        info.max_rows != spec->max_rows || info.expire_after != spec->expire_after ||
         !same_optimizer(info.optimizer, &spec->optimizer) ||
         !same_initializer(info.initializer, &spec->initializer))
         return model_differs("table '%s' has other options", spec->name);

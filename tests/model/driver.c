@@ -283,9 +283,10 @@ static embtier_optimizer draw_optimizer(struct rng *rng)
     return optimizer;
 }
 
-static struct model_spec draw_spec(struct rng *rng, const char *name, uint32_t dim,
+static struct model_spec draw_spec(struct driver *driver, const char *name, uint32_t dim,
                                    embtier_row_type type)
 {
+    struct rng *rng = &driver->rng;
     struct model_spec spec = model_spec(name, dim, EMBTIER_SGD);
     spec.row_type = type;
     spec.seed = rng_next(rng);
@@ -296,6 +297,10 @@ static struct model_spec draw_spec(struct rng *rng, const char *name, uint32_t d
     if (spec.initializer.kind == EMBTIER_CONSTANT)
         spec.initializer.value = is_plain(&spec) ? -3 : 0.3;
     if (spec.initializer.kind >= EMBTIER_NORMAL) spec.initializer.mean = 0.02;
+    struct rng bounds = {spec.seed};
+    if (rng_one_in(&bounds, 4))
+        spec.max_rows = 1 + rng_below(&bounds, driver->plan.key_range / 2 + 1);
+    if (is_trained(&spec) && rng_one_in(&bounds, 4)) spec.expire_after = 1 + rng_below(&bounds, 40);
     return spec;
 }
 
@@ -320,8 +325,9 @@ static embtier_status warm_start(struct driver *driver, const struct model_table
     /* float16 is left out: its range may be too narrow for the trained weights. */
     static const embtier_row_type types[] = {EMBTIER_FLOAT32, EMBTIER_BFLOAT16, EMBTIER_INT8};
     bool same_type = is_plain(&source->spec) || rng_one_in(rng, 2);
-    struct model_spec spec = draw_spec(
-        rng, name, source->spec.dim, same_type ? source->spec.row_type : types[rng_below(rng, 3)]);
+    struct model_spec spec =
+        draw_spec(driver, name, source->spec.dim,
+                  same_type ? source->spec.row_type : types[rng_below(rng, 3)]);
     if (is_trained(&spec) && rng_one_in(rng, 2)) spec.optimizer = source->spec.optimizer;
     embtier_table *table;
     status = embtier_table_open(driver->mirror->store, source->spec.name, &table);
@@ -380,7 +386,8 @@ static embtier_status create(struct driver *driver)
                          : rng_one_in(rng, 2) ? EMBTIER_BFLOAT16 + 1
                                               : EMBTIER_FLOAT64 + 1;
         struct model_spec spec =
-            draw_spec(rng, name, dims[i], (embtier_row_type)rng_below(rng, types));
+            draw_spec(driver, name, dims[i], (embtier_row_type)rng_below(rng, types));
+        if (i == 0) spec.max_rows = spec.expire_after = 0; /* One table must outgrow the cache. */
         return mirror_create(driver->mirror, &spec);
     }
     return EMBTIER_OK;

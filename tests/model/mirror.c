@@ -138,6 +138,19 @@ static struct model_table *written_table(struct mirror *mirror, const char *name
     return model ? model_find(model, name) : NULL;
 }
 
+/* A write succeeds even if the pruning at its end fails, and the model's pruning never does. So
+ * after a failure this has the store catch up, with an empty write. */
+static embtier_status finish_pruning(struct mirror *mirror, const char *name, embtier_status status)
+{
+    if (status != EMBTIER_OK) return status;
+    const struct model_spec *spec = &model_find(mirror->live, name)->spec;
+    embtier_stats stats = {0};
+    if (spec->max_rows || spec->expire_after)
+        embtier_get_stats(mirror->store, &stats, sizeof stats);
+    if (stats.pruning_failures == 0) return EMBTIER_OK;
+    return embtier_upsert(table_of(mirror, name), NULL, 0, NULL, NULL);
+}
+
 static embtier_status judge_count(struct mirror *mirror, embtier_status status, const char *call,
                                   uint64_t actual, uint64_t expected)
 {
@@ -254,6 +267,7 @@ embtier_status mirror_apply_many(struct mirror *mirror, const struct model_featu
             status = mirror_judge(mirror, "the store refused a step that does not overflow");
         model_free(trial);
     }
+    for (size_t f = 0; f < count; f++) status = finish_pruning(mirror, features[f].name, status);
     free(real);
     return status;
 }
@@ -342,7 +356,7 @@ embtier_status mirror_upsert(struct mirror *mirror, const char *name, const int6
                                            key_count, rows, options);
     struct model_table *model = written_table(mirror, name, status);
     if (model) model_upsert(model, keys, key_count, rows, options);
-    return status;
+    return finish_pruning(mirror, name, status);
 }
 
 embtier_status mirror_insert(struct mirror *mirror, const char *name, const int64_t *keys,
@@ -363,7 +377,7 @@ embtier_status mirror_insert(struct mirror *mirror, const char *name, const int6
         if (status == EMBTIER_OK) status = mirror_judge(mirror, wrong);
     }
     free(found);
-    return status;
+    return finish_pruning(mirror, name, status);
 }
 
 embtier_status mirror_remove(struct mirror *mirror, const char *name, const int64_t *keys,

@@ -38,6 +38,8 @@ embtier_table_options model_table_options(const struct model_spec *spec)
     options.seed = spec->seed;
     options.has_seed = true;
     options.max_batch = spec->max_batch;
+    options.max_rows = spec->max_rows;
+    options.expire_after = spec->expire_after;
     return options;
 }
 
@@ -244,6 +246,7 @@ void model_upsert(struct model_table *table, const int64_t *keys, size_t key_cou
                   const float *rows, const embtier_call_options *options)
 {
     for (size_t i = 0; i < key_count; i++) set_row(table, keys, i, rows, options);
+    model_enforce_bounds(table, false);
 }
 
 size_t model_insert(struct model_table *table, const int64_t *keys, size_t key_count,
@@ -254,7 +257,9 @@ size_t model_insert(struct model_table *table, const int64_t *keys, size_t key_c
         options->found[i] = model_get(table, keys[i]) != NULL;
     for (size_t i = 0; i < key_count; i++)
         if (!model_get(table, keys[i])) set_row(table, keys, i, rows, options);
-    return table->row_count - before;
+    size_t inserted = table->row_count - before;
+    model_enforce_bounds(table, false);
+    return inserted;
 }
 
 size_t model_remove(struct model_table *table, const int64_t *keys, size_t key_count)
@@ -322,6 +327,14 @@ size_t model_expire(struct model_table *table, uint64_t older_than)
     return erase_before(table, table->step - older_than);
 }
 
+void model_enforce_bounds(struct model_table *table, bool stepped)
+{
+    uint64_t most = table->spec.max_rows, life = table->spec.expire_after;
+    if (stepped && life && (life < 16 || table->step % (life / 8) == 0)) model_expire(table, life);
+    for (struct model_table *part = table; most && part; part = part->waiting)
+        if (part->row_count > most) model_restrict(part, most - most / 10, EMBTIER_BY_TIMESTAMP);
+}
+
 struct model_table *model_create_from(struct model *model, const struct model_spec *spec,
                                       const struct model_table *source)
 {
@@ -339,5 +352,6 @@ struct model_table *model_create_from(struct model *model, const struct model_sp
         if (with_state) row->timestamp = old->timestamp;
         model_put(table, row);
     }
+    model_enforce_bounds(table, false);
     return table;
 }

@@ -14,6 +14,7 @@ struct model_spec {
     uint64_t seed;
     uint64_t max_batch;
     uint32_t admit_after;
+    uint64_t max_rows, expire_after;
 };
 
 /* Clones of a model share their rows, so a write makes a new row. */
@@ -96,6 +97,8 @@ size_t model_remove(struct model_table *table, const int64_t *keys, size_t key_c
 size_t model_restrict(struct model_table *table, uint64_t rows, embtier_ranking by);
 size_t model_expire(struct model_table *table, uint64_t older_than);
 size_t model_remove_small(struct model_table *table, double min_norm);
+/* Prunes a table to its bounds, as the end of a write does. stepped says that it was an apply. */
+void model_enforce_bounds(struct model_table *table, bool stepped);
 struct model_table *model_create_from(struct model *model, const struct model_spec *spec,
                                       const struct model_table *source);
 

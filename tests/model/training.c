@@ -201,6 +201,7 @@ static bool take_step(struct model_table *table, const struct model_feature *fea
         round_stochastically(spec, row->key, table->step, row->values);
         model_put(table, row);
     }
+    if (options) model_enforce_bounds(table, true);
     free(before);
     model_free(sums);
     return overflows;

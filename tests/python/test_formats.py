@@ -400,6 +400,16 @@ def test_flags_choose_the_options_that_python_would():
     refused("int32", "import", "n", "t", "f.npz", "--dtype=int32")
 
 
+def test_an_import_says_what_max_rows_pruned():
+    np.savez("f.npz", keys=KEYS, rows=ROWS)
+    with embtier.open("s") as store:
+        store.create_table("t", dim=6, max_rows=100)
+    result = run("import", "s", "t", "f.npz")
+    assert (result["table_rows"], result["duplicates"]) == (90, 0)
+    assert "210 rows were pruned" in result["notes"]
+    assert run("info", "s")["tables"][0]["max_rows"] == 100
+
+
 def test_a_store_that_exists_keeps_what_it_has():
     with embtier.open("s") as store:
         store.create_table("t", dim=6, optimizer=embtier.Adagrad(lr=0.25))

@@ -46,6 +46,8 @@ def test_a_file_imports_back_as_the_same_table(file, dtype):
             "seed": 2**64 - 1,
             "max_batch": 64,
             "admit_after": 2,
+            "max_rows": 10**9,
+            "expire_after": 1000,
         }
     table = train(KEYS, dtype, **options)
     run("export", "s", "t", file)

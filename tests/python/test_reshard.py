@@ -296,3 +296,24 @@ def test_a_partitioner_places_the_keys_or_its_failure_is_raised():
     with pytest.raises(TypeError, match="list of paths"):
         reshard("a", ["x"])
     assert sorted(os.listdir()) == ["a", "odd"]
+
+
+def test_max_rows_is_shared_out_and_costs_no_row():
+    halves = by_the_manual(KEYS, 2)
+    for shard in 0, 1:
+        make(f"old{shard}", KEYS[halves == shard], max_rows=2000, expire_after=9)
+    make("full", KEYS, max_rows=len(KEYS), expire_after=9)
+    fullest = np.bincount(by_the_manual(KEYS, 4)).max()
+    assert fullest > len(KEYS) // 4 + 1
+    cases = [(["old0", "old1"], 1, 4000), (["old0", "old1"], 3, 1333), (["full"], 4, fullest)]
+    for sources, count, max_rows in cases:
+        rows = 0
+        for shard in range(count):  # Each is made alone, as on a host of its own.
+            path = f"{shard}of{count}"
+            reshard(sources, [path if each == shard else None for each in range(count)])
+            with embtier.open(path) as store:
+                table = store["t"]
+                table.apply([], [])
+                assert (table.max_rows, table.expire_after) == (max_rows, 9)
+                rows += len(table)
+        assert rows == len(KEYS)

@@ -327,3 +327,20 @@ def test_hash_strings_is_xxh3_of_utf8():
     for bad in ["a", None], [1], [["a"], ["b", "c"]]:
         with pytest.raises(TypeError, match="must be a str or bytes"):
             embtier.hash_strings(bad)
+
+
+def test_a_bounded_table_prunes_itself_and_a_copy_inherits_its_bounds(store):
+    table = store.create_table("t", 1, max_rows=20, expire_after=4)
+    for step in range(1, 4):
+        table.apply(np.arange(10) + 100 * step, np.ones((10, 1)))
+    assert table.export()[0].tolist() == [*range(200, 208), *range(300, 310)]
+
+    copy = store.create_table("copy", source=table)
+    assert (copy.max_rows, copy.expire_after, len(copy)) == (20, 4, 18)
+    served = store.create_table("served", source=table, dtype="int8", max_rows=10)
+    assert (served.expire_after, served.export()[0].tolist()) == (0, [*range(300, 309)])
+    assert store.create_table("free", source=table, max_rows=0).max_rows == 0
+
+    for left in 18, 18, 18, 10, 0:
+        table.apply([], [])
+        assert len(table) == left

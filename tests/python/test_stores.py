@@ -125,6 +125,8 @@ def test_tables_keep_their_options(tmp_path):
             "dtype": ["float32", "bfloat16"][i % 2],
             "max_batch": i,
             "admit_after": i + 1,
+            "max_rows": i * 2**56,
+            "expire_after": 3 * i,
         }
         for i in range(70)
     }

@@ -73,6 +73,8 @@ struct description description_of(const embtier_table_info *info)
                                .has_seed = true,
                                .seed = info->seed,
                                .max_batch = info->max_batch,
+                               .max_rows = info->max_rows,
+                               .expire_after = info->expire_after,
                                .step = info->step};
     copy.optimizer.size = sizeof copy.optimizer;
     copy.initializer.size = sizeof copy.initializer;
@@ -91,6 +93,8 @@ embtier_table_options description_options(const struct description *description)
     options.seed = description->seed;
     options.max_batch = description->max_batch;
     options.admit_after = description->admit_after;
+    options.max_rows = description->max_rows;
+    options.expire_after = description->expire_after;
     return options;
 }
 
@@ -99,6 +103,7 @@ void description_drop_state(struct description *description)
     description->optimizer = description_default().optimizer;
     description->admit_after = 1;
     description->max_batch = description->step = 0;
+    description->max_rows = description->expire_after = 0;
 }
 
 bool description_set_row_type(struct description *description, embtier_row_type type)
@@ -141,6 +146,8 @@ json_t *description_json(const struct description *description)
         {"admit_after", cli_json_count(description->admit_after)},
         {"step", cli_json_count(description->step)},
         {"max_batch", cli_json_count(description->max_batch)},
+        {"max_rows", cli_json_count(description->max_rows)},
+        {"expire_after", cli_json_count(description->expire_after)},
         /* The seed is a string, because many JSON readers cannot hold an unsigned 64-bit number. */
         {"seed", json_sprintf("%" PRIu64, description->seed)},
         {"optimizer", parameters_json(EMBTIER_LIST_OPTIMIZERS, optimizer->kind, optimizer)},
@@ -176,20 +183,21 @@ static int kind_in(const json_t *json, embtier_list list)
 
 bool description_read(const json_t *json, const char *path, struct description *description)
 {
-    json_int_t dim = 0, admit_after = 0, step = 0, max_batch = 0;
+    json_int_t dim = 0, admit_after = 0, step = 0, max_batch = 0, max_rows = 0, expire_after = 0;
     const char *row_type = NULL, *seed = "";
     json_t *optimizer = NULL, *initializer = NULL;
     bool ok =
-        json_unpack((json_t *)json, "{s:I,s:s,s:I,s:I,s:I,s:s,s:o,s:o}", "dim", &dim, "dtype",
-                    &row_type, "admit_after", &admit_after, "step", &step, "max_batch", &max_batch,
-                    "seed", &seed, "optimizer", &optimizer, "initializer", &initializer) == 0;
+        json_unpack((json_t *)json, "{s:I,s:s,s:I,s:I,s:I,s:s,s:o,s:o,s?I,s?I}", "dim", &dim,
+                    "dtype", &row_type, "admit_after", &admit_after, "step", &step, "max_batch",
+                    &max_batch, "seed", &seed, "optimizer", &optimizer, "initializer", &initializer,
+                    "max_rows", &max_rows, "expire_after", &expire_after) == 0;
     int type = value_named(EMBTIER_LIST_ROW_TYPES, row_type);
     int kind = kind_in(optimizer, EMBTIER_LIST_OPTIMIZERS);
     int initializer_kind = kind_in(initializer, EMBTIER_LIST_INITIALIZERS);
     bool has_initializer = initializer_kind >= 0;
     if (!ok || type < 0 || kind < 0 || !(has_initializer || json_is_null(initializer)) || dim < 1 ||
         dim > EMBTIER_MAX_DIM || admit_after < 0 || admit_after > UINT32_MAX || step < 0 ||
-        max_batch < 0)
+        max_batch < 0 || max_rows < 0 || expire_after < 0)
         return REFUSE("%s: its description of the table is damaged, or is from a newer embtier",
                       path);
 
@@ -200,6 +208,8 @@ bool description_read(const json_t *json, const char *path, struct description *
                                         .has_seed = true,
                                         .seed = strtoull(seed, NULL, 10),
                                         .max_batch = (uint64_t)max_batch,
+                                        .max_rows = (uint64_t)max_rows,
+                                        .expire_after = (uint64_t)expire_after,
                                         .step = (uint64_t)step};
     embtier_optimizer_init(&description->optimizer, sizeof description->optimizer, kind);
     read_parameters(optimizer, EMBTIER_LIST_OPTIMIZERS, kind, &description->optimizer);

@@ -18,7 +18,7 @@ struct description {
     embtier_optimizer optimizer;
     embtier_initializer initializer;
     bool has_initializer, has_seed;
-    uint64_t seed, max_batch, step;
+    uint64_t seed, max_batch, max_rows, expire_after, step;
 };
 
 struct description description_default(void);
@@ -26,7 +26,8 @@ struct description description_of(const embtier_table_info *info);
 /* Returns table options that point into the description. */
 embtier_table_options description_options(const struct description *description);
 
-/* Resets the optimizer, step, admission threshold and max_batch, which only training needs. */
+/* Resets the optimizer, step, admission threshold, max_batch and bounds, which only training needs.
+ */
 void description_drop_state(struct description *description);
 /* Changes the row type. Returns false after printing the reason, if the values cannot be
  * converted. */

@@ -21,7 +21,7 @@ struct import {
     struct description description; /* The target table's description. */
     bool uses_existing, replaced;
     struct load_result loaded;
-    uint64_t keys, rows;
+    uint64_t keys, rows, pruned_rows;
 };
 
 static bool has_table_flags(const struct import *import)
@@ -93,7 +93,10 @@ static bool fill(struct import *import, embtier_store *store)
         return false;
     import->description = description_of(&info);
     import->rows = info.rows;
-    if (!merges) import->keys = info.rows;
+    embtier_stats stats;
+    if (!cli_engine_ok(embtier_get_stats(store, &stats, sizeof stats))) return false;
+    import->pruned_rows = stats.pruned_rows;
+    if (!merges) import->keys = info.rows + stats.pruned_rows;
     return true;
 }
 
@@ -167,6 +170,9 @@ static void explain(const struct import *import)
         cli_note("%s of the rows repeated a %s row was kept",
                  cli_count(loaded->rows_read - import->keys).text,
                  input->words ? "word, whose first" : "key, whose last");
+    if (import->pruned_rows > 0)
+        cli_note("%s rows were pruned, because the table's max_rows is %s",
+                 cli_count(import->pruned_rows).text, cli_count(table->max_rows).text);
     if (loaded->nonfinite_rows > 0)
         cli_note("NaN or infinity is in %s of the rows, first in that of key %" PRId64,
                  cli_count(loaded->nonfinite_rows).text, loaded->first_nonfinite_key);

@@ -269,7 +269,7 @@ bool input_merge(struct input *input, embtier_store *store, embtier_table *table
     bool ok = batch_init(&batch, table);
     if (ok) {
         struct description description = description_of(&batch.info);
-        description.max_batch = 0;
+        description.max_batch = description.max_rows = 0;
         description.admit_after = 1;
         embtier_table_options options = description_options(&description);
         ok = scratch_table(store, &options, MAX_SLOTS, &fresh) &&

@@ -186,6 +186,8 @@ class RemoteTable(BaseTable):
     dtype: str
     seed: int
     admit_after: int
+    max_rows: int
+    expire_after: int
     max_batch: int
     optimizer: Optimizer
     initializer: Initializer
@@ -199,6 +201,8 @@ class RemoteTable(BaseTable):
         self.dtype = info["dtype"]
         self.seed = info["seed"]
         self.admit_after = info["admit_after"]
+        self.max_rows = info.get("max_rows", 0)  # A server of version 0.1.0 has neither option.
+        self.expire_after = info.get("expire_after", 0)
         self.max_batch = info["max_batch"]
         self.optimizer = info["optimizer"]
         self.initializer = info["initializer"]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import _c, _optimizers, _values
+from ._errors import check
 from ._optimizers import Initializer, Optimizer
 
 _UINT32_MAX = 2**32 - 1
@@ -39,6 +40,13 @@ def _dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_trained(dtype: Any) -> bool:
+    """Return whether rows of this type can take a step."""
+    row_type, info = _values.choice("dtype", _dtype_name(dtype), _c.ROW_TYPES), _c.RowTypeInfo()
+    check(_c.get_row_type_info(row_type, byref(info), sizeof(info)))
+    return bool(info.trained)
+
+
 def table_options(
     dim: int | None,
     optimizer: Optimizer | None,
@@ -47,6 +55,8 @@ def table_options(
     dtype: Any,
     max_batch: int | None,
     admit_after: int | None,
+    max_rows: int | None = None,
+    expire_after: int | None = None,
 ) -> _c.TableOptions:
     options = _c.TableOptions()
     _c.table_options_init(byref(options), sizeof(options))
@@ -64,4 +74,8 @@ def table_options(
         options.max_batch = _values.integer("max_batch", max_batch)
     if admit_after is not None:
         options.admit_after = _values.integer("admit_after", admit_after, 1, _UINT32_MAX)
+    if max_rows is not None:
+        options.max_rows = _values.integer("max_rows", max_rows)
+    if expire_after is not None:
+        options.expire_after = _values.integer("expire_after", expire_after)
     return options

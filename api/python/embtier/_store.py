@@ -220,6 +220,8 @@ class Store:
         dtype: Any = None,
         max_batch: int | None = None,
         admit_after: int | None = None,
+        max_rows: int | None = None,
+        expire_after: int | None = None,
         exist_ok: bool = False,
         source: Table | None = None,
     ) -> Table:
@@ -231,6 +233,10 @@ class Store:
             or "int32", "int64" or "float64" for plain values, which cannot be trained.
         max_batch: the most keys in one step. The store checks that they fit its fastest tier.
         admit_after: an absent key gets a row only once this many applies have included it.
+        max_rows: a write that leaves more rows than this removes the least recently written, down
+            to nine tenths of it. 0 means no limit.
+        expire_after: a row that this many steps have not written is removed, within a further
+            eighth of that many steps. 0 means never.
         exist_ok: return the table of that name, if it exists and has these options.
         source: a table of any store, whose rows are copied. Options that are not given default to
             the source's.
@@ -241,10 +247,13 @@ class Store:
             dtype = source.dtype if dtype is None else dtype
             max_batch = source.max_batch if max_batch is None else max_batch
             admit_after = source.admit_after if admit_after is None else admit_after
+            max_rows = source.max_rows if max_rows is None else max_rows
+            if expire_after is None and _options.is_trained(dtype):
+                expire_after = source.expire_after
         elif dim is None:
             raise TypeError("create_table needs a dim, or a source table")
         options = _options.table_options(
-            dim, optimizer, initializer, seed, dtype, max_batch, admit_after
+            dim, optimizer, initializer, seed, dtype, max_batch, admit_after, max_rows, expire_after
         )
         options.exist_ok = _values.flag("exist_ok", exist_ok)
         arguments = self._pointer, _values.text("the table's name", name), byref(options)

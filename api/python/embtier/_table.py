@@ -37,6 +37,8 @@ class Definition:
     initializer: Initializer
     seed: int
     admit_after: int
+    max_rows: int
+    expire_after: int
     slot_floats: int
     stored_bytes: int
 
@@ -57,6 +59,8 @@ def read_definition(store: Store, pointer: int) -> Definition:
         _optimizers.from_c(_c.Initializer.from_address(info.initializer)),
         info.seed,
         info.admit_after,
+        info.max_rows,
+        info.expire_after,
         info.slot_floats,
         info.stored_bytes,
     )
@@ -110,6 +114,16 @@ class Table(BaseTable):
     @property
     def admit_after(self) -> int:
         return self._definition.admit_after
+
+    @property
+    def max_rows(self) -> int:
+        """The most rows that a write leaves in the table, or 0 if there is no limit."""
+        return self._definition.max_rows
+
+    @property
+    def expire_after(self) -> int:
+        """The steps without a write after which a row is removed, or 0 if rows never expire."""
+        return self._definition.expire_after
 
     @property
     def max_batch(self) -> int:

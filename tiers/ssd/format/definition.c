@@ -88,6 +88,9 @@ static embtier_status check_options(const struct table_definition *definition)
     if (definition->max_batch > EMBTIER_MAX_CALL_KEYS)
         return fail(EMBTIER_INVALID, "max_batch is %llu; it can be at most %d",
                     (unsigned long long)definition->max_batch, EMBTIER_MAX_CALL_KEYS);
+    if ((definition->max_rows | definition->expire_after) > INT64_MAX)
+        return fail(EMBTIER_INVALID, "%s must be below 2^63; use 0 for no limit",
+                    definition->max_rows > INT64_MAX ? "max_rows" : "expire_after");
     if (!row_type_name(definition->row_type))
         return fail(EMBTIER_INVALID, "row_type %d is unknown", (int)definition->row_type);
 
@@ -98,10 +101,12 @@ static embtier_status check_options(const struct table_definition *definition)
 
     if (!row_type_is_trained(definition->row_type) &&
         (optimizer_state_floats(&definition->optimizer, definition->dim) ||
-         definition->admit_after > 1))
+         definition->admit_after > 1 || definition->expire_after))
         return fail(EMBTIER_INVALID, "rows of %s are not trained; leave out %s",
                     row_type_name(definition->row_type),
-                    definition->admit_after > 1 ? "admit_after" : "the optimizer");
+                    definition->admit_after > 1 ? "admit_after"
+                    : definition->expire_after  ? "expire_after"
+                                                : "the optimizer");
     /* Check even the values that this kind does not use, since they are stored and compared. */
     if (!all_finite(definition, ALL(OPTIMIZER_FIELDS)) ||
         !all_finite(definition, ALL(INITIALIZER_FIELDS)))
@@ -156,6 +161,10 @@ embtier_status definition_check_same(const struct table_definition *stored,
         return fail_other(a, "admit_after", "%u", a->admit_after, b->admit_after);
     if (a->max_batch != b->max_batch)
         return fail_other(a, "max_batch", "%" PRIu64, a->max_batch, b->max_batch);
+    if (a->max_rows != b->max_rows)
+        return fail_other(a, "max_rows", "%" PRIu64, a->max_rows, b->max_rows);
+    if (a->expire_after != b->expire_after)
+        return fail_other(a, "expire_after", "%" PRIu64, a->expire_after, b->expire_after);
     embtier_status status = check_same_fields(a, b, ALL(OPTIMIZER_FIELDS));
     return status == EMBTIER_OK ? check_same_fields(a, b, ALL(INITIALIZER_FIELDS)) : status;
 }
@@ -181,6 +190,8 @@ void definition_put(struct stream *stream, const struct table_definition *defini
     stream_put64(stream, definition->seed);
     stream_put64(stream, definition->max_batch);
     stream_put32(stream, definition->admit_after);
+    stream_put64(stream, definition->max_rows);
+    stream_put64(stream, definition->expire_after);
 }
 
 static size_t get_count(struct stream *stream, size_t limit)
@@ -219,6 +230,10 @@ bool definition_get(struct stream *stream, struct table_definition *definition_o
     out->seed = stream_get64(stream);
     out->max_batch = stream_get64(stream);
     out->admit_after = stream_get32(stream);
+    if (stream->version >= 2) {
+        out->max_rows = stream_get64(stream);
+        out->expire_after = stream_get64(stream);
+    }
     return stream->status == EMBTIER_OK &&
            stream_require(stream,
                           strlen(out->name) == name_bytes &&

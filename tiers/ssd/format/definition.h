@@ -14,6 +14,7 @@ struct table_definition {
     uint64_t seed, max_batch;
     /* If it is above 1, this table is followed by its table of counts, whose own value is 0. */
     uint32_t admit_after;
+    uint64_t max_rows, expire_after; /* Each is 0 for no limit. */
 };
 
 /* Returns the definition of the hidden table that counts applies of keys not yet admitted to

@@ -44,7 +44,7 @@ def load_model(filepath: Path, store: Store, **options: Any) -> Any:
 
 def describe(table: Table) -> dict[str, Any]:
     """Return a table's options for a layer's config. Saved models hold these keys."""
-    plain = "name", "dim", "dtype", "seed", "admit_after"
+    plain = "name", "dim", "dtype", "seed", "admit_after", "max_rows", "expire_after"
     config = {name: getattr(table, name) for name in plain}
     for name in "optimizer", "initializer":
         settings = getattr(table, name)
