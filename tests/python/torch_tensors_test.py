@@ -31,3 +31,17 @@ def test_unfit_tensors_are_refused(store):
     ]:
         with pytest.raises(error, match=words):
             table.lookup(**arguments)
+
+
+def test_topk_of_a_tensor_gives_tensors(store):
+    table = store.create_table("ranked", 8)
+    random = torch.Generator().manual_seed(1)
+    rows = torch.randn(500, 8, generator=random)
+    table.upsert(torch.arange(500), rows)
+    for dtype in torch.float32, torch.bfloat16:
+        queries = torch.randn(2, 3, 8, generator=random).to(dtype).requires_grad_()
+        with torch.autocast("cpu"):
+            keys, scores = table.topk(queries, k=4)
+        expected = torch.topk(queries.detach().float() @ rows.T, 4)
+        assert torch.equal(keys, expected.indices)
+        torch.testing.assert_close(scores, expected.values)

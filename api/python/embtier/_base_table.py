@@ -6,12 +6,13 @@ Each call checks its arguments into a `Batch`. The subclass passes that to C, or
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from ctypes import byref, sizeof
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from . import _c, _values
+from . import _c, _topk, _values
 from ._arrays import Array, ArrayLike, Dtype
 from ._batch import Batch, Combiner, Missing
 from ._errors import check
@@ -48,6 +49,9 @@ class BaseTable(ABC):
 
     @abstractmethod
     def contains(self, keys: ArrayLike) -> Array: ...
+
+    @abstractmethod
+    def scan(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]: ...
 
     def __contains__(self, key: int) -> bool:
         return bool(self.contains(_values.key("key", key)))
@@ -123,6 +127,23 @@ class BaseTable(ABC):
         b.set_lookup_options(missing, max_norm)
         b.set_gradients(self, grads)
         return self._weight_gradients(b)
+
+    def topk(self, queries: ArrayLike, k: int = 10) -> tuple[Any, Any]:
+        """Return the k keys whose rows have the largest inner product with each query, and those
+        products: (keys, scores), best first. Ties go to the smaller key, and NaN ranks last.
+
+        `queries` has any shape that ends in dim. The results have that shape, with min(k, len) in
+        place of dim. A PyTorch tensor is multiplied on its device, and gives tensors there.
+
+        The search is exact. It reads the whole table once, so pass all your queries in one call.
+        """
+        if self._row_dtype.kind != "f":
+            raise TypeError(
+                f"topk needs rows of floats, but the table's are {self._row_dtype}; scan it instead"
+            )
+        k = _values.integer("k", k, 1)
+        batches = self.scan(_topk.batch_rows(self._dim))
+        return _topk.search(batches, queries, k, self._dim, self._row_dtype)
 
     def restrict(self, rows: int, by: Literal["frequency", "timestamp"] = "frequency") -> int:
         """Keep that many rows, and return how many were removed. A tie keeps the smaller key."""

@@ -31,6 +31,7 @@ def train(table, rng):
         seen += [table.remove(keys[9:60]), table.contains(keys), len(table), table.step]
         seen += [table.insert(keys, rng.normal(size=(1000, 129)), found=found), found]
     table.apply([], [])
+    seen += [*table.topk(rng.normal(size=(3, 129)), k=5), table.max_rows, table.expire_after]
     seen += [table.lookup([]), table.lookup(5), table.lookup_pooled([], [0, 0]), -1 in table]
     seen += [table.expire(9), table.remove_small(1), table.restrict(1500, "timestamp")]
     return [*seen, *table.export(), table.step]
