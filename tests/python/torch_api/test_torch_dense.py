@@ -14,13 +14,13 @@ def test_a_converted_model_returns_to_its_own_class_and_state(store):
     ids = draw()
     ours(ids).backward()
     Optimizer(ours).step()
-    ours.tags.requires_grad_(False)
+    ours.item.requires_grad_(False)
     dense, fresh = to_dense(ours.eval()), Model()
     fresh.load_state_dict(dense.state_dict())
     close(fresh(ids), ours(ids))
     close(dense(ids), ours(ids))
     assert dense.item.weight is dense.history.weight and dense.head is not ours.head
-    assert dense.item.weight.requires_grad and not dense.tags.weight.requires_grad
+    assert dense.tags.weight.requires_grad and not dense.item.weight.requires_grad
     assert not dense.item.training and isinstance(ours.item, Embedding)
 
 

@@ -77,7 +77,21 @@ def raises_at_the_first_step(wrap, after_backward=nothing):
         assert store["0"].step == 0
 
 
-def cases(rank, size):
+def by_hand(rank, size):
+    matches_stock(rank, "by hand", nothing, ours=average)
+    matches_stock(rank, "max_norm", nothing, ours=average, max_norm=2.0)
+    raises_at_the_first_step(nothing, average)
+    with embtier.open(None) as store:
+        model = convert(stock_model(50), store, SGD)
+        dist.broadcast(model[0].anchor0.data, 0)
+        model(torch.arange(4))
+        dist.all_reduce(model[0].anchor0.data)  # As in local SGD, which averages the weights.
+        model[0].anchor0.data /= size
+        with pytest.raises(RuntimeError, match="cannot reach its rows"):
+            model(torch.arange(4))
+
+
+def under_fsdp(rank, size):
     mesh = init_device_mesh("cpu", (size,))
 
     def shard(*names, **options):
@@ -87,14 +101,11 @@ def cases(rank, size):
 
     matches_stock(rank, "whole", shard(""), ROWS)
     matches_stock(rank, "nested", shard("1", "3", ""), ours=clip, theirs=clip)
-    matches_stock(rank, "max_norm", shard(""), max_norm=2.0)
-    matches_stock(rank, "by hand", nothing, ours=average)
     raises_at_the_first_step(shard(""))
     raises_at_the_first_step(shard("1", "3"))
-    raises_at_the_first_step(nothing, average)
     with embtier.open(None) as store:
         model = convert(stock_model(50), store, SGD, sharded=True)
-        shard("", mp_policy=MixedPrecisionPolicy(torch.bfloat16))(model)
+        shard("0", "", mp_policy=MixedPrecisionPolicy(torch.bfloat16))(model)
         train(model, Optimizer(model), [torch.arange(4)])
         assert store["0"].step == 1
         model(torch.arange(4)).sum().backward()
@@ -102,5 +113,8 @@ def cases(rank, size):
             dist.all_reduce(next(model.parameters()).grad, dist.ReduceOp.MAX)
 
 
-def test_ranks_train_alike_or_raise_at_the_first_step(tmp_path):
+@pytest.mark.parametrize("cases", [by_hand, under_fsdp])
+def test_ranks_train_alike_or_raise_at_the_first_step(tmp_path, cases):
+    if cases is under_fsdp and torch.__version__ < "2.6":
+        pytest.skip("this PyTorch's FSDP2 needs CUDA")
     on_ranks(2, tmp_path, cases)

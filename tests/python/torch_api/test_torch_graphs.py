@@ -56,7 +56,7 @@ def serve(rank, size, ids, expected):
 def test_an_exported_graph_runs_in_a_new_process(tmp_path):
     with embtier.open(tmp_path / "store") as store:
         plain, ours = twins(store)
-        dynamic = ({0: torch.export.Dim("examples")},)
+        dynamic = ({0: torch.export.Dim("examples", max=100)},)
         program = torch.export.export(ours, (draw(),), dynamic_shapes=dynamic)
         torch.export.save(program, tmp_path / "model.pt2")
         ids = draw(9)

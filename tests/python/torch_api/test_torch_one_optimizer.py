@@ -139,6 +139,8 @@ def test_misuse_is_refused(store):
     layer = Embedding(ones(store))
     with pytest.raises(TypeError, match="such as torch.optim.Adam"):
         Optimizer(layer, dense=Adam)
+    with pytest.raises(ValueError, match="negate the loss"):
+        Optimizer(layer, dense=SGD(layer.parameters(), maximize=True))
     optimizer = Optimizer(layer, dense=SGD(layer.parameters(), lr=0))
     with pytest.raises(ValueError, match="with or without dense="):
         optimizer.load_state_dict(Optimizer(layer).state_dict())

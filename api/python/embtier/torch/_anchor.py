@@ -8,10 +8,12 @@ avoid them, as through `data`, are noticed later by its changed value.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 _WRITES = [
@@ -31,6 +33,16 @@ def value_for(number: int) -> float:
     `number`, so a copy from one table's anchor to another's is noticed.
     """
     return -(128 + number % 128) * 2.0**-21
+
+
+def values_for_ranks(number: int) -> tuple[float, float]:
+    """Return an unsharded table's value on this rank, and another that a broadcast may bring.
+
+    Rank 0's differs from the others', so averaging the ranks' parameters is noticed.
+    """
+    first, rest = value_for(number), value_for(number + 64)
+    is_first = not (dist.is_available() and dist.is_initialized() and dist.get_rank() > 0)
+    return (first, rest) if is_first else (rest, first)
 
 
 def new_anchor() -> nn.Parameter:
@@ -58,11 +70,12 @@ def guard(anchor: Tensor, table_name: str, value: float) -> None:
     vars(anchor)["_embtier_table"] = table_name
 
 
-def check(anchor: Tensor, table_name: str, value: float) -> None:
-    """Raise, once, if something has written to the anchor."""
-    if not anchor.is_meta and (anchor.numel() != 1 or anchor.item() != value):
-        anchor.data = anchor.new_full((1, 1), value)
-        refuse_write(table_name)
+def check(anchor: Tensor, table_name: str, values: Sequence[float]) -> None:
+    """Restore the anchor's own value, the first of `values`. Raise if it had none of them."""
+    if not anchor.is_meta and (found := anchor.numel() == 1 and anchor.item()) != values[0]:
+        anchor.data = anchor.new_full((1, 1), values[0])
+        if found not in values:
+            refuse_write(table_name)
 
 
 def refuse_write(table_name: str, *_: object, **__: object) -> NoReturn:

@@ -79,9 +79,9 @@ map_instances: Callable[..., Any] = _pytree.tree_map_only
 COLLECTIVES = ("c10d", "_c10d_functional")
 
 
-def all_reduce_arguments(group: Any, reduction: Any) -> tuple[Any, int]:
-    """Return the process group and the ReduceOp's number, from what __torch_dispatch__ gets."""
-    return torch.distributed.ProcessGroup.unbox(group), reduction.op()
+def process_group(boxed: Any) -> Any:
+    """Return the process group that __torch_dispatch__ gets in a box."""
+    return torch.distributed.ProcessGroup.unbox(boxed)
 
 
 def tensor_without_data(subclass: Any, like: Tensor) -> Any:

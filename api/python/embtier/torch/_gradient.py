@@ -25,7 +25,7 @@ from torch.optim.optimizer import (
 
 from .. import Table
 from . import _compat
-from ._anchor import is_anchor, value_for
+from ._anchor import is_anchor, values_for_ranks
 from ._batch import FeatureGradient, coalesce, gradient_norm
 from ._compat import uncompiled
 
@@ -48,7 +48,7 @@ class PendingGradient:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.anchor_value = value_for(next(_table_numbers))
+        self.anchor_values: Sequence[float] = values_for_ranks(next(_table_numbers))
         self.rank_and_size = (0, 1)  # The table's shard, and the number of shards.
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.passes = 0  # Backward passes since the last step.
@@ -186,7 +186,8 @@ class PendingGradient:
             self._unscaled = True
             self.change("mul_", factor)
 
-    def all_reduce(self, group: Any, reduction: int) -> None:
+    def all_reduce(self, group: Any, factor: float | None) -> None:
+        """Become the mean over the group, times `factor`. That is None for other reductions."""
         if group.size() > 1:
             self.refuse_replicas("an all_reduce of its gradient")
 
@@ -282,20 +283,24 @@ class GradProxy(torch.Tensor):
 
 def _collective(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run an operator of torch.distributed whose arguments include proxies."""
-    if func.overloadpacket.__name__ not in ("allreduce_", "allreduce_coalesced_"):
+    if func.overloadpacket.__name__ != "allreduce_":
         raise NotImplementedError(
             "the gradient of an embtier table takes no collective but dist.all_reduce; use sharded "
             "layers, which average their own gradients, and embtier.torch.dense_parameters(model)"
         )
-    tensors, group, reduction, *rest = args
-    for each in tensors:
-        if isinstance(each, GradProxy) and (pending := each._pending()):
-            pending.all_reduce(*_compat.all_reduce_arguments(group, reduction))
-    # The operator still runs, on zeros, since its caller waits for it.
-    tensors = _compat.map_instances(
-        GradProxy, lambda each: torch.zeros(1, dtype=each.dtype, device=each.device), tensors
-    )
-    return func(tensors, group, reduction, *rest, **kwargs)
+    (proxy,), boxed_group, *rest = args
+    group = _compat.process_group(boxed_group)
+    # Reducing this in the gradient's place shows what the reduction does. A sum or an average
+    # gives the mean over the ranks, times a factor.
+    probe = torch.tensor([1, group.rank()], dtype=torch.float32, device=proxy.device)
+    result = func([probe], boxed_group, *rest, **kwargs)
+    if result[1] is not None:
+        result[1].wait()
+    factor, ranks = probe.tolist()
+    if pending := proxy._pending():
+        is_linear = math.isclose(ranks, factor * (group.size() - 1) / 2, rel_tol=1e-4)
+        pending.all_reduce(group, factor if is_linear else None)
+    return result
 
 
 def _unscale(

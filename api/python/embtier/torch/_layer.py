@@ -90,13 +90,13 @@ class Layer(torch.nn.Module):
 
     def _guard_anchors(self) -> None:
         for anchor, pending in zip(self._anchors(), self._pending_gradients, strict=True):
-            _anchor.guard(anchor, pending.table.name, pending.anchor_value)
+            _anchor.guard(anchor, pending.table.name, pending.anchor_values[0])
 
     def _check_anchors(self, anchors: Sequence[Tensor]) -> None:
         """Raise if an anchor was written to. A GPU's is read only once, since that waits for it."""
         if anchors[0].is_cpu or not self._has_looked_up:
             for anchor, pending in zip(anchors, self._pending_gradients, strict=True):
-                _anchor.check(anchor, pending.table.name, pending.anchor_value)
+                _anchor.check(anchor, pending.table.name, pending.anchor_values)
             vars(self)["_has_looked_up"] = True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -83,6 +83,10 @@ class Optimizer(torch.optim.Optimizer):
                 "as torch.optim.Adam(model.parameters())"
             )
         groups = dense.param_groups
+        if any(group.get("maximize") for group in groups):
+            raise ValueError(
+                "dense has maximize=True, but tables minimize; negate the loss instead"
+            )
         numbers = {each: i for i, group in enumerate(groups) for each in group["params"]}
         # Trainers clip and unscale the gradients of an optimizer's parameters, so the groups must
         # have every anchor.

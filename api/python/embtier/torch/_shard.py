@@ -56,7 +56,7 @@ class Shard(PendingGradient):
             partitioner,
             (ranks.rank, ranks.size),
         )
-        self.anchor_value = value_for(0)  # The same on all ranks, which may broadcast it.
+        self.anchor_values = [value_for(0)]  # The same on all ranks, which may average it.
         self.id: TableId = ranks.number_of(table.store), table.name
         # This anchor gets the proxy if the gradient came only from other ranks.
         self.default_anchor = anchor
@@ -167,18 +167,17 @@ class Shard(PendingGradient):
         if self._is_delivered:
             self._changes.append((name, arguments, options))
 
-    def all_reduce(self, group: Any, reduction: int) -> None:
+    def all_reduce(self, group: Any, factor: float | None) -> None:
         # The gradient already stands for the mean over the ranks, on each of them.
         same_ranks = dist.get_process_group_ranks(group) == dist.get_process_group_ranks(
             self.ranks.group
         )
-        if not same_ranks or reduction not in (dist.ReduceOp.SUM.value, dist.ReduceOp.AVG.value):
+        if not same_ranks or factor is None:
             raise NotImplementedError(
                 f"table '{self.table.name}': its gradient can only be summed or averaged, over the "
                 "ranks that share the table; reduce embtier.torch.dense_parameters(model) alone"
             )
-        if reduction == dist.ReduceOp.SUM.value:
-            self.change("mul_", self.ranks.size)
+        self.change("mul_", factor)
 
     def _ask(self, request: Request) -> None:
         self.ranks.rendezvous(request)
