@@ -54,6 +54,10 @@ class Handle:
         """Whether this process is a forked child of the one that opened the store."""
         return os.getpid() != self._process
 
+    def is_in_a_call(self) -> bool:
+        """Return whether this thread is inside a call on the store."""
+        return get_ident() in self._calls.copy().values()
+
     def check_open(self) -> None:
         if self.closed:
             raise ClosedError(f"{self._label} is closed; open it again")

@@ -133,6 +133,9 @@ class Store:
     def __init__(self, options: _c.StoreOptions, opened_at: tuple[str, int]) -> None:
         self._path = None if options.path is None else os.fsdecode(options.path)
         self._readonly = bool(options.readonly)
+        self._version = None if options.version is None else _c.text(options.version)
+        # Each gets the store while it is still open, and whether the close will commit.
+        self._before_close: set[Callable[[Store, bool], None]] = set()
         self._gpu_device: int | None = options.gpu_device if options.gpu_bytes else None
         self._definitions: dict[int, Definition] = {}
         self._definition_limit = 0
@@ -172,11 +175,18 @@ class Store:
 
         It first waits for the calls of other threads. Closing again does nothing.
         """
-        self._handle.free(_c.close)
+        self._free(commits=True)
 
     def abandon(self) -> None:
         """Free the store, discarding all changes since the last commit."""
-        self._handle.free(_c.abandon)
+        self._free(commits=False)
+
+    def _free(self, commits: bool) -> None:
+        try:
+            while self._before_close and not self._handle.inherited:
+                self._before_close.pop()(self, commits)
+        finally:
+            self._handle.free(_c.close if commits else _c.abandon)
 
     def __enter__(self) -> Store:
         self._handle.check_open()

@@ -1,4 +1,4 @@
-"""State dicts and checkpoints bring all of a model back, or raise."""
+"""Checkpoints bring all of a model back, or raise."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch_resumable
 from torch import nn
-from twins import Model, child_environment, draw, ones, rows_of, twins
+from twins import child_environment, ones, rows_of
 
 import embtier
 from embtier.torch import Checkpoints, Embedding, Optimizer
@@ -21,89 +21,6 @@ IDS = torch.tensor([[1, 2], [3, 999_999]])
 def learn(model, ids=IDS):
     model(ids).sum().backward()
     Optimizer(model).step()
-
-
-def test_the_usual_save_gives_the_same_predictions_or_an_error(tmp_path):
-    store = embtier.open(tmp_path / "store")
-    store.commit(b"the caller's")
-    model = torch_resumable.build(store).eval()
-    learn(model)
-    torch.save(model.state_dict(), tmp_path / "model.pt")
-    expected = model(IDS).tolist()
-    assert store.meta == b"the caller's"
-    store.abandon()  # As if the process had died.
-
-    script = """if True:
-        import shutil, torch, embtier, torch_resumable
-        def predict():
-            with embtier.open("store") as store:
-                model = torch_resumable.build(store).eval()
-                model.load_state_dict(torch.load("model.pt", weights_only=True))
-                print(model(torch.tensor([[1, 2], [3, 999_999]])).tolist())
-        predict()
-        shutil.rmtree("store")
-        predict()
-    """
-    command = [sys.executable, "-c", script]
-    child = subprocess.run(
-        command, cwd=tmp_path, env=child_environment(), capture_output=True, text=True
-    )
-    assert child.stdout == f"{expected}\n", child.stderr
-    assert child.returncode == 1
-    assert "table 't' does not hold the rows that were saved: it has step 0, not 1" in child.stderr
-
-
-@pytest.mark.parametrize(
-    "change, words",
-    [
-        (lambda model, table: learn(model), "step 2, not 1"),
-        (lambda model, table: table.remove([1]), "rows 3, not 4"),
-        (lambda model, table: table.upsert([2], torch.zeros(1, 64)), "other weights"),
-    ],
-)
-def test_a_state_dict_is_refused_once_the_rows_change(tmp_path, change, words):
-    with embtier.open(tmp_path) as store:
-        model = torch_resumable.build(store)
-        learn(model)
-        state = model.state_dict()
-        model.load_state_dict(state)
-        change(model, store["t"])
-        with pytest.raises(RuntimeError, match=words):
-            model.load_state_dict(state, strict=False)
-
-
-def test_a_state_dict_names_every_table_with_one_commit(tmp_path):
-    with embtier.open(tmp_path) as store:
-        plain, ours = twins(store)
-        state = ours.state_dict()
-        assert store.stats()["commit"] == 1
-        tables = ["item.rows0", "history.rows0", "tags.rows0"]
-        assert list(state) == ["attention", *tables, "head.weight", "head.bias"]
-        with embtier.open(tmp_path, readonly=True) as reader:
-            served = embtier.torch.convert(Model(), reader, embtier.SGD(lr=0.1), exist_ok=True)
-            served.load_state_dict({name: each.clone() for name, each in state.items()})
-            ours.load_state_dict(served.state_dict())
-            ids = draw()
-            assert served(ids) == ours(ids)
-        for bad, words in [
-            ({k: v for k, v in state.items() if k != "tags.rows0"}, "Missing.*tags.rows0"),
-            (state | {"tags.rows1": state["tags.rows0"]}, "Unexpected.*tags.rows1"),
-            (state | {"tags.rows0": state["item.rows0"]}, "does not hold"),
-            (state | {"tags.rows0": state["tags.rows0"][:40]}, "not a reference"),
-            (state | {"tags.rows0": torch.zeros(3)}, "not a reference"),
-        ]:
-            with pytest.raises(RuntimeError, match=words):
-                ours.load_state_dict(bad)
-        with pytest.raises(RuntimeError, match="cannot load dense weights"):
-            ours.load_state_dict(plain.state_dict(), strict=False)
-
-
-def test_rows_in_memory_alone_have_no_state_dict():
-    with (
-        embtier.open(None) as store,
-        pytest.raises(RuntimeError, match="'t' is in a store with no"),
-    ):
-        torch_resumable.build(store).state_dict()
 
 
 def test_a_killed_run_resumes_to_the_bits_of_an_uninterrupted_one(tmp_path):
@@ -137,6 +54,8 @@ def test_the_last_few_are_kept_and_any_of_them_resumes(tmp_path):
     checkpoints = Checkpoints(tmp_path, keep=3)
     assert advance(checkpoints, saves=5) == (0, 0, 0)
     assert checkpoints.numbers == [3, 4, 5]
+    with embtier.open(tmp_path / "live", readonly=True) as live:
+        assert list(live.versions) == [f"checkpoint-00000{number}" for number in (3, 4, 5)]
     with checkpoints.open_store(4, readonly=True) as reader:
         assert (reader["t"].step, checkpoints.load()) == (4, {"step": 4})
     assert advance(checkpoints, 3) == (3, 3, 3)
@@ -144,6 +63,46 @@ def test_the_last_few_are_kept_and_any_of_them_resumes(tmp_path):
     assert advance(checkpoints, saves=0) == (4, 4, 4)
     with pytest.raises(embtier.NotFoundError, match=r"no checkpoint 2; it has \[4, 5, 6\]"):
         checkpoints.open_store(2)
+
+
+@pytest.mark.parametrize("saves", [0, 1])
+def test_work_that_was_committed_but_not_saved_is_kept_as_a_version(tmp_path, saves):
+    checkpoints = Checkpoints(tmp_path, keep=2)
+    if saves:
+        advance(checkpoints)
+    for value in 1, 2, 3:
+        with checkpoints.open_store() as store:
+            assert "new" not in store and store.meta == b""
+            store.create_table("new", 1).upsert([5], [[value]])
+            store.commit(b"mine")
+    for _ in range(3):  # Opens that change nothing push no version out.
+        with checkpoints.open_store() as store:
+            unsaved = [name for name in store.versions if name.startswith("unsaved-")]
+    for name, value in zip(unsaved, [2, 3], strict=True):
+        with embtier.open(tmp_path / "live", version=name) as kept:
+            assert (kept["new"].lookup([5]).item(), kept.meta) == (value, b"mine")
+    assert advance(checkpoints) == (saves,) * 3
+
+
+def test_a_later_load_brings_the_rows_back_too(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    with checkpoints.open_store() as store:
+        model = Embedding(ones(store))
+        checkpoints.save(model=model)
+        learn(model)
+        checkpoints.load(model=model)
+        assert model(IDS).unique().tolist() == [1]
+
+
+def test_one_checkpoint_moves_to_another_machine(tmp_path):
+    here, there = Checkpoints(tmp_path / "here"), Checkpoints(tmp_path / "there", keep=1)
+    advance(here, saves=3)
+    shutil.copytree(here.directory / "checkpoint-000002", there.directory / "checkpoint-000002")
+    shutil.copy(here.directory / "embtier-checkpoints", there.directory)
+    with here.open_store(2, readonly=True) as store:
+        store.snapshot(there.directory / "live")
+    shutil.rmtree(here.directory)
+    assert advance(there) == (2, 2, 2)
 
 
 def test_a_model_that_was_not_loaded_cannot_replace_the_saved_one(tmp_path):
@@ -194,6 +153,11 @@ def test_a_crash_at_any_point_leaves_a_whole_checkpoint(tmp_path, monkeypatch):
     assert states == sorted(states) and set(states) == {(0, 0, 0), (1, 1, 1), (2, 2, 2)}
 
 
+def untag(path, version):
+    with embtier.open(path) as store:
+        store.untag(version)
+
+
 @pytest.mark.parametrize("damage", ["flip", "cut", "no state", "no rows"])
 def test_a_damaged_checkpoint_raises_and_an_earlier_one_works(tmp_path, damage):
     checkpoints = Checkpoints(tmp_path)
@@ -205,7 +169,7 @@ def test_a_damaged_checkpoint_raises_and_an_earlier_one_works(tmp_path, damage):
         "flip": lambda: state.write_bytes(data),
         "cut": lambda: os.truncate(state, 100),
         "no state": state.unlink,
-        "no rows": lambda: shutil.rmtree(state.with_name("store")),
+        "no rows": lambda: untag(tmp_path / "live", "checkpoint-000002"),
     }[damage]()
     with pytest.raises(embtier.Error, match="checkpoint-000002"):
         advance(checkpoints)

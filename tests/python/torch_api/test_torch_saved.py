@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -40,3 +41,18 @@ def test_an_old_checkpoint_resumes(tmp_path):
         step(**state)
         assert store["t"].lookup(IDS[0].numpy()).tolist() == [[1 - 0.5 - 0.125] * 2] * 2
         assert store["t"].step == 2
+        checkpoints.save(**state, epoch=8)
+    for number, steps in (2, 2), (1, 1), (2, 2):
+        with checkpoints.open_store(number) as store:
+            assert checkpoints.load(**objects(store)) == {"epoch": 6 + number}
+            assert store["t"].step == steps
+
+
+def test_an_old_state_dict_loads_while_the_store_holds_its_rows(tmp_path):
+    saved = torch.load(SAVED / "checkpoint-000001/state.pt")["objects"]["model"]
+    with embtier.open(shutil.copytree(SAVED / "live", tmp_path / "store")) as store:
+        state = objects(store)
+        state["model"].load_state_dict(saved)
+        step(**state)
+        with pytest.raises(RuntimeError, match="step 2, not 1"):
+            state["model"].load_state_dict(saved)

@@ -13,9 +13,11 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, outcomes
 from test_torch_sharded import SPECIAL, modulo, whole
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from twins import ROOT, child_environment
 
@@ -92,8 +94,7 @@ def test_a_checkpoint_of_two_ranks_loads_on_any_number(tmp_path, monkeypatch):
     assert first == 4 and bits(loaded) == bits(resumed)
     on_ranks(2, tmp_path, train, 8, [7, 8])
     left = sorted(str(path.parent.relative_to("run")) for path in Path("run").rglob("*.manifest"))
-    names = "checkpoint-000005/store", "checkpoint-000006/store", "live"
-    assert sorted(set(left)) == [f"rank-{rank}/{name}" for rank in (0, 1) for name in names]
+    assert sorted(set(left)) == ["rank-0/live", "rank-1/live"]
 
 
 def die_in_the_second_save(rank, size, victim, name):
@@ -119,7 +120,7 @@ def uninterrupted_and_resumed(rank, size):
 def test_a_checkpoint_counts_once_all_ranks_finished_it(tmp_path, victim, name, resumes_at):
     found = outcomes(2, tmp_path, die_in_the_second_save, victim, name)
     assert found[victim] == (False, f"rank {victim} ended with -9") and not found[1 - victim][0]
-    assert list(tmp_path.glob(f"run/rank-{1 - victim}/*-000002/store"))
+    assert list(tmp_path.glob(f"run/rank-{1 - victim}/*-000002/state.pt"))
     uninterrupted, (first, _, resumed) = on_ranks(2, tmp_path, uninterrupted_and_resumed)[0]
     assert first == resumes_at and bits(resumed) == bits(uninterrupted)
     assert Checkpoints(tmp_path / "run").numbers == [resumes_at - 1, resumes_at]
@@ -169,7 +170,7 @@ def test_two_processes_cannot_rewind_one_directory_at_once(tmp_path):
         Checkpoints(tmp_path).open_store()
 
     first = Checkpoints(tmp_path)
-    first._rewind = open_meanwhile
+    first._resume = open_meanwhile
     with pytest.raises(embtier.LockedError, match="need ShardedCheckpoints"):
         first.open_store()
     Checkpoints(tmp_path).open_store().close()
@@ -198,6 +199,71 @@ def test_resharded_stores_take_a_state_dict_and_the_same_next_step(tmp_path):
     np.testing.assert_allclose(rows["weights"], expected["weights"], atol=1e-7)
     for ok, text in outcomes(2, tmp_path, step_and_save_on_rank_0, "absent"):
         assert not ok and "step 0, not 1" in text
+
+
+def everything(model):
+    return bits(whole(model.table))
+
+
+def learn(model, rank):
+    model(torch.arange(-20, 20)[None] + rank).square().sum().backward()
+    embtier.torch.Optimizer(model).step()
+
+
+def sharded(store):
+    return ShardedEmbeddingBag(store.create_table("t", 2, embtier.Adam(lr=0.1)), mode="sum")
+
+
+def save_and_load_state_dicts(rank, size):
+    expected = {}
+    with embtier.open(f"store{rank}") as store:
+        model = sharded(store)
+        for name in "before any step", "taken by all", "taken by rank 0", "dcp", "the last":
+            if name != "before any step":
+                learn(model, rank)
+            if name == "dcp":
+                dcp.save(model.state_dict(), checkpoint_id=name)
+            elif rank == 0:
+                torch.save(model.state_dict(), name)
+            elif name == "taken by all":
+                model.state_dict()
+            dist.barrier()
+            expected[name] = everything(model)
+            if name == "taken by all":  # Only rank 1 holds this one, and none saves it.
+                learn(model, rank)
+                in_memory, rows = model.state_dict() if rank else None, everything(model)
+                for _ in range(5):
+                    learn(model, rank)
+                    model.state_dict()
+                learn(model, rank)
+                assert len(store.versions) == 3
+                with embtier.open(store.path, version=list(store.versions)[-1]) as held:
+                    assert bits(whole(held["t"])) == rows
+                del in_memory
+        assert len(store.versions) == 5 - rank  # Rank 1 learns of the last one only as it closes.
+
+    with embtier.open(f"store{rank}", mode="overwrite") as store:
+        model = DistributedDataParallel(nn.Sequential(sharded(store), nn.Linear(2, 1)))
+        set_model_state_dict(model, get_model_state_dict(model))
+        model = model.module[0]
+        for name, rows in expected.items():
+            learn(model, rank)
+            state = model.state_dict() if name == "dcp" else torch.load(name)
+            if name == "dcp":
+                dcp.load(state, checkpoint_id=name)
+            model.load_state_dict(state)
+            assert everything(model) == rows, name
+        learn(model, rank)
+        assert len(store.versions) == 5
+        assert len(embtier.torch.prune_versions(store, "the last", "dcp")) == 3
+        with pytest.raises(RuntimeError, match="stores of 2 ranks"):
+            model.load_state_dict(torch.load("taken by all"))
+        model.load_state_dict(torch.load("the last"))
+        assert everything(model) == expected["the last"]
+
+
+def test_any_ranks_state_dict_restores_the_rows_of_all(tmp_path):
+    on_ranks(2, tmp_path, save_and_load_state_dicts)
 
 
 def test_the_example_learns_under_torchrun(data, tmp_path):

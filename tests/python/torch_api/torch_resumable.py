@@ -41,7 +41,9 @@ def train(directory, after_step=lambda step, model: None):
 
 def wait_to_be_killed(step, model):
     if step == 120:
-        model.state_dict()  # The live store's last commit is now ahead of the checkpoint.
+        model[
+            0
+        ].table.store.commit()  # The live store's last commit is now ahead of the checkpoint.
     if step == 140:
         print("ready", flush=True)
         sys.stdin.read()

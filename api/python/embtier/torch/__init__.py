@@ -16,6 +16,7 @@ from ._optimizer import Optimizer
 from ._prefetch import Prefetcher
 from ._ranks import barrier
 from ._sharded import ShardedEmbedding, ShardedEmbeddingBag, ShardedEmbeddingBagCollection
+from ._versions import prune_versions, saved_versions
 
 __all__ = [
     "Checkpoints",
@@ -32,6 +33,8 @@ __all__ = [
     "barrier",
     "convert",
     "dense_parameters",
+    "prune_versions",
+    "saved_versions",
     "to_dense",
 ]
 

@@ -1,11 +1,16 @@
 """Checkpoints that save a store and the dense state atomically, and their layout on disk.
 
-    directory/live/                       the store that training works on
-    directory/checkpoint-000007/store/    a snapshot of it, made of hard links
-    directory/checkpoint-000007/state.pt  the dense state, for torch.load
+    directory/live/                       the store, with a version for each checkpoint
+    directory/checkpoint-000007/state.pt  the dense state of the version checkpoint-000007
+    directory/replaced-000005-1/          an earlier live store, kept for checkpoints up to 5
     directory/scratch/                    anything that is being created or deleted
 
-A checkpoint is created or deleted by one rename, so a crash leaves it complete or absent.
+A checkpoint's version is tagged first. It is then created or deleted by one rename of its folder,
+so a crash leaves it complete or absent.
+
+Resuming rolls the live store back. Only rows from elsewhere replace that store: those of another
+number of ranks, and those of a checkpoint that has a store of its own in checkpoint-000007/store/,
+as release 0.1 wrote them.
 
 With several ranks, each has that layout under directory/rank-R/, which other hosts need not see.
 One rank's part of a checkpoint is its *piece*. Saving is a two-phase commit: each piece is named
@@ -24,7 +29,7 @@ import secrets
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -39,13 +44,13 @@ from .. import (
     NotFoundError,
     Store,
     hash_strings,
-    restore,
 )
 from .. import open as open_store
 from .._functions import Partitioner, reshard
 from ._layer import Layer, layers_of
 from ._ranks import Group, Ranks, ranks_of
 from ._sharded import Sharded
+from ._state import as_checkpoint
 
 MARKER = "embtier-checkpoints"
 METADATA_FILE = "facts.json"
@@ -88,14 +93,18 @@ class Checkpoints:
     def open_store(self, number: int | None = None, **options: Any) -> Store:
         """Open the store as it was at a checkpoint: by default the newest, or empty if none exists.
 
-        Changes that an earlier run made after its last `save` are discarded, so that the rows match
-        the saved dense weights. The options are those of `embtier.open`. With readonly=True nothing
-        on disk changes, so that is safe while another process trains.
+        The rows must match the saved dense weights, so what an earlier run committed after its last
+        `save` is set aside, as the version "unsaved-COMMIT". The last `keep` of those stay.
+
+        The options are those of `embtier.open`. With readonly=True nothing on disk changes, so that
+        is safe while another process trains.
         """
+        if "mode" in options or "version" in options:
+            raise TypeError("open_store() takes no mode or version; give it a checkpoint's number")
         with ExitStack() as held:
             with self._ranks.failing_together("open_store()"):
                 if not options.get("readonly"):
-                    self._prepare_and_lock(options, held)
+                    self._prepare_and_lock(held)
             return self._open(number, options)
 
     def _open(self, number: int | None, options: dict[str, Any]) -> Store:
@@ -117,12 +126,16 @@ class Checkpoints:
         if readonly and self._is_resharded:
             raise MismatchError(
                 f"checkpoint {number} is of {len(pieces)} ranks, so {ranks.size} cannot read it in "
-                f"place; give its stores, such as {pieces[0] / 'store'}, to 'embtier reshard'"
+                "place; open it without readonly=True, or join its stores with 'embtier reshard'"
             )
         with ExitStack() as on_failure:
-            with ranks.failing_together():
-                path = pieces[0] / "store" if readonly else self._rewind(pieces, metadata)
-                store = on_failure.enter_context(open_store(path, **options))
+            if readonly:
+                with ranks.failing_together():
+                    store = on_failure.enter_context(_open_piece(pieces[0], options))
+            else:
+                store = self._resume(
+                    pieces, metadata, max(finished, default=0), options, on_failure
+                )
             on_failure.pop_all()
         self._piece = pieces[0] if pieces else self.directory
         self._store, self._opened, self._needs_load = store, number, number is not None
@@ -139,7 +152,7 @@ class Checkpoints:
             return self._load(objects)
 
     def _load(self, objects: dict[str, Any]) -> dict[str, Any]:
-        self._check(objects)
+        store = self._check(objects)
         for name, each in objects.items():
             if not hasattr(each, "load_state_dict"):
                 raise TypeError(f"{name} has no load_state_dict; load() returns the plain values")
@@ -155,8 +168,11 @@ class Checkpoints:
             raise KeyError(
                 f"checkpoint {self._opened} has no {unknown}; it has {list(state['objects'])}"
             )
-        for name, each in objects.items():
-            each.load_state_dict(state["objects"][name])
+        # open_store() has brought the rows back already.
+        is_fresh = self._needs_load or self._not_loaded >= objects.keys()
+        with as_checkpoint(store, self._piece.name) if is_fresh else nullcontext():
+            for name, each in objects.items():
+                each.load_state_dict(state["objects"][name])
         # After a reshard all ranks read rank 0's state, and would draw the same random numbers.
         if not self._is_resharded:
             torch.set_rng_state(state["random"])
@@ -174,9 +190,11 @@ class Checkpoints:
         ranks = self._ranks
         with ranks.failing_together("save()"):
             store = self._check(things)
-            state = self._state(store, things)
         numbers = sorted(self._finished())
         number = max(numbers, default=0) + 1
+        name = f"checkpoint-{number:06}"
+        with ranks.failing_together(), as_checkpoint(store, name):
+            state = self._state(store, things)
         ids, metas = zip(
             *ranks.gather_objects((secrets.token_hex(8), int(hash_strings(store.meta)))),
             strict=True,
@@ -189,18 +207,18 @@ class Checkpoints:
             if self._rank_dir != self.directory:
                 (new / METADATA_FILE).write_text(json.dumps(metadata))
                 _sync(new / METADATA_FILE)
-            store.snapshot(new / "store")
+            store.tag(name)
             _sync(new)
             if pending.exists():
                 pending.rename(scratch / "failed")
             new.rename(pending)
             _sync(self._rank_dir)
         with ranks.failing_together():
-            piece = pending.rename(self._rank_dir / f"checkpoint-{number:06}")
+            piece = pending.rename(self._rank_dir / name)
             _sync(self._rank_dir)
         self._opened, self._piece, self._is_resharded = number, piece, False
         with ranks.failing_together():
-            self._keep_only([*numbers, number][-self.keep if self.keep else 0 :])
+            self._keep_only(store, [*numbers, number][-self.keep if self.keep else 0 :])
         return number
 
     def _state(self, store: Store, things: dict[str, Any]) -> dict[str, Any]:
@@ -310,7 +328,7 @@ class Checkpoints:
             pieces.append(piece)
         return pieces
 
-    def _prepare_and_lock(self, options: dict[str, Any], held: ExitStack) -> None:
+    def _prepare_and_lock(self, held: ExitStack) -> None:
         """Create or check the directory, and lock this rank's part of it until `held` closes."""
         self.directory.mkdir(parents=True, exist_ok=True)
         if not (self.directory / MARKER).exists():
@@ -326,40 +344,101 @@ class Checkpoints:
         self._rank_dir.mkdir(exist_ok=True)
         _sync(self.directory)
         held.enter_context(_locked(self._rank_dir))
-        # A trial open raises if an option is bad or another run has the store open, before anything
-        # is deleted. A damaged live store is no error, since it is about to be replaced.
-        trial: dict[str, Any] = options | {"create": False, "max_batch": 0}
+        # A run with another number of ranks may still have one of these stores open.
         for rank_dir in self._own_rank_dirs():
-            with suppress(NotFoundError, CorruptError, ExistsError):
-                open_store(rank_dir / "live", **trial).abandon()
+            if rank_dir != self._rank_dir:
+                with suppress(NotFoundError, CorruptError, ExistsError):
+                    open_store(rank_dir / "live", create=False, max_batch=0).abandon()
 
-    def _rewind(self, pieces: list[Path], metadata: dict[str, Any]) -> Path:
-        """Replace the live store with a checkpoint's store, or remove it if `pieces` is empty."""
-        live, stores = self._rank_dir / "live", [piece / "store" for piece in pieces]
-        with _scratch(self._rank_dir) as scratch:
-            new = scratch / "new"
-            if stores and self._is_resharded:
-                into = [new if r == self._ranks.rank else None for r in range(self._ranks.size)]
-                drop_meta = not metadata.get("same_meta", True)
-                # All pieces are present, so a gap in the hash range only means that a rank had no
-                # keys. That is why `partial` is safe.
-                reshard(stores, into, self._partitioner, drop_meta=drop_meta, partial=True)
-            elif stores:
-                restore(stores[0], new)
-            if live.exists():
-                live.rename(scratch / "old")
-            if stores:
-                new.rename(live)
-        for rank_dir in self._own_rank_dirs():
-            if rank_dir != self._rank_dir and (rank_dir / "live").exists():
-                _remove(rank_dir, [rank_dir / "live"])
-        return live
+    def _resume(
+        self,
+        pieces: list[Path],
+        metadata: dict[str, Any],
+        newest: int,
+        options: dict[str, Any],
+        on_failure: ExitStack,
+    ) -> Store:
+        """Return the live store with the rows of a checkpoint, or empty if there are no pieces."""
+        ranks, live = self._ranks, self._rank_dir / "live"
+        version = _version_of(pieces[0]) if pieces else None
+        options = options | {"create": True}
+        with ExitStack() as cleanup:
+            with ranks.failing_together():
+                store = on_failure.enter_context(open_store(live, **options))
+                scratch = cleanup.enter_context(_scratch(self._rank_dir))
+            with ranks.failing_together():
+                is_own = version in store.versions and pieces[0].parent == self._rank_dir
+                if not pieces or (is_own and not self._is_resharded):
+                    self._roll_back(store, version)
+                else:
+                    is_blank = not store.tables and not store.versions
+                    store.abandon()
+                    self._gather(pieces, metadata, scratch)
+            # No rank reads another's stores from here on.
+            with ranks.failing_together():
+                for rank_dir in self._own_rank_dirs():
+                    if rank_dir != self._rank_dir and (rank_dir / "live").exists():
+                        _retire(rank_dir, newest)
+                if store.closed:
+                    if is_blank:
+                        live.rename(scratch / "blank")
+                    else:
+                        _retire(self._rank_dir, newest)
+                    (scratch / "new").rename(live)
+                    _sync(self._rank_dir)
+                    store = on_failure.enter_context(open_store(live, **options))
+        return store
 
-    def _keep_only(self, numbers: list[int]) -> None:
+    def _roll_back(self, store: Store, version: str | None) -> None:
+        """Return the store to a version, or empty it. Tag the last commit if it has no version."""
+        commit = store.stats()["commit"]
+        same = [
+            name
+            for name, each in store.versions.items()
+            if each.commit == commit and name.startswith(("checkpoint-", "unsaved-"))
+        ]
+        if version in same or not (version or store.tables or store.meta):
+            return
+        if not same and (store.tables or store.meta):
+            store.tag(f"unsaved-{commit}")
+        if version:
+            store.rollback(version)
+            store.tag(version)  # The next open can then see that nothing has changed.
+        else:
+            for name in store.tables:
+                store.drop_table(name)
+            store.commit()
+        unsaved = [name for name in store.versions if re.fullmatch(r"unsaved-\d+", name)]
+        for name in unsaved[: -self.keep] if self.keep else ():
+            store.untag(name)
+
+    def _gather(self, pieces: list[Path], metadata: dict[str, Any], scratch: Path) -> None:
+        """Make scratch/new a store of this rank's rows, from pieces that the live store lacks."""
+        stores = [scratch / str(rank) for rank in range(len(pieces))]
+        for piece, path in zip(pieces, stores, strict=True):
+            with _open_piece(piece, {"readonly": True, "dram": "64MiB", "max_batch": 0}) as source:
+                source.snapshot(path)
+        if not self._is_resharded:
+            stores[0].rename(scratch / "new")
+            return
+        into = [scratch / "new" if r == self._ranks.rank else None for r in range(self._ranks.size)]
+        drop_meta = not metadata.get("same_meta", True)
+        # All pieces are present, so a gap in the hash range only means that a rank had no keys.
+        # That is why `partial` is safe.
+        reshard(stores, into, self._partitioner, drop_meta=drop_meta, partial=True)
+
+    def _keep_only(self, store: Store, numbers: list[int]) -> None:
         for rank_dir in self._own_rank_dirs():
             pieces = self._list([rank_dir], "checkpoint|pending")
-            if old := [path for number, path in pieces if number not in numbers]:
+            old = [path for number, path in pieces if number not in numbers]
+            old += [path for (number, _), path in _replaced(rank_dir) if number < numbers[0]]
+            if old:
                 _remove(rank_dir, old)
+        for name in store.versions:
+            if (match := re.fullmatch(r"checkpoint-(\d{6,})", name)) and int(
+                match[1]
+            ) not in numbers:
+                store.untag(name)
 
 
 class ShardedCheckpoints(Checkpoints):
@@ -380,6 +459,37 @@ class ShardedCheckpoints(Checkpoints):
         super().__init__(directory, keep)
         self._ranks, self._partitioner = ranks_of(group), partitioner
         self._rank_dir = self.directory / f"rank-{self._ranks.rank}"
+
+
+def _version_of(piece: Path) -> str:
+    return piece.name.replace("pending", "checkpoint")
+
+
+def _open_piece(piece: Path, options: dict[str, Any]) -> Store:
+    """Open a piece's rows for reading, from whichever store has them."""
+    if (piece / "store").exists():
+        return open_store(piece / "store", **options)
+    replaced = [path for _, path in reversed(_replaced(piece.parent))]
+    for path in piece.parent / "live", *replaced:
+        with suppress(NotFoundError):
+            return open_store(path, version=_version_of(piece), **options)
+    raise NotFoundError(
+        f"the rows of {piece} are gone: {piece.parent / 'live'} has no version "
+        f"'{_version_of(piece)}'; copy that store here too, or pass another number to open_store()"
+    )
+
+
+def _replaced(rank_dir: Path) -> list[tuple[tuple[int, int], Path]]:
+    """Return the earlier live stores, oldest first, each with the two numbers of its name."""
+    matches = ((re.fullmatch(r"replaced-(\d+)-(\d+)", x.name), x) for x in _entries(rank_dir))
+    return sorted(((int(match[1]), int(match[2])), path) for match, path in matches if match)
+
+
+def _retire(rank_dir: Path, newest: int) -> None:
+    """Set a live store aside, until all checkpoints up to the number `newest` have been removed."""
+    count = max((count for (_, count), _ in _replaced(rank_dir)), default=0) + 1
+    (rank_dir / "live").rename(rank_dir / f"replaced-{newest:06}-{count}")
+    _sync(rank_dir)
 
 
 @contextmanager

@@ -84,6 +84,10 @@ def process_group(boxed: Any) -> Any:
     return torch.distributed.ProcessGroup.unbox(boxed)
 
 
+# Returns a tensor of the given subclass, with the storage of a plain tensor.
+as_subclass: Callable[[Any, Tensor], Any] = Tensor._make_subclass
+
+
 def tensor_without_data(subclass: Any, like: Tensor) -> Any:
     return Tensor._make_wrapper_subclass(subclass, like.shape, dtype=like.dtype, device=like.device)
 
@@ -115,6 +119,14 @@ def tensor_has_hooks(tensor: Tensor) -> bool:
 
 def has_forward_pre_hook(module: nn.Module, hook: object) -> bool:
     return hook in module._forward_pre_hooks.values()
+
+
+# ---- torch.distributed ----
+
+
+def key_value_store(group: Any) -> Any:
+    """Return the store through which the ranks of a process group found each other."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
 
 
 # ---- DistributedDataParallel ----

@@ -55,7 +55,10 @@ def to_dense(model: Model, num_embeddings: int | Mapping[str, int] | None = None
         for pending, own in users.items()
     }
     # deepcopy takes an object's copy from this dict, if it finds one there.
-    return copy.deepcopy(model, {id(layer): _replacement(layer, weights) for layer in layers})
+    copies: dict[int, Any] = {id(layer): _replacement(layer, weights) for layer in layers}
+    # A model may keep its store or tables as attributes. The copy has None there.
+    copies |= {id(each): None for used in users for each in (used.table, used.table.store)}
+    return copy.deepcopy(model, copies)
 
 
 def _check(layer: Layer) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import Table, _c
-from . import _anchor, _by_name, _compat, _reference
+from . import _anchor, _by_name, _compat, _state, _versions
 from ._batch import Batch, Gradients, Layout
 from ._gradient import pending_gradient_of
 
@@ -52,6 +52,7 @@ class Layer(torch.nn.Module):
         layer_id = secrets.randbits(63)
         self._description = _by_name.describe(layer_id, self._lookup_layout)
         _layers[layer_id] = self
+        _versions.remove_unused(self._layout.store)
 
     @property
     def padding_idx(self) -> int | None:
@@ -191,10 +192,7 @@ class Layer(torch.nn.Module):
                 )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for number, pending in enumerate(self._pending_gradients):
-            _reference.save(
-                pending.table, pending.rank_and_size, destination, f"{prefix}rows{number}"
-            )
+        _state.save(self, destination, prefix)
 
     def _load_from_state_dict(
         self,
@@ -206,21 +204,7 @@ class Layer(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        tables = {f"{prefix}rows{i}": pending for i, pending in enumerate(self._pending_gradients)}
-        for key, pending in tables.items():
-            if key not in state_dict:
-                missing_keys.append(key)
-            elif mismatch := _reference.find_mismatch(
-                pending.table, pending.rank_and_size, state_dict[key]
-            ):
-                error_msgs.append(f"{key}: {mismatch}")
-        # This is an error even with strict=False, which would silently drop the weights.
-        if prefix + "weight" in state_dict:
-            error_msgs.append(
-                f"{prefix}weight: an embtier layer cannot load dense weights; load them into the "
-                "torch.nn model, and then call embtier.torch.convert"
-            )
-        unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in tables]
+        _state.load(self, state_dict, prefix, missing_keys, unexpected_keys, error_msgs)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

@@ -1,91 +1,122 @@
 """The *reference* that a state dict holds in place of a table's rows.
 
-It names a commit, and has enough of a fingerprint to check that a table holds the same rows. It is
-a uint8 tensor, so anything that can save or move a state dict can carry it. Its bytes are MAGIC, a
-line of JSON, and the keys of the sampled rows. Saved models hold this format.
+It names the version of the store that has the rows. It also has a fingerprint, which can tell
+whether a table holds those rows when there is no version to be had. It is a uint8 tensor, so
+anything that can save or move a state dict can carry it.
+
+Its bytes are MAGIC, a line of JSON, and the keys of the sampled rows. Zeros pad it to SIZE, because
+torch.distributed.checkpoint loads into the tensors of a fresh state dict. If the store has no path,
+all the keys and rows follow. Saved models hold this format. Those of release 0.1 name no version
+and have no padding.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from .. import Table
+from .._arrays import Array
 
 MAGIC = b"embtier rows 1\n"
-SAMPLE_ROWS = 16384
-SAMPLE_FLOATS = 1 << 22
+SIZE = 1 << 16
+SAMPLE_ROWS = 4096  # Their keys take half of SIZE, which leaves the JSON room for any path.
+SAMPLE_FLOATS = 1 << 20
 
 
-def save(
-    table: Table, rank_and_size: tuple[int, int], state_dict: MutableMapping[str, Any], key: str
-) -> None:
-    """Commit the table's store if necessary, and put a reference to it in state_dict[key].
+@dataclass(frozen=True)
+class Reference:
+    """A parsed reference."""
 
-    `rank_and_size` is the table's shard, and the number of shards.
-    """
-    store = table.store
-    if store.path is None:
-        raise RuntimeError(
-            f"table '{table.name}' is in a store with no path, so a state dict could not bring its "
-            "rows back; give embtier.open a directory, or save table.export() yourself"
-        )
-    commit = store.stats()["commit"]
-    if not store.readonly and not _has_commit(state_dict, store.path, commit):
-        commit = store.commit(store.meta)
+    metadata: dict[str, Any]
+    sampled_keys: Array
+    carried: memoryview  # The keys and rows of a table whose store has no path.
+
+    @property
+    def version(self) -> str | None:
+        return self.metadata.get("version")
+
+    @property
+    def shards(self) -> int:
+        return int(self.metadata["place"][1])
+
+    def carried_rows(self) -> tuple[Array, Array]:
+        """Return the keys and rows that it carries, as `Table.export` gave them."""
+        record = np.dtype([tuple(field) for field in self.metadata["record"]])
+        keys = np.frombuffer(self.carried, "<i8", self.metadata["table"]["rows"])
+        return keys, np.frombuffer(self.carried[keys.nbytes :], record)
+
+
+def describe(table: Table, rank_and_size: tuple[int, int], version: str | None) -> torch.Tensor:
+    """Return a reference to a table, which is that shard of that many."""
     keys, rows = _sample(table)
     metadata = {
-        "store": store.path,
-        "commit": commit,
+        "version": version,
+        "store": table.store.path,
+        "commit": table.store.stats()["commit"],
+        "name": table.name,
+        "options": options_digest(table),
+        "optimizer": type(table.optimizer).__name__,
+        "waiting_keys": table.info()["waiting_keys"],
+        "record": table.state_dtype(stored=True).descr,
         "place": rank_and_size,
-        "table": _describe(table, rows),
+        "sampled": len(keys),
+        "table": _fingerprint(table, rows),
     }
-    data = MAGIC + json.dumps(metadata).encode() + b"\n" + keys.astype("<i8").tobytes()
-    state_dict[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    data = bytearray(MAGIC + json.dumps(metadata).encode() + b"\n" + keys.astype("<i8").tobytes())
+    data = data.ljust(SIZE, b"\0")
+    if table.store.path is None:
+        for part in table.export(state=True, stored=True):
+            data += part.tobytes()
+    return torch.frombuffer(data, dtype=torch.uint8)
 
 
-def find_mismatch(table: Table, rank_and_size: tuple[int, int], reference: object) -> str | None:
-    """Return how the table differs from the one that the reference describes, or None."""
-    if (parsed := _parse(reference)) is None:
-        return "this is not a reference to the rows of an embtier table"
-    metadata, keys = parsed
-    now = _describe(table, table.lookup(keys))
+def parse(entry: object) -> Reference | None:
+    """Return the reference in a state dict's entry, or None if it holds none."""
+    if not isinstance(entry, torch.Tensor) or entry.is_meta:
+        return None
+    # Every float type holds a byte exactly, so a reference survives a cast of the whole dict.
+    data = entry.to("cpu", torch.uint8).numpy().tobytes()
+    if not data.startswith(MAGIC):
+        return None
+    try:
+        end = data.index(b"\n", len(MAGIC))
+        metadata = json.loads(data[len(MAGIC) : end])
+        keys = np.frombuffer(data, "<i8", metadata.get("sampled", -1), end + 1)
+    except ValueError:
+        return None
+    return Reference(metadata, keys, memoryview(data)[SIZE:])
+
+
+def options_digest(table: Table) -> str:
+    """Return a digest of the table's name and of the options that it was created with."""
+    return hashlib.sha256(repr(table._definition).encode()).hexdigest()[:16]
+
+
+def differences(table: Table, rank_and_size: tuple[int, int], reference: Reference) -> list[str]:
+    """Return the ways in which the table does not match the reference's fingerprint."""
+    now = _fingerprint(table, table.lookup(reference.sampled_keys))
+    saved = dict(reference.metadata["table"])
     # Under another sharding the row count differs. The sampled rows can still be checked if this
     # table is unsharded, since it then has them all.
-    if metadata["place"] != list(rank_and_size):
-        del metadata["table"]["rows"]
+    if reference.metadata["place"] != list(rank_and_size):
+        del saved["rows"]
         if rank_and_size[1] > 1:
-            del metadata["table"]["digest"]
-    differences = [
-        "other weights" if name == "digest" else f"{name} {now[name]}, not {saved}"
-        for name, saved in metadata["table"].items()
-        if now[name] != saved
+            del saved["digest"]
+    return [
+        "other weights" if name == "digest" else f"{name} {now[name]}, not {value}"
+        for name, value in saved.items()
+        if now[name] != value
     ]
-    if not differences:
-        return None
-    return (
-        f"table '{table.name}' does not hold the rows that were saved: it has "
-        f"{'; '.join(differences)}. A state dict only refers to rows, here to commit "
-        f"{metadata['commit']} of {metadata['store']}. Open that store, or a snapshot of it, at "
-        "that commit; embtier.torch.Checkpoints keeps such snapshots"
-    )
 
 
-def _has_commit(state_dict: Mapping[str, Any], path: str, commit: int) -> bool:
-    """Return whether an earlier layer has just committed this store for the same state dict."""
-    for key in reversed(list(state_dict)):
-        if key.rpartition(".")[2].startswith("rows") and (parsed := _parse(state_dict[key])):
-            return (parsed[0]["store"], parsed[0]["commit"]) == (path, commit)
-    return False
-
-
-def _sample(table: Table) -> tuple[Any, Any]:
-    wanted = min(SAMPLE_ROWS, SAMPLE_FLOATS // table.dim)
+def _sample(table: Table) -> tuple[Array, Array]:
+    wanted = max(1, min(SAMPLE_ROWS, SAMPLE_FLOATS // table.dim))
     keys, rows = np.empty(0, np.int64), np.empty((0, table.dim), np.float32)
     for more_keys, more_rows in table.scan(wanted):
         keys, rows = np.concatenate([keys, more_keys]), np.concatenate([rows, more_rows])
@@ -95,7 +126,7 @@ def _sample(table: Table) -> tuple[Any, Any]:
     return keys[order], rows[order]
 
 
-def _describe(table: Table, sampled_rows: Any) -> dict[str, Any]:
+def _fingerprint(table: Table, sampled_rows: Array) -> dict[str, Any]:
     return {
         "dim": table.dim,
         "dtype": table.dtype,
@@ -106,16 +137,3 @@ def _describe(table: Table, sampled_rows: Any) -> dict[str, Any]:
         "rows": len(table),
         "digest": hashlib.sha256(sampled_rows.tobytes()).hexdigest(),
     }
-
-
-def _parse(reference: object) -> tuple[dict[str, Any], Any] | None:
-    if not isinstance(reference, torch.Tensor) or reference.dtype != torch.uint8:
-        return None
-    data = reference.cpu().numpy().tobytes()
-    if not data.startswith(MAGIC):
-        return None
-    line, _, keys = data[len(MAGIC) :].partition(b"\n")
-    try:
-        return json.loads(line), np.frombuffer(keys, "<i8")
-    except ValueError:
-        return None

@@ -26,6 +26,7 @@ from ._batch import Batch, FeatureGradient, Gradients, Layout, call_all
 from ._gradient import CLAMPS, PendingGradient, register
 from ._ranks import Ranks, Request, TableId
 from ._route import Route
+from ._sharded_versions import enroll, settle
 
 SAMPLE_KEYS = 256
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -196,6 +197,7 @@ def shard_of(
         shard = Shard(table, ranks, partitioner, anchor, max_norm)
         ranks.shards[shard.id] = shard
         register(shard)
+        enroll(table.store, ranks)
     elif shard.partitioner != partitioner:
         raise ValueError(
             f"table '{table.name}' has a layer with another partitioner; give all its layers the "
@@ -369,6 +371,7 @@ def sharded_step(ranks: Ranks, shards: Sequence[Shard]) -> Iterator[None]:
     with ranks.reporting_failure():
         for shard in shards:
             shard.is_due()  # This raises if an anchor's grad was replaced.
+    settle(ranks)
     sync_point = f"the step of the tables {[shard.table.name for shard in shards]}"
     flags = _deliver(ranks, shards, ranks.rendezvous(sync_point, lambda: _summaries(shards)))
     if flags & MISSED_CHANGES:

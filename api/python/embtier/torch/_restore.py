@@ -1,0 +1,164 @@
+"""`restore`, which gives a table the rows that a state dict's reference names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+
+import numpy as np
+
+from .. import MismatchError, NotFoundError, Table
+from .. import open as open_store
+from .._arrays import Array
+from ._reference import Reference, differences, options_digest
+from ._sharded_versions import own_version
+from ._versions import id_of
+
+Rows = Iterable[tuple[Array, Array]]
+
+# The cache of a store that is opened only to be scanned.
+_SCAN_DRAM = "64MiB"
+
+
+def restore(
+    table: Table, rank_and_size: tuple[int, int], reference: Reference, key_count: int | None
+) -> None:
+    """Make the table hold the saved rows, or raise MismatchError.
+
+    `key_count` is set if the layer was converted, so that its ids run from 0 to key_count - 1.
+    """
+    store, saved = table.store, reference.metadata
+    if saved["table"]["dim"] != table.dim:
+        raise MismatchError(
+            f"size mismatch: the saved rows have dim {saved['table']['dim']}, but table "
+            f"'{table.name}' has {table.dim}"
+        )
+    with ExitStack() as opened:
+
+        def source_in(path: str, version: str | None) -> Table | None:
+            """Return the saved table, if the store at that path has it."""
+            try:
+                other = open_store(path, _SCAN_DRAM, readonly=True, max_batch=0, version=version)
+                found = opened.enter_context(other)[saved["name"]]
+            except NotFoundError:
+                return None
+            return None if differences(found, rank_and_size, reference) else found
+
+        source = version = None
+        if reference.version and store.path and reference.shards == rank_and_size[1]:
+            version = own_version(store, reference.version)
+        # A name that a person chose may stand for other rows by now.
+        if version and not id_of(version) and source_in(str(store.path), version) is None:
+            version = None
+        if version and saved["options"] == options_digest(table):
+            if not store.readonly:
+                return store.rollback(version, [table.name])
+            if store._version == version:
+                return None
+        is_whole = rank_and_size[1] == reference.shards == 1
+        if version:
+            source = source_in(str(store.path), version)
+        elif is_whole and saved["store"] and "name" in saved:
+            # Without a version, only the fingerprint can vouch for either table.
+            needs_copy = reference.version or differences(table, rank_and_size, reference)
+            if needs_copy:
+                source = source_in(saved["store"], reference.version)
+        if source is None and not (is_whole and saved["store"] is None):
+            return check(table, rank_and_size, reference)
+        _check_absent_keys(table, reference, key_count)
+        if store.readonly:
+            return _compare(table, _rows(source, reference, stored=False), reference, version)
+        stored = saved["table"]["dtype"] == table.dtype
+        return _copy(table, _rows(source, reference, stored), reference, stored)
+
+
+def check(table: Table, rank_and_size: tuple[int, int], reference: Reference) -> None:
+    """Raise MismatchError unless the table matches the reference's fingerprint."""
+    if not (found := differences(table, rank_and_size, reference)):
+        return
+    saved = reference.metadata
+    if reference.version is None:
+        remedy = (
+            f"That state dict only refers to commit {saved['commit']} of {saved['store']}. Open "
+            "that store, or a snapshot of it, at that commit"
+        )
+    elif reference.shards != rank_and_size[1] or reference.shards > 1:
+        remedy = (
+            f"They are in the version '{reference.version}' of the stores of {reference.shards} "
+            f"ranks, such as {saved['store']}. Give each rank its own store, or snapshot that "
+            "version of each and pass the snapshots to embtier.reshard"
+        )
+    else:
+        remedy = (
+            f"They were in the version '{reference.version}' of {saved['store']}, but neither that "
+            "store nor this one has it. Where it exists, embtier.open(path, version=name)"
+            ".snapshot(folder) writes a store to bring here"
+        )
+    raise MismatchError(
+        f"table '{table.name}' does not hold the rows that were saved: it has {'; '.join(found)}. "
+        + remedy
+    )
+
+
+def _rows(source: Table | None, reference: Reference, stored: bool) -> Rows:
+    """Return the saved rows with their state: the source's, or those that the reference carries."""
+    if source is not None:
+        return source.scan(state=True, stored=stored)
+    keys, records = reference.carried_rows()
+    if stored:
+        return [(keys, records)]
+    saved = reference.metadata["table"]
+    with open_store(None, (64 << 20) + 2 * len(reference.carried)) as scratch:
+        table = scratch.create_table("decoded", saved["dim"], dtype=saved["dtype"])
+        table.upsert(keys, records["weights"], stored=True)
+        return [table.export(state=True)]
+
+
+def _check_absent_keys(table: Table, reference: Reference, key_count: int | None) -> None:
+    """Raise if the ids that have no row would read otherwise than they did in the saved table."""
+    saved = reference.metadata["table"]
+    if key_count is not None and saved["rows"] >= key_count:
+        return
+    initializer = repr(table.initializer)
+    uses_seed = not initializer.startswith(("Constant", "Zeros"))
+    if initializer != saved["initializer"] or (uses_seed and table.seed != saved["seed"]):
+        raise MismatchError(
+            f"table '{table.name}' has {initializer} and seed {table.seed}, so its untrained ids "
+            f"would not read as they did; create it with initializer=embtier."
+            f"{saved['initializer']}, seed={saved['seed']}"
+        )
+
+
+def _copy(table: Table, rows: Rows, reference: Reference, stored: bool) -> None:
+    saved = reference.metadata
+    if saved["waiting_keys"] or table.info()["waiting_keys"]:
+        raise MismatchError(
+            f"table '{table.name}' cannot take a copy of the saved rows, since the keys that wait "
+            f"for admission cannot be copied; create the table with its saved options, in a store "
+            f"from embtier.open({saved['store']!r}, version={reference.version!r}).snapshot(folder)"
+        )
+    record = table.state_dtype(stored=stored)
+    has_same_slots = saved["optimizer"] == type(table.optimizer).__name__
+    for keys, _ in table.scan():
+        table.remove(keys)
+    table.step = saved["table"]["step"] if has_same_slots else 0
+    for keys, records in rows:
+        if has_same_slots and records.dtype == record:
+            table.upsert(keys, records, state=True, stored=stored)
+        else:
+            table.upsert(keys, records["weights"], stored=stored)
+
+
+def _compare(table: Table, rows: Rows, reference: Reference, version: str | None) -> None:
+    def agreements() -> Iterator[bool]:
+        yield len(table) == reference.metadata["table"]["rows"]
+        for keys, records in rows:
+            yield np.array_equal(table.lookup(keys), records["weights"], equal_nan=True)
+
+    if not all(agreements()):
+        path = table.store.path if version else reference.metadata["store"]
+        remedy = f"embtier.open({path!r}, version={version or reference.version!r})"
+        raise MismatchError(
+            f"table '{table.name}' does not hold the rows that were saved, and its store is "
+            f"read-only; build the model on {remedy if reference.version else 'a writable store'}"
+        )

@@ -1,0 +1,145 @@
+"""The versions that state dicts name: how long they stay, and which of them some files still use.
+
+Such a version is called "state-dict-ID". In a store of sharded tables it is "state-dict-ID-N", as
+_sharded_versions.py explains.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import secrets
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from .. import Error, NotFoundError, Store
+
+PREFIX = "state-dict-"
+NAME = re.compile(rf"({PREFIX}[0-9a-f]{{16}})(?:-(\d+))?")
+# A file of a version's name and this suffix, in the store's directory, asks for its removal.
+UNUSED_SUFFIX = ".unused"
+
+
+def new_id() -> str:
+    return PREFIX + secrets.token_hex(8)
+
+
+def id_of(name: str) -> str | None:
+    """Return the name without its number, or None if no state dict made that version."""
+    match = NAME.fullmatch(name)
+    return match[1] if match else None
+
+
+class Hold:
+    """A version that the entries of a state dict, and of its copies, keep alive."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self.name = store, name
+        holds.add(self)
+
+    def save(self) -> None:
+        """Keep the version until the user removes it."""
+        raise NotImplementedError
+
+
+holds: weakref.WeakSet[Hold] = weakref.WeakSet()
+
+
+class LocalHold(Hold):
+    """A temporary version of the store's present rows. Unless it is saved, it goes with this."""
+
+    def __init__(self, store: Store) -> None:
+        remove_unused(store)
+        name = new_id()
+        store.tag(name, commit=False, temporary=True)
+        super().__init__(store, name)
+        self._is_permanent = False
+        self._finalizer = weakref.finalize(self, _release, store, name)
+        store._before_close.add(_outlast_the_store)
+
+    def save(self) -> None:
+        self.make_permanent()
+        self._finalizer.detach()
+
+    def make_permanent(self) -> None:
+        if not self._is_permanent:
+            self.store.keep(self.name)
+            self._is_permanent = True
+
+
+def _outlast_the_store(store: Store, _commits: bool) -> None:
+    """Keep the versions of the state dicts that exist, since they may be saved after the close."""
+    for hold in list(holds):
+        if isinstance(hold, LocalHold) and hold.store is store:
+            with suppress(Error):  # Saving that state dict will then raise.
+                hold.make_permanent()
+
+
+def _release(store: Store, name: str) -> None:
+    if store._handle.inherited:
+        return
+    # The garbage collector may run in a callback from the engine, which then holds its locks.
+    if store._handle.is_in_a_call():
+        threading.Thread(target=_release, args=(store, name)).start()
+        return
+    try:
+        store.untag(name)
+    except NotFoundError:
+        pass
+    except Error:  # The store is closed. Opening it again could take minutes.
+        with suppress(OSError):
+            Path(str(store.path), name + UNUSED_SUFFIX).touch()
+
+
+def remove_unused(store: Store) -> None:
+    """Remove the versions of state dicts that outlasted their store, and were never saved."""
+    if store.path and not store.readonly:
+        for note in Path(store.path).glob(f"{PREFIX}*{UNUSED_SUFFIX}"):
+            with suppress(NotFoundError):
+                store.untag(note.stem)
+            note.unlink(missing_ok=True)
+
+
+def saved_versions(store: Store, path: str | os.PathLike[str], *more: str) -> list[str]:
+    """Return the store's versions that hold the rows of the checkpoints in some files or folders.
+
+    It searches the files' bytes, so it reads those of torch.save, safetensors and
+    torch.distributed.checkpoint alike, but none that is compressed.
+    """
+    used: set[str] = set()
+    pattern = re.compile(rb'\{"version": "([^"]{1,64})"')
+    for file in (file for each in (path, *more) for file in _files(Path(each), store)):
+        with open(file, "rb") as opened:
+            if os.fstat(opened.fileno()).st_size:
+                with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    names = (name.decode(errors="replace") for name in pattern.findall(data))
+                    used.update(id_of(name) or name for name in names)
+    return [name for name in store.versions if (id_of(name) or name) in used]
+
+
+def prune_versions(store: Store, path: str | os.PathLike[str], *more: str) -> list[str]:
+    """Remove the versions of saved state dicts, except those that these files or folders use.
+
+    Name every place that has a checkpoint to keep: the others will no longer load. It leaves the
+    versions that you tagged, and those of state dicts in memory. It returns the removed names.
+    """
+    in_memory = [hold.name for hold in list(holds)]
+    kept = {None, *map(id_of, saved_versions(store, path, *more) + in_memory)}
+    removed = [name for name in store.versions if id_of(name) not in kept]
+    for name in removed:
+        store.untag(name)
+    return removed
+
+
+def _files(path: Path, store: Store) -> Iterator[Path]:
+    """Yield the files under a path, without the store's own. An absent or closed folder raises."""
+    if not path.is_dir():
+        yield path
+    elif not path.samefile(str(store.path)):
+        for child in path.iterdir():
+            if child.is_file() or child.is_dir():
+                yield from _files(child, store)
