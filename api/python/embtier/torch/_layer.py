@@ -192,7 +192,7 @@ class Layer(torch.nn.Module):
                 )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        _state.save(self, destination, prefix)
+        _state.save(self, destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,

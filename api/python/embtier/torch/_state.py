@@ -90,7 +90,13 @@ def _callers() -> set[str]:
     return names
 
 
-def save(layer: Layer, destination: dict[str, Any], prefix: str) -> None:
+def save(layer: Layer, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    # This is how jit.trace, and torch.export in PyTorch 2.5, ask for the parameters themselves.
+    if keep_vars and not _callers().isdisjoint(
+        ("_export", "_export_for_training", "_unique_state_dict")
+    ):
+        destination.update((f"{prefix}anchor{i}", each) for i, each in enumerate(layer._anchors()))
+        return
     store, hold = layer._layout.store, None
     version = _checkpoint_version(store) or store._version
     if store.path is None:
