@@ -20,11 +20,13 @@ enum lock_rank {
     /* Each write call holds it shared. A commit holds it exclusively while it captures the state,
      * so that it never records part of a call. */
     WRITE_BARRIER,
+    /* One range of a table is packed at a time, which bounds the memory of packing. */
+    PACK_LOCK,
+    /* One segment is compacted, or one packed segment written, at a time. */
+    COMPACT_LOCK,
     /* A table's writes run one at a time. A call on several tables takes their locks in the order
      * of their serials. A store with a GPU has one for all tables, which lookups take too. */
     TABLE_WRITE_LOCK,
-    /* One segment is compacted at a time. */
-    COMPACT_LOCK,
     /* Every call on rows holds it shared. It is held exclusively to add or drop a table, or to move
      * all tables to another commit. */
     CATALOG_LOCK,

@@ -9,6 +9,7 @@
 #include "engine/durability/commit.h"
 #include "engine/durability/compact.h"
 #include "engine/durability/delta.h"
+#include "engine/durability/pack.h"
 #include "engine/durability/recover.h"
 #include "engine/durability/snapshot.h"
 #include "engine/durability/verify.h"
@@ -50,6 +51,12 @@ embtier_status engine_compact(embtier_store *store)
 {
     embtier_status status = store_check_writable(store);
     return status == EMBTIER_OK ? store_compact(store) : status;
+}
+
+embtier_status engine_pack(embtier_store *store)
+{
+    embtier_status status = store_check_writable(store);
+    return collect_tables(store, status == EMBTIER_OK ? store_pack(store) : status);
 }
 
 embtier_status engine_refresh(embtier_store *store)

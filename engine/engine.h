@@ -23,6 +23,7 @@ embtier_status engine_commit(embtier_store *store, const void *meta, size_t meta
 embtier_status engine_get_meta(embtier_store *store, void *meta_out, size_t capacity,
                                size_t *meta_bytes_out);
 embtier_status engine_compact(embtier_store *store);
+embtier_status engine_pack(embtier_store *store);
 embtier_status engine_refresh(embtier_store *store);
 embtier_status engine_snapshot(embtier_store *store, const char *path);
 embtier_status engine_export_delta(embtier_store *store, const char *file, const char *since_path);
@@ -75,6 +76,12 @@ embtier_status engine_insert(embtier_table *table, const int64_t *keys, size_t c
                              size_t *inserted_out);
 embtier_status engine_remove(embtier_table *table, const int64_t *keys, size_t count,
                              size_t *removed_out);
+embtier_status engine_load(embtier_table *table, const embtier_load_options *options);
+embtier_table *engine_loader_handle(const embtier_loader *loader);
+/* status is that of the argument checks. If it is a failure, so is the whole load. */
+embtier_status engine_loader_add(embtier_loader *loader, const int64_t *keys, size_t count,
+                                 const void *rows, const embtier_call_options *options,
+                                 embtier_status status);
 embtier_status engine_set_step(embtier_table *table, uint64_t step);
 
 embtier_status engine_restrict(embtier_table *table, uint64_t rows, embtier_ranking by,

@@ -241,6 +241,7 @@ static embtier_status open_store(const embtier_store_options *options, const uin
     store->fork_generation = fork_generation();
     pthread_mutex_init(&store->scratch.lock, NULL);
     mutex_init(&store->commit_lock, COMMIT_LOCK);
+    mutex_init(&store->pack_lock, PACK_LOCK);
     mutex_init(&store->compact_lock, COMPACT_LOCK);
     mutex_init(&store->move_lock, MOVE_LOCK);
     mutex_init(&store->state_lock, STATE_LOCK);

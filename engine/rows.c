@@ -4,6 +4,7 @@
 #include "engine/access/access.h"
 #include "engine/access/prefetch.h"
 #include "engine/bulk/bounds.h"
+#include "engine/bulk/load.h"
 #include "engine/bulk/prune.h"
 #include "engine/bulk/scan.h"
 #include "engine/core/locks.h"
@@ -99,7 +100,8 @@ embtier_status engine_apply(embtier_store *store, const struct feature *features
         if (f == 0 || features[f].table != features[f - 1].table)
             bounds_enforce(features[f].table, true);
     store_unlock_tables(store, features, count);
-    return background_catch_up(store, status);
+    for (size_t f = 0; f < count; f++) background_catch_up(features[f].table, status);
+    return status;
 }
 
 /* ---- Whole rows: always on the host, which has every key (G1) ---- */
@@ -117,7 +119,7 @@ embtier_status engine_contains(embtier_table *table, const int64_t *keys, size_t
 static embtier_status end_write(embtier_table *table, embtier_status status)
 {
     table_unlock_writing(table);
-    return background_catch_up(table->store, status);
+    return background_catch_up(table, status);
 }
 
 embtier_status engine_upsert(embtier_table *table, const int64_t *keys, size_t count,
@@ -153,9 +155,28 @@ embtier_status engine_remove(embtier_table *table, const int64_t *keys, size_t c
     if (status != EMBTIER_OK) return status;
     status = gpu_stage_evict(table, keys, count);
     if (status != EMBTIER_OK) return end_write(table, status);
-    size_t removed = table_remove(table, keys, count);
-    if (removed_out) *removed_out = removed;
-    return end_write(table, EMBTIER_OK);
+    return end_write(table,
+                     table_remove(table, keys, count, removed_out ? removed_out : &(size_t){0}));
+}
+
+embtier_status engine_load(embtier_table *table, const embtier_load_options *options)
+{
+    embtier_status status = store_check_stored(table->store, "a load");
+    if (status == EMBTIER_OK) status = store_check_writable(table->store);
+    return status == EMBTIER_OK ? table_load(table, options) : status;
+}
+
+embtier_table *engine_loader_handle(const embtier_loader *loader)
+{
+    return loader_handle(loader);
+}
+
+embtier_status engine_loader_add(embtier_loader *loader, const int64_t *keys, size_t count,
+                                 const void *rows, const embtier_call_options *options,
+                                 embtier_status status)
+{
+    return loader_keep(loader, status == EMBTIER_OK ? loader_add(loader, keys, count, rows, options)
+                                                    : status);
 }
 
 embtier_status engine_set_step(embtier_table *table, uint64_t step)

@@ -32,7 +32,8 @@ embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out)
         .reloading = hot_set_is_reloading(store),
         .gpu_budget_bytes = store->options.gpu_bytes,
         .writes_paused = log_is_paused(log),
-        .damaged_rows = totals.damaged_rows};
+        .damaged_rows = totals.damaged_rows,
+        .packed_rows = totals.packed_records};
 #define COUNTER(name, help) stats_out->name = counters->name;
 #define INTERNAL_COUNTER(name, help)
 #include "engine/core/counters.def"

@@ -196,6 +196,9 @@ typedef struct {
     /* The name of a version to open in place of the last commit. It implies readonly, and the store
      * then stays at that version, even if it is untagged. Default NULL. */
     const char *version;
+    /* A table with more rows than this packs most of them by itself, as embtier_pack does, but in
+     * the background. UINT64_MAX turns that off. Default 12,000,000. */
+    uint64_t pack_above_rows;
 } embtier_store_options;
 
 void embtier_store_options_init(embtier_store_options *options, size_t size);
@@ -640,6 +643,47 @@ embtier_status embtier_get_meta(embtier_store *store, void *meta_out, size_t cap
  *          is committed, and the store remains usable. */
 embtier_status embtier_compact(embtier_store *store);
 
+/* Move every row into packed files, then commit, keeping the last meta. A packed key takes
+ * about 1.5 bytes of RAM, or one bit if the table's keys are consecutive, and an open does not read
+ * it. A packed table is otherwise like any other, and other calls may run meanwhile. A large store
+ * is committed several times on the way, which bounds the spare disk space. Keys that wait for
+ * admission stay in the log, and so do rows that are marked as lost.
+ *
+ * Returns: EMBTIER_IO if the disk has too little space to go on; EMBTIER_CORRUPT if a packed file
+ *          needs a repair. The store then remains usable, and partly packed. */
+embtier_status embtier_pack(embtier_store *store);
+
+typedef struct embtier_loader embtier_loader;
+
+typedef struct {
+    size_t size;
+    /* Whether embtier_loader_add may be given slots, and counts or timestamps. Without them, the
+     * temporary files are smaller. Default false. */
+    bool takes_slots, takes_counts_and_timestamps;
+    void *context;
+    /* Required. It calls embtier_loader_add for all the rows, and may not change this store in any
+     * other way. A status other than EMBTIER_OK ends the load, which returns it. */
+    embtier_status (*produce)(void *context, embtier_loader *loader);
+    /* Called after produce has returned, while the rows are sorted and written. May be NULL. */
+    void (*on_progress)(void *context, uint64_t rows_done, uint64_t rows_total);
+} embtier_load_options;
+
+void embtier_load_options_init(embtier_load_options *options, size_t size);
+
+/* Replace all rows of a table with those that produce adds, and write them straight to packed
+ * files. It takes about 50 MiB of memory for any number of rows, and little more disk than the
+ * result. Calls see the old rows until the end, and what they write to the table meanwhile is
+ * replaced too. The table's step stays. Nothing is committed.
+ *
+ * Returns: EMBTIER_INVALID for a store with no directory. */
+embtier_status embtier_load(embtier_table *table, const embtier_load_options *options);
+
+/* Add rows to a load, with the arguments of embtier_upsert. The last row of a key
+ * counts. As long as all keys so far are consecutive and rising, they need neither sorting nor an
+ * index. After a failure, the load fails too. */
+embtier_status embtier_loader_add(embtier_loader *loader, const int64_t *keys, size_t key_count,
+                                  const void *rows, const embtier_call_options *options);
+
 /* Move a reader to the newest commit, at a cost in proportion to what changed. Cached rows that did
  * not change stay cached. Each call on the store sees the old commit or the new one, never a mix.
  * For a writer it does nothing. */
@@ -893,6 +937,7 @@ typedef struct {
     /* Damage that has been found since the open, and is still there. */
     uint64_t damaged_rows, damaged_files;
     uint64_t background_failures; /* Failures to write, compact or remove files. */
+    uint64_t packed_rows;         /* The SSD's rows that are in packed files, and not in the log. */
     uint64_t pruned_rows;         /* Rows that max_rows or expire_after removed. */
     uint64_t pruning_failures;    /* Failures to prune a table to those bounds. */
 } embtier_stats;

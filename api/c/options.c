@@ -90,6 +90,11 @@ void embtier_tag_options_init(embtier_tag_options *options, size_t size)
     write_struct(options, size, &(embtier_tag_options){.commit = true}, sizeof *options);
 }
 
+void embtier_load_options_init(embtier_load_options *options, size_t size)
+{
+    write_struct(options, size, &(embtier_load_options){0}, sizeof *options);
+}
+
 void embtier_verify_options_init(embtier_verify_options *options, size_t size)
 {
     write_struct(options, size, &(embtier_verify_options){0}, sizeof *options);
@@ -258,6 +263,14 @@ embtier_status read_tag_options(const embtier_tag_options *given, embtier_tag_op
     embtier_tag_options_init(out, sizeof *out);
     embtier_status status = read_struct(given, out, sizeof *out, "embtier_tag_options");
     return status == EMBTIER_OK ? check_meta(out->meta, out->meta_bytes) : status;
+}
+
+embtier_status read_load_options(const embtier_load_options *given, embtier_load_options *out)
+{
+    embtier_load_options_init(out, sizeof *out);
+    embtier_status status = read_struct(given, out, sizeof *out, "embtier_load_options");
+    if (status != EMBTIER_OK || out->produce) return status;
+    return fail(EMBTIER_INVALID, "produce is NULL; a load needs it to add the rows");
 }
 
 embtier_status read_verify_options(const embtier_verify_options *given, embtier_verify_options *out)

@@ -7,7 +7,7 @@
 #include "ops/ops.h"
 #include "tiers/dram/types.h"
 
-/* Reads the options of a call whose rows must be packed. */
+/* Reads the options of a call whose rows must be contiguous. */
 static embtier_status read_whole_row_options(const embtier_call_options *options,
                                              embtier_call_options *out)
 {
@@ -15,7 +15,7 @@ static embtier_status read_whole_row_options(const embtier_call_options *options
     if (status != EMBTIER_OK || !out->row_stride) return status;
     return fail(EMBTIER_INVALID,
                 "row_stride is %" PRIu64
-                ", but only lookups and applies take one; pack the rows, and leave it 0",
+                ", but only lookups and applies take one; make the rows contiguous, and leave it 0",
                 out->row_stride);
 }
 
@@ -186,6 +186,24 @@ static embtier_status release_and_return(const embtier_table *table, embtier_sta
 {
     engine_release_table(table);
     return status;
+}
+
+embtier_status embtier_load(embtier_table *table, const embtier_load_options *options)
+{
+    embtier_load_options checked;
+    embtier_status status = read_load_options(options, &checked);
+    if (status == EMBTIER_OK) status = engine_hold_table(table, &table);
+    return status == EMBTIER_OK ? release_and_return(table, engine_load(table, &checked)) : status;
+}
+
+embtier_status embtier_loader_add(embtier_loader *loader, const int64_t *keys, size_t key_count,
+                                  const void *rows, const embtier_call_options *options)
+{
+    if (!loader) return given(loader);
+    struct row_call call = {.keys = keys, .count = key_count, .takes_rows = true, .rows = rows};
+    embtier_status status = row_call_begin(&call, engine_loader_handle(loader), options);
+    return row_call_end(
+        &call, engine_loader_add(loader, call.keys, key_count, call.rows, &call.options, status));
 }
 
 embtier_status embtier_set_step(embtier_table *table, uint64_t step)

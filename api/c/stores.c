@@ -121,6 +121,11 @@ embtier_status embtier_compact(embtier_store *store)
     return store ? engine_compact(store) : given(store);
 }
 
+embtier_status embtier_pack(embtier_store *store)
+{
+    return store ? engine_pack(store) : given(store);
+}
+
 embtier_status embtier_refresh(embtier_store *store)
 {
     return store ? engine_refresh(store) : given(store);

@@ -33,10 +33,18 @@ embtier_status table_upsert(embtier_table *table, const int64_t *keys, size_t co
 embtier_status table_insert(embtier_table *table, const int64_t *keys, size_t count,
                             const void *rows, const embtier_call_options *options,
                             size_t *inserted_out);
+/* Checks an upsert's timestamps, and points *rows at its rows in the table's own type, converted in
+ * scratch if need be. Fails if a value does not fit. It needs no lock. */
+embtier_status table_encode_rows(const embtier_table *table, const int64_t *keys, size_t count,
+                                 const void **rows, const embtier_call_options *options,
+                                 struct scratch *scratch);
 /* Upserts rows that come back from the GPU. If used, they displace other rows under any policy. */
 embtier_status table_put_records(embtier_table *table, const int64_t *keys,
                                  const struct ssd_record *records, size_t count, bool used);
-/* Returns how many of the keys were present. It cannot fail. */
-size_t table_remove(embtier_table *table, const int64_t *keys, size_t count);
+/* removed_out gets how many of the keys were present. */
+embtier_status table_remove(embtier_table *table, const int64_t *keys, size_t count,
+                            size_t *removed_out);
+/* For a table with no base, as a table of counts is. It cannot fail, and returns that number. */
+size_t table_remove_logged(embtier_table *table, const int64_t *keys, size_t count);
 
 #endif

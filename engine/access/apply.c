@@ -267,6 +267,13 @@ static embtier_status locate_and_read(struct batch *batch, size_t tables)
 
     for (size_t t = 0; t < tables; t++) {
         if (!batch->tables[t].table->counts) continue;
+        /* Only a read shows which keys a base lacks (B1), so the counts take a second wait. */
+        if (ssd_has_base(batch->tables[t].table->ssd))
+            status = batch_read_misses(batch, &(uint64_t){0});
+        if (status != EMBTIER_OK) return status;
+    }
+    for (size_t t = 0; t < tables; t++) {
+        if (!batch->tables[t].table->counts) continue;
         status = add_counts_table(batch, &batch->tables[t]);
         if (status != EMBTIER_OK) return status;
     }
@@ -302,7 +309,7 @@ static embtier_status take_steps(struct batch *batch, struct apply *applies, siz
         embtier_table *table = batch->tables[t].table;
         /* An admitted key now keeps its count in its own row. */
         if (applies[t].count_apply)
-            table_remove(table->counts, applies[t].count_apply->keys, applies[t].admitted);
+            table_remove_logged(table->counts, applies[t].count_apply->keys, applies[t].admitted);
         /* With a GPU, these keys are only its misses, and gpu_call_end counts the call. */
         if (!batch->store->gpu_stage && table->max_batch &&
             batch->tables[t].count > table->max_batch)

@@ -301,6 +301,20 @@ static embtier_status fail_lost_key(const struct batch *batch)
     return EMBTIER_CORRUPT;
 }
 
+/* A key that seems absent cannot be trusted to be, if its table has lost keys. */
+static embtier_status check_absent_keys(const struct batch *batch)
+{
+    for (size_t b = 0; b < batch->table_count; b++) {
+        const struct table_batch *table_batch = &batch->tables[b];
+        for (uint32_t s = 0;
+             ssd_unnamed_records(table_batch->table->ssd) && s < batch->store->stripe_count; s++)
+            for (uint32_t miss = 0; miss < table_batch->stripes[s].miss_count; miss++)
+                if (!table_batch->stripes[s].records[miss].address)
+                    return table_check_named(table_batch->table);
+    }
+    return EMBTIER_OK;
+}
+
 /* How far evict_while_waiting has got through the batch's stripes. */
 struct eviction {
     const struct batch *batch;
@@ -339,25 +353,23 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
     embtier_store *store = batch->store;
     size_t misses = batch_misses(batch), rows = 0;
     struct ssd_record **wanted = scratch_alloc(batch->scratch, misses * sizeof(void *));
-    for (size_t b = 0; b < batch->table_count && misses > 0; b++) {
+    size_t first = batch->tables_read;
+    batch->tables_read = batch->table_count;
+    for (size_t b = first; b < batch->table_count && misses > 0; b++) {
         for (uint32_t s = 0; s < store->stripe_count; s++) {
             const struct stripe_batch *stripe = &batch->tables[b].stripes[s];
             if (!ssd_alloc_rows(batch->tables[b].table->ssd, batch->scratch, stripe->records,
                                 stripe->miss_count))
                 return fail_memory();
-            size_t rows_before = rows;
+
             for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
                 if (stripe->records[miss].address) wanted[rows++] = &stripe->records[miss];
-            /* Some key seems absent, which cannot be trusted if the table has lost keys. */
-            if (rows - rows_before < stripe->miss_count &&
-                table_check_named(batch->tables[b].table) != EMBTIER_OK)
-                return EMBTIER_CORRUPT;
         }
     }
     uint64_t reads = 0;
     int64_t start_ns = rows ? now_ns() : 0;
     struct io_idle_hook idle_hook = {rows_read_out ? evict_while_waiting : NULL,
-                                     &(struct eviction){batch, 0}};
+                                     &(struct eviction){batch, first * store->stripe_count}};
     embtier_status status = ssd_read(store->log, batch->scratch, wanted, rows, idle_hook, &reads);
     if (rows_read_out) *rows_read_out = rows;
     if (rows_read_out && rows) {
@@ -366,7 +378,51 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
         store->counters.ssd_waits += reads > 0;
         store->counters.ssd_ns += (uint64_t)(now_ns() - start_ns);
     }
+    if (status == EMBTIER_OK) return check_absent_keys(batch);
     return status == EMBTIER_CORRUPT ? fail_lost_key(batch) : status;
+}
+
+embtier_status batch_confirm_misses(struct batch *batch, bool for_write)
+{
+    if (!batch->reads) return EMBTIER_OK;
+    struct ssd_record **wanted =
+        scratch_alloc(batch->scratch, batch_misses(batch) * sizeof(void *));
+    if (!wanted) return fail_memory();
+    size_t count = 0;
+    for (size_t b = 0; b < batch->table_count; b++)
+        for (const struct stripe_batch *stripe = batch->tables[b].stripes;
+             stripe < batch->tables[b].stripes + batch->store->stripe_count; stripe++)
+            for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
+                if (stripe->records[miss].unconfirmed) wanted[count++] = &stripe->records[miss];
+    embtier_status status =
+        ssd_confirm(batch->store->log, batch->scratch, wanted, count, for_write);
+    batch_unpin(batch);
+    return status == EMBTIER_CORRUPT ? fail_lost_key(batch) : status;
+}
+
+static embtier_status dedup_and_locate(struct stripe_batch *stripe)
+{
+    stripe_batch_dedup(stripe);
+    stripe_batch_lock_shared(stripe);
+    stripe_batch_locate(stripe);
+    stripe_batch_unlock(stripe);
+    return EMBTIER_OK;
+}
+
+embtier_status batch_find(struct batch *batch, embtier_table *table, const int64_t *keys,
+                          size_t count, bool for_write)
+{
+    embtier_store *store = table->store;
+    embtier_status status =
+        batch_begin(batch, store, scratch_borrow(&store->scratch), 1, count, true);
+    if (status == EMBTIER_OK)
+        status = batch_add_table(
+            batch, (struct table_batch){
+                       .table = table, .keys = keys, .count = count, .touch.tick = NO_TICK});
+    if (status != EMBTIER_OK) return status;
+    batch_sort(batch, 0);
+    batch_run(batch, 0, dedup_and_locate);
+    return batch_confirm_misses(batch, for_write);
 }
 
 /* Needs the stripe exclusively. The row was read with no stripe held. It is a valid result for this

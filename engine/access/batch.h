@@ -62,7 +62,7 @@ struct batch {
     pthread_mutex_t scratch_lock;
     struct pool *pool; /* NULL if the batch is too small to share among threads. */
     struct table_batch *tables;
-    size_t table_count;
+    size_t table_count, tables_read;
     bool reads; /* The misses' records are pinned as they are located, until batch_unpin. */
 };
 
@@ -93,11 +93,19 @@ void stripe_batch_dedup(struct stripe_batch *stripe);
 void stripe_batch_locate(struct stripe_batch *stripe);
 
 size_t batch_misses(const struct batch *batch);
-/* Gives every miss a row of scratch, and reads those that have a record, with one wait for all.
- * Unless rows_read_out is NULL, the stats count the reads, and the caches make room for the rows
- * during the wait. No stripe may be held. */
+/* For the tables that were added since the last call: gives every miss a row of scratch, and reads
+ * those that have a record, with one wait for all. Unless rows_read_out is NULL, the stats count
+ * the reads, and the caches make room for the rows during the wait. No stripe may be held. */
 embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out);
 
+/* For a batch that needs no old rows, but reads: finds out whether each unconfirmed record is its
+ * key's (B1), and then unpins the batch. With for_write, a record that fails its checksum counts as
+ * its key's, so that it can be replaced. No stripe may be held. */
+embtier_status batch_confirm_misses(struct batch *batch, bool for_write);
+/* Begins a batch of one table's keys, and finds out which are present: the hits, and the misses
+ * with an address. It changes no score. The batch needs batch_end even if this fails. */
+embtier_status batch_find(struct batch *batch, embtier_table *table, const int64_t *keys,
+                          size_t count, bool for_write);
 /* Fills the row of each absent miss with its initial value. It needs no lock. */
 void stripe_batch_initialize(const struct stripe_batch *stripe);
 /* Caches the misses that were read, of which there are count; this has nothing to do with a table's

@@ -1,6 +1,6 @@
-/* Removing keys. It reads nothing, writes nothing and allocates nothing, so it cannot fail. */
+/* Removing keys. It writes nothing, and reads only to learn which of the keys a base has (B1). */
 #include "engine/access/access.h"
-#include "engine/core/locks.h"
+#include "engine/access/batch.h"
 
 enum { REMOVE_KEYS = 512 };
 
@@ -21,7 +21,11 @@ static size_t remove_in_stripe(embtier_table *table, uint32_t s, const uint64_t 
     stripe_lock_exclusive(table->store, s);
     for (size_t i = 0; i < chosen_count; i++) {
         cache_prefetch(cache, chosen[i]);
-        records[i].head.key = table_key(table, chosen[i]);
+        records[i] = (struct ssd_record){.head.key = table_key(table, chosen[i])};
+    }
+    for (size_t i = 0; ssd_has_base(table->ssd) && i < chosen_count; i++) {
+        uint32_t slot = cache_find(cache, chosen[i]).slot;
+        records[i].is_new = slot != NO_SLOT && cache_head(cache, slot)->is_new;
     }
     ssd_unlink(table->ssd, records, chosen_count);
     for (size_t i = 0; i < chosen_count; i++)
@@ -31,6 +35,7 @@ static size_t remove_in_stripe(embtier_table *table, uint32_t s, const uint64_t 
     return removed;
 }
 
+/* If the table has a base, the keys must be distinct and present. */
 static size_t remove_keys(embtier_table *table, const int64_t *keys, size_t count)
 {
     size_t removed = 0;
@@ -49,9 +54,43 @@ static size_t remove_keys(embtier_table *table, const int64_t *keys, size_t coun
     return removed;
 }
 
-size_t table_remove(embtier_table *table, const int64_t *keys, size_t count)
+size_t table_remove_logged(embtier_table *table, const int64_t *keys, size_t count)
 {
-    /* A removed key also loses its progress towards admit_after. */
-    if (table->counts) remove_keys(table->counts, keys, count);
+    assert(!ssd_has_base(table->ssd) && "B1");
     return remove_keys(table, keys, count);
+}
+
+/* Finds all that are present before it removes any, so that a failure changes nothing. */
+static embtier_status remove_with_base(embtier_table *table, const int64_t *keys, size_t count,
+                                       size_t *removed_out)
+{
+    struct batch batch;
+    embtier_status status = batch_find(&batch, table, keys, count, true);
+    int64_t *present = scratch_alloc(batch.scratch, count * sizeof *present);
+    if (status == EMBTIER_OK && !present) status = fail_memory();
+    for (uint32_t s = 0; s < table->store->stripe_count && status == EMBTIER_OK; s++) {
+        const struct stripe_batch *stripe = &batch.tables->stripes[s];
+        size_t found = 0;
+        for (uint32_t hit = 0; hit < stripe->hit_count; hit++)
+            present[found++] = table_key(table, stripe->hashes[stripe->hit_uniques[hit]]);
+        for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
+            if (stripe->records[miss].address) present[found++] = stripe->records[miss].head.key;
+        *removed_out += remove_keys(table, present, found);
+    }
+    batch_end(&batch);
+    return status;
+}
+
+embtier_status table_remove(embtier_table *table, const int64_t *keys, size_t count,
+                            size_t *removed_out)
+{
+    embtier_status status = EMBTIER_OK;
+    *removed_out = 0;
+    if (count && ssd_has_base(table->ssd))
+        status = remove_with_base(table, keys, count, removed_out);
+    else
+        *removed_out = remove_keys(table, keys, count);
+    /* A removed key also loses its progress towards admit_after. */
+    if (table->counts && status == EMBTIER_OK) remove_keys(table->counts, keys, count);
+    return status;
 }

@@ -10,7 +10,7 @@
 struct upsert {
     struct write write;
     const embtier_call_options *options;
-    const uint8_t *rows;              /* In the table's row type, once encode_rows has run. */
+    const void *rows;                 /* In the table's row type, once they are encoded. */
     const struct ssd_record *records; /* If not NULL, they replace rows and options. */
     bool only_absent;                 /* This is an insert. */
 };
@@ -31,7 +31,7 @@ static void point_at_input(const struct stripe_batch *stripe, uint32_t unique,
         record->state = upsert->records[position].state;
         return;
     }
-    record->weights = (void *)(upsert->rows + position * table->layout.weight_bytes);
+    record->weights = ((uint8_t *)upsert->rows + position * table->layout.weight_bytes);
     record->state = options->slots
                         ? (uint8_t *)options->slots + position * table->layout.state_bytes
                         : table->fresh_state;
@@ -57,9 +57,11 @@ static void change_hits(const struct stripe_batch *stripe)
     }
 }
 
-/* Reduces an insert to its absent keys, and clears their flags in found, which may be NULL. */
-static void keep_absent(struct stripe_batch *stripe, uint8_t *found)
+/* Reduces an insert's misses to its absent keys, and clears their flags in found, if that is given.
+ */
+static embtier_status keep_absent(struct stripe_batch *stripe)
 {
+    uint8_t *found = ((const struct upsert *)stripe->table_batch->context)->options->found;
     uint32_t kept = 0;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
         if (stripe->records[miss].address) continue;
@@ -69,7 +71,7 @@ static void keep_absent(struct stripe_batch *stripe, uint8_t *found)
             found[stripe->positions[i]] = 0;
     }
     stripe->miss_count = kept;
-    stripe->hit_count = 0;
+    return EMBTIER_OK;
 }
 
 /* Locates a stripe's keys, and pins the hits. It takes the stripe's lock. */
@@ -79,7 +81,7 @@ static embtier_status locate_and_pin(struct stripe_batch *stripe)
     stripe_batch_dedup(stripe);
     stripe_batch_lock_shared(stripe);
     stripe_batch_locate(stripe);
-    if (upsert->only_absent) keep_absent(stripe, upsert->options->found);
+    if (upsert->only_absent) stripe->hit_count = 0;
     write_pin(stripe);
     stripe_batch_unlock(stripe);
     return EMBTIER_OK;
@@ -95,7 +97,7 @@ static embtier_status locate_and_pin(struct stripe_batch *stripe)
 static bool is_bulk_load(const struct upsert *upsert, const embtier_table *table, size_t count)
 {
     const embtier_store *store = table->store;
-    return store->log && !upsert->only_absent && !upsert->records &&
+    return store->log && !ssd_has_base(table->ssd) && !upsert->only_absent && !upsert->records &&
            !store->policy->admits_upserts && count / 16 >= store->stripe_count &&
            count <= table->rows / 32 &&
            table->loaded_keys * table->layout.record_bytes >
@@ -115,17 +117,21 @@ static embtier_status assume_all_miss(struct stripe_batch *stripe)
     return EMBTIER_OK;
 }
 
-/* Converts the caller's float32 rows to the table's narrower type, in scratch. Fails if a value
- * does not fit. */
-static embtier_status encode_rows(struct upsert *upsert, const embtier_table *table,
-                                  const int64_t *keys, size_t count, struct scratch *scratch)
+embtier_status table_encode_rows(const embtier_table *table, const int64_t *keys, size_t count,
+                                 const void **rows, const embtier_call_options *options,
+                                 struct scratch *scratch)
 {
-    if (!row_type_is_narrow(table->format.type) || upsert->options->stored_rows) return EMBTIER_OK;
+    for (size_t i = 0; options->timestamps && i < count; i++)
+        if (options->timestamps[i] > MAX_TIMESTAMP)
+            return fail(EMBTIER_INVALID,
+                        "table '%s': timestamps[%zu] is %" PRIu64
+                        ", but a timestamp is a step, below 2^56",
+                        table->definition.name, i, options->timestamps[i]);
+    if (!row_type_is_narrow(table->format.type) || options->stored_rows) return EMBTIER_OK;
     uint8_t *stored = scratch_alloc(scratch, count * table->layout.weight_bytes);
     if (!stored) return fail_memory();
-    size_t bad =
-        table->store->kernels->narrow(table->format, (const float *)upsert->rows, count, stored);
-    upsert->rows = stored;
+    size_t bad = table->store->kernels->narrow(table->format, *rows, count, stored);
+    *rows = stored;
     if (bad == count) return EMBTIER_OK;
     return fail(EMBTIER_INVALID,
                 "table '%s': the row of key %" PRId64
@@ -138,7 +144,8 @@ static embtier_status run_stages(struct batch *batch, struct upsert *upsert, emb
                                  const int64_t *keys, size_t count)
 {
     bool bulk_load = upsert->write.bulk_load;
-    embtier_status status = encode_rows(upsert, table, keys, count, batch->scratch);
+    embtier_status status =
+        table_encode_rows(table, keys, count, &upsert->rows, upsert->options, batch->scratch);
     if (status != EMBTIER_OK) return status;
 
     /* Rows written back from the GPU were accepted by an earlier call, so backpressure does not
@@ -151,19 +158,16 @@ static embtier_status run_stages(struct batch *batch, struct upsert *upsert, emb
     if (status != EMBTIER_OK) return status;
     batch_sort(batch, 0);
     status = batch_run(batch, 0, bulk_load ? assume_all_miss : locate_and_pin);
+    if (status == EMBTIER_OK) status = batch_confirm_misses(batch, true);
+    batch_unpin(batch);
+    if (status == EMBTIER_OK && upsert->only_absent) batch_run(batch, 0, keep_absent);
     return write_finish(batch, status);
 }
 
 static embtier_status write_rows(struct upsert *upsert, embtier_table *table, const int64_t *keys,
                                  size_t count)
 {
-    const uint64_t *timestamps = upsert->options->timestamps;
-    for (size_t i = 0; timestamps && i < count; i++)
-        if (timestamps[i] > MAX_TIMESTAMP)
-            return fail(EMBTIER_INVALID,
-                        "table '%s': timestamps[%zu] is %" PRIu64
-                        ", but a timestamp is a step, below 2^56",
-                        table->definition.name, i, timestamps[i]);
+
     if (count == 0) return EMBTIER_OK;
     upsert->write.fill_misses = fill_misses;
     upsert->write.change_hits = change_hits;
@@ -171,12 +175,13 @@ static embtier_status write_rows(struct upsert *upsert, embtier_table *table, co
 
     struct batch batch;
     embtier_status status =
-        batch_begin(&batch, table->store, scratch_borrow(&table->store->scratch), 1, count, false);
+        batch_begin(&batch, table->store, scratch_borrow(&table->store->scratch), 1, count,
+                    ssd_has_base(table->ssd));
     if (status == EMBTIER_OK) status = run_stages(&batch, upsert, table, keys, count);
     batch_end(&batch);
     if (status != EMBTIER_OK) return status;
     /* A key that has a row no longer waits for admit_after. */
-    if (table->counts) table_remove(table->counts, keys, count);
+    if (table->counts) table_remove_logged(table->counts, keys, count);
     if (!upsert->only_absent || upsert->write.new_keys) table_mark_changed(table);
     return EMBTIER_OK;
 }

@@ -13,7 +13,7 @@ embtier_status write_add(struct batch *batch, struct write *write, embtier_table
                          const int64_t *keys, size_t count)
 {
     write->slots = scratch_alloc(batch->scratch, count * sizeof *write->slots);
-    write->reserved = scratch_alloc(batch->scratch, count * sizeof *write->reserved);
+    write->has_base = ssd_has_base(table->ssd);
     return batch_add_table(batch, (struct table_batch){.table = table,
                                                        .context = write,
                                                        .keys = keys,
@@ -36,7 +36,7 @@ static embtier_status fail_full(const embtier_table *table)
 }
 
 /* Needs the stripe exclusively. Allocates cache slots for as many misses as it can. The others
- * spill to the log, so it reserves an entry in the key index for each of them that is new. */
+ * spill to the log, so it reserves an entry in the key index for each of them that it may lack. */
 static embtier_status reserve_space(const struct stripe_batch *stripe)
 {
     struct write *write = stripe->table_batch->context;
@@ -54,7 +54,7 @@ static embtier_status reserve_space(const struct stripe_batch *stripe)
      * this write. */
     for (plan->reserved_end = plan->slot_count; plan->reserved_end < stripe->miss_count;
          plan->reserved_end++) {
-        if (!write->reserved[stripe->offset + plan->reserved_end]) continue;
+        if (!write->has_base && !stripe->records[plan->reserved_end].is_new) continue;
         status = ssd_reserve_key(table->ssd, stripe->records[plan->reserved_end].head.key);
         if (status != EMBTIER_OK) break;
     }
@@ -75,7 +75,7 @@ static embtier_status prepare(struct stripe_batch *stripe)
      * old record. */
     uint64_t new_keys = 0;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
-        new_keys += write->reserved[stripe->offset + miss] = stripe->records[miss].address == 0;
+        new_keys += stripe->records[miss].is_new = stripe->records[miss].address == 0;
         stripe->records[miss].address = 0;
     }
     write->plans[stripe->index].prepared = true;
@@ -100,7 +100,7 @@ static void unreserve(const struct stripe_batch *stripe)
     const struct write *write = stripe->table_batch->context;
     const struct miss_plan *plan = &write->plans[stripe->index];
     for (uint32_t miss = plan->slot_count; miss < plan->reserved_end; miss++)
-        if (write->reserved[stripe->offset + miss])
+        if (write->has_base || stripe->records[miss].is_new)
             ssd_unreserve_key(stripe->table->ssd, stripe->records[miss].head.key);
 }
 
@@ -137,9 +137,10 @@ static void publish_misses(const struct stripe_batch *stripe)
         stripe_batch_prefetch_misses(stripe, miss);
         cache_insert(cache, slot, hash,
                      (struct touch){stripe->table_batch->touch.tick, write->used});
-        cache->arena->admissions += write->used && !write->reserved[stripe->offset + miss];
+        cache->arena->admissions += write->used && !stripe->records[miss].is_new;
         cache_write(cache, slot, &stripe->records[miss]);
         cache_set_dirty(cache, slot, true);
+        cache_head(cache, slot)->is_new = stripe->records[miss].is_new;
     }
     /* Linking leaves each key's old address in its record, to be discarded below. */
     ssd_link(table->ssd, stripe->records + slot_count, stripe->miss_count - slot_count);

@@ -12,7 +12,7 @@
 /* Where one stripe's misses go: the first slot_count to the cache, and the rest to the log. */
 struct miss_plan {
     uint32_t slot_count;
-    uint32_t reserved_end; /* The new keys that spill before this miss are reserved in the index. */
+    uint32_t reserved_end; /* The keys that spill before this miss have their reservations. */
     bool prepared;         /* The records' addresses are no longer those of the old rows. */
 };
 
@@ -28,9 +28,9 @@ struct write {
      * finds out which were new. */
     bool bulk_load;
     _Atomic uint64_t new_keys;
-    /* Both arrays have an entry for each miss, from its stripe_batch's offset on. */
-    uint32_t *slots; /* The slot that was allocated for it. */
-    bool *reserved;  /* Its key had no record, so it needs a reservation if it spills. */
+    uint32_t
+        *slots; /* The slot that was allocated for each miss, from its stripe_batch's offset on. */
+    bool has_base; /* The table has one, so the key index may lack a key that is not new. */
     struct miss_plan plans[MAX_STRIPES];
 };
 

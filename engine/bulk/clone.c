@@ -48,7 +48,7 @@ static embtier_status copy_rows(embtier_table *table, embtier_scan *scan, bool s
         if (status != EMBTIER_OK) break;
         status = table_upsert(table, keys, count, rows, &options);
         table_unlock_writing(table);
-        status = background_catch_up(table->store, status);
+        status = background_catch_up(table, status);
     }
     scratch_return(&table->store->scratch, scratch);
     return status;

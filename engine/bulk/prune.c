@@ -73,7 +73,7 @@ static void visit_dirty(struct filter *filter,
 static void unmark_stale_record(struct filter *filter, struct table_cache *cache, uint32_t slot)
 {
     int64_t key = table_key(filter->table, cache_head(cache, slot)->hash);
-    record_set_remove(&filter->set, ssd_address(filter->table->ssd, key));
+    record_set_remove(&filter->set, present_address(cache, key));
 }
 
 /* Needs the stripe exclusively. Removes a dirty row and its old record, if the filter rejects
@@ -122,6 +122,29 @@ static void forget_erased(void *context, int64_t key)
     filter->removed++;
 }
 
+/* Discards the marked records of the base. Their keys are unknown, so each clean cached row is
+ * checked against them afterwards, when no lookup can cache them again. It takes the stripe locks.
+ */
+static void sweep_base(struct filter *filter)
+{
+    embtier_table *table = filter->table;
+    uint64_t records = record_set_count(&filter->set).packed;
+    if (records == 0) return;
+    record_set_discard(&filter->set);
+    filter->removed += records;
+    for (uint32_t s = 0; s < table->store->stripe_count; s++) {
+        struct table_cache *cache = &table->caches[s];
+        stripe_lock_exclusive(table->store, s);
+        for (uint32_t slot = 0; (slot = cache_next_row(cache, slot)) != NO_SLOT; slot++) {
+            const struct row_head *head = cache_head(cache, slot);
+            if (!head->dirty &&
+                record_set_may_have_packed(&filter->set, table_key(table, head->hash)))
+                cache_erase(cache, slot);
+        }
+        stripe_unlock(table->store, s);
+    }
+}
+
 /* Needs the table frozen. Removes the rejected dirty rows and the marked records. It takes the
  * stripe locks. */
 static void sweep(struct filter *filter)
@@ -135,6 +158,7 @@ static void sweep(struct filter *filter)
         record_set_erase_keys(&filter->set, partition, forget_erased, filter);
         stripe_unlock(store, s);
     }
+    sweep_base(filter);
     table->rows -= filter->removed;
     if (filter->removed == 0) return;
     table_mark_changed(table);

@@ -48,7 +48,7 @@ static embtier_status note_dirty_keys(embtier_scan *scan, uint32_t stripe, uint6
                 table->store->log ? ARRAY_ADD(*addresses, *address_count) : &(uint64_t){0};
             if (!key || !address) return fail_memory();
             *key = table_key(table, head->hash);
-            *address = ssd_address(table->ssd, *key);
+            *address = present_address(cache, *key);
         }
     }
     return EMBTIER_OK;
@@ -74,7 +74,7 @@ static embtier_status capture(embtier_scan *scan)
         uint32_t s = stripe_of_key(table, scan->dirty_keys[i]);
         record_set_remove(&scan->set, addresses[i]);
         stripe_lock_shared(store, s);
-        record_set_remove(&scan->set, ssd_address(table->ssd, scan->dirty_keys[i]));
+        record_set_remove(&scan->set, present_address(&table->caches[s], scan->dirty_keys[i]));
         stripe_unlock(store, s);
     }
     free(addresses);

@@ -10,7 +10,7 @@
 
 /* Needs COMMIT_LOCK. The store owns the table from the start, so a failure leaks nothing. */
 static embtier_status table_make(embtier_store *store, const struct table_definition *definition,
-                                 uint64_t max_batch, embtier_table **table_out)
+                                 uint64_t hash_seed, uint64_t max_batch, embtier_table **table_out)
 {
     assert_held(COMMIT_LOCK);
     embtier_table *table = calloc(1, sizeof *table + store->stripe_count * sizeof *table->caches);
@@ -26,10 +26,7 @@ static embtier_status table_make(embtier_store *store, const struct table_defini
     store->made = table;
 
     table->definition = *definition;
-    /* Rows in persistent PMEM are found by their hashes, so there the seed must be the same at
-     * every open. */
-    table->hash_seed =
-        store->geometry.persistent ? mix(store->pmem.salt ^ definition->id) : fs->random();
+    table->hash_seed = hash_seed;
     table->max_batch = max_batch;
     table->format = row_format(definition->row_type, definition->dim);
     table->layout = definition_row_layout(definition);
@@ -52,12 +49,13 @@ static embtier_status table_make(embtier_store *store, const struct table_defini
     return EMBTIER_OK;
 }
 
-embtier_status table_make_stored(embtier_store *store, const struct table_definition *definition,
+embtier_status table_make_stored(embtier_store *store, const struct manifest_table *stored,
                                  embtier_table **table_out)
 {
+    const struct table_definition *definition = &stored->definition;
     bool replaced =
         store->options.max_batch != EMBTIER_STORED_MAX_BATCH && !definition_is_counts(definition);
-    return table_make(store, definition,
+    return table_make(store, definition, stored->hash_seed,
                       replaced ? store->options.max_batch : definition->max_batch, table_out);
 }
 
@@ -195,10 +193,10 @@ static embtier_status create_table(embtier_store *store, struct table_definition
                     EMBTIER_MAX_TABLES);
     definition->id = fs->random();
     embtier_table *table = NULL, *counts = NULL;
-    status = table_make(store, definition, definition->max_batch, &table);
+    status = table_make(store, definition, fs->random(), definition->max_batch, &table);
     if (status == EMBTIER_OK && counted) {
         struct table_definition of_counts = definition_of_counts(definition, fs->random());
-        status = table_make(store, &of_counts, of_counts.max_batch, &counts);
+        status = table_make(store, &of_counts, fs->random(), of_counts.max_batch, &counts);
     }
     if (status == EMBTIER_OK)
         status = sizing_check_batches(store, (struct table_span){store->tables, store->table_count},

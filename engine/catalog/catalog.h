@@ -26,7 +26,7 @@ void store_collect_tables(embtier_store *store);
 
 /* Needs COMMIT_LOCK. Makes a table that is not yet listed. Unless it is listed by the time that
  * lock is released, store_collect_tables frees it. */
-embtier_status table_make_stored(embtier_store *store, const struct table_definition *definition,
+embtier_status table_make_stored(embtier_store *store, const struct manifest_table *stored,
                                  embtier_table **table_out);
 /* Both need COMMIT_LOCK, and CATALOG_LOCK exclusively. A table of counts is listed right after its
  * own table. A table that was never listed can be dropped too. */

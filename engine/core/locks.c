@@ -141,6 +141,21 @@ void table_unlock_writing(embtier_table *table)
     store_unlock_tables(table->store, &(struct feature){.table = table}, 1);
 }
 
+embtier_status table_lock_moving(embtier_table *table)
+{
+    const struct feature feature = {.table = table};
+    for_each_write_lock(table->store, &feature, 1, mutex_lock);
+    embtier_status status = table_lock_reading(table);
+    if (status != EMBTIER_OK) for_each_write_lock(table->store, &feature, 1, mutex_unlock);
+    return status;
+}
+
+void table_unlock_moving(embtier_table *table)
+{
+    table_unlock_reading(table);
+    for_each_write_lock(table->store, &(struct feature){.table = table}, 1, mutex_unlock);
+}
+
 void stripes_wait_for_holders(embtier_store *store)
 {
     for (uint32_t s = 0; s < store->stripe_count; s++) {

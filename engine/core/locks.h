@@ -45,6 +45,11 @@ void table_unlock_reading(embtier_table *table);
 embtier_status table_lock_writing(embtier_table *table);
 void table_unlock_writing(embtier_table *table);
 
+/* Takes only TABLE_WRITE_LOCK and CATALOG_LOCK, to move records while the table's writes wait. It
+ * changes no row, so it does not wait for a commit. */
+embtier_status table_lock_moving(embtier_table *table);
+void table_unlock_moving(embtier_table *table);
+
 /* A thread waits for one stripe at a time, and does no I/O while it holds one. */
 
 static inline void stripe_lock_shared(embtier_store *store, uint32_t stripe)

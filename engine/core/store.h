@@ -7,9 +7,9 @@
  * are divided by hash into "stripes", each with one lock for its part of the host's cache and of
  * the key indexes.
  *
- *   S1  A row in the host's cache is never older than its record. If it is clean, the key index
- *       points at a record with the same content.
- *   S2  A dirty row leaves the cache only as it enters the log, and its stripe stays locked
+ *   S1  A row in the host's cache is never older than its record. If it is clean, its record has
+ * the same content. If it is not marked as new, it has a record, which ssd_address finds exactly
+ * (B1). S2  A dirty row leaves the cache only as it enters the log, and its stripe stays locked
  *       throughout. */
 #ifndef ENGINE_CORE_STORE_H
 #define ENGINE_CORE_STORE_H
@@ -61,7 +61,7 @@ struct embtier_store {
     struct scratch_pool scratch;
 
     /* base/lock.h says what each lock is for, and gives their order. */
-    struct mutex commit_lock, compact_lock, move_lock, state_lock;
+    struct mutex commit_lock, pack_lock, compact_lock, move_lock, state_lock;
     struct rwlock write_barrier, catalog_lock;
 
     /* The "listed" tables: those that are fully made and not dropped. Changing them needs

@@ -33,7 +33,15 @@ struct ssd_record cached_record(const struct table_cache *cache, uint32_t slot)
     return (struct ssd_record){
         .head = {table_key(table, head->hash), head->timestamp, head->count, 0},
         .weights = row,
-        .state = row + table->layout.weight_bytes};
+        .state = row + table->layout.weight_bytes,
+        .is_new = head->is_new};
+}
+
+uint64_t present_address(const struct table_cache *cache, int64_t key)
+{
+    const embtier_table *table = table_of_cache(cache);
+    uint32_t slot = cache_find(cache, table_hash(table, key)).slot;
+    return slot != NO_SLOT && cache_head(cache, slot)->is_new ? 0 : ssd_address(table->ssd, key);
 }
 
 void cache_write(struct table_cache *cache, uint32_t slot, const struct ssd_record *record)

@@ -19,8 +19,7 @@ struct embtier_table {
     /* These are fixed once the table is made. */
     embtier_store *store;
     struct table_definition definition;
-    /* Random, so that keys in another table's hash order do not pile up in this one's indexes. */
-    uint64_t hash_seed;
+
     uint64_t max_batch; /* The definition's, unless the store's options replace it for this open. */
     uint64_t serial;    /* Rises in the order that tables are made. */
     struct row_format format;
@@ -36,6 +35,7 @@ struct embtier_table {
     bool listed, dropped;
     embtier_table *next_made;
     struct ssd_table *ssd; /* Its records, if the store has a log. A rollback replaces them all. */
+    uint64_t hash_seed;    /* That of ssd, for the hot path. */
     uint64_t rolled_back;  /* The commit that last did so, or 0. */
     /* Replaced records that scans may still be reading. Under COMMIT_LOCK. */
     struct old_ssd {
@@ -51,6 +51,10 @@ struct embtier_table {
     /* The next write must first repeat a pruning that failed, and whether that one followed an
      * apply. Under write_lock. */
     bool pruning_failed, failed_after_step;
+    _Atomic bool has_removal; /* It has lost a key since the last capture of a commit. */
+    uint64_t last_removal;    /* See struct manifest_table. Under COMMIT_LOCK. */
+    /* After packing has failed, it waits until the log has more keys than this. */
+    _Atomic uint64_t pack_retry_keys;
     _Atomic uint64_t removed_in_epoch; /* The store's export_epoch when it last lost a key. */
     /* Whether each stripe has ever cached an extreme row (O3). Under that stripe's lock. */
     bool had_extreme_row[MAX_STRIPES];
@@ -106,6 +110,7 @@ static inline void table_mark_changed(const embtier_table *table)
 /* Call after table_mark_changed, so that an export which starts a new epoch commits the removal. */
 static inline void table_mark_removal(embtier_table *table)
 {
+    table->has_removal = true;
     table->removed_in_epoch = table->store->export_epoch;
 }
 
@@ -120,6 +125,9 @@ static inline bool table_row_is_extreme(const embtier_table *table, const struct
 
 /* Needs the stripe shared. Returns a record that points at a cached row. */
 struct ssd_record cached_record(const struct table_cache *cache, uint32_t slot);
+/* Needs the stripe shared. Returns the address of a present key's record, or 0 if it has none yet.
+ */
+uint64_t present_address(const struct table_cache *cache, int64_t key);
 /* Needs the stripe exclusively. Copies a record's row, count and timestamp into a slot. */
 void cache_write(struct table_cache *cache, uint32_t slot, const struct ssd_record *record);
 /* Needs the stripe exclusively. Drops a key's cached row, and returns whether it had one. */

@@ -3,12 +3,13 @@
 
 #include "engine/durability/compact.h"
 #include "engine/durability/files.h"
+#include "engine/durability/pack.h"
 
 enum { MAX_RETRY_S = 32 };
 
-/* Writes the queued blocks, frees dead segments, and compacts the log to its bound. Returns whether
- * any work has failed and should be retried. */
-static bool flush_and_compact(embtier_store *store)
+/* Writes the queued blocks, frees dead segments, packs, and compacts the log to its bound. Returns
+ * whether any work has failed and should be retried. */
+static bool flush_and_compact(embtier_store *store, bool retries)
 {
     embtier_status status = log_flush(store->log);
     log_sweep(store->log);
@@ -18,12 +19,15 @@ static bool flush_and_compact(embtier_store *store)
                                .margin_bytes =
                                    min_u64(store->options.dram_bytes + store->options.pmem_bytes,
                                            log_totals(store->log).live_bytes)};
-    if (status == EMBTIER_OK)
+    if (status == EMBTIER_OK) {
+        pack_large_tables(store, retries);
         compact_automatically(store, round);
-    else
+    } else {
         health_note(store, TASK_LOG, status);
+    }
     return log_is_paused(store->log) || health_is_failing(store, TASK_LOG) ||
-           health_is_failing(store, TASK_FILES) || log_totals(store->log).files_to_rewrite;
+           health_is_failing(store, TASK_PACK) || health_is_failing(store, TASK_FILES) ||
+           log_totals(store->log).files_to_rewrite;
 }
 
 /* Runs when the retry timer expires. It skips the deletion of files if COMMIT_LOCK is busy, so that
@@ -47,7 +51,7 @@ static void *background_main(void *argument)
         if (!woken) prepare_retry(store);
         /* Retrying a paused log costs only one failed write, so it is retried every second. */
         uint32_t longest_s = log_is_paused(store->log) ? 1 : MAX_RETRY_S;
-        retry_s = flush_and_compact(store)
+        retry_s = flush_and_compact(store, !woken)
                       ? (uint32_t)clamp((uint64_t)retry_s << !woken, 1, longest_s)
                       : 0;
     }
@@ -72,11 +76,13 @@ void background_stop(embtier_store *store)
     store->durability->stopping = false;
 }
 
-embtier_status background_catch_up(embtier_store *store, embtier_status status)
+embtier_status background_catch_up(embtier_table *table, embtier_status status)
 {
+    embtier_store *store = table->store;
+    if (status == EMBTIER_OK) pack_if_behind(table);
     /* Skip the work after a failure, because it could overwrite the caller's error message. */
     if (status == EMBTIER_OK && store->log && !store->durability->background_running &&
         log_take_work(store->log, 0))
-        flush_and_compact(store);
+        flush_and_compact(store, health_is_failing(store, TASK_PACK));
     return status;
 }

@@ -119,6 +119,9 @@ static embtier_status capture_state(embtier_store *store, const struct staged_ta
         next->tables[t].definition = table->definition;
         next->tables[t].step = update ? staged->head->tables[t].step : table->step;
         next->tables[t].rolled_back = update ? update->rolled_back : table->rolled_back;
+        if (atomic_exchange(&table->has_removal, false))
+            table->last_removal = max_u64(next->number, store->manifest.number + 1);
+        next->tables[t].last_removal = table->last_removal;
         status = log_capture_segments(update ? update->ssd : table->ssd, &next->tables[t]);
     }
     if (status == EMBTIER_OK) status = copy_bitmaps(store, next);

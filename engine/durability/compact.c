@@ -8,6 +8,7 @@
 #include "engine/durability/commit.h"
 #include "engine/durability/files.h"
 #include "engine/durability/lost_rows.h"
+#include "engine/durability/pack.h"
 #include "engine/writeback/pmem_restore.h"
 
 /* Points the key index at the copies that belong to one stripe, except for keys that were
@@ -31,10 +32,13 @@ static void link_copies(embtier_table *table, uint32_t stripe, const struct ssd_
         uint32_t i = chosen[c];
         int64_t key = copies[i].head.key;
         if (c + AHEAD < chosen_count) ssd_prefetch(table->ssd, &copies[chosen[c + AHEAD]], 1);
-        if (ssd_address(table->ssd, key) == originals[i].address) {
-            ssd_link(table->ssd, &copies[i], 1);
-            pmem_checksum_moved_row(table, key);
-        }
+        if (ssd_address(table->ssd, key) != originals[i].address) continue;
+        /* A dense segment's key is new to the key index. With no memory for it, its row stays. */
+        bool reserves = !ssd_logged_address(table->ssd, key);
+        if (reserves && ssd_reserve_key(table->ssd, key) != EMBTIER_OK) continue;
+        ssd_link(table->ssd, &copies[i], 1);
+        if (reserves) ssd_unreserve_key(table->ssd, key);
+        pmem_checksum_moved_row(table, key);
     }
     stripe_unlock(table->store, stripe);
 }
@@ -87,7 +91,7 @@ static embtier_status move_records(embtier_table *table, struct scratch *scratch
 /* The compaction of one segment. */
 struct move {
     embtier_table *table;
-    bool in_memory;
+    bool in_memory, only_reads;
     /* NULL until a record cannot be read. From then on, it has a bit for each record that fails its
      * checksum. */
     uint64_t *damaged;
@@ -104,9 +108,10 @@ static embtier_status move_batch(void *context, struct ssd_record *records, size
         if (!records[i].lost || records[i].lost == LOST_MARKED) continue;
         if (!move->damaged) move->damaged = calloc(MAX_SEGMENT_RECORDS / 64, sizeof *move->damaged);
         if (!move->damaged) return fail_memory();
-        if (records[i].lost == LOST_DAMAGED)
+        if (records[i].lost == LOST_DAMAGED || records[i].lost == LOST_NAMED)
             bit_set(move->damaged, address_record(records[i].address));
     }
+    if (move->only_reads) return EMBTIER_OK;
     embtier_status status = table_lock_reading(table);
     if (status != EMBTIER_OK) return status;
     struct scratch *scratch = scratch_borrow(&table->store->scratch);
@@ -116,8 +121,9 @@ static embtier_status move_batch(void *context, struct ssd_record *records, size
     return status == EMBTIER_OK && !move->in_memory ? log_flush(table->store->log) : status;
 }
 
-/* Moves all live records out of a pinned segment. With in_memory, the copies are not flushed. If
- * rows were lost, the cause is kept in damage. Needs COMPACT_LOCK. */
+/* Moves all live records out of a pinned segment. Those of a hashed one go to a new hashed one, and
+ * all others to the log. With in_memory, the copies are not flushed. If rows were lost, the cause
+ * is kept in damage. Needs COMPACT_LOCK. */
 static embtier_status compact_segment(embtier_store *store, struct segment *segment, bool in_memory,
                                       struct failure *damage)
 {
@@ -126,12 +132,26 @@ static embtier_status compact_segment(embtier_store *store, struct segment *segm
     struct record_set set = {.table = move.table->ssd};
     struct failure loss = {0};
     uint64_t unread = 0, marked = 0;
-    embtier_status status = record_set_add_live(&set, segment);
-    if (status == EMBTIER_OK)
-        status = record_set_read_all(&set, &store->scratch, move_batch, &move, &loss);
-    record_set_free(&set);
-    if (status == EMBTIER_OK && move.damaged)
-        status = lost_rows_replace(move.table, segment, move.damaged, &marked, &unread);
+    const struct packed *packed = segment_packing(segment);
+    bool hashed = move.only_reads = packed->kind == SEGMENT_HASHED;
+    embtier_status status =
+        hashed ? pack_rewrite(move.table, packed->first, packed->last) : EMBTIER_OK;
+    /* A hashed segment cannot be rewritten until its lost records have left it. */
+    if (!hashed || status == EMBTIER_CORRUPT) {
+        status = record_set_add_live(&set, segment);
+        if (status == EMBTIER_OK)
+            status = record_set_read_all(&set, &store->scratch, move_batch, &move, &loss);
+        record_set_free(&set);
+        if (status == EMBTIER_OK && move.damaged)
+            status = lost_rows_replace(move.table, segment, move.damaged, &marked, &unread);
+        /* The range is empty for a dense segment, which then only leaves the base. */
+        if (status == EMBTIER_OK && packed->kind)
+            status =
+                pack_rewrite(move.table, hashed ? packed->first : 1, hashed ? packed->last : 0);
+        if (status == EMBTIER_CORRUPT) failure_keep(&loss, status);
+        if (status == EMBTIER_CORRUPT) status = EMBTIER_OK;
+        unread += packed->kind && move.damaged && segment_has_live(segment);
+    }
     free(move.damaged);
     if (status == EMBTIER_NOT_FOUND) return EMBTIER_OK; /* The table or the store went away. */
     if (status != EMBTIER_OK) return status;

@@ -3,11 +3,14 @@
  *
  * Staged rows are in the log, but the key index does not point at them. The log is committed with
  * those rows live and the ones that they replace dead. Only then do the tables change, as in a
- * reader's refresh. So a failure at any point can be rolled back. */
+ * reader's refresh. So a failure at any point can be rolled back.
+ *
+ * A table with more changes than an overlay may hold is built anew instead, as packed segments. */
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/interrupt.h"
+#include "engine/access/batch.h"
 #include "engine/catalog/catalog.h"
 #include "engine/catalog/sizing.h"
 #include "engine/core/locks.h"
@@ -15,8 +18,9 @@
 #include "engine/durability/compact.h"
 #include "engine/durability/delta.h"
 #include "engine/durability/files.h"
-#include "engine/durability/lost_rows.h"
+#include "engine/durability/pack.h"
 #include "engine/durability/table_update.h"
+#include "tiers/ssd/packer.h"
 
 struct delta {
 
@@ -24,9 +28,16 @@ struct delta {
     struct stream stream;
     struct manifest head; /* The delta's header: a manifest with no segments. */
     uint64_t base_state, bridge_state;
-    /* One of each for every table of the head. NULL during the validating pass. */
-    struct table_update *updates;
-    struct record_set *before; /* The records that were live, to revive after a failure. */
+    uint64_t changes[EMBTIER_MAX_TABLES]; /* Each table's rows and removed keys. */
+    struct table_update
+        *updates; /* One for every table of the head. NULL during the validating pass. */
+};
+
+/* Where one table's changes go. With a NULL update, they are only validated. */
+struct staging {
+    struct table_update *update;
+    struct packer *packer; /* NULL if they go to the log. */
+    uint64_t changes;
 };
 
 static void get_head(struct delta *delta)
@@ -45,53 +56,116 @@ static void get_head(struct delta *delta)
 
 /* ---- Staging. It needs COMMIT_LOCK, WRITE_BARRIER exclusively, and COMPACT_LOCK. ---- */
 
-/* Adds appended records to the update. Afterwards each has the address to discard: its key's
- * previous one or, from a failure on, its own. */
+static embtier_status doom_record(struct table_update *update, int64_t key, uint64_t address,
+                                  bool removes)
+{
+    embtier_status status = record_set_add(overlay_dead(update->overlay), address);
+    return status == EMBTIER_OK && removes ? table_update_remove(update, key) : status;
+}
+
+/* Adds the present records of these keys to the overlay's dead ones. With removes, it also stages
+ * the removal of those keys that the delta does not set. */
+static embtier_status doom_records(struct table_update *update, const int64_t *keys, size_t count,
+                                   bool removes)
+{
+    embtier_table *table = update->table;
+    struct batch batch;
+    embtier_status status = batch_find(&batch, table, keys, count, true);
+    for (uint32_t s = 0; s < table->store->stripe_count && status == EMBTIER_OK; s++) {
+        const struct stripe_batch *stripe = &batch.tables->stripes[s];
+        for (uint32_t hit = 0; hit < stripe->hit_count && status == EMBTIER_OK; hit++) {
+            int64_t key = table_key(table, stripe->hashes[stripe->hit_uniques[hit]]);
+            status = doom_record(update, key, ssd_address(table->ssd, key), removes);
+        }
+        for (const struct ssd_record *record = stripe->records;
+             record < stripe->records + stripe->miss_count && status == EMBTIER_OK; record++)
+            if (record->address)
+                status = doom_record(update, record->head.key, record->address, removes);
+    }
+    batch_end(&batch);
+    return status;
+}
+
+/* Adds appended records to the update. Afterwards each has an address to discard, or 0. */
 static embtier_status index_rows(struct table_update *update, struct ssd_record *records,
                                  size_t count)
 {
-    if (update->is_new) return ssd_link_unseen(update->table->ssd, records, count);
+    if (!update->overlay) return ssd_link_unseen(update->ssd, records, count);
     for (size_t i = 0; i < count; i++) {
-        uint64_t old = 0;
-        embtier_status status = table_update_put(update, &records[i], false, &old);
+        embtier_status status = table_update_put(update, &records[i], false, &(uint64_t){0});
         if (status != EMBTIER_OK) return status;
-        records[i].address = old;
+        records[i].address = 0;
     }
     return EMBTIER_OK;
 }
 
-static embtier_status stage_rows(struct table_update *update, struct ssd_record *records,
-                                 size_t count)
+static embtier_status stage_rows(const struct staging *staging, const int64_t *keys,
+                                 struct ssd_record *records, size_t count)
 {
-    embtier_table *table = update->table;
-    embtier_status status = ssd_append(table->ssd, STREAM_FRESH, records, count);
+    struct table_update *update = staging->update;
+    struct log *log = update->table->store->log;
+    for (size_t i = 0; i < count; i++) records[i].head.commit = log_commit_field(log);
+    if (staging->packer) return packer_add(staging->packer, records, count);
+    embtier_status status = update->overlay ? doom_records(update, keys, count, false) : EMBTIER_OK;
+    if (status == EMBTIER_OK) status = ssd_append(update->ssd, STREAM_FRESH, records, count);
     if (status != EMBTIER_OK) return status;
     status = index_rows(update, records, count);
-    ssd_discard(table->ssd, records, count);
-    return status == EMBTIER_OK ? log_throttle(table->store->log) : status;
+    ssd_discard(update->ssd, records, count);
+    return status == EMBTIER_OK ? log_throttle(log) : status;
 }
 
-/* Stages the removal of a key. It has no effect on a key that the delta also sets, whose old record
- * is already dead. */
-static embtier_status stage_removal(void *context, int64_t key, uint64_t address)
+static embtier_status stage_removals(const struct staging *staging, const int64_t *keys,
+                                     size_t count)
 {
-    struct table_update *update = context;
-    if (!address) return EMBTIER_OK;
-
-    ssd_discard(update->table->ssd, &(struct ssd_record){.address = address}, 1);
-    return table_update_remove(update, key, address);
+    if (staging->update->overlay) return doom_records(staging->update, keys, count, true);
+    embtier_status status = EMBTIER_OK;
+    for (size_t i = 0; staging->packer && i < count && status == EMBTIER_OK; i++)
+        status = packer_remove(staging->packer, keys[i]);
+    return status;
 }
 
-/* ---- Parsing. With a NULL update, the rows and keys are only validated. ---- */
+static bool is_rebuilt(const struct delta *delta, size_t t)
+{
+    const struct table_definition *definition = &delta->head.tables[t].definition;
+    const embtier_table *table = table_with_id(delta->store, definition->id);
+    uint64_t rows = max_u64(delta->changes[t], table ? table->rows : 0);
+    return delta->changes[t] > overlay_limit(delta->store, rows) &&
+           !definition_is_counts(definition);
+}
+
+static embtier_status keep_records(void *packer, struct ssd_record *records, size_t count)
+{
+    return packer_add(packer, records, count);
+}
+
+/* Starts the packer of a table that is built anew, with the rows that the table has so far. */
+static embtier_status start_packer(struct staging *staging, bool keeps_rows)
+{
+    embtier_table *table = staging->update->table;
+    struct scratch_pool *pool = &table->store->scratch;
+    staging->packer =
+        packer_create(&(struct packer_options){staging->update->ssd, pool, SEGMENT_HASHED, 0,
+                                               UINT64_MAX, .has_heads = true, .has_state = true});
+    if (!staging->packer) return fail_memory();
+    struct record_set set = {.table = table->ssd};
+    embtier_status status = keeps_rows ? record_set_add_live(&set, NULL) : EMBTIER_OK;
+    if (status == EMBTIER_OK)
+        status = record_set_read_all(&set, pool, keep_records, staging->packer, NULL);
+    record_set_free(&set);
+    return status;
+}
+
+/* ---- Parsing ---- */
 
 /* Reads one chunk of rows. Returns false at the end of the table's rows, or on a failure. */
 static bool get_rows(struct stream *stream, struct scratch *scratch,
-                     const struct table_definition *definition, struct table_update *update)
+                     const struct table_definition *definition, struct staging *staging)
 {
     size_t count = stream_get32(stream), row_bytes = definition_row_layout(definition).row_bytes;
     bool bounded =
         count <= DELTA_CHUNK_KEYS && (count == 1 || count * row_bytes <= DELTA_CHUNK_BYTES);
     if (!stream_require(stream, bounded, "a chunk is too long") || count == 0) return false;
+    staging->changes += count;
     size_t bytes = count * (sizeof(int64_t) + sizeof(uint64_t) + sizeof(uint32_t) + row_bytes);
     int64_t *keys = scratch_alloc(scratch, bytes);
     struct ssd_record *records = scratch_alloc(scratch, count * sizeof *records);
@@ -108,19 +182,18 @@ static bool get_rows(struct stream *stream, struct scratch *scratch,
                                          .state = state + i * (row_bytes - weight_bytes)};
     }
     return stream->status == EMBTIER_OK &&
-           stream_keep(stream, update ? stage_rows(update, records, count) : interrupt_poll());
+           stream_keep(stream, staging->update ? stage_rows(staging, keys, records, count)
+                                               : interrupt_poll());
 }
 
 /* Reads one chunk of removed keys. Returns false at the end of them, or on a failure. */
-static bool get_removed(struct stream *stream, struct table_update *update)
+static bool get_removed(struct stream *stream, struct staging *staging)
 {
     size_t count = 0;
     int64_t *keys = stream_get_array(stream, DELTA_CHUNK_KEYS, sizeof *keys, &count);
-    for (size_t i = 0; update && !update->is_new && i < count && stream->status == EMBTIER_OK;
-         i++) {
-        uint64_t address = ssd_address(update->table->ssd, keys[i]);
-        stream_keep(stream, stage_removal(update, keys[i], address));
-    }
+    staging->changes += count;
+    if (staging->update && count > 0 && stream->status == EMBTIER_OK)
+        stream_keep(stream, stage_removals(staging, keys, count));
     free(keys);
     return count > 0 && stream->status == EMBTIER_OK;
 }
@@ -131,17 +204,22 @@ static void get_body(struct delta *delta)
     struct scratch_pool *pool = &delta->store->scratch;
     for (size_t t = 0; t < delta->head.table_count && stream->status == EMBTIER_OK; t++) {
         const struct manifest_table *stored = &delta->head.tables[t];
-        struct table_update *update = delta->updates ? &delta->updates[t] : NULL;
+        struct staging staging = {.update = delta->updates ? &delta->updates[t] : NULL};
+        if (staging.update && is_rebuilt(delta, t) &&
+            !stream_keep(stream, start_packer(&staging, !stored->whole))) {
+            packer_free(staging.packer);
+            break;
+        }
         for (bool more = true; more;) {
             struct scratch *scratch = scratch_borrow(pool);
-            more = get_rows(stream, scratch, &stored->definition, update);
+            more = get_rows(stream, scratch, &stored->definition, &staging);
             scratch_return(pool, scratch);
         }
-        while (get_removed(stream, update)) continue;
-        /* The delta has all of this table's rows, so remove every key that it did not set. */
-        if (update && stored->whole && !update->is_new && stream->status == EMBTIER_OK)
-            stream_keep(stream,
-                        table_find_keys(update->table, &delta->before[t], stage_removal, update));
+        while (get_removed(stream, &staging)) continue;
+        if (staging.packer && stream->status == EMBTIER_OK)
+            stream_keep(stream, packer_finish(staging.packer, NULL, NULL));
+        packer_free(staging.packer);
+        if (!staging.update) delta->changes[t] = staging.changes;
     }
     stream_expect_end(stream);
 }
@@ -186,28 +264,20 @@ static embtier_status begin_tables(struct delta *delta)
     size_t count = delta->head.table_count, kept = 0;
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < count && status == EMBTIER_OK; t++) {
-        const struct table_definition *definition = &delta->head.tables[t].definition;
+        const struct manifest_table *head = &delta->head.tables[t];
         struct table_update *update = &delta->updates[t];
-        status = table_update_begin(update, store, definition, false);
+        status = table_update_begin(update, store, head, head->whole || is_rebuilt(delta, t));
         tables[t] = update->table;
         if (status != EMBTIER_OK || update->is_new) continue;
-        delta->before[t].table = update->table->ssd;
-        status = kept++ == t ? record_set_add_live(&delta->before[t], NULL)
-                             : fail_damaged(delta->stream.path.text, "its tables are out of order");
+        if (update->replaces) table_mark_removal(update->table);
+        if (kept++ != t)
+            status = fail_damaged(delta->stream.path.text, "its tables are out of order");
     }
     if (status == EMBTIER_OK)
         status = sizing_check_batches(store, (struct table_span){tables, kept},
                                       (struct table_span){tables + kept, count - kept});
     free(tables);
     return status;
-}
-
-/* Finishes a table's update or, if it was not published, rolls it back. */
-static void end_table(struct table_update *update, struct record_set *before)
-{
-    if (!update->published && before->table) record_set_revive(before);
-    table_update_end(update);
-    record_set_free(before);
 }
 
 /* Needs COMMIT_LOCK, and WRITE_BARRIER exclusively. */
@@ -224,7 +294,7 @@ static embtier_status stage_and_commit(struct delta *delta)
                                            .staged = &(struct staged_tables){head, delta->updates}};
     failure_keep(&failure, delta->stream.status == EMBTIER_OK ? commit_once(store, &request)
                                                               : delta->stream.status);
-    for (size_t t = 0; t < head->table_count; t++) end_table(&delta->updates[t], &delta->before[t]);
+    for (size_t t = 0; t < head->table_count; t++) table_update_end(&delta->updates[t]);
     mutex_unlock(&store->compact_lock);
 
     if (failure.status == EMBTIER_OK) {
@@ -259,8 +329,8 @@ static embtier_status check_then_apply(struct delta *delta)
     get_head(delta);
     if (stream->status != EMBTIER_OK) return stream->status;
     delta->updates = calloc(delta->head.table_count + 1, sizeof *delta->updates);
-    delta->before = calloc(delta->head.table_count + 1, sizeof *delta->before);
-    if (!delta->updates || !delta->before) return fail_memory();
+
+    if (!delta->updates) return fail_memory();
 
     mutex_lock(&store->commit_lock);
     rwlock_lock_exclusive(&store->write_barrier);
@@ -282,8 +352,10 @@ embtier_status store_apply_delta(embtier_store *store, const char *file)
     stream_open(&delta.stream, path.text, DELTA_MAGIC);
     status = check_then_apply(&delta);
     free(delta.updates);
-    free(delta.before);
+
     manifest_free(&delta.head);
     stream_close(&delta.stream);
+    if (status == EMBTIER_OK && !store->durability->background_running)
+        pack_large_tables(store, false);
     return status;
 }

@@ -10,6 +10,7 @@
 
 #include "engine/durability/commit.h"
 #include "engine/durability/delta.h"
+#include "engine/durability/pack.h"
 #include "tiers/ssd/commit_reader.h"
 
 struct chunk_writer {
@@ -46,7 +47,10 @@ static const struct manifest_table *table_before(const struct manifest *base,
 {
     const struct manifest_table *before = manifest_find_table(base, table->definition.id);
     uint64_t since = base->bridge.state_id ? base->bridge.commit : base->number;
-    return before && !before->whole && table->rolled_back <= since ? before : NULL;
+    return before && !before->whole && table->rolled_back <= since &&
+                   before->hash_seed == table->hash_seed
+               ? before
+               : NULL;
 }
 
 /* Writes the changed rows, and then the removed keys, of the end commit's table t. */
@@ -65,9 +69,13 @@ static embtier_status put_table(embtier_store *store, struct stream *stream,
 
     if (!stream_keep(stream,
                      record_set_add_difference(&born, table, bridge.state_id ? NULL : before)) ||
-        !stream_keep(stream, record_set_add_difference(&dead, before, table)) ||
-        !stream_keep(stream, record_sets_reduce(&born, &dead, before ? base_commit : 0,
-                                                end->manifest.number, pool)) ||
+        (table->last_removal > base_commit &&
+         !stream_keep(stream, record_set_add_difference(&dead, before, table))) ||
+        (before &&
+         !stream_keep(
+             stream, record_sets_reduce(&born, &dead, base_commit, end->manifest.number,
+                                        overlay_limit(store, manifest_live_records(&end->manifest)),
+                                        pool))) ||
         !stream_keep(stream, record_set_read_all(&born, pool, put_rows, &writer, NULL)))
         goto done;
     stream_put32(stream, 0);

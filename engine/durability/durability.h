@@ -8,6 +8,7 @@
 /* The kinds of background work. */
 enum background_task {
     TASK_LOG,   /* Writing the log's blocks, and compaction. */
+    TASK_PACK,  /* Packing large tables. */
     TASK_FILES, /* Removing obsolete files, and filling the reserve. */
     BACKGROUND_TASKS
 };

@@ -7,10 +7,28 @@
 #include "engine/durability/durability.h"
 #include "engine/writeback/writeback.h"
 
+struct key_search {
+    key_visit *visit;
+    void *context;
+};
+
+static embtier_status visit_named(void *context, struct ssd_record *records, size_t count)
+{
+    const struct key_search *search = context;
+    embtier_status status = EMBTIER_OK;
+    for (size_t i = 0; i < count && status == EMBTIER_OK; i++)
+        if (!records[i].lost || records[i].lost == LOST_NAMED)
+            status = search->visit(search->context, records[i].head.key, records[i].address);
+    return status;
+}
+
 embtier_status table_find_keys(embtier_table *table, const struct record_set *set, key_visit *visit,
                                void *context)
 {
-    embtier_status status = EMBTIER_OK;
+    embtier_status status =
+        record_set_read_packed(set, &table->store->scratch, visit_named,
+                               &(struct key_search){visit, context}, &(struct failure){0});
+    if (record_set_count(set).logged == 0) return status;
     for (uint32_t partition = 0; partition < SSD_PARTITIONS && status == EMBTIER_OK; partition++) {
         uint32_t s = stripe_of_partition(table->store, partition);
         struct found_key *found = NULL;
@@ -88,7 +106,10 @@ embtier_status lost_rows_replace(embtier_table *table, struct segment *segment,
     struct record_set set = {.table = table->ssd};
     embtier_status status = table_lock_reading(table);
     if (status != EMBTIER_OK) return status;
-    status = record_set_add_live(&set, segment);
+    /* The readable records of a hashed segment have not moved yet. */
+    status =
+        (segment_packing(segment)->kind == SEGMENT_HASHED ? record_set_add_lost
+                                                          : record_set_add_live)(&set, segment);
     if (status == EMBTIER_OK) status = table_find_keys(table, &set, replace_row, &replacement);
     record_set_free(&set);
     table_unlock_reading(table);
@@ -106,7 +127,7 @@ embtier_status lost_rows_rescue(embtier_store *store)
     for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++) {
         struct replacement replacement = {.table = store->tables[t]};
         struct record_set set = {.table = replacement.table->ssd};
-        status = record_set_add_lost(&set);
+        status = record_set_add_lost(&set, NULL);
         if (status == EMBTIER_OK && set.segments)
             status = table_find_keys(replacement.table, &set, replace_row, &replacement);
         record_set_free(&set);

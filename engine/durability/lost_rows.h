@@ -6,8 +6,8 @@
 #include "engine/core/table.h"
 #include "tiers/ssd/record_set.h"
 
-/* Visits the keys that lead to a set's records, by a pass over the whole key index. It reads no
- * record. No stripe is held during a visit. */
+/* Visits the keys that lead to a set's records, by a pass over the whole key index. It reads only
+ * the packed records, and skips those whose keys are lost. No stripe is held during a visit. */
 typedef embtier_status key_visit(void *context, int64_t key, uint64_t address);
 embtier_status table_find_keys(embtier_table *table, const struct record_set *set, key_visit *visit,
                                void *context);

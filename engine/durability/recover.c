@@ -11,6 +11,7 @@
 #include "engine/core/locks.h"
 #include "engine/durability/commit.h"
 #include "engine/durability/lost_rows.h"
+#include "engine/durability/pack.h"
 #include "engine/durability/table_update.h"
 
 /* What changes in one table. */
@@ -19,7 +20,7 @@ struct table_change {
     const struct manifest_table
         *before; /* The table in the last commit; NULL if it is new or replaced. */
     uint64_t last_commit, commit;
-    /* The records that died, except those whose keys have a newer record. */
+    /* The records that died, except those whose keys are known to have a newer one. */
     struct record_set dead;
 };
 
@@ -45,7 +46,7 @@ static embtier_status remove_key(void *context, int64_t key, uint64_t address)
 {
     struct table_change *change = context;
     record_set_remove(&change->dead, address);
-    return table_update_remove(&change->update, key, address);
+    return table_update_remove(&change->update, key);
 }
 
 static embtier_status remove_records(void *context, struct ssd_record *records, size_t count)
@@ -56,15 +57,83 @@ static embtier_status remove_records(void *context, struct ssd_record *records, 
     return status;
 }
 
-/* Removes the keys whose records died with no successor. It learns the keys by reading those
- * records, which costs only as much as changed. But a key may have been removed because its record
- * is damaged, and then only a pass over the key index can find it. */
-static embtier_status find_removed(struct table_change *change, struct scratch_pool *pool)
+/* Returns the partitions in which a packed segment of one commit, that another lacks, has keys. */
+static uint64_t repacked_partitions(const struct manifest_table *table,
+                                    const struct manifest_table *other)
 {
+    enum { SHIFT = 64 - SSD_PARTITION_BITS };
+    uint64_t partitions = 0;
+    for (size_t s = 0; s < table->segment_count; s++) {
+        const struct packed *packed = &table->segments[s].packed;
+        if (!packed->kind || manifest_find_segment(other, table->segments[s].id)) continue;
+        partitions |= packed->kind == SEGMENT_DENSE
+                          ? UINT64_MAX
+                          : UINT64_MAX << (packed->first >> SHIFT) &
+                                UINT64_MAX >> (63 - (packed->last >> SHIFT));
+    }
+    return partitions;
+}
+
+/* Takes out of the dead records those whose keys lie in a changed partition of the key index. */
+static embtier_status skip_changed_partitions(struct table_change *change)
+{
+    embtier_store *store = change->update.table->store;
+    embtier_status status = EMBTIER_OK;
+    for (uint32_t partition = 0; partition < SSD_PARTITIONS && status == EMBTIER_OK; partition++) {
+        struct found_key *found = NULL;
+        size_t count = 0;
+        if (!bit_get(&change->update.changed_partitions, partition)) continue;
+        stripe_lock_shared(store, stripe_of_partition(store, partition));
+        status = record_set_find_keys(&change->dead, partition, &found, &count);
+        stripe_unlock(store, stripe_of_partition(store, partition));
+        for (size_t i = 0; i < count; i++) record_set_remove(&change->dead, found[i].address);
+        free(found);
+    }
+    return status;
+}
+
+/* Removes the keys whose records died with no successor in the log.
+ *
+ * Where packed segments came or went, it is unknown which keys changed, so those partitions lose
+ * their cached rows. Elsewhere it learns the keys by reading the dead records, which costs only as
+ * much as changed. But a key may have been removed because its record is damaged, and then only a
+ * pass over the key index can find it. */
+static embtier_status find_removed(struct table_change *change, const struct manifest_table *stored)
+{
+    struct table_update *update = &change->update;
+    update->changed_partitions =
+        repacked_partitions(stored, change->before) | repacked_partitions(change->before, stored);
+    /* If no key was removed, the keys of dead packed records are all in the overlay. */
+    record_set_remove_packed(&change->dead,
+                             stored->last_removal > change->last_commit ? stored : NULL);
+    embtier_status status = skip_changed_partitions(change);
+    struct ssd_counts dead = record_set_count(&change->dead);
+    if (dead.logged + dead.packed > overlay_limit(update->table->store, update->table->rows))
+        update->changed_partitions = UINT64_MAX;
+    if (status != EMBTIER_OK || update->changed_partitions == UINT64_MAX) return status;
+
     struct failure loss = {0};
-    embtier_status status = record_set_read_all(&change->dead, pool, remove_records, change, &loss);
+    status = record_set_read_all(&change->dead, &update->table->store->scratch, remove_records,
+                                 change, &loss);
     if (status != EMBTIER_OK || loss.status == EMBTIER_OK) return status;
-    return table_find_keys(change->update.table, &change->dead, remove_key, change);
+    if (dead.packed == 0) return table_find_keys(update->table, &change->dead, remove_key, change);
+    update->changed_partitions = UINT64_MAX;
+    return EMBTIER_OK;
+}
+
+/* Counts the records of the log that are live in one commit of a table, and not in another. */
+static uint64_t count_born(const struct manifest_table *table, const struct manifest_table *before)
+{
+    uint64_t born = 0;
+    for (const struct manifest_segment *segment = table->segments;
+         segment && segment < table->segments + table->segment_count; segment++) {
+        const struct manifest_segment *old = manifest_find_segment(before, segment->id);
+        for (size_t word = 0; !segment->packed.kind && word < segment->live_words; word++)
+            born += (uint64_t)__builtin_popcountll(
+                segment->live[word] &
+                ~(old && word < old->live_words ? manifest_live_word(old, word) : 0));
+    }
+    return born;
 }
 
 /* Builds one table's update, which is not yet visible to lookups. */
@@ -75,15 +144,22 @@ static embtier_status prepare_table(embtier_store *store, struct table_change *c
         manifest_find_table(&store->manifest, stored->definition.id);
     if (before && definition_check_same(&before->definition, &stored->definition) != EMBTIER_OK)
         return fail_damaged(store->directory.text, "its manifests disagree about a table");
-    /* A rollback brought old records back, so the table is loaded anew, as at an open. */
-    bool replaces = before && before->rolled_back != stored->rolled_back;
+    uint64_t born = before ? count_born(stored, before) : 0;
+    /* The table is loaded anew, as at an open, if a rollback brought old records back, or if that
+     * takes less memory than an overlay. */
+    bool replaces =
+        before &&
+        (before->rolled_back != stored->rolled_back || before->hash_seed != stored->hash_seed ||
+         born > overlay_limit(store, table_with_id(store, stored->definition.id)->rows + born));
     before = change->before = replaces ? NULL : before;
-    embtier_status status =
-        table_update_begin(&change->update, store, &stored->definition, replaces);
+    embtier_status status = table_update_begin(&change->update, store, stored, replaces);
     if (status != EMBTIER_OK) return status;
     change->update.rolled_back = stored->rolled_back;
     change->dead.table = change->update.ssd;
+    if (change->update.is_new) change->update.table->last_removal = stored->last_removal;
     status = record_set_add_difference(&change->dead, before, stored);
+    if (status == EMBTIER_OK && before)
+        status = record_set_add_difference(overlay_dead(change->update.overlay), before, stored);
     if (status != EMBTIER_OK) return status;
 
     /* An open accepts a table even if some of its keys are lost. A refresh fails instead, and stays
@@ -94,7 +170,7 @@ static embtier_status prepare_table(embtier_store *store, struct table_change *c
                                     .visit = index_records,
                                     .context = change};
     status = log_load_table(change->update.ssd, &load, &store->scratch);
-    return status == EMBTIER_OK && before ? find_removed(change, &store->scratch) : status;
+    return status == EMBTIER_OK && before ? find_removed(change, stored) : status;
 }
 
 /* Discards the records with lost keys whose segments the new commit no longer has, as after a
@@ -104,8 +180,7 @@ static void forget_unnamed(const struct table_change *change, const struct manif
     embtier_table *table = change->update.table;
     for (size_t s = 0; ssd_unnamed_records(table->ssd) && s < change->before->segment_count; s++) {
         uint64_t id = change->before->segments[s].id;
-        if (!manifest_find_segment(stored, id))
-            table->rows -= log_discard_unnamed(table->store->log, id);
+        if (!manifest_find_segment(stored, id)) log_discard_unnamed(table->store->log, id);
     }
 }
 
@@ -117,6 +192,7 @@ static void publish(embtier_store *store, struct table_change *changes, struct m
     rwlock_lock_exclusive(&store->catalog_lock);
     store_drop_tables_except(store, next);
     for (size_t t = 0; t < next->table_count; t++) {
+        if (changes[t].before) log_install_base(changes[t].update.ssd, &next->tables[t]);
         table_update_publish(&changes[t].update, next->tables[t].step);
         if (changes[t].before) forget_unnamed(&changes[t], &next->tables[t]);
     }
@@ -138,6 +214,7 @@ static embtier_status move_tables(embtier_store *store, struct manifest *next, u
     if (status == EMBTIER_OK) publish(store, changes, next);
     for (size_t t = 0; t < count; t++) {
         record_set_free(&changes[t].dead);
+        if (changes[t].update.ssd) log_drop_loaded_base(changes[t].update.ssd);
         table_update_end(&changes[t].update);
     }
     free(changes);

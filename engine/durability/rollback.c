@@ -64,7 +64,8 @@ static embtier_status add_table(struct rollback *rollback, const embtier_table *
     head->step = stored ? stored->step : table->step;
     /* A reader or a replica may remember the old id, with other contents. */
     if (!table) head->definition.id = fs->random();
-    embtier_status status = table_update_begin(update, store, &head->definition, stored != NULL);
+    head->hash_seed = stored ? stored->hash_seed : table->hash_seed;
+    embtier_status status = table_update_begin(update, store, head, stored != NULL);
     rollback->tables[t] = update->table;
     if (status != EMBTIER_OK || !stored) return status;
     update->rolled_back = store->manifest.number + 1;

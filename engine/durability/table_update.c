@@ -13,26 +13,28 @@
 enum { ENTRIES_PER_LOCK = 256 };
 
 embtier_status table_update_begin(struct table_update *update, embtier_store *store,
-                                  const struct table_definition *definition, bool replaces)
+                                  const struct manifest_table *head, bool replaces)
 {
-    update->table = table_with_id(store, definition->id);
+    update->table = table_with_id(store, head->definition.id);
     update->is_new = !update->table;
     embtier_status status =
-        update->is_new ? table_make_stored(store, definition, &update->table) : EMBTIER_OK;
+        update->is_new ? table_make_stored(store, head, &update->table) : EMBTIER_OK;
     if (status != EMBTIER_OK) return status;
     embtier_table *table = update->table;
     update->ssd = table->ssd;
     update->rolled_back = table->rolled_back;
     if (update->is_new) return EMBTIER_OK;
+    if (!replaces && head->hash_seed != table->hash_seed)
+        return fail_damaged(store->directory.text, "two descriptions of a table disagree");
     if (!replaces) {
         update->overlay = overlay_create(table->ssd);
         return update->overlay ? EMBTIER_OK : fail_memory();
     }
-    /* The table owns the new records from now on, as the first of its old ones. Publishing swaps.
+    /* The table owns the new records from now on, among its old ones. Publishing swaps.
      */
-    struct old_ssd *old = malloc(sizeof *old);
+    struct old_ssd *old = update->replaced = malloc(sizeof *old);
     if (!old) return fail_memory();
-    update->ssd = ssd_table_create(store->log, &table->definition, table->hash_seed, table);
+    update->ssd = ssd_table_create(store->log, &table->definition, head->hash_seed, table);
     *old = (struct old_ssd){update->ssd, table->old_ssds};
     table->old_ssds = old;
     update->replaces = true;
@@ -44,7 +46,7 @@ embtier_status table_update_put(struct table_update *update, const struct ssd_re
 {
     embtier_table *table = update->table;
     int64_t key = record->head.key;
-    *old_out = ssd_address(table->ssd, key);
+    *old_out = ssd_logged_address(table->ssd, key);
     if (*old_out) return overlay_add(update->overlay, record, *old_out, same_row);
 
     /* A new key needs its room in the key index now, since the merge must not fail. */
@@ -61,10 +63,10 @@ embtier_status table_update_put(struct table_update *update, const struct ssd_re
     return status;
 }
 
-embtier_status table_update_remove(struct table_update *update, int64_t key, uint64_t address)
+embtier_status table_update_remove(struct table_update *update, int64_t key)
 {
     table_mark_removal(update->table);
-    return overlay_remove(update->overlay, key, address);
+    return overlay_remove(update->overlay, key);
 }
 
 /* Receives a batch of the overlay's entries, all of which lie in stripe s. */
@@ -133,22 +135,26 @@ void table_update_publish(struct table_update *update, uint64_t step)
     table->step = step;
     table->rolled_back = update->rolled_back;
     if (update->is_new) table_list(table);
+    uint64_t cleared = update->replaces ? UINT64_MAX : update->changed_partitions;
+    if (cleared) gpu_stage_clear(table);
+    for (uint32_t partition = 0; partition < SSD_PARTITIONS; partition++)
+        if (bit_get(&cleared, partition))
+            cache_clear(&table->caches[stripe_of_partition(table->store, partition)]);
     if (update->replaces) {
-        gpu_stage_clear(table);
-        for (uint32_t s = 0; s < table->store->stripe_count; s++) cache_clear(&table->caches[s]);
-        table->old_ssds->ssd = table->ssd;
+        update->replaced->ssd = table->ssd;
         table->ssd = update->ssd;
+        table->hash_seed = ssd_hash_seed(table->ssd);
         table->loaded_keys = 0;
         table->pruning_failed = false;
     }
-    if (!update->overlay) {
-        table->rows = ssd_live_records(table->ssd);
-        return;
-    }
+    table->rows = ssd_live_records(table->ssd);
+    if (!update->overlay) return;
 #ifndef NDEBUG
     visit_entries(update, OVERLAY_CHANGED, assert_not_cached);
 #endif
-    table->rows += (uint64_t)overlay_activate(update->overlay);
+    struct ssd_counts dead = record_set_count(overlay_dead(update->overlay));
+    table->rows -= dead.logged + dead.packed;
+    overlay_activate(update->overlay);
     if (table->gpu_stage.rows > 0) visit_entries(update, OVERLAY_CHANGED, forget_on_gpu);
 }
 
@@ -164,6 +170,21 @@ static void settle(const struct table_update *update, uint32_t s, struct ssd_rec
     stripe_unlock(table->store, s);
 }
 
+/* Call once the overlay's entries are merged. Erases the other keys of dead records from the key
+ * index. */
+static void discard_dead(const struct table_update *update)
+{
+    embtier_store *store = update->table->store;
+    const struct record_set *dead = overlay_dead(update->overlay);
+    for (uint32_t partition = 0; partition < SSD_PARTITIONS; partition++) {
+        if (!bit_get(&update->changed_partitions, partition)) continue;
+        stripe_lock_exclusive(store, stripe_of_partition(store, partition));
+        record_set_erase_keys(dead, partition, NULL, NULL);
+        stripe_unlock(store, stripe_of_partition(store, partition));
+    }
+    record_set_discard(dead);
+}
+
 void table_update_end(struct table_update *update)
 {
     if (!update->table) return;
@@ -173,10 +194,11 @@ void table_update_end(struct table_update *update)
         table_drop(update->table);
         rwlock_unlock(&store->catalog_lock);
     }
-    if (update->replaces) ssd_table_drop(update->table->old_ssds->ssd);
+    if (update->replaces) ssd_table_drop(update->replaced->ssd);
     if (!update->overlay) return;
     visit_entries(update, OVERLAY_CHANGED, settle);
     visit_entries(update, OVERLAY_MOVED, settle);
+    if (update->published) discard_dead(update);
     /* A lookup reads the overlay only while it holds a stripe. */
     if (overlay_withdraw(update->overlay)) stripes_wait_for_holders(store);
     overlay_free(update->overlay);

@@ -37,7 +37,7 @@ static bool add_choice(char *choices, size_t capacity, const char *directory,
         for (size_t s = 0; s < manifest.tables[t].segment_count; s++) {
             const struct manifest_segment *segment = &manifest.tables[t].segments[s];
             if (!listing_has(listing, FILE_SEGMENT, segment->id))
-                gone += bit_count(segment->live, segment->live_words);
+                gone += manifest_segment_live(segment);
         }
     }
     size_t used = strlen(choices);
@@ -113,10 +113,17 @@ static embtier_status remove_lost_rows(struct verify *verify, uint64_t table_id,
 {
     embtier_store *store = verify->store;
     embtier_table *table = table_with_id(store, table_id);
-    size_t removed = table_remove(table, damage->keys, damage->key_count);
-    uint32_t unnamed = log_discard_unnamed(store->log, segment_id);
+    size_t removed = 0;
+    embtier_status status = table_remove(table, damage->keys, damage->key_count, &removed);
+    uint64_t unnamed = log_discard_unnamed(store->log, segment_id);
+    if (status == EMBTIER_OK && unnamed < damage->unnamed_rows)
+        status = log_discard_unreadable(table->ssd, segment_id, &store->scratch, &unnamed);
+    if (status != EMBTIER_OK) return status;
     table->rows -= unnamed;
-    if (unnamed) table_mark_changed(table);
+    if (unnamed) {
+        table_mark_changed(table);
+        table_mark_removal(table);
+    }
     log_note_damaged(store->log, segment_id);
     if (removed + unnamed == damage->key_count + damage->unnamed_rows) return EMBTIER_OK;
     return fail(EMBTIER_IO,

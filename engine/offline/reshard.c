@@ -283,7 +283,7 @@ static embtier_status write_shard(const struct reshard *job, const embtier_table
             table_upsert(definition_is_counts(&source->definition) ? table->counts : table,
                          job->gathered.keys, count, job->gathered.weights, &job->gathered.state);
     table_unlock_writing(table);
-    return background_catch_up(table->store, status);
+    return background_catch_up(table, status);
 }
 
 static uint64_t *shard_rows_of(const struct reshard *job, const struct table_definition *definition)

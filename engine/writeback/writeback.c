@@ -13,14 +13,19 @@ embtier_status cache_write_back(struct table_cache *cache, const uint32_t *slots
     size_t dirty = 0;
     for (size_t i = 0; i < count; i++) {
         const struct row_head *head = cache_head(cache, slots[i]);
-        assert((head->dirty || ssd_address(table->ssd, table_key(table, head->hash))) && "S1");
+        assert((head->dirty || table->pruning ||
+                ssd_address(table->ssd, table_key(table, head->hash))) &&
+               "S1");
         if (!head->dirty) continue;
         dirty_slots[dirty] = slots[i];
         records[dirty++] = cached_record(cache, slots[i]);
     }
     embtier_status status = ssd_put(table->ssd, records, dirty);
     if (status != EMBTIER_OK) return status;
-    for (size_t i = 0; i < dirty; i++) cache_set_dirty(cache, dirty_slots[i], false);
+    for (size_t i = 0; i < dirty; i++) {
+        cache_set_dirty(cache, dirty_slots[i], false);
+        cache_head(cache, dirty_slots[i])->is_new = false;
+    }
     pmem_checksum_rows(cache, dirty_slots, dirty);
     return EMBTIER_OK;
 }

@@ -210,6 +210,7 @@ static void table_head(struct cursor *in, struct commit *commit)
     spec.expire_after = commit->version == 2 ? u64(in) : 0;
     uint64_t step = u64(in);
     table->is_whole = commit->version == 2 && u32(in) == 1;
+    if (commit->version == 2) u64(in);
     table->weight_bytes = weight_bytes_of(&spec);
     table->slot_bytes = slot_bytes_of(&spec);
     table->is_counts = spec.admit_after == 0;
@@ -307,6 +308,7 @@ static void manifest(const char *directory, uint64_t number, struct commit *out,
     for (uint32_t t = 0, tables = u32(&in); t < tables; t++) {
         table_head(&in, out);
         if (out->version == 2) check(u64(&in) <= number, "%s: a rollback in its future", path);
+        if (out->version == 2) u64(&in);
         for (uint32_t segments = u32(&in); segments > 0; segments--) {
             check(out->segment_count < MAX_SEGMENTS, "too many segments for this decoder");
             struct stored_segment *segment = &out->segments[out->segment_count++];
@@ -314,6 +316,7 @@ static void manifest(const char *directory, uint64_t number, struct commit *out,
             segment->id = u64(&in);
             segment->footer_offset = u32(&in);
             segment->footer_bytes = u32(&in);
+            if (out->version == 2) check(u32(&in) == 0, "a packed segment");
             struct stored_segment *into = newest ? find_segment(newest, segment->id) : NULL;
             for (uint32_t words = u32(&in); words > 0; words--) {
                 uint32_t word = u32(&in);

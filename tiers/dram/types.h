@@ -25,7 +25,8 @@ struct bucket {
 /* The metadata that is stored beside each row. The hash is invertible, so it stands for the key. */
 struct row_head {
     uint64_t hash;
-    uint64_t timestamp : 56, indexed : 1, dirty : 1, pinned : 1; /* A free slot is not indexed. */
+    /* A free slot is not indexed. A new row is a dirty one whose key has no record yet. */
+    uint64_t timestamp : 56, indexed : 1, dirty : 1, pinned : 1, is_new : 1;
     uint32_t count;
     union {
         uint32_t next_free;   /* In a free slot: the next position in the slab's free list. */

@@ -20,14 +20,13 @@ enum { LAYOUT = 1 };
 
 struct header {
     char magic[8];
-    uint64_t salt, stripe_bytes;
+    uint64_t stripe_bytes;
     uint32_t layout, stripe_bits, page_shift, pages, widest_slab, checksum;
 };
 
-static struct header header_make(const struct cache_geometry *geometry, uint64_t salt)
+static struct header header_make(const struct cache_geometry *geometry)
 {
     struct header header = {"EMBTPMEM",
-                            salt,
                             geometry->pmem_stripe_bytes,
                             LAYOUT,
                             geometry->stripe_bits,
@@ -40,20 +39,19 @@ static struct header header_make(const struct cache_geometry *geometry, uint64_t
 }
 
 /* Keeps the file's rows if its header matches this geometry. Otherwise it clears the tags, so that
- * no slab is claimed, and draws a new salt. */
+ * no slab is claimed. */
 static void keep_or_format(struct pmem *pmem, const struct cache_geometry *geometry)
 {
     struct header *header = (struct header *)pmem->memory;
-    struct header expected = header_make(geometry, header->salt);
+    struct header expected = header_make(geometry);
     if (memcmp(header, &expected, sizeof expected) != 0) {
         for (uint32_t stripe = 0; stripe < 1U << geometry->stripe_bits; stripe++) {
             struct arena_memory memory = {0};
             pmem_share(pmem, geometry, stripe, &memory);
             if (memory.tags) memset(memory.tags, 0, geometry->pmem_pages * sizeof *memory.tags);
         }
-        *header = header_make(geometry, fs->random());
+        *header = expected;
     }
-    pmem->salt = header->salt;
 }
 
 embtier_status pmem_open(struct pmem *pmem, const embtier_store_options *options,

@@ -22,7 +22,6 @@ struct pmem {
     uint8_t *memory;
     size_t bytes;
     bool emulated; /* The memory is an ordinary file's page cache, not a DAX mapping. */
-    uint64_t salt; /* Seeds the tables' hashes, so that stored hashes stay valid across opens. */
     void *library; /* From dlopen. */
     /* Used with memkind. The mapping, if there is one, is the file that the kind allocates from. */
     void *kind, *mapping;

@@ -6,13 +6,14 @@
  * activation, and settling then undoes it.
  *
  *   A1  From the announcement until the activation, no changed key is cached.
- *   A2  While the overlay is active, ssd_address and ssd_locate look in it first.
+ *   A2  While the overlay is active, ssd_address and ssd_locate look in it first, and take the
+ *       records of its dead set for discarded.
  *
  * No other thread changes the table's key index meanwhile, so building reads that with no lock. */
 #ifndef TIERS_SSD_INDEX_OVERLAY_H
 #define TIERS_SSD_INDEX_OVERLAY_H
 
-#include "tiers/ssd/ssd.h"
+#include "tiers/ssd/record_set.h"
 
 struct index_overlay;
 
@@ -20,18 +21,23 @@ struct index_overlay;
 struct index_overlay *overlay_create(struct ssd_table *table);
 void overlay_free(struct index_overlay *overlay);
 
-/* Gives a key a new record. old_address is its present one; if that is 0, the caller has reserved
- * the key, and a success takes over the reservation. same_row says that the record is only
- * compaction's copy, so that a cached row stays right. */
+/* Returns the set of all the records that the change replaces or removes, for the caller to fill.
+ * They stay live until the caller discards them, but a commit leaves them out. */
+struct record_set *overlay_dead(struct index_overlay *overlay);
+
+/* Gives a key a new record. old_address is its present one in the key index; if that is 0, the
+ * caller has reserved the key, and a success takes over the reservation. same_row says that the
+ * record is only compaction's copy, so that a cached row stays right. */
 embtier_status overlay_add(struct index_overlay *overlay, const struct ssd_record *record,
                            uint64_t old_address, bool same_row);
-/* Removes a key, unless it has another address or the overlay already gives it a new record. */
-embtier_status overlay_remove(struct index_overlay *overlay, int64_t key, uint64_t address);
+/* Removes a key from the cache and the key index, unless the overlay already gives it a new record.
+ */
+embtier_status overlay_remove(struct index_overlay *overlay, int64_t key);
 
 /* Makes the overlay visible to ssd_is_about_to_change. */
 void overlay_announce(struct index_overlay *overlay);
-/* Needs CATALOG_LOCK exclusively. Returns the change in the table's number of rows. */
-int64_t overlay_activate(struct index_overlay *overlay);
+/* Needs CATALOG_LOCK exclusively. */
+void overlay_activate(struct index_overlay *overlay);
 /* Hides the overlay again. Returns whether it was announced: if so, a thread that holds a stripe
  * may still be reading it. */
 bool overlay_withdraw(struct index_overlay *overlay);

@@ -61,6 +61,9 @@ void log_keep_versions(struct log *log, const struct versions *versions);
  * it before any append. */
 void log_cut_tails(struct log *log);
 
+/* Returns the commit field of the records that are appended now. Needs COMMIT_LOCK. */
+uint32_t log_commit_field(const struct log *log);
+
 /* Waits up to wait_s for blocks to write or garbage to collect, and returns whether there is any.
  * log_wake makes it return true. After log_stop it returns false at once. */
 #define WAIT_FOREVER UINT32_MAX
@@ -69,7 +72,7 @@ void log_wake(struct log *log);
 void log_stop(struct log *log);
 
 struct log_totals {
-    uint64_t segments, disk_bytes, live_records, live_bytes, largest_segment_bytes;
+    uint64_t segments, disk_bytes, live_records, packed_records, live_bytes, largest_segment_bytes;
     uint64_t buffer_bytes;    /* The memory of all blocks: open, queued and spare. */
     uint64_t queued_bytes;    /* The memory of the queued ones. */
     uint64_t unwritten_bytes; /* The most that the open and queued blocks will take on the disk. */
@@ -141,9 +144,13 @@ struct table_load {
     void *context;
 };
 
-/* Adds a commit's segments to the log, and reads the footers of their new blocks. */
+/* Adds a commit's segments to the log, and reads the footers of their new blocks. With no before,
+ * the table also gets the commit's base. Otherwise one of the next two calls must follow. */
 embtier_status log_load_table(struct ssd_table *table, const struct table_load *load,
                               struct scratch_pool *pool);
+/* Needs CATALOG_LOCK exclusively. Gives the table the base that was loaded from stored. */
+void log_install_base(struct ssd_table *table, const struct manifest_table *stored);
+void log_drop_loaded_base(struct ssd_table *table);
 
 /* ---- Damage (damage.c, check.c) ---- */
 
@@ -158,6 +165,10 @@ bool log_swap_new_loss(struct log *log, bool flag);
 /* Discards the unnamed records of the segment with that id, and returns how many there were. No key
  * may still lead to another lost record of that segment. */
 uint32_t log_discard_unnamed(struct log *log, uint64_t id);
+/* If the table's segment with that id is packed, reads it and discards each live record that is
+ * lost. Adds their number to *count_out. No other thread may be using the table. */
+embtier_status log_discard_unreadable(struct ssd_table *table, uint64_t id,
+                                      struct scratch_pool *pool, uint64_t *count_out);
 
 /* ---- Choosing what to compact (space.c) ---- */
 
@@ -189,6 +200,9 @@ struct compaction {
 struct segment *log_pick_victim(struct log *log, const struct compaction *round,
                                 uint64_t room_bytes, uint64_t *lacked_out);
 void log_unpin_segment(struct segment *segment);
+/* Needs COMPACT_LOCK. Returns what a manifest would say of the segment. */
+const struct packed *segment_packing(const struct segment *segment);
+bool segment_has_live(const struct segment *segment);
 /* Returns the owner that the segment's table was created with. */
 void *segment_owner(const struct segment *segment);
 /* Call after compacting a victim. Returns whether it still has live records; if so it is "stuck",

@@ -20,8 +20,12 @@ struct record_set {
 
 /* Adds the records that are live now in one segment or, with NULL, in all of the table's. */
 embtier_status record_set_add_live(struct record_set *set, struct segment *segment);
-/* Adds the table's records that are known to be lost, live or not. */
-embtier_status record_set_add_lost(struct record_set *set);
+/* Likewise adds the records that are known to be lost, live or not. */
+embtier_status record_set_add_lost(struct record_set *set, struct segment *segment);
+/* Adds one record, which must be live or pinned. */
+embtier_status record_set_add(struct record_set *set, uint64_t address);
+/* Stripe shared. Adds the records that one partition of the key index leads to. */
+embtier_status record_set_add_partition(struct record_set *set, uint32_t partition);
 /* Adds the records that are live in one commit of the table, whose segments are pinned, but not in
  * another commit. Either may be NULL. */
 embtier_status record_set_add_difference(struct record_set *set,
@@ -31,12 +35,22 @@ embtier_status record_set_add_difference(struct record_set *set,
 /* Both accept any address, 0 included. */
 bool record_set_has(const struct record_set *set, uint64_t address);
 void record_set_remove(struct record_set *set, uint64_t address);
+/* Counts the records of the log, and those of packed segments. */
+struct ssd_counts record_set_count(const struct record_set *set);
+/* Takes out the packed records, except in the segments that kept has. kept may be NULL. */
+void record_set_remove_packed(struct record_set *set, const struct manifest_table *kept);
+/* Discards the records that are still live. The key index must lead to none of them. */
+void record_set_discard(const struct record_set *set);
+/* Stripe shared. Returns true for each key whose packed record is in the set, even if that is dead,
+ * and for a few others (B1). */
+bool record_set_may_have_packed(const struct record_set *set, int64_t key);
 
 /* Reduces the records that were born and that died between two commits to a delta. It removes from
  * dead each record whose key has a successor in born, and from born each record that compaction
- * copied from base_commit or earlier. */
+ * copied from base_commit or earlier. It holds at most most_keys keys in memory, by making passes.
+ */
 embtier_status record_sets_reduce(struct record_set *born, struct record_set *dead,
-                                  uint64_t base_commit, uint64_t end_commit,
+                                  uint64_t base_commit, uint64_t end_commit, uint64_t most_keys,
                                   struct scratch_pool *pool);
 
 void record_set_free(struct record_set *set);
@@ -56,12 +70,17 @@ embtier_status record_set_read_lost_again(const struct record_set *set, struct s
  * Otherwise it is read again, and then visited with its loss_cause. */
 embtier_status record_set_read_all(struct record_set *set, struct scratch_pool *pool,
                                    record_visit *visit, void *context, struct failure *on_loss);
-/* Visits the heads of all records, in batches, from the footers: no row is read. No segment of the
- * set may have an open block. Returns EMBTIER_CORRUPT if damage has left a record in no footer. */
+/* Visits the heads of all records, in batches, from the footers: only packed rows are read. No
+ * segment of the set may have an open block. Returns EMBTIER_CORRUPT if damage has left a record in
+ * no footer. */
 embtier_status record_set_read_heads(const struct record_set *set, struct scratch_pool *pool,
                                      record_visit *visit, void *context);
 
-/* ---- Its keys, by a pass over one partition of the key index ---- */
+/* Visits the packed records, as record_set_read_all does. */
+embtier_status record_set_read_packed(const struct record_set *set, struct scratch_pool *pool,
+                                      record_visit *visit, void *context, struct failure *on_loss);
+
+/* ---- Its keys in the log, by a pass over one partition of the key index ---- */
 
 struct found_key {
     int64_t key;
@@ -72,11 +91,9 @@ struct found_key {
  * NULL, even after a failure. */
 embtier_status record_set_find_keys(const struct record_set *set, uint32_t partition,
                                     struct found_key **keys_out, size_t *count_out);
-/* Stripe exclusive. Erases those keys, discards their records, and calls erased with each. */
+/* Stripe exclusive. Erases those keys, discards their records, and calls erased, unless it is NULL,
+ * with each. */
 void record_set_erase_keys(const struct record_set *set, uint32_t partition,
                            void (*erased)(void *context, int64_t key), void *context);
-
-/* Makes the set's records live again, after they were discarded. */
-void record_set_revive(const struct record_set *set);
 
 #endif

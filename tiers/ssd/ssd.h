@@ -6,6 +6,14 @@
  * RAM maps each key to the address of its live record. A write has three steps: append the record,
  * link the key to it, and discard the record that it replaces.
  *
+ * Under the log lies the table's "base": immutable packed segments, whose keys are not in the key
+ * index. packer.h writes them. Their records have addresses too, and are discarded like any others.
+ *
+ *   B1  The base finds every key that it has. For about one other key in 170, it finds another
+ * key's record. So its answer is "unconfirmed" until it is read, unless the key is known to be
+ * stored. B2  Every live packed record is in the base, and lies in the range that its segment
+ * answers for.
+ *
  * Locks: the key index has no lock of its own. It is cut into partitions, each of which lies within
  * one stripe of the engine. A call marked "stripe shared" or "stripe exclusive" needs that lock for
  * every key that it is given. Only ssd_read does I/O, so all others may be called under a stripe's
@@ -42,6 +50,7 @@ enum loss_cause {
     LOST_MEDIA,   /* The disk failed to read it. */
     LOST_MISSING, /* Its file is not there, or ends before it: someone may be putting it back. */
     LOST_DAMAGED, /* It fails its checksum. */
+    LOST_NAMED,   /* So does this one, but it is packed and its key is known all the same. */
     LOST_MARKED   /* It passes its checksum, but has RECORD_LOST. Its head and row were filled. */
 };
 
@@ -51,6 +60,9 @@ struct ssd_record {
     void *weights, *state; /* A read fills both, but skips one that is NULL. */
     uint64_t address;      /* 0 if the key has no record. */
     enum loss_cause lost;
+    bool unconfirmed; /* The address may be another key's (B1). A read then sets it to 0. */
+    /* The key has no record yet. For a key that is linked or erased, this must be right (B1). */
+    bool is_new;
 };
 
 typedef embtier_status record_visit(void *context, struct ssd_record *records, size_t count);
@@ -72,15 +84,34 @@ uint64_t ssd_live_records(const struct ssd_table *table);
 /* Counts the live records that were lost together with their footers, so that their keys are
  * unknown. While there are any, a key that the index lacks may still be present. */
 uint64_t ssd_unnamed_records(const struct ssd_table *table);
+/* The live records of the log, and those of the base. It takes LOG_LOCK. */
+struct ssd_counts {
+    uint64_t logged, packed;
+};
+struct ssd_counts ssd_counts(const struct ssd_table *table);
+/* Stripe shared. Returns how many keys of a partition are in the key index. */
+uint64_t ssd_logged_keys(const struct ssd_table *table, uint32_t partition);
+/* Only a holder of the table's TABLE_WRITE_LOCK gives it a base, or moves keys there. */
+bool ssd_has_base(const struct ssd_table *table);
+uint64_t ssd_hash_seed(const struct ssd_table *table);
+/* Compaction leaves a hidden table alone. */
+void ssd_set_hidden(struct ssd_table *table, bool hidden);
+/* For a hidden table whose rows are all packed: sets their commit fields as if they were appended
+ * now. */
+void ssd_stamp_base(struct ssd_table *table);
+/* The RAM of the key index, and of the base's indexes and bitmaps. */
 uint64_t ssd_index_bytes(const struct ssd_table *table);
 /* Estimates the RAM of the key index at that many keys. */
 uint64_t ssd_usual_index_bytes(uint64_t keys);
 
 /* ---- Finding and reading ---- */
 
-/* Stripe shared. Returns the address of a key's live record, or 0. */
+/* Stripe shared. Returns the address of a key's live record. For a key with none it returns 0, or
+ * now and then another key's (B1). */
 uint64_t ssd_address(const struct ssd_table *table, int64_t key);
-/* Stripe shared. Sets each record's address from its key. */
+/* Stripe shared. Returns the address that the key index has for a key, or 0. */
+uint64_t ssd_logged_address(const struct ssd_table *table, int64_t key);
+/* Stripe shared. Sets each record's address from its key, and whether it is unconfirmed. */
 void ssd_locate(const struct ssd_table *table, struct ssd_record *records, size_t count);
 /* Stripe shared. Starts loading the keys' index entries into the CPU's cache. */
 void ssd_prefetch(const struct ssd_table *table, const struct ssd_record *records, size_t count);
@@ -101,10 +132,17 @@ void ssd_unpin(const struct ssd_table *table, const struct ssd_record *records, 
 bool ssd_alloc_rows(const struct ssd_table *table, struct scratch *scratch,
                     struct ssd_record *records, size_t count);
 /* Reads pinned records of any of the log's tables, all in flight at once, and verifies their
- * checksums. A record that fails gets a loss_cause, and the others are still read. The number of
- * I/O requests is added to *reads_out, unless that is NULL. No stripe may be held. */
+ * checksums. An unconfirmed record that turns out to be another key's is unpinned, and gets address
+ * 0. A record that fails gets a loss_cause, and the others are still read. The number of I/O
+ * requests is added to *reads_out, unless that is NULL. No stripe may be held. */
 embtier_status ssd_read(struct log *log, struct scratch *scratch, struct ssd_record *const *records,
                         size_t count, struct io_idle_hook idle_hook, uint64_t *reads_out);
+
+/* Reads unconfirmed records only to learn whether they are their keys', and fails unless it does.
+ * With for_write, a record that fails its checksum is taken to be its key's unless it shows
+ * another. */
+embtier_status ssd_confirm(struct log *log, struct scratch *scratch,
+                           struct ssd_record *const *records, size_t count, bool for_write);
 
 /* ---- Writing ---- */
 
@@ -119,12 +157,12 @@ embtier_status ssd_append(struct ssd_table *table, enum log_stream stream,
 /* Marks records as dead, unless they are already, and sets their addresses to 0. */
 void ssd_discard(struct ssd_table *table, struct ssd_record *records, size_t count);
 
-/* Stripe exclusive. Makes room in the index for a new key, so that linking it cannot fail. Each
- * reservation must be given up again, whether the key was linked or not. */
+/* Stripe exclusive. Makes room in the index for a key that it lacks, so that linking it cannot
+ * fail. Each reservation must be given up again, whether the key was linked or not. */
 embtier_status ssd_reserve_key(struct ssd_table *table, int64_t key);
 void ssd_unreserve_key(struct ssd_table *table, int64_t key);
-/* Stripe exclusive. Points the keys at these records; a new key needs a reservation. Each address
- * is replaced by the key's previous one, for the caller to discard. */
+/* Stripe exclusive. Points the keys at these records; one that the index lacks needs a reservation.
+ * Each address is replaced by the key's previous one, for the caller to discard. */
 void ssd_link(struct ssd_table *table, struct ssd_record *records, size_t count);
 /* Stripe exclusive. Erases the keys from the index. Each record gets its key's previous address,
  * for the caller to discard. */

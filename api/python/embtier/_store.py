@@ -55,6 +55,7 @@ def open(
     io_path: Literal["auto", "io_uring", "pread"] = "auto",
     simd_path: Literal["auto", "scalar", "avx2", "avx512", "neon"] = "auto",
     segment_bytes: Size | None = None,
+    pack_above_rows: int | None = None,
     gpu: Size | None = None,
     gpu_device: int | None = None,
     pmem: Size | None = None,
@@ -88,6 +89,8 @@ def open(
     options.mode = _values.choice("mode", mode, ("resume", "new", "overwrite"))
     if version is not None:
         options.version = _version_name(version)
+    if pack_above_rows is not None:
+        options.pack_above_rows = _values.integer("pack_above_rows", pack_above_rows)
     options.create = _values.flag("create", create)
     options.background = _values.flag("background", background)
     options.io_path = _values.choice("io_path", io_path, _c.IO_PATHS)
@@ -522,6 +525,13 @@ class Store:
             raise ValueError("tables is empty; name at least one, or pass None for all")
         array = (c_char_p * len(names))(*names) if names else None
         self._handle.call_long(_c.rollback, self._pointer, _version_name(name), array, len(names))
+
+    def pack(self) -> None:
+        """Move every row into packed files, whose keys take little RAM, and commit.
+
+        It keeps the last meta. The tables then work as before, and open at once.
+        """
+        self._handle.call_long(_c.pack, self._pointer)
 
     def compact(self) -> None:
         """Reclaim the disk space of dead rows, and commit, keeping the last meta."""

@@ -10,16 +10,26 @@
 
 static const char MAGIC[8] = {'e', 'm', 'b', 't', 'm', 'a', 'n', 'i'};
 
+static bool lists_word(const struct manifest_segment *segment, uint32_t word)
+{
+    return !segment->packed.kind || segment->live[word] != full_word(segment->packed.records, word);
+}
+
 static void put_segment(struct stream *stream, const struct manifest_segment *segment)
 {
     stream_put64(stream, segment->id);
     stream_put(stream, &segment->last_footer, sizeof segment->last_footer);
+    stream_put(stream, &segment->packed,
+               segment->packed.kind ? sizeof segment->packed : sizeof segment->packed.kind);
     if (!segment->live) {
         stream_put_array(stream, segment->changes, segment->change_count, sizeof *segment->changes);
         return;
     }
-    stream_put32(stream, (uint32_t)segment->live_words);
+    uint32_t count = 0;
+    for (uint32_t word = 0; word < segment->live_words; word++) count += lists_word(segment, word);
+    stream_put32(stream, count);
     for (uint32_t word = 0; word < segment->live_words; word++) {
+        if (!lists_word(segment, word)) continue;
         stream_put32(stream, word);
         stream_put64(stream, segment->live[word]);
     }
@@ -30,6 +40,7 @@ void manifest_put_table(struct stream *stream, const struct manifest_table *tabl
     definition_put(stream, &table->definition);
     stream_put64(stream, table->step);
     stream_put32(stream, whole);
+    stream_put64(stream, table->hash_seed);
 }
 
 static void put_content(struct stream *stream, const struct manifest *manifest)
@@ -55,6 +66,7 @@ static void put_content(struct stream *stream, const struct manifest *manifest)
         const struct manifest_table *table = &manifest->tables[t];
         manifest_put_table(stream, table, table->whole);
         stream_put64(stream, table->rolled_back);
+        stream_put64(stream, table->last_removal);
         stream_put32(stream, (uint32_t)table->segment_count);
         for (size_t s = 0; s < table->segment_count; s++) put_segment(stream, &table->segments[s]);
     }
@@ -89,12 +101,21 @@ static void get_segment(struct stream *stream, struct manifest_table *table)
     }
     segment->id = stream_get64(stream);
     stream_get(stream, &segment->last_footer, sizeof segment->last_footer);
-    uint32_t record_bytes = definition_row_layout(&table->definition).record_bytes;
-    stream_require(stream, footer_place_is_sane(segment->last_footer, record_bytes),
+    struct packed *packed = &segment->packed;
+    packed->kind = stream->version >= 2 ? stream_get32(stream) : SEGMENT_LOG;
+    if (packed->kind)
+        stream_get(stream, (uint8_t *)packed + sizeof packed->kind,
+                   sizeof *packed - sizeof packed->kind);
+    struct row_layout row = definition_row_layout(&table->definition);
+    stream_require(stream,
+                   packed->kind ? packed_is_sane(packed, row, segment->last_footer) &&
+                                      !definition_is_counts(&table->definition)
+                                : footer_place_is_sane(segment->last_footer, row.record_bytes),
                    "a segment has a bad length");
     stream_require(stream, segment == table->segments || segment[-1].id < segment->id,
                    "its segments are out of order");
-    uint32_t records = segment->last_footer.offset / record_bytes;
+    uint32_t records =
+        packed->kind ? packed->records : segment->last_footer.offset / row.record_bytes;
     segment->live_words = bitmap_words(records);
     segment->changes = stream_get_array(stream, segment->live_words, sizeof *segment->changes,
                                         &segment->change_count);
@@ -128,6 +149,7 @@ struct manifest_table *manifest_get_table(struct stream *stream, struct manifest
     }
     table->step = stream_get64(stream);
     table->whole = stream->version >= 2 && stream_get32(stream) != 0;
+    table->hash_seed = stream->version >= 2 ? stream_get64(stream) : mix(table->definition.id);
     return stream->status == EMBTIER_OK ? table : NULL;
 }
 
@@ -135,7 +157,8 @@ static void get_table(struct stream *stream, struct manifest *manifest, size_t *
 {
     struct manifest_table *table = manifest_get_table(stream, manifest);
     if (!table) return;
-    if (stream->version >= 2) table->rolled_back = stream_get64(stream);
+    table->rolled_back = stream->version >= 2 ? stream_get64(stream) : 0;
+    table->last_removal = stream->version >= 2 ? stream_get64(stream) : manifest->number;
     size_t count = stream_get32(stream);
     if (stream_require(stream, count <= *segments_left, "it lists too many segments"))
         *segments_left -= count;
@@ -248,11 +271,29 @@ embtier_status manifest_read(const char *directory, uint64_t number, struct mani
     return read_copies(&stream, number, manifest_out);
 }
 
+static embtier_status merge_packed(struct manifest_segment *into,
+                                   const struct manifest_segment *link, const char *path)
+{
+    if (link->packed.kind != into->packed.kind || link->packed.records != into->packed.records)
+        return fail_damaged(path, "it does not follow from the manifest before");
+    bool whole = link->live && link != into;
+    if (!whole && link->change_count == 0) return EMBTIER_OK;
+    bool starts = !into->live;
+    if (starts && !(into->live = malloc(into->live_words * sizeof *into->live)))
+        return fail_memory();
+    for (size_t word = 0; (starts || whole) && word < into->live_words; word++)
+        into->live[word] = whole ? link->live[word] : full_word(into->packed.records, word);
+    for (size_t i = 0; !whole && i < link->change_count; i++)
+        memcpy(&into->live[link->changes[i].number], link->changes[i].halves, sizeof *into->live);
+    return EMBTIER_OK;
+}
+
 /* Applies one manifest of the chain to a segment's bitmap. The bitmap grows only by words that the
  * link really holds, so a forged length cannot cause a huge allocation. */
 static embtier_status merge_segment(struct manifest_segment *into, size_t *words_so_far,
                                     const struct manifest_segment *link, const char *path)
 {
+    if (into->packed.kind || link->packed.kind) return merge_packed(into, link, path);
     bool whole = link->live && link != into;
     size_t words = link->live_words, supplied = whole ? words : link->change_count;
     if (words < *words_so_far || words > into->live_words || words - *words_so_far > supplied)
@@ -396,9 +437,14 @@ uint64_t manifest_live_records(const struct manifest *manifest)
     uint64_t records = 0;
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
-            records += bit_count(manifest->tables[t].segments[s].live,
-                                 manifest->tables[t].segments[s].live_words);
+            records += manifest_segment_live(&manifest->tables[t].segments[s]);
     return records;
+}
+
+static uint64_t segment_bytes(const struct manifest_segment *segment, size_t words)
+{
+    return 24 + (segment->packed.kind ? sizeof segment->packed : 0) +
+           words * sizeof(struct live_word);
 }
 
 uint64_t manifest_incremental_bytes(const struct manifest *manifest)
@@ -406,7 +452,8 @@ uint64_t manifest_incremental_bytes(const struct manifest *manifest)
     uint64_t bytes = manifest->meta_bytes + 64;
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
-            bytes += 20 + manifest->tables[t].segments[s].change_count * sizeof(struct live_word);
+            bytes += segment_bytes(&manifest->tables[t].segments[s],
+                                   manifest->tables[t].segments[s].change_count);
     return bytes;
 }
 
@@ -416,7 +463,8 @@ uint64_t manifest_full_bytes(const struct manifest *manifest)
         manifest->meta_bytes + 64 + manifest->epoch_count * sizeof(struct writer_epoch);
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
-            bytes += 20 + manifest->tables[t].segments[s].live_words * sizeof(struct live_word);
+            bytes += segment_bytes(&manifest->tables[t].segments[s],
+                                   manifest->tables[t].segments[s].live_words);
     return bytes;
 }
 

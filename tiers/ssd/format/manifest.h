@@ -8,7 +8,7 @@
 #define TIERS_SSD_FORMAT_MANIFEST_H
 
 #include "tiers/ssd/format/definition.h"
-#include "tiers/ssd/format/record.h"
+#include "tiers/ssd/format/packed.h"
 
 enum {
     MAX_WRITER_EPOCHS = 65536,
@@ -27,24 +27,47 @@ struct live_word {
 
 struct manifest_segment {
     uint64_t id;
-    struct footer_place last_footer;
+    struct footer_place last_footer; /* For a packed segment, its file's size and 0. */
+    struct packed packed;
     struct live_word *changes;
     size_t change_count;
-    /* The full bitmap, once the chain is loaded. If it is set, it is written instead of changes. */
+    /* The full bitmap, once the chain is loaded. If it is set, it is written instead of changes. A
+     * packed segment's records start out live, and it has no bitmap while they all are. */
     uint64_t *live;
     size_t live_words;
     struct segment *pinned; /* The log's segment, while this manifest pins it. */
 };
 
+/* Returns a word of the bitmap in which all of that many records are live. */
+static inline uint64_t full_word(uint32_t records, size_t word)
+{
+    return word < records / 64 ? UINT64_MAX : (UINT64_C(1) << records % 64) - 1;
+}
+
+/* Returns a word, below live_words, of a loaded segment's bitmap. */
+static inline uint64_t manifest_live_word(const struct manifest_segment *segment, size_t word)
+{
+    return segment->live ? segment->live[word] : full_word(segment->packed.records, word);
+}
+
+static inline uint64_t manifest_segment_live(const struct manifest_segment *segment)
+{
+    return segment->live ? bit_count(segment->live, segment->live_words) : segment->packed.records;
+}
+
 struct manifest_table {
     struct table_definition definition;
     uint64_t step;
+    /* Seeds the hash of its keys, by which its packed segments are sorted. It is random, so that
+     * keys in another table's order do not pile up in this one's indexes. */
+    uint64_t hash_seed;
     /* In a delta, this means that it has all of the table's rows. In a snapshot, it means that a
      * delta from that snapshot must have them all. */
     bool whole;
     /* The commit that last rolled the table back, or 0. It brought back old records, so their
      * commit stamps say nothing about what has changed since an earlier commit. */
     uint64_t rolled_back;
+    uint64_t last_removal; /* No commit after this one has removed a key from the table. */
     struct manifest_segment *segments; /* In order of id. */
     size_t segment_count;
 };

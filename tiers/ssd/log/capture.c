@@ -21,12 +21,16 @@ embtier_status log_capture_segments(struct ssd_table *table, struct manifest_tab
         }
         stored->id = segment->id;
         stored->last_footer = segment->last_footer;
-        stored->live_words = bitmap_words(segment->last_footer.offset / table->layout.record_bytes);
+        stored->packed = segment->packed;
+        stored->live_words = bitmap_words(segment->packed.kind ? segment->packed.records
+                                                               : segment->last_footer.offset /
+                                                                     table->layout.record_bytes);
         stored->pinned = segment;
         segment->pins++;
     }
     mutex_unlock(&log->lock);
     manifest_sort_segments(out);
+    out->hash_seed = table->hash_seed;
     return status;
 }
 
@@ -36,7 +40,16 @@ static embtier_status capture_words(struct manifest_segment *stored, bool all)
 {
     struct segment *segment = stored->pinned;
     size_t summary_words = bitmap_words(stored->live_words);
-    for (size_t word = 0; all && word < stored->live_words; word++) bit_set(segment->changed, word);
+    const struct record_set *set = segment->table->doomed;
+    const struct set_segment *doomed = set && segment->index < set->segment_count
+                                           ? &set->segments[segment->index]
+                                           : &(struct set_segment){0};
+    size_t doomed_words = min_u64(doomed->words, stored->live_words);
+    if (all && segment->packed.kind) segment_mark_dead_words(segment);
+    for (size_t word = 0; all && !segment->packed.kind && word < stored->live_words; word++)
+        bit_set(segment->changed, word);
+    for (size_t word = 0; word < doomed_words; word++)
+        if (doomed->bits[word]) bit_set(segment->changed, word);
     size_t count = bit_count(segment->changed, summary_words);
     if (count == 0) return EMBTIER_OK;
     stored->changes = malloc(count * sizeof *stored->changes);
@@ -45,7 +58,8 @@ static embtier_status capture_words(struct manifest_segment *stored, bool all)
         word = bit_next(segment->changed, summary_words, word);
         struct live_word *change = &stored->changes[stored->change_count++];
         change->number = (uint32_t)word;
-        memcpy(change->halves, &segment->live[word], sizeof change->halves);
+        uint64_t bits = segment->live[word] & ~(word < doomed_words ? doomed->bits[word] : 0);
+        memcpy(change->halves, &bits, sizeof change->halves);
     }
     memset(segment->changed, 0, summary_words * sizeof *segment->changed);
     return EMBTIER_OK;
@@ -70,6 +84,8 @@ embtier_status log_copy_liveness(struct manifest *manifest)
     for (size_t t = 0; t < manifest->table_count; t++) {
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++) {
             struct manifest_segment *stored = &manifest->tables[t].segments[s];
+            if (stored->packed.kind && stored->pinned->live_count == stored->packed.records)
+                continue;
             stored->live = malloc(stored->live_words * sizeof *stored->live);
             if (!stored->live) return fail_memory();
             memcpy(stored->live, stored->pinned->live, stored->live_words * sizeof *stored->live);

@@ -17,7 +17,7 @@ embtier_status log_check_footers(struct ssd_table *table, struct scratch_pool *p
     embtier_status status = record_set_add_live(&set, NULL);
     for (size_t index = 0; index < set.segment_count && status == EMBTIER_OK; index++) {
         struct segment *segment = set.segments[index].segment;
-        if (segment)
+        if (segment && !segment->packed.kind)
             status = segment_walk_footers(segment, segment->last_footer, (struct footer_place){0},
                                           pool, skip_footer, NULL, NULL);
     }
@@ -27,12 +27,13 @@ embtier_status log_check_footers(struct ssd_table *table, struct scratch_pool *p
 
 struct losses {
     struct segment_check *check;
+    const struct segment *segment;
     bool accepts_media_errors;
     uint64_t *lost; /* A bit for each live record that cannot be read. */
 };
 
-/* Notes the unreadable records of a batch. A media error fails the check, unless the log salvages
- * those. */
+/* Notes the unreadable records of a batch, and lists the keys of the packed ones that can be named.
+ * A media error fails the check, unless the log salvages those. */
 static embtier_status note_lost(void *context, struct ssd_record *records, size_t count)
 {
     const struct losses *losses = context;
@@ -40,6 +41,14 @@ static embtier_status note_lost(void *context, struct ssd_record *records, size_
         if (records[i].lost == LOST_MEDIA && !losses->accepts_media_errors)
             return failure_raise(&losses->check->damage);
         if (records[i].lost) bit_set(losses->lost, address_record(records[i].address));
+        const struct packed *packed = &losses->segment->packed;
+        if (records[i].lost != LOST_NAMED && !(records[i].lost && packed->kind == SEGMENT_DENSE))
+            continue;
+        int64_t *key = ARRAY_ADD(losses->check->keys, losses->check->key_count);
+        if (!key) return fail_memory();
+        *key = packed->kind == SEGMENT_DENSE
+                   ? dense_key(packed->origin + address_record(records[i].address))
+                   : records[i].head.key;
     }
     losses->check->on_progress(losses->check->context, count);
     return EMBTIER_OK;
@@ -67,14 +76,20 @@ embtier_status commit_reader_check_segment(const struct manifest_segment *stored
     struct segment *segment = stored->pinned;
     struct record_set set = {.table = segment->table};
     struct losses losses = {.check = check,
+                            .segment = segment,
                             .accepts_media_errors = segment->table->log->salvages_media,
                             .lost = calloc(stored->live_words, sizeof *losses.lost)};
     embtier_status status = losses.lost ? record_set_add_stored(&set, stored, NULL) : fail_memory();
     if (status != EMBTIER_OK) goto done;
     status = record_set_read_all(&set, pool, note_lost, &losses, &check->damage);
     if (status != EMBTIER_OK) goto done;
-    status = segment_walk_footers(segment, stored->last_footer, (struct footer_place){0}, pool,
-                                  name_lost, &losses, &check->damage);
+    if (!segment->packed.kind)
+        status = segment_walk_footers(segment, stored->last_footer, (struct footer_place){0}, pool,
+                                      name_lost, &losses, &check->damage);
+    else if (!packed_index_is_sound(&segment->packed, &segment->layout, segment->id,
+                                    segment->index_view.data))
+        failure_keep(&check->damage,
+                     fail_damaged(segment_path(segment).text, "its index fails a checksum"));
     check->unnamed_rows = bit_count(losses.lost, stored->live_words) - check->key_count;
 done:
     record_set_free(&set);

@@ -25,7 +25,8 @@ embtier_status commit_reader_open(struct commit_reader *reader, const char *dire
     if (!reader->tables) return fail_memory();
     for (size_t t = 0; t < manifest->table_count; t++) {
         struct manifest_table *table = &manifest->tables[t];
-        reader->tables[t] = ssd_table_create(reader->log, &table->definition, 0, NULL);
+        reader->tables[t] =
+            ssd_table_create(reader->log, &table->definition, table->hash_seed, NULL);
         if (!reader->tables[t]) return fail_memory();
         for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++)
             status = log_adopt(reader->tables[t], &table->segments[s], NULL);

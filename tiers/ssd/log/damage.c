@@ -103,6 +103,39 @@ embtier_status log_adopt_unnamed(const struct manifest_segment *stored, uint32_t
     return status;
 }
 
+struct discarding {
+    struct ssd_table *table;
+    uint64_t count;
+};
+
+static embtier_status discard_lost(void *context, struct ssd_record *records, size_t count)
+{
+    struct discarding *discarding = context;
+    for (size_t i = 0; i < count; i++) {
+        if (!records[i].lost) continue;
+        ssd_discard(discarding->table, &records[i], 1);
+        discarding->count++;
+    }
+    return EMBTIER_OK;
+}
+
+embtier_status log_discard_unreadable(struct ssd_table *table, uint64_t id,
+                                      struct scratch_pool *pool, uint64_t *count_out)
+{
+    mutex_lock(&table->log->lock);
+    struct segment *segment = segment_with_id(table->log, id);
+    mutex_unlock(&table->log->lock);
+    struct record_set set = {.table = table};
+    struct discarding discarding = {table, 0};
+    embtier_status status = segment ? record_set_add_live(&set, segment) : EMBTIER_OK;
+    if (status == EMBTIER_OK)
+        status =
+            record_set_read_packed(&set, pool, discard_lost, &discarding, &(struct failure){0});
+    record_set_free(&set);
+    *count_out += discarding.count;
+    return status;
+}
+
 uint32_t log_discard_unnamed(struct log *log, uint64_t id)
 {
     mutex_lock(&log->lock);

@@ -56,10 +56,44 @@ static struct ssd_record *record_at(const struct fetch *fetch, size_t position)
     return fetch->records[fetch->order[position] % (1 << INDEX_BITS)];
 }
 
-static uint64_t offset_at(const struct fetch *fetch, const struct ssd_table *table, size_t position)
+static uint32_t number_at(const struct fetch *fetch, size_t position)
 {
-    return (uint64_t)address_record(fetch->order[position] >> INDEX_BITS) *
-           table->layout.record_bytes;
+    return address_record(fetch->order[position] >> INDEX_BITS);
+}
+
+static struct extent extent_of(const struct segment *segment, uint32_t record)
+{
+    if (segment->packed.kind) return packed_extent(&segment->packed, &segment->layout, record);
+    uint32_t bytes = segment->table->layout.record_bytes;
+    return (struct extent){(uint64_t)record * bytes, bytes, 0};
+}
+
+/* Copies out a packed record, unless it was unconfirmed and is another key's. That one stays
+ * unconfirmed. If the group is damaged, the key in it is still believed if the index leads from
+ * that key to this very record. */
+static void copy_packed_out(const struct segment *segment, struct ssd_record *record,
+                            const uint8_t *data, bool sound)
+{
+    const struct packed_layout *layout = &segment->layout;
+    const struct ssd_table *table = segment->table;
+    uint32_t number = address_record(record->address);
+    struct record_head head = packed_decode_head(&segment->packed, layout, number, data);
+    bool named =
+        sound || !layout->key_bytes || segment_find(segment, hash_of(table, head.key)) == number;
+    record->lost = LOST_NOT;
+    if (named && record->unconfirmed && head.key != record->head.key) return;
+    record->unconfirmed = false;
+    if (named) record->head = head;
+    if (!sound) {
+        record->lost = named ? LOST_NAMED : LOST_DAMAGED;
+        return;
+    }
+    const uint8_t *state = data + layout->record_bytes - layout->state_bytes;
+    if (record->weights)
+        memcpy(record->weights, state - layout->weight_bytes, layout->weight_bytes);
+    if (record->state)
+        memcpy(record->state, layout->state_bytes ? state : table->fresh_state,
+               table->layout.state_bytes);
 }
 
 /* Copies a record's stored bytes into *record and the row that it points at. If compaction has
@@ -95,24 +129,30 @@ static embtier_status read_completed(void *context, size_t index, const void *da
     if (is_media_error(result)) mark_span(fetch, span, LOST_MEDIA);
     if (result < 0) return fail_io(result, "read", segment_path(segment).text);
     embtier_status status = EMBTIER_OK;
-    const struct ssd_table *table = segment->table;
+    uint64_t verified = UINT64_MAX; /* Packed neighbours may share a checksum. */
     for (size_t position = span->first; position < span->end; position++) {
         struct ssd_record *record = record_at(fetch, position);
-        uint64_t offset = offset_at(fetch, table, position),
-                 start = offset - fetch->requests[index].offset;
+        struct extent extent = extent_of(segment, number_at(fetch, position));
+        uint64_t start = extent.offset - fetch->requests[index].offset;
         const uint8_t *bytes = (const uint8_t *)data + start;
-        bool complete = start + table->layout.record_bytes <= (uint64_t)result;
-        if (complete && record_is_sound(segment->id, offset, bytes, table->layout.record_bytes)) {
+        bool complete = start + extent.bytes <= (uint64_t)result;
+        bool sound = complete && (extent.offset == verified ||
+                                  record_is_sound(segment->id, extent.offset, bytes, extent.bytes));
+        if (sound) verified = extent.offset;
+        if (complete && segment->packed.kind)
+            copy_packed_out(segment, record, bytes + extent.record_offset, sound);
+        else if (sound)
             copy_record_out(segment, record, bytes);
-        } else {
+        else
             record->lost = complete ? LOST_DAMAGED : LOST_MISSING;
-            error_set("the row at byte %" PRIu64 " of '%s' %s", offset, segment_path(segment).text,
+        if (record->lost && !sound)
+            error_set("the row at byte %" PRIu64 " of '%s' %s",
+                      extent.offset + extent.record_offset, segment_path(segment).text,
                       complete ? "fails its checksum" : "is cut short");
-        }
         if (record->lost) status = EMBTIER_CORRUPT;
         /* Tell the log of a loss, or that a record which it thought lost is readable again. */
         if (record->lost || segment->has_lost)
-            log_note_lost(fetch->log, record->address, record->lost != LOST_NOT);
+            log_note_lost(fetch->log, record->address, record->lost || !sound);
     }
     return status;
 }
@@ -130,8 +170,15 @@ static size_t plan_reads(struct fetch *fetch, size_t count)
         struct segment *segment =
             log->segments[fetch->order[position] >> (INDEX_BITS + RECORD_BITS)];
         assert(segment && segment->pins > 0 && "L1: a record is pinned while it is read");
-        const struct ssd_table *table = segment->table;
-        uint64_t offset = offset_at(fetch, table, position);
+        if (segment->packed.kind && number_at(fetch, position) == UNKNOWN_RECORD) {
+            record_at(fetch, position)->lost = LOST_MISSING;
+            failure_keep(&fetch->failure,
+                         fail_damaged(segment_path(segment).text,
+                                      "neither its index nor its records can be searched"));
+            continue;
+        }
+        struct extent extent = extent_of(segment, number_at(fetch, position));
+        uint64_t offset = extent.offset;
         if (offset >= segment->written_bytes) {
             const struct block *block = segment->blocks;
             while (block->offset > offset) block = block->next_in_segment;
@@ -139,7 +186,7 @@ static size_t plan_reads(struct fetch *fetch, size_t count)
                                                           block->data + (offset - block->offset)));
             continue;
         }
-        uint64_t start = offset & ~mask, end = (offset + table->layout.record_bytes + mask) & ~mask;
+        uint64_t start = offset & ~mask, end = (offset + extent.bytes + mask) & ~mask;
         const struct io_request *last = requests ? &fetch->requests[requests - 1] : NULL;
         if (!last || fetch->spans[requests - 1].segment != segment ||
             start > last->offset + last->bytes || end - last->offset > MAX_REQUEST_BYTES) {
@@ -230,6 +277,15 @@ static embtier_status read_records(struct log *log, struct scratch *scratch,
         fetch.spans += taken;
         left -= taken;
     }
+    for (size_t i = 0; i < count; i++) {
+        if (!records[i]->unconfirmed || records[i]->lost) continue;
+        mutex_lock(&log->lock);
+        struct segment *segment = segment_at(log, records[i]->address);
+        mutex_unlock(&log->lock);
+        log_unpin_segment(segment);
+        records[i]->address = 0;
+        records[i]->unconfirmed = false;
+    }
     return failure_raise(&fetch.failure);
 }
 
@@ -241,6 +297,20 @@ embtier_status ssd_read(struct log *log, struct scratch *scratch, struct ssd_rec
     for (size_t done = 0; done < count && status == EMBTIER_OK; done += 1 << INDEX_BITS)
         status = read_records(log, scratch, records + done, min_u64(count - done, 1 << INDEX_BITS),
                               idle_hook, reads_out);
+    return status;
+}
+
+embtier_status ssd_confirm(struct log *log, struct scratch *scratch,
+                           struct ssd_record *const *records, size_t count, bool for_write)
+{
+    embtier_status status = ssd_read(log, scratch, records, count, (struct io_idle_hook){0}, NULL);
+    if (status != EMBTIER_CORRUPT) return status;
+    status = EMBTIER_OK;
+    for (size_t i = 0; i < count; i++) {
+        if (records[i]->lost == LOST_NAMED || (records[i]->lost == LOST_DAMAGED && for_write))
+            records[i]->lost = LOST_NOT;
+        if (records[i]->lost) status = EMBTIER_CORRUPT;
+    }
     return status;
 }
 

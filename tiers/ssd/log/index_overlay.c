@@ -13,19 +13,28 @@ struct index_overlay {
     struct ssd_table *table;
     struct key_index changed; /* Keys that get another row, or are removed. */
     struct key_index moved;   /* Keys whose rows compaction has only moved. */
-    int64_t added_rows;
+    struct record_set dead;
     bool active;
 };
 
 struct index_overlay *overlay_create(struct ssd_table *table)
 {
     struct index_overlay *overlay = calloc(1, sizeof *overlay);
-    if (overlay) overlay->table = table;
+    if (!overlay) return NULL;
+    overlay->table = overlay->dead.table = table;
+    table->doomed = &overlay->dead;
     return overlay;
+}
+
+struct record_set *overlay_dead(struct index_overlay *overlay)
+{
+    return &overlay->dead;
 }
 
 void overlay_free(struct index_overlay *overlay)
 {
+    overlay->table->doomed = NULL;
+    record_set_free(&overlay->dead);
     key_index_clear(&overlay->changed);
     key_index_clear(&overlay->moved);
     free(overlay);
@@ -44,25 +53,26 @@ embtier_status overlay_add(struct index_overlay *overlay, const struct ssd_recor
     uint64_t hash = hash_of(table, record->head.key), address = record->address;
     if (overlay_has(overlay, hash))
         return fail_damaged(table->log->directory.text, "a commit has two rows of one key");
-    embtier_status status = key_index_add(
-        old_address && same_row ? &overlay->moved : &overlay->changed, hash, &address);
-    overlay->added_rows += !old_address && status == EMBTIER_OK;
-    return status;
+    return key_index_add(old_address && same_row ? &overlay->moved : &overlay->changed, hash,
+                         &address);
 }
 
-embtier_status overlay_remove(struct index_overlay *overlay, int64_t key, uint64_t address)
+embtier_status overlay_remove(struct index_overlay *overlay, int64_t key)
 {
     uint64_t hash = hash_of(overlay->table, key);
-    if (key_index_get(&overlay->table->index, hash) != address || overlay_has(overlay, hash))
-        return EMBTIER_OK;
-    overlay->added_rows--;
+    if (overlay_has(overlay, hash)) return EMBTIER_OK;
     return key_index_add(&overlay->changed, hash, &(uint64_t){REMOVED_ADDRESS});
 }
 
-uint64_t overlay_address(const struct index_overlay *overlay, uint64_t hash)
+uint64_t overlay_address(const struct index_overlay *overlay, uint64_t hash,
+                         const struct record_set **dead_out)
 {
-    uint64_t address = overlay->active ? key_index_get(&overlay->changed, hash) : 0;
-    if (!address) return key_index_get(&overlay->table->index, hash);
+    uint64_t logged = key_index_get(&overlay->table->index, hash);
+    if (!overlay->active) return logged;
+    *dead_out = &overlay->dead;
+    uint64_t address = key_index_get(&overlay->changed, hash);
+    if (!address) address = key_index_get(&overlay->moved, hash);
+    if (!address) return record_set_has(&overlay->dead, logged) ? 0 : logged;
     return address == REMOVED_ADDRESS ? 0 : address;
 }
 
@@ -77,12 +87,11 @@ void overlay_announce(struct index_overlay *overlay)
     overlay->table->overlay = overlay;
 }
 
-int64_t overlay_activate(struct index_overlay *overlay)
+void overlay_activate(struct index_overlay *overlay)
 {
     assert_held_exclusively(CATALOG_LOCK);
     assert(overlay->table->overlay == overlay && "A2");
     overlay->active = true;
-    return overlay->added_rows;
 }
 
 bool overlay_withdraw(struct index_overlay *overlay)
@@ -115,8 +124,8 @@ bool overlay_settle(struct index_overlay *overlay, struct ssd_record *records, s
         uint64_t old = !overlay->active  ? key_index_get(index, hash)
                        : record->address ? key_index_put(index, hash, record->address)
                                          : key_index_erase(index, hash);
-        /* A key that the index lacked was reserved when it entered the overlay. */
-        if (!old) key_index_unreserve(index, hash);
+        /* A key that the index lacked was reserved when it got a record in the overlay. */
+        if (!old && record->address) key_index_unreserve(index, hash);
         if (overlay->active) record->address = old;
     }
     ssd_discard(overlay->table, records, count);

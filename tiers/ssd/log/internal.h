@@ -4,6 +4,7 @@
 #define TIERS_SSD_LOG_INTERNAL_H
 
 #include "base/lock.h"
+#include "base/mapping.h"
 #include "tiers/ssd/log/key_index.h"
 #include "tiers/ssd/record_set.h"
 
@@ -28,6 +29,7 @@ struct segment {
     /* Its position in log->segments, and so the high bits of its addresses. */
     uint32_t index;
     uint32_t record_limit; /* The number of bits in live. */
+    /* A packed segment has no footer, and gives its file's size as the offset. */
     struct footer_place last_footer;
     /* How much of the file has been written, and how much synced. A commit advances synced_bytes
      * without LOG_LOCK, while it holds COMMIT_LOCK and a pin. */
@@ -45,6 +47,13 @@ struct segment {
     _Atomic bool missing; /* The last attempt to open its file found none. */
     struct block *blocks; /* Those not yet written, newest first. */
     struct segment *next_dead;
+    /* These are for a packed segment. All but packed.first are fixed once it has a live record. */
+    struct packed packed;
+    struct packed_layout layout;
+    struct mapping index_view;
+    _Atomic uint64_t moved_up_to; /* While it is incoming: the last hash that it has taken over. */
+    bool in_base;
+
     bool sealed;      /* Nothing more will be appended. */
     bool in_manifest; /* Some manifest on the disk names it. */
     bool in_version;  /* A version names it, so its file outlasts its records. */
@@ -58,12 +67,33 @@ struct segment {
     uint32_t descriptor; /* Its index in descriptors.holders. */
 };
 
+/* A table's packed segments: the hashed ones, and then the dense ones, each by their ranges. It
+ * never changes, and pins them. A lookup uses it only while it holds a stripe. */
+struct base {
+    size_t hashed_count, count;
+    uint64_t index_bytes;
+    struct base_entry {
+        uint64_t first, last;
+        enum segment_kind kind;
+        struct segment *segment;
+    } entries[];
+};
+
 struct ssd_table {
     struct log *log;
     void *owner;
     uint64_t hash_seed;
     struct row_layout layout;
-    uint64_t live_count;
+    void *fresh_state;
+    uint64_t live_count, packed_count; /* The second is part of the first. */
+    /* NULL if it has no packed segment. It is replaced under COMPACT_LOCK, or with CATALOG_LOCK
+     * held exclusively. */
+    struct base *_Atomic base;
+    struct base *loaded_base;         /* From log_load_table until it is installed or dropped. */
+    struct segment *_Atomic incoming; /* The packed segment that is being published. */
+    _Atomic uint64_t base_index_bytes;
+    bool hidden;                     /* It is being loaded, so compaction leaves it alone. */
+    const struct record_set *doomed; /* Live records that the next commit leaves out, or NULL. */
     _Atomic uint64_t unnamed_count;
     /* This includes dead segments, because the table must outlast them all. */
     _Atomic uint32_t segment_count;
@@ -144,13 +174,25 @@ static inline uint64_t hash_of(const struct ssd_table *table, int64_t key)
     return key_to_hash(key, table->hash_seed);
 }
 
+/* A lookup tests a packed record's bit with no LOG_LOCK, so the words are accessed atomically. */
+static inline bool segment_is_live(const struct segment *segment, uint32_t record)
+{
+    return __atomic_load_n(&segment->live[record / 64], __ATOMIC_RELAXED) >> record % 64 & 1;
+}
+
 /* ---- Segments and blocks (log.c, append.c, damage.c). All of these need LOG_LOCK. ---- */
+
+struct segment *segment_at(const struct log *log, uint64_t address);
 
 /* A new segment is neither pinned nor sealed. */
 embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t record_limit,
                               struct segment **segment_out);
 void segment_set_live(struct segment *segment, uint32_t record);
 void segment_set_dead(struct segment *segment, uint32_t record);
+/* Gives a packed segment with no live record those that stored has or, with NULL, all. */
+void segment_set_all_live(struct segment *segment, const struct manifest_segment *stored);
+/* Has the next manifest hold each word of a packed segment's bitmap that has a dead record. */
+void segment_mark_dead_words(struct segment *segment);
 void segment_note_lost(struct segment *segment, uint32_t record, bool lost);
 /* Moves the segment to the dead list if nothing needs it. Call after any change that may cause
  * that. */
@@ -183,9 +225,40 @@ embtier_status log_adopt_unnamed(const struct manifest_segment *stored, uint32_t
 embtier_status record_set_add_stored(struct record_set *set, const struct manifest_segment *stored,
                                      const struct manifest_segment *except);
 
-/* Returns a key's address from the overlay, if that is active and has it, or else from the key
- * index (A2). Needs the stripe shared. */
-uint64_t overlay_address(const struct index_overlay *overlay, uint64_t hash);
+/* As record_set_read_heads, but it skips the hashed segments that have no hash in that range. */
+embtier_status record_set_read_heads_near(const struct record_set *set, uint64_t first_hash,
+                                          uint64_t last_hash, struct scratch_pool *pool,
+                                          record_visit *visit, void *context);
+
+/* Needs the stripe shared. Returns the address of a key's record in the log, as the overlay has it
+ * (A2). dead_out gets the records that count as dead, or NULL. */
+uint64_t overlay_address(const struct index_overlay *overlay, uint64_t hash,
+                         const struct record_set **dead_out);
+
+/* ---- The base (base.c) ---- */
+
+/* Needs the stripe shared. Returns the address of the only live packed record that can be the
+ * key's, unless except has it, or 0. If it must be read to be sure (B1), *unconfirmed_out is set.
+ * except and unconfirmed_out may be NULL. */
+uint64_t base_address(const struct ssd_table *table, int64_t key, const struct record_set *except,
+                      bool *unconfirmed_out);
+/* As packed_index_find, for either kind of packed segment. The record may be dead. */
+uint32_t segment_find(const struct segment *segment, uint64_t sort_key);
+/* Returns the hashed entry whose range has the hash, or else the next. */
+const struct base_entry *base_seek_hash(const struct base *base, uint64_t hash);
+
+/* Makes a new segment a packed one, whose file is complete, and maps its index. */
+embtier_status segment_open_packed(struct segment *segment, const struct packed *packed);
+
+/* Both give NULL for an empty base. The first lists the pinned segments of a stored table, and its
+ * result needs base_free even after a failure. The second copies the table's base without its empty
+ * segments, and lets added, which may be NULL, take over its range. */
+embtier_status base_of_stored(struct ssd_table *table, const struct manifest_table *stored,
+                              struct base **base_out);
+embtier_status base_with(struct ssd_table *table, struct segment *added, struct base **base_out);
+/* Returns the previous base, to be freed once no lookup can be using it. */
+struct base *base_swap(struct ssd_table *table, struct base *base);
+void base_free(struct base *base);
 
 /* ---- Footers (footers.c) ---- */
 

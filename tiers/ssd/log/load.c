@@ -30,8 +30,13 @@ static embtier_status segment_grow(struct segment *segment, uint32_t records)
 embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *stored,
                          const struct manifest_segment *before)
 {
-    uint32_t records = stored->last_footer.offset / table->layout.record_bytes;
+    uint32_t records = stored->packed.kind
+                           ? stored->packed.records
+                           : stored->last_footer.offset / table->layout.record_bytes;
     struct segment *segment = before ? before->pinned : NULL;
+    if (before && (before->packed.kind != stored->packed.kind ||
+                   before->packed.records != stored->packed.records))
+        return fail_damaged(segment_path(segment).text, "its manifests disagree about it");
     mutex_lock(&table->log->lock);
     embtier_status status = segment ? segment_grow(segment, records)
                                     : segment_create(table, stored->id, records, &segment);
@@ -45,7 +50,9 @@ embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *store
         stored->pinned = segment;
     }
     mutex_unlock(&table->log->lock);
-    return status;
+    return status == EMBTIER_OK && stored->packed.kind && !before
+               ? segment_open_packed(segment, &stored->packed)
+               : status;
 }
 
 /* Returns EMBTIER_CORRUPT if the segment's file is missing, or shorter than its manifest says. */
@@ -83,13 +90,19 @@ static embtier_status adopt_segments(struct ssd_table *table, const struct table
     uint64_t rows = 0;
     for (size_t s = 0; s < load->stored->segment_count && status == EMBTIER_OK; s++) {
         struct manifest_segment *segment = &load->stored->segments[s];
-        status = log_adopt(table, segment, manifest_find_segment(load->before, segment->id));
-        if (status != EMBTIER_OK || load->before) continue;
+        const struct manifest_segment *before = manifest_find_segment(load->before, segment->id);
+        status = log_adopt(table, segment, before);
+        if (status != EMBTIER_OK || (segment->packed.kind ? before != NULL : load->before != NULL))
+            continue;
         /* Count only files that are long enough, so that a bad manifest cannot inflate the
          * index. */
         status = check_length(segment->pinned);
-        if (status == EMBTIER_OK) rows += bit_count(segment->live, segment->live_words);
-        if (status == EMBTIER_CORRUPT) status = EMBTIER_OK; /* load_segment salvages the rest. */
+        if (status == EMBTIER_OK && !segment->packed.kind) rows += manifest_segment_live(segment);
+        if (status != EMBTIER_CORRUPT) continue;
+        /* An open salvages the rest. A refresh stays at its present commit. */
+        if (!load->allows_unnamed && segment->packed.kind) return status;
+        if (segment->packed.kind) log_note_damaged(table->log, segment->id);
+        status = EMBTIER_OK;
     }
     return status == EMBTIER_OK ? key_index_expect(&table->index, rows) : status;
 }
@@ -139,6 +152,31 @@ embtier_status log_load_table(struct ssd_table *table, const struct table_load *
 {
     embtier_status status = adopt_segments(table, load);
     for (size_t s = 0; s < load->stored->segment_count && status == EMBTIER_OK; s++)
-        status = load_segment(load, &load->stored->segments[s], pool);
+        if (!load->stored->segments[s].packed.kind)
+            status = load_segment(load, &load->stored->segments[s], pool);
+    if (status == EMBTIER_OK) status = base_of_stored(table, load->stored, &table->loaded_base);
+    if (status != EMBTIER_OK)
+        log_drop_loaded_base(table);
+    else if (!load->before)
+        log_install_base(table, load->stored);
     return status;
+}
+
+void log_install_base(struct ssd_table *table, const struct manifest_table *stored)
+{
+    for (size_t s = 0; s < stored->segment_count; s++) {
+        struct segment *segment = stored->segments[s].pinned;
+        mutex_lock(&table->log->lock);
+        if (segment->packed.kind && !segment->in_base)
+            segment_set_all_live(segment, &stored->segments[s]);
+        mutex_unlock(&table->log->lock);
+    }
+    base_free(base_swap(table, table->loaded_base));
+    table->loaded_base = NULL;
+}
+
+void log_drop_loaded_base(struct ssd_table *table)
+{
+    base_free(table->loaded_base);
+    table->loaded_base = NULL;
 }

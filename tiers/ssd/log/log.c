@@ -55,6 +55,7 @@ static void segment_free(struct segment *segment)
     segment_close(segment);
     if (segment->writable && segment->on_disk && !segment->in_manifest)
         fs->remove(segment_path(segment).text);
+    mapping_close(&segment->index_view);
     free(segment->live);
     free(segment->changed);
     free(segment->lost);
@@ -130,22 +131,53 @@ void segment_retire_if_unused(struct segment *segment)
     log_signal_work(log);
 }
 
+static void flip_live(struct segment *segment, uint32_t record)
+{
+    uint64_t *word = &segment->live[record / 64];
+    __atomic_store_n(word, *word ^ UINT64_C(1) << record % 64, __ATOMIC_RELAXED);
+}
+
+static void count_live(struct segment *segment, int64_t change)
+{
+    segment->live_count += (uint32_t)change;
+    segment->table->live_count += (uint64_t)change;
+    if (segment->packed.kind) segment->table->packed_count += (uint64_t)change;
+}
+
 void segment_set_live(struct segment *segment, uint32_t record)
 {
     assert(record < segment->record_limit && !bit_get(segment->live, record));
-    bit_set(segment->live, record);
-    segment->live_count++;
-    segment->table->live_count++;
+    flip_live(segment, record);
+    count_live(segment, 1);
+}
+
+void segment_set_all_live(struct segment *segment, const struct manifest_segment *stored)
+{
+    assert(segment->packed.kind && segment->live_count == 0);
+    size_t words = bitmap_words(segment->packed.records);
+    for (size_t word = 0; word < words; word++)
+        segment->live[word] =
+            stored ? manifest_live_word(stored, word) : full_word(segment->packed.records, word);
+    count_live(segment, (int64_t)bit_count(segment->live, words));
+}
+
+void segment_mark_dead_words(struct segment *segment)
+{
+    for (size_t word = 0; word < bitmap_words(segment->packed.records); word++)
+        if (segment->live[word] != full_word(segment->packed.records, word))
+            bit_set(segment->changed, word);
 }
 
 void segment_set_dead(struct segment *segment, uint32_t record)
 {
     if (!bit_get(segment->live, record)) return;
-    bit_clear(segment->live, record);
+    flip_live(segment, record);
     bit_set(segment->changed, record / 64);
-    segment->table->live_count--;
+    count_live(segment, -1);
     segment->table->log->discarded_bytes += segment->table->layout.record_bytes;
-    if (--segment->live_count == 0) segment_retire_if_unused(segment);
+    if (segment->live_count > 0) return;
+    if (segment->in_base) log_signal_work(segment->table->log); /* Compaction takes it out. */
+    segment_retire_if_unused(segment);
 }
 
 void ssd_table_drop(struct ssd_table *table)
@@ -154,6 +186,7 @@ void ssd_table_drop(struct ssd_table *table)
     struct log *log = table->log;
     key_index_clear(&table->index);
     if (!log) return;
+    base_free(base_swap(table, NULL));
     mutex_lock(&log->lock);
     for (enum log_stream stream = 0; stream < STREAMS; stream++) stream_seal(table, stream, true);
     for (size_t index = 0; index < log->segment_count; index++) {
@@ -163,12 +196,11 @@ void ssd_table_drop(struct ssd_table *table)
         segment->live_count = segment->unnamed_count = 0;
         segment_retire_if_unused(segment);
     }
-    table->live_count = 0;
+    table->live_count = table->packed_count = 0;
     mutex_unlock(&log->lock);
 }
 
-/* Needs LOG_LOCK. */
-static struct segment *segment_at(const struct log *log, uint64_t address)
+struct segment *segment_at(const struct log *log, uint64_t address)
 {
     struct segment *segment = log->segments[address >> RECORD_BITS];
     assert(segment && "L1: a live or pinned record's segment keeps its index");
@@ -224,6 +256,24 @@ void log_unpin_segment(struct segment *segment)
     mutex_lock(&log->lock);
     unpin(segment);
     mutex_unlock(&log->lock);
+}
+
+const struct packed *segment_packing(const struct segment *segment)
+{
+    return &segment->packed;
+}
+
+bool segment_has_live(const struct segment *segment)
+{
+    mutex_lock(&segment->table->log->lock);
+    bool has_live = segment->live_count > 0;
+    mutex_unlock(&segment->table->log->lock);
+    return has_live;
+}
+
+uint32_t log_commit_field(const struct log *log)
+{
+    return log->commit;
 }
 
 void *segment_owner(const struct segment *segment)
@@ -376,6 +426,7 @@ struct log_totals log_totals(struct log *log)
         totals.disk_bytes += bytes;
         totals.largest_segment_bytes = max_u64(totals.largest_segment_bytes, bytes);
         totals.live_records += segment->live_count;
+        totals.packed_records += segment->packed.kind ? segment->live_count : 0;
         totals.live_bytes += (uint64_t)segment->live_count * segment->table->layout.row_bytes;
         count_damage(segment, &totals);
         for (const struct block *block = segment->blocks; block && segment->live_count;

@@ -8,16 +8,16 @@
 #include "base/interrupt.h"
 #include "tiers/ssd/log/internal.h"
 
-/* Pins a segment that the set lacks, and adds the records that have a bit in bits. Needs
- * LOG_LOCK. */
+/* Pins a segment that the set lacks, and adds the records that have a bit in bits, which may be
+ * NULL. Needs LOG_LOCK. */
 static embtier_status add_segment(struct record_set *set, struct segment *segment,
                                   const uint64_t *bits, size_t words)
 {
     while (set->segment_count <= segment->index)
         if (!ARRAY_ADD(set->segments, set->segment_count)) return fail_memory();
-    uint64_t *copy = malloc(words * sizeof *copy);
+    uint64_t *copy = calloc(words, sizeof *copy);
     if (!copy) return fail_memory();
-    memcpy(copy, bits, words * sizeof *copy);
+    if (bits) memcpy(copy, bits, words * sizeof *copy);
     set->segments[segment->index] = (struct set_segment){segment, copy, words};
     segment->pins++;
     return EMBTIER_OK;
@@ -37,14 +37,54 @@ embtier_status record_set_add_live(struct record_set *set, struct segment *segme
     return status;
 }
 
-embtier_status record_set_add_lost(struct record_set *set)
+/* Needs LOG_LOCK. */
+static embtier_status add_address(struct record_set *set, uint64_t address)
+{
+    struct segment *segment = segment_at(set->table->log, address);
+    if (address_record(address) >= segment->record_limit)
+        return fail_damaged(segment_path(segment).text, "it cannot find a key");
+    if (segment->index >= set->segment_count || !set->segments[segment->index].segment) {
+        embtier_status status =
+            add_segment(set, segment, NULL, bitmap_words(segment->record_limit));
+        if (status != EMBTIER_OK) return status;
+    }
+    bit_set(set->segments[segment->index].bits, address_record(address));
+    return EMBTIER_OK;
+}
+
+embtier_status record_set_add(struct record_set *set, uint64_t address)
+{
+    mutex_lock(&set->table->log->lock);
+    embtier_status status = add_address(set, address);
+    mutex_unlock(&set->table->log->lock);
+    return status;
+}
+
+embtier_status record_set_add_partition(struct record_set *set, uint32_t partition)
+{
+    enum { AT_ONCE = 256 };
+    assert_held(STRIPE_LOCK);
+    uint64_t hashes[AT_ONCE], addresses[AT_ONCE], cursor = 0;
+    embtier_status status = EMBTIER_OK;
+    for (size_t count;
+         status == EMBTIER_OK && (count = key_index_list(&set->table->index, partition, &cursor,
+                                                         hashes, addresses, AT_ONCE));) {
+        mutex_lock(&set->table->log->lock);
+        for (size_t i = 0; i < count && status == EMBTIER_OK; i++)
+            status = add_address(set, addresses[i]);
+        mutex_unlock(&set->table->log->lock);
+    }
+    return status;
+}
+
+embtier_status record_set_add_lost(struct record_set *set, struct segment *segment)
 {
     struct log *log = set->table->log;
     embtier_status status = EMBTIER_OK;
     mutex_lock(&log->lock);
     for (size_t index = 0; index < log->segment_count && status == EMBTIER_OK; index++) {
         struct segment *found = log->segments[index];
-        if (found && found->lost && found->table == set->table)
+        if (found && found->lost && (segment ? found == segment : found->table == set->table))
             status = add_segment(set, found, found->lost, bitmap_words(found->record_limit));
     }
     mutex_unlock(&log->lock);
@@ -54,16 +94,17 @@ embtier_status record_set_add_lost(struct record_set *set)
 embtier_status record_set_add_stored(struct record_set *set, const struct manifest_segment *stored,
                                      const struct manifest_segment *except)
 {
-    size_t shared = except ? min_u64(except->live_words, stored->live_words) : 0;
+    size_t words = stored->live_words, shared = except ? min_u64(except->live_words, words) : 0;
     uint64_t any = 0;
-    for (size_t word = 0; word < stored->live_words; word++)
-        any |= stored->live[word] & ~(word < shared ? except->live[word] : 0);
+    for (size_t word = 0; word < words && !any && !(except && !except->live); word++)
+        any = manifest_live_word(stored, word) & ~(word < shared ? except->live[word] : 0);
     if (!any) return EMBTIER_OK;
     mutex_lock(&set->table->log->lock);
-    embtier_status status = add_segment(set, stored->pinned, stored->live, stored->live_words);
+    embtier_status status = add_segment(set, stored->pinned, NULL, words);
     mutex_unlock(&set->table->log->lock);
-    for (size_t word = 0; status == EMBTIER_OK && word < shared; word++)
-        set->segments[stored->pinned->index].bits[word] &= ~except->live[word];
+    for (size_t word = 0; status == EMBTIER_OK && word < words; word++)
+        set->segments[stored->pinned->index].bits[word] =
+            manifest_live_word(stored, word) & ~(word < shared ? except->live[word] : 0);
     return status;
 }
 
@@ -91,6 +132,41 @@ void record_set_remove(struct record_set *set, uint64_t address)
         bit_clear(set->segments[address >> RECORD_BITS].bits, address_record(address));
 }
 
+struct ssd_counts record_set_count(const struct record_set *set)
+{
+    struct ssd_counts counts = {0};
+    for (const struct set_segment *member = set->segments;
+         member && member < set->segments + set->segment_count; member++)
+        if (member->segment)
+            *(member->segment->packed.kind ? &counts.packed : &counts.logged) +=
+                bit_count(member->bits, member->words);
+    return counts;
+}
+
+void record_set_remove_packed(struct record_set *set, const struct manifest_table *kept)
+{
+    for (struct set_segment *member = set->segments;
+         member && member < set->segments + set->segment_count; member++)
+        if (member->segment && member->segment->packed.kind &&
+            !manifest_find_segment(kept, member->segment->id))
+            member->words = 0;
+}
+
+void record_set_discard(const struct record_set *set)
+{
+    for (const struct set_segment *member = set->segments;
+         member && member < set->segments + set->segment_count; member++) {
+        if (!member->segment) continue;
+        mutex_lock(&set->table->log->lock);
+        for (size_t record = 0;
+             (record = bit_next(member->bits, member->words, record)) < member->words * 64;
+             record++)
+            segment_set_dead(member->segment, (uint32_t)record);
+        log_signal_work(set->table->log);
+        mutex_unlock(&set->table->log->lock);
+    }
+}
+
 /* Advances the position past the next record, and returns its address, or 0 at the end. */
 static uint64_t next_address(struct record_set *set)
 {
@@ -115,8 +191,10 @@ embtier_status record_set_read(struct record_set *set, struct scratch *scratch, 
     struct ssd_record **wanted = scratch_alloc(scratch, limit * sizeof(void *));
     if (!wanted || !ssd_alloc_rows(set->table, scratch, records, limit)) return fail_memory();
     size_t count = 0;
-    for (; count < limit && (records[count].address = next_address(set)) != 0; count++)
+    for (; count < limit && (records[count].address = next_address(set)) != 0; count++) {
+        records[count].unconfirmed = records[count].is_new = false;
         wanted[count] = &records[count];
+    }
     *records_out = records;
     *count_out = count;
     return ssd_read(set->table->log, scratch, wanted, count, (struct io_idle_hook){0}, NULL);
@@ -179,13 +257,47 @@ static embtier_status visit_heads(void *context, struct segment *segment,
     return status;
 }
 
+/* Visits the records of one of the set's segments. */
+static embtier_status read_member(const struct record_set *set, size_t index,
+                                  struct scratch_pool *pool, record_visit *visit, void *context,
+                                  struct failure *on_loss)
+{
+    struct record_set view = {set->table, set->segments, index + 1, (uint64_t)index << RECORD_BITS};
+    return record_set_read_all(&view, pool, visit, context, on_loss);
+}
+
+embtier_status record_set_read_packed(const struct record_set *set, struct scratch_pool *pool,
+                                      record_visit *visit, void *context, struct failure *on_loss)
+{
+    embtier_status status = EMBTIER_OK;
+    for (size_t index = 0; index < set->segment_count && status == EMBTIER_OK; index++)
+        if (set->segments[index].segment && set->segments[index].segment->packed.kind)
+            status = read_member(set, index, pool, visit, context, on_loss);
+    return status;
+}
+
 embtier_status record_set_read_heads(const struct record_set *set, struct scratch_pool *pool,
                                      record_visit *visit, void *context)
+{
+    return record_set_read_heads_near(set, 0, UINT64_MAX, pool, visit, context);
+}
+
+embtier_status record_set_read_heads_near(const struct record_set *set, uint64_t first_hash,
+                                          uint64_t last_hash, struct scratch_pool *pool,
+                                          record_visit *visit, void *context)
 {
     embtier_status status = EMBTIER_OK;
     for (size_t index = 0; index < set->segment_count && status == EMBTIER_OK; index++) {
         const struct set_segment *member = &set->segments[index];
         if (!member->segment) continue;
+        const struct packed *packed = &member->segment->packed;
+        if (packed->kind == SEGMENT_HASHED &&
+            (packed->origin > last_hash || packed->last < first_hash))
+            continue;
+        if (packed->kind) {
+            status = read_member(set, index, pool, visit, context, NULL);
+            continue;
+        }
         struct head_walk walk = {member, visit, context, bit_count(member->bits, member->words)};
         struct failure damage = {0};
         status = segment_walk_footers(member->segment, member->segment->last_footer,
@@ -193,20 +305,6 @@ embtier_status record_set_read_heads(const struct record_set *set, struct scratc
         if (status == EMBTIER_OK && walk.unnamed) status = failure_raise(&damage);
     }
     return status;
-}
-
-void record_set_revive(const struct record_set *set)
-{
-    mutex_lock(&set->table->log->lock);
-    for (size_t index = 0; index < set->segment_count; index++) {
-        const struct set_segment *member = &set->segments[index];
-        for (size_t record = 0;
-             (record = bit_next(member->bits, member->words, record)) < member->words * 64;
-             record++)
-            if (!bit_get(member->segment->live, record))
-                segment_set_live(member->segment, (uint32_t)record);
-    }
-    mutex_unlock(&set->table->log->lock);
 }
 
 void record_set_free(struct record_set *set)

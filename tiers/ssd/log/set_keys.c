@@ -32,7 +32,7 @@ static bool erase_if_in_set(void *context, uint64_t hash, uint64_t address)
     const struct erasure *erasure = context;
     struct ssd_table *table = erasure->set->table;
     if (!record_set_has(erasure->set, address)) return false;
-    erasure->erased(erasure->context, hash_to_key(hash, table->hash_seed));
+    if (erasure->erased) erasure->erased(erasure->context, hash_to_key(hash, table->hash_seed));
     ssd_discard(table, &(struct ssd_record){.address = address}, 1);
     return true;
 }
@@ -47,18 +47,21 @@ void record_set_erase_keys(const struct record_set *set, uint32_t partition,
 
 struct reduction {
     struct record_set *born, *dead;
-    uint64_t base_commit, end_commit, hash_seed;
-    struct key_index dead_keys; /* Maps the key of each dead record to its address. */
+    uint64_t base_commit, end_commit;
+    uint64_t first_hash, last_hash; /* The keys of this pass. */
+    struct key_index dead_keys;     /* Maps the key of each dead record to its address. */
 };
 
 static embtier_status note_dead(void *context, struct ssd_record *records, size_t count)
 {
     struct reduction *reduction = context;
     embtier_status status = EMBTIER_OK;
-    for (size_t i = 0; i < count && status == EMBTIER_OK; i++)
-        status = key_index_add(&reduction->dead_keys,
-                               key_to_hash(records[i].head.key, reduction->hash_seed),
-                               &records[i].address);
+    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
+        uint64_t hash = hash_of(reduction->born->table, records[i].head.key);
+        /* Mixed again, the hashes of one pass fill the whole index, in no order. */
+        if (hash >= reduction->first_hash && hash <= reduction->last_hash)
+            status = key_index_add(&reduction->dead_keys, mix(hash), &records[i].address);
+    }
     return status;
 }
 
@@ -66,8 +69,9 @@ static embtier_status match_born(void *context, struct ssd_record *records, size
 {
     const struct reduction *reduction = context;
     for (const struct ssd_record *record = records; record < records + count; record++) {
-        uint64_t hash = key_to_hash(record->head.key, reduction->hash_seed);
-        record_set_remove(reduction->dead, key_index_get(&reduction->dead_keys, hash));
+        uint64_t hash = hash_of(reduction->born->table, record->head.key);
+        if (hash < reduction->first_hash || hash > reduction->last_hash) continue;
+        record_set_remove(reduction->dead, key_index_get(&reduction->dead_keys, mix(hash)));
         if (record_commit(record->head.commit, reduction->end_commit) <= reduction->base_commit)
             record_set_remove(reduction->born, record->address);
     }
@@ -75,12 +79,20 @@ static embtier_status match_born(void *context, struct ssd_record *records, size
 }
 
 embtier_status record_sets_reduce(struct record_set *born, struct record_set *dead,
-                                  uint64_t base_commit, uint64_t end_commit,
+                                  uint64_t base_commit, uint64_t end_commit, uint64_t most_keys,
                                   struct scratch_pool *pool)
 {
-    struct reduction reduction = {born, dead, base_commit, end_commit, .hash_seed = fs->random()};
-    embtier_status status = record_set_read_heads(dead, pool, note_dead, &reduction);
-    if (status == EMBTIER_OK) status = record_set_read_heads(born, pool, match_born, &reduction);
-    key_index_clear(&reduction.dead_keys);
+    struct ssd_counts counts = record_set_count(dead);
+    uint64_t passes = (counts.logged + counts.packed) / most_keys + 1, width = UINT64_MAX / passes;
+    embtier_status status = EMBTIER_OK;
+    for (uint64_t pass = 0; pass < passes && status == EMBTIER_OK; pass++) {
+        uint64_t first = pass * width, last = pass + 1 < passes ? first + width - 1 : UINT64_MAX;
+        struct reduction reduction = {born,       dead,  base_commit,
+                                      end_commit, first, .last_hash = last};
+        status = record_set_read_heads_near(dead, first, last, pool, note_dead, &reduction);
+        if (status == EMBTIER_OK)
+            status = record_set_read_heads_near(born, first, last, pool, match_born, &reduction);
+        key_index_clear(&reduction.dead_keys);
+    }
     return status;
 }

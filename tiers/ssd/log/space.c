@@ -18,6 +18,14 @@ static double useful_bytes(const struct segment *segment)
     return (double)segment->payload_bytes * segment->live_count / segment->record_count;
 }
 
+/* Estimates the bytes that those records take once compaction has moved them. */
+static double moved_bytes(const struct segment *segment)
+{
+    if (segment->packed.kind != SEGMENT_DENSE) return useful_bytes(segment);
+    return (double)segment->live_count *
+           (double)(segment->table->layout.record_bytes + sizeof(struct record_head) / 2);
+}
+
 static uint64_t full_segment_bytes(const struct ssd_table *table)
 {
     return min_u64(table_segment_bytes(table),
@@ -28,6 +36,7 @@ static uint64_t full_segment_bytes(const struct ssd_table *table)
  * it looks sparse, and those left by many opens get merged. */
 static double charged_bytes(const struct segment *segment)
 {
+    if (segment->packed.kind) return segment->payload_bytes;
     return (double)max_u64(footer_block_end(segment->last_footer),
                            full_segment_bytes(segment->table) / 8);
 }
@@ -40,12 +49,15 @@ static bool is_sparse(const struct segment *segment)
 /* Unlike is_sparse, this does not count the merging of tiny segments as a gain. */
 static bool frees_disk(const struct segment *segment)
 {
-    return !segment->in_version && segment->live_count < WORTH_COMPACTING * segment->record_count;
+    return !segment->in_version && moved_bytes(segment) < WORTH_COMPACTING * segment->payload_bytes;
 }
 
 static bool gains_from_compaction(const struct segment *segment, bool thorough)
 {
+    /* A dense segment's survivors go to the log, where they cost more. */
+    if (segment->packed.kind == SEGMENT_DENSE) return is_sparse(segment);
     if (segment->live_count < segment->record_count) return thorough || is_sparse(segment);
+    if (segment->packed.kind) return false;
     /* With no dead record, it must shed the padding of many commits, or merge with another. */
     const struct ssd_table *table = segment->table;
     uint64_t min_bytes = round_up(segment->payload_bytes, BLOCK_ALIGNMENT);
@@ -102,7 +114,7 @@ static uint64_t excess_bytes(struct log *log, uint32_t percent)
         needed += useful_bytes(segment);
         total += segment->sealed ? charged_bytes(segment) : useful_bytes(segment);
         slack = max_u64(slack, full_segment_bytes(segment->table));
-        segment->table->sparse_segments += is_sparse(segment);
+        segment->table->sparse_segments += is_sparse(segment) && !segment->packed.kind;
     }
     return (uint64_t)fmax(total - needed * percent / 100 - (double)slack, 0);
 }
@@ -130,7 +142,8 @@ static bool gains_in_memory(const struct segment *segment)
 {
     uint64_t freed_bytes = footer_block_end(segment->last_footer) -
                            (segment->in_manifest ? segment->written_bytes : 0);
-    return frees_disk(segment) && useful_bytes(segment) < (double)min_u64(freed_bytes, 48 * MIB);
+    return !segment->packed.kind && frees_disk(segment) &&
+           useful_bytes(segment) < (double)min_u64(freed_bytes, 48 * MIB);
 }
 
 /* The victim is the candidate of least fullness, so damaged segments go first. */
@@ -142,11 +155,19 @@ static double fullness(const struct segment *segment)
 /* Estimates the disk space for a copy of the live records, with footers and padding of its own. */
 static uint64_t copy_bytes(const struct segment *segment)
 {
-    return (uint64_t)(1.05 * useful_bytes(segment)) + (uint64_t)2 * BLOCK_ALIGNMENT;
+    return (uint64_t)(1.05 * moved_bytes(segment)) + (uint64_t)2 * BLOCK_ALIGNMENT;
+}
+
+/* Only the base's pin keeps such a segment. Compacting it writes nothing, and takes it out. */
+static bool is_empty_in_base(const struct segment *segment)
+{
+    return segment->in_base && segment->live_count == 0;
 }
 
 static bool is_candidate(const struct segment *segment, enum victim_kind victims, bool within_bound)
 {
+    if (!segment || segment->table->hidden) return false;
+    if (is_empty_in_base(segment)) return true;
     if (!may_compact(segment)) return false;
     if (victims == VICTIMS_IN_MEMORY) return gains_in_memory(segment);
     if (segment->damaged) return true;
@@ -165,7 +186,7 @@ struct segment *log_pick_victim(struct log *log, const struct compaction *round,
     for (size_t index = 0; index < log->segment_count; index++) {
         struct segment *segment = log->segments[index];
         if (!is_candidate(segment, round->victims, within)) continue;
-        if (copy_bytes(segment) > room_bytes)
+        if (copy_bytes(segment) > room_bytes && !is_empty_in_base(segment))
             *lacked_out = min_u64(*lacked_out ? *lacked_out : UINT64_MAX, copy_bytes(segment));
         else if (!victim || fullness(segment) < fullness(victim))
             victim = segment;

@@ -1,6 +1,7 @@
 /* A table's records by key: the calls of ssd.h that use the key index. */
 #include <stdlib.h>
 
+#include "ops/ops.h"
 #include "tiers/ssd/log/internal.h"
 
 /* Index entries are prefetched this many at a time, and then used: see prefetch_each. */
@@ -9,8 +10,11 @@ enum { PREFETCH_RUN = 512 };
 struct ssd_table *ssd_table_create(struct log *log, const struct table_definition *definition,
                                    uint64_t hash_seed, void *owner)
 {
-    struct ssd_table *table = calloc(1, sizeof *table);
+    struct ssd_table *table =
+        calloc(1, sizeof *table + definition_row_layout(definition).state_bytes);
     if (!table) return NULL;
+    table->fresh_state = table + 1;
+    optimizer_fresh_state(&definition->optimizer, definition->dim, table->fresh_state);
     table->log = log;
     table->owner = owner;
     table->hash_seed = hash_seed;
@@ -28,6 +32,7 @@ void ssd_table_free(struct ssd_table *table)
     if (!table) return;
     assert(table->segment_count == 0 && "a table outlasts its segments");
     key_index_clear(&table->index);
+    free(table->base); /* After log_free, its pins mean nothing. */
     free(table);
 }
 
@@ -41,9 +46,46 @@ uint64_t ssd_unnamed_records(const struct ssd_table *table)
     return table->unnamed_count;
 }
 
+struct ssd_counts ssd_counts(const struct ssd_table *table)
+{
+    mutex_lock(&table->log->lock);
+    struct ssd_counts counts = {table->live_count - table->packed_count, table->packed_count};
+    mutex_unlock(&table->log->lock);
+    return counts;
+}
+
+uint64_t ssd_logged_keys(const struct ssd_table *table, uint32_t partition)
+{
+    return table->index.tables[partition].count;
+}
+
+uint64_t ssd_hash_seed(const struct ssd_table *table)
+{
+    return table->hash_seed;
+}
+
+void ssd_set_hidden(struct ssd_table *table, bool hidden)
+{
+    mutex_lock(&table->log->lock);
+    table->hidden = hidden;
+    mutex_unlock(&table->log->lock);
+}
+
+void ssd_stamp_base(struct ssd_table *table)
+{
+    const struct base *base = table->base;
+    mutex_lock(&table->log->lock);
+    for (size_t e = 0; base && e < base->count; e++) {
+        struct packed *packed = &base->entries[e].segment->packed;
+        assert(packed->low[COLUMN_COMMIT] == packed->high[COLUMN_COMMIT]);
+        packed->low[COLUMN_COMMIT] = packed->high[COLUMN_COMMIT] = table->log->commit;
+    }
+    mutex_unlock(&table->log->lock);
+}
+
 uint64_t ssd_index_bytes(const struct ssd_table *table)
 {
-    return table->index.bytes;
+    return table->index.bytes + table->base_index_bytes;
 }
 
 uint64_t ssd_usual_index_bytes(uint64_t keys)
@@ -51,11 +93,33 @@ uint64_t ssd_usual_index_bytes(uint64_t keys)
     return key_index_usual_bytes(keys);
 }
 
-uint64_t ssd_address(const struct ssd_table *table, int64_t key)
+uint64_t ssd_logged_address(const struct ssd_table *table, int64_t key)
+{
+    return key_index_get(&table->index, hash_of(table, key));
+}
+
+static uint64_t find_key(const struct ssd_table *table, int64_t key, bool *unconfirmed_out)
 {
     const struct index_overlay *overlay = table->overlay;
-    return overlay ? overlay_address(overlay, hash_of(table, key))
-                   : key_index_get(&table->index, hash_of(table, key));
+    const struct record_set *dead = NULL;
+    uint64_t address = overlay ? overlay_address(overlay, hash_of(table, key), &dead)
+                               : ssd_logged_address(table, key);
+    return address ? address : base_address(table, key, dead, unconfirmed_out);
+}
+
+uint64_t ssd_address(const struct ssd_table *table, int64_t key)
+{
+    return find_key(table, key, NULL);
+}
+
+/* Returns the address of a key's previous record, given the one that the key index had. If damage
+ * hides a packed one, that stays live, under the key index's entry. */
+static uint64_t previous_address(const struct ssd_table *table, const struct ssd_record *record,
+                                 uint64_t logged)
+{
+    if (logged || record->is_new) return logged;
+    uint64_t address = base_address(table, record->head.key, NULL, NULL);
+    return address_record(address) == UNKNOWN_RECORD ? 0 : address;
 }
 
 void ssd_prefetch(const struct ssd_table *table, const struct ssd_record *records, size_t count)
@@ -77,7 +141,8 @@ void ssd_locate(const struct ssd_table *table, struct ssd_record *records, size_
     assert_held(STRIPE_LOCK);
     for (size_t i = 0; i < count; i++) {
         prefetch_run(table, records, i, count);
-        records[i].address = ssd_address(table, records[i].head.key);
+        records[i].unconfirmed = false;
+        records[i].address = find_key(table, records[i].head.key, &records[i].unconfirmed);
     }
 }
 
@@ -98,8 +163,9 @@ void ssd_link(struct ssd_table *table, struct ssd_record *records, size_t count)
     assert_held_exclusively(STRIPE_LOCK);
     for (size_t i = 0; i < count; i++) {
         if (count > 1) prefetch_run(table, records, i, count);
-        records[i].address =
-            key_index_put(&table->index, hash_of(table, records[i].head.key), records[i].address);
+        records[i].address = previous_address(
+            table, &records[i],
+            key_index_put(&table->index, hash_of(table, records[i].head.key), records[i].address));
     }
 }
 
@@ -108,7 +174,9 @@ void ssd_unlink(struct ssd_table *table, struct ssd_record *records, size_t coun
     assert_held_exclusively(STRIPE_LOCK);
     for (size_t i = 0; i < count; i++) {
         prefetch_run(table, records, i, count);
-        records[i].address = key_index_erase(&table->index, hash_of(table, records[i].head.key));
+        records[i].address =
+            previous_address(table, &records[i],
+                             key_index_erase(&table->index, hash_of(table, records[i].head.key)));
     }
 }
 
@@ -128,7 +196,8 @@ embtier_status ssd_put(struct ssd_table *table, struct ssd_record *records, size
     for (size_t i = 0; i < reserved; i++) {
         uint64_t hash = hash_of(table, records[i].head.key);
         if (status == EMBTIER_OK)
-            records[i].address = key_index_put(&table->index, hash, records[i].address);
+            records[i].address = previous_address(
+                table, &records[i], key_index_put(&table->index, hash, records[i].address));
         key_index_unreserve(&table->index, hash);
     }
     /* key_index_put returned each key's previous address, so this discards the old records. */
