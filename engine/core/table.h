@@ -48,6 +48,7 @@ struct embtier_table {
     uint64_t loaded_keys;   /* The keys of the latest writes that only sent new keys to the log. */
     _Atomic bool tentative; /* It is being made, and leaves no trace if that fails. */
     _Atomic bool pruning;   /* Its dirty rows stay in the cache, where the pruning judges them. */
+    _Atomic bool leaving; /* A rollback is replacing or dropping it, so its dirty rows stay too. */
     /* The next write must first repeat a pruning that failed, and whether that one followed an
      * apply. Under write_lock. */
     bool pruning_failed, failed_after_step;

@@ -68,6 +68,8 @@ static bool has_dirty_rows(embtier_store *store)
     for (uint32_t s = 0; s < store->stripe_count; s++) {
         stripe_lock_shared(store, s);
         rows += store->placement.stripes[s].arena.dirty_rows;
+        for (size_t t = 0; t < store->table_count; t++)
+            if (store->tables[t]->leaving) rows -= store->tables[t]->caches[s].dirty_rows;
         stripe_unlock(store, s);
     }
     return rows > 0;
@@ -103,7 +105,9 @@ static embtier_status capture_state(embtier_store *store, const struct staged_ta
 {
     assert_held_exclusively(WRITE_BARRIER);
     embtier_status status = gpu_stage_flush(store, NULL);
-    if (status == EMBTIER_OK) status = store_flush(store, NULL, UNTIL_CLEAN);
+    if (status == EMBTIER_OK && !staged) status = store_flush(store, NULL, UNTIL_CLEAN);
+    for (size_t t = 0; staged && t < store->table_count && status == EMBTIER_OK; t++)
+        if (!store->tables[t]->leaving) status = store_flush(store, store->tables[t], UNTIL_CLEAN);
     if (status != EMBTIER_OK) return status;
     size_t count = staged ? staged->head->table_count : store->table_count;
     next->tables = calloc(count + 1, sizeof *next->tables);

@@ -3,9 +3,9 @@
  * In tiers/ssd/format, manifest.h explains chains of manifests, and reserve.h the reserve.
  *
  *   C1  A manifest names only segment bytes and files that are already durable.
- *   C2  It is captured while no write is under way, no row is dirty and no record is moving.
- *   C3  Nothing that the last commit needs is removed until the next is durable.
- *   C4  A writer publishes and removes files only in the directory that it locked. */
+ *   C2  It is captured while no write is under way, no row of its tables is dirty and no record is
+ * moving. C3  Nothing that the last commit needs is removed until the next is durable. C4  A writer
+ * publishes and removes files only in the directory that it locked. */
 #ifndef ENGINE_DURABILITY_COMMIT_H
 #define ENGINE_DURABILITY_COMMIT_H
 
@@ -60,5 +60,9 @@ bool full_disk_is_near(embtier_store *store);
  * space. Only a failure of the first commit is returned. */
 embtier_status full_disk_commit(embtier_store *store, const struct commit_request *request,
                                 enum victim_kind victims);
+/* Commits staged tables, which free freed_bytes of the disk. It uses the reserve if it must, but
+ * does not compact. The caller then calls files_delete_obsolete, which refills the reserve. */
+embtier_status full_disk_commit_staged(embtier_store *store, const struct commit_request *request,
+                                       uint64_t freed_bytes);
 
 #endif

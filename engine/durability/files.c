@@ -190,7 +190,9 @@ embtier_status files_start(embtier_store *store)
         store->manifest.store_id ? store->manifest.store_id : fs->random();
     store->durability->needs_full_manifest =
         store->manifest.damaged_files > 0 || store->durability->repair_goes_back;
-    embtier_status status = check_can_write(directory);
+    /* A version in a newer format must be refused before any file changes. */
+    embtier_status status = versions_read(directory, &store->durability->versions);
+    if (status == EMBTIER_OK) status = check_can_write(directory);
     if (status == EMBTIER_OK) status = directory_sync(directory);
     if (status == EMBTIER_OK) status = directory_sync(path_parent(directory).text);
     if (status != EMBTIER_OK) return status;

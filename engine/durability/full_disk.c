@@ -45,14 +45,14 @@ static void lend_reserve(embtier_store *store)
 /* Returns whether the commit fits with the reserve's help, and will free as much as its rows take.
  * A commit with no rows to write qualifies, since it removes an older manifest for the one it
  * adds. */
-static bool commit_repays_reserve(embtier_store *store, size_t new_meta_bytes)
+static bool commit_repays_reserve(embtier_store *store, size_t new_meta_bytes, uint64_t freed_bytes)
 {
     uint64_t rows_bytes = writeback_pending_bytes(store);
     if (rows_bytes == 0) return true;
     uint64_t needed = rows_bytes + 2 * manifest_bytes(store, new_meta_bytes);
     uint64_t room =
         min_u64(file_free_bytes(store->directory.text), INT64_MAX) + store->reserve_bytes;
-    uint64_t released = log_released_bytes(store->log);
+    uint64_t released = log_released_bytes(store->log) + freed_bytes;
     return needed <= room &&
            rows_bytes <= released + log_reclaimable_bytes(store->log, room - needed + released);
 }
@@ -78,6 +78,26 @@ static void reclaim(embtier_store *store, enum victim_kind victims)
     }
 }
 
+embtier_status full_disk_commit_staged(embtier_store *store, const struct commit_request *request,
+                                       uint64_t freed_bytes)
+{
+    if (!full_disk_is_near(store)) {
+        embtier_status status = commit_once(store, request);
+        if (status != EMBTIER_IO || log_has_failed(store->log)) return status;
+    }
+    files_delete_obsolete(store);
+    if (commit_repays_reserve(store, request->meta_bytes, freed_bytes)) lend_reserve(store);
+    embtier_status status = commit_once(store, request);
+    store->durability->reserve_in_use = false;
+    if (status != EMBTIER_IO || log_has_failed(store->log) || !full_disk_is_near(store) ||
+        writeback_pending_bytes(store) == 0)
+        return status;
+    return fail(EMBTIER_IO,
+                "%s (the other tables have %s of changes to commit), or first drop the tables that "
+                "are to be rolled back",
+                embtier_last_error(), size_text(writeback_pending_bytes(store)).text);
+}
+
 embtier_status full_disk_commit(embtier_store *store, const struct commit_request *request,
                                 enum victim_kind victims)
 {
@@ -97,7 +117,8 @@ embtier_status full_disk_commit(embtier_store *store, const struct commit_reques
     failure_keep(&failure, gpu_stage_flush(store, NULL));
     size_t meta_bytes = request->meta ? request->meta_bytes : 0;
     if (failure.status == EMBTIER_OK && log_check_writable(store->log) == EMBTIER_OK &&
-        commit_repays_reserve(store, meta_bytes - min_u64(meta_bytes, store->manifest.meta_bytes)))
+        commit_repays_reserve(store, meta_bytes - min_u64(meta_bytes, store->manifest.meta_bytes),
+                              0))
         lend_reserve(store);
     if (failure.status == EMBTIER_OK) failure_keep(&failure, commit_once(store, &with_barrier));
     if (failure.status == EMBTIER_OK) reclaim(store, victims);

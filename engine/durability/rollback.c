@@ -11,6 +11,7 @@
 #include "engine/durability/commit.h"
 #include "engine/durability/files.h"
 #include "engine/durability/versions.h"
+#include "engine/gpu/gpu_stage.h"
 
 struct rollback {
     embtier_store *store;
@@ -117,6 +118,33 @@ static embtier_status stage_tables(struct rollback *rollback)
                                 (struct table_span){rollback->tables + kept, count - kept});
 }
 
+static bool keeps_its_rows(const struct rollback *rollback, const embtier_table *table)
+{
+    for (size_t t = 0; t < rollback->head.table_count; t++)
+        if (rollback->updates[t].table == table) return !rollback->updates[t].replaces;
+    return false;
+}
+
+/* Stops writing the rows that the commit will discard, so that it needs no disk for them. Returns
+ * the disk that their tables will free. */
+static uint64_t hold_leaving_tables(const struct rollback *rollback)
+{
+    embtier_store *store = rollback->store;
+    for (size_t t = 0; t < store->table_count; t++)
+        store->tables[t]->leaving = !keeps_its_rows(rollback, store->tables[t]);
+    stripes_wait_for_holders(store); /* One of them may be writing such a row back. */
+    uint64_t bytes = 0;
+    for (size_t t = 0; t < store->table_count; t++)
+        if (store->tables[t]->leaving) bytes += log_hold_table(store->tables[t]->ssd);
+    return bytes;
+}
+
+static void release_tables(embtier_store *store)
+{
+    log_release_tables(store->log);
+    for (size_t t = 0; t < store->table_count; t++) store->tables[t]->leaving = false;
+}
+
 /* Needs COMMIT_LOCK. */
 static embtier_status stage_and_commit(struct rollback *rollback)
 {
@@ -135,14 +163,19 @@ static embtier_status stage_and_commit(struct rollback *rollback)
     rwlock_lock_exclusive(&store->write_barrier);
     mutex_lock(&store->compact_lock);
     failure_keep(&failure, stage_tables(rollback));
+    /* The GPU's changed rows move to the host first, while the host can still make room for them.
+     */
+    if (failure.status == EMBTIER_OK) failure_keep(&failure, gpu_stage_flush(store, NULL));
     if (failure.status == EMBTIER_OK) {
         /* Records come back to life, and segments may be shorter: no chain can express that. */
         store->durability->needs_full_manifest = true;
-        failure_keep(&failure, commit_once(store, &request));
+        failure_keep(&failure,
+                     full_disk_commit_staged(store, &request, hold_leaving_tables(rollback)));
     }
     log_unpin_manifest(&rollback->version);
     log_keep_versions(store->log, &store->durability->versions);
     for (size_t t = 0; t < rollback->head.table_count; t++) table_update_end(&rollback->updates[t]);
+    release_tables(store);
     mutex_unlock(&store->compact_lock);
     rwlock_unlock(&store->write_barrier);
     files_delete_obsolete(store);

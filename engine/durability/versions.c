@@ -25,6 +25,24 @@ static embtier_status rename_version(embtier_store *store, const struct version 
     return *renamed_out ? log_refuse_writes(store->log, status) : status;
 }
 
+/* Untags a version whose file could not be renamed, by removing it. A new name may need space that
+ * a full disk lacks, or someone may have deleted the file by hand. Returns cause if the file stays.
+ */
+static embtier_status remove_version(embtier_store *store, const struct version *version,
+                                     embtier_status cause, bool *removed_out)
+{
+    const char *directory = store->directory.text;
+    int fd;
+    embtier_status status = files_check_not_moved(store);
+    if (status == EMBTIER_OK) status = directory_open(directory, &fd);
+    if (status != EMBTIER_OK) return status;
+    int result = directory_remove_unpinned(version_path(directory, version).text);
+    *removed_out = result == 0 || result == -ENOENT;
+    if (*removed_out) return log_refuse_writes(store->log, directory_sync_and_close(fd, directory));
+    fs->close(fd);
+    return cause;
+}
+
 static void count_damaged(embtier_store *store)
 {
     const struct versions *versions = &store->durability->versions;
@@ -48,12 +66,8 @@ static embtier_status untag_if(embtier_store *store, version_test *test, const c
         bool gone = false;
         if (test(versions, version, name))
             status = rename_version(store, version, FILE_UNTAGGED, &gone);
-        /* Someone may have deleted the file by hand, which untags it as well. */
-        if (status == EMBTIER_IO && !gone && !log_has_failed(store->log) &&
-            file_try_open(version_path(store->directory.text, version).text) == -ENOENT) {
-            gone = true;
-            status = EMBTIER_OK;
-        }
+        if (status == EMBTIER_IO && !gone && !log_has_failed(store->log))
+            status = remove_version(store, version, status, &gone);
         if (gone)
             versions_remove(versions, v);
         else
@@ -93,9 +107,7 @@ static bool is_unreadable(const struct versions *versions, const struct version 
 
 embtier_status versions_start(embtier_store *store)
 {
-    struct versions *versions = &store->durability->versions;
-    embtier_status status = versions_read(store->directory.text, versions);
-    return status == EMBTIER_OK ? untag_if(store, outlived_its_use, NULL) : status;
+    return untag_if(store, outlived_its_use, NULL);
 }
 
 embtier_status versions_end(embtier_store *store)

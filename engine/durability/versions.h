@@ -20,7 +20,7 @@ embtier_status store_rollback(embtier_store *store, const char *name, const char
 
 /* ---- These need COMMIT_LOCK. ---- */
 
-/* Reads the versions, for a writer that is opening. Then untags the temporary ones, which ended
+/* For a writer that is opening and has read the versions: untags the temporary ones, which ended
  * with their writer, and those whose name has moved on (V1). */
 embtier_status versions_start(embtier_store *store);
 /* Untags the temporary versions, for a writer that is closing. */

@@ -14,7 +14,7 @@ uint64_t writeback_pending_bytes(embtier_store *store)
     for (size_t t = 0; t < store->table_count; t++) {
         const embtier_table *table = store->tables[t];
         uint64_t rows = 0;
-        for (uint32_t s = 0; s < store->stripe_count; s++) {
+        for (uint32_t s = 0; s < store->stripe_count && !table->leaving; s++) {
             stripe_lock_shared(store, s);
             rows += table->caches[s].dirty_rows;
             stripe_unlock(store, s);

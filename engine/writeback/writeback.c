@@ -29,14 +29,15 @@ bool table_can_write_back(const struct table_placement *placement)
 {
     const embtier_table *table = table_of_placement(placement);
     const struct log *log = table->store->log;
-    return !table->pruning && !log_is_paused(log) && !log_has_failed(log);
+    return !table->pruning && !table->leaving && !log_is_paused(log) && !log_has_failed(log);
 }
 
 /* Returns whether to write back the rows in a page that belongs to cache, which is NULL if the page
  * has no owner. If only is not NULL, no other cache qualifies. */
 static bool may_flush(const struct table_cache *cache, const struct table_cache *only)
 {
-    return cache && (!only || cache == only) && !table_of_cache(cache)->pruning;
+    return cache && (!only || cache == only) && !table_of_cache(cache)->pruning &&
+           !table_of_cache(cache)->leaving;
 }
 
 /* Writes back about quota rows in one pass over a stripe. It takes the stripe's lock for a few rows

@@ -87,6 +87,11 @@ struct log_totals log_totals(struct log *log);
 
 /* Queues all open blocks. With segments, it also ends their segments. It does no I/O. */
 void log_seal(struct log *log, bool segments);
+/* Ends a table's open segments, and keeps its unwritten blocks from being written, because it is
+ * about to be dropped. Returns the bytes of its files that no version needs. */
+uint64_t log_hold_table(struct ssd_table *table);
+/* Ends every hold. The blocks of tables that were not dropped after all are queued again. */
+void log_release_tables(struct log *log);
 /* Writes the blocks that are queued now. A success ends a pause. */
 embtier_status log_flush(struct log *log);
 /* Returns whether so much is queued that log_throttle would write. */

@@ -272,6 +272,15 @@ static int lock_unpinned(const char *path, struct file_lock *lock)
     return result == -EBADF ? file_lock_acquire(lock, path, O_RDWR, LOCK_EX) : result;
 }
 
+int directory_remove_unpinned(const char *path)
+{
+    struct file_lock lock = {0};
+    int result = lock_unpinned(path, &lock);
+    if (result == 0) result = fs->remove(path);
+    file_lock_release(&lock);
+    return result;
+}
+
 /* Renames a superseded manifest to a history. Returns 0, -EWOULDBLOCK if it is pinned, or
  * -errno. */
 static int retire(const char *directory, uint64_t number)
@@ -332,10 +341,7 @@ static bool release_untagged(const char *directory, uint64_t id, const struct ne
                              struct failure *failure)
 {
     struct path path = stored_path(directory, FILE_UNTAGGED, id);
-    struct file_lock lock = {0};
-    int result = lock_unpinned(path.text, &lock);
-    if (result == 0) result = fs->remove(path.text);
-    file_lock_release(&lock);
+    int result = directory_remove_unpinned(path.text);
     if (result == 0 || result == -ENOENT) return true;
     if (result != -EWOULDBLOCK) failure_keep(failure, fail_io(result, "remove", path.text));
     struct manifest pinned = {0};

@@ -81,6 +81,9 @@ embtier_status directory_pin_newest(const char *directory, struct file_lock *loc
  * untagged. */
 embtier_status directory_pin_version(const char *directory, uint64_t id, struct file_lock *lock);
 
+/* Removes a version's file unless a reader pins it. Returns 0, -EWOULDBLOCK, or -errno. */
+int directory_remove_unpinned(const char *path);
+
 /* What directory_delete_obsolete keeps, in addition to the files of pinned commits. */
 struct keep {
     const struct manifest *newest;

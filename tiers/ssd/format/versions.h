@@ -6,7 +6,7 @@
  *
  *   V1  Ids rise. Of several versions with one name, only the highest counts. So a name is moved by
  *       writing a new file, and a crash leaves it on the old version or on the new.
- *   V2  A version's segments are deleted only after its rename to .untagged is durable. */
+ *   V2  A version's segments are deleted only after its file is durably renamed or removed. */
 #ifndef TIERS_SSD_FORMAT_VERSIONS_H
 #define TIERS_SSD_FORMAT_VERSIONS_H
 

@@ -130,6 +130,17 @@ static embtier_status open_block(struct ssd_table *table, enum log_stream stream
     return EMBTIER_OK;
 }
 
+/* Needs LOG_LOCK. */
+static void enqueue(struct log *log, struct block *block)
+{
+    block->next_in_queue = NULL;
+    *log->queue_end = block;
+    log->queue_end = &block->next_in_queue;
+    block->serial = ++log->blocks_queued;
+    log->queued_bytes += block->buffer_bytes;
+    log_signal_work(log);
+}
+
 /* Adds the footer and padding to an open block, and queues it for writing. Needs LOG_LOCK. */
 static void seal_block(struct log *log, struct block *block)
 {
@@ -154,14 +165,9 @@ static void seal_block(struct log *log, struct block *block)
     segment->record_count += block->record_count;
     segment->payload_bytes += block->record_count * record_bytes + place.bytes;
 
-    block->next_in_queue = NULL;
-    *log->queue_end = block;
-    log->queue_end = &block->next_in_queue;
-    block->serial = ++log->blocks_queued;
     log->open_blocks--;
     log->open_bytes -= block->buffer_bytes;
-    log->queued_bytes += block->buffer_bytes;
-    log_signal_work(log);
+    enqueue(log, block);
 }
 
 void stream_seal(struct ssd_table *table, enum log_stream stream, bool segment_too)
@@ -297,6 +303,52 @@ static void drop_dead_blocks(struct log *log)
     if (!log->queue) log->paused = false;
     mutex_unlock(&log->lock);
     log_sweep(log);
+}
+
+uint64_t log_hold_table(struct ssd_table *table)
+{
+    struct log *log = table->log;
+    mutex_lock(&log->write_lock);
+    mutex_lock(&log->lock);
+    for (enum log_stream stream = 0; stream < STREAMS; stream++) stream_seal(table, stream, true);
+    struct block **held_end = &log->held_blocks;
+    while (*held_end) held_end = &(*held_end)->next_in_queue;
+    log->queue_end = &log->queue;
+    for (struct block *block; (block = *log->queue_end);) {
+        if (block->segment->table != table) {
+            log->queue_end = &block->next_in_queue;
+            continue;
+        }
+        *log->queue_end = block->next_in_queue;
+        log->queued_bytes -= block->buffer_bytes;
+        block->next_in_queue = NULL;
+        block->segment->held = true;
+        *held_end = block;
+        held_end = &block->next_in_queue;
+    }
+    uint64_t bytes = 0;
+    for (size_t index = 0; index < log->segment_count; index++) {
+        const struct segment *segment = log->segments[index];
+        if (segment && segment->table == table && !segment->in_version)
+            bytes += segment->written_bytes;
+    }
+    mutex_unlock(&log->lock);
+    mutex_unlock(&log->write_lock);
+    return bytes;
+}
+
+void log_release_tables(struct log *log)
+{
+    mutex_lock(&log->write_lock);
+    mutex_lock(&log->lock);
+    for (struct block *block; (block = log->held_blocks);) {
+        log->held_blocks = block->next_in_queue;
+        block->segment->held = false;
+        enqueue(log, block);
+    }
+    mutex_unlock(&log->lock);
+    drop_dead_blocks(log);
+    mutex_unlock(&log->write_lock);
 }
 
 /* Writes a batch of blocks from the front of the queue. An I/O failure pauses the log (L4). Needs

@@ -45,6 +45,7 @@ struct segment {
     _Atomic bool missing; /* The last attempt to open its file found none. */
     struct block *blocks; /* Those not yet written, newest first. */
     struct segment *next_dead;
+    bool held;        /* Its blocks are in held_blocks, and not in the queue. */
     bool sealed;      /* Nothing more will be appended. */
     bool in_manifest; /* Some manifest on the disk names it. */
     bool in_version;  /* A version names it, so its file outlasts its records. */
@@ -107,6 +108,7 @@ struct log {
     size_t segment_count, first_free_index;
     struct segment *dead; /* The segments that wait for log_sweep. */
     struct block *queue, **queue_end, *spare_blocks;
+    struct block *held_blocks; /* Taken out of the queue by log_hold_table, oldest first. */
     _Atomic uint64_t blocks_queued;
     _Atomic uint64_t queued_bytes, open_bytes;
     uint64_t spare_bytes;

@@ -378,8 +378,8 @@ struct log_totals log_totals(struct log *log)
         totals.live_records += segment->live_count;
         totals.live_bytes += (uint64_t)segment->live_count * segment->table->layout.row_bytes;
         count_damage(segment, &totals);
-        for (const struct block *block = segment->blocks; block && segment->live_count;
-             block = block->next_in_segment)
+        for (const struct block *block = segment->blocks;
+             block && segment->live_count && !segment->held; block = block->next_in_segment)
             totals.unwritten_bytes += block->record_count * (segment->table->layout.record_bytes +
                                                              sizeof(struct record_head)) +
                                       BLOCK_ALIGNMENT;
