@@ -13,7 +13,8 @@ embtier_test(engine_sequences sequences.c)
 embtier_test(engine_calls arguments.c helpers.c interrupts.c refusals.c rows.c scans.c tables.c)
 embtier_test(engine_training admission.c bounds.c pruning.c training.c warm_starts.c)
 embtier_test(engine_cache budget.c planning.c policies.c sharing.c traces.c)
-embtier_test(engine_files commits.c damage.c deltas.c identity.c processes.c readers.c snapshots.c space.c)
+embtier_test(engine_files commits.c damage.c deltas.c identity.c processes.c readers.c snapshots.c space.c
+  versions.c)
 embtier_test(engine_tiers pmem.c restarts.c)
 foreach(name sequences calls training cache files tiers)
   target_link_libraries(test_engine_${name} PRIVATE embtier_rig)
@@ -24,7 +25,7 @@ embtier_test(engine_scale lifetimes.c orders.c)
 target_link_libraries(test_engine_scale PRIVATE embtier_rig)
 
 # Plain programs, since Criterion does not run under ThreadSanitizer.
-foreach(name race race_load race_maintenance)
+foreach(name race race_load race_maintenance race_versions)
   add_executable(test_engine_${name} ${name}.c race_rig.c)
   set_target_properties(test_engine_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_link_libraries(test_engine_${name} PRIVATE embtier_model embtier_scratch)

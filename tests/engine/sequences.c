@@ -37,6 +37,7 @@ static struct seen run(const embtier_store_options *options, const struct driver
     }
     driver_stop(&driver);
     rig_check();
+    OK(mirror_check_versions(&rig));
     REQUIRE(!options->pmem_bytes || seen.pmem_hits);
     REQUIRE(!options->pmem_bytes || !options->dram_bytes || seen.promotions);
     return seen;
@@ -155,6 +156,7 @@ Test(sequences, compaction_runs_unasked)
 {
     struct driver_plan plan = driver_default_plan();
     plan.odds[DRIVER_COMPACT] = plan.odds[DRIVER_DROP] = plan.odds[DRIVER_ABANDON] = 0;
+    plan.odds[DRIVER_ROLLBACK] = 0;
     embtier_store_options options = rig_options();
     for (int background = 0; background < 2; background++) {
         options.background = background;

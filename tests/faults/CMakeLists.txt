@@ -46,6 +46,13 @@ fault_share(short 17 test_sweep fault=short seed=5)
 fault_share(full 5 test_sweep fault=full seed=6)
 fault_share(capacity 2 test_sweep fault=capacity seed=1)
 fault_share(memory 41 test_sweep fault=memory seed=2)
+fault_share(crash_versions 3 test_sweep fault=crash seed=1 versions=1)
+fault_share(crash_versions_pmem 11 test_sweep fault=crash seed=1 seeds=2 pmem=1 versions=1)
+fault_share(sync_versions 1 test_sweep fault=sync seed=3 versions=1)
+fault_share(eio_versions 19 test_sweep fault=eio seed=4 versions=1)
+fault_share(full_versions 3 test_sweep fault=full seed=2 versions=1)
+fault_share(emfile_versions 7 test_sweep fault=emfile seed=1 versions=1)
+fault_share(memory_versions 41 test_sweep fault=memory seed=2 versions=1)
 fault_share(damage 32 test_damage)
 embtier_register(faults_read_write_races test_read_write_races)
 embtier_register(faults_full_disk test_full_disk)
@@ -62,7 +69,8 @@ endforeach()
 # sync appears in a file that is not copied, mutation.sh reports it as missed.
 set(mutants mutant.c)
 foreach(name base/file.c base/stream.c engine/durability/compact.c engine/access/batch.c engine/offline/reshard_targets.c
-    engine/durability/snapshot.c engine/durability/files.c tiers/ssd/log/capture.c)
+    engine/durability/snapshot.c engine/durability/files.c engine/durability/commit.c
+    tiers/ssd/log/capture.c)
   string(REPLACE / _ copy mutant/${name})
   add_custom_command(OUTPUT ${copy} DEPENDS mutate.awk ${PROJECT_SOURCE_DIR}/${name} VERBATIM
     COMMAND awk -v name=${name} -f ${CMAKE_CURRENT_SOURCE_DIR}/mutate.awk

@@ -160,6 +160,54 @@ static void try_store(struct disk *disk, const char *path, enum harm harm)
     *(losses.named + losses.unnamed ? &reported : &repaired) += 1;
 }
 
+/* A version that opens gives an error or the right row, and so does the store after a rollback to
+ * it. Returns whether every row was there. */
+static bool read_version(bool rolls_back)
+{
+    embtier_store_options options = small_store_options(SAMPLE_STORE);
+    options.version = rolls_back ? NULL : SAMPLE_VERSION;
+    embtier_store *store = NULL;
+    embtier_status status = embtier_open(&options, &store);
+    if (status == EMBTIER_OK && rolls_back)
+        status = embtier_rollback(store, SAMPLE_VERSION, NULL, 0);
+    check(status == EMBTIER_OK || status == EMBTIER_CORRUPT || status == EMBTIER_NOT_FOUND, "%s",
+          embtier_last_error());
+    bool whole = status == EMBTIER_OK;
+    for (size_t t = 0; status == EMBTIER_OK && t < sample.base->table_count; t++)
+        whole &= !read_each_row(store, sample.base->tables[t]);
+    const char *wrong = status != EMBTIER_OK && store ? model_compare(sample.end, store) : NULL;
+    check(!wrong, "after a rollback that failed: %s", wrong);
+    embtier_abandon(store);
+    return whole;
+}
+
+/* Tries a file that only the version needs. The last commit must not suffer. */
+static void try_version(struct disk *disk, const char *path, enum harm harm)
+{
+    bool is_own_file = strstr(path, ".version") != NULL;
+    if (harm == HARM_NEWER) {
+        expect_refusal(disk, path, harm);
+        return;
+    }
+    bool whole = read_version(false);
+    check(whole || !is_own_file || harm != HARM_FLIP, "one bit cost a version");
+    embtier_verify_options options;
+    embtier_verify_options_init(&options, sizeof options);
+    options.version = SAMPLE_VERSION;
+    bool sound = embtier_verify(SAMPLE_STORE, &options) == EMBTIER_OK;
+    check(whole || !sound, "verify finds nothing");
+    check(whole || !is_own_file || !disk_exists(path) ||
+              embtier_verify(SAMPLE_STORE, NULL) == EMBTIER_CORRUPT,
+          "verify does not report a lost version");
+    struct losses losses = repair_and_compare(harm);
+    check(losses.named + losses.unnamed == 0, "the last commit lost rows");
+    check(read_version(false) == whole, "a repair changed what the version holds");
+    /* Lost counts of waiting keys show in no lookup, but a rollback refuses them. */
+    check(read_version(true) == whole || (!sound && !is_own_file),
+          "a rollback did not give what the version holds");
+    *(whole ? &repaired : &reported) += 1;
+}
+
 /* Every byte of a delta matters, so no damage may pass. */
 static void try_delta(struct disk *disk, enum harm harm)
 {
@@ -174,30 +222,6 @@ static void try_delta(struct disk *disk, enum harm harm)
     check(!wrong, "after a delta that was refused: %s", wrong);
     embtier_abandon(store);
     refused++;
-}
-
-/* Tests a copy of the sample in which the file at path has these bytes, or is missing if data is
- * NULL. */
-static void try_with(const char *path, const uint8_t *data, size_t bytes, enum harm harm)
-{
-    struct disk *disk = disk_after_exit(sample.disk, 0);
-    if (data)
-        disk_put(path, data, bytes);
-    else
-        check(fs->remove(path) == 0, "cannot remove %s", path);
-    disk->changes = 0;
-    if (strcmp(path, SAMPLE_DELTA) == 0)
-        try_delta(disk, harm);
-    else
-        try_store(disk, path, harm);
-    check(disk_open_descriptors(disk) == 0, "a descriptor was left open");
-    disk_free(disk);
-    disk_mount(sample.disk);
-}
-
-static void put32(uint8_t *at, uint32_t value)
-{
-    memcpy(at, &value, sizeof value);
 }
 
 static struct manifest newest_manifest(void)
@@ -221,6 +245,40 @@ static struct footer_place last_footer(uint64_t id)
     }
     manifest_free(&manifest);
     return place;
+}
+
+static bool is_only_in_version(const char *path)
+{
+    return strstr(path, ".version") ||
+           (strstr(path, ".segment") &&
+            !last_footer(strtoull(strrchr(path, '/') + 1, NULL, 16)).bytes);
+}
+
+/* Tests a copy of the sample in which the file at path has these bytes, or is missing if data is
+ * NULL. */
+static void try_with(const char *path, const uint8_t *data, size_t bytes, enum harm harm)
+{
+    bool only_in_version = is_only_in_version(path);
+    struct disk *disk = disk_after_exit(sample.disk, 0);
+    if (data)
+        disk_put(path, data, bytes);
+    else
+        check(fs->remove(path) == 0, "cannot remove %s", path);
+    disk->changes = 0;
+    if (strcmp(path, SAMPLE_DELTA) == 0)
+        try_delta(disk, harm);
+    else if (only_in_version)
+        try_version(disk, path, harm);
+    else
+        try_store(disk, path, harm);
+    check(disk_open_descriptors(disk) == 0, "a descriptor was left open");
+    disk_free(disk);
+    disk_mount(sample.disk);
+}
+
+static void put32(uint8_t *at, uint32_t value)
+{
+    memcpy(at, &value, sizeof value);
 }
 
 /* Returns whether the last commit needs the file. It needs neither the space reserve nor a history
@@ -279,6 +337,7 @@ static void try_file(const char *path, char **argv)
     }
     set_replay("file=%s at=%zu", path, bytes);
     if (strcmp(path, SAMPLE_DELTA) != 0) try_with(path, NULL, 0, HARM_CUT);
+    needed &= !is_only_in_version(path) || strstr(path, ".version");
     if (needed) try_stamp(path, data, bytes, FORMAT_VERSION + 1, 0);
     if (needed) try_stamp(path, data, bytes, FORMAT_VERSION, UINT32_C(1) << 31);
     free(data);

@@ -35,7 +35,8 @@ struct stored_table {
 /* A manifest. Its model has no rows until the segments are read. */
 struct commit {
     uint32_t version;
-    uint64_t base, state_id, store_id;
+    uint64_t number, base, state_id, store_id, time;
+    char name[256];
     struct model *model;
     struct stored_table tables[MAX_TABLES];
     size_t table_count;
@@ -283,17 +284,12 @@ static struct stored_segment *find_segment(struct commit *commit, uint64_t id)
     return NULL;
 }
 
-/* Read a manifest, and write its words into the bitmaps of newest unless that is NULL. */
-static void manifest(const char *directory, uint64_t number, struct commit *out,
-                     struct commit *newest)
+/* Read a manifest's file, and write its words into the bitmaps of newest unless that is NULL. */
+static void manifest_file(const char *path, struct commit *out, struct commit *newest)
 {
-    char path[128];
-    snprintf(path, sizeof path, "%s/%016" PRIu64 ".manifest", directory, number);
-    if (!disk_exists(path))
-        snprintf(path, sizeof path, "%s/%016" PRIu64 ".history", directory, number);
     *out = (struct commit){.model = model_new()};
     struct cursor in = stream(path, "embtmani", &out->version);
-    check(u64(&in) == number, "%s has another number", path);
+    uint64_t number = out->number = u64(&in);
     out->base = u64(&in);
     out->state_id = u64(&in);
     if (out->version == 2) {
@@ -303,7 +299,12 @@ static void manifest(const char *directory, uint64_t number, struct commit *out,
     }
     take(&in, 16 * (size_t)u32(&in));
     meta(&in, out->model);
-    if (out->version == 2) check(u32(&in) == 0 && u64(&in) == 0, "%s has a name or a time", path);
+    if (out->version == 2) {
+        uint32_t name_bytes = u32(&in);
+        check(name_bytes <= 255, "a name of %u bytes", name_bytes);
+        memcpy(out->name, take(&in, name_bytes), name_bytes);
+        out->time = u64(&in);
+    }
     for (uint32_t t = 0, tables = u32(&in); t < tables; t++) {
         table_head(&in, out);
         if (out->version == 2) check(u64(&in) <= number, "%s: a rollback in its future", path);
@@ -324,6 +325,18 @@ static void manifest(const char *directory, uint64_t number, struct commit *out,
         }
     }
     check(in.at == in.end, "%s has more content", path);
+}
+
+static void manifest(const char *directory, uint64_t number, struct commit *out,
+                     struct commit *newest)
+{
+    char path[128];
+    snprintf(path, sizeof path, "%s/%016" PRIu64 ".manifest", directory, number);
+    if (!disk_exists(path))
+        snprintf(path, sizeof path, "%s/%016" PRIu64 ".history", directory, number);
+    manifest_file(path, out, newest);
+    check(out->number == number, "%s has another number", path);
+    check(!out->name[0] && !out->time, "%s has a name or a time", path);
 }
 
 /* ---- Segments ---- */
@@ -434,4 +447,27 @@ struct model *decode(const char *directory, const char *delta)
     for (size_t s = 0; s < newest.segment_count; s++)
         records(directory, &newest.segments[s], &newest.tables[newest.segments[s].table]);
     return delta ? apply_delta(delta, &newest) : newest.model;
+}
+
+struct model *decode_version(const char *directory, const char *name)
+{
+    static struct commit version;
+    uint64_t highest = 0;
+    char path[128];
+    for (size_t i = 0; disk_entry(directory, i); i++) {
+        char *suffix;
+        uint64_t id = strtoull(disk_entry(directory, i), &suffix, 16);
+        if (strcmp(suffix, ".version") != 0) continue;
+        snprintf(path, sizeof path, "%s/%016" PRIx64 ".version", directory, id);
+        manifest_file(path, &version, NULL);
+        model_free(version.model);
+        check(version.name[0] && version.base == version.number, "%s is no version", path);
+        if (strcmp(version.name, name) == 0 && id > highest) highest = id;
+    }
+    if (!highest) return NULL;
+    snprintf(path, sizeof path, "%s/%016" PRIx64 ".version", directory, highest);
+    manifest_file(path, &version, &version);
+    for (size_t s = 0; s < version.segment_count; s++)
+        records(directory, &version.segments[s], &version.tables[version.segments[s].table]);
+    return version.model;
 }

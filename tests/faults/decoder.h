@@ -9,4 +9,7 @@
 /* Returns the store's newest commit, with the delta file applied unless delta is NULL. */
 struct model *decode(const char *directory, const char *delta);
 
+/* Returns the permanent version of that name, or NULL if there is none. */
+struct model *decode_version(const char *directory, const char *name);
+
 #endif

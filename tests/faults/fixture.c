@@ -240,6 +240,24 @@ static void check_store(const char *path, struct model *model, const char *what)
     model_free(model);
 }
 
+/* The sample's version holds what its base does. A fixture of format 1 has none. */
+static void check_version(bool exists)
+{
+    struct model *decoded = decode_version(SAMPLE_STORE, SAMPLE_VERSION);
+    check((decoded != NULL) == exists, "the fixture's version is not as its format says");
+    if (!decoded) return;
+    embtier_store_options options = small_store_options(SAMPLE_STORE);
+    options.version = SAMPLE_VERSION;
+    embtier_store *version, *base;
+    check_ok(embtier_open(&options, &version));
+    check_ok(sample_open(SAMPLE_BASE, true, &base));
+    check_holds(version, decoded, "the version, decoded by the format page");
+    check_holds(base, decoded, "the base, beside the decoded version");
+    embtier_abandon(version);
+    embtier_abandon(base);
+    model_free(decoded);
+}
+
 static void check_fixture(const char *root)
 {
     struct disk *disk = disk_create(2);
@@ -247,6 +265,7 @@ static void check_fixture(const char *root)
     load_directory(root, SAMPLE_BASE);
     load_file(root, SAMPLE_DELTA);
     check_ok(embtier_verify(SAMPLE_STORE, NULL));
+    check_version(!strstr(root, "format-1"));
 
     check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL), "the store, decoded by the format page");
     check_store(SAMPLE_STORE, decode(SAMPLE_BASE, SAMPLE_DELTA),

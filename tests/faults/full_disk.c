@@ -1,5 +1,5 @@
-/* A full disk only pauses writes: nothing is lost, and dropping, pruning or compacting frees the
- * space to go on. */
+/* A full disk only pauses writes: nothing is lost, and dropping, pruning, compacting, rolling back
+ * or untagging frees the space to go on. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -69,6 +69,9 @@ enum way {
     WAY_RESTRICT_A_LITTLE,
     WAY_EXPIRE,
     WAY_REMOVE,
+    WAY_ROLL_BACK,
+    WAY_ROLL_BACK_ONE,
+    WAY_UNTAG,
     WAYS
 };
 
@@ -104,7 +107,19 @@ static void train_until_full(struct training *training, uint64_t commit_every)
     check_right(&training->store);
 }
 
-static void make_room(struct training *training, enum way way)
+/* A store that never committed its growth has no reserve for the other table's changes. The
+ * rollback may then fail, but its remedy must work. */
+static void roll_back_one(struct mirror *store, bool has_commits)
+{
+    const char *const tables[] = {"large"};
+    if (mirror_rollback(store, "early", tables, 1) == EMBTIER_OK) return;
+    check(!has_commits && strstr(embtier_last_error(), "first drop"), "%s", embtier_last_error());
+    check_right(store);
+    check_ok(mirror_drop(store, "large"));
+    check_ok(mirror_rollback(store, "early", tables, 1));
+}
+
+static void make_room(struct training *training, enum way way, bool has_commits)
 {
     struct mirror *store = &training->store;
     const struct model_table *table = model_find(store->live, "large");
@@ -115,6 +130,9 @@ static void make_room(struct training *training, enum way way)
     if (way == WAY_RESTRICT_A_LITTLE)
         check_ok(mirror_restrict(store, "large", table->row_count * 2 / 3, EMBTIER_BY_FREQUENCY));
     if (way == WAY_EXPIRE) check_ok(mirror_expire(store, "large", 1));
+    if (way == WAY_ROLL_BACK) check_ok(mirror_rollback(store, "early", NULL, 0));
+    if (way == WAY_ROLL_BACK_ONE) roll_back_one(store, has_commits);
+    if (way == WAY_UNTAG) check_ok(mirror_untag(store, "early"));
     for (size_t i = 0; way == WAY_REMOVE && i < training->key_count; i++)
         if (i % 4) check_ok(mirror_remove(store, "large", &(int64_t){driver_key(i)}, 1, NULL));
 }
@@ -158,11 +176,20 @@ static void find_way_out(uint64_t seed, enum way way, enum start start)
     check_ok(mirror_create(&training.store, &large));
     check_ok(mirror_create(&training.store, &small));
 
-    if (way == WAY_DROP_ANOTHER) {
+    if (way == WAY_DROP_ANOTHER || way == WAY_UNTAG) {
         struct model_spec idle = model_spec("idle", DIM, EMBTIER_SGD);
         check_ok(mirror_create(&training.store, &idle));
-        for (int step = 0; step < 150; step++) check_ok(train(&training, "idle"));
+        for (int step = 0; step < (way == WAY_UNTAG ? 80 : 150); step++)
+            check_ok(train(&training, "idle"));
         check_ok(mirror_commit(&training.store, "idle", 4));
+    }
+    if (way >= WAY_ROLL_BACK) {
+        check_ok(train(&training, "large"));
+        check_ok(mirror_tag(&training.store, "early", NULL));
+    }
+    if (way == WAY_UNTAG) {
+        check_ok(mirror_drop(&training.store, "idle"));
+        check_ok(mirror_commit(&training.store, "held", 4));
     }
     bool commits = start != START_UNCOMMITTED;
     train_until_full(&training, commits ? 2 + rng_below(&training.rng, 12) : UINT64_MAX);
@@ -170,7 +197,7 @@ static void find_way_out(uint64_t seed, enum way way, enum start start)
     if (start >= START_REOPENED) check_reopens_right(&training.store);
     /* Another program takes whatever is left. */
     if (start >= START_REOPENED) disk->capacity_bytes = disk_used_bytes(disk);
-    make_room(&training, way);
+    make_room(&training, way, commits);
     check_ok(seed % 2 ? mirror_commit(&training.store, "out", 3) : mirror_compact(&training.store));
     check_ok(embtier_check_health(training.store.store));
     for (int step = 0; step < 4; step++) {
@@ -178,6 +205,7 @@ static void find_way_out(uint64_t seed, enum way way, enum start start)
         check_ok(mirror_commit(&training.store, "on", 2));
     }
     check_reopens_right(&training.store);
+    check(mirror_check_versions(&training.store) == EMBTIER_OK, "%s", training.store.wrong);
     mirror_free(&training.store);
     disk_free(disk);
 }

@@ -19,7 +19,7 @@ FNR == 1 && !list {
 }
 
 # A call is indented; a definition is not.
-/^ / && match($0, /(file_sync|directory_sync|fs->sync)\(/) {
+/^ / && match($0, /(file_sync|log_sync|directory_sync|fs->sync)\(/) {
     $0 = substr($0, 1, RSTART - 1) "SYNC_UNLESS(" switch_for("sync") ", " \
         substr($0, RSTART, RLENGTH - 1) ", " substr($0, RSTART + RLENGTH)
 }

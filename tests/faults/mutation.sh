@@ -19,13 +19,16 @@ fi
 # Seed 2 has a disk without links, so snapshots copy. A sample of the crashes is enough for most.
 try() {
     case $1 in
-    sync) MUTANT=$2 "$sweep" fault=crash seed=2 every=16 && MUTANT=$2 "$sweep" fault=crash seed=2 ;;
+    sync) MUTANT=$2 "$sweep" fault=crash seed=2 every=16 &&
+        MUTANT=$2 "$sweep" fault=crash seed=2 every=16 versions=1 &&
+        MUTANT=$2 "$sweep" fault=crash seed=2 ;;
     race) MUTANT=$2 "$races" ;;
     esac
 }
 
 # With nothing removed the mutants must pass, or their failures would show nothing.
 MUTANT=none "$sweep" fault=crash seed=2 every=16
+MUTANT=none "$sweep" fault=crash seed=2 every=16 versions=1
 MUTANT=none "$races"
 
 echo "$sites" | {

@@ -24,6 +24,7 @@ static bool reopen(struct workload *workload, struct mirror *mirror)
         status = embtier_get_tier_stats(mirror->store, EMBTIER_TIER_PMEM, &pmem, sizeof pmem);
     restored_rows += pmem.rows;
     if (status == EMBTIER_OK && !compared) status = mirror_check(mirror);
+    if (status == EMBTIER_OK) status = mirror_check_versions(mirror);
     check(status == EMBTIER_OK, "%s after a crash: %s", mirror->options.path,
           mirror_error(mirror, status));
     return true;

@@ -55,6 +55,15 @@ static void write_base(struct mirror *mirror)
     check_ok(mirror_commit(mirror, "base", 4));
 }
 
+/* The rows end as they were, but the manifests and the delta show a table that was rolled back. */
+static void undo_a_step(struct mirror *mirror)
+{
+    check_ok(
+        mirror_apply(mirror, "items", (int64_t[]){7, 8}, 2, (float[]){1, 1, 1, 1, 1, 1}, NULL));
+    check_ok(mirror_commit(mirror, "base", 4));
+    check_ok(mirror_rollback(mirror, SAMPLE_VERSION, (const char *[]){"items"}, 1));
+}
+
 static void write_end(struct mirror *mirror)
 {
     check_ok(mirror_apply(mirror, "users", (int64_t[]){0}, 1, (float[]){2, 2}, NULL));
@@ -81,6 +90,8 @@ struct sample sample_make(void (*add_tables)(struct mirror *mirror))
     write_base(&mirror);
     check_ok(mirror_snapshot(&mirror, SAMPLE_BASE));
     sample.base = model_clone(mirror.committed);
+    check_ok(mirror_tag(&mirror, SAMPLE_VERSION, NULL));
+    undo_a_step(&mirror);
     if (add_tables) add_tables(&mirror);
     write_end(&mirror);
     check_ok(mirror_export_delta(&mirror, SAMPLE_DELTA, SAMPLE_BASE));

@@ -8,6 +8,7 @@
 #define SAMPLE_STORE "/store"
 #define SAMPLE_BASE "/base"   /* An earlier snapshot of the store. */
 #define SAMPLE_DELTA "/delta" /* From the base to the store's last commit. */
+#define SAMPLE_VERSION "kept" /* A version of the store, which holds what the base does. */
 
 struct sample {
     struct disk *disk; /* The disk is mounted, and no store is open. */

@@ -4,6 +4,7 @@
  *              [seed=1] [seeds=1]
  *              [every=1]    try one operation in so many, starting where the seed says
  *              [pmem=1]     give the store persistent PMEM, which outlives each crash
+ *              [versions=1] run the script of tags and rollbacks
  *              [at=N]       try that operation alone
  *              [crashes=N]  go on to further seeds until there have been that many crashes */
 #include <inttypes.h>
@@ -32,7 +33,7 @@ static const char *const fault_names[] = {
 };
 
 static uint64_t failed_calls;
-static bool has_pmem, must_load;
+static bool has_pmem, has_versions, must_load;
 
 static void arm(struct workload *workload, int fault, uint64_t at)
 {
@@ -82,6 +83,9 @@ static void check_unchanged_or_refusing(struct mirror *mirror, bool sync_failed)
     check(!wrong, "the store still takes writes, but has changed: %s", wrong);
     model_free(mirror->attempted);
     mirror->attempted = NULL;
+    mirror_end_attempt(mirror, false);
+    check(mirror_check_versions(mirror) == EMBTIER_OK, "the versions have changed: %s",
+          mirror->wrong);
 }
 
 static void reopen_if_refusing(struct mirror *mirror)
@@ -91,6 +95,7 @@ static void reopen_if_refusing(struct mirror *mirror)
     mirror->store = NULL;
     embtier_status status = mirror_open(mirror);
     if (status == EMBTIER_OK) status = mirror_check(mirror);
+    if (status == EMBTIER_OK) status = mirror_check_versions(mirror);
     check(status == EMBTIER_OK, "the reopen: %s", mirror_error(mirror, status));
 }
 
@@ -157,8 +162,8 @@ static bool has_struck(const struct workload *workload, int fault, embtier_statu
 /* Returns whether the fault struck, which it does not if the workload has too few operations. */
 static bool run(int fault, uint64_t seed, uint64_t at)
 {
-    set_replay("fault=%s seed=%" PRIu64 " at=%" PRIu64 " pmem=%d", fault_names[fault], seed, at,
-               has_pmem);
+    set_replay("fault=%s seed=%" PRIu64 " at=%" PRIu64 " pmem=%d versions=%d", fault_names[fault],
+               seed, at, has_pmem, has_versions);
     alarm(HANG_SECONDS);
     int64_t blocks = memory.blocks, mapped_bytes = memory.mapped_bytes;
     struct workload workload;
@@ -168,7 +173,8 @@ static bool run(int fault, uint64_t seed, uint64_t at)
     workload.store.may_fill_disk = fault != FAULT_HALT && fault != FAULT_MEMORY;
 
     bool struck = false;
-    for (const enum step *step = workload_script; *step != STEP_END; step++) {
+    for (const enum step *step = has_versions ? workload_versions_script : workload_script;
+         *step != STEP_END; step++) {
         embtier_status status = workload_step(&workload, *step);
         if (struck || !has_struck(&workload, fault, status)) {
             check(status == EMBTIER_OK, "step %d: %s", *step, embtier_last_error());
@@ -178,7 +184,7 @@ static bool run(int fault, uint64_t seed, uint64_t at)
         if (fault == FAULT_HALT) break;
         survive(&workload, fault, *step, status);
     }
-    if (!struck) {
+    if (!struck && !has_versions) {
         check(workload.evictions && workload.compacted_rows && workload.pruned_rows &&
                   workload.waiting_keys && workload.delta.promised,
               "the workload is too small: %" PRIu64 " evictions, %" PRIu64
@@ -188,8 +194,8 @@ static bool run(int fault, uint64_t seed, uint64_t at)
         check(workload.loaded ||
                   (!must_load && workload.store.options.policy != EMBTIER_POLICY_LFU),
               "no call was taken for a bulk load");
-        arm(&workload, FAULT_NONE, 0);
     }
+    if (!struck) arm(&workload, FAULT_NONE, 0);
     if (fault == FAULT_HALT)
         crash(&workload);
     else
@@ -204,7 +210,7 @@ static bool run(int fault, uint64_t seed, uint64_t at)
 int main(int argc, char **argv)
 {
     (void)argc;
-    require_known_arguments(argv, "fault seed seeds every crashes pmem loads at ");
+    require_known_arguments(argv, "fault seed seeds every crashes pmem versions loads at ");
     const char *name = text_argument(argv, "fault", "");
     int fault = FAULT_EIO;
     while (fault <= FAULT_CAPACITY && strcmp(name, fault_names[fault]) != 0) fault++;
@@ -217,6 +223,7 @@ int main(int argc, char **argv)
     uint64_t seeds = number_argument(argv, "seeds", 1), every = number_argument(argv, "every", 1);
     uint64_t crashes = number_argument(argv, "crashes", 0), faults = 0;
     has_pmem = number_argument(argv, "pmem", 0);
+    has_versions = number_argument(argv, "versions", 0);
     must_load = number_argument(argv, "loads", 0);
     /* Each run frees megabytes that the next takes again, and page faults would cost the most. */
     mallopt(M_MMAP_THRESHOLD, 32 << 20);

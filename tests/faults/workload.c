@@ -23,6 +23,17 @@ const enum step workload_script[] = {
     STEP_OPEN, STEP_FILL, STEP_SCAN, STEP_ABANDON,
     STEP_OPEN, STEP_LOAD, STEP_TRAIN, STEP_REMOVE_SMALL, STEP_EXPIRE, STEP_EXPORT, STEP_VERIFY,
     STEP_RESTORE, STEP_OPEN_REPLICA, STEP_APPLY_DELTA, STEP_RESHARD, STEP_END};
+
+/* Each crash is followed by a comparison of every version, so they have a short script of their
+ * own. Its rollbacks meet dirty rows, a reader, a table made since and one dropped since. */
+const enum step workload_versions_script[] = {
+    STEP_OPEN, STEP_CREATE, STEP_CREATE, STEP_APPLY, STEP_TAG,
+    STEP_UPSERT, STEP_APPLY, STEP_TAG_PRESENT, STEP_READ, STEP_APPLY, STEP_KEEP,
+    STEP_CREATE, STEP_UPSERT, STEP_COMPACT, STEP_TRAIN, STEP_ROLL_BACK_ONE, STEP_READ,
+    STEP_DROP, STEP_UPSERT, STEP_TAG_BEFORE, STEP_SNAPSHOT, STEP_REMOVE, STEP_TAG_PRESENT,
+    STEP_ABANDON,
+    STEP_OPEN, STEP_FILL, STEP_ROLL_BACK, STEP_READ, STEP_UNTAG, STEP_APPLY, STEP_EXPORT,
+    STEP_TAG_PRESENT, STEP_CLOSE, STEP_END};
 /* clang-format on */
 
 static void set_model(struct model **place, const struct model *model)
@@ -72,6 +83,7 @@ void workload_inherit(struct workload *workload, const struct workload *from, st
         pmem_file_copy_torn(&workload->pmem, &from->pmem, &workload->rng);
     set_model(&workload->store.committed, from->store.committed);
     set_model(&workload->store.attempted, from->store.attempted);
+    mirror_versions_set(&workload->store.versions, &from->store.versions);
     set_model(&workload->replica.committed, from->replica.committed);
     set_model(&workload->replica.attempted, from->replica.attempted);
     set_model(&workload->snapshot.state, from->snapshot.state);
@@ -308,6 +320,31 @@ static embtier_status close_store(struct workload *workload, enum step step)
     return EMBTIER_OK;
 }
 
+static embtier_status call_on_versions(struct mirror *store, enum step step)
+{
+    const struct model_version *present = model_find_version(store->versions.known, "present");
+    if (step <= STEP_TAG_PRESENT) {
+        embtier_tag_options options;
+        embtier_tag_options_init(&options, sizeof options);
+        options.commit = step != STEP_TAG_PRESENT;
+        options.temporary = !options.commit;
+        options.before = step == STEP_TAG_BEFORE;
+        options.meta = &(uint8_t){(uint8_t)step};
+        options.meta_bytes = 1;
+        return mirror_tag(store,
+                          options.commit ? "tagged"
+                          : present      ? "spare"
+                                         : "present",
+                          &options);
+    }
+    if (!present) return EMBTIER_OK;
+    if (step == STEP_KEEP) return mirror_keep_version(store, "present");
+    if (step == STEP_UNTAG) return mirror_untag(store, "present");
+    if (step == STEP_ROLL_BACK) return mirror_rollback(store, "present", NULL, 0);
+    if (!model_find(present->state, "wide")) return EMBTIER_OK;
+    return mirror_rollback(store, "present", (const char *[]){"wide"}, 1);
+}
+
 static embtier_status call(struct workload *workload, enum step step)
 {
     struct mirror *store = &workload->store;
@@ -351,6 +388,7 @@ static embtier_status call(struct workload *workload, enum step step)
     case STEP_RESHARD:
         return workload->snapshot.promised ? reshard(workload) : EMBTIER_OK;
     default:
+        if (step >= STEP_TAG) return call_on_versions(store, step);
         return step < STEP_TRAIN ? call_on_tables(workload, step) : drive(workload, step);
     }
 }

@@ -45,11 +45,19 @@ enum step {
     STEP_RESTORE,
     STEP_OPEN_REPLICA,
     STEP_APPLY_DELTA,
-    STEP_RESHARD, /* Reshards the snapshot into one store. */
+    STEP_RESHARD,     /* Reshards the snapshot into one store. */
+    STEP_TAG,         /* Commits, as the version "tagged". */
+    STEP_TAG_BEFORE,  /* Moves that name to the last commit, and commits. */
+    STEP_TAG_PRESENT, /* A temporary version that is no commit: "present", or else "spare". */
+    /* These act on "present". */
+    STEP_KEEP,
+    STEP_ROLL_BACK_ONE,
+    STEP_ROLL_BACK,
+    STEP_UNTAG,
     STEP_END
 };
 
-extern const enum step workload_script[];
+extern const enum step workload_script[], workload_versions_script[];
 
 /* A snapshot or a delta. */
 struct artifact {

@@ -71,6 +71,7 @@ static void run(const embtier_store_options *options, const struct driver_plan *
     driver_stop(&driver);
     device_arrays = false;
     rig_check();
+    OK(mirror_check_versions(&rig));
     REQUIRE(hit && demoted && served_below);
     OK(mirror_close(&rig));
     if (options->path) require_store_holds("store", rig.committed);
@@ -81,6 +82,8 @@ static struct driver_plan plan_of_training(void)
 {
     struct driver_plan plan = driver_default_plan();
     plan.odds[DRIVER_TRAIN] = 120;
+    plan.odds[DRIVER_CHECK_VERSIONS] =
+        0; /* A version opens with no GPU, so it takes no device arrays. */
     plan.max_keys = 1000;
     return plan;
 }

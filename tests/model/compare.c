@@ -135,6 +135,14 @@ static bool same_initializer(const embtier_initializer *a, const embtier_initial
     return a->mean == b->mean && a->std == b->std;
 }
 
+bool model_same_options(const struct model_spec *a, const struct model_spec *b)
+{
+    return a->dim == b->dim && a->row_type == b->row_type && a->admit_after == b->admit_after &&
+           a->seed == b->seed && a->max_rows == b->max_rows && a->expire_after == b->expire_after &&
+           same_optimizer(&a->optimizer, &b->optimizer) &&
+           same_initializer(&a->initializer, &b->initializer);
+}
+
 static const char *compare_info(const struct model_table *model, embtier_table *table)
 {
     const struct model_spec *spec = &model->spec;

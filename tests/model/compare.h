@@ -18,6 +18,9 @@ const char *model_compare_lookup(const struct model_table *model, const int64_t 
                                  size_t key_count, const float *rows,
                                  const embtier_call_options *options);
 
+/* Returns whether two specs make the same table, whatever their names. */
+bool model_same_options(const struct model_spec *a, const struct model_spec *b);
+
 /* Formats a message into the per-thread buffer, and returns it. */
 __attribute__((format(printf, 1, 2))) const char *model_differs(const char *format, ...);
 

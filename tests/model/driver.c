@@ -2,6 +2,7 @@
 #include "driver.h"
 
 #include "arithmetic.h"
+#include "compare.h"
 #include "scan_check.h"
 
 #include <math.h>
@@ -14,13 +15,15 @@ enum { MAX_FEATURES = 5, SAMPLE_ROWS = 12 };
 struct driver_plan driver_default_plan(void)
 {
     return (struct driver_plan){
-        .odds = {[DRIVER_LOOKUP] = 30,    [DRIVER_CONTAINS] = 6,     [DRIVER_APPLY] = 30,
-                 [DRIVER_TRAIN] = 30,     [DRIVER_PREFETCH] = 6,     [DRIVER_UPSERT] = 30,
-                 [DRIVER_INSERT] = 10,    [DRIVER_REMOVE] = 12,      [DRIVER_RESTRICT] = 3,
-                 [DRIVER_EXPIRE] = 2,     [DRIVER_REMOVE_SMALL] = 2, [DRIVER_SET_STEP] = 2,
-                 [DRIVER_WARM_START] = 2, [DRIVER_SCAN] = 16,        [DRIVER_CREATE] = 12,
-                 [DRIVER_DROP] = 1,       [DRIVER_COMMIT] = 10,      [DRIVER_COMPACT] = 2,
-                 [DRIVER_REOPEN] = 2,     [DRIVER_ABANDON] = 2},
+        .odds = {[DRIVER_LOOKUP] = 30,       [DRIVER_CONTAINS] = 6,     [DRIVER_APPLY] = 30,
+                 [DRIVER_TRAIN] = 30,        [DRIVER_PREFETCH] = 6,     [DRIVER_UPSERT] = 30,
+                 [DRIVER_INSERT] = 10,       [DRIVER_REMOVE] = 12,      [DRIVER_RESTRICT] = 3,
+                 [DRIVER_EXPIRE] = 2,        [DRIVER_REMOVE_SMALL] = 2, [DRIVER_SET_STEP] = 2,
+                 [DRIVER_WARM_START] = 2,    [DRIVER_SCAN] = 16,        [DRIVER_CREATE] = 12,
+                 [DRIVER_DROP] = 1,          [DRIVER_COMMIT] = 10,      [DRIVER_COMPACT] = 2,
+                 [DRIVER_REOPEN] = 2,        [DRIVER_ABANDON] = 2,      [DRIVER_TAG] = 5,
+                 [DRIVER_KEEP] = 1,          [DRIVER_UNTAG] = 2,        [DRIVER_ROLLBACK] = 5,
+                 [DRIVER_CHECK_VERSIONS] = 1},
         .dims = {67, 3, 32},
         .key_range = 6000,
         .max_keys = 1500,
@@ -411,19 +414,70 @@ static embtier_status reopen(struct driver *driver, bool abandon)
     return status == EMBTIER_OK ? mirror_open(driver->mirror) : status;
 }
 
+/* There are few names, so tags often move one. */
+static embtier_status tag(struct driver *driver)
+{
+    struct rng *rng = &driver->rng;
+    const char name[] = {(char)('a' + rng_below(rng, 3)), 0};
+    const struct model_version *old = model_find_version(driver->mirror->versions.known, name);
+    uint64_t meta = rng_next(rng);
+    embtier_tag_options options;
+    embtier_tag_options_init(&options, sizeof options);
+    options.commit = rng_one_in(rng, 2);
+    options.before = options.commit && rng_one_in(rng, 4);
+    options.temporary = (!old || old->temporary) && rng_one_in(rng, 2);
+    if (rng_one_in(rng, 2)) {
+        options.meta = &meta;
+        options.meta_bytes = rng_below(rng, sizeof meta + 1);
+    }
+    return mirror_tag(driver->mirror, name, &options);
+}
+
+/* A scan goes on across a rollback, unless that drops its table. */
+static embtier_status roll_back(struct driver *driver, const struct model_version *version)
+{
+    struct mirror *mirror = driver->mirror;
+    const char *tables[4];
+    size_t count = 0;
+    bool some = rng_one_in(&driver->rng, 2);
+    for (size_t t = 0; some && t < version->state->table_count && count < 4; t++)
+        if (rng_one_in(&driver->rng, 2)) tables[count++] = version->state->tables[t]->spec.name;
+    struct model_spec scanned = {0};
+    if (driver->scan) scanned = model_find(mirror->live, driver->scan_table)->spec;
+    embtier_status status = mirror_rollback(mirror, version->name, count ? tables : NULL, count);
+    const struct model_table *now = model_find(mirror->live, driver->scan_table);
+    if (!now || !model_same_options(&now->spec, &scanned)) driver_stop(driver);
+    if (driver->scan) scan_check_note(driver->scan, now);
+    return status;
+}
+
+static embtier_status call_on_versions(struct driver *driver, enum driver_call call)
+{
+    struct mirror *mirror = driver->mirror;
+    const struct model_version *version = mirror->versions.known;
+    if (!mirror->options.path) return EMBTIER_OK;
+    if (call == DRIVER_TAG || !version) return tag(driver);
+    while (version->newer && rng_one_in(&driver->rng, 2)) version = version->newer;
+    return call == DRIVER_KEEP       ? mirror_keep_version(mirror, version->name)
+           : call == DRIVER_UNTAG    ? mirror_untag(mirror, version->name)
+           : call == DRIVER_ROLLBACK ? roll_back(driver, version)
+                                     : mirror_check_versions(mirror);
+}
+
 embtier_status driver_call(struct driver *driver, enum driver_call call)
 {
     static const char *const names[DRIVER_CALL_KINDS] = {
-        "lookup", "apply",    "train",  "prefetch",     "contains", "upsert",     "insert",
-        "remove", "restrict", "expire", "remove_small", "set_step", "warm start", "scan",
-        "create", "drop",     "commit", "compact",      "reopen",   "abandon"};
+        "lookup", "apply",    "train",    "prefetch",      "contains", "upsert",     "insert",
+        "remove", "restrict", "expire",   "remove_small",  "set_step", "warm start", "scan",
+        "create", "drop",     "commit",   "compact",       "reopen",   "abandon",    "tag",
+        "keep",   "untag",    "rollback", "check versions"};
     driver->calls++;
     if (!driver->mirror->store) {
         driver->last = "open";
         return mirror_open(driver->mirror);
     }
     const struct model *live = driver->mirror->live;
-    if (live->table_count == 0) call = DRIVER_CREATE;
+    if (live->table_count == 0 && call < DRIVER_TAG) call = DRIVER_CREATE;
     size_t table = live->table_count ? rng_below(&driver->rng, live->table_count) : 0;
     driver->last = names[call];
     switch (call) {
@@ -441,7 +495,8 @@ embtier_status driver_call(struct driver *driver, enum driver_call call)
     case DRIVER_ABANDON:
         return reopen(driver, call == DRIVER_ABANDON);
     default:
-        return driver_call_on(driver, call, table);
+        return call >= DRIVER_TAG ? call_on_versions(driver, call)
+                                  : driver_call_on(driver, call, table);
     }
 }
 

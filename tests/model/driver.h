@@ -28,6 +28,12 @@ enum driver_call {
     DRIVER_COMPACT,
     DRIVER_REOPEN,
     DRIVER_ABANDON, /* Abandons the store and opens it again. */
+    /* A store with no directory skips the calls on versions. One with no version tags instead. */
+    DRIVER_TAG,
+    DRIVER_KEEP,
+    DRIVER_UNTAG,
+    DRIVER_ROLLBACK, /* Of the whole store, or of some tables. */
+    DRIVER_CHECK_VERSIONS,
     DRIVER_CALL_KINDS
 };
 

@@ -26,6 +26,7 @@ void mirror_free(struct mirror *mirror)
     replace(&mirror->committed, NULL);
     replace(&mirror->attempted, NULL);
     replace(&mirror->intended, NULL);
+    mirror_versions_set(&mirror->versions, NULL);
 }
 
 const char *mirror_error(const struct mirror *mirror, embtier_status status)
@@ -50,6 +51,7 @@ embtier_status mirror_open(struct mirror *mirror)
     embtier_status status = embtier_open(&mirror->options, &store);
     if (status != EMBTIER_OK) return status;
     mirror->store = store;
+    mirror_versions_end_temporary(&mirror->versions);
     if (!mirror->options.path) replace(&mirror->committed, model_new());
     if (mirror->attempted) {
         if (model_compare(mirror->attempted, store))
@@ -428,17 +430,16 @@ embtier_status mirror_set_step(struct mirror *mirror, const char *name, uint64_t
     return status;
 }
 
-static uint64_t commit_number(const struct mirror *mirror)
+uint64_t mirror_commit_number(const struct mirror *mirror)
 {
     embtier_stats stats;
     return embtier_get_stats(mirror->store, &stats, sizeof stats) == EMBTIER_OK ? stats.commit : 0;
 }
 
-/* Records the outcome of a call that tried to commit state, and takes ownership of state. */
-static embtier_status settle(struct mirror *mirror, struct model *state, uint64_t number_before,
+embtier_status mirror_settle(struct mirror *mirror, struct model *state, uint64_t number_before,
                              embtier_status status)
 {
-    if (status != EMBTIER_OK && commit_number(mirror) <= number_before) {
+    if (status != EMBTIER_OK && mirror_commit_number(mirror) <= number_before) {
         replace(&mirror->attempted, state);
         return status;
     }
@@ -452,10 +453,10 @@ embtier_status mirror_commit(struct mirror *mirror, const void *meta, size_t met
 {
     struct model *state = model_clone(mirror->live);
     model_set_meta(state, meta, meta_bytes);
-    uint64_t before = commit_number(mirror);
+    uint64_t before = mirror_commit_number(mirror);
     uint64_t number = 0;
-    embtier_status status =
-        settle(mirror, state, before, embtier_commit(mirror->store, meta, meta_bytes, &number));
+    embtier_status status = mirror_settle(mirror, state, before,
+                                          embtier_commit(mirror->store, meta, meta_bytes, &number));
     if (status != EMBTIER_OK || number == before + 1 || (mirror->may_fill_disk && number > before))
         return status;
     return mirror_judge(mirror,
@@ -464,21 +465,21 @@ embtier_status mirror_commit(struct mirror *mirror, const void *meta, size_t met
 
 embtier_status mirror_compact(struct mirror *mirror)
 {
-    uint64_t before = commit_number(mirror);
+    uint64_t before = mirror_commit_number(mirror);
     embtier_status status = embtier_compact(mirror->store);
-    return settle(mirror, model_clone(mirror->live), before, status);
+    return mirror_settle(mirror, model_clone(mirror->live), before, status);
 }
 
 embtier_status mirror_snapshot(struct mirror *mirror, const char *path)
 {
-    uint64_t before = commit_number(mirror);
+    uint64_t before = mirror_commit_number(mirror);
     embtier_status status = embtier_snapshot(mirror->store, path);
-    return settle(mirror, model_clone(mirror->live), before, status);
+    return mirror_settle(mirror, model_clone(mirror->live), before, status);
 }
 
 embtier_status mirror_export_delta(struct mirror *mirror, const char *file, const char *since_path)
 {
-    uint64_t before = commit_number(mirror);
+    uint64_t before = mirror_commit_number(mirror);
     embtier_status status = embtier_export_delta(mirror->store, file, since_path);
-    return settle(mirror, model_clone(mirror->live), before, status);
+    return mirror_settle(mirror, model_clone(mirror->live), before, status);
 }

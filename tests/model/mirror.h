@@ -8,6 +8,21 @@
 /* The status of a call that the store answered wrongly. */
 #define MIRROR_WRONG ((embtier_status)15)
 
+/* A list of versions, oldest first. */
+struct model_version {
+    char name[EMBTIER_MAX_NAME_BYTES + 1];
+    struct model *state;
+    bool temporary;
+    struct model_version *newer;
+};
+
+struct mirror_versions {
+    struct model_version *known;
+    /* The list that a failed call would have left: a reopen may find either. */
+    struct model_version *attempted;
+    bool has_attempt;
+};
+
 struct mirror {
     bool may_fill_disk;            /* A commit may then take several numbers. */
     embtier_store_options options; /* Every open uses these. The caller keeps the path alive. */
@@ -17,6 +32,7 @@ struct mirror {
     struct model *attempted; /* NULL, or a later commit that failed: a reopen may find either. */
     /* NULL, or the state that the latest write would have made, had it not met an I/O error. */
     struct model *intended;
+    struct mirror_versions versions;
     const char *wrong; /* Why a call returned MIRROR_WRONG. */
 };
 
@@ -84,5 +100,35 @@ embtier_status mirror_commit(struct mirror *mirror, const void *meta, size_t met
 embtier_status mirror_compact(struct mirror *mirror);
 embtier_status mirror_snapshot(struct mirror *mirror, const char *path);
 embtier_status mirror_export_delta(struct mirror *mirror, const char *file, const char *since_path);
+
+uint64_t mirror_commit_number(const struct mirror *mirror);
+/* Records the outcome of a call that tried to commit state, and takes ownership of state. */
+embtier_status mirror_settle(struct mirror *mirror, struct model *state, uint64_t number_before,
+                             embtier_status status);
+
+/* ---- versions.c ---- */
+
+/* Returns NULL if no version has the name. */
+const struct model_version *model_find_version(const struct model_version *list, const char *name);
+/* Makes versions a copy of from, or empty if that is NULL. */
+void mirror_versions_set(struct mirror_versions *versions, const struct mirror_versions *from);
+void mirror_versions_end_temporary(struct mirror_versions *versions);
+/* Decides whether the latest call on versions, which failed, took effect. */
+void mirror_end_attempt(struct mirror *mirror, bool happened);
+
+/* Opens a version as a further store, which the caller closes. */
+embtier_status mirror_open_version(const struct mirror *mirror, const char *name,
+                                   embtier_store **store_out);
+/* Compares the list of versions, and opens and compares each of them. After a call that failed,
+ * this also decides which of the two lists the store holds. */
+embtier_status mirror_check_versions(struct mirror *mirror);
+
+/* The version that these calls name must exist, except for a tag. options may be NULL. */
+embtier_status mirror_tag(struct mirror *mirror, const char *name,
+                          const embtier_tag_options *options);
+embtier_status mirror_keep_version(struct mirror *mirror, const char *name);
+embtier_status mirror_untag(struct mirror *mirror, const char *name);
+embtier_status mirror_rollback(struct mirror *mirror, const char *name, const char *const *tables,
+                               size_t table_count);
 
 #endif

@@ -157,11 +157,15 @@ static struct model_table *add_table(struct model *model, struct model_table *ta
     return tables[model->table_count++] = table;
 }
 
+void model_add_clone(struct model *model, const struct model_table *table)
+{
+    add_table(model, model_table_clone(table));
+}
+
 struct model *model_clone(const struct model *model)
 {
     struct model *clone = model_new();
-    for (size_t i = 0; i < model->table_count; i++)
-        add_table(clone, model_table_clone(model->tables[i]));
+    for (size_t i = 0; i < model->table_count; i++) model_add_clone(clone, model->tables[i]);
     model_set_meta(clone, model->meta, model->meta_bytes);
     return clone;
 }

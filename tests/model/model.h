@@ -73,6 +73,7 @@ void model_set_meta(struct model *model, const void *meta, size_t meta_bytes);
 
 struct model_table *model_create(struct model *model, const struct model_spec *spec);
 struct model_table *model_find(const struct model *model, const char *name); /* NULL if absent. */
+void model_add_clone(struct model *model, const struct model_table *table);
 void model_drop(struct model *model, const char *name);
 struct model_table *model_table_clone(const struct model_table *table);
 void model_table_free(struct model_table *table);
