@@ -1,15 +1,22 @@
 """The steps that embtier.torch.convert and embtier.keras.convert share."""
 
-from collections.abc import Callable, Collection, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from ._optimizers import Optimizer
 from ._store import Store
 from ._table import Table
 
 COPY_FLOATS = 1 << 22
+
+Layer = TypeVar("Layer")
+Optimizers: TypeAlias = Optimizer | Mapping[str, Optimizer] | Callable[[str], Optimizer]
+
+_taken: weakref.WeakKeyDictionary[Store, set[str]] = weakref.WeakKeyDictionary()
 
 
 def excluded_names(exclude: Collection[str], layer_names: Collection[str]) -> Collection[str]:
@@ -26,6 +33,50 @@ def not_convertible(name: str, obstacle: str) -> ValueError:
     return ValueError(
         f"layer '{name}' cannot be converted, since {obstacle}; "
         f"pass exclude=[{name!r}] to keep it as it is"
+    )
+
+
+def large_enough(
+    layers: list[Layer], rows_of: Callable[[Layer], int], min_rows: int
+) -> list[Layer]:
+    """Return the layers that have at least min_rows rows, or raise if there is none."""
+    largest = max(map(rows_of, layers))
+    if largest < min_rows:
+        raise ValueError(f"min_rows is {min_rows:,}, but the largest layer has {largest:,} rows")
+    return [layer for layer in layers if rows_of(layer) >= min_rows]
+
+
+def optimizers_by_layer(given: Optimizers, weights: Mapping[str, object]) -> dict[str, Optimizer]:
+    """Return each layer's optimizer. Of layers that share a weight, a dict need name only one."""
+    if isinstance(given, Mapping):
+        named = dict(given)
+        if unknown := [name for name in named if name not in weights]:
+            raise ValueError(f"optimizer names {unknown}, but the layers are {list(weights)}")
+    else:
+        named = {name: given(name) if callable(given) else given for name in weights}
+    by_weight: dict[int, Optimizer] = {}
+    for name, optimizer in named.items():
+        if by_weight.setdefault(id(weights[name]), optimizer) != optimizer:
+            raise ValueError(
+                f"layer '{name}' shares its weight, so it must share its optimizer too"
+            )
+    if lacking := [name for name, weight in weights.items() if id(weight) not in by_weight]:
+        raise ValueError(f"optimizer lacks the layers {lacking}; add them, or exclude them")
+    return {name: by_weight[id(weight)] for name, weight in weights.items()}
+
+
+def taken_names(store: Store) -> set[str]:
+    """Return the names of the tables that were converted in this open. The caller adds to them."""
+    taken = _taken.setdefault(store, set())
+    taken &= set(store)
+    return taken
+
+
+def belongs_to_another_model(table: Table) -> str:
+    return (
+        f"table '{table.name}' belongs to a model that was converted earlier in this open store; "
+        "give this model its own tables with prefix=, or to resume that one, reopen the store or "
+        "load its checkpoint"
     )
 
 

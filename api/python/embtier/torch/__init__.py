@@ -6,6 +6,7 @@
 docs/guide/pytorch.md is the manual. docs/guide/sharding.md covers the sharded layers.
 """
 
+from .._versions import prune_versions, saved_versions
 from ._checkpoints import Checkpoints, ShardedCheckpoints
 from ._convert import convert
 from ._ddp import watch_ddp as _watch_ddp
@@ -16,7 +17,6 @@ from ._optimizer import Optimizer
 from ._prefetch import Prefetcher
 from ._ranks import barrier
 from ._sharded import ShardedEmbedding, ShardedEmbeddingBag, ShardedEmbeddingBagCollection
-from ._versions import prune_versions, saved_versions
 
 __all__ = [
     "Checkpoints",

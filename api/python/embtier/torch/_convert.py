@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import ExistsError, Normal, Optimizer, Store, Table, shard_keys
-from .._conversion import dropping_new_tables_on_failure, excluded_names, not_convertible, slices
+from .. import ExistsError, Normal, Store, Table, shard_keys
+from .._conversion import (
+    Optimizers,
+    belongs_to_another_model,
+    dropping_new_tables_on_failure,
+    excluded_names,
+    large_enough,
+    not_convertible,
+    optimizers_by_layer,
+    slices,
+    taken_names,
+)
 from . import _compat, _torchrec
 from ._modules import Embedding, EmbeddingBag
 from ._ranks import ranks_of
@@ -20,14 +29,11 @@ from ._sharded import ShardedEmbedding, ShardedEmbeddingBag
 Model = TypeVar("Model", bound=nn.Module)
 Dense: TypeAlias = nn.Embedding | nn.EmbeddingBag
 
-# The names of the tables that convert has given to a model, in each open store.
-_taken: weakref.WeakKeyDictionary[Store, set[str]] = weakref.WeakKeyDictionary()
-
 
 def convert(
     model: Model,
     store: Store,
-    optimizer: Optimizer | Mapping[str, Optimizer] | Callable[[str], Optimizer],
+    optimizer: Optimizers,
     *,
     prefix: str = "",
     min_rows: int = 0,
@@ -55,12 +61,13 @@ def convert(
     table_options: more arguments of `Store.create_table`.
     """
     layers = _find_layers(model, exclude, min_rows)
-    optimizers = _optimizers(optimizer, layers)
+    optimizers = optimizers_by_layer(
+        optimizer, {name: each.weight for name, each in layers.items()}
+    )
     tables: dict[int, Table] = {}  # Keyed by id(weight).
     replacements: dict[int, nn.Module] = {}  # Keyed by id(layer).
-    taken = _taken.setdefault(store, set())
+    taken = taken_names(store)
     with dropping_new_tables_on_failure(store, [prefix + name for name in layers]) as existing:
-        taken &= existing
         for name, layer in layers.items():
             weight = layer.weight
             if id(weight) not in tables:
@@ -86,25 +93,6 @@ def convert(
         parent, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(parent), attribute, new)
     return model
-
-
-def _optimizers(given: Any, layers: Mapping[str, Dense]) -> dict[str, Optimizer]:
-    """Return each layer's optimizer. Of layers that share a weight, a dict need name only one."""
-    if isinstance(given, Mapping):
-        named = dict(given)
-        if unknown := [name for name in named if name not in layers]:
-            raise ValueError(f"optimizer names {unknown}, but the layers are {list(layers)}")
-    else:
-        named = {name: given(name) if callable(given) else given for name in layers}
-    by_weight: dict[int, Optimizer] = {}
-    for name, optimizer in named.items():
-        if by_weight.setdefault(id(layers[name].weight), optimizer) != optimizer:
-            raise ValueError(
-                f"layer '{name}' shares its weight, so it must share its optimizer too"
-            )
-    if lacking := [name for name, layer in layers.items() if id(layer.weight) not in by_weight]:
-        raise ValueError(f"optimizer lacks the layers {lacking}; add them, or exclude them")
-    return {name: by_weight[id(layer.weight)] for name, layer in layers.items()}
 
 
 def _meta_options(model: nn.Module, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,11 +121,7 @@ def _allow_only_loading(layer: nn.Module, table: Table) -> None:
     """Stop a second model from using another's table, unless it is built to load a state dict."""
 
     def refuse(*_: object) -> NoReturn:
-        raise ExistsError(
-            f"table '{table.name}' belongs to a model that was converted earlier in this open "
-            "store; give this model its own tables with prefix=, or to resume that one, reopen the "
-            "store or load its state dict"
-        )
+        raise ExistsError(belongs_to_another_model(table))
 
     if table.step == 0:  # There is no run to resume.
         refuse()
@@ -156,10 +140,7 @@ def _find_layers(model: nn.Module, exclude: Collection[str], min_rows: int) -> d
         raise ValueError(
             f"{type(model).__name__} has no nn.Embedding or nn.EmbeddingBag to convert"
         )
-    largest = max(layer.num_embeddings for layer in layers.values())
-    if largest < min_rows:
-        raise ValueError(f"min_rows is {min_rows:,}, but the largest layer has {largest:,} rows")
-    layers = {name: layer for name, layer in layers.items() if layer.num_embeddings >= min_rows}
+    layers = dict(large_enough(list(layers.items()), lambda pair: pair[1].num_embeddings, min_rows))
     max_norms = {id(layer.weight): layer.max_norm for layer in layers.values()}
     converted = {f"{name}.weight" for name in layers}
     others = {

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import Table, _c
-from . import _anchor, _by_name, _compat, _state, _versions
+from .._versions import remove_unused
+from . import _anchor, _by_name, _compat, _state
 from ._batch import Batch, Gradients, Layout
 from ._gradient import pending_gradient_of
 
@@ -52,7 +53,7 @@ class Layer(torch.nn.Module):
         layer_id = secrets.randbits(63)
         self._description = _by_name.describe(layer_id, self._lookup_layout)
         _layers[layer_id] = self
-        _versions.remove_unused(self._layout.store)
+        remove_unused(self._layout.store)
 
     @property
     def padding_idx(self) -> int | None:

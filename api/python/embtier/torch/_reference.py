@@ -22,6 +22,7 @@ import torch
 
 from .. import Table
 from .._arrays import Array
+from .._versions import options_digest
 
 MAGIC = b"embtier rows 1\n"
 SIZE = 1 << 16
@@ -91,11 +92,6 @@ def parse(entry: object) -> Reference | None:
     except ValueError:
         return None
     return Reference(metadata, keys, memoryview(data)[SIZE:])
-
-
-def options_digest(table: Table) -> str:
-    """Return a digest of the table's name and of the options that it was created with."""
-    return hashlib.sha256(repr(table._definition).encode()).hexdigest()[:16]
 
 
 def differences(table: Table, rank_and_size: tuple[int, int], reference: Reference) -> list[str]:

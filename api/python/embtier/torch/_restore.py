@@ -10,9 +10,9 @@ import numpy as np
 from .. import MismatchError, NotFoundError, Table
 from .. import open as open_store
 from .._arrays import Array
-from ._reference import Reference, differences, options_digest
+from .._versions import id_of, options_digest
+from ._reference import Reference, differences
 from ._sharded_versions import own_version
-from ._versions import id_of
 
 Rows = Iterable[tuple[Array, Array]]
 

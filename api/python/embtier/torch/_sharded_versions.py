@@ -23,9 +23,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from .. import Store
+from .._versions import NAME, PREFIX, Hold, holds, id_of, new_id
 from . import _compat
 from ._ranks import Ranks, Request
-from ._versions import NAME, PREFIX, Hold, holds, id_of, new_id
 
 
 @dataclass

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import MismatchError, Store
+from .._versions import Hold, LocalHold
 from . import _reference, _restore
 from ._entry import Entry
 from ._gradient import PendingGradient
 from ._ranks import Ranks
 from ._shard import Shard
 from ._sharded_versions import ShardedHold, settle
-from ._versions import Hold, LocalHold
 
 if TYPE_CHECKING:
     from ._layer import Layer

@@ -1,11 +1,13 @@
 """The versions that state dicts name: how long they stay, and which of them some files still use.
 
-Such a version is called "state-dict-ID". In a store of sharded tables it is "state-dict-ID-N", as
-_sharded_versions.py explains.
+Here a state dict is PyTorch's, or the weights of a Keras model. Its version is called
+"state-dict-ID". In a store of sharded tables it is "state-dict-ID-N", as torch/_sharded_versions.py
+explains.
 """
 
 from __future__ import annotations
 
+import hashlib
 import mmap
 import os
 import re
@@ -16,7 +18,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from .. import Error, NotFoundError, Store
+from ._errors import Error, NotFoundError
+from ._store import Store
+from ._table import Table
 
 PREFIX = "state-dict-"
 NAME = re.compile(rf"({PREFIX}[0-9a-f]{{16}})(?:-(\d+))?")
@@ -32,6 +36,11 @@ def id_of(name: str) -> str | None:
     """Return the name without its number, or None if no state dict made that version."""
     match = NAME.fullmatch(name)
     return match[1] if match else None
+
+
+def options_digest(table: Table) -> str:
+    """Return a digest of the table's name and of the options that it was created with."""
+    return hashlib.sha256(repr(table._definition).encode()).hexdigest()[:16]
 
 
 class Hold:
@@ -107,8 +116,8 @@ def remove_unused(store: Store) -> None:
 def saved_versions(store: Store, path: str | os.PathLike[str], *more: str) -> list[str]:
     """Return the store's versions that hold the rows of the checkpoints in some files or folders.
 
-    It searches the files' bytes, so it reads those of torch.save, safetensors and
-    torch.distributed.checkpoint alike, but none that is compressed.
+    It searches the files' bytes, so it reads those of torch.save, safetensors,
+    torch.distributed.checkpoint and Keras alike, but none that is compressed.
     """
     used: set[str] = set()
     pattern = re.compile(rb'\{"version": "([^"]{1,64})"')
