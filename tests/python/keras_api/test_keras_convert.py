@@ -91,17 +91,99 @@ def test_a_layer_that_is_not_built_never_gets_a_matrix(store):
     assert set(store["a"].export()[0]) == set(IDS.ravel() << 40)
 
 
-def test_exclude_and_exist_ok(store):
-    pretrained = keras.layers.Embedding(ROWS, DIM, keras.initializers.Constant(START), name="a")
-    convert(keras.Sequential([pretrained]), store, SGD)
-    assert np.array_equal(store["a"].export()[1], START)
-    store["a"].upsert([0], np.ones((1, DIM)))
-    model = model_on(plain(name="b"), plain(name="a"))
-    with pytest.raises(embtier.ExistsError):
-        convert(model, store, SGD)
-    assert list(store) == ["a"]
-    convert(model, store, SGD, exclude=["b"], exist_ok=True, initializer=embtier.Normal())
-    assert list(store) == ["a"] and np.all(model.get_layer("a")(np.array(0)) == 1)
+class MakesItsLayer(keras.Model):
+    def build(self, shape):
+        self.items = keras.layers.Embedding(10**15, DIM, name="a")
+
+    def call(self, ids):
+        return keras.ops.sum(self.items(ids), (1, 2))
+
+
+@pytest.mark.parametrize("functional", [True, False])
+def test_a_model_that_is_built_without_its_variables_never_gets_a_matrix(store, functional):
+    with keras.StatelessScope(initialize_variables=False):
+        if functional:
+            model = model_on(keras.layers.Embedding(10**15, DIM, name="a"))
+        else:
+            (model := MakesItsLayer()).build((None, 3))
+    losses = train(convert(model, store, SGD), ids=IDS << 40, epochs=2)
+    assert losses[1] < losses[0] and set(store["a"].export()[0]) == set(IDS.ravel() << 40)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "glorot_uniform",
+        "he_normal",
+        keras.initializers.VarianceScaling(3, "fan_out", "normal"),
+        "ones",
+    ],
+    ids=["glorot", "he", "fan_out", "ones"],
+)
+def test_an_empty_tables_rows_are_distributed_as_the_layers_would_be(store, name):
+    convert(keras.Sequential([keras.layers.Embedding(5000, 8, name, name="a")]), store, SGD)
+    ours, stock = store["a"].lookup(np.arange(5000)), keras.initializers.get(name)((5000, 8))
+    assert len(store["a"]) == 0
+    quantiles = [0.01, 0.1, 0.3, 0.9, 0.99]
+    assert np.quantile(ours, quantiles) == pytest.approx(np.quantile(stock, quantiles), rel=0.06)
+
+
+def test_exclude_and_exist_ok(tmp_path):
+    with embtier.open(tmp_path) as store:
+        pretrained = keras.layers.Embedding(ROWS, DIM, keras.initializers.Constant(START), name="a")
+        convert(keras.Sequential([pretrained]), store, SGD)
+        assert np.array_equal(store["a"].export()[1], START)
+        store["a"].upsert([0], np.ones((1, DIM)))
+    with embtier.open(tmp_path) as store:
+        model = model_on(plain(name="b"), plain(name="a"))
+        with pytest.raises(embtier.ExistsError):
+            convert(model, store, SGD)
+        assert list(store) == ["a"]
+        convert(model, store, SGD, exclude=["b"], exist_ok=True)
+        assert list(store) == ["a"] and np.all(model.get_layer("a")(np.array(0)) == 1)
+
+
+def constant(value):
+    return keras.Sequential(
+        [keras.layers.Embedding(2, 1, weights=[np.full((2, 1), value)], name="a")]
+    )
+
+
+def test_two_models_share_a_store_but_no_table(store):
+    first, ids = convert(constant(1), store, SGD), np.array([0])
+    with pytest.raises(embtier.ExistsError, match="prefix="):
+        convert(constant(2), store, SGD, exist_ok=True)
+    second = convert(constant(2), store, SGD, prefix="second.", exist_ok=True)
+    assert list(store) == ["a", "second.a"] and (first(ids), second(ids)) == (1, 2)
+
+
+@needs_saving
+def test_a_converted_model_takes_the_weights_of_another(store):
+    first, ids = convert(constant(1), store, SGD), np.array([0])
+    store["a"].apply(ids, [[-10.0]])
+    target = convert(constant(5), store, SGD, prefix="target.")
+    resumed = convert(constant(5), store, SGD, exist_ok=True)
+    with pytest.raises(embtier.ExistsError, match="prefix="):
+        resumed(ids)
+    for model in target, resumed:
+        model.set_weights(first.get_weights())
+        assert model(ids) == 2
+
+
+def test_min_rows_and_an_optimizer_for_each_layer(store):
+    def make():
+        small = keras.layers.Embedding(ROWS - 1, 1, name="small")
+        return Subclassed([plain(name="a"), plain(name="b"), small])
+
+    chosen = {"a": SGD, "b": embtier.Adam()}
+    with pytest.raises(ValueError, match="lacks the layers \\['small'\\]"):
+        convert(make(), store, chosen)
+    with pytest.raises(ValueError, match="largest layer has 30 rows"):
+        convert(make(), store, chosen, min_rows=ROWS + 1)
+    for prefix, optimizer in ("", chosen), ("2", chosen.get):
+        model = convert(make(), store, optimizer, prefix=prefix, min_rows=ROWS)
+        assert {name: store[prefix + name].optimizer for name in "ab"} == chosen
+        assert type(model.features["first"][0][2]) is keras.layers.Embedding
 
 
 def tied():

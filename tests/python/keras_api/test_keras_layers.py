@@ -53,6 +53,51 @@ def test_float_ids_work_until_they_may_have_been_rounded(store):
             model.predict(np.full((1, 3), bad), verbose=0)
 
 
+def nested(layer, dtype):
+    inner, ids = keras.Sequential([layer]), keras.Input((3,), dtype=dtype)
+    inner(IDS)  # Once it is built, it has an Input of its own.
+    return keras.Model(ids, inner(ids))
+
+
+def sliced(layer, dtype):
+    ids = keras.Input((3,), dtype=dtype)
+    return keras.Model(ids, layer(ids[:, :]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda layer: keras.Sequential([layer]),
+        lambda layer: nested(layer, "float32"),
+        lambda layer: sliced(layer, "int64"),
+        lambda layer: sliced(layer, "int32"),
+        lambda layer: sliced(layer, "float64"),
+        lambda layer: Subclassed([keras.Sequential([layer])]),
+    ],
+    ids=["no Input", "nested", "int64", "int32", "float64", "subclassed"],
+)
+def test_an_id_reads_its_own_row_or_raises_whatever_keras_casts_it_to(store, make):
+    table = store.create_table("t", 2)
+    model = make(Embedding(table))
+    for ids in IDS, IDS.astype(np.float32):
+        assert np.array_equal(model(ids), table.lookup(IDS))
+    for value in 20_000_001, 2**40 + 1, 20_000_001.0, 1.5, np.nan:
+        ids = np.full((1, 3), value)
+        for run in model, lambda ids: model.predict(ids, verbose=0):
+            try:
+                rows = run(ids)
+            except tf.errors.InvalidArgumentError as error:
+                assert "pass them as integers" in error.message
+            else:
+                assert value % 1 == 0 and np.array_equal(rows, table.lookup(ids.astype(np.int64)))
+
+
+def test_an_input_that_reaches_no_table_is_cast_as_ever(store):
+    ids, other = keras.Input((), dtype="int64"), keras.Input((), dtype="int32")
+    model = keras.Model([ids, other], Embedding(filled(store))(ids) + plain()(other))
+    assert np.array_equal(model([np.array([2.0]), np.array([1.5])]), [START[2] + START[1]])
+
+
 def test_other_integer_types(store):
     layer = Embedding(store.create_table("t", 2))
     for ids in np.array([2**64 - 1], np.uint64), np.array([-1], np.int8), np.int32(-1):
@@ -233,6 +278,17 @@ def test_an_older_keras_is_refused(monkeypatch, release):
         (lambda t: Embedding(t, mask_zero=True)(tf.constant(["a"])), "padding_idx"),
         (lambda t: Embedding(t)(BAGS.to_sparse()), "EmbeddingBag"),
         (lambda t: Embedding(t)(tf.constant([True])), "integers or strings"),
+        (lambda t: keras.Sequential([Embedding(t)])(tf.constant([["a"]])), 'dtype="string"'),
+        (lambda t: Embedding(t).embeddings, r"table.lookup\(keys\)"),
+        (lambda t: setattr(Embedding(t), "embeddings", START), "upsert"),
+        (lambda t: Embedding(t, weights=[START]), "upsert"),
+        (lambda t: Embedding(t).set_weights([START]), "upsert"),
+        (lambda t: Embedding(t).anchor.assign(np.zeros((0, DIM))), "upsert"),
+        (lambda t: Embedding(t).anchor.assign_add(1.0), "upsert"),
+        (lambda t: Embedding(t, embeddings_regularizer="l2"), "weight_decay"),
+        (lambda t: setattr(Embedding(t).anchor, "regularizer", abs), "weight_decay"),
+        (lambda t: setattr(Embedding(t), "embeddings_constraint", abs), "max_norm"),
+        (lambda t: setattr(Embedding(t).anchor, "constraint", abs), "max_norm"),
         (lambda t: EmbeddingBag(t, "max"), "sqrtn"),
         (lambda t: EmbeddingBag(t)(IDS[0]), "axis to pool"),
         (lambda t: EmbeddingBag(t)(IDS, np.ones(IDS.T.shape)), "laid out"),
@@ -241,5 +297,6 @@ def test_an_older_keras_is_refused(monkeypatch, release):
     ],
 )
 def test_bad_input_gets_a_clear_error(store, call, words):
-    with pytest.raises((TypeError, ValueError, tf.errors.InvalidArgumentError), match=words):
+    kinds = AttributeError, TypeError, ValueError, tf.errors.InvalidArgumentError
+    with pytest.raises(kinds, match=words):
         call(filled(store))

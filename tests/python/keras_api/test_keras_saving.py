@@ -13,7 +13,7 @@ from keras_resumable import run
 from keras_twins import DIM, IDS, filled, model_on, needs_saving, plain, state, train
 
 import embtier
-from embtier.keras import Embedding, EmbeddingBag
+from embtier.keras import Embedding, EmbeddingBag, prune_versions, saved_versions
 
 pytestmark = needs_saving
 
@@ -47,11 +47,19 @@ WAYS = {
 }
 
 
+@pytest.mark.parametrize("save_rows", [True, False])
 @pytest.mark.parametrize("way", WAYS)
-def test_a_load_goes_back_to_the_saved_bits(store, tmp_path, way):
+def test_a_load_goes_back_to_the_saved_bits(store, tmp_path, way, save_rows):
     save, load = WAYS[way]
-    model, table = trained(store)
+    model, table = trained(store, save_rows=save_rows)
+    store.commit(b"line 1000")
+    committed = state(table)
+    train(model)
     save(model, tmp_path)
+    with embtier.open(store.path, readonly=True) as after_a_crash:
+        assert (after_a_crash.meta, state(after_a_crash["t"])) == (b"line 1000", committed)
+    assert saved_versions(store, tmp_path) == list(store.versions)
+    assert len(store.versions) == (not save_rows)
     saved = state(table)
     losses, later = train(model, ids=UNSEEN), state(table)
     load(model, tmp_path)
@@ -94,23 +102,97 @@ def test_a_shared_table_of_many_chunks_is_saved_once(store, tmp_path):
         assert tables_of(loaded) == {other["t"]} and state(other["t"]) == state(table)
 
 
-def test_without_its_rows_a_file_needs_its_store(store, tmp_path):
+def test_a_file_that_names_a_version_loads_wherever_that_can_be_found(store, tmp_path):
     model, table = trained(store, save_rows=False)
-    path, expected = tmp_path / "m.keras", model(UNSEEN)
+    path, saved = tmp_path / "m.keras", state(table)
     model.save(path)
-    with embtier.open(store.path, readonly=True) as reader:  # The save has committed.
-        assert np.array_equal(embtier.keras.load_model(path, reader)(UNSEEN), expected)
-    with pytest.raises(ValueError, match="save_rows=False they stayed"):
-        keras.saving.load_model(path)
-    table.upsert(np.arange(30), np.zeros((30, DIM)))  # The same step and count.
-    with pytest.raises(ValueError, match="does not hold the rows"):
-        model.load_weights(path)
+    train(model, ids=UNSEEN)
+    (copied,) = tables_of(keras.saving.load_model(path))
+    assert state(copied) == saved != state(table)
+    store.commit()
+    refused = pytest.raises(ValueError, match="read-only.*version='")
+    with embtier.open(store.path, readonly=True) as reader, refused:
+        embtier.keras.load_model(path, reader)
+
+    (version,) = saved_versions(store, path)
+    with embtier.open(store.path, version=version) as reader:
+        embtier.keras.load_model(path, reader).save(tmp_path / "again.keras")
+        reader.snapshot(tmp_path / "moved")
     store.close()
     shutil.rmtree(store.path)
-    with embtier.open(store.path) as empty:
-        with pytest.raises(ValueError, match="it has 0 at step 0, and they were 30 at step 3"):
+    with embtier.open(tmp_path / "empty") as empty:
+        with pytest.raises(ValueError, match="neither that store nor this one"):
             embtier.keras.load_model(path, empty)
         assert not empty.tables
+    with embtier.open(tmp_path / "moved") as moved:
+        for file in path, tmp_path / "again.keras":
+            moved["t"].restrict(0)
+            embtier.keras.load_model(file, moved)
+            assert state(moved["t"]) == saved
+
+
+def test_the_space_of_a_deleted_file_returns(store, tmp_path):
+    model, table = trained(store, save_rows=False)
+    pattern = str(tmp_path / "files/{epoch}.weights.h5")
+    callback = keras.callbacks.ModelCheckpoint(pattern, save_weights_only=True)
+    train(model, epochs=3, callbacks=[callback])
+    last = state(table)
+    (tmp_path / "files/1.weights.h5").unlink()
+    oldest, *others = store.versions
+    assert prune_versions(store, tmp_path / "files") == [oldest] and list(store.versions) == others
+    for epoch in 2, 3:
+        model.load_weights(pattern.format(epoch=epoch))
+        assert table.step == 3 + 3 * epoch
+    assert state(table) == last
+
+
+def test_a_backup_holds_one_version_and_none_after_the_run(store, tmp_path):
+    model, _ = trained(store, save_rows=False)
+    counts = []
+    callbacks = [
+        keras.callbacks.BackupAndRestore(tmp_path / "backup"),
+        keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: counts.append(len(store.versions))),
+    ]
+    train(model, epochs=3, callbacks=callbacks)
+    assert counts == [1, 1, 1] and not store.versions
+
+
+@pytest.mark.parametrize("way", ["keras", "checkpoint"])
+def test_a_table_too_big_for_a_format_stays_in_a_version(store, tmp_path, monkeypatch, way):
+    monkeypatch.setattr("embtier.keras._rows.memory_bytes", lambda: 1000)
+    save, load = WAYS[way]
+    table = filled(store)
+    model, saved = model_on(Embedding(table)), state(table)
+    save(model, tmp_path)
+    table.restrict(0)
+    load(model, tmp_path)
+    assert state(table) == saved and len(store.versions) == 1
+    with embtier.open(None) as memory, pytest.raises(RuntimeError, match="open a directory"):
+        save(model_on(Embedding(filled(memory))), tmp_path)
+
+
+def test_a_loaded_model_goes_on_at_its_reduced_rate(store, tmp_path):
+    model, table = trained(store)
+    model.optimizer.learning_rate = 1e-4
+    model.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    assert train(loaded) == train(model)
+    assert [state(each) for each in tables_of(loaded)] == [state(table)]
+
+
+def test_a_model_whose_table_another_took_raises_until_it_is_loaded_again(store, tmp_path):
+    model, table = trained(store)
+    model.save(tmp_path / "first.keras")
+    train(model)
+    model.save(tmp_path / "second.keras")
+    expected = model(IDS)
+    embtier.keras.load_model(tmp_path / "second.keras", store)
+    assert np.array_equal(model(IDS), expected)
+    embtier.keras.load_model(tmp_path / "first.keras", store)
+    with pytest.raises(embtier.ExistsError, match="store of its own"):
+        model(IDS)
+    model.load_weights(tmp_path / "second.keras")
+    assert np.array_equal(model(IDS), expected)
 
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
@@ -132,16 +214,7 @@ def test_a_wrong_or_damaged_file_changes_no_row(store, tmp_path):
     assert state(table) == before
 
 
-def test_set_weights_cannot_restore_half_a_model(store):
-    model, _ = trained(store)
-    weights = model.get_weights()
-    model.set_weights(weights)
-    train(model)
-    with pytest.raises(embtier.MismatchError, match="ModelCheckpoint"):
-        model.set_weights(weights)
-
-
-def test_formats_that_cannot_hold_a_table_say_so(store, tmp_path, monkeypatch):
+def test_formats_that_cannot_hold_a_table_say_so(store, tmp_path):
     model, _ = trained(store)
     with pytest.raises(ValueError, match="SavedModel cannot hold"):
         model.export(str(tmp_path / "exported"), verbose=False)
@@ -152,16 +225,11 @@ def test_formats_that_cannot_hold_a_table_say_so(store, tmp_path, monkeypatch):
     checkpoint = tf.train.Checkpoint(rows=model.layers[-4].rows.state)
     with pytest.raises(RuntimeError, match="inside tf.function"):
         tf.function(lambda: checkpoint.write(str(tmp_path / "c")))()
-    monkeypatch.setattr("embtier.keras._rows.memory_bytes", lambda: 1000)
-    for way in "keras", "checkpoint":
-        with pytest.raises(MemoryError, match="use save_weights"):
-            WAYS[way][0](model, tmp_path)
-    WAYS["weights"][0](model, tmp_path)
     with embtier.open(None) as memory, pytest.raises(RuntimeError, match="no path"):
         model_on(Embedding(filled(memory), save_rows=False)).save(tmp_path / "m.keras")
 
 
-def test_a_save_that_fails_leaves_the_file_that_it_would_replace(store, tmp_path, monkeypatch):
+def test_a_save_that_fails_leaves_the_file_that_it_would_replace(store, tmp_path):
     model, table = trained(store)
     (folder := tmp_path / "files").mkdir()
     saves = {folder / "m.keras": model.save, folder / "m.weights.h5": model.save_weights}
@@ -175,9 +243,6 @@ def test_a_save_that_fails_leaves_the_file_that_it_would_replace(store, tmp_path
         model.load_weights(path)
         assert state(table) == saved
 
-    monkeypatch.setattr("embtier.keras._rows.memory_bytes", lambda: 1000)
-    with pytest.raises(MemoryError):
-        model.save(folder / "m.keras")
     store.close()
     for path, save in saves.items():
         with pytest.raises(embtier.ClosedError):

@@ -78,18 +78,108 @@ def test_the_options_of_the_keras_optimizer_reach_a_layer_that_is_called_twice(s
 @pytest.mark.parametrize(
     "rate, moved",
     [
-        (None, 3 * 0.125),
+        (None, 0.125 * (1 + 2 + 4) / 2),
         (0.5, 3 * 0.5),
         (keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5), 1 + 0.5 + 0.25),
         ("optimizer", 1 + 2 + 4),
     ],
 )
 def test_learning_rates(store, rate, moved):
-    layer, optimizer = Embedding(ones(store, embtier.SGD(lr=0.125)), learning_rate=rate), SGD()
+    layer, optimizer = Embedding(ones(store, embtier.SGD(lr=0.125)), learning_rate=rate), SGD(2.0)
     step = tf.function(lambda: descend(layer, optimizer, [5]))
     for optimizer.learning_rate in 1.0, 2.0, 4.0:  # As a callback sets it.
         step()
     assert layer.table.lookup(5) == 1 - moved
+
+
+@pytest.mark.parametrize(
+    "rate, change",
+    [
+        (0.1, lambda epoch: 0.1 if epoch else 0.0),
+        (0.1, lambda epoch: 0.05 / (1 + epoch)),
+        (keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5), None),
+        (keras.optimizers.schedules.CosineDecay(1e-9, 9, warmup_target=0.1, warmup_steps=3), None),
+    ],
+    ids=["from zero", "callback", "decay", "warm-up"],
+)
+def test_a_tables_rate_is_scaled_as_the_keras_optimizers_is(store, rate, change):
+    layer, twin = Embedding(filled(store)), plain()
+    for each in layer, twin:
+        optimizer = SGD(rate)
+
+        def set_rate(epoch, logs, optimizer=optimizer):
+            optimizer.learning_rate = change(epoch)
+
+        callback = keras.callbacks.LambdaCallback(on_epoch_begin=set_rate if change else None)
+        train(model_on(each), optimizer, epochs=2, callbacks=[callback])
+    assert_same_rows(layer.table, twin)
+
+
+def test_a_rate_of_zero_moves_no_row_and_cannot_be_scaled_from(store):
+    layer, optimizer = Embedding(ones(store)), SGD(0.0)
+    descend(layer, optimizer, [5])
+    assert layer.table.lookup(5) == 1
+    optimizer.learning_rate = 0.1
+    with pytest.raises(tf.errors.InvalidArgumentError, match="usual rate"):
+        descend(layer, optimizer, [5])
+
+
+def test_a_tables_gradient_is_clipped_as_one_over_its_layers(store):
+    table, twin = filled(store), plain()
+    train(model_on(Embedding(table), Embedding(table)), SGD(0.1, clipnorm=0.2))
+    train(model_on(twin, twin), SGD(0.1, clipnorm=0.2))
+    assert_same_rows(table, twin)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize(
+    "options, remedy",
+    [({"use_ema": True}, "leave out use_ema"), ({"weight_decay": 0.1}, "table's optimizer")],
+)
+def test_an_option_that_cannot_reach_a_table_raises_at_once(store, options, remedy, scaled):
+    layer, optimizer = Embedding(filled(store)), SGD(**options)
+    model = model_on(layer)
+    kernel = model.layers[-1].kernel.numpy()
+    with pytest.raises(ValueError, match=remedy):
+        train(model, keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer)
+    assert layer.table.step == 0 and np.array_equal(model.layers[-1].kernel.value, kernel)
+
+
+def test_a_table_with_its_own_decay_trains_beside_dense_weights_with_theirs(store):
+    layer = Embedding(ones(store, embtier.SGD(lr=1, weight_decay=0.25)))
+    descend(layer, keras.optimizers.AdamW(), [5])
+    assert layer.table.lookup(5) == -0.25
+
+
+@eager_and_traced
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_penalty_on_the_anchor_names_the_remedy(store, wrap, calls):
+    layer = Embedding(ones(store))
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = sum(layer(tf.constant([5])) for _ in range(calls))
+            loss += sum(tf.nn.l2_loss(each) for each in layer.trainable_variables)
+        SGD().apply(tape.gradient(loss, layer.trainable_variables), layer.trainable_variables)
+
+    with pytest.raises(TypeError, match="weight_decay on the table's optimizer"):
+        wrap(step)()
+
+
+def test_max_norm_clips_the_stored_row_in_each_step(store):
+    """torch.nn.Embedding(max_norm=1) ends at 0 too. Without the clip, the row would end at 5."""
+    layer, optimizer = Embedding(ones(store, embtier.SGD(lr=0.1)), max_norm=1), SGD()
+    step = tf.function(lambda factor: descend(layer, optimizer, [7], factor))
+    for factor in [-1.0] * 50 + [1.0] * 10:
+        step(tf.constant(factor))
+    assert layer.table.lookup(7) == pytest.approx(0, abs=1e-5)
+
+
+def test_an_activity_regularizer_trains_as_in_keras(store):
+    layer = Embedding(filled(store), activity_regularizer="l2")
+    twin = plain(activity_regularizer="l2")
+    assert train(model_on(layer)) == pytest.approx(train(model_on(twin)), rel=1e-5)
+    assert_same_rows(layer.table, twin)
 
 
 def test_layers_of_one_table_must_agree_on_the_rate(store):
@@ -241,8 +331,8 @@ def test_a_gradient_that_cannot_reach_the_table_raises(store):
     with tf.GradientTape() as tape:
         loss = layer(tf.constant([5]))
     (gradient,) = tape.gradient(loss, layer.trainable_variables)
-    with pytest.raises((tf.errors.InvalidArgumentError, ValueError)):
-        layer.anchor.assign_sub(tf.convert_to_tensor(gradient))
+    with pytest.raises(TypeError, match="made dense"):
+        tf.convert_to_tensor(gradient)
     with pytest.raises((tf.errors.InvalidArgumentError, ValueError)):
         tf.compat.v1.train.GradientDescentOptimizer(1).apply_gradients(
             [(gradient, layer.anchor.value)]
@@ -265,6 +355,7 @@ def test_a_gradient_that_cannot_reach_the_table_raises(store):
 @pytest.mark.parametrize("name", ["adam", "adamw", "adafactor", "nadam", "ftrl", "rmsprop"])
 def test_the_formula_is_the_tables_under_any_keras_optimizer(store, name):
     layer, optimizer = Embedding(ones(store)), keras.optimizers.get(name)
+    optimizer.exclude_from_weight_decay(var_names=["anchor"])
     optimizer.update_step = lambda *_: pytest.fail("Keras's formula ran on the anchor")
     descend(layer, optimizer, [900] * 3)
     assert weight_and_accumulator(layer.table) == (0.9, 9)

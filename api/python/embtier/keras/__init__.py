@@ -20,8 +20,9 @@ if (
         "KERAS_BACKEND=tensorflow"
     )
 
-from ._config import load_model
+from .._versions import prune_versions, saved_versions
 from ._convert import convert
 from ._layers import Embedding, EmbeddingBag
+from ._saving import load_model
 
-__all__ = ["Embedding", "EmbeddingBag", "convert", "load_model"]
+__all__ = ["Embedding", "EmbeddingBag", "convert", "load_model", "prune_versions", "saved_versions"]

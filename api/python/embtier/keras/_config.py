@@ -6,6 +6,8 @@ import dataclasses
 import os
 import secrets
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,7 +17,6 @@ from .. import Store, Table
 from .. import open as open_store
 from .._conversion import dropping_new_tables_on_failure
 from .._optimizers import INITIALIZERS, OPTIMIZERS
-from .._values import Path
 
 _SETTINGS = {kind.__name__: kind for kind in (*OPTIMIZERS.values(), *INITIALIZERS.values())}
 
@@ -25,19 +26,14 @@ _store_ids: weakref.WeakKeyDictionary[Store, str] = weakref.WeakKeyDictionary()
 _loading: ContextVar[tuple[Store, dict[str, str]] | None] = ContextVar("loading", default=None)
 
 
-def load_model(filepath: Path, store: Store, **options: Any) -> Any:
-    """Load a model as keras.saving.load_model does, with its tables in `store` and not in memory.
-
-    A table that the store lacks is created. A table that it has is overwritten with the saved rows.
-    If the load fails, the tables that it created are dropped.
-    """
-    if not isinstance(store, Store):
-        raise TypeError(f"store must be an embtier.Store, not {type(store).__name__}")
+@contextmanager
+def creating_tables_in(store: Store) -> Iterator[None]:
+    """Make `create` use this store. If the block fails, the tables that it created are dropped."""
     origins: dict[str, str] = {}
     token = _loading.set((store, origins))
     try:
         with dropping_new_tables_on_failure(store, origins):
-            return keras.saving.load_model(filepath, **options)
+            yield
     finally:
         _loading.reset(token)
 

@@ -1,4 +1,4 @@
-"""The bridge from a TensorFlow graph to the engine, and the conversion of ids to keys.
+"""The bridge from a TensorFlow graph to the engine.
 
 Calls of the engine are Python callbacks, so nothing is compiled against TensorFlow. TensorFlow
 treats a callback as stateful: a graph runs every one, in program order.
@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from .. import hash_strings
 from .._arrays import Array, address
 
 Tensor: TypeAlias = Any
@@ -62,24 +61,3 @@ def empty_rows(count: int, dim: int) -> Array:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -address(memory) % _ALIGNMENT
     return memory[start : start + size].view(np.float32).reshape(count, dim)
-
-
-def keys_of(ids: Tensor) -> Tensor:
-    """Return the int64 key of each id of a dense tensor."""
-    if ids.dtype == tf.string:
-        return tf.ensure_shape(run_on_copies(hash_strings, [ids], tf.int64), ids.shape)
-    if ids.dtype == tf.uint64:
-        return tf.bitcast(ids, tf.int64)
-    if ids.dtype.is_integer:
-        return tf.cast(ids, tf.int64)
-    if not ids.dtype.is_floating:
-        raise TypeError(f"ids must be integers or strings, not {ids.dtype.name}")
-    # keras.Input casts to float32 unless told otherwise, which merges large ids.
-    limit = 2.0 ** {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}[ids.dtype.name]
-    message = (
-        f"the ids arrived as {ids.dtype.name}, so they must be whole numbers below {limit:,.0f} in "
-        'size; pass them as integers, through keras.Input(..., dtype="int64")'
-    )
-    exact = tf.reduce_all((tf.abs(ids) < limit) & (ids == tf.floor(ids)))
-    with tf.control_dependencies([tf.debugging.Assert(exact, [message])]):
-        return tf.cast(ids, tf.int64)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
@@ -18,21 +18,31 @@ from .. import Table, _c, _values, hash_strings
 from .._arrays import Array
 from .._batch import Combiner
 from . import _config
-from ._graph import Tensor, empty_rows, keys_of, run_on_copies, run_on_views
-from ._rows import rows_of
-from ._training import (
-    FOLLOW_OPTIMIZER,
+from ._anchor import (
+    HOW_TO_CONSTRAIN,
+    HOW_TO_PENALIZE,
+    HOW_TO_WRITE,
     TrainedTable,
     add_anchor,
-    attach_bag_gradients,
     with_gradient,
 )
+from ._graph import Tensor, empty_rows, run_on_copies, run_on_views
+from ._ids import flat_values, keys_of
+from ._rates import FOLLOW_OPTIMIZER, Schedule
+from ._rows import rows_of
+from ._training import attach_bag_gradients
 
-Schedule = keras.optimizers.schedules.LearningRateSchedule
+# The options of keras.layers.Embedding that act on its whole matrix, and what replaces each.
+_MATRIX_OPTIONS = {
+    "embeddings_initializer": "give store.create_table an initializer",
+    "embeddings_regularizer": HOW_TO_PENALIZE,
+    "embeddings_constraint": HOW_TO_CONSTRAIN,
+    "weights": HOW_TO_WRITE,
+}
 
 
 class _Layer(keras.layers.Layer):  # type: ignore[misc]
-    """The base of both layers: a table, its anchor (see _training.py), and its saved state."""
+    """The base of both layers: a table, its anchor (see _anchor.py), and its saved state."""
 
     def __init__(
         self,
@@ -45,6 +55,9 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         **layer_options: Any,
     ) -> None:
         _check(table, learning_rate)
+        for name, remedy in _MATRIX_OPTIONS.items():
+            if layer_options.pop(name, None) is not None:
+                raise TypeError(f"a layer on a table takes no {name}; {remedy}")
         super().__init__(**layer_options | {"autocast": False})
         self.supports_jit = False
         self._padding_idx = padding_idx
@@ -54,7 +67,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         self._reading: dict[str, Any] = {"padding_key": self._padding_key, "max_norm": max_norm}
         # This reports a bad option now, and not later inside a graph.
         table.lookup([], **self._reading)
-        self._trained = TrainedTable(table, learning_rate)
+        self._trained = TrainedTable(table, learning_rate, max_norm)
         self.anchor = add_anchor(self, self._trained)
         self.rows = rows_of(table, _values.flag("save_rows", save_rows))
         self.built = True
@@ -62,6 +75,21 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
     @property
     def table(self) -> Table:
         return self._trained.table
+
+    @property
+    def embeddings(self) -> NoReturn:
+        """Raise, since there is no matrix. `table` has the rows."""
+        raise AttributeError(
+            f"layer '{self.name}' has no matrix, since its rows are in table '{self.table.name}'. "
+            "Read some with layer.table.lookup(keys) or all with layer.table.export(), rank them "
+            f"with layer.table.topk(queries, k), and {HOW_TO_WRITE}"
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        remedy = HOW_TO_WRITE if name in ("embeddings", "_embeddings") else None
+        if value is not None and (remedy := remedy or _MATRIX_OPTIONS.get(name)):
+            raise AttributeError(f"a layer on a table has no {name} to set; {remedy}")
+        super().__setattr__(name, value)
 
     @property
     def output_dim(self) -> int:
@@ -90,7 +118,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
     def prefetch(self, ids: Any) -> None:
         """Start reading the rows of a later input into memory. It may be called in tf.data."""
         if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
-            ids = _flat_values(ids)
+            ids = flat_values(ids)
         run_on_views(self.table.prefetch, [keys_of(tf.convert_to_tensor(ids))])
 
     def get_config(self) -> dict[str, Any]:
@@ -103,7 +131,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
             "padding_idx": self._padding_idx,
             "max_norm": self._reading["max_norm"],
             "learning_rate": keras.saving.serialize_keras_object(self._trained.learning_rate),
-            "save_rows": self.rows.are_saved,
+            "save_rows": self.rows.saver.copies_rows,
         }
 
     @classmethod
@@ -118,6 +146,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
             store[f"keys_{i}"], store[f"gradients_{i}"] = keys, gradients
 
     def load_own_variables(self, store: Any) -> None:
+        self._trained.conflict = None
         self._trained.accumulated = [
             (np.array(store[f"keys_{i}"]), np.array(store[f"gradients_{i}"]))
             for i in range(len(store.keys()) // 2)
@@ -126,8 +155,10 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
     def _lookup(self, keys: Tensor) -> Tensor:
         """Return a differentiable float32 row for each key of a vector."""
         table, reading, padding_key = self.table, dict(self._reading), self._padding_key
+        trained = self._trained
 
         def read(keys: Array) -> Array:
+            trained.check_rows_are_own()
             return table.lookup(keys, out=empty_rows(len(keys), table.dim), **reading)
 
         def rows() -> Tensor:
@@ -177,10 +208,12 @@ class Embedding(_Layer):
 
     mask_zero: later layers skip the id 0. As in Keras, it still has a row.
     padding_idx: that id reads as zeros, takes no gradient, and is masked.
-    max_norm: a row with a larger L2 norm is scaled down to it. The stored row does not change.
-    learning_rate: overrides the rate of the table's optimizer. It is a number, a
+    max_norm: a row with a larger L2 norm is scaled down to it. The stored row changes
+        in a training step that names it.
+    learning_rate: by default, the rate of the table's optimizer is scaled by the same factor as a
+        schedule or a callback scales the Keras optimizer's. This replaces that with a number, a
         LearningRateSchedule, or "optimizer" for the current rate of the Keras optimizer.
-    save_rows: if False, a saved model only refers to the rows, which stay in the store.
+    save_rows: if False, a saved model names a version of the store, and holds no rows.
     """
 
     def __init__(self, table: Table, mask_zero: bool = False, **options: Any) -> None:
@@ -235,10 +268,10 @@ class EmbeddingBag(_Layer):
             return inputs.with_values(self.call(inputs.values, _inner(weights, inputs)))
         bags, shape = _bags(inputs)
         count = tf.reduce_prod(shape)
-        keys = keys_of(_flat_values(inputs))
+        keys = keys_of(flat_values(inputs))
         if weights is not None:
             with tf.control_dependencies(_check_layout(weights, inputs)):
-                weights = tf.cast(tf.identity(_flat_values(weights)), tf.float32)
+                weights = tf.cast(tf.identity(flat_values(weights)), tf.float32)
         # The engine wants the keys bag by bag, and a SparseTensor may be in any order.
         if isinstance(inputs, tf.SparseTensor):
             keys, bags, weights = _take(tf.argsort(bags, stable=True), keys, bags, weights)
@@ -267,10 +300,11 @@ class EmbeddingBag(_Layer):
 
     def _pool(self, keys: Tensor, bags: Tensor, count: Tensor) -> Tensor:
         """Pool unweighted bags in the engine. `bags` has each key's bag number, and is sorted."""
-        table, mode, reading = self.table, self.mode, dict(self._reading)
+        table, trained, mode, reading = self.table, self._trained, self.mode, dict(self._reading)
         offsets = tf.searchsorted(bags, tf.range(count + 1), out_type=tf.int64)
 
         def read(keys: Array, offsets: Array) -> Array:
+            trained.check_rows_are_own()
             out = empty_rows(len(offsets) - 1, table.dim)
             return table.lookup_pooled(keys, offsets, mode, out=out, **reading)
 
@@ -313,12 +347,6 @@ def _check(table: Table, learning_rate: Any) -> None:
             f'learning_rate must be a number, a LearningRateSchedule or "{FOLLOW_OPTIMIZER}", '
             f"not {learning_rate!r}"
         )
-
-
-def _flat_values(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, tf.SparseTensor):
-        return tensor.values
-    return tf.reshape(tensor.flat_values if isinstance(tensor, tf.RaggedTensor) else tensor, [-1])
 
 
 def _bags(ids: Tensor) -> tuple[Tensor, Tensor]:

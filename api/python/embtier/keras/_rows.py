@@ -1,42 +1,31 @@
-"""The saving and loading of a table's rows, for Keras files and for tf.train.Checkpoint.
+"""`Rows`, the sublayer through which Keras and tf.train.Checkpoint reach a table's record.
 
-A file holds either all the rows, or only a *stamp*: a fingerprint that shows whether a table still
-has the rows that it had. A table is saved as these arrays:
-
-    header   JSON, as bytes: the format, the table's options, and each chunk's CRC-32
-    stamp    int64: the step, the row count, a digest of some sampled rows, and their keys
-    chunk_N  bytes: some keys, then their records from scan(state=True, stored=True)
-
-Saved models also hold the class name `Rows` and its attribute names, so those cannot change.
+Saved models hold the class name `Rows` and its attribute names, so those cannot change.
 """
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import io
-import json
-import os
-import shutil
-import tempfile
 import weakref
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.saving import saving_lib
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .. import CorruptError, MismatchError, Table, UnsupportedError
+from .. import MismatchError, Table
 from .._arrays import Array
+from .._versions import LocalHold, remove_unused
+from . import _record
 from ._config import memory_bytes
 
-FORMAT = 1
-STAMP_SIZE, SAMPLE_ROWS = 64, 61
+_NOT_WEIGHTS = (
+    "only stands for its rows, so it cannot be averaged or edited; use table.export() and "
+    "table.upsert(keys, rows)"
+)
 
 
 class Rows(keras.layers.Layer):  # type: ignore[misc]
@@ -44,217 +33,183 @@ class Rows(keras.layers.Layer):  # type: ignore[misc]
 
     def __init__(self, table: Table, are_saved: bool) -> None:
         super().__init__(name="rows")
-        self.table, self.are_saved = table, are_saved
-        self.stamp = _Stamp(table)
-        self.state = _CheckpointState(table, are_saved)
+        self.saver = saver = Saver(table, are_saved)
+        self.stamp = RowsVariable(saver)
+        self.state = _CheckpointState(saver)
         self.built = True
 
     def save_own_variables(self, store: Any) -> None:
-        if self.are_saved and hasattr(store, "h5_file") and store.h5_file.driver == "fileobj":
-            _check_fits_memory(self.table, "Keras builds a .keras file")
-        for name, array in _save(self.table, self.are_saved):
+        is_in_memory = hasattr(store, "h5_file") and store.h5_file.driver == "fileobj"
+        for name, array in self.saver.for_file(is_in_memory):
             store[name] = array
 
     def load_own_variables(self, store: Any) -> None:
-        _load(self.table, store)
+        self.saver.restore(store)
 
 
 _shared: weakref.WeakValueDictionary[tuple[int, bool], Rows] = weakref.WeakValueDictionary()
 
 
 def rows_of(table: Table, are_saved: bool) -> Rows:
-    _wrap_savers()
+    remove_unused(table.store)
     return _shared.setdefault((id(table), are_saved), Rows(table, are_saved))
 
 
-@functools.cache
-def _wrap_savers() -> None:
-    for name in "save_model", "save_weights_only":
-        setattr(saving_lib, name, _keeping_old_file(getattr(saving_lib, name)))
+class Saver:
+    """Chooses whether a table's record holds its rows, or names a version."""
+
+    def __init__(self, table: Table, copies_rows: bool) -> None:
+        self.table, self.copies_rows = table, copies_rows
+        self.key_count: int | None = None  # As for _record.restore.
+
+    def for_file(self, is_built_in_memory: bool) -> Iterator[tuple[str, Array]]:
+        table, store = self.table, self.table.store
+        if self.copies_rows and (not is_built_in_memory or self._fits_memory()):
+            return _record.write(table, with_rows=True)
+        if store.path is None:
+            self._refuse_for_lack_of_path()
+        if store.readonly:
+            return _record.write(table, with_rows=False, version=store._version)
+        hold = _record.hold(store)
+        hold.save()
+        return _record.write(table, with_rows=False, version=hold.name)
+
+    def for_get_weights(self) -> Any:
+        table, store = self.table, self.table.store
+        if store.path and not store.readonly:
+            hold = _record.hold(store)
+            return Reference(_as_array(_record.write(table, False, hold.name)), hold)
+        with_rows = self._fits_memory() and (self.copies_rows or not store.path)
+        if not with_rows and not store.path:
+            self._refuse_for_lack_of_path()
+        return _as_array(_record.write(table, with_rows, None if with_rows else store._version))
+
+    def restore(self, record: Any) -> None:
+        _record.restore(self.table, record, self.key_count)
+
+    def restore_packed(self, data: bytes) -> None:
+        with np.load(io.BytesIO(data)) as record:
+            self.restore(record)
+
+    def _fits_memory(self) -> bool:
+        size = len(self.table) * (8 + self.table.state_dtype(stored=True).itemsize)
+        return size <= memory_bytes() // 4  # Saving makes several copies of the data in memory.
+
+    def _refuse_for_lack_of_path(self) -> NoReturn:
+        reason = "are too many to copy in memory" if self.copies_rows else "have save_rows=False"
+        raise RuntimeError(
+            f"the {len(self.table):,} rows of table '{self.table.name}' {reason}, and a store with "
+            "no path has no versions; give embtier.open a directory, or use save_weights with "
+            "save_rows=True"
+        )
 
 
-def _keeping_old_file(save: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a save function of Keras so that a failure leaves the existing file intact.
+def _as_array(record: Iterator[tuple[str, Array]]) -> Array:
+    return np.frombuffer(_record.pack(record), np.uint8)
 
-    Keras truncates the file before it asks the layers for their state, and a table may then raise.
-    So a model with tables is saved to a temporary directory, and renamed over the old file.
+
+class Reference(NDArrayOperatorsMixin):
+    """What `get_weights` returns for a table: a packed record that keeps its version alive.
+
+    It acts as a uint8 array but is none, since nothing tells when an array is written to a file.
+    Whatever reads its bytes makes the version permanent. Otherwise the version goes with it.
     """
 
-    @functools.wraps(save)
-    def wrapper(model: Any, filepath: Any, *arguments: Any, **options: Any) -> None:
-        is_file = isinstance(filepath, str | os.PathLike) and os.path.isfile(filepath)
-        layers = model._flatten_layers() if isinstance(model, keras.Layer) else ()
-        if not is_file or not any(isinstance(layer, Rows) for layer in layers):
-            return save(model, filepath, *arguments, **options)
-        path, real = Path(filepath), Path(filepath).resolve()
-        with tempfile.TemporaryDirectory(prefix="embtier-partial-", dir=real.parent) as folder:
-            save(model, os.path.join(folder, path.name), *arguments, **options)
-            for new in sorted(Path(folder).iterdir()):  # Sharded weights are several files.
-                old = real if new.name == path.name else path.with_name(new.name)
-                with new.open("rb") as file:
-                    os.fsync(file.fileno())
-                if old.exists():
-                    shutil.copymode(old, new)
-                shutil.move(new, old)
+    def __init__(self, packed: Array, hold: LocalHold) -> None:
+        self.packed, self._hold = packed, hold
+        self.shape, self.dtype, self.ndim = packed.shape, packed.dtype, packed.ndim
+        self.size, self.nbytes = packed.size, packed.nbytes
 
-    return wrapper
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        self._hold.save()
+        return np.array(self.packed, dtype)
+
+    def __reduce__(self) -> Any:
+        return np.asarray(self).__reduce__()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(np.asarray(self), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.asarray(self)[index]
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    def copy(self, *_: object) -> Reference:
+        return self
+
+    __copy__ = __deepcopy__ = copy
+
+    def __array_ufunc__(self, function: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """Allow a comparison or a test such as isfinite, and refuse arithmetic."""
+        if not all(each.endswith("?") or "O" in each for each in function.types):
+            raise TypeError(f"a table's entry in get_weights {_NOT_WEIGHTS}")
+        arrays = (each.packed if isinstance(each, Reference) else each for each in inputs)
+        return getattr(function, method)(*arrays, **options)
+
+    def __repr__(self) -> str:
+        return f"<the rows of an embtier table, in the version {self._hold.name!r}>"
 
 
-class _Stamp(keras.Variable):  # type: ignore[misc]
-    """A variable that represents the rows in get_weights.
+class RowsVariable(keras.Variable):  # type: ignore[misc]
+    """The variable that stands for the rows in `get_weights` and `set_weights`.
 
-    It makes set_weights raise if the rows have changed, rather than restore only the dense weights.
+    Its own value is never used. Saved checkpoints hold its name, dtype and shape.
     """
 
-    def __init__(self, table: Table) -> None:
-        super().__init__("zeros", (STAMP_SIZE,), "int64", trainable=False, name="stamp")
-        self.table = table
+    def __init__(self, saver: Saver) -> None:
+        super().__init__("zeros", (_record.STAMP_SIZE,), "int64", trainable=False, name="stamp")
+        self.saver = saver
 
-    def numpy(self) -> Array:
-        return _stamp(self.table)
+    def numpy(self) -> Any:
+        return self.saver.for_get_weights()
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(
-            f"the rows of table '{self.table.name}' are not an array, and the legacy .h5 format "
-            "cannot hold them; save as .keras or .weights.h5"
+            f"the rows of table '{self.saver.table.name}' are not an array, and the legacy .h5 "
+            "format cannot hold them; save as .keras or .weights.h5"
         )
 
     def assign(self, value: Any) -> None:
-        _check_stamp(
-            self.table,
-            value.numpy() if isinstance(value, _Stamp) else np.asarray(value),
-            "get_weights and set_weights carry no rows, so use save_weights and load_weights; in "
-            "place of restore_best_weights, use ModelCheckpoint(save_best_only=True)",
-        )
+        table = self.saver.table
+        value = value.numpy() if isinstance(value, RowsVariable) else value
+        array = value.packed if isinstance(value, Reference) else np.asarray(value)
+        if array.shape == self.shape:  # Release 0.1 gave only a stamp.
+            return _record.check_stamp(table, array, "those weights have no rows, and no version")
+        try:
+            return self.saver.restore_packed(_zip_bytes(array))
+        except zipfile.BadZipFile:
+            raise MismatchError(
+                f"this is not what get_weights gave for table '{table.name}'. That {_NOT_WEIGHTS}"
+            ) from None
+
+
+def _zip_bytes(array: Array) -> bytes:
+    """Return the bytes of a packed record, also after a cast or a trip through a list."""
+    data = array.astype(np.uint8, copy=False)
+    if not np.array_equal(data, array) or data.flat[:2].tobytes() != b"PK":
+        raise zipfile.BadZipFile
+    return data.tobytes()
 
 
 class _CheckpointState(tf.train.experimental.PythonState):  # type: ignore[misc]
-    """A table's state in a tf.train.Checkpoint: its saved arrays, packed as an .npz file."""
+    """A table's packed record in a tf.train.Checkpoint."""
 
-    def __init__(self, table: Table, are_saved: bool) -> None:
-        self.table, self.are_saved = table, are_saved
+    def __init__(self, saver: Saver) -> None:
+        self.saver = saver
 
     def _serialize_to_tensors(self) -> Any:
         # A traced save would always write the rows that the table had during tracing.
         if tf.inside_function():
-            raise RuntimeError(f"table '{self.table.name}' cannot be saved inside tf.function")
+            name = self.saver.table.name
+            raise RuntimeError(f"table '{name}' cannot be saved inside tf.function")
         return super()._serialize_to_tensors()
 
     def serialize(self) -> bytes:
-        if self.are_saved:
-            _check_fits_memory(self.table, "tf.train.Checkpoint builds its file")
-        file = io.BytesIO()
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, array in _save(self.table, self.are_saved):
-                with archive.open(f"{name}.npy", "w") as member:
-                    np.save(member, array)
-        return file.getvalue()
+        return _record.pack(self.saver.for_file(is_built_in_memory=True))
 
     def deserialize(self, string_value: bytes) -> None:
-        with np.load(io.BytesIO(string_value)) as arrays:
-            _load(self.table, arrays)
-
-
-def _check_fits_memory(table: Table, what: str) -> None:
-    size = len(table) * (8 + table.state_dtype(stored=True).itemsize)
-    if size > memory_bytes() // 4:  # Saving makes several copies of the data in memory.
-        raise MemoryError(
-            f"table '{table.name}' takes {size:,} bytes, and {what} in memory, of which there are "
-            f"{memory_bytes():,}; use save_weights, or give the layer save_rows=False"
-        )
-
-
-def _options(table: Table) -> dict[str, Any]:
-    """Return the options that must match for saved rows, and absent keys, to read the same."""
-    return {
-        "dim": table.dim,
-        "dtype": table.dtype,
-        "initializer": repr(table.initializer),
-        "seed": table.seed,
-        "optimizer": type(table.optimizer).__name__,
-        "slot_floats": table.info()["slot_floats"],
-    }
-
-
-def _save(table: Table, with_rows: bool) -> Iterator[tuple[str, Array]]:
-    store, checksums = table.store, []
-    if with_rows:
-        for i, (keys, records) in enumerate(table.scan(state=True, stored=True)):
-            chunk = np.concatenate([keys.view(np.uint8), records.view(np.uint8)])
-            checksums.append(zlib.crc32(chunk.data))
-            yield f"chunk_{i}", chunk
-    elif store.path is None:
-        raise RuntimeError(
-            f"table '{table.name}' is in a store with no path, so with save_rows=False nothing "
-            "could bring its rows back; give embtier.open a directory"
-        )
-    elif not store.readonly:
-        store.commit(store.meta)
-    header = {"format": FORMAT, "options": _options(table), "store": store.path}
-    if with_rows:
-        header["checksums"] = checksums
-    yield "header", np.frombuffer(json.dumps(header).encode(), np.uint8)
-    yield "stamp", _stamp(table)
-
-
-def _load(table: Table, saved: Any) -> None:
-    if "header" not in set(saved.keys()):
-        raise MismatchError(
-            f"the file has nothing for table '{table.name}'; it is of another model, or of this "
-            "one before convert"
-        )
-    header, stamp = json.loads(np.array(saved["header"]).tobytes()), np.array(saved["stamp"])
-    if header["format"] != FORMAT:
-        raise UnsupportedError(f"the rows are in format {header['format']}; upgrade embtier")
-    now = _options(table)
-    if differences := [
-        f"{name} {now[name]}, not {value}"
-        for name, value in header["options"].items()
-        if now[name] != value
-    ]:
-        raise MismatchError(
-            f"table '{table.name}' is not like the one that was saved: it has "
-            f"{'; '.join(differences)}. Create it with the saved options"
-        )
-    if "checksums" not in header:
-        remedy = (
-            f"with save_rows=False they stayed in {header['store']}. Build the model on that store "
-            "as it was then, or on a snapshot; or pass it to embtier.keras.load_model"
-        )
-        _check_stamp(table, stamp, remedy)
-    elif table.store.readonly:
-        _check_stamp(table, stamp, "its store is read-only, so it cannot take them")
-    else:
-        _replace_rows(table, saved, header["checksums"])
-        table.step = int(stamp[0])
-
-
-def _replace_rows(table: Table, saved: Any, checksums: list[int]) -> None:
-    names = set(saved.keys())
-    for i, checksum in enumerate(checksums):  # Check every chunk before any row changes.
-        if f"chunk_{i}" not in names or zlib.crc32(np.array(saved[f"chunk_{i}"]).data) != checksum:
-            raise CorruptError(f"the saved rows of table '{table.name}' are damaged, in chunk {i}")
-    record = table.state_dtype(stored=True)
-    table.restrict(0)
-    for i in range(len(checksums)):
-        chunk = np.array(saved[f"chunk_{i}"])
-        keys, records = np.split(chunk, [len(chunk) // (8 + record.itemsize) * 8])
-        table.upsert(keys.view(np.int64), records.view(record), state=True, stored=True)
-
-
-def _stamp(table: Table, keys: Array | None = None) -> Array:
-    """Return a table's stamp. `keys` are the keys to sample, by default the first of a scan."""
-    if keys is None:
-        sample = next(table.scan(SAMPLE_ROWS), [np.zeros(1, np.int64)])[0]
-        keys = np.resize(sample, SAMPLE_ROWS)
-    digest = hashlib.sha256(table.lookup(keys).tobytes()).digest()
-    return np.concatenate([[table.step, len(table)], np.frombuffer(digest, "<i8", 1), keys])
-
-
-def _check_stamp(table: Table, stamp: Array, remedy: str) -> None:
-    now = _stamp(table, stamp[-SAMPLE_ROWS:])
-    if not np.array_equal(now, stamp):
-        raise MismatchError(
-            f"table '{table.name}' does not hold the rows that were saved (it has {now[1]} at step "
-            f"{now[0]}, and they were {stamp[1]} at step {stamp[0]}); {remedy}"
-        )
+        self.saver.restore_packed(string_value)

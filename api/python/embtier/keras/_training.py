@@ -1,10 +1,5 @@
 """The hooks that make every Keras optimizer step the tables of the layers that it trains.
 
-A layer's one trainable weight is its *anchor*, a matrix with no rows. The anchor's gradient is a
-tf.IndexedSlices whose indices are the keys, like the gradient of a keras.layers.Embedding. So
-TensorFlow itself joins the gradients of several calls, and a gradient that is never applied changes
-nothing.
-
 Keras has no hook that sees a gradient together with its loss scale and learning rate. So this
 module wraps `Optimizer.apply`, and the update step that it calls. A call with no anchor passes
 through unchanged.
@@ -12,9 +7,8 @@ through unchanged.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -24,76 +18,10 @@ import tensorflow as tf
 from .. import Feature, Store, Table
 from .._arrays import Array
 from .._batch import Combiner
+from ._anchor import TrainedTable
 from ._graph import Tensor, run_on_views
-
-FOLLOW_OPTIMIZER = "optimizer"
-
-
-@dataclass(eq=False)
-class TrainedTable:
-    """The table behind an anchor, and the layer's training state for it."""
-
-    table: Table
-    learning_rate: Any
-    # The (keys, gradients) of earlier passes, kept until the last of gradient_accumulation_steps.
-    accumulated: list[tuple[Array, Array]] = field(default_factory=list)
-    # The gradient's keys, kept here while only its values pass through a LossScaleOptimizer.
-    keys: Tensor = None
-
-    def rate(self, optimizer: Any) -> Tensor:
-        rate = self.learning_rate
-        if rate is None:
-            rate = self.table.optimizer.lr
-        elif rate == FOLLOW_OPTIMIZER:
-            rate = optimizer.learning_rate
-        elif callable(rate):
-            rate = rate(optimizer.iterations)
-        return tf.cast(tf.convert_to_tensor(rate, dtype_hint=tf.float64), tf.float64)
-
-    def slices(self, gradient: Tensor) -> Tensor:
-        """Return the anchor's gradient as a tf.IndexedSlices, or raise if it has lost its keys."""
-        if self.keys is not None:
-            return tf.IndexedSlices(gradient, self.keys)
-        if not isinstance(gradient, tf.IndexedSlices):
-            raise TypeError(
-                f"the gradient of table '{self.table.name}' has been made dense, which loses its "
-                "keys; keep it a tf.IndexedSlices and change only its values, leave the layer's "
-                "anchor out of any penalty on the weights, and call the layer outside "
-                "tf.while_loop, tf.map_fn and rematerialization"
-            )
-        return gradient
-
-
-def add_anchor(layer: Any, trained: TrainedTable) -> Any:
-    _wrap_optimizers()
-    shape = 0, trained.table.dim
-    anchor = layer.add_weight(
-        name="anchor", shape=shape, initializer="zeros", dtype="float32", autocast=False
-    )
-    anchor.embtier_table = trained
-    return anchor
-
-
-def with_gradient(
-    anchor: Any, rows: Callable[[], Tensor], by_key: Callable[[Tensor], tuple[Tensor, Tensor]]
-) -> Tensor:
-    """Return rows(), with a gradient that flows to the anchor.
-
-    `by_key` turns the gradient of those rows into (keys, the gradient of each key).
-    """
-
-    def forward(_: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        def backward(gradient: Tensor) -> Tensor:
-            keys, values = by_key(tf.convert_to_tensor(gradient))
-            # The backward graph of a tf.function cannot return a tensor of the forward graph.
-            return tf.IndexedSlices(values, tf.identity(keys), tf.constant(list(anchor.shape)))
-
-        return rows(), backward
-
-    # tape.watched_variables() returns the underlying tf.Variable, so that needs the mark too. It
-    # may not exist before the first call.
-    anchor.value.embtier_table = anchor.embtier_table
-    return tf.custom_gradient(forward)(tf.convert_to_tensor(anchor))
+from ._patch import around
+from ._rates import source_rate, table_rate
 
 
 def attach_bag_gradients(
@@ -107,110 +35,133 @@ def attach_bag_gradients(
     values.embtier_bags = of_bags, offsets, combiner
 
 
-@functools.cache
-def _wrap_optimizers() -> None:
-    _wrap(keras.optimizers.Optimizer, _apply)
-    _wrap(keras.optimizers.LossScaleOptimizer, _apply_scaled)
-    original = keras.optimizers.Optimizer._backend_update_step
-
-    def update(self: Any, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
-        """Skip the anchors, since some releases' update formulas fail on an empty matrix."""
-        pairs = zip(grads, trainable_variables, strict=False)
-        if kept := [pair for pair in pairs if not hasattr(pair[1], "embtier_table")]:
-            original(self, *map(list, zip(*kept, strict=True)), learning_rate)
-
-    keras.optimizers.Optimizer._backend_update_step = update
-
-
-def _wrap(kind: Any, wrapper: Callable[..., None]) -> None:
-    original = kind.apply
-
-    @functools.wraps(original)
-    def apply(self: Any, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
-        if trainable_variables is None:
-            variables = self._trainable_variables
-        else:
-            variables = trainable_variables = list(trainable_variables)
-        anchors = {
-            i: variable.embtier_table
-            for i, variable in enumerate(variables)
-            if hasattr(variable, "embtier_table")
-        }
-        # Keras itself reports lists of different lengths.
-        if not anchors or len(grads) != len(variables):
-            return original(self, grads, trainable_variables)
-        return wrapper(
-            self, list(grads), anchors, lambda rest: original(self, rest, trainable_variables)
-        )
-
-    kind.apply = tf.autograph.experimental.do_not_convert(apply)
-
-
-def _apply_scaled(
-    _: Any,
-    grads: list[Tensor],
-    anchors: dict[int, TrainedTable],
-    apply_dense: Callable[[list[Tensor]], None],
+@around(keras.optimizers.Optimizer, "_backend_update_step")
+def _skip_anchors(
+    update: Callable[..., None], optimizer: Any, grads: Any, variables: Any, learning_rate: Any
 ) -> None:
+    """Some releases' update formulas fail on an empty matrix."""
+    pairs = zip(grads, variables, strict=False)
+    if kept := [pair for pair in pairs if not hasattr(pair[1], "embtier_table")]:
+        update(optimizer, *map(list, zip(*kept, strict=True)), learning_rate)
+
+
+def _find_anchors(
+    optimizer: Any, grads: Sequence[Tensor], given: list[Any] | None
+) -> dict[int, Any]:
+    """Return the anchors among the variables of a call of `apply`, by their positions."""
+    variables = optimizer._trainable_variables if given is None else given
+    if len(grads) != len(variables):  # Keras itself reports this.
+        return {}
+    return {i: each for i, each in enumerate(variables) if hasattr(each, "embtier_table")}
+
+
+@around(keras.optimizers.LossScaleOptimizer, "apply")
+def _apply_scaled(
+    apply: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
+) -> Any:
     """Run LossScaleOptimizer.apply with only the values of the anchors' gradients.
 
     Its overflow check would make a tf.IndexedSlices dense. `TrainedTable.slices` restores the keys
     when the inner optimizer runs.
     """
+    variables = None if trainable_variables is None else list(trainable_variables)
+    anchors, grads = _find_anchors(optimizer, grads, variables), list(grads)
     try:
-        for i, trained in anchors.items():
+        for i, anchor in anchors.items():
             if grads[i] is not None:
-                slices = trained.slices(grads[i])
-                grads[i], trained.keys = slices.values, slices.indices
-        apply_dense(grads)
+                slices = anchor.embtier_table.slices(grads[i])
+                grads[i], anchor.embtier_table.keys = slices.values, slices.indices
+        return apply(optimizer, grads, variables)
     finally:
-        for trained in anchors.values():
-            trained.keys = None
+        for anchor in anchors.values():
+            anchor.embtier_table.keys = None
 
 
+@around(keras.optimizers.Optimizer, "apply")
 def _apply(
-    optimizer: Any,
-    grads: list[Tensor],
-    anchors: dict[int, TrainedTable],
-    apply_dense: Callable[[list[Tensor]], None],
-) -> None:
+    apply: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
+) -> Any:
     """Run Optimizer.apply on the dense gradients, and step the tables with the anchors'."""
+    variables = None if trainable_variables is None else list(trainable_variables)
+    if not (found := _find_anchors(optimizer, grads, variables)):
+        return apply(optimizer, grads, variables)
+    if not optimizer.built:  # Keras decides here which variables it decays.
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(variables)
+        optimizer.built = True
+    for anchor in found.values():
+        _check_options(optimizer, anchor)
+    anchors, grads = {i: anchor.embtier_table for i, anchor in found.items()}, list(grads)
     for i, trained in anchors.items():
         if grads[i] is not None:
             grads[i] = trained.slices(grads[i])
     passes = optimizer.gradient_accumulation_steps or 1
     loss_scale = optimizer.loss_scale_factor or 1
-    if passes > 1 and (optimizer.clipnorm or optimizer.global_clipnorm):
-        raise ValueError(
-            "embtier tables cannot be clipped by norm over gradient_accumulation_steps; "
-            "use clipvalue, or a larger batch"
-        )
     # Clip all gradients together here. Keras's own clipping of the dense ones then does nothing.
     if optimizer.global_clipnorm:
         grads, _ = tf.clip_by_global_norm(grads, optimizer.global_clipnorm * loss_scale)
+    if optimizer.clipnorm:
+        _clip_each_table(grads, anchors, optimizer.clipnorm * loss_scale)
     # variables[0] counts the calls of apply. `iterations` counts only completed accumulations.
     inputs, updates = [tf.convert_to_tensor(optimizer.variables[0])], []
     nothing = tf.zeros(0, tf.int64)
     for i, trained in anchors.items():
         if grads[i] is None:  # The table may still have accumulated gradients from earlier passes.
-            inputs += [nothing, nothing, nothing, trained.rate(optimizer)]
+            inputs += [nothing, nothing, nothing, source_rate(trained, optimizer)]
             updates.append(_AnchorUpdate(trained, has_gradient=False))
             continue
         values, offsets, combiner = grads[i].values, nothing, None
-        if optimizer.clipnorm:
-            values = tf.clip_by_norm(values, optimizer.clipnorm * loss_scale)
         if optimizer.clipvalue and passes == 1:
             limit = optimizer.clipvalue * loss_scale
             values = tf.clip_by_value(values, -limit, limit)
         if passes == 1 and hasattr(values, "embtier_bags"):
             values, offsets, combiner = values.embtier_bags
-        inputs += [grads[i].indices, values, offsets, trained.rate(optimizer)]
+        inputs += [grads[i].indices, values, offsets, source_rate(trained, optimizer)]
         updates.append(_AnchorUpdate(trained, combiner))
         grads[i] = tf.zeros((0, trained.table.dim))
-    apply_dense(grads)  # This goes before the tables' step, since it may raise.
+    apply(optimizer, grads, variables)  # This goes before the tables' step, since it may raise.
     # Keras clips each occurrence of an id, but with accumulation it clips their sum.
     clip_sums = optimizer.clipvalue if passes > 1 else None
-    run_on_views(_Step(updates, passes, 1 / (loss_scale * passes), clip_sums).run, inputs)
+    step = _Step(optimizer, updates, passes, 1 / (loss_scale * passes), clip_sums)
+    run_on_views(step.run, inputs)
+    return None
+
+
+def _check_options(optimizer: Any, anchor: Any) -> None:
+    """Raise if an option of the optimizer would affect a stock embedding, but not this table."""
+    optimizer._check_variables_are_known([anchor])
+    table = anchor.embtier_table.table
+    if optimizer.use_ema:
+        raise ValueError(
+            f"table '{table.name}' keeps no moving average of its rows; leave out use_ema, or "
+            "train the layer's anchor with a second optimizer that lacks it"
+        )
+    if optimizer.gradient_accumulation_steps and (optimizer.clipnorm or optimizer.global_clipnorm):
+        raise ValueError(
+            "embtier tables cannot be clipped by norm over gradient_accumulation_steps; "
+            "use clipvalue, or a larger batch"
+        )
+    decay = optimizer.weight_decay or getattr(optimizer, "adam_weight_decay", None)  # Muon's.
+    has_own_decay = getattr(table.optimizer, "weight_decay", 0)
+    if decay and not has_own_decay and optimizer._use_weight_decay(anchor):
+        raise ValueError(
+            f"the Keras optimizer's weight_decay of {decay} would change every row of table "
+            f"'{table.name}' at every step. Set weight_decay on the table's optimizer, which "
+            "decays the rows of each batch; or, for no decay, call "
+            'optimizer.exclude_from_weight_decay(var_names=["anchor"]) on a new optimizer'
+        )
+
+
+def _clip_each_table(grads: list[Tensor], anchors: dict[int, TrainedTable], limit: float) -> None:
+    """Clip the anchors' gradients in place. Layers that share a table count as one variable."""
+    by_table: dict[Table, list[int]] = {}
+    for i, trained in anchors.items():
+        if grads[i] is not None:
+            by_table.setdefault(trained.table, []).append(i)
+    for positions in by_table.values():
+        clipped, _ = tf.clip_by_global_norm([grads[i] for i in positions], limit)
+        for i, gradient in zip(positions, clipped, strict=True):
+            grads[i] = gradient
 
 
 @dataclass
@@ -226,6 +177,7 @@ class _AnchorUpdate:
 class _Step:
     """The callback that accumulates or applies the tables' gradients when the graph runs."""
 
+    optimizer: Any
     updates: list[_AnchorUpdate]
     passes: int
     gradient_scale: float
@@ -245,7 +197,9 @@ class _Step:
                 continue
             parts, trained.accumulated = trained.accumulated + given, []
             for keys, gradients in parts:
-                feature = Feature(trained.table, keys, grads=gradients, lr=float(rate))
+                lr = table_rate(trained, self.optimizer, float(rate))
+                feature = Feature(trained.table, keys, grads=gradients, lr=lr)
+                feature.max_norm = trained.max_norm
                 if update.combiner:
                     feature.offsets, feature.combiner = offsets, update.combiner
                 by_store.setdefault(trained.table.store, []).append(feature)

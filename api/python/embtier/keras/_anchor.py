@@ -1,0 +1,145 @@
+"""A layer's *anchor*: its one trainable weight, a matrix with no rows that stands for its table.
+
+The anchor's gradient is a tf.IndexedSlices whose indices are the keys, like the gradient of a
+keras.layers.Embedding. So TensorFlow itself joins the gradients of several calls, and a gradient
+that is never applied changes nothing. Whatever else is done to an anchor could not reach the rows,
+and raises.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import keras
+import tensorflow as tf
+
+from .. import ExistsError, Table
+from .._arrays import Array
+from ._graph import Tensor
+
+HOW_TO_WRITE = "write rows with layer.table.upsert(keys, rows)"
+HOW_TO_PENALIZE = (
+    "set weight_decay on the table's optimizer, or give the layer an activity_regularizer"
+)
+HOW_TO_CONSTRAIN = "to bound the rows' norm, give the layer max_norm"
+
+
+@dataclass(eq=False)
+class TrainedTable:
+    """The table behind an anchor, and the layer's training state for it."""
+
+    table: Table
+    learning_rate: Any
+    max_norm: float | None
+    # The (keys, gradients) of earlier passes, kept until the last of gradient_accumulation_steps.
+    accumulated: list[tuple[Array, Array]] = field(default_factory=list)
+    # The gradient's keys, kept here while only its values pass through a LossScaleOptimizer.
+    keys: Tensor = None
+    # Set while the table's rows are another model's, to the error's message. A load clears it.
+    conflict: str | None = None
+
+    def check_rows_are_own(self) -> None:
+        if self.conflict:
+            raise ExistsError(self.conflict)
+
+    def slices(self, gradient: Tensor) -> Tensor:
+        """Return the anchor's gradient as a tf.IndexedSlices, or raise if it has lost its keys."""
+        if self.keys is not None:
+            return tf.IndexedSlices(gradient, self.keys)
+        if not isinstance(gradient, tf.IndexedSlices):
+            _refuse_dense_gradient()
+        return gradient
+
+
+# The state of every layer that exists.
+live_tables: weakref.WeakSet[TrainedTable] = weakref.WeakSet()
+
+
+class Anchor(keras.Variable):  # type: ignore[misc]
+    embtier_table: TrainedTable
+
+    def assign(self, value: Any) -> NoReturn:
+        self._refuse(
+            "take a value", f"{HOW_TO_WRITE}, or copy a model with set_weights(other.get_weights())"
+        )
+
+    assign_add = assign_sub = assign
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> Any:
+        """tf.train.Checkpoint calls this. There is no value: `Rows` restores the table."""
+        self.embtier_table.conflict = None
+        return tf.no_op()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "regularizer" and value is not None:
+            self._refuse("have a regularizer", HOW_TO_PENALIZE)
+        if name == "constraint" and value is not None:
+            self._refuse("have a constraint", HOW_TO_CONSTRAIN)
+        super().__setattr__(name, value)
+
+    def _refuse(self, what: str, remedy: str) -> NoReturn:
+        raise TypeError(
+            f"the anchor of table '{self.embtier_table.table.name}' holds no rows, so it cannot "
+            f"{what}; {remedy}"
+        )
+
+
+class _EagerGradient(tf.IndexedSlices):  # type: ignore[misc]
+    """An anchor's gradient, which refuses to be made dense, as adding a penalty's gradient would.
+
+    In a graph nothing runs yet, so `TrainedTable.slices` is in time to report the same.
+    """
+
+
+def _refuse_dense_gradient(*_: object, **__: object) -> NoReturn:
+    raise TypeError(
+        "the gradient of an embtier table has been made dense, which loses its keys. Keep it a "
+        "tf.IndexedSlices and change only its values, and call the layer outside tf.while_loop, "
+        "tf.map_fn and rematerialization. Leave the layer's anchor out of any penalty on the "
+        f"weights: {HOW_TO_PENALIZE}"
+    )
+
+
+tf.register_tensor_conversion_function(_EagerGradient, _refuse_dense_gradient, priority=0)
+
+
+def add_anchor(layer: Any, trained: TrainedTable) -> Any:
+    shape = 0, trained.table.dim
+    anchor = layer.add_weight(
+        name="anchor", shape=shape, initializer="zeros", dtype="float32", autocast=False
+    )
+    anchor.__class__ = Anchor  # add_weight cannot be told which class to make.
+    anchor.embtier_table = trained
+    live_tables.add(trained)
+    return anchor
+
+
+def anchors_of(layer: Any) -> list[Anchor]:
+    """Return the anchors of a layer and of all the layers in it."""
+    return [weight for weight in layer.weights if isinstance(weight, Anchor)]
+
+
+def with_gradient(
+    anchor: Any, rows: Callable[[], Tensor], by_key: Callable[[Tensor], tuple[Tensor, Tensor]]
+) -> Tensor:
+    """Return rows(), with a gradient that flows to the anchor.
+
+    `by_key` turns the gradient of those rows into (keys, the gradient of each key).
+    """
+
+    def forward(_: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        def backward(gradient: Tensor) -> Tensor:
+            keys, values = by_key(tf.convert_to_tensor(gradient))
+            kind = _EagerGradient if tf.executing_eagerly() else tf.IndexedSlices
+            # The backward graph of a tf.function cannot return a tensor of the forward graph.
+            return kind(values, tf.identity(keys), tf.constant(list(anchor.shape)))
+
+        return rows(), backward
+
+    # tape.watched_variables() returns the underlying tf.Variable, so that needs the mark too. It
+    # may not exist before the first call.
+    anchor.value.embtier_table = anchor.embtier_table
+    return tf.custom_gradient(forward)(tf.convert_to_tensor(anchor))

@@ -1,0 +1,131 @@
+"""Whole models' saves and loads: `load_model`, and the changes that Keras's own calls need."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.saving import saving_lib
+
+from .. import Store, _values
+from .._versions import id_of, saved_versions
+from . import _config, _record
+from ._anchor import HOW_TO_WRITE, Anchor, anchors_of, live_tables
+from ._patch import around
+from ._rows import RowsVariable
+
+
+def load_model(filepath: _values.Path, store: Store, **options: Any) -> Any:
+    """Load a model as keras.saving.load_model does, with its tables in `store` and not in memory.
+
+    A table that the store lacks is created. A table that it has gets the saved rows; if that
+    changes them, an older model on that table raises when it is next called. If the load fails, the
+    tables that it created are dropped.
+    """
+    if not isinstance(store, Store):
+        raise TypeError(f"store must be an embtier.Store, not {type(store).__name__}")
+    tables = set(store.tables.values())
+    older = {each: _record.stamp_of(each.table) for each in live_tables if each.table in tables}
+    with _config.creating_tables_in(store):
+        model = keras.saving.load_model(filepath, **options)
+    for trained, stamp in older.items():
+        if not _record.has_stamp(trained.table, stamp):
+            trained.conflict = (
+                f"embtier.keras.load_model has given table '{trained.table.name}' the rows of "
+                "another model; to use both models, load each into a store of its own"
+            )
+    return model
+
+
+@around(keras.Layer, "get_weights")
+@around(saving_lib, "_save_state")
+@around(saving_lib, "_load_state")
+@around(tf.train.Checkpoint, "_write")
+@around(tf.train.Checkpoint, "read")
+def _with_tables_together(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    with _record.together():
+        return call(*arguments, **options)
+
+
+@around(keras.Layer, "set_weights")
+def _set_weights(set_weights: Callable[..., None], layer: Any, weights: Any) -> None:
+    """Keras's own would assign the anchors, and expects a table's entry to have a fixed shape."""
+    if not (anchors := anchors_of(layer)):
+        return set_weights(layer, weights)
+    pairs = list(zip(layer.weights, weights, strict=False))
+    others = [pair for pair in pairs if not isinstance(pair[0], RowsVariable)]
+    if len(weights) != len(layer.weights) or any(
+        tuple(variable.shape) != tuple(np.shape(value)) for variable, value in others
+    ):
+        raise ValueError(
+            f"'{layer.name}' takes {len(layer.weights)} weights as its get_weights gives them, but "
+            f"got {len(weights)} with the shapes {[tuple(np.shape(each)) for each in weights]}. A "
+            f"layer on a table takes no matrix: {HOW_TO_WRITE}, or set the weights before convert"
+        )
+    with _record.together():
+        for variable, value in pairs:
+            if isinstance(variable, RowsVariable):
+                variable.assign(value)
+    for variable, value in others:
+        if not isinstance(variable, Anchor):
+            variable.assign(value)
+    for anchor in anchors:
+        anchor.embtier_table.conflict = None
+    return None
+
+
+@around(saving_lib, "save_model")
+@around(saving_lib, "save_weights_only")
+def _keep_old_file(
+    save: Callable[..., None], model: Any, filepath: Any, *arguments: Any, **options: Any
+) -> None:
+    """Make a save that fails leave the existing file intact.
+
+    Keras truncates the file before it asks the layers for their state, and a table may then raise.
+    So a model with tables is saved to a temporary directory, and renamed over the old file.
+    """
+    is_file = isinstance(filepath, str | os.PathLike) and os.path.isfile(filepath)
+    if not is_file or not isinstance(model, keras.Layer) or not anchors_of(model):
+        return save(model, filepath, *arguments, **options)
+    path, real = Path(filepath), Path(filepath).resolve()
+    with tempfile.TemporaryDirectory(prefix="embtier-partial-", dir=real.parent) as folder:
+        save(model, os.path.join(folder, path.name), *arguments, **options)
+        for new in sorted(Path(folder).iterdir()):  # Sharded weights are several files.
+            old = real if new.name == path.name else path.with_name(new.name)
+            with new.open("rb") as file:
+                os.fsync(file.fileno())
+            if old.exists():
+                shutil.copymode(old, new)
+            shutil.move(new, old)
+    return None
+
+
+@around(keras.callbacks.BackupAndRestore, "_save_model")
+@around(keras.callbacks.BackupAndRestore, "on_train_end")
+def _remove_old_backups(
+    call: Callable[..., None], callback: Any, *arguments: Any, **options: Any
+) -> None:
+    """Remove the version of a backup that the callback replaces or deletes."""
+    savers = [each.saver for each in callback.model.weights if isinstance(each, RowsVariable)]
+    stores = {saver.table.store for saver in savers if not saver.copies_rows}
+
+    def used() -> set[tuple[Store, str]]:
+        return {
+            (store, name)
+            for store in stores
+            if store.path and not store.readonly and os.path.isdir(callback.backup_dir)
+            for name in saved_versions(store, callback.backup_dir)
+            if id_of(name)
+        }
+
+    before = used()
+    call(callback, *arguments, **options)
+    for store, name in before - used():
+        store.untag(name)
