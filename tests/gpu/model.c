@@ -40,6 +40,26 @@ static void start_dirty(uint32_t dim, embtier_optimizer_kind kind, size_t rows)
             rows * 4 * (dim + model_find(rig.live, "t")->slot_floats));
 }
 
+Test(gpu, a_tag_takes_the_dirty_rows_and_a_rollback_leaves_none_behind)
+{
+    for (int commits = 0; commits < 2; commits++) {
+        embtier_tag_options options;
+        embtier_tag_options_init(&options, sizeof options);
+        options.commit = commits;
+        start_dirty(16, EMBTIER_ADAGRAD, 300);
+        rig_create("other", 8, EMBTIER_SGD);
+        OK(mirror_tag(&rig, "v", &options));
+        train("t", keys_run(100, 300));
+        train("other", keys_run(0, 100));
+        OK(mirror_rollback(&rig, "v", commits ? (const char *[]){"t"} : NULL, commits));
+        rig_lookup("t", keys_run(0, 400));
+        rig_check();
+        rig_abandon_and_open();
+        rig_check();
+        OK(mirror_check_versions(&rig));
+    }
+}
+
 /* ---- Random calls ---- */
 
 static void run(const embtier_store_options *options, const struct driver_plan *plan, uint64_t seed,
