@@ -35,7 +35,7 @@ struct sorter {
     struct item *items;
     uint32_t *starts;
     size_t count, position; /* The entries in memory, and the next item to come out. */
-    bool reading;
+    bool reading, keeps_first;
     /* A stack, with the lowest keys on top. */
     struct bucket_file buckets[MAX_BUCKETS];
     size_t bucket_count;
@@ -53,6 +53,7 @@ struct sorter *sorter_create(const struct sorter_options *options)
     sorter->capacity = capacity;
     sorter->first = options->first;
     sorter->last = options->last;
+    sorter->keeps_first = options->keeps_first;
     sorter->mapped_bytes =
         starts_bytes + items_bytes + (capacity + 1) * entry_bytes + STAGING_BYTES;
     sorter->starts = pages_map(sorter->mapped_bytes);
@@ -174,7 +175,7 @@ static int compare_items(const void *left, const void *right)
     return (a->index > b->index) - (a->index < b->index);
 }
 
-/* Sorts the entries in memory into items, and drops all but the last of each key. */
+/* Sorts the entries in memory into items, and drops all but one of each key. */
 static void sort_memory(struct sorter *sorter)
 {
     enum { FEW = 32 };
@@ -198,13 +199,17 @@ static void sort_memory(struct sorter *sorter)
         items[place] = item;
     }
     size_t kept = 0;
-    for (size_t i = 0; i < sorter->count; i++)
-        if (i + 1 == sorter->count || items[i].key != items[i + 1].key) items[kept++] = items[i];
+    for (size_t i = 0; i < sorter->count; i++) {
+        if (kept == 0 || items[i].key != items[kept - 1].key)
+            items[kept++] = items[i];
+        else if (!sorter->keeps_first)
+            items[kept - 1] = items[i];
+    }
     sorter->count = kept;
 }
 
 /* Takes the top bucket, and either sorts it in memory or splits it. If all its keys are equal, only
- * its last piece matters. */
+ * its first entry and its last piece matter. */
 static embtier_status read_bucket(struct sorter *sorter)
 {
     struct bucket_file bucket = sorter->buckets[--sorter->bucket_count];
@@ -214,13 +219,16 @@ static embtier_status read_bucket(struct sorter *sorter)
     if (splits) push_buckets(sorter);
     embtier_status status = EMBTIER_OK;
     uint32_t checksum = 0;
-    for (uint64_t done = 0; done < bucket.count && sound && status == EMBTIER_OK;
-         done += sorter->capacity) {
-        sorter->count = min_u64(bucket.count - done, sorter->capacity);
-        size_t bytes = sorter->count * sorter->entry_bytes;
-        int64_t result = file_read(bucket.fd, sorter->entries, bytes, done * sorter->entry_bytes);
+    for (uint64_t done = 0, count; done < bucket.count && sound && status == EMBTIER_OK;
+         done += count) {
+        size_t kept = done > 0 && !splits;
+        count = min_u64(bucket.count - done, sorter->capacity - kept);
+        sorter->count = kept + count;
+        size_t bytes = count * sorter->entry_bytes;
+        int64_t result =
+            file_read(bucket.fd, entry_at(sorter, kept), bytes, done * sorter->entry_bytes);
         if (result < 0) status = fail_io(result, "read", sorter->path.text);
-        checksum = crc32c(checksum, sorter->entries, bytes);
+        checksum = crc32c(checksum, entry_at(sorter, kept), bytes);
         for (size_t i = 0; i < sorter->count; i++)
             sound &= key_at(sorter, i) - bucket.first <= bucket.last - bucket.first;
         if (splits && sound && status == EMBTIER_OK)

@@ -1,5 +1,5 @@
 /* An external sort, in bounded memory, of entries of one size that each begin with a uint64_t key.
- * Of several entries with one key, only the last that was added comes out.
+ * Of several entries with one key, only one comes out: by default the last that was added.
  *
  * What outgrows the memory is distributed by key into temporary files, and a file that is still too
  * large is distributed again. Each file is deleted as it is read. One thread uses a sorter at a
@@ -15,6 +15,7 @@ struct sorter_options {
     const char *path; /* Each temporary file is made under this name, and unlinked at once. */
     size_t entry_bytes, memory_bytes;
     uint64_t first, last; /* Every key lies in this range. */
+    bool keeps_first;     /* Of several entries with one key, the first comes out. */
 };
 
 /* Returns NULL if memory is short. */

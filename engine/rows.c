@@ -163,7 +163,10 @@ embtier_status engine_load(embtier_table *table, const embtier_load_options *opt
 {
     embtier_status status = store_check_stored(table->store, "a load");
     if (status == EMBTIER_OK) status = store_check_writable(table->store);
-    return status == EMBTIER_OK ? table_load(table, options) : status;
+    if (status == EMBTIER_OK) status = table_load(table, options);
+    if (status != EMBTIER_OK || table_lock_writing(table) != EMBTIER_OK) return status;
+    bounds_enforce(table, false);
+    return end_write(table, EMBTIER_OK);
 }
 
 embtier_table *engine_loader_handle(const embtier_loader *loader)

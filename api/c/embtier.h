@@ -494,7 +494,8 @@ embtier_status embtier_insert(embtier_table *table, const int64_t *keys, size_t 
 embtier_status embtier_remove(embtier_table *table, const int64_t *keys, size_t key_count,
                               size_t *removed_out, const embtier_call_options *options);
 
-/* Set found_out to 1 where the key is present, else 0. It reads nothing from the SSD. */
+/* Set found_out to 1 where the key is present, else 0. It reads from the SSD only for a packed key
+ * that is not cached. */
 embtier_status embtier_contains(embtier_table *table, const int64_t *keys, size_t key_count,
                                 uint8_t *found_out, const embtier_call_options *options);
 
@@ -660,6 +661,7 @@ typedef struct {
     /* Whether embtier_loader_add may be given slots, and counts or timestamps. Without them, the
      * temporary files are smaller. Default false. */
     bool takes_slots, takes_counts_and_timestamps;
+    bool keeps_first; /* If a key repeats, its first row counts, and not its last. Default false. */
     void *context;
     /* Required. It calls embtier_loader_add for all the rows, and may not change this store in any
      * other way. A status other than EMBTIER_OK ends the load, which returns it. */
@@ -673,14 +675,15 @@ void embtier_load_options_init(embtier_load_options *options, size_t size);
 /* Replace all rows of a table with those that produce adds, and write them straight to packed
  * files. It takes about 50 MiB of memory for any number of rows, and little more disk than the
  * result. Calls see the old rows until the end, and what they write to the table meanwhile is
- * replaced too. The table's step stays. Nothing is committed.
+ * replaced too. The table's step stays. A table with max_rows is then pruned, as after an upsert.
+ * Nothing is committed.
  *
  * Returns: EMBTIER_INVALID for a store with no directory. */
 embtier_status embtier_load(embtier_table *table, const embtier_load_options *options);
 
-/* Add rows to a load, with the arguments of embtier_upsert. The last row of a key
- * counts. As long as all keys so far are consecutive and rising, they need neither sorting nor an
- * index. After a failure, the load fails too. */
+/* Add rows to a load, with the arguments of embtier_upsert. As long as all keys so far are
+ * consecutive and rising, they need neither sorting nor an index. After a failure, the load fails
+ * too. */
 embtier_status embtier_loader_add(embtier_loader *loader, const int64_t *keys, size_t key_count,
                                   const void *rows, const embtier_call_options *options);
 

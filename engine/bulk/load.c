@@ -54,10 +54,13 @@ static embtier_status add_record(embtier_loader *loader, const struct ssd_record
 {
     struct ssd_table *ssd = loader->updates->ssd;
     const embtier_load_options *options = loader->options;
+    bool repeats_dense = dense_sort_key(record->head.key) - loader->run_first < loader->run_rows;
+    if (repeats_dense && options->keeps_first) return EMBTIER_OK;
     if (!loader->packer)
         loader->packer = packer_create(&(struct packer_options){
             ssd, &loader->table->store->scratch, loader->kind, 0, UINT64_MAX,
-            .has_heads = options->takes_counts_and_timestamps, .has_state = options->takes_slots});
+            .has_heads = options->takes_counts_and_timestamps, .has_state = options->takes_slots,
+            .keeps_first = options->keeps_first});
     embtier_status status = loader->packer ? packer_add(loader->packer, record, 1) : fail_memory();
     if (status != EMBTIER_OK) return status;
     loader->rows_added++;
@@ -66,7 +69,7 @@ static embtier_status add_record(embtier_loader *loader, const struct ssd_record
         return packer_room(loader->packer) ? EMBTIER_OK : write_added(loader);
     }
     /* There is no hashed segment yet, so any address is the key's own, in a dense one. */
-    if (dense_sort_key(record->head.key) - loader->run_first < loader->run_rows)
+    if (repeats_dense)
         ssd_discard(ssd, &(struct ssd_record){.address = ssd_address(ssd, record->head.key)}, 1);
     return EMBTIER_OK;
 }

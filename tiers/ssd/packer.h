@@ -25,6 +25,7 @@ struct packer_options {
     /* Without these, all records have the first one's timestamp, count and commit field, and a new
      * row's optimizer state. That keeps the temporary files small. */
     bool has_heads, has_state;
+    bool keeps_first; /* A later record of a key is ignored, rather than replacing the earlier. */
 };
 
 /* Returns NULL if memory is short. */

@@ -11,6 +11,7 @@ int info_main(int argc, char **argv);
 int verify_main(int argc, char **argv);
 int repair_main(int argc, char **argv);
 int compact_main(int argc, char **argv);
+int pack_main(int argc, char **argv);
 int snapshot_main(int argc, char **argv);
 int restore_main(int argc, char **argv);
 int versions_main(int argc, char **argv);

@@ -1,4 +1,4 @@
-/* embtier compact: reclaims the disk space of dead rows. */
+/* embtier compact and pack: rewrite a store's files, to reclaim disk space or memory. */
 #include "commands.h"
 
 #include <dirent.h>
@@ -19,28 +19,45 @@ static uint64_t disk_bytes(const char *path)
     return bytes;
 }
 
-static int compact(embtier_store *store, const char *path, uint64_t bytes_before)
+static int report(const char *path, const embtier_stats *stats, uint64_t bytes_before, bool packs)
 {
-    embtier_stats stats;
-    cli_progress_wait("Compacting");
-    if (embtier_compact(store) != EMBTIER_OK ||
-        embtier_get_stats(store, &stats, sizeof stats) != EMBTIER_OK)
-        return cli_fail_engine();
-    cli_progress_end();
-
     uint64_t bytes = disk_bytes(path);
     if (cli_json) {
-        const struct cli_field fields[] = {{"store", cli_json_text(path)},
-                                           {"commit", cli_json_count(stats.commit)},
-                                           {"disk_bytes_before", cli_json_count(bytes_before)},
-                                           {"disk_bytes", cli_json_count(bytes)},
-                                           {"rows_moved", cli_json_count(stats.compacted_rows)},
-                                           {0}};
+        struct cli_field fields[7] = {
+            {"store", cli_json_text(path)},
+            {"commit", cli_json_count(stats->commit)},
+            {"disk_bytes_before", cli_json_count(bytes_before)},
+            {"disk_bytes", cli_json_count(bytes)},
+            {packs ? "packed_rows" : "rows_moved",
+             cli_json_count(packs ? stats->packed_rows : stats->compacted_rows)}};
+        if (packs)
+            fields[5] =
+                (struct cli_field){"ssd_index_bytes", cli_json_count(stats->ssd_index_bytes)};
         return cli_print_json(cli_json_object(fields));
     }
-    printf("The store went from %s to %s. Rows moved: %s\n", cli_bytes(bytes_before).text,
-           cli_bytes(bytes).text, cli_count(stats.compacted_rows).text);
+    printf("The store went from %s to %s. ", cli_bytes(bytes_before).text, cli_bytes(bytes).text);
+    if (packs)
+        printf("Rows packed: %s of %s. The index takes %s of RAM.\n",
+               cli_count(stats->packed_rows).text, cli_count(stats->rows).text,
+               cli_bytes(stats->ssd_index_bytes).text);
+    else
+        printf("Rows moved: %s\n", cli_count(stats->compacted_rows).text);
     return CLI_OK;
+}
+
+static int rewrite(const char *path, bool packs)
+{
+    uint64_t bytes_before = disk_bytes(path);
+    embtier_store *store = open_writer(path);
+    if (!store) return CLI_FAILED;
+    embtier_stats stats;
+    cli_progress_wait(packs ? "Packing" : "Compacting");
+    bool ok = cli_engine_ok(packs ? embtier_pack(store) : embtier_compact(store)) &&
+              cli_engine_ok(embtier_get_stats(store, &stats, sizeof stats));
+    cli_progress_end();
+    int status = ok ? report(path, &stats, bytes_before, packs) : CLI_FAILED;
+    embtier_abandon(store); /* Both calls have committed. */
+    return status;
 }
 
 int compact_main(int argc, char **argv)
@@ -53,11 +70,18 @@ int compact_main(int argc, char **argv)
             "after them.",
         .examples = "  embtier compact /data/model\n",
         .operand_count = 1};
-    const char *path = cli_parse(&usage, argc, argv)[0];
-    uint64_t bytes_before = disk_bytes(path);
-    embtier_store *store = open_writer(path);
-    if (!store) return CLI_FAILED;
-    int status = compact(store, path, bytes_before);
-    embtier_abandon(store); /* embtier_compact has committed. */
-    return status;
+    return rewrite(cli_parse(&usage, argc, argv)[0], /*packs=*/false);
+}
+
+int pack_main(int argc, char **argv)
+{
+    static const struct cli_usage usage = {
+        .synopsis = "STORE",
+        .about =
+            "Moves every row into packed files, and commits. The store then opens at once, and a\n"
+            "key takes about 1.5 bytes of RAM. It is the store's one writer while it runs. If it\n"
+            "is interrupted, no row is lost, and it can be run again.",
+        .examples = "  embtier pack /data/model\n",
+        .operand_count = 1};
+    return rewrite(cli_parse(&usage, argc, argv)[0], /*packs=*/true);
 }

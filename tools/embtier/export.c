@@ -228,7 +228,8 @@ static bool read_batch(struct export *export, uint64_t done, const embtier_call_
         embtier_lookup(batch->table, batch->keys, batch->count, batch->rows.values, NULL));
 }
 
-static bool write_rows(struct export *export, bool converts)
+/* Writes the rows to the loader of a store, or to the files if that is NULL. */
+static bool write_rows(struct export *export, bool converts, embtier_loader *loader)
 {
     const struct batch *batch = &export->batch;
     embtier_call_options options = batch->state;
@@ -238,10 +239,9 @@ static bool write_rows(struct export *export, bool converts)
     if (export->skips_damaged) options.damaged_rows = &damaged_rows;
     bool ok;
     while ((ok = read_batch(export, done, &options)) && batch->count > 0) {
-        ok = export->output.format->traits & FORMAT_STORE
-                 ? cli_engine_ok(embtier_upsert(export->other.table, batch->keys, batch->count,
-                                                batch->rows.values, &options))
-                 : (!converts || convert(export)) && output_write(&export->output, batch->count);
+        ok = loader ? cli_engine_ok(embtier_loader_add(loader, batch->keys, batch->count,
+                                                       batch->rows.values, &options))
+                    : (!converts || convert(export)) && output_write(&export->output, batch->count);
         if (!ok) break;
         cli_progress("Exporting", done += batch->count, export->output.row_count);
     }
@@ -249,6 +249,24 @@ static bool write_rows(struct export *export, bool converts)
     return ok && (done == export->output.row_count ||
                   REFUSE("the table gave %s of its %s rows; run 'embtier verify'",
                          cli_count(done).text, cli_count(export->output.row_count).text));
+}
+
+static bool add_rows(void *context, embtier_loader *loader)
+{
+    struct export *export = context;
+    return write_rows(export, export->other.info.row_type != export->batch.info.row_type, loader);
+}
+
+static bool write_store(struct export *export)
+{
+    struct producer producer = {add_rows, export, .has_slots = !export->drops_state,
+                                .has_usage = !export->drops_state};
+    if (!open_other(export, export->output.staged) || !load_packed(export->other.table, producer))
+        return false;
+    embtier_store *store = export->other_store;
+    export->other_store = NULL;
+    cli_progress_wait("Committing");
+    return cli_engine_ok(embtier_close(store));
 }
 
 static bool write_all(struct export *export)
@@ -259,15 +277,11 @@ static bool write_all(struct export *export)
     bool is_narrow = type != EMBTIER_FLOAT32 && !row_type_is_plain(type);
     bool converts = type != export->batch.info.row_type ||
                     (output->is_dense && is_narrow && export->writes_stored);
-    if (format->traits & FORMAT_STORE) {
-        if (!open_other(export, output->staged) || !write_rows(export, converts)) return false;
-        embtier_store *store = export->other_store;
-        export->other_store = NULL;
-        return cli_engine_ok(embtier_close(store));
-    }
+    if (format->traits & FORMAT_STORE) return write_store(export);
     if (converts && !open_other(export, NULL)) return false;
     list_fields(export);
-    return output_close(output, format->begin_export(output) && write_rows(export, converts) &&
+    return output_close(output, format->begin_export(output) &&
+                                    write_rows(export, converts, NULL) &&
                                     (!format->end_export || format->end_export(output)));
 }
 

@@ -45,6 +45,7 @@ static int print_json(const struct summary *summary)
         {"commit", cli_json_count(summary->stats.commit)},
         {"meta_bytes", cli_json_count(summary->meta_bytes)},
         {"rows", cli_json_count(summary->stats.rows)},
+        {"packed_rows", cli_json_count(summary->stats.packed_rows)},
         {"live_bytes", cli_json_count(summary->stats.live_bytes)},
         {"log_bytes", cli_json_count(summary->ssd.bytes)},
         {"segments", cli_json_count(summary->stats.segments)},
@@ -64,9 +65,10 @@ static int print_text(const struct summary *summary)
     printf(")\n");
     printf("Commit  %s, with %s of meta\n", cli_count(stats->commit).text,
            cli_bytes(summary->meta_bytes).text);
-    printf("Rows    %s: %s of weights and slots\n", cli_count(stats->rows).text,
+    printf("Rows    %s, of which %s are packed: %s of weights and slots\n",
+           cli_count(stats->rows).text, cli_count(stats->packed_rows).text,
            cli_bytes(stats->live_bytes).text);
-    printf("Log     %s in %s file%s; its index takes %s of RAM\n",
+    printf("Disk    %s in %s file%s; its index takes %s of RAM\n",
            cli_bytes(summary->ssd.bytes).text, cli_count(stats->segments).text,
            stats->segments == 1 ? "" : "s", cli_bytes(stats->ssd_index_bytes).text);
     if (summary->table_count == 0) {

@@ -8,6 +8,7 @@ int main(int argc, char **argv)
         {"verify", verify_main, "check every live row and all metadata against their checksums"},
         {"repair", repair_main, "rewrite damaged files, and name the keys that are lost"},
         {"compact", compact_main, "give back the disk space of dead rows"},
+        {"pack", pack_main, "move every row into packed files, which need little memory"},
         {"snapshot", snapshot_main, "keep a store's last commit as a store of its own"},
         {"restore", restore_main, "make a new store from a snapshot"},
         {"versions", versions_main, "list a store's versions, and the disk that each holds"},

@@ -34,6 +34,35 @@ void batch_free(struct batch *batch)
     free(batch->state.timestamps);
 }
 
+static embtier_status produce_rows(void *context, embtier_loader *loader)
+{
+    const struct producer *producer = context;
+    if (!producer->produce(producer->context, loader)) return EMBTIER_INTERRUPTED;
+    cli_progress_wait("Sorting");
+    return EMBTIER_OK;
+}
+
+static void show_sorting(void *context, uint64_t rows_done, uint64_t rows_total)
+{
+    (void)context;
+    cli_progress("Sorting", rows_done, rows_total);
+}
+
+bool load_packed(embtier_table *table, struct producer producer)
+{
+    embtier_load_options options;
+    embtier_load_options_init(&options, sizeof options);
+    options.takes_slots = producer.has_slots;
+    options.takes_counts_and_timestamps = producer.has_usage;
+    options.keeps_first = producer.keeps_first;
+    options.context = &producer;
+    options.produce = produce_rows;
+    options.on_progress = show_sorting;
+    /* These programs set no interrupt check, so that status comes only from produce_rows. */
+    embtier_status status = embtier_load(table, &options);
+    return status != EMBTIER_INTERRUPTED && cli_engine_ok(status);
+}
+
 bool scratch_table(embtier_store *store, const embtier_table_options *options, size_t number,
                    embtier_table **table_out)
 {

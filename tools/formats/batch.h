@@ -18,6 +18,16 @@ struct batch {
 bool batch_init(struct batch *batch, embtier_table *table);
 void batch_free(struct batch *batch);
 
+/* Replaces a table's rows with those that produce adds to the loader, and shows the progress of
+ * their sorting. If produce
+ * returns false, it has printed the reason. */
+struct producer {
+    bool (*produce)(void *context, embtier_loader *loader);
+    void *context;
+    bool has_slots, has_usage, keeps_first; /* Usage is the counts and timestamps. */
+};
+bool load_packed(embtier_table *table, struct producer producer);
+
 /* scratch_table creates a table that the caller must drop before the store commits. drop_table
  * accepts NULL. */
 bool scratch_table(embtier_store *store, const embtier_table_options *options, size_t number,

@@ -1,4 +1,4 @@
-/* Streams an input's rows, with their state, into a table. */
+/* Streams an input's rows, with their state, into a table's packed files. */
 #include "batch.h"
 #include "input.h"
 
@@ -9,6 +9,7 @@
 struct load {
     struct input *input;
     struct batch batch;
+    embtier_loader *loader;
     struct load_result *loaded;
     uint64_t done, total;
     bool keeps_usage; /* Whether the counts and timestamps are imported. */
@@ -140,12 +141,8 @@ static bool write_batch(struct load *load, const void *rows, const embtier_call_
     count_nonfinite(load);
     load->loaded->rows_read += batch->count;
     advance(load, batch->count);
-    /* For a repeated word the first row wins, as in gensim. For a repeated key the last row wins,
-     * as in the other systems. */
     return cli_engine_ok(
-        load->input->words
-            ? embtier_insert(batch->table, batch->keys, batch->count, rows, NULL, options)
-            : embtier_upsert(batch->table, batch->keys, batch->count, rows, options));
+        embtier_loader_add(load->loader, batch->keys, batch->count, rows, options));
 }
 
 static bool load_part(struct load *load, const struct part *part)
@@ -186,6 +183,29 @@ static bool load_stream(struct load *load)
         if (!write_batch(load, batch->rows.values, NULL)) return false;
     }
     return false;
+}
+
+static bool add_rows(void *context, embtier_loader *loader)
+{
+    struct load *load = context;
+    const struct input *input = load->input;
+    load->loader = loader;
+    bool ok = !input->format->read_rows || load_stream(load);
+    for (size_t i = 0; ok && i < input->parts.count; i++)
+        ok = load_part(load, &input->parts.items[i]);
+    return ok;
+}
+
+static bool load_rows(struct load *load)
+{
+    const struct parts *parts = &load->input->parts;
+    /* For a repeated word the first row wins, as in gensim. For a repeated key the last row wins,
+     * as in the other systems. */
+    struct producer producer = {add_rows, load, .has_slots = load->loaded->has_slots,
+                                .keeps_first = load->input->words != NULL};
+    for (size_t i = 0; load->keeps_usage && i < parts->count; i++)
+        producer.has_usage |= parts->items[i].counts.path || parts->items[i].timestamps.path;
+    return load_packed(load->batch.table, producer);
 }
 
 static void match_slots(struct load *load)
@@ -243,9 +263,7 @@ static bool load_table(struct input *input, embtier_store *store, embtier_table 
     for (size_t slot = 0; ok && slot < load.slots.count; slot++)
         if (load.sources[slot] >= 0 && input->keyed_slots[load.sources[slot]].items)
             ok = load_keyed_slot(&load, store, slot);
-    if (ok && input->format->read_rows) ok = load_stream(&load);
-    for (size_t i = 0; ok && i < input->parts.count; i++)
-        ok = load_part(&load, &input->parts.items[i]);
+    ok = ok && load_rows(&load);
     for (size_t slot = 0; ok && slot < MAX_SLOTS; slot++)
         ok = drop_table(store, load.keyed_slots[slot]);
     batch_free(&load.batch);

@@ -215,8 +215,8 @@ Test(cli, compact_frees_dead_rows_whatever_the_stored_max_batch)
 
 Test(cli, no_command_makes_a_store_where_there_is_none)
 {
-    static const char *const commands[] = {"info %s", "verify %s", "compact %s", "snapshot %s new",
-                                           "restore %s new"};
+    static const char *const commands[] = {"info %s", "verify %s",       "compact %s",
+                                           "pack %s", "snapshot %s new", "restore %s new"};
     static const char *const places[] = {"absent", "empty", "other"};
     run("mkdir empty other && echo precious > other/notes");
     for (size_t i = 0; i < sizeof commands / sizeof *commands; i++) {
@@ -384,8 +384,9 @@ Test(cli, progress_shows_only_on_a_terminal)
 
 Test(cli, help_has_examples_and_misuse_exits_with_2)
 {
-    static const char *const commands[] = {"",        "info",     "verify", "compact", "snapshot",
-                                           "restore", "versions", "tag",    "rollback"};
+    static const char *const commands[] = {"",     "info",     "verify",  "compact",
+                                           "pack", "snapshot", "restore", "versions",
+                                           "tag",  "rollback"};
     for (size_t i = 0; i < sizeof commands / sizeof *commands; i++) {
         const struct outcome *outcome = run("embtier %s --help", commands[i]);
         cr_expect(outcome->status == 0 && strstr(outcome->out, "Examples:\n  embtier "));

@@ -129,10 +129,11 @@ static void write_files(const char *folder, const char *data, const char *end, c
     }
 }
 
-static void load(struct input *input, bool merges)
+static void load(struct input *input, const char *path, bool merges)
 {
     embtier_store_options options;
     embtier_store_options_init(&options, sizeof options);
+    options.path = path;
     options.dram_bytes = 4 * EMBTIER_MIN_DRAM_BYTES;
     options.threads = 1;
     options.background = false;
@@ -152,12 +153,13 @@ static void load(struct input *input, bool merges)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 {
-    char folder[2048], first[4096] = "", words[4096];
+    char folder[2048], first[4096] = "", words[4096], store[4096];
     const char *scratch = cli_scratch_named(".", "fuzz");
     if (!scratch) abort();
     if (bytes == 0) return 0;
     snprintf(folder, sizeof folder, "%s/files", scratch);
     snprintf(words, sizeof words, "%s/words", folder);
+    snprintf(store, sizeof store, "%s/store", scratch);
     mkdir(folder, 0777);
     write_files(folder, (const char *)data + 1, (const char *)data + bytes, first, sizeof first);
 
@@ -171,8 +173,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
                                     .key_type = flags & 32 ? VALUE_INT32 : VALUE_OTHER,
                                     .value_type = flags & 64 ? VALUE_FLOAT16 : VALUE_OTHER};
     struct input input;
-    if (input_open(&input, &request)) load(&input, flags & 128);
+    if (input_open(&input, &request)) load(&input, store, flags & 128);
     input_close(&input);
     cli_remove_tree(folder);
+    cli_remove_tree(store);
     return 0;
 }

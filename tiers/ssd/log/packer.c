@@ -89,7 +89,8 @@ static embtier_status create_sorter(struct packer *packer)
                        (options->has_state ? table->layout.state_bytes : 0),
         .memory_bytes = segment_bytes ? min_u64(segment_bytes, SORTER_BYTES) : SORTER_BYTES,
         .first = options->first,
-        .last = options->last});
+        .last = options->last,
+        .keeps_first = options->keeps_first});
     return packer->sorter ? EMBTIER_OK : fail_memory();
 }
 

@@ -72,6 +72,8 @@ static void gather(const struct server *server, const embtier_stats *stats, bool
          stats->dram_budget_bytes},
         {"Memory", "ssd_index_bytes", "ssd_index_bytes", "RAM that finds keys on the SSD.",
          stats->ssd_index_bytes},
+        {"Persistence", "packed_rows", "packed_rows", "Rows that are in packed files.",
+         stats->packed_rows},
         {"Persistence", "commit", "commit", "The number of the last commit.", stats->commit},
         {"Persistence", "refusing_writes", "refusing_writes",
          "1 after a sync failed, until a restart.", stats->refusing_writes},
