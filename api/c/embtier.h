@@ -197,7 +197,7 @@ typedef struct {
      * then stays at that version, even if it is untagged. Default NULL. */
     const char *version;
     /* A table with more rows than this packs most of them by itself, as embtier_pack does, but in
-     * the background. UINT64_MAX turns that off. Default 12,000,000. */
+     * the background. UINT64_MAX turns that off. Default 10 * 2^20. */
     uint64_t pack_above_rows;
 } embtier_store_options;
 
