@@ -597,7 +597,7 @@ embtier_status embtier_gradient_norm(embtier_store *store, const embtier_feature
  *
  *   - An apply that brings the step to a multiple of max(expire_after / 8, 1) does what
  *     embtier_expire(expire_after) does.
- *   - An apply, upsert or insert that leaves more than max_rows rows restricts the table by
+ *   - An apply, upsert, insert or load that leaves more than max_rows rows restricts the table by
  *     timestamp to max_rows - max_rows / 10. The keys that wait for admission are bounded in the
  *     same way, separately.
  *

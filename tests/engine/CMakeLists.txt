@@ -16,7 +16,8 @@ embtier_test(engine_cache budget.c planning.c policies.c sharing.c traces.c)
 embtier_test(engine_files commits.c damage.c deltas.c identity.c processes.c readers.c snapshots.c space.c
   versions.c)
 embtier_test(engine_tiers pmem.c restarts.c)
-foreach(name sequences calls training cache files tiers)
+embtier_test(engine_packed packed.c packed_damage.c packed_sequences.c)
+foreach(name sequences calls training cache files tiers packed)
   target_link_libraries(test_engine_${name} PRIVATE embtier_rig)
 endforeach()
 

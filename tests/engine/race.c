@@ -8,6 +8,7 @@
 #include "model/driver.h"
 #include "race_rig.h"
 #include "scratch.h"
+#include "tiers/ssd/format/packed.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -39,6 +40,7 @@ struct setting {
     size_t groups, group_keys;
     uint64_t pause_ms;   /* The longest pause between an actor's turns. */
     uint64_t pmem_bytes; /* The writer's PMEM is from libpmem, and the reader's from memkind. */
+    bool packs;
 };
 
 static const struct setting *setting;
@@ -268,7 +270,7 @@ static void compact_snapshot_or_verify(struct rng *rng)
 {
     char path[PATH_MAX];
     char file[PATH_MAX];
-    OK(embtier_compact(store));
+    OK(setting->packs && rng_one_in(rng, 2) ? embtier_pack(store) : embtier_compact(store));
     if (rng_one_in(rng, 2)) {
         (void)snprintf(path, sizeof path, "%s/store", race_directory);
         OK(embtier_verify(path, NULL));
@@ -318,12 +320,13 @@ static void start_driver(size_t index)
     struct driver_plan plan = driver_default_plan();
     for (int call = DRIVER_COMMIT; call < DRIVER_CALL_KINDS; call++) plan.odds[call] = 0;
     for (int call = DRIVER_RESTRICT; call <= DRIVER_SET_STEP; call++) plan.odds[call] = 10;
+    plan.odds[DRIVER_LOAD] = setting->packs ? 10 : 0;
     plan.prefix = index ? "right" : "left";
     plan.dims[0] = 9;
     plan.dims[2] = 0;
     plan.key_range = 800;
     plan.max_keys = 200;
-    mirror_init(&mirrors[index], &(embtier_store_options){0});
+    mirror_init(&mirrors[index], &(embtier_store_options){.path = race_directory});
     mirrors[index].store = store;
     driver_init(&drivers[index], &mirrors[index], &plan, setting->groups + 100 * index);
 }
@@ -365,7 +368,7 @@ static void require_driven_tables(embtier_store *source)
 /* Reads every table in one call, while other threads may be pruning or dropping them. */
 static void look_up_everywhere(struct rng *rng)
 {
-    enum { COUNT = 100, ROW_FLOATS = 32 };
+    enum { COUNT = 100, ROW_FLOATS = 128 };
     embtier_table *tables[MAX_TABLES];
     embtier_feature features[MAX_TABLES];
     int64_t keys[COUNT];
@@ -479,6 +482,10 @@ static void run(void)
     options.io_path = setting->io_path;
     options.background = setting->background;
     options.threads = 3;
+    if (setting->packs) {
+        options.pack_above_rows = 500;
+        packed_fingerprints_per_key = 2;
+    }
     if (setting->pmem_bytes) {
         options.pmem_bytes = setting->pmem_bytes;
         options.pmem_path = race_directory;
@@ -508,6 +515,7 @@ static void run(void)
            " rows compacted\n",
            setting->name, stats.commit, stats.evictions, stats.ssd_rows_read, stats.compacted_rows);
     REQUIRE(stats.evictions && stats.ssd_rows_read && stats.compacted_segments);
+    REQUIRE(setting->packs == (stats.packed_rows > 0));
     embtier_tier_stats pmem = {0};
     embtier_get_tier_stats(store, EMBTIER_TIER_PMEM, &pmem, sizeof pmem);
     REQUIRE(!setting->pmem_bytes || pmem.promotions);
@@ -526,13 +534,17 @@ int main(void)
 {
     static const struct setting settings[] = {
         {"smallest budget", 1 << 20, 1 << 18, EMBTIER_POLICY_LFU, EMBTIER_IO_AUTO, true, 32, 16,
-         300, 20, 0},
+         300, 20, 0, false},
         {"pread, no background thread", 1 << 20, 1 << 18, EMBTIER_POLICY_TIMESTAMP,
-         EMBTIER_IO_PREAD, false, 32, 2, 3000, 60, 0},
+         EMBTIER_IO_PREAD, false, 32, 2, 3000, 60, 0, false},
         {"several stripes", 8 << 20, 2 << 20, EMBTIER_POLICY_LRU, EMBTIER_IO_AUTO, true, 32, 3,
-         12000, 100, 0},
+         12000, 100, 0, false},
         {"with PMEM", 1 << 20, 1 << 18, EMBTIER_POLICY_LFU, EMBTIER_IO_AUTO, true, 32, 16, 500, 20,
-         1 << 20}};
+         1 << 20, false},
+        {"packing", 8 << 20, 1 << 18, EMBTIER_POLICY_LRU, EMBTIER_IO_AUTO, true, 128, 16, 600, 20,
+         0, true},
+        {"packing, with PMEM", 1 << 20, 1 << 18, EMBTIER_POLICY_LFU, EMBTIER_IO_AUTO, true, 32, 16,
+         500, 20, 1 << 20, true}};
     for (size_t count = 1; count < MAX_COUNT; count++)
         weight_after[count] = weight_after[count - 1] - 1 / (sqrtf((float)count) + 1e-10F);
     for (size_t i = 0; i < sizeof settings / sizeof *settings; i++) {

@@ -1,5 +1,6 @@
-/* Tags and rollbacks beside training, lookups, compaction, scans, snapshots and readers. Each step
- * adds 1 to every weight of every row, so in any state all weights equal the table's step. */
+/* Tags and rollbacks beside training, lookups, packing, compaction, scans, snapshots and readers.
+ * Each step adds 1 to every weight of every row, so in any state all weights equal the table's
+ * step. */
 #include "race_rig.h"
 #include "scratch.h"
 
@@ -18,6 +19,8 @@ static embtier_table *table;
 static int64_t all_keys[ROWS];
 static atomic_bool done;
 static atomic_int steps;
+static atomic_bool has_packed;
+static bool packs;
 
 /* Returns the rows' common value, or -1 if they differ. No row may be torn. */
 static float common_value(const float *rows, size_t count)
@@ -104,6 +107,9 @@ static void *train(void *unused)
     for (; !done; usleep(2000)) {
         OK(embtier_apply(table, all_keys, ROWS, gradients, NULL));
         steps++;
+        embtier_stats stats;
+        OK(embtier_get_stats(writer, &stats, sizeof stats));
+        if (stats.packed_rows) has_packed = true;
     }
     return unused;
 }
@@ -156,7 +162,7 @@ static void *maintain(void *unused)
     char path[PATH_MAX];
     (void)snprintf(path, sizeof path, "%s/snapshot", race_directory);
     for (; !done; usleep(20000)) {
-        OK(embtier_compact(writer));
+        OK(packs ? embtier_pack(writer) : embtier_compact(writer));
         OK(embtier_snapshot(writer, path));
         check_state(path, NULL);
         tree_remove(path);
@@ -189,9 +195,14 @@ static void run_round(int round)
     OK(embtier_untag(writer, "round"));
 }
 
-int main(void)
+static void run(void)
 {
-    options = race_begin("versions");
+    options = race_begin(packs ? "versions and packing" : "versions");
+    done = false;
+    if (packs) {
+        options.pack_above_rows = ROWS / 10;
+        options.segment_bytes = 1 << 18;
+    }
     options.dram_bytes = EMBTIER_MIN_DRAM_BYTES;
     options.threads = 2;
     embtier_optimizer optimizer;
@@ -226,5 +237,13 @@ int main(void)
     OK(embtier_verify(options.path, NULL));
     check_state(options.path, NULL);
     scratch_clear();
+    REQUIRE(has_packed == packs);
+}
+
+int main(void)
+{
+    run();
+    packs = true;
+    run();
     return 0;
 }

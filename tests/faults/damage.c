@@ -2,6 +2,7 @@
  * after a repair each key must have its right row or be among those reported as lost.
  *
  *   test_damage [seed=1] [every=1]    try one in so many of a file's zeros and later rows
+ *               [packing=1]           damage the segments of the packed sample
  *               [file=PATH at=N]      try that place alone
  *
  * A file is also removed, and stamped with a newer format under valid checksums. */
@@ -19,6 +20,7 @@
 #include "tiers/ssd/format/manifest.h"
 
 static struct sample sample;
+static bool is_packed;
 static uint64_t refused, reported, repaired, harmless;
 
 enum harm { HARM_FLIP, HARM_CUT, HARM_NEWER };
@@ -96,7 +98,9 @@ static struct losses repair_and_compare(enum harm harm)
     options.context = &losses;
     options.on_damage = note_loss;
     check_ok(embtier_repair(SAMPLE_STORE, &options));
-    check(harm != HARM_FLIP || (losses.named + losses.counts <= 1 && !losses.unnamed),
+    /* Up to 32 packed rows share a checksum, and the bit may be in one of their keys. */
+    check(harm != HARM_FLIP ||
+              (losses.named + losses.counts <= (is_packed ? 32 : 1) && losses.unnamed <= is_packed),
           "one bit cost %" PRIu64 " rows", losses.named + losses.unnamed);
     check_ok(embtier_verify(SAMPLE_STORE, NULL));
 
@@ -251,7 +255,7 @@ static bool is_only_in_version(const char *path)
 {
     return strstr(path, ".version") ||
            (strstr(path, ".segment") &&
-            !last_footer(strtoull(strrchr(path, '/') + 1, NULL, 16)).bytes);
+            !last_footer(strtoull(strrchr(path, '/') + 1, NULL, 16)).offset);
 }
 
 /* Tests a copy of the sample in which the file at path has these bytes, or is missing if data is
@@ -326,17 +330,20 @@ static void try_file(const char *path, char **argv)
         struct rng rng = {seed << 32 | at};
         uint8_t bit = (uint8_t)(1 << rng_below(&rng, 8));
         bool may_skip = strcmp(path, SAMPLE_DELTA) != 0 &&
-                        (data[at] == 0 || at > (strstr(path, ".segment") ? 512 : 128));
+                        (data[at] == 0 || at > (is_packed                  ? 8
+                                                : strstr(path, ".segment") ? 512
+                                                                           : 128));
         if (number_argument(argv, "at", at) != at || (may_skip && !rng_one_in(&rng, every)))
             continue;
-        set_replay("seed=%" PRIu64 " file=%s at=%zu", seed, path, at);
+        set_replay("seed=%" PRIu64 " file=%s at=%zu packing=%d", seed, path, at, is_packed);
         data[at] ^= bit;
         try_with(path, data, bytes, HARM_FLIP);
         data[at] ^= bit;
         try_with(path, data, at, HARM_CUT);
     }
-    set_replay("file=%s at=%zu", path, bytes);
+    set_replay("file=%s at=%zu packing=%d", path, bytes, is_packed);
     if (strcmp(path, SAMPLE_DELTA) != 0) try_with(path, NULL, 0, HARM_CUT);
+    needed &= !is_packed;
     needed &= !is_only_in_version(path) || strstr(path, ".version");
     if (needed) try_stamp(path, data, bytes, FORMAT_VERSION + 1, 0);
     if (needed) try_stamp(path, data, bytes, FORMAT_VERSION, UINT32_C(1) << 31);
@@ -346,13 +353,15 @@ static void try_file(const char *path, char **argv)
 int main(int argc, char **argv)
 {
     (void)argc;
-    require_known_arguments(argv, "seed every file at ");
+    require_known_arguments(argv, "seed every packing file at ");
     memory.recycles = true;
-    sample = sample_make(NULL);
+    is_packed = number_argument(argv, "packing", 0);
+    sample = sample_make(is_packed, NULL);
     for (size_t i = 0; disk_entry(SAMPLE_STORE, i); i++)
-        try_file(path_format("%s/%s", SAMPLE_STORE, disk_entry(SAMPLE_STORE, i)).text, argv);
-    try_file(SAMPLE_DELTA, argv);
-    check((refused && reported && repaired) ||
+        if (!is_packed || strstr(disk_entry(SAMPLE_STORE, i), ".segment"))
+            try_file(path_format("%s/%s", SAMPLE_STORE, disk_entry(SAMPLE_STORE, i)).text, argv);
+    if (!is_packed) try_file(SAMPLE_DELTA, argv);
+    check(((refused || is_packed) && reported && repaired) ||
               (text_argument(argv, "file", NULL) && refused + reported + repaired + harmless),
           "no damage had any effect");
     printf("damaged files: %" PRIu64 " refused, %" PRIu64

@@ -18,14 +18,22 @@ struct cursor {
     const uint8_t *at, *end;
 };
 
+enum { LOG, HASHED, DENSE };
+
+struct description {
+    uint32_t records, chunks, has_slots;
+    uint64_t origin, first, last, low[3], high[3];
+};
+
 struct stored_segment {
     uint64_t id, live[MAX_WORDS];
-    uint32_t footer_offset, footer_bytes;
+    uint32_t footer_offset, footer_bytes, kind;
+    struct description packed;
     size_t table;
 };
 
 struct stored_table {
-    uint64_t id;
+    uint64_t id, hash_seed;
     /* For a table of counts, this is the waiting keys of the table before it. */
     struct model_table *rows;
     size_t weight_bytes, slot_bytes;
@@ -86,11 +94,16 @@ static uint32_t crc(uint32_t before, const uint8_t *data, size_t bytes)
     return ~value;
 }
 
+static uint64_t mixed(uint64_t x)
+{
+    x *= 0x9E3779B97F4A7C15;
+    x = (x ^ x >> 32) * 0xD6E8FEB86659FD93;
+    return x ^ x >> 32;
+}
+
 static uint32_t placed(const uint8_t *data, size_t bytes, uint64_t id, uint64_t offset)
 {
-    uint64_t x = (id + offset) * 0x9E3779B97F4A7C15;
-    x = (x ^ x >> 32) * 0xD6E8FEB86659FD93;
-    return crc(0, data, bytes) ^ (uint32_t)(x ^ x >> 32);
+    return crc(0, data, bytes) ^ (uint32_t)mixed(id + offset);
 }
 
 static uint32_t stamp(struct cursor *cursor, const char *magic)
@@ -211,7 +224,7 @@ static void table_head(struct cursor *in, struct commit *commit)
     spec.expire_after = commit->version == 2 ? u64(in) : 0;
     uint64_t step = u64(in);
     table->is_whole = commit->version == 2 && u32(in) == 1;
-    if (commit->version == 2) u64(in);
+    table->hash_seed = commit->version == 2 ? u64(in) : 0;
     table->weight_bytes = weight_bytes_of(&spec);
     table->slot_bytes = slot_bytes_of(&spec);
     table->is_counts = spec.admit_after == 0;
@@ -285,6 +298,24 @@ static struct stored_segment *find_segment(struct commit *commit, uint64_t id)
     return NULL;
 }
 
+static void description(struct cursor *in, struct stored_segment *segment)
+{
+    struct description *packed = &segment->packed;
+    packed->records = u32(in);
+    packed->chunks = u32(in);
+    packed->has_slots = u32(in);
+    packed->origin = u64(in);
+    packed->first = u64(in);
+    packed->last = u64(in);
+    for (size_t i = 0; i < 3; i++) packed->low[i] = u64(in);
+    for (size_t i = 0; i < 3; i++) packed->high[i] = u64(in);
+    check(segment->kind <= DENSE && !segment->footer_bytes &&
+              (segment->kind == DENSE) == !packed->chunks,
+          "a bad description");
+    check(packed->records <= 64 * MAX_WORDS, "too many records for this decoder");
+    memset(segment->live, 0xFF, sizeof segment->live);
+}
+
 /* Read a manifest's file, and write its words into the bitmaps of newest unless that is NULL. */
 static void manifest_file(const char *path, struct commit *out, struct commit *newest)
 {
@@ -317,7 +348,8 @@ static void manifest_file(const char *path, struct commit *out, struct commit *n
             segment->id = u64(&in);
             segment->footer_offset = u32(&in);
             segment->footer_bytes = u32(&in);
-            if (out->version == 2) check(u32(&in) == 0, "a packed segment");
+            segment->kind = out->version == 2 ? u32(&in) : LOG;
+            if (segment->kind != LOG) description(&in, segment);
             struct stored_segment *into = newest ? find_segment(newest, segment->id) : NULL;
             for (uint32_t words = u32(&in); words > 0; words--) {
                 uint32_t word = u32(&in);
@@ -350,6 +382,110 @@ static struct cursor range(struct cursor whole, size_t offset, size_t bytes)
     return piece(&whole, bytes);
 }
 
+/* Takes the bytes that end with a salted checksum, and returns them without it. */
+static struct cursor checked(struct cursor *in, const uint8_t *start, size_t bytes, uint64_t id)
+{
+    struct cursor content = piece(in, bytes);
+    check(u32(in) == placed(content.at, bytes, id, (uint64_t)(content.at - start)),
+          "a checksum in the packed segment %016" PRIx64, id);
+    return content;
+}
+
+/* Returns the record that a chunk gives a hash, or UINT64_MAX. */
+static uint64_t find_in_chunk(struct cursor in, uint64_t hash)
+{
+    uint64_t first = u64(&in), last = u64(&in), record = u32(&in), fingerprints = u32(&in);
+    const uint8_t *unary = take(&in, 80);
+    uint32_t sizes = u32(&in), distinct = sizes & 0xFFFF, rank = 0;
+    const uint8_t *low_bytes = take(&in, distinct);
+    for (uint32_t repeats = sizes >> 16; repeats > 0; repeats--) record += u64(&in) <= hash;
+    require_zeros(in);
+    if (hash < first || hash > last) return UINT64_MAX;
+    uint64_t fingerprint = (hash - first) / ((last - first) / fingerprints + 1);
+    for (uint64_t bit = 0; bit < 640; bit++) {
+        if (!(unary[bit / 8] >> bit % 8 & 1)) continue;
+        check(rank < distinct, "a chunk has too many bits set");
+        if ((bit - rank) * 256 + low_bytes[rank] == fingerprint) return record + rank;
+        rank++;
+    }
+    return UINT64_MAX;
+}
+
+/* Each chunk must lead from its own hashes to their records, and give nothing for the others. */
+static void packed_index(struct cursor *in, const uint8_t *start,
+                         const struct stored_segment *segment, const uint64_t *hashes)
+{
+    uint32_t found = 0;
+    for (uint32_t c = 0; c < segment->packed.chunks; c++) {
+        struct cursor chunk = checked(in, start, 508, segment->id), head = chunk;
+        check(u64(&head) == hashes[found], "a chunk does not start at its first record");
+        while (found < segment->packed.records && find_in_chunk(chunk, hashes[found]) == found)
+            found++;
+        check(u64(&head) ==
+                  (found < segment->packed.records ? hashes[found] - 1 : segment->packed.last),
+              "the index does not find record %u", found);
+    }
+    check(segment->kind == DENSE || found == segment->packed.records, "the index ends early");
+}
+
+/* Reads one packed record, adds its row if it is live, and returns its sort key. */
+static uint64_t packed_record(struct cursor *in, const struct stored_segment *segment,
+                              const struct stored_table *table, const size_t *column_bytes,
+                              size_t r)
+{
+    const struct description *packed = &segment->packed;
+    uint64_t key = segment->kind == HASHED ? u64(in) : (packed->origin + r) ^ UINT64_C(1) << 63;
+    uint64_t sort_key =
+        segment->kind == HASHED ? mixed(key ^ table->hash_seed) : packed->origin + r;
+    uint64_t columns[3] = {0};
+    for (size_t i = 0; i < 3; i++) {
+        for (size_t b = 0; b < column_bytes[i]; b++) columns[i] |= (uint64_t)*take(in, 1) << 8 * b;
+        columns[i] += packed->low[i];
+        check(columns[i] <= packed->high[i], "a packed field is above its bound");
+    }
+    struct cursor row_weights = piece(in, table->weight_bytes);
+    size_t slot_bytes = packed->has_slots ? table->slot_bytes : 0;
+    const uint8_t *slots = take(in, slot_bytes);
+    if (!(segment->live[r / 64] >> r % 64 & 1)) return sort_key;
+    check(sort_key >= packed->first && !model_get(table->rows, (int64_t)key),
+          "a packed key is out of range, or live twice");
+    struct model_row *row = model_new_row(table->rows, (int64_t)key);
+    row->timestamp = columns[0];
+    row->count = (uint32_t)columns[1];
+    weights(row_weights, &table->rows->spec, row->values);
+    memcpy(row->values + table->rows->width, slots, slot_bytes);
+    model_put(table->rows, row);
+    return sort_key;
+}
+
+static void packed_records(struct cursor in, const struct stored_segment *segment,
+                           const struct stored_table *table)
+{
+    static uint64_t sort_keys[64 * MAX_WORDS];
+    const struct description *packed = &segment->packed;
+    const uint8_t *start = in.at;
+    check(!table->is_counts && in.end - start == segment->footer_offset, "a bad packed segment");
+    size_t column_bytes[3] = {0};
+    size_t bytes = (segment->kind == HASHED ? 8 : 0) + table->weight_bytes +
+                   (packed->has_slots ? table->slot_bytes : 0);
+    for (size_t i = 0; i < 3; i++)
+        for (uint64_t span = packed->high[i] - packed->low[i]; span; span >>= 8, bytes++)
+            column_bytes[i]++;
+    for (size_t r = 0, per_group = (128 + bytes - 1) / bytes; r < packed->records;) {
+        size_t count = packed->records - r < per_group ? packed->records - r : per_group;
+        for (struct cursor group = checked(&in, start, count * bytes, segment->id); count--; r++) {
+            sort_keys[r] = packed_record(&group, segment, table, column_bytes, r);
+            check(r ? sort_keys[r] > sort_keys[r - 1] : sort_keys[0] == packed->origin,
+                  "packed record %zu is out of order", r);
+        }
+    }
+    check(sort_keys[packed->records - 1] == packed->last, "a packed segment ends elsewhere");
+    require_zeros(piece(&in, -(size_t)(in.at - start) % 512));
+    packed_index(&in, start, segment, sort_keys);
+    require_zeros(piece(&in, -(size_t)(in.at - start) % 4096));
+    check(in.at == in.end, "a packed segment goes on");
+}
+
 static void records(const char *directory, const struct stored_segment *segment,
                     const struct stored_table *table)
 {
@@ -357,6 +493,7 @@ static void records(const char *directory, const struct stored_segment *segment,
     char path[128];
     snprintf(path, sizeof path, "%s/%016" PRIx64 ".segment", directory, segment->id);
     struct cursor whole = file(path);
+    if (segment->kind != LOG) packed_records(whole, segment, table);
     size_t record_bytes = table->weight_bytes + table->slot_bytes + 28;
     for (uint32_t offset = segment->footer_offset, bytes = segment->footer_bytes; bytes > 0;) {
         struct cursor footer = range(whole, offset, bytes);

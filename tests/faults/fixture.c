@@ -206,7 +206,7 @@ static void save_directory(const char *root, const char *path)
 
 static void save(const char *root)
 {
-    struct sample sample = sample_make(write_kinds);
+    struct sample sample = sample_make(true, write_kinds);
     check(mkdir(root, 0777) == 0, "cannot make %s; a fixture is never overwritten", root);
     save_directory(root, SAMPLE_STORE);
     save_directory(root, SAMPLE_BASE);
@@ -258,6 +258,26 @@ static void check_version(bool exists)
     model_free(decoded);
 }
 
+static embtier_stats stats_of(embtier_store *store)
+{
+    embtier_stats stats;
+    check_ok(embtier_get_stats(store, &stats, sizeof stats));
+    return stats;
+}
+
+/* Packs enough keys for an index of several chunks, with repeats. */
+static void add_large_index(embtier_store *store)
+{
+    enum { KEYS = 2000 };
+    static int64_t keys[KEYS];
+    static const float rows[KEYS];
+    embtier_table *table;
+    for (int64_t i = 0; i < KEYS; i++) keys[i] = i * i;
+    check_ok(embtier_table_open(store, "bulk", &table));
+    check_ok(embtier_upsert(table, keys, KEYS, rows, NULL));
+    check_ok(embtier_pack(store));
+}
+
 static void check_fixture(const char *root)
 {
     struct disk *disk = disk_create(2);
@@ -281,10 +301,11 @@ static void check_fixture(const char *root)
     check_ok(sample_open(SAMPLE_STORE, false, &store));
     size_t meta_bytes;
     char meta[16];
-    embtier_stats stats;
+    check((stats_of(store).packed_rows == 0) == (strstr(root, "format-1") != NULL),
+          "the fixture's packed rows are not as its format says");
     check_ok(embtier_get_meta(store, meta, sizeof meta, &meta_bytes));
     check_ok(embtier_commit(store, meta, meta_bytes, NULL));
-    check_ok(embtier_get_stats(store, &stats, sizeof stats));
+    embtier_stats stats = stats_of(store);
     check(stats.format_version == FORMAT_VERSION && stats.store_id, "a commit kept the old format");
     embtier_abandon(store);
     check_store(SAMPLE_STORE, expected_end(), "the store, with a commit of this build on top");
@@ -295,6 +316,13 @@ static void check_fixture(const char *root)
     check_store(SAMPLE_STORE, expected_end(), "the store, rewritten by this build");
     check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL), "that, decoded by the format page");
 
+    check_ok(sample_open(SAMPLE_STORE, false, &store));
+    check_ok(embtier_pack(store));
+    check(stats_of(store).packed_rows == 227, "some rows are not packed");
+    check_ok(embtier_close(store));
+    check_store(SAMPLE_STORE, expected_end(), "the store, packed by this build");
+    check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL), "that, decoded by the format page");
+
     /* Format 1 has no bounds, so the sample that both formats share cannot have any. */
     struct model_spec bounded = model_spec("bounded", 1, EMBTIER_SGD);
     bounded.max_rows = 5;
@@ -302,8 +330,10 @@ static void check_fixture(const char *root)
     embtier_table_options options = model_table_options(&bounded);
     check_ok(sample_open(SAMPLE_STORE, false, &store));
     check_ok(embtier_table_create(store, bounded.name, &options, &(embtier_table *){0}));
+    add_large_index(store);
     check_ok(embtier_close(store));
-    check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL), "a table with bounds, decoded");
+    check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL),
+                "a table with bounds and a large index, decoded");
     disk_free(disk);
 }
 

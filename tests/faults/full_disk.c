@@ -157,9 +157,9 @@ static void lose_reserve(struct mirror *store, struct disk *disk)
 
 enum start { START_OPEN, START_UNCOMMITTED, START_REOPENED, START_WITH_NO_RESERVE };
 
-static void find_way_out(uint64_t seed, enum way way, enum start start)
+static void find_way_out(uint64_t seed, enum way way, enum start start, bool packs)
 {
-    set_replay("# seed %" PRIu64 ", way %d, start %d", seed, way, start);
+    set_replay("# seed %" PRIu64 ", way %d, start %d, packs %d", seed, way, start, packs);
     struct disk *disk = disk_create(seed);
     struct training training = {.rng = {seed}};
     embtier_store_options options = small_store_options("/store");
@@ -167,6 +167,7 @@ static void find_way_out(uint64_t seed, enum way way, enum start start)
     /* With a cache this large, only the store's own limit keeps the dirty rows within the
      * reserve. */
     if (way == WAY_DROP_ANOTHER) options.dram_bytes = 16 * MIB;
+    if (packs) options.pack_above_rows = 1000;
     disk->capacity_bytes = (way == WAY_DROP_ANOTHER ? 9 : 6) * MIB + rng_below(&training.rng, MIB);
     mirror_init(&training.store, &options);
     training.store.may_fill_disk = true;
@@ -193,6 +194,9 @@ static void find_way_out(uint64_t seed, enum way way, enum start start)
     }
     bool commits = start != START_UNCOMMITTED;
     train_until_full(&training, commits ? 2 + rng_below(&training.rng, 12) : UINT64_MAX);
+    embtier_stats stats;
+    check_ok(embtier_get_stats(training.store.store, &stats, sizeof stats));
+    check(packs == (stats.packed_rows > 0), "%" PRIu64 " rows are packed", stats.packed_rows);
     if (start == START_WITH_NO_RESERVE) lose_reserve(&training.store, disk);
     if (start >= START_REOPENED) check_reopens_right(&training.store);
     /* Another program takes whatever is left. */
@@ -208,6 +212,24 @@ static void find_way_out(uint64_t seed, enum way way, enum start start)
     check(mirror_check_versions(&training.store) == EMBTIER_OK, "%s", training.store.wrong);
     mirror_free(&training.store);
     disk_free(disk);
+}
+
+static void pack_once_there_is_room(void)
+{
+    set_replay("# packing");
+    struct workload workload;
+    workload_init(&workload, 1, false);
+    workload_run(&workload,
+                 (enum step[]){STEP_OPEN, STEP_CREATE, STEP_FILL, STEP_COMMIT, STEP_END});
+    workload.disk->capacity_bytes = disk_used_bytes(workload.disk) + 8192;
+    check_is_full(workload_step(&workload, STEP_PACK));
+    check_is_full(workload_step(&workload, STEP_LOAD_PACKED));
+    check_right(&workload.store);
+    workload.disk->capacity_bytes = UINT64_MAX;
+    workload_run(&workload, (enum step[]){STEP_PACK, STEP_CLOSE, STEP_OPEN, STEP_END});
+    check(workload.packed_rows, "no row was packed");
+    check_right(&workload.store);
+    workload_free(&workload);
 }
 
 static void blame_the_disk_and_not_an_empty_target(void)
@@ -228,15 +250,19 @@ int main(int argc, char **argv)
     require_known_arguments(argv, "seed seeds ");
     resume_after_filling_during(STEP_FILL);
     resume_after_filling_during(STEP_COMMIT);
+    pack_once_there_is_room();
     blame_the_disk_and_not_an_empty_target();
     uint64_t first = number_argument(argv, "seed", 1), seeds = number_argument(argv, "seeds", 2);
     check(seeds > 0, "there is no seed to try");
     for (uint64_t seed = first; seed < first + seeds; seed++) {
         for (enum way way = 0; way < WAYS; way++) {
-            find_way_out(seed, way, START_REOPENED);
-            if (way == WAY_DROP) find_way_out(seed, way, START_WITH_NO_RESERVE);
-            find_way_out(seed, way, START_OPEN);
-            find_way_out(seed, way, START_UNCOMMITTED);
+            find_way_out(seed, way, START_REOPENED, false);
+            if (way == WAY_DROP) find_way_out(seed, way, START_WITH_NO_RESERVE, false);
+            find_way_out(seed, way, START_OPEN, false);
+            find_way_out(seed, way, START_UNCOMMITTED, false);
+            /* Packing leaves room for the whole cache, which for this way is more than the disk. */
+            if (way != WAY_DROP_ANOTHER)
+                find_way_out(seed, way, seed % 2 ? START_OPEN : START_REOPENED, true);
         }
     }
     return 0;

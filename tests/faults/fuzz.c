@@ -23,18 +23,19 @@ static const enum { MANIFEST, FOOTER, DELTA } target = FUZZ_TARGET;
 /* A larger malloc or mmap can only have been sized by a field of the input. */
 enum { REQUEST_LIMIT_BYTES = 16 << 20, MAX_PARTS = 16, SCAN_ROWS = 64 };
 
-/* A whole file, or a footer in one. */
+/* A whole file, or a footer in one, or a packed segment's records or index. */
 struct part {
     struct path path;
     struct footer_place place;
 };
 
-/* The sample, with LZ4 and without. An input's first byte picks a variant and one of its parts. */
+/* The sample without LZ4, with it, and with packed tables. An input's first byte picks a variant
+ * and one of its parts. */
 static struct variant {
     struct sample sample;
     struct part parts[MAX_PARTS];
     size_t part_count;
-} variants[2];
+} variants[3];
 
 static bool packs;
 
@@ -70,8 +71,12 @@ static void find_parts(struct variant *variant)
     for (size_t t = 0; target == FOOTER && t < manifest.table_count; t++) {
         for (size_t s = 0; s < manifest.tables[t].segment_count; s++) {
             const struct manifest_segment *segment = &manifest.tables[t].segments[s];
-            add_part(variant, stored_path(SAMPLE_STORE, FILE_SEGMENT, segment->id),
-                     segment->last_footer);
+            struct path path = stored_path(SAMPLE_STORE, FILE_SEGMENT, segment->id);
+            struct row_layout row = definition_row_layout(&manifest.tables[t].definition);
+            const struct packed *packed = &segment->packed;
+            uint32_t index = packed->kind ? (uint32_t)packed_layout(packed, row).index_offset : 0;
+            add_part(variant, path, index ? (struct footer_place){0, index} : segment->last_footer);
+            if (packed->chunks) add_part(variant, path, (struct footer_place){index, CHUNK_BYTES});
         }
     }
     manifest_free(&manifest);
@@ -109,6 +114,7 @@ static void use(embtier_store *store)
         embtier_remove(tables[t], keys + 2, 2, NULL, NULL);
     }
     embtier_compact(store);
+    embtier_pack(store);
 }
 
 /* Returns whether the library accepted the input. */
@@ -146,12 +152,12 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     for (size_t v = 0; v < COUNT_OF(variants); v++) {
         struct variant *variant = &variants[v];
         packs = v == 1;
-        variant->sample = sample_make(NULL);
+        variant->sample = sample_make(v == 2, NULL);
         find_parts(variant);
         for (size_t p = 0; p < variant->part_count; p++) {
             const struct part *part = &variant->parts[p];
             size_t bytes;
-            if (has_corpus) write_seed(corpus, (uint8_t)(2 * p + v), part);
+            if (has_corpus) write_seed(corpus, (uint8_t)(COUNT_OF(variants) * p + v), part);
             const uint8_t *data = disk_bytes(part->path.text, &bytes) + part->place.offset;
             check(try_input(variant, part, data, bytes), "a seed fails: %s", embtier_last_error());
             disk_mount(variant->sample.disk);
@@ -164,7 +170,8 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 {
     if (bytes == 0) return 0;
-    const struct variant *variant = &variants[data[0] % 2];
-    try_input(variant, &variant->parts[data[0] / 2 % variant->part_count], data + 1, bytes - 1);
+    const struct variant *variant = &variants[data[0] % COUNT_OF(variants)];
+    try_input(variant, &variant->parts[data[0] / COUNT_OF(variants) % variant->part_count],
+              data + 1, bytes - 1);
     return 0;
 }

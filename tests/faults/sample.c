@@ -80,7 +80,7 @@ static void write_end(struct mirror *mirror)
     check_ok(mirror_commit(mirror, "end", 3));
 }
 
-struct sample sample_make(void (*add_tables)(struct mirror *mirror))
+struct sample sample_make(bool is_packed, void (*add_tables)(struct mirror *mirror))
 {
     struct sample sample = {.disk = disk_create(1)};
     embtier_store_options options = small_store_options(SAMPLE_STORE);
@@ -88,6 +88,7 @@ struct sample sample_make(void (*add_tables)(struct mirror *mirror))
     mirror_init(&mirror, &options);
     check_ok(mirror_open(&mirror));
     write_base(&mirror);
+    if (is_packed) check_ok(mirror_pack(&mirror));
     check_ok(mirror_snapshot(&mirror, SAMPLE_BASE));
     sample.base = model_clone(mirror.committed);
     check_ok(mirror_tag(&mirror, SAMPLE_VERSION, NULL));

@@ -16,8 +16,8 @@ struct sample {
 };
 
 /* Makes the sample, with the same bytes every time. add_tables, unless it is NULL, runs just after
- * the base snapshot is taken. */
-struct sample sample_make(void (*add_tables)(struct mirror *mirror));
+ * the base snapshot is taken. If is_packed is set, the store is packed just before that. */
+struct sample sample_make(bool is_packed, void (*add_tables)(struct mirror *mirror));
 void sample_free(struct sample *sample);
 
 /* Opens one of the sample's stores, which must exist. */

@@ -5,6 +5,7 @@
  *              [every=1]    try one operation in so many, starting where the seed says
  *              [pmem=1]     give the store persistent PMEM, which outlives each crash
  *              [versions=1] run the script of tags and rollbacks
+ *              [packing=1]  run the script of packing and loads
  *              [at=N]       try that operation alone
  *              [crashes=N]  go on to further seeds until there have been that many crashes */
 #include <inttypes.h>
@@ -17,6 +18,7 @@
 #include "memory.h"
 #include "model/compare.h"
 #include "recovery.h"
+#include "tiers/ssd/format/packed.h"
 
 /* Two faults beyond those of disk.h: a refused allocation, and a disk of N times
  * CAPACITY_STEP_BYTES. */
@@ -33,7 +35,7 @@ static const char *const fault_names[] = {
 };
 
 static uint64_t failed_calls;
-static bool has_pmem, has_versions, must_load;
+static bool has_pmem, has_versions, has_packing, must_load;
 
 static void arm(struct workload *workload, int fault, uint64_t at)
 {
@@ -162,18 +164,21 @@ static bool has_struck(const struct workload *workload, int fault, embtier_statu
 /* Returns whether the fault struck, which it does not if the workload has too few operations. */
 static bool run(int fault, uint64_t seed, uint64_t at)
 {
-    set_replay("fault=%s seed=%" PRIu64 " at=%" PRIu64 " pmem=%d versions=%d", fault_names[fault],
-               seed, at, has_pmem, has_versions);
+    set_replay("fault=%s seed=%" PRIu64 " at=%" PRIu64 " pmem=%d versions=%d packing=%d",
+               fault_names[fault], seed, at, has_pmem, has_versions, has_packing);
     alarm(HANG_SECONDS);
     int64_t blocks = memory.blocks, mapped_bytes = memory.mapped_bytes;
     struct workload workload;
     workload_init(&workload, seed, has_pmem);
+    if (has_packing) workload_pack_early(&workload);
     arm(&workload, fault, at);
     /* The store may take any failed commit for a full disk, and retry it under a new number. */
     workload.store.may_fill_disk = fault != FAULT_HALT && fault != FAULT_MEMORY;
 
     bool struck = false;
-    for (const enum step *step = has_versions ? workload_versions_script : workload_script;
+    for (const enum step *step = has_packing    ? workload_packing_script
+                                 : has_versions ? workload_versions_script
+                                                : workload_script;
          *step != STEP_END; step++) {
         embtier_status status = workload_step(&workload, *step);
         if (struck || !has_struck(&workload, fault, status)) {
@@ -184,7 +189,8 @@ static bool run(int fault, uint64_t seed, uint64_t at)
         if (fault == FAULT_HALT) break;
         survive(&workload, fault, *step, status);
     }
-    if (!struck && !has_versions) {
+    check(struck || !has_packing || workload.packed_rows, "no row was packed");
+    if (!struck && !has_versions && !has_packing) {
         check(workload.evictions && workload.compacted_rows && workload.pruned_rows &&
                   workload.waiting_keys && workload.delta.promised,
               "the workload is too small: %" PRIu64 " evictions, %" PRIu64
@@ -210,7 +216,7 @@ static bool run(int fault, uint64_t seed, uint64_t at)
 int main(int argc, char **argv)
 {
     (void)argc;
-    require_known_arguments(argv, "fault seed seeds every crashes pmem versions loads at ");
+    require_known_arguments(argv, "fault seed seeds every crashes pmem versions packing loads at ");
     const char *name = text_argument(argv, "fault", "");
     int fault = FAULT_EIO;
     while (fault <= FAULT_CAPACITY && strcmp(name, fault_names[fault]) != 0) fault++;
@@ -224,6 +230,8 @@ int main(int argc, char **argv)
     uint64_t crashes = number_argument(argv, "crashes", 0), faults = 0;
     has_pmem = number_argument(argv, "pmem", 0);
     has_versions = number_argument(argv, "versions", 0);
+    has_packing = number_argument(argv, "packing", 0);
+    if (has_packing) packed_fingerprints_per_key = 2;
     must_load = number_argument(argv, "loads", 0);
     /* Each run frees megabytes that the next takes again, and page faults would cost the most. */
     mallopt(M_MMAP_THRESHOLD, 32 << 20);

@@ -34,6 +34,14 @@ const enum step workload_versions_script[] = {
     STEP_ABANDON,
     STEP_OPEN, STEP_FILL, STEP_ROLL_BACK, STEP_READ, STEP_UNTAG, STEP_APPLY, STEP_EXPORT,
     STEP_TAG_PRESENT, STEP_CLOSE, STEP_END};
+
+/* The tables pack themselves here too, and the delta is large enough to rebuild them. */
+const enum step workload_packing_script[] = {
+    STEP_OPEN, STEP_CREATE, STEP_CREATE, STEP_CREATE, STEP_APPLY, STEP_PACK, STEP_READ,
+    STEP_UPSERT, STEP_REMOVE, STEP_TAG_PRESENT, STEP_SNAPSHOT, STEP_LOAD_PACKED, STEP_TRAIN,
+    STEP_COMMIT, STEP_READ, STEP_ROLL_BACK_ONE, STEP_FILL, STEP_INSERT, STEP_CLOSE,
+    STEP_OPEN, STEP_RESTRICT, STEP_COMPACT, STEP_READ, STEP_EXPORT, STEP_VERIFY,
+    STEP_RESTORE, STEP_OPEN_REPLICA, STEP_APPLY_DELTA, STEP_END};
 /* clang-format on */
 
 static void set_model(struct model **place, const struct model *model)
@@ -53,6 +61,7 @@ static void start(struct workload *workload, struct disk *disk, embtier_store_op
         tiers.pmem_path = workload->pmem.directory;
     }
     mirror_init(&workload->store, &tiers);
+    options.pack_above_rows = tiers.pack_above_rows;
     options.path = REPLICA_PATH;
     options.create = false;
     mirror_init(&workload->replica, &options);
@@ -74,6 +83,13 @@ void workload_init(struct workload *workload, uint64_t seed, bool has_pmem)
         tiers.pmem_kind = EMBTIER_PMEM_LIBPMEM;
     }
     start(workload, disk, tiers);
+}
+
+void workload_pack_early(struct workload *workload)
+{
+    workload->store.options.pack_above_rows = KEY_RANGE / 2;
+    workload->replica.options.pack_above_rows = KEY_RANGE / 2;
+    workload->store.options.segment_bytes *= 4; /* Each file adds its operations to a sweep. */
 }
 
 void workload_inherit(struct workload *workload, const struct workload *from, struct disk *disk)
@@ -214,6 +230,7 @@ static embtier_status drive(struct workload *workload, enum step step)
                                              [STEP_EXPIRE] = DRIVER_EXPIRE,
                                              [STEP_REMOVE_SMALL] = DRIVER_REMOVE_SMALL,
                                              [STEP_SET_STEP] = DRIVER_SET_STEP,
+                                             [STEP_LOAD_PACKED] = DRIVER_LOAD,
                                              [STEP_WARM_START] = DRIVER_WARM_START};
     const struct driver_plan plan = {
         .key_range = KEY_RANGE, .max_keys = CALL_KEYS, .min_features = 4, .prefix = "warm"};
@@ -313,6 +330,7 @@ static embtier_status close_store(struct workload *workload, enum step step)
     check_ok(embtier_get_stats(workload->store.store, &stats, sizeof stats));
     workload->evictions += stats.evictions;
     workload->compacted_rows += stats.compacted_rows;
+    workload->packed_rows += stats.packed_rows;
     const struct model_table *narrow = model_find(workload->store.live, "narrow");
     if (narrow) workload->waiting_keys += narrow->waiting->row_count;
     if (step == STEP_CLOSE) return mirror_close(&workload->store);
@@ -363,6 +381,8 @@ static embtier_status call(struct workload *workload, enum step step)
         return commit(workload);
     case STEP_COMPACT:
         return mirror_compact(store);
+    case STEP_PACK:
+        return mirror_pack(store);
     case STEP_CLOSE:
     case STEP_ABANDON:
         return close_store(workload, step);

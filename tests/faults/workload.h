@@ -31,11 +31,13 @@ enum step {
     STEP_EXPIRE,
     STEP_REMOVE_SMALL,
     STEP_SET_STEP,
+    STEP_LOAD_PACKED, /* embtier_load, on every table. */
     STEP_WARM_START,
     STEP_LOAD, /* A call of a bulk load: half of its keys are new. */
     STEP_SCAN,
     STEP_COMMIT,
     STEP_COMPACT,
+    STEP_PACK,
     STEP_CLOSE,
     STEP_ABANDON,
     STEP_READ, /* Opens a reader, or refreshes it, and looks up every row. */
@@ -57,7 +59,7 @@ enum step {
     STEP_END
 };
 
-extern const enum step workload_script[], workload_versions_script[];
+extern const enum step workload_script[], workload_versions_script[], workload_packing_script[];
 
 /* A snapshot or a delta. */
 struct artifact {
@@ -75,13 +77,16 @@ struct workload {
     embtier_store *reader;
     struct model *reader_state;
     /* These show that the run exercised each mechanism. */
-    uint64_t evictions, compacted_rows, pruned_rows, waiting_keys;
+    uint64_t evictions, compacted_rows, pruned_rows, waiting_keys, packed_rows;
     bool loaded;
 };
 
 /* The seed also picks the policy, the disk's alignment, and whether it has O_DIRECT and links. With
  * has_pmem, an odd seed leaves out DRAM. */
 void workload_init(struct workload *workload, uint64_t seed, bool has_pmem);
+
+/* Makes the tables of the workload's stores pack themselves. */
+void workload_pack_early(struct workload *workload);
 
 /* Starts a workload on a crashed copy of another's disk, with that workload's promises. No store is
  * open. */

@@ -1,6 +1,7 @@
 /* With a GPU tier, calls agree with the model bit for bit. These tests run on the simulated GPU,
  * and unchanged on a real one. */
 #include "device_arrays.h"
+#include "tiers/ssd/format/packed.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -66,7 +67,7 @@ static void run(const embtier_store_options *options, const struct driver_plan *
                 int calls)
 {
     struct driver driver = rig_start_driver(options, plan, seed);
-    bool hit = false, demoted = false, served_below = false;
+    bool packed = false, hit = false, demoted = false, served_below = false;
     for (int call = 1; call <= rig_length(calls); call++) {
         device_arrays = call % 3;
         embtier_status status = driver_step(&driver);
@@ -85,6 +86,7 @@ static void run(const embtier_store_options *options, const struct driver_plan *
         }
         COMPARE(hits, ==, stats.lookups);
         COMPARE(gpu.bytes, <=, options->gpu_bytes);
+        packed |= stats.packed_rows > 0;
         hit |= gpu.hits > 0;
         demoted |= gpu.demotions > 0;
     }
@@ -92,7 +94,7 @@ static void run(const embtier_store_options *options, const struct driver_plan *
     device_arrays = false;
     rig_check();
     OK(mirror_check_versions(&rig));
-    REQUIRE(hit && demoted && served_below);
+    REQUIRE(hit && demoted && served_below && packed == (plan->odds[DRIVER_PACK] > 0));
     OK(mirror_close(&rig));
     if (options->path) require_store_holds("store", rig.committed);
 }
@@ -131,6 +133,16 @@ Test(gpu, random_calls_over_the_log_alone_and_over_dram_alone)
     options.dram_bytes = 32 * MIB;
     plan.odds[DRIVER_REOPEN] = plan.odds[DRIVER_ABANDON] = 0;
     run(&options, &plan, 311, 50);
+}
+
+Test(gpu, random_calls_over_packed_tables)
+{
+    struct driver_plan plan = plan_of_training();
+    embtier_store_options options = gpu_options();
+    plan.odds[DRIVER_LOAD] = plan.odds[DRIVER_PACK] = 12;
+    options.pack_above_rows = 1000;
+    packed_fingerprints_per_key = 2;
+    run(&options, &plan, 315, 120);
 }
 
 Test(gpu, random_calls_on_few_keys_of_many_widths)

@@ -31,6 +31,14 @@ struct driver_plan driver_default_plan(void)
         .prefix = "table"};
 }
 
+struct driver_plan driver_packing_plan(void)
+{
+    struct driver_plan plan = driver_default_plan();
+    plan.odds[DRIVER_LOAD] = 8;
+    plan.odds[DRIVER_PACK] = 6;
+    return plan;
+}
+
 void driver_init(struct driver *driver, struct mirror *mirror, const struct driver_plan *plan,
                  uint64_t seed)
 {
@@ -229,6 +237,27 @@ static embtier_status call_on_keys(struct driver *driver, enum driver_call call,
     return status;
 }
 
+/* Loads a run of consecutive keys, then scattered ones. Either part may be missing. */
+static embtier_status load(struct driver *driver, const struct model_table *table)
+{
+    struct rng *rng = &driver->rng;
+    if (!driver->mirror->options.path) return EMBTIER_OK;
+    size_t range = driver->plan.key_range;
+    size_t run = rng_one_in(rng, 3) ? 0 : rng_below(rng, range);
+    size_t count = run + (run && rng_one_in(rng, 2) ? 0 : rng_below(rng, range));
+    int64_t *keys = model_allocate(count, sizeof *keys);
+    for (size_t i = 0; i < count; i++)
+        keys[i] = i < run ? (int64_t)i - 2 : driver_key(rng_below(rng, range));
+    struct model_feature batch = model_feature(table->spec.name, keys, count);
+    float *rows = draw_floats(rng, count * table->width);
+    draw_state(rng, table, count, &batch.options);
+    embtier_status status = mirror_load(driver->mirror, batch.name, keys, count, rows,
+                                        &batch.options, 1 + rng_below(rng, driver->plan.max_keys));
+    free(rows);
+    free_feature(&batch);
+    return status;
+}
+
 /* The pruning limits come from a sample of the rows, so that some rows go and most stay. */
 static embtier_status prune(struct driver *driver, enum driver_call call,
                             const struct model_table *table)
@@ -347,6 +376,7 @@ embtier_status driver_call_on(struct driver *driver, enum driver_call call, size
                                draw_step(&driver->rng, model->step));
     embtier_status status = call <= DRIVER_PREFETCH ? call_on_features(driver, call, table)
                             : call <= DRIVER_REMOVE ? call_on_keys(driver, call, model)
+                            : call == DRIVER_LOAD   ? load(driver, model)
                                                     : prune(driver, call, model);
     bool wrote = call != DRIVER_LOOKUP && call != DRIVER_PREFETCH && call != DRIVER_CONTAINS;
     if (wrote && driver->scan) scan_check_note(driver->scan, model_find(live, driver->scan_table));
@@ -467,10 +497,10 @@ static embtier_status call_on_versions(struct driver *driver, enum driver_call c
 embtier_status driver_call(struct driver *driver, enum driver_call call)
 {
     static const char *const names[DRIVER_CALL_KINDS] = {
-        "lookup", "apply",    "train",    "prefetch",      "contains", "upsert",     "insert",
-        "remove", "restrict", "expire",   "remove_small",  "set_step", "warm start", "scan",
-        "create", "drop",     "commit",   "compact",       "reopen",   "abandon",    "tag",
-        "keep",   "untag",    "rollback", "check versions"};
+        "lookup",  "apply",  "train",    "prefetch", "contains",     "upsert",        "insert",
+        "remove",  "load",   "restrict", "expire",   "remove_small", "set_step",      "warm start",
+        "scan",    "create", "drop",     "commit",   "compact",      "pack",          "reopen",
+        "abandon", "tag",    "keep",     "untag",    "rollback",     "check versions"};
     driver->calls++;
     if (!driver->mirror->store) {
         driver->last = "open";
@@ -491,6 +521,8 @@ embtier_status driver_call(struct driver *driver, enum driver_call call)
         return commit(driver);
     case DRIVER_COMPACT:
         return mirror_compact(driver->mirror);
+    case DRIVER_PACK:
+        return mirror_pack(driver->mirror);
     case DRIVER_REOPEN:
     case DRIVER_ABANDON:
         return reopen(driver, call == DRIVER_ABANDON);

@@ -16,6 +16,7 @@ enum driver_call {
     DRIVER_UPSERT,
     DRIVER_INSERT,
     DRIVER_REMOVE,
+    DRIVER_LOAD, /* A store with no directory skips it. */
     DRIVER_RESTRICT,
     DRIVER_EXPIRE,
     DRIVER_REMOVE_SMALL,
@@ -26,6 +27,7 @@ enum driver_call {
     DRIVER_DROP,
     DRIVER_COMMIT,
     DRIVER_COMPACT,
+    DRIVER_PACK,
     DRIVER_REOPEN,
     DRIVER_ABANDON, /* Abandons the store and opens it again. */
     /* A store with no directory skips the calls on versions. One with no version tags instead. */
@@ -56,9 +58,12 @@ struct driver {
     char scan_table[EMBTIER_MAX_NAME_BYTES + 1];
 };
 
-/* Returns a plan with every kind of call, on three tables of different dims that together outgrow
- * 1 MiB. A plan's first table is float32, and the others may have any row type. */
+/* Returns a plan with every kind of call but loads and packs, on three tables of different dims
+ * that together outgrow 1 MiB. A plan's first table is float32, and the others may have any row
+ * type. */
 struct driver_plan driver_default_plan(void);
+/* Returns that plan with loads and packs too. */
+struct driver_plan driver_packing_plan(void);
 
 void driver_init(struct driver *driver, struct mirror *mirror, const struct driver_plan *plan,
                  uint64_t seed);

@@ -382,6 +382,54 @@ embtier_status mirror_insert(struct mirror *mirror, const char *name, const int6
     return finish_pruning(mirror, name, status);
 }
 
+struct load {
+    const struct model_table *table;
+    const int64_t *keys;
+    size_t key_count, call_keys;
+    const float *rows;
+    embtier_call_options options;
+};
+
+static embtier_status produce(void *context, embtier_loader *loader)
+{
+    const struct load *load = context;
+    embtier_status status = EMBTIER_OK;
+    for (size_t at = 0; at < load->key_count && status == EMBTIER_OK; at += load->call_keys) {
+        embtier_call_options options = load->options;
+        if (options.int32_keys) options.int32_keys += at;
+        if (options.slots) options.slots += at * load->table->slot_floats;
+        if (options.counts) options.counts += at;
+        if (options.timestamps) options.timestamps += at;
+        size_t left = load->key_count - at;
+        status = embtier_loader_add(loader, keys_unless_int32(load->keys + at, &options),
+                                    left < load->call_keys ? left : load->call_keys,
+                                    load->rows + at * load->table->width, &options);
+    }
+    return status;
+}
+
+embtier_status mirror_load(struct mirror *mirror, const char *name, const int64_t *keys,
+                           size_t key_count, const float *rows, const embtier_call_options *options,
+                           size_t call_keys)
+{
+    struct load load = {model_find(mirror->live, name),
+                        keys,
+                        key_count,
+                        call_keys,
+                        rows,
+                        options ? *options : model_feature(name, NULL, 0).options};
+    embtier_load_options how;
+    embtier_load_options_init(&how, sizeof how);
+    how.takes_slots = load.options.slots != NULL;
+    how.takes_counts_and_timestamps = load.options.counts || load.options.timestamps;
+    how.context = &load;
+    how.produce = produce;
+    embtier_status status = embtier_load(table_of(mirror, name), &how);
+    struct model_table *model = written_table(mirror, name, status);
+    if (model) model_load(model, keys, key_count, rows, options);
+    return finish_pruning(mirror, name, status);
+}
+
 embtier_status mirror_remove(struct mirror *mirror, const char *name, const int64_t *keys,
                              size_t key_count, const embtier_call_options *options)
 {
@@ -467,6 +515,13 @@ embtier_status mirror_compact(struct mirror *mirror)
 {
     uint64_t before = mirror_commit_number(mirror);
     embtier_status status = embtier_compact(mirror->store);
+    return mirror_settle(mirror, model_clone(mirror->live), before, status);
+}
+
+embtier_status mirror_pack(struct mirror *mirror)
+{
+    uint64_t before = mirror_commit_number(mirror);
+    embtier_status status = embtier_pack(mirror->store);
     return mirror_settle(mirror, model_clone(mirror->live), before, status);
 }
 

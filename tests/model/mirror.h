@@ -75,6 +75,10 @@ embtier_status mirror_upsert(struct mirror *mirror, const char *name, const int6
 embtier_status mirror_insert(struct mirror *mirror, const char *name, const int64_t *keys,
                              size_t key_count, const float *rows,
                              const embtier_call_options *options);
+/* Adds the rows to the loader call_keys at a time. */
+embtier_status mirror_load(struct mirror *mirror, const char *name, const int64_t *keys,
+                           size_t key_count, const float *rows, const embtier_call_options *options,
+                           size_t call_keys);
 embtier_status mirror_remove(struct mirror *mirror, const char *name, const int64_t *keys,
                              size_t key_count, const embtier_call_options *options);
 embtier_status mirror_restrict(struct mirror *mirror, const char *name, uint64_t rows,
@@ -98,6 +102,7 @@ embtier_status mirror_weight_gradients(struct mirror *mirror, const struct model
  * moved. */
 embtier_status mirror_commit(struct mirror *mirror, const void *meta, size_t meta_bytes);
 embtier_status mirror_compact(struct mirror *mirror);
+embtier_status mirror_pack(struct mirror *mirror);
 embtier_status mirror_snapshot(struct mirror *mirror, const char *path);
 embtier_status mirror_export_delta(struct mirror *mirror, const char *file, const char *since_path);
 

@@ -253,6 +253,19 @@ void model_upsert(struct model_table *table, const int64_t *keys, size_t key_cou
     model_enforce_bounds(table, false);
 }
 
+void model_load(struct model_table *table, const int64_t *keys, size_t key_count, const float *rows,
+                const embtier_call_options *options)
+{
+    for (struct model_table *part = table; part; part = part->waiting) {
+        for (size_t i = 0; i < part->capacity; i++) {
+            release(part->rows[i]);
+            part->rows[i] = NULL;
+        }
+        part->row_count = 0;
+    }
+    model_upsert(table, keys, key_count, rows, options);
+}
+
 size_t model_insert(struct model_table *table, const int64_t *keys, size_t key_count,
                     const float *rows, const embtier_call_options *options)
 {

@@ -92,6 +92,8 @@ void model_lookup(const struct model_table *table, const int64_t *keys, size_t k
                   float *rows_out, const embtier_call_options *options);
 void model_upsert(struct model_table *table, const int64_t *keys, size_t key_count,
                   const float *rows, const embtier_call_options *options);
+void model_load(struct model_table *table, const int64_t *keys, size_t key_count, const float *rows,
+                const embtier_call_options *options);
 size_t model_insert(struct model_table *table, const int64_t *keys, size_t key_count,
                     const float *rows, const embtier_call_options *options);
 size_t model_remove(struct model_table *table, const int64_t *keys, size_t key_count);

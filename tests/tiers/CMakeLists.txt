@@ -1,1 +1,2 @@
-embtier_test(tiers cache.c key_index.c)
+embtier_test(tiers cache.c key_index.c packed_index.c)
+target_include_directories(test_tiers PRIVATE ..)

@@ -70,6 +70,18 @@ static embtier_status name_lost(void *context, struct segment *segment, const st
     return EMBTIER_OK;
 }
 
+/* Checks what a packed file has after its records. */
+static embtier_status check_packed_file(struct segment *segment, struct failure *damage)
+{
+    embtier_status status = segment_check_length(segment);
+    if (status == EMBTIER_OK && !packed_index_is_sound(&segment->packed, &segment->layout,
+                                                       segment->id, segment->index_view.data))
+        status = fail_damaged(segment_path(segment).text, "its index fails a checksum");
+    if (status != EMBTIER_CORRUPT) return status;
+    failure_keep(damage, status);
+    return EMBTIER_OK;
+}
+
 embtier_status commit_reader_check_segment(const struct manifest_segment *stored,
                                            struct scratch_pool *pool, struct segment_check *check)
 {
@@ -86,10 +98,8 @@ embtier_status commit_reader_check_segment(const struct manifest_segment *stored
     if (!segment->packed.kind)
         status = segment_walk_footers(segment, stored->last_footer, (struct footer_place){0}, pool,
                                       name_lost, &losses, &check->damage);
-    else if (!packed_index_is_sound(&segment->packed, &segment->layout, segment->id,
-                                    segment->index_view.data))
-        failure_keep(&check->damage,
-                     fail_damaged(segment_path(segment).text, "its index fails a checksum"));
+    else
+        status = check_packed_file(segment, &check->damage);
     check->unnamed_rows = bit_count(losses.lost, stored->live_words) - check->key_count;
 done:
     record_set_free(&set);

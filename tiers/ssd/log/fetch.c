@@ -26,6 +26,7 @@ struct fetch {
     struct io_request *requests;
     struct span *spans;
     struct io_idle_hook idle_hook;
+    bool for_write;
     struct failure failure;
 };
 
@@ -70,9 +71,10 @@ static struct extent extent_of(const struct segment *segment, uint32_t record)
 
 /* Copies out a packed record, unless it was unconfirmed and is another key's. That one stays
  * unconfirmed. If the group is damaged, the key in it is still believed if the index leads from
- * that key to this very record. */
+ * that key to this very record. That can be chance, so only a write takes it as proof of absence.
+ */
 static void copy_packed_out(const struct segment *segment, struct ssd_record *record,
-                            const uint8_t *data, bool sound)
+                            const uint8_t *data, bool sound, bool for_write)
 {
     const struct packed_layout *layout = &segment->layout;
     const struct ssd_table *table = segment->table;
@@ -81,7 +83,10 @@ static void copy_packed_out(const struct segment *segment, struct ssd_record *re
     bool named =
         sound || !layout->key_bytes || segment_find(segment, hash_of(table, head.key)) == number;
     record->lost = LOST_NOT;
-    if (named && record->unconfirmed && head.key != record->head.key) return;
+    if (named && record->unconfirmed && head.key != record->head.key) {
+        if (sound || for_write) return;
+        named = false;
+    }
     record->unconfirmed = false;
     if (named) record->head = head;
     if (!sound) {
@@ -140,7 +145,7 @@ static embtier_status read_completed(void *context, size_t index, const void *da
                                   record_is_sound(segment->id, extent.offset, bytes, extent.bytes));
         if (sound) verified = extent.offset;
         if (complete && segment->packed.kind)
-            copy_packed_out(segment, record, bytes + extent.record_offset, sound);
+            copy_packed_out(segment, record, bytes + extent.record_offset, sound, fetch->for_write);
         else if (sound)
             copy_record_out(segment, record, bytes);
         else
@@ -251,14 +256,16 @@ static size_t perform_reads(struct fetch *fetch, size_t count, uint8_t *buffer)
 /* Reads at most 2^INDEX_BITS records. */
 static embtier_status read_records(struct log *log, struct scratch *scratch,
                                    struct ssd_record *const *records, size_t count,
-                                   struct io_idle_hook idle_hook, uint64_t *reads_out)
+                                   struct io_idle_hook idle_hook, bool for_write,
+                                   uint64_t *reads_out)
 {
     uint64_t *order = scratch_alloc(scratch, 2 * count * sizeof *order);
     struct fetch fetch = {.log = log,
                           .records = records,
                           .requests = scratch_alloc(scratch, count * sizeof *fetch.requests),
                           .spans = scratch_alloc(scratch, count * sizeof *fetch.spans),
-                          .idle_hook = idle_hook};
+                          .idle_hook = idle_hook,
+                          .for_write = for_write};
     if (scratch_failed(scratch)) return fail_memory();
     for (size_t i = 0; i < count; i++) {
         records[i]->lost = LOST_UNREAD;
@@ -289,21 +296,29 @@ static embtier_status read_records(struct log *log, struct scratch *scratch,
     return failure_raise(&fetch.failure);
 }
 
-embtier_status ssd_read(struct log *log, struct scratch *scratch, struct ssd_record *const *records,
-                        size_t count, struct io_idle_hook idle_hook, uint64_t *reads_out)
+static embtier_status read_all(struct log *log, struct scratch *scratch,
+                               struct ssd_record *const *records, size_t count,
+                               struct io_idle_hook idle_hook, bool for_write, uint64_t *reads_out)
 {
     assert_not_held(STRIPE_LOCK);
     embtier_status status = EMBTIER_OK;
     for (size_t done = 0; done < count && status == EMBTIER_OK; done += 1 << INDEX_BITS)
         status = read_records(log, scratch, records + done, min_u64(count - done, 1 << INDEX_BITS),
-                              idle_hook, reads_out);
+                              idle_hook, for_write, reads_out);
     return status;
+}
+
+embtier_status ssd_read(struct log *log, struct scratch *scratch, struct ssd_record *const *records,
+                        size_t count, struct io_idle_hook idle_hook, uint64_t *reads_out)
+{
+    return read_all(log, scratch, records, count, idle_hook, false, reads_out);
 }
 
 embtier_status ssd_confirm(struct log *log, struct scratch *scratch,
                            struct ssd_record *const *records, size_t count, bool for_write)
 {
-    embtier_status status = ssd_read(log, scratch, records, count, (struct io_idle_hook){0}, NULL);
+    embtier_status status =
+        read_all(log, scratch, records, count, (struct io_idle_hook){0}, for_write, NULL);
     if (status != EMBTIER_CORRUPT) return status;
     status = EMBTIER_OK;
     for (size_t i = 0; i < count; i++) {

@@ -216,6 +216,8 @@ void log_note_lost(struct log *log, uint64_t address, bool lost);
  * is that segment's entry in an earlier manifest which has it pinned, or NULL. */
 embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *stored,
                          const struct manifest_segment *before);
+/* Returns EMBTIER_CORRUPT if the segment's file is missing, or shorter than its manifest says. */
+embtier_status segment_check_length(struct segment *segment);
 /* Call after a walk of the footers that met damage. Each record from first on that is live in
  * stored, but that no footer named, becomes live and unnamed. If there are any and allowed is
  * false, it returns EMBTIER_CORRUPT with no message. */

@@ -55,8 +55,7 @@ embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *store
                : status;
 }
 
-/* Returns EMBTIER_CORRUPT if the segment's file is missing, or shorter than its manifest says. */
-static embtier_status check_length(struct segment *segment)
+embtier_status segment_check_length(struct segment *segment)
 {
     embtier_status status = segment_acquire_fd(segment, true);
     if (status != EMBTIER_OK) return status;
@@ -96,7 +95,7 @@ static embtier_status adopt_segments(struct ssd_table *table, const struct table
             continue;
         /* Count only files that are long enough, so that a bad manifest cannot inflate the
          * index. */
-        status = check_length(segment->pinned);
+        status = segment_check_length(segment->pinned);
         if (status == EMBTIER_OK && !segment->packed.kind) rows += manifest_segment_live(segment);
         if (status != EMBTIER_CORRUPT) continue;
         /* An open salvages the rest. A refresh stays at its present commit. */
