@@ -42,7 +42,7 @@ static void freeze(embtier_table *table)
     set_pruning(table, true);
     /* An eviction that began before the flag was set still holds its stripe. */
     stripes_wait_for_holders(store);
-    /* record_set_read_heads needs the log to have no open block. */
+    /* record_set_read_ranks needs the log to have no open block. */
     if (store->log) log_seal(store->log, false);
 }
 
@@ -109,7 +109,7 @@ static embtier_status mark(struct filter *filter)
     visit_dirty(filter, unmark_stale_record);
     return filter->reads_rows
                ? record_set_read_all(&filter->set, &store->scratch, filter_records, filter, NULL)
-               : record_set_read_heads(&filter->set, &store->scratch, filter_records, filter);
+               : record_set_read_ranks(&filter->set, &store->scratch, filter_records, filter);
 }
 
 /* Needs the stripe exclusively. Drops the clean cached copy of a key that was erased from the

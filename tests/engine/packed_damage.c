@@ -213,3 +213,38 @@ Test(packed_damage, a_writer_mends_a_group_from_its_cache)
         require_store_holds("store", rig.live);
     }
 }
+
+Test(packed_damage, pruning_keeps_the_damaged_rows_and_goes_on)
+{
+    for (int in_key = 0; in_key < 2; in_key++) {
+        struct keys keys = write_packed(KEYS, false);
+        flip(100 * GROUP_BYTES + (in_key ? 2 : 20), 3);
+        OK(mirror_open(&rig));
+        struct keys lost = lost_among(keys);
+        uint64_t removed;
+        OK(embtier_restrict(rig_table("t"), KEYS / 2, EMBTIER_BY_FREQUENCY, &removed));
+        COMPARE(removed, ==, KEYS / 2);
+        OK(embtier_set_step(rig_table("t"), 10));
+        OK(embtier_expire(rig_table("t"), 1, &removed));
+        COMPARE(removed, ==, KEYS / 2 - 2);
+        COMPARE(lost_among(lost).count, ==, 2);
+    }
+}
+
+/* The snapshot shares the damaged file, from which the export learns which keys have gone. */
+Test(packed_damage, a_delta_carries_the_writes_that_mend_a_group)
+{
+    struct keys keys = write_packed(KEYS, false);
+    OK(mirror_open(&rig));
+    OK(mirror_snapshot(&rig, "base"));
+    OK(embtier_restore("base", "replica"));
+    flip(100 * GROUP_BYTES + 20, 3);
+    struct keys lost = lost_among(keys);
+    rig_remove("t", (struct keys){lost.at, 1});
+    rig_upsert("t", (struct keys){lost.at + 1, 1});
+    OK(mirror_export_delta(&rig, "delta", "base"));
+    embtier_store *replica = open_writer("replica");
+    OK(embtier_apply_delta(replica, "delta"));
+    SAME(rig.live, replica);
+    OK(embtier_close(replica));
+}

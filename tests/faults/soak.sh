@@ -13,10 +13,12 @@ status=0
 ./test_server_kills kills="${KILLS:-1000}" seed="$seed" || status=1
 ./test_sweep fault=crash seed="$seed" every="$every" seeds=2 pmem=1 || status=1
 ./test_damage seed="$seed" every="$every" || status=1
+./test_damage seed="$seed" every="$every" packing=1 || status=1
 ./test_full_disk seed="$seed" seeds=$((24 / every + 1)) || status=1
 ./test_sweep fault=crash seed="$seed" every="$every" seeds=2 pmem=1 versions=1 || status=1
 for fault in crash sync full capacity emfile enospc short eio enomem memory; do
     ./test_sweep fault=$fault seed="$seed" every="$every" versions=1 || status=1
+    ./test_sweep fault=$fault seed="$seed" every="$every" packing=1 || status=1
 done
 for fault in sync full capacity emfile enospc; do
     ./test_sweep fault=$fault seed="$seed" every="$every" seeds=2 || status=1

@@ -72,8 +72,14 @@ embtier_status record_set_read_all(struct record_set *set, struct scratch_pool *
                                    record_visit *visit, void *context, struct failure *on_loss);
 /* Visits the heads of all records, in batches, from the footers: only packed rows are read. No
  * segment of the set may have an open block. Returns EMBTIER_CORRUPT if damage has left a record in
- * no footer. */
+ * no footer, or has taken a packed record's key. A damaged packed record that still has its key is
+ * visited with its loss_cause, and the timestamp and count of a lost-row marker. */
 embtier_status record_set_read_heads(const struct record_set *set, struct scratch_pool *pool,
+                                     record_visit *visit, void *context);
+
+/* As record_set_read_heads, for a caller that only ranks the records. A packed record that has lost
+ * its key is visited too, with a key that is made up. */
+embtier_status record_set_read_ranks(const struct record_set *set, struct scratch_pool *pool,
                                      record_visit *visit, void *context);
 
 /* Visits the packed records, as record_set_read_all does. */

@@ -237,6 +237,8 @@ struct head_walk {
     const struct set_segment *member;
     record_visit *visit;
     void *context;
+    bool needs_keys;
+    struct failure damage;
     uint64_t unnamed; /* The set's records in this segment that no footer has named so far. */
 };
 
@@ -276,35 +278,67 @@ embtier_status record_set_read_packed(const struct record_set *set, struct scrat
     return status;
 }
 
-embtier_status record_set_read_heads(const struct record_set *set, struct scratch_pool *pool,
-                                     record_visit *visit, void *context)
+/* A packed head has no second copy. So that pruning goes on, and does not hide the loss, a damaged
+ * one counts as the newest and the most used. */
+static embtier_status visit_packed_heads(void *context, struct ssd_record *records, size_t count)
 {
-    return record_set_read_heads_near(set, 0, UINT64_MAX, pool, visit, context);
+    struct head_walk *walk = context;
+    for (struct ssd_record *record = records; record < records + count; record++) {
+        if (!record->lost) continue;
+        bool named = record->lost == LOST_NAMED;
+        if (!named && (walk->needs_keys || record->lost != LOST_DAMAGED))
+            return failure_raise(&walk->damage);
+        record->head = (struct record_head){
+            named ? record->head.key : (int64_t)mix(record->address), RECORD_LOST, UINT32_MAX, 0};
+    }
+    return walk->visit(walk->context, records, count);
+}
+
+static embtier_status walk_heads(const struct record_set *set, uint64_t first_hash,
+                                 uint64_t last_hash, struct scratch_pool *pool,
+                                 struct head_walk *walk)
+{
+    embtier_status status = EMBTIER_OK;
+    for (size_t index = 0; index < set->segment_count && status == EMBTIER_OK; index++) {
+        const struct set_segment *member = walk->member = &set->segments[index];
+        if (!member->segment) continue;
+        const struct packed *packed = &member->segment->packed;
+        if (packed->kind == SEGMENT_HASHED &&
+            (packed->origin > last_hash || packed->last < first_hash))
+            continue;
+        walk->damage.status = EMBTIER_OK;
+        if (packed->kind) {
+            status = read_member(set, index, pool, visit_packed_heads, walk, &walk->damage);
+            continue;
+        }
+        walk->unnamed = bit_count(member->bits, member->words);
+        status =
+            segment_walk_footers(member->segment, member->segment->last_footer,
+                                 (struct footer_place){0}, pool, visit_heads, walk, &walk->damage);
+        if (status == EMBTIER_OK && walk->unnamed) status = failure_raise(&walk->damage);
+    }
+    return status;
 }
 
 embtier_status record_set_read_heads_near(const struct record_set *set, uint64_t first_hash,
                                           uint64_t last_hash, struct scratch_pool *pool,
                                           record_visit *visit, void *context)
 {
-    embtier_status status = EMBTIER_OK;
-    for (size_t index = 0; index < set->segment_count && status == EMBTIER_OK; index++) {
-        const struct set_segment *member = &set->segments[index];
-        if (!member->segment) continue;
-        const struct packed *packed = &member->segment->packed;
-        if (packed->kind == SEGMENT_HASHED &&
-            (packed->origin > last_hash || packed->last < first_hash))
-            continue;
-        if (packed->kind) {
-            status = read_member(set, index, pool, visit, context, NULL);
-            continue;
-        }
-        struct head_walk walk = {member, visit, context, bit_count(member->bits, member->words)};
-        struct failure damage = {0};
-        status = segment_walk_footers(member->segment, member->segment->last_footer,
-                                      (struct footer_place){0}, pool, visit_heads, &walk, &damage);
-        if (status == EMBTIER_OK && walk.unnamed) status = failure_raise(&damage);
-    }
-    return status;
+    return walk_heads(set, first_hash, last_hash, pool,
+                      &(struct head_walk){.visit = visit, .context = context, .needs_keys = true});
+}
+
+embtier_status record_set_read_heads(const struct record_set *set, struct scratch_pool *pool,
+                                     record_visit *visit, void *context)
+{
+    return record_set_read_heads_near(set, 0, UINT64_MAX, pool, visit, context);
+}
+
+embtier_status record_set_read_ranks(const struct record_set *set, struct scratch_pool *pool,
+                                     record_visit *visit, void *context)
+{
+    return walk_heads(set, 0, UINT64_MAX, pool,
+                      &(struct head_walk){.visit = visit, .context = context});
 }
 
 void record_set_free(struct record_set *set)

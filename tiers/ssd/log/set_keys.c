@@ -72,7 +72,8 @@ static embtier_status match_born(void *context, struct ssd_record *records, size
         uint64_t hash = hash_of(reduction->born->table, record->head.key);
         if (hash < reduction->first_hash || hash > reduction->last_hash) continue;
         record_set_remove(reduction->dead, key_index_get(&reduction->dead_keys, mix(hash)));
-        if (record_commit(record->head.commit, reduction->end_commit) <= reduction->base_commit)
+        if (!record->lost &&
+            record_commit(record->head.commit, reduction->end_commit) <= reduction->base_commit)
             record_set_remove(reduction->born, record->address);
     }
     return EMBTIER_OK;
