@@ -176,6 +176,18 @@ def test_a_damaged_checkpoint_raises_and_an_earlier_one_works(tmp_path, damage):
     assert advance(checkpoints, 1) == (1, 1, 1)
 
 
+def test_a_live_store_whose_last_commit_is_lost_is_rebuilt_from_a_checkpoint(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    advance(checkpoints, saves=2)
+    with embtier.open(tmp_path / "live") as live:
+        live.commit(b"later")
+    max((tmp_path / "live").glob("*.manifest")).write_bytes(b"damage")
+    with pytest.raises(embtier.CorruptError):
+        embtier.open(tmp_path / "live")
+    assert advance(checkpoints, saves=0) == (2, 2, 2)
+    assert advance(checkpoints, 1) == (1, 1, 1)
+
+
 def test_misuse_of_checkpoints_is_refused(tmp_path, store):
     (tmp_path / "mine" / "live").mkdir(parents=True)
     with pytest.raises(FileExistsError, match="holds other files"):

@@ -4,6 +4,7 @@ from unittest import mock
 
 import manual
 import pytest
+import torch
 import torch.distributed as dist
 from ranks import on_ranks
 
@@ -21,3 +22,14 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
         manual.run(page, ["c", "sh", "console"])
     else:
         manual.run(page)
+
+
+def test_a_second_run_of_the_readmes_example_learns_nothing_from_the_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (block,) = [each for each in manual.examples("README.md") if "import torch" in each.text]
+    losses = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        exec(block.compiled(), variables := {})
+        losses.append(variables["loss"].item())
+    assert losses[0] == losses[1]

@@ -1,5 +1,6 @@
 """One checkpoint for all ranks: resuming, other numbers of ranks, and ranks that die."""
 
+import gc
 import os
 import re
 import shutil
@@ -253,6 +254,7 @@ def save_and_load_state_dicts(rank, size):
                 dcp.load(state, checkpoint_id=name)
             model.load_state_dict(state)
             assert everything(model) == rows, name
+        gc.collect()  # PyTorch 2.5 leaves the dict of dcp.load in a cycle.
         learn(model, rank)
         assert len(store.versions) == 5
         assert len(embtier.torch.prune_versions(store, "the last", "dcp")) == 3
@@ -260,6 +262,13 @@ def save_and_load_state_dicts(rank, size):
             model.load_state_dict(torch.load("taken by all"))
         model.load_state_dict(torch.load("the last"))
         assert everything(model) == expected["the last"]
+
+        with embtier.open(f"alone{rank}") as alone:  # It has as many steps, but other rows.
+            other = embtier.torch.EmbeddingBag(alone.create_table("t", 2))
+            other.table.upsert(range(50), torch.ones(50, 2))
+            other.table.step = model.table.step
+            with pytest.raises(RuntimeError, match="other weights"):
+                model.load_state_dict(other.state_dict())
 
 
 def test_any_ranks_state_dict_restores_the_rows_of_all(tmp_path):

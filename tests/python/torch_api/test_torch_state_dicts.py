@@ -1,6 +1,7 @@
 """A state dict brings back rows and optimizer state to the bit, and holds disk only once saved."""
 
 import copy
+import gc
 import io
 import pickle
 import shutil
@@ -65,6 +66,8 @@ def by_dcp(state, model, save=dcp.save):
         state = get_model_state_dict(model)
         dcp.load(state, checkpoint_id="file")
         set_model_state_dict(model, state)
+        del state
+        gc.collect()  # PyTorch 2.5 leaves the dict in a cycle.
 
     return load
 

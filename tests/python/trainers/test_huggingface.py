@@ -1,9 +1,12 @@
 """Under Hugging Face's Trainer and Accelerate, a converted model does what the stock one does."""
 
+import os
+
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator
+from ranks import on_ranks
 from torch import nn
 from trainer_twins import (
     ADAGRAD,
@@ -79,6 +82,22 @@ def test_the_trainer_resumes_from_an_older_checkpoint(build, limit, monkeypatch)
             type(stock).from_pretrained("ours/checkpoint-4")
 
 
+def resume_on_a_rank(rank, size):
+    """The Trainer takes its state dicts on rank 0 alone."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    stock = train(Bags(), "stock").model
+    for directory, resume in ("ours", None), ("later", "ours/checkpoint-4"):
+        with open_store(f"store{rank}", ROWS // size) as store:
+            model = embtier.torch.convert(Bags(), store, ADAGRAD, sharded=True)
+            assert train(model, directory, resume).args.world_size == size
+            assert_same_weights(model, stock)
+
+
+def test_so_it_does_on_two_ranks(tmp_path):
+    on_ranks(2, tmp_path, resume_on_a_rank)
+
+
 def test_the_trainer_ends_with_the_best_model():
     options = {"eval_strategy": "steps", "eval_steps": 4, "load_best_model_at_end": True}
     options |= {"save_total_limit": 1, "greater_is_better": False}
@@ -110,6 +129,7 @@ def test_accelerate_resumes_from_an_older_checkpoint():
     with open_store() as store:
         assert_same_weights(run(Bags(store), "ours"), run(Bags(), "stock"))
         assert_spilled(store)
+        assert len(store.versions) == 2
 
 
 def test_save_pretrained_writes_the_rows_or_names_the_remedy(monkeypatch):

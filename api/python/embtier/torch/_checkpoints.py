@@ -362,24 +362,31 @@ class Checkpoints:
         ranks, live = self._ranks, self._rank_dir / "live"
         version = _version_of(pieces[0]) if pieces else None
         options = options | {"create": True}
+        store, is_blank = None, False
+        # A live store too damaged to open is replaced, if there is a checkpoint to replace it with.
+        damage = (CorruptError, ExistsError) if pieces else ()
         with ExitStack() as cleanup:
             with ranks.failing_together():
-                store = on_failure.enter_context(open_store(live, **options))
+                with suppress(*damage):
+                    store = on_failure.enter_context(open_store(live, **options))
                 scratch = cleanup.enter_context(_scratch(self._rank_dir))
             with ranks.failing_together():
-                is_own = version in store.versions and pieces[0].parent == self._rank_dir
-                if not pieces or (is_own and not self._is_resharded):
+                is_own = not pieces or (
+                    pieces[0].parent == self._rank_dir and not self._is_resharded
+                )
+                if store and is_own and version in (None, *store.versions):
                     self._roll_back(store, version)
                 else:
-                    is_blank = not store.tables and not store.versions
-                    store.abandon()
+                    if store:
+                        is_blank = not store.tables and not store.versions
+                        store.abandon()
                     self._gather(pieces, metadata, scratch)
             # No rank reads another's stores from here on.
             with ranks.failing_together():
                 for rank_dir in self._own_rank_dirs():
                     if rank_dir != self._rank_dir and (rank_dir / "live").exists():
                         _retire(rank_dir, newest)
-                if store.closed:
+                if store is None or store.closed:
                     if is_blank:
                         live.rename(scratch / "blank")
                     else:

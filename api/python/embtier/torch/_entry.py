@@ -18,9 +18,9 @@ from . import _compat
 
 # The operations, by name, whose result cannot be used to load the rows. "__get__" is any property.
 _LOOKS = {
-    *("__get__", "__hash__", "__len__", "__repr__", "dim", "element_size", "equal", "get_device"),
+    *("__get__", "__format__", "__hash__", "__len__", "__repr__", "dim", "element_size", "equal"),
     *("is_complex", "is_contiguous", "is_floating_point", "is_pinned", "is_shared", "nelement"),
-    *("numel", "size", "storage_offset", "stride", "empty_like", "zeros_like"),
+    *("numel", "size", "storage_offset", "stride", "empty_like", "zeros_like", "get_device"),
 }
 # Those that return a copy or a view.
 _COPIES = {"__deepcopy__", "clone", "contiguous", "cpu", "cuda", "detach", "narrow", "pin_memory"}

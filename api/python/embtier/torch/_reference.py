@@ -4,16 +4,17 @@ It names the version of the store that has the rows. It also has a fingerprint, 
 whether a table holds those rows when there is no version to be had. It is a uint8 tensor, so
 anything that can save or move a state dict can carry it.
 
-Its bytes are MAGIC, a line of JSON, and the keys of the sampled rows. Zeros pad it to SIZE, because
-torch.distributed.checkpoint loads into the tensors of a fresh state dict. If the store has no path,
-all the keys and rows follow. Saved models hold this format. Those of release 0.1 name no version
-and have no padding.
+Its bytes are MAGIC, a line of JSON, the keys of the sampled rows, and the CRC-32 of each such row.
+Zeros pad it to SIZE, because torch.distributed.checkpoint loads into the tensors of a fresh state
+dict. If the store has no path, all the keys and rows follow. Saved models hold this format. Those
+of release 0.1 name no version, and end after the keys.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,7 @@ from .._versions import options_digest
 
 MAGIC = b"embtier rows 1\n"
 SIZE = 1 << 16
-SAMPLE_ROWS = 4096  # Their keys take half of SIZE, which leaves the JSON room for any path.
+SAMPLE_ROWS = 4096  # They take three quarters of SIZE, which leaves the JSON room for any path.
 SAMPLE_FLOATS = 1 << 20
 
 
@@ -36,6 +37,7 @@ class Reference:
 
     metadata: dict[str, Any]
     sampled_keys: Array
+    checksums: Array  # Of the sampled rows. A rank can check its own rows by these.
     carried: memoryview  # The keys and rows of a table whose store has no path.
 
     @property
@@ -70,7 +72,7 @@ def describe(table: Table, rank_and_size: tuple[int, int], version: str | None) 
         "table": _fingerprint(table, rows),
     }
     data = bytearray(MAGIC + json.dumps(metadata).encode() + b"\n" + keys.astype("<i8").tobytes())
-    data = data.ljust(SIZE, b"\0")
+    data = (data + checksums(rows).tobytes()).ljust(SIZE, b"\0")
     if table.store.path is None:
         for part in table.export(state=True, stored=True):
             data += part.tobytes()
@@ -89,9 +91,14 @@ def parse(entry: object) -> Reference | None:
         end = data.index(b"\n", len(MAGIC))
         metadata = json.loads(data[len(MAGIC) : end])
         keys = np.frombuffer(data, "<i8", metadata.get("sampled", -1), end + 1)
+        sums = np.frombuffer(data, "<u4", metadata.get("sampled", 0), end + 1 + keys.nbytes)
     except ValueError:
         return None
-    return Reference(metadata, keys, memoryview(data)[SIZE:])
+    return Reference(metadata, keys, sums, memoryview(data)[SIZE:])
+
+
+def checksums(rows: Array) -> Array:
+    return np.array([zlib.crc32(row) for row in rows], "<u4")
 
 
 def differences(table: Table, rank_and_size: tuple[int, int], reference: Reference) -> list[str]:

@@ -11,7 +11,9 @@ from .. import MismatchError, NotFoundError, Table
 from .. import open as open_store
 from .._arrays import Array
 from .._versions import id_of, options_digest
-from ._reference import Reference, differences
+from ._gradient import PendingGradient
+from ._reference import Reference, checksums, differences
+from ._shard import Shard
 from ._sharded_versions import own_version
 
 Rows = Iterable[tuple[Array, Array]]
@@ -20,13 +22,12 @@ Rows = Iterable[tuple[Array, Array]]
 _SCAN_DRAM = "64MiB"
 
 
-def restore(
-    table: Table, rank_and_size: tuple[int, int], reference: Reference, key_count: int | None
-) -> None:
+def restore(pending: PendingGradient, reference: Reference, key_count: int | None) -> None:
     """Make the table hold the saved rows, or raise MismatchError.
 
     `key_count` is set if the layer was converted, so that its ids run from 0 to key_count - 1.
     """
+    table, rank_and_size = pending.table, pending.rank_and_size
     store, saved = table.store, reference.metadata
     if saved["table"]["dim"] != table.dim:
         raise MismatchError(
@@ -64,7 +65,7 @@ def restore(
             if needs_copy:
                 source = source_in(saved["store"], reference.version)
         if source is None and not (is_whole and saved["store"] is None):
-            return check(table, rank_and_size, reference)
+            return check(pending, reference)
         _check_absent_keys(table, reference, key_count)
         if store.readonly:
             return _compare(table, _rows(source, reference, stored=False), reference, version)
@@ -72,9 +73,15 @@ def restore(
         return _copy(table, _rows(source, reference, stored), reference, stored)
 
 
-def check(table: Table, rank_and_size: tuple[int, int], reference: Reference) -> None:
+def check(pending: PendingGradient, reference: Reference) -> None:
     """Raise MismatchError unless the table matches the reference's fingerprint."""
-    if not (found := differences(table, rank_and_size, reference)):
+    table, rank_and_size = pending.table, pending.rank_and_size
+    found = differences(table, rank_and_size, reference)
+    if not found and isinstance(pending, Shard) and len(reference.checksums):
+        own = pending.owners(reference.sampled_keys) == rank_and_size[0]
+        rows = table.lookup(reference.sampled_keys[own])
+        found = ["other weights"] if (checksums(rows) != reference.checksums[own]).any() else []
+    if not found:
         return
     saved = reference.metadata
     if reference.version is None:

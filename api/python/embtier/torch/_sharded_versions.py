@@ -72,7 +72,7 @@ def _can_tag(store: Store) -> bool:
 def _tag_final_rows(ledger: _Ledger, number: int, store: Store, commits: bool) -> None:
     present = ledger.present_id(number)
     if commits and present not in map(id_of, store.versions):
-        store.tag(f"{present}-0")
+        store.tag(f"{present}-0", commit=False)
 
 
 class ShardedHold(Hold):

@@ -77,7 +77,8 @@ class _OnSave:
                 "from_pretrained would not find them; save embtier.torch.to_dense(model) instead, "
                 "or save model.state_dict() and keep the store"
             )
-        if self.hold:
+        # safetensors' load_model takes the addresses of a fresh state dict, to find tied weights.
+        if self.hold and not callers >= {"load_model", "_remove_duplicate_names"}:
             self.hold.save()
 
 
@@ -192,7 +193,7 @@ def _load_table(layer: Layer, pending: PendingGradient, entry: object) -> None:
             "dicts, take them from embtier.torch.to_dense(model)"
         )
     if _checkpoint_version(pending.table.store):
-        _restore.check(pending.table, pending.rank_and_size, reference)
+        _restore.check(pending, reference)
     else:
         key_count = getattr(layer, "num_embeddings", None)
-        _restore.restore(pending.table, pending.rank_and_size, reference, key_count)
+        _restore.restore(pending, reference, key_count)
