@@ -1,5 +1,5 @@
-/* Pruning, deltas and a disk that keeps failing, beside lookups and commits. In each round a window
- * of keys moves on, and every weight of its rows becomes the round's number. */
+/* Pruning, deltas, rollbacks and a disk that keeps failing, beside lookups and commits. In each
+ * round a window of keys moves on, and every weight of its rows becomes the round's number. */
 #include "race_rig.h"
 #include "scratch.h"
 
@@ -77,6 +77,21 @@ static struct name name_of(const char *kind, int round)
     return name;
 }
 
+/* A rollback that fails leaves the rows that the disk refused, and the next one discards them. */
+static void undo_a_write(const int64_t *keys, const float *rows)
+{
+    static float other[WINDOW * DIM], found[WINDOW * DIM];
+    OK(embtier_tag(source, "round", NULL));
+    OK(embtier_upsert(source_table, keys, WINDOW, other, NULL));
+    limit_files(true);
+    REQUIRE(embtier_rollback(source, "round", NULL, 0) == EMBTIER_IO);
+    OK(embtier_lookup(source_table, keys, WINDOW, found, NULL));
+    for (int i = 0; i < WINDOW * DIM; i++) REQUIRE(found[i] == 0);
+    UNTIL_OK(embtier_rollback(source, "round", NULL, 0));
+    OK(embtier_lookup(source_table, keys, WINDOW, found, NULL));
+    for (int i = 0; i < WINDOW * DIM; i++) REQUIRE(found[i] == rows[i]);
+}
+
 static void run_round(int round)
 {
     static int64_t keys[WINDOW];
@@ -89,6 +104,7 @@ static void run_round(int round)
     uint64_t removed = 0;
     OK(embtier_expire(source_table, 0, &removed));
     REQUIRE(removed == (round > 1 ? STRIDE : 0));
+    if (round % 3 == 0) undo_a_write(keys, rows);
     UNTIL_OK(embtier_export_delta(source, name_of("delta", round).text,
                                   name_of("base", round - 1).text));
     UNTIL_OK(embtier_snapshot(source, name_of("base", round).text));
