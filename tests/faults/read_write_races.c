@@ -1,7 +1,9 @@
 /* No lock is held across I/O, so a write can overtake a lookup, a compaction or a commit. This test
  * makes such a write from inside the simulated disk's read or sync. */
 #include <stdlib.h>
+#include <string.h>
 
+#include "base/fs.h"
 #include "disk.h"
 #include "engine/durability/durability.h"
 #include "harness.h"
@@ -150,8 +152,52 @@ static void run(enum victim victim, enum rival rival)
     disk_free(disk);
 }
 
+/* ---- A version's name moves right after a reader has listed the directory. ---- */
+
+static const struct fs_ops *disk_ops;
+static embtier_store *tagger;
+static int listings_left;
+
+static int list_then_tag(const char *path, void (*visit)(void *, const char *), void *context)
+{
+    int result = disk_ops->list(path, visit, context);
+    if (--listings_left == 0) check_ok(embtier_tag(tagger, "moving", NULL));
+    return result;
+}
+
+static void count_version(void *count, const embtier_version_info *version)
+{
+    *(int *)count += strcmp(version->name, "moving") == 0;
+}
+
+static void list_beside_tags(void)
+{
+    set_replay("# a name that moves");
+    struct disk *disk = disk_create(1);
+    struct fs_ops ops = *(disk_ops = fs);
+    ops.list = list_then_tag;
+    fs = &ops;
+    embtier_store *reader;
+    embtier_store_options options = small_store_options("/store");
+    check_ok(embtier_open(&options, &tagger));
+    check_ok(embtier_tag(tagger, "moving", NULL));
+    options.readonly = true;
+    check_ok(embtier_open(&options, &reader));
+    for (int listing = 1; listings_left <= 0; listing++) {
+        int count = 0;
+        listings_left = listing;
+        check_ok(embtier_list_versions(reader, count_version, &count));
+        check(count == 1, "a name that moved after listing %d appears %d times", listing, count);
+    }
+    embtier_abandon(reader);
+    embtier_abandon(tagger);
+    fs = disk_ops;
+    disk_free(disk);
+}
+
 int main(void)
 {
+    list_beside_tags();
     for (enum victim victim = 0; victim < VICTIMS; victim++)
         for (enum rival rival = 0; rival < RIVALS; rival++) run(victim, rival);
     return 0;

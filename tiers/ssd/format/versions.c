@@ -70,25 +70,49 @@ static embtier_status read_version(const char *directory, uint64_t id, bool temp
     return status == EMBTIER_NOT_FOUND ? EMBTIER_OK : status; /* The writer has just removed it. */
 }
 
-embtier_status versions_read(const char *directory, struct versions *versions_out)
+static bool is_among_first(const struct versions *versions, size_t count, uint64_t id)
+{
+    return count && bsearch(&id, versions->items, count, sizeof *versions->items, compare_u64);
+}
+
+/* Adds the tagged versions that the list lacks. It sets missed_out if the writer untagged one
+ * meanwhile, whose name may have moved to a file that is newer than the listing. */
+static embtier_status read_new_versions(const char *directory, struct versions *versions,
+                                        bool *missed_out)
 {
     /* One listing can miss a file that is renamed meanwhile, so two are merged. */
     struct listing listing = {0};
+    size_t known = versions->count;
     embtier_status status = directory_list(directory, &listing);
     if (status == EMBTIER_OK) status = directory_list(directory, &listing);
+    *missed_out = false;
     for (enum file_kind kind = FILE_TEMPORARY; kind <= FILE_UNTAGGED; kind++) {
         for (size_t i = 0; i < listing.counts[kind] && status == EMBTIER_OK; i++) {
             uint64_t id = listing.numbers[kind][i];
-            versions_out->last_id = max_u64(versions_out->last_id, id);
-            bool superseded = listing_has(&listing, FILE_UNTAGGED, id) ||
-                              (kind == FILE_TEMPORARY && listing_has(&listing, FILE_VERSION, id));
-            if (!superseded && (i == 0 || id != listing.numbers[kind][i - 1]))
-                status = read_version(directory, id, kind == FILE_TEMPORARY, versions_out);
+            versions->last_id = max_u64(versions->last_id, id);
+            if (kind == FILE_UNTAGGED || (i > 0 && id == listing.numbers[kind][i - 1]) ||
+                (kind == FILE_TEMPORARY && listing_has(&listing, FILE_VERSION, id)) ||
+                is_among_first(versions, known, id))
+                continue;
+            size_t before = versions->count;
+            if (!listing_has(&listing, FILE_UNTAGGED, id))
+                status = read_version(directory, id, kind == FILE_TEMPORARY, versions);
+            *missed_out |= versions->count == before;
         }
     }
     listing_free(&listing);
-    if (versions_out->count)
-        qsort(versions_out->items, versions_out->count, sizeof *versions_out->items, compare_u64);
+    if (versions->count)
+        qsort(versions->items, versions->count, sizeof *versions->items, compare_u64);
+    return status;
+}
+
+embtier_status versions_read(const char *directory, struct versions *versions_out)
+{
+    enum { ATTEMPTS = 100 };
+    embtier_status status = EMBTIER_OK;
+    bool missed = true;
+    for (int attempt = 0; missed && attempt < ATTEMPTS && status == EMBTIER_OK; attempt++)
+        status = read_new_versions(directory, versions_out, &missed);
     return status;
 }
 
