@@ -2,16 +2,20 @@
 
 costs   RAM, disk and reads for each key, and the rate of cold lookups beside the log's
 train   the peak RAM of training a table from nothing to --rows keys
+follow  the peak RAM of a reader's refresh, and of exporting and applying a delta
 serve   imports --rows keys, and serves them to a Redis client
 """
 
 import argparse
+import os
+import shutil
 import socket
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -122,6 +126,59 @@ def train(folder: Path, rows: int, dim: int) -> None:
     print(f"at any step from 16M keys, at most {worst:.1f} B a key beside dram and 128 MiB")
 
 
+def peak_of(folder: Path, readonly: bool, call: Callable[[embtier.Store], object]) -> None:
+    """Prints the peak RAM, in a new process, of an open, some lookups and a call."""
+    if child := os.fork():
+        if os.waitpid(child, 0)[1]:
+            raise SystemExit("the call failed")
+        return
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = resident("VmRSS")
+    with embtier.open(folder, readonly=readonly, dram="16MiB") as store:
+        rows = len(store["t"])
+        store["t"].lookup(keys_of(np.arange(-300_000, 0)))  # These touch the whole mapped index.
+        call(store)
+        peak = resident("VmHWM") - before - 16 * MIB
+    print(f"{peak / MIB:.0f} MiB, or {peak / rows:.1f} B a key, beside dram", flush=True)
+    os._exit(0)
+
+
+def follow(folder: Path, rows: int, dim: int) -> None:
+    live, base, replica, delta = (folder / name for name in ("live", "base", "replica", "delta"))
+    with embtier.open(live) as store:
+        pieces = ((keys, rows_of(keys, dim)) for keys in map(keys_of, batches(rows)))
+        store.create_table("t", dim).load(pieces)
+        store.snapshot(replica)
+
+    def change(writer: embtier.Store, count: int) -> None:
+        for keys in map(keys_of, batches(count)):
+            writer["t"].upsert(keys, rows_of(keys, dim) + count)
+        writer["t"].remove(keys_of(np.arange(count // 100)))
+
+    def refresh(count: int, reader: embtier.Store) -> None:
+        if child := os.fork():
+            os.waitpid(child, 0)
+        else:
+            with embtier.open(live, dram="64MiB") as writer:
+                change(writer, count)
+            os._exit(0)
+        reader.refresh()
+        last = keys_of(np.array([count - 1]))
+        if (reader["t"].lookup(last) != rows_of(last, dim) + count).any():
+            raise SystemExit("the reader has an old row")
+
+    for count in rows // 12, rows // 2:
+        shutil.rmtree(base, ignore_errors=True)
+        embtier.restore(live, base)
+        for what, path, call in (
+            ("refresh", live, partial(refresh, count)),
+            ("export", live, lambda store: store.export_delta(delta, since=base)),
+            ("apply", replica, lambda store: store.apply_delta(delta)),
+        ):
+            print(f"{what}, with {count:,} rows changed: ", end="", flush=True)
+            peak_of(path, path == live, call)
+
+
 def write_input(folder: Path, rows: int, dim: int) -> None:
     for name, dtype, shape in ("keys", "<i8", (rows,)), ("rows", "<f4", (rows, dim)):
         with open(folder / f"{name}.npy", "wb") as file:
@@ -188,7 +245,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("case", choices=["costs", "train", "serve"])
+    parser.add_argument("case", choices=["costs", "train", "follow", "serve"])
     parser.add_argument("--rows", type=lambda text: int(float(text)), default=20_000_000)
     parser.add_argument("--dim", type=int, default=4)
     parser.add_argument("--dir", default=".")
@@ -199,7 +256,8 @@ def main() -> None:
         if options.case == "serve":
             serve(Path(folder), options.rows, options.dim, options.program, options.seconds)
         else:
-            (costs if options.case == "costs" else train)(Path(folder), options.rows, options.dim)
+            cases = {"costs": costs, "train": train, "follow": follow}
+            cases[options.case](Path(folder), options.rows, options.dim)
 
 
 if __name__ == "__main__":
