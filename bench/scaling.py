@@ -5,7 +5,6 @@ Each figure is CPU time. It should be about ten times as much for ten times the 
 
 import argparse
 import resource
-import struct
 import subprocess
 import tempfile
 import time
@@ -23,7 +22,6 @@ Keys = NDArray[np.int64]
 Hashes = NDArray[np.uint64]
 
 DIM, BATCH, CACHE_BYTES_PER_ROW = 4, 65536, 128
-# Only with libpmem does a table keep its hash from one open to the next.
 DRAM, RANDOM, LOG_ORDER, CACHE_ORDER = CASES = "DRAM", "libpmem", "log's order", "cache's order"
 
 
@@ -40,24 +38,21 @@ def mix(x: Hashes) -> Hashes:
     return x
 
 
-def first_block(hot_set: Path) -> tuple[Keys, int]:
-    """The first keys in a hot set file, and their table's id. Random keys are not compressed."""
-    with hot_set.open("rb") as file:
-        raw_bytes, packed_bytes, count = struct.unpack("<24xIII", file.read(36))
-        if packed_bytes != raw_bytes:
-            raise SystemExit("the hot set is compressed; update first_block")
-        return np.frombuffer(file.read(8 * count), np.int64), struct.unpack("<Q", file.read(8))[0]
-
-
 def hashes_of(keys: Keys, folder: Path) -> Hashes:
-    """The hashes that the store in the folder gives these keys, as engine/catalog/catalog.c seeds them."""
-    (salt,) = np.fromfile(folder / "pmem/embtier.pmem", np.uint64, count=1, offset=8)
-    cached, table_id = first_block(folder / "hot")
-    seed = mix(np.array([int(salt) ^ table_id], np.uint64))
-    shards = mix(cached.view(np.uint64) ^ seed) >> np.uint64(62)
-    if len(cached) < 100 or np.any(shards[1:] < shards[:-1]):
-        raise SystemExit("the hot set is not in the order of this program's hash; update hashes_of")
-    return mix(keys.view(np.uint64) ^ seed)
+    """The hashes that the store in the folder gives these keys.
+
+    A packed table is scanned in the order of its hashes, which picks the seed out of its manifest.
+    """
+    with embtier.open(folder / "packed") as store:
+        store.pack()
+        scanned = np.concatenate([part for part, _ in store["t"].scan()]).view(np.uint64)
+    manifests = b"".join(path.read_bytes() for path in (folder / "base").glob("*.manifest"))
+    for offset in range(len(manifests) - 7):
+        seed = np.frombuffer(manifests, np.uint64, count=1, offset=offset)
+        hashes = mix(scanned ^ seed)
+        if np.all(hashes[:-1] < hashes[1:]):
+            return mix(keys.view(np.uint64) ^ seed)
+    raise SystemExit("no seed in the manifest gives the order of a scan; update hashes_of")
 
 
 def in_order(keys: Keys, case: str, folder: Path) -> Keys:
@@ -103,8 +98,7 @@ def measure(program: str, folder: Path, rows: int, case: str) -> dict[str, float
 
     with cached(ours, hot_set=hot) as store:
         store.create_table("t", DIM).upsert(keys[:1000], values[:1000])
-        store["t"].lookup(keys[:1000])
-        for path in base, copy, followed:
+        for path in base, copy, followed, folder / "packed":
             store.snapshot(path)
     keys = in_order(keys, case, folder)
 

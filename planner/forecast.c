@@ -14,11 +14,9 @@
 #define WRITE_AMPLIFICATION 2.0
 /* Rows that were last used together are assumed to be evicted within this many batches. */
 #define GROUP_EVICTION_BATCHES 2.0
-/* Memory outside the DRAM budget. In order: code, stacks and an io_uring; tierbench's trace reader;
- * the log's open and spare blocks; compaction's io_uring and scratch; and a call's scratch per
- * id. */
+/* Memory outside the DRAM budget. In order: code, stacks and an io_uring; the log's open and spare
+ * blocks; compaction's io_uring and scratch; and a call's scratch per id. */
 #define PROCESS_BYTES (9.5 * MIB)
-#define TRACE_BYTES (4.0 * MIB)
 #define WRITING_BYTES (3.0 * MIB)
 #define COMPACTING_BYTES (6.5 * MIB)
 #define SCRATCH_BYTES_PER_ID 120.0
@@ -67,6 +65,10 @@ static struct reads batch_reads(const struct plan *plan, const struct point *poi
                                 double first_rows, double appended_rows)
 {
     double record_bytes = point->sizing.record_bytes, table_rows = (double)plan->table_rows;
+    if (!plan->options.run.trains)
+        record_bytes =
+            (double)(point->sizing.packed_disk_bytes - point->sizing.packed_index_bytes) /
+            table_rows;
     if (appended_rows == 0 || appended_rows > table_rows)
         return reads_among(rows, table_rows * (appended_rows ? 1.5 : 1), record_bytes);
     first_rows = fmin(first_rows, rows);
@@ -205,17 +207,30 @@ static double ram_bytes(const struct plan *plan, const struct point *point, doub
     double arrays = plan->options.run.trains ? 2 : 1;
     double batch_bytes = ids * (SCRATCH_BYTES_PER_ID + arrays * sizing->stored_bytes) +
                          (double)plan->sample.largest_batch_uses * sizing->row_bytes;
-    double fixed_bytes = PROCESS_BYTES + (plan->options.run.trace.path ? TRACE_BYTES : 0) +
-                         (plan->options.run.trains ? WRITING_BYTES : 0) +
+    double fixed_bytes = PROCESS_BYTES + (plan->options.run.trains ? WRITING_BYTES : 0) +
                          (compacts(plan, appended_rows) ? COMPACTING_BYTES : 0);
-    return fixed_bytes + (double)(sizing->dram_touched_bytes + sizing->ssd_index_bytes) +
-           batch_bytes;
+    if (plan->options.run.trains) fixed_bytes += (double)sizing->packing_ram_bytes;
+    return fixed_bytes + (double)(sizing->dram_touched_bytes + point->index_bytes) + batch_bytes;
 }
 
 double point_wear_ids_per_s(const struct plan *plan, const struct point *point)
 {
     uint64_t target = plan->options.target_ids_per_s;
     return target ? (double)target : point->warm_ids_per_s;
+}
+
+/* Estimates the share of the rows written whose keys are not yet in the log. A key stays there
+ * until twice the log's limit of others have entered. A workload with fewer keys gives too high a
+ * share. */
+static double entering_share(const struct plan *plan, const struct point *point)
+{
+    double keys = 0, misses = 0;
+    for (size_t i = 0;
+         i < plan->sample.interval_count && keys < 2 * (double)point->sizing.logged_rows; i++) {
+        keys += plan->sample.intervals[i].first_uses;
+        misses += point->traffic[i].misses;
+    }
+    return misses > keys ? keys / misses : 1;
 }
 
 /* Estimates the steady-state writes. Once the caches are full, each row that training reads evicts
@@ -240,7 +255,9 @@ static double written_bytes_per_day(const struct plan *plan, const struct point 
     double committed = fmin((double)MIN(cached_rows, plan->table_rows),
                             options->commit_interval_s * ids_per_s * warm->uses / warm->ids);
     double rows_per_s = ids_per_s * evicted / warm->ids + committed / options->commit_interval_s;
-    return WRITE_AMPLIFICATION * rows_per_s * point->sizing.record_bytes * DAY_S;
+    return rows_per_s * DAY_S *
+           (WRITE_AMPLIFICATION * point->sizing.record_bytes +
+            entering_share(plan, point) * (double)point->sizing.packing_write_bytes);
 }
 
 void point_forecast(const struct plan *plan, struct point *point)
@@ -268,10 +285,17 @@ void point_forecast(const struct plan *plan, struct point *point)
                                                   point->worst_batch_rows, history.appended_rows)
                                           .requests);
 
+    /* A table that is only looked up is packed. It may still hold its optimizer's state. */
+    const embtier_sizing *sizing = &point->sizing;
+    bool trains = plan->options.run.trains;
+    point->index_bytes = trains ? sizing->ssd_index_bytes : sizing->packed_index_bytes;
+    point->disk_bytes = trains ? sizing->disk_bytes
+                               : sizing->packed_disk_bytes +
+                                     plan->table_rows * (sizing->row_bytes - sizing->stored_bytes);
     point->ram_bytes = (uint64_t)ram_bytes(plan, point, history.appended_rows);
     point->written_bytes_per_day = written_bytes_per_day(plan, point, &warm);
     point->drive_bytes =
-        (uint64_t)fmin(fmax((double)point->sizing.disk_bytes,
+        (uint64_t)fmin(fmax((double)point->disk_bytes,
                             point->written_bytes_per_day / values[SSD_DRIVE_WRITES_PER_DAY]),
                        0x1p62);
     point->cost = ((double)point->gpu_bytes * values[PRICE_GPU] +

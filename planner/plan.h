@@ -58,7 +58,7 @@ struct point {
     double hit_rate, warm_hit_rate, gpu_hit_rate, dram_hit_rate, pmem_hit_rate, first_miss_rate;
     double ids_per_s, warm_ids_per_s, ssd_time_share;
     double ssd_reads, mean_batch_rows, mean_batch_reads, worst_batch_reads;
-    uint64_t ram_bytes, drive_bytes;
+    uint64_t ram_bytes, index_bytes, disk_bytes, drive_bytes;
     double written_bytes_per_day, cost;
 };
 

@@ -41,7 +41,7 @@ struct table_row report_point_row(const struct plan *plan, const struct point *p
     add_cell(&row, "Worst", amount_text(point->worst_batch_reads));
     add_cell(&row, "Ids/s", rate_text(point->ids_per_s));
     add_cell(&row, "RAM", cli_bytes(point->ram_bytes));
-    add_cell(&row, "Disk", cli_bytes(point->sizing.disk_bytes));
+    add_cell(&row, "Disk", cli_bytes(point->disk_bytes));
     if (plan->options.run.trains) {
         add_cell(&row, "TB/day", amount_text(point->written_bytes_per_day / 1e12));
         add_cell(&row, "Drive", cli_bytes(point->drive_bytes));
@@ -170,12 +170,21 @@ struct sentence report_purchase(const struct plan *plan)
     if (best->pmem_bytes) append(&sentence, ", %s of PMEM", cli_bytes(best->pmem_bytes).text);
     append(&sentence, " and %s of SSD, for %s.", cli_bytes(best->drive_bytes).text,
            amount_text(best->cost).text);
-    if (best->drive_bytes > best->sizing.disk_bytes)
-        append(&sentence,
-               " The log needs %s; the rest is to endure %s TB a day at %s ids a second.",
-               cli_bytes(best->sizing.disk_bytes).text,
-               amount_text(best->written_bytes_per_day / 1e12).text,
-               rate_text(point_wear_ids_per_s(plan, best)).text);
+    if (best->drive_bytes > best->disk_bytes)
+        append(
+            &sentence, " The table needs %s; the rest is to endure %s TB a day at %s ids a second.",
+            cli_bytes(best->disk_bytes).text, amount_text(best->written_bytes_per_day / 1e12).text,
+            rate_text(point_wear_ids_per_s(plan, best)).text);
+    if (!plan->options.run.trains)
+        append(
+            &sentence,
+            " That is for a packed table, whose index takes %s, or %s if its keys are consecutive.",
+            cli_bytes(best->index_bytes).text, cli_bytes(best->sizing.dense_index_bytes).text);
+    else if (best->sizing.logged_rows < plan->table_rows)
+        append(
+            &sentence,
+            " The table packs itself, and its index takes %s, or %s once it is packed for serving.",
+            cli_bytes(best->index_bytes).text, cli_bytes(best->sizing.packed_index_bytes).text);
     return sentence;
 }
 

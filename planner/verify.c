@@ -67,6 +67,7 @@ static void describe_run(const struct plan *plan, struct command *command)
     add_word(command, "--batch=%" PRIu64, run->batch_ids);
     add_word(command, "--mode=%s", run->trains ? "train" : "lookup");
     add_word(command, "--optimizer=%s", run->optimizer_name);
+    add_word(command, "--pack-above-rows=%" PRIu64, run->store.pack_above_rows);
     add_word(command, "--threads=%u", run->store.threads);
     add_word(command, "--io-path=%s", embtier_names(EMBTIER_LIST_IO_PATHS)[run->store.io_path]);
     add_word(command, "--policy=%s", cli_policy_name(point->policy));

@@ -21,13 +21,14 @@
  *   Fork      In a forked child, calls on inherited handles return EMBTIER_FORKED, and closing does
  *             nothing.
  *   Memory    The caller owns every array it passes, and none is kept after the call. Resident
- *             size, excluding PMEM, is at most dram_bytes + 20 B per key on the SSD + 64 MiB +
- *             scratch memory in proportion to the calls under way. Scratch is kept for reuse while
- *             large calls keep coming.
- *   Structs   A struct begins with its own size, so that it can grow. Fill options with their
- *             _init call, as in embtier_store_options_init(&options, sizeof options), then change
- *             what you need: zero is a value, not a request for the default. A NULL options pointer
- *             means the defaults. A call that fills a struct takes its sizeof too.
+ *             size, excluding PMEM, is at most dram_bytes + the index + 64 MiB + scratch memory
+ *             in proportion to the calls under way. Scratch is kept for reuse while large calls
+ *             keep coming. The index takes up to 20 B for a key in the log, and 1.5 B for a packed
+ *             one. A large table packs itself: from 16M keys up, it takes at most 8 B a key and 64
+ * MiB more. Structs   A struct begins with its own size, so that it can grow. Fill options with
+ * their _init call, as in embtier_store_options_init(&options, sizeof options), then change what
+ * you need: zero is a value, not a request for the default. A NULL options pointer means the
+ * defaults. A call that fills a struct takes its sizeof too.
  *
  * Later releases
  *   A program keeps working with later releases, rebuilt or not, and they open what this one
@@ -203,10 +204,10 @@ typedef struct {
 
 void embtier_store_options_init(embtier_store_options *options, size_t size);
 
-/* Open a store at its last commit. It reads keys, not rows, and only EMBTIER_OPEN_OVERWRITE erases
- * data. A store has one writer and any number of readers, in any processes. A damaged store opens
- * as long as its last commit's manifests can be read: embtier_check_health says what the open
- * found.
+/* Open a store at its last commit. It reads the keys that are in the log, but no packed keys and no
+ * rows, and only EMBTIER_OPEN_OVERWRITE erases data. A store has one writer and any number of
+ * readers, in any processes. A damaged store opens as long as its last commit's manifests can be
+ * read: embtier_check_health says what the open found.
  *
  * Returns: EMBTIER_LOCKED for a second writer; EMBTIER_EXISTS if the directory holds something
  *          else; EMBTIER_NOT_FOUND if there is no store and none may be created;
@@ -607,13 +608,12 @@ embtier_status embtier_gradient_norm(embtier_store *store, const embtier_feature
 typedef enum { EMBTIER_BY_FREQUENCY = 0, EMBTIER_BY_TIMESTAMP = 1 } embtier_ranking;
 
 /* Keep only that many rows: those with the highest counts or timestamps, and in a tie the smaller
- * keys. It reads the log files' footers, not the rows. */
+ * keys. It reads the packed files, but only the footers of the log. */
 embtier_status embtier_restrict(embtier_table *table, uint64_t rows, embtier_ranking by,
                                 uint64_t *removed_out);
 
 /* Remove the rows where step - timestamp > older_than, and expire the admit_after counts of waiting
- * keys by the same rule. removed_out counts only rows. It reads the log files' footers, not the
- * rows. */
+ * keys by the same rule. removed_out counts only rows. It reads what embtier_restrict does. */
 embtier_status embtier_expire(embtier_table *table, uint64_t older_than, uint64_t *removed_out);
 
 /* Remove the rows whose weights have an L2 norm below min_norm. It reads every row. */
@@ -794,9 +794,9 @@ embtier_status embtier_list_versions(embtier_store *store,
  * are dropped. Every version stays, later ones too, and readers follow as they follow any commit.
  *
  * Tables are matched by name. A handle stays valid if its table has the version's options;
- * otherwise the table is dropped, and the version's takes its place. Like an open, this reads keys
- * and not rows, and leaves those tables' caches empty. Until it returns, their key indexes take
- * twice the memory. Writes wait, and lookups see the old state until the new one is durable.
+ * otherwise the table is dropped, and the version's takes its place. Like an open, this reads only
+ * the log's keys, and leaves those tables' caches empty. Until it returns, their indexes take twice
+ * the memory. Writes wait, and lookups see the old state until the new one is durable.
  *
  * Returns: EMBTIER_NOT_FOUND if there is no such version, or it lacks a named table;
  * EMBTIER_CORRUPT if it has lost keys; EMBTIER_FULL if a returning table's max_batch does not fit.
@@ -923,8 +923,8 @@ typedef struct {
     uint64_t ssd_reads;         /* Read requests for those rows; adjacent rows share one. */
     uint64_t ssd_bytes_read;    /* All reads, including opening, scans and compaction. */
     uint64_t ssd_bytes_written; /* All writes, including compaction and manifests. */
-    uint64_t ssd_index_bytes;   /* The RAM of the index from keys to their places in the log. */
-    uint64_t segments;          /* Log files in use. */
+    uint64_t ssd_index_bytes;   /* The RAM that finds keys in the log and in packed files. */
+    uint64_t segments;          /* Log files and packed files in use. */
     uint64_t live_bytes;        /* Weights and slots of the rows in the log. */
     uint64_t compacted_segments;
     uint64_t compacted_rows;
@@ -994,8 +994,16 @@ typedef struct {
      * up; the GPU's rows are copies. */
     uint64_t gpu_rows, dram_rows, pmem_rows;
     uint64_t dram_touched_bytes; /* The part of dram_bytes used once all rows that fit are in. */
-    uint64_t ssd_index_bytes;    /* The RAM of the log's key index, in addition to dram_bytes. */
-    uint64_t disk_bytes; /* After a commit, with as many dead rows as compaction tolerates. */
+    /* The next five describe the table while it trains, and so packs itself above pack_above_rows.
+     */
+    uint64_t ssd_index_bytes; /* The RAM that finds keys on the SSD, in addition to dram_bytes. */
+    uint64_t disk_bytes;      /* After a commit, with as many dead rows as compaction tolerates. */
+    uint64_t logged_rows;     /* The rows that may be in the log. The others are packed. */
+    uint64_t packing_ram_bytes;   /* The further RAM in use while it packs. */
+    uint64_t packing_write_bytes; /* What packing writes for each key that enters the log. */
+    /* Its index and disk if all rows are packed with no optimizer state, as for serving. */
+    uint64_t packed_index_bytes, packed_disk_bytes;
+    uint64_t dense_index_bytes, dense_disk_bytes; /* The same, if its keys are consecutive. */
 } embtier_sizing;
 
 /* Compute the memory and disk space that such a store needs.

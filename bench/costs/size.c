@@ -4,22 +4,14 @@
 #include "cases.h"
 #include "tools/common/cli.h"
 
-#include <malloc.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Returns the resident size, after releasing freed memory that a store could otherwise reuse
- * unmeasured, and resetting the peak. If the kernel refuses the reset, the peak can only read too
- * high. */
+/* Returns the resident size, without freed memory that a store could reuse unmeasured. */
 static double resident_baseline(void)
 {
-    malloc_trim(0);
-    FILE *reset = fopen("/proc/self/clear_refs", "we");
-    if (reset) {
-        fputs("5", reset);
-        fclose(reset);
-    }
+    cli_reset_peak();
     return (double)cli_process_bytes(0, "VmRSS:");
 }
 
@@ -72,13 +64,17 @@ bool costs_memory(struct costs *costs)
     embtier_stats stats = ours_stats(ours->self);
     if (!costs_end(&harness)) return false;
 
-    double budget = (double)stats.dram_budget_bytes;
+    /* A table of this many keys has packed enough of them to take less RAM for each. */
+    enum { LARGE_KEYS = 16000000 };
+    double budget = (double)stats.dram_budget_bytes, key_bytes = keys < LARGE_KEYS ? 20 : 8;
+    double fixed_bytes = (keys < LARGE_KEYS ? 64 : 128) * (double)MIB;
     costs_figure(costs, "index_bytes_per_key_last", (double)stats.ssd_index_bytes / (double)keys,
-                 20);
+                 key_bytes);
     costs_figure(costs, "index_bytes_per_key_worst", peak.bytes_per_key, 20);
     costs_figure(costs, "keys_at_worst", peak.keys, 0);
     costs_figure(costs, "dram_bytes", budget, 0);
-    costs_figure(costs, "peak_resident_bytes", resident, budget + 20 * (double)keys + (64 << 20));
+    costs_figure(costs, "peak_resident_bytes", resident,
+                 budget + key_bytes * (double)keys + fixed_bytes);
     return true;
 }
 

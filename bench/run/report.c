@@ -57,6 +57,7 @@ static int print_json(const struct run_options *options, const struct run_result
         {"ssd_bytes_read", cli_json_count(stats->ssd_bytes_read)},
         {"ssd_bytes_written", cli_json_count(stats->ssd_bytes_written)},
         {"ssd_index_bytes", cli_json_count(stats->ssd_index_bytes)},
+        {"packed_rows", cli_json_count(stats->packed_rows)},
         {"batches", cli_json_count(result->batches.count)},
         {"batch_distinct_ids", cli_json_count(result->batch_distinct_ids)},
         {"misses", cli_json_count(stats->misses)},
@@ -105,8 +106,9 @@ static void print_text(const struct run_options *options, const struct run_resul
     printf("Hit rate  %.1f%% of each batch's distinct ids, from cold\n", 100 * hit_rate(result));
     printf("SSD       %s rows in %s reads; %s written\n", cli_count(stats->ssd_rows_read).text,
            cli_count(stats->ssd_reads).text, cli_bytes(stats->ssd_bytes_written).text);
-    printf("Memory    %s at the peak; the SSD's index takes %s\n", cli_bytes(peak_rss_bytes()).text,
-           cli_bytes(stats->ssd_index_bytes).text);
+    printf("Memory    %s at the peak; the SSD's index takes %s, with %s rows packed\n",
+           cli_bytes(peak_rss_bytes()).text, cli_bytes(stats->ssd_index_bytes).text,
+           cli_count(stats->packed_rows).text);
 
     printf("\n%-5s%15s%14s%11s%13s%13s%9s\n", "Tier", "Ids served", "Rows", "Size", "Promoted",
            "Demoted", "Seconds");

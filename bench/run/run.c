@@ -95,6 +95,13 @@ static int open_store(const struct run_options *options, embtier_store **store_o
     return CLI_OK;
 }
 
+/* A table that is only looked up is packed, as one that is served would be. */
+static bool pack(embtier_store *store)
+{
+    cli_progress_wait("Packing");
+    return cli_engine_ok(embtier_pack(store));
+}
+
 static int load(const struct run_options *options, struct workload *workload,
                 struct run_result *result)
 {
@@ -103,7 +110,7 @@ static int load(const struct run_options *options, struct workload *workload,
     double start_s = cli_seconds();
     if (open_store(options, &store) != CLI_OK) return CLI_FAILED;
     if (!cli_engine_ok(create_table(store, options, result, &table)) ||
-        !workload_store_rows(workload, table, options->dim)) {
+        !workload_store_rows(workload, table, options->dim) || (!options->trains && !pack(store))) {
         embtier_abandon(store);
         return CLI_FAILED;
     }
@@ -174,6 +181,7 @@ static int measure(const struct run_options *options, struct workload *workload,
 {
     embtier_store *store = NULL;
     embtier_table *table = NULL;
+    cli_reset_peak();
     cli_progress_wait("Reopening");
     double start_s = cli_seconds();
     if (open_store(options, &store) != CLI_OK) return CLI_FAILED;

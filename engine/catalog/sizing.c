@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "engine/gpu/gpu_stage.h"
+#include "tiers/ssd/packer.h"
 
 /* Hashing spreads a batch unevenly, so a stripe is sized for its mean share plus this many standard
  * deviations. It gets more once in 30,000 batches, and then a few rows are read twice. */
@@ -218,18 +219,57 @@ static uint64_t dram_touched(const embtier_store_options *options, struct cache_
     return min_u64(stripe_bytes << geometry.stripe_bits, cache_bytes);
 }
 
+uint64_t sizing_log_key_limit(const embtier_store_options *options, uint64_t rows)
+{
+    uint64_t threshold = options->pack_above_rows;
+    if (rows <= threshold) return UINT64_MAX;
+    return max_u64(rows / 7 + threshold / 6,
+                   threshold - min_u64(threshold, 2 * (rows - threshold)));
+}
+
+/* Fills in what the table takes on the SSD while it trains, and once it is packed for serving. */
+static void describe_ssd(const embtier_store_options *options, struct row_layout row, uint64_t rows,
+                         embtier_sizing *sizing)
+{
+    enum { FOOTER_BYTES_PER_RECORD = 12, SLACK_SEGMENTS = 3, TRAINED_SPREAD = (1 << 24) - 1 };
+    const struct packed served = {.kind = SEGMENT_HASHED}, dense = {.kind = SEGMENT_DENSE};
+    const struct packed trained = {.kind = SEGMENT_HASHED,
+                                   .has_state = true,
+                                   .high = {TRAINED_SPREAD, TRAINED_SPREAD, UINT16_MAX}};
+    uint64_t logged = min_u64(rows, sizing_log_key_limit(options, rows));
+    /* A key that is in the log leaves a dead record in the base, until its range is packed. */
+    uint64_t in_base = logged < rows ? rows : 0,
+             base_bytes = packed_usual_bytes(&trained, row, in_base);
+    uint64_t log_bytes = logged * (row.record_bytes + FOOTER_BYTES_PER_RECORD);
+    uint64_t live_bytes = log_bytes + packed_usual_bytes(&trained, row, rows - logged);
+    uint64_t segment_bytes =
+        options->segment_bytes ? options->segment_bytes : segment_bytes_for(live_bytes);
+    sizing->logged_rows = logged;
+    sizing->ssd_index_bytes =
+        ssd_usual_index_bytes(logged) + packed_usual_ram_bytes(&trained, in_base);
+    sizing->disk_bytes = live_bytes / 100 * COMMIT_PERCENT + SLACK_SEGMENTS * segment_bytes;
+    if (in_base) {
+        sizing->packing_ram_bytes = packer_usual_bytes(row, logged, segment_bytes);
+        /* The whole base is rewritten once for every twice the log's limit of keys. */
+        sizing->packing_write_bytes = base_bytes / max_u64(2 * logged, 1);
+        /* The rows of a large range also go through the sort's temporary files. */
+        if (2 * logged / SSD_PARTITIONS * row.record_bytes > sizing->packing_ram_bytes)
+            sizing->packing_write_bytes += row.record_bytes;
+    }
+    sizing->packed_index_bytes = packed_usual_ram_bytes(&served, rows);
+    sizing->packed_disk_bytes = packed_usual_bytes(&served, row, rows);
+    sizing->dense_index_bytes = packed_usual_ram_bytes(&dense, rows);
+    sizing->dense_disk_bytes = packed_usual_bytes(&dense, row, rows);
+}
+
 embtier_status sizing_describe(const embtier_store_options *options,
                                const struct table_definition *definition, uint64_t rows,
                                embtier_sizing *sizing_out)
 {
-    enum { FOOTER_BYTES_PER_RECORD = 12, SLACK_SEGMENTS = 3 };
     struct cache_geometry geometry = geometry_make(options);
     uint32_t row_bytes = definition_row_layout(definition).row_bytes,
              record_bytes = row_bytes + RECORD_EXTRA_BYTES;
     struct filling full = cache_filling(&geometry, row_bytes, UINT64_MAX);
-    uint64_t live_bytes = rows * (record_bytes + FOOTER_BYTES_PER_RECORD);
-    uint64_t segment_bytes =
-        options->segment_bytes ? options->segment_bytes : segment_bytes_for(live_bytes);
     *sizing_out = (embtier_sizing){
         .stored_bytes = row_format(definition->row_type, definition->dim).stored_bytes,
         .row_bytes = row_bytes,
@@ -240,8 +280,7 @@ embtier_status sizing_describe(const embtier_store_options *options,
         .pmem_rows = (full.rows - full.dram_rows) << geometry.stripe_bits,
         .dram_touched_bytes = dram_touched(
             options, geometry,
-            cache_filling(&geometry, row_bytes, divide_up(rows, 1 << geometry.stripe_bits))),
-        .ssd_index_bytes = ssd_usual_index_bytes(rows),
-        .disk_bytes = live_bytes / 100 * COMMIT_PERCENT + SLACK_SEGMENTS * segment_bytes};
+            cache_filling(&geometry, row_bytes, divide_up(rows, 1 << geometry.stripe_bits)))};
+    describe_ssd(options, definition_row_layout(definition), rows, sizing_out);
     return check_tiers(options, definition);
 }

@@ -14,6 +14,11 @@ struct table_span {
 embtier_status sizing_check_batches(const embtier_store *store, struct table_span kept,
                                     struct table_span added);
 
+/* Returns how many keys a table of that many rows may have in the log. The share is what leaves
+ * room, in 8 bytes a key, for a reader that loads the table anew beside the old one. The limit
+ * falls to it gradually, so that no write has to wait while the whole table is packed. */
+uint64_t sizing_log_key_limit(const embtier_store_options *options, uint64_t rows);
+
 /* These describe a store that need not exist: see embtier_dram_for_rows and embtier_get_sizing. */
 embtier_status sizing_dram_for_rows(const embtier_store_options *options,
                                     const struct table_definition *definition, uint64_t rows,

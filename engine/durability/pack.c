@@ -1,25 +1,15 @@
 /* Choosing what to pack, and taking a packer through its steps beside other calls. */
 #include "engine/durability/pack.h"
 
+#include "engine/catalog/sizing.h"
 #include "engine/core/locks.h"
 #include "engine/durability/commit.h"
 #include "engine/writeback/pmem_restore.h"
 #include "tiers/ssd/packer.h"
 
-/* Returns how many keys a table of that many rows may have in the log. The share is what leaves
- * room, in 8 bytes a key, for a reader that loads the table anew beside the old one. The limit
- * falls to it gradually, so that no write has to wait while the whole table is packed. */
-static uint64_t log_key_limit(const embtier_store *store, uint64_t rows)
-{
-    uint64_t threshold = store->options.pack_above_rows;
-    if (rows <= threshold) return UINT64_MAX;
-    return max_u64(rows / 7 + threshold / 6,
-                   threshold - min_u64(threshold, 2 * (rows - threshold)));
-}
-
 uint64_t overlay_limit(const embtier_store *store, uint64_t rows)
 {
-    return log_key_limit(store, rows) / 2 + 1;
+    return sizing_log_key_limit(&store->options, rows) / 2 + 1;
 }
 
 /* ---- One segment ---- */
@@ -187,7 +177,7 @@ static uint32_t partitions_at_once(const embtier_table *table)
  * how many eighths above its limit that is. */
 static uint64_t excess_keys(embtier_table *table, uint64_t slack)
 {
-    uint64_t limit = log_key_limit(table->store, table->rows);
+    uint64_t limit = sizing_log_key_limit(&table->store->options, table->rows);
     if (limit == UINT64_MAX || definition_is_counts(&table->definition) ||
         table_lock_reading(table) != EMBTIER_OK)
         return 0;

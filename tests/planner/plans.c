@@ -206,8 +206,34 @@ Test(plans, a_slow_disk_sets_the_speed)
     const json_t *point = point_of(json_of(run(ALL_MISS "--json")), 0);
     cr_expect_float_eq(real_of(point, "mean_batch_reads"), 1000, 1);
     cr_expect_float_eq(real_of(point, "ids_per_s"), 100, 1);
-    cr_expect(count_of(point, "ssd_index_bytes") > 17.5e9 && count_of(point, "ram_bytes") < 21e9);
-    cr_expect(count_of(point, "disk_bytes") > 1.5 * 256e9 && count_of(point, "disk_bytes") < 700e9);
+    /* A packed key takes about 12 bits, or one if it is dense. Its record has 8 + 256 + 4 bytes. */
+    cr_expect(count_of(point, "ssd_index_bytes") > 1.4e9 && count_of(point, "ram_bytes") < 1.6e9);
+    cr_expect_eq(count_of(point, "dense_index_bytes"), 1000000000 / 8);
+    cr_expect(count_of(point, "disk_bytes") > 268e9 && count_of(point, "disk_bytes") < 270e9);
+}
+
+Test(plans, a_table_that_is_packed_costs_what_a_run_measures)
+{
+    static const char *const modes[] = {"lookup", "train"};
+    for (size_t trains = 0; trains < 2; trains++) {
+        /* At this rate the workload lasts for one commit, of which a day has 84,375. */
+        const json_t *plan =
+            json_of(run(PLAN "--keys 200K --zipf 0.5 --batches 100 --dim 16 --batch 4096 "
+                             "--dram 2MiB --policy lfu --pack-above-rows 40K --target-ids-per-s "
+                             "400K --commit-every 1.024 --mode %s --json",
+                        modes[trains]));
+        const json_t *point = json_incref((json_t *)point_of(plan, 0));
+        const json_t *real =
+            json_of(run("tierbench run --keys 200K --zipf 0.5 --batches 100 --dim 16 "
+                        "--batch 4096 --dram 2MiB --pack-above-rows 40K --mode %s --json",
+                        modes[trains]));
+        cr_expect_geq(count_of(real, "packed_rows"), trains ? 140000 : 200000);
+        cr_expect_float_eq(real_of(point, "ssd_index_bytes") / real_of(real, "ssd_index_bytes"), 1,
+                           trains ? 0.3 : 0.05);
+        double written_bytes = real_of(point, "tb_written_per_day") * 1e12 / 84375;
+        if (trains) cr_expect_float_eq(written_bytes / real_of(real, "ssd_bytes_written"), 1, 0.35);
+        json_decref((json_t *)point);
+    }
 }
 
 Test(plans, wear_follows_the_rate_and_sizes_the_drive)
@@ -215,8 +241,9 @@ Test(plans, wear_follows_the_rate_and_sizes_the_drive)
     run("echo '{\"ssd_drive_writes_per_day\": 0.5}' > p.json");
     const json_t *point =
         point_of(json_of(run(ALL_MISS "--mode train --target-ids-per-s 1M --json")), 0);
-    /* A million rows of 256 B a second, twice over for compaction; records have small headers. */
-    double tb = real_of(point, "tb_written_per_day"), bare_tb = 1e6 * 256 * 2 * 86400 / 1e12;
+    /* A million rows of 256 B a second: twice over for compaction, once for the sort, and 3.5 times
+     * to rewrite the packed files. Records have small headers. */
+    double tb = real_of(point, "tb_written_per_day"), bare_tb = 1e6 * 256 * 6.5 * 86400 / 1e12;
     cr_expect(tb > bare_tb && tb < 1.15 * bare_tb, "%g", tb);
     cr_expect_float_eq(real_of(point, "drive_bytes") / 1e12, tb / 0.5, 1e-6);
 }

@@ -28,6 +28,9 @@ struct packer_options {
     bool keeps_first; /* A later record of a key is ignored, rather than replacing the earlier. */
 };
 
+/* Estimates the memory of a packer that moves rows from a log of that many keys. */
+uint64_t packer_usual_bytes(struct row_layout row, uint64_t logged, uint64_t segment_bytes);
+
 /* Returns NULL if memory is short. */
 struct packer *packer_create(const struct packer_options *options);
 /* It discards a segment that was not published. No stripe may be held. */

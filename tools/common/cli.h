@@ -179,6 +179,10 @@ void cli_progress_end(void);
  * means this process. */
 uint64_t cli_process_bytes(pid_t pid, const char *field);
 
+/* Returns freed memory to the kernel, and starts "VmHWM:" anew. If the kernel refuses that, the
+ * peak can only read too high. */
+void cli_reset_peak(void);
+
 /* ---- Scratch space ---- */
 
 /* Creates a directory under parent, or under the current directory if parent is NULL. It is removed

@@ -1,6 +1,7 @@
 /* Reads a process's memory use from /proc. */
 #include "cli.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,4 +17,13 @@ uint64_t cli_process_bytes(pid_t pid, const char *field)
             kibibytes = strtoull(line + strlen(field), NULL, 10);
     fclose(status);
     return kibibytes * 1024;
+}
+
+void cli_reset_peak(void)
+{
+    malloc_trim(0);
+    FILE *reset = fopen("/proc/self/clear_refs", "we");
+    if (!reset) return;
+    fputs("5", reset);
+    fclose(reset);
 }

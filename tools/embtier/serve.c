@@ -71,8 +71,7 @@ static const char *parse(struct server_options *options, int argc, char **argv)
         .flags = flags,
         .operand_count = 1};
     const char *path = cli_parse(&usage, argc, argv)[0];
-    options->follow |= options->deltas != NULL;
-    if (options->writable && options->follow)
+    if (options->writable && (options->follow || options->deltas))
         cli_usage_error("a store has one writer, so --writable goes with neither --follow nor "
                         "--deltas; run a second server to follow this one");
     if (options->defers_commits && !options->writable)
@@ -85,7 +84,8 @@ static const char *parse(struct server_options *options, int argc, char **argv)
     store->policy = (embtier_policy)policy;
     store->pmem_kind = (embtier_pmem_kind)pmem_kind;
     store->threads = (uint32_t)threads;
-    store->readonly = !options->writable;
+    options->follow &= !options->deltas;
+    store->readonly = !options->writable && !options->deltas;
     return path;
 }
 
@@ -199,7 +199,9 @@ static void announce(const struct server *server)
     const struct server_options *options = &server->options;
     embtier_stats stats = {0};
     embtier_get_stats(server->store, &stats, sizeof stats);
-    const char *mode = options->writable ? "writable" : options->follow ? "following" : "read-only";
+    const char *mode = options->writable                    ? "writable"
+                       : options->follow || options->deltas ? "following"
+                                                            : "read-only";
     if (cli_json) {
         const struct cli_field fields[] = {
             {"store", cli_json_text(options->store.path)},

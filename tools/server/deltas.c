@@ -1,5 +1,5 @@
-/* Applies the deltas that appear in a folder. A separate writer handle applies them, and the
- * serving handle follows its commits, so lookups never wait for a delta.
+/* Applies the deltas that appear in a folder. The server is the store's writer, and lookups go on
+ * while it applies one.
  *
  * A delta applies only to the state that it was made from, so the files need no naming rule:
  * whenever one arrives or is applied, the others are tried again. */
@@ -12,7 +12,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-enum { WRITER_DRAM_BYTES = 32 << 20, RETRY_S = 5 };
+enum { RETRY_S = 5 };
 #define SCAN_EVERY_S 0.2
 
 struct file {
@@ -33,14 +33,11 @@ struct file {
 
 struct deltas {
     const char *folder;
-    embtier_store_options options;
-    embtier_store *writer;
     struct file *files; /* In the order of their names. */
     size_t count, next;
     uint64_t state; /* Increases with each delta applied. */
     double due_s;
-    int list_error;           /* The errno of the last scan of the folder, or 0. */
-    uint64_t writer_failures; /* The writer's background failures that were already reported. */
+    int list_error; /* The errno of the last scan of the folder, or 0. */
 };
 
 static int is_candidate(const struct dirent *entry)
@@ -99,13 +96,7 @@ struct deltas *deltas_open(const struct server_options *options)
 {
     struct deltas *deltas = cli_allocate(1, sizeof *deltas);
     *deltas = (struct deltas){.folder = options->deltas, .state = 1};
-    embtier_store_options_init(&deltas->options, sizeof deltas->options);
-    deltas->options.path = options->store.path;
-    deltas->options.dram_bytes = WRITER_DRAM_BYTES;
-    deltas->options.threads = 1;
-    deltas->options.max_batch = 0;
-    deltas->options.create = false;
-    if (!scan_folder(deltas) || !cli_engine_ok(embtier_open(&deltas->options, &deltas->writer))) {
+    if (!scan_folder(deltas)) {
         deltas_close(deltas);
         return NULL;
     }
@@ -129,19 +120,29 @@ static bool leaves_store_behind(const struct file *file, const char *path, embti
     return is_delta;
 }
 
-static embtier_status try_file(struct deltas *deltas, struct server *server, struct file *file)
+static embtier_status apply(struct server *server, const char *path)
+{
+    /* The lock waits for a lookup that the loop thread has begun. */
+    pthread_mutex_lock(&server->change_lock);
+    server->applying_delta = true;
+    pthread_mutex_unlock(&server->change_lock);
+    embtier_status status = embtier_apply_delta(server->store, path);
+    server->applying_delta = false;
+    if (status == EMBTIER_OK) server_measure_rows(server);
+    return status;
+}
+
+/* Returns whether the file was applied. */
+static bool try_file(struct deltas *deltas, struct server *server, struct file *file)
 {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", deltas->folder, file->name);
-    embtier_status status =
-        deltas->writer ? EMBTIER_OK : embtier_open(&deltas->options, &deltas->writer);
-    if (status == EMBTIER_OK) status = embtier_apply_delta(deltas->writer, path);
-    bool its_fault =
-        status == EMBTIER_CORRUPT || status == EMBTIER_UNSUPPORTED || status == EMBTIER_NOT_FOUND;
-    file->is_finished = status == EMBTIER_OK || (deltas->writer && its_fault);
+    embtier_status status = apply(server, path);
+    file->is_finished =
+        status != EMBTIER_MISMATCH && status != EMBTIER_IO && status != EMBTIER_NO_MEMORY;
     file->failure[0] = '\0';
     if (status == EMBTIER_OK) file->old_bytes = file->bytes;
-    if (status == EMBTIER_OK || status == EMBTIER_INTERRUPTED) return status;
+    if (status == EMBTIER_OK || status == EMBTIER_INTERRUPTED) return status == EMBTIER_OK;
 
     if (leaves_store_behind(file, path, status))
         snprintf(file->failure, sizeof file->failure, "'%s' is not applied: %s", file->name,
@@ -151,21 +152,11 @@ static embtier_status try_file(struct deltas *deltas, struct server *server, str
         server->counters.maintenance_errors += status != EMBTIER_MISMATCH || file->arrived;
     }
     file->mismatch_is_logged = true;
-    if (status == EMBTIER_MISMATCH) file->tried_at = deltas->state;
-    if (status == EMBTIER_MISMATCH || file->is_finished) return EMBTIER_MISMATCH;
-    /* Keep the writer unless a failed sync has made it refuse writes; then it must be reopened. */
-    embtier_stats stats;
-    if (deltas->writer && embtier_get_stats(deltas->writer, &stats, sizeof stats) == EMBTIER_OK &&
-        !stats.refusing_writes) {
-        file->is_finished = status != EMBTIER_IO && status != EMBTIER_NO_MEMORY;
+    if (status == EMBTIER_MISMATCH)
+        file->tried_at = deltas->state;
+    else
         file->due_s = cli_seconds() + RETRY_S;
-        return EMBTIER_MISMATCH;
-    }
-    embtier_abandon(deltas->writer);
-    deltas->writer = NULL;
-    deltas->writer_failures = 0;
-    deltas->due_s = cli_seconds() + RETRY_S;
-    return status;
+    return false;
 }
 
 static bool apply_next(struct deltas *deltas, struct server *server)
@@ -177,9 +168,7 @@ static bool apply_next(struct deltas *deltas, struct server *server)
         if (!file->is_stable || file->is_finished || file->tried_at == deltas->state ||
             cli_seconds() < file->due_s)
             continue;
-        embtier_status status = try_file(deltas, server, file);
-        if (status == EMBTIER_MISMATCH) continue;
-        if (status != EMBTIER_OK) return false;
+        if (!try_file(deltas, server, file)) continue;
         deltas->next = index + 1;
         deltas->state++;
         server->counters.deltas++;
@@ -190,24 +179,15 @@ static bool apply_next(struct deltas *deltas, struct server *server)
     return false;
 }
 
-/* Publishes the writer's failures and health, because the server's own statistics describe only the
- * serving handle. */
-static void report(struct deltas *deltas, struct server *server)
+/* Publishes why the store is behind, if it is. */
+static void report(const struct deltas *deltas, struct server *server)
 {
-    embtier_stats stats;
-    if (deltas->writer && embtier_get_stats(deltas->writer, &stats, sizeof stats) == EMBTIER_OK) {
-        server->counters.delta_writer_failures +=
-            stats.background_failures - deltas->writer_failures;
-        deltas->writer_failures = stats.background_failures;
-    }
     char unlisted[TASK_ERROR_BYTES] = "";
     if (deltas->list_error)
         snprintf(unlisted, sizeof unlisted, "cannot list the deltas in '%s': %s", deltas->folder,
                  strerror(deltas->list_error));
     const char *failure = unlisted;
     for (size_t i = 0; i < deltas->count && !*failure; i++) failure = deltas->files[i].failure;
-    if (!*failure && deltas->writer && embtier_check_health(deltas->writer) != EMBTIER_OK)
-        failure = embtier_last_error();
     server_set_task_error(server, TASK_DELTAS, failure);
 }
 
@@ -222,7 +202,6 @@ bool deltas_apply_next(struct deltas *deltas, struct server *server)
 void deltas_close(struct deltas *deltas)
 {
     if (!deltas) return;
-    embtier_abandon(deltas->writer);
     free(deltas->files);
     free(deltas);
 }

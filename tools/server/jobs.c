@@ -158,12 +158,14 @@ struct change_counts {
 static struct change_counts read_change_counts(const struct server *server)
 {
     embtier_stats stats = {0};
-    if (server->options.follow) embtier_get_stats(server->store, &stats, sizeof stats);
+    if (server->options.follow || server->options.deltas)
+        embtier_get_stats(server->store, &stats, sizeof stats);
     return (struct change_counts){2 * stats.commit + server->writes, server->isolated_writes};
 }
 
 /* Runs reads optimistically without a lock, because they may wait long for the SSD. A job that may
- * have seen half of a change runs again under change_lock, with its rows now cached. */
+ * have seen half of a change runs again under change_lock, with its rows now cached. Only a delta
+ * can overtake it there too. */
 static void run_reading(struct context *context, struct job *first)
 {
     struct server *server = context->server;
@@ -175,7 +177,10 @@ static void run_reading(struct context *context, struct job *first)
     for (struct job *job = first; job; job = STAILQ_NEXT(job, link)) {
         if (job->no_rerun || !(torn || (changed && job->many_calls))) continue;
         pthread_mutex_lock(&server->change_lock);
-        run_range(context, job, STAILQ_NEXT(job, link));
+        do {
+            before = read_change_counts(server);
+            run_range(context, job, STAILQ_NEXT(job, link));
+        } while (before.changes != read_change_counts(server).changes);
         pthread_mutex_unlock(&server->change_lock);
     }
 }
@@ -210,12 +215,13 @@ static void run_writing(struct context *context, struct job *first)
     pthread_mutex_unlock(&server->write_lock);
 }
 
-/* Tries a batch of lookups on the loop thread. While change_lock is held, nothing locks the store
- * exclusively, so the engine's calls cannot block on its locks. */
+/* Tries a batch of lookups on the loop thread. While change_lock is held and no delta is being
+ * applied, nothing locks the store exclusively, so the engine's calls cannot block on its locks. */
 static bool run_unless_waiting(struct context *context, struct job *first)
 {
     if (pthread_mutex_trylock(&context->server->change_lock) != 0) return false;
-    run_range(context, first, NULL);
+    context->would_wait = context->server->applying_delta;
+    if (!context->would_wait) run_range(context, first, NULL);
     pthread_mutex_unlock(&context->server->change_lock);
     bool done = !context->would_wait;
     context->would_wait = false;

@@ -11,8 +11,7 @@ void *maintenance_run(void *server);
 
 /* ---- deltas.c ----  While the maintenance thread runs, only it may use the deltas. */
 
-/* Opens a writer handle on the store, for applying a folder's deltas. Returns NULL after printing
- * the reason. */
+/* Lists the folder of deltas. Returns NULL after printing the reason. */
 struct deltas *deltas_open(const struct server_options *options);
 /* Applies the next delta that matches the store's state. Returns whether there was one. */
 bool deltas_apply_next(struct deltas *deltas, struct server *server);

@@ -91,7 +91,7 @@ enum { LATENCY_STEPS = 16 };
 struct server_counters {
     _Atomic uint64_t clients, connections, refused_clients, dropped_clients, queued_bytes;
     _Atomic uint64_t requests, errors, batches, bytes_in, bytes_out;
-    _Atomic uint64_t deltas, maintenance_errors, delta_writer_failures;
+    _Atomic uint64_t deltas, maintenance_errors;
     _Atomic uint64_t latencies[LATENCY_STEPS + 1], latency_ns;
 };
 
@@ -125,6 +125,9 @@ struct server {
 
     struct cursors *cursors;
     struct deltas *deltas;
+    /* Set under change_lock. The delta itself takes effect without that lock, so that no read waits
+     * for all of it. */
+    atomic_bool applying_delta;
     void *meta; /* The trainer's commit metadata, which each commit carries forward. */
     size_t meta_bytes;
 };

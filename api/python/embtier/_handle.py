@@ -171,10 +171,16 @@ if not any(
     warnings.filterwarnings("default", category=AbandonedWarning)
 
 
-def interruptibly(work: Callable[[], object], failures: list[BaseException] | None = None) -> None:
+def interruptibly(
+    work: Callable[[], object],
+    failures: list[BaseException] | None = None,
+    errands: list[Callable[[], object]] | None = None,
+) -> None:
     """Run long C calls so that Ctrl-C stops them.
 
     A callback can also stop them by appending an exception to `failures`, which is then raised.
+    If it is not on the caller's thread, it can append a function to `errands` for that thread to
+    run. The function is removed once it has returned, and what it raises is a failure.
 
     Python runs signal handlers on the main thread, and ctypes would swallow what they raise inside
     a callback. So the work runs on another thread, while the main thread waits in Python. This uses
@@ -201,8 +207,10 @@ def interruptibly(work: Callable[[], object], failures: list[BaseException] | No
         if get_ident() != threading.main_thread().ident or not _started(run):
             run()
         # The wait polls, because a signal that another thread receives does not wake it.
-        while not done.acquire(timeout=0.05):
-            pass
+        while not done.acquire(timeout=0.05 if errands is None else 0.005):
+            if errands:
+                errands[0]()
+                del errands[0]
     except BaseException as failure:
         raised.insert(0, failure)
         with working:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint64, c_void_p, sizeof
 from dataclasses import dataclass
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import numpy as np
@@ -15,6 +17,7 @@ from ._arrays import Array, ArrayLike, Dtype, Shape, address
 from ._base_table import SCAN_BATCH_BYTES, BaseTable
 from ._batch import Batch, Combiner, Missing
 from ._errors import ClosedError
+from ._handle import interruptibly
 from ._optimizers import Initializer, Optimizer
 
 if TYPE_CHECKING:
@@ -302,6 +305,48 @@ class Table(BaseTable):
         )
         return count.value
 
+    def load(
+        self,
+        batches: Iterable[tuple[ArrayLike, ArrayLike]],
+        *,
+        state: bool = False,
+        stored: bool = False,
+    ) -> None:
+        """Replace all rows with those of the batches, and write them straight to packed files.
+
+        Each batch is (keys, rows), as `upsert` takes them. The last duplicate wins. It needs about
+        50 MiB for any number of rows. Calls see the old rows until the end, and after an exception
+        the table still has them. Nothing is committed. The iterable may read the store, but must
+        not change it.
+        """
+        remaining, caller = iter(batches), get_ident()
+        _values.flag("stored", stored)
+        failures: list[BaseException] = []
+        errands: list[Callable[[], object]] = []
+
+        def add_all(loader: int) -> None:
+            for keys, rows in remaining:
+                b = self._batch_of_rows(keys, rows, state, stored)
+                self._call(_c.loader_add, loader, b.keys, b.key_count, b.rows, b.options_address)
+
+        def produce(_: int, loader: int) -> int:
+            # The iterable runs on the caller's thread, which has its thread-local state and Ctrl-C.
+            try:
+                errands.append(lambda: self._store._handle.pinned(lambda: add_all(loader)))
+                if get_ident() == caller:
+                    errands.pop()()
+                while errands and not failures:
+                    time.sleep(0.005)
+            except BaseException as failure:  # ctypes would swallow an exception from a callback.
+                failures.append(failure)
+            return int(_c.INTERRUPTED if failures else _c.OK)
+
+        options = _c.LoadOptions()
+        _c.load_options_init(byref(options), sizeof(options))
+        options.takes_slots = options.takes_counts_and_timestamps = _values.flag("state", state)
+        options.produce = _c.Produce(produce)
+        interruptibly(lambda: self._call(_c.load, self._pointer, byref(options)), failures, errands)
+
     def remove(self, keys: ArrayLike) -> int:
         """Remove the keys that are present, and return how many there were."""
         b, count = Batch(keys), c_size_t()
@@ -309,7 +354,7 @@ class Table(BaseTable):
         return count.value
 
     def contains(self, keys: ArrayLike) -> Array:
-        """Return whether each key is present. This reads nothing from the SSD."""
+        """Return whether each key is present. Only an uncached packed key costs an SSD read."""
         b = Batch(keys)
         out = np.empty(b.key_shape, np.bool_)
         self._call(_c.contains, self._pointer, b.keys, b.key_count, address(out), b.options_address)

@@ -1,13 +1,15 @@
 """Following commits and deltas, and making commits."""
 
+import json
 import shutil
 import signal
+import subprocess
 import threading
 
 import numpy as np
 import pytest
 import redis
-from served import encode, row, rows_of, until
+from served import PROGRAM, encode, row, rows_of, until
 
 import embtier
 
@@ -21,9 +23,11 @@ def test_only_a_follower_moves(serve, path):
     assert still("DEL", "t:1").startswith(b"-READONLY")
 
 
-def test_one_request_sees_one_commit_as_tables_come_and_go(serve, path):
+@pytest.mark.parametrize("by_deltas", [False, True])
+def test_one_request_sees_one_commit_as_tables_come_and_go(serve, path, tmp_path, by_deltas):
     """Commit v has v in every row of t and of a new u, and the key 0 in just one of the two."""
-    keys = np.arange(1, 3000)
+    keys, versions, folder = np.arange(1, 3000), range(1, 12 if by_deltas else 30), tmp_path / "in"
+    folder.mkdir()
 
     def commit(store, version):
         store.drop_table("u")
@@ -36,8 +40,11 @@ def test_one_request_sees_one_commit_as_tables_come_and_go(serve, path):
 
     def train():
         with embtier.open(path) as store:
-            for version in range(1, 30):
+            for version in versions:
                 commit(store, version)
+                if by_deltas:
+                    store.export_delta(folder / str(version), since=tmp_path / str(version - 1))
+                    store.snapshot(tmp_path / str(version))
                 until(lambda v=version: failed or len(seen) > 0 and max(seen) == v)
 
     def read(ask):
@@ -67,14 +74,17 @@ def test_one_request_sees_one_commit_as_tables_come_and_go(serve, path):
     both = encode("EXISTS", *["t:0", "u:0"] * 20000)
     with embtier.open(path) as store:
         commit(store, 0)
-    server, seen, failed = serve(path, "--follow", "--dram", "1MiB"), set(), []
+        for name in "0", "copy":
+            store.snapshot(tmp_path / name)
+    words = (tmp_path / "copy", "--deltas", folder) if by_deltas else (path, "--follow")
+    server, seen, failed = serve(*words, "--dram", "1MiB"), set(), []
     trainer = threading.Thread(target=train)
     readers = [threading.Thread(target=read, args=[ask]) for ask in (mget, exists, transaction)]
     for thread in trainer, *readers:
         thread.start()
     for thread in trainer, *readers:
         thread.join()
-    assert not failed and seen >= set(range(1, 30))
+    assert not failed and seen >= set(versions)
 
 
 def test_a_replaced_store_is_reported_and_not_followed(serve, tmp_path):
@@ -143,6 +153,40 @@ def test_deltas_apply_in_their_own_order_whatever_their_names(serve, path, tmp_p
     table = embtier.connect(port=server.port)["t"]
     reaches(states[3])
     assert server.metric("deltas_total") == 1
+
+
+def test_a_table_is_imported_trained_packed_served_and_exported(serve, tmp_path):
+    def command(*words):
+        return json.loads(subprocess.check_output([PROGRAM, *map(str, words), "--json"]))
+
+    def assert_served(server, expected):
+        assert (embtier.connect(port=server.port)["t"].lookup(keys) == expected).all()
+
+    path, folder = tmp_path / "s", tmp_path / "incoming"
+    folder.mkdir()
+    keys = np.random.default_rng(0).integers(-(2**63), 2**63, 20_000)
+    rows = np.arange(40_000, dtype=np.float32).reshape(-1, 2)
+    np.savez(tmp_path / "t.npz", keys=keys, rows=rows)
+    command("import", path, "t", tmp_path / "t.npz", "--lr", 1)
+    command("snapshot", path, tmp_path / "copy")
+    server = serve(tmp_path / "copy", "--deltas", folder)
+    assert server.metric("packed_rows") == 20_000
+    assert b"packed_rows:20000" in server.line()("INFO")
+    assert_served(server, rows)
+
+    with embtier.open(path) as store:
+        store["t"].apply(keys[::2], np.ones((10_000, 2), np.float32))
+        store.export_delta(folder / "delta", since=tmp_path / "copy")
+    rows[::2] -= 1
+    until(lambda: server.metric("deltas_total") == 1)
+    assert_served(server, rows)
+
+    assert command("info", path)["packed_rows"] == 10_000
+    assert command("pack", path)["packed_rows"] == 20_000
+    assert_served(serve(path), rows)
+    command("export", path, "t", tmp_path / "t.npy")
+    exported = np.load(tmp_path / "t.npy")
+    assert (exported["rows"][np.argsort(exported["keys"])] == rows[np.argsort(keys)]).all()
 
 
 def stored(path):

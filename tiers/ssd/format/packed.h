@@ -87,4 +87,9 @@ uint32_t packed_index_find(const struct packed *packed, const struct packed_layo
 bool packed_index_is_sound(const struct packed *packed, const struct packed_layout *layout,
                            uint64_t segment_id, const uint8_t *index);
 
+/* These estimate the files' size for that many records like a description's, and the RAM of their
+ * indexes and liveness bitmaps. */
+uint64_t packed_usual_bytes(const struct packed *like, struct row_layout row, uint64_t records);
+uint64_t packed_usual_ram_bytes(const struct packed *like, uint64_t records);
+
 #endif

@@ -163,3 +163,20 @@ bool packed_index_is_sound(const struct packed *packed, const struct packed_layo
         if (!index || !copy_chunk(layout, segment_id, index, number, &chunk)) return false;
     return true;
 }
+
+static uint64_t usual_index_bytes(const struct packed *like, uint64_t records)
+{
+    return like->kind == SEGMENT_HASHED ? divide_up(records, MAX_DISTINCT) * CHUNK_BYTES : 0;
+}
+
+uint64_t packed_usual_bytes(const struct packed *like, struct row_layout row, uint64_t records)
+{
+    struct packed_layout layout = packed_layout(like, row);
+    return divide_up(records, layout.group_records) * layout.group_bytes +
+           usual_index_bytes(like, records);
+}
+
+uint64_t packed_usual_ram_bytes(const struct packed *like, uint64_t records)
+{
+    return usual_index_bytes(like, records) + records / 8;
+}

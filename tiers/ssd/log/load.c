@@ -82,13 +82,27 @@ static void adopt_block(struct segment *segment, const struct footer *footer,
     mutex_unlock(&segment->table->log->lock);
 }
 
-/* Adds the table's stored segments to the log. At its first load, this also sizes the key index. */
+static int compare_sort_keys(const void *left, const void *right)
+{
+    const struct manifest_segment *a = *(void *const *)left, *b = *(void *const *)right;
+    if (a->packed.first != b->packed.first) return a->packed.first < b->packed.first ? -1 : 1;
+    return (a->id > b->id) - (a->id < b->id);
+}
+
+/* Adds the table's stored segments to the log, in the order of their sort keys. A scan after an
+ * open then returns consecutive keys in order, so that a load of them is dense again. At its first
+ * load, this also sizes the key index. */
 static embtier_status adopt_segments(struct ssd_table *table, const struct table_load *load)
 {
     embtier_status status = EMBTIER_OK;
     uint64_t rows = 0;
-    for (size_t s = 0; s < load->stored->segment_count && status == EMBTIER_OK; s++) {
-        struct manifest_segment *segment = &load->stored->segments[s];
+    size_t count = load->stored->segment_count;
+    void **order = malloc((count + 1) * sizeof *order);
+    if (!order) return fail_memory();
+    for (size_t s = 0; s < count; s++) order[s] = &load->stored->segments[s];
+    qsort(order, count, sizeof *order, compare_sort_keys);
+    for (size_t s = 0; s < count && status == EMBTIER_OK; s++) {
+        struct manifest_segment *segment = order[s];
         const struct manifest_segment *before = manifest_find_segment(load->before, segment->id);
         status = log_adopt(table, segment, before);
         if (status != EMBTIER_OK || (segment->packed.kind ? before != NULL : load->before != NULL))
@@ -99,10 +113,11 @@ static embtier_status adopt_segments(struct ssd_table *table, const struct table
         if (status == EMBTIER_OK && !segment->packed.kind) rows += manifest_segment_live(segment);
         if (status != EMBTIER_CORRUPT) continue;
         /* An open salvages the rest. A refresh stays at its present commit. */
-        if (!load->allows_unnamed && segment->packed.kind) return status;
+        if (!load->allows_unnamed && segment->packed.kind) break;
         if (segment->packed.kind) log_note_damaged(table->log, segment->id);
         status = EMBTIER_OK;
     }
+    free(order);
     return status == EMBTIER_OK ? key_index_expect(&table->index, rows) : status;
 }
 

@@ -9,6 +9,8 @@
 #include "tiers/ssd/log/packed_writer.h"
 
 #define SORTER_BYTES (32 * MIB)
+/* About what the buffers take that records are read into and written from. */
+#define BUFFER_BYTES (6 * MIB)
 /* The timestamp of an entry that packer_remove added. */
 #define REMOVED UINT64_MAX
 /* A head's timestamp, count and commit field, which follow its key. */
@@ -41,6 +43,14 @@ struct packer {
     struct packed_writer writer;
     struct base *base; /* The next base until it is published, and then the previous. */
 };
+
+uint64_t packer_usual_bytes(struct row_layout row, uint64_t logged, uint64_t segment_bytes)
+{
+    /* The sorter fills up unless the log is small. The writer has two words for each record. */
+    uint64_t records = min_u64(segment_bytes / row.record_bytes, MAX_PACKED_RECORDS);
+    return min_u64(SORTER_BYTES, logged * row.record_bytes / 4) + records * 2 * sizeof(uint64_t) +
+           BUFFER_BYTES;
+}
 
 struct packer *packer_create(const struct packer_options *options)
 {

@@ -85,7 +85,7 @@ static void gather(const struct server *server, const embtier_stats *stats, bool
          stats->damaged_files},
         {"Persistence", "background_failures", "background_failures_total",
          "Failures of the store's own writing, compacting and removing of files.",
-         stats->background_failures + counters->delta_writer_failures},
+         stats->background_failures},
         {"Persistence", "deltas_applied", "deltas_total", "Deltas applied.", counters->deltas},
         {"Persistence", "upkeep_errors", "upkeep_errors_total",
          "Failed tries to commit, to follow a commit or to apply a delta.",
