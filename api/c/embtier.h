@@ -569,7 +569,7 @@ embtier_status embtier_lookup_many(embtier_store *store, const embtier_feature *
 /* Try embtier_lookup_many without waiting for the SSD, as an event loop must. If the lookup would
  * have to wait, done_out gets false, the rows are unspecified and the stats count nothing: hand the
  * features to a thread that may wait. done_out may be false for rows in memory too; it always is
- * with a GPU tier, and for a writer with PMEM. */
+ * with a GPU tier, for a writer with PMEM, and for an absent key of a table with packed rows. */
 embtier_status embtier_try_lookup_many(embtier_store *store, const embtier_feature *features,
                                        size_t feature_count, bool *done_out);
 

@@ -338,6 +338,8 @@ static embtier_status add_tables(struct lookup *lookup, struct batch *batch)
         }
         if (end == first || (c + 1 < lookup->chunk_count && chunk[1].feature->table == table))
             continue;
+        /* The base's index is mapped, so even finding that a key is absent may read the SSD. */
+        if (!lookup->may_wait && ssd_has_base(table->ssd)) return WOULD_WAIT;
         if (lookup->kind == CALL_LOOKUP && lookup->may_wait)
             prefetch_await(table, lookup->keys, first, (size_t)(end - first));
         status = batch_add_table(batch, (struct table_batch){.table = table,

@@ -243,6 +243,17 @@ Test(readers, a_try_is_done_unless_a_row_is_on_the_ssd_and_counts_only_then)
     REQUIRE(done && memcmp(rows, expected, sizeof rows) == 0);
     COMPARE(tier_of(reader, EMBTIER_TIER_DRAM).hits, ==, 100);
     COMPARE(stats_of(reader).absent, ==, 100);
+
+    /* A packed table's index is on the SSD, so its absent keys may wait, but its cached rows do
+     * not. */
+    OK(embtier_pack(rig.store));
+    OK(embtier_refresh(reader));
+    rows_read_by_lookup(reader, "t", keys);
+    OK(embtier_try_lookup_many(reader, &feature, 1, &done));
+    REQUIRE(!done);
+    feature.key_count = 100;
+    OK(embtier_try_lookup_many(reader, &feature, 1, &done));
+    REQUIRE(done);
     feature.rows_out = NULL;
     REFUSED(embtier_try_lookup_many(reader, &feature, 1, &done), EMBTIER_INVALID, "rows_out");
     OK(embtier_close(reader));
