@@ -282,12 +282,18 @@ static embtier_status pack_if_dense(embtier_table *table)
 {
     embtier_store *store = table->store;
     struct job job = job_of(table, SEGMENT_DENSE);
-    if (table_lock_reading(table) != EMBTIER_OK) return EMBTIER_OK;
-    job.set.table = job.options.table = table->ssd;
-    mutex_lock(&store->move_lock);
-    embtier_status status = record_set_add_live(&job.set, NULL);
-    mutex_unlock(&store->move_lock);
-    table_unlock_reading(table);
+    /* During a write, a delta or a move, a key may have two live records, and either may survive.
+     */
+    mutex_lock(&store->compact_lock);
+    embtier_status status = table_lock_moving(table);
+    if (status == EMBTIER_OK) {
+        job.set.table = job.options.table = table->ssd;
+        mutex_lock(&store->move_lock);
+        status = record_set_add_live(&job.set, NULL);
+        mutex_unlock(&store->move_lock);
+        table_unlock_moving(table);
+    }
+    mutex_unlock(&store->compact_lock);
     struct ssd_counts counts = record_set_count(&job.set);
     job.rows = counts.logged + counts.packed;
     if (status == EMBTIER_OK && counts.logged > job.rows / 16 &&

@@ -75,7 +75,7 @@ static embtier_status check_replaceable(const char *target)
     int result = fs->mkdir(trial.text);
     if (result == 0 && (result = fs->rename(trial.text, target)) < 0) fs->remove(trial.text);
     if (result == 0) return EMBTIER_OK;
-    if (result == -ENOSPC || result == -EDQUOT || result == -EIO)
+    if (result == -ENOSPC || result == -EDQUOT || result == -EIO || result == -ENOMEM)
         return fail_io(result, "create", target);
     return fail(EMBTIER_EXISTS,
                 "the empty directory '%s' cannot be replaced (%s), as happens with a link or a "

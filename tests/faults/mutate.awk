@@ -30,7 +30,7 @@ name == "engine/access/batch.c" {
 }
 
 name == "engine/durability/compact.c" {
-    weaken("ssd_address(table->ssd, key) == originals[i].address", "")
+    weaken("ssd_address(table->ssd, key) != originals[i].address", "!")
 }
 
 !list { print }

@@ -1,5 +1,5 @@
-/* No lock is held across I/O, so a write can overtake a lookup, a compaction or a commit. This test
- * makes such a write from inside the simulated disk's read or sync. */
+/* No lock is held across I/O, so a write can overtake a lookup, a compaction, packing or a commit.
+ * This test makes such a write from inside the simulated disk's read or sync. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,7 +15,7 @@ enum { DIM = 1000, RACED_KEYS = 40, OTHER_KEYS = 512, FIRST_OTHER_KEY = 1000 };
 
 enum rival { OVERWRITE, OVERWRITE_AND_EVICT, REMOVE, REMOVE_AND_EVICT, LOOK_UP, LOAD, RIVALS };
 
-enum victim { LOOKUP, COMPACTION, COMMIT, VICTIMS };
+enum victim { LOOKUP, COMPACTION, PACKING, COMMIT, VICTIMS };
 
 struct race {
     struct mirror mirror;
@@ -129,14 +129,17 @@ static void run(enum victim victim, enum rival rival)
     upsert(&race, keys_from(0, 1), 2 * RACED_KEYS);
     check_ok(mirror_close(mirror));
 
-    /* The cache is now cold, and a few dead rows give compaction its victims. */
+    /* The cache is now cold, and a few dead rows give compaction its victims. Packing needs its
+     * keys to stay consecutive, or it would start again after the read that is overtaken. */
     check_ok(mirror_open(mirror));
-    check_ok(mirror_remove(mirror, "t", keys_from(1, 8), RACED_KEYS / 4, NULL));
+    if (victim != PACKING)
+        check_ok(mirror_remove(mirror, "t", keys_from(1, 8), RACED_KEYS / 4, NULL));
     check_ok(mirror_commit(mirror, NULL, 0));
     disk->during_read = victim == COMMIT ? NULL : overtake;
     disk->context = &race;
     if (victim == LOOKUP) look_up_beside_rival(mirror);
     if (victim == COMPACTION) check_ok(mirror_compact(mirror));
+    if (victim == PACKING) check_ok(mirror_pack(mirror));
     if (victim == COMMIT) commit_beside_rival(&race, disk);
     check(race.ran, "the rival never ran");
 

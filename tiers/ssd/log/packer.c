@@ -351,7 +351,10 @@ void packer_move(struct packer *packer, uint32_t begin, uint32_t end, uint32_t p
     for (uint32_t record = begin; record < end; record++) {
         if (partition_of(hashes[record]) != partition) continue;
         struct segment *source = segment_at(table->log, sources[record]);
-        bool is_live = segment_is_live(source, address_record(sources[record]));
+        /* The key index leads elsewhere only if a footer disagrees with its record. */
+        bool is_live = segment_is_live(source, address_record(sources[record])) &&
+                       (source->packed.kind ||
+                        key_index_get(&table->index, hashes[record]) == sources[record]);
         if (is_live) {
             segment_set_live(segment, record);
             segment_set_dead(source, address_record(sources[record]));
