@@ -80,6 +80,14 @@ def belongs_to_another_model(table: Table) -> str:
     )
 
 
+def taken_by_another_model(table: Table) -> str:
+    return (
+        f"another model has loaded or trained table '{table.name}', so its rows no longer go with "
+        "this model's weights; load a checkpoint into this model, or to use both, give each a "
+        "store of its own"
+    )
+
+
 @contextmanager
 def dropping_new_tables_on_failure(store: Store, names: Collection[str]) -> Iterator[set[str]]:
     """Yield the names of the store's tables. If the block fails, drop the new ones among `names`.
@@ -95,6 +103,15 @@ def dropping_new_tables_on_failure(store: Store, names: Collection[str]) -> Iter
         raise
 
 
+def check_room(table: Table, row_count: int) -> None:
+    """Raise if the table would prune some of the rows that a conversion is about to give it."""
+    if 0 < (limit := table.info()["max_rows"]) < row_count:
+        raise ValueError(
+            f"table '{table.name}' has max_rows {limit:,}, so it would lose some of the layer's "
+            "rows; raise max_rows to their number, or convert a layer that has no weights yet"
+        )
+
+
 def slices(weight: Any) -> Iterator[tuple[Any, Any]]:
     """Yield a dense matrix as (keys, rows), a slice at a time to bound memory. Row i has key i."""
     count = max(1, COPY_FLOATS // weight.shape[1])
@@ -103,5 +120,6 @@ def slices(weight: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def copy_rows(weight: Any, table: Table, to_float32: Callable[[Any], Any]) -> None:
+    check_room(table, weight.shape[0])
     for keys, rows in slices(weight):
         table.upsert(keys, to_float32(rows))

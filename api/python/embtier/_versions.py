@@ -7,16 +7,21 @@ explains.
 
 from __future__ import annotations
 
+import bz2
+import gzip
 import hashlib
-import mmap
+import lzma
 import os
 import re
 import secrets
 import threading
 import weakref
-from collections.abc import Iterator
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import IO, Any
 
 from ._errors import Error, NotFoundError
 from ._store import Store
@@ -26,6 +31,15 @@ PREFIX = "state-dict-"
 NAME = re.compile(rf"({PREFIX}[0-9a-f]{{16}})(?:-(\d+))?")
 # A file of a version's name and this suffix, in the store's directory, asks for its removal.
 UNUSED_SUFFIX = ".unused"
+
+_REFERENCE = re.compile(rb'\{"version": "([^"]{1,64})"')
+_READ_BYTES = 1 << 22
+# The function that reads a compressed file, by the file's first three bytes.
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7z": lzma.open,
+}
 
 
 def new_id() -> str:
@@ -117,16 +131,10 @@ def saved_versions(store: Store, path: str | os.PathLike[str], *more: str) -> li
     """Return the store's versions that hold the rows of the checkpoints in some files or folders.
 
     It searches the files' bytes, so it reads those of torch.save, safetensors,
-    torch.distributed.checkpoint and Keras alike, but none that is compressed.
+    torch.distributed.checkpoint and Keras alike, also inside zip, gzip, bzip2 and xz.
     """
-    used: set[str] = set()
-    pattern = re.compile(rb'\{"version": "([^"]{1,64})"')
-    for file in (file for each in (path, *more) for file in _files(Path(each), store)):
-        with open(file, "rb") as opened:
-            if os.fstat(opened.fileno()).st_size:
-                with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                    names = (name.decode(errors="replace") for name in pattern.findall(data))
-                    used.update(id_of(name) or name for name in names)
+    files = (file for each in (path, *more) for file in _files(Path(each), store))
+    used = {id_of(name) or name for file in files for name in _names_in(file)}
     return [name for name in store.versions if (id_of(name) or name) in used]
 
 
@@ -142,6 +150,32 @@ def prune_versions(store: Store, path: str | os.PathLike[str], *more: str) -> li
     for name in removed:
         store.untag(name)
     return removed
+
+
+def _names_in(file: Path) -> Iterator[str]:
+    """Yield the versions that a file names, as it is and once it is decompressed."""
+    with open(file, "rb") as opened:
+        opener = _OPENERS.get(opened.read(3))
+        opened.seek(0)
+        yield from _search(opened)
+    # A file may only look compressed, or be cut short. Then it has no more to give.
+    with suppress(EOFError, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile, zlib.error):
+        if opener:
+            with opener(file) as opened:
+                yield from _search(opened)
+        elif zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                for member in archive.infolist():
+                    if member.compress_type != zipfile.ZIP_STORED:
+                        with archive.open(member) as unpacked:
+                            yield from _search(unpacked)
+
+
+def _search(stream: IO[bytes]) -> Iterator[str]:
+    data = b""
+    while more := stream.read(_READ_BYTES):
+        data = data[-128:] + more  # A name may span two reads.
+        yield from (name.decode(errors="replace") for name in _REFERENCE.findall(data))
 
 
 def _files(path: Path, store: Store) -> Iterator[Path]:

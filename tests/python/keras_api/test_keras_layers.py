@@ -300,3 +300,14 @@ def test_bad_input_gets_a_clear_error(store, call, words):
     kinds = AttributeError, TypeError, ValueError, tf.errors.InvalidArgumentError
     with pytest.raises(kinds, match=words):
         call(filled(store))
+
+
+@pytest.mark.parametrize("dtype", [str, object, bytes])
+def test_numpy_arrays_of_strings_are_ids(store, dtype):
+    table, ids = store.create_table("tags", 1), np.array([["a"], ["b"], ["c"]], dtype)
+    model = keras.Sequential([keras.Input((1,), dtype="string"), EmbeddingBag(table)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.fit(ids, np.ones(3), validation_split=0.3, verbose=0)
+    keys = embtier.hash_strings(["a", "b", "c"])
+    assert set(table.export()[0]) == set(keys[:2])
+    assert np.array_equal(model.predict(x=ids, verbose=0), table.lookup(keys))

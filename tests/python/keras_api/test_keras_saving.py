@@ -195,6 +195,23 @@ def test_a_model_whose_table_another_took_raises_until_it_is_loaded_again(store,
     assert np.array_equal(model(IDS), expected)
 
 
+def test_two_models_share_a_table_only_until_one_changes_it(store, tmp_path):
+    model, _ = trained(store)
+    model.save(tmp_path / "m.keras")
+    loaded = embtier.keras.load_model(tmp_path / "m.keras", store)
+    train(loaded)
+    with pytest.raises(embtier.ExistsError, match="store of its own"):
+        model(IDS)
+    expected, weights = loaded(IDS), loaded.get_weights()
+    model.load_weights(tmp_path / "m.keras")
+    with pytest.raises(embtier.ExistsError, match="store of its own"):
+        loaded(IDS)
+    loaded.set_weights(weights)
+    assert np.array_equal(loaded(IDS), expected)
+    with pytest.raises(embtier.ExistsError, match="store of its own"):
+        model(IDS)
+
+
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
 def test_a_wrong_or_damaged_file_changes_no_row(store, tmp_path):
     model, table = trained(store)

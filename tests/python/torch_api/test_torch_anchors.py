@@ -61,6 +61,28 @@ def test_a_write_through_an_alias_raises_at_the_next_use(store, write, use):
     assert layer(KEY).item() == 1
 
 
+@pytest.mark.parametrize("use", [lambda layer: layer(KEY), nn.Module.state_dict])
+@pytest.mark.parametrize("decay", [0.5, 0.999, 1])
+def test_an_average_or_an_older_copy_of_the_parameters_raises(store, decay, use):
+    layer = Embedding(ones(store))
+    other, average = Embedding(layer.table), layer.anchor0.detach().clone()
+    layer(KEY).backward()
+    Optimizer(layer).step()
+    assert layer(KEY) == other(KEY)
+    layer.anchor0.data.copy_(average.lerp(layer.anchor0, 1 - decay))
+    with pytest.raises(RuntimeError, match="cannot reach its rows"):
+        use(layer)
+
+
+def test_reset_parameters_raises_once_there_are_rows(store):
+    layer = Embedding(store.create_table("items", 1))
+    layer.reset_parameters()
+    layer(KEY).backward()
+    Optimizer(layer).step()
+    with pytest.raises(RuntimeError, match="overwrite"):
+        layer.reset_parameters()
+
+
 def test_moving_a_layer_is_no_write(store):
     layer = Embedding(ones(store))
     optimizer = Optimizer(layer)

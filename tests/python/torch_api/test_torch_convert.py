@@ -1,6 +1,8 @@
 """convert keeps a model's meaning, or refuses it whole."""
 
 import copy
+import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -179,3 +181,33 @@ def test_misuse_is_refused(store):
         convert(nn.Linear(2, 2), store, SGD)
     with pytest.raises(ValueError, match="exclude names"):
         convert(Model(), store, SGD, exclude=["typo"])
+
+
+def test_a_model_raises_once_another_has_changed_its_table(store):
+    def model():
+        tied = nn.Embedding.from_pretrained(torch.ones(1, 1), freeze=False)
+        return convert(nn.ModuleList([tied, tied]), store, SGD, exist_ok=True)
+
+    def train(model):
+        model[0](key).backward()
+        Optimizer(model).step()
+        return model.state_dict()
+
+    key, first = torch.tensor(0), model()
+    best, last, second = train(first), train(first), model()
+    second.load_state_dict(last)
+    assert first[0](key) == second[0](key) == -1
+    for change in partial(second.load_state_dict, best), partial(train, second):
+        change()
+        for use in lambda: first[0](key), lambda: pickle.dumps(first.state_dict()):
+            with pytest.raises(embtier.ExistsError, match="store of its own"):
+                use()
+        first.load_state_dict(second.state_dict())
+        assert first[0](key) == second[1](key)
+
+
+def test_max_rows_never_drops_a_layers_weights(store):
+    with pytest.raises(ValueError, match="max_rows 9"):
+        convert(nn.Sequential(nn.Embedding(10, 1)), store, SGD, max_rows=9)
+    convert(nn.Sequential(nn.Embedding(10, 1)), store, SGD, max_rows=10)
+    assert len(store["0"]) == 10

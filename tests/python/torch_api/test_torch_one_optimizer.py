@@ -147,3 +147,12 @@ def test_misuse_is_refused(store):
     optimizer.param_groups[0]["lr"] = 1
     with pytest.raises(ValueError, match="from 0.0 to 1.0"):
         optimizer.step()
+
+
+def test_a_group_whose_rate_is_zero_freezes_its_table(store):
+    model, key = nn.Sequential(Embedding(ones(store)), nn.Linear(1, 1)), torch.tensor([0])
+    groups = [{"params": model[1].parameters()}, {"params": model[0].parameters(), "lr": 0}]
+    optimizer = Optimizer(model, dense=SGD(groups, lr=0.1))
+    model(key).backward()
+    optimizer.step()
+    assert model[0](key) == 1

@@ -1,10 +1,14 @@
 """A state dict brings back rows and optimizer state to the bit, and holds disk only once saved."""
 
+import bz2
 import copy
 import gc
+import gzip
 import io
+import lzma
 import pickle
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -329,3 +333,25 @@ def test_what_cannot_be_loaded_is_refused_with_a_remedy(store):
             learn(build(memory, admit_after=2)).state_dict()
         with pytest.raises(RuntimeError, match="wait for admission cannot be copied"):
             build(memory, admit_after=2).load_state_dict(model.state_dict())
+
+
+def test_pruning_keeps_the_versions_of_compressed_checkpoints(tmp_path, monkeypatch):
+    monkeypatch.setattr(embtier._versions, "_READ_BYTES", 30)
+    with embtier.open(tmp_path / "store") as store:
+        layer = embtier.torch.Embedding(store.create_table("items", 1))
+        for module in gzip, bz2, lzma:
+            with module.open(tmp_path / module.__name__, "wb") as file:
+                torch.save(layer.state_dict(), file)
+        archive = zipfile.ZipFile(tmp_path / "zip", "w", zipfile.ZIP_DEFLATED)
+        with archive, archive.open("model.pt", "w") as file:
+            torch.save(layer.state_dict(), file)
+        (tmp_path / "cut short").write_bytes((tmp_path / "gzip").read_bytes()[:40])
+        assert len(embtier.torch.saved_versions(store, tmp_path)) == 4
+
+
+def test_an_average_of_state_dicts_says_what_to_average(tmp_path):
+    with embtier.open(tmp_path) as store:
+        layer = embtier.torch.Embedding(store.create_table("items", 1))
+        one, other = (layer.state_dict()["anchor0"] for _ in range(2))
+        with pytest.raises(RuntimeError, match="to average.*to_dense"):
+            layer.load_state_dict({"anchor0": one * 0.75 + other * 0.25})

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from .. import ExistsError, Table
 from .._arrays import Array
+from .._conversion import taken_by_another_model
 from ._graph import Tensor
 
 HOW_TO_WRITE = "write rows with layer.table.upsert(keys, rows)"
@@ -40,6 +41,13 @@ class TrainedTable:
     keys: Tensor = None
     # Set while the table's rows are another model's, to the error's message. A load clears it.
     conflict: str | None = None
+    # The layers of other models that convert or load_model has put on the same table.
+    rivals: weakref.WeakSet[TrainedTable] = field(default_factory=weakref.WeakSet)
+
+    def displace_rivals(self) -> None:
+        """Tell the other models on the table that this one has changed its rows."""
+        for rival in self.rivals:
+            rival.conflict = rival.conflict or taken_by_another_model(self.table)
 
     def check_rows_are_own(self) -> None:
         if self.conflict:
@@ -56,6 +64,15 @@ class TrainedTable:
 
 # The state of every layer that exists.
 live_tables: weakref.WeakSet[TrainedTable] = weakref.WeakSet()
+
+
+def find_rivals(anchors: list[Anchor], older: list[TrainedTable]) -> None:
+    """Make a new model's layers the rivals of the older ones that have the same tables."""
+    for new in (anchor.embtier_table for anchor in anchors):
+        for old in older:
+            if old.table is new.table:
+                new.rivals.add(old)
+                old.rivals.add(new)
 
 
 class Anchor(keras.Variable):  # type: ignore[misc]

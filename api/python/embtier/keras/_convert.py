@@ -24,6 +24,7 @@ from .._conversion import (
     optimizers_by_layer,
     taken_names,
 )
+from ._anchor import find_rivals, live_tables
 from ._layers import Embedding
 
 Model = TypeVar("Model")
@@ -67,6 +68,7 @@ def convert(
     layers = _find_layers(everything, exclude, min_rows)
     optimizers = optimizers_by_layer(optimizer, {layer.name: layer for layer in layers})
     names, taken, replacements = [prefix + layer.name for layer in layers], taken_names(store), []
+    older = list(live_tables)
     with dropping_new_tables_on_failure(store, names) as existing:
         for layer, name in zip(layers, names, strict=True):
             initializer = store[name].initializer if name in existing else _initializer(layer)
@@ -92,6 +94,7 @@ def convert(
                     raise ExistsError(belongs_to_another_model(table))
                 new.anchor.embtier_table.conflict = belongs_to_another_model(table)
             replacements.append(new)
+    find_rivals([new.anchor for new in replacements if new.table.name in taken], older)
     taken.update(names)
     for old, new in zip(layers, replacements, strict=True):
         _replace_in_place(old, new)

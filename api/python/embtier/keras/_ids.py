@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.models.functional import Functional
 
@@ -60,6 +61,30 @@ def _call_sequential(call: Callable[..., Any], model: Any, *arguments: Any, **op
     """Leave the cast of a Sequential's inputs to its functional model, where it is checked."""
     if model.autocast and anchors_of(model):
         model.autocast = False
+    return call(model, *arguments, **options)
+
+
+@around(keras.Model, "fit")
+@around(keras.Model, "evaluate")
+@around(keras.Model, "predict")
+def _with_string_tensors(
+    call: Callable[..., Any], model: Any, *arguments: Any, **options: Any
+) -> Any:
+    """Turn NumPy arrays of strings, which Keras refuses as an "invalid dtype", into tensors."""
+
+    def converted(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(converted, value))
+        if type(value) is dict:
+            return {key: converted(each) for key, each in value.items()}
+        is_text = isinstance(value, np.ndarray) and isinstance(next(value.flat, None), str | bytes)
+        return tf.constant(value) if is_text else value
+
+    if anchors_of(model):
+        arguments = (*map(converted, arguments[:1]), *arguments[1:])
+        options |= {
+            key: converted(options[key]) for key in options.keys() & {"x", "validation_data"}
+        }
     return call(model, *arguments, **options)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ import tensorflow as tf
 from keras.src.saving import saving_lib
 
 from .. import Store, _values
+from .._conversion import taken_by_another_model
 from .._versions import id_of, saved_versions
 from . import _config, _record
-from ._anchor import HOW_TO_WRITE, Anchor, anchors_of, live_tables
+from ._anchor import HOW_TO_WRITE, Anchor, TrainedTable, anchors_of, find_rivals, live_tables
 from ._patch import around
 from ._rows import RowsVariable
 
@@ -25,23 +27,39 @@ from ._rows import RowsVariable
 def load_model(filepath: _values.Path, store: Store, **options: Any) -> Any:
     """Load a model as keras.saving.load_model does, with its tables in `store` and not in memory.
 
-    A table that the store lacks is created. A table that it has gets the saved rows; if that
-    changes them, an older model on that table raises when it is next called. If the load fails, the
-    tables that it created are dropped.
+    A table that the store lacks is created. A table that it has gets the saved rows. Once
+    either model changes the rows, by this load or later, the other model on that table raises until
+    it is loaded again. If the load fails, the tables that it created are dropped.
     """
     if not isinstance(store, Store):
         raise TypeError(f"store must be an embtier.Store, not {type(store).__name__}")
     tables = set(store.tables.values())
-    older = {each: _record.stamp_of(each.table) for each in live_tables if each.table in tables}
-    with _config.creating_tables_in(store):
+    older = [each for each in live_tables if each.table in tables]
+    with _displacing(older), _config.creating_tables_in(store):
         model = keras.saving.load_model(filepath, **options)
-    for trained, stamp in older.items():
-        if not _record.has_stamp(trained.table, stamp):
-            trained.conflict = (
-                f"embtier.keras.load_model has given table '{trained.table.name}' the rows of "
-                "another model; to use both models, load each into a store of its own"
-            )
+    find_rivals(anchors_of(model), older)
     return model
+
+
+@contextmanager
+def _displacing(others: Iterable[TrainedTable]) -> Iterator[None]:
+    """Make those other layers raise whose rows the block changes."""
+    stamps = {each: _record.stamp_of(each.table) for each in others}
+    yield
+    for each, stamp in stamps.items():
+        if not _record.has_stamp(each.table, stamp):
+            each.conflict = taken_by_another_model(each.table)
+
+
+def _rivals_of(model: Any) -> set[TrainedTable]:
+    own = {anchor.embtier_table for anchor in anchors_of(model)}
+    return {rival for each in own for rival in each.rivals} - own
+
+
+@around(keras.Model, "load_weights")
+def _load_weights(load: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
+    with _displacing(_rivals_of(model)):
+        return load(model, *arguments, **options)
 
 
 @around(keras.Layer, "get_weights")
@@ -69,7 +87,7 @@ def _set_weights(set_weights: Callable[..., None], layer: Any, weights: Any) -> 
             f"got {len(weights)} with the shapes {[tuple(np.shape(each)) for each in weights]}. A "
             f"layer on a table takes no matrix: {HOW_TO_WRITE}, or set the weights before convert"
         )
-    with _record.together():
+    with _displacing(_rivals_of(layer)), _record.together():
         for variable, value in pairs:
             if isinstance(variable, RowsVariable):
                 variable.assign(value)

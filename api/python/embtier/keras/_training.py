@@ -196,6 +196,8 @@ class _Step:
                 trained.accumulated += [(np.array(ids), np.array(values)) for ids, values in given]
                 continue
             parts, trained.accumulated = trained.accumulated + given, []
+            if parts:
+                trained.displace_rivals()
             for keys, gradients in parts:
                 lr = table_rate(trained, self.optimizer, float(rate))
                 feature = Feature(trained.table, keys, grads=gradients, lr=lr)

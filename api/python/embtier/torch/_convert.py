@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from .. import ExistsError, Normal, Store, Table, shard_keys
 from .._conversion import (
     Optimizers,
     belongs_to_another_model,
+    check_room,
     dropping_new_tables_on_failure,
     excluded_names,
     large_enough,
@@ -22,6 +23,7 @@ from .._conversion import (
     taken_names,
 )
 from . import _compat, _torchrec
+from ._layer import Layer
 from ._modules import Embedding, EmbeddingBag
 from ._ranks import ranks_of
 from ._sharded import ShardedEmbedding, ShardedEmbeddingBag
@@ -65,7 +67,7 @@ def convert(
         optimizer, {name: each.weight for name, each in layers.items()}
     )
     tables: dict[int, Table] = {}  # Keyed by id(weight).
-    replacements: dict[int, nn.Module] = {}  # Keyed by id(layer).
+    replacements: dict[int, Layer] = {}  # Keyed by id(layer).
     taken = taken_names(store)
     with dropping_new_tables_on_failure(store, [prefix + name for name in layers]) as existing:
         for name, layer in layers.items():
@@ -82,8 +84,9 @@ def convert(
             table = tables[id(weight)]
             if id(layer) not in replacements:
                 replacements[id(layer)] = _replacement(layer, table, sharded)
-                if table.name in taken:
-                    _allow_only_loading(replacements[id(layer)], table)
+        for new in replacements.values():
+            if new._layout.tables[0].name in taken:
+                _allow_only_loading(new, replacements.values())
     taken.update(table.name for table in tables.values())
     anchors: dict[int, Any] = {}
     for name, layer in layers.items():
@@ -103,11 +106,16 @@ def _meta_options(model: nn.Module, name: str, given: Mapping[str, Any]) -> dict
 
 
 def _fill(table: Table, layer: Dense, sharded: bool) -> None:
+    count = 0
+
     def upsert(keys: Any, rows: Tensor) -> None:
+        nonlocal count
         if sharded:
             ranks = ranks_of(None)
             own = np.flatnonzero(shard_keys(keys, ranks.size) == ranks.rank)
             keys, rows = keys[own], rows[own]
+        count += len(keys)
+        check_room(table, count)
         table.upsert(keys, rows.detach().cpu().float())
 
     if not layer.weight.is_meta:
@@ -117,16 +125,15 @@ def _fill(table: Table, layer: Dense, sharded: bool) -> None:
         upsert(np.array([layer.padding_idx]), torch.zeros(1, table.dim, device="cpu"))
 
 
-def _allow_only_loading(layer: nn.Module, table: Table) -> None:
+def _allow_only_loading(layer: Layer, own_layers: Collection[Layer]) -> None:
     """Stop a second model from using another's table, unless it is built to load a state dict."""
-
-    def refuse(*_: object) -> NoReturn:
-        raise ExistsError(belongs_to_another_model(table))
-
-    if table.step == 0:  # There is no run to resume.
-        refuse()
-    hook = layer.register_forward_pre_hook(refuse)
-    layer.register_load_state_dict_post_hook(lambda *_: hook.remove())  # type: ignore[no-untyped-call]
+    (pending,) = layer._pending_gradients
+    layer._conflict = belongs_to_another_model(pending.table)
+    if pending.table.step == 0:  # There is no run to resume.
+        raise ExistsError(layer._conflict)
+    for other in set(pending.layers) - set(own_layers):
+        layer._rivals.add(other)
+        other._rivals.add(layer)
 
 
 def _find_layers(model: nn.Module, exclude: Collection[str], min_rows: int) -> dict[str, Dense]:
@@ -179,7 +186,7 @@ def _find_obstacle(layer: Dense, other_parameters: dict[int, str]) -> str | None
     return None
 
 
-def _replacement(layer: Dense, table: Table, sharded: bool) -> nn.Module:
+def _replacement(layer: Dense, table: Table, sharded: bool) -> Layer:
     new: Embedding | EmbeddingBag
     if isinstance(layer, nn.Embedding):
         new = (ShardedEmbedding if sharded else Embedding)(table, layer.padding_idx, layer.max_norm)

@@ -62,6 +62,7 @@ def to_dense(model: Model, num_embeddings: int | Mapping[str, int] | None = None
 
 
 def _check(layer: Layer) -> None:
+    layer._check_usable(layer._anchors())
     if type(layer).forward not in _FORWARDS or _compat.module_has_hooks(layer):
         obstacle = "has hooks or a forward of its own; move that code into a module around it"
     elif "sqrtn" in layer._layout.modes:

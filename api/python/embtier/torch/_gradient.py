@@ -15,7 +15,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.optim.optimizer import (
@@ -25,9 +25,12 @@ from torch.optim.optimizer import (
 
 from .. import Table
 from . import _compat
-from ._anchor import is_anchor, values_for_ranks
+from ._anchor import check, guard, is_anchor, values_for_ranks
 from ._batch import FeatureGradient, coalesce, gradient_norm
 from ._compat import uncompiled
+
+if TYPE_CHECKING:
+    from ._layer import Layer
 
 # The numbers of backward passes without a step after which a warning is raised.
 PASSES_WITHOUT_OPTIMIZER = 3
@@ -48,7 +51,9 @@ class PendingGradient:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.anchor_values: Sequence[float] = values_for_ranks(next(_table_numbers))
+        self._value_number = next(_table_numbers)
+        self.anchor_values: Sequence[float] = values_for_ranks(self._value_number)
+        self.layers: weakref.WeakSet[Layer] = weakref.WeakSet()
         self.rank_and_size = (0, 1)  # The table's shard, and the number of shards.
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.passes = 0  # Backward passes since the last step.
@@ -75,6 +80,24 @@ class PendingGradient:
         if self.parts and self._anchor is not None:
             self._anchor.grad = None
         self._reset()
+
+    def move_anchors(self) -> None:
+        """Give the anchors a new value, as a step gives a weight.
+
+        Writing an older copy or an average of the parameters into them is then noticed.
+        """
+        anchors = {
+            _compat.parameter(layer, f"anchor{layer._pending_gradients.index(self)}")
+            for layer in self.layers
+            if self in layer._pending_gradients
+        }
+        for anchor in anchors:
+            if anchor.is_cpu:
+                check(anchor, self.table.name, self.anchor_values)
+        self._value_number += 1
+        self.anchor_values = values_for_ranks(self._value_number)
+        for anchor in anchors:
+            guard(anchor, self.table.name, self.anchor_values[0])
 
     def _was_cleared(self) -> bool:
         """Return whether a zero_grad has reached the anchor since the last backward pass."""

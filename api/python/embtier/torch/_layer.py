@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import Table, _c
+from .. import ExistsError, Table, _c
+from .._conversion import taken_by_another_model
 from .._versions import remove_unused
 from . import _anchor, _by_name, _compat, _state
 from ._batch import Batch, Gradients, Layout
@@ -47,6 +48,10 @@ class Layer(torch.nn.Module):
             self.register_parameter(f"anchor{number}", _anchor.new_anchor())
         self._guard_anchors()
         self._has_looked_up = False
+        # The layers of other models that convert has put on this one's table.
+        self._rivals: weakref.WeakSet[Layer] = weakref.WeakSet()
+        # Set while the table's rows are another model's, to the error's message. A load clears it.
+        self._conflict: str | None = None
         # A compiled graph finds its layer by this id. It is random, so that a graph exported from
         # another process cannot find the wrong layer. It is in a tensor and not a constant, so that
         # one compiled graph serves every layer of this shape.
@@ -67,6 +72,16 @@ class Layer(torch.nn.Module):
         """Start reading the rows of a later input into memory, and return at once."""
         keys = as_ids("input", input, self._device()).reshape(-1)
         self._prefetch(keys, None, keys.numel(), None)
+
+    def reset_parameters(self) -> None:
+        """Raise unless the tables are still empty, since a layer cannot draw its rows again."""
+        for table in self._layout.tables:
+            if table.step or len(table):
+                raise RuntimeError(
+                    f"reset_parameters cannot reset the {len(table):,} rows of table "
+                    f"'{table.name}'; build the model again on a store opened with "
+                    'mode="overwrite", or load a state dict from before the training'
+                )
 
     def _prefetch(
         self, keys: Tensor, offsets: Tensor | None, bags: int, feature_order: list[int] | None
@@ -93,6 +108,18 @@ class Layer(torch.nn.Module):
     def _guard_anchors(self) -> None:
         for anchor, pending in zip(self._anchors(), self._pending_gradients, strict=True):
             _anchor.guard(anchor, pending.table.name, pending.anchor_values[0])
+            pending.layers.add(self)
+
+    def _check_usable(self, anchors: Sequence[Tensor]) -> None:
+        """Raise if the table's rows are not what a stock layer's would be by now."""
+        if self._conflict:
+            raise ExistsError(self._conflict)
+        self._check_anchors(anchors)
+
+    def _displace_rivals(self) -> None:
+        """Tell the other models on the table that this one has changed its rows."""
+        for rival in self._rivals:
+            rival._conflict = rival._conflict or taken_by_another_model(self._layout.tables[0])
 
     def _check_anchors(self, anchors: Sequence[Tensor]) -> None:
         """Raise if an anchor was written to. A GPU's is read only once, since that waits for it."""
@@ -166,7 +193,7 @@ class Layer(torch.nn.Module):
             given = keys, offsets, weights, feature_count or len(self._table_numbers), feature_order
             rows: Tensor = _lookup_op(self._description, anchors, *given, self._width)
             return rows.to(self._like())
-        self._check_anchors(anchors)
+        self._check_usable(anchors)
         if torch.is_grad_enabled():
             rows = _Lookup.apply(self, (keys, offsets, bags, feature_order), weights, *anchors)
         else:
@@ -210,8 +237,9 @@ class Layer(torch.nn.Module):
     def __getstate__(self) -> NoReturn:
         raise TypeError(
             f"embtier.torch.{type(self).__name__} cannot be copied or pickled, since the rows of "
-            f"table '{self._layout.tables[0].name}' live in its store; save model.state_dict(), or "
-            "use embtier.torch.Checkpoints"
+            f"table '{self._layout.tables[0].name}' live in its store; copy or save "
+            "model.state_dict(), or for a separate model, such as an average of the weights, use "
+            "embtier.torch.to_dense(model)"
         )
 
 
@@ -371,7 +399,7 @@ def _lookup_op(
     width: int,
 ) -> Tensor:
     if (layer := _live_layer(description)) is not None:
-        layer._check_anchors(layer._anchors())
+        layer._check_usable(layer._anchors())
     layout = _by_name.find_layout(description) if layer is None else layer._lookup_layout
     bags = _bag_count(keys, offsets, feature_count)
     return _batch(layout, keys, offsets, weights, bags, feature_order).lookup()

@@ -61,7 +61,7 @@ class Optimizer(torch.optim.Optimizer):
             for pending, rate in zip(anchors, self._rates, strict=True)
         ]
         super().__init__(groups, {"lr": self._rates[0]})
-        self._pending_gradients = list(anchors)
+        self._pending_gradients, self._layers = list(anchors), layers_of(model)
         self._anchors = [anchor for own in anchors.values() for anchor in own]
         if dense is not None:
             self._adopt(dense, list(anchors.values()))
@@ -94,6 +94,9 @@ class Optimizer(torch.optim.Optimizer):
         self._group_numbers = [numbers.get(own[0], 0) for own in anchors]
         # A scheduler that the dense optimizer has already may have moved "lr".
         references = [_number(group.get("initial_lr", group.get("lr"))) for group in groups]
+        for i, own in enumerate(anchors):
+            if own[0] in numbers and references[numbers[own[0]]] == 0:  # A rate of 0 freezes.
+                self._rates[i] = 0.0
 
         def share(_: object = None) -> None:
             self.param_groups, self.state = dense.param_groups, dense.state
@@ -208,10 +211,19 @@ class Optimizer(torch.optim.Optimizer):
 
     def _apply(self) -> None:
         by_store: dict[int, list[Step]] = {}
+        due: list[PendingGradient] = []
         for pending, rate in zip(self._pending_gradients, self._current_rates(), strict=True):
             if pending.is_due():
+                due.append(pending)
                 step = (pending.parts, rate, pending.scale)
                 by_store.setdefault(id(pending.table.store), []).append(step)
+        # One table is enough to notice a write to all parameters. A shard's anchor must keep the
+        # value that it has on the other ranks.
+        if due and not isinstance(due[0], Shard):
+            due[0].move_anchors()
+        for layer in self._layers:
+            if layer._rivals and layer._pending_gradients[0] in due:
+                layer._displace_rivals()
         for store, steps in by_store.items():
             apply(steps)
             for pending in self._pending_gradients:

@@ -84,8 +84,10 @@ def parse(entry: object) -> Reference | None:
     if not isinstance(entry, torch.Tensor) or entry.is_meta:
         return None
     # Every float type holds a byte exactly, so a reference survives a cast of the whole dict.
-    data = entry.to("cpu", torch.uint8).numpy().tobytes()
-    if not data.startswith(MAGIC):
+    whole = entry.to("cpu", torch.uint8)
+    data = whole.numpy().tobytes()
+    is_average = entry.is_floating_point() and not torch.equal(whole.to(entry), entry)
+    if is_average or not data.startswith(MAGIC):
         return None
     try:
         end = data.index(b"\n", len(MAGIC))

@@ -81,7 +81,7 @@ class Sharded(Layer):
                 "a sharded layer cannot be traced, since its exchanges depend on the ids; use "
                 "torch.compile, or trace embtier.torch.to_dense(model)"
             )
-        self._check_anchors(self._anchors())
+        self._check_usable(self._anchors())
         features = self._split(keys, offsets, weights, bags, feature_order)
         joined = self._by_table(features)
         routes = self._routes(joined)

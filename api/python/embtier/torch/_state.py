@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import MismatchError, Store
+from .. import ExistsError, MismatchError, Store
+from .._conversion import taken_by_another_model
 from .._versions import Hold, LocalHold
 from . import _reference, _restore
 from ._entry import Entry
@@ -66,6 +67,7 @@ class _OnSave:
     hold: Hold | None
     layer: weakref.ref[Layer]
     has_stock_weight: bool
+    conflict: str | None  # Set if another model had changed the rows.
 
     def __call__(self) -> None:
         callers = _callers()
@@ -78,7 +80,11 @@ class _OnSave:
                 "or save model.state_dict() and keep the store"
             )
         # safetensors' load_model takes the addresses of a fresh state dict, to find tied weights.
-        if self.hold and not callers >= {"load_model", "_remove_duplicate_names"}:
+        if callers >= {"load_model", "_remove_duplicate_names"}:
+            return
+        if self.conflict:
+            raise ExistsError(self.conflict)
+        if self.hold:
             self.hold.save()
 
 
@@ -98,6 +104,9 @@ def save(layer: Layer, destination: dict[str, Any], prefix: str, keep_vars: bool
     ):
         destination.update((f"{prefix}anchor{i}", each) for i, each in enumerate(layer._anchors()))
         return
+    layer._check_anchors(layer._anchors())
+    is_displaced = layer._conflict == taken_by_another_model(layer._layout.tables[0])
+    conflict = layer._conflict if is_displaced else None
     store, hold = layer._layout.store, None
     version = _checkpoint_version(store) or store._version
     if store.path is None:
@@ -113,7 +122,7 @@ def save(layer: Layer, destination: dict[str, Any], prefix: str, keep_vars: bool
         destination[prefix + "weight"] = torch.zeros(1) if weight is None else weight
     for number, pending in enumerate(layer._pending_gradients):
         reference = _reference.describe(pending.table, pending.rank_and_size, version)
-        on_save = _OnSave(pending.table.name, hold, weakref.ref(layer), has_stock_weight)
+        on_save = _OnSave(pending.table.name, hold, weakref.ref(layer), has_stock_weight, conflict)
         destination[f"{prefix}anchor{number}"] = Entry.of(reference, on_save)
 
 
@@ -192,8 +201,13 @@ def _load_table(layer: Layer, pending: PendingGradient, entry: object) -> None:
             "this is not a reference to the rows of an embtier table; to average or edit state "
             "dicts, take them from embtier.torch.to_dense(model)"
         )
-    if _checkpoint_version(pending.table.store):
+    table = pending.table
+    is_change = layer._rivals and _reference.differences(table, pending.rank_and_size, reference)
+    if _checkpoint_version(table.store):
         _restore.check(pending, reference)
     else:
         key_count = getattr(layer, "num_embeddings", None)
         _restore.restore(pending, reference, key_count)
+    layer._conflict = None
+    if is_change:
+        layer._displace_rivals()
