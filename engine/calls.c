@@ -47,16 +47,24 @@ embtier_status engine_get_meta(embtier_store *store, void *meta_out, size_t capa
     return EMBTIER_OK;
 }
 
+/* Damage that stops a rewrite is of the kind that only a repair gets past. */
+static embtier_status advise_repair(embtier_status status)
+{
+    if (status != EMBTIER_CORRUPT || strstr(embtier_last_error(), "embtier repair")) return status;
+    return fail(status, "%s; put back a copy of the file, or run 'embtier repair'",
+                embtier_last_error());
+}
+
 embtier_status engine_compact(embtier_store *store)
 {
     embtier_status status = store_check_writable(store);
-    return status == EMBTIER_OK ? store_compact(store) : status;
+    return status == EMBTIER_OK ? advise_repair(store_compact(store)) : status;
 }
 
 embtier_status engine_pack(embtier_store *store)
 {
     embtier_status status = store_check_writable(store);
-    return collect_tables(store, status == EMBTIER_OK ? store_pack(store) : status);
+    return collect_tables(store, status == EMBTIER_OK ? advise_repair(store_pack(store)) : status);
 }
 
 embtier_status engine_refresh(embtier_store *store)

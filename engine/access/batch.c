@@ -284,6 +284,20 @@ size_t batch_misses(const struct batch *batch)
     return misses;
 }
 
+static embtier_status fail_lost_record(const embtier_table *table, const struct ssd_record *record)
+{
+    /* Without a packed file's keys, this key may never have existed, and cannot be written. */
+    if (record->lost == LOST_MISSING)
+        return fail(EMBTIER_CORRUPT,
+                    "table '%s' cannot read key %" PRId64 ": %s; put back a copy of the file and "
+                    "reopen the store, or give its lost rows up with 'embtier repair'",
+                    table->definition.name, record->head.key, embtier_last_error());
+    return fail(EMBTIER_CORRUPT,
+                "table '%s' has lost key %" PRId64 ": %s; 'embtier verify' names all such keys; "
+                "upsert or remove them, or run 'embtier repair'",
+                table->definition.name, record->head.key, embtier_last_error());
+}
+
 /* Adds the table and key of the first lost record to the message of a failed read. */
 static embtier_status fail_lost_key(const struct batch *batch)
 {
@@ -293,11 +307,7 @@ static embtier_status fail_lost_key(const struct batch *batch)
              stripe < table_batch->stripes + batch->store->stripe_count; stripe++)
             for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
                 if (stripe->records[miss].lost)
-                    return fail(EMBTIER_CORRUPT,
-                                "table '%s' has lost key %" PRId64 ": %s; 'embtier verify' names "
-                                "all such keys; upsert or remove them, or run 'embtier repair'",
-                                table_batch->table->definition.name, stripe->records[miss].head.key,
-                                embtier_last_error());
+                    return fail_lost_record(table_batch->table, &stripe->records[miss]);
     return EMBTIER_CORRUPT;
 }
 

@@ -30,6 +30,7 @@ struct reshard {
     struct manifest first, with_meta;
     const char *first_path, *meta_path;
     uint64_t rows_done, rows_total;
+    bool has_packed_rows; /* In any source so far. */
     /* Whether any key has fallen in each of SLICES equal parts of the hash's range. */
     bool *has_key;
     /* For each table of the first manifest, the rows of each shard. Shards that are not being made
@@ -341,6 +342,7 @@ static embtier_status copy_source(struct reshard *job, const char *path)
     embtier_status status = engine_open(&options, &store);
     if (status != EMBTIER_OK) return status;
     status = check_source(job, &store->manifest, path); /* Its writer may have committed since. */
+    job->has_packed_rows |= log_totals(store->log).packed_records > 0;
     for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++)
         status = copy_table(job, store->tables[t]);
     engine_abandon(store);
@@ -363,7 +365,7 @@ static void scale_max_rows(const struct reshard *job, const struct table_definit
             table_named(job->targets[t].store, definition->name)->definition.max_rows = max_rows;
 }
 
-/* Does all of a reshard except for committing and publishing the targets. */
+/* Does all of a reshard except for the last commit and for publishing the targets. */
 static embtier_status fill_targets(struct reshard *job, const char *const *source_paths,
                                    size_t source_count, const char *const *target_paths)
 {
@@ -391,7 +393,11 @@ static embtier_status fill_targets(struct reshard *job, const char *const *sourc
     for (size_t t = 0; t < job->first.table_count; t++)
         if (job->first.tables[t].definition.max_rows)
             scale_max_rows(job, &job->first.tables[t].definition, source_count);
-    return check_complete(job);
+    status = check_complete(job);
+    for (uint32_t t = 0; t < job->target_count && status == EMBTIER_OK; t++)
+        if (job->has_packed_rows && job->targets[t].store)
+            status = engine_pack(job->targets[t].store);
+    return status;
 }
 
 embtier_status engine_reshard(const char *const *source_paths, size_t source_count,

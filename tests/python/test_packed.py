@@ -192,3 +192,52 @@ def test_the_first_row_of_a_word_stays_however_often_it_repeats(tmp_path):
     assert run("import", tmp_path / "s", "t", tmp_path / "rows.npy", *flags)["duplicates"] == 9000
     kept = slice(run_rows + 1)
     assert_same(rows_of(tmp_path / "s"), np.array(words[kept]), rows[kept].astype(np.float32))
+
+
+def test_a_reshard_of_packed_stores_is_packed(tmp_path):
+    whole, again, *shards = (tmp_path / name for name in ["whole", "again", "0", "1"])
+    keys, rows = np.arange(5000), random_rows(5000)[1]
+    with embtier.open(whole, **SMALL) as store:
+        store.create_table("t", 4, max_rows=6000).load([(keys, rows)])
+        store.commit(b"meta")
+        expected = state(store["t"])
+    embtier.reshard([whole], shards)
+    embtier.reshard(shards, [again])
+    for path in [*shards, again]:
+        with embtier.open(path, readonly=True, **SMALL) as store:
+            assert store.stats()["packed_rows"] == len(store["t"]) and store.meta == b"meta"
+            assert path != again or state(store["t"]) == expected
+
+
+@pytest.mark.parametrize("damage", ["cut", "key"])
+def test_errors_from_a_packed_file_that_has_lost_keys_name_a_remedy_that_works(tmp_path, damage):
+    keys, rows = random_rows(2000)
+    with embtier.open(tmp_path, dram="1MiB") as store:
+        store.create_table("t", 4).load([(keys[1:], rows[1:])])
+    (file,) = tmp_path.glob("*.segment")
+    data = bytearray(file.read_bytes())
+    data[data.index(keys[1].tobytes())] ^= 1
+    file.write_bytes(data if damage == "key" else b"")
+    with embtier.open(tmp_path, dram="1MiB") as store:
+        if damage == "cut":
+            with pytest.raises(embtier.CorruptError, match=r"cannot read key.*embtier repair") as e:
+                store["t"].upsert(keys[1:2], rows[1:2])
+            assert "upsert or remove" not in str(e.value)
+        else:
+            store["t"].upsert(keys[:1], rows[:1])
+            for rewrite in [store.pack, store.compact]:
+                with pytest.raises(embtier.CorruptError, match="embtier repair"):
+                    rewrite()
+    embtier.repair(tmp_path)
+    with embtier.open(tmp_path, dram="1MiB") as store:
+        store["t"].upsert(keys, rows)
+        store.pack()
+        assert (store["t"].lookup(keys) == rows).all()
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_load_of_a_bare_pair_says_to_put_it_in_a_list(tmp_path, count):
+    with embtier.open(tmp_path, **SMALL) as store:
+        table = store.create_table("t", 4)
+        with pytest.raises(TypeError, match=r"\[\(keys, rows\)\]"):
+            table.load(random_rows(count))

@@ -319,6 +319,8 @@ class Table(BaseTable):
         the table still has them. Nothing is committed. The iterable may read the store, but must
         not change it.
         """
+        if isinstance(batches, tuple) and any(hasattr(batch, "shape") for batch in batches):
+            raise TypeError("load takes an iterable of batches; for one batch, pass [(keys, rows)]")
         remaining, caller = iter(batches), get_ident()
         _values.flag("stored", stored)
         failures: list[BaseException] = []
