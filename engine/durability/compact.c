@@ -176,8 +176,12 @@ embtier_status compact_round(embtier_store *store, struct compaction round, stru
         uint64_t free_bytes = in_memory ? UINT64_MAX : file_free_bytes(directory), lacked = 0;
         mutex_lock(&store->compact_lock);
         uint64_t taken = round.margin_bytes + log_totals(store->log).unwritten_bytes;
+        /* A record that moves while it is being packed stays in the log. */
+        bool yields = round.percent == BACKGROUND_PERCENT && store->durability->packs;
         struct segment *segment =
-            log_pick_victim(store->log, &round, free_bytes - min_u64(free_bytes, taken), &lacked);
+            yields ? NULL
+                   : log_pick_victim(store->log, &round, free_bytes - min_u64(free_bytes, taken),
+                                     &lacked);
         if (segment) {
             status = compact_segment(store, segment, in_memory, damage);
             log_unpin_segment(segment);

@@ -330,17 +330,32 @@ static embtier_status pack_table(embtier_table *table)
     return status == EMBTIER_FULL ? EMBTIER_IO : status;
 }
 
-embtier_status store_pack(embtier_store *store)
+static embtier_status pack_all(embtier_store *store)
 {
     embtier_status status = commit_packing(store);
     embtier_table *table;
-    for (size_t t = 0; store->log && status == EMBTIER_OK && (table = hold_table(store, t)); t++) {
+    for (size_t t = 0; status == EMBTIER_OK && (table = hold_table(store, t)); t++) {
         if (!definition_is_counts(&table->definition)) status = pack_table(table);
         table_release(table);
     }
-    if (status != EMBTIER_OK || !store->log) return status;
+    if (status != EMBTIER_OK) return status;
     /* The log's open segments are now mostly dead, and go only once they are sealed. */
     log_seal(store->log, true);
     store->durability->compacted |= log_released_bytes(store->log) > 0;
     return commit_packing(store);
+}
+
+/* The background does not compact meanwhile. The commits on the way do. */
+embtier_status store_pack(embtier_store *store)
+{
+    if (!store->log) return commit_packing(store);
+    mutex_lock(&store->compact_lock);
+    store->durability->packs++;
+    mutex_unlock(&store->compact_lock);
+    embtier_status status = pack_all(store);
+    mutex_lock(&store->compact_lock);
+    store->durability->packs--;
+    mutex_unlock(&store->compact_lock);
+    log_wake(store->log);
+    return status;
 }

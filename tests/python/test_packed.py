@@ -4,6 +4,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -241,3 +242,14 @@ def test_a_load_of_a_bare_pair_says_to_put_it_in_a_list(tmp_path, count):
         table = store.create_table("t", 4)
         with pytest.raises(TypeError, match=r"\[\(keys, rows\)\]"):
             table.load(random_rows(count))
+
+
+def test_a_pack_leaves_no_row_that_the_background_would_compact_meanwhile(tmp_path):
+    # This store has so much dead space that the background starts to compact it at once.
+    wasteful = Path(__file__).parents[1] / "faults/fixtures/format-1/store"
+    for attempt in range(6):
+        with embtier.open(
+            shutil.copytree(wasteful, tmp_path / str(attempt)), dram="16MiB"
+        ) as store:
+            store.pack()
+            assert store.stats()["packed_rows"] == store.stats()["rows"] > 0
