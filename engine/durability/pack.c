@@ -276,8 +276,8 @@ static embtier_status add_dense_records(void *context, struct ssd_record *record
     return add_records(job, records, count);
 }
 
-/* Rewrites the whole table as dense segments, if its keys are consecutive. It does not if the log
- * has only a few of them, or if the disk lacks room for a sorted copy and the result. */
+/* Rewrites the whole table as dense segments, if its keys are consecutive. It does not if nearly
+ * all are in dense ones already, or if the disk lacks room for a sorted copy and the result. */
 static embtier_status pack_if_dense(embtier_table *table)
 {
     embtier_store *store = table->store;
@@ -296,7 +296,7 @@ static embtier_status pack_if_dense(embtier_table *table)
     mutex_unlock(&store->compact_lock);
     struct ssd_counts counts = record_set_count(&job.set);
     job.rows = counts.logged + counts.packed;
-    if (status == EMBTIER_OK && counts.logged > job.rows / 16 &&
+    if (status == EMBTIER_OK && job.rows - record_set_count_dense(&job.set) > job.rows / 16 &&
         2 * job.rows * table->layout.record_bytes < file_free_bytes(store->directory.text))
         status = record_set_read_all(&job.set, &store->scratch, add_dense_records, &job, NULL);
     /* Hashed segments can do without the rows that are lost. */

@@ -253,16 +253,20 @@ void model_upsert(struct model_table *table, const int64_t *keys, size_t key_cou
     model_enforce_bounds(table, false);
 }
 
+static void clear_rows(struct model_table *table)
+{
+    for (size_t i = 0; i < table->capacity; i++) {
+        release(table->rows[i]);
+        table->rows[i] = NULL;
+    }
+    table->row_count = 0;
+}
+
 void model_load(struct model_table *table, const int64_t *keys, size_t key_count, const float *rows,
                 const embtier_call_options *options)
 {
-    for (struct model_table *part = table; part; part = part->waiting) {
-        for (size_t i = 0; i < part->capacity; i++) {
-            release(part->rows[i]);
-            part->rows[i] = NULL;
-        }
-        part->row_count = 0;
-    }
+    clear_rows(table);
+    if (table->waiting) clear_rows(table->waiting);
     model_upsert(table, keys, key_count, rows, options);
 }
 

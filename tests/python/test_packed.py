@@ -253,3 +253,13 @@ def test_a_pack_leaves_no_row_that_the_background_would_compact_meanwhile(tmp_pa
         ) as store:
             store.pack()
             assert store.stats()["packed_rows"] == store.stats()["rows"] > 0
+
+
+def test_a_pack_makes_consecutive_keys_dense_in_whatever_order_they_were_loaded(tmp_path):
+    keys = np.random.default_rng(0).permutation(50_000)
+    with embtier.open(tmp_path) as store:
+        table = store.create_table("t", 1)
+        table.load([(keys, keys[:, None].astype(np.float32))])
+        store.pack()
+        assert store.stats()["ssd_index_bytes"] < len(keys) / 4
+        assert (table.lookup(keys)[:, 0] == keys).all()

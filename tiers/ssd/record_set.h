@@ -37,6 +37,7 @@ bool record_set_has(const struct record_set *set, uint64_t address);
 void record_set_remove(struct record_set *set, uint64_t address);
 /* Counts the records of the log, and those of packed segments. */
 struct ssd_counts record_set_count(const struct record_set *set);
+uint64_t record_set_count_dense(const struct record_set *set);
 /* Takes out the packed records, except in the segments that kept has. kept may be NULL. */
 void record_set_remove_packed(struct record_set *set, const struct manifest_table *kept);
 /* Discards the records that are still live. The key index must lead to none of them. */

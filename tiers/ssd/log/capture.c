@@ -34,22 +34,26 @@ embtier_status log_capture_segments(struct ssd_table *table, struct manifest_tab
     return status;
 }
 
+/* Returns the live records of one bitmap word that the commit leaves out. */
+static uint64_t doomed_word(const struct segment *segment, size_t word)
+{
+    const struct record_set *set = segment->table->doomed;
+    if (!set || segment->index >= set->segment_count) return 0;
+    const struct set_segment *member = &set->segments[segment->index];
+    return word < member->words ? member->bits[word] : 0;
+}
+
 /* Copies a segment's changed bitmap words, or all of them, into its manifest entry, and clears the
  * record of which have changed. */
 static embtier_status capture_words(struct manifest_segment *stored, bool all)
 {
     struct segment *segment = stored->pinned;
     size_t summary_words = bitmap_words(stored->live_words);
-    const struct record_set *set = segment->table->doomed;
-    const struct set_segment *doomed = set && segment->index < set->segment_count
-                                           ? &set->segments[segment->index]
-                                           : &(struct set_segment){0};
-    size_t doomed_words = min_u64(doomed->words, stored->live_words);
     if (all && segment->packed.kind) segment_mark_dead_words(segment);
     for (size_t word = 0; all && !segment->packed.kind && word < stored->live_words; word++)
         bit_set(segment->changed, word);
-    for (size_t word = 0; word < doomed_words; word++)
-        if (doomed->bits[word]) bit_set(segment->changed, word);
+    for (size_t word = 0; segment->table->doomed && word < stored->live_words; word++)
+        if (doomed_word(segment, word)) bit_set(segment->changed, word);
     size_t count = bit_count(segment->changed, summary_words);
     if (count == 0) return EMBTIER_OK;
     stored->changes = malloc(count * sizeof *stored->changes);
@@ -58,7 +62,7 @@ static embtier_status capture_words(struct manifest_segment *stored, bool all)
         word = bit_next(segment->changed, summary_words, word);
         struct live_word *change = &stored->changes[stored->change_count++];
         change->number = (uint32_t)word;
-        uint64_t bits = segment->live[word] & ~(word < doomed_words ? doomed->bits[word] : 0);
+        uint64_t bits = segment->live[word] & ~doomed_word(segment, word);
         memcpy(change->halves, &bits, sizeof change->halves);
     }
     memset(segment->changed, 0, summary_words * sizeof *segment->changed);

@@ -132,15 +132,26 @@ void record_set_remove(struct record_set *set, uint64_t address)
         bit_clear(set->segments[address >> RECORD_BITS].bits, address_record(address));
 }
 
+static uint64_t count_kind(const struct record_set *set, enum segment_kind kind)
+{
+    uint64_t count = 0;
+    for (size_t index = 0; index < set->segment_count; index++) {
+        const struct set_segment *member = &set->segments[index];
+        if (member->segment && member->segment->packed.kind == kind)
+            count += bit_count(member->bits, member->words);
+    }
+    return count;
+}
+
+uint64_t record_set_count_dense(const struct record_set *set)
+{
+    return count_kind(set, SEGMENT_DENSE);
+}
+
 struct ssd_counts record_set_count(const struct record_set *set)
 {
-    struct ssd_counts counts = {0};
-    for (const struct set_segment *member = set->segments;
-         member && member < set->segments + set->segment_count; member++)
-        if (member->segment)
-            *(member->segment->packed.kind ? &counts.packed : &counts.logged) +=
-                bit_count(member->bits, member->words);
-    return counts;
+    return (struct ssd_counts){count_kind(set, SEGMENT_LOG),
+                               count_kind(set, SEGMENT_HASHED) + count_kind(set, SEGMENT_DENSE)};
 }
 
 void record_set_remove_packed(struct record_set *set, const struct manifest_table *kept)

@@ -22,8 +22,8 @@ static double useful_bytes(const struct segment *segment)
 static double moved_bytes(const struct segment *segment)
 {
     if (segment->packed.kind != SEGMENT_DENSE) return useful_bytes(segment);
-    return (double)segment->live_count *
-           (double)(segment->table->layout.record_bytes + sizeof(struct record_head) / 2);
+    enum { FOOTER_SHARE_BYTES = 12 };
+    return (double)segment->live_count * (segment->table->layout.record_bytes + FOOTER_SHARE_BYTES);
 }
 
 static uint64_t full_segment_bytes(const struct ssd_table *table)
