@@ -443,7 +443,7 @@ static bool still_current(const embtier_table *table, const struct table_cache *
 {
     if (cache_find(cache, hash).slot != NO_SLOT) return false;
     if (ssd_is_about_to_change(table->ssd, record->head.key)) return false;
-    return ssd_address(table->ssd, record->head.key) == record->address;
+    return ssd_is_current(table->ssd, record);
 }
 
 void stripe_batch_admit(const struct stripe_batch *stripe, size_t count, bool reloads)

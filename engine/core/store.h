@@ -8,8 +8,9 @@
  * the key indexes.
  *
  *   S1  A row in the host's cache is never older than its record. If it is clean, its record has
- * the same content. If it is not marked as new, it has a record, which ssd_address finds exactly
- * (B1). S2  A dirty row leaves the cache only as it enters the log, and its stripe stays locked
+ *       the same content. If it is not marked as new, it has a record, which ssd_address finds
+ *       exactly (B1).
+ *   S2  A dirty row leaves the cache only as it enters the log, and its stripe stays locked
  *       throughout. */
 #ifndef ENGINE_CORE_STORE_H
 #define ENGINE_CORE_STORE_H

@@ -4,8 +4,9 @@
  *
  *   C1  A manifest names only segment bytes and files that are already durable.
  *   C2  It is captured while no write is under way, no row of its tables is dirty and no record is
- * moving. C3  Nothing that the last commit needs is removed until the next is durable. C4  A writer
- * publishes and removes files only in the directory that it locked. */
+ *       moving.
+ *   C3  Nothing that the last commit needs is removed until the next is durable.
+ *   C4  A writer publishes and removes files only in the directory that it locked. */
 #ifndef ENGINE_DURABILITY_COMMIT_H
 #define ENGINE_DURABILITY_COMMIT_H
 

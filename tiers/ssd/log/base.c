@@ -76,11 +76,13 @@ static const struct segment *segment_for(const struct base *base, enum segment_k
 }
 
 /* Returns the address of the segment's record for a sort key if that is live, and not in except. */
-static uint64_t live_address(const struct segment *segment, uint64_t sort_key,
+static uint64_t live_address(const struct segment *segment, uint64_t sort_key, uint64_t known,
                              const struct record_set *except)
 {
     if (!segment) return 0;
-    uint32_t record = segment_find(segment, sort_key);
+    uint32_t record = address_record(known);
+    if (log_address(segment, record) != known) record = segment_find(segment, sort_key);
+
     if (record == UNKNOWN_RECORD) record = search_records(segment, sort_key);
     if (record == NO_RECORD || (record != UNKNOWN_RECORD && !segment_is_live(segment, record)))
         return 0;
@@ -88,7 +90,9 @@ static uint64_t live_address(const struct segment *segment, uint64_t sort_key,
     return except && record_set_has(except, address) ? 0 : address;
 }
 
-uint64_t base_address(const struct ssd_table *table, int64_t key, const struct record_set *except,
+uint64_t base_address(const struct ssd_table *table, int64_t key, uint64_t known,
+                      const struct record_set *except,
+
                       bool *unconfirmed_out)
 {
     /* The incoming segment is read first, since it is withdrawn only once the base has it. */
@@ -98,16 +102,16 @@ uint64_t base_address(const struct ssd_table *table, int64_t key, const struct r
     enum segment_kind kind = incoming ? incoming->packed.kind : SEGMENT_LOG;
 
     uint64_t sort_key = dense_sort_key(key);
-    uint64_t address = kind == SEGMENT_DENSE ? live_address(incoming, sort_key, except) : 0;
+    uint64_t address = kind == SEGMENT_DENSE ? live_address(incoming, sort_key, known, except) : 0;
     if (!address)
-        address = live_address(segment_for(base, SEGMENT_DENSE, sort_key), sort_key, except);
+        address = live_address(segment_for(base, SEGMENT_DENSE, sort_key), sort_key, known, except);
     if (address) return address;
 
     uint64_t hash = hash_of(table, key);
     bool has_moved =
         kind == SEGMENT_HASHED && hash >= incoming->packed.origin && hash <= incoming->moved_up_to;
-    address =
-        live_address(has_moved ? incoming : segment_for(base, SEGMENT_HASHED, hash), hash, except);
+    address = live_address(has_moved ? incoming : segment_for(base, SEGMENT_HASHED, hash), hash,
+                           known, except);
     if (unconfirmed_out) *unconfirmed_out = address != 0;
     return address;
 }

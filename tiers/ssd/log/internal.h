@@ -243,9 +243,10 @@ uint64_t overlay_address(const struct index_overlay *overlay, uint64_t hash,
 
 /* Needs the stripe shared. Returns the address of the only live packed record that can be the
  * key's, unless except has it, or 0. If it must be read to be sure (B1), *unconfirmed_out is set.
- * except and unconfirmed_out may be NULL. */
-uint64_t base_address(const struct ssd_table *table, int64_t key, const struct record_set *except,
-                      bool *unconfirmed_out);
+ * except and unconfirmed_out may be NULL. known is 0, or a pinned address at which the key was
+ * read, which saves a search of that segment's index. */
+uint64_t base_address(const struct ssd_table *table, int64_t key, uint64_t known,
+                      const struct record_set *except, bool *unconfirmed_out);
 /* As packed_index_find, for either kind of packed segment. The record may be dead. */
 uint32_t segment_find(const struct segment *segment, uint64_t sort_key);
 /* Returns the hashed entry whose range has the hash, or else the next. */

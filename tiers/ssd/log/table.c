@@ -98,18 +98,24 @@ uint64_t ssd_logged_address(const struct ssd_table *table, int64_t key)
     return key_index_get(&table->index, hash_of(table, key));
 }
 
-static uint64_t find_key(const struct ssd_table *table, int64_t key, bool *unconfirmed_out)
+static uint64_t find_key(const struct ssd_table *table, int64_t key, uint64_t known,
+                         bool *unconfirmed_out)
 {
     const struct index_overlay *overlay = table->overlay;
     const struct record_set *dead = NULL;
     uint64_t address = overlay ? overlay_address(overlay, hash_of(table, key), &dead)
                                : ssd_logged_address(table, key);
-    return address ? address : base_address(table, key, dead, unconfirmed_out);
+    return address ? address : base_address(table, key, known, dead, unconfirmed_out);
 }
 
 uint64_t ssd_address(const struct ssd_table *table, int64_t key)
 {
-    return find_key(table, key, NULL);
+    return find_key(table, key, 0, NULL);
+}
+
+bool ssd_is_current(const struct ssd_table *table, const struct ssd_record *record)
+{
+    return find_key(table, record->head.key, record->address, NULL) == record->address;
 }
 
 /* Returns the address of a key's previous record, given the one that the key index had. If damage
@@ -118,7 +124,7 @@ static uint64_t previous_address(const struct ssd_table *table, const struct ssd
                                  uint64_t logged)
 {
     if (logged || record->is_new) return logged;
-    uint64_t address = base_address(table, record->head.key, NULL, NULL);
+    uint64_t address = base_address(table, record->head.key, 0, NULL, NULL);
     return address_record(address) == UNKNOWN_RECORD ? 0 : address;
 }
 
@@ -142,7 +148,7 @@ void ssd_locate(const struct ssd_table *table, struct ssd_record *records, size_
     for (size_t i = 0; i < count; i++) {
         prefetch_run(table, records, i, count);
         records[i].unconfirmed = false;
-        records[i].address = find_key(table, records[i].head.key, &records[i].unconfirmed);
+        records[i].address = find_key(table, records[i].head.key, 0, &records[i].unconfirmed);
     }
 }
 
