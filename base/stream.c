@@ -70,19 +70,6 @@ static void write_frame(struct stream *stream)
     stream->position = 0;
 }
 
-static void write_head(struct stream *stream, const char magic[8])
-{
-    struct stream_head head = {.header = file_header_make(magic)};
-    head.checksum = stream->checksum = crc32c(0, &head.header, sizeof head.header);
-    if (stream->status == EMBTIER_OK) write_bytes(stream, &head, sizeof head);
-}
-
-static void write_last_frames(struct stream *stream)
-{
-    if (stream->position > 0) write_frame(stream);
-    write_frame(stream);
-}
-
 void stream_create(struct stream *stream, const char *path, const char magic[8])
 {
     if (!start(stream, path)) return;
@@ -94,14 +81,9 @@ void stream_create(struct stream *stream, const char *path, const char magic[8])
         return;
     }
     stream->writing = true;
-    write_head(stream, magic);
-}
-
-void stream_start_copy(struct stream *stream, const char magic[8])
-{
-    write_last_frames(stream);
-    stream->offset = round_up(stream->offset, COPY_ALIGNMENT);
-    write_head(stream, magic);
+    struct stream_head head = {.header = file_header_make(magic)};
+    head.checksum = stream->checksum = crc32c(0, &head.header, sizeof head.header);
+    write_bytes(stream, &head, sizeof head);
 }
 
 void stream_put(struct stream *stream, const void *data, size_t bytes)
@@ -131,10 +113,26 @@ void stream_put_array(struct stream *stream, const void *items, size_t count, si
     stream_put(stream, items, count * item_bytes);
 }
 
+static void write_second_copy(struct stream *stream)
+{
+    uint64_t end = stream->offset;
+    stream->offset = round_up(end, COPY_ALIGNMENT);
+    for (uint64_t done = 0; done < end && stream->status == EMBTIER_OK; done += FRAME_BYTES) {
+        size_t bytes = min_u64(end - done, FRAME_BYTES);
+        int64_t result = file_read(stream->fd, stream->raw, bytes, done);
+        if (result == (int64_t)bytes)
+            write_bytes(stream, stream->raw, bytes);
+        else
+            stream->status = fail_io(result < 0 ? result : -EIO, "read", stream->temporary.text);
+    }
+}
+
 /* Ends and syncs the temporary file, renames it to its path, and syncs the directory. */
 static void publish(struct stream *stream)
 {
-    write_last_frames(stream);
+    if (stream->position > 0) write_frame(stream);
+    write_frame(stream);
+    if (stream->two_copies) write_second_copy(stream);
     if (stream->status == EMBTIER_OK)
         stream->status = file_sync(stream->fd, stream->temporary.text);
     /* Closed first, so that a stream never needs two descriptors at once. */

@@ -13,6 +13,8 @@ struct stream {
     struct path path, temporary;
     int fd;
     bool writing;
+    bool two_copies; /* Set by a writer: stream_close repeats the file from a new page on. */
+
     bool published;    /* The file has its name, though its directory's sync may have failed. */
     bool media_error;  /* The failure is a read that the disk could not serve. */
     uint32_t version;  /* The format of the file being read. */
@@ -30,10 +32,6 @@ void stream_put32(struct stream *stream, uint32_t value);
 void stream_put64(struct stream *stream, uint64_t value);
 /* Writes a 32-bit count, then that many items. */
 void stream_put_array(struct stream *stream, const void *items, size_t count, size_t item_bytes);
-
-/* Ends the file's first copy and starts a second, on a page of its own. The caller then puts the
- * same content again. */
-void stream_start_copy(struct stream *stream, const char magic[8]);
 
 /* Opens a file for reading. If it is missing, the status is EMBTIER_NOT_FOUND. */
 void stream_open(struct stream *stream, const char *path, const char magic[8]);

@@ -9,11 +9,10 @@
  * Under the log lies the table's "base": immutable packed segments, whose keys are not in the key
  * index. packer.h writes them. Their records have addresses too, and are discarded like any others.
  *
-  *   B1  The base finds every key that it has. For about one other key in 170, it finds another
+ *   B1  The base finds every key that it has. For about one other key in 170, it finds another
  *       key's record. So its answer is "unconfirmed" until it is read, unless the key is known to
  *       be stored.
  *   B2  Every live packed record is in the base, within the range that its segment answers for.
-
  *
  * Locks: the key index has no lock of its own. It is cut into partitions, each of which lies within
  * one stripe of the engine. A call marked "stripe shared" or "stripe exclusive" needs that lock for
@@ -112,8 +111,7 @@ uint64_t ssd_usual_index_bytes(uint64_t keys);
 uint64_t ssd_address(const struct ssd_table *table, int64_t key);
 /* Stripe shared. Returns the address that the key index has for a key, or 0. */
 uint64_t ssd_logged_address(const struct ssd_table *table, int64_t key);
-/* Stripe shared. Returns whether a record that was read, and is still pinned, is its key's newest.
- */
+/* Stripe shared. Returns whether a pinned record that was read is still its key's. */
 bool ssd_is_current(const struct ssd_table *table, const struct ssd_record *record);
 /* Stripe shared. Sets each record's address from its key, and whether it is unconfirmed. */
 void ssd_locate(const struct ssd_table *table, struct ssd_record *records, size_t count);

@@ -28,10 +28,15 @@ static void put_segment(struct stream *stream, const struct manifest_segment *se
     uint32_t count = 0;
     for (uint32_t word = 0; word < segment->live_words; word++) count += lists_word(segment, word);
     stream_put32(stream, count);
-    for (uint32_t word = 0; word < segment->live_words; word++) {
-        if (!lists_word(segment, word)) continue;
-        stream_put32(stream, word);
-        stream_put64(stream, segment->live[word]);
+    enum { RUN_WORDS = 256 };
+    struct live_word run[RUN_WORDS];
+    for (uint32_t word = 0; word < segment->live_words;) {
+        for (count = 0; word < segment->live_words && count < RUN_WORDS; word++) {
+            run[count].number = word;
+            memcpy(run[count].halves, &segment->live[word], sizeof *segment->live);
+            count += lists_word(segment, word);
+        }
+        stream_put(stream, run, count * sizeof *run);
     }
 }
 
@@ -83,8 +88,8 @@ embtier_status manifest_write_at(struct manifest *manifest, const char *path)
     struct stream stream;
     stream_create(&stream, path, MAGIC);
     put_content(&stream, manifest);
-    stream_start_copy(&stream, MAGIC);
-    put_content(&stream, manifest);
+    stream.two_copies = true;
+
     embtier_status status = stream_close(&stream);
     manifest->version = FORMAT_VERSION;
     manifest->file_bytes = stream.offset;
