@@ -48,9 +48,11 @@ def hashes_of(keys: Keys, folder: Path) -> Hashes:
         scanned = np.concatenate([part for part, _ in store["t"].scan()]).view(np.uint64)
     manifests = b"".join(path.read_bytes() for path in (folder / "base").glob("*.manifest"))
     for offset in range(len(manifests) - 7):
-        seed = np.frombuffer(manifests, np.uint64, count=1, offset=offset)
-        hashes = mix(scanned ^ seed)
-        if np.all(hashes[:-1] < hashes[1:]):
+        # Compression often folds the seed's last byte into a match, so every value of it is tried.
+        tries = b"".join(manifests[offset : offset + 7] + bytes([last]) for last in range(256))
+        seeds = np.frombuffer(tries, np.uint64)
+        hashes = mix(scanned[:64, None] ^ seeds)
+        for seed in seeds[np.all(hashes[:-1] < hashes[1:], axis=0)]:
             return mix(keys.view(np.uint64) ^ seed)
     raise SystemExit("no seed in the manifest gives the order of a scan; update hashes_of")
 
