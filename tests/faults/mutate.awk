@@ -25,7 +25,7 @@ FNR == 1 && !list {
 }
 
 name == "engine/access/batch.c" {
-    weaken("ssd_address(table->ssd, record->head.key) == record->address", "")
+    weaken("ssd_is_current(table->ssd, record)", "")
     weaken("cache_find(cache, hash).slot != NO_SLOT", "!")
 }
 
