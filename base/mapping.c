@@ -18,7 +18,7 @@
 
 /* The signal handler walks these with no lock, so they are reused and never freed. */
 struct mapped_range {
-    _Atomic bool taken;
+    _Atomic bool taken, unreadable;
     uint8_t *_Atomic start;
     _Atomic size_t bytes;
     struct mapped_range *next;
@@ -34,8 +34,10 @@ static void on_bus_error(int number, siginfo_t *info, void *context)
     for (struct mapped_range *range = ranges; range && info->si_code > 0; range = range->next)
         if ((uintptr_t)address - (uintptr_t)range->start < range->bytes &&
             mmap(address - (uintptr_t)address % page_bytes, page_bytes, PROT_READ,
-                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED)
+                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED) {
+            range->unreadable = true;
             return;
+        }
     if (previous_action.sa_flags & SA_SIGINFO) {
         previous_action.sa_sigaction(number, info, context);
     } else if (previous_action.sa_handler != SIG_DFL && previous_action.sa_handler != SIG_IGN) {
@@ -79,9 +81,10 @@ static embtier_status map_part(struct mapping *mapping, int fd, const char *path
     }
     /* Read-ahead would also bring in the rows around the part, which are read with direct I/O. */
     madvise(start, lead + bytes, MADV_RANDOM);
+    range->unreadable = false;
     range->start = start;
     range->bytes = lead + bytes;
-    *mapping = (struct mapping){start + lead, range};
+    *mapping = (struct mapping){.data = start + lead, .range = range};
     return EMBTIER_OK;
 }
 
@@ -92,7 +95,8 @@ static embtier_status copy_part(struct mapping *mapping, int fd, const char *pat
     if (!copy) return fail_memory();
     mapping->data = copy;
     int64_t result = file_read(fd, copy, bytes, offset);
-    return result >= 0 || is_media_error(result) ? EMBTIER_OK : fail_io(result, "read", path);
+    mapping->unreadable = is_media_error(result);
+    return result >= 0 || mapping->unreadable ? EMBTIER_OK : fail_io(result, "read", path);
 }
 
 embtier_status mapping_open(struct mapping *mapping, const char *path, uint64_t offset,
@@ -106,6 +110,11 @@ embtier_status mapping_open(struct mapping *mapping, const char *path, uint64_t 
     fs->close(fd);
     if (status != EMBTIER_OK) mapping_close(mapping);
     return status;
+}
+
+bool mapping_was_unreadable(const struct mapping *mapping)
+{
+    return mapping->range ? mapping->range->unreadable : mapping->unreadable;
 }
 
 void mapping_close(struct mapping *mapping)

@@ -12,11 +12,14 @@
 struct mapping {
     const uint8_t *data;
     struct mapped_range *range; /* NULL if data is a private copy, as it is for a small part. */
+    bool unreadable;            /* Applies to a copy. */
 };
 
 /* Returns EMBTIER_NOT_FOUND if there is no such file. */
 embtier_status mapping_open(struct mapping *mapping, const char *path, uint64_t offset,
                             size_t bytes);
+/* Returns whether zeros stand in for bytes that could not be read. */
+bool mapping_was_unreadable(const struct mapping *mapping);
 void mapping_close(struct mapping *mapping);
 
 #endif

@@ -1,4 +1,5 @@
 /* Reading segments only to find their damage. */
+#include <errno.h>
 #include <stdlib.h>
 
 #include "tiers/ssd/commit_reader.h"
@@ -76,7 +77,10 @@ static embtier_status check_packed_file(struct segment *segment, struct failure 
     embtier_status status = segment_check_length(segment);
     if (status == EMBTIER_OK && !packed_index_is_sound(&segment->packed, &segment->layout,
                                                        segment->id, segment->index_view.data))
-        status = fail_damaged(segment_path(segment).text, "its index fails a checksum");
+        status =
+            mapping_was_unreadable(&segment->index_view) && !segment->table->log->salvages_media
+                ? fail_io(-EIO, "read", segment_path(segment).text)
+                : fail_damaged(segment_path(segment).text, "its index fails a checksum");
     if (status != EMBTIER_CORRUPT) return status;
     failure_keep(damage, status);
     return EMBTIER_OK;
