@@ -12,7 +12,7 @@
 struct mapping {
     const uint8_t *data;
     struct mapped_range *range; /* NULL if data is a private copy, as it is for a small part. */
-    bool unreadable;            /* Applies to a copy. */
+    bool unreadable;            /* Reading the private copy failed with a media error. */
 };
 
 /* Returns EMBTIER_NOT_FOUND if there is no such file. */

@@ -13,8 +13,7 @@ struct stream {
     struct path path, temporary;
     int fd;
     bool writing;
-    bool two_copies; /* Set by a writer: stream_close repeats the file from a new page on. */
-
+    bool two_copies;   /* stream_close appends a second copy, starting on a page boundary. */
     bool published;    /* The file has its name, though its directory's sync may have failed. */
     bool media_error;  /* The failure is a read that the disk could not serve. */
     uint32_t version;  /* The format of the file being read. */

@@ -111,7 +111,7 @@ uint64_t ssd_usual_index_bytes(uint64_t keys);
 uint64_t ssd_address(const struct ssd_table *table, int64_t key);
 /* Stripe shared. Returns the address that the key index has for a key, or 0. */
 uint64_t ssd_logged_address(const struct ssd_table *table, int64_t key);
-/* Stripe shared. Returns whether a pinned record that was read is still its key's. */
+/* Stripe shared. Returns whether a pinned record, already read, is still its key's live one. */
 bool ssd_is_current(const struct ssd_table *table, const struct ssd_record *record);
 /* Stripe shared. Sets each record's address from its key, and whether it is unconfirmed. */
 void ssd_locate(const struct ssd_table *table, struct ssd_record *records, size_t count);

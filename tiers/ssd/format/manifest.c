@@ -89,7 +89,6 @@ embtier_status manifest_write_at(struct manifest *manifest, const char *path)
     stream_create(&stream, path, MAGIC);
     put_content(&stream, manifest);
     stream.two_copies = true;
-
     embtier_status status = stream_close(&stream);
     manifest->version = FORMAT_VERSION;
     manifest->file_bytes = stream.offset;

@@ -82,7 +82,6 @@ static uint64_t live_address(const struct segment *segment, uint64_t sort_key, u
     if (!segment) return 0;
     uint32_t record = address_record(known);
     if (log_address(segment, record) != known) record = segment_find(segment, sort_key);
-
     if (record == UNKNOWN_RECORD) record = search_records(segment, sort_key);
     if (record == NO_RECORD || (record != UNKNOWN_RECORD && !segment_is_live(segment, record)))
         return 0;
@@ -91,9 +90,7 @@ static uint64_t live_address(const struct segment *segment, uint64_t sort_key, u
 }
 
 uint64_t base_address(const struct ssd_table *table, int64_t key, uint64_t known,
-                      const struct record_set *except,
-
-                      bool *unconfirmed_out)
+                      const struct record_set *except, bool *unconfirmed_out)
 {
     /* The incoming segment is read first, since it is withdrawn only once the base has it. */
     const struct segment *incoming = table->incoming;
