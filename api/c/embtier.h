@@ -24,11 +24,12 @@
  *             size, excluding PMEM, is at most dram_bytes + the index + 64 MiB + scratch memory
  *             in proportion to the calls under way. Scratch is kept for reuse while large calls
  *             keep coming. The index takes up to 20 B for a key in the log, and 1.5 B for a packed
- *             one. A large table packs itself: from 16M keys up, it takes at most 8 B a key and 64
- * MiB more. Structs   A struct begins with its own size, so that it can grow. Fill options with
- * their _init call, as in embtier_store_options_init(&options, sizeof options), then change what
- * you need: zero is a value, not a request for the default. A NULL options pointer means the
- * defaults. A call that fills a struct takes its sizeof too.
+ *             one. A large table packs itself: from 16M keys up, it takes at most 8 B a key and
+ *             64 MiB more.
+ *   Structs   A struct begins with its own size, so that it can grow. Fill options with their _init
+ *             call, as in embtier_store_options_init(&options, sizeof options), then change what
+ *             you need: zero is a value, not a request for the default. A NULL options pointer
+ *             means the defaults. A call that fills a struct takes its sizeof too.
  *
  * Later releases
  *   A program keeps working with later releases, rebuilt or not, and they open what this one
@@ -57,6 +58,7 @@ extern "C" {
 #define EMBTIER_MAX_DIM 16384
 #define EMBTIER_MAX_TABLES 4096
 #define EMBTIER_MAX_NAME_BYTES 255
+#define EMBTIER_MAX_TEXT_BYTES 65535
 #define EMBTIER_MAX_CALL_KEYS 1073741824
 #define EMBTIER_MAX_FEATURES 65536
 #define EMBTIER_MAX_META_BYTES 1073741824
@@ -117,6 +119,23 @@ int64_t embtier_hash_text(const char *text, size_t text_bytes);
  * texts[offsets[i]] up to texts[offsets[i + 1]]. */
 embtier_status embtier_hash_texts(const char *texts, const int64_t *offsets, size_t text_count,
                                   int64_t *keys_out);
+
+/* How a table reads an id that is written as text. "Text keys" below has more. */
+typedef enum {
+    /* Decimal digits, with an optional minus sign, are that number if it fits an int64 or a uint64,
+       whose bits are kept. Any other id is hashed, and its text is not stored. */
+    EMBTIER_KEY_INT64 = 0,
+    /* Every id is hashed, so "007" and "7" differ, and the table stores its text. */
+    EMBTIER_KEY_TEXT = 1
+} embtier_key_type;
+
+/* Return the key of an id in a table of that type. This is the one rule by which files, the server
+ * and the bindings read ids. */
+int64_t embtier_key_of_id(embtier_key_type key_type, const char *id, size_t id_bytes);
+
+/* Do so for many ids, laid out as for embtier_hash_texts. */
+embtier_status embtier_keys_of_ids(embtier_key_type key_type, const char *ids,
+                                   const int64_t *offsets, size_t id_count, int64_t *keys_out);
 
 /* ---- Stores ---- */
 
@@ -321,6 +340,7 @@ typedef struct {
      * 2^63, and the default, 0, sets no bound. */
     uint64_t max_rows;
     uint64_t expire_after; /* In steps. The row type must be one that can be trained. */
+    embtier_key_type key_type; /* Default int64. */
 } embtier_table_options;
 
 void embtier_table_options_init(embtier_table_options *options, size_t size);
@@ -342,8 +362,9 @@ embtier_status embtier_table_create(embtier_store *store, const char *name,
  * embtier_get_table_info has the source's values. A max_rows applies once all rows are copied.
  *
  * Weights and counts are copied; keys that wait for admission are not. Slots, timestamps and the
- * step are copied if the optimizer keeps the same slots, and otherwise start afresh. With exist_ok,
- * an existing table with these options is returned, and no row is copied. */
+ * step are copied if the optimizer keeps the same slots, and otherwise start afresh. The copy of a
+ * text table is a text table, with the same texts. With exist_ok, an existing table with these
+ * options is returned, and no row is copied. */
 embtier_status embtier_table_create_from(embtier_store *store, const char *name,
                                          const embtier_table_options *options,
                                          embtier_table *source, embtier_table **table_out);
@@ -380,6 +401,7 @@ typedef struct {
     uint32_t admit_after;
     uint64_t waiting_keys; /* Counted by admit_after, and not yet admitted. */
     uint64_t max_rows, expire_after;
+    embtier_key_type key_type;
 } embtier_table_info;
 
 embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *info_out,
@@ -456,6 +478,13 @@ typedef struct {
 
     /* scan: if not NULL, damaged rows are skipped, and their number is added to this. */
     uint64_t *damaged_rows;
+
+    /* Any call with keys: ids as text, in host memory and laid out as for embtier_hash_texts. If
+     * keys and int32_keys are NULL, these key_count ids are used in their place. Otherwise they are
+     * the texts of some or all of the keys, in any order, and only a write reads them. */
+    const char *texts;
+    const int64_t *text_offsets;
+    size_t text_count;
 } embtier_call_options;
 
 void embtier_call_options_init(embtier_call_options *options, size_t size);
@@ -520,6 +549,29 @@ embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *k
 
 /* Free a scan. NULL is allowed. Closing the store closes its scans. */
 void embtier_scan_close(embtier_scan *scan);
+
+/* ---- Text keys ----
+ *
+ * In a text table, an id is any string of up to EMBTIER_MAX_TEXT_BYTES bytes, and its key is its
+ * embtier_hash_text. Every call works on those keys, as in any table. An apply, upsert, insert or
+ * load also stores the texts in its options. They are kept on the SSD, cached within dram_bytes,
+ * and go wherever the rows go: into versions, snapshots, deltas, copies and new shards.
+ *
+ * Such a write returns EMBTIER_EXISTS, and changes nothing, if one of its texts has the hash of
+ * another text that is in the call or has a row. Every other call compares only hashes: an absent
+ * id reads as one of a table's n rows with probability n / 2^64. */
+
+/* Copy the texts of a text table's keys, such as those that a scan returned. offsets_out gets
+ * key_count + 1 entries, as for embtier_hash_texts. If the last is above capacity, texts_out is
+ * unspecified: call again with that much room.
+ *
+ * A key that was only ever written without its text gets the one string of 8 bytes that hashes to
+ * it, and so may an absent key. unnamed_out, if not NULL, gets how many of those there are.
+ *
+ * Returns: EMBTIER_INVALID for an int64 table; EMBTIER_CORRUPT if a text is damaged. */
+embtier_status embtier_get_texts(embtier_table *table, const int64_t *keys, size_t key_count,
+                                 char *texts_out, size_t capacity, int64_t *offsets_out,
+                                 size_t *unnamed_out);
 
 /* ---- Bags ----
  *
@@ -1058,7 +1110,8 @@ typedef enum {
     EMBTIER_LIST_ROW_TYPES = 3,    /* embtier_row_type */
     EMBTIER_LIST_IO_PATHS = 4,     /* embtier_io_path */
     EMBTIER_LIST_SIMD_PATHS = 5,   /* embtier_simd_path */
-    EMBTIER_LIST_PMEM_KINDS = 6    /* embtier_pmem_kind */
+    EMBTIER_LIST_PMEM_KINDS = 6,   /* embtier_pmem_kind */
+    EMBTIER_LIST_KEY_TYPES = 7     /* embtier_key_type */
 } embtier_list;
 
 /* Return the names of an enum's values as flags and JSON spell them, such as "rowwise_adagrad". The

@@ -29,6 +29,7 @@ static const char *const ROW_TYPES[] = {
 static const char *const IO_PATHS[] = {"auto", "io_uring", "pread", NULL};
 static const char *const SIMD_PATHS[] = {"auto", "scalar", "avx2", "avx512", "neon", NULL};
 static const char *const PMEM_KINDS[] = {"memkind", "libpmem", NULL};
+static const char *const KEY_TYPES[] = {"int64", "text", NULL};
 
 const char *const *embtier_names(embtier_list list)
 {
@@ -47,6 +48,8 @@ const char *const *embtier_names(embtier_list list)
         return SIMD_PATHS;
     case EMBTIER_LIST_PMEM_KINDS:
         return PMEM_KINDS;
+    case EMBTIER_LIST_KEY_TYPES:
+        return KEY_TYPES;
     }
     return NULL;
 }
