@@ -161,6 +161,14 @@ embtier_status engine_create_table(embtier_store *store, struct table_definition
     return store_create_table(store, definition, exist_ok, clone_rows, source, table_out);
 }
 
+embtier_status engine_attach(embtier_store *store, struct table_definition *definition,
+                             const struct attachment *attachment, bool exist_ok,
+                             embtier_table **table_out)
+{
+    (void)store, (void)definition, (void)attachment, (void)exist_ok, (void)table_out;
+    return fail(EMBTIER_UNSUPPORTED, "this build cannot attach tensors");
+}
+
 embtier_status engine_open_table(embtier_store *store, const char *name, embtier_table **table_out)
 {
     embtier_status status = store_check_process(store);

@@ -8,6 +8,7 @@
 
 #include "base/memory.h"
 #include "engine/core/feature.h"
+#include "tiers/ssd/format/attachment.h"
 #include "tiers/ssd/format/definition.h"
 
 /* ---- Stores (open.c, calls.c, stats.c) ---- */
@@ -48,6 +49,12 @@ embtier_status engine_tier_stats(embtier_store *store, embtier_tier tier,
 /* source is NULL, or the table to start from. */
 embtier_status engine_create_table(embtier_store *store, struct table_definition *definition,
                                    bool exist_ok, embtier_table *source, embtier_table **table_out);
+/* Makes a table of the attachment's rows. The definition has the attachment's dim, and float32
+ * rows. This checks the attachment against its files, and keeps no pointer into it. With exist_ok,
+ * it returns a table that has the same options and tensor, and points it at these files. */
+embtier_status engine_attach(embtier_store *store, struct table_definition *definition,
+                             const struct attachment *attachment, bool exist_ok,
+                             embtier_table **table_out);
 embtier_status engine_open_table(embtier_store *store, const char *name, embtier_table **table_out);
 embtier_status engine_list_tables(embtier_store *store, embtier_table **tables_out, size_t capacity,
                                   size_t *count_out);

@@ -319,6 +319,20 @@ typedef enum {
     EMBTIER_FLOAT64 = 6
 } embtier_row_type;
 
+/* How the file of an attached table stores its weights: see "Attached tables" below. */
+typedef enum {
+    EMBTIER_ENCODING_NONE = 0, /* The table is not attached. */
+    EMBTIER_ENCODING_FLOAT32 = 1,
+    EMBTIER_ENCODING_FLOAT16 = 2,
+    EMBTIER_ENCODING_BFLOAT16 = 3,
+    /* These two may have a scale for the tensor, for each row, or for each block. */
+    EMBTIER_ENCODING_FLOAT8_E4M3FN = 4,
+    EMBTIER_ENCODING_FLOAT8_E5M2 = 5,
+    /* GGUF's blocks of 32 weights, each with a float16 scale. */
+    EMBTIER_ENCODING_Q8_0 = 6,
+    EMBTIER_ENCODING_Q4_0 = 7
+} embtier_encoding;
+
 typedef struct {
     size_t size;
     uint32_t dim;              /* Weights in a row, 1 to EMBTIER_MAX_DIM. It has no default. */
@@ -402,6 +416,9 @@ typedef struct {
     uint64_t waiting_keys; /* Counted by admit_after, and not yet admitted. */
     uint64_t max_rows, expire_after;
     embtier_key_type key_type;
+    embtier_encoding encoding; /* EMBTIER_ENCODING_NONE unless the table is attached. */
+    uint64_t attached_rows;    /* The rows of its tensor. */
+    const char *attached_path; /* The file that has the first of them, or NULL. */
 } embtier_table_info;
 
 embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *info_out,
@@ -485,6 +502,13 @@ typedef struct {
     const char *texts;
     const int64_t *text_offsets;
     size_t text_count;
+
+    /* lookup into host memory: EMBTIER_BFLOAT16 makes rows_out an array of bfloat16, which gets the
+     * float32 results rounded to the nearest. Default float32, which is the only other choice. */
+    embtier_row_type out_type;
+    /* scan: skip the rows that an attached table still has from its file. Pass the same value to
+     * every call of one scan. Default false. */
+    uint32_t only_changed;
 } embtier_call_options;
 
 void embtier_call_options_init(embtier_call_options *options, size_t size);
@@ -572,6 +596,20 @@ void embtier_scan_close(embtier_scan *scan);
 embtier_status embtier_get_texts(embtier_table *table, const int64_t *keys, size_t key_count,
                                  char *texts_out, size_t capacity, int64_t *offsets_out,
                                  size_t *unnamed_out);
+
+/* ---- Attached tables ----
+ *
+ * An attached table reads its rows from someone else's tensor, where that lies: key i is row i. The
+ * files are never written or copied, and rows are cached as the files store them. The table's row
+ * type is float32. A row that is written goes to the log, and hides the file's.
+ *
+ * It has no initial values. So a lookup or apply of an absent key, such as one outside the tensor,
+ * returns EMBTIER_INVALID. A lookup with found or EMBTIER_MISSING_ZEROS reads it as zeros instead.
+ *
+ * The store records each file's absolute path and size, and a hash of samples of the tensor. If a
+ * file is missing or differs, calls that need it return EMBTIER_CORRUPT, and other tables work on.
+ * If it has only moved, attach it again under the same name, with exist_ok. Snapshots, versions and
+ * deltas refer to the files, and do not hold their rows. */
 
 /* ---- Bags ----
  *
@@ -1111,7 +1149,8 @@ typedef enum {
     EMBTIER_LIST_IO_PATHS = 4,     /* embtier_io_path */
     EMBTIER_LIST_SIMD_PATHS = 5,   /* embtier_simd_path */
     EMBTIER_LIST_PMEM_KINDS = 6,   /* embtier_pmem_kind */
-    EMBTIER_LIST_KEY_TYPES = 7     /* embtier_key_type */
+    EMBTIER_LIST_KEY_TYPES = 7,    /* embtier_key_type */
+    EMBTIER_LIST_ENCODINGS = 8     /* embtier_encoding */
 } embtier_list;
 
 /* Return the names of an enum's values as flags and JSON spell them, such as "rowwise_adagrad". The
