@@ -28,7 +28,7 @@ struct file_place {
 };
 
 /* Consecutive rows that lie one after another, with no gaps. There is at least one. */
-struct extent {
+struct tensor_extent {
     uint64_t rows;
     struct file_place weights;
     struct file_place scales; /* Unused with SCALE_NONE. */
@@ -37,8 +37,8 @@ struct extent {
 struct attachment {
     embtier_encoding encoding;
     uint32_t dim;
-    struct scaling scaling;       /* Only the float8 encodings may have scales. */
-    const struct extent *extents; /* In the order of their rows. */
+    struct scaling scaling;              /* Only the float8 encodings may have scales. */
+    const struct tensor_extent *extents; /* In the order of their rows. */
     size_t extent_count;
 };
 
