@@ -67,11 +67,11 @@ embtier_status engine_pack(embtier_store *store)
     return collect_tables(store, status == EMBTIER_OK ? advise_repair(store_pack(store)) : status);
 }
 
-embtier_status engine_refresh(embtier_store *store)
+embtier_status engine_refresh(embtier_store *store, bool reopens)
 {
     embtier_status status = store_check_process(store);
     if (status == EMBTIER_OK && store->options.readonly && !store->version_id)
-        status = store_refresh(store);
+        status = store_refresh(store, reopens);
     return collect_tables(store, status);
 }
 

@@ -25,7 +25,7 @@ embtier_status engine_get_meta(embtier_store *store, void *meta_out, size_t capa
                                size_t *meta_bytes_out);
 embtier_status engine_compact(embtier_store *store);
 embtier_status engine_pack(embtier_store *store);
-embtier_status engine_refresh(embtier_store *store);
+embtier_status engine_refresh(embtier_store *store, bool reopens);
 embtier_status engine_snapshot(embtier_store *store, const char *path);
 embtier_status engine_export_delta(embtier_store *store, const char *file, const char *since_path);
 embtier_status engine_apply_delta(embtier_store *store, const char *file);

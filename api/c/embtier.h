@@ -353,7 +353,7 @@ typedef struct {
     /* The table prunes itself to these two bounds, as "Pruning" below describes. Each is below
      * 2^63, and the default, 0, sets no bound. */
     uint64_t max_rows;
-    uint64_t expire_after; /* In steps. The row type must be one that can be trained. */
+    uint64_t expire_after;     /* In steps. The row type must be one that can be trained. */
     embtier_key_type key_type; /* Default int64. */
 } embtier_table_options;
 
@@ -782,6 +782,14 @@ embtier_status embtier_loader_add(embtier_loader *loader, const int64_t *keys, s
  * For a writer it does nothing. */
 embtier_status embtier_refresh(embtier_store *store);
 
+/* As embtier_refresh, but if the reader's path now leads to another directory, as when a symbolic
+ * link was pointed elsewhere, move to the store that is there. That reads the log's keys as an open
+ * does, and empties the cache. Find the tables by name again afterwards: another store's are other
+ * tables. Until then, lookups read the old store through the files that the reader has open.
+ *
+ * Returns: EMBTIER_NOT_FOUND if the path has no store, or one that has made no commit yet. */
+embtier_status embtier_reopen(embtier_store *store);
+
 /* Commit, keeping the last meta, and make path a separate store that holds that commit. A reader
  * takes its current commit instead. Every row is checked, and then the files are hard-linked, or
  * copied across file systems. The snapshot appears atomically.
@@ -1033,6 +1041,7 @@ typedef struct {
     uint64_t packed_rows;         /* The SSD's rows that are in packed files, and not in the log. */
     uint64_t pruned_rows;         /* Rows that max_rows or expire_after removed. */
     uint64_t pruning_failures;    /* Failures to prune a table to those bounds. */
+    uint64_t reopens;             /* Times that embtier_reopen has moved to another directory. */
 } embtier_stats;
 
 embtier_status embtier_get_stats(embtier_store *store, embtier_stats *stats_out, size_t size);

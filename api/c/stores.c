@@ -128,7 +128,12 @@ embtier_status embtier_pack(embtier_store *store)
 
 embtier_status embtier_refresh(embtier_store *store)
 {
-    return store ? engine_refresh(store) : given(store);
+    return store ? engine_refresh(store, /*reopens=*/false) : given(store);
+}
+
+embtier_status embtier_reopen(embtier_store *store)
+{
+    return store ? engine_refresh(store, /*reopens=*/true) : given(store);
 }
 
 embtier_status embtier_snapshot(embtier_store *store, const char *path)

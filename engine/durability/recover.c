@@ -136,9 +136,10 @@ static uint64_t count_born(const struct manifest_table *table, const struct mani
     return born;
 }
 
-/* Builds one table's update, which is not yet visible to lookups. */
+/* Builds one table's update, which is not yet visible to lookups. With elsewhere, the commit is in
+ * another directory, so it shares no open file with the present one. */
 static embtier_status prepare_table(embtier_store *store, struct table_change *change,
-                                    struct manifest_table *stored)
+                                    struct manifest_table *stored, bool elsewhere)
 {
     const struct manifest_table *before =
         manifest_find_table(&store->manifest, stored->definition.id);
@@ -149,7 +150,8 @@ static embtier_status prepare_table(embtier_store *store, struct table_change *c
      * takes less memory than an overlay. */
     bool replaces =
         before &&
-        (before->rolled_back != stored->rolled_back || before->hash_seed != stored->hash_seed ||
+        (elsewhere || before->rolled_back != stored->rolled_back ||
+         before->hash_seed != stored->hash_seed ||
          born > overlay_limit(store, table_with_id(store, stored->definition.id)->rows + born));
     before = change->before = replaces ? NULL : before;
     embtier_status status = table_update_begin(&change->update, store, stored, replaces);
@@ -186,10 +188,12 @@ static void forget_unnamed(const struct table_change *change, const struct manif
 
 /* Switches all tables to the new commit, and leaves the previous one in *next. It takes
  * CATALOG_LOCK exclusively. */
-static void publish(embtier_store *store, struct table_change *changes, struct manifest *next)
+static void publish(embtier_store *store, struct table_change *changes, struct manifest *next,
+                    bool elsewhere)
 {
     for (size_t t = 0; t < next->table_count; t++) table_update_announce(&changes[t].update);
     rwlock_lock_exclusive(&store->catalog_lock);
+    store->counters.reopens += elsewhere;
     store_drop_tables_except(store, next);
     for (size_t t = 0; t < next->table_count; t++) {
         if (changes[t].before) log_install_base(changes[t].update.ssd, &next->tables[t]);
@@ -200,7 +204,8 @@ static void publish(embtier_store *store, struct table_change *changes, struct m
     rwlock_unlock(&store->catalog_lock);
 }
 
-static embtier_status move_tables(embtier_store *store, struct manifest *next, uint64_t number)
+static embtier_status move_tables(embtier_store *store, struct manifest *next, uint64_t number,
+                                  bool elsewhere)
 {
     size_t count = next->table_count;
     struct table_change *changes = calloc(count + 1, sizeof *changes);
@@ -209,9 +214,9 @@ static embtier_status move_tables(embtier_store *store, struct manifest *next, u
     for (size_t t = 0; t < count && status == EMBTIER_OK; t++) {
         changes[t].last_commit = store->manifest.number;
         changes[t].commit = number;
-        status = prepare_table(store, &changes[t], &next->tables[t]);
+        status = prepare_table(store, &changes[t], &next->tables[t], elsewhere);
     }
-    if (status == EMBTIER_OK) publish(store, changes, next);
+    if (status == EMBTIER_OK) publish(store, changes, next, elsewhere);
     for (size_t t = 0; t < count; t++) {
         record_set_free(&changes[t].dead);
         if (changes[t].update.ssd) log_drop_loaded_base(changes[t].update.ssd);
@@ -221,18 +226,18 @@ static embtier_status move_tables(embtier_store *store, struct manifest *next, u
     return status;
 }
 
-embtier_status store_load(embtier_store *store, uint64_t number)
+static embtier_status load_commit(embtier_store *store, uint64_t number, bool elsewhere)
 {
     assert_held(COMMIT_LOCK);
     const char *directory = store->directory.text;
+    const struct manifest *known = store->manifest.epochs && !elsewhere ? &store->manifest : NULL;
     struct manifest next = {0};
-    embtier_status status =
-        store->version_id ? manifest_load_version(directory, store->version_id, &next)
-                          : manifest_load(directory, number,
-                                          store->manifest.epochs ? &store->manifest : NULL, &next);
+    embtier_status status = store->version_id
+                                ? manifest_load_version(directory, store->version_id, &next)
+                                : manifest_load(directory, number, known, &next);
     if (status == EMBTIER_OK && !store->version_id && !store->durability->repair_goes_back)
         status = directory_check_unmixed(directory, NULL, &next);
-    if (status == EMBTIER_OK) status = move_tables(store, &next, number);
+    if (status == EMBTIER_OK) status = move_tables(store, &next, number, elsewhere);
     log_unpin_manifest(&next);
     manifest_free(&next);
     /* A reader keeps the bitmaps, to compare the next commit with. The writer's log has its own. */
@@ -245,7 +250,12 @@ embtier_status store_load(embtier_store *store, uint64_t number)
     return status;
 }
 
-embtier_status store_refresh(embtier_store *store)
+embtier_status store_load(embtier_store *store, uint64_t number)
+{
+    return load_commit(store, number, false);
+}
+
+embtier_status store_refresh(embtier_store *store, bool reopens)
 {
     const char *directory = store->directory.text;
     struct file_lock *locks = store->durability->file_locks;
@@ -258,8 +268,15 @@ embtier_status store_refresh(embtier_store *store)
     /* Compare files and not numbers: a store that replaced this one may be at the same number. */
     bool moves = status == EMBTIER_OK &&
                  !fs->is_at(current->fd, stored_path(directory, FILE_MANIFEST, number).text);
-    if (moves)
-        status = store_load(store, number);
+    /* A pinned manifest keeps its name (D2), so if it is gone the directory is another. */
+    bool elsewhere =
+        moves && reopens &&
+        !fs->is_at(current->fd, stored_path(directory, FILE_MANIFEST, store->manifest.number).text);
+    if (elsewhere && number == 0)
+        status = fail(EMBTIER_NOT_FOUND, "'%s' is now another store, which has made no commit yet",
+                      directory);
+    else if (moves)
+        status = load_commit(store, number, elsewhere);
     else if (status == EMBTIER_OK)
         status = directory_check_unmixed(directory, NULL, &store->manifest);
     file_lock_release(moves && status == EMBTIER_OK ? current : newest);

@@ -120,24 +120,12 @@ static bool leaves_store_behind(const struct file *file, const char *path, embti
     return is_delta;
 }
 
-static embtier_status apply(struct server *server, const char *path)
-{
-    /* The lock waits for a lookup that the loop thread has begun. */
-    pthread_mutex_lock(&server->change_lock);
-    server->applying_delta = true;
-    pthread_mutex_unlock(&server->change_lock);
-    embtier_status status = embtier_apply_delta(server->store, path);
-    server->applying_delta = false;
-    if (status == EMBTIER_OK) server_measure_rows(server);
-    return status;
-}
-
 /* Returns whether the file was applied. */
 static bool try_file(struct deltas *deltas, struct server *server, struct file *file)
 {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", deltas->folder, file->name);
-    embtier_status status = apply(server, path);
+    embtier_status status = maintenance_move(server, path);
     file->is_finished =
         status != EMBTIER_MISMATCH && status != EMBTIER_IO && status != EMBTIER_NO_MEMORY;
     file->failure[0] = '\0';

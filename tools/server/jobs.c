@@ -149,30 +149,35 @@ static void run_range(struct context *context, struct job *first, const struct j
     free(requests);
 }
 
-/* Sequence counters, as in a seqlock. changes covers everything that can fall between two engine
- * calls. isolated_writes covers the writes that a single call might see half of. */
+/* Sequence counters, as in a seqlock. changes and reopens cover everything that can fall between
+ * two engine calls. isolated_writes covers the writes that a single call might see half of. */
 struct change_counts {
-    uint64_t changes, isolated_writes;
+    uint64_t changes, reopens, isolated_writes;
 };
 
 static struct change_counts read_change_counts(const struct server *server)
 {
     embtier_stats stats = {0};
-    if (server->options.follow || server->options.deltas)
-        embtier_get_stats(server->store, &stats, sizeof stats);
-    return (struct change_counts){2 * stats.commit + server->writes, server->isolated_writes};
+    if (!server->options.writable) embtier_get_stats(server->store, &stats, sizeof stats);
+    return (struct change_counts){2 * stats.commit + server->writes, stats.reopens,
+                                  server->isolated_writes};
+}
+
+static bool has_changed(struct change_counts before, struct change_counts after)
+{
+    return before.changes != after.changes || before.reopens != after.reopens;
 }
 
 /* Runs reads optimistically without a lock, because they may wait long for the SSD. A job that may
- * have seen half of a change runs again under change_lock, with its rows now cached. Only a delta
- * can overtake it there too. */
+ * have seen half of a change runs again under change_lock, with its rows now cached. Only a move to
+ * another commit can overtake it there too. */
 static void run_reading(struct context *context, struct job *first)
 {
     struct server *server = context->server;
     struct change_counts before = read_change_counts(server);
     run_range(context, first, NULL);
     struct change_counts after = read_change_counts(server);
-    bool changed = before.changes != after.changes || before.changes % 2;
+    bool changed = has_changed(before, after) || before.changes % 2;
     bool torn = before.isolated_writes != after.isolated_writes || before.isolated_writes % 2;
     for (struct job *job = first; job; job = STAILQ_NEXT(job, link)) {
         if (job->no_rerun || !(torn || (changed && job->many_calls))) continue;
@@ -180,7 +185,7 @@ static void run_reading(struct context *context, struct job *first)
         do {
             before = read_change_counts(server);
             run_range(context, job, STAILQ_NEXT(job, link));
-        } while (before.changes != read_change_counts(server).changes);
+        } while (has_changed(before, read_change_counts(server)));
         pthread_mutex_unlock(&server->change_lock);
     }
 }
@@ -215,12 +220,13 @@ static void run_writing(struct context *context, struct job *first)
     pthread_mutex_unlock(&server->write_lock);
 }
 
-/* Tries a batch of lookups on the loop thread. While change_lock is held and no delta is being
- * applied, nothing locks the store exclusively, so the engine's calls cannot block on its locks. */
+/* Tries a batch of lookups on the loop thread. While change_lock is held and the store is not
+ * moving to another commit, nothing locks the store exclusively, so the engine's calls cannot block
+ * on its locks. */
 static bool run_unless_waiting(struct context *context, struct job *first)
 {
     if (pthread_mutex_trylock(&context->server->change_lock) != 0) return false;
-    context->would_wait = context->server->applying_delta;
+    context->would_wait = context->server->moving;
     if (!context->would_wait) run_range(context, first, NULL);
     pthread_mutex_unlock(&context->server->change_lock);
     bool done = !context->would_wait;

@@ -48,6 +48,23 @@ static void on_signal(int number, short what, void *argument)
     event_base_loopexit(loop->base, &(struct timeval){DRAIN_S, 0});
 }
 
+/* SIGHUP: the maintenance thread moves a reader to the newest commit, or has a writer commit. */
+static void on_hangup(int number, short what, void *argument)
+{
+    (void)number, (void)what;
+    struct loop *loop = argument;
+    loop->server.reload_wanted = true;
+}
+
+/* how is SIG_BLOCK or SIG_UNBLOCK. */
+static void mask_hangups(int how)
+{
+    sigset_t hangup;
+    sigemptyset(&hangup);
+    sigaddset(&hangup, SIGHUP);
+    pthread_sigmask(how, &hangup, NULL);
+}
+
 static bool start(struct loop *loop)
 {
     struct server *server = &loop->server;
@@ -56,12 +73,8 @@ static bool start(struct loop *loop)
         return false;
     loop->listener = listener_new(loop->base, server->options.listener, on_accept, loop->clients);
     for (size_t i = 0; i < SIGNAL_COUNT; i++) {
-        /* Under nohup SIGHUP is ignored, and should stay so. */
-        struct sigaction before;
-        if (SIGNALS[i] == SIGHUP && sigaction(SIGHUP, NULL, &before) == 0 &&
-            before.sa_handler == SIG_IGN)
-            continue;
-        loop->signals[i] = evsignal_new(loop->base, SIGNALS[i], on_signal, loop);
+        loop->signals[i] = evsignal_new(loop->base, SIGNALS[i],
+                                        SIGNALS[i] == SIGHUP ? on_hangup : on_signal, loop);
         if (!loop->signals[i] || event_add(loop->signals[i], NULL) != 0) return false;
     }
     if (server->options.metrics_listener >= 0 && !(loop->http = http_start(server))) return false;
@@ -94,6 +107,7 @@ int server_run(const struct server_options *options, void (*on_ready)(const stru
     struct loop loop = {.server.options = *options};
     struct server *server = &loop.server;
     signal(SIGPIPE, SIG_IGN);
+    mask_hangups(SIG_BLOCK); /* One that arrives while the store opens waits for its handler. */
     /* Each request allocates and frees its buffers, so keep malloc from returning them to the
      * kernel each time. */
     mallopt(M_MMAP_THRESHOLD, 4 << 20);
@@ -106,6 +120,7 @@ int server_run(const struct server_options *options, void (*on_ready)(const stru
     if (!opened) return finish(&loop, CLI_FAILED);
     if (!start(&loop))
         return finish(&loop, cli_fail("cannot start: the system refused memory or a thread"));
+    mask_hangups(SIG_UNBLOCK);
     on_ready(server);
     double answered_s = 0;
     while (!server->stopping ||

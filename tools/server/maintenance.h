@@ -1,5 +1,5 @@
-/* The maintenance thread. It follows new commits, applies deltas, commits periodically and expires
- * cursors. */
+/* The maintenance thread. It follows new commits, applies deltas, commits periodically, reloads on
+ * SIGHUP and expires cursors. */
 #ifndef EMBTIER_SERVER_MAINTENANCE_H
 #define EMBTIER_SERVER_MAINTENANCE_H
 
@@ -8,6 +8,8 @@
 /* The thread's main function. It takes write_lock to commit and change_lock to follow, and returns
  * soon after server->stopping is set. */
 void *maintenance_run(void *server);
+/* Applies a delta or, with NULL, moves to the newest commit at the store's path. Lookups go on. */
+embtier_status maintenance_move(struct server *server, const char *delta);
 
 /* ---- deltas.c ----  While the maintenance thread runs, only it may use the deltas. */
 

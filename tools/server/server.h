@@ -112,8 +112,7 @@ struct server {
     pthread_mutex_t write_lock;
     bool unsaved;       /* The store has changed since its last commit. */
     bool commit_failed; /* The last attempt to commit those changes failed. */
-    /* Held while rows change: by the write worker, and while moving to another commit. Readers take
-     * it to exclude changes. */
+    /* Held while the write worker changes rows. Readers take it to exclude those changes. */
     pthread_mutex_t change_lock;
     /* Sequence counters for all writes and for isolated ones. Each is incremented before and after
      * a batch, under change_lock, so it is odd during the batch. */
@@ -125,16 +124,17 @@ struct server {
 
     struct cursors *cursors;
     struct deltas *deltas;
-    /* Set under change_lock. The delta itself takes effect without that lock, so that no read waits
-     * for all of it. */
-    atomic_bool applying_delta;
+    /* The maintenance thread is moving to another commit. It is set under change_lock, but the move
+     * itself runs without that lock, so that no read waits for all of it. */
+    atomic_bool moving;
+    atomic_bool reload_wanted; /* SIGHUP has arrived, and the maintenance thread has yet to act. */
     void *meta; /* The trainer's commit metadata, which each commit carries forward. */
     size_t meta_bytes;
 };
 
 /* ---- loop.c ---- */
 
-/* Serves until SIGTERM, SIGINT or SIGHUP, and returns the exit status. The calling thread becomes
+/* Serves until SIGTERM or SIGINT, and returns the exit status. The calling thread becomes
  * the loop thread. on_ready is called once the store is open. */
 int server_run(const struct server_options *options, void (*on_ready)(const struct server *));
 

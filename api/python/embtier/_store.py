@@ -541,6 +541,10 @@ class Store:
         """Move a reader to the newest commit. For a writer it does nothing."""
         self._handle.call_long(_c.refresh, self._pointer)
 
+    def reopen(self) -> None:
+        """Refresh, even if the path now leads to another store. Then get its tables by name."""
+        self._handle.call_long(_c.reopen, self._pointer)
+
     def snapshot(self, path: Path) -> None:
         """Commit, keeping the last meta, and make `path` a store of its own with that commit."""
         self._handle.call_long(_c.snapshot, self._pointer, _values.path("path", path))

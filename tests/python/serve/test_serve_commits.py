@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -87,21 +88,58 @@ def test_one_request_sees_one_commit_as_tables_come_and_go(serve, path, tmp_path
     assert not failed and seen >= set(versions)
 
 
-def test_a_replaced_store_is_reported_and_not_followed(serve, tmp_path):
-    for name, value in ("s", 1), ("other", 2):
+def test_a_follower_moves_to_the_store_that_takes_its_path(serve, tmp_path):
+    """All are at commit 1, except "later", a copy of "a" whose log file has grown since."""
+    keys, link = np.arange(3000), tmp_path / "live"
+    for name, dim in ("b", 2), ("c", 1):
         with embtier.open(tmp_path / name) as store:
-            store.create_table("t", dim=1).upsert([1], [[value]])
-    server = serve(tmp_path / "s", "--follow")
+            store.create_table("t", dim=dim).upsert(keys, rows_of(keys, dim, ord(name)))
+    with embtier.open(tmp_path / "later") as store:
+        store.create_table("t", dim=1).upsert(keys, rows_of(keys, 1, 1))
+        store.commit()
+        shutil.copytree(tmp_path / "later", tmp_path / "a")
+        store["t"].upsert(keys, rows_of(keys, 1, 2))
+
+    def reply(dim, version):
+        rows = (b"$%d\r\n%s\r\n" % (4 * dim, r.tobytes()) for r in rows_of(keys, dim, version))
+        return b"*3000\r\n" + b"".join(rows)
+
+    def point_at(name):
+        (tmp_path / "next").symlink_to(name)
+        (tmp_path / "next").replace(link)
+
+    def moves(old, new):
+        while (got := line("MGET", *(f"t:{key}" for key in keys))) != new:
+            assert got == old and time.monotonic() < deadline, got[:200]
+
+    point_at("a")
+    server, deadline = serve(link, "--follow"), time.monotonic() + 60
     line = server.line()
-    before = line("GET", "t:1")
-    (tmp_path / "s").rename(tmp_path / "old")
-    (tmp_path / "other").rename(tmp_path / "s")
-    until(lambda: "does not follow" in server.log.read_text())
-    assert line("GET", "t:1") == before and server.metric("upkeep_errors_total") > 0
-    assert "does not follow" in server.unready()
-    (tmp_path / "s").rename(tmp_path / "other")
-    (tmp_path / "old").rename(tmp_path / "s")
+    point_at("later")
+    moves(reply(1, 1), reply(1, 2))
+    point_at("b")
+    shutil.rmtree(tmp_path / "later")
+    moves(reply(1, 2), reply(2, ord("b")))
+
+    shutil.rmtree(tmp_path / "b")
+    with embtier.open(tmp_path / "b"):
+        until(lambda: "no commit yet" in server.unready())
+    shutil.rmtree(tmp_path / "b")
+    (tmp_path / "c").rename(tmp_path / "b")
+    moves(reply(2, ord("b")), reply(1, ord("c")))
     until(server.ready)
+    assert server.metric("reopens_total") == 3
+
+
+def test_sighup_moves_a_reader_and_commits_a_writer(serve, path):
+    reader, writer = serve(path), serve(path, "--writable", "--commit-every", 0)
+    assert writer.line()("SET", "t:1", row(1, 2)) == b"+OK\r\n"
+    for server in writer, reader:
+        assert reader.line()("GET", "t:1") == b"$-1\r\n"
+        server.process.send_signal(signal.SIGHUP)
+        until(lambda s=server: "SIGHUP: serving commit 2" in s.log.read_text())
+    for server in writer, reader:
+        assert server.line()("GET", "t:1") == b"$8\r\n" + row(1, 2) + b"\r\n"
 
 
 def test_deltas_apply_in_their_own_order_whatever_their_names(serve, path, tmp_path):
@@ -213,11 +251,9 @@ def test_the_interval_commits_only_what_changed(serve, path):
     assert server.metric("commit") == server.announced["commit"] + 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_commits_every_write_that_was_answered(serve, path, number):
-    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # In case this runs under nohup.
     server = serve(path, "--writable", "--commit-every", 60)
-    signal.signal(signal.SIGHUP, before)
     line, answered = server.line(), 0
     try:
         while line("SET", f"t:{answered}", row(1, 1)) == b"+OK\r\n":
