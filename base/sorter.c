@@ -17,8 +17,8 @@ enum { FAN_BITS = 6, FAN = 1 << FAN_BITS, MAX_BUCKETS = FAN * (64 / FAN_BITS + 1
 /* A temporary file of entries, in the order in which they were added. */
 struct bucket_file {
     int fd; /* Open while count is not 0. */
-    uint32_t checksum;
-    uint64_t count, first, last;
+    uint32_t checksum, read_checksum;
+    uint64_t count, read_count, first, last;
 };
 
 /* An entry in memory, by its key and its index. */
@@ -35,7 +35,8 @@ struct sorter {
     struct item *items;
     uint32_t *starts;
     size_t count, position; /* The entries in memory, and the next item to come out. */
-    bool reading, keeps_first;
+    bool reading;
+    enum sorter_keeps keeps;
     /* A stack, with the lowest keys on top. */
     struct bucket_file buckets[MAX_BUCKETS];
     size_t bucket_count;
@@ -53,7 +54,7 @@ struct sorter *sorter_create(const struct sorter_options *options)
     sorter->capacity = capacity;
     sorter->first = options->first;
     sorter->last = options->last;
-    sorter->keeps_first = options->keeps_first;
+    sorter->keeps = options->keeps;
     sorter->mapped_bytes =
         starts_bytes + items_bytes + (capacity + 1) * entry_bytes + STAGING_BYTES;
     sorter->starts = pages_map(sorter->mapped_bytes);
@@ -175,7 +176,7 @@ static int compare_items(const void *left, const void *right)
     return (a->index > b->index) - (a->index < b->index);
 }
 
-/* Sorts the entries in memory into items, and drops all but one of each key. */
+/* Sorts the entries in memory into items, and drops those that are not kept. */
 static void sort_memory(struct sorter *sorter)
 {
     enum { FEW = 32 };
@@ -200,16 +201,17 @@ static void sort_memory(struct sorter *sorter)
     }
     size_t kept = 0;
     for (size_t i = 0; i < sorter->count; i++) {
-        if (kept == 0 || items[i].key != items[kept - 1].key)
+        if (kept == 0 || items[i].key != items[kept - 1].key || sorter->keeps == SORTER_KEEPS_ALL)
             items[kept++] = items[i];
-        else if (!sorter->keeps_first)
+        else if (sorter->keeps == SORTER_KEEPS_LAST)
             items[kept - 1] = items[i];
     }
     sorter->count = kept;
 }
 
 /* Takes the top bucket, and either sorts it in memory or splits it. If all its keys are equal, only
- * its first entry and its last piece matter. */
+ * its first entry and its last piece matter, unless all are kept: it then stays on the stack, and
+ * comes out a piece at a time. */
 static embtier_status read_bucket(struct sorter *sorter)
 {
     struct bucket_file bucket = sorter->buckets[--sorter->bucket_count];
@@ -218,25 +220,30 @@ static embtier_status read_bucket(struct sorter *sorter)
     bool splits = bucket.count > sorter->capacity && bucket.first < bucket.last, sound = true;
     if (splits) push_buckets(sorter);
     embtier_status status = EMBTIER_OK;
-    uint32_t checksum = 0;
-    for (uint64_t done = 0, count; done < bucket.count && sound && status == EMBTIER_OK;
-         done += count) {
-        size_t kept = done > 0 && !splits;
-        count = min_u64(bucket.count - done, sorter->capacity - kept);
+    bool in_pieces = !splits && sorter->keeps == SORTER_KEEPS_ALL;
+    do {
+        uint64_t done = bucket.read_count;
+        size_t kept = done > 0 && !splits && !in_pieces;
+        size_t count = min_u64(bucket.count - done, sorter->capacity - kept);
+        bucket.read_count += count;
         sorter->count = kept + count;
         size_t bytes = count * sorter->entry_bytes;
         int64_t result =
             file_read(bucket.fd, entry_at(sorter, kept), bytes, done * sorter->entry_bytes);
         if (result < 0) status = fail_io(result, "read", sorter->path.text);
-        checksum = crc32c(checksum, entry_at(sorter, kept), bytes);
+        bucket.read_checksum = crc32c(bucket.read_checksum, entry_at(sorter, kept), bytes);
         for (size_t i = 0; i < sorter->count; i++)
             sound &= key_at(sorter, i) - bucket.first <= bucket.last - bucket.first;
         if (splits && sound && status == EMBTIER_OK)
             status = distribute(sorter, bucket.first, bucket.last);
-    }
-    fs->close(bucket.fd);
+    } while (bucket.read_count < bucket.count && !in_pieces && sound && status == EMBTIER_OK);
+    bool stays = in_pieces && bucket.read_count < bucket.count;
+    if (stays)
+        sorter->buckets[sorter->bucket_count++] = bucket;
+    else
+        fs->close(bucket.fd);
     if (status != EMBTIER_OK) return status;
-    if (!sound || checksum != bucket.checksum)
+    if (!sound || (!stays && bucket.read_checksum != bucket.checksum))
         return fail(EMBTIER_IO, "the temporary file '%s' reads back differently; check the disk",
                     sorter->path.text);
     if (!splits) sort_memory(sorter);

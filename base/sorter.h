@@ -1,5 +1,5 @@
 /* An external sort, in bounded memory, of entries of one size that each begin with a uint64_t key.
- * Of several entries with one key, only one comes out: by default the last that was added.
+ * By default, of several entries with one key, only the last that was added comes out.
  *
  * What outgrows the memory is distributed by key into temporary files, and a file that is still too
  * large is distributed again. Each file is deleted as it is read. One thread uses a sorter at a
@@ -11,11 +11,15 @@
 
 struct sorter;
 
+/* Which of several entries with one key come out. All come in the order in which they were added.
+ */
+enum sorter_keeps { SORTER_KEEPS_LAST, SORTER_KEEPS_FIRST, SORTER_KEEPS_ALL };
+
 struct sorter_options {
     const char *path; /* Each temporary file is made under this name, and unlinked at once. */
     size_t entry_bytes, memory_bytes;
     uint64_t first, last; /* Every key lies in this range. */
-    bool keeps_first;     /* Of several entries with one key, the first comes out. */
+    enum sorter_keeps keeps;
 };
 
 /* Returns NULL if memory is short. */

@@ -83,6 +83,9 @@ embtier_status engine_insert(embtier_table *table, const int64_t *keys, size_t c
                              size_t *inserted_out);
 embtier_status engine_remove(embtier_table *table, const int64_t *keys, size_t count,
                              size_t *removed_out);
+embtier_status engine_get_texts(embtier_table *table, const int64_t *keys, size_t count,
+                                char *texts_out, size_t capacity, int64_t *offsets_out,
+                                size_t *unnamed_out);
 embtier_status engine_load(embtier_table *table, const embtier_load_options *options);
 embtier_table *engine_loader_handle(const embtier_loader *loader);
 /* status is that of the argument checks. If it is a failure, so is the whole load. */

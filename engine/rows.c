@@ -1,8 +1,12 @@
 /* The engine's entries for rows. Each takes its call's locks, and chooses between the GPU stage and
  * the host's tiers. A call that runs only on the host first makes the GPU's cache agree with it. */
 
+#include <string.h>
+
+#include "base/text_key.h"
 #include "engine/access/access.h"
 #include "engine/access/prefetch.h"
+#include "engine/access/texts.h"
 #include "engine/bulk/bounds.h"
 #include "engine/bulk/load.h"
 #include "engine/bulk/prune.h"
@@ -90,8 +94,11 @@ embtier_status engine_apply(embtier_store *store, const struct feature *features
     embtier_status status = check_one_stream(features, count);
     if (status == EMBTIER_OK) status = store_lock_writing(store, features, count);
     if (status != EMBTIER_OK) return status;
-    for (size_t f = 0; f < count && status == EMBTIER_OK; f++)
+    for (size_t f = 0, of_table; f < count && status == EMBTIER_OK; f += of_table) {
+        of_table = features_of_table(features + f, features + count, &(size_t){0});
         status = bounds_retry(features[f].table);
+        if (status == EMBTIER_OK) status = texts_store_features(features + f, of_table);
+    }
     if (status == EMBTIER_OK)
         status = store->gpu_stage ? gpu_stage_apply(store, features, count)
                                   : store_apply(store, features, count);
@@ -116,6 +123,14 @@ embtier_status engine_contains(embtier_table *table, const int64_t *keys, size_t
     return status;
 }
 
+/* Needs the table locked for writing. Does what comes before an upsert or an insert. */
+static embtier_status prepare_write(embtier_table *table, const embtier_call_options *options)
+{
+    embtier_status status = bounds_retry(table);
+    if (status != EMBTIER_OK || !options->text_count) return status;
+    return texts_store_features(&(struct feature){.table = table, .options = *options}, 1);
+}
+
 static embtier_status end_write(embtier_table *table, embtier_status status)
 {
     table_unlock_writing(table);
@@ -127,7 +142,7 @@ embtier_status engine_upsert(embtier_table *table, const int64_t *keys, size_t c
 {
     embtier_status status = table_lock_writing(table);
     if (status != EMBTIER_OK) return status;
-    status = bounds_retry(table);
+    status = prepare_write(table, options);
     if (status == EMBTIER_OK) status = gpu_stage_evict(table, keys, count);
     if (status == EMBTIER_OK) status = table_upsert(table, keys, count, rows, options);
     if (status == EMBTIER_OK) bounds_enforce(table, false);
@@ -141,7 +156,7 @@ embtier_status engine_insert(embtier_table *table, const int64_t *keys, size_t c
 {
     embtier_status status = table_lock_writing(table);
     if (status != EMBTIER_OK) return status;
-    status = bounds_retry(table);
+    status = prepare_write(table, options);
     if (status == EMBTIER_OK)
         status = table_insert(table, keys, count, rows, options, inserted_out);
     if (status == EMBTIER_OK) bounds_enforce(table, false);
@@ -154,9 +169,35 @@ embtier_status engine_remove(embtier_table *table, const int64_t *keys, size_t c
     embtier_status status = table_lock_writing(table);
     if (status != EMBTIER_OK) return status;
     status = gpu_stage_evict(table, keys, count);
-    if (status != EMBTIER_OK) return end_write(table, status);
-    return end_write(table,
-                     table_remove(table, keys, count, removed_out ? removed_out : &(size_t){0}));
+    if (status == EMBTIER_OK)
+        status = table_remove(table, keys, count, removed_out ? removed_out : &(size_t){0});
+    if (status == EMBTIER_OK) texts_remove(table, keys, count);
+    return end_write(table, status);
+}
+
+embtier_status engine_get_texts(embtier_table *table, const int64_t *keys, size_t count,
+                                char *texts_out, size_t capacity, int64_t *offsets_out,
+                                size_t *unnamed_out)
+{
+    struct scratch *scratch = scratch_borrow(&table->store->scratch);
+    struct text *texts;
+    embtier_status status = texts_read(table, keys, count, scratch, &texts);
+    size_t bytes = *unnamed_out = 0;
+    *offsets_out = 0;
+    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
+        char stand_in[8];
+        struct text text = texts[i];
+        if (!text.bytes) {
+            text_of_key(keys[i], stand_in);
+            text = (struct text){.bytes = stand_in, .length = sizeof stand_in};
+            ++*unnamed_out;
+        }
+        if (text.length && bytes + text.length <= capacity)
+            memcpy(texts_out + bytes, text.bytes, text.length);
+        offsets_out[i + 1] = (int64_t)(bytes += text.length);
+    }
+    scratch_return(&table->store->scratch, scratch);
+    return status;
 }
 
 embtier_status engine_load(embtier_table *table, const embtier_load_options *options)
@@ -184,7 +225,6 @@ embtier_status engine_loader_add(embtier_loader *loader, const int64_t *keys, si
 
 embtier_status engine_set_step(embtier_table *table, uint64_t step)
 {
-
     embtier_status status = table_lock_writing(table);
     if (status != EMBTIER_OK) return status;
     table_set_step(table, step);
@@ -209,6 +249,8 @@ static embtier_status end_pruning(embtier_table *table, uint64_t rows_before, ui
 {
     if (removed_out) *removed_out = rows_before - table->rows;
     if (table->rows != rows_before) gpu_stage_clear(table);
+    if (status == EMBTIER_OK && (table->rows != rows_before || table->counts))
+        texts_remove_unused(table);
     return end_write(table, status);
 }
 

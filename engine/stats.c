@@ -32,8 +32,7 @@ embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out)
         .reloading = hot_set_is_reloading(store),
         .gpu_budget_bytes = store->options.gpu_bytes,
         .writes_paused = log_is_paused(log),
-        .damaged_rows = totals.damaged_rows,
-        .packed_rows = totals.packed_records};
+        .damaged_rows = totals.damaged_rows};
 #define COUNTER(name, help) stats_out->name = counters->name;
 #define INTERNAL_COUNTER(name, help)
 #include "engine/core/counters.def"
@@ -41,7 +40,8 @@ embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out)
     rwlock_lock_shared(&store->catalog_lock);
     for (size_t t = 0; t < store->table_count; t++) {
         stats_out->ssd_index_bytes += ssd_index_bytes(store->tables[t]->ssd);
-        if (definition_is_counts(&store->tables[t]->definition)) continue;
+        if (definition_is_hidden(&store->tables[t]->definition)) continue;
+        stats_out->packed_rows += ssd_counts(store->tables[t]->ssd).packed;
         stats_out->tables++;
         stats_out->rows += store->tables[t]->rows;
     }
@@ -155,6 +155,7 @@ embtier_status engine_table_info(embtier_table *table, embtier_table_info *info_
                              .admit_after = definition->admit_after,
                              .max_rows = definition->max_rows,
                              .expire_after = definition->expire_after,
+                             .key_type = definition->key_type,
                              .waiting_keys = table->counts ? table->counts->rows : 0};
     table_unlock_reading(table);
     handle_intern_info(table, info_out);

@@ -104,7 +104,7 @@ static embtier_status read_feature(embtier_store *store, const embtier_feature *
     embtier_status status = read_call_options(input->options, &out->options);
     if (status == EMBTIER_OK) status = device_check_tier(store, &out->options);
     if (status == EMBTIER_OK)
-        status = read_keys(store, &out->keys, out->count, &out->options, scratch);
+        status = read_keys(store, table->key_type, &out->keys, out->count, &out->options, scratch);
     if (status != EMBTIER_OK) return status;
     if (shape.has_output || shape.has_gradients) {
         out->offsets = input->offsets;

@@ -215,6 +215,9 @@ embtier_status read_call_options(const embtier_call_options *given, embtier_call
     if (status == EMBTIER_OK && out->max_norm == 0)
         status = fail(EMBTIER_INVALID, "max_norm is 0, which would make every row zeros; fill the "
                                        "options with embtier_call_options_init");
+    if (status == EMBTIER_OK)
+        status = check_range("text_count", out->text_count, 0, EMBTIER_MAX_CALL_KEYS);
+    if (status == EMBTIER_OK) status = check_texts(out->texts, out->text_offsets, out->text_count);
     if (status == EMBTIER_OK) status = check_limit("max_norm", out->max_norm);
     if (status == EMBTIER_OK) status = check_limit("clip_value", out->clip_value);
     return status == EMBTIER_OK ? check_limit("clip_norm", out->clip_norm) : status;
@@ -229,8 +232,24 @@ embtier_status read_feature_struct(const void *given, size_t size, embtier_featu
     return fail(EMBTIER_INVALID, "its size is %zu; set it to sizeof(embtier_feature)", own_size);
 }
 
-embtier_status read_keys(embtier_store *store, const int64_t **keys, size_t count,
-                         const embtier_call_options *options, struct scratch **scratch)
+embtier_status check_texts(const char *texts, const int64_t *offsets, size_t count)
+{
+    if (count && !offsets)
+        return fail(EMBTIER_INVALID, "offsets is NULL, but text_count is %zu", count);
+    for (size_t i = 0; i < count; i++)
+        if (offsets[i] < 0 || offsets[i + 1] < offsets[i])
+            return fail(EMBTIER_INVALID,
+                        "text %zu runs from %" PRId64 " to %" PRId64
+                        "; offsets must be at least 0, and never fall",
+                        i, offsets[i], offsets[i + 1]);
+    if (count && !texts && offsets[count] > 0)
+        return fail(EMBTIER_INVALID, "texts is NULL, but offsets are not all 0");
+    return EMBTIER_OK;
+}
+
+embtier_status read_keys(embtier_store *store, embtier_key_type key_type, const int64_t **keys,
+                         size_t count, const embtier_call_options *options,
+                         struct scratch **scratch)
 {
     if (count > EMBTIER_MAX_CALL_KEYS)
         return fail(EMBTIER_INVALID, "key_count is %zu, but a call takes at most %d keys; split it",
@@ -238,14 +257,20 @@ embtier_status read_keys(embtier_store *store, const int64_t **keys, size_t coun
     if (*keys && options->int32_keys)
         return fail(EMBTIER_INVALID, "both keys and int32_keys are given; pass NULL for one");
     if (*keys || count == 0) return EMBTIER_OK;
-    if (!options->int32_keys)
+    bool on_device = options->memory == EMBTIER_MEMORY_DEVICE;
+    if (!options->int32_keys && (!options->text_count || on_device))
         return fail(EMBTIER_INVALID, "keys is NULL, but key_count is %zu", count);
-    if (options->memory == EMBTIER_MEMORY_DEVICE) return EMBTIER_OK;
+    if (!options->int32_keys && options->text_count != count)
+        return fail(EMBTIER_INVALID, "keys is NULL, so text_count, which is %zu, must be %zu",
+                    options->text_count, count);
+    if (on_device) return EMBTIER_OK;
     if (!*scratch) *scratch = scratch_borrow(engine_scratch(store));
     int64_t *wide = scratch_alloc(*scratch, count * sizeof *wide);
     if (!wide) return fail_memory();
-    for (size_t i = 0; i < count; i++) wide[i] = options->int32_keys[i];
     *keys = wide;
+    if (!options->int32_keys)
+        return embtier_keys_of_ids(key_type, options->texts, options->text_offsets, count, wide);
+    for (size_t i = 0; i < count; i++) wide[i] = options->int32_keys[i];
     return EMBTIER_OK;
 }
 
@@ -340,6 +365,7 @@ embtier_status read_table_options(const char *name, const embtier_table_options 
     out->admit_after = (uint32_t)max_u64(options.admit_after, 1);
     out->max_rows = options.max_rows;
     out->expire_after = options.expire_after;
+    out->key_type = source && !options.key_type ? source->key_type : options.key_type;
     memcpy(out->name, name, strlen(name) + 1);
     *exist_ok_out = options.exist_ok;
     if (options.optimizer) status = read_optimizer(options.optimizer, &out->optimizer);

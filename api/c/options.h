@@ -32,10 +32,12 @@ embtier_status read_table_options(const char *name, const embtier_table_options 
 /* Reads one entry of an array of features, whose entries are size bytes apart. */
 embtier_status read_feature_struct(const void *given, size_t size, embtier_feature *out);
 
-/* Checks a call's keys. If the options have int32_keys in host memory instead, this widens them
- * into *scratch, which it first borrows from the store if that is NULL. */
-embtier_status read_keys(embtier_store *store, const int64_t **keys, size_t count,
-                         const embtier_call_options *options, struct scratch **scratch);
+embtier_status check_texts(const char *texts, const int64_t *offsets, size_t count);
+/* Checks a call's keys. If the options have int32_keys in host memory or texts instead, this makes
+ * keys of them in *scratch, which it first borrows from the store if that is NULL. */
+embtier_status read_keys(embtier_store *store, embtier_key_type key_type, const int64_t **keys,
+                         size_t count, const embtier_call_options *options,
+                         struct scratch **scratch);
 
 embtier_status check_meta(const void *meta, size_t meta_bytes);
 

@@ -68,7 +68,8 @@ static embtier_status copy_from_device(struct row_call *call)
     }
     options->memory = EMBTIER_MEMORY_HOST;
     if (copies->status != EMBTIER_OK) return copies->status;
-    return read_keys(copies->store, &call->keys, count, options, &call->scratch);
+    return read_keys(copies->store, engine_definition(call->table)->key_type, &call->keys, count,
+                     options, &call->scratch);
 }
 
 /* Holds the table, and checks the arguments. Call row_call_end even if this fails. */
@@ -81,7 +82,8 @@ static embtier_status row_call_begin(struct row_call *call, embtier_table *handl
     status = read_whole_row_options(options, &call->options);
     if (status == EMBTIER_OK) status = device_check_tier(store, &call->options);
     if (status == EMBTIER_OK)
-        status = read_keys(store, &call->keys, call->count, &call->options, &call->scratch);
+        status = read_keys(store, engine_definition(call->table)->key_type, &call->keys,
+                           call->count, &call->options, &call->scratch);
     if (status != EMBTIER_OK) return status;
     if (call->count &&
         ((call->takes_rows && !call->rows) || (call->mask == MASK_ARGUMENT && !call->found)))
@@ -142,6 +144,23 @@ embtier_status embtier_remove(embtier_table *table, const int64_t *keys, size_t 
     struct row_call call = {.keys = keys, .count = key_count};
     embtier_status status = row_call_begin(&call, table, options);
     if (status == EMBTIER_OK) status = engine_remove(call.table, call.keys, key_count, removed_out);
+    return row_call_end(&call, status);
+}
+
+embtier_status embtier_get_texts(embtier_table *table, const int64_t *keys, size_t key_count,
+                                 char *texts_out, size_t capacity, int64_t *offsets_out,
+                                 size_t *unnamed_out)
+{
+    struct row_call call = {.keys = keys, .count = key_count};
+    embtier_status status = row_call_begin(&call, table, NULL);
+    if (status == EMBTIER_OK) status = given(offsets_out);
+    if (status == EMBTIER_OK && capacity) status = given(texts_out);
+    if (status == EMBTIER_OK && engine_definition(call.table)->key_type != EMBTIER_KEY_TEXT)
+        status = fail(EMBTIER_INVALID, "table '%s' has int64 keys, and so no texts",
+                      engine_definition(call.table)->name);
+    if (status == EMBTIER_OK)
+        status = engine_get_texts(call.table, keys, key_count, texts_out, capacity, offsets_out,
+                                  unnamed_out ? unnamed_out : &(size_t){0});
     return row_call_end(&call, status);
 }
 

@@ -1,10 +1,9 @@
 /* The public helpers that work on text. */
-#include <inttypes.h>
 #include <string.h>
 #include <strings.h>
-#include <xxhash.h>
 
-#include "base/error.h"
+#include "api/c/options.h"
+#include "base/text_key.h"
 
 const char *embtier_version(void)
 {
@@ -13,28 +12,48 @@ const char *embtier_version(void)
 
 int64_t embtier_hash_text(const char *text, size_t text_bytes)
 {
-    return (int64_t)XXH3_64bits(text, text_bytes);
+    return key_of_text(text, text_bytes);
+}
+
+static bool parse_integer(const char *at, const char *end, int64_t *value_out)
+{
+    bool negative = *at == '-';
+    uint64_t value = 0;
+    if ((at += negative) == end) return false;
+    for (; at < end; at++) {
+        unsigned digit = (unsigned char)*at - (unsigned)'0';
+        if (digit > 9 || __builtin_mul_overflow(value, 10, &value) ||
+            __builtin_add_overflow(value, digit, &value))
+            return false;
+    }
+    *value_out = (int64_t)(negative ? -value : value);
+    return !negative || value <= (uint64_t)INT64_MAX + 1;
+}
+
+int64_t embtier_key_of_id(embtier_key_type key_type, const char *id, size_t id_bytes)
+{
+    int64_t key;
+    if (key_type == EMBTIER_KEY_INT64 && id_bytes && parse_integer(id, id + id_bytes, &key))
+        return key;
+    return key_of_text(id, id_bytes);
+}
+
+embtier_status embtier_keys_of_ids(embtier_key_type key_type, const char *ids,
+                                   const int64_t *offsets, size_t id_count, int64_t *keys_out)
+{
+    if (id_count && !keys_out)
+        return fail(EMBTIER_INVALID, "keys_out is NULL, but text_count is %zu", id_count);
+    embtier_status status = check_texts(ids, offsets, id_count);
+    for (size_t i = 0; i < id_count && status == EMBTIER_OK; i++)
+        keys_out[i] = embtier_key_of_id(key_type, ids ? ids + offsets[i] : "",
+                                        (size_t)(offsets[i + 1] - offsets[i]));
+    return status;
 }
 
 embtier_status embtier_hash_texts(const char *texts, const int64_t *offsets, size_t text_count,
                                   int64_t *keys_out)
 {
-    if (text_count && (!offsets || !keys_out))
-        return fail(EMBTIER_INVALID, "%s is NULL, but text_count is %zu",
-                    offsets ? "keys_out" : "offsets", text_count);
-    for (size_t i = 0; i < text_count; i++) {
-        if (offsets[i] < 0 || offsets[i + 1] < offsets[i])
-            return fail(EMBTIER_INVALID,
-                        "text %zu runs from %" PRId64 " to %" PRId64
-                        "; offsets must be at least 0, and never fall",
-                        i, offsets[i], offsets[i + 1]);
-        if (!texts && offsets[i + 1] > 0)
-            return fail(EMBTIER_INVALID, "texts is NULL, but offsets are not all 0");
-    }
-    for (size_t i = 0; i < text_count; i++)
-        keys_out[i] = embtier_hash_text(texts ? texts + offsets[i] : "",
-                                        (size_t)(offsets[i + 1] - offsets[i]));
-    return EMBTIER_OK;
+    return embtier_keys_of_ids(EMBTIER_KEY_TEXT, texts, offsets, text_count, keys_out);
 }
 
 /* Returns the bytes in a unit, or 0 if it is unknown. "kb" is 1,000 bytes; "kib" and "k" are

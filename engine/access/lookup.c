@@ -526,7 +526,9 @@ static embtier_status run_passes(embtier_store *store, const struct feature *fea
         }
         status = lookup_pass(&lookup, scratch);
     }
-    if (status == EMBTIER_OK) counters_add(&store->counters, &tally);
+    /* Reading a hidden table is no lookup of the user's. */
+    if (status == EMBTIER_OK && count && !features->table->owner)
+        counters_add(&store->counters, &tally);
     for (size_t f = 0; f < count && kind == CALL_LOOKUP && status == EMBTIER_OK; f++)
         table_promote(features[f].table);
     return status;

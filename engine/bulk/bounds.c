@@ -6,6 +6,7 @@
  * not grow with the table. */
 #include "engine/bulk/bounds.h"
 
+#include "engine/access/texts.h"
 #include "engine/bulk/prune.h"
 #include "engine/gpu/gpu_stage.h"
 
@@ -46,9 +47,11 @@ static embtier_status prune_rows(embtier_table *table, bool expires)
 
 embtier_status bounds_enforce(embtier_table *table, bool stepped)
 {
+    uint64_t keys_before = table_known_keys(table);
     /* Upserts leave the step as it is, so expiry after each of them would only repeat the work. */
     embtier_status status = prune_rows(table, stepped && is_expiry_step(table));
     if (status == EMBTIER_OK) status = restrict_if_over_limit(table, table->counts);
+    if (status == EMBTIER_OK && table_known_keys(table) < keys_before) texts_remove_unused(table);
     table->pruning_failed = status != EMBTIER_OK;
     table->failed_after_step = stepped;
     if (table->pruning_failed) table->store->counters.pruning_failures++;

@@ -5,6 +5,7 @@
 
 #include "base/interrupt.h"
 #include "engine/access/access.h"
+#include "engine/access/texts.h"
 #include "engine/bulk/bounds.h"
 #include "engine/bulk/scan.h"
 #include "engine/core/locks.h"
@@ -13,6 +14,11 @@
 embtier_status clone_check(const struct table_definition *definition, const embtier_table *source)
 {
     const struct table_definition *from = &source->definition;
+    if (definition->key_type != from->key_type)
+        return fail(EMBTIER_INVALID,
+                    "table '%s' cannot have text keys, since '%s' has no texts to start it from; "
+                    "leave key_type out",
+                    definition->name, from->name);
     bool plain = row_type_is_plain(definition->row_type) || row_type_is_plain(from->row_type);
     if (definition->dim == from->dim && (!plain || definition->row_type == from->row_type))
         return EMBTIER_OK;
@@ -23,11 +29,31 @@ embtier_status clone_check(const struct table_definition *definition, const embt
                 definition->dim == from->dim ? "row type" : "dim");
 }
 
+/* Upserts one piece of the source's rows, with their texts. */
+static embtier_status copy_piece(embtier_table *table, embtier_table *source, const int64_t *keys,
+                                 size_t count, const void *rows,
+                                 const embtier_call_options *options)
+{
+    struct scratch *scratch = scratch_borrow(&table->store->scratch);
+    struct text *texts = NULL;
+    embtier_status status =
+        table->texts ? texts_read(source, keys, count, scratch, &texts) : EMBTIER_OK;
+    if (status == EMBTIER_OK) status = table_lock_writing(table);
+    if (status == EMBTIER_OK) {
+        status = texts_store(table, texts, count);
+        if (status == EMBTIER_OK) status = table_upsert(table, keys, count, rows, options);
+        table_unlock_writing(table);
+    }
+    scratch_return(&table->store->scratch, scratch);
+    return background_catch_up(table, status);
+}
+
 /* Upserts all rows of the scan, about 4 MiB at a time, and locks the table for each piece. Rows of
  * the same type are copied as they are stored; others pass through float32. */
-static embtier_status copy_rows(embtier_table *table, embtier_scan *scan, bool same_type,
+static embtier_status copy_rows(embtier_table *table, embtier_table *source, embtier_scan *scan,
                                 bool with_state)
 {
+    bool same_type = table->format.type == source->format.type;
     size_t weight_bytes = (size_t)table->format.dim * table->format.value_bytes;
     if (same_type) weight_bytes = table->layout.weight_bytes;
     size_t capacity = clamp(4 * MIB / (weight_bytes + table->layout.state_bytes), 1, 16384);
@@ -44,11 +70,7 @@ static embtier_status copy_rows(embtier_table *table, embtier_scan *scan, bool s
     for (size_t count = 1; count > 0 && status == EMBTIER_OK;) {
         status = interrupt_poll();
         if (status == EMBTIER_OK) status = scan_next(scan, capacity, keys, rows, &count, &options);
-        if (status == EMBTIER_OK) status = table_lock_writing(table);
-        if (status != EMBTIER_OK) break;
-        status = table_upsert(table, keys, count, rows, &options);
-        table_unlock_writing(table);
-        status = background_catch_up(table, status);
+        if (status == EMBTIER_OK) status = copy_piece(table, source, keys, count, rows, &options);
     }
     scratch_return(&table->store->scratch, scratch);
     return status;
@@ -61,7 +83,7 @@ embtier_status clone_rows(embtier_table *table, embtier_table *source)
     embtier_scan *scan = NULL;
     embtier_status status = scan_open(source, &scan);
     if (status != EMBTIER_OK) return status;
-    status = copy_rows(table, scan, table->format.type == source->format.type, with_state);
+    status = copy_rows(table, source, scan, with_state);
     scan_close(scan);
     if (with_state) table_set_step(table, source->step);
     /* Pruning waits for the last row, because the order of a scan must not decide what stays. */

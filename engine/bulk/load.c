@@ -5,14 +5,19 @@
 #include "engine/bulk/load.h"
 
 #include "engine/access/access.h"
+#include "engine/bulk/load_texts.h"
 #include "engine/core/locks.h"
 #include "engine/durability/table_update.h"
 #include "tiers/ssd/packer.h"
 
+/* A load replaces the table's rows and texts, and empties its counts. */
+enum { ROWS, COUNTS, TEXTS, UPDATES };
+
 struct embtier_loader {
     embtier_table *table, *handle;
     const embtier_load_options *options;
-    struct table_update updates[2]; /* The table's, and that of its counts, which are emptied. */
+    struct table_update updates[UPDATES];
+    struct load_texts texts;
     struct packer *packer;
     enum segment_kind kind;
     uint64_t run_first, run_rows; /* The sort keys of the dense segments. */
@@ -106,6 +111,7 @@ embtier_status loader_add(embtier_loader *loader, const int64_t *keys, size_t co
     if (status != EMBTIER_OK || count == 0) return status;
     struct scratch *scratch = scratch_borrow(&table->store->scratch);
     status = table_encode_rows(table, keys, count, &rows, options, scratch);
+    if (status == EMBTIER_OK) status = load_texts_add(&loader->texts, options);
     if (status == EMBTIER_OK && loader->kind == SEGMENT_DENSE &&
         !continues_run(loader, keys, count)) {
         status = write_added(loader);
@@ -127,18 +133,20 @@ embtier_status loader_add(embtier_loader *loader, const int64_t *keys, size_t co
 /* Needs COMMIT_LOCK. */
 static embtier_status begin(embtier_loader *loader)
 {
-    embtier_table *tables[] = {loader->table, loader->table->counts};
+    embtier_table *tables[] = {loader->table, loader->table->counts, loader->table->texts};
     embtier_status status = table_lock_reading(loader->table);
     if (status != EMBTIER_OK) return status;
     table_unlock_reading(loader->table);
     loader->handle = handle_of(loader->table);
     loader->step = loader->table->step;
-    for (size_t t = 0; t < 2 && tables[t] && status == EMBTIER_OK; t++) {
+    for (size_t t = 0; t < UPDATES && status == EMBTIER_OK; t++) {
+        if (!tables[t]) continue;
         const struct manifest_table head = {.definition = tables[t]->definition,
                                             .hash_seed = tables[t]->hash_seed};
         status = table_update_begin(&loader->updates[t], loader->table->store, &head, true);
+        if (status == EMBTIER_OK) ssd_set_hidden(loader->updates[t].ssd, true);
     }
-    if (status == EMBTIER_OK) ssd_set_hidden(loader->updates->ssd, true);
+    loader->texts = (struct load_texts){.table = loader->table, .ssd = loader->updates[TEXTS].ssd};
     return status;
 }
 
@@ -152,17 +160,18 @@ static embtier_status end(embtier_loader *loader, embtier_status status)
     rwlock_lock_exclusive(&store->catalog_lock);
     if (status == EMBTIER_OK && loader->table->dropped)
         status = fail(EMBTIER_NOT_FOUND, "table '%s' was dropped", loader->table->definition.name);
-    if (status == EMBTIER_OK) ssd_stamp_base(loader->updates->ssd);
-    for (size_t t = 0; t < 2 && loader->updates[t].table && status == EMBTIER_OK; t++) {
+    for (size_t t = 0; t < UPDATES && status == EMBTIER_OK; t++) {
         struct table_update *update = &loader->updates[t];
+        if (!update->table) continue;
+        ssd_stamp_base(update->ssd);
         update->rolled_back = update->table->rolled_back;
         ssd_set_hidden(update->ssd, false);
         table_mark_changed(update->table);
         if (update->table->rows) table_mark_removal(update->table);
-        table_update_publish(update, update->table->step);
+        table_update_publish(update, t == TEXTS ? loader->texts.step : update->table->step);
     }
     rwlock_unlock(&store->catalog_lock);
-    for (size_t t = 0; t < 2; t++) table_update_end(&loader->updates[t]);
+    for (size_t t = 0; t < UPDATES; t++) table_update_end(&loader->updates[t]);
     mutex_unlock(&store->compact_lock);
     rwlock_unlock(&store->write_barrier);
     log_sweep(store->log);
@@ -175,8 +184,9 @@ embtier_status table_load(embtier_table *table, const embtier_load_options *opti
     embtier_loader loader = {.table = table, .options = options, .kind = SEGMENT_DENSE};
     mutex_lock(&store->commit_lock);
     embtier_status status = begin(&loader);
-    const embtier_table *counts = loader.updates[1].table;
-    if (counts) table_hold(counts);
+    const embtier_table *hidden[] = {loader.updates[COUNTS].table, loader.updates[TEXTS].table};
+    for (size_t h = 0; h < MAX_HIDDEN_TABLES; h++)
+        if (hidden[h]) table_hold(hidden[h]);
     mutex_unlock(&store->commit_lock);
     if (status == EMBTIER_OK) {
         error_set("the load of table '%s' was ended by its caller", table->definition.name);
@@ -186,9 +196,12 @@ embtier_status table_load(embtier_table *table, const embtier_load_options *opti
     loader.reports = true;
     if (loader.failure.status == EMBTIER_OK) loader_keep(&loader, write_added(&loader));
     packer_free(loader.packer);
+    if (loader.failure.status == EMBTIER_OK) loader_keep(&loader, load_texts_write(&loader.texts));
+    load_texts_free(&loader.texts);
     mutex_lock(&store->commit_lock);
     status = end(&loader, failure_raise(&loader.failure));
-    if (counts) table_release(counts);
+    for (size_t h = 0; h < MAX_HIDDEN_TABLES; h++)
+        if (hidden[h]) table_release(hidden[h]);
     mutex_unlock(&store->commit_lock);
     return status;
 }

@@ -54,7 +54,7 @@ embtier_status table_make_stored(embtier_store *store, const struct manifest_tab
 {
     const struct table_definition *definition = &stored->definition;
     bool replaced =
-        store->options.max_batch != EMBTIER_STORED_MAX_BATCH && !definition_is_counts(definition);
+        store->options.max_batch != EMBTIER_STORED_MAX_BATCH && !definition_is_hidden(definition);
     return table_make(store, definition, stored->hash_seed,
                       replaced ? store->options.max_batch : definition->max_batch, table_out);
 }
@@ -64,8 +64,12 @@ void table_list(embtier_table *table)
     assert_held(COMMIT_LOCK);
     assert_held_exclusively(CATALOG_LOCK);
     embtier_store *store = table->store;
-    if (definition_is_counts(&table->definition) && store->table_count > 0)
-        store->tables[store->table_count - 1]->counts = table;
+    if (definition_is_hidden(&table->definition) && store->table_count > 0) {
+        embtier_table *last = store->tables[store->table_count - 1];
+        embtier_table *owner = table->owner = last->owner ? last->owner : last;
+        *(definition_is_counts(&table->definition) ? &owner->counts : &owner->texts) = table;
+        owner->owned_tables++;
+    }
     store->tables[store->table_count++] = table;
     table->listed = true;
     placement_add_table(&table->placement);
@@ -77,10 +81,10 @@ void table_drop(embtier_table *table)
     assert_held_exclusively(CATALOG_LOCK);
     embtier_store *store = table->store;
     size_t kept = 0;
-    for (size_t t = 0; t < store->table_count; t++) {
-        if (store->tables[t]->counts == table) store->tables[t]->counts = NULL;
+    for (size_t t = 0; t < store->table_count; t++)
         if (store->tables[t] != table) store->tables[kept++] = store->tables[t];
-    }
+    if (table->owner && table->owner->counts == table) table->owner->counts = NULL;
+    if (table->owner && table->owner->texts == table) table->owner->texts = NULL;
     store->table_count = kept;
     table->listed = false;
     table->dropped = true;
@@ -116,6 +120,7 @@ static void free_old_ssds(embtier_table *table)
 
 static void table_free(embtier_table *table)
 {
+    if (table->owner) table->owner->owned_tables--;
     free_old_ssds(table);
     gpu_stage_free(table, false);
     table_placement_free(&table->placement);
@@ -136,9 +141,10 @@ void catalog_free(embtier_store *store)
 }
 
 /* Needs COMMIT_LOCK. It takes CATALOG_LOCK exclusively. */
-static void drop_with_counts(embtier_table *table)
+static void drop_with_hidden(embtier_table *table)
 {
     rwlock_lock_exclusive(&table->store->catalog_lock);
+    if (table->texts) table_drop(table->texts);
     if (table->counts) table_drop(table->counts);
     table_drop(table);
     rwlock_unlock(&table->store->catalog_lock);
@@ -150,9 +156,9 @@ void store_collect_tables(embtier_store *store)
     if (!mutex_try_lock(&store->commit_lock)) return;
     for (embtier_table **link = &store->made, *table; (table = *link);) {
         /* A table that was made but never listed is left over from a failure. */
-        if (!table->listed && !table->dropped) drop_with_counts(table);
+        if (!table->listed && !table->dropped) drop_with_hidden(table);
         if (!table_is_held(table)) free_old_ssds(table);
-        if (table->listed || table_is_held(table) || table->old_ssds ||
+        if (table->listed || table_is_held(table) || table->old_ssds || table->owned_tables ||
             ssd_table_has_segments(table->ssd)) {
             link = &table->next_made;
             continue;
@@ -177,7 +183,7 @@ static embtier_status open_existing(embtier_table *table, const struct table_def
     return status;
 }
 
-/* Needs COMMIT_LOCK. Makes and lists a table, with its table of counts if it needs one. If it
+/* Needs COMMIT_LOCK. Makes and lists a table, with any hidden tables that it needs. If it
  * fails, store_collect_tables frees what it made. */
 static embtier_status create_table(embtier_store *store, struct table_definition *definition,
                                    table_fill *fill, embtier_table *source,
@@ -185,18 +191,20 @@ static embtier_status create_table(embtier_store *store, struct table_definition
 {
     embtier_status status = store_check_writable(store);
     if (status != EMBTIER_OK) return status;
-    bool counted = definition->admit_after > 1;
-    if (store->table_count + counted >= EMBTIER_MAX_TABLES)
+    struct table_definition of_hidden[MAX_HIDDEN_TABLES];
+    size_t hidden_count = definition_hidden_tables(definition, of_hidden);
+    if (store->table_count + hidden_count >= EMBTIER_MAX_TABLES)
         return fail(EMBTIER_FULL,
-                    "the store has %d tables, the most it can, where one with admit_after counts "
-                    "twice; drop or merge some",
+                    "the store has %d tables, the most it can, where admit_after and text keys "
+                    "each count as one more; drop or merge some",
                     EMBTIER_MAX_TABLES);
     definition->id = fs->random();
-    embtier_table *table = NULL, *counts = NULL;
+    embtier_table *table = NULL, *hidden[MAX_HIDDEN_TABLES] = {NULL};
     status = table_make(store, definition, fs->random(), definition->max_batch, &table);
-    if (status == EMBTIER_OK && counted) {
-        struct table_definition of_counts = definition_of_counts(definition, fs->random());
-        status = table_make(store, &of_counts, fs->random(), of_counts.max_batch, &counts);
+    /* With the same seed, a scan of packed rows meets their texts in order. */
+    for (size_t h = 0; h < hidden_count && status == EMBTIER_OK; h++) {
+        of_hidden[h].id = fs->random();
+        status = table_make(store, &of_hidden[h], table->hash_seed, 0, &hidden[h]);
     }
     if (status == EMBTIER_OK)
         status = sizing_check_batches(store, (struct table_span){store->tables, store->table_count},
@@ -205,11 +213,11 @@ static embtier_status create_table(embtier_store *store, struct table_definition
     table->tentative = true;
     rwlock_lock_exclusive(&store->catalog_lock);
     table_list(table);
-    if (counts) table_list(counts);
+    for (size_t h = 0; h < hidden_count; h++) table_list(hidden[h]);
     rwlock_unlock(&store->catalog_lock);
     if (source) status = fill(table, source);
     if (status != EMBTIER_OK) {
-        drop_with_counts(table);
+        drop_with_hidden(table);
         return status;
     }
     table->tentative = false;
@@ -234,12 +242,12 @@ embtier_status store_create_table(embtier_store *store, struct table_definition 
 }
 
 /* Needs COMMIT_LOCK or CATALOG_LOCK. Writes up to capacity handles, and returns how many tables the
- * user sees. Tables of counts are hidden. */
+ * user sees. */
 static size_t list_visible(const embtier_store *store, embtier_table **tables_out, size_t capacity)
 {
     size_t count = 0;
     for (size_t t = 0; t < store->table_count; t++)
-        if (!definition_is_counts(&store->tables[t]->definition) && count++ < capacity)
+        if (!definition_is_hidden(&store->tables[t]->definition) && count++ < capacity)
             tables_out[count - 1] = handle_of(store->tables[t]);
     return count;
 }
@@ -277,7 +285,7 @@ embtier_status store_drop_table(embtier_store *store, const char *name)
     mutex_lock(&store->commit_lock);
     embtier_table *table = table_named(store, name);
     if (table) {
-        drop_with_counts(table);
+        drop_with_hidden(table);
         table_mark_changed(table);
     } else {
         status = fail_unknown(store, name);

@@ -28,7 +28,7 @@ void store_collect_tables(embtier_store *store);
  * lock is released, store_collect_tables frees it. */
 embtier_status table_make_stored(embtier_store *store, const struct manifest_table *stored,
                                  embtier_table **table_out);
-/* Both need COMMIT_LOCK, and CATALOG_LOCK exclusively. A table of counts is listed right after its
+/* Both need COMMIT_LOCK, and CATALOG_LOCK exclusively. A hidden table is listed right after its
  * own table. A table that was never listed can be dropped too. */
 void table_list(embtier_table *table);
 void table_drop(embtier_table *table);

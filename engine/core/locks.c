@@ -84,7 +84,8 @@ static void for_each_write_lock(embtier_store *store, const struct feature *feat
         if (f > 0 && features[f].table == features[f - 1].table) continue;
         assert((f == 0 || features[f].table->serial > features[f - 1].table->serial) &&
                "tables are locked in the order of their serials");
-        act(&features[f].table->write_lock);
+        embtier_table *table = features[f].table;
+        act(&(table->owner ? table->owner : table)->write_lock);
     }
 }
 
@@ -109,6 +110,7 @@ embtier_status store_lock_writing(embtier_store *store, const struct feature *fe
         const embtier_table *table = features[f].table;
         status = table_check_named(table);
         if (status == EMBTIER_OK && table->counts) status = table_check_named(table->counts);
+        if (status == EMBTIER_OK && table->texts) status = table_check_named(table->texts);
     }
     if (status != EMBTIER_OK) store_unlock_tables(store, features, count);
     return status;

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-/* A table comes before its table of counts, which has the same name. */
+/* A table comes before its hidden tables, which have the same name. */
 embtier_table *table_named(const embtier_store *store, const char *name)
 {
     for (size_t t = 0; t < store->table_count; t++)

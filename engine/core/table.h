@@ -30,8 +30,10 @@ struct embtier_table {
     struct handle_cell *cell;
 
     /* These change as store->tables does. */
-    embtier_table *counts; /* For admit_after: the hidden table that counts applies of absent keys.
-                              This table's write_lock covers it too. */
+    embtier_table *counts, *texts; /* Its hidden tables, or NULL. */
+    /* For a hidden table, the visible one, whose write_lock it uses and which outlives it. */
+    embtier_table *owner;
+    uint32_t owned_tables; /* Those that are not yet freed. */
     bool listed, dropped;
     embtier_table *next_made;
     struct ssd_table *ssd; /* Its records, if the store has a log. A rollback replaces them all. */
@@ -100,12 +102,19 @@ static inline embtier_table *table_of_cache(const struct table_cache *cache)
     return table_of_placement(cache->owner);
 }
 
+/* Returns the keys that have a row, or that wait for admission. */
+static inline uint64_t table_known_keys(const embtier_table *table)
+{
+    return table->rows + (table->counts ? table->counts->rows : 0);
+}
+
 /* Needs the table locked for writing. */
 void table_set_step(embtier_table *table, uint64_t step);
 
 static inline void table_mark_changed(const embtier_table *table)
 {
-    if (!table->store->changed && !table->tentative) table->store->changed = true;
+    if (!table->store->changed && !(table->owner ? table->owner : table)->tentative)
+        table->store->changed = true;
 }
 
 /* Call after table_mark_changed, so that an export which starts a new epoch commits the removal. */

@@ -31,7 +31,7 @@ static bool is_chosen(const struct rollback *rollback, const char *name)
     return !rollback->names;
 }
 
-/* A table of counts has the name of its own table, which comes right before it. */
+/* A table comes before its hidden tables, which have the same name. */
 static struct manifest_table *stored_table(const struct manifest *version, const char *name)
 {
     for (size_t t = 0; t < version->table_count; t++)
@@ -74,15 +74,21 @@ static embtier_status add_table(struct rollback *rollback, const embtier_table *
     return log_load_table(update->ssd, &load, &store->scratch);
 }
 
-static embtier_status add_with_counts(struct rollback *rollback, const embtier_table *table,
+static embtier_status add_with_hidden(struct rollback *rollback, const embtier_table *table,
                                       struct manifest_table *stored)
 {
+    struct table_definition hidden[MAX_HIDDEN_TABLES];
+    size_t count =
+        definition_hidden_tables(table ? &table->definition : &stored->definition, hidden);
+    if (stored && stored + count >= rollback->version.tables + rollback->version.table_count)
+        return fail_damaged(rollback->store->directory.text, "a version lacks a hidden table");
     embtier_status status = add_table(rollback, table, stored);
-    bool has_counts = table ? table->counts != NULL : stored->definition.admit_after > 1;
-    if (status != EMBTIER_OK || !has_counts) return status;
-    if (stored && stored + 1 == rollback->version.tables + rollback->version.table_count)
-        return fail_damaged(rollback->store->directory.text, "a version lacks a table of counts");
-    return add_table(rollback, table ? table->counts : NULL, stored ? stored + 1 : NULL);
+    for (size_t h = 0; h < count && status == EMBTIER_OK; h++) {
+        const embtier_table *own = NULL;
+        if (table) own = definition_is_counts(&hidden[h]) ? table->counts : table->texts;
+        status = add_table(rollback, own, stored ? stored + 1 + h : NULL);
+    }
+    return status;
 }
 
 /* Lists the tables that stay, in their order, and then those that return. The others are dropped.
@@ -95,19 +101,19 @@ static embtier_status stage_tables(struct rollback *rollback)
     for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++) {
         const embtier_table *table = store->tables[t];
         struct manifest_table *stored = stored_table(version, table->definition.name);
-        if (definition_is_counts(&table->definition)) continue;
+        if (definition_is_hidden(&table->definition)) continue;
         if (!is_chosen(rollback, table->definition.name))
-            status = add_with_counts(rollback, table, NULL);
+            status = add_with_hidden(rollback, table, NULL);
         else if (is_same_table(table, stored))
-            status = add_with_counts(rollback, table, stored);
+            status = add_with_hidden(rollback, table, stored);
     }
     size_t kept = rollback->head.table_count;
     for (size_t t = 0; t < version->table_count && status == EMBTIER_OK; t++) {
         struct manifest_table *stored = &version->tables[t];
         const char *name = stored->definition.name;
-        if (!definition_is_counts(&stored->definition) && is_chosen(rollback, name) &&
+        if (!definition_is_hidden(&stored->definition) && is_chosen(rollback, name) &&
             !is_same_table(table_named(store, name), stored))
-            status = add_with_counts(rollback, NULL, stored);
+            status = add_with_hidden(rollback, NULL, stored);
     }
     if (status != EMBTIER_OK) return status;
     size_t count = rollback->head.table_count;

@@ -43,9 +43,13 @@ static embtier_status verify_segment(struct verify *verify, struct scratch_pool 
     if (verify->on_segment) status = verify->on_segment(verify, table->id, stored->id, &damage);
     if (status != EMBTIER_OK) goto done;
     failure_raise(&check.damage);
-    /* A key that awaits admission has no row to lose; its count just starts again. */
-    if (definition_is_counts(table)) {
-        error_set("%s; keys that lose their count for admission: %" PRIu64, check.damage.message,
+    /* A hidden table has no rows to lose: a count starts again, and a row stays without its text.
+     */
+    if (definition_is_hidden(table)) {
+        error_set("%s; %s: %" PRIu64, check.damage.message,
+                  definition_is_counts(table)
+                      ? "keys that lose their count for admission"
+                      : "KiB of ids that lose their text, but not their row",
                   damage.key_count + damage.unnamed_rows);
         damage = (embtier_damage){.table = damage.table};
     }

@@ -32,7 +32,7 @@ uint64_t gpu_stage_bytes_for_batch(uint32_t row_bytes, uint64_t max_batch)
 
 uint64_t gpu_stage_min_bytes(const embtier_table *table)
 {
-    if (definition_is_counts(&table->definition)) return 0;
+    if (definition_is_hidden(&table->definition)) return 0;
     return gpu_stage_bytes_for_batch(table->layout.row_bytes, table->max_batch);
 }
 

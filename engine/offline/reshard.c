@@ -1,7 +1,8 @@
 /* Resharding: checks that the source stores are shards of the same tables, and streams their rows
  * into new shards.
  *
- * The counts for admit_after are the rows of a hidden table, which is copied like any other. */
+ * The counts for admit_after are the rows of a hidden table, which is copied like any other. Texts
+ * are copied with their rows. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +10,7 @@
 
 #include "base/interrupt.h"
 #include "engine/access/access.h"
+#include "engine/access/texts.h"
 #include "engine/bulk/scan.h"
 #include "engine/core/locks.h"
 #include "engine/durability/background.h"
@@ -20,6 +22,7 @@ struct rows {
     int64_t *keys;
     uint8_t *weights;
     embtier_call_options state;
+    struct text *texts; /* NULL unless these are the rows of a text table. */
 };
 
 struct reshard {
@@ -104,7 +107,7 @@ static embtier_status check_source(const struct reshard *job, const struct manif
     if (status == EMBTIER_OK)
         status = check_has_tables(&job->first, job->first_path, manifest, path);
     for (size_t t = 0; t < manifest->table_count && status == EMBTIER_OK; t++)
-        if (!definition_is_counts(&manifest->tables[t].definition))
+        if (!definition_is_hidden(&manifest->tables[t].definition))
             status = check_table(job, &manifest->tables[t], path);
     if (status != EMBTIER_OK || !job->meta_path || !manifest->meta_bytes) return status;
     if (manifest->meta_bytes == job->with_meta.meta_bytes &&
@@ -187,7 +190,7 @@ static embtier_status create_tables(embtier_store *store, const struct manifest 
 {
     for (size_t t = 0; t < manifest->table_count; t++) {
         struct table_definition definition = manifest->tables[t].definition;
-        if (definition_is_counts(&definition)) continue;
+        if (definition_is_hidden(&definition)) continue;
         embtier_table *handle = NULL;
         definition.max_batch = 0; /* It is stored, but need not fit this open's budget. */
         embtier_status status = engine_create_table(store, &definition, false, NULL, &handle);
@@ -203,6 +206,7 @@ static struct rows rows_alloc(struct scratch *scratch, const embtier_table *tabl
 {
     return (struct rows){
         .keys = scratch_alloc(scratch, count * sizeof(int64_t)),
+        .texts = table->texts ? scratch_alloc(scratch, count * sizeof(struct text)) : NULL,
         .weights = scratch_alloc(scratch, count * table->layout.weight_bytes),
         .state = {.slots = scratch_alloc(scratch, count * table->layout.state_bytes),
                   .counts = scratch_alloc(scratch, count * sizeof(uint32_t)),
@@ -246,6 +250,7 @@ static size_t gather_shard(const struct reshard *job, const embtier_table *table
            slots = table->layout.state_bytes / sizeof(float);
     for (size_t i = job->heads[shard]; i != END; i = job->nexts[i], count++) {
         to->keys[count] = from->keys[i];
+        if (to->texts) to->texts[count] = from->texts[i];
         memcpy(to->weights + count * weights, from->weights + i * weights, weights);
         memcpy(to->state.slots + count * slots, from->state.slots + i * slots,
                table->layout.state_bytes);
@@ -279,6 +284,8 @@ static embtier_status write_shard(const struct reshard *job, const embtier_table
     status = check_absent(job, table, count, path);
     if (status == EMBTIER_OK && table->counts)
         status = check_absent(job, table->counts, count, path);
+    if (status == EMBTIER_OK && source->texts)
+        status = texts_store(table, job->gathered.texts, count);
     if (status == EMBTIER_OK)
         status =
             table_upsert(definition_is_counts(&source->definition) ? table->counts : table,
@@ -293,13 +300,17 @@ static uint64_t *shard_rows_of(const struct reshard *job, const struct table_def
     return job->shard_rows + (index + definition_is_counts(definition)) * job->target_count;
 }
 
-static embtier_status copy_batch(struct reshard *job, const embtier_table *source, size_t count)
+static embtier_status copy_batch(struct reshard *job, embtier_table *source, size_t count)
 {
+    struct scratch *scratch = scratch_borrow(&source->store->scratch);
     embtier_status status = chain_by_shard(job, (uint32_t)count);
+    if (status == EMBTIER_OK && source->texts)
+        status = texts_read(source, job->read.keys, count, scratch, &job->read.texts);
     uint64_t *shard_rows = shard_rows_of(job, &source->definition);
     for (size_t i = 0; i < count && status == EMBTIER_OK; i++) shard_rows[job->shards[i]]++;
     for (uint32_t t = 0; t < job->target_count && status == EMBTIER_OK; t++)
         if (job->targets[t].store && job->heads[t] != END) status = write_shard(job, source, t);
+    scratch_return(&source->store->scratch, scratch);
     job->rows_done += count;
     if (status == EMBTIER_OK && job->options->on_progress)
         job->options->on_progress(job->options->context, job->rows_done,
@@ -344,7 +355,8 @@ static embtier_status copy_source(struct reshard *job, const char *path)
     status = check_source(job, &store->manifest, path); /* Its writer may have committed since. */
     job->has_packed_rows |= log_totals(store->log).packed_records > 0;
     for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++)
-        status = copy_table(job, store->tables[t]);
+        if (!definition_is_texts(&store->tables[t]->definition))
+            status = copy_table(job, store->tables[t]);
     engine_abandon(store);
     return status;
 }

@@ -37,14 +37,14 @@ static uint64_t draw_key(struct rng *rng, enum shape shape, uint32_t serial)
     return keys[shape];
 }
 
-static bool keeps_first;
+static enum sorter_keeps keeps;
 
 /* Of the entries with one key, the one that must come out is put last. */
 static int compare_entries(const void *left, const void *right)
 {
     const struct entry *a = left, *b = right;
     if (a->key != b->key) return a->key < b->key ? -1 : 1;
-    return (a->serial < b->serial) != keeps_first ? -1 : 1;
+    return (a->serial < b->serial) != (keeps == SORTER_KEEPS_FIRST) ? -1 : 1;
 }
 
 /* Whatever comes out before a failure must be right too. */
@@ -52,8 +52,8 @@ static embtier_status sort(enum shape shape, uint32_t count, size_t memory_bytes
 {
     struct rng rng = {count};
     struct entry *entries = calloc(count + 1, sizeof *entries);
-    struct sorter *sorter = sorter_create(&(struct sorter_options){
-        "temporary", sizeof *entries, memory_bytes, 0, UINT64_MAX, keeps_first});
+    struct sorter *sorter = sorter_create(
+        &(struct sorter_options){"temporary", sizeof *entries, memory_bytes, 0, UINT64_MAX, keeps});
     embtier_status status = EMBTIER_OK;
     for (uint32_t i = 0; i < count && status == EMBTIER_OK; i++) {
         uint8_t *place;
@@ -63,7 +63,8 @@ static embtier_status sort(enum shape shape, uint32_t count, size_t memory_bytes
     }
     qsort(entries, count, sizeof *entries, compare_entries);
     for (uint32_t i = 0; i <= count && status == EMBTIER_OK; i++) {
-        if (i + 1 < count && entries[i].key == entries[i + 1].key) continue;
+        if (keeps != SORTER_KEEPS_ALL && i + 1 < count && entries[i].key == entries[i + 1].key)
+            continue;
         const uint8_t *entry;
         status = sorter_peek(sorter, &entry);
         if (status != EMBTIER_OK) break;
@@ -119,9 +120,9 @@ static void watch_files(void)
 Test(sorter, each_shape_of_keys_in_memory_and_through_files)
 {
     watch_files();
-    for (int turn = 0; turn < 2 * SHAPES; turn++) {
-        enum shape shape = (enum shape)(turn / 2);
-        keeps_first = turn % 2;
+    for (int turn = 0; turn < 3 * SHAPES; turn++) {
+        enum shape shape = (enum shape)(turn / 3);
+        keeps = (enum sorter_keeps)(turn % 3);
         opens = closes = 0;
         for (uint32_t count = 0; count < 4; count++)
             cr_assert_eq(sort(shape, count, 0), EMBTIER_OK);

@@ -222,6 +222,7 @@ static void table_head(struct cursor *in, struct commit *commit)
     spec.admit_after = u32(in);
     spec.max_rows = commit->version == 2 ? u64(in) : 0;
     spec.expire_after = commit->version == 2 ? u64(in) : 0;
+    check(commit->version == 1 || u32(in) == 0, "a key type other than int64");
     uint64_t step = u64(in);
     table->is_whole = commit->version == 2 && u32(in) == 1;
     table->hash_seed = commit->version == 2 ? u64(in) : 0;

@@ -7,6 +7,7 @@
 
 #include "ops/ops.h"
 #include "tiers/ssd/format/record.h"
+#include "tiers/ssd/format/text_pages.h"
 
 /* An optimizer or initializer is stored as its kind, then these fields as doubles. A new field must
  * go at the end, so that older files get its default. */
@@ -56,15 +57,21 @@ struct row_layout definition_row_layout(const struct table_definition *definitio
     return layout;
 }
 
-struct table_definition definition_of_counts(const struct table_definition *table, uint64_t id)
+size_t definition_hidden_tables(const struct table_definition *table,
+                                struct table_definition hidden_out[MAX_HIDDEN_TABLES])
 {
-    struct table_definition counts = {.id = id,
-                                      .dim = 1,
+    if (definition_is_hidden(table)) return 0;
+    struct table_definition hidden = {.dim = 1,
                                       .row_type = EMBTIER_INT32,
                                       .optimizer = optimizer_defaults(EMBTIER_SGD),
                                       .initializer = initializer_defaults(EMBTIER_CONSTANT)};
-    memcpy(counts.name, table->name, sizeof counts.name);
-    return counts;
+    memcpy(hidden.name, table->name, sizeof hidden.name);
+    size_t count = 0;
+    if (table->admit_after > 1) hidden_out[count++] = hidden;
+    hidden.dim = TEXT_PAGE_BYTES / sizeof(int32_t);
+    hidden.key_type = EMBTIER_KEY_TEXT;
+    if (table->key_type == EMBTIER_KEY_TEXT) hidden_out[count++] = hidden;
+    return count;
 }
 
 embtier_status check_name(const char *what, const char *name)
@@ -93,6 +100,8 @@ static embtier_status check_options(const struct table_definition *definition)
                     definition->max_rows > INT64_MAX ? "max_rows" : "expire_after");
     if (!row_type_name(definition->row_type))
         return fail(EMBTIER_INVALID, "row_type %d is unknown", (int)definition->row_type);
+    if ((unsigned)definition->key_type > EMBTIER_KEY_TEXT)
+        return fail(EMBTIER_INVALID, "key_type %d is unknown", (int)definition->key_type);
 
     embtier_status status = optimizer_check(&definition->optimizer);
     if (status != EMBTIER_OK) return status;
@@ -150,6 +159,9 @@ embtier_status definition_check_same(const struct table_definition *stored,
     if (a->row_type != b->row_type)
         return fail_other(a, "row type", "%s", row_type_name(a->row_type),
                           row_type_name(b->row_type));
+    if (a->key_type != b->key_type)
+        return fail_other(a, "key_type", "%s", a->key_type ? "text" : "int64",
+                          b->key_type ? "text" : "int64");
     if (a->optimizer.kind != b->optimizer.kind)
         return fail_other(a, "optimizer", "%s", optimizer_name(a->optimizer.kind),
                           optimizer_name(b->optimizer.kind));
@@ -192,6 +204,7 @@ void definition_put(struct stream *stream, const struct table_definition *defini
     stream_put32(stream, definition->admit_after);
     stream_put64(stream, definition->max_rows);
     stream_put64(stream, definition->expire_after);
+    stream_put32(stream, definition->key_type);
 }
 
 static size_t get_count(struct stream *stream, size_t limit)
@@ -233,6 +246,7 @@ bool definition_get(struct stream *stream, struct table_definition *definition_o
     if (stream->version >= 2) {
         out->max_rows = stream_get64(stream);
         out->expire_after = stream_get64(stream);
+        out->key_type = (embtier_key_type)stream_get32(stream);
     }
     return stream->status == EMBTIER_OK &&
            stream_require(stream,

@@ -12,18 +12,32 @@ struct table_definition {
     embtier_optimizer optimizer;
     embtier_initializer initializer;
     uint64_t seed, max_batch;
-    /* If it is above 1, this table is followed by its table of counts, whose own value is 0. */
-    uint32_t admit_after;
+    uint32_t admit_after; /* 0 marks a hidden table. */
+    embtier_key_type key_type;
     uint64_t max_rows, expire_after; /* Each is 0 for no limit. */
 };
 
-/* Returns the definition of the hidden table that counts applies of keys not yet admitted to
- * table. */
-struct table_definition definition_of_counts(const struct table_definition *table, uint64_t id);
+enum { MAX_HIDDEN_TABLES = 2 };
+
+/* A table is followed by its hidden tables, which have its name. With admit_after, one counts the
+ * applies of keys that are not yet admitted. Then, with text keys, one holds the texts. This writes
+ * their definitions, with no ids, and returns their number. */
+size_t definition_hidden_tables(const struct table_definition *table,
+                                struct table_definition hidden_out[MAX_HIDDEN_TABLES]);
+
+static inline bool definition_is_hidden(const struct table_definition *definition)
+{
+    return definition->admit_after == 0;
+}
 
 static inline bool definition_is_counts(const struct table_definition *definition)
 {
-    return definition->admit_after == 0;
+    return definition_is_hidden(definition) && definition->key_type == EMBTIER_KEY_INT64;
+}
+
+static inline bool definition_is_texts(const struct table_definition *definition)
+{
+    return definition_is_hidden(definition) && definition->key_type == EMBTIER_KEY_TEXT;
 }
 
 /* The sizes of one row of a table. */

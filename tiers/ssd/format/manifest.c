@@ -131,6 +131,21 @@ static void get_segment(struct stream *stream, struct manifest_table *table)
     }
 }
 
+/* Gives the definition of the hidden table that must follow the first count tables, if one must. */
+static bool hidden_table_due(const struct manifest *manifest, size_t count,
+                             struct table_definition *due_out)
+{
+    size_t listed = 0;
+    while (listed < count && definition_is_hidden(&manifest->tables[count - 1 - listed].definition))
+        listed++;
+    struct table_definition hidden[MAX_HIDDEN_TABLES];
+    if (listed == count || listed >= definition_hidden_tables(
+                                         &manifest->tables[count - 1 - listed].definition, hidden))
+        return false;
+    *due_out = hidden[listed];
+    return true;
+}
+
 struct manifest_table *manifest_get_table(struct stream *stream, struct manifest *manifest)
 {
     struct manifest_table *table = ARRAY_ADD(manifest->tables, manifest->table_count);
@@ -139,18 +154,18 @@ struct manifest_table *manifest_get_table(struct stream *stream, struct manifest
         return NULL;
     }
     if (!definition_get(stream, &table->definition)) return NULL;
-    bool counts = definition_is_counts(&table->definition);
+    bool hidden = definition_is_hidden(&table->definition);
     for (const struct manifest_table *other = manifest->tables; other < table; other++)
         stream_require(stream,
                        other->definition.id != table->definition.id &&
-                           (counts || strcmp(other->definition.name, table->definition.name) != 0),
+                           (hidden || strcmp(other->definition.name, table->definition.name) != 0),
                        "it lists a table twice");
-    bool expected = table > manifest->tables && table[-1].definition.admit_after > 1;
-    if (stream_require(stream, counts == expected, "a table of counts is out of place") && counts) {
-        struct table_definition right = definition_of_counts(&table[-1].definition, 0);
-        stream_require(stream, definition_check_same(&table->definition, &right) == EMBTIER_OK,
-                       "a table of counts is not valid");
-    }
+    struct table_definition due;
+    stream_require(stream,
+                   hidden_table_due(manifest, manifest->table_count - 1, &due)
+                       ? definition_check_same(&table->definition, &due) == EMBTIER_OK
+                       : !hidden,
+                   "a hidden table is out of place, or not valid");
     table->step = stream_get64(stream);
     table->whole = stream->version >= 2 && stream_get32(stream) != 0;
     table->hash_seed = stream->version >= 2 ? stream_get64(stream) : mix(table->definition.id);

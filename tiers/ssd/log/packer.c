@@ -100,7 +100,7 @@ static embtier_status create_sorter(struct packer *packer)
         .memory_bytes = segment_bytes ? min_u64(segment_bytes, SORTER_BYTES) : SORTER_BYTES,
         .first = options->first,
         .last = options->last,
-        .keeps_first = options->keeps_first});
+        .keeps = options->keeps_first ? SORTER_KEEPS_FIRST : SORTER_KEEPS_LAST});
     return packer->sorter ? EMBTIER_OK : fail_memory();
 }
 
