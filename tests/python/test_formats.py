@@ -250,6 +250,42 @@ def test_hugectr():
     refused("m/key: cannot open it", "import", "s", "u", "m")
 
 
+def write_collection(tables, key_type, computes_in_half=False):
+    """Write tables, each its keys and rows by its number, as HugeCTR's embedding_dump does."""
+    folder = "m/embedding_collection_0/"
+    lists = [
+        np.int32([len(tables), key_type == np.int64, computes_in_half, 0, 0, *tables]),
+        np.uint64([len(keys) for keys, _ in tables.values()]),
+        np.int32([rows.shape[1] for _, rows in tables.values()]),
+    ]
+    write(folder + "meta_data", b"".join(map(bytes, lists)))
+    for number, (keys, rows) in tables.items():
+        for kind, name, array in (1, "key", keys.astype(key_type)), (2, "weight", rows):
+            header = np.int32([kind, number] + [0] * 30)
+            write(f"{folder}{name}{number}", header.tobytes() + array.tobytes())
+    return folder
+
+
+def test_a_hugectr_embedding_collection():
+    keys = np.arange(300) + 2**31
+    write_collection({0: (keys, ROWS)}, np.uint32, computes_in_half=True)
+    assert imports_as(keys, ROWS, "m")["notes"] == ""
+    tables = {0: (KEYS, ROWS), 1: (KEYS[:9], ROWS[:9, :4]), 10: (KEYS[9:], -ROWS[9:])}
+    folder = write_collection(tables, np.int64)
+    refused("choose one with --name: '0', '1', '10'", "import", "s", "u", "m")
+    run("import", "narrow", "t", "m", "--name", 1, "--format", "hugectr")
+    assert_same(rows_of("narrow"), *tables[1])
+    imports_as(*tables[10], folder + "weight10")
+
+    os.truncate(folder + "key0", 128 + 8 * 150)
+    os.truncate(folder + "weight0", 128 + 24 * 150)
+    refused("cut short", "import", "s", "u", "m", "--name", 0)
+    shutil.copy(folder + "key1", folder + "key10")
+    refused("keys of table 10", "import", "s", "u", "m", "--name", 10)
+    write_collection({0: (KEYS, ROWS)}, np.int64)
+    refused("does not list table 1", "import", "s", "u", "m", "--name", 1)
+
+
 def write_tfra(name, keys, rows, shards=2, ranks=2):
     for i in range(shards * ranks):
         start = f"d/{name}_mht_{i % shards + 1}of{shards}_rank{i // shards}_size{ranks}"
@@ -368,6 +404,30 @@ def test_dynamicemb_brings_its_optimizer():
     write_dynamicemb(meta | {"dist_type": "continuous"}, half, state)
     refused("numbers its keys anew", "import", "s", "u", "dump")
     write_dynamicemb({"opt_type": "lamb"}, ROWS, state)
+    refused("--no-state", "import", "s", "u", "dump")
+    imports_as(KEYS, ROWS, "dump", "--no-state")
+
+
+def test_dynamicemb_ftrl_trains_on_by_its_rule():
+    linear, sums = ROWS * 2, ROWS**2 + 1
+    meta = {"opt_type": "ftrl", "lr": 0.5, "learning_rate_power": -0.5, "ftrl_beta": 0.25}
+    meta |= {"initial_accumulator_value": 0.0, "l1_reg": 0.125, "l2_reg": 3.0}
+    write_dynamicemb(meta, ROWS, np.hstack([linear, sums]))
+    imports_as(KEYS, ROWS, "dump")
+    run("export", "s", "t", "out", "--format", "dynamicemb")
+    assert json.loads(Path("out/t_opt_args.json").read_text()).items() >= meta.items()
+    keys = np.fromfile("out/t_emb_keys.rank_0.world_size_1", np.int64)
+    state = np.fromfile("out/t_emb_opt_values.rank_0.world_size_1", np.float32).reshape(-1, 12)
+    assert_same((keys, state), KEYS, np.hstack([linear, sums]))
+
+    # This is Algorithm 1 of McMahan et al. (2013), with a gradient of ones.
+    linear += 1 - (np.sqrt(sums + 1) - np.sqrt(sums)) / 0.5 * ROWS
+    rows = (np.clip(linear, -0.125, 0.125) - linear) / ((0.25 + np.sqrt(sums + 1)) / 0.5 + 3)
+    with embtier.open("s") as store:
+        store["t"].apply(KEYS, np.ones_like(ROWS))
+        np.testing.assert_allclose(store["t"].lookup(KEYS), rows, atol=1e-6)
+
+    write_dynamicemb(meta | {"learning_rate_power": -0.3}, ROWS, np.hstack([linear, sums]))
     refused("--no-state", "import", "s", "u", "dump")
     imports_as(KEYS, ROWS, "dump", "--no-state")
 

@@ -138,12 +138,14 @@ def test_folders_are_laid_out_as_their_owners_read_them():
     path = "d/item_emb_{}.rank_0.world_size_1".format
     assert_same(raw(path("keys"), path("values")), table.keys, rows)
     assert_same(raw(path("keys"), path("opt_values")), table.keys, slots)
-    assert_same(
-        raw(path("keys"), path("scores"), "u8"), table.keys, table.state["timestamp"][:, None]
-    )
+    # DynamicEmb subtracts each score from the present time, so the newest rows must have 0.
+    ages = 3 - table.state["timestamp"][:, None]
+    assert ages.min() == 0 < ages.max()
+    assert_same(raw(path("keys"), path("scores"), "u8"), table.keys, ages)
     with open("d/item_opt_args.json") as file:
         meta = json.load(file)
     wanted = {"opt_type": "adam", "lr": 0.25, "iters": 3, "beta1": 0.9, "beta2": 0.999}
+    assert meta["evict_strategy"] == "EvictStrategy.KLru"
     assert meta.items() >= (wanted | {"eps": 1e-8, "weight_decay": 0, "embedding_dim": 5}).items()
 
     run("export", "s", "t", "f", "--format", "tfra", "--name", "a/b", "--slot-prefix", "a/b/Adam")
@@ -166,6 +168,7 @@ def test_folders_are_laid_out_as_their_owners_read_them():
         ("tfra", embtier.SGD(lr=0.5, momentum=0.5)),
         ("dynamicemb", embtier.RowWiseAdagrad()),
         ("dynamicemb", embtier.SGD(lr=0.5)),
+        ("dynamicemb", embtier.Ftrl(l2_regularization_strength=0.5)),
     ],
 )
 def test_a_folder_imports_back_with_its_slots_and_step(name, optimizer):

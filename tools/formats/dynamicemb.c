@@ -14,7 +14,14 @@ static const struct {
                   {"exact_sgd", EMBTIER_SGD},
                   {"exact_adagrad", EMBTIER_ADAGRAD},
                   {"exact_row_wise_adagrad", EMBTIER_ROWWISE_ADAGRAD},
-                  {"adam", EMBTIER_ADAM}};
+                  {"adam", EMBTIER_ADAM},
+                  {"ftrl", EMBTIER_FTRL}};
+
+/* Returns where one of our slots lies in DynamicEmb's state. Its FTRL has the linear term first. */
+static size_t slot_position(const embtier_optimizer *optimizer, size_t slot)
+{
+    return optimizer->kind == EMBTIER_FTRL ? 1 - slot : slot;
+}
 
 static bool dynamicemb_parse_name(const char *file, struct shard *shard)
 {
@@ -49,6 +56,19 @@ static void take_number(const json_t *meta, const char *name, double *number)
         *number = json_number_value(json_object_get(meta, name));
 }
 
+/* DynamicEmb adds its L2 strength to the denominator once, and Keras's rule, which is ours, adds it
+ * twice. Returns false for a power that we do not have. */
+static bool take_ftrl(embtier_optimizer *optimizer, const json_t *meta)
+{
+    take_number(meta, "initial_accumulator_value", &optimizer->initial_accumulator);
+    take_number(meta, "learning_rate_power", &optimizer->lr_power);
+    take_number(meta, "ftrl_beta", &optimizer->beta);
+    take_number(meta, "l1_reg", &optimizer->l1);
+    take_number(meta, "l2_reg", &optimizer->l2);
+    optimizer->l2 /= 2;
+    return optimizer->lr_power == -0.5 || optimizer->lr_power == 0;
+}
+
 static bool take_optimizer(struct description *description, const json_t *meta)
 {
     size_t i = 0;
@@ -66,6 +86,7 @@ static bool take_optimizer(struct description *description, const json_t *meta)
     embtier_optimizer_init(optimizer, sizeof *optimizer, kind);
     take_number(meta, "lr", &optimizer->lr);
     if (kind == EMBTIER_SGD) return true;
+    if (kind == EMBTIER_FTRL) return take_ftrl(optimizer, meta);
     take_number(meta, "eps", &optimizer->eps);
     if (is_adam) {
         take_number(meta, "beta1", &optimizer->beta1);
@@ -95,7 +116,8 @@ static bool add_slots(struct input *input, struct part *part, const char *path,
                       cli_count(rows * width * value_bytes(type)).text);
     struct column all = column_packed(path, type, 0, (struct shape){2, rows, width});
     for (size_t i = 0; i < slots.count; i++)
-        part->slots[i] = column_slice(all, i * slots.width, slots.width);
+        part->slots[i] = column_slice(
+            all, slot_position(&input->description.optimizer, i) * slots.width, slots.width);
     return true;
 }
 
@@ -131,14 +153,17 @@ static bool add_shards(struct input *input, const struct folder *folder, const c
 
     bool is_known =
         (ours || take_optimizer(&input->description, meta)) && value_is_float(slot_type);
+    if (!is_known && !ours) description_drop_state(&input->description);
     bool has_state = false;
     for (size_t i = 0; i < count && !input->request->drops_state; i++)
         has_state |= !file_is_absent(shard_path(input, folder, &shards[i], "opt_values"));
     if (has_state && !is_known)
-        return REFUSE("%s: %s, so the optimizer's state cannot be read; import the weights alone "
-                      "with --no-state",
-                      meta_path,
-                      meta ? "its opt_type or optim_state_dtype is not known" : "it is missing");
+        return REFUSE(
+            "%s: %s, so the optimizer's state cannot be read; import the weights alone "
+            "with --no-state",
+            meta_path,
+            meta ? "its opt_type, optim_state_dtype or learning_rate_power is not supported"
+                 : "it is missing");
     input->has_slots = has_state && description_slots(&input->description).count > 0;
 
     struct parts *parts = &input->parts;
@@ -175,38 +200,74 @@ static const char *optimizer_name(const embtier_optimizer *optimizer)
 
 static bool dynamicemb_holds_state(const embtier_optimizer *optimizer)
 {
-    return optimizer_name(optimizer) && optimizer->momentum == 0 && !optimizer->amsgrad;
+    return optimizer_name(optimizer) && optimizer->momentum == 0 && !optimizer->amsgrad &&
+           optimizer->l2_shrinkage == 0;
 }
 
+static json_t *parameters_of(const struct description *description)
+{
+    const embtier_optimizer *optimizer = &description->optimizer;
+    if (optimizer->kind == EMBTIER_SGD) return json_object();
+    if (optimizer->kind == EMBTIER_FTRL)
+        return json_pack("{s:f,s:f,s:f,s:f,s:f}", "learning_rate_power", optimizer->lr_power,
+                         "ftrl_beta", optimizer->beta, "initial_accumulator_value",
+                         optimizer->initial_accumulator, "l1_reg", optimizer->l1, "l2_reg",
+                         2 * optimizer->l2);
+    if (optimizers_share_slots(optimizer->kind, EMBTIER_ADAM))
+        return json_pack("{s:f,s:f,s:f,s:f,s:I}", "eps", optimizer->eps, "beta1", optimizer->beta1,
+                         "beta2", optimizer->beta2, "weight_decay", optimizer->weight_decay,
+                         "iters", (json_int_t)description->step);
+    return json_pack("{s:f,s:f}", "eps", optimizer->eps, "initial_accumulator_value",
+                     optimizer->initial_accumulator);
+}
+
+/* Naming the eviction strategy makes DynamicEmb refuse the scores where they would not be ages. */
 static json_t *meta_of(const struct output *output)
 {
     const struct description *description = &output->description;
     const embtier_optimizer *optimizer = &description->optimizer;
-    bool is_adam = optimizers_share_slots(optimizer->kind, EMBTIER_ADAM);
-    json_t *meta = json_pack("{s:s,s:f,s:s,s:i,s:s,s:o}", "opt_type", optimizer_name(optimizer),
-                             "lr", optimizer->lr, "embedding_dtype", value_names[output->rows.type],
-                             "embedding_dim", (int)description->dim, "optim_state_dtype", "float32",
-                             "embtier", description_json(description));
-    json_t *more = is_adam
-                       ? json_pack("{s:f,s:f,s:f,s:f,s:I}", "eps", optimizer->eps, "beta1",
-                                   optimizer->beta1, "beta2", optimizer->beta2, "weight_decay",
-                                   optimizer->weight_decay, "iters", (json_int_t)description->step)
-                       : json_pack("{s:f,s:f}", "eps", optimizer->eps, "initial_accumulator_value",
-                                   optimizer->initial_accumulator);
-    if (optimizer->kind != EMBTIER_SGD) json_object_update(meta, more);
-    json_decref(more);
+    json_t *meta =
+        json_pack("{s:s,s:f,s:s,s:i,s:s,s:s,s:o}", "opt_type", optimizer_name(optimizer), "lr",
+                  optimizer->lr, "embedding_dtype", value_names[output->rows.type], "embedding_dim",
+                  (int)description->dim, "optim_state_dtype", "float32", "evict_strategy",
+                  "EvictStrategy.KLru", "embtier", description_json(description));
+    json_object_update_new(meta, parameters_of(description));
     return meta;
+}
+
+/* Without slots, opt_values is an empty file, as DynamicEmb's own SGD writes it. */
+static bool write_slots(struct output *output)
+{
+    struct slots slots = description_slots(&output->description);
+    struct output_field fields[MAX_SLOTS];
+    for (size_t i = 0; i < slots.count; i++) {
+        struct output_field *field = &fields[slot_position(&output->description.optimizer, i)];
+        *field = output->slots;
+        field->width = slots.width;
+        field->data += i * slots.width * sizeof(float);
+    }
+    if (!output_raw(output, (struct output_field){0}, "%s_emb_opt_values" ONE_RANK, output->name))
+        return false;
+    if (slots.count > 0)
+        output_stream(output, output->files[output->file_count - 1], 0, fields, slots.count);
+    return true;
+}
+
+/* Under its default strategy, LRU, a score in a file is the time since the row's last use. */
+static bool write_ages(struct output *output)
+{
+    if (!output_raw(output, output->timestamps, "%s_emb_scores" ONE_RANK, output->name))
+        return false;
+    output->streams[output->stream_count - 1].holds_ages = true;
+    return true;
 }
 
 static bool dynamicemb_begin(struct output *output)
 {
     const char *name = output->name;
-    /* Without slots, opt_values is an empty file, as DynamicEmb's own SGD writes it. */
     return output_raw(output, output->keys, "%s_emb_keys" ONE_RANK, name) &&
-           output_raw(output, output->rows, "%s_emb_values" ONE_RANK, name) &&
-           output_raw(output, output->timestamps, "%s_emb_scores" ONE_RANK, name) &&
-           output_raw(output, output->slots, "%s_emb_opt_values" ONE_RANK, name) &&
-           output_json(output, meta_of(output), "%s_opt_args.json", name) &&
+           output_raw(output, output->rows, "%s_emb_values" ONE_RANK, name) && write_ages(output) &&
+           write_slots(output) && output_json(output, meta_of(output), "%s_opt_args.json", name) &&
            output_check_folder(output);
 }
 

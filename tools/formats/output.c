@@ -145,10 +145,15 @@ static bool write_stream(struct output *output, struct stream *stream, size_t ro
     size_t row_bytes = 0;
     for (size_t i = 0; i < stream->field_count; i++) row_bytes += field_bytes(&fields[i]);
     char *packed = NULL;
-    if (stream->field_count > 1 || fields->row_bytes != row_bytes || fields->factor != 0) {
+    if (stream->field_count > 1 || fields->row_bytes != row_bytes || fields->factor != 0 ||
+        stream->holds_ages) {
         packed = cli_allocate(row_count, row_bytes);
         for (size_t i = 0, at = 0; i < stream->field_count; at += field_bytes(&fields[i++]))
             pack(&fields[i], row_count, packed + at, row_bytes);
+    }
+    for (size_t row = 0; stream->holds_ages && row < row_count; row++) {
+        uint64_t *age = (uint64_t *)packed + row, step = output->description.step;
+        *age = *age < step ? step - *age : 0;
     }
     bool ok = output_put(output, stream->file, stream->offset, packed ? packed : fields->data,
                          row_count * row_bytes);

@@ -29,6 +29,7 @@ struct output_field {
 struct stream {
     int file;
     uint64_t offset;
+    bool holds_ages; /* Its one field is the timestamps, and is written as the steps since them. */
     size_t field_count;
     struct output_field fields[MAX_OUTPUT_FIELDS];
 };
