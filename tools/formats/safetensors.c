@@ -1,7 +1,8 @@
 /* The safetensors format: a length, a JSON header with each tensor's type, shape and offsets, and
  * then the tensors without gaps. An export puts the table's description in the header's
  * metadata. */
-#include "input.h"
+#include "safetensors.h"
+
 #include "output.h"
 
 #include <stdlib.h>
@@ -9,10 +10,10 @@
 
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
 
-static bool take_tensor(struct input *input, const char *name, json_t *json, uint64_t start,
-                        struct column *tensor, uint64_t *end_out)
+static bool take_tensor(struct input *input, const char *path, const char *name, json_t *json,
+                        uint64_t start, struct column *tensor, uint64_t *end_out)
 {
-    const char *path = input->request->path, *dtype = NULL;
+    const char *dtype = NULL;
     json_t *sizes = NULL;
     json_int_t from = 0, to = 0;
     struct shape shape = {0, 1, 1};
@@ -34,16 +35,17 @@ static bool take_tensor(struct input *input, const char *name, json_t *json, uin
     return true;
 }
 
-static bool take_header(struct input *input, json_t *header, uint64_t start, uint64_t file_bytes)
+static bool take_header(struct input *input, const char *path, json_t *header, uint64_t start,
+                        uint64_t file_bytes, struct safetensors *file_out)
 {
-    const char *path = input->request->path, *name;
+    const char *name;
     struct arrays tensors = {input_allocate(input, json_object_size(header), sizeof(struct column)),
                              0};
     uint64_t end = start;
     json_t *entry;
     json_object_foreach (header, name, entry) {
         if (strcmp(name, "__metadata__") != 0 &&
-            !take_tensor(input, name, entry, start, &tensors.items[tensors.count++], &end))
+            !take_tensor(input, path, name, entry, start, &tensors.items[tensors.count++], &end))
             return false;
     }
     if (end != file_bytes)
@@ -53,12 +55,8 @@ static bool take_header(struct input *input, json_t *header, uint64_t start, uin
 
     const char *text =
         json_string_value(json_object_get(json_object_get(header, "__metadata__"), "embtier"));
-    const char *picked = input->request->name;
-    bool is_described = text && (!picked || strcmp(picked, "rows") == 0);
-    json_t *description = is_described ? json_loads(text, 0, NULL) : NULL;
-    bool ok = !is_described || input_describe(input, description, path);
-    json_decref(description);
-    return ok && arrays_take(input, tensors);
+    *file_out = (struct safetensors){tensors, text ? input_text(input, "%s", text) : NULL};
+    return true;
 }
 
 /* The format has no magic number, but the header's length fits 32 bits, and JSON follows it. */
@@ -67,9 +65,8 @@ static bool safetensors_detect(const char start[FORMAT_MAGIC_BYTES])
     return memcmp(start + 4, "\0\0\0\0{", 5) == 0;
 }
 
-static bool safetensors_open(struct input *input)
+bool safetensors_list(struct input *input, const char *path, struct safetensors *file_out)
 {
-    const char *path = input->request->path;
     uint64_t file_bytes, length;
     if (!file_size(path, &file_bytes) || !file_read(path, 0, &length, LENGTH_BYTES)) return false;
     if (length > MAX_HEADER_BYTES)
@@ -84,7 +81,7 @@ static bool safetensors_open(struct input *input)
     json_error_t error = {.text = ""};
     json_t *header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error);
     bool ok = json_is_object(header)
-                  ? take_header(input, header, LENGTH_BYTES + length, file_bytes)
+                  ? take_header(input, path, header, LENGTH_BYTES + length, file_bytes, file_out)
                   : REFUSE("%s: its header is damaged (%s); copy it again", path, error.text);
     json_decref(header);
     return ok;
