@@ -59,6 +59,13 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET liburing libisal liblz4 libxxhash)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+
+# The parsers of other systems' headers. The library attaches with them, and the programs import.
+file(GLOB TENSOR_SOURCES CONFIGURE_DEPENDS tensors/*.c)
+add_library(embtier_tensors STATIC ${TENSOR_SOURCES})
+set_target_properties(embtier_tensors PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
+target_link_libraries(embtier_tensors PUBLIC PkgConfig::JANSSON)
 
 # Tests link this archive to reach inside. Everything else links the shared library.
 file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS api/c/*.c engine/*.c tiers/*.c policy/*.c ops/*.c base/*.c)
@@ -67,7 +74,7 @@ set_target_properties(embtier_objects PROPERTIES POSITION_INDEPENDENT_CODE ON C_
 target_include_directories(embtier_objects PUBLIC . api/c)
 target_compile_definitions(embtier_objects PUBLIC
   WITH_MEMKIND=$<BOOL:${EMBTIER_MEMKIND}> WITH_LIBPMEM=$<BOOL:${EMBTIER_LIBPMEM}>)
-target_link_libraries(embtier_objects PUBLIC PkgConfig::LIBS Threads::Threads m ${CMAKE_DL_LIBS})
+target_link_libraries(embtier_objects PUBLIC embtier_tensors PkgConfig::LIBS Threads::Threads m ${CMAKE_DL_LIBS})
 # Tracking the variables of the unrolled row kernels would take a third of their compile time.
 file(GLOB KERNELS CONFIGURE_DEPENDS ops/kernels_*.c)
 set_source_files_properties(${KERNELS} PROPERTIES COMPILE_OPTIONS -g1)

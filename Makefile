@@ -24,7 +24,7 @@ MAKEFLAGS += --no-print-directory
 # CMake reads this only when it makes a new build directory.
 export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
 
-FOLDERS := api base bench engine examples ops planner policy tests tiers tools
+FOLDERS := api base bench engine examples ops planner policy tensors tests tiers tools
 UNITS = $(shell find $(FOLDERS) -name '*.c' -o -name '*.cc')
 CODE = $(UNITS) $(shell find $(FOLDERS) -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 PYTHON_CODE = $(shell find $(FOLDERS) -name '*.py')

@@ -36,10 +36,10 @@ for group; do
         header_in isa-l/crc.h libisal-dev
         header_in lz4.h liblz4-dev
         header_in xxhash.h libxxhash-dev
+        header_in jansson.h libjansson-dev
         ;;
     programs)
         header_in zlib.h zlib1g-dev
-        header_in jansson.h libjansson-dev
         header_in csv.h libcsv-dev
         header_in event2/event.h libevent-dev
         ;;

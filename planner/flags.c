@@ -1,6 +1,6 @@
 /* The flags of tierbench plan. */
 #include "plan.h"
-#include "tools/common/value.h"
+#include "tensors/value.h"
 
 #include <string.h>
 

@@ -40,7 +40,7 @@ class Module:
 
     def may_use(self, other: "Module") -> bool:
         below = self.section == other.section and self.last_line < other.first_line
-        return below or self is other
+        return below or self is other or other.section == "shared"
 
 
 # The module of each source file, by its path from the root.

@@ -1,6 +1,5 @@
 # The embtier program, and the libraries that it shares with tierbench. They reach the engine only
 # through embtier.h. Each links only those that are defined above it here.
-pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
 pkg_check_modules(LIBEVENT REQUIRED libevent_core libevent_extra libevent_pthreads)
 find_package(ZLIB REQUIRED)
 find_library(CSV_LIBRARY csv)
@@ -11,7 +10,7 @@ endif()
 file(GLOB COMMON_SOURCES CONFIGURE_DEPENDS common/*.c)
 add_library(embtier_cli STATIC ${COMMON_SOURCES})
 target_include_directories(embtier_cli PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(embtier_cli PUBLIC embtier PkgConfig::JANSSON Threads::Threads m)
+target_link_libraries(embtier_cli PUBLIC embtier embtier_tensors Threads::Threads m)
 
 file(GLOB FORMAT_SOURCES CONFIGURE_DEPENDS formats/*.c)
 add_library(embtier_formats STATIC ${FORMAT_SOURCES})

@@ -611,6 +611,39 @@ embtier_status embtier_get_texts(embtier_table *table, const int64_t *keys, size
  * If it has only moved, attach it again under the same name, with exist_ok. Snapshots, versions and
  * deltas refer to the files, and do not hold their rows. */
 
+typedef struct {
+    size_t size;
+    /* The tensor's name, or an ending of it that follows a dot; ".weight" may be left out. A table
+     * that is split into X.shard_0.weight, X.shard_1.weight and so on is called X.weight. For other
+     * splits, put a * where the parts' names have their number. The default, NULL, takes the only
+     * matrix, or else the token embeddings if no matrix has more rows. */
+    const char *tensor;
+    /* The name of a float8 tensor's scales, with a * if each part has its own, or "none". The
+     * default, NULL, looks for X.weight_scale, X.weight_scale_inv and X.scale. It refuses the
+     * tensor if it finds none and cannot rule out that there are some. */
+    const char *scales;
+    /* The shape of the block of weights that shares a scale. The default, 0, takes it from the
+     * scales' shape and from config.json, and refuses the tensor if they leave it open. */
+    uint64_t block_rows, block_columns;
+    /* The optimizer, exist_ok and so on. A dim other than 0 must be the tensor's. Default NULL. */
+    const embtier_table_options *table;
+} embtier_attach_options;
+
+void embtier_attach_options_init(embtier_attach_options *options, size_t size);
+
+/* Add an attached table. It reads only headers and a few samples, so it takes the same time at any
+ * size. Like any change, it is durable from the next commit.
+ *
+ * path is a .safetensors, .npy or .gguf file; any file of a split GGUF model; the index of a
+ * sharded safetensors model; a model's folder; or a model's folder in Hugging Face's cache.
+ *
+ * Returns: EMBTIER_NOT_FOUND if there is no such file or tensor; the message lists the choices.
+ *          EMBTIER_INVALID if the tensor or its scales are ambiguous, or it is no matrix;
+ *          EMBTIER_UNSUPPORTED for another file format or quantization, which the message names;
+ *          EMBTIER_CORRUPT if a file is damaged or cut short; others as embtier_table_create. */
+embtier_status embtier_attach(embtier_store *store, const char *name, const char *path,
+                              const embtier_attach_options *options, embtier_table **table_out);
+
 /* ---- Bags ----
  *
  * A bag is a group of keys whose rows are pooled into one, as in torch.nn.EmbeddingBag. Bag b is

@@ -90,6 +90,11 @@ void embtier_tag_options_init(embtier_tag_options *options, size_t size)
     write_struct(options, size, &(embtier_tag_options){.commit = true}, sizeof *options);
 }
 
+void embtier_attach_options_init(embtier_attach_options *options, size_t size)
+{
+    write_struct(options, size, &(embtier_attach_options){0}, sizeof *options);
+}
+
 void embtier_load_options_init(embtier_load_options *options, size_t size)
 {
     write_struct(options, size, &(embtier_load_options){0}, sizeof *options);
@@ -288,6 +293,18 @@ embtier_status read_tag_options(const embtier_tag_options *given, embtier_tag_op
     embtier_tag_options_init(out, sizeof *out);
     embtier_status status = read_struct(given, out, sizeof *out, "embtier_tag_options");
     return status == EMBTIER_OK ? check_meta(out->meta, out->meta_bytes) : status;
+}
+
+embtier_status read_attach_options(const embtier_attach_options *given, embtier_attach_options *out,
+                                   embtier_table_options *table_out)
+{
+    embtier_attach_options_init(out, sizeof *out);
+    embtier_table_options_init(table_out, sizeof *table_out);
+    embtier_status status = read_struct(given, out, sizeof *out, "embtier_attach_options");
+    if (status != EMBTIER_OK) return status;
+    if (!out->block_rows != !out->block_columns)
+        return fail(EMBTIER_INVALID, "give both block_rows and block_columns, or neither");
+    return read_struct(out->table, table_out, sizeof *table_out, "embtier_table_options");
 }
 
 embtier_status read_load_options(const embtier_load_options *given, embtier_load_options *out)

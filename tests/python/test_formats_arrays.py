@@ -37,9 +37,9 @@ def test_a_sharded_model():
     imports_as(numbers, ROWS + 2, *index, "--name", "head")
 
     os.replace(files["head"], files[TOKENS])
-    refused(f"it lacks '{TOKENS}'", "import", "s", "u", *index)
+    refused("which lacks it", "import", "s", "u", *index)
     os.remove(files[TOKENS])
-    refused("00002-of-00003.safetensors' is missing", "import", "s", "u", *index)
+    refused("00002-of-00003.safetensors: cannot open it", "import", "s", "u", *index)
     for text in b'{"weight_map": {"a": 1}}', b'{"weight_map": {', b"{}":
         write(index[0], text)
         refused(index[0], "import", "s", "u", *index)

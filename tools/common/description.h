@@ -3,7 +3,8 @@
 #ifndef EMBTIER_COMMON_DESCRIPTION_H
 #define EMBTIER_COMMON_DESCRIPTION_H
 
-#include "value.h"
+#include "cli.h"
+#include "tensors/value.h"
 
 embtier_row_type_info row_type_info(embtier_row_type type);
 

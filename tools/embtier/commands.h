@@ -18,6 +18,7 @@ int versions_main(int argc, char **argv);
 int tag_main(int argc, char **argv);
 int rollback_main(int argc, char **argv);
 int import_main(int argc, char **argv);
+int attach_main(int argc, char **argv);
 int export_main(int argc, char **argv);
 int serve_main(int argc, char **argv);
 int reshard_main(int argc, char **argv);

@@ -15,6 +15,7 @@ int main(int argc, char **argv)
         {"tag", tag_main, "keep a store's last commit as a named version, or remove one"},
         {"rollback", rollback_main, "return a store, or some of its tables, to a version"},
         {"import", import_main, "bring a table in from another system's files"},
+        {"attach", attach_main, "make a table of a tensor in a model's files, with no copy"},
         {"export", export_main, "write a table in another system's format"},
         {"serve", serve_main, "serve a store to Redis clients"},
         {"reshard", reshard_main, "spread the rows of some stores over another number of them"},

@@ -3,7 +3,8 @@
 #ifndef EMBTIER_FORMATS_COLUMN_H
 #define EMBTIER_FORMATS_COLUMN_H
 
-#include "tools/common/value.h"
+#include "tensors/value.h"
+#include "tools/common/cli.h"
 
 struct column {
     const char *path; /* NULL if there is no such column. */

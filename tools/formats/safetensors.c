@@ -1,89 +1,46 @@
 /* The safetensors format: a length, a JSON header with each tensor's type, shape and offsets, and
  * then the tensors without gaps. An export puts the table's description in the header's
  * metadata. */
-#include "safetensors.h"
-
+#include "input.h"
 #include "output.h"
+#include "tensors/checkpoint.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
+enum { LENGTH_BYTES = 8 };
 
-static bool take_tensor(struct input *input, const char *path, const char *name, json_t *json,
-                        uint64_t start, struct column *tensor, uint64_t *end_out)
+static bool take_tensors(struct input *input, const struct checkpoint *checkpoint)
 {
-    const char *dtype = NULL;
-    json_t *sizes = NULL;
-    json_int_t from = 0, to = 0;
-    struct shape shape = {0, 1, 1};
-    bool ok = json_unpack(json, "{s:s,s:o,s:[II!]}", "dtype", &dtype, "shape", &sizes,
-                          "data_offsets", &from, &to) == 0 &&
-              json_is_array(sizes) && 0 <= from && from <= to;
-    for (size_t i = 0; ok && i < json_array_size(sizes); i++) {
-        const json_t *size = json_array_get(sizes, i);
-        ok = json_is_integer(size) && shape_add(&shape, (uint64_t)json_integer_value(size));
+    struct arrays tensors = {input_allocate(input, checkpoint->count, sizeof(struct column)),
+                             checkpoint->count};
+    for (size_t i = 0; i < tensors.count; i++) {
+        const struct tensor *tensor = &checkpoint->tensors[i];
+        tensors.items[i] = column_packed(input_text(input, "%s", tensor->path),
+                                         name_index(value_tensor_names, tensor->type),
+                                         tensor->offset, tensor->shape);
+        tensors.items[i].name = input_text(input, "%s", tensor->name);
     }
-    enum value_type type = name_index(value_tensor_names, dtype);
-    if (!ok || (type != VALUE_OTHER &&
-                shape.rows * shape.width * value_bytes(type) != (uint64_t)(to - from)))
-        return REFUSE("%s: the header's entry for '%s' is damaged; copy or save it again", path,
-                      name);
-    *tensor = column_packed(path, type, start + (uint64_t)from, shape);
-    tensor->name = input_text(input, "%s", name);
-    if (start + (uint64_t)to > *end_out) *end_out = start + (uint64_t)to;
-    return true;
+    const char *picked = input->request->name;
+    bool is_described = checkpoint->description && (!picked || strcmp(picked, "rows") == 0);
+    json_t *description = is_described ? json_loads(checkpoint->description, 0, NULL) : NULL;
+    bool ok = !is_described || input_describe(input, description, input->request->path);
+    json_decref(description);
+    return ok && arrays_take(input, tensors);
 }
 
-static bool take_header(struct input *input, const char *path, json_t *header, uint64_t start,
-                        uint64_t file_bytes, struct safetensors *file_out)
-{
-    const char *name;
-    struct arrays tensors = {input_allocate(input, json_object_size(header), sizeof(struct column)),
-                             0};
-    uint64_t end = start;
-    json_t *entry;
-    json_object_foreach (header, name, entry) {
-        if (strcmp(name, "__metadata__") != 0 &&
-            !take_tensor(input, path, name, entry, start, &tensors.items[tensors.count++], &end))
-            return false;
-    }
-    if (end != file_bytes)
-        return REFUSE("%s: it is %s, with %s bytes where its header needs %s; copy it again", path,
-                      end > file_bytes ? "cut short" : "too long", cli_count(file_bytes).text,
-                      cli_count(end).text);
-
-    const char *text =
-        json_string_value(json_object_get(json_object_get(header, "__metadata__"), "embtier"));
-    *file_out = (struct safetensors){tensors, text ? input_text(input, "%s", text) : NULL};
-    return true;
-}
-
-/* The format has no magic number, but the header's length fits 32 bits, and JSON follows it. */
 static bool safetensors_detect(const char start[FORMAT_MAGIC_BYTES])
 {
-    return memcmp(start + 4, "\0\0\0\0{", 5) == 0;
+    return is_safetensors(start);
 }
 
-bool safetensors_list(struct input *input, const char *path, struct safetensors *file_out)
+static bool safetensors_open(struct input *input)
 {
-    uint64_t file_bytes, length;
-    if (!file_size(path, &file_bytes) || !file_read(path, 0, &length, LENGTH_BYTES)) return false;
-    if (length > MAX_HEADER_BYTES)
-        return REFUSE("%s: it does not begin as safetensors does; if it is compressed or a Git LFS "
-                      "pointer, unpack or fetch it",
-                      path);
-    if (LENGTH_BYTES + length > file_bytes)
-        return REFUSE("%s: it is cut short within its header; copy it again", path);
-
-    char *text = input_allocate(input, length, 1);
-    if (!file_read(path, LENGTH_BYTES, text, length)) return false;
-    json_error_t error = {.text = ""};
-    json_t *header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error);
-    bool ok = json_is_object(header)
-                  ? take_header(input, path, header, LENGTH_BYTES + length, file_bytes, file_out)
-                  : REFUSE("%s: its header is damaged (%s); copy it again", path, error.text);
-    json_decref(header);
+    struct checkpoint checkpoint;
+    bool ok = checkpoint_read_safetensors(&checkpoint, input->request->path)
+                  ? take_tensors(input, &checkpoint)
+                  : REFUSE("%s", checkpoint.message);
+    checkpoint_free(&checkpoint);
     return ok;
 }
 

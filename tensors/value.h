@@ -1,8 +1,10 @@
 /* The numeric types that files hold, and the shapes of arrays. */
-#ifndef EMBTIER_COMMON_VALUE_H
-#define EMBTIER_COMMON_VALUE_H
+#ifndef TENSORS_VALUE_H
+#define TENSORS_VALUE_H
 
-#include "cli.h"
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
 
 enum value_type {
     VALUE_FLOAT16,
