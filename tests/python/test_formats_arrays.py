@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import safetensors.numpy
@@ -36,7 +37,7 @@ def test_a_sharded_model():
     imports_as(numbers, ROWS, *index)
     imports_as(numbers, ROWS + 2, *index, "--name", "head")
 
-    os.replace(files["head"], files[TOKENS])
+    shutil.copy(files["head"], files[TOKENS])
     refused("which lacks it", "import", "s", "u", *index)
     os.remove(files[TOKENS])
     refused("00002-of-00003.safetensors: cannot open it", "import", "s", "u", *index)

@@ -313,11 +313,23 @@ bool optimizers_share_slots(embtier_optimizer_kind a, embtier_optimizer_kind b)
     return family_of(a) == family_of(b);
 }
 
+static json_t *attachment_json(const embtier_table_info *table)
+{
+    if (table->encoding == EMBTIER_ENCODING_NONE) return json_null();
+    const struct cli_field fields[] = {
+        {"file", cli_json_text(table->attached_path)},
+        {"rows", cli_json_count(table->attached_rows)},
+        {"encoding", json_string(embtier_names(EMBTIER_LIST_ENCODINGS)[table->encoding])},
+        {0}};
+    return cli_json_object(fields);
+}
+
 json_t *table_info_json(const embtier_table_info *table)
 {
     const struct cli_field fields[] = {{"name", cli_json_text(table->name)},
                                        {"rows", cli_json_count(table->rows)},
                                        {"waiting_keys", cli_json_count(table->waiting_keys)},
+                                       {"attached", attachment_json(table)},
                                        {0}};
     struct description description = description_of(table);
     json_t *json = cli_json_object(fields), *options = description_json(&description);

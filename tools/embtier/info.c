@@ -87,6 +87,12 @@ static int print_text(const struct summary *summary)
         if (table->max_rows) printf("  (at most %s rows)", cli_count(table->max_rows).text);
         if (table->expire_after)
             printf("  (rows expire after %s steps)", cli_count(table->expire_after).text);
+        if (table->encoding != EMBTIER_ENCODING_NONE) {
+            printf("  (attached: %s rows of %s, from ", cli_count(table->attached_rows).text,
+                   embtier_names(EMBTIER_LIST_ENCODINGS)[table->encoding]);
+            cli_print_text(stdout, table->attached_path);
+            putchar(')');
+        }
         putchar('\n');
     }
     return CLI_OK;
