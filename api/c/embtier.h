@@ -350,11 +350,11 @@ typedef struct {
      * so that an apply finds the rows that were just looked up. A larger call still works, and the
      * stats count it. The default, 0, declares no limit. */
     uint64_t max_batch;
+    embtier_key_type key_type; /* Default int64. */
     /* The table prunes itself to these two bounds, as "Pruning" below describes. Each is below
      * 2^63, and the default, 0, sets no bound. */
     uint64_t max_rows;
-    uint64_t expire_after;     /* In steps. The row type must be one that can be trained. */
-    embtier_key_type key_type; /* Default int64. */
+    uint64_t expire_after; /* In steps. The row type must be one that can be trained. */
 } embtier_table_options;
 
 void embtier_table_options_init(embtier_table_options *options, size_t size);
@@ -414,8 +414,8 @@ typedef struct {
     uint32_t stored_bytes; /* A row's weights, laid out as in docs/internals/format.md. */
     uint32_t admit_after;
     uint64_t waiting_keys; /* Counted by admit_after, and not yet admitted. */
-    uint64_t max_rows, expire_after;
     embtier_key_type key_type;
+    uint64_t max_rows, expire_after;
     embtier_encoding encoding; /* EMBTIER_ENCODING_NONE unless the table is attached. */
     uint64_t attached_rows;    /* The rows of its tensor. */
     const char *attached_path; /* The file that has the first of them, or NULL. */
