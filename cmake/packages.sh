@@ -42,6 +42,7 @@ for group; do
         header_in zlib.h zlib1g-dev
         header_in csv.h libcsv-dev
         header_in event2/event.h libevent-dev
+        header_in openssl/ssl.h libssl-dev
         ;;
     tests)
         command_in "${CXX:-c++}" g++
@@ -56,7 +57,10 @@ for group; do
         header_in libcuckoo/cuckoohash_map.hh libcuckoo-dev
         header_in rocksdb/c.h librocksdb-dev
         ;;
-    redis) command -v redis-server >/dev/null || command_in redis-check-rdb redis-tools ;;
+    redis)
+        command -v redis-server >/dev/null || command_in redis-check-rdb redis-tools
+        command_in openssl openssl
+        ;;
     python) ${PYTHON:-python3} -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv" ;;
     lint)
         command_in clang-format clang-format

@@ -7,7 +7,8 @@ if(FAILED)
 endif()
 if(EXISTS ${UNPACKED}/usr)
   list(APPEND CMAKE_PREFIX_PATH ${UNPACKED}/usr)
-  include_directories(SYSTEM ${UNPACKED}/usr/include)
+  # OpenSSL keeps its generated headers in the second folder.
+  include_directories(SYSTEM ${UNPACKED}/usr/include ${UNPACKED}/usr/include/${CMAKE_LIBRARY_ARCHITECTURE})
   # For an unpacked pkg-config.
   set(ENV{LD_LIBRARY_PATH} "${UNPACKED}/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}:$ENV{LD_LIBRARY_PATH}")
 endif()

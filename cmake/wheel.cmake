@@ -10,7 +10,7 @@ file(GLOB BUNDLED ${UNPACKED}/runtime/*)
 install(PROGRAMS ${BUNDLED} DESTINATION lib)
 
 # auditwheel bundles these too.
-foreach(name uring isal lz4 xxhash jansson csv event)
+foreach(name uring isal lz4 xxhash jansson csv event ssl)
   foreach(root / ${UNPACKED}/)
     install(FILES ${root}usr/share/doc/lib${name}-dev/copyright OPTIONAL
       DESTINATION licenses RENAME lib${name})

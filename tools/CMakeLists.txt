@@ -1,6 +1,7 @@
 # The embtier program, and the libraries that it shares with tierbench. They reach the engine only
 # through embtier.h. Each links only those that are defined above it here.
-pkg_check_modules(LIBEVENT REQUIRED libevent_core libevent_extra libevent_pthreads)
+pkg_check_modules(LIBEVENT REQUIRED libevent_core libevent_extra libevent_openssl libevent_pthreads)
+pkg_check_modules(OPENSSL REQUIRED IMPORTED_TARGET GLOBAL libssl>=1.1.1 libcrypto)
 find_package(ZLIB REQUIRED)
 find_library(CSV_LIBRARY csv)
 if(NOT CSV_LIBRARY)
@@ -23,9 +24,10 @@ target_link_libraries(embtier_workload PUBLIC embtier_formats ${CSV_LIBRARY})
 
 file(GLOB_RECURSE SERVER_SOURCES CONFIGURE_DEPENDS server/*.c)
 add_library(embtier_server STATIC ${SERVER_SOURCES})
-# Name the three libraries: pkg-config's full list adds libevent.so, which duplicates two of them.
-target_link_libraries(embtier_server PUBLIC embtier_cli
-  ${pkgcfg_lib_LIBEVENT_event_core} ${pkgcfg_lib_LIBEVENT_event_extra} ${pkgcfg_lib_LIBEVENT_event_pthreads})
+# Name the four libraries: pkg-config's full list adds libevent.so, which duplicates two of them.
+target_link_libraries(embtier_server PUBLIC embtier_cli PkgConfig::OPENSSL
+  ${pkgcfg_lib_LIBEVENT_event_core} ${pkgcfg_lib_LIBEVENT_event_extra}
+  ${pkgcfg_lib_LIBEVENT_event_openssl} ${pkgcfg_lib_LIBEVENT_event_pthreads})
 
 # The target name embtier belongs to the library, so only the program's file has that name.
 file(GLOB PROGRAM_SOURCES CONFIGURE_DEPENDS embtier/*.c)

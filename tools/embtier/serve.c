@@ -1,8 +1,8 @@
-/* embtier serve: its flags, its password and its sockets. */
+/* embtier serve: its flags, and its ports. */
 #include "commands.h"
 #include "tools/server/server.h"
+#include "tools/server/unix_socket.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <netdb.h>
 #include <stdlib.h>
@@ -11,23 +11,46 @@
 #include <unistd.h>
 
 static struct {
-    const char *address, *password_file;
+    const char *address, *unix_path, *unix_mode;
     uint64_t port, metrics_port;
-    bool has_metrics, has_max_clients;
+    bool has_port, has_address, has_metrics, has_max_clients;
 } given = {.address = "127.0.0.1", .port = 6379};
+
+static void check_listening(const struct credentials *credentials)
+{
+    if (!credentials->cert_file != !credentials->key_file ||
+        (credentials->ca_file && !credentials->cert_file))
+        cli_usage_error("TLS needs both --tls-cert-file and --tls-key-file");
+    if (given.unix_mode && !given.unix_path) cli_usage_error("--unixsocketperm needs --unixsocket");
+    const char *mode = given.unix_mode = given.unix_mode ? given.unix_mode : "600";
+    if (!*mode || mode[strspn(mode, "01234567")] || strtoul(mode, NULL, 8) > 0777)
+        cli_usage_error("--unixsocketperm is '%s', but must be octal, such as 660", mode);
+    /* A port that nobody asked for would let in the users whom the socket's mode keeps out. */
+    given.has_port |= !given.unix_path || given.has_address || credentials->cert_file;
+}
 
 static const char *parse(struct server_options *options, int argc, char **argv)
 {
     embtier_store_options *store = &options->store;
+    struct credentials *credentials = options->credentials;
     uint64_t threads = 1;
     int policy = 0, pmem_kind = 0;
     const struct cli_flag flags[] = {
         {"port", "P", "for Redis clients; 0 takes a free one (6379)", .count = &given.port,
-         .max = 65535},
-        {"bind", "ADDRESS", "to listen on; any but loopback needs a password (127.0.0.1)",
-         .text = &given.address},
+         .max = 65535, .given = &given.has_port},
+        {"bind", "ADDRESS",
+         "to listen on; any but loopback needs a password\nor client certificates (127.0.0.1)",
+         .text = &given.address, .given = &given.has_address},
+        {"unixsocket", "PATH", "listen there, and on a port only if one is asked for",
+         .text = &given.unix_path},
+        {"unixsocketperm", "MODE", "of that socket, in octal (600)", .text = &given.unix_mode},
         {"password-file", "FILE", "holds the password; or set EMBTIER_PASSWORD",
-         .text = &given.password_file},
+         .text = &credentials->password_file},
+        {"tls-cert-file", "FILE", "speak only TLS on the ports, with this certificate chain",
+         .text = &credentials->cert_file},
+        {"tls-key-file", "FILE", "holds its private key", .text = &credentials->key_file},
+        {"tls-ca-cert-file", "FILE", "require a client certificate that one of these signed",
+         .text = &credentials->ca_file},
         {"metrics-port", "P", "serve /metrics and /ready over HTTP there",
          .count = &given.metrics_port, .max = 65535, .given = &given.has_metrics},
         {"writable", NULL, "take writes, as the store's one writer", .on = &options->writable},
@@ -72,6 +95,7 @@ static const char *parse(struct server_options *options, int argc, char **argv)
         .flags = flags,
         .operand_count = 1};
     const char *path = cli_parse(&usage, argc, argv)[0];
+    check_listening(credentials);
     if (options->writable && (options->follow || options->deltas))
         cli_usage_error("a store has one writer, so --writable goes with neither --follow nor "
                         "--deltas; run a second server to follow this one");
@@ -88,37 +112,6 @@ static const char *parse(struct server_options *options, int argc, char **argv)
     options->follow &= !options->deltas;
     store->readonly = !options->writable && !options->deltas;
     return path;
-}
-
-/* Reads the file's single line, without the whitespace and byte order mark that an editor may
- * add. */
-static bool read_password_file(const char *path, const char **password_out)
-{
-    static char text[8 * MAX_PASSWORD_BYTES + 1];
-    FILE *file = fopen(path, "re");
-    size_t bytes = file ? fread(text, 1, sizeof text - 1, file) : 0;
-    int error = !file || ferror(file) ? errno : 0;
-    if (file) fclose(file);
-    if (error) return REFUSE("cannot read the password file '%s': %s", path, strerror(error));
-    if (strlen(text) != bytes)
-        return REFUSE("the password file '%s' is not plain text; save it as UTF-8", path);
-    char *start = text + (strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0), *end = text + bytes;
-    while (isspace((unsigned char)*start)) start++;
-    while (end > start && isspace((unsigned char)end[-1])) *--end = '\0';
-    if (!*start || strpbrk(start, "\r\n"))
-        return REFUSE("the password file '%s' %s; it must hold the password alone", path,
-                      *start ? "has several lines" : "is empty");
-    *password_out = start;
-    return true;
-}
-
-static bool read_password(const char **password_out)
-{
-    const char *variable = getenv("EMBTIER_PASSWORD");
-    *password_out = variable && *variable ? variable : NULL;
-    if (given.password_file && !read_password_file(given.password_file, password_out)) return false;
-    return !*password_out || strlen(*password_out) <= MAX_PASSWORD_BYTES ||
-           REFUSE("the password is longer than the limit, %d bytes", MAX_PASSWORD_BYTES);
 }
 
 /* Raises the descriptor limit, and caps the clients so that a quarter of it is left for the store
@@ -171,28 +164,30 @@ static int listen_on(const struct addrinfo *found, uint64_t *port, const char *f
     return -1;
 }
 
-/* Binds the sockets before the store opens, so that a port in use fails at once. Early clients wait
+/* Binds the ports before the store opens, so that a port in use fails at once. Early clients wait
  * in the backlog. */
-static bool open_sockets(struct server_options *options)
+static bool open_ports(struct server_options *options)
 {
     struct addrinfo *found = NULL;
     int error =
         getaddrinfo(given.address, "0", &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
     if (error)
         cli_usage_error("--bind '%s' is not an address: %s", given.address, gai_strerror(error));
-    if (!options->password && !is_loopback(found->ai_addr)) {
+    if (!options->credentials->has_password && !options->credentials->ca_file &&
+        !is_loopback(found->ai_addr)) {
         freeaddrinfo(found);
         cli_usage_error(
             "other machines can reach %s, so it needs a password; give --password-file, "
             "or set EMBTIER_PASSWORD",
             given.address);
     }
-    options->listener = listen_on(found, &given.port, "port");
-    options->port = (unsigned)given.port;
-    if (options->listener >= 0 && given.has_metrics)
-        options->metrics_listener = listen_on(found, &given.metrics_port, "metrics-port");
+    bool ok =
+        (!given.has_port || (options->listener = listen_on(found, &given.port, "port")) >= 0) &&
+        (!given.has_metrics ||
+         (options->metrics_listener = listen_on(found, &given.metrics_port, "metrics-port")) >= 0);
+    options->port = given.has_port ? (unsigned)given.port : 0;
     freeaddrinfo(found);
-    return options->listener >= 0 && (!given.has_metrics || options->metrics_listener >= 0);
+    return ok;
 }
 
 static void announce(const struct server *server)
@@ -207,7 +202,9 @@ static void announce(const struct server *server)
         const struct cli_field fields[] = {
             {"store", cli_json_text(options->store.path)},
             {"address", cli_json_text(given.address)},
-            {"port", cli_json_count(given.port)},
+            {"port", given.has_port ? cli_json_count(given.port) : json_null()},
+            {"tls", json_boolean(options->credentials->cert_file)},
+            {"unixsocket", cli_json_text(given.unix_path)},
             {"metrics_port", given.has_metrics ? cli_json_count(given.metrics_port) : json_null()},
             {"mode", json_string(mode)},
             {"commit", cli_json_count(stats.commit)},
@@ -215,8 +212,13 @@ static void announce(const struct server *server)
             {0}};
         cli_print_json(cli_json_object(fields));
     } else {
-        printf("Serving %s rows on %s, port %u (%s)", cli_count(stats.rows).text, given.address,
-               options->port, mode);
+        printf("Serving %s rows on ", cli_count(stats.rows).text);
+        if (given.has_port)
+            printf("%s, port %u%s%s", given.address, options->port,
+                   options->credentials->cert_file ? ", with TLS" : "",
+                   given.unix_path ? ", and on " : "");
+        if (given.unix_path) cli_print_text(stdout, given.unix_path);
+        printf(" (%s)", mode);
         if (given.has_metrics)
             printf("; /metrics and /ready on port %u", (unsigned)given.metrics_port);
         putchar('\n');
@@ -226,16 +228,25 @@ static void announce(const struct server *server)
 
 int serve_main(int argc, char **argv)
 {
-    struct server_options options = {.max_request_bytes = 64 << 20,
+    struct credentials credentials = {0};
+    struct unix_socket local = {.listener = -1};
+    struct server_options options = {.credentials = &credentials,
+                                     .max_request_bytes = 64 << 20,
                                      .max_queued_bytes = 512 << 20,
                                      .max_clients = 10000,
+                                     .listener = -1,
                                      .metrics_listener = -1};
     embtier_store_options_init(&options.store, sizeof options.store);
     options.store.create = false;
     options.store.max_batch = 0; /* A trainer's max_batch need not fit the server's cache. */
     options.store.path = parse(&options, argc, argv);
-    if (!read_password(&options.password) || !fit_clients(&options.max_clients) ||
-        !open_sockets(&options))
-        return CLI_FAILED;
-    return server_run(&options, announce);
+    bool ok = credentials_open(&credentials) && fit_clients(&options.max_clients) &&
+              open_ports(&options) &&
+              (!given.unix_path || unix_socket_open(&local, given.unix_path,
+                                                    (mode_t)strtoul(given.unix_mode, NULL, 8)));
+    options.unix_listener = local.listener;
+    int status = ok ? server_run(&options, announce) : CLI_FAILED;
+    unix_socket_close(&local);
+    credentials_close(&credentials);
+    return status;
 }

@@ -8,12 +8,8 @@
 #include "session.h"
 #include "workers.h"
 
-#include <errno.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 enum {
@@ -29,17 +25,16 @@ enum {
 };
 
 struct client {
-    struct session session; /* This is first, so that job->session can be cast to the client. */
+    struct session session; /* This is first, so that a session can be cast to the client. */
     struct clients *clients;
-    LIST_ENTRY(client) link;
-    int socket;
+    struct stream stream;
     struct event *readable, *writable, *deadline;
     struct job *job; /* The first of the client's jobs in flight. */
     size_t counted_bytes;
     unsigned jobs_until_try;
     /* When output was last sent or, if none was waiting, input last arrived. */
     double last_progress_s;
-    bool watching_reads, watching_writes, input_ended, output_ended;
+    bool watching_reads, watching_writes, output_ended;
 };
 
 struct clients {
@@ -48,9 +43,18 @@ struct clients {
     struct event *done;
     struct workers *workers;
     struct context *context;
-    LIST_HEAD(, client) all;
     struct jobs to_try, to_submit;
 };
+
+static struct client *first_client(const struct clients *clients)
+{
+    return (struct client *)TAILQ_FIRST(&clients->server->sessions);
+}
+
+static struct client *next_client(const struct client *client)
+{
+    return (struct client *)TAILQ_NEXT(&client->session, link);
+}
 
 static void client_free(struct client *client)
 {
@@ -64,20 +68,19 @@ static void client_free(struct client *client)
     }
     counters->queued_bytes -= client->counted_bytes;
     counters->clients--;
-    LIST_REMOVE(client, link);
     if (client->readable) event_free(client->readable);
     if (client->writable) event_free(client->writable);
     if (client->deadline) event_free(client->deadline);
-    close(client->socket);
-    session_destroy(&client->session);
+    stream_close(&client->stream);
+    session_destroy(&client->session, client->clients->server);
     free(client);
 }
 
-static void send_error(int socket, const char *message)
+static void send_error(struct stream *stream, const char *message)
 {
     struct buffer line = {0};
     resp_error(&line, message);
-    send(socket, buffer_front(&line), buffer_size(&line), MSG_NOSIGNAL);
+    stream_write(stream, buffer_front(&line), buffer_size(&line));
     buffer_free(&line);
 }
 
@@ -93,9 +96,9 @@ static bool is_wasting_memory(const struct client *client, double now_s)
 
 static struct client *first_to_drop(const struct clients *clients)
 {
-    struct client *worst = LIST_FIRST(&clients->all);
+    struct client *worst = first_client(clients);
     double now_s = cli_seconds();
-    for (struct client *client = worst; client; client = LIST_NEXT(client, link)) {
+    for (struct client *client = worst; client; client = next_client(client)) {
         int lead = is_wasting_memory(client, now_s) - is_wasting_memory(worst, now_s);
         if (lead > 0 || (lead == 0 && client->counted_bytes > worst->counted_bytes)) worst = client;
     }
@@ -117,7 +120,7 @@ static void drop(struct client *client)
              cli_bytes(client->counted_bytes).text,
              cli_bytes(server->options.max_queued_bytes).text);
     if (buffer_size(&client->session.output) == 0 && !client->job)
-        send_error(client->socket, TOO_MUCH_WAITS);
+        send_error(&client->stream, TOO_MUCH_WAITS);
     server->counters.dropped_clients++;
     client_free(client);
 }
@@ -148,18 +151,13 @@ static void fit_reply(const struct clients *clients, struct job *job)
     clients->server->counters.errors++;
 }
 
-static bool is_transient(int error)
-{
-    return error == EAGAIN || error == EINTR;
-}
-
 static bool send_output(struct client *client)
 {
     struct buffer *output = &client->session.output;
     if (output->failed || client->session.input.failed) return false;
     if (buffer_size(output) == 0) return true;
-    ssize_t sent = send(client->socket, buffer_front(output), buffer_size(output), MSG_NOSIGNAL);
-    if (sent < 0) return is_transient(errno);
+    ssize_t sent = stream_write(&client->stream, buffer_front(output), buffer_size(output));
+    if (sent <= 0) return sent == 0;
     client->clients->server->counters.bytes_out += (uint64_t)sent;
     client->last_progress_s = cli_seconds();
     buffer_drop(output, (size_t)sent);
@@ -184,13 +182,14 @@ static void watch(struct event *event, bool *watching, bool wanted)
 static void flush_and_rearm(struct client *client)
 {
     struct session *session = &client->session;
+    const struct stream *stream = &client->stream;
     bool alive = send_output(client), unsent = buffer_size(&session->output) > 0;
     if (session->closing) buffer_free(&session->input);
     bool unread = !client->job && !session->needs_input && buffer_size(&session->input) > 0;
     if (!session->authenticated &&
         session_bytes(session) > 4 * (size_t)MAX_UNAUTHENTICATED_BYTES + READ_BYTES)
         alive = false;
-    if (!alive || (client->input_ended && !client->job && !unsent && !unread)) {
+    if (!alive || (stream->input_ended && !client->job && !unsent && !unread)) {
         client_free(client);
         return;
     }
@@ -198,16 +197,17 @@ static void flush_and_rearm(struct client *client)
      * lose its last reply. */
     if (session->closing && !client->job && !unsent && !client->output_ended) {
         client->output_ended = true;
-        shutdown(client->socket, SHUT_WR);
+        stream_end_output(&client->stream);
         event_add(client->deadline, &(struct timeval){LINGER_S, 0});
     }
     /* Unparsed requests resume on the writable event, so that every other client gets a turn
      * first. */
-    watch(client->writable, &client->watching_writes, unsent || unread);
+    watch(client->writable, &client->watching_writes, unsent || unread || stream->read_needs_room);
     /* They also resume on the readable event, because a client whose socket is full may itself be
      * blocked in a send. */
     watch(client->readable, &client->watching_reads,
-          !client->input_ended && (wants_input(session) || !client->job));
+          !stream->input_ended && !stream->read_needs_room &&
+              (wants_input(session) || !client->job));
     count_bytes(client);
 }
 
@@ -227,42 +227,59 @@ static void advance(struct client *client)
     flush_and_rearm(client);
 }
 
+static void record_refusal(const struct client *client)
+{
+    char cause[256];
+    snprintf(cause, sizeof cause, "the TLS handshake failed: %s", client->stream.refusal);
+    server_record_failed_login(client->clients->server, client->session.peer.text, cause);
+}
+
 static void on_readable(int socket, short what, void *argument)
 {
-    (void)what;
+    (void)socket, (void)what;
     struct client *client = argument;
     struct buffer *input = &client->session.input;
-    if (!wants_input(&client->session)) {
+    if (!wants_input(&client->session) && !client->stream.read_needs_room) {
         advance(client);
         return;
     }
     char *space = buffer_reserve(input, READ_BYTES);
-    ssize_t bytes = space ? recv(socket, space, input->capacity - input->end, 0) : -1;
-    if (bytes < 0 && (!space || !is_transient(errno))) {
+    ssize_t bytes = space ? stream_read(&client->stream, space, input->capacity - input->end) : -1;
+    if (bytes < 0) {
+        if (client->stream.refusal) record_refusal(client);
         client_free(client);
         return;
     }
     if (bytes > 0) {
         input->end += (size_t)bytes;
         client->session.needs_input = false;
-        if (buffer_size(&client->session.output) == 0) client->last_progress_s = cli_seconds();
+        client->session.last_input_s = cli_seconds();
+        if (buffer_size(&client->session.output) == 0)
+            client->last_progress_s = client->session.last_input_s;
         client->clients->server->counters.bytes_in += (uint64_t)bytes;
     }
-    client->input_ended = bytes == 0;
+    if (buffer_size(input) == 0) buffer_free(input);
     advance(client);
 }
 
 static void on_writable(int socket, short what, void *client)
 {
-    (void)socket, (void)what;
-    advance(client);
+    if (((struct client *)client)->stream.read_needs_room)
+        on_readable(socket, what, client);
+    else
+        advance(client);
+}
+
+static bool is_logged_in(const struct client *client)
+{
+    return client->stream.is_established && client->session.authenticated;
 }
 
 static void on_deadline(int socket, short what, void *argument)
 {
     (void)socket, (void)what;
     struct client *client = argument;
-    if (client->output_ended || !client->session.authenticated) client_free(client);
+    if (client->output_ended || !is_logged_in(client)) client_free(client);
 }
 
 static void deliver(struct clients *clients, struct jobs *jobs)
@@ -314,34 +331,31 @@ bool clients_run_jobs(struct clients *clients)
     return answered;
 }
 
-void clients_add(struct clients *clients, int socket)
+void clients_add(struct clients *clients, int socket, bool uses_tls)
 {
     struct server *server = clients->server;
     bool full = server->counters.clients >= server->options.max_clients;
     struct client *client = full ? NULL : calloc(1, sizeof *client);
     if (!client) {
         server->counters.refused_clients++;
-        send_error(socket, "ERR max number of clients reached");
+        if (!uses_tls)
+            send_error(&(struct stream){.socket = socket}, "ERR max number of clients reached");
         close(socket);
         return;
     }
-    session_init(&client->session, server, ++server->counters.connections);
+    session_init(&client->session, server, socket);
     server->counters.clients++;
     client->clients = clients;
-    client->socket = socket;
-    LIST_INSERT_HEAD(&clients->all, client, link);
-    /* Keepalive probes free the connections of clients whose machines have gone. */
-    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
-    setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &(int){300}, sizeof(int));
+    bool opened =
+        stream_open(&client->stream, socket, uses_tls ? server->options.credentials : NULL);
     client->readable = event_new(clients->base, socket, EV_READ | EV_PERSIST, on_readable, client);
     client->writable = event_new(clients->base, socket, EV_WRITE | EV_PERSIST, on_writable, client);
     client->deadline = evtimer_new(clients->base, on_deadline, client);
-    client->watching_reads = client->readable && client->writable && client->deadline &&
+    client->watching_reads = opened && client->readable && client->writable && client->deadline &&
                              event_add(client->readable, NULL) == 0;
     if (!client->watching_reads)
         client_free(client);
-    else if (!client->session.authenticated)
+    else if (!is_logged_in(client))
         event_add(client->deadline, &(struct timeval){LOGIN_S, 0});
 }
 
@@ -363,15 +377,13 @@ struct clients *clients_new(struct server *server, struct event_base *base)
 
 void clients_drain(struct clients *clients)
 {
-    for (struct client *client = LIST_FIRST(&clients->all); client;
-         client = LIST_NEXT(client, link))
+    for (struct client *client = first_client(clients); client; client = next_client(client))
         client->session.closing = true;
 }
 
 bool clients_have_pending_replies(const struct clients *clients)
 {
-    for (struct client *client = LIST_FIRST(&clients->all); client;
-         client = LIST_NEXT(client, link))
+    for (struct client *client = first_client(clients); client; client = next_client(client))
         if (client->job || buffer_size(&client->session.output) > 0) return true;
     return false;
 }
@@ -379,8 +391,8 @@ bool clients_have_pending_replies(const struct clients *clients)
 void clients_free(struct clients *clients)
 {
     if (!clients) return;
-    for (struct client *next, *client = LIST_FIRST(&clients->all); client; client = next) {
-        next = LIST_NEXT(client, link);
+    for (struct client *next, *client = first_client(clients); client; client = next) {
+        next = next_client(client);
         client_free(client);
     }
     workers_stop(clients->workers);

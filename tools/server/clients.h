@@ -11,7 +11,7 @@
 struct clients *clients_new(struct server *server, struct event_base *base);
 
 /* Adds a client, and takes ownership of its socket. */
-void clients_add(struct clients *clients, int socket);
+void clients_add(struct clients *clients, int socket, bool uses_tls);
 
 /* Runs the jobs that the last iteration of the event loop produced, batched where possible. Returns
  * whether any was answered without a worker. */

@@ -1,14 +1,17 @@
-/* The routes /metrics and /ready, on a port and a thread of their own. */
+/* The routes /metrics and /ready, on a port and a thread of their own. The port speaks TLS if the
+ * Redis port does, because /metrics takes the same password. */
 #include "http.h"
 #include "listener.h"
+#include "stream.h"
 
 #include <event2/buffer.h>
+#include <event2/bufferevent_ssl.h>
 #include <event2/http.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-enum { MAX_HEADER_BYTES = 8192, TIMEOUT_S = 10, HTTP_UNAUTHORIZED = 401 };
+enum { MAX_HEADER_BYTES = 8192, TIMEOUT_S = 10, HTTP_UNAUTHORIZED = 401, HTTP_FORBIDDEN = 403 };
 
 struct http {
     struct event_base *base;
@@ -31,15 +34,46 @@ static void reply_line(struct evhttp_request *request, int code, const char *lin
     reply(request, code, line, strlen(line));
 }
 
-static void on_metrics(struct evhttp_request *request, void *server)
+static struct bufferevent *on_tls_connection(struct event_base *base, void *credentials)
 {
+    SSL *tls = credentials_new_tls(credentials);
+    if (!tls) return NULL;
+    /* A probe of /ready has no client certificate, so only /metrics insists on one. */
+    SSL_set_verify(tls, SSL_get_verify_mode(tls) & SSL_VERIFY_PEER, NULL);
+    return bufferevent_openssl_socket_new(base, -1, tls, BUFFEREVENT_SSL_ACCEPTING,
+                                          BEV_OPT_CLOSE_ON_FREE);
+}
+
+/* If on_tls_connection fails, libevent goes on without TLS, so this checks for that too. */
+static bool is_trusted(const struct credentials *credentials, struct bufferevent *connection)
+{
+    if (!credentials->cert_file) return true;
+    const SSL *tls = bufferevent_openssl_get_ssl(connection);
+    X509 *certificate = tls ? SSL_get_peer_certificate(tls) : NULL;
+    bool trusted = tls && (certificate || !credentials->ca_file);
+    X509_free(certificate);
+    return trusted;
+}
+
+static void on_metrics(struct evhttp_request *request, void *argument)
+{
+    struct server *server = argument;
+    struct bufferevent *connection =
+        evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
     static const char scheme[] = "Bearer ";
     const char *header =
         evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
     const char *token =
         header && strncasecmp(header, scheme, strlen(scheme)) == 0 ? header + strlen(scheme) : "";
     struct buffer text = {0};
-    if (!server_password_is(server, (struct word){token, strlen(token)})) {
+    if (!is_trusted(server->options.credentials, connection)) {
+        reply_line(request, HTTP_FORBIDDEN, "present a client certificate\n");
+    } else if (!credentials_password_is(server->options.credentials,
+                                        (struct word){token, strlen(token)})) {
+        if (header)
+            server_record_failed_login(server,
+                                       socket_address(bufferevent_getfd(connection), true).text,
+                                       "wrong password for /metrics");
         evhttp_add_header(evhttp_request_get_output_headers(request), "WWW-Authenticate", "Bearer");
         reply_line(request, HTTP_UNAUTHORIZED, "send the server's password as a bearer token\n");
     } else if (metrics_print(server, &text)) {
@@ -77,6 +111,8 @@ static bool add_routes(struct http *http, struct server *server)
     evhttp_set_max_body_size(http->routes, 0);
     evhttp_set_timeout(http->routes, TIMEOUT_S);
     evhttp_set_gencb(http->routes, on_other, NULL);
+    if (server->options.credentials->cert_file)
+        evhttp_set_bevcb(http->routes, on_tls_connection, server->options.credentials);
     struct evconnlistener *listener =
         listener_new(http->base, server->options.metrics_listener, NULL, NULL);
     return listener && evhttp_bind_listener(http->routes, listener) &&

@@ -24,7 +24,7 @@ struct loop {
     struct server server;
     struct event_base *base;
     struct event *signals[SIGNAL_COUNT];
-    struct evconnlistener *listener;
+    struct evconnlistener *listener, *unix_listener; /* Either may be NULL. */
     struct clients *clients;
     struct http *http;
     pthread_t maintenance;
@@ -32,10 +32,17 @@ struct loop {
 };
 
 static void on_accept(struct evconnlistener *listener, int socket, struct sockaddr *address,
-                      int address_bytes, void *clients)
+                      int address_bytes, void *argument)
 {
-    (void)listener, (void)address, (void)address_bytes;
-    clients_add(clients, socket);
+    (void)address, (void)address_bytes;
+    struct loop *loop = argument;
+    clients_add(loop->clients, socket,
+                listener == loop->listener && loop->server.options.credentials->cert_file);
+}
+
+static bool accept_on(struct loop *loop, int socket, struct evconnlistener **listener_out)
+{
+    return socket < 0 || (*listener_out = listener_new(loop->base, socket, on_accept, loop));
 }
 
 static void on_signal(int number, short what, void *argument)
@@ -43,7 +50,8 @@ static void on_signal(int number, short what, void *argument)
     (void)number, (void)what;
     struct loop *loop = argument;
     loop->server.stopping = true;
-    evconnlistener_disable(loop->listener);
+    if (loop->listener) evconnlistener_disable(loop->listener);
+    if (loop->unix_listener) evconnlistener_disable(loop->unix_listener);
     clients_drain(loop->clients);
     event_base_loopexit(loop->base, &(struct timeval){DRAIN_S, 0});
 }
@@ -69,9 +77,10 @@ static bool start(struct loop *loop)
 {
     struct server *server = &loop->server;
     if (!server_init(server) || evthread_use_pthreads() != 0 || !(loop->base = event_base_new()) ||
-        !(loop->clients = clients_new(server, loop->base)))
+        !(loop->clients = clients_new(server, loop->base)) ||
+        !accept_on(loop, server->options.listener, &loop->listener) ||
+        !accept_on(loop, server->options.unix_listener, &loop->unix_listener))
         return false;
-    loop->listener = listener_new(loop->base, server->options.listener, on_accept, loop->clients);
     for (size_t i = 0; i < SIGNAL_COUNT; i++) {
         loop->signals[i] = evsignal_new(loop->base, SIGNALS[i],
                                         SIGNALS[i] == SIGHUP ? on_hangup : on_signal, loop);
@@ -80,7 +89,7 @@ static bool start(struct loop *loop)
     if (server->options.metrics_listener >= 0 && !(loop->http = http_start(server))) return false;
     loop->maintenance_started =
         pthread_create(&loop->maintenance, NULL, maintenance_run, server) == 0;
-    return loop->listener && loop->maintenance_started;
+    return loop->maintenance_started;
 }
 
 /* Stops the threads and closes the store. The signals stay caught until the final commit is
@@ -90,6 +99,7 @@ static int finish(struct loop *loop, int status)
     struct server *server = &loop->server;
     server->stopping = true;
     if (loop->listener) evconnlistener_free(loop->listener);
+    if (loop->unix_listener) evconnlistener_free(loop->unix_listener);
     clients_free(loop->clients);
     http_stop(loop->http);
     if (loop->maintenance_started) pthread_join(loop->maintenance, NULL);

@@ -11,6 +11,8 @@ bool server_init(struct server *server)
     pthread_mutex_init(&server->write_lock, NULL);
     pthread_mutex_init(&server->change_lock, NULL);
     pthread_mutex_init(&server->task_errors_lock, NULL);
+    pthread_mutex_init(&server->logins_lock, NULL);
+    TAILQ_INIT(&server->sessions);
     server->start_s = cli_seconds();
     server_measure_rows(server);
     server->cursors = cursors_new();
@@ -103,15 +105,17 @@ bool server_is_ready(struct server *server, char cause_out[TASK_ERROR_BYTES])
     return !*cause_out;
 }
 
-/* Compares in constant time, so that timing does not reveal where the first difference is. */
-bool server_password_is(const struct server *server, struct word given)
+void server_record_failed_login(struct server *server, const char *peer, const char *cause)
 {
-    if (!server->options.password) return true;
-    if (given.bytes > MAX_PASSWORD_BYTES) return false;
-    char right[MAX_PASSWORD_BYTES] = "", tried[MAX_PASSWORD_BYTES] = "";
-    size_t bytes = strlen(server->options.password), differs = bytes ^ given.bytes;
-    memcpy(right, server->options.password, bytes);
-    memcpy(tried, given.text, given.bytes);
-    for (size_t i = 0; i < MAX_PASSWORD_BYTES; i++) differs |= (unsigned char)(right[i] ^ tried[i]);
-    return differs == 0;
+    enum { PERIOD_S = 60, LINES_PER_PERIOD = 20 };
+    server->counters.failed_logins++;
+    pthread_mutex_lock(&server->logins_lock);
+    double now_s = cli_seconds();
+    if (now_s - server->logins_period_start_s >= PERIOD_S) server->logins_in_period = 0;
+    if (server->logins_in_period == 0) server->logins_period_start_s = now_s;
+    unsigned number = server->logins_in_period < LINES_PER_PERIOD ? ++server->logins_in_period : 0;
+    pthread_mutex_unlock(&server->logins_lock);
+    if (number > 0) cli_note("failed login from %s: %s", peer, cause);
+    if (number == LINES_PER_PERIOD)
+        cli_note("further failed logins in this minute are only counted, as failed_logins");
 }

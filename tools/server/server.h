@@ -13,12 +13,12 @@
  * A client's jobs run one after another, so its replies keep their order. Jobs of different clients
  * that are ready together run as one batch.
  *
- * Lock order: write_lock, then change_lock, then task_errors_lock. The worker pool's lock is never
- * held together with these. */
+ * Lock order: write_lock, then change_lock, then task_errors_lock. The worker pool's lock and
+ * logins_lock are never held together with these. */
 #ifndef EMBTIER_SERVER_SERVER_H
 #define EMBTIER_SERVER_SERVER_H
 
-#include "resp.h"
+#include "credentials.h"
 #include "tools/common/cli.h"
 
 #include <pthread.h>
@@ -28,19 +28,17 @@
 /* The Redis version whose replies the server imitates. Clients choose their features by it. */
 #define REDIS_VERSION "7.0.0"
 
-enum { MAX_PASSWORD_BYTES = 512 };
-
 struct server_options {
     embtier_store_options store;
     bool writable, follow;
-    const char *deltas;   /* The folder of --deltas, or NULL. */
-    const char *password; /* NULL if there is no password. */
+    const char *deltas; /* The folder of --deltas, or NULL. */
+    struct credentials *credentials;
     /* By default a write is answered after its commit. With --commit-every it is answered at
      * once. */
     bool defers_commits;
     double commit_every_s;
     uint64_t max_request_bytes, max_queued_bytes, max_clients;
-    int listener, metrics_listener; /* Listening sockets. metrics_listener may be -1. */
+    int listener, unix_listener, metrics_listener; /* Listening sockets, or -1. */
     unsigned port;
 };
 
@@ -90,6 +88,7 @@ enum { LATENCY_STEPS = 16 };
 
 struct server_counters {
     _Atomic uint64_t clients, connections, refused_clients, dropped_clients, queued_bytes;
+    _Atomic uint64_t failed_logins;
     _Atomic uint64_t requests, errors, batches, bytes_in, bytes_out;
     _Atomic uint64_t deltas, maintenance_errors;
     _Atomic uint64_t latencies[LATENCY_STEPS + 1], latency_ns;
@@ -122,6 +121,12 @@ struct server {
     pthread_mutex_t task_errors_lock;
     char task_errors[TASK_COUNT][TASK_ERROR_BYTES];
 
+    /* Guards the two fields after it, which bound the log's lines about failed logins. */
+    pthread_mutex_t logins_lock;
+    double logins_period_start_s;
+    unsigned logins_in_period;
+
+    TAILQ_HEAD(, session) sessions; /* Oldest first. Only the loop thread may use this. */
     struct cursors *cursors;
     struct deltas *deltas;
     /* The maintenance thread is moving to another commit. It is set under change_lock, but the move
@@ -160,7 +165,9 @@ void server_record_task(struct server *server, enum task task, embtier_status st
 bool server_task_is_failing(struct server *server, enum task task);
 /* Returns whether the server should receive traffic. If not, cause_out says why. It does no I/O. */
 bool server_is_ready(struct server *server, char cause_out[TASK_ERROR_BYTES]);
-bool server_password_is(const struct server *server, struct word given);
+/* Counts a failed login, and logs it unless too many came lately. The cause must hold nothing that
+ * the client sent, because that may be a password. */
+void server_record_failed_login(struct server *server, const char *peer, const char *cause);
 
 /* ---- commands/cursors.c ----  The cursors have their own lock. */
 

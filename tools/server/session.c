@@ -3,14 +3,23 @@
 
 #include <string.h>
 
-void session_init(struct session *session, const struct server *server, uint64_t id)
+void session_init(struct session *session, struct server *server, int socket)
 {
-    *session = (struct session){
-        .id = id, .protocol = 2, .authenticated = !server->options.password, .needs_input = true};
+    *session = (struct session){.id = ++server->counters.connections,
+                                .peer = socket_address(socket, true),
+                                .local = socket_address(socket, false),
+                                .socket = socket,
+                                .last_command = "NULL",
+                                .protocol = 2,
+                                .authenticated = !server->options.credentials->has_password,
+                                .needs_input = true};
+    session->start_s = session->last_input_s = cli_seconds();
+    TAILQ_INSERT_TAIL(&server->sessions, session, link);
 }
 
-void session_destroy(struct session *session)
+void session_destroy(struct session *session, struct server *server)
 {
+    TAILQ_REMOVE(&server->sessions, session, link);
     buffer_free(&session->input);
     buffer_free(&session->output);
     buffer_free(&session->parser.spans);
@@ -118,6 +127,7 @@ static bool take(struct session *session, struct context *context, const struct 
     size_t bytes = session->parser.position,
            estimate = request_estimate_bytes(context->server, request, bytes);
     unsigned traits = request->command->traits;
+    session->last_command = request->command->name;
     if (session->multi_job && !(traits & NEVER_QUEUED)) {
         job_add(session->multi_job, request, bytes, estimate);
         resp_status(&session->output, "QUEUED");

@@ -4,6 +4,7 @@
 #define EMBTIER_SERVER_SESSION_H
 
 #include "commands.h"
+#include "stream.h"
 
 /* While this much output is unsent, a client's further requests wait. */
 enum { SESSION_BACKLOG_BYTES = 1 << 20 };
@@ -13,8 +14,13 @@ enum { MAX_UNAUTHENTICATED_BYTES = 16 << 10 };
 struct session {
     struct buffer input, output;
     struct parser parser;
+    TAILQ_ENTRY(session) link;
     uint64_t id;
-    char name[64];
+    struct address peer, local;
+    int socket; /* It is here only to be shown. */
+    char name[64], library_name[128], library_version[64];
+    const char *last_command;
+    double start_s, last_input_s;
     int protocol;
     bool authenticated;
     bool closing;     /* No more requests are read; the connection closes after its output. */
@@ -25,8 +31,9 @@ struct session {
     bool exec_pending;     /* EXEC has released multi_job to run. */
 };
 
-void session_init(struct session *session, const struct server *server, uint64_t id);
-void session_destroy(struct session *session);
+/* The session is in server->sessions between these two calls. */
+void session_init(struct session *session, struct server *server, int socket);
+void session_destroy(struct session *session, struct server *server);
 
 /* Answers the requests that need no store, and returns the next job that does, or NULL. A write job
  * may have more jobs chained to it, of which all except the last are writes. Call this again only

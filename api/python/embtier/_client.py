@@ -27,6 +27,8 @@ _BY_CODE: dict[str, type[_errors.Error]] = {
 # The fields of embtier_call_options that travel as "name value". The server has the same names.
 _NUMERIC_OPTIONS = ("max_norm", "lr", "gradient_scale", "clip_value", "clip_norm")
 
+FilePath = str | os.PathLike[str]
+
 
 def connect(
     host: str = "127.0.0.1",
@@ -34,13 +36,38 @@ def connect(
     password: str | None = None,
     *,
     timeout: float | None = None,
+    unix_socket_path: FilePath | None = None,
+    ssl: bool = False,
+    ssl_ca_certs: FilePath | None = None,
+    ssl_certfile: FilePath | None = None,
+    ssl_keyfile: FilePath | None = None,
 ) -> RemoteStore:
     """Connect to `embtier serve`. It needs redis-py: pip install 'embtier[client]'.
 
     password: by default the value of EMBTIER_PASSWORD, if that is set.
     timeout: the seconds to wait for a reply. By default there is no limit.
+    unix_socket_path: the server's `--unixsocket`, to use in place of the host and port.
+    ssl: use TLS, and check that the server's certificate is trusted and names the host. Any of the
+        next three arguments turns it on too.
+    ssl_ca_certs: a PEM file of the authorities to trust, beside the system's.
+    ssl_certfile, ssl_keyfile: the client's certificate and key, if the server requires them.
     """
-    return RemoteStore(host, port, password or os.environ.get("EMBTIER_PASSWORD") or None, timeout)
+    files = {"ssl_ca_certs": ssl_ca_certs, "ssl_certfile": ssl_certfile, "ssl_keyfile": ssl_keyfile}
+    tls: dict[str, Any] = {name: os.fspath(path) for name, path in files.items() if path}
+    for path in tls.values():
+        os.stat(path)  # The ssl module does not say which file is missing.
+    if ssl or tls:
+        tls |= {"ssl": True, "ssl_check_hostname": True}
+    if unix_socket_path is None:
+        place, options = f"{host}:{port}", {"host": host, "port": port, **tls}
+    elif tls:
+        raise ValueError("a Unix socket has no TLS; give either unix_socket_path or ssl")
+    else:
+        place = os.fspath(unix_socket_path)
+        options = {"unix_socket_path": place}
+    if password := password or os.environ.get("EMBTIER_PASSWORD"):
+        options |= {"username": "default", "password": password}
+    return RemoteStore(place, options | {"socket_timeout": timeout})
 
 
 class RemoteStore:
@@ -49,23 +76,17 @@ class RemoteStore:
     A lost connection raises ConnectionError. The request is never retried, because it may have run.
     """
 
-    def __init__(self, host: str, port: int, password: str | None, timeout: float | None) -> None:
+    def __init__(self, place: str, options: dict[str, Any]) -> None:
         try:
             import redis.backoff
             import redis.retry
         except ImportError as error:
             raise ImportError("embtier.connect needs redis-py: pip install redis") from error
-        self._label = f"the server at {host}:{port}"
+        self._label = f"the server at {place}"
         self._failures = redis.exceptions
         self._tables: dict[str, RemoteTable] = {}
-        self._redis: Any = redis.Redis(
-            host,
-            port,
-            username="default" if password else None,
-            password=password,
-            socket_timeout=timeout,
-            retry=redis.retry.Retry(redis.backoff.NoBackoff(), 0),
-        )
+        never = redis.retry.Retry(redis.backoff.NoBackoff(), 0)
+        self._redis: Any = redis.Redis(retry=never, **options)
         self._call("PING")
 
     def _translated(self, error: Exception) -> Exception:

@@ -39,14 +39,16 @@ static struct buffer converse(const char *data, size_t bytes, size_t piece_bytes
 {
     static struct context loop, worker = {.may_wait = true};
     static struct server server;
+    struct credentials credentials = {
+        .has_password = mode & 2, .lock = PTHREAD_MUTEX_INITIALIZER, .password = "secret"};
     server = (struct server){.options = {.writable = !(mode & 1),
-                                         .password = mode & 2 ? "secret" : NULL,
+                                         .credentials = &credentials,
                                          .max_request_bytes = JOB_BYTES},
                              .store = make_store()};
     require(server_init(&server), "no server");
     loop.server = worker.server = &server;
     struct session session;
-    session_init(&session, &server, 1);
+    session_init(&session, &server, -1);
     for (size_t done = 0; done < bytes; done += piece_bytes) {
         buffer_add(&session.input, data + done,
                    bytes - done < piece_bytes ? bytes - done : piece_bytes);
@@ -64,7 +66,7 @@ static struct buffer converse(const char *data, size_t bytes, size_t piece_bytes
     }
     struct buffer replies = {0};
     buffer_move(&replies, &session.output);
-    session_destroy(&session);
+    session_destroy(&session, &server);
     server_destroy(&server);
     embtier_abandon(server.store);
     return replies;
@@ -106,8 +108,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t bytes)
     struct buffer cut = converse(data, bytes, 1 + input[0] / 4 % 16, input[0]);
     check_form(buffer_front(&whole), buffer_size(&whole));
     check_form(buffer_front(&cut), buffer_size(&cut));
-    /* The replies of INFO and SCAN vary: they include the time, or list keys in no set order. */
-    if (buffer_size(&whole) && !mentions(data, bytes, "info") && !mentions(data, bytes, "scan"))
+    /* The replies of INFO, CLIENT LIST and SCAN vary: they include the time, or list keys in no set
+     * order. */
+    if (buffer_size(&whole) && !mentions(data, bytes, "info") && !mentions(data, bytes, "list") &&
+        !mentions(data, bytes, "scan"))
         require(buffer_size(&whole) == buffer_size(&cut) &&
                     memcmp(buffer_front(&whole), buffer_front(&cut), buffer_size(&cut)) == 0,
                 "the replies depend on how the bytes arrive");

@@ -81,19 +81,22 @@ bool run_client(struct context *context, const struct request *request)
 static bool log_in(struct context *context, struct session *session, struct word user,
                    struct word password)
 {
-    if (user.bytes != strlen("default") || memcmp(user.text, "default", user.bytes) != 0 ||
-        !server_password_is(context->server, password))
-        return context_fail(context,
-                            "WRONGPASS invalid username-password pair or user is disabled.");
-    session->authenticated = true;
-    return true;
+    bool is_default =
+        user.bytes == strlen("default") && memcmp(user.text, "default", user.bytes) == 0;
+    if (is_default && credentials_password_is(context->server->options.credentials, password)) {
+        session->authenticated = true;
+        return true;
+    }
+    server_record_failed_login(context->server, session->peer.text,
+                               is_default ? "wrong password" : "the user is not 'default'");
+    return context_fail(context, "WRONGPASS invalid username-password pair or user is disabled.");
 }
 
 bool run_auth(struct context *context, const struct request *request)
 {
     size_t count = request->count;
     if (count > 3) return context_fail_syntax(context);
-    if (count == 2 && !context->server->options.password)
+    if (count == 2 && !context->server->options.credentials->has_password)
         return context_fail(context,
                             "ERR AUTH <password> called without any password configured for the "
                             "default user. Are you sure your configuration is correct?");

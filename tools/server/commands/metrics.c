@@ -94,6 +94,8 @@ static void gather(const struct server *server, const embtier_stats *stats, bool
          counters->connections},
         {"Stats", "rejected_connections", "refused_clients_total",
          "Connections refused for --max-clients.", counters->refused_clients},
+        {"Stats", "failed_logins", "failed_logins_total",
+         "Wrong passwords, and TLS handshakes that failed.", counters->failed_logins},
         {"Stats", "evicted_clients", "dropped_clients_total", "Clients dropped for --max-queued.",
          counters->dropped_clients},
         {"Stats", "total_commands_processed", "requests_total", "Requests.", counters->requests},
