@@ -87,7 +87,8 @@ static const char *parse(struct server_options *options, int argc, char **argv)
             "Serves a store to Redis clients. A key is table:id, a value is the row's\n"
             "little-endian bytes, and an absent key is nil. It is read-only and on loopback\n"
             "unless told otherwise. SIGTERM or Ctrl-C stops it, after a commit if it is writable.\n"
-            "SIGHUP moves it to the store's newest commit, or has a writable one commit.",
+            "SIGHUP moves it to the store's newest commit, or has a writable one commit.\n"
+            "It also reads the password file and the certificates again.",
         .examples = "  embtier serve /data/model --dram 8GiB --follow --metrics-port 9100\n"
                     "  embtier serve /data/copy --deltas /data/incoming\n"
                     "  embtier serve /data/model --writable --bind 0.0.0.0 --password-file secret\n"

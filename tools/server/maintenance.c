@@ -58,6 +58,7 @@ void *maintenance_run(void *argument)
         bool failing = server_task_is_failing(server, task);
         bool scheduled = options->follow || options->commit_every_s > 0;
         bool reloads = atomic_exchange(&server->reload_wanted, false);
+        if (reloads) credentials_reload(options->credentials);
         if (reloads || ((failing || scheduled) &&
                         cli_seconds() - tried_s >= (failing ? RETRY_S : options->commit_every_s))) {
             (task == TASK_FOLLOW ? follow : commit)(server);

@@ -1,6 +1,8 @@
 """Who may reach the server, and how: TLS, the Unix socket, and the log of failed logins."""
 
 import os
+import shutil
+import signal
 import socket
 import ssl
 import stat
@@ -163,6 +165,33 @@ def test_certificates_that_cannot_work_are_refused_at_the_start(path, pki, tmp_p
     assert "CA certificates" in cause(cert, key, "--tls-ca-cert-file", key)
     assert "needs both" in refusal(path, "--port", 0, "--tls-cert-file", cert)
     assert "needs both" in refusal(path, "--port", 0, "--tls-ca-cert-file", pki / "ca.crt")
+
+
+def test_sighup_reloads_the_password_and_the_certificates(serve, path, pki, tmp_path):
+    def install(name, password):
+        for end in "crt", "key":
+            shutil.copy(pki / f"{name}.{end}", tmp_path / f"live.{end}")
+        (tmp_path / "secret").write_text(password)
+
+    def reload(times):
+        server.process.send_signal(signal.SIGHUP)
+        until(lambda: server.log.read_text().count("SIGHUP: serving") == times)
+
+    install("server", "old")
+    server = serve(path, *tls_flags(tmp_path, "live"), "--password-file", tmp_path / "secret")
+    before = client_of(server, pki, password="old")
+    assert before.ping()
+    install("stranger", "new")
+    reload(1)
+    assert client_of(server, pki, "other", password="new").ping() and before.ping()
+    with pytest.raises(redis.AuthenticationError):
+        client_of(server, pki, "other", password="old").ping()
+
+    install("server", "")
+    shutil.copy(pki / "client.key", tmp_path / "live.key")
+    reload(2)
+    assert client_of(server, pki, "other", password="new").ping()
+    assert "is empty" in server.log.read_text() and "mismatch" in server.log.read_text()
 
 
 def test_a_unix_socket_replaces_only_a_stale_one(serve, path, tmp_path, monkeypatch):
