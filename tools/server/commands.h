@@ -55,7 +55,9 @@ enum command_trait {
     APPLY_OPTIONS = 1 << 10, /* The options of an apply may follow. */
     FOUND_OPTION = 1 << 11,  /* The FOUND option may follow. */
     /* The command is a write that adds no row, so it may run while commits fail. */
-    ADDS_NO_ROWS = 1 << 12
+    ADDS_NO_ROWS = 1 << 12,
+    ALL_KEYS = 1 << 13, /* Every argument is a key. */
+    FAST = 1 << 14      /* COMMAND flags it as fast, because Redis does. */
 };
 
 struct command {
@@ -63,13 +65,35 @@ struct command {
     int arity; /* The number of words, including the name. -N means at least N. */
     enum lane lane;
     unsigned traits;
+    /* These three are for COMMAND DOCS. Commas separate the arguments in usage, where brackets mark
+     * an optional one and "..." one that may repeat. */
+    const char *group, *usage, *summary;
     command_run *run; /* Exactly one of run and run_many is set. */
     command_run_many *run_many;
 };
 
 /* ---- commands/list.c ---- */
 
+extern const struct command commands[];
+extern const size_t command_count;
+
 const struct command *command_named(struct word name);
+
+static inline bool arity_allows(int arity, size_t word_count)
+{
+    return arity > 0 ? word_count == (size_t)arity : word_count >= (size_t)-arity;
+}
+
+struct subcommand {
+    const char *name; /* With its command's, as in "client|list". */
+    int arity;
+    command_run *run;
+};
+
+/* Returns the entry that the request's first argument names, or NULL with the context's error set.
+ * The list ends with a zeroed entry. */
+const struct subcommand *subcommand_of(struct context *context, const struct request *request,
+                                       const struct subcommand *all);
 
 /* ---- jobs.c ----  The loop thread builds and frees jobs. */
 
@@ -116,6 +140,9 @@ bool context_choice(struct context *context, struct word word, const char *names
 void *context_alloc(struct context *context, size_t bytes);
 /* Returns whether a reply with that many bytes of rows is within --max-request. */
 bool context_may_reply(struct context *context, const struct request *request, size_t bytes);
+/* Returns whether a request may ask about that many commands or clients. */
+enum { MAX_LISTED_NAMES = 1024 };
+bool context_may_list(struct context *context, size_t count);
 struct table *context_table(struct context *context, struct word name);
 
 /* ---- commands/keys.c ---- */
@@ -145,7 +172,7 @@ bool packed_read(struct context *context, const struct request *request, struct 
 
 /* ---- The commands themselves ---- */
 
-/* reply_ok and reply_count return true, so that a command can return their result. */
+/* The reply functions return true, so that a command can return their result. */
 static inline bool reply_ok(const struct request *request)
 {
     resp_status(&request->job->reply, "OK");
@@ -158,14 +185,28 @@ static inline bool reply_count(const struct request *request, uint64_t count)
     return true;
 }
 
-command_run_many run_lookups, run_exists;                     /* commands/reads.c */
-command_run run_contains, run_prefetch, run_weight_gradients; /* commands/reads.c */
-command_run_many run_sets;                                    /* commands/writes.c */
+/* Also frees the text. */
+static inline bool reply_verbatim(const struct request *request, struct buffer *text)
+{
+    struct job *job = request->job;
+    resp_verbatim(&job->reply, job->protocol, buffer_front(text), buffer_size(text));
+    job->reply.failed |= text->failed;
+    buffer_free(text);
+    return true;
+}
+
+command_run_many run_lookups, run_exists, run_types, run_strlens, run_ttls; /* commands/reads.c */
+command_run run_memory, run_contains, run_prefetch, run_weight_gradients;   /* commands/reads.c */
+command_run_many run_sets;                                                  /* commands/writes.c */
 command_run run_set_if, run_del, run_save, run_apply, run_upsert, run_insert, run_remove,
     run_restrict, run_expire, run_remove_small;               /* commands/writes.c */
 command_run run_scan, run_packed_scan;                        /* commands/cursors.c */
 command_run run_info, run_dbsize, run_tables, run_table_info; /* commands/metrics.c */
-command_run run_ping, run_echo, run_hello, run_auth, run_quit, run_select, run_client, run_config,
-    run_multi, run_exec, run_discard; /* commands/connection.c */
+command_run run_ping, run_echo, run_hello, run_auth, run_quit, run_select, run_config, run_multi,
+    run_exec, run_discard; /* commands/connection.c */
+command_run run_client;    /* commands/client.c */
+command_run run_command;   /* commands/describe.c */
+
+bool client_set_name(struct context *context, struct session *session, struct word name);
 
 #endif

@@ -226,7 +226,7 @@ size_t resp_reply_bytes(const char *text)
     const char *at = text;
     for (int64_t owed = 1; owed > 0; owed--) {
         char type = *at;
-        int64_t number = strchr("*%$=", type) ? strtoll(at + 1, NULL, 10) : -1;
+        int64_t number = strchr("*~%$=", type) ? strtoll(at + 1, NULL, 10) : -1;
         while (*at++ != '\n') continue;
         if (number < 0) continue;
         if (type == '$' || type == '=')

@@ -55,8 +55,7 @@ static bool may_run(const struct session *session, struct context *context,
         fail_unknown(context, request);
         return false;
     }
-    int count = (int)request->count;
-    if (command->arity > 0 ? count != command->arity : count < -command->arity)
+    if (!arity_allows(command->arity, request->count))
         return context_fail_arity(context, command->name);
     if (!session->authenticated && !(command->traits & NO_AUTH))
         return context_fail(context, "NOAUTH Authentication required.");

@@ -108,7 +108,7 @@ ssize_t stream_write(struct stream *stream, const char *data, size_t bytes)
 
 struct address socket_address(int socket, bool of_peer)
 {
-    struct address address = {"?:0"};
+    struct address address = {.text = "?:0"};
     union {
         struct sockaddr any;
         struct sockaddr_un local;
@@ -117,7 +117,8 @@ struct address socket_address(int socket, bool of_peer)
     socklen_t bytes = sizeof name;
     if (getsockname(socket, &name.any, &bytes) != 0) return address;
     /* The other end of a Unix socket has no name. */
-    if (name.any.sa_family == AF_UNIX) {
+    address.is_unix = name.any.sa_family == AF_UNIX;
+    if (address.is_unix) {
         snprintf(address.text, sizeof address.text, "%.108s:0", name.local.sun_path);
         return address;
     }

@@ -34,6 +34,7 @@ void stream_end_output(struct stream *stream);
 /* An address as Redis shows it: "127.0.0.1:6379", "[::1]:6379", or a Unix socket's "path:0". */
 struct address {
     char text[112];
+    bool is_unix;
 };
 
 /* Returns the address of a socket's other end, or of its own. Any thread may call this. */

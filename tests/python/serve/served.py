@@ -53,7 +53,7 @@ class Line:
         line = self.file.readline()
         if line[:1] in (b"$", b"=") and line[1:2] != b"-":
             return line + self.file.read(int(line[1:]) + 2)
-        if line[:1] in (b"*", b"%"):
+        if line[:1] in (b"*", b"~", b"%"):
             items = int(line[1:]) * (2 if line[:1] == b"%" else 1)
             return line + b"".join(self.reply() for _ in range(items))
         return line

@@ -39,7 +39,8 @@ def random_request(rng):
             ("SET", key, value, rng.choice(["nx", "XX"])),
             ("SETNX", key, value),
             ("MSET", *(x for k in rng.choices(KEYS, k=4) for x in (k, rng.randbytes(8)))),
-            ("DEL", *keys()),
+            (rng.choice(["DEL", "UNLINK"]), *keys()),
+            (rng.choice(["TYPE", "STRLEN", "TTL", "PTTL"]), keys()[0]),
             ("DBSIZE",),
             ("PING",),
             ("ECHO", value),
@@ -69,6 +70,11 @@ def test_odd_requests_get_the_same_bytes(serve, path, real_redis):
         CLIENT SETNAME you; CLIENT GETNAME; CLIENT SETNAME é; CONFIG GET appendonly; CONFIG GET no;
         SCAN 0; SCAN x; SCAN 0 COUNT 0; SCAN 0 COUNT x; SCAN 0 MATCH; SCAN 0 TYPE list; SCAN 0 A b;
         SCAN 0 MATCH u:*; INFO keyspace; INFO nothing; HELLO 2; INFO KEYSPACE; DEL t:1 t:1; SCAN 0;
+        TYPE; STRLEN a b; UNLINK; MEMORY USAGE; MEMORY USAGE t:9 SAMPLES 0; MEMORY USAGE t:9 x;
+        CLIENT; CLIENT INFO x; CLIENT LIST x; CLIENT LIST TYPE x; CLIENT LIST TYPE pubsub;
+        CLIENT LIST ID x; CLIENT LIST ID 99999; COMMAND COUNT 1; COMMAND INFO no; COMMAND DOCS no;
+        COMMAND GETKEYS mset a 1 b 2; COMMAND GETKEYS set a 1 NX; COMMAND GETKEYS no a;
+        COMMAND GETKEYS echo a; COMMAND GETKEYS get a b; COMMAND GETKEYS get; INFO cluster;
         INFO keyspace; MULTI; EXEC; MULTI; MULTI; NOPE; EXEC; MULTI; SAVE; EXEC; QUIT; PING"""
     requests = [("NOPE", "a\r\n+OK", "x" * 300)] + [tuple(x.split()) for x in requests.split(";")]
     requests[1:1] = [b"\r\n*0\r\n*-1\r\n  ping \t there\n", b"EXISTS t:1\r\n"]
@@ -123,6 +129,53 @@ def test_redis_py(serve, path, protocol):
         redis.Redis("127.0.0.1", server.port, protocol=protocol, retry=None).ping()
 
 
+@pytest.mark.parametrize("protocol", [2, 3])
+def test_command_describes_each_command_as_redis_does(serve, path, real_redis, protocol):
+    ours, theirs = (
+        redis.Redis("127.0.0.1", port, protocol=protocol, decode_responses=True)
+        for port in (serve(path).port, real_redis())
+    )
+    described, expected = ours.command(), theirs.command()
+    assert len(described) == ours.command_count() and set(ours.command_list()) == set(described)
+    shared = [name for name in described if not name.startswith("emb.")]
+    for name in shared:
+        for field in "arity", "first_key_pos", "last_key_pos", "step_count":
+            assert described[name][field] == expected[name][field], name
+        known = {"write", "readonly", "denyoom", "fast", "no_auth"}
+        assert set(described[name]["flags"]) == known & set(expected[name]["flags"]), name
+    lines = Line(ours.get_connection_kwargs()["port"]), Line(theirs.get_connection_kwargs()["port"])
+    expect_same(*lines, [("HELLO", protocol), ("COMMAND", "INFO", "strlen", "no", "TYPE")])
+    docs = lines[0]("COMMAND", "DOCS")
+    assert docs.count(b"\r\nsummary\r\n") == len(described) and lines[0]("PING") == b"+PONG\r\n"
+
+
+def test_client_list_has_redis_s_fields(serve, path, real_redis):
+    def listed(port):
+        waiting = Line(port)
+        assert waiting("MULTI") + waiting("GET", "t:1") == b"+OK\r\n+QUEUED\r\n"
+        client = redis.Redis("127.0.0.1", port, client_name="me", protocol=2)
+        own = client.client_info()
+        other, same = client.client_list()[-2:]
+        assert other["addr"] == "{}:{}".format(*waiting.socket.getsockname())
+        assert own["laddr"] == f"127.0.0.1:{port}" and int(same["id"]) == own["id"]
+        assert [x["name"] for x in client.client_list(client_id=[own["id"]])] == ["me"]
+        return own, other, same
+
+    server = serve(path)
+    ours = listed(server.port)
+    for got, expected in zip(ours, listed(real_redis()), strict=True):
+        assert set(got) <= {*expected, "lib-name", "lib-ver"}
+        for field in "name", "flags", "db", "multi", "cmd", "user", "resp":
+            assert got[field] == expected[field], field
+    # Redis has had CLIENT SETINFO since 7.2, so an older one cannot be the oracle.
+    assert ours[0]["lib-name"].startswith("redis-py") and ours[0]["lib-ver"] == redis.__version__
+    line = server.line()
+    assert line("CLIENT", "SETINFO", "lib-ver", "1\nid=7").startswith(
+        b"-ERR lib-ver cannot contain"
+    )
+    assert line("CLIENT", "SETINFO", "color", "x") == b"-ERR Unrecognized option 'color'\r\n"
+
+
 def test_redis_cli_and_redis_benchmark(serve, path):
     server = serve(path, "--writable")
 
@@ -138,6 +191,8 @@ def test_redis_cli_and_redis_benchmark(serve, path):
     piped = run("redis-cli", "--pipe", given=encode("SET", "u:1", A) + encode("SET", "u:2", B))
     assert b"errors: 0, replies: 2" in piped
     assert sorted(run("redis-cli", "--scan").split()) == [b"t:5", b"u:1", b"u:2"]
+    for tool in "--bigkeys", "--memkeys":
+        assert b"3 strings with 24 bytes" in run("redis-cli", tool)
 
     load = ["redis-benchmark", "-q", "-n", "2000", "-r", "20", "-P", "4"]
     for words in ["-t", "ping,get"], ["SET", "t:__rand_int__", "12345678"], ["MGET", "t:1", "u:1"]:

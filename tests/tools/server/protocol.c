@@ -78,11 +78,11 @@ static void check_form(const char *at, size_t bytes)
     while (bytes > 0) {
         const char *end = memchr(at, '\n', bytes);
         require(end && end - at >= 2 && memchr(at, '\r', bytes) == end - 1, "a broken line");
-        require(*at && strchr("+-:_$=*%", *at), "an unknown type");
+        require(*at && strchr("+-:_$=*~%", *at), "an unknown type");
         long number = strtol(at + 1, NULL, 10);
         size_t length = (size_t)(end + 1 - at);
         owed -= owed > 0;
-        if (*at == '*' || *at == '%') owed += number * (*at == '%' ? 2 : 1);
+        if (*at == '*' || *at == '~' || *at == '%') owed += number * (*at == '%' ? 2 : 1);
         if ((*at == '$' || *at == '=') && number >= 0) {
             length += (size_t)number + 2;
             require(length <= bytes && memcmp(at + length - 2, "\r\n", 2) == 0, "a broken string");

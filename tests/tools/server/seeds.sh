@@ -34,3 +34,5 @@ row='\0\0\200?\0\0\0@'
     request EMB.REMOVE t "$one"
     request EMB.INSERT t "$one" "$row" FOUND
 } >writes
+{ printf @; printf 'TYPE t:1\nSTRLEN h:1\nTTL t:9\nMEMORY USAGE t:1 SAMPLES 0\nUNLINK t:1\nCLIENT SETINFO lib-ver 1\nCLIENT LIST ID 1\n'; } >tools
+{ printf A; printf 'COMMAND INFO mset\nHELLO 3\nCOMMAND DOCS scan\nCOMMAND GETKEYS mset a b\nCOMMAND COUNT\n'; } >commands

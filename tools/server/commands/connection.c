@@ -29,18 +29,10 @@ bool run_select(struct context *context, const struct request *request)
                          : context_fail(context, "ERR DB index is out of range");
 }
 
-static bool fail_subcommand(struct context *context, const struct request *request,
-                            const char *offered)
-{
-    return context_fail(context, "ERR unknown subcommand '%.*s', or wrong arguments; there is %s",
-                        WORD_SHOWN(request_word(request, 1)), offered);
-}
-
 /* Answers for "save" and "appendonly", which redis-benchmark asks for. */
-bool run_config(struct context *context, const struct request *request)
+static bool run_config_get(struct context *context, const struct request *request)
 {
-    if (request->count != 3 || !word_is(request_word(request, 1), "get"))
-        return fail_subcommand(context, request, "CONFIG GET name");
+    (void)context;
     struct word name = request_word(request, 2);
     const char *value = word_is(name, "save") ? "" : word_is(name, "appendonly") ? "no" : NULL;
     resp_map(REPLY, request->job->protocol, value != NULL);
@@ -50,32 +42,10 @@ bool run_config(struct context *context, const struct request *request)
     return true;
 }
 
-static bool set_name(struct context *context, struct session *session, struct word name)
+bool run_config(struct context *context, const struct request *request)
 {
-    for (size_t i = 0; i < name.bytes; i++)
-        if (name.text[i] < '!' || name.text[i] > '~')
-            return context_fail(
-                context, "ERR Client names cannot contain spaces, newlines or special characters.");
-    snprintf(session->name, sizeof session->name, "%.*s", WORD_SHOWN(name));
-    return true;
-}
-
-bool run_client(struct context *context, const struct request *request)
-{
-    struct session *session = request->job->session;
-    struct word verb = request_word(request, 1);
-    size_t count = request->count;
-    if (count == 3 && word_is(verb, "setname"))
-        return set_name(context, session, request_word(request, 2)) && reply_ok(request);
-    if (count == 2 && word_is(verb, "id"))
-        resp_number(REPLY, ':', (int64_t)session->id);
-    else if (count != 2 || !word_is(verb, "getname"))
-        return fail_subcommand(context, request, "CLIENT ID, GETNAME and SETNAME name");
-    else if (session->name[0])
-        resp_text(REPLY, session->name);
-    else
-        resp_nil(REPLY, session->protocol);
-    return true;
+    static const struct subcommand all[] = {{"config|get", 3, run_config_get}, {0}};
+    return subcommand_of(context, request, all) && all->run(context, request);
 }
 
 static bool log_in(struct context *context, struct session *session, struct word user,
@@ -143,7 +113,7 @@ bool run_hello(struct context *context, const struct request *request)
         } else if (!word_is(option, "setname") || i + 1 == count) {
             return context_fail(context, "ERR Syntax error in HELLO option '%.*s'",
                                 WORD_SHOWN(option));
-        } else if (!set_name(context, session, request_word(request, i + 1))) {
+        } else if (!client_set_name(context, session, request_word(request, i + 1))) {
             return false;
         }
     }

@@ -106,6 +106,13 @@ bool context_may_reply(struct context *context, const struct request *request, s
                bytes, limit);
 }
 
+bool context_may_list(struct context *context, size_t count)
+{
+    return count <= MAX_LISTED_NAMES ||
+           context_fail(context, "ERR the request has %zu names, but the limit is %d; split it",
+                        count, MAX_LISTED_NAMES);
+}
+
 struct table *context_table(struct context *context, struct word name)
 {
     struct table *table = context->tables;

@@ -144,7 +144,7 @@ static bool begin_section(const struct request *request, const char *name, struc
 bool run_info(struct context *context, const struct request *request)
 {
     static const char *const sections[] = {"Server", "Clients",     "Memory",  "Persistence",
-                                           "Stats",  "Replication", "Keyspace"};
+                                           "Stats",  "Replication", "Cluster", "Keyspace"};
     embtier_stats stats;
     struct metric metrics[MAX_METRICS];
     struct buffer text = {0};
@@ -162,6 +162,11 @@ bool run_info(struct context *context, const struct request *request)
                          embtier_version(), stats.io_path, getpid(), context->server->options.port);
         if (strcmp(section, "Server") == 0 && *cause)
             buffer_print(&text, "not_ready_cause:%s\r\n", cause);
+        /* redis-cli --stat shows these two. */
+        if (strcmp(section, "Clients") == 0) buffer_print(&text, "blocked_clients:0\r\n");
+        if (strcmp(section, "Memory") == 0)
+            buffer_print(&text, "used_memory:%" PRIu64 "\r\n", cli_process_bytes(0, "VmRSS:"));
+        if (strcmp(section, "Cluster") == 0) buffer_print(&text, "cluster_enabled:0\r\n");
         if (strcmp(section, "Persistence") == 0)
             buffer_print(&text, "loading:0\r\nstore_id:%016" PRIx64 "\r\n", stats.store_id);
         if (strcmp(section, "Replication") == 0) buffer_print(&text, "role:master\r\n");
@@ -171,11 +176,7 @@ bool run_info(struct context *context, const struct request *request)
             if (strcmp(metric->section, section) == 0)
                 buffer_print(&text, "%s:%" PRIu64 "\r\n", metric->field, metric->value);
     }
-    struct job *job = request->job;
-    resp_verbatim(&job->reply, job->protocol, buffer_front(&text), buffer_size(&text));
-    job->reply.failed |= text.failed;
-    buffer_free(&text);
-    return true;
+    return reply_verbatim(request, &text);
 }
 
 bool run_dbsize(struct context *context, const struct request *request)

@@ -3,6 +3,11 @@
 
 #include <string.h>
 
+static bool is_present(const struct key *key)
+{
+    return key->table && key->table->found[key->position];
+}
+
 /* ---- Lookups: consecutive requests share one engine call ---- */
 
 /* Writes the reply to a GET or MGET. Returns the key after this request's last. */
@@ -20,7 +25,7 @@ static const struct key *reply_rows(const struct request *request, const struct 
     size_t head_bytes = 0;
     for (const struct table *last = NULL; key < end && !reply->failed; key++) {
         const struct table *table = key->table;
-        if (!table || !table->found[key->position]) {
+        if (!is_present(key)) {
             resp_nil(reply, request->job->protocol);
             continue;
         }
@@ -137,23 +142,81 @@ bool run_lookups(struct context *context, const struct request *requests, size_t
 
 /* ---- Other reads ---- */
 
-bool run_exists(struct context *context, const struct request *requests, size_t count)
+/* Finds which of the requests' keys have rows. Returns the keys in request order, or NULL. */
+static const struct key *find_keys(struct context *context, const struct request *requests,
+                                   size_t count)
 {
-    const struct key *key = keys_gather(context, requests, count);
-    if (!key) return false;
+    const struct key *keys = keys_gather(context, requests, count);
+    if (!keys) return NULL;
     for (struct table *table = context->tables; table < context->tables + context->table_count;
          table++)
         if (!context_ok(context, embtier_contains(table->handle, table->keys, table->key_count,
                                                   table->found, NULL)))
-            return false;
+            return NULL;
+    return keys;
+}
+
+bool run_exists(struct context *context, const struct request *requests, size_t count)
+{
+    const struct key *key = find_keys(context, requests, count);
+    if (!key) return false;
     for (const struct request *request = requests; request < requests + count; request++) {
-        int64_t present = 0;
+        uint64_t present = 0;
         for (const struct key *end = key + keys_of(request); key < end; key++)
-            present += key->table && key->table->found[key->position];
+            present += is_present(key);
         request->job->many_calls |= context->table_count > 1;
-        resp_number(&request->job->reply, ':', present);
+        reply_count(request, present);
     }
     return true;
+}
+
+bool run_types(struct context *context, const struct request *requests, size_t count)
+{
+    const struct key *keys = find_keys(context, requests, count);
+    for (size_t r = 0; keys && r < count; r++)
+        resp_status(&requests[r].job->reply, is_present(&keys[r]) ? "string" : "none");
+    return keys != NULL;
+}
+
+bool run_strlens(struct context *context, const struct request *requests, size_t count)
+{
+    const struct key *keys = find_keys(context, requests, count);
+    for (size_t r = 0; keys && r < count; r++)
+        reply_count(&requests[r], is_present(&keys[r]) ? keys[r].table->row_bytes : 0);
+    return keys != NULL;
+}
+
+bool run_ttls(struct context *context, const struct request *requests, size_t count)
+{
+    enum { NEVER_EXPIRES = -1, ABSENT = -2 };
+    const struct key *keys = find_keys(context, requests, count);
+    for (size_t r = 0; keys && r < count; r++)
+        resp_number(&requests[r].job->reply, ':', is_present(&keys[r]) ? NEVER_EXPIRES : ABSENT);
+    return keys != NULL;
+}
+
+static bool run_memory_usage(struct context *context, const struct request *request)
+{
+    int64_t samples;
+    if (request->count != 3 &&
+        (request->count != 5 || !word_is(request_word(request, 3), "samples")))
+        return context_fail_syntax(context);
+    if (request->count == 5 && !word_integer(request_word(request, 4), &samples))
+        return context_fail_integer(context);
+    /* Without its first word, the request has its key where a STRLEN has. */
+    const struct request shifted = {request->text, request->spans + 1, 2,
+                                    command_named((struct word){"strlen", 6}), request->job};
+    const struct key *key = find_keys(context, &shifted, 1);
+    if (!key) return false;
+    if (is_present(key)) return reply_count(request, key->table->row_bytes);
+    resp_nil(&request->job->reply, request->job->protocol);
+    return true;
+}
+
+bool run_memory(struct context *context, const struct request *request)
+{
+    static const struct subcommand all[] = {{"memory|usage", -3, run_memory_usage}, {0}};
+    return subcommand_of(context, request, all) && all->run(context, request);
 }
 
 bool run_contains(struct context *context, const struct request *request)
