@@ -19,6 +19,13 @@ BOOL, UINT8 = np.dtype(np.bool_), np.dtype(np.uint8)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
 
+_ALL_OR_NONE = "; to pass strings, make every id one, with none missing"
+_KEY_HINTS = {
+    "f": "; pandas turns integers with missing values into floats, unless it reads them with "
+    'dtype_backend="pyarrow"',
+    **dict.fromkeys("USOT", _ALL_OR_NONE),
+}
+
 _first_byte = ctypes.c_char.from_buffer
 
 
@@ -30,7 +37,7 @@ def address(array: Array) -> int:
         return array.ctypes.data
 
 
-def _is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> bool:
     return hasattr(value, "requires_grad") and hasattr(value, "is_cpu")
 
 
@@ -41,10 +48,10 @@ def _view_of_tensor(name: str, tensor: Any) -> Array:
     return view
 
 
-def _as_array(name: str, value: Any) -> Array:
+def as_array(name: str, value: Any) -> Array:
     if type(value) is np.ndarray:
         return value
-    if _is_tensor(value):
+    if is_tensor(value):
         narrow = value.is_floating_point() and value.element_size() < 4  # NumPy has no bfloat16.
         return _view_of_tensor(name, value.float() if narrow else value)
     if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
@@ -67,29 +74,32 @@ def _integers(name: str, value: Any, array: Array, dtype: Dtype) -> Array:
             isinstance(item, numbers.Integral) and not isinstance(item, bool)
             for item in np.ravel(items)
         ):
-            hint = "; embtier.hash_strings makes keys of text" if array.dtype.kind in "USOT" else ""
+            hint = _KEY_HINTS.get(array.dtype.kind, "") if name == "keys" else ""
             raise TypeError(f"{name} must be integers, not {array.dtype}{hint}")
         array = np.asarray(items)
+    if name == "keys" and array.dtype.kind in "uO":  # A uint64 id keeps its bits.
+        if array.dtype.kind == "u":
+            return array.astype(np.uint64, order="C").view(np.int64)
+        signed = [x - 2**64 if 2**63 <= x < 2**64 else x for x in map(int, array.flat)]
+        array = np.array(signed, object).reshape(array.shape)
     if array.size and not np.can_cast(array.dtype, dtype):
         limits = np.iinfo(dtype)
         for extreme in int(array.min()), int(array.max()):
             if not limits.min <= extreme <= limits.max:
-                unsigned = dtype == INT64 and 0 < extreme < 2**64
-                hint = "; to keep the bits of a uint64 array, pass its .view(np.int64)" * unsigned
-                raise ValueError(f"{name} holds {extreme}, which does not fit {dtype}{hint}")
+                raise ValueError(f"{name} holds {extreme}, which does not fit {dtype}")
     return array.astype(dtype, order="C")
 
 
 def keys(value: ArrayLike) -> Array:
     """Return the keys as a contiguous int64 or int32 array, in the shape given."""
-    array = _as_array("keys", value)
+    array = as_array("keys", value)
     if array.dtype == INT64 or array.dtype == INT32:
         return _dense(array)
     return _integers("keys", value, array, INT64)
 
 
 def offsets(value: ArrayLike) -> Array:
-    array = _as_array("offsets", value)
+    array = as_array("offsets", value)
     if array.ndim != 1 or not array.size:
         raise ValueError(
             f"offsets has shape {array.shape}; it must be one-dimensional, with an entry for each "
@@ -98,13 +108,20 @@ def offsets(value: ArrayLike) -> Array:
     return _dense(array) if array.dtype == INT64 else _integers("offsets", value, array, INT64)
 
 
+def offsets_of(sizes: Array) -> Array:
+    """Return the int64 offset at which each part of these sizes starts, and then their total."""
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    sizes.cumsum(dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
 def _check_shape(name: str, array: Array, shape: Shape) -> None:
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, but must have shape {shape}")
 
 
 def _typed(name: str, value: ArrayLike, shape: Shape, dtype: Dtype) -> Array:
-    array = _as_array(name, value)
+    array = as_array(name, value)
     if array.shape == (0,) and 0 in shape:  # An empty list has no row width to check.
         return np.empty(shape, dtype)
     _check_shape(name, array, shape)
@@ -161,7 +178,7 @@ def gradients(value: ArrayLike, shape: Shape) -> tuple[Array, int]:
 def _writable(name: str, value: Any, shape: Shape, dtype: Dtype) -> Array:
     if isinstance(value, np.ndarray):
         array = value
-    elif not _is_tensor(value):
+    elif not is_tensor(value):
         raise TypeError(f"{name} must be a NumPy array or a tensor, not {type(value).__name__}")
     elif value.requires_grad:
         raise ValueError(f"{name} requires grad, and autograd would not see it change")

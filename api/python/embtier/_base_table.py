@@ -14,7 +14,7 @@ import numpy as np
 
 from . import _c, _topk, _values
 from ._arrays import Array, ArrayLike, Dtype
-from ._batch import Batch, Combiner, Missing
+from ._batch import Batch, Combiner, Key, KeyType, Missing
 from ._errors import check
 
 SCAN_BATCH_BYTES = 4 << 20
@@ -30,12 +30,29 @@ def _is_plain(row_type: int) -> bool:
 _PLAIN_TYPES = {name for row_type, name in enumerate(_c.ROW_TYPES) if _is_plain(row_type)}
 
 
-class BaseTable(ABC):
-    __slots__ = ("_dim", "_row_dtype")
+def _offsets_and_grads(
+    offsets: ArrayLike | None, grads: ArrayLike | None
+) -> tuple[ArrayLike | None, ArrayLike]:
+    """A call with no offsets may have its gradients in their place."""
+    if grads is not None:
+        return offsets, grads
+    if offsets is None:
+        raise TypeError("grads is missing; pass the gradient of each bag")
+    return None, offsets
 
-    def __init__(self, dim: int, dtype: str) -> None:
+
+class BaseTable(ABC):
+    __slots__ = ("_dim", "_key_type", "_row_dtype")
+
+    def __init__(self, dim: int, dtype: str, key_type: KeyType = "int64") -> None:
         self._dim = dim
+        self._key_type = key_type
         self._row_dtype: Dtype = np.dtype(dtype if dtype in _PLAIN_TYPES else "float32")
+
+    @property
+    def key_type(self) -> KeyType:
+        """Whether the ids are "int64" numbers, or "text" that the table stores."""
+        return self._key_type
 
     @abstractmethod
     def _apply(self, b: Batch) -> None: ...
@@ -53,8 +70,13 @@ class BaseTable(ABC):
     @abstractmethod
     def scan(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]: ...
 
-    def __contains__(self, key: int) -> bool:
-        return bool(self.contains(_values.key("key", key)))
+    def _search(self, queries: ArrayLike, k: int) -> tuple[Any, Any]:
+        """Do the work of `topk`."""
+        batches = self.scan(_topk.batch_rows(self._dim))
+        return _topk.search(batches, queries, k, self._dim, self._row_dtype)
+
+    def __contains__(self, key: Key) -> bool:
+        return bool(self.contains(key if isinstance(key, str | bytes) else _values.key("key", key)))
 
     def apply(
         self,
@@ -62,7 +84,7 @@ class BaseTable(ABC):
         grads: ArrayLike,
         lr: float | None = None,
         *,
-        padding_key: int | None = None,
+        padding_key: Key | None = None,
         gradient_scale: float | None = None,
         clip_value: float | None = None,
         clip_norm: float | None = None,
@@ -76,8 +98,7 @@ class BaseTable(ABC):
         With `max_norm`, each key's step starts from the row that a lookup with that `max_norm`
         returns, as in `torch.nn.Embedding`.
         """
-        b = Batch(keys)
-        b.set_padding_key(padding_key)
+        b = Batch(keys, self._key_type, padding_key)
         b.set_gradients(self, grads)
         b.set_apply_options(lr, gradient_scale, clip_value, clip_norm, max_norm)
         self._apply(b)
@@ -85,22 +106,24 @@ class BaseTable(ABC):
     def apply_pooled(
         self,
         keys: ArrayLike,
-        offsets: ArrayLike,
-        grads: ArrayLike,
+        offsets: ArrayLike | None = None,
+        grads: ArrayLike | None = None,
         combiner: Combiner = "sum",
         weights: ArrayLike | None = None,
         lr: float | None = None,
         *,
-        padding_key: int | None = None,
+        padding_key: Key | None = None,
         gradient_scale: float | None = None,
         clip_value: float | None = None,
         clip_norm: float | None = None,
         max_norm: float | None = None,
     ) -> None:
-        """Take a step as `apply` does, given the gradient of each bag of `lookup_pooled`."""
-        b = Batch(keys)
-        b.set_bags(offsets, combiner, weights)
-        b.set_padding_key(padding_key)
+        """Take a step as `apply` does, given the gradient of each bag of `lookup_pooled`.
+
+        If `keys` has a list for each bag, leave the offsets out: apply_pooled(bags, grads).
+        """
+        offsets, grads = _offsets_and_grads(offsets, grads)
+        b = Batch.of_bags(keys, offsets, combiner, weights, self._key_type, padding_key)
         b.set_gradients(self, grads)
         b.set_apply_options(lr, gradient_scale, clip_value, clip_norm, max_norm)
         self._apply(b)
@@ -108,22 +131,22 @@ class BaseTable(ABC):
     def weight_gradients(
         self,
         keys: ArrayLike,
-        offsets: ArrayLike,
-        grads: ArrayLike,
+        offsets: ArrayLike | None = None,
+        grads: ArrayLike | None = None,
         combiner: Combiner = "sum",
         weights: ArrayLike | None = None,
         *,
         missing: Missing = "initial",
-        padding_key: int | None = None,
+        padding_key: Key | None = None,
         max_norm: float | None = None,
     ) -> Array:
         """Return the gradient of each key's weight, given the gradient of each bag.
 
-        It reads the rows, so call it before the apply changes them.
+        It reads the rows, so call it before the apply changes them. The arguments are those of
+        `apply_pooled`. The result is flat, also if `keys` has a list for each bag.
         """
-        b = Batch(keys)
-        b.set_bags(offsets, combiner, weights)
-        b.set_padding_key(padding_key)
+        offsets, grads = _offsets_and_grads(offsets, grads)
+        b = Batch.of_bags(keys, offsets, combiner, weights, self._key_type, padding_key)
         b.set_lookup_options(missing, max_norm)
         b.set_gradients(self, grads)
         return self._weight_gradients(b)
@@ -133,7 +156,8 @@ class BaseTable(ABC):
         products: (keys, scores), best first. Ties go to the smaller key, and NaN ranks last.
 
         `queries` has any shape that ends in dim. The results have that shape, with min(k, len) in
-        place of dim. A PyTorch tensor is multiplied on its device, and gives tensors there.
+        place of dim. A PyTorch tensor is multiplied on its device, and gives tensors there. A text
+        table gives its ids as a NumPy array of str, and its ties go to the smaller hash.
 
         The search is exact. It reads the whole table once, so pass all your queries in one call.
         """
@@ -141,9 +165,7 @@ class BaseTable(ABC):
             raise TypeError(
                 f"topk needs rows of floats, but the table's are {self._row_dtype}; scan it instead"
             )
-        k = _values.integer("k", k, 1)
-        batches = self.scan(_topk.batch_rows(self._dim))
-        return _topk.search(batches, queries, k, self._dim, self._row_dtype)
+        return self._search(queries, _values.integer("k", k, 1))
 
     def restrict(self, rows: int, by: Literal["frequency", "timestamp"] = "frequency") -> int:
         """Keep that many rows, and return how many were removed. A tie keeps the smaller key."""

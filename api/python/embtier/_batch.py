@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from . import _arrays, _c, _values
+from . import _arrays, _c, _columns, _ids, _values
 from ._arrays import Array, ArrayLike, Shape, address
 
 if TYPE_CHECKING:
     from ._base_table import BaseTable
+    from ._ids import Ids
     from ._table import Table
 
+Key: TypeAlias = int | str | bytes
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
+KeyType: TypeAlias = Literal["int64", "text"]
 Missing: TypeAlias = Literal["initial", "zeros"]
 
 
@@ -26,10 +29,10 @@ Missing: TypeAlias = Literal["initial", "zeros"]
 class Feature:
     """One lookup or apply within `Store.lookup_many` or `Store.apply_many`.
 
-    With `offsets` it is pooled. The fields have the meanings of the arguments of `Table`'s methods.
-    A lookup reads the fields from `out` to `found`, and an apply reads `max_norm` and those from
-    `grads` on, so one Feature can serve both. `out` and `grads` may be adjacent columns of a wider
-    matrix.
+    It is pooled if it has `offsets`, or if `keys` is an Arrow, pandas or Polars column of lists.
+    The fields have the meanings of the arguments of `Table`'s methods. A lookup reads the fields
+    from `out` to `found`, and an apply reads `max_norm` and those from `grads` on, so one Feature
+    can serve both. `out` and `grads` may be adjacent columns of a wider matrix.
     """
 
     table: Table
@@ -38,7 +41,7 @@ class Feature:
     _: KW_ONLY
     combiner: Combiner = "sum"
     weights: ArrayLike | None = None
-    padding_key: int | None = None
+    padding_key: Key | None = None
 
     out: Any = None
     missing: Missing = "initial"
@@ -71,10 +74,17 @@ class Batch:
         "options_address",
         "row_shape",
         "rows",
+        "texts",
     )
 
-    def __init__(self, keys: ArrayLike) -> None:
-        array = _arrays.keys(keys)
+    def __init__(
+        self, keys: ArrayLike | Ids, key_type: str = "int64", padding_key: Key | None = None
+    ) -> None:
+        """Read the ids as a table of that key type does."""
+        if padding_key is not None:
+            padding_key = _ids.key_of("padding_key", padding_key, key_type)
+        # `texts` is set only for a text table that was given strings, and has one for each key.
+        array, self.texts = _ids.read(keys, key_type, padding_key)
         self.arrays = {"keys": array}
         self._options: _c.CallOptions | None = None
         self.options_address: int | None = None
@@ -87,6 +97,33 @@ class Batch:
         self.rows: int | None = None
         if array.itemsize == 4:
             self.options.int32_keys, self.keys = self.keys, None
+        if padding_key is not None:
+            self.options.padding_key, self.options.has_padding_key = padding_key, True
+        if (texts := self.texts) is not None:
+            options = self.options
+            options.texts, options.text_offsets = address(texts.data), address(texts.offsets)
+            options.text_count = len(texts)
+
+    @staticmethod
+    def of_bags(
+        keys: ArrayLike,
+        offsets: ArrayLike | None,
+        combiner: str,
+        weights: ArrayLike | None,
+        key_type: str,
+        padding_key: Key | None,
+    ) -> Batch:
+        """Return the batch of a pooled call. With no offsets, `keys` has a list for each bag."""
+        if offsets is None:
+            keys, offsets, weights = _columns.bags("keys", keys, weights)
+        elif type(keys) is not np.ndarray and _columns.is_list_column(keys):
+            raise TypeError(
+                "keys is a column of lists, so it takes no offsets; pass the arguments after it by "
+                "name, as in combiner='mean'"
+            )
+        batch = Batch(keys, key_type, padding_key)
+        batch.set_bags(offsets, combiner, weights)
+        return batch
 
     @property
     def options(self) -> _c.CallOptions:
@@ -118,11 +155,6 @@ class Batch:
         if weights is not None:
             array = _arrays.values("weights", weights, self.key_shape, _arrays.FLOAT32)
             self.options.weights = self.hold("weights", array)
-
-    def set_padding_key(self, key: int | None) -> None:
-        if key is not None:
-            self.options.padding_key = _values.key("padding_key", key)
-            self.options.has_padding_key = True
 
     def set_lookup_options(self, missing: str, max_norm: float | None) -> None:
         if missing != "initial":
@@ -193,10 +225,10 @@ class Batch:
 
 def batch_of(feature: Feature) -> Batch:
     """Check the fields of a feature that both a lookup and an apply read."""
-    batch = Batch(feature.keys)
-    if feature.offsets is not None:
-        batch.set_bags(feature.offsets, feature.combiner, feature.weights)
-    elif feature.weights is not None or feature.combiner != "sum":
+    keys, key_type, padding_key = feature.keys, feature.table._key_type, feature.padding_key
+    if feature.offsets is not None or _columns.is_list_column(keys):
+        bags = feature.offsets, feature.combiner, feature.weights
+        return Batch.of_bags(keys, *bags, key_type, padding_key)
+    if feature.weights is not None or feature.combiner != "sum":
         raise ValueError("weights and a combiner are for bags; give the feature offsets too")
-    batch.set_padding_key(feature.padding_key)
-    return batch
+    return Batch(keys, key_type, padding_key)

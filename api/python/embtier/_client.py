@@ -13,7 +13,7 @@ import numpy as np
 from . import _arrays, _c, _errors, _optimizers, _values
 from ._arrays import Array, ArrayLike, Shape
 from ._base_table import SCAN_BATCH_BYTES, BaseTable
-from ._batch import DEFAULT_OPTIONS, Batch, Combiner, Missing
+from ._batch import DEFAULT_OPTIONS, Batch, Combiner, Key, Missing
 from ._optimizers import Initializer, Optimizer
 
 _BY_CODE: dict[str, type[_errors.Error]] = {
@@ -277,11 +277,10 @@ class RemoteTable(BaseTable):
         missing: Missing = "initial",
         *,
         found: Any = None,
-        padding_key: int | None = None,
+        padding_key: Key | None = None,
         max_norm: float | None = None,
     ) -> Array:
-        b = Batch(keys)
-        b.set_padding_key(padding_key)
+        b = Batch(keys, self._key_type, padding_key)
         b.set_lookup_options(missing, max_norm)
         b.set_found(found)
         return self._rows(self._send("LOOKUP", b), b.row_shape)
@@ -289,18 +288,16 @@ class RemoteTable(BaseTable):
     def lookup_pooled(
         self,
         keys: ArrayLike,
-        offsets: ArrayLike,
+        offsets: ArrayLike | None = None,
         combiner: Combiner = "sum",
         weights: ArrayLike | None = None,
         *,
         missing: Missing = "initial",
         found: Any = None,
-        padding_key: int | None = None,
+        padding_key: Key | None = None,
         max_norm: float | None = None,
     ) -> Array:
-        b = Batch(keys)
-        b.set_bags(offsets, combiner, weights)
-        b.set_padding_key(padding_key)
+        b = Batch.of_bags(keys, offsets, combiner, weights, self._key_type, padding_key)
         b.set_lookup_options(missing, max_norm)
         b.set_found(found)
         return self._rows(self._send("LOOKUP_POOLED", b), b.row_shape)

@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _arrays, _c, _options, _values
+from . import _arrays, _c, _ids, _options, _values
 from ._arrays import Array, ArrayLike, address
 from ._errors import CorruptError, Damage, check
 from ._handle import interruptibly
 from ._optimizers import Optimizer
+from ._texts import Texts
 from ._values import Path, Size
 
 # A partitioner takes an int64 array of keys and the number of shards, and returns each key's shard.
@@ -29,16 +30,10 @@ def hash_strings(texts: str | bytes | Iterable[Any]) -> Array:
     """Return the int64 key of each text, in the shape given: the XXH3-64 of its UTF-8 bytes."""
     if not isinstance(texts, str | bytes | list | tuple) and not hasattr(texts, "__array__"):
         texts = list(texts)
-    array = np.asarray(texts, dtype=object)
-    encoded = [item.encode() if isinstance(item, str) else item for item in array.ravel().tolist()]
-    for index, item in enumerate(encoded):
-        if not isinstance(item, bytes):
-            raise TypeError(f"text {index} must be a str or bytes, not {type(item).__name__}")
-    offsets = np.zeros(len(encoded) + 1, np.int64)
-    np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)), out=offsets[1:])
-    keys = np.empty(array.shape, np.int64)
-    check(_c.hash_texts(b"".join(encoded), address(offsets), keys.size, address(keys)))
-    return keys
+    if (found := _ids.texts_of("texts", texts)) is None:  # They are empty, or of a wrong type.
+        array = np.asarray(texts, dtype=object)
+        found = Texts.of(array.ravel().tolist(), "texts"), array.shape
+    return found[0].keys().reshape(found[1])
 
 
 def dram_for_rows(
@@ -140,10 +135,13 @@ def repair(
 def shard_keys(keys: ArrayLike, shards: int, partitioner: Partitioner | None = None) -> Array:
     """Return each key's shard, from 0 to shards - 1, in the shape given.
 
-    The hash will never change, because stored shards depend on it.
+    The hash will never change, because stored shards depend on it. The keys of a text table are
+    hash_strings(ids).
     partitioner: replaces the hash, as in `lambda keys, shards: keys % shards`.
     """
     shards = _values.integer("shards", shards, 1, 2**32 - 1)
+    if _ids.texts_of("keys", keys) is not None:
+        raise TypeError("keys must be integers; for a text table, pass embtier.hash_strings(ids)")
     wide = _arrays.keys(keys).astype(np.int64)  # This copies, so a partitioner may write to it.
     if partitioner is None or not wide.size:
         found = np.empty(wide.shape, np.uint32)

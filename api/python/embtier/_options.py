@@ -57,6 +57,7 @@ def table_options(
     admit_after: int | None,
     max_rows: int | None = None,
     expire_after: int | None = None,
+    key_type: str | None = None,
 ) -> _c.TableOptions:
     options = _c.TableOptions()
     _c.table_options_init(byref(options), sizeof(options))
@@ -78,4 +79,6 @@ def table_options(
         options.max_rows = _values.integer("max_rows", max_rows)
     if expire_after is not None:
         options.expire_after = _values.integer("expire_after", expire_after)
+    if key_type is not None:
+        options.key_type = _values.choice("key_type", key_type, _c.KEY_TYPES)
     return options

@@ -26,7 +26,7 @@ import numpy as np
 
 from . import _c, _exits, _options, _values
 from ._arrays import Array, ArrayLike, address
-from ._batch import Batch, Feature, Missing, batch_of
+from ._batch import Batch, Feature, KeyType, Missing, batch_of
 from ._errors import Error, NotFoundError
 from ._handle import Handle, interruptibly
 from ._optimizers import Initializer, Optimizer
@@ -231,6 +231,7 @@ class Store:
         *,
         seed: int | None = None,
         dtype: Any = None,
+        key_type: KeyType | None = None,
         max_batch: int | None = None,
         admit_after: int | None = None,
         max_rows: int | None = None,
@@ -244,6 +245,8 @@ class Store:
         seed: by default the hash of the name.
         dtype: "float32" (the default), "float16", "bfloat16" or "int8", which all read as float32;
             or "int32", "int64" or "float64" for plain values, which cannot be trained.
+        key_type: "int64" (the default), or "text" for ids that are strings. A text table stores
+            its ids, and tells "007" from "7".
         max_batch: the most keys in one step. The store checks that they fit its fastest tier.
         admit_after: an absent key gets a row only once this many applies have included it.
         max_rows: a write that leaves more rows than this removes the least recently written, down
@@ -258,6 +261,7 @@ class Store:
             if not isinstance(source, Table):
                 raise TypeError(f"source must be a Table, not {type(source).__name__}")
             dtype = source.dtype if dtype is None else dtype
+            key_type = source.key_type if key_type is None else key_type
             max_batch = source.max_batch if max_batch is None else max_batch
             admit_after = source.admit_after if admit_after is None else admit_after
             max_rows = source.max_rows if max_rows is None else max_rows
@@ -265,9 +269,8 @@ class Store:
                 expire_after = source.expire_after
         elif dim is None:
             raise TypeError("create_table needs a dim, or a source table")
-        options = _options.table_options(
-            dim, optimizer, initializer, seed, dtype, max_batch, admit_after, max_rows, expire_after
-        )
+        limits = max_batch, admit_after, max_rows, expire_after
+        options = _options.table_options(dim, optimizer, initializer, seed, dtype, *limits, key_type)
         options.exist_ok = _values.flag("exist_ok", exist_ok)
         arguments = self._pointer, _values.text("the table's name", name), byref(options)
         table = c_void_p()
@@ -392,7 +395,7 @@ class Store:
 
     def prefetch_many(self, features: Lookups) -> None:
         """Start reading the rows that `lookup_many` will need for these features."""
-        self._call_many(_c.prefetch_many, self._lookups(features), lambda f: Batch(f.keys))
+        self._call_many(_c.prefetch_many, self._lookups(features), batch_of)
 
     def gradient_norm(self, features: Applies) -> float:
         """Return the L2 norm of the summed gradients that `apply_many` would use, before scaling.

@@ -8,17 +8,19 @@ from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint64, c_void_p, sizeof
 from dataclasses import dataclass
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast, overload
 
 import numpy as np
 
-from . import _arrays, _c, _optimizers, _values
+from . import _arrays, _c, _optimizers, _topk, _values
 from ._arrays import Array, ArrayLike, Dtype, Shape, address
 from ._base_table import SCAN_BATCH_BYTES, BaseTable
-from ._batch import Batch, Combiner, Missing
+from ._batch import Batch, Combiner, Key, KeyType, Missing
 from ._errors import ClosedError
 from ._handle import interruptibly
+from ._ids import Ids
 from ._optimizers import Initializer, Optimizer
+from ._texts import Texts
 
 if TYPE_CHECKING:
     from ._store import Store
@@ -44,6 +46,7 @@ class Definition:
     expire_after: int
     slot_floats: int
     stored_bytes: int
+    key_type: KeyType
 
 
 def _info(store: Store, pointer: int) -> _c.TableInfo:
@@ -66,20 +69,25 @@ def read_definition(store: Store, pointer: int) -> Definition:
         info.expire_after,
         info.slot_floats,
         info.stored_bytes,
+        cast(KeyType, _c.KEY_TYPES[info.key_type]),
     )
 
 
 class Table(BaseTable):
-    """A map from int64 keys to rows, from `Store.create_table` or `store[name]`.
+    """A map from ids to rows, from `Store.create_table` or `store[name]`.
 
     A table keeps its store alive. Arrays may be NumPy arrays, CPU tensors or lists. Keys are
-    integers of any shape, and may repeat. Rows and gradients have the keys' shape + (dim,).
+    integers or strings, of any shape, or an Arrow, pandas or Polars column, and may repeat. Rows
+    and gradients have the keys' shape + (dim,).
+
+    An int64 table reads a string of digits as that number, and hashes any other string. A text
+    table hashes every string and stores it, and takes an integer as a key from `hash_strings`.
     """
 
     __slots__ = ("__weakref__", "_call", "_definition", "_pointer", "_store")
 
     def __init__(self, store: Store, pointer: int, definition: Definition) -> None:
-        super().__init__(definition.dim, definition.dtype)
+        super().__init__(definition.dim, definition.dtype, definition.key_type)
         self._store = store
         self._call = store._handle.call
         self._pointer = pointer
@@ -167,7 +175,7 @@ class Table(BaseTable):
         *,
         out: None = ...,
         found: Any = ...,
-        padding_key: int | None = ...,
+        padding_key: Key | None = ...,
         max_norm: float | None = ...,
     ) -> Array: ...
     @overload
@@ -178,7 +186,7 @@ class Table(BaseTable):
         *,
         out: Out,
         found: Any = ...,
-        padding_key: int | None = ...,
+        padding_key: Key | None = ...,
         max_norm: float | None = ...,
     ) -> Out: ...
     def lookup(
@@ -188,7 +196,7 @@ class Table(BaseTable):
         *,
         out: Any = None,
         found: Any = None,
-        padding_key: int | None = None,
+        padding_key: Key | None = None,
         max_norm: float | None = None,
     ) -> Any:
         """Return each key's row. An absent key reads as its initial value, and stays absent.
@@ -199,8 +207,7 @@ class Table(BaseTable):
         padding_key: a key that always reads as zeros.
         max_norm: a row with a larger L2 norm is scaled down to it. The stored row does not change.
         """
-        b = Batch(keys)
-        b.set_padding_key(padding_key)
+        b = Batch(keys, self._key_type, padding_key)
         b.set_lookup_options(missing, max_norm)
         b.set_found(found)
         out = b.set_output(self, out)
@@ -211,51 +218,52 @@ class Table(BaseTable):
     def lookup_pooled(
         self,
         keys: ArrayLike,
-        offsets: ArrayLike,
+        offsets: ArrayLike | None = ...,
         combiner: Combiner = ...,
         weights: ArrayLike | None = ...,
         *,
         missing: Missing = ...,
         out: None = ...,
         found: Any = ...,
-        padding_key: int | None = ...,
+        padding_key: Key | None = ...,
         max_norm: float | None = ...,
     ) -> Array: ...
     @overload
     def lookup_pooled(
         self,
         keys: ArrayLike,
-        offsets: ArrayLike,
+        offsets: ArrayLike | None = ...,
         combiner: Combiner = ...,
         weights: ArrayLike | None = ...,
         *,
         missing: Missing = ...,
         out: Out,
         found: Any = ...,
-        padding_key: int | None = ...,
+        padding_key: Key | None = ...,
         max_norm: float | None = ...,
     ) -> Out: ...
     def lookup_pooled(
         self,
         keys: ArrayLike,
-        offsets: ArrayLike,
+        offsets: ArrayLike | None = None,
         combiner: Combiner = "sum",
         weights: ArrayLike | None = None,
         *,
         missing: Missing = "initial",
         out: Any = None,
         found: Any = None,
-        padding_key: int | None = None,
+        padding_key: Key | None = None,
         max_norm: float | None = None,
     ) -> Any:
         """Return one pooled row for each bag. Bag b is keys[offsets[b]:offsets[b + 1]].
 
+        With no offsets, `keys` has a list for each bag, as an Arrow, pandas or Polars list column
+        does, and so may `weights`. A missing list is an empty bag, and a missing id is left out.
+
         "sum" is Σ w·row; "mean" divides that by Σw, and "sqrtn" by √Σw². An empty bag, or a divisor
         of 0, yields zeros. The other arguments are those of `lookup`.
         """
-        b = Batch(keys)
-        b.set_bags(offsets, combiner, weights)
-        b.set_padding_key(padding_key)
+        b = Batch.of_bags(keys, offsets, combiner, weights, self._key_type, padding_key)
         b.set_lookup_options(missing, max_norm)
         b.set_found(found)
         out = b.set_output(self, out)
@@ -351,20 +359,20 @@ class Table(BaseTable):
 
     def remove(self, keys: ArrayLike) -> int:
         """Remove the keys that are present, and return how many there were."""
-        b, count = Batch(keys), c_size_t()
+        b, count = Batch(keys, self._key_type), c_size_t()
         self._call(_c.remove, self._pointer, b.keys, b.key_count, byref(count), b.options_address)
         return count.value
 
     def contains(self, keys: ArrayLike) -> Array:
         """Return whether each key is present. Only an uncached packed key costs an SSD read."""
-        b = Batch(keys)
+        b = Batch(keys, self._key_type)
         out = np.empty(b.key_shape, np.bool_)
         self._call(_c.contains, self._pointer, b.keys, b.key_count, address(out), b.options_address)
         return out
 
     def prefetch(self, keys: ArrayLike) -> None:
         """Start bringing these rows into memory, and return at once. It changes no result."""
-        b = Batch(keys)
+        b = Batch(keys, self._key_type)
         self._call(_c.prefetch, self._pointer, b.keys, b.key_count, b.options_address)
 
     def scan(
@@ -379,6 +387,19 @@ class Table(BaseTable):
 
         Each key that is present throughout the scan appears once. The options are as for `export`.
         """
+        batches = self._scan_keys(batch_size, state, stored, skip_damaged)
+        if self._key_type == "int64":
+            return batches
+        return ((self._texts(keys).strings(), rows) for keys, rows in batches)
+
+    def _scan_keys(
+        self,
+        batch_size: int | None = None,
+        state: bool = False,
+        stored: bool = False,
+        skip_damaged: bool = False,
+    ) -> Iterator[tuple[Array, Array]]:
+        """Scan as `scan` does, but yield a text table's hashes, and read none of its texts."""
         record = self.state_dtype(stored=stored)
         if batch_size is None:
             batch_size = max(1, SCAN_BATCH_BYTES // record.itemsize)
@@ -387,17 +408,40 @@ class Table(BaseTable):
         skips = _values.flag("skip_damaged", skip_damaged)
         return self._scan(capacity, record, _values.flag("state", state), stored, skips)
 
+    def _texts(self, keys: Array) -> Texts:
+        """Return the stored texts of a contiguous array of a text table's keys."""
+        offsets = np.empty(keys.size + 1, np.int64)
+        data = np.empty(32 * keys.size, np.uint8)
+        while True:
+            out = address(data), len(data), address(offsets)
+            self._call(_c.get_texts, self._pointer, address(keys), keys.size, *out, None)
+            if offsets[-1] <= len(data):
+                return Texts(data[: offsets[-1]], offsets)
+            data = np.empty(offsets[-1], np.uint8)
+
+    def _search(self, queries: ArrayLike, k: int) -> tuple[Any, Any]:
+        if self._key_type == "int64":
+            return super()._search(queries, k)
+        # Only the winners' texts are read.
+        batches = self._scan_keys(_topk.batch_rows(self._dim))
+        keys, scores = _topk.search(batches, queries, k, self._dim, self._row_dtype)
+        keys = keys if isinstance(keys, np.ndarray) else keys.cpu().numpy()
+        return self._texts(keys).strings().reshape(keys.shape), scores
+
     def export(
         self, *, state: bool = False, stored: bool = False, skip_damaged: bool = False
     ) -> tuple[Array, Array]:
         """Return all keys, sorted, and their rows. This needs memory for twice the result.
+
+        A text table's keys are an array of str.
 
         state: the rows are records of `state_dtype()`, which `upsert(..., state=True)` takes.
         stored: the weights are the table's stored bytes, as uint8, with no conversion.
         skip_damaged: omit damaged rows, which would otherwise raise. `verify` names their keys.
         """
         parts = list(self.scan(state=state, stored=stored, skip_damaged=skip_damaged))
-        keys = np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)])
+        no_keys = np.empty(0, np.int64 if self._key_type == "int64" else object)
+        keys = np.concatenate([no_keys, *(part[0] for part in parts)])
         order = np.argsort(keys)
         places = np.empty_like(order)
         places[order] = np.arange(len(keys))
@@ -434,7 +478,7 @@ class Table(BaseTable):
         return self._row_dtype, self._dim
 
     def _batch_of_rows(self, keys: ArrayLike, rows: ArrayLike, state: bool, stored: bool) -> Batch:
-        b = Batch(keys)
+        b = Batch(keys, self._key_type)
         if _values.flag("state", state):
             record = self.state_dtype(stored=stored)
             if not isinstance(rows, np.ndarray) or rows.dtype.names != record.names:
@@ -473,7 +517,7 @@ class Table(BaseTable):
         self, scan: c_void_p, capacity: int, record: Dtype, state: bool, stored: bool, skips: bool
     ) -> tuple[Array, Array]:
         keys, count = np.empty(capacity, np.int64), c_size_t()
-        b = Batch(keys)
+        b = Batch(Ids(keys))
         b.options.stored_rows = stored
         damaged_rows = np.zeros(1, np.uint64)
         b.options.damaged_rows = address(damaged_rows) if skips else None

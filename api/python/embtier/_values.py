@@ -34,7 +34,9 @@ def integer(name: str, value: Any, low: int = 0, high: int = 2**64 - 1) -> int:
 
 
 def key(name: str, value: Any) -> int:
-    return integer(name, value, -(2**63), 2**63 - 1)
+    """Return an int64 key. A uint64 keeps its bits."""
+    number = integer(name, value, -(2**63), 2**64 - 1)
+    return number if number < 2**63 else number - 2**64
 
 
 def real(name: str, value: Any) -> float:

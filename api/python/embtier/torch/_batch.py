@@ -56,8 +56,7 @@ class Layout:
         self.column_bytes = 4 * np.array(self.columns)
         features, options = [], []
         for table, mode in zip(tables, modes, strict=True):
-            arguments = Arguments([])
-            arguments.set_padding_key(padding_key)
+            arguments = Arguments([], padding_key=padding_key)
             arguments.set_lookup_options("initial", max_norm)
             arguments.options.combiner = _c.COMBINERS.index(mode)
             arguments.options.row_stride = self.width
