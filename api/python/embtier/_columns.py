@@ -79,7 +79,9 @@ def is_list_column(value: Any) -> bool:
         return _holds_lists(array)
     elif (kind := _polars_type(value)) is not None:
         return kind in ("List", "Array")
-    return getattr(value, "dtype", None) == np.object_ and value.ndim == 1 and begins_with_list(value)
+    return (
+        getattr(value, "dtype", None) == np.object_ and value.ndim == 1 and begins_with_list(value)
+    )
 
 
 def _holds_lists(array: Any) -> bool:

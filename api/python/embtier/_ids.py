@@ -25,6 +25,9 @@ class Ids:
     keys: Array
     texts: Texts | None = None
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.keys, dtype)
+
 
 def read(
     value: Any, key_type: str, padding_key: int | None = None, name: str = "keys"
@@ -67,7 +70,9 @@ def texts_of(name: str, value: Any) -> tuple[Texts, Shape] | None:
 def _is_text(item: object) -> bool:
     if isinstance(item, np.ndarray) and item.dtype.kind == "O":
         return any(isinstance(each, str | bytes) for each in item.flat)
-    return item.dtype.kind in "SUT" if isinstance(item, np.ndarray) else isinstance(item, str | bytes)
+    return (
+        item.dtype.kind in "SUT" if isinstance(item, np.ndarray) else isinstance(item, str | bytes)
+    )
 
 
 def check_hashes(name: str, keys: Array, padding_key: int | None) -> None:

@@ -270,7 +270,9 @@ class Store:
         elif dim is None:
             raise TypeError("create_table needs a dim, or a source table")
         limits = max_batch, admit_after, max_rows, expire_after
-        options = _options.table_options(dim, optimizer, initializer, seed, dtype, *limits, key_type)
+        options = _options.table_options(
+            dim, optimizer, initializer, seed, dtype, *limits, key_type
+        )
         options.exist_ok = _values.flag("exist_ok", exist_ok)
         arguments = self._pointer, _values.text("the table's name", name), byref(options)
         table = c_void_p()

@@ -408,6 +408,11 @@ class Table(BaseTable):
         skips = _values.flag("skip_damaged", skip_damaged)
         return self._scan(capacity, record, _values.flag("state", state), stored, skips)
 
+    def _scan_ids(self, stored: bool) -> Iterator[tuple[Ids, Array]]:
+        """Yield the rows with their state, and with their keys and texts, for an exact copy."""
+        for keys, records in self._scan_keys(state=True, stored=stored):
+            yield Ids(keys, self._texts(keys) if self._key_type == "text" else None), records
+
     def _texts(self, keys: Array) -> Texts:
         """Return the stored texts of a contiguous array of a text table's keys."""
         offsets = np.empty(keys.size + 1, np.int64)
@@ -439,9 +444,16 @@ class Table(BaseTable):
         stored: the weights are the table's stored bytes, as uint8, with no conversion.
         skip_damaged: omit damaged rows, which would otherwise raise. `verify` names their keys.
         """
-        parts = list(self.scan(state=state, stored=stored, skip_damaged=skip_damaged))
-        no_keys = np.empty(0, np.int64 if self._key_type == "int64" else object)
-        keys = np.concatenate([no_keys, *(part[0] for part in parts)])
+        keys, rows = self._export_keys(state, stored, skip_damaged)
+        if self._key_type == "int64":
+            return keys, rows
+        texts = self._texts(keys).strings()
+        order = np.argsort(texts)
+        return texts[order], rows[order]
+
+    def _export_keys(self, state: bool, stored: bool, skip_damaged: bool) -> tuple[Array, Array]:
+        parts = list(self._scan_keys(None, state, stored, skip_damaged))
+        keys = np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)])
         order = np.argsort(keys)
         places = np.empty_like(order)
         places[order] = np.arange(len(keys))

@@ -46,6 +46,17 @@ class Texts:
         sizes = np.concatenate([part.sizes() for part in given])
         return Texts(np.concatenate([part.data for part in given]), offsets_of(sizes))
 
+    @staticmethod
+    def unpack(packed: Array) -> Texts:
+        """Return the texts that `pack` turned into these bytes."""
+        start = 4 + 4 * int(packed[:4].view("<u4")[0])
+        return Texts(packed[start:], offsets_of(packed[4:start].view("<u4")))
+
+    def pack(self) -> Array:
+        """Return the bytes that a saved model holds: uint32 count and sizes, then the texts."""
+        numbers = np.append(len(self), self.sizes()).astype("<u4")
+        return np.concatenate([numbers.view(np.uint8), self.data])
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

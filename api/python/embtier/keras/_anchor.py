@@ -11,14 +11,17 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NoReturn
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from .. import ExistsError, Table
 from .._arrays import Array
 from .._conversion import taken_by_another_model
+from .._texts import Texts
 from ._graph import Tensor
 
 HOW_TO_WRITE = "write rows with layer.table.upsert(keys, rows)"
@@ -37,6 +40,8 @@ class TrainedTable:
     max_norm: float | None
     # The (keys, gradients) of earlier passes, kept until the last of gradient_accumulation_steps.
     accumulated: list[tuple[Array, Array]] = field(default_factory=list)
+    # A gradient has only keys. So a text table's ids wait here, from the backward pass to the step.
+    texts: set[bytes] = field(default_factory=set)
     # The gradient's keys, kept here while only its values pass through a LossScaleOptimizer.
     keys: Tensor = None
     # Set while the table's rows are another model's, to the error's message. A load clears it.
@@ -48,6 +53,16 @@ class TrainedTable:
         """Tell the other models on the table that this one has changed its rows."""
         for rival in self.rivals:
             rival.conflict = rival.conflict or taken_by_another_model(self.table)
+
+    def take_texts(self, keys: Array) -> Texts | None:
+        """Remove and return the waiting texts that have these keys."""
+        if not self.texts:
+            return None
+        waiting = list(self.texts)
+        texts = Texts.of(waiting)
+        is_wanted = np.isin(texts.keys(), keys)
+        self.texts.difference_update(compress(waiting, is_wanted))
+        return texts.take(np.flatnonzero(is_wanted))
 
     def check_rows_are_own(self) -> None:
         if self.conflict:

@@ -40,7 +40,7 @@ def creating_tables_in(store: Store) -> Iterator[None]:
 
 def describe(table: Table) -> dict[str, Any]:
     """Return a table's options for a layer's config. Saved models hold these keys."""
-    plain = "name", "dim", "dtype", "seed", "admit_after", "max_rows", "expire_after"
+    plain = "name", "dim", "dtype", "key_type", "seed", "admit_after", "max_rows", "expire_after"
     config = {name: getattr(table, name) for name in plain}
     for name in "optimizer", "initializer":
         settings = getattr(table, name)

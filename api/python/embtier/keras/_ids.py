@@ -6,7 +6,9 @@ float64 to float32. A layer cannot see either, so this module checks the casts w
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -14,7 +16,8 @@ import numpy as np
 import tensorflow as tf
 from keras.src.models.functional import Functional
 
-from .. import hash_strings
+from .. import Table, _ids, hash_strings
+from .._arrays import Array
 from ._anchor import anchors_of
 from ._graph import Tensor, run_on_copies
 from ._patch import around
@@ -23,10 +26,12 @@ _PRECISION_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _REMEDY = 'pass them as integers, through keras.Input(..., dtype="int64")'
 
 
-def keys_of(ids: Tensor) -> Tensor:
-    """Return the int64 key of each id of a dense tensor."""
+def keys_of(ids: Tensor, table: Table | None = None) -> Tensor:
+    """Return the int64 key of each id of a dense tensor. With a table, check that they suit it."""
     if ids.dtype == tf.string:
-        return tf.ensure_shape(run_on_copies(hash_strings, [ids], tf.int64), ids.shape)
+        is_checked = table is not None and table.key_type == "int64"
+        read = partial(_hashes_for_int64_table, table) if is_checked else hash_strings
+        return tf.ensure_shape(run_on_copies(read, [ids], tf.int64), ids.shape)
     if ids.dtype == tf.uint64:
         return tf.bitcast(ids, tf.int64)
     if ids.dtype.is_integer:
@@ -35,6 +40,34 @@ def keys_of(ids: Tensor) -> Tensor:
         raise TypeError(f"ids must be integers or strings, not {ids.dtype.name}")
     with tf.control_dependencies([_assert_not_rounded(ids, must_be_whole=True)]):
         return tf.cast(ids, tf.int64)
+
+
+def _hashes_for_int64_table(table: Any, strings: Array) -> Array:
+    """Hash every string, digits too, since the tables that release 0.1 trained are keyed so.
+
+    All other calls read digits as a number in such a table, so this reports where the two differ.
+    """
+    found = _ids.texts_of("ids", strings)
+    if found is None:  # There is no id.
+        return np.empty(strings.shape, np.int64)
+    texts, shape = found
+    hashes, numbers = texts.keys(), texts.keys("int64")
+    if len(digits := np.flatnonzero(hashes != numbers)):
+        by_number = digits[table.contains(numbers[digits])]
+        if len(missed := by_number[~table.contains(hashes[by_number])]):
+            raise ValueError(
+                f"table '{table.name}' has a row for the number {numbers[missed[0]]}, but a Keras "
+                "layer hashes every string, and would miss it; pass the ids as integers, as with "
+                'tf.strings.to_number(ids, tf.int64), or create the table with key_type="text"'
+            )
+        if not len(table):
+            warnings.warn(
+                f"table '{table.name}' has int64 keys, so it keeps only the hashes of these ids, "
+                "and those that are digits cannot be found by name outside Keras; create it with "
+                'key_type="text"',
+                stacklevel=1,
+            )
+    return hashes.reshape(shape)
 
 
 def flat_values(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ TensorFlow tracks, such as `rows` and `anchor`. Renaming any of them breaks load
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -17,6 +18,8 @@ import tensorflow as tf
 from .. import Table, _c, _values, hash_strings
 from .._arrays import Array
 from .._batch import Combiner
+from .._ids import Ids
+from .._texts import Texts
 from . import _config
 from ._anchor import (
     HOW_TO_CONSTRAIN,
@@ -119,7 +122,8 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         """Start reading the rows of a later input into memory. It may be called in tf.data."""
         if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
             ids = flat_values(ids)
-        run_on_views(self.table.prefetch, [keys_of(tf.convert_to_tensor(ids))])
+        table = self.table
+        run_on_views(lambda keys: table.prefetch(Ids(keys)), [keys_of(tf.convert_to_tensor(ids))])
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -144,6 +148,8 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         """Save the gradients that are being accumulated, as the optimizer saves its own."""
         for i, (keys, gradients) in enumerate(self._trained.accumulated):
             store[f"keys_{i}"], store[f"gradients_{i}"] = keys, gradients
+        if self._trained.accumulated and self._trained.texts:
+            store["texts"] = Texts.of(sorted(self._trained.texts)).pack()
 
     def load_own_variables(self, store: Any) -> None:
         self._trained.conflict = None
@@ -151,15 +157,30 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
             (np.array(store[f"keys_{i}"]), np.array(store[f"gradients_{i}"]))
             for i in range(len(store.keys()) // 2)
         ]
+        if "texts" in set(store.keys()):
+            texts = Texts.unpack(np.array(store["texts"])).strings()
+            self._trained.texts = {text.encode(errors="surrogateescape") for text in texts}
 
-    def _lookup(self, keys: Tensor) -> Tensor:
-        """Return a differentiable float32 row for each key of a vector."""
-        table, reading, padding_key = self.table, dict(self._reading), self._padding_key
+    def _noting_texts(self, keys: Tensor, ids: Tensor) -> Tensor:
+        """Return a gradient's keys. Computing them leaves the ids of a text table for the step."""
+        if ids.dtype != tf.string or self.table.key_type != "text":
+            return keys
         trained = self._trained
+
+        def note(keys: Array, strings: Array) -> Array:
+            trained.texts.update(strings.tolist())
+            return keys
+
+        return tf.ensure_shape(run_on_copies(note, [keys, ids], tf.int64), keys.shape)
+
+    def _lookup(self, keys: Tensor, ids: Tensor) -> Tensor:
+        """Return a differentiable float32 row for each key of a vector. They come from `ids`."""
+        table, reading, padding_key = self.table, dict(self._reading), self._padding_key
+        trained, wrap = self._trained, _wrapper(ids)
 
         def read(keys: Array) -> Array:
             trained.check_rows_are_own()
-            return table.lookup(keys, out=empty_rows(len(keys), table.dim), **reading)
+            return table.lookup(wrap(keys), out=empty_rows(len(keys), table.dim), **reading)
 
         def rows() -> Tensor:
             return tf.ensure_shape(
@@ -167,10 +188,11 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
             )
 
         def by_key(gradient: Tensor) -> tuple[Tensor, Tensor]:
+            noted = self._noting_texts(keys, ids)
             if padding_key is None:
-                return keys, gradient
+                return noted, gradient
             kept = keys != padding_key
-            return tf.boolean_mask(keys, kept), tf.boolean_mask(gradient, kept)
+            return tf.boolean_mask(noted, kept), tf.boolean_mask(gradient, kept)
 
         return with_gradient(self.anchor, rows, by_key)
 
@@ -206,6 +228,8 @@ class Mask(keras.Operation):  # type: ignore[misc]
 class Embedding(_Layer):
     """Returns each id's row, as keras.layers.Embedding does. Ids are integers or strings.
 
+    For strings, create the table with key_type="text", which stores them.
+
     mask_zero: later layers skip the id 0. As in Keras, it still has a row.
     padding_idx: that id reads as zeros, takes no gradient, and is masked.
     max_norm: a row with a larger L2 norm is scaled down to it. The stored row changes
@@ -228,7 +252,8 @@ class Embedding(_Layer):
             )
         if isinstance(inputs, tf.RaggedTensor):
             return inputs.with_flat_values(self.call(inputs.flat_values))
-        rows = self._lookup(tf.reshape(keys_of(inputs), [-1]))
+        ids = flat_values(inputs)
+        rows = self._lookup(keys_of(ids, self.table), ids)
         return self._output(rows, tf.shape(inputs), inputs.shape)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
@@ -268,7 +293,8 @@ class EmbeddingBag(_Layer):
             return inputs.with_values(self.call(inputs.values, _inner(weights, inputs)))
         bags, shape = _bags(inputs)
         count = tf.reduce_prod(shape)
-        keys = keys_of(flat_values(inputs))
+        ids = flat_values(inputs)
+        keys = keys_of(ids, self.table)
         if weights is not None:
             with tf.control_dependencies(_check_layout(weights, inputs)):
                 weights = tf.cast(tf.identity(flat_values(weights)), tf.float32)
@@ -280,10 +306,10 @@ class EmbeddingBag(_Layer):
                 tf.where(keys != self._padding_key)[:, 0], keys, bags, weights
             )
         if weights is None:
-            rows = self._pool(keys, bags, count)
+            rows = self._pool(keys, ids, bags, count)
         else:  # The weights' gradient needs each row, so TensorFlow does the pooling.
             factors = self._pooling_factors(weights, bags, count)
-            rows = tf.math.unsorted_segment_sum(self._lookup(keys) * factors, bags, count)
+            rows = tf.math.unsorted_segment_sum(self._lookup(keys, ids) * factors, bags, count)
         return self._output(rows, shape, inputs.shape[:-1])
 
     def _pooling_factors(self, weights: Tensor, bags: Tensor, count: Tensor) -> Tensor:
@@ -298,15 +324,16 @@ class EmbeddingBag(_Layer):
             )
         return weights[:, None]
 
-    def _pool(self, keys: Tensor, bags: Tensor, count: Tensor) -> Tensor:
+    def _pool(self, keys: Tensor, ids: Tensor, bags: Tensor, count: Tensor) -> Tensor:
         """Pool unweighted bags in the engine. `bags` has each key's bag number, and is sorted."""
         table, trained, mode, reading = self.table, self._trained, self.mode, dict(self._reading)
         offsets = tf.searchsorted(bags, tf.range(count + 1), out_type=tf.int64)
+        wrap = _wrapper(ids)
 
         def read(keys: Array, offsets: Array) -> Array:
             trained.check_rows_are_own()
             out = empty_rows(len(offsets) - 1, table.dim)
-            return table.lookup_pooled(keys, offsets, mode, out=out, **reading)
+            return table.lookup_pooled(wrap(keys), offsets, mode, out=out, **reading)
 
         def rows() -> Tensor:
             return tf.ensure_shape(
@@ -318,7 +345,7 @@ class EmbeddingBag(_Layer):
             if mode != "sum":
                 values *= self._pooling_factors(tf.ones_like(keys, tf.float32), bags, count)
             attach_bag_gradients(values, gradient, offsets, mode)
-            return keys, values
+            return self._noting_texts(keys, ids), values
 
         return with_gradient(self.anchor, rows, by_key)
 
@@ -327,6 +354,11 @@ class EmbeddingBag(_Layer):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"mode": self.mode}
+
+
+def _wrapper(ids: Tensor) -> Callable[[Array], Any]:
+    """Return what a lookup wraps its keys in: those that come from strings need no check."""
+    return Ids if ids.dtype == tf.string else np.asarray
 
 
 def _check(table: Table, learning_rate: Any) -> None:

@@ -5,6 +5,7 @@ A record holds the rows themselves, or names the version of the store that has t
     header   JSON, as bytes: the version, the format, the table's options, and each chunk's CRC-32
     stamp    int64: the step, the row count, a digest of some sampled rows, and their keys
     chunk_N  bytes: some keys, then their records from scan(state=True, stored=True)
+    texts_N  bytes: in a text table, the texts of that chunk's keys, from Texts.pack
 
 The stamp shows whether a table that cannot be written has the saved rows already. It is all that a
 record has if a reader saved it without rows, or if release 0.1 did.
@@ -28,6 +29,8 @@ import numpy as np
 from .. import Constant, CorruptError, MismatchError, NotFoundError, Store, Table, UnsupportedError
 from .. import open as open_store
 from .._arrays import Array
+from .._ids import Ids
+from .._texts import Texts
 from .._versions import LocalHold, options_digest
 
 FORMAT = 1
@@ -82,12 +85,23 @@ def write(table: Table, with_rows: bool, version: str | None = None) -> Iterator
     }
     if with_rows:
         header["checksums"] = []
-        for i, (keys, records) in enumerate(table.scan(state=True, stored=True)):
-            chunk = np.concatenate([keys.view(np.uint8), records.view(np.uint8)])
-            header["checksums"].append(zlib.crc32(chunk.data))
-            yield f"chunk_{i}", chunk
+        for i, (ids, records) in enumerate(table._scan_ids(stored=True)):
+            parts = {
+                f"chunk_{i}": np.concatenate([ids.keys.view(np.uint8), records.view(np.uint8)])
+            }
+            if ids.texts is not None:
+                parts[f"texts_{i}"] = ids.texts.pack()
+            header["checksums"].append(_checksum(parts.values()))
+            yield from parts.items()
     yield "header", np.frombuffer(json.dumps(header).encode(), np.uint8)
     yield "stamp", stamp_of(table)
+
+
+def _checksum(parts: Iterable[Array]) -> int:
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part.data, checksum)
+    return checksum
 
 
 def pack(record: Iterable[tuple[str, Array]]) -> bytes:
@@ -142,6 +156,7 @@ def _options(table: Table) -> dict[str, Any]:
     return {
         "dim": table.dim,
         "dtype": table.dtype,
+        "key_type": table.key_type,
         "initializer": repr(table.initializer),
         "seed": table.seed,
         "optimizer": type(table.optimizer).__name__,
@@ -150,7 +165,7 @@ def _options(table: Table) -> dict[str, Any]:
 
 
 def _check_options(table: Table, saved: dict[str, Any], has_every_id: bool) -> None:
-    now = _options(table)
+    now, saved = _options(table), {"key_type": "int64"} | saved  # Release 0.1 had no other type.
     unused = {"seed"} if isinstance(table.initializer, Constant) else set()
     if has_every_id:
         unused = {"seed", "initializer"}
@@ -165,19 +180,20 @@ def _check_options(table: Table, saved: dict[str, Any], has_every_id: bool) -> N
         )
 
 
-def _checked_chunks(
-    table: Table, record: Any, checksums: list[int]
-) -> Iterator[tuple[Array, Array]]:
+def _checked_chunks(table: Table, record: Any, checksums: list[int]) -> Iterator[tuple[Ids, Array]]:
     """Check every chunk now, before any row changes, and return an iterator over their rows."""
     names, dtype = set(record.keys()), table.state_dtype(stored=True)
+    has_texts = table.key_type == "text"
     for i, checksum in enumerate(checksums):
-        if f"chunk_{i}" not in names or zlib.crc32(np.array(record[f"chunk_{i}"]).data) != checksum:
+        own = [f"chunk_{i}", f"texts_{i}"][: 1 + has_texts]
+        if not names.issuperset(own) or _checksum(np.array(record[x]) for x in own) != checksum:
             raise CorruptError(f"the saved rows of table '{table.name}' are damaged, in chunk {i}")
 
-    def rows(i: int) -> tuple[Array, Array]:
+    def rows(i: int) -> tuple[Ids, Array]:
         chunk = np.array(record[f"chunk_{i}"])
         keys, records = np.split(chunk, [len(chunk) // (8 + dtype.itemsize) * 8])
-        return keys.view(np.int64), records.view(dtype)
+        texts = Texts.unpack(np.array(record[f"texts_{i}"])) if has_texts else None
+        return Ids(keys.view(np.int64), texts), records.view(dtype)
 
     return map(rows, range(len(checksums)))
 
@@ -195,10 +211,10 @@ def _copy_version(table: Table, header: dict[str, Any], path: str) -> None:
         ) from None
     with other:
         source = other[header["name"]]
-        _replace_rows(table, source.scan(state=True, stored=True), source.step)
+        _replace_rows(table, source._scan_ids(stored=True), source.step)
 
 
-def _replace_rows(table: Table, rows: Iterable[tuple[Array, Array]], step: int) -> None:
+def _replace_rows(table: Table, rows: Iterable[tuple[Ids, Array]], step: int) -> None:
     table.restrict(0)
     table.step = step  # A bounded table prunes by the step, so that comes before the rows.
     for keys, records in rows:
@@ -208,9 +224,9 @@ def _replace_rows(table: Table, rows: Iterable[tuple[Array, Array]], step: int) 
 def stamp_of(table: Table, keys: Array | None = None) -> Array:
     """Return a table's stamp. `keys` are the keys to sample, by default the first of a scan."""
     if keys is None:
-        sample = next(table.scan(SAMPLE_ROWS), [np.zeros(1, np.int64)])[0]
+        sample = next(table._scan_keys(SAMPLE_ROWS), [np.zeros(1, np.int64)])[0]
         keys = np.resize(sample, SAMPLE_ROWS)
-    digest = hashlib.sha256(table.lookup(keys).tobytes()).digest()
+    digest = hashlib.sha256(table.lookup(Ids(keys)).tobytes()).digest()
     return np.concatenate([[table.step, len(table)], np.frombuffer(digest, "<i8", 1), keys])
 
 

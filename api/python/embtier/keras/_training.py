@@ -15,9 +15,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .. import Feature, Store, Table
+from .. import Feature, Store, Table, _arrays
 from .._arrays import Array
 from .._batch import Combiner
+from .._ids import Ids
 from ._anchor import TrainedTable
 from ._graph import Tensor, run_on_views
 from ._patch import around
@@ -200,7 +201,8 @@ class _Step:
                 trained.displace_rivals()
             for keys, gradients in parts:
                 lr = table_rate(trained, self.optimizer, float(rate))
-                feature = Feature(trained.table, keys, grads=gradients, lr=lr)
+                ids = Ids(_arrays.keys(keys), trained.take_texts(keys))
+                feature = Feature(trained.table, ids, grads=gradients, lr=lr)
                 feature.max_norm = trained.max_norm
                 if update.combiner:
                     feature.offsets, feature.combiner = offsets, update.combiner

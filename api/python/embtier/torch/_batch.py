@@ -17,10 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import Table, _c
+from .. import Table, _c, _ids
 from .._arrays import address
 from .._batch import Batch as Arguments
+from .._texts import Texts
 from . import _compat
+
+# The texts of each feature's ids, in the order of the layer's features. None stands for no texts.
+FeatureTexts: TypeAlias = Sequence[Texts | None] | None
 
 WORD = 8
 FEATURE_BYTES = sizeof(_c.Feature)
@@ -33,6 +37,9 @@ MEMORY, STREAM, WEIGHTS, LR, SCALE = (
     getattr(_c.CallOptions, name).offset // WORD
     for name in ("memory", "stream", "weights", "lr", "gradient_scale")
 )
+TEXT_FIELDS = [
+    getattr(_c.CallOptions, name).offset // WORD for name in ("texts", "text_offsets", "text_count")
+]
 
 
 def stream_of(tensor: Tensor) -> int | None:
@@ -65,8 +72,17 @@ class Layout:
                 np.frombuffer(bytes(_c.Feature(FEATURE_BYTES, table._pointer)), np.int64)
             )
         self.features, self.options = np.stack(features), np.stack(options)
+        # The features whose keys a lookup checks to be hashes.
+        self.text_features = [i for i, table in enumerate(tables) if table.key_type == "text"]
+        self.is_checked_on_gpu = False
         self.numbers = np.arange(len(tables))
         self.option_bytes = self.numbers * sizeof(_c.CallOptions)
+
+    def check_hashes(self, feature: int, keys: Tensor, texts: FeatureTexts) -> None:
+        """Raise if a feature of a text table was given plain numbers, and not strings or hashes."""
+        if texts is None or texts[feature] is None:
+            name = f"the input of '{self.tables[feature].name}'"
+            _ids.check_hashes(name, keys.cpu().numpy(), self.padding_key)
 
     def call(self, function: Any, features: int | bytes, count: int, *results: object) -> None:
         self.store._handle.call(function, self.store._pointer, features, count, *results)
@@ -132,7 +148,19 @@ class Batch:
         self.features[:, ROWS_OUT] = self.layout.column_bytes + rows.data_ptr()
         return rows
 
-    def lookup(self) -> Tensor:
+    def _check_hashes(self, texts: FeatureTexts) -> None:
+        """Check the keys of text tables. A GPU's are read only once, since that waits for it."""
+        layout = self.layout
+        if self.on_gpu and layout.is_checked_on_gpu:
+            return
+        for i in layout.text_features:
+            start, count = self.starts[i], self.features[i, KEY_COUNT]
+            layout.check_hashes(i, self.keys[start : start + count], texts)
+        layout.is_checked_on_gpu |= self.on_gpu
+
+    def lookup(self, texts: FeatureTexts = None) -> Tensor:
+        if self.layout.text_features:
+            self._check_hashes(texts)
         rows = self.new_rows()
         self._call(_c.lookup_many)
         return rows
@@ -227,8 +255,8 @@ class Gradients:
 
 # A batch's gradients, and the number of one feature in that batch.
 FeatureGradient: TypeAlias = tuple[Gradients, int]
-# One table's gradients, with the learning rate and the gradient scale for its step.
-Step: TypeAlias = tuple[Sequence[FeatureGradient], float, float]
+# One table's gradients, the learning rate and the gradient scale for its step, and their texts.
+Step: TypeAlias = tuple[Sequence[FeatureGradient], float, float, Sequence[Texts | None]]
 
 
 def _call_on(parts: Sequence[FeatureGradient], function: Any, *results: object) -> None:
@@ -239,11 +267,20 @@ def _call_on(parts: Sequence[FeatureGradient], function: Any, *results: object) 
 
 def apply(steps: Sequence[Step]) -> None:
     """Apply the steps in one engine call. Their tables belong to one store."""
-    for parts, lr, scale in steps:
+    carriers = []
+    for parts, lr, scale, listed in steps:
         for gradients, i in parts:
             gradients.batch.real_options[i, LR] = lr
             gradients.batch.real_options[i, SCALE] = scale
-    _call_on([part for parts, _, _ in steps for part in parts], _c.apply_many)
+        if listed and (texts := Texts.join(listed)):  # Any one feature can carry all of a table's.
+            options = gradients.batch.options[i]
+            options[TEXT_FIELDS] = address(texts.data), address(texts.offsets), len(texts)
+            carriers.append((options, texts))
+    try:
+        _call_on([part for parts, *_ in steps for part in parts], _c.apply_many)
+    finally:
+        for options, _ in carriers:  # A batch may outlive the texts, and be applied again.
+            options[TEXT_FIELDS] = 0
 
 
 def gradient_norm(parts: Sequence[FeatureGradient]) -> float:

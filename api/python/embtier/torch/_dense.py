@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from .._conversion import COPY_FLOATS
 from . import _compat
 from ._gradient import PendingGradient
+from ._inputs import feature_bags
 from ._layer import Layer, layers_of
 from ._modules import (
     Embedding,
     EmbeddingBag,
     EmbeddingBagCollection,
     PooledRows,
-    feature_bags,
     jagged_weights,
 )
 from ._shard import Lookup, Shard
@@ -67,7 +67,12 @@ def _check(layer: Layer) -> None:
         obstacle = "has hooks or a forward of its own; move that code into a module around it"
     elif "sqrtn" in layer._layout.modes:
         obstacle = "has mode 'sqrtn', which torch.nn lacks; read the rows with table.export()"
-    elif (layer.padding_idx or 0) < 0:
+    elif "text" in layer._key_types:
+        obstacle = (
+            "has text keys, which torch.nn lacks; table.export() gives a vocabulary, and its rows "
+            "for nn.Embedding.from_pretrained"
+        )
+    elif (layer._layout.padding_key or 0) < 0:
         obstacle = "has a negative padding_idx, which is not a row in torch.nn; pad with another id"
     else:
         return
@@ -94,7 +99,8 @@ def _row_count(pending: PendingGradient, least: int) -> int:
 def _weight(pending: PendingGradient, users: list[tuple[Layer, Tensor]], least: int) -> Tensor:
     """Read a table into a parameter, given the layers that use it and their anchors."""
     for layer, _ in users:
-        least = max(least, getattr(layer, "num_embeddings", 0), (layer.padding_idx or 0) + 1)
+        padding_key = layer._layout.padding_key or 0
+        least = max(least, getattr(layer, "num_embeddings", 0), padding_key + 1)
         for config in getattr(layer, "_configs", ()):
             least = max(least, config.num_embeddings if config.name == pending.table.name else 0)
     table, count = pending.table, _row_count(pending, least)
@@ -122,7 +128,7 @@ def _weight(pending: PendingGradient, users: list[tuple[Layer, Tensor]], least: 
 def _replacement(layer: Layer, weights: Mapping[PendingGradient, Tensor]) -> nn.Module:
     def stock(kind: type[nn.Module], feature: int, **options: Any) -> nn.Module:
         weight = weights[layer._pending_gradients[layer._table_numbers[feature]]]
-        options |= {"padding_idx": layer.padding_idx, "max_norm": layer.max_norm}
+        options |= {"padding_idx": layer._layout.padding_key, "max_norm": layer.max_norm}
         new = kind(*weight.shape, sparse=getattr(layer, "sparse", False), device="meta", **options)
         new.weight = weight
         return new
@@ -160,7 +166,8 @@ class DenseCollection(nn.Module):
             if not isinstance(features, Mapping):
                 weights = jagged_weights(entry, self.is_weighted)
                 entry, has_last_offset = (entry.values(), entry.offsets(), weights), True
-            ids, offsets, weights, _ = feature_bags(name, entry, has_last_offset, bag.weight.device)
+            bags, _ = feature_bags(name, entry, has_last_offset, bag.weight.device, "int64")
+            ids, offsets, weights, _ = bags
             if offsets is None:
                 offsets = torch.arange(len(ids) + 1, device=ids.device)
             columns.append(bag(ids, offsets, None if weights is None else weights.to(bag.weight)))

@@ -24,6 +24,7 @@ from torch.optim.optimizer import (
 )
 
 from .. import Table
+from .._texts import Texts
 from . import _compat
 from ._anchor import check, guard, is_anchor, values_for_ranks
 from ._batch import FeatureGradient, coalesce, gradient_norm
@@ -66,6 +67,8 @@ class PendingGradient:
 
     def _reset(self) -> None:
         self.parts: list[FeatureGradient] = []
+        # The texts of the keys in `parts`, which the step stores in a text table.
+        self.texts: list[Texts | None] = []
         self.scale = 1.0
         # The cached L2 norm of `parts`, before `scale`.
         self._norm: float | None = None

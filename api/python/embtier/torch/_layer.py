@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import ExistsError, Table, _c
+from .. import ExistsError, Table, _c, _columns, _ids
+from .._batch import Key
 from .._conversion import taken_by_another_model
 from .._versions import remove_unused
 from . import _anchor, _by_name, _compat, _state
-from ._batch import Batch, Gradients, Layout
+from ._batch import Batch, FeatureTexts, Gradients, Layout
 from ._gradient import pending_gradient_of
+from ._inputs import as_ids, has_lists, is_tracing, read_ids
 
 _CPU = torch.device("cpu")
 
@@ -30,15 +32,17 @@ class Layer(torch.nn.Module):
         self,
         tables: Sequence[Table],
         modes: Sequence[str],
-        padding_idx: int | None,
+        padding_idx: Key | None,
         max_norm: float | None,
     ) -> None:
         super().__init__()
         _check(tables, modes, max_norm)
         self._fsdp_copy: Tensor | None = None
+        self._key_types = [table.key_type for table in tables]
+        self._padding_idx, padding_key = padding_idx, _padding_key(padding_idx, self._key_types)
         # Lookups use _lookup_layout and gradients use _layout. Only Embedding._read_padding_row
         # makes them differ.
-        self._lookup_layout = self._layout = Layout(tables, modes, padding_idx, max_norm)
+        self._lookup_layout = self._layout = Layout(tables, modes, padding_key, max_norm)
         self._width = self._layout.width
         self._gpu_device = self._layout.store.gpu_device
         distinct = list(dict.fromkeys(tables))
@@ -61,8 +65,8 @@ class Layer(torch.nn.Module):
         remove_unused(self._layout.store)
 
     @property
-    def padding_idx(self) -> int | None:
-        return self._layout.padding_key
+    def padding_idx(self) -> Key | None:
+        return self._padding_idx
 
     @property
     def max_norm(self) -> float | None:
@@ -70,6 +74,9 @@ class Layer(torch.nn.Module):
 
     def prefetch(self, input: Any) -> None:
         """Start reading the rows of a later input into memory, and return at once."""
+        if not isinstance(input, Tensor):
+            flat = _columns.bags("input", input, None)[0] if has_lists(input) else input
+            input, _ = read_ids("input", flat, self._key_types[0])
         keys = as_ids("input", input, self._device()).reshape(-1)
         self._prefetch(keys, None, keys.numel(), None)
 
@@ -183,11 +190,14 @@ class Layer(torch.nn.Module):
         bags: int,
         feature_order: list[int] | None = None,
         feature_count: int | None = None,
+        texts: FeatureTexts = None,
     ) -> Tensor:
         """Return a batch's rows. The arguments are those of `Batch`, but need not be contiguous.
 
         `feature_count` is the number of features in the input, if it has more than the layer's.
         """
+        if texts is not None and torch.compiler.is_compiling():  # A graph cannot hold strings.
+            return self._lookup_outside_graph(keys, offsets, weights, bags, None, None, texts)
         anchors = self._anchors()
         if torch.compiler.is_compiling() or is_tracing():
             given = keys, offsets, weights, feature_count or len(self._table_numbers), feature_order
@@ -195,10 +205,16 @@ class Layer(torch.nn.Module):
             return rows.to(self._like())
         self._check_usable(anchors)
         if torch.is_grad_enabled():
-            rows = _Lookup.apply(self, (keys, offsets, bags, feature_order), weights, *anchors)
+            ids = keys, offsets, bags, feature_order, texts
+            rows = _Lookup.apply(self, ids, weights, *anchors)
         else:
-            rows = _batch(self._lookup_layout, keys, offsets, weights, bags, feature_order).lookup()
+            batch = _batch(self._lookup_layout, keys, offsets, weights, bags, feature_order)
+            rows = batch.lookup(texts)
         return rows.to(self._like())
+
+    @_compat.uncompiled
+    def _lookup_outside_graph(self, *arguments: Any) -> Tensor:
+        return self._lookup(*arguments)
 
     def _reached(self, wanted: Sequence[bool]) -> Sequence[bool]:
         """Narrow `wanted` to the tables whose gradient the running backward pass asks for.
@@ -209,15 +225,18 @@ class Layer(torch.nn.Module):
             return wanted
         return [want and _is_asked_for(a) for want, a in zip(wanted, self._anchors(), strict=True)]
 
-    def _record(self, gradients: Gradients, wanted: Sequence[bool]) -> None:
+    def _record(
+        self, gradients: Gradients, wanted: Sequence[bool], texts: FeatureTexts = None
+    ) -> None:
         """Keep a backward pass's gradients for the step, for the tables that want them."""
         anchors, wanted = self._anchors(), self._reached(wanted)
         backward_pass = _compat.current_backward_pass()
         for feature, number in enumerate(self._table_numbers):
             if wanted[number]:
-                self._pending_gradients[number].add(
-                    (gradients, feature), anchors[number], backward_pass
-                )
+                pending = self._pending_gradients[number]
+                pending.add((gradients, feature), anchors[number], backward_pass)
+                if texts is not None:
+                    pending.texts.append(texts[feature])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         _state.save(self, destination, prefix, keep_vars)
@@ -258,19 +277,16 @@ def _is_weight(layer: Layer, name: str) -> bool:
     return name == "weight" or (name.startswith("anchor") and _compat.has_parameter(layer, name))
 
 
-def is_tracing() -> bool:
-    return torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, no-any-return]
-
-
-def as_ids(name: str, ids: Any, device: torch.device) -> Tensor:
-    if not isinstance(ids, Tensor):
-        raise TypeError(
-            f"{name} must be a tensor of int64 or int32, not a {type(ids).__name__}; use "
-            "torch.as_tensor(ids), or for text torch.as_tensor(embtier.hash_strings(ids))"
+def _padding_key(padding_idx: Key | None, key_types: Sequence[str]) -> int | None:
+    if not isinstance(padding_idx, str | bytes):
+        return padding_idx
+    keys = {_ids.key_of("padding_idx", padding_idx, key_type) for key_type in set(key_types)}
+    if len(keys) > 1:
+        raise ValueError(
+            f"padding_idx {padding_idx!r} is a number to an int64 table, but not to a text table; "
+            "pad with another string, or use a collection for each key type"
         )
-    if ids.dtype != torch.int64 and ids.dtype != torch.int32:
-        raise TypeError(f"{name} is {ids.dtype}, but must be int64 or int32")
-    return ids.to(device, torch.int64)
+    return keys.pop()
 
 
 def _check(tables: Sequence[Table], modes: Sequence[str], max_norm: float | None) -> None:
@@ -351,21 +367,21 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, layer: Layer, ids: Any, weights: Tensor | None, *_: Tensor) -> Tensor:
-        keys, offsets, bags, feature_order = ids
+        keys, offsets, bags, feature_order, ctx.texts = ids
         ctx.layer = layer
         ctx.batch = batch = _batch(
             layer._layout, keys, offsets, weights, bags, feature_order, copy=True
         )
         if layer._lookup_layout is not layer._layout:
             batch = _batch(layer._lookup_layout, keys, offsets, weights, bags, feature_order)
-        return batch.lookup()
+        return batch.lookup(ctx.texts)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, rows: Tensor) -> tuple[Tensor | None, ...]:
         _, _, of_weights, *wanted = ctx.needs_input_grad
         gradients = Gradients(ctx.batch, _lazy_copy(rows))
-        ctx.layer._record(gradients, wanted)
+        ctx.layer._record(gradients, wanted, ctx.texts)
         return None, None, gradients.of_weights() if of_weights else None, *[None] * len(wanted)
 
 

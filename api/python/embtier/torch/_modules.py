@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import Optimizer, Store, Table
+from .._batch import Key
 from .._conversion import dropping_new_tables_on_failure
 from . import _by_name, _torchrec
-from ._batch import Layout
-from ._layer import Layer, as_ids, is_tracing
+from ._batch import FeatureTexts, Layout
+from ._inputs import (
+    Bags,
+    as_ids,
+    feature_bags,
+    is_tracing,
+    read_bags,
+    read_ids,
+    tensor_bags,
+    uniform_offsets,
+)
+from ._layer import Layer
 
-# A feature as (ids, offsets, weights, number of bags). The offsets include the end of the last bag,
-# and are None if each id is a bag.
-Bags: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, int]
 Collection = TypeVar("Collection", bound="EmbeddingBagCollection")
 
 
@@ -32,12 +40,15 @@ class _OneTable(Layer):
 
     def extra_repr(self) -> str:
         options = {"padding_idx": self.padding_idx, "max_norm": self.max_norm}
-        given = "".join(f", {name}={each}" for name, each in options.items() if each is not None)
+        given = "".join(f", {name}={each!r}" for name, each in options.items() if each is not None)
         return f"{self.table.name!r}, {self._width}{given}"
 
 
 class Embedding(_OneTable):
     """torch.nn.Embedding over a table. Any int64 is a valid id.
+
+    Strings come as nested lists, a NumPy array, or an Arrow, pandas or Polars column. A table with
+    key_type="text" stores them in the step that trains their rows.
 
     padding_idx: that id reads as zeros, and takes no gradient.
     max_norm: a row with a larger L2 norm is scaled down to it. The step that names the row
@@ -48,7 +59,7 @@ class Embedding(_OneTable):
     def __init__(
         self,
         table: Table,
-        padding_idx: int | None = None,
+        padding_idx: Key | None = None,
         max_norm: float | None = None,
         *,
         sparse: bool = True,
@@ -60,13 +71,20 @@ class Embedding(_OneTable):
         self._lookup_layout = Layout([self.table], ["sum"], None, self.max_norm)
         self._description = _by_name.describe(int(self._description[0]), self._lookup_layout)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Any) -> Tensor:
+        texts = None
+        if not isinstance(input, Tensor):
+            input, texts = read_ids("input", input, self._key_types[0])
         keys = as_ids("input", input, self._device()).reshape(-1)
-        return self._lookup(keys, None, None, keys.numel()).view(*input.shape, self._width)
+        rows = self._lookup(keys, None, None, keys.numel(), texts=_if_any([texts]))
+        return rows.view(*input.shape, self._width)
 
 
 class EmbeddingBag(_OneTable):
-    """torch.nn.EmbeddingBag over a table. Any int64 is a valid id.
+    """torch.nn.EmbeddingBag over a table. Any int64 is a valid id, and so is any string.
+
+    With no offsets, the ids may also be a list for each bag, or an Arrow, pandas or Polars column
+    of lists, and so may the weights. A missing list is an empty bag, and a missing id is left out.
 
     mode: "sum", "mean" or "sqrtn". With weights w, "mean" divides by Σw, and "sqrtn" by √Σw².
     padding_idx: that id is left out of its bag, and takes no gradient.
@@ -81,7 +99,7 @@ class EmbeddingBag(_OneTable):
         mode: str = "mean",
         *,
         include_last_offset: bool = False,
-        padding_idx: int | None = None,
+        padding_idx: Key | None = None,
         max_norm: float | None = None,
         sparse: bool = True,
     ) -> None:
@@ -97,12 +115,13 @@ class EmbeddingBag(_OneTable):
 
     def forward(
         self,
-        input: Tensor,
+        input: Any,
         offsets: Tensor | None = None,
-        per_sample_weights: Tensor | None = None,
+        per_sample_weights: Any = None,
     ) -> Tensor:
-        given = input, offsets, per_sample_weights
-        return self._lookup(*_bags("input", *given, self.include_last_offset, self._device()))
+        given = input, offsets, per_sample_weights, self.include_last_offset
+        bags, texts = read_bags("input", *given, self._device(), self._key_types[0])
+        return self._lookup(*bags, texts=_if_any([texts]))
 
 
 class EmbeddingBagCollection(Layer):
@@ -122,7 +141,7 @@ class EmbeddingBagCollection(Layer):
         *,
         is_weighted: bool = False,
         include_last_offset: bool = False,
-        padding_idx: int | None = None,
+        padding_idx: Key | None = None,
         max_norm: float | None = None,
     ) -> None:
         if not isinstance(tables, Mapping):
@@ -188,23 +207,31 @@ class EmbeddingBagCollection(Layer):
     def forward(self, features: Any) -> PooledRows:
         """Pool a KeyedJaggedTensor, or a dict by feature name. Extra features are ignored.
 
-        A dict's entry is what EmbeddingBag takes: 2-D ids, or a tuple (ids, offsets) or (ids,
-        offsets, weights). 1-D ids with no offsets are one id for each example.
+        A dict's entry is what EmbeddingBag takes: 2-D ids or a list for each bag, or a tuple (ids,
+        offsets) or (ids, offsets, weights). 1-D ids with no offsets are one id for each example.
         """
         return PooledRows(self._features, self._dims, self._lookup(*self._jagged(features)))
 
     def prefetch(self, input: Any) -> None:
         """Start reading the rows of a later input into memory, and return at once."""
-        keys, offsets, _, bags, feature_order, _ = self._jagged(input)
+        keys, offsets, _, bags, feature_order, *_ = self._jagged(input)
         self._prefetch(keys, offsets, bags, feature_order)
 
     def _jagged(
         self, features: Any
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, int, list[int] | None, int | None]:
+    ) -> tuple[
+        Tensor, Tensor | None, Tensor | None, int, list[int] | None, int | None, FeatureTexts
+    ]:
         """Return the input as the arguments of `Layer._lookup`."""
         if isinstance(features, Mapping):
             self._check_names(list(features))
-            return *self._join(features), None, None
+            options = self.include_last_offset, self._device()
+            read = [
+                feature_bags(name, features[name], *options, key_type)
+                for name, key_type in zip(self._features, self._key_types)  # noqa: B905
+            ]
+            joined = self._join([bags for bags, _ in read])
+            return *joined, None, None, _if_any([texts for _, texts in read])
         if not hasattr(features, "weights_or_none"):
             raise TypeError(
                 f"features must be a dict or a KeyedJaggedTensor, not a {type(features).__name__}"
@@ -223,19 +250,17 @@ class EmbeddingBagCollection(Layer):
             self._check_names(names)
             feature_order = [names.index(name) for name in self._features]
         given = features.values(), features.offsets(), jagged_weights(features, self._is_weighted)
-        keys, offsets, weights, bags = _bags("values()", *given, True, self._device())
+        keys, offsets, weights, bags = tensor_bags("values()", *given, True, self._device())
         if bags % len(names):
             raise ValueError(f"{bags} bags cannot be shared equally among {len(names)} features")
-        return keys, offsets, weights, bags // len(names), feature_order, len(names)
+        return keys, offsets, weights, bags // len(names), feature_order, len(names), None
 
     def _check_names(self, names: list[str]) -> None:
         if names != self._features and (lost := [f for f in self._features if f not in names]):
             raise KeyError(f"the input lacks the features {lost}; it has {names}")
 
-    def _join(self, features: Mapping[str, Any]) -> Bags:
+    def _join(self, parts: list[Bags]) -> Bags:
         """Concatenate the features of a dict into one array of ids, of offsets and of weights."""
-        options = self.include_last_offset, self._device()
-        parts = [feature_bags(name, features[name], *options) for name in self._features]
         bags = parts[0][3]
         for name, part in zip(self._features, parts):  # noqa: B905
             if part[3] != bags:
@@ -245,7 +270,7 @@ class EmbeddingBagCollection(Layer):
         keys = torch.cat([part[0] for part in parts])
         if all(part[1] is None for part in parts):
             return keys, None, None, bags
-        single = _uniform_offsets(bags, 1, keys.device)
+        single = uniform_offsets(bags, 1, keys.device)
         offsets = torch.stack([single if part[1] is None else part[1] for part in parts])
         sizes = [part[0].numel() for part in parts]
         if is_tracing():  # A trace would keep torch.tensor's result as a constant.
@@ -310,6 +335,10 @@ class PooledRows:
         return iter(self._features)
 
 
+def _if_any(texts: FeatureTexts) -> FeatureTexts:
+    return texts if texts and any(each is not None for each in texts) else None
+
+
 def jagged_weights(jagged: Any, is_weighted: bool) -> Tensor | None:
     """Return the weights that TorchRec would use with one of its jagged tensors."""
     weights: Tensor | None = jagged.weights_or_none() if is_weighted else None
@@ -318,57 +347,3 @@ def jagged_weights(jagged: Any, is_weighted: bool) -> Tensor | None:
             "the collection has is_weighted=True, but the KeyedJaggedTensor has no weights"
         )
     return weights
-
-
-def feature_bags(name: str, entry: Any, has_last_offset: bool, device: torch.device) -> Bags:
-    """Check one entry of a collection's dict, and return it in jagged form."""
-    if isinstance(entry, Tensor) and entry.dim() == 1:
-        return as_ids(name, entry, device), None, None, entry.numel()
-    # A DataLoader turns a tuple into a list.
-    given = list(entry) if isinstance(entry, (tuple, list)) else [entry]  # noqa: UP038
-    if not 1 <= len(given) <= 3:
-        raise TypeError(f"{name} must be ids, (ids, offsets) or (ids, offsets, weights)")
-    ids, offsets, weights = given + [None] * (3 - len(given))
-    return _bags(name, ids, offsets, weights, has_last_offset, device)
-
-
-def _uniform_offsets(bags: int, length: int, device: torch.device) -> Tensor:
-    return torch.arange(bags + 1, device=device) * length
-
-
-def _bags(
-    name: str, ids: Any, offsets: Any, weights: Any, has_last_offset: bool, device: torch.device
-) -> Bags:
-    """Check the arguments of torch.nn.EmbeddingBag.forward, and return them in jagged form."""
-    keys = as_ids(name, ids, device)
-    if weights is not None:
-        if not isinstance(weights, Tensor) or not weights.is_floating_point():
-            raise TypeError(f"the weights of {name} must be a tensor of floats")
-        if weights.shape != keys.shape:
-            raise ValueError(
-                f"{name} has shape {tuple(keys.shape)}, but its weights {tuple(weights.shape)}"
-            )
-        weights = weights.to(device, torch.float32).reshape(-1)
-    if keys.dim() == 2 and offsets is None:
-        bags, length = keys.shape
-        is_plain = not is_tracing() and length == 1 and weights is None
-        return (
-            keys.reshape(-1),
-            None if is_plain else _uniform_offsets(bags, length, device),
-            weights,
-            bags,
-        )
-    if keys.dim() != 1 or offsets is None:
-        raise ValueError(
-            f"{name} has shape {tuple(keys.shape)}, but must be 2-D with no offsets, or 1-D with "
-            "offsets"
-        )
-    offsets = as_ids("offsets", offsets, device)
-    if offsets.dim() != 1 or (has_last_offset and offsets.numel() == 0):
-        raise ValueError(
-            f"offsets has shape {tuple(offsets.shape)}, but must be 1-D, with an entry for each "
-            "bag, and one more with include_last_offset"
-        )
-    if not has_last_offset:
-        offsets = torch.cat([offsets, offsets.new_full((1,), keys.numel())])
-    return keys, offsets, weights, offsets.numel() - 1

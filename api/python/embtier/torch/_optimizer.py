@@ -215,7 +215,7 @@ class Optimizer(torch.optim.Optimizer):
         for pending, rate in zip(self._pending_gradients, self._current_rates(), strict=True):
             if pending.is_due():
                 due.append(pending)
-                step = (pending.parts, rate, pending.scale)
+                step = (pending.parts, rate, pending.scale, pending.texts)
                 by_store.setdefault(id(pending.table.store), []).append(step)
         # One table is enough to notice a write to all parameters. A shard's anchor must keep the
         # value that it has on the other ranks.

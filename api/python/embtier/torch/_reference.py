@@ -6,8 +6,8 @@ anything that can save or move a state dict can carry it.
 
 Its bytes are MAGIC, a line of JSON, the keys of the sampled rows, and the CRC-32 of each such row.
 Zeros pad it to SIZE, because torch.distributed.checkpoint loads into the tensors of a fresh state
-dict. If the store has no path, all the keys and rows follow. Saved models hold this format. Those
-of release 0.1 name no version, and end after the keys.
+dict. If the store has no path, all the keys and rows follow, and then a text table's texts. Saved
+models hold this format. Those of release 0.1 name no version, and end after the keys.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ import torch
 
 from .. import Table
 from .._arrays import Array
+from .._ids import Ids
+from .._texts import Texts
 from .._versions import options_digest
 
 MAGIC = b"embtier rows 1\n"
@@ -48,11 +50,18 @@ class Reference:
     def shards(self) -> int:
         return int(self.metadata["place"][1])
 
-    def carried_rows(self) -> tuple[Array, Array]:
-        """Return the keys and rows that it carries, as `Table.export` gave them."""
+    @property
+    def key_type(self) -> str:
+        return str(self.metadata.get("key_type", "int64"))
+
+    def carried_rows(self) -> tuple[Ids, Array]:
+        """Return the ids that it carries, and their stored rows with their state."""
         record = np.dtype([tuple(field) for field in self.metadata["record"]])
         keys = np.frombuffer(self.carried, "<i8", self.metadata["table"]["rows"])
-        return keys, np.frombuffer(self.carried[keys.nbytes :], record)
+        records = np.frombuffer(self.carried[keys.nbytes :], record, len(keys))
+        rest = np.frombuffer(self.carried[keys.nbytes + records.nbytes :], np.uint8)
+        texts = Texts.unpack(rest) if self.key_type == "text" else None
+        return Ids(keys.copy(), texts), records
 
 
 def describe(table: Table, rank_and_size: tuple[int, int], version: str | None) -> torch.Tensor:
@@ -63,6 +72,7 @@ def describe(table: Table, rank_and_size: tuple[int, int], version: str | None) 
         "store": table.store.path,
         "commit": table.store.stats()["commit"],
         "name": table.name,
+        "key_type": table.key_type,
         "options": options_digest(table),
         "optimizer": type(table.optimizer).__name__,
         "waiting_keys": table.info()["waiting_keys"],
@@ -74,8 +84,10 @@ def describe(table: Table, rank_and_size: tuple[int, int], version: str | None) 
     data = bytearray(MAGIC + json.dumps(metadata).encode() + b"\n" + keys.astype("<i8").tobytes())
     data = (data + checksums(rows).tobytes()).ljust(SIZE, b"\0")
     if table.store.path is None:
-        for part in table.export(state=True, stored=True):
-            data += part.tobytes()
+        keys, records = table._export_keys(state=True, stored=True, skip_damaged=False)
+        data += keys.tobytes() + records.tobytes()
+        if table.key_type == "text":
+            data += table._texts(keys).pack().tobytes()
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
@@ -105,7 +117,7 @@ def checksums(rows: Array) -> Array:
 
 def differences(table: Table, rank_and_size: tuple[int, int], reference: Reference) -> list[str]:
     """Return the ways in which the table does not match the reference's fingerprint."""
-    now = _fingerprint(table, table.lookup(reference.sampled_keys))
+    now = _fingerprint(table, table.lookup(Ids(reference.sampled_keys.copy())))
     saved = dict(reference.metadata["table"])
     # Under another sharding the row count differs. The sampled rows can still be checked if this
     # table is unsharded, since it then has them all.
@@ -123,7 +135,7 @@ def differences(table: Table, rank_and_size: tuple[int, int], reference: Referen
 def _sample(table: Table) -> tuple[Array, Array]:
     wanted = max(1, min(SAMPLE_ROWS, SAMPLE_FLOATS // table.dim))
     keys, rows = np.empty(0, np.int64), np.empty((0, table.dim), np.float32)
-    for more_keys, more_rows in table.scan(wanted):
+    for more_keys, more_rows in table._scan_keys(wanted):
         keys, rows = np.concatenate([keys, more_keys]), np.concatenate([rows, more_rows])
         if len(keys) >= wanted:
             break

@@ -10,13 +10,14 @@ import numpy as np
 from .. import MismatchError, NotFoundError, Table
 from .. import open as open_store
 from .._arrays import Array
+from .._ids import Ids
 from .._versions import id_of, options_digest
 from ._gradient import PendingGradient
 from ._reference import Reference, checksums, differences
 from ._shard import Shard
 from ._sharded_versions import own_version
 
-Rows = Iterable[tuple[Array, Array]]
+Rows = Iterable[tuple[Ids, Array]]
 
 # The cache of a store that is opened only to be scanned.
 _SCAN_DRAM = "64MiB"
@@ -79,7 +80,7 @@ def check(pending: PendingGradient, reference: Reference) -> None:
     found = differences(table, rank_and_size, reference)
     if not found and isinstance(pending, Shard) and len(reference.checksums):
         own = pending.owners(reference.sampled_keys) == rank_and_size[0]
-        rows = table.lookup(reference.sampled_keys[own])
+        rows = table.lookup(Ids(reference.sampled_keys[own]))
         found = ["other weights"] if (checksums(rows) != reference.checksums[own]).any() else []
     if not found:
         return
@@ -110,15 +111,15 @@ def check(pending: PendingGradient, reference: Reference) -> None:
 def _rows(source: Table | None, reference: Reference, stored: bool) -> Rows:
     """Return the saved rows with their state: the source's, or those that the reference carries."""
     if source is not None:
-        return source.scan(state=True, stored=stored)
+        return source._scan_ids(stored)
     keys, records = reference.carried_rows()
     if stored:
         return [(keys, records)]
     saved = reference.metadata["table"]
     with open_store(None, (64 << 20) + 2 * len(reference.carried)) as scratch:
         table = scratch.create_table("decoded", saved["dim"], dtype=saved["dtype"])
-        table.upsert(keys, records["weights"], stored=True)
-        return [table.export(state=True)]
+        table.upsert(keys.keys, records["weights"], stored=True)
+        return [(keys, table.export(state=True)[1])]  # Both are sorted by key.
 
 
 def _check_absent_keys(table: Table, reference: Reference, key_count: int | None) -> None:
@@ -138,6 +139,11 @@ def _check_absent_keys(table: Table, reference: Reference, key_count: int | None
 
 def _copy(table: Table, rows: Rows, reference: Reference, stored: bool) -> None:
     saved = reference.metadata
+    if reference.key_type != table.key_type:
+        raise MismatchError(
+            f"the saved rows have {reference.key_type} keys, but table '{table.name}' has "
+            f"{table.key_type} keys; create it with key_type={reference.key_type!r}"
+        )
     if saved["waiting_keys"] or table.info()["waiting_keys"]:
         raise MismatchError(
             f"table '{table.name}' cannot take a copy of the saved rows, since the keys that wait "
@@ -146,8 +152,8 @@ def _copy(table: Table, rows: Rows, reference: Reference, stored: bool) -> None:
         )
     record = table.state_dtype(stored=stored)
     has_same_slots = saved["optimizer"] == type(table.optimizer).__name__
-    for keys, _ in table.scan():
-        table.remove(keys)
+    for present, _ in table._scan_keys():
+        table.remove(Ids(present))
     table.step = saved["table"]["step"] if has_same_slots else 0
     for keys, records in rows:
         if has_same_slots and records.dtype == record:

@@ -19,8 +19,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import InvalidError, MismatchError, Table, _c
-from .._arrays import Array
+from .._arrays import Array, offsets_of
 from .._functions import Partitioner, shard_keys
+from .._ids import Ids
+from .._texts import Texts
 from ._anchor import value_for
 from ._batch import Batch, FeatureGradient, Gradients, Layout, call_all
 from ._gradient import CLAMPS, PendingGradient, register
@@ -33,7 +35,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 # A rank summarizes a table's gradient for each other rank in one word: the number of keys that it
 # will send there, shifted left by FLAG_BITS, and these flags.
-HAS_UNSENT, HAS_GRADIENT, MISSED_CHANGES, MAY_OVERFLOW, FLAG_BITS = 1, 2, 4, 8, 4
+HAS_UNSENT, HAS_GRADIENT, MISSED_CHANGES, MAY_OVERFLOW, HAS_TEXTS, FLAG_BITS = 1, 2, 4, 8, 16, 5
 
 
 class Shard(PendingGradient):
@@ -71,6 +73,7 @@ class Shard(PendingGradient):
     def _reset(self) -> None:
         super()._reset()
         self._unsent: list[tuple[Route, Tensor]] = []
+        self.unsent_texts: list[Texts] = []  # Those of the keys in `_unsent`.
         # Whether any rank's backward pass is known to have reached the table.
         self._has_gradient = False
         self._is_delivered = False
@@ -131,6 +134,7 @@ class Shard(PendingGradient):
         is_small = squares <= FLOAT32_MAX and self._local_norm() <= FLOAT32_MAX / 2
         flags = HAS_UNSENT * bool(self._unsent) | HAS_GRADIENT * self._has_gradient
         flags |= MISSED_CHANGES * self._missed_changes() | MAY_OVERFLOW * (not is_small)
+        flags |= HAS_TEXTS * bool(self.unsent_texts)
         return route.counts << FLAG_BITS | flags
 
     def _outgoing(self) -> tuple[Route, Tensor]:
@@ -276,7 +280,7 @@ def _check(ranks: Ranks, shards: Sequence[Shard]) -> None:
     with ranks.failing_together():
         for shard in shards:
             table = shard.table
-            keys = next(table.scan(SAMPLE_KEYS), (np.empty(0, np.int64),))[0]
+            keys = next(table._scan_keys(SAMPLE_KEYS), (np.empty(0, np.int64),))[0]
             options = vars(table._definition) | {"step": table.step}
             own.append((options, keys[shard.owners(keys) != ranks.rank]))
     of_all_ranks = ranks.gather_objects(own)
@@ -307,7 +311,7 @@ def _check_report(
                 "rank 0; create it alike on every rank, and open the stores of one checkpoint"
             )
     foreign_keys = foreign_keys[shard.owners(foreign_keys) == shard.ranks.rank]
-    if len(lost := foreign_keys[~shard.table.contains(foreign_keys)]):
+    if len(lost := foreign_keys[~shard.table.contains(Ids(foreign_keys))]):
         raise MismatchError(
             f"table '{name}' has key {lost[0]} on rank {rank}, but it belongs to rank "
             f"{shard.ranks.rank} of {shard.ranks.size}; give each rank its own store, in order, or "
@@ -330,6 +334,8 @@ def _deliver(ranks: Ranks, shards: Sequence[Shard], payloads: Array | None = Non
         for t, *part in zip(moving, keys, ranks.exchange_rows(rows, *counts), strict=True):
             shards[t]._unsent = []
             shards[t]._receive(*part)
+    if named := np.flatnonzero(flags & HAS_TEXTS).tolist():
+        _deliver_texts(ranks, [shards[t] for t in named])
     for shard, has_gradient in zip(shards, (flags & HAS_GRADIENT).tolist(), strict=True):
         if (
             has_gradient and not shard.parts
@@ -339,6 +345,26 @@ def _deliver(ranks: Ranks, shards: Sequence[Shard], payloads: Array | None = Non
             shard.expect_gradient()
         shard._has_gradient, shard._is_delivered = bool(has_gradient), True
     return int(np.bitwise_or.reduce(flags))
+
+
+def _deliver_texts(ranks: Ranks, shards: Sequence[Shard]) -> None:
+    """Send each unsent text to the rank that owns its key: first all the sizes, then the bytes."""
+    sizes, data, totals = [], [], []
+    for shard in shards:
+        texts = Texts.join(shard.unsent_texts) or Texts.of([])
+        owners = shard.owners(texts.keys())
+        texts = texts.take(np.argsort(owners.astype(np.uint16), kind="stable"))
+        counts = np.bincount(owners, minlength=ranks.size)
+        sizes.append(torch.from_numpy(texts.sizes()))
+        data.append(torch.from_numpy(texts.data))
+        totals.append([counts, np.diff(texts.offsets[offsets_of(counts)])])
+    sent = np.transpose(totals, (2, 1, 0))  # By rank; then texts or bytes; then by table.
+    received = ranks.all_to_all(sent)
+    sizes = ranks.exchange_rows(sizes, sent[:, 0], received[:, 0])
+    data = ranks.exchange_rows(data, sent[:, 1], received[:, 1])
+    for shard, own_sizes, own_data in zip(shards, sizes, data, strict=True):
+        shard.unsent_texts = []
+        shard.texts.append(Texts(own_data.cpu().numpy(), offsets_of(own_sizes.cpu().numpy())))
 
 
 @dataclass(frozen=True)

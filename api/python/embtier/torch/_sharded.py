@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._functions import Partitioner
+from .._texts import Texts
 from . import _compat
-from ._batch import check_edges
+from ._batch import FeatureTexts, check_edges
 from ._compat import uncompiled
-from ._layer import Layer, is_tracing
+from ._inputs import is_tracing
+from ._layer import Layer
 from ._modules import Embedding, EmbeddingBag, EmbeddingBagCollection
 from ._ranks import Group, ranks_of
 from ._route import Route
@@ -75,6 +77,7 @@ class Sharded(Layer):
         bags: int,
         feature_order: list[int] | None = None,
         feature_count: int | None = None,
+        texts: FeatureTexts = None,
     ) -> Tensor:
         if is_tracing():
             raise RuntimeError(
@@ -83,9 +86,12 @@ class Sharded(Layer):
             )
         self._check_usable(self._anchors())
         features = self._split(keys, offsets, weights, bags, feature_order)
+        for i in self._layout.text_features:
+            self._layout.check_hashes(i, features[i][0], texts)
         joined = self._by_table(features)
         routes = self._routes(joined)
-        fetched = _Fetch.apply(self, routes, *self._anchors())
+        by_table = [[texts[i] for i in own] if texts else [] for own in self._features_of]
+        fetched = _Fetch.apply(self, (routes, by_table), *self._anchors())
         # All features of a table pool in one call. Otherwise each would produce a gradient with a
         # row for every key of the table's batch.
         parts: dict[int, Tensor] = {}
@@ -100,8 +106,8 @@ class Sharded(Layer):
         ]
         pooled = torch.cat(columns, 1) if len(columns) > 1 else columns[0]
         if self._lookup_layout is not self._layout:  # The padding id reads a row, but trains none.
-            assert self.padding_idx is not None
-            pooled = torch.where(keys[:, None] == self.padding_idx, pooled.detach(), pooled)
+            assert self._layout.padding_key is not None
+            pooled = torch.where(keys[:, None] == self._layout.padding_key, pooled.detach(), pooled)
         return pooled.to(self._like())
 
     def _split(
@@ -144,9 +150,11 @@ class _Fetch(torch.autograd.Function):
     """Fetches a row for each distinct key. Its backward pass only records the gradients locally."""
 
     @staticmethod
-    def forward(ctx: Any, layer: Sharded, routes: list[Route], *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.layer, ctx.routes = layer, routes
-        return tuple(rows.to(layer._device()) for rows in layer._ask(routes))
+    def forward(
+        ctx: Any, layer: Sharded, ids: tuple[list[Route], list[list[Texts | None]]], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.layer, (ctx.routes, ctx.texts) = layer, ids
+        return tuple(rows.to(layer._device()) for rows in layer._ask(ctx.routes))
 
     @staticmethod
     @once_differentiable
@@ -157,6 +165,7 @@ class _Fetch(torch.autograd.Function):
         for t, shard in enumerate(layer._shards):
             if wanted[t]:
                 shard.record(ctx.routes[t], gradients[t], anchors[t], backward_pass)
+                shard.unsent_texts += [each for each in ctx.texts[t] if each]
         _compat.after_backward(lambda: expect_gradients(layer._ranks))
         return (None,) * len(ctx.needs_input_grad)
 

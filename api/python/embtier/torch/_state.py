@@ -157,6 +157,8 @@ def _hold_for(layer: Layer, destination: dict[str, Any]) -> Hold:
 def _stock_weight(layer: Layer) -> torch.Tensor | None:
     """Return the weight of the torch.nn layer that this one replaced, if that is small."""
     table, count = layer._layout.tables[0], getattr(layer, "num_embeddings", None)
+    if table.key_type == "text":
+        return None
     if count is None or _ranks_of(layer) or 4 * count * table.dim > PRETRAINED_BYTES:
         return None
     return torch.from_numpy(table.lookup(torch.arange(count))).to(layer._anchors()[0].dtype)
