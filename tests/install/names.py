@@ -78,6 +78,10 @@ def parameters(line: str) -> tuple[list[str], set[str]]:
 def keeps(old: str, new: str) -> bool:
     """Whether every call of the old signature means the same: only optional parameters are new."""
     (old_ordered, old_named), (ordered, named) = parameters(old), parameters(new)
+    # A parameter that was required may have gained a default.
+    ordered = [
+        name if (name := each.partition("=")[0]) in old_ordered else each for each in ordered
+    ]
     old_all, new_all = {*old_ordered, *old_named}, {*ordered, *named}
     return (
         ordered[: len(old_ordered)] == old_ordered

@@ -83,7 +83,7 @@ class Batch:
         """Read the ids as a table of that key type does."""
         if padding_key is not None:
             padding_key = _ids.key_of("padding_key", padding_key, key_type)
-        # `texts` is set only for a text table that was given strings, and has one for each key.
+        # If a text table was given strings, `texts` has one for each key. Otherwise it is None.
         array, self.texts = _ids.read(keys, key_type, padding_key)
         self.arrays = {"keys": array}
         self._options: _c.CallOptions | None = None

@@ -411,15 +411,27 @@ class Table(BaseTable):
     def _scan_ids(self, stored: bool) -> Iterator[tuple[Ids, Array]]:
         """Yield the rows with their state, and with their keys and texts, for an exact copy."""
         for keys, records in self._scan_keys(state=True, stored=stored):
-            yield Ids(keys, self._texts(keys) if self._key_type == "text" else None), records
+            yield Ids(keys, self._texts_to_copy(keys)), records
 
-    def _texts(self, keys: Array) -> Texts:
+    def _texts_to_copy(self, keys: Array) -> Texts | None:
+        """Return the texts that a copy of these rows must store, if this is a text table.
+
+        A key with no text reads as 8 bytes that hash to it. A copy that stored those would refuse
+        the key's real text later. So such texts are left out, and the copy reads them alike.
+        """
+        if self._key_type == "int64":
+            return None
+        unnamed = c_size_t()
+        texts = self._texts(keys, byref(unnamed))
+        return texts.take(np.flatnonzero(texts.sizes() != 8)) if unnamed.value else texts
+
+    def _texts(self, keys: Array, unnamed_out: object = None) -> Texts:
         """Return the stored texts of a contiguous array of a text table's keys."""
         offsets = np.empty(keys.size + 1, np.int64)
         data = np.empty(32 * keys.size, np.uint8)
         while True:
             out = address(data), len(data), address(offsets)
-            self._call(_c.get_texts, self._pointer, address(keys), keys.size, *out, None)
+            self._call(_c.get_texts, self._pointer, address(keys), keys.size, *out, unnamed_out)
             if offsets[-1] <= len(data):
                 return Texts(data[: offsets[-1]], offsets)
             data = np.empty(offsets[-1], np.uint8)

@@ -86,8 +86,8 @@ def describe(table: Table, rank_and_size: tuple[int, int], version: str | None) 
     if table.store.path is None:
         keys, records = table._export_keys(state=True, stored=True, skip_damaged=False)
         data += keys.tobytes() + records.tobytes()
-        if table.key_type == "text":
-            data += table._texts(keys).pack().tobytes()
+        if (texts := table._texts_to_copy(keys)) is not None:
+            data += texts.pack().tobytes()
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
