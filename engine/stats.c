@@ -41,7 +41,7 @@ embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out)
     for (size_t t = 0; t < store->table_count; t++) {
         stats_out->ssd_index_bytes += ssd_index_bytes(store->tables[t]->ssd);
         if (definition_is_hidden(&store->tables[t]->definition)) continue;
-        stats_out->packed_rows += ssd_counts(store->tables[t]->ssd).packed;
+        if (log) stats_out->packed_rows += ssd_counts(store->tables[t]->ssd).packed;
         stats_out->tables++;
         stats_out->rows += store->tables[t]->rows;
     }
