@@ -270,7 +270,7 @@ IDS = torch.tensor([1, 2, 3])
     "arguments, error, words",
     [
         ((IDS.float()[None],), TypeError, "float32"),
-        (([[1, 2]],), TypeError, "list"),
+        (([[1.5]],), TypeError, "integers"),
         ((IDS,), ValueError, "1-D with offsets"),
         ((IDS[None], IDS), ValueError, "2-D with no offsets"),
         ((IDS, torch.tensor([[0]])), ValueError, "must be 1-D"),
@@ -295,7 +295,7 @@ def test_bag_refuses_bad_input(store, arguments, error, words):
         (IDS, TypeError, "dict or a KeyedJaggedTensor"),
         ({"a": IDS}, KeyError, "lacks the features"),
         ({"a": IDS, "b": IDS[:2]}, ValueError, "'b' has 2 bags"),
-        ({"a": IDS, "b": ()}, TypeError, "b must be ids"),
+        ({"a": IDS, "b": (torch.arange(3),) * 4}, TypeError, "b must be ids"),
         ({"a": IDS, "b": (IDS, IDS)}, ValueError, "offsets of b run from 1"),
         (Jagged(["a", "b"], IDS, torch.arange(4)), ValueError, "3 bags"),
         (Jagged(["a", "b"], IDS, torch.tensor([0, 9, 3])), ValueError, "never fall"),
