@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { FILE_NAME_BYTES = 96 };
@@ -71,6 +72,13 @@ uint64_t file_free_bytes(const char *path)
 {
     int64_t bytes = fs->free_bytes(path);
     return bytes < 0 ? UINT64_MAX : (uint64_t)bytes;
+}
+
+uint64_t file_clock_ns(void)
+{
+    struct timespec now = {0};
+    if (fs->native) clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
 int file_try_open(const char *path)

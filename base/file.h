@@ -26,6 +26,10 @@ int64_t file_write(int fd, const void *data, size_t bytes, uint64_t offset);
 /* Returns the space left on path's file system, or UINT64_MAX if that is not known. */
 uint64_t file_free_bytes(const char *path);
 
+/* Returns the time since 1970 UTC, to be written into a file. On a simulated disk it is 0, because
+ * the files must be the same on every run. */
+uint64_t file_clock_ns(void);
+
 /* Returns 0 if path can be opened for reading, or -errno. */
 int file_try_open(const char *path);
 

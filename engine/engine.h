@@ -39,6 +39,12 @@ embtier_status engine_list_versions(embtier_store *store,
                                     void *context);
 embtier_status engine_rollback(embtier_store *store, const char *name, const char *const *tables,
                                size_t table_count);
+/* These two are in offline/publish.c. */
+embtier_status engine_publish(embtier_store *store, const char *build_path,
+                              const embtier_publish_options *options);
+embtier_status engine_check_replacement(const embtier_table_info *present,
+                                        const embtier_table_info *next, uint64_t nonfinite_rows,
+                                        int64_t nonfinite_key);
 embtier_status engine_check_health(embtier_store *store);
 embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out);
 embtier_status engine_tier_stats(embtier_store *store, embtier_tier tier,

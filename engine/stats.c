@@ -47,6 +47,8 @@ embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out)
     }
     mutex_lock(&store->state_lock);
     stats_out->commit = store->manifest.number;
+    stats_out->origin_commit = store->manifest.origin.commit;
+    stats_out->origin_time_ns = store->manifest.origin.time_ns;
     stats_out->format_version = log ? store->manifest.version : FORMAT_VERSION;
     stats_out->store_id = store->manifest.store_id;
     stats_out->damaged_files =

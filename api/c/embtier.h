@@ -98,10 +98,10 @@ const char *embtier_last_error(void);
 
 /* Let this thread's long calls be interrupted, as by Ctrl-C. They call should_stop about fifty
  * times a second, on this thread. If it returns true, they return EMBTIER_INTERRUPTED and change
- * nothing. The long calls are open, refresh, compact, snapshot, restore, the delta calls, verify,
- * repair, reshard, pruning and the warm start. Any other call that compacts may call should_stop
- * too, and then cuts only its compaction short. should_stop must not call embtier. Pass NULL to
- * remove the check. */
+ * nothing. The long calls are open, refresh, compact, snapshot, restore, publish, the delta calls,
+ * verify, repair, reshard, pruning and the warm start. Any other call that compacts may call
+ * should_stop too, and then cuts only its compaction short. should_stop must not call embtier. Pass
+ * NULL to remove the check. */
 void embtier_set_interrupt_check(bool (*should_stop)(void *context), void *context);
 
 /* Return the version of the library that is loaded. */
@@ -935,6 +935,44 @@ embtier_status embtier_list_versions(embtier_store *store,
 embtier_status embtier_rollback(embtier_store *store, const char *name, const char *const *tables,
                                 size_t table_count);
 
+/* The version in which a publish keeps the commit that it replaces. */
+#define EMBTIER_PREVIOUS_VERSION "previous"
+
+typedef struct {
+    size_t size;
+    bool force; /* Publish even what embtier_check_replacement refuses. Default false. */
+    /* If the build's log has more keys than this, and more than 1 in 64 of them, a packed copy of
+     * it is published. That rewrites the rows, but readers then move over at once, and with little
+     * more memory. UINT64_MAX turns that off. Default 65,536. */
+    uint64_t pack_above_keys;
+} embtier_publish_options;
+
+void embtier_publish_options_init(embtier_publish_options *options, size_t size);
+
+/* Make a new commit in which the tables of another store's last commit, the build, replace those of
+ * the same names, as in a rollback. The other tables stay; if there are none, the store takes the
+ * build's meta too. Changes are committed first, and the last commit is kept as the version
+ * EMBTIER_PREVIOUS_VERSION, unless the store is new.
+ *
+ * Every row is checked, and then the files are hard-linked, or copied across file systems. The
+ * build is not changed, and may be deleted afterwards.
+ *
+ * Returns: EMBTIER_MISMATCH if the build has no tables, or embtier_check_replacement refuses one;
+ *          EMBTIER_CORRUPT if it is damaged, even with force; EMBTIER_FULL as for a rollback.
+ * Failure: the tables and versions are as they were, but the changes may have been committed. */
+embtier_status embtier_publish(embtier_store *store, const char *build_path,
+                               const embtier_publish_options *options);
+
+/* The guard of embtier_publish, for a program that replaces a table in another way. next describes
+ * the new table, and present the old one, or is NULL. nonfinite_rows is how many new rows have NaN
+ * or infinity, and nonfinite_key is the key of one.
+ *
+ * Returns: EMBTIER_MISMATCH if the new table is empty or has such rows, or if it has another dim or
+ *          key type, or if lookups would return another type of value. */
+embtier_status embtier_check_replacement(const embtier_table_info *present,
+                                         const embtier_table_info *next, uint64_t nonfinite_rows,
+                                         int64_t nonfinite_key);
+
 /* One finding of embtier_verify or embtier_repair, valid during the callback. */
 typedef struct {
     size_t size;
@@ -1075,6 +1113,10 @@ typedef struct {
     uint64_t pruned_rows;         /* Rows that max_rows or expire_after removed. */
     uint64_t pruning_failures;    /* Failures to prune a table to those bounds. */
     uint64_t reopens;             /* Times that embtier_reopen has moved to another directory. */
+    /* The commit that first had the last commit's contents, and when it was made, since 1970 UTC.
+     * A compaction keeps both, and a rollback of the whole store brings back the version's. The
+     * time is 0 if it is not known, as in format 1. */
+    uint64_t origin_commit, origin_time_ns;
 } embtier_stats;
 
 embtier_status embtier_get_stats(embtier_store *store, embtier_stats *stats_out, size_t size);

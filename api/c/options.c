@@ -95,6 +95,12 @@ void embtier_attach_options_init(embtier_attach_options *options, size_t size)
     write_struct(options, size, &(embtier_attach_options){0}, sizeof *options);
 }
 
+void embtier_publish_options_init(embtier_publish_options *options, size_t size)
+{
+    write_struct(options, size, &(embtier_publish_options){.pack_above_keys = 65536},
+                 sizeof *options);
+}
+
 void embtier_load_options_init(embtier_load_options *options, size_t size)
 {
     write_struct(options, size, &(embtier_load_options){0}, sizeof *options);
@@ -305,6 +311,13 @@ embtier_status read_attach_options(const embtier_attach_options *given, embtier_
     if (!out->block_rows != !out->block_columns)
         return fail(EMBTIER_INVALID, "give both block_rows and block_columns, or neither");
     return read_struct(out->table, table_out, sizeof *table_out, "embtier_table_options");
+}
+
+embtier_status read_publish_options(const embtier_publish_options *given,
+                                    embtier_publish_options *out)
+{
+    embtier_publish_options_init(out, sizeof *out);
+    return read_struct(given, out, sizeof *out, "embtier_publish_options");
 }
 
 embtier_status read_load_options(const embtier_load_options *given, embtier_load_options *out)

@@ -17,6 +17,8 @@ embtier_status read_call_options(const embtier_call_options *given, embtier_call
 embtier_status read_tag_options(const embtier_tag_options *given, embtier_tag_options *out);
 embtier_status read_attach_options(const embtier_attach_options *given, embtier_attach_options *out,
                                    embtier_table_options *table_out);
+embtier_status read_publish_options(const embtier_publish_options *given,
+                                    embtier_publish_options *out);
 embtier_status read_load_options(const embtier_load_options *given, embtier_load_options *out);
 embtier_status read_verify_options(const embtier_verify_options *given,
                                    embtier_verify_options *out);

@@ -1,5 +1,6 @@
 /* The public calls on versions. */
 #include "api/c/options.h"
+#include "ops/ops.h"
 
 static embtier_status check_arguments(const embtier_store *store, const char *name)
 {
@@ -52,4 +53,30 @@ embtier_status embtier_rollback(embtier_store *store, const char *name, const ch
     for (size_t t = 0; t < table_count && status == EMBTIER_OK; t++)
         status = check_name("table", tables[t]);
     return status == EMBTIER_OK ? engine_rollback(store, name, tables, table_count) : status;
+}
+
+embtier_status embtier_publish(embtier_store *store, const char *build_path,
+                               const embtier_publish_options *options)
+{
+    embtier_publish_options checked;
+    embtier_status status = store ? read_publish_options(options, &checked) : given(store);
+    return status == EMBTIER_OK ? engine_publish(store, build_path, &checked) : status;
+}
+
+static bool is_filled(const embtier_table_info *info)
+{
+    return info->size >= offsetof(embtier_table_info, key_type) + sizeof info->key_type &&
+           info->name && row_type_name(info->row_type) &&
+           (unsigned)info->key_type <= EMBTIER_KEY_TEXT;
+}
+
+embtier_status embtier_check_replacement(const embtier_table_info *present,
+                                         const embtier_table_info *next, uint64_t nonfinite_rows,
+                                         int64_t nonfinite_key)
+{
+    if (!next) return given(next);
+    if (!is_filled(next) || (present && !is_filled(present)))
+        return fail(EMBTIER_INVALID,
+                    "a table's info is not valid; fill it with embtier_get_table_info");
+    return engine_check_replacement(present, next, nonfinite_rows, nonfinite_key);
 }

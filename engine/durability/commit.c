@@ -169,6 +169,15 @@ static bool has_same_meta(const struct manifest *one, const struct manifest *oth
            (one->meta_bytes == 0 || memcmp(one->meta, other->meta, one->meta_bytes) == 0);
 }
 
+/* Contents that the last commit or a version has had keep their origin. */
+static struct origin origin_of(const embtier_store *store, const struct staged_tables *staged,
+                               const struct manifest *next)
+{
+    if (staged && staged->head->origin.commit) return staged->head->origin;
+    if (next->state_id == store->manifest.state_id) return store->manifest.origin;
+    return (struct origin){next->number, file_clock_ns()};
+}
+
 /* Step 4. Syncs the segments, and only then writes the manifest that names them (C1). The
  * manifest's rename, once the directory is synced, is the commit point. */
 static embtier_status make_durable(embtier_store *store, struct manifest *next)
@@ -210,6 +219,7 @@ static embtier_status write_commit(embtier_store *store, const struct commit_req
     next->state_id = request->staged ? request->staged->head->state_id
                      : changed || !has_same_meta(next, &store->manifest) ? fs->random()
                                                                          : store->manifest.state_id;
+    next->origin = origin_of(store, request->staged, next);
 
     if (status == EMBTIER_OK) status = make_durable(store, next);
     if (status == EMBTIER_OK)

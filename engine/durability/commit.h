@@ -18,7 +18,8 @@
  * publishes the updates. The caller holds WRITE_BARRIER exclusively and COMPACT_LOCK, and ends the
  * updates afterwards. */
 struct staged_tables {
-    const struct manifest *head;  /* It gives the state id, and each table's id and step. */
+    /* It gives the state id, any origin, and each table's id and step. */
+    const struct manifest *head;
     struct table_update *updates; /* In the head's order. */
 };
 

@@ -15,7 +15,7 @@
 
 struct rollback {
     embtier_store *store;
-    struct manifest version;
+    struct manifest *version;
     const char *const *names; /* The tables to roll back, or NULL for all. */
     size_t name_count;
     /* The tables of the new commit, oldest first, and the update of each. */
@@ -80,7 +80,7 @@ static embtier_status add_with_hidden(struct rollback *rollback, const embtier_t
     struct table_definition hidden[MAX_HIDDEN_TABLES];
     size_t count =
         definition_hidden_tables(table ? &table->definition : &stored->definition, hidden);
-    if (stored && stored + count >= rollback->version.tables + rollback->version.table_count)
+    if (stored && stored + count >= rollback->version->tables + rollback->version->table_count)
         return fail_damaged(rollback->store->directory.text, "a version lacks a hidden table");
     embtier_status status = add_table(rollback, table, stored);
     for (size_t h = 0; h < count && status == EMBTIER_OK; h++) {
@@ -96,7 +96,7 @@ static embtier_status add_with_hidden(struct rollback *rollback, const embtier_t
 static embtier_status stage_tables(struct rollback *rollback)
 {
     embtier_store *store = rollback->store;
-    const struct manifest *version = &rollback->version;
+    const struct manifest *version = rollback->version;
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++) {
         const embtier_table *table = store->tables[t];
@@ -156,13 +156,14 @@ static void release_tables(embtier_store *store)
 static embtier_status stage_and_commit(struct rollback *rollback)
 {
     embtier_store *store = rollback->store;
-    const struct manifest *version = &rollback->version;
+    const struct manifest *version = rollback->version;
     struct commit_request request = {
         .barrier_held = true,
         .staged = &(struct staged_tables){&rollback->head, rollback->updates}};
     if (!rollback->names) {
         request.meta = version->meta ? version->meta : (const void *)"";
         request.meta_bytes = version->meta_bytes;
+        rollback->head.origin = version->origin;
     }
     rollback->head.state_id = fs->random();
 
@@ -179,7 +180,7 @@ static embtier_status stage_and_commit(struct rollback *rollback)
         failure_keep(&failure,
                      full_disk_commit_staged(store, &request, hold_leaving_tables(rollback)));
     }
-    log_unpin_manifest(&rollback->version);
+    log_unpin_manifest(rollback->version);
     log_keep_versions(store->log, &store->durability->versions);
     for (size_t t = 0; t < rollback->head.table_count; t++) table_update_end(&rollback->updates[t]);
     release_tables(store);
@@ -189,39 +190,43 @@ static embtier_status stage_and_commit(struct rollback *rollback)
     return failure_raise(&failure);
 }
 
-/* Needs COMMIT_LOCK. */
-static embtier_status roll_back(struct rollback *rollback, const char *name)
+embtier_status rollback_to(embtier_store *store, struct manifest *manifest,
+                           const char *const *names, size_t name_count)
 {
-    embtier_store *store = rollback->store;
-    const char *directory = store->directory.text;
-    const struct version *version = versions_find(&store->durability->versions, name);
-    if (!version) return versions_fail_unknown(&store->durability->versions, directory, name);
-    embtier_status status = manifest_load_version(directory, version->id, &rollback->version);
-    if (status != EMBTIER_OK) return status;
-    for (size_t n = 0; n < rollback->name_count; n++)
-        if (!stored_table(&rollback->version, rollback->names[n]))
-            return fail(EMBTIER_NOT_FOUND,
-                        "version '%s' has no table '%s'; leave it out, or drop it", name,
-                        rollback->names[n]);
-
-    size_t capacity = store->table_count + rollback->version.table_count + 1;
-    rollback->head.tables = calloc(capacity, sizeof *rollback->head.tables);
-    rollback->updates = calloc(capacity, sizeof *rollback->updates);
-    rollback->tables = calloc(capacity, sizeof(embtier_table *));
-    if (!rollback->head.tables || !rollback->updates || !rollback->tables) return fail_memory();
-    return stage_and_commit(rollback);
+    size_t capacity = store->table_count + manifest->table_count + 1;
+    struct rollback rollback = {.store = store,
+                                .version = manifest,
+                                .names = names,
+                                .name_count = names ? name_count : 0,
+                                .head.tables = calloc(capacity, sizeof(struct manifest_table)),
+                                .updates = calloc(capacity, sizeof(struct table_update)),
+                                .tables = calloc(capacity, sizeof(embtier_table *))};
+    embtier_status status = rollback.head.tables && rollback.updates && rollback.tables
+                                ? stage_and_commit(&rollback)
+                                : fail_memory();
+    manifest_free(&rollback.head);
+    free(rollback.updates);
+    free(rollback.tables);
+    return status;
 }
 
 embtier_status store_rollback(embtier_store *store, const char *name, const char *const *tables,
                               size_t table_count)
 {
-    struct rollback rollback = {.store = store, .names = tables, .name_count = table_count};
+    const char *directory = store->directory.text;
+    struct manifest manifest = {0};
     mutex_lock(&store->commit_lock);
-    embtier_status status = roll_back(&rollback, name);
+    const struct version *version = versions_find(&store->durability->versions, name);
+    embtier_status status =
+        version ? manifest_load_version(directory, version->id, &manifest)
+                : versions_fail_unknown(&store->durability->versions, directory, name);
+    for (size_t n = 0; n < table_count && status == EMBTIER_OK; n++)
+        if (!stored_table(&manifest, tables[n]))
+            status =
+                fail(EMBTIER_NOT_FOUND, "version '%s' has no table '%s'; leave it out, or drop it",
+                     name, tables[n]);
+    if (status == EMBTIER_OK) status = rollback_to(store, &manifest, tables, table_count);
     mutex_unlock(&store->commit_lock);
-    manifest_free(&rollback.version);
-    manifest_free(&rollback.head);
-    free(rollback.updates);
-    free(rollback.tables);
+    manifest_free(&manifest);
     return status;
 }

@@ -33,13 +33,13 @@ static embtier_status copy_bytes(int from, int to, uint64_t bytes, const char *f
     return status == EMBTIER_OK ? file_sync(to, to_path) : status;
 }
 
-/* Hard-links a segment into the target directory or, where that is impossible, copies its committed
- * bytes. */
-static embtier_status link_or_copy(const char *source, const char *target,
+/* Hard-links a segment into the target directory, as a file of that kind. Where that is impossible,
+ * it copies the segment's committed bytes. */
+static embtier_status link_or_copy(const char *source, const char *target, enum file_kind kind,
                                    const struct manifest_segment *segment)
 {
     struct path from_path = stored_path(source, FILE_SEGMENT, segment->id);
-    struct path to_path = stored_path(target, FILE_SEGMENT, segment->id);
+    struct path to_path = stored_path(target, kind, segment->id);
     embtier_status status = interrupt_poll();
     if (status != EMBTIER_OK) return status;
     int result = fs->link(from_path.text, to_path.text);
@@ -59,6 +59,40 @@ static embtier_status link_or_copy(const char *source, const char *target,
                                  to_path.text);
     if (to >= 0) fs->close(to);
     fs->close(from);
+    return status;
+}
+
+/* If the target has a file of that id already, the shorter of the two is the start of the longer
+ * (L2). A longer one stays, since a version may need its end. Any other gives way to the source's,
+ * which has just been verified. */
+static embtier_status add_segment(const char *source, const char *target,
+                                  const struct manifest_segment *segment)
+{
+    struct path path = stored_path(target, FILE_SEGMENT, segment->id);
+    int fd = fs->open(path.text, O_RDONLY);
+    if (fd < 0 && fd != -ENOENT) return fail_io(fd, "open", path.text);
+    if (fd >= 0) {
+        int64_t bytes = fs->size(fd);
+        bool is_same = fs->is_at(fd, stored_path(source, FILE_SEGMENT, segment->id).text);
+        fs->close(fd);
+        if (bytes < 0) return fail_io(bytes, "measure", path.text);
+        if (is_same || (uint64_t)bytes > footer_block_end(segment->last_footer)) return EMBTIER_OK;
+    }
+    struct path partial = stored_path(target, FILE_PARTIAL, segment->id);
+    embtier_status status = link_or_copy(source, target, FILE_PARTIAL, segment);
+    int result = status == EMBTIER_OK ? fs->rename(partial.text, path.text) : 0;
+    if (result < 0) status = fail_io(result, "create", path.text);
+    if (status != EMBTIER_OK) fs->remove(partial.text);
+    return status;
+}
+
+embtier_status snapshot_add_segments(const char *source, const struct manifest *manifest,
+                                     const char *target)
+{
+    embtier_status status = EMBTIER_OK;
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)
+            status = add_segment(source, target, &manifest->tables[t].segments[s]);
     return status;
 }
 
@@ -109,28 +143,35 @@ static void remove_unfinished(const char *directory, const struct manifest *mani
     fs->remove(directory);
 }
 
+embtier_status snapshot_fill(const char *source, struct manifest *manifest, const char *directory)
+{
+    int result = fs->mkdir(directory);
+    if (result < 0) return fail_io(result, "make a directory in", path_parent(directory).text);
+    embtier_status status = EMBTIER_OK;
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)
+            status =
+                link_or_copy(source, directory, FILE_SEGMENT, &manifest->tables[t].segments[s]);
+    /* The copy is a store of its own, with one full manifest and a new id. */
+    manifest->base = manifest->floor = manifest->number;
+    manifest->store_id = fs->random();
+    if (status == EMBTIER_OK) status = reserve_resize(directory, manifest->store_id, 0, NULL);
+    manifest->awaits_commit = false;
+    /* The copy of a version has that version too, so that a checkpoint loads from it by name. */
+    if (status == EMBTIER_OK && manifest->name[0])
+        status = manifest_write_at(manifest, stored_path(directory, FILE_VERSION, 1).text);
+    manifest->name[0] = 0;
+    manifest->time_ns = 0;
+    return status == EMBTIER_OK ? manifest_write(manifest, directory) : status;
+}
+
 /* Builds the new store beside the target and renames it, so that it appears complete or not at
  * all. */
 static embtier_status build_snapshot(const char *source, struct manifest *manifest,
                                      const char *target)
 {
     struct path partial = stored_path(path_parent(target).text, FILE_PARTIAL, fs->random());
-    int result = fs->mkdir(partial.text);
-    if (result < 0) return fail_io(result, "create", target);
-    embtier_status status = EMBTIER_OK;
-    for (size_t t = 0; t < manifest->table_count; t++)
-        for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)
-            status = link_or_copy(source, partial.text, &manifest->tables[t].segments[s]);
-    /* The copy is a store of its own, with one full manifest and a new id. */
-    manifest->base = manifest->floor = manifest->number;
-    manifest->store_id = fs->random();
-    if (status == EMBTIER_OK) status = reserve_resize(partial.text, manifest->store_id, 0, NULL);
-    /* The copy of a version has that version too, so that a checkpoint loads from it by name. */
-    if (status == EMBTIER_OK && manifest->name[0])
-        status = manifest_write_at(manifest, stored_path(partial.text, FILE_VERSION, 1).text);
-    manifest->name[0] = 0;
-    manifest->time_ns = 0;
-    if (status == EMBTIER_OK) status = manifest_write(manifest, partial.text);
+    embtier_status status = snapshot_fill(source, manifest, partial.text);
     bool renamed = false;
     if (status == EMBTIER_OK) status = file_publish(partial.text, target, &renamed);
     if (!renamed) remove_unfinished(partial.text, manifest);

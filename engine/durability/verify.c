@@ -19,20 +19,21 @@ static void report_damage(struct verify *verify, const char *path, embtier_damag
     if (verify->options->on_damage) verify->options->on_damage(verify->options->context, &damage);
 }
 
-static void note_progress(void *context, size_t rows_read)
+static void note_rows(void *context, const struct ssd_record *records, size_t count)
 {
     struct verify *verify = context;
-    verify->rows_done += rows_read;
+    if (verify->on_rows) verify->on_rows(verify, verify->table, records, count);
+    verify->rows_done += count;
     if (verify->options->on_progress)
         verify->options->on_progress(verify->options->context, verify->rows_done,
                                      verify->rows_total);
 }
 
 static embtier_status verify_segment(struct verify *verify, struct scratch_pool *pool,
-                                     const char *directory, const struct table_definition *table,
-                                     const struct manifest_segment *stored)
+                                     const char *directory, const struct manifest_segment *stored)
 {
-    struct segment_check check = {.on_progress = note_progress, .context = verify};
+    const struct table_definition *table = &verify->table->definition;
+    struct segment_check check = {.on_rows = note_rows, .context = verify};
     embtier_status status = commit_reader_check_segment(stored, pool, &check);
     if (status != EMBTIER_OK || check.damage.status == EMBTIER_OK) goto done;
 
@@ -65,11 +66,11 @@ embtier_status verify_segments(struct verify *verify, const struct commit_reader
     const struct manifest *manifest = &reader->manifest;
     verify->rows_total = manifest_live_records(manifest);
     embtier_status status = EMBTIER_OK;
-    for (const struct manifest_table *table = manifest->tables;
-         table && table < manifest->tables + manifest->table_count; table++)
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        const struct manifest_table *table = verify->table = &manifest->tables[t];
         for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++)
-            status = verify_segment(verify, &pool, reader->directory, &table->definition,
-                                    &table->segments[s]);
+            status = verify_segment(verify, &pool, reader->directory, &table->segments[s]);
+    }
     scratch_pool_free(&pool);
     return status;
 }

@@ -13,6 +13,10 @@ struct verify {
     embtier_status (*on_segment)(struct verify *verify, uint64_t table_id, uint64_t segment_id,
                                  const embtier_damage *damage);
     embtier_store *store; /* For on_segment. */
+    /* If not NULL, this gets every live record of a table, in batches. Some may be lost. */
+    void (*on_rows)(struct verify *verify, const struct manifest_table *table,
+                    const struct ssd_record *records, size_t count);
+    const struct manifest_table *table; /* The table that is being read. */
 
     uint64_t rows_done, rows_total, damaged_files, lost_rows;
     /* The cause of the first damage that was found. */

@@ -5,7 +5,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "engine/core/locks.h"
 #include "engine/durability/commit.h"
@@ -105,9 +104,22 @@ static bool is_unreadable(const struct versions *versions, const struct version 
     return version->unreadable;
 }
 
+static bool is_newest(const struct versions *versions, const struct version *version,
+                      const char *name)
+{
+    (void)name;
+    return version->id == versions->last_id;
+}
+
 embtier_status versions_start(embtier_store *store)
 {
-    return untag_if(store, outlived_its_use, NULL);
+    const struct versions *versions = &store->durability->versions;
+    const struct version *last = versions->count ? &versions->items[versions->count - 1] : NULL;
+    bool lacks_its_commit = last && last->awaits_commit && last->commit == store->manifest.number &&
+                            !store->durability->repair_goes_back;
+    embtier_status status =
+        lacks_its_commit ? untag_if(store, is_newest, NULL) : EMBTIER_OK; /* V3 */
+    return status == EMBTIER_OK ? untag_if(store, outlived_its_use, NULL) : status;
 }
 
 embtier_status versions_end(embtier_store *store)
@@ -139,13 +151,14 @@ embtier_status versions_repair(embtier_store *store)
 
 /* ---- Tagging ---- */
 
-static embtier_status commit_for_tag(embtier_store *store, const embtier_tag_options *options)
+static embtier_status commit_for_tag(embtier_store *store, void *context)
 {
+    const embtier_tag_options *options = context;
     /* A release that knows only format 1 must refuse the store, or it would delete the segments. */
     const struct commit_request request = {.meta = options->meta,
                                            .meta_bytes = options->meta_bytes,
-                                           .only_if_changed =
-                                               !options->meta && store->manifest.version > 1};
+                                           .only_if_changed = !options->meta && !options->before &&
+                                                              store->manifest.version > 1};
     return commit_locked(store, &request);
 }
 
@@ -178,19 +191,11 @@ static embtier_status describe_present(embtier_store *store, const embtier_tag_o
     return commit_capture_only(store, manifest);
 }
 
-static uint64_t wall_clock_ns(void)
-{
-    struct timespec now = {0};
-    /* On a simulated disk, the files must be the same on every run. */
-    if (fs->native) clock_gettime(CLOCK_REALTIME, &now);
-    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
-}
-
 static embtier_status write_version(embtier_store *store, struct manifest *manifest, bool temporary)
 {
     struct versions *versions = &store->durability->versions;
     manifest->base = manifest->number;
-    manifest->time_ns = wall_clock_ns();
+    manifest->time_ns = file_clock_ns();
     manifest->damaged_files = 0;
     embtier_status status = files_check_not_moved(store);
     if (status == EMBTIER_OK)
@@ -206,20 +211,28 @@ static embtier_status write_version(embtier_store *store, struct manifest *manif
     return status;
 }
 
-static bool is_newest(const struct versions *versions, const struct version *version,
-                      const char *name)
+/* Writes a version of the last commit or, if the options make none, of the tables as they are. */
+static embtier_status add_version(embtier_store *store, const char *name,
+                                  const embtier_tag_options *options)
 {
-    (void)name;
-    return version->id == versions->last_id;
+    struct manifest manifest = {0};
+    embtier_status status = options->commit ? describe_commit(store, &manifest)
+                                            : describe_present(store, options, &manifest);
+    memcpy(manifest.name, name, strlen(name) + 1);
+    manifest.awaits_commit = options->before;
+    if (status == EMBTIER_OK) status = write_version(store, &manifest, options->temporary);
+    log_unpin_manifest(&manifest);
+    manifest_free(&manifest);
+    return status;
 }
 
 /* Makes the commit that follows a version of the one before. If it fails, the new version is
  * untagged, which leaves the name on its old one. */
-static embtier_status commit_after_tag(embtier_store *store, const embtier_tag_options *options)
+static embtier_status commit_after_tag(embtier_store *store, next_commit *commit, void *context)
 {
     struct failure failure = {0};
     log_keep_versions(store->log, &store->durability->versions);
-    failure_keep(&failure, commit_for_tag(store, options));
+    failure_keep(&failure, commit(store, context));
     if (failure.status != EMBTIER_OK && !log_has_failed(store->log)) {
         untag_if(store, is_newest, NULL);
         files_delete_obsolete(store);
@@ -227,8 +240,9 @@ static embtier_status commit_after_tag(embtier_store *store, const embtier_tag_o
     return failure_raise(&failure);
 }
 
+/* commit is called before the version is written or, with the option before, after that. */
 static embtier_status tag(embtier_store *store, const char *name,
-                          const embtier_tag_options *options)
+                          const embtier_tag_options *options, next_commit *commit, void *context)
 {
     const struct version *old = versions_find(&store->durability->versions, name);
     if (old && options->temporary && !old->temporary)
@@ -236,17 +250,10 @@ static embtier_status tag(embtier_store *store, const char *name,
                     "version '%s' is permanent, so a temporary one cannot take its name; untag it, "
                     "or choose another name",
                     name);
-    struct manifest manifest = {0};
     embtier_status status =
-        options->commit && !options->before ? commit_for_tag(store, options) : EMBTIER_OK;
-    if (status == EMBTIER_OK)
-        status = options->commit ? describe_commit(store, &manifest)
-                                 : describe_present(store, options, &manifest);
-    memcpy(manifest.name, name, strlen(name) + 1);
-    if (status == EMBTIER_OK) status = write_version(store, &manifest, options->temporary);
-    log_unpin_manifest(&manifest);
-    manifest_free(&manifest);
-    if (status == EMBTIER_OK && options->before) status = commit_after_tag(store, options);
+        options->commit && !options->before ? commit(store, context) : EMBTIER_OK;
+    if (status == EMBTIER_OK) status = add_version(store, name, options);
+    if (status == EMBTIER_OK && options->before) status = commit_after_tag(store, commit, context);
     if (status != EMBTIER_OK) return status;
 
     /* The name has moved (V1). If the old version cannot be untagged now, a later call does it. */
@@ -255,10 +262,17 @@ static embtier_status tag(embtier_store *store, const char *name,
     return log_check_writable(store->log);
 }
 
+embtier_status versions_tag_before(embtier_store *store, const char *name, next_commit *commit,
+                                   void *context)
+{
+    return tag(store, name, &(embtier_tag_options){.commit = true, .before = true}, commit,
+               context);
+}
+
 embtier_status store_tag(embtier_store *store, const char *name, const embtier_tag_options *options)
 {
     mutex_lock(&store->commit_lock);
-    embtier_status status = tag(store, name, options);
+    embtier_status status = tag(store, name, options, commit_for_tag, (void *)options);
     mutex_unlock(&store->commit_lock);
     return status;
 }

@@ -20,8 +20,20 @@ embtier_status store_rollback(embtier_store *store, const char *name, const char
 
 /* ---- These need COMMIT_LOCK. ---- */
 
+/* Commits, with some tables as a loaded manifest has them, or with NULL names all of them and the
+ * meta. Its segments must be in the store's directory. */
+embtier_status rollback_to(embtier_store *store, struct manifest *manifest,
+                           const char *const *names, size_t name_count);
+
+/* Keeps the last commit as a version, and calls commit to make the next. The name moves only if
+ * that succeeds. */
+typedef embtier_status next_commit(embtier_store *store, void *context);
+embtier_status versions_tag_before(embtier_store *store, const char *name, next_commit *commit,
+                                   void *context);
+
 /* For a writer that is opening and has read the versions: untags the temporary ones, which ended
- * with their writer, and those whose name has moved on (V1). */
+ * with their writer, those whose name has moved on (V1), and one whose commit was never made (V3).
+ */
 embtier_status versions_start(embtier_store *store);
 /* Untags the temporary versions, for a writer that is closing. */
 embtier_status versions_end(embtier_store *store);

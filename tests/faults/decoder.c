@@ -337,6 +337,9 @@ static void manifest_file(const char *path, struct commit *out, struct commit *n
         check(name_bytes <= 255, "a name of %u bytes", name_bytes);
         memcpy(out->name, take(&in, name_bytes), name_bytes);
         out->time = u64(&in);
+        check(u32(&in) <= (name_bytes > 0), "%s awaits a commit, but is no version", path);
+        check(u64(&in) <= number, "%s has an origin in its future", path);
+        u64(&in);
     }
     for (uint32_t t = 0, tables = u32(&in); t < tables; t++) {
         table_head(&in, out);

@@ -33,7 +33,7 @@ const enum step workload_versions_script[] = {
     STEP_DROP, STEP_UPSERT, STEP_TAG_BEFORE, STEP_SNAPSHOT, STEP_REMOVE, STEP_TAG_PRESENT,
     STEP_ABANDON,
     STEP_OPEN, STEP_FILL, STEP_ROLL_BACK, STEP_READ, STEP_UNTAG, STEP_APPLY, STEP_EXPORT,
-    STEP_TAG_PRESENT, STEP_CLOSE, STEP_END};
+    STEP_PUBLISH, STEP_TAG_PRESENT, STEP_CLOSE, STEP_END};
 
 /* The tables pack themselves here too, and the delta is large enough to rebuild them. */
 const enum step workload_packing_script[] = {
@@ -41,7 +41,7 @@ const enum step workload_packing_script[] = {
     STEP_UPSERT, STEP_REMOVE, STEP_TAG_PRESENT, STEP_SNAPSHOT, STEP_LOAD_PACKED, STEP_TRAIN,
     STEP_COMMIT, STEP_READ, STEP_ROLL_BACK_ONE, STEP_FILL, STEP_INSERT, STEP_CLOSE,
     STEP_OPEN, STEP_RESTRICT, STEP_COMPACT, STEP_READ, STEP_EXPORT, STEP_VERIFY,
-    STEP_RESTORE, STEP_OPEN_REPLICA, STEP_APPLY_DELTA, STEP_END};
+    STEP_RESTORE, STEP_OPEN_REPLICA, STEP_APPLY_DELTA, STEP_PUBLISH, STEP_END};
 /* clang-format on */
 
 static void set_model(struct model **place, const struct model *model)
@@ -324,6 +324,15 @@ static embtier_status reshard(struct workload *workload)
     return status;
 }
 
+static embtier_status publish(struct workload *workload)
+{
+    embtier_publish_options options;
+    embtier_publish_options_init(&options, sizeof options);
+    options.force = true;
+    if (workload->store.options.pack_above_rows < KEY_RANGE) options.pack_above_keys = 0;
+    return mirror_publish(&workload->store, SNAPSHOT_PATH, workload->snapshot.state, &options);
+}
+
 static embtier_status close_store(struct workload *workload, enum step step)
 {
     embtier_stats stats;
@@ -407,6 +416,9 @@ static embtier_status call(struct workload *workload, enum step step)
         return apply_delta(workload);
     case STEP_RESHARD:
         return workload->snapshot.promised ? reshard(workload) : EMBTIER_OK;
+    case STEP_PUBLISH:
+        return workload->snapshot.promised && workload->delta.promised ? publish(workload)
+                                                                       : EMBTIER_OK;
     default:
         if (step >= STEP_TAG) return call_on_versions(store, step);
         return step < STEP_TRAIN ? call_on_tables(workload, step) : drive(workload, step);

@@ -47,9 +47,10 @@ enum step {
     STEP_RESTORE,
     STEP_OPEN_REPLICA,
     STEP_APPLY_DELTA,
-    STEP_RESHARD,     /* Reshards the snapshot into one store. */
-    STEP_TAG,         /* Commits, as the version "tagged". */
-    STEP_TAG_BEFORE,  /* Moves that name to the last commit, and commits. */
+    STEP_RESHARD,    /* Reshards the snapshot into one store. */
+    STEP_PUBLISH,    /* Publishes the snapshot: in a store that packs early, a packed copy of it. */
+    STEP_TAG,        /* Commits, as the version "tagged". */
+    STEP_TAG_BEFORE, /* Moves that name to the last commit, and commits. */
     STEP_TAG_PRESENT, /* A temporary version that is no commit: "present", or else "spare". */
     /* These act on "present". */
     STEP_KEEP,

@@ -54,10 +54,12 @@ embtier_status mirror_open(struct mirror *mirror)
     mirror_versions_end_temporary(&mirror->versions);
     if (!mirror->options.path) replace(&mirror->committed, model_new());
     if (mirror->attempted) {
-        if (model_compare(mirror->attempted, store))
+        if (model_compare(mirror->attempted, store)) {
             status = mirror_judge(mirror, model_compare(mirror->committed, store));
-        else
+            mirror_end_attempt(mirror, false); /* No name moves without the call's commit. */
+        } else {
             replace(&mirror->committed, model_clone(mirror->attempted));
+        }
         replace(&mirror->attempted, NULL);
     }
     replace(&mirror->live, model_clone(mirror->committed));

@@ -133,6 +133,9 @@ embtier_status mirror_tag(struct mirror *mirror, const char *name,
                           const embtier_tag_options *options);
 embtier_status mirror_keep_version(struct mirror *mirror, const char *name);
 embtier_status mirror_untag(struct mirror *mirror, const char *name);
+/* Publishes the store at path, which holds build. Everything must be committed already. */
+embtier_status mirror_publish(struct mirror *mirror, const char *path, const struct model *build,
+                              const embtier_publish_options *options);
 embtier_status mirror_rollback(struct mirror *mirror, const char *name, const char *const *tables,
                                size_t table_count);
 

@@ -228,3 +228,26 @@ embtier_status mirror_rollback(struct mirror *mirror, const char *name, const ch
     if (status != EMBTIER_OK || mirror_commit_number(mirror) > before) return status;
     return mirror_judge(mirror, model_differs("a rollback stayed at commit %" PRIu64, before));
 }
+
+embtier_status mirror_publish(struct mirror *mirror, const char *path, const struct model *build,
+                              const embtier_publish_options *options)
+{
+    const char **names = model_allocate(build->table_count + 1, sizeof *names);
+    size_t count = 0;
+    for (size_t t = 0; t < build->table_count; t++) names[t] = build->tables[t]->spec.name;
+    for (size_t t = 0; t < mirror->live->table_count; t++)
+        if (!model_find(build, mirror->live->tables[t]->spec.name)) count = build->table_count;
+    struct model *state = rolled_back(mirror->live, build, names, count);
+    free(names);
+    struct model_version **list = begin_attempt(mirror);
+    remove_named(list, EMBTIER_PREVIOUS_VERSION);
+    append(list, EMBTIER_PREVIOUS_VERSION, mirror->committed, false);
+
+    uint64_t before = mirror_commit_number(mirror);
+    embtier_status status = end_call(mirror, embtier_publish(mirror->store, path, options));
+    if (status == EMBTIER_OK) {
+        model_free(mirror->live);
+        mirror->live = model_clone(state);
+    }
+    return mirror_settle(mirror, state, before, status);
+}

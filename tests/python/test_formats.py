@@ -42,7 +42,7 @@ def keys_of(words):
 
 
 def imports_as(keys, rows, *arguments, **options):
-    report = run("import", "s", "t", "--replace", *arguments, **options)
+    report = run("import", "s", "t", "--replace", "--force", *arguments, **options)
     assert_same(rows_of("s"), keys, rows)
     return report
 

@@ -61,7 +61,7 @@ def test_an_empty_table_imports_back():
     table = train(KEYS[:0], optimizer=embtier.Adam())
     for name in "npy", "safetensors", "tfra", "dynamicemb":
         run("export", "s", "t", name, "--format", name)
-        run("import", "back", "t", name, "--replace")
+        run("import", "back", "t", name, "--replace", "--force")
         assert read("back").options == table.options
 
 

@@ -27,7 +27,8 @@ void commit_reader_close(struct commit_reader *reader);
 
 /* The caller zeroes the findings, and frees keys. */
 struct segment_check {
-    void (*on_progress)(void *context, size_t rows_read);
+    /* Gets each batch of live records that has been read. Some may be lost. */
+    void (*on_rows)(void *context, const struct ssd_record *records, size_t count);
     void *context;
 
     struct failure damage; /* The first cause, if the segment is damaged. */

@@ -129,6 +129,8 @@ embtier_status log_capture_liveness(struct log *log, struct manifest *manifest, 
 /* In place of log_capture_liveness, for a version that is no commit: copies the whole bitmaps, and
  * leaves the log's record of changed words alone. */
 embtier_status log_copy_liveness(struct manifest *manifest);
+/* Has the next log_sync make the names of files durable that others have put in the directory. */
+void log_note_new_files(struct log *log);
 /* Writes and syncs all that the manifest names. After a failed sync the log refuses writes. */
 embtier_status log_sync(struct log *log, const struct manifest *manifest);
 /* Call after manifest_write, even if that failed. If the manifest was renamed into place, log_sweep

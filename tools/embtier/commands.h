@@ -17,6 +17,7 @@ int restore_main(int argc, char **argv);
 int versions_main(int argc, char **argv);
 int tag_main(int argc, char **argv);
 int rollback_main(int argc, char **argv);
+int publish_main(int argc, char **argv);
 int import_main(int argc, char **argv);
 int attach_main(int argc, char **argv);
 int export_main(int argc, char **argv);
@@ -24,7 +25,16 @@ int serve_main(int argc, char **argv);
 int reshard_main(int argc, char **argv);
 
 /* The version in which a command that replaces tables keeps the store as it was. */
-#define PREVIOUS_VERSION "previous"
+#define PREVIOUS_VERSION EMBTIER_PREVIOUS_VERSION
+
+/* The flag of each such command that overrides embtier_check_replacement. */
+#define FORCE_FLAG(force_out)                                                                      \
+    {                                                                                              \
+        "force", NULL,                                                                             \
+            "accept a table that is empty, has NaN or infinity, or has\nanother dim, key type or " \
+            "type of value than the old one",                                                      \
+            .on = (force_out)                                                                      \
+    }
 
 /* The flag of each command that can read a version in place of the last commit. */
 #define VERSION_FLAG(name_out)                                                                     \
@@ -36,5 +46,7 @@ int reshard_main(int argc, char **argv);
  * version, a reader opens the last commit. */
 embtier_store *open_reader(const char *path, const char *version);
 embtier_store *open_writer(const char *path);
+/* Makes a new store. */
+embtier_store *open_new(const char *path);
 
 #endif

@@ -15,7 +15,7 @@ struct import {
     double lr;
     uint64_t step, seed, max_batch, admit_after;
     bool has_row_type, has_lr, has_step, has_seed, has_max_batch, has_admit_after;
-    bool replaces, merges;
+    bool replaces, merges, forces;
 
     struct input input;
     struct description description; /* The target table's description. */
@@ -69,10 +69,12 @@ static bool fill(struct import *import, embtier_store *store)
 {
     const char *name = import->request.table;
     embtier_table *table;
-    embtier_table_info info = {0};
+    embtier_table_info info = {0}, old = {0};
     bool exists = embtier_table_open(store, name, &table) == EMBTIER_OK;
     import->uses_existing = exists && !import->replaces;
     import->replaced = exists && import->replaces;
+    if (import->replaced && !cli_engine_ok(embtier_get_table_info(table, &old, sizeof old)))
+        return false;
     if (import->uses_existing) {
         if (!cli_engine_ok(embtier_get_table_info(table, &info, sizeof info)) ||
             !check_existing(import, &info))
@@ -90,6 +92,10 @@ static bool fill(struct import *import, embtier_store *store)
     if (!(merges ? input_merge(&import->input, store, table, &import->loaded, &import->keys)
                  : input_load(&import->input, store, table, &import->loaded)) ||
         !cli_engine_ok(embtier_get_table_info(table, &info, sizeof info)))
+        return false;
+    if (import->replaced && !import->forces &&
+        !cli_engine_ok(embtier_check_replacement(&old, &info, import->loaded.nonfinite_rows,
+                                                 import->loaded.first_nonfinite_key)))
         return false;
     import->description = description_of(&info);
     import->rows = info.rows;
@@ -286,6 +292,7 @@ int import_main(int argc, char **argv)
          "put the import in the place of a table of that name,\nwhich is kept in the version "
          "'" PREVIOUS_VERSION "'",
          .on = &import.replaces},
+        FORCE_FLAG(&import.forces),
         {"merge", NULL, "add to such a table, overwriting rows of the same keys",
          .on = &import.merges},
         {0}};

@@ -13,6 +13,7 @@ int main(int argc, char **argv)
         {"restore", restore_main, "make a new store from a snapshot"},
         {"versions", versions_main, "list a store's versions, and the disk that each holds"},
         {"tag", tag_main, "keep a store's last commit as a named version, or remove one"},
+        {"publish", publish_main, "make the tables of a build a store's next commit"},
         {"rollback", rollback_main, "return a store, or some of its tables, to a version"},
         {"import", import_main, "bring a table in from another system's files"},
         {"attach", attach_main, "make a table of a tensor in a model's files, with no copy"},

@@ -1,7 +1,7 @@
 /* Opens a store for the maintenance commands. */
 #include "commands.h"
 
-static embtier_store *open_existing(const char *path, bool readonly, const char *version)
+static embtier_store *open_store(const char *path, bool readonly, const char *version, bool creates)
 {
     embtier_store *store = NULL;
     embtier_store_options options;
@@ -9,7 +9,7 @@ static embtier_store *open_existing(const char *path, bool readonly, const char 
     options.path = path;
     options.readonly = readonly;
     options.version = version;
-    options.create = false;
+    options.create = creates;
     /* These commands do not train, so the tables' max_batch need not fit the DRAM budget. */
     options.max_batch = 0;
 
@@ -22,10 +22,15 @@ static embtier_store *open_existing(const char *path, bool readonly, const char 
 
 embtier_store *open_reader(const char *path, const char *version)
 {
-    return open_existing(path, /*readonly=*/true, version);
+    return open_store(path, /*readonly=*/true, version, /*creates=*/false);
 }
 
 embtier_store *open_writer(const char *path)
 {
-    return open_existing(path, /*readonly=*/false, NULL);
+    return open_store(path, /*readonly=*/false, NULL, /*creates=*/false);
+}
+
+embtier_store *open_new(const char *path)
+{
+    return open_store(path, /*readonly=*/false, NULL, /*creates=*/true);
 }

@@ -147,8 +147,9 @@ static bool check_has_previous(embtier_store *store, const char *path)
 {
     bool found = false;
     return cli_engine_ok(embtier_list_versions(store, find_previous, &found)) &&
-           (found || REFUSE("'%s' has no version '" PREVIOUS_VERSION "', which 'import --replace' "
-                            "leaves; give the NAME of a version, which 'embtier versions' lists",
+           (found || REFUSE("'%s' has no version '" PREVIOUS_VERSION
+                            "', which 'publish' and 'import --replace' "
+                            "leave; give the NAME of a version, which 'embtier versions' lists",
                             path));
 }
 
@@ -162,8 +163,8 @@ int rollback_main(int argc, char **argv)
         .about =
             "Makes a new commit with a version's contents. What has changed since is lost, and\n"
             "so are newer tables, unless a version holds them: every version stays. NAME\n"
-            "defaults to '" PREVIOUS_VERSION "', the store before the last 'import --replace'. No\n"
-            "writer may have the store open. Readers follow it.",
+            "defaults to '" PREVIOUS_VERSION "', the store before the last 'publish' or\n"
+            "'import --replace'. No writer may have the store open. Readers follow it.",
         .examples = "  embtier rollback /data/model monday\n"
                     "  embtier rollback /data/model --table users\n",
         .flags = flags,

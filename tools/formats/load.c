@@ -126,10 +126,13 @@ static void count_nonfinite(struct load *load)
 {
     const struct batch *batch = &load->batch;
     size_t dim = batch->info.dim;
-    for (size_t row = 0; batch->rows.type == VALUE_FLOAT32 && row < batch->count; row++) {
-        const float *values = (const float *)batch->rows.values + row * dim;
+    const float *floats = batch->rows.values;
+    const double *doubles = batch->rows.values;
+    for (size_t row = 0; value_is_float(batch->rows.type) && row < batch->count; row++) {
         int is_finite = 1;
-        for (size_t i = 0; i < dim; i++) is_finite &= fabsf(values[i]) < INFINITY;
+        for (size_t i = row * dim; i < (row + 1) * dim; i++)
+            is_finite &= batch->rows.type == VALUE_FLOAT64 ? fabs(doubles[i]) < INFINITY
+                                                           : fabsf(floats[i]) < INFINITY;
         if (!is_finite && load->loaded->nonfinite_rows++ == 0)
             load->loaded->first_nonfinite_key = batch->keys[row];
     }

@@ -513,12 +513,13 @@ class Store:
         self._handle.call(_c.list_versions, self._pointer, _c.OnVersion(add), None)
         return versions
 
-    def rollback(self, name: str, tables: Iterable[str | Table] | None = None) -> None:
+    def rollback(self, name: str = "previous", tables: Iterable[str | Table] | None = None) -> None:
         """Make a new commit in which `tables` have a version's rows, optimizer state and steps.
 
         By default the whole store returns, with its meta, and tables that the version lacks are
         dropped. Tables are matched by name; a Table stays valid if it has the version's options.
-        Every version stays, so a rollback can go forward again to a later one.
+        Every version stays, so a rollback can go forward again to a later one. With no name, it
+        undoes the last `publish`.
         """
         if isinstance(tables, str | Table):
             raise TypeError("tables must be a list of tables or names, not a single one")
@@ -530,6 +531,22 @@ class Store:
             raise ValueError("tables is empty; name at least one, or pass None for all")
         array = (c_char_p * len(names))(*names) if names else None
         self._handle.call_long(_c.rollback, self._pointer, _version_name(name), array, len(names))
+
+    def publish(self, build: Path, *, force: bool = False, pack: bool = True) -> None:
+        """Make a new commit in which the tables of the store at `build` replace their namesakes.
+
+        The last commit is kept as the version "previous". Unless `force` is set, it raises
+        MismatchError for a table that is empty, has NaN or infinity, or has another dim, key type
+        or type of value. With `pack`, a build with many keys in its log is published as a packed
+        copy. The build is not changed, and may be deleted afterwards.
+        """
+        options = _c.PublishOptions()
+        _c.publish_options_init(byref(options), sizeof(options))
+        options.force = _values.flag("force", force)
+        if not _values.flag("pack", pack):
+            options.pack_above_keys = 2**64 - 1
+        path = _values.path("build", build)
+        self._handle.call_long(_c.publish, self._pointer, path, byref(options))
 
     def pack(self) -> None:
         """Move every row into packed files, whose keys take little RAM, and commit.

@@ -331,7 +331,7 @@ Test(cli, rollback_takes_the_named_tables_or_the_whole_store)
 Test(cli, rollback_with_no_name_undoes_the_last_replace_that_succeeded)
 {
     make_store("store", "users");
-    const char *const replace = "embtier import store users - --replace";
+    const char *const replace = "embtier import store users - --replace --force";
     cr_expect(strstr(run("echo a 1 2 | %s", replace)->out, "tag STORE previous --delete"));
     json_of(run("embtier rollback store --json"));
     expect_rows("store", ROWS);

@@ -425,6 +425,22 @@ embtier_status directory_delete_obsolete(const char *directory, const struct lis
 
 void directory_remove_all(const char *directory, const struct listing *listing, enum file_kind kind)
 {
-    for (size_t i = 0; i < listing->counts[kind]; i++)
-        fs->remove(stored_path(directory, kind, listing->numbers[kind][i]).text);
+    for (size_t i = 0; i < listing->counts[kind]; i++) {
+        struct path path = stored_path(directory, kind, listing->numbers[kind][i]);
+        /* A publish packs its copy of a build in a partial directory. */
+        if (fs->remove(path.text) == -ENOTEMPTY && kind == FILE_PARTIAL)
+            directory_remove(path.text);
+    }
+}
+
+void directory_remove(const char *directory)
+{
+    struct listing listing = {0};
+    directory_list(directory, &listing);
+    for (enum file_kind kind = 0; kind < FILE_KINDS; kind++)
+        for (size_t i = 0; i < listing.counts[kind]; i++)
+            fs->remove(stored_path(directory, kind, listing.numbers[kind][i]).text);
+    listing_free(&listing);
+    fs->remove(path_format("%s/" LOCK_FILE_NAME, directory).text);
+    fs->remove(directory);
 }

@@ -101,5 +101,7 @@ embtier_status directory_delete_obsolete(const char *directory, const struct lis
 /* Removes every listed file of a kind, and ignores failures. */
 void directory_remove_all(const char *directory, const struct listing *listing,
                           enum file_kind kind);
+/* Removes a store that nobody uses, with its directory, and ignores failures. */
+void directory_remove(const char *directory);
 
 #endif

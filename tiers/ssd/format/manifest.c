@@ -66,6 +66,8 @@ static void put_content(struct stream *stream, const struct manifest *manifest)
     stream_put_array(stream, manifest->meta, manifest->meta_bytes, 1);
     stream_put_array(stream, manifest->name, strlen(manifest->name), 1);
     stream_put64(stream, manifest->time_ns);
+    stream_put32(stream, manifest->awaits_commit);
+    stream_put(stream, &manifest->origin, sizeof manifest->origin);
     stream_put32(stream, (uint32_t)manifest->table_count);
     for (size_t t = 0; t < manifest->table_count; t++) {
         const struct manifest_table *table = &manifest->tables[t];
@@ -190,6 +192,7 @@ static void get_name(struct stream *stream, struct manifest *out)
     if (stream_require(stream, bytes <= EMBTIER_MAX_NAME_BYTES, "its name is too long"))
         stream_get(stream, out->name, bytes);
     out->time_ns = stream_get64(stream);
+    out->awaits_commit = stream_get32(stream) != 0;
 }
 
 /* A version's file is not named by its commit, so it may have any number. */
@@ -216,7 +219,11 @@ static void get_content(struct stream *stream, uint64_t number, struct manifest 
                        out->epochs[out->epoch_count - 1].last_commit == number,
                    "it is not the commit that its name says");
     out->meta = stream_get_array(stream, EMBTIER_MAX_META_BYTES, 1, &out->meta_bytes);
-    if (stream->version >= 2) get_name(stream, out);
+    out->origin.commit = number;
+    if (stream->version >= 2) {
+        get_name(stream, out);
+        stream_get(stream, &out->origin, sizeof out->origin);
+    }
     stream_require(stream, is_version == (out->name[0] != 0),
                    "a version has a name, and a commit none");
     size_t count = stream_get32(stream), segments_left = MAX_SEGMENTS;

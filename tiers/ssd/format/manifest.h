@@ -84,6 +84,11 @@ struct bridge {
     uint64_t commit, state_id;
 };
 
+/* The commit that first had some contents, and when it was made. */
+struct origin {
+    uint64_t commit, time_ns;
+};
+
 struct manifest {
     uint64_t number, base;
     uint64_t state_id; /* Random, and new whenever a row, table, step or the meta changed. */
@@ -97,6 +102,8 @@ struct manifest {
     /* A version's name, and when it was tagged. A commit has "" and 0. */
     char name[EMBTIER_MAX_NAME_BYTES + 1];
     uint64_t time_ns;
+    bool awaits_commit;   /* The version was tagged just before a commit: see V3 in versions.h. */
+    struct origin origin; /* All zeros in a version that is no commit. */
     struct manifest_table *tables;
     size_t table_count;
 

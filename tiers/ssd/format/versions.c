@@ -11,6 +11,7 @@ embtier_status versions_add(struct versions *versions, uint64_t id, bool tempora
 {
     struct version version = {.id = id,
                               .temporary = temporary,
+                              .awaits_commit = manifest->awaits_commit,
                               .damaged = manifest->damaged_files > 0,
                               .commit = manifest->number,
                               .time_ns = manifest->time_ns,

@@ -6,7 +6,9 @@
  *
  *   V1  Ids rise. Of several versions with one name, only the highest counts. So a name is moved by
  *       writing a new file, and a crash leaves it on the old version or on the new.
- *   V2  A version's segments are deleted only after its file is durably renamed or removed. */
+ *   V2  A version's segments are deleted only after its file is durably renamed or removed.
+ *   V3  A version that keeps what a commit replaces is written before that commit. If a crash comes
+ *       between the two, the next writer untags it, which leaves the name on its old version. */
 #ifndef TIERS_SSD_FORMAT_VERSIONS_H
 #define TIERS_SSD_FORMAT_VERSIONS_H
 
@@ -15,7 +17,7 @@
 /* What is remembered of a version without its bitmaps. */
 struct version {
     uint64_t id;
-    bool temporary;
+    bool temporary, awaits_commit;
     bool unreadable; /* Both of its copies are damaged. It has no name and no segments. */
     bool damaged;    /* One copy is, or both are. */
     char name[EMBTIER_MAX_NAME_BYTES + 1];

@@ -114,6 +114,11 @@ static embtier_status sync_segment(const struct manifest_segment *stored)
     return log_refuse_writes(log, status);
 }
 
+void log_note_new_files(struct log *log)
+{
+    log->directory_unsynced = true;
+}
+
 embtier_status log_sync(struct log *log, const struct manifest *manifest)
 {
     embtier_status status = log_flush(log);

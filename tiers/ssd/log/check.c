@@ -51,7 +51,7 @@ static embtier_status note_lost(void *context, struct ssd_record *records, size_
                    ? dense_key(packed->origin + address_record(records[i].address))
                    : records[i].head.key;
     }
-    losses->check->on_progress(losses->check->context, count);
+    losses->check->on_rows(losses->check->context, records, count);
     return EMBTIER_OK;
 }
 

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 /* A value that INFO reports as field, and Prometheus as name. A name that ends in _total is a
@@ -52,6 +53,12 @@ static void add_engine_counters(const embtier_stats *stats, struct metric *metri
     }
 }
 
+static uint64_t age_s(uint64_t time_ns)
+{
+    uint64_t now_s = (uint64_t)time(NULL), then_s = time_ns / 1000000000;
+    return time_ns && now_s > then_s ? now_s - then_s : 0;
+}
+
 /* Fills metrics_out with the current values, followed by a zeroed entry. */
 static void gather(const struct server *server, const embtier_stats *stats, bool ready,
                    struct metric *metrics_out)
@@ -75,6 +82,12 @@ static void gather(const struct server *server, const embtier_stats *stats, bool
         {"Persistence", "packed_rows", "packed_rows", "Rows that are in packed files.",
          stats->packed_rows},
         {"Persistence", "commit", "commit", "The number of the last commit.", stats->commit},
+        {"Persistence", "version", "version",
+         "The commit that first had the rows being served. A rollback brings back an older one.",
+         stats->origin_commit},
+        {"Persistence", "version_age_seconds", "version_age_seconds",
+         "Time since that commit was made, or 0 if that is not known.",
+         age_s(stats->origin_time_ns)},
         {"Persistence", "refusing_writes", "refusing_writes",
          "1 after a sync failed, until a restart.", stats->refusing_writes},
         {"Persistence", "writes_paused", "writes_paused",
