@@ -71,17 +71,17 @@ def test_publishing_and_rolling_back_from_the_shell(tmp_path):
 
 def test_other_tables_stay_and_hidden_tables_travel(tmp_path):
     with embtier.open(tmp_path / "b") as source:
-        words = source.create_table("words", 2, admit_after=2)
-        words.upsert([7, 8], [[1, 2], [3, 4]])
-        words.apply([9], [[1, 1]])
+        words = source.create_table("words", 2, key_type="text", admit_after=2)
+        words.upsert(["007", "7"], [[1, 2], [3, 4]])
+        words.apply(["waits"], [[1, 1]])
         source.commit(meta=b"theirs")
     with embtier.open(build(tmp_path / "live", 1)) as live:
         live["t"].upsert([-1], [[5, 5]])
         before = contents(live)
         live.publish(tmp_path / "b")
         assert contents(live) == before | contents(tmp_path / "b") and live.meta == b"build 1"
-        live["words"].apply([9], [[1, 1]])
-        assert sorted(live["words"].export()[0]) == [7, 8, 9]
+        live["words"].apply(["waits"], [[1, 1]])
+        assert sorted(live["words"].export()[0]) == ["007", "7", "waits"]
         live.rollback()
         assert contents(live) == before
         live.publish(build(tmp_path / "whole", 2))
@@ -93,7 +93,7 @@ def test_mistakes_are_refused_unless_forced(tmp_path):
         with embtier.open(tmp_path / name) as store:
             store.create_table("fine", 1).upsert([1], [[1]])
             table = store.create_table("t", dim, **options)
-            table.upsert(np.arange(len(values)) + 40, np.reshape(values, (-1, dim)))
+            table.upsert([str(40 + i) for i in range(len(values))], np.reshape(values, (-1, dim)))
         return tmp_path / name
 
     embtier.open(tmp_path / "none").close()
@@ -106,6 +106,7 @@ def test_mistakes_are_refused_unless_forced(tmp_path):
         make("empty", []): "'t' is empty",
         make("dim", [[1, 2, 3]], dim=3): "dim of 3, but .* has 2",
         make("type", [[1, 2]], dtype="int32"): "int32 rows, but .* float32",
+        make("text", [[1, 2]], key_type="text"): "text keys, but .* int64",
     }
     with embtier.open(build(tmp_path / "live", 1)) as live:
         before = contents(live)

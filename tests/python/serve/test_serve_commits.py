@@ -6,8 +6,10 @@ import signal
 import subprocess
 import threading
 import time
+from argparse import Namespace
 
 import numpy as np
+import publishing
 import pytest
 import redis
 from served import PROGRAM, encode, row, rows_of, until
@@ -264,3 +266,27 @@ def test_a_signal_commits_every_write_that_was_answered(serve, path, number):
         pass
     assert server.process.wait(60) == 0
     assert answered >= 200 and stored(path)[0][:answered] == list(range(answered))
+
+
+def test_the_metrics_give_the_version_and_its_age(serve, path, tmp_path):
+    with embtier.open(tmp_path / "build") as build:
+        build.create_table("t", dim=2).upsert([1], [[1, 2]])
+    server = serve(path, "--follow")
+    until(lambda: server.metric("version_age_seconds") >= 2)
+    with embtier.open(path) as store:
+        store.publish(tmp_path / "build")
+        until(lambda: server.metric("version") == 2)
+        young = server.metric("version_age_seconds")
+        store.rollback()
+    until(lambda: server.metric("commit") == 3)
+    assert server.metric("version_age_seconds") > young
+    assert b"\r\nversion:1\r\nversion_age_seconds:" in server.line()("INFO")
+
+
+def test_publishing_under_load_gives_only_right_replies(tmp_path):
+    """At this size the clients' buffers outweigh the table, so its memory is not judged here."""
+    options = Namespace(
+        program=PROGRAM, rows=20_000, clients=50, rounds=2, dram_mib=1, no_pack=True
+    )
+    run = publishing.measure("upsert", tmp_path, options)
+    assert run["faults"] == {} and run["replies"] >= 4 * options.clients
