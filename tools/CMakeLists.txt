@@ -5,7 +5,7 @@ pkg_check_modules(OPENSSL REQUIRED IMPORTED_TARGET GLOBAL libssl>=1.1.1 libcrypt
 find_package(ZLIB REQUIRED)
 find_library(CSV_LIBRARY csv)
 if(NOT CSV_LIBRARY)
-  message(FATAL_ERROR "tierbench needs libcsv (libcsv-dev); or build with -DEMBTIER_PROGRAMS=OFF")
+  message(FATAL_ERROR "The programs need libcsv (libcsv-dev); or build with -DEMBTIER_PROGRAMS=OFF")
 endif()
 
 file(GLOB COMMON_SOURCES CONFIGURE_DEPENDS common/*.c)
@@ -16,11 +16,11 @@ target_link_libraries(embtier_cli PUBLIC embtier embtier_tensors Threads::Thread
 file(GLOB FORMAT_SOURCES CONFIGURE_DEPENDS formats/*.c)
 add_library(embtier_formats STATIC ${FORMAT_SOURCES})
 target_include_directories(embtier_formats PUBLIC ${ZLIB_INCLUDE_DIRS})
-target_link_libraries(embtier_formats PUBLIC embtier_cli ${ZLIB_LIBRARIES})
+target_link_libraries(embtier_formats PUBLIC embtier_cli ${ZLIB_LIBRARIES} ${CSV_LIBRARY})
 
 file(GLOB_RECURSE WORKLOAD_SOURCES CONFIGURE_DEPENDS workload/*.c)
 add_library(embtier_workload STATIC ${WORKLOAD_SOURCES})
-target_link_libraries(embtier_workload PUBLIC embtier_formats ${CSV_LIBRARY})
+target_link_libraries(embtier_workload PUBLIC embtier_formats)
 
 file(GLOB_RECURSE SERVER_SOURCES CONFIGURE_DEPENDS server/*.c)
 add_library(embtier_server STATIC ${SERVER_SOURCES})

@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-import xxhash
 from gensim.models import KeyedVectors
 from test_formats_tools import PROGRAM, assert_same, files_in, read, refused, rows_of, run
 
@@ -37,8 +36,7 @@ def write(path, content):
 
 
 def keys_of(words):
-    hashes = [xxhash.xxh3_64_intdigest(word.encode()) for word in words]
-    return np.array(hashes, np.uint64).view(np.int64)
+    return np.array(list(words), object)
 
 
 def imports_as(keys, rows, *arguments, **options):
@@ -454,7 +452,7 @@ def test_flags_choose_the_options_that_python_would():
             "t", dim=6, optimizer=optimizer, initializer=initializer, exist_ok=True, **options
         )
         assert len(table) == 300
-    for bad in "--optimizer=lion", "--optimizer=adam,rho=1", "--optimizer=sgd,lr", "--format=csv":
+    for bad in "--optimizer=lion", "--optimizer=adam,rho=1", "--optimizer=sgd,lr", "--format=xls":
         refused(bad[2:8], "import", "n", "t", "f.npz", bad, status=2)
     refused("beta1", "import", "n", "t", "f.npz", "--optimizer=sgd,beta1=0.5")
     refused("int32", "import", "n", "t", "f.npz", "--dtype=int32")

@@ -247,7 +247,7 @@ def test_a_failed_export_spoils_nothing():
     refused("no table 'u'", "export", "s", "u", "npy")
     refused("absent", "export", "absent", "t", "npy")
     refused("no row number", "export", "s", "t", "npy", "--dense")
-    refused("keeps no words", "export", "s", "t", "out.vec", status=2)
+    refused("or give --format", "export", "s", "t", "out.vec", status=2)
     os.mkfifo("pipe")
     refused("not a regular file", "export", "s", "t", "pipe")
 

@@ -79,6 +79,7 @@ struct cli_usage {
     const struct cli_flag *flags; /* May be NULL. --help and --json are always added. */
     int operand_count;
     int optional_operands; /* How many of the last may be left out. A NULL follows those given. */
+    bool repeats_last;     /* Whether the last may be given many times. */
     int list_columns;      /* The width at which a flag's "{list}" wraps. 0 means never. */
 };
 
@@ -106,6 +107,11 @@ static inline const char *cli_policy_name(embtier_policy policy)
 static inline const char *cli_row_type_name(embtier_row_type type)
 {
     return embtier_names(EMBTIER_LIST_ROW_TYPES)[type];
+}
+
+static inline const char *cli_key_type_name(embtier_key_type type)
+{
+    return embtier_names(EMBTIER_LIST_KEY_TYPES)[type];
 }
 
 /* Prints why the command fails, and returns CLI_FAILED. */

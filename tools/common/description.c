@@ -67,6 +67,7 @@ struct description description_of(const embtier_table_info *info)
     struct description copy = {.dim = info->dim,
                                .admit_after = info->admit_after,
                                .row_type = info->row_type,
+                               .key_type = info->key_type,
                                .optimizer = *info->optimizer,
                                .initializer = *info->initializer,
                                .has_initializer = true,
@@ -87,6 +88,7 @@ embtier_table_options description_options(const struct description *description)
     embtier_table_options_init(&options, sizeof options);
     options.dim = description->dim;
     options.row_type = description->row_type;
+    options.key_type = description->key_type;
     options.optimizer = &description->optimizer;
     if (description->has_initializer) options.initializer = &description->initializer;
     options.has_seed = description->has_seed;
@@ -143,6 +145,7 @@ json_t *description_json(const struct description *description)
     const struct cli_field fields[] = {
         {"dim", cli_json_count(description->dim)},
         {"dtype", json_string(cli_row_type_name(description->row_type))},
+        {"key_type", json_string(cli_key_type_name(description->key_type))},
         {"admit_after", cli_json_count(description->admit_after)},
         {"step", cli_json_count(description->step)},
         {"max_batch", cli_json_count(description->max_batch)},
@@ -184,26 +187,29 @@ static int kind_in(const json_t *json, embtier_list list)
 bool description_read(const json_t *json, const char *path, struct description *description)
 {
     json_int_t dim = 0, admit_after = 0, step = 0, max_batch = 0, max_rows = 0, expire_after = 0;
-    const char *row_type = NULL, *seed = "";
+    const char *row_type = NULL, *seed = "", *key_name = "int64";
     json_t *optimizer = NULL, *initializer = NULL;
-    bool ok =
-        json_unpack((json_t *)json, "{s:I,s:s,s:I,s:I,s:I,s:s,s:o,s:o,s?I,s?I}", "dim", &dim,
-                    "dtype", &row_type, "admit_after", &admit_after, "step", &step, "max_batch",
-                    &max_batch, "seed", &seed, "optimizer", &optimizer, "initializer", &initializer,
-                    "max_rows", &max_rows, "expire_after", &expire_after) == 0;
+    bool ok = json_unpack((json_t *)json, "{s:I,s:s,s:I,s:I,s:I,s:s,s:o,s:o,s?I,s?I,s?s}", "dim",
+                          &dim, "dtype", &row_type, "admit_after", &admit_after, "step", &step,
+                          "max_batch", &max_batch, "seed", &seed, "optimizer", &optimizer,
+                          "initializer", &initializer, "max_rows", &max_rows, "expire_after",
+                          &expire_after, "key_type", &key_name) == 0;
+    int key_type = value_named(EMBTIER_LIST_KEY_TYPES, key_name);
     int type = value_named(EMBTIER_LIST_ROW_TYPES, row_type);
     int kind = kind_in(optimizer, EMBTIER_LIST_OPTIMIZERS);
     int initializer_kind = kind_in(initializer, EMBTIER_LIST_INITIALIZERS);
     bool has_initializer = initializer_kind >= 0;
-    if (!ok || type < 0 || kind < 0 || !(has_initializer || json_is_null(initializer)) || dim < 1 ||
-        dim > EMBTIER_MAX_DIM || admit_after < 0 || admit_after > UINT32_MAX || step < 0 ||
-        max_batch < 0 || max_rows < 0 || expire_after < 0)
+    if (!ok || type < 0 || key_type < 0 || kind < 0 ||
+        !(has_initializer || json_is_null(initializer)) || dim < 1 || dim > EMBTIER_MAX_DIM ||
+        admit_after < 0 || admit_after > UINT32_MAX || step < 0 || max_batch < 0 || max_rows < 0 ||
+        expire_after < 0)
         return REFUSE("%s: its description of the table is damaged, or is from a newer embtier",
                       path);
 
     *description = (struct description){.dim = (uint32_t)dim,
                                         .admit_after = (uint32_t)admit_after,
                                         .row_type = type,
+                                        .key_type = key_type,
                                         .has_initializer = has_initializer,
                                         .has_seed = true,
                                         .seed = strtoull(seed, NULL, 10),

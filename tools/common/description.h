@@ -16,6 +16,7 @@ enum value_type row_type_in_calls(embtier_row_type type);
 struct description {
     uint32_t dim, admit_after;
     embtier_row_type row_type;
+    embtier_key_type key_type;
     embtier_optimizer optimizer;
     embtier_initializer initializer;
     bool has_initializer, has_seed;

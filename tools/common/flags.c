@@ -194,7 +194,7 @@ char **cli_parse(const struct cli_usage *usage, int argc, char **argv)
             cli_usage_error("'%s' is not a flag", argv[optind - 1]);
         }
     }
-    if (argc - optind > usage->operand_count)
+    if (argc - optind > usage->operand_count && !usage->repeats_last)
         cli_usage_error("unexpected argument '%s'", argv[optind + usage->operand_count]);
     if (argc - optind < usage->operand_count - usage->optional_operands)
         cli_usage_error("an argument is missing: %s %s", cli_name, usage->synopsis);

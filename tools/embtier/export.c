@@ -16,7 +16,7 @@ struct export
     const char *store_path, *table_name, *version;
     int row_type;
     bool has_row_type, drops_state, has_dense_rows, skips_damaged;
-    uint64_t dense_rows, damaged_rows;
+    uint64_t dense_rows, damaged_rows, unnamed_keys;
 
     struct output output;
     embtier_store *store;
@@ -48,11 +48,22 @@ static bool describe(struct export *export)
                       cli_row_type_name(type));
     description->row_type = type;
 
+    bool is_text = description->key_type == EMBTIER_KEY_TEXT;
+    if (is_text && export->output.is_dense)
+        return REFUSE("table '%s' has text keys, which are no row numbers; leave --dense out",
+                      export->table_name);
+    export->output.has_ids = is_text && format->traits & FORMAT_HOLDS_IDS;
+    if (is_text && !export->output.has_ids)
+        cli_note("%s has only integer keys, so it gets the ids' hashes, as embtier.hash_strings "
+                 "gives them; safetensors keeps the ids",
+                 format->name);
+
     bool is_folder = format->traits & FORMAT_FOLDER;
     /* The systems that load folders expect float32, unless the user gives --dtype. */
     export->writes_stored =
         is_folder ? export->has_row_type
-                  : !(format->traits & FORMAT_WIDENS_BFLOAT16 && type == EMBTIER_BFLOAT16);
+                  : !(format->traits & FORMAT_TEXT) &&
+                        !(format->traits & FORMAT_WIDENS_BFLOAT16 && type == EMBTIER_BFLOAT16);
     bool holds_slots = !format->holds_state || format->holds_state(&description->optimizer);
     /* Folder formats store slots in the rows' type, and only float32 slots can be exported. */
     if (is_folder && export->writes_stored && type != EMBTIER_FLOAT32) holds_slots = false;
@@ -123,6 +134,7 @@ static bool open_other(struct export *export, const char *path)
 {
     struct description description = export->output.description;
     if (!path) description_drop_state(&description);
+    if (!path) description.key_type = EMBTIER_KEY_INT64;
     embtier_table_options table_options = description_options(&description);
     embtier_store_options options;
     embtier_table *table;
@@ -166,6 +178,11 @@ static void list_fields(struct export *export)
         (struct output_field){"timestamps", VALUE_INT64, 0, (char *)batch->state.timestamps, 8, 0};
 
     if (!output->is_dense) add_field(output, output->keys);
+    if (output->has_ids && output->format->traits & FORMAT_ARRAYS) {
+        output->id_ends = cli_allocate(batch->capacity, sizeof *output->id_ends);
+        add_field(output,
+                  (struct output_field){"id_ends", VALUE_INT64, 0, (char *)output->id_ends, 8, 0});
+    }
     add_field(output, output->rows);
     if (is_int8)
         add_field(output, (struct output_field){"scale", VALUE_FLOAT32, 0, rows + row_bytes - 8,
@@ -239,8 +256,14 @@ static bool write_rows(struct export *export, bool converts, embtier_loader *loa
     if (export->skips_damaged) options.damaged_rows = &damaged_rows;
     bool ok;
     while ((ok = read_batch(export, done, &options)) && batch->count > 0) {
+        struct ids *ids = &export->output.ids;
+        if (export->output.has_ids &&
+            !ids_fetch(ids, batch->table, batch->keys, batch->count, &export->unnamed_keys))
+            return false;
+        embtier_call_options writing = options;
+        ids_pass(ids, &writing);
         ok = loader ? cli_engine_ok(embtier_loader_add(loader, batch->keys, batch->count,
-                                                       batch->rows.values, &options))
+                                                       batch->rows.values, &writing))
                     : (!converts || convert(export)) && output_write(&export->output, batch->count);
         if (!ok) break;
         cli_progress("Exporting", done += batch->count, export->output.row_count);
@@ -332,6 +355,10 @@ static int report(const struct export *export)
     bool has_slots = description_slots(table).count > 0;
     const char *type =
         export->writes_stored ? cli_row_type_name(table->row_type) : value_names[output->rows.type];
+    if (export->unnamed_keys > 0)
+        cli_note("%s of the keys were stored as hashes, without their ids; each is exported as 8 "
+                 "bytes that have that hash",
+                 cli_count(export->unnamed_keys).text);
     if (cli_json) {
         const struct cli_field fields[] = {
             {"store", cli_json_text(export->store_path)},
@@ -342,6 +369,8 @@ static int report(const struct export *export)
             {"damaged_rows", cli_json_count(export->damaged_rows)},
             {"dim", cli_json_count(table->dim)},
             {"dtype", json_string(type)},
+            {"key_type", json_string(cli_key_type_name(table->key_type))},
+            {"ids", json_boolean(output->has_ids)},
             {"optimizer", json_string(cli_optimizer_name(table->optimizer.kind))},
             {"slots", json_boolean(has_slots)},
             {"step", cli_json_count(table->step)},
@@ -370,9 +399,7 @@ static void check_usage(struct export *export)
             *file && !strchr(file, '.') ? format_named("safetensors") : format_of_extension(file);
     export->output.format = format;
     if (!format || !(format->begin_export || format->traits & FORMAT_STORE))
-        cli_usage_error(
-            "name the file .safetensors or .npy, or give --format tfra, hugectr, dynamicemb "
-            "or embtier; word vectors cannot be written, for a store keeps no words");
+        cli_usage_error("name the file .safetensors, .npy, .csv, .tsv or .jsonl, or give --format");
     export->output.is_dense |= export->has_dense_rows;
     if (export->output.is_dense && !(format->traits & FORMAT_ARRAYS))
         cli_usage_error("a dense matrix is written as %s",
@@ -396,7 +423,8 @@ int export_main(int argc, char **argv)
     struct output *output = &export.output;
     const struct cli_flag flags[] = {
         {"format", "F",
-         "safetensors or npy, a file; tfra, hugectr or dynamicemb, a\n"
+         "safetensors, npy, csv, tsv, jsonl, word2vec, word2vec-binary\nor glove, a file; tfra, "
+         "hugectr or dynamicemb, a\n"
          "folder; or embtier, a new store (default: by FILE's ending,\nand with none safetensors)",
          .choices = format_names(), .choice = &format},
         VERSION_FLAG(&export.version),
@@ -443,6 +471,8 @@ int export_main(int argc, char **argv)
     batch_free(&export.batch);
     batch_free(&export.other);
     free(export.rows);
+    free(output->id_ends);
+    ids_free(&output->ids);
     embtier_abandon(export.other_store);
     embtier_abandon(export.store);
     return status;

@@ -4,8 +4,9 @@
 #include "tools/formats/batch.h"
 #include "tools/formats/input.h"
 
-#include <inttypes.h>
+#include <ctype.h>
 #include <signal.h>
+#include <strings.h>
 
 struct import {
     const char *store;
@@ -13,7 +14,9 @@ struct import {
     const char *initializer;
     int row_type;
     double lr;
-    uint64_t step, seed, max_batch, admit_after;
+    uint64_t step, seed, max_batch, admit_after, max_rows, expire_after;
+    embtier_key_type key_type;
+    bool has_key_type, has_max_rows, has_expire_after;
     bool has_row_type, has_lr, has_step, has_seed, has_max_batch, has_admit_after;
     bool replaces, merges, forces;
 
@@ -27,7 +30,8 @@ struct import {
 static bool has_table_flags(const struct import *import)
 {
     return import->request.optimizer || import->initializer || import->has_row_type ||
-           import->has_lr || import->has_seed || import->has_max_batch || import->has_admit_after;
+           import->has_lr || import->has_seed || import->has_max_batch || import->has_admit_after ||
+           import->has_max_rows || import->has_expire_after;
 }
 
 /* Applies the flags on top of the description that the files provide. */
@@ -43,6 +47,12 @@ static bool describe(const struct import *import, struct description *descriptio
     if (import->request.optimizer)
         description_set_optimizer(description, import->request.optimizer);
     if (import->initializer) description_set_initializer(description, import->initializer);
+    /* Other systems' files do not say what an absent key reads as, and a random row would pass for
+     * a trained one. */
+    if (!description->has_initializer) description_set_initializer(description, "constant");
+    if (import->has_key_type) description->key_type = import->key_type;
+    if (import->has_max_rows) description->max_rows = import->max_rows;
+    if (import->has_expire_after) description->expire_after = import->expire_after;
     if (import->has_lr) description->optimizer.lr = import->lr;
     if (import->has_seed) description->seed = import->seed;
     if (import->has_max_batch) description->max_batch = import->max_batch;
@@ -60,6 +70,10 @@ static bool check_existing(const struct import *import, const embtier_table_info
     if (has_table_flags(import))
         return REFUSE("table '%s' exists, and keeps its options; leave them out, or give --replace",
                       info->name);
+    if (import->has_key_type && import->key_type != info->key_type)
+        return REFUSE("table '%s' exists, and has %s keys; give --replace for one with %s keys",
+                      info->name, cli_key_type_name(info->key_type),
+                      cli_key_type_name(import->key_type));
     return info->dim == import->description.dim ||
            REFUSE("table '%s' has a dim of %u, but the rows of %s have %u values", info->name,
                   info->dim, import->request.path, import->description.dim);
@@ -69,28 +83,31 @@ static bool fill(struct import *import, embtier_store *store)
 {
     const char *name = import->request.table;
     embtier_table *table;
-    embtier_table_info info = {0}, old = {0};
+    embtier_table_info info = {0};
     bool exists = embtier_table_open(store, name, &table) == EMBTIER_OK;
     import->uses_existing = exists && !import->replaces;
     import->replaced = exists && import->replaces;
-    if (import->replaced && !cli_engine_ok(embtier_get_table_info(table, &old, sizeof old)))
-        return false;
+    if (exists && !cli_engine_ok(embtier_get_table_info(table, &info, sizeof info))) return false;
+    const embtier_table_info old = info;
+    bool *guesses = &import->input.guesses_key_type;
+    *guesses &= !import->uses_existing && !import->has_key_type;
     if (import->uses_existing) {
-        if (!cli_engine_ok(embtier_get_table_info(table, &info, sizeof info)) ||
-            !check_existing(import, &info))
-            return false;
+        if (!check_existing(import, &info)) return false;
     } else {
+        /* A text table's replacement stays one, even on a night when all its ids are digits. */
+        if (*guesses && info.key_type == EMBTIER_KEY_TEXT)
+            import->description.key_type = info.key_type;
         embtier_table_options options = description_options(&import->description);
         if ((exists && !drop_table(store, table)) ||
             !cli_engine_ok(embtier_table_create(store, name, &options, &table)))
             return false;
     }
 
-    bool merges = info.rows > 0;
+    bool merges = import->uses_existing && info.rows > 0;
     if (merges && import->has_step && !cli_engine_ok(embtier_set_step(table, import->step)))
         return false;
     if (!(merges ? input_merge(&import->input, store, table, &import->loaded, &import->keys)
-                 : input_load(&import->input, store, table, &import->loaded)) ||
+                 : input_load(&import->input, store, &table, &import->loaded)) ||
         !cli_engine_ok(embtier_get_table_info(table, &info, sizeof info)))
         return false;
     if (import->replaced && !import->forces &&
@@ -172,16 +189,33 @@ static void explain(const struct import *import)
         optimizers_share_slots(table->optimizer.kind, EMBTIER_ADAM))
         cli_note("the files lack the step, which Adam's bias correction needs; give "
                  "optimizer.iterations as --step");
+    if (input->has_text_id && table->key_type == EMBTIER_KEY_TEXT &&
+        isdigit((unsigned char)*input->first_text_id))
+        cli_note("the keys are text, because the id '%s' is not a plain int64; look rows up by "
+                 "strings, or give --key-type int64",
+                 input->first_text_id);
+    if (input->has_text_id && table->key_type == EMBTIER_KEY_INT64 && !import->has_key_type)
+        cli_note("the table has int64 keys, so ids such as '%s' are not kept as they are written; "
+                 "--replace --key-type text keeps them",
+                 input->first_text_id);
+    if (input->has_words && !input->has_real_word && loaded->rows_read > 0 &&
+        !import->has_key_type && !import->uses_existing)
+        cli_note("every word is an integer, and is kept as text; --integer-words would make each "
+                 "its own key");
+    if (input->words_not_utf8 > 0)
+        cli_note("%s of the words are not UTF-8, and are found only by their bytes; save the file "
+                 "as UTF-8 if it has another encoding",
+                 cli_count(input->words_not_utf8).text);
     if (loaded->rows_read > import->keys)
         cli_note("%s of the rows repeated a %s row was kept",
                  cli_count(loaded->rows_read - import->keys).text,
-                 input->words ? "word, whose first" : "key, whose last");
+                 input->has_words ? "word, whose first" : "key, whose last");
     if (import->pruned_rows > 0)
         cli_note("%s rows were pruned, because the table's max_rows is %s",
                  cli_count(import->pruned_rows).text, cli_count(table->max_rows).text);
     if (loaded->nonfinite_rows > 0)
-        cli_note("NaN or infinity is in %s of the rows, first in that of key %" PRId64,
-                 cli_count(loaded->nonfinite_rows).text, loaded->first_nonfinite_key);
+        cli_note("NaN or infinity is in %s of the rows, first in that of key %s",
+                 cli_count(loaded->nonfinite_rows).text, loaded->first_nonfinite_id);
 }
 
 static int report(const struct import *import)
@@ -192,7 +226,8 @@ static int report(const struct import *import)
         const struct cli_field fields[] = {
             {"store", cli_json_text(import->store)},
             {"table", cli_json_text(import->request.table)},
-            {"file", cli_json_text(import->request.path)},
+            {"file", cli_json_text(import->request.paths[0])},
+            {"files", cli_json_count(import->input.files.count)},
             {"format", json_string(import->input.format->name)},
             {"rows", cli_json_count(import->keys)},
             {"table_rows", cli_json_count(import->rows)},
@@ -201,6 +236,7 @@ static int report(const struct import *import)
             {"kept_version", cli_json_text(import->replaced ? PREVIOUS_VERSION : NULL)},
             {"dim", cli_json_count(table->dim)},
             {"dtype", json_string(cli_row_type_name(table->row_type))},
+            {"key_type", json_string(cli_key_type_name(table->key_type))},
             {"optimizer", json_string(cli_optimizer_name(table->optimizer.kind))},
             {"slots", json_boolean(import->loaded.has_slots)},
             {"step", cli_json_count(table->step)},
@@ -211,9 +247,10 @@ static int report(const struct import *import)
     printf("Imported %s row%s of %u %s from %s", cli_count(import->keys).text,
            import->keys == 1 ? "" : "s", table->dim, cli_row_type_name(table->row_type),
            import->input.format->name);
-    const struct input *input = &import->input;
-    if (input->parts.count && !input->parts.items->keys.path && !input->words)
+    if (import->input.is_numbered)
         printf(", keyed by row number");
+    else if (table->key_type == EMBTIER_KEY_TEXT)
+        printf(", keyed by text");
     if (import->loaded.has_slots)
         printf(", with %s state at step %s", cli_optimizer_name(table->optimizer.kind),
                cli_count(table->step).text);
@@ -225,6 +262,23 @@ static int report(const struct import *import)
     return CLI_OK;
 }
 
+/* --key-type names the table's key type, or the type of the integers in raw files. */
+static void take_key_type(struct import *import, const char *name)
+{
+    struct input_request *request = &import->request;
+    import->has_key_type = name || request->has_integer_words;
+    if (!name) return;
+    request->wants_text = strcasecmp(name, "text") == 0;
+    if (request->wants_text) import->key_type = EMBTIER_KEY_TEXT;
+    for (int type = 0; value_names[type]; type++)
+        if (value_is_integer(type) && strcasecmp(name, value_names[type]) == 0)
+            request->key_type = type;
+    if (import->key_type != EMBTIER_KEY_TEXT && request->key_type == VALUE_OTHER)
+        cli_usage_error("--key-type is text or an integer type, such as int32 or int64");
+    if (import->key_type == EMBTIER_KEY_TEXT && request->has_integer_words)
+        cli_usage_error("give --integer-words or --key-type text, not both");
+}
+
 static void check_usage(const struct import *import)
 {
     const struct input_request *request = &import->request;
@@ -234,8 +288,6 @@ static void check_usage(const struct import *import)
     if (import->replaces && import->merges) cli_usage_error("give --replace or --merge, not both");
     if (!!request->keys + !!request->words + request->is_dense > 1)
         cli_usage_error("give only one of --keys, --words and --dense");
-    if (value_is_float(request->key_type))
-        cli_usage_error("--key-type is an integer type, such as int32 or int64");
     struct description unused = description_default();
     if (request->optimizer) description_set_optimizer(&unused, request->optimizer);
     if (import->initializer) description_set_initializer(&unused, import->initializer);
@@ -246,22 +298,27 @@ int import_main(int argc, char **argv)
     struct import import = {.request = {.key_type = VALUE_OTHER, .value_type = VALUE_OTHER}};
     struct input_request *request = &import.request;
     int format = -1;
+    const char *key_type = NULL;
     const struct cli_flag flags[] = {
         {"format", "F", "{list} (default: as found)", .choices = format_names(), .choice = &format,
          .listed = format_import_labels()},
         {"dim", "D", "refuse rows of any other length", .count = &request->dim, .min = 1,
          .max = EMBTIER_MAX_DIM},
-        {"name", "NAME", "the variable or tensor, where there are several", .text = &request->name},
-        {"keys", "NAME|FILE", "npy, safetensors: the array or .npy file of keys",
-         .text = &request->keys},
-        {"words", "FILE", "npy, safetensors: text ids, one a line for each row",
-         .text = &request->words},
-        {"dense", NULL, "npy, safetensors: key rows by number, ignoring any keys",
-         .on = &request->is_dense},
+        {"name", "NAME",
+         "the variable, tensor or column of vectors, where there are\nseveral; in CSV also "
+         "FIRST:LAST",
+         .text = &request->name},
+        {"keys", "NAME|FILE", "the column, array or .npy file of keys", .text = &request->keys},
+        {"words", "FILE", "text ids, one a line for each row", .text = &request->words},
+        {"dense", NULL, "key rows by number, ignoring any keys", .on = &request->is_dense},
+        {"header", "H", "whether a CSV, a TSV or --words has one: {list}",
+         .choices = (const char *const[]){"auto", "yes", "no", NULL}, .choice = &request->header,
+         .listed_default = "auto"},
         {"integer-words", NULL, "each word is an integer, and is itself the key",
          .on = &request->has_integer_words},
-        {"key-type", "T", "of raw files: int64 (default), int32, uint32", .choices = value_names,
-         .choice = &request->key_type},
+        {"key-type", "T",
+         "the table's: text or int64 (default: as the ids are);\nof raw files also int32 or uint32",
+         .text = &key_type},
         {"value-type", "T",
          "of raw files: float32 (default), float16, bfloat16,\nfloat64, int32, int64",
          .choices = value_names, .choice = &request->value_type},
@@ -280,7 +337,7 @@ int import_main(int argc, char **argv)
         {"step", "N", "the steps taken so far", .count = &import.step, .given = &import.has_step},
         {"initializer", "I", "for absent keys: {list}, with any options: normal,std=0.05",
          .text = &import.initializer, .listed = embtier_names(EMBTIER_LIST_INITIALIZERS),
-         .listed_default = "normal"},
+         .listed_default = "constant"},
         {"seed", "N", "the initializer's (default: from the table's name)", .count = &import.seed,
          .given = &import.has_seed},
         {"max-batch", "N", "the most keys in a training step", .count = &import.max_batch,
@@ -288,6 +345,10 @@ int import_main(int argc, char **argv)
         {"admit-after", "N", "the applies before an absent key gets a row",
          .count = &import.admit_after, .min = 1, .max = UINT32_MAX,
          .given = &import.has_admit_after},
+        {"max-rows", "N", "the most rows that the table keeps", .count = &import.max_rows,
+         .given = &import.has_max_rows},
+        {"expire-after", "N", "the steps after which an untrained row is erased",
+         .count = &import.expire_after, .given = &import.has_expire_after},
         {"replace", NULL,
          "put the import in the place of a table of that name,\nwhich is kept in the version "
          "'" PREVIOUS_VERSION "'",
@@ -297,24 +358,27 @@ int import_main(int argc, char **argv)
          .on = &import.merges},
         {0}};
     const struct cli_usage usage = {
-        .synopsis = "STORE TABLE FILE [--format F] [--dim D]",
+        .synopsis = "STORE TABLE FILE... [--format F] [--dim D]",
         .about =
-            "Brings a table in from another system's file or folder, whole or not at all. STORE\n"
-            "is made if it is absent. Words become keys as by embtier.hash_strings. Word\n"
-            "vectors may be gzip data, and - reads them from standard input.",
+            "Brings a table in from another system's files or folder, whole or not at all. STORE\n"
+            "is made if it is absent. Text ids make a table with text keys. Text files may be\n"
+            "gzip data, and - reads one from standard input.",
         .examples =
             "  embtier import /data/model words glove.840B.300d.txt.gz\n"
+            "  embtier import /data/model skus parts/ --keys sku --name embedding\n"
             "  embtier import /data/model users ckpt/ --dim 64 --lr 0.01 --step 52000\n"
             "  embtier import /data/model items 0_sparse_2000.model --format hugectr --dim 16\n"
             "  embtier import /data/model items rows.npy --keys keys.npy --optimizer adagrad\n"
             "  embtier import /data/model tokens model.safetensors --name wte.weight\n",
         .flags = flags,
         .operand_count = 3,
+        .repeats_last = true,
         .list_columns = 56};
     char **operands = cli_parse(&usage, argc, argv);
     import.store = operands[0];
     request->table = operands[1];
-    request->path = operands[2];
+    request->paths = (const char *const *)operands + 2;
+    take_key_type(&import, key_type);
     if (format >= 0) request->format = formats[format];
     check_usage(&import);
     signal(SIGXFSZ, SIG_IGN); /* A file size limit then fails the write, as a full disk does. */

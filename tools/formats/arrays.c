@@ -1,6 +1,7 @@
 /* Picks a table's rows, keys and state from the arrays of an .npy, .npz or safetensors file. */
 #include "input.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -169,6 +170,47 @@ static bool take_state(struct input *input, struct arrays arrays, struct part *p
     return true;
 }
 
+static bool read_exported_ids(struct input *input, const struct part *part, uint64_t first,
+                              size_t count)
+{
+    int64_t *ends = cli_allocate(count + 1, sizeof *ends);
+    size_t lead = first > 0; /* A row's id starts where that of the row before it ends. */
+    bool ok = column_read(&part->id_ends, first - lead, count + lead,
+                          (struct matrix){ends + 1 - lead, VALUE_INT64, sizeof *ends});
+    for (size_t i = 0; ok && i < count; i++)
+        ok = (0 <= ends[i] && ends[i] <= ends[i + 1] &&
+              ends[i + 1] - ends[i] <= EMBTIER_MAX_TEXT_BYTES &&
+              (uint64_t)ends[i + 1] <= part->id_bytes.shape.rows) ||
+             REFUSE("%s: 'id_ends' is damaged in row %s; copy or export it again",
+                    part->id_ends.path, cli_count(first + i).text);
+    size_t byte_count = ok ? (size_t)(ends[count] - ends[0]) : 0;
+    char *bytes = cli_allocate(byte_count + 1, 1);
+    ok = ok && (byte_count == 0 || column_read(&part->id_bytes, (uint64_t)ends[0], byte_count,
+                                               (struct matrix){bytes, VALUE_UINT8, 1}));
+    for (size_t i = 0; ok && i < count; i++)
+        ids_add(&input->ids, bytes + (ends[i] - ends[0]), (size_t)(ends[i + 1] - ends[i]));
+    free(bytes);
+    free(ends);
+    return ok;
+}
+
+/* Takes the ids of a text table's export, unless the flags ask for other keys. */
+static bool take_exported_ids(struct input *input, struct arrays arrays, struct part *part)
+{
+    const struct input_request *request = input->request;
+    const struct column *bytes = named(arrays, NAMES("id_bytes"));
+    if (request->is_dense) input->description.key_type = EMBTIER_KEY_INT64;
+    if (!bytes || !named(arrays, NAMES("id_ends")) || request->keys || request->words ||
+        request->is_dense)
+        return true;
+    if (bytes->type != VALUE_UINT8 || bytes->shape.width != 1)
+        return REFUSE("%s: 'id_bytes' should be a list of uint8", bytes->path);
+    part->id_bytes = *bytes;
+    input->read_ids = read_exported_ids;
+    input->description.key_type = EMBTIER_KEY_TEXT;
+    return take_companion(arrays, NAMES("id_ends"), VALUE_INT64, 1, part, &part->id_ends);
+}
+
 static bool take_type(struct input *input, struct arrays arrays, struct part *part)
 {
     if (part->rows.type == VALUE_UINT8 &&
@@ -196,7 +238,8 @@ bool arrays_take(struct input *input, struct arrays arrays)
     input->parts = (struct parts){part, 1, rows->shape.rows};
     bool may_have_state = !request->drops_state && rows == named(arrays, NAMES("rows", "weights"));
     return input_set_dim(input, request->path, rows->shape.width) &&
-           take_type(input, arrays, part) && pick_keys(input, arrays, part) &&
+           take_type(input, arrays, part) && take_exported_ids(input, arrays, part) &&
+           (input->read_ids || pick_keys(input, arrays, part)) &&
            (!may_have_state || take_state(input, arrays, part)) &&
            (!request->words || word_list_open(input));
 }

@@ -119,6 +119,14 @@ static void search(struct input *input, const char *path, int depth, struct fold
     closedir(directory);
 }
 
+bool folder_holds_tables(struct input *input, const char *path)
+{
+    struct folder folder = {0};
+    struct name_list paths = {0};
+    search(input, path, 0, &folder, &paths);
+    return paths.count > 0;
+}
+
 static bool find_in_directory(struct input *input, const char *path, struct folder *folder)
 {
     struct name_list paths = {0};

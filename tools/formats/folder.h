@@ -40,6 +40,9 @@ bool folder_was_read(const struct folder *folder);
  * file in it. found_out stays unset if the path is some other kind of file. */
 bool folder_open(struct input *input, bool *found_out);
 
+/* Returns whether a directory, or one a little below it, has the files of a folder format. */
+bool folder_holds_tables(struct input *input, const char *path);
+
 /* Chooses a table by --name, else by the path, else by the target table's name, else as the only
  * one. is_table filters the candidates, and may be NULL. */
 const char *folder_pick(struct input *input, const struct folder *folder,

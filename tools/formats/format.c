@@ -12,6 +12,9 @@
     X(dynamicemb_format)                                                                           \
     X(npy_format)                                                                                  \
     X(safetensors_format)                                                                          \
+    X(csv_format)                                                                                  \
+    X(tsv_format)                                                                                  \
+    X(jsonl_format)                                                                                \
     X(word2vec_format)                                                                             \
     X(word2vec_text_format)                                                                        \
     X(word2vec_binary_format)                                                                      \
@@ -25,7 +28,8 @@ EACH_FORMAT(DECLARE)
 #define ADDRESS(name) &(name),
 const struct format *const formats[] = {EACH_FORMAT(ADDRESS) NULL};
 
-const struct format store_format = {.name = "embtier", .traits = FORMAT_STORE | FORMAT_NAMES_TABLE};
+const struct format store_format = {.name = "embtier",
+                                    .traits = FORMAT_STORE | FORMAT_NAMES_TABLE | FORMAT_HOLDS_IDS};
 
 const char *const *format_names(void)
 {
@@ -66,12 +70,20 @@ const struct format *format_named(const char *name)
     return NULL;
 }
 
+static bool has_extension(const struct format *format, const char *path)
+{
+    size_t length = strlen(path);
+    for (const char *at = format->extension; at; at = strchr(at, ' ')) {
+        size_t bytes = strcspn(at += *at == ' ', " ");
+        if (bytes <= length && strncasecmp(path + length - bytes, at, bytes) == 0) return true;
+    }
+    return false;
+}
+
 const struct format *format_of_extension(const char *path)
 {
-    const char *extension = strrchr(path, '.');
-    for (size_t i = 0; extension && formats[i]; i++)
-        if (formats[i]->extension && strcasecmp(extension, formats[i]->extension) == 0)
-            return formats[i];
+    for (size_t i = 0; formats[i]; i++)
+        if (has_extension(formats[i], path)) return formats[i];
     return NULL;
 }
 

@@ -23,7 +23,7 @@ enum format_trait {
     /* A table is a file of arrays. Import takes --keys, --words and --dense; export takes --dense.
      */
     FORMAT_ARRAYS = 1 << 1,
-    /* Rows are keyed by words. Import takes --integer-words. */
+    /* Each line has a word and its numbers. */
     FORMAT_WORDS = 1 << 2,
     /* The target is a new embtier store, which the export command writes through the engine. */
     FORMAT_STORE = 1 << 3,
@@ -36,7 +36,17 @@ enum format_trait {
     /* The format cannot hold int32, int64 or float64 rows. */
     FORMAT_NO_PLAIN_ROWS = 1 << 7,
     /* The format has no bfloat16, so export widens such rows to float32. */
-    FORMAT_WIDENS_BFLOAT16 = 1 << 8
+    FORMAT_WIDENS_BFLOAT16 = 1 << 8,
+    /* An export holds a text table's ids, and not only their hashes. */
+    FORMAT_HOLDS_IDS = 1 << 9,
+    /* A folder stands for the files in it that have the format's extension. */
+    FORMAT_PARTS = 1 << 10,
+    /* open reads all of input->files. Otherwise it is called for one file after another. */
+    FORMAT_OPENS_ALL_FILES = 1 << 11,
+    /* A table is a file of columns. Import takes --keys, --name and --dense. */
+    FORMAT_COLUMNS = 1 << 12,
+    /* The rows are written as float32 text, and have no state. Import takes --integer-words. */
+    FORMAT_TEXT = 1 << 13
 };
 
 enum { FORMAT_MAGIC_BYTES = 9 };
@@ -48,15 +58,19 @@ struct format {
     unsigned traits;
 
     /* ---- Import of a single file ---- */
-    const char *extension; /* With its dot. Detection falls back on it. */
+    /* With its dot, and with spaces between several. Detection falls back on it. */
+    const char *extension;
     /* Returns whether a file that begins with these bytes has this format. */
     bool (*detect)(const char start[FORMAT_MAGIC_BYTES]);
     /* Reads the headers, and fills in the input's description and parts. */
     bool (*open)(struct input *input);
     /* Reads up to capacity rows, in a format whose rows are not at fixed offsets and which
-     * therefore has no parts. Sets count_out to 0 only at the end. */
+     * therefore has no parts. Sets count_out to 0 only at the end. It either fills keys_out with
+     * integers, or adds each row's id to input->ids. */
     bool (*read_rows)(struct input *input, size_t capacity, int64_t *keys_out,
                       struct matrix rows_out, size_t *count_out);
+    /* Frees input->reader, if that is not NULL. */
+    void (*close)(struct input *input);
 
     /* ---- Import of a folder ---- */
     const char *system; /* The system that writes such folders, as messages name it. */
@@ -79,6 +93,9 @@ struct format {
     bool (*holds_state)(const embtier_optimizer *optimizer);
     /* Creates the files, writes their headers, and tells the output where each field goes. */
     bool (*begin_export)(struct output *output);
+    /* Writes the batch that the output's fields and ids point at, in a format whose rows are not at
+     * fixed offsets. */
+    bool (*write_rows)(struct output *output, size_t row_count);
     /* Runs after the last row is written. */
     bool (*end_export)(struct output *output);
 };

@@ -5,16 +5,24 @@
 
 #include "column.h"
 #include "format.h"
+#include "ids.h"
+#include "source.h"
+#include "text.h"
 #include "tools/common/description.h"
+
+enum header_flag { HEADER_UNKNOWN, HEADER_YES, HEADER_NO };
 
 /* The user's arguments and flags. */
 struct input_request {
-    const char *path, *table;
+    const char *const *paths; /* The files and folders, followed by NULL. */
+    const char *path;         /* The file that is being read. input_open sets it. */
+    const char *table;
     const char *name, *keys, *words, *optimizer;
     const struct format *format; /* NULL to detect it. */
     int key_type, value_type;    /* Each is a value_type, or VALUE_OTHER if it was not given. */
     uint64_t dim;
-    bool is_dense, drops_state, has_integer_words;
+    bool is_dense, drops_state, has_integer_words, wants_text;
+    int header; /* A header_flag. */
 };
 
 /* A set of columns with the same rows, such as one shard. Without keys or words, a row's key is its
@@ -23,6 +31,7 @@ struct part {
     struct column keys, rows;
     struct column scale, bias; /* Only int8 rows have these. */
     struct column slots[MAX_SLOTS], counts, timestamps;
+    struct column id_bytes, id_ends; /* A text table's ids, and where the id of each row ends. */
 };
 
 struct parts {
@@ -31,8 +40,16 @@ struct parts {
     uint64_t rows;
 };
 
+struct files {
+    char **paths;
+    size_t count, capacity;
+    char *of_ids; /* A file that turned out to hold the ids of the other one's rows, or NULL. */
+};
+
 struct input {
-    const struct input_request *request;
+    struct input_request *request;
+    struct files files; /* The request's paths, with each folder of parts replaced by its parts. */
+    size_t files_opened;
     const struct format *format;
     struct description description; /* As much of it as the files provide. */
     bool has_slots;                 /* The files hold the slots of the description's optimizer. */
@@ -47,23 +64,47 @@ struct input {
     struct parts keyed_slots[MAX_SLOTS];
     /* Returns the files' momentum slot as a multiple of ours. NULL means that they are equal. */
     float (*momentum_factor)(const embtier_optimizer *optimizer);
-    struct words *words; /* The reader of word vectors, or of the --words list. */
-    uint64_t word_count; /* The number of words that a header states, or 0. */
+
+    /* A format whose ids are text sets the description's key_type, and adds each batch's ids here.
+     * The table's key type then decides their keys. */
+    struct ids ids;
+    /* A format whose ids may be integers or text sets this instead. Its ids make an int64 table if
+     * all of them are plain integers. */
+    bool guesses_key_type;
+    /* Adds the ids of these rows of a part, in the place of its keys. May be NULL. */
+    bool (*read_ids)(struct input *input, const struct part *part, uint64_t first, size_t count);
+    bool is_numbered; /* The rows have no keys, so their numbers are used. */
+    bool is_blank;    /* The file has no rows, and says nothing about their keys or type. */
+    bool has_text_id; /* An id that is not a plain integer was read for an int64 table. */
+    char first_text_id[64];
+
+    /* The ids are words: of a repeated one the first row is kept, as in gensim. */
+    bool has_words, has_real_word; /* A real word is not an integer. */
+    uint64_t words_not_utf8;
+
+    void *reader;                /* The state of a format that has read_rows. */
+    struct source *source;       /* The bytes of a text format. */
+    struct word_list *word_list; /* The reader of --words. */
+    uint64_t word_count;         /* The number of words that a header states, or 0. */
     struct allocation *allocations;
 };
 
-/* Opens the files, and checks everything that can be checked without reading the rows. Close the
- * input even if this fails. */
-bool input_open(struct input *input, const struct input_request *request);
+/* Opens the first file that has rows, and checks everything that can be checked without reading
+ * them. Close the input even if this fails. */
+bool input_open(struct input *input, struct input_request *request);
+/* Moves on to the next of input->files, which must hold more rows of the same table. */
+bool input_open_next(struct input *input);
 void input_close(struct input *input);
 
-/* input_load streams the rows into an empty table that has the input's dim. */
+/* input_load streams the rows into an empty table that has the input's dim. If the input guesses
+ * its key type, it may replace the table with a text table. */
 struct load_result {
     uint64_t rows_read, nonfinite_rows;
     int64_t first_nonfinite_key;
-    bool has_slots;
+    char first_nonfinite_id[64];
+    bool has_slots, has_ids;
 };
-bool input_load(struct input *input, embtier_store *store, embtier_table *table,
+bool input_load(struct input *input, embtier_store *store, embtier_table **table,
                 struct load_result *loaded_out);
 
 /* Merges the rows into a table that may have rows, overwriting those with the same keys. keys_out
@@ -84,6 +125,10 @@ bool input_describe(struct input *input, const json_t *json, const char *path);
 /* Chooses the row type for values of that type. If the input is described, it only checks them. */
 bool input_set_type(struct input *input, const char *path, enum value_type type);
 
+/* Fills in input->files. */
+bool files_list(struct input *input);
+void files_free(struct files *files);
+
 /* A list of quoted names for an error message. It shows only the first few. */
 struct name_list {
     char text[1024];
@@ -100,11 +145,18 @@ bool arrays_take(struct input *input, struct arrays arrays);
 
 bool npy_list(struct input *input, const char *path, struct arrays *arrays_out);
 
-/* Opens word vectors. They have no magic number, so a file of no known format is tried as them. */
-bool words_open(struct input *input);
-/* These functions read --words, a file with one word for each of the input's rows. */
+/* Opens a file of any text format. A file of no known format is tried as one. */
+bool text_file_open(struct input *input);
+/* Turns a text file of ids into --words, if --keys names it, or if it is one of two input->files,
+ * as the TensorFlow projector's metadata is. */
+void text_file_pair(struct input *input);
+/* Checks an id that was read from that line of a text file, and adds it to input->ids. */
+bool input_add_id(struct input *input, struct source *source, uint64_t line, struct text id);
+
+/* These functions read --words, a file with one word for each of the input's rows. A count of 0
+ * says that the rows have ended. */
 bool word_list_open(struct input *input);
-bool word_list_read(struct input *input, size_t count, int64_t *keys_out);
-void words_close(struct words *words);
+bool word_list_read(struct input *input, size_t count);
+void word_list_close(struct word_list *list);
 
 #endif

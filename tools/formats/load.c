@@ -1,7 +1,7 @@
 /* Streams an input's rows, with their state, into a table's packed files. */
-#include "batch.h"
-#include "input.h"
+#include "keys.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +17,10 @@ struct load {
     /* For each of the table's slots, the input's slot of that name, or -1. */
     int sources[MAX_SLOTS];
     embtier_table *keyed_slots[MAX_SLOTS];
+    /* needs_text says that the batch waits for the table to become a text table, and numbered holds
+     * the rows that were loaded before it. */
+    bool needs_text;
+    embtier_table *numbered;
     uint8_t *quantized; /* A batch of int8 rows, as they are stored. */
 };
 
@@ -133,24 +137,41 @@ static void count_nonfinite(struct load *load)
         for (size_t i = row * dim; i < (row + 1) * dim; i++)
             is_finite &= batch->rows.type == VALUE_FLOAT64 ? fabs(doubles[i]) < INFINITY
                                                            : fabsf(floats[i]) < INFINITY;
-        if (!is_finite && load->loaded->nonfinite_rows++ == 0)
-            load->loaded->first_nonfinite_key = batch->keys[row];
+        if (is_finite || load->loaded->nonfinite_rows++ > 0) continue;
+        load->loaded->first_nonfinite_key = batch->keys[row];
+        char *key = load->loaded->first_nonfinite_id;
+        size_t capacity = sizeof load->loaded->first_nonfinite_id, bytes = 0;
+        const char *id = load->input->ids.count ? ids_at(&load->input->ids, row, &bytes) : NULL;
+        if (id)
+            snprintf(key, capacity, "%.*s", (int)bytes, id);
+        else
+            snprintf(key, capacity, "%" PRId64, batch->keys[row]);
     }
 }
 
-static bool write_batch(struct load *load, const void *rows, const embtier_call_options *options)
+static bool write_batch(struct load *load, const void *rows, embtier_call_options options)
 {
-    const struct batch *batch = &load->batch;
+    struct batch *batch = &load->batch;
     count_nonfinite(load);
     load->loaded->rows_read += batch->count;
     advance(load, batch->count);
+    load->loaded->has_ids |= load->input->ids.count > 0;
+    if (batch->info.key_type == EMBTIER_KEY_TEXT) ids_pass(&load->input->ids, &options);
     return cli_engine_ok(
-        embtier_loader_add(load->loader, batch->keys, batch->count, rows, options));
+        embtier_loader_add(load->loader, batch->keys, batch->count, rows, &options));
+}
+
+/* Keys the batch by row number. The numbers run on from one file to the next. */
+static void number_rows(struct load *load)
+{
+    for (size_t i = 0; i < load->batch.count; i++)
+        load->batch.keys[i] = (int64_t)(load->loaded->rows_read + i);
 }
 
 static bool load_part(struct load *load, const struct part *part)
 {
     struct batch *batch = &load->batch;
+    struct input *input = load->input;
     bool is_int8 = part->scale.path, ok = true;
     embtier_call_options options = batch->state;
     options.stored_rows = is_int8 && batch->info.row_type == EMBTIER_INT8;
@@ -160,9 +181,10 @@ static bool load_part(struct load *load, const struct part *part)
 
     for (uint64_t first = 0; ok && (batch->count = next_count(batch, part, first));
          first += batch->count) {
-        for (size_t i = 0; i < batch->count; i++) batch->keys[i] = (int64_t)(first + i);
-        ok = (load->input->words
-                  ? word_list_read(load->input, batch->count, batch->keys)
+        number_rows(load);
+        input->ids.count = 0;
+        ok = (input->read_ids
+                  ? input->read_ids(input, part, first, batch->count)
                   : read_list(&part->keys, first, batch->count, batch->keys, VALUE_INT64)) &&
              (is_int8 ? read_int8(load, part, first)
                       : column_read(&part->rows, first, batch->count, batch->rows)) &&
@@ -171,44 +193,64 @@ static bool load_part(struct load *load, const struct part *part)
                        VALUE_UINT64);
         for (size_t slot = 0; ok && options.slots && slot < load->slots.count; slot++)
             ok = read_slot(load, part, first, slot);
-        ok = ok && write_batch(load, options.stored_rows ? load->quantized : batch->rows.values,
-                               &options);
+        ok = ok && keys_resolve(input, batch, &load->needs_text) &&
+             write_batch(load, options.stored_rows ? load->quantized : batch->rows.values, options);
     }
     return ok;
 }
 
+/* Loads the rest of a file that has no parts, or stops at a batch that needs a text table. */
 static bool load_stream(struct load *load)
 {
+    struct input *input = load->input;
     struct batch *batch = &load->batch;
-    while (load->input->format->read_rows(load->input, batch->capacity, batch->keys, batch->rows,
-                                          &batch->count)) {
+    embtier_call_options options;
+    embtier_call_options_init(&options, sizeof options);
+    for (;;) {
+        if (!load->needs_text) {
+            input->ids.count = 0;
+            if (!input->format->read_rows(input, batch->capacity, batch->keys, batch->rows,
+                                          &batch->count))
+                return false;
+        }
+        load->needs_text = false;
         if (batch->count == 0) return true;
-        if (!write_batch(load, batch->rows.values, NULL)) return false;
+        if (input->is_numbered) number_rows(load);
+        if (!keys_resolve(input, batch, &load->needs_text)) return false;
+        if (load->needs_text) return true;
+        if (!write_batch(load, batch->rows.values, options)) return false;
     }
-    return false;
 }
 
 static bool add_rows(void *context, embtier_loader *loader)
 {
     struct load *load = context;
-    const struct input *input = load->input;
+    struct input *input = load->input;
     load->loader = loader;
-    bool ok = !input->format->read_rows || load_stream(load);
-    for (size_t i = 0; ok && i < input->parts.count; i++)
-        ok = load_part(load, &input->parts.items[i]);
-    return ok;
+    if (load->numbered && !keys_add_as_text(load->numbered, loader)) return false;
+    for (;;) {
+        if (input->format->read_rows && !load_stream(load)) return false;
+        for (size_t i = 0; i < input->parts.count; i++)
+            if (!load_part(load, &input->parts.items[i])) return false;
+        if (load->needs_text || input->files_opened == input->files.count) return true;
+        load->total = 0;
+        if (!input_open_next(input)) return false;
+    }
 }
 
-static bool load_rows(struct load *load)
+static bool load_rows(struct load *load, embtier_store *store)
 {
     const struct parts *parts = &load->input->parts;
     /* For a repeated word the first row wins, as in gensim. For a repeated key the last row wins,
      * as in the other systems. */
     struct producer producer = {add_rows, load, .has_slots = load->loaded->has_slots,
-                                .keeps_first = load->input->words != NULL};
+                                .keeps_first = load->input->has_words};
     for (size_t i = 0; load->keeps_usage && i < parts->count; i++)
         producer.has_usage |= parts->items[i].counts.path || parts->items[i].timestamps.path;
-    return load_packed(load->batch.table, producer);
+    if (!load_packed(load->batch.table, producer)) return false;
+    return !load->needs_text ||
+           (keys_become_text(store, &load->batch, &load->numbered) &&
+            load_packed(load->batch.table, producer) && drop_table(store, load->numbered));
 }
 
 static void match_slots(struct load *load)
@@ -251,13 +293,13 @@ static bool take_step(struct load *load, bool keeps_step)
     return cli_engine_ok(embtier_set_step(load->batch.table, input->description.step));
 }
 
-static bool load_table(struct input *input, embtier_store *store, embtier_table *table,
+static bool load_table(struct input *input, embtier_store *store, embtier_table **table,
                        bool keeps_step, struct load_result *loaded)
 {
     struct load load = {
         .input = input, .loaded = loaded, .total = input->parts.rows + input->word_count};
     *loaded = (struct load_result){0};
-    bool ok = batch_init(&load.batch, table);
+    bool ok = batch_init(&load.batch, *table);
     /* This rejects impossible conversions, such as floats into a table of integers. */
     struct description converted = input->description;
     ok = ok && description_set_row_type(&converted, load.batch.info.row_type);
@@ -266,7 +308,8 @@ static bool load_table(struct input *input, embtier_store *store, embtier_table 
     for (size_t slot = 0; ok && slot < load.slots.count; slot++)
         if (load.sources[slot] >= 0 && input->keyed_slots[load.sources[slot]].items)
             ok = load_keyed_slot(&load, store, slot);
-    ok = ok && load_rows(&load);
+    ok = ok && load_rows(&load, store);
+    *table = load.batch.table;
     for (size_t slot = 0; ok && slot < MAX_SLOTS; slot++)
         ok = drop_table(store, load.keyed_slots[slot]);
     batch_free(&load.batch);
@@ -274,7 +317,7 @@ static bool load_table(struct input *input, embtier_store *store, embtier_table 
     return ok;
 }
 
-bool input_load(struct input *input, embtier_store *store, embtier_table *table,
+bool input_load(struct input *input, embtier_store *store, embtier_table **table,
                 struct load_result *loaded_out)
 {
     return load_table(input, store, table, false, loaded_out);
@@ -295,17 +338,23 @@ bool input_merge(struct input *input, embtier_store *store, embtier_table *table
         embtier_table_options options = description_options(&description);
         ok = scratch_table(store, &options, MAX_SLOTS, &fresh) &&
              cli_engine_ok(embtier_set_step(fresh, batch.info.step)) &&
-             load_table(input, store, fresh, true, loaded_out) &&
+             load_table(input, store, &fresh, true, loaded_out) &&
              cli_engine_ok(embtier_scan_open(fresh, &scan));
     }
     batch.state.stored_rows = true;
+    uint64_t unnamed = 0;
     for (*keys_out = 0; ok; *keys_out += batch.count) {
         cli_progress("Merging", *keys_out, loaded_out->rows_read);
         ok = cli_engine_ok(embtier_scan_next(scan, batch.capacity, batch.keys, batch.rows.values,
-                                             &batch.count, &batch.state)) &&
-             cli_engine_ok(
-                 embtier_upsert(table, batch.keys, batch.count, batch.rows.values, &batch.state));
-        if (batch.count == 0) break;
+                                             &batch.count, &batch.state));
+        if (!ok || batch.count == 0) break;
+        embtier_call_options options = batch.state;
+        if (batch.info.key_type == EMBTIER_KEY_TEXT && loaded_out->has_ids) {
+            ok = ids_fetch(&input->ids, fresh, batch.keys, batch.count, &unnamed);
+            ids_pass(&input->ids, &options);
+        }
+        ok = ok && cli_engine_ok(
+                       embtier_upsert(table, batch.keys, batch.count, batch.rows.values, &options));
     }
     embtier_scan_close(scan);
     batch_free(&batch);

@@ -1,5 +1,6 @@
 /* A table as NumPy saves it: .npy arrays one after another, or in an .npz that is not compressed.
- * An export is an array of records, or a matrix, and then a string with the table's description. */
+ * An export is an array of records, or a matrix, and then a string with the table's description.
+ * A text table's ids follow that. */
 #include "input.h"
 #include "npy.h"
 #include "output.h"
@@ -166,6 +167,12 @@ static void describe_records(const struct output *output, char *descr, size_t ca
     }
 }
 
+static size_t make_ids_header(const struct output *output, char header_out[NPY_MAX_HEADER_BYTES])
+{
+    return npy_make_header(header_out, "[('id_bytes', '|u1')]",
+                           (struct shape){1, output->id_bytes_written, 1});
+}
+
 static bool npy_begin(struct output *output)
 {
     char header[NPY_MAX_HEADER_BYTES], descr[64 * MAX_OUTPUT_FIELDS];
@@ -191,16 +198,26 @@ static bool npy_begin(struct output *output)
     size_t header_bytes = npy_make_header(header, descr, (struct shape){0});
     bool ok = output_put(output, file, offset, header, header_bytes) &&
               output_put(output, file, offset + header_bytes, text, strlen(text));
+    output->ids_offset = offset + header_bytes + strlen(text) + make_ids_header(output, header);
     free(text);
     return ok;
+}
+
+static bool npy_end(struct output *output)
+{
+    char header[NPY_MAX_HEADER_BYTES];
+    size_t bytes = make_ids_header(output, header);
+    return !output->has_ids ||
+           output_put(output, output->files[0], output->ids_offset - bytes, header, bytes);
 }
 
 const struct format npy_format = {
     .name = "npy",
     .label = "npy (or .npz)",
-    .traits = FORMAT_ARRAYS | FORMAT_MANY_TABLES | FORMAT_WIDENS_BFLOAT16,
+    .traits = FORMAT_ARRAYS | FORMAT_MANY_TABLES | FORMAT_WIDENS_BFLOAT16 | FORMAT_HOLDS_IDS,
     .extension = ".npy",
     .detect = npy_detect,
     .open = npy_open,
     .begin_export = npy_begin,
+    .end_export = npy_end,
 };

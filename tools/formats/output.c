@@ -162,8 +162,20 @@ static bool write_stream(struct output *output, struct stream *stream, size_t ro
     return ok;
 }
 
+static bool write_ids(struct output *output)
+{
+    const struct ids *ids = &output->ids;
+    uint64_t before = output->id_bytes_written, bytes = (uint64_t)ids->offsets[ids->count];
+    for (size_t i = 0; i < ids->count; i++)
+        output->id_ends[i] = (int64_t)before + ids->offsets[i + 1];
+    output->id_bytes_written += bytes;
+    return output_put(output, output->files[0], output->ids_offset + before, ids->bytes, bytes);
+}
+
 bool output_write(struct output *output, size_t row_count)
 {
+    if (output->format->write_rows) return output->format->write_rows(output, row_count);
+    if (output->id_ends && !write_ids(output)) return false;
     for (size_t i = 0; i < output->stream_count; i++)
         if (!write_stream(output, &output->streams[i], row_count)) return false;
     return true;

@@ -6,11 +6,12 @@
 
 #include "column.h"
 #include "format.h"
+#include "ids.h"
 #include "tools/common/description.h"
 
 #include <limits.h>
 
-enum { MAX_OUTPUT_FIELDS = 8 };
+enum { MAX_OUTPUT_FIELDS = 9 };
 /* Every folder format creates these two files first. The values index output.files and
  * output.names. */
 enum { KEYS_FILE, ROWS_FILE };
@@ -45,6 +46,14 @@ struct output {
      * instead; slots may have no bytes. */
     struct output_field fields[MAX_OUTPUT_FIELDS], keys, rows, slots, timestamps;
     size_t field_count;
+
+    /* A text table's ids for the current batch, if the format holds them. In a file of arrays, the
+     * field id_ends says where each ends, and the ids follow one another from ids_offset. */
+    bool has_ids;
+    struct ids ids;
+    int64_t *id_ends;
+    uint64_t ids_offset, id_bytes_written;
+    uint64_t text_bytes; /* The length so far of a file of text. */
 
     struct stream streams[2 * MAX_OUTPUT_FIELDS];
     int files[2 * MAX_OUTPUT_FIELDS];

@@ -66,33 +66,55 @@ static char *make_header(const struct output *output, uint64_t *offsets_out)
             offset = end;
         }
     }
+    json_int_t id_bytes = (json_int_t)output->id_bytes_written;
+    if (output->has_ids)
+        ok &= json_object_set_new(header, "id_bytes",
+                                  json_pack("{s:s,s:[I],s:[II]}", "dtype", "U8", "shape", id_bytes,
+                                            "data_offsets", offset, offset + id_bytes)) == 0;
+    offsets_out[output->field_count] = (uint64_t)offset;
     char *text = ok ? json_dumps(header, JSON_COMPACT) : NULL;
     json_decref(header);
     free(description);
     return text;
 }
 
+/* The header is written last, when the ids' length is known. This leaves room for that length. */
 static bool safetensors_begin(struct output *output)
 {
-    uint64_t offsets[MAX_OUTPUT_FIELDS] = {0};
+    enum { ROOM_FOR_TWO_NUMBERS = 40 };
+    uint64_t offsets[MAX_OUTPUT_FIELDS + 1] = {0};
     char *text = make_header(output, offsets);
     if (!text) return REFUSE("out of memory");
-    uint64_t used = strlen(text), length = (used + 7) / 8 * 8;
+    uint64_t length = (strlen(text) + (output->has_ids ? ROOM_FOR_TWO_NUMBERS : 0) + 7) / 8 * 8;
+    free(text);
     int file = output_create(output, NULL);
-    bool ok = file >= 0 && output_put(output, file, 0, &length, LENGTH_BYTES) &&
-              output_put(output, file, LENGTH_BYTES, text, used) &&
-              output_put(output, file, LENGTH_BYTES + used, "       ", length - used);
     for (size_t i = 0; i < output->field_count; i++)
         output_stream(output, file, LENGTH_BYTES + length + offsets[i], &output->fields[i], 1);
+    output->ids_offset = LENGTH_BYTES + length + offsets[output->field_count];
+    return file >= 0;
+}
+
+static bool safetensors_end(struct output *output)
+{
+    uint64_t offsets[MAX_OUTPUT_FIELDS + 1] = {0};
+    char *text = make_header(output, offsets);
+    if (!text) return REFUSE("out of memory");
+    uint64_t length = output->ids_offset - offsets[output->field_count] - LENGTH_BYTES;
+    char *padded = cli_allocate(length + 1, 1);
+    snprintf(padded, length + 1, "%-*s", (int)length, text);
+    bool ok = output_put(output, output->files[0], 0, &length, LENGTH_BYTES) &&
+              output_put(output, output->files[0], LENGTH_BYTES, padded, length);
+    free(padded);
     free(text);
     return ok;
 }
 
 const struct format safetensors_format = {
     .name = "safetensors",
-    .traits = FORMAT_ARRAYS | FORMAT_MANY_TABLES,
+    .traits = FORMAT_ARRAYS | FORMAT_MANY_TABLES | FORMAT_HOLDS_IDS,
     .extension = ".safetensors",
     .detect = safetensors_detect,
     .open = safetensors_open,
     .begin_export = safetensors_begin,
+    .end_export = safetensors_end,
 };

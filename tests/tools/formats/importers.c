@@ -145,7 +145,7 @@ static void load(struct input *input, const char *path, bool merges)
     uint64_t keys;
     if (embtier_table_create(store, "t", &table_options, &table) == EMBTIER_OK &&
         (merges ? input_merge(input, store, table, &loaded, &keys)
-                : input_load(input, store, table, &loaded)) &&
+                : input_load(input, store, &table, &loaded)) &&
         loaded.rows_read < input->parts.rows + input->word_count)
         abort();
     embtier_abandon(store);
@@ -164,7 +164,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     write_files(folder, (const char *)data + 1, (const char *)data + bytes, first, sizeof first);
 
     uint8_t flags = data[0];
-    struct input_request request = {.path = flags & 1 ? folder : first,
+    const char *paths[] = {flags & 1 ? folder : first, NULL};
+    struct input_request request = {.paths = paths,
                                     .table = "t",
                                     .dim = flags & 2 ? 2 : 0,
                                     .has_integer_words = flags & 4,

@@ -2,7 +2,8 @@
 #ifndef EMBTIER_WORKLOAD_TRACE_LAYOUT_H
 #define EMBTIER_WORKLOAD_TRACE_LAYOUT_H
 
-#include "rows.h"
+#include "columns.h"
+#include "tools/formats/rows.h"
 #include "trace.h"
 
 /* The allowed numbers of fields in a row. Empty fields beyond max_fields are accepted. */

@@ -200,8 +200,8 @@ bool text_read(struct source *source, const struct trace_options *options, struc
     size_t column_count = options->columns->count ? options->columns->count : 1;
     struct text_reader reader = {.source = source,
                                  .options = options,
-                                 .rows = rows_new(),
-                                 .ahead = rows_new(),
+                                 .rows = rows_new(MAX_COLUMNS),
+                                 .ahead = rows_new(MAX_COLUMNS),
                                  .column_stats =
                                      cli_allocate(column_count, sizeof(struct column_stats)),
                                  .column_count = column_count};

@@ -1,0 +1,96 @@
+/* A growing list of ids. */
+#include "ids.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_DIGITS = 20 };
+
+static void *enlarge(void *items, size_t old_bytes, size_t new_bytes)
+{
+    void *larger = cli_allocate(new_bytes, 1);
+    if (items) memcpy(larger, items, old_bytes);
+    free(items);
+    return larger;
+}
+
+static void reserve(struct ids *ids, size_t count, size_t byte_count)
+{
+    if (count >= ids->capacity) {
+        ids->offsets = enlarge(ids->offsets, ids->capacity * sizeof *ids->offsets,
+                               2 * (count + 1) * sizeof *ids->offsets);
+        ids->capacity = 2 * (count + 1);
+    }
+    if (byte_count >= ids->byte_capacity) {
+        ids->bytes = enlarge(ids->bytes, ids->byte_capacity, 2 * (byte_count + 1));
+        ids->byte_capacity = 2 * (byte_count + 1);
+    }
+}
+
+void ids_add(struct ids *ids, const char *id, size_t id_bytes)
+{
+    size_t used = ids->count ? (size_t)ids->offsets[ids->count] : 0;
+    reserve(ids, ids->count + 1, used + id_bytes);
+    memcpy(ids->bytes + used, id, id_bytes);
+    ids->offsets[++ids->count] = (int64_t)(used + id_bytes);
+}
+
+/* Writes an integer backwards from end, and returns its start. This is several times as fast as
+ * snprintf. */
+static char *spell(int64_t integer, char *end)
+{
+    uint64_t rest = integer < 0 ? -(uint64_t)integer : (uint64_t)integer;
+    do *--end = (char)('0' + rest % 10);
+    while (rest /= 10);
+    if (integer < 0) *--end = '-';
+    return end;
+}
+
+void ids_spell(struct ids *ids, const int64_t *integers, size_t count)
+{
+    char digits[MAX_DIGITS], *end = digits + sizeof digits;
+    for (ids->count = 0; ids->count < count;) {
+        const char *start = spell(integers[ids->count], end);
+        ids_add(ids, start, (size_t)(end - start));
+    }
+}
+
+bool ids_fetch(struct ids *ids, embtier_table *table, const int64_t *keys, size_t count,
+               uint64_t *unnamed)
+{
+    size_t needed = 32 * count, unnamed_here = 0;
+    do {
+        reserve(ids, count, needed);
+        if (!cli_engine_ok(embtier_get_texts(table, keys, count, ids->bytes, ids->byte_capacity,
+                                             ids->offsets, &unnamed_here)))
+            return false;
+        needed = (size_t)ids->offsets[count];
+    } while (needed > ids->byte_capacity);
+    ids->count = count;
+    *unnamed += unnamed_here;
+    return true;
+}
+
+void ids_free(struct ids *ids)
+{
+    free(ids->bytes);
+    free(ids->offsets);
+    *ids = (struct ids){0};
+}
+
+size_t ids_first_text(const struct ids *ids, const int64_t *keys)
+{
+    char digits[MAX_DIGITS], *end = digits + sizeof digits;
+    for (size_t i = 0, bytes; i < ids->count; i++) {
+        const char *id = ids_at(ids, i, &bytes), *start = spell(keys[i], end);
+        if (bytes != (size_t)(end - start) || memcmp(id, start, bytes) != 0) return i;
+    }
+    return ids->count;
+}
+
+void ids_pass(const struct ids *ids, embtier_call_options *options)
+{
+    options->texts = ids->count ? ids->bytes : NULL;
+    options->text_offsets = ids->count ? ids->offsets : NULL;
+    options->text_count = ids->count;
+}

@@ -1,0 +1,99 @@
+/* Classifies cells, columns and the names of columns. */
+#include "survey.h"
+
+#include <math.h>
+#include <string.h>
+#include <strings.h>
+
+static bool is_among(struct text text, const char *const *words)
+{
+    for (; *words; words++)
+        if (strlen(*words) == text_bytes(text) &&
+            strncasecmp(text.start, *words, text_bytes(text)) == 0)
+            return true;
+    return false;
+}
+
+#define IS_AMONG(text, ...) is_among(text, (const char *const[]){__VA_ARGS__, NULL})
+
+bool cell_to_number(struct text cell, bool has_decimal_comma, enum value_type type,
+                    double *number_out)
+{
+    char copy[64];
+    cell = text_trim(cell);
+    const char *comma = has_decimal_comma ? memchr(cell.start, ',', text_bytes(cell)) : NULL;
+    if (comma && text_bytes(cell) <= sizeof copy) {
+        memcpy(copy, cell.start, text_bytes(cell));
+        copy[comma - cell.start] = '.';
+        cell = (struct text){copy, copy + text_bytes(cell)};
+    }
+    return text_to_number(cell, type, number_out);
+}
+
+enum cell_kind cell_kind(struct text cell, bool has_decimal_comma)
+{
+    double number;
+    cell = text_trim(cell);
+    if (IS_AMONG(cell, "", "NA", "N/A", "#N/A", "null", "None", "\\N")) return CELL_MISSING;
+    if (!cell_to_number(cell, has_decimal_comma, VALUE_FLOAT64, &number))
+        return text_to_list(cell, (struct matrix){0}, 0, 0) ? CELL_LIST : CELL_TEXT;
+    /* strtod reads hex too, but only ids are written so. */
+    if (memchr(cell.start, 'x', text_bytes(cell))) return CELL_TEXT;
+    const char *at = cell.start + (*cell.start == '-' || *cell.start == '+');
+    while (at < cell.end && *at >= '0' && *at <= '9') at++;
+    if (at == cell.end) return CELL_INTEGER;
+    return number == floor(number) && isfinite(number) ? CELL_WHOLE : CELL_FRACTION;
+}
+
+void survey_add(struct survey *survey, size_t index, struct text cell)
+{
+    struct sampled_column *column = &survey->columns[index];
+    enum cell_kind kind = cell_kind(cell, survey->has_decimal_comma);
+    column->cells[kind]++;
+    if (kind == CELL_LIST) {
+        /* This is Boyer and Moore's majority vote. */
+        size_t length = text_to_list(cell, (struct matrix){0}, 0, 0);
+        if (column->list_votes == 0) column->list_length = length;
+        if (length == column->list_length)
+            column->list_votes++;
+        else
+            column->list_votes--;
+    }
+    double number = NAN;
+    cell_to_number(cell, survey->has_decimal_comma, VALUE_FLOAT64, &number);
+    if (survey->rows == 0) column->first = number;
+    column->varies |= number != column->first;
+    column->skips |= kind != CELL_INTEGER || number != column->first + (double)survey->rows;
+}
+
+enum cell_kind column_kind(const struct sampled_column *column)
+{
+    const size_t *cells = column->cells;
+    size_t numbers = cells[CELL_INTEGER] + cells[CELL_WHOLE] + cells[CELL_FRACTION];
+    size_t filled = numbers + cells[CELL_TEXT] + cells[CELL_LIST];
+    if (filled == 0) return CELL_MISSING;
+    if (2 * cells[CELL_LIST] >= filled && cells[CELL_LIST] > numbers) return CELL_LIST;
+    if (2 * numbers < filled) return CELL_TEXT;
+    return cells[CELL_FRACTION] ? CELL_FRACTION : cells[CELL_WHOLE] ? CELL_WHOLE : CELL_INTEGER;
+}
+
+enum id_name id_name(const char *name)
+{
+    if (!name) return NAME_OTHER;
+    struct text text = {name, name + strlen(name)};
+    if (IS_AMONG(text, "id", "ids", "_id", "key", "keys")) return NAME_OF_ID;
+    if (IS_AMONG(text, "", "index", "level_0", "__index_level_0__") ||
+        strncmp(name, "Unnamed: ", 9) == 0)
+        return NAME_OF_INDEX;
+    size_t length = text_bytes(text);
+    if (IS_AMONG(text, "word", "words", "token", "tokens", "term", "sku", "uuid", "uid", "item",
+                 "user", "node", "entity", "userid", "itemid") ||
+        (length > 3 &&
+         IS_AMONG(((struct text){text.end - 3, text.end}), "_id", " id", "-id", ".id")) ||
+        (length > 4 && strcasecmp(text.end - 4, "_key") == 0) ||
+        (length > 2 && (strcmp(text.end - 2, "Id") == 0 || strcmp(text.end - 2, "ID") == 0)))
+        return NAME_LIKE_ID;
+    return IS_AMONG(text, "name", "label", "title", "text", "class", "count", "frequency", "freq")
+               ? NAME_OF_LABEL
+               : NAME_OTHER;
+}
