@@ -52,10 +52,15 @@ static int64_t posix_size(int fd)
     return fstat(fd, &status) < 0 ? -errno : status.st_size;
 }
 
-static int64_t posix_links(int fd)
+static int posix_stamp(int fd, struct file_stamp *stamp_out)
 {
     struct stat status;
-    return fstat(fd, &status) < 0 ? -errno : (int64_t)status.st_nlink;
+    if (fstat(fd, &status) < 0) return -errno;
+    *stamp_out = (struct file_stamp){(uint64_t)status.st_size,
+                                     (uint64_t)status.st_mtim.tv_sec * 1000000000 +
+                                         (uint64_t)status.st_mtim.tv_nsec,
+                                     status.st_nlink};
+    return 0;
 }
 
 static int posix_resize(int fd, uint64_t bytes)
@@ -150,7 +155,7 @@ const struct fs_ops fs_posix = {
     .write = posix_write,
     .sync = posix_sync,
     .size = posix_size,
-    .links = posix_links,
+    .stamp = posix_stamp,
     .resize = posix_resize,
     .lock = posix_lock,
     .is_at = posix_is_at,

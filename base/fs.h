@@ -7,6 +7,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* What shows that a file has changed. */
+struct file_stamp {
+    uint64_t bytes, modified_ns;
+    uint64_t links; /* Its count of hard links. */
+};
+
 struct fs_ops {
     /* Whether descriptors are the kernel's, which io_uring needs. If they are not, only one thread
      * may make these calls. */
@@ -21,8 +27,7 @@ struct fs_ops {
     /* Makes a file's data, or a directory's entries, durable. */
     int (*sync)(int fd);
     int64_t (*size)(int fd);
-    /* Returns the file's count of hard links. */
-    int64_t (*links)(int fd);
+    int (*stamp)(int fd, struct file_stamp *stamp_out);
     /* Truncates a file, or extends it with zeros whose blocks are allocated. */
     int (*resize)(int fd, uint64_t bytes);
     /* operation is flock(2)'s. Never waits: returns -EWOULDBLOCK if another holds the lock. */

@@ -93,6 +93,8 @@ static embtier_status complete_request(const struct transfer *transfer, size_t i
         uint64_t offset = request->offset + (uint64_t)moved;
         int64_t result = transfer->write ? file_write(request->fd, data + moved, left, offset)
                                          : file_read(request->fd, data + moved, left, offset);
+        /* Direct I/O cannot continue from the unaligned end of a file. */
+        if (result == -EINVAL && moved > 0 && !transfer->write) result = 0;
         moved = result < 0 ? result : moved + result;
     }
     return transfer->done(transfer->context, index, data, moved);

@@ -2,6 +2,7 @@
  * module that does the work. */
 #include <string.h>
 
+#include "engine/bulk/attach.h"
 #include "engine/bulk/clone.h"
 #include "engine/catalog/catalog.h"
 #include "engine/catalog/sizing.h"
@@ -165,8 +166,9 @@ embtier_status engine_attach(embtier_store *store, struct table_definition *defi
                              const struct attachment *attachment, bool exist_ok,
                              embtier_table **table_out)
 {
-    (void)store, (void)definition, (void)attachment, (void)exist_ok, (void)table_out;
-    return fail(EMBTIER_UNSUPPORTED, "this build cannot attach tensors");
+    embtier_status status = store_check_stored(store, "an attached table");
+    return status == EMBTIER_OK ? store_attach(store, definition, attachment, exist_ok, table_out)
+                                : status;
 }
 
 embtier_status engine_open_table(embtier_store *store, const char *name, embtier_table **table_out)

@@ -177,6 +177,7 @@ static embtier_status start_log(embtier_store *store, const uint64_t *to_commit)
     struct log_options log = {.directory = options->path,
                               .commit = store->durability->repair_goes_back ? *to_commit : 0,
                               .io = store->io,
+                              .kernels = store->kernels,
                               .segment_bytes = options->segment_bytes,
                               .buffer_bytes = store->geometry.buffer_bytes,
                               .salvages_media = to_commit != NULL};

@@ -47,7 +47,7 @@ static void end_read(embtier_store *store, const struct feature *features, size_
         store_unlock_reading(store);
 }
 
-embtier_status engine_lookup(embtier_store *store, const struct feature *features, size_t count)
+static embtier_status lookup(embtier_store *store, const struct feature *features, size_t count)
 {
     embtier_status status = begin_read(store, features, count);
     if (status != EMBTIER_OK) return status;
@@ -57,7 +57,7 @@ embtier_status engine_lookup(embtier_store *store, const struct feature *feature
     return status;
 }
 
-embtier_status engine_try_lookup(embtier_store *store, const struct feature *features, size_t count)
+static embtier_status try_lookup(embtier_store *store, const struct feature *features, size_t count)
 {
     /* A writer's promotion from PMEM may evict dirty rows, and then waits for the log. */
     if (store->gpu_stage || (store->pmem.memory && !store->options.readonly)) return WOULD_WAIT;
@@ -66,6 +66,54 @@ embtier_status engine_try_lookup(embtier_store *store, const struct feature *fea
     status = store_try_lookup(store, features, count);
     store_unlock_reading(store);
     return status;
+}
+
+static bool returns_bfloat16(const struct feature *feature)
+{
+    return feature->options.out_type == EMBTIER_BFLOAT16 && !feature->gradients;
+}
+
+static size_t output_rows(const struct feature *feature)
+{
+    return feature->offsets ? feature->bag_count : feature->count;
+}
+
+/* Runs a lookup. The rows of a feature that returns bfloat16 go to scratch, and are then rounded.
+ */
+static embtier_status look_up_and_round(embtier_store *store, const struct feature *features,
+                                        size_t count, engine_feature_call *run)
+{
+    bool rounds = false;
+    for (size_t f = 0; f < count; f++) rounds |= returns_bfloat16(&features[f]);
+    if (!rounds) return run(store, features, count);
+    embtier_status status = store_check_process(store);
+    if (status != EMBTIER_OK) return status;
+    struct scratch *scratch = scratch_borrow(&store->scratch);
+    struct feature *wide = scratch_alloc(scratch, count * sizeof *wide);
+    for (size_t f = 0; wide && f < count; f++) {
+        wide[f] = features[f];
+        if (!returns_bfloat16(&wide[f])) continue;
+        size_t dim = wide[f].options.row_stride = wide[f].table->format.dim;
+        wide[f].out = scratch_alloc(scratch, output_rows(&wide[f]) * dim * sizeof(float));
+    }
+    status = !wide || scratch_failed(scratch) ? fail_memory() : run(store, wide, count);
+    for (size_t f = 0; f < count && status == EMBTIER_OK; f++)
+        if (returns_bfloat16(&wide[f]))
+            store->kernels->to_bfloat16(wide[f].out, output_rows(&wide[f]),
+                                        wide[f].table->format.dim, features[f].options.row_stride,
+                                        features[f].out);
+    scratch_return(&store->scratch, scratch);
+    return status;
+}
+
+embtier_status engine_lookup(embtier_store *store, const struct feature *features, size_t count)
+{
+    return look_up_and_round(store, features, count, lookup);
+}
+
+embtier_status engine_try_lookup(embtier_store *store, const struct feature *features, size_t count)
+{
+    return look_up_and_round(store, features, count, try_lookup);
 }
 
 embtier_status engine_prefetch(embtier_store *store, const struct feature *features, size_t count)
@@ -202,6 +250,11 @@ embtier_status engine_get_texts(embtier_table *table, const int64_t *keys, size_
 
 embtier_status engine_load(embtier_table *table, const embtier_load_options *options)
 {
+    if (table->definition.tensor_id)
+        return fail(EMBTIER_INVALID,
+                    "table '%s' is attached to a file, and a load would replace all its rows; "
+                    "upsert them, or load another table",
+                    table->definition.name);
     embtier_status status = store_check_stored(table->store, "a load");
     if (status == EMBTIER_OK) status = store_check_writable(table->store);
     if (status == EMBTIER_OK) status = table_load(table, options);

@@ -3,6 +3,7 @@
 #include "engine/durability/durability.h"
 #include "engine/durability/hot_set.h"
 #include "engine/engine.h"
+#include "tiers/ssd/attached.h"
 
 embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out)
 {
@@ -55,6 +56,7 @@ embtier_status engine_stats(embtier_store *store, embtier_stats *stats_out)
         totals.damaged_files + store->manifest.damaged_files + store->durability->damaged_versions;
     mutex_unlock(&store->state_lock);
     rwlock_unlock(&store->catalog_lock);
+    store_check_tensors(store, &stats_out->damaged_files);
     return EMBTIER_OK;
 }
 
@@ -159,7 +161,15 @@ embtier_status engine_table_info(embtier_table *table, embtier_table_info *info_
                              .expire_after = definition->expire_after,
                              .key_type = definition->key_type,
                              .waiting_keys = table->counts ? table->counts->rows : 0};
+    struct tensor_map *map = ssd_hold_tensor(table->ssd);
     table_unlock_reading(table);
+    if (map) {
+        info_out->encoding = map->encoding;
+        info_out->attached_rows = map->rows;
+        info_out->attached_path = handle_intern_text(table, map->files[0].path);
+        if (!info_out->attached_path) status = fail_memory();
+    }
+    tensor_map_release(map);
     handle_intern_info(table, info_out);
-    return EMBTIER_OK;
+    return status;
 }

@@ -68,6 +68,14 @@ static size_t kernel_narrow(struct row_format format, const float *rows, size_t 
     return first_bad;
 }
 
+static void kernel_to_bfloat16(const float *rows, size_t count, uint32_t dim, size_t stride,
+                               uint16_t *rows_out)
+{
+    float_mode mode = float_mode_enter();
+    to_bfloat16_body(rows, count, dim, stride, rows_out);
+    float_mode_leave(mode);
+}
+
 static void kernel_initialize(const embtier_initializer *initializer, struct row_format format,
                               uint64_t seed, const int64_t *keys, void *const *rows, size_t count)
 {
@@ -105,8 +113,8 @@ static bool kernel_is_moderate(struct row_format format, struct state_layout lay
 #define KERNEL_SET(name)                                                                           \
     {                                                                                              \
         name, kernel_sum, kernel_squares, kernel_gather, kernel_pool, kernel_weight_gradients,     \
-            kernel_bag_factors, kernel_narrow, kernel_initialize, kernel_update, kernel_overflows, \
-            kernel_is_moderate                                                                     \
+            kernel_bag_factors, kernel_narrow, kernel_to_bfloat16, kernel_initialize,              \
+            kernel_update, kernel_overflows, kernel_is_moderate                                    \
     }
 
 #endif

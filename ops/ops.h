@@ -15,8 +15,31 @@ struct row_format {
     embtier_row_type type;
     uint32_t dim;
     uint32_t stored_bytes; /* A multiple of 4; the padding is zero. */
-    uint32_t value_bytes;  /* The size of one weight as calls pass it: 4 or 8. */
+    uint8_t value_bytes;   /* The size of one weight as calls pass it: 4 or 8. */
+    /* For the quantized rows of an attached tensor, which only read kernels take: the encoding that
+     * replaces the type, and the weights that share a float8 scale. Otherwise both are 0. */
+    uint8_t encoding;
+    uint16_t block_columns;
 };
+
+enum { GGUF_BLOCK = 32, Q8_0_BYTES = 34, Q4_0_BYTES = 18 };
+
+static inline bool encoding_is_gguf(embtier_encoding encoding)
+{
+    return encoding == EMBTIER_ENCODING_Q8_0 || encoding == EMBTIER_ENCODING_Q4_0;
+}
+
+static inline bool encoding_is_float8(embtier_encoding encoding)
+{
+    return encoding == EMBTIER_ENCODING_FLOAT8_E4M3FN || encoding == EMBTIER_ENCODING_FLOAT8_E5M2;
+}
+
+/* These give the size of an attached tensor's row in its file, and the format of that row with its
+ * padding and scales, as ops/encodings.h describes it. The encoding must be known. */
+uint32_t encoded_file_bytes(embtier_encoding encoding, uint32_t dim);
+struct row_format encoded_format(embtier_encoding encoding, uint32_t dim, uint32_t block_columns);
+/* Writes the row of any format that reads as zeros. */
+void row_format_zero(struct row_format format, void *row_out);
 
 /* The type must be known. */
 struct row_format row_format(embtier_row_type type, uint32_t dim);
@@ -148,6 +171,10 @@ struct kernels {
     /* Rounds contiguous float32 rows to the nearest values of a narrow type. Returns the first row
      * that the type cannot hold; otherwise count. */
     size_t (*narrow)(struct row_format format, const float *rows, size_t count, void *stored_out);
+
+    /* Rounds contiguous float32 rows to bfloat16, as PyTorch does, at a stride in values. */
+    void (*to_bfloat16)(const float *rows, size_t count, uint32_t dim, size_t stride,
+                        uint16_t *rows_out);
 
     /* Stores the initial weights of keys[i] in rows[i]. For a narrow type they are the float32
      * values, rounded to the nearest. */

@@ -8,6 +8,11 @@
 #include "ops/random.h"
 #include "ops/reduce.h"
 
+/* The GPU caches no quantized row. */
+#ifndef LANES_IN_THREAD_GROUPS
+#include "ops/encodings.h"
+#endif
+
 #define FLOAT16_MAX 65504.0F
 #define BFLOAT16_MAX 0x1.FEp127F
 
@@ -21,6 +26,7 @@ struct int8_range {
 LANES_INLINE struct row_format format_as(struct row_format format, embtier_row_type type)
 {
     format.type = type;
+    format.encoding = EMBTIER_ENCODING_NONE;
     return format;
 }
 
@@ -30,6 +36,9 @@ LANES_INLINE lanes weights_load_part(struct row_format format, const void *row, 
                                      size_t left)
 {
     const char *bytes = (const char *)row;
+#ifndef LANES_IN_THREAD_GROUPS
+    if (format.encoding) return encoded_load(format, bytes, column, left);
+#endif
     if (format.type == EMBTIER_FLOAT32) return lanes_load((const float *)row + column, left);
     if (format.type == EMBTIER_INT8) {
         struct int8_range range;

@@ -57,6 +57,10 @@ static embtier_status check_type(const struct feature *feature, struct call_shap
             EMBTIER_INVALID,
             "rows of %s take no gradients; upsert them, or train float32, float16 or bfloat16 rows",
             row_type_name(type));
+    if (row_type_is_plain(type) && feature->options.out_type != EMBTIER_FLOAT32)
+        return fail(EMBTIER_INVALID,
+                    "rows of %s are plain values, which are not rounded; leave out_type out",
+                    row_type_name(type));
     if (row_type_is_plain(type) && (feature->offsets || feature->options.max_norm < INFINITY))
         return fail(EMBTIER_INVALID,
                     "rows of %s are plain values, with no %s; look them up as they are",

@@ -222,6 +222,11 @@ embtier_status read_call_options(const embtier_call_options *given, embtier_call
         status = fail(EMBTIER_INVALID, "gradient_scale is %g; it must be a finite float32",
                       out->gradient_scale);
     if (status == EMBTIER_OK) status = check_range("combiner", out->combiner, 0, EMBTIER_SQRTN);
+    if (status == EMBTIER_OK && out->out_type != EMBTIER_FLOAT32 &&
+        (out->out_type != EMBTIER_BFLOAT16 || out->memory != EMBTIER_MEMORY_HOST))
+        status =
+            fail(EMBTIER_INVALID, "out_type is %d; it must be float32 or, in host memory, bfloat16",
+                 (int)out->out_type);
     out->has_padding_key |= out->padding_key != 0;
     if (status == EMBTIER_OK && out->max_norm == 0)
         status = fail(EMBTIER_INVALID, "max_norm is 0, which would make every row zeros; fill the "

@@ -191,6 +191,8 @@ embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *k
     if (status == EMBTIER_OK) status = given(keys_out);
     if (status == EMBTIER_OK) status = read_whole_row_options(options, &checked);
     if (status != EMBTIER_OK) return status;
+    if (checked.out_type != EMBTIER_FLOAT32)
+        return fail(EMBTIER_INVALID, "only a lookup can return bfloat16; leave out_type out");
     if (checked.memory != EMBTIER_MEMORY_HOST)
         return fail(EMBTIER_UNSUPPORTED, "a scan reads the host's tiers; give it host arrays");
     return engine_scan_next(scan, capacity, keys_out, rows_out, count_out, &checked);

@@ -111,6 +111,8 @@ static embtier_status fill_misses(const struct stripe_batch *stripe)
                              definition->optimizer.initial_accumulator <= MODERATE_SIZE;
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
         struct ssd_record *record = &stripe->records[miss];
+        if (!record->address && definition->tensor_id)
+            return table_fail_absent(stripe->table, record->head.key);
         if (apply->gradients && (record->address || !new_rows_are_safe) &&
             check_step(stripe, stripe->miss_uniques[miss], record) != EMBTIER_OK)
             return EMBTIER_INVALID;

@@ -270,7 +270,8 @@ void stripe_batch_locate(struct stripe_batch *stripe)
     if (misses == 0) return;
     for (uint32_t miss = 0; miss < misses; miss++)
         stripe->records[miss] =
-            (struct ssd_record){.head.key = table_key(table, hashes[stripe->miss_uniques[miss]])};
+            (struct ssd_record){.head.key = table_key(table, hashes[stripe->miss_uniques[miss]]),
+                                .as_stored = table->caches_as_stored};
     ssd_locate(table->ssd, stripe->records, misses);
     if (stripe->table_batch->batch->reads) ssd_pin(table->ssd, stripe->records, misses);
 }
@@ -286,6 +287,9 @@ size_t batch_misses(const struct batch *batch)
 
 static embtier_status fail_lost_record(const embtier_table *table, const struct ssd_record *record)
 {
+    if (record->lost == LOST_UNREAD)
+        return fail(EMBTIER_CORRUPT, "table '%s': %s", table->definition.name,
+                    embtier_last_error());
     /* Without a packed file's keys, this key may never have existed, and cannot be written. */
     if (record->lost == LOST_MISSING)
         return fail(EMBTIER_CORRUPT,

@@ -58,8 +58,9 @@ static void emit_bags(const struct feature *feature, size_t first_bag, size_t ba
     const embtier_call_options *options = &feature->options;
     const struct kernels *kernels = feature->table->store->kernels;
     const int64_t *offsets = feature->offsets + first_bag;
-    struct reading reading = {feature->table->format, rows, (size_t)(offsets[bag_count] - *offsets),
-                              (float)options->max_norm, options->row_stride};
+    struct reading reading = {feature->table->cached_format, rows,
+                              (size_t)(offsets[bag_count] - *offsets), (float)options->max_norm,
+                              options->row_stride};
     struct bags bags = {offsets, bag_count, options->weights ? options->weights + *offsets : NULL,
                         options->combiner};
     if (feature->gradients)
@@ -74,7 +75,7 @@ static void emit_bags(const struct feature *feature, size_t first_bag, size_t ba
 static void emit(const struct chunk *chunk, const void *const *rows)
 {
     const struct feature *feature = chunk->feature;
-    struct reading reading = {feature->table->format, rows, chunk->count,
+    struct reading reading = {feature->table->cached_format, rows, chunk->count,
                               (float)feature->options.max_norm, feature->options.row_stride};
     if (!feature->out) return;
     if (feature->offsets)
@@ -164,7 +165,8 @@ static void defer_bags(struct chunk *chunk, const void **rows, uint32_t *deferre
         for (size_t i = begin; i < end; i++) {
             bool padding = feature_pads(feature, keys[i]);
             if (!padding && complete) continue;
-            if (rows) rows[i] = padding && !feature->offsets ? feature->table->zero_row : NULL;
+            if (rows)
+                rows[i] = padding && !feature->offsets ? feature->table->cached_zero_row : NULL;
             if (padding && feature->options.found) feature->options.found[chunk->begin + i] = 0;
             if (!padding) deferred[deferred_count++] = chunk->position + (uint32_t)i;
             chunk->padding_count += padding;
@@ -239,7 +241,7 @@ static uint32_t assign_row(const struct stripe_batch *stripe, uint32_t unique, c
 static embtier_status locate_deferred(struct stripe_batch *stripe)
 {
     struct lookup *lookup = stripe->table_batch->context;
-    size_t bytes = stripe->table->layout.weight_bytes;
+    size_t bytes = stripe->table->cached_format.stored_bytes;
     stripe_batch_dedup(stripe);
     stripe_batch_lock_shared(stripe);
     stripe_batch_locate(stripe);
@@ -302,11 +304,14 @@ static embtier_status emit_deferred(void *context, size_t index)
     const struct chunk *chunk = &lookup->chunks[index];
     const struct feature *feature = chunk->feature;
     const void **rows = lookup->rows + chunk->position;
-    bool zeros = feature->options.missing == EMBTIER_MISSING_ZEROS;
+    bool zeros =
+        feature->options.missing == EMBTIER_MISSING_ZEROS || feature->table->definition.tensor_id;
     for (size_t i = 0;
          (zeros || feature->options.found) && chunk->deferred_count && i < chunk->count; i++) {
         if (!rows[i] || !lookup->absent[chunk->position + i]) continue;
-        if (zeros) rows[i] = feature->table->zero_row;
+        if (!feature_accepts_absent(feature))
+            return table_fail_absent(feature->table, feature->keys[chunk->begin + i]);
+        if (zeros) rows[i] = feature->table->cached_zero_row;
         if (feature->options.found) feature->options.found[chunk->begin + i] = 0;
     }
     /* An oversized bag, or a chunk with no pooling, takes a single call of the kernel. */
@@ -384,7 +389,7 @@ static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *sc
 
     status = batch_run(&batch, 0, serve_misses);
     if (status == EMBTIER_OK && lookup->kind == CALL_LOOKUP)
-        pool_run(batch.pool, lookup->chunk_count, emit_deferred, lookup);
+        status = pool_run(batch.pool, lookup->chunk_count, emit_deferred, lookup);
 done:
     batch_end(&batch);
     return status;

@@ -76,8 +76,9 @@ static embtier_status copy_rows(embtier_table *table, embtier_table *source, emb
     return status;
 }
 
-embtier_status clone_rows(embtier_table *table, embtier_table *source)
+embtier_status clone_rows(embtier_table *table, void *source_table)
 {
+    embtier_table *source = source_table;
     bool with_state =
         optimizer_same_state(&table->definition.optimizer, &source->definition.optimizer);
     embtier_scan *scan = NULL;

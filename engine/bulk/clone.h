@@ -9,6 +9,6 @@
 embtier_status clone_check(const struct table_definition *definition, const embtier_table *source);
 /* The table_fill of store_create_table. It copies the optimizer's state and the step too, if both
  * optimizers keep the same state. */
-embtier_status clone_rows(embtier_table *table, embtier_table *source);
+embtier_status clone_rows(embtier_table *table, void *source_table);
 
 #endif

@@ -216,6 +216,7 @@ embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
     if (status != EMBTIER_OK) return status;
     struct output output = {.table = scan->table, .rows = rows_out, .options = options};
     output.keys = keys_out;
+    scan->set.attached = options->only_changed ? ATTACHED_SKIPPED : ATTACHED_READ;
     size_t dirty_done = scan->dirty_done;
     uint64_t position = scan->set.position;
     while (status == EMBTIER_OK && output.count < capacity && dirty_done < scan->dirty_count) {

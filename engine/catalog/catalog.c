@@ -28,7 +28,7 @@ static embtier_status table_make(embtier_store *store, const struct table_defini
     table->definition = *definition;
     table->hash_seed = hash_seed;
     table->max_batch = max_batch;
-    table->format = row_format(definition->row_type, definition->dim);
+    table->format = table->cached_format = row_format(definition->row_type, definition->dim);
     table->layout = definition_row_layout(definition);
     table->state_layout = optimizer_state_layout(&definition->optimizer, definition->dim);
     mutex_init(&table->write_lock, TABLE_WRITE_LOCK);
@@ -41,9 +41,10 @@ static embtier_status table_make(embtier_store *store, const struct table_defini
                                                 .record_bytes = table->layout.record_bytes};
     table_placement_init(&table->placement, table->layout.row_bytes, definition->id);
     table->ssd = ssd_table_create(store->log, definition, table->hash_seed, table);
-    table->zero_row = calloc(1, table->layout.row_bytes);
+    table->zero_row = calloc(1, (size_t)table->layout.row_bytes + table->layout.weight_bytes);
     if (!table->ssd || !table->zero_row) return fail_memory();
     table->fresh_state = (uint8_t *)table->zero_row + table->layout.weight_bytes;
+    table->cached_zero_row = (uint8_t *)table->zero_row + table->layout.row_bytes;
     optimizer_fresh_state(&definition->optimizer, definition->dim, table->fresh_state);
     *table_out = table;
     return EMBTIER_OK;
@@ -186,8 +187,7 @@ static embtier_status open_existing(embtier_table *table, const struct table_def
 /* Needs COMMIT_LOCK. Makes and lists a table, with any hidden tables that it needs. If it
  * fails, store_collect_tables frees what it made. */
 static embtier_status create_table(embtier_store *store, struct table_definition *definition,
-                                   table_fill *fill, embtier_table *source,
-                                   embtier_table **table_out)
+                                   table_fill *fill, void *source, embtier_table **table_out)
 {
     embtier_status status = store_check_writable(store);
     if (status != EMBTIER_OK) return status;
@@ -227,7 +227,7 @@ static embtier_status create_table(embtier_store *store, struct table_definition
 }
 
 embtier_status store_create_table(embtier_store *store, struct table_definition *definition,
-                                  bool exist_ok, table_fill *fill, embtier_table *source,
+                                  bool exist_ok, table_fill *fill, void *source,
                                   embtier_table **table_out)
 {
     mutex_lock(&store->commit_lock);

@@ -8,12 +8,12 @@
 /* ---- The calls that take their own locks. A table_out gets a handle. ---- */
 
 /* Fills a new table from source. It is called with COMMIT_LOCK held, and the table listed. */
-typedef embtier_status table_fill(embtier_table *table, embtier_table *source);
+typedef embtier_status table_fill(embtier_table *table, void *source);
 
 /* With a NULL source the table starts empty, and fill is not called. If fill fails, the table is
  * dropped again. */
 embtier_status store_create_table(embtier_store *store, struct table_definition *definition,
-                                  bool exist_ok, table_fill *fill, embtier_table *source,
+                                  bool exist_ok, table_fill *fill, void *source,
                                   embtier_table **table_out);
 embtier_status store_open_table(embtier_store *store, const char *name, embtier_table **table_out);
 size_t store_list_tables(embtier_store *store, embtier_table **tables_out, size_t capacity);

@@ -160,6 +160,14 @@ void handle_intern_info(const embtier_table *table, embtier_table_info *info)
     info->initializer = cell->initializer;
 }
 
+const char *handle_intern_text(const embtier_table *table, const char *text)
+{
+    mutex_lock(&table->store->state_lock);
+    const char *copy = intern(&table->store->handles, text, strlen(text) + 1, 1);
+    mutex_unlock(&table->store->state_lock);
+    return copy;
+}
+
 /* ---- Cells ---- */
 
 embtier_status handle_create(embtier_table *table)

@@ -100,11 +100,28 @@ embtier_status store_lock_tables(embtier_store *store, const struct feature *fea
     return status;
 }
 
+/* Takes the locks of store_lock_tables, once the tables' caches hold whole rows. An attached table
+ * that caches rows as stored changes over here, with those locks released. */
+static embtier_status lock_with_whole_rows(embtier_store *store, const struct feature *features,
+                                           size_t count)
+{
+    for (;;) {
+        embtier_status status = store_lock_tables(store, features, count);
+        size_t f = 0;
+        while (status == EMBTIER_OK && f < count && !features[f].table->caches_as_stored) f++;
+        if (status != EMBTIER_OK || f == count) return status;
+        store_unlock_tables(store, features, count);
+        rwlock_lock_exclusive(&store->catalog_lock);
+        if (!features[f].table->dropped) table_cache_as_stored(features[f].table, false);
+        rwlock_unlock(&store->catalog_lock);
+    }
+}
+
 embtier_status store_lock_writing(embtier_store *store, const struct feature *features,
                                   size_t count)
 {
     embtier_status status = store_check_writable(store);
-    if (status == EMBTIER_OK) status = store_lock_tables(store, features, count);
+    if (status == EMBTIER_OK) status = lock_with_whole_rows(store, features, count);
     if (status != EMBTIER_OK) return status;
     for (size_t f = 0; f < count && status == EMBTIER_OK; f++) {
         const embtier_table *table = features[f].table;

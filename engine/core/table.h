@@ -27,6 +27,13 @@ struct embtier_table {
     struct state_layout state_layout;
     void *zero_row, *fresh_state; /* Weights of zero, and then a new row's optimizer state. */
 
+    /* The weights in the host's cache, and those of zeros. They have the table's own format, except
+     * that an attached table caches rows "as stored" in its tensor, with no optimizer state, until
+     * it is written to. Changing these needs CATALOG_LOCK exclusively. */
+    bool caches_as_stored;
+    struct row_format cached_format;
+    void *cached_zero_row;
+
     struct handle_cell *cell;
 
     /* These change as store->tables does. */
@@ -128,10 +135,25 @@ static inline void table_mark_removal(embtier_table *table)
  * take no step never count. */
 static inline bool table_row_is_extreme(const embtier_table *table, const struct ssd_record *record)
 {
-    return !table->store->options.readonly && row_type_is_trained(table->format.type) &&
+    return !table->store->options.readonly && !table->caches_as_stored &&
+           row_type_is_trained(table->format.type) &&
            !table->store->kernels->is_moderate(table->format, table->state_layout, record->weights,
                                                record->state);
 }
+
+/* Needs CATALOG_LOCK exclusively. Sets how an attached table caches its rows, and empties its cache
+ * if that changes. Rows can be cached as stored only while all of them are the tensor's. */
+void table_cache_as_stored(embtier_table *table, bool as_stored);
+
+/* An attached table has no initial values. This returns whether a lookup takes zeros instead. */
+static inline bool feature_accepts_absent(const struct feature *feature)
+{
+    return !feature->table->definition.tensor_id || feature->options.found ||
+           feature->options.missing == EMBTIER_MISSING_ZEROS;
+}
+
+/* Returns EMBTIER_INVALID, for a key that an attached table lacks. */
+embtier_status table_fail_absent(const embtier_table *table, int64_t key);
 
 /* Needs the stripe shared. Returns a record that points at a cached row. */
 struct ssd_record cached_record(const struct table_cache *cache, uint32_t slot);

@@ -20,6 +20,7 @@
 #include "engine/durability/files.h"
 #include "engine/durability/pack.h"
 #include "engine/durability/table_update.h"
+#include "tiers/ssd/attached.h"
 #include "tiers/ssd/packer.h"
 
 struct delta {
@@ -86,10 +87,18 @@ static embtier_status doom_records(struct table_update *update, const int64_t *k
     return status;
 }
 
+/* An attached table that is new or replaced starts with all rows of its tensor. */
+static bool starts_from_tensor(const struct table_update *update)
+{
+    return !update->overlay && update->table->definition.tensor_id;
+}
+
 /* Adds appended records to the update. Afterwards each has an address to discard, or 0. */
 static embtier_status index_rows(struct table_update *update, struct ssd_record *records,
                                  size_t count)
 {
+    for (size_t i = 0; starts_from_tensor(update) && i < count; i++)
+        ssd_hide_attached(update->ssd, records[i].head.key);
     if (!update->overlay) return ssd_link_unseen(update->ssd, records, count);
     for (size_t i = 0; i < count; i++) {
         embtier_status status = table_update_put(update, &records[i], false, &(uint64_t){0});
@@ -118,6 +127,8 @@ static embtier_status stage_removals(const struct staging *staging, const int64_
                                      size_t count)
 {
     if (staging->update->overlay) return doom_records(staging->update, keys, count, true);
+    for (size_t i = 0; starts_from_tensor(staging->update) && i < count; i++)
+        ssd_hide_attached(staging->update->ssd, keys[i]);
     embtier_status status = EMBTIER_OK;
     for (size_t i = 0; staging->packer && i < count && status == EMBTIER_OK; i++)
         status = packer_remove(staging->packer, keys[i]);
@@ -129,7 +140,7 @@ static bool is_rebuilt(const struct delta *delta, size_t t)
     const struct table_definition *definition = &delta->head.tables[t].definition;
     const embtier_table *table = table_with_id(delta->store, definition->id);
     uint64_t rows = max_u64(delta->changes[t], table ? table->rows : 0);
-    return delta->changes[t] > overlay_limit(delta->store, rows) &&
+    return delta->changes[t] > overlay_limit(delta->store, rows) && !definition->tensor_id &&
            !definition_is_counts(definition);
 }
 
@@ -267,6 +278,8 @@ static embtier_status begin_tables(struct delta *delta)
         const struct manifest_table *head = &delta->head.tables[t];
         struct table_update *update = &delta->updates[t];
         status = table_update_begin(update, store, head, head->whole || is_rebuilt(delta, t));
+        if (status == EMBTIER_OK && starts_from_tensor(update))
+            status = ssd_attach(update->ssd, head->tensor, &store->scratch);
         tables[t] = update->table;
         if (status != EMBTIER_OK || update->is_new) continue;
         if (update->replaces) table_mark_removal(update->table);

@@ -41,6 +41,16 @@ static embtier_status put_removed(void *context, struct ssd_record *records, siz
     return stream->status;
 }
 
+/* Returns whether the table has the attached segments that it had before. A delta that held the
+ * whole table has given it others. */
+static bool keeps_attached(const struct manifest_table *table, const struct manifest_table *before)
+{
+    for (size_t s = 0; table->tensor && s < table->segment_count; s++)
+        if (manifest_segment_is_attached(&table->segments[s]))
+            return manifest_find_segment(before, table->segments[s].id) != NULL;
+    return true;
+}
+
 /* Returns the base's version of a table, or NULL if the delta must hold all of its rows. */
 static const struct manifest_table *table_before(const struct manifest *base,
                                                  const struct manifest_table *table)
@@ -48,7 +58,7 @@ static const struct manifest_table *table_before(const struct manifest *base,
     const struct manifest_table *before = manifest_find_table(base, table->definition.id);
     uint64_t since = base->bridge.state_id ? base->bridge.commit : base->number;
     return before && !before->whole && table->rolled_back <= since &&
-                   before->hash_seed == table->hash_seed
+                   before->hash_seed == table->hash_seed && keeps_attached(table, before)
                ? before
                : NULL;
 }
@@ -61,21 +71,24 @@ static embtier_status put_table(embtier_store *store, struct stream *stream,
     const struct manifest_table *before = table_before(&base->manifest, table);
     struct bridge bridge = base->manifest.bridge;
     uint64_t base_commit = bridge.state_id ? bridge.commit : base->manifest.number;
-    struct record_set born = {.table = end->tables[t]};
-    struct record_set dead = {.table =
-                                  before ? base->tables[before - base->manifest.tables] : NULL};
+    struct record_set born = {.table = end->tables[t], .attached = ATTACHED_SKIPPED};
+    struct record_set dead = {.table = before ? base->tables[before - base->manifest.tables]
+                                              : end->tables[t]};
     struct scratch_pool *pool = &store->scratch;
     struct chunk_writer writer = {stream, definition_row_layout(&table->definition)};
 
-    if (!stream_keep(stream,
-                     record_set_add_difference(&born, table, bridge.state_id ? NULL : before)) ||
-        (table->last_removal > base_commit &&
-         !stream_keep(stream, record_set_add_difference(&dead, before, table))) ||
-        (before &&
-         !stream_keep(
-             stream, record_sets_reduce(&born, &dead, base_commit, end->manifest.number,
-                                        overlay_limit(store, manifest_live_records(&end->manifest)),
-                                        pool))) ||
+    embtier_status status =
+        record_set_add_difference(&born, table, bridge.state_id ? NULL : before);
+    /* The whole of an attached table is its difference from its tensor. */
+    if (status == EMBTIER_OK && !before)
+        status = record_set_add_hidden(&dead, table);
+    else if (status == EMBTIER_OK && table->last_removal > base_commit)
+        status = record_set_add_difference(&dead, before, table);
+    if (status == EMBTIER_OK && (before || table->tensor))
+        status =
+            record_sets_reduce(&born, &dead, before ? base_commit : 0, end->manifest.number,
+                               overlay_limit(store, manifest_live_records(&end->manifest)), pool);
+    if (!stream_keep(stream, status) ||
         !stream_keep(stream, record_set_read_all(&born, pool, put_rows, &writer, NULL)))
         goto done;
     stream_put32(stream, 0);

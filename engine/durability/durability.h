@@ -52,6 +52,9 @@ struct durability {
 /* Records how an attempt at a task ended. A failure's message is taken from this thread. */
 void health_note(embtier_store *store, enum background_task task, embtier_status status);
 bool health_is_failing(embtier_store *store, enum background_task task);
+/* Fails if an attached table's files are known to have changed, and adds the number of such tables
+ * to *failing_out. It takes CATALOG_LOCK shared. */
+embtier_status store_check_tensors(embtier_store *store, uint64_t *failing_out);
 /* See embtier_check_health. */
 embtier_status store_check_health(embtier_store *store);
 

@@ -4,6 +4,7 @@
 
 #include "engine/core/locks.h"
 #include "engine/durability/durability.h"
+#include "tiers/ssd/attached.h"
 
 void health_note(embtier_store *store, enum background_task task, embtier_status status)
 {
@@ -39,6 +40,21 @@ static embtier_status check_damage(embtier_store *store)
                 store->directory.text, files, totals.damaged_rows);
 }
 
+embtier_status store_check_tensors(embtier_store *store, uint64_t *failing_out)
+{
+    embtier_status status = EMBTIER_OK;
+    rwlock_lock_shared(&store->catalog_lock);
+    for (size_t t = 0; t < store->table_count; t++) {
+        const embtier_table *table = store->tables[t];
+        embtier_status found = ssd_check_tensor(table->ssd);
+        if (found == EMBTIER_OK) continue;
+        status = fail(found, "table '%s': %s", table->definition.name, embtier_last_error());
+        ++*failing_out;
+    }
+    rwlock_unlock(&store->catalog_lock);
+    return status;
+}
+
 embtier_status store_check_health(embtier_store *store)
 {
     embtier_status status =
@@ -47,6 +63,7 @@ embtier_status store_check_health(embtier_store *store)
         status = failure_raise(&store->gpu_stage->gpu.failure);
     if (status == EMBTIER_OK) status = log_check_running(store->log);
     if (status == EMBTIER_OK) status = check_damage(store);
+    if (status == EMBTIER_OK) status = store_check_tensors(store, &(uint64_t){0});
     if (status != EMBTIER_OK) return status;
     mutex_lock(&store->state_lock);
     for (enum background_task task = 0; task < BACKGROUND_TASKS && status == EMBTIER_OK; task++)

@@ -5,6 +5,7 @@
 #include "engine/core/locks.h"
 #include "engine/durability/commit.h"
 #include "engine/writeback/pmem_restore.h"
+#include "tiers/ssd/attached.h"
 #include "tiers/ssd/packer.h"
 
 uint64_t overlay_limit(const embtier_store *store, uint64_t rows)
@@ -162,10 +163,21 @@ static embtier_status pack_partitions(embtier_table *table, uint32_t first, uint
     return finish_job(&job, margin_bytes, status);
 }
 
-/* Returns how many partitions to pack at once: enough to fill about two segments. */
-static uint32_t partitions_at_once(const embtier_table *table)
+/* Returns the table's rows without those that an attached file has, or 0 if it was dropped. */
+static uint64_t own_rows(embtier_table *table)
 {
-    uint64_t bytes = table->rows * (table->layout.row_bytes + sizeof(int64_t)) + 1;
+    if (!table->definition.tensor_id) return table->rows;
+    if (table_lock_reading(table) != EMBTIER_OK) return 0;
+    uint64_t rows = table->rows;
+    rows -= min_u64(rows, ssd_attached_records(table->ssd));
+    table_unlock_reading(table);
+    return rows;
+}
+
+/* Returns how many partitions to pack at once: enough to fill about two segments. */
+static uint32_t partitions_at_once(embtier_table *table)
+{
+    uint64_t bytes = own_rows(table) * (table->layout.row_bytes + sizeof(int64_t)) + 1;
     uint64_t segment_bytes = table->store->options.segment_bytes;
     if (!segment_bytes) segment_bytes = segment_bytes_for(bytes);
     return 1U << log2_of(clamp(2 * segment_bytes * SSD_PARTITIONS / bytes, 1, SSD_PARTITIONS));
@@ -177,7 +189,7 @@ static uint32_t partitions_at_once(const embtier_table *table)
  * how many eighths above its limit that is. */
 static uint64_t excess_keys(embtier_table *table, uint64_t slack)
 {
-    uint64_t limit = sizing_log_key_limit(&table->store->options, table->rows);
+    uint64_t limit = sizing_log_key_limit(&table->store->options, own_rows(table));
     if (limit == UINT64_MAX || definition_is_counts(&table->definition) ||
         table_lock_reading(table) != EMBTIER_OK)
         return 0;
@@ -312,7 +324,8 @@ static embtier_status pack_table(embtier_table *table)
 {
     embtier_store *store = table->store;
     mutex_lock(&store->pack_lock);
-    embtier_status status = pack_if_dense(table);
+    embtier_status status =
+        table->definition.tensor_id ? EMBTIER_OK : pack_if_dense(table); /* B3 */
     mutex_unlock(&store->pack_lock);
     uint32_t width = partitions_at_once(table);
     bool has_retried = false;

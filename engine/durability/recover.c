@@ -13,6 +13,7 @@
 #include "engine/durability/lost_rows.h"
 #include "engine/durability/pack.h"
 #include "engine/durability/table_update.h"
+#include "tiers/ssd/attached.h"
 
 /* What changes in one table. */
 struct table_change {
@@ -157,7 +158,7 @@ static embtier_status prepare_table(embtier_store *store, struct table_change *c
     embtier_status status = table_update_begin(&change->update, store, stored, replaces);
     if (status != EMBTIER_OK) return status;
     change->update.rolled_back = stored->rolled_back;
-    change->dead.table = change->update.ssd;
+    change->dead = (struct record_set){.table = change->update.ssd, .attached = ATTACHED_NAMED};
     if (change->update.is_new) change->update.table->last_removal = stored->last_removal;
     status = record_set_add_difference(&change->dead, before, stored);
     if (status == EMBTIER_OK && before)
@@ -246,6 +247,9 @@ static embtier_status load_commit(embtier_store *store, uint64_t number, bool el
         log_unpin_manifest(&store->manifest);
         manifest_free_liveness(&store->manifest);
     }
+    /* A changed file costs only its own table, and the store's health reports it. */
+    for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++)
+        ssd_open_tensor(store->tables[t]->ssd, &store->scratch);
     log_sweep(store->log);
     return status;
 }

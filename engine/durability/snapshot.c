@@ -41,7 +41,7 @@ static embtier_status link_or_copy(const char *source, const char *target, enum 
     struct path from_path = stored_path(source, FILE_SEGMENT, segment->id);
     struct path to_path = stored_path(target, kind, segment->id);
     embtier_status status = interrupt_poll();
-    if (status != EMBTIER_OK) return status;
+    if (status != EMBTIER_OK || manifest_segment_is_attached(segment)) return status;
     int result = fs->link(from_path.text, to_path.text);
     if (result == 0) return EMBTIER_OK;
     /* Fall back to a copy if the target is on another file system, links are unsupported, or the
@@ -68,6 +68,7 @@ static embtier_status link_or_copy(const char *source, const char *target, enum 
 static embtier_status add_segment(const char *source, const char *target,
                                   const struct manifest_segment *segment)
 {
+    if (manifest_segment_is_attached(segment)) return EMBTIER_OK;
     struct path path = stored_path(target, FILE_SEGMENT, segment->id);
     int fd = fs->open(path.text, O_RDONLY);
     if (fd < 0 && fd != -ENOENT) return fail_io(fd, "open", path.text);

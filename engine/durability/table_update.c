@@ -7,6 +7,7 @@
 #include "engine/core/locks.h"
 #include "engine/gpu/gpu_stage.h"
 #include "engine/writeback/pmem_restore.h"
+#include "tiers/ssd/attached.h"
 #include "tiers/ssd/index_overlay.h"
 
 /* The most entries that are handled under one hold of a stripe. */
@@ -38,7 +39,12 @@ embtier_status table_update_begin(struct table_update *update, embtier_store *st
     *old = (struct old_ssd){update->ssd, table->old_ssds};
     table->old_ssds = old;
     update->replaces = true;
-    return update->ssd ? EMBTIER_OK : fail_memory();
+    if (!update->ssd) return fail_memory();
+    /* An attached tensor may have moved since head was stored: see ssd_offer_tensor. */
+    struct tensor_map *map = ssd_hold_tensor(table->ssd);
+    ssd_set_tensor(update->ssd, map);
+    tensor_map_release(map);
+    return EMBTIER_OK;
 }
 
 embtier_status table_update_put(struct table_update *update, const struct ssd_record *record,
@@ -148,6 +154,9 @@ void table_update_publish(struct table_update *update, uint64_t step)
         table->pruning_failed = false;
     }
     table->rows = ssd_live_records(table->ssd);
+    /* A cache that stays may have dirty rows. */
+    bool is_unwritten = table->rows == ssd_attached_records(table->ssd);
+    if (!is_unwritten || !update->overlay) table_cache_as_stored(table, is_unwritten);
     if (!update->overlay) return;
 #ifndef NDEBUG
     visit_entries(update, OVERLAY_CHANGED, assert_not_cached);

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tiers/ssd/attached.h"
+
 /* Counts a damaged file, and passes it to on_damage. The cause is this thread's error message. */
 static void report_damage(struct verify *verify, const char *path, embtier_damage damage)
 {
@@ -32,6 +34,12 @@ static void note_rows(void *context, const struct ssd_record *records, size_t co
 static embtier_status verify_segment(struct verify *verify, struct scratch_pool *pool,
                                      const char *directory, const struct manifest_segment *stored)
 {
+    /* Attached rows have no checksums. */
+    if (manifest_segment_is_attached(stored)) {
+        verify->rows_done += manifest_segment_live(stored);
+        note_rows(verify, NULL, 0);
+        return EMBTIER_OK;
+    }
     const struct table_definition *table = &verify->table->definition;
     struct segment_check check = {.on_rows = note_rows, .context = verify};
     embtier_status status = commit_reader_check_segment(stored, pool, &check);
@@ -70,6 +78,22 @@ embtier_status verify_segments(struct verify *verify, const struct commit_reader
         const struct manifest_table *table = verify->table = &manifest->tables[t];
         for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++)
             status = verify_segment(verify, &pool, reader->directory, &table->segments[s]);
+    }
+    scratch_pool_free(&pool);
+    return status;
+}
+
+embtier_status verify_tables(struct verify *verify, const struct commit_reader *reader)
+{
+    struct scratch_pool pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    embtier_status status = verify_segments(verify, reader);
+    for (size_t t = 0; t < reader->manifest.table_count && status == EMBTIER_OK; t++) {
+        const struct manifest_table *table = &reader->manifest.tables[t];
+        status = ssd_open_tensor(reader->tables[t], &pool);
+        if (status != EMBTIER_CORRUPT) continue;
+        report_damage(verify, table->tensor->files[0].path,
+                      (embtier_damage){.table = table->definition.name});
+        status = EMBTIER_OK;
     }
     scratch_pool_free(&pool);
     return status;
@@ -151,7 +175,7 @@ static embtier_status verify_version(struct verify *verify, struct commit_reader
     if (reader->manifest.damaged_files)
         report_version_file(verify, stored_path(directory, FILE_VERSION, reader->version_id).text,
                             false);
-    return verify_segments(verify, reader);
+    return verify_tables(verify, reader);
 }
 
 embtier_status store_verify(const char *path, const embtier_verify_options *options)
@@ -172,7 +196,7 @@ embtier_status store_verify(const char *path, const embtier_verify_options *opti
     } else if (status == EMBTIER_OK) {
         if (reader.manifest.damaged_files)
             status = verify_manifests(&verify, directory.text, reader.manifest.number);
-        if (status == EMBTIER_OK) status = verify_segments(&verify, &reader);
+        if (status == EMBTIER_OK) status = verify_tables(&verify, &reader);
     }
     if (status == EMBTIER_OK) status = verify_version_files(&verify, directory.text);
 done:

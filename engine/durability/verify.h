@@ -29,6 +29,8 @@ embtier_status store_verify(const char *path, const embtier_verify_options *opti
 /* Reads every live record and footer of the commit. Returns EMBTIER_OK if it could examine
  * everything, even if it found damage. */
 embtier_status verify_segments(struct verify *verify, const struct commit_reader *reader);
+/* Does that, and checks that each attached table's files are those that it recorded. */
+embtier_status verify_tables(struct verify *verify, const struct commit_reader *reader);
 /* Reads each manifest of the chain that ends at that commit. Damage alone does not fail it
  * either. */
 embtier_status verify_manifests(struct verify *verify, const char *directory, uint64_t number);

@@ -68,6 +68,9 @@ static embtier_status copy_misses(struct stripe_batch *stripe)
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
         const struct ssd_record *record = &stripe->records[miss];
         bool present = record->address != 0;
+        for (size_t f = 0; !present && fetch->counts_hits && f < fetch->on_gpu->feature_count; f++)
+            if (!feature_accepts_absent(fetch->on_gpu->features[f].source))
+                return table_fail_absent(stripe->table, record->head.key);
         served[present] +=
             copy_row(stripe, stripe->miss_uniques[miss], record, present ? GPU_CLEAN : GPU_ABSENT);
         rows_read += present;
@@ -114,7 +117,7 @@ embtier_status gpu_call_fetch(struct gpu_call *call)
         batch_run(&batch, 0, copy_hits);
         status = batch_read_misses(&batch, &rows_read);
     }
-    if (status == EMBTIER_OK) batch_run(&batch, 0, copy_misses);
+    if (status == EMBTIER_OK) status = batch_run(&batch, 0, copy_misses);
     batch_end(&batch);
     if (call->purpose == FOR_PREFETCH) call->counts.prefetched_rows += rows_read;
     FOR_TABLES (on_gpu, call) table_promote(on_gpu->table);

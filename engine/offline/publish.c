@@ -143,7 +143,7 @@ static embtier_status check_build(struct publish *publish)
         calloc(publish->build.manifest.table_count + 1, sizeof *publish->nonfinite);
     embtier_status status =
         publish->row && publish->nonfinite ? check_tables(publish) : fail_memory();
-    if (status == EMBTIER_OK) status = verify_segments(&verify, &publish->build);
+    if (status == EMBTIER_OK) status = verify_tables(&verify, &publish->build);
     if (status == EMBTIER_OK && (status = verify_verdict(&verify)) != EMBTIER_OK)
         error_set("the build is not published, since it has %s", embtier_last_error());
     return status == EMBTIER_OK ? check_tables(publish) : status;

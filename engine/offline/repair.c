@@ -36,7 +36,8 @@ static bool add_choice(char *choices, size_t capacity, const char *directory,
     for (size_t t = 0; loads && t < manifest.table_count; t++) {
         for (size_t s = 0; s < manifest.tables[t].segment_count; s++) {
             const struct manifest_segment *segment = &manifest.tables[t].segments[s];
-            if (!listing_has(listing, FILE_SEGMENT, segment->id))
+            if (!manifest_segment_is_attached(segment) &&
+                !listing_has(listing, FILE_SEGMENT, segment->id))
                 gone += manifest_segment_live(segment);
         }
     }
@@ -194,6 +195,8 @@ embtier_status engine_repair(const char *path, const embtier_repair_options *opt
     if (status == EMBTIER_OK &&
         (verify.damaged_files || verify.store->durability->repair_goes_back))
         status = rewrite_damaged_files(verify.store);
+    /* Only the user can put an attached file back. */
+    if (status == EMBTIER_OK) status = store_check_tensors(verify.store, &(uint64_t){0});
     engine_abandon(verify.store);
     return status;
 }

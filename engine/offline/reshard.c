@@ -84,6 +84,11 @@ static embtier_status check_has_tables(const struct manifest *manifest, const ch
 static embtier_status check_table(const struct reshard *job, const struct manifest_table *table,
                                   const char *path)
 {
+    if (table->tensor)
+        return fail(EMBTIER_INVALID,
+                    "table '%s' of '%s' is attached to a file, which cannot be split by hash; copy "
+                    "it to an ordinary table and drop it, or attach the file in each new store",
+                    table->definition.name, path);
     const struct manifest_table *first = find_table(&job->first, table->definition.name);
     if (definition_check_same(&table->definition, &first->definition) != EMBTIER_OK) {
         const char *cause = embtier_last_error();

@@ -83,7 +83,7 @@ LANES_INLINE const void *stream_row(struct row_stream stream, size_t i)
 /* Called with a constant for the common dims, which then get loops with no inner branch. */
 LANES_INLINE struct row_format float32_format(uint32_t dim)
 {
-    return (struct row_format){EMBTIER_FLOAT32, dim, 4 * dim, 4};
+    return (struct row_format){EMBTIER_FLOAT32, dim, 4 * dim, .value_bytes = 4};
 }
 
 #endif

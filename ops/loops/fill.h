@@ -15,6 +15,25 @@ KERNEL_BODY size_t narrow_body(struct row_format format, const float *rows, size
     return count;
 }
 
+KERNEL_BODY void to_bfloat16_body(const float *rows, size_t count, uint32_t dim, size_t stride,
+                                  uint16_t *rows_out)
+{
+    for (size_t i = 0; i < count; i++, rows += dim, rows_out += stride) {
+        for (size_t column = 0; column < dim; column += LANES) {
+            lanes value = lanes_load(rows + column, dim - column), size = lanes_abs(value);
+            lanes_u32 bits = lanes_select_bits(
+                size <= INFINITY, bfloat16_nearest(size) | (lanes_bits(value) >> 16 & 0x8000U),
+                (lanes_u32){0} + 0x7FC0U);
+            lanes_u16 packed = LANES_TRUNCATE(bits, lanes_u16);
+            /* The caller's rows have no padding. */
+            if (dim - column >= LANES)
+                memcpy(rows_out + column, &packed, sizeof packed);
+            else
+                memcpy(rows_out + column, &packed, (dim - column) % LANES * sizeof *rows_out);
+        }
+    }
+}
+
 LANES_INLINE void initialize_narrow(struct source source, struct row_format format, uint64_t seed,
                                     const int64_t *keys, void *const *rows, size_t count)
 {

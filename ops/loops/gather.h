@@ -51,11 +51,37 @@ KERNEL_BODY void gather_clipped(const struct reading *reading, float *rows_out)
     }
 }
 
+/* The encoding is a constant in each loop. */
+LANES_INLINE void gather_as(const struct reading *reading, embtier_encoding encoding,
+                            float *rows_out)
+{
+    struct row_format format = reading->format;
+    if (format.encoding != encoding) return;
+    format.encoding = (uint8_t)encoding;
+    struct row_stream stream = stream_weights(format, reading->rows, reading->count);
+    for (size_t i = 0; i < stream.count; i++, rows_out += reading->stride) {
+        const void *row = stream_row(stream, i);
+        for (size_t column = 0; row && column < format.dim; column += LANES)
+            lanes_store(rows_out + column, format.dim - column, weights_load(format, row, column));
+    }
+}
+
+KERNEL_BODY void gather_encoded(const struct reading *reading, float *rows_out)
+{
+    gather_as(reading, EMBTIER_ENCODING_FLOAT8_E4M3FN, rows_out);
+    gather_as(reading, EMBTIER_ENCODING_FLOAT8_E5M2, rows_out);
+    gather_as(reading, EMBTIER_ENCODING_Q8_0, rows_out);
+    gather_as(reading, EMBTIER_ENCODING_Q4_0, rows_out);
+}
+
 KERNEL_BODY void gather_body(const struct reading *reading, void *rows_out)
 {
     struct row_format format = reading->format;
     uint32_t words = format.stored_bytes / 4; /* Plain values are copied as floats are. */
-    if (reading->max_norm < INFINITY) gather_clipped(reading, rows_out);
+    if (reading->max_norm < INFINITY)
+        gather_clipped(reading, rows_out);
+    else if (format.encoding)
+        gather_encoded(reading, rows_out);
 #define ROW_TYPE(value, name, encoding, ...)                                                       \
     else if ((encoding) == ROW_NARROW && format.type == (value))                                   \
         gather_rows(reading, format_as(format, value), rows_out);

@@ -69,9 +69,9 @@ LANES_INLINE void pool_bags(const struct reading *reading, struct row_format for
     }
 }
 
-/* Pooling with max_norm. A norm needs the whole row, so this adds one row at a time, and keeps the
- * sums in the output. */
-KERNEL_BODY void pool_clipped(const struct reading *reading, const struct bags *bags, float *out)
+/* Pooling with max_norm, or of quantized rows. A norm needs the whole row, so this adds one row at
+ * a time, and keeps the sums in the output. */
+KERNEL_BODY void pool_row_by_row(const struct reading *reading, const struct bags *bags, float *out)
 {
     struct row_format format = reading->format;
     struct row_stream stream = stream_bags(reading, format, bags);
@@ -83,7 +83,8 @@ KERNEL_BODY void pool_clipped(const struct reading *reading, const struct bags *
         for (size_t i = bag.begin; i < bag.end; i++) {
             const void *row = stream_row(stream, i);
             if (!row) continue;
-            float factor = max_norm_factor(format, row, reading->max_norm);
+            float factor =
+                reading->max_norm < INFINITY ? max_norm_factor(format, row, reading->max_norm) : 1;
             float weight = weight_at(bag, i);
             for (size_t column = 0; column < dim; column += LANES) {
                 lanes term = weight * (factor * weights_load(format, row, column));
@@ -102,7 +103,7 @@ KERNEL_BODY void pool_body(const struct reading *reading, const struct bags *bag
 {
     struct row_format format = reading->format;
     if (bags->count == 0) return;
-    if (reading->max_norm < INFINITY) pool_clipped(reading, bags, rows_out);
+    if (reading->max_norm < INFINITY || format.encoding) pool_row_by_row(reading, bags, rows_out);
 #define ROW_TYPE(value, name, encoding, ...)                                                       \
     else if ((encoding) == ROW_NARROW && format.type == (value))                                   \
         pool_bags(reading, format_as(format, value), *bags, rows_out);

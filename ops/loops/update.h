@@ -31,6 +31,7 @@ LANES_INLINE struct row_update shaped_row(struct update update, size_t i)
     const struct step *step = update.step;
     struct row_update row = bare_row(update, step->format.dim, i);
     if (!row_type_is_trained(step->format.type)) __builtin_unreachable();
+    if (step->format.encoding) __builtin_unreachable();
     row_update_shape(&row, step, update.keys + i);
     return row;
 }
@@ -79,6 +80,7 @@ LANES_INLINE struct row_update shaped_row(struct update update, size_t i)
         struct name##_factors factors = name##_prepare(step->optimizer, step->lr, step->number);   \
         row.trial = true;                                                                          \
         if (!row_type_is_trained(step->format.type)) __builtin_unreachable();                      \
+        if (step->format.encoding) __builtin_unreachable();                                        \
         row_update_shape(&row, step,                                                               \
                          &(int64_t){0}); /* A trial does not round, so any key will do. */         \
         first_pass(&factors, &row);                                                                \

@@ -18,7 +18,8 @@ embtier_test(engine_files commits.c damage.c deltas.c identity.c processes.c rea
 embtier_test(engine_tiers pmem.c restarts.c)
 embtier_test(engine_packed packed.c packed_damage.c packed_sequences.c)
 embtier_test(engine_texts texts.c)
-foreach(name sequences calls training cache files tiers packed texts)
+embtier_test(engine_attached attached.c attached_sequences.c tensors.c)
+foreach(name sequences calls training cache files tiers packed texts attached)
   target_link_libraries(test_engine_${name} PRIVATE embtier_rig)
 endforeach()
 

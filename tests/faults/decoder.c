@@ -226,6 +226,7 @@ static void table_head(struct cursor *in, struct commit *commit)
     uint64_t step = u64(in);
     table->is_whole = commit->version == 2 && u32(in) == 1;
     table->hash_seed = commit->version == 2 ? u64(in) : 0;
+    check(commit->version == 1 || u32(in) == 0, "an attached table");
     table->weight_bytes = weight_bytes_of(&spec);
     table->slot_bytes = slot_bytes_of(&spec);
     table->is_counts = spec.admit_after == 0;

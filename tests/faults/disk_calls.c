@@ -205,13 +205,14 @@ static int64_t sim_size(int fd)
     return error ? error : (int64_t)node_of(fd)->size;
 }
 
-static int64_t sim_links(int fd)
+static int sim_stamp(int fd, struct file_stamp *stamp_out)
 {
-    int64_t error = error_of(begin(0)), links = 0;
+    int error = (int)error_of(begin(0));
+    *stamp_out = (struct file_stamp){.bytes = node_of(fd)->size};
     for (size_t n = 0; n < mounted->node_count; n++)
         for (size_t i = 0; i < mounted->nodes[n]->visible.count; i++)
-            links += mounted->nodes[n]->visible.at[i].node == descriptor_of(fd)->node;
-    return error ? error : links;
+            stamp_out->links += mounted->nodes[n]->visible.at[i].node == descriptor_of(fd)->node;
+    return error;
 }
 
 static int sim_resize(int fd, uint64_t bytes)
@@ -345,7 +346,7 @@ static const struct fs_ops simulated = {
     .write = sim_write,
     .sync = sim_sync,
     .size = sim_size,
-    .links = sim_links,
+    .stamp = sim_stamp,
     .resize = sim_resize,
     .lock = sim_lock,
     .is_at = sim_is_at,

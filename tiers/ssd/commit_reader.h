@@ -38,7 +38,7 @@ struct segment_check {
 };
 
 /* Reads every live record and every footer of one segment of an open commit. Returns EMBTIER_OK if
- * it could look at everything, whatever it found. */
+ * it could look at everything, whatever it found. The segment must not be attached. */
 embtier_status commit_reader_check_segment(const struct manifest_segment *stored,
                                            struct scratch_pool *pool, struct segment_check *check);
 

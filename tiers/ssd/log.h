@@ -39,9 +39,10 @@ struct log_options {
     uint64_t commit;     /* The number of the manifest that the log opens at. */
     uint64_t version_id; /* If it is not 0, the log opens at that version instead. */
     struct io *io;
-    uint64_t segment_bytes; /* 0 to follow each table's size. */
-    uint64_t buffer_bytes;  /* With more than this queued, writers are throttled. */
-    bool salvages_media;    /* A footer that the disk fails to read counts as damaged. */
+    const struct kernels *kernels; /* They decode attached rows. NULL means the fastest. */
+    uint64_t segment_bytes;        /* 0 to follow each table's size. */
+    uint64_t buffer_bytes;         /* With more than this queued, writers are throttled. */
+    bool salvages_media;           /* A footer that the disk fails to read counts as damaged. */
 };
 
 /* *log_out needs log_free even if this fails. */

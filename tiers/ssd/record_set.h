@@ -14,6 +14,9 @@ struct record_set {
     struct set_segment *segments; /* By the segment's index. */
     size_t segment_count;
     uint64_t position; /* The address at which reading goes on. Set it back to read again. */
+    /* What it does with attached records. A named one is read with a head, but no row and no I/O. A
+     * skipped one is neither added nor read. */
+    enum { ATTACHED_READ, ATTACHED_NAMED, ATTACHED_SKIPPED } attached;
 };
 
 /* ---- Building a set ---- */
@@ -31,6 +34,8 @@ embtier_status record_set_add_partition(struct record_set *set, uint32_t partiti
 embtier_status record_set_add_difference(struct record_set *set,
                                          const struct manifest_table *stored,
                                          const struct manifest_table *except);
+/* Adds the attached records that are dead in a commit of the table, whose segments are pinned. */
+embtier_status record_set_add_hidden(struct record_set *set, const struct manifest_table *stored);
 
 /* Both accept any address, 0 included. */
 bool record_set_has(const struct record_set *set, uint64_t address);
@@ -83,7 +88,7 @@ embtier_status record_set_read_heads(const struct record_set *set, struct scratc
 embtier_status record_set_read_ranks(const struct record_set *set, struct scratch_pool *pool,
                                      record_visit *visit, void *context);
 
-/* Visits the packed records, as record_set_read_all does. */
+/* Visits the packed records, as record_set_read_all does. Attached ones are only named. */
 embtier_status record_set_read_packed(const struct record_set *set, struct scratch_pool *pool,
                                       record_visit *visit, void *context, struct failure *on_loss);
 

@@ -63,6 +63,8 @@ struct ssd_record {
     bool unconfirmed; /* The address may be another key's (B1). A read then sets it to 0. */
     /* The key has no record yet. For a key that is linked or erased, this must be right (B1). */
     bool is_new;
+    /* If the record is attached, a read gives weights in its tensor's format, and no state. */
+    bool as_stored;
 };
 
 typedef embtier_status record_visit(void *context, struct ssd_record *records, size_t count);

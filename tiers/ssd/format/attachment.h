@@ -11,6 +11,11 @@ enum { MAX_EXTENTS = 65536 };
 /* SCALE_E8M0 is one byte e, which stands for 2^(e - 127). */
 enum scale_type { SCALE_NONE, SCALE_FLOAT32, SCALE_FLOAT16, SCALE_BFLOAT16, SCALE_E8M0 };
 
+static inline uint32_t scale_bytes(enum scale_type type)
+{
+    return type == SCALE_NONE ? 0 : type == SCALE_FLOAT32 ? 4 : type == SCALE_E8M0 ? 1 : 2;
+}
+
 /* The scales of a float8 tensor are a row-major matrix with ceil(dim / block_columns) columns. The
  * weight at row r and column c of an extent is multiplied, in float32, by the scale at row
  * r / block_rows and column c / block_columns. So one scale for each row has block_rows 1 and

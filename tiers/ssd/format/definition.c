@@ -103,6 +103,12 @@ static embtier_status check_options(const struct table_definition *definition)
     if ((unsigned)definition->key_type > EMBTIER_KEY_TEXT)
         return fail(EMBTIER_INVALID, "key_type %d is unknown", (int)definition->key_type);
 
+    if (definition->tensor_id &&
+        (definition->row_type != EMBTIER_FLOAT32 || definition->key_type != EMBTIER_KEY_INT64 ||
+         definition->admit_after != 1 || definition->max_rows || definition->expire_after))
+        return fail(EMBTIER_INVALID, "an attached table has the rows of its tensor; leave out "
+                                     "row_type, key_type, admit_after, max_rows and expire_after");
+
     embtier_status status = optimizer_check(&definition->optimizer);
     if (status != EMBTIER_OK) return status;
     status = initializer_check(&definition->initializer, definition->row_type);
@@ -155,6 +161,12 @@ embtier_status definition_check_same(const struct table_definition *stored,
 {
     const struct table_definition *a = stored, *b = other;
     if (strcmp(a->name, b->name) != 0) return fail_other(a, "name", "'%s'", a->name, b->name);
+    if (a->tensor_id != b->tensor_id)
+        return fail(EMBTIER_EXISTS, "table '%s' exists, and %s; drop it, or choose another name",
+                    a->name,
+                    !a->tensor_id  ? "is not attached"
+                    : b->tensor_id ? "is attached to a tensor with other values, shape or encoding"
+                                   : "is attached to a tensor");
     if (a->dim != b->dim) return fail_other(a, "dim", "%u", a->dim, b->dim);
     if (a->row_type != b->row_type)
         return fail_other(a, "row type", "%s", row_type_name(a->row_type),

@@ -15,6 +15,7 @@ struct table_definition {
     uint32_t admit_after; /* 0 marks a hidden table. */
     embtier_key_type key_type;
     uint64_t max_rows, expire_after; /* Each is 0 for no limit. */
+    uint64_t tensor_id;              /* The tensor_map_id of an attached table, and otherwise 0. */
 };
 
 enum { MAX_HIDDEN_TABLES = 2 };

@@ -46,6 +46,7 @@ void manifest_put_table(struct stream *stream, const struct manifest_table *tabl
     stream_put64(stream, table->step);
     stream_put32(stream, whole);
     stream_put64(stream, table->hash_seed);
+    tensor_map_put(stream, table->tensor);
 }
 
 static void put_content(struct stream *stream, const struct manifest *manifest)
@@ -98,6 +99,21 @@ embtier_status manifest_write_at(struct manifest *manifest, const char *path)
     return status;
 }
 
+static bool place_is_sane(const struct manifest_table *table,
+                          const struct manifest_segment *segment)
+{
+    const struct packed *packed = &segment->packed;
+    struct row_layout row = definition_row_layout(&table->definition);
+    if (!packed->kind) return footer_place_is_sane(segment->last_footer, row.record_bytes);
+    if (!table->tensor || packed->kind != SEGMENT_DENSE)
+        return packed_is_sane(packed, row, segment->last_footer) &&
+               !definition_is_counts(&table->definition);
+    uint64_t first_row = (uint64_t)dense_key(packed->origin);
+    struct packed attached = packed_attached(first_row, table->tensor->rows);
+    return first_row < table->tensor->rows && memcmp(packed, &attached, sizeof attached) == 0 &&
+           segment->last_footer.offset == 0 && segment->last_footer.bytes == 0;
+}
+
 static void get_segment(struct stream *stream, struct manifest_table *table)
 {
     struct manifest_segment *segment = ARRAY_ADD(table->segments, table->segment_count);
@@ -113,11 +129,7 @@ static void get_segment(struct stream *stream, struct manifest_table *table)
         stream_get(stream, (uint8_t *)packed + sizeof packed->kind,
                    sizeof *packed - sizeof packed->kind);
     struct row_layout row = definition_row_layout(&table->definition);
-    stream_require(stream,
-                   packed->kind ? packed_is_sane(packed, row, segment->last_footer) &&
-                                      !definition_is_counts(&table->definition)
-                                : footer_place_is_sane(segment->last_footer, row.record_bytes),
-                   "a segment has a bad length");
+    stream_require(stream, place_is_sane(table, segment), "a segment has a bad length");
     stream_require(stream, segment == table->segments || segment[-1].id < segment->id,
                    "its segments are out of order");
     uint32_t records =
@@ -171,6 +183,12 @@ struct manifest_table *manifest_get_table(struct stream *stream, struct manifest
     table->step = stream_get64(stream);
     table->whole = stream->version >= 2 && stream_get32(stream) != 0;
     table->hash_seed = stream->version >= 2 ? stream_get64(stream) : mix(table->definition.id);
+    table->tensor = stream->version >= 2 ? tensor_map_get(stream, table->definition.dim) : NULL;
+    if (table->tensor) {
+        table->definition.tensor_id = tensor_map_id(table->tensor);
+        stream_require(stream, definition_check(&table->definition) == EMBTIER_OK,
+                       "an attached table is not valid");
+    }
     return stream->status == EMBTIER_OK ? table : NULL;
 }
 
@@ -451,7 +469,10 @@ void manifest_free_liveness(struct manifest *manifest)
 void manifest_free(struct manifest *manifest)
 {
     manifest_free_liveness(manifest);
-    for (size_t t = 0; t < manifest->table_count; t++) free(manifest->tables[t].segments);
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        free(manifest->tables[t].segments);
+        tensor_map_release(manifest->tables[t].tensor);
+    }
     free(manifest->tables);
     free(manifest->epochs);
     free(manifest->meta);
@@ -473,9 +494,17 @@ static uint64_t segment_bytes(const struct manifest_segment *segment, size_t wor
            words * sizeof(struct live_word);
 }
 
-uint64_t manifest_incremental_bytes(const struct manifest *manifest)
+static uint64_t head_bytes(const struct manifest *manifest)
 {
     uint64_t bytes = manifest->meta_bytes + 64;
+    for (size_t t = 0; t < manifest->table_count; t++)
+        bytes += tensor_map_bytes(manifest->tables[t].tensor);
+    return bytes;
+}
+
+uint64_t manifest_incremental_bytes(const struct manifest *manifest)
+{
+    uint64_t bytes = head_bytes(manifest);
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
             bytes += segment_bytes(&manifest->tables[t].segments[s],
@@ -485,12 +514,15 @@ uint64_t manifest_incremental_bytes(const struct manifest *manifest)
 
 uint64_t manifest_full_bytes(const struct manifest *manifest)
 {
-    uint64_t bytes =
-        manifest->meta_bytes + 64 + manifest->epoch_count * sizeof(struct writer_epoch);
-    for (size_t t = 0; t < manifest->table_count; t++)
-        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
-            bytes += segment_bytes(&manifest->tables[t].segments[s],
-                                   manifest->tables[t].segments[s].live_words);
+    uint64_t bytes = head_bytes(manifest) + manifest->epoch_count * sizeof(struct writer_epoch);
+    for (size_t t = 0; t < manifest->table_count; t++) {
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++) {
+            const struct manifest_segment *segment = &manifest->tables[t].segments[s];
+            bool untouched =
+                manifest_segment_is_attached(segment) && !segment->live && !segment->has_dead;
+            bytes += segment_bytes(segment, untouched ? 0 : segment->live_words);
+        }
+    }
     return bytes;
 }
 

@@ -9,6 +9,7 @@
 
 #include "tiers/ssd/format/definition.h"
 #include "tiers/ssd/format/packed.h"
+#include "tiers/ssd/format/tensor_map.h"
 
 enum {
     MAX_WRITER_EPOCHS = 65536,
@@ -36,7 +37,14 @@ struct manifest_segment {
     uint64_t *live;
     size_t live_words;
     struct segment *pinned; /* The log's segment, while this manifest pins it. */
+    bool has_dead;          /* When it was captured, it had a dead record. */
 };
+
+/* An attached segment is a dense one with no file. */
+static inline bool manifest_segment_is_attached(const struct manifest_segment *segment)
+{
+    return segment->packed.kind && segment->last_footer.offset == 0;
+}
 
 /* Returns a word of the bitmap in which all of that many records are live. */
 static inline uint64_t full_word(uint32_t records, size_t word)
@@ -57,6 +65,7 @@ static inline uint64_t manifest_segment_live(const struct manifest_segment *segm
 
 struct manifest_table {
     struct table_definition definition;
+    struct tensor_map *tensor; /* The manifest holds it. NULL unless the table is attached. */
     uint64_t step;
     /* Seeds the hash of its keys, by which its packed segments are sorted. It is random, so that
      * keys in another table's order do not pile up in this one's indexes. */

@@ -42,6 +42,14 @@ bool packed_is_sane(const struct packed *packed, struct row_layout row, struct f
     return sane && end.bytes == 0 && end.offset == packed_layout(packed, row).file_bytes;
 }
 
+struct packed packed_attached(uint64_t row, uint64_t tensor_rows)
+{
+    uint32_t records = (uint32_t)min_u64(tensor_rows - row, MAX_PACKED_RECORDS);
+    uint64_t origin = dense_sort_key((int64_t)row);
+    return (struct packed){SEGMENT_DENSE, records, .origin = origin, .first = origin,
+                           .last = origin + records - 1};
+}
+
 struct extent packed_extent(const struct packed *packed, const struct packed_layout *layout,
                             uint32_t record)
 {

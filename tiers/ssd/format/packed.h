@@ -53,6 +53,9 @@ static inline int64_t dense_key(uint64_t sort_key)
     return (int64_t)(sort_key ^ UINT64_C(1) << 63);
 }
 
+/* Returns the description of the attached segment that starts at a row of a tensor. */
+struct packed packed_attached(uint64_t row, uint64_t tensor_rows);
+
 /* The bytes that one checksum covers, with that checksum, and a record's offset in them. */
 struct extent {
     uint64_t offset;

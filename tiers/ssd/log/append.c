@@ -21,7 +21,8 @@ uint64_t segment_bytes_for(uint64_t live_bytes)
 uint64_t table_segment_bytes(const struct ssd_table *table)
 {
     if (table->log->segment_bytes) return table->log->segment_bytes;
-    return segment_bytes_for(table->live_count * table->layout.record_bytes);
+    return segment_bytes_for((table->live_count - table->attached_count) *
+                             table->layout.record_bytes);
 }
 
 /* Returns the buffer size for a table's next block. Each block costs some padding, and a footer to
@@ -104,7 +105,8 @@ static embtier_status open_block(struct ssd_table *table, enum log_stream stream
     if (!segment) {
         uint64_t limit = clamp(table_segment_bytes(table) / table->layout.record_bytes,
                                MIN_BLOCK_RECORDS, MAX_SEGMENT_RECORDS);
-        embtier_status status = segment_create(table, fs->random(), (uint32_t)limit, &segment);
+        embtier_status status =
+            segment_create(table, fs->random(), (uint32_t)limit, false, &segment);
         if (status != EMBTIER_OK) {
             block_recycle(log, block);
             return status;

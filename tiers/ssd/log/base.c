@@ -149,8 +149,9 @@ embtier_status segment_open_packed(struct segment *segment, const struct packed 
     mutex_lock(&log->lock);
     segment->packed = *packed;
     segment->layout = layout;
-    segment->record_count = packed->records;
-    segment->payload_bytes = (uint32_t)layout.file_bytes;
+    /* An attached segment takes no disk, so compaction has nothing to count. */
+    segment->record_count = segment->attached ? 0 : packed->records;
+    segment->payload_bytes = segment->attached ? 0 : (uint32_t)layout.file_bytes;
     mutex_unlock(&log->lock);
     /* A missing file costs only its own rows. */
     return status == EMBTIER_NOT_FOUND ? EMBTIER_OK : status;
@@ -214,7 +215,8 @@ embtier_status base_with(struct ssd_table *table, struct segment *added, struct 
         struct base_entry entry = old->entries[e];
         bool overlaps = added && entry.kind == added->packed.kind &&
                         entry.first <= added->packed.last && entry.last >= added->packed.first;
-        if (entry.segment->live_count && !(overlaps && entry.last <= added->packed.last))
+        if ((entry.segment->live_count || entry.segment->attached) &&
+            !(overlaps && entry.last <= added->packed.last))
             add_entry(base, entry.segment, overlaps ? added->packed.last + 1 : entry.first);
     }
     if (added) add_entry(base, added, added->packed.first);

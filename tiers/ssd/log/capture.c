@@ -12,7 +12,8 @@ embtier_status log_capture_segments(struct ssd_table *table, struct manifest_tab
     assert(!table->streams[STREAM_FRESH].block && !table->streams[STREAM_MOVED].block && "C2");
     for (size_t index = 0; index < log->segment_count; index++) {
         struct segment *segment = log->segments[index];
-        if (!segment || segment->table != table || (segment->sealed && segment->live_count == 0))
+        if (!segment || segment->table != table) continue;
+        if (segment->attached ? !segment->in_base : segment->sealed && segment->live_count == 0)
             continue;
         struct manifest_segment *stored = ARRAY_ADD(out->segments, out->segment_count);
         if (!stored) {
@@ -25,12 +26,14 @@ embtier_status log_capture_segments(struct ssd_table *table, struct manifest_tab
         stored->live_words = bitmap_words(segment->packed.kind ? segment->packed.records
                                                                : segment->last_footer.offset /
                                                                      table->layout.record_bytes);
+        stored->has_dead = segment->live_count < segment->packed.records;
         stored->pinned = segment;
         segment->pins++;
     }
     mutex_unlock(&log->lock);
     manifest_sort_segments(out);
     out->hash_seed = table->hash_seed;
+    out->tensor = ssd_hold_tensor(table);
     return status;
 }
 
@@ -62,7 +65,7 @@ static embtier_status capture_words(struct manifest_segment *stored, bool all)
         word = bit_next(segment->changed, summary_words, word);
         struct live_word *change = &stored->changes[stored->change_count++];
         change->number = (uint32_t)word;
-        uint64_t bits = segment->live[word] & ~doomed_word(segment, word);
+        uint64_t bits = segment_live_word(segment, word) & ~doomed_word(segment, word);
         memcpy(change->halves, &bits, sizeof change->halves);
     }
     memset(segment->changed, 0, summary_words * sizeof *segment->changed);
@@ -92,7 +95,8 @@ embtier_status log_copy_liveness(struct manifest *manifest)
                 continue;
             stored->live = malloc(stored->live_words * sizeof *stored->live);
             if (!stored->live) return fail_memory();
-            memcpy(stored->live, stored->pinned->live, stored->live_words * sizeof *stored->live);
+            for (size_t word = 0; word < stored->live_words; word++)
+                stored->live[word] = segment_live_word(stored->pinned, word);
         }
     }
     return EMBTIER_OK;

@@ -14,7 +14,7 @@ static embtier_status skip_footer(void *context, struct segment *segment,
 
 embtier_status log_check_footers(struct ssd_table *table, struct scratch_pool *pool)
 {
-    struct record_set set = {.table = table};
+    struct record_set set = {.table = table, .attached = ATTACHED_SKIPPED};
     embtier_status status = record_set_add_live(&set, NULL);
     for (size_t index = 0; index < set.segment_count && status == EMBTIER_OK; index++) {
         struct segment *segment = set.segments[index].segment;

@@ -28,6 +28,7 @@ embtier_status commit_reader_open(struct commit_reader *reader, const char *dire
         reader->tables[t] =
             ssd_table_create(reader->log, &table->definition, table->hash_seed, NULL);
         if (!reader->tables[t]) return fail_memory();
+        ssd_set_tensor(reader->tables[t], table->tensor);
         for (size_t s = 0; s < table->segment_count && status == EMBTIER_OK; s++)
             status = log_adopt(reader->tables[t], &table->segments[s], NULL);
     }

@@ -26,6 +26,11 @@ struct fetch {
     struct io_request *requests;
     struct span *spans;
     struct io_idle_hook idle_hook;
+    /* The attached records that need their rows, in the order of their addresses, and their tables.
+     */
+    struct ssd_record **attached;
+    struct ssd_table **attached_tables;
+    size_t attached_count;
     bool for_write;
     struct failure failure;
 };
@@ -162,6 +167,34 @@ static embtier_status read_completed(void *context, size_t index, const void *da
     return status;
 }
 
+/* Sets an attached record's head, and lists it for read_attached if its row is wanted. */
+static void plan_attached(struct fetch *fetch, const struct segment *segment, uint32_t position)
+{
+    struct ssd_record *record = record_at(fetch, position);
+    record->head =
+        (struct record_head){.key = dense_key(segment->packed.origin + number_at(fetch, position))};
+    if (!record->weights) {
+        record->lost = LOST_NOT;
+        return;
+    }
+    fetch->attached_tables[fetch->attached_count] = segment->table;
+    fetch->attached[fetch->attached_count++] = record;
+}
+
+/* Reads the attached records, with a wait for each table. Returns the number of requests. */
+static uint64_t read_attached(struct fetch *fetch, struct scratch *scratch)
+{
+    struct tensor_io io = {fetch->log->io, scratch, .idle_hook = fetch->idle_hook};
+    for (size_t first = 0, end = 0; first < fetch->attached_count; first = end) {
+        struct ssd_table *table = fetch->attached_tables[first];
+        while (end < fetch->attached_count && fetch->attached_tables[end] == table) end++;
+        failure_keep(&fetch->failure,
+                     attached_read(table, &io, fetch->attached + first, end - first));
+    }
+    if (io.bytes) fetch->log->bytes_read += io.bytes;
+    return io.requests;
+}
+
 /* Copies out the records whose blocks are not yet written, builds requests for the others, and
  * returns the number of requests. A request covers whole pages. Direct I/O may allow single
  * sectors, but a disk reads a page at least as fast. It takes LOG_LOCK. */
@@ -175,6 +208,10 @@ static size_t plan_reads(struct fetch *fetch, size_t count)
         struct segment *segment =
             log->segments[fetch->order[position] >> (INDEX_BITS + RECORD_BITS)];
         assert(segment && segment->pins > 0 && "L1: a record is pinned while it is read");
+        if (segment->attached) {
+            plan_attached(fetch, segment, position);
+            continue;
+        }
         if (segment->packed.kind && number_at(fetch, position) == UNKNOWN_RECORD) {
             record_at(fetch, position)->lost = LOST_MISSING;
             failure_keep(&fetch->failure,
@@ -265,6 +302,8 @@ static embtier_status read_records(struct log *log, struct scratch *scratch,
                           .requests = scratch_alloc(scratch, count * sizeof *fetch.requests),
                           .spans = scratch_alloc(scratch, count * sizeof *fetch.spans),
                           .idle_hook = idle_hook,
+                          .attached = scratch_alloc(scratch, count * sizeof(void *)),
+                          .attached_tables = scratch_alloc(scratch, count * sizeof(void *)),
                           .for_write = for_write};
     if (scratch_failed(scratch)) return fail_memory();
     for (size_t i = 0; i < count; i++) {
@@ -273,7 +312,8 @@ static embtier_status read_records(struct log *log, struct scratch *scratch,
     }
     fetch.order = sort_by_address(order, order + count, count);
     size_t left = plan_reads(&fetch, count), buffer_bytes = 0;
-    if (reads_out) *reads_out += left;
+    uint64_t attached_reads = read_attached(&fetch, scratch);
+    if (reads_out) *reads_out += left + attached_reads;
     for (size_t i = 0; i < left; i++) buffer_bytes += buffer_bytes_of(&fetch.requests[i]);
     uint8_t *buffer = scratch_alloc(scratch, min_u64(buffer_bytes, READ_BUFFER_BYTES));
     if (!buffer) return fail_memory();

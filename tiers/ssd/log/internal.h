@@ -5,8 +5,10 @@
 
 #include "base/lock.h"
 #include "base/mapping.h"
+#include "tiers/ssd/attached.h"
 #include "tiers/ssd/log/key_index.h"
 #include "tiers/ssd/record_set.h"
+#include "tiers/ssd/tensor_files.h"
 
 _Static_assert((int)SSD_PARTITION_BITS == (int)KEY_TABLE_BITS, "a partition is one key table");
 
@@ -40,7 +42,10 @@ struct segment {
     uint32_t stuck_live_count; /* live_count when it was last compacted: see log_mark_stuck. */
     /* Live records that were lost with their footer, so that no key leads to them. */
     uint32_t unnamed_count;
-    uint64_t *live;    /* A bit for each record, by its number. */
+    /* A bit for each record, by its number, which segment_live_word reads. An attached segment's
+     * bits are flipped, so that they take no memory until a record dies. */
+    uint64_t *live;
+    bool attached, flipped;
     uint64_t *changed; /* A bit for each word of live that the next manifest must hold. */
     uint64_t *lost;    /* NULL, or a bit for each record that is known to be damaged or marked. */
     _Atomic bool has_lost;
@@ -80,6 +85,15 @@ struct base {
     } entries[];
 };
 
+/* An attached table's tensor. Its lock is held while the files are opened, and no lock of the log
+ * is taken meanwhile. */
+struct attached_tensor {
+    pthread_mutex_t lock;
+    struct tensor_map *map;
+    struct tensor_files *files; /* NULL until they are opened, and after a change. */
+    struct failure failure;     /* Why they are not open. */
+};
+
 struct ssd_table {
     struct log *log;
     void *owner;
@@ -87,6 +101,9 @@ struct ssd_table {
     struct row_layout layout;
     void *fresh_state;
     uint64_t live_count, packed_count; /* The second is part of the first. */
+    _Atomic uint64_t attached_count;   /* This is part of packed_count. */
+    bool is_attached;
+    struct attached_tensor tensor;
     /* NULL if it has no packed segment. It is replaced under COMPACT_LOCK, or with CATALOG_LOCK
      * held exclusively. */
     struct base *_Atomic base;
@@ -119,6 +136,7 @@ struct descriptors {
 struct log {
     struct path directory;
     struct io *io;
+    const struct kernels *kernels;
     bool direct, salvages_media;
     uint64_t segment_bytes, queue_limit_bytes;
     struct descriptors descriptors;
@@ -179,7 +197,13 @@ static inline uint64_t hash_of(const struct ssd_table *table, int64_t key)
 /* A lookup tests a packed record's bit with no LOG_LOCK, so the words are accessed atomically. */
 static inline bool segment_is_live(const struct segment *segment, uint32_t record)
 {
-    return __atomic_load_n(&segment->live[record / 64], __ATOMIC_RELAXED) >> record % 64 & 1;
+    uint64_t word = __atomic_load_n(&segment->live[record / 64], __ATOMIC_RELAXED);
+    return (word >> record % 64 & 1) != segment->flipped;
+}
+
+static inline uint64_t segment_live_word(const struct segment *segment, size_t word)
+{
+    return segment->live[word] ^ (segment->flipped ? full_word(segment->record_limit, word) : 0);
 }
 
 /* ---- Segments and blocks (log.c, append.c, damage.c). All of these need LOG_LOCK. ---- */
@@ -188,7 +212,7 @@ struct segment *segment_at(const struct log *log, uint64_t address);
 
 /* A new segment is neither pinned nor sealed. */
 embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t record_limit,
-                              struct segment **segment_out);
+                              bool attached, struct segment **segment_out);
 void segment_set_live(struct segment *segment, uint32_t record);
 void segment_set_dead(struct segment *segment, uint32_t record);
 /* Gives a packed segment with no live record those that stored has or, with NULL, all. */
@@ -264,6 +288,13 @@ embtier_status base_with(struct ssd_table *table, struct segment *added, struct 
 /* Returns the previous base, to be freed once no lookup can be using it. */
 struct base *base_swap(struct ssd_table *table, struct base *base);
 void base_free(struct base *base);
+
+/* Closes an attached table's files, so that a table which was dropped does not keep them. */
+void ssd_close_tensor(struct ssd_table *table);
+/* Reads attached records of one table, whose heads are set (attached.c). If it fails, they stay
+ * LOST_UNREAD: a changed file loses no row, and must not be repaired. */
+embtier_status attached_read(struct ssd_table *table, struct tensor_io *io,
+                             struct ssd_record *const *records, size_t count);
 
 /* ---- Footers (footers.c) ---- */
 

@@ -38,8 +38,10 @@ embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *store
                    before->packed.records != stored->packed.records))
         return fail_damaged(segment_path(segment).text, "its manifests disagree about it");
     mutex_lock(&table->log->lock);
-    embtier_status status = segment ? segment_grow(segment, records)
-                                    : segment_create(table, stored->id, records, &segment);
+    embtier_status status = segment
+                                ? segment_grow(segment, records)
+                                : segment_create(table, stored->id, records,
+                                                 manifest_segment_is_attached(stored), &segment);
     if (status == EMBTIER_OK) {
         if (stored->last_footer.offset > segment->last_footer.offset)
             segment->last_footer = stored->last_footer;
@@ -57,6 +59,7 @@ embtier_status log_adopt(struct ssd_table *table, struct manifest_segment *store
 
 embtier_status segment_check_length(struct segment *segment)
 {
+    if (segment->attached) return EMBTIER_OK;
     embtier_status status = segment_acquire_fd(segment, true);
     if (status != EMBTIER_OK) return status;
     int64_t bytes = fs->size(segment->fd);
@@ -164,6 +167,7 @@ static embtier_status load_segment(const struct table_load *load,
 embtier_status log_load_table(struct ssd_table *table, const struct table_load *load,
                               struct scratch_pool *pool)
 {
+    ssd_offer_tensor(table, load->stored->tensor, pool);
     embtier_status status = adopt_segments(table, load);
     for (size_t s = 0; s < load->stored->segment_count && status == EMBTIER_OK; s++)
         if (!load->stored->segments[s].packed.kind)

@@ -32,6 +32,7 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
     *log_out = log;
     log->directory = path_format("%s", options->directory);
     log->io = options->io;
+    log->kernels = options->kernels ? options->kernels : kernels_select(EMBTIER_SIMD_AUTO);
     log->salvages_media = options->salvages_media;
     log->segment_bytes = options->segment_bytes;
     log->queue_limit_bytes = options->buffer_bytes;
@@ -48,6 +49,21 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
     return status == EMBTIER_OK ? probe_direct_io(log, options) : status;
 }
 
+/* An attached segment's bitmap is mapped, so that its pages stay untouched while they are zeros. */
+static uint64_t *bitmap_create(uint32_t records, bool attached)
+{
+    return attached ? pages_map(bitmap_words(records) * sizeof(uint64_t))
+                    : calloc(bitmap_words(records), sizeof(uint64_t));
+}
+
+static void bitmap_free(uint64_t *bitmap, uint32_t records, bool attached)
+{
+    if (attached)
+        pages_unmap(bitmap, bitmap_words(records) * sizeof *bitmap);
+    else
+        free(bitmap);
+}
+
 /* Closes a segment, and removes its file if this log created it and no manifest names it. */
 static void segment_free(struct segment *segment)
 {
@@ -56,7 +72,7 @@ static void segment_free(struct segment *segment)
     if (segment->writable && segment->on_disk && !segment->in_manifest)
         fs->remove(segment_path(segment).text);
     mapping_close(&segment->index_view);
-    free(segment->live);
+    bitmap_free(segment->live, segment->record_limit, segment->attached);
     free(segment->changed);
     free(segment->lost);
     segment->table->segment_count--;
@@ -77,7 +93,7 @@ void log_free(struct log *log)
 }
 
 embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t record_limit,
-                              struct segment **segment_out)
+                              bool attached, struct segment **segment_out)
 {
     struct log *log = table->log;
     while (log->first_free_index < log->segment_count && log->segments[log->first_free_index])
@@ -92,11 +108,11 @@ embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t rec
         return fail_memory();
 
     struct segment *segment = malloc(sizeof *segment);
-    uint64_t *live = calloc(bitmap_words(record_limit), sizeof *live);
+    uint64_t *live = bitmap_create(record_limit, attached);
     uint64_t *changed = calloc(bitmap_words(bitmap_words(record_limit)), sizeof *changed);
     if (!segment || !live || !changed) {
         free(segment);
-        free(live);
+        bitmap_free(live, record_limit, attached);
         free(changed);
         return fail_memory();
     }
@@ -105,6 +121,7 @@ embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t rec
                                 .index = (uint32_t)log->first_free_index,
                                 .record_limit = record_limit,
                                 .live = live,
+                                .attached = attached,
                                 .changed = changed,
                                 .fd = -1};
     *segment_out = log->segments[segment->index] = segment;
@@ -142,6 +159,7 @@ static void count_live(struct segment *segment, int64_t change)
     segment->live_count += (uint32_t)change;
     segment->table->live_count += (uint64_t)change;
     if (segment->packed.kind) segment->table->packed_count += (uint64_t)change;
+    if (segment->attached) segment->table->attached_count += (uint64_t)change;
 }
 
 void segment_set_live(struct segment *segment, uint32_t record)
@@ -155,22 +173,28 @@ void segment_set_all_live(struct segment *segment, const struct manifest_segment
 {
     assert(segment->packed.kind && segment->live_count == 0);
     size_t words = bitmap_words(segment->packed.records);
-    for (size_t word = 0; word < words; word++)
-        segment->live[word] =
-            stored ? manifest_live_word(stored, word) : full_word(segment->packed.records, word);
-    count_live(segment, (int64_t)bit_count(segment->live, words));
+    uint32_t records = segment->packed.records;
+    const uint64_t *live = stored ? stored->live : NULL;
+    segment->flipped = segment->attached;
+    for (size_t word = 0; (live || !segment->flipped) && word < words; word++) {
+        uint64_t bits = live ? live[word] : full_word(records, word);
+        if (bits != segment_live_word(segment, word))
+            segment->live[word] = segment->flipped ? bits ^ full_word(records, word) : bits;
+    }
+    count_live(segment, live ? (int64_t)bit_count(live, words) : records);
 }
 
 void segment_mark_dead_words(struct segment *segment)
 {
+    if (segment->live_count == segment->packed.records) return;
     for (size_t word = 0; word < bitmap_words(segment->packed.records); word++)
-        if (segment->live[word] != full_word(segment->packed.records, word))
+        if (segment_live_word(segment, word) != full_word(segment->packed.records, word))
             bit_set(segment->changed, word);
 }
 
 void segment_set_dead(struct segment *segment, uint32_t record)
 {
-    if (!bit_get(segment->live, record)) return;
+    if (!segment_is_live(segment, record)) return;
     flip_live(segment, record);
     bit_set(segment->changed, record / 64);
     count_live(segment, -1);
@@ -192,12 +216,15 @@ void ssd_table_drop(struct ssd_table *table)
     for (size_t index = 0; index < log->segment_count; index++) {
         struct segment *segment = log->segments[index];
         if (!segment || segment->table != table) continue;
-        memset(segment->live, 0, bitmap_words(segment->record_limit) * sizeof *segment->live);
+        if (!segment->flipped || segment->live_count < segment->record_limit)
+            memset(segment->live, 0, bitmap_words(segment->record_limit) * sizeof *segment->live);
+        segment->flipped = false;
         segment->live_count = segment->unnamed_count = 0;
         segment_retire_if_unused(segment);
     }
-    table->live_count = table->packed_count = 0;
+    table->live_count = table->packed_count = table->attached_count = 0;
     mutex_unlock(&log->lock);
+    if (table->is_attached) ssd_close_tensor(table);
 }
 
 struct segment *segment_at(const struct log *log, uint64_t address)
@@ -361,10 +388,11 @@ void log_cut_tails(struct log *log)
 {
     for (size_t index = 0; index < log->segment_count; index++) {
         const struct segment *segment = log->segments[index];
-        int fd = segment && !segment->in_version ? fs->open(segment_path(segment).text, O_RDWR)
-                                                 : -ENOENT;
+        if (!segment || segment->in_version || segment->attached) continue;
+        int fd = fs->open(segment_path(segment).text, O_RDWR);
         if (fd < 0) continue;
-        if (fs->size(fd) > (int64_t)segment->written_bytes && fs->links(fd) == 1)
+        struct file_stamp stamp;
+        if (fs->stamp(fd, &stamp) == 0 && stamp.bytes > segment->written_bytes && stamp.links == 1)
             fs->resize(fd, segment->written_bytes);
         fs->close(fd);
     }
@@ -421,11 +449,12 @@ struct log_totals log_totals(struct log *log)
     for (size_t index = 0; index < log->segment_count; index++) {
         const struct segment *segment = log->segments[index];
         if (!segment) continue;
+        totals.live_records += segment->live_count;
+        if (segment->attached) continue;
         totals.segments++;
         uint64_t bytes = footer_block_end(segment->last_footer);
         totals.disk_bytes += bytes;
         totals.largest_segment_bytes = max_u64(totals.largest_segment_bytes, bytes);
-        totals.live_records += segment->live_count;
         totals.packed_records += segment->packed.kind ? segment->live_count : 0;
         totals.live_bytes += (uint64_t)segment->live_count * segment->table->layout.row_bytes;
         count_damage(segment, &totals);

@@ -40,7 +40,7 @@ static embtier_status create_segment(struct packed_writer *writer)
     struct log *log = writer->table->log;
     mutex_lock(&log->lock);
     embtier_status status =
-        segment_create(writer->table, fs->random(), writer->record_limit, &writer->segment);
+        segment_create(writer->table, fs->random(), writer->record_limit, false, &writer->segment);
     if (status == EMBTIER_OK) {
         writer->segment->writable = writer->segment->sealed = true;
         writer->segment->pins++;

@@ -23,6 +23,11 @@ static embtier_status add_segment(struct record_set *set, struct segment *segmen
     return EMBTIER_OK;
 }
 
+static bool skips(const struct record_set *set, const struct segment *segment)
+{
+    return segment && segment->attached && set->attached == ATTACHED_SKIPPED;
+}
+
 embtier_status record_set_add_live(struct record_set *set, struct segment *segment)
 {
     struct log *log = set->table->log;
@@ -30,8 +35,13 @@ embtier_status record_set_add_live(struct record_set *set, struct segment *segme
     mutex_lock(&log->lock);
     for (size_t index = 0; index < log->segment_count && status == EMBTIER_OK; index++) {
         struct segment *found = log->segments[index];
-        if (found && found->live_count && (segment ? found == segment : found->table == set->table))
-            status = add_segment(set, found, found->live, bitmap_words(found->record_limit));
+        if (!found || !found->live_count || skips(set, found) ||
+            (segment ? found != segment : found->table != set->table))
+            continue;
+        size_t words = bitmap_words(found->record_limit);
+        status = add_segment(set, found, found->live, words);
+        for (size_t word = 0; status == EMBTIER_OK && found->flipped && word < words; word++)
+            set->segments[index].bits[word] = segment_live_word(found, word);
     }
     mutex_unlock(&log->lock);
     return status;
@@ -95,6 +105,7 @@ embtier_status record_set_add_stored(struct record_set *set, const struct manife
                                      const struct manifest_segment *except)
 {
     size_t words = stored->live_words, shared = except ? min_u64(except->live_words, words) : 0;
+    if (skips(set, stored->pinned)) return EMBTIER_OK;
     uint64_t any = 0;
     for (size_t word = 0; word < words && !any && !(except && !except->live); word++)
         any = manifest_live_word(stored, word) & ~(word < shared ? except->live[word] : 0);
@@ -116,6 +127,18 @@ embtier_status record_set_add_difference(struct record_set *set,
     for (size_t s = 0; stored && s < stored->segment_count && status == EMBTIER_OK; s++)
         status = record_set_add_stored(set, &stored->segments[s],
                                        manifest_find_segment(except, stored->segments[s].id));
+    return status;
+}
+
+embtier_status record_set_add_hidden(struct record_set *set, const struct manifest_table *stored)
+{
+    embtier_status status = EMBTIER_OK;
+    for (size_t s = 0; s < stored->segment_count && status == EMBTIER_OK; s++) {
+        struct manifest_segment all_live = stored->segments[s];
+        all_live.live = NULL;
+        if (manifest_segment_is_attached(&all_live))
+            status = record_set_add_stored(set, &all_live, &stored->segments[s]);
+    }
     return status;
 }
 
@@ -183,8 +206,9 @@ static uint64_t next_address(struct record_set *set)
 {
     for (size_t index; (index = set->position >> RECORD_BITS) < set->segment_count;) {
         const struct set_segment *member = &set->segments[index];
-        size_t record = bit_next(member->bits, member->words, address_record(set->position));
-        if (record < member->words * 64) {
+        size_t words = skips(set, member->segment) ? 0 : member->words;
+        size_t record = bit_next(member->bits, words, address_record(set->position));
+        if (record < words * 64) {
             set->position = log_address(member->segment, record) + 1;
             return set->position - 1;
         }
@@ -203,7 +227,10 @@ embtier_status record_set_read(struct record_set *set, struct scratch *scratch, 
     if (!wanted || !ssd_alloc_rows(set->table, scratch, records, limit)) return fail_memory();
     size_t count = 0;
     for (; count < limit && (records[count].address = next_address(set)) != 0; count++) {
-        records[count].unconfirmed = records[count].is_new = false;
+        records[count].unconfirmed = records[count].is_new = records[count].as_stored = false;
+        if (set->attached == ATTACHED_NAMED &&
+            set->segments[records[count].address >> RECORD_BITS].segment->attached)
+            records[count].weights = records[count].state = NULL;
         wanted[count] = &records[count];
     }
     *records_out = records;
@@ -270,12 +297,13 @@ static embtier_status visit_heads(void *context, struct segment *segment,
     return status;
 }
 
-/* Visits the records of one of the set's segments. */
+/* Visits the records of one of the set's segments. Attached ones are only named. */
 static embtier_status read_member(const struct record_set *set, size_t index,
                                   struct scratch_pool *pool, record_visit *visit, void *context,
                                   struct failure *on_loss)
 {
-    struct record_set view = {set->table, set->segments, index + 1, (uint64_t)index << RECORD_BITS};
+    struct record_set view = {set->table, set->segments, index + 1, (uint64_t)index << RECORD_BITS,
+                              ATTACHED_NAMED};
     return record_set_read_all(&view, pool, visit, context, on_loss);
 }
 

@@ -161,7 +161,7 @@ static uint64_t copy_bytes(const struct segment *segment)
 /* Only the base's pin keeps such a segment. Compacting it writes nothing, and takes it out. */
 static bool is_empty_in_base(const struct segment *segment)
 {
-    return segment->in_base && segment->live_count == 0;
+    return segment->in_base && segment->live_count == 0 && !segment->attached;
 }
 
 static bool is_candidate(const struct segment *segment, enum victim_kind victims, bool within_bound)

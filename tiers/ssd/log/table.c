@@ -15,6 +15,7 @@ struct ssd_table *ssd_table_create(struct log *log, const struct table_definitio
     if (!table) return NULL;
     table->fresh_state = table + 1;
     optimizer_fresh_state(&definition->optimizer, definition->dim, table->fresh_state);
+    pthread_mutex_init(&table->tensor.lock, NULL);
     table->log = log;
     table->owner = owner;
     table->hash_seed = hash_seed;
@@ -32,6 +33,7 @@ void ssd_table_free(struct ssd_table *table)
     if (!table) return;
     assert(table->segment_count == 0 && "a table outlasts its segments");
     key_index_clear(&table->index);
+    ssd_set_tensor(table, NULL);
     free(table->base); /* After log_free, its pins mean nothing. */
     free(table);
 }
