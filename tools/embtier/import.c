@@ -4,7 +4,6 @@
 #include "tools/formats/batch.h"
 #include "tools/formats/input.h"
 
-#include <ctype.h>
 #include <signal.h>
 #include <strings.h>
 
@@ -189,8 +188,7 @@ static void explain(const struct import *import)
         optimizers_share_slots(table->optimizer.kind, EMBTIER_ADAM))
         cli_note("the files lack the step, which Adam's bias correction needs; give "
                  "optimizer.iterations as --step");
-    if (input->has_text_id && table->key_type == EMBTIER_KEY_TEXT &&
-        isdigit((unsigned char)*input->first_text_id))
+    if (input->text_id_is_odd && table->key_type == EMBTIER_KEY_TEXT)
         cli_note("the keys are text, because the id '%s' is not a plain int64; look rows up by "
                  "strings, or give --key-type int64",
                  input->first_text_id);

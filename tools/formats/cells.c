@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
+#include <strings.h>
 
 /* Larger floats do not tell neighbouring integers apart. */
 #define MAX_EXACT 0x1p53
@@ -115,6 +116,17 @@ static bool read_list(struct input *input, const struct selection *selection, st
                        label.text, SHOWN(cell), selection->dim);
 }
 
+/* Recognizes the row of sums that a spreadsheet may end in. */
+static bool is_total(struct selection *selection, struct text id, struct matrix rows, size_t row)
+{
+    const void *values = (const char *)rows.values + row * rows.row_bytes;
+    double weight = rows.type == VALUE_FLOAT64 ? *(const double *)values : *(const float *)values;
+    double sum = selection->first_weights;
+    selection->first_weights += weight;
+    return text_bytes(id) >= 5 && strncasecmp(id.end - 5, "total", 5) == 0 &&
+           fabs(weight - sum) < 1e-4 * fabs(sum) && selection->survey.rows > 3;
+}
+
 bool selection_read(struct input *input, struct selection *selection, const struct text *cells,
                     uint64_t line, struct matrix rows, size_t row)
 {
@@ -132,5 +144,8 @@ bool selection_read(struct input *input, struct selection *selection, const stru
                                SHOWN(cell));
         matrix_put(rows, row, i, number);
     }
-    return selection->id == NO_COLUMN || read_id(input, selection, cells[selection->id], line);
+    if (selection->id == NO_COLUMN) return true;
+    return (!is_total(selection, cells[selection->id], rows, row) ||
+            source_fail(input->source, line, "it is the total of the rows above; remove it")) &&
+           read_id(input, selection, cells[selection->id], line);
 }

@@ -73,9 +73,10 @@ struct input {
     bool guesses_key_type;
     /* Adds the ids of these rows of a part, in the place of its keys. May be NULL. */
     bool (*read_ids)(struct input *input, const struct part *part, uint64_t first, size_t count);
-    bool is_numbered; /* The rows have no keys, so their numbers are used. */
-    bool is_blank;    /* The file has no rows, and says nothing about their keys or type. */
-    bool has_text_id; /* An id that is not a plain integer was read for an int64 table. */
+    bool is_numbered;    /* The rows have no keys, so their numbers are used. */
+    bool is_blank;       /* The file has no rows, and says nothing about their keys or type. */
+    bool has_text_id;    /* An id that is not a plain integer was read for an int64 table. */
+    bool text_id_is_odd; /* It follows plain integers, or is digits itself. */
     char first_text_id[64];
 
     /* The ids are words: of a repeated one the first row is kept, as in gensim. */

@@ -1,7 +1,7 @@
 /* Turns the ids or integers that an input delivers into the keys of the table that they go to. */
 #include "keys.h"
 
-#include <string.h>
+#include <ctype.h>
 
 bool keys_resolve(struct input *input, struct batch *batch, bool *needs_text_out)
 {
@@ -22,6 +22,7 @@ bool keys_resolve(struct input *input, struct batch *batch, bool *needs_text_out
     if (!input->has_text_id)
         snprintf(input->first_text_id, sizeof input->first_text_id, "%.*s", (int)bytes, id);
     input->has_text_id = true;
+    input->text_id_is_odd |= first_text > 0 || isdigit((unsigned char)*input->first_text_id);
     *needs_text_out = input->guesses_key_type;
     return true;
 }

@@ -79,15 +79,15 @@ static bool is_all_names(const struct sampled_row *row)
 static bool is_numbered_header(const struct sample *sample, size_t at)
 {
     const struct sampled_row *row = &sample->rows[at];
-    if (!row->is_series) return false;
-    if (row->has_id_name) return true;
+    if (row->is_series && row->has_id_name) return true;
     bool ids_are_integers = row->first_kind == CELL_TEXT, weights_are_floats = true;
     for (const struct sampled_row *below = row + 1; below < sample->rows + sample->count; below++) {
         ids_are_integers &= below->first_kind == CELL_INTEGER;
         weights_are_floats &= below->kinds[CELL_INTEGER] == 0 || below->is_series;
     }
-    return at + 1 < sample->count && row->series_length >= 2 &&
-           (ids_are_integers || weights_are_floats);
+    if (at + 1 == sample->count) return false;
+    if (row->has_id_name) return ids_are_integers;
+    return row->is_series && row->series_length >= 2 && (ids_are_integers || weights_are_floats);
 }
 
 /* Finds the first row that is as wide as the data, and returns whether it is a header. R and pandas

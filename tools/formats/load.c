@@ -248,6 +248,7 @@ static bool load_rows(struct load *load, embtier_store *store)
     for (size_t i = 0; load->keeps_usage && i < parts->count; i++)
         producer.has_usage |= parts->items[i].counts.path || parts->items[i].timestamps.path;
     if (!load_packed(load->batch.table, producer)) return false;
+    load->input->text_id_is_odd |= load->needs_text && load->loaded->rows_read > 0;
     return !load->needs_text ||
            (keys_become_text(store, &load->batch, &load->numbered) &&
             load_packed(load->batch.table, producer) && drop_table(store, load->numbered));

@@ -159,6 +159,33 @@ static bool starts_series(const struct choice *choice, size_t index, bool *is_se
     return numeric >= 2;
 }
 
+static bool may_be_weight(const struct choice *choice, size_t index)
+{
+    enum id_name name = id_name(choice->survey->columns[index].name);
+    enum cell_kind kind = kind_at(choice, index);
+    return !choice->is_taken[index] && ((kind >= CELL_INTEGER && name == NAME_OTHER) ||
+                                        (kind == CELL_FRACTION && name == NAME_OF_INDEX));
+}
+
+/* A number that is missing from the series may be the name that a column beside it has lost. */
+static bool check_series(const struct choice *choice, size_t stem)
+{
+    const struct selection *selection = choice->selection;
+    size_t count = selection->vector_count;
+    if (count == 0) return true;
+    unsigned long first = number_of(choice->survey, selection->vector[0]),
+                  last = number_of(choice->survey, selection->vector[count - 1]);
+    bool is_whole = last - first + 1 == count && first <= (stem > 0);
+    for (size_t i = 0; i < choice->survey->count; i++)
+        if (kind_at(choice, i) == CELL_FRACTION && may_be_weight(choice, i) &&
+            (!is_whole || !*choice->survey->columns[i].name))
+            return source_fail(choice->report, 0,
+                               "%s may or may not belong to the numbered columns; mend the header, "
+                               "or give the vector's columns as --name FIRST:LAST",
+                               column_label(choice->survey, i).text);
+    return true;
+}
+
 /* Takes the one column of lists or the one series, if there is any. Of several, only a single one
  * that is named like a vector will do. */
 static bool take_evident_vector(struct choice *choice, bool *is_seen)
@@ -192,7 +219,7 @@ static bool take_evident_vector(struct choice *choice, bool *is_seen)
           kind_at(choice, 1) == CELL_FRACTION && !choice->request->is_dense &&
           !choice->request->words)))
         choice->is_taken[id = found] = true;
-    bool ok = take_series(choice, name, bytes);
+    bool ok = take_series(choice, name, bytes) && check_series(choice, bytes);
     if (id != NO_COLUMN) choice->is_taken[id] = false;
     return ok;
 }
@@ -215,9 +242,7 @@ static bool take_numbers(struct choice *choice)
 {
     const struct selection *selection = choice->selection;
     for (size_t i = 0; i < choice->survey->count; i++)
-        if (kind_at(choice, i) >= CELL_INTEGER &&
-            id_name(choice->survey->columns[i].name) == NAME_OTHER)
-            take(choice, i);
+        if (may_be_weight(choice, i)) take(choice, i);
     if (selection->vector_count == 0 || selection->vector_count == choice->request->dim)
         return true;
     size_t first = selection->vector[0], last = selection->vector[selection->vector_count - 1];
@@ -237,7 +262,11 @@ static bool may_be_id(const struct choice *choice, size_t index)
     const struct survey *survey = choice->survey;
     const struct sampled_column *column = &survey->columns[index];
     enum cell_kind kind = kind_at(choice, index);
-    if (choice->is_taken[index] || kind == CELL_MISSING) return false;
+    if (choice->is_taken[index]) return false;
+    if (kind == CELL_MISSING) return id_name(column->name) == NAME_LIKE_ID;
+    if (kind == CELL_FRACTION && id_name(column->name) == NAME_OF_INDEX &&
+        !column->cells[CELL_TEXT])
+        return false;
     if (kind == CELL_TEXT || id_name(column->name) != NAME_OTHER) return true;
     if (index > 0 && choice->selection->vector_count == 0) return false;
     if (column->cells[CELL_TEXT]) return 2 * column->cells[CELL_FRACTION] <= survey->rows;

@@ -14,7 +14,8 @@ struct selection {
     size_t *vector, vector_count; /* A column for each weight, or one that holds lists. */
     bool is_list;
     size_t dim;
-    bool has_float_ids; /* The ids are integers that are written as floats. */
+    bool has_float_ids;   /* The ids are integers that are written as floats. */
+    double first_weights; /* The sum of the first weight over the rows so far. */
     bool took_empty_id, noted_spaces;
 };
 

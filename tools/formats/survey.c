@@ -73,7 +73,7 @@ enum cell_kind column_kind(const struct sampled_column *column)
     size_t filled = numbers + cells[CELL_TEXT] + cells[CELL_LIST];
     if (filled == 0) return CELL_MISSING;
     if (2 * cells[CELL_LIST] >= filled && cells[CELL_LIST] > numbers) return CELL_LIST;
-    if (2 * numbers < filled) return CELL_TEXT;
+    if (2 * numbers < filled && 5 * cells[CELL_FRACTION] < filled) return CELL_TEXT;
     return cells[CELL_FRACTION] ? CELL_FRACTION : cells[CELL_WHOLE] ? CELL_WHOLE : CELL_INTEGER;
 }
 

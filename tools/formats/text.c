@@ -129,5 +129,6 @@ size_t text_to_list(struct text text, struct matrix rows, size_t row, size_t cap
         if (count < capacity) matrix_put(rows, row, count, number);
         count++;
     }
-    return depth == 0 && (count > 1 || number_depth > 0) ? count : 0;
+    return depth == 0 && (count > 1 || (number_depth > 0 && *text_trim(text).start != '(')) ? count
+                                                                                            : 0;
 }
