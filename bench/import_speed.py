@@ -1,4 +1,4 @@
-"""Times embtier import and export beside gensim's loader and a plain copy, on files that it makes.
+"""Times embtier import and export beside other programs' loaders, on files that it makes.
 
 python bench/import_speed.py build/bin/embtier [DIR]
 """
@@ -14,10 +14,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pyarrow.csv
+import pyarrow.json
 import safetensors.numpy
 from gensim.models import KeyedVectors
 
-ROUNDS, WORDS, KEYS = 3, 50_000, 2_000_000
+ROUNDS, WORDS, SKUS, KEYS = 3, 50_000, 200_000, 2_000_000
 
 
 def make_files(folder: Path) -> None:
@@ -27,6 +30,11 @@ def make_files(folder: Path) -> None:
     vectors.add_vectors([f"word{i}" for i in range(WORDS)], rows)
     vectors.save_word2vec_format(folder / "words.vec")
     vectors.save_word2vec_format(folder / "words.bin", binary=True)
+    skus = pd.Index([f"sku-{i}" for i in range(SKUS)], name="id")
+    frame = pd.DataFrame(random.standard_normal((SKUS, 64), np.float32), index=skus)
+    frame.to_csv(folder / "skus.csv")
+    lists = pd.DataFrame({"id": skus, "vector": list(frame.to_numpy())})
+    lists.to_json(folder / "skus.jsonl", orient="records", lines=True)
     keys = random.integers(-(2**63), 2**63, KEYS)
     tensors = {"keys": keys, "rows": random.standard_normal((KEYS, 64), np.float32)}
     safetensors.numpy.save_file(tensors, folder / "table.safetensors")
@@ -54,16 +62,23 @@ def compare(program: str, folder: Path) -> None:
     copy = command("dd", f"if={table}", f"of={out}/copy", "bs=2M", "oflag=direct", "conv=fsync")
     export = command(program, "export", folder / "store", "t", out / "t.safetensors", "--no-state")
     text, binary = folder / "words.vec", folder / "words.bin"
+    csv, jsonl = folder / "skus.csv", folder / "skus.jsonl"
+    floats = dict.fromkeys(map(str, range(64)), "float32")
+    typed = pyarrow.csv.ConvertOptions(column_types=floats)
+    read_arrow = partial(pyarrow.csv.read_csv, csv, convert_options=typed)
     cases = [
         ("import text", importer(text), "gensim", partial(load, text)),
         ("import binary", importer(binary), "gensim", partial(load, binary, binary=True)),
+        ("import CSV", importer(csv), "pandas", partial(pd.read_csv, csv, dtype=floats)),
+        ("import CSV", importer(csv), "pyarrow", read_arrow),
+        ("import JSON Lines", importer(jsonl), "pyarrow", partial(pyarrow.json.read_json, jsonl)),
         ("import safetensors", importer(table), "dd", copy),
         ("export safetensors", export, "dd", copy),
     ]
     for name, ours, peer, theirs in cases:
         pairs = [(seconds(ours, out), seconds(theirs, out)) for _ in range(ROUNDS)]
         our_s, their_s = (statistics.median(side) for side in zip(*pairs, strict=True))
-        print(f"{name:20}{our_s:6.2f} s   {peer:7}{their_s:6.2f} s   {their_s / our_s:5.2f}x")
+        print(f"{name:20}{our_s:6.2f} s   {peer:8}{their_s:6.2f} s   {their_s / our_s:5.2f}x")
 
 
 if __name__ == "__main__":

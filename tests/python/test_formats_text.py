@@ -108,7 +108,11 @@ def test_headers_quotes_and_names_with_numbers(name, content, ids):
 @pytest.mark.parametrize(
     "name, content, cause",
     [
-        ("v.csv", "user_id,item_id,e0,e1\n1,2,0.5,1\n", "'user_id', 'item_id'; pick one with --keys"),
+        (
+            "v.csv",
+            "user_id,item_id,e0,e1\n1,2,0.5,1\n",
+            "'user_id', 'item_id'; pick one with --keys",
+        ),
         ("v.csv", 'id,a,b\nx,"[1, 2]","[3, 4]"\n', "'a', 'b'; pick one with --name"),
         ("v.csv", "".join(f"w{i},{i * 7},.{i}1,.{i}2,.{i}3\n" for i in range(9)), "only integers"),
         ("v.csv", "id,x,y\na,NA,NA\nb,1,2\n", "line 2: column 'x' has 'NA'"),
@@ -122,8 +126,16 @@ def test_headers_quotes_and_names_with_numbers(name, content, ids):
         ("v.csv", 'id,v\na,"[1,2,3]"\nb,"(3,[0],[1.0])"\n', "not a list of 3 numbers"),
         ("v.csv", "id,x\n" + "a" * 65536 + ",1\n", "the limit is 65,535"),
         ("v.tsv", "a\t1,2\n", "one number or two"),
-        ("v.jsonl", '{"id":1,"v":[1,2]}\n{"id":2,"v":[1]}\n', "line 2: the list in column 'v' has 1"),
-        ("v.jsonl", '{"id":1,"v":[1,2]}\n{"id":null,"v":[1,2]}\n', "line 2: it has no value for 'id'"),
+        (
+            "v.jsonl",
+            '{"id":1,"v":[1,2]}\n{"id":2,"v":[1]}\n',
+            "line 2: the list in column 'v' has 1",
+        ),
+        (
+            "v.jsonl",
+            '{"id":1,"v":[1,2]}\n{"id":null,"v":[1,2]}\n',
+            "line 2: it has no value for 'id'",
+        ),
         ("v.jsonl", '{"id":1,"v":[1,2]}\n{"id":2,"v":[1,', "cut short"),
         ("v.json", '[{"id":1,"v":[1,2]},', "cut short"),
     ],
@@ -160,14 +172,20 @@ def test_the_key_type_of_a_table_that_exists_rules():
     run("import", "s", "t", write("digits.csv", "7,3\n"), "--merge")
     np.savez("integers.npz", keys=[8], rows=[[4.0]])
     run("import", "s", "t", "integers.npz", "--merge")
-    assert_same(rows_of("s"), np.array(["a", "007", "7", "8"], object), np.float32([[1, 2, 3, 4]]).T)
+    assert_same(
+        rows_of("s"), np.array(["a", "007", "7", "8"], object), np.float32([[1, 2, 3, 4]]).T
+    )
     assert run("import", "s", "t", "digits.csv", "--replace")["key_type"] == "text"
     refused("has text keys", "import", "s", "t", "digits.csv", "--merge", "--key-type", "int64")
 
     run("import", "n", "t", "digits.csv")
-    assert "not kept as they are written" in run("import", "n", "t", "words.csv", "--merge")["notes"]
+    assert (
+        "not kept as they are written" in run("import", "n", "t", "words.csv", "--merge")["notes"]
+    )
     keys = np.array([embtier.hash_strings(["a"])[0], 7])
     assert_same(rows_of("n"), keys, np.float32([[1], [2]]))
+    refused("key", "import", "n", "t", "words.csv", "--replace")
+    assert run("import", "n", "t", write("words.txt", "a 1\n"), "--replace")["key_type"] == "text"
 
 
 def test_several_files_and_folders_of_parts_are_one_table():
@@ -194,7 +212,9 @@ def test_lists_of_words_may_hold_more_than_the_word():
     for name, texts in lists.items():
         for text in texts:
             imports_as(["the", "of"], TWO, "m.npy", "--words", write(name, text))
-    imports_as(["Apollo 11", "Luna 24"], TWO, "m.npy", "--words", write("w", "Apollo 11\nLuna 24\n"))
+    imports_as(
+        ["Apollo 11", "Luna 24"], TWO, "m.npy", "--words", write("w", "Apollo 11\nLuna 24\n")
+    )
 
 
 def test_the_projectors_two_files():

@@ -87,7 +87,7 @@ static bool fill(struct import *import, embtier_store *store)
     import->uses_existing = exists && !import->replaces;
     import->replaced = exists && import->replaces;
     if (exists && !cli_engine_ok(embtier_get_table_info(table, &info, sizeof info))) return false;
-    const embtier_table_info old = info;
+    embtier_table_info old = info;
     bool *guesses = &import->input.guesses_key_type;
     *guesses &= !import->uses_existing && !import->has_key_type;
     if (import->uses_existing) {
@@ -109,6 +109,9 @@ static bool fill(struct import *import, embtier_store *store)
                  : input_load(&import->input, store, &table, &import->loaded)) ||
         !cli_engine_ok(embtier_get_table_info(table, &info, sizeof info)))
         return false;
+    /* Words have the same keys in a table of either type, so that change is no mistake. */
+    if (import->input.has_real_word && info.key_type == EMBTIER_KEY_TEXT)
+        old.key_type = info.key_type;
     if (import->replaced && !import->forces &&
         !cli_engine_ok(embtier_check_replacement(&old, &info, import->loaded.nonfinite_rows,
                                                  import->loaded.first_nonfinite_key)))

@@ -15,7 +15,7 @@ set_target_properties(fuzz_import PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_
 target_compile_options(fuzz_import PRIVATE -fsanitize=fuzzer,address,undefined)
 target_link_options(fuzz_import PRIVATE -fsanitize=fuzzer,address,undefined)
 find_package(ZLIB REQUIRED)
-target_link_libraries(fuzz_import PRIVATE embtier_cli ZLIB::ZLIB)
+target_link_libraries(fuzz_import PRIVATE embtier_cli ZLIB::ZLIB ${CSV_LIBRARY})
 embtier_register(fuzz_import fuzz_import -seed=1 -runs=2000 -malloc_limit_mb=16 -timeout=20
   -close_fd_mask=2 corpus_import)
 set_tests_properties(fuzz_import PROPERTIES LABELS fuzz)

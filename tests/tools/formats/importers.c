@@ -56,6 +56,12 @@ static void write_seeds(const char *corpus)
 {
     begin_seed(corpus, 0, "v\nthe 0.418 -1e-3\r\n. . . nan 2\n\nthe\t3 4");
     begin_seed(corpus, 4, "v\n2 2\n1 0.5 1 \n-7 2 3\n");
+    begin_seed(corpus, 0, "v.csv\nTitle\n,id,e0,e1\n0,7,0.5,1\n1,\"a\"\"\nb\",2,3e-01\n");
+    begin_seed(corpus, 0, "v\nsku;v\n1.0;\"array([1, 2], dtype=f)\"\n2.0;[3 4]\n");
+    begin_seed(corpus, 0,
+               "v\n{\"id\":\"\\u00e9\",\"f\":{\"v\":[1,NaN]}}\n{\"f\":{\"v\":[3,4]},\"id\":7}");
+    begin_seed(corpus, 1, "v.tsv\n0.5\t1\n2.5\t3\n" NEXT "meta.tsv\nword\tn\na\t9\nb\t4\n");
+    begin_seed(corpus, 1, "1.csv\n1,2\n" NEXT "2.csv\n" NEXT "3.csv\nb,3\n");
     begin_seed(corpus, 0, "v\n2 1\n");
     PUT("a \0\0\x80?\nb \0\0\0@");
 
