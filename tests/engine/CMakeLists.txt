@@ -28,7 +28,7 @@ embtier_test(engine_scale lifetimes.c orders.c)
 target_link_libraries(test_engine_scale PRIVATE embtier_rig)
 
 # Plain programs, since Criterion does not run under ThreadSanitizer.
-foreach(name race race_load race_maintenance race_versions)
+foreach(name race race_load race_maintenance race_texts race_versions)
   add_executable(test_engine_${name} ${name}.c race_rig.c)
   set_target_properties(test_engine_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_link_libraries(test_engine_${name} PRIVATE embtier_model embtier_scratch)

@@ -1,5 +1,6 @@
 /* Text keys. The oracle is an array that says, for each numbered id, whether it has a row. An id's
  * text and its row both follow from its number. */
+#include <glob.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -354,4 +355,61 @@ Test(texts, one_rule_reads_ids)
     for (size_t i = 0; i < COUNT_OF(WORDS); i++)
         REQUIRE(embtier_key_of_id(EMBTIER_KEY_INT64, WORDS[i], strlen(WORDS[i])) ==
                 (int64_t)XXH3_64bits(WORDS[i], strlen(WORDS[i])));
+}
+
+static void count_lost_rows(void *context, const embtier_damage *damage)
+{
+    *(uint64_t *)context += damage->key_count + damage->unnamed_rows;
+}
+
+Test(texts, that_are_damaged_cost_no_row_and_can_be_stored_again)
+{
+    bool present[IDS] = {0};
+    embtier_store *store = open_writer("store");
+    draw(&(struct rng){3}, IDS);
+    mark(present, true);
+    OK(upsert_batch(create(store, "t", 1, 0)));
+    OK(embtier_compact(store));
+    OK(embtier_close(store));
+
+    /* Flip a bit in one copy of some id's text, wherever it lies. */
+    char text[EMBTIER_MAX_TEXT_BYTES];
+    size_t victim = 0, flipped = 0, bytes, unnamed;
+    while (batch.numbers[victim] % 300 != 30) victim++;
+    size_t length = spell(batch.numbers[victim], text);
+    glob_t files;
+    REQUIRE(glob("store/*.segment", 0, NULL, &files) == 0);
+    for (size_t f = 0; f < files.gl_pathc; f++) {
+        uint8_t *data = load_file(files.gl_pathv[f], &bytes), *at;
+        for (; (at = memmem(data, bytes, text, length)); flipped++) *at ^= 1;
+        save_file(files.gl_pathv[f], data, bytes);
+    }
+    globfree(&files);
+    REQUIRE(flipped > 0);
+
+    int64_t *offsets = rig_memory(IDS + 1, sizeof *offsets);
+    float *rows = rig_memory(IDS, sizeof *rows);
+    store = open_writer("store");
+    embtier_table *table = table_of(store, "t");
+    OK(embtier_lookup(table, batch.keys, IDS, rows, NULL));
+    REFUSED(embtier_get_texts(table, batch.keys, IDS, NULL, 0, offsets, NULL), EMBTIER_CORRUPT,
+            "embtier repair");
+    REFUSED(upsert_batch(table), EMBTIER_CORRUPT, "texts");
+    embtier_abandon(store);
+
+    uint64_t lost_rows = 0;
+    embtier_repair_options options;
+    embtier_repair_options_init(&options, sizeof options);
+    options.context = &lost_rows;
+    options.on_damage = count_lost_rows;
+    OK(embtier_repair("store", &options));
+    store = open_writer("store");
+    table = table_of(store, "t");
+    OK(embtier_lookup(table, batch.keys, IDS, rows, NULL));
+    for (size_t i = 0; i < IDS; i++) REQUIRE(rows[i] == batch.rows[i] && lost_rows == 0);
+    OK(embtier_get_texts(table, batch.keys, IDS, NULL, 0, offsets, &unnamed));
+    REQUIRE(unnamed > 0 && unnamed < IDS / 20);
+    OK(upsert_batch(table));
+    require_holds(table, present);
+    embtier_abandon(store);
 }

@@ -163,6 +163,7 @@ static embtier_status create(struct workload *workload)
                                  model_spec("narrow", 3, EMBTIER_ADAM)};
     specs[1].admit_after = specs[2].admit_after = 2;
     specs[1].max_rows = CALL_KEYS;
+    specs[1].key_type = EMBTIER_KEY_TEXT;
     specs[2].expire_after = 3;
     specs[2].row_type = EMBTIER_FLOAT16;
     for (size_t i = 0; i < COUNT_OF(specs); i++)

@@ -89,6 +89,27 @@ static const char *compare_batch(const struct model_table *model, embtier_table 
     return wrong;
 }
 
+/* Every row of a text table must have its stored text. */
+static const char *compare_texts(const struct model_table *model, embtier_table *table,
+                                 const int64_t *keys, size_t count)
+{
+    char *texts = model_allocate(count, 8);
+    int64_t *offsets = model_allocate(count + 1, sizeof *offsets);
+    size_t unnamed = 0;
+    const char *wrong = NULL;
+    if (embtier_get_texts(table, keys, count, texts, 8 * count, offsets, &unnamed) != EMBTIER_OK)
+        wrong = failed("get_texts");
+    for (size_t i = 0; i < count && !wrong; i++)
+        if (unnamed || offsets[i + 1] != 8 * ((int64_t)i + 1) ||
+            embtier_hash_text(texts + 8 * i, 8) != keys[i])
+            wrong =
+                model_differs("table '%s': %zu texts are lost, or that of key %" PRId64 " is wrong",
+                              model->spec.name, unnamed, keys[i]);
+    free(texts);
+    free(offsets);
+    return wrong;
+}
+
 /* Looks up every key of the model, and a few keys that the model is unlikely to have. */
 static const char *compare_lookups(const struct model_table *model, embtier_table *table)
 {
@@ -103,6 +124,8 @@ static const char *compare_lookups(const struct model_table *model, embtier_tabl
     const char *wrong = NULL;
     for (size_t at = 0; at < count && !wrong; at += batch)
         wrong = compare_batch(model, table, keys + at, count - at < batch ? count - at : batch);
+    if (!wrong && model->spec.key_type == EMBTIER_KEY_TEXT)
+        wrong = compare_texts(model, table, keys + STRANGE_KEYS, count - STRANGE_KEYS);
     free(keys);
     return wrong;
 }
@@ -138,8 +161,8 @@ static bool same_initializer(const embtier_initializer *a, const embtier_initial
 bool model_same_options(const struct model_spec *a, const struct model_spec *b)
 {
     return a->dim == b->dim && a->row_type == b->row_type && a->admit_after == b->admit_after &&
-           a->seed == b->seed && a->max_rows == b->max_rows && a->expire_after == b->expire_after &&
-           same_optimizer(&a->optimizer, &b->optimizer) &&
+           a->key_type == b->key_type && a->seed == b->seed && a->max_rows == b->max_rows &&
+           a->expire_after == b->expire_after && same_optimizer(&a->optimizer, &b->optimizer) &&
            same_initializer(&a->initializer, &b->initializer);
 }
 
@@ -152,8 +175,9 @@ static const char *compare_info(const struct model_table *model, embtier_table *
         return model_differs("table '%s' is listed in place of '%s'", info.name, spec->name);
     if (info.dim != spec->dim || info.slot_floats != model->slot_floats ||
         info.row_type != spec->row_type || info.admit_after != spec->admit_after ||
-        info.seed != spec->seed || info.max_batch != spec->max_batch ||
-        info.max_rows != spec->max_rows || info.expire_after != spec->expire_after ||
+        info.key_type != spec->key_type || info.seed != spec->seed ||
+        info.max_batch != spec->max_batch || info.max_rows != spec->max_rows ||
+        info.expire_after != spec->expire_after ||
         !same_optimizer(info.optimizer, &spec->optimizer) ||
         !same_initializer(info.initializer, &spec->initializer))
         return model_differs("table '%s' has other options", spec->name);

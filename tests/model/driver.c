@@ -333,6 +333,7 @@ static struct model_spec draw_spec(struct driver *driver, const char *name, uint
     if (rng_one_in(&bounds, 4))
         spec.max_rows = 1 + rng_below(&bounds, driver->plan.key_range / 2 + 1);
     if (is_trained(&spec) && rng_one_in(&bounds, 4)) spec.expire_after = 1 + rng_below(&bounds, 40);
+    if (rng_one_in(&bounds, 4)) spec.key_type = EMBTIER_KEY_TEXT;
     return spec;
 }
 
@@ -361,6 +362,7 @@ static embtier_status warm_start(struct driver *driver, const struct model_table
         draw_spec(driver, name, source->spec.dim,
                   same_type ? source->spec.row_type : types[rng_below(rng, 3)]);
     if (is_trained(&spec) && rng_one_in(rng, 2)) spec.optimizer = source->spec.optimizer;
+    spec.key_type = source->spec.key_type;
     embtier_table *table;
     status = embtier_table_open(driver->mirror->store, source->spec.name, &table);
     return status == EMBTIER_OK ? mirror_create_from(driver->mirror, &spec, table, source) : status;

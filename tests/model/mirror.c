@@ -1,6 +1,7 @@
 /* Making each call on a real store and on its model. */
 #include "mirror.h"
 
+#include "base/text_key.h"
 #include "compare.h"
 
 #include <inttypes.h>
@@ -125,6 +126,25 @@ static void *junk(size_t count, size_t item_bytes)
 static const int64_t *keys_unless_int32(const int64_t *keys, const embtier_call_options *options)
 {
     return options && options->int32_keys ? NULL : keys;
+}
+
+/* Returns a write's options, with the texts of its keys if the table has any. The caller frees
+ * their text_offsets. */
+static embtier_call_options with_texts(const struct model_table *table, const int64_t *keys,
+                                       size_t count, const embtier_call_options *options)
+{
+    embtier_call_options call = options ? *options : model_feature("", NULL, 0).options;
+    if (!table || table->spec.key_type != EMBTIER_KEY_TEXT) return call;
+    int64_t *offsets = model_allocate(2 * count + 1, sizeof *offsets);
+    char *texts = (char *)(offsets + count + 1);
+    for (size_t i = 0; i < count; i++) {
+        text_of_key(keys[i], texts + offsets[i]);
+        offsets[i + 1] = offsets[i] + 8;
+    }
+    call.texts = texts;
+    call.text_offsets = offsets;
+    call.text_count = count;
+    return call;
 }
 
 /* Returns the model to which a write with this status must be applied, or NULL. */
@@ -255,6 +275,12 @@ embtier_status mirror_apply_many(struct mirror *mirror, const struct model_featu
                                  size_t count)
 {
     embtier_feature *real = real_features(mirror, features, count);
+    embtier_call_options *options = model_allocate(count, sizeof *options);
+    for (size_t f = 0; f < count; f++) {
+        options[f] = with_texts(model_find(mirror->live, features[f].name), features[f].keys,
+                                features[f].key_count, &features[f].options);
+        real[f].options = &options[f];
+    }
     embtier_status status =
         count != 1 ? embtier_apply_many(mirror->store, real, count)
         : real->offsets
@@ -262,6 +288,8 @@ embtier_status mirror_apply_many(struct mirror *mirror, const struct model_featu
                                    real->bag_count, real->gradients, real->options)
             : embtier_apply(real->table, real->keys, real->key_count, real->gradients,
                             real->options);
+    for (size_t f = 0; f < count; f++) free((void *)options[f].text_offsets);
+    free(options);
     struct model *model = written_model(mirror, status);
     if (model && model_apply_many(model, features, count) && status == EMBTIER_OK)
         status = mirror_judge(mirror, "the store took a step that overflows");
@@ -356,8 +384,11 @@ embtier_status mirror_upsert(struct mirror *mirror, const char *name, const int6
                              size_t key_count, const float *rows,
                              const embtier_call_options *options)
 {
+    embtier_call_options call =
+        with_texts(model_find(mirror->live, name), keys, key_count, options);
     embtier_status status = embtier_upsert(table_of(mirror, name), keys_unless_int32(keys, options),
-                                           key_count, rows, options);
+                                           key_count, rows, &call);
+    free((void *)call.text_offsets);
     struct model_table *model = written_table(mirror, name, status);
     if (model) model_upsert(model, keys, key_count, rows, options);
     return finish_pruning(mirror, name, status);
@@ -367,11 +398,13 @@ embtier_status mirror_insert(struct mirror *mirror, const char *name, const int6
                              size_t key_count, const float *rows,
                              const embtier_call_options *options)
 {
-    embtier_call_options call = options ? *options : model_feature(name, NULL, 0).options;
+    embtier_call_options call =
+        with_texts(model_find(mirror->live, name), keys, key_count, options);
     uint8_t *found = call.found = junk(key_count, 1);
     size_t inserted = SIZE_MAX;
     embtier_status status = embtier_insert(table_of(mirror, name), keys_unless_int32(keys, options),
                                            key_count, rows, &inserted, &call);
+    free((void *)call.text_offsets);
     struct model_table *model = written_table(mirror, name, status);
     if (model) {
         call.found = junk(key_count, 1);
@@ -397,15 +430,16 @@ static embtier_status produce(void *context, embtier_loader *loader)
     const struct load *load = context;
     embtier_status status = EMBTIER_OK;
     for (size_t at = 0; at < load->key_count && status == EMBTIER_OK; at += load->call_keys) {
-        embtier_call_options options = load->options;
+        size_t left = load->key_count - at, count = left < load->call_keys ? left : load->call_keys;
+        embtier_call_options options =
+            with_texts(load->table, load->keys + at, count, &load->options);
         if (options.int32_keys) options.int32_keys += at;
         if (options.slots) options.slots += at * load->table->slot_floats;
         if (options.counts) options.counts += at;
         if (options.timestamps) options.timestamps += at;
-        size_t left = load->key_count - at;
-        status = embtier_loader_add(loader, keys_unless_int32(load->keys + at, &options),
-                                    left < load->call_keys ? left : load->call_keys,
+        status = embtier_loader_add(loader, keys_unless_int32(load->keys + at, &options), count,
                                     load->rows + at * load->table->width, &options);
+        free((void *)options.text_offsets);
     }
     return status;
 }

@@ -40,6 +40,7 @@ embtier_table_options model_table_options(const struct model_spec *spec)
     options.max_batch = spec->max_batch;
     options.max_rows = spec->max_rows;
     options.expire_after = spec->expire_after;
+    options.key_type = spec->key_type;
     return options;
 }
 

@@ -15,6 +15,7 @@ struct model_spec {
     uint64_t max_batch;
     uint32_t admit_after;
     uint64_t max_rows, expire_after;
+    embtier_key_type key_type; /* In a text table, each key has the text of 8 bytes. */
 };
 
 /* Clones of a model share their rows, so a write makes a new row. */
