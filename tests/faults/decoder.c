@@ -222,14 +222,19 @@ static void table_head(struct cursor *in, struct commit *commit)
     spec.admit_after = u32(in);
     spec.max_rows = commit->version == 2 ? u64(in) : 0;
     spec.expire_after = commit->version == 2 ? u64(in) : 0;
-    check(commit->version == 1 || u32(in) == 0, "a key type other than int64");
+    spec.key_type = commit->version == 2 ? (embtier_key_type)u32(in) : 0;
     uint64_t step = u64(in);
     table->is_whole = commit->version == 2 && u32(in) == 1;
     table->hash_seed = commit->version == 2 ? u64(in) : 0;
     check(commit->version == 1 || u32(in) == 0, "an attached table");
     table->weight_bytes = weight_bytes_of(&spec);
     table->slot_bytes = slot_bytes_of(&spec);
-    table->is_counts = spec.admit_after == 0;
+    table->is_counts = spec.admit_after == 0 && spec.key_type == 0;
+    if (spec.admit_after == 0 && spec.key_type == 1) {
+        check(spec.dim == 256 && spec.row_type == 4 && !spec.seed, "a bad table of texts");
+        memcpy(spec.name, DECODED_TEXTS, sizeof DECODED_TEXTS);
+        spec.seed = table->hash_seed;
+    }
 
     const struct model_table *owner = table > commit->tables ? table[-1].rows : NULL;
     check(table->is_counts == (owner && owner->waiting), "a table of counts is out of place");

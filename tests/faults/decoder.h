@@ -6,6 +6,10 @@
 
 #include "model/model.h"
 
+/* The name under which a model has the pages of a table of texts, with their hash seed as its seed.
+ */
+#define DECODED_TEXTS "(texts)"
+
 /* Returns the store's newest commit, with the delta file applied unless delta is NULL. */
 struct model *decode(const char *directory, const char *delta);
 

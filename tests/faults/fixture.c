@@ -14,6 +14,7 @@
 #include "harness.h"
 #include "model/compare.h"
 #include "sample.h"
+#include "text_fixture.h"
 
 enum { MAX_FILE_BYTES = 65536 };
 
@@ -211,6 +212,8 @@ static void save(const char *root)
     save_directory(root, SAMPLE_STORE);
     save_directory(root, SAMPLE_BASE);
     save_file(root, SAMPLE_DELTA);
+    text_fixture_make();
+    save_directory(root, TEXT_STORE);
     sample_free(&sample);
 }
 
@@ -286,6 +289,10 @@ static void check_fixture(const char *root)
     load_file(root, SAMPLE_DELTA);
     check_ok(embtier_verify(SAMPLE_STORE, NULL));
     check_version(!strstr(root, "format-1"));
+    if (!strstr(root, "format-1")) {
+        load_directory(root, TEXT_STORE);
+        text_fixture_check();
+    }
 
     check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL), "the store, decoded by the format page");
     check_store(SAMPLE_STORE, decode(SAMPLE_BASE, SAMPLE_DELTA),
