@@ -117,6 +117,11 @@ bool mapping_was_unreadable(const struct mapping *mapping)
     return mapping->range ? mapping->range->unreadable : mapping->unreadable;
 }
 
+void mapping_evict(const struct mapping *mapping)
+{
+    if (mapping->range) madvise(mapping->range->start, mapping->range->bytes, MADV_DONTNEED);
+}
+
 void mapping_close(struct mapping *mapping)
 {
     struct mapped_range *range = mapping->range;

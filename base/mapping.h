@@ -20,6 +20,8 @@ embtier_status mapping_open(struct mapping *mapping, const char *path, uint64_t 
                             size_t bytes);
 /* Returns whether zeros stand in for bytes that could not be read. */
 bool mapping_was_unreadable(const struct mapping *mapping);
+/* Takes the pages out of the process's resident size. They can still be read. */
+void mapping_evict(const struct mapping *mapping);
 void mapping_close(struct mapping *mapping);
 
 #endif

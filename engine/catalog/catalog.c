@@ -92,6 +92,7 @@ void table_drop(embtier_table *table)
     handle_revoke(table);
     gpu_stage_free(table, true);
     placement_remove_table(&table->placement);
+    ssd_evict_base(table->ssd);
     ssd_table_drop(table->ssd);
     free(table->zero_row);
     table->zero_row = NULL;

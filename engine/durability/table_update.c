@@ -147,6 +147,7 @@ void table_update_publish(struct table_update *update, uint64_t step)
         if (bit_get(&cleared, partition))
             cache_clear(&table->caches[stripe_of_partition(table->store, partition)]);
     if (update->replaces) {
+        ssd_evict_base(table->ssd);
         update->replaced->ssd = table->ssd;
         table->ssd = update->ssd;
         table->hash_seed = ssd_hash_seed(table->ssd);

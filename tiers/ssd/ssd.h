@@ -77,6 +77,9 @@ struct ssd_table *ssd_table_create(struct log *log, const struct table_definitio
                                    uint64_t hash_seed, void *owner);
 /* Discards every record and empties the key index. No other call may be using the table. */
 void ssd_table_drop(struct ssd_table *table);
+/* Needs CATALOG_LOCK exclusively, for a table that is about to be dropped. Takes the indexes of its
+ * base out of the resident size, before lookups bring in those of the table that replaces it. */
+void ssd_evict_base(const struct ssd_table *table);
 /* A dropped table may be freed once it has no segments. Any table may be freed after log_free. */
 bool ssd_table_has_segments(const struct ssd_table *table);
 void ssd_table_free(struct ssd_table *table);

@@ -131,6 +131,13 @@ bool ssd_has_base(const struct ssd_table *table)
     return table->base != NULL;
 }
 
+void ssd_evict_base(const struct ssd_table *table)
+{
+    const struct base *base = table->base;
+    for (size_t e = 0; base && e < base->hashed_count; e++)
+        mapping_evict(&base->entries[e].segment->index_view);
+}
+
 const struct base_entry *base_seek_hash(const struct base *base, uint64_t hash)
 {
     return seek(base, SEGMENT_HASHED, hash);
