@@ -36,6 +36,7 @@ static const struct bench_case {
     {"cold-train", case_cold, ROCKSDB, SIDE_TRAIN, 6, 2 << 20},
     {"load", case_load, ROCKSDB, SIDE_LOAD, 10, 0},
     {"serve", case_serve, REDIS, SIDE_LOOKUP, 2, 2 << 20},
+    {"serve-text", case_serve, REDIS, SIDE_TEXT_LOOKUP, 4, 2 << 20},
     {"serve-packed", case_serve, REDIS, SIDE_PACKED_LOOKUP, 6, 2 << 20},
 };
 enum { CASE_COUNT = COUNT_OF(CASES) };
@@ -108,8 +109,8 @@ static void parse(struct request *request, int argc, char **argv)
         .about =
             "Times embtier against a peer, in turns, and checks that both give the same rows.\n"
             "The cases are hot-lookup, hot-limit, hot-train, cold-lookup, cold-limit,\n"
-            "cold-train, load, serve and serve-packed. The defaults need 16 GiB of RAM and\n30 GB "
-            "of disk.",
+            "cold-train, load, serve, serve-text and serve-packed. The defaults need 16 GiB\n"
+            "of RAM and 30 GB of disk.",
         .examples = "  tierbench compare --dir /mnt/ssd\n"
                     "  tierbench compare --peers libcuckoo --keys 1M --dim 16\n"
                     "  perf record -g tierbench compare --cases hot-train --alone --threads 1 "

@@ -27,7 +27,9 @@ static const char *start(const struct side_options *options, const char *const *
     if (!served) return "out of memory";
     served->lookup = lookup;
     served->dim = options->dim;
-    return resp_client_open(&served->client, command, options->clients, options->dim);
+    const char *error = resp_client_open(&served->client, command, options->clients, options->dim);
+    served->client.writes_text_ids = options->work == SIDE_TEXT_LOOKUP;
+    return error;
 }
 
 static const char *served_open(const struct side_options *options, void **self_out)
@@ -39,6 +41,7 @@ static const char *served_open(const struct side_options *options, void **self_o
     embtier_table_options table_options;
     embtier_table_options_init(&table_options, sizeof table_options);
     table_options.dim = options->dim;
+    if (options->work == SIDE_TEXT_LOOKUP) table_options.key_type = EMBTIER_KEY_TEXT;
     embtier_store *store = NULL;
     embtier_table *table = NULL;
     uint64_t bytes = 0;

@@ -4,7 +4,8 @@
 
 #include "bench/peers/side.h"
 
-/* served_ops uses MGET, or EMB.LOOKUP for SIDE_PACKED_LOOKUP. redis_ops always uses MGET. */
+/* served_ops uses MGET, or EMB.LOOKUP for SIDE_PACKED_LOOKUP. redis_ops always uses MGET.
+ * For SIDE_TEXT_LOOKUP both get ids of 16 characters, and embtier keeps them in a text table. */
 extern const struct side_ops served_ops, redis_ops;
 
 #endif

@@ -164,6 +164,14 @@ static char *put_key(char *at, int64_t key)
     return at + (end - start);
 }
 
+static char *put_text_key(char *at, int64_t key)
+{
+    at = stpcpy(at, "$18\r\nt:");
+    for (int shift = 60; shift >= 0; shift -= 4)
+        *at++ = "0123456789abcdef"[(uint64_t)key >> shift & 15];
+    return mempcpy(at, "\r\n", 2);
+}
+
 static char *put_bytes(char *at, const void *data, size_t bytes)
 {
     return mempcpy(mempcpy(at + sprintf(at, "$%zu\r\n", bytes), data, bytes), "\r\n", 2);
@@ -201,7 +209,7 @@ const char *resp_client_send(struct resp_client *client, struct connection *conn
         at +=
             sprintf(at, "*%zu\r\n$4\r\n%s\r\n", 1 + (rows ? 2 : 1) * count, rows ? "MSET" : "MGET");
         for (size_t i = 0; i < count; i++) {
-            at = put_key(at, keys[i]);
+            at = client->writes_text_ids ? put_text_key(at, keys[i]) : put_key(at, keys[i]);
             if (rows)
                 at = put_bytes(at, (const char *)rows + i * client->row_bytes, client->row_bytes);
         }

@@ -26,6 +26,7 @@ struct resp_client {
     size_t row_bytes, connection_count;
     struct connection *connections;
     char *request;
+    bool writes_text_ids; /* A key's id is its 16 hexadecimal digits, and not its decimal ones. */
     char message[256];
 };
 

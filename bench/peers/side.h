@@ -16,7 +16,7 @@ extern "C" {
 #define SIDE_LR 0.05F
 #define SIDE_EPS 1e-10F
 
-enum side_work { SIDE_LOOKUP, SIDE_TRAIN, SIDE_LOAD, SIDE_PACKED_LOOKUP };
+enum side_work { SIDE_LOOKUP, SIDE_TRAIN, SIDE_LOAD, SIDE_PACKED_LOOKUP, SIDE_TEXT_LOOKUP };
 
 struct side_options {
     enum side_work work;

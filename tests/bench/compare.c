@@ -79,6 +79,7 @@ Test(compare, fio_is_set_against_reads_from_the_disk)
 Test(compare, redis_and_our_server_give_the_same_rows)
 {
     expect_case("serve", "redis");
+    expect_case("serve-text", "redis");
     expect_case("serve-packed", "redis");
 }
 

@@ -12,11 +12,22 @@ struct table {
     embtier_table *handle;
     embtier_table_info info;
     size_t name_bytes, row_bytes;
+    bool has_longest_name; /* No other table's name begins with this name and a colon. */
     /* The remaining fields hold this table's share of the keys that keys_gather parsed. */
     size_t key_count;
     int64_t *keys;
     char *rows;
     uint8_t *found;
+    /* For a write to a text table, the keys' ids. */
+    char *texts;
+    int64_t *text_offsets;
+};
+
+/* The store's tables, as keys_list_tables last found them. */
+struct table_list {
+    size_t count, colon_name_count;
+    embtier_table *handles[EMBTIER_MAX_TABLES];
+    struct word colon_names[EMBTIER_MAX_TABLES]; /* The names that hold a colon. */
 };
 
 /* One thread's state for running commands. The memory and tables that it hands out last until the
@@ -28,6 +39,7 @@ struct context {
     char error[1024];
     char refusal[1024]; /* While commits fail, the error for writes that need disk space. */
     struct block *blocks;
+    struct table_list list; /* This outlasts the command. */
     size_t table_count;
     struct table tables[EMBTIER_MAX_TABLES];
 };
@@ -56,8 +68,9 @@ enum command_trait {
     FOUND_OPTION = 1 << 11,  /* The FOUND option may follow. */
     /* The command is a write that adds no row, so it may run while commits fail. */
     ADDS_NO_ROWS = 1 << 12,
-    ALL_KEYS = 1 << 13, /* Every argument is a key. */
-    FAST = 1 << 14      /* COMMAND flags it as fast, because Redis does. */
+    ALL_KEYS = 1 << 13,     /* Every argument is a key. */
+    TEXT_OPTIONS = 1 << 14, /* The texts of a PACKED command's keys may follow. */
+    FAST = 1 << 15          /* COMMAND flags it as fast, because Redis does. */
 };
 
 struct command {
@@ -152,6 +165,21 @@ struct key {
     size_t position;     /* The key's index in the table's keys. */
 };
 
+static inline bool is_key_separator(char byte)
+{
+    return byte == ':' || byte == '\t';
+}
+
+static inline struct word key_id(const struct table *table, struct word key)
+{
+    return (struct word){key.text + table->name_bytes + 1, key.bytes - table->name_bytes - 1};
+}
+
+/* Updates the context's list of tables, by which keys are split. Returns whether it changed. */
+bool keys_list_tables(struct context *context);
+/* Returns the length of the table's name in a key, or the key's length if it names none. */
+size_t key_name_bytes(const struct context *context, struct word key);
+
 /* Parses the "table:id" keys of all requests that are not PACKED, and groups them by table in the
  * context. Allocates each table's found array. Returns the keys in request order, or NULL. */
 struct key *keys_gather(struct context *context, const struct request *requests, size_t count);
@@ -165,6 +193,7 @@ struct packed {
     struct table *table;
     embtier_feature feature; /* A WITH_ROWS command's rows are in its gradients field. */
     embtier_call_options options;
+    struct word texts;
     size_t rows_bytes; /* The size of one row per key, or per bag if pooled. */
 };
 
@@ -200,7 +229,7 @@ command_run run_memory, run_contains, run_prefetch, run_weight_gradients;   /* c
 command_run_many run_sets;                                                  /* commands/writes.c */
 command_run run_set_if, run_del, run_save, run_apply, run_upsert, run_insert, run_remove,
     run_restrict, run_expire, run_remove_small;               /* commands/writes.c */
-command_run run_scan, run_packed_scan;                        /* commands/cursors.c */
+command_run run_scan, run_packed_scan, run_texts;             /* commands/cursors.c */
 command_run run_info, run_dbsize, run_tables, run_table_info; /* commands/metrics.c */
 command_run run_ping, run_echo, run_hello, run_auth, run_quit, run_select, run_config, run_multi,
     run_exec, run_discard; /* commands/connection.c */

@@ -125,6 +125,7 @@ static void run_range(struct context *context, struct job *first, const struct j
     size_t count = 0;
     for (const struct job *job = first; job != end; job = STAILQ_NEXT(job, link))
         count += job->count;
+    if (first->lane != LANE_LOOP) keys_list_tables(context);
     struct request *requests = malloc(count * sizeof *requests + 1);
     count = 0;
     for (struct job *job = first; job != end; job = STAILQ_NEXT(job, link)) {
@@ -179,6 +180,8 @@ static void run_reading(struct context *context, struct job *first)
     struct change_counts after = read_change_counts(server);
     bool changed = has_changed(before, after) || before.changes % 2;
     bool torn = before.isolated_writes != after.isolated_writes || before.isolated_writes % 2;
+    /* A new table may own keys that the job took for absent, or for another table's. */
+    torn |= changed && keys_list_tables(context);
     for (struct job *job = first; job; job = STAILQ_NEXT(job, link)) {
         if (job->no_rerun || !(torn || (changed && job->many_calls))) continue;
         pthread_mutex_lock(&server->change_lock);

@@ -16,6 +16,7 @@ from . import _c, _topk, _values
 from ._arrays import Array, ArrayLike, Dtype
 from ._batch import Batch, Combiner, Key, KeyType, Missing
 from ._errors import check
+from ._texts import Texts
 
 SCAN_BATCH_BYTES = 4 << 20
 
@@ -70,10 +71,13 @@ class BaseTable(ABC):
     @abstractmethod
     def scan(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]: ...
 
-    def _search(self, queries: ArrayLike, k: int) -> tuple[Any, Any]:
-        """Do the work of `topk`."""
-        batches = self.scan(_topk.batch_rows(self._dim))
-        return _topk.search(batches, queries, k, self._dim, self._row_dtype)
+    @abstractmethod
+    def _scan_keys(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]:
+        """Scan as `scan` does, but yield a text table's hashes, and read none of its texts."""
+
+    @abstractmethod
+    def _texts(self, keys: Array) -> Texts:
+        """Return the stored texts of a contiguous array of a text table's keys."""
 
     def __contains__(self, key: Key) -> bool:
         return bool(self.contains(key if isinstance(key, str | bytes) else _values.key("key", key)))
@@ -165,7 +169,14 @@ class BaseTable(ABC):
             raise TypeError(
                 f"topk needs rows of floats, but the table's are {self._row_dtype}; scan it instead"
             )
-        return self._search(queries, _values.integer("k", k, 1))
+        k = _values.integer("k", k, 1)
+        batches = self._scan_keys(_topk.batch_rows(self._dim))
+        keys, scores = _topk.search(batches, queries, k, self._dim, self._row_dtype)
+        if self._key_type == "int64":
+            return keys, scores
+        # Only the winners' texts are read.
+        keys = keys if isinstance(keys, np.ndarray) else keys.cpu().numpy()
+        return self._texts(keys).strings().reshape(keys.shape), scores
 
     def restrict(self, rows: int, by: Literal["frequency", "timestamp"] = "frequency") -> int:
         """Keep that many rows, and return how many were removed. A tie keeps the smaller key."""

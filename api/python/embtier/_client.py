@@ -15,9 +15,11 @@ from ._arrays import Array, ArrayLike, Shape
 from ._base_table import SCAN_BATCH_BYTES, BaseTable
 from ._batch import DEFAULT_OPTIONS, Batch, Combiner, Key, Missing
 from ._optimizers import Initializer, Optimizer
+from ._texts import Texts
 
 _BY_CODE: dict[str, type[_errors.Error]] = {
     "NOTFOUND": _errors.NotFoundError,
+    "COLLISION": _errors.ExistsError,
     "CORRUPT": _errors.CorruptError,
     "IOERR": _errors.DiskError,
     "UNSAVED": _errors.UnsavedError,
@@ -26,6 +28,9 @@ _BY_CODE: dict[str, type[_errors.Error]] = {
 
 # The fields of embtier_call_options that travel as "name value". The server has the same names.
 _NUMERIC_OPTIONS = ("max_norm", "lr", "gradient_scale", "clip_value", "clip_norm")
+
+# The commands that store the texts of a text table's keys.
+_ADDING_ROWS = ("APPLY", "APPLY_POOLED", "UPSERT", "INSERT")
 
 FilePath = str | os.PathLike[str]
 
@@ -129,7 +134,8 @@ class RemoteStore:
         self, features: Mapping[str, ArrayLike], missing: Missing = "initial"
     ) -> dict[str, Array]:
         """Look up several tables in one round trip, at one commit."""
-        batches = {self._known(name): Batch(keys) for name, keys in features.items()}
+        tables = {self._known(name): keys for name, keys in features.items()}
+        batches = {table: Batch(keys, table.key_type) for table, keys in tables.items()}
         transaction = self._redis.pipeline(transaction=True)
         for table, b in batches.items():
             b.set_lookup_options(missing, None)
@@ -188,6 +194,10 @@ def _words(b: Batch) -> list[object]:
     return words
 
 
+def _unpacked(data: bytes, offsets: bytes) -> Texts:
+    return Texts(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64))
+
+
 def _settings(struct: _c.Struct, kinds: tuple[str, ...], fields: dict[str, Any]) -> Any:
     """Return the Optimizer or Initializer that EMB.INFO describes, by way of its C struct."""
     for name, value in (fields | {"kind": kinds.index(fields["kind"])}).items():
@@ -222,12 +232,12 @@ class RemoteTable(BaseTable):
         self.dtype = info["dtype"]
         self.seed = info["seed"]
         self.admit_after = info["admit_after"]
-        self.max_rows = info.get("max_rows", 0)  # A server of version 0.1.0 has neither option.
+        self.max_rows = info.get("max_rows", 0)  # A server of version 0.1.0 lacks such options.
         self.expire_after = info.get("expire_after", 0)
         self.max_batch = info["max_batch"]
         self.optimizer = info["optimizer"]
         self.initializer = info["initializer"]
-        super().__init__(self.dim, self.dtype)
+        super().__init__(self.dim, self.dtype, info.get("key_type", "int64"))
 
     def _call(self, command: str, *words: object) -> Any:
         return self._client._call(f"EMB.{command}", self._name, *words)
@@ -242,14 +252,17 @@ class RemoteTable(BaseTable):
 
     def _send(self, command: str, b: Batch) -> Any:
         """Run a command on a batch, fill its `found` if it has one, and return the reply."""
-        reply = self._call(command, *_words(b))
+        words = _words(b)
+        if b.texts is not None and command in _ADDING_ROWS:
+            words += "texts", _packed(b.texts.data), "text_offsets", _packed(b.texts.offsets)
+        reply = self._call(command, *words)
         if "found" in b.arrays:
             reply, present = reply
             b.arrays["found"][...] = np.frombuffer(present, np.bool_).reshape(b.key_shape)
         return reply
 
     def _batch_of_rows(self, keys: ArrayLike, rows: ArrayLike) -> Batch:
-        b = Batch(keys)
+        b = Batch(keys, self._key_type)
         b.hold("rows", _arrays.values("rows", rows, (*b.key_shape, self.dim), self._row_dtype))
         return b
 
@@ -317,28 +330,40 @@ class RemoteTable(BaseTable):
         return int(self._send("INSERT", b))
 
     def remove(self, keys: ArrayLike) -> int:
-        return int(self._send("REMOVE", Batch(keys)))
+        return int(self._send("REMOVE", Batch(keys, self._key_type)))
 
     def contains(self, keys: ArrayLike) -> Array:
-        b = Batch(keys)
+        b = Batch(keys, self._key_type)
         return np.frombuffer(self._send("CONTAINS", b), np.bool_).reshape(b.key_shape).copy()
 
     def prefetch(self, keys: ArrayLike) -> None:
-        self._send("PREFETCH", Batch(keys))
+        self._send("PREFETCH", Batch(keys, self._key_type))
 
     def scan(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]:
+        return self._scan(batch_size, self._key_type == "text")
+
+    def _scan(self, batch_size: int | None, with_texts: bool) -> Iterator[tuple[Array, Array]]:
         if batch_size is None:
             batch_size = max(1, SCAN_BATCH_BYTES // (self.dim * self._row_dtype.itemsize))
         count, cursor = _values.integer("batch_size", batch_size, 1, 2**63 - 1), b"0"
+        option = ["TEXTS"] if with_texts else []
         while True:
-            cursor, keys, rows = self._call("SCAN", cursor, count)
+            cursor, keys, rows, *texts = self._call("SCAN", cursor, count, *option)
             if keys:
-                yield np.frombuffer(keys, np.int64).copy(), self._rows(rows, (len(keys) // 8,))
+                ids = _unpacked(*texts).strings() if texts else np.frombuffer(keys, np.int64).copy()
+                yield ids, self._rows(rows, (len(ids),))
             if cursor == b"0":
                 return
 
+    def _scan_keys(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]:
+        return self._scan(batch_size, False)
+
+    def _texts(self, keys: Array) -> Texts:
+        return _unpacked(*self._call("TEXTS", _packed(keys)))
+
     def export(self) -> tuple[Array, Array]:
-        parts = [(np.empty(0, np.int64), self._rows(b"", (0,))), *self.scan()]
+        no_keys = np.empty(0, np.int64 if self._key_type == "int64" else object)
+        parts = [(no_keys, self._rows(b"", (0,))), *self.scan()]
         keys, rows = (np.concatenate(column) for column in zip(*parts, strict=True))
         order = np.argsort(keys)
         return keys[order], rows[order]

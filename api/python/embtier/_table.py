@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast, overload
 
 import numpy as np
 
-from . import _arrays, _c, _optimizers, _topk, _values
+from . import _arrays, _c, _optimizers, _values
 from ._arrays import Array, ArrayLike, Dtype, Shape, address
 from ._base_table import SCAN_BATCH_BYTES, BaseTable
 from ._batch import Batch, Combiner, Key, KeyType, Missing
@@ -435,15 +435,6 @@ class Table(BaseTable):
             if offsets[-1] <= len(data):
                 return Texts(data[: offsets[-1]], offsets)
             data = np.empty(offsets[-1], np.uint8)
-
-    def _search(self, queries: ArrayLike, k: int) -> tuple[Any, Any]:
-        if self._key_type == "int64":
-            return super()._search(queries, k)
-        # Only the winners' texts are read.
-        batches = self._scan_keys(_topk.batch_rows(self._dim))
-        keys, scores = _topk.search(batches, queries, k, self._dim, self._row_dtype)
-        keys = keys if isinstance(keys, np.ndarray) else keys.cpu().numpy()
-        return self._texts(keys).strings().reshape(keys.shape), scores
 
     def export(
         self, *, state: bool = False, stored: bool = False, skip_damaged: bool = False

@@ -146,8 +146,6 @@ def test_a_bad_request_changes_nothing_and_spoils_no_neighbour(serve, path):
     refused = {
         ("SET", "t:1", b"short"): b"has 5 bytes, but a row of table 't' has 8",
         ("SET", "t:1", good, "EX", 5): b"NX or XX",
-        ("GET", f"t:{2**63}"): b"subtract 2^64",
-        ("DEL", "u:1", f"t:{2**64 - 1}"): b"subtract 2^64",
         ("SET", "bare", good): b"table:id",
         ("MSET", "t:1", good, "none:1", good): b"-NOTFOUND",
         ("MSET", "t:1", good, "half:1", row(1, 1e6)): b"65504",

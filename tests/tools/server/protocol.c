@@ -20,14 +20,16 @@ static embtier_store *make_store(void)
     options.threads = 1;
     embtier_store *store = NULL;
     require(embtier_open(&options, &store) == EMBTIER_OK, "no store");
-    const char *const names[] = {"t", "h", "a:b"};
-    const embtier_row_type types[] = {EMBTIER_FLOAT32, EMBTIER_FLOAT16, EMBTIER_INT64};
-    for (size_t t = 0; t < 3; t++) {
+    const char *const names[] = {"t", "h", "a:b", "a"};
+    const embtier_row_type types[] = {EMBTIER_FLOAT32, EMBTIER_FLOAT16, EMBTIER_INT64,
+                                      EMBTIER_FLOAT64};
+    for (size_t t = 0; t < COUNT_OF(names); t++) {
         embtier_table *table;
         embtier_table_options table_options;
         embtier_table_options_init(&table_options, sizeof table_options);
         table_options.dim = t == 0 ? 2 : 1;
         table_options.row_type = types[t];
+        table_options.key_type = t == 3 ? EMBTIER_KEY_TEXT : EMBTIER_KEY_INT64;
         require(embtier_table_create(store, names[t], &table_options, &table) == EMBTIER_OK &&
                     embtier_upsert(table, (int64_t[]){1, 2}, 2, (float[4]){0}, NULL) == EMBTIER_OK,
                 "no table");

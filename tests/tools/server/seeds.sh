@@ -36,3 +36,11 @@ row='\0\0\200?\0\0\0@'
 } >writes
 { printf @; printf 'TYPE t:1\nSTRLEN h:1\nTTL t:9\nMEMORY USAGE t:1 SAMPLES 0\nUNLINK t:1\nCLIENT SETINFO lib-ver 1\nCLIENT LIST ID 1\n'; } >tools
 { printf A; printf 'COMMAND INFO mset\nHELLO 3\nCOMMAND DOCS scan\nCOMMAND GETKEYS mset a b\nCOMMAND COUNT\n'; } >commands
+{
+    printf @
+    request MSET a:x:y "$row" 'a\tb:1' "$row" t:7 "$row"
+    request EMB.UPSERT a "$one" "$row" TEXTS x TEXT_OFFSETS "$bags"
+    request EMB.TEXTS a "$one"
+    request EMB.SCAN a 0 9 TEXTS
+    request SCAN 0 MATCH 'a*[^a-c\\]]?'
+} >texts

@@ -62,6 +62,7 @@ bool context_ok_or(struct context *context, embtier_status status, const char *c
     const char *message = embtier_last_error();
     if (strncmp(message, alone, strlen(alone)) == 0) message += strlen(alone);
     const char *code = status == EMBTIER_NOT_FOUND   ? "NOTFOUND"
+                       : status == EMBTIER_EXISTS    ? "COLLISION"
                        : status == EMBTIER_CORRUPT   ? "CORRUPT"
                        : status == EMBTIER_IO        ? "IOERR"
                        : status == EMBTIER_FULL      ? "FULL"

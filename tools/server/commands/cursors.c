@@ -1,15 +1,17 @@
-/* SCAN and EMB.SCAN. A cursor is a number that stands for an open engine scan, and works on any
- * connection. Each number works only once, so a lost reply causes an error rather than skipped
- * keys. */
+/* SCAN, EMB.SCAN and EMB.TEXTS. A cursor is a number that stands for an open engine scan, and works
+ * on any connection. Each number works only once, so a lost reply causes an error rather than
+ * skipped keys. */
 #include "tools/server/commands.h"
+#include "tools/server/glob.h"
 
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 enum { MAX_CURSORS = 64, IDLE_S = 300, MAX_SCAN_KEYS = 16384, MAX_PATTERN_BYTES = 1024 };
+/* A text may be long, so a scan reads this many at a time, and stops once its reply is large. */
+enum { TEXTS_AT_ONCE = 256 };
 
 struct cursor {
     TAILQ_ENTRY(cursor) link;
@@ -154,10 +156,29 @@ static embtier_status read_some(struct cursor *cursor, size_t capacity, int64_t 
     return status;
 }
 
+/* Appends the texts of count keys. offsets gets count + 1 positions in that buffer. */
+static bool add_texts(struct context *context, embtier_table *table, const int64_t *keys,
+                      size_t count, struct buffer *texts, int64_t *offsets, size_t *unnamed_out)
+{
+    enum { USUAL_BYTES = 64 };
+    size_t capacity = 0, needed = (count + 1) * USUAL_BYTES, before = buffer_size(texts);
+    while (needed > capacity) {
+        char *space = buffer_reserve(texts, capacity = needed);
+        if (!space) return context_fail(context, "OOM there is no memory for the reply");
+        if (!context_ok(context, embtier_get_texts(table, keys, count, space, capacity, offsets,
+                                                   unnamed_out)))
+            return false;
+        needed = (size_t)offsets[count];
+    }
+    texts->end += needed;
+    for (size_t i = 0; i <= count; i++) offsets[i] += (int64_t)before;
+    return true;
+}
+
 /* ---- SCAN ---- */
 
 struct filter {
-    char pattern[MAX_PATTERN_BYTES + 1];
+    struct word pattern;
     int64_t count;
     bool other_type;
 };
@@ -165,7 +186,7 @@ struct filter {
 static bool read_filter(struct context *context, const struct request *request,
                         struct filter *filter)
 {
-    *filter = (struct filter){.pattern = "*", .count = 10};
+    *filter = (struct filter){.pattern = {"*", 1}, .count = 10};
     for (size_t i = 2; i < request->count; i += 2) {
         if (i + 1 == request->count) return context_fail_syntax(context);
         struct word name = request_word(request, i), value = request_word(request, i + 1);
@@ -176,93 +197,212 @@ static bool read_filter(struct context *context, const struct request *request,
             filter->other_type = !word_is(value, "string");
         } else if (!word_is(name, "match")) {
             return context_fail_syntax(context);
-        } else if (value.bytes > MAX_PATTERN_BYTES || memchr(value.text, '\0', value.bytes)) {
-            return context_fail(context, "ERR a pattern has at most %d bytes, and no NUL",
-                                MAX_PATTERN_BYTES);
+        } else if (value.bytes > MAX_PATTERN_BYTES) {
+            return context_fail(context, "ERR a pattern has at most %d bytes", MAX_PATTERN_BYTES);
         } else {
-            *(char *)mempcpy(filter->pattern, value.text, value.bytes) = '\0';
+            filter->pattern = value;
         }
     }
     return true;
 }
 
-/* Returns whether the pattern can match any key that starts with prefix, which is "table:". */
-static bool may_match(const struct filter *filter, const char *prefix, size_t prefix_bytes)
+/* Returns whether the filter can pass any key of the table. */
+static bool may_match(const struct filter *filter, const char *table)
 {
-    size_t literal = strcspn(filter->pattern, "*?[\\");
+    struct word prefix = glob_prefix(filter->pattern);
+    size_t bytes = strlen(table);
     return !filter->other_type &&
-           memcmp(filter->pattern, prefix, literal < prefix_bytes ? literal : prefix_bytes) == 0;
+           memcmp(prefix.text, table, prefix.bytes < bytes ? prefix.bytes : bytes) == 0 &&
+           (prefix.bytes <= bytes || is_key_separator(prefix.text[bytes]));
 }
 
-static embtier_status list_keys(struct cursor *cursor, const struct filter *filter, int64_t *keys,
-                                size_t wanted, struct buffer *names, int64_t *listed_out)
+struct listing {
+    struct filter filter;
+    embtier_table_info table; /* The one that is being listed. */
+    struct buffer key, names;
+    int64_t count;
+};
+
+/* Lists an id under a key that leads back to its table, if that key matches. */
+static void list_id(const struct context *context, struct listing *listing, struct word id)
 {
-    while (wanted > 0 && cursor->next < cursor->count) {
-        char name[EMBTIER_MAX_NAME_BYTES + 24];
-        embtier_table_info info;
-        bool dropped =
-            embtier_get_table_info(cursor->tables[cursor->next], &info, sizeof info) != EMBTIER_OK;
-        size_t prefix_bytes = dropped ? 0 : (size_t)sprintf(name, "%s:", info.name), count = 0;
-        if (dropped || !may_match(filter, name, prefix_bytes)) {
+    size_t name_bytes = strlen(listing->table.name), bytes = name_bytes + 1 + id.bytes;
+    char *text = buffer_reserve(&listing->key, bytes);
+    listing->names.failed |= !text;
+    if (!text) return;
+    memcpy(stpcpy(text, listing->table.name) + 1, id.text, id.bytes);
+    text[name_bytes] = ':';
+    struct word key = {text, bytes};
+    if (key_name_bytes(context, key) != name_bytes) text[name_bytes] = '\t';
+    if (!glob_matches(listing->filter.pattern, key)) return;
+    resp_bytes(&listing->names, key.text, key.bytes);
+    listing->count++;
+}
+
+static void list_numbers(const struct context *context, struct listing *listing,
+                         const int64_t *keys, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        char digits[24];
+        list_id(context, listing,
+                (struct word){digits, (size_t)sprintf(digits, "%" PRId64, keys[i])});
+    }
+}
+
+static bool list_texts(struct context *context, struct listing *listing, embtier_table *table,
+                       const int64_t *keys, size_t count)
+{
+    struct buffer texts = {0};
+    int64_t offsets[TEXTS_AT_ONCE + 1];
+    uint8_t present[TEXTS_AT_ONCE];
+    size_t unnamed = 0;
+    /* A key that was removed since the scan read it has lost its text, and is left out. */
+    bool ok =
+        add_texts(context, table, keys, count, &texts, offsets, &unnamed) &&
+        (!unnamed || context_ok(context, embtier_contains(table, keys, count, present, NULL)));
+    for (size_t i = 0; ok && i < count; i++)
+        if (!unnamed || present[i])
+            list_id(context, listing,
+                    (struct word){texts.data + offsets[i], (size_t)(offsets[i + 1] - offsets[i])});
+    buffer_free(&texts);
+    return ok;
+}
+
+static bool list_keys(struct context *context, struct cursor *cursor, struct listing *listing,
+                      int64_t *keys, size_t wanted)
+{
+    embtier_table_info *info = &listing->table;
+    while (wanted > 0 && cursor->next < cursor->count && buffer_size(&listing->names) < JOB_BYTES) {
+        embtier_table *table = cursor->tables[cursor->next];
+        if (embtier_get_table_info(table, info, sizeof *info) != EMBTIER_OK ||
+            !may_match(&listing->filter, info->name)) {
             next_table(cursor);
             continue;
         }
-        embtier_status status = read_some(cursor, wanted, keys, NULL, &count);
-        if (status != EMBTIER_OK && status != EMBTIER_NOT_FOUND) return status;
-        for (size_t i = 0; i < count; i++) {
-            sprintf(name + prefix_bytes, "%" PRId64, keys[i]);
-            if (fnmatch(filter->pattern, name, 0) != 0) continue;
-            resp_text(names, name);
-            ++*listed_out;
-        }
+        bool is_text = info->key_type == EMBTIER_KEY_TEXT;
+        size_t count = is_text && wanted > TEXTS_AT_ONCE ? TEXTS_AT_ONCE : wanted;
+        embtier_status status = read_some(cursor, count, keys, NULL, &count);
+        if (status != EMBTIER_NOT_FOUND && !context_ok(context, status)) return false;
+        if (!is_text)
+            list_numbers(context, listing, keys, count);
+        else if (count > 0 && !list_texts(context, listing, table, keys, count) &&
+                 embtier_get_table_info(table, info, sizeof *info) == EMBTIER_OK)
+            return false; /* A table that was dropped meanwhile is no failure. */
         wanted -= count;
     }
-    return EMBTIER_OK;
+    return true;
 }
 
 bool run_scan(struct context *context, const struct request *request)
 {
-    struct filter filter;
-    if (!read_filter(context, request, &filter)) return false;
-    size_t count = filter.count < MAX_SCAN_KEYS ? (size_t)filter.count : MAX_SCAN_KEYS;
-    int64_t listed = 0, *keys = context_alloc(context, count * sizeof *keys);
+    struct listing listing = {0};
+    if (!read_filter(context, request, &listing.filter)) return false;
+    size_t count =
+        listing.filter.count < MAX_SCAN_KEYS ? (size_t)listing.filter.count : MAX_SCAN_KEYS;
+    int64_t *keys = context_alloc(context, count * sizeof *keys);
     struct cursor *cursor = keys ? cursor_acquire(context, request_word(request, 1), NULL) : NULL;
     if (!cursor) return false;
-    struct buffer names = {0}, *reply = &request->job->reply;
-    if (!context_ok(context, list_keys(cursor, &filter, keys, count, &names, &listed))) {
-        buffer_free(&names);
+    bool ok = list_keys(context, cursor, &listing, keys, count);
+    if (ok) {
+        struct buffer *reply = &request->job->reply;
+        cursor_release(context, cursor, reply, 2);
+        resp_number(reply, '*', listing.count);
+        buffer_move(reply, &listing.names);
+    } else {
         cursor_free(cursor);
-        return false;
     }
-    cursor_release(context, cursor, reply, 2);
-    resp_number(reply, '*', listed);
-    buffer_move(reply, &names);
+    buffer_free(&listing.names);
+    buffer_free(&listing.key);
+    return ok;
+}
+
+/* ---- EMB.SCAN and EMB.TEXTS ---- */
+
+static void reply_texts(struct buffer *reply, const struct buffer *texts, const int64_t *offsets,
+                        size_t count)
+{
+    resp_bytes(reply, buffer_front(texts), buffer_size(texts));
+    resp_bytes(reply, offsets, (count + 1) * sizeof *offsets);
+}
+
+struct page {
+    size_t capacity, count;
+    int64_t *keys, *offsets; /* offsets is NULL unless the texts are wanted. */
+    char *rows;
+    struct buffer texts;
+};
+
+static bool read_page(struct context *context, struct cursor *cursor, const struct table *table,
+                      struct page *page)
+{
+    if (!page->offsets)
+        return context_ok(context,
+                          read_some(cursor, page->capacity, page->keys, page->rows, &page->count));
+    size_t count = 1;
+    for (; count > 0 && page->count < page->capacity && buffer_size(&page->texts) < JOB_BYTES;
+         page->count += count) {
+        int64_t *keys = page->keys + page->count;
+        count = page->capacity - page->count;
+        if (!context_ok(context,
+                        read_some(cursor, count < TEXTS_AT_ONCE ? count : TEXTS_AT_ONCE, keys,
+                                  page->rows + page->count * table->row_bytes, &count)) ||
+            !add_texts(context, table->handle, keys, count, &page->texts,
+                       page->offsets + page->count, NULL))
+            return false;
+    }
     return true;
 }
 
 bool run_packed_scan(struct context *context, const struct request *request)
 {
     int64_t wanted;
+    bool with_texts = request->count == 5 && word_is(request_word(request, 4), "texts");
+    if (request->count > 4 && !with_texts) return context_fail_syntax(context);
     if (!word_integer(request_word(request, 3), &wanted) || wanted < 1)
         return context_fail_integer(context);
     const struct table *table = context_table(context, request_word(request, 1));
     if (!table) return false;
-    size_t count =
-        context->server->options.max_request_bytes / (sizeof(int64_t) + table->row_bytes);
-    if (count == 0) count = 1;
-    if ((uint64_t)wanted < count) count = (size_t)wanted;
-    int64_t *keys = context_alloc(context, count * (sizeof *keys + table->row_bytes));
+    size_t key_bytes = (with_texts ? 2 : 1) * sizeof(int64_t) + table->row_bytes;
+    size_t capacity = context->server->options.max_request_bytes / key_bytes;
+    if (capacity == 0) capacity = 1;
+    if ((uint64_t)wanted < capacity) capacity = (size_t)wanted;
+    int64_t *keys = context_alloc(context, capacity * key_bytes + sizeof(int64_t));
     struct cursor *cursor =
         keys ? cursor_acquire(context, request_word(request, 2), table->handle) : NULL;
     if (!cursor) return false;
-    void *rows = keys + count;
-    if (!context_ok(context, read_some(cursor, count, keys, rows, &count))) {
-        cursor_free(cursor);
-        return false;
-    }
+    struct page page = {capacity, .keys = keys, .offsets = with_texts ? keys + capacity : NULL,
+                        .rows = (char *)(keys + (with_texts ? 2 * capacity + 1 : capacity))};
+    bool ok = read_page(context, cursor, table, &page);
     struct buffer *reply = &request->job->reply;
-    cursor_release(context, cursor, reply, 3);
-    resp_bytes(reply, keys, count * sizeof *keys);
-    resp_bytes(reply, rows, count * table->row_bytes);
-    return true;
+    if (ok) {
+        cursor_release(context, cursor, reply, with_texts ? 5 : 3);
+        resp_bytes(reply, keys, page.count * sizeof *keys);
+        resp_bytes(reply, page.rows, page.count * table->row_bytes);
+        if (with_texts) reply_texts(reply, &page.texts, page.offsets, page.count);
+    } else {
+        cursor_free(cursor);
+    }
+    buffer_free(&page.texts);
+    return ok;
+}
+
+bool run_texts(struct context *context, const struct request *request)
+{
+    struct packed packed;
+    if (!packed_read(context, request, &packed)) return false;
+    size_t count = packed.feature.key_count, done = 0;
+    int64_t *offsets = context_alloc(context, (count + 1) * sizeof *offsets);
+    struct buffer texts = {0};
+    bool ok = offsets != NULL;
+    for (; ok && done <= count; done += TEXTS_AT_ONCE)
+        ok = add_texts(context, packed.feature.table, packed.feature.keys + done,
+                       count - done < TEXTS_AT_ONCE ? count - done : TEXTS_AT_ONCE, &texts,
+                       offsets + done, NULL) &&
+             context_may_reply(context, request, buffer_size(&texts));
+    if (ok) {
+        resp_number(&request->job->reply, '*', 2);
+        reply_texts(&request->job->reply, &texts, offsets, count);
+    }
+    buffer_free(&texts);
+    return ok;
 }

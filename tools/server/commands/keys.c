@@ -1,5 +1,9 @@
 /* Parses keys of the form "table:id", and groups them by table so that each table takes one engine
- * call. */
+ * call.
+ *
+ * Both a table's name and an id may hold colons, so a key belongs to the longest name that it
+ * begins with. That can hide an id: beside a table "a:b", the id "b:1" of table "a" cannot be
+ * "a:b:1". So a tab, which no name holds, may stand in place of the colon. */
 #include "tools/server/commands.h"
 
 #include <string.h>
@@ -11,43 +15,68 @@ size_t keys_of(const struct request *request)
     return (request->count - 1) / (traits & PAIRS ? 2 : 1);
 }
 
-/* Detects an id that fits uint64 but not int64. An import keeps such a key's bits, so hashing its
- * digits as text would silently miss the row. */
-static bool is_past_int64(struct word id)
+bool keys_list_tables(struct context *context)
 {
-    char text[21] = "";
-    if (id.bytes < 19 || id.bytes > 20) return false;
-    memcpy(text, id.text, id.bytes);
-    return strspn(text, "0123456789") == id.bytes && *text != '0' &&
-           (id.bytes == 19 ? strcmp(text, "9223372036854775807") > 0
-                           : strcmp(text, "18446744073709551615") <= 0);
+    struct table_list *list = &context->list;
+    embtier_table *handles[EMBTIER_MAX_TABLES];
+    size_t count = 0;
+    embtier_table_list(context->server->store, handles, EMBTIER_MAX_TABLES, &count);
+    /* A handle never leads to another table, so the same handles have the same names. */
+    size_t bytes = count * sizeof(embtier_table *);
+    if (count == list->count && memcmp(handles, list->handles, bytes) == 0) return false;
+    memcpy(list->handles, handles, bytes);
+    list->count = count;
+    list->colon_name_count = 0;
+    embtier_table_info info;
+    for (size_t t = 0; t < count; t++)
+        if (embtier_get_table_info(handles[t], &info, sizeof info) == EMBTIER_OK &&
+            strchr(info.name, ':'))
+            list->colon_names[list->colon_name_count++] =
+                (struct word){info.name, strlen(info.name)};
+    return true;
+}
+
+static bool has_name(struct word key, struct word name)
+{
+    return key.bytes > name.bytes && is_key_separator(key.text[name.bytes]) &&
+           memcmp(key.text, name.text, name.bytes) == 0;
+}
+
+size_t key_name_bytes(const struct context *context, struct word key)
+{
+    const struct table_list *list = &context->list;
+    size_t bytes = 0;
+    while (bytes < key.bytes && !is_key_separator(key.text[bytes])) bytes++;
+    for (size_t i = 0; i < list->colon_name_count; i++)
+        if (list->colon_names[i].bytes > bytes && has_name(key, list->colon_names[i]))
+            bytes = list->colon_names[i].bytes;
+    return bytes;
+}
+
+/* Returns whether every key that begins with this name belongs to its table. */
+static bool is_longest_name(const struct table_list *list, struct word name)
+{
+    for (size_t i = 0; i < list->colon_name_count; i++)
+        if (has_name(list->colon_names[i], name)) return false;
+    return true;
 }
 
 /* Returns the key's table, or NULL. last is the previous key's table, which is tried first. */
-static struct table *read_key(struct context *context, struct word key, struct table *last,
-                              int64_t *id_out, bool *refused_out)
+static struct table *table_of(struct context *context, struct word key, struct table *last)
 {
-    size_t name_bytes = last ? last->name_bytes : 0;
-    if (last && key.bytes > name_bytes && key.text[name_bytes] == ':' &&
-        memcmp(key.text, last->info.name, name_bytes) == 0 &&
-        word_integer((struct word){key.text + name_bytes + 1, key.bytes - name_bytes - 1}, id_out))
+    if (last && last->has_longest_name &&
+        has_name(key, (struct word){last->info.name, last->name_bytes}))
         return last;
-
-    const char *colon = memrchr(key.text, ':', key.bytes);
-    if (!colon) {
+    struct word name = {key.text, key_name_bytes(context, key)};
+    if (name.bytes == key.bytes) {
         context_fail(context, "ERR the key '%.*s' names no table; write it as table:id",
                      WORD_SHOWN(key));
         return NULL;
     }
-    struct word name = {key.text, (size_t)(colon - key.text)};
-    struct word id = {colon + 1, key.bytes - name.bytes - 1};
-    if (!word_integer(id, id_out)) *id_out = embtier_hash_text(id.text, id.bytes);
-    if (is_past_int64(id)) {
-        *refused_out = !context_fail(
-            context, "ERR the id %.*s is past int64; for a uint64, subtract 2^64", WORD_SHOWN(id));
-        return NULL;
-    }
-    return context_table(context, name);
+    struct table *table = context_table(context, name);
+    if (table && table->key_count == 0)
+        table->has_longest_name = is_longest_name(&context->list, name);
+    return table;
 }
 
 struct key *keys_gather(struct context *context, const struct request *requests, size_t count)
@@ -60,17 +89,16 @@ struct key *keys_gather(struct context *context, const struct request *requests,
     uint8_t *found = (uint8_t *)(sorted + total);
 
     size_t next = 0;
-    bool refused = false;
     struct table *table = NULL;
     for (const struct request *request = requests; request < requests + count; request++) {
         size_t stride = request->command->traits & PAIRS ? 2 : 1, key_count = keys_of(request);
         for (size_t i = 0; i < key_count; i++, next++) {
-            table = read_key(context, request_word(request, 1 + i * stride), table, &ids[next],
-                             &refused);
-            if (refused) return NULL;
+            struct word key = request_word(request, 1 + i * stride);
+            table = table_of(context, key, table);
             keys[next] = (struct key){table, table ? table->key_count++ : 0};
-            /* The next commit may create that table. */
-            if (!table) request->job->many_calls = true;
+            if (!table) continue;
+            struct word id = key_id(table, key);
+            ids[next] = embtier_key_of_id(table->info.key_type, id.text, id.bytes);
         }
     }
     for (table = context->tables; table < context->tables + context->table_count; table++) {

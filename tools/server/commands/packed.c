@@ -54,6 +54,14 @@ static bool read_option(struct context *context, const struct command *command, 
         options->has_padding_key = true;
         return word_integer(value, &options->padding_key) || context_fail_integer(context);
     }
+    if (traits & TEXT_OPTIONS && word_is(name, "texts")) {
+        packed->texts = value;
+        return true;
+    }
+    if (traits & TEXT_OPTIONS && word_is(name, "text_offsets")) {
+        options->text_offsets = read_integers(context, value, "text_offsets", &options->text_count);
+        return options->text_offsets != NULL;
+    }
     if (traits & POOLED && word_is(name, "weights")) {
         options->weights =
             read_array(context, value, "weights", packed->feature.key_count, sizeof(float));
@@ -72,12 +80,27 @@ static bool read_option(struct context *context, const struct command *command, 
     return context_fail(context, "ERR '%s' has no option '%.*s'", command->name, WORD_SHOWN(name));
 }
 
+/* Joins TEXTS to TEXT_OFFSETS. The engine checks that the offsets never fall. */
+static bool finish_texts(struct context *context, struct packed *packed)
+{
+    embtier_call_options *options = &packed->options;
+    if (!packed->texts.text && !options->text_offsets) return true;
+    options->texts = packed->texts.text;
+    return (options->text_offsets && options->text_count > 0 &&
+            options->text_offsets[--options->text_count] == (int64_t)packed->texts.bytes) ||
+           context_fail(context,
+                        "ERR TEXT_OFFSETS must give where each text starts, and then the length of "
+                        "TEXTS, which is %zu",
+                        packed->texts.bytes);
+}
+
 bool packed_read(struct context *context, const struct request *request, struct packed *packed)
 {
     unsigned traits = request->command->traits;
     size_t next = 1;
     struct table *table = packed->table = context_table(context, request_word(request, next++));
     if (!table) return false;
+    packed->texts = (struct word){0};
     embtier_call_options_init(&packed->options, sizeof packed->options);
     embtier_feature *feature = &packed->feature;
     *feature = (embtier_feature){sizeof *feature, table->handle, .options = &packed->options};
@@ -114,5 +137,5 @@ bool packed_read(struct context *context, const struct request *request, struct 
             return false;
         }
     }
-    return true;
+    return finish_texts(context, packed);
 }

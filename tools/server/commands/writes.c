@@ -44,8 +44,43 @@ static struct word value_of(const struct request *request, size_t index)
     return request_word(request, 2 + 2 * index);
 }
 
-/* Copies the requests' keys and rows into the context's tables. Returns the keys, or NULL on an
- * error. */
+/* Copies the ids of the requests' keys into the context's text tables. */
+static bool gather_texts(struct context *context, const struct request *requests, size_t count,
+                         const struct key *first)
+{
+    bool has_texts = false;
+    struct table *end = context->tables + context->table_count;
+    for (struct table *table = context->tables; table < end; table++) {
+        if (table->info.key_type != EMBTIER_KEY_TEXT) continue;
+        has_texts = true;
+        table->text_offsets = context_alloc(context, (table->key_count + 1) * sizeof(int64_t));
+        if (!table->text_offsets) return false;
+        table->text_offsets[0] = 0;
+    }
+    /* The first pass measures the ids, and the second copies them. */
+    for (int pass = 0; has_texts && pass < 2; pass++) {
+        const struct key *key = first;
+        for (const struct request *request = requests; request < requests + count; request++) {
+            for (size_t i = 0; i < keys_of(request); i++, key++) {
+                struct table *table = key->table;
+                if (!table->text_offsets) continue;
+                struct word id = key_id(table, request_word(request, 1 + 2 * i));
+                int64_t *offset = table->text_offsets + key->position;
+                offset[1] = offset[0] + (int64_t)id.bytes;
+                if (pass == 0) continue;
+                if (!table->texts)
+                    table->texts =
+                        context_alloc(context, (size_t)table->text_offsets[table->key_count]);
+                if (!table->texts) return false;
+                memcpy(table->texts + *offset, id.text, id.bytes);
+            }
+        }
+    }
+    return true;
+}
+
+/* Copies the requests' keys, ids and rows into the context's tables. Returns the keys, or NULL on
+ * an error. */
 static const struct key *gather_rows(struct context *context, const struct request *requests,
                                      size_t count)
 {
@@ -64,7 +99,7 @@ static const struct key *gather_rows(struct context *context, const struct reque
             return NULL;
         }
     }
-    if (!keys_alloc_rows(context)) return NULL;
+    if (!keys_alloc_rows(context) || !gather_texts(context, requests, count, first)) return NULL;
     key = first;
     for (const struct request *request = requests; request < requests + count; request++)
         for (size_t i = 0; i < keys_of(request); i++, key++)
@@ -75,10 +110,21 @@ static const struct key *gather_rows(struct context *context, const struct reque
     return first;
 }
 
+static embtier_call_options options_with_texts(const struct table *table)
+{
+    embtier_call_options options;
+    embtier_call_options_init(&options, sizeof options);
+    options.texts = table->texts;
+    options.text_offsets = table->text_offsets;
+    options.text_count = table->texts ? table->key_count : 0;
+    return options;
+}
+
 static embtier_status upsert_gathered(struct context *context, const struct table *table)
 {
+    embtier_call_options options = options_with_texts(table);
     embtier_status status =
-        embtier_upsert(table->handle, table->keys, table->key_count, table->rows, NULL);
+        embtier_upsert(table->handle, table->keys, table->key_count, table->rows, &options);
     note_change(context, status == EMBTIER_OK);
     return status;
 }
@@ -100,11 +146,22 @@ bool run_set_if(struct context *context, const struct request *request)
             return context_fail_syntax(context);
     }
     const struct table *table = context->tables;
-    if (!gather_rows(context, request, 1) ||
-        !context_ok(context, embtier_contains(table->handle, table->keys, 1, table->found, NULL)))
-        return false;
-    bool wanted = *table->found == if_present;
-    if (wanted && !context_ok(context, upsert_gathered(context, table))) return false;
+    if (!gather_rows(context, request, 1)) return false;
+    size_t wanted = 0;
+    if (if_absent) {
+        /* An insert also reports an id whose hash belongs to another. */
+        embtier_call_options options = options_with_texts(table);
+        if (!context_ok(context, embtier_insert(table->handle, table->keys, 1, table->rows, &wanted,
+                                                &options)))
+            return false;
+        note_change(context, wanted > 0);
+    } else {
+        if (!context_ok(context,
+                        embtier_contains(table->handle, table->keys, 1, table->found, NULL)))
+            return false;
+        wanted = *table->found;
+        if (wanted && !context_ok(context, upsert_gathered(context, table))) return false;
+    }
     if (setnx) return reply_count(request, wanted);
     if (wanted) return reply_ok(request);
     resp_nil(&request->job->reply, request->job->protocol);
@@ -181,7 +238,7 @@ bool run_upsert(struct context *context, const struct request *request)
     const embtier_feature *rows = &packed.feature;
     return packed_read(context, request, &packed) &&
            context_ok(context, embtier_upsert(rows->table, rows->keys, rows->key_count,
-                                              rows->gradients, NULL)) &&
+                                              rows->gradients, rows->options)) &&
            note_change(context, rows->key_count > 0) && reply_ok(request);
 }
 
