@@ -82,12 +82,12 @@ embtier_status engine_gradient_norm(embtier_store *store, const struct feature *
 /* These take arrays on the host. */
 embtier_status engine_contains(embtier_table *table, const int64_t *keys, size_t count,
                                uint8_t *found_out);
-embtier_status engine_upsert(embtier_table *table, const int64_t *keys, size_t count,
-                             const void *rows, const embtier_call_options *options);
 embtier_status engine_insert(embtier_table *table, const int64_t *keys, size_t count,
                              const void *rows, const embtier_call_options *options,
                              size_t *inserted_out);
-embtier_status engine_remove(embtier_table *table, const int64_t *keys, size_t count,
+/* These two take at most one feature for each table. */
+engine_feature_call engine_upsert;
+embtier_status engine_remove(embtier_store *store, const struct feature *features, size_t count,
                              size_t *removed_out);
 embtier_status engine_get_texts(embtier_table *table, const int64_t *keys, size_t count,
                                 char *texts_out, size_t capacity, int64_t *offsets_out,

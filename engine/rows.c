@@ -137,6 +137,14 @@ embtier_status engine_gradient_norm(embtier_store *store, const struct feature *
     return status;
 }
 
+static embtier_status end_writes(embtier_store *store, const struct feature *features, size_t count,
+                                 embtier_status status)
+{
+    store_unlock_tables(store, features, count);
+    for (size_t f = 0; f < count; f++) background_catch_up(features[f].table, status);
+    return status;
+}
+
 embtier_status engine_apply(embtier_store *store, const struct feature *features, size_t count)
 {
     embtier_status status = check_one_stream(features, count);
@@ -154,9 +162,7 @@ embtier_status engine_apply(embtier_store *store, const struct feature *features
     for (size_t f = 0; f < count && status == EMBTIER_OK; f++)
         if (f == 0 || features[f].table != features[f - 1].table)
             bounds_enforce(features[f].table, true);
-    store_unlock_tables(store, features, count);
-    for (size_t f = 0; f < count; f++) background_catch_up(features[f].table, status);
-    return status;
+    return end_writes(store, features, count, status);
 }
 
 /* ---- Whole rows: always on the host, which has every key (G1) ---- */
@@ -185,16 +191,18 @@ static embtier_status end_write(embtier_table *table, embtier_status status)
     return background_catch_up(table, status);
 }
 
-embtier_status engine_upsert(embtier_table *table, const int64_t *keys, size_t count,
-                             const void *rows, const embtier_call_options *options)
+embtier_status engine_upsert(embtier_store *store, const struct feature *features, size_t count)
 {
-    embtier_status status = table_lock_writing(table);
+    embtier_status status = store_lock_writing(store, features, count);
     if (status != EMBTIER_OK) return status;
-    status = prepare_write(table, options);
-    if (status == EMBTIER_OK) status = gpu_stage_evict(table, keys, count);
-    if (status == EMBTIER_OK) status = table_upsert(table, keys, count, rows, options);
-    if (status == EMBTIER_OK) bounds_enforce(table, false);
-    return end_write(table, status);
+    for (const struct feature *f = features; f < features + count && status == EMBTIER_OK; f++) {
+        status = prepare_write(f->table, &f->options);
+        if (status == EMBTIER_OK) status = gpu_stage_evict(f->table, f->keys, f->count);
+    }
+    if (status == EMBTIER_OK) status = store_upsert(store, features, count);
+    for (size_t f = 0; f < count && status == EMBTIER_OK; f++)
+        bounds_enforce(features[f].table, false);
+    return end_writes(store, features, count, status);
 }
 
 /* An insert changes only absent keys, which the GPU cannot have. */
@@ -211,16 +219,18 @@ embtier_status engine_insert(embtier_table *table, const int64_t *keys, size_t c
     return end_write(table, status);
 }
 
-embtier_status engine_remove(embtier_table *table, const int64_t *keys, size_t count,
+embtier_status engine_remove(embtier_store *store, const struct feature *features, size_t count,
                              size_t *removed_out)
 {
-    embtier_status status = table_lock_writing(table);
+    embtier_status status = store_lock_writing(store, features, count);
     if (status != EMBTIER_OK) return status;
-    status = gpu_stage_evict(table, keys, count);
+    for (const struct feature *f = features; f < features + count && status == EMBTIER_OK; f++)
+        status = gpu_stage_evict(f->table, f->keys, f->count);
     if (status == EMBTIER_OK)
-        status = table_remove(table, keys, count, removed_out ? removed_out : &(size_t){0});
-    if (status == EMBTIER_OK) texts_remove(table, keys, count);
-    return end_write(table, status);
+        status = store_remove(features, count, removed_out ? removed_out : &(size_t){0});
+    for (const struct feature *f = features; f < features + count && status == EMBTIER_OK; f++)
+        texts_remove(f->table, f->keys, f->count);
+    return end_writes(store, features, count, status);
 }
 
 embtier_status engine_get_texts(embtier_table *table, const int64_t *keys, size_t count,

@@ -702,6 +702,15 @@ embtier_status embtier_try_lookup_many(embtier_store *store, const embtier_featu
 embtier_status embtier_apply_many(embtier_store *store, const embtier_feature *features,
                                   size_t feature_count);
 
+/* Upsert rows[f] for each feature f, or remove the features' keys, atomically: after a failure, no
+ * table has changed. Only the features' tables, keys and options are read. Each table may appear
+ * once, and the arrays must be on the host. removed_out, if not NULL, gets how many were present.
+ */
+embtier_status embtier_upsert_many(embtier_store *store, const embtier_feature *features,
+                                   size_t feature_count, const void *const *rows);
+embtier_status embtier_remove_many(embtier_store *store, const embtier_feature *features,
+                                   size_t feature_count, size_t *removed_out);
+
 /* Prefetch for a lookup of these features. Only their tables and keys are read. */
 embtier_status embtier_prefetch_many(embtier_store *store, const embtier_feature *features,
                                      size_t feature_count);

@@ -1,5 +1,6 @@
-/* The public lookups, applies and prefetches. Each checks its arguments, turns them into a list of
- * features, and holds their tables while the engine runs. The engine takes the locks. */
+/* The public lookups, applies and prefetches, and the writes to several tables. Each checks its
+ * arguments, turns them into a list of features, and holds their tables while the engine runs. The
+ * engine takes the locks. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -19,7 +20,7 @@ struct call_shape {
 
 static const struct call_shape LOOKUP = {.has_output = true};
 static const struct call_shape WEIGHT_GRADIENTS = {.has_output = true, .has_gradients = true};
-static const struct call_shape PREFETCH = {0};
+static const struct call_shape KEYS_ONLY = {0};
 static const struct call_shape APPLY = {.has_gradients = true, .steps = true};
 static const struct call_shape NORM = {.has_gradients = true};
 
@@ -260,6 +261,25 @@ static embtier_status call_many(embtier_store *store, const embtier_feature *inp
     return status;
 }
 
+/* Works as feature_list_read does, for a call that writes or removes whole rows. */
+static embtier_status feature_list_read_distinct(struct feature_list *list,
+                                                 const embtier_feature *input, size_t count)
+{
+    embtier_status status = feature_list_read(list, input, count, KEYS_ONLY);
+    for (size_t f = 0; f < count && status == EMBTIER_OK; f++) {
+        const struct feature *feature = &list->sorted[f];
+        const char *name = engine_definition(feature->table)->name;
+        if (f > 0 && feature->table == feature[-1].table)
+            return fail(EMBTIER_INVALID, "two features name table '%s'; join their keys", name);
+        if (feature_is_on_gpu(feature) || feature->options.row_stride)
+            return fail(EMBTIER_INVALID,
+                        "table '%s': this call takes contiguous arrays on the host; leave memory "
+                        "and row_stride at their defaults",
+                        name);
+    }
+    return status;
+}
+
 /* ---- The public calls ---- */
 
 embtier_status embtier_lookup(embtier_table *table, const int64_t *keys, size_t key_count,
@@ -280,7 +300,7 @@ embtier_status embtier_prefetch(embtier_table *table, const int64_t *keys, size_
                                 const embtier_call_options *options)
 {
     return call_one((embtier_feature){0, table, keys, key_count, NULL, 0, NULL, NULL, options},
-                    PREFETCH, engine_prefetch);
+                    KEYS_ONLY, engine_prefetch);
 }
 
 embtier_status embtier_lookup_pooled(embtier_table *table, const int64_t *keys, size_t key_count,
@@ -332,10 +352,38 @@ embtier_status embtier_apply_many(embtier_store *store, const embtier_feature *f
     return call_many(store, features, feature_count, APPLY, engine_apply);
 }
 
+embtier_status embtier_upsert_many(embtier_store *store, const embtier_feature *features,
+                                   size_t feature_count, const void *const *rows)
+{
+    struct feature_list list = {.store = store};
+    embtier_status status = feature_list_read_distinct(&list, features, feature_count);
+    for (size_t f = 0; f < feature_count && status == EMBTIER_OK; f++) {
+        size_t given = list.order[f] % EMBTIER_MAX_FEATURES;
+        list.sorted[f].rows = rows ? rows[given] : NULL;
+        if (list.sorted[f].count && !list.sorted[f].rows)
+            status = fail(EMBTIER_INVALID, "feature %zu: rows is NULL, but key_count is %zu", given,
+                          list.sorted[f].count);
+    }
+    if (status == EMBTIER_OK) status = engine_upsert(store, list.sorted, feature_count);
+    feature_list_free(&list);
+    return status;
+}
+
+embtier_status embtier_remove_many(embtier_store *store, const embtier_feature *features,
+                                   size_t feature_count, size_t *removed_out)
+{
+    struct feature_list list = {.store = store};
+    embtier_status status = feature_list_read_distinct(&list, features, feature_count);
+    if (status == EMBTIER_OK)
+        status = engine_remove(store, list.sorted, feature_count, removed_out);
+    feature_list_free(&list);
+    return status;
+}
+
 embtier_status embtier_prefetch_many(embtier_store *store, const embtier_feature *features,
                                      size_t feature_count)
 {
-    return call_many(store, features, feature_count, PREFETCH, engine_prefetch);
+    return call_many(store, features, feature_count, KEYS_ONLY, engine_prefetch);
 }
 
 embtier_status embtier_gradient_norm(embtier_store *store, const embtier_feature *features,

@@ -104,6 +104,12 @@ static embtier_status row_call_end(struct row_call *call, embtier_status status)
     return status;
 }
 
+static struct feature feature_of(const struct row_call *call)
+{
+    return (struct feature){call->table, call->keys, call->count, .rows = call->rows,
+                            .options = call->options};
+}
+
 embtier_status embtier_contains(embtier_table *table, const int64_t *keys, size_t key_count,
                                 uint8_t *found_out, const embtier_call_options *options)
 {
@@ -120,8 +126,8 @@ embtier_status embtier_upsert(embtier_table *table, const int64_t *keys, size_t 
 {
     struct row_call call = {.keys = keys, .count = key_count, .takes_rows = true, .rows = rows};
     embtier_status status = row_call_begin(&call, table, options);
-    if (status == EMBTIER_OK)
-        status = engine_upsert(call.table, call.keys, key_count, call.rows, &call.options);
+    struct feature feature = feature_of(&call);
+    if (status == EMBTIER_OK) status = engine_upsert(call.copies.store, &feature, 1);
     return row_call_end(&call, status);
 }
 
@@ -143,7 +149,8 @@ embtier_status embtier_remove(embtier_table *table, const int64_t *keys, size_t 
 {
     struct row_call call = {.keys = keys, .count = key_count};
     embtier_status status = row_call_begin(&call, table, options);
-    if (status == EMBTIER_OK) status = engine_remove(call.table, call.keys, key_count, removed_out);
+    struct feature feature = feature_of(&call);
+    if (status == EMBTIER_OK) status = engine_remove(call.copies.store, &feature, 1, removed_out);
     return row_call_end(&call, status);
 }
 

@@ -28,6 +28,9 @@ void counters_add(struct counters *counters, const struct counters *tally);
 
 /* Takes one optimizer step on each of the features' tables. */
 embtier_status store_apply(embtier_store *store, const struct feature *features, size_t count);
+/* These two take at most one feature for each table. A failure changes none of the tables. */
+embtier_status store_upsert(embtier_store *store, const struct feature *features, size_t count);
+embtier_status store_remove(const struct feature *features, size_t count, size_t *removed_out);
 embtier_status table_upsert(embtier_table *table, const int64_t *keys, size_t count,
                             const void *rows, const embtier_call_options *options);
 embtier_status table_insert(embtier_table *table, const int64_t *keys, size_t count,

@@ -60,37 +60,53 @@ size_t table_remove_logged(embtier_table *table, const int64_t *keys, size_t cou
     return remove_keys(table, keys, count);
 }
 
-/* Finds all that are present before it removes any, so that a failure changes nothing. */
-static embtier_status remove_with_base(embtier_table *table, const int64_t *keys, size_t count,
-                                       size_t *removed_out)
+/* Removes the keys that batch_find found. present has room for all the batch's keys. */
+static size_t remove_found(const struct batch *batch, int64_t *present)
 {
-    struct batch batch;
-    embtier_status status = batch_find(&batch, table, keys, count, true);
-    int64_t *present = scratch_alloc(batch.scratch, count * sizeof *present);
-    if (status == EMBTIER_OK && !present) status = fail_memory();
-    for (uint32_t s = 0; s < table->store->stripe_count && status == EMBTIER_OK; s++) {
-        const struct stripe_batch *stripe = &batch.tables->stripes[s];
+    embtier_table *table = batch->tables->table;
+    size_t removed = 0;
+    for (uint32_t s = 0; s < table->store->stripe_count; s++) {
+        const struct stripe_batch *stripe = &batch->tables->stripes[s];
         size_t found = 0;
         for (uint32_t hit = 0; hit < stripe->hit_count; hit++)
             present[found++] = table_key(table, stripe->hashes[stripe->hit_uniques[hit]]);
         for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
             if (stripe->records[miss].address) present[found++] = stripe->records[miss].head.key;
-        *removed_out += remove_keys(table, present, found);
+        removed += remove_keys(table, present, found);
     }
-    batch_end(&batch);
+    return removed;
+}
+
+/* Only the search of a base can fail. Each level of the recursion searches before it descends, and
+ * removes after, so all searches precede all removals. */
+embtier_status store_remove(const struct feature *features, size_t count, size_t *removed_out)
+{
+    *removed_out = 0;
+    if (count == 0) return EMBTIER_OK;
+    embtier_table *table = features->table;
+    bool searches = features->count && ssd_has_base(table->ssd);
+    struct batch batch;
+    int64_t *present = NULL;
+    embtier_status status = EMBTIER_OK;
+    if (searches) {
+        status = batch_find(&batch, table, features->keys, features->count, true);
+        present = scratch_alloc(batch.scratch, features->count * sizeof *present);
+        if (status == EMBTIER_OK && !present) status = fail_memory();
+    }
+    if (status == EMBTIER_OK) status = store_remove(features + 1, count - 1, removed_out);
+    if (status == EMBTIER_OK)
+        *removed_out += present ? remove_found(&batch, present)
+                                : remove_keys(table, features->keys, features->count);
+    if (searches) batch_end(&batch);
+    /* A removed key also loses its progress towards admit_after. */
+    if (table->counts && status == EMBTIER_OK)
+        remove_keys(table->counts, features->keys, features->count);
     return status;
 }
 
 embtier_status table_remove(embtier_table *table, const int64_t *keys, size_t count,
                             size_t *removed_out)
 {
-    embtier_status status = EMBTIER_OK;
-    *removed_out = 0;
-    if (count && ssd_has_base(table->ssd))
-        status = remove_with_base(table, keys, count, removed_out);
-    else
-        *removed_out = remove_keys(table, keys, count);
-    /* A removed key also loses its progress towards admit_after. */
-    if (table->counts && status == EMBTIER_OK) remove_keys(table->counts, keys, count);
-    return status;
+    return store_remove(&(struct feature){.table = table, .keys = keys, .count = count}, 1,
+                        removed_out);
 }

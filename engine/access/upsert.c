@@ -9,6 +9,9 @@
 
 struct upsert {
     struct write write;
+    embtier_table *table;
+    const int64_t *keys;
+    size_t count;
     const embtier_call_options *options;
     const void *rows;                 /* In the table's row type, once they are encoded. */
     const struct ssd_record *records; /* If not NULL, they replace rows and options. */
@@ -140,73 +143,102 @@ embtier_status table_encode_rows(const embtier_table *table, const int64_t *keys
                 table->definition.name, keys[bad], bad, row_type_name(table->format.type));
 }
 
-static embtier_status run_stages(struct batch *batch, struct upsert *upsert, embtier_table *table,
-                                 const int64_t *keys, size_t count)
+/* Encodes the rows, and checks that the disk can take them. */
+static embtier_status prepare_rows(struct batch *batch, struct upsert *upsert)
 {
-    bool bulk_load = upsert->write.bulk_load;
-    embtier_status status =
-        table_encode_rows(table, keys, count, &upsert->rows, upsert->options, batch->scratch);
-    if (status != EMBTIER_OK) return status;
-
+    embtier_table *table = upsert->table;
+    embtier_status status = table_encode_rows(table, upsert->keys, upsert->count, &upsert->rows,
+                                              upsert->options, batch->scratch);
     /* Rows written back from the GPU were accepted by an earlier call, so backpressure does not
      * refuse them. */
-    if (!upsert->records) status = writeback_admit(table, count);
-    if (status == EMBTIER_OK && bulk_load) status = store_flush(table->store, table, 4 * count);
+    if (status == EMBTIER_OK && !upsert->records) status = writeback_admit(table, upsert->count);
+    if (status == EMBTIER_OK && upsert->write.bulk_load)
+        status = store_flush(table->store, table, 4 * upsert->count);
+    return status;
+}
+
+static embtier_status run_stages(struct batch *batch, struct upsert *upserts, size_t count)
+{
+    embtier_status status = EMBTIER_OK;
+    for (struct upsert *u = upserts; u < upserts + count && status == EMBTIER_OK; u++)
+        status = prepare_rows(batch, u);
+    for (struct upsert *u = upserts; u < upserts + count && status == EMBTIER_OK; u++)
+        status = write_add(batch, &u->write, u->table, u->keys, u->count);
     if (status != EMBTIER_OK) return status;
 
-    status = write_add(batch, &upsert->write, table, keys, count);
-    if (status != EMBTIER_OK) return status;
     batch_sort(batch, 0);
-    status = batch_run(batch, 0, bulk_load ? assume_all_miss : locate_and_pin);
+    status = batch_run(batch, 0, upserts->write.bulk_load ? assume_all_miss : locate_and_pin);
     if (status == EMBTIER_OK) status = batch_confirm_misses(batch, true);
     batch_unpin(batch);
-    if (status == EMBTIER_OK && upsert->only_absent) batch_run(batch, 0, keep_absent);
+    if (status == EMBTIER_OK && upserts->only_absent) batch_run(batch, 0, keep_absent);
     return write_finish(batch, status);
 }
 
-static embtier_status write_rows(struct upsert *upsert, embtier_table *table, const int64_t *keys,
-                                 size_t count)
+/* Writes to distinct tables. If there are several upserts, each has keys and none is an insert. */
+static embtier_status write_rows(struct upsert *upserts, size_t count)
 {
+    size_t key_count = 0;
+    bool reads = false;
+    for (struct upsert *upsert = upserts; upsert < upserts + count; upsert++) {
+        upsert->write.fill_misses = fill_misses;
+        upsert->write.change_hits = change_hits;
+        upsert->write.bulk_load = count == 1 && is_bulk_load(upsert, upsert->table, upsert->count);
+        key_count += upsert->count;
+        reads |= ssd_has_base(upsert->table->ssd);
+    }
+    if (key_count == 0) return EMBTIER_OK;
 
-    if (count == 0) return EMBTIER_OK;
-    upsert->write.fill_misses = fill_misses;
-    upsert->write.change_hits = change_hits;
-    upsert->write.bulk_load = is_bulk_load(upsert, table, count);
-
+    embtier_store *store = upserts->table->store;
     struct batch batch;
     embtier_status status =
-        batch_begin(&batch, table->store, scratch_borrow(&table->store->scratch), 1, count,
-                    ssd_has_base(table->ssd));
-    if (status == EMBTIER_OK) status = run_stages(&batch, upsert, table, keys, count);
+        batch_begin(&batch, store, scratch_borrow(&store->scratch), count, key_count, reads);
+    if (status == EMBTIER_OK) status = run_stages(&batch, upserts, count);
     batch_end(&batch);
-    if (status != EMBTIER_OK) return status;
-    /* A key that has a row no longer waits for admit_after. */
-    if (table->counts) table_remove_logged(table->counts, keys, count);
-    if (!upsert->only_absent || upsert->write.new_keys) table_mark_changed(table);
-    return EMBTIER_OK;
+    for (struct upsert *u = upserts; u < upserts + count && status == EMBTIER_OK; u++) {
+        /* A key that has a row no longer waits for admit_after. */
+        if (u->table->counts) table_remove_logged(u->table->counts, u->keys, u->count);
+        if (!u->only_absent || u->write.new_keys) table_mark_changed(u->table);
+    }
+    return status;
 }
 
 embtier_status table_upsert(embtier_table *table, const int64_t *keys, size_t count,
                             const void *rows, const embtier_call_options *options)
 {
-    return write_rows(&(struct upsert){.options = options, .rows = rows}, table, keys, count);
+    return write_rows(&(struct upsert){.table = table, keys, count, options, rows}, 1);
+}
+
+embtier_status store_upsert(embtier_store *store, const struct feature *features, size_t count)
+{
+    const struct feature *f = features;
+    if (count == 1) return table_upsert(f->table, f->keys, f->count, f->rows, &f->options);
+    struct scratch *scratch = scratch_borrow(&store->scratch);
+    struct upsert *upserts = scratch_alloc(scratch, count * sizeof *upserts);
+    size_t with_keys = 0;
+    for (; upserts && f < features + count; f++)
+        if (f->count)
+            upserts[with_keys++] =
+                (struct upsert){.table = f->table, f->keys, f->count, &f->options, f->rows};
+    embtier_status status = upserts ? write_rows(upserts, with_keys) : fail_memory();
+    scratch_return(&store->scratch, scratch);
+    return status;
 }
 
 embtier_status table_put_records(embtier_table *table, const int64_t *keys,
                                  const struct ssd_record *records, size_t count, bool used)
 {
     const embtier_call_options options = {.stored_rows = true};
-    return write_rows(&(struct upsert){.write.used = used, .options = &options, .records = records},
-                      table, keys, count);
+    return write_rows(
+        &(struct upsert){{.used = used}, table, keys, count, &options, .records = records}, 1);
 }
 
 embtier_status table_insert(embtier_table *table, const int64_t *keys, size_t count,
                             const void *rows, const embtier_call_options *options,
                             size_t *inserted_out)
 {
-    struct upsert upsert = {.options = options, .rows = rows, .only_absent = true};
+    struct upsert upsert = {.table = table, keys, count, options, rows, .only_absent = true};
     if (options->found) memset(options->found, 1, count);
-    embtier_status status = write_rows(&upsert, table, keys, count);
+    embtier_status status = write_rows(&upsert, 1);
     if (status == EMBTIER_OK && inserted_out) *inserted_out = upsert.write.new_keys;
     return status;
 }

@@ -17,7 +17,8 @@ struct feature {
      * instead. NULL in a prefetch and an apply. */
     void *out;
     const float *gradients;
-    embtier_call_options options; /* Its row_stride is never 0. */
+    const void *rows;             /* What an upsert writes. */
+    embtier_call_options options; /* In a lookup or an apply, its row_stride is never 0. */
     uint32_t uses;                /* The use count that a hot set's reload gives its rows. */
 };
 

@@ -480,3 +480,54 @@ Test(rows, a_bulk_load_may_overwrite_rows_that_are_only_in_the_cache)
     COMPARE(tier_of(rig.store, EMBTIER_TIER_DRAM).rows, ==, cached - CALL);
     rig_check();
 }
+
+Test(rows, a_write_to_several_tables_changes_all_of_them_or_none)
+{
+    enum { TABLES = 3, DIM = 40, RANGE = 6000 };
+    /* The call names them out of the order in which they were made. */
+    const char *const names[TABLES] = {"narrow", "packed", "counted"};
+    rig_start(NULL);
+    rig_create("packed", DIM, EMBTIER_ADAGRAD);
+    rig_upsert("packed", keys_run(0, RANGE / 2));
+    OK(mirror_pack(&rig));
+    struct model_spec spec = model_spec("counted", DIM, EMBTIER_SGD);
+    spec.admit_after = 2;
+    rig_create_as(&spec);
+    spec = model_spec("narrow", DIM, EMBTIER_SGD);
+    spec.row_type = EMBTIER_FLOAT16;
+    rig_create_as(&spec);
+
+    const embtier_call_options options = call_options();
+    embtier_feature features[TABLES];
+    const void *rows[TABLES];
+    for (size_t round = 0; round < 12; round++) {
+        rig_apply("counted", keys_random(100, RANGE));
+        for (size_t t = 0; t < TABLES; t++) {
+            struct keys keys = keys_random(t == round % 5 ? 0 : 3000, RANGE);
+            features[t] = (embtier_feature){sizeof *features, rig_table(names[t]), keys.at,
+                                            .key_count = keys.count};
+            rows[t] = rig_random_floats(keys.count * DIM + 1);
+        }
+        size_t removed = 0, expected = 0;
+        bool removes = round % 3 == 2;
+        OK(removes ? embtier_remove_many(rig.store, features, TABLES, &removed)
+                   : embtier_upsert_many(rig.store, features, TABLES, rows));
+        for (size_t t = 0; t < TABLES; t++) {
+            struct model_table *model = model_find(rig.live, names[t]);
+            if (removes)
+                expected += model_remove(model, features[t].keys, features[t].key_count);
+            else
+                model_upsert(model, features[t].keys, features[t].key_count, rows[t], &options);
+        }
+        COMPARE(removed, ==, expected);
+        SAME(rig.live, rig.store);
+    }
+    *(float *)rows[0] = 1e6F;
+    REFUSED(embtier_upsert_many(rig.store, features, TABLES, rows), EMBTIER_INVALID, "cannot hold");
+    REFUSED(embtier_upsert_many(rig.store, features, TABLES, NULL), EMBTIER_INVALID,
+            "rows is NULL");
+    features[0] = features[2];
+    REFUSED(embtier_remove_many(rig.store, features, TABLES, NULL), EMBTIER_INVALID, "join");
+    OK(embtier_upsert_many(rig.store, NULL, 0, NULL));
+    SAME(rig.live, rig.store);
+}

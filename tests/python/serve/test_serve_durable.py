@@ -231,7 +231,7 @@ def test_damage_shows_until_its_key_is_written(serve, path, remedy):
     assert server.metric("damaged_rows") == 0 and b"not_ready_cause" not in line("INFO")
 
 
-def test_an_mset_that_fails_between_its_tables_says_so(serve, path, disk):
+def test_an_mset_that_fails_in_its_second_table_changes_neither(serve, path, disk):
     """The row of the first table fits the cache, and those of the second need the disk."""
     with embtier.open(path) as store:
         store.create_table("w", dim=1024)
@@ -241,5 +241,22 @@ def test_an_mset_that_fails_between_its_tables_says_so(serve, path, disk):
     disk.fault("full").touch()
     wide = [word for key in range(2000) for word in (f"w:{key}", bytes(4096))]
     reply = line("MSET", "t:1", A, *wide)
-    assert reply.startswith(b"-IOERR only the keys of some tables were written")
-    assert line("MGET", "t:1", "w:1") == b"*2\r\n" + bulk(A) + b"$-1\r\n"
+    assert reply.startswith(b"-IOERR") and line("EXISTS", "t:1", "w:1") == b":0\r\n"
+    disk.fault("full").unlink()
+    assert line("MSET", "t:1", A, *wide) == OK and line("DBSIZE") == b":2002\r\n"
+
+
+def test_a_del_that_fails_in_its_second_table_changes_neither(serve, path, disk):
+    """Only a read of the disk shows whether a packed table has a key."""
+    keys = np.arange(5000) * 7919
+    with embtier.open(path) as store:
+        store["u"].upsert(keys, np.ones((5000, 2)))
+        store.pack()
+        for name in "t", "a:b":
+            store[name].upsert([1], [[1, 2]])
+    line = serve(path, "--writable", "--commit-every", 0, **disk.environment).line()
+    named = "t:1", f"u:{keys[99]}", "a:b:1"
+    disk.fault("fail-reads").touch()
+    assert line("DEL", *named).startswith(b"-IOERR")
+    disk.fault("fail-reads").unlink()
+    assert line("DEL", *named) == b":3\r\n"

@@ -148,7 +148,7 @@ def test_a_bad_request_changes_nothing_and_spoils_no_neighbour(serve, path):
         ("SET", "t:1", good, "EX", 5): b"NX or XX",
         ("SET", "bare", good): b"table:id",
         ("MSET", "t:1", good, "none:1", good): b"-NOTFOUND",
-        ("MSET", "t:1", good, "half:1", row(1, 1e6)): b"65504",
+        ("MSET", "t:1", good, "half:1", row(1, 1e6)): b"float16 cannot hold",
         ("EMB.LOOKUP", "t", b"1234567"): b"no multiple of 8",
         ("EMB.LOOKUP", "t", one, "\r\n+OK", 1): b"no option",
         ("EMB.LOOKUP", "t", one, "LR", 1): b"no option 'LR'",

@@ -1,9 +1,7 @@
 /* The commands that change rows. They run one at a time on the write worker, with write_lock and
  * change_lock held. */
-#include "tools/common/description.h"
 #include "tools/server/commands.h"
 
-#include <math.h>
 #include <string.h>
 
 /* Marks the store as needing a commit if the write changed it. Returns true. */
@@ -20,24 +18,34 @@ static bool note_removal(struct context *context, const struct table *table, uin
     return note_change(context, removed > 0 || table->info.waiting_keys > 0);
 }
 
-/* Each table takes its own engine call, so a request over several tables can fail partway. */
-static const char PARTLY[] = "only the keys of some tables were written; send the request again: ";
+static embtier_call_options options_with_texts(const struct table *table)
+{
+    embtier_call_options options;
+    embtier_call_options_init(&options, sizeof options);
+    options.texts = table->texts;
+    options.text_offsets = table->text_offsets;
+    options.text_count = table->texts ? table->key_count : 0;
+    return options;
+}
+
+/* Returns a feature for each of the context's tables, or NULL. One engine call then writes to all
+ * of them, so that a failure leaves none changed. */
+static embtier_feature *gathered_features(struct context *context)
+{
+    size_t count = context->table_count;
+    embtier_feature *features = context_alloc(context, count * sizeof *features);
+    embtier_call_options *options = context_alloc(context, count * sizeof *options);
+    if (!features || !options) return NULL;
+    for (size_t t = 0; t < count; t++) {
+        const struct table *table = &context->tables[t];
+        options[t] = options_with_texts(table);
+        features[t] = (embtier_feature){sizeof *features, table->handle, table->keys,
+                                        table->key_count, .options = &options[t]};
+    }
+    return features;
+}
 
 /* ---- SET, SETNX and MSET ---- */
-
-/* Rejects values that a narrow row type cannot hold. The engine would too, but by then an MSET
- * might have changed another table. */
-static bool check_narrowing(struct context *context, const struct table *table)
-{
-    double type_limit = row_type_info(table->info.row_type).limit;
-    if (isinf(type_limit)) return true;
-    const float *values = (const float *)table->rows, limit = (float)fmin(type_limit, 1e38);
-    for (size_t i = 0; i < table->key_count * table->info.dim; i++)
-        if (!(fabsf(values[i]) <= limit))
-            return context_fail(context, "ERR table '%s' holds values from -%g to %g, not %g",
-                                table->info.name, limit, limit, values[i]);
-    return true;
-}
 
 static struct word value_of(const struct request *request, size_t index)
 {
@@ -105,28 +113,18 @@ static const struct key *gather_rows(struct context *context, const struct reque
         for (size_t i = 0; i < keys_of(request); i++, key++)
             memcpy(key->table->rows + key->position * key->table->row_bytes,
                    value_of(request, i).text, key->table->row_bytes);
-    for (size_t t = 0; t < context->table_count; t++)
-        if (!check_narrowing(context, &context->tables[t])) return NULL;
     return first;
 }
 
-static embtier_call_options options_with_texts(const struct table *table)
+static bool upsert_gathered(struct context *context)
 {
-    embtier_call_options options;
-    embtier_call_options_init(&options, sizeof options);
-    options.texts = table->texts;
-    options.text_offsets = table->text_offsets;
-    options.text_count = table->texts ? table->key_count : 0;
-    return options;
-}
-
-static embtier_status upsert_gathered(struct context *context, const struct table *table)
-{
-    embtier_call_options options = options_with_texts(table);
-    embtier_status status =
-        embtier_upsert(table->handle, table->keys, table->key_count, table->rows, &options);
-    note_change(context, status == EMBTIER_OK);
-    return status;
+    const embtier_feature *features = gathered_features(context);
+    const void **rows = context_alloc(context, context->table_count * sizeof *rows);
+    if (!features || !rows) return false;
+    for (size_t t = 0; t < context->table_count; t++) rows[t] = context->tables[t].rows;
+    return context_ok(context, embtier_upsert_many(context->server->store, features,
+                                                   context->table_count, rows)) &&
+           note_change(context, true);
 }
 
 bool run_set_if(struct context *context, const struct request *request)
@@ -160,7 +158,7 @@ bool run_set_if(struct context *context, const struct request *request)
                         embtier_contains(table->handle, table->keys, 1, table->found, NULL)))
             return false;
         wanted = *table->found;
-        if (wanted && !context_ok(context, upsert_gathered(context, table))) return false;
+        if (wanted && !upsert_gathered(context)) return false;
     }
     if (setnx) return reply_count(request, wanted);
     if (wanted) return reply_ok(request);
@@ -176,26 +174,8 @@ bool run_sets(struct context *context, const struct request *requests, size_t co
         if (traits & ONE_KEY && request->count > 3)
             return count == 1 && run_set_if(context, request);
     }
-    const struct key *key = gather_rows(context, requests, count);
-    if (!key) return false;
-    const struct table *table = context->tables, *end = table + context->table_count;
-    embtier_status status = EMBTIER_OK;
-    while (table < end && (status = upsert_gathered(context, table)) == EMBTIER_OK) table++;
-    if (table == context->tables) return context_ok(context, status);
-
-    /* Earlier tables are already written, so reply to each request here. Returning false would
-     * rerun them and hide the partial write. */
-    for (const struct request *request = requests; request < requests + count; request++) {
-        size_t key_count = keys_of(request), written = 0;
-        for (size_t i = 0; i < key_count; i++) written += key++->table < table;
-        if (written == key_count) {
-            reply_ok(request);
-            continue;
-        }
-        context_ok_or(context, status, written ? PARTLY : "");
-        context->server->counters.errors++;
-        resp_error(&request->job->reply, context->error);
-    }
+    if (!gather_rows(context, requests, count) || !upsert_gathered(context)) return false;
+    for (size_t r = 0; r < count; r++) reply_ok(&requests[r]);
     return true;
 }
 
@@ -203,17 +183,15 @@ bool run_sets(struct context *context, const struct request *requests, size_t co
 
 bool run_del(struct context *context, const struct request *request)
 {
-    size_t total = 0, removed = 0;
-    if (!keys_gather(context, request, 1)) return false;
-    for (struct table *table = context->tables; table < context->tables + context->table_count;
-         table++) {
-        embtier_status status =
-            embtier_remove(table->handle, table->keys, table->key_count, &removed, NULL);
-        if (!context_ok_or(context, status, total ? PARTLY : "")) return false;
-        note_removal(context, table, removed);
-        total += removed;
-    }
-    return reply_count(request, total);
+    size_t removed = 0;
+    const embtier_feature *features =
+        keys_gather(context, request, 1) ? gathered_features(context) : NULL;
+    if (!features || !context_ok(context, embtier_remove_many(context->server->store, features,
+                                                              context->table_count, &removed)))
+        return false;
+    for (size_t t = 0; t < context->table_count; t++)
+        note_removal(context, &context->tables[t], removed);
+    return reply_count(request, removed);
 }
 
 /* SAVE does nothing here. jobs_commit commits before the reply is sent, without change_lock, so
