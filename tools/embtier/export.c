@@ -13,9 +13,9 @@
 
 struct export
 {
-    const char *store_path, *table_name, *version;
+    const char *store_path, *table_name, *version, *tensor;
     int row_type;
-    bool has_row_type, drops_state, has_dense_rows, skips_damaged;
+    bool has_row_type, drops_state, has_dense_rows, skips_damaged, only_changed;
     uint64_t dense_rows, damaged_rows, unnamed_keys;
 
     struct output output;
@@ -107,23 +107,25 @@ static bool count_dense_rows(struct export *export)
     return true;
 }
 
-/* Counts the damaged rows in advance, because a file's header states its number of rows. */
-static bool count_damaged_rows(struct export *export)
+/* Counts the rows in advance if some are left out, because a file's header states their number. */
+static bool count_rows(struct export *export)
 {
     struct batch *batch = &export->batch;
     embtier_call_options options;
     embtier_call_options_init(&options, sizeof options);
-    options.damaged_rows = &export->damaged_rows;
+    if (export->skips_damaged) options.damaged_rows = &export->damaged_rows;
+    options.only_changed = export->only_changed;
+    uint64_t done = 0;
     embtier_scan *scan = NULL;
     embtier_status status = embtier_scan_open(batch->table, &scan);
-    for (uint64_t done = 0, more = true; more && status == EMBTIER_OK; done += batch->count) {
+    for (bool more = true; more && status == EMBTIER_OK; done += batch->count) {
         cli_progress("Checking", done, batch->info.rows);
         status =
             embtier_scan_next(scan, batch->capacity, batch->keys, NULL, &batch->count, &options);
         more = batch->count > 0;
     }
     embtier_scan_close(scan);
-    export->output.row_count -= export->damaged_rows;
+    export->output.row_count = done;
     if (status == EMBTIER_OK && export->damaged_rows)
         cli_note("damaged rows left out: %s; 'embtier verify' says more",
                  cli_count(export->damaged_rows).text);
@@ -183,6 +185,7 @@ static void list_fields(struct export *export)
         add_field(output,
                   (struct output_field){"id_ends", VALUE_INT64, 0, (char *)output->id_ends, 8, 0});
     }
+    if (export->tensor) output->rows.name = export->tensor;
     add_field(output, output->rows);
     if (is_int8)
         add_field(output, (struct output_field){"scale", VALUE_FLOAT32, 0, rows + row_bytes - 8,
@@ -251,6 +254,7 @@ static bool write_rows(struct export *export, bool converts, embtier_loader *loa
     const struct batch *batch = &export->batch;
     embtier_call_options options = batch->state;
     options.stored_rows = export->writes_stored && !converts;
+    options.only_changed = export->only_changed;
     if (export->drops_state) options.slots = NULL, options.counts = NULL, options.timestamps = NULL;
     uint64_t done = 0, damaged_rows = 0;
     if (export->skips_damaged) options.damaged_rows = &damaged_rows;
@@ -341,7 +345,7 @@ static bool run(struct export *export)
         !cli_engine_ok(embtier_scan_open(table, &export->scan)))
         return false;
     output->row_count = export->batch.info.rows;
-    return (!export->skips_damaged || count_damaged_rows(export)) &&
+    return (!(export->skips_damaged || export->only_changed) || count_rows(export)) &&
            (!output->is_dense || count_dense_rows(export)) &&
            (output->staged = cli_stage(output->target)) && write_all(export) &&
            cli_publish(/*replaces=*/!(output->format->traits & FORMAT_STORE),
@@ -406,6 +410,10 @@ static void check_usage(struct export *export)
                         format_names_with(FORMAT_ARRAYS, "or").text);
     if (export->output.is_dense && export->skips_damaged)
         cli_usage_error("a dense matrix has no way to leave a row out; run 'embtier repair' first");
+    if (export->output.is_dense && export->only_changed)
+        cli_usage_error("a dense matrix has every row; give --dense or --changed, not both");
+    if (export->tensor && !(export->output.is_dense && format == format_named("safetensors")))
+        cli_usage_error("--tensor is for a dense matrix in safetensors");
     if (export->output.slot_prefix && !(format->traits & FORMAT_NAMES_SLOTS))
         cli_usage_error("--slot-prefix is for %s",
                         format_names_with(FORMAT_NAMES_SLOTS, "and").text);
@@ -438,6 +446,10 @@ int export_main(int argc, char **argv)
          .on = &output->is_dense},
         {"rows", "N", "such a matrix of N rows (default: to the largest key)",
          .count = &export.dense_rows, .max = 1e12, .given = &export.has_dense_rows},
+        {"tensor", "NAME", "that matrix's name in safetensors (default: rows)",
+         .text = &export.tensor},
+        {"changed", NULL, "of an attached table, only the rows that were written",
+         .on = &export.only_changed},
         {"skip-damaged", NULL, "leave out the rows that are damaged, and say how many",
          .on = &export.skips_damaged},
         {"name", "NAME", "of the variable or table there (default: TABLE)", .text = &output->name},

@@ -5,6 +5,7 @@ Each function checks type and shape, and copies only if it must.
 
 import ctypes
 import numbers
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -175,14 +176,18 @@ def gradients(value: ArrayLike, shape: Shape) -> tuple[Array, int]:
     return (array.copy(), 0) if stride is None else (array, stride)
 
 
+def _check_takes_no_gradient(name: str, tensor: Any) -> None:
+    if tensor.requires_grad:
+        raise ValueError(f"{name} requires grad, and autograd would not see it change")
+
+
 def _writable(name: str, value: Any, shape: Shape, dtype: Dtype) -> Array:
     if isinstance(value, np.ndarray):
         array = value
     elif not is_tensor(value):
         raise TypeError(f"{name} must be a NumPy array or a tensor, not {type(value).__name__}")
-    elif value.requires_grad:
-        raise ValueError(f"{name} requires grad, and autograd would not see it change")
     else:
+        _check_takes_no_gradient(name, value)
         array = _view_of_tensor(name, value)
     if array.dtype != dtype:
         raise TypeError(f"{name} is {array.dtype}, but must be {dtype}")
@@ -190,6 +195,17 @@ def _writable(name: str, value: Any, shape: Shape, dtype: Dtype) -> Array:
     if not array.flags.writeable:
         raise ValueError(f"{name} is read-only")
     return array
+
+
+def bfloat16_bits(value: Any) -> Array | None:
+    """Return an int16 view of a bfloat16 tensor or ml_dtypes array, or None for anything else."""
+    if isinstance(value, np.ndarray):
+        is_bfloat16 = value.itemsize == 2 and value.dtype.name == "bfloat16"
+        return value.view(np.int16) if is_bfloat16 else None
+    if not is_tensor(value) or value.dtype != (torch := sys.modules["torch"]).bfloat16:
+        return None
+    _check_takes_no_gradient("out", value)
+    return _view_of_tensor("out", value.view(torch.int16))
 
 
 def output_rows(value: Any, shape: Shape, dtype: Dtype) -> tuple[Array, int]:

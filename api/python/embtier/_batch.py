@@ -174,7 +174,12 @@ class Batch:
             out = np.empty(shape, table._row_dtype)
             self.rows = self.hold("out", out)
             return out
-        array, stride = _arrays.output_rows(out, shape, table._row_dtype)
+        bits = _arrays.bfloat16_bits(out) if table._row_dtype == _arrays.FLOAT32 else None
+        if bits is None:
+            array, stride = _arrays.output_rows(out, shape, table._row_dtype)
+        else:
+            array, stride = _arrays.output_rows(bits, shape, bits.dtype)
+            self.options.out_type = _c.BFLOAT16
         self.rows = self._hold_output("out", array)
         if stride:
             self.options.row_stride = stride

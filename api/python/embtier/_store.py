@@ -287,6 +287,49 @@ class Store:
             interruptibly(lambda: source._call(warm_start, source))
         return self._table_at(table.value or 0)
 
+    def attach(
+        self,
+        name: str,
+        path: Path,
+        tensor: str | None = None,
+        optimizer: Optimizer | None = None,
+        *,
+        scales: str | None = None,
+        block: tuple[int, int] | None = None,
+        max_batch: int | None = None,
+        exist_ok: bool = False,
+    ) -> Table:
+        """Add a table whose rows stay in a model's files, which are never written. Key i is row i.
+
+        A row that is trained or upserted goes to the store as float32, and hides the file's.
+
+        path: a .safetensors, .npy or .gguf file, or a model's folder or index.
+        tensor: its name, or an ending of that. X.weight also names the table that is split into
+            X.shard_0.weight and so on. For other splits, put a * for the number of each part. By
+            default it is the only matrix, or else the token embeddings if none has more rows.
+        scales: the name of a float8 tensor's scales, or "none". By default they are looked for.
+        block: the rows and columns that share a scale, where the files leave that open.
+        exist_ok: return the table of that name, if it has this tensor and these options. It then
+            reads from `path`, so this is also how to follow files that have moved.
+        """
+        options = _c.AttachOptions()
+        _c.attach_options_init(byref(options), sizeof(options))
+        if tensor is not None:
+            options.tensor = _values.text("tensor", tensor)
+        if scales is not None:
+            options.scales = _values.text("scales", scales)
+        if block is not None:
+            options.block_rows, options.block_columns = (
+                _values.integer("block", size, 1) for size in block
+            )
+        table_options = _options.table_options(None, optimizer, None, None, None, max_batch, None)
+        table_options.exist_ok = _values.flag("exist_ok", exist_ok)
+        options.table = addressof(table_options)
+        names = _values.text("the table's name", name), _values.path("path", path)
+        table = c_void_p()
+        self._handle.call(_c.attach, self._pointer, *names, byref(options), byref(table))
+        return self._table_at(table.value or 0)
+
     def __getitem__(self, name: str) -> Table:
         table = c_void_p()
         encoded = _values.text("the table's name", name)

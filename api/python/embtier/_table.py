@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -137,6 +138,15 @@ class Table(BaseTable):
         return self._definition.expire_after
 
     @property
+    def attached(self) -> dict[str, Any] | None:
+        """For a table from `Store.attach`, its tensor's `rows`, `encoding` and first `file`."""
+        info = _info(self._store, self._pointer)
+        if info.encoding == _c.ENCODING_NONE:
+            return None
+        file, encoding = os.fsdecode(info.attached_path), _c.ENCODINGS[info.encoding]
+        return {"file": file, "rows": info.attached_rows, "encoding": encoding}
+
+    @property
     def max_batch(self) -> int:
         return int(_info(self._store, self._pointer).max_batch)
 
@@ -202,7 +212,7 @@ class Table(BaseTable):
         """Return each key's row. An absent key reads as its initial value, and stays absent.
 
         missing: with "zeros", an absent key reads as zeros instead.
-        out: the array or tensor to fill and return.
+        out: the array or tensor to fill and return. A bfloat16 one gets the rows rounded.
         found: a bool array of the keys' shape, which is set to whether each key is present.
         padding_key: a key that always reads as zeros.
         max_norm: a row with a larger L2 norm is scaled down to it. The stored row does not change.
@@ -382,12 +392,13 @@ class Table(BaseTable):
         state: bool = False,
         stored: bool = False,
         skip_damaged: bool = False,
+        only_changed: bool = False,
     ) -> Iterator[tuple[Array, Array]]:
         """Yield (keys, rows) in any order, at most `batch_size` at a time: by default about 4 MiB.
 
         Each key that is present throughout the scan appears once. The options are as for `export`.
         """
-        batches = self._scan_keys(batch_size, state, stored, skip_damaged)
+        batches = self._scan_keys(batch_size, state, stored, skip_damaged, only_changed)
         if self._key_type == "int64":
             return batches
         return ((self._texts(keys).strings(), rows) for keys, rows in batches)
@@ -398,6 +409,7 @@ class Table(BaseTable):
         state: bool = False,
         stored: bool = False,
         skip_damaged: bool = False,
+        only_changed: bool = False,
     ) -> Iterator[tuple[Array, Array]]:
         """Scan as `scan` does, but yield a text table's hashes, and read none of its texts."""
         record = self.state_dtype(stored=stored)
@@ -406,7 +418,8 @@ class Table(BaseTable):
         capacity = _values.integer("batch_size", batch_size, 1)
         self._store._handle.check_open()
         skips = _values.flag("skip_damaged", skip_damaged)
-        return self._scan(capacity, record, _values.flag("state", state), stored, skips)
+        changed = _values.flag("only_changed", only_changed)
+        return self._scan(capacity, record, _values.flag("state", state), stored, skips, changed)
 
     def _scan_ids(self, stored: bool) -> Iterator[tuple[Ids, Array]]:
         """Yield the rows with their state, and with their keys and texts, for an exact copy."""
@@ -437,7 +450,12 @@ class Table(BaseTable):
             data = np.empty(offsets[-1], np.uint8)
 
     def export(
-        self, *, state: bool = False, stored: bool = False, skip_damaged: bool = False
+        self,
+        *,
+        state: bool = False,
+        stored: bool = False,
+        skip_damaged: bool = False,
+        only_changed: bool = False,
     ) -> tuple[Array, Array]:
         """Return all keys, sorted, and their rows. This needs memory for twice the result.
 
@@ -446,16 +464,19 @@ class Table(BaseTable):
         state: the rows are records of `state_dtype()`, which `upsert(..., state=True)` takes.
         stored: the weights are the table's stored bytes, as uint8, with no conversion.
         skip_damaged: omit damaged rows, which would otherwise raise. `verify` names their keys.
+        only_changed: omit the rows that an attached table still reads from its files.
         """
-        keys, rows = self._export_keys(state, stored, skip_damaged)
+        keys, rows = self._export_keys(state, stored, skip_damaged, only_changed)
         if self._key_type == "int64":
             return keys, rows
         texts = self._texts(keys).strings()
         order = np.argsort(texts)
         return texts[order], rows[order]
 
-    def _export_keys(self, state: bool, stored: bool, skip_damaged: bool) -> tuple[Array, Array]:
-        parts = list(self._scan_keys(None, state, stored, skip_damaged))
+    def _export_keys(
+        self, state: bool, stored: bool, skip_damaged: bool, only_changed: bool = False
+    ) -> tuple[Array, Array]:
+        parts = list(self._scan_keys(None, state, stored, skip_damaged, only_changed))
         keys = np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)])
         order = np.argsort(keys)
         places = np.empty_like(order)
@@ -515,13 +536,14 @@ class Table(BaseTable):
         return b
 
     def _scan(
-        self, capacity: int, record: Dtype, state: bool, stored: bool, skips: bool
+        self, capacity: int, record: Dtype, state: bool, stored: bool, skips: bool, changed: bool
     ) -> Iterator[tuple[Array, Array]]:
         scan = c_void_p()
         try:
             self._call(_c.scan_open, self._pointer, byref(scan))
             capacity = min(capacity, len(self) + 1)
-            while len((part := self._scan_next(scan, capacity, record, state, stored, skips))[0]):
+            options = record, state, stored, skips, changed
+            while len((part := self._scan_next(scan, capacity, *options))[0]):
                 yield part
         finally:
             if not self._store._handle.inherited:
@@ -529,11 +551,18 @@ class Table(BaseTable):
                     self._call(_c.scan_close, scan)
 
     def _scan_next(
-        self, scan: c_void_p, capacity: int, record: Dtype, state: bool, stored: bool, skips: bool
+        self,
+        scan: c_void_p,
+        capacity: int,
+        record: Dtype,
+        state: bool,
+        stored: bool,
+        skips: bool,
+        changed: bool,
     ) -> tuple[Array, Array]:
         keys, count = np.empty(capacity, np.int64), c_size_t()
         b = Batch(Ids(keys))
-        b.options.stored_rows = stored
+        b.options.stored_rows, b.options.only_changed = stored, changed
         damaged_rows = np.zeros(1, np.uint64)
         b.options.damaged_rows = address(damaged_rows) if skips else None
         columns = {"weights": np.empty(capacity, record["weights"])}

@@ -12,9 +12,11 @@ from ._convert import convert
 from ._ddp import watch_ddp as _watch_ddp
 from ._dense import to_dense
 from ._layer import dense_parameters
+from ._merged import save_merged
 from ._modules import Embedding, EmbeddingBag, EmbeddingBagCollection, PooledRows
 from ._optimizer import Optimizer
 from ._prefetch import Prefetcher
+from ._pretrained import from_pretrained
 from ._ranks import barrier
 from ._sharded import ShardedEmbedding, ShardedEmbeddingBag, ShardedEmbeddingBagCollection
 
@@ -33,7 +35,9 @@ __all__ = [
     "barrier",
     "convert",
     "dense_parameters",
+    "from_pretrained",
     "prune_versions",
+    "save_merged",
     "saved_versions",
     "to_dense",
 ]

@@ -21,6 +21,7 @@ Rows = Iterable[tuple[Ids, Array]]
 
 # The cache of a store that is opened only to be scanned.
 _SCAN_DRAM = "64MiB"
+_BASE_SAMPLE_ROWS = 1024
 
 
 def restore(pending: PendingGradient, reference: Reference, key_count: int | None) -> None:
@@ -70,6 +71,8 @@ def restore(pending: PendingGradient, reference: Reference, key_count: int | Non
         _check_absent_keys(table, reference, key_count)
         if store.readonly:
             return _compare(table, _rows(source, reference, stored=False), reference, version)
+        if source is not None and _has_same_base(table, source):
+            return _copy_changes(table, source)
         stored = saved["table"]["dtype"] == table.dtype
         return _copy(table, _rows(source, reference, stored), reference, stored)
 
@@ -160,6 +163,31 @@ def _copy(table: Table, rows: Rows, reference: Reference, stored: bool) -> None:
             table.upsert(keys, records, state=True, stored=stored)
         else:
             table.upsert(keys, records["weights"], stored=stored)
+
+
+def _has_same_base(table: Table, source: Table) -> bool:
+    """Return whether both are attached to one tensor, and differ only in their changed rows."""
+    attached = table.attached
+    if not attached or attached != source.attached or table.optimizer != source.optimizer:
+        return False
+    keys = np.unique(np.linspace(0, attached["rows"] - 1, _BASE_SAMPLE_ROWS).astype(np.int64))
+    for each in table, source:
+        own_rows = 0
+        for changed, _ in each.scan(only_changed=True):
+            own_rows += int(((changed < 0) | (changed >= attached["rows"])).sum())
+            keys = np.setdiff1d(keys, changed, assume_unique=True)
+        if own_rows or len(each) != attached["rows"]:  # Keys were added or removed.
+            return False
+    # One file may hold several tensors of the same shape.
+    return len(keys) > 0 and table.lookup(keys).tobytes() == source.lookup(keys).tobytes()
+
+
+def _copy_changes(table: Table, source: Table) -> None:
+    table.step = source.step
+    for keys, _ in table.scan(only_changed=True):
+        table.upsert(keys, source.lookup(keys))
+    for keys, records in source.scan(state=True, only_changed=True):
+        table.upsert(keys, records, state=True)
 
 
 def _compare(table: Table, rows: Rows, reference: Reference, version: str | None) -> None:

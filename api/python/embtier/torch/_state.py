@@ -77,7 +77,8 @@ class _OnSave:
             raise RuntimeError(
                 f"save_pretrained cannot write the rows of table '{self.table}', so "
                 "from_pretrained would not find them; save embtier.torch.to_dense(model) instead, "
-                "or save model.state_dict() and keep the store"
+                "or save model.state_dict() and keep the store; for a model with attached tables, "
+                "use embtier.torch.save_merged(model, folder)"
             )
         # safetensors' load_model takes the addresses of a fresh state dict, to find tied weights.
         if callers >= {"load_model", "_remove_duplicate_names"}:
@@ -129,10 +130,11 @@ def save(layer: Layer, destination: dict[str, Any], prefix: str, keep_vars: bool
 def _check_can_carry(layer: Layer) -> None:
     """Raise unless a state dict can carry all of the layer's tables."""
     for table in layer._layout.tables:
-        if _ranks_of(layer) or table.info()["waiting_keys"]:
+        if _ranks_of(layer) or table.attached or table.info()["waiting_keys"]:
             raise RuntimeError(
                 f"table '{table.name}' is in a store with no path, and a state dict cannot carry "
-                "other ranks' rows, or keys that wait for admission; give embtier.open a directory"
+                "other ranks' rows, attached rows, or keys that wait for admission; give "
+                "embtier.open a directory"
             )
 
 
@@ -160,6 +162,8 @@ def _stock_weight(layer: Layer) -> torch.Tensor | None:
     if table.key_type == "text":
         return None
     if count is None or _ranks_of(layer) or 4 * count * table.dim > PRETRAINED_BYTES:
+        return None
+    if getattr(layer, "_stock_is_quantized", False):
         return None
     return torch.from_numpy(table.lookup(torch.arange(count))).to(layer._anchors()[0].dtype)
 

@@ -1,0 +1,327 @@
+"""store.attach and embtier attach, on files that safetensors, gguf and NumPy wrote.
+
+PyTorch and the gguf package decode the expected rows.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from test_formats_tools import refused, run
+
+import embtier
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with embtier.open("store", dram="4MiB") as store:
+        yield store
+
+
+def assert_reads(store, expected, path, tensor=None, **options):
+    table = store.attach("t", path, tensor, **options)
+    expected = torch.as_tensor(expected).float()
+    keys = torch.randperm(len(expected))
+    assert len(table) == len(expected)
+    for _ in "cold", "cached":
+        rows = torch.from_numpy(table.lookup(keys))
+        assert torch.equal(rows.isnan(), expected[keys].isnan())
+        finite = ~rows.isnan()
+        assert torch.equal(rows.view(torch.int32)[finite], expected[keys].view(torch.int32)[finite])
+    store.drop_table("t")
+
+
+def assert_refuses(store, words, path, tensor=None, **options):
+    with pytest.raises(embtier.Error, match=re.escape(words)):
+        store.attach("t", path, tensor, **options)
+    assert "t" not in store
+
+
+def saved(tensors, path="m.safetensors"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: each.clone() for name, each in tensors.items()}, path)
+    return path
+
+
+def saved_model(tensors, folder="model", files=3):
+    """Deal the tensors out over several files, and write their index."""
+    names = [f"model-{i + 1:05}-of-{files:05}.safetensors" for i in range(files)]
+    weight_map = {key: names[i % files] for i, key in enumerate(tensors)}
+    for name in names:
+        saved({key: tensors[key] for key in tensors if weight_map[key] == name}, f"{folder}/{name}")
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return folder
+
+
+def every_value(dtype, dim=48):
+    """Return a matrix with every bit pattern of an 8-bit or 16-bit type."""
+    bits = torch.arange(3 << 8 * dtype.itemsize).to([torch.int8, torch.int16][dtype.itemsize - 1])
+    return bits.view(dtype).reshape(-1, dim)
+
+
+def scaled(weights, scales, block_rows, block_columns):
+    rows, columns = torch.arange(len(weights)), torch.arange(weights.shape[1])
+    return weights.float() * scales.float()[rows // block_rows][:, columns // block_columns]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, E4M3, E5M2])
+def test_every_value_decodes_as_in_pytorch(store, dtype):
+    weights = every_value(dtype)
+    assert_reads(store, weights, saved({"odd": torch.ones(3, dtype=torch.uint8), "w": weights}))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape", "block"),
+    [
+        ("e.weight_scale", torch.bfloat16, (1,), (300, 160)),
+        ("e.weight_scale", torch.float32, (), (300, 160)),
+        ("e.weight_scale", torch.float32, (300, 1), (1, 160)),
+        ("e.weight_scale", torch.float16, (300,), (1, 160)),
+        ("e.weight_scale_inv", torch.float32, (3, 2), (128, 128)),
+        ("e.weight_scale_inv", torch.float32, (10, 5), (32, 32)),
+        ("e.scale", torch.float8_e8m0fnu, (300, 5), (1, 32)),
+    ],
+)
+def test_float8_scales_are_found(store, name, dtype, shape, block):
+    weights, scales = torch.randn(300, 160).to(E4M3), (torch.rand(shape) + 0.1).to(dtype)
+    expected = scaled(weights, scales.reshape(-(-300 // block[0]), -1), *block)
+    assert_reads(store, expected, saved({"e.weight": weights, name: scales}))
+    if dtype == torch.float8_e8m0fnu:
+        assert_reads(store, expected, saved({"e.weight": weights, name: scales.view(torch.uint8)}))
+
+
+def test_doubtful_scales_are_refused_until_the_user_settles_them(store):
+    weights, scales = torch.randn(30, 160).to(E5M2), torch.rand(30, 2)
+    path = saved({"e.weight": weights, "e.weight_scale": scales})
+    assert_refuses(store, "does not settle the block", path)
+    assert_refuses(store, "where 30 rows need 30 x 5", path, block=(1, 32))
+    assert_reads(store, scaled(weights, scales, 1, 80), path, block=(1, 80))
+    config = {"quantization_config": {"weight_block_size": [1, 128]}}
+    Path("config.json").write_text(json.dumps(config))
+    assert_reads(store, scaled(weights, scales, 1, 128), path)
+
+    scales = torch.rand(30, 1)
+    for name in "e.factor", "row_scales", "e.scale_weight":
+        path = saved({"e.weight": weights, name: scales})
+        assert_refuses(store, f"'{name}' may be them", path, "e")
+        assert_reads(store, weights.float() * scales, path, "e", scales=name)
+        assert_reads(store, weights, path, "e", scales="none")
+    tensors = {"e.weight": weights, "e.weight_scale": scales}
+    assert_refuses(store, "could be the scales", saved(tensors | {"e.scale": scales}))
+    assert_refuses(store, "e.weight_scale_2", saved(tensors | {"e.weight_scale_2": torch.ones(1)}))
+    assert_refuses(store, "only float8", saved(tensors | {"e.weight": weights.bfloat16()}))
+
+    model = saved_model(tensors, files=2)
+    assert_reads(store, weights.float() * scales, model, "e.weight")
+    assert_refuses(store, "other files", f"{model}/model-00001-of-00002.safetensors")
+    model = saved_model({"e.weight": weights, "table_scales": scales}, "far", files=2)
+    assert_refuses(store, "'table_scales' may be them", model, "e.weight")
+
+
+@pytest.mark.parametrize("scales_for", [None, "the table", "each row", "each part's rows"])
+def test_a_table_that_is_split_over_tensors_and_files(store, scales_for):
+    stem, expected = "model.layers.1.ple.ngram_embedding", torch.randn(125, 32).to(E4M3).float()
+    weights = expected.to(E4M3 if scales_for else torch.bfloat16)
+    tensors = {f"{stem}.shard_{i}.weight": part for i, part in enumerate(weights.chunk(12))}
+    scales = torch.rand(1) if scales_for == "the table" else torch.rand(125, 1)
+    if scales_for == "each part's rows":
+        tensors |= {f"{stem}.shard_{i}.weight_scale": s for i, s in enumerate(scales.chunk(12))}
+    elif scales_for:
+        tensors[f"{stem}.weight_scale"] = scales
+    expected = expected * scales if scales_for else expected
+    model = saved_model(tensors)
+    for name in None, f"{stem}.weight", "ngram_embedding", f"{stem}.shard_*.weight":
+        assert_reads(store, expected, model, name)
+    assert_reads(store, expected, f"{model}/model.safetensors.index.json")
+    assert_refuses(store, "is split", f"{model}/model-00001-of-00003.safetensors")
+
+    os.remove(f"{model}/model.safetensors.index.json")
+    assert_reads(store, expected, model)
+    os.remove(f"{model}/model-00003-of-00003.safetensors")
+    assert_refuses(store, "is split", model)
+    del tensors[f"{stem}.shard_4.weight"]
+    assert_refuses(store, "but not part 4", saved(tensors), "ngram_embedding")
+
+
+def test_the_choice_of_a_tensor(store):
+    small, tokens, large = torch.randn(4, 8), torch.randn(50, 8), torch.randn(90, 8)
+    tensors = {"a.weight": small, "lm_head.weight": tokens + 1, "m.embed_tokens.weight": tokens}
+    assert_reads(store, tokens, saved(tensors))
+    path = saved(tensors | {"b.a.weight": large, "norm": small[0], "p0": small, "p1": tokens})
+    assert_refuses(store, "as one of 'b.a.weight' (90 x 8), 'lm_head.weight' (50 x 8)", path)
+    assert_refuses(store, "no tensor 'tokens'; its matrices are 'b.a.weight'", path, "tokens")
+    assert_refuses(store, "2 matrices could be", path, "a")
+    assert_refuses(store, "has 1 dimension", path, "norm")
+    assert_reads(store, small, path, "a.weight")
+    assert_reads(store, torch.cat([small, tokens]), path, "p*")
+    assert_refuses(store, "attach each", saved({"p0": small, "p1": tokens.half()}), "p*")
+    assert_refuses(store, "is U8", saved({"w": small.to(torch.uint8)}))
+    assert_refuses(store, "is F8_E4M3FNUZ", saved({"w": small.to(torch.float8_e4m3fnuz)}))
+
+
+def test_a_folder_of_the_hugging_face_cache(store):
+    weights = torch.randn(20, 8)
+    tensors = {"e.shard_0.weight": weights[:7], "e.shard_1.weight": weights[7:]}
+    snapshot = Path(saved_model(tensors, "models--a--b/snapshots/0abc", files=2))
+    for folder in "blobs", "refs":
+        Path("models--a--b", folder).mkdir()
+    Path("models--a--b/refs/main").write_text("0abc")
+    for number, file in enumerate(sorted(snapshot.iterdir())):
+        file.rename(f"models--a--b/blobs/{number}")
+        file.symlink_to(f"../../blobs/{number}")
+    for path in "models--a--b", snapshot, snapshot / "model.safetensors.index.json":
+        assert_reads(store, weights, path)
+
+
+def saved_gguf(path, tensors, alignment=None, **options):
+    """Write (values, type) pairs by name, and return what the gguf package decodes them to."""
+    writer, decoded = gguf.GGUFWriter(path, "llama", **options), {}
+    if alignment:
+        writer.add_custom_alignment(alignment)
+    writer.add_token_list(["a", "", "b" * 1000])
+    writer.add_array("nested", [[1, 2], [3]])
+    for name, (values, kind) in tensors.items():
+        data = gguf.quantize(values, kind := gguf.GGMLQuantizationType[kind])
+        writer.add_tensor(name, data, raw_dtype=kind)
+        decoded[name] = gguf.dequantize(data, kind).copy()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return decoded
+
+
+def test_gguf_decodes_as_in_its_own_package(store):
+    values = torch.randn(201, 160).numpy()
+    tensors = {kind: (values, kind) for kind in ("Q4_0", "Q5_1", "Q8_0", "F16", "BF16", "F32")}
+    expected = saved_gguf("m.gguf", tensors, alignment=128)
+    Path("split").mkdir()
+    saved_gguf("split/m.gguf", tensors, split_max_tensors=2)
+    for path in "m.gguf", "split", "split/m-00002-of-00003.gguf":
+        for kind in expected.keys() - {"Q5_1"}:
+            assert_reads(store, expected[kind], path, kind)
+        assert_refuses(store, "is Q5_1, and embtier attaches only", path, "Q5_1")
+    os.remove("split/m-00003-of-00003.gguf")
+    assert_refuses(store, "m-00003-of-00003.gguf: cannot open it", "split", "Q4_0")
+    os.rename("split/m-00001-of-00003.gguf", "lone.gguf")
+    assert_refuses(store, "it is one of 3 files", "lone.gguf", "Q4_0")
+    saved_gguf("big.gguf", {"w": (values, "F32")}, endianess=gguf.GGUFEndian.BIG)
+    assert_refuses(store, "big-endian", "big.gguf")
+
+
+def test_every_gguf_type_is_named(store):
+    saved_gguf("m.gguf", {"the-table": (np.ones((1, 256), np.float32), "F32")})
+    data = bytearray(Path("m.gguf").read_bytes())
+    for kind in gguf.GGMLQuantizationType:
+        data[data.index(b"the-table") + len("the-table") + 4 + 16] = kind.value
+        Path("m.gguf").write_bytes(data)
+        if kind.name not in ("F32", "F16", "BF16", "Q8_0", "Q4_0"):
+            assert_refuses(store, f"is {kind.name},", "m.gguf")
+
+
+def test_npy_and_files_that_cannot_be_attached(store):
+    values = torch.randn(70, 5).numpy()
+    for dtype in np.float16, np.float32:
+        np.save("a.npy", values.astype(dtype))
+        assert_reads(store, values.astype(dtype), "a.npy")
+    for words, array in [
+        ("Fortran order", np.asfortranarray(values)),
+        ("big-endian", values.astype(">f4")),
+        ("is F64", values.astype(np.float64)),
+        ("is 0 x 5", values[:0]),
+    ]:
+        np.save("b.npy", array)
+        assert_refuses(store, words, "b.npy")
+    np.savez("c.npz", values)
+    assert_refuses(store, "zip archive", "c.npz")
+    assert_refuses(store, "No such file", "absent")
+    assert_refuses(store, "holds both a.npy and b.npy", ".")
+    os.mkfifo("pipe")
+    assert_refuses(store, "not a regular file", "pipe")
+
+    saved_gguf("m.gguf", {"w": (np.ones((4, 32), np.float32), "F32")})
+    for path in "a.npy", "m.gguf", saved({"w": torch.ones(9, 9)}):
+        whole = Path(path).read_bytes()
+        for size in 0, 10, 40, len(whole) - 1:
+            Path("cut").write_bytes(whole[:size])
+            assert_refuses(store, "cut short", "cut")
+
+
+def test_a_terabyte_attaches_without_being_read(store):
+    rows = (1 << 40) // 320
+    header = json.dumps(
+        {"w": {"dtype": "BF16", "shape": [rows, 160], "data_offsets": [0, rows * 320]}}
+    )
+    last = torch.randn(160).bfloat16()
+    with open("huge.safetensors", "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode())
+        file.seek((rows - 1) * 320, os.SEEK_CUR)
+        file.write(last.view(torch.int16).numpy().tobytes())
+    table = store.attach("t", "huge.safetensors")
+    assert len(table) == rows
+    assert torch.equal(torch.from_numpy(table.lookup(rows - 1)), last.float())
+    os.remove("huge.safetensors")
+
+
+def test_lookups_into_bfloat16(store):
+    weights, keys = torch.randn(100, 40), torch.randint(100, (6, 5))
+    table, out = store.attach("t", saved({"w": weights})), torch.empty(6, 5, 40).bfloat16()
+    assert table.lookup(keys, out=out) is out
+    assert torch.equal(out, weights[keys].bfloat16())
+
+
+@pytest.mark.parametrize("optimizer", [embtier.RowWiseAdagrad(), embtier.Adam()])
+def test_training_gives_the_bits_of_a_float32_copy(store, optimizer):
+    weights = torch.randn(40_000, 64).bfloat16()
+    path = saved({"w": weights})
+    before = Path(path).read_bytes()
+    table, copy = store.attach("t", path, None, optimizer), store.create_table("c", 64, optimizer)
+    copy.upsert(everything := torch.arange(len(weights)), weights.float())
+    batches = torch.randint(len(weights), (200, 128))
+    for keys in batches:
+        for each in table, copy:
+            each.apply(keys, each.lookup(keys) * 1e-3)
+    assert table.lookup(everything).tobytes() == copy.lookup(everything).tobytes()
+    keys, rows = table.export(only_changed=True)
+    assert keys.tolist() == batches.unique().tolist() and np.array_equal(rows, copy.lookup(keys))
+    assert Path(path).read_bytes() == before
+
+
+def test_the_commands_attach_describe_export_and_follow_a_move(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights = torch.randn(500, 24).bfloat16()
+    path = saved({"a.weight": weights, "b.weight": weights + 1})
+    refused("'a.weight' (500 x 24), 'b.weight'", "attach", "s", "t", path)
+    report = run("attach", "s", "t", path, "--tensor=a", "--optimizer=adagrad,lr=0.5")
+    attached = {"file": str(tmp_path / path), "rows": 500, "encoding": "bfloat16"}
+    assert report.items() >= attached.items()
+    assert run("info", "s")["tables"][0]["attached"] == attached
+    with embtier.open("s") as store:
+        assert store["t"].attached == attached
+        store["t"].apply([7, 499], np.ones((2, 24), np.float32))
+    expected = weights.float()
+    expected[[7, 499]] -= 0.5
+
+    os.rename(path, "moved.safetensors")
+    refused(path, "export", "s", "t", "out.safetensors", "--dense")
+    run("attach", "s", "t", "moved.safetensors", "--tensor=a", "--moved")
+    run("export", "s", "t", "out.safetensors", "--dense", "--dtype=bfloat16", "--tensor=a.weight")
+    assert torch.equal(load_file("out.safetensors")["a.weight"], expected.bfloat16())
+    assert run("export", "s", "t", "changed.safetensors", "--changed")["rows"] == 2
+    changed = load_file("changed.safetensors")
+    assert torch.equal(changed["rows"], expected[changed["keys"]])
+    refused("come with keys", "attach", "s", "u", "changed.safetensors", "--tensor=rows")
+
+    run("attach", "other", "t", "moved.safetensors", "--tensor=a", "--optimizer=adagrad,lr=0.5")
+    run("import", "other", "t", "changed.safetensors", "--merge")
+    with embtier.open("other") as store:
+        assert torch.equal(torch.from_numpy(store["t"].lookup(np.arange(500))), expected)
