@@ -177,17 +177,21 @@ def test_builds_that_share_files_in_any_order(tmp_path):
     assert contents(tmp_path / "live") == published and not embtier.verify(tmp_path / "live")
 
 
-def test_a_copy_of_the_store_itself_loses_no_later_write(tmp_path):
-    with embtier.open(build(tmp_path / "live", 1)) as live:
-        live["t"].upsert(KEYS, rows(2))
+def test_a_failed_publish_of_the_stores_own_copy_loses_no_later_write(tmp_path):
+    """The copy has the file that the store is appending to, and fails only after the linking."""
+    with embtier.open(tmp_path / "live", dram="1MiB") as live:
+        live.create_table("t", 2).upsert(KEYS, rows(1))
         live.commit()
         shutil.copytree(live.path, tmp_path / "copy")
+        build(tmp_path / "copy", 2, name="large batches", max_batch=10**6)
+        names = set(tmp_path.glob("live/*.segment"))
+        with pytest.raises(embtier.FullError):
+            live.publish(tmp_path / "copy")
+        assert set(tmp_path.glob("live/*.segment")) == names and not live.versions
         live["t"].upsert(KEYS, rows(3))
-        live.publish(tmp_path / "copy")
-        assert (live["t"].lookup(KEYS) == rows(2)).all()
-        live.rollback()
-    with embtier.open(tmp_path / "live") as live:
-        assert (live["t"].lookup(KEYS) == rows(3)).all()
+        live.commit()
+        with embtier.open(live.path, readonly=True) as reader:
+            assert (reader["t"].lookup(KEYS) == rows(3)).all()
 
 
 def test_a_build_of_format_1_on_another_file_system(tmp_path):
