@@ -18,8 +18,8 @@ DIR ?= $(BUILD)
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all demo test test-c test-python test-trainers test-tensorflow test-keras test-tfra \
-	python-programs venv wheel soak gpu-check install packages peers performance abi-check \
-	baselines lint lint-c lint-python format format-check clean help
+	c-programs python-programs venv wheel soak gpu-check install packages peers performance \
+	abi-check baselines lint lint-c lint-python format format-check clean help
 
 # CMake reads this only when it makes a new build directory.
 export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
@@ -70,13 +70,16 @@ demo: ## Train a click model on a table larger than memory; DATA=file takes a Cr
 test: ## Run all tests; EMBTIER_DATA=dir adds those on real data, TORCH=no skips PyTorch's
 	@$(call packages,install,programs tests python redis)
 	@# The download runs beside the compiler.
-	@$(call in_parallel,venv test-c)
-	@$(MAKE) test-python
+	@$(call in_parallel,venv c-programs)
+	@# The C tests mostly wait for the disk, and the Python tests for the CPU.
+	@$(call in_parallel,test-c test-python) -o venv -o c-programs -o python-programs
 
-test-c: ## Run the C tests alone
+c-programs:
 	@$(call packages,install,programs tests)
 	@$(configure_tests)
 	@$(build_tests) --target $(TEST_TARGETS)
+
+test-c: c-programs ## Run the C tests alone
 	@# Many tests wait for the disk, so more of them run at once than there are cores.
 	@MUST_PASS="$(MUST_PASS)" sh tests/ctest.sh "$(TEST_BUILD)" --parallel $$(($(JOBS) * 3 / 2)) $(CTEST_FLAGS)
 	@test -n "$(EMBTIER_DATA)" || echo "The tests on real data were skipped: EMBTIER_DATA is not set."
