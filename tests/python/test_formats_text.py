@@ -89,6 +89,10 @@ def test_lists_as_other_programs_print_them():
         ("v.csv", "# id,x,y\n8.0,0.5,1.5,\n9.0,2.5,-3.5,\n", [8, 9]),
         ("v.csv", 'id, x, y\n"a", 0.5, 1.5\nb , 2.5, -3.5\n', ["a", "b"]),
         ("v.csv", '"a\\"b",0.5,1.5\n"\\"",2.5,-3.5\n', ['a"b', '"']),
+        ("v.csv", "a,0.5;1.5\nb,2.5;-3.5\n", ["a", "b"]),
+        ("v.txt", "a|0.5,1.5\nb|2.5,-3.5\n", ["a", "b"]),
+        ("v.tsv", "a 0.5\t1.5\nb 2.5\t-3.5\n", ["a", "b"]),
+        ("v.txt", "Web 2.0\t0.5\t1.5\nb\t2.5\t-3.5\n", ["Web 2.0", "b"]),
         ("v.csv", "0.5,1.5\n2.5,-3.5\n", [0, 1]),
         ("v.tsv", 'a\t0.5\t1.5\n"\t2.5\t-3.5\n', ["a", '"']),
         ("v.txt", "Alpha 1995\t0.5\t1.5\nBeta 2\t2.5\t-3.5\n", ["Alpha 1995", "Beta 2"]),
@@ -125,6 +129,8 @@ def test_headers_quotes_and_names_with_numbers(name, content, ids):
         ("v.csv", "id,v\na,[0.1 0.2 ... 0.9]\n", "shortened to '...'"),
         ("v.csv", 'id,v\na,"[1,2,3]"\nb,"(3,[0],[1.0])"\n', "not a list of 3 numbers"),
         ("v.csv", "id,x\n" + "a" * 65536 + ",1\n", "the limit is 65,535"),
+        ("v.csv", "a 0.5,1.5\nb 2.5,3.5\n", "its first weight"),
+        ("v.tsv", "item\tn/a\t1\t2\n7\t0.5\t1.5\t2.5\n", "may or may not belong"),
         ("v.tsv", "a\t1,2\n", "one number or two"),
         (
             "v.jsonl",
@@ -139,7 +145,7 @@ def test_headers_quotes_and_names_with_numbers(name, content, ids):
         ("v.jsonl", '{"id":1,"v":[1,2]}\n{"id":2,"v":[1,', "cut short"),
         ("v.json", '[{"id":1,"v":[1,2]},', "cut short"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_what_is_unclear_or_damaged_is_refused_with_its_cause(name, content, cause):
     refused(cause, "import", "s", "t", write(name, content))

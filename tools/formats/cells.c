@@ -66,9 +66,8 @@ static bool read_id(struct input *input, struct selection *selection, struct tex
 {
     struct source *source = input->source;
     const struct sampled_column *column = &selection->survey.columns[selection->id];
-    bool wants_text = input->request->wants_text;
+    bool has_text = input->request->wants_text || column->has_strings || column->cells[CELL_TEXT];
     if (id.start == id.end) {
-        bool has_text = wants_text || column->cells[CELL_TEXT] > 0;
         if (selection->took_empty_id || !has_text)
             return source_fail(source, line, "it has no id in %s; fill it in, or remove the row",
                                column_label(&selection->survey, selection->id).text);
@@ -79,7 +78,7 @@ static bool read_id(struct input *input, struct selection *selection, struct tex
                  source->name, line, SHOWN(id));
         selection->noted_spaces = true;
     }
-    if (!wants_text && is_rounded(id))
+    if (!has_text && is_rounded(id))
         return source_fail(source, line,
                            "the id '%.*s' has lost digits, as in a spreadsheet; save the ids as "
                            "text, or if that is the id give --key-type text",

@@ -77,8 +77,8 @@ static bool is_word_vectors(const struct input *input, const struct table_layout
     if (!layout->separator) return !input->format || words_count_numbers(line) > 0;
     if (layout->header) return false;
     first_cell = (struct text){line.start, memchr(line.start, '\t', text_bytes(line))};
+    if (!is_found && first_cell.end && words_end_in_weight(first_cell)) return true;
     if (input->format) return false;
-    if (first_cell.end && words_end_in_weight(first_cell)) return true;
     if (!is_found) return *layout->separator == '\t' || !memchr(line.start, '[', text_bytes(line));
     return words_count_numbers(line) > 0 && (layout->titles > 0 || !layout->is_regular);
 }

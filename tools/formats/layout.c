@@ -191,8 +191,9 @@ static bool try_separator(struct input *input, struct rows *rows, const char *se
     layout->separator = separator;
     layout->is_padded = !rows->keeps_spaces;
     layout->first_line = top->line;
-    layout->header_is_unsure = input->request->header == HEADER_UNKNOWN && top->is_series &&
-                               top->series_length >= 2 && !top->has_id_name;
+    layout->header_is_unsure = input->request->header == HEADER_UNKNOWN &&
+                               (top->is_series ? top->series_length >= 2 && !top->has_id_name
+                                               : has_header && top->has_number);
     for (const struct sampled_row *title = sample.rows; title < top && !has_header; title++)
         if (title->filled > 1 && title->kinds[CELL_TEXT] + title->kinds[CELL_MISSING] == 0)
             return source_fail(report, title->line,
@@ -202,6 +203,11 @@ static bool try_separator(struct input *input, struct rows *rows, const char *se
     struct selection *selection = &layout->selection;
     if (selection->survey.rows == 0) return true;
     if (!selection_make(input, selection, report)) return false;
+    if (!has_header && !input->request->keys && selection->id == 0 &&
+        selection->survey.columns->ending_in_weight == selection->survey.rows)
+        return source_fail(report, 0,
+                           "every id ends in what may be its first weight; use one separator "
+                           "throughout, or if those are the ids give --keys 1");
     return selection->dim > 1 || !selection->survey.has_decimal_comma || input->request->dim ||
            source_fail(report, 0,
                        "a cell such as 1,5 may be one number or two; say which with --dim");

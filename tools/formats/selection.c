@@ -270,6 +270,10 @@ static bool may_be_id(const struct choice *choice, size_t index)
     if (kind == CELL_TEXT || id_name(column->name) != NAME_OTHER) return true;
     if (index > 0 && choice->selection->vector_count == 0) return false;
     if (column->cells[CELL_TEXT]) return 2 * column->cells[CELL_FRACTION] <= survey->rows;
+    /* Integers beside a few numbers such as 1e3 are ids too, if no weight is written as one. */
+    if (column->cells[CELL_INTEGER] > 1 && 2 * column->cells[CELL_INTEGER] >= survey->rows &&
+        survey->columns[survey->count - 1].cells[CELL_INTEGER] == 0)
+        return true;
     if (kind == CELL_WHOLE)
         return choice->selection->vector_count > 0 ||
                (survey->count > 1 && column->varies &&

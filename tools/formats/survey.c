@@ -59,6 +59,10 @@ void survey_add(struct survey *survey, size_t index, struct text cell)
         else
             column->list_votes--;
     }
+    struct text tail = {cell.end, cell.end};
+    while (kind == CELL_TEXT && tail.start > cell.start && !strchr(" ,;|:", tail.start[-1]))
+        tail.start--;
+    column->ending_in_weight += tail.start > cell.start && cell_kind(tail, false) > CELL_INTEGER;
     double number = NAN;
     cell_to_number(cell, survey->has_decimal_comma, VALUE_FLOAT64, &number);
     if (survey->rows == 0) column->first = number;

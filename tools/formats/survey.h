@@ -25,6 +25,7 @@ struct sampled_column {
     size_t cells[CELL_KINDS];
     size_t list_length; /* That of most of its lists. */
     size_t list_votes;
+    size_t ending_in_weight; /* Cells such as "the 0.418", which a separator has failed to split. */
     double first;
     bool has_strings;   /* The file marks its cells as strings, as JSON does. */
     bool varies, skips; /* Its numbers are not all equal, and do not count up by one. */
