@@ -290,3 +290,17 @@ def test_publishing_under_load_gives_only_right_replies(tmp_path):
     )
     run = publishing.measure("upsert", tmp_path, options)
     assert run["faults"] == {} and run["replies"] >= 4 * options.clients
+
+
+def test_a_scan_misses_no_key_when_a_publish_replaces_its_table(serve, tmp_path):
+    keys = np.arange(500)
+    for seed in 1, 2:
+        with embtier.open(tmp_path / str(seed)) as store:
+            store.create_table("t", dim=1, seed=seed).upsert(keys, rows_of(keys, 1))
+    server = serve(tmp_path / "1", "--follow")
+    with redis.Redis("127.0.0.1", server.port) as client, embtier.open(tmp_path / "1") as store:
+        scan = client.scan_iter(count=10)
+        first = next(scan)
+        store.publish(tmp_path / "2")
+        until(lambda: server.metric("commit") == 2)
+        assert {first, *scan} == {b"t:%d" % key for key in keys}

@@ -19,6 +19,7 @@ struct cursor {
     double used_s;
     embtier_scan *scan; /* The open scan of tables[next], or NULL. */
     size_t next, count;
+    const char **names; /* For SCAN, the name of each table. The array follows tables. */
     embtier_table *tables[];
 };
 
@@ -74,18 +75,32 @@ void cursors_free(struct cursors *cursors)
     free(cursors);
 }
 
+/* Returns false if a table was dropped before its name could be read. */
+static bool list_tables(embtier_store *store, struct cursor *cursor)
+{
+    embtier_table_info info;
+    embtier_table_list(store, cursor->tables, EMBTIER_MAX_TABLES, &cursor->count);
+    for (size_t t = 0; t < cursor->count; t++) {
+        if (embtier_get_table_info(cursor->tables[t], &info, sizeof info) != EMBTIER_OK)
+            return false;
+        cursor->names[t] = info.name;
+    }
+    return true;
+}
+
 /* Returns a cursor over one table, or over all tables if only is NULL. */
 static struct cursor *cursor_new(struct context *context, embtier_table *only)
 {
     size_t count = only ? 1 : EMBTIER_MAX_TABLES;
-    struct cursor *cursor = calloc(1, sizeof *cursor + count * sizeof(embtier_table *));
+    struct cursor *cursor = calloc(1, sizeof *cursor + 2 * count * sizeof(void *));
     if (!cursor) {
         context_fail(context, "OOM there is no memory for a cursor");
         return NULL;
     }
     cursor->tables[0] = only;
     cursor->count = 1;
-    if (!only) embtier_table_list(context->server->store, cursor->tables, count, &cursor->count);
+    cursor->names = (const char **)(cursor->tables + count);
+    while (!only && !list_tables(context->server->store, cursor)) continue;
     return cursor;
 }
 
@@ -152,7 +167,7 @@ static embtier_status read_some(struct cursor *cursor, size_t capacity, int64_t 
         cursor->scan ? EMBTIER_OK : embtier_scan_open(cursor->tables[cursor->next], &cursor->scan);
     if (status == EMBTIER_OK)
         status = embtier_scan_next(cursor->scan, capacity, keys_out, rows_out, count_out, NULL);
-    if (*count_out == 0) next_table(cursor);
+    if (status == EMBTIER_OK && *count_out == 0) next_table(cursor);
     return status;
 }
 
@@ -268,21 +283,37 @@ static bool list_texts(struct context *context, struct listing *listing, embtier
     return ok;
 }
 
+/* Call when the table being scanned is gone. If another has taken its name, as after a publish, the
+ * scan starts over on that one: SCAN may repeat a key, but must not miss one that stayed. */
+static void follow_name(const struct context *context, struct cursor *cursor)
+{
+    const char *name = cursor->names[cursor->next];
+    embtier_table **table = &cursor->tables[cursor->next];
+    next_table(cursor);
+    if (name && embtier_table_open(context->server->store, name, table) == EMBTIER_OK)
+        cursor->next--;
+}
+
 static bool list_keys(struct context *context, struct cursor *cursor, struct listing *listing,
                       int64_t *keys, size_t wanted)
 {
     embtier_table_info *info = &listing->table;
     while (wanted > 0 && cursor->next < cursor->count && buffer_size(&listing->names) < JOB_BYTES) {
         embtier_table *table = cursor->tables[cursor->next];
-        if (embtier_get_table_info(table, info, sizeof *info) != EMBTIER_OK ||
-            !may_match(&listing->filter, info->name)) {
+        if (embtier_get_table_info(table, info, sizeof *info) != EMBTIER_OK) {
+            follow_name(context, cursor);
+            continue;
+        }
+        if (!may_match(&listing->filter, info->name)) {
             next_table(cursor);
             continue;
         }
         bool is_text = info->key_type == EMBTIER_KEY_TEXT;
         size_t count = is_text && wanted > TEXTS_AT_ONCE ? TEXTS_AT_ONCE : wanted;
         embtier_status status = read_some(cursor, count, keys, NULL, &count);
-        if (status != EMBTIER_NOT_FOUND && !context_ok(context, status)) return false;
+        if (!context_ok(context, status) &&
+            embtier_get_table_info(table, info, sizeof *info) == EMBTIER_OK)
+            return false;
         if (!is_text)
             list_numbers(context, listing, keys, count);
         else if (count > 0 && !list_texts(context, listing, table, keys, count) &&
