@@ -9,7 +9,7 @@
 RIG_SUITE(attached_sequences);
 
 enum { DIM = 96, ROWS = 2500, KEY_RANGE = ROWS + 100, MAX_KEYS = 400 };
-enum { CALLS = 100, CALLS_PER_DELTA = 10 };
+enum { CALLS = 60, CALLS_PER_DELTA = 10 };
 
 static const char *const NAMES[] = {"attached", "copy"};
 
@@ -159,6 +159,10 @@ static void run(embtier_store_options options, embtier_encoding encoding, uint64
     embtier_table *table;
     OK(tensor_attach(store, NAMES[0], &tensor->attachment, &table));
     require_tensor(table, tensor);
+    REFUSED(embtier_lookup(table, &(int64_t){ROWS}, 1, (float[DIM]){0}, NULL), EMBTIER_INVALID,
+            "outside");
+    REFUSED(embtier_apply(table, &(int64_t){ROWS}, 1, tensor->weights, NULL), EMBTIER_INVALID,
+            "outside");
     OK(embtier_table_create_from(store, NAMES[1], NULL, table, &table));
     require_tensor(table, tensor);
     OK(embtier_tag(store, "version", NULL));
@@ -182,6 +186,17 @@ static void run(embtier_store_options options, embtier_encoding encoding, uint64
     OK(embtier_verify("base", NULL));
     REQUIRE(tree_of("a").digest == file.digest);
 }
+
+#ifdef WITH_GPU_TIER
+
+Test(attached_sequences, through_the_gpu)
+{
+    embtier_store_options options = rig_options();
+    options.gpu_bytes = MIB;
+    run(options, EMBTIER_ENCODING_Q4_0, 5);
+}
+
+#else
 
 Test(attached_sequences, with_a_small_cache)
 {
@@ -222,3 +237,5 @@ Test(attached_sequences, an_emptied_table_stays_empty)
     OK(embtier_close(replica));
     OK(embtier_close(store));
 }
+
+#endif

@@ -22,6 +22,8 @@ foreach(name sweep read_write_races full_disk file_systems remap kills damage)
 endforeach()
 target_link_libraries(test_kills PRIVATE embtier_scratch)
 fault_program(test_fixture fixture.c text_fixture.c decoder.c)
+fault_program(test_fixture fixture.c decoder.c)
+fault_program(test_attached attached.c decoder.c)
 
 # Registers a test that tries one fault in ${every}. A sanitizer build is several times slower, so
 # it tries a third as many.
@@ -60,6 +62,7 @@ fault_share(eio_packing 53 test_sweep fault=eio seed=4 packing=1)
 fault_share(full_packing 11 test_sweep fault=full seed=2 packing=1)
 fault_share(emfile_packing 13 test_sweep fault=emfile seed=1 packing=1)
 fault_share(memory_packing 97 test_sweep fault=memory seed=2 packing=1)
+fault_share(attached 7 test_attached)
 fault_share(damage 32 test_damage)
 fault_share(damage_packing 48 test_damage packing=1)
 embtier_register(faults_read_write_races test_read_write_races)

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "disk.h"
 #include "harness.h"
@@ -38,6 +39,7 @@ struct stored_table {
     struct model_table *rows;
     size_t weight_bytes, slot_bytes;
     bool is_counts, is_whole;
+    struct cursor tensor; /* The rows of an attached table's file. */
 };
 
 /* A manifest. Its model has no rows until the segments are read. */
@@ -201,6 +203,31 @@ static void optimizer(struct cursor *in, embtier_optimizer *o)
     o->centered = centered == 1;
 }
 
+/* Reads a tensor map. This decoder takes float32 rows in one extent, which is sampled whole. */
+static struct cursor tensor_map(struct cursor *in, uint32_t dim)
+{
+    uint32_t encoding = u32(in);
+    if (encoding == 0) return (struct cursor){0};
+    check(encoding == 1 && u32(in) == 0 && u32(in) == dim && u64(in) == UINT64_C(1) << 36 &&
+              u32(in) == 1,
+          "a tensor that this decoder does not take");
+    char path[128] = "";
+    uint32_t path_bytes = u32(in);
+    check(path_bytes < sizeof path, "too long a path for this decoder");
+    memcpy(path, take(in, path_bytes), path_bytes);
+    struct cursor whole = file(path);
+    check(u64(in) == (uint64_t)(whole.end - whole.at), "%s has another size", path);
+    u64(in);
+    check(u32(in) == 1, "too many extents for this decoder");
+    size_t bytes = u64(in) * dim * 4;
+    check(u32(in) == 0, "an extent's file is not listed");
+    take(&whole, u64(in));
+    struct cursor rows = piece(&whole, bytes);
+    check(u64(in) == XXH3_64bits(rows.at, bytes), "%s has other samples", path);
+    check(u32(in) == 0 && u64(in) == 0 && u64(in) == XXH3_64bits("", 0), "scales of no type");
+    return rows;
+}
+
 /* Reads a table's definition, and adds the table to the commit. */
 static void table_head(struct cursor *in, struct commit *commit)
 {
@@ -226,7 +253,7 @@ static void table_head(struct cursor *in, struct commit *commit)
     uint64_t step = u64(in);
     table->is_whole = commit->version == 2 && u32(in) == 1;
     table->hash_seed = commit->version == 2 ? u64(in) : 0;
-    check(commit->version == 1 || u32(in) == 0, "an attached table");
+    if (commit->version == 2) table->tensor = tensor_map(in, spec.dim);
     table->weight_bytes = weight_bytes_of(&spec);
     table->slot_bytes = slot_bytes_of(&spec);
     table->is_counts = spec.admit_after == 0 && spec.key_type == 0;
@@ -496,10 +523,26 @@ static void packed_records(struct cursor in, const struct stored_segment *segmen
     check(in.at == in.end, "a packed segment goes on");
 }
 
+static void put_attached(const struct stored_table *table, uint64_t key)
+{
+    struct model_row *row = model_new_row(table->rows, (int64_t)key);
+    row->timestamp = 0;
+    weights(range(table->tensor, key * table->weight_bytes, table->weight_bytes),
+            &table->rows->spec, row->values);
+    model_put(table->rows, row);
+}
+
 static void records(const char *directory, const struct stored_segment *segment,
                     const struct stored_table *table)
 {
     static uint8_t raw[MAX_RAW_BYTES];
+    if (table->tensor.at && segment->kind == DENSE) {
+        check(segment->footer_offset == 0, "an attached segment has a file");
+        for (size_t r = 0; r < segment->packed.records; r++)
+            if (segment->live[r / 64] >> r % 64 & 1)
+                put_attached(table, (segment->packed.origin + r) ^ UINT64_C(1) << 63);
+        return;
+    }
     char path[128];
     snprintf(path, sizeof path, "%s/%016" PRIx64 ".segment", directory, segment->id);
     struct cursor whole = file(path);
@@ -567,6 +610,11 @@ static struct model *apply_delta(const char *path, const struct commit *base)
     meta(&in, end.model);
     for (uint32_t tables = u32(&in); tables > 0; tables--) table_head(&in, &end);
     for (size_t t = 0; t < end.table_count; t++) {
+        const struct stored_table *table = &end.tables[t];
+        for (size_t key = 0; table->is_whole && key * table->weight_bytes <
+                                                    (size_t)(table->tensor.end - table->tensor.at);
+             key++)
+            put_attached(table, key);
         for (size_t old = 0; old < base->table_count; old++)
             if (base->tables[old].id == end.tables[t].id && !end.tables[t].is_whole)
                 copy_rows(base->tables[old].rows, end.tables[t].rows);
