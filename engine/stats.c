@@ -166,7 +166,7 @@ embtier_status engine_table_info(embtier_table *table, embtier_table_info *info_
     if (map) {
         info_out->encoding = map->encoding;
         info_out->attached_rows = map->rows;
-        info_out->attached_path = handle_intern_text(table, map->files[0].path);
+        info_out->attached_path = handle_intern_path(table, map->files[0].path);
         if (!info_out->attached_path) status = fail_memory();
     }
     tensor_map_release(map);

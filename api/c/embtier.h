@@ -600,16 +600,21 @@ embtier_status embtier_get_texts(embtier_table *table, const int64_t *keys, size
 /* ---- Attached tables ----
  *
  * An attached table reads its rows from someone else's tensor, where that lies: key i is row i. The
- * files are never written or copied, and rows are cached as the files store them. The table's row
- * type is float32. A row that is written goes to the log, and hides the file's.
+ * files are never written or copied. The table's row type is float32. A row that is written goes to
+ * the log, and hides the file's, so training gives the bits that a float32 copy would. Rows are
+ * cached as the files store them until the table's first write, and from then on as float32. The
+ * store needs a directory. embtier_load and embtier_reshard refuse the table, and a call waits for
+ * the SSD once more for each attached table that it reads.
  *
  * It has no initial values. So a lookup or apply of an absent key, such as one outside the tensor,
  * returns EMBTIER_INVALID. A lookup with found or EMBTIER_MISSING_ZEROS reads it as zeros instead.
  *
- * The store records each file's absolute path and size, and a hash of samples of the tensor. If a
- * file is missing or differs, calls that need it return EMBTIER_CORRUPT, and other tables work on.
- * If it has only moved, attach it again under the same name, with exist_ok. Snapshots, versions and
- * deltas refer to the files, and do not hold their rows. */
+ * The store records each file's absolute path, size and time of modification, and a hash of samples
+ * of the tensor. If a file is missing or differs, calls that need it return EMBTIER_CORRUPT, and
+ * other tables work on. If it was only moved or copied, attach it again under the same name, with
+ * exist_ok: that compares only the samples. Attached rows have no checksums, so other damage to
+ * them goes unnoticed. Snapshots, versions and deltas refer to the files, and do not hold their
+ * rows. */
 
 typedef struct {
     size_t size;

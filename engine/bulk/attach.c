@@ -9,12 +9,13 @@
 
 static embtier_status attach_rows(embtier_table *table, void *map)
 {
-    rwlock_lock_exclusive(&table->store->catalog_lock);
     embtier_status status = ssd_attach(table->ssd, map, &table->store->scratch);
+    if (status != EMBTIER_OK) return status;
     table->rows = ssd_live_records(table->ssd);
-    if (status == EMBTIER_OK) table_cache_as_stored(table, true);
+    rwlock_lock_exclusive(&table->store->catalog_lock);
+    table_cache_as_stored(table, true);
     rwlock_unlock(&table->store->catalog_lock);
-    return status == EMBTIER_OK ? ssd_open_tensor(table->ssd, &table->store->scratch) : status;
+    return ssd_open_tensor(table->ssd, &table->store->scratch);
 }
 
 /* Gives the table of that definition the map, if it has its tensor somewhere else. That changes no

@@ -210,13 +210,15 @@ static embtier_status create_table(embtier_store *store, struct table_definition
     if (status == EMBTIER_OK)
         status = sizing_check_batches(store, (struct table_span){store->tables, store->table_count},
                                       (struct table_span){&table, 1});
+    /* A write to an attached table must not come before the rows that it would hide. */
+    if (status == EMBTIER_OK && definition->tensor_id) status = fill(table, source);
     if (status != EMBTIER_OK) return status;
     table->tentative = true;
     rwlock_lock_exclusive(&store->catalog_lock);
     table_list(table);
     for (size_t h = 0; h < hidden_count; h++) table_list(hidden[h]);
     rwlock_unlock(&store->catalog_lock);
-    if (source) status = fill(table, source);
+    if (source && !definition->tensor_id) status = fill(table, source);
     if (status != EMBTIER_OK) {
         drop_with_hidden(table);
         return status;

@@ -7,7 +7,8 @@
 
 /* ---- The calls that take their own locks. A table_out gets a handle. ---- */
 
-/* Fills a new table from source. It is called with COMMIT_LOCK held, and the table listed. */
+/* Fills a new table from source. It is called with COMMIT_LOCK held, and the table listed unless it
+ * is attached. */
 typedef embtier_status table_fill(embtier_table *table, void *source);
 
 /* With a NULL source the table starts empty, and fill is not called. If fill fails, the table is

@@ -26,6 +26,7 @@ struct handle_cell {
     const char *name;
     const embtier_optimizer *optimizer;
     const embtier_initializer *initializer;
+    const char *path; /* The latest from handle_intern_path, or NULL. Under STATE_LOCK. */
     char last_name[EMBTIER_MAX_NAME_BYTES + 1]; /* The previous generation's. Under STATE_LOCK. */
 };
 _Static_assert(sizeof(struct handle_cell) <= CELL_BYTES, "a cell fits its block");
@@ -160,10 +161,13 @@ void handle_intern_info(const embtier_table *table, embtier_table_info *info)
     info->initializer = cell->initializer;
 }
 
-const char *handle_intern_text(const embtier_table *table, const char *text)
+const char *handle_intern_path(const embtier_table *table, const char *path)
 {
     mutex_lock(&table->store->state_lock);
-    const char *copy = intern(&table->store->handles, text, strlen(text) + 1, 1);
+    struct handle_cell *cell = table->cell;
+    if (!cell->path || strcmp(cell->path, path) != 0)
+        cell->path = intern(&table->store->handles, path, strlen(path) + 1, 1);
+    const char *copy = cell->path;
     mutex_unlock(&table->store->state_lock);
     return copy;
 }

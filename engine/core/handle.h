@@ -35,7 +35,7 @@ bool table_is_held(const embtier_table *table);
 /* Points a held table's info at copies that last as long as its handle. It takes STATE_LOCK. */
 void handle_intern_info(const embtier_table *table, embtier_table_info *info);
 /* Returns a copy of a path that lasts as long as the store, or NULL. It takes STATE_LOCK. */
-const char *handle_intern_text(const embtier_table *table, const char *text);
+const char *handle_intern_path(const embtier_table *table, const char *path);
 
 /* These three need COMMIT_LOCK. They are called as a table is made, dropped and freed.
  * handle_revoke also needs CATALOG_LOCK exclusively. */

@@ -22,7 +22,6 @@ foreach(name sweep read_write_races full_disk file_systems remap kills damage)
 endforeach()
 target_link_libraries(test_kills PRIVATE embtier_scratch)
 fault_program(test_fixture fixture.c text_fixture.c decoder.c)
-fault_program(test_fixture fixture.c decoder.c)
 fault_program(test_attached attached.c decoder.c)
 
 # Registers a test that tries one fault in ${every}. A sanitizer build is several times slower, so
