@@ -151,14 +151,19 @@ struct tensor_files *tensor_files_hold(struct tensor_files *files)
     return files;
 }
 
-void tensor_files_release(struct tensor_files *files)
+static void files_free(struct tensor_files *files)
 {
-    if (!files || --files->holders > 0) return;
+    if (!files) return;
     for (size_t f = 0; f < files->count; f++) fs->close(files->open[f].fd);
     tensor_map_release(files->map);
     free(files->scales);
     free(files->scale_starts);
     free(files);
+}
+
+void tensor_files_release(struct tensor_files *files)
+{
+    if (files && --files->holders == 0) files_free(files);
 }
 
 /* Opens a file for direct I/O where that works. Returns the descriptor, or -errno. */
@@ -170,7 +175,7 @@ static int open_direct(const char *path)
     return fd >= 0 || fd == -EINVAL ? fs->open(path, O_RDONLY) : fd;
 }
 
-/* *files_out needs a release even if this fails. */
+/* *files_out needs files_free even if this fails. */
 static embtier_status open_all(struct tensor_map *map, struct tensor_files **files_out)
 {
     struct tensor_files *files = *files_out =
@@ -262,7 +267,7 @@ embtier_status tensor_files_record(struct tensor_map *map, struct tensor_io *io)
     if (status == EMBTIER_OK) status = hash_samples(files, io, &hashes);
     for (size_t r = 0; status == EMBTIER_OK && r < map->extent_count * RANGES; r++)
         range_at(map, r)->hash = hashes[r];
-    tensor_files_release(files);
+    files_free(files);
     return status;
 }
 
@@ -325,7 +330,7 @@ embtier_status tensor_files_open(struct tensor_map *map, struct tensor_io *io,
     if (status == EMBTIER_OK)
         *files_out = files;
     else
-        tensor_files_release(files);
+        files_free(files);
     return status;
 }
 

@@ -13,13 +13,17 @@ struct tensor_map *tensor_map_hold(struct tensor_map *map)
     return map;
 }
 
-void tensor_map_release(struct tensor_map *map)
+static void map_free(struct tensor_map *map)
 {
-    if (!map || --map->holders > 0) return;
     for (size_t f = 0; f < map->file_count; f++) free(map->files[f].path);
     free(map->files);
     free(map->extents);
     free(map);
+}
+
+void tensor_map_release(struct tensor_map *map)
+{
+    if (map && --map->holders == 0) map_free(map);
 }
 
 static embtier_status check_encoding(const struct tensor_map *map)
@@ -107,7 +111,7 @@ embtier_status tensor_map_create(const struct attachment *attachment, struct ten
     if (status == EMBTIER_OK)
         *map_out = map;
     else
-        tensor_map_release(map);
+        map_free(map);
     return status;
 }
 
@@ -225,7 +229,7 @@ struct tensor_map *tensor_map_get(struct stream *stream, uint32_t dim)
     if (stream->status == EMBTIER_OK &&
         stream_require(stream, complete(map) == EMBTIER_OK, "an attached tensor is not valid"))
         return map;
-    tensor_map_release(map);
+    map_free(map);
     return NULL;
 }
 

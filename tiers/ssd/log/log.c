@@ -222,7 +222,8 @@ void ssd_table_drop(struct ssd_table *table)
         segment->live_count = segment->unnamed_count = 0;
         segment_retire_if_unused(segment);
     }
-    table->live_count = table->packed_count = table->attached_count = 0;
+    table->live_count = table->packed_count = 0;
+    table->attached_count = 0;
     mutex_unlock(&log->lock);
     if (table->is_attached) ssd_close_tensor(table);
 }
