@@ -68,9 +68,11 @@ static embtier_status try_lookup(embtier_store *store, const struct feature *fea
     return status;
 }
 
-static bool returns_bfloat16(const struct feature *feature)
+/* A lookup on the host that does not pool rounds its rows by itself. */
+static bool needs_rounding(const embtier_store *store, const struct feature *feature)
 {
-    return feature->options.out_type == EMBTIER_BFLOAT16 && !feature->gradients;
+    return feature->options.out_type == EMBTIER_BFLOAT16 && !feature->gradients &&
+           (feature->offsets || store->gpu_stage);
 }
 
 static size_t output_rows(const struct feature *feature)
@@ -78,13 +80,12 @@ static size_t output_rows(const struct feature *feature)
     return feature->offsets ? feature->bag_count : feature->count;
 }
 
-/* Runs a lookup. The rows of a feature that returns bfloat16 go to scratch, and are then rounded.
- */
+/* Runs a lookup. The rows of a feature that needs rounding to bfloat16 go to scratch first. */
 static embtier_status look_up_and_round(embtier_store *store, const struct feature *features,
                                         size_t count, engine_feature_call *run)
 {
     bool rounds = false;
-    for (size_t f = 0; f < count; f++) rounds |= returns_bfloat16(&features[f]);
+    for (size_t f = 0; f < count; f++) rounds |= needs_rounding(store, &features[f]);
     if (!rounds) return run(store, features, count);
     embtier_status status = store_check_process(store);
     if (status != EMBTIER_OK) return status;
@@ -92,13 +93,14 @@ static embtier_status look_up_and_round(embtier_store *store, const struct featu
     struct feature *wide = scratch_alloc(scratch, count * sizeof *wide);
     for (size_t f = 0; wide && f < count; f++) {
         wide[f] = features[f];
-        if (!returns_bfloat16(&wide[f])) continue;
+        if (!needs_rounding(store, &features[f])) continue;
+        wide[f].options.out_type = EMBTIER_FLOAT32;
         size_t dim = wide[f].options.row_stride = wide[f].table->format.dim;
         wide[f].out = scratch_alloc(scratch, output_rows(&wide[f]) * dim * sizeof(float));
     }
     status = !wide || scratch_failed(scratch) ? fail_memory() : run(store, wide, count);
     for (size_t f = 0; f < count && status == EMBTIER_OK; f++)
-        if (returns_bfloat16(&wide[f]))
+        if (needs_rounding(store, &features[f]))
             store->kernels->to_bfloat16(wide[f].out, output_rows(&wide[f]),
                                         wide[f].table->format.dim, features[f].options.row_stride,
                                         features[f].out);

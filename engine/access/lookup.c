@@ -70,6 +70,28 @@ static void emit_bags(const struct feature *feature, size_t first_bag, size_t ba
         kernels->pool(&reading, &bags, (float *)feature->out + first_bag * reading.stride);
 }
 
+/* Gathers rows as bfloat16, a few at a time, so that their float32 form stays in the CPU's cache.
+ */
+__attribute__((noinline)) static void gather_bfloat16(const struct kernels *kernels,
+                                                      const struct reading *all, uint16_t *out)
+{
+    float wide[EMBTIER_MAX_DIM];
+    uint32_t dim = all->format.dim;
+    size_t most = divide_up(EMBTIER_MAX_DIM / 4, dim);
+    struct reading some = *all;
+    some.stride = dim;
+    for (size_t first = 0; first < all->count; first += some.count) {
+        some.rows = all->rows + first;
+        some.count = min_u64(most, all->count - first);
+        for (size_t i = first + most; i < first + 2 * most && i < all->count; i++)
+            if (all->rows[i]) prefetch_bytes(all->rows[i], all->format.stored_bytes);
+        kernels->gather(&some, wide);
+        for (size_t i = 0; i < some.count; i++)
+            if (some.rows[i])
+                kernels->to_bfloat16(wide + i * dim, 1, dim, 0, out + (first + i) * all->stride);
+    }
+}
+
 /* Writes a chunk's rows into the caller's array, through the kernels of ops/kernel_loops.h. A NULL
  * row is skipped. In the fast path those are the deferred keys, and in the slow path the others. */
 static void emit(const struct chunk *chunk, const void *const *rows)
@@ -80,6 +102,9 @@ static void emit(const struct chunk *chunk, const void *const *rows)
     if (!feature->out) return;
     if (feature->offsets)
         emit_bags(feature, chunk->first_bag, chunk->bag_count, rows);
+    else if (feature->options.out_type == EMBTIER_BFLOAT16)
+        gather_bfloat16(feature->table->store->kernels, &reading,
+                        (uint16_t *)feature->out + chunk->begin * reading.stride);
     else
         feature->table->store->kernels->gather(
             &reading,

@@ -272,11 +272,17 @@ def test_a_terabyte_attaches_without_being_read(store):
     os.remove("huge.safetensors")
 
 
-def test_lookups_into_bfloat16(store):
-    weights, keys = torch.randn(100, 40), torch.randint(100, (6, 5))
-    table, out = store.attach("t", saved({"w": weights})), torch.empty(6, 5, 40).bfloat16()
+@pytest.mark.parametrize("dim", [5, 160, 16384])
+def test_lookups_into_bfloat16(store, dim):
+    weights, keys = torch.randn(100, dim), torch.randint(100, (1 + 100_000 // dim,))
+    table, wider = store.attach("t", saved({"w": weights})), torch.zeros(len(keys), dim + 3)
+    table.lookup(keys[:2])  # The next call has both hits and misses.
+    out = wider.bfloat16()[:, 1:-2]
     assert table.lookup(keys, out=out) is out
-    assert torch.equal(out, weights[keys].bfloat16())
+    wider[:, 1:-2] = weights[keys]
+    assert torch.equal(out._base, wider.bfloat16())
+    pooled = table.lookup_pooled(keys[:4], [0, 2, 4], out=torch.empty(2, dim).bfloat16())
+    assert torch.equal(pooled, weights[keys[:4]].view(2, 2, dim).sum(1).bfloat16())
 
 
 @pytest.mark.parametrize("optimizer", [embtier.RowWiseAdagrad(), embtier.Adam()])
