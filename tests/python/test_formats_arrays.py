@@ -1,13 +1,16 @@
 """embtier import of arrays that are sharded, compressed, or keyed by strings."""
 
+import io
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
+import pytest
 import safetensors.numpy
 from huggingface_hub import split_state_dict_into_shards_factory
-from test_formats import KEYS, ROWS, imports_as, in_tmp_path, write  # noqa: F401
+from test_formats import KEYS, RANDOM, ROWS, imports_as, in_tmp_path, keys_of, write  # noqa: F401
 from test_formats_tools import refused
 
 TOKENS = "model.embed_tokens.weight"
@@ -44,3 +47,47 @@ def test_a_sharded_model():
     for text in b'{"weight_map": {"a": 1}}', b'{"weight_map": {', b"{}":
         write(index[0], text)
         refused(index[0], "import", "s", "u", *index)
+
+
+class Pipe(io.RawIOBase):
+    """A file that cannot seek, so that a zip archive's checksums follow their members."""
+
+    def __init__(self, file):
+        self.write = file.write
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_npz_however_it_was_packed(save):
+    keys = np.arange(30000) * 7
+    rows = np.asfortranarray(RANDOM.normal(size=(30000, 5)).astype(np.float32))
+    save("a.npz", ids=keys, vectors=rows, title="Items")
+    with open("piped.npz", "wb") as file:
+        save(Pipe(file), ids=keys, vectors=rows)
+    for path in "a.npz", "piped.npz":
+        imports_as(keys, rows, path)
+
+
+def test_a_damaged_compressed_npz_is_refused():
+    np.savez_compressed("a.npz", keys=KEYS, rows=ROWS)
+    whole = Path("a.npz").read_bytes()
+    for at in 100, 1000, 5000:
+        flipped = whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]
+        refused("damaged", "import", "s", "t", write("a.npz", flipped))
+        refused("cut short", "import", "s", "t", write("a.npz", whole[:at]))
+
+
+def test_numpy_strings_are_text_ids():
+    ids = ["7", "007", "", "a b", "\u6771\u4eac", "\U0001f600:1", "a\0b"]
+    rows, strings = ROWS[:7], np.array(ids)
+    np.save("rows.npy", rows)
+    for keys in strings, strings.astype(">U9")[:, None], np.char.encode(strings):
+        np.save("ids.npy", keys)
+        assert imports_as(keys_of(ids), rows, "rows.npy", "--keys", "ids.npy")["key_type"] == "text"
+    np.savez_compressed("both.npz", vocabulary=strings, vectors=rows)
+    np.save("records.npy", np.array([*zip(rows, ids, strict=True)], [("v", "f4", 6), ("id", "U4")]))
+    for path in "both.npz", "records.npy":
+        imports_as(keys_of(ids), rows, path)
+
+    for cause, keys in {"astype(str)": strings.astype(object), "row 0": ["\ud800"] * 7}.items():
+        np.save("ids.npy", keys)
+        refused(cause, "import", "n", "t", "rows.npy", "--keys", "ids.npy")

@@ -376,7 +376,7 @@ int import_main(int argc, char **argv)
         .repeats_last = true,
         .list_columns = 56};
     char **operands = cli_parse(&usage, argc, argv);
-    import.store = operands[0];
+    request->store = import.store = operands[0];
     request->table = operands[1];
     request->paths = (const char *const *)operands + 2;
     take_key_type(&import, key_type);

@@ -17,7 +17,8 @@ static const struct column *named(struct arrays arrays, const char *const *names
 
 static bool is_keys(const struct column *array)
 {
-    return value_is_integer(array->type) && array->shape.dimensions > 0 && array->shape.width == 1;
+    return (value_is_integer(array->type) || array->characters > 0) &&
+           array->shape.dimensions > 0 && array->shape.width == 1;
 }
 
 /* Ids are sometimes saved as floats, so a float vector may be keys unless its name marks it as a
@@ -112,18 +113,21 @@ static bool pick_keys(struct input *input, struct arrays arrays, struct part *pa
             (must_fit && array->shape.rows != part->rows.shape.rows))
             continue;
         if (must_fit)
-            return REFUSE("%s: '%s' may be the keys; name the keys with --keys, as integers, or "
-                          "number the rows "
-                          "with --dense",
+            return REFUSE("%s: '%s' may be the keys; name the keys with --keys, or number the "
+                          "rows with --dense",
                           request->path, array->name);
         keys = array;
     }
     if (!keys) return true;
     if (!is_keys(keys))
-        return REFUSE("%s: the keys, '%s', are not a list of integers; for text ids give --words, "
-                      "a file with one a line",
+        return REFUSE("%s: the keys, '%s', are not a list of integers or strings; convert them, or "
+                      "give --words, a file with one id a line",
                       keys->path, keys->name);
     part->keys = *keys;
+    if (keys->characters > 0) {
+        input->read_ids = npy_read_strings;
+        input->description.key_type = EMBTIER_KEY_TEXT;
+    }
     return keys->shape.rows == part->rows.shape.rows ||
            REFUSE("%s: there are %s keys for %s rows; name the keys with --keys, or number the "
                   "rows with --dense",

@@ -167,7 +167,7 @@ static bool read_rows(int file, const struct column *column, uint64_t first_row,
 bool column_read(const struct column *column, uint64_t first_row, size_t row_count,
                  struct matrix to)
 {
-    int file = open_file(column->path);
+    int file = column->descriptor ? column->descriptor : open_file(column->path);
     if (file < 0) return false;
     bool ok = true;
     if (column->value_step_bytes == value_bytes(column->type)) {
@@ -181,6 +181,6 @@ bool column_read(const struct column *column, uint64_t first_row, size_t row_cou
             to.values = (char *)to.values + value_bytes(to.type);
         }
     }
-    close(file);
+    if (!column->descriptor) close(file);
     return ok;
 }

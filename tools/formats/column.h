@@ -8,11 +8,15 @@
 
 struct column {
     const char *path; /* NULL if there is no such column. */
+    int descriptor;   /* Unless it is 0, this open file has the bytes, and path is for messages. */
     const char *name;
     enum value_type type;
     bool is_big_endian;
     struct shape shape;
     uint64_t offset, row_bytes, value_step_bytes;
+    /* In a NumPy array of strings, each has this many characters, and is padded with zeros. */
+    uint64_t characters;
+    bool is_unicode; /* A character is then a code point of 4 bytes, and otherwise a byte. */
 };
 
 /* Returns a column whose rows are contiguous, in row-major order. */

@@ -38,6 +38,7 @@ static void close_file(struct input *input)
     if (input->reader && input->format && input->format->close) input->format->close(input);
     if (input->source) source_close(input->source);
     word_list_close(input->word_list);
+    if (input->unpacked) fclose(input->unpacked);
     for (struct allocation *next; input->allocations; input->allocations = next) {
         next = input->allocations->next;
         free(input->allocations);

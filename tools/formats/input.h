@@ -16,7 +16,7 @@ enum header_flag { HEADER_UNKNOWN, HEADER_YES, HEADER_NO };
 struct input_request {
     const char *const *paths; /* The files and folders, followed by NULL. */
     const char *path;         /* The file that is being read. input_open sets it. */
-    const char *table;
+    const char *store, *table;
     const char *name, *keys, *words, *optimizer;
     const struct format *format; /* NULL to detect it. */
     int key_type, value_type;    /* Each is a value_type, or VALUE_OTHER if it was not given. */
@@ -87,6 +87,7 @@ struct input {
     struct source *source;       /* The bytes of a text format. */
     struct word_list *word_list; /* The reader of --words. */
     uint64_t word_count;         /* The number of words that a header states, or 0. */
+    FILE *unpacked;              /* A nameless file with the arrays of a compressed .npz. */
     struct allocation *allocations;
 };
 
@@ -144,6 +145,8 @@ struct arrays {
 };
 bool arrays_take(struct input *input, struct arrays arrays);
 
+/* Adds the ids of a part whose keys are a NumPy array of strings. */
+bool npy_read_strings(struct input *input, const struct part *part, uint64_t first, size_t count);
 bool npy_list(struct input *input, const char *path, struct arrays *arrays_out);
 
 /* Opens a file of any text format. A file of no known format is tried as one. */

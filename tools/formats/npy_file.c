@@ -1,19 +1,19 @@
-/* A table as NumPy saves it: .npy arrays one after another, or in an .npz that is not compressed.
+/* A table as NumPy saves it: .npy arrays one after another, or in an .npz.
  * An export is an array of records, or a matrix, and then a string with the table's description.
  * A text table's ids follow that. */
 #include "input.h"
 #include "npy.h"
+#include "npz.h"
 #include "output.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_ARRAYS = 1024, MAX_DESCRIPTION_BYTES = 4096, ZIP_HEADER_BYTES = 30 };
+enum { MAX_ARRAYS = 1024, MAX_DESCRIPTION_BYTES = 4096 };
 
 struct walk {
     struct input *input;
-    const char *path;
-    uint64_t offset, file_bytes;
+    struct place place;
     struct arrays arrays;
     char window[NPY_MAX_HEADER_BYTES];
 };
@@ -21,10 +21,12 @@ struct walk {
 /* Returns a source over the next bytes at the walk's offset. */
 static struct source peek(struct walk *walk)
 {
-    uint64_t left = walk->offset < walk->file_bytes ? walk->file_bytes - walk->offset : 0;
+    uint64_t left = walk->place.offset < walk->place.file_bytes
+                        ? walk->place.file_bytes - walk->place.offset
+                        : 0;
     size_t bytes = left < sizeof walk->window ? left : sizeof walk->window;
-    bool ok = file_read(walk->path, walk->offset, walk->window, bytes);
-    struct source source = source_of_bytes(walk->path, walk->window, ok ? bytes : 0);
+    bool ok = place_read(&walk->place, walk->window, bytes);
+    struct source source = source_of_bytes(walk->place.path, walk->window, ok ? bytes : 0);
     source.failed = !ok;
     return source;
 }
@@ -32,9 +34,9 @@ static struct source peek(struct walk *walk)
 static bool take_description(struct walk *walk, size_t bytes)
 {
     char text[MAX_DESCRIPTION_BYTES];
-    if (!file_read(walk->path, walk->offset, text, bytes)) return false;
+    if (!place_read(&walk->place, text, bytes)) return false;
     json_t *json = json_loadb(text, bytes, 0, NULL);
-    bool ok = input_describe(walk->input, json, walk->path);
+    bool ok = input_describe(walk->input, json, walk->place.path);
     json_decref(json);
     return ok;
 }
@@ -42,18 +44,23 @@ static bool take_description(struct walk *walk, size_t bytes)
 static bool add_columns(struct walk *walk, const struct npy_header *header, const char *name)
 {
     if (walk->arrays.count + header->field_count > MAX_ARRAYS)
-        return REFUSE("%s: it holds over %d arrays; save the table alone", walk->path, MAX_ARRAYS);
+        return REFUSE("%s: it holds over %d arrays; save the table alone", walk->place.path,
+                      MAX_ARRAYS);
     if (header->is_structured && header->shape.dimensions != 1)
-        return REFUSE("%s: its records must be a list; save array.reshape(-1)", walk->path);
+        return REFUSE("%s: its records must be a list; save array.reshape(-1)", walk->place.path);
     for (size_t i = 0; i < header->field_count; i++) {
         const struct npy_field *field = &header->fields[i];
         struct shape shape = header->is_structured ? field->shape : header->shape;
         shape.rows = header->shape.rows;
         struct column column =
-            column_packed(walk->path, field->type, walk->offset + field->offset, shape);
+            column_packed(walk->place.path, field->type, walk->place.offset + field->offset, shape);
         column.name = input_text(walk->input, "%s", header->is_structured ? field->name : name);
         column.is_big_endian = field->dtype[0] == '>';
-        if (header->is_structured) {
+        column.descriptor = walk->place.descriptor;
+        column.is_unicode = field->dtype[1] == 'U';
+        if (column.is_unicode || field->dtype[1] == 'S')
+            column.characters = strtoull(field->dtype + 2, NULL, 10);
+        if (header->is_structured || column.characters) {
             column.row_bytes = header->item_bytes;
         } else if (header->is_fortran && shape.rows > 1) {
             column.row_bytes = value_bytes(field->type);
@@ -69,75 +76,58 @@ static bool take_array(struct walk *walk, const char *name)
     struct npy_header header;
     struct source source = peek(walk);
     if (!npy_take_header(&source, &header)) return false;
-    walk->offset += (uint64_t)(source.next - walk->window);
+    walk->place.offset += (uint64_t)(source.next - walk->window);
 
     const char *dtype = header.fields[0].dtype;
-    uint64_t bytes, left = walk->file_bytes - walk->offset;
+    uint64_t bytes, left = walk->place.file_bytes - walk->place.offset;
     for (size_t i = 0; i < header.field_count; i++)
         if (header.fields[i].dtype[1] == 'O')
-            return REFUSE("%s: it holds pickled Python objects; save arrays of numbers",
-                          walk->path);
+            return REFUSE(
+                "%s: it holds pickled Python objects; save arrays of numbers, and text ids as "
+                "ids.astype(str)",
+                walk->place.path);
     if (__builtin_mul_overflow(header.shape.rows * header.shape.width, header.item_bytes, &bytes))
         bytes = UINT64_MAX;
     if (bytes > left)
         return REFUSE("%s: it is cut short, with %s of an array's %s bytes; copy it again",
-                      walk->path, cli_count(left).text, cli_count(bytes).text);
+                      walk->place.path, cli_count(left).text, cli_count(bytes).text);
     bool describes = !*name && walk->arrays.count > 0 && header.shape.dimensions == 0 &&
                      dtype[1] == 'S' && bytes <= MAX_DESCRIPTION_BYTES;
     if (!*name) name = input_text(walk->input, "arr_%zu", walk->arrays.count);
     bool ok = describes ? take_description(walk, bytes) : add_columns(walk, &header, name);
-    walk->offset += bytes;
+    walk->place.offset += bytes;
     return ok;
 }
 
-/* Walks the members of an .npz. Each array states its own length, so the zip's central directory is
- * not needed. */
-static bool take_archive(struct walk *walk)
+static bool take_member(void *context, const char *name, struct place *member)
 {
-    for (;;) {
-        struct source source = peek(walk);
-        if (source_begins_with(&source, "PK\1\2")) return true;
-        const char *header =
-            source_begins_with(&source, "PK\3\4") ? source_take(&source, ZIP_HEADER_BYTES) : NULL;
-        uint16_t fields[ZIP_HEADER_BYTES / 2] = {0};
-        if (header) memcpy(fields, header, sizeof fields);
-        int flags = fields[3], method = fields[4], name_bytes = fields[13],
-            extra_bytes = fields[14];
-        const char *name = header ? source_take(&source, name_bytes) : NULL;
-        if (!name)
-            return source_fail(&source, 0, "the archive is cut short or damaged; copy it again");
-        if (name_bytes <= 4 || memcmp(name + name_bytes - 4, ".npy", 4) != 0)
-            return source_fail(&source, 0,
-                               "it is a zip archive, and no .npz; unpack it, or if it is from "
-                               "torch.save, save the tensors as safetensors");
-        if (method != 0 || flags & 8)
-            return source_fail(
-                &source, 0,
-                "the archive is compressed or streamed; unzip it, or save it with numpy.savez");
-        walk->offset += ZIP_HEADER_BYTES + name_bytes + extra_bytes;
-        if (!take_array(walk, input_text(walk->input, "%.*s", name_bytes - 4, name))) return false;
-    }
+    struct walk *walk = context;
+    walk->place = *member;
+    bool ok = take_array(walk, name);
+    *member = walk->place;
+    return ok;
 }
 
 bool npy_list(struct input *input, const char *path, struct arrays *arrays_out)
 {
-    struct walk walk = {.input = input, .path = path};
+    struct walk walk = {.input = input, .place.path = path};
     walk.arrays.items = input_allocate(input, MAX_ARRAYS, sizeof *walk.arrays.items);
-    if (!file_size(path, &walk.file_bytes)) return false;
+    if (!file_size(path, &walk.place.file_bytes)) return false;
     struct source source = peek(&walk);
     bool ok = true;
     if (source_begins_with(&source, "PK\3\4")) {
-        ok = take_archive(&walk);
+        ok = npz_walk(input, walk.place, take_member, &walk);
     } else {
         do {
             source = peek(&walk);
             if (!npy_recognise(&source))
                 return source_fail(
                     &source, 0,
-                    walk.offset ? "more data follows the array, and is not .npy; save it again"
-                                : "it does not begin as .npy does; copy it again, or unpack it");
+                    walk.place.offset
+                        ? "more data follows the array, and is not .npy; save it again"
+                        : "it does not begin as .npy does; copy it again, or unpack it");
             ok = take_array(&walk, "");
-        } while (ok && walk.offset < walk.file_bytes);
+        } while (ok && walk.place.offset < walk.place.file_bytes);
     }
     *arrays_out = walk.arrays;
     return ok;
