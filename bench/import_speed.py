@@ -3,6 +3,7 @@
 python bench/import_speed.py build/bin/embtier [DIR]
 """
 
+import os
 import shutil
 import statistics
 import subprocess
@@ -17,6 +18,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.csv
 import pyarrow.json
+import pyarrow.parquet as pq
 import safetensors.numpy
 from gensim.models import KeyedVectors
 
@@ -38,6 +40,21 @@ def make_files(folder: Path) -> None:
     keys = random.integers(-(2**63), 2**63, KEYS)
     tensors = {"keys": keys, "rows": random.standard_normal((KEYS, 64), np.float32)}
     safetensors.numpy.save_file(tensors, folder / "table.safetensors")
+    vectors = pyarrow.FixedSizeListArray.from_arrays(tensors["rows"].ravel(), 64)
+    for name, ids in {"integers": keys, "strings": [f"sku-{i}" for i in range(KEYS)]}.items():
+        table = pyarrow.table({"id": ids, "vector": vectors})
+        pq.write_table(table, folder / f"{name}.parquet", use_dictionary=False)
+
+
+def copy_parquet(source: Path, target: Path) -> None:
+    """Decode the file with pyarrow, and write its arrays durably."""
+    file = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+    with target.open("wb") as out:
+        with pyarrow.ipc.new_stream(out, file.schema_arrow) as stream:
+            for batch in file.iter_batches(8192):
+                stream.write(batch)
+        out.flush()
+        os.fsync(out.fileno())
 
 
 def command(*words: object) -> Callable[[], object]:
@@ -66,12 +83,16 @@ def compare(program: str, folder: Path) -> None:
     floats = dict.fromkeys(map(str, range(64)), "float32")
     typed = pyarrow.csv.ConvertOptions(column_types=floats)
     read_arrow = partial(pyarrow.csv.read_csv, csv, convert_options=typed)
+    integers, strings = folder / "integers.parquet", folder / "strings.parquet"
+    decode = partial(partial, copy_parquet, target=out / "copy")
     cases = [
         ("import text", importer(text), "gensim", partial(load, text)),
         ("import binary", importer(binary), "gensim", partial(load, binary, binary=True)),
         ("import CSV", importer(csv), "pandas", partial(pd.read_csv, csv, dtype=floats)),
         ("import CSV", importer(csv), "pyarrow", read_arrow),
         ("import JSON Lines", importer(jsonl), "pyarrow", partial(pyarrow.json.read_json, jsonl)),
+        ("import Parquet", importer(integers), "pyarrow", decode(integers)),
+        ("same, string ids", importer(strings), "pyarrow", decode(strings)),
         ("import safetensors", importer(table), "dd", copy),
         ("export safetensors", export, "dd", copy),
     ]
@@ -84,5 +105,6 @@ def compare(program: str, folder: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
+    os.environ["EMBTIER_PYTHON"] = sys.executable
     with tempfile.TemporaryDirectory(dir=sys.argv[2] if sys.argv[2:] else ".") as scratch:
         compare(sys.argv[1], Path(scratch))

@@ -11,6 +11,8 @@ import embtier
 
 # A run in the background inherits it ignored, and so would its programs.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The embtier program gets pyarrow from the tests' environment, which need not be on the PATH.
+os.environ["EMBTIER_PYTHON"] = sys.executable
 
 
 def pytest_sessionfinish(session, exitstatus):

@@ -35,18 +35,30 @@ def save_model(tensors):
 def test_a_sharded_model():
     tensors = {"layer.weight": ROWS + 1, "norm.weight": ROWS[0], TOKENS: ROWS, "head": ROWS + 2}
     files, numbers = save_model(tensors), np.arange(len(ROWS))
-    index = "m/model.safetensors.index.json", "--format=safetensors"
+    index = "m/model.safetensors.index.json"
     assert len(set(files.values())) == 3
-    imports_as(numbers, ROWS, *index)
-    imports_as(numbers, ROWS + 2, *index, "--name", "head")
+    write("m/2_Dense/model.safetensors", safetensors.numpy.save({TOKENS: -ROWS}))
+    for paths in [index], ["m"], sorted(set(files.values())):
+        imports_as(numbers, ROWS, *paths)
+        imports_as(numbers, ROWS + 2, *paths, "--name", "head")
 
     shutil.copy(files["head"], files[TOKENS])
-    refused("which lacks it", "import", "s", "u", *index)
+    refused("which lacks it", "import", "s", "u", index)
     os.remove(files[TOKENS])
-    refused("00002-of-00003.safetensors: cannot open it", "import", "s", "u", *index)
+    refused("00002-of-00003.safetensors: cannot open it", "import", "s", "u", index)
     for text in b'{"weight_map": {"a": 1}}', b'{"weight_map": {', b"{}":
-        write(index[0], text)
-        refused(index[0], "import", "s", "u", *index)
+        write(index, text)
+        refused(index, "import", "s", "u", index)
+
+
+def test_safetensors_parts_with_keys():
+    for i, rows in enumerate([slice(100), slice(0), slice(100, None)]):
+        part = safetensors.numpy.save({"ids": KEYS[rows], "vectors": ROWS[rows]})
+        write(f"d/part-{i}-of-3.safetensors", part)
+    imports_as(KEYS, ROWS, "d")
+    os.remove("d/part-0-of-3.safetensors")
+    refused("only 2 of the 3 parts", "import", "s", "u", "d")
+    imports_as(KEYS[100:], ROWS[100:], *sorted(Path("d").iterdir()))
 
 
 class Pipe(io.RawIOBase):

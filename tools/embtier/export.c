@@ -403,7 +403,8 @@ static void check_usage(struct export *export)
             *file && !strchr(file, '.') ? format_named("safetensors") : format_of_extension(file);
     export->output.format = format;
     if (!format || !(format->begin_export || format->traits & FORMAT_STORE))
-        cli_usage_error("name the file .safetensors, .npy, .csv, .tsv or .jsonl, or give --format");
+        cli_usage_error(
+            "name the file .safetensors, .npy, .parquet, .csv, .tsv or .jsonl, or give --format");
     export->output.is_dense |= export->has_dense_rows;
     if (export->output.is_dense && !(format->traits & FORMAT_ARRAYS))
         cli_usage_error("a dense matrix is written as %s",
@@ -431,9 +432,10 @@ int export_main(int argc, char **argv)
     struct output *output = &export.output;
     const struct cli_flag flags[] = {
         {"format", "F",
-         "safetensors, npy, csv, tsv, jsonl, word2vec, word2vec-binary\nor glove, a file; tfra, "
-         "hugectr or dynamicemb, a\n"
-         "folder; or embtier, a new store (default: by FILE's ending,\nand with none safetensors)",
+         "safetensors, npy, parquet, csv, tsv, jsonl, word2vec,\n"
+         "word2vec-binary or glove, a file; tfra, hugectr or\n"
+         "dynamicemb, a folder; or embtier, a new store (default: by\n"
+         "FILE's ending, and with none safetensors)",
          .choices = format_names(), .choice = &format},
         VERSION_FLAG(&export.version),
         {"no-state", NULL,

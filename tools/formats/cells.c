@@ -9,7 +9,7 @@
 /* Larger floats do not tell neighbouring integers apart. */
 #define MAX_EXACT 0x1p53
 
-static void note_unused_columns(struct input *input, const struct selection *selection)
+void selection_note_unused(struct input *input, const struct selection *selection, const char *file)
 {
     const struct survey *survey = &selection->survey;
     bool *is_used = input_allocate(input, survey->count, sizeof *is_used);
@@ -22,7 +22,7 @@ static void note_unused_columns(struct input *input, const struct selection *sel
             name_list_add(&unused, has_name ? column->name : cli_count(i + 1).text);
     }
     if (unused.count == 0) return;
-    cli_note("%s: the ids are %s%s, and the vector begins in %s; left out: %s", input->source->name,
+    cli_note("%s: the ids are %s%s, and the vector begins in %s; left out: %s", file,
              selection->id == NO_COLUMN ? "not in it" : "in ",
              selection->id == NO_COLUMN ? "" : column_label(survey, selection->id).text,
              column_label(survey, selection->vector[0]).text, unused.text);
@@ -33,7 +33,7 @@ bool selection_adopt(struct input *input, struct selection *selection)
     const struct input_request *request = input->request;
     bool is_first = input->description.dim == 0 || input->files_opened == 1;
     if (!input_set_dim(input, input->source->name, selection->dim)) return false;
-    if (is_first) note_unused_columns(input, selection);
+    if (is_first) selection_note_unused(input, selection, input->source->name);
     if (request->words) return word_list_open(input);
     input->is_numbered = selection->id == NO_COLUMN;
     input->guesses_key_type = !input->is_numbered && !input->has_words;

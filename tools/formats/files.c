@@ -4,6 +4,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -44,8 +45,32 @@ static int is_data(const struct dirent *entry)
     return entry->d_name[0] != '.' && (entry->d_name[0] != '_' || strchr(entry->d_name, '='));
 }
 
+static bool holds(struct input *input, const char *folder, const char *name)
+{
+    return !file_is_absent(input_text(input, "%s/%s", folder, name));
+}
+
+/* Refuses a folder whose files are not simply the rows of a table. */
+static bool check_markers(struct input *input, const char *folder)
+{
+    if (holds(input, folder, "_temporary") && !holds(input, folder, "_SUCCESS"))
+        return REFUSE("%s: it has _temporary and no _SUCCESS, so the job that writes it has not "
+                      "finished; wait for it, or run it again",
+                      folder);
+    glob_t iceberg = {0};
+    bool is_iceberg =
+        holds(input, folder, "metadata") &&
+        glob(input_text(input, "%s/metadata/*.metadata.json", folder), 0, NULL, &iceberg) == 0;
+    globfree(&iceberg);
+    return !(is_iceberg || holds(input, folder, "_delta_log") || holds(input, folder, ".hoodie")) ||
+           REFUSE("%s: it is a Delta Lake, Hudi or Iceberg table, whose files may hold old and "
+                  "deleted rows; write its present rows to a new folder as Parquet",
+                  folder);
+}
+
 static bool walk(struct input *input, const char *folder, int depth, struct files *found)
 {
+    if (!check_markers(input, folder)) return false;
     struct dirent **entries;
     int count = scandir(folder, &entries, is_data, versionsort);
     if (count < 0) return REFUSE("%s: cannot open it: %s", folder, strerror(errno));
@@ -64,12 +89,87 @@ static bool walk(struct input *input, const char *folder, int depth, struct file
     return ok;
 }
 
+static const char *name_of(const char *path)
+{
+    return strrchr(path, '/') + 1;
+}
+
+static size_t depth_of(const char *path)
+{
+    size_t depth = 0;
+    for (; *path; path++) depth += *path == '/';
+    return depth;
+}
+
 /* Returns the format of a part, or NULL for some other file. Hadoop's parts have no extension. */
 static const struct format *format_of_part(const struct input *input, const char *path)
 {
     const struct format *format = format_of_extension(path);
-    if (!format && strncmp(strrchr(path, '/'), "/part-", 6) == 0) format = input->request->format;
+    const char *name = name_of(path);
+    bool is_hadoop = strncmp(name, "part-", 5) == 0;
+    char start[FORMAT_MAGIC_BYTES];
+    struct stat status;
+    if (!format && (is_hadoop || !strchr(name, '.')) && stat(path, &status) == 0 &&
+        S_ISREG(status.st_mode) && status.st_size >= (off_t)sizeof start &&
+        file_read(path, 0, start, sizeof start))
+        format = format_of_file(path, start);
+    if (!format && is_hadoop) format = input->request->format;
     return format && format->traits & FORMAT_PARTS ? format : NULL;
+}
+
+/* Finds the file that stands for a model's folder. One in a subfolder counts only if there is none
+ * above it. main_out is left NULL if there is no such file. */
+static bool find_main_file(const struct format *format, const struct files *found,
+                           const char **main_out)
+{
+    const char *rival = NULL;
+    for (size_t i = 0; format && format->is_main_file && i < found->count; i++) {
+        const char *path = found->paths[i];
+        if (!format->is_main_file(name_of(path))) continue;
+        if (!*main_out || depth_of(path) < depth_of(*main_out))
+            *main_out = path, rival = NULL;
+        else if (depth_of(path) == depth_of(*main_out))
+            rival = path;
+    }
+    return !rival || REFUSE("'%s' and '%s' may each be the model; name one", *main_out, rival);
+}
+
+/* Returns the folder that a job wrote the part to, which has _SUCCESS, or NULL. A partition is no
+ * data set of its own, even if a job of its own wrote it. */
+static const char *data_set_of(struct input *input, const char *folder, const char *part)
+{
+    char *path = input_text(input, "%s", part);
+    for (char *slash; (slash = strrchr(path + strlen(folder), '/'));) {
+        *slash = '\0';
+        if (!strchr(path + strlen(folder), '=') && holds(input, path, "_SUCCESS")) return path;
+    }
+    return NULL;
+}
+
+/* Returns the 8 of a name such as train-00003-of-00008.parquet, or 0. */
+static unsigned long stated_count(const char *path)
+{
+    const char *mark = strstr(name_of(path), "-of-");
+    unsigned long count = 0;
+    return mark && parse_numbered(&mark, "-of-", &count) ? count : 0;
+}
+
+/* Checks that a folder's parts are all the parts of one table. */
+static bool check_parts(struct input *input, const char *folder, char *const *parts, size_t count)
+{
+    const char *first = data_set_of(input, folder, *parts);
+    for (size_t i = 0; i < count; i++) {
+        const char *data_set = data_set_of(input, folder, parts[i]);
+        if (first && data_set && strcmp(first, data_set) != 0)
+            return REFUSE("%s: it holds several data sets, such as '%s' and '%s'; name each one "
+                          "that the table is made of",
+                          folder, first, data_set);
+        if (stated_count(parts[i]) > count)
+            return REFUSE("%s: it has only %zu of the %lu parts that '%s' is one of; copy the "
+                          "others, or name the files to import only those",
+                          folder, count, stated_count(parts[i]), name_of(parts[i]));
+    }
+    return true;
 }
 
 /* Adds a folder's parts, or the folder itself if it has none. Where formats are mixed, as when a
@@ -85,13 +185,18 @@ static bool add_parts(struct input *input, const char *folder)
     }
     size_t count_before = input->files.count;
     struct name_list others = {0};
-    for (size_t i = 0; taken && i < found.count; i++) {
+    const char *main_file = NULL;
+    ok = ok && find_main_file(taken, &found, &main_file);
+    if (main_file) add_file(&input->files, main_file);
+    for (size_t i = 0; taken && !main_file && i < found.count; i++) {
         if (format_of_part(input, found.paths[i]) == taken)
             add_file(&input->files, found.paths[i]);
         else
             name_list_add(&others, found.paths[i] + strlen(folder) + 1);
     }
-    if (input->files.count == count_before)
+    size_t added = input->files.count - count_before;
+    ok = ok && (added == 0 || check_parts(input, folder, input->files.paths + count_before, added));
+    if (added == 0)
         add_file(&input->files, folder);
     else if (ok && others.count > 0)
         cli_note("%s: its %s files are read, and these are not: %s", folder, taken->name,

@@ -12,6 +12,7 @@
     X(dynamicemb_format)                                                                           \
     X(npy_format)                                                                                  \
     X(safetensors_format)                                                                          \
+    X(parquet_format)                                                                              \
     X(csv_format)                                                                                  \
     X(tsv_format)                                                                                  \
     X(jsonl_format)                                                                                \

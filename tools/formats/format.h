@@ -14,6 +14,7 @@ struct folder;
 struct input;
 struct matrix;
 struct output;
+struct part;
 struct shard;
 
 enum format_trait {
@@ -69,6 +70,11 @@ struct format {
      * integers, or adds each row's id to input->ids. */
     bool (*read_rows)(struct input *input, size_t capacity, int64_t *keys_out,
                       struct matrix rows_out, size_t *count_out);
+    /* Puts the next rows in the input's only part, in a format that is decoded piece by piece. The
+     * part has no rows at the start, and again at the end. */
+    bool (*refill)(struct input *input, struct part *part);
+    /* Returns whether a file of that name stands for its whole folder, as a model's index does. */
+    bool (*is_main_file)(const char *name);
     /* Frees input->reader, if that is not NULL. */
     void (*close)(struct input *input);
 

@@ -37,20 +37,21 @@ void ids_add(struct ids *ids, const char *id, size_t id_bytes)
 
 /* Writes an integer backwards from end, and returns its start. This is several times as fast as
  * snprintf. */
-static char *spell(int64_t integer, char *end)
+static char *spell(int64_t integer, bool is_unsigned, char *end)
 {
-    uint64_t rest = integer < 0 ? -(uint64_t)integer : (uint64_t)integer;
+    bool is_negative = integer < 0 && !is_unsigned;
+    uint64_t rest = is_negative ? -(uint64_t)integer : (uint64_t)integer;
     do *--end = (char)('0' + rest % 10);
     while (rest /= 10);
-    if (integer < 0) *--end = '-';
+    if (is_negative) *--end = '-';
     return end;
 }
 
-void ids_spell(struct ids *ids, const int64_t *integers, size_t count)
+void ids_spell(struct ids *ids, const int64_t *integers, size_t count, bool are_unsigned)
 {
     char digits[MAX_DIGITS], *end = digits + sizeof digits;
     for (ids->count = 0; ids->count < count;) {
-        const char *start = spell(integers[ids->count], end);
+        const char *start = spell(integers[ids->count], are_unsigned, end);
         ids_add(ids, start, (size_t)(end - start));
     }
 }
@@ -82,7 +83,7 @@ size_t ids_first_text(const struct ids *ids, const int64_t *keys)
 {
     char digits[MAX_DIGITS], *end = digits + sizeof digits;
     for (size_t i = 0, bytes; i < ids->count; i++) {
-        const char *id = ids_at(ids, i, &bytes), *start = spell(keys[i], end);
+        const char *id = ids_at(ids, i, &bytes), *start = spell(keys[i], false, end);
         if (bytes != (size_t)(end - start) || memcmp(id, start, bytes) != 0) return i;
     }
     return ids->count;

@@ -14,7 +14,7 @@ struct ids {
 
 void ids_add(struct ids *ids, const char *id, size_t id_bytes);
 /* Replaces the ids with the decimal digits of these integers. */
-void ids_spell(struct ids *ids, const int64_t *integers, size_t count);
+void ids_spell(struct ids *ids, const int64_t *integers, size_t count, bool are_unsigned);
 /* Replaces the ids with the texts of a text table's keys. Adds to unnamed the number of keys that
  * were stored without a text. Returns false after printing the reason. */
 bool ids_fetch(struct ids *ids, embtier_table *table, const int64_t *keys, size_t count,

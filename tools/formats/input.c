@@ -165,7 +165,7 @@ static bool open_file(struct input *input, uint32_t dim)
                             .description = description_default()};
     input->description.dim = dim;
 
-    bool ok = true, is_folder = false;
+    bool ok = true, is_folder = false, is_first = input->files_opened == 1;
     if (!input->format || input->format->open_folder) ok = folder_open(input, &is_folder);
     if (ok && !is_folder && !input->format) ok = recognise_file(input);
     if (ok && !is_folder) ok = input->format ? input->format->open(input) : text_file_open(input);
@@ -175,10 +175,9 @@ static bool open_file(struct input *input, uint32_t dim)
         input->has_slots = false;
     }
     if (input->parts.count) input->is_numbered = !input->parts.items->keys.path && !input->read_ids;
-    if (input->format->traits & FORMAT_OPENS_ALL_FILES && input->files_opened == 1) {
+    if (is_first && input->format->traits & FORMAT_OPENS_ALL_FILES)
         input->files_opened = input->files.count;
-        return true;
-    }
+    if (is_first && input->files_opened == input->files.count) return true;
     const char *keys_path = input->parts.count ? input->parts.items->keys.path : NULL;
     if (input->files.count > 1 && is_folder)
         return REFUSE("%s: it is of %s, whose files are found by their folder; name only that",
@@ -188,7 +187,7 @@ static bool open_file(struct input *input, uint32_t dim)
         return REFUSE("a file of keys or words goes with one file of rows, not with %zu; import "
                       "each pair with --merge",
                       input->files.count);
-    return input->files_opened == 1 || !(input->format->traits & FORMAT_OPENS_ALL_FILES) ||
+    return is_first || !(input->format->traits & FORMAT_OPENS_ALL_FILES) ||
            REFUSE("%s: it is %s, and the files before it are not; import it with --merge",
                   request->path, input->format->name);
 }

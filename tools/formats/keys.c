@@ -9,7 +9,8 @@ bool keys_resolve(struct input *input, struct batch *batch, bool *needs_text_out
     bool is_text = batch->info.key_type == EMBTIER_KEY_TEXT;
     /* The integers of a text table's export are hashes already. */
     if (ids->count == 0 && is_text && input->description.key_type != EMBTIER_KEY_TEXT)
-        ids_spell(ids, batch->keys, batch->count);
+        ids_spell(ids, batch->keys, batch->count,
+                  input->parts.count && input->parts.items->keys.type == VALUE_UINT64);
     if (ids->count == 0) return true;
     if (!cli_engine_ok(embtier_keys_of_ids(batch->info.key_type, ids->bytes, ids->offsets,
                                            ids->count, batch->keys)))
@@ -47,7 +48,7 @@ static bool copy_rows(void *context, embtier_loader *loader)
                                                  batch.rows.values, &batch.count, &reading))) &&
            batch.count > 0) {
         embtier_call_options writing = reading;
-        if (copy->spells_keys) ids_spell(&ids, batch.keys, batch.count);
+        if (copy->spells_keys) ids_spell(&ids, batch.keys, batch.count, false);
         ids_pass(&ids, &writing);
         ok = cli_engine_ok(embtier_loader_add(loader, copy->spells_keys ? NULL : batch.keys,
                                               batch.count, batch.rows.values, &writing));

@@ -222,6 +222,15 @@ static bool load_stream(struct load *load)
     }
 }
 
+static bool load_refilled(struct load *load, struct part *part)
+{
+    while (load->input->format->refill(load->input, part)) {
+        if (part->rows.shape.rows == 0) return true;
+        if (!load_part(load, part)) return false;
+    }
+    return false;
+}
+
 static bool add_rows(void *context, embtier_loader *loader)
 {
     struct load *load = context;
@@ -230,6 +239,7 @@ static bool add_rows(void *context, embtier_loader *loader)
     if (load->numbered && !keys_add_as_text(load->numbered, loader)) return false;
     for (;;) {
         if (input->format->read_rows && !load_stream(load)) return false;
+        if (input->format->refill && !load_refilled(load, input->parts.items)) return false;
         for (size_t i = 0; i < input->parts.count; i++)
             if (!load_part(load, &input->parts.items[i])) return false;
         if (load->needs_text || input->files_opened == input->files.count) return true;

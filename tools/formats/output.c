@@ -129,7 +129,7 @@ bool output_check_folder(const struct output *output)
     return ok;
 }
 
-static void pack(const struct output_field *field, size_t row_count, char *to, size_t to_row_bytes)
+void field_pack(const struct output_field *field, size_t row_count, char *to, size_t to_row_bytes)
 {
     size_t bytes = field_bytes(field);
     for (size_t row = 0; row < row_count; row++, to += to_row_bytes) {
@@ -149,7 +149,7 @@ static bool write_stream(struct output *output, struct stream *stream, size_t ro
         stream->holds_ages) {
         packed = cli_allocate(row_count, row_bytes);
         for (size_t i = 0, at = 0; i < stream->field_count; at += field_bytes(&fields[i++]))
-            pack(&fields[i], row_count, packed + at, row_bytes);
+            field_pack(&fields[i], row_count, packed + at, row_bytes);
     }
     for (size_t row = 0; stream->holds_ages && row < row_count; row++) {
         uint64_t *age = (uint64_t *)packed + row, step = output->description.step;

@@ -62,6 +62,8 @@ struct output {
 };
 
 size_t field_bytes(const struct output_field *field);
+/* Copies a batch of the field into rows that are to_row_bytes apart. */
+void field_pack(const struct output_field *field, size_t row_count, char *to, size_t to_row_bytes);
 
 /* Creates the single output file if name is NULL, or else a file in the output folder. Returns its
  * descriptor, or -1 after printing the reason. */

@@ -10,23 +10,71 @@
 
 enum { LENGTH_BYTES = 8 };
 
-static bool take_tensors(struct input *input, const struct checkpoint *checkpoint)
+struct listing {
+    struct arrays tensors;
+    const char *description;
+};
+
+static bool list_tensors(struct input *input, const char *path, struct listing *listing_out)
 {
-    struct arrays tensors = {input_allocate(input, checkpoint->count, sizeof(struct column)),
-                             checkpoint->count};
-    for (size_t i = 0; i < tensors.count; i++) {
-        const struct tensor *tensor = &checkpoint->tensors[i];
-        tensors.items[i] = column_packed(input_text(input, "%s", tensor->path),
-                                         name_index(value_tensor_names, tensor->type),
-                                         tensor->offset, tensor->shape);
-        tensors.items[i].name = input_text(input, "%s", tensor->name);
+    struct checkpoint checkpoint;
+    bool ok = checkpoint_read_safetensors(&checkpoint, path) || REFUSE("%s", checkpoint.message);
+    size_t count = ok ? checkpoint.count : 0;
+    struct column *columns = input_allocate(input, count, sizeof *columns);
+    for (size_t i = 0; i < count; i++) {
+        const struct tensor *tensor = &checkpoint.tensors[i];
+        columns[i] = column_packed(input_text(input, "%s", tensor->path),
+                                   name_index(value_tensor_names, tensor->type), tensor->offset,
+                                   tensor->shape);
+        columns[i].name = input_text(input, "%s", tensor->name);
     }
-    const char *picked = input->request->name;
-    bool is_described = checkpoint->description && (!picked || strcmp(picked, "rows") == 0);
-    json_t *description = is_described ? json_loads(checkpoint->description, 0, NULL) : NULL;
-    bool ok = !is_described || input_describe(input, description, input->request->path);
+    *listing_out = (struct listing){{columns, count}, NULL};
+    if (ok && checkpoint.description)
+        listing_out->description = input_text(input, "%s", checkpoint.description);
+    checkpoint_free(&checkpoint);
+    return ok;
+}
+
+static bool shares_a_name(struct arrays a, struct arrays b)
+{
+    for (size_t i = 0; i < a.count; i++)
+        for (size_t j = 0; j < b.count; j++)
+            if (strcmp(a.items[i].name, b.items[j].name) == 0) return true;
+    return false;
+}
+
+/* Several files are a model's shards if no two have a tensor of the same name, and this then adds
+ * the others' tensors to the first one's. Otherwise each is a part, with some of the rows. */
+static bool gather_shards(struct input *input, struct arrays *tensors)
+{
+    struct arrays all = *tensors;
+    for (size_t i = 1; i < input->files.count; i++) {
+        struct listing shard;
+        if (!list_tensors(input, input->files.paths[i], &shard)) return false;
+        if (shares_a_name(all, shard.tensors)) return true;
+        struct column *joined =
+            input_allocate(input, all.count + shard.tensors.count, sizeof *joined);
+        memcpy(mempcpy(joined, all.items, all.count * sizeof *joined), shard.tensors.items,
+               shard.tensors.count * sizeof *joined);
+        all = (struct arrays){joined, all.count + shard.tensors.count};
+    }
+    *tensors = all;
+    input->files_opened = input->files.count;
+    return true;
+}
+
+static bool safetensors_open(struct input *input)
+{
+    const char *path = input->request->path, *picked = input->request->name;
+    struct listing listing;
+    if (!list_tensors(input, path, &listing) ||
+        (input->files_opened == 1 && !gather_shards(input, &listing.tensors)))
+        return false;
+    bool is_described = listing.description && (!picked || strcmp(picked, "rows") == 0);
+    json_t *description = is_described ? json_loads(listing.description, 0, NULL) : NULL;
+    bool ok = !is_described || input_describe(input, description, path);
     json_decref(description);
-    return ok && arrays_take(input, tensors);
+    return ok && arrays_take(input, listing.tensors);
 }
 
 static bool safetensors_detect(const char start[FORMAT_MAGIC_BYTES])
@@ -34,14 +82,9 @@ static bool safetensors_detect(const char start[FORMAT_MAGIC_BYTES])
     return is_safetensors(start);
 }
 
-static bool safetensors_open(struct input *input)
+static bool safetensors_is_main_file(const char *name)
 {
-    struct checkpoint checkpoint;
-    bool ok = checkpoint_read_safetensors(&checkpoint, input->request->path)
-                  ? take_tensors(input, &checkpoint)
-                  : REFUSE("%s", checkpoint.message);
-    checkpoint_free(&checkpoint);
-    return ok;
+    return strcmp(name, "model.safetensors") == 0 || name_ends_with(name, "safetensors.index.json");
 }
 
 /* The widest types come first, so that every tensor is aligned. */
@@ -111,10 +154,11 @@ static bool safetensors_end(struct output *output)
 
 const struct format safetensors_format = {
     .name = "safetensors",
-    .traits = FORMAT_ARRAYS | FORMAT_MANY_TABLES | FORMAT_HOLDS_IDS,
-    .extension = ".safetensors",
+    .traits = FORMAT_ARRAYS | FORMAT_MANY_TABLES | FORMAT_HOLDS_IDS | FORMAT_PARTS,
+    .extension = ".safetensors .safetensors.index.json",
     .detect = safetensors_detect,
     .open = safetensors_open,
+    .is_main_file = safetensors_is_main_file,
     .begin_export = safetensors_begin,
     .end_export = safetensors_end,
 };

@@ -1,4 +1,4 @@
-/* The columns of a text file that hold the ids and the vectors. */
+/* The columns of a text or Parquet file that hold the ids and the vectors. */
 #ifndef EMBTIER_FORMATS_SELECTION_H
 #define EMBTIER_FORMATS_SELECTION_H
 
@@ -28,6 +28,10 @@ struct column_label {
     char text[64];
 };
 struct column_label column_label(const struct survey *survey, size_t index);
+
+/* Says which of the file's columns are left out, if any are. */
+void selection_note_unused(struct input *input, const struct selection *selection,
+                           const char *file);
 
 /* Sets up the input for the selection, and says which columns are left out. */
 bool selection_adopt(struct input *input, struct selection *selection);

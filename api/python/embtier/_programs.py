@@ -13,6 +13,8 @@ def _exec(name: str) -> NoReturn:
     # Python ignores these signals, and the program would inherit that across exec.
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
+    # The program reads and writes Parquet through the pyarrow of this environment.
+    os.environ.setdefault("EMBTIER_PYTHON", sys.executable)
     os.execv(program, [name, *sys.argv[1:]])
 
 

@@ -12,6 +12,7 @@ file(GLOB readers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tools/formats/*.c
   ${PROJECT_SOURCE_DIR}/tools/common/description.c ${PROJECT_SOURCE_DIR}/tensors/*.c)
 add_executable(fuzz_import importers.c ${readers})
 set_target_properties(fuzz_import PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+target_include_directories(fuzz_import PRIVATE ${PROJECT_BINARY_DIR}/tools/embedded)
 target_compile_options(fuzz_import PRIVATE -fsanitize=fuzzer,address,undefined)
 target_link_options(fuzz_import PRIVATE -fsanitize=fuzzer,address,undefined)
 find_package(ZLIB REQUIRED)
