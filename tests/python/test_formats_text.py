@@ -213,6 +213,7 @@ def test_lists_of_words_may_hold_more_than_the_word():
     np.save("m.npy", TWO)
     lists = {
         "vocab.txt": ["the\t100\nof\t7\n", "the 100\nof 7\n", "0\tthe\n1\tof\n", '"the"\n"of"\n'],
+        "vocab": ["My words\nword\tn\nthe\t9\nof\t4\n", "id;n\nthe;1\nof;4\n", "the \nof \n"],
         "vocab.csv": [",word\n0,the\n1,of\n", "count,token\n9,the\n4,of\n", "word\nthe\nof\n"],
     }
     for name, texts in lists.items():

@@ -73,10 +73,6 @@ static bool read_id(struct input *input, struct selection *selection, struct tex
                                column_label(&selection->survey, selection->id).text);
         cli_note("%s, line %" PRIu64 ": the id is the empty string", source->name, line);
         selection->took_empty_id = true;
-    } else if ((is_blank(*id.start) || is_blank(id.end[-1])) && !selection->noted_spaces) {
-        cli_note("%s, line %" PRIu64 ": the id '%.*s' is kept with the spaces around it",
-                 source->name, line, SHOWN(id));
-        selection->noted_spaces = true;
     }
     if (!has_text && is_rounded(id))
         return source_fail(source, line,

@@ -232,6 +232,7 @@ bool input_open_next(struct input *input)
         input->is_blank = last.is_blank;
     }
     input->guesses_key_type = last.guesses_key_type;
+    input->noted_spaces = last.noted_spaces;
     input->has_real_word = last.has_real_word;
     input->words_not_utf8 = last.words_not_utf8;
     input->has_text_id = last.has_text_id;

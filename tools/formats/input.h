@@ -82,6 +82,7 @@ struct input {
     /* The ids are words: of a repeated one the first row is kept, as in gensim. */
     bool has_words, has_real_word; /* A real word is not an integer. */
     uint64_t words_not_utf8;
+    bool noted_spaces; /* The user has been told of an id with spaces around it. */
 
     void *reader;                /* The state of a format that has read_rows. */
     struct source *source;       /* The bytes of a text format. */

@@ -16,7 +16,7 @@ struct selection {
     size_t dim;
     bool has_float_ids;   /* The ids are integers that are written as floats. */
     double first_weights; /* The sum of the first weight over the rows so far. */
-    bool took_empty_id, noted_spaces;
+    bool took_empty_id;
 };
 
 /* Picks from selection->survey the columns that the flags name. Without flags, it succeeds only if

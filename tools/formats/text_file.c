@@ -24,9 +24,9 @@ static bool is_word2vec(const struct input *input)
     if (!words_detect_header(input->source, &dim)) return false;
     struct source preview = source_preview(input->source);
     struct text line;
-    return !input->format ||
-           (words_take_line(&preview, &line) && words_take_line(&preview, &line) && dim > 1 &&
-            words_count_numbers(line) >= dim);
+    if (!input->format) return true;
+    words_take_line(&preview, &line);
+    return dim > 1 && words_take_line(&preview, &line) && words_count_numbers(line) >= dim;
 }
 
 bool text_file_open(struct input *input)
@@ -57,6 +57,10 @@ bool input_add_id(struct input *input, struct source *source, uint64_t line, str
         return source_fail(source, line, "the id '%.*s...' has %s bytes, and the limit is %s",
                            SHOWN(id), cli_count(text_bytes(id)).text,
                            cli_count(EMBTIER_MAX_TEXT_BYTES).text);
+    if (!input->noted_spaces && text_bytes(text_trim(id)) < text_bytes(id)) {
+        cli_note("%s: the id '%.*s' is kept with the spaces around it", source->name, SHOWN(id));
+        input->noted_spaces = true;
+    }
     if (input->has_words) {
         input->has_real_word = input->has_real_word || !text_to_integer(id, &integer);
         input->words_not_utf8 += !text_is_utf8(id);

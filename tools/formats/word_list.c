@@ -14,6 +14,7 @@ struct word_list {
     struct rows *rows; /* NULL unless the lines are split into cells. */
     size_t column;
     bool drops_number; /* A space and a number follow each word. */
+    bool drops_spaces; /* Every line ends in spaces, which are then no part of the words. */
     uint64_t count;
 };
 
@@ -60,6 +61,16 @@ static bool is_vocabulary(const struct sample *sample, char separator)
     return sample->count > 1 && (falls || counts_up);
 }
 
+/* Returns whether every line has the separator, and the first begins with a name for the ids. */
+static bool is_table(const struct sample *sample, char separator)
+{
+    if (sample->count == 0 || lines_with(sample, separator) < sample->count) return false;
+    char name[48];
+    snprintf(name, sizeof name, "%.*s", SHOWN(sample->lines[0]));
+    *strchrnul(name, separator) = '\0';
+    return id_name(name) > NAME_OF_INDEX;
+}
+
 static const char *find_separator(const struct sample *sample, const char *path)
 {
     const struct format *format = format_of_extension(path);
@@ -70,7 +81,8 @@ static const char *find_separator(const struct sample *sample, const char *path)
                    : ",";
     if (sample->count > 0 && all_are_quoted(sample))
         return lines_with(sample, ',') == sample->count ? "," : " ";
-    return is_vocabulary(sample, ',') ? "," : NULL;
+    if (is_table(sample, ';')) return ";";
+    return is_table(sample, ',') || is_vocabulary(sample, ',') ? "," : NULL;
 }
 
 /* Returns whether a regular file has one line more than there are rows. */
@@ -112,6 +124,7 @@ static bool choose_column(struct input *input, struct word_list *list)
         input->parts.count
             ? (best != NAME_OTHER || top_numbers == 0 || top_count > 1) && has_spare_line(input)
             : survey.count > 1 && (top_numbers == 0 || best == NAME_OF_INDEX);
+    has_header |= top_numbers == 0 && top_count > 1 && column_kind(&columns[1]) >= CELL_INTEGER;
     bool has_index = survey.count > 1 && !columns[0].skips && columns[0].first <= 2 &&
                      (column_kind(&columns[1]) == CELL_TEXT || best == NAME_OF_INDEX);
     list->column = has_header && (best > NAME_OF_LABEL || (has_index && best == NAME_OF_LABEL))
@@ -138,9 +151,9 @@ static bool read_word(struct word_list *list, struct text *word_out)
     const char *line = source_take_line(source, &length);
     if (!line) return false;
     *word_out = (struct text){line, line + length};
+    if (list->drops_number || list->drops_spaces) word_out->end = text_trim(*word_out).end;
     if (!list->drops_number) return true;
     int64_t number;
-    word_out->end = text_trim(*word_out).end;
     return (text_to_integer(text_take_last(word_out), &number) && text_bytes(*word_out) > 0) ||
            source_fail(source, source->line,
                        "it is not a word and its count, as the lines above are; mend it");
@@ -162,7 +175,7 @@ bool word_list_read(struct input *input, size_t count)
     struct word_list *list = input->word_list;
     struct source *source = &list->source;
     for (size_t i = 0; i < count; i++, list->count++) {
-        struct text word;
+        struct text word = {0};
         if (!read_word(list, &word))
             return source_fail(source, 0, "it has %s words, for %s rows",
                                cli_count(list->count).text,
@@ -177,6 +190,15 @@ static bool read_for_part(struct input *input, const struct part *part, uint64_t
 {
     (void)part, (void)first;
     return word_list_read(input, count);
+}
+
+/* Above columns with tabs between them, the lines that have none are a title. */
+static void skip_title(struct word_list *list, const struct sample *sample, char separator)
+{
+    struct text title;
+    for (const struct text *line = sample->lines;
+         separator == '\t' && !memchr(line->start, '\t', text_bytes(*line)); line++)
+        words_take_line(&list->source, &title);
 }
 
 bool word_list_open(struct input *input)
@@ -194,7 +216,11 @@ bool word_list_open(struct input *input)
         sample.count++;
     const char *separator = find_separator(&sample, path);
     bool has_header = false;
+    list->drops_spaces = sample.count > 1;
+    for (size_t i = 0; i < sample.count; i++)
+        list->drops_spaces &= sample.lines[i].end < preview.end && is_blank(*sample.lines[i].end);
     if (separator) {
+        skip_title(list, &sample, *separator);
         list->rows = rows_new(MAX_CELLS);
         list->rows->separator = separator;
         list->rows->is_strict_table = true;

@@ -1,0 +1,176 @@
+"""Whatever ids go into a file are found by name, come back from every export and from SCAN, and
+stay distinct. Other people's libraries write the files, and read the exports."""
+
+import csv
+import json
+import random
+import subprocess
+
+import numpy as np
+import pandas as pd
+import pytest
+import redis
+import safetensors.numpy
+from gensim.models import KeyedVectors
+from served import PROGRAM
+
+import embtier
+
+DIM = 3
+USUAL = ["7", "007", "+7", "7.0", "-0", "0", "-1", str(2**64 - 1), str(2**63), "9" * 30, "1e3"]
+USUAL += ["id", "NA", "null", "nan", "</s>", "10:30", "urn:li:1", "t:7", "é", "e\u0301", "*", "#"]
+SPACED = ["Apollo 11", "a b", "a  b"]
+AWKWARD = [" 7", "7 ", "", '"', '"a"', "a", "[1, 2]", "a\nb", "a\r\nb", "a\tb", 'a\\"', "\\"]
+LETTERS = "0000123789:-_.,;|'\"[{aZéßЖ東京اב😀"
+
+
+def make_ids(seed, extra, letters):
+    generator = random.Random(seed)
+    made = ["".join(generator.choices(letters, k=generator.randint(1, 9))) for _ in range(300)]
+    ids = list(dict.fromkeys(USUAL + extra + made))
+    generator.shuffle(ids)
+    return ids
+
+
+def any_ids(seed):
+    return make_ids(seed, SPACED + AWKWARD, LETTERS + " \t\n")
+
+
+def line_ids(seed):
+    return make_ids(seed, [*SPACED, " 7", "7 ", '"', '"a"', "a"], LETTERS + " ")
+
+
+def word_ids(seed):
+    return make_ids(seed, ['"', '"a"', "a", ","], LETTERS)
+
+
+def integer_ids(seed):
+    numbers = np.random.default_rng(seed).integers(-(2**63), 2**63, 300) >> np.arange(300) % 64
+    return list(dict.fromkeys(map(str, [-(2**63), 2**63 - 1, *numbers])))
+
+
+# A writer saves the ids and rows at a path, and returns any further arguments of the import.
+def pandas_columns(path, ids, rows):
+    pd.DataFrame(rows, index=ids).to_csv(path, sep="\t" if ".tsv" in path.name else ",")
+
+
+def pandas_lists(path, ids, rows):
+    pd.DataFrame({"sku": ids, "embedding": rows.tolist()}).to_csv(path)
+
+
+def csv_module(path, ids, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([id, *row] for id, row in zip(ids, rows.tolist(), strict=True))
+
+
+def json_module(path, ids, rows):
+    pairs = zip(ids, rows.tolist(), strict=True)
+    path.write_text("".join(json.dumps({"vector": row, "id": id}) + "\n" for id, row in pairs))
+
+
+def gensim(path, ids, rows):
+    vectors = KeyedVectors(DIM)
+    vectors.add_vectors(ids, rows)
+    vectors.save_word2vec_format(
+        path, binary=path.suffix == ".bin", write_header=path.suffix != ".txt"
+    )
+
+
+def projector(path, ids, rows):
+    np.savetxt(path, rows, delimiter="\t")
+    path.with_name("metadata.tsv").write_text("".join(id + "\n" for id in ids))
+    return [path.with_name("metadata.tsv")]
+
+
+def word_list(path, ids, rows):
+    np.save(path, rows)
+    path.with_name("words.txt").write_text("".join(id + "\n" for id in ids))
+    return ["--words", path.with_name("words.txt")]
+
+
+def read_csv(path):
+    with path.open(newline="") as file:
+        _, *lines = csv.reader(file, delimiter="\t" if path.suffix == ".tsv" else ",")
+    return [line[0] for line in lines], [line[1:] for line in lines]
+
+
+def read_jsonl(path):
+    records = [json.loads(line) for line in path.read_bytes().splitlines()]
+    return [record["id"] for record in records], [record["vector"] for record in records]
+
+
+def read_arrays(path):
+    if path.suffix == ".npy":
+        with path.open("rb") as file:
+            records, _ = np.load(file), np.load(file)
+            arrays = {name: records[name] for name in records.dtype.names}
+            if "id_ends" in arrays:
+                arrays["id_bytes"] = np.load(file)
+    else:
+        arrays = safetensors.numpy.load_file(path)
+    if "id_ends" not in arrays:
+        return arrays["keys"], arrays["rows"]
+    pieces = np.split(arrays["id_bytes"], arrays["id_ends"][:-1])
+    return [piece.tobytes().decode() for piece in pieces], arrays["rows"]
+
+
+def read_gensim(path):
+    vectors = KeyedVectors.load_word2vec_format(path, binary=path.suffix == ".bin")
+    return vectors.index_to_key, vectors.vectors
+
+
+def read_store(path):
+    with embtier.open(path, readonly=True) as store:
+        return store["t"].export()
+
+
+# Each line has a file, its writer, the ids that it can hold, and an export with its reader.
+CASES = [
+    ("v.csv", pandas_columns, any_ids, "out.csv", read_csv),
+    ("v.tsv.gz", pandas_columns, any_ids, "out.tsv", read_csv),
+    ("v.csv", pandas_lists, any_ids, "out.safetensors", read_arrays),
+    ("v.csv", csv_module, any_ids, "out.npy", read_arrays),
+    ("v.csv", csv_module, integer_ids, "out.jsonl", read_jsonl),
+    ("v.jsonl", json_module, any_ids, "out.jsonl", read_jsonl),
+    ("v.vec", gensim, word_ids, "out.bin --format word2vec-binary", read_gensim),
+    ("v.bin", gensim, word_ids, "out.vec --format word2vec", read_gensim),
+    ("v.txt", gensim, word_ids, "out.csv", read_csv),
+    ("v.vec", gensim, integer_ids, "out.safetensors", read_arrays),
+    ("v.tsv", projector, line_ids, "out.tsv", read_csv),
+    ("v.npy", word_list, line_ids, "out --format embtier", read_store),
+]
+
+
+def command(*words):
+    result = subprocess.run([PROGRAM, *map(str, words)], capture_output=True, timeout=100)
+    assert result.returncode == 0, result.stderr
+
+
+def pairs(ids, rows):
+    return sorted(zip(map(str, ids), np.float32(rows).tolist(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(len(CASES)), ids=lambda i: f"{CASES[i][1].__name__}-{i}")
+def test_ids_are_found_come_back_and_stay_distinct(seed, tmp_path, serve):
+    file, write, ids_for, export, read = CASES[seed]
+    ids = ids_for(seed)
+    rows = np.float32(np.random.default_rng(seed).normal(size=(len(ids), DIM)))
+    store = tmp_path / "store"
+    command("import", store, "t", tmp_path / file, *(write(tmp_path / file, ids, rows) or []))
+
+    with embtier.open(store, readonly=True) as opened:
+        assert len(opened["t"]) == len(ids)
+        np.testing.assert_array_equal(opened["t"].lookup(ids), rows)
+    assert pairs(*read_store(store)) == pairs(ids, rows)
+
+    names = [f"t:{id}".encode() for id in ids]
+    with redis.Redis("127.0.0.1", serve(store).port) as client:
+        assert client.mget(names) == [row.tobytes() for row in rows]
+        assert sorted(client.scan_iter(count=100)) == sorted(names)
+
+    out, *flags = export.split()
+    command("export", store, "t", tmp_path / out, *flags)
+    assert pairs(*read(tmp_path / out)) == pairs(ids, rows)
+    if read is not read_store:
+        command("import", tmp_path / "again", "t", tmp_path / out)
+        assert pairs(*read_store(tmp_path / "again")) == pairs(ids, rows)
