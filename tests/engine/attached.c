@@ -1,6 +1,7 @@
 /* Attached tables: what their rows read as, and what happens when their files change. */
 #include <fcntl.h>
 #include <math.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -141,6 +142,44 @@ Test(attached, rows_are_cached_as_stored_until_the_table_is_written)
     OK(embtier_rollback(store, "untrained", NULL, 0));
     require_tensor(table, tensor);
     COMPARE(tier_of(store, EMBTIER_TIER_DRAM).rows, ==, tensor->rows);
+    OK(embtier_close(store));
+}
+
+struct looker {
+    embtier_table *table;
+    const struct test_tensor *tensor;
+    _Atomic bool stops, was_wrong;
+};
+
+static void *look_up_until_stopped(void *context)
+{
+    struct looker *looker = context;
+    float row[32];
+    for (int64_t key = 0; !looker->stops; key = (key + 1) % (int64_t)looker->tensor->rows)
+        if (embtier_lookup(looker->table, &key, 1, row, NULL) != EMBTIER_OK ||
+            memcmp((void *)row, (void *)(looker->tensor->weights + 32 * key), sizeof row) != 0)
+            looker->was_wrong = true;
+    return NULL;
+}
+
+Test(attached, lookups_run_beside_changes_of_the_cache_and_of_the_files)
+{
+    struct test_tensor *tensor = tensor_write(EMBTIER_ENCODING_Q8_0, 32, 50, UNSCALED, true);
+    embtier_store *store = open_writer("store");
+    struct looker looker = {.tensor = tensor};
+    OK(tensor_attach(store, "t", &tensor->attachment, &looker.table));
+    OK(embtier_tag(store, "untrained", NULL));
+    REQUIRE(link("b", "link") == 0);
+    pthread_t thread;
+    REQUIRE(pthread_create(&thread, NULL, look_up_until_stopped, &looker) == 0);
+    for (int round = 0; round < 10; round++) {
+        OK(embtier_upsert(looker.table, keys_up_to(20), 20, tensor->weights, NULL));
+        tensor->extents[1].weights.path = round % 2 ? "b" : "link";
+        OK(tensor_attach(store, "t", &tensor->attachment, NULL));
+        OK(embtier_rollback(store, "untrained", NULL, 0));
+    }
+    looker.stops = true;
+    REQUIRE(pthread_join(thread, NULL) == 0 && !looker.was_wrong);
     OK(embtier_close(store));
 }
 
@@ -319,6 +358,10 @@ Test(attached, a_moved_file_is_attached_again_and_readers_and_versions_follow)
     OK(embtier_refresh(reader));
     require_tensor(table_of(reader, "t"), tensor);
     OK(embtier_close(reader));
+    store = open_writer("served");
+    OK(embtier_publish(store, "store", NULL));
+    require_tensor(table_of(store, "t"), tensor);
+    OK(embtier_close(store));
 
     store = open_writer("store");
     OK(embtier_rollback(store, "before", NULL, 0));

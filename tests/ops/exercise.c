@@ -164,6 +164,31 @@ static void run_type(struct run *run, struct row_format format)
     run_reading(run, format, rows, 0.7F);
 }
 
+/* Reads rows of an attached tensor. One bit of each byte is clear, so that all are finite: CPUs
+ * differ in the NaN that arithmetic makes. */
+static void run_encoding(struct run *run, embtier_encoding encoding, uint32_t block_columns)
+{
+    if (encoding_is_gguf(encoding) && run->dim % GGUF_BLOCK) return;
+    struct row_format format = encoded_format(encoding, run->dim, block_columns);
+    void *rows[ROWS];
+    uint8_t *table = (uint8_t *)take_table(format.stored_bytes, rows);
+    for (size_t i = 0; i < (size_t)ROWS * format.stored_bytes; i++)
+        table[i] = (uint8_t)((i + run->dim) * 0x9E3779B1U >> 13) & 0xBF;
+    run_reading(run, format, rows, block_columns % 2 ? 0.7F : INFINITY);
+}
+
+static void run_attached(struct run *run)
+{
+    run_encoding(run, EMBTIER_ENCODING_FLOAT8_E4M3FN, run->dim);
+    run_encoding(run, EMBTIER_ENCODING_FLOAT8_E5M2, 12);
+    run_encoding(run, EMBTIER_ENCODING_Q8_0, 0);
+    run_encoding(run, EMBTIER_ENCODING_Q4_0, 0);
+    size_t bytes = ROWS * run->dim * sizeof(uint16_t);
+    uint16_t *out = take(OUTPUT, bytes);
+    run->set->to_bfloat16(run->inputs, ROWS, run->dim, run->dim, out);
+    note(run, NARROW, out, bytes);
+}
+
 static void run_sums(struct run *run)
 {
     static const uint32_t positions[ENTRIES] = {3, 0, 4, 8, 1, 2, 5, 6, 7};
@@ -224,6 +249,7 @@ static struct outcome exercise(const struct kernels *set, enum mode mode, size_t
     set_mode(mode);
     uint64_t mode_before = read_mode();
     run_sums(&run);
+    run_attached(&run);
     for (int type = 0; row_type_name(type); type++) {
         struct row_format format = row_format(type, dim);
         run_type(&run, format);
