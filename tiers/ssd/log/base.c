@@ -133,6 +133,7 @@ bool ssd_has_base(const struct ssd_table *table)
 
 void ssd_evict_base(const struct ssd_table *table)
 {
+    if (!table) return; /* Memory ran out while its owner was made. */
     const struct base *base = table->base;
     for (size_t e = 0; base && e < base->hashed_count; e++)
         mapping_evict(&base->entries[e].segment->index_view);
