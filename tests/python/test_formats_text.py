@@ -181,6 +181,9 @@ def test_the_key_type_of_a_table_that_exists_rules():
     assert_same(
         rows_of("s"), np.array(["a", "007", "7", "8"], object), np.float32([[1, 2, 3, 4]]).T
     )
+    np.savez("hashes.npz", keys=embtier.hash_strings(["a"]), rows=[[5.0]])
+    run("import", "s", "t", "hashes.npz", "--merge", "--key-type", "int64")
+    assert dict(zip(*rows_of("s"), strict=True))["a"] == 5
     assert run("import", "s", "t", "digits.csv", "--replace")["key_type"] == "text"
     refused("has text keys", "import", "s", "t", "digits.csv", "--merge", "--key-type", "int64")
 

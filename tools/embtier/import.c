@@ -69,7 +69,7 @@ static bool check_existing(const struct import *import, const embtier_table_info
     if (has_table_flags(import))
         return REFUSE("table '%s' exists, and keeps its options; leave them out, or give --replace",
                       info->name);
-    if (import->has_key_type && import->key_type != info->key_type)
+    if (import->has_key_type && import->key_type != info->key_type && !import->request.has_hashes)
         return REFUSE("table '%s' exists, and has %s keys; give --replace for one with %s keys",
                       info->name, cli_key_type_name(info->key_type),
                       cli_key_type_name(import->key_type));
@@ -91,6 +91,13 @@ static bool fill(struct import *import, embtier_store *store)
     bool *guesses = &import->input.guesses_key_type;
     *guesses &= !import->uses_existing && !import->has_key_type;
     if (import->uses_existing) {
+        bool has_integers = import->input.parts.count && !import->input.read_ids &&
+                            import->description.key_type == EMBTIER_KEY_INT64;
+        if (has_integers && info.key_type == EMBTIER_KEY_TEXT && !import->has_key_type)
+            cli_note("the table has text keys, so each integer is read as its digits; if they are "
+                     "from hash_strings, give --key-type int64");
+        import->request.has_hashes =
+            has_integers && import->has_key_type && import->key_type == EMBTIER_KEY_INT64;
         if (!check_existing(import, &info)) return false;
     } else {
         /* A text table's replacement stays one, even on a night when all its ids are digits. */

@@ -135,7 +135,8 @@ static bool find_in_directory(struct input *input, const char *path, struct fold
     if (paths.count > 1)
         return REFUSE("%s: several folders in it hold tables; name one: %s", path, paths.text);
     return paths.count == 1 ||
-           REFUSE("%s: the folder holds no %s files%s; for another format, name the file itself",
+           REFUSE("%s: the folder holds no %s files%s, and no parts such as *.csv; name the files "
+                  "themselves",
                   path, input->format ? input->format->name : format_folder_systems().text,
                   input->request->name ? " of that --name" : "");
 }

@@ -22,7 +22,8 @@ struct input_request {
     int key_type, value_type;    /* Each is a value_type, or VALUE_OTHER if it was not given. */
     uint64_t dim;
     bool is_dense, drops_state, has_integer_words, wants_text;
-    int header; /* A header_flag. */
+    bool has_hashes; /* Integer keys are the hashes of a text table's ids, and not ids. */
+    int header;      /* A header_flag. */
 };
 
 /* A set of columns with the same rows, such as one shard. Without keys or words, a row's key is its

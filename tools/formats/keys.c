@@ -8,7 +8,8 @@ bool keys_resolve(struct input *input, struct batch *batch, bool *needs_text_out
     struct ids *ids = &input->ids;
     bool is_text = batch->info.key_type == EMBTIER_KEY_TEXT;
     /* The integers of a text table's export are hashes already. */
-    if (ids->count == 0 && is_text && input->description.key_type != EMBTIER_KEY_TEXT)
+    if (ids->count == 0 && is_text && input->description.key_type != EMBTIER_KEY_TEXT &&
+        !input->request->has_hashes)
         ids_spell(ids, batch->keys, batch->count,
                   input->parts.count && input->parts.items->keys.type == VALUE_UINT64);
     if (ids->count == 0) return true;
