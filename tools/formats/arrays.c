@@ -1,5 +1,6 @@
 /* Picks a table's rows, keys and state from the arrays of an .npy, .npz or safetensors file. */
 #include "input.h"
+#include "tensors/checkpoint.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -41,17 +42,9 @@ static bool is_matrix_of_rows(const struct column *array)
     return is_matrix(array) && !is_keys(array);
 }
 
-/* Recognizes the names that BERT, Llama, GPT-2 and T5 use for their token embeddings. */
 static bool is_token_table(const struct column *array)
 {
-    static const char *const endings[] = {"word_embeddings.weight", "embed_tokens.weight",
-                                          "wte.weight", "shared.weight"};
-    for (size_t i = 0; i < COUNT_OF(endings); i++) {
-        const char *at = strstr(array->name, endings[i]);
-        if (at && (at == array->name || at[-1] == '.') && strcmp(at, endings[i]) == 0)
-            return is_matrix(array);
-    }
-    return false;
+    return is_matrix(array) && is_token_table_name(array->name);
 }
 
 /* Returns the only array that passes the test, or NULL if none or several do. */

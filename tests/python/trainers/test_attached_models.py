@@ -172,6 +172,13 @@ def test_tied_layers_share_a_table(store):
     for each in model, AutoModel.from_pretrained("merged"):
         assert torch.equal(each(IDS, None, IDS)[0], stock(IDS, None, IDS)[0])
 
+    tensors = load_file("t5/model.safetensors")
+    tensors["decoder.embed_tokens.weight"] = tensors["shared.weight"] + 1
+    stock.config.save_pretrained("untied")
+    save_file(tensors, "untied/model.safetensors")
+    with pytest.raises(ValueError, match="their saved weights differ"):
+        embtier.torch.from_pretrained(AutoModel, "untied", store, "shared", prefix="untied.")
+
 
 def test_what_a_table_cannot_do_is_refused(store, gemma):
     for layer, words in ("embed_tokens", "tied to 'lm_head'"), ("tokens", "the embeddings are"):

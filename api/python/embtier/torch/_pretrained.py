@@ -198,7 +198,7 @@ def _find_tensors(model: Any, groups: list[_Group], tensors: dict[str, Any], con
     mapping, expected = config.weight_mapping or [], model.state_dict()
     renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
     owners = {name: group for group in groups for name in group.names}
-    found: dict[str, list[tuple[str, int]]] = {}
+    found: dict[str, dict[str, Any]] = {}
     for key in sorted(tensors, key=loading.dot_natural_key):
         # Converters are left out, since one that is seen to match is also run backward by a save.
         whole = re.sub(r"\.shard_\d+(?=\.\w+$)", "", key)
@@ -208,16 +208,23 @@ def _find_tensors(model: Any, groups: list[_Group], tensors: dict[str, Any], con
                 f"{stem}.weight", [], [], model.base_model_prefix, expected
             )[0].removesuffix(".weight")
             if name in owners and (leaf == "weight" or "scale" in leaf):
-                shape = tensors.pop(key).get_shape()
+                tensor = tensors.pop(key)
                 if leaf == "weight":
-                    found.setdefault(name, []).append((key, shape[0]))
+                    found.setdefault(name, {})[key] = tensor
                 break
     for group in groups:
-        group.parts = next((found[name] for name in group.names if name in found), [])
-        if not group.parts:
+        copies = [found[name] for name in group.names if name in found]
+        if not copies:
+            raise _not_attachable(group.names[0], "the checkpoint lacks its weight as it is")
+        # transformers unties layers whose saved weights differ.
+        starts = [next(iter(each.values()))[:16] for each in copies if len(copies) > 1]
+        if not all(torch.equal(start, starts[0]) for start in starts):
             raise _not_attachable(
-                group.names[0], "the checkpoint does not have its weight as it is"
+                group.names[0],
+                f"it is tied to {group.names[1:]}, but their saved weights differ; load the model "
+                "with tie_word_embeddings=False",
             )
+        group.parts = [(key, tensor.get_shape()[0]) for key, tensor in copies[0].items()]
         group.tensor = re.sub(r"\.shard_\d+(?=\.weight$)", "", group.parts[0][0])
 
 

@@ -130,11 +130,10 @@ def save(layer: Layer, destination: dict[str, Any], prefix: str, keep_vars: bool
 def _check_can_carry(layer: Layer) -> None:
     """Raise unless a state dict can carry all of the layer's tables."""
     for table in layer._layout.tables:
-        if _ranks_of(layer) or table.attached or table.info()["waiting_keys"]:
+        if _ranks_of(layer) or table.info()["waiting_keys"]:
             raise RuntimeError(
                 f"table '{table.name}' is in a store with no path, and a state dict cannot carry "
-                "other ranks' rows, attached rows, or keys that wait for admission; give "
-                "embtier.open a directory"
+                "other ranks' rows, or keys that wait for admission; give embtier.open a directory"
             )
 
 
