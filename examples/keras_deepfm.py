@@ -51,8 +51,10 @@ def main() -> None:
 
     keras.utils.set_random_seed(1)
     with tempfile.TemporaryDirectory() as path, embtier.open(path, dram=arguments.dram) as store:
-        weights = store.create_table("weights", 1, embtier.Adagrad(lr=0.05), embtier.Constant(0))
-        vectors = store.create_table("vectors", DIM, embtier.Adagrad(lr=0.01))
+        weights = store.create_table(
+            "weights", 1, embtier.Adagrad(lr=0.05), embtier.Constant(0), key_type="text"
+        )
+        vectors = store.create_table("vectors", DIM, embtier.Adagrad(lr=0.01), key_type="text")
         model = deepfm(embtier.keras.Embedding(weights), embtier.keras.Embedding(vectors))
         auc = keras.metrics.AUC()
         model.compile(keras.optimizers.Adam(0.003), "binary_crossentropy", metrics=[auc])

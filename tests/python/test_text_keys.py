@@ -69,6 +69,12 @@ def test_every_form_of_ids_is_found_by_name_and_comes_back(table, form):
     assert table.lookup(ids[:0]).shape == (0, 2)
 
 
+def test_the_bytes_of_an_arrow_column_are_not_copied():
+    column = pa.array(IDS)[2:]
+    data = embtier._columns.texts("keys", column).data
+    assert np.shares_memory(data, np.frombuffer(column.buffers()[2], np.uint8))
+
+
 def test_random_calls_match_a_dict(tmp_path):
     random, oracle = np.random.default_rng(1), {}
     names = [*IDS, "nul\0", "nul", "bad\udcff", *(f"{i:03}" for i in range(200))]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, offsets_of
+from ._arrays import Array, is_tensor, offsets_of
 from ._texts import Texts
 
 
@@ -73,7 +73,7 @@ def is_list_column(value: Any) -> bool:
     if type(value) is np.ndarray:
         if value.dtype != object:
             return False
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple) or is_tensor(value):
         return False
     elif (array := _arrow(value)) is not None:
         return _holds_lists(array)

@@ -13,6 +13,7 @@ from ._texts import Texts
 
 # One hash in eight million is smaller than this, and nearly every id that is a plain number is.
 SMALL = 2**40
+_PLAIN = list, tuple, str, bytes, int
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -47,7 +48,7 @@ def read(
 
 def texts_of(name: str, value: Any) -> tuple[Texts, Shape] | None:
     """Return ids that are strings, and their shape. Return None if they are not strings."""
-    if isinstance(value, list | tuple | str | bytes | int):
+    if isinstance(value, _PLAIN):
         first = value
         while isinstance(first, list | tuple) and first:
             first = first[0]

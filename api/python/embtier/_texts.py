@@ -15,7 +15,8 @@ from ._arrays import Array, address, offsets_of
 from ._errors import check
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+# It is not frozen, because the compiler of PyTorch 2.5 would then fail on its read-only arrays.
+@dataclass(slots=True, eq=False)
 class Texts:
     """Text i is data[offsets[i]:offsets[i + 1]]. The int64 offsets run from 0 to len(data)."""
 

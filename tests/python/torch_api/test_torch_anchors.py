@@ -10,7 +10,7 @@ from torch.optim import SGD
 from twins import ones
 
 import embtier
-from embtier.torch import Embedding, Optimizer, _compat
+from embtier.torch import Embedding, EmbeddingBag, Optimizer, _compat
 
 KEY = torch.tensor([0])
 
@@ -32,6 +32,8 @@ def xavier(layer):
         lambda layer: nn.init.zeros_(*layer.double().parameters()),
         lambda layer: nn.init.zeros_(*layer.to("meta").to_empty(device="cpu").parameters()),
         lambda layer: layer.anchor0.clamp_(-1, 1),
+        lambda layer: layer.anchor0.data.clamp_(-1, 1),
+        lambda layer: setattr(layer.anchor0, "data", layer.anchor0.data.clip(max=1)),
         xavier,
     ],
 )
@@ -47,7 +49,7 @@ def test_a_write_raises_at_once(store, write):
     "write",
     [
         lambda anchor, other: anchor.data.zero_(),
-        lambda anchor, other: anchor.data.clamp_(min=0),
+        lambda anchor, other: torch.clamp_(anchor.data, min=0),
         lambda anchor, other: anchor.data.copy_(other.data),
         lambda anchor, other: torch._foreach_mul_([anchor.detach()], 0.999),
         lambda anchor, other: setattr(anchor, "data", torch.ones(4, 4)),
@@ -124,6 +126,31 @@ def test_a_stock_optimizer_alone_raises_at_its_first_step(store, closure):
         optimizer.step((lambda: layer(KEY).backward()) if closure else layer(KEY).backward())
 
 
+@pytest.mark.parametrize(
+    ("kind", "stock"), [(Embedding, nn.Embedding), (EmbeddingBag, nn.EmbeddingBag)]
+)
+def test_a_loop_that_picks_layers_by_their_stock_class_finds_ours(store, kind, stock):
+    model = nn.Sequential(kind(ones(store)), stock(3, 1))
+    picked = [each for each in model.modules() if isinstance(each, stock)]
+    with pytest.raises(AttributeError, match="requires_grad_.*initializer"):
+        for each in picked:
+            nn.init.zeros_(each.weight)
+    for each in picked:
+        each.requires_grad_(False)
+    assert not model[0](KEY[None]).requires_grad
+    embtier.torch.convert(model, store, embtier.SGD())
+    assert list(store) == ["t", "1"]
+
+
+def test_the_data_of_other_parameters_is_as_it_was(store):
+    Embedding(ones(store))
+    dense = nn.Linear(1, 1)
+    dense.weight.data = torch.tensor([[5.0]])
+    dense.weight.data.clamp_(-2, 2)
+    scale = torch.compile(lambda x: x * dense.weight.data, backend="eager", fullgraph=True)
+    assert scale(torch.ones(1)).item() == 2
+
+
 def test_reading_the_weight_says_what_to_use(store):
     layer = Embedding(ones(store))
     assert not hasattr(layer, "weight")
@@ -131,11 +158,7 @@ def test_reading_the_weight_says_what_to_use(store):
         layer.weight  # noqa: B018
 
 
-def test_text_ids_and_an_old_pytorch_name_the_remedy(store, monkeypatch):
-    layer = Embedding(ones(store))
-    with pytest.raises(TypeError, match="hash_strings"):
-        layer(["a"])
-    assert layer(torch.as_tensor(embtier.hash_strings(["a"]))).item() == 1
+def test_an_old_pytorch_names_the_remedy(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.4.1"))
     with pytest.raises(ImportError, match="2.5 or later, but this is 2.4.1"):
         runpy.run_path(_compat.__file__)

@@ -152,7 +152,7 @@ def test_what_cannot_be_converted_is_refused_or_excluded(store, make, words):
     model = nn.ModuleDict({"fine": nn.Embedding(2, 2), "odd": (odd := make())})
     with pytest.raises(ValueError, match=f"'odd'.*{words}"):
         convert(model, store, SGD)
-    assert isinstance(model["fine"], nn.Embedding) and not store.tables
+    assert type(model["fine"]) is nn.Embedding and not store.tables
     convert(model, store, SGD, exclude=["odd"])
     assert model["odd"] is odd and list(store) == ["fine"]
 
@@ -171,7 +171,7 @@ def test_a_failure_halfway_changes_nothing():
     with embtier.open(None, dram="1MiB") as store:
         with pytest.raises(embtier.FullError):
             convert(model, store, SGD)
-        assert not store.tables and isinstance(model[0], nn.Embedding)
+        assert not store.tables and type(model[0]) is nn.Embedding
 
 
 def test_misuse_is_refused(store):

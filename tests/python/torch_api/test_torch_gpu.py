@@ -42,7 +42,7 @@ def test_ids_stay_on_the_gpu_only_if_the_store_has_its_tier_there(store, tier, e
     layers = [embtier.torch.Embedding(table), embtier.torch.EmbeddingBag(table)]
     seen = []
 
-    def lookup(keys, offsets, weights, bags):
+    def lookup(keys, offsets, weights, bags, texts):
         seen.extend(str(each.device) for each in (keys, offsets, weights) if each is not None)
         return keys.new_empty((bags, 4), dtype=torch.float32)
 

@@ -435,8 +435,8 @@ def a_failure_on_one_rank_is_raised_on_all_and_changes_nothing(rank, size, store
         model(ids.float() if rank == 1 else ids)
     with pytest.raises(ValueError, match="never fall"):
         bag(ids[:, 0], torch.tensor([0, 4, 2] if rank == 0 else [0]))
-    with pytest.raises(TypeError, match="must be a tensor"):
-        bag.prefetch(ids if rank else [1])
+    with pytest.raises(TypeError, match="must be integers"):
+        bag.prefetch(ids if rank else [1.5])
     (bag(ids).sum() + bag(ids[:1]).sum() * (torch.nan if rank == 1 else 1)).backward()
     with pytest.raises(embtier.InvalidError, match="not finite"):
         sparse.step()
@@ -500,6 +500,59 @@ def a_group_has_shards_of_its_own(rank, size, store):
         DistributedDataParallel(model, process_group=group)(torch.arange(3)).sum().backward()
         Optimizer(model).step()
         assert len(own) == 3
+
+
+@case
+def an_average_over_steps_raises_but_one_over_ranks_does_not(rank, size, store):
+    layer = ShardedEmbedding(ones(store))
+    sparse, average = Optimizer(layer), layer.anchor0.detach().clone()
+    for _ in range(6):
+        layer(torch.arange(3)).sum().backward()
+        sparse.step()
+        dist.all_reduce(layer.anchor0.data.div_(size))
+        average.lerp_(layer.anchor0.detach(), 0.1)
+    layer(torch.arange(3))
+    layer.anchor0.data.copy_(average)
+    with pytest.raises(RuntimeError, match="cannot reach its rows"):
+        layer(torch.arange(3))
+
+
+@case
+def each_text_reaches_the_rank_that_owns_it(rank, size, store):
+    def build(store, kind):
+        tables = {
+            name: store.create_table(name, 2, embtier.SGD(lr=1), key_type=key_type)
+            for name, key_type in [("skus", "text"), ("users", "int64"), ("words", "text")]
+        }
+        return kind(tables | {"seen": tables["skus"]}, padding_idx="")
+
+    def batch(rank, step):
+        skus = [[f"{rank}:{step}:{i}" for i in range(9)] + ["", "007"], ["7", "猫"]]
+        # Only rank 0 has words, and only in the first pass of a step.
+        words = [["rare"] * (rank == 0 and step % 2 == 0), []]
+        return {"skus": skus, "users": ["1", "2"], "words": words, "seen": ["7", f"s{step}"]}
+
+    def train(layer, ranks):
+        sparse = Optimizer(layer)
+        for step in range(4):
+            for each in ranks:
+                layer.prefetch(batch(each, step))
+                layer(batch(each, step)).values().sum().div(len(ranks)).backward()
+            if step == 1:
+                nn.utils.clip_grad_value_(layer.parameters(), 0.75)
+            if step % 2:
+                sparse.step()
+
+    with embtier.open(None) as alone:
+        train(build(alone, embtier.torch.EmbeddingBagCollection), range(size))
+        train(layer := build(store, ShardedEmbeddingBagCollection), [rank])
+        for name in store:
+            same_table(store[name], alone[name])
+        assert {"007", "7", "猫", "0:3:8", "s2"} < set(alone["skus"].export()[0])
+    owners = shard_keys(embtier.hash_strings(store["skus"].export()[0]), size)
+    assert (owners == rank).all()
+    with pytest.raises(ValueError, match="plain numbers"):
+        layer(batch(rank, 0) | ({"seen": torch.tensor([7, 8])} if rank else {}))
 
 
 @case

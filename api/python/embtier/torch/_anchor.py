@@ -3,14 +3,15 @@
 `_gradient` makes its grad work. Nothing that is done to its value can reach the rows, so this file
 turns each such attempt into an error. An anchor stays a plain Parameter, because torch.compile does
 not handle subclasses well. So its in-place methods are replaced on the instance, and writes that
-avoid them, as through `data`, are noticed later by its changed value.
+avoid them, as through `data`, are noticed later by its changed value. A clamp through `data` would
+keep that tiny value, so it is refused when it is called.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import NoReturn
+from functools import cache, partial
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,11 @@ _WRITES = [
     if name.endswith("_")
     and not name.startswith("_")
     and name not in ("requires_grad_", "share_memory_")
+]
+_CLAMPS = [
+    name + end
+    for name in ("clamp", "clamp_max", "clamp_min", "clip", "renorm")
+    for end in ("", "_")
 ]
 _HOOKS = ["register_hook", "register_post_accumulate_grad_hook"]
 
@@ -45,6 +51,12 @@ def values_for_ranks(number: int) -> tuple[float, float]:
     return (first, rest) if is_first else (rest, first)
 
 
+def values_for_shards(number: int) -> tuple[float, ...]:
+    """Return a sharded table's value on every rank, and those to which their mean may round."""
+    value = value_for(number)
+    return value, *(value + half_ulps * 2.0**-38 for half_ulps in range(-8, 9))
+
+
 def new_anchor() -> nn.Parameter:
     """Return an anchor. Like a weight it is 2-D, so code that picks weights by shape picks it."""
     device = torch.get_default_device()
@@ -62,12 +74,27 @@ def guard(anchor: Tensor, table_name: str, value: float) -> None:
         anchor.data.fill_(value)
     if is_anchor(anchor):
         return
+    _guard_data()
     required = anchor.requires_grad
     anchor.requires_grad_().register_hook(partial(_refuse_penalty, table_name))  # type: ignore[no-untyped-call]
     anchor.requires_grad_(required)
     vars(anchor).update(dict.fromkeys(_WRITES, partial(refuse_write, table_name)))
     vars(anchor).update(dict.fromkeys(_HOOKS, partial(_refuse_hook, table_name)))
     vars(anchor)["_embtier_table"] = table_name
+
+
+@cache
+def _guard_data() -> None:
+    """Make an anchor's `data` refuse clamps. An instance cannot override that attribute."""
+    plain: Any = Tensor.data
+
+    def data_of(parameter: Tensor) -> Tensor:
+        data: Tensor = plain.__get__(parameter)
+        if (table_name := parameter.__dict__.get("_embtier_table")) is not None:
+            vars(data).update(dict.fromkeys(_CLAMPS, partial(refuse_write, table_name)))
+        return data
+
+    nn.Parameter.data = property(data_of, plain.__set__)  # type: ignore[assignment]
 
 
 def check(anchor: Tensor, table_name: str, values: Sequence[float]) -> None:

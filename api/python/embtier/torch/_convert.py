@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -136,11 +136,15 @@ def _allow_only_loading(layer: Layer, own_layers: Collection[Layer]) -> None:
         other._rivals.add(layer)
 
 
+def _is_stock(module: nn.Module) -> TypeGuard[Dense]:
+    return isinstance(module, Dense) and not isinstance(module, Layer)
+
+
 def _find_layers(model: nn.Module, exclude: Collection[str], min_rows: int) -> dict[str, Dense]:
-    if isinstance(model, Dense):
+    if _is_stock(model):
         raise TypeError("convert replaces a model's children; wrap this layer in nn.Sequential")
     modules = model.named_modules(remove_duplicate=False)
-    layers = {name: module for name, module in modules if isinstance(module, Dense)}
+    layers = {name: module for name, module in modules if _is_stock(module)}
     exclude = excluded_names(exclude, layers)
     layers = {name: layer for name, layer in layers.items() if name not in exclude}
     if not layers:

@@ -97,10 +97,13 @@ class PendingGradient:
         for anchor in anchors:
             if anchor.is_cpu:
                 check(anchor, self.table.name, self.anchor_values)
-        self._value_number += 1
-        self.anchor_values = values_for_ranks(self._value_number)
+        self.anchor_values = self._next_anchor_values()
         for anchor in anchors:
             guard(anchor, self.table.name, self.anchor_values[0])
+
+    def _next_anchor_values(self) -> Sequence[float]:
+        self._value_number += 1
+        return values_for_ranks(self._value_number)
 
     def _was_cleared(self) -> bool:
         """Return whether a zero_grad has reached the anchor since the last backward pass."""

@@ -35,7 +35,7 @@ class Layer(torch.nn.Module):
         padding_idx: Key | None,
         max_norm: float | None,
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # The constructor of a stock base would make a weight.
         _check(tables, modes, max_norm)
         self._fsdp_copy: Tensor | None = None
         self._key_types = [table.key_type for table in tables]
@@ -148,7 +148,8 @@ class Layer(torch.nn.Module):
             raise AttributeError(
                 f"embtier.torch.{type(self).__name__} has no attribute 'weight', since its rows "
                 "live in a table; use the table's lookup(keys), upsert(keys, rows), export() or "
-                "topk(queries, k), or copy the model with embtier.torch.to_dense(model)"
+                "topk(queries, k), or copy the model with embtier.torch.to_dense(model). Freeze "
+                "it with layer.requires_grad_(False), and initialize it by its table's initializer"
             )
         return super().__getattr__(name)
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import Optimizer, Store, Table
 from .._batch import Key
@@ -30,6 +30,14 @@ Collection = TypeVar("Collection", bound="EmbeddingBagCollection")
 
 
 class _OneTable(Layer):
+    """The base of the layers that also derive from a stock class.
+
+    So a loop that picks layers by that class finds them, and does not silently skip them.
+    """
+
+    __constants__: list[str] = []
+    sparse = False  # An anchor's grad is dense.
+
     @property
     def table(self) -> Table:
         return self._layout.tables[0]
@@ -44,7 +52,7 @@ class _OneTable(Layer):
         return f"{self.table.name!r}, {self._width}{given}"
 
 
-class Embedding(_OneTable):
+class Embedding(_OneTable, nn.Embedding):  # type: ignore[misc, override]
     """torch.nn.Embedding over a table. Any int64 is a valid id.
 
     Strings come as nested lists, a NumPy array, or an Arrow, pandas or Polars column. A table with
@@ -80,7 +88,7 @@ class Embedding(_OneTable):
         return rows.view(*input.shape, self._width)
 
 
-class EmbeddingBag(_OneTable):
+class EmbeddingBag(_OneTable, nn.EmbeddingBag):  # type: ignore[misc, override]
     """torch.nn.EmbeddingBag over a table. Any int64 is a valid id, and so is any string.
 
     With no offsets, the ids may also be a list for each bag, or an Arrow, pandas or Polars column
@@ -107,7 +115,7 @@ class EmbeddingBag(_OneTable):
         self.include_last_offset = include_last_offset
 
     @property
-    def mode(self) -> str:
+    def mode(self) -> str:  # type: ignore[override]
         return self._layout.modes[0]
 
     def extra_repr(self) -> str:

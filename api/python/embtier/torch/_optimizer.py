@@ -217,10 +217,9 @@ class Optimizer(torch.optim.Optimizer):
                 due.append(pending)
                 step = (pending.parts, rate, pending.scale, pending.texts)
                 by_store.setdefault(id(pending.table.store), []).append(step)
-        # One table is enough to notice a write to all parameters. A shard's anchor must keep the
-        # value that it has on the other ranks.
-        if due and not isinstance(due[0], Shard):
-            due[0].move_anchors()
+        # One table is enough to notice a write to all parameters. All ranks pick the same shard.
+        if due:
+            next((each for each in due if isinstance(each, Shard)), due[0]).move_anchors()
         for layer in self._layers:
             if layer._rivals and layer._pending_gradients[0] in due:
                 layer._displace_rivals()

@@ -23,7 +23,7 @@ from .._arrays import Array, offsets_of
 from .._functions import Partitioner, shard_keys
 from .._ids import Ids
 from .._texts import Texts
-from ._anchor import value_for
+from ._anchor import values_for_shards
 from ._batch import Batch, FeatureGradient, Gradients, Layout, call_all
 from ._gradient import CLAMPS, PendingGradient, register
 from ._ranks import Ranks, Request, TableId
@@ -59,7 +59,7 @@ class Shard(PendingGradient):
             partitioner,
             (ranks.rank, ranks.size),
         )
-        self.anchor_values = [value_for(0)]  # The same on all ranks, which may average it.
+        self.anchor_values = values_for_shards(0)  # The same on all ranks, which may average it.
         self.id: TableId = ranks.number_of(table.store), table.name
         # This anchor gets the proxy if the gradient came only from other ranks.
         self.default_anchor = anchor
@@ -81,6 +81,9 @@ class Shard(PendingGradient):
         # The in-place operations on the gradient since its delivery, for _replay_changes.
         self._changes: list[tuple[str, Any, Any]] = []
         self._ran_no_backward = False  # Set if this rank had no gradient until a delivery.
+
+    def _next_anchor_values(self) -> Sequence[float]:
+        return values_for_shards(self.table.step + 1)  # All ranks have the same step.
 
     def owners(self, keys: Array) -> Array:
         return shard_keys(keys, self.ranks.size, self.partitioner)

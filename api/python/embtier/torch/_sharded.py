@@ -195,11 +195,11 @@ def _divide(sums: Tensor, mode: str, offsets: Tensor | None, weights: Tensor | N
     return pooled.masked_fill(is_zero, 0)
 
 
-class ShardedEmbedding(Sharded, Embedding):
+class ShardedEmbedding(Sharded, Embedding):  # type: ignore[misc, override]
     """`Embedding` over a table that is sharded across ranks. See `ShardedEmbeddingBag`."""
 
 
-class ShardedEmbeddingBag(Sharded, EmbeddingBag):
+class ShardedEmbeddingBag(Sharded, EmbeddingBag):  # type: ignore[misc, override]
     """`EmbeddingBag` over a table that is sharded across ranks. `table` is this rank's shard.
 
     Gradients are averaged over the ranks, as in DistributedDataParallel. It takes two more options:
