@@ -35,12 +35,13 @@ Test(interrupts, each_long_call_stops_and_works_once_the_check_is_gone)
     STOPPED(embtier_restore("base", "unmade"));
     STOPPED(mirror_export_delta(&rig, "unmade", "base"));
     STOPPED(embtier_apply_delta(copy, "delta"));
+    STOPPED(embtier_publish(copy, "store", NULL));
     STOPPED(embtier_verify("store", NULL));
     STOPPED(mirror_restrict(&rig, "t", 1, EMBTIER_BY_FREQUENCY));
     STOPPED(mirror_expire(&rig, "t", 0));
     STOPPED(mirror_remove_small(&rig, "t", 100));
     STOPPED(mirror_create_from(&rig, &spec, rig_table("t"), rig.live->tables[0]));
-    REQUIRE(asked >= 12 && !path_exists("unmade"));
+    REQUIRE(asked >= 13 && !path_exists("unmade"));
     SAME(base, reader);
     SAME(base, copy);
     rig_check();
