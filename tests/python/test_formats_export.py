@@ -230,7 +230,7 @@ def test_a_failed_export_spoils_nothing():
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**17, 2**17))
 
-    for name in "npy", "safetensors", "tfra", "hugectr", "dynamicemb":
+    for name in "npy", "safetensors", "parquet", "tfra", "hugectr", "dynamicemb":
         run("export", "s", "t", name, "--format", name)
         for path in name, "new/path":
             refused("too large", "export", "s", "t", path, "--format", name, preexec_fn=limit)

@@ -88,10 +88,15 @@ def test_spark_ml_vectors_dense_and_sparse():
 
 
 def test_columns_are_chosen_where_several_fit():
-    save("f.parquet", user=KEYS, item=IDS, a=list(ROWS), b=list(-ROWS))
-    refused("--name", "import", "s", "t", "f.parquet", "--keys", "user")
+    save("f.parquet", owner=KEYS, thing=IDS, a=list(ROWS), b=[{"values": row} for row in -ROWS])
+    refused("--name", "import", "s", "t", "f.parquet", "--keys", "owner")
     refused("--keys", "import", "s", "t", "f.parquet", "--name", "a")
-    imports_as(TEXT_KEYS, -ROWS, "f.parquet", "--keys", "item", "--name", "b")
+    imports_as(TEXT_KEYS, -ROWS, "f.parquet", "--keys", "thing", "--name", "b.values")
+
+    save("f.parquet", id=KEYS, embedding=[str(row) for row in ROWS], score=ROWS[:, 0])
+    refused("no column holds lists", "import", "n", "t", "f.parquet")
+    save("f.parquet", product=np.arange(300.0), embedding=list(ROWS))
+    refused("name one with --keys", "import", "n", "t", "f.parquet")
 
 
 GOOD = [[1.0, 2.0]] * 9
@@ -184,6 +189,17 @@ def test_without_pyarrow_the_message_says_what_to_install(monkeypatch):
         monkeypatch.setenv("EMBTIER_PYTHON", python)
         refused("pip install 'embtier[parquet]'", "import", "new", "t", path)
         refused("pip install 'embtier[parquet]'", "export", "s", "t", path)
+
+
+def test_the_wheels_command_uses_its_own_python(monkeypatch, run_script):
+    train()
+    monkeypatch.delenv("EMBTIER_PYTHON")
+    monkeypatch.setenv("PATH", "")
+    run_script("""
+        import sys, embtier._programs
+        sys.argv[1:] = "export", "s", "t", "out.parquet"
+        embtier._programs.embtier()""")
+    assert pq.read_metadata("out.parquet").num_rows == 500
 
 
 def test_modules_in_the_current_folder_are_not_imported():

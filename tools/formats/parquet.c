@@ -39,7 +39,11 @@ static bool send_paths(struct input *input, struct python *python)
     size_t bytes = 0;
     for (size_t i = 0; i < files->count; i++) {
         uint64_t file_bytes;
+        const struct format *format = format_of_extension(files->paths[i]);
         if (!file_size(files->paths[i], &file_bytes)) return false;
+        if (files->count > 1 && format && format != input->format && !input->request->format)
+            return REFUSE("%s: it is %s, and other files are parquet; import it with --merge",
+                          files->paths[i], format->name);
         bytes += strlen(files->paths[i]) + 1;
     }
     char *paths = input_allocate(input, bytes, 1), *end = paths;
@@ -117,6 +121,12 @@ static bool select_columns(struct input *input, struct selection *selection, con
     bool ok = selection_make(input, selection, &report);
     *request = given;
     if (!ok) return false;
+    /* A stray number, such as a score, must not pass for a vector that cannot be read. */
+    if (!request->name && !selection->is_list && selection->dim == 1 && request->dim != 1 &&
+        survey->count > 2)
+        return REFUSE("%s: no column holds lists of numbers; write the vectors as such lists, or "
+                      "if %s alone is the vector, give --dim 1",
+                      request->path, column_label(survey, *selection->vector).text);
     /* The ids may be floats or dates, or be in the names of a partitioned data set's folders. */
     if (selection->id == NO_COLUMN && !request->is_dense &&
         (selection->vector_count < survey->count || strchr(request->path, '=')))

@@ -118,6 +118,15 @@ def column_of(kind: pa.DataType) -> Column:
     return Column("text" if "string" in str(kind) or "binary" in str(kind) else "other")
 
 
+def members(kind: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Column]]:
+    """Yield the columns of a schema with their paths. Each member of a struct is a column."""
+    for field in kind:
+        if pa.types.is_struct(field.type) and not is_spark_vector(field.type):
+            yield from members(field.type, (*path, field.name))
+        else:
+            yield (*path, field.name), column_of(field.type)
+
+
 def common_type(columns: list[Column]) -> str:
     """Return a type that holds the numbers of all these columns."""
     types = {column.numbers for column in columns}
@@ -141,11 +150,12 @@ class Part:
     def __init__(self, position: int, path: bytes) -> None:
         self.position, self.path = position, path
         file = open_file(path)
-        schema, metadata = file.schema_arrow, file.metadata.metadata or {}
+        columns, metadata = list(members(file.schema_arrow)), file.metadata.metadata or {}
         self.rows: int = file.metadata.num_rows
         self.description: str = metadata.get(b"embtier", b"").decode()
-        self.columns = {field.name: column_of(field.type) for field in schema}
-        if len(self.columns) < len(schema):
+        self.columns = {".".join(path): column for path, column in columns}
+        self.paths = {".".join(path): path for path, _ in columns}
+        if len(self.columns) < len(columns):
             fail("two of its columns have the same name; rename one")
         self.uuids = {leaf.path for leaf in file.schema if leaf.logical_type.type == "UUID"}
 
@@ -227,7 +237,10 @@ class Batch:
     def column(self, name: str) -> pa.Array:
         if name in self.part.ranges:
             return pa.array(self.part.ranges[name][self.first :][: len(self.records)], pa.int64())
-        values = self.records[name]
+        outermost, *inner = self.part.paths[name]
+        values = self.records[outermost]
+        for member in inner:
+            values = pc.struct_field(values, [member])
         if isinstance(values, pa.ExtensionArray):
             values = values.storage
         if isinstance(values, pa.DictionaryArray):
@@ -263,7 +276,12 @@ class Batch:
             ids = ids.cast(pa.float64())
             is_bad = pc.or_(pc.not_equal(pc.floor(ids), ids), pc.greater_equal(pc.abs(ids), limit))
             self.refuse(is_bad, f"has a float in '{name}' that is not an exact integer")
-        return ids if pa.types.is_integer(ids.type) else ids.cast(pa.int64())
+        if pa.types.is_integer(ids.type):
+            return ids
+        try:
+            return ids.cast(pa.int64() if pc.min(ids).as_py() < 0 else pa.uint64())
+        except pa.ArrowInvalid:
+            fail(f"the ids in '{name}' do not fit 64 bits; write them as strings")
 
     def text_ids(self, name: str) -> pa.Array:
         if self.part.columns[name].kind != "text":

@@ -377,8 +377,9 @@ bool selection_make(struct input *input, struct selection *selection, struct sou
         return false;
     if (!has_ids) selection->id = NO_COLUMN;
     if (selection->vector_count == 0)
-        return source_fail(report, 0,
-                           "no column holds numbers or lists of them; if it holds the ids of "
-                           "another file's rows, give it as --words");
+        return source_fail(report, 0, "no column holds numbers or lists of them; %s",
+                           input->source
+                               ? "if it holds the ids of another file's rows, give it as --words"
+                               : "write each vector as a flat list of numbers");
     return check_list(&choice);
 }

@@ -8,6 +8,7 @@ import subprocess
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import redis
 import safetensors.numpy
@@ -88,6 +89,31 @@ def word_list(path, ids, rows):
     return ["--words", path.with_name("words.txt")]
 
 
+def pandas_parquet(path, ids, rows):
+    frame = pd.DataFrame({"sku": ids, "embedding": list(rows), "day": np.arange(len(ids)) % 3})
+    frame.to_parquet(path, partition_cols=["day"])
+
+
+def polars_parquet(path, ids, rows):
+    pl.DataFrame({"id": list(map(int, ids)), "vector": rows}).write_parquet(path)
+
+
+def compressed_npz(path, ids, rows):
+    np.savez_compressed(path, ids=ids, vectors=rows)
+
+
+def safetensors_parts(path, ids, rows):
+    path.mkdir()
+    for i in range(3):
+        part = {"keys": np.int64(ids[i::3]), "rows": rows[i::3].copy()}
+        safetensors.numpy.save_file(part, path / f"part-{i}.safetensors")
+
+
+def read_parquet(path):
+    frame = pl.read_parquet(path)
+    return frame["keys"], frame["rows"].to_numpy()
+
+
 def read_csv(path):
     with path.open(newline="") as file:
         _, *lines = csv.reader(file, delimiter="\t" if path.suffix == ".tsv" else ",")
@@ -138,6 +164,10 @@ CASES = [
     ("v.vec", gensim, integer_ids, "out.safetensors", read_arrays),
     ("v.tsv", projector, line_ids, "out.tsv", read_csv),
     ("v.npy", word_list, line_ids, "out --format embtier", read_store),
+    ("v", pandas_parquet, any_ids, "out.parquet", read_parquet),
+    ("v.parquet", polars_parquet, integer_ids, "out.parquet", read_parquet),
+    ("v.npz", compressed_npz, any_ids, "out.npy", read_arrays),
+    ("v", safetensors_parts, integer_ids, "out.safetensors", read_arrays),
 ]
 
 
