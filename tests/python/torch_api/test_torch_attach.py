@@ -8,14 +8,17 @@ import os
 import re
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from test_formats_tools import refused, run
 
 import embtier
+
+# The environment of the oldest PyTorch has neither this package nor all the float8 types.
+pytest.importorskip("gguf")
+import gguf
+from safetensors.torch import load_file, save_file
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
