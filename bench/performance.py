@@ -29,7 +29,10 @@ SHAPES = {
     "Zipf 0.8": ("--zipf 0.8", 8),
     "Batches of 64": ("--batch 64", 2048),
 }
-CASES = "hot-lookup hot-limit hot-train cold-lookup cold-limit cold-train load serve serve-packed"
+CASES = (
+    "hot-lookup hot-limit hot-train cold-lookup cold-limit cold-train load"
+    " serve serve-text serve-packed"
+)
 
 # Each part's commands, keyed by the label under which their results are kept.
 PARTS = {

@@ -38,6 +38,7 @@ BAR_LABELS = {
     "cold-train": "Training, a tenth cached, vs RocksDB",
     "load": "Bulk load, vs RocksDB",
     "serve": "MGET, vs Redis",
+    "serve-text": "MGET by text ids, vs Redis",
     "serve-packed": "EMB.LOOKUP, vs Redis's MGET",
     "torch-train": "PyTorch step, vs nn.EmbeddingBag",
     "fbgemm-train": "PyTorch step, vs FBGEMM",

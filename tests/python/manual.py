@@ -119,7 +119,8 @@ class Session:
                 Path(name).write_bytes(gzip.compress(data, 1) if name.endswith(".gz") else data)
         for line in block.commands:
             # The default port may be that of someone's Redis.
-            assert PORT in line or not CLIENT.search(line), f"{block}: name the port {PORT}"
+            names_server = PORT in line or "unix_socket_path=" in line
+            assert names_server or not CLIENT.search(line), f"{block}: name the port {PORT}"
         block.text = re.sub(rf"\b{PORT}\b", self.port, block.text)
         if block.language == "python":
             exec(block.compiled(), self.variables)
