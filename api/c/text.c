@@ -20,6 +20,12 @@ static bool parse_integer(const char *at, const char *end, int64_t *value_out)
     bool negative = *at == '-';
     uint64_t value = 0;
     if ((at += negative) == end) return false;
+    /* The server reads every key so. Nineteen digits cannot overflow, and need no check. */
+    for (const char *safe = end - at > 19 ? at + 19 : end; at < safe; at++) {
+        unsigned digit = (unsigned char)*at - (unsigned)'0';
+        if (digit > 9) return false;
+        value = value * 10 + digit;
+    }
     for (; at < end; at++) {
         unsigned digit = (unsigned char)*at - (unsigned)'0';
         if (digit > 9 || __builtin_mul_overflow(value, 10, &value) ||

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { TIMEOUT_MS = 60000 };
+enum { TIMEOUT_MS = 60000, TEXT_CACHE_BYTES = 64 };
 
 struct served {
     struct resp_client client;
@@ -53,6 +53,8 @@ static const char *served_open(const struct side_options *options, void **self_o
     }
     if (embtier_close(store)) return embtier_last_error();
 
+    /* Storing the ids uses the cache too, and Redis also has room for all of them. */
+    if (table_options.key_type == EMBTIER_KEY_TEXT) bytes += options->keys * TEXT_CACHE_BYTES;
     char dram[24], threads[16];
     snprintf(dram, sizeof dram, "%" PRIu64, bytes);
     snprintf(threads, sizeof threads, "%u", options->threads);

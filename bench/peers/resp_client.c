@@ -164,12 +164,22 @@ static char *put_key(char *at, int64_t key)
     return at + (end - start);
 }
 
+/* Writes eight hexadecimal digits at once, with each in a byte of one word. */
+static char *put_hex(char *at, uint32_t number)
+{
+    const uint64_t ones = 0x0101010101010101;
+    uint64_t digits = number;
+    digits = (digits | digits << 16) & 0x0000ffff0000ffff;
+    digits = (digits | digits << 8) & 0x00ff00ff00ff00ff;
+    digits = (digits | digits << 4) & 15 * ones;
+    digits += '0' * ones + ('a' - '9' - 1) * ((digits + 6 * ones) >> 4 & ones);
+    return mempcpy(at, &(uint64_t){__builtin_bswap64(digits)}, 8);
+}
+
 static char *put_text_key(char *at, int64_t key)
 {
-    at = stpcpy(at, "$18\r\nt:");
-    for (int shift = 60; shift >= 0; shift -= 4)
-        *at++ = "0123456789abcdef"[(uint64_t)key >> shift & 15];
-    return mempcpy(at, "\r\n", 2);
+    at = put_hex(stpcpy(at, "$18\r\nt:"), (uint32_t)((uint64_t)key >> 32));
+    return mempcpy(put_hex(at, (uint32_t)key), "\r\n", 2);
 }
 
 static char *put_bytes(char *at, const void *data, size_t bytes)

@@ -36,10 +36,15 @@ bool keys_list_tables(struct context *context)
     return true;
 }
 
+/* This runs for every key. Names are short, so a loop is faster than a call of memcmp. */
 static bool has_name(struct word key, struct word name)
 {
-    return key.bytes > name.bytes && is_key_separator(key.text[name.bytes]) &&
-           memcmp(key.text, name.text, name.bytes) == 0;
+    if (key.bytes <= name.bytes || !is_key_separator(key.text[name.bytes])) return false;
+    size_t at = 0;
+    for (; at + 8 <= name.bytes; at += 8)
+        if (memcmp(key.text + at, name.text + at, 8) != 0) return false;
+    while (at < name.bytes && key.text[at] == name.text[at]) at++;
+    return at == name.bytes;
 }
 
 size_t key_name_bytes(const struct context *context, struct word key)
