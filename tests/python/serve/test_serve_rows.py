@@ -68,6 +68,34 @@ def test_a_value_is_the_row_that_a_lookup_gives(serve, tmp_path, dtype):
     )
 
 
+@pytest.mark.parametrize("protocol", [2, 3])
+def test_large_mgets_of_one_table_frame_each_row_and_nil(serve, tmp_path, protocol):
+    """The engine writes such rows straight into the replies, for some sizes of row."""
+    shapes = [(64, "float32"), (24, "float32"), (250, "float32"), (33, "float16"), (25, "int8")]
+    shapes += [(13, "int64"), (25, "int32"), (124, "float64")]
+    rng, nil, values = np.random.default_rng(0), b"_\r\n" if protocol == 3 else b"$-1\r\n", []
+    with embtier.open(tmp_path / "s") as store:
+        for t, (dim, dtype) in enumerate(shapes):
+            table = store.create_table(str(t), dim=dim, dtype=dtype)
+            table.upsert(np.arange(100), rng.integers(0, 100, (100, dim)))
+            rows = table.lookup(np.arange(100))
+            values.append([b"$%d\r\n%s\r\n" % (x.nbytes, x.tobytes()) for x in rows] + [nil] * 100)
+    server = serve(tmp_path / "s")
+    lines = [server.line() for _ in range(4)]
+    for line in lines:
+        line("HELLO", protocol)
+    # The first round reads the SSD, on a worker.
+    for t in [*range(len(shapes))] * 3:
+        asked = [
+            rng.integers(*span, rng.integers(32, 300))
+            for span in ((0, 100), (0, 105), (0, 200), (100, 200))
+        ]
+        for line, keys in zip(lines, asked, strict=True):
+            line.send(encode("MGET", *(f"{t}:{key}" for key in keys)))
+        for line, keys in zip(lines, asked, strict=True):
+            assert line.reply() == b"*%d\r\n" % len(keys) + b"".join(values[t][k] for k in keys)
+
+
 def test_an_id_that_is_no_int64_is_hashed_as_text(serve, path):
     words = ["the", "é", "+1", "1.0", " 1", "-", "", str(-(2**63) - 1), str(2**64 + 1)]
     keys = [*embtier.hash_strings(words), 1]

@@ -108,9 +108,90 @@ static void make_table_feature(struct table *table, struct packed *part)
                           table->key_count,     .rows_out = table->rows, .options = &part->options};
 }
 
+/* ---- Large MGETs of one table: the engine writes each row at its place in the reply ---- */
+
+/* What comes before a row in a reply, and the distance from one row to the next. */
+struct row_frame {
+    char head[16];
+    size_t head_bytes, stride_bytes, value_bytes;
+};
+
+static struct row_frame frame_of(const struct table *table)
+{
+    struct row_frame frame = {.value_bytes = table->row_bytes / table->info.dim};
+    frame.head_bytes =
+        (size_t)snprintf(frame.head, sizeof frame.head, "$%zu\r\n", table->row_bytes);
+    frame.stride_bytes = frame.head_bytes + table->row_bytes + 2;
+    return frame;
+}
+
+/* Each request then takes a feature of its own, which only many keys repay. The engine's stride is
+ * in values, so the framing must be a whole number of them, as it is for 25 to 249 floats. */
+static bool may_look_up_in_place(const struct context *context, const struct request *requests,
+                                 size_t count)
+{
+    enum { MIN_KEYS = 32 };
+    if (context->table_count != 1) return false;
+    size_t key_count = 0;
+    for (const struct request *request = requests; request < requests + count; request++) {
+        if (keys_of(request) < MIN_KEYS || !is_in_place(request)) return false;
+        key_count += keys_of(request);
+    }
+    struct row_frame frame = frame_of(context->tables);
+    return key_count == context->tables->key_count && frame.stride_bytes % frame.value_bytes == 0;
+}
+
+/* Frames the rows where they lie. A nil is shorter than a row, so those after one move down. */
+static void reply_in_place(const struct request *request, const struct packed *part,
+                           const struct row_frame *frame)
+{
+    struct buffer *reply = &request->job->reply;
+    const char *row = part->feature.rows_out;
+    size_t count = part->feature.key_count, row_bytes = frame->stride_bytes - frame->head_bytes - 2;
+    char first[24];
+    size_t first_bytes = (size_t)sprintf(first, "*%zu\r\n", count);
+    reply->start = (size_t)(row - reply->data) - frame->head_bytes - first_bytes;
+    char *at = mempcpy(reply->data + reply->start, first, first_bytes);
+    for (size_t i = 0; i < count; i++, row += frame->stride_bytes) {
+        if (!part->options.found[i]) {
+            const char *nil = request->job->protocol == 3 ? "_\r\n" : "$-1\r\n";
+            at = mempcpy(at, nil, strlen(nil));
+            continue;
+        }
+        for (size_t byte = 0; byte < frame->head_bytes; byte++) *at++ = frame->head[byte];
+        if (at != row) memmove(at, row, row_bytes);
+        at = mempcpy(at + row_bytes, "\r\n", 2);
+    }
+    reply->end = (size_t)(at - reply->data);
+}
+
+static bool look_up_in_place(struct context *context, const struct request *requests, size_t count,
+                             struct packed *parts)
+{
+    struct table share = *context->tables;
+    const struct row_frame frame = frame_of(&share);
+    if (!context_may_reply(context, requests, share.key_count * share.row_bytes)) return false;
+    for (size_t r = 0; r < count; r++) {
+        share.key_count = keys_of(&requests[r]);
+        make_table_feature(&share, &parts[r]);
+        parts[r].options.row_stride = frame.stride_bytes / frame.value_bytes;
+        parts[r].rows_bytes = share.key_count * frame.stride_bytes;
+        if (!alloc_packed_rows(context, &requests[r], &parts[r])) return false;
+        share.keys += share.key_count;
+        share.found += share.key_count;
+    }
+    if (!look_up(context, parts, count)) return false;
+    for (size_t r = 0; r < count; r++) reply_in_place(&requests[r], &parts[r], &frame);
+    return true;
+}
+
 bool run_lookups(struct context *context, const struct request *requests, size_t count)
 {
     const struct key *key = keys_gather(context, requests, count);
+    if (key && may_look_up_in_place(context, requests, count)) {
+        struct packed *parts = context_alloc(context, count * sizeof *parts);
+        return parts && look_up_in_place(context, requests, count, parts);
+    }
     size_t table_count = context->table_count, part_count = 0, bytes = 0;
     for (size_t r = 0; r < count; r++) part_count += (requests[r].command->traits & PACKED) != 0;
     struct packed *parts = context_alloc(context, (part_count + table_count) * sizeof *parts);
