@@ -58,6 +58,7 @@ bool glob_matches(struct word pattern, struct word text)
 struct word glob_prefix(struct word pattern)
 {
     size_t bytes = 0;
-    while (bytes < pattern.bytes && !memchr("*?[\\", pattern.text[bytes], 4)) bytes++;
+    /* A NUL also ends the prefix, which does no harm. */
+    while (bytes < pattern.bytes && !strchr("*?[\\", pattern.text[bytes])) bytes++;
     return (struct word){pattern.text, bytes};
 }

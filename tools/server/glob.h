@@ -8,7 +8,7 @@
  * the next byte literal. It takes at most pattern.bytes * text.bytes steps. */
 bool glob_matches(struct word pattern, struct word text);
 
-/* Returns the bytes with which every match must begin. */
+/* Returns bytes with which every match must begin. */
 struct word glob_prefix(struct word pattern);
 
 #endif

@@ -268,6 +268,7 @@ class RemoteTable(BaseTable):
 
     def info(self) -> dict[str, Any]:
         info: dict[str, Any] = json.loads(self._call("INFO"))
+        info.pop("attached", None)  # It describes a file on the server's machine.
         return info | {
             "seed": int(info["seed"]),
             "optimizer": _settings(_c.Optimizer(), _c.OPTIMIZERS, info["optimizer"]),
