@@ -34,12 +34,7 @@ static void note_rows(void *context, const struct ssd_record *records, size_t co
 static embtier_status verify_segment(struct verify *verify, struct scratch_pool *pool,
                                      const char *directory, const struct manifest_segment *stored)
 {
-    /* Attached rows have no checksums. */
-    if (manifest_segment_is_attached(stored)) {
-        verify->rows_done += manifest_segment_live(stored);
-        note_rows(verify, NULL, 0);
-        return EMBTIER_OK;
-    }
+    if (manifest_segment_is_attached(stored)) return EMBTIER_OK;
     const struct table_definition *table = &verify->table->definition;
     struct segment_check check = {.on_rows = note_rows, .context = verify};
     embtier_status status = commit_reader_check_segment(stored, pool, &check);
@@ -72,7 +67,12 @@ embtier_status verify_segments(struct verify *verify, const struct commit_reader
 {
     struct scratch_pool pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
     const struct manifest *manifest = &reader->manifest;
-    verify->rows_total = manifest_live_records(manifest);
+    /* Attached rows have no checksums, and so do not count as checked. */
+    verify->rows_total = 0;
+    for (size_t t = 0; t < manifest->table_count; t++)
+        for (size_t s = 0; s < manifest->tables[t].segment_count; s++)
+            if (!manifest_segment_is_attached(&manifest->tables[t].segments[s]))
+                verify->rows_total += manifest_segment_live(&manifest->tables[t].segments[s]);
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < manifest->table_count; t++) {
         const struct manifest_table *table = verify->table = &manifest->tables[t];
