@@ -556,6 +556,21 @@ def each_text_reaches_the_rank_that_owns_it(rank, size, store):
 
 
 @case
+def texts_trained_under_ddp_load_on_another_number_of_ranks(rank, size, store):
+    checkpoints = embtier.torch.ShardedCheckpoints("texts")
+    with checkpoints.open_store() as own:
+        bag = ShardedEmbeddingBag(own.create_table("t", 1, key_type="text"))
+        model = DistributedDataParallel(nn.Sequential(bag, nn.Linear(1, 1)))
+        model([[f"{rank}:{i}" for i in range(5)], []]).sum().backward()
+        Optimizer(model).step()
+        checkpoints.save(model=model)
+    if rank == 0:
+        with embtier.torch.Checkpoints("texts").open_store() as joined:
+            expected = [f"{each}:{i}" for each in range(size) for i in range(5)]
+            assert joined["t"].export()[0].tolist() == expected
+
+
+@case
 def bytes_follow_the_distinct_ids(rank, size, store):
     table = store.create_table("t", 16)
     layer = ShardedEmbeddingBagCollection({"a": table, "b": table})

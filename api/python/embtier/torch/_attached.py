@@ -22,7 +22,7 @@ class AttachedEmbedding(Embedding):
     _stock_is_quantized: bool
 
     @property
-    def weight(self) -> Weight:
+    def weight(self) -> Weight:  # type: ignore[override]
         return Weight(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *more: Any) -> None:
