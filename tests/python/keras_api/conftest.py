@@ -12,6 +12,12 @@ collect_ignore_glob = [] if importlib.util.find_spec("tensorflow") else ["*.py"]
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # The tensors are tiny.
 if not collect_ignore_glob:
     gc.set_threshold(100_000)  # Importing and tracing make millions of objects.
+    import tensorflow as tf
+
+    # For MirroredStrategy. It must be set before any test module makes a tensor.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -23,6 +23,7 @@ from .._arrays import Array
 from .._conversion import taken_by_another_model
 from .._texts import Texts
 from ._graph import Tensor
+from ._strategies import check_strategy, replica_number
 
 HOW_TO_WRITE = "write rows with layer.table.upsert(keys, rows)"
 HOW_TO_PENALIZE = (
@@ -42,8 +43,8 @@ class TrainedTable:
     accumulated: list[tuple[Array, Array]] = field(default_factory=list)
     # A gradient has only keys. So a text table's ids wait here, from the backward pass to the step.
     texts: set[bytes] = field(default_factory=set)
-    # The gradient's keys, kept here while only its values pass through a LossScaleOptimizer.
-    keys: Tensor = None
+    # Each replica's keys, kept here while only a gradient's values pass a LossScaleOptimizer.
+    keys: dict[int, Tensor] = field(default_factory=dict)
     # Set while the table's rows are another model's, to the error's message. A load clears it.
     conflict: str | None = None
     # The layers of other models that convert or load_model has put on the same table.
@@ -70,8 +71,8 @@ class TrainedTable:
 
     def slices(self, gradient: Tensor) -> Tensor:
         """Return the anchor's gradient as a tf.IndexedSlices, or raise if it has lost its keys."""
-        if self.keys is not None:
-            return tf.IndexedSlices(gradient, self.keys)
+        if (keys := self.keys.get(replica_number())) is not None:
+            return tf.IndexedSlices(gradient, keys)
         if not isinstance(gradient, tf.IndexedSlices):
             _refuse_dense_gradient()
         return gradient
@@ -161,6 +162,7 @@ def with_gradient(
 
     `by_key` turns the gradient of those rows into (keys, the gradient of each key).
     """
+    check_strategy(anchor.embtier_table.table)
 
     def forward(_: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         def backward(gradient: Tensor) -> Tensor:

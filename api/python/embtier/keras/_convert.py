@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import keras
@@ -69,7 +70,9 @@ def convert(
     optimizers = optimizers_by_layer(optimizer, {layer.name: layer for layer in layers})
     names, taken, replacements = [prefix + layer.name for layer in layers], taken_names(store), []
     older = list(live_tables)
-    with dropping_new_tables_on_failure(store, names) as existing:
+    strategy = getattr(model, "_distribute_strategy", None)
+    scope = strategy.scope() if strategy else nullcontext()
+    with scope, dropping_new_tables_on_failure(store, names) as existing:
         for layer, name in zip(layers, names, strict=True):
             initializer = store[name].initializer if name in existing else _initializer(layer)
             options: dict[str, Any] = {"initializer": initializer} | table_options
@@ -129,7 +132,9 @@ def _replace_in_place(old: Any, new: Any) -> None:
     # and never the table. Emptying the matrix makes that graph raise, and frees the memory.
     if _has_matrix(old):
         empty = tf.zeros((0, old.output_dim), old.embeddings.dtype)
-        tf.raw_ops.AssignVariableOp(resource=old.embeddings.value.handle, value=empty)
+        matrix = old.embeddings.value
+        for copy in getattr(matrix, "values", [matrix]):  # Each replica has one.
+            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=empty)
     elif old.built:  # Keras must never allocate the matrix that it put off.
         waiting = global_state.get_global_attribute("uninitialized_variables") or []
         waiting[:] = [each for each in waiting if each is not old.embeddings]

@@ -20,11 +20,6 @@ _ALIGNMENT = 64
 
 
 def _check_graph() -> None:
-    replicas = tf.distribute.get_strategy().num_replicas_in_sync
-    if replicas > 1:
-        raise RuntimeError(
-            f"embtier's layers run on one replica, but this tf.distribute strategy has {replicas}"
-        )
     if not tf.inside_function():
         return
     if tf.__internal__.get_enclosing_xla_context() is not None:

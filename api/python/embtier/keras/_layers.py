@@ -33,6 +33,7 @@ from ._graph import Tensor, empty_rows, run_on_copies, run_on_views
 from ._ids import flat_values, keys_of
 from ._rates import FOLLOW_OPTIMIZER, Schedule
 from ._rows import rows_of
+from ._strategies import check_strategy
 from ._training import attach_bag_gradients
 
 # The options of keras.layers.Embedding that act on its whole matrix, and what replaces each.
@@ -58,6 +59,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         **layer_options: Any,
     ) -> None:
         _check(table, learning_rate)
+        check_strategy(table)
         for name, remedy in _MATRIX_OPTIONS.items():
             if layer_options.pop(name, None) is not None:
                 raise TypeError(f"a layer on a table takes no {name}; {remedy}")

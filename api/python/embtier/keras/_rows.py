@@ -173,6 +173,10 @@ class RowsVariable(keras.Variable):  # type: ignore[misc]
             "format cannot hold them; save as .keras or .weights.h5"
         )
 
+    def _restore_from_tensors(self, restored_tensors: Any) -> Any:
+        """Under a strategy, Keras would `assign` the unused value. `_CheckpointState` restores."""
+        return tf.no_op()
+
     def assign(self, value: Any) -> None:
         table = self.saver.table
         value = value.numpy() if isinstance(value, RowsVariable) else value

@@ -23,6 +23,7 @@ from ._anchor import TrainedTable
 from ._graph import Tensor, run_on_views
 from ._patch import around
 from ._rates import source_rate, table_rate
+from ._strategies import once_for_all_replicas, replica_number
 
 
 def attach_bag_gradients(
@@ -71,11 +72,12 @@ def _apply_scaled(
         for i, anchor in anchors.items():
             if grads[i] is not None:
                 slices = anchor.embtier_table.slices(grads[i])
-                grads[i], anchor.embtier_table.keys = slices.values, slices.indices
+                grads[i] = slices.values
+                anchor.embtier_table.keys[replica_number()] = slices.indices
         return apply(optimizer, grads, variables)
     finally:
         for anchor in anchors.values():
-            anchor.embtier_table.keys = None
+            anchor.embtier_table.keys.pop(replica_number(), None)
 
 
 @around(keras.optimizers.Optimizer, "apply")
@@ -104,7 +106,7 @@ def _apply(
     if optimizer.clipnorm:
         _clip_each_table(grads, anchors, optimizer.clipnorm * loss_scale)
     # variables[0] counts the calls of apply. `iterations` counts only completed accumulations.
-    inputs, updates = [tf.convert_to_tensor(optimizer.variables[0])], []
+    calls, inputs, updates = tf.convert_to_tensor(optimizer.variables[0]), [], []
     nothing = tf.zeros(0, tf.int64)
     for i, trained in anchors.items():
         if grads[i] is None:  # The table may still have accumulated gradients from earlier passes.
@@ -123,8 +125,14 @@ def _apply(
     apply(optimizer, grads, variables)  # This goes before the tables' step, since it may raise.
     # Keras clips each occurrence of an id, but with accumulation it clips their sum.
     clip_sums = optimizer.clipvalue if passes > 1 else None
-    step = _Step(optimizer, updates, passes, 1 / (loss_scale * passes), clip_sums)
-    run_on_views(step.run, inputs)
+
+    def step_tables(replicas: list[_ReplicaGradients]) -> None:
+        """The engine sums the gradients of each key, as Keras sums the replicas' dense ones."""
+        joined = [update for replica in replicas for update in replica.updates]
+        step = _Step(optimizer, joined, passes, 1 / (loss_scale * passes), clip_sums)
+        run_on_views(step.run, [calls, *(each for replica in replicas for each in replica.inputs)])
+
+    once_for_all_replicas(step_tables, _ReplicaGradients(updates, inputs))
     return None
 
 
@@ -175,6 +183,12 @@ class _AnchorUpdate:
 
 
 @dataclass
+class _ReplicaGradients:
+    updates: list[_AnchorUpdate]
+    inputs: list[Tensor]  # The tensors that become the `arrays` of _Step.run.
+
+
+@dataclass
 class _Step:
     """The callback that accumulates or applies the tables' gradients when the graph runs."""
 
@@ -188,11 +202,12 @@ class _Step:
         """`arrays` holds the keys, gradients, offsets and learning rate of each update, in turn."""
         this_pass = int(calls) % self.passes
         by_store: dict[Store, list[Feature]] = {}
+        if this_pass == 0:
+            for update in self.updates:
+                update.trained.accumulated = []
         for i, update in enumerate(self.updates):
             keys, gradients, offsets, rate = arrays[4 * i : 4 * i + 4]
             trained, given = update.trained, [(keys, gradients)] if update.has_gradient else []
-            if this_pass == 0:
-                trained.accumulated = []
             if this_pass < self.passes - 1:
                 trained.accumulated += [(np.array(ids), np.array(values)) for ids, values in given]
                 continue

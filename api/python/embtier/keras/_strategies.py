@@ -1,0 +1,61 @@
+"""What tf.distribute means for a table: which strategies can train it, and how replicas join."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from .. import Table
+
+Part = TypeVar("Part")
+
+_USE_ANOTHER = (
+    "use MirroredStrategy on one machine, or ParameterServerStrategy with tables from "
+    "embtier.connect on several"
+)
+
+
+def is_asynchronous() -> bool:
+    """Return whether the graph that is being traced may run on many workers at once."""
+    return isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy)
+
+
+def check_strategy(table: Any) -> None:
+    """Raise if the present strategy would give each process its own rows, or cannot reach any."""
+    strategy = tf.distribute.get_strategy()
+    name = type(strategy).__name__
+    if is_asynchronous():
+        if isinstance(table, Table):
+            raise RuntimeError(
+                f"table '{table.name}' is in this process, where the workers of a "
+                "ParameterServerStrategy cannot reach it; start 'embtier serve --writable', and "
+                "create the table on embtier.connect(servers)"
+            )
+    elif isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy):
+        raise RuntimeError(f"a TPU cannot call table '{table.name}'; {_USE_ANOTHER}")
+    elif strategy.extended._in_multi_worker_mode():
+        raise RuntimeError(
+            f"the workers of this {name} cannot join their gradients into one step of table "
+            f"'{table.name}'; {_USE_ANOTHER}"
+        )
+
+
+def replica_number() -> int:
+    context = tf.distribute.get_replica_context()
+    return 0 if context is None else int(context._replica_id or 0)
+
+
+def once_for_all_replicas(function: Callable[[list[Part]], None], part: Part) -> None:
+    """Wait until every replica has given its part, and then call the function on all of them.
+
+    A part must be an object that tf.nest does not take apart, as it would a list or a tuple.
+    """
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return function([part])
+    context.merge_call(
+        lambda strategy, parts: function(list(strategy.experimental_local_results(parts))), (part,)
+    )
+    return None
