@@ -1048,6 +1048,41 @@ embtier_status embtier_repair(const char *path, const embtier_repair_options *op
 embtier_status embtier_shard_keys(const int64_t *keys, size_t key_count, uint32_t shard_count,
                                   uint32_t *shards_out);
 
+/* The next four calls are a client's part of a lookup or an apply, when the shards are on servers.
+ * The client sends each distinct key once, to its shard, and gets the bits that one table would
+ * give. They need no store. The features are those of one table, whose dim and row type are given.
+ * Their table field is not read, their keys are int64, and their arrays are on the host.
+ *
+ * embtier_route_keys writes the distinct keys, without padding, to keys_out. Those of shard s run
+ * from starts_out[s] up to starts_out[s + 1]. For each key of each feature in turn, places_out gets
+ * its index in keys_out, or UINT32_MAX for padding. Both need room for all the features' keys. */
+embtier_status embtier_route_keys(const embtier_feature *features, size_t feature_count,
+                                  uint32_t shard_count, int64_t *keys_out, uint64_t *starts_out,
+                                  uint32_t *places_out);
+
+/* Finish the features' lookups, given the row of each distinct key. found has a byte for each of
+ * those keys, and may be NULL unless a feature asks for it. */
+embtier_status embtier_route_rows(const embtier_feature *features, size_t feature_count,
+                                  uint32_t dim, embtier_row_type row_type, const uint32_t *places,
+                                  const void *rows, const uint8_t *found);
+
+/* Do what embtier_weight_gradients does, given those rows, and write to each feature's rows_out. */
+embtier_status embtier_route_weight_gradients(const embtier_feature *features, size_t feature_count,
+                                              uint32_t dim, embtier_row_type row_type,
+                                              const uint32_t *places, const float *rows);
+
+/* Write the summed gradient of each distinct key, before scaling and clipping. Apply those to the
+ * shards with the features' options, and to every shard, so that their steps stay equal.
+ *
+ * Returns: EMBTIER_INVALID if a sum, or a sum times gradient_scale, is not finite. */
+embtier_status embtier_route_gradients(const embtier_feature *features, size_t feature_count,
+                                       uint32_t dim, embtier_row_type row_type,
+                                       const uint32_t *places, size_t distinct_count,
+                                       float *sums_out);
+
+/* The file in which a parameter server notes which shard its store is. */
+#define EMBTIER_SHARD_FILE "shard"
+
 /* The callbacks run on the calling thread. */
 typedef struct {
     size_t size;
@@ -1072,6 +1107,9 @@ void embtier_reshard_options_init(embtier_reshard_options *options, size_t size)
  *
  * It streams, with RAM for the key indexes of one source and all the targets. The sources are not
  * changed. No target appears until all are durable, and a failure leaves none.
+ *
+ * The steps of sources that have an EMBTIER_SHARD_FILE may differ, because a worker can die between
+ * two servers. The targets get the highest.
  *
  * Returns: EMBTIER_MISMATCH if the sources differ in tables, options, steps or meta, if two have
  *          the same key, or if a gap in the keys' hashes shows that a source was left out;

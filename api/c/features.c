@@ -1,32 +1,19 @@
 /* The public lookups, applies and prefetches, and the writes to several tables. Each checks its
  * arguments, turns them into a list of features, and holds their tables while the engine runs. The
  * engine takes the locks. */
+#include "api/c/feature_checks.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "api/c/device.h"
-#include "api/c/options.h"
 #include "ops/ops.h"
-
-/* What a kind of call does with its features' arrays, and so which of them it checks. */
-struct call_shape {
-    bool has_output, has_gradients;
-    /* The call changes rows, so its weights must be finite, and the features of a table must agree
-     * on the step's options. */
-    bool steps;
-};
-
-static const struct call_shape LOOKUP = {.has_output = true};
-static const struct call_shape WEIGHT_GRADIENTS = {.has_output = true, .has_gradients = true};
-static const struct call_shape KEYS_ONLY = {0};
-static const struct call_shape APPLY = {.has_gradients = true, .steps = true};
-static const struct call_shape NORM = {.has_gradients = true};
 
 #define MAX_ROW_STRIDE (UINT64_C(1) << 28)
 
-static embtier_status check_offsets(const struct feature *feature)
+embtier_status check_offsets(const struct feature *feature)
 {
     const int64_t *offsets = feature->offsets;
     size_t bags = feature->bag_count;
@@ -49,9 +36,8 @@ static embtier_status check_offsets(const struct feature *feature)
     return EMBTIER_OK;
 }
 
-/* Checks that the table's row type supports this kind of call. */
-static embtier_status check_type(const struct feature *feature, struct call_shape shape,
-                                 embtier_row_type type)
+embtier_status check_type(const struct feature *feature, struct call_shape shape,
+                          embtier_row_type type)
 {
     if (shape.has_gradients && !shape.has_output && !row_type_is_trained(type))
         return fail(
@@ -69,8 +55,7 @@ static embtier_status check_type(const struct feature *feature, struct call_shap
     return EMBTIER_OK;
 }
 
-static embtier_status check_arrays(const struct feature *feature, struct call_shape shape,
-                                   uint32_t dim)
+embtier_status check_arrays(const struct feature *feature, struct call_shape shape, uint32_t dim)
 {
     const embtier_call_options *options = &feature->options;
     size_t rows = feature->offsets ? feature->bag_count : feature->count;

@@ -14,13 +14,6 @@ struct table_gradients {
     const float **sums; /* One for each unique, from its stripe_batch's offset on. */
 };
 
-/* Returns whether pooling scales each key's gradient, by a weight or by the combiner's divisor. */
-static inline bool feature_has_factors(const struct feature *feature)
-{
-    return feature->offsets &&
-           (feature->options.weights || feature->options.combiner != EMBTIER_SUM);
-}
-
 /* Returns the parameters of the next optimizer step of the feature's table. */
 struct step step_of(const struct feature *feature);
 

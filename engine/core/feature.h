@@ -41,6 +41,13 @@ static inline bool feature_is_on_gpu(const struct feature *feature)
     return feature->options.memory == EMBTIER_MEMORY_DEVICE;
 }
 
+/* Returns whether pooling scales each key's gradient, by a weight or by the combiner's divisor. */
+static inline bool feature_has_factors(const struct feature *feature)
+{
+    return feature->offsets &&
+           (feature->options.weights || feature->options.combiner != EMBTIER_SUM);
+}
+
 static inline bool feature_pads(const struct feature *feature, int64_t key)
 {
     return feature->options.has_padding_key && key == feature->options.padding_key;

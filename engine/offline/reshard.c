@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 #include "base/interrupt.h"
@@ -61,7 +62,7 @@ void engine_shard_keys(const int64_t *keys, size_t count, uint32_t shard_count,
 
 /* ---- Checks ---- */
 
-static const struct manifest_table *find_table(const struct manifest *manifest, const char *name)
+static struct manifest_table *find_table(const struct manifest *manifest, const char *name)
 {
     for (size_t t = 0; t < manifest->table_count; t++)
         if (strcmp(manifest->tables[t].definition.name, name) == 0) return &manifest->tables[t];
@@ -81,6 +82,12 @@ static embtier_status check_has_tables(const struct manifest *manifest, const ch
     return EMBTIER_OK;
 }
 
+static bool was_served(const char *path)
+{
+    return access(path_format("%s/" EMBTIER_SHARD_FILE, path).text, F_OK) == 0;
+}
+
+/* Among the stores of parameter servers, this raises the first's step to the table's. */
 static embtier_status check_table(const struct reshard *job, const struct manifest_table *table,
                                   const char *path)
 {
@@ -89,7 +96,7 @@ static embtier_status check_table(const struct reshard *job, const struct manife
                     "table '%s' of '%s' is attached to a file, which cannot be split by hash; copy "
                     "it to an ordinary table and drop it, or attach the file in each new store",
                     table->definition.name, path);
-    const struct manifest_table *first = find_table(&job->first, table->definition.name);
+    struct manifest_table *first = find_table(&job->first, table->definition.name);
     if (definition_check_same(&table->definition, &first->definition) != EMBTIER_OK) {
         const char *cause = embtier_last_error();
         return fail(EMBTIER_MISMATCH,
@@ -98,6 +105,10 @@ static embtier_status check_table(const struct reshard *job, const struct manife
                     path, (int)(strrchr(cause, ';') - cause), cause, job->first_path);
     }
     if (table->step == first->step) return EMBTIER_OK;
+    if (was_served(path) && was_served(job->first_path)) {
+        if (table->step > first->step) first->step = table->step;
+        return EMBTIER_OK;
+    }
     return fail(EMBTIER_MISMATCH,
                 "table '%s' is at step %" PRIu64 " in '%s', but at step %" PRIu64
                 " in '%s'; name the stores of one checkpoint",

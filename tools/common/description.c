@@ -184,7 +184,7 @@ static int kind_in(const json_t *json, embtier_list list)
     return value_named(list, json_string_value(json_object_get(json, "kind")));
 }
 
-bool description_read(const json_t *json, const char *path, struct description *description)
+bool description_parse(const json_t *json, struct description *description)
 {
     json_int_t dim = 0, admit_after = 0, step = 0, max_batch = 0, max_rows = 0, expire_after = 0;
     const char *row_type = NULL, *seed = "", *key_name = "int64";
@@ -203,8 +203,7 @@ bool description_read(const json_t *json, const char *path, struct description *
         !(has_initializer || json_is_null(initializer)) || dim < 1 || dim > EMBTIER_MAX_DIM ||
         admit_after < 0 || admit_after > UINT32_MAX || step < 0 || max_batch < 0 || max_rows < 0 ||
         expire_after < 0)
-        return REFUSE("%s: its description of the table is damaged, or is from a newer embtier",
-                      path);
+        return false;
 
     *description = (struct description){.dim = (uint32_t)dim,
                                         .admit_after = (uint32_t)admit_after,
@@ -225,6 +224,12 @@ bool description_read(const json_t *json, const char *path, struct description *
         read_parameters(initializer, EMBTIER_LIST_INITIALIZERS, initializer_kind,
                         &description->initializer);
     return true;
+}
+
+bool description_read(const json_t *json, const char *path, struct description *description)
+{
+    return description_parse(json, description) ||
+           REFUSE("%s: its description of the table is damaged, or is from a newer embtier", path);
 }
 
 static bool is_word(const char *text, size_t length, const char *word)

@@ -38,7 +38,9 @@ bool description_set_row_type(struct description *description, embtier_row_type 
 json_t *description_json(const struct description *description);
 /* Returns a table's description as JSON, together with its name and its numbers of keys. */
 json_t *table_info_json(const embtier_table_info *table);
-/* Parses the output of description_json. path only names the file in an error message. */
+/* Parses the output of description_json, or returns false. */
+bool description_parse(const json_t *json, struct description *description);
+/* Does so too, and prints an error that names the file if it fails. */
 bool description_read(const json_t *json, const char *path, struct description *description);
 
 /* Each function parses a flag such as "adam,lr=0.01", or exits with a usage error. Parameters that

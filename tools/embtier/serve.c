@@ -54,6 +54,8 @@ static const char *parse(struct server_options *options, int argc, char **argv)
         {"metrics-port", "P", "serve /metrics and /ready over HTTP there",
          .count = &given.metrics_port, .max = 65535, .given = &given.has_metrics},
         {"writable", NULL, "take writes, as the store's one writer", .on = &options->writable},
+        {"create", NULL, "with --writable, make an empty store if there is none",
+         .on = &store->create},
         {"commit-every", "SECONDS",
          "answer writes before their commit, and commit this often;\n0 leaves it to SAVE and "
          "SIGTERM (commit, then answer)",
@@ -97,6 +99,7 @@ static const char *parse(struct server_options *options, int argc, char **argv)
         .operand_count = 1};
     const char *path = cli_parse(&usage, argc, argv)[0];
     check_listening(credentials);
+    if (store->create && !options->writable) cli_usage_error("--create needs --writable");
     if (options->writable && (options->follow || options->deltas))
         cli_usage_error("a store has one writer, so --writable goes with neither --follow nor "
                         "--deltas; run a second server to follow this one");

@@ -228,13 +228,21 @@ command_run_many run_lookups, run_exists, run_types, run_strlens, run_ttls; /* c
 command_run run_memory, run_contains, run_prefetch, run_weight_gradients;   /* commands/reads.c */
 command_run_many run_sets;                                                  /* commands/writes.c */
 command_run run_set_if, run_del, run_save, run_apply, run_upsert, run_insert, run_remove,
-    run_restrict, run_expire, run_remove_small;               /* commands/writes.c */
+    run_restrict, run_expire, run_remove_small; /* commands/writes.c */
+command_run run_apply_many;                     /* commands/writes.c */
+command_run run_create, run_drop, run_tag, run_keep, run_untag, run_rollback,
+    run_versions;                                             /* commands/catalog.c */
+command_run run_shard, run_join;                              /* commands/shard.c */
+command_run run_once;                                         /* commands/once.c */
 command_run run_scan, run_packed_scan, run_texts;             /* commands/cursors.c */
 command_run run_info, run_dbsize, run_tables, run_table_info; /* commands/metrics.c */
 command_run run_ping, run_echo, run_hello, run_auth, run_quit, run_select, run_config, run_multi,
     run_exec, run_discard; /* commands/connection.c */
 command_run run_client;    /* commands/client.c */
 command_run run_command;   /* commands/describe.c */
+
+/* Returns a new ticket for EMB.ONCE, or 0 with the context's error set. It needs write_lock. */
+int64_t ticket_issue(struct context *context);
 
 bool client_set_name(struct context *context, struct session *session, struct word name);
 

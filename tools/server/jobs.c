@@ -88,6 +88,7 @@ void jobs_take(struct jobs *from, struct jobs *batch_out)
 static bool may_write(struct context *context, const struct request *request)
 {
     const struct job *job = request->job;
+    if (request->command->run == run_once) return true; /* Its write may have run already. */
     bool adds_rows = job->transaction ? job->adds_rows : !(request->command->traits & ADDS_NO_ROWS);
     return !adds_rows || !context->refusal[0] || context_fail(context, "%s", context->refusal);
 }

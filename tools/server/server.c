@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 bool server_init(struct server *server)
 {
@@ -12,20 +13,31 @@ bool server_init(struct server *server)
     pthread_mutex_init(&server->change_lock, NULL);
     pthread_mutex_init(&server->task_errors_lock, NULL);
     pthread_mutex_init(&server->logins_lock, NULL);
+    pthread_mutex_init(&server->shard_lock, NULL);
     TAILQ_INIT(&server->sessions);
     server->start_s = cli_seconds();
     server_measure_rows(server);
     server->cursors = cursors_new();
-    if (server->options.writable) embtier_get_meta(server->store, NULL, 0, &server->meta_bytes);
-    server->meta = malloc(server->meta_bytes + 1);
-    if (!server->cursors || !server->meta) return false;
+    uint64_t random = 0;
+    if (getentropy(&random, sizeof random) != 0) return false;
+    server->run_id = (int64_t)(random >> 2) + 1;
+    return server->cursors && (!server->options.writable || server_read_meta(server));
+}
+
+bool server_read_meta(struct server *server)
+{
     size_t bytes = 0;
-    return embtier_get_meta(server->store, server->meta, server->meta_bytes, &bytes) == EMBTIER_OK;
+    embtier_get_meta(server->store, NULL, 0, &bytes);
+    void *meta = realloc(server->meta, bytes + 1);
+    if (!meta) return false;
+    server->meta = meta;
+    return embtier_get_meta(server->store, meta, bytes, &server->meta_bytes) == EMBTIER_OK;
 }
 
 void server_destroy(struct server *server)
 {
     cursors_free(server->cursors);
+    tickets_free(server->tickets);
     free(server->meta);
 }
 

@@ -13,8 +13,8 @@
  * A client's jobs run one after another, so its replies keep their order. Jobs of different clients
  * that are ready together run as one batch.
  *
- * Lock order: write_lock, then change_lock, then task_errors_lock. The worker pool's lock and
- * logins_lock are never held together with these. */
+ * Lock order: write_lock, then change_lock, then task_errors_lock. The worker pool's lock,
+ * logins_lock and shard_lock are never held together with these. */
 #ifndef EMBTIER_SERVER_SERVER_H
 #define EMBTIER_SERVER_SERVER_H
 
@@ -135,6 +135,13 @@ struct server {
     atomic_bool reload_wanted; /* SIGHUP has arrived, and the maintenance thread has yet to act. */
     void *meta; /* The trainer's commit metadata, which each commit carries forward. */
     size_t meta_bytes;
+
+    int64_t run_id; /* Random and positive. By it, a client can tell that the server restarted. */
+    struct tickets *tickets; /* Only the write worker uses them. NULL until the first is issued. */
+    /* Guards checked_place: the last index and count of shards that the keys were found to fit. */
+    pthread_mutex_t shard_lock;
+    int64_t checked_place[2];
+    atomic_bool is_whole; /* A client has written to this server as its only one. */
 };
 
 /* ---- loop.c ---- */
@@ -149,6 +156,9 @@ int server_run(const struct server_options *options, void (*on_ready)(const stru
  * if memory runs out. */
 bool server_init(struct server *server);
 void server_destroy(struct server *server);
+/* Reads the last commit's metadata, for later commits to carry. Returns false if memory runs out.
+ * Needs write_lock once other threads run. */
+bool server_read_meta(struct server *server);
 /* Recomputes widest_row_bytes. Call it whenever the tables may have changed. */
 void server_measure_rows(struct server *server);
 /* Returns the size of a row as a lookup returns it. */
@@ -174,6 +184,10 @@ void server_record_failed_login(struct server *server, const char *peer, const c
 struct cursors *cursors_new(void);
 void cursors_expire(struct cursors *cursors);
 void cursors_free(struct cursors *cursors);
+
+/* ---- commands/once.c ---- */
+
+void tickets_free(struct tickets *tickets);
 
 /* ---- commands/metrics.c ----  Any thread may call these. */
 

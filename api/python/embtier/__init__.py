@@ -13,8 +13,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import _c
+from ._base_store import Version
 from ._batch import Feature
-from ._client import RemoteStore, RemoteTable, connect
+from ._client import RemoteStore, connect
 from ._errors import (
     AbandonedWarning,
     ClosedError,
@@ -60,7 +61,8 @@ from ._optimizers import (
     Uniform,
 )
 from ._plan import plan
-from ._store import Store, Version, open
+from ._remote_table import RemoteTable
+from ._store import Store, open
 from ._table import Table
 
 __all__ = [

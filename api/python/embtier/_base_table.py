@@ -44,11 +44,16 @@ def _offsets_and_grads(
 
 class BaseTable(ABC):
     __slots__ = ("_dim", "_key_type", "_row_dtype")
+    _pointer: int  # What stands for the table in an embtier_feature.
 
     def __init__(self, dim: int, dtype: str, key_type: KeyType = "int64") -> None:
         self._dim = dim
         self._key_type = key_type
         self._row_dtype: Dtype = np.dtype(dtype if dtype in _PLAIN_TYPES else "float32")
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
 
     @property
     def key_type(self) -> KeyType:

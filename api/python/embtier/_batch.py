@@ -17,6 +17,7 @@ from ._arrays import Array, ArrayLike, Shape, address
 if TYPE_CHECKING:
     from ._base_table import BaseTable
     from ._ids import Ids
+    from ._remote_table import RemoteTable
     from ._table import Table
 
 Key: TypeAlias = int | str | bytes
@@ -35,7 +36,7 @@ class Feature:
     can serve both. `out` and `grads` may be adjacent columns of a wider matrix.
     """
 
-    table: Table
+    table: Table | RemoteTable
     keys: ArrayLike
     offsets: ArrayLike | None = None
     _: KW_ONLY
@@ -133,6 +134,12 @@ class Batch:
             self.options_address = addressof(self._options)
         return self._options
 
+    def widen_keys(self) -> None:
+        """Make int32 keys int64."""
+        if self.keys is None:
+            self.keys = self.hold("keys", self.arrays["keys"].astype(np.int64))
+            self.options.int32_keys = None
+
     def hold(self, name: str, array: Array) -> int:
         """Keep an argument's array alive, and return its address."""
         self.arrays[name] = array
@@ -167,7 +174,7 @@ class Batch:
             array = _arrays.output("found", found, self.key_shape, _arrays.BOOL)
             self.options.found = self._hold_output("found", array)
 
-    def set_output(self, table: Table, out: Any) -> Any:
+    def set_output(self, table: BaseTable, out: Any) -> Any:
         """Have a lookup write to `out`, or to a new array if that is None, and return it."""
         shape = (*self.row_shape, table._dim)
         if out is None:
@@ -210,7 +217,7 @@ class Batch:
         if max_norm is not None:
             self.options.max_norm = _values.real("max_norm", max_norm)
 
-    def as_feature(self, table: Table) -> Any:
+    def as_feature(self, table: BaseTable) -> Any:
         """Return the fields of an embtier_feature.
 
         `rows` goes into both rows_out and gradients, since each call reads only one of them.

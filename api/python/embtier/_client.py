@@ -1,42 +1,35 @@
-"""The client of `embtier serve`: it encodes table calls as Redis commands, and decodes replies."""
+"""`embtier.connect` and `RemoteStore`: the tables and versions of one or more servers."""
 
 from __future__ import annotations
 
 import json
-import math
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from ctypes import c_void_p
+from datetime import datetime, timezone
+from ssl import SSLContext, create_default_context
+from typing import Any, NoReturn
 
-import numpy as np
-
-from . import _arrays, _c, _errors, _optimizers, _values
-from ._arrays import Array, ArrayLike, Shape
-from ._base_table import SCAN_BATCH_BYTES, BaseTable
-from ._batch import DEFAULT_OPTIONS, Batch, Combiner, Key, Missing
-from ._optimizers import Initializer, Optimizer
-from ._texts import Texts
-
-_BY_CODE: dict[str, type[_errors.Error]] = {
-    "NOTFOUND": _errors.NotFoundError,
-    "COLLISION": _errors.ExistsError,
-    "CORRUPT": _errors.CorruptError,
-    "IOERR": _errors.DiskError,
-    "UNSAVED": _errors.UnsavedError,
-    "FULL": _errors.FullError,
-}
-
-# The fields of embtier_call_options that travel as "name value". The server has the same names.
-_NUMERIC_OPTIONS = ("max_norm", "lr", "gradient_scale", "clip_value", "clip_norm")
-
-# The commands that store the texts of a text table's keys.
-_ADDING_ROWS = ("APPLY", "APPLY_POOLED", "UPSERT", "INSERT")
+from . import _c, _optimizers, _options, _values
+from ._base_store import BaseStore, Version, table_names, version_name
+from ._base_table import BaseTable
+from ._batch import Batch, KeyType
+from ._errors import NotFoundError
+from ._line import Refusal
+from ._optimizers import SGD, Initializer, Optimizer
+from ._remote_table import RemoteTable, read_info
+from ._routes import call_features
+from ._servers import Servers
 
 FilePath = str | os.PathLike[str]
 
+_ADDRESS = re.compile(r"(?:\[([^\]]+)\]|([^:\s,]+)):(\d{1,5})")
+
 
 def connect(
-    host: str = "127.0.0.1",
+    host: str | Sequence[FilePath] = "127.0.0.1",
     port: int = 6379,
     password: str | None = None,
     *,
@@ -47,117 +40,96 @@ def connect(
     ssl_certfile: FilePath | None = None,
     ssl_keyfile: FilePath | None = None,
 ) -> RemoteStore:
-    """Connect to `embtier serve`. It needs redis-py: pip install 'embtier[client]'.
+    """Connect to `embtier serve`: to one server, or to a list over which the keys are spread.
 
+    host: one server's host, or a list of servers. Each of those is "host:port", or the path of a
+        Unix socket with a slash in it. Every client must give the same list, in the same order.
     password: by default the value of EMBTIER_PASSWORD, if that is set.
     timeout: the seconds to wait for a reply. By default there is no limit.
     unix_socket_path: the server's `--unixsocket`, to use in place of the host and port.
-    ssl: use TLS, and check that the server's certificate is trusted and names the host. Any of the
+    ssl: use TLS, and check that each server's certificate is trusted and names its host. Any of the
         next three arguments turns it on too.
     ssl_ca_certs: a PEM file of the authorities to trust, beside the system's.
-    ssl_certfile, ssl_keyfile: the client's certificate and key, if the server requires them.
+    ssl_certfile, ssl_keyfile: the client's certificate and key, if the servers require them.
     """
-    files = {"ssl_ca_certs": ssl_ca_certs, "ssl_certfile": ssl_certfile, "ssl_keyfile": ssl_keyfile}
-    tls: dict[str, Any] = {name: os.fspath(path) for name, path in files.items() if path}
-    for path in tls.values():
-        os.stat(path)  # The ssl module does not say which file is missing.
-    if ssl or tls:
-        tls |= {"ssl": True, "ssl_check_hostname": True}
-    if unix_socket_path is None:
-        place, options = f"{host}:{port}", {"host": host, "port": port, **tls}
-    elif tls:
-        raise ValueError("a Unix socket has no TLS; give either unix_socket_path or ssl")
+    addresses: list[tuple[str, int] | str]
+    if isinstance(host, str):
+        if unix_socket_path is not None:
+            addresses = [os.fspath(unix_socket_path)]
+        else:
+            addresses = [_address(host) if host.count(":") == 1 else (host, int(port))]
+    elif not isinstance(host, Sequence) or not host:
+        raise TypeError(f'host is {host!r}, but must be a host or a list such as ["a:6380"]')
+    elif unix_socket_path is not None or port != 6379:
+        raise TypeError("a list of servers takes no port or unix_socket_path; put them in the list")
     else:
-        place = os.fspath(unix_socket_path)
-        options = {"unix_socket_path": place}
-    if password := password or os.environ.get("EMBTIER_PASSWORD"):
-        options |= {"username": "default", "password": password}
-    return RemoteStore(place, options | {"socket_timeout": timeout})
+        addresses = [_address(each) for each in host]
+    tls = None
+    if ssl or ssl_ca_certs or ssl_certfile or ssl_keyfile:
+        if any(isinstance(each, str) for each in addresses):
+            raise ValueError("a Unix socket has no TLS; give either its path or ssl")
+        tls = _tls(ssl_ca_certs, ssl_certfile, ssl_keyfile)
+    password = password or os.environ.get("EMBTIER_PASSWORD")
+    return RemoteStore(Servers(addresses, password, tls, timeout, not isinstance(host, str)))
 
 
-class RemoteStore:
-    """A connection to a server, from `embtier.connect`. Threads and forked children may share it.
+def _address(server: FilePath) -> tuple[str, int] | str:
+    if isinstance(server, os.PathLike) or ("/" in str(server) and "://" not in str(server)):
+        return os.fspath(server)
+    match = _ADDRESS.fullmatch(server.strip()) if isinstance(server, str) else None
+    if match and 0 < int(match[3]) < 65536:
+        return match[1] or match[2], int(match[3])
+    raise ValueError(
+        f'a server is {server!r}, but must be "host:port", "[::1]:port", or the path of a Unix '
+        'socket, such as "./socket"'
+    )
 
-    A lost connection raises ConnectionError. The request is never retried, because it may have run.
+
+def _tls(
+    authorities: FilePath | None, certificate: FilePath | None, key: FilePath | None
+) -> SSLContext:
+    for path in filter(None, (authorities, certificate, key)):
+        os.stat(path)  # The ssl module does not say which file is missing.
+    context = create_default_context()
+    if authorities:
+        context.load_verify_locations(authorities)
+    if certificate:
+        context.load_cert_chain(certificate, key)
+    return context
+
+
+def _settings_json(pointer: c_void_p, struct: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
+    fields: dict[str, Any] = struct.from_address(pointer.value).as_dict()
+    return fields | {"kind": kinds[fields["kind"]]}
+
+
+class RemoteStore(BaseStore):
+    """The tables of one or more servers, from `embtier.connect`.
+
+    Threads and forked children may share it. After a lost connection a request is sent again, and
+    is applied once. If that fails, it raises ConnectionError.
     """
 
-    def __init__(self, place: str, options: dict[str, Any]) -> None:
-        try:
-            import redis.backoff
-            import redis.retry
-        except ImportError as error:
-            raise ImportError("embtier.connect needs redis-py: pip install redis") from error
-        self._label = f"the server at {place}"
-        self._failures = redis.exceptions
+    # It has no directory or GPU on this machine, and a call after `close` connects again.
+    path = gpu_device = _version = None
+    closed = False
+
+    def __init__(self, servers: Servers) -> None:
+        self._servers = servers
         self._tables: dict[str, RemoteTable] = {}
-        never = redis.retry.Retry(redis.backoff.NoBackoff(), 0)
-        self._redis: Any = redis.Redis(retry=never, **options)
-        self._call("PING")
+        self._by_pointer: dict[int, RemoteTable] = {}  # It has replaced tables too.
 
-    def _translated(self, error: Exception) -> Exception:
-        """Return the exception that a caller should see for one of redis-py's."""
-        failures = self._failures
-        if isinstance(error, failures.AuthenticationError):
-            return PermissionError(f"{self._label} needs the right password")
-        if isinstance(error, failures.TimeoutError):
-            return TimeoutError(f"{self._label} did not answer in time")
-        if isinstance(error, failures.ReadOnlyError):
-            return _errors.ReadOnlyError(f"{self._label} was started without --writable")
-        if isinstance(error, failures.OutOfMemoryError):
-            return _errors.NoMemoryError(str(error))
-        if not isinstance(error, failures.ResponseError):
-            return ConnectionError(f"{self._label}: {error}")
-        code, _, message = str(error).partition(" ")
-        return _BY_CODE[code](message) if code in _BY_CODE else _errors.InvalidError(str(error))
+    @property
+    def servers(self) -> list[str]:
+        """The servers' addresses, in the order of their shards."""
+        return [server.place for server in self._servers.all]
 
-    def _call(self, *words: object) -> Any:
-        try:
-            return self._redis.execute_command(*words)
-        except self._failures.RedisError as error:
-            raise self._translated(error) from None
-
-    def __iter__(self) -> Iterator[str]:
-        return (_c.text(name) for name in self._call("EMB.TABLES"))
-
-    def __contains__(self, name: object) -> bool:
-        return name in list(self)
-
-    def __getitem__(self, name: str) -> RemoteTable:
-        table = self._tables[name] = RemoteTable(self, name)
-        return table
-
-    def _known(self, name: str) -> RemoteTable:
-        """Return a table without a round trip, if it has been opened before."""
-        return self._tables[name] if name in self._tables else self[name]
-
-    def lookup_many(
-        self, features: Mapping[str, ArrayLike], missing: Missing = "initial"
-    ) -> dict[str, Array]:
-        """Look up several tables in one round trip, at one commit."""
-        tables = {self._known(name): keys for name, keys in features.items()}
-        batches = {table: Batch(keys, table.key_type) for table, keys in tables.items()}
-        transaction = self._redis.pipeline(transaction=True)
-        for table, b in batches.items():
-            b.set_lookup_options(missing, None)
-            transaction.execute_command("EMB.LOOKUP", table._name, *_words(b))
-        try:
-            replies = transaction.execute(raise_on_error=False)
-        except self._failures.RedisError as error:
-            raise self._translated(error) from None
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise self._translated(reply)
-        return {
-            table.name: table._rows(reply, b.row_shape)
-            for (table, b), reply in zip(batches.items(), replies, strict=True)
-        }
-
-    def commit(self) -> None:
-        """Make every client's writes durable. Only a server with `--commit-every` needs this."""
-        self._call("SAVE")
+    @property
+    def readonly(self) -> bool:
+        return not all(server.facts["writable"] for server in self._servers.all)
 
     def close(self) -> None:
-        self._redis.close()
+        self._servers.close()
 
     def __enter__(self) -> RemoteStore:
         return self
@@ -166,208 +138,176 @@ class RemoteStore:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<embtier.RemoteStore of {self._label}>"
+        return f"<embtier.RemoteStore of {', '.join(self.servers)}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a client cannot be pickled or copied; pass its servers, and connect there")
 
-def _packed(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    def _read_all(self, *command: Any) -> list[Any]:
+        return [reply for (reply,) in self._servers.read([[command]] * len(self._servers))]
 
+    def _write_all(self, *command: Any) -> None:
+        self._servers.write([command] * len(self._servers))
 
-def _words(b: Batch) -> list[object]:
-    """Encode a batch as a command's arguments: its arrays, then the options that were set."""
-    arrays, options = b.arrays, b.options
-    words: list[object] = [_packed(arrays["keys"].astype(np.int64, copy=False))]
-    words += (_packed(arrays[name]) for name in ("offsets", "grads", "rows") if name in arrays)
-    if options.combiner != DEFAULT_OPTIONS.combiner:
-        words += "combiner", _c.COMBINERS[options.combiner]
-    if "weights" in arrays:
-        words += "weights", _packed(arrays["weights"])
-    if options.missing != DEFAULT_OPTIONS.missing:
-        words += "missing", _c.MISSING[options.missing]
-    if options.has_padding_key:
-        words += "padding_key", options.padding_key
-    for name in _NUMERIC_OPTIONS:
-        if getattr(options, name) != getattr(DEFAULT_OPTIONS, name):
-            words += name, getattr(options, name)
-    if "found" in arrays:
-        words.append("found")
-    return words
+    def _remove_all(self, *command: Any) -> None:
+        """Remove something from the servers that have it. It is an error if none has."""
+        replies = self._servers.write([command] * len(self._servers), ignored="NOTFOUND")
+        if all(isinstance(each, Refusal) for each in replies):
+            raise NotFoundError(replies[0].message)
 
+    def _call_features(
+        self, function: Any, features: int | bytes, count: int, *results: object
+    ) -> None:
+        call_features(self._servers, self._by_pointer, function, features, count, *results)
 
-def _unpacked(data: bytes, offsets: bytes) -> Texts:
-    return Texts(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64))
+    def _struct_of(self, batch: Batch, table: BaseTable) -> Any:
+        batch.widen_keys()
+        return batch.as_feature(table)
 
+    def __iter__(self) -> Iterator[str]:
+        first, *others = self._read_all("EMB.TABLES")
+        return (_c.text(name) for name in first if all(name in each for each in others))
 
-def _settings(struct: _c.Struct, kinds: tuple[str, ...], fields: dict[str, Any]) -> Any:
-    """Return the Optimizer or Initializer that EMB.INFO describes, by way of its C struct."""
-    for name, value in (fields | {"kind": kinds.index(fields["kind"])}).items():
-        setattr(struct, name, value)
-    return _optimizers.from_c(struct)
+    def __contains__(self, name: object) -> bool:
+        return name in list(self)
 
+    def __getitem__(self, name: str) -> RemoteTable:
+        new = RemoteTable(self, name, read_info(self._servers, _table_name(name)))
+        table = self._tables.setdefault(name, new)
+        if table._definition != new._definition:
+            table = self._tables[name] = new
+        return self._by_pointer.setdefault(table._pointer, table)
 
-class RemoteTable(BaseTable):
-    """A table on a server, from `client[name]`.
-
-    Its methods return the same results as those of `Table`, but have no `out`, `state` or `stored`
-    argument.
-    """
-
-    name: str
-    dim: int
-    dtype: str
-    seed: int
-    admit_after: int
-    max_rows: int
-    expire_after: int
-    max_batch: int
-    optimizer: Optimizer
-    initializer: Initializer
-
-    def __init__(self, client: RemoteStore, name: str) -> None:
-        self._client = client
-        self._name = _values.text("name", name)
-        info = self.info()
-        self.name = name
-        self.dim = info["dim"]
-        self.dtype = info["dtype"]
-        self.seed = info["seed"]
-        self.admit_after = info["admit_after"]
-        self.max_rows = info.get("max_rows", 0)  # A server of version 0.1.0 lacks such options.
-        self.expire_after = info.get("expire_after", 0)
-        self.max_batch = info["max_batch"]
-        self.optimizer = info["optimizer"]
-        self.initializer = info["initializer"]
-        super().__init__(self.dim, self.dtype, info.get("key_type", "int64"))
-
-    def _call(self, command: str, *words: object) -> Any:
-        return self._client._call(f"EMB.{command}", self._name, *words)
-
-    def _rows(self, reply: bytes, shape: Shape) -> Array:
-        if len(reply) != math.prod(shape) * self.dim * self._row_dtype.itemsize:
-            self._client._tables.pop(self.name, None)
-            raise _errors.MismatchError(
-                f"table {self.name!r} was replaced by one of another dim; ask for it again"
-            )
-        return np.frombuffer(reply, self._row_dtype).reshape(*shape, self.dim).copy()
-
-    def _send(self, command: str, b: Batch) -> Any:
-        """Run a command on a batch, fill its `found` if it has one, and return the reply."""
-        words = _words(b)
-        if b.texts is not None and command in _ADDING_ROWS:
-            words += "texts", _packed(b.texts.data), "text_offsets", _packed(b.texts.offsets)
-        reply = self._call(command, *words)
-        if "found" in b.arrays:
-            reply, present = reply
-            b.arrays["found"][...] = np.frombuffer(present, np.bool_).reshape(b.key_shape)
-        return reply
-
-    def _batch_of_rows(self, keys: ArrayLike, rows: ArrayLike) -> Batch:
-        b = Batch(keys, self._key_type)
-        b.hold("rows", _arrays.values("rows", rows, (*b.key_shape, self.dim), self._row_dtype))
-        return b
-
-    def info(self) -> dict[str, Any]:
-        info: dict[str, Any] = json.loads(self._call("INFO"))
-        info.pop("attached", None)  # It describes a file on the server's machine.
-        return info | {
-            "seed": int(info["seed"]),
-            "optimizer": _settings(_c.Optimizer(), _c.OPTIMIZERS, info["optimizer"]),
-            "initializer": _settings(_c.Initializer(), _c.INITIALIZERS, info["initializer"]),
-        }
+    def _table(self, name: str) -> RemoteTable:
+        """Return a table without a round trip, if it has been opened before."""
+        return self._tables[name] if name in self._tables else self[name]
 
     @property
-    def step(self) -> int:
-        return int(self.info()["step"])
+    def tables(self) -> dict[str, RemoteTable]:
+        """The tables by name, oldest first."""
+        return {name: self[name] for name in self}
 
-    def __len__(self) -> int:
-        return int(self.info()["rows"])
-
-    def __repr__(self) -> str:
-        return f"<embtier.RemoteTable {self.name!r}, dim {self.dim}, on {self._client._label}>"
-
-    def lookup(
+    def create_table(
         self,
-        keys: ArrayLike,
-        missing: Missing = "initial",
+        name: str,
+        dim: int,
+        optimizer: Optimizer | None = None,
+        initializer: Initializer | None = None,
         *,
-        found: Any = None,
-        padding_key: Key | None = None,
-        max_norm: float | None = None,
-    ) -> Array:
-        b = Batch(keys, self._key_type, padding_key)
-        b.set_lookup_options(missing, max_norm)
-        b.set_found(found)
-        return self._rows(self._send("LOOKUP", b), b.row_shape)
+        seed: int | None = None,
+        dtype: Any = None,
+        key_type: KeyType | None = None,
+        max_batch: int | None = None,
+        admit_after: int | None = None,
+        max_rows: int | None = None,
+        expire_after: int | None = None,
+        exist_ok: bool = False,
+    ) -> RemoteTable:
+        """Add a table to every server, with the options of `Store.create_table`.
 
-    def lookup_pooled(
-        self,
-        keys: ArrayLike,
-        offsets: ArrayLike | None = None,
-        combiner: Combiner = "sum",
-        weights: ArrayLike | None = None,
-        *,
-        missing: Missing = "initial",
-        found: Any = None,
-        padding_key: Key | None = None,
-        max_norm: float | None = None,
-    ) -> Array:
-        b = Batch.of_bags(keys, offsets, combiner, weights, self._key_type, padding_key)
-        b.set_lookup_options(missing, max_norm)
-        b.set_found(found)
-        return self._rows(self._send("LOOKUP_POOLED", b), b.row_shape)
+        With `exist_ok`, several workers may create the same table at once. Each server gets an
+        equal share of `max_rows`, rounded down.
+        """
+        encoded, count = _table_name(name), len(self._servers)
+        limits = max_batch, admit_after, max_rows, expire_after
+        options = _options.table_options(dim, None, None, seed, dtype, *limits, key_type)
+        rule = _optimizers.optimizer_to_c(SGD() if optimizer is None else optimizer)
+        description = {
+            "dim": options.dim,
+            "dtype": _c.ROW_TYPES[options.row_type],
+            "key_type": _c.KEY_TYPES[options.key_type],
+            "admit_after": options.admit_after,
+            "step": 0,
+            "max_batch": options.max_batch,
+            "max_rows": options.max_rows and max(options.max_rows // count, 1),
+            "expire_after": options.expire_after,
+            "seed": str(
+                _c.hash_text(encoded, len(encoded)) % 2**64 if seed is None else options.seed
+            ),
+            "optimizer": _settings_json(rule, _c.Optimizer, _c.OPTIMIZERS),
+            "initializer": None,
+        }
+        if initializer is not None:
+            start = _optimizers.initializer_to_c(initializer)
+            description["initializer"] = _settings_json(start, _c.Initializer, _c.INITIALIZERS)
+        text = json.dumps(description, allow_nan=False)
+        command: list[Any] = ["EMB.CREATE", encoded, text, "EXIST_OK"]
+        # The first server decides between workers whose options differ.
+        first = command if _values.flag("exist_ok", exist_ok) else command[:-1]
+        self._servers.join()
+        self._servers.write([first, *[None] * (count - 1)])
+        self._servers.write([None, *[command] * (count - 1)])
+        return self[name]
 
-    def _apply(self, b: Batch) -> None:
-        self._send("APPLY" if b.offsets is None else "APPLY_POOLED", b)
+    def drop_table(self, name: str) -> None:
+        """Remove a table and its rows. Calls on it then raise NotFoundError."""
+        self._remove_all("EMB.DROP", _table_name(name))
 
-    def _weight_gradients(self, b: Batch) -> Array:
-        return np.frombuffer(self._send("WEIGHT_GRADIENTS", b), np.float32).copy()
+    def commit(self) -> None:
+        """Make every client's writes durable. Only a server with `--commit-every` needs this."""
+        self._read_all("SAVE")
+        self._servers.note_saved()
 
-    def upsert(self, keys: ArrayLike, rows: ArrayLike) -> None:
-        self._send("UPSERT", self._batch_of_rows(keys, rows))
+    @property
+    def versions(self) -> dict[str, Version]:
+        """The versions that every server has, oldest first. `commit` is the first server's."""
+        listings = [{name: rest for name, *rest in own} for own in self._read_all("EMB.VERSIONS")]
+        versions = {}
+        for name in listings[0]:
+            with suppress(KeyError):
+                commits, times, sizes, temporary = zip(
+                    *(own[name] for own in listings), strict=True
+                )
+                time = datetime.fromtimestamp(max(times) / 1e9, timezone.utc)
+                versions[_c.text(name)] = Version(commits[0], time, sum(sizes), any(temporary))
+        return versions
 
-    def insert(self, keys: ArrayLike, rows: ArrayLike, *, found: Any = None) -> int:
-        b = self._batch_of_rows(keys, rows)
-        b.set_found(found)
-        return int(self._send("INSERT", b))
+    def tag(self, name: str, *, commit: bool = True, temporary: bool = False) -> None:
+        """Have every server commit, and keep that commit by name, as `Store.tag` does.
 
-    def remove(self, keys: ArrayLike) -> int:
-        return int(self._send("REMOVE", Batch(keys, self._key_type)))
+        A temporary version goes when its server stops. A step that another worker takes meanwhile
+        may be in the version on only some servers.
+        """
+        encoded = version_name(name)
+        options = ["UNCOMMITTED"] * (not _values.flag("commit", commit))
+        options += ["TEMPORARY"] * _values.flag("temporary", temporary)
+        listings = self._read_all("EMB.VERSIONS") if len(self._servers) > 1 else []
+        if temporary or not any(each[0] == encoded for own in listings for each in own):
+            self._write_all("EMB.TAG", encoded, *options)
+        else:
+            # After a failure here, the name must not stand for old rows on some servers and new
+            # ones on others. The spare version has the rows while no version has the name.
+            spare = encoded[:250] + b".next"
+            for version in spare, encoded:
+                with suppress(NotFoundError):
+                    self._remove_all("EMB.UNTAG", version)
+                self._write_all("EMB.TAG", version, *options)
+            with suppress(NotFoundError):
+                self._remove_all("EMB.UNTAG", spare)
+        if commit:
+            self._servers.note_saved()
 
-    def contains(self, keys: ArrayLike) -> Array:
-        b = Batch(keys, self._key_type)
-        return np.frombuffer(self._send("CONTAINS", b), np.bool_).reshape(b.key_shape).copy()
+    def keep(self, name: str) -> None:
+        """Make a temporary version permanent."""
+        self._write_all("EMB.KEEP", version_name(name))
 
-    def prefetch(self, keys: ArrayLike) -> None:
-        self._send("PREFETCH", Batch(keys, self._key_type))
+    def untag(self, name: str) -> None:
+        """Remove a version from the servers that have it."""
+        self._remove_all("EMB.UNTAG", version_name(name))
 
-    def scan(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]:
-        return self._scan(batch_size, self._key_type == "text")
+    def rollback(
+        self, name: str = "previous", tables: Iterable[str | RemoteTable] | None = None
+    ) -> None:
+        """Return every server to a version, as `Store.rollback` does, for all clients."""
+        encoded, names = version_name(name), table_names(tables)
+        if name not in (versions := self.versions):
+            raise NotFoundError(
+                f"there is no version {name!r} on all of {', '.join(self.servers)}; "
+                f"they have {list(versions)}"
+            )
+        self._write_all("EMB.ROLLBACK", encoded, *names)
+        self._servers.note_saved()
 
-    def _scan(self, batch_size: int | None, with_texts: bool) -> Iterator[tuple[Array, Array]]:
-        if batch_size is None:
-            batch_size = max(1, SCAN_BATCH_BYTES // (self.dim * self._row_dtype.itemsize))
-        count, cursor = _values.integer("batch_size", batch_size, 1, 2**63 - 1), b"0"
-        option = ["TEXTS"] if with_texts else []
-        while True:
-            cursor, keys, rows, *texts = self._call("SCAN", cursor, count, *option)
-            if keys:
-                ids = _unpacked(*texts).strings() if texts else np.frombuffer(keys, np.int64).copy()
-                yield ids, self._rows(rows, (len(ids),))
-            if cursor == b"0":
-                return
 
-    def _scan_keys(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]:
-        return self._scan(batch_size, False)
-
-    def _texts(self, keys: Array) -> Texts:
-        return _unpacked(*self._call("TEXTS", _packed(keys)))
-
-    def export(self) -> tuple[Array, Array]:
-        no_keys = np.empty(0, np.int64 if self._key_type == "int64" else object)
-        parts = [(no_keys, self._rows(b"", (0,))), *self.scan()]
-        keys, rows = (np.concatenate(column) for column in zip(*parts, strict=True))
-        order = np.argsort(keys)
-        return keys[order], rows[order]
-
-    def _prune(self, call: str, limit: float, by: str | None = None) -> int:
-        return int(self._call(call.upper(), *((limit,) if by is None else (limit, by))))
+def _table_name(name: str) -> bytes:
+    return _values.text("the table's name", name)

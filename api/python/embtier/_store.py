@@ -5,36 +5,32 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from ctypes import (
     addressof,
     byref,
     c_char_p,
-    c_double,
     c_size_t,
     c_uint64,
     c_void_p,
     create_string_buffer,
     sizeof,
 )
-from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import Any, Literal, NoReturn, TypeAlias, overload
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from . import _c, _exits, _options, _values
-from ._arrays import Array, ArrayLike, address
-from ._batch import Batch, Feature, KeyType, Missing, batch_of
+from ._arrays import Array, address
+from ._base_store import BaseStore, Version, table_names, version_name
+from ._batch import KeyType
 from ._errors import Error, NotFoundError
 from ._handle import Handle, interruptibly
 from ._optimizers import Initializer, Optimizer
 from ._table import Definition, Table, read_definition
 from ._values import Path, Size
-
-Lookups: TypeAlias = Mapping[str, ArrayLike] | Iterable[Feature]
-Applies: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike]] | Iterable[Feature]
 
 # The stores that this process has opened, and still refers to. Saved graphs find tables in them.
 open_stores: weakref.WeakSet[Store] = weakref.WeakSet()
@@ -88,7 +84,7 @@ def open(
     options.readonly = _values.flag("readonly", readonly) or version is not None
     options.mode = _values.choice("mode", mode, ("resume", "new", "overwrite"))
     if version is not None:
-        options.version = _version_name(version)
+        options.version = version_name(version)
     if pack_above_rows is not None:
         options.pack_above_rows = _values.integer("pack_above_rows", pack_above_rows)
     options.create = _values.flag("create", create)
@@ -113,19 +109,7 @@ def open(
     return Store(options, (caller.f_code.co_filename, caller.f_lineno))
 
 
-@dataclass(frozen=True)
-class Version:
-    """One entry of `Store.versions`."""
-
-    commit: int
-    """The store's last commit when it was tagged."""
-    time: datetime
-    bytes_held: int
-    """The disk that it takes beyond the last commit. A file that versions share counts for each."""
-    temporary: bool
-
-
-class Store:
+class Store(BaseStore):
     """A set of tables that commit together, from `embtier.open`.
 
     Threads may share a store, but a forked child may not use it. As a context manager it closes on
@@ -385,111 +369,10 @@ class Store:
             self._definitions[pointer] = definition
         return self._tables.setdefault(pointer, Table(self, pointer, definition))
 
-    @overload
-    def lookup_many(
-        self, features: Mapping[str, ArrayLike], missing: Missing | None = ...
-    ) -> dict[str, Array]: ...
-    @overload
-    def lookup_many(
-        self, features: Iterable[Feature], missing: Missing | None = ...
-    ) -> list[Any]: ...
-    def lookup_many(self, features: Lookups, missing: Missing | None = None) -> Any:
-        """Look up keys in several tables, with one wait for the SSD.
-
-        For {name: keys} it returns {name: rows}. For Features it returns a list with each one's
-        rows, or its `out`. `missing`, if given, overrides that of every feature.
-        """
-        results = []
-
-        def prepare(f: Feature) -> Batch:
-            batch = batch_of(f)
-            batch.set_lookup_options(f.missing if missing is None else missing, f.max_norm)
-            batch.set_found(f.found)
-            results.append(batch.set_output(f.table, f.out))
-            return batch
-
-        self._call_many(_c.lookup_many, self._lookups(features), prepare)
-        if isinstance(features, Mapping):
-            return dict(zip(features, results, strict=True))
-        return results
-
-    def apply_many(
-        self,
-        features: Applies,
-        lr: float | None = None,
-        *,
-        gradient_scale: float | None = None,
-        clip_value: float | None = None,
-        clip_norm: float | None = None,
-        max_norm: float | None = None,
+    def _call_features(
+        self, function: Any, features: int | bytes, count: int, *results: object
     ) -> None:
-        """Take one step on each table that is named. After a failure, no table has changed.
-
-        It takes {name: (keys, grads)}, or Features. Features that share a table have their
-        gradients summed. The other arguments are those of `Table.apply`, and a feature's own fields
-        override them.
-        """
-
-        def prepare(f: Feature) -> Batch:
-            batch = _batch_with_gradients(f)
-            batch.set_apply_options(lr, gradient_scale, clip_value, clip_norm, max_norm)
-            batch.set_apply_options(f.lr, f.gradient_scale, f.clip_value, f.clip_norm, f.max_norm)
-            return batch
-
-        self._call_many(_c.apply_many, self._applies(features), prepare)
-
-    def prefetch_many(self, features: Lookups) -> None:
-        """Start reading the rows that `lookup_many` will need for these features."""
-        self._call_many(_c.prefetch_many, self._lookups(features), batch_of)
-
-    def gradient_norm(self, features: Applies) -> float:
-        """Return the L2 norm of the summed gradients that `apply_many` would use, before scaling.
-
-        The norm is not finite if any gradient is not. To clip by it, pass `gradient_scale` to the
-        apply.
-        """
-        norm = c_double()
-        self._call_many(
-            _c.gradient_norm, self._applies(features), _batch_with_gradients, byref(norm)
-        )
-        return norm.value
-
-    def _lookups(self, features: Lookups) -> Iterable[Feature]:
-        if not isinstance(features, Mapping):
-            return features
-        return [Feature(self[name], keys) for name, keys in features.items()]
-
-    def _applies(self, features: Applies) -> Iterable[Feature]:
-        if not isinstance(features, Mapping):
-            return features
-        for name, pair in features.items():
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise TypeError(f"the entry for table {name!r} must be a pair (keys, grads)")
-        return [Feature(self[name], keys, grads=grads) for name, (keys, grads) in features.items()]
-
-    def _call_many(
-        self,
-        function: Any,
-        features: Iterable[Feature],
-        prepare: Callable[[Feature], Batch],
-        *results: object,
-    ) -> None:
-        """Check each feature with `prepare`, and pass them to C as an array of embtier_feature."""
-        batches, structs = [], []
-        for index, feature in enumerate(features):
-            if not isinstance(feature, Feature) or not isinstance(feature.table, Table):
-                raise TypeError(f"feature {index} must be an embtier.Feature with a Table")
-            table = feature.table
-            try:
-                if table._store is not self:
-                    raise ValueError("its table belongs to another store")
-                batches.append(prepare(feature))
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"feature {index} (table {table.name!r}): {error}") from None
-            structs.append(batches[-1].as_feature(table))
-        array = (_c.Feature * len(structs))(*structs)
-        self._handle.call(function, self._pointer, array, len(structs), *results)
+        self._handle.call(function, self._pointer, features, count, *results)
 
     def commit(self, meta: bytes | bytearray | memoryview = b"") -> int:
         """Make all tables and `meta` durable atomically, and return the commit's number."""
@@ -531,15 +414,15 @@ class Store:
         if meta is not None:
             buffer = create_string_buffer(_meta_array(meta).tobytes())
             options.meta, options.meta_bytes = addressof(buffer), len(buffer) - 1
-        self._handle.call(_c.tag, self._pointer, _version_name(name), byref(options))
+        self._handle.call(_c.tag, self._pointer, version_name(name), byref(options))
 
     def keep(self, name: str) -> None:
         """Make a temporary version permanent."""
-        self._handle.call(_c.keep_version, self._pointer, _version_name(name))
+        self._handle.call(_c.keep_version, self._pointer, version_name(name))
 
     def untag(self, name: str) -> None:
         """Remove a version, and free the disk that only it held."""
-        self._handle.call(_c.untag, self._pointer, _version_name(name))
+        self._handle.call(_c.untag, self._pointer, version_name(name))
 
     @property
     def versions(self) -> dict[str, Version]:
@@ -564,16 +447,9 @@ class Store:
         Every version stays, so a rollback can go forward again to a later one. With no name, it
         undoes the last `publish`.
         """
-        if isinstance(tables, str | Table):
-            raise TypeError("tables must be a list of tables or names, not a single one")
-        names = [
-            _values.text("a table's name", table.name if isinstance(table, Table) else table)
-            for table in tables or ()
-        ]
-        if tables is not None and not names:
-            raise ValueError("tables is empty; name at least one, or pass None for all")
+        names = table_names(tables)
         array = (c_char_p * len(names))(*names) if names else None
-        self._handle.call_long(_c.rollback, self._pointer, _version_name(name), array, len(names))
+        self._handle.call_long(_c.rollback, self._pointer, version_name(name), array, len(names))
 
     def publish(self, build: Path, *, force: bool = False, pack: bool = True) -> None:
         """Make a new commit in which the tables of the store at `build` replace their namesakes.
@@ -643,10 +519,6 @@ class Store:
         return {**stats.as_dict(), "tiers": tiers}
 
 
-def _version_name(name: str) -> bytes:
-    return _values.text("the version's name", name)
-
-
 def _meta_array(meta: bytes | bytearray | memoryview) -> Array:
     try:
         return np.frombuffer(
@@ -654,11 +526,3 @@ def _meta_array(meta: bytes | bytearray | memoryview) -> Array:
         )
     except TypeError:
         raise TypeError(f"meta must be bytes, not {type(meta).__name__}") from None
-
-
-def _batch_with_gradients(feature: Feature) -> Batch:
-    if feature.grads is None:
-        raise TypeError("it has no grads")
-    batch = batch_of(feature)
-    batch.set_gradients(feature.table, feature.grads)
-    return batch

@@ -13,7 +13,7 @@ import embtier
 SPECIAL = np.array([0, -1, -2, -(2**63), 2**63 - 1])
 
 
-def train(table, rng):
+def train(table, rng, restricts=True):
     """Return all that the table's methods return."""
     seen = []
     for _ in range(6):
@@ -33,7 +33,8 @@ def train(table, rng):
     table.apply([], [])
     seen += [*table.topk(rng.normal(size=(3, 129)), k=5), table.max_rows, table.expire_after]
     seen += [table.lookup([]), table.lookup(5), table.lookup_pooled([], [0, 0]), -1 in table]
-    seen += [table.expire(9), table.remove_small(1), table.restrict(1500, "timestamp")]
+    seen += [table.expire(9), table.remove_small(1)]
+    seen += [table.restrict(1500, "timestamp")] if restricts else []
     return [*seen, *table.export(), table.step]
 
 

@@ -210,6 +210,30 @@ bool run_apply(struct context *context, const struct request *request)
            note_change(context, true) && reply_count(request, packed.table->info.step + 1);
 }
 
+/* Each step is a count of words, and then that many arguments of EMB.APPLY. */
+bool run_apply_many(struct context *context, const struct request *request)
+{
+    size_t count = 0, most = request->count / 4;
+    if (most > EMBTIER_MAX_TABLES) most = EMBTIER_MAX_TABLES;
+    struct packed *steps = context_alloc(context, most * sizeof *steps);
+    embtier_feature *features = context_alloc(context, most * sizeof *features);
+    if (!steps || !features) return false;
+    struct request step = {request->text, .command = command_named((struct word){"emb.apply", 9}),
+                           .job = request->job};
+    for (size_t at = 1; at < request->count; at += step.count, count++) {
+        int64_t words;
+        if (!word_integer(request_word(request, at), &words) || words < 3 ||
+            (size_t)words >= request->count - at || count == most)
+            return context_fail_syntax(context);
+        step.spans = request->spans + at;
+        step.count = (size_t)words + 1;
+        if (!packed_read(context, &step, &steps[count])) return false;
+        features[count] = steps[count].feature;
+    }
+    return context_ok(context, embtier_apply_many(context->server->store, features, count)) &&
+           note_change(context, true) && reply_ok(request);
+}
+
 bool run_upsert(struct context *context, const struct request *request)
 {
     struct packed packed;
