@@ -590,7 +590,8 @@ void embtier_scan_close(embtier_scan *scan);
  * unspecified: call again with that much room.
  *
  * A key that was only ever written without its text gets the one string of 8 bytes that hashes to
- * it, and so may an absent key. unnamed_out, if not NULL, gets how many of those there are.
+ * it, and so may an absent key, such as one that another thread removed since a scan returned it.
+ * unnamed_out, if not NULL, gets how many of those there are.
  *
  * Returns: EMBTIER_INVALID for an int64 table; EMBTIER_CORRUPT if a text is damaged. */
 embtier_status embtier_get_texts(embtier_table *table, const int64_t *keys, size_t key_count,

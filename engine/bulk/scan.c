@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/access/access.h"
 #include "engine/access/batch.h"
 #include "engine/gpu/gpu_stage.h"
 #include "tiers/ssd/record_set.h"
@@ -28,6 +29,7 @@ struct output {
     const embtier_call_options *options;
     size_t count;
     uint64_t damaged_rows; /* The lost rows that this call has skipped. */
+    size_t records_read;
 };
 
 /* Needs the stripe shared. Appends its dirty keys to the scan's list and, if there is a log, the
@@ -186,6 +188,38 @@ done:
     return status;
 }
 
+static bool is_current(const embtier_scan *scan, const struct ssd_record *record)
+{
+    embtier_table *table = scan->table;
+    if (scan->set.table != table->ssd) return false;
+    uint32_t s = stripe_of_key(table, record->head.key);
+    stripe_lock_shared(table->store, s);
+    bool current = ssd_is_current(table->ssd, record);
+    stripe_unlock(table->store, s);
+    return current;
+}
+
+/* Leaves out the records whose keys have been removed since the scan began. A text table needs
+ * that, because their texts are gone. */
+static embtier_status skip_removed(const embtier_scan *scan, struct scratch *scratch,
+                                   struct ssd_record *records, size_t *count)
+{
+    int64_t *doubted = scratch_alloc(scratch, (*count + 1) * sizeof *doubted);
+    uint8_t *found = scratch_alloc(scratch, *count + 1);
+    if (!found) return fail_memory();
+    size_t doubted_count = 0, kept = 0;
+    for (size_t i = 0; i < *count; i++)
+        if (!records[i].lost && !is_current(scan, &records[i]))
+            doubted[doubted_count++] = records[i].head.key;
+    embtier_status status = table_contains(scan->table, doubted, doubted_count, found);
+    for (size_t i = 0, d = 0; i < *count && status == EMBTIER_OK; i++)
+        if (d == doubted_count || records[i].lost || records[i].head.key != doubted[d] ||
+            found[d++])
+            records[kept++] = records[i];
+    *count = kept;
+    return status;
+}
+
 /* Emits up to limit of the set's next records. If the caller counts damaged_rows, a lost record is
  * skipped, and does not fail the call. */
 static embtier_status read_records(embtier_scan *scan, size_t limit, struct output *output)
@@ -198,6 +232,9 @@ static embtier_status read_records(embtier_scan *scan, size_t limit, struct outp
     if (output->options->damaged_rows && (status == EMBTIER_CORRUPT || status == EMBTIER_IO))
         status =
             record_set_read_lost_again(&scan->set, scratch, records, count, &(struct failure){0});
+    output->records_read += count;
+    if (status == EMBTIER_OK && scan->table->texts)
+        status = skip_removed(scan, scratch, records, &count);
     for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
         if (records[i].lost)
             output->damaged_rows++;
@@ -225,10 +262,9 @@ embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
         status = read_keys(scan->table, scan->dirty_keys + dirty_done, count, &output);
         dirty_done += count;
     }
-    /* The set is at its end when a read neither emits nor skips a row. */
-    for (size_t before = SIZE_MAX; status == EMBTIER_OK && output.count < capacity &&
-                                   output.count + output.damaged_rows != before;) {
-        before = output.count + output.damaged_rows;
+    for (size_t before = SIZE_MAX;
+         status == EMBTIER_OK && output.count < capacity && output.records_read != before;) {
+        before = output.records_read;
         status = read_records(scan, capacity - output.count, &output);
     }
     table_unlock_reading(scan->table);

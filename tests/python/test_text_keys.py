@@ -190,3 +190,22 @@ def test_an_int64_table_reads_digits_as_numbers_and_keeps_the_bits_of_a_uint64(s
         assert np.array_equal(table.lookup(ids), rows_for(5)[[3, 0]])
     assert table.lookup([2**64 - 1, -5], padding_key="-5").tolist() == [[7, 8], [0, 0]]
     assert 2**64 - 1 in table and "7" in table
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_scan_leaves_out_the_ids_that_were_removed_under_it(tmp_path, packed):
+    ids = [f"id {i}" for i in range(3000)]
+    with embtier.open(tmp_path / "store") as store:
+        table = store.create_table("t", 2, key_type="text")
+        table.upsert(ids, rows_for(3000))
+        store.pack() if packed else store.commit()
+        scan = table.scan(10)
+        first = next(scan)[0].tolist()
+        table.remove(ids[100:])
+        table.upsert(ids[:50], rows_for(50))
+        store.commit()
+        batches = [texts.tolist() for texts, _ in scan]
+    assert all(batches)
+    assert sorted(first + [text for batch in batches for text in batch]) == sorted(
+        {*first, *ids[:100]}
+    )

@@ -401,7 +401,14 @@ class Table(BaseTable):
         batches = self._scan_keys(batch_size, state, stored, skip_damaged, only_changed)
         if self._key_type == "int64":
             return batches
-        return ((self._texts(keys).strings(), rows) for keys, rows in batches)
+        return (self._named(keys, rows) for keys, rows in batches)
+
+    def _named(self, keys: Array, rows: Array) -> tuple[Array, Array]:
+        """Give scanned rows their texts. One that another thread has just removed has none."""
+        unnamed = c_size_t()
+        texts = self._texts(keys, byref(unnamed)).strings()
+        present = self.contains(keys) if unnamed.value else slice(None)
+        return texts[present], rows[present]
 
     def _scan_keys(
         self,
@@ -469,7 +476,7 @@ class Table(BaseTable):
         keys, rows = self._export_keys(state, stored, skip_damaged, only_changed)
         if self._key_type == "int64":
             return keys, rows
-        texts = self._texts(keys).strings()
+        texts, rows = self._named(keys, rows)
         order = np.argsort(texts)
         return texts[order], rows[order]
 
