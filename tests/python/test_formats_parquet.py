@@ -59,6 +59,12 @@ def test_what_pandas_writes():
     pd.DataFrame(ROWS, index=IDS).rename(columns=str).to_parquet("wide.parquet", compression="zstd")
     imports_as(TEXT_KEYS, ROWS, "wide.parquet")
 
+    frame = pd.DataFrame({"good": IDS, "shop_id": KEYS % 3, "day": "Monday", "v": list(ROWS)})
+    frame.iloc[RANDOM.permutation(300)].to_parquet("shuffled.parquet")
+    imports_as(TEXT_KEYS, ROWS, "shuffled.parquet")
+    frame[["shop_id", "good", "v"]].to_parquet("shops.parquet")
+    refused("'shop_id', 'good'; pick one", "import", "s", "t", "shops.parquet")
+
     # The first part's index is only in the metadata.
     frame = pd.DataFrame({"v": list(ROWS)}, pd.RangeIndex(1000, 1600, 2, name="user"))
     frame[:100].to_parquet("a.parquet")
@@ -70,7 +76,7 @@ def test_what_pandas_writes():
 
 def test_what_polars_and_duckdb_write():
     pl.DataFrame({"id": KEYS.view(np.uint64), "vector": ROWS}).write_parquet("polars.parquet")
-    imports_as(KEYS, ROWS, "polars.parquet")
+    assert "2^63" in imports_as(KEYS, ROWS, "polars.parquet")["notes"]
     digits = [str(key) for key in KEYS.view(np.uint64)]
     imports_as(keys_of(digits), ROWS, "polars.parquet", "--key-type", "text")
 

@@ -51,6 +51,9 @@ def test_data_frames_in_each_usual_shape():
         wide.rename_axis(None).to_csv(lineterminator="\r\n"),
         wide.add_prefix("e").reset_index()[["e2", "e0", "sku", "e1"]].to_csv(index=False),
         wide.set_axis(list("xyz"), axis=1).to_csv(sep="|"),
+        wide.rename_axis(None).to_csv(sep=" "),
+        wide.rename_axis("good").reset_index().set_axis([0, 1, 4, 5, 9]).to_csv(),
+        lists.rename(columns={"id": "good"}).assign(shop_id=3, day="Monday").to_csv(),
         "Item vectors, v2\n\n" + wide.to_csv(),
         wide[:2].to_csv() + wide[2:].to_csv(),
         lists.to_csv(),
@@ -89,6 +92,11 @@ def test_lists_as_other_programs_print_them():
         ("v.csv", "# id,x,y\n8.0,0.5,1.5,\n9.0,2.5,-3.5,\n", [8, 9]),
         ("v.csv", 'id, x, y\n"a", 0.5, 1.5\nb , 2.5, -3.5\n', ["a", "b"]),
         ("v.csv", '"a\\"b",0.5,1.5\n"\\"",2.5,-3.5\n', ['a"b', '"']),
+        ("v.csv", '"a\\\\\\"",0.5,1.5\nb\\\\,2.5,-3.5\n', ['a\\"', "b\\\\"]),
+        ("v.csv", "1|2,0.5,1.5\n3|4,2.5,-3.5\n", ["1|2", "3|4"]),
+        ("v.csv", ",0,1\n1.5,0.5,1.5\n1.50,2.5,-3.5\n", ["1.5", "1.50"]),
+        ("v.csv", '"id","x","y"\n7,0.5,1.5\n1e+05,2.5,-3.5\n', [7, 100000]),
+        ("v.txt", "V1 V2\na 0.5 1.5\nb 2.5 -3.5\n", ["a", "b"]),
         ("v.csv", "a,0.5;1.5\nb,2.5;-3.5\n", ["a", "b"]),
         ("v.txt", "a|0.5,1.5\nb|2.5,-3.5\n", ["a", "b"]),
         ("v.tsv", "a 0.5\t1.5\nb 2.5\t-3.5\n", ["a", "b"]),
@@ -131,6 +139,9 @@ def test_headers_quotes_and_names_with_numbers(name, content, ids):
         ("v.csv", "id,x\n" + "a" * 65536 + ",1\n", "the limit is 65,535"),
         ("v.csv", "a 0.5,1.5\nb 2.5,3.5\n", "its first weight"),
         ("v.tsv", "item\tn/a\t1\t2\n7\t0.5\t1.5\t2.5\n", "may or may not belong"),
+        ("v.csv", "(0.5),1.5-\n(2.5),3.5\n", "line 1: column 1 has '(0.5)'"),
+        ("v.csv", "shop_id,good,x\n3,a,.5\n3,b,.5\n3,c,.5\n", "'shop_id', 'good'; pick one"),
+        ("v.json", '{"a": [1, 2], "b": [3, 4]}', "map ids to vectors"),
         ("v.tsv", "a\t1,2\n", "one number or two"),
         (
             "v.jsonl",
@@ -145,7 +156,7 @@ def test_headers_quotes_and_names_with_numbers(name, content, ids):
         ("v.jsonl", '{"id":1,"v":[1,2]}\n{"id":2,"v":[1,', "cut short"),
         ("v.json", '[{"id":1,"v":[1,2]},', "cut short"),
     ],
-    ids=range(20),
+    ids=range(23),
 )
 def test_what_is_unclear_or_damaged_is_refused_with_its_cause(name, content, cause):
     refused(cause, "import", "s", "t", write(name, content))
@@ -158,6 +169,8 @@ def test_flags_pick_the_columns_and_the_key_type():
     imports_as([7, 8], TWO[:, ::-1], "v.csv", "--keys=item", "--name=a1,a0", "--key-type=int64")
     imports_as([0, 1], TWO, "v.csv", "--dense", "--name", "a0:a1")
     refused("its columns are 'user', 'item'", "import", "s", "t", "v.csv", "--keys", "sku")
+    np.savetxt("bare.txt", TWO)
+    imports_as([0, 1], TWO, "bare.txt", "--dense")
     write("v.csv", "a,0,1\nb,2.5,-3.5\n")
     assert "--header no" in imports_as(["b"], TWO[1:], "v.csv")["notes"]
     imports_as(["a", "b"], [[0, 1], TWO[1]], "v.csv", "--header", "no")
@@ -225,6 +238,8 @@ def test_lists_of_words_may_hold_more_than_the_word():
     imports_as(
         ["Apollo 11", "Luna 24"], TWO, "m.npy", "--words", write("w", "Apollo 11\nLuna 24\n")
     )
+    pd.Series(["", "a\nb"]).to_csv("w.csv", index=False)
+    imports_as(["", "a\nb"], TWO, "m.npy", "--words", "w.csv")
 
 
 def test_the_projectors_two_files():
@@ -277,3 +292,12 @@ def test_an_export_that_cannot_keep_the_ids_says_so():
     refused("cannot hold the id", "export", "back", "t", "back.csv")
     refused("cannot hold the id 'a b'", "export", "s", "t", "v.vec", "--format", "word2vec")
     refused("no row numbers", "export", "s", "t", "m.npy", "--dense")
+
+
+@pytest.mark.parametrize("ids", [["1.0", "2.0"], ["", "007"], ["=1+1", "@a"]])
+def test_a_csv_export_keeps_ids_that_look_like_numbers_or_formulas(ids):
+    np.savez("v.npz", ids=ids, rows=TWO)
+    run("import", "s", "t", "v.npz")
+    assert "spreadsheet" in run("export", "s", "t", "v.csv")["notes"]
+    assert sorted(pd.read_csv("v.csv", dtype=str, keep_default_na=False)["id"]) == ids
+    imports_as(ids, TWO, "v.csv")

@@ -206,6 +206,9 @@ static void explain(const struct import *import)
         cli_note("the table has int64 keys, so ids such as '%s' are not kept as they are written; "
                  "--replace --key-type text keeps them",
                  input->first_text_id);
+    if (input->has_large_key && table->key_type == EMBTIER_KEY_INT64 && !import->has_key_type)
+        cli_note("ids from 2^63 up are found as they are, but scans and exports give the negative "
+                 "int64 with the same bits; --key-type text keeps their digits");
     if (input->has_words && !input->has_real_word && loaded->rows_read > 0 &&
         !import->has_key_type && !import->uses_existing)
         cli_note("every word is an integer, and is kept as text; --integer-words would make each "

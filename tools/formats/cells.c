@@ -18,7 +18,9 @@ void selection_note_unused(struct input *input, const struct selection *selectio
     for (size_t i = 0; i < survey->count; i++) {
         const struct sampled_column *column = &survey->columns[i];
         bool has_name = column->name && *column->name;
-        if (!is_used[i] && i != selection->id && (has_name || column_kind(column) != CELL_MISSING))
+        bool counts_rows = id_name(column->name) == NAME_OF_INDEX && !column->skips;
+        if (!is_used[i] && i != selection->id && !counts_rows &&
+            (has_name || column_kind(column) != CELL_MISSING))
             name_list_add(&unused, has_name ? column->name : cli_count(i + 1).text);
     }
     if (unused.count == 0) return;
@@ -41,7 +43,7 @@ bool selection_adopt(struct input *input, struct selection *selection)
 
     const struct sampled_column *ids = &selection->survey.columns[selection->id];
     selection->has_float_ids =
-        ids->cells[CELL_WHOLE] > 0 && !request->wants_text &&
+        ids->cells[CELL_WHOLE] > 0 && !request->wants_text && !ids->has_strings &&
         input->description.key_type != EMBTIER_KEY_TEXT &&
         ids->cells[CELL_WHOLE] + ids->cells[CELL_INTEGER] + ids->cells[CELL_MISSING] ==
             selection->survey.rows;
@@ -69,8 +71,11 @@ static bool read_id(struct input *input, struct selection *selection, struct tex
     bool has_text = input->request->wants_text || column->has_strings || column->cells[CELL_TEXT];
     if (id.start == id.end) {
         if (selection->took_empty_id || !has_text)
-            return source_fail(source, line, "it has no id in %s; fill it in, or remove the row",
-                               column_label(&selection->survey, selection->id).text);
+            return source_fail(source, line, "it has no id in %s; fill it in, or remove the row%s",
+                               column_label(&selection->survey, selection->id).text,
+                               selection->took_empty_id
+                                   ? ""
+                                   : "; if the id is the empty string, give --key-type text");
         cli_note("%s, line %" PRIu64 ": the id is the empty string", source->name, line);
         selection->took_empty_id = true;
     }
@@ -83,7 +88,9 @@ static bool read_id(struct input *input, struct selection *selection, struct tex
         return source_fail(source, line, "the id '%.*s' is not UTF-8; save the file as UTF-8",
                            SHOWN(id));
     char digits[24];
-    if (selection->has_float_ids) {
+    /* Among other integers, R writes 100000 as 1e+05. */
+    if (selection->has_float_ids || (!has_text && memmem(id.start, text_bytes(id), "e+", 2) &&
+                                     cell_kind(id, false) == CELL_WHOLE)) {
         double number;
         if (!cell_to_number(id, selection->survey.has_decimal_comma, VALUE_FLOAT64, &number) ||
             number != floor(number) || fabs(number) >= MAX_EXACT)

@@ -36,6 +36,7 @@ static bool csv_read(struct input *input, size_t capacity, int64_t *keys_out, st
                                "it has %zu cell%s, where the other rows have %zu; mend the row, or "
                                "if the file is cut short copy it again",
                                rows->count, rows->count == 1 ? "" : "s", width);
+        selection->survey.columns->has_strings |= rows->begins_with_string;
         for (size_t i = 0; i < width; i++) reader->cells[i] = rows_cell(rows, i);
         if (!selection_read(input, selection, reader->cells, rows->line, matrix, count++))
             return false;

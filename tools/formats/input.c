@@ -235,6 +235,7 @@ bool input_open_next(struct input *input)
     input->noted_spaces = last.noted_spaces;
     input->has_real_word = last.has_real_word;
     input->words_not_utf8 = last.words_not_utf8;
+    input->has_large_key = last.has_large_key;
     input->has_text_id = last.has_text_id;
     input->text_id_is_odd = last.text_id_is_odd;
     memcpy(input->first_text_id, last.first_text_id, sizeof input->first_text_id);

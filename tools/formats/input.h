@@ -79,6 +79,7 @@ struct input {
     bool has_text_id;    /* An id that is not a plain integer was read for an int64 table. */
     bool text_id_is_odd; /* It follows plain integers, or is digits itself. */
     char first_text_id[64];
+    bool has_large_key; /* An unsigned key is 2^63 or more. */
 
     /* The ids are words: of a repeated one the first row is kept, as in gensim. */
     bool has_words, has_real_word; /* A real word is not an integer. */

@@ -240,6 +240,12 @@ bool jsonl_begin(struct input *input)
                    ? source_fail(input->source, reader->line, "remove the blank space above it")
                    : !input->source->failed;
     }
+    size_t lists = 0;
+    while (lists < survey->count && column_kind(&survey->columns[lists]) == CELL_LIST) lists++;
+    if (lists == survey->count && lists > 1 && lists >= survey->rows && !input->request->name)
+        return source_fail(input->source, 0,
+                           "its objects seem to map ids to vectors; write an object for each row, "
+                           "such as {\"id\": \"a\", \"vector\": [0.5, 1.5]}");
     if (!selection_make(input, selection, input->source)) return false;
     if (selection->id != NO_COLUMN && survey->columns[selection->id].has_strings)
         input->description.key_type = EMBTIER_KEY_TEXT;

@@ -7,11 +7,13 @@ bool keys_resolve(struct input *input, struct batch *batch, bool *needs_text_out
 {
     struct ids *ids = &input->ids;
     bool is_text = batch->info.key_type == EMBTIER_KEY_TEXT;
+    bool is_unsigned = input->parts.count && input->parts.items->keys.type == VALUE_UINT64;
     /* The integers of a text table's export are hashes already. */
     if (ids->count == 0 && is_text && input->description.key_type != EMBTIER_KEY_TEXT &&
         !input->request->has_hashes)
-        ids_spell(ids, batch->keys, batch->count,
-                  input->parts.count && input->parts.items->keys.type == VALUE_UINT64);
+        ids_spell(ids, batch->keys, batch->count, is_unsigned);
+    for (size_t i = 0; is_unsigned && i < batch->count; i++)
+        input->has_large_key |= batch->keys[i] < 0;
     if (ids->count == 0) return true;
     if (!cli_engine_ok(embtier_keys_of_ids(batch->info.key_type, ids->bytes, ids->offsets,
                                            ids->count, batch->keys)))

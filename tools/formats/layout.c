@@ -159,6 +159,7 @@ static void survey_rows(struct input *input, struct rows *rows, const struct sam
         if (at < layout->titles || table_layout_is_header(layout, rows)) continue;
         layout->is_regular &= rows->count == survey->count;
         layout->is_quoted &= rows->begins_with_quote;
+        survey->columns->has_strings |= rows->begins_with_string;
         if (rows->count < survey->count || rows->filled > survey->count) continue;
         for (size_t i = 0; i < survey->count; i++) survey_add(survey, i, rows_cell(rows, i));
         survey->rows++;
@@ -214,15 +215,19 @@ static bool try_separator(struct input *input, struct rows *rows, const char *se
 }
 
 /* Spaces also separate word vectors, and the words of a title. So they make a table only with
- * quoted ids, as R writes them, or under a header that names the ids. A single column of lists
- * needs the file's name, or --format, to say that it is a table. */
+ * quoted ids, as R writes them, under a header that names the ids or lacks only their name, or with
+ * a flag about the ids. A single column of lists needs the file's name, or --format, to say that it
+ * is a table. */
 static bool is_marked_as_table(const struct input *input, const struct table_layout *layout)
 {
     const struct survey *survey = &layout->selection.survey;
     if (survey->rows == 0) return false;
     const char *name = survey->columns->name;
     if (survey->count == 1) return input->format && !(name && strchr(name, ' '));
-    return layout->is_quoted || id_name(name) > NAME_OF_INDEX;
+    const struct input_request *request = input->request;
+    return layout->is_quoted || id_name(name) > NAME_OF_INDEX ||
+           (name && !*name && layout->is_regular) || request->is_dense || request->words ||
+           request->keys;
 }
 
 /* A tab is the least likely to be part of a cell. A semicolon comes before a comma, because it goes

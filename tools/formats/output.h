@@ -53,7 +53,8 @@ struct output {
     struct ids ids;
     int64_t *id_ends;
     uint64_t ids_offset, id_bytes_written;
-    uint64_t text_bytes; /* The length so far of a file of text. */
+    uint64_t text_bytes;     /* The length so far of a file of text. */
+    bool noted_spreadsheets; /* The user has been told of an id that a spreadsheet would change. */
 
     struct stream streams[2 * MAX_OUTPUT_FIELDS];
     int files[2 * MAX_OUTPUT_FIELDS];

@@ -69,6 +69,7 @@ static struct survey survey_of(struct input *input, const json_t *columns)
         column->name = text_in(json, "name");
         column->cells[name_index(kinds, text_in(json, "kind")) % CELL_KINDS] = survey.rows;
         column->varies = true;
+        column->distinct = json_is_true(json_object_get(json, "repeats")) ? 1 : survey.rows;
         column->skips = !json_is_true(json_object_get(json, "counts_up"));
     }
     return survey;

@@ -184,6 +184,16 @@ class Part:
         numbers = batch.column(name).to_pylist() if batch else [0]
         return numbers == list(range(numbers[0], numbers[0] + len(numbers)))
 
+    def repeating(self) -> set[str]:
+        """Return the columns of integers or text in which most of the first values occur twice."""
+        names = [name for name in self.paths if self.columns[name].kind in ("integer", "text")]
+        batch = next(batches([self], names[:64], 100), None) if names else None
+        return {
+            name
+            for name in names[:64]
+            if batch and 2 * len(pc.unique(batch.nullable(name))) < len(batch.records)
+        }
+
 
 def survey(parts: list[Part]) -> list[dict[str, object]]:
     """List every column that any part has, with a data frame's index first, as in its CSV file."""
@@ -197,8 +207,14 @@ def survey(parts: list[Part]) -> list[dict[str, object]]:
             if name == UNNAMED_INDEX and name not in kinds and column.kind == "integer":
                 counts_up = part.counts_up(name)
             kinds[name] = max(kinds.get(name, "other"), column.kind, key=order.index)
+    repeating = parts[0].repeating() if len(kinds) > 2 else set()
     return [
-        {"name": name, "kind": kinds[name], "counts_up": counts_up and name == UNNAMED_INDEX}
+        {
+            "name": name,
+            "kind": kinds[name],
+            "counts_up": counts_up and name == UNNAMED_INDEX,
+            "repeats": name in repeating,
+        }
         for name in sorted(kinds, key=lambda name: name not in parts[0].indexes)
     ]
 
@@ -224,7 +240,7 @@ def columns_named(parts: list[Part], name: str, kinds: set[str], wanted: str) ->
 
 
 class Batch:
-    """Some rows of a part. Its methods return checked values, without nulls."""
+    """Some rows of a part. Its methods refuse nulls, except for nullable."""
 
     def __init__(self, part: Part, first: int, records: pa.RecordBatch) -> None:
         self.part, self.first, self.records = part, first, records
@@ -234,7 +250,7 @@ class Batch:
             row = self.first + pc.index(is_bad, True).as_py() // width
             fail(f"row {row:,} (counting from 0) {cause}; drop or correct such rows")
 
-    def column(self, name: str) -> pa.Array:
+    def nullable(self, name: str) -> pa.Array:
         if name in self.part.ranges:
             return pa.array(self.part.ranges[name][self.first :][: len(self.records)], pa.int64())
         outermost, *inner = self.part.paths[name]
@@ -243,8 +259,10 @@ class Batch:
             values = pc.struct_field(values, [member])
         if isinstance(values, pa.ExtensionArray):
             values = values.storage
-        if isinstance(values, pa.DictionaryArray):
-            values = values.dictionary_decode()
+        return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
+
+    def column(self, name: str) -> pa.Array:
+        values = self.nullable(name)
         self.refuse(values.is_null(), f"has a null in '{name}'")
         return values
 

@@ -70,18 +70,19 @@ static bool feed(struct rows *rows, const char *text, size_t length)
     return csv_parse(&rows->parser, text, length, on_field, on_row_end, rows) == length;
 }
 
-/* Feeds a line, with each occurrence of one pair of bytes replaced. */
-static bool feed_replacing(struct rows *rows, const char *line, size_t length, const char *pair,
-                           const char *replacement)
+/* Within quotes, Spark puts a backslash before each quote and backslash, and R before each quote.
+ */
+static bool feed_unescaping(struct rows *rows, const char *line, size_t length)
 {
-    for (const char *at; (at = memmem(line, length, pair, 2));) {
-        size_t before = (size_t)(at - line);
-        if (!feed(rows, line, before) || !feed(rows, replacement, strlen(replacement)))
-            return false;
-        line += before + 2;
-        length -= before + 2;
+    bool ok = true, is_quoted = false;
+    for (const char *at = line, *end = line + length; ok && at < end; at++) {
+        if (is_quoted && *at == '\\' && at + 1 < end && (at[1] == '"' || at[1] == '\\'))
+            ok = *++at != '"' || feed(rows, at, 1);
+        else
+            is_quoted ^= *at == '"';
+        ok = ok && feed(rows, at, 1);
     }
-    return feed(rows, line, length);
+    return ok;
 }
 
 /* Feeds the line break that the source has just consumed, which a quoted field keeps as it is. */
@@ -97,9 +98,11 @@ static bool feed_line(struct rows *rows, const struct source *source, const char
                       size_t length)
 {
     /* libcsv takes only one-byte separators, so "::" is replaced with one. */
-    return (rows->separator[1] ? feed_replacing(rows, line, length, "::", NO_SEPARATOR)
-                               : feed(rows, line, length)) &&
-           feed_break(rows, source, line + length);
+    const char *end = line + length;
+    for (const char *at; rows->separator[1] && (at = memmem(line, (size_t)(end - line), "::", 2));
+         line = at + 2)
+        if (!feed(rows, line, (size_t)(at - line)) || !feed(rows, NO_SEPARATOR, 1)) return false;
+    return feed(rows, line, (size_t)(end - line)) && feed_break(rows, source, end);
 }
 
 /* Splits a line whose quotes and spaces are ordinary characters, which is much faster than libcsv.
@@ -141,10 +144,9 @@ static bool split_first_line(struct rows *rows, const struct source *source, con
     begin_row(rows, true);
     bool ok = feed_line(rows, source, line, length);
     if (rows->is_strict_table && (!ok || !rows->complete) && memmem(line, length, "\\\"", 2)) {
-        /* Spark and R put a backslash before a quote within quotes. */
         begin_row(rows, true);
-        if (feed_replacing(rows, line, length, "\\\"", "\"\"") &&
-            feed_break(rows, source, line + length) && rows->complete)
+        if (feed_unescaping(rows, line, length) && feed_break(rows, source, line + length) &&
+            rows->complete)
             return true;
         begin_row(rows, true);
         ok = feed_line(rows, source, line, length);
@@ -167,6 +169,7 @@ static bool read_row(struct rows *rows, struct source *source)
     if (!line) return false;
     rows->line = source->line;
     rows->begins_with_quote = length > 0 && *line == '"';
+    rows->begins_with_string = rows->begins_with_quote && line[length - 1] != '"';
     if (!split_first_line(rows, source, line, length))
         return source_fail(source, rows->line, "out of memory");
     size_t first_fields = rows->complete ? 0 : count_fields(line, length, rows->separator);
@@ -196,6 +199,7 @@ bool rows_next(struct rows *rows, struct source *source)
 {
     while (read_row(rows, source))
         if (rows->filled > 1 ||
+            (rows->keeps_empty_string && rows->count == 1 && rows->begins_with_quote) ||
             (rows->filled == 1 && text_bytes(text_trim(rows_cell(rows, 0))) > 0))
             return true;
     return false;

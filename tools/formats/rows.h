@@ -12,17 +12,19 @@
 #define NO_SEPARATOR "\x1f"
 
 struct rows {
-    /* The caller may change these three between rows. */
+    /* The caller may change these four between rows. */
     const char *separator; /* One byte, or "::". */
     bool keeps_spaces;     /* Whether spaces around a field are part of it. */
     /* All rows have the same number of fields, which shows whether a quote opens a field. */
     bool is_strict_table;
+    bool keeps_empty_string; /* A line that is only "" is a row, and is not blank. */
 
     uint64_t line;       /* The line on which the row begins. */
     size_t count;        /* The number of fields. */
     size_t filled;       /* The number of fields, excluding trailing empty ones. */
     const char **fields; /* They are unquoted, and follow one another in text. */
     bool begins_with_quote, lacks_newline;
+    bool begins_with_string; /* The first field is quoted, and the last is not. */
 
     size_t max_fields;
     bool complete;

@@ -176,7 +176,8 @@ static bool check_series(const struct choice *choice, size_t stem)
     unsigned long first = number_of(choice->survey, selection->vector[0]),
                   last = number_of(choice->survey, selection->vector[count - 1]);
     bool is_whole = last - first + 1 == count && first <= (stem > 0);
-    for (size_t i = 0; i < choice->survey->count; i++)
+    /* A column before number 0 is a data frame's index. */
+    for (size_t i = first == 0; i < choice->survey->count; i++)
         if (kind_at(choice, i) == CELL_FRACTION && may_be_weight(choice, i) &&
             (!is_whole || !*choice->survey->columns[i].name))
             return source_fail(choice->report, 0,
@@ -250,7 +251,8 @@ static bool take_numbers(struct choice *choice)
     return !stands_out(choice, odd) ||
            source_fail(choice->report, 0,
                        "%s has only integers, unlike the weights beside it; if it is a weight give "
-                       "--dim %zu, and otherwise give the vector's columns as --name FIRST:LAST",
+                       "--dim %zu, if it holds the ids name it with --keys, and otherwise give the "
+                       "vector's columns as --name FIRST:LAST",
                        column_label(choice->survey, odd).text, selection->vector_count);
 }
 
@@ -266,7 +268,7 @@ static bool may_be_id(const struct choice *choice, size_t index)
     if (kind == CELL_MISSING) return id_name(column->name) == NAME_LIKE_ID;
     if (kind == CELL_FRACTION && id_name(column->name) == NAME_OF_INDEX &&
         !column->cells[CELL_TEXT])
-        return false;
+        return index == 0 && choice->selection->vector_count > 0;
     if (kind == CELL_TEXT || id_name(column->name) != NAME_OTHER) return true;
     if (index > 0 && choice->selection->vector_count == 0) return false;
     if (column->cells[CELL_TEXT]) return 2 * column->cells[CELL_FRACTION] <= survey->rows;
@@ -281,39 +283,69 @@ static bool may_be_id(const struct choice *choice, size_t index)
     return kind == CELL_INTEGER && survey->count > 1;
 }
 
-/* A data frame's index gives way to a real column if it only counts the rows, or if that column is
- * named like an id. */
-static bool gives_way(const struct choice *choice, size_t index, enum id_name best_name)
+/* Most of its sampled values occur twice or more, as a category's or a date's do. */
+static bool repeats(const struct survey *survey, size_t index)
 {
-    const struct sampled_column *column = &choice->survey->columns[index];
+    return 2 * survey->columns[index].distinct < survey->rows;
+}
+
+/* The columns that may hold the ids. */
+struct candidates {
+    struct name_list names;
+    size_t first, named_count; /* Those that are named like an id are counted. */
+};
+
+static void add_candidate(struct candidates *candidates, const struct survey *survey, size_t index)
+{
+    if (candidates->names.count == 0) candidates->first = index;
+    candidates->named_count += id_name(survey->columns[index].name) == NAME_LIKE_ID;
+    list_column(&candidates->names, survey, index);
+}
+
+/* Filtering, sorting or joining a data frame leaves any integers in its index. So it gives way to a
+ * column that is named like an id or has a different text in each row. If it only counts the rows,
+ * it gives way to any column. */
+static bool gives_way(const struct choice *choice, size_t index)
+{
+    const struct survey *survey = choice->survey;
+    const struct sampled_column *column = &survey->columns[index];
     if (!column->name) return index == 0 && !column->skips && column->first == 0;
-    return id_name(column->name) == NAME_OF_INDEX && kind_at(choice, index) == CELL_INTEGER &&
-           (!column->skips || best_name == NAME_LIKE_ID);
+    if (id_name(column->name) != NAME_OF_INDEX || kind_at(choice, index) != CELL_INTEGER)
+        return false;
+    bool gives = !column->skips;
+    for (size_t i = 0; !gives && i < survey->count; i++) {
+        enum id_name name = id_name(survey->columns[i].name);
+        gives = may_be_id(choice, i) &&
+                (name == NAME_LIKE_ID ||
+                 (name == NAME_OTHER && kind_at(choice, i) == CELL_TEXT && !repeats(survey, i)));
+    }
+    return gives;
 }
 
 static bool guess_id(struct choice *choice)
 {
     const struct survey *survey = choice->survey;
-    size_t *id = &choice->selection->id, named_count = 0, index = NO_COLUMN;
-    for (size_t i = 0; i < survey->count; i++)
-        named_count += may_be_id(choice, i) && id_name(survey->columns[i].name) == NAME_LIKE_ID;
-    struct name_list candidates = {0};
+    struct candidates all = {.first = NO_COLUMN}, distinct = all;
+    size_t index = NO_COLUMN;
     for (size_t i = 0; i < survey->count; i++) {
         if (!may_be_id(choice, i)) continue;
-        if (gives_way(choice, i, named_count ? NAME_LIKE_ID : NAME_OTHER)) {
+        if (gives_way(choice, i)) {
             choice->is_taken[index = i] = true;
             continue;
         }
-        if (*id == NO_COLUMN) *id = i;
-        list_column(&candidates, survey, i);
+        add_candidate(&all, survey, i);
+        if (!repeats(survey, i)) add_candidate(&distinct, survey, i);
     }
-    if (*id == NO_COLUMN) *id = index;
-    if (*id != NO_COLUMN) choice->is_taken[*id] = true;
-    return candidates.count <= 1 ||
-           (named_count == 1 && id_name(survey->columns[*id].name) == NAME_LIKE_ID) ||
+    /* A column that repeats holds the ids only if they all do. */
+    const struct candidates *best = distinct.names.count ? &distinct : &all;
+    size_t id = choice->selection->id = best->names.count ? best->first : index;
+    if (id == NO_COLUMN) return true;
+    choice->is_taken[id] = true;
+    return all.names.count == 0 || (best->names.count == 1 && id == all.first) ||
+           (best->named_count == 1 && id_name(survey->columns[id].name) == NAME_LIKE_ID) ||
            source_fail(choice->report, 0,
                        "the ids may be in any of the columns %s; pick one with --keys",
-                       candidates.text);
+                       all.names.text);
 }
 
 static bool take_named_id(struct choice *choice)

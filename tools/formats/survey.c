@@ -30,13 +30,32 @@ bool cell_to_number(struct text cell, bool has_decimal_comma, enum value_type ty
     return text_to_number(cell, type, number_out);
 }
 
+/* A spreadsheet may show -0.5 as (0.5), as 0.5- or with a typographic minus. Such a cell cannot be
+ * read, but it must not pass for an id or a column's name. */
+static bool is_styled_negative(struct text cell, bool has_decimal_comma)
+{
+    double number;
+    if (text_bytes(cell) < 4 ||
+        !memchr(cell.start, has_decimal_comma ? ',' : '.', text_bytes(cell)))
+        return false;
+    if (memcmp(cell.start, "\u2212", 3) == 0)
+        cell.start += 3;
+    else if (*cell.start == '(' && cell.end[-1] == ')')
+        cell = (struct text){cell.start + 1, cell.end - 1};
+    else
+        cell.end -= cell.end[-1] == '-';
+    return cell_to_number(cell, has_decimal_comma, VALUE_FLOAT64, &number);
+}
+
 enum cell_kind cell_kind(struct text cell, bool has_decimal_comma)
 {
     double number;
     cell = text_trim(cell);
     if (IS_AMONG(cell, "", "NA", "N/A", "#N/A", "null", "None", "\\N")) return CELL_MISSING;
-    if (!cell_to_number(cell, has_decimal_comma, VALUE_FLOAT64, &number))
+    if (!cell_to_number(cell, has_decimal_comma, VALUE_FLOAT64, &number)) {
+        if (is_styled_negative(cell, has_decimal_comma)) return CELL_FRACTION;
         return text_to_list(cell, (struct matrix){0}, 0, 0) ? CELL_LIST : CELL_TEXT;
+    }
     /* strtod reads hex too, but only ids are written so. */
     if (memchr(cell.start, 'x', text_bytes(cell))) return CELL_TEXT;
     const char *at = cell.start + (*cell.start == '-' || *cell.start == '+');
@@ -45,11 +64,31 @@ enum cell_kind cell_kind(struct text cell, bool has_decimal_comma)
     return number == floor(number) && isfinite(number) ? CELL_WHOLE : CELL_FRACTION;
 }
 
+static void mark_value(struct sampled_column *column, struct text cell)
+{
+    int64_t offsets[] = {0, (int64_t)text_bytes(cell)}, hash = 0;
+    embtier_keys_of_ids(EMBTIER_KEY_TEXT, cell.start, offsets, 1, &hash);
+    uint64_t *word = &column->hashes[(uint64_t)hash / 64 % COUNT_OF(column->hashes)],
+             bit = UINT64_C(1) << (uint64_t)hash % 64;
+    column->distinct += !(*word & bit);
+    *word |= bit;
+}
+
+static bool has_only(struct text cell, const char *bytes)
+{
+    while (cell.start < cell.end && strchr(bytes, *cell.start)) cell.start++;
+    return cell.start == cell.end;
+}
+
 void survey_add(struct survey *survey, size_t index, struct text cell)
 {
     struct sampled_column *column = &survey->columns[index];
     enum cell_kind kind = cell_kind(cell, survey->has_decimal_comma);
+    /* Integers without brackets that begin a row, as in 17|42, are an id of several parts. */
+    if (kind == CELL_LIST && index == 0 && survey->count > 1 && has_only(cell, "0123456789 ,;|"))
+        kind = CELL_TEXT;
     column->cells[kind]++;
+    mark_value(column, cell);
     if (kind == CELL_LIST) {
         /* This is Boyer and Moore's majority vote. */
         size_t length = text_to_list(cell, (struct matrix){0}, 0, 0);
@@ -97,7 +136,8 @@ enum id_name id_name(const char *name)
         (length > 4 && strcasecmp(text.end - 4, "_key") == 0) ||
         (length > 2 && (strcmp(text.end - 2, "Id") == 0 || strcmp(text.end - 2, "ID") == 0)))
         return NAME_LIKE_ID;
-    return IS_AMONG(text, "name", "label", "title", "text", "class", "count", "frequency", "freq")
+    return IS_AMONG(text, "name", "label", "title", "text", "description", "class", "count",
+                    "frequency", "freq")
                ? NAME_OF_LABEL
                : NAME_OTHER;
 }

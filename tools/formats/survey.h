@@ -26,6 +26,8 @@ struct sampled_column {
     size_t list_length; /* That of most of its lists. */
     size_t list_votes;
     size_t ending_in_weight; /* Cells such as "the 0.418", which a separator has failed to split. */
+    uint64_t hashes[4];      /* Each value sets one of these bits. */
+    size_t distinct;         /* The number of different values, or somewhat fewer. */
     double first;
     bool has_strings;   /* The file marks its cells as strings, as JSON does. */
     bool varies, skips; /* Its numbers are not all equal, and do not count up by one. */

@@ -1,5 +1,6 @@
 /* Writes a table as CSV, TSV, JSON Lines or word vectors. */
 #include "output.h"
+#include "survey.h"
 #include "text_file.h"
 
 #include <inttypes.h>
@@ -39,7 +40,9 @@ static bool put_id(const struct format *format, FILE *file, struct text id)
     if (is_word ? id.start == id.end || has_any(id, " \t\r\n")
                 : has_any(id, "") || !text_is_utf8(id))
         return false;
-    bool needs_quotes = !is_word && (id.start == id.end || has_any(id, "\t,;|\" \r\n"));
+    /* Quotes also tell an import that an id such as 1.0 is text. */
+    bool needs_quotes = !is_word && (id.start == id.end || has_any(id, "\t,;|\" \r\n") ||
+                                     cell_kind(id, false) > CELL_INTEGER);
     if (needs_quotes) putc('"', file);
     for (const char *at = id.start; at < id.end; at++) {
         if (needs_quotes && *at == '"') putc('"', file);
@@ -65,6 +68,20 @@ static void put_weights(const struct format *format, FILE *file, const float *we
     }
 }
 
+/* Spreadsheets ignore the quotes of a cell, and any mark that they heed would change the id for
+ * every other reader. So the id stays as it is, and the user is told once. */
+static void note_spreadsheets(struct output *output, struct text id)
+{
+    if (output->noted_spreadsheets || id.start == id.end ||
+        !(strchr("=+-@\t\r", *id.start) || cell_kind(id, false) >= CELL_INTEGER))
+        return;
+    output->noted_spreadsheets = true;
+    cli_note(
+        "the ids are written unchanged, so a spreadsheet would take one such as '%.*s' for a "
+        "formula or a number; there, import the column 'id' as text instead of opening the file",
+        SHOWN(id));
+}
+
 static bool put_rows(struct output *output, FILE *file, size_t row_count)
 {
     const struct format *format = output->format;
@@ -77,6 +94,7 @@ static bool put_rows(struct output *output, FILE *file, size_t row_count)
             if (!put_id(format, file, id))
                 return REFUSE("%s cannot hold the id '%.*s'; export to %ssafetensors", format->name,
                               SHOWN(id), text_is_utf8(id) && !is_json ? "jsonl or " : "");
+            if (format == &csv_format || format == &tsv_format) note_spreadsheets(output, id);
         } else {
             fprintf(file, "%" PRId64, ((const int64_t *)output->keys.data)[row]);
         }

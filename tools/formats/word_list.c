@@ -85,8 +85,8 @@ static const char *find_separator(const struct sample *sample, const char *path)
     return is_table(sample, ',') || is_vocabulary(sample, ',') ? "," : NULL;
 }
 
-/* Returns whether a regular file has one line more than there are rows. */
-static bool has_spare_line(const struct input *input)
+/* Returns whether a regular file has one entry more than there are rows. rows may be NULL. */
+static bool has_spare_line(const struct input *input, struct rows *rows)
 {
     struct source source;
     struct stat status;
@@ -94,8 +94,9 @@ static bool has_spare_line(const struct input *input)
     uint64_t count = 0;
     if (stat(input->request->words, &status) != 0 || !S_ISREG(status.st_mode)) return false;
     if (source_open(&source, input->request->words))
-        while (words_take_line(&source, &line)) count++;
+        while (rows ? rows_next(rows, &source) : words_take_line(&source, &line)) count++;
     source_close(&source);
+    if (rows) rows->count = 0;
     return count == input->parts.rows + 1;
 }
 
@@ -120,10 +121,11 @@ static bool choose_column(struct input *input, struct word_list *list)
     }
     rows->count = 0;
     /* The projector's rule is that a file of several columns has a header. */
-    bool has_header =
-        input->parts.count
-            ? (best != NAME_OTHER || top_numbers == 0 || top_count > 1) && has_spare_line(input)
-            : survey.count > 1 && (top_numbers == 0 || best == NAME_OF_INDEX);
+    bool has_header = input->parts.count
+                          ? (best != NAME_OTHER || top_numbers == 0 || top_count > 1 ||
+                             column_kind(&columns[0]) == CELL_TEXT) &&
+                                has_spare_line(input, rows)
+                          : survey.count > 1 && (top_numbers == 0 || best == NAME_OF_INDEX);
     has_header |= top_numbers == 0 && top_count > 1 && column_kind(&columns[1]) >= CELL_INTEGER;
     bool has_index = survey.count > 1 && !columns[0].skips && columns[0].first <= 2 &&
                      (column_kind(&columns[1]) == CELL_TEXT || best == NAME_OF_INDEX);
@@ -209,6 +211,9 @@ bool word_list_open(struct input *input)
     input->has_words = true;
     input->description.key_type = EMBTIER_KEY_TEXT;
     if (!source_open(&list->source, path)) return false;
+    if (format_of_extension(path) == &jsonl_format)
+        return source_fail(&list->source, 0,
+                           "it is JSON; save the ids one on each line, in the order of the rows");
 
     struct source preview = source_preview(&list->source);
     struct sample sample = {0};
@@ -223,7 +228,7 @@ bool word_list_open(struct input *input)
         skip_title(list, &sample, *separator);
         list->rows = rows_new(MAX_CELLS);
         list->rows->separator = separator;
-        list->rows->is_strict_table = true;
+        list->rows->is_strict_table = list->rows->keeps_empty_string = true;
         list->rows->keeps_spaces = *separator != ' ';
         has_header = choose_column(input, list);
     } else if (is_vocabulary(&sample, ' ')) {
@@ -233,7 +238,7 @@ bool word_list_open(struct input *input)
                  list->source.name);
     } else if (sample.count > 0 && input->parts.count) {
         has_header = id_name(input_text(input, "%.*s", SHOWN(sample.lines[0]))) != NAME_OTHER &&
-                     has_spare_line(input);
+                     has_spare_line(input, NULL);
     }
     if (input->request->header != HEADER_UNKNOWN) has_header = input->request->header == HEADER_YES;
     struct text header;

@@ -284,10 +284,10 @@ static bool find_dim(struct input *input, bool format_is_given)
     }
     if (dims[0] == 0) return words_take_line(source, &lines[0]) && fail_line(source, lines[0], 0);
     if (fractions == count && !format_is_given)
-        return source_fail(
-            source, 0,
-            "its lines begin with numbers, not words; save a bare matrix as .npy, or "
-            "if those are the words give --format glove");
+        return source_fail(source, 0,
+                           "its lines begin with numbers, not words; for a bare matrix give "
+                           "--dense or --words, for a first column of ids give --keys 1, "
+                           "or if those are the words give --format glove");
     input->format = &glove_format;
     size_t dim = dims[1] > 0 && dims[1] == dims[2] ? dims[1] : dims[0];
     /* The first words may all end in numbers. A tab shows that, or the many lines that have fewer.
