@@ -84,6 +84,7 @@ class Load:
     seen_state: int = 0
     faults: Counter[str] = field(default_factory=Counter)
     seconds: list[float] = field(default_factory=list)
+    worst_at_switch_s: float = 0  # Of the requests that were under way when the server moved.
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(1))
     selector: selectors.BaseSelector = field(default_factory=selectors.DefaultSelector)
     requests: dict[Any, Request] = field(default_factory=dict)
@@ -112,6 +113,8 @@ class Load:
             self.faults[found if isinstance(found, str) else "stale"] += 1
         else:
             self.seen_state = max(self.seen_state, self.states.index(found, request.first_state))
+        if self.seen_state > request.first_state:
+            self.worst_at_switch_s = max(self.worst_at_switch_s, self.seconds[-1])
         self.send(line)
 
     def run_until(self, is_done: Callable[[], bool]) -> None:
@@ -170,6 +173,7 @@ def measure(kind: str, folder: Path, options: argparse.Namespace) -> dict[str, A
         "peak_mib": int(status.split("VmHWM:")[1].split()[0]) / 2**10,
         "median_reply_ms": 1000 * float(np.median(load.seconds)),
         "worst_reply_ms": 1000 * max(load.seconds),
+        "worst_at_switch_ms": 1000 * load.worst_at_switch_s,
     }
 
 
@@ -192,7 +196,8 @@ def main() -> None:
             runs.append(measure(kind, Path(folder).absolute(), options))
     line = "{build}: {replies:,} replies in {seconds:.0f} s, faults {faults}; "
     line += "{idle_mib:.0f} MiB idle, {peak_mib:.0f} at most; "
-    line += "median {median_reply_ms:.0f} ms, worst {worst_reply_ms:.0f} ms"
+    line += "median {median_reply_ms:.0f} ms, worst {worst_reply_ms:.0f} ms, "
+    line += "worst at a switch {worst_at_switch_ms:.0f} ms"
     lines = (line.format(**run) for run in runs)
     print(json.dumps({"runs": runs}, indent=2) if options.json else "\n".join(lines))
     sys.exit(any(run["faults"] or run["peak_mib"] > 1.25 * run["idle_mib"] for run in runs))
