@@ -52,6 +52,9 @@ static void open_store(struct bench *bench)
     embtier_abandon(bench->store);
     check(embtier_open(&bench->options, &bench->store));
     check(embtier_attach(bench->store, "ngrams", bench->table_path, NULL, &bench->table));
+    /* The first lookup opens the file and checks its samples. The peers' opening is not timed. */
+    static float row[EMBTIER_MAX_DIM];
+    check(embtier_lookup(bench->table, &(int64_t){0}, 1, row, NULL));
 }
 
 static const int64_t *take_tokens(struct bench *bench, size_t count)
