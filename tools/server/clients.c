@@ -27,7 +27,7 @@ enum {
 struct client {
     struct session session; /* This is first, so that a session can be cast to the client. */
     struct clients *clients;
-    struct stream stream;
+    struct wire wire;
     struct event *readable, *writable, *deadline;
     struct job *job; /* The first of the client's jobs in flight. */
     size_t counted_bytes;
@@ -71,16 +71,16 @@ static void client_free(struct client *client)
     if (client->readable) event_free(client->readable);
     if (client->writable) event_free(client->writable);
     if (client->deadline) event_free(client->deadline);
-    stream_close(&client->stream);
+    wire_close(&client->wire);
     session_destroy(&client->session, client->clients->server);
     free(client);
 }
 
-static void send_error(struct stream *stream, const char *message)
+static void send_error(struct wire *wire, const char *message)
 {
     struct buffer line = {0};
     resp_error(&line, message);
-    stream_write(stream, buffer_front(&line), buffer_size(&line));
+    wire_write(wire, buffer_front(&line), buffer_size(&line));
     buffer_free(&line);
 }
 
@@ -120,7 +120,7 @@ static void drop(struct client *client)
              cli_bytes(client->counted_bytes).text,
              cli_bytes(server->options.max_queued_bytes).text);
     if (buffer_size(&client->session.output) == 0 && !client->job)
-        send_error(&client->stream, TOO_MUCH_WAITS);
+        send_error(&client->wire, TOO_MUCH_WAITS);
     server->counters.dropped_clients++;
     client_free(client);
 }
@@ -156,7 +156,7 @@ static bool send_output(struct client *client)
     struct buffer *output = &client->session.output;
     if (output->failed || client->session.input.failed) return false;
     if (buffer_size(output) == 0) return true;
-    ssize_t sent = stream_write(&client->stream, buffer_front(output), buffer_size(output));
+    ssize_t sent = wire_write(&client->wire, buffer_front(output), buffer_size(output));
     if (sent <= 0) return sent == 0;
     client->clients->server->counters.bytes_out += (uint64_t)sent;
     client->last_progress_s = cli_seconds();
@@ -182,14 +182,14 @@ static void watch(struct event *event, bool *watching, bool wanted)
 static void flush_and_rearm(struct client *client)
 {
     struct session *session = &client->session;
-    const struct stream *stream = &client->stream;
+    const struct wire *wire = &client->wire;
     bool alive = send_output(client), unsent = buffer_size(&session->output) > 0;
     if (session->closing) buffer_free(&session->input);
     bool unread = !client->job && !session->needs_input && buffer_size(&session->input) > 0;
     if (!session->authenticated &&
         session_bytes(session) > 4 * (size_t)MAX_UNAUTHENTICATED_BYTES + READ_BYTES)
         alive = false;
-    if (!alive || (stream->input_ended && !client->job && !unsent && !unread)) {
+    if (!alive || (wire->input_ended && !client->job && !unsent && !unread)) {
         client_free(client);
         return;
     }
@@ -197,17 +197,16 @@ static void flush_and_rearm(struct client *client)
      * lose its last reply. */
     if (session->closing && !client->job && !unsent && !client->output_ended) {
         client->output_ended = true;
-        stream_end_output(&client->stream);
+        wire_end_output(&client->wire);
         event_add(client->deadline, &(struct timeval){LINGER_S, 0});
     }
     /* Unparsed requests resume on the writable event, so that every other client gets a turn
      * first. */
-    watch(client->writable, &client->watching_writes, unsent || unread || stream->read_needs_room);
+    watch(client->writable, &client->watching_writes, unsent || unread || wire->read_needs_room);
     /* They also resume on the readable event, because a client whose socket is full may itself be
      * blocked in a send. */
     watch(client->readable, &client->watching_reads,
-          !stream->input_ended && !stream->read_needs_room &&
-              (wants_input(session) || !client->job));
+          !wire->input_ended && !wire->read_needs_room && (wants_input(session) || !client->job));
     count_bytes(client);
 }
 
@@ -230,7 +229,7 @@ static void advance(struct client *client)
 static void record_refusal(const struct client *client)
 {
     char cause[256];
-    snprintf(cause, sizeof cause, "the TLS handshake failed: %s", client->stream.refusal);
+    snprintf(cause, sizeof cause, "the TLS handshake failed: %s", client->wire.refusal);
     server_record_failed_login(client->clients->server, client->session.peer.text, cause);
 }
 
@@ -239,14 +238,14 @@ static void on_readable(int socket, short what, void *argument)
     (void)socket, (void)what;
     struct client *client = argument;
     struct buffer *input = &client->session.input;
-    if (!wants_input(&client->session) && !client->stream.read_needs_room) {
+    if (!wants_input(&client->session) && !client->wire.read_needs_room) {
         advance(client);
         return;
     }
     char *space = buffer_reserve(input, READ_BYTES);
-    ssize_t bytes = space ? stream_read(&client->stream, space, input->capacity - input->end) : -1;
+    ssize_t bytes = space ? wire_read(&client->wire, space, input->capacity - input->end) : -1;
     if (bytes < 0) {
-        if (client->stream.refusal) record_refusal(client);
+        if (client->wire.refusal) record_refusal(client);
         client_free(client);
         return;
     }
@@ -264,7 +263,7 @@ static void on_readable(int socket, short what, void *argument)
 
 static void on_writable(int socket, short what, void *client)
 {
-    if (((struct client *)client)->stream.read_needs_room)
+    if (((struct client *)client)->wire.read_needs_room)
         on_readable(socket, what, client);
     else
         advance(client);
@@ -272,7 +271,7 @@ static void on_writable(int socket, short what, void *client)
 
 static bool is_logged_in(const struct client *client)
 {
-    return client->stream.is_established && client->session.authenticated;
+    return client->wire.is_established && client->session.authenticated;
 }
 
 static void on_deadline(int socket, short what, void *argument)
@@ -339,15 +338,14 @@ void clients_add(struct clients *clients, int socket, bool uses_tls)
     if (!client) {
         server->counters.refused_clients++;
         if (!uses_tls)
-            send_error(&(struct stream){.socket = socket}, "ERR max number of clients reached");
+            send_error(&(struct wire){.socket = socket}, "ERR max number of clients reached");
         close(socket);
         return;
     }
     session_init(&client->session, server, socket);
     server->counters.clients++;
     client->clients = clients;
-    bool opened =
-        stream_open(&client->stream, socket, uses_tls ? server->options.credentials : NULL);
+    bool opened = wire_open(&client->wire, socket, uses_tls ? server->options.credentials : NULL);
     client->readable = event_new(clients->base, socket, EV_READ | EV_PERSIST, on_readable, client);
     client->writable = event_new(clients->base, socket, EV_WRITE | EV_PERSIST, on_writable, client);
     client->deadline = evtimer_new(clients->base, on_deadline, client);

@@ -2,7 +2,7 @@
  * Redis port does, because /metrics takes the same password. */
 #include "http.h"
 #include "listener.h"
-#include "stream.h"
+#include "wire.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent_ssl.h>

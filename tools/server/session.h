@@ -4,7 +4,7 @@
 #define EMBTIER_SERVER_SESSION_H
 
 #include "commands.h"
-#include "stream.h"
+#include "wire.h"
 
 /* While this much output is unsent, a client's further requests wait. */
 enum { SESSION_BACKLOG_BYTES = 1 << 20 };

@@ -1,6 +1,6 @@
 /* Reads and writes a client's socket. OpenSSL works directly on the client's buffers, so the limits
  * on their size hold with TLS too. */
-#include "stream.h"
+#include "wire.h"
 
 #include <errno.h>
 #include <netdb.h>
@@ -15,37 +15,37 @@
  * clients. */
 enum { TURN_BYTES = 1 << 20 };
 
-bool stream_open(struct stream *stream, int socket, struct credentials *credentials)
+bool wire_open(struct wire *wire, int socket, struct credentials *credentials)
 {
-    *stream = (struct stream){.socket = socket, .is_established = !credentials};
+    *wire = (struct wire){.socket = socket, .is_established = !credentials};
     /* Keepalive probes free the connections of clients whose machines have gone. A Unix socket
      * refuses the TCP options, which does no harm. */
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &(int){300}, sizeof(int));
     if (!credentials) return true;
-    stream->tls = credentials_new_tls(credentials);
-    return stream->tls && SSL_set_fd(stream->tls, socket) == 1;
+    wire->tls = credentials_new_tls(credentials);
+    return wire->tls && SSL_set_fd(wire->tls, socket) == 1;
 }
 
-static void send_close_notify(struct stream *stream)
+static void send_close_notify(struct wire *wire)
 {
-    if (stream->tls && SSL_is_init_finished(stream->tls) &&
-        !(SSL_get_shutdown(stream->tls) & SSL_SENT_SHUTDOWN))
-        SSL_shutdown(stream->tls);
+    if (wire->tls && SSL_is_init_finished(wire->tls) &&
+        !(SSL_get_shutdown(wire->tls) & SSL_SENT_SHUTDOWN))
+        SSL_shutdown(wire->tls);
 }
 
-void stream_end_output(struct stream *stream)
+void wire_end_output(struct wire *wire)
 {
-    send_close_notify(stream);
-    shutdown(stream->socket, SHUT_WR);
+    send_close_notify(wire);
+    shutdown(wire->socket, SHUT_WR);
 }
 
-void stream_close(struct stream *stream)
+void wire_close(struct wire *wire)
 {
-    send_close_notify(stream);
-    SSL_free(stream->tls);
-    close(stream->socket);
+    send_close_notify(wire);
+    SSL_free(wire->tls);
+    close(wire->socket);
 }
 
 static ssize_t zero_if_transient(ssize_t result)
@@ -54,55 +54,55 @@ static ssize_t zero_if_transient(ssize_t result)
 }
 
 /* Returns whether a TLS call that failed only has to wait for the socket. */
-static bool read_must_wait(struct stream *stream, int result)
+static bool read_must_wait(struct wire *wire, int result)
 {
-    int error = SSL_get_error(stream->tls, result);
-    stream->read_needs_room = error == SSL_ERROR_WANT_WRITE;
+    int error = SSL_get_error(wire->tls, result);
+    wire->read_needs_room = error == SSL_ERROR_WANT_WRITE;
     return error == SSL_ERROR_WANT_READ || error == SSL_ERROR_WANT_WRITE;
 }
 
-static ssize_t shake_hands(struct stream *stream)
+static ssize_t shake_hands(struct wire *wire)
 {
-    int result = SSL_do_handshake(stream->tls);
-    stream->is_established = result == 1;
-    if (stream->is_established || read_must_wait(stream, result)) return 0;
+    int result = SSL_do_handshake(wire->tls);
+    wire->is_established = result == 1;
+    if (wire->is_established || read_must_wait(wire, result)) return 0;
     /* A load balancer's probe connects and sends nothing, and is no failed login. */
-    if (BIO_number_read(SSL_get_rbio(stream->tls)) == 0) return -1;
-    long verdict = SSL_get_verify_result(stream->tls);
-    stream->refusal = verdict == X509_V_OK ? tls_failure() : X509_verify_cert_error_string(verdict);
+    if (BIO_number_read(SSL_get_rbio(wire->tls)) == 0) return -1;
+    long verdict = SSL_get_verify_result(wire->tls);
+    wire->refusal = verdict == X509_V_OK ? tls_failure() : X509_verify_cert_error_string(verdict);
     return -1;
 }
 
-ssize_t stream_read(struct stream *stream, char *space, size_t capacity)
+ssize_t wire_read(struct wire *wire, char *space, size_t capacity)
 {
-    if (!stream->tls) {
-        ssize_t bytes = recv(stream->socket, space, capacity, 0);
-        stream->input_ended = bytes == 0;
+    if (!wire->tls) {
+        ssize_t bytes = recv(wire->socket, space, capacity, 0);
+        wire->input_ended = bytes == 0;
         return zero_if_transient(bytes);
     }
     ERR_clear_error();
-    stream->read_needs_room = false;
-    if (!stream->is_established) return shake_hands(stream);
+    wire->read_needs_room = false;
+    if (!wire->is_established) return shake_hands(wire);
     /* Read only whole records. The rest of one would wait inside OpenSSL, where no event on the
      * socket announces it. */
     size_t total = 0;
-    for (size_t bytes; capacity - total >= STREAM_RECORD_BYTES; total += bytes) {
-        if (SSL_read_ex(stream->tls, space + total, capacity - total, &bytes)) continue;
-        stream->input_ended = !read_must_wait(stream, 0);
+    for (size_t bytes; capacity - total >= WIRE_RECORD_BYTES; total += bytes) {
+        if (SSL_read_ex(wire->tls, space + total, capacity - total, &bytes)) continue;
+        wire->input_ended = !read_must_wait(wire, 0);
         break;
     }
     return (ssize_t)total;
 }
 
-ssize_t stream_write(struct stream *stream, const char *data, size_t bytes)
+ssize_t wire_write(struct wire *wire, const char *data, size_t bytes)
 {
-    if (!stream->tls) return zero_if_transient(send(stream->socket, data, bytes, MSG_NOSIGNAL));
-    if (!stream->is_established) return -1;
+    if (!wire->tls) return zero_if_transient(send(wire->socket, data, bytes, MSG_NOSIGNAL));
+    if (!wire->is_established) return -1;
     ERR_clear_error();
     size_t total = 0;
     for (size_t sent; total < bytes && total < TURN_BYTES; total += sent)
-        if (!SSL_write_ex(stream->tls, data + total, bytes - total, &sent))
-            return SSL_get_error(stream->tls, 0) == SSL_ERROR_WANT_WRITE ? (ssize_t)total : -1;
+        if (!SSL_write_ex(wire->tls, data + total, bytes - total, &sent))
+            return SSL_get_error(wire->tls, 0) == SSL_ERROR_WANT_WRITE ? (ssize_t)total : -1;
     return (ssize_t)total;
 }
 
