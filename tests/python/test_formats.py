@@ -227,7 +227,7 @@ def test_arrays_that_are_unclear_or_damaged_are_refused():
     safetensors.numpy.save_file({"a": ROWS}, "a.safetensors")
     for path in "a.npy", "a.npz", "a.safetensors":
         refused("6 values, but --dim is 3", "import", "s", "t", path, "--dim", 3)
-        refused("--key-type does not apply", "import", "s", "t", path, "--key-type", "int32")
+        refused("int64 or text does not apply", "import", "s", "t", path, "--key-type", "int32")
         for size in 7200, 40:
             os.truncate(path, size)
             refused("cut short", "import", "s", "t", path)

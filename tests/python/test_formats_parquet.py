@@ -103,6 +103,7 @@ def test_columns_are_chosen_where_several_fit():
     refused("no column holds lists", "import", "n", "t", "f.parquet")
     save("f.parquet", product=np.arange(300.0), embedding=list(ROWS))
     refused("name one with --keys", "import", "n", "t", "f.parquet")
+    refused("it has no rows", "import", "n", "t", save("f.parquet", id=[], embedding=[]))
 
 
 GOOD = [[1.0, 2.0]] * 9

@@ -176,6 +176,10 @@ def test_flags_pick_the_columns_and_the_key_type():
     imports_as(["a", "b"], [[0, 1], TWO[1]], "v.csv", "--header", "no")
 
 
+def test_a_first_word_that_could_name_a_column_keeps_its_row():
+    imports_as(["word", "cat"], [[1, 2], [3, 4]], write("v.txt", "word 1 2\ncat 3 4\n"))
+
+
 def test_a_word_after_many_integers_loses_and_merges_no_row():
     ids = [str(i) for i in range(-20000, 20000)] + ["007", "word", "7"]
     text = "".join(f"{id},{i}\n" for i, id in enumerate(ids))

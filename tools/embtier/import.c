@@ -204,7 +204,7 @@ static void explain(const struct import *import)
                  input->first_text_id);
     if (input->has_text_id && table->key_type == EMBTIER_KEY_INT64 && !import->has_key_type)
         cli_note("the table has int64 keys, so ids such as '%s' are not kept as they are written; "
-                 "--replace --key-type text keeps them",
+                 "--replace --force --key-type text makes a table that keeps them",
                  input->first_text_id);
     if (input->has_large_key && table->key_type == EMBTIER_KEY_INT64 && !import->has_key_type)
         cli_note("ids from 2^63 up are found as they are, but scans and exports give the negative "

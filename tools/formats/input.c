@@ -135,18 +135,19 @@ static bool check_flags(const struct input *input)
         const char *name;
         bool is_given, applies;
     } flags[] = {
-        {"name", request->name, traits & (FORMAT_MANY_TABLES | FORMAT_COLUMNS)},
-        {"keys", request->keys, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
-        {"words", request->words, traits & FORMAT_ARRAYS || is_text_table},
-        {"header", request->header, request->words || is_text_table},
-        {"dense", request->is_dense, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
-        {"key-type", request->key_type != VALUE_OTHER && request->key_type != VALUE_INT64,
+        {"--name", request->name, traits & (FORMAT_MANY_TABLES | FORMAT_COLUMNS)},
+        {"--keys", request->keys, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
+        {"--words", request->words, traits & FORMAT_ARRAYS || is_text_table},
+        {"--header", request->header, request->words || is_text_table},
+        {"--dense", request->is_dense, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
+        {"a --key-type other than int64 or text",
+         request->key_type != VALUE_OTHER && request->key_type != VALUE_INT64,
          traits & FORMAT_FOLDER},
-        {"value-type", request->value_type != VALUE_OTHER, traits & FORMAT_FOLDER},
-        {"integer-words", request->has_integer_words, request->words || traits & FORMAT_TEXT}};
+        {"--value-type", request->value_type != VALUE_OTHER, traits & FORMAT_FOLDER},
+        {"--integer-words", request->has_integer_words, request->words || traits & FORMAT_TEXT}};
     for (size_t i = 0; i < COUNT_OF(flags); i++)
         if (flags[i].is_given && !flags[i].applies)
-            return REFUSE("%s: it is %s, to which --%s does not apply", request->path,
+            return REFUSE("%s: it is %s, to which %s does not apply", request->path,
                           input->format->name, flags[i].name);
     return true;
 }

@@ -17,6 +17,7 @@ struct sample {
         uint64_t line;
     } rows[SAMPLE_ROWS];
     size_t count;
+    bool is_spaced;        /* Spaces separate the cells, so the rows may also be word vectors. */
     size_t width, votes;   /* The most usual number of cells in a row of numbers, and its rows. */
     size_t points, commas; /* The numbers that have a decimal point, and a decimal comma. */
 };
@@ -56,7 +57,7 @@ static void look_at(const struct rows *rows, struct sample *sample)
 static void take_sample(const struct source *source, struct rows *rows, struct sample *sample)
 {
     struct source preview = source_preview(source);
-    *sample = (struct sample){0};
+    *sample = (struct sample){.is_spaced = *rows->separator == ' '};
     rows->count = 0;
     while (sample->count < SAMPLE_ROWS && rows_next(rows, &preview)) look_at(rows, sample);
     for (size_t i = 0; i < sample->count; i++) {
@@ -79,14 +80,14 @@ static bool is_all_names(const struct sampled_row *row)
 static bool is_numbered_header(const struct sample *sample, size_t at)
 {
     const struct sampled_row *row = &sample->rows[at];
-    if (row->is_series && row->has_id_name) return true;
+    if (row->is_series && row->has_id_name && !sample->is_spaced) return true;
     bool ids_are_integers = row->first_kind == CELL_TEXT, weights_are_floats = true;
     for (const struct sampled_row *below = row + 1; below < sample->rows + sample->count; below++) {
         ids_are_integers &= below->first_kind == CELL_INTEGER;
         weights_are_floats &= below->kinds[CELL_INTEGER] == 0 || below->is_series;
     }
     if (at + 1 == sample->count) return false;
-    if (row->has_id_name) return ids_are_integers;
+    if (row->has_id_name && !row->is_series) return ids_are_integers;
     return row->is_series && row->series_length >= 2 && (ids_are_integers || weights_are_floats);
 }
 

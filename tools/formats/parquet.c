@@ -188,6 +188,11 @@ static bool take_window(struct input *input, const json_t *layout)
 static bool take_schema(struct input *input, struct python *python, const json_t *schema)
 {
     struct selection selection = {.survey = survey_of(input, json_object_get(schema, "columns"))};
+    bool has_numbers = false;
+    for (size_t i = 0; i < selection.survey.count; i++)
+        has_numbers |= column_kind(&selection.survey.columns[i]) >= CELL_LIST;
+    if (!has_numbers && count_in(schema, "rows") == 0)
+        return REFUSE("%s: it has no rows; check the job that wrote it", input->request->path);
     if (!describe(input, &selection.survey, json_object_get(schema, "descriptions")) ||
         !select_columns(input, &selection, text_in(schema, "index")) ||
         !python_send_json(python, choice_of(input, &selection)))
