@@ -136,7 +136,18 @@ def test_a_row_written_by_its_hash_survives_export_and_later_gets_its_name(store
     assert table.export()[0].tolist() == ["cat"]
 
 
-@pytest.mark.parametrize("ids", [[7], np.array([0, 1001], np.int32), pa.array([7]), 7, [-3]])
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [7],
+        np.array([0, 1001], np.int32),
+        pa.array([7]),
+        7,
+        [-3],
+        [2**63, 7],
+        np.array([2**64 - 2**50], np.uint64),
+    ],
+)
 def test_plain_numbers_on_a_text_table_raise(store, table, ids):
     table.upsert(["7"], [[1, 2]])
     rows = np.ones((*np.shape(ids), 2))

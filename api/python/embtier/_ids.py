@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -43,6 +43,11 @@ def read(
     keys = _arrays.keys(value)
     if key_type == "text":
         check_hashes(name, keys, padding_key)
+        # `hash_strings` gives int64, so an id from 2**63 up is a plain number too.
+        if keys is not value and keys.size and keys.min() < 0:
+            given = _arrays.as_array(name, value)
+            if given.dtype.kind != "i" and (largest := given.max()) >= 2**63:
+                _refuse_number(name, int(largest))
     return keys, None
 
 
@@ -82,11 +87,15 @@ def check_hashes(name: str, keys: Array, padding_key: int | None) -> None:
         return
     keys = keys.ravel() if padding_key is None else keys[keys != padding_key]
     if len(keys) and keys.min() > -SMALL and keys.max() < SMALL:
-        raise ValueError(
-            f"{name} holds plain numbers, such as {keys[0]}, but the table has text keys, so "
-            f"they would miss the row '{keys[0]}'; pass the ids as strings, as with "
-            "ids.astype(str). An integer stands only for a key from embtier.hash_strings"
-        )
+        _refuse_number(name, keys[0])
+
+
+def _refuse_number(name: str, number: int) -> NoReturn:
+    raise ValueError(
+        f"{name} holds plain numbers, such as {number}, but the table has text keys, so "
+        f"they would miss the row '{number}'; pass the ids as strings, as with "
+        "ids.astype(str). An integer stands only for a key from embtier.hash_strings"
+    )
 
 
 def key_of(name: str, value: Any, key_type: str) -> int:
