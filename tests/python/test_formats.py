@@ -146,9 +146,9 @@ def test_the_first_of_a_repeated_word_stays_as_in_gensim(caplog):
         (b"a 1 2\n3 4\n", "line 2: it has 1 number"),
         (b"a 1 2\nb x 4\n", "line 2: it has 1 number after 'x'"),
         (b"a NA 2\nb 3 4\nc 5 6\n", "line 1: it has 1 number after 'NA'"),
-        (b"0.5 1 2\n1.5 3 4\n", "save a bare matrix as .npy"),
+        (b"0.5 1 2\n1.5 3 4\n", "for a bare matrix give --dense"),
         (b"a 0,1 0,2\n", "a point before decimals"),
-        (b"My vectors\na 1 2\n", "line 1: it ends in 'vectors'"),
+        (b"My word vectors\na 1 2\n", "line 1: it ends in 'vectors'"),
         (b"3 2\na 1 2\nb 3 4\n", "cut short after 2 of 3"),
         (b"1 2\na 1 2\nb 3 4\n", "line 3: more follows"),
         (b"1 99999\na 1\n", "1 to 16,384"),
@@ -227,7 +227,7 @@ def test_arrays_that_are_unclear_or_damaged_are_refused():
     safetensors.numpy.save_file({"a": ROWS}, "a.safetensors")
     for path in "a.npy", "a.npz", "a.safetensors":
         refused("6 values, but --dim is 3", "import", "s", "t", path, "--dim", 3)
-        refused("--key-type does not apply", "import", "s", "t", path, "--key-type", "int32")
+        refused("int64 or text does not apply", "import", "s", "t", path, "--key-type", "int32")
         for size in 7200, 40:
             os.truncate(path, size)
             refused("cut short", "import", "s", "t", path)

@@ -136,7 +136,18 @@ def test_a_row_written_by_its_hash_survives_export_and_later_gets_its_name(store
     assert table.export()[0].tolist() == ["cat"]
 
 
-@pytest.mark.parametrize("ids", [[7], np.array([0, 1001], np.int32), pa.array([7]), 7, [-3]])
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [7],
+        np.array([0, 1001], np.int32),
+        pa.array([7]),
+        7,
+        [-3],
+        [2**63, 7],
+        np.array([2**64 - 2**50], np.uint64),
+    ],
+)
 def test_plain_numbers_on_a_text_table_raise(store, table, ids):
     table.upsert(["7"], [[1, 2]])
     rows = np.ones((*np.shape(ids), 2))
@@ -190,3 +201,22 @@ def test_an_int64_table_reads_digits_as_numbers_and_keeps_the_bits_of_a_uint64(s
         assert np.array_equal(table.lookup(ids), rows_for(5)[[3, 0]])
     assert table.lookup([2**64 - 1, -5], padding_key="-5").tolist() == [[7, 8], [0, 0]]
     assert 2**64 - 1 in table and "7" in table
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_scan_leaves_out_the_ids_that_were_removed_under_it(tmp_path, packed):
+    ids = [f"id {i}" for i in range(3000)]
+    with embtier.open(tmp_path / "store") as store:
+        table = store.create_table("t", 2, key_type="text")
+        table.upsert(ids, rows_for(3000))
+        store.pack() if packed else store.commit()
+        scan = table.scan(10)
+        first = next(scan)[0].tolist()
+        table.remove(ids[100:])
+        table.upsert(ids[:50], rows_for(50))
+        store.commit()
+        batches = [texts.tolist() for texts, _ in scan]
+    assert all(batches)
+    assert sorted(first + [text for batch in batches for text in batch]) == sorted(
+        {*first, *ids[:100]}
+    )

@@ -135,18 +135,19 @@ static bool check_flags(const struct input *input)
         const char *name;
         bool is_given, applies;
     } flags[] = {
-        {"name", request->name, traits & (FORMAT_MANY_TABLES | FORMAT_COLUMNS)},
-        {"keys", request->keys, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
-        {"words", request->words, traits & FORMAT_ARRAYS || is_text_table},
-        {"header", request->header, request->words || is_text_table},
-        {"dense", request->is_dense, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
-        {"key-type", request->key_type != VALUE_OTHER && request->key_type != VALUE_INT64,
+        {"--name", request->name, traits & (FORMAT_MANY_TABLES | FORMAT_COLUMNS)},
+        {"--keys", request->keys, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
+        {"--words", request->words, traits & FORMAT_ARRAYS || is_text_table},
+        {"--header", request->header, request->words || is_text_table},
+        {"--dense", request->is_dense, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
+        {"a --key-type other than int64 or text",
+         request->key_type != VALUE_OTHER && request->key_type != VALUE_INT64,
          traits & FORMAT_FOLDER},
-        {"value-type", request->value_type != VALUE_OTHER, traits & FORMAT_FOLDER},
-        {"integer-words", request->has_integer_words, request->words || traits & FORMAT_TEXT}};
+        {"--value-type", request->value_type != VALUE_OTHER, traits & FORMAT_FOLDER},
+        {"--integer-words", request->has_integer_words, request->words || traits & FORMAT_TEXT}};
     for (size_t i = 0; i < COUNT_OF(flags); i++)
         if (flags[i].is_given && !flags[i].applies)
-            return REFUSE("%s: it is %s, to which --%s does not apply", request->path,
+            return REFUSE("%s: it is %s, to which %s does not apply", request->path,
                           input->format->name, flags[i].name);
     return true;
 }
@@ -235,6 +236,7 @@ bool input_open_next(struct input *input)
     input->noted_spaces = last.noted_spaces;
     input->has_real_word = last.has_real_word;
     input->words_not_utf8 = last.words_not_utf8;
+    input->has_large_key = last.has_large_key;
     input->has_text_id = last.has_text_id;
     input->text_id_is_odd = last.text_id_is_odd;
     memcpy(input->first_text_id, last.first_text_id, sizeof input->first_text_id);
