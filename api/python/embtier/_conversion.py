@@ -7,7 +7,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from ._client import RemoteStore
 from ._optimizers import Optimizer
+from ._remote_table import RemoteTable
 from ._store import Store
 from ._table import Table
 
@@ -16,7 +18,7 @@ COPY_FLOATS = 1 << 22
 Layer = TypeVar("Layer")
 Optimizers: TypeAlias = Optimizer | Mapping[str, Optimizer] | Callable[[str], Optimizer]
 
-_taken: weakref.WeakKeyDictionary[Store, set[str]] = weakref.WeakKeyDictionary()
+_taken: weakref.WeakKeyDictionary[Store | RemoteStore, set[str]] = weakref.WeakKeyDictionary()
 
 
 def excluded_names(exclude: Collection[str], layer_names: Collection[str]) -> Collection[str]:
@@ -65,14 +67,14 @@ def optimizers_by_layer(given: Optimizers, weights: Mapping[str, object]) -> dic
     return {name: by_weight[id(weight)] for name, weight in weights.items()}
 
 
-def taken_names(store: Store) -> set[str]:
+def taken_names(store: Store | RemoteStore) -> set[str]:
     """Return the names of the tables that were converted in this open. The caller adds to them."""
     taken = _taken.setdefault(store, set())
     taken &= set(store)
     return taken
 
 
-def belongs_to_another_model(table: Table) -> str:
+def belongs_to_another_model(table: Table | RemoteTable) -> str:
     return (
         f"table '{table.name}' belongs to a model that was converted earlier in this open store; "
         "give this model its own tables with prefix=, or to resume that one, reopen the store or "
@@ -80,7 +82,7 @@ def belongs_to_another_model(table: Table) -> str:
     )
 
 
-def taken_by_another_model(table: Table) -> str:
+def taken_by_another_model(table: Table | RemoteTable) -> str:
     return (
         f"another model has loaded or trained table '{table.name}', so its rows no longer go with "
         "this model's weights; load a checkpoint into this model, or to use both, give each a "
@@ -89,7 +91,9 @@ def taken_by_another_model(table: Table) -> str:
 
 
 @contextmanager
-def dropping_new_tables_on_failure(store: Store, names: Collection[str]) -> Iterator[set[str]]:
+def dropping_new_tables_on_failure(
+    store: Store | RemoteStore, names: Collection[str]
+) -> Iterator[set[str]]:
     """Yield the names of the store's tables. If the block fails, drop the new ones among `names`.
 
     `names` is read after the failure, so the block may add to it.
@@ -103,7 +107,7 @@ def dropping_new_tables_on_failure(store: Store, names: Collection[str]) -> Iter
         raise
 
 
-def check_room(table: Table, row_count: int) -> None:
+def check_room(table: Table | RemoteTable, row_count: int) -> None:
     """Raise if the table would prune some of the rows that a conversion is about to give it."""
     if 0 < (limit := table.info()["max_rows"]) < row_count:
         raise ValueError(
@@ -119,7 +123,7 @@ def slices(weight: Any) -> Iterator[tuple[Any, Any]]:
         yield np.arange(start, min(start + count, weight.shape[0])), weight[start : start + count]
 
 
-def copy_rows(weight: Any, table: Table, to_float32: Callable[[Any], Any]) -> None:
+def copy_rows(weight: Any, table: Table | RemoteTable, to_float32: Callable[[Any], Any]) -> None:
     check_room(table, weight.shape[0])
     for keys, rows in slices(weight):
         table.upsert(keys, to_float32(rows))

@@ -23,7 +23,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from ._client import RemoteStore
 from ._errors import Error, NotFoundError
+from ._remote_table import RemoteTable
 from ._store import Store
 from ._table import Table
 
@@ -52,7 +54,7 @@ def id_of(name: str) -> str | None:
     return match[1] if match else None
 
 
-def options_digest(table: Table) -> str:
+def options_digest(table: Table | RemoteTable) -> str:
     """Return a digest of the table's name and of the options that it was created with."""
     return hashlib.sha256(repr(table._definition).encode()).hexdigest()[:16]
 
@@ -60,7 +62,7 @@ def options_digest(table: Table) -> str:
 class Hold:
     """A version that the entries of a state dict, and of its copies, keep alive."""
 
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: Store | RemoteStore, name: str) -> None:
         self.store, self.name = store, name
         holds.add(self)
 
@@ -94,6 +96,27 @@ class LocalHold(Hold):
             self._is_permanent = True
 
 
+class RemoteHold(Hold):
+    """A temporary version on every server. Unless it is saved, it goes with this."""
+
+    def __init__(self, store: RemoteStore) -> None:
+        name = new_id()
+        store.tag(name, commit=False, temporary=True)
+        super().__init__(store, name)
+        self._finalizer = weakref.finalize(self, _release_remote, store, name, os.getpid())
+
+    def save(self) -> None:
+        if self._finalizer.alive:
+            self.store.keep(self.name)
+            self._finalizer.detach()
+
+
+def _release_remote(store: RemoteStore, name: str, process: int) -> None:
+    with suppress(Error, OSError):  # A server that has stopped has dropped the version.
+        if process == os.getpid():
+            store.untag(name)
+
+
 def _outlast_the_store(store: Store, _commits: bool) -> None:
     """Keep the versions of the state dicts that exist, since they may be saved after the close."""
     for hold in list(holds):
@@ -118,7 +141,7 @@ def _release(store: Store, name: str) -> None:
             Path(str(store.path), name + UNUSED_SUFFIX).touch()
 
 
-def remove_unused(store: Store) -> None:
+def remove_unused(store: Store | RemoteStore) -> None:
     """Remove the versions of state dicts that outlasted their store, and were never saved."""
     if store.path and not store.readonly:
         for note in Path(store.path).glob(f"{PREFIX}*{UNUSED_SUFFIX}"):
@@ -127,7 +150,9 @@ def remove_unused(store: Store) -> None:
             note.unlink(missing_ok=True)
 
 
-def saved_versions(store: Store, path: str | os.PathLike[str], *more: str) -> list[str]:
+def saved_versions(
+    store: Store | RemoteStore, path: str | os.PathLike[str], *more: str
+) -> list[str]:
     """Return the store's versions that hold the rows of the checkpoints in some files or folders.
 
     It searches the files' bytes, so it reads those of torch.save, safetensors,
@@ -138,7 +163,9 @@ def saved_versions(store: Store, path: str | os.PathLike[str], *more: str) -> li
     return [name for name in store.versions if (id_of(name) or name) in used]
 
 
-def prune_versions(store: Store, path: str | os.PathLike[str], *more: str) -> list[str]:
+def prune_versions(
+    store: Store | RemoteStore, path: str | os.PathLike[str], *more: str
+) -> list[str]:
     """Remove the versions of saved state dicts, except those that these files or folders use.
 
     Name every place that has a checkpoint to keep: the others will no longer load. It leaves the
@@ -178,11 +205,11 @@ def _search(stream: IO[bytes]) -> Iterator[str]:
         yield from (name.decode(errors="replace") for name in _REFERENCE.findall(data))
 
 
-def _files(path: Path, store: Store) -> Iterator[Path]:
+def _files(path: Path, store: Store | RemoteStore) -> Iterator[Path]:
     """Yield the files under a path, without the store's own. An absent or closed folder raises."""
     if not path.is_dir():
         yield path
-    elif not path.samefile(str(store.path)):
+    elif not (store.path and path.samefile(store.path)):
         for child in path.iterdir():
             if child.is_file() or child.is_dir():
                 yield from _files(child, store)

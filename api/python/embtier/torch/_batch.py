@@ -17,12 +17,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import Table, _c, _ids
+from .. import RemoteStore, RemoteTable, Table, _c, _ids
 from .._arrays import address
 from .._batch import Batch as Arguments
 from .._texts import Texts
 from . import _compat
 
+AnyTable: TypeAlias = Table | RemoteTable
 # The texts of each feature's ids, in the order of the layer's features. None stands for no texts.
 FeatureTexts: TypeAlias = Sequence[Texts | None] | None
 
@@ -52,7 +53,7 @@ class Layout:
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[AnyTable],
         modes: Sequence[str],
         padding_key: int | None = None,
         max_norm: float | None = None,
@@ -85,7 +86,7 @@ class Layout:
             _ids.check_hashes(name, keys.cpu().numpy(), self.padding_key)
 
     def call(self, function: Any, features: int | bytes, count: int, *results: object) -> None:
-        self.store._handle.call(function, self.store._pointer, features, count, *results)
+        self.store._call_features(function, features, count, *results)
 
 
 class Batch:
@@ -244,9 +245,15 @@ class Gradients:
         """Return the gradient of the batch's per-sample weights."""
         batch = self.batch
         result = torch.zeros_like(batch.keys, dtype=torch.float32)
+        features = self.features()
+        if isinstance(batch.layout.store, RemoteStore):
+            features[:, ROWS_OUT] = result.data_ptr() + 4 * batch.starts
+            batch.layout.call(_c.weight_gradients, address(features), len(features))
+            return result
         for table, start, feature in zip(
-            batch.layout.tables, batch.starts.tolist(), self.features().tolist(), strict=True
+            batch.layout.tables, batch.starts.tolist(), features.tolist(), strict=True
         ):
+            assert isinstance(table, Table)
             arguments = feature[KEYS : BAG_COUNT + 1] + [feature[GRADIENTS]]
             out = result.data_ptr() + 4 * start
             table._call(_c.weight_gradients, table._pointer, *arguments, out, feature[OPTIONS])

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import NotFoundError, Store
+from .. import NotFoundError, RemoteStore, Store
 from .._store import open as open_store
 from .._store import open_stores
 from ._batch import Layout
@@ -82,7 +82,7 @@ def _reader(path: str) -> Store:
     return store
 
 
-def _path(store: Store) -> str | None:
+def _path(store: Store | RemoteStore) -> str | None:
     return store.path and os.path.realpath(store.path)
 
 

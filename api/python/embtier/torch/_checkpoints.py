@@ -17,6 +17,9 @@ One rank's part of a checkpoint is its *piece*. Saving is a two-phase commit: ea
 pending-000007 until all ranks have made theirs durable, so a checkpoint is complete as soon as any
 rank has renamed its piece. A piece's facts.json holds the number of ranks, and an id that
 distinguishes it from the pieces of a failed attempt.
+
+With tables on servers there is no live store. The versions are on the servers, where rank 0 looks
+after them, and their names end with the random id in directory/servers.id.
 """
 
 from __future__ import annotations
@@ -28,7 +31,7 @@ import re
 import secrets
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from pickle import UnpicklingError
@@ -42,7 +45,9 @@ from .. import (
     LockedError,
     MismatchError,
     NotFoundError,
+    RemoteStore,
     Store,
+    connect,
     hash_strings,
 )
 from .. import open as open_store
@@ -54,6 +59,7 @@ from ._state import as_checkpoint
 
 MARKER = "embtier-checkpoints"
 METADATA_FILE = "facts.json"
+SERVERS_FILE = "servers.id"
 
 
 class Checkpoints:
@@ -76,7 +82,8 @@ class Checkpoints:
         self.keep = keep
         self._ranks, self._rank_dir = Ranks(), self.directory
         self._partitioner: Partitioner | None = None
-        self._store: Store | None = None
+        self._store: Store | RemoteStore | None = None
+        self._suffix = ""  # What follows the number in the names of the versions.
         # The piece of the opened checkpoint from which this rank loads its dense state.
         self._piece = self.directory
         self._is_resharded = False
@@ -107,8 +114,62 @@ class Checkpoints:
                     self._prepare_and_lock(held)
             return self._open(number, options)
 
-    def _open(self, number: int | None, options: dict[str, Any]) -> Store:
-        readonly, ranks = options.get("readonly"), self._ranks
+    def connect(
+        self, servers: Sequence[str], number: int | None = None, **options: Any
+    ) -> RemoteStore:
+        """Connect to parameter servers, and return them to a checkpoint: by default the newest.
+
+        If there is none, they return to what they held when this directory first connected. What
+        they hold now is set aside first, as the version "unsaved-ID". This affects all their
+        clients, so one job should call it, before its other workers start.
+
+        The options are those of `embtier.connect`.
+        """
+        ranks = self._ranks
+        with ExitStack() as held:
+            with ranks.failing_together("connect()"):
+                self._prepare_and_lock(held)
+                store = connect(servers, **options)
+            number, _, pieces, _ = self._choose(number, readonly=False)
+            with ranks.failing_together():
+                suffix = self._roll_back_servers(store, number) if ranks.rank == 0 else ""
+        self._adopt(store, number, pieces, ranks.gather_objects(suffix)[0])
+        return store
+
+    def _roll_back_servers(self, store: RemoteStore, number: int | None) -> str:
+        """Return the suffix of this directory's versions."""
+        file = self.directory / SERVERS_FILE
+        if not file.exists():
+            if number is not None:
+                raise MismatchError(
+                    f"the checkpoints in {self.directory} are not of servers; open them with "
+                    "open_store(), or use another directory"
+                )
+            suffix = f"-{secrets.token_hex(4)}"
+            store.tag(f"start{suffix}")
+            with _scratch(self._rank_dir) as scratch:
+                (scratch / SERVERS_FILE).write_text(suffix)
+                _sync(scratch / SERVERS_FILE)
+                (scratch / SERVERS_FILE).rename(file)
+            _sync(self.directory)
+            return suffix
+        suffix = file.read_text()
+        version = f"start{suffix}" if number is None else f"checkpoint-{number:06}{suffix}"
+        if version not in store.versions:
+            raise NotFoundError(
+                f"the rows of {self.directory} are in the version '{version}', which not all of "
+                f"{store.servers} have; start the servers on the stores that this run used, or "
+                "begin a new run in another directory"
+            )
+        store.tag(f"unsaved{suffix}")
+        store.rollback(version)
+        return suffix
+
+    def _choose(
+        self, number: int | None, readonly: bool
+    ) -> tuple[int | None, dict[str, Any], list[Path], int]:
+        """Return the number, metadata and pieces of the checkpoint to open, and the last number."""
+        ranks = self._ranks
         finished = self._finished()
         if number is None and finished:
             number = max(finished)
@@ -123,6 +184,23 @@ class Checkpoints:
         with ranks.failing_together():
             pieces = [] if number is None else self._pieces(number, metadata)
         self._is_resharded = metadata.get("ranks", 1) != ranks.size
+        return number, metadata, pieces, max(finished, default=0)
+
+    def _adopt(
+        self, store: Store | RemoteStore, number: int | None, pieces: list[Path], suffix: str = ""
+    ) -> None:
+        self._piece, self._suffix = pieces[0] if pieces else self.directory, suffix
+        self._store, self._opened, self._needs_load = store, number, number is not None
+        self._not_loaded = set()
+
+    def _open(self, number: int | None, options: dict[str, Any]) -> Store:
+        readonly, ranks = bool(options.get("readonly")), self._ranks
+        if (self.directory / SERVERS_FILE).exists():
+            raise MismatchError(
+                f"the rows of {self.directory} are on servers; call connect() in place of "
+                "open_store()"
+            )
+        number, metadata, pieces, newest = self._choose(number, readonly)
         if readonly and self._is_resharded:
             raise MismatchError(
                 f"checkpoint {number} is of {len(pieces)} ranks, so {ranks.size} cannot read it in "
@@ -133,13 +211,9 @@ class Checkpoints:
                 with ranks.failing_together():
                     store = on_failure.enter_context(_open_piece(pieces[0], options))
             else:
-                store = self._resume(
-                    pieces, metadata, max(finished, default=0), options, on_failure
-                )
+                store = self._resume(pieces, metadata, newest, options, on_failure)
             on_failure.pop_all()
-        self._piece = pieces[0] if pieces else self.directory
-        self._store, self._opened, self._needs_load = store, number, number is not None
-        self._not_loaded = set()
+        self._adopt(store, number, pieces)
         return store
 
     def load(self, **objects: Any) -> dict[str, Any]:
@@ -193,10 +267,11 @@ class Checkpoints:
         numbers = sorted(self._finished())
         number = max(numbers, default=0) + 1
         name = f"checkpoint-{number:06}"
-        with ranks.failing_together(), as_checkpoint(store, name):
+        with ranks.failing_together(), as_checkpoint(store, name + self._suffix):
             state = self._state(store, things)
+        meta = store.meta if isinstance(store, Store) else b""
         ids, metas = zip(
-            *ranks.gather_objects((secrets.token_hex(8), int(hash_strings(store.meta)))),
+            *ranks.gather_objects((secrets.token_hex(8), int(hash_strings(meta)))),
             strict=True,
         )
         metadata = {"ranks": ranks.size, "id": ids[0], "same_meta": len(set(metas)) == 1}
@@ -207,7 +282,8 @@ class Checkpoints:
             if self._rank_dir != self.directory:
                 (new / METADATA_FILE).write_text(json.dumps(metadata))
                 _sync(new / METADATA_FILE)
-            store.tag(name)
+            if self._keeps_versions:
+                store.tag(name + self._suffix)
             _sync(new)
             if pending.exists():
                 pending.rename(scratch / "failed")
@@ -221,7 +297,11 @@ class Checkpoints:
             self._keep_only(store, [*numbers, number][-self.keep if self.keep else 0 :])
         return number
 
-    def _state(self, store: Store, things: dict[str, Any]) -> dict[str, Any]:
+    @property
+    def _keeps_versions(self) -> bool:
+        return isinstance(self._store, Store) or self._ranks.rank == 0
+
+    def _state(self, store: Store | RemoteStore, things: dict[str, Any]) -> dict[str, Any]:
         if store.readonly:
             raise RuntimeError("the store was opened with readonly=True, so nothing can be saved")
         models = {name for name, each in things.items() if isinstance(each, torch.nn.Module)}
@@ -238,7 +318,7 @@ class Checkpoints:
                 state["values"][name] = each
         return state
 
-    def _check(self, things: dict[str, Any]) -> Store:
+    def _check(self, things: dict[str, Any]) -> Store | RemoteStore:
         if self._store is None:
             raise RuntimeError("call open_store() first, and build the model on that store")
         for name, each in things.items():
@@ -248,7 +328,8 @@ class Checkpoints:
                         f"table '{layer._layout.tables[0].name}' of {name} is not in the store "
                         "that open_store() gave, so no checkpoint would hold its rows"
                     )
-                self._check_layer(layer)
+                if isinstance(self._store, Store):
+                    self._check_layer(layer)
         return self._store
 
     def _check_layer(self, layer: Layer) -> None:
@@ -434,17 +515,17 @@ class Checkpoints:
         # That is why `partial` is safe.
         reshard(stores, into, self._partitioner, drop_meta=drop_meta, partial=True)
 
-    def _keep_only(self, store: Store, numbers: list[int]) -> None:
+    def _keep_only(self, store: Store | RemoteStore, numbers: list[int]) -> None:
         for rank_dir in self._own_rank_dirs():
             pieces = self._list([rank_dir], "checkpoint|pending")
             old = [path for number, path in pieces if number not in numbers]
             old += [path for (number, _), path in _replaced(rank_dir) if number < numbers[0]]
             if old:
                 _remove(rank_dir, old)
-        for name in store.versions:
-            if (match := re.fullmatch(r"checkpoint-(\d{6,})", name)) and int(
-                match[1]
-            ) not in numbers:
+        for name in store.versions if self._keeps_versions else ():
+            match = re.fullmatch(rf"checkpoint-(\d{{6,}}){self._suffix}", name)
+            is_start = self._suffix and name == f"start{self._suffix}"
+            if is_start or (match and int(match[1]) not in numbers):
                 store.untag(name)
 
 

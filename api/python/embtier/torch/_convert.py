@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import ExistsError, Normal, Store, Table, shard_keys
+from .. import ExistsError, Normal, RemoteStore, Store, shard_keys
 from .._conversion import (
     Optimizers,
     belongs_to_another_model,
@@ -23,6 +23,7 @@ from .._conversion import (
     taken_names,
 )
 from . import _compat, _torchrec
+from ._batch import AnyTable
 from ._layer import Layer
 from ._modules import Embedding, EmbeddingBag
 from ._ranks import ranks_of
@@ -34,7 +35,7 @@ Dense: TypeAlias = nn.Embedding | nn.EmbeddingBag
 
 def convert(
     model: Model,
-    store: Store,
+    store: Store | RemoteStore,
     optimizer: Optimizers,
     *,
     prefix: str = "",
@@ -66,7 +67,7 @@ def convert(
     optimizers = optimizers_by_layer(
         optimizer, {name: each.weight for name, each in layers.items()}
     )
-    tables: dict[int, Table] = {}  # Keyed by id(weight).
+    tables: dict[int, AnyTable] = {}  # Keyed by id(weight).
     replacements: dict[int, Layer] = {}  # Keyed by id(layer).
     taken = taken_names(store)
     with dropping_new_tables_on_failure(store, [prefix + name for name in layers]) as existing:
@@ -105,7 +106,7 @@ def _meta_options(model: nn.Module, name: str, given: Mapping[str, Any]) -> dict
     return {"initializer": Normal(std=1), **given}
 
 
-def _fill(table: Table, layer: Dense, sharded: bool) -> None:
+def _fill(table: AnyTable, layer: Dense, sharded: bool) -> None:
     count = 0
 
     def upsert(keys: Any, rows: Tensor) -> None:
@@ -190,7 +191,7 @@ def _find_obstacle(layer: Dense, other_parameters: dict[int, str]) -> str | None
     return None
 
 
-def _replacement(layer: Dense, table: Table, sharded: bool) -> Layer:
+def _replacement(layer: Dense, table: AnyTable, sharded: bool) -> Layer:
     new: Embedding | EmbeddingBag
     if isinstance(layer, nn.Embedding):
         new = (ShardedEmbedding if sharded else Embedding)(table, layer.padding_idx, layer.max_norm)

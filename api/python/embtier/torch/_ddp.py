@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel.distributed import DistributedDataParallel
 
+from .. import RemoteTable
 from . import _compat
 from ._compat import uncompiled
 from ._gradient import PendingGradient, all_pending_gradients
@@ -62,7 +63,7 @@ def _on_child(parent: Any, name: str, child: Any) -> None:
     if anchors and not any(p.requires_grad and p not in anchors for p in reduced):
         raise RuntimeError(
             "this model has no dense parameter to train, so it needs no DistributedDataParallel; "
-            "use it unwrapped, as sharded layers average their own gradients"
+            "use it unwrapped, as sharded and remote tables are shared without it"
         )
     _add_hooks(parent)
 
@@ -74,7 +75,8 @@ def _add_hooks(ddp: DistributedDataParallel) -> None:
 
 
 def _would_diverge(ddp: DistributedDataParallel, pending: PendingGradient) -> bool:
-    return ddp.process_group.size() > 1 and not isinstance(pending, Shard)
+    is_shared = isinstance(pending, Shard) or isinstance(pending.table, RemoteTable)
+    return ddp.process_group.size() > 1 and not is_shared
 
 
 def _wait(ddp: Any, sync_point: str) -> None:
@@ -115,7 +117,11 @@ def _after_forward(ddp: DistributedDataParallel, arguments: object, output: obje
 
     def finish(backward_pass: int) -> None:
         for pending in all_pending_gradients():
-            if pending._last_pass == backward_pass and _would_diverge(ddp, pending):
+            if pending._last_pass != backward_pass:
+                continue
+            if isinstance(pending.table, RemoteTable):
+                pending.workers = ddp.process_group.size()
+            elif _would_diverge(ddp, pending):
                 pending.clear()
                 pending.refuse_replicas("DistributedDataParallel")
         if ranks := by_group.get(ddp.process_group):

@@ -23,11 +23,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .. import Table
+from .. import RemoteTable
 from .._texts import Texts
 from . import _compat
 from ._anchor import check, guard, is_anchor, values_for_ranks
-from ._batch import FeatureGradient, coalesce, gradient_norm
+from ._batch import AnyTable, FeatureGradient, coalesce, gradient_norm
 from ._compat import uncompiled
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ _table_numbers = itertools.count()
 class PendingGradient:
     """The gradient that the next step will apply to one table, from all modules that use it."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: AnyTable) -> None:
         self.table = table
         self._value_number = next(_table_numbers)
         self.anchor_values: Sequence[float] = values_for_ranks(self._value_number)
@@ -70,6 +70,8 @@ class PendingGradient:
         # The texts of the keys in `parts`, which the step stores in a text table.
         self.texts: list[Texts | None] = []
         self.scale = 1.0
+        # Under DDP, the ranks that each apply their own gradient to this remote table.
+        self.workers = 1
         # The cached L2 norm of `parts`, before `scale`.
         self._norm: float | None = None
         self._zeroed = False
@@ -182,6 +184,13 @@ class PendingGradient:
     def norm(self, order: float = 2) -> float:
         if not self.parts or self._zeroed:
             return 0.0
+        if self.workers > 1:
+            raise RuntimeError(
+                f"table '{self.table.name}' is on servers, so each rank of DistributedDataParallel "
+                "has its own gradient for it, and clipping or GradScaler would treat the ranks' "
+                "dense weights differently; clip embtier.torch.dense_parameters(model) and train "
+                "with no GradScaler, or use sharded layers"
+            )
         if order != 2:
             rows = self._summed()
             return float(torch.linalg.vector_norm(rows, order)) if len(rows) else 0.0
@@ -221,6 +230,12 @@ class PendingGradient:
             self.refuse_replicas("an all_reduce of its gradient")
 
     def refuse_replicas(self, cause: str) -> NoReturn:
+        if isinstance(self.table, RemoteTable):
+            raise RuntimeError(
+                f"table '{self.table.name}' is on servers, where each worker takes its own steps, "
+                f"so it cannot train under {cause}; use DistributedDataParallel, or sharded layers "
+                "on a store for each rank"
+            )
         raise RuntimeError(
             f"table '{self.table.name}' is not sharded, so under {cause} each rank would train its "
             "own copy, and the copies would drift apart; use embtier.torch's ShardedEmbeddingBag, "
@@ -361,7 +376,7 @@ _hidden: weakref.WeakKeyDictionary[torch.optim.Optimizer, dict[torch.Tensor, tor
 )
 
 
-def pending_gradient_of(table: Table) -> PendingGradient:
+def pending_gradient_of(table: AnyTable) -> PendingGradient:
     """Return the one PendingGradient that all unsharded layers of a table share."""
     _watch_other_optimizers()
     return _pending_gradients.setdefault(id(table), PendingGradient(table))

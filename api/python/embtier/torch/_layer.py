@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import ExistsError, Table, _c, _columns, _ids
+from .. import ExistsError, _c, _columns, _ids
 from .._batch import Key
 from .._conversion import taken_by_another_model
 from .._versions import remove_unused
 from . import _anchor, _by_name, _compat, _state
-from ._batch import Batch, FeatureTexts, Gradients, Layout
+from ._batch import AnyTable, Batch, FeatureTexts, Gradients, Layout
 from ._gradient import pending_gradient_of
 from ._inputs import as_ids, has_lists, is_tracing, read_ids
 
@@ -30,7 +30,7 @@ class Layer(torch.nn.Module):
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[AnyTable],
         modes: Sequence[str],
         padding_idx: Key | None,
         max_norm: float | None,
@@ -290,9 +290,9 @@ def _padding_key(padding_idx: Key | None, key_types: Sequence[str]) -> int | Non
     return keys.pop()
 
 
-def _check(tables: Sequence[Table], modes: Sequence[str], max_norm: float | None) -> None:
+def _check(tables: Sequence[AnyTable], modes: Sequence[str], max_norm: float | None) -> None:
     for table, mode in zip(tables, modes, strict=True):
-        if not isinstance(table, Table):
+        if not isinstance(table, AnyTable):
             raise TypeError(
                 f"expected an embtier.Table, not {type(table).__name__}; "
                 "make one with store.create_table(name, dim)"

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import Optimizer, Store, Table
+from .. import Optimizer, RemoteStore, Store
 from .._batch import Key
 from .._conversion import dropping_new_tables_on_failure
 from . import _by_name, _torchrec
-from ._batch import FeatureTexts, Layout
+from ._batch import AnyTable, FeatureTexts, Layout
 from ._inputs import (
     Bags,
     as_ids,
@@ -39,7 +39,7 @@ class _OneTable(Layer):
     sparse = False  # An anchor's grad is dense.
 
     @property
-    def table(self) -> Table:
+    def table(self) -> AnyTable:
         return self._layout.tables[0]
 
     @property
@@ -66,7 +66,7 @@ class Embedding(_OneTable, nn.Embedding):  # type: ignore[misc, override]
 
     def __init__(
         self,
-        table: Table,
+        table: AnyTable,
         padding_idx: Key | None = None,
         max_norm: float | None = None,
         *,
@@ -103,7 +103,7 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):  # type: ignore[misc, override]
 
     def __init__(
         self,
-        table: Table,
+        table: AnyTable,
         mode: str = "mean",
         *,
         include_last_offset: bool = False,
@@ -144,7 +144,7 @@ class EmbeddingBagCollection(Layer):
 
     def __init__(
         self,
-        tables: Mapping[str, Table],
+        tables: Mapping[str, AnyTable],
         mode: str | Mapping[str, str] = "sum",
         *,
         is_weighted: bool = False,
@@ -167,7 +167,7 @@ class EmbeddingBagCollection(Layer):
         self._dims = [table.dim for table in tables.values()]
 
     @property
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, AnyTable]:
         """Each feature's table."""
         return dict(zip(self._features, self._layout.tables, strict=True))
 
@@ -175,7 +175,7 @@ class EmbeddingBagCollection(Layer):
     def from_configs(
         cls: type[Collection],
         configs: Sequence[Any],
-        store: Store,
+        store: Store | RemoteStore,
         optimizer: Optimizer,
         *,
         is_weighted: bool = False,
@@ -185,7 +185,7 @@ class EmbeddingBagCollection(Layer):
 
         table_options: more arguments of `Store.create_table`, such as exist_ok=True to resume.
         """
-        tables: dict[str, Table] = {}
+        tables: dict[str, AnyTable] = {}
         modes: dict[str, str] = {}
         with dropping_new_tables_on_failure(store, [config.name for config in configs]):
             for config in configs:

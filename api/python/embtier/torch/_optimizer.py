@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import RemoteTable
 from . import _compat
 from ._anchor import is_anchor
 from ._batch import Step, apply
@@ -156,7 +157,8 @@ class Optimizer(torch.optim.Optimizer):
 
         A store's tables change atomically: if a gradient is not finite, none of them changes, nor
         does a dense parameter, and this raises. With sharded tables every rank must call it, and a
-        gradient that is not finite stops the step on all ranks.
+        gradient that is not finite stops the step on all ranks. With remote tables, each worker's
+        step is its own, and waits for no other's.
         """
         loss = None
         if closure is not None:
@@ -215,7 +217,7 @@ class Optimizer(torch.optim.Optimizer):
         for pending, rate in zip(self._pending_gradients, self._current_rates(), strict=True):
             if pending.is_due():
                 due.append(pending)
-                step = (pending.parts, rate, pending.scale, pending.texts)
+                step = (pending.parts, rate, pending.scale / pending.workers, pending.texts)
                 by_store.setdefault(id(pending.table.store), []).append(step)
         # One table is enough to notice a write to all parameters. All ranks pick the same shard.
         if due:
@@ -224,7 +226,14 @@ class Optimizer(torch.optim.Optimizer):
             if layer._rivals and layer._pending_gradients[0] in due:
                 layer._displace_rivals()
         for store, steps in by_store.items():
-            apply(steps)
+            try:
+                apply(steps)
+            except BaseException:
+                # Some servers may have taken the step, so another try must not repeat it.
+                for pending in due:
+                    if isinstance(pending.table, RemoteTable):
+                        pending.clear()
+                raise
             for pending in self._pending_gradients:
                 if id(pending.table.store) == store:
                     pending.clear()

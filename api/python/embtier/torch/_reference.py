@@ -21,11 +21,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import Table
+from .. import RemoteTable, Table
 from .._arrays import Array
 from .._ids import Ids
 from .._texts import Texts
 from .._versions import options_digest
+from ._batch import AnyTable
 
 MAGIC = b"embtier rows 1\n"
 SIZE = 1 << 16
@@ -64,31 +65,37 @@ class Reference:
         return Ids(keys.copy(), texts), records
 
 
-def describe(table: Table, rank_and_size: tuple[int, int], version: str | None) -> torch.Tensor:
+def describe(table: AnyTable, rank_and_size: tuple[int, int], version: str | None) -> torch.Tensor:
     """Return a reference to a table, which is that shard of that many."""
     keys, rows = _sample(table)
     metadata = {
         "version": version,
-        "store": table.store.path,
-        "commit": table.store.stats()["commit"],
+        **_origin(table),
         "name": table.name,
         "key_type": table.key_type,
         "options": options_digest(table),
         "optimizer": type(table.optimizer).__name__,
         "waiting_keys": table.info()["waiting_keys"],
-        "record": table.state_dtype(stored=True).descr,
         "place": rank_and_size,
         "sampled": len(keys),
         "table": _fingerprint(table, rows),
     }
     data = bytearray(MAGIC + json.dumps(metadata).encode() + b"\n" + keys.astype("<i8").tobytes())
     data = (data + checksums(rows).tobytes()).ljust(SIZE, b"\0")
-    if table.store.path is None:
+    if isinstance(table, Table) and table.store.path is None:
         keys, records = table._export_keys(state=True, stored=True, skip_damaged=False)
         data += keys.tobytes() + records.tobytes()
         if (texts := table._texts_to_copy(keys)) is not None:
             data += texts.pack().tobytes()
     return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def _origin(table: AnyTable) -> dict[str, Any]:
+    if isinstance(table, RemoteTable):
+        first, *others = table.store.servers
+        return {"store": f"the {1 + len(others)} servers from {first} on", "is_remote": True}
+    record = table.state_dtype(stored=True).descr
+    return {"store": table.store.path, "commit": table.store.stats()["commit"], "record": record}
 
 
 def parse(entry: object) -> Reference | None:
@@ -115,7 +122,7 @@ def checksums(rows: Array) -> Array:
     return np.array([zlib.crc32(row) for row in rows], "<u4")
 
 
-def differences(table: Table, rank_and_size: tuple[int, int], reference: Reference) -> list[str]:
+def differences(table: AnyTable, rank_and_size: tuple[int, int], reference: Reference) -> list[str]:
     """Return the ways in which the table does not match the reference's fingerprint."""
     now = _fingerprint(table, table.lookup(Ids(reference.sampled_keys.copy())))
     saved = dict(reference.metadata["table"])
@@ -132,7 +139,7 @@ def differences(table: Table, rank_and_size: tuple[int, int], reference: Referen
     ]
 
 
-def _sample(table: Table) -> tuple[Array, Array]:
+def _sample(table: AnyTable) -> tuple[Array, Array]:
     wanted = max(1, min(SAMPLE_ROWS, SAMPLE_FLOATS // table.dim))
     keys, rows = np.empty(0, np.int64), np.empty((0, table.dim), np.float32)
     for more_keys, more_rows in table._scan_keys(wanted):
@@ -143,7 +150,7 @@ def _sample(table: Table) -> tuple[Array, Array]:
     return keys[order], rows[order]
 
 
-def _fingerprint(table: Table, sampled_rows: Array) -> dict[str, Any]:
+def _fingerprint(table: AnyTable, sampled_rows: Array) -> dict[str, Any]:
     return {
         "dim": table.dim,
         "dtype": table.dtype,

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from .. import MismatchError, NotFoundError, Table
+from .. import MismatchError, NotFoundError, RemoteTable, Table
 from .. import open as open_store
 from .._arrays import Array
 from .._ids import Ids
@@ -30,6 +30,7 @@ def restore(pending: PendingGradient, reference: Reference, key_count: int | Non
     `key_count` is set if the layer was converted, so that its ids run from 0 to key_count - 1.
     """
     table, rank_and_size = pending.table, pending.rank_and_size
+    assert isinstance(table, Table)
     store, saved = table.store, reference.metadata
     if saved["table"]["dim"] != table.dim:
         raise MismatchError(
@@ -61,7 +62,7 @@ def restore(pending: PendingGradient, reference: Reference, key_count: int | Non
         is_whole = rank_and_size[1] == reference.shards == 1
         if version:
             source = source_in(str(store.path), version)
-        elif is_whole and saved["store"] and "name" in saved:
+        elif is_whole and saved["store"] and "name" in saved and not saved.get("is_remote"):
             # Without a version, only the fingerprint can vouch for either table.
             needs_copy = reference.version or differences(table, rank_and_size, reference)
             if needs_copy:
@@ -77,6 +78,25 @@ def restore(pending: PendingGradient, reference: Reference, key_count: int | Non
         return _copy(table, _rows(source, reference, stored), reference, stored)
 
 
+def restore_remote(table: RemoteTable, reference: Reference, is_rolled_back: bool) -> None:
+    """Roll a table's servers back to the saved rows, or raise unless they hold those already."""
+    store, version = table.store, reference.version
+    is_same_table = reference.metadata.get("options") == options_digest(table)
+    if is_same_table and is_rolled_back:
+        return
+    # A name that a person chose, or a local checkpoint's, may stand for other rows here.
+    is_own = version and (id_of(version) or reference.metadata.get("is_remote"))
+    if version and is_own and is_same_table and not store.readonly and version in store.versions:
+        store.rollback(version, [table.name])
+    elif found := differences(table, (0, 1), reference):
+        raise MismatchError(
+            f"table '{table.name}' does not hold the rows that were saved: it has "
+            f"{'; '.join(found)}. They were in the version '{version}' of "
+            f"{reference.metadata['store']}. Serve those stores with --writable, or split that "
+            "version's rows with 'embtier reshard' and serve the shards"
+        )
+
+
 def check(pending: PendingGradient, reference: Reference) -> None:
     """Raise MismatchError unless the table matches the reference's fingerprint."""
     table, rank_and_size = pending.table, pending.rank_and_size
@@ -88,7 +108,12 @@ def check(pending: PendingGradient, reference: Reference) -> None:
     if not found:
         return
     saved = reference.metadata
-    if reference.version is None:
+    if saved.get("is_remote"):
+        remedy = (
+            f"They are in the version '{reference.version}' of {saved['store']}. Snapshot that "
+            "version of each server's store, and join the snapshots with embtier.reshard"
+        )
+    elif reference.version is None:
         remedy = (
             f"That state dict only refers to commit {saved['commit']} of {saved['store']}. Open "
             "that store, or a snapshot of it, at that commit"

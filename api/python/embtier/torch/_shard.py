@@ -24,7 +24,7 @@ from .._functions import Partitioner, shard_keys
 from .._ids import Ids
 from .._texts import Texts
 from ._anchor import values_for_shards
-from ._batch import Batch, FeatureGradient, Gradients, Layout, call_all
+from ._batch import AnyTable, Batch, FeatureGradient, Gradients, Layout, call_all
 from ._gradient import CLAMPS, PendingGradient, register
 from ._ranks import Ranks, Request, TableId
 from ._route import Route
@@ -44,6 +44,8 @@ class Shard(PendingGradient):
     `parts` holds the gradients that have been delivered to this rank. `_unsent` holds those that
     this rank computed, and has yet to send to the owners of their keys.
     """
+
+    table: Table
 
     def __init__(
         self,
@@ -193,12 +195,17 @@ class Shard(PendingGradient):
 
 
 def shard_of(
-    table: Table,
+    table: AnyTable,
     ranks: Ranks,
     partitioner: Partitioner | None,
     anchor: Tensor,
     max_norm: float | None,
 ) -> Shard:
+    if not isinstance(table, Table):
+        raise TypeError(
+            f"table '{table.name}' is spread over servers already; use Embedding, EmbeddingBag or "
+            "EmbeddingBagCollection on every rank"
+        )
     shard = ranks.shards.get((ranks.number_of(table.store), table.name))
     if shard is None or shard.table is not table:
         shard = Shard(table, ranks, partitioner, anchor, max_norm)

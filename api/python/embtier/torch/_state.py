@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import ExistsError, MismatchError, Store
+from .. import ExistsError, MismatchError, RemoteStore, RemoteTable, Store
 from .._conversion import taken_by_another_model
-from .._versions import Hold, LocalHold
+from .._versions import Hold, LocalHold, RemoteHold
 from . import _reference, _restore
 from ._entry import Entry
 from ._gradient import PendingGradient
@@ -32,11 +32,13 @@ if TYPE_CHECKING:
 # The largest table, as float32, that save_pretrained writes out for a stock layer to load.
 PRETRAINED_BYTES = 1 << 30
 
-_checkpoint: ContextVar[tuple[Store, str] | None] = ContextVar("checkpoint", default=None)
+_checkpoint: ContextVar[tuple[Store | RemoteStore, str] | None] = ContextVar(
+    "checkpoint", default=None
+)
 
 
 @contextmanager
-def as_checkpoint(store: Store, version: str) -> Iterator[None]:
+def as_checkpoint(store: Store | RemoteStore, version: str) -> Iterator[None]:
     """Declare that the store's rows are those of a version that the caller looks after.
 
     A state dict then names that version, and loading one only checks it.
@@ -48,7 +50,7 @@ def as_checkpoint(store: Store, version: str) -> Iterator[None]:
         _checkpoint.reset(token)
 
 
-def _checkpoint_version(store: Store) -> str | None:
+def _checkpoint_version(store: Store | RemoteStore) -> str | None:
     checkpoint = _checkpoint.get()
     return checkpoint[1] if checkpoint and checkpoint[0] is store else None
 
@@ -110,7 +112,7 @@ def save(layer: Layer, destination: dict[str, Any], prefix: str, keep_vars: bool
     conflict = layer._conflict if is_displaced else None
     store, hold = layer._layout.store, None
     version = _checkpoint_version(store) or store._version
-    if store.path is None:
+    if store.path is None and not isinstance(store, RemoteStore):
         _check_can_carry(layer)
     elif version is None and not store.readonly:
         hold = _hold_for(layer, destination)
@@ -152,6 +154,8 @@ def _hold_for(layer: Layer, destination: dict[str, Any]) -> Hold:
             if hold in own:
                 break
             return hold
+    if isinstance(store, RemoteStore):
+        return RemoteHold(store)
     return ShardedHold(store, ranks) if ranks else LocalHold(store)
 
 
@@ -208,7 +212,9 @@ def _load_table(layer: Layer, pending: PendingGradient, entry: object) -> None:
         )
     table = pending.table
     is_change = layer._rivals and _reference.differences(table, pending.rank_and_size, reference)
-    if _checkpoint_version(table.store):
+    if isinstance(table, RemoteTable):
+        _restore.restore_remote(table, reference, bool(_checkpoint_version(table.store)))
+    elif _checkpoint_version(table.store):
         _restore.check(pending, reference)
     else:
         key_count = getattr(layer, "num_embeddings", None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import Table, Uniform
+from .. import RemoteTable, Table, Uniform
 
 _DTYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
 
@@ -22,7 +22,7 @@ class Config:
     feature_names: list[str]
 
 
-def configs_of(tables: Mapping[str, Table]) -> list[Config]:
+def configs_of(tables: Mapping[str, Table | RemoteTable]) -> list[Config]:
     configs = {table: Config(table.name, table.dim, []) for table in tables.values()}
     for feature, table in tables.items():
         configs[table].feature_names.append(feature)
