@@ -70,7 +70,11 @@ def connect(
             raise ValueError("a Unix socket has no TLS; give either its path or ssl")
         tls = _tls(ssl_ca_certs, ssl_certfile, ssl_keyfile)
     password = password or os.environ.get("EMBTIER_PASSWORD")
-    return RemoteStore(Servers(addresses, password, tls, timeout, not isinstance(host, str)))
+    arguments: dict[str, Any] = {"host": host, "port": port, "unix_socket_path": unix_socket_path}
+    arguments |= {"timeout": timeout, "ssl": ssl, "ssl_ca_certs": ssl_ca_certs}
+    arguments |= {"ssl_certfile": ssl_certfile, "ssl_keyfile": ssl_keyfile}
+    servers = Servers(addresses, password, tls, timeout, not isinstance(host, str))
+    return RemoteStore(servers, arguments)
 
 
 def _address(server: FilePath) -> tuple[str, int] | str:
@@ -114,8 +118,9 @@ class RemoteStore(BaseStore):
     path = gpu_device = _version = None
     closed = False
 
-    def __init__(self, servers: Servers) -> None:
+    def __init__(self, servers: Servers, arguments: dict[str, Any]) -> None:
         self._servers = servers
+        self._arguments = arguments  # For `connect` in another process, without the password.
         self._tables: dict[str, RemoteTable] = {}
         self._by_pointer: dict[int, RemoteTable] = {}  # It has replaced tables too.
 

@@ -3,8 +3,11 @@ import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+sys.path.append(str(Path(__file__).parents[1] / "serve"))  # For served.py.
 
 # Not importorskip, which is an error in the conftest of a directory named on the command line.
 collect_ignore_glob = [] if importlib.util.find_spec("tensorflow") else ["*.py"]
@@ -53,3 +56,5 @@ def _repeatable_keras():
     import keras
 
     keras.utils.set_random_seed(7)
+    # Otherwise the MirroredStrategy of one test would take the next one's sums for its own.
+    tf.distribute.MirroredStrategy._collective_key_base += 1000

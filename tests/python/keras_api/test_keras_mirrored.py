@@ -23,7 +23,7 @@ from embtier.keras import Embedding, EmbeddingBag
 ADAM = embtier.Adam(lr=0.1)  # It would show a second step, or gradients that were not summed first.
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def mirrored():
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
@@ -111,3 +111,18 @@ def test_a_converted_model_is_saved_and_loaded(store, mirrored, tmp_path):
     with embtier.open(None) as other, mirrored.scope():
         loaded = embtier.keras.load_model(tmp_path / "model.keras", other)
         assert train(loaded) == train(model) and state(other["t"]) == state(store["t"])
+
+
+def test_strategies_that_cannot_join_the_gradients_raise(store, mirrored, monkeypatch):
+    layer = Embedding(filled(store))
+    # A real strategy of either kind would wait for its other machines, or for a TPU.
+    monkeypatch.setattr(mirrored.extended, "_in_multi_worker_mode", lambda: True)
+    with mirrored.scope():
+        for use in lambda: Embedding(store["t"]), lambda: layer(IDS):
+            with pytest.raises(RuntimeError, match=r"cannot join.*ParameterServerStrategy"):
+                use()
+    monkeypatch.setattr(
+        tf.distribute, "get_strategy", lambda: object.__new__(tf.distribute.TPUStrategy)
+    )
+    with pytest.raises(RuntimeError, match=r"a TPU cannot.*MirroredStrategy"):
+        Embedding(store["t"])

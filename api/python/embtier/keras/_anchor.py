@@ -18,11 +18,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .. import ExistsError, Table
+from .. import ExistsError
 from .._arrays import Array
 from .._conversion import taken_by_another_model
 from .._texts import Texts
-from ._graph import Tensor
+from ._graph import AnyTable, Tensor
 from ._strategies import check_strategy, replica_number
 
 HOW_TO_WRITE = "write rows with layer.table.upsert(keys, rows)"
@@ -36,7 +36,7 @@ HOW_TO_CONSTRAIN = "to bound the rows' norm, give the layer max_norm"
 class TrainedTable:
     """The table behind an anchor, and the layer's training state for it."""
 
-    table: Table
+    table: AnyTable
     learning_rate: Any
     max_norm: float | None
     # The (keys, gradients) of earlier passes, kept until the last of gradient_accumulation_steps.

@@ -13,21 +13,22 @@ from typing import Any
 
 import keras
 
-from .. import Store, Table
+from .. import Store
 from .. import open as open_store
 from .._conversion import dropping_new_tables_on_failure
 from .._optimizers import INITIALIZERS, OPTIMIZERS
+from ._graph import AnyStore, AnyTable
 
 _SETTINGS = {kind.__name__: kind for kind in (*OPTIMIZERS.values(), *INITIALIZERS.values())}
 
 # A random id for each store, so that a saved config shows which tables shared a store.
-_store_ids: weakref.WeakKeyDictionary[Store, str] = weakref.WeakKeyDictionary()
+_store_ids: weakref.WeakKeyDictionary[AnyStore, str] = weakref.WeakKeyDictionary()
 # Set during load_model to its store, and a map from each table's name to its saved store id.
-_loading: ContextVar[tuple[Store, dict[str, str]] | None] = ContextVar("loading", default=None)
+_loading: ContextVar[tuple[AnyStore, dict[str, str]] | None] = ContextVar("loading", default=None)
 
 
 @contextmanager
-def creating_tables_in(store: Store) -> Iterator[None]:
+def creating_tables_in(store: AnyStore) -> Iterator[None]:
     """Make `create` use this store. If the block fails, the tables that it created are dropped."""
     origins: dict[str, str] = {}
     token = _loading.set((store, origins))
@@ -38,7 +39,7 @@ def creating_tables_in(store: Store) -> Iterator[None]:
         _loading.reset(token)
 
 
-def describe(table: Table) -> dict[str, Any]:
+def describe(table: AnyTable) -> dict[str, Any]:
     """Return a table's options for a layer's config. Saved models hold these keys."""
     plain = "name", "dim", "dtype", "key_type", "seed", "admit_after", "max_rows", "expire_after"
     config = {name: getattr(table, name) for name in plain}
@@ -48,7 +49,7 @@ def describe(table: Table) -> dict[str, Any]:
     return config | {"store": _store_ids.setdefault(table.store, secrets.token_hex(8))}
 
 
-def create(config: dict[str, Any]) -> Table:
+def create(config: dict[str, Any]) -> AnyTable:
     """Return the table for a config from `describe`, creating it if necessary."""
     options = keras.saving.deserialize_keras_object(config)
     origin, name = options.pop("store"), options["name"]

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state, stateless_scope, variables
 
-from .. import Constant, ExistsError, Initializer, Normal, Store, Table, TruncatedNormal, Uniform
+from .. import Constant, ExistsError, Initializer, Normal, TruncatedNormal, Uniform
 from .._conversion import (
     Optimizers,
     belongs_to_another_model,
@@ -26,6 +26,7 @@ from .._conversion import (
     taken_names,
 )
 from ._anchor import find_rivals, live_tables
+from ._graph import AnyStore, AnyTable
 from ._layers import Embedding
 
 Model = TypeVar("Model")
@@ -33,7 +34,7 @@ Model = TypeVar("Model")
 
 def convert(
     model: Model,
-    store: Store,
+    store: AnyStore,
     optimizer: Optimizers,
     *,
     prefix: str = "",
@@ -115,7 +116,7 @@ def _has_matrix(layer: Any) -> bool:
     return bool(layer.built and layer.embeddings._value is not None)
 
 
-def _fill(table: Table, layer: Any, has_initializer: bool) -> None:
+def _fill(table: AnyTable, layer: Any, has_initializer: bool) -> None:
     if _has_matrix(layer):
         copy_rows(layer.embeddings, table, _to_float32)
     elif not has_initializer:  # embtier has no such initializer, so Keras computes the rows.

@@ -12,14 +12,17 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from .. import RemoteStore, RemoteTable, Store, Table
 from .._arrays import Array, address
 
 Tensor: TypeAlias = Any
+AnyTable: TypeAlias = Table | RemoteTable
+AnyStore: TypeAlias = Store | RemoteStore
 
 _ALIGNMENT = 64
 
 
-def _check_graph() -> None:
+def check_graph() -> None:
     if not tf.inside_function():
         return
     if tf.__internal__.get_enclosing_xla_context() is not None:
@@ -36,13 +39,13 @@ def _check_graph() -> None:
 
 def run_on_copies(function: Callable[..., Array], inputs: Sequence[Tensor], dtype: Any) -> Tensor:
     """Call a function from the graph, on NumPy copies of its inputs, and return its result."""
-    _check_graph()
+    check_graph()
     return tf.numpy_function(function, inputs, dtype, name="embtier")
 
 
 def run_on_views(function: Callable[..., None], inputs: Sequence[Tensor]) -> None:
     """Call a function from the graph, on views of its inputs that last only for the call."""
-    _check_graph()
+    check_graph()
 
     def on_views(*tensors: Tensor) -> None:
         function(*(np.asarray(memoryview(each)) for each in tensors))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -19,19 +19,22 @@ from keras.src.models.functional import Functional
 from .. import Table, _ids, hash_strings
 from .._arrays import Array
 from ._anchor import anchors_of
-from ._graph import Tensor, run_on_copies
+from ._graph import AnyTable, Tensor, run_on_copies
 from ._patch import around
+from ._portable import portable, run_anywhere
 
 _PRECISION_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _REMEDY = 'pass them as integers, through keras.Input(..., dtype="int64")'
 
 
-def keys_of(ids: Tensor, table: Table | None = None) -> Tensor:
+def keys_of(ids: Tensor, table: AnyTable | None = None) -> Tensor:
     """Return the int64 key of each id of a dense tensor. With a table, check that they suit it."""
     if ids.dtype == tf.string:
-        is_checked = table is not None and table.key_type == "int64"
-        read = partial(_hashes_for_int64_table, table) if is_checked else hash_strings
-        return tf.ensure_shape(run_on_copies(read, [ids], tf.int64), ids.shape)
+        if isinstance(table, Table):
+            keys = run_on_copies(_Hashing(table), [ids], tf.int64)
+        else:  # With no state, it can run before the lookups of earlier layers.
+            keys = run_anywhere(_Hashing(table), [ids], tf.int64, stateful=False)
+        return tf.ensure_shape(keys, ids.shape)
     if ids.dtype == tf.uint64:
         return tf.bitcast(ids, tf.int64)
     if ids.dtype.is_integer:
@@ -40,6 +43,17 @@ def keys_of(ids: Tensor, table: Table | None = None) -> Tensor:
         raise TypeError(f"ids must be integers or strings, not {ids.dtype.name}")
     with tf.control_dependencies([_assert_not_rounded(ids, must_be_whole=True)]):
         return tf.cast(ids, tf.int64)
+
+
+@portable
+@dataclass
+class _Hashing:
+    table: AnyTable | None
+
+    def __call__(self, strings: Array) -> Array:
+        if self.table is not None and self.table.key_type == "int64":
+            return _hashes_for_int64_table(self.table, strings)
+        return np.asarray(hash_strings(strings))
 
 
 def _hashes_for_int64_table(table: Any, strings: Array) -> Array:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .. import Table, _c, _values, hash_strings
+from .. import RemoteTable, _c, _values, hash_strings
 from .._arrays import Array
 from .._batch import Combiner
 from .._ids import Ids
@@ -29,9 +30,11 @@ from ._anchor import (
     add_anchor,
     with_gradient,
 )
-from ._graph import Tensor, empty_rows, run_on_copies, run_on_views
+from ._graph import AnyTable, Tensor, empty_rows, run_on_copies, run_on_views
 from ._ids import flat_values, keys_of
+from ._portable import portable, run_anywhere
 from ._rates import FOLLOW_OPTIMIZER, Schedule
+from ._remote import Lookup, look_up
 from ._rows import rows_of
 from ._strategies import check_strategy
 from ._training import attach_bag_gradients
@@ -50,7 +53,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
 
     def __init__(
         self,
-        table: Table,
+        table: AnyTable,
         *,
         padding_idx: int | str | None = None,
         max_norm: float | None = None,
@@ -78,7 +81,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         self.built = True
 
     @property
-    def table(self) -> Table:
+    def table(self) -> AnyTable:
         return self._trained.table
 
     @property
@@ -124,8 +127,8 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         """Start reading the rows of a later input into memory. It may be called in tf.data."""
         if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
             ids = flat_values(ids)
-        table = self.table
-        run_on_views(lambda keys: table.prefetch(Ids(keys)), [keys_of(tf.convert_to_tensor(ids))])
+        run = run_anywhere if isinstance(self.table, RemoteTable) else run_on_views
+        run(_Prefetch(self.table), [keys_of(tf.convert_to_tensor(ids))])
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -167,13 +170,8 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         """Return a gradient's keys. Computing them leaves the ids of a text table for the step."""
         if ids.dtype != tf.string or self.table.key_type != "text":
             return keys
-        trained = self._trained
-
-        def note(keys: Array, strings: Array) -> Array:
-            trained.texts.update(strings.tolist())
-            return keys
-
-        return tf.ensure_shape(run_on_copies(note, [keys, ids], tf.int64), keys.shape)
+        run = run_anywhere if isinstance(self.table, RemoteTable) else run_on_copies
+        return tf.ensure_shape(run(_NoteTexts(self._trained), [keys, ids], tf.int64), keys.shape)
 
     def _lookup(self, keys: Tensor, ids: Tensor) -> Tensor:
         """Return a differentiable float32 row for each key of a vector. They come from `ids`."""
@@ -185,9 +183,11 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
             return table.lookup(wrap(keys), out=empty_rows(len(keys), table.dim), **reading)
 
         def rows() -> Tensor:
-            return tf.ensure_shape(
-                run_on_copies(read, [keys], tf.float32), (keys.shape[0], table.dim)
-            )
+            if isinstance(table, RemoteTable):
+                found = look_up(Lookup(trained, padding_key, ids.dtype == tf.string), keys)
+            else:
+                found = run_on_copies(read, [keys], tf.float32)
+            return tf.ensure_shape(found, (keys.shape[0], table.dim))
 
         def by_key(gradient: Tensor) -> tuple[Tensor, Tensor]:
             noted = self._noting_texts(keys, ids)
@@ -242,7 +242,7 @@ class Embedding(_Layer):
     save_rows: if False, a saved model names a version of the store, and holds no rows.
     """
 
-    def __init__(self, table: Table, mask_zero: bool = False, **options: Any) -> None:
+    def __init__(self, table: AnyTable, mask_zero: bool = False, **options: Any) -> None:
         super().__init__(table, **options)
         self.mask_zero = _values.flag("mask_zero", mask_zero)
         self.supports_masking = mask_zero or self._padding_key is not None
@@ -285,7 +285,7 @@ class EmbeddingBag(_Layer):
     The other options are those of `Embedding`. The padding id is left out of its bag.
     """
 
-    def __init__(self, table: Table, mode: Combiner = "mean", **options: Any) -> None:
+    def __init__(self, table: AnyTable, mode: Combiner = "mean", **options: Any) -> None:
         _values.choice("mode", mode, _c.COMBINERS)
         super().__init__(table, **options)
         self.mode = mode
@@ -338,6 +338,9 @@ class EmbeddingBag(_Layer):
             return table.lookup_pooled(wrap(keys), offsets, mode, out=out, **reading)
 
         def rows() -> Tensor:
+            if isinstance(table, RemoteTable):
+                lookup = Lookup(trained, reading["padding_key"], ids.dtype == tf.string, mode)
+                return look_up(lookup, keys, offsets)
             return tf.ensure_shape(
                 run_on_copies(read, [keys, offsets], tf.float32), (None, table.dim)
             )
@@ -358,13 +361,32 @@ class EmbeddingBag(_Layer):
         return super().get_config() | {"mode": self.mode}
 
 
+@portable
+@dataclass
+class _Prefetch:
+    table: AnyTable
+
+    def __call__(self, keys: Array) -> None:
+        self.table.prefetch(Ids(keys))
+
+
+@portable
+@dataclass
+class _NoteTexts:
+    trained: TrainedTable
+
+    def __call__(self, keys: Array, strings: Array) -> Array:
+        self.trained.texts.update(strings.tolist())
+        return keys
+
+
 def _wrapper(ids: Tensor) -> Callable[[Array], Any]:
     """Return what a lookup wraps its keys in: those that come from strings need no check."""
     return Ids if ids.dtype == tf.string else np.asarray
 
 
-def _check(table: Table, learning_rate: Any) -> None:
-    if not isinstance(table, Table):
+def _check(table: AnyTable, learning_rate: Any) -> None:
+    if not isinstance(table, AnyTable):
         raise TypeError(
             f"the layer takes a table, not {table!r}; make one with store.create_table(name, dim)"
         )

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -24,17 +25,30 @@ FOLLOW_OPTIMIZER = "optimizer"
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 _SAVED_BASE_RATE = "embtier_base_rate"
-_base_rates: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class BaseRate:
+    """An optimizer's base rate. Graphs refer to this object, since a load may change the value."""
+
+    value: float | None = None
+
+
+_base_rates: weakref.WeakKeyDictionary[Any, BaseRate] = weakref.WeakKeyDictionary()
+
+
+def base_rate(optimizer: Any) -> BaseRate:
+    return _base_rates.setdefault(optimizer, BaseRate())
 
 
 def source_rate(trained: TrainedTable, optimizer: Any) -> Tensor:
     """Return the part of a table's rate that the graph computes, for `table_rate` to finish."""
     rate = trained.learning_rate
-    if rate is None and optimizer not in _base_rates:
+    if rate is None and base_rate(optimizer).value is None:
         with tf.init_scope():
             given = optimizer._learning_rate
             base = _peak(given) if isinstance(given, Schedule) else _number(optimizer.learning_rate)
-        _base_rates[optimizer] = base
+        base_rate(optimizer).value = base
     if rate in (None, FOLLOW_OPTIMIZER):
         rate = optimizer.learning_rate
     elif callable(rate):
@@ -42,11 +56,10 @@ def source_rate(trained: TrainedTable, optimizer: Any) -> Tensor:
     return _float64(rate)
 
 
-def table_rate(trained: TrainedTable, optimizer: Any, source: float) -> float:
+def table_rate(trained: TrainedTable, source: float, base: float | None) -> float:
     if trained.learning_rate is not None or source == 0:
         return source
-    base = _base_rates[optimizer]
-    if not 0 < base < math.inf:
+    if base is None or not 0 < base < math.inf:
         raise ValueError(
             f"the rate of table '{trained.table.name}' is scaled as the Keras optimizer's is, but "
             f"that began at, or rises to, {base}; make the optimizer with its usual rate, or give "
@@ -83,7 +96,7 @@ def _note_base_rate(
     create(optimizer, *arguments, **options)
     rate = arguments[0] if arguments else options["learning_rate"]
     if isinstance(rate, float):
-        _base_rates[optimizer] = float(np.asarray(rate, optimizer._learning_rate.dtype))
+        base_rate(optimizer).value = float(np.asarray(rate, optimizer._learning_rate.dtype))
 
 
 @around(keras.optimizers.Optimizer, "save_own_variables")
@@ -91,8 +104,8 @@ def _save_base_rate(save: Callable[..., None], optimizer: Any, store: Any) -> No
     """A loaded optimizer is made with its last rate, so the file must have its base rate too."""
     save(optimizer, store)
     has_tables = any(hasattr(each, "embtier_table") for each in optimizer._trainable_variables)
-    if has_tables and optimizer in _base_rates:
-        store[_SAVED_BASE_RATE] = np.float64(_base_rates[optimizer])
+    if has_tables and (base := base_rate(optimizer).value) is not None:
+        store[_SAVED_BASE_RATE] = np.float64(base)
 
 
 @around(keras.optimizers.Optimizer, "load_own_variables")
@@ -101,6 +114,6 @@ def _load_base_rate(load: Callable[..., None], optimizer: Any, store: Any) -> No
     if _SAVED_BASE_RATE in names:
         names.remove(_SAVED_BASE_RATE)
         if len(names) == len(optimizer.variables):  # Otherwise Keras skips the optimizer.
-            _base_rates[optimizer] = float(np.array(store[_SAVED_BASE_RATE]))
+            base_rate(optimizer).value = float(np.array(store[_SAVED_BASE_RATE]))
         store = {name: store[name] for name in names}
     load(optimizer, store)

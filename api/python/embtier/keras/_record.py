@@ -26,12 +26,22 @@ from typing import Any
 
 import numpy as np
 
-from .. import Constant, CorruptError, MismatchError, NotFoundError, Store, Table, UnsupportedError
+from .. import (
+    Constant,
+    CorruptError,
+    MismatchError,
+    NotFoundError,
+    RemoteStore,
+    RemoteTable,
+    Table,
+    UnsupportedError,
+)
 from .. import open as open_store
 from .._arrays import Array
 from .._ids import Ids
 from .._texts import Texts
-from .._versions import LocalHold, options_digest
+from .._versions import Hold, LocalHold, RemoteHold, options_digest
+from ._graph import AnyStore, AnyTable
 
 FORMAT = 1
 STAMP_SIZE, SAMPLE_ROWS = 64, 61
@@ -42,8 +52,8 @@ _SCAN_DRAM = "64MiB"  # The cache of a store that is opened only to be scanned.
 class _Group:
     """What the tables of one save or load share."""
 
-    holds: dict[Store, LocalHold] = field(default_factory=dict)
-    rollbacks: dict[tuple[Store, str], set[str]] = field(default_factory=dict)
+    holds: dict[AnyStore, Hold] = field(default_factory=dict)
+    rollbacks: dict[tuple[AnyStore, str], set[str]] = field(default_factory=dict)
 
 
 _group: ContextVar[_Group | None] = ContextVar("group", default=None)
@@ -64,15 +74,22 @@ def together() -> Iterator[_Group]:
         store.rollback(version, sorted(names))
 
 
-def hold(store: Store) -> LocalHold:
+def takes_versions(store: AnyStore) -> bool:
+    return not store.readonly and (isinstance(store, RemoteStore) or bool(store.path))
+
+
+def hold(store: AnyStore) -> Hold:
     """Return a version with the store's present rows. It lasts as long as the result does."""
     with together() as group:
         if store not in group.holds:
-            group.holds[store] = LocalHold(store)
+            new = RemoteHold(store) if isinstance(store, RemoteStore) else LocalHold(store)
+            group.holds[store] = new
         return group.holds[store]
 
 
-def write(table: Table, with_rows: bool, version: str | None = None) -> Iterator[tuple[str, Array]]:
+def write(
+    table: AnyTable, with_rows: bool, version: str | None = None
+) -> Iterator[tuple[str, Array]]:
     """Yield the names and arrays of a table's record."""
     # saved_versions finds a version in any file by the first bytes of this JSON.
     header: dict[str, Any] = {
@@ -83,7 +100,9 @@ def write(table: Table, with_rows: bool, version: str | None = None) -> Iterator
         "name": table.name,
         "definition": options_digest(table),
     }
-    if with_rows:
+    if isinstance(table, RemoteTable):
+        header["servers"] = table.store.servers
+    elif with_rows:
         header["checksums"] = []
         for i, (ids, records) in enumerate(table._scan_ids(stored=True)):
             parts = {
@@ -114,7 +133,7 @@ def pack(record: Iterable[tuple[str, Array]]) -> bytes:
     return file.getvalue()
 
 
-def restore(table: Table, record: Any, key_count: int | None) -> None:
+def restore(table: AnyTable, record: Any, key_count: int | None) -> None:
     """Give a table the rows, optimizer state and step of a record.
 
     `key_count` is set if the table came from `convert`, so that its ids are 0 to key_count - 1.
@@ -128,7 +147,14 @@ def restore(table: Table, record: Any, key_count: int | None) -> None:
     if header["format"] != FORMAT:
         raise UnsupportedError(f"the rows are in format {header['format']}; upgrade embtier")
     _check_options(table, header["options"], key_count is not None and stamp[1] >= key_count)
+    if isinstance(table, RemoteTable):
+        return _restore_remote(table, header, stamp)
     store, version = table.store, header.get("version")
+    if "servers" in header:
+        raise MismatchError(
+            f"the rows of table '{table.name}' stayed on servers; build the model on "
+            f"embtier.connect({header['servers']}), or pass that to embtier.keras.load_model"
+        )
     if store.readonly:
         there = f", or on embtier.open({header['store']!r}, version={version!r})" if version else ""
         remedy = f"its store is read-only. Build the model on a writable store{there}"
@@ -147,11 +173,46 @@ def restore(table: Table, record: Any, key_count: int | None) -> None:
         # The saved table had another name, or other options, which a rollback would bring back.
         _copy_version(table, header, store.path)
     else:
-        with together() as group:
-            group.rollbacks.setdefault((store, version), set()).add(table.name)
+        _roll_back(table, version)
+    return None
 
 
-def _options(table: Table) -> dict[str, Any]:
+def _roll_back(table: AnyTable, version: str) -> None:
+    with together() as group:
+        group.rollbacks.setdefault((table.store, version), set()).add(table.name)
+
+
+def _restore_remote(table: RemoteTable, header: dict[str, Any], stamp: Array) -> None:
+    """No optimizer state travels to a server, so the servers must have the rows already."""
+    store, version = table.store, header.get("version")
+    if store.readonly:
+        check_stamp(table, stamp, "its servers are read-only. Start them with --writable")
+    elif "servers" not in header:
+        if not has_stamp(table, stamp):
+            raise UnsupportedError(
+                f"table '{table.name}' was saved from a local store, and its rows cannot be loaded "
+                "into servers; load it into a local store, split that with 'embtier reshard', and "
+                "serve the shards"
+            )
+    elif version is None:
+        check_stamp(table, stamp, f"they were on the read-only servers {header['servers']}")
+    elif version not in store.versions:
+        raise MismatchError(
+            f"the rows of table '{table.name}' were in the version '{version}' of "
+            f"{header['servers']}, but not all of {store.servers} have that version; connect to "
+            "the servers that have, or load another checkpoint"
+        )
+    elif header["definition"] != options_digest(table):
+        raise MismatchError(
+            f"table '{table.name}' has another name, or other options, than the saved table "
+            f"'{header['name']}', and servers restore only the same table; to use that one, call "
+            f"store.rollback({version!r}, [name]), and build the model on store[name]"
+        )
+    else:
+        _roll_back(table, version)
+
+
+def _options(table: AnyTable) -> dict[str, Any]:
     """Return the options that must match for saved rows, and absent keys, to read the same."""
     return {
         "dim": table.dim,
@@ -160,11 +221,10 @@ def _options(table: Table) -> dict[str, Any]:
         "initializer": repr(table.initializer),
         "seed": table.seed,
         "optimizer": type(table.optimizer).__name__,
-        "slot_floats": table.info()["slot_floats"],
-    }
+    } | ({"slot_floats": table.info()["slot_floats"]} if isinstance(table, Table) else {})
 
 
-def _check_options(table: Table, saved: dict[str, Any], has_every_id: bool) -> None:
+def _check_options(table: AnyTable, saved: dict[str, Any], has_every_id: bool) -> None:
     now, saved = _options(table), {"key_type": "int64"} | saved  # Release 0.1 had no other type.
     unused = {"seed"} if isinstance(table.initializer, Constant) else set()
     if has_every_id:
@@ -172,7 +232,7 @@ def _check_options(table: Table, saved: dict[str, Any], has_every_id: bool) -> N
     if differences := [
         f"{name} {now[name]}, not {value}"
         for name, value in saved.items()
-        if now[name] != value and name not in unused
+        if now.get(name, value) != value and name not in unused
     ]:
         raise MismatchError(
             f"table '{table.name}' is not like the one that was saved: it has "
@@ -221,7 +281,7 @@ def _replace_rows(table: Table, rows: Iterable[tuple[Ids, Array]], step: int) ->
         table.upsert(keys, records, state=True, stored=True)
 
 
-def stamp_of(table: Table, keys: Array | None = None) -> Array:
+def stamp_of(table: AnyTable, keys: Array | None = None) -> Array:
     """Return a table's stamp. `keys` are the keys to sample, by default the first of a scan."""
     if keys is None:
         sample = next(table._scan_keys(SAMPLE_ROWS), [np.zeros(1, np.int64)])[0]
@@ -230,11 +290,11 @@ def stamp_of(table: Table, keys: Array | None = None) -> Array:
     return np.concatenate([[table.step, len(table)], np.frombuffer(digest, "<i8", 1), keys])
 
 
-def has_stamp(table: Table, stamp: Array) -> bool:
+def has_stamp(table: AnyTable, stamp: Array) -> bool:
     return np.array_equal(stamp_of(table, stamp[-SAMPLE_ROWS:]), stamp)
 
 
-def check_stamp(table: Table, stamp: Array, remedy: str) -> None:
+def check_stamp(table: AnyTable, stamp: Array, remedy: str) -> None:
     if not has_stamp(table, stamp):
         raise MismatchError(
             f"table '{table.name}' does not hold the rows that were saved (it has {len(table)} at "

@@ -16,11 +16,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .. import MismatchError, Table
+from .. import MismatchError, RemoteTable, Table
 from .._arrays import Array
-from .._versions import LocalHold, remove_unused
+from .._versions import Hold, remove_unused
 from . import _record
 from ._config import memory_bytes
+from ._graph import AnyTable
 
 _NOT_WEIGHTS = (
     "only stands for its rows, so it cannot be averaged or edited; use table.export() and "
@@ -31,7 +32,7 @@ _NOT_WEIGHTS = (
 class Rows(keras.layers.Layer):  # type: ignore[misc]
     """A sublayer that all layers of a table share, so that Keras saves and loads the table once."""
 
-    def __init__(self, table: Table, are_saved: bool) -> None:
+    def __init__(self, table: AnyTable, are_saved: bool) -> None:
         super().__init__(name="rows")
         self.saver = saver = Saver(table, are_saved)
         self.stamp = RowsVariable(saver)
@@ -50,7 +51,7 @@ class Rows(keras.layers.Layer):  # type: ignore[misc]
 _shared: weakref.WeakValueDictionary[tuple[int, bool], Rows] = weakref.WeakValueDictionary()
 
 
-def rows_of(table: Table, are_saved: bool) -> Rows:
+def rows_of(table: AnyTable, are_saved: bool) -> Rows:
     remove_unused(table.store)
     return _shared.setdefault((id(table), are_saved), Rows(table, are_saved))
 
@@ -58,28 +59,32 @@ def rows_of(table: Table, are_saved: bool) -> Rows:
 class Saver:
     """Chooses whether a table's record holds its rows, or names a version."""
 
-    def __init__(self, table: Table, copies_rows: bool) -> None:
+    def __init__(self, table: AnyTable, copies_rows: bool) -> None:
         self.table, self.copies_rows = table, copies_rows
         self.key_count: int | None = None  # As for _record.restore.
 
     def for_file(self, is_built_in_memory: bool) -> Iterator[tuple[str, Array]]:
-        table, store = self.table, self.table.store
-        if self.copies_rows and (not is_built_in_memory or self._fits_memory()):
-            return _record.write(table, with_rows=True)
-        if store.path is None:
-            self._refuse_for_lack_of_path()
-        if store.readonly:
-            return _record.write(table, with_rows=False, version=store._version)
-        hold = _record.hold(store)
+        table = self.table
+        if isinstance(table, Table):
+            if self.copies_rows and (not is_built_in_memory or _fits_memory(table)):
+                return _record.write(table, with_rows=True)
+            if table.store.path is None:
+                self._refuse_for_lack_of_path()
+        if table.store.readonly:
+            return _record.write(table, with_rows=False, version=table.store._version)
+        hold = _record.hold(table.store)
         hold.save()
         return _record.write(table, with_rows=False, version=hold.name)
 
     def for_get_weights(self) -> Any:
-        table, store = self.table, self.table.store
-        if store.path and not store.readonly:
-            hold = _record.hold(store)
+        table = self.table
+        if _record.takes_versions(table.store):
+            hold = _record.hold(table.store)
             return Reference(_as_array(_record.write(table, False, hold.name)), hold)
-        with_rows = self._fits_memory() and (self.copies_rows or not store.path)
+        if isinstance(table, RemoteTable):
+            return _as_array(_record.write(table, with_rows=False))
+        store = table.store
+        with_rows = _fits_memory(table) and (self.copies_rows or not store.path)
         if not with_rows and not store.path:
             self._refuse_for_lack_of_path()
         return _as_array(_record.write(table, with_rows, None if with_rows else store._version))
@@ -91,10 +96,6 @@ class Saver:
         with np.load(io.BytesIO(data)) as record:
             self.restore(record)
 
-    def _fits_memory(self) -> bool:
-        size = len(self.table) * (8 + self.table.state_dtype(stored=True).itemsize)
-        return size <= memory_bytes() // 4  # Saving makes several copies of the data in memory.
-
     def _refuse_for_lack_of_path(self) -> NoReturn:
         reason = "are too many to copy in memory" if self.copies_rows else "have save_rows=False"
         raise RuntimeError(
@@ -102,6 +103,11 @@ class Saver:
             "no path has no versions; give embtier.open a directory, or use save_weights with "
             "save_rows=True"
         )
+
+
+def _fits_memory(table: Table) -> bool:
+    size = len(table) * (8 + table.state_dtype(stored=True).itemsize)
+    return size <= memory_bytes() // 4  # Saving makes several copies of the data in memory.
 
 
 def _as_array(record: Iterator[tuple[str, Array]]) -> Array:
@@ -115,7 +121,7 @@ class Reference(NDArrayOperatorsMixin):
     Whatever reads its bytes makes the version permanent. Otherwise the version goes with it.
     """
 
-    def __init__(self, packed: Array, hold: LocalHold) -> None:
+    def __init__(self, packed: Array, hold: Hold) -> None:
         self.packed, self._hold = packed, hold
         self.shape, self.dtype, self.ndim = packed.shape, packed.dtype, packed.ndim
         self.size, self.nbytes = packed.size, packed.nbytes

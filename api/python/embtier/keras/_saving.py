@@ -15,24 +15,27 @@ import numpy as np
 import tensorflow as tf
 from keras.src.saving import saving_lib
 
-from .. import Store, _values
+from .. import RemoteTable, _values
 from .._conversion import taken_by_another_model
 from .._versions import id_of, saved_versions
 from . import _config, _record
 from ._anchor import HOW_TO_WRITE, Anchor, TrainedTable, anchors_of, find_rivals, live_tables
+from ._graph import AnyStore
 from ._patch import around
 from ._rows import RowsVariable
 
 
-def load_model(filepath: _values.Path, store: Store, **options: Any) -> Any:
+def load_model(filepath: _values.Path, store: AnyStore, **options: Any) -> Any:
     """Load a model as keras.saving.load_model does, with its tables in `store` and not in memory.
 
     A table that the store lacks is created. A table that it has gets the saved rows. Once
     either model changes the rows, by this load or later, the other model on that table raises until
     it is loaded again. If the load fails, the tables that it created are dropped.
     """
-    if not isinstance(store, Store):
-        raise TypeError(f"store must be an embtier.Store, not {type(store).__name__}")
+    if not isinstance(store, AnyStore):
+        raise TypeError(
+            f"store must come from embtier.open or embtier.connect, not be a {type(store).__name__}"
+        )
     tables = set(store.tables.values())
     older = [each for each in live_tables if each.table in tables]
     with _displacing(older), _config.creating_tables_in(store):
@@ -132,13 +135,15 @@ def _remove_old_backups(
 ) -> None:
     """Remove the version of a backup that the callback replaces or deletes."""
     savers = [each.saver for each in callback.model.weights if isinstance(each, RowsVariable)]
-    stores = {saver.table.store for saver in savers if not saver.copies_rows}
+    stores = {
+        x.table.store for x in savers if not x.copies_rows or isinstance(x.table, RemoteTable)
+    }
 
-    def used() -> set[tuple[Store, str]]:
+    def used() -> set[tuple[AnyStore, str]]:
         return {
             (store, name)
             for store in stores
-            if store.path and not store.readonly and os.path.isdir(callback.backup_dir)
+            if _record.takes_versions(store) and os.path.isdir(callback.backup_dir)
             for name in saved_versions(store, callback.backup_dir)
             if id_of(name)
         }

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import keras
 import tensorflow as tf
 
 from .. import Table
+from ._graph import AnyTable
+from ._patch import around
 
 Part = TypeVar("Part")
 
@@ -22,7 +25,7 @@ def is_asynchronous() -> bool:
     return isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy)
 
 
-def check_strategy(table: Any) -> None:
+def check_strategy(table: AnyTable) -> None:
     """Raise if the present strategy would give each process its own rows, or cannot reach any."""
     strategy = tf.distribute.get_strategy()
     name = type(strategy).__name__
@@ -40,6 +43,39 @@ def check_strategy(table: Any) -> None:
             f"the workers of this {name} cannot join their gradients into one step of table "
             f"'{table.name}'; {_USE_ANOTHER}"
         )
+
+
+@around(keras.Model, "fit")
+@around(keras.Model, "evaluate")
+@around(keras.Model, "predict")
+def _refuse_without_coordinator(
+    call: Callable[..., Any], model: Any, *arguments: Any, **options: Any
+) -> Any:
+    """Keras 3 would fail too, but with a message about its own dataset."""
+    has_workers = isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy)
+    if has_workers and _has_tables(model):
+        raise RuntimeError(
+            "Keras 3 has no fit, evaluate or predict under ParameterServerStrategy; write the step "
+            "as a tf.function, and pass it to ClusterCoordinator.schedule, or call the model itself"
+        )
+    return call(model, *arguments, **options)
+
+
+@around(keras.Model, "_maybe_symbolic_build")
+def _build_on_one_replica(
+    build: Callable[..., None], model: Any, iterator: Any = None, data_batch: Any = None
+) -> None:
+    """To learn the inputs' shapes, Keras averages the replicas' batches, which fails on strings,
+    on ragged ids, and on batches of different sizes. The first replica's batch serves as well."""
+    strategy = model.distribute_strategy
+    if iterator is not None and strategy.num_replicas_in_sync > 1 and _has_tables(model):
+        for *_, batches in iterator:
+            return build(model, None, strategy.experimental_local_results(next(batches))[0])
+    return build(model, iterator, data_batch)
+
+
+def _has_tables(model: Any) -> bool:
+    return any(hasattr(each, "embtier_table") for each in model.weights)
 
 
 def replica_number() -> int:

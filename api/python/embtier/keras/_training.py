@@ -15,15 +15,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .. import Feature, Store, Table, _arrays
+from .. import Feature, RemoteTable, _arrays
 from .._arrays import Array
 from .._batch import Combiner
 from .._ids import Ids
 from ._anchor import TrainedTable
-from ._graph import Tensor, run_on_views
+from ._graph import AnyStore, AnyTable, Tensor, run_on_views
 from ._patch import around
-from ._rates import source_rate, table_rate
-from ._strategies import once_for_all_replicas, replica_number
+from ._portable import portable, run_anywhere
+from ._rates import BaseRate, base_rate, source_rate, table_rate
+from ._strategies import is_asynchronous, once_for_all_replicas, replica_number
 
 
 def attach_bag_gradients(
@@ -129,8 +130,11 @@ def _apply(
     def step_tables(replicas: list[_ReplicaGradients]) -> None:
         """The engine sums the gradients of each key, as Keras sums the replicas' dense ones."""
         joined = [update for replica in replicas for update in replica.updates]
-        step = _Step(optimizer, joined, passes, 1 / (loss_scale * passes), clip_sums)
-        run_on_views(step.run, [calls, *(each for replica in replicas for each in replica.inputs)])
+        arrays = [each for replica in replicas for each in replica.inputs]
+        is_remote = any(isinstance(update.trained.table, RemoteTable) for update in joined)
+        run = run_anywhere if is_remote else run_on_views
+        step = _Step(joined, base_rate(optimizer), passes, 1 / (loss_scale * passes), clip_sums)
+        run(step, [calls, *arrays])
 
     once_for_all_replicas(step_tables, _ReplicaGradients(updates, inputs))
     return None
@@ -150,6 +154,11 @@ def _check_options(optimizer: Any, anchor: Any) -> None:
             "embtier tables cannot be clipped by norm over gradient_accumulation_steps; "
             "use clipvalue, or a larger batch"
         )
+    if optimizer.gradient_accumulation_steps and is_asynchronous():
+        raise ValueError(
+            "the workers of a ParameterServerStrategy would each keep their own gradients of table "
+            f"'{table.name}'; leave out gradient_accumulation_steps, and use a larger batch"
+        )
     decay = optimizer.weight_decay or getattr(optimizer, "adam_weight_decay", None)  # Muon's.
     has_own_decay = getattr(table.optimizer, "weight_decay", 0)
     if decay and not has_own_decay and optimizer._use_weight_decay(anchor):
@@ -163,7 +172,7 @@ def _check_options(optimizer: Any, anchor: Any) -> None:
 
 def _clip_each_table(grads: list[Tensor], anchors: dict[int, TrainedTable], limit: float) -> None:
     """Clip the anchors' gradients in place. Layers that share a table count as one variable."""
-    by_table: dict[Table, list[int]] = {}
+    by_table: dict[AnyTable, list[int]] = {}
     for i, trained in anchors.items():
         if grads[i] is not None:
             by_table.setdefault(trained.table, []).append(i)
@@ -173,6 +182,7 @@ def _clip_each_table(grads: list[Tensor], anchors: dict[int, TrainedTable], limi
             grads[i] = gradient
 
 
+@portable
 @dataclass
 class _AnchorUpdate:
     """One anchor's part in a call of Optimizer.apply."""
@@ -185,23 +195,24 @@ class _AnchorUpdate:
 @dataclass
 class _ReplicaGradients:
     updates: list[_AnchorUpdate]
-    inputs: list[Tensor]  # The tensors that become the `arrays` of _Step.run.
+    inputs: list[Tensor]  # The tensors that become the `arrays` of _Step.
 
 
+@portable
 @dataclass
 class _Step:
     """The callback that accumulates or applies the tables' gradients when the graph runs."""
 
-    optimizer: Any
     updates: list[_AnchorUpdate]
+    base_rate: BaseRate
     passes: int
     gradient_scale: float
     clip_value: float | None
 
-    def run(self, calls: Array, *arrays: Array) -> None:
+    def __call__(self, calls: Array, *arrays: Array) -> None:
         """`arrays` holds the keys, gradients, offsets and learning rate of each update, in turn."""
         this_pass = int(calls) % self.passes
-        by_store: dict[Store, list[Feature]] = {}
+        by_store: dict[AnyStore, list[Feature]] = {}
         if this_pass == 0:
             for update in self.updates:
                 update.trained.accumulated = []
@@ -215,7 +226,7 @@ class _Step:
             if parts:
                 trained.displace_rivals()
             for keys, gradients in parts:
-                lr = table_rate(trained, self.optimizer, float(rate))
+                lr = table_rate(trained, float(rate), self.base_rate.value)
                 ids = Ids(_arrays.keys(keys), trained.take_texts(keys))
                 feature = Feature(trained.table, ids, grads=gradients, lr=lr)
                 feature.max_norm = trained.max_norm
