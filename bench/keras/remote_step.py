@@ -53,7 +53,10 @@ class RedisPeer(Peer):
         (folder / "redis.json").write_text(json.dumps(config))
         creator = de.RedisTableCreator(de.RedisTableConfig(str(folder / "redis.json")))
         self.layer = de.keras.layers.Embedding(
-            turns.DIM, initializer=tf_keras.initializers.Zeros(), kv_creator=creator, name=folder.name
+            turns.DIM,
+            initializer=tf_keras.initializers.Zeros(),
+            kv_creator=creator,
+            name=folder.name,
         )
         adagrad = tf_keras.optimizers.legacy.Adagrad(LR, ACCUMULATOR, EPSILON)
         self.optimizer = de.DynamicEmbeddingOptimizer(adagrad)

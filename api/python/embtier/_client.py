@@ -53,11 +53,10 @@ def connect(
     ssl_certfile, ssl_keyfile: the client's certificate and key, if the servers require them.
     """
     addresses: list[tuple[str, int] | str]
+    if isinstance(host, str) and host.count(":") == 1:
+        host = [host]
     if isinstance(host, str):
-        if unix_socket_path is not None:
-            addresses = [os.fspath(unix_socket_path)]
-        else:
-            addresses = [_address(host) if host.count(":") == 1 else (host, int(port))]
+        addresses = [(host, int(port)) if unix_socket_path is None else os.fspath(unix_socket_path)]
     elif not isinstance(host, Sequence) or not host:
         raise TypeError(f'host is {host!r}, but must be a host or a list such as ["a:6380"]')
     elif unix_socket_path is not None or port != 6379:

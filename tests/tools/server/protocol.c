@@ -48,6 +48,7 @@ static struct buffer converse(const char *data, size_t bytes, size_t piece_bytes
                                          .max_request_bytes = JOB_BYTES},
                              .store = make_store()};
     require(server_init(&server), "no server");
+    server.run_id = 1; /* Replies show it, and they must repeat. */
     loop.server = worker.server = &server;
     struct session session;
     session_init(&session, &server, -1);

@@ -33,6 +33,10 @@ row='\0\0\200?\0\0\0@'
     request EMB.UPSERT t "$one" "$row"
     request EMB.REMOVE t "$one"
     request EMB.INSERT t "$one" "$row" FOUND
+    request EMB.APPLY_MANY 5 t "$one" "$row" LR 1 3 h '' ''
+    request EMB.SHARD 0 1
+    request EMB.JOIN 0 1 g
+    request EMB.ONCE 1 1 EMB.REMOVE t "$one"
 } >writes
 { printf @; printf 'TYPE t:1\nSTRLEN h:1\nTTL t:9\nMEMORY USAGE t:1 SAMPLES 0\nUNLINK t:1\nCLIENT SETINFO lib-ver 1\nCLIENT LIST ID 1\n'; } >tools
 { printf A; printf 'COMMAND INFO mset\nHELLO 3\nCOMMAND DOCS scan\nCOMMAND GETKEYS mset a b\nCOMMAND COUNT\n'; } >commands

@@ -42,8 +42,9 @@ static struct word word_of(const char *text)
 static bool read_place(struct context *context, struct place *place)
 {
     char path[PATH_MAX], index[16], count[16], group[2 * MAX_GROUP_BYTES];
-    snprintf(path, sizeof path, "%s/" EMBTIER_SHARD_FILE, context->server->options.store.path);
     *place = (struct place){.count = context->server->is_whole};
+    if (!context->server->options.store.path) return true;
+    snprintf(path, sizeof path, "%s/" EMBTIER_SHARD_FILE, context->server->options.store.path);
     FILE *file = fopen(path, "re");
     if (!file)
         return errno == ENOENT ||
@@ -61,6 +62,7 @@ static bool write_place(struct context *context, const struct place *place)
 {
     static const char partial[] = "." EMBTIER_SHARD_FILE ".partial";
     const char *path = context->server->options.store.path;
+    if (!path) return context_fail(context, "ERR a store with no directory cannot be a shard");
     int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     int file =
         folder < 0 ? -1 : openat(folder, partial, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
