@@ -52,14 +52,17 @@ static int64_t posix_size(int fd)
     return fstat(fd, &status) < 0 ? -errno : status.st_size;
 }
 
+static uint64_t ns_of(struct timespec time)
+{
+    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+}
+
 static int posix_stamp(int fd, struct file_stamp *stamp_out)
 {
     struct stat status;
     if (fstat(fd, &status) < 0) return -errno;
-    *stamp_out = (struct file_stamp){(uint64_t)status.st_size,
-                                     (uint64_t)status.st_mtim.tv_sec * 1000000000 +
-                                         (uint64_t)status.st_mtim.tv_nsec,
-                                     status.st_nlink};
+    *stamp_out = (struct file_stamp){(uint64_t)status.st_size, ns_of(status.st_mtim),
+                                     ns_of(status.st_ctim), status.st_nlink};
     return 0;
 }
 

@@ -171,6 +171,12 @@ embtier_status engine_attach(embtier_store *store, struct table_definition *defi
                                 : status;
 }
 
+embtier_status engine_check_unattached(embtier_store *store, const char *path)
+{
+    embtier_status status = store_check_process(store);
+    return status == EMBTIER_OK ? store_check_unattached(store, path) : status;
+}
+
 embtier_status engine_open_table(embtier_store *store, const char *name, embtier_table **table_out)
 {
     embtier_status status = store_check_process(store);

@@ -61,6 +61,7 @@ embtier_status engine_create_table(embtier_store *store, struct table_definition
 embtier_status engine_attach(embtier_store *store, struct table_definition *definition,
                              const struct attachment *attachment, bool exist_ok,
                              embtier_table **table_out);
+embtier_status engine_check_unattached(embtier_store *store, const char *path);
 embtier_status engine_open_table(embtier_store *store, const char *name, embtier_table **table_out);
 embtier_status engine_list_tables(embtier_store *store, embtier_table **tables_out, size_t capacity,
                                   size_t *count_out);

@@ -37,7 +37,16 @@ embtier_status embtier_attach(embtier_store *store, const char *name, const char
 
     struct found_table found;
     status = find_table(path, &checked, &found);
+    found.attachment.has_moved = checked.moved;
+    table_options.exist_ok |= checked.moved;
     if (status == EMBTIER_OK) status = attach_found(store, name, &found, table_options, table_out);
     found_table_free(&found);
     return status;
+}
+
+embtier_status embtier_check_unattached(embtier_store *store, const char *path)
+{
+    embtier_status status = given(store);
+    if (status == EMBTIER_OK) status = given(path);
+    return status == EMBTIER_OK ? engine_check_unattached(store, path) : status;
 }

@@ -613,7 +613,7 @@ embtier_status embtier_get_texts(embtier_table *table, const int64_t *keys, size
  * The store records each file's absolute path, size and time of modification, and a hash of samples
  * of the tensor. If a file is missing or differs, calls that need it return EMBTIER_CORRUPT, and
  * other tables work on. If it was only moved or copied, attach it again under the same name, with
- * exist_ok: that compares only the samples. Attached rows have no checksums, so other damage to
+ * the option moved. Attached rows have no checksums, so other damage to
  * them goes unnoticed. Snapshots, versions and deltas refer to the files, and do not hold their
  * rows. */
 
@@ -631,6 +631,10 @@ typedef struct {
     /* The shape of the block of weights that shares a scale. The default, 0, takes it from the
      * scales' shape and from config.json, and refuses the tensor if they leave it open. */
     uint64_t block_rows, block_columns;
+    /* With exist_ok, a table follows its files to a new path if they have its samples and, for a
+     * tensor of over 8 MiB, its times of modification. This implies exist_ok, and leaves out the
+     * times, which a copy changes. So it also accepts a checkpoint that differs in a few rows. */
+    bool moved;
     /* The optimizer, exist_ok and so on. A dim other than 0 must be the tensor's. Default NULL. */
     const embtier_table_options *table;
 } embtier_attach_options;
@@ -649,6 +653,10 @@ void embtier_attach_options_init(embtier_attach_options *options, size_t size);
  *          EMBTIER_CORRUPT if a file is damaged or cut short; others as embtier_table_create. */
 embtier_status embtier_attach(embtier_store *store, const char *name, const char *path,
                               const embtier_attach_options *options, embtier_table **table_out);
+
+/* Return EMBTIER_INVALID if path leads to a file that one of the store's tables is attached to, or
+ * to the folder of one. Call it before you write an export or a model there. */
+embtier_status embtier_check_unattached(embtier_store *store, const char *path);
 
 /* ---- Bags ----
  *

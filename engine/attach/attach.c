@@ -17,10 +17,15 @@ static embtier_status check_part(const struct found_table *table, const struct t
     if (!type_names[name_index(type_names, part->type)])
         return fail(EMBTIER_UNSUPPORTED,
                     "%s: '%s' is %s, and embtier attaches only F32, F16, BF16, F8_E4M3, F8_E5M2, "
-                    "Q8_0 and Q4_0; use a form of the model that has the table in one of those",
-                    table->path, name, part->type);
+                    "Q8_0 and Q4_0; %s",
+                    table->path, name, part->type,
+                    strcmp(part->type, "F64") == 0
+                        ? "save it as float32"
+                        : "use a form of the model that has the table in one of those");
     if (part->shape.dimensions != 2)
-        return fail(EMBTIER_INVALID, "%s: '%s' has %zu dimension%s, but a table is a matrix",
+        return fail(EMBTIER_INVALID,
+                    "%s: '%s' has %zu dimension%s, but a table is a matrix; name another tensor, "
+                    "or save this one with the shape (rows, dim)",
                     table->path, name, part->shape.dimensions,
                     part->shape.dimensions == 1 ? "" : "s");
     if (part->shape.rows == 0 || part->shape.rows > MAX_ATTACHED_ROWS || part->shape.width == 0 ||

@@ -121,6 +121,9 @@ static embtier_status fail_with_choices(embtier_status status, const struct choi
 
 static embtier_status fail_absent(const struct found_table *table, const char *wanted)
 {
+    if (checkpoint_find(&table->checkpoint, ""))
+        return fail(EMBTIER_NOT_FOUND, "%s: its one array has no name; leave out the tensor '%s'",
+                    table->path, wanted);
     struct choices choices;
     list_choices(&table->checkpoint, NULL, &choices);
     error_set("%s: it has no tensor '%s'; its matrices are", table->path, wanted);
@@ -131,7 +134,9 @@ static embtier_status fail_absent(const struct found_table *table, const char *w
 static embtier_status choose_name(struct found_table *table, const char *wanted)
 {
     const struct checkpoint *checkpoint = &table->checkpoint;
-    if (!wanted && checkpoint->count == 1) wanted = checkpoint->tensors->name;
+    /* A lone part is not a table, since its first row need not be the table's. */
+    if (!wanted && checkpoint->count == 1 && !membership_of(checkpoint->tensors->name).is_part)
+        wanted = checkpoint->tensors->name;
     snprintf(table->name, sizeof table->name, "%s", wanted ? wanted : "");
     if (wanted && (checkpoint_find(checkpoint, wanted) || strchr(wanted, '*'))) return EMBTIER_OK;
 

@@ -114,6 +114,15 @@ static embtier_status find_for_part(const struct found_table *table, const char 
     return EMBTIER_OK;
 }
 
+/* Returns whether a tensor has the shape of one scale, or of a few for each row of a part. */
+static bool is_shaped_as_scales(const struct tensor *tensor, const struct tensor *part)
+{
+    struct shape shape = tensor->shape;
+    return !name_ends_with(tensor->name, "bias") && tensor->type[0] != 'I' &&
+           (shape.rows * shape.width == 1 ||
+            (shape.rows == part->shape.rows && shape.width <= divide_up(part->shape.width, 16)));
+}
+
 /* Fails unless the checkpoint shows that the table has no scales under some other name. */
 static embtier_status check_unscaled(const struct found_table *table)
 {
@@ -131,8 +140,9 @@ static embtier_status check_unscaled(const struct found_table *table)
         if (tensor == table->parts[0] || strncmp(tensor->type, "F8_E4", 5) == 0 ||
             strncmp(tensor->type, "F8_E5", 5) == 0)
             continue;
-        if (is_neighbour ||
-            (strcasestr(tensor->name, "scal") && !is_scales_of_another(checkpoint, tensor)))
+        bool is_likely =
+            strcasestr(tensor->name, "scal") || is_shaped_as_scales(tensor, table->parts[0]);
+        if (is_neighbour || (is_likely && !is_scales_of_another(checkpoint, tensor)))
             return fail(EMBTIER_INVALID,
                         "%s: '%s' is float8, and has no scales under a usual name, but '%s' may "
                         "be them; name the scales, or set them to \"none\"",

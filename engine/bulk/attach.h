@@ -10,4 +10,7 @@ embtier_status store_attach(embtier_store *store, struct table_definition *defin
                             const struct attachment *attachment, bool exist_ok,
                             embtier_table **table_out);
 
+/* Does what embtier_check_unattached describes. It takes its own locks. */
+embtier_status store_check_unattached(embtier_store *store, const char *path);
+
 #endif

@@ -391,7 +391,7 @@ Test(attached, a_huge_tensor_takes_little_memory_and_its_time_is_checked)
     set_time("huge", 1000);
     struct attachment attachment = {EMBTIER_ENCODING_FLOAT32, 1, UNSCALED,
                                     &(struct tensor_extent){(uint64_t)rows, .weights.path = "huge"},
-                                    1};
+                                    .extent_count = 1};
     uint64_t before = peak_resident_bytes();
     embtier_store *store = open_writer("store");
     embtier_table *table;
@@ -411,6 +411,8 @@ Test(attached, a_huge_tensor_takes_little_memory_and_its_time_is_checked)
     flip_byte("huge", 10000);
     store = open_writer("store");
     REFUSED(embtier_check_health(store), EMBTIER_CORRUPT, "time of modification");
+    REFUSED(tensor_attach(store, "t", &attachment, NULL), EMBTIER_EXISTS, "another checkpoint");
+    attachment.has_moved = true;
     OK(tensor_attach(store, "t", &attachment, NULL));
     OK(embtier_check_health(store));
     OK(embtier_close(store));

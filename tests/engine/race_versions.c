@@ -1,6 +1,7 @@
 /* Tags and rollbacks beside training, lookups, packing, compaction, scans, snapshots and readers.
  * Each step adds 1 to every weight of every row, so in any state all weights equal the table's
- * step. */
+ * step, plus what they started from. An attached table also returns to its file's rows again and
+ * again, so that its first write, which changes the form of its cache, meets the other calls. */
 #include "race_rig.h"
 #include "scratch.h"
 
@@ -11,7 +12,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { DIM = 64, ROWS = 5000, SAMPLE = 128, ROUNDS = 6 };
+enum { DIM = 64, ROWS = 5000, SAMPLE = 128, ROUNDS = 6, ATTACHED_START = 3 };
 
 static embtier_store_options options;
 static embtier_store *writer;
@@ -20,7 +21,7 @@ static int64_t all_keys[ROWS];
 static atomic_bool done;
 static atomic_int steps;
 static atomic_bool has_packed;
-static bool packs;
+static bool packs, attaches;
 
 /* Returns the rows' common value, or -1 if they differ. No row may be torn. */
 static float common_value(const float *rows, size_t count)
@@ -53,7 +54,7 @@ static uint64_t step_of(embtier_table *source)
     embtier_table_info info;
     OK(embtier_get_table_info(source, &info, sizeof info));
     REQUIRE(info.rows == ROWS);
-    return info.step;
+    return info.step + (attaches ? ATTACHED_START : 0);
 }
 
 /* A scan must return every key once. With a value that is not negative, every row must have it. */
@@ -193,11 +194,37 @@ static void run_round(int round)
     tag.temporary = false;
     for (int i = 0; i < 3; i++) OK(embtier_tag(writer, "moving", &tag));
     OK(embtier_untag(writer, "round"));
+    for (int i = 0; attaches && i < 3; i++) {
+        OK(embtier_rollback(writer, "untrained", NULL, 0));
+        look_up_sample(table, i);
+        wait_for_a_step();
+    }
+}
+
+/* Attaches a safetensors file of bfloat16 rows. */
+static void attach(const embtier_table_options *table_options)
+{
+    char path[PATH_MAX], header[128];
+    (void)snprintf(path, sizeof path, "%s/tensor", race_directory);
+    uint64_t length =
+        (uint64_t)snprintf(header, sizeof header,
+                           "{\"w\":{\"dtype\":\"BF16\",\"shape\":[%d,%d],\"data_offsets\":[0,%d]}}",
+                           ROWS, DIM, ROWS * DIM * 2);
+    FILE *file = fopen(path, "wb");
+    REQUIRE(file && fwrite(&length, sizeof length, 1, file) == 1 && fputs(header, file) >= 0);
+    const float start = ATTACHED_START;
+    for (int i = 0; i < ROWS * DIM; i++) REQUIRE(fwrite((const char *)&start + 2, 2, 1, file) == 1);
+    REQUIRE(fclose(file) == 0);
+    embtier_attach_options attach_options = {sizeof attach_options, .table = table_options};
+    OK(embtier_attach(writer, "t", path, &attach_options, &table));
+    OK(embtier_tag(writer, "untrained", NULL));
 }
 
 static void run(void)
 {
-    options = race_begin(packs ? "versions and packing" : "versions");
+    options = race_begin(attaches ? "an attached table"
+                         : packs  ? "versions and packing"
+                                  : "versions");
     done = false;
     if (packs) {
         options.pack_above_rows = ROWS / 10;
@@ -213,10 +240,14 @@ static void run(void)
     table_options.dim = DIM;
     table_options.optimizer = &optimizer;
     OK(embtier_open(&options, &writer));
-    OK(embtier_table_create(writer, "t", &table_options, &table));
     static const float zeros[ROWS * DIM];
     for (int i = 0; i < ROWS; i++) all_keys[i] = i;
-    OK(embtier_upsert(table, all_keys, ROWS, zeros, NULL));
+    if (attaches) {
+        attach(&table_options);
+    } else {
+        OK(embtier_table_create(writer, "t", &table_options, &table));
+        OK(embtier_upsert(table, all_keys, ROWS, zeros, NULL));
+    }
     OK(embtier_tag(writer, "moving", NULL));
     embtier_table *followed;
     embtier_store *reader = open_reader(options.path, NULL, &followed);
@@ -229,7 +260,7 @@ static void run(void)
     pthread_t threads[sizeof jobs / sizeof *jobs];
     for (size_t i = 0; i < sizeof jobs / sizeof *jobs; i++)
         REQUIRE(pthread_create(&threads[i], NULL, jobs[i].body, jobs[i].argument) == 0);
-    for (int round = 0; round < ROUNDS; round++) run_round(round);
+    for (int round = 0; round < (attaches ? ROUNDS / 3 : ROUNDS); round++) run_round(round);
     done = true;
     for (size_t i = 0; i < sizeof jobs / sizeof *jobs; i++) pthread_join(threads[i], NULL);
     OK(embtier_close(reader));
@@ -244,6 +275,8 @@ int main(void)
 {
     run();
     packs = true;
+    run();
+    attaches = true;
     run();
     return 0;
 }

@@ -86,8 +86,8 @@ struct test_tensor *tensor_write(embtier_encoding encoding, uint32_t dim, size_t
 {
     static const char *const NAMES[] = {"a", "b", "scales"};
     struct test_tensor *tensor = rig_memory(1, sizeof *tensor);
-    tensor->attachment =
-        (struct attachment){encoding, dim, scaling, tensor->extents, MAX_TEST_EXTENTS};
+    tensor->attachment = (struct attachment){encoding, dim, scaling, tensor->extents,
+                                             .extent_count = MAX_TEST_EXTENTS};
     tensor->rows = rows;
     tensor->weights = rig_memory(rows * dim, sizeof(float));
     uint8_t *starts[3], *ends[3];

@@ -1,5 +1,6 @@
 /* An attached table's life, with each allocation, open and read failing in turn. A call that fails
  * must succeed when it is repeated, and leak nothing. The independent decoder reads the result.
+ * Then the power fails at each change to the disk, and the store must open at a whole commit.
  *
  *   test_attached [every=N] */
 #include <string.h>
@@ -112,6 +113,73 @@ static bool run(enum fault fault, uint64_t at)
     return struck;
 }
 
+/* Each stage ends with a commit. Returns the number that did so before one failed. */
+enum { ATTACHED = 1, TRAINED, PACKED, ROLLED_BACK };
+static int run_stages(void)
+{
+    embtier_store_options options = small_store_options("/store");
+    embtier_store *store = NULL;
+    embtier_table *table;
+    int stage = 0;
+    if (!embtier_open(&options, &store) && !attach(store, &table) &&
+        !embtier_tag(store, "untrained", NULL))
+        stage = ATTACHED;
+    if (stage == ATTACHED && !embtier_upsert(table, &(int64_t){WRITTEN}, 1, WRITTEN_ROW, NULL) &&
+        !embtier_remove(table, &(int64_t){REMOVED}, 1, NULL, NULL) &&
+        !embtier_commit(store, NULL, 0, NULL))
+        stage = TRAINED;
+    if (stage == TRAINED && !embtier_pack(store)) stage = PACKED;
+    if (stage == PACKED && !embtier_rollback(store, "untrained", NULL, 0)) stage = ROLLED_BACK;
+    embtier_abandon(store);
+    return stage;
+}
+
+/* The store must be as that stage left it, or as the next one would have. */
+static void check_recovered(int stage)
+{
+    embtier_store_options options = small_store_options("/store");
+    embtier_store *store;
+    embtier_table *table;
+    check_ok(embtier_open(&options, &store));
+    if (embtier_table_open(store, "t", &table) != EMBTIER_OK) {
+        check(stage < ATTACHED, "the table is lost");
+    } else {
+        float row[DIM];
+        check_ok(embtier_lookup(table, &(int64_t){WRITTEN}, 1, row, NULL));
+        if (row[0] == WRITTEN_ROW[0]) {
+            check(stage >= ATTACHED && stage < ROLLED_BACK, "stage %d has a written row", stage);
+            check_store(store);
+        } else {
+            check(stage != TRAINED, "the written row is lost");
+            for (int64_t key = 0; key < ROWS; key++) {
+                check_ok(embtier_lookup(table, &key, 1, row, NULL));
+                check(memcmp((void *)row, (void *)tensor[key], sizeof row) == 0,
+                      "key %d has a wrong row", (int)key);
+            }
+        }
+    }
+    check_ok(embtier_close(store));
+}
+
+/* Returns whether the power failed before the end. */
+static bool lose_power(uint64_t at)
+{
+    struct disk *disk = disk_create(1);
+    disk_put("/tensor", tensor, sizeof tensor);
+    disk_arm(disk, FAULT_HALT, at);
+    int stage = run_stages();
+    bool struck = disk->struck;
+    check(struck || stage == ROLLED_BACK, "stage %d failed", stage + 1);
+    for (enum loss loss = 0; loss < LOSS_COUNT; loss++) {
+        set_replay("(power loss %d at %llu)", loss, (unsigned long long)at);
+        struct disk *after = disk_after_power_loss(disk, loss, at);
+        check_recovered(stage);
+        disk_free(after);
+    }
+    disk_free(disk);
+    return struck;
+}
+
 int main(int argc, char **argv)
 {
     (void)argc;
@@ -125,5 +193,6 @@ int main(int argc, char **argv)
         check(at > 0, "the fault never struck");
         check(memory.blocks == 0 && memory.mapped_bytes == 0, "memory leaked");
     }
+    for (uint64_t at = 0; lose_power(at);) at += (every + 3) / 4;
     return 0;
 }

@@ -35,7 +35,7 @@ static embtier_status fail_changed(const struct mapped_file *file, const char *c
 {
     return fail(EMBTIER_CORRUPT,
                 "the attached file '%s' %s; put the original back or, if it was only moved or "
-                "copied, attach it again under the same name with exist_ok",
+                "copied, attach it again under the same name, with the option 'moved'",
                 file->path, change);
 }
 
@@ -113,7 +113,9 @@ static embtier_status check_unchanged(const struct tensor_files *files, size_t f
     if (result < 0) return fail_io(result, "measure", file->path);
     if (now.bytes < was.bytes) return fail_changed(file, "is cut short");
     if (was.links && !now.links) return fail_changed(file, "was removed or replaced");
-    if (now.bytes == was.bytes && now.modified_ns == was.modified_ns) return EMBTIER_OK;
+    if (now.bytes == was.bytes && now.modified_ns == was.modified_ns &&
+        now.changed_ns == was.changed_ns)
+        return EMBTIER_OK;
     return fail_changed(file, "was written to");
 }
 
@@ -269,6 +271,17 @@ embtier_status tensor_files_record(struct tensor_map *map, struct tensor_io *io)
         range_at(map, r)->hash = hashes[r];
     files_free(files);
     return status;
+}
+
+const char *tensor_files_in_doubt(const struct tensor_map *old, const struct tensor_map *map)
+{
+    for (size_t r = 0; r < map->extent_count * RANGES; r++) {
+        const struct mapped_file *file = &map->files[range_at(map, r)->file];
+        if (sampling_of(map, range_at(map, r)).count > 1 &&
+            file->modified_ns != old->files[range_at(old, r)->file].modified_ns)
+            return file->path;
+    }
+    return NULL;
 }
 
 /* F1. */

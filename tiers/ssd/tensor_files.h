@@ -26,6 +26,10 @@ struct tensor_io {
 /* Fills in a new map's sizes, times and hashes from its files. */
 embtier_status tensor_files_record(struct tensor_map *map, struct tensor_io *io);
 
+/* Takes two maps with equal samples. Returns a file of the second that may still differ from the
+ * first's by F1, or NULL. */
+const char *tensor_files_in_doubt(const struct tensor_map *old, const struct tensor_map *map);
+
 /* The files hold the map, and are closed by their last release, which accepts NULL. */
 embtier_status tensor_files_open(struct tensor_map *map, struct tensor_io *io,
                                  struct tensor_files **files_out);

@@ -61,7 +61,6 @@ int attach_main(int argc, char **argv)
     embtier_attach_options options;
     embtier_attach_options_init(&options, sizeof options);
     const char *optimizer = NULL;
-    bool has_moved = false;
     const struct cli_flag flags[] = {
         {"tensor", "NAME",
          "the tensor, with a * for the number of each part if it is\n"
@@ -75,7 +74,7 @@ int attach_main(int argc, char **argv)
          .min = 1},
         {"optimizer", "O", "{list}, with any options: adam,lr=0.01", .text = &optimizer,
          .listed = embtier_names(EMBTIER_LIST_OPTIMIZERS), .listed_default = "sgd"},
-        {"moved", NULL, "the table exists, and its files are now at PATH", .on = &has_moved},
+        {"moved", NULL, "the table exists, and PATH is its files, or a copy", .on = &options.moved},
         {0}};
     const struct cli_usage usage = {
         .synopsis = "STORE TABLE PATH [--tensor NAME]",
@@ -90,11 +89,12 @@ int attach_main(int argc, char **argv)
         .operand_count = 3,
         .list_columns = 56};
     char **operands = cli_parse(&usage, argc, argv);
-    if (has_moved && optimizer) cli_usage_error("a table whose files moved keeps its optimizer");
+    if (options.moved && optimizer)
+        cli_usage_error("a table whose files moved keeps its optimizer");
 
     struct description description = description_default();
     if (optimizer) description_set_optimizer(&description, optimizer);
-    if (has_moved) {
+    if (options.moved) {
         embtier_store *store = open_reader(operands[0], NULL);
         embtier_table *table;
         embtier_table_info info;
@@ -105,7 +105,6 @@ int attach_main(int argc, char **argv)
         if (!ok) return CLI_FAILED;
     }
     embtier_table_options table_options = description_options(&description);
-    table_options.exist_ok = has_moved;
     options.table = &table_options;
     return run(operands[0], operands[1], operands[2], &options);
 }

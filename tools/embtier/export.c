@@ -340,6 +340,7 @@ static bool run(struct export *export)
     options.version = export->version;
     cli_progress_wait("Opening");
     if (!cli_engine_ok(embtier_open(&options, &export->store)) ||
+        !cli_engine_ok(embtier_check_unattached(export->store, output->target)) ||
         !cli_engine_ok(embtier_table_open(export->store, export->table_name, &table)) ||
         !batch_init(&export->batch, table) || !describe(export) ||
         !cli_engine_ok(embtier_scan_open(table, &export->scan)))

@@ -298,6 +298,7 @@ class Store:
         block: tuple[int, int] | None = None,
         max_batch: int | None = None,
         exist_ok: bool = False,
+        moved: bool = False,
     ) -> Table:
         """Add a table whose rows stay in a model's files, which are never written. Key i is row i.
 
@@ -310,7 +311,9 @@ class Store:
         scales: the name of a float8 tensor's scales, or "none". By default they are looked for.
         block: the rows and columns that share a scale, where the files leave that open.
         exist_ok: return the table of that name, if it has this tensor and these options. It then
-            reads from `path`, so this is also how to follow files that have moved.
+            reads from `path`.
+        moved: as exist_ok, for files that were copied, and so have a new time of modification. Only
+            samples are compared, so a checkpoint that differs in a few rows would pass too.
         """
         options = _c.AttachOptions()
         _c.attach_options_init(byref(options), sizeof(options))
@@ -324,11 +327,15 @@ class Store:
             )
         table_options = _options.table_options(None, optimizer, None, None, None, max_batch, None)
         table_options.exist_ok = _values.flag("exist_ok", exist_ok)
-        options.table = addressof(table_options)
+        options.table, options.moved = addressof(table_options), _values.flag("moved", moved)
         names = _values.text("the table's name", name), _values.path("path", path)
         table = c_void_p()
         self._handle.call(_c.attach, self._pointer, *names, byref(options), byref(table))
         return self._table_at(table.value or 0)
+
+    def _check_unattached(self, path: Path) -> None:
+        """Raise if a table is attached to the file at `path`, or to one in that folder."""
+        self._handle.call(_c.check_unattached, self._pointer, _values.path("path", path))
 
     def __getitem__(self, name: str) -> Table:
         table = c_void_p()

@@ -6,6 +6,7 @@ PyTorch and the gguf package decode the expected rows.
 import json
 import os
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -113,7 +114,7 @@ def test_doubtful_scales_are_refused_until_the_user_settles_them(store):
     assert_reads(store, scaled(weights, scales, 1, 128), path)
 
     scales = torch.rand(30, 1)
-    for name in "e.factor", "row_scales", "e.scale_weight":
+    for name in "e.factor", "row_scales", "e.scale_weight", "s":
         path = saved({"e.weight": weights, name: scales})
         assert_refuses(store, f"'{name}' may be them", path, "e")
         assert_reads(store, weights.float() * scales, path, "e", scales=name)
@@ -151,6 +152,8 @@ def test_a_table_that_is_split_over_tensors_and_files(store, scales_for):
     assert_reads(store, expected, model)
     os.remove(f"{model}/model-00003-of-00003.safetensors")
     assert_refuses(store, "is split", model)
+    lone = saved({f"{stem}.shard_1.weight": weights}, "lone-00002-of-00002.safetensors")
+    assert_refuses(store, "is split", lone)
     del tensors[f"{stem}.shard_4.weight"]
     assert_refuses(store, "but not part 4", saved(tensors), "ngram_embedding")
 
@@ -305,6 +308,38 @@ def test_training_gives_the_bits_of_a_float32_copy(store, optimizer):
     assert Path(path).read_bytes() == before
 
 
+def test_another_checkpoint_does_not_pass_for_a_moved_one(store):
+    weights = np.zeros((40_000, 64), np.float32)
+    np.save("a.npy", weights)
+    os.utime("a.npy", (1000, 1000))
+    store.attach("t", "a.npy").upsert([5], weights[:1] + 1)
+    os.rename("a.npy", "b.npy")
+    assert store.attach("t", "b.npy", exist_ok=True).attached["file"].endswith("b.npy")
+
+    np.save("copy.npy", weights)
+    weights[1234] = 2  # No sample has this row.
+    np.save("b.npy", weights)
+    with pytest.raises(embtier.ExistsError, match="may be another checkpoint"):
+        store.attach("t", "b.npy", exist_ok=True)
+    assert store.attach("t", "copy.npy", moved=True).lookup([5, 1234])[:, 0].tolist() == [1, 0]
+
+
+def test_an_overwrite_that_keeps_the_time_is_noticed_and_a_chmod_is_harmless(store):
+    def save(value):
+        np.save("a.npy", np.full((9, 4), value, np.float32))
+        os.utime("a.npy", (1000, 1000))
+        time.sleep(0.02)  # A file's times advance only every few milliseconds.
+
+    save(1)
+    table = store.attach("t", "a.npy")
+    os.chmod("a.npy", 0o600)
+    time.sleep(0.02)
+    assert table.lookup(0)[0] == 1
+    save(2)
+    with pytest.raises(embtier.CorruptError, match="was replaced"):
+        table.lookup(1)
+
+
 def test_the_commands_attach_describe_export_and_follow_a_move(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     weights = torch.randn(500, 24).bfloat16()
@@ -323,6 +358,9 @@ def test_the_commands_attach_describe_export_and_follow_a_move(tmp_path, monkeyp
     os.rename(path, "moved.safetensors")
     refused(path, "export", "s", "t", "out.safetensors", "--dense")
     run("attach", "s", "t", "moved.safetensors", "--tensor=a", "--moved")
+    os.symlink("moved.safetensors", "link.safetensors")
+    for target in "moved.safetensors", "link.safetensors":
+        refused("would lose them", "export", "s", "t", target, "--dense")
     run("export", "s", "t", "out.safetensors", "--dense", "--dtype=bfloat16", "--tensor=a.weight")
     assert torch.equal(load_file("out.safetensors")["a.weight"], expected.bfloat16())
     assert run("export", "s", "t", "changed.safetensors", "--changed")["rows"] == 2

@@ -109,6 +109,8 @@ def test_a_model_trains_as_stock_and_saves_for_stock(store, checkpoint):
         assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(folder)), logits(model))
     with pytest.raises(FileExistsError):
         embtier.torch.save_merged(model, checkpoint[0])
+    with pytest.raises(embtier.InvalidError, match="would lose them"):
+        model.save_pretrained(checkpoint[0])
 
     # Another store takes the changed rows alone.
     with embtier.open("other") as other:
@@ -188,7 +190,7 @@ def test_what_a_table_cannot_do_is_refused(store, gemma):
         attached(store, (gemma, "embed_tokens_per_layer"), vocab_size_per_layer_input=65)
     assert list(store) == []
 
-    layer = attached(store, (gemma, "embed_tokens_per_layer")).model.embed_tokens_per_layer
+    layer = attached(store, (gemma, "embed_tokens_per_layer.weight")).model.embed_tokens_per_layer
     weight = AutoModel.from_pretrained(gemma).embed_tokens_per_layer.weight
     assert layer.weight.shape == weight.shape and torch.equal(layer.weight[3, :4], weight[3, :4])
     for use in lambda w: w.data, lambda w: torch.nn.functional.linear(weight, w), lambda w: w[:2]:

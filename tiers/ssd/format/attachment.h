@@ -45,6 +45,7 @@ struct attachment {
     struct scaling scaling;              /* Only the float8 encodings may have scales. */
     const struct tensor_extent *extents; /* In the order of their rows. */
     size_t extent_count;
+    bool has_moved; /* The user vouches that these are copies of an existing table's files. */
 };
 
 #endif

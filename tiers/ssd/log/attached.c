@@ -171,7 +171,7 @@ embtier_status attached_read(struct ssd_table *table, struct tensor_io *io,
     struct row_format format;
     uint8_t *stored = NULL;
     embtier_status status = try_read(table, io, rows, count, &format, &stored);
-    /* The path may lead to the same tensor again, as after a new download. */
+    /* The path may lead to the same tensor again, as after a new download or a chmod. */
     if (status == EMBTIER_CORRUPT && stored)
         status = try_read(table, io, rows, count, &format, &stored);
     for (size_t i = 0; i < count && status == EMBTIER_OK; i++, stored += format.stored_bytes) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from functools import cache
 from typing import Any, NoReturn
 
@@ -24,6 +25,13 @@ class AttachedEmbedding(Embedding):
     @property
     def weight(self) -> Weight:  # type: ignore[override]
         return Weight(self)
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        # save_pretrained replaces the files in its folder, and gives a layer no other sign.
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_code.co_name == "save_pretrained" and "save_directory" in frame.f_locals:
+                self.table.store._check_unattached(frame.f_locals["save_directory"])
+        super()._save_to_state_dict(*arguments)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *more: Any) -> None:
         children = tuple(f"{prefix}{name}." for name, _ in self.named_children())

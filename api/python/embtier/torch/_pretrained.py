@@ -44,6 +44,7 @@ def from_pretrained(
     *,
     prefix: str = "",
     exist_ok: bool = False,
+    moved: bool = False,
     **options: Any,
 ) -> Any:
     """Load a transformers model whose named embedding layers read their rows from its files.
@@ -57,6 +58,7 @@ def from_pretrained(
     optimizer: the tables' optimizer, as for `convert`. By default embtier.SGD().
     prefix: goes before each table's name, so that several models can share a store.
     exist_ok: a table that exists keeps its trained rows. Use it to resume.
+    moved: as exist_ok, if the model's files were copied or fetched again. See Store.attach.
     options: more arguments of model_class.from_pretrained, such as dtype.
     """
     endings = [attach] if isinstance(attach, str) else list(attach)
@@ -74,7 +76,12 @@ def from_pretrained(
         for group in groups:
             new_names.append(name := prefix + group.names[0])
             group.table = store.attach(
-                name, _path_of(files), group.tensor, optimizers[group.names[0]], exist_ok=exist_ok
+                name,
+                _path_of(files),
+                group.tensor,
+                optimizers[group.names[0]],
+                exist_ok=exist_ok,
+                moved=moved,
             )
             _shrink(model, group, tensors)
 
@@ -148,7 +155,8 @@ def _find_groups(model: Any, endings: list[str]) -> Iterator[_Group]:
     layers = {name: module for name, module in modules if isinstance(module, nn.Embedding)}
     chosen = []
     for ending in endings:
-        found = [name for name in layers if f".{name}".endswith(f".{ending}")]
+        suffix = "." + ending.removesuffix(".weight")
+        found = [name for name in layers if f".{name}".endswith(suffix)]
         if not found:
             raise ValueError(f"attach names {ending!r}, but the embeddings are {list(layers)}")
         chosen += found
