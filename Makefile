@@ -18,7 +18,7 @@ DIR ?= $(BUILD)
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all demo test test-c test-python test-trainers test-tensorflow test-keras test-tfra \
-	c-programs python-programs venv wheel soak gpu-check install packages peers performance \
+	c-programs python-programs venv wheel deploy-check soak gpu-check install packages peers performance \
 	abi-check baselines lint lint-c lint-python format format-check clean help
 
 # CMake reads this only when it makes a new build directory.
@@ -120,6 +120,12 @@ wheel: ## Build a Python wheel that holds all its libraries, into dist/
 	@rm -rf "$(BUILD)/wheel"
 	@"$(VENV)/bin/uv" build --quiet --python "$(VENV)/bin/python" --out-dir "$(BUILD)/wheel"
 	@PATH="$$(realpath "$(VENV)")/bin:$$PATH" auditwheel repair -w "$(DIST)" "$(BUILD)"/wheel/*.whl
+
+deploy-check: wheel python-programs ## Serve the exported examples without PyTorch, and from Triton; needs EMBTIER_DATA
+	@$(call venv,test torch trainers) && $(call venv,keras,-keras) && $(call venv,triton,-triton)
+	@"$(VENV)/bin/uv" pip install --quiet --python "$(VENV)-triton/bin/python" --no-deps --no-index \
+		--reinstall --find-links "$(DIST)" embtier
+	@EMBTIER_VENV="$$(realpath -s "$(VENV)")" $(call pytest) tests/python/deploy $(PYTEST_FLAGS)
 
 soak: ## Run the long fault tests
 	@$(call packages,install,programs tests)

@@ -110,6 +110,7 @@ def train_click_model(
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("file", help="lines of a label, 13 integers and 26 ids, split by tabs")
     parser.add_argument("--dram", type=embtier.parse_size, default="64MiB", help="for cached rows")
+    parser.add_argument("--export", metavar="DIR", help="write the trained model as a bundle")
     arguments = parser.parse_args()
 
     torch.manual_seed(1)
@@ -134,3 +135,5 @@ def train_click_model(
             scores.append(logits.detach())
         labels, rows = torch.cat(seen), store.stats()["rows"]
         print(f"{len(labels)} examples, {rows} rows, AUC {auc(labels, torch.cat(scores)):.4f}")
+        if arguments.export:
+            embtier.torch.export(model, (counts, keys), arguments.export)

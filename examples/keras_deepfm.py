@@ -34,7 +34,8 @@ def read_criteo(path: str, batch_size: int) -> Any:
 
 def deepfm(weights: Any, vectors: Any, id_type: str = "string") -> Any:
     """Build the model from two embedding layers, of dim 1 and DIM."""
-    counts, ids = keras.Input((COUNTS,)), keras.Input((FIELDS,), dtype=id_type)
+    counts = keras.Input((COUNTS,), name="counts")
+    ids = keras.Input((FIELDS,), dtype=id_type, name="ids")
     rows = vectors(ids)
     # The sum of the dot products of all pairs of rows.
     pairs = ops.sum(ops.square(ops.sum(rows, 1)) - ops.sum(ops.square(rows), 1), 1, keepdims=True)
@@ -47,6 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", help="lines of a label, 13 integers and 26 ids, split by tabs")
     parser.add_argument("--dram", type=embtier.parse_size, default="64MiB", help="for cached rows")
+    parser.add_argument("--export", metavar="DIR", help="write the trained model as a bundle")
     arguments = parser.parse_args()
 
     keras.utils.set_random_seed(1)
@@ -68,6 +70,8 @@ def main() -> None:
         except tf.errors.OpError as error:
             sys.exit(f"{arguments.file}: expected 40 columns split by tabs: {error.message}")
         print(f"{weights.step} steps, {store.stats()['rows']} rows, AUC {auc.result():.4f}")
+        if arguments.export:
+            embtier.keras.export(model, arguments.export)
 
 
 if __name__ == "__main__":

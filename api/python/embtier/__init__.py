@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from . import _c
 from ._base_store import Version
 from ._batch import Feature
+from ._bundle import Bundle, load_bundle
 from ._client import RemoteStore, connect
 from ._errors import (
     AbandonedWarning,
@@ -71,6 +72,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Bundle",
     "ClosedError",
     "Constant",
     "CorruptError",
@@ -105,6 +107,7 @@ __all__ = [
     "connect",
     "dram_for_rows",
     "hash_strings",
+    "load_bundle",
     "open",
     "parse_size",
     "plan",

@@ -22,7 +22,16 @@ if (
 
 from .._versions import prune_versions, saved_versions
 from ._convert import convert
+from ._export import export
 from ._layers import Embedding, EmbeddingBag
 from ._saving import load_model
 
-__all__ = ["Embedding", "EmbeddingBag", "convert", "load_model", "prune_versions", "saved_versions"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "convert",
+    "export",
+    "load_model",
+    "prune_versions",
+    "saved_versions",
+]

@@ -32,8 +32,8 @@ def check_graph() -> None:
         )
     # Without this mark an export would succeed, but the loading process would lack the callbacks.
     tf.compat.v1.get_default_graph().mark_as_unsaveable(
-        "A SavedModel cannot hold an embtier table. Save the model as a .keras file; or export the "
-        "layers after the embeddings, and give them rows from 'embtier serve'."
+        "A SavedModel cannot hold an embtier table. Save the model as a .keras file; or deploy it "
+        "with embtier.keras.export(model, folder), which writes a SavedModel beside its tables."
     )
 
 

@@ -19,6 +19,7 @@ from keras.src.models.functional import Functional
 from .. import Table, _ids, hash_strings
 from .._arrays import Array
 from ._anchor import anchors_of
+from ._cut import current_cut
 from ._graph import AnyTable, Tensor, run_on_copies
 from ._patch import around
 from ._portable import portable, run_anywhere
@@ -29,6 +30,8 @@ _REMEDY = 'pass them as integers, through keras.Input(..., dtype="int64")'
 
 def keys_of(ids: Tensor, table: AnyTable | None = None) -> Tensor:
     """Return the int64 key of each id of a dense tensor. With a table, check that they suit it."""
+    if ids.dtype == tf.string and current_cut.get():
+        return ids
     if ids.dtype == tf.string:
         if isinstance(table, Table):
             keys = run_on_copies(_Hashing(table), [ids], tf.int64)

@@ -30,6 +30,7 @@ from ._anchor import (
     add_anchor,
     with_gradient,
 )
+from ._cut import current_cut, differ
 from ._graph import AnyTable, Tensor, empty_rows, run_on_copies, run_on_views
 from ._ids import flat_values, keys_of
 from ._portable import portable, run_anywhere
@@ -175,6 +176,8 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
 
     def _lookup(self, keys: Tensor, ids: Tensor) -> Tensor:
         """Return a differentiable float32 row for each key of a vector. They come from `ids`."""
+        if cut := current_cut.get():
+            return cut.look_up(self.table, keys, **self._reading)
         table, reading, padding_key = self.table, dict(self._reading), self._padding_key
         trained, wrap = self._trained, _wrapper(ids)
 
@@ -217,7 +220,8 @@ class Mask(keras.Operation):  # type: ignore[misc]
         self.keys = keys
 
     def call(self, ids: Tensor) -> Tensor:
-        return tf.reduce_all(keys_of(ids)[..., None] != tf.constant(self.keys, tf.int64), -1)
+        keys = keys_of(ids)
+        return tf.reduce_all([differ(keys, key) for key in self.keys], 0)
 
     def compute_output_spec(self, ids: Tensor) -> Tensor:
         return keras.KerasTensor(ids.shape, "bool")
@@ -305,8 +309,10 @@ class EmbeddingBag(_Layer):
             keys, bags, weights = _take(tf.argsort(bags, stable=True), keys, bags, weights)
         if self._padding_key is not None:
             keys, bags, weights = _take(
-                tf.where(keys != self._padding_key)[:, 0], keys, bags, weights
+                tf.where(differ(keys, self._padding_key))[:, 0], keys, bags, weights
             )
+        if weights is None and current_cut.get():  # A SavedModel takes a row for each id.
+            weights = tf.ones_like(bags, tf.float32)
         if weights is None:
             rows = self._pool(keys, ids, bags, count)
         else:  # The weights' gradient needs each row, so TensorFlow does the pooling.

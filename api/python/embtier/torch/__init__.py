@@ -11,6 +11,7 @@ from ._checkpoints import Checkpoints, ShardedCheckpoints
 from ._convert import convert
 from ._ddp import watch_ddp as _watch_ddp
 from ._dense import to_dense
+from ._export import export
 from ._layer import dense_parameters
 from ._merged import save_merged
 from ._modules import Embedding, EmbeddingBag, EmbeddingBagCollection, PooledRows
@@ -35,6 +36,7 @@ __all__ = [
     "barrier",
     "convert",
     "dense_parameters",
+    "export",
     "from_pretrained",
     "prune_versions",
     "save_merged",

@@ -6,18 +6,51 @@ graph. The texts of a text table's ids then travel beside the keys, until the st
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .. import _arrays, _columns, _ids
+from .. import UnsupportedError, _arrays, _columns, _ids
 from .._texts import Texts
 from ._compat import uncompiled
 
 # A feature as (ids, offsets, weights, number of bags). The offsets include the end of the last bag,
 # and are None if each id is a bag.
 Bags: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, int]
+
+
+class StandIn:
+    """What a model gets in place of strings, or of a list for each bag, while it is exported.
+
+    The graph has only their keys. So the model may pass them to a layer, and may index and reshape
+    an array of strings, but anything that would read them raises.
+    """
+
+    def __init__(self, name: str, values: Tensor, offsets: Tensor | None) -> None:
+        self._name, self._values, self._offsets = name, values, offsets
+        self.ndim = values.dim() if offsets is None else 2
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"the model works on {self._name} in Python, which a graph cannot hold; do that before "
+            "the model, and pass the result to the layer as it is"
+        )
+
+    __array__ = __bool__ = __eq__ = __ne__ = __iter__ = __len__ = __str__ = _refuse
+
+    def _array(self) -> Tensor:
+        return self._values if self._offsets is None else self._refuse()
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._array().shape
+
+    def __getitem__(self, index: Any) -> StandIn:
+        return StandIn(self._name, self._array()[index], None)
+
+    def reshape(self, *shape: Any) -> StandIn:
+        return StandIn(self._name, self._array().reshape(*shape), None)
 
 
 def is_tracing() -> bool:
@@ -38,6 +71,8 @@ def as_ids(name: str, ids: Any, device: torch.device) -> Tensor:
 @uncompiled
 def read_ids(name: str, ids: Any, key_type: str) -> tuple[Tensor, Texts | None]:
     """Return the keys of ids that are not a tensor, and the texts that the table stores."""
+    if isinstance(ids, StandIn):
+        return ids._array(), None
     _check_readable(name, ids)
     if (found := _ids.texts_of(name, ids)) is None:
         return torch.tensor(_arrays.keys(ids), dtype=torch.int64, device="cpu"), None
@@ -64,6 +99,8 @@ def _check_readable(name: str, ids: Any) -> None:
 @uncompiled
 def has_lists(ids: Any) -> bool:
     """Return whether ids that are not a tensor have a list for each example."""
+    if isinstance(ids, StandIn):
+        return ids.ndim > 1
     if isinstance(ids, list | tuple):
         return _columns.begins_with_list(ids)
     return getattr(ids, "ndim", 1) > 1 or _columns.is_list_column(ids)
@@ -72,6 +109,11 @@ def has_lists(ids: Any) -> bool:
 @uncompiled
 def _read_lists(name: str, lists: Any, weights: Any, key_type: str) -> tuple[Any, ...]:
     """Return the keys, offsets, weights and texts of a list for each bag."""
+    if isinstance(lists, StandIn):
+        weights = weights._values if isinstance(weights, StandIn) else weights
+        if lists._offsets is not None and weights is not None:
+            weights = weights.reshape(-1)
+        return lists._values, lists._offsets, weights, None
     _check_readable(name, lists)
     is_tensor = isinstance(weights, Tensor)  # It may need a gradient, so it stays a tensor.
     ids, offsets, listed = _columns.bags(name, lists, None if is_tensor else weights)
@@ -145,7 +187,8 @@ def tensor_bags(
         weights = weights.to(device, torch.float32).reshape(-1)
     if keys.dim() == 2 and offsets is None:
         bags, length = keys.shape
-        is_plain = not is_tracing() and length == 1 and weights is None
+        # Comparing the symbolic length of an export would fix it.
+        is_plain = not is_tracing() and isinstance(length, int) and length == 1 and weights is None
         return (
             keys.reshape(-1),
             None if is_plain else uniform_offsets(bags, length, device),
