@@ -9,11 +9,12 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <string>
 #include <vector>
 
 namespace
 {
-enum { STEPS = 21, WARM_STEPS = 10, LOAD_KEYS = 1 << 16 };
+enum { STEPS = 21, WARM_STEPS = 10, LOAD_KEYS = 1 << 16, BAG_KEYS = 4 };
 
 struct target {
     const char *name;
@@ -22,7 +23,8 @@ struct target {
     uint32_t slots;
     bool trains;
     double cached;       /* GPU cache slots per row of the table. */
-    double milliseconds; /* The limit for a million keys. */
+    double milliseconds; /* The limit for a million keys, or 0 for none. */
+    size_t tables;       /* They share the keys and the batch. If there are several, they pool. */
 };
 
 void require(bool holds, const char *why)
@@ -67,7 +69,8 @@ float loaded_value(int64_t key, size_t column)
     return (float)(((uint64_t)key + column) % 1021) / 1021;
 }
 
-embtier_table *open_table(const target &goal, uint64_t key_count, embtier_store **store_out)
+std::vector<embtier_table *> open_tables(const target &goal, uint64_t key_count,
+                                         embtier_store **store_out)
 {
     embtier_store_options store;
     embtier_table_options table;
@@ -77,13 +80,16 @@ embtier_table *open_table(const target &goal, uint64_t key_count, embtier_store 
     embtier_optimizer_init(&optimizer, sizeof optimizer, goal.optimizer);
     table.dim = goal.dim;
     table.optimizer = &optimizer;
-    double slot_bytes = 33 + 4.0 * goal.dim * (1 + goal.slots); /* See docs/reference/gpu.md. */
-    store.gpu_bytes =
-        std::max<uint64_t>(goal.cached * key_count * slot_bytes, EMBTIER_MIN_GPU_BYTES);
+    /* See docs/reference/gpu.md. An eighth of the budget is scratch. */
+    double slot_bytes = 33 + 4.0 * goal.dim * (1 + goal.slots);
+    store.gpu_bytes = std::max<uint64_t>(goal.cached * key_count * slot_bytes * 8 / 7,
+                                         goal.tables * EMBTIER_MIN_GPU_BYTES);
     check(embtier_dram_for_rows(&store, &table, key_count, &store.dram_bytes));
-    embtier_table *made = nullptr;
+    if (goal.tables > 1) store.dram_bytes = 2 * store.dram_bytes + (16 << 20);
     check(embtier_open(&store, store_out));
-    check(embtier_table_create(*store_out, goal.name, &table, &made));
+    std::vector<embtier_table *> made(goal.tables);
+    for (size_t t = 0; t < goal.tables; t++)
+        check(embtier_table_create(*store_out, std::to_string(t).c_str(), &table, &made[t]));
     return made;
 }
 
@@ -115,13 +121,17 @@ uint64_t gpu_hits(embtier_store *store)
 void measure(const target &goal, uint64_t key_count, size_t batch)
 {
     embtier_store *store = nullptr;
-    embtier_table *table = open_table(goal, key_count, &store);
-    load(table, goal.dim, key_count);
+    std::vector<embtier_table *> tables = open_tables(goal, key_count, &store);
+    size_t bag_keys = goal.tables > 1 ? BAG_KEYS : 1;
+    size_t bags = std::max<size_t>(batch / goal.tables / bag_keys, 1);
+    batch = goal.tables * bags * bag_keys;
+    key_count = std::max<uint64_t>(key_count / goal.tables, 1);
+    for (embtier_table *table : tables) load(table, goal.dim, key_count);
 
     std::vector<int64_t> keys(batch);
-    std::vector<float> rows(batch * goal.dim, 0.01F);
+    std::vector<float> rows(goal.tables * bags * goal.dim, 0.01F);
     size_t row_bytes = rows.size() * sizeof(float);
-    void *device_keys = nullptr, *device_rows = nullptr, *gradients = nullptr;
+    void *device_keys = nullptr, *device_rows = nullptr, *gradients = nullptr, *offsets = nullptr;
     check(cudaMalloc(&device_keys, batch * sizeof(int64_t)));
     check(cudaMalloc(&device_rows, row_bytes));
     check(cudaMalloc(&gradients, row_bytes));
@@ -129,6 +139,19 @@ void measure(const target &goal, uint64_t key_count, size_t batch)
     embtier_call_options options;
     embtier_call_options_init(&options, sizeof options);
     options.memory = EMBTIER_MEMORY_DEVICE;
+    for (size_t bag = 0; goal.tables > 1 && bag <= bags; bag++)
+        keys[bag] = (int64_t)(bag * bag_keys);
+    if (goal.tables > 1) {
+        check(cudaMalloc(&offsets, (bags + 1) * sizeof(int64_t)));
+        copy(offsets, keys.data(), (bags + 1) * sizeof(int64_t), cudaMemcpyHostToDevice);
+    }
+    std::vector<embtier_feature> features;
+    for (size_t t = 0; t < goal.tables; t++)
+        features.push_back({sizeof(embtier_feature), tables[t],
+                            (int64_t *)device_keys + t * bags * bag_keys, bags * bag_keys,
+                            (int64_t *)offsets, offsets ? bags : 0,
+                            (float *)device_rows + t * bags * goal.dim,
+                            (float *)gradients + t * bags * goal.dim, &options});
 
     zipf ids;
     zipf_init(&ids, key_count, 1.05, 1);
@@ -141,28 +164,32 @@ void measure(const target &goal, uint64_t key_count, size_t batch)
         double plain = milliseconds_of(
             [&] { copy(device_rows, gradients, row_bytes, cudaMemcpyDeviceToDevice); });
         double own = milliseconds_of([&] {
-            check(embtier_lookup(table, (int64_t *)device_keys, batch, device_rows, &options));
-            if (goal.trains)
-                check(embtier_apply(table, (int64_t *)device_keys, batch, (float *)gradients,
-                                    &options));
+            check(embtier_lookup_many(store, features.data(), features.size()));
+            if (goal.trains) check(embtier_apply_many(store, features.data(), features.size()));
+            check(cudaStreamSynchronize(nullptr)); /* The calls return with their work queued. */
         });
         if (step >= 0) {
             ours.push_back(own);
             copies.push_back(plain);
         } else if (step == -WARM_STEPS) {
             copy(rows.data(), device_rows, row_bytes, cudaMemcpyDeviceToHost);
-            for (size_t i = 0; i < rows.size(); i++)
-                require(rows[i] == loaded_value(keys[i / goal.dim], i % goal.dim),
-                        "a lookup gave a wrong row");
+            for (size_t i = 0; i < rows.size(); i++) {
+                float sum = 0;
+                for (size_t k = 0; k < bag_keys; k++)
+                    sum += loaded_value(keys[i / goal.dim * bag_keys + k], i % goal.dim);
+                require(rows[i] == sum, "a lookup gave a wrong row");
+            }
         }
     }
     double time = median(ours), limit = goal.milliseconds * (double)batch / 1e6;
-    printf("%-18s %10.3f %13.3f %10.3f %9.2f%% %10.3f  %s\n", goal.name, time,
-           (double)batch / time / 1e6, median(copies),
-           100.0 * (double)(gpu_hits(store) - hits_before) / (double)(batch * ours.size()), limit,
-           time <= limit ? "met" : "missed");
+    printf("%-18s %10.3f %13.3f %10.3f %9.2f%%", goal.name, time, (double)batch / time / 1e6,
+           median(copies),
+           100.0 * (double)(gpu_hits(store) - hits_before) / (double)(batch * ours.size()));
+    if (limit > 0) printf(" %10.3f  %s", limit, time <= limit ? "met" : "missed");
+    printf("\n");
     fflush(stdout);
-    for (void *memory : {device_keys, device_rows, gradients}) check(cudaFree(memory));
+    for (void *memory : {device_keys, device_rows, gradients, offsets})
+        if (memory) check(cudaFree(memory));
     embtier_abandon(store);
 }
 } // namespace
@@ -176,9 +203,10 @@ int main(int argc, char **argv)
            (unsigned long long)key_count, batch);
     printf("%-18s %10s %13s %10s %10s %10s\n", "Case", "ms", "Billion ids/s", "Copy, ms",
            "GPU hits", "Target, ms");
-    const target targets[] = {{"lookup, dim 32", 32, EMBTIER_SGD, 0, false, 3, 0.25},
-                              {"Adam, dim 128", 128, EMBTIER_ADAM, 2, true, 3, 1.3},
-                              {"SGD, 80% cached", 128, EMBTIER_SGD, 0, true, 0.8, 4.5}};
+    const target targets[] = {{"lookup, dim 32", 32, EMBTIER_SGD, 0, false, 3, 0.25, 1},
+                              {"Adam, dim 128", 128, EMBTIER_ADAM, 2, true, 3, 1.3, 1},
+                              {"SGD, 80% cached", 128, EMBTIER_SGD, 0, true, 0.8, 4.5, 1},
+                              {"26 pooled tables", 64, EMBTIER_ADAGRAD, 1, true, 3, 0, 26}};
     for (const target &goal : targets) measure(goal, key_count, batch);
     return 0;
 }

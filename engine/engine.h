@@ -79,6 +79,9 @@ engine_feature_call engine_lookup, engine_prefetch, engine_apply;
 engine_feature_call engine_try_lookup;
 embtier_status engine_gradient_norm(embtier_store *store, const struct feature *features,
                                     size_t count, double *norm_out);
+/* Sets a norm for each of the features' tables, in their order. */
+embtier_status engine_table_norms(embtier_store *store, const struct feature *features,
+                                  size_t count, double *norms_out);
 
 /* These take arrays on the host. */
 embtier_status engine_contains(embtier_table *table, const int64_t *keys, size_t count,

@@ -347,6 +347,7 @@ void engine_abandon(embtier_store *store)
     scratch_pool_free(&store->scratch);
     dram_unmap(&store->dram);
     pmem_close(&store->pmem, store->opened);
+    gpu_stage_free_prefetches(store);
     if (store->gpu_stage) gpu_close(&store->gpu_stage->gpu);
     free(store->gpu_stage);
     free(store);

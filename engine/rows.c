@@ -120,11 +120,18 @@ embtier_status engine_try_lookup(embtier_store *store, const struct feature *fea
 
 embtier_status engine_prefetch(embtier_store *store, const struct feature *features, size_t count)
 {
-    embtier_status status = begin_read(store, features, count);
+    /* A prefetch that leaves its work to another thread need not wait for its turn on the GPU. */
+    bool deferred = store->options.background;
+    embtier_status status = check_one_stream(features, count);
+    if (status == EMBTIER_OK)
+        status = (deferred ? store_lock_reading : begin_read)(store, features, count);
     if (status != EMBTIER_OK) return status;
     status = store->gpu_stage ? gpu_stage_prefetch(store, features, count)
                               : store_prefetch(store, features, count);
-    end_read(store, features, count);
+    if (deferred)
+        store_unlock_reading(store);
+    else
+        end_read(store, features, count);
     return status;
 }
 
@@ -133,8 +140,24 @@ embtier_status engine_gradient_norm(embtier_store *store, const struct feature *
 {
     embtier_status status = begin_read(store, features, count);
     if (status != EMBTIER_OK) return status;
-    status = store->gpu_stage ? gpu_stage_gradient_norm(store, features, count, norm_out)
+    status = store->gpu_stage ? gpu_stage_gradient_norm(store, features, count, norm_out, NULL)
                               : store_gradient_norm(store, features, count, norm_out);
+    end_read(store, features, count);
+    return status;
+}
+
+embtier_status engine_table_norms(embtier_store *store, const struct feature *features,
+                                  size_t count, double *norms_out)
+{
+    embtier_status status = begin_read(store, features, count);
+    if (status != EMBTIER_OK) return status;
+    if (store->gpu_stage)
+        status = gpu_stage_gradient_norm(store, features, count, &(double){0}, norms_out);
+    for (size_t f = 0, of_table; !store->gpu_stage && f < count && status == EMBTIER_OK;
+         f += of_table) {
+        of_table = features_of_table(features + f, features + count, &(size_t){0});
+        status = store_gradient_norm(store, features + f, of_table, norms_out++);
+    }
     end_read(store, features, count);
     return status;
 }

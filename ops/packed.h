@@ -43,11 +43,20 @@ LANES_INLINE lanes lanes_from_float16(lanes_u16 packed);
 
 #endif
 
+/* On a GPU, memcpy moves a byte at a time, so a 16-bit value moves by its own type. */
+#ifdef LANES_IN_THREAD_GROUPS
+#define PACKED_IS_WHOLE(bytes) ((bytes) == 2)
+#else
+#define PACKED_IS_WHOLE(bytes) false
+#endif
+
 /* Loads values of `bytes` each. The row has values_left remaining, and lanes past them are
  * unspecified. */
 LANES_INLINE void packed_load(const void *from, size_t bytes, size_t values_left, void *packed_out)
 {
-    if (LANES == 1 || __builtin_expect(values_left >= LANES, 1)) {
+    if (PACKED_IS_WHOLE(bytes)) {
+        *(uint16_t *)packed_out = *(const uint16_t *)from;
+    } else if (LANES == 1 || __builtin_expect(values_left >= LANES, 1)) {
         memcpy(packed_out, from, bytes * LANES);
     } else {
         lanes words = lanes_load((const float *)from, (values_left * bytes + 3) / 4 % LANES);
@@ -58,7 +67,9 @@ LANES_INLINE void packed_load(const void *from, size_t bytes, size_t values_left
 /* This may write the padding, so the lanes past the end of the row must be zero. */
 LANES_INLINE void packed_store(void *to, size_t bytes, size_t values_left, const void *packed)
 {
-    if (LANES == 1 || __builtin_expect(values_left >= LANES, 1)) {
+    if (PACKED_IS_WHOLE(bytes)) {
+        *(uint16_t *)to = *(const uint16_t *)packed;
+    } else if (LANES == 1 || __builtin_expect(values_left >= LANES, 1)) {
         memcpy(to, packed, bytes * LANES);
     } else {
         lanes words = {0};

@@ -6,6 +6,33 @@
 
 #include "ops/weights.h"
 
+/* A GPU thread moves four columns of a row at once, and steps each of them in registers. This holds
+ * the current one, in place of the row. */
+#ifdef LANES_IN_THREAD_GROUPS
+struct held_column {
+    bool is_held;
+    lanes weight, gradient, first, second, third; /* The last three are the parts of the state. */
+};
+
+enum { HELD_STATE_PARTS = 3 };
+
+LANES_INLINE lanes held_state(struct held_column held, size_t part)
+{
+    return lanes_select(part == 0, held.first, lanes_select(part == 1, held.second, held.third));
+}
+
+LANES_INLINE void held_state_store(struct held_column *held, size_t part, lanes value)
+{
+    held->first = lanes_select(part == 0, value, held->first);
+    held->second = lanes_select(part == 1, value, held->second);
+    held->third = lanes_select(part == 2, value, held->third);
+}
+
+#define HELD_OR(row, in_registers, in_memory) ((row)->held.is_held ? (in_registers) : (in_memory))
+#else
+#define HELD_OR(row, in_registers, in_memory) (in_memory)
+#endif
+
 struct row_update {
     struct row_format format;
     void *weights;
@@ -19,6 +46,9 @@ struct row_update {
     /* A trial run stores nothing, and its peak counts only results that replace finite values. */
     bool trial;
     lanes_u32 peak; /* The largest magnitude among the results so far; see peak_raise. */
+#ifdef LANES_IN_THREAD_GROUPS
+    struct held_column held;
+#endif
 };
 
 LANES_INLINE void row_update_seek(struct row_update *row, size_t column)
@@ -29,13 +59,14 @@ LANES_INLINE void row_update_seek(struct row_update *row, size_t column)
 
 LANES_INLINE lanes gradient_load(const struct row_update *row)
 {
-    lanes g = lanes_load(row->gradient + row->column, row->left);
+    lanes g = HELD_OR(row, row->held.gradient, lanes_load(row->gradient + row->column, row->left));
     return row->shaped ? lanes_clip(g * row->scale, row->clip_value) * row->norm_factor : g;
 }
 
 LANES_INLINE lanes weight_load(const struct row_update *row)
 {
-    lanes w = weights_load_part(row->format, row->weights, row->column, row->left);
+    lanes w = HELD_OR(row, row->held.weight,
+                      weights_load_part(row->format, row->weights, row->column, row->left));
     return row->shaped ? row->max_norm_factor * w : w;
 }
 
@@ -45,6 +76,15 @@ LANES_INLINE void trial_note(struct row_update *row, lanes old, lanes value)
     row->peak = peak_raise(row->peak, lanes_pad(value, row->left, (lanes){0}));
 }
 
+LANES_INLINE void weight_write(const struct row_update *row, lanes value)
+{
+    if (row->format.type == EMBTIER_FLOAT32)
+        lanes_store((float *)row->weights + row->column, row->left, value);
+    else
+        halves_store(row->format, row->weights, row->column, value,
+                     halves_stochastic(row->format, row->column, value, row->rounding_state));
+}
+
 LANES_INLINE void weight_store(struct row_update *row, lanes value)
 {
     if (row->trial) {
@@ -52,15 +92,13 @@ LANES_INLINE void weight_store(struct row_update *row, lanes value)
         return;
     }
     row->peak = peak_raise(row->peak, value);
-    if (row->format.type == EMBTIER_FLOAT32)
-        lanes_store((float *)row->weights + row->column, row->left, value);
-    else
-        halves_store_stochastic(row->format, row->weights, row->column, value, row->rounding_state);
+    HELD_OR(row, (void)(row->held.weight = value), weight_write(row, value));
 }
 
 LANES_INLINE lanes state_load(const struct row_update *row, size_t part)
 {
-    return lanes_load(row->state + part * row->format.dim + row->column, row->left);
+    return HELD_OR(row, held_state(row->held, part),
+                   lanes_load(row->state + part * row->format.dim + row->column, row->left));
 }
 
 LANES_INLINE void state_store(struct row_update *row, size_t part, lanes value)
@@ -70,7 +108,8 @@ LANES_INLINE void state_store(struct row_update *row, size_t part, lanes value)
         return;
     }
     row->peak = peak_raise(row->peak, value);
-    lanes_store(row->state + part * row->format.dim + row->column, row->left, value);
+    HELD_OR(row, held_state_store(&row->held, part, value),
+            lanes_store(row->state + part * row->format.dim + row->column, row->left, value));
 }
 
 /* Stores the single state value of a row-wise optimizer. old is the value that it replaces. */

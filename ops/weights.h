@@ -30,6 +30,17 @@ LANES_INLINE struct row_format format_as(struct row_format format, embtier_row_t
     return format;
 }
 
+LANES_INLINE lanes int8_value(lanes_u8 packed, struct int8_range range)
+{
+    return lanes_from_signed(lanes_from_u8(packed)) * range.scale + range.bias;
+}
+
+LANES_INLINE lanes halves_value(struct row_format format, lanes_u16 packed)
+{
+    return format.type == EMBTIER_FLOAT16 ? lanes_from_float16(packed)
+                                          : lanes_from_bits(lanes_from_u16(packed) << 16);
+}
+
 /* Loads the weights from a column on. left is the number of columns that remain; lanes past them
  * are zero. */
 LANES_INLINE lanes weights_load_part(struct row_format format, const void *row, size_t column,
@@ -45,14 +56,11 @@ LANES_INLINE lanes weights_load_part(struct row_format format, const void *row, 
         lanes_u8 packed;
         memcpy(&range, bytes + format.stored_bytes - sizeof range, sizeof range);
         packed_load(bytes + column, 1, left, &packed);
-        lanes steps = lanes_from_signed(lanes_from_u8(packed));
-        return lanes_pad(steps * range.scale + range.bias, left, (lanes){0});
+        return lanes_pad(int8_value(packed, range), left, (lanes){0});
     }
     lanes_u16 packed;
     packed_load(bytes + 2 * column, 2, left, &packed);
-    lanes value = format.type == EMBTIER_FLOAT16 ? lanes_from_float16(packed)
-                                                 : lanes_from_bits(lanes_from_u16(packed) << 16);
-    return lanes_pad(value, left, (lanes){0});
+    return lanes_pad(halves_value(format, packed), left, (lanes){0});
 }
 
 LANES_INLINE lanes weights_load(struct row_format format, const void *row, size_t column)
@@ -110,14 +118,19 @@ LANES_INLINE lanes_u32 bfloat16_stochastic(lanes size, lanes_u32 random)
     return (lanes_bits(lanes_min(size, lanes_all(BFLOAT16_MAX))) + (random >> 16)) >> 16;
 }
 
-/* Stores 16-bit weights, from their rounded magnitudes and the signs of value. A NaN stays NaN. */
+/* Returns 16-bit weights, from their rounded magnitudes and the signs of value. A NaN stays NaN. */
+LANES_INLINE lanes_u32 halves_bits(struct row_format format, lanes value, lanes_u32 rounded)
+{
+    lanes_u32 nan = (lanes_u32){0} + (format.type == EMBTIER_FLOAT16 ? 0x7E00U : 0x7FC0U);
+    return lanes_select_bits(lanes_abs(value) <= INFINITY,
+                             rounded | (lanes_bits(value) >> 16 & 0x8000U), nan);
+}
+
 LANES_INLINE void halves_store(struct row_format format, void *row, size_t column, lanes value,
                                lanes_u32 rounded)
 {
     size_t left = format.dim - column;
-    lanes_u32 nan = (lanes_u32){0} + (format.type == EMBTIER_FLOAT16 ? 0x7E00U : 0x7FC0U);
-    lanes_u32 bits = lanes_select_bits(lanes_abs(value) <= INFINITY,
-                                       rounded | (lanes_bits(value) >> 16 & 0x8000U), nan);
+    lanes_u32 bits = halves_bits(format, value, rounded);
     bits = lanes_bits(lanes_pad(lanes_from_bits(bits), left, (lanes){0}));
     lanes_u16 packed = LANES_TRUNCATE(bits, lanes_u16);
     packed_store((char *)row + 2 * column, 2, left, &packed);
@@ -130,14 +143,14 @@ LANES_INLINE uint64_t rounding_seed(uint64_t seed, uint64_t step)
     return mix64(seed + 0xD1B54A32D192ED03U) + step;
 }
 
-LANES_INLINE void halves_store_stochastic(struct row_format format, void *row, size_t column,
-                                          lanes value, uint64_t state)
+/* Returns the rounded magnitudes of a step's results. */
+LANES_INLINE lanes_u32 halves_stochastic(struct row_format format, size_t column, lanes value,
+                                         uint64_t state)
 {
     lanes size = lanes_abs(value);
     lanes_u32 random = random_bits(state, column);
-    halves_store(format, row, column, value,
-                 format.type == EMBTIER_FLOAT16 ? float16_stochastic(size, random)
-                                                : bfloat16_stochastic(size, random));
+    return format.type == EMBTIER_FLOAT16 ? float16_stochastic(size, random)
+                                          : bfloat16_stochastic(size, random);
 }
 
 #endif

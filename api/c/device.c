@@ -3,6 +3,11 @@
 
 #include "tiers/gpu/gpu.h"
 
+uint32_t embtier_current_gpu(void)
+{
+    return (uint32_t)gpu_current_device();
+}
+
 embtier_status device_check_tier(const embtier_store *store, const embtier_call_options *options)
 {
     if (options->memory == EMBTIER_MEMORY_HOST) return EMBTIER_OK;
@@ -45,8 +50,7 @@ void *device_host_copy(struct device_copies *copies, const char *name, const voi
     void *copy = scratch_alloc(*copies->scratch, bytes);
     copies->status = !copy ? fail_memory() : bytes ? gpu_check_array(gpu, name, array) : EMBTIER_OK;
     if (copies->status == EMBTIER_OK && input)
-        copies->status = gpu_copy_now(gpu, (struct gpu_copy){GPU_TO_HOST, copy, array, bytes, 1, 0},
-                                      copies->stream);
+        copies->status = gpu_copy_now(gpu, gpu_bytes(copy, array, bytes), copies->stream);
     return copy;
 }
 
@@ -54,7 +58,6 @@ embtier_status device_write_out(const struct device_copies *copies, void *array,
                                 const void *host_copy, size_t bytes)
 {
     if (!array) return EMBTIER_OK;
-    return gpu_copy_now(engine_gpu(copies->store),
-                        (struct gpu_copy){GPU_TO_DEVICE, array, host_copy, bytes, 1, 0},
+    return gpu_copy_now(engine_gpu(copies->store), gpu_bytes(array, host_copy, bytes),
                         copies->stream);
 }

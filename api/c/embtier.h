@@ -55,6 +55,7 @@ extern "C" {
 #define EMBTIER_MIN_DRAM_BYTES 1048576
 #define EMBTIER_MIN_PMEM_BYTES 1048576
 #define EMBTIER_MIN_GPU_BYTES 1048576
+#define EMBTIER_CURRENT_GPU 2147483647
 #define EMBTIER_MAX_DIM 16384
 #define EMBTIER_MAX_TABLES 4096
 #define EMBTIER_MAX_NAME_BYTES 255
@@ -207,10 +208,12 @@ typedef struct {
     /* A file in which embtier_close lists the cached keys (the "hot set"), and from which the next
      * open reloads them in the background. Default NULL. */
     const char *hot_set_path;
-    uint32_t gpu_device; /* CUDA's number for the device. Default 0. */
+    /* CUDA's number for the device. Default EMBTIER_CURRENT_GPU: that of embtier_current_gpu. */
+    uint32_t gpu_device;
     /* The size of a cache in that device's memory, in front of the other tiers. The open allocates
-     * all of it, and calls allocate scratch in addition. Such a store runs one call on rows at a
-     * time, and its lookups wait for commits as writes do. Default 0, for none. */
+     * all of it, and calls allocate no more: an eighth is kept for their scratch. Such a store runs
+     * one call on rows at a time, and its lookups wait for commits as writes do. Default 0, for
+     * none. */
     uint64_t gpu_bytes;
     embtier_open_mode mode; /* Default resume. */
     /* The name of a version to open in place of the last commit. It implies readonly, and the store
@@ -440,9 +443,17 @@ embtier_status embtier_dram_for_rows(const embtier_store_options *store_options,
  * except in tables of plain values. Every int64 is a valid key, and keys may repeat. An empty array
  * may be NULL, except for offsets. */
 
+/* Return the calling thread's current CUDA device, as cudaSetDevice sets it, or 0 if it has none.
+ */
+uint32_t embtier_current_gpu(void);
+
 /* With device memory, all of a call's arrays are on the store's GPU: keys, offsets, rows, gradients
  * and the arrays in the options. The call runs on the options' stream, after the work already
- * queued there, and has finished when it returns. Device memory returns EMBTIER_UNSUPPORTED if the
+ * queued there. Like a kernel, a lookup, apply or prefetch may return with its work still queued.
+ * Later work on that stream sees the results, and so does every later call on the store, whatever
+ * its stream. But wait for the stream before anything else reads the outputs, or changes or frees
+ * any of the arrays. The status is final, unless the GPU itself fails, which a later call reports.
+ * Device memory returns EMBTIER_UNSUPPORTED if the
  * store has no GPU tier, and always in a scan. */
 typedef enum { EMBTIER_MEMORY_HOST = 0, EMBTIER_MEMORY_DEVICE = 1 } embtier_memory;
 
@@ -734,6 +745,10 @@ embtier_status embtier_prefetch_many(embtier_store *store, const embtier_feature
  * norm, pass gradient_scale = fmin(1, limit / norm) to the apply. No row is read. */
 embtier_status embtier_gradient_norm(embtier_store *store, const embtier_feature *features,
                                      size_t feature_count, double *norm_out);
+/* The same for each table by itself, in one call. norms_out has feature_count entries, and each
+ * gets the norm of its feature's table, over all of that table's features. */
+embtier_status embtier_table_gradient_norms(embtier_store *store, const embtier_feature *features,
+                                            size_t feature_count, double *norms_out);
 
 /* ---- Pruning ----
  *

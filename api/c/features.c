@@ -382,3 +382,22 @@ embtier_status embtier_gradient_norm(embtier_store *store, const embtier_feature
     feature_list_free(&list);
     return status;
 }
+
+embtier_status embtier_table_gradient_norms(embtier_store *store, const embtier_feature *features,
+                                            size_t feature_count, double *norms_out)
+{
+    if (feature_count && !norms_out) return fail(EMBTIER_INVALID, "norms_out is NULL");
+    struct feature_list list = {.store = store};
+    embtier_status status = feature_list_read(&list, features, feature_count, NORM);
+    double *norms = status == EMBTIER_OK ? malloc((feature_count + 1) * sizeof *norms) : NULL;
+    if (status == EMBTIER_OK)
+        status =
+            norms ? engine_table_norms(store, list.sorted, feature_count, norms) : fail_memory();
+    for (size_t f = 0, table = 0; norms && status == EMBTIER_OK && f < feature_count; f++) {
+        table += f > 0 && list.sorted[f].table != list.sorted[f - 1].table;
+        norms_out[list.order[f] % EMBTIER_MAX_FEATURES] = norms[table];
+    }
+    free(norms);
+    feature_list_free(&list);
+    return status;
+}

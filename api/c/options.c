@@ -166,7 +166,7 @@ static embtier_status check_each_option(const embtier_store_options *options)
 
 static embtier_status check_combinations(const embtier_store_options *options)
 {
-    if (!options->gpu_bytes && options->gpu_device)
+    if (!options->gpu_bytes && options->gpu_device && options->gpu_device != EMBTIER_CURRENT_GPU)
         return fail(EMBTIER_INVALID, "gpu_device needs a size for gpu");
     if (!options->pmem_bytes && (options->pmem_path || options->pmem_kind))
         return fail(EMBTIER_INVALID, "pmem_path and pmem_kind need a size for pmem");

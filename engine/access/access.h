@@ -28,6 +28,20 @@ void counters_add(struct counters *counters, const struct counters *tally);
 
 /* Takes one optimizer step on each of the features' tables. */
 embtier_status store_apply(embtier_store *store, const struct feature *features, size_t count);
+
+/* The rows of distinct keys, as the GPU has stepped them. A head's state is GPU_OVERFLOWS if the
+ * step must be refused should its key get a row. */
+struct stepped_rows {
+    embtier_table *table;
+    const int64_t *keys;
+    size_t count;
+    struct gpu_rows rows;
+};
+
+/* Takes one step on each table, as store_apply does, but copies the rows and computes none. The
+ * head of each row that it stores gets its count and timestamp, and becomes GPU_CLEAN. */
+embtier_status store_apply_stepped(embtier_store *store, const struct stepped_rows *stepped,
+                                   size_t tables);
 /* These two take at most one feature for each table. A failure changes none of the tables. */
 embtier_status store_upsert(embtier_store *store, const struct feature *features, size_t count);
 embtier_status store_remove(const struct feature *features, size_t count, size_t *removed_out);

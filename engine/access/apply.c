@@ -5,6 +5,7 @@
  * counts so far are the rows of a hidden table, so they spill, commit and are exported as other
  * rows are. They are written in the same batch as the table's own rows. */
 #include <inttypes.h>
+#include <string.h>
 
 #include "engine/access/access.h"
 #include "engine/access/gradients.h"
@@ -14,7 +15,9 @@
 /* One table's share of an apply. */
 struct apply {
     struct write write;
-    const struct table_gradients *gradients; /* NULL for a table of counts, which takes no step. */
+    /* One of these is set, except in a table of counts, which takes no step. */
+    const struct table_gradients *gradients;
+    const struct stepped_rows *stepped;
     struct step step;
     bool bounded; /* The step meets the condition of O2. */
     /* Whether the step and that stripe's gradients cannot overflow a moderate row (O2). */
@@ -106,9 +109,8 @@ static embtier_status fill_misses(const struct stripe_batch *stripe)
     updates.extreme = false;
     stripe_batch_initialize(stripe);
     const struct table_definition *definition = &stripe->table->definition;
-    bool new_rows_are_safe = apply->step_is_safe[stripe->index] &&
-                             initializer_reach(&definition->initializer) <= MODERATE_SIZE / 2 &&
-                             definition->optimizer.initial_accumulator <= MODERATE_SIZE;
+    bool new_rows_are_safe =
+        apply->step_is_safe[stripe->index] && table_starts_moderate(stripe->table);
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
         struct ssd_record *record = &stripe->records[miss];
         if (!record->address && definition->tensor_id)
@@ -144,11 +146,69 @@ static void change_hits(const struct stripe_batch *stripe)
     if (updates.extreme) stripe->table->had_extreme_row[stripe->index] = true;
 }
 
+/* ---- Rows that the GPU has stepped. The keys are distinct, so unique i is at positions[i]. ----
+ */
+
+/* Copies a unique's stepped row, and tells the GPU its new count. */
+static void take_stepped(const struct stripe_batch *stripe, uint32_t unique, uint32_t count,
+                         void *row)
+{
+    const struct apply *apply = stripe->table_batch->context;
+    size_t i = stripe->positions[unique];
+    struct gpu_head *head = &apply->stepped->rows.heads[i];
+    memcpy(row, apply->stepped->rows.rows + i * stripe->table->gpu_stage.cache.row_bytes,
+           stripe->table->layout.row_bytes);
+    head->count = count;
+    head->timestamp = apply->step.number & MAX_TIMESTAMP;
+    head->state = GPU_CLEAN;
+}
+
+static embtier_status fill_stepped_misses(const struct stripe_batch *stripe)
+{
+    const struct apply *apply = stripe->table_batch->context;
+    for (uint32_t miss = 0; miss < stripe->miss_count; miss++) {
+        struct ssd_record *record = &stripe->records[miss];
+        uint32_t unique = stripe->miss_uniques[miss];
+        if (!record->address && stripe->table->definition.tensor_id)
+            return table_fail_absent(stripe->table, record->head.key);
+        if (apply->stepped->rows.heads[stripe->positions[unique]].state == GPU_OVERFLOWS)
+            return fail_overflow(stripe->table, record->head.key);
+        record->head.count = saturating_increment(record->head.count);
+        record->head.timestamp = apply->step.number;
+        take_stepped(stripe, unique, record->head.count, record->weights);
+    }
+    return EMBTIER_OK;
+}
+
+/* Needs the stripe exclusively. */
+static void change_stepped_hits(const struct stripe_batch *stripe)
+{
+    const struct apply *apply = stripe->table_batch->context;
+    for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
+        struct row_head *head = write_hit(stripe, stripe->cache, hit);
+        head->count = saturating_increment(head->count);
+        head->timestamp = apply->step.number & MAX_TIMESTAMP;
+        take_stepped(stripe, stripe->hit_uniques[hit], head->count,
+                     cache_row(stripe->cache, stripe->hit_slots[hit]));
+    }
+}
+
+static embtier_status locate_and_pin_stepped(struct stripe_batch *stripe)
+{
+    stripe_batch_dedup(stripe);
+    stripe_batch_lock_shared(stripe);
+    stripe_batch_locate(stripe);
+    write_pin(stripe);
+    stripe_batch_unlock(stripe);
+    return EMBTIER_OK;
+}
+
 /* Sums a stripe's gradients, locates its keys, and pins and checks the hits. It takes the stripe's
  * lock. */
 static embtier_status locate_and_pin(struct stripe_batch *stripe)
 {
     struct apply *apply = stripe->table_batch->context;
+    if (apply->stepped) return locate_and_pin_stepped(stripe);
     bool moderate = false;
     embtier_status status = gradients_sum(apply->gradients, stripe, apply->step.scale, &moderate);
     if (status != EMBTIER_OK) return status;
@@ -245,13 +305,18 @@ static size_t drop_unadmitted(struct table_batch *table_batch)
 
 /* ---- The call ---- */
 
+static embtier_status check_step_number(const embtier_table *table)
+{
+    if (table->step < MAX_TIMESTAMP) return EMBTIER_OK;
+    return fail(EMBTIER_FULL, "table '%s' is at step %" PRIu64 ", the last; set a lower one",
+                table->definition.name, MAX_TIMESTAMP);
+}
+
 static embtier_status add_apply(struct batch *batch, struct apply *apply,
                                 const struct table_gradients *gradients)
 {
     embtier_table *table = gradients->features->table;
-    if (table->step >= MAX_TIMESTAMP)
-        return fail(EMBTIER_FULL, "table '%s' is at step %" PRIu64 ", the last; set a lower one",
-                    table->definition.name, MAX_TIMESTAMP);
+    if (check_step_number(table) != EMBTIER_OK) return EMBTIER_FULL;
     *apply = (struct apply){.write = {fill_misses, change_hits, .used = true},
                             .gradients = gradients,
                             .step = step_of(gradients->features)};
@@ -336,6 +401,30 @@ embtier_status store_apply(embtier_store *store, const struct feature *features,
     if (status == EMBTIER_OK) status = gradients_list(&batch, features, count, gradients);
     for (size_t t = 0; t < tables && status == EMBTIER_OK; t++)
         status = add_apply(&batch, &applies[t], &gradients[t]);
+    if (status == EMBTIER_OK) status = take_steps(&batch, applies, tables);
+    batch_end(&batch);
+    return status;
+}
+
+embtier_status store_apply_stepped(embtier_store *store, const struct stepped_rows *stepped,
+                                   size_t tables)
+{
+    size_t key_count = 0;
+    for (size_t t = 0; t < tables; t++) key_count += stepped[t].count;
+    struct scratch *scratch = scratch_borrow(&store->scratch);
+    struct apply *applies = scratch_alloc(scratch, tables * sizeof *applies);
+    struct batch batch;
+    embtier_status status = batch_begin(&batch, store, scratch, 2 * tables, key_count, true);
+    for (size_t t = 0; t < tables && status == EMBTIER_OK; t++) {
+        embtier_table *table = stepped[t].table;
+        applies[t] =
+            (struct apply){.write = {fill_stepped_misses, change_stepped_hits, .used = true},
+                           .stepped = &stepped[t],
+                           .step.number = table->step + 1};
+        status = check_step_number(table);
+        if (status == EMBTIER_OK)
+            status = write_add(&batch, &applies[t].write, table, stepped[t].keys, stepped[t].count);
+    }
     if (status == EMBTIER_OK) status = take_steps(&batch, applies, tables);
     batch_end(&batch);
     return status;

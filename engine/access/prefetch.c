@@ -33,7 +33,8 @@ struct prefetcher {
     prefetch_done *done;
     struct mutex lock; /* PREFETCH_LOCK. It guards the fields below. */
     pthread_cond_t changed;
-    struct prefetch_job *jobs; /* Oldest first, including those under way. */
+    struct prefetch_job *jobs;   /* Oldest first, including those under way. */
+    struct prefetch_task *tasks; /* Oldest first. They run when no job is waiting. */
     size_t job_count, key_count;
     uint64_t jobs_made;
     pthread_t thread;
@@ -126,6 +127,17 @@ static struct prefetch_job *first_waiting(const struct prefetcher *prefetcher)
     return job;
 }
 
+/* Needs PREFETCH_LOCK, which it releases meanwhile. */
+static void run_first_task(embtier_store *store, bool cancelled)
+{
+    struct prefetcher *prefetcher = store->prefetcher;
+    struct prefetch_task *task = prefetcher->tasks;
+    prefetcher->tasks = task->next;
+    mutex_unlock(&prefetcher->lock);
+    task->run(store, task, cancelled);
+    mutex_lock(&prefetcher->lock);
+}
+
 static void *prefetcher_main(void *argument)
 {
     embtier_store *store = argument;
@@ -133,7 +145,10 @@ static void *prefetcher_main(void *argument)
     mutex_lock(&prefetcher->lock);
     while (!prefetcher->stopping) {
         if (!first_waiting(prefetcher)) {
-            pthread_cond_wait(&prefetcher->changed, &prefetcher->lock.raw);
+            if (prefetcher->tasks)
+                run_first_task(store, false);
+            else
+                pthread_cond_wait(&prefetcher->changed, &prefetcher->lock.raw);
             continue;
         }
         /* CATALOG_LOCK comes first in the lock order. A lookup may take the job meanwhile. */
@@ -148,8 +163,33 @@ static void *prefetcher_main(void *argument)
         job_free(job);
         mutex_lock(&prefetcher->lock);
     }
+    while (prefetcher->tasks) run_first_task(store, true);
     mutex_unlock(&prefetcher->lock);
     return NULL;
+}
+
+/* Needs PREFETCH_LOCK. */
+static embtier_status start_thread(embtier_store *store)
+{
+    struct prefetcher *prefetcher = store->prefetcher;
+    if (!store->options.background || prefetcher->started) return EMBTIER_OK;
+    embtier_status status = thread_start(&prefetcher->thread, prefetcher_main, store);
+    prefetcher->started = status == EMBTIER_OK;
+    return status;
+}
+
+embtier_status prefetch_defer(embtier_store *store, struct prefetch_task *task)
+{
+    struct prefetcher *prefetcher = store->prefetcher;
+    mutex_lock(&prefetcher->lock);
+    embtier_status status = start_thread(store);
+    struct prefetch_task **link = &prefetcher->tasks;
+    while (*link) link = &(*link)->next;
+    task->next = NULL;
+    if (status == EMBTIER_OK) *link = task;
+    pthread_cond_broadcast(&prefetcher->changed);
+    mutex_unlock(&prefetcher->lock);
+    return status;
 }
 
 embtier_status store_prefetch(embtier_store *store, const struct feature *features, size_t count)
@@ -161,12 +201,8 @@ embtier_status store_prefetch(embtier_store *store, const struct feature *featur
     struct prefetch_job *job = job_make(features, count, key_count);
     if (!job) return fail_memory();
 
-    embtier_status status = EMBTIER_OK;
     mutex_lock(&prefetcher->lock);
-    if (store->options.background && !prefetcher->started) {
-        status = thread_start(&prefetcher->thread, prefetcher_main, store);
-        prefetcher->started = status == EMBTIER_OK;
-    }
+    embtier_status status = start_thread(store);
     if (status == EMBTIER_OK && prefetcher->key_count < MAX_WAITING_KEYS &&
         prefetcher->job_count < MAX_WAITING_JOBS) {
         struct prefetch_job **link = &prefetcher->jobs;

@@ -15,6 +15,15 @@ void prefetcher_free(embtier_store *store);
 /* Needs CATALOG_LOCK. Queues a copy of the keys, or drops them if the queue is full. A store with
  * no background threads reads the rows at once. */
 embtier_status store_prefetch(embtier_store *store, const struct feature *features, size_t count);
+/* Work that must come before a prefetch, such as waiting for its keys. run is called once, with no
+ * lock held: by the prefetcher's thread, or as cancelled when that stops. */
+struct prefetch_task {
+    struct prefetch_task *next;
+    void (*run)(embtier_store *store, struct prefetch_task *task, bool cancelled);
+};
+
+/* Queues a task, unless it fails. The store must have background threads. */
+embtier_status prefetch_defer(embtier_store *store, struct prefetch_task *task);
 /* Needs CATALOG_LOCK. If a lookup's misses look like the keys of an unfinished prefetch, runs that
  * or waits for it, so that the rows are not read twice. Miss i is keys[positions[i]], or with NULL
  * positions keys[i]. */

@@ -90,7 +90,7 @@ void table_drop(embtier_table *table)
     table->listed = false;
     table->dropped = true;
     handle_revoke(table);
-    gpu_stage_free(table, true);
+    gpu_stage_free(table);
     placement_remove_table(&table->placement);
     ssd_evict_base(table->ssd);
     ssd_table_drop(table->ssd);
@@ -124,7 +124,7 @@ static void table_free(embtier_table *table)
 {
     if (table->owner) table->owner->owned_tables--;
     free_old_ssds(table);
-    gpu_stage_free(table, false);
+    gpu_stage_free(table);
     table_placement_free(&table->placement);
     ssd_table_free(table->ssd);
     free(table->zero_row);

@@ -270,12 +270,14 @@ embtier_status sizing_describe(const embtier_store_options *options,
     uint32_t row_bytes = definition_row_layout(definition).row_bytes,
              record_bytes = row_bytes + RECORD_EXTRA_BYTES;
     struct filling full = cache_filling(&geometry, row_bytes, UINT64_MAX);
+    uint64_t gpu_bytes = gpu_bytes_for_caches(
+        options->gpu_bytes, gpu_stage_bytes_for_batch(row_bytes, definition->max_batch));
     *sizing_out = (embtier_sizing){
         .stored_bytes = row_format(definition->row_type, definition->dim).stored_bytes,
         .row_bytes = row_bytes,
         .record_bytes = record_bytes,
         .batch_fits = batch_fits(options, geometry, row_bytes, definition->max_batch),
-        .gpu_rows = min_u64(options->gpu_bytes / gpu_set_bytes(row_bytes), GPU_MAX_SETS) * GPU_WAYS,
+        .gpu_rows = min_u64(gpu_bytes / gpu_set_bytes(row_bytes), GPU_MAX_SETS) * GPU_WAYS,
         .dram_rows = full.dram_rows << geometry.stripe_bits,
         .pmem_rows = (full.rows - full.dram_rows) << geometry.stripe_bits,
         .dram_touched_bytes = dram_touched(

@@ -35,6 +35,8 @@ struct counters {
 struct gpu_stage {
     struct mutex lock; /* The TABLE_WRITE_LOCK of every table. */
     struct gpu gpu;
+    struct gpu_prefetch *_Atomic prefetches; /* A list of buffers, which only grows. */
+    _Atomic uint64_t prefetch_keys;          /* The keys in those that are in use. */
     _Atomic uint64_t rows, hits, admissions, demotions, ns;
 };
 

@@ -12,7 +12,7 @@ struct gpu_stage_table {
     uint64_t traffic; /* A decaying count of keys looked up, by which tables share the budget. */
     uint64_t missed;  /* Misses since its share was last reviewed. */
     struct gpu_clock clock;
-    bool has_dirty_rows;
+    bool has_dirty_rows, under_review;
 };
 
 struct embtier_table {
@@ -139,6 +139,13 @@ static inline bool table_row_is_extreme(const embtier_table *table, const struct
            row_type_is_trained(table->format.type) &&
            !table->store->kernels->is_moderate(table->format, table->state_layout, record->weights,
                                                record->state);
+}
+
+/* Returns whether every new row of the table is moderate (O1). */
+static inline bool table_starts_moderate(const embtier_table *table)
+{
+    return initializer_reach(&table->definition.initializer) <= MODERATE_SIZE / 2 &&
+           table->definition.optimizer.initial_accumulator <= MODERATE_SIZE;
 }
 
 /* Needs CATALOG_LOCK exclusively. Sets how an attached table caches its rows, and empties its cache

@@ -31,10 +31,8 @@ static void upload_feature(struct gpu *gpu, struct gpu_feature *gpu_feature)
     gpu_feature->gradients = feature->gradients;
     gpu_feature->gradient_stride = feature->options.row_stride;
     if (!feature->gradients || feature_is_on_gpu(feature)) return;
-    float *packed = gpu_alloc(gpu, rows * dim * sizeof *packed);
-    gpu_copy(gpu, (struct gpu_copy){GPU_TO_DEVICE, packed, feature->gradients, dim * sizeof *packed,
-                                    rows, feature->options.row_stride * sizeof *packed});
-    gpu_feature->gradients = packed;
+    gpu_feature->gradients = gpu_upload_rows(gpu, feature->gradients, dim * sizeof(float), rows,
+                                             feature->options.row_stride * sizeof(float));
     gpu_feature->gradient_stride = dim;
 }
 
@@ -49,6 +47,8 @@ static void probe(const struct gpu_call *call, struct gpu_table_batch *table_bat
         table_batch->use = gpu_clock_advance(&gpu_stage->clock, table_batch->key_count,
                                              cache_slots(&gpu_stage->cache), call->store->policy,
                                              call->purpose == FOR_LOOKUP);
+    else /* An apply caches its misses as if the last lookup had. */
+        table_batch->use = gpu_clock_use(&gpu_stage->clock, call->store->policy, 1);
     table_batch->cache = table_batch->table->gpu_stage.cache;
     table_batch->places = gpu_alloc(gpu, table_batch->key_count * sizeof *table_batch->places);
     table_batch->keys_by_position = gpu_alloc(gpu, table_batch->key_count * sizeof(int64_t));
@@ -68,23 +68,13 @@ static void probe(const struct gpu_call *call, struct gpu_table_batch *table_bat
             .missed_keys_out = table_batch->keys_by_position + gpu_feature->first_position,
             .places_out = table_batch->places + gpu_feature->first_position,
             .tally = table_batch->device_tally};
-        gpu_do(gpu, probe, &job, feature->count);
+        gpu_queue_probe(gpu, &job, feature->count);
         if (feature->offsets && feature_is_on_gpu(feature))
-            gpu_do(
-                gpu, check_offsets,
+            gpu_queue_check_offsets(
+                gpu,
                 &(struct read_job){.bags = gpu_feature->bags, .tally = table_batch->device_tally},
                 feature->bag_count + 1);
     }
-}
-
-bool gpu_call_read_tallies(struct gpu_call *call)
-{
-    if (call->table_count == 0) return gpu_wait(call->gpu) == EMBTIER_OK;
-    const struct gpu_tally *tallies =
-        gpu_download(call->gpu, call->tables->device_tally, call->table_count * sizeof *tallies);
-    if (gpu_wait(call->gpu) != EMBTIER_OK) return false;
-    FOR_TABLES (table_batch, call) table_batch->tally = *tallies++;
-    return true;
 }
 
 /* Turns the error flags of the probe's kernels into a status. */
@@ -104,37 +94,79 @@ static embtier_status check_arrays(const struct gpu_table_batch *table_batch)
     return EMBTIER_OK;
 }
 
-/* Queues the kernels that number a table's distinct misses, and the download of those keys. */
-static void dedup(struct gpu *gpu, struct gpu_table_batch *table_batch)
+bool gpu_call_read_tallies(struct gpu_call *call)
 {
-    size_t missed = table_batch->tally.missed;
-    struct dedup_job job = {.seed = table_batch->cache.seed,
-                            .first_place = cache_slots(&table_batch->cache),
-                            .bucket_count = (uint32_t)(2 * missed),
-                            .buckets = gpu_alloc_filled(gpu, 0xFF, 2 * missed * sizeof(uint32_t)),
-                            .keys = table_batch->keys_by_position,
-                            .places = table_batch->places,
-                            .distinct_out = gpu_alloc(gpu, missed * sizeof(int64_t)),
-                            .repeats_out = gpu_alloc(gpu, missed * sizeof(uint32_t)),
-                            .tally = table_batch->device_tally};
-    gpu_do(gpu, dedup, &job, table_batch->key_count);
-    gpu_do(gpu, number_repeats, &job, table_batch->key_count);
-    /* The downloads are sized for all misses, which saves a wait for the number of distinct
-     * ones. */
-    table_batch->distinct = job.distinct_out;
-    table_batch->missed_keys = gpu_download(gpu, job.distinct_out, missed * sizeof(int64_t));
-    table_batch->repeats = gpu_download(gpu, job.repeats_out, missed * sizeof(uint32_t));
+    struct gpu *gpu = call->gpu;
+    if (call->table_count)
+        gpu_copy(gpu, gpu_bytes(call->tallies, call->tables->device_tally,
+                                call->table_count * sizeof *call->tallies));
+    if (gpu_wait(gpu) != EMBTIER_OK) return false;
+    FOR_TABLES (table_batch, call) {
+        table_batch->tally = call->tallies[table_batch - call->tables];
+        if (!gpu_keep(gpu, check_arrays(table_batch))) return false;
+    }
+    return true;
+}
+
+/* Returns how many of a table's positions may have missed. */
+static size_t most_misses(const struct gpu_call *call, const struct gpu_table_batch *table_batch)
+{
+    return call->purpose <= FOR_PREFETCH ? table_batch->tally.missed : table_batch->key_count;
+}
+
+/* The kernel writes the distinct keys straight to the host, which saves a wait for their number. */
+void gpu_call_dedup(struct gpu_call *call)
+{
+    struct gpu *gpu = call->gpu;
+    size_t total = 0, first = 0;
+    FOR_TABLES (table_batch, call) total += most_misses(call, table_batch);
+    uint32_t *buckets = gpu_alloc_filled(gpu, 0xFF, 2 * total * sizeof *buckets);
+    int64_t *distinct = gpu_alloc_pinned(gpu, total * sizeof *distinct);
+    bool counts = call->purpose == FOR_LOOKUP;
+    uint32_t *repeats = counts ? gpu_alloc(gpu, total * sizeof *repeats) : NULL;
+    uint32_t *host_repeats = counts ? gpu_alloc_pinned(gpu, total * sizeof *repeats) : NULL;
+    if (gpu->status != EMBTIER_OK) return;
+    FOR_TABLES (table_batch, call) {
+        size_t missed = most_misses(call, table_batch);
+        if (missed == 0) continue;
+        struct dedup_job job = {.seed = table_batch->cache.seed,
+                                .first_place = cache_slots(&table_batch->cache),
+                                .bucket_count = (uint32_t)(2 * missed),
+                                .buckets = buckets + 2 * first,
+                                .keys = table_batch->keys_by_position,
+                                .places = table_batch->places,
+                                .distinct_out = distinct + first,
+                                .repeats_out = counts ? repeats + first : NULL,
+                                .tally = table_batch->device_tally};
+        gpu_queue_dedup(gpu, &job, table_batch->key_count);
+        gpu_queue_number_repeats(gpu, &job, table_batch->key_count);
+        table_batch->missed_keys = distinct + first;
+        table_batch->repeats = counts ? host_repeats + first : NULL;
+        first += missed;
+    }
+    if (counts) gpu_copy(gpu, gpu_bytes(host_repeats, repeats, total * sizeof *repeats));
+}
+
+bool gpu_call_find_misses(struct gpu_call *call)
+{
+    if (!gpu_call_read_tallies(call)) return false;
+    bool misses = false;
+    FOR_TABLES (table_batch, call) misses |= table_batch->tally.missed > 0;
+    if (!misses) return true;
+    gpu_call_dedup(call);
+    return gpu_call_read_tallies(call);
 }
 
 /* Groups the features into a gpu_table_batch for each table. Returns false if the call has
  * failed. */
 static bool list_tables(struct gpu_call *call, const struct feature *features, size_t count)
 {
-    size_t keys = 0, tables = features_count_tables(features, count, &keys);
+    size_t tables = features_count_tables(features, count, &call->key_count);
     struct gpu_feature *gpu_feature = scratch_alloc(call->scratch, count * sizeof *gpu_feature);
     struct gpu_table_batch *table_batch = call->tables =
         scratch_alloc(call->scratch, tables * sizeof *table_batch);
     struct gpu_tally *tallies = gpu_alloc_filled(call->gpu, 0, tables * sizeof *tallies);
+    call->tallies = gpu_alloc_pinned(call->gpu, tables * sizeof *tallies);
     if (!gpu_keep(call->gpu, scratch_failed(call->scratch) ? fail_memory() : EMBTIER_OK))
         return false;
     for (size_t f = 0; f < count; f++) {
@@ -163,22 +195,11 @@ bool gpu_call_begin(struct gpu_call *call, embtier_store *store, const struct fe
     void *stream = gpu->own_stream;
     for (size_t f = 0; f < count; f++)
         if (feature_is_on_gpu(&features[f])) stream = features[f].options.stream;
+    if (purpose <= FOR_PREFETCH) gpu_review_shares(store, features, count);
     gpu_begin(gpu, stream);
     if (!list_tables(call, features, count)) return false;
-    if (purpose <= FOR_PREFETCH) {
-        FOR_TABLES (table_batch, call)
-            table_batch->table->gpu_stage.traffic += table_batch->key_count;
-        FOR_TABLES (table_batch, call) gpu_review_share(table_batch->table);
-    }
     FOR_TABLES (table_batch, call) probe(call, table_batch);
-    if (!gpu_call_read_tallies(call)) return false;
-    bool misses = false;
-    FOR_TABLES (table_batch, call) {
-        if (!gpu_keep(gpu, check_arrays(table_batch))) return false;
-        if (table_batch->tally.missed) dedup(gpu, table_batch);
-        misses |= table_batch->tally.missed > 0;
-    }
-    return !misses || gpu_call_read_tallies(call);
+    return gpu->status == EMBTIER_OK;
 }
 
 embtier_status gpu_call_end(struct gpu_call *call)

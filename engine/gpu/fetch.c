@@ -1,7 +1,8 @@
-/* Reading the GPU's misses, with their optimizer state, from the host's tiers into pinned memory.
- * It needs the locks of G4, and takes the stripe locks itself. */
+/* Reading the GPU's misses, with their optimizer state, from the host's tiers into the scratch
+ * area. It needs the locks of G4, and takes the stripe locks itself. */
 #include <string.h>
 
+#include "base/interrupt.h"
 #include "engine/access/batch.h"
 #include "engine/access/prefetch.h"
 #include "engine/gpu/call.h"
@@ -10,7 +11,7 @@
 /* The context of one table's table_batch. */
 struct fetch {
     const struct gpu_table_batch *on_gpu;
-    bool counts_hits; /* False in a prefetch, which the hit counters leave out. */
+    bool counts_hits; /* Only a lookup's keys count as hits and misses. */
     struct counters *counts;
 };
 
@@ -100,7 +101,8 @@ static embtier_status add_table(struct batch *batch, struct gpu_call *call,
                    .touch = placement_begin_call(&on_gpu->table->placement, count, CALL_LOOKUP)});
 }
 
-embtier_status gpu_call_fetch(struct gpu_call *call)
+/* Fills each table's fetched rows. */
+static embtier_status read_from_host(struct gpu_call *call)
 {
     embtier_store *store = call->store;
     size_t key_count = 0;
@@ -122,4 +124,55 @@ embtier_status gpu_call_fetch(struct gpu_call *call)
     if (call->purpose == FOR_PREFETCH) call->counts.prefetched_rows += rows_read;
     FOR_TABLES (on_gpu, call) table_promote(on_gpu->table);
     return status;
+}
+
+/* Returns the next table's part of memory that holds all tables' heads, and then all their rows.
+ * next starts at the first head and the first row. */
+static struct gpu_rows take_rows(struct gpu_rows *next, const struct gpu_table_batch *on_gpu)
+{
+    struct gpu_rows own = *next;
+    next->heads += on_gpu->tally.distinct;
+    next->rows += (size_t)on_gpu->tally.distinct * on_gpu->cache.row_bytes;
+    return own;
+}
+
+static void queue_initial_values(struct gpu_call *call, const struct gpu_table_batch *on_gpu)
+{
+    const embtier_table *table = on_gpu->table;
+    struct initialize_job job = {.cache = on_gpu->cache,
+                                 .format = table->format,
+                                 .initializer = table->definition.initializer,
+                                 .seed = table->definition.seed};
+    if (call->purpose == FOR_APPLY) job.state_floats = table->state_layout.floats;
+    if (job.state_floats) memcpy(&job.first_state, table->fresh_state, sizeof job.first_state);
+    gpu_queue_initialize(call->gpu, &job, on_gpu->tally.distinct);
+}
+
+bool gpu_call_fetch(struct gpu_call *call)
+{
+    struct gpu *gpu = call->gpu;
+    FOR_TABLES (on_gpu, call) {
+        size_t count = on_gpu->tally.distinct;
+        on_gpu->table->gpu_stage.missed += count;
+        call->head_bytes += count * sizeof(struct gpu_head);
+        call->fetched_bytes += count * (sizeof(struct gpu_head) + on_gpu->cache.row_bytes);
+    }
+    if (call->fetched_bytes == 0) return true;
+    call->fetched = gpu_alloc_pinned(gpu, call->fetched_bytes);
+    if (!call->fetched) return false;
+    struct gpu_rows next = {(struct gpu_head *)call->fetched, call->fetched + call->head_bytes};
+    FOR_TABLES (on_gpu, call) on_gpu->fetched = take_rows(&next, on_gpu);
+    int64_t start_ns = now_ns();
+    gpu_keep(gpu, read_from_host(call));
+    call->host_ns += now_ns() - start_ns;
+
+    call->on_device = gpu_upload(gpu, call->fetched, call->fetched_bytes);
+    if (gpu->status != EMBTIER_OK) return false;
+    next =
+        (struct gpu_rows){(struct gpu_head *)call->on_device, call->on_device + call->head_bytes};
+    FOR_TABLES (on_gpu, call) {
+        on_gpu->cache.scratch = take_rows(&next, on_gpu);
+        if (call->purpose != FOR_PREFETCH) queue_initial_values(call, on_gpu);
+    }
+    return gpu->status == EMBTIER_OK;
 }

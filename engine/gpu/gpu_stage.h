@@ -6,7 +6,8 @@
  *   G2  A row on the GPU is the newest. If it is clean, the host has the same content.
  *   G3  A dirty row leaves the GPU only after the host has taken it.
  *   G4  Only one thread uses the GPU at a time: it holds the locks of store_lock_tables, or holds
- *       WRITE_BARRIER or CATALOG_LOCK exclusively. Its work is over when its call returns. */
+ *       WRITE_BARRIER or CATALOG_LOCK exclusively. Its kernels may still be queued when its call
+ *       returns, and tiers/gpu/gpu.h says why that is safe. */
 #ifndef ENGINE_GPU_GPU_STAGE_H
 #define ENGINE_GPU_GPU_STAGE_H
 
@@ -17,14 +18,19 @@
 /* With prefetches, the features have no output, and their rows are only brought in. */
 embtier_status gpu_stage_lookup(embtier_store *store, const struct feature *features, size_t count,
                                 bool prefetches);
+/* With background threads, it only queues a copy of the keys, and needs no more than CATALOG_LOCK.
+ */
 embtier_status gpu_stage_prefetch(embtier_store *store, const struct feature *features,
                                   size_t count);
 embtier_status gpu_stage_apply(embtier_store *store, const struct feature *features, size_t count);
+/* Sets the norm of all the features' gradients and, unless that is NULL, one for each table. */
 embtier_status gpu_stage_gradient_norm(embtier_store *store, const struct feature *features,
-                                       size_t count, double *norm_out);
+                                       size_t count, double *norm_out, double *table_norms_out);
 /* The prefetcher's callback: moves rows that it has read into DRAM on to the GPU. Unlike the
  * others, it takes its own locks. */
 void gpu_stage_finish_prefetch(embtier_store *store, const struct feature *features, size_t count);
+/* Frees the prefetches' buffers. The prefetcher must have stopped. */
+void gpu_stage_free_prefetches(embtier_store *store);
 
 /* ---- Keeping the GPU coherent with the host. With no GPU, these do nothing. ---- */
 
@@ -34,9 +40,8 @@ embtier_status gpu_stage_flush(embtier_store *store, embtier_table *table);
 embtier_status gpu_stage_evict(embtier_table *table, const int64_t *keys, size_t count);
 /* Drops all of a table's rows from the GPU, dirty or not. */
 void gpu_stage_clear(embtier_table *table);
-/* Drops all of a table's rows, and frees its cache. With keeps_budget, the store keeps the memory
- * reserved. */
-void gpu_stage_free(embtier_table *table, bool keeps_budget);
+/* Drops all of a table's rows, and gives its cache's memory back to the budget. */
+void gpu_stage_free(embtier_table *table);
 
 /* Lists the cached keys that were used more than once, up to GPU_STAGE_LIST_KEYS at a time. */
 enum { GPU_STAGE_LIST_KEYS = 4096 };

@@ -16,6 +16,9 @@ status=0
 ./test_damage seed="$seed" every="$every" packing=1 || status=1
 ./test_full_disk seed="$seed" seeds=$((24 / every + 1)) || status=1
 ./test_sweep fault=crash seed="$seed" every="$every" seeds=2 pmem=1 versions=1 || status=1
+for script in versions=0 versions=1 packing=1; do
+    ./test_sweep fault=crash seed="$seed" every=$((5 * every)) gpu=1 $script || status=1
+done
 for fault in crash sync full capacity emfile enospc short eio enomem memory; do
     ./test_sweep fault=$fault seed="$seed" every="$every" versions=1 || status=1
     ./test_sweep fault=$fault seed="$seed" every="$every" packing=1 || status=1

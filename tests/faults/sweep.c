@@ -4,6 +4,7 @@
  *              [seed=1] [seeds=1]
  *              [every=1]    try one operation in so many, starting where the seed says
  *              [pmem=1]     give the store persistent PMEM, which outlives each crash
+ *              [gpu=1]      give the store a simulated GPU
  *              [versions=1] run the script of tags and rollbacks
  *              [packing=1]  run the script of packing and loads
  *              [at=N]       try that operation alone
@@ -35,7 +36,7 @@ static const char *const fault_names[] = {
 };
 
 static uint64_t failed_calls;
-static bool has_pmem, has_versions, has_packing, must_load;
+static bool has_pmem, has_gpu, has_versions, has_packing, must_load;
 
 static void arm(struct workload *workload, int fault, uint64_t at)
 {
@@ -164,12 +165,13 @@ static bool has_struck(const struct workload *workload, int fault, embtier_statu
 /* Returns whether the fault struck, which it does not if the workload has too few operations. */
 static bool run(int fault, uint64_t seed, uint64_t at)
 {
-    set_replay("fault=%s seed=%" PRIu64 " at=%" PRIu64 " pmem=%d versions=%d packing=%d",
-               fault_names[fault], seed, at, has_pmem, has_versions, has_packing);
+    set_replay("fault=%s seed=%" PRIu64 " at=%" PRIu64 " pmem=%d gpu=%d versions=%d packing=%d",
+               fault_names[fault], seed, at, has_pmem, has_gpu, has_versions, has_packing);
     alarm(HANG_SECONDS);
     int64_t blocks = memory.blocks, mapped_bytes = memory.mapped_bytes;
     struct workload workload;
     workload_init(&workload, seed, has_pmem);
+    if (has_gpu) workload.store.options.gpu_bytes = EMBTIER_MIN_GPU_BYTES;
     if (has_packing) workload_pack_early(&workload);
     arm(&workload, fault, at);
     /* The store may take any failed commit for a full disk, and retry it under a new number. */
@@ -190,6 +192,7 @@ static bool run(int fault, uint64_t seed, uint64_t at)
         survive(&workload, fault, *step, status);
     }
     check(struck || !has_packing || workload.packed_rows, "no row was packed");
+    check(struck || !has_gpu || workload.gpu_hits, "no row was found on the GPU");
     if (!struck && !has_versions && !has_packing) {
         check(workload.evictions && workload.compacted_rows && workload.pruned_rows &&
                   workload.waiting_keys && workload.delta.promised,
@@ -216,7 +219,8 @@ static bool run(int fault, uint64_t seed, uint64_t at)
 int main(int argc, char **argv)
 {
     (void)argc;
-    require_known_arguments(argv, "fault seed seeds every crashes pmem versions packing loads at ");
+    require_known_arguments(argv,
+                            "fault seed seeds every crashes pmem gpu versions packing loads at ");
     const char *name = text_argument(argv, "fault", "");
     int fault = FAULT_EIO;
     while (fault <= FAULT_CAPACITY && strcmp(name, fault_names[fault]) != 0) fault++;
@@ -229,6 +233,7 @@ int main(int argc, char **argv)
     uint64_t seeds = number_argument(argv, "seeds", 1), every = number_argument(argv, "every", 1);
     uint64_t crashes = number_argument(argv, "crashes", 0), faults = 0;
     has_pmem = number_argument(argv, "pmem", 0);
+    has_gpu = number_argument(argv, "gpu", 0);
     has_versions = number_argument(argv, "versions", 0);
     has_packing = number_argument(argv, "packing", 0);
     if (has_packing) packed_fingerprints_per_key = 2;

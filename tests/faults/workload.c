@@ -182,8 +182,11 @@ static embtier_status call_on_table(struct workload *workload, enum step step,
     size_t count = step == STEP_FILL ? KEY_RANGE : 1 + rng_below(&workload->rng, CALL_KEYS);
     for (size_t i = 0; i < count; i++)
         keys[i] = driver_key(step == STEP_FILL ? i : rng_below(&workload->rng, KEY_RANGE));
-    if (step == STEP_LOOKUP)
-        return mirror_lookup(store, name, keys, count, EMBTIER_MISSING_INITIAL);
+    /* The lookup before an apply brings its rows to the GPU, where the apply leaves them dirty. */
+    if (step == STEP_LOOKUP || (step == STEP_APPLY && store->options.gpu_bytes)) {
+        embtier_status status = mirror_lookup(store, name, keys, count, EMBTIER_MISSING_INITIAL);
+        if (step == STEP_LOOKUP || status != EMBTIER_OK) return status;
+    }
 
     float *values = model_allocate(count, table->spec.dim * sizeof *values);
     rng_fill(&workload->rng, values, count * table->spec.dim);
@@ -200,6 +203,10 @@ static embtier_status call_on_tables(struct workload *workload, enum step step)
     const struct model *live = workload->store.live;
     embtier_status status = EMBTIER_OK;
     for (size_t i = 0; i < live->table_count && status == EMBTIER_OK; i++)
+        status = call_on_table(workload, step, live->tables[i]);
+    /* A new key's first step leaves its row clean on the GPU, so a second one follows. */
+    bool again = step == STEP_APPLY && workload->store.options.gpu_bytes;
+    for (size_t i = 0; again && i < live->table_count && status == EMBTIER_OK; i++)
         status = call_on_table(workload, step, live->tables[i]);
     return status;
 }
@@ -341,6 +348,10 @@ static embtier_status close_store(struct workload *workload, enum step step)
     workload->evictions += stats.evictions;
     workload->compacted_rows += stats.compacted_rows;
     workload->packed_rows += stats.packed_rows;
+    embtier_tier_stats gpu = {0};
+    if (workload->store.options.gpu_bytes)
+        check_ok(embtier_get_tier_stats(workload->store.store, EMBTIER_TIER_GPU, &gpu, sizeof gpu));
+    workload->gpu_hits += gpu.hits;
     const struct model_table *narrow = model_find(workload->store.live, "narrow");
     if (narrow) workload->waiting_keys += narrow->waiting->row_count;
     if (step == STEP_CLOSE) return mirror_close(&workload->store);

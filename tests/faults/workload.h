@@ -78,7 +78,7 @@ struct workload {
     embtier_store *reader;
     struct model *reader_state;
     /* These show that the run exercised each mechanism. */
-    uint64_t evictions, compacted_rows, pruned_rows, waiting_keys, packed_rows;
+    uint64_t evictions, compacted_rows, pruned_rows, waiting_keys, packed_rows, gpu_hits;
     bool loaded;
 };
 

@@ -34,6 +34,8 @@ embtier_register(gpu_targets gpu_targets_simulated 3000 300)
 embtier_register(gpu_check_verdicts sh ${CMAKE_CURRENT_SOURCE_DIR}/check_verdicts.sh)
 
 if(TARGET embtier_cuda)
+  embtier_register(gpu_machine_code sh ${CMAKE_CURRENT_SOURCE_DIR}/machine_code.sh
+    ${PROJECT_SOURCE_DIR} ${NVCC})
   add_executable(test_gpu_card EXCLUDE_FROM_ALL)
   target_link_libraries(test_gpu_card PRIVATE embtier_gpu_tests embtier_cuda embtier_test_main)
   set_target_properties(test_gpu_card PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

@@ -20,6 +20,15 @@ rm -rf "$bundle"
 mkdir -p "$bundle/bin" "$bundle/lib" "$bundle/python"
 cp tests/gpu/check.sh "$bundle/run"
 chmod +x "$bundle/run"
+# A program runs on any driver for its CUDA's major version.
+nvcc=$(sed -n 's/^NVCC:FILEPATH=//p' "$build/CMakeCache.txt")
+cuda=$("$nvcc" --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
+case $cuda in
+12.*) driver="NVIDIA's driver 525 or later" ;;
+13.*) driver="NVIDIA's driver 580 or later" ;;
+*) driver="an NVIDIA driver" ;;
+esac
+echo "$driver, for CUDA $cuda" >"$bundle/driver"
 cp "$test_build/tests/test_gpu_card" "$build/bin/gpu_targets" "$bundle/bin"
 cp -r api/python/embtier tests/gpu/parity.py bench/torch/gpu_train.py "$bundle/python"
 cp -r "$build/include" "$bundle"

@@ -11,6 +11,8 @@ export EMBTIER_SCRATCH="$PWD" EMBTIER_BUILD="$here" PYTHONPATH="$here/python" PY
 export LD_LIBRARY_PATH="$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 with_cxx="LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$here/lib/c++"
 tests=$here/bin/test_gpu_card
+driver=$(cat "$here/driver" 2>/dev/null || echo "a driver for its CUDA version")
+echo "This check needs $driver."
 
 test_count=$(env "$with_cxx" "$tests" --list | awk '/^[^ ]+: [0-9]+ tests?$/ { n += $2 } END { print n + 0 }')
 if [ "$test_count" = 0 ]; then
@@ -35,7 +37,8 @@ if ! message=$(timeout --kill-after 2 30 env "$with_cxx" "$here/bin/gpu_targets"
     case $message in
     *"there is no GPU"*)
         has_card || { echo "This machine has no card, so none of the $test_count tests ran." && exit 77; }
-        echo "FAILED: this machine has a card, but CUDA cannot use it. See the driver's version."
+        echo "FAILED: this machine has a card, but CUDA cannot use it. It needs $driver."
+        nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null
         ;;
     *) echo "FAILED: a first small run on the card failed, or was not done in 30 s." ;;
     esac
@@ -81,13 +84,13 @@ if step "Reference model" 110 "$with_cxx" "$tests" -j4 --color=never &&
     ! grep -q "Passing: $test_count " "$log"; then
     note "All $test_count tests" "FAILED: some were skipped"
 fi
-step "Benchmarks" 130 "$with_cxx" "$here/bin/gpu_targets"
+step "Benchmarks" 140 "$with_cxx" "$here/bin/gpu_targets"
 
 if is_left_out pytorch; then
     :
-elif step "Importing PyTorch" 60 "$python" -c 'import numpy, torch; torch.cuda.init()'; then
+elif step "Importing PyTorch" 40 "$python" -c 'import numpy, torch; torch.cuda.init()'; then
     step "PyTorch parity" 40 "$python" "$here/python/parity.py" cuda:0
-    step "PyTorch benchmarks" 60 "$python" "$here/python/gpu_train.py"
+    step "PyTorch benchmarks" 70 "$python" "$here/python/gpu_train.py"
 else
     note pytorch "FAILED: set PYTHON to one with NumPy and PyTorch for this card, or WITHOUT=pytorch"
 fi
@@ -97,7 +100,7 @@ if is_left_out compute-sanitizer; then
 elif sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin && command -v compute-sanitizer); then
     for tool in memcheck racecheck; do
         step "compute-sanitizer $tool" 45 "$with_cxx" "$sanitizer" --tool $tool --target-processes all \
-            --error-exitcode 1 "$tests" -j4 --filter 'gpu/@(each_optimizer|one_key|upsert|odd_widths)*'
+            --error-exitcode 1 "$tests" -j4 --filter 'gpu/@(each_optimizer|one_key|upsert|odd_widths|caches_keep)*'
     done
 else
     note compute-sanitizer "FAILED: install it, or set WITHOUT=compute-sanitizer"

@@ -38,16 +38,16 @@ void *device_copy(const void *array, size_t bytes)
     struct copy *copy = &copies[copy_count++];
     *copy = (struct copy){.bytes = bytes};
     REQUIRE(gpu_driver.allocate(false, bytes ? bytes : 1, &copy->device) == 0);
-    struct gpu_copy up = {GPU_TO_DEVICE, copy->device, array, bytes, 1, 0};
+    struct gpu_copy up = gpu_bytes(copy->device, array, bytes);
     REQUIRE(bytes == 0 || gpu_driver.copy(&up, device_stream()) == 0);
     return copy->device;
 }
 
 void device_read(void *to, const void *from, size_t bytes)
 {
-    /* The copy uses another stream, since a call's outputs must be complete when it returns. */
-    struct gpu_copy down = {GPU_TO_HOST, to, from, bytes, 1, 0};
-    REQUIRE(bytes == 0 || (gpu_driver.copy(&down, NULL) == 0 && gpu_driver.wait(NULL) == 0));
+    struct gpu_copy down = gpu_bytes(to, from, bytes);
+    REQUIRE(bytes == 0 || (gpu_driver.copy(&down, device_stream()) == 0 &&
+                           gpu_driver.wait(device_stream()) == 0));
 }
 
 static void *output(void *array, size_t bytes)

@@ -164,10 +164,12 @@ Test(gpu, each_optimizer_and_row_type_steps_on_the_device)
     start();
     device_arrays = true;
     for (unsigned kind = 0; kind < list_length(EMBTIER_LIST_OPTIMIZERS); kind++) {
-        for (int type = 0; type <= EMBTIER_BFLOAT16; type++) {
-            rig_case("optimizer %u, row type %d", kind, type);
-            struct model_spec spec = model_spec("t", 37, (embtier_optimizer_kind)kind);
-            spec.row_type = (embtier_row_type)type;
+        for (int type = 0; type < 2 * (EMBTIER_BFLOAT16 + 1); type++) {
+            rig_case("optimizer %u, row type %d, width %d", kind, type / 2, type % 2);
+            /* Rows of 40 weights are stepped as quads, and those of 37 by columns. */
+            struct model_spec spec =
+                model_spec("t", type % 2 ? 37 : 40, (embtier_optimizer_kind)kind);
+            spec.row_type = (embtier_row_type)(type / 2);
             rig_create_as(&spec);
             struct keys keys = keys_random(60, 30);
             rig_apply("t", keys);
@@ -244,7 +246,7 @@ Test(gpu, rows_that_lose_a_set_conflict_are_served_and_trained)
     rig_create("t", 64, EMBTIER_SGD);
     /* There are nearly as many rows as slots, so some sets overflow while others have free
      * slots. */
-    enum { SLOTS = MIB / (32 * (33 + 256)) * 32, ROWS = SLOTS * 19 / 20 };
+    enum { SLOTS = MIB / 8 * 7 / (32 * (33 + 256)) * 32, ROWS = SLOTS * 19 / 20 };
     rig_upsert("t", keys_run(0, ROWS));
     for (int step = 0; step < 3; step++) train("t", keys_run(0, ROWS));
     COMPARE(gpu_stats().rows, <, ROWS);
@@ -376,7 +378,7 @@ Test(gpu, each_policy_keeps_its_own_rows_through_a_scan)
         embtier_store_options options = gpu_options();
         options.policy = (embtier_policy)policy;
         rig_start(&options);
-        rig_create("t", 64, EMBTIER_SGD); /* The GPU has 3,616 slots for it. */
+        rig_create("t", 64, EMBTIER_SGD); /* The GPU has 3,168 slots for it. */
         rig_upsert("t", keys_run(0, 13000));
         struct keys often = keys_run(0, 300), written = keys_run(300, 300);
         for (int i = 0; i < 10; i++) rig_lookup("t", often);
@@ -410,6 +412,48 @@ Test(gpu, the_budget_follows_the_tables_traffic)
         COMPARE(hit_share("small", keys_run(0, 50)), ==, 1);
     }
     rig_check();
+}
+
+Test(gpu, caches_keep_their_rows_as_they_grow_and_move)
+{
+    embtier_store_options options = gpu_options();
+    options.gpu_bytes = 16 * MIB;
+    rig_start(&options);
+    const char *const names[] = {"a", "b"};
+    for (size_t t = 0; t < 2; t++) rig_create(names[t], 100 >> t, EMBTIER_SGD);
+    for (size_t rows = 20; rows <= 2560; rows *= 2) {
+        for (size_t t = 0; t < 2; t++) {
+            rig_case("%zu rows of table %s", rows, names[t]);
+            rig_upsert(names[t], keys_run(rows / 2, rows / 2));
+            uint64_t hits = gpu_stats().hits;
+            rig_lookup(names[t], keys_run(10, rows - 10));
+            COMPARE(gpu_stats().hits - hits, >=, 0.98 * ((double)rows / 2 - 10));
+            rig_apply(names[t], keys_run(10, 10));
+        }
+    }
+    COMPARE(gpu_stats().bytes, >, 2 * MIB);
+    rig_check();
+}
+
+Test(gpu, one_call_gives_each_table_its_norm_as_on_the_host)
+{
+    const float gradients[] = {3, 4, 12, INFINITY};
+    const int64_t keys[] = {1, 2, 3, 4};
+    for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
+        embtier_store_options options = on_gpu ? gpu_options() : rig_options();
+        rig_start(&options);
+        const char *const names[] = {"b", "a", "b", "c"};
+        embtier_feature features[4];
+        for (size_t f = 1; f < 4; f++) rig_create(names[f], 1, EMBTIER_SGD);
+        for (size_t f = 0; f < 4; f++)
+            features[f] = (embtier_feature){sizeof *features, rig_table(names[f]), &keys[f], 1,
+                                            .gradients = &gradients[f == 1   ? 2
+                                                                    : f == 2 ? 1
+                                                                             : f]};
+        double norms[4];
+        OK(embtier_table_gradient_norms(rig.store, features, 4, norms));
+        cr_expect_arr_eq(norms, ((double[]){5, 12, 5, INFINITY}), sizeof norms);
+    }
 }
 
 Test(gpu, a_table_of_few_rows_and_many_ids_leaves_the_others_their_cache)

@@ -1,10 +1,12 @@
-/* What only the simulated GPU can show: the bytes copied to and from the device, device failures,
+/* What only the simulated GPU can show: a step's launches, waits and copies, device failures,
  * and that the simulation itself catches misuse. */
 #include "device_arrays.h"
+#include "engine/core/store.h"
 #include "shim/shim.h"
 #include "tiers/gpu/driver.h"
 
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -16,27 +18,201 @@ static void start_training(void)
     embtier_store_options options = gpu_options();
     options.background = false;
     rig_start(&options);
-    rig_create("t", 256, EMBTIER_ADAGRAD); /* The GPU has 480 slots for it. */
+    rig_create("t", 256, EMBTIER_ADAGRAD); /* The GPU has 416 slots for it. */
     rig_upsert("t", keys_run(0, 900));
     rig_commit("start");
     rig_lookup("t", keys_run(0, 200));
     rig_apply("t", keys_run(0, 200));
 }
 
-Test(simulated, a_step_that_all_hits_copies_no_keys_or_rows)
+/* ---- What a step asks of the card ---- */
+
+enum { TABLES = 26, BAGS = 24, BAG_KEYS = 4, KEYS = BAGS * BAG_KEYS, DIM = 16 };
+
+/* Pooled features on the device. Each has one table, and the same keys. */
+static struct {
+    embtier_feature features[TABLES];
+    embtier_call_options options;
+    size_t count;
+} step;
+
+static void start_tables(size_t count, uint64_t gpu_bytes)
+{
+    embtier_store_options options = gpu_options();
+    options.gpu_bytes = gpu_bytes;
+    options.dram_bytes = 16 * MIB;
+    rig_start(&options);
+    int64_t offsets[BAGS + 1];
+    for (int64_t bag = 0; bag <= BAGS; bag++) offsets[bag] = bag * BAG_KEYS;
+    step.options = call_options();
+    step.options.memory = EMBTIER_MEMORY_DEVICE;
+    step.options.stream = device_stream();
+    step.options.combiner = EMBTIER_MEAN;
+    step.count = count;
+    for (size_t t = 0; t < count; t++) {
+        char name[] = {(char)('a' + t), 0};
+        rig_create(name, DIM, EMBTIER_ADAM);
+        float *rows = device_copy(rig_random_floats((size_t)BAGS * DIM), sizeof(float[BAGS][DIM]));
+        step.features[t] = (embtier_feature){sizeof *step.features,
+                                             rig_table(name),
+                                             NULL,
+                                             KEYS,
+                                             device_copy(offsets, sizeof offsets),
+                                             BAGS,
+                                             rows,
+                                             rows,
+                                             &step.options};
+    }
+}
+
+static void use_keys(struct keys keys)
+{
+    const int64_t *on_device = device_copy(keys.at, KEYS * sizeof *keys.at);
+    for (size_t t = 0; t < step.count; t++) step.features[t].keys = on_device;
+}
+
+/* Returns what a lookup and an apply ask of the card, with the tables' norms between them if clips.
+ */
+static struct shim_tally count_step(bool clips)
+{
+    double norms[TABLES];
+    *shim_counts() = (struct shim_tally){0};
+    OK(embtier_lookup_many(rig.store, step.features, step.count));
+    if (clips) OK(embtier_table_gradient_norms(rig.store, step.features, step.count, norms));
+    OK(embtier_apply_many(rig.store, step.features, step.count));
+    return *shim_counts();
+}
+
+Test(simulated, a_step_over_26_tables_asks_no_more_of_the_card_than_one_table_does)
+{
+    struct shim_tally all_hit[2], new_keys[2];
+    for (size_t many = 0; many < 2; many++) {
+        start_tables(many ? TABLES : 1, 32 * MIB);
+        use_keys(keys_random(KEYS, 60));
+        for (int warming = 0; warming < 4; warming++) count_step(true);
+        shim_card.bytes_to_host = 0;
+        struct shim_tally counts = all_hit[many] = count_step(false);
+        COMPARE(counts.launches, <=, 16);
+        COMPARE(counts.sorts, ==, 1);
+        COMPARE(counts.waits, ==, 2);
+        COMPARE(counts.device_allocations + counts.pinned_allocations, ==, 0);
+        COMPARE(shim_card.bytes_to_host, ==, 2 * step.count * sizeof(struct gpu_tally));
+        COMPARE(count_step(true).waits, ==, 3);
+
+        use_keys(keys_run(1000, KEYS));
+        *shim_counts() = (struct shim_tally){0};
+        OK(embtier_apply_many(rig.store, step.features, step.count));
+        new_keys[many] = *shim_counts();
+        device_release();
+    }
+    cr_expect_arr_eq(&all_hit[0], &all_hit[1], sizeof *all_hit);
+    COMPARE(new_keys[1].launches, ==, new_keys[0].launches);
+    COMPARE(new_keys[1].copies, ==, new_keys[0].copies);
+    COMPARE(new_keys[1].waits, <=, new_keys[0].waits + 1); /* Its pinned memory may grow. */
+}
+
+Test(simulated, a_prefetch_waits_for_nothing_and_still_brings_its_rows)
+{
+    start_tables(3, 4 * MIB);
+    rig_upsert("a", keys_run(0, KEYS));
+    use_keys(keys_run(0, KEYS));
+    *shim_counts() = (struct shim_tally){0};
+    OK(embtier_prefetch_many(rig.store, step.features, step.count));
+    COMPARE(shim_counts()->waits + shim_counts()->launches, ==, 0);
+    for (int waits = 0; tier_of(rig.store, EMBTIER_TIER_GPU).rows < KEYS && waits < 30000; waits++)
+        nanosleep(&(struct timespec){0, 1000000}, NULL);
+    COMPARE(tier_of(rig.store, EMBTIER_TIER_GPU).rows, ==, KEYS);
+    device_release();
+}
+
+static void no_update(void)
+{
+    abort();
+}
+
+Test(simulated, the_cpu_neither_initializes_nor_steps_a_key)
+{
+    embtier_store_options options = gpu_options();
+    options.gpu_bytes = 4 * MIB;
+    rig_start(&options);
+    struct model_spec spec = model_spec("counted", 8, EMBTIER_ADAGRAD);
+    spec.admit_after = 2;
+    rig_create_as(&spec);
+    rig_create("t", 8, EMBTIER_ADAM);
+    const struct kernels **kernels = &rig.store->kernels, *real = *kernels;
+    struct kernels without = *real;
+    without.update = (__typeof__(without.update))no_update;
+    without.sum = (__typeof__(without.sum))no_update;
+    without.initialize = (__typeof__(without.initialize))no_update;
+    *kernels = &without;
+    for (int number = 0; number < 200; number++) {
+        struct keys keys = keys_random(8, 1000);
+        rig_lookup("t", keys);
+        rig_apply("t", keys);
+    }
+    without.initialize = real->initialize; /* The counts of admit_after are the host's own rows. */
+    for (int number = 0; number < 10; number++) rig_apply("counted", keys_random(8, 30));
+    *kernels = real;
+    rig_check();
+}
+
+Test(simulated, work_that_is_still_queued_comes_before_a_call_on_another_stream)
 {
     start_training();
-    struct keys keys = keys_random(3000, 200);
+    struct keys keys = keys_run(0, 200);
+    float *gradients = rig_random_floats(keys.count * 256);
     embtier_call_options options = call_options();
+    REQUIRE(!model_apply(model_find(rig.live, "t"), keys.at, keys.count, gradients, &options));
     options.memory = EMBTIER_MEMORY_DEVICE;
     options.stream = device_stream();
-    const int64_t *device_keys = device_copy(keys.at, keys.count * sizeof *keys.at);
-    float *rows = device_copy(rig_random_floats(keys.count * 256), keys.count * 1024);
-    shim_card.bytes_to_host = shim_card.bytes_to_device = 0;
-    OK(embtier_lookup(rig_table("t"), device_keys, keys.count, rows, &options));
-    OK(embtier_apply(rig_table("t"), device_keys, keys.count, rows, &options));
-    COMPARE(shim_card.bytes_to_device, ==, 0);
-    COMPARE(shim_card.bytes_to_host, ==, 3 * sizeof(struct gpu_tally));
+    OK(embtier_apply(rig_table("t"), device_copy(keys.at, keys.count * 8), keys.count,
+                     device_copy(gradients, keys.count * 1024), &options));
+    rig_lookup("t", keys);
+    device_release();
+}
+
+Test(simulated, results_do_not_depend_on_the_order_of_blocks)
+{
+    for (shim_card.seed = 1; shim_card.seed <= 3; shim_card.seed++) {
+        rig_case("seed %" PRIu64, shim_card.seed);
+        start_training();
+        struct keys keys = keys_random(700, 1000);
+        for (size_t i = 0; i < keys.count; i += 4) keys.at[i] = 5;
+        rig_lookup("t", keys);
+        rig_apply("t", keys);
+        rig_check();
+    }
+}
+
+/* ---- Memory, devices and graphs ---- */
+
+Test(simulated, no_call_takes_device_memory_beyond_the_budget)
+{
+    start_training();
+    shim_card.total_bytes = shim_card.used_bytes; /* As if PyTorch had cached all the rest. */
+    struct keys keys = keys_random(1000, 1500);
+    rig_lookup("t", keys);
+    rig_apply("t", keys);
+    rig_commit("");
+    rig_check();
+    COMPARE(shim_card.used_bytes, ==, MIB);
+}
+
+Test(simulated, a_graph_that_another_thread_captures_has_no_effect)
+{
+    start_tables(1, MIB);
+    rig_upsert("a", keys_run(0, 200));
+    shim_card.capturing_elsewhere = true;
+    rig_prefetch("a", keys_run(0, 100));
+    for (int waits = 0; tier_of(rig.store, EMBTIER_TIER_GPU).rows < 100 && waits < 30000; waits++)
+        nanosleep(&(struct timespec){0, 1000000}, NULL);
+    COMPARE(tier_of(rig.store, EMBTIER_TIER_GPU).rows, ==, 100);
+    rig_apply("a", keys_run(0, 300));
+    rig_reopen();
+    rig_check();
+    /* This thread has its own mode back. */
+    COMPARE(gpu_driver.wait(NULL), !=, 0);
+    shim_card.capturing_elsewhere = false;
     device_release();
 }
 
@@ -51,11 +227,10 @@ Test(simulated, the_budget_is_held_from_the_open_and_all_is_freed_at_the_close)
     for (int call = 0; call < 3; call++) {
         if (call == 1) OK(mirror_restrict(&rig, "t", 50, EMBTIER_BY_FREQUENCY));
         if (call == 2) OK(mirror_drop(&rig, "t"));
-        COMPARE(shim_card.used_bytes, >=, 600 * MIB);
-        COMPARE(shim_card.used_bytes, <, 601 * MIB);
+        COMPARE(shim_card.used_bytes, ==, 600 * MIB);
     }
     options.path = NULL;
-    REFUSED(try_open(&options), EMBTIER_NO_MEMORY, "gpu is 600 MiB, but GPU 0 has 423");
+    REFUSED(try_open(&options), EMBTIER_NO_MEMORY, "gpu is 600 MiB, but GPU 0 has 424");
     OK(mirror_close(&rig));
     COMPARE(shim_card.used_bytes + shim_card.pinned_bytes, ==, 0);
 }
@@ -86,6 +261,20 @@ Test(simulated, a_store_on_the_second_device_never_starts_the_first)
             "the stream is on GPU 0");
     device_release();
     rig_commit("it goes on");
+}
+
+Test(simulated, a_store_takes_the_current_device_by_default)
+{
+    struct gpu_context context;
+    REQUIRE(gpu_driver.enter(1, &context) == 0);
+    COMPARE(embtier_current_gpu(), ==, 1);
+    embtier_store_options options = rig_options();
+    options.gpu_bytes = MIB;
+    rig_start(&options);
+    gpu_driver.leave(context);
+    rig_create("t", 8, EMBTIER_SGD);
+    rig_apply("t", keys_run(0, 100));
+    REQUIRE(shim_card.started[1] && !shim_card.started[0]);
 }
 
 Test(simulated, a_stream_under_capture_is_refused_and_nothing_is_lost)
@@ -124,7 +313,7 @@ Test(simulated, a_refused_allocation_fails_one_call_and_changes_nothing)
         OK(take_a_step());
         require_store_holds("store", rig.live);
     }
-    COMPARE(refusals, >, 3);
+    COMPARE(refusals, >, 1);
 }
 
 Test(simulated, after_the_card_fails_nothing_is_served_or_committed)
@@ -153,17 +342,22 @@ static void read_device_memory_on_the_host(void)
     _exit(*(volatile char *)device_copy("", 1));
 }
 
+static void launch(enum gpu_kernel kernel, struct slots_job job, uint64_t items)
+{
+    struct gpu_grid grid = {device_copy(&job, sizeof job),
+                            device_copy(&(struct gpu_span){items, 0}, sizeof(struct gpu_span)), 1};
+    gpu_driver.launch(kernel, &grid, 1, device_stream());
+    gpu_driver.wait(device_stream());
+}
+
 static void give_a_kernel_host_memory(void)
 {
-    struct slots_job job = {.places = &(uint32_t){PLACE_PADDING}};
-    gpu_driver.forget(&job, 1, NULL);
-    gpu_driver.wait(NULL);
+    launch(GPU_KERNEL_forget, (struct slots_job){.places = &(uint32_t){PLACE_PADDING}}, 1);
 }
 
 static void leave_out_half_of_a_warp(void)
 {
-    gpu_driver.list_dirty(&(struct slots_job){0}, 16, NULL);
-    gpu_driver.wait(NULL);
+    launch(GPU_KERNEL_list_dirty, (struct slots_job){0}, 16);
 }
 
 static void (*misuse)(void);

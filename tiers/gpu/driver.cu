@@ -5,8 +5,7 @@
 
 #include "ops/float_mode.h"
 #include "tiers/gpu/driver.h"
-#include "tiers/gpu/kernels/index.cuh"
-#include "tiers/gpu/kernels/train.cuh"
+#include "tiers/gpu/kernels/entries.cuh"
 
 static_assert((int)GPU_OUT_OF_MEMORY == (int)cudaErrorMemoryAllocation, "the same error");
 
@@ -17,49 +16,34 @@ static int consume_error(cudaError_t error)
     return error;
 }
 
-#define ENTRY(name, type, threads)                                                                 \
-    static __global__ void __launch_bounds__(GPU_BLOCK, 2)                                         \
-        name##_entry(const __grid_constant__ type job, uint64_t items)                             \
-    {                                                                                              \
-        uint64_t item = ((uint64_t)blockIdx.x * GPU_BLOCK + threadIdx.x) / (threads);              \
-        if (item < items) name(job, item);                                                         \
-    }                                                                                              \
-    static int name##_launch(const type *job, uint64_t items, void *stream)                        \
-    {                                                                                              \
-        uint64_t blocks = (items * (threads) + GPU_BLOCK - 1) / GPU_BLOCK;                         \
-        void *arguments[] = {(void *)job, &items};                                                 \
-        if (blocks == 0) return cudaSuccess;                                                       \
-        if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;                              \
-        return consume_error(cudaLaunchKernel(name##_entry, dim3((uint32_t)blocks),                \
-                                              dim3(GPU_BLOCK), arguments, 0,                       \
-                                              (cudaStream_t)stream));                              \
-    }
-GPU_KERNELS(ENTRY)
-#define OPTIMIZER(kind, name, first_pass) ENTRY(name##_step, name##_job, GPU_THREAD_GROUP)
-#include "ops/optimizers.def"
+static int launch(gpu_kernel kernel, const gpu_grid *grid, uint64_t blocks, void *stream)
+{
+    void *arguments[] = {(void *)grid};
+    if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+    return consume_error(cudaLaunchKernel(entries[kernel], dim3((uint32_t)blocks), dim3(GPU_BLOCK),
+                                          arguments, 0, (cudaStream_t)stream));
+}
 
 /* The optimizer's factors for a step, such as powers and roots, are computed once, on the host. */
-static __attribute__((noinline)) int prepare_and_update(const runs_job *runs, uint64_t items,
-                                                        void *stream)
+static __attribute__((noinline)) void find_factors(step_job *job)
 {
-    const step &at = runs->step;
+    const step &at = job->step;
     switch (at.optimizer->kind) {
 #define OPTIMIZER(kind, name, first_pass)                                                          \
     case kind: {                                                                                   \
-        name##_job job = {*runs, name##_prepare(at.optimizer, at.lr, at.number)};                  \
-        return name##_step_launch(&job, items, stream);                                            \
+        name##_factors factors = name##_prepare(at.optimizer, at.lr, at.number);                   \
+        memcpy(job->factors, &factors, sizeof factors);                                            \
+        break;                                                                                     \
     }
 #include "ops/optimizers.def"
     }
-    return cudaErrorInvalidValue;
 }
 
-static int update(const runs_job *runs, uint64_t items, void *stream)
+static void prepare(step_job *job)
 {
     float_mode mode = float_mode_enter();
-    int error = prepare_and_update(runs, items, stream);
+    find_factors(job);
     float_mode_leave(mode);
-    return error;
 }
 
 static const char *describe(int error)
@@ -70,6 +54,11 @@ static const char *describe(int error)
 static int count(int *devices_out)
 {
     return consume_error(cudaGetDeviceCount(devices_out));
+}
+
+static int current(int *device_out)
+{
+    return consume_error(cudaGetDevice(device_out));
 }
 
 /* The runtime API can only switch devices, and switching back to an unused one would initialize it.
@@ -84,30 +73,39 @@ static void find_context_calls()
                                      cudaEnableDefault);
 }
 
-static int enter(int device, void **context_out)
+enum { MODE_UNCHANGED = -1 };
+
+/* While any thread captures a graph, CUDA by default refuses every other thread's waits and
+ * allocations, and ends the capture. The relaxed mode allows them. */
+static int enter(int device, gpu_context *context_out)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, find_context_calls);
-    *context_out = nullptr;
-    if (!get_context || !set_context || get_context(context_out) != 0)
+    *context_out = {nullptr, MODE_UNCHANGED};
+    if (!get_context || !set_context || get_context(&context_out->context) != 0)
         return cudaErrorInitializationError;
-    return consume_error(cudaSetDevice(device));
+    if (int error = consume_error(cudaSetDevice(device))) return error;
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    if (int error = consume_error(cudaThreadExchangeStreamCaptureMode(&mode))) return error;
+    context_out->capture_mode = mode;
+    return cudaSuccess;
 }
 
-static void leave(void *context)
+static void leave(gpu_context context)
 {
-    if (set_context) set_context(context);
+    if (context.capture_mode != MODE_UNCHANGED) {
+        cudaStreamCaptureMode mode = (cudaStreamCaptureMode)context.capture_mode;
+        consume_error(cudaThreadExchangeStreamCaptureMode(&mode));
+    }
+    if (set_context) set_context(context.context);
 }
 
 /* Without this, each kernel would be loaded at its first launch, which could fail in mid-step. */
 static int inspect(size_t *free_bytes_out, size_t *total_bytes_out)
 {
     cudaFuncAttributes attributes;
-#define LOAD(name, type, threads)                                                                  \
-    if (int error = consume_error(cudaFuncGetAttributes(&attributes, name##_entry))) return error;
-    GPU_KERNELS(LOAD)
-#define OPTIMIZER(kind, name, first_pass) LOAD(name##_step, , )
-#include "ops/optimizers.def"
+    for (auto entry : entries)
+        if (int error = consume_error(cudaFuncGetAttributes(&attributes, entry))) return error;
     return consume_error(cudaMemGetInfo(free_bytes_out, total_bytes_out));
 }
 
@@ -155,46 +153,59 @@ static int wait_for(void *stream)
     return consume_error(cudaStreamSynchronize((cudaStream_t)stream));
 }
 
+static int event_make(void **event_out)
+{
+    return consume_error(cudaEventCreateWithFlags((cudaEvent_t *)event_out,
+                                                  cudaEventDisableTiming | cudaEventBlockingSync));
+}
+
+static int event_free(void *event)
+{
+    return consume_error(cudaEventDestroy((cudaEvent_t)event));
+}
+
+static int event_record(void *event, void *stream)
+{
+    return consume_error(cudaEventRecord((cudaEvent_t)event, (cudaStream_t)stream));
+}
+
+static int event_wait(void *event)
+{
+    return consume_error(cudaEventSynchronize((cudaEvent_t)event));
+}
+
+static int event_follow(void *event, void *stream)
+{
+    return consume_error(cudaStreamWaitEvent((cudaStream_t)stream, (cudaEvent_t)event, 0));
+}
+
 static int copy(const gpu_copy *what, void *stream)
 {
-    bool up = what->direction == GPU_TO_DEVICE;
-    cudaMemcpyKind kind = up ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
     size_t width = what->width;
-    if (what->rows == 1 || what->pitch == width)
-        return consume_error(
-            cudaMemcpyAsync(what->to, what->from, what->rows * width, kind, (cudaStream_t)stream));
-    return consume_error(cudaMemcpy2DAsync(what->to, up ? width : what->pitch, what->from,
-                                           up ? what->pitch : width, width, what->rows, kind,
+    if (what->rows == 1 || (what->to_pitch == width && what->from_pitch == width))
+        return consume_error(cudaMemcpyAsync(what->to, what->from, what->rows * width,
+                                             cudaMemcpyDefault, (cudaStream_t)stream));
+    return consume_error(cudaMemcpy2DAsync(what->to, what->to_pitch, what->from, what->from_pitch,
+                                           width, what->rows, cudaMemcpyDefault,
                                            (cudaStream_t)stream));
 }
 
-static int fill(void *memory, int byte, size_t bytes, void *stream)
+static int fill(void *memory, int byte, size_t width, size_t rows, size_t pitch, void *stream)
 {
-    return consume_error(cudaMemsetAsync(memory, byte, bytes, (cudaStream_t)stream));
+    return consume_error(
+        rows == 1 ? cudaMemsetAsync(memory, byte, width, (cudaStream_t)stream)
+                  : cudaMemset2DAsync(memory, pitch, byte, width, rows, (cudaStream_t)stream));
 }
 
 static int sort(gpu_sort *what, void *stream)
 {
     return consume_error(cub::DeviceRadixSort::SortPairs(
-        what->room, what->room_bytes, what->places, what->places_out, what->positions,
+        what->room, what->room_bytes, what->keys, what->keys_out, what->positions,
         what->positions_out, what->count, 0, (int)what->bits, (cudaStream_t)stream));
 }
 
-#define LAUNCHER(name, type, threads) name##_launch,
-const struct gpu_driver gpu_driver = {describe,
-                                      count,
-                                      enter,
-                                      leave,
-                                      inspect,
-                                      locate,
-                                      allocate,
-                                      release,
-                                      stream_locate,
-                                      stream_make,
-                                      stream_free,
-                                      wait_for,
-                                      copy,
-                                      fill,
-                                      sort,
-                                      update,
-                                      GPU_KERNELS(LAUNCHER)};
+const struct gpu_driver gpu_driver = {
+    describe, count,      current,    enter,         leave,       inspect,
+    locate,   allocate,   release,    stream_locate, stream_make, stream_free,
+    wait_for, event_make, event_free, event_record,  event_wait,  event_follow,
+    copy,     fill,       sort,       prepare,       launch};

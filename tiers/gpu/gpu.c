@@ -5,8 +5,6 @@
 
 #include "base/memory.h"
 
-enum { ALIGNMENT = 256, MIN_BLOCK_BYTES = 1 << 18, CALLS_BEFORE_SHRINKING = 256 };
-
 static embtier_status find_device(const struct gpu *gpu)
 {
     if (!&gpu_driver)
@@ -26,47 +24,56 @@ static embtier_status find_device(const struct gpu *gpu)
                 gpu->device, devices);
 }
 
+int gpu_current_device(void)
+{
+    int device = 0;
+    return &gpu_driver && gpu_driver.current(&device) == 0 ? device : 0;
+}
+
 embtier_status gpu_open(struct gpu *gpu, int device, uint64_t budget_bytes)
 {
+    if (device == EMBTIER_CURRENT_GPU) device = gpu_current_device();
     *gpu = (struct gpu){.device = device, .budget_bytes = budget_bytes};
     embtier_status status = find_device(gpu);
     if (status != EMBTIER_OK) return status;
     size_t free_bytes = 0, total_bytes = 0;
-    void *context = NULL;
+    void *memory = NULL;
+    struct gpu_context context;
     int error = gpu_driver.enter(device, &context);
     if (!error) error = gpu_driver.inspect(&free_bytes, &total_bytes);
     if (!error) error = gpu_driver.stream_make(&gpu->own_stream);
+    if (!error) error = gpu_driver.event_make(&gpu->last_call);
     if (error)
         status = fail(EMBTIER_UNSUPPORTED,
                       "GPU %d cannot be used (%s); embtier needs compute capability 8.0 or later",
                       device, gpu_driver.describe(error));
-    else if (gpu_driver.allocate(false, budget_bytes, &gpu->reserved_memory) != 0)
+    else if (gpu_driver.allocate(false, budget_bytes, &memory) != 0)
         status = fail(
             EMBTIER_NO_MEMORY,
             "gpu is %s, but GPU %d has %s free of its %s; lower gpu, or stop what else uses it",
             size_text(budget_bytes).text, device, size_text(free_bytes).text,
             size_text(total_bytes).text);
+    else
+        gpu->memory = memory;
     gpu_driver.leave(context);
     return status;
-}
-
-static void scratch_free(struct gpu *gpu, bool pinned)
-{
-    struct gpu_scratch *scratch = &gpu->scratch[pinned];
-    for (size_t b = 0; b < scratch->block_count; b++)
-        if (scratch->blocks[b].memory) gpu_driver.release(pinned, scratch->blocks[b].memory);
-    free(scratch->blocks);
-    *scratch = (struct gpu_scratch){.usual_bytes = scratch->call_bytes};
 }
 
 void gpu_close(struct gpu *gpu)
 {
     if (!gpu->own_stream) return;
-    void *context = NULL;
+    struct gpu_context context;
     gpu_driver.enter(gpu->device, &context);
-    scratch_free(gpu, false);
-    scratch_free(gpu, true);
-    if (gpu->reserved_memory) gpu_driver.release(false, gpu->reserved_memory);
+    if (gpu->last_call) {
+        gpu_driver.event_wait(gpu->last_call);
+        gpu_driver.event_free(gpu->last_call);
+    }
+    gpu_scratch_free(gpu);
+    for (size_t k = 0; k < GPU_KERNEL_COUNT; k++) {
+        free(gpu->queues[k].jobs);
+        free(gpu->queues[k].spans);
+    }
+    if (gpu->memory) gpu_driver.release(false, gpu->memory);
     gpu_driver.stream_free(gpu->own_stream);
     gpu_driver.leave(context);
 }
@@ -97,113 +104,69 @@ void gpu_begin(struct gpu *gpu, void *stream)
     gpu->status = failure_raise(&gpu->failure);
     int error = gpu_driver.enter(gpu->device, &gpu->callers_context);
     if (gpu->status == EMBTIER_OK) gpu_check(gpu, error);
+    gpu->calls++;
+    gpu->must_wait = true;
+    gpu->scratch_end = gpu->scratch_start;
+    /* Q1. If this fails, the call queues nothing. */
+    gpu_do(gpu, event_follow, gpu->last_call);
 }
 
 /* The wait is needed even after a failure, since earlier steps may still use the caller's
  * arrays. */
 embtier_status gpu_wait(struct gpu *gpu)
 {
+    gpu_launch(gpu);
     int error = gpu_driver.wait(gpu->stream);
     if (gpu->failure.status == EMBTIER_OK) gpu_check(gpu, error);
+    gpu->must_wait = false;
     return gpu->status;
-}
-
-/* If a call needed several blocks they are freed, and the next call gets one block of their total
- * size. A block that has long been too large is freed too. */
-static void scratch_reset(struct gpu *gpu, bool pinned)
-{
-    struct gpu_scratch *scratch = &gpu->scratch[pinned];
-    bool small =
-        scratch->block_count == 1 && scratch->blocks->bytes > 4 * scratch->call_bytes + 16 * MIB;
-    scratch->small_calls = small ? scratch->small_calls + 1 : 0;
-    if (gpu->status == EMBTIER_NO_MEMORY) scratch->call_bytes = 0;
-    if (scratch->block_count > 1 || scratch->small_calls == CALLS_BEFORE_SHRINKING ||
-        gpu->status == EMBTIER_NO_MEMORY)
-        scratch_free(gpu, pinned);
-    scratch->used_bytes = scratch->call_bytes = 0;
 }
 
 embtier_status gpu_end(struct gpu *gpu)
 {
-    gpu_wait(gpu);
-    scratch_reset(gpu, false);
-    scratch_reset(gpu, true);
-    gpu->staging_buffer = gpu->pinned_staging_buffer = NULL;
+    gpu_launch(gpu);
+    gpu_do(gpu, event_record, gpu->last_call);
+    if (gpu->must_wait || gpu->status != EMBTIER_OK) gpu_wait(gpu);
+    gpu_scratch_reset(gpu);
     gpu_driver.leave(gpu->callers_context);
     return gpu->status;
 }
 
-static embtier_status scratch_grow(struct gpu *gpu, bool pinned, size_t bytes)
+static void queue_copy(struct gpu *gpu, struct gpu_copy copy)
 {
-    struct gpu_scratch *scratch = &gpu->scratch[pinned];
-    struct gpu_block *block = ARRAY_ADD(scratch->blocks, scratch->block_count);
-    if (!block) return fail_memory();
-    size_t usual_bytes = scratch->usual_bytes + scratch->usual_bytes / 8;
-    block->bytes = max_u64(max_u64(bytes, usual_bytes), MIN_BLOCK_BYTES);
-    scratch->used_bytes = scratch->usual_bytes = 0;
-    void *memory = NULL;
-    int error = gpu_driver.allocate(pinned, block->bytes, &memory);
-    block->memory = error ? NULL : memory;
-    if (!error) return EMBTIER_OK;
-    return fail(EMBTIER_NO_MEMORY,
-                "this call needs %s more of %s memory as scratch, and cannot have it (%s); split "
-                "the call, or lower %s",
-                size_text(block->bytes).text, pinned ? "pinned" : "GPU", gpu_driver.describe(error),
-                pinned ? "dram" : "gpu");
-}
-
-static void *alloc_scratch(struct gpu *gpu, bool pinned, size_t bytes)
-{
-    struct gpu_scratch *scratch = &gpu->scratch[pinned];
-    bytes = round_up(max_u64(bytes, 1), ALIGNMENT);
-    if (gpu->status != EMBTIER_OK) return NULL;
-    bool fits = scratch->block_count &&
-                scratch->used_bytes + bytes <= scratch->blocks[scratch->block_count - 1].bytes;
-    if (!fits && !gpu_keep(gpu, scratch_grow(gpu, pinned, bytes))) return NULL;
-    scratch->used_bytes += bytes;
-    scratch->call_bytes += bytes;
-    return scratch->blocks[scratch->block_count - 1].memory + scratch->used_bytes - bytes;
-}
-
-void *gpu_alloc(struct gpu *gpu, size_t bytes)
-{
-    return alloc_scratch(gpu, false, bytes);
-}
-
-void *gpu_alloc_pinned(struct gpu *gpu, size_t bytes)
-{
-    return alloc_scratch(gpu, true, bytes);
-}
-
-void *gpu_alloc_filled(struct gpu *gpu, int byte, size_t bytes)
-{
-    void *memory = gpu_alloc(gpu, bytes);
-    if (bytes) gpu_do(gpu, fill, memory, byte, bytes);
-    return memory;
+    if (!copy.width || !copy.rows) return;
+    gpu->must_wait = true;
+    gpu_do(gpu, copy, &copy);
 }
 
 void gpu_copy(struct gpu *gpu, struct gpu_copy copy)
 {
-    if (copy.width && copy.rows) gpu_do(gpu, copy, &copy);
+    gpu_launch(gpu);
+    queue_copy(gpu, copy);
+}
+
+void *gpu_upload_rows(struct gpu *gpu, const void *from, size_t width, size_t rows, size_t pitch)
+{
+    void *to = gpu_alloc(gpu, rows * width);
+    queue_copy(gpu, (struct gpu_copy){to, from, width, rows, width, pitch});
+    return to;
 }
 
 void *gpu_upload(struct gpu *gpu, const void *from, size_t bytes)
 {
-    void *to = gpu_alloc(gpu, bytes);
-    gpu_copy(gpu, (struct gpu_copy){GPU_TO_DEVICE, to, from, bytes, 1, bytes});
-    return to;
+    return gpu_upload_rows(gpu, from, bytes, 1, bytes);
 }
 
 void *gpu_download(struct gpu *gpu, const void *from, size_t bytes)
 {
     void *to = gpu_alloc_pinned(gpu, bytes);
-    gpu_copy(gpu, (struct gpu_copy){GPU_TO_HOST, to, from, bytes, 1, bytes});
+    gpu_copy(gpu, gpu_bytes(to, from, bytes));
     return to;
 }
 
 embtier_status gpu_check_stream(const struct gpu *gpu, void *stream)
 {
-    void *context = NULL;
+    struct gpu_context context;
     int device = -1, error = gpu_driver.enter(gpu->device, &context);
     if (!error) error = gpu_driver.stream_locate(stream, &device);
     gpu_driver.leave(context);
@@ -223,7 +186,7 @@ embtier_status gpu_check_stream(const struct gpu *gpu, void *stream)
 embtier_status gpu_check_array(const struct gpu *gpu, const char *name, const void *array)
 {
     if (!array) return EMBTIER_OK;
-    void *context = NULL;
+    struct gpu_context context;
     int device = -1;
     if (gpu_driver.enter(gpu->device, &context) == 0) gpu_driver.locate(array, &device);
     gpu_driver.leave(context);
@@ -242,7 +205,7 @@ embtier_status gpu_check_array(const struct gpu *gpu, const char *name, const vo
 embtier_status gpu_copy_now(const struct gpu *gpu, struct gpu_copy copy, void *stream)
 {
     if (!copy.width || !copy.rows) return EMBTIER_OK;
-    void *context = NULL;
+    struct gpu_context context;
     int error = gpu_driver.enter(gpu->device, &context);
     if (!error) error = gpu_driver.copy(&copy, stream);
     if (!error) error = gpu_driver.wait(stream);

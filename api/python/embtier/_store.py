@@ -75,7 +75,8 @@ def open(
     pmem_kind: "memkind", the default, which uses a KMEM or CXL node if there is no pmem_path; or
         "libpmem", whose rows persist until the next open.
     hot_set: a file to which `close` writes the cached keys, for the next open to reload.
-    gpu: the size of a cache above the other tiers, on the CUDA device gpu_device (by default 0).
+    gpu: the size of a cache above the other tiers, on the CUDA device gpu_device. By default
+        that is this thread's current device, which torch.cuda.set_device sets.
 
     The other arguments are fields of embtier_store_options in embtier.h.
     """
@@ -96,7 +97,9 @@ def open(
     if gpu is not None:
         options.gpu_bytes = _values.size("gpu", gpu)
     if gpu_device is not None:
-        options.gpu_device = _values.integer("gpu_device", gpu_device, 0, 2**31 - 1)
+        options.gpu_device = _values.integer("gpu_device", gpu_device, 0, 2**31 - 2)
+    elif options.gpu_bytes:
+        options.gpu_device = _c.current_gpu()
     if pmem is not None:
         options.pmem_bytes = _values.size("pmem", pmem)
     if pmem_path is not None:

@@ -3,13 +3,14 @@
 #ifndef TESTS_GPU_SHIM_CUDA_RUNTIME_H
 #define TESTS_GPU_SHIM_CUDA_RUNTIME_H
 
+#include "shim.h"
+
 #include <cstdint>
 #include <cstring>
 #include <functional>
 
 #define __device__
 #define __global__
-#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(threads, blocks)
 #define __shared__ static
@@ -26,7 +27,15 @@ struct alignas(16) uint4 {
     uint32_t x, y, z, w;
 };
 
-extern dim3 threadIdx, blockIdx, gridDim;
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+
+struct alignas(8) uint2 {
+    uint32_t x, y;
+};
+
+extern dim3 threadIdx, blockIdx;
 
 enum cudaError_t {
     cudaSuccess = 0,
@@ -34,16 +43,21 @@ enum cudaError_t {
     cudaErrorMemoryAllocation = 2,
     cudaErrorInitializationError = 3,
     cudaErrorInvalidConfiguration = 9,
-    cudaErrorLaunchFailure = 719
+    cudaErrorLaunchFailure = 719,
+    cudaErrorStreamCaptureUnsupported = 900
 };
 enum cudaMemcpyKind {
     cudaMemcpyHostToDevice = 1,
     cudaMemcpyDeviceToHost = 2,
-    cudaMemcpyDeviceToDevice = 3
+    cudaMemcpyDeviceToDevice = 3,
+    cudaMemcpyDefault = 4
 };
 enum cudaMemoryType { cudaMemoryTypeUnregistered, cudaMemoryTypeDevice = 2 };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed = 2 };
 enum { cudaEnableDefault = 0, cudaStreamNonBlocking = 1 };
+enum { cudaEventBlockingSync = 1, cudaEventDisableTiming = 2 };
+typedef struct stream_point *cudaEvent_t;
 typedef struct stream_queue *cudaStream_t;
 struct cudaFuncAttributes {
 };
@@ -55,7 +69,8 @@ struct cudaPointerAttributes {
 namespace shim
 {
 [[noreturn]] void die(const char *why);
-/* Returns the bytes behind a device pointer. It aborts on any other pointer except NULL. */
+/* Returns the bytes behind a device or pinned pointer. It aborts on any other pointer except NULL.
+ */
 void *bytes_of(const void *device_pointer);
 /* Work runs only when something waits for its stream. */
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
@@ -80,6 +95,7 @@ template <class T> struct on_gpu {
 } // namespace shim
 
 #define ON_GPU(type) shim::on_gpu<type>
+#define JOB_OF(type) const type &
 
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetLastError();
@@ -87,6 +103,7 @@ cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **call, unsigned, unsigned);
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status);
 cudaError_t cudaStreamGetDevice(cudaStream_t stream, int *device);
+cudaError_t cudaGetDevice(int *device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *memory);
@@ -97,9 +114,21 @@ cudaError_t cudaFreeHost(void *memory);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
-cudaError_t cudaMemsetAsync(void *memory, int byte, size_t bytes, cudaStream_t stream);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
+cudaError_t cudaMemset2DAsync(void *memory, size_t pitch, int byte, size_t width, size_t rows,
+                              cudaStream_t stream);
 cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_t from_pitch,
                               size_t width, size_t rows, cudaMemcpyKind kind, cudaStream_t stream);
+
+inline cudaError_t cudaMemsetAsync(void *memory, int byte, size_t bytes, cudaStream_t stream)
+{
+    return cudaMemset2DAsync(memory, bytes, byte, bytes, 1, stream);
+}
 
 inline cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
                                    cudaStream_t stream)
@@ -113,13 +142,17 @@ template <class Kernel> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *, 
 }
 
 template <class Job>
-cudaError_t cudaLaunchKernel(void (*kernel)(Job, uint64_t), dim3 grid, dim3 block, void **arguments,
-                             size_t, cudaStream_t stream)
+cudaError_t cudaLaunchKernel(void (*kernel)(Job), dim3 grid, dim3 block, void **arguments, size_t,
+                             cudaStream_t stream)
 {
     Job job = *(Job *)arguments[0];
-    uint64_t items = *(uint64_t *)arguments[1];
-    return shim::enqueue(stream,
-                         [=] { shim::run_grid(grid.x, block.x, [&] { kernel(job, items); }); });
+    shim_counts()->launches++;
+    return shim::enqueue(stream, [=] { shim::run_grid(grid.x, block.x, [&] { kernel(job); }); });
+}
+
+inline void __stwb(float4 *to, float4 value)
+{
+    *to = value;
 }
 
 void __syncthreads();

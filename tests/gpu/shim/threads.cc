@@ -1,18 +1,20 @@
-/* Runs a kernel's threads as fibers. Blocks run in turn. Within a block, a thread runs until it
- * ends, must wait for others, or is preempted at an atomic. A thread that ends hands its fiber to
- * the next. */
+/* Runs a kernel's threads as fibers. Blocks run one at a time, in a seeded random order. Within a
+ * block, a thread runs until it ends, must wait for others, or is preempted at an atomic. A thread
+ * that ends hands its fiber to the next. */
 #include <cuda_runtime.h>
 
 #include <sanitizer/asan_interface.h>
 #include <sanitizer/tsan_interface.h>
-#include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <deque>
+#include <numeric>
+#include <random>
 #include <utility>
 #include <vector>
 
-dim3 threadIdx, blockIdx, gridDim;
+dim3 threadIdx, blockIdx;
 
 namespace
 {
@@ -67,7 +69,7 @@ void pause_thread()
     threadIdx = own;
 }
 
-/* Every other grid runs backwards, so that nothing can rely on an order. */
+/* In every other grid a block's threads start backwards, so that nothing can rely on an order. */
 uint32_t in_turn(uint32_t number, uint32_t count)
 {
     return block.grids % 2 ? count - 1 - number : number;
@@ -90,8 +92,7 @@ void fiber_main()
 
 fiber *make_fiber()
 {
-    void *stack =
-        mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *stack = new char[STACK_BYTES];
     fiber *volatile made = new fiber{{}, stack, STACK_BYTES, nullptr};
     getcontext(&made->context);
     made->context.uc_stack = {stack, 0, STACK_BYTES};
@@ -112,9 +113,12 @@ void shim::run_grid(uint32_t blocks, uint32_t threads, const std::function<void(
     block.grids++;
     block.body = &thread;
     block.threads = threads;
-    gridDim.x = blocks;
-    for (uint32_t number = 0; number < blocks; number++) {
-        blockIdx.x = in_turn(number, blocks);
+    std::vector<uint32_t> order(blocks);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(),
+                 std::minstd_rand(shim_card.seed * 1000003 + block.grids));
+    for (uint32_t number : order) {
+        blockIdx.x = number;
         for (block.started = block.ended = 0; block.ended < threads;) {
             if (block.started < threads) {
                 if (block.idle.empty()) block.idle.push_back(make_fiber());

@@ -3,11 +3,13 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import embtier
+from embtier.torch import _compat, _route
 
 ROOT = Path(__file__).parents[3]
 
@@ -29,13 +31,32 @@ def test_layers_match_torch_with_device_pointers_on_the_simulated_gpu(run_script
         embtier.torch._batch.stream_of = lambda tensor: streams.append(0) or 0
         parity.main("cpu")
         assert streams
-        gpu_train.main(["--keys", "2000", "--batch", "100", "--device", "cpu"])
+        gpu_train.main(["--keys", "2000", "--batch", "104", "--device", "cpu"])
+
+        # A clipped step over 26 tables. The counts are launches, sorts and waits.
+        embtier._c._library.shim_counts.restype = ctypes.POINTER(ctypes.c_uint64)
+        counts = embtier._c._library.shim_counts()
+        with embtier.open(None, gpu="16MiB") as store:
+            tables = {{f"t{{i}}": store.create_table(f"t{{i}}", 8) for i in range(26)}}
+            model = embtier.torch.EmbeddingBagCollection(tables)
+            optimizer = embtier.torch.Optimizer(model)
+            ids = {{name: torch.randint(9, (4, 3)) for name in tables}}
+            for step in range(4):
+                counts[2] = 0
+                model(ids).values().sum().backward()
+                norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+            print("waits", counts[2])
+            squares = sum(8 * each.ravel().bincount().square().sum() for each in ids.values())
+            torch.testing.assert_close(norm, squares.sqrt())
     """)
     assert "match torch.nn" in result.stdout
-    assert result.stdout.count("nn.Embedding") == 3
+    assert result.stdout.count("nn.Embedding") == 4
+    assert "waits 3\n" in result.stdout
 
 
-@pytest.mark.parametrize(("tier", "expected"), [(0, "cuda:0"), (1, "cpu"), (None, "cpu")])
+@pytest.mark.parametrize(("tier", "expected"), [(0, "cuda:0"), (None, "cpu")])
 def test_ids_stay_on_the_gpu_only_if_the_store_has_its_tier_there(store, tier, expected):
     store._gpu_device = tier
     table = store.create_table("t", 4)
@@ -54,3 +75,55 @@ def test_ids_stay_on_the_gpu_only_if_the_store_has_its_tier_there(store, tier, e
         layers[0](ids)
         layers[1](ids, per_sample_weights=torch.ones(3, 2, device="cuda:0"))
     assert seen == [expected] * 4
+
+
+def test_a_layer_on_another_card_than_its_tier_raises(store):
+    store._gpu_device = 1
+    layer = embtier.torch.Embedding(store.create_table("t", 4))
+    with FakeTensorMode():
+        layer._parameters["anchor0"] = torch.zeros(1, device="cuda:0")
+        with pytest.raises(RuntimeError, match=r"is on cuda:0, .* on cuda:1; .* gpu_device=0"):
+            layer(torch.zeros(3, dtype=torch.int64, device="cuda:0"))
+
+
+@pytest.mark.parametrize("partitioner", [None, lambda keys, shards: keys % shards])
+@pytest.mark.parametrize(("count", "ranks"), [(0, 2), (3000, 1), (3000, 7), (3000, 65535)])
+def test_a_device_routes_ids_as_the_cpu_does(count, ranks, partitioner):
+    rng = np.random.default_rng(1)
+    pool = np.append(rng.integers(-(2**63), 2**63, 500), [0, -1, 2**63 - 1, -(2**63)])
+    ids = torch.from_numpy(rng.choice(pool, count))
+    keys, key_index, counts = _route._group_on_cpu(ids, ranks, partitioner)
+    torch.testing.assert_close(
+        _route._group_on_device(ids, ranks, partitioner), (keys, key_index, counts)
+    )
+    edges = torch.from_numpy(np.sort(np.append(rng.integers(0, count + 1, 900), [0, count])))
+    for offsets in (None, edges):
+        torch.testing.assert_close(
+            _route._sort_on_device(key_index, len(keys), offsets),
+            _route._sort_on_cpu(key_index, len(keys), offsets),
+        )
+
+
+def test_a_gradient_counts_as_private_unless_another_tensor_keeps_its_memory():
+    seen, kept = [], torch.ones(2, 3, 4)
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, rows):
+            return rows.clone()
+
+        @staticmethod
+        def backward(ctx, rows):
+            seen.append(_compat.shares_storage(rows))
+            return rows
+
+    class Graphed(Probe):
+        @staticmethod
+        def backward(ctx, rows):
+            return kept.detach()  # As torch.cuda.make_graphed_callables does.
+
+    leaf = torch.ones(6, 4, requires_grad=True)
+    Probe.apply(leaf).square().sum().backward()
+    Probe.apply(leaf).view(2, 3, 4).square().sum().backward()
+    Graphed.apply(Probe.apply(leaf).view(2, 3, 4)).sum().backward()
+    assert seen == [False, False, True]

@@ -40,11 +40,11 @@ KERNEL uint32_t find(const gpu_cache &cache, int64_t key)
 {
     if (cache.sets == 0) return PLACE_MISSED;
     home at = home_of(cache, key);
-    const uint4 *tags = (const uint4 *)&cache.tags[at.first_slot];
+    const uint4 *tags = (const uint4 *)slot_tag(cache, at.first_slot);
     for (uint32_t ways = matches(tags[0], at.tag) | matches(tags[1], at.tag) << 16; ways;
          ways &= ways - 1) {
         uint32_t slot = at.first_slot + __ffs((int)ways) - 1;
-        if (cache.slots.heads[slot].key == key) return slot;
+        if (slot_head(cache, slot)->key == key) return slot;
     }
     return PLACE_MISSED;
 }
@@ -65,7 +65,7 @@ KERNEL void probe(const probe_job &job, uint32_t i)
         atomicAdd(&job.tally->missed, 1U);
         return;
     }
-    gpu_head *head = &job.cache.slots.heads[slot];
+    gpu_head *head = slot_head(job.cache, slot);
     if (head->extreme) atomicExch(&job.tally->extremes, 1U);
     /* A key may be at several positions. Only the thread that changes the tick counts the use. */
     if (!job.scores || head->tick == job.use.tick) return;
@@ -90,7 +90,7 @@ KERNEL void dedup(const dedup_job &job, uint32_t i)
     uint32_t number = atomicAdd(&job.tally->distinct, 1U);
     job.places[i] = job.first_place + number;
     job.distinct_out[number] = key;
-    job.repeats_out[number] = 1;
+    if (job.repeats_out) job.repeats_out[number] = 1;
 }
 
 /* An item is a position. A repeated miss takes the place of the position that it points at. */
@@ -99,18 +99,18 @@ KERNEL void number_repeats(const dedup_job &job, uint32_t i)
     uint32_t place = job.places[i];
     if (place < PLACE_REPEAT || place == PLACE_PADDING) return;
     job.places[i] = place = job.places[place - PLACE_REPEAT];
-    atomicAdd(&job.repeats_out[place - job.first_place], 1U);
+    if (job.repeats_out) atomicAdd(&job.repeats_out[place - job.first_place], 1U);
 }
 
-/* An item is a distinct miss. A thread claims a slot by giving it this call's tick, which the
- * call's hits already have. A row whose set has no slot left to claim is not cached. */
+/* An item is a distinct miss. A thread claims a slot by giving it the current tick, which the
+ * last lookup's rows already have. A row whose set has no slot left to claim is not cached. */
 KERNEL void claim(const admit_job &job, uint32_t i)
 {
     const gpu_head &row = job.cache.scratch.heads[i];
     job.slots[i] = PLACE_PADDING;
-    if (row.state == GPU_ABSENT) return;
+    if (row.state != GPU_CLEAN) return;
     uint32_t first = home_of(job.cache, row.key).first_slot, tried = 0;
-    gpu_head *set = &job.cache.slots.heads[first];
+    gpu_head *set = slot_head(job.cache, first);
     for (;;) {
         uint64_t lowest = UINT64_MAX;
         uint32_t best = 0;
@@ -146,16 +146,16 @@ KERNEL void install(const admit_job &job, uint32_t i)
     gpu_head head = cache.scratch.heads[i];
     head.tick = job.use.tick;
     head.uses = job.use.uses;
-    atomicAdd(cache.tags[slot] ? &job.tally->evicted : &job.tally->filled, 1U);
-    cache.slots.heads[slot] = head;
-    cache.tags[slot] = home_of(cache, head.key).tag;
+    atomicAdd(*slot_tag(cache, slot) ? &job.tally->evicted : &job.tally->filled, 1U);
+    *slot_head(cache, slot) = head;
+    *slot_tag(cache, slot) = home_of(cache, head.key).tag;
 }
 
 /* An item is one of the job's slots. The launch must round the items up to whole warps. */
 KERNEL void list_dirty(const slots_job &job, uint32_t i)
 {
     uint32_t slot = i >= job.count ? PLACE_PADDING : job.places ? job.places[i] : job.first + i;
-    bool dirty = slot < slot_count(job.cache) && job.cache.slots.heads[slot].state == GPU_DIRTY;
+    bool dirty = slot < slot_count(job.cache) && slot_head(job.cache, slot)->state == GPU_DIRTY;
     uint32_t all = __ballot_sync(~0U, dirty), lane = threadIdx.x % 32, first = 0;
     if (all == 0) return;
     if (lane == 0) first = atomicAdd(&job.tally->listed, (uint32_t)__popc(all));
@@ -168,13 +168,13 @@ KERNEL void pack(const slots_job &job, uint32_t i)
 {
     const gpu_cache &cache = job.cache;
     copy_row(cache, &job.rows_out.rows[(size_t)i * cache.row_bytes], row_at(cache, job.places[i]));
-    if (group_lane() == 0) job.rows_out.heads[i] = cache.slots.heads[job.places[i]];
+    if (group_lane() == 0) job.rows_out.heads[i] = *slot_head(cache, job.places[i]);
 }
 
 /* An item is one of the job's slots. */
 KERNEL void mark_clean(const slots_job &job, uint32_t i)
 {
-    job.cache.slots.heads[job.places[i]].state = GPU_CLEAN;
+    slot_head(job.cache, job.places[i])->state = GPU_CLEAN;
 }
 
 /* An item is one of the job's slots. */
@@ -182,9 +182,44 @@ KERNEL void forget(const slots_job &job, uint32_t i)
 {
     uint32_t slot = job.places[i];
     if (slot >= slot_count(job.cache)) return;
-    job.cache.tags[slot] = 0;
-    if (atomicExch(&job.cache.slots.heads[slot].state, (uint32_t)GPU_ABSENT) != GPU_ABSENT)
-        atomicAdd(&job.tally->evicted, 1U);
+    /* A key may be at several positions. Only the thread that empties its slot goes on. */
+    if (atomicExch(&slot_head(job.cache, slot)->state, (uint32_t)GPU_ABSENT) == GPU_ABSENT) return;
+    *slot_tag(job.cache, slot) = 0;
+    atomicAdd(&job.tally->evicted, 1U);
+}
+
+/* Takes an empty slot for a clean row's head. Returns PLACE_PADDING if its set is full. */
+KERNEL uint32_t take_empty_slot(const gpu_cache &cache, const gpu_head &head, uint32_t first_way)
+{
+    home at = home_of(cache, head.key);
+    for (uint32_t turn = 0; turn < GPU_WAYS; turn++) {
+        uint32_t slot = at.first_slot + (first_way + turn) % GPU_WAYS;
+        gpu_head *to = slot_head(cache, slot);
+        if (atomicCAS(&to->state, (uint32_t)GPU_ABSENT, (uint32_t)GPU_CLEAN) != GPU_ABSENT)
+            continue;
+        /* Other threads still try the state, so it is not written again. */
+        to->key = head.key;
+        to->timestamp = head.timestamp;
+        to->extreme = head.extreme;
+        to->count = head.count;
+        to->tick = head.tick;
+        to->uses = head.uses;
+        *slot_tag(cache, slot) = at.tag;
+        return slot;
+    }
+    return PLACE_PADDING;
+}
+
+/* An item is a slot of the sets that were copied aside. Their rows must be clean. */
+KERNEL void rehash(const rehash_job &job, uint32_t i)
+{
+    const gpu_head &head = *slot_head(job.from, i);
+    if (head.state == GPU_ABSENT) return;
+    uint32_t slot = group_lane() == 0 ? take_empty_slot(job.to, head, i) : 0;
+    slot = __shfl_sync(group_mask(), slot, (int)(threadIdx.x & GPU_THREAD_GROUP));
+    if (slot == PLACE_PADDING) return;
+    copy_row(job.to, row_at(job.to, slot), row_at(job.from, i));
+    if (group_lane() == 0) atomicAdd(&job.kept[0], 1U);
 }
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef TIERS_GPU_KERNELS_READ_CUH
 #define TIERS_GPU_KERNELS_READ_CUH
 
-#include "tiers/gpu/kernels/thread_group.cuh"
+#include "tiers/gpu/kernels/quads.cuh"
 
 #include "ops/bag.h"
 #include "ops/fill_row.h"
@@ -30,13 +30,15 @@ KERNEL void initialize(const initialize_job &job, uint32_t i)
     char *row = row_at(job.cache, slot_count(job.cache) + i);
     source from = source_of(&job.initializer);
     from.state = row_state(job.seed, head.key);
-    if (job.format.type >= EMBTIER_INT32)
+    uint32_t dim = job.format.dim;
+    if (job.format.type == EMBTIER_FLOAT32)
+        FOR_COLUMNS (column, dim) ((float *)row)[column] = source_load(&from, column, dim);
+    else if (group_lane() == 0 && job.format.type >= EMBTIER_INT32)
         fill_plain(job.format, job.initializer.value, row);
-    else if (job.format.type != EMBTIER_FLOAT32)
+    else if (group_lane() == 0)
         fill_narrow(job.format, &from, row);
-    else
-        for (uint32_t column = 0; column < job.format.dim; column++)
-            ((float *)row)[column] = source_load(&from, column, job.format.dim);
+    float *state = (float *)(row + job.format.stored_bytes);
+    FOR_COLUMNS (column, job.state_floats) state[column] = column < dim ? job.first_state : 0;
 }
 
 /* An item is a position, which gets a pointer to its row. Padding in a bag gets NULL. */
@@ -69,41 +71,62 @@ KERNEL void find_divisors(const read_job &job, uint32_t b)
     job.divisors[b] = bag_divisor(bag_number(job.bags, b), job.rows, job.bags.combiner);
 }
 
-KERNEL float value_at(const read_job &job, size_t i, const void *row, uint32_t column)
+/* Returns whether the output's rows are whole, aligned quads. */
+KERNEL bool output_is_wide(const read_job &job)
 {
-    float value = weights_load(job.format, row, column);
-    return job.norm_factors ? job.norm_factors[i] * value : value;
+    return (job.format.dim | job.stride) % 4 == 0 && (uintptr_t)&job.out[0] % 16 == 0;
 }
 
-/* An item is one lane of an output row. */
+/* Loops over the first columns of the quads that one lane of a row takes. */
+#define FOR_QUADS(column, item, lane_bits, dim)                                                    \
+    for (uint32_t column = 4 * ((uint32_t)(item) & ((1U << (lane_bits)) - 1)); (column) < (dim);   \
+         (column) += 4U << (lane_bits))
+
+/* An item is one lane of an output row. Without max_norm, float32 values are copied bit for bit. */
 KERNEL void gather(const read_job &job, uint64_t item)
 {
-    uint32_t i = item >> job.lane_bits, lanes = 1U << job.lane_bits;
+    uint32_t i = item >> job.lane_bits;
     const void *row = job.rows[i];
-    for (uint32_t column = item & (lanes - 1); column < job.format.dim; column += lanes)
-        job.out[i * job.stride + column] = value_at(job, i, row, column);
+    FOR_QUADS (column, item, job.lane_bits, job.format.dim) {
+        quad value = weights_quad(job.format, row, column);
+        if (job.norm_factors)
+            UNROLLED (c, 4) value.at[c] = job.norm_factors[i] * value.at[c];
+        caller_store(&job.out[i * job.stride], column, job.format.dim, output_is_wide(job), value);
+    }
 }
 
-/* An item is one lane of an output row, which is copied unchanged in aligned pieces of 16 bytes. */
-KERNEL void gather_quads(const read_job &job, uint64_t item)
+/* Sums one quad of a bag's rows in order. Several rows are loaded before any is added, so that
+ * their loads overlap. */
+KERNEL quad sum_bag(const read_job &job, struct row_format format, bag own, uint32_t column)
 {
-    uint32_t i = item >> job.lane_bits, lanes = 1U << job.lane_bits;
-    const uint4 *row = (const uint4 *)job.rows[i];
-    uint4 *out = (uint4 *)&job.out[i * job.stride];
-    for (uint32_t quad = item & (lanes - 1); quad < job.format.dim / 4; quad += lanes)
-        out[quad] = row[quad];
+    enum { AT_ONCE = 4 };
+    quad sum = quad_all(-0.0F);
+    for (size_t first = own.begin; first < own.end; first += AT_ONCE) {
+        const void *rows[AT_ONCE];
+        quad values[AT_ONCE];
+        UNROLLED (r, AT_ONCE) rows[r] = first + r < own.end ? job.rows[first + r] : nullptr;
+        UNROLLED (r, AT_ONCE) values[r] = rows[r] ? weights_quad(format, rows[r], column) : quad{};
+        UNROLLED (r, AT_ONCE) {
+            if (!rows[r]) continue;
+            float weight = weight_at(own, first + r);
+            float factor = job.norm_factors ? job.norm_factors[first + r] : 1;
+            UNROLLED (c, 4) sum.at[c] += weight * (factor * values[r].at[c]);
+        }
+    }
+    return sum;
 }
 
 /* An item is one lane of a bag's output row. */
 KERNEL void pool(const read_job &job, uint64_t item)
 {
-    uint32_t b = item >> job.lane_bits, lanes = 1U << job.lane_bits;
+    uint32_t b = item >> job.lane_bits;
     bag own = bag_number(job.bags, b);
-    for (uint32_t column = item & (lanes - 1); column < job.format.dim; column += lanes) {
-        float sum = -0.0F;
-        for (size_t i = own.begin; i < own.end; i++)
-            if (job.rows[i]) sum += weight_at(own, i) * value_at(job, i, job.rows[i], column);
-        job.out[b * job.stride + column] = over_divisor(sum, job.divisors[b]);
+    FOR_QUADS (column, item, job.lane_bits, job.format.dim) {
+        quad sum = job.format.type == EMBTIER_FLOAT32
+                       ? sum_bag(job, format_as(job.format, EMBTIER_FLOAT32), own, column)
+                       : sum_bag(job, job.format, own, column);
+        UNROLLED (c, 4) sum.at[c] = over_divisor(sum.at[c], job.divisors[b]);
+        caller_store(&job.out[b * job.stride], column, job.format.dim, output_is_wide(job), sum);
     }
 }
 

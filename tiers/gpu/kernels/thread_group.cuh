@@ -46,17 +46,34 @@ KERNEL uint32_t slot_count(const gpu_cache &cache)
     return cache.sets * GPU_WAYS;
 }
 
+KERNEL uint8_t *tags_of_set(const gpu_cache &cache, uint32_t set)
+{
+    return (uint8_t *)&cache
+        .memory[set * (GPU_SET_INDEX_BYTES + (size_t)GPU_WAYS * cache.row_bytes)];
+}
+
+KERNEL uint8_t *slot_tag(const gpu_cache &cache, uint32_t slot)
+{
+    return tags_of_set(cache, slot / GPU_WAYS) + slot % GPU_WAYS;
+}
+
+KERNEL gpu_head *slot_head(const gpu_cache &cache, uint32_t slot)
+{
+    return (gpu_head *)(tags_of_set(cache, slot / GPU_WAYS) + GPU_WAYS) + slot % GPU_WAYS;
+}
+
 KERNEL gpu_head *head_at(const gpu_cache &cache, uint32_t place)
 {
     uint32_t slots = slot_count(cache);
-    return place < slots ? &cache.slots.heads[place] : &cache.scratch.heads[place - slots];
+    return place < slots ? slot_head(cache, place) : &cache.scratch.heads[place - slots];
 }
 
 KERNEL char *row_at(const gpu_cache &cache, uint32_t place)
 {
     uint32_t slots = slot_count(cache);
-    return place < slots ? &cache.slots.rows[(size_t)place * cache.row_bytes]
-                         : &cache.scratch.rows[(size_t)(place - slots) * cache.row_bytes];
+    if (place >= slots) return &cache.scratch.rows[(size_t)(place - slots) * cache.row_bytes];
+    return (char *)tags_of_set(cache, place / GPU_WAYS) + GPU_SET_INDEX_BYTES +
+           (size_t)(place % GPU_WAYS) * cache.row_bytes;
 }
 
 /* Returns the bag that holds a position. */

@@ -112,6 +112,8 @@ class Batch:
         self.real_options = self.options.view(np.float64)
         self.offsets: Any = None
         self.on_gpu = stream_of(keys) is not None
+        # The stream for which PyTorch allocates the batch's tensors and its gradient.
+        self._home = torch.cuda.current_stream(keys.device) if keys.is_cuda else None
         if self.on_gpu:
             self.options[:, MEMORY] |= _c.MEMORY_DEVICE
         numbers = layout.numbers if feature_order is None else np.array(feature_order)
@@ -135,6 +137,16 @@ class Batch:
     def use_current_stream(self) -> None:
         if (stream := stream_of(self.keys)) is not None:
             self.options[:, STREAM] = stream
+
+    def keep_until_used(self) -> None:
+        """Keep PyTorch from reusing the tensors' memory while a step on another stream reads it.
+
+        A step returns with its kernels still queued. `record_stream` would ignore a lazy clone.
+        """
+        if self._home is not None:
+            current = torch.cuda.current_stream(self.keys.device)
+            if current != self._home:
+                self._home.wait_stream(current)
 
     def _call(self, function: Any) -> None:
         self.use_current_stream()
@@ -270,6 +282,8 @@ def _call_on(parts: Sequence[FeatureGradient], function: Any, *results: object) 
     structs = {each: each.features().tobytes() for each in {each for each, _ in parts}}
     packed = [structs[each][i * FEATURE_BYTES : (i + 1) * FEATURE_BYTES] for each, i in parts]
     parts[0][0].batch.layout.call(function, b"".join(packed), len(packed), *results)
+    for each in structs:
+        each.batch.keep_until_used()
 
 
 def apply(steps: Sequence[Step]) -> None:
@@ -294,6 +308,14 @@ def gradient_norm(parts: Sequence[FeatureGradient]) -> float:
     norm = c_double()
     _call_on(parts, _c.gradient_norm, byref(norm))
     return norm.value
+
+
+def table_norms(tables: Sequence[Sequence[FeatureGradient]]) -> list[float]:
+    """Return the norm of each table's gradients, from one engine call. They belong to one store."""
+    parts = [part for own in tables for part in own]
+    norms = (c_double * len(parts))()
+    _call_on(parts, _c.table_gradient_norms, norms)
+    return [norms[end - 1] for end in accumulate(map(len, tables))]
 
 
 def coalesce(parts: Sequence[FeatureGradient]) -> Gradients:

@@ -62,6 +62,18 @@ lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
+def shares_storage(tensor: Tensor) -> bool:
+    """Return whether any tensor but this one and its base has the same storage."""
+    storage = tensor.untyped_storage()  # This object counts as a user too.
+    users: int = torch._C._storage_Use_Count(storage._cdata)
+    return users > 2 + (tensor._base is not None)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return a number that rises with each change in place."""
+    return tensor._version
+
+
 # ---- Tensor subclasses ----
 
 # As a class's __torch_function__, this sends every operation on to its __torch_dispatch__.

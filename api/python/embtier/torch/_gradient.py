@@ -27,7 +27,7 @@ from .. import RemoteTable
 from .._texts import Texts
 from . import _compat
 from ._anchor import check, guard, is_anchor, values_for_ranks
-from ._batch import AnyTable, FeatureGradient, coalesce, gradient_norm
+from ._batch import AnyTable, FeatureGradient, coalesce, gradient_norm, table_norms
 from ._compat import uncompiled
 
 if TYPE_CHECKING:
@@ -45,6 +45,21 @@ _ONLY_IN_PLACE = (
 )
 
 _table_numbers = itertools.count()
+
+
+# The last CUDA tensor that `_as_float` read, its version, and its value.
+_last_factor: tuple[weakref.ref[torch.Tensor], int, float] | None = None
+
+
+def _as_float(factor: Any) -> float:
+    """Read a factor. Clipping gives all tables the same tensor, and each read waits for its GPU."""
+    global _last_factor
+    if not isinstance(factor, torch.Tensor) or not factor.is_cuda or factor.is_inference():
+        return float(factor)
+    last, version = _last_factor, _compat.version_of(factor)
+    if last is None or last[0]() is not factor or last[1] != version:
+        _last_factor = last = weakref.ref(factor), version, float(factor)
+    return last[2]
 
 
 class PendingGradient:
@@ -130,6 +145,8 @@ class PendingGradient:
 
     def add(self, part: FeatureGradient, anchor: torch.Tensor, backward_pass: int) -> None:
         """Add one feature's gradient from a backward pass, and put the proxy on the anchor."""
+        global _last_factor
+        _last_factor = None  # A graph's replay rewrites a tensor, and leaves its version as it was.
         if self.parts and (self._was_cleared() or self.overflowed):
             self.clear()
         if not self.parts:
@@ -195,8 +212,29 @@ class PendingGradient:
             rows = self._summed()
             return float(torch.linalg.vector_norm(rows, order)) if len(rows) else 0.0
         if self._norm is None:
-            self._norm = gradient_norm(self.parts)
+            on_gpu = self.parts[0][0].batch.on_gpu
+            self._norm = self._norm_with_others() if on_gpu else gradient_norm(self.parts)
         return self._norm * abs(self.scale)
+
+    def _norm_with_others(self) -> float:
+        """Return the L2 norm, and cache those of the other tables that step with this one.
+
+        Clipping asks for each in turn, and every call to a GPU waits for it.
+        """
+        others = [
+            (each, each.parts, each.parts.copy())
+            for each in all_pending_gradients()
+            if each.parts
+            and each._norm is None
+            and each.table is not self.table
+            and each.table.store is self.table.store
+            and not self.optimizers.isdisjoint(each.optimizers)
+        ]
+        own, *norms = table_norms([self.parts, *(parts for *_, parts in others)])
+        for (each, listed, parts), norm in zip(others, norms, strict=True):
+            if each.parts is listed and len(listed) == len(parts):  # Another thread may add to it.
+                each._norm = norm
+        return own
 
     def change(self, name: str, *arguments: Any, **options: Any) -> None:
         """Apply the in-place tensor operation of that name, such as "mul_", to the gradient."""
@@ -205,7 +243,7 @@ class PendingGradient:
         if name == "zero_":
             self._zeroed = True
         elif name in ("mul_", "div_") and not options:
-            factor = float(arguments[0])
+            factor = _as_float(arguments[0])
             self.scale *= factor if name == "mul_" else 1 / factor if factor else math.inf
             if not 0 < self.scale < math.inf:  # The engine accepts only a positive, finite scale.
                 self._summed()
@@ -280,7 +318,10 @@ class GradProxy(torch.Tensor):
 
     def _value(self, order: float = 2) -> torch.Tensor:
         pending = self._pending()
-        norm = torch.full(self.shape, pending.norm(order) if pending else 0.0, dtype=torch.float64)
+        value = pending.norm(order) if pending else 0.0
+        # A copy to a GPU would wait for it, and a fill does not.
+        device = self.device if self.is_cuda else None
+        norm = torch.full(self.shape, value, dtype=torch.float64, device=device)
         return norm.to(self.device, self.dtype)
 
     @classmethod
@@ -361,7 +402,7 @@ def _unscale(
             if not math.isfinite(pending.norm()):
                 found_inf.fill_(1)
                 pending.overflowed = True
-            pending.unscale(float(factor))
+            pending.unscale(_as_float(factor))
 
 
 # Every live pending gradient. The key is id(table), or for a Shard the id of the Shard itself.

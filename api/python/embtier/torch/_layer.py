@@ -98,10 +98,18 @@ class Layer(torch.nn.Module):
     def _device(self) -> torch.device:
         """Return the device of the tensors that the engine gets.
 
-        It is the store's GPU if this layer is on that GPU, and otherwise the CPU.
+        It is the store's GPU if it has one and this layer is on a GPU, and otherwise the CPU.
         """
         device = self._like().device
-        return device if device.type == "cuda" and device.index == self._gpu_device else _CPU
+        if device.type != "cuda" or self._gpu_device is None:
+            return _CPU
+        if device.index != self._gpu_device:
+            raise RuntimeError(
+                f"the layer of table '{self._layout.tables[0].name}' is on {device}, but its "
+                f"store's GPU tier is on cuda:{self._gpu_device}; open the store with "
+                f"gpu_device={device.index}, or call torch.cuda.set_device({device.index}) first"
+            )
+        return device
 
     def _anchors(self) -> list[Tensor]:
         return [_compat.parameter(self, f"anchor{i}") for i in range(len(self._pending_gradients))]
@@ -354,9 +362,13 @@ def _copy(tensor: Tensor) -> Tensor:
 def _lazy_copy(rows: Tensor) -> Tensor:
     """Return a copy-on-write clone if possible, since a real copy would take a third of a step."""
     storage = rows.untyped_storage()
-    # NumPy or another process could write to memory that is not private, without triggering the
-    # copy.
-    is_private = rows.is_cpu and storage.resizable() and not storage.is_shared()
+    # Others could write to memory that is not private, without triggering the copy: NumPy or
+    # another process on the CPU, and on a GPU the replay of a graph that keeps the tensor.
+    is_private = storage.resizable() and (
+        not _compat.shares_storage(rows)
+        if rows.is_cuda
+        else rows.is_cpu and not storage.is_shared()
+    )
     if is_private and rows.is_contiguous() and storage.nbytes() == rows.nbytes > 0:
         with suppress(RuntimeError):  # Some allocators do not support copy-on-write.
             return _compat.lazy_clone(rows.resolve_neg())

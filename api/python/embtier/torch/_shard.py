@@ -91,7 +91,7 @@ class Shard(PendingGradient):
         return shard_keys(keys, self.ranks.size, self.partitioner)
 
     def route(self, ids: Tensor) -> Route:
-        return Route(ids, self.owners, self.ranks.size)
+        return Route(ids, self.ranks.size, self.partitioner)
 
     def batch(self, keys: Tensor, max_norm: float | None = None) -> Batch:
         if max_norm not in self._layouts:

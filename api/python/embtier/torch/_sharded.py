@@ -61,6 +61,7 @@ class Sharded(Layer):
             super().prefetch(input)
 
     def _device(self) -> torch.device:
+        super()._device()  # This raises if the store's GPU tier is on another card.
         return self._like().device
 
     def _prefetch(

@@ -16,6 +16,7 @@ struct DeviceRadixSort {
     {
         room_bytes = count * sizeof(uint32_t);
         if (!room) return cudaSuccess;
+        shim_counts()->sorts++;
         return shim::enqueue(stream, [=] {
             auto words = [](const void *memory) { return (uint32_t *)shim::bytes_of(memory); };
             uint32_t *order = words(room), *key = words(keys), mask = (UINT64_C(1) << end_bit) - 1;
