@@ -17,7 +17,7 @@ BASELINE = Path(__file__).parent / "baselines/programs.txt"
 WORKLOAD = "--keys 20K --zipf 1 --batches 20 --dim 8 --batch 64 --dram 1MiB"
 # These run in order, in one directory. The tests of "probe" and "serve" check their own fields.
 RUNS = [
-    "embtier import store t rows.txt --format glove",
+    "embtier import store t rows.txt --format glove --initializer normal",
     "embtier export store t rows.safetensors",
     "embtier info store",
     "embtier verify store",

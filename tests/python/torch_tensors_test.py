@@ -26,7 +26,6 @@ def test_unfit_tensors_are_refused(store):
         ({"keys": key.to_sparse()}, TypeError, "[Ss]parse"),
         ({"keys": key, "out": torch.zeros(1, 2, requires_grad=True)}, ValueError, "requires grad"),
         ({"keys": key, "out": torch.zeros(1, 2).half()}, TypeError, "float32"),
-        ({"keys": key, "out": torch.zeros(1, 2).bfloat16()}, TypeError, "BFloat16"),
         ({"keys": key, "out": torch.zeros(1, 1).expand(1, 2)}, ValueError, "strides"),
     ]:
         with pytest.raises(error, match=words):

@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 static const unsigned char script[] = {
-#include "parquet_script.inc"
+#include <parquet_script.inc> /* The build generates it. */
     0};
 
 static const char *interpreter(void)
