@@ -17,6 +17,7 @@ from ._arrays import Shape
 OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "And": lambda *terms: all(terms),
+    "CleanDiv": operator.floordiv,
     "Equality": operator.eq,
     "FloorDiv": operator.floordiv,
     "GreaterThan": operator.ge,
