@@ -975,7 +975,8 @@ void embtier_publish_options_init(embtier_publish_options *options, size_t size)
 /* Make a new commit in which the tables of another store's last commit, the build, replace those of
  * the same names, as in a rollback. The other tables stay; if there are none, the store takes the
  * build's meta too. Changes are committed first, and the last commit is kept as the version
- * EMBTIER_PREVIOUS_VERSION, unless the store is new.
+ * EMBTIER_PREVIOUS_VERSION, unless the store is new. If its last change published the same commit
+ * of the same build, that version stays where it is, so a publish is safe to repeat.
  *
  * Every row is checked, and then the files are hard-linked, or copied across file systems. The
  * build is not changed, and may be deleted afterwards.

@@ -3,6 +3,7 @@
  * records in the order of the log. */
 #include "engine/bulk/scan.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -81,7 +82,13 @@ static embtier_status capture(embtier_scan *scan)
     }
     free(addresses);
     if (status != EMBTIER_OK || !store->options.readonly || store->version_id) return status;
-    return directory_pin(store->directory.text, store->manifest.number, &scan->file_lock);
+    status = directory_pin(store->directory.text, store->manifest.number, &scan->file_lock);
+    if (status == EMBTIER_OK) return status;
+    /* The reader pins that manifest too, so if it is gone, the path leads elsewhere, as after a
+     * link was swapped. The scan then reads through the files that are open, as lookups do. */
+    int found = file_try_open(
+        stored_path(store->directory.text, FILE_MANIFEST, store->manifest.number).text);
+    return found == -ENOENT || found == -ENOTDIR ? EMBTIER_OK : status;
 }
 
 embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)

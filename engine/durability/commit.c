@@ -339,6 +339,15 @@ embtier_status store_pin_commit(embtier_store *store, bool seal, struct file_loc
     }
     *number_out = store->manifest.number;
     if (status == EMBTIER_OK) status = directory_pin(store->directory.text, *number_out, lock);
+    /* The store that has taken a reader's path may have a commit of the same number. */
+    const struct file_lock *own = store->durability->file_locks;
+    if (status == EMBTIER_OK && store->options.readonly && !store->version_id &&
+        !fs->is_at(own[!own[0].held].fd,
+                   stored_path(store->directory.text, FILE_MANIFEST, *number_out).text))
+        status =
+            fail(EMBTIER_MISMATCH,
+                 "'%s' is now another store than the one that this reader opened; reopen it first",
+                 store->directory.text);
     mutex_unlock(&store->commit_lock);
     return status;
 }

@@ -163,9 +163,7 @@ static embtier_status stage_and_commit(struct rollback *rollback)
     if (!rollback->names) {
         request.meta = version->meta ? version->meta : (const void *)"";
         request.meta_bytes = version->meta_bytes;
-        rollback->head.origin = version->origin;
     }
-    rollback->head.state_id = fs->random();
 
     struct failure failure = {0};
     rwlock_lock_exclusive(&store->write_barrier);
@@ -191,13 +189,16 @@ static embtier_status stage_and_commit(struct rollback *rollback)
 }
 
 embtier_status rollback_to(embtier_store *store, struct manifest *manifest,
-                           const char *const *names, size_t name_count)
+                           const char *const *names, size_t name_count, uint64_t state_id,
+                           struct origin origin)
 {
     size_t capacity = store->table_count + manifest->table_count + 1;
     struct rollback rollback = {.store = store,
                                 .version = manifest,
                                 .names = names,
                                 .name_count = names ? name_count : 0,
+                                .head.state_id = state_id,
+                                .head.origin = origin,
                                 .head.tables = calloc(capacity, sizeof(struct manifest_table)),
                                 .updates = calloc(capacity, sizeof(struct table_update)),
                                 .tables = calloc(capacity, sizeof(embtier_table *))};
@@ -225,7 +226,9 @@ embtier_status store_rollback(embtier_store *store, const char *name, const char
             status =
                 fail(EMBTIER_NOT_FOUND, "version '%s' has no table '%s'; leave it out, or drop it",
                      name, tables[n]);
-    if (status == EMBTIER_OK) status = rollback_to(store, &manifest, tables, table_count);
+    if (status == EMBTIER_OK)
+        status = rollback_to(store, &manifest, tables, table_count, fs->random(),
+                             tables ? (struct origin){0} : manifest.origin);
     mutex_unlock(&store->commit_lock);
     manifest_free(&manifest);
     return status;

@@ -21,9 +21,11 @@ embtier_status store_rollback(embtier_store *store, const char *name, const char
 /* ---- These need COMMIT_LOCK. ---- */
 
 /* Commits, with some tables as a loaded manifest has them, or with NULL names all of them and the
- * meta. Its segments must be in the store's directory. */
+ * meta. Its segments must be in the store's directory. The commit gets that state id, and that
+ * origin unless it is all zeros. */
 embtier_status rollback_to(embtier_store *store, struct manifest *manifest,
-                           const char *const *names, size_t name_count);
+                           const char *const *names, size_t name_count, uint64_t state_id,
+                           struct origin origin);
 
 /* Keeps the last commit as a version, and calls commit to make the next. The name moves only if
  * that succeeds. */

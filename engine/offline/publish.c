@@ -25,6 +25,7 @@ struct publish {
     embtier_store *store;
     const embtier_publish_options *options;
     struct commit_reader build;
+    uint64_t build_state_id; /* As it was before step 2. */
     struct path packed_copy; /* The directory of step 2, or "". */
     float *row;              /* Scratch for one row of the build. */
     struct nonfinite {
@@ -203,18 +204,33 @@ static bool has_table(const struct manifest *manifest, const char *name)
     return false;
 }
 
-/* If the build replaces every table, the store takes its meta too, as in a whole rollback. */
-static embtier_status commit_build(embtier_store *store, void *manifest)
+/* The state id of a publish is as unique as its time, and shows which build it came from. */
+static uint64_t published_state_id(const struct publish *publish, struct origin origin)
 {
-    struct manifest *build = manifest;
+    return mix(mix(mix(origin.time_ns) + origin.commit) + publish->build_state_id);
+}
+
+/* Returns whether the store's last change published this build too, as when a job is run again. */
+static bool is_repeat(const struct publish *publish)
+{
+    const struct manifest *last = &publish->store->manifest;
+    return last->state_id == published_state_id(publish, last->origin);
+}
+
+/* If the build replaces every table, the store takes its meta too, as in a whole rollback. */
+static embtier_status commit_build(embtier_store *store, void *context)
+{
+    struct publish *publish = context;
+    struct manifest *build = &publish->build.manifest;
     const char **names = malloc((build->table_count + 1) * sizeof *names);
     if (!names) return fail_memory();
     for (size_t t = 0; t < build->table_count; t++) names[t] = build->tables[t].definition.name;
-    build->origin = (struct origin){0}; /* The contents are new to this store. */
+    struct origin origin = {store->manifest.number + 1, file_clock_ns()};
     bool whole = true;
     for (size_t t = 0; t < store->table_count; t++)
         whole &= has_table(build, store->tables[t]->definition.name);
-    embtier_status status = rollback_to(store, build, whole ? NULL : names, build->table_count);
+    embtier_status status = rollback_to(store, build, whole ? NULL : names, build->table_count,
+                                        published_state_id(publish, origin), origin);
     free(names);
     return status;
 }
@@ -233,10 +249,12 @@ static embtier_status link_and_commit(struct publish *publish)
     status = snapshot_add_segments(publish->build.directory, build, store->directory.text);
     log_note_new_files(store->log);
     if (status != EMBTIER_OK) return status;
-    /* Nobody wants to return to a store that has never held anything. */
-    return store->manifest.number == 0
-               ? commit_build(store, build)
-               : versions_tag_before(store, EMBTIER_PREVIOUS_VERSION, commit_build, build);
+    /* Nobody wants to return to a store that has never held anything, or to trade the way back for
+     * a second copy of this build. */
+    bool has_way_back = versions_find(&store->durability->versions, EMBTIER_PREVIOUS_VERSION);
+    return store->manifest.number == 0 || (has_way_back && is_repeat(publish))
+               ? commit_build(store, publish)
+               : versions_tag_before(store, EMBTIER_PREVIOUS_VERSION, commit_build, publish);
 }
 
 embtier_status engine_publish(embtier_store *store, const char *build_path,
@@ -254,6 +272,7 @@ embtier_status engine_publish(embtier_store *store, const char *build_path,
 
     struct failure failure = {0};
     status = commit_reader_open_newest(&publish.build, directory.text, store->io);
+    publish.build_state_id = publish.build.manifest.state_id;
     if (status == EMBTIER_OK) status = check_build(&publish);
     if (status == EMBTIER_OK && is_worth_packing(&publish.build.manifest, options->pack_above_keys))
         status = pack_copy(&publish);

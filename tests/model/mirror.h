@@ -33,7 +33,8 @@ struct mirror {
     /* NULL, or the state that the latest write would have made, had it not met an I/O error. */
     struct model *intended;
     struct mirror_versions versions;
-    const char *wrong; /* Why a call returned MIRROR_WRONG. */
+    bool publish_failed; /* The latest publish did. It may have taken effect all the same. */
+    const char *wrong;   /* Why a call returned MIRROR_WRONG. */
 };
 
 /* The store starts closed and the model empty. mirror_free abandons the store. */

@@ -240,11 +240,15 @@ embtier_status mirror_publish(struct mirror *mirror, const char *path, const str
     struct model *state = rolled_back(mirror->live, build, names, count);
     free(names);
     struct model_version **list = begin_attempt(mirror);
-    remove_named(list, EMBTIER_PREVIOUS_VERSION);
-    append(list, EMBTIER_PREVIOUS_VERSION, mirror->committed, false);
+    /* The retry of a publish that took effect leaves the version that the first try made. */
+    if (!mirror->publish_failed || model_compare(state, mirror->store)) {
+        remove_named(list, EMBTIER_PREVIOUS_VERSION);
+        append(list, EMBTIER_PREVIOUS_VERSION, mirror->committed, false);
+    }
 
     uint64_t before = mirror_commit_number(mirror);
     embtier_status status = end_call(mirror, embtier_publish(mirror->store, path, options));
+    mirror->publish_failed = status != EMBTIER_OK;
     if (status == EMBTIER_OK) {
         model_free(mirror->live);
         mirror->live = model_clone(state);

@@ -125,3 +125,13 @@ def test_no_column_package_is_needed(run_script):
             import polars
             assert table.lookup_pooled(polars.Series([["a", None], []])).tolist() == [[1], [0]]
     """)
+
+
+@pytest.mark.parametrize("item", [pl.String, pl.Binary, pl.Categorical])
+def test_lists_of_arrow_views_may_hold_nulls(store, item):
+    table = store.create_table("t", 1, key_type="text")
+    table.upsert(["a", "007"], [[1], [10]])
+    bags = pl.Series([["a", None, "007"], None, ["007"]]).cast(pl.List(item))
+    views = bags.to_arrow(compat_level=pl.CompatLevel.newest())
+    assert "_view" in str(views.type)
+    assert table.lookup_pooled(views).tolist() == [[11], [0], [10]]

@@ -69,6 +69,29 @@ def test_publishing_and_rolling_back_from_the_shell(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a"]
 
 
+@pytest.mark.parametrize("change", [None, "build", "store"])
+@pytest.mark.parametrize("keys", [KEYS, np.arange(70_000) * 3], ids=["linked", "packed"])
+def test_only_a_publish_that_repeats_the_last_leaves_the_way_back(tmp_path, keys, change):
+    source = build(tmp_path / "b", 2, keys)
+    with embtier.open(build(tmp_path / "live", 1)) as live:
+        if change is None:
+            live.create_table("other", 1)
+        expected = contents(live)
+        live.publish(source)
+        live.compact()
+        if change == "build":
+            with embtier.open(source) as store:
+                store["t"].remove([0])
+        elif change == "store":
+            live["t"].remove([0])
+        if change:
+            expected = contents(live)
+    run("publish", source, tmp_path / "live")
+    assert contents(tmp_path / "live")["t"] == contents(source)["t"]
+    run("rollback", tmp_path / "live")
+    assert contents(tmp_path / "live") == expected
+
+
 def test_other_tables_stay_and_hidden_tables_travel(tmp_path):
     with embtier.open(tmp_path / "b") as source:
         words = source.create_table("words", 2, key_type="text", admit_after=2)
@@ -253,3 +276,14 @@ def test_the_origin_names_the_contents(tmp_path):
         assert origin()[0] == live.stats()["commit"] and origin()[1] > first[1] > 0
         live.rollback()
         assert origin() == first
+
+
+def test_a_reader_takes_no_snapshot_of_the_store_that_took_its_path(tmp_path):
+    with embtier.open(build(tmp_path / "live", 1), readonly=True) as reader:
+        (tmp_path / "live").rename(tmp_path / "old")
+        build(tmp_path / "live", 2)
+        with pytest.raises(embtier.MismatchError, match="reopen"):
+            reader.snapshot(tmp_path / "copy")
+        reader.reopen()
+        reader.snapshot(tmp_path / "copy")
+    assert contents(tmp_path / "copy") == contents(tmp_path / "live")

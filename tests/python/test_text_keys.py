@@ -121,6 +121,8 @@ def test_ids_of_any_shape_and_a_padding_id(table):
 
 def test_topk_and_a_copy_give_the_ids(store, table):
     table.upsert(IDS, rows_for(len(IDS)))
+    with pytest.raises(ValueError, match="leave key_type out"):
+        store.create_table("copy", source=table, key_type="int64")
     copy = store.create_table("copy", source=table)
     for each in table, copy:
         texts, _ = each.topk([[1, 0], [-1, 0]], k=2)

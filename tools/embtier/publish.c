@@ -20,7 +20,7 @@ static int report(const char *build, const char *path, const embtier_stats *stat
     printf("Published. The store is at commit %s, with %s row%s.\n", cli_count(stats->commit).text,
            cli_count(stats->rows).text, stats->rows == 1 ? "" : "s");
     if (has_kept)
-        printf("The last commit is kept in the version '" PREVIOUS_VERSION "'.\n"
+        printf("What this build replaced is kept in the version '" PREVIOUS_VERSION "'.\n"
                "  To bring it back:   embtier rollback STORE\n"
                "  To free its space:  embtier tag STORE " PREVIOUS_VERSION " --delete\n");
     return CLI_OK;

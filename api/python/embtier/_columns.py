@@ -16,6 +16,8 @@ import numpy as np
 from ._arrays import Array, is_tensor, offsets_of
 from ._texts import Texts
 
+_VIEWS = "string_view", "binary_view"
+
 
 def _arrow(value: Any) -> Any:
     """Return an Arrow column, or a pandas column that Arrow holds, as one Array. Otherwise None."""
@@ -28,8 +30,11 @@ def _arrow(value: Any) -> Any:
     if isinstance(value, pyarrow.ChunkedArray):
         value = value.chunk(0) if value.num_chunks == 1 else value.combine_chunks()
     if isinstance(value, pyarrow.DictionaryArray):
-        return value.dictionary_decode()
-    return value if isinstance(value, pyarrow.Array) else None
+        return _arrow(value.dictionary).take(value.indices)
+    if not isinstance(value, pyarrow.Array):
+        return None
+    # pyarrow can neither filter nor take from views, which Polars exports.
+    return value.cast("large_binary") if str(value.type) in _VIEWS else value
 
 
 def _polars_type(value: Any) -> str | None:

@@ -261,6 +261,10 @@ class Store:
             if not isinstance(source, Table):
                 raise TypeError(f"source must be a Table, not {type(source).__name__}")
             dtype = source.dtype if dtype is None else dtype
+            if key_type == "int64" and source.key_type == "text":  # C takes 0 as "not given".
+                raise ValueError(
+                    f"table {source.name!r} has text keys, and so has its copy; leave key_type out"
+                )
             key_type = source.key_type if key_type is None else key_type
             max_batch = source.max_batch if max_batch is None else max_batch
             admit_after = source.admit_after if admit_after is None else admit_after

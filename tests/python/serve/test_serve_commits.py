@@ -133,6 +133,17 @@ def test_a_follower_moves_to_the_store_that_takes_its_path(serve, tmp_path):
     assert server.metric("reopens_total") == 3
 
 
+def test_a_server_scans_its_old_store_until_it_moves(serve, tmp_path):
+    ids, link = [f"id {i}" for i in range(300)], tmp_path / "live"
+    with embtier.open(tmp_path / "old") as store:
+        store.create_table("t", dim=1, key_type="text").upsert(ids, np.ones((300, 1)))
+    link.symlink_to("old")
+    with redis.Redis("127.0.0.1", serve(link).port) as client:
+        link.unlink()
+        shutil.rmtree(tmp_path / "old")
+        assert sorted(client.scan_iter()) == sorted(f"t:{each}".encode() for each in ids)
+
+
 def test_sighup_moves_a_reader_and_commits_a_writer(serve, path):
     reader, writer = serve(path), serve(path, "--writable", "--commit-every", 0)
     assert writer.line()("SET", "t:1", row(1, 2)) == b"+OK\r\n"

@@ -184,7 +184,8 @@ embtier_status directory_lock_failed(const char *directory, int negative_errno)
 {
     if (negative_errno == -EWOULDBLOCK)
         return fail(EMBTIER_LOCKED,
-                    "'%s' is open in another writer; close that one, or open this one readonly",
+                    "'%s' is open in another writer; close that one, or open this one readonly. A "
+                    "server is a writer if it has --writable or --deltas",
                     directory);
     if (negative_errno == -EBADF || negative_errno == -ENOLCK || negative_errno == -ENOSYS ||
         negative_errno == -EOPNOTSUPP)
