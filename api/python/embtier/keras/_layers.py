@@ -37,7 +37,7 @@ from ._portable import portable, run_anywhere
 from ._rates import FOLLOW_OPTIMIZER, Schedule
 from ._remote import Lookup, look_up
 from ._rows import rows_of
-from ._strategies import check_strategy
+from ._strategies import check_strategy, unpartitioned
 from ._training import attach_bag_gradients
 
 # The options of keras.layers.Embedding that act on its whole matrix, and what replaces each.
@@ -77,8 +77,9 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         # This reports a bad option now, and not later inside a graph.
         table.lookup([], **self._reading)
         self._trained = TrainedTable(table, learning_rate, max_norm)
-        self.anchor = add_anchor(self, self._trained)
-        self.rows = rows_of(table, _values.flag("save_rows", save_rows))
+        with unpartitioned():
+            self.anchor = add_anchor(self, self._trained)
+            self.rows = rows_of(table, _values.flag("save_rows", save_rows))
         self.built = True
 
     @property

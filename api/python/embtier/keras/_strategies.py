@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import keras
@@ -76,6 +77,13 @@ def _build_on_one_replica(
 
 def _has_tables(model: Any) -> bool:
     return any(hasattr(each, "embtier_table") for each in model.weights)
+
+
+def unpartitioned() -> Any:
+    """Return a scope that hides new variables from a strategy's variable_partitioner."""
+    if not is_asynchronous():
+        return nullcontext()
+    return tf.distribute.get_strategy().extended.colocate_vars_with(tf.Variable(0))
 
 
 def replica_number() -> int:
