@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .._arrays import Array
 from .._functions import Partitioner, shard_keys
 
 
@@ -47,7 +48,7 @@ class Route:
 
 def _group_on_cpu(
     ids: Tensor, ranks: int, partitioner: Partitioner | None
-) -> tuple[Tensor, Tensor, Any]:
+) -> tuple[Tensor, Tensor, Array]:
     """Return a route's keys, key_index and counts."""
     distinct, inverse = np.unique(ids.numpy(), return_inverse=True)
     owners = shard_keys(distinct, ranks, partitioner)
@@ -60,7 +61,7 @@ def _group_on_cpu(
 
 def _group_on_device(
     ids: Tensor, ranks: int, partitioner: Partitioner | None
-) -> tuple[Tensor, Tensor, Any]:
+) -> tuple[Tensor, Tensor, Array]:
     distinct, inverse = torch.unique(ids, return_inverse=True)
     if partitioner is None:
         owners = _shard_keys_on_device(distinct, ranks)
