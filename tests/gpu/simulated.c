@@ -92,7 +92,7 @@ Test(simulated, a_step_over_26_tables_asks_no_more_of_the_card_than_one_table_do
         for (int warming = 0; warming < 4; warming++) count_step(true);
         shim_card.bytes_to_host = 0;
         struct shim_tally counts = all_hit[many] = count_step(false);
-        COMPARE(counts.launches, <=, 16);
+        COMPARE(counts.launches, ==, 15);
         COMPARE(counts.sorts, ==, 1);
         COMPARE(counts.waits, ==, 2);
         COMPARE(counts.device_allocations + counts.pinned_allocations, ==, 0);
