@@ -222,3 +222,12 @@ def test_a_scan_leaves_out_the_ids_that_were_removed_under_it(tmp_path, packed):
     assert sorted(first + [text for batch in batches for text in batch]) == sorted(
         {*first, *ids[:100]}
     )
+
+
+def test_a_long_number_whose_digits_have_a_row_raises(table):
+    snowflake = 1234567890123456789
+    table.upsert([str(snowflake)], [[1, 2]])
+    for call in table.lookup, table.contains:
+        with pytest.raises(ValueError, match=f"would miss the row '{snowflake}'"):
+            call([snowflake, snowflake + 1])
+    assert table.lookup([hashed(str(snowflake))]).tolist() == [[1, 2]]
