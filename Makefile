@@ -18,8 +18,8 @@ DIR ?= $(BUILD)
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all demo test test-c test-python test-trainers test-tensorflow test-keras test-tfra \
-	c-programs python-programs venv wheel deploy-check soak gpu-check install packages peers performance \
-	abi-check baselines lint lint-c lint-python format format-check clean help
+	c-programs python-programs venv wheel deploy-check soak gpu-check pmem-check arm64-check install \
+	packages peers performance abi-check baselines lint lint-c lint-python format format-check clean help
 
 # CMake reads this only when it makes a new build directory.
 export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
@@ -140,6 +140,18 @@ gpu-check: ## Bundle the GPU tier's tests and benchmarks into dist/, and run the
 	@test -n "$$PYTHON" || test ! -x "$(VENV)/bin/python" || export PYTHON="$(VENV)/bin/python"; \
 		sh tests/gpu/bundle.sh "$(BUILD)" "$(TEST_BUILD)" "$(DIST)"
 
+pmem-check: ## Run the PMEM tests in a QEMU guest with an NVDIMM
+	@$(call packages,install,programs tests guest)
+	@$(configure_tests)
+	@$(build_tests) --target test_nvdimm test_engine_tiers test_kills
+	@sh tests/platforms/pmem.sh "$(TEST_BUILD)" "$(BUILD)/pmem"
+
+arm64-check: ## Run the C tests for arm64 under qemu-user, and pass stores between the architectures
+	@$(call packages,install,programs tests neon)
+	@$(configure_tests)
+	@$(build_tests) --target test_exchange test_fixture
+	@sh tests/platforms/arm64.sh "$(TEST_BUILD)" "$(BUILD)/arm64" $(CTEST_FLAGS)
+
 install: all ## Install under PREFIX=dir (default /usr/local)
 	@cmake --install "$(BUILD)" --prefix "$$(realpath -ms $(call path,PREFIX))"
 
@@ -200,4 +212,4 @@ clean: ## Remove the build directory
 	rm -rf "$(BUILD)"
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 17
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 17

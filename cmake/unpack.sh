@@ -1,7 +1,9 @@
 #!/bin/sh
 # Fetch Debian packages through apt, and unpack them into a directory. It needs no root, and changes
 # nothing outside that directory. The shared libraries that came with them go to runtime/.
-# Usage: unpack.sh DIRECTORY PACKAGE...
+# With UNPACK_FOR set to a Debian architecture, the directory is the root of another system: it gets
+# every dependency, and not just those that this machine lacks.
+# Usage: [UNPACK_FOR=arm64] unpack.sh DIRECTORY PACKAGE...
 set -eu
 root=$1
 shift
@@ -17,6 +19,11 @@ Dir::Cache "$root/apt";
 Dir::Cache::Archives "$root/apt/archives";
 Debug::NoLocking "true";
 Acquire::Languages "none";
+END
+[ -z "${UNPACK_FOR:-}" ] || cat >>"$root/apt/conf" <<END
+APT::Architecture "$UNPACK_FOR";
+APT::Architectures "$UNPACK_FOR";
+Dir::State::status "/dev/null";
 END
 apt-get -c "$root/apt/conf" -qq update || true
 apt-get -c "$root/apt/conf" -qq install --download-only --no-install-recommends "$@"

@@ -25,6 +25,6 @@ embtier_register(runners sh ${CMAKE_CURRENT_SOURCE_DIR}/runners.sh $<TARGET_FILE
 find_program(PYTHON3 python3)
 embtier_register(layers ${PYTHON3} ${CMAKE_CURRENT_SOURCE_DIR}/layers.py ${PROJECT_BINARY_DIR})
 
-foreach(folder model base ops tiers engine gpu faults tools bench examples)
+foreach(folder model base ops tiers engine gpu faults tools bench examples platforms)
   add_subdirectory(${folder})
 endforeach()

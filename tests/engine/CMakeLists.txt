@@ -48,9 +48,11 @@ foreach(call dlopen file_read fopen fstatfs io_uring_queue_init io_uring_submit
     io_uring_submit_and_wait sysinfo)
   target_link_options(test_engine_limits PRIVATE LINKER:--wrap=${call})
 endforeach()
-if(NOT EMBTIER_SANITIZE)
-  # A sanitizer's own allocator does not survive RLIMIT_AS.
+# A sanitizer's own allocator does not survive RLIMIT_AS, and qemu-user ignores that limit.
+if(NOT EMBTIER_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   target_sources(test_engine_limits PRIVATE no_memory.c)
+endif()
+if(NOT EMBTIER_SANITIZE)
   # base/local.h says why the library has no thread-local variable.
   add_test(NAME engine_no_thread_locals COMMAND ${CMAKE_READELF} -sW $<TARGET_FILE:embtier_internal>)
   set_tests_properties(engine_no_thread_locals PROPERTIES FAIL_REGULAR_EXPRESSION " TLS ")

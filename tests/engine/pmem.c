@@ -1,9 +1,11 @@
-/* The PMEM tier, on an ordinary directory: where rows go, and what an open refuses. */
+/* The PMEM tier: where rows go, and what an open refuses. */
 #include "rig.h"
 #include "skew.h"
 
+#include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 
 RIG_SUITE(pmem);
@@ -44,6 +46,14 @@ static double share_in_dram(const char *name, struct keys keys)
     return (double)(tier_of(rig.store, EMBTIER_TIER_DRAM).hits - before) / (double)keys.count;
 }
 
+static bool files_here_are_dax(void)
+{
+    struct statx file;
+    save_file("probe", "", 0);
+    REQUIRE(statx(AT_FDCWD, "probe", 0, 0, &file) == 0);
+    return file.stx_attributes & STATX_ATTR_DAX;
+}
+
 /* The table is stored coldest row first, so DRAM starts with the wrong rows. */
 Test(pmem, the_hottest_rows_rise_to_dram)
 {
@@ -65,7 +75,8 @@ Test(pmem, the_hottest_rows_rise_to_dram)
         COMPARE(dram.rows + pmem.rows, ==, ROWS);
         COMPARE(dram.hits + pmem.hits, ==, stats_of(rig.store).lookups);
         REQUIRE(pmem.promotions > 500 && dram.demotions > 500 && dram.promotions == 0);
-        REQUIRE(pmem.emulated && !dram.emulated && dram.seconds > 0 && pmem.seconds > 0);
+        REQUIRE(pmem.emulated == (options.pmem_path && !files_here_are_dax()));
+        REQUIRE(!dram.emulated && dram.seconds > 0 && pmem.seconds > 0);
         rig_check();
     }
 }

@@ -140,7 +140,7 @@ embtier_store_options rig_pmem_options(embtier_pmem_kind kind, uint64_t dram_byt
     embtier_store_options options = rig_options();
     options.dram_bytes = dram_bytes;
     options.pmem_bytes = pmem_bytes;
-    options.pmem_path = "pmem";
+    options.pmem_path = kind == EMBTIER_PMEM_MEMKIND && getenv("EMBTIER_KMEM") ? NULL : "pmem";
     options.pmem_kind = kind;
     REQUIRE(path_exists("pmem") || mkdir("pmem", 0777) == 0);
     return options;

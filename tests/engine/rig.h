@@ -64,7 +64,8 @@ extern struct mirror rig;
 /* Returns options with the directory "store", the smallest budget, small segments and two
  * threads. */
 embtier_store_options rig_options(void);
-/* Returns rig_options() with a PMEM tier in the directory "pmem". */
+/* Returns rig_options() with a PMEM tier in the directory "pmem". If EMBTIER_KMEM is set, memkind
+ * uses the machine's KMEM node instead. */
 embtier_store_options rig_pmem_options(embtier_pmem_kind kind, uint64_t dram_bytes,
                                        uint64_t pmem_bytes);
 embtier_call_options call_options(void);
