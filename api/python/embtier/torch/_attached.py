@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import traceback
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
 
 from .. import Table
+from .._store import Store
 from ._modules import Embedding
 
 
@@ -30,7 +31,7 @@ class AttachedEmbedding(Embedding):
         # save_pretrained replaces the files in its folder, and gives a layer no other sign.
         for frame, _ in traceback.walk_stack(None):
             if frame.f_code.co_name == "save_pretrained" and "save_directory" in frame.f_locals:
-                self.table.store._check_unattached(frame.f_locals["save_directory"])
+                cast(Store, self.table.store)._check_unattached(frame.f_locals["save_directory"])
         super()._save_to_state_dict(*arguments)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *more: Any) -> None:
