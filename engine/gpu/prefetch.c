@@ -72,7 +72,8 @@ static int make_room(struct gpu_prefetch *prefetch, size_t key_count)
 
 /* Needs the device entered. Starts the copy of each feature's keys, and lists them as features on
  * the host. Those that are int32 take the first half of their room. Returns the driver's error. */
-static int copy_keys(struct gpu_prefetch *prefetch, const struct feature *features, size_t count)
+static int copy_keys(const struct gpu *gpu, struct gpu_prefetch *prefetch,
+                     const struct feature *features, size_t count)
 {
     int error = 0;
     const struct feature *on_device = NULL;
@@ -94,7 +95,9 @@ static int copy_keys(struct gpu_prefetch *prefetch, const struct feature *featur
             memcpy(copy.to, copy.from, copy.width);
             continue;
         }
-        error = gpu_driver.copy(&copy, f->options.stream);
+        /* Q1: the keys may be the output of a lookup that is still queued on another stream. */
+        if (!on_device) error = gpu_driver.event_follow(gpu->last_call, f->options.stream);
+        if (!error) error = gpu_driver.copy(&copy, f->options.stream);
         on_device = f;
     }
     if (!on_device) return error;
@@ -172,7 +175,7 @@ embtier_status gpu_stage_prefetch(embtier_store *store, const struct feature *fe
     struct gpu_context context;
     int error = gpu_driver.enter(gpu_stage->gpu.device, &context);
     if (!error) error = make_room(prefetch, key_count);
-    if (!error && prefetch->features) error = copy_keys(prefetch, features, count);
+    if (!error && prefetch->features) error = copy_keys(&gpu_stage->gpu, prefetch, features, count);
     gpu_driver.leave(context);
     if (error)
         status = fail(error == GPU_OUT_OF_MEMORY ? EMBTIER_NO_MEMORY : EMBTIER_IO,

@@ -20,11 +20,11 @@ rm -rf "$bundle"
 mkdir -p "$bundle/bin" "$bundle/lib" "$bundle/python"
 cp tests/gpu/check.sh "$bundle/run"
 chmod +x "$bundle/run"
-# A program runs on any driver for its CUDA's major version.
+# A program runs on any driver for its CUDA's major version, but cudaStreamGetDevice needs 12.8's.
 nvcc=$(sed -n 's/^NVCC:FILEPATH=//p' "$build/CMakeCache.txt")
 cuda=$("$nvcc" --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
 case $cuda in
-12.*) driver="NVIDIA's driver 525 or later" ;;
+12.*) driver="NVIDIA's driver 570 or later" ;;
 13.*) driver="NVIDIA's driver 580 or later" ;;
 *) driver="an NVIDIA driver" ;;
 esac

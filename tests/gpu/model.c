@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/resource.h>
 
 RIG_SUITE(gpu);
@@ -220,6 +221,39 @@ Test(gpu, odd_widths_are_exact_to_the_last_element)
         rig_reopen();
         rig_check();
     }
+}
+
+/* A 128-bit access to such an array would fault on a card, and UBSan reports it on the simulator.
+ */
+Test(gpu, odd_widths_of_a_matrix_leave_whole_quads_unaligned)
+{
+    enum { DIM = 8, KEYS = 100, FLOATS = 3 + KEYS * (DIM + 4) };
+    start_dirty(DIM, EMBTIER_ADAM, KEYS);
+    struct keys keys = keys_run(0, KEYS);
+    /* These make one short run and one long run of gradients. */
+    for (size_t i = 20; i < KEYS; i++) keys.at[i] = keys.at[i < 25];
+    for (size_t shift = 0; shift < 4; shift++) {
+        size_t stride = shift ? DIM + 4 : DIM + 1;
+        rig_case("%zu floats in, at a stride of %zu", shift, stride);
+        float *matrix = rig_random_floats(FLOATS), rows[KEYS * DIM];
+        float *on_device = device_copy(matrix, FLOATS * sizeof *matrix);
+        const int64_t *device_keys = device_copy(keys.at, KEYS * sizeof *keys.at);
+        embtier_call_options options = call_options();
+        for (size_t i = 0; i < KEYS; i++)
+            memcpy(&rows[i * DIM], &matrix[shift + i * stride], sizeof(float[DIM]));
+        REQUIRE(!model_apply(model_find(rig.live, "t"), keys.at, KEYS, rows, &options));
+        options.memory = EMBTIER_MEMORY_DEVICE;
+        options.stream = device_stream();
+        options.row_stride = stride;
+        OK(embtier_apply(rig_table("t"), device_keys, KEYS, on_device + shift, &options));
+        OK(embtier_lookup(rig_table("t"), device_keys, KEYS, on_device + shift, &options));
+        device_read(matrix, on_device, FLOATS * sizeof *matrix);
+        device_release();
+        OK(embtier_lookup(rig_table("t"), keys.at, KEYS, rows, NULL));
+        for (size_t i = 0; i < KEYS; i++)
+            cr_assert_arr_eq(&rows[i * DIM], &matrix[shift + i * stride], sizeof(float[DIM]));
+    }
+    rig_check();
 }
 
 Test(gpu, a_batch_above_the_cache_with_the_next_one_prefetched)

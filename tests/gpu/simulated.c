@@ -7,6 +7,7 @@
 
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -23,6 +24,13 @@ static void start_training(void)
     rig_commit("start");
     rig_lookup("t", keys_run(0, 200));
     rig_apply("t", keys_run(0, 200));
+}
+
+static void await_gpu_rows(uint64_t rows)
+{
+    for (int waits = 0; tier_of(rig.store, EMBTIER_TIER_GPU).rows < rows && waits < 30000; waits++)
+        nanosleep(&(struct timespec){0, 1000000}, NULL);
+    COMPARE(tier_of(rig.store, EMBTIER_TIER_GPU).rows, ==, rows);
 }
 
 /* ---- What a step asks of the card ---- */
@@ -119,9 +127,7 @@ Test(simulated, a_prefetch_waits_for_nothing_and_still_brings_its_rows)
     *shim_counts() = (struct shim_tally){0};
     OK(embtier_prefetch_many(rig.store, step.features, step.count));
     COMPARE(shim_counts()->waits + shim_counts()->launches, ==, 0);
-    for (int waits = 0; tier_of(rig.store, EMBTIER_TIER_GPU).rows < KEYS && waits < 30000; waits++)
-        nanosleep(&(struct timespec){0, 1000000}, NULL);
-    COMPARE(tier_of(rig.store, EMBTIER_TIER_GPU).rows, ==, KEYS);
+    await_gpu_rows(KEYS);
     device_release();
 }
 
@@ -171,6 +177,39 @@ Test(simulated, work_that_is_still_queued_comes_before_a_call_on_another_stream)
     device_release();
 }
 
+Test(simulated, an_upsert_or_prefetch_on_another_stream_sees_a_queued_lookups_output)
+{
+    start_tables(2, 4 * MIB);
+    struct keys keys = keys_run(0, 1), wanted = keys_run(1000, DIM / 2);
+    float row[DIM], copied[DIM]; /* The row's bytes are keys too. */
+    memcpy(row, wanted.at, sizeof row);
+    OK(embtier_upsert(rig_table("a"), keys.at, 1, row, NULL));
+    rig_upsert("b", wanted);
+    const int64_t *key = device_copy(keys.at, sizeof *keys.at);
+    for (int warming = 0; warming < 2; warming++)
+        OK(embtier_lookup(rig_table("a"), key, 1, device_copy(row, sizeof row), &step.options));
+    embtier_call_options other = step.options;
+    REQUIRE(gpu_driver.stream_make(&other.stream) == 0);
+
+    void *out = device_copy(rig_random_floats(DIM), sizeof row);
+    OK(embtier_lookup(rig_table("a"), key, 1, out, &step.options));
+    OK(embtier_upsert(rig_table("b"), key, 1, out, &other));
+    OK(embtier_lookup(rig_table("b"), keys.at, 1, copied, NULL));
+    cr_expect_arr_eq(copied, row, sizeof row);
+
+    uint64_t rows = tier_of(rig.store, EMBTIER_TIER_GPU).rows + wanted.count;
+    out = device_copy(rig_random_floats(DIM), sizeof row);
+    OK(embtier_lookup(rig_table("a"), key, 1, out, &step.options));
+    OK(embtier_prefetch(rig_table("b"), out, wanted.count, &other));
+    await_gpu_rows(rows);
+
+    use_keys(keys_run(0, KEYS));
+    step.features[1].options = &other;
+    REFUSED(embtier_lookup_many(rig.store, step.features, 2), EMBTIER_INVALID,
+            "name different streams");
+    device_release();
+}
+
 Test(simulated, results_do_not_depend_on_the_order_of_blocks)
 {
     for (shim_card.seed = 1; shim_card.seed <= 3; shim_card.seed++) {
@@ -204,9 +243,7 @@ Test(simulated, a_graph_that_another_thread_captures_has_no_effect)
     rig_upsert("a", keys_run(0, 200));
     shim_card.capturing_elsewhere = true;
     rig_prefetch("a", keys_run(0, 100));
-    for (int waits = 0; tier_of(rig.store, EMBTIER_TIER_GPU).rows < 100 && waits < 30000; waits++)
-        nanosleep(&(struct timespec){0, 1000000}, NULL);
-    COMPARE(tier_of(rig.store, EMBTIER_TIER_GPU).rows, ==, 100);
+    await_gpu_rows(100);
     rig_apply("a", keys_run(0, 300));
     rig_reopen();
     rig_check();

@@ -207,6 +207,7 @@ embtier_status gpu_copy_now(const struct gpu *gpu, struct gpu_copy copy, void *s
     if (!copy.width || !copy.rows) return EMBTIER_OK;
     struct gpu_context context;
     int error = gpu_driver.enter(gpu->device, &context);
+    if (!error) error = gpu_driver.event_follow(gpu->last_call, stream); /* Q1 */
     if (!error) error = gpu_driver.copy(&copy, stream);
     if (!error) error = gpu_driver.wait(stream);
     gpu_driver.leave(context);

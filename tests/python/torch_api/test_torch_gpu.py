@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import embtier
-from embtier.torch import _compat, _route
+from embtier.torch import _compat, _layer, _route
 
 ROOT = Path(__file__).parents[3]
 
@@ -127,3 +127,11 @@ def test_a_gradient_counts_as_private_unless_another_tensor_keeps_its_memory():
     Probe.apply(leaf).view(2, 3, 4).square().sum().backward()
     Graphed.apply(Probe.apply(leaf).view(2, 3, 4)).sum().backward()
     assert seen == [False, False, True]
+
+
+@pytest.mark.parametrize(("stream", "is_copied"), [(0, False), (0x7F00, True)])
+def test_a_gradients_copy_is_deferred_only_on_the_default_stream(monkeypatch, stream, is_copied):
+    monkeypatch.setattr(_layer, "stream_of", lambda tensor: stream)
+    rows = torch.ones(6, 4)
+    kept = _layer._lazy_copy(rows)
+    assert (_compat.storage_address(kept) != _compat.storage_address(rows)) == is_copied

@@ -18,7 +18,7 @@ from .._batch import Key
 from .._conversion import taken_by_another_model
 from .._versions import remove_unused
 from . import _anchor, _by_name, _compat, _state
-from ._batch import AnyTable, Batch, FeatureTexts, Gradients, Layout
+from ._batch import AnyTable, Batch, FeatureTexts, Gradients, Layout, stream_of
 from ._gradient import pending_gradient_of
 from ._inputs import as_ids, has_lists, is_tracing, read_ids
 
@@ -369,7 +369,9 @@ def _lazy_copy(rows: Tensor) -> Tensor:
         if rows.is_cuda
         else rows.is_cpu and not storage.is_shared()
     )
-    if is_private and rows.is_contiguous() and storage.nbytes() == rows.nbytes > 0:
+    # PyTorch makes a deferred copy on the default stream, where it would race with any other.
+    may_defer = is_private and not stream_of(rows)
+    if may_defer and rows.is_contiguous() and storage.nbytes() == rows.nbytes > 0:
         with suppress(RuntimeError):  # Some allocators do not support copy-on-write.
             return _compat.lazy_clone(rows.resolve_neg())
     return _copy(rows)

@@ -120,7 +120,7 @@ class Sharded(Layer):
         feature_order: list[int] | None,
     ) -> list[Feature]:
         """Split a jagged batch into the layout's features, and remove the padding ids."""
-        if offsets is not None:
+        if offsets is not None and not _are_valid(offsets, len(keys)):
             check_edges(offsets.cpu().numpy(), offsets, len(keys))
         if (padding_key := self._lookup_layout.padding_key) is not None:
             kept = keys != padding_key
@@ -128,11 +128,13 @@ class Sharded(Layer):
             keys, offsets = keys[kept], ends if offsets is None else ends[offsets]
             weights = None if weights is None else weights[kept]
         features: list[Feature] = []
+        # Each read waits for a GPU, so all the features' edges are read at once.
+        edges = [] if offsets is None else offsets[:: bags or 1].tolist()
         for position in feature_order or range(len(self._table_numbers)):
             start, end, own = position * bags, (position + 1) * bags, None
             if offsets is not None:
                 own = offsets[start : end + 1] - offsets[start]
-                start, end = int(offsets[start]), int(offsets[end])
+                start, end = edges[position : position + 2] if bags else (0, 0)
             features.append((keys[start:end], own, None if weights is None else weights[start:end]))
         return features
 
@@ -169,6 +171,11 @@ class _Fetch(torch.autograd.Function):
                 shard.unsent_texts += [each for each in ctx.texts[t] if each]
         _compat.after_backward(lambda: expect_gradients(layer._ranks))
         return (None,) * len(ctx.needs_input_grad)
+
+
+def _are_valid(offsets: Tensor, key_count: int) -> bool:
+    """Return whether offsets rise from 0 to key_count, without copying them to the host."""
+    return bool((offsets[0] == 0) & (offsets[-1] == key_count) & (offsets.diff() >= 0).all())
 
 
 def _join(features: Sequence[Feature]) -> Feature:
