@@ -15,7 +15,7 @@ if [ ! -e "$root/complete" ]; then
     touch "$root/complete"
 fi
 
-programs="base ops tiers exchange fixture sweep kills"
+programs="base ops tiers exchange fixture kills"
 for name in sequences calls training cache files tiers packed texts attached scale limits race \
     race_load race_maintenance race_texts race_versions; do
     programs="$programs engine_$name"
@@ -53,4 +53,4 @@ exchange arm64 native
 # qemu-user 7.2 aborts when the forked child of a threaded process starts a thread.
 export CRITERION_TEST_PATTERN='!(processes/*)'
 sh tests/ctest.sh "$build" --parallel "$(nproc)" \
-    -R '^(base|ops|tiers|engine_.*|faults_(crash|kills|fixture_.*))$' "$@"
+    -R '^(base|ops|tiers|engine_.*|faults_(kills|fixture_.*))$' "$@"
