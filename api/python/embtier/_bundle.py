@@ -31,6 +31,7 @@ FORMAT = 1
 FILES = os.path.join("model", "1")
 DESCRIPTION = "bundle.json"
 DENSE = "dense"
+SHARD_FILE = "shard"  # It is EMBTIER_SHARD_FILE.
 
 Graph: TypeAlias = Callable[[dict[str, Array]], dict[str, Array]]
 
@@ -67,7 +68,7 @@ class Bundle:
         *self._stage_graphs, self._dense_graph = load(folder, names)
         self._lock = threading.Lock()
         self._has_own_store = store is None
-        place = os.path.join(folder, "store") if store is None else store
+        place = os.path.join(folder, "store") if store is None else _values.path("store", store)
         self._store = open_store(place, dram, readonly=True, max_batch=0)
         self._tables: dict[str, Table] = {}
         try:
@@ -129,6 +130,7 @@ class Bundle:
             self._store.reopen()
 
     def _find_tables(self) -> dict[str, Table]:
+        check_is_whole(self._store.path)
         found = self._store.tables
         for name, facts in self.description["tables"].items():
             if name not in found:
@@ -165,6 +167,15 @@ class Bundle:
             weights=given.get(lookup.get("weights", "")),
             padding_key=padding_key,
             max_norm=lookup["max_norm"],
+        )
+
+
+def check_is_whole(store: Path | None) -> None:
+    """Raise for a parameter server's store, where other servers' keys would read as untrained."""
+    if store is not None and os.path.isfile(os.path.join(os.fsdecode(store), SHARD_FILE)):
+        raise MismatchError(
+            f"the store {store!r} is one of several servers', and has only its share of the rows; "
+            "join their stores with 'embtier reshard', or export from embtier.connect's tables"
         )
 
 

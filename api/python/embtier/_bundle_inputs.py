@@ -91,6 +91,17 @@ def _match(names: Any, value: Any, given: dict[str, Any]) -> bool:
 
 
 def _typed(name: str, value: Any, facts: dict[str, Any]) -> Array:
+    if (
+        isinstance(value, list | tuple)
+        and value
+        and isinstance(value[0], list | tuple | np.ndarray)
+    ):
+        lengths = {len(each) for each in value if isinstance(each, list | tuple) or np.ndim(each)}
+        if len(lengths) > 1:
+            raise ValueError(
+                f"{name} has lists of {min(lengths)} to {max(lengths)} items, but the model takes "
+                "an array; pad them as in training, or export a model that takes ragged lists"
+            )
     found = _ids.texts_of(name, value)
     if found is not None and "key_type" in facts:
         return found[0].keys(facts["key_type"]).reshape(found[1])

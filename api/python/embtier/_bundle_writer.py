@@ -131,6 +131,7 @@ def complete(folder: str, lookups: Sequence[Lookup], **facts: Any) -> Bundle:
     """
     names: dict[AnyTable, str] = {}
     for table in dict.fromkeys(each.table for each in lookups):
+        _bundle.check_is_whole(table.store.path)
         name = table.name
         while name in names.values():  # Tables of different stores may share a name.
             name += "'"

@@ -16,7 +16,7 @@ from . import _c, _optimizers, _options, _values
 from ._base_store import BaseStore, Version, table_names, version_name
 from ._base_table import BaseTable
 from ._batch import Batch, KeyType
-from ._errors import NotFoundError
+from ._errors import MismatchError, NotFoundError
 from ._line import Refusal
 from ._optimizers import SGD, Initializer, Optimizer
 from ._remote_table import RemoteTable, read_info
@@ -53,7 +53,7 @@ def connect(
     ssl_certfile, ssl_keyfile: the client's certificate and key, if the servers require them.
     """
     addresses: list[tuple[str, int] | str]
-    if isinstance(host, str) and host.count(":") == 1:
+    if isinstance(host, str) and (host.count(":") == 1 or not set(host).isdisjoint(",/[")):
         host = [host]
     if isinstance(host, str):
         addresses = [(host, int(port)) if unix_socket_path is None else os.fspath(unix_socket_path)]
@@ -84,7 +84,7 @@ def _address(server: FilePath) -> tuple[str, int] | str:
         return match[1] or match[2], int(match[3])
     raise ValueError(
         f'a server is {server!r}, but must be "host:port", "[::1]:port", or the path of a Unix '
-        'socket, such as "./socket"'
+        'socket, such as "./socket". Give several as a list, such as ["a:6380", "b:6380"]'
     )
 
 
@@ -162,7 +162,14 @@ class RemoteStore(BaseStore):
     def _call_features(
         self, function: Any, features: int | bytes, count: int, *results: object
     ) -> None:
-        call_features(self._servers, self._by_pointer, function, features, count, *results)
+        try:
+            call_features(self._servers, self._by_pointer, function, features, count, *results)
+        except MismatchError:
+            # A table may have been replaced, and the next call by its name must get the new one.
+            for name in list(self._tables):
+                with suppress(NotFoundError, MismatchError):
+                    self[name]
+            raise
 
     def _struct_of(self, batch: Batch, table: BaseTable) -> Any:
         batch.widen_keys()

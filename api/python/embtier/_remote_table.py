@@ -95,6 +95,7 @@ class RemoteTable(BaseTable):
         self.initializer = info["initializer"]
         self._row_type = _c.ROW_TYPES.index(self.dtype)
         super().__init__(self.dim, self.dtype, info["key_type"])
+        self._layout = f"{self._key_type},{self._row_dtype.name},{self.dim}".encode()
 
     @property
     def name(self) -> str:
@@ -125,11 +126,15 @@ class RemoteTable(BaseTable):
             "their addresses, and connect there"
         )
 
+    def _words(self, keys: Array, *others: Any) -> list[Any]:
+        """Return a packed command's arguments, which a table of another layout refuses."""
+        return [self._name, keys, *others, b"LAYOUT", self._layout]
+
     def _check_rows(self, reply: bytes, count: int) -> None:
-        if len(reply) != count * self.dim * self._row_dtype.itemsize:
-            self._store._tables.pop(self.name, None)
-            raise _errors.MismatchError(
-                f"table {self.name!r} was replaced by one of another dim; ask for it again"
+        if len(reply) != (size := count * self.dim * self._row_dtype.itemsize):
+            raise ConnectionError(
+                f"the servers sent {len(reply):,} bytes for {count:,} rows of table {self.name!r}, "
+                f"which have {size:,}; check that they are 'embtier serve' of this release"
             )
 
     def _call_on(self, function: Any, b: Batch, out: Array | None = None) -> None:
@@ -200,7 +205,7 @@ class RemoteTable(BaseTable):
         array = array.reshape(-1, self.dim)
         keys, shares = self._shares(b)
         commands: list[Any] = [
-            [command, self._name, keys[share], array[share], *options, *texts]
+            [command, *self._words(keys[share], array[share], *options, *texts)]
             for share, texts in zip(shares, text_words(b.texts, len(shares)), strict=True)
         ]
         return zip(shares, self._servers.write(commands), strict=True)
@@ -221,12 +226,13 @@ class RemoteTable(BaseTable):
 
     def remove(self, keys: ArrayLike) -> int:
         flat, shares = self._shares(Batch(keys, self._key_type))
-        return int(sum(self._servers.write([["EMB.REMOVE", self._name, flat[x]] for x in shares])))
+        commands = [["EMB.REMOVE", *self._words(flat[x])] for x in shares]
+        return int(sum(self._servers.write(commands)))
 
     def contains(self, keys: ArrayLike) -> Array:
         b = Batch(keys, self._key_type)
         flat, shares = self._shares(b)
-        replies = self._servers.read([[["EMB.CONTAINS", self._name, flat[x]]] for x in shares])
+        replies = self._servers.read([[["EMB.CONTAINS", *self._words(flat[x])]] for x in shares])
         present = np.empty(len(flat), np.bool_)
         for share, (flags,) in zip(shares, replies, strict=True):
             present[share] = np.frombuffer(flags, np.bool_)
@@ -234,7 +240,7 @@ class RemoteTable(BaseTable):
 
     def _texts(self, keys: Array) -> Texts:
         flat, shares = self._shares(Batch(keys))
-        replies = self._servers.read([[["EMB.TEXTS", self._name, flat[x]]] for x in shares])
+        replies = self._servers.read([[["EMB.TEXTS", *self._words(flat[x])]] for x in shares])
         texts = Texts.join([_unpacked(*reply) for (reply,) in replies])
         assert texts is not None
         return texts.take(np.argsort(np.concatenate(shares)))
@@ -256,6 +262,9 @@ class RemoteTable(BaseTable):
                 command = ["EMB.SCAN", self._name, cursor or 0, count] + ["TEXTS"] * with_texts
                 requests[shard] = [command]
                 cursor, keys, rows, *texts = self._servers.read(requests)[shard][0]
+                # EMB.SCAN takes no layout, so a command on no keys checks it.
+                requests[shard] = [["EMB.CONTAINS", *self._words(np.empty(0, np.int64))]]
+                self._servers.read(requests)
                 if keys:
                     ids = _unpacked(*texts).strings() if texts else np.frombuffer(keys, np.int64)
                     self._check_rows(rows, len(ids))

@@ -110,7 +110,7 @@ def _ask(servers: Servers, name: str, routes: Sequence[Route], options: Sequence
     ]
     requests: list[Any] = [
         [
-            [name, routes[i].table._name, routes[i].keys[routes[i].shares[s]], *options[i]]
+            [name, *routes[i].table._words(routes[i].keys[routes[i].shares[s]], *options[i])]
             for i in own
         ]
         for s, own in enumerate(asked)
@@ -150,7 +150,7 @@ def _apply(servers: Servers, routes: Sequence[Route]) -> None:
         texts = Texts.join([_texts_of(each) for each in route.options]) if is_text else None
         shares = zip(commands, route.shares, text_words(texts, len(servers)), strict=True)
         for command, share, own_texts in shares:
-            words = route.table._name, route.keys[share], sums[share], *options, *own_texts
+            words = route.table._words(route.keys[share], sums[share], *options, *own_texts)
             command += len(words), *words
     if routes:
         servers.write(commands)

@@ -30,6 +30,7 @@ _BY_CODE: dict[str, type[_errors.Error]] = {
     "UNSAVED": _errors.UnsavedError,
     "FULL": _errors.FullError,
     "OOM": _errors.NoMemoryError,
+    "REPLACED": _errors.MismatchError,
 }
 
 # The seconds to wait before each new try, after a connection is lost.

@@ -160,6 +160,9 @@ def test_a_wrong_list_is_refused(start, tmp_path):
     for text in "127.0.0.1", "127.0.0.1:1,127.0.0.1:2", "redis://127.0.0.1:1", 6380:
         with pytest.raises(ValueError, match="host:port"):
             embtier.connect([text])
+    for text in "127.0.0.1:1,127.0.0.1:2", "redis://127.0.0.1:1":
+        with pytest.raises(ValueError, match="as a list"):
+            embtier.connect(text)
 
 
 def test_shards_that_no_client_has_written_to_are_known_by_their_keys(serve, start, tmp_path):
@@ -312,3 +315,26 @@ def test_malformed_commands_are_refused(start):
         ("EMB.ONCE", -5, 1, "EMB.DROP", "t"),
     ]:
         assert line(*words).startswith(b"-ERR"), words
+
+
+@pytest.mark.parametrize("change", [{"key_type": "text"}, {"dtype": "int32"}, {"dim": 3}])
+def test_a_table_that_another_layout_has_replaced_raises(start, change):
+    servers = start("ab")
+    with connect(*servers) as remote, connect(*servers) as other:
+        old = remote.create_table("t", 2)
+        other.drop_table("t")
+        other.create_table("t", 2, dtype="float16").upsert(["7"], [[1, 2]])
+        assert old.lookup(["7"]).tolist() == [[1, 2]]
+        other.drop_table("t")
+        new = other.create_table("t", **{"dim": 2} | change)
+        new.upsert(["7"], [[3] * new.dim])
+        with pytest.raises(embtier.MismatchError, match="replaced.*int64,float32,2.*again"):
+            remote.lookup_many({"t": ["7"]})
+        assert (remote.lookup_many({"t": ["7"]})["t"] == 3).all()
+        for call in old.lookup, old.contains, old.remove, lambda _: old.export():
+            with pytest.raises(embtier.MismatchError, match="replaced"):
+                call(["7"])
+        for write in old.upsert, old.insert, old.apply:
+            with pytest.raises((embtier.MismatchError, embtier.InvalidError)):
+                write(["7", "8"], ONES[:2])
+        assert new.export()[1].tolist() == [[3] * new.dim]

@@ -145,6 +145,7 @@ def test_the_files_are_ordinary_graphs_and_a_packed_store(exported):
     [
         (0, lambda ids: ids.astype(float), "ids holds float64"),
         (0, lambda ids: ids[:, 0], r"ids has shape \(3,\)"),
+        (0, lambda ids: [[1], [], [1, 2]], "lists of 0 to 2 items.*pad"),
         (0, lambda ids: ids[:1], "must equal ids.shape"),
         (0, lambda ids: ids + 9, "'attached' has the keys 0 to 8"),
         (2, lambda pairs: np.ones(pairs.shape, np.int64), "plain numbers"),
@@ -243,6 +244,15 @@ def test_each_call_sees_one_commit_of_a_trainer(difference, store):
             for thread in threads:
                 thread.join()
     assert set(seen) == {0}
+
+
+def test_one_server_s_share_of_the_rows_is_refused(difference, store, tmp_path):
+    write(store, 0)
+    (tmp_path / "store/shard").write_text("0 2 group\n")
+    with pytest.raises(embtier.MismatchError, match="embtier reshard"):
+        embtier.load_bundle(difference, store=store.path)
+    with pytest.raises(embtier.MismatchError, match="embtier reshard"):
+        export(Embedding(store["a"]), IDS, tmp_path / "bundle")
 
 
 def test_a_bundle_follows_a_publish_only_when_asked(difference, tmp_path):

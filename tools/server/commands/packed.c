@@ -1,6 +1,8 @@
 /* Parses the arguments of the packed EMB commands into those of an engine call. */
 #include "tools/server/commands.h"
 
+#include "tools/common/description.h"
+
 #include <string.h>
 
 /* Returns a copy of an array argument, because its bytes in the request may be misaligned. */
@@ -40,11 +42,27 @@ static double *real_option(struct word name, unsigned traits, embtier_call_optio
                                              : NULL;
 }
 
+/* A client makes its keys and reads its rows as the table was when it opened it. A table of the
+ * same name may have replaced that one since. */
+static bool check_layout(struct context *context, const embtier_table_info *info, struct word known)
+{
+    char layout[64];
+    snprintf(layout, sizeof layout, "%s,%s,%zu", cli_key_type_name(info->key_type),
+             row_type_is_plain(info->row_type) ? cli_row_type_name(info->row_type) : "float32",
+             (size_t)info->dim);
+    return word_is(known, layout) ||
+           context_fail(context,
+                        "REPLACED table '%s' was replaced: its key type, values and dim are %s, "
+                        "and not %.*s; ask for the table again, by its name",
+                        info->name, layout, WORD_SHOWN(known));
+}
+
 static bool read_option(struct context *context, const struct command *command, struct word name,
                         struct word value, struct packed *packed)
 {
     embtier_call_options *options = &packed->options;
     unsigned traits = command->traits, choice = 0;
+    if (word_is(name, "layout")) return check_layout(context, &packed->table->info, value);
     double *real = real_option(name, traits, options);
     if (real)
         return word_real(value, real) ||
