@@ -50,7 +50,8 @@ exchange() {
 exchange native arm64
 exchange arm64 native
 
-# qemu-user 7.2 aborts when the forked child of a threaded process starts a thread.
-export CRITERION_TEST_PATTERN='!(processes/*)'
+# qemu-user 7.2 aborts when the forked child of a threaded process starts a thread. It also lays a
+# file's mapping over anonymous memory, so it cannot map a file as large as the disk.
+export CRITERION_TEST_PATTERN='!(processes/*|pmem/a_file_system_without_the_room_*)'
 sh tests/ctest.sh "$build" --parallel "$(nproc)" \
     -R '^(base|ops|tiers|engine_.*|faults_(kills|fixture_.*))$' "$@"
