@@ -177,7 +177,7 @@ embtier_status compact_round(embtier_store *store, struct compaction round, stru
         mutex_lock(&store->compact_lock);
         uint64_t taken = round.margin_bytes + log_totals(store->log).unwritten_bytes;
         /* A record that moves while it is being packed stays in the log. */
-        bool yields = round.percent == BACKGROUND_PERCENT && store->durability->packs;
+        bool yields = round.percent == BACKGROUND_PERCENT && store->durability->pauses;
         struct segment *segment =
             yields ? NULL
                    : log_pick_victim(store->log, &round, free_bytes - min_u64(free_bytes, taken),
@@ -221,6 +221,21 @@ void compact_for_commit(embtier_store *store)
                                               .margin_bytes = MIB});
 }
 
+void compact_pause_background(embtier_store *store)
+{
+    mutex_lock(&store->compact_lock);
+    store->durability->pauses++;
+    mutex_unlock(&store->compact_lock);
+}
+
+void compact_resume_background(embtier_store *store)
+{
+    mutex_lock(&store->compact_lock);
+    store->durability->pauses--;
+    mutex_unlock(&store->compact_lock);
+    log_wake(store->log);
+}
+
 embtier_status store_compact(embtier_store *store)
 {
     const struct commit_request request = {.only_if_changed = true};
@@ -229,10 +244,13 @@ embtier_status store_compact(embtier_store *store)
     mutex_lock(&store->commit_lock);
     embtier_status status = commit_locked(store, &request);
     if (status == EMBTIER_OK && store->log) {
+        /* If the background met the damage first, this round would skip it and report none. */
+        compact_pause_background(store);
         log_forget_stuck(store->log);
         log_seal(store->log, true);
         files_delete_obsolete(store);
         status = compact_round(store, round, &damage);
+        compact_resume_background(store);
     }
     /* The disk lacks room for a copy. Free what the reserve allows, and try once more. */
     if (status == EMBTIER_FULL) {

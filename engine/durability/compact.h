@@ -21,4 +21,8 @@ void compact_for_commit(embtier_store *store);
 /* See embtier_compact. It takes COMMIT_LOCK too. */
 embtier_status store_compact(embtier_store *store);
 
+/* Between these two, the background thread does not compact. Both take COMPACT_LOCK. */
+void compact_pause_background(embtier_store *store);
+void compact_resume_background(embtier_store *store);
+
 #endif

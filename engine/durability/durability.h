@@ -35,7 +35,7 @@ struct durability {
 
     _Atomic uint32_t damaged_versions; /* Those whose file was found damaged at the open. */
     _Atomic bool compacted;            /* Records have moved since the last commit. */
-    uint32_t packs;                    /* The calls of store_pack under way, under COMPACT_LOCK. */
+    uint32_t pauses;                   /* Of background compaction, under COMPACT_LOCK. */
 
     pthread_t background_thread;
     bool background_running;

@@ -4,6 +4,7 @@
 #include "engine/catalog/sizing.h"
 #include "engine/core/locks.h"
 #include "engine/durability/commit.h"
+#include "engine/durability/compact.h"
 #include "engine/writeback/pmem_restore.h"
 #include "tiers/ssd/attached.h"
 #include "tiers/ssd/packer.h"
@@ -362,13 +363,8 @@ static embtier_status pack_all(embtier_store *store)
 embtier_status store_pack(embtier_store *store)
 {
     if (!store->log) return commit_packing(store);
-    mutex_lock(&store->compact_lock);
-    store->durability->packs++;
-    mutex_unlock(&store->compact_lock);
+    compact_pause_background(store);
     embtier_status status = pack_all(store);
-    mutex_lock(&store->compact_lock);
-    store->durability->packs--;
-    mutex_unlock(&store->compact_lock);
-    log_wake(store->log);
+    compact_resume_background(store);
     return status;
 }
