@@ -146,16 +146,32 @@ static void emit(struct output *output, const struct ssd_record *record)
     if (options->timestamps) options->timestamps[i] = record->head.timestamp;
 }
 
+/* Emits a row in the cache's format. That is an attached tensor's own if a rollback has undone all
+ * training since the scan began. */
+static void emit_as_cached(struct output *output, struct ssd_record record)
+{
+    const embtier_table *table = output->table;
+    float weights[EMBTIER_MAX_DIM];
+    if (table->caches_as_stored) {
+        table->store->kernels->gather(&(struct reading){table->cached_format,
+                                                        &(const void *){record.weights}, 1,
+                                                        INFINITY, table->format.dim},
+                                      weights);
+        record.weights = weights;
+        record.state = table->fresh_state;
+    }
+    emit(output, &record);
+}
+
 /* Locates a stripe's keys, and emits the cached rows. It takes the stripe's lock. */
 static embtier_status emit_cached(struct stripe_batch *stripe)
 {
     stripe_batch_dedup(stripe);
     stripe_batch_lock_shared(stripe);
     stripe_batch_locate(stripe);
-    for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
-        struct ssd_record record = cached_record(stripe->cache, stripe->hit_slots[hit]);
-        emit(stripe->table_batch->context, &record);
-    }
+    for (uint32_t hit = 0; hit < stripe->hit_count; hit++)
+        emit_as_cached(stripe->table_batch->context,
+                       cached_record(stripe->cache, stripe->hit_slots[hit]));
     stripe_batch_unlock(stripe);
     return EMBTIER_OK;
 }
@@ -164,7 +180,7 @@ static embtier_status emit_read(struct stripe_batch *stripe)
 {
     for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
         if (stripe->records[miss].address)
-            emit(stripe->table_batch->context, &stripe->records[miss]);
+            emit_as_cached(stripe->table_batch->context, stripe->records[miss]);
     return EMBTIER_OK;
 }
 

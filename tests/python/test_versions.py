@@ -270,3 +270,19 @@ def test_a_bad_call_gets_a_clear_error_and_changes_nothing(tmp_path, call, error
         with pytest.raises(error, match=words):
             call(store)
         assert (store.versions, store.stats()["commit"]) == before
+
+
+def test_a_scan_of_an_attached_table_goes_on_after_a_rollback_to_its_file(tmp_path):
+    stored = np.arange(800, dtype=np.float16).reshape(100, 8)
+    np.save(tmp_path / "rows.npy", stored)
+    with embtier.open(tmp_path / "store") as store:
+        table = store.attach("t", tmp_path / "rows.npy", optimizer=embtier.Adagrad())
+        store.tag("untrained")
+        table.apply(np.arange(100), np.zeros((100, 8)))
+        scan = table.scan(10, state=True)
+        batches = [next(scan)]
+        store.rollback("untrained")
+        table.lookup(np.arange(50))
+        keys, rows = (np.concatenate(part) for part in zip(*batches, *scan, strict=True))
+    assert sorted(keys) == list(range(100))
+    assert (rows["weights"] == stored[keys]).all() and not rows["slots"].any()
