@@ -203,7 +203,7 @@ def test_deltas_apply_in_their_own_order_whatever_their_names(serve, path, tmp_p
     server = serve(tmp_path / "copy", "--deltas", folder)
     table = embtier.connect(port=server.port)["t"]
     reaches(states[3])
-    assert server.metric("deltas_total") == 1
+    until(lambda: server.metric("deltas_total") == 1)
 
 
 def test_a_table_is_imported_trained_packed_served_and_exported(serve, tmp_path):
