@@ -23,6 +23,7 @@ from ._arrays import Array
 from ._bundle import Bundle
 from ._bundle_inputs import leaves, read
 from ._errors import ExistsError, MismatchError
+from ._files import sync
 from ._ids import Ids
 from ._remote_table import RemoteTable
 from ._store import open as open_store
@@ -109,19 +110,11 @@ def new_bundle(path: Path) -> Iterator[str]:
         yield folder
         for parent, _, files in os.walk(partial):
             for name in [*files, "."]:
-                _sync(os.path.join(parent, name))
+                sync(os.path.join(parent, name))
         os.rename(partial, target)
-        _sync(os.path.dirname(target))
+        sync(os.path.dirname(target))
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def complete(folder: str, lookups: Sequence[Lookup], **facts: Any) -> Bundle:

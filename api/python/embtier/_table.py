@@ -404,7 +404,7 @@ class Table(BaseTable):
         return (self._named(keys, rows) for keys, rows in batches)
 
     def _named(self, keys: Array, rows: Array) -> tuple[Array, Array]:
-        """Give scanned rows their texts. One that another thread has just removed has none."""
+        """Return scanned rows with their texts, without any that another thread has removed."""
         unnamed = c_size_t()
         texts = self._texts(keys, byref(unnamed)).strings()
         present = self.contains(keys) if unnamed.value else slice(None)

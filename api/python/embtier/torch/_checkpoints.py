@@ -51,6 +51,7 @@ from .. import (
     hash_strings,
 )
 from .. import open as open_store
+from .._files import sync
 from .._functions import Partitioner, reshard
 from ._layer import Layer, layers_of
 from ._ranks import Group, Ranks, ranks_of
@@ -149,9 +150,9 @@ class Checkpoints:
             store.tag(f"start{suffix}")
             with _scratch(self._rank_dir) as scratch:
                 (scratch / SERVERS_FILE).write_text(suffix)
-                _sync(scratch / SERVERS_FILE)
+                sync(scratch / SERVERS_FILE)
                 (scratch / SERVERS_FILE).rename(file)
-            _sync(self.directory)
+            sync(self.directory)
             return suffix
         suffix = file.read_text()
         version = f"start{suffix}" if number is None else f"checkpoint-{number:06}{suffix}"
@@ -281,17 +282,17 @@ class Checkpoints:
             _write(state, new / "state.pt")
             if self._rank_dir != self.directory:
                 (new / METADATA_FILE).write_text(json.dumps(metadata))
-                _sync(new / METADATA_FILE)
+                sync(new / METADATA_FILE)
             if self._keeps_versions:
                 store.tag(name + self._suffix)
-            _sync(new)
+            sync(new)
             if pending.exists():
                 pending.rename(scratch / "failed")
             new.rename(pending)
-            _sync(self._rank_dir)
+            sync(self._rank_dir)
         with ranks.failing_together():
             piece = pending.rename(self._rank_dir / name)
-            _sync(self._rank_dir)
+            sync(self._rank_dir)
         self._opened, self._piece, self._is_resharded = number, piece, False
         with ranks.failing_together():
             self._keep_only(store, [*numbers, number][-self.keep if self.keep else 0 :])
@@ -387,7 +388,7 @@ class Checkpoints:
         for number, path in self._list(self._own_rank_dirs(), "pending"):
             if (metadata := finished.get(number)) and _read_metadata(path) == metadata:
                 path.rename(path.with_name(f"checkpoint-{number:06}"))
-                _sync(path.parent)
+                sync(path.parent)
 
     def _pieces(self, number: int, metadata: dict[str, Any]) -> list[Path]:
         """Return this rank's piece, or every piece if the number of ranks has changed."""
@@ -420,10 +421,10 @@ class Checkpoints:
                     f"{self.directory} holds other files; give Checkpoints a directory of its own"
                 )
             (self.directory / MARKER).touch()
-            _sync(self.directory)
-            _sync(self.directory.parent)
+            sync(self.directory)
+            sync(self.directory.parent)
         self._rank_dir.mkdir(exist_ok=True)
-        _sync(self.directory)
+        sync(self.directory)
         held.enter_context(_locked(self._rank_dir))
         # A run with another number of ranks may still have one of these stores open.
         for rank_dir in self._own_rank_dirs():
@@ -473,7 +474,7 @@ class Checkpoints:
                     else:
                         _retire(self._rank_dir, newest)
                     (scratch / "new").rename(live)
-                    _sync(self._rank_dir)
+                    sync(self._rank_dir)
                     store = on_failure.enter_context(open_store(live, **options))
         return store
 
@@ -577,7 +578,7 @@ def _retire(rank_dir: Path, newest: int) -> None:
     """Set a live store aside, until all checkpoints up to the number `newest` have been removed."""
     count = max((count for (_, count), _ in _replaced(rank_dir)), default=0) + 1
     (rank_dir / "live").rename(rank_dir / f"replaced-{newest:06}-{count}")
-    _sync(rank_dir)
+    sync(rank_dir)
 
 
 @contextmanager
@@ -624,7 +625,7 @@ def _remove(rank_dir: Path, paths: list[Path]) -> None:
     with _scratch(rank_dir) as scratch:
         for path in paths:
             path.rename(scratch / path.name)
-        _sync(rank_dir)
+        sync(rank_dir)
 
 
 def _read_metadata(piece: Path) -> dict[str, Any]:
@@ -641,7 +642,7 @@ def _read_metadata(piece: Path) -> dict[str, Any]:
 
 def _write(state: dict[str, Any], path: Path) -> None:
     torch.save(state, path)
-    _sync(path)
+    sync(path)
     try:  # Find out now whether the file loads, and not when a run must resume from it.
         torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except UnpicklingError as error:
@@ -662,11 +663,3 @@ def _read(path: Path) -> Any:
     if fault:
         raise CorruptError(f"{path} is damaged: {fault}; pass an earlier number to open_store()")
     return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .._conversion import COPY_FLOATS
+from .._files import sync
 from ._attached import AttachedEmbedding
 
 _INDEX = "model.safetensors.index.json"
@@ -58,9 +59,9 @@ def save_merged(model: Any, folder: str | os.PathLike[str], **options: Any) -> N
                 _write_tensor(path, key, layer, range(start, start := start + rows))
         _write_index(staged)
         for path in (*staged.iterdir(), staged):
-            _sync(path)
+            sync(path)
         staged.rename(target)
-    _sync(target.parent)
+    sync(target.parent)
 
 
 def _write_tensor(path: Path, key: str, layer: AttachedEmbedding, rows: range) -> None:
@@ -90,11 +91,3 @@ def _write_index(folder: Path) -> None:
         total_bytes += path.stat().st_size
     index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
     (folder / _INDEX).write_text(json.dumps(index, indent=2))
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
