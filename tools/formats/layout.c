@@ -17,6 +17,7 @@ struct sample {
         uint64_t line;
     } rows[SAMPLE_ROWS];
     size_t count;
+    bool is_misquoted;
     bool is_spaced;        /* Spaces separate the cells, so the rows may also be word vectors. */
     size_t width, votes;   /* The most usual number of cells in a row of numbers, and its rows. */
     size_t points, commas; /* The numbers that have a decimal point, and a decimal comma. */
@@ -59,7 +60,11 @@ static void take_sample(const struct source *source, struct rows *rows, struct s
     struct source preview = source_preview(source);
     *sample = (struct sample){.is_spaced = *rows->separator == ' '};
     rows->count = 0;
-    while (sample->count < SAMPLE_ROWS && rows_next(rows, &preview)) look_at(rows, sample);
+    while (sample->count < SAMPLE_ROWS && rows_next(rows, &preview)) {
+        look_at(rows, sample);
+        sample->is_misquoted |= rows->has_stray_quote;
+    }
+    sample->is_misquoted |= preview.failed;
     for (size_t i = 0; i < sample->count; i++) {
         size_t votes = 0;
         for (size_t j = 0; j < sample->count; j++)
@@ -192,6 +197,7 @@ static bool try_separator(struct input *input, struct rows *rows, const char *se
     const struct sampled_row *top = &sample.rows[layout->titles];
     layout->separator = separator;
     layout->is_padded = !rows->keeps_spaces;
+    layout->is_misquoted = sample.is_misquoted;
     layout->first_line = top->line;
     layout->header_is_unsure = input->request->header == HEADER_UNKNOWN &&
                                (top->is_series ? top->series_length >= 2 && !top->has_id_name
@@ -231,23 +237,46 @@ static bool is_marked_as_table(const struct input *input, const struct table_lay
            request->keys;
 }
 
+static bool explains_every_row(const struct table_layout *layout)
+{
+    return layout->titles == 0 && layout->is_regular && !layout->is_misquoted;
+}
+
+/* The ids of a comma's file may hold tabs and semicolons. Split at those, the file's other rows
+ * look like titles, or its quotes look stray. */
+static bool fits_better(const struct table_layout *later, const struct table_layout *earlier)
+{
+    return !explains_every_row(earlier) && later->is_regular && !later->is_misquoted &&
+           later->selection.survey.rows + earlier->is_misquoted > earlier->selection.survey.rows;
+}
+
 /* A tab is the least likely to be part of a cell. A semicolon comes before a comma, because it goes
  * with decimal commas. */
 bool table_layout_find(struct input *input, struct rows *rows, struct table_layout *layout_out)
 {
     static const char *const separators[] = {"\t", ";", ",", "|", NO_SEPARATOR, " "};
-    struct table_layout failed = {0};
-    for (size_t i = 0; i < COUNT_OF(separators); i++) {
+    struct table_layout best = {0}, layout;
+    bool is_found = false;
+    for (size_t i = 0; i < COUNT_OF(separators) && !(is_found && explains_every_row(&best)); i++) {
         struct source silent = source_preview(input->source);
         bool is_last_resort = *separators[i] == ' ' || *separators[i] == *NO_SEPARATOR;
-        if (failed.separator && (is_last_resort || *failed.separator == '\t')) break;
-        if (try_separator(input, rows, separators[i], &silent, layout_out) &&
-            (!is_last_resort || is_marked_as_table(input, layout_out)))
-            return true;
-        if (!failed.separator && !is_last_resort) failed = *layout_out;
+        if (best.separator && is_last_resort) break;
+        bool has_rival = is_found || (best.separator && *best.separator == '\t');
+        if (try_separator(input, rows, separators[i], &silent, &layout) &&
+            (!is_last_resort || is_marked_as_table(input, &layout)) &&
+            (!has_rival || fits_better(&layout, &best))) {
+            best = layout;
+            is_found = true;
+        } else if (!best.separator && !is_last_resort) {
+            best = layout;
+        }
     }
-    *layout_out = failed;
-    return false;
+    *layout_out = best;
+    if (is_found) {
+        rows->separator = best.separator;
+        rows->keeps_spaces = !best.is_padded;
+    }
+    return is_found;
 }
 
 bool table_layout_explain(struct input *input, struct rows *rows, struct table_layout *layout)

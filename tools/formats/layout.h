@@ -10,6 +10,7 @@ struct table_layout {
     bool is_padded;      /* Spaces around the cells are no part of them. */
     bool is_regular;     /* All sampled rows have the same number of cells. */
     bool is_quoted;      /* All sampled rows begin with a quote. */
+    bool is_misquoted;   /* In some sampled row, a quote does not enclose a cell. */
     size_t titles;       /* The rows above the header, or above the data if there is none. */
     uint64_t first_line; /* That of the first row below the titles. */
     /* The header's cells as rows->text holds them, or NULL. A file that was joined from parts

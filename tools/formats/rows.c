@@ -137,6 +137,7 @@ static bool split_first_line(struct rows *rows, const struct source *source, con
                              size_t length)
 {
     size_t usual_count = rows->count;
+    rows->has_stray_quote = false;
     if (rows->keeps_spaces && !memchr(line, '"', length)) {
         split_plainly(rows, source, line, length);
         return true;
@@ -158,6 +159,7 @@ static bool split_first_line(struct rows *rows, const struct source *source, con
                     count_fields(line, length, "\t") >= (usual_count > 2 ? usual_count : 2) &&
                     (usual_count > 0 || line[1] == '\t');
     if (ok && !is_stray) return true;
+    rows->has_stray_quote = true;
     begin_row(rows, false);
     return feed_line(rows, source, line, length);
 }

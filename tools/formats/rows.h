@@ -25,6 +25,7 @@ struct rows {
     const char **fields; /* They are unquoted, and follow one another in text. */
     bool begins_with_quote, lacks_newline;
     bool begins_with_string; /* The first field is quoted, and the last is not. */
+    bool has_stray_quote;    /* Its quotes enclose no fields, and were read as other characters. */
 
     size_t max_fields;
     bool complete;

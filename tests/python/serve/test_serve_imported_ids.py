@@ -204,3 +204,16 @@ def test_ids_are_found_come_back_and_stay_distinct(seed, tmp_path, serve):
     if read is not read_store:
         command("import", tmp_path / "again", "t", tmp_path / out)
         assert pairs(*read_store(tmp_path / "again")) == pairs(ids, rows)
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC])
+@pytest.mark.parametrize("odd", ["\t,,|7.", ",0;;2|2", "a\t7", "a;7", "\t|", "\nb\n-\t"])
+@pytest.mark.parametrize("plain", [0, 1, 8])
+def test_another_separator_inside_an_id_does_not_split_the_file(tmp_path, plain, odd, quoting):
+    ids = [*(f"a{i}" for i in range(plain)), odd, "z"]
+    rows = np.float32(np.random.default_rng(0).normal(size=(len(ids), DIM)))
+    pd.DataFrame(np.float64(rows), pd.Index(ids, name="id"), ["v0", "v1", "v2"]).to_csv(
+        tmp_path / "v.csv", quoting=quoting
+    )
+    command("import", tmp_path / "store", "t", tmp_path / "v.csv")
+    assert pairs(*read_store(tmp_path / "store")) == pairs(ids, rows)
