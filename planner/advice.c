@@ -15,20 +15,6 @@
 
 enum { FINENESS = 16, THIN_ROWS = 256 };
 
-/* Returns the DRAM needed to cache that many rows, or MAX_HOST_BYTES if no store could. */
-static uint64_t dram_for(const struct plan *plan, uint64_t row_count)
-{
-    embtier_optimizer optimizer;
-    embtier_table_options table = run_table_options(&plan->options.run, &optimizer);
-    embtier_store_options store = point_store_options(plan, &(struct point){.dram_bytes = MIB});
-    /* Add headroom, because keys hash unevenly over the cache's stripes. */
-    double rows = (double)row_count + 16 * sqrt((double)row_count);
-    uint64_t bytes;
-    return embtier_dram_for_rows(&store, &table, (uint64_t)rows, &bytes) == EMBTIER_OK
-               ? bytes
-               : MAX_HOST_BYTES;
-}
-
 /* Rounds bytes up to a power of two that is a valid DRAM size with that much PMEM: at least 1/256
  * of the PMEM, and within MAX_HOST_BYTES in total. */
 static uint64_t round_up_dram(uint64_t bytes, uint64_t pmem_bytes)
@@ -43,9 +29,9 @@ static uint64_t round_up_dram(uint64_t bytes, uint64_t pmem_bytes)
  * that caches the whole table, because that ends evictions and their wear on the SSD. */
 static void default_dram_sizes(const struct plan *plan, struct size_list *dram)
 {
-    uint64_t top = round_up_dram(dram_for(plan, plan->distinct_ids), 0);
+    uint64_t top = round_up_dram(plan_dram_for_all(plan, false), 0);
     uint64_t whole =
-        plan->options.run.trains ? round_up_dram(dram_for(plan, plan->table_rows), 0) : top;
+        plan->options.run.trains ? round_up_dram(plan_dram_for_all(plan, true), 0) : top;
     for (uint64_t bytes = MAX(top >> (MAX_DEFAULT_SIZES - 1 - (whole > top)), MIB); bytes <= top;
          bytes *= 2)
         dram->bytes[dram->count++] = bytes;
@@ -206,7 +192,7 @@ static void explain_failure(struct plan *plan, struct goal goal,
                  "every id, and gives %s. List larger sizes, or leave --dram out.",
                  percent_text(goal.hit_rate).text,
                  percent_floor_text(highest_hit_rate->hit_rate).text,
-                 cli_bytes(dram_for(plan, plan->distinct_ids)).text,
+                 cli_bytes(MIN(plan_dram_for_all(plan, false), MAX_HOST_BYTES)).text,
                  percent_floor_text(max_hit_rate).text);
     else if (goal.ids_per_s <= fastest->ids_per_s)
         snprintf(advice, SENTENCE_BYTES,

@@ -292,6 +292,12 @@ void point_forecast(const struct plan *plan, struct point *point)
     point->disk_bytes = trains ? sizing->disk_bytes
                                : sizing->packed_disk_bytes +
                                      plan->table_rows * (sizing->row_bytes - sizing->stored_bytes);
+    *point->tables = (struct point_table){*sizing,
+                                          point->hit_rate,
+                                          point->warm_hit_rate,
+                                          point->first_miss_rate,
+                                          point->index_bytes,
+                                          point->disk_bytes};
     point->ram_bytes = (uint64_t)ram_bytes(plan, point, history.appended_rows);
     point->written_bytes_per_day = written_bytes_per_day(plan, point, &warm);
     point->drive_bytes =

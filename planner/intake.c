@@ -107,6 +107,9 @@ int plan_sample_workload(struct plan *plan, FILE *spool)
     if (options->run.key_count)
         plan->distinct_ids = MIN(plan->distinct_ids, options->run.key_count);
     plan->table_rows = MAX(MAX(options->run.key_count, options->table_rows), plan->distinct_ids);
+    plan->tables = cli_allocate(1, sizeof *plan->tables);
+    *plan->tables =
+        (struct plan_table){plan->sample.total.ids, plan->distinct_ids, plan->table_rows};
     if (options->table_rows && (double)options->table_rows < 0.99 * (double)plan->distinct_ids)
         plan_warn(plan, "rows",
                   "The trace names %s distinct ids, so the plan is for that many rows, not the %s "

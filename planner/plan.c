@@ -69,5 +69,8 @@ int plan_main(int argc, char **argv)
     if (spool) fclose(spool);
     json_decref(plan.measured);
     free(plan.points);
+    while (plan.point_table_count > 0) free(plan.point_tables[--plan.point_table_count]);
+    free(plan.point_tables);
+    free(plan.tables);
     return status;
 }

@@ -44,14 +44,22 @@ struct traffic {
     double rows_written, promotions;
 };
 
+/* The predictions for one table at one point. */
+struct point_table {
+    embtier_sizing sizing; /* As if the table had the store to itself. */
+    double hit_rate, warm_hit_rate, first_miss_rate;
+    uint64_t index_bytes, disk_bytes;
+};
+
 /* One candidate configuration, with its predictions. */
 struct point {
     uint64_t gpu_bytes, dram_bytes, pmem_bytes;
     embtier_policy policy;
     /* replay.c fills in these fields. */
-    embtier_sizing sizing;
+    embtier_sizing sizing;      /* Of all tables together. */
+    struct point_table *tables; /* One for each table. The plan owns them. */
     uint64_t one_in;
-    struct traffic traffic[MAX_INTERVALS];
+    struct traffic traffic[MAX_INTERVALS]; /* Of all tables together. */
     double worst_batch_rows; /* The most rows that one batch reads in the second half. */
     /* forecast.c fills in the remaining fields. Hit rates are shares of each batch's distinct ids,
      * and "warm" means the second half of the workload. */
@@ -62,11 +70,20 @@ struct point {
     double written_bytes_per_day, cost;
 };
 
+/* What the workload shows of one table. options.run.tables has its description. */
+struct plan_table {
+    uint64_t ids, distinct_ids;
+    uint64_t rows; /* The rows that were given, or else the distinct ids. */
+};
+
 struct plan {
     struct plan_options options;
     struct profile profile;
     struct sample sample;
-    uint64_t distinct_ids, table_rows;
+    struct plan_table *tables;         /* There are options.run.table_count. */
+    uint64_t distinct_ids, table_rows; /* Of all tables together. */
+    struct point_table **point_tables; /* The arrays that points refer to. */
+    size_t point_table_count;
     struct point *points; /* size_count points for each policy in turn. */
     size_t size_count;
     bool has_best;
@@ -101,8 +118,11 @@ void plan_parse_flags(struct plan_options *options, int argc, char **argv);
 int plan_sample_workload(struct plan *plan, FILE *spool);
 
 /* Simulates and forecasts points whose sizes and policies are set, on several threads. */
-int plan_evaluate(const struct plan *plan, struct point *points, size_t count);
+int plan_evaluate(struct plan *plan, struct point *points, size_t count);
 embtier_store_options point_store_options(const struct plan *plan, const struct point *point);
+/* Returns the DRAM needed to cache the workload's distinct ids, or with whole set, all rows of
+ * the tables. Returns UINT64_MAX if no store could. */
+uint64_t plan_dram_for_all(const struct plan *plan, bool whole);
 /* Returns the capacity in rows of the point's smallest cache. */
 uint64_t point_fewest_rows(const struct point *point);
 

@@ -31,6 +31,19 @@ embtier_store_options point_store_options(const struct plan *plan, const struct 
     return store;
 }
 
+uint64_t plan_dram_for_all(const struct plan *plan, bool whole)
+{
+    embtier_optimizer optimizer;
+    embtier_table_options table = run_table_options(&plan->options.run, &optimizer);
+    embtier_store_options store = point_store_options(plan, &(struct point){.dram_bytes = MIB});
+    double rows = (double)(whole ? plan->table_rows : plan->distinct_ids);
+    uint64_t bytes;
+    /* Add headroom, because keys hash unevenly over the cache's stripes. */
+    rows += 16 * sqrt(rows);
+    return embtier_dram_for_rows(&store, &table, (uint64_t)rows, &bytes) == EMBTIER_OK ? bytes
+                                                                                       : UINT64_MAX;
+}
+
 uint64_t point_fewest_rows(const struct point *point)
 {
     const embtier_sizing *sizing = &point->sizing;
@@ -180,8 +193,17 @@ static void *evaluate_some(void *context)
     return NULL;
 }
 
-int plan_evaluate(const struct plan *plan, struct point *points, size_t count)
+int plan_evaluate(struct plan *plan, struct point *points, size_t count)
 {
+    size_t table_count = plan->options.run.table_count;
+    struct point_table **owned =
+        reallocarray(plan->point_tables, plan->point_table_count + count + 1, sizeof(void *));
+    if (!owned) return cli_fail("out of memory for the points");
+    plan->point_tables = owned;
+    for (size_t i = 0; i < count; i++)
+        points[i].tables = owned[plan->point_table_count++] =
+            cli_allocate(table_count, sizeof *points[i].tables);
+
     struct evaluation evaluation = {
         .plan = plan, .points = points, .count = count, .caller = pthread_self()};
     embtier_store_options defaults; /* The default thread count follows the CPUs. */

@@ -107,9 +107,12 @@ struct sentence report_workload(const struct plan *plan)
     append(&sentence, ": %s ids in batches of %s; %s%s are distinct. ",
            cli_count(sample->total.ids).text, cli_count(run->batch_ids).text,
            sample->one_in > 1 ? "about " : "", cli_count(plan->distinct_ids).text);
-    append(&sentence, "%s %s rows of dim %u with %s, on %u thread%s.",
-           run->trains ? "Training" : "Lookups of", cli_count(plan->table_rows).text, run->dim,
-           run->optimizer_name, run->store.threads, run->store.threads == 1 ? "" : "s");
+    append(&sentence, "%s %s rows", run->trains ? "Training" : "Lookups of",
+           cli_count(plan->table_rows).text);
+    if (run->dim) append(&sentence, " of dim %u", run->dim);
+    if (run->table_count > 1) append(&sentence, " in %zu tables", run->table_count);
+    if (run->optimizer_name) append(&sentence, " with %s", run->optimizer_name);
+    append(&sentence, ", on %u thread%s.", run->store.threads, run->store.threads == 1 ? "" : "s");
     return sentence;
 }
 

@@ -1,7 +1,36 @@
 /* A plan as JSON. docs/guide/planning.md lists the fields. */
 #include "report.h"
 
-static json_t *point_json(const struct point *point)
+static json_t *point_tables_json(const struct plan *plan, const struct point *point)
+{
+    json_t *tables = json_object();
+    for (size_t t = 0; t < plan->options.run.table_count; t++) {
+        const struct point_table *table = &point->tables[t];
+        const struct cli_field fields[] = {{"hit_rate", json_real(table->hit_rate)},
+                                           {"warm_hit_rate", json_real(table->warm_hit_rate)},
+                                           {"first_miss_rate", json_real(table->first_miss_rate)},
+                                           {"rows", cli_json_count(plan->tables[t].rows)},
+                                           {"ssd_index_bytes", cli_json_count(table->index_bytes)},
+                                           {"disk_bytes", cli_json_count(table->disk_bytes)},
+                                           {0}};
+        json_object_set_new(tables, plan->options.run.tables[t].name, cli_json_object(fields));
+    }
+    return tables;
+}
+
+static json_t *tables_json(const struct plan *plan)
+{
+    json_t *tables = json_object();
+    for (size_t t = 0; t < plan->options.run.table_count; t++) {
+        const struct run_table *table = &plan->options.run.tables[t];
+        const struct plan_table *seen = &plan->tables[t];
+        json_object_set_new(tables, table->name,
+                            run_table_json(table, seen->ids, seen->distinct_ids, seen->rows));
+    }
+    return tables;
+}
+
+static json_t *point_json(const struct plan *plan, const struct point *point)
 {
     const embtier_sizing *sizing = &point->sizing;
     const struct cli_field fields[] = {
@@ -35,6 +64,7 @@ static json_t *point_json(const struct point *point)
         {"drive_bytes", cli_json_count(point->drive_bytes)},
         {"cost", json_real(point->cost)},
         {"sampled_one_in", cli_json_count(point->one_in)},
+        {"tables", point_tables_json(plan, point)},
         {0}};
     return cli_json_object(fields);
 }
@@ -43,14 +73,14 @@ static json_t *points_json(const struct plan *plan, size_t policy)
 {
     json_t *list = json_array();
     for (size_t i = 0; i < plan->size_count; i++)
-        json_array_append_new(list, point_json(&plan->points[policy * plan->size_count + i]));
+        json_array_append_new(list, point_json(plan, &plan->points[policy * plan->size_count + i]));
     return list;
 }
 
 static json_t *recommendation_json(const struct plan *plan)
 {
     if (!plan->has_best) return json_null();
-    json_t *best = point_json(&plan->best);
+    json_t *best = point_json(plan, &plan->best);
     json_object_set_new(best, "flags", json_string(report_flags(plan).text));
     json_object_set_new(best, "python", json_string(report_python(plan).text));
     return best;
@@ -77,8 +107,9 @@ json_t *report_json(const struct plan *plan)
         {"batches", cli_json_count(plan->sample.total.batches)},
         {"batch_distinct_ids", cli_json_count(plan->sample.total.uses)},
         {"mode", json_string(run->trains ? "train" : "lookup")},
-        {"optimizer", json_string(run->optimizer_name)},
-        {"dim", cli_json_count(run->dim)},
+        {"optimizer", cli_json_text(run->optimizer_name)},
+        {"dim", run->dim ? cli_json_count(run->dim) : json_null()},
+        {"tables", tables_json(plan)},
         {"batch", cli_json_count(run->batch_ids)},
         {"threads", cli_json_count(run->store.threads)},
         {"points", points_json(plan, 0)},

@@ -156,6 +156,13 @@ void run_parse_flags(struct run_options *options, const struct cli_usage *usage,
     options->trains = given.mode == 1;
     options->optimizer = (embtier_optimizer_kind)given.optimizer;
     options->optimizer_name = cli_optimizer_name(given.optimizer);
+    static struct run_table only = {.name = "tierbench"};
+    only.description = description_default();
+    only.description.dim = options->dim;
+    only.rows = options->key_count;
+    embtier_optimizer_init(&only.description.optimizer, sizeof(embtier_optimizer), given.optimizer);
+    options->tables = &only;
+    options->table_count = 1;
     if (options->pmem_kind != RUN_KMEM)
         options->store.pmem_kind = (embtier_pmem_kind)options->pmem_kind;
     options->store.io_path = (embtier_io_path)given.io_path;

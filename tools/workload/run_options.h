@@ -3,6 +3,7 @@
 #ifndef EMBTIER_WORKLOAD_RUN_OPTIONS_H
 #define EMBTIER_WORKLOAD_RUN_OPTIONS_H
 
+#include "tables.h"
 #include "tools/common/cli.h"
 #include "tools/workload/trace/columns.h"
 #include "tools/workload/trace/trace.h"
@@ -19,11 +20,13 @@ struct run_options {
     uint64_t key_count, batch_count, seed;
     double exponent;
     uint64_t batch_ids;
-    uint32_t dim;
+    struct run_table *tables; /* Without --tables there is one, which the flags describe. */
+    size_t table_count;
+    uint32_t dim; /* The dim that all tables have, or 0 if they differ. */
     bool trains, has_pmem_flag;
     int pmem_kind; /* An embtier_pmem_kind, or RUN_KMEM. */
     embtier_optimizer_kind optimizer;
-    const char *optimizer_name;
+    const char *optimizer_name; /* That of all tables, or NULL if they differ. */
     embtier_store_options store;
     const char *directory; /* NULL if --dir was not given. */
 };
