@@ -14,13 +14,12 @@ struct intake {
     FILE *spool;
 };
 
-static bool consume(void *context, size_t column_position, int64_t key)
+static bool consume(void *context, const struct trace_id *id)
 {
     struct intake *intake = context;
-    sample_add(intake->sample, key);
-    sortedness_add(&intake->columns[column_position],
-                   key ^ (int64_t)trace_column_mask(column_position));
-    return !intake->spool || fwrite_unlocked(&key, sizeof key, 1, intake->spool) == 1 ||
+    sample_add(intake->sample, id->key);
+    sortedness_add(&intake->columns[id->column], id->value);
+    return !intake->spool || fwrite_unlocked(&id->key, sizeof id->key, 1, intake->spool) == 1 ||
            workload_fail_spool();
 }
 

@@ -56,9 +56,10 @@ struct cli_flag {
     const char *help;
     bool *on;
     const char **text;
-    struct cli_texts *texts;
-    uint64_t *count; /* A whole number, which may be written 10M, 1e7 or 10,000,000. */
-    uint64_t *bytes; /* A size, as embtier_parse_size reads it. */
+    struct cli_texts *texts; /* The only kind of flag with a value that may be repeated. */
+    bool takes_several;      /* Further values may follow the first, up to the next flag. */
+    uint64_t *count;         /* A whole number, which may be written 10M, 1e7 or 10,000,000. */
+    uint64_t *bytes;         /* A size, as embtier_parse_size reads it. */
     double *real;
     double min, max;            /* The range of count, bytes or real. A max of 0 means none. */
     const char *const *choices; /* The names that choice accepts, followed by NULL. */

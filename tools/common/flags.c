@@ -180,7 +180,11 @@ char **cli_parse(const struct cli_usage *usage, int argc, char **argv)
     for (int code, at = -1; (code = getopt_long(argc, argv, ":h", options, &at)) != -1; at = -1) {
         if (at >= 0 && options[at].name) refuse_prefix(argv, options[at].name);
         if (code >= FIRST_FLAG && usage->flags) {
-            set_flag(&usage->flags[code - FIRST_FLAG], optarg ? optarg : "");
+            const struct cli_flag *flag = &usage->flags[code - FIRST_FLAG];
+            set_flag(flag, optarg ? optarg : "");
+            while (flag->takes_several && optind < argc &&
+                   (*argv[optind] != '-' || !argv[optind][1]))
+                set_flag(flag, argv[optind++]);
         } else if (code == 'j') {
             cli_json = true;
         } else if (code == 'h') {

@@ -26,9 +26,11 @@ static void read_flags(struct run_options *options, struct given *given,
                        const struct cli_usage *usage, int argc, char **argv)
 {
     const struct cli_flag shared[] = {
-        {"trace", "FILE", "one id a line, CSV, TSV or .npy; may be gzip; - is standard input",
-         .text = &options->trace.path},
-        {"columns", "A,B", "the id columns: names, numbers from 1, or ranges such as 15-40",
+        {"trace", "FILE...", "one id a line, CSV, TSV or .npy; may be gzip; - is standard input",
+         .texts = &options->trace.paths, .takes_several = true},
+        {"columns", "A,B",
+         "the id columns: names, numbers from 1, or ranges such as 15-40;\n"
+         "A+B are two columns of the same ids",
          .text = &options->column_list, .given = &given->has_trace_flag},
         {"separator", "S", "one character, ::, tab or space (default: as the first rows show)",
          .text = &given->separator, .given = &given->has_trace_flag},
@@ -147,6 +149,7 @@ void run_parse_flags(struct run_options *options, const struct cli_usage *usage,
         cli_usage_error("a batch's rows would take %s, and the limit is %s; lower --batch or --dim",
                         cli_bytes(options->batch_ids * given.dim * sizeof(float)).text,
                         cli_bytes(MAX_BATCH_FLOATS * sizeof(float)).text);
+    if (options->trace.paths.count > 0) options->trace.path = options->trace.paths.items[0];
     if (options->trace.path)
         finish_trace(options, &given);
     else

@@ -33,12 +33,12 @@ bool workload_fail_spool(void)
                   strerror(errno));
 }
 
-static bool spool_key(void *context, size_t column_position, int64_t key)
+static bool spool_key(void *context, const struct trace_id *id)
 {
-    (void)column_position;
     struct workload *workload = context;
     workload->id_count++;
-    return fwrite_unlocked(&key, sizeof key, 1, workload->spool) == 1 || workload_fail_spool();
+    return fwrite_unlocked(&id->key, sizeof id->key, 1, workload->spool) == 1 ||
+           workload_fail_spool();
 }
 
 FILE *workload_open_spool(const char *directory)

@@ -94,6 +94,8 @@ static bool check_names_are_unique(struct source *source, const struct rows *row
         if (at->name && find_name(rows, at->name, &at->index) > 1)
             return source_fail(source, rows->line,
                                "several columns are named '%s'; pick one by its number", at->name);
+        if (at > columns->picked && at->table != at[-1].table)
+            memset(is_picked, 0, sizeof is_picked);
         if (is_picked[at->index])
             return source_fail(source, rows->line, "--columns picks column %zu twice",
                                at->index + 1);
