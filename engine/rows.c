@@ -51,11 +51,8 @@ static embtier_status lookup(embtier_store *store, const struct feature *feature
 {
     embtier_status status = begin_read(store, features, count);
     if (status != EMBTIER_OK) return status;
-    for (const struct feature *f = features; f < features + count && status == EMBTIER_OK; f++)
-        if (!feature_is_on_gpu(f)) status = texts_check_hashes(f->table, f->keys, f->count);
-    if (status == EMBTIER_OK)
-        status = store->gpu_stage ? gpu_stage_lookup(store, features, count, false)
-                                  : store_lookup(store, features, count, CALL_LOOKUP);
+    status = store->gpu_stage ? gpu_stage_lookup(store, features, count, false)
+                              : store_lookup(store, features, count, CALL_LOOKUP);
     end_read(store, features, count);
     return status;
 }
@@ -200,8 +197,7 @@ embtier_status engine_contains(embtier_table *table, const int64_t *keys, size_t
 {
     embtier_status status = table_lock_reading(table);
     if (status != EMBTIER_OK) return status;
-    status = texts_check_hashes(table, keys, count);
-    if (status == EMBTIER_OK) status = table_contains(table, keys, count, found_out);
+    status = table_contains(table, keys, count, found_out);
     table_unlock_reading(table);
     return status;
 }

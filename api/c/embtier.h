@@ -594,10 +594,7 @@ void embtier_scan_close(embtier_scan *scan);
  *
  * Such a write returns EMBTIER_EXISTS, and changes nothing, if one of its texts has the hash of
  * another text that is in the call or has a row. Every other call compares only hashes: an absent
- * id reads as one of a table's n rows with probability n / 2^64.
- *
- * A lookup or embtier_contains returns EMBTIER_INVALID if its first key, in host memory, is absent
- * but has a row under its digits: it was meant as an id, and is no hash. */
+ * id reads as one of a table's n rows with probability n / 2^64. */
 
 /* Copy the texts of a text table's keys, such as those that a scan returned. offsets_out gets
  * key_count + 1 entries, as for embtier_hash_texts. If the last is above capacity, texts_out is

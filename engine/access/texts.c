@@ -2,8 +2,6 @@
  * work through them in passes of a bounded number of buckets. */
 #include "engine/access/texts.h"
 
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -83,24 +81,6 @@ embtier_status texts_check_same(const embtier_table *table, const struct text *a
                 "table '%s': the ids '%s' and '%s' have the same 64-bit hash, and would share a "
                 "row, so no row changed; rename one of them",
                 table->definition.name, shown(a, first), shown(b, second));
-}
-
-embtier_status texts_check_hashes(embtier_table *table, const int64_t *keys, size_t count)
-{
-    if (!table->texts || count == 0) return EMBTIER_OK;
-    char digits[24];
-    size_t length = (size_t)snprintf(digits, sizeof digits, "%" PRId64, keys[0]);
-    uint8_t has_text = 0, has_key = 0;
-    embtier_status status =
-        table_contains(table, &(int64_t){key_of_text(digits, length)}, 1, &has_text);
-    if (status == EMBTIER_OK && has_text) status = table_contains(table, keys, 1, &has_key);
-    /* Damage elsewhere in the table must not fail the call. */
-    if (status != EMBTIER_OK) return status == EMBTIER_CORRUPT ? EMBTIER_OK : status;
-    if (!has_text || has_key) return EMBTIER_OK;
-    return fail(EMBTIER_INVALID,
-                "table '%s' has text keys, so plain numbers such as %s would miss the row '%s'; "
-                "pass the ids as strings. An integer stands only for the hash of a text",
-                table->definition.name, digits, digits);
 }
 
 /* ---- Reading buckets ---- */

@@ -19,11 +19,6 @@ embtier_status text_of_call(const embtier_table *table, const embtier_call_optio
 embtier_status texts_check_same(const embtier_table *table, const struct text *a,
                                 const struct text *b);
 
-/* Needs CATALOG_LOCK. Returns EMBTIER_INVALID if the first key is absent, but its digits are an id
- * of the table. The caller has then passed numbers in place of their texts, and would miss every
- * row. */
-embtier_status texts_check_hashes(embtier_table *table, const int64_t *keys, size_t count);
-
 /* Stores the texts in the options of one table's features. */
 embtier_status texts_store_features(const struct feature *features, size_t count);
 /* Stores those that texts_read gave, from any table. */

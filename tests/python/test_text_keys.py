@@ -10,6 +10,7 @@ import xxhash
 import embtier
 
 IDS = ["7", "007", "", " 7", "-1", "urn:li:1", "10:30", "猫", "é", "a b", "tab\t", "x" * 3000]
+SNOWFLAKE = 1234567890123456789
 
 
 def hashed(text):
@@ -148,20 +149,24 @@ def test_a_row_written_by_its_hash_survives_export_and_later_gets_its_name(store
         [-3],
         [2**63, 7],
         np.array([2**64 - 2**50], np.uint64),
+        [SNOWFLAKE + 1, SNOWFLAKE],
+        [SNOWFLAKE + i for i in range(400, -1, -1)],
+        embtier.hash_strings(["7"]) * 0 + SNOWFLAKE,
     ],
 )
 def test_plain_numbers_on_a_text_table_raise(store, table, ids):
-    table.upsert(["7"], [[1, 2]])
+    table.upsert(["7", str(SNOWFLAKE), str(2**64 - 2**50)], rows_for(3))
     rows = np.ones((*np.shape(ids), 2))
     for call in (
         lambda: table.lookup(ids),
         lambda: table.upsert(ids, rows),
         lambda: table.remove(ids),
+        lambda: table.contains(ids),
         lambda: store.apply_many({"t": (ids, rows)}),
     ):
         with pytest.raises(ValueError, match="plain numbers.*as strings"):
             call()
-    assert len(table) == 1
+    assert len(table) == 3
 
 
 def test_hashes_may_be_padded_with_a_number(table):
@@ -224,10 +229,25 @@ def test_a_scan_leaves_out_the_ids_that_were_removed_under_it(tmp_path, packed):
     )
 
 
-def test_a_long_number_whose_digits_have_a_row_raises(table):
-    snowflake = 1234567890123456789
-    table.upsert([str(snowflake)], [[1, 2]])
-    for call in table.lookup, table.contains:
-        with pytest.raises(ValueError, match=f"would miss the row '{snowflake}'"):
-            call([snowflake, snowflake + 1])
-    assert table.lookup([hashed(str(snowflake))]).tolist() == [[1, 2]]
+def test_long_numbers_make_no_rows_in_a_text_table(store, table):
+    ids, rows = np.array([SNOWFLAKE, -SNOWFLAKE]), rows_for(2)
+    for call in (
+        table.upsert,
+        table.insert,
+        table.apply,
+        lambda ids, rows: table.apply_pooled(ids, [0, 1, 2], rows),
+        lambda *batch: table.load([batch]),
+        lambda *batch: store.apply_many({"t": batch}),
+    ):
+        with pytest.raises(ValueError, match=f"would miss the row '{SNOWFLAKE}'"):
+            call(ids, rows)
+    assert len(table) == 0 and not table.contains(ids).any()
+
+
+def test_hashes_are_known_by_their_array_or_by_one_row(table):
+    hashes = embtier.hash_strings([f"id {i}" for i in range(400)])
+    assert type(hashes) is np.ndarray
+    assert not table.lookup(hashes.tolist()).any()
+    table.upsert(hashes.reshape(2, -1)[1, -1:], [[9, 9]])
+    table.upsert(hashes.tolist(), rows_for(400))
+    assert np.array_equal(table.lookup([f"id {i}" for i in range(400)]), rows_for(400))

@@ -101,7 +101,7 @@ class BaseStore(ABC):
 
     def prefetch_many(self, features: Lookups) -> None:
         """Start reading the rows that `lookup_many` will need for these features."""
-        self._call_many(_c.prefetch_many, self._lookups(features), batch_of)
+        self._call_many(_c.prefetch_many, self._lookups(features), lambda f: batch_of(f, "hint"))
 
     def gradient_norm(self, features: Applies) -> float:
         """Return the L2 norm of the summed gradients that `apply_many` would use, before scaling.
@@ -159,7 +159,7 @@ class BaseStore(ABC):
 def _batch_with_gradients(feature: Feature) -> Batch:
     if feature.grads is None:
         raise TypeError("it has no grads")
-    batch = batch_of(feature)
+    batch = batch_of(feature, "write")
     batch.set_gradients(feature.table, feature.grads)
     return batch
 

@@ -107,7 +107,7 @@ class BaseTable(ABC):
         With `max_norm`, each key's step starts from the row that a lookup with that `max_norm`
         returns, as in `torch.nn.Embedding`.
         """
-        b = Batch(keys, self._key_type, padding_key)
+        b = Batch(keys, self, padding_key, "write")
         b.set_gradients(self, grads)
         b.set_apply_options(lr, gradient_scale, clip_value, clip_norm, max_norm)
         self._apply(b)
@@ -132,7 +132,7 @@ class BaseTable(ABC):
         If `keys` has a list for each bag, leave the offsets out: apply_pooled(bags, grads).
         """
         offsets, grads = _offsets_and_grads(offsets, grads)
-        b = Batch.of_bags(keys, offsets, combiner, weights, self._key_type, padding_key)
+        b = Batch.of_bags(keys, offsets, combiner, weights, self, padding_key, "write")
         b.set_gradients(self, grads)
         b.set_apply_options(lr, gradient_scale, clip_value, clip_norm, max_norm)
         self._apply(b)
@@ -155,7 +155,7 @@ class BaseTable(ABC):
         `apply_pooled`. The result is flat, also if `keys` has a list for each bag.
         """
         offsets, grads = _offsets_and_grads(offsets, grads)
-        b = Batch.of_bags(keys, offsets, combiner, weights, self._key_type, padding_key)
+        b = Batch.of_bags(keys, offsets, combiner, weights, self, padding_key)
         b.set_lookup_options(missing, max_norm)
         b.set_gradients(self, grads)
         return self._weight_gradients(b)

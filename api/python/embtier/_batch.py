@@ -16,7 +16,7 @@ from ._arrays import Array, ArrayLike, Shape, address
 
 if TYPE_CHECKING:
     from ._base_table import BaseTable
-    from ._ids import Ids
+    from ._ids import Ids, Use
     from ._remote_table import RemoteTable
     from ._table import Table
 
@@ -79,13 +79,18 @@ class Batch:
     )
 
     def __init__(
-        self, keys: ArrayLike | Ids, key_type: str = "int64", padding_key: Key | None = None
+        self,
+        keys: ArrayLike | Ids,
+        table: BaseTable | None = None,
+        padding_key: Key | None = None,
+        use: Use = "read",
     ) -> None:
-        """Read the ids as a table of that key type does."""
+        """Read the ids as that table does, or as an int64 table does."""
         if padding_key is not None:
+            key_type = "int64" if table is None else table._key_type
             padding_key = _ids.key_of("padding_key", padding_key, key_type)
         # If a text table was given strings, `texts` has one for each key. Otherwise it is None.
-        array, self.texts = _ids.read(keys, key_type, padding_key)
+        array, self.texts = _ids.read(keys, table, padding_key, use)
         self.arrays = {"keys": array}
         self._options: _c.CallOptions | None = None
         self.options_address: int | None = None
@@ -111,8 +116,9 @@ class Batch:
         offsets: ArrayLike | None,
         combiner: str,
         weights: ArrayLike | None,
-        key_type: str,
+        table: BaseTable,
         padding_key: Key | None,
+        use: Use = "read",
     ) -> Batch:
         """Return the batch of a pooled call. With no offsets, `keys` has a list for each bag."""
         if offsets is None:
@@ -122,7 +128,7 @@ class Batch:
                 "keys is a column of lists, so it takes no offsets; pass the arguments after it by "
                 "name, as in combiner='mean'"
             )
-        batch = Batch(keys, key_type, padding_key)
+        batch = Batch(keys, table, padding_key, use)
         batch.set_bags(offsets, combiner, weights)
         return batch
 
@@ -235,12 +241,12 @@ class Batch:
         )
 
 
-def batch_of(feature: Feature) -> Batch:
+def batch_of(feature: Feature, use: Use = "read") -> Batch:
     """Check the fields of a feature that both a lookup and an apply read."""
-    keys, key_type, padding_key = feature.keys, feature.table._key_type, feature.padding_key
+    keys, table, padding_key = feature.keys, feature.table, feature.padding_key
     if feature.offsets is not None or _columns.is_list_column(keys):
         bags = feature.offsets, feature.combiner, feature.weights
-        return Batch.of_bags(keys, *bags, key_type, padding_key)
+        return Batch.of_bags(keys, *bags, table, padding_key, use)
     if feature.weights is not None or feature.combiner != "sum":
         raise ValueError("weights and a combiner are for bags; give the feature offsets too")
-    return Batch(keys, key_type, padding_key)
+    return Batch(keys, table, padding_key, use)

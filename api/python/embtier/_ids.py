@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -11,8 +11,12 @@ from . import _arrays, _columns, _values
 from ._arrays import Array, Shape
 from ._texts import Texts
 
-# One hash in eight million is smaller than this, and nearly every id that is a plain number is.
-SMALL = 2**40
+if TYPE_CHECKING:
+    from ._base_table import BaseTable
+
+# What a call does with its ids. A "write" may create rows, and a "hint" changes no result.
+Use: TypeAlias = Literal["read", "write", "hint"]
+
 _PLAIN = list, tuple, str, bytes, int
 
 
@@ -30,24 +34,39 @@ class Ids:
         return np.array(self.keys, dtype)
 
 
+class _Hashes(np.ndarray[Any, Any]):
+    """The memory behind a result of `hash_strings`, by which it and its views are known as hashes.
+
+    The result itself is a plain array, since other libraries treat a subclass differently.
+    """
+
+
+def as_hashes(keys: Array) -> Array:
+    owner = _Hashes(keys.shape, np.int64)
+    owner[...] = keys
+    return owner.view(np.ndarray)
+
+
+def are_hashes(value: object) -> bool:
+    while type(value) is np.ndarray:
+        value = value.base
+    return type(value) is _Hashes
+
+
 def read(
-    value: Any, key_type: str, padding_key: int | None = None, name: str = "keys"
+    value: Any, table: BaseTable | None, padding_key: int | None, use: Use
 ) -> tuple[Array, Texts | None]:
     """Return the ids' keys, in the shape given, and their texts if the table stores those."""
+    key_type = "int64" if table is None else table._key_type
     if type(value) is not np.ndarray or value.dtype.kind != "i":
         if type(value) is Ids:
             return value.keys, value.texts
-        if (found := texts_of(name, value)) is not None:
+        if (found := texts_of("keys", value)) is not None:
             texts, shape = found
             return texts.keys(key_type).reshape(shape), texts if key_type == "text" else None
     keys = _arrays.keys(value)
-    if key_type == "text":
-        check_hashes(name, keys, padding_key)
-        # `hash_strings` gives int64, so an id from 2**63 up is a plain number too.
-        if keys is not value and keys.size and keys.min() < 0:
-            given = _arrays.as_array(name, value)
-            if given.dtype.kind != "i" and (largest := given.max()) >= 2**63:
-                _refuse_number(name, int(largest))
+    if key_type == "text" and table is not None and use != "hint" and not are_hashes(value):
+        check_hashes(table, keys, padding_key, use)
     return keys, None
 
 
@@ -81,20 +100,35 @@ def _is_text(item: object) -> bool:
     )
 
 
-def check_hashes(name: str, keys: Array, padding_key: int | None) -> None:
-    """Raise if a text table's keys are plain numbers, which would miss rows such as "7"."""
-    if not keys.size or (not -SMALL < (first := keys.item(0)) < SMALL and first != padding_key):
-        return
+def check_hashes(table: BaseTable, keys: Array, padding_key: int | None, use: Use) -> bool:
+    """Check the integers that a text table was given. Return whether they proved to be hashes.
+
+    An id such as 1234567890123456789 looks like a hash, but only a hash can have a row. So one key
+    with a row vouches for the rest. Without one, a write is refused, and so is a read that would
+    miss a row, or that has only numbers such as positions in a vocabulary.
+    """
     keys = keys.ravel() if padding_key is None else keys[keys != padding_key]
-    if len(keys) and keys.min() > -SMALL and keys.max() < SMALL:
-        _refuse_number(name, keys[0])
+    keys, start = keys.astype(np.int64, copy=False), 0
+    if not keys.size:
+        return False
+    while start < keys.size:  # Each probe may read the SSD, so the first ones are few.
+        end = 16 * start + 1
+        if table.contains(Ids(keys[start:end])).any():
+            return True
+        start = end
+    if use == "write" or (keys.min() > -(2**32) and keys.max() < 2**32):
+        _refuse_number(table, keys[0])
+    digits = np.concatenate([keys.astype("S"), keys[keys < 0].view(np.uint64).astype("S")])
+    if len(missed := digits[table.contains(digits)]):
+        _refuse_number(table, int(missed[0]))
+    return False
 
 
-def _refuse_number(name: str, number: int) -> NoReturn:
+def _refuse_number(table: BaseTable, number: int) -> NoReturn:
     raise ValueError(
-        f"{name} holds plain numbers, such as {number}, but the table has text keys, so "
-        f"they would miss the row '{number}'; pass the ids as strings, as with "
-        "ids.astype(str). An integer stands only for a key from embtier.hash_strings"
+        f"table '{table.name}' has text keys, so plain numbers such as {number} would miss the row "
+        f"'{number}'; pass the ids as strings, as with ids.astype(str). Integers count as hashes "
+        "only if one of them has a row, or in the array that embtier.hash_strings returns"
     )
 
 

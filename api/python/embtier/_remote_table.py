@@ -162,7 +162,7 @@ class RemoteTable(BaseTable):
         padding_key: Key | None = None,
         max_norm: float | None = None,
     ) -> Any:
-        b = Batch(keys, self._key_type, padding_key)
+        b = Batch(keys, self, padding_key)
         return self._look_up(b, missing, out, found, max_norm)
 
     def lookup_pooled(
@@ -178,7 +178,7 @@ class RemoteTable(BaseTable):
         padding_key: Key | None = None,
         max_norm: float | None = None,
     ) -> Any:
-        b = Batch.of_bags(keys, offsets, combiner, weights, self._key_type, padding_key)
+        b = Batch.of_bags(keys, offsets, combiner, weights, self, padding_key)
         return self._look_up(b, missing, out, found, max_norm)
 
     def _apply(self, b: Batch) -> None:
@@ -190,7 +190,7 @@ class RemoteTable(BaseTable):
         return out
 
     def prefetch(self, keys: ArrayLike) -> None:
-        self._call_on(_c.prefetch_many, Batch(keys, self._key_type))
+        self._call_on(_c.prefetch_many, Batch(keys, self, use="hint"))
 
     def _shares(self, b: Batch) -> tuple[Array, list[Array]]:
         """Return the flat keys, and the positions of each server's, in order."""
@@ -211,10 +211,10 @@ class RemoteTable(BaseTable):
         return zip(shares, self._servers.write(commands), strict=True)
 
     def upsert(self, keys: ArrayLike, rows: ArrayLike) -> None:
-        self._set_rows("EMB.UPSERT", Batch(keys, self._key_type), rows)
+        self._set_rows("EMB.UPSERT", Batch(keys, self, use="write"), rows)
 
     def insert(self, keys: ArrayLike, rows: ArrayLike, *, found: Any = None) -> int:
-        b = Batch(keys, self._key_type)
+        b = Batch(keys, self, use="write")
         if found is None:
             return sum(int(count) for _, count in self._set_rows("EMB.INSERT", b, rows))
         b.set_found(found)
@@ -225,12 +225,12 @@ class RemoteTable(BaseTable):
         return total
 
     def remove(self, keys: ArrayLike) -> int:
-        flat, shares = self._shares(Batch(keys, self._key_type))
+        flat, shares = self._shares(Batch(keys, self))
         commands = [["EMB.REMOVE", *self._words(flat[x])] for x in shares]
         return int(sum(self._servers.write(commands)))
 
     def contains(self, keys: ArrayLike) -> Array:
-        b = Batch(keys, self._key_type)
+        b = Batch(keys, self)
         flat, shares = self._shares(b)
         replies = self._servers.read([[["EMB.CONTAINS", *self._words(flat[x])]] for x in shares])
         present = np.empty(len(flat), np.bool_)

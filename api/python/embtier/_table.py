@@ -82,7 +82,7 @@ class Table(BaseTable):
     and gradients have the keys' shape + (dim,).
 
     An int64 table reads a string of digits as that number, and hashes any other string. A text
-    table hashes every string and stores it, and takes an integer as a key from `hash_strings`.
+    table hashes every string and stores it, and also takes the keys from `hash_strings`.
     """
 
     __slots__ = ("__weakref__", "_call", "_definition", "_pointer", "_store")
@@ -217,7 +217,7 @@ class Table(BaseTable):
         padding_key: a key that always reads as zeros.
         max_norm: a row with a larger L2 norm is scaled down to it. The stored row does not change.
         """
-        b = Batch(keys, self._key_type, padding_key)
+        b = Batch(keys, self, padding_key)
         b.set_lookup_options(missing, max_norm)
         b.set_found(found)
         out = b.set_output(self, out)
@@ -273,7 +273,7 @@ class Table(BaseTable):
         "sum" is Σ w·row; "mean" divides that by Σw, and "sqrtn" by √Σw². An empty bag, or a divisor
         of 0, yields zeros. The other arguments are those of `lookup`.
         """
-        b = Batch.of_bags(keys, offsets, combiner, weights, self._key_type, padding_key)
+        b = Batch.of_bags(keys, offsets, combiner, weights, self, padding_key)
         b.set_lookup_options(missing, max_norm)
         b.set_found(found)
         out = b.set_output(self, out)
@@ -369,20 +369,20 @@ class Table(BaseTable):
 
     def remove(self, keys: ArrayLike) -> int:
         """Remove the keys that are present, and return how many there were."""
-        b, count = Batch(keys, self._key_type), c_size_t()
+        b, count = Batch(keys, self), c_size_t()
         self._call(_c.remove, self._pointer, b.keys, b.key_count, byref(count), b.options_address)
         return count.value
 
     def contains(self, keys: ArrayLike) -> Array:
         """Return whether each key is present. Only an uncached packed key costs an SSD read."""
-        b = Batch(keys, self._key_type)
+        b = Batch(keys, self)
         out = np.empty(b.key_shape, np.bool_)
         self._call(_c.contains, self._pointer, b.keys, b.key_count, address(out), b.options_address)
         return out
 
     def prefetch(self, keys: ArrayLike) -> None:
         """Start bringing these rows into memory, and return at once. It changes no result."""
-        b = Batch(keys, self._key_type)
+        b = Batch(keys, self, use="hint")
         self._call(_c.prefetch, self._pointer, b.keys, b.key_count, b.options_address)
 
     def scan(
@@ -407,7 +407,7 @@ class Table(BaseTable):
         """Return scanned rows with their texts, without any that another thread has removed."""
         unnamed = c_size_t()
         texts = self._texts(keys, byref(unnamed)).strings()
-        present = self.contains(keys) if unnamed.value else slice(None)
+        present = self.contains(Ids(keys)) if unnamed.value else slice(None)
         return texts[present], rows[present]
 
     def _scan_keys(
@@ -521,7 +521,7 @@ class Table(BaseTable):
         return self._row_dtype, self._dim
 
     def _batch_of_rows(self, keys: ArrayLike, rows: ArrayLike, state: bool, stored: bool) -> Batch:
-        b = Batch(keys, self._key_type)
+        b = Batch(keys, self, use="write")
         if _values.flag("state", state):
             record = self.state_dtype(stored=stored)
             if not isinstance(rows, np.ndarray) or rows.dtype.names != record.names:

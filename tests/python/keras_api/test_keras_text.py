@@ -91,6 +91,18 @@ def test_the_texts_of_accumulated_gradients_are_saved_too(store, tmp_path):
     assert loaded.layers[1].table.export()[0].tolist() == list("abcde")
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function])
+def test_integers_train_a_text_table_only_once_they_have_proved_to_be_hashes(store, wrap):
+    layer, hashes = Embedding(text_table(store)), embtier.hash_strings(["a", "b"])
+    with pytest.raises((ValueError, tf.errors.OpError), match="plain numbers"):
+        wrap(step)(layer, tf.constant([1234567890123456789]))
+    layer.table.upsert(["a"], np.ones((1, DIM)))
+    for key in hashes:
+        gradient = wrap(step)(layer, tf.constant([key]))
+        keras.optimizers.SGD().apply(gradient, layer.trainable_weights)
+    assert len(layer.table) == 2 and "b" in layer.table
+
+
 def test_ids_that_would_miss_their_rows_raise(store):
     with pytest.raises((ValueError, tf.errors.OpError), match="plain numbers"):
         Embedding(text_table(store))(tf.constant([7]))

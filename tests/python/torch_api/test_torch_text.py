@@ -146,6 +146,19 @@ def test_what_would_miss_or_lose_texts_raises(store):
         EmbeddingBagCollection({"a": layer.table, "b": store.create_table("b", 1)}, padding_idx="0")
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: torch.compile(f, backend="aot_eager")])
+def test_a_tensor_trains_a_text_table_only_once_it_has_proved_to_hold_hashes(store, wrap):
+    layer = Embedding(text_table(store))
+    call, optimizer = wrap(layer), Optimizer(layer)
+    with pytest.raises(ValueError, match="plain numbers"):
+        call(torch.tensor([1234567890123456789])).sum().backward()
+    hashes = embtier.hash_strings(["a", "b"])
+    for model, ids in (layer, hashes[:1]), *((call, torch.tensor([key])) for key in hashes):
+        model(ids).sum().backward()
+        optimizer.step()
+    assert len(layer.table) == 2 and layer.table.contains(["a", "b"]).all()
+
+
 def trained(store, **options):
     layer = Embedding(text_table(store, **options))
     layer(WORDS).sin().sum().backward()

@@ -49,6 +49,8 @@ class TrainedTable:
     conflict: str | None = None
     # The layers of other models that convert or load_model has put on the same table.
     rivals: weakref.WeakSet[TrainedTable] = field(default_factory=weakref.WeakSet)
+    # Whether the integers that a text table gets have proved to be hashes.
+    gets_hashes: bool = False
 
     def displace_rivals(self) -> None:
         """Tell the other models on the table that this one has changed its rows."""

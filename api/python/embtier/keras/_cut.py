@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from .. import UnsupportedError
 from .._bundle_writer import Lookup
-from .._ids import SMALL
 from ._graph import Tensor
 
 current_cut: ContextVar[Cut | None] = ContextVar("current_cut", default=None)
@@ -45,14 +44,12 @@ class Cut:
         return rows
 
     def strings_differ(self, strings: Tensor, key: int) -> Tensor:
-        if key in self._paddings:
-            return strings != self._paddings[key]
-        if abs(key) >= SMALL:
+        if key not in self._paddings:
             raise UnsupportedError(
                 f"a layer on strings has the padding_idx {key}, but a SavedModel cannot hash them; "
                 "give the layer the padding string itself"
             )
-        return tf.ones_like(strings, tf.bool)
+        return strings != self._paddings[key]
 
 
 def differ(keys: Tensor, key: int) -> Tensor:

@@ -19,7 +19,7 @@ import tensorflow as tf
 from .. import RemoteTable, _c, _values, hash_strings
 from .._arrays import Array
 from .._batch import Combiner
-from .._ids import Ids
+from .._ids import Ids, check_hashes
 from .._texts import Texts
 from . import _config
 from ._anchor import (
@@ -170,10 +170,11 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
 
     def _noting_texts(self, keys: Tensor, ids: Tensor) -> Tensor:
         """Return a gradient's keys. Computing them leaves the ids of a text table for the step."""
-        if ids.dtype != tf.string or self.table.key_type != "text":
+        if self.table.key_type != "text":
             return keys
         run = run_anywhere if isinstance(self.table, RemoteTable) else run_on_copies
-        return tf.ensure_shape(run(_NoteTexts(self._trained), [keys, ids], tf.int64), keys.shape)
+        note = _NoteTexts(self._trained, self._padding_key)
+        return tf.ensure_shape(run(note, [keys, ids], tf.int64), keys.shape)
 
     def _lookup(self, keys: Tensor, ids: Tensor) -> Tensor:
         """Return a differentiable float32 row for each key of a vector. They come from `ids`."""
@@ -381,9 +382,14 @@ class _Prefetch:
 @dataclass
 class _NoteTexts:
     trained: TrainedTable
+    padding_key: int | None
 
-    def __call__(self, keys: Array, strings: Array) -> Array:
-        self.trained.texts.update(strings.tolist())
+    def __call__(self, keys: Array, ids: Array) -> Array:
+        trained = self.trained
+        if ids.dtype.kind in "OS":
+            trained.texts.update(ids.tolist())
+        elif not trained.gets_hashes:
+            trained.gets_hashes = check_hashes(trained.table, keys, self.padding_key, "write")
         return keys
 
 

@@ -73,17 +73,17 @@ class Layout:
                 np.frombuffer(bytes(_c.Feature(FEATURE_BYTES, table._pointer)), np.int64)
             )
         self.features, self.options = np.stack(features), np.stack(options)
-        # The features whose keys a lookup checks to be hashes.
+        # The features of text tables, until their integers have proved to be hashes.
         self.text_features = [i for i, table in enumerate(tables) if table.key_type == "text"]
-        self.is_checked_on_gpu = False
         self.numbers = np.arange(len(tables))
         self.option_bytes = self.numbers * sizeof(_c.CallOptions)
 
-    def check_hashes(self, feature: int, keys: Tensor, texts: FeatureTexts) -> None:
+    def check_hashes(self, feature: int, keys: Tensor, texts: FeatureTexts, use: _ids.Use) -> None:
         """Raise if a feature of a text table was given plain numbers, and not strings or hashes."""
-        if texts is None or texts[feature] is None:
-            name = f"the input of '{self.tables[feature].name}'"
-            _ids.check_hashes(name, keys.cpu().numpy(), self.padding_key)
+        if (texts is None or texts[feature] is None) and _ids.check_hashes(
+            self.tables[feature], keys.cpu().numpy(), self.padding_key, use
+        ):
+            self.text_features = [i for i in self.text_features if i != feature]
 
     def call(self, function: Any, features: int | bytes, count: int, *results: object) -> None:
         self.store._call_features(function, features, count, *results)
@@ -161,19 +161,13 @@ class Batch:
         self.features[:, ROWS_OUT] = self.layout.column_bytes + rows.data_ptr()
         return rows
 
-    def _check_hashes(self, texts: FeatureTexts) -> None:
-        """Check the keys of text tables. A GPU's are read only once, since that waits for it."""
-        layout = self.layout
-        if self.on_gpu and layout.is_checked_on_gpu:
-            return
-        for i in layout.text_features:
-            start, count = self.starts[i], self.features[i, KEY_COUNT]
-            layout.check_hashes(i, self.keys[start : start + count], texts)
-        layout.is_checked_on_gpu |= self.on_gpu
+    def check_hashes(self, feature: int, texts: FeatureTexts, use: _ids.Use) -> None:
+        start, count = self.starts[feature], self.features[feature, KEY_COUNT]
+        self.layout.check_hashes(feature, self.keys[start : start + count], texts, use)
 
     def lookup(self, texts: FeatureTexts = None) -> Tensor:
-        if self.layout.text_features:
-            self._check_hashes(texts)
+        for feature in self.layout.text_features:
+            self.check_hashes(feature, texts, "read")
         rows = self.new_rows()
         self._call(_c.lookup_many)
         return rows

@@ -75,7 +75,9 @@ def read_ids(name: str, ids: Any, key_type: str) -> tuple[Tensor, Texts | None]:
         return ids._array(), None
     _check_readable(name, ids)
     if (found := _ids.texts_of(name, ids)) is None:
-        return torch.tensor(_arrays.keys(ids), dtype=torch.int64, device="cpu"), None
+        keys = torch.tensor(_arrays.keys(ids), dtype=torch.int64, device="cpu")
+        # An empty list of texts says that the keys need no check.
+        return keys, Texts.of([]) if key_type == "text" and _ids.are_hashes(ids) else None
     texts, shape = found
     keys = torch.from_numpy(texts.keys(key_type).reshape(shape))
     return keys, texts if key_type == "text" else None

@@ -240,6 +240,9 @@ class Layer(torch.nn.Module):
         """Keep a backward pass's gradients for the step, for the tables that want them."""
         anchors, wanted = self._anchors(), self._reached(wanted)
         backward_pass = _compat.current_backward_pass()
+        for feature in self._layout.text_features:
+            if wanted[self._table_numbers[feature]]:
+                gradients.batch.check_hashes(feature, texts, "write")
         for feature, number in enumerate(self._table_numbers):
             if wanted[number]:
                 pending = self._pending_gradients[number]

@@ -96,6 +96,7 @@ class Shard(PendingGradient):
     def batch(self, keys: Tensor, max_norm: float | None = None) -> Batch:
         if max_norm not in self._layouts:
             self._layouts[max_norm] = Layout([self.table], ["sum"], None, max_norm)
+            self._layouts[max_norm].text_features = []  # The rank that sent the keys checked them.
         if keys.device.index != self.table.store.gpu_device:
             keys = keys.cpu()
         return Batch(self._layouts[max_norm], keys, None, None, len(keys), None)

@@ -87,8 +87,9 @@ class Sharded(Layer):
             )
         self._check_usable(self._anchors())
         features = self._split(keys, offsets, weights, bags, feature_order)
+        # This rank sees only its own rows, and so cannot tell that a read would miss none.
         for i in self._layout.text_features:
-            self._layout.check_hashes(i, features[i][0], texts)
+            self._layout.check_hashes(i, features[i][0], texts, "write")
         joined = self._by_table(features)
         routes = self._routes(joined)
         by_table = [[texts[i] for i in own] if texts else [] for own in self._features_of]
