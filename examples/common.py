@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 import torch
+from flags import parse_flags
 from torch import Tensor, nn
 
 import embtier
@@ -111,7 +112,7 @@ def train_click_model(
     parser.add_argument("file", help="lines of a label, 13 integers and 26 ids, split by tabs")
     parser.add_argument("--dram", type=embtier.parse_size, default="64MiB", help="for cached rows")
     parser.add_argument("--export", metavar="DIR", help="write the trained model as a bundle")
-    arguments = parser.parse_args()
+    arguments = parse_flags(parser)
 
     torch.manual_seed(1)
     with tempfile.TemporaryDirectory() as path, embtier.open(path, dram=arguments.dram) as store:

@@ -35,7 +35,14 @@ struct flags flags_parse(int argc, char **argv)
     };
     struct flags flags = {.dir = ".", .impressions = 400000};
     char *end;
-    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
+    bool is_given[sizeof options / sizeof *options] = {false};
+    for (int option, at = -1; (option = getopt_long(argc, argv, "h", options, &at)) != -1;
+         at = -1) {
+        if (at >= 0 && options[at].has_arg && is_given[at]) {
+            fprintf(stderr, "demo: --%s is given twice; give it once\n", options[at].name);
+            usage_error(NULL);
+        }
+        if (at >= 0) is_given[at] = true;
         switch (option) {
         case 'm':
             if (embtier_parse_size(optarg, &flags.dram_bytes) != EMBTIER_OK)

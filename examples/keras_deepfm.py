@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from flags import parse_flags
 from keras import ops
 
 import embtier.keras
@@ -49,7 +50,7 @@ def main() -> None:
     parser.add_argument("file", help="lines of a label, 13 integers and 26 ids, split by tabs")
     parser.add_argument("--dram", type=embtier.parse_size, default="64MiB", help="for cached rows")
     parser.add_argument("--export", metavar="DIR", help="write the trained model as a bundle")
-    arguments = parser.parse_args()
+    arguments = parse_flags(parser)
 
     keras.utils.set_random_seed(1)
     with tempfile.TemporaryDirectory() as path, embtier.open(path, dram=arguments.dram) as store:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from flags import parse_flags
 
 import embtier
 import embtier.torch
@@ -57,7 +58,7 @@ def main() -> None:
     parser.add_argument("--rows-per-head", type=int, default=100_000)
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--dram", default="8MiB", help="the table's cache")
-    options = parser.parse_args()
+    options = parse_flags(parser)
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
 

@@ -12,6 +12,7 @@ from itertools import islice
 import torch
 import torch.distributed as dist
 from common import COUNTS, FIELDS, auc, read_criteo
+from flags import parse_flags
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -84,7 +85,7 @@ def main() -> None:
     parser.add_argument("file", help="lines of a label, 13 integers and 26 ids, split by tabs")
     parser.add_argument("--checkpoints", required=True, help="a directory for all ranks' stores")
     parser.add_argument("--dram", type=embtier.parse_size, default="64MiB", help="for each rank")
-    arguments = parser.parse_args()
+    arguments = parse_flags(parser)
     if not dist.is_torchelastic_launched():
         parser.error("start this with torchrun, as --help shows")
     dist.init_process_group("gloo")

@@ -12,6 +12,7 @@ import tempfile
 
 import torch
 from common import BadInput, auc, read_ratings
+from flags import parse_flags
 from torch import Tensor, nn
 
 import embtier
@@ -71,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", help="lines of user::movie::rating::time")
     parser.add_argument("--checkpoints", metavar="DIR", help="by default, a temporary directory")
-    arguments = parser.parse_args()
+    arguments = parse_flags(parser)
     with tempfile.TemporaryDirectory() as scratch:
         train(arguments.file, embtier.torch.Checkpoints(arguments.checkpoints or scratch, keep=2))
 

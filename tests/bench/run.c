@@ -8,7 +8,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define SMALL "tierbench run --keys 1000 --zipf 1 --batches 5 --dim 4 --batch 64 --dram 8MiB"
+#define DRAWN "tierbench run --keys 1000 --zipf 1 "
+#define SMALL DRAWN "--batches 5 --dim 4 --batch 64 --dram 8MiB"
 
 TestSuite(run, .init = sandbox_enter, .fini = sandbox_leave);
 
@@ -123,7 +124,7 @@ Test(run, a_users_directory_is_left_as_it_was)
 Test(run, ctrl_c_removes_the_scratch_store)
 {
     int status;
-    pid_t child = start("exec " SMALL " --batches 1G --mode train");
+    pid_t child = start("exec " DRAWN "--dim 4 --batch 64 --dram 8MiB --batches 1G --mode train");
     for (int tries = 0; tries < 1000 && run("ls tierbench-*/*")->status != 0; tries++)
         usleep(10000);
     kill(child, SIGINT);
@@ -134,11 +135,12 @@ Test(run, ctrl_c_removes_the_scratch_store)
 
 Test(run, each_kind_of_pmem_is_a_tier_that_starts_cold)
 {
-    const char *const kinds[] = {"memkind", "libpmem", "libpmem --pmem-path . --dram 0"};
+    const char *const kinds[] = {"memkind --dram 1MiB", "libpmem --dram 1MiB",
+                                 "libpmem --pmem-path . --dram 0"};
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++) {
         const json_t *report =
             json_of(run("tierbench run --keys 20K --zipf 0.8 --dim 64 --batch 500 "
-                        "--dram 1MiB --pmem 8MiB --json --pmem-kind %s",
+                        "--pmem 8MiB --json --pmem-kind %s",
                         kinds[i]));
         const json_t *tiers = json_object_get(report, "tiers"),
                      *pmem = json_object_get(tiers, "pmem");
@@ -165,7 +167,8 @@ Test(run, bad_flags_are_named_before_any_work)
         {"--keys 99999999999999999999999", "--keys takes a whole number"},
         {"--zipf -1", "--zipf must be at least 0"},
         {"--zipf nan", "--zipf takes a number"},
-        {"--dram 512", "the least is 1.0 MiB"},
+        {"--dim 16", "--dim is given twice"},
+        {"--policy lru --policy=lfu", "--policy is given twice"},
         {"--dram lots", "lots"},
         {"--dram", "--dram needs a value"},
         {"--policy fifo", "one of lfu, lru, timestamp"},
@@ -173,12 +176,14 @@ Test(run, bad_flags_are_named_before_any_work)
         {"--pmem 512", "the least is 1.0 MiB"},
         {"--pmem-kind libpmem", "need --pmem SIZE"},
         {"--trace ids.txt", "with --trace, leave them out"},
-        {"--columns 1", "need --trace"},
-        {"--batch 16M --dim 1024", "lower --batch or --dim"}};
+        {"--columns 1", "need --trace"}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
         expect_error(run(SMALL " %s", cases[i][0]), 2, cases[i][1]);
     expect_error(run("tierbench run --keys 9 --zipf 1 --batch 4"), 2, "--dim D --dram SIZE");
     expect_error(run("tierbench run --dim 4 --batch 4 --dram 8M"), 2, "give a workload");
-    expect_error(run(SMALL " --keys 1e12 --dim 16384"), 1, "free; lower --keys");
+    expect_error(run(DRAWN "--dim 4 --batch 64 --dram 512"), 2, "the least is 1.0 MiB");
+    expect_error(run(DRAWN "--dim 1024 --batch 16M --dram 8M"), 2, "lower --batch or --dim");
+    expect_error(run("tierbench run --keys 1e12 --zipf 1 --dim 16384 --batch 64 --dram 8M"), 1,
+                 "free; lower --keys");
     cr_expect_str_empty(run("ls -A")->out);
 }

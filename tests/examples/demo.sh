@@ -103,7 +103,9 @@ bad_input)
     : >empty && refuses empty "no impressions"
     refuses absent "absent: No such file"
     refuses stores "stores: Is a directory"
-    run 1 --dir absent plain && says "cannot make a directory in absent"
+    run 2 --dir other plain && says "is given twice"
+    ! "$demo" --dir absent plain >out 2>&1 || fail "it ran without its directory"
+    says "cannot make a directory in absent"
     for flag in --dram=lots --dram=1KiB --impressions=-1 --unknown; do run 2 $flag; done
     ;;
 interrupt)

@@ -140,7 +140,9 @@ Test(plans, no_listed_size_is_cheaper_than_the_one_that_plan_finds)
 {
     static const char *const cases[][2] = {
         {ZIPF "--target-hit-rate 0.3 --mode train", "1MiB,8MiB,11MiB,13MiB"},
-        {ZIPF "--target-hit-rate 0.3 --mode train --batches 20", "2MiB,13MiB"},
+        {"--keys 40K --zipf 0.9 --batches 20 --dim 64 --batch 512 --target-hit-rate 0.3 --mode "
+         "train",
+         "2MiB,13MiB"},
         {ZIPF "--target-hit-rate 0.3 --pmem 0,128GiB", "2MiB"},
         {"--keys 1M --zipf 0.9 --dim 4096 --batch 4096 --batches 30 --target-ids-per-s 1K",
          "1MiB"}};
@@ -149,8 +151,10 @@ Test(plans, no_listed_size_is_cheaper_than_the_one_that_plan_finds)
             real_of(json_object_get(json_of(run(PLAN "%s --policy lfu --json", cases[i][0])),
                                     "recommendation"),
                     "cost");
-        const json_t *listed = json_of(
-            run(PLAN "%s --policy lfu --pmem 0 --dram %s --json", cases[i][0], cases[i][1]));
+        const char *pmem = strstr(cases[i][0], "--pmem");
+        int without_pmem = pmem ? (int)(pmem - cases[i][0]) : (int)strlen(cases[i][0]);
+        const json_t *listed = json_of(run(PLAN "%.*s --policy lfu --pmem 0 --dram %s --json",
+                                           without_pmem, cases[i][0], cases[i][1]));
         cr_expect_leq(found, 1.001 * real_of(json_object_get(listed, "recommendation"), "cost"),
                       "%s", cases[i][0]);
     }

@@ -177,11 +177,16 @@ char **cli_parse(const struct cli_usage *usage, int argc, char **argv)
         options[i + 2] = (struct option){usage->flags[i].name, has_arg, NULL, FIRST_FLAG + i};
     }
 
+    bool is_given[CLI_MAX_FLAGS] = {false};
     for (int code, at = -1; (code = getopt_long(argc, argv, ":h", options, &at)) != -1; at = -1) {
         if (at >= 0 && options[at].name) refuse_prefix(argv, options[at].name);
         if (code >= FIRST_FLAG && usage->flags) {
             const struct cli_flag *flag = &usage->flags[code - FIRST_FLAG];
             set_flag(flag, optarg ? optarg : "");
+            if (is_given[code - FIRST_FLAG] && flag->argument && !flag->texts)
+                cli_usage_error("--%s is given twice; give it once, with the value that you mean",
+                                flag->name);
+            is_given[code - FIRST_FLAG] = true;
             while (flag->takes_several && optind < argc &&
                    (*argv[optind] != '-' || !argv[optind][1]))
                 set_flag(flag, argv[optind++]);

@@ -20,6 +20,7 @@ from served import ROOT, Server, until
 
 import embtier.keras
 
+sys.path.append(str(ROOT / "examples"))
 example = runpy.run_path(ROOT / "examples/keras_deepfm.py")
 BATCH, STEPS = 64, 96  # The lines after these batches are held out.
 

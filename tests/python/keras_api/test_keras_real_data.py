@@ -12,6 +12,7 @@ from keras_twins import ROOT
 
 import embtier
 
+sys.path.append(str(ROOT / "examples"))
 example = runpy.run_path(ROOT / "examples/keras_deepfm.py")
 
 

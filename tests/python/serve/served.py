@@ -88,7 +88,8 @@ class Disk:
 class Server:
     def __init__(self, store, flags, log, environment):
         self.log = log
-        command = [PROGRAM, "serve", store, "--port", 0, "--metrics-port", 0, "--json", *flags]
+        command = [PROGRAM, "serve", store, "--json", *flags]
+        command += [f"{port}=0" for port in ("--port", "--metrics-port") if port not in flags]
         with log.open("w") as errors:
             self.process = subprocess.Popen(
                 list(map(str, command)),

@@ -249,7 +249,8 @@ def test_a_password_file_may_be_saved_in_any_way(serve, path, tmp_path, saved):
 
 def test_what_cannot_be_served_is_refused_with_its_cause(serve, path, tmp_path):
     def refusal(*flags, store=path):
-        command = [PROGRAM, "serve", store, "--port", "0", *map(str, flags)]
+        command = [PROGRAM, "serve", store, *map(str, flags)]
+        command += ["--port=0"] * ("--port" not in flags)
         done = subprocess.run(command, capture_output=True, text=True, timeout=60)
         return f"{done.returncode} {done.stderr}"
 
