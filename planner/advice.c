@@ -1,19 +1,18 @@
 /* Chooses the sizes to simulate, and searches among them for the one to recommend. */
-#include "number_text.h"
 #include "plan.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
-#define MAX_HOST_BYTES (4000 * GIB)
-
 /* With no target, the recommendation may be this far below the best hit rate. */
 #define TOLERATED_HIT_RATE 0.01
 /* Hit rates that differ by less than this are a tie, which the earlier policy wins. */
 #define SAME_HIT_RATE 0.002
+/* Prices are a tie if they differ by less than this share of the memory's and the SSD's cost. */
+#define SAME_COST 0.001
 
-enum { FINENESS = 16, THIN_ROWS = 256 };
+enum { FINENESS = 16 };
 
 /* Rounds bytes up to a power of two that is a valid DRAM size with that much PMEM: at least 1/256
  * of the PMEM, and within MAX_HOST_BYTES in total. */
@@ -25,17 +24,17 @@ static uint64_t round_up_dram(uint64_t bytes, uint64_t pmem_bytes)
     return rounded;
 }
 
-/* Lists powers of two, up to one that caches every id of the workload. Training also tries a size
- * that caches the whole table, because that ends evictions and their wear on the SSD. */
+/* Lists powers of two, from a small part of the workload's ids up to a size that caches every row.
+ * If there are too many, it leaves some out at even steps. */
 static void default_dram_sizes(const struct plan *plan, struct size_list *dram)
 {
-    uint64_t top = round_up_dram(plan_dram_for_all(plan, false), 0);
-    uint64_t whole =
-        plan->options.run.trains ? round_up_dram(plan_dram_for_all(plan, true), 0) : top;
-    for (uint64_t bytes = MAX(top >> (MAX_DEFAULT_SIZES - 1 - (whole > top)), MIB); bytes <= top;
-         bytes *= 2)
-        dram->bytes[dram->count++] = bytes;
-    if (whole > top) dram->bytes[dram->count++] = whole;
+    uint64_t seen = round_up_dram(plan_dram_for_all(plan, false), 0);
+    uint64_t whole = round_up_dram(plan_dram_for_all(plan, true), 0);
+    uint64_t least = MAX(seen >> (MAX_DEFAULT_SIZES - 1 - (whole > seen)), MIB);
+    size_t doublings = (size_t)ilogb((double)whole / (double)least);
+    dram->count = MIN(doublings + 1, MAX_DEFAULT_SIZES);
+    for (size_t i = 0; i < dram->count; i++)
+        dram->bytes[i] = least << (i * doublings / MAX(dram->count - 1, 1));
 }
 
 void plan_list_points(struct plan *plan)
@@ -59,13 +58,29 @@ void plan_list_points(struct plan *plan)
     }
 }
 
-struct goal {
-    double hit_rate, ids_per_s;
+/* Simulates points whose sizes and policies are set, and fills in all their predictions. */
+static int predict(struct plan *plan, struct point *points, size_t count)
+{
+    int status = plan_evaluate(plan, points, count);
+    for (size_t i = 0; i < count && status == CLI_OK; i++) {
+        point_settle(plan, &points[i]);
+        point_price(plan, &points[i]);
+    }
+    return status;
+}
+
+/* A search for the cheapest point that reaches the plan's goal under one outlook. */
+struct search {
+    enum outlook outlook;
+    bool has_best;
+    struct point best;
 };
 
-static bool reaches(const struct point *point, struct goal goal)
+bool point_reaches(const struct plan *plan, const struct point *point, enum outlook outlook)
 {
-    return point->hit_rate >= goal.hit_rate && point->ids_per_s >= goal.ids_per_s;
+    const struct steady *steady = &point->steady[outlook];
+    return steady->hit_rate >= plan->goal_hit_rate &&
+           (double)steady->machines * steady->ids_per_s >= (double)plan->options.target_ids_per_s;
 }
 
 static uint64_t all_bytes(const struct point *point)
@@ -73,195 +88,153 @@ static uint64_t all_bytes(const struct point *point)
     return point->gpu_bytes + point->dram_bytes + point->pmem_bytes;
 }
 
-static bool is_better(const struct point *point, const struct point *other)
+/* Returns -1, 0 or 1 if price is below the best point's, ties with it, or is above it. */
+static int compare_price(const struct search *search, double price)
 {
-    if (fabs(point->cost - other->cost) > 0.001 * other->cost) return point->cost < other->cost;
-    if (all_bytes(point) != all_bytes(other)) return all_bytes(point) < all_bytes(other);
-    return point->hit_rate > other->hit_rate + SAME_HIT_RATE;
+    const struct steady *best = &search->best.steady[search->outlook];
+    double tie = SAME_COST * (double)best->machines * search->best.cost;
+    return (price > best->price + tie) - (price < best->price - tie);
 }
 
-static void consider(struct plan *plan, const struct point *point, struct goal goal)
+static bool is_better(const struct search *search, const struct point *point)
 {
-    if (!reaches(point, goal) || (plan->has_best && !is_better(point, &plan->best))) return;
-    plan->best = *point;
-    plan->has_best = true;
+    const struct steady *steady = &point->steady[search->outlook];
+    int order = compare_price(search, steady->price);
+    if (order) return order < 0;
+    if (all_bytes(point) != all_bytes(&search->best))
+        return all_bytes(point) < all_bytes(&search->best);
+    return steady->hit_rate > search->best.steady[search->outlook].hit_rate + SAME_HIT_RATE;
 }
 
-/* A bisection range, from a DRAM size that is too small or too expensive to the best point so
- * far. */
-struct range {
-    uint64_t low;
-    struct point best;
+static void consider(const struct plan *plan, struct search *search, const struct point *point)
+{
+    if (!point_reaches(plan, point, search->outlook)) return;
+    if (!search->has_best || is_better(search, point)) search->best = *point;
+    search->has_best = true;
+}
+
+/* The sizes between two points that differ only in DRAM. */
+struct gap {
+    struct point low, high;
 };
 
-/* Finds the range below a line's best point. A line is the points that differ only in DRAM size.
- * Returns false if none of them reaches the goal. */
-static bool range_of_line(const struct point *line, size_t steps, struct goal goal,
-                          struct range *range_out)
+/* Returns the gap's midpoint: geometric while the gap is wide, and arithmetic after that. */
+static struct point trial_in(const struct gap *gap)
 {
-    const struct point *best = NULL;
-    for (const struct point *point = line; point < line + steps; point++)
-        if (reaches(point, goal) && (!best || is_better(point, best))) best = point;
-    if (!best) return false;
-    uint64_t min = round_up_dram(0, best->pmem_bytes);
-    *range_out = (struct range){best > line ? best[-1].dram_bytes : min / 2, *best};
-    return true;
+    uint64_t low = gap->low.dram_bytes, high = gap->high.dram_bytes;
+    int doublings = ilogb((double)high / (double)low);
+    return (struct point){.gpu_bytes = gap->high.gpu_bytes,
+                          .dram_bytes = doublings > 1 ? low << doublings / 2 : (low + high) / 2,
+                          .pmem_bytes = gap->high.pmem_bytes,
+                          .policy = gap->high.policy};
 }
 
-/* Returns the range's midpoint: geometric while the range is wide, and arithmetic after that. */
-static struct point trial_in(const struct range *range)
+/* Returns whether a size in the gap could be better than the best so far. A larger cache can be the
+ * cheaper, by saving a replica or the SSD's wear. So at best, a size does as well as the high end
+ * with the RAM of the low end. */
+static bool is_promising(const struct plan *plan, const struct search *search,
+                         const struct gap *gap)
 {
-    const struct point *best = &range->best;
-    int doublings = ilogb((double)best->dram_bytes / (double)range->low);
-    return (struct point){.gpu_bytes = best->gpu_bytes,
-                          .dram_bytes = doublings > 1 ? range->low << doublings / 2
-                                                      : (range->low + best->dram_bytes) / 2,
-                          .pmem_bytes = best->pmem_bytes,
-                          .policy = best->policy};
+    const struct point *low = &gap->low, *high = &gap->high;
+    if (!point_reaches(plan, high, search->outlook) ||
+        high->dram_bytes - low->dram_bytes <= MAX(MIB, low->dram_bytes / FINENESS) ||
+        trial_in(gap).dram_bytes < round_up_dram(0, high->pmem_bytes))
+        return false;
+    const struct steady *steady = &high->steady[search->outlook];
+    double saved = ((double)high->ram_bytes - (double)low->ram_bytes) / GIB *
+                   plan->profile.values[PRICE_DRAM] * (double)steady->machines;
+    int order = compare_price(search, steady->price - saved);
+    return order < 0 || (order == 0 && !point_reaches(plan, low, search->outlook));
 }
 
-/* Bisects below the best point of each line, to find a cheaper size between the listed ones. */
-static int refine(struct plan *plan, struct goal goal)
+/* Returns the gap below a listed point. Below the first is a size too small for any store. */
+static struct gap gap_below(const struct plan *plan, size_t index)
 {
-    size_t steps = plan_dram_count(plan);
-    size_t line_count = plan_point_count(plan) / steps, count = 0;
-    struct point *trials = cli_allocate(line_count, sizeof *trials);
-    struct range *ranges = cli_allocate(line_count, sizeof *ranges);
+    const struct point *high = &plan->points[index];
+    if (index % plan_dram_count(plan)) return (struct gap){high[-1], *high};
+    return (struct gap){{.dram_bytes = round_up_dram(0, high->pmem_bytes) / 2,
+                         .ram_bytes = high->ram_bytes - MIN(high->dram_bytes, high->ram_bytes),
+                         .steady = {{.hit_rate = -1}, {.hit_rate = -1}, {.hit_rate = -1}}},
+                        *high};
+}
+
+/* Halves the promising gaps until none is left, to find a cheaper size between the listed ones. */
+static int refine(struct plan *plan, struct search *search)
+{
+    size_t count = plan_point_count(plan);
+    struct gap *gaps = cli_allocate(count, sizeof *gaps);
+    for (size_t i = 0; i < count; i++) gaps[i] = gap_below(plan, i);
     int status = CLI_OK;
-    for (size_t line = 0; line < line_count; line++)
-        count += range_of_line(&plan->points[line * steps], steps, goal, &ranges[count]);
     while (count > 0 && status == CLI_OK) {
+        struct gap *halves = cli_allocate(2 * count, sizeof *halves);
+        struct point *trials = cli_allocate(count, sizeof *trials);
         size_t open = 0;
         for (size_t i = 0; i < count; i++) {
-            uint64_t low = ranges[i].low, high = ranges[i].best.dram_bytes;
-            if (high - low <= MAX(MIB, low / FINENESS)) continue;
-            trials[open] = trial_in(&ranges[i]);
-            /* A size below the minimum only bounds the range, and cannot be simulated. */
-            if (trials[open].dram_bytes >= round_up_dram(0, trials[open].pmem_bytes))
-                ranges[open++] = ranges[i];
+            if (!is_promising(plan, search, &gaps[i])) continue;
+            trials[open] = trial_in(&gaps[i]);
+            gaps[open++] = gaps[i];
         }
-        count = open;
-        status = plan_evaluate(plan, trials, count);
-        for (size_t i = 0; i < count && status == CLI_OK; i++) {
-            consider(plan, &trials[i], goal);
-            if (reaches(&trials[i], goal) && is_better(&trials[i], &ranges[i].best))
-                ranges[i].best = trials[i];
-            else
-                ranges[i].low = trials[i].dram_bytes;
+        status = predict(plan, trials, open);
+        for (size_t i = 0; i < open && status == CLI_OK; i++) {
+            consider(plan, search, &trials[i]);
+            halves[2 * i] = (struct gap){gaps[i].low, trials[i]};
+            halves[2 * i + 1] = (struct gap){trials[i], gaps[i].high};
         }
+        free(trials);
+        free(gaps);
+        gaps = halves;
+        count = 2 * open;
     }
-    free(ranges);
-    free(trials);
+    free(gaps);
     return status;
 }
 
-static const char *speed_remedy(const struct plan *plan, const struct point *fastest, bool can_grow)
+static int find_cheapest(struct plan *plan, struct search *search, enum outlook outlook)
 {
-    const double *values = plan->profile.values;
-    if (fastest->ssd_time_share < 0.5)
-        return "The rest is the CPU's: try more --threads, a larger --batch, or --gpu.";
-    if (values[READ_REQUEST_NS] * values[SSD_READS_PER_S] > 1e9)
-        return "The limit is how fast one caller issues reads (cpu_read_request_ns), so a faster "
-               "SSD would not help. Call from several threads, or cache more of a longer workload.";
-    return can_grow ? "List larger sizes, or plan for a faster SSD with --profile."
-                    : "Those reads are of ids that come for the first time, which no cache saves. "
-                      "Plan for a faster SSD with --profile, or use more ids.";
+    search->outlook = outlook;
+    for (size_t i = 0; i < plan_point_count(plan); i++) consider(plan, search, &plan->points[i]);
+    return search->has_best && plan->options.dram.count == 0 ? refine(plan, search) : CLI_OK;
 }
 
-/* Rounds down, so that the printed value is reachable as a target. */
-static struct cli_number percent_floor_text(double hit_rate)
+struct steady plan_utmost(const struct plan *plan, enum outlook outlook)
 {
-    return percent_text(floor(hit_rate * 1000) / 1000);
+    struct steady most = {0};
+    for (size_t i = 0; i < plan_point_count(plan); i++) {
+        most.hit_rate = fmax(most.hit_rate, plan->points[i].steady[outlook].hit_rate);
+        most.ids_per_s = fmax(most.ids_per_s, plan->points[i].steady[outlook].ids_per_s);
+    }
+    return most;
 }
 
-static void explain_failure(struct plan *plan, struct goal goal,
-                            const struct point *highest_hit_rate, const struct point *fastest)
+static double goal_hit_rate(const struct plan *plan)
 {
-    double max_hit_rate = 1 - plan->sample.total.first_uses / (double)plan->sample.total.uses;
-    bool can_grow = fastest->hit_rate < max_hit_rate - SAME_HIT_RATE;
-    char *advice = plan->advice;
-    if (goal.hit_rate > max_hit_rate)
-        snprintf(advice, SENTENCE_BYTES,
-                 "No size reaches a hit rate of %s: %s of the lookups are an id's first, which "
-                 "misses in any cache, so the most is %s. Lower the target, or use more ids.",
-                 percent_text(goal.hit_rate).text, percent_text(1 - max_hit_rate).text,
-                 percent_floor_text(max_hit_rate).text);
-    else if (goal.hit_rate > highest_hit_rate->hit_rate)
-        snprintf(advice, SENTENCE_BYTES,
-                 "None of these sizes reaches a hit rate of %s; the best is %s. %s of DRAM holds "
-                 "every id, and gives %s. List larger sizes, or leave --dram out.",
-                 percent_text(goal.hit_rate).text,
-                 percent_floor_text(highest_hit_rate->hit_rate).text,
-                 cli_bytes(MIN(plan_dram_for_all(plan, false), MAX_HOST_BYTES)).text,
-                 percent_floor_text(max_hit_rate).text);
-    else if (goal.ids_per_s <= fastest->ids_per_s)
-        snprintf(advice, SENTENCE_BYTES,
-                 "Some of these sizes reach each target, but none reaches both. List larger "
-                 "sizes, or leave --dram out.");
-    else
-        snprintf(advice, SENTENCE_BYTES,
-                 "No size here reaches %s ids a second; the best is %s, with %s of its time "
-                 "spent on the SSD. %s",
-                 rate_text(goal.ids_per_s).text, rate_text(fastest->ids_per_s).text,
-                 percent_text(fastest->ssd_time_share).text, speed_remedy(plan, fastest, can_grow));
-}
-
-static void explain_choice(struct plan *plan, struct goal goal)
-{
-    const struct plan_options *options = &plan->options;
-    const char *among = options->dram.count ? " of these sizes" : "";
-    char hit_rate[64] = "", speed[64] = "";
-    if (options->target_hit_rate)
-        snprintf(hit_rate, sizeof hit_rate, "a hit rate of %s%s", percent_text(goal.hit_rate).text,
-                 options->target_ids_per_s ? " and " : "");
-    if (options->target_ids_per_s)
-        snprintf(speed, sizeof speed, "%s ids a second", rate_text(goal.ids_per_s).text);
-    if (*hit_rate || *speed)
-        snprintf(plan->advice, SENTENCE_BYTES, "This is the cheapest%s that reaches %s%s.", among,
-                 hit_rate, speed);
-    else
-        snprintf(
-            plan->advice, SENTENCE_BYTES,
-            "With no target given, this is the cheapest%s within a point of the best hit rate.",
-            among);
-}
-
-static bool is_thin(const struct point *point)
-{
-    return point->one_in > 1 && point_fewest_rows(point) < THIN_ROWS * point->one_in;
-}
-
-static void warn_if_thin(struct plan *plan)
-{
-    const struct point *largest = plan->has_best && is_thin(&plan->best) ? &plan->best : NULL;
-    for (const struct point *point = plan->points; point < plan->points + plan->size_count; point++)
-        if (is_thin(point) && (!largest || point_fewest_rows(point) > point_fewest_rows(largest)))
-            largest = point;
-    if (largest)
-        plan_warn(plan, "thin",
-                  "The sample has one key in %s, which is too few for a tier of %s rows or less: "
-                  "its hit rate may be off by several points. Plan such sizes on a part of the "
-                  "workload.",
-                  cli_count(largest->one_in).text, cli_count(point_fewest_rows(largest)).text);
+    if (plan->options.target_hit_rate || plan->options.target_ids_per_s)
+        return plan->options.target_hit_rate;
+    /* A short workload hits as often in a small cache as in a large one that it cannot fill. That
+     * does not show that the small one is as good, so the tolerance counts from the high end. */
+    double sure = plan_utmost(plan, OUTLOOK_LOW).hit_rate;
+    double best = plan->wanted_ids ? plan_utmost(plan, OUTLOOK_HIGH).hit_rate : sure;
+    return fmax(fmin(sure, best - TOLERATED_HIT_RATE), 0);
 }
 
 int plan_advise(struct plan *plan)
 {
-    const struct point *points = plan->points, *end = points + plan_point_count(plan);
-    const struct point *highest_hit_rate = points, *fastest = points;
-    for (const struct point *point = points; point < end; point++) {
-        if (point->hit_rate > highest_hit_rate->hit_rate) highest_hit_rate = point;
-        if (point->ids_per_s > fastest->ids_per_s) fastest = point;
-    }
-    struct goal goal = {plan->options.target_hit_rate, (double)plan->options.target_ids_per_s};
-    if (goal.hit_rate == 0 && goal.ids_per_s == 0)
-        goal.hit_rate = highest_hit_rate->hit_rate - TOLERATED_HIT_RATE;
-    for (const struct point *point = points; point < end; point++) consider(plan, point, goal);
-    int status = plan->has_best && plan->options.dram.count == 0 ? refine(plan, goal) : CLI_OK;
-    warn_if_thin(plan);
-    if (plan->has_best)
-        explain_choice(plan, goal);
-    else
-        explain_failure(plan, goal, highest_hit_rate, fastest);
+    int status = predict(plan, plan->points, plan_point_count(plan));
+    if (status != CLI_OK) return status;
+    plan->wanted_ids = plan_wanted_ids(plan);
+    plan->goal_hit_rate = goal_hit_rate(plan);
+    plan->redis = plan_price_redis(plan);
+
+    struct search search = {0};
+    status = find_cheapest(plan, &search, OUTLOOK_LOW);
+    if (status == CLI_OK && !search.has_best) status = find_cheapest(plan, &search, OUTLOOK_SEEN);
+    plan->has_best = search.has_best;
+    plan->outlook = search.has_best ? search.outlook : OUTLOOK_LOW;
+    plan->best = search.best;
+    if (status == CLI_OK && plan->has_best && plan->wanted_ids)
+        status = find_cheapest(plan, &search, OUTLOOK_HIGH);
+    plan->least = search.best;
+    plan->least_price = search.best.steady[search.outlook].price;
+    if (status == CLI_OK) plan_explain(plan);
     return status;
 }

@@ -14,9 +14,9 @@ enum { LETTER_WIDTH = 6, LEGEND_MARGIN = 32 };
 static const struct {
     const char *title;
     struct cli_number (*to_text)(double);
-} charts[CHART_COUNT] = {[CHART_HIT_RATE] = {"Hit rate", percent_text},
-                         [CHART_SPEED] = {"Ids a second", rate_text},
-                         [CHART_COST] = {"Cost", rate_text}};
+} charts[CHART_COUNT] = {[CHART_HIT_RATE] = {"Steady hit rate, at least", percent_text},
+                         [CHART_SPEED] = {"Ids a second, at least", rate_text},
+                         [CHART_COST] = {"Price", rate_text}};
 
 struct axes {
     enum chart chart;
@@ -25,9 +25,10 @@ struct axes {
 
 static double value_of(const struct point *point, enum chart chart)
 {
-    return chart == CHART_HIT_RATE ? point->hit_rate
-           : chart == CHART_SPEED  ? point->ids_per_s
-                                   : point->cost;
+    const struct steady *low = &point->steady[OUTLOOK_LOW];
+    return chart == CHART_HIT_RATE ? low->hit_rate
+           : chart == CHART_SPEED  ? low->ids_per_s
+                                   : low->price;
 }
 
 /* Sizes lie on a log scale. A size of 0 is drawn at half of a store's minimum. */
@@ -123,7 +124,7 @@ void chart_write(FILE *page, const struct plan *plan, enum chart chart, size_t f
     scale_values(&axes, plan);
     fprintf(page,
             "<figure><figcaption>%s</figcaption>\n<svg viewBox=\"0 0 %d %d\" role=\"img\" "
-            "aria-label=\"%s by DRAM size\">\n",
+            "aria-label=\"%s by the size of the cache\">\n",
             charts[chart].title, WIDTH, HEIGHT, charts[chart].title);
     write_axes(page, &axes, points, count);
     int legend_x = LEFT;

@@ -3,6 +3,9 @@
 #include "tensors/value.h"
 
 #include <string.h>
+#include <strings.h>
+
+enum { MAX_CURRENCY_BYTES = 24 };
 
 /* Parses a comma-separated list of sizes, dropping duplicates. NULL text means the single size
  * 0. */
@@ -44,12 +47,37 @@ static void check_sizes(const struct plan_options *options)
                         sizes, MAX_SIZES);
 }
 
+static void check_serving(const struct plan_options *options)
+{
+    if (options->serves && options->run.trains)
+        cli_usage_error("--serve plans replicas that are only looked up; leave out --mode train");
+    if (options->serves && has_tier(&options->gpu))
+        cli_usage_error("'embtier serve' has no GPU cache; leave out --gpu or --serve");
+}
+
+void plan_check_currency(const struct plan *plan)
+{
+    const struct plan_options *options = &plan->options;
+    if (strcasecmp(options->currency, "USD") == 0 || strcmp(options->currency, "$") == 0) return;
+    for (enum figure figure = PRICE_GPU; figure <= PRICE_MACHINE; figure++) {
+        const char *name = figure_infos[figure].name + strlen("price_");
+        if ((figure == PRICE_GPU && !has_tier(&options->gpu)) ||
+            (figure == PRICE_PMEM && !has_tier(&options->pmem)) ||
+            plan->profile.values[figure] != figure_infos[figure].assumed ||
+            (options->prices && strcasestr(options->prices, name)))
+            continue;
+        cli_usage_error("the default price %s=%g is in USD, not in %s; give yours with --prices",
+                        name, figure_infos[figure].assumed, options->currency);
+    }
+}
+
 void plan_parse_flags(struct plan_options *options, int argc, char **argv)
 {
     const char *gpu = NULL, *dram = NULL, *pmem = NULL;
     int policy = 0;
     bool has_policy = false, has_hit_rate = false;
     options->commit_interval_s = 3600;
+    options->currency = "USD";
     const struct cli_flag flags[] = {
         {"dram", "LIST", "sizes such as 1GiB,4GiB (default: up to what holds all ids)",
          .text = &dram},
@@ -57,18 +85,23 @@ void plan_parse_flags(struct plan_options *options, int argc, char **argv)
         {"gpu", "LIST", "likewise", .text = &gpu},
         {"policy", "P", "{list} (default: compare them all)",
          .choices = embtier_names(EMBTIER_LIST_POLICIES), .choice = &policy, .given = &has_policy},
-        {"target-hit-rate", "R", "recommend the cheapest sizes that reach this, such as 0.95",
+        {"target-hit-rate", "R",
+         "recommend the cheapest sizes whose steady state reaches this, such as 0.95",
          .real = &options->target_hit_rate, .given = &has_hit_rate},
         {"target-ids-per-s", "N", "or this, such as 5M; the SSD's wear is then for this rate",
          .count = &options->target_ids_per_s, .min = 1, .max = 1e12},
+        {"serve", NULL, "plan replicas of 'embtier serve' for that rate, with room for a publish",
+         .on = &options->serves},
         {"table-rows", "N", "if the table has more rows than the trace names",
          .count = &options->table_rows, .min = 1, .max = 0x1p40},
         {"commit-every", "S", "seconds between commits in training (default 3600)",
          .real = &options->commit_interval_s, .min = 0.001, .max = 1e9},
         {"profile", "FILE", "the machine, as 'tierbench probe' writes it (default: probe this one)",
          .text = &options->profile_path},
-        {"prices", "LIST", "of a GiB, as in gpu=300,dram=8,pmem=4,ssd=0.15 (the defaults)",
+        {"prices", "LIST",
+         "of a bare machine and of a GiB (machine=2000,gpu=300,dram=8,pmem=4,ssd=0.15)",
          .text = &options->prices},
+        {"currency", "NAME", "that the prices are in (USD)", .text = &options->currency},
         {"html", "FILE", "also write a page with charts", .text = &options->html_path},
         {"verify", NULL, "then run the real engine at the recommended point",
          .on = &options->verifies},
@@ -101,4 +134,7 @@ void plan_parse_flags(struct plan_options *options, int argc, char **argv)
     parse_sizes(&options->pmem, "pmem", pmem);
     if (dram) parse_sizes(&options->dram, "dram", dram);
     check_sizes(options);
+    check_serving(options);
+    if (!*options->currency || strlen(options->currency) > MAX_CURRENCY_BYTES)
+        cli_usage_error("--currency is a name of 1 to %d bytes, such as EUR", MAX_CURRENCY_BYTES);
 }

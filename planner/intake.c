@@ -4,7 +4,6 @@
 #include "sortedness.h"
 #include "tools/workload/workload.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -66,30 +65,6 @@ static void draw_ids(struct plan *plan)
     }
 }
 
-/* Warns if new ids are still arriving at the end, at a rate that moves the hit rate by a percentage
- * point. */
-static void warn_if_short(struct plan *plan)
-{
-    const struct sample *sample = &plan->sample;
-    double first_uses = 0, uses = 0, ids = 0;
-    for (size_t i = sample->interval_count; i-- > 0 && ids < (double)sample->total.ids / 10;) {
-        first_uses += sample->intervals[i].first_uses;
-        uses += (double)sample->intervals[i].uses;
-        ids += (double)sample->intervals[i].ids;
-    }
-    double growth = first_uses / sample->total.first_uses * (double)sample->total.ids / 10 / ids;
-    if (first_uses < 0.01 * uses || growth < 0.02) return;
-    plan_warn(
-        plan, "short",
-        "The workload is too short: distinct ids are still climbing, and at its end %.0f%% of "
-        "a batch's are new. A long run would hit more than this says, and need a larger "
-        "cache to do so. %s",
-        100 * fmin(first_uses / uses, 1),
-        plan->options.run.trace.path
-            ? "Use a longer trace, and give the table's real size with --table-rows."
-            : "Raise --batches.");
-}
-
 int plan_sample_workload(struct plan *plan, FILE *spool)
 {
     const struct plan_options *options = &plan->options;
@@ -100,7 +75,6 @@ int plan_sample_workload(struct plan *plan, FILE *spool)
     else if (read_trace(plan, spool) != CLI_OK)
         return CLI_FAILED;
     if (!sample_finish(&plan->sample)) return cli_fail("out of memory for the sample");
-    warn_if_short(plan);
 
     plan->distinct_ids = (uint64_t)plan->sample.total.first_uses;
     if (options->run.key_count)

@@ -35,6 +35,7 @@ static int make_plan(struct plan *plan, FILE **spool_out)
     if (options->profile_path && profile_read(&plan->profile, options->profile_path) != CLI_OK)
         return CLI_FAILED;
     if (options->prices) profile_set_prices(&plan->profile, options->prices);
+    plan_check_currency(plan);
     if (options->html_path && report_check_page(plan) != CLI_OK) return CLI_FAILED;
     if ((!options->profile_path || options->verifies) && !cli_scratch(options->run.directory))
         return CLI_FAILED;
@@ -45,8 +46,7 @@ static int make_plan(struct plan *plan, FILE **spool_out)
     if (status == CLI_OK && !options->profile_path) status = probe_here(plan);
     if (status != CLI_OK) return status;
     plan_list_points(plan);
-    status = plan_evaluate(plan, plan->points, plan_point_count(plan));
-    return status == CLI_OK ? plan_advise(plan) : status;
+    return plan_advise(plan);
 }
 
 int plan_main(int argc, char **argv)

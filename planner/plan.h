@@ -1,9 +1,10 @@
 /* The capacity planner behind tierbench plan. It owns the sample of the workload, the machine's
  * profile, and the points: the candidate configurations of tier sizes and policy.
  *
- * It runs in four stages. intake.c samples the workload. replay.c simulates each point's caches on
- * the sample. forecast.c turns the simulated traffic into throughput and cost. advice.c picks a
- * point.
+ * It runs in stages. intake.c samples the workload. replay.c simulates each point's caches on the
+ * sample, and forecast.c turns the simulated traffic into throughput and cost. steady.c extends
+ * those to a long run, and purchase.c prices the machines. advice.c picks a point, and explain.c
+ * says why.
  *
  * A function that returns an int returns CLI_OK, or CLI_FAILED after printing the reason. */
 #ifndef EMBTIER_PLANNER_PLAN_H
@@ -11,15 +12,23 @@
 
 #include "profile.h"
 #include "sample.h"
+#include "sentence.h"
 #include "tools/workload/run_options.h"
 
 enum { MAX_LIST_SIZES = 64, MAX_SIZES = 256, MAX_WARNINGS = 8 };
-enum { MAX_DEFAULT_SIZES = 10, SENTENCE_BYTES = 1024 };
+enum { MAX_DEFAULT_SIZES = 10 };
+
+#define MAX_HOST_BYTES (4000 * GIB)
 
 struct size_list {
     uint64_t bytes[MAX_LIST_SIZES];
     size_t count;
 };
+
+static inline bool has_tier(const struct size_list *sizes)
+{
+    return sizes->count > 1 || sizes->bytes[0] > 0;
+}
 
 struct plan_options {
     struct run_options run;
@@ -30,8 +39,8 @@ struct plan_options {
     uint64_t target_ids_per_s; /* 0 if not given. */
     uint64_t table_rows;       /* 0 means the workload's distinct ids. */
     double commit_interval_s;
-    const char *profile_path, *prices, *html_path;
-    bool verifies;
+    const char *profile_path, *prices, *currency, *html_path;
+    bool serves, verifies;
 };
 
 /* A point's simulated cache traffic in one interval, scaled from the sample up to all keys. A
@@ -51,6 +60,17 @@ struct point_table {
     uint64_t index_bytes, disk_bytes;
 };
 
+/* The steady state is known only within a range. OUTLOOK_SEEN lies between its ends: it is what the
+ * workload's second half showed, unless the low end is higher. */
+enum outlook { OUTLOOK_LOW, OUTLOOK_SEEN, OUTLOOK_HIGH, OUTLOOK_COUNT };
+
+/* A point's steady state under one outlook. */
+struct steady {
+    double hit_rate, ids_per_s; /* Of one machine. */
+    uint64_t machines;          /* The replicas that serve the target rate, or else 1. */
+    double price;               /* Of all machines, with their base price. */
+};
+
 /* One candidate configuration, with its predictions. */
 struct point {
     uint64_t gpu_bytes, dram_bytes, pmem_bytes;
@@ -68,6 +88,16 @@ struct point {
     double ssd_reads, mean_batch_rows, mean_batch_reads, worst_batch_reads;
     uint64_t ram_bytes, index_bytes, disk_bytes, drive_bytes;
     double written_bytes_per_day, cost;
+    /* steady.c and purchase.c add these. drive_bytes and cost then include the room for a publish.
+     */
+    struct steady steady[OUTLOOK_COUNT];
+    uint64_t publish_ram_bytes, publish_disk_bytes;
+};
+
+/* The machines that would hold every row in Redis. */
+struct redis_purchase {
+    uint64_t machines, ram_bytes;
+    double price;
 };
 
 /* What the workload shows of one table. options.run.tables has its description. */
@@ -86,9 +116,16 @@ struct plan {
     size_t point_table_count;
     struct point *points; /* size_count points for each policy in turn. */
     size_t size_count;
+    double goal_hit_rate;
+    uint64_t wanted_ids; /* The length that would halve a short workload's ranges, or else 0. */
     bool has_best;
-    struct point best;
-    char advice[SENTENCE_BYTES]; /* Explains the recommendation, or why there is none. */
+    enum outlook outlook; /* The lowest outlook under which best reaches the goal. */
+    /* If the workload is short, least is the choice under the high outlook. Otherwise it is best.
+     */
+    struct point best, least;
+    double least_price;
+    struct redis_purchase redis;
+    struct sentence advice; /* Explains the recommendation, or why there is none. */
     struct warning {
         const char *kind;
         char message[SENTENCE_BYTES];
@@ -112,6 +149,9 @@ void plan_warn(struct plan *plan, const char *kind, const char *format, ...) CLI
 
 /* Fills zeroed options from the command line. Exits after --help, and on a usage error. */
 void plan_parse_flags(struct plan_options *options, int argc, char **argv);
+/* Exits with a usage error if a default price, which is in dollars, would pass for another
+ * currency. */
+void plan_check_currency(const struct plan *plan);
 
 /* Samples the workload, and warns if it is misleading. Unless spool is NULL, a trace's keys are
  * also written to it as int64. */
@@ -131,9 +171,31 @@ void point_forecast(const struct plan *plan, struct point *point);
 /* Returns the throughput that the SSD wear is computed for. */
 double point_wear_ids_per_s(const struct plan *plan, const struct point *point);
 
-/* plan_list_points creates the points to evaluate. plan_advise then picks the best of them. */
+/* Fills in the hit rate and throughput of a forecast point's steady state. */
+void point_settle(const struct plan *plan, struct point *point);
+/* Returns the engine's throughput at a point, if it had that hit rate. */
+double point_ids_per_s_at(const struct plan *plan, const struct point *point, double hit_rate);
+/* Returns the rows that a table was said to have, or 0. */
+uint64_t plan_given_rows(const struct plan *plan, size_t table);
+/* Returns the share of the last tenth of the lookups that are an id's first. */
+double plan_last_first_rate(const struct plan *plan);
+/* Returns the value for plan->wanted_ids. */
+uint64_t plan_wanted_ids(const struct plan *plan);
+
+/* Completes a settled point's steady state with its machines and their price. */
+void point_price(const struct plan *plan, struct point *point);
+/* Returns the throughput of a machine whose engine does ids_per_s. A server adds its network. */
+double point_host_ids_per_s(const struct plan *plan, const struct point *point, double ids_per_s);
+struct redis_purchase plan_price_redis(const struct plan *plan);
+
+/* plan_list_points creates the points. plan_advise evaluates them, and picks the best. */
 void plan_list_points(struct plan *plan);
 int plan_advise(struct plan *plan);
+bool point_reaches(const struct plan *plan, const struct point *point, enum outlook outlook);
+/* Returns the highest hit rate and the highest throughput among the points. */
+struct steady plan_utmost(const struct plan *plan, enum outlook outlook);
+/* Writes the advice, and the warnings that depend on the points. */
+void plan_explain(struct plan *plan);
 
 /* --verify: verify_open_spool creates the file for a trace's keys, and plan_verify runs tierbench
  * run on them at the best point. */

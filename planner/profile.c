@@ -11,38 +11,46 @@
 
 enum { MAX_PROFILE_BYTES = 1 << 16 };
 
+#define PER_KIB "More for each KiB of the row (ns)"
+
 /* The assumed speeds are those of a recent server with one NVMe drive, Optane and an H100. */
 const struct figure_info figure_infos[FIGURE_COUNT] = {
-    [THREAD_GAIN] = {"cpu_thread_gain", 0.7, 0, 1},
-    [LOOKUP_NS] = {"cpu_lookup_ns", 8, 0.1, 1e6},
-    [LOOKUP_NS_PER_KIB] = {"cpu_lookup_ns_per_kib", 40, 0, 1e6},
-    [SUM_NS] = {"cpu_sum_ns", 12, 0, 1e6},
-    [SUM_NS_PER_KIB] = {"cpu_sum_ns_per_kib", 60, 0, 1e6},
-    [UPDATE_NS] = {"cpu_update_ns", 25, 0, 1e6},
-    [UPDATE_NS_PER_KIB] = {"cpu_update_ns_per_kib", 80, 0, 1e6},
-    [MISS_NS] = {"cpu_miss_ns", 350, 0, 1e6},
-    [MISS_NS_PER_KIB] = {"cpu_miss_ns_per_kib", 300, 0, 1e6},
-    [WRITE_NS] = {"cpu_write_ns", 150, 0, 1e6},
-    [WRITE_NS_PER_KIB] = {"cpu_write_ns_per_kib", 300, 0, 1e6},
-    [READ_REQUEST_NS] = {"cpu_read_request_ns", 1500, 0, 1e6},
-    [CPU_CACHE_MIB] = {"cpu_cache_mib", 8, 0, 1e6},
-    [DRAM_NS] = {"dram_ns", 15, 0, 1e6},
-    [DRAM_NS_PER_KIB] = {"dram_ns_per_kib", 60, 0, 1e6},
-    [FIRST_TOUCH_NS_PER_KIB] = {"dram_first_touch_ns_per_kib", 150, 0, 1e6},
-    [PMEM_SLOWDOWN] = {"pmem_slowdown", 3, 0.1, 1e3},
-    [SSD_LATENCY_US] = {"ssd_latency_us", 90, 0, 1e6},
-    [SSD_READS_PER_S] = {"ssd_reads_per_s", 600000, 1, 1e9},
-    [SSD_READ_MB_PER_S] = {"ssd_read_mb_per_s", 5000, 1, 1e7},
-    [SSD_WRITE_MB_PER_S] = {"ssd_write_mb_per_s", 2500, 1, 1e7},
-    [SSD_DRIVE_WRITES_PER_DAY] = {"ssd_drive_writes_per_day", 1, 0.001, 1e6},
-    [GPU_CALL_US] = {"gpu_call_us", 60, 0, 1e6},
-    [GPU_IDS_PER_S] = {"gpu_ids_per_s", 4e9, 1, 1e12},
-    [GPU_MB_PER_S] = {"gpu_mb_per_s", 1.5e6, 1, 1e9},
-    [GPU_LINK_MB_PER_S] = {"gpu_link_mb_per_s", 40000, 1, 1e9},
-    [PRICE_GPU] = {"price_gpu", 300, 0, 1e9},
-    [PRICE_DRAM] = {"price_dram", 8, 0, 1e9},
-    [PRICE_PMEM] = {"price_pmem", 4, 0, 1e9},
-    [PRICE_SSD] = {"price_ssd", 0.15, 0, 1e9}};
+    [THREAD_GAIN] = {"cpu_thread_gain", 0.7, 0, 1, "Speed-up from each further thread"},
+    [LOOKUP_NS] = {"cpu_lookup_ns", 8, 0.1, 1e6, "Looking up an id (ns)"},
+    [LOOKUP_NS_PER_KIB] = {"cpu_lookup_ns_per_kib", 40, 0, 1e6, PER_KIB},
+    [SUM_NS] = {"cpu_sum_ns", 12, 0, 1e6, "Summing a gradient (ns)"},
+    [SUM_NS_PER_KIB] = {"cpu_sum_ns_per_kib", 60, 0, 1e6, PER_KIB},
+    [UPDATE_NS] = {"cpu_update_ns", 25, 0, 1e6, "Updating a row (ns)"},
+    [UPDATE_NS_PER_KIB] = {"cpu_update_ns_per_kib", 80, 0, 1e6, PER_KIB},
+    [MISS_NS] = {"cpu_miss_ns", 350, 0, 1e6, "Handling a miss (ns)"},
+    [MISS_NS_PER_KIB] = {"cpu_miss_ns_per_kib", 300, 0, 1e6, PER_KIB},
+    [WRITE_NS] = {"cpu_write_ns", 150, 0, 1e6, "Writing a row (ns)"},
+    [WRITE_NS_PER_KIB] = {"cpu_write_ns_per_kib", 300, 0, 1e6, PER_KIB},
+    [READ_REQUEST_NS] = {"cpu_read_request_ns", 1500, 0, 1e6, "Issuing an SSD read (ns)"},
+    [CPU_CACHE_MIB] = {"cpu_cache_mib", 8, 0, 1e6, "CPU cache (MiB)"},
+    [DRAM_NS] = {"dram_ns", 15, 0, 1e6, "Reaching a row in DRAM (ns)"},
+    [DRAM_NS_PER_KIB] = {"dram_ns_per_kib", 60, 0, 1e6, PER_KIB},
+    [FIRST_TOUCH_NS_PER_KIB] = {"dram_first_touch_ns_per_kib", 150, 0, 1e6,
+                                "First use of a KiB of DRAM (ns)"},
+    [PMEM_SLOWDOWN] = {"pmem_slowdown", 3, 0.1, 1e3, "PMEM's access time over DRAM's"},
+    [SSD_LATENCY_US] = {"ssd_latency_us", 90, 0, 1e6, "SSD latency (microseconds)"},
+    [SSD_READS_PER_S] = {"ssd_reads_per_s", 600000, 1, 1e9, "SSD reads a second"},
+    [SSD_READ_MB_PER_S] = {"ssd_read_mb_per_s", 5000, 1, 1e7, "SSD reading (MB/s)"},
+    [SSD_WRITE_MB_PER_S] = {"ssd_write_mb_per_s", 2500, 1, 1e7, "SSD writing (MB/s)"},
+    [SSD_DRIVE_WRITES_PER_DAY] = {"ssd_drive_writes_per_day", 1, 0.001, 1e6,
+                                  "SSD endurance (drive writes a day)"},
+    [GPU_CALL_US] = {"gpu_call_us", 60, 0, 1e6, "A GPU call (microseconds)"},
+    [GPU_IDS_PER_S] = {"gpu_ids_per_s", 4e9, 1, 1e12, "GPU ids a second"},
+    [GPU_MB_PER_S] = {"gpu_mb_per_s", 1.5e6, 1, 1e9, "GPU memory (MB/s)"},
+    [GPU_LINK_MB_PER_S] = {"gpu_link_mb_per_s", 40000, 1, 1e9, "Link to the GPU (MB/s)"},
+    [SERVE_NS] = {"serve_ns", 200, 1, 1e6, "Serving an id (ns)"},
+    [SERVE_NS_PER_KIB] = {"serve_ns_per_kib", 800, 0, 1e6, PER_KIB},
+    [NETWORK_MB_PER_S] = {"network_mb_per_s", 3000, 1, 1e7, "Network (MB/s)"},
+    [PRICE_GPU] = {"price_gpu", 300, 0, 1e9, "Price of a GiB of GPU memory"},
+    [PRICE_DRAM] = {"price_dram", 8, 0, 1e9, "Price of a GiB of RAM"},
+    [PRICE_PMEM] = {"price_pmem", 4, 0, 1e9, "Price of a GiB of PMEM"},
+    [PRICE_SSD] = {"price_ssd", 0.15, 0, 1e9, "Price of a GiB of SSD"},
+    [PRICE_MACHINE] = {"price_machine", 2000, 0, 1e12, "Price of a bare machine"}};
 
 void profile_init(struct profile *profile)
 {
@@ -146,9 +154,10 @@ void profile_set_prices(struct profile *profile, const char *list)
         double price = item[length] == '=' ? strtod(item + length + 1, &end) : NAN;
         if (figure == FIGURE_COUNT || !is_in_range(figure, price) || end == item + length + 1 ||
             (*end && *end != ','))
-            cli_usage_error("--prices takes what a GiB of gpu, dram, pmem or ssd costs, as in "
-                            "dram=4,ssd=0.08; not '%s'",
-                            item);
+            cli_usage_error(
+                "--prices takes what a bare machine costs, and a GiB of gpu, dram, pmem "
+                "or ssd, as in machine=3000,dram=4,ssd=0.08; not '%s'",
+                item);
         profile->values[figure] = price;
         item = end;
         if (!*item) return;

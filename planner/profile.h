@@ -34,10 +34,14 @@ enum figure {
     GPU_IDS_PER_S,
     GPU_MB_PER_S,
     GPU_LINK_MB_PER_S,
+    SERVE_NS,
+    SERVE_NS_PER_KIB,
+    NETWORK_MB_PER_S,
     PRICE_GPU,
     PRICE_DRAM,
     PRICE_PMEM,
     PRICE_SSD,
+    PRICE_MACHINE,
     FIGURE_COUNT
 };
 
@@ -50,6 +54,7 @@ struct profile {
 struct figure_info {
     const char *name;
     double assumed, min, max;
+    const char *words; /* What the HTML page calls it. */
 };
 extern const struct figure_info figure_infos[FIGURE_COUNT];
 

@@ -1,96 +1,72 @@
-/* Builds the table cells and sentences that the text and HTML reports share. */
+/* Builds the sentences that the text, JSON and HTML reports share. */
 #include "report.h"
 
 #include "number_text.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
+#include <math.h>
 #include <string.h>
 
-const char report_legend[] =
-    "Hit rates are shares of each batch's distinct ids. They and Ids/s count from cold caches, "
-    "and Warm is the second half alone. First is the misses of ids not seen before, which no "
-    "cache saves. Reads and Worst are SSD requests for the mean and the worst warm batch. Drive "
-    "is the SSD to buy: Disk, or more where its endurance needs it.";
+/* A difference in price below this share is within the plan's error. */
+#define LEAST_SAVING 0.01
 
-static void add_cell(struct table_row *row, const char *title, struct cli_number cell)
-{
-    row->titles[row->count] = title;
-    row->cells[row->count++] = cell;
-}
-
-static bool has_tier(const struct size_list *sizes)
-{
-    return sizes->count > 1 || sizes->bytes[0] > 0;
-}
-
-struct table_row report_point_row(const struct plan *plan, const struct point *point)
-{
-    struct table_row row = {0};
-    bool gpu = has_tier(&plan->options.gpu), pmem = has_tier(&plan->options.pmem);
-    if (gpu) add_cell(&row, "GPU", cli_bytes(point->gpu_bytes));
-    add_cell(&row, "DRAM", cli_bytes(point->dram_bytes));
-    if (pmem) add_cell(&row, "PMEM", cli_bytes(point->pmem_bytes));
-    add_cell(&row, "Hits", percent_text(point->hit_rate));
-    if (gpu) add_cell(&row, "In GPU", percent_text(point->gpu_hit_rate));
-    if (gpu || pmem) add_cell(&row, "In DRAM", percent_text(point->dram_hit_rate));
-    if (pmem) add_cell(&row, "In PMEM", percent_text(point->pmem_hit_rate));
-    add_cell(&row, "Warm", percent_text(point->warm_hit_rate));
-    add_cell(&row, "First", percent_text(point->first_miss_rate));
-    add_cell(&row, "Reads", amount_text(point->mean_batch_reads));
-    add_cell(&row, "Worst", amount_text(point->worst_batch_reads));
-    add_cell(&row, "Ids/s", rate_text(point->ids_per_s));
-    add_cell(&row, "RAM", cli_bytes(point->ram_bytes));
-    add_cell(&row, "Disk", cli_bytes(point->disk_bytes));
-    if (plan->options.run.trains) {
-        add_cell(&row, "TB/day", amount_text(point->written_bytes_per_day / 1e12));
-        add_cell(&row, "Drive", cli_bytes(point->drive_bytes));
-    }
-    add_cell(&row, "Cost", amount_text(point->cost));
-    return row;
-}
-
-static struct cli_number memory_text(double bytes)
-{
-    return cli_bytes((uint64_t)bytes);
-}
-
-struct table_row report_verified_row(const struct plan *plan, size_t figure)
+static void append_machines(struct sentence *sentence, const struct plan *plan)
 {
     const struct point *best = &plan->best;
-    const struct {
-        struct cli_number label;
-        const char *field;
-        double predicted;
-        struct cli_number (*to_text)(double);
-    } figures[VERIFIED_FIGURES] = {
-        {{"Hit rate"}, "hit_rate", best->hit_rate, percent_text},
-        {{"Ids/s"}, "ids_per_s", best->ids_per_s, rate_text},
-        {{"RAM"}, "peak_rss_bytes", (double)best->ram_bytes, memory_text},
-        {{"SSD reads"}, "ssd_reads", best->ssd_reads, amount_text}};
-    double predicted = figures[figure].predicted,
-           measured = json_number_value(json_object_get(plan->measured, figures[figure].field));
-    struct table_row row = {0};
-    struct cli_number error;
-    if (figures[figure].to_text == percent_text)
-        snprintf(error.text, sizeof error.text, "%+.1f points", 100 * (predicted - measured));
+    uint64_t machines = best->steady[plan->outlook].machines;
+    if (machines == 1)
+        sentence_append(sentence, "one machine with ");
     else
-        snprintf(error.text, sizeof error.text, "%+.0f%%", 100 * (predicted / measured - 1));
-    add_cell(&row, "", figures[figure].label);
-    add_cell(&row, "Predicted", figures[figure].to_text(predicted));
-    add_cell(&row, "Measured", figures[figure].to_text(measured));
-    add_cell(&row, "Error", error);
-    return row;
+        sentence_append(sentence, "%s machines, each with ", cli_count(machines).text);
+    if (best->gpu_bytes)
+        sentence_append(sentence, "%s of GPU memory, ", cli_bytes(best->gpu_bytes).text);
+    sentence_append(sentence, "%s of RAM",
+                    cli_bytes(best->ram_bytes + best->publish_ram_bytes).text);
+    if (best->pmem_bytes)
+        sentence_append(sentence, ", %s of PMEM", cli_bytes(best->pmem_bytes).text);
+    sentence_append(sentence, " and %s of SSD", cli_bytes(best->drive_bytes).text);
 }
 
-static void append(struct sentence *sentence, const char *format, ...) CLI_PRINTF(2);
-static void append(struct sentence *sentence, const char *format, ...)
+struct sentence report_summary(const struct plan *plan)
 {
-    size_t length = strlen(sentence->text);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(sentence->text + length, sizeof sentence->text - length, format, arguments);
-    va_end(arguments);
+    const char *currency = plan->options.currency;
+    struct sentence sentence = {{0}};
+    if (!plan->has_best) {
+        sentence_append(&sentence,
+                        "Buy nothing yet: no machine in this plan is shown to reach the target.");
+        return sentence;
+    }
+    double price = plan->best.steady[plan->outlook].price, redis_price = plan->redis.price;
+    double saving = redis_price - price;
+    sentence_append(&sentence, "Buy ");
+    append_machines(&sentence, plan);
+    sentence_append(&sentence, ", for about %s %s", amount_text(price).text, currency);
+    if (saving > LEAST_SAVING * redis_price)
+        sentence_append(&sentence, ": that saves %s %s (%.0f%%) against", amount_text(saving).text,
+                        currency, floor(100 * saving / redis_price));
+    else if (saving < -LEAST_SAVING * redis_price)
+        sentence_append(&sentence, ": that saves nothing, and costs %s %s more than",
+                        amount_text(-saving).text, currency);
+    else
+        sentence_append(&sentence, ": that saves nothing, and costs about the same as");
+    sentence_append(&sentence, " holding everything in RAM, as Redis would%s.",
+                    plan->outlook == OUTLOOK_LOW ? "" : ", and it may fall short of the target");
+    return sentence;
+}
+
+struct sentence report_redis(const struct plan *plan)
+{
+    const struct redis_purchase *redis = &plan->redis;
+    struct sentence sentence = {{0}};
+    sentence_append(
+        &sentence,
+        "Redis would need %s of RAM on %s machine%s, for about %s %s. That is for one copy of "
+        "the rows under short keys, with no disk and no room for a new version.",
+        cli_bytes(redis->ram_bytes).text, cli_count(redis->machines).text,
+        redis->machines == 1 ? "" : "s", amount_text(redis->price).text, plan->options.currency);
+    if (plan->options.serves && plan->options.target_ids_per_s)
+        sentence_append(&sentence, " It is taken to answer as fast as embtier does from memory.");
+    return sentence;
 }
 
 struct sentence report_workload(const struct plan *plan)
@@ -99,20 +75,21 @@ struct sentence report_workload(const struct plan *plan)
     const struct sample *sample = &plan->sample;
     struct sentence sentence = {{0}};
     if (run->trace.path)
-        append(&sentence, "%.300s",
-               strcmp(run->trace.path, "-") ? run->trace.path : "Standard input");
+        sentence_append(&sentence, "%.300s",
+                        strcmp(run->trace.path, "-") ? run->trace.path : "Standard input");
     else
-        append(&sentence, "Zipf %g", run->exponent);
-    if (run->column_list) append(&sentence, ", columns %.300s", run->column_list);
-    append(&sentence, ": %s ids in batches of %s; %s%s are distinct. ",
-           cli_count(sample->total.ids).text, cli_count(run->batch_ids).text,
-           sample->one_in > 1 ? "about " : "", cli_count(plan->distinct_ids).text);
-    append(&sentence, "%s %s rows", run->trains ? "Training" : "Lookups of",
-           cli_count(plan->table_rows).text);
-    if (run->dim) append(&sentence, " of dim %u", run->dim);
-    if (run->table_count > 1) append(&sentence, " in %zu tables", run->table_count);
-    if (run->optimizer_name) append(&sentence, " with %s", run->optimizer_name);
-    append(&sentence, ", on %u thread%s.", run->store.threads, run->store.threads == 1 ? "" : "s");
+        sentence_append(&sentence, "Zipf %g", run->exponent);
+    if (run->column_list) sentence_append(&sentence, ", columns %.300s", run->column_list);
+    sentence_append(&sentence, ": %s ids in batches of %s; %s%s are distinct. ",
+                    cli_count(sample->total.ids).text, cli_count(run->batch_ids).text,
+                    sample->one_in > 1 ? "about " : "", cli_count(plan->distinct_ids).text);
+    sentence_append(&sentence, "%s %s rows", run->trains ? "Training" : "Lookups of",
+                    cli_count(plan->table_rows).text);
+    if (run->dim) sentence_append(&sentence, " of dim %u", run->dim);
+    if (run->table_count > 1) sentence_append(&sentence, " in %zu tables", run->table_count);
+    if (run->optimizer_name) sentence_append(&sentence, " with %s", run->optimizer_name);
+    sentence_append(&sentence, ", on %u thread%s.", run->store.threads,
+                    run->store.threads == 1 ? "" : "s");
     return sentence;
 }
 
@@ -123,10 +100,10 @@ static void append_source(struct sentence *sentence, const struct profile *profi
     int measured = 0, count = (int)(last - first) + 1;
     for (enum figure figure = first; figure <= last; figure++)
         measured += profile_is_measured(profile, figure);
-    append(sentence, "%s %s; ", what,
-           measured == count ? "measured"
-           : measured        ? "partly assumed"
-                             : "assumed");
+    sentence_append(sentence, "%s %s; ", what,
+                    measured == count ? "measured"
+                    : measured        ? "partly assumed"
+                                      : "assumed");
 }
 
 struct sentence report_sources(const struct plan *plan)
@@ -134,9 +111,9 @@ struct sentence report_sources(const struct plan *plan)
     const struct profile *profile = &plan->profile;
     struct sentence sentence = {{0}};
     if (plan->options.profile_path)
-        append(&sentence, "From %.300s: ", plan->options.profile_path);
+        sentence_append(&sentence, "From %.300s: ", plan->options.profile_path);
     else
-        append(&sentence, "This one: ");
+        sentence_append(&sentence, "This one: ");
     append_source(&sentence, profile, "CPU", THREAD_GAIN, READ_REQUEST_NS);
     append_source(&sentence, profile, "DRAM", DRAM_NS, FIRST_TOUCH_NS_PER_KIB);
     append_source(&sentence, profile, "SSD", SSD_LATENCY_US, SSD_WRITE_MB_PER_S);
@@ -144,50 +121,68 @@ struct sentence report_sources(const struct plan *plan)
         append_source(&sentence, profile, "PMEM", PMEM_SLOWDOWN, PMEM_SLOWDOWN);
     if (has_tier(&plan->options.gpu))
         append_source(&sentence, profile, "GPU", GPU_CALL_US, GPU_LINK_MB_PER_S);
-    append(&sentence,
-           "assumed endurance %g drive writes a day, and prices of a GiB gpu=%g,dram=%g,"
-           "pmem=%g,ssd=%g.",
-           profile->values[SSD_DRIVE_WRITES_PER_DAY], profile->values[PRICE_GPU],
-           profile->values[PRICE_DRAM], profile->values[PRICE_PMEM], profile->values[PRICE_SSD]);
+    if (plan->options.serves)
+        append_source(&sentence, profile, "server and network", SERVE_NS, NETWORK_MB_PER_S);
+    const double *values = profile->values;
+    sentence_append(&sentence, "endurance assumed. Prices are in %s: %s for a bare machine, ",
+                    plan->options.currency, amount_text(values[PRICE_MACHINE]).text);
+    if (has_tier(&plan->options.gpu))
+        sentence_append(&sentence, "%g a GiB of GPU memory, ", values[PRICE_GPU]);
+    if (has_tier(&plan->options.pmem))
+        sentence_append(&sentence, "%g a GiB of PMEM, ", values[PRICE_PMEM]);
+    sentence_append(&sentence, "%g a GiB of RAM, and %g a GiB of SSD.", values[PRICE_DRAM],
+                    values[PRICE_SSD]);
     return sentence;
 }
 
 struct sentence report_outcome(const struct plan *plan)
 {
     const struct point *best = &plan->best;
-    struct sentence sentence = {{0}};
-    append(&sentence, "%s It hits %s (%s once warm), at %s ids a second (%s).", plan->advice,
-           percent_text(best->hit_rate).text, percent_text(best->warm_hit_rate).text,
-           rate_text(best->ids_per_s).text, rate_text(best->warm_ids_per_s).text);
+    const struct steady *steady = &best->steady[plan->outlook];
+    struct sentence sentence = plan->advice;
+    sentence_append(&sentence, " With a cache of %s, %s hits %s%s, at %s ids a second.",
+                    cli_bytes(best->dram_bytes).text, steady->machines > 1 ? "each replica" : "it",
+                    plan->outlook == OUTLOOK_LOW && steady->hit_rate < 1 ? "at least " : "",
+                    percent_text(steady->hit_rate).text, rate_text(steady->ids_per_s).text);
     if (!best->sizing.batch_fits)
-        append(&sentence, " A whole batch does not fit its first tier, so declare no max_batch.");
+        sentence_append(&sentence,
+                        " A whole batch does not fit its first tier, so declare no max_batch.");
     return sentence;
 }
 
-struct sentence report_purchase(const struct plan *plan)
+struct sentence report_publish(const struct plan *plan)
 {
     const struct point *best = &plan->best;
     struct sentence sentence = {{0}};
-    if (best->gpu_bytes) append(&sentence, "%s of GPU memory, ", cli_bytes(best->gpu_bytes).text);
-    append(&sentence, "%s of RAM", cli_bytes(best->ram_bytes).text);
-    if (best->pmem_bytes) append(&sentence, ", %s of PMEM", cli_bytes(best->pmem_bytes).text);
-    append(&sentence, " and %s of SSD, for %s.", cli_bytes(best->drive_bytes).text,
-           amount_text(best->cost).text);
-    if (best->drive_bytes > best->disk_bytes)
-        append(
-            &sentence, " The table needs %s; the rest is to endure %s TB a day at %s ids a second.",
-            cli_bytes(best->disk_bytes).text, amount_text(best->written_bytes_per_day / 1e12).text,
-            rate_text(point_wear_ids_per_s(plan, best)).text);
+    sentence_append(
+        &sentence,
+        "Of each machine's SSD, %s is room for a publish: the version before the live one, the "
+        "build, and the new version. So is %s of its RAM. A publish empties the cache, so a "
+        "replica starts again at %s ids a second.",
+        cli_bytes(best->publish_disk_bytes).text, cli_bytes(best->publish_ram_bytes).text,
+        rate_text(point_host_ids_per_s(plan, best, point_ids_per_s_at(plan, best, 0))).text);
+    return sentence;
+}
+
+struct sentence report_sizes(const struct plan *plan)
+{
+    const struct point *best = &plan->best;
+    struct sentence sentence = {{0}};
+    sentence_append(&sentence, "The rows take %s of disk, and their index %s of RAM",
+                    cli_bytes(best->disk_bytes).text, cli_bytes(best->index_bytes).text);
     if (!plan->options.run.trains)
-        append(
-            &sentence,
-            " That is for a packed table, whose index takes %s, or %s if its keys are consecutive.",
-            cli_bytes(best->index_bytes).text, cli_bytes(best->sizing.dense_index_bytes).text);
+        sentence_append(&sentence, " once they are packed, or %s if the keys are consecutive",
+                        cli_bytes(best->sizing.dense_index_bytes).text);
     else if (best->sizing.logged_rows < plan->table_rows)
-        append(
-            &sentence,
-            " The table packs itself, and its index takes %s, or %s once it is packed for serving.",
-            cli_bytes(best->index_bytes).text, cli_bytes(best->sizing.packed_index_bytes).text);
+        sentence_append(&sentence, ", or %s once they are packed for serving",
+                        cli_bytes(best->sizing.packed_index_bytes).text);
+    sentence_append(&sentence, ".");
+    if (plan->options.run.trains && best->drive_bytes > best->disk_bytes)
+        sentence_append(&sentence,
+                        " The rest of the SSD is to endure %s TB a day at %s ids a second.",
+                        amount_text(best->written_bytes_per_day / 1e12).text,
+                        rate_text(point_wear_ids_per_s(plan, best)).text);
+    sentence_append(&sentence, " The operating system and your model need RAM of their own.");
     return sentence;
 }
 
@@ -195,12 +190,22 @@ struct sentence report_flags(const struct plan *plan)
 {
     const struct point *best = &plan->best;
     struct sentence sentence = {{0}};
-    if (best->gpu_bytes) append(&sentence, "--gpu %s ", size_text(best->gpu_bytes).text);
-    append(&sentence, "--dram %s ", size_text(best->dram_bytes).text);
-    if (best->pmem_bytes) append(&sentence, "--pmem %s ", size_text(best->pmem_bytes).text);
+    if (best->gpu_bytes) sentence_append(&sentence, "--gpu %s ", size_text(best->gpu_bytes).text);
+    sentence_append(&sentence, "--dram %s ", size_text(best->dram_bytes).text);
+    if (best->pmem_bytes)
+        sentence_append(&sentence, "--pmem %s ", size_text(best->pmem_bytes).text);
     if (best->pmem_bytes && plan->options.run.pmem_kind)
-        append(&sentence, "--pmem-kind %s ", run_pmem_kinds[plan->options.run.pmem_kind]);
-    append(&sentence, "--policy %s", cli_policy_name(best->policy));
+        sentence_append(&sentence, "--pmem-kind %s ", run_pmem_kinds[plan->options.run.pmem_kind]);
+    sentence_append(&sentence, "--policy %s", cli_policy_name(best->policy));
+    return sentence;
+}
+
+struct sentence report_command(const struct plan *plan)
+{
+    struct sentence sentence = {{0}};
+    sentence_append(&sentence, "embtier serve STORE %.200s%s --threads %u", report_flags(plan).text,
+                    plan->best.pmem_bytes ? " --pmem-path DIR" : "",
+                    plan->options.run.store.threads);
     return sentence;
 }
 
@@ -208,15 +213,16 @@ struct sentence report_python(const struct plan *plan)
 {
     const struct point *best = &plan->best;
     struct sentence sentence = {"embtier.open(path, "};
-    if (best->gpu_bytes) append(&sentence, "gpu=\"%s\", ", size_text(best->gpu_bytes).text);
-    append(&sentence, "dram=\"%s\", ", size_text(best->dram_bytes).text);
+    if (best->gpu_bytes)
+        sentence_append(&sentence, "gpu=\"%s\", ", size_text(best->gpu_bytes).text);
+    sentence_append(&sentence, "dram=\"%s\", ", size_text(best->dram_bytes).text);
     int kind = plan->options.run.pmem_kind;
     if (best->pmem_bytes)
-        append(&sentence, "pmem=\"%s\", %s%s", size_text(best->pmem_bytes).text,
-               kind == RUN_KMEM ? "" : "pmem_path=pmem_path, ",
-               kind == EMBTIER_PMEM_LIBPMEM ? "pmem_kind=\"libpmem\", " : "");
-    append(&sentence, "policy=\"%s\"", cli_policy_name(best->policy));
-    append(&sentence, ", max_batch=%" PRIu64 ")",
-           best->sizing.batch_fits ? plan->options.run.batch_ids : 0);
+        sentence_append(&sentence, "pmem=\"%s\", %s%s", size_text(best->pmem_bytes).text,
+                        kind == RUN_KMEM ? "" : "pmem_path=pmem_path, ",
+                        kind == EMBTIER_PMEM_LIBPMEM ? "pmem_kind=\"libpmem\", " : "");
+    sentence_append(&sentence, "policy=\"%s\"", cli_policy_name(best->policy));
+    sentence_append(&sentence, ", max_batch=%" PRIu64 ")",
+                    best->sizing.batch_fits ? plan->options.run.batch_ids : 0);
     return sentence;
 }

@@ -4,33 +4,55 @@
 
 #include "plan.h"
 
-/* ---- report.c: content that the text and the page share ---- */
+/* ---- report_tables.c: the tables that the text and the page share ---- */
 
-enum { MAX_CELLS = 20, VERIFIED_FIGURES = 4 };
+enum { MAX_CELLS = 16 };
 
 struct table_row {
+    const char *label; /* It may be a user's text. The titles and cells are not. */
+    bool is_choice;
     size_t count;
     const char *titles[MAX_CELLS];
     struct cli_number cells[MAX_CELLS];
 };
 
-struct sentence {
-    char text[SENTENCE_BYTES];
+/* The caller frees rows. */
+struct table {
+    const char *label_title; /* NULL if the rows have no labels. */
+    struct table_row *rows;
+    size_t count;
 };
 
-/* Returns a point's row of the table. A tier that no point has gets no column. */
-struct table_row report_point_row(const struct plan *plan, const struct point *point);
-/* Returns a row that compares one prediction for the best point with what --verify measured. */
-struct table_row report_verified_row(const struct plan *plan, size_t figure);
-extern const char report_legend[];
+/* Returns a policy's points, with the best one among them: their steady state and price, or else
+ * the details of their replay. A tier that no point has gets no column. */
+struct table report_points(const struct plan *plan, embtier_policy policy, bool in_detail);
+extern const char report_legend[], report_details_legend[];
+/* Returns a row for each of the plan's tables, at the best point. */
+struct table report_tables(const struct plan *plan);
+/* Compares the predictions for the best point with what --verify measured. */
+struct table report_verified(const struct plan *plan);
+struct table report_profile(const struct profile *profile);
 
+/* ---- report.c: the sentences that all reports share ---- */
+
+/* Returns the policy whose points a report shows first. */
+static inline embtier_policy report_policy(const struct plan *plan)
+{
+    return plan->has_best ? plan->best.policy : plan->options.first_policy;
+}
+
+/* Returns the one sentence that a report opens with. */
+struct sentence report_summary(const struct plan *plan);
+struct sentence report_redis(const struct plan *plan);
 struct sentence report_workload(const struct plan *plan);
 struct sentence report_sources(const struct plan *plan);
-/* The next four sentences describe the best point. */
+/* The remaining sentences describe the best point. */
 struct sentence report_outcome(const struct plan *plan);
-struct sentence report_purchase(const struct plan *plan);
+struct sentence report_sizes(const struct plan *plan);
+struct sentence report_publish(const struct plan *plan);
 struct sentence report_flags(const struct plan *plan);
 struct sentence report_python(const struct plan *plan);
+struct sentence report_command(const struct plan *plan); /* The command that starts a server. */
 
 /* ---- report_text.c, report_json.c and report_page.c ---- */
 

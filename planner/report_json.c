@@ -1,6 +1,9 @@
 /* A plan as JSON. docs/guide/planning.md lists the fields. */
 #include "report.h"
 
+#include <math.h>
+#include <sys/param.h>
+
 static json_t *point_tables_json(const struct plan *plan, const struct point *point)
 {
     json_t *tables = json_object();
@@ -30,14 +33,22 @@ static json_t *tables_json(const struct plan *plan)
     return tables;
 }
 
+static json_t *range_json(json_t *low, json_t *high)
+{
+    return json_pack("{s:o, s:o}", "low", low, "high", high);
+}
+
 static json_t *point_json(const struct plan *plan, const struct point *point)
 {
     const embtier_sizing *sizing = &point->sizing;
+    const struct steady *low = &point->steady[OUTLOOK_LOW], *high = &point->steady[OUTLOOK_HIGH];
     const struct cli_field fields[] = {
         {"gpu_bytes", cli_json_count(point->gpu_bytes)},
         {"dram_bytes", cli_json_count(point->dram_bytes)},
         {"pmem_bytes", cli_json_count(point->pmem_bytes)},
         {"policy", json_string(cli_policy_name(point->policy))},
+        {"steady_hit_rate", range_json(json_real(low->hit_rate), json_real(high->hit_rate))},
+        {"steady_ids_per_s", range_json(json_real(low->ids_per_s), json_real(high->ids_per_s))},
         {"hit_rate", json_real(point->hit_rate)},
         {"gpu_hit_rate", json_real(point->gpu_hit_rate)},
         {"dram_hit_rate", json_real(point->dram_hit_rate)},
@@ -62,7 +73,11 @@ static json_t *point_json(const struct plan *plan, const struct point *point)
         {"disk_bytes", cli_json_count(point->disk_bytes)},
         {"tb_written_per_day", json_real(point->written_bytes_per_day / 1e12)},
         {"drive_bytes", cli_json_count(point->drive_bytes)},
+        {"publish_ram_bytes", cli_json_count(point->publish_ram_bytes)},
+        {"publish_disk_bytes", cli_json_count(point->publish_disk_bytes)},
         {"cost", json_real(point->cost)},
+        {"machines", cli_json_count(point->steady[plan->outlook].machines)},
+        {"price", json_real(point->steady[plan->outlook].price)},
         {"sampled_one_in", cli_json_count(point->one_in)},
         {"tables", point_tables_json(plan, point)},
         {0}};
@@ -83,7 +98,25 @@ static json_t *recommendation_json(const struct plan *plan)
     json_t *best = point_json(plan, &plan->best);
     json_object_set_new(best, "flags", json_string(report_flags(plan).text));
     json_object_set_new(best, "python", json_string(report_python(plan).text));
+    json_object_set_new(best, "command",
+                        plan->options.serves ? json_string(report_command(plan).text)
+                                             : json_null());
+    double price = plan->best.steady[plan->outlook].price;
+    json_object_set_new(best, "saving", json_real(plan->redis.price - price));
+    json_object_set_new(best, "sure", json_boolean(plan->outlook == OUTLOOK_LOW));
+    json_object_set_new(
+        best, "dram_range",
+        range_json(cli_json_count(MIN(plan->least.dram_bytes, plan->best.dram_bytes)),
+                   cli_json_count(plan->best.dram_bytes)));
+    json_object_set_new(best, "price_range",
+                        range_json(json_real(fmin(plan->least_price, price)), json_real(price)));
     return best;
+}
+
+static json_t *redis_json(const struct redis_purchase *redis)
+{
+    return json_pack("{s:o, s:o, s:f}", "machines", cli_json_count(redis->machines), "ram_bytes",
+                     cli_json_count(redis->ram_bytes), "price", redis->price);
 }
 
 json_t *report_json(const struct plan *plan)
@@ -98,8 +131,12 @@ json_t *report_json(const struct plan *plan)
         json_array_append_new(warnings, json_pack("{s:s, s:o}", "kind", warning->kind, "message",
                                                   cli_json_text(warning->message)));
     const struct cli_field fields[] = {
+        {"summary", cli_json_text(report_summary(plan).text)},
         {"recommendation", recommendation_json(plan)},
-        {"advice", json_string(plan->advice)},
+        {"advice", json_string(plan->advice.text)},
+        {"currency", cli_json_text(plan->options.currency)},
+        {"redis", redis_json(&plan->redis)},
+        {"wanted_ids", plan->wanted_ids ? cli_json_count(plan->wanted_ids) : json_null()},
         {"warnings", warnings},
         {"ids", cli_json_count(plan->sample.total.ids)},
         {"distinct_ids", cli_json_count(plan->distinct_ids)},

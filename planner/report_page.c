@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <libgen.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -15,9 +16,12 @@ static const char head[] =
     "'unsafe-inline'\">\n"
     "<title>embtier capacity plan</title>\n<style>\n"
     ":root { color-scheme: light dark }\n"
-    "body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; "
+    "body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 1.5rem auto; "
     "padding: 0 1rem; overflow-wrap: anywhere }\n"
-    "h2 { font-size: 1.15rem; margin: 1.8rem 0 .4rem } .box h2 { margin-top: .8rem }\n"
+    "h1 { font-size: clamp(1.15rem, 3vw, 1.6rem); line-height: 1.35; font-weight: 600 }\n"
+    "h2 { font-size: 1.1rem; margin: 1.6rem 0 .4rem } .note { opacity: .75; font-size: .9em }\n"
+    "details { border-top: 1px solid #8884; padding: .6rem 0 }\n"
+    "summary { cursor: pointer; font-weight: 600 }\n"
     ".box { border-left: 4px solid #2a9d5c; background: #2a9d5c18; padding: .1rem 1rem; "
     "margin: 1rem 0 }\n"
     ".warning { border-color: #d98a00; background: #d98a0018 }\n"
@@ -30,10 +34,15 @@ static const char head[] =
     ".best { fill: none; stroke: #2a9d5c; stroke-width: 2.5 }\n"
     ".lfu { color: #2b7bd6 } .lru { color: #d9660b; stroke-dasharray: 6 3 }\n"
     ".timestamp { color: #a455c9; stroke-dasharray: 2 3 }\n"
-    ".wide { overflow-x: auto } table { border-collapse: collapse; white-space: nowrap; "
-    "font-variant-numeric: tabular-nums }\n"
-    "th, td { text-align: right; padding: .15rem .7rem; border-bottom: 1px solid #8883 }\n"
-    "</style>\n<h1>Capacity plan</h1>\n";
+    ".wide { overflow-x: auto; margin: .5rem 0 } table { border-collapse: collapse; "
+    "overflow-wrap: normal; font-variant-numeric: tabular-nums }\n"
+    "th, td { text-align: right; padding: .2rem .7rem; border-bottom: 1px solid #8883 }\n"
+    "td { white-space: nowrap } .named tr > :first-child { text-align: left; white-space: normal "
+    "}\n"
+    ".choice { background: #2a9d5c30; font-weight: 600 }\n"
+    "@media (max-width: 36rem) { table { font-size: 12px } "
+    "th, td { padding: .2rem .3rem; white-space: normal } }\n"
+    "</style>\n";
 
 /* Writes an element with its text escaped, because some sentences name the user's files and
  * columns. */
@@ -50,40 +59,62 @@ static void write_element(FILE *page, const char *tag, const char *text)
     json_decref(valid);
 }
 
-static void write_row(FILE *page, struct table_row row, size_t index, size_t count)
+/* Writes a table, and frees it. */
+static void write_table(FILE *page, struct table table)
 {
-    if (index == 0) {
-        fputs("<div class=\"wide\"><table>\n<tr>", page);
-        for (size_t c = 0; c < row.count; c++) fprintf(page, "<th>%s</th>", row.titles[c]);
-        fputs("</tr>\n", page);
+    fprintf(page, "<div class=\"wide%s\"><table>\n<tr>", table.label_title ? " named" : "");
+    if (table.label_title) write_element(page, "th", table.label_title);
+    for (size_t c = 0; c < table.rows->count; c++) write_element(page, "th", table.rows->titles[c]);
+    for (const struct table_row *row = table.rows; row < table.rows + table.count; row++) {
+        fputs(row->is_choice ? "</tr><tr class=\"choice\">" : "</tr><tr>", page);
+        if (row->label) write_element(page, "td", row->label);
+        for (size_t c = 0; c < row->count; c++) write_element(page, "td", row->cells[c].text);
     }
-    fputs("<tr>", page);
-    for (size_t c = 0; c < row.count; c++) fprintf(page, "<td>%s</td>", row.cells[c].text);
-    fputs(index + 1 == count ? "</tr>\n</table></div>\n" : "</tr>\n", page);
+    fputs("</tr></table></div>\n", page);
+    free(table.rows);
 }
 
+/* Writes what the page shows before anything is unfolded. */
 static void write_choice(FILE *page, const struct plan *plan)
 {
-    if (plan->has_best) {
-        fputs("<section class=\"box\"><h2>Recommendation</h2>\n", page);
-        write_element(page, "strong", report_purchase(plan).text);
-        write_element(page, "p", report_outcome(plan).text);
-        write_element(page, "pre", report_flags(plan).text);
-        write_element(page, "pre", report_python(plan).text);
-    } else {
-        fputs("<section class=\"box warning\"><h2>Nothing reaches the target</h2>\n", page);
-        write_element(page, "p", plan->advice);
-    }
+    write_element(page, "h1", report_summary(plan).text);
+    fputs(plan->has_best ? "<section class=\"box\">" : "<section class=\"box warning\">", page);
+    write_element(page, "p", plan->has_best ? report_outcome(plan).text : plan->advice.text);
+    if (plan->has_best && plan->options.serves) write_element(page, "p", report_publish(plan).text);
+    write_element(page, "p", report_redis(plan).text);
     fputs("</section>\n", page);
     for (size_t i = 0; i < plan->warning_count; i++) {
         fputs("<section class=\"box warning\">", page);
         write_element(page, "p", plan->warnings[i].message);
         fputs("</section>\n", page);
     }
+    struct sentence title = {{0}};
+    sentence_append(&title, "What each size of cache gives, with prices in %s",
+                    plan->options.currency);
+    write_element(page, "h2", title.text);
+    write_table(page, report_points(plan, report_policy(plan), false));
+    fprintf(page, "<p class=\"note\">%s%s The eviction policy is %s.</p>\n",
+            plan->has_best ? "The marked row is the choice. " : "", report_legend,
+            cli_policy_name(report_policy(plan)));
+}
+
+static void write_setup(FILE *page, const struct plan *plan)
+{
+    write_element(page, "pre",
+                  (plan->options.serves ? report_command(plan) : report_flags(plan)).text);
+    if (!plan->options.serves) write_element(page, "pre", report_python(plan).text);
+    write_element(page, "p", report_sizes(plan).text);
+}
+
+static void write_workload(FILE *page, const struct plan *plan)
+{
     write_element(page, "p", report_workload(plan).text);
-    if (plan->measured) write_element(page, "h2", "Checked on the real engine");
-    for (size_t figure = 0; plan->measured && figure < VERIFIED_FIGURES; figure++)
-        write_row(page, report_verified_row(plan, figure), figure, VERIFIED_FIGURES);
+    if (plan->options.run.table_count > 1) write_table(page, report_tables(plan));
+}
+
+static void write_verified(FILE *page, const struct plan *plan)
+{
+    write_table(page, report_verified(plan));
 }
 
 static void write_charts(FILE *page, const struct plan *plan)
@@ -91,7 +122,7 @@ static void write_charts(FILE *page, const struct plan *plan)
     size_t steps = plan_dram_count(plan);
     for (size_t first = 0; first < plan->size_count; first += steps) {
         const struct point *point = &plan->points[first];
-        fputs("<h2>By DRAM size", page);
+        fputs("<h2>By the size of the cache", page);
         if (point->gpu_bytes) fprintf(page, ", behind %s of GPU", cli_bytes(point->gpu_bytes).text);
         if (point->pmem_bytes)
             fprintf(page, ", over %s of PMEM", cli_bytes(point->pmem_bytes).text);
@@ -102,25 +133,29 @@ static void write_charts(FILE *page, const struct plan *plan)
     }
 }
 
-static void write_tables(FILE *page, const struct plan *plan)
+static void write_policies(FILE *page, const struct plan *plan)
 {
-    for (size_t i = 0; i < plan_point_count(plan); i++) {
-        if (i % plan->size_count == 0)
-            fprintf(page, "<h2>Policy %s</h2>\n", cli_policy_name(plan->points[i].policy));
-        write_row(page, report_point_row(plan, &plan->points[i]), i % plan->size_count,
-                  plan->size_count);
+    write_element(page, "p", report_details_legend);
+    for (size_t p = 0; p < plan->options.policy_count; p++) {
+        embtier_policy policy = (embtier_policy)(plan->options.first_policy + p);
+        fprintf(page, "<h2>Policy %s</h2>\n", cli_policy_name(policy));
+        if (policy != report_policy(plan)) write_table(page, report_points(plan, policy, false));
+        write_table(page, report_points(plan, policy, true));
     }
-    write_element(page, "p", report_legend);
-    write_element(page, "h2", "Machine");
+}
+
+static void write_machine(FILE *page, const struct plan *plan)
+{
     write_element(page, "p", report_sources(plan).text);
-    for (int figure = 0; figure < FIGURE_COUNT; figure++) {
-        struct table_row row = {.count = 3, .titles = {"Figure", "Value", "Source"}};
-        snprintf(row.cells[0].text, sizeof row.cells->text, "%s", figure_infos[figure].name);
-        snprintf(row.cells[1].text, sizeof row.cells->text, "%.10g", plan->profile.values[figure]);
-        snprintf(row.cells[2].text, sizeof row.cells->text, "%s",
-                 profile_source(&plan->profile, figure));
-        write_row(page, row, (size_t)figure, FIGURE_COUNT);
-    }
+    write_table(page, report_profile(&plan->profile));
+}
+
+static void write_folded(FILE *page, const struct plan *plan, const char *title,
+                         void (*write_body)(FILE *, const struct plan *))
+{
+    fprintf(page, "<details><summary>%s</summary>\n", title);
+    write_body(page, plan);
+    fputs("</details>\n", page);
 }
 
 static int fail_page(const struct plan *plan, int error)
@@ -157,8 +192,15 @@ int report_write_page(const struct plan *plan)
     if (!page) return fail_page(plan, errno);
     fputs(head, page);
     write_choice(page, plan);
-    write_charts(page, plan);
-    write_tables(page, plan);
+    if (plan->has_best) write_folded(page, plan, "How to set it up", write_setup);
+    write_folded(page, plan,
+                 plan->options.run.table_count > 1 ? "The workload, and each table"
+                                                   : "The workload",
+                 write_workload);
+    if (plan->measured) write_folded(page, plan, "Checked on the real engine", write_verified);
+    write_folded(page, plan, "Charts", write_charts);
+    write_folded(page, plan, "Every policy, in detail", write_policies);
+    write_folded(page, plan, "The speeds and prices behind this plan", write_machine);
     fputs("</html>\n", page);
     bool failed = ferror(page);
     return fclose(page) != 0 || failed ? fail_page(plan, errno) : CLI_OK;

@@ -112,28 +112,33 @@ Test(plans, verify_replays_a_pipe_and_leaves_nothing)
 {
     const struct outcome *outcome =
         run("(seq 300; seq 100) | " PLAN PIPED "--dram 1MiB --verify | grep 'Hit rate '");
-    expect_words(outcome->out, "25.0%        25.0%");
+    expect_words(outcome->out, "25.0%     25.0%");
     cr_expect_str_eq(run("ls -A")->out, "p.json\n");
 }
 
-Test(plans, the_choice_is_the_cheapest_that_reaches_the_target_and_can_be_pasted)
+static double low_hit_rate(const json_t *point)
 {
-    const json_t *plan = json_of(run(PLAN ZIPF "--target-hit-rate 0.5 --json"));
-    const json_t *best = json_object_get(plan, "recommendation"), *points;
-    const char *policy;
-    int reaching = 0;
-    cr_expect_geq(real_of(best, "hit_rate"), 0.5);
-    json_object_foreach (json_object_get(plan, "policies"), policy, points)
-        for (size_t i = 0; i < json_array_size(points); i++) {
-            if (real_of(json_array_get(points, i), "hit_rate") < 0.5) continue;
-            reaching++;
-            cr_expect_leq(real_of(best, "cost"), real_of(json_array_get(points, i), "cost"));
-        }
-    cr_expect_gt(reaching, 3);
+    return real_of(json_object_get(point, "steady_hit_rate"), "low");
+}
+
+Test(plans, the_choice_can_be_pasted_and_reaches_the_target_once_the_engine_is_warm)
+{
+    const json_t *plan = json_of(run(PLAN ZIPF "--target-hit-rate 0.6 --json"));
+    const json_t *best = json_object_get(plan, "recommendation");
+    cr_expect_geq(low_hit_rate(best), 0.6);
+    cr_expect_lt(real_of(best, "hit_rate"), 0.6, "cold caches would have decided");
     char flags[128];
     snprintf(flags, sizeof flags, "%s", text_of(best, "flags"));
-    cr_expect_geq(real_of(json_of(run("tierbench run " ZIPF "%s --json", flags)), "hit_rate"),
-                  0.49);
+    /* Both runs begin with the same batches, so their difference is the later ones. */
+    double hits[2], uses[2];
+    for (int i = 0; i < 2; i++) {
+        const json_t *real = json_of(run("tierbench run --keys 40K --zipf 0.9 --dim 64 --batch 512 "
+                                         "--batches %d %s --json",
+                                         200 + 100 * i, flags));
+        uses[i] = real_of(real, "batch_distinct_ids");
+        hits[i] = uses[i] * real_of(real, "hit_rate");
+    }
+    cr_expect_geq((hits[1] - hits[0]) / (uses[1] - uses[0]), 0.6);
 }
 
 Test(plans, no_listed_size_is_cheaper_than_the_one_that_plan_finds)
@@ -173,7 +178,7 @@ Test(plans, prices_decide_between_tiers)
 {
     for (int pmem_price = 1; pmem_price <= 100; pmem_price += 99) {
         const json_t *best = json_object_get(
-            json_of(run(PLAN ZIPF "--dram 1MiB,8MiB --pmem 0,8MiB --target-hit-rate 0.55 "
+            json_of(run(PLAN ZIPF "--dram 1MiB,8MiB --pmem 0,8MiB --target-hit-rate 0.6 "
                                   "--prices dram=10,pmem=%d,ssd=2 --json",
                         pmem_price)),
             "recommendation");
@@ -188,17 +193,21 @@ Test(plans, prices_decide_between_tiers)
 Test(plans, a_target_out_of_reach_is_explained)
 {
     static const char *const cases[][2] = {
-        {"--target-hit-rate 0.99", "are an id's first"},
-        {"--target-hit-rate 0.55 --dram 1MiB", "List larger sizes"},
-        {"--target-ids-per-s 100G", "ids a second; the best is"}};
+        {"--target-hit-rate 0.7 --dram 1MiB", "List larger sizes"},
+        {"--target-ids-per-s 100G", "add --serve"}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         const json_t *plan = json_of(run(PLAN ZIPF "%s --policy lfu --json", cases[i][0]));
         cr_expect(json_is_null(json_object_get(plan, "recommendation")));
         expect_words(text_of(plan, "advice"), cases[i][1]);
     }
+    expect_words(text_of(json_of(run("(seq 900; seq 500 1400) | " PLAN PIPED
+                                     "--target-hit-rate 0.99 --json")),
+                         "advice"),
+                 "--table-rows");
     run("echo '{\"ssd_reads_per_s\": 1e9}' > p.json");
-    expect_words(text_of(json_of(run(PLAN ZIPF "--target-ids-per-s 1T --json")), "advice"),
-                 "cpu_read_request_ns");
+    expect_words(
+        text_of(json_of(run(PLAN ZIPF "--dram 1MiB --target-ids-per-s 1T --json")), "advice"),
+        "how fast one caller issues reads");
 }
 
 /* Each id is new, and the table is so large that each row lies on its own page. */
@@ -287,14 +296,16 @@ Test(plans, names_stay_text_in_the_page)
 {
     run("(echo '<b onload=x>&amp'; seq 500 | awk '{print int($1 / 10)}') > '<script>.csv'");
     cr_assert_eq(run(PLAN "--trace '<script>.csv' --columns '<b onload=x>&amp' --dim 4 --batch 8 "
-                          "--dram 1MiB,2MiB --html page.html")
+                          "--dram 1MiB,2MiB --currency '<b >' --prices machine=9,dram=8,ssd=1 "
+                          "--html page.html")
                      ->status,
                  0);
     const char *page = run("cat page.html")->out;
     expect_words(page, "&#60;script&#62;.csv, columns &#60;b onload=x&#62;&#38;amp");
     cr_expect(!strstr(page, "<script") && !strstr(page, "<b "));
     cr_expect(!strstr(page, "src=") && !strstr(page, "href="));
-    cr_expect_lt(strstr(page, "Recommendation"), strstr(page, "<svg"));
+    cr_expect_lt(strstr(page, "<h1>Buy one machine"), strstr(page, "<svg"));
+    expect_words(page, " &#60;b &#62;");
     cr_expect_str_eq(run("grep -o '<svg' page.html | wc -l")->out, "3\n");
 }
 
@@ -336,6 +347,9 @@ Test(plans, bad_flags_and_traces_are_refused)
     expect_error(run(PLAN ZIPF "--dram 1MiB,lots"), 2, "lots");
     expect_error(run(PLAN ZIPF "--dram 1KiB"), 2, "the least is");
     expect_error(run(PLAN ZIPF "--prices disk=3"), 2, "disk=3");
+    expect_error(run(PLAN ZIPF "--currency EUR --prices dram=8,ssd=1"), 2,
+                 "machine=2000 is in USD");
+    expect_error(run(PLAN ZIPF "--serve --mode train"), 2, "leave out --mode train");
     expect_error(run(PLAN ZIPF "--html no/page.html"), 1, "cannot write the page");
     expect_error(run(PLAN ZIPF "--html ./p.json"), 1, "would replace");
     cr_expect_str_eq(run("cat p.json")->out, "{}");

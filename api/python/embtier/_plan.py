@@ -85,10 +85,12 @@ def plan(
     threads: int | None = None,
     target_hit_rate: float | None = None,
     target_ids_per_s: float | str | None = None,
+    serve: bool = False,
     table_rows: int | None = None,
     commit_every: float | None = None,
     profile: Path | None = None,
     prices: Mapping[str, float] | str | None = None,
+    currency: str | None = None,
     html: Path | None = None,
     verify: bool = False,
     dir: Path | None = None,
@@ -126,10 +128,12 @@ def plan(
         "commit-every": commit_every,
         "profile": _path("profile", profile),
         "prices": prices or None,
+        "currency": currency,
         "html": _path("html", html),
         "dir": _path("dir", dir),
     }
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    flags += ["--serve"] * _values.flag("serve", serve)
     flags += ["--verify"] * _values.flag("verify", verify)
     with tempfile.TemporaryFile() as errors, _run_planner(flags, errors) as process:
         assert process.stdin and process.stdout
