@@ -24,17 +24,13 @@ after them, and their names end with the random id in directory/servers.id.
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
 import secrets
-import shutil
-import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -42,7 +38,6 @@ import torch
 from .. import (
     CorruptError,
     ExistsError,
-    LockedError,
     MismatchError,
     NotFoundError,
     RemoteStore,
@@ -53,13 +48,26 @@ from .. import (
 from .. import open as open_store
 from .._files import sync
 from .._functions import Partitioner, reshard
+from ._checkpoint_files import (
+    METADATA_FILE,
+    entries,
+    locked,
+    open_piece,
+    read_metadata,
+    read_state,
+    remove,
+    replaced_stores,
+    retire,
+    scratch_in,
+    version_of,
+    write_state,
+)
 from ._layer import Layer, layers_of
 from ._ranks import Group, Ranks, ranks_of
 from ._sharded import Sharded
 from ._state import as_checkpoint
 
 MARKER = "embtier-checkpoints"
-METADATA_FILE = "facts.json"
 SERVERS_FILE = "servers.id"
 
 
@@ -148,7 +156,7 @@ class Checkpoints:
                 )
             suffix = f"-{secrets.token_hex(4)}"
             store.tag(f"start{suffix}")
-            with _scratch(self._rank_dir) as scratch:
+            with scratch_in(self._rank_dir) as scratch:
                 (scratch / SERVERS_FILE).write_text(suffix)
                 sync(scratch / SERVERS_FILE)
                 (scratch / SERVERS_FILE).rename(file)
@@ -210,7 +218,7 @@ class Checkpoints:
         with ExitStack() as on_failure:
             if readonly:
                 with ranks.failing_together():
-                    store = on_failure.enter_context(_open_piece(pieces[0], options))
+                    store = on_failure.enter_context(open_piece(pieces[0], options))
             else:
                 store = self._resume(pieces, metadata, newest, options, on_failure)
             on_failure.pop_all()
@@ -238,7 +246,7 @@ class Checkpoints:
                 f"checkpoint {self._opened} has been removed since it was opened; call "
                 f"open_store() again for one of {self.numbers}, or have the run keep more"
             )
-        state = _read(self._piece / "state.pt")
+        state = read_state(self._piece / "state.pt")
         if unknown := [name for name in objects if name not in state["objects"]]:
             raise KeyError(
                 f"checkpoint {self._opened} has no {unknown}; it has {list(state['objects'])}"
@@ -277,9 +285,9 @@ class Checkpoints:
         )
         metadata = {"ranks": ranks.size, "id": ids[0], "same_meta": len(set(metas)) == 1}
         pending = self._rank_dir / f"pending-{number:06}"
-        with ranks.failing_together(), _scratch(self._rank_dir) as scratch:
+        with ranks.failing_together(), scratch_in(self._rank_dir) as scratch:
             (new := scratch / "new").mkdir()
-            _write(state, new / "state.pt")
+            write_state(state, new / "state.pt")
             if self._rank_dir != self.directory:
                 (new / METADATA_FILE).write_text(json.dumps(metadata))
                 sync(new / METADATA_FILE)
@@ -347,7 +355,7 @@ class Checkpoints:
 
     def _rank_dirs(self) -> list[Path]:
         """Return every directory that may hold pieces. An unsharded run uses the top directory."""
-        ranks = (path for path in _entries(self.directory) if path.name.startswith("rank-"))
+        ranks = (path for path in entries(self.directory) if path.name.startswith("rank-"))
         return [self.directory, *ranks]
 
     def _own_rank_dirs(self) -> list[Path]:
@@ -366,7 +374,7 @@ class Checkpoints:
 
     @staticmethod
     def _list(rank_dirs: list[Path], kinds: str) -> list[tuple[int, Path]]:
-        paths = (path for rank_dir in rank_dirs for path in _entries(rank_dir))
+        paths = (path for rank_dir in rank_dirs for path in entries(rank_dir))
         matches = ((re.fullmatch(rf"(?:{kinds})-(\d{{6,}})", path.name), path) for path in paths)
         return [(int(match[1]), path) for match, path in matches if match]
 
@@ -374,7 +382,7 @@ class Checkpoints:
         """Return the metadata of each complete checkpoint that any rank can see, by number."""
         with self._ranks.failing_together():
             seen = {
-                n: _read_metadata(path) for n, path in self._list(self._rank_dirs(), "checkpoint")
+                n: read_metadata(path) for n, path in self._list(self._rank_dirs(), "checkpoint")
             }
         return {
             n: metadata for each in self._ranks.gather_objects(seen) for n, metadata in each.items()
@@ -386,7 +394,7 @@ class Checkpoints:
         Otherwise `numbers`, and a glob in a shell, would miss them.
         """
         for number, path in self._list(self._own_rank_dirs(), "pending"):
-            if (metadata := finished.get(number)) and _read_metadata(path) == metadata:
+            if (metadata := finished.get(number)) and read_metadata(path) == metadata:
                 path.rename(path.with_name(f"checkpoint-{number:06}"))
                 sync(path.parent)
 
@@ -400,7 +408,7 @@ class Checkpoints:
             rank_dir = self.directory / f"rank-{rank}"
             paths = (rank_dir / f"{kind}-{number:06}" for kind in ("checkpoint", "pending"))
             if (
-                piece := next((path for path in paths if _read_metadata(path) == metadata), None)
+                piece := next((path for path in paths if read_metadata(path) == metadata), None)
             ) is None:
                 raise NotFoundError(
                     f"checkpoint {number} is of {metadata['ranks']} ranks, but {rank_dir} lacks "
@@ -425,7 +433,7 @@ class Checkpoints:
             sync(self.directory.parent)
         self._rank_dir.mkdir(exist_ok=True)
         sync(self.directory)
-        held.enter_context(_locked(self._rank_dir))
+        held.enter_context(locked(self._rank_dir))
         # A run with another number of ranks may still have one of these stores open.
         for rank_dir in self._own_rank_dirs():
             if rank_dir != self._rank_dir:
@@ -442,7 +450,7 @@ class Checkpoints:
     ) -> Store:
         """Return the live store with the rows of a checkpoint, or empty if there are no pieces."""
         ranks, live = self._ranks, self._rank_dir / "live"
-        version = _version_of(pieces[0]) if pieces else None
+        version = version_of(pieces[0]) if pieces else None
         options = options | {"create": True}
         store, is_blank = None, False
         # A live store too damaged to open is replaced, if there is a checkpoint to replace it with.
@@ -451,7 +459,7 @@ class Checkpoints:
             with ranks.failing_together():
                 with suppress(*damage):
                     store = on_failure.enter_context(open_store(live, **options))
-                scratch = cleanup.enter_context(_scratch(self._rank_dir))
+                scratch = cleanup.enter_context(scratch_in(self._rank_dir))
             with ranks.failing_together():
                 is_own = not pieces or (
                     pieces[0].parent == self._rank_dir and not self._is_resharded
@@ -467,12 +475,12 @@ class Checkpoints:
             with ranks.failing_together():
                 for rank_dir in self._own_rank_dirs():
                     if rank_dir != self._rank_dir and (rank_dir / "live").exists():
-                        _retire(rank_dir, newest)
+                        retire(rank_dir, newest)
                 if store is None or store.closed:
                     if is_blank:
                         live.rename(scratch / "blank")
                     else:
-                        _retire(self._rank_dir, newest)
+                        retire(self._rank_dir, newest)
                     (scratch / "new").rename(live)
                     sync(self._rank_dir)
                     store = on_failure.enter_context(open_store(live, **options))
@@ -505,7 +513,7 @@ class Checkpoints:
         """Make scratch/new a store of this rank's rows, from pieces that the live store lacks."""
         stores = [scratch / str(rank) for rank in range(len(pieces))]
         for piece, path in zip(pieces, stores, strict=True):
-            with _open_piece(piece, {"readonly": True, "dram": "64MiB", "max_batch": 0}) as source:
+            with open_piece(piece, {"readonly": True, "dram": "64MiB", "max_batch": 0}) as source:
                 source.snapshot(path)
         if not self._is_resharded:
             stores[0].rename(scratch / "new")
@@ -520,9 +528,9 @@ class Checkpoints:
         for rank_dir in self._own_rank_dirs():
             pieces = self._list([rank_dir], "checkpoint|pending")
             old = [path for number, path in pieces if number not in numbers]
-            old += [path for (number, _), path in _replaced(rank_dir) if number < numbers[0]]
+            old += [path for (number, _), path in replaced_stores(rank_dir) if number < numbers[0]]
             if old:
-                _remove(rank_dir, old)
+                remove(rank_dir, old)
         for name in store.versions if self._keeps_versions else ():
             match = re.fullmatch(rf"checkpoint-(\d{{6,}}){self._suffix}", name)
             is_start = self._suffix and name == f"start{self._suffix}"
@@ -548,118 +556,3 @@ class ShardedCheckpoints(Checkpoints):
         super().__init__(directory, keep)
         self._ranks, self._partitioner = ranks_of(group), partitioner
         self._rank_dir = self.directory / f"rank-{self._ranks.rank}"
-
-
-def _version_of(piece: Path) -> str:
-    return piece.name.replace("pending", "checkpoint")
-
-
-def _open_piece(piece: Path, options: dict[str, Any]) -> Store:
-    """Open a piece's rows for reading, from whichever store has them."""
-    if (piece / "store").exists():
-        return open_store(piece / "store", **options)
-    replaced = [path for _, path in reversed(_replaced(piece.parent))]
-    for path in piece.parent / "live", *replaced:
-        with suppress(NotFoundError):
-            return open_store(path, version=_version_of(piece), **options)
-    raise NotFoundError(
-        f"the rows of {piece} are gone: {piece.parent / 'live'} has no version "
-        f"'{_version_of(piece)}'; copy that store here too, or pass another number to open_store()"
-    )
-
-
-def _replaced(rank_dir: Path) -> list[tuple[tuple[int, int], Path]]:
-    """Return the earlier live stores, oldest first, each with the two numbers of its name."""
-    matches = ((re.fullmatch(r"replaced-(\d+)-(\d+)", x.name), x) for x in _entries(rank_dir))
-    return sorted(((int(match[1]), int(match[2])), path) for match, path in matches if match)
-
-
-def _retire(rank_dir: Path, newest: int) -> None:
-    """Set a live store aside, until all checkpoints up to the number `newest` have been removed."""
-    count = max((count for (_, count), _ in _replaced(rank_dir)), default=0) + 1
-    (rank_dir / "live").rename(rank_dir / f"replaced-{newest:06}-{count}")
-    sync(rank_dir)
-
-
-@contextmanager
-def _locked(rank_dir: Path) -> Iterator[None]:
-    """Lock a rank's directory, to keep other processes out until the live store is open."""
-    descriptor = os.open(rank_dir, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise LockedError(
-                f"another process is opening {rank_dir}; the ranks of one run need "
-                "ShardedCheckpoints"
-            ) from None
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _scratch(rank_dir: Path) -> Iterator[Path]:
-    scratch = rank_dir / "scratch"
-    if scratch.exists():
-        shutil.rmtree(scratch)
-    scratch.mkdir()
-    try:
-        yield scratch
-    finally:
-        shutil.rmtree(scratch)
-
-
-def _entries(directory: Path) -> list[Path]:
-    """List a directory, which may be absent.
-
-    Path.glob would treat an unreadable directory as empty, and the run would restart from nothing.
-    """
-    try:
-        return list(directory.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
-def _remove(rank_dir: Path, paths: list[Path]) -> None:
-    with _scratch(rank_dir) as scratch:
-        for path in paths:
-            path.rename(scratch / path.name)
-        sync(rank_dir)
-
-
-def _read_metadata(piece: Path) -> dict[str, Any]:
-    """Return a piece's facts.json, or {} if there is none, as in an unsharded checkpoint."""
-    try:
-        return dict(json.loads((piece / METADATA_FILE).read_bytes()))
-    except FileNotFoundError:
-        return {}
-    except (ValueError, TypeError) as error:
-        raise CorruptError(
-            f"{piece / METADATA_FILE} is damaged: {error}; copy another rank's"
-        ) from None
-
-
-def _write(state: dict[str, Any], path: Path) -> None:
-    torch.save(state, path)
-    sync(path)
-    try:  # Find out now whether the file loads, and not when a run must resume from it.
-        torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except UnpicklingError as error:
-        raise TypeError(
-            "the state holds an object that torch.load would refuse, as it does NumPy's; save only "
-            "Python numbers, strings, tensors, and lists and dicts of them, or see "
-            "torch.serialization.add_safe_globals"
-        ) from error
-
-
-def _read(path: Path) -> Any:
-    # torch.load does not check the archive's checksums.
-    try:
-        with zipfile.ZipFile(path) as archive:
-            fault = archive.testzip() and "it fails its checksum"
-    except (zipfile.BadZipFile, FileNotFoundError) as error:
-        fault = str(error)
-    if fault:
-        raise CorruptError(f"{path} is damaged: {fault}; pass an earlier number to open_store()")
-    return torch.load(path, map_location="cpu", weights_only=True)
