@@ -30,7 +30,7 @@ case $cuda in
 esac
 echo "$driver, for CUDA $cuda" >"$bundle/driver"
 cp "$test_build/tests/test_gpu_card" "$build/bin/gpu_targets" "$bundle/bin"
-cp -r api/python/embtier tests/gpu/parity.py bench/torch/gpu_train.py "$bundle/python"
+cp -r api/python/embtier tests/gpu/parity.py tests/gpu/gradients.py bench/torch/gpu_train.py "$bundle/python"
 cp -r "$build/include" "$bundle"
 find "$bundle/python" -name __pycache__ -prune -exec rm -r {} +
 # The PMEM libraries are loaded by name, so ldd does not list them.

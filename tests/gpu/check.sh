@@ -90,6 +90,7 @@ if is_left_out pytorch; then
     :
 elif step "Importing PyTorch" 40 "$python" -c 'import numpy, torch; torch.cuda.init()'; then
     step "PyTorch parity" 40 "$python" "$here/python/parity.py" cuda:0
+    step "PyTorch gradients" 30 "$python" "$here/python/gradients.py" cuda:0
     step "PyTorch benchmarks" 70 "$python" "$here/python/gpu_train.py"
 else
     note pytorch "FAILED: set PYTHON to one with NumPy and PyTorch for this card, or WITHOUT=pytorch"

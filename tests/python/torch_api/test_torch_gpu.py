@@ -1,7 +1,9 @@
 """The layers' path for CUDA tensors, as far as it can be followed with no GPU."""
 
 import os
+import runpy
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import embtier
-from embtier.torch import _compat, _layer, _route
+from embtier.torch import _batch, _route
 
 ROOT = Path(__file__).parents[3]
 
@@ -22,7 +24,7 @@ def test_layers_match_torch_with_device_pointers_on_the_simulated_gpu(run_script
     result = run_script(f"""
         import ctypes, sys, torch, embtier.torch
         sys.path += [{str(ROOT / "tests/gpu")!r}, {str(ROOT / "bench/torch")!r}]
-        import gpu_train, parity
+        import gpu_train, gradients, parity
         torch.set_num_threads(1)
 
         # Tensors on the CPU stand for CUDA's, on the default stream.
@@ -30,6 +32,7 @@ def test_layers_match_torch_with_device_pointers_on_the_simulated_gpu(run_script
         streams = []
         embtier.torch._batch.stream_of = lambda tensor: streams.append(0) or 0
         parity.main("cpu")
+        gradients.main("cpu")
         assert streams
         gpu_train.main(["--keys", "2000", "--batch", "104", "--device", "cpu"])
 
@@ -52,6 +55,7 @@ def test_layers_match_torch_with_device_pointers_on_the_simulated_gpu(run_script
             torch.testing.assert_close(norm, squares.sqrt())
     """)
     assert "match torch.nn" in result.stdout
+    assert "only where they must" in result.stdout
     assert result.stdout.count("nn.Embedding") == 4
     assert "waits 3\n" in result.stdout
 
@@ -104,34 +108,22 @@ def test_a_device_routes_ids_as_the_cpu_does(count, ranks, partitioner):
         )
 
 
-def test_a_gradient_counts_as_private_unless_another_tensor_keeps_its_memory():
-    seen, kept = [], torch.ones(2, 3, 4)
-
-    class Probe(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, rows):
-            return rows.clone()
-
-        @staticmethod
-        def backward(ctx, rows):
-            seen.append(_compat.shares_storage(rows))
-            return rows
-
-    class Graphed(Probe):
-        @staticmethod
-        def backward(ctx, rows):
-            return kept.detach()  # As torch.cuda.make_graphed_callables does.
-
-    leaf = torch.ones(6, 4, requires_grad=True)
-    Probe.apply(leaf).square().sum().backward()
-    Probe.apply(leaf).view(2, 3, 4).square().sum().backward()
-    Graphed.apply(Probe.apply(leaf).view(2, 3, 4)).sum().backward()
-    assert seen == [False, False, True]
+def test_cpu_gradients_are_copied_only_where_they_must_be():
+    runpy.run_path(str(ROOT / "tests/gpu/gradients.py"))["main"]("cpu")
 
 
-@pytest.mark.parametrize(("stream", "is_copied"), [(0, False), (0x7F00, True)])
-def test_a_gradients_copy_is_deferred_only_on_the_default_stream(monkeypatch, stream, is_copied):
-    monkeypatch.setattr(_layer, "stream_of", lambda tensor: stream)
-    rows = torch.ones(6, 4)
-    kept = _layer._lazy_copy(rows)
-    assert (_compat.storage_address(kept) != _compat.storage_address(rows)) == is_copied
+def test_a_step_on_another_stream_waits_for_the_gradient_and_keeps_its_memory(store, monkeypatch):
+    home, other, recorded = Mock(cuda_stream=0), Mock(cuda_stream=0), []
+    layer = embtier.torch.EmbeddingBag(store.create_table("t", 4), mode="sum")
+    optimizer = embtier.torch.Optimizer(layer)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, s: recorded.append((x.shape, s)))
+    monkeypatch.setattr(_batch, "current_stream", lambda tensor: home)
+    for stream in home, other:
+        assert not recorded
+        layer(torch.tensor([[1, 2, 3]]), None, torch.ones(1, 3)).square().sum().backward()
+        gradients, _ = layer._pending_gradients[0].parts[0]
+        gradients.batch.offsets = torch.from_numpy(gradients.batch.offsets)  # As on a GPU.
+        monkeypatch.setattr(_batch, "current_stream", lambda tensor, stream=stream: stream)
+        optimizer.step()
+    other.wait_stream.assert_called_once_with(home)
+    assert recorded == [(shape, other) for shape in [(1, 4), (3,), (1, 2), (3,)]]

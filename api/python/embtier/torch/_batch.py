@@ -34,9 +34,9 @@ KEYS, KEY_COUNT, OFFSETS, BAG_COUNT, ROWS_OUT, GRADIENTS, OPTIONS = (
     getattr(_c.Feature, name).offset // WORD
     for name in ("keys", "key_count", "offsets", "bag_count", "rows_out", "gradients", "options")
 )
-MEMORY, STREAM, WEIGHTS, LR, SCALE = (
+MEMORY, STREAM, WEIGHTS, ROW_STRIDE, LR, SCALE = (
     getattr(_c.CallOptions, name).offset // WORD
-    for name in ("memory", "stream", "weights", "lr", "gradient_scale")
+    for name in ("memory", "stream", "weights", "row_stride", "lr", "gradient_scale")
 )
 TEXT_FIELDS = [
     getattr(_c.CallOptions, name).offset // WORD for name in ("texts", "text_offsets", "text_count")
@@ -46,6 +46,11 @@ TEXT_FIELDS = [
 def stream_of(tensor: Tensor) -> int | None:
     """Return the current CUDA stream of the tensor's device, or None for a CPU tensor."""
     return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
+
+
+def current_stream(tensor: Tensor) -> Any:
+    """Return what `stream_of` does, as a torch.cuda.Stream."""
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
 
 class Layout:
@@ -109,11 +114,8 @@ class Batch:
         self.layout, self.keys, self.weights, self.bags = layout, keys, weights, bags
         self.features = features = layout.features.copy()
         self.options = layout.options.copy()
-        self.real_options = self.options.view(np.float64)
         self.offsets: Any = None
         self.on_gpu = stream_of(keys) is not None
-        # The stream for which PyTorch allocates the batch's tensors and its gradient.
-        self._home = torch.cuda.current_stream(keys.device) if keys.is_cuda else None
         if self.on_gpu:
             self.options[:, MEMORY] |= _c.MEMORY_DEVICE
         numbers = layout.numbers if feature_order is None else np.array(feature_order)
@@ -137,16 +139,6 @@ class Batch:
     def use_current_stream(self) -> None:
         if (stream := stream_of(self.keys)) is not None:
             self.options[:, STREAM] = stream
-
-    def keep_until_used(self) -> None:
-        """Keep PyTorch from reusing the tensors' memory while a step on another stream reads it.
-
-        A step returns with its kernels still queued. `record_stream` would ignore a lazy clone.
-        """
-        if self._home is not None:
-            current = torch.cuda.current_stream(self.keys.device)
-            if current != self._home:
-                self._home.wait_stream(current)
 
     def _call(self, function: Any) -> None:
         self.use_current_stream()
@@ -231,20 +223,55 @@ def _split_on_gpu(offsets: Tensor, key_count: int, bags: int, numbers: Any) -> t
 
 
 class Gradients:
-    """A batch, and the gradient of its output: a float32 matrix that fills its whole storage."""
+    """A batch, and the gradient of its output: a float32 matrix, whose rows may lie apart.
 
-    def __init__(self, batch: Batch, rows: Tensor) -> None:
-        self.batch, self.rows = batch, rows
+    If it `is_borrowed`, others hold its memory too, and must not write to it.
+    """
+
+    def __init__(self, batch: Batch, rows: Tensor, is_borrowed: bool = False) -> None:
+        self.batch = batch
+        # A batch may have several gradients in one call, each with its own stride.
+        self.options = batch.options.copy()
+        self.real_options = self.options.view(np.float64)
+        self.replace(rows, is_borrowed)
+
+    def replace(self, rows: Tensor, is_borrowed: bool = False) -> None:
+        self._rows = rows
+        self._version = _compat.version_of(rows) if is_borrowed else None
+        self._stream = current_stream(rows)  # The tensors are ready on this one.
+        self.options[:, ROW_STRIDE] = rows.stride(0) if len(rows) > 1 else rows.shape[1]
+
+    @property
+    def rows(self) -> Tensor:
+        if self._version is not None and self._version != _compat.version_of(self._rows):
+            raise RuntimeError(
+                f"table '{self.batch.layout.tables[0].name}': a hook or an autograd function wrote "
+                "in place to a gradient that shares its memory with this table's; have it return "
+                "a new tensor, or call register_hook(torch.clone) on the layer's output"
+            )
+        return self._rows
+
+    def use_current_stream(self) -> None:
+        """Make the tensors safe to read on the current stream, even if they are freed meanwhile."""
+        batch, rows = self.batch, self._rows
+        if (stream := current_stream(rows)) != self._stream:
+            stream.wait_stream(self._stream)
+            for tensor in rows, batch.keys, batch.offsets, batch.weights:
+                if tensor is not None:
+                    tensor.record_stream(stream)
+        if stream is not None:
+            self.options[:, STREAM] = stream.cuda_stream
 
     def features(self) -> Any:
         """Return the structs for one engine call.
 
         They cannot be reused: `rows` may be a lazy clone, whose address changes when it is copied.
         """
-        self.batch.use_current_stream()
-        features = self.batch.features.copy()
-        start = _compat.storage_address(self.rows)
-        features[:, GRADIENTS] = self.batch.layout.column_bytes + start
+        self.use_current_stream()
+        features, layout, rows = self.batch.features.copy(), self.batch.layout, self.rows
+        start = _compat.storage_address(rows) + 4 * rows.storage_offset()
+        features[:, GRADIENTS] = layout.column_bytes + start
+        features[:, OPTIONS] = layout.option_bytes + address(self.options)
         return features
 
     def of_weights(self) -> Tensor:
@@ -276,8 +303,6 @@ def _call_on(parts: Sequence[FeatureGradient], function: Any, *results: object) 
     structs = {each: each.features().tobytes() for each in {each for each, _ in parts}}
     packed = [structs[each][i * FEATURE_BYTES : (i + 1) * FEATURE_BYTES] for each, i in parts]
     parts[0][0].batch.layout.call(function, b"".join(packed), len(packed), *results)
-    for each in structs:
-        each.batch.keep_until_used()
 
 
 def apply(steps: Sequence[Step]) -> None:
@@ -285,10 +310,10 @@ def apply(steps: Sequence[Step]) -> None:
     carriers = []
     for parts, lr, scale, listed in steps:
         for gradients, i in parts:
-            gradients.batch.real_options[i, LR] = lr
-            gradients.batch.real_options[i, SCALE] = scale
+            gradients.real_options[i, LR] = lr
+            gradients.real_options[i, SCALE] = scale
         if listed and (texts := Texts.join(listed)):  # Any one feature can carry all of a table's.
-            options = gradients.batch.options[i]
+            options = gradients.options[i]
             options[TEXT_FIELDS] = address(texts.data), address(texts.offsets), len(texts)
             carriers.append((options, texts))
     try:
@@ -331,6 +356,7 @@ def coalesce(parts: Sequence[FeatureGradient]) -> Gradients:
 def _by_key(gradients: Gradients, i: int) -> tuple[Tensor, Tensor]:
     """Return feature i's keys, without padding, and the gradient of each occurrence."""
     batch, layout = gradients.batch, gradients.batch.layout
+    gradients.use_current_stream()
     span = slice(batch.starts[i], batch.starts[i] + batch.features[i, KEY_COUNT])
     keys = batch.keys[span]
     rows = gradients.rows.narrow(1, layout.columns[i], layout.tables[i].dim)

@@ -6,6 +6,7 @@ as the layers of torch.nn do.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -54,7 +55,7 @@ def gradient_accumulator(leaf: Tensor) -> Any:
 will_execute: Callable[[Any], bool] = torch._C._will_engine_execute_node
 
 
-# ---- Copy-on-write tensors ----
+# ---- Sharing memory ----
 
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 
@@ -62,11 +63,32 @@ lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
-def shares_storage(tensor: Tensor) -> bool:
-    """Return whether any tensor but this one and its base has the same storage."""
+def storage_holders(tensor: Tensor) -> int:
+    """Return the number of tensors that have this one's storage, itself included."""
     storage = tensor.untyped_storage()  # This object counts as a user too.
     users: int = torch._C._storage_Use_Count(storage._cdata)
-    return users > 2 + (tensor._base is not None)
+    return users - 1
+
+
+def has_other_holder(tensor: Any) -> bool:
+    """Return whether C++ code, such as another autograd node, holds this very tensor."""
+    return bool(tensor._use_count() > 1)
+
+
+def has_alias(tensor: Any) -> bool:
+    """Return whether the tensor's storage can be reached by any way but through the tensor."""
+    if tensor._base is None:
+        return storage_holders(tensor) > 1
+    return storage_holders(tensor) > 2 or tensor._base._use_count() > 2
+
+
+def compiler_replays_graphs(tensor: Tensor) -> bool:
+    """Return whether torch.compile runs CUDA graphs on the tensor's device.
+
+    It then frees their outputs at the next forward pass, whoever holds them.
+    """
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return bool(trees and tensor.is_cuda and trees.get_manager(tensor.device.index, False))
 
 
 def version_of(tensor: Tensor) -> int:

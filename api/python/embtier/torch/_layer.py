@@ -6,7 +6,6 @@ import itertools
 import secrets
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
@@ -18,9 +17,10 @@ from .._batch import Key
 from .._conversion import taken_by_another_model
 from .._versions import remove_unused
 from . import _anchor, _by_name, _compat, _state
-from ._batch import AnyTable, Batch, FeatureTexts, Gradients, Layout, stream_of
+from ._batch import AnyTable, Batch, FeatureTexts, Gradients, Layout
 from ._gradient import pending_gradient_of
 from ._inputs import as_ids, has_lists, is_tracing, read_ids
+from ._keep import copy_of, keep
 
 _CPU = torch.device("cpu")
 
@@ -347,7 +347,7 @@ def _batch(
     With `copy` it owns its keys and weights, so the caller may overwrite them before the step. A
     Batch always copies the offsets.
     """
-    own = _copy if copy else Tensor.contiguous
+    own = copy_of if copy else Tensor.contiguous
     return Batch(
         layout,
         own(keys),
@@ -356,28 +356,6 @@ def _batch(
         bags,
         feature_order,
     )
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _lazy_copy(rows: Tensor) -> Tensor:
-    """Return a copy-on-write clone if possible, since a real copy would take a third of a step."""
-    storage = rows.untyped_storage()
-    # Others could write to memory that is not private, without triggering the copy: NumPy or
-    # another process on the CPU, and on a GPU the replay of a graph that keeps the tensor.
-    is_private = storage.resizable() and (
-        not _compat.shares_storage(rows)
-        if rows.is_cuda
-        else rows.is_cpu and not storage.is_shared()
-    )
-    # PyTorch makes a deferred copy on the default stream, where it would race with any other.
-    may_defer = is_private and not stream_of(rows)
-    if may_defer and rows.is_contiguous() and storage.nbytes() == rows.nbytes > 0:
-        with suppress(RuntimeError):  # Some allocators do not support copy-on-write.
-            return _compat.lazy_clone(rows.resolve_neg())
-    return _copy(rows)
 
 
 class _Lookup(torch.autograd.Function):
@@ -398,7 +376,7 @@ class _Lookup(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, rows: Tensor) -> tuple[Tensor | None, ...]:
         _, _, of_weights, *wanted = ctx.needs_input_grad
-        gradients = Gradients(ctx.batch, _lazy_copy(rows))
+        gradients = keep(ctx.batch, rows)
         ctx.layer._record(gradients, wanted, ctx.texts)
         return None, None, gradients.of_weights() if of_weights else None, *[None] * len(wanted)
 
@@ -457,7 +435,8 @@ def _record_op(
             "model, or freeze this graph's anchors with requires_grad_(False)"
         )
     batch = _batch(layer._layout, keys, offsets, weights, len(rows), feature_order, copy=True)
-    gradients = Gradients(batch, _copy(rows))
+    # A compiled graph reuses this memory once the operator returns, whoever holds it.
+    gradients = Gradients(batch, copy_of(rows))
     layer._record(gradients, wanted)
     return rows.new_zeros(1, 1), gradients.of_weights() if of_weights else rows.new_empty(0)
 
