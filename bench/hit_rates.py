@@ -43,10 +43,18 @@ class Trace:
 class Ours:
     """A cold store of some keys, which caches about that many rows."""
 
-    def __init__(self, keys: Ids, rows: int, policy: Literal["lfu", "lru"], path: str) -> None:
-        dim = max(16, 2**19 // rows)  # Wide enough to need twice the least budget.
+    def __init__(
+        self,
+        keys: Ids,
+        rows: int,
+        policy: Literal["lfu", "lru"],
+        path: str,
+        dim: int = 0,
+        batch: int = BATCH,
+    ) -> None:
+        dim = dim or max(16, 2**19 // rows)  # Wide enough to need twice the least budget.
         with embtier.open(path, "64MiB") as store:
-            table = store.create_table("t", dim, max_batch=BATCH)
+            table = store.create_table("t", dim, max_batch=batch)
             for some in np.array_split(keys, len(keys) // 4096 + 1):
                 table.upsert(some, np.zeros((len(some), dim), np.float32))
         dram = embtier.dram_for_rows(rows, dim, path=path, policy=policy, threads=1)
@@ -110,6 +118,20 @@ def after_a_move(exponent: float, keys: int, directory: str | Path) -> Iterator[
                 done = end
 
 
+def after_a_move_in_large_batches(dim: int, directory: str | Path) -> float:
+    """Points behind the best fixed choice of 33,000 rows of 400,000, from 300 to 400 batches of
+    4,096 ids after every rank of Zipf 0.95 has gone to another key."""
+    keys, batch, steady = 400_000, 4096, 1200
+    ids = zipf_ids(0.95, keys, (steady + 400) * batch).reshape(-1, batch)
+    ranks, moved = [np.unique(each) for each in ids], np.random.default_rng(0).permutation(keys)
+    with tempfile.TemporaryDirectory(dir=directory) as path:
+        ours = Ours(np.arange(keys), 33_000, "lfu", path, dim, batch)
+        with ours.store:
+            ours.hit_rate(ranks[:steady] + [moved[each] for each in ranks[steady:-100]])
+            rate = ours.hit_rate([moved[each] for each in ranks[-100:]])
+            return 100 * (float(np.mean(np.concatenate(ranks[-100:]) < ours.rows())) - rate)
+
+
 def plot(results: dict[str, list[dict[str, float]]], file: str) -> None:
     from matplotlib import pyplot
 
@@ -136,7 +158,9 @@ def main() -> None:
     results = {t.name: [compare(t, share, options.dir) for share in SHARES] for t in traces}
     leads = {name: dict(zip(SHARES, map(lead, p), strict=True)) for name, p in results.items()}
     moves = {f"Zipf {s}": dict(after_a_move(s, ZIPF_KEYS, options.dir)) for s in EXPONENTS}
-    print(json.dumps({"hit_rates": results, "leads": leads, "moves": moves}, indent=2))
+    large = {f"dim {dim}": after_a_move_in_large_batches(dim, options.dir) for dim in (16, 64)}
+    report = {"hit_rates": results, "leads": leads, "moves": moves, "large_batch_moves": large}
+    print(json.dumps(report, indent=2))
     if options.plot:
         plot(results, options.plot)
 

@@ -25,7 +25,8 @@ struct policy {
     /* Returns a row's rank. Ranks compare across tables. They must be below 2^62 - 1, because the
      * GPU's cache adds 1 and uses the bits above. */
     uint64_t (*rank)(struct usage usage);
-    /* Every row's uses are halved once in this many cachefuls. 0 means never. */
+    /* Every row's uses are halved once in this many cachefuls, and the host cache forgets a
+     * table's when its hot set moves. 0 means that neither happens. */
     uint32_t half_life;
     /* Whether the cache keeps an evicted row's uses in a ghost entry, to restore if it returns. */
     bool remembers;

@@ -73,12 +73,31 @@ struct victim_rules victim_rules_for(const struct table_cache *cache)
         .clean_only = placement->can_write_back && !placement->can_write_back(table)};
 }
 
-void placement_age_if_due(struct placement *placement, uint32_t stripe)
+/* Looks twice in a cacheful for a moved hot set. It takes two looks in a row to show one, because
+ * the hot rows are also overdue for a moment after a scan or a pause. */
+static void forget_if_moved(struct table_cache *cache)
 {
-    struct arena *arena = &placement->stripes[stripe].arena;
+    const struct placement *placement = cache_table(cache)->placement;
+    struct stripe_work *work = cache_work(cache);
+    uint64_t now = placement->clock;
+    if (now - work->looked_at < cacheful(placement, cache->arena) / 2) return;
+    struct victim_rules rules = victim_rules_for(cache);
+    bool overdue = cache_hot_rows_are_overdue(cache, &rules);
+    if (overdue && work->was_overdue) cache_forget_uses(cache);
+    work->looked_at = now;
+    work->was_overdue = overdue;
+}
+
+void placement_age_if_due(struct table_cache *cache)
+{
+    struct placement *placement = cache_table(cache)->placement;
+    struct arena *arena = cache->arena;
+    uint32_t stripe = cache_stripe(cache);
+    if (placement->policy->half_life == 0) return;
+    forget_if_moved(cache);
     uint64_t period = placement->policy->half_life * cacheful(placement, arena);
     uint64_t now = placement->clock;
-    if (period == 0 || now - arena->aged_at < period) return;
+    if (now - arena->aged_at < period) return;
     arena->aged_at = now;
     for (size_t t = 0; t < placement->table_count; t++)
         cache_age(&placement->tables[t]->caches[stripe]);

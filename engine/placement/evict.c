@@ -22,7 +22,7 @@ bool evict_rows(struct eviction *eviction, struct table_cache *cache, size_t wan
     }
     *placement->evictions += count;
     cache_work(cache)->evictions += (uint32_t)count;
-    placement_age_if_due(placement, cache_stripe(cache));
+    placement_age_if_due(cache);
     return count > 0;
 }
 

@@ -23,8 +23,9 @@ static inline struct stripe_work *cache_work(const struct table_cache *cache)
 
 /* Returns how the cache's rows rank now, and which of them may not be evicted. */
 struct victim_rules victim_rules_for(const struct table_cache *cache);
-/* Halves all use counts in the stripe, once in each of the policy's half-lives. */
-void placement_age_if_due(struct placement *placement, uint32_t stripe);
+/* Halves all use counts in the cache's stripe, once in each of the policy's half-lives, and forgets
+ * this cache's if its hot set has moved. */
+void placement_age_if_due(struct table_cache *cache);
 
 /* ---- evict.c ---- */
 

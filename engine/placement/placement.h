@@ -65,6 +65,9 @@ struct stripe_work {
     uint32_t evictions; /* Since the table last asked other tables for pages. */
     uint32_t swept;     /* The rows that promotion swept since the table last failed to win DRAM. */
     int64_t credit;     /* The rows that promotion may still sweep or move. */
+    /* When, by the clock, the table last looked for a moved hot set, and what it saw. */
+    uint64_t looked_at;
+    bool was_overdue;
 };
 
 /* One table's share of a placement. It is the owner of each of its caches. */

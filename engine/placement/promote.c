@@ -86,7 +86,7 @@ static embtier_status promote_stripe(void *context, size_t s)
     struct stripe_work *work = &promotion->table->work[s];
     struct rwlock *lock = &placement->stripes[s].lock;
     rwlock_lock_exclusive(lock);
-    placement_age_if_due(placement, (uint32_t)s);
+    placement_age_if_due(cache);
     work->credit += (int64_t)promotion->credit;
     if (work->credit > cache->rows) work->credit = cache->rows;
     while (work->credit > 0) {

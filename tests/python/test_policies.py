@@ -36,7 +36,7 @@ def check_a_move(folder):
     import hit_rates
 
     behind = dict(hit_rates.after_a_move(1.05, 30_000, folder))
-    assert behind[0] < 3 < behind[10] and behind[80] < 3, behind
+    assert behind[0] < 3 < behind[10] and behind[20] < 6.5 and behind[80] < 3, behind
 
 
 @pytest.mark.parametrize("number", range(3), ids=["criteo", "movietweetings", "cloudphysics"])

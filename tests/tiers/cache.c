@@ -349,6 +349,25 @@ Test(cache, an_evicted_row_returns_with_its_uses_which_age_like_any_others)
     check_arena();
 }
 
+Test(cache, idle_hot_rows_show_a_moved_hot_set_only_while_other_rows_are_reused)
+{
+    enum { HOT = 40, USES = 64, CACHEFUL = 100, LATER = 4 * CACHEFUL };
+    struct table_cache *cache = &caches[NARROW];
+    cr_assert_eq(fill(NARROW, 2 * HOT), 2 * HOT);
+    for (size_t k = 0; k < HOT; k++)
+        for (uint32_t use = 0; use < USES; use++) touch(NARROW, k, 100 + use);
+    struct victim_rules rules = {.tick = 100 + USES, .cacheful_ticks = CACHEFUL};
+    cr_assert_not(cache_hot_rows_are_overdue(cache, &rules), "the hot rows are in use");
+    rules.tick += LATER;
+    cr_assert_not(cache_hot_rows_are_overdue(cache, &rules), "no row is reused, as in a scan");
+    for (size_t k = HOT; k < 2 * HOT; k++) touch(NARROW, k, (uint32_t)rules.tick);
+    cr_assert(cache_hot_rows_are_overdue(cache, &rules));
+
+    cache_forget_uses(cache);
+    for (size_t k = 0; k < 2 * HOT; k++) rows[NARROW][k].uses = 1;
+    check_arena();
+}
+
 /* ---- Moves between tiers and between tables ---- */
 
 static size_t count_in_dram(size_t table, size_t first_key, size_t end_key)

@@ -195,8 +195,16 @@ size_t cache_pick_victims(struct table_cache *cache, const struct victim_rules *
  * exclusive. */
 uint64_t cache_rank_of_coldest(struct table_cache *cache, const struct victim_rules *rules,
                                uint32_t count);
-/* Halves every row's uses. Needs the lock exclusive. */
+
+/* ---- Aging (aging.c). Each call needs the lock exclusive. ---- */
+
+/* Halves every row's uses. */
 void cache_age(struct table_cache *cache);
+/* Estimates from a sample whether most of the often used rows have gone idle while others are being
+ * reused, as happens when the hot set moves. */
+bool cache_hot_rows_are_overdue(const struct table_cache *cache, const struct victim_rules *rules);
+/* Leaves every row at most one use, so that old and new hot rows compete from a level start. */
+void cache_forget_uses(struct table_cache *cache);
 
 /* ---- Promotion (promotion.c) ---- */
 

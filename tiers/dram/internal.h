@@ -57,21 +57,29 @@ bool index_build(struct table_cache *cache);
 
 /* ---- Ghosts (ghosts.c) ---- */
 
+void ghosts_clear(struct arena *arena);
 void ghost_add(struct arena *arena, uint64_t hash, uint32_t uses);
 /* Removes a hash's ghost entry and returns its uses, or 0 if it has none. */
 uint32_t ghost_remove(struct arena *arena, uint64_t hash);
 
-/* ---- Ranks, for victims.c and promotion.c ---- */
+/* ---- Ranks, for victims.c, promotion.c and aging.c ---- */
+
+/* Returns what the index knows about the row of one entry, which is all but its idle steps. */
+static inline struct usage lane_usage(const struct victim_rules *rules, const struct bucket *bucket,
+                                      unsigned lane)
+{
+    uint32_t score = atomic_load_explicit(&bucket->scores[lane], memory_order_relaxed);
+    return (struct usage){.uses = score & MAX_USES,
+                          .idle_ticks = ((uint32_t)rules->tick - (score >> 8)) & POLICY_MAX_IDLE,
+                          .cacheful_ticks = rules->cacheful_ticks};
+}
 
 /* Returns the policy's rank for the row of one entry, or PROTECTED. It reads the row's head, which
  * costs a CPU cache miss, only for clean_only or with_steps. */
 static inline uint64_t lane_rank(const struct table_cache *cache, const struct victim_rules *rules,
                                  const struct bucket *bucket, unsigned lane, bool with_steps)
 {
-    uint32_t score = atomic_load_explicit(&bucket->scores[lane], memory_order_relaxed);
-    struct usage usage = {.uses = score & MAX_USES,
-                          .idle_ticks = ((uint32_t)rules->tick - (score >> 8)) & POLICY_MAX_IDLE,
-                          .cacheful_ticks = rules->cacheful_ticks};
+    struct usage usage = lane_usage(rules, bucket, lane);
     if (usage.idle_ticks < rules->protected_ticks) return PROTECTED;
     if (rules->clean_only && cache_head(cache, bucket->slots[lane])->dirty) return PROTECTED;
     if (with_steps) {

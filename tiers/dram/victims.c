@@ -75,16 +75,3 @@ uint64_t cache_rank_of_coldest(struct table_cache *cache, const struct victim_ru
     qsort(ranks, sampled, sizeof *ranks, compare_u64);
     return ranks[min_u64((uint64_t)count * sampled / cache->rows + 1, sampled - 1)];
 }
-
-void cache_age(struct table_cache *cache)
-{
-    for (uint32_t number = 0; number < cache->bucket_count; number++) {
-        struct bucket *bucket = cache_bucket(cache, number);
-        for (unsigned lane = 0; lane < LANES; lane++) {
-            uint32_t score = atomic_load_explicit(&bucket->scores[lane], memory_order_relaxed);
-            atomic_store_explicit(&bucket->scores[lane],
-                                  score_make(score >> 8, (score & MAX_USES) / 2),
-                                  memory_order_relaxed);
-        }
-    }
-}
