@@ -357,7 +357,7 @@ Test(plans, bad_flags_and_traces_are_refused)
                  "1.53E+19");
     expect_error(run("printf 'a,b\\n1,2\\n3,4\\n5,6,7\\n' | " PLAN PIPED "--columns a"), 1,
                  "line 4");
-    expect_error(run("printf 'a,b\\n1,2,3\\n2,4,5\\n3,6,7\\n' | " PLAN PIPED "--columns 1,2"), 1,
-                 "3 fields where the header has 2");
+    expect_error(run("printf 'a,b\\n1,2,3,4\\n2,4,5,6\\n' | " PLAN PIPED "--columns 1,2"), 1,
+                 "4 fields where the header has 2");
     cr_expect_eq(count_of(json_of(run("seq -1 5 | " PLAN PIPED "--padding -1 --json")), "ids"), 6);
 }

@@ -1,5 +1,5 @@
-/* Lists the files of an import. A folder of parts, as Spark, Dask and Hive write one, stands for
- * the parts in it. */
+/* Lists the files of an import or a trace. A folder of parts, as Spark, Dask and Hive write one,
+ * stands for the parts in it. */
 #include "folder.h"
 
 #include <dirent.h>
@@ -7,6 +7,7 @@
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 
 /* Partitioned data sets have a folder for each column that they are partitioned by. */
@@ -166,7 +167,7 @@ static bool check_parts(struct input *input, const char *folder, char *const *pa
                           folder, first, data_set);
         if (stated_count(parts[i]) > count)
             return REFUSE("%s: it has only %zu of the %lu parts that '%s' is one of; copy the "
-                          "others, or name the files to import only those",
+                          "others, or name the files to read only those",
                           folder, count, stated_count(parts[i]), name_of(parts[i]));
     }
     return true;
@@ -216,4 +217,43 @@ bool files_list(struct input *input)
             return false;
     }
     return true;
+}
+
+/* Logs may have any name. Beside files that are named as tables, the others are taken for notes. */
+static int rank_as_log(const char *path)
+{
+    const char *name = name_of(path);
+    if (strncasecmp(name, "readme", 6) == 0 || strncasecmp(name, "license", 7) == 0) return 0;
+    const struct format *format = format_of_extension(path);
+    const char *ending = strrchr(name, '.');
+    bool is_note = ending && (strcmp(ending, ".json") == 0 || strcmp(ending, ".txt") == 0);
+    return format && format->traits & FORMAT_COLUMNS && !is_note ? 2 : 1;
+}
+
+bool files_add_logs(struct files *files, const char *path)
+{
+    if (strcmp(path, "-") == 0 || !is_folder(path)) {
+        add_file(files, path);
+        return true;
+    }
+    struct input input = {0};
+    struct name_list others = {0};
+    size_t count_before = files->count;
+    int taken = 1;
+    bool ok = walk(&input, path, 0, &input.files);
+    char *const *found = input.files.paths;
+    for (size_t i = 0; i < input.files.count; i++)
+        if (rank_as_log(found[i]) > taken) taken = rank_as_log(found[i]);
+    for (size_t i = 0; i < input.files.count; i++) {
+        if (rank_as_log(found[i]) == taken)
+            add_file(files, found[i]);
+        else
+            name_list_add(&others, found[i] + strlen(path) + 1);
+    }
+    size_t added = files->count - count_before;
+    ok = ok && (added > 0 ? check_parts(&input, path, files->paths + count_before, added)
+                          : REFUSE("%s: the folder has no files to read", path));
+    if (ok && others.count > 0) cli_note("%s: these files are not read: %s", path, others.text);
+    input_close(&input);
+    return ok;
 }

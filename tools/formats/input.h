@@ -132,6 +132,8 @@ bool input_set_type(struct input *input, const char *path, enum value_type type)
 
 /* Fills in input->files. */
 bool files_list(struct input *input);
+/* Adds a log, or the logs in a folder, in the order of their names. */
+bool files_add_logs(struct files *files, const char *path);
 void files_free(struct files *files);
 
 /* A list of quoted names for an error message. It shows only the first few. */

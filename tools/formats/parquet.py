@@ -1,8 +1,9 @@
-"""Decodes and encodes Parquet for the embtier program, which embeds this script and runs it.
+"""Decodes and encodes Parquet for the programs, which embed this script and run it.
 
-The arguments are "read" or "write", a socket's descriptor, and for "read" that of a file in memory,
-the window. A message is a length of 8 bytes and then its content. A reply's content is JSON, and
-{"error": cause} may replace any reply. parquet.c and parquet_export.c list the messages.
+The arguments are "read", "trace" or "write", a socket's descriptor, and for "read" that of a file
+in memory, the window. A message is a length of 8 bytes and then its content. A reply's content is
+JSON, and {"error": cause} may replace any reply. parquet.c, parquet_export.c and the trace reader's
+blocks.c list the messages.
 
 It needs only pyarrow.
 """
@@ -24,7 +25,7 @@ from typing import Any, NoReturn
 
 CHANNEL = socket.socket(fileno=int(sys.argv[2])).makefile("rwb")
 WINDOW_BYTES, MAX_WINDOW_ROWS, ROW_GROUP_BYTES = 2 << 20, 1 << 15, 16 << 20
-MAX_ID_BYTES = 65535
+MAX_ID_BYTES, TRACE_ROWS = 65535, 1 << 14
 UNNAMED_INDEX = "__index_level_0__"
 current_file = 0  # The position of the file that an error is about.
 
@@ -457,6 +458,68 @@ def read(window: int) -> None:
     reply(rows=0, id_bytes=0)
 
 
+# ---- Reading a trace ----
+
+
+def int64_bytes(numbers: pa.Array) -> bytes:
+    return bytes(bytes_of(numbers.cast(pa.int64()))) if len(numbers) else b""
+
+
+def trace_column(name: str, values: pa.Array, is_uuid: bool) -> tuple[dict[str, object], bytes]:
+    """Return a column of a block, as blocks.c describes it: its header and its bytes."""
+    is_list = hasattr(values.type, "value_field")
+    ends = pa.array([], pa.int64())
+    # Each step flattens one level of lists, or drops the nulls.
+    while (has_lists := hasattr(values.type, "value_field")) or values.null_count:
+        counts = pc.list_value_length(values).fill_null(0) if has_lists else values.is_valid()
+        sums = pc.cumulative_sum(pa.concat_arrays([pa.array([0]), counts.cast(pa.int64())]))
+        ends = sums.take(ends) if len(ends) else sums[1:]
+        values = values.flatten() if has_lists else values.drop_null()
+    values = values.cast(unwrapped(values.type))
+    column, text = column_of(values.type), b""
+    if is_uuid:
+        values = pa.array([str(uuid.UUID(bytes=id)) for id in values.to_pylist()], pa.string())
+    elif pa.types.is_decimal(values.type) and column.kind == "integer":
+        values, column = values.cast(pa.string()), Column("text")
+    if len(values) == 0:
+        kind, content = "int64", b""
+    elif column.kind == "text":
+        kind = "text" if "string" in str(values.type) else "bytes"
+        _, offsets, texts = pa.concat_arrays([values.cast(pa.large_binary())]).buffers()
+        content = bytes(offsets.slice(8, 8 * len(values)))
+        text = bytes(texts or b"")[: int.from_bytes(content[-8:], sys.byteorder)]
+    elif column.kind == "other":
+        kind, content, values = str(values.type), b"", values[:0]
+    else:
+        kind = column.numbers if column.kind == "float" or column.numbers == "uint64" else "int64"
+        content = bytes(bytes_of(values.cast("float64" if column.kind == "float" else kind)))
+    header = {
+        "name": name,
+        "kind": kind,
+        "has_ends": len(ends) > 0,
+        "is_list": is_list,
+        "values": len(values),
+        "text_bytes": len(text),
+    }
+    return header, int64_bytes(ends) + content + text + bytes(-len(text) % 8)
+
+
+def send_trace() -> NoReturn:
+    while True:
+        part = Part(0, receive())
+        # pandas's index is no column that a number counts, but it may be picked by its name.
+        names = sorted(part.columns, key=lambda name: name in part.indexes)
+        names = [name for name in names if not name.startswith("__index_level_")]
+        reply(names=names if part.rows else [])
+        picked = [names[position] for position in json.loads(receive())]
+        for batch in batches([part], picked, TRACE_ROWS):
+            columns = [trace_column(n, batch.nullable(n), n in part.uuids) for n in picked]
+            content = b"".join(content for _, content in columns)
+            reply(rows=len(batch.records), bytes=len(content), columns=[h for h, _ in columns])
+            CHANNEL.write(content)
+        reply(rows=0, bytes=0)
+
+
 # ---- Writing ----
 
 
@@ -533,6 +596,8 @@ def write() -> None:
 try:
     if sys.argv[1] == "read":
         read(int(sys.argv[3]))
+    elif sys.argv[1] == "trace":
+        send_trace()
     else:
         write()
 except MemoryError:
@@ -540,5 +605,5 @@ except MemoryError:
 except Exception as error:
     is_system_error = isinstance(error, OSError) and error.errno
     if sys.argv[1] == "write" or is_system_error:
-        fail(f"cannot {sys.argv[1]} it: {error}")
+        fail(f"cannot {'write' if sys.argv[1] == 'write' else 'read'} it: {error}")
     fail(f"pyarrow cannot read it ({error}); if it is cut short or damaged, copy or write it again")

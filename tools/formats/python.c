@@ -102,10 +102,10 @@ static bool send_all(int channel, const void *bytes, size_t byte_count)
     return true;
 }
 
-static bool receive_all(int channel, void *bytes_out, size_t byte_count)
+bool python_receive_bytes(struct python *python, void *bytes_out, size_t byte_count)
 {
     for (size_t done = 0; done < byte_count;) {
-        ssize_t got = recv(channel, (char *)bytes_out + done, byte_count - done, 0);
+        ssize_t got = recv(python->channel, (char *)bytes_out + done, byte_count - done, 0);
         if (got <= 0) return false;
         done += (size_t)got;
     }
@@ -136,9 +136,9 @@ json_t *python_receive(struct python *python)
 {
     uint64_t length;
     json_t *reply = NULL;
-    if (receive_all(python->channel, &length, sizeof length)) {
+    if (python_receive_bytes(python, &length, sizeof length)) {
         char *text = cli_allocate(length, 1);
-        if (receive_all(python->channel, text, length))
+        if (python_receive_bytes(python, text, length))
             reply = json_loadb(text, length, JSON_ALLOW_NUL, NULL);
         free(text);
     }

@@ -26,5 +26,7 @@ bool python_send(struct python *python, const void *bytes, size_t byte_count);
 bool python_send_json(struct python *python, json_t *json);
 /* Returns the next reply, which the caller releases. */
 json_t *python_receive(struct python *python);
+/* Receives the bytes that a reply has announced. This one prints nothing if it fails. */
+bool python_receive_bytes(struct python *python, void *bytes_out, size_t byte_count);
 
 #endif

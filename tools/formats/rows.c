@@ -169,6 +169,8 @@ static bool read_row(struct rows *rows, struct source *source)
     size_t length;
     const char *line = source_take_line(source, &length);
     if (!line) return false;
+    if (rows->skips_marks && length >= 3 && memcmp(line, "\xef\xbb\xbf", 3) == 0)
+        line += 3, length -= 3;
     rows->line = source->line;
     rows->begins_with_quote = length > 0 && *line == '"';
     rows->begins_with_string = rows->begins_with_quote && line[length - 1] != '"';
@@ -184,8 +186,11 @@ static bool read_row(struct rows *rows, struct source *source)
                                "a field; close or remove it");
     }
     /* Stray quotes may have joined two rows. Comma and semicolon files are exempt, because their
-     * writers quote properly and those characters are common in text. */
-    if (first_fields == rows->count && first_fields && !strchr(",;", rows->separator[0]) &&
+     * writers quote properly and those characters are common in text. So is a lone list, which
+     * NumPy wraps. */
+    bool is_list = rows->count == 1 && memchr(rows->text, '[', rows->text_bytes);
+    if (first_fields == rows->count && first_fields && !is_list &&
+        !strchr(",;", rows->separator[0]) &&
         count_fields(line, length, rows->separator) == rows->count)
         return source_fail(source, rows->line,
                            "a quote opens here and closes in line %" PRIu64

@@ -12,12 +12,13 @@
 #define NO_SEPARATOR "\x1f"
 
 struct rows {
-    /* The caller may change these four between rows. */
+    /* The caller may change these five between rows. */
     const char *separator; /* One byte, or "::". */
     bool keeps_spaces;     /* Whether spaces around a field are part of it. */
     /* All rows have the same number of fields, which shows whether a quote opens a field. */
     bool is_strict_table;
     bool keeps_empty_string; /* A line that is only "" is a row, and is not blank. */
+    bool skips_marks; /* A line may begin with the byte-order mark of a file that was appended. */
 
     uint64_t line;       /* The line on which the row begins. */
     size_t count;        /* The number of fields. */

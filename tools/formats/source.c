@@ -102,9 +102,8 @@ static bool refuse_other_formats(struct source *source)
 {
     static const char *const magics[][2] = {
         {"PK\3\4", "a zip archive (.zip, .npz or .xlsx); unpack it, or save it as text or .npy"},
-        {"PAR1\x15",
-         "Parquet, which only embtier import reads, and only from a plain file; give it "
-         "that, or save the columns as text or .npy"},
+        {"PAR1\x15", "Parquet, which is read only from a plain file, and not from a pipe or gzip; "
+                     "name the file itself"},
         {"\x28\xb5\x2f\xfd", "zstd data; pipe it in: zstdcat FILE | COMMAND, with - for the file"},
         {"\3757zXZ", "xz data; pipe it in: xzcat FILE | COMMAND, with - for the file"},
         {"BZh91AY", "bzip2 data; pipe it in: bzcat FILE | COMMAND, with - for the file"}};

@@ -4,6 +4,8 @@
 
 #include "column.h"
 
+#include <string.h>
+
 struct text {
     const char *start, *end;
 };
@@ -15,6 +17,11 @@ struct text {
 static inline size_t text_bytes(struct text text)
 {
     return (size_t)(text.end - text.start);
+}
+
+static inline bool text_is(struct text text, const char *string)
+{
+    return strlen(string) == text_bytes(text) && memcmp(text.start, string, text_bytes(text)) == 0;
 }
 
 static inline bool is_blank(char byte)

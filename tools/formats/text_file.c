@@ -1,6 +1,7 @@
 /* Opens a text file, tells its format from its first lines, and takes in the ids that it has. */
 #include "text_file.h"
 
+#include "json_rows.h"
 #include "survey.h"
 
 #include <string.h>
@@ -37,7 +38,7 @@ bool text_file_open(struct input *input)
     if (!source_open(input->source, input->request->path) || !refuse_other_formats(input->source))
         return false;
     if (given && given->traits & FORMAT_WORDS) return words_begin(input);
-    if (input->format == &jsonl_format || (!given && jsonl_detect(input->source)))
+    if (input->format == &jsonl_format || (!given && json_rows_detect(input->source)))
         return jsonl_begin(input);
     if (given || !is_word2vec(input)) return csv_begin(input);
     input->format = NULL;

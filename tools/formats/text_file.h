@@ -16,7 +16,6 @@ bool words_begin(struct input *input);
 bool csv_begin(struct input *input);
 bool jsonl_begin(struct input *input);
 
-bool jsonl_detect(const struct source *source);
 /* Returns whether the source begins with word2vec's line "COUNT DIM". */
 bool words_detect_header(const struct source *source, uint64_t *dim_out);
 

@@ -26,7 +26,9 @@ static void read_flags(struct run_options *options, struct given *given,
                        const struct cli_usage *usage, int argc, char **argv)
 {
     const struct cli_flag shared[] = {
-        {"trace", "FILE...", "one id a line, CSV, TSV or .npy; may be gzip; - is standard input",
+        {"trace", "FILE...",
+         "files or folders: one id a line, CSV, TSV, JSON Lines, Parquet, .npy or\n"
+         "Redis's MONITOR; may be gzip; - is standard input",
          .texts = &options->trace.paths, .takes_several = true},
         {"columns", "A,B",
          "the id columns: names, numbers from 1, or ranges such as 15-40;\n"
@@ -34,6 +36,10 @@ static void read_flags(struct run_options *options, struct given *given,
          .text = &options->column_list, .given = &given->has_trace_flag},
         {"separator", "S", "one character, ::, tab or space (default: as the first rows show)",
          .text = &given->separator, .given = &given->has_trace_flag},
+        {"list-separator", "S",
+         "between the ids in a cell: one character, space, tab or none; or\n"
+         "COLUMN=S, which may be repeated (default: as the cells show)",
+         .texts = &options->trace.list_separators, .given = &given->has_trace_flag},
         {"skip", "N", "lines to pass over first (default: a title and a header)",
          .count = &options->trace.skip_lines, .given = &options->trace.has_skip},
         {"ids", "KIND", "auto (default), decimal, hex or text", .choices = id_kinds,
@@ -95,7 +101,8 @@ static void finish_trace(struct run_options *options, const struct given *given)
         cli_usage_error("--trace - reads a pipe, but standard input is a terminal");
     if (options->column_list) columns_parse(&options->columns, options->column_list);
     options->trace.has_padding = given->padding != NULL;
-    if (given->padding && !number_parse(given->padding, &options->trace.padding))
+    if (given->padding && !number_parse((struct text){given->padding, strchr(given->padding, 0)},
+                                        &options->trace.padding))
         cli_usage_error("--padding takes a 64-bit number, such as -1; not '%s'", given->padding);
     options->trace.columns = &options->columns;
     options->trace.separator = separator_named(given->separator);
@@ -107,7 +114,8 @@ static void finish_generator(struct run_options *options, const struct given *gi
     if (options->key_count == 0 || !given->has_exponent)
         cli_usage_error("give a workload: --trace FILE, or both --keys N and --zipf S");
     if (given->has_trace_flag || options->trace.has_skip)
-        cli_usage_error("--columns, --separator, --skip, --ids and --padding need --trace");
+        cli_usage_error(
+            "--columns, --separator, --list-separator, --skip, --ids and --padding need --trace");
     if (options->batch_count > 0) return;
     options->batch_count = (options->key_count - 1) / options->batch_ids + 1;
     if (options->batch_count < MIN_DEFAULT_BATCHES) options->batch_count = MIN_DEFAULT_BATCHES;

@@ -1,84 +1,25 @@
-"""The reader of ids for `plan`: it turns arrays and data frames into int64 matrices, in chunks.
+"""Hands the columns of arrays and data frames to the trace reader of `tierbench`, for `plan`.
 
-It recognizes pandas, Arrow and Polars by their attributes, and imports none of them.
+The values are only laid out, in the blocks that tools/workload/trace/blocks.c describes. What an id
+is, and which are wrong, is decided there. This module recognizes pandas, Arrow and Polars by their
+attributes, and imports none of them.
 """
 
-import re
+import itertools
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
 from ._arrays import Array
-from ._functions import hash_strings
 
-_CHUNK_IDS = 1 << 20
-# These rules are those of a trace file: text that spells an integer is that integer, and a numeral
-# with an exponent is refused.
-_NUMERAL = re.compile(
-    r"\s*(?:([+-]?[0-9]{1,20})(?:\.0*)?|[+-]?[0-9]+(?:[.,][0-9]+)?[eE]\+[0-9]+)\s*"
-)
-
-
-def _is_missing(value: object) -> bool:
-    # pandas' NA is recognized by its type's name, because comparing it does not return a bool.
-    return type(value).__name__ in ("NoneType", "NAType") or value != value or value == ""  # noqa: PLR0124
-
-
-def _number(name: str, value: Any) -> int:
-    """Return a numeric id as a key. Values from 2^63 up wrap around, keeping their bits."""
-    if isinstance(value, float | np.floating):
-        exact = 2 ** (np.finfo(type(value)).nmant + 1)
-        if not value.is_integer() or abs(value) >= exact:
-            raise ValueError(
-                f"{name} holds {value}, which is a fraction or may have been rounded; load ids as "
-                "integers or text, and pick the id columns with columns="
-            )
-    elif not -(2**63) <= value < 2**64:
-        raise ValueError(f"{name} holds {value}, which is over 64 bits; give such ids as text")
-    return (int(value) + 2**63) % 2**64 - 2**63
-
-
-def _read_text(name: str, text: str) -> int | str:
-    numeral = _NUMERAL.fullmatch(text)
-    if numeral and not numeral[1]:
-        raise ValueError(
-            f"{name} holds {text!r}, which has an exponent, so ids may have been rounded; export "
-            "them again as whole numbers"
-        )
-    return int(numeral[1]) if numeral and -(2**63) <= int(numeral[1]) < 2**64 else text
-
-
-def _keys_of_objects(name: str, values: list[Any], padding: int) -> Array:
-    keys = np.full(len(values), padding, np.int64)
-    places, texts = [], []
-    for place, given in enumerate(values):
-        value = _read_text(name, given) if isinstance(given, str) else given
-        if isinstance(value, str | bytes) and value:
-            places.append(place)
-            texts.append(value)
-        elif isinstance(value, list | tuple | np.ndarray):
-            raise TypeError(f"{name} holds lists; give each id a row of its own, as explode() does")
-        elif not _is_missing(value):
-            if not isinstance(value, int | float | np.integer | np.floating):
-                raise TypeError(f"{name} holds a {type(value).__name__}; ids are integers or text")
-            keys[place] = _number(name, value)
-    keys[places] = hash_strings(texts)
-    return keys
-
-
-def _keys(name: str, column: Any, padding: int) -> Array:
-    """Return a column as int64 keys, with `padding` for each missing value."""
-    array = np.asarray(column)
-    has_gaps = column.null_count if hasattr(column, "to_pylist") else np.ma.is_masked(column)
-    if array.dtype.kind in "iu" and not has_gaps:
-        return array.astype(np.int64)
-    # tolist() would widen these floats, and hide that they may have been rounded.
-    if array.dtype.kind == "f" and array.itemsize < 8:
-        return _keys_of_objects(name, list(array), padding)
-    # NumPy turns integers with missing values into floats, so the column is read as a list.
-    listing = next(filter(None, (getattr(column, n, None) for n in ("to_pylist", "to_list"))), None)
-    return _keys_of_objects(name, listing() if listing else column.tolist(), padding)
+_BLOCK_CELLS = 1 << 16
+_LISTS = (list, tuple, set, np.ndarray)
+_TEXTS = str | bytes | Decimal | UUID
 
 
 def _frame_names(ids: Any) -> list[Any] | None:
@@ -90,14 +31,14 @@ def _frame_names(ids: Any) -> list[Any] | None:
 
 
 def _as_column(values: Any) -> Any:
-    return np.asarray(values, dtype=object) if isinstance(values, Sequence) else values
+    return np.fromiter(values, object, len(values)) if isinstance(values, Sequence) else values
 
 
-def _pick(part: Any, wanted: Sequence[Any] | None) -> dict[str, Any]:
-    """Return the wanted columns, each under the name that error messages use for it."""
+def _pick(part: Any, wanted: Sequence[Any] | None) -> dict[Any, Any]:
+    """Return the wanted columns, by name."""
     names = _frame_names(part)
     if names is None:
-        part = _as_column(part)
+        part = np.asarray(part, dtype=object) if isinstance(part, Sequence) else part
         if not hasattr(part, "__array__"):
             raise TypeError(f"ids must be an array or a data frame, not {type(part).__name__}")
         if getattr(part, "ndim", 1) == 1 and wanted is None:
@@ -116,7 +57,7 @@ def _pick(part: Any, wanted: Sequence[Any] | None) -> dict[str, Any]:
         if names.count(name) != 1:
             found = "several columns" if name in names else "no column"
             raise ValueError(f"ids has {found} {name!r}; it has {', '.join(map(repr, names))}")
-    picked = {f"column {n!r}": _as_column(part[n]) for n in wanted}
+    picked = {n: _as_column(part[n]) for n in wanted}
     if not all(isinstance(column, Sized) for column in picked.values()):
         raise TypeError("ids has a single value where a column belongs; make rows a data frame")
     if len({len(column) for column in picked.values()}) != 1:
@@ -124,7 +65,7 @@ def _pick(part: Any, wanted: Sequence[Any] | None) -> dict[str, Any]:
     return picked
 
 
-def parts_of(ids: Any, columns: Sequence[Any] | None) -> Iterator[dict[str, Any]]:
+def parts_of(ids: Any, columns: Sequence[Any] | None) -> Iterator[dict[Any, Any]]:
     """Yield the columns of an array or a frame, or of each one that an iterable yields."""
     if isinstance(ids, str | bytes):
         raise TypeError("ids must be an array or a data frame; 'tierbench plan' reads files")
@@ -136,10 +77,89 @@ def parts_of(ids: Any, columns: Sequence[Any] | None) -> Iterator[dict[str, Any]
         yield _pick(part, columns)
 
 
-def matrices_of(part: dict[str, Any], padding: int) -> Iterator[Array]:
-    """Yield the keys of one part as matrices of about _CHUNK_IDS ids, one column per id column."""
-    step = max(_CHUNK_IDS // len(part), 1)
-    for start in range(0, len(next(iter(part.values()))), step):
-        # Without iloc, pandas could read the slice as labels and not as positions.
-        slices = {n: getattr(c, "iloc", c)[start : start + step] for n, c in part.items()}
-        yield np.stack([_keys(name, column, padding) for name, column in slices.items()], axis=1)
+@dataclass
+class _Column:
+    kind: str
+    values: Array  # Numbers, or where each text ends.
+    text: bytes = b""
+    ends: Array | None = None  # Where each row's values end, unless each row has one.
+    is_list: bool = False
+
+
+def _is_missing(value: object) -> bool:
+    # pandas' NA is recognized by its type's name, because comparing it does not return a bool.
+    return type(value).__name__ in ("NoneType", "NAType") or value != value  # noqa: PLR0124
+
+
+def _of_numbers(array: Array) -> _Column:
+    if array.dtype.kind == "f":
+        return _Column(f"float{8 * min(array.itemsize, 8)}", array.astype(np.float64))
+    return _Column("uint64" if array.dtype.kind == "u" else "int64", array.astype(np.int64))
+
+
+def _of_scalars(values: list[Any]) -> _Column:
+    types = set(map(type, values))
+    for kind in types:
+        if not issubclass(kind, _TEXTS | int | float | np.integer | np.floating):
+            return _Column(kind.__name__, np.empty(0))
+    if not any(issubclass(kind, _TEXTS) for kind in types):
+        has_floats = any(issubclass(kind, float | np.floating) for kind in types)
+        if has_floats or -(2**63) <= min(values, default=0) <= max(values, default=0) < 2**63:
+            return _of_numbers(np.array(values, None if has_floats else np.int64))
+    texts = [value if isinstance(value, bytes) else str(value).encode() for value in values]
+    ends = np.cumsum(list(map(len, texts)), dtype=np.int64)
+    return _Column("bytes" if types == {bytes} else "text", ends, b"".join(texts))
+
+
+def _items(cell: Any) -> list[Any]:
+    """Return the values in a cell that are not missing, with lists flattened."""
+    if not isinstance(cell, _LISTS):
+        return [] if _is_missing(cell) else [cell]
+    if isinstance(cell, np.ndarray) and cell.dtype.kind in "iu":
+        return list(cell.ravel().tolist())
+    return [value for item in cell for value in ((item,) if type(item) is int else _items(item))]
+
+
+def _encode(column: Any) -> _Column:
+    has_gaps = column.null_count if hasattr(column, "to_pylist") else np.ma.is_masked(column)
+    is_arrow_list = hasattr(getattr(column, "type", None), "value_field")
+    array = np.empty(0, object) if is_arrow_list else np.asarray(column)
+    # NumPy turns integers with missing values into floats, so such a column is read as a list. That
+    # would widen small floats, and hide that they may have been rounded.
+    is_exact = array.dtype.kind in "iub" or (array.dtype.kind == "f" and array.itemsize < 8)
+    if is_exact and array.ndim == 1 and not has_gaps:
+        return _of_numbers(array)
+    if array.dtype.kind in "mM":
+        return _Column(str(array.dtype), np.empty(0))
+    listing = next(filter(None, (getattr(column, n, None) for n in ("to_pylist", "to_list"))), None)
+    cells = listing() if listing else column.tolist()
+    rows = list(map(_items, cells))
+    encoded = _of_scalars(list(itertools.chain.from_iterable(rows)))
+    encoded.ends = np.cumsum(list(map(len, rows)), dtype=np.int64)
+    encoded.is_list = any(isinstance(cell, _LISTS) for cell in cells)
+    return encoded
+
+
+def blocks_of(part: dict[Any, Any]) -> Iterator[bytes]:
+    """Yield the blocks of one part, each with about _BLOCK_CELLS cells."""
+    step, total = max(_BLOCK_CELLS // len(part), 1), len(next(iter(part.values())))
+    for start in range(0, total, step):
+        headers, pieces = [], []
+        for name, whole in part.items():
+            # Without iloc, pandas could read the slice as labels and not as positions.
+            column = _encode(getattr(whole, "iloc", whole)[start : start + step])
+            pieces += [b"" if column.ends is None else column.ends.tobytes()]
+            pieces += [column.values.tobytes(), column.text, bytes(-len(column.text) % 8)]
+            headers.append(
+                {
+                    "name": str(name),
+                    "kind": column.kind,
+                    "has_ends": column.ends is not None,
+                    "is_list": column.is_list,
+                    "values": len(column.values),
+                    "text_bytes": len(column.text),
+                }
+            )
+        rows, size = min(step, total - start), sum(map(len, pieces))
+        header = json.dumps({"rows": rows, "bytes": size, "columns": headers}).encode()
+        yield b"".join([b"\x93COLUMNS", header, b"\n", *pieces])

@@ -1,7 +1,6 @@
 """`embtier.plan`, which runs `tierbench plan` and streams the ids to it through a pipe."""
 
 import contextlib
-import io
 import itertools
 import json
 import os
@@ -18,9 +17,6 @@ from . import _c, _frames, _values
 from ._errors import Error, InvalidError
 from ._values import Path, Size
 
-# The key that marks a missing value, unless the caller names another. A real id is unlikely to
-# match.
-_NO_ID = -0x6A09E667F3BCC909
 _USAGE_STATUS = 2
 
 
@@ -35,22 +31,41 @@ def _path(name: str, path: Path | None) -> str | None:
     return None if path is None else os.fsdecode(_values.path(name, path))
 
 
-def _with_python_names(message: str, names: Sequence[str]) -> str:
+def _with_python_names(message: str, names: Sequence[Any]) -> str:
     """Rewrite a message of the program so that it names arguments and columns as Python does."""
+    message = re.sub(
+        r"--list-separator '(.*?)=(space|none|.)'", r"list_separator={'\1': '\2'}", message
+    )
+    message = message.replace("--ids text", "key_type='text'")
     message = re.sub(r"(?<![\w/-])--([a-z][a-z-]*)", lambda m: m[1].replace("-", "_"), message)
-    return re.sub(r"(?<=sorted by )column (\d+)", lambda m: names[int(m[1]) - 1], message)
+    return re.sub(r"(?<=sorted by column )\d+", lambda m: repr(names[int(m[0]) - 1]), message)
 
 
-def _feed(pipe: IO[bytes], parts: Iterable[dict[str, Any]], names: list[str], padding: int) -> None:
+def _groups(columns: str | int | Iterable[Any] | None) -> list[list[Any]]:
+    """Return `columns` as lists of the columns that hold the same ids."""
+    listed = [columns] if isinstance(columns, str | int) else () if columns is None else columns
+    return [each if isinstance(each, list) else [each] for each in listed]
+
+
+def _column_flags(
+    names: list[Any], groups: list[list[Any]], separators: str | Mapping[Any, str] | None
+) -> list[str]:
+    """Return the flags that describe the columns, by number because a name may hold a comma."""
+    numbers = {str(name): str(number) for number, name in enumerate(names, 1)}
+    joined = ",".join("+".join(numbers[str(name)] for name in group) for group in groups)
+    flags = [f"--columns={joined or f'1-{len(names)}'}"] if names != ["ids"] else []
+    if not isinstance(separators, Mapping):
+        return flags + [f"--list-separator={separators}"] * (separators is not None)
+    return flags + [f"--list-separator={numbers.get(str(n), n)}={s}" for n, s in separators.items()]
+
+
+def _feed(pipe: IO[bytes], parts: Iterable[dict[Any, Any]], names: list[Any]) -> None:
     # If the program exits early, its own message says why.
     with contextlib.suppress(BrokenPipeError):
         for part in parts:
-            if list(part) != names:
+            if set(part) != set(names):
                 raise ValueError(f"the first part has {names}, but a later one has {list(part)}")
-            for matrix in _frames.matrices_of(part, padding):
-                saved = io.BytesIO()
-                np.save(saved, matrix)
-                pipe.write(saved.getbuffer())
+            pipe.writelines(_frames.blocks_of({name: part[name] for name in names}))
         pipe.close()
 
 
@@ -74,6 +89,8 @@ def plan(
     dim: int,
     batch: int,
     columns: str | int | Iterable[Any] | None = None,
+    list_separator: str | Mapping[Any, str] | None = None,
+    key_type: str = "int64",
     padding: int | None = None,
     mode: str = "lookup",
     optimizer: str = "sgd",
@@ -99,19 +116,21 @@ def plan(
 
     `ids` is an array, a data frame (pandas, Arrow, Polars or a dict of columns), or an iterable of
     those, in order of access. `columns` selects a frame's id columns by name, or a 2-D array's by
-    index from 0. Ids are integers or text, and missing values are skipped. The other arguments are
-    the flags of `tierbench plan`: see docs/guide/planning.md.
+    index from 0, and a list within it holds columns of the same ids. A cell is an integer, text or
+    a list of those, and missing values are skipped. The other arguments are the flags of
+    `tierbench plan`: see docs/guide/planning.md.
     """
-    columns = [columns] if isinstance(columns, str | int) else columns
-    parts = _frames.parts_of(ids, None if columns is None else list(columns))
+    if key_type not in ("int64", "text"):
+        raise ValueError(f"key_type is 'int64' or 'text', not {key_type!r}")
+    groups = _groups(columns)
+    parts = _frames.parts_of(ids, None if columns is None else list(itertools.chain(*groups)))
     first = next(parts, {"ids": np.empty(0)})
     names = list(first)
-    padding = _NO_ID if padding is None else _values.key("padding", padding)
     if isinstance(prices, Mapping):
         prices = ",".join(f"{tier}={price}" for tier, price in prices.items())
     options = {
-        "columns": f"1-{len(names)}" if names != ["ids"] else None,
-        "padding": padding,
+        "ids": "text" if key_type == "text" else None,
+        "padding": None if padding is None else _values.key("padding", padding),
         "dim": _values.integer("dim", dim),
         "batch": _values.integer("batch", batch),
         "mode": mode,
@@ -134,10 +153,11 @@ def plan(
     }
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     flags += ["--serve"] * _values.flag("serve", serve)
+    flags += _column_flags(names, groups, list_separator)
     flags += ["--verify"] * _values.flag("verify", verify)
     with tempfile.TemporaryFile() as errors, _run_planner(flags, errors) as process:
         assert process.stdin and process.stdout
-        _feed(process.stdin, itertools.chain([first], parts), names, padding)
+        _feed(process.stdin, itertools.chain([first], parts), names)
         output, status = process.stdout.read(), process.wait()
         errors.seek(0)
         messages = re.findall(
@@ -147,7 +167,8 @@ def plan(
     notes = [_with_python_names(line.replace("standard input", "ids"), names) for line in messages]
     result: dict[str, Any] = json.loads(output) if output and status >= 0 else {}
     if "points" not in result:
-        kind = InvalidError if status == _USAGE_STATUS else Error
+        is_about_ids = bool(messages) and messages[-1].startswith("standard input")
+        kind = InvalidError if status == _USAGE_STATUS or is_about_ids else Error
         raise kind(notes[-1] if status > 0 and notes else f"tierbench ended with status {status}")
     result["advice"] = _with_python_names(result["advice"], names)
     for warning in result["warnings"]:

@@ -98,8 +98,8 @@ Test(traces, a_trace_longer_than_the_buffers_keeps_its_ids_and_line_numbers)
     run("awk 'BEGIN { for (i = 0; i < 400000; i++) printf \"%%d\\r\\n\", 1000000 + i %% 3000 }' > "
         "t");
     expect_ids(run(RUN "t"), 400000, 3000, "CRLF");
-    expect_error(run("(cat t; echo NaN) | " RUN "-"), 1, "standard input, line 400001: 'NaN'");
-    expect_error(run("(cat t; echo NaN) | iconv -t UTF-16 | " RUN "-"), 1, "line 400001: 'NaN'");
+    expect_error(run("(cat t; echo oops) | " RUN "-"), 1, "standard input, line 400001: 'oops'");
+    expect_error(run("(cat t; echo oops) | iconv -t UTF-16 | " RUN "-"), 1, "line 400001: 'oops'");
     expect_ids(run("(yes 68fd1e64 | head -n 200; echo 8fd1e6) | " RUN "-"), 201, 2, "short hex");
     expect_error(run("gzip -1 < t | head -c 5000 | " RUN "-"), 1, "gzip data is cut short");
 }
@@ -110,7 +110,7 @@ Test(traces, a_bad_line_is_named_by_file_line_and_cause)
         {"a,b\n1,2\n\n3\n", "--columns a", "t.csv, line 4: it has 1 field where the table has 2"},
         {"a,b\n\"1\n\",2\n3,4,5\n", "--columns a", "t.csv, line 4: it has 3 fields"},
         {"1,2\n3,4\n", "--columns 3", "t.csv, line 1: there is no column 3"},
-        {"a,b\n1,2\n", "--columns c", "t.csv, line 1: no column is named 'c' (the line has: a, b)"},
+        {"a,b\n1,2\n", "--columns c", "t.csv, line 1: no column is named 'c' (it has: a, b)"},
         {"a,a\n1,2\n", "--columns a", "t.csv, line 1: several columns are named 'a'"},
         {"a,b\n1,2\n", "--columns a,1", "picks column 1 twice"},
         {"a\tb\n1\t2\n1\t\"tv\n3\t4\n5\t55\"\n", "--columns a",
@@ -119,7 +119,7 @@ Test(traces, a_bad_line_is_named_by_file_line_and_cause)
         {"1,2\n3,4\n", "", "t.csv, line 1: '1,2' has several fields"},
         {"1\n2 3\n", "", "t.csv, line 2: '2 3' has several fields"},
         {"1,5;2\n3,5;4\n", "--columns 2", "separated by ',' or by ';'"},
-        {"1\n1.23457E+18\n", "", "t.csv, line 2: '1.23457E+18' in column 1 has an exponent"},
+        {"1\n1.23457E+18\n", "", "t.csv, line 2: '1.23457E+18' in column 1 was a float"},
         {"1\n2\nff\n", "--ids decimal", "t.csv, line 3: 'ff' in column 1 is not a decimal number"},
         {"1\n\033[2J\n", "--ids hex", "t.csv, line 2: '\\x1b[2J'"},
         {"", "", "t.csv: it holds no ids"},
@@ -127,10 +127,10 @@ Test(traces, a_bad_line_is_named_by_file_line_and_cause)
         {"PK\3\4", "", "t.csv: it is a zip archive"}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
         expect_error(run_text(cases[i][0], cases[i][1]), 1, cases[i][2]);
-    expect_error(run_text("1\n2\nn/a\n3\n", ""), 0, "t.csv, line 3: 'n/a' is read as a text id");
+    expect_error(run_text("1\n2\nword\n3\n", ""), 0, "t.csv, line 3: 'word' is read as a text id");
     expect_error(run_text("a,b\n1,2\nTotal,2\n", "--columns b"), 0, "t.csv, line 3: left out");
     expect_error(run(RUN "absent"), 1, "absent: cannot open it");
-    expect_error(run(RUN "."), 1, "Is a directory");
+    expect_error(run("mkdir d; " RUN "d; s=$?; rmdir d; exit $s"), 1, "d: the folder has no files");
     expect_error(run(RUN "t.csv --columns 0"), 2, "not a column from 1");
     expect_error(run(RUN "t.csv --columns 1-3,2"), 2, "column 2 twice");
     cr_expect_str_eq(run("ls -A")->out, "t.csv\n");

@@ -1,158 +1,150 @@
-/* Finds a text trace's separator, header and first row of ids. */
+/* Finds a text trace's title, header and first row of ids. */
 #include "layout.h"
 
 #include "number.h"
+#include "pieces.h"
+#include "separator.h"
 
+#include <ctype.h>
 #include <inttypes.h>
-#include <string.h>
-#include <strings.h>
 
-enum { SAMPLE_ROWS = 100 };
+/* ---- Headings that come again ---- */
 
-/* The most common number of fields among the sampled rows, and how many rows have it. */
-struct vote {
-    const char *separator;
-    size_t fields, rows;
-    bool is_unanimous;
-};
+/* Returns a hash of the text's words, whatever their order, case and quotes. */
+static uint64_t signature_of(struct text text)
+{
+    uint64_t sum = 0, word = 0;
+    for (const char *at = text.start; at <= text.end; at++) {
+        unsigned char byte = at < text.end ? (unsigned char)*at : 0;
+        bool is_letter = isalnum(byte) || byte >= 0x80;
+        if (!is_letter) sum += word ^ word >> 29;
+        word = is_letter ? (word + (uint64_t)tolower(byte)) * UINT64_C(0x9e3779b97f4a7c15) : 0;
+    }
+    return sum;
+}
 
-static struct vote count_fields(const struct source *source, struct rows *rows,
-                                const char *separator)
+static struct text text_of_row(const struct rows *rows)
+{
+    return (struct text){rows->text, rows->text + rows->text_bytes};
+}
+
+static void add_heading(struct layout *layout, const struct rows *rows)
+{
+    layout->headings[layout->heading_count++ % MAX_HEADINGS] = signature_of(text_of_row(rows));
+    for (size_t i = 0; i < rows->count; i++)
+        layout->begins_heading[tolower((unsigned char)*rows->fields[i])] = true;
+}
+
+bool layout_is_heading(const struct layout *layout, const struct rows *rows)
+{
+    if (!layout->begins_heading[tolower((unsigned char)*rows->fields[0])]) return false;
+    uint64_t signature = signature_of(text_of_row(rows));
+    for (size_t i = 0; i < layout->heading_count && i < MAX_HEADINGS; i++)
+        if (layout->headings[i] == signature) return true;
+    return false;
+}
+
+/* ---- The header ---- */
+
+bool layout_take_header(struct reader *reader, struct rows *rows, struct layout *layout)
+{
+    reader->place.number = rows->line;
+    if (!names_match(reader, (struct names){rows->fields, rows->count})) return false;
+    for (size_t i = 0; i < reader->stream_count; i++) reader->streams[i].index += layout->unnamed;
+    layout->min_fields = rows->filled + layout->unnamed;
+    layout->max_fields = rows->count + layout->unnamed;
+    return true;
+}
+
+/* R and pandas may write an index that the header has no name for. A comma that only ends each row
+ * is no such thing. */
+static bool has_unnamed_index(const struct source *source, struct rows *rows,
+                              const struct layout *layout, size_t names)
 {
     struct source preview = source_preview(source);
-    struct vote vote = {.separator = separator, .fields = 1};
-    uint16_t rows_with[MAX_COLUMNS + 1] = {0};
-    size_t sampled = 0;
-    rows->separator = separator;
-    for (; sampled < SAMPLE_ROWS && rows_next(rows, &preview); sampled++) {
-        if (rows->count == 1 || ++rows_with[rows->count] <= vote.rows) continue;
-        vote.fields = rows->count;
-        vote.rows = rows_with[rows->count];
+    size_t sampled = 0, longer = 0;
+    bool is_filled = false;
+    while (sampled < SAMPLE_ROWS && rows_next(rows, &preview)) {
+        if (layout_is_heading(layout, rows)) continue;
+        sampled++;
+        longer += rows->count == names + 1;
+        is_filled |= rows->filled == names + 1;
     }
-    vote.is_unanimous = vote.rows == sampled;
-    return vote;
+    return is_filled && 4 * longer > 3 * sampled;
 }
 
-/* Picks the separator that most rows agree on. A tab or "::" wins a tie, because it is rare within
- * a value. Other ties are errors, because only a header could tell "1,5;2" from "1,a;b". */
-static bool find_separator(struct source *source, struct rows *rows, struct vote *best)
+/* Consumes that many rows of headings. The last is the header if has_header is set. */
+static bool take_headings(struct reader *reader, struct source *source, struct rows *rows,
+                          size_t count, bool has_header, struct layout *layout)
 {
-    static const char *const separators[] = {"\t", "::", ",", ";", "|"};
-    const char *tied = NULL;
-    *best = (struct vote){.separator = NO_SEPARATOR, .fields = 1};
-    for (size_t i = 0; i < COUNT_OF(separators); i++) {
-        struct vote vote = count_fields(source, rows, separators[i]);
-        if (vote.rows > best->rows) {
-            *best = vote;
-            tied = NULL;
-        } else if (vote.rows == best->rows && strchr(",;", best->separator[0])) {
-            tied = vote.separator;
+    struct source below = source_preview(source);
+    for (size_t i = 0; i < count && rows_next(rows, &below); i++) add_heading(layout, rows);
+    if (has_header) layout->unnamed = has_unnamed_index(&below, rows, layout, rows->count);
+    for (size_t i = 0; i < count; i++)
+        if (!rows_next(rows, source)) return false;
+    if (layout->unnamed && reader->files_read == 0)
+        cli_note("%s, line %" PRIu64 ": the header is one name short, so each row's first field is "
+                 "its index, and is not counted as a column",
+                 source->name, rows->line);
+    return has_header ? layout_take_header(reader, rows, layout) : lists_configure(reader);
+}
+
+static bool take_named_header(struct reader *reader, struct source *source, struct rows *rows,
+                              struct layout *layout)
+{
+    size_t above = separator_find_header(source, rows, reader->options->columns);
+    if (above == SAMPLE_ROWS) {
+        /* The widest row is the likeliest header, and the error lists its names. */
+        struct source preview = source_preview(source);
+        size_t widest = 0;
+        for (size_t row = 0; row < SAMPLE_ROWS && rows_next(rows, &preview); row++) {
+            if (rows->filled <= widest + (widest > 1)) continue;
+            widest = rows->filled;
+            above = row;
         }
+        if (widest == 0) above = 0;
     }
-    if (tied)
-        return source_fail(source, 0,
-                           "its fields could be separated by '%s' or by '%s'; say which with "
-                           "--separator",
-                           best->separator, tied);
-    if (best->rows == 0) {
-        struct vote vote = count_fields(source, rows, " ");
-        if (vote.is_unanimous) *best = vote;
-    }
-    return true;
+    return take_headings(reader, source, rows, above + 1, true, layout);
 }
 
-/* Returns how many fields equal the name, and one's index in index_out. Case is ignored unless
- * there is an exact match. */
-static size_t find_name(const struct rows *rows, const char *name, size_t *index_out)
-{
-    size_t matches = 0;
-    for (int exact = 1; exact >= 0 && matches == 0; exact--) {
-        for (size_t i = 0; i < rows->count; i++) {
-            /* NumPy and others begin a header with "# ". */
-            const char *field = rows->fields[i];
-            if (i == 0 && name[0] != '#') field += strspn(field, "# ");
-            if ((exact ? strcmp(field, name) : strcasecmp(field, name)) != 0) continue;
-            *index_out = i;
-            matches++;
-        }
-    }
-    return matches;
-}
+/* ---- A header without names to look for ---- */
 
-static const char *first_missing_name(const struct rows *rows, struct columns *columns)
-{
-    for (struct picked_column *at = columns->picked; at < columns->picked + columns->count; at++)
-        if (at->name && find_name(rows, at->name, &at->index) == 0) return at->name;
-    return NULL;
-}
-
-static bool check_names_are_unique(struct source *source, const struct rows *rows,
-                                   struct columns *columns)
-{
-    bool is_picked[MAX_COLUMNS] = {false};
-    for (struct picked_column *at = columns->picked; at < columns->picked + columns->count; at++) {
-        if (at->name && find_name(rows, at->name, &at->index) > 1)
-            return source_fail(source, rows->line,
-                               "several columns are named '%s'; pick one by its number", at->name);
-        if (at > columns->picked && at->table != at[-1].table)
-            memset(is_picked, 0, sizeof is_picked);
-        if (is_picked[at->index])
-            return source_fail(source, rows->line, "--columns picks column %zu twice",
-                               at->index + 1);
-        is_picked[at->index] = true;
-    }
-    return true;
-}
-
-static bool find_header(struct source *source, struct rows *rows, struct columns *columns,
-                        struct layout *layout)
-{
-    char likeliest[400] = "";
-    const char *missing = NULL;
-    uint64_t line = 0;
-    size_t widest = 0;
-    for (size_t row = 0; row < SAMPLE_ROWS && rows_next(rows, source); row++) {
-        const char *name = first_missing_name(rows, columns);
-        if (!name) {
-            *layout = (struct layout){rows->filled, rows->count};
-            return check_names_are_unique(source, rows, columns);
-        }
-        if (rows->filled <= widest) continue;
-        missing = name;
-        line = rows->line;
-        widest = rows->filled;
-        for (size_t i = 0, length = 0; i < widest && length < sizeof likeliest; i++)
-            length += (size_t)snprintf(likeliest + length, sizeof likeliest - length, "%s%.40s",
-                                       i ? ", " : "", rows->fields[i]);
-    }
-    if (!missing) return source_fail(source, 0, "it holds no ids");
-    return source_fail(source, line,
-                       "no column is named '%s' (the line has: %s); give --columns other names, "
-                       "or numbers from 1",
-                       missing, likeliest);
-}
-
-static bool is_numeric(const char *field)
+/* With takes_codes, a code such as N123 counts as a number. */
+static bool is_numeric(const char *field, bool takes_codes)
 {
     uint64_t value;
-    return number_parse(field, &value) || number_is_hash(field);
+    struct text text = text_of(field);
+    struct pieces pieces = pieces_of(text);
+    return number_parse(text, &value) || number_is_hash(text) || brackets_enclose(text) ||
+           (pieces.looks_like_list && pieces.kind < PIECE_WORDS) ||
+           (takes_codes && pieces_kind(text) == PIECE_CODE);
+}
+
+static bool has_number(const struct rows *rows, bool takes_codes)
+{
+    for (size_t i = 0; i < rows->count; i++)
+        if (is_numeric(rows->fields[i], takes_codes)) return true;
+    return false;
 }
 
 /* Marks the columns that hold numbers, with words only above the first number. Returns whether
  * there is any. */
 static bool find_numeric_columns(const struct source *source, struct rows *rows, size_t fields,
-                                 bool *is_numeric_out)
+                                 bool takes_codes, bool *is_numeric_out)
 {
     struct source preview = source_preview(source);
+    struct layout above = {0};
     struct {
         uint8_t numbers, words;
         bool is_mixed;
     } seen[MAX_COLUMNS] = {{0}};
     for (size_t row = 0; row < SAMPLE_ROWS && rows_next(rows, &preview); row++) {
+        if (row > above.heading_count && layout_is_heading(&above, rows)) continue;
+        if (above.heading_count == row && !has_number(rows, takes_codes)) add_heading(&above, rows);
         for (size_t i = 0; rows->count == fields && i < fields; i++) {
-            if (is_numeric(rows->fields[i])) {
+            if (is_numeric(rows->fields[i], takes_codes)) {
                 seen[i].numbers++;
-            } else if (rows->fields[i][0]) {
+            } else if (rows->fields[i][0] && !ids_is_missing(text_of(rows->fields[i]))) {
                 seen[i].words++;
                 seen[i].is_mixed |= seen[i].numbers > 0;
             }
@@ -167,66 +159,99 @@ static bool find_numeric_columns(const struct source *source, struct rows *rows,
 }
 
 /* A title or header row has no number in the columns where later rows have numbers. */
-static bool is_heading(const struct rows *rows, size_t fields, const bool *is_numeric_column)
+static bool is_heading(const struct rows *rows, size_t fields, bool takes_codes,
+                       const bool *is_numeric_column)
 {
     bool has_word = false;
     for (size_t i = 0; i < rows->count && i < fields; i++) {
-        if (!is_numeric_column[i] || !rows->fields[i][0]) continue;
-        if (is_numeric(rows->fields[i])) return false;
+        if (!is_numeric_column[i] || !rows->fields[i][0] ||
+            ids_is_missing(text_of(rows->fields[i])))
+            continue;
+        if (is_numeric(rows->fields[i], takes_codes)) return false;
         has_word = true;
     }
     return has_word || (rows->count == 1 && fields > 1);
 }
 
-static bool skip_to_line(struct source *source, uint64_t last_skipped)
-{
-    size_t length;
-    while (source->line < last_skipped && source_take_line(source, &length)) continue;
-    return !source->failed;
-}
-
-static bool skip_headings(struct source *source, struct rows *rows, size_t fields)
+static bool take_guessed_header(struct reader *reader, struct source *source, struct rows *rows,
+                                size_t fields, struct layout *layout)
 {
     bool is_numeric_column[MAX_COLUMNS];
-    bool can_tell = find_numeric_columns(source, rows, fields, is_numeric_column);
+    bool takes_codes = !find_numeric_columns(source, rows, fields, false, is_numeric_column);
+    /* Names such as C1 and C2 are codes themselves, so only a lone column can tell by codes. */
+    bool can_tell = !takes_codes || (fields == 1 && find_numeric_columns(source, rows, fields, true,
+                                                                         is_numeric_column));
     struct source preview = source_preview(source);
     uint64_t last = 0;
-    size_t names = 0;
-    while (rows_next(rows, &preview) && is_heading(rows, fields, is_numeric_column)) {
+    size_t count = 0, names = 0;
+    for (; rows_next(rows, &preview) && is_heading(rows, fields, takes_codes, is_numeric_column);
+         count++) {
         last = preview.line;
         names = rows->count;
     }
-    for (size_t i = names; names > 1 && preview.line > last && i < rows->count; i++)
+    if (names == 1 && fields > 1 && reader->stream_count == 1 && reader->streams->index == 0)
+        return source_fail(
+            source, last,
+            "it could be a title, or the name of one column of lists; add --skip %" PRIu64
+            " for a title, or pick the column by its name",
+            last);
+    for (size_t i = names + 1; names > 1 && preview.line > last && i < rows->count; i++)
         if (rows->fields[i][0])
             return source_fail(source, preview.line,
                                "it has %zu fields where the header has %zu; fix the header, or add "
                                "--skip %" PRIu64 " to count columns as the rows have them",
                                rows->count, names, last);
 
-    if (!can_tell && fields > 1)
+    if (reader->files_read == 0 && !can_tell && fields > 1)
         cli_note("%s, line %" PRIu64 ": read as ids; if it is a header, add --skip %" PRIu64,
                  source->name, rows->line, rows->line);
-    else if (last > 0)
+    else if (reader->files_read == 0 && last > 0)
         cli_note("%s: the header ends at line %" PRIu64 "; if there is none, add --skip 0",
                  source->name, last);
-    return skip_to_line(source, last);
+    return take_headings(reader, source, rows, count, names > 1, layout);
 }
 
-bool layout_find(struct source *source, struct rows *rows, const struct trace_options *options,
-                 struct layout *layout_out)
+/* ---- The whole layout ---- */
+
+/* The lines that --skip passes over are headings too, if they are few and have no numbers. */
+static bool skip_lines(struct source *source, struct rows *rows, uint64_t count,
+                       struct layout *layout)
 {
-    struct columns *columns = options->columns;
-    struct vote vote = {.separator = NO_SEPARATOR, .fields = 1};
-    if (!skip_to_line(source, options->skip_lines)) return false;
-    if (options->separator)
-        vote = count_fields(source, rows, options->separator);
-    else if (columns->count > 0 && !find_separator(source, rows, &vote))
+    struct source preview = source_preview(source);
+    rows->separator = NO_SEPARATOR;
+    while (count <= MAX_HEADINGS / 2 && rows_next(rows, &preview) && preview.line <= count) {
+        bool is_data = false;
+        for (const char *at = rows->text; *at; at++)
+            is_data |=
+                isdigit((unsigned char)*at) && (at == rows->text || strchr("\t,;|: \"", at[-1]));
+        if (is_data) continue;
+        add_heading(layout, rows);
+        layout->begins_heading[tolower((unsigned char)rows->text[*rows->text == '"'])] = true;
+    }
+    size_t length;
+    while (source->line < count && source_take_line(source, &length)) continue;
+    return !source->failed;
+}
+
+bool layout_find(struct reader *reader, struct source *source, struct rows *rows,
+                 struct layout *layout)
+{
+    const struct trace_options *options = reader->options;
+    struct vote vote;
+    *layout = (struct layout){0};
+    if (!skip_lines(source, rows, options->skip_lines, layout) ||
+        !separator_find(options, source, rows, &vote))
         return false;
+    layout->has_ragged_lines = options->columns->count == 0 && separator_is_ragged(source, rows);
+    layout->min_fields = layout->max_fields = vote.fields;
     rows->separator = vote.separator;
 
-    if (columns->has_names) return find_header(source, rows, columns, layout_out);
-    *layout_out = (struct layout){vote.fields, vote.fields};
+    /* An empty part is no error. */
+    if (options->columns->has_names)
+        return take_named_header(reader, source, rows, layout) ||
+               (!source->failed && layout->heading_count == 0);
     /* With --ids text and no columns, a word on the first line is an id, not a header. */
-    if (options->has_skip || (options->ids == TRACE_IDS_TEXT && columns->count == 0)) return true;
-    return skip_headings(source, rows, vote.fields);
+    if (options->has_skip || (options->ids == TRACE_IDS_TEXT && options->columns->count == 0))
+        return lists_configure(reader);
+    return take_guessed_header(reader, source, rows, vote.fields, layout);
 }

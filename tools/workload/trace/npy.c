@@ -53,9 +53,9 @@ static bool check_columns(struct source *source, const struct columns *columns, 
     return true;
 }
 
-static bool read_items(struct source *source, const struct array *array,
-                       const struct columns *columns, struct sink *sink)
+static bool read_items(struct source *source, const struct array *array, struct reader *reader)
 {
+    const struct columns *columns = reader->options->columns;
     uint64_t total = array->rows * array->width;
     size_t step = columns->count ? array->width : 1, picked = columns->count ? columns->count : 1;
     for (uint64_t done = 0; done < total; done += step) {
@@ -65,15 +65,17 @@ static bool read_items(struct source *source, const struct array *array,
                                cli_count(done).text, cli_count(total).text);
         for (size_t i = 0; i < picked; i++) {
             size_t index = columns->count ? columns->picked[i].index : 0;
-            if (!sink_add(sink, i, decode(row + index * array->item_bytes, array))) return false;
+            if (!ids_add_integer(reader, &reader->streams[i],
+                                 decode(row + index * array->item_bytes, array), array->is_signed))
+                return false;
         }
     }
     return true;
 }
 
-static bool read_array(struct source *source, const struct trace_options *options,
-                       struct sink *sink)
+static bool read_array(struct reader *reader, struct source *source)
 {
+    const struct trace_options *options = reader->options;
     struct npy_header header;
     struct array array = {0};
     if (!npy_take_header(source, &header) || !take_array(source, &header, &array) ||
@@ -85,20 +87,20 @@ static bool read_array(struct source *source, const struct trace_options *option
             return source_fail(source, 0,
                                "it is in Fortran order, which cannot be streamed by row; save "
                                "numpy.ascontiguousarray(array)");
-        if (options->columns->count == 0 && sink->id_count == 0)
+        if (options->columns->count == 0 && reader->id_count == 0)
             cli_note("%s: its %s columns are read as one stream of ids; if each is a feature of "
                      "its own, pick them with --columns",
                      source->name, cli_count(array.width).text);
     }
-    return read_items(source, &array, options->columns, sink);
+    return read_items(source, &array, reader);
 }
 
-bool npy_read(struct source *source, const struct trace_options *options, struct sink *sink)
+bool npy_read(struct reader *reader, struct source *source)
 {
-    if (options->separator || options->has_skip)
+    if (reader->options->separator || reader->options->has_skip)
         return source_fail(source, 0, "it is .npy; --separator and --skip are for text");
     do
-        if (!read_array(source, options, sink)) return false;
+        if (!read_array(reader, source)) return false;
     while (npy_recognise(source));
     if (source_peek(source, 1))
         return source_fail(source, 0,

@@ -1,147 +1,74 @@
-/* Reads the ids of a text trace: one a line, or picked columns of CSV, TSV and the like. */
+/* Reads the cells of a text trace: one a line, or picked columns of CSV, TSV and the like. */
 #include "layout.h"
 #include "number.h"
-#include "reader.h"
+#include "pieces.h"
 
-#include <embtier.h>
 #include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
 #include <strings.h>
 
-/* In a column with this many numbers per word, the words are taken for damage, NaNs or a second
- * header, not for ids. */
-enum { NUMBERS_PER_STRAY = 100 };
-
-/* What a picked column has held so far. */
-struct column_stats {
-    size_t index;
-    uint64_t numbers, words;
-    bool has_hashes;
-    uint64_t first_word_line;
-    char first_word[44];
-};
-
-struct text_reader {
+struct text_file {
+    struct reader *reader;
     struct source *source;
-    const struct trace_options *options;
     struct rows *rows, *ahead;
     struct layout layout;
-    struct column_stats *column_stats;
-    size_t column_count;
 };
 
-static bool check_stray_words(struct source *source, const struct column_stats *stats)
+/* With no column picked, rejects a line that may be a row of several fields. */
+static bool check_is_one_cell(const struct text_file *file)
 {
-    if (stats->words == 0 || stats->numbers / stats->words < NUMBERS_PER_STRAY) return true;
-    return source_fail(source, stats->first_word_line,
-                       "'%s' is not a whole number, unlike the other ids in column %zu; fix the "
-                       "line, or add --ids text",
-                       stats->first_word, stats->index + 1);
-}
-
-static uint64_t hash_field(const char *field)
-{
-    return (uint64_t)embtier_hash_text(field, strlen(field));
-}
-
-static bool read_any_id(struct text_reader *reader, struct column_stats *stats, uint64_t *value_out)
-{
-    const char *field = reader->rows->fields[stats->index];
-    if (number_parse(field, value_out)) {
-        stats->numbers++;
-        return true;
-    }
-    *value_out = hash_field(field);
-    /* Hex hashes without zero padding can be short, so accept any hex once the column has had a
-     * hash. */
-    uint64_t hex;
-    if (number_is_hash(field) || (stats->has_hashes && number_parse_hex(field, &hex))) {
-        stats->has_hashes = true;
-        stats->numbers++;
-        return true;
-    }
-    if (number_is_rounded(field))
-        return source_fail(reader->source, reader->rows->line,
-                           "'%.40s' in column %zu has an exponent, so ids may have lost digits; "
-                           "save them as whole numbers, or add --ids text",
-                           field, stats->index + 1);
-    if (stats->words++ == 0) {
-        stats->first_word_line = reader->rows->line;
-        snprintf(stats->first_word, sizeof stats->first_word, "%.40s", field);
-    }
-    return check_stray_words(reader->source, stats);
-}
-
-static bool read_id(struct text_reader *reader, struct column_stats *stats, uint64_t *value_out)
-{
-    const char *field = reader->rows->fields[stats->index];
-    enum trace_ids ids = reader->options->ids;
-    if (ids == TRACE_IDS_AUTO) return read_any_id(reader, stats, value_out);
-    if (ids == TRACE_IDS_TEXT) {
-        *value_out = hash_field(field);
-        return true;
-    }
-    if ((ids == TRACE_IDS_HEX ? number_parse_hex : number_parse_decimal)(field, value_out))
-        return true;
-    return source_fail(reader->source, reader->rows->line,
-                       "'%.40s' in column %zu is not a %s number of at most 64 bits; fix the "
-                       "line, or use --ids text",
-                       field, stats->index + 1, ids == TRACE_IDS_HEX ? "hex" : "decimal");
-}
-
-/* Rejects a line with several fields. It would be hashed as one text id, and nearly every id would
- * be distinct. */
-static bool check_is_one_id(const struct text_reader *reader)
-{
-    const char *line = reader->rows->fields[0];
+    const struct trace_options *options = file->reader->options;
+    const char *line = file->rows->fields[0], *space = strchr(line, ' ');
     uint64_t value;
-    char first[24] = "";
-    bool numbers_apart =
-        strchr(line, ' ') && sscanf(line, "%23s", first) == 1 && number_parse(first, &value);
-    if (!strpbrk(line, ",;|\t") && !strstr(line, "::") && !numbers_apart) return true;
-    return source_fail(reader->source, reader->rows->line,
-                       "'%.60s' has several fields; pick the ids with --columns, or add --ids "
-                       "text if each line is one id",
-                       line);
+    bool numbers_apart = space && number_parse((struct text){line, space}, &value);
+    if ((!strpbrk(line, ",;|\t") && !strstr(line, "::") && !numbers_apart) ||
+        options->ids == TRACE_IDS_TEXT || options->list_separators.count > 0 ||
+        brackets_enclose(text_of(line)) || (file->rows->begins_with_quote && *line != '"') ||
+        (file->layout.has_ragged_lines && pieces_of(text_of(line)).looks_like_list))
+        return true;
+    return place_fail(
+        file->reader->place,
+        "'%.60s' has several fields; pick the ids with --columns, or add --list-separator "
+        "if each line is a list of ids, or --ids text if it is one id",
+        line);
 }
 
-static bool check_row(const struct text_reader *reader)
+static bool read_row(struct text_file *file)
 {
-    const struct rows *rows = reader->rows;
-    if (rows->count < reader->layout.min_fields || rows->filled > reader->layout.max_fields)
-        return source_fail(reader->source, rows->line,
-                           "it has %zu field%s where the table has %zu; fix or remove the line",
-                           rows->count, rows->count == 1 ? "" : "s", reader->layout.max_fields);
-    bool is_one_stream = reader->options->columns->count == 0;
-    return !is_one_stream || reader->options->ids == TRACE_IDS_TEXT || check_is_one_id(reader);
-}
-
-static bool read_row(struct text_reader *reader, struct sink *sink)
-{
-    const struct rows *rows = reader->rows;
-    if (!check_row(reader)) return false;
-    for (size_t i = 0; i < reader->column_count; i++) {
-        struct column_stats *stats = &reader->column_stats[i];
-        uint64_t value;
-        if (stats->index >= reader->layout.max_fields)
-            return source_fail(reader->source, rows->line,
-                               "there is no column %zu, for the table has %zu; check --columns, "
-                               "or give --separator",
-                               stats->index + 1, reader->layout.max_fields);
-        if (stats->index >= rows->count || !rows->fields[stats->index][0]) continue;
-        if (!read_id(reader, stats, &value) || !sink_add(sink, i, value)) return false;
+    struct reader *reader = file->reader;
+    struct rows *rows = file->rows;
+    struct layout *layout = &file->layout;
+    reader->place.number = rows->line;
+    /* In a lone column of words, the header's word may well be an id. */
+    if (layout_is_heading(layout, rows) &&
+        (layout->max_fields > 1 || reader->streams->plain_words == 0)) {
+        bool is_header = *reader->streams->name &&
+                         rows->filled + layout->unnamed == layout->min_fields && rows->filled > 1;
+        return !is_header || layout_take_header(reader, rows, layout);
+    }
+    if (rows->count < layout->min_fields || rows->filled > layout->max_fields)
+        return place_fail(reader->place,
+                          "it has %zu field%s where the table has %zu; fix or remove the line",
+                          rows->count, rows->count == 1 ? "" : "s", layout->max_fields);
+    if (reader->options->columns->count == 0 && !check_is_one_cell(file)) return false;
+    for (struct stream *at = reader->streams; at < reader->streams + reader->stream_count; at++) {
+        if (at->index >= layout->max_fields)
+            return place_fail(reader->place,
+                              "there is no column %zu, for the table has %zu; check --columns, or "
+                              "give --separator",
+                              at->index + 1, layout->max_fields);
+        if (at->index < rows->count && !lists_add_cell(reader, at, rows_cell(rows, at->index)))
+            return false;
     }
     return true;
 }
 
 /* Returns whether the row starts with a label such as "Total", as a spreadsheet's row of sums
  * does. */
-static bool is_labelled_total(const struct text_reader *reader)
+static bool is_labelled_total(const struct text_file *file)
 {
     static const char *const labels[] = {"total", "totals", "grand total", "sum"};
-    if (reader->layout.max_fields == 1) return false;
-    const char *const *field = reader->rows->fields;
+    if (file->layout.max_fields == 1) return false;
+    const char *const *field = file->rows->fields;
     while (!**field) field++;
     size_t length = strlen(*field);
     length -= (*field)[length - 1] == ':';
@@ -152,62 +79,35 @@ static bool is_labelled_total(const struct text_reader *reader)
 
 /* Reads the data rows. A row of totals is dropped only if it is last; elsewhere its label is an
  * ordinary word. */
-static bool read_body(struct text_reader *reader, struct sink *sink)
+static bool read_body(struct text_file *file)
 {
-    struct source *source = reader->source;
-    reader->ahead->separator = reader->rows->separator;
-    while (rows_next(reader->rows, source)) {
-        while (is_labelled_total(reader)) {
-            struct rows *labelled = reader->rows;
-            if (!rows_next(reader->ahead, source)) {
+    struct source *source = file->source;
+    file->ahead->separator = file->rows->separator;
+    while (rows_next(file->rows, source)) {
+        while (is_labelled_total(file)) {
+            struct rows *labelled = file->rows;
+            if (!rows_next(file->ahead, source)) {
                 if (source->failed) return false;
                 cli_note("%s, line %" PRIu64 ": left out, as a row of totals", source->name,
                          labelled->line);
                 return true;
             }
-            if (!read_row(reader, sink)) return false;
-            reader->rows = reader->ahead;
-            reader->ahead = labelled;
+            if (!read_row(file)) return false;
+            file->rows = file->ahead;
+            file->ahead = labelled;
         }
-        if (!read_row(reader, sink)) return false;
+        if (!read_row(file)) return false;
     }
     return !source->failed;
 }
 
-static bool read_rows(struct text_reader *reader, struct sink *sink)
+bool text_read(struct reader *reader, struct source *source)
 {
-    struct source *source = reader->source;
-    const struct columns *columns = reader->options->columns;
-    if (!layout_find(source, reader->rows, reader->options, &reader->layout)) return false;
-    for (size_t i = 0; i < columns->count; i++)
-        reader->column_stats[i].index = columns->picked[i].index;
-
-    if (!read_body(reader, sink)) return false;
-
-    for (size_t i = 0; i < reader->column_count; i++) {
-        const struct column_stats *stats = &reader->column_stats[i];
-        if (!check_stray_words(source, stats)) return false;
-        if (stats->words > 0 && stats->words < stats->numbers)
-            cli_note("%s, line %" PRIu64 ": '%s' is read as a text id, though most of column %zu "
-                     "is numbers; if that is right, add --ids text",
-                     source->name, stats->first_word_line, stats->first_word, stats->index + 1);
-    }
-    return true;
-}
-
-bool text_read(struct source *source, const struct trace_options *options, struct sink *sink)
-{
-    size_t column_count = options->columns->count ? options->columns->count : 1;
-    struct text_reader reader = {.source = source,
-                                 .options = options,
-                                 .rows = rows_new(MAX_COLUMNS),
-                                 .ahead = rows_new(MAX_COLUMNS),
-                                 .column_stats =
-                                     cli_allocate(column_count, sizeof(struct column_stats)),
-                                 .column_count = column_count};
-    bool ok = read_rows(&reader, sink);
-    rows_free(reader.rows);
-    rows_free(reader.ahead);
-    free(reader.column_stats);
+    struct text_file file = {reader, source, .rows = rows_new(MAX_COLUMNS),
+                             .ahead = rows_new(MAX_COLUMNS)};
+    reader->is_untyped = file.rows->skips_marks = file.ahead->skips_marks = true;
+    bool ok = layout_find(reader, source, file.rows, &file.layout) && read_body(&file);
+    rows_free(file.rows);
+    rows_free(file.ahead);
     return ok;
 }

@@ -1,0 +1,94 @@
+/* Reads a trace in JSON Lines. A column is a member of the objects, and may be absent or null. */
+#include "reader.h"
+#include "tools/formats/json_rows.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+/* Columns that were picked by number, and the only column, are the members of the first object. */
+static bool name_streams(struct reader *reader, const struct json_rows *rows)
+{
+    size_t count = 0;
+    char **names = cli_allocate(rows->count + reader->stream_count, sizeof *names);
+    for (; count < rows->count; count++) {
+        struct text name = rows->members[count].name;
+        names[count] = memcpy(cli_allocate(text_bytes(name) + 1, 1), name.start, text_bytes(name));
+    }
+    /* A member that this object lacks may come later. */
+    for (size_t i = 0; i < reader->stream_count; i++) {
+        const struct stream *stream = &reader->streams[i];
+        const char *name = stream->picked->name ? stream->picked->name : stream->name;
+        size_t at = 0;
+        while (at < count && strcasecmp(names[at], name) != 0) at++;
+        if (*name && at == count && reader->options->columns->count > 0)
+            names[count++] = memcpy(cli_allocate(strlen(name) + 1, 1), name, strlen(name));
+    }
+    bool ok = names_match(reader, (struct names){(const char *const *)names, count});
+    while (count > 0) free(names[--count]);
+    free(names);
+    return ok;
+}
+
+/* Most objects list their members in one order. Case is ignored unless there is an exact match. */
+static const struct json_member *member_of(const struct json_rows *rows,
+                                           const struct stream *stream)
+{
+    const struct json_member *found = NULL;
+    size_t length = strlen(stream->name);
+    for (size_t i = 0; i < rows->count; i++) {
+        const struct json_member *member = &rows->members[(stream->index + i) % rows->count];
+        if (text_bytes(member->name) != length) continue;
+        if (memcmp(member->name.start, stream->name, length) == 0) return member;
+        if (strncasecmp(member->name.start, stream->name, length) == 0) found = member;
+    }
+    return found;
+}
+
+static bool add_value(struct reader *reader, struct stream *stream, struct json_rows *rows,
+                      struct text value)
+{
+    if (*value.start == '[' || *value.start == '{') return brackets_add(reader, stream, value);
+    if (*value.start != '"') return ids_is_missing(value) || ids_add_text(reader, stream, value);
+    return json_rows_decode(rows, &value)
+               ? lists_add_cell(reader, stream, value)
+               : place_fail(reader->place, "the string in %s has a bad escape; mend it",
+                            stream_label(stream).text);
+}
+
+static bool read_objects(struct reader *reader, struct source *source, struct json_rows *rows,
+                         bool *is_found)
+{
+    struct example first = {0};
+    while (json_rows_next(rows, source)) {
+        reader->place.number = rows->line;
+        if (!first.place.number && rows->count > 0) {
+            for (size_t i = 0, at = 0; i < rows->count && at < sizeof first.text; i++)
+                at += (size_t)snprintf(first.text + at, sizeof first.text - at, "%s%.*s",
+                                       i ? ", " : "", SHOWN(rows->members[i].name));
+            first.place = reader->place;
+            if (!name_streams(reader, rows)) return false;
+        }
+        for (size_t i = 0; i < reader->stream_count; i++) {
+            const struct json_member *member = member_of(rows, &reader->streams[i]);
+            is_found[i] |= member != NULL;
+            if (member && !add_value(reader, &reader->streams[i], rows, member->value))
+                return false;
+        }
+    }
+    for (size_t i = 0; !source->failed && first.place.number && i < reader->stream_count; i++)
+        if (!is_found[i])
+            return source_fail(
+                source, 0, "no column is named '%s' (its first object has: %s); pick other names",
+                reader->streams[i].name, first.text);
+    return !source->failed;
+}
+
+bool json_read(struct reader *reader, struct source *source)
+{
+    struct json_rows *rows = cli_allocate(1, sizeof *rows);
+    bool *is_found = cli_allocate(reader->stream_count, sizeof *is_found);
+    bool ok = read_objects(reader, source, rows, is_found);
+    free(is_found);
+    free(rows);
+    return ok;
+}

@@ -1,0 +1,264 @@
+/* Decides whether a cell is one id or a list of them.
+ *
+ * A trace is read once, so each cell is read as it looks, given the cells before it. What the
+ * column has shown is weighed afterwards, and the run stops if the other reading is as likely. */
+#include "number.h"
+#include "pieces.h"
+#include "reader.h"
+#include "tools/workload/key_set.h"
+
+#include <stdlib.h>
+#include <strings.h>
+#include <sys/param.h>
+
+enum {
+    UNKNOWN = 0,
+    NONE = -1,            /* Beside the characters, the values of a given separator. */
+    SETTLING_WORDS = 100, /* After this many ids that are words, a rare separator is text. */
+    SAMPLED_PIECES = 20000,
+    CELLS_TO_WEIGH = 100000, /* A long trace is weighed early too, to fail soon. */
+};
+
+/* The cells that have a separator, and were read in one way. */
+struct tally {
+    uint64_t cells;
+    size_t fewest, most; /* Pieces in a cell. */
+    char separator;
+    struct example example;
+};
+
+struct lists {
+    int given;
+    bool keeps_lines; /* With --ids text and no columns, each line is one id. */
+    uint64_t cells, words, bracketed;
+
+    struct tally split;
+    enum piece_kind split_kind;
+    bool has_ungrouped;
+    struct tally kept;  /* They look like lists, but the column had settled as text. */
+    struct tally prose; /* They look like names. */
+    struct tally runs;  /* They are numbers that an unusual character joins. */
+
+    /* The first cells of prose, and their pieces. */
+    struct key_set distinct_cells, distinct_pieces;
+    size_t sampled_cells, sampled_pieces;
+};
+
+struct lists *lists_new(void)
+{
+    return cli_allocate(1, sizeof(struct lists));
+}
+
+void lists_free(struct lists *lists)
+{
+    key_set_free(&lists->distinct_cells);
+    key_set_free(&lists->distinct_pieces);
+    free(lists);
+}
+
+/* ---- The flag ---- */
+
+static int separator_named(const char *name)
+{
+    if (strcasecmp(name, "none") == 0) return NONE;
+    if (strcasecmp(name, "space") == 0) return ' ';
+    if (strcasecmp(name, "tab") == 0 || strcmp(name, "\\t") == 0) return '\t';
+    if (strlen(name) != 1)
+        cli_usage_error("--list-separator takes one character, space, tab or none; not '%s'", name);
+    return (unsigned char)*name;
+}
+
+static bool is_named(const struct stream *stream, struct text name)
+{
+    int64_t number;
+    if (text_to_integer(name, &number))
+        return (size_t)number == 1 + (stream->picked->name ? stream->index : stream->picked->index);
+    return strlen(stream->name) == text_bytes(name) &&
+           strncasecmp(stream->name, name.start, text_bytes(name)) == 0;
+}
+
+bool lists_configure(struct reader *reader)
+{
+    const struct trace_options *options = reader->options;
+    reader->streams->lists->keeps_lines =
+        reader->is_untyped && options->ids == TRACE_IDS_TEXT && options->columns->count == 0;
+    for (size_t i = 0; i < options->list_separators.count; i++) {
+        const char *value = options->list_separators.items[i];
+        const char *equals = memrchr(value, '=', strlen(value) - 1);
+        int separator = separator_named(equals ? equals + 1 : value);
+        bool is_used = false;
+        for (struct stream *at = reader->streams; at < reader->streams + reader->stream_count;
+             at++) {
+            if (equals && !is_named(at, (struct text){value, equals})) continue;
+            if (equals || !at->lists->given) at->lists->given = separator;
+            is_used = true;
+        }
+        if (!is_used)
+            return place_fail(reader->place,
+                              "--list-separator '%s' names none of the picked columns", value);
+    }
+    return true;
+}
+
+/* Returns the flag that gives the column this separator. */
+static struct cli_list flag_for(const struct stream *stream, int separator)
+{
+    struct cli_list flag;
+    const char *name = separator == NONE  ? "none"
+                       : separator == ' ' ? "space"
+                                          : (char[]){(char)separator, '\0'};
+    snprintf(flag.text, sizeof flag.text, "--list-separator '%s=%s'",
+             *stream->name ? stream->name : cli_count(stream->picked->index + 1).text, name);
+    return flag;
+}
+
+/* ---- Weighing a column ---- */
+
+static bool fail_unsure(const struct stream *stream, const struct tally *tally)
+{
+    return place_fail(
+        tally->example.place,
+        "'%s' in %s could be one id or a list of ids; add %s for one id, or %s for a list",
+        tally->example.text, stream_label(stream).text, flag_for(stream, NONE).text,
+        flag_for(stream, tally->separator).text);
+}
+
+static bool split_is_unsure(const struct lists *lists)
+{
+    const struct tally *split = &lists->split;
+    bool is_weak = strchr(" ,", split->separator), has_words = lists->split_kind == PIECE_WORDS;
+    /* 1,234 and 1,5 may be numbers, and a few odd cells may be damaged or be names. */
+    if (is_weak && (!lists->has_ungrouped || split->most <= 2)) return true;
+    if ((is_weak || has_words) && split->cells < lists->cells / 20) return true;
+    if (lists->prose.cells > 0 && lists->prose.separator == split->separator) return true;
+    /* A postcode, a phone number or a compound key always has the same few pieces. */
+    if (split->fewest < split->most || split->cells < lists->cells) return false;
+    return has_words || split->most == 2 ||
+           (split->most <= 4 &&
+            (lists->split_kind == PIECE_CODE || (is_weak && split->cells >= 20)));
+}
+
+/* A name comes back as a whole. Lists of words, and lines of a log, are new each time though their
+ * pieces are not. N-grams are so too, but they are short and of one length. */
+static bool prose_is_unsure(const struct lists *lists)
+{
+    return lists->sampled_cells >= 20 && lists->sampled_pieces >= 3 * lists->sampled_cells &&
+           (lists->prose.most >= lists->prose.fewest + 3 || lists->prose.fewest >= 8) &&
+           5 * lists->distinct_cells.count >= 4 * lists->sampled_cells &&
+           3 * lists->distinct_pieces.count <= lists->sampled_pieces;
+}
+
+static bool weigh(const struct stream *stream)
+{
+    const struct lists *lists = stream->lists;
+    if (lists->keeps_lines) return true;
+    if (lists->split.cells > 0 && split_is_unsure(lists)) return fail_unsure(stream, &lists->split);
+    if (lists->kept.cells > lists->cells / 20) return fail_unsure(stream, &lists->kept);
+    if (prose_is_unsure(lists)) return fail_unsure(stream, &lists->prose);
+    return lists->runs.most < lists->runs.fewest + 3 || fail_unsure(stream, &lists->runs);
+}
+
+bool lists_finish(const struct stream *stream)
+{
+    const struct lists *lists = stream->lists;
+    const struct tally *whole = lists->kept.cells > 0 ? &lists->kept : &lists->prose;
+    if (!weigh(stream)) return false;
+    if (lists->split.cells > 0)
+        place_note(lists->split.example.place,
+                   "'%s' in %s is read as a list of ids; if it is one id, add %s",
+                   lists->split.example.text, stream_label(stream).text,
+                   flag_for(stream, NONE).text);
+    else if (whole->cells > 0)
+        place_note(whole->example.place, "'%s' in %s is read as one id; if it is a list, add %s",
+                   whole->example.text, stream_label(stream).text,
+                   flag_for(stream, whole->separator).text);
+    return true;
+}
+
+/* ---- Reading a cell ---- */
+
+static bool count(const struct reader *reader, const struct stream *stream, struct tally *tally,
+                  struct text cell, struct pieces pieces)
+{
+    if (tally->cells++ == 0)
+        *tally = (struct tally){1, pieces.count, pieces.count, pieces.separator,
+                                example_of(reader, cell)};
+    tally->fewest = MIN(tally->fewest, pieces.count);
+    tally->most = MAX(tally->most, pieces.count);
+    return tally->cells != CELLS_TO_WEIGH || weigh(stream);
+}
+
+static void sample_prose(struct lists *lists, struct text cell, struct pieces pieces)
+{
+    if (lists->sampled_pieces + pieces.count > SAMPLED_PIECES || lists->sampled_cells == 2000)
+        return;
+    if (!lists->distinct_cells.keys && !(key_set_init(&lists->distinct_cells, 2000) &&
+                                         key_set_init(&lists->distinct_pieces, SAMPLED_PIECES)))
+        exit(cli_finish(cli_fail("out of memory")));
+    lists->sampled_cells++;
+    lists->sampled_pieces += pieces.count;
+    key_set_add(&lists->distinct_cells, embtier_hash_text(cell.start, text_bytes(cell)));
+    for (struct text piece; pieces_next(&cell, pieces.separator, &piece);)
+        key_set_add(&lists->distinct_pieces, embtier_hash_text(piece.start, text_bytes(piece)));
+}
+
+static bool add_pieces(struct reader *reader, struct stream *stream, struct text cell,
+                       char separator)
+{
+    for (struct text piece; pieces_next(&cell, separator, &piece);)
+        if (!ids_add_text(reader, stream, piece)) return false;
+    return true;
+}
+
+static bool add_single(struct reader *reader, struct stream *stream, struct text cell)
+{
+    struct lists *lists = stream->lists;
+    struct pieces runs = {0};
+    runs.count = pieces_count_runs(cell, &runs.separator);
+    lists->words += runs.count == 0;
+    return (runs.count < 2 || count(reader, stream, &lists->runs, cell, runs)) &&
+           ids_add_text(reader, stream, cell);
+}
+
+static bool has_settled_as_text(const struct lists *lists, char separator)
+{
+    if (lists->keeps_lines) return true;
+    if (lists->split.cells > 0 || lists->bracketed > 0) return false;
+    return lists->words >= SETTLING_WORDS || (lists->prose.cells > 0 && strchr(" ,;", separator));
+}
+
+bool lists_add_cell(struct reader *reader, struct stream *stream, struct text cell)
+{
+    struct lists *lists = stream->lists;
+    struct text trimmed = text_trim(cell);
+    if (text_bytes(trimmed) == 0) return true;
+    if (lists->given == NONE) return ids_add_text(reader, stream, cell);
+    if (brackets_enclose(trimmed) && (lists->given || !has_settled_as_text(lists, '['))) {
+        lists->bracketed++;
+        return brackets_add(reader, stream, trimmed);
+    }
+    if (lists->given) return add_pieces(reader, stream, cell, (char)lists->given);
+
+    struct pieces pieces = pieces_of(trimmed);
+    lists->cells += !ids_is_missing(trimmed);
+    if (!pieces.separator || (pieces.separator == ',' && number_is_rounded(trimmed)))
+        return add_single(reader, stream, cell);
+    if (pieces.is_nested && !has_settled_as_text(lists, pieces.separator))
+        return place_fail(
+            reader->place,
+            "each piece of '%.*s' in %s has several values, such as an id and a weight; keep "
+            "only the ids, or add %s if each piece is an id",
+            SHOWN(trimmed), stream_label(stream).text, flag_for(stream, pieces.separator).text);
+    if (pieces.looks_like_list && !has_settled_as_text(lists, pieces.separator)) {
+        lists->split_kind = MAX(lists->split_kind, pieces.kind);
+        lists->has_ungrouped |= !pieces.is_grouped;
+        return count(reader, stream, &lists->split, trimmed, pieces) &&
+               add_pieces(reader, stream, cell, pieces.separator);
+    }
+    lists->words++;
+    if (pieces.count < 2) return ids_add_text(reader, stream, cell);
+    if (!pieces.looks_like_list) sample_prose(lists, trimmed, pieces);
+    return count(reader, stream, pieces.looks_like_list ? &lists->kept : &lists->prose, trimmed,
+                 pieces) &&
+           ids_add_text(reader, stream, cell);
+}
