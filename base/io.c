@@ -3,17 +3,20 @@
 
 #include <errno.h>
 #include <liburing.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 #include "base/file.h"
 #include "base/memory.h"
-#include "base/pool.h"
 
 /* A disk is busiest when its queue is topped up a few requests at a time. RING_DEPTH fits a disk's
- * own queue: further requests would wait for a kernel thread that competes with the caller. */
-enum { RING_DEPTH = 128, REAP_COUNT = 4, PREAD_THREADS = 32, DRAIN_POLL_NS = 100000 };
+ * own queue: further requests would wait for a kernel thread that competes with the caller. So the
+ * rings of one transfer divide that depth, down to MIN_DEPTH each. */
+enum { RING_DEPTH = 128, MIN_DEPTH = 32, REAP_COUNT = 4 };
+/* Waking a thread costs about as much as issuing a dozen requests. */
+enum { REQUESTS_PER_THREAD = 64, PREAD_THREADS = 32, DRAIN_POLL_NS = 100000 };
 #define RING_BUFFER_BYTES ((size_t)RING_DEPTH * IO_LENT_BYTES)
 
 /* One caller at a time borrows a ring, and returns it with nothing in flight. So no request
@@ -35,11 +38,15 @@ struct io {
 };
 
 struct transfer {
+    struct io *io;
     bool write;
     const struct io_request *requests;
+    size_t count;
     io_done *done;
     void *context;
-    struct io_idle_hook idle_hook;
+    struct io_caller caller;
+    _Atomic size_t claimed; /* The requests that threads have taken. It may exceed count. */
+    _Atomic size_t rings;   /* The rings that have joined in. */
 };
 
 /* This count exists for ThreadSanitizer, which cannot see liburing's raw mmap calls. Without the
@@ -114,45 +121,80 @@ static uint8_t *data_of(const struct ring *ring, const struct io_request *reques
     return request->data ? request->data : ring->buffers + buffer * IO_LENT_BYTES;
 }
 
-/* Runs the requests on io_uring, and returns how many it ran. Fewer than count means that the
- * ring failed and must be discarded. Either way, no request is in flight on return. */
-static size_t run_on_ring(struct ring *ring, const struct transfer *transfer, size_t count,
-                          struct failure *failure)
-{
+/* The requests that one thread has queued on its ring. Each has one of the ring's buffers. */
+struct flight {
+    struct ring *ring;
+    size_t requests[RING_DEPTH]; /* For each buffer, the index of its request, or NO_REQUEST. */
     uint16_t free_buffers[RING_DEPTH];
-    size_t free_count = min_u64(count, RING_DEPTH), queued = 0, finished = 0;
-    for (size_t i = 0; i < free_count; i++) free_buffers[i] = (uint16_t)i;
-    bool broken = false, hook_has_work = transfer->idle_hook.step != NULL;
-    while (finished < (broken ? queued - io_uring_sq_ready(&ring->uring) : count)) {
-        for (; !broken && queued < count && free_count > 0; queued++) {
-            const struct io_request *request = &transfer->requests[queued];
-            size_t buffer = free_buffers[--free_count];
-            struct io_uring_sqe *entry = io_uring_get_sqe(&ring->uring);
-            io_uring_prep_rw(transfer->write ? IORING_OP_WRITE : IORING_OP_READ, entry, request->fd,
-                             data_of(ring, request, buffer), request->bytes, request->offset);
-            /* The completion brings back both the request's index and its buffer's. */
-            entry->user_data = queued * RING_DEPTH + buffer;
-        }
-        if (hook_has_work && !broken && io_uring_submit(&ring->uring) >= 0 &&
-            io_uring_cq_ready(&ring->uring) == 0)
-            hook_has_work = transfer->idle_hook.step(transfer->idle_hook.context);
-        unsigned wanted = broken ? RING_DEPTH : (unsigned)min_u64(queued - finished, REAP_COUNT);
-        int result = broken ? 0 : io_uring_submit_and_wait(&ring->uring, wanted);
-        broken |= result < 0 && result != -EINTR;
-        /* The requests that the kernel took still complete, though the ring may refuse a wait. */
-        if (broken) nanosleep(&(struct timespec){.tv_nsec = DRAIN_POLL_NS}, NULL);
-        struct io_uring_cqe *completion;
-        for (; wanted > 0 && io_uring_peek_cqe(&ring->uring, &completion) == 0; wanted--) {
-            size_t index = completion->user_data / RING_DEPTH;
-            size_t buffer = completion->user_data % RING_DEPTH;
-            uint8_t *data = data_of(ring, &transfer->requests[index], buffer);
-            failure_keep(failure, complete_request(transfer, index, data, completion->res));
-            io_uring_cqe_seen(&ring->uring, completion);
-            free_buffers[free_count++] = (uint16_t)buffer;
-            finished++;
-        }
+    size_t count, buffers_used;
+};
+
+#define NO_REQUEST SIZE_MAX
+
+/* Claims requests and queues them, a few at a time so that other threads get theirs. Returns
+ * whether the ring could take more at once. */
+static bool top_up(struct flight *flight, struct transfer *transfer)
+{
+    size_t depth = max_u64(RING_DEPTH / transfer->rings, MIN_DEPTH);
+    if (flight->count >= depth) return false;
+    size_t wanted = min_u64(depth - flight->count, MIN_DEPTH);
+    size_t index = atomic_fetch_add(&transfer->claimed, wanted);
+    for (size_t end = min_u64(index + wanted, transfer->count); index < end; index++) {
+        const struct io_request *request = &transfer->requests[index];
+        size_t idle = flight->buffers_used - flight->count++;
+        size_t buffer = idle ? flight->free_buffers[idle - 1] : flight->buffers_used++;
+        struct io_uring_sqe *entry = io_uring_get_sqe(&flight->ring->uring);
+        io_uring_prep_rw(transfer->write ? IORING_OP_WRITE : IORING_OP_READ, entry, request->fd,
+                         data_of(flight->ring, request, buffer), request->bytes, request->offset);
+        entry->user_data = buffer;
+        flight->requests[buffer] = index;
     }
-    return finished;
+    return flight->count < depth && index < transfer->count;
+}
+
+/* Completes at most that many of the requests that the kernel has finished. */
+static void reap(struct flight *flight, const struct transfer *transfer, size_t most,
+                 struct failure *failure)
+{
+    struct io_uring_cqe *completion;
+    for (; most > 0 && io_uring_peek_cqe(&flight->ring->uring, &completion) == 0; most--) {
+        size_t buffer = completion->user_data, index = flight->requests[buffer];
+        uint8_t *data = data_of(flight->ring, &transfer->requests[index], buffer);
+        failure_keep(failure, complete_request(transfer, index, data, completion->res));
+        io_uring_cqe_seen(&flight->ring->uring, completion);
+        flight->requests[buffer] = NO_REQUEST;
+        flight->free_buffers[flight->buffers_used - flight->count--] = (uint16_t)buffer;
+    }
+}
+
+/* Runs requests on io_uring until all are claimed. Returns false if the ring failed and must be
+ * discarded. Either way, every request that it claimed is complete. */
+static bool run_on_ring(struct ring *ring, struct transfer *transfer, struct failure *failure)
+{
+    struct flight flight;
+    flight.ring = ring;
+    flight.count = flight.buffers_used = 0;
+    bool has_idle_work = transfer->rings++ == 0 && transfer->caller.idle_step;
+    for (;;) {
+        bool has_room = top_up(&flight, transfer);
+        if (flight.count == 0) return true;
+        if (has_idle_work && !has_room && io_uring_submit(&ring->uring) >= 0 &&
+            io_uring_cq_ready(&ring->uring) == 0)
+            has_idle_work = transfer->caller.idle_step(transfer->caller.context);
+        unsigned wanted = has_room ? 0 : (unsigned)min_u64(flight.count, REAP_COUNT);
+        int result = io_uring_submit_and_wait(&ring->uring, wanted);
+        if (result < 0 && result != -EINTR) break;
+        reap(&flight, transfer, wanted, failure);
+    }
+    /* The requests that the kernel took still complete, though the ring may refuse a wait. */
+    while (flight.count > io_uring_sq_ready(&ring->uring)) {
+        nanosleep(&(struct timespec){.tv_nsec = DRAIN_POLL_NS}, NULL);
+        reap(&flight, transfer, RING_DEPTH, failure);
+    }
+    for (size_t buffer = 0; buffer < flight.buffers_used; buffer++)
+        if (flight.requests[buffer] != NO_REQUEST)
+            failure_keep(failure, run_one(transfer, flight.requests[buffer]));
+    return false;
 }
 
 /* Needs io->lock. Returns NULL if every ring is lent. */
@@ -210,29 +252,40 @@ static void ring_return(struct io *io, struct ring *ring, bool broken)
     if (broken) ring_free(ring);
 }
 
-/* Requests that no ring can take run on the caller's thread, so a lack of rings fails no call. */
-static embtier_status run(struct io *io, struct transfer *transfer, size_t count)
+/* One thread's part of a transfer. Requests that no ring can take run with none, so a lack of rings
+ * fails no call. */
+static embtier_status run_share(void *context, size_t thread)
 {
-    if (!io->uring || count == 0) return pool_run(io->pool, count, run_one, transfer);
-
+    (void)thread;
+    struct transfer *transfer = context;
+    if (transfer->claimed >= transfer->count) return EMBTIER_OK;
     struct failure failure = {0};
-    struct ring *ring = ring_borrow(io);
-    size_t done = ring ? run_on_ring(ring, transfer, count, &failure) : 0;
-    if (ring) ring_return(io, ring, done < count);
-    for (; done < count; done++) failure_keep(&failure, run_one(transfer, done));
+    struct ring *ring = ring_borrow(transfer->io);
+    if (ring) ring_return(transfer->io, ring, !run_on_ring(ring, transfer, &failure));
+    for (size_t index; (index = transfer->claimed++) < transfer->count;)
+        failure_keep(&failure, run_one(transfer, index));
     return failure_raise(&failure);
 }
 
-embtier_status io_read(struct io *io, const struct io_request *requests, size_t count,
-                       io_done *done, void *context, struct io_idle_hook idle_hook)
+static embtier_status run(struct transfer *transfer)
 {
-    return run(io, &(struct transfer){false, requests, done, context, idle_hook}, count);
+    if (!transfer->io->uring)
+        return pool_run(transfer->io->pool, transfer->count, run_one, transfer);
+    struct pool *pool = transfer->caller.pool;
+    return pool_run(pool, clamp(transfer->count / REQUESTS_PER_THREAD, 1, pool_threads(pool)),
+                    run_share, transfer);
+}
+
+embtier_status io_read(struct io *io, const struct io_request *requests, size_t count,
+                       io_done *done, void *context, struct io_caller caller)
+{
+    return run(&(struct transfer){io, false, requests, count, done, context, .caller = caller});
 }
 
 embtier_status io_write(struct io *io, const struct io_request *requests, size_t count,
                         io_done *done, void *context)
 {
-    return run(io, &(struct transfer){true, requests, done, context, {0}}, count);
+    return run(&(struct transfer){io, true, requests, count, done, .context = context});
 }
 
 embtier_status io_create(embtier_io_path path, bool threads, struct io **io_out)

@@ -5,6 +5,7 @@
 #define BASE_IO_H
 
 #include "base/error.h"
+#include "base/pool.h"
 
 /* A read up to this size needs no buffer from the caller. */
 enum { IO_LENT_BYTES = 16384 };
@@ -20,15 +21,19 @@ struct io_request {
  * result is the bytes moved, which is short only at the end of a file, or -errno. */
 typedef embtier_status io_done(void *context, size_t index, const void *data, int64_t result);
 
-/* Optional work for the caller's thread to do while it waits for the disk. Each step must be short
- * and do no I/O, and returns whether more work remains. The caller cannot rely on any step being
- * run.
- *
- * Other callers may be waiting for this caller's ring. So neither a step nor a completion callback
- * may take a lock that is ever held across I/O. */
-struct io_idle_hook {
-    bool (*step)(void *context);
+/* What a caller lends to its reads. A zeroed struct lends nothing. */
+struct io_caller {
+    /* Optional work for one thread to do while it waits for the disk. Each step must be short and
+     * do no I/O, and returns whether more work remains. The caller cannot rely on any step being
+     * run.
+     *
+     * Other callers may be waiting for this caller's ring. So neither a step nor a completion
+     * callback may take a lock that is ever held across I/O. */
+    bool (*idle_step)(void *context);
     void *context;
+    /* Threads that share many requests, with a ring each. One thread cannot keep a fast disk busy.
+     */
+    struct pool *pool;
 };
 
 struct io;
@@ -41,7 +46,7 @@ const char *io_name(const struct io *io);
 /* Both run every request, wait until none is in flight, and return the first failure of a
  * callback. */
 embtier_status io_read(struct io *io, const struct io_request *requests, size_t count,
-                       io_done *done, void *context, struct io_idle_hook idle_hook);
+                       io_done *done, void *context, struct io_caller caller);
 embtier_status io_write(struct io *io, const struct io_request *requests, size_t count,
                         io_done *done, void *context);
 

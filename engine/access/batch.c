@@ -20,6 +20,7 @@ embtier_status batch_begin(struct batch *batch, embtier_store *store, struct scr
                             .scratch = scratch,
                             .scratch_lock = PTHREAD_MUTEX_INITIALIZER,
                             .pool = key_count >= MIN_PARALLEL_KEYS ? store->pool : NULL,
+                            .read_pool = store->pool,
                             .tables = scratch_alloc(scratch, tables * sizeof *batch->tables),
                             .reads = reads};
     return batch->tables ? EMBTIER_OK : fail_memory();
@@ -335,7 +336,7 @@ struct eviction {
     size_t next_stripe;
 };
 
-/* The idle hook of a batch's reads: it frees slots for the rows in flight, so that eviction
+/* The idle step of a batch's reads: it frees slots for the rows in flight, so that eviction
  * overlaps the SSD's latency. Each call works for about 100 microseconds, takes the stripe locks
  * itself, and returns whether to call it again. */
 static bool evict_while_waiting(void *context)
@@ -382,9 +383,10 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
     }
     uint64_t reads = 0;
     int64_t start_ns = rows ? now_ns() : 0;
-    struct io_idle_hook idle_hook = {rows_read_out ? evict_while_waiting : NULL,
-                                     &(struct eviction){batch, first * store->stripe_count}};
-    embtier_status status = ssd_read(store->log, batch->scratch, wanted, rows, idle_hook, &reads);
+    struct io_caller caller = {rows_read_out ? evict_while_waiting : NULL,
+                               &(struct eviction){batch, first * store->stripe_count},
+                               batch->read_pool};
+    embtier_status status = ssd_read(store->log, batch->scratch, wanted, rows, caller, &reads);
     if (rows_read_out) *rows_read_out = rows;
     if (rows_read_out && rows) {
         store->counters.ssd_rows_read += rows;

@@ -60,7 +60,8 @@ struct batch {
     embtier_store *store;
     struct scratch *scratch;
     pthread_mutex_t scratch_lock;
-    struct pool *pool; /* NULL if the batch is too small to share among threads. */
+    struct pool *pool;      /* NULL if the batch is too small to share among threads. */
+    struct pool *read_pool; /* A read costs far more than a hit, so fewer are worth sharing. */
     struct table_batch *tables;
     size_t table_count, tables_read;
     bool reads; /* The misses' records are pinned as they are located, until batch_unpin. */

@@ -396,7 +396,7 @@ static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *sc
         batch_begin(&batch, lookup->store, scratch,
                     min_u64(lookup->chunk_count, lookup->store->table_count), deferred_count, true);
     /* A prefetch or reload runs in the background, and leaves the pool to the foreground calls. */
-    if (lookup->kind != CALL_LOOKUP) batch.pool = NULL;
+    if (lookup->kind != CALL_LOOKUP) batch.pool = batch.read_pool = NULL;
     if (status != EMBTIER_OK) goto done;
     status = add_tables(lookup, &batch);
     if (status != EMBTIER_OK) goto done;

@@ -155,6 +155,46 @@ Test(rings, a_refused_submit_fails_no_read_and_no_commit)
     rig_check();
 }
 
+struct meeting {
+    pthread_t caller;
+    _Atomic int completions[BATCH], on_caller, on_others;
+};
+
+/* Each side holds its first completion until the other has one, so neither can finish alone. */
+static embtier_status meet(void *context, size_t index, const void *data, int64_t result)
+{
+    struct meeting *meeting = context;
+    meeting->completions[index] += result == 4 && *(const uint32_t *)data == index;
+    ++*(pthread_equal(pthread_self(), meeting->caller) ? &meeting->on_caller : &meeting->on_others);
+    for (int ms = 0; ms < 20000 && meeting->on_caller + meeting->on_others == 1; ms++) usleep(1000);
+    return EMBTIER_OK;
+}
+
+Test(rings, the_threads_of_a_call_share_its_reads_even_if_their_rings_break)
+{
+    uint32_t numbers[BATCH];
+    struct io_request requests[BATCH];
+    for (uint32_t i = 0; i < BATCH; i++) numbers[i] = i;
+    save_file("file", numbers, sizeof numbers);
+    int fd = open("file", O_RDONLY);
+    for (size_t i = 0; i < BATCH; i++) requests[i] = (struct io_request){fd, 4, 4 * i, NULL};
+    struct io *io;
+    struct io_caller caller = {0};
+    if (io_create(EMBTIER_IO_URING, false, &io) != EMBTIER_OK) cr_skip_test("io_uring is denied");
+    OK(pool_create(2, POOL_COMPUTE, &caller.pool));
+    for (int broken = 0; broken < 12; broken++) {
+        struct meeting meeting = {.caller = pthread_self()};
+        good_submits = broken;
+        bad_submits = broken % 3;
+        OK(io_read(io, requests, BATCH, meet, &meeting, caller));
+        for (size_t i = 0; i < BATCH; i++) COMPARE(meeting.completions[i] + 0, ==, 1);
+        REQUIRE(meeting.on_caller > 0 && meeting.on_others > 0);
+    }
+    pool_free(caller.pool);
+    io_free(io);
+    close(fd);
+}
+
 struct nest {
     struct io *io;
     struct io_request request;
@@ -166,7 +206,7 @@ static embtier_status read_again(void *context, size_t index, const void *data, 
     struct nest *nest = context;
     REQUIRE(index == 0 && result == 4 && memcmp(data, "data", 4) == 0);
     if (++nest->depth == 3) return EMBTIER_OK;
-    return io_read(nest->io, &nest->request, 1, read_again, nest, (struct io_idle_hook){0});
+    return io_read(nest->io, &nest->request, 1, read_again, nest, (struct io_caller){0});
 }
 
 Test(rings, a_thread_never_waits_for_its_own_ring)
@@ -176,7 +216,7 @@ Test(rings, a_thread_never_waits_for_its_own_ring)
     if (io_create(EMBTIER_IO_URING, false, &nest.io) != EMBTIER_OK)
         cr_skip_test("io_uring is denied");
     rings_left = 0;
-    OK(io_read(nest.io, &nest.request, 1, read_again, &nest, (struct io_idle_hook){0}));
+    OK(io_read(nest.io, &nest.request, 1, read_again, &nest, (struct io_caller){0}));
     COMPARE(nest.depth, ==, 3);
     io_free(nest.io);
     close(nest.request.fd);

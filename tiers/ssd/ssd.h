@@ -143,7 +143,7 @@ bool ssd_alloc_rows(const struct ssd_table *table, struct scratch *scratch,
  * 0. A record that fails gets a loss_cause, and the others are still read. The number of I/O
  * requests is added to *reads_out, unless that is NULL. No stripe may be held. */
 embtier_status ssd_read(struct log *log, struct scratch *scratch, struct ssd_record *const *records,
-                        size_t count, struct io_idle_hook idle_hook, uint64_t *reads_out);
+                        size_t count, struct io_caller caller, uint64_t *reads_out);
 
 /* Reads unconfirmed records only to learn whether they are their keys', and fails unless it does.
  * With for_write, a record that fails its checksum is taken to be its key's unless it shows

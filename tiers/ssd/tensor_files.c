@@ -138,7 +138,7 @@ static embtier_status read_pieces(const struct tensor_files *files, struct tenso
     io->requests += requests;
     for (size_t r = 0; r < requests; r++) io->bytes += transfer.requests[r].bytes;
     embtier_status status =
-        io_read(io->io, transfer.requests, requests, copy_pieces, &transfer, io->idle_hook);
+        io_read(io->io, transfer.requests, requests, copy_pieces, &transfer, io->caller);
     for (size_t f = 0; status == EMBTIER_OK && f < files->count; f++)
         if (bit_get(touched, f)) status = check_unchanged(files, f);
     return status;

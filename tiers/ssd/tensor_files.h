@@ -19,7 +19,7 @@ struct tensor_files;
 struct tensor_io {
     struct io *io;
     struct scratch *scratch;
-    struct io_idle_hook idle_hook;
+    struct io_caller caller;
     uint64_t requests, bytes;
 };
 

@@ -25,7 +25,7 @@ struct fetch {
     uint64_t *order;
     struct io_request *requests;
     struct span *spans;
-    struct io_idle_hook idle_hook;
+    struct io_caller caller;
     /* The attached records that need their rows, in the order of their addresses, and their tables.
      */
     struct ssd_record **attached;
@@ -184,7 +184,7 @@ static void plan_attached(struct fetch *fetch, const struct segment *segment, ui
 /* Reads the attached records, with a wait for each table. Returns the number of requests. */
 static uint64_t read_attached(struct fetch *fetch, struct scratch *scratch)
 {
-    struct tensor_io io = {fetch->log->io, scratch, .idle_hook = fetch->idle_hook};
+    struct tensor_io io = {fetch->log->io, scratch, .caller = fetch->caller};
     for (size_t first = 0, end = 0; first < fetch->attached_count; first = end) {
         struct ssd_table *table = fetch->attached_tables[first];
         while (end < fetch->attached_count && fetch->attached_tables[end] == table) end++;
@@ -283,7 +283,7 @@ static size_t perform_reads(struct fetch *fetch, size_t count, uint8_t *buffer)
         bytes += request->bytes;
     }
     failure_keep(failure,
-                 io_read(log->io, fetch->requests, taken, read_completed, fetch, fetch->idle_hook));
+                 io_read(log->io, fetch->requests, taken, read_completed, fetch, fetch->caller));
     log->bytes_read += bytes;
     for (size_t i = 0; i < taken; i++)
         if (starts_segment(fetch, i)) segment_release_fd(fetch->spans[i].segment);
@@ -293,15 +293,14 @@ static size_t perform_reads(struct fetch *fetch, size_t count, uint8_t *buffer)
 /* Reads at most 2^INDEX_BITS records. */
 static embtier_status read_records(struct log *log, struct scratch *scratch,
                                    struct ssd_record *const *records, size_t count,
-                                   struct io_idle_hook idle_hook, bool for_write,
-                                   uint64_t *reads_out)
+                                   struct io_caller caller, bool for_write, uint64_t *reads_out)
 {
     uint64_t *order = scratch_alloc(scratch, 2 * count * sizeof *order);
     struct fetch fetch = {.log = log,
                           .records = records,
                           .requests = scratch_alloc(scratch, count * sizeof *fetch.requests),
                           .spans = scratch_alloc(scratch, count * sizeof *fetch.spans),
-                          .idle_hook = idle_hook,
+                          .caller = caller,
                           .attached = scratch_alloc(scratch, count * sizeof(void *)),
                           .attached_tables = scratch_alloc(scratch, count * sizeof(void *)),
                           .for_write = for_write};
@@ -338,27 +337,27 @@ static embtier_status read_records(struct log *log, struct scratch *scratch,
 
 static embtier_status read_all(struct log *log, struct scratch *scratch,
                                struct ssd_record *const *records, size_t count,
-                               struct io_idle_hook idle_hook, bool for_write, uint64_t *reads_out)
+                               struct io_caller caller, bool for_write, uint64_t *reads_out)
 {
     assert_not_held(STRIPE_LOCK);
     embtier_status status = EMBTIER_OK;
     for (size_t done = 0; done < count && status == EMBTIER_OK; done += 1 << INDEX_BITS)
         status = read_records(log, scratch, records + done, min_u64(count - done, 1 << INDEX_BITS),
-                              idle_hook, for_write, reads_out);
+                              caller, for_write, reads_out);
     return status;
 }
 
 embtier_status ssd_read(struct log *log, struct scratch *scratch, struct ssd_record *const *records,
-                        size_t count, struct io_idle_hook idle_hook, uint64_t *reads_out)
+                        size_t count, struct io_caller caller, uint64_t *reads_out)
 {
-    return read_all(log, scratch, records, count, idle_hook, false, reads_out);
+    return read_all(log, scratch, records, count, caller, false, reads_out);
 }
 
 embtier_status ssd_confirm(struct log *log, struct scratch *scratch,
                            struct ssd_record *const *records, size_t count, bool for_write)
 {
     embtier_status status =
-        read_all(log, scratch, records, count, (struct io_idle_hook){0}, for_write, NULL);
+        read_all(log, scratch, records, count, (struct io_caller){0}, for_write, NULL);
     if (status != EMBTIER_CORRUPT) return status;
     status = EMBTIER_OK;
     for (size_t i = 0; i < count; i++) {

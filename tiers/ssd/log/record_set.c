@@ -235,7 +235,7 @@ embtier_status record_set_read(struct record_set *set, struct scratch *scratch, 
     }
     *records_out = records;
     *count_out = count;
-    return ssd_read(set->table->log, scratch, wanted, count, (struct io_idle_hook){0}, NULL);
+    return ssd_read(set->table->log, scratch, wanted, count, (struct io_caller){0}, NULL);
 }
 
 /* Neighbours share a read, so one bad sector fails records that lie outside it. */
@@ -246,7 +246,7 @@ embtier_status record_set_read_lost_again(const struct record_set *set, struct s
     for (struct ssd_record *record = records; record < records + count; record++) {
         if (!record->lost || (record->lost == LOST_MISSING && on_loss->status)) continue;
         embtier_status status =
-            ssd_read(set->table->log, scratch, &record, 1, (struct io_idle_hook){0}, NULL);
+            ssd_read(set->table->log, scratch, &record, 1, (struct io_caller){0}, NULL);
         if (status == EMBTIER_NO_MEMORY || record->lost == LOST_UNREAD) return status;
         failure_keep(on_loss, status);
     }
