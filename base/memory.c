@@ -1,12 +1,10 @@
-/* Mapped pages, the process's memory limit, growing arrays, and a call's scratch memory. */
+/* Mapped pages, growing arrays, and a call's scratch memory. */
 #include "base/memory.h"
 
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #ifdef __SANITIZE_ADDRESS__
@@ -65,44 +63,6 @@ bool pages_can_be_huge(void)
     bool offered = fgets(setting, sizeof setting, file) && !strstr(setting, "[never]");
     fclose(file);
     return offered;
-}
-
-/* Returns the lowest limit in the files of that name, in the cgroup's directory and those above it.
- * A container may see its own cgroup at the root, so a missing directory is skipped. */
-static uint64_t lowest_limit(const char *root, char *group, const char *name)
-{
-    uint64_t lowest = UINT64_MAX;
-    for (char *end = group + strcspn(group, "\n"); end; end = strrchr(group, '/')) {
-        char path[PATH_MAX], text[32];
-        *end = '\0';
-        snprintf(path, sizeof path, "%s%s/%s", root, group, name);
-        FILE *file = fopen(path, "re");
-        if (!file) continue;
-        if (fgets(text, sizeof text, file) && text[0] >= '0' && text[0] <= '9')
-            lowest = min_u64(lowest, strtoull(text, NULL, 10));
-        fclose(file);
-    }
-    return lowest;
-}
-
-uint64_t memory_ceiling_bytes(void)
-{
-    struct sysinfo machine;
-    if (sysinfo(&machine) != 0) return UINT64_MAX;
-    uint64_t bytes = (uint64_t)machine.totalram * machine.mem_unit;
-    char line[PATH_MAX / 2];
-    FILE *file = fopen("/proc/self/cgroup", "re");
-    while (file && fgets(line, sizeof line, file)) {
-        char *version1 = strstr(line, ":memory:");
-        if (strncmp(line, "0::", 3) == 0)
-            bytes = min_u64(bytes, lowest_limit("/sys/fs/cgroup", line + 3, "memory.max"));
-        else if (version1)
-            bytes =
-                min_u64(bytes, lowest_limit("/sys/fs/cgroup/memory", version1 + strlen(":memory:"),
-                                            "memory.limit_in_bytes"));
-    }
-    if (file) fclose(file);
-    return bytes + (uint64_t)machine.totalswap * machine.mem_unit;
 }
 
 void *array_add(void *items, size_t *count, size_t item_bytes)

@@ -43,10 +43,6 @@ void *pages_remap(void *pages, size_t old_bytes, size_t bytes);
 void pages_unmap(void *pages, size_t bytes);
 bool pages_can_be_huge(void);
 
-/* Returns the most memory that this process could hold: the machine's RAM, or its cgroup's limit if
- * that is lower, plus swap. */
-uint64_t memory_ceiling_bytes(void);
-
 /* Appends a zeroed item to the array at *items, which has *count items, and returns it, or NULL on
  * failure. The capacity is implied by the count, so nothing else may grow the array. */
 void *array_add(void *items, size_t *count, size_t item_bytes);

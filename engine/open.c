@@ -2,6 +2,7 @@
  * accepts a store at any stage of being built. */
 #include "engine/open.h"
 
+#include "base/machine.h"
 #include "engine/access/prefetch.h"
 #include "engine/bulk/scan.h"
 #include "engine/catalog/catalog.h"
@@ -19,18 +20,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
-
-static uint32_t default_threads(void)
-{
-    enum { MAX_DEFAULT_THREADS = 8 };
-    cpu_set_t cpus;
-    if (sched_getaffinity(0, sizeof cpus, &cpus) != 0) return MAX_DEFAULT_THREADS;
-    return (uint32_t)clamp((uint64_t)CPU_COUNT(&cpus), 1, MAX_DEFAULT_THREADS);
-}
 
 embtier_store_options engine_default_options(void)
 {

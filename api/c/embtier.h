@@ -183,10 +183,12 @@ typedef struct {
     size_t size;
     const char *path; /* The directory. NULL, the default, keeps the store in memory alone. */
     /* The budget for all tables' cached rows, their indexes and the log's buffers. Its pages are
-     * touched only as it fills. It may be 0 if there is another tier. Default 1 GiB. */
+     * touched only as it fills. It may be 0 if there is another tier. Default 1 GiB, or half
+     * of the memory that the machine or container allows if that is less. */
     uint64_t dram_bytes;
     embtier_policy policy; /* Default LFU. */
-    /* The threads that work on one call, the caller included. Default: the CPU count, up to 8. */
+    /* The threads that work on one call, the caller included. Default: the CPUs that the machine
+     * or container allows, up to 8. */
     uint32_t threads;
     embtier_io_path io_path;
     embtier_simd_path simd_path;

@@ -45,7 +45,7 @@ target_link_libraries(test_engine_limits PRIVATE embtier_rig)
 target_compile_definitions(test_engine_limits PRIVATE MOCK_MEMKIND="$<TARGET_FILE:mock_memkind>"
   SHARED_LIBRARY="$<TARGET_FILE:embtier>")
 foreach(call dlopen file_read fopen fstatfs io_uring_queue_init io_uring_submit
-    io_uring_submit_and_wait sysinfo)
+    io_uring_submit_and_wait sched_getaffinity sysinfo)
   target_link_options(test_engine_limits PRIVATE LINKER:--wrap=${call})
 endforeach()
 # A sanitizer's own allocator does not survive RLIMIT_AS, and qemu-user ignores that limit.

@@ -1,9 +1,11 @@
-/* An open refuses more PMEM than there is. The linker's wrappers give the library a mock of
- * memkind, a machine with no swap, and the cgroup files that a test writes. */
+/* An open refuses more PMEM than there is, and its defaults fit the container. The linker's
+ * wrappers give the library a mock of memkind, a machine with 16 CPUs and no swap, and the cgroup
+ * files that a test writes. */
 #include "rig.h"
 
 #include <dlfcn.h>
 #include <linux/magic.h>
+#include <sched.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
@@ -33,6 +35,14 @@ FILE *__wrap_fopen(const char *path, const char *mode)
 int __wrap_sysinfo(struct sysinfo *machine)
 {
     *machine = (struct sysinfo){.totalram = ram_bytes / KIB, .mem_unit = KIB};
+    return 0;
+}
+
+int __wrap_sched_getaffinity(pid_t process, size_t bytes, cpu_set_t *cpus)
+{
+    (void)process;
+    CPU_ZERO_S(bytes, cpus);
+    for (int cpu = 0; cpu < 16; cpu++) CPU_SET_S(cpu, bytes, cpus);
     return 0;
 }
 
@@ -92,6 +102,37 @@ Test(capacity, the_lowest_limit_of_a_cgroup_and_its_parents_bounds_the_nodes)
     save_text("membership", "5:cpu:/docker/1\n4:memory:/docker/1\n");
     save_text("cgroup/memory/memory.limit_in_bytes", "134217728\n");
     REFUSED(try_nodes(200 * MIB), EMBTIER_NO_MEMORY, "its cgroup allows 128 MiB");
+}
+
+static void expect_defaults(uint32_t threads, uint64_t dram_bytes)
+{
+    embtier_store_options options;
+    embtier_store_options_init(&options, sizeof options);
+    COMPARE(options.threads, ==, threads);
+    COMPARE(options.dram_bytes, ==, dram_bytes);
+}
+
+Test(capacity, the_default_threads_and_dram_follow_the_container)
+{
+    const char *directories[] = {"cgroup", "cgroup/pod", "cgroup/pod/job", "cgroup/cpu"};
+    for (size_t d = 0; d < COUNT_OF(directories); d++) REQUIRE(mkdir(directories[d], 0700) == 0);
+    save_text("membership", "0::/pod/job\n");
+    save_text("cgroup/pod/job/cpu.max", "max 100000\n");
+    save_text("cgroup/pod/memory.max", "2147483648\n");
+    expect_defaults(8, GIB);
+    save_text("cgroup/pod/cpu.max", "350000 100000\n");
+    save_text("cgroup/pod/job/memory.max", "536870912\n");
+    expect_defaults(3, 256 * MIB);
+    save_text("cgroup/pod/job/cpu.max", "25000 50000\n");
+    expect_defaults(1, 256 * MIB);
+
+    save_text("membership", "6:cpuset:/other\n5:cpu,cpuacct:/docker/1\n");
+    save_text("cgroup/cpu/cpu.cfs_period_us", "50000\n");
+    save_text("cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+    expect_defaults(8, GIB);
+    save_text("cgroup/cpu/cpu.cfs_quota_us", "100000\n");
+    ram_bytes = GIB;
+    expect_defaults(2, 512 * MIB);
 }
 
 Test(capacity, a_file_on_a_tmpfs_must_fit_in_memory)

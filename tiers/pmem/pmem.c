@@ -12,6 +12,7 @@
 #include <sys/vfs.h>
 
 #include "base/codec.h"
+#include "base/machine.h"
 #include "base/memory.h"
 
 /* Raise LAYOUT with any change to slabs, heads, checksums or hashes. An older file then starts
@@ -101,7 +102,7 @@ embtier_status pmem_load(struct pmem *pmem, const char *name, const char *packag
 
 embtier_status pmem_check_ceiling(const struct pmem *pmem, const char *place)
 {
-    uint64_t ceiling = memory_ceiling_bytes();
+    uint64_t ceiling = machine_memory_bytes(true);
     if (pmem->bytes <= ceiling) return EMBTIER_OK;
     return fail(
         EMBTIER_NO_MEMORY,

@@ -36,13 +36,13 @@ Graph: TypeAlias = Callable[[dict[str, Array]], dict[str, Array]]
 
 
 def load_bundle(
-    path: Path, dram: Size = "1GiB", *, store: Path | None = None, follow: bool = False
+    path: Path, dram: Size | None = None, *, store: Path | None = None, follow: bool = False
 ) -> Bundle:
     """Load a folder that `embtier.torch.export` or `embtier.keras.export` wrote.
 
     It needs onnxruntime for a PyTorch model, and TensorFlow for a Keras model.
 
-    dram: the budget for cached rows.
+    dram: the budget for cached rows, as in `embtier.open`.
     store: read the tables from the store at this path, such as a trainer's, in place of the
         bundle's own.
     follow: move to the store's newest commit at the start of each call.
@@ -57,7 +57,7 @@ class Bundle:
     turns, and their dense graphs run at the same time.
     """
 
-    def __init__(self, path: str, dram: Size, store: Path | None, follow: bool) -> None:
+    def __init__(self, path: str, dram: Size | None, store: Path | None, follow: bool) -> None:
         self._follows = _values.flag("follow", follow)
         folder = path if os.path.isfile(os.path.join(path, DESCRIPTION)) else f"{path}/{FILES}"
         self.description: dict[str, Any] = _read_description(path, folder)

@@ -270,7 +270,7 @@ def _write_triton_model(folder: str, bundle: Bundle, outputs: Mapping[str, Array
     for name in leaves(bundle.description["outputs"]):
         lines.append(entry("output", name, outputs[name].dtype.name, [None] * outputs[name].ndim))
     lines.append("# These are the arguments of embtier.load_bundle.")
-    for key, value in {"dram": "1GiB", "store": "", "follow": "false"}.items():
+    for key, value in {"dram": "", "store": "", "follow": "false"}.items():
         lines.append(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
     with open(os.path.join(os.path.dirname(folder), "config.pbtxt"), "w") as file:
         file.write("\n".join([*lines, ""]))

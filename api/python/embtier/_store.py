@@ -38,7 +38,7 @@ open_stores: weakref.WeakSet[Store] = weakref.WeakSet()
 
 def open(
     path: Path | None,
-    dram: Size = "1GiB",
+    dram: Size | None = None,
     policy: str = "lfu",
     threads: int | None = None,
     *,
@@ -62,9 +62,11 @@ def open(
     """Open the store in a directory at its last commit, or create it.
 
     path: the directory. None makes an in-memory store.
-    dram: the budget for all tables' cached rows, in bytes or as text such as "512MiB".
+    dram: the budget for all tables' cached rows, in bytes or as text such as "512MiB". The
+        default is 1 GiB, or half of the memory that the machine or container allows if less.
     policy: the eviction policy, as listed in embtier.h. It changes speed, never a result.
-    threads: how many threads work on one call. The default is the number of CPUs, up to 8.
+    threads: how many threads work on one call. The default is the number of CPUs that the
+        machine or container allows, up to 8.
     readonly: open as a reader, beside the writer if there is one.
     create: if False, an absent store raises NotFoundError.
     mode: what to do with a store that exists: "resume" it; "new" raises ExistsError; "overwrite"
@@ -81,7 +83,8 @@ def open(
     The other arguments are fields of embtier_store_options in embtier.h.
     """
     options = _options.store_options(path, policy, threads, segment_bytes)
-    options.dram_bytes = _values.size("dram", dram)
+    if dram is not None:
+        options.dram_bytes = _values.size("dram", dram)
     options.readonly = _values.flag("readonly", readonly) or version is not None
     options.mode = _values.choice("mode", mode, ("resume", "new", "overwrite"))
     if version is not None:

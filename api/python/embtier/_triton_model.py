@@ -21,7 +21,7 @@ class TritonPythonModel:
             raise ValueError(f'the parameter follow is "{follow}", but must be "true" or "false"')
         self.bundle = embtier.load_bundle(
             os.path.dirname(os.path.abspath(__file__)),
-            options.get("dram", "1GiB"),
+            options.get("dram") or None,
             store=options.get("store") or None,
             follow=follow == "true",
         )
