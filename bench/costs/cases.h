@@ -33,6 +33,7 @@ bool costs_overwrite_uniform(struct costs *costs);
 bool costs_scale(struct costs *costs);
 bool costs_memory(struct costs *costs);
 bool costs_latency(struct costs *costs);
+bool costs_warm(struct costs *costs);
 bool costs_pooled(struct costs *costs);
 bool costs_prefetch(struct costs *costs);
 bool costs_serving(struct costs *costs);

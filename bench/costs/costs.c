@@ -17,7 +17,8 @@ static const struct {
              {"latency", costs_latency},
              {"pooled", costs_pooled},
              {"prefetch", costs_prefetch},
-             {"serving", costs_serving}};
+             {"serving", costs_serving},
+             {"warm", costs_warm}};
 enum { CASE_COUNT = COUNT_OF(CASES) };
 
 static struct cli_number show(double value)
@@ -96,6 +97,7 @@ static unsigned parse(struct costs *costs, int argc, char **argv)
                  "  pooled   pooled lookups beside plain ones, all in DRAM\n"
                  "  prefetch a training step whose compute is as long as its reads\n"
                  "  serving  clients of embtier serve --follow, with a commit each second\n"
+                 "  warm     reloading a hot set of all rows, beside reading into the page cache\n"
                  "A figure over its limit is marked, and does not change the exit status.",
         .examples = "  tierbench costs --dir /mnt/ssd\n"
                     "  tierbench costs --cases memory --keys 50M --dim 16\n",

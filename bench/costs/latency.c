@@ -89,6 +89,9 @@ bool costs_latency(struct costs *costs)
         costs_figure(costs, "busy_p50_ms", quantile(busy.ms, busy.count, 0.5), 0);
         costs_figure(costs, "busy_p99_ms", busy_p99, 0);
         costs_figure(costs, "p99_ratio", busy_p99 / quiet_p99, 2);
+        costs_figure(costs, "quiet_worst_ms", quantile(quiet.ms, quiet.count, 1), 0);
+        costs_figure(costs, "busy_worst_ms", quantile(busy.ms, busy.count, 1), 0);
+        costs_figure(costs, "worst_ratio", quantile(busy.ms, busy.count, 1) / quiet_p99, 4);
     }
     free(quiet.ms);
     free(busy.ms);

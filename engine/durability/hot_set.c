@@ -4,15 +4,18 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/sorter.h"
 #include "base/stream.h"
 #include "engine/access/access.h"
 #include "engine/gpu/gpu_stage.h"
 
 #define HOT_SET_MAGIC "EMBTHOTS"
-enum { BLOCK_KEYS = 4096, SORTED_KEYS = 1 << 20 };
+#define SORT_BYTES (24 * MIB)
+enum { BLOCK_KEYS = 4096 };
 
 struct hot_set {
     struct path path;
@@ -35,46 +38,51 @@ static void put_block(struct stream *stream, const embtier_table *table, uint32_
     stream_put32(stream, uses);
 }
 
-struct located_key {
-    uint64_t address;
-    int64_t key;
-};
-
-/* Writes keys in the order of their addresses, so that a reload reads each disk page once. */
-static void put_sorted(struct stream *stream, const embtier_table *table, uint32_t uses,
-                       struct located_key *located, size_t count)
+/* Adds the keys of a cache's rows that have at least min_uses uses, and fewer than end_uses. An
+ * entry is a row's address, and then its key. */
+static embtier_status add_rows(struct sorter *sorter, const embtier_table *table,
+                               const struct table_cache *cache, uint32_t min_uses,
+                               uint32_t end_uses)
 {
-    int64_t keys[BLOCK_KEYS];
-    qsort(located, count, sizeof *located, compare_u64);
-    for (size_t first = 0; first < count; first += BLOCK_KEYS) {
-        size_t block_keys = min_u64(count - first, BLOCK_KEYS);
-        for (size_t i = 0; i < block_keys; i++) keys[i] = located[first + i].key;
-        put_block(stream, table, uses, keys, block_keys);
-    }
-}
-
-/* Writes the keys of the table's cached rows that have at least min_uses uses, and fewer than
- * end_uses. located is scratch for SORTED_KEYS entries. */
-static void put_rows(struct stream *stream, const embtier_table *table, uint32_t min_uses,
-                     uint32_t end_uses, struct located_key *located)
-{
-    size_t count = 0;
-    for (const struct table_cache *cache = table->caches;
-         cache < table->caches + table->store->stripe_count; cache++) {
-        for (uint32_t number = 0; number < cache->bucket_count; number++) {
-            const struct bucket *bucket = cache_bucket(cache, number);
-            for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++) {
-                uint32_t uses = bucket->scores[lane] & MAX_USES;
-                if (uses < min_uses || uses >= end_uses) continue;
-                int64_t key = table_key(table, bucket->hashes[lane]);
-                located[count++] = (struct located_key){ssd_address(table->ssd, key), key};
-            }
-            if (count + LANES <= SORTED_KEYS) continue;
-            put_sorted(stream, table, min_uses, located, count);
-            count = 0;
+    for (uint32_t number = 0; number < cache->bucket_count; number++) {
+        const struct bucket *bucket = cache_bucket(cache, number);
+        for (unsigned lane = 0; lane < LANES && bucket->slots[lane] != NO_SLOT; lane++) {
+            uint32_t uses = bucket->scores[lane] & MAX_USES;
+            if (uses < min_uses || uses >= end_uses) continue;
+            int64_t key = table_key(table, bucket->hashes[lane]);
+            uint8_t *entry;
+            embtier_status status = sorter_add(sorter, ssd_address(table->ssd, key), &entry);
+            if (status != EMBTIER_OK) return status;
+            memcpy(entry + sizeof(uint64_t), &key, sizeof key);
         }
     }
-    put_sorted(stream, table, min_uses, located, count);
+    return EMBTIER_OK;
+}
+
+/* Writes those keys for a whole table, in the order of their addresses, so that a reload reads the
+ * files from start to end. */
+static embtier_status put_rows(struct stream *stream, const embtier_table *table, uint32_t min_uses,
+                               uint32_t end_uses)
+{
+    struct path scratch = path_format("%s.%" PRIx64, stream->path.text, fs->random());
+    struct sorter *sorter = sorter_create(&(struct sorter_options){
+        scratch.text, 2 * sizeof(uint64_t), SORT_BYTES, 0, UINT64_MAX, SORTER_KEEPS_ALL});
+    embtier_status status = sorter ? EMBTIER_OK : fail_memory();
+    for (uint32_t s = 0; s < table->store->stripe_count && status == EMBTIER_OK; s++)
+        status = add_rows(sorter, table, &table->caches[s], min_uses, end_uses);
+    int64_t keys[BLOCK_KEYS];
+    size_t count = 0;
+    for (const uint8_t *entry;
+         status == EMBTIER_OK && (status = sorter_peek(sorter, &entry)) == EMBTIER_OK && entry;
+         sorter_pop(sorter)) {
+        memcpy(&keys[count++], entry + sizeof(uint64_t), sizeof *keys);
+        if (count < BLOCK_KEYS) continue;
+        put_block(stream, table, min_uses, keys, count);
+        count = 0;
+    }
+    put_block(stream, table, min_uses, keys, count);
+    sorter_free(sorter);
+    return status;
 }
 
 _Static_assert((int)GPU_STAGE_LIST_KEYS <= (int)BLOCK_KEYS, "each list is one block");
@@ -91,50 +99,81 @@ embtier_status hot_set_save(embtier_store *store)
     static const uint32_t classes[] = {MAX_USES + 1, 64, 16, 8, 4, 2, 1};
     /* After an unfinished reload the cache has only part of the hot set, so keep the old file. */
     if (!store->hot_set || store->hot_set->reloading) return EMBTIER_OK;
-    struct located_key *located = malloc(SORTED_KEYS * sizeof *located);
-    if (!located) return fail_memory();
     struct stream stream;
     stream_create(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
     /* The GPU's rows go first: they are the hottest, though they look cold in DRAM. */
     for (size_t t = 0; t < store->table_count; t++)
         stream_keep(&stream, gpu_stage_list(store->tables[t], put_gpu_keys, &stream));
     for (size_t c = 1; c < sizeof classes / sizeof *classes; c++)
-        for (size_t t = 0; t < store->table_count; t++)
-            put_rows(&stream, store->tables[t], classes[c], classes[c - 1], located);
-    free(located);
+        for (size_t t = 0; t < store->table_count && stream.status == EMBTIER_OK; t++)
+            stream_keep(&stream, put_rows(&stream, store->tables[t], classes[c], classes[c - 1]));
     stream_put32(&stream, 0);
     return stream_close(&stream);
 }
 
 /* ---- Reloading ---- */
 
-/* Reads one block's rows into the cache, and returns whether to continue. A reload evicts nothing,
- * and stops once the cache refuses too many rows. It takes CATALOG_LOCK shared. */
-static bool reload_block(embtier_store *store, struct stream *stream)
+/* Several threads reload, a block at a time, so that some read while others fill the cache. */
+struct reload {
+    embtier_store *store;
+    pthread_mutex_t lock; /* Guards the stream. */
+    struct stream stream;
+    _Atomic bool ended;
+};
+
+/* Takes the file's next block, and returns its table's id. At the end, the feature has no keys. */
+static uint64_t take_block(struct reload *reload, int64_t *keys_out, struct feature *feature_out)
 {
-    int64_t keys[BLOCK_KEYS];
-    struct feature feature = {.keys = keys, .count = stream_get32(stream)};
-    if (feature.count == 0 || feature.count > BLOCK_KEYS) return false;
-    stream_get(stream, keys, feature.count * sizeof *keys);
-    uint64_t id = stream_get64(stream);
-    feature.uses = (uint32_t)min_u64(stream_get32(stream), MAX_USES);
-    if (stream->status != EMBTIER_OK) return false;
-    rwlock_lock_shared(&store->catalog_lock);
-    feature.table = table_with_id(store, id);
-    if (feature.table) store_lookup(store, &feature, 1, CALL_RELOAD);
-    rwlock_unlock(&store->catalog_lock);
-    return store->counters.reload_refused_rows <= BLOCK_KEYS + store->counters.reloaded_rows / 16;
+    struct stream *stream = &reload->stream;
+    pthread_mutex_lock(&reload->lock);
+    size_t count = reload->ended ? 0 : stream_get32(stream);
+    uint64_t id = 0;
+    *feature_out = (struct feature){.keys = keys_out};
+    if (count > 0 && count <= BLOCK_KEYS) {
+        stream_get(stream, keys_out, count * sizeof *keys_out);
+        id = stream_get64(stream);
+        feature_out->uses = (uint32_t)min_u64(stream_get32(stream), MAX_USES);
+        if (stream->status == EMBTIER_OK) feature_out->count = count;
+    }
+    if (feature_out->count == 0) reload->ended = true;
+    pthread_mutex_unlock(&reload->lock);
+    return id;
+}
+
+/* A reload evicts nothing, and ends once the cache refuses too many rows. It takes CATALOG_LOCK
+ * shared. */
+static embtier_status reload_blocks(void *context, size_t thread)
+{
+    (void)thread;
+    struct reload *reload = context;
+    embtier_store *store = reload->store;
+    while (!reload->ended && !store->hot_set->stopping) {
+        int64_t keys[BLOCK_KEYS];
+        struct feature feature;
+        uint64_t id = take_block(reload, keys, &feature);
+        rwlock_lock_shared(&store->catalog_lock);
+        feature.table = feature.count ? table_with_id(store, id) : NULL;
+        if (feature.table) store_lookup(store, &feature, 1, CALL_RELOAD);
+        rwlock_unlock(&store->catalog_lock);
+        if (store->counters.reload_refused_rows > BLOCK_KEYS + store->counters.reloaded_rows / 16)
+            reload->ended = true;
+    }
+    return EMBTIER_OK;
 }
 
 static void *reload(void *argument)
 {
     embtier_store *store = argument;
-    bool more = true;
-    struct stream stream; /* A missing or damaged file just ends the reload early. */
-    stream_open(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
-    while (more && !store->hot_set->stopping) more = reload_block(store, &stream);
-    stream_close(&stream);
-    store->hot_set->reloading = more;
+    struct reload reload = {.store = store, .lock = PTHREAD_MUTEX_INITIALIZER};
+    /* A missing or damaged file just ends the reload early, and a lack of threads slows it. */
+    stream_open(&reload.stream, store->options.hot_set_path, HOT_SET_MAGIC);
+    struct pool *pool = NULL;
+    if (store->options.background && reload.stream.status == EMBTIER_OK)
+        pool_create(store->options.threads + 1, POOL_BLOCKING, &pool);
+    pool_run(pool, pool_threads(pool), reload_blocks, &reload);
+    pool_free(pool);
+    stream_close(&reload.stream);
+    store->hot_set->reloading = !reload.ended;
     return NULL;
 }
 

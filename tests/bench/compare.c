@@ -141,6 +141,9 @@ Test(compare, costs_gives_figures_that_could_be_true)
     cr_expect_gt(figure(report, 3, "index_bytes_per_key_worst"), 1);
     cr_expect_gt(figure(report, 4, "compacted_segments"), 0);
     cr_expect_gt(figure(report, 4, "p99_ratio"), 0);
+    cr_expect_geq(figure(report, 4, "worst_ratio"), figure(report, 4, "p99_ratio"));
+    cr_expect_eq(figure(report, 8, "weight_bytes"), 10000 * 16 * 4);
+    cr_expect_gt(figure(report, 8, "page_cache_s"), 0);
     cr_expect_gt(figure(report, 7, "commits_seen"), 0);
     cr_expect_geq(figure(report, 7, "p99.9_ms"), figure(report, 7, "p50_ms"));
 }
