@@ -244,6 +244,7 @@ def test_joined_files_and_unnamed_indexes_are_read_as_one_clean_file():
         top + rest.to_csv(index=False),
         f"\ufeff{top}\ufeff{rest.iloc[:, ::-1].to_csv(index=False, quoting=2)}",
         f"Clicks\n{top}Clicks\n{rest.to_csv(index=False)}",
+        f"Clicks,,\n,,\n{top}{rest.to_csv(index=False, header=False)}",
         log.to_csv(index_label=False),
         log.to_csv(index_label=False, sep=" ", quoting=2),
         log[:30].to_csv(index_label=False) + rest.to_csv(index_label=False),
@@ -252,8 +253,23 @@ def test_joined_files_and_unnamed_indexes_are_read_as_one_clean_file():
             expect(plan("--columns", columns, text=text), USERS_AND_ITEMS)
     expect(plan("--columns=1,2", "--skip=1", text=top + rest.to_csv(index=False)), USERS_AND_ITEMS)
     expect(plan("--columns=item", text=log[["item"]].to_csv(index_label=False)), list(log.item))
+    expect(plan("--columns=user,item", text=top + rest.to_csv()), USERS_AND_ITEMS)
     expect(plan("--columns=sku", text="sku\nA1\nA2\nsku\nA1\n"), [1, 2, 1])
     expect(plan("--columns=word", text="word\na\nword\na\n"), [1, 2, 1])
+
+
+def test_lists_of_one_length_are_not_taken_for_columns():
+    rows = "1 1|2|3\n2 4|5|1\n3 1|2|3\n4 1|2|3\n"
+    ids = [1, 2, 3, 4, 5, 1, 1, 2, 3, 1, 2, 3]
+    expect(plan("--columns=2", text="user past\n" + rows), ids)
+    expect(plan("--columns=2", "--list-separator=|", text=rows.replace(" ", ",")), ids)
+    assert "--list-separator" in plan(text="1|2|3\n4|5|1\n")["error"]
+    assert "by its name" in plan("--columns=1", text="past\n1|2|3\n4|5|1\n7|8|9\n")["error"]
+    assert "could be one id" in plan(text="(1, 2)\n(3, 4)\n")["error"]
+
+
+def test_a_title_above_a_table_that_begins_with_words():
+    expect(plan("--columns=2", text="Clicks,\ncity,item\nOslo,1\nRome,2\nOslo,1\n"), [1, 2, 1])
 
 
 def test_numbers_and_gaps_as_r_and_numpy_write_them():

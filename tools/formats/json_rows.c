@@ -100,9 +100,9 @@ static bool skip_to_object(struct json_rows *rows, struct source *source)
         if (byte == (rows->in_array ? ']' : '['))
             rows->in_array = !rows->in_array;
         else if (!is_json_space(byte) && byte != ',')
-            return source_fail(source, source->line + 1,
-                               "it is not a JSON object such as {\"id\": \"a\", \"vector\": [0.5, "
-                               "1.5]}; mend or remove it");
+            return source_fail(
+                source, source->line + 1,
+                "it is not a JSON object such as {\"id\": \"a\", ...}; mend or remove it");
     }
     return rows->in_array &&
            source_fail(source, 0, "its array is not closed, so it is cut short; copy it again");

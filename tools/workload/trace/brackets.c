@@ -69,7 +69,9 @@ static bool add_string(struct reader *reader, struct stream *stream, struct text
 /* Adds what stands between two delimiters: one item, or NumPy's items with spaces between them. */
 static bool add_bare(struct reader *reader, struct stream *stream, struct text bare)
 {
-    char separator = pieces_of(bare).looks_like_list ? pieces_of(bare).separator : ',';
+    struct pieces pieces = pieces_of(bare);
+    char separator = ',';
+    if (pieces.looks_like_list) separator = pieces.separator;
     if (memmem(bare.start, text_bytes(bare), "...", 3))
         return place_fail(
             reader->place,
@@ -82,7 +84,7 @@ static bool add_bare(struct reader *reader, struct stream *stream, struct text b
         if (pieces_count_runs(item, &joint) == 2 && joint == '.' && !number_parse(item, &value) &&
             !number_is_rounded(item))
             return place_fail(reader->place,
-                              "the list in %s has '%.*s', which is no id; pick another column",
+                              "%s holds %.*s, which is a fraction and no id; pick another column",
                               stream_label(stream).text, SHOWN(item));
         if (!ids_is_missing(item) && !ids_add_text(reader, stream, item)) return false;
     }

@@ -47,8 +47,8 @@ static const struct json_member *member_of(const struct json_rows *rows,
 static bool add_value(struct reader *reader, struct stream *stream, struct json_rows *rows,
                       struct text value)
 {
-    if (*value.start == '[' || *value.start == '{') return brackets_add(reader, stream, value);
-    if (*value.start != '"') return ids_is_missing(value) || ids_add_text(reader, stream, value);
+    /* A number or null is read as a list's item is. */
+    if (*value.start != '"') return brackets_add(reader, stream, value);
     return json_rows_decode(rows, &value)
                ? lists_add_cell(reader, stream, value)
                : place_fail(reader->place, "the string in %s has a bad escape; mend it",
@@ -81,6 +81,16 @@ static bool read_objects(struct reader *reader, struct source *source, struct js
                 source, 0, "no column is named '%s' (its first object has: %s); pick other names",
                 reader->streams[i].name, first.text);
     return !source->failed;
+}
+
+/* A comment or a title above the objects gets an error that names it. */
+bool json_recognise(const struct source *source)
+{
+    struct source preview = source_preview(source);
+    size_t length;
+    for (int i = 0; i < 2 && source_take_line(&preview, &length); i++)
+        if (json_rows_detect(&preview)) return true;
+    return json_rows_detect(source);
 }
 
 bool json_read(struct reader *reader, struct source *source)

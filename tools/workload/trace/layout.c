@@ -184,12 +184,19 @@ static bool take_guessed_header(struct reader *reader, struct source *source, st
     struct source preview = source_preview(source);
     uint64_t last = 0;
     size_t count = 0, names = 0;
-    for (; rows_next(rows, &preview) && is_heading(rows, fields, takes_codes, is_numeric_column);
-         count++) {
-        last = preview.line;
-        names = rows->count;
+    for (size_t row = 1; rows_next(rows, &preview); row++) {
+        if (is_heading(rows, fields, takes_codes, is_numeric_column)) {
+            count = row;
+            last = preview.line;
+            names = rows->count;
+        } else if (names > 1 || rows->filled > 1 || has_number(rows, takes_codes) ||
+                   row == MAX_HEADINGS) {
+            /* A lone word with empty fields after it is a title only if a header follows. */
+            break;
+        }
     }
-    if (names == 1 && fields > 1 && reader->stream_count == 1 && reader->streams->index == 0)
+    if (names == 1 && strchr("| ", *rows->separator) && reader->stream_count == 1 &&
+        reader->streams->index == 0)
         return source_fail(
             source, last,
             "it could be a title, or the name of one column of lists; add --skip %" PRIu64

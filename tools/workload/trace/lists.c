@@ -35,9 +35,10 @@ struct lists {
     struct tally split;
     enum piece_kind split_kind;
     bool has_ungrouped;
-    struct tally kept;  /* They look like lists, but the column had settled as text. */
-    struct tally prose; /* They look like names. */
-    struct tally runs;  /* They are numbers that an unusual character joins. */
+    struct tally kept;   /* They look like lists, but the column had settled as text. */
+    struct tally prose;  /* They look like names. */
+    struct tally tuples; /* They are in round brackets, as a compound key may be. */
+    struct tally runs;   /* They are numbers that an unusual character joins. */
 
     /* The first cells of prose, and their pieces. */
     struct key_set distinct_cells, distinct_pieces;
@@ -58,8 +59,14 @@ void lists_free(struct lists *lists)
 
 /* ---- The flag ---- */
 
-static int separator_named(const char *name)
+static const char *find_equals(const char *value)
 {
+    return memrchr(value, '=', strlen(value) - 1);
+}
+
+int lists_separator_of(const char *value)
+{
+    const char *name = find_equals(value) ? find_equals(value) + 1 : value;
     if (strcasecmp(name, "none") == 0) return NONE;
     if (strcasecmp(name, "space") == 0) return ' ';
     if (strcasecmp(name, "tab") == 0 || strcmp(name, "\\t") == 0) return '\t';
@@ -84,8 +91,8 @@ bool lists_configure(struct reader *reader)
         reader->is_untyped && options->ids == TRACE_IDS_TEXT && options->columns->count == 0;
     for (size_t i = 0; i < options->list_separators.count; i++) {
         const char *value = options->list_separators.items[i];
-        const char *equals = memrchr(value, '=', strlen(value) - 1);
-        int separator = separator_named(equals ? equals + 1 : value);
+        const char *equals = find_equals(value);
+        int separator = lists_separator_of(value);
         bool is_used = false;
         for (struct stream *at = reader->streams; at < reader->streams + reader->stream_count;
              at++) {
@@ -155,13 +162,20 @@ static bool weigh(const struct stream *stream)
     if (lists->split.cells > 0 && split_is_unsure(lists)) return fail_unsure(stream, &lists->split);
     if (lists->kept.cells > lists->cells / 20) return fail_unsure(stream, &lists->kept);
     if (prose_is_unsure(lists)) return fail_unsure(stream, &lists->prose);
-    return lists->runs.most < lists->runs.fewest + 3 || fail_unsure(stream, &lists->runs);
+    if (lists->tuples.cells > 1 && lists->tuples.most > 1 &&
+        lists->tuples.fewest == lists->tuples.most && lists->tuples.most <= 4)
+        return fail_unsure(stream, &lists->tuples);
+    /* A date or an address has a few runs, and always as many. */
+    return (lists->runs.most < lists->runs.fewest + 3 && lists->runs.most <= 7) ||
+           fail_unsure(stream, &lists->runs);
 }
 
 bool lists_finish(const struct stream *stream)
 {
     const struct lists *lists = stream->lists;
     const struct tally *whole = lists->kept.cells > 0 ? &lists->kept : &lists->prose;
+    if (whole->cells == 0 && lists->runs.most > 2 && !strchr("-.", lists->runs.separator))
+        whole = &lists->runs;
     if (!weigh(stream)) return false;
     if (lists->split.cells > 0)
         place_note(lists->split.example.place,
@@ -227,15 +241,42 @@ static bool has_settled_as_text(const struct lists *lists, char separator)
     return lists->words >= SETTLING_WORDS || (lists->prose.cells > 0 && strchr(" ,;", separator));
 }
 
+/* Among words, "()" and "(1)" are words too. */
+static bool is_bracketed_list(const struct lists *lists, struct text cell)
+{
+    if (!brackets_enclose(cell)) return false;
+    if (lists->given || lists->bracketed > 0) return true;
+    return !has_settled_as_text(lists, '[') &&
+           (lists->words == 0 || *cell.start == '[' || memchr(cell.start, ',', text_bytes(cell)));
+}
+
+/* Returns whether brackets hold only words and spaces, which may be one name or a list. */
+static bool holds_phrase(struct text list)
+{
+    struct text inside = {list.start + 1, list.end - 1};
+    for (const char *at = inside.start; at < inside.end; at++)
+        if (strchr(",'\"[(.", *at)) return false;
+    return pieces_of(inside).kind == PIECE_WORDS;
+}
+
 bool lists_add_cell(struct reader *reader, struct stream *stream, struct text cell)
 {
     struct lists *lists = stream->lists;
     struct text trimmed = text_trim(cell);
     if (text_bytes(trimmed) == 0) return true;
     if (lists->given == NONE) return ids_add_text(reader, stream, cell);
-    if (brackets_enclose(trimmed) && (lists->given || !has_settled_as_text(lists, '['))) {
+    /* Most cells are only digits. */
+    if (pieces_count_runs(trimmed, &(char){0}) == 1) {
+        lists->cells++;
+        return ids_add_text(reader, stream, cell);
+    }
+    if (is_bracketed_list(lists, trimmed)) {
         lists->bracketed++;
-        return brackets_add(reader, stream, trimmed);
+        bool is_tuple = *trimmed.start == '(' && !lists->given;
+        if (is_tuple && !count(reader, stream, &lists->tuples, trimmed, pieces_of(trimmed)))
+            return false;
+        if (!holds_phrase(trimmed)) return brackets_add(reader, stream, trimmed);
+        cell = trimmed = text_trim((struct text){trimmed.start + 1, trimmed.end - 1});
     }
     if (lists->given) return add_pieces(reader, stream, cell, (char)lists->given);
 
@@ -251,10 +292,11 @@ bool lists_add_cell(struct reader *reader, struct stream *stream, struct text ce
             SHOWN(trimmed), stream_label(stream).text, flag_for(stream, pieces.separator).text);
     if (pieces.looks_like_list && !has_settled_as_text(lists, pieces.separator)) {
         lists->split_kind = MAX(lists->split_kind, pieces.kind);
-        lists->has_ungrouped |= !pieces.is_grouped;
+        lists->has_ungrouped |= !pieces.is_grouped || pieces.count > 7;
         return count(reader, stream, &lists->split, trimmed, pieces) &&
                add_pieces(reader, stream, cell, pieces.separator);
     }
+    if (pieces.count == 0 && lists->split.cells > 0) return true;
     lists->words++;
     if (pieces.count < 2) return ids_add_text(reader, stream, cell);
     if (!pieces.looks_like_list) sample_prose(lists, trimmed, pieces);

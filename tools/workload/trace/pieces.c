@@ -94,7 +94,7 @@ size_t pieces_count_runs(struct text cell, char *separator_out)
         if (at == cell.start || isalpha((unsigned char)*at) || (runs > 1 && *at != *separator_out))
             return 0;
         *separator_out = *at;
-        runs++;
+        runs += at[-1] != *at;
     }
     return runs;
 }

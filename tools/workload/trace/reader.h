@@ -92,6 +92,8 @@ bool ids_finish(const struct stream *stream);
 
 struct lists *lists_new(void);
 void lists_free(struct lists *lists);
+/* Returns the character that a value of --list-separator names, or -1 for none. */
+int lists_separator_of(const char *value);
 /* Applies --list-separator, once the streams have their names. */
 bool lists_configure(struct reader *reader);
 /* Adds the ids of a cell, which may be one id or a list. */
@@ -107,6 +109,7 @@ bool brackets_add(struct reader *reader, struct stream *stream, struct text list
 
 bool text_read(struct reader *reader, struct source *source);
 bool npy_read(struct reader *reader, struct source *source);
+bool json_recognise(const struct source *source);
 bool json_read(struct reader *reader, struct source *source);
 bool monitor_recognise(const struct source *source);
 bool monitor_read(struct reader *reader, struct source *source);

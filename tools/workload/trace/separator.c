@@ -84,6 +84,13 @@ static bool find_by_header(const struct columns *columns, const struct source *s
     return is_found;
 }
 
+static bool is_for_lists(const struct trace_options *options, const char *separator)
+{
+    for (size_t i = 0; i < options->list_separators.count; i++)
+        if (lists_separator_of(options->list_separators.items[i]) == *separator) return true;
+    return false;
+}
+
 bool separator_find(const struct trace_options *options, struct source *source, struct rows *rows,
                     struct vote *best)
 {
@@ -97,6 +104,7 @@ bool separator_find(const struct trace_options *options, struct source *source, 
 
     const char *tied = NULL;
     for (size_t i = 0; i < SPACE; i++) {
+        if (is_for_lists(options, separators[i])) continue;
         struct vote vote = count_fields(source, rows, separators[i]);
         if (vote.rows > best->rows) {
             *best = vote;
@@ -112,8 +120,11 @@ bool separator_find(const struct trace_options *options, struct source *source, 
             "its fields could be separated by '%s' or by '%s'; say which with --separator",
             best->separator, tied);
     struct vote spaces = count_fields(source, rows, separators[SPACE]);
-    if (wants_first ? best->rows == 0 && spaces.rows == spaces.sampled
-                    : !is_agreed(*best) && spaces.rows > best->rows && is_agreed(spaces))
-        *best = spaces;
+    /* Spaces are common in text, so they must do clearly better, or also fit a header. */
+    bool is_unanimous = spaces.rows == spaces.sampled;
+    bool is_better = wants_first ? is_unanimous && best->rows == 0
+                                 : is_agreed(spaces) && (!is_agreed(*best) ||
+                                                         (is_unanimous && *best->separator == '|'));
+    if (is_better && spaces.rows > best->rows && !is_for_lists(options, " ")) *best = spaces;
     return true;
 }

@@ -37,6 +37,7 @@ static bool read_row(struct text_file *file)
     struct reader *reader = file->reader;
     struct rows *rows = file->rows;
     struct layout *layout = &file->layout;
+    const struct columns *columns = reader->options->columns;
     reader->place.number = rows->line;
     /* In a lone column of words, the header's word may well be an id. */
     if (layout_is_heading(layout, rows) &&
@@ -45,11 +46,16 @@ static bool read_row(struct text_file *file)
                          rows->filled + layout->unnamed == layout->min_fields && rows->filled > 1;
         return !is_header || layout_take_header(reader, rows, layout);
     }
-    if (rows->count < layout->min_fields || rows->filled > layout->max_fields)
+    bool fits = rows->count >= layout->min_fields && rows->filled <= layout->max_fields;
+    /* A later part may have more or fewer columns. */
+    if (!fits && columns->has_names &&
+        !names_lack(columns, (struct names){rows->fields, rows->count}))
+        return layout_take_header(reader, rows, layout);
+    if (!fits)
         return place_fail(reader->place,
                           "it has %zu field%s where the table has %zu; fix or remove the line",
                           rows->count, rows->count == 1 ? "" : "s", layout->max_fields);
-    if (reader->options->columns->count == 0 && !check_is_one_cell(file)) return false;
+    if (columns->count == 0 && !check_is_one_cell(file)) return false;
     for (struct stream *at = reader->streams; at < reader->streams + reader->stream_count; at++) {
         if (at->index >= layout->max_fields)
             return place_fail(reader->place,

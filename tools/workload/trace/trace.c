@@ -1,7 +1,6 @@
 /* Goes through the files of a trace, and picks the reader for each by its content. */
 #include "reader.h"
 #include "tools/formats/input.h"
-#include "tools/formats/json_rows.h"
 #include "tools/formats/npy.h"
 
 #include <inttypes.h>
@@ -63,7 +62,7 @@ static bool read_file(struct reader *reader, const char *path)
     if (ok)
         ok = (npy_recognise(&source)       ? npy_read
               : blocks_recognise(&source)  ? blocks_read
-              : json_rows_detect(&source)  ? json_read
+              : json_recognise(&source)    ? json_read
               : monitor_recognise(&source) ? monitor_read
                                            : text_read)(reader, &source);
     source_close(&source);
