@@ -133,7 +133,7 @@ static void warn_if_short(struct plan *plan)
                         cli_bytes(plan->best.dram_bytes).text, amount_text(plan->least_price).text,
                         amount_text(plan->best.steady[plan->outlook].price).text,
                         plan->options.currency);
-    sentence_append(&text, "About %s times as many ids (%s) would halve the range of hit rates.",
+    sentence_append(&text, "About %s times as many ids (%s) should halve the range of hit rates.",
                     cli_count(times).text, rate_text((double)plan->wanted_ids).text);
     if (!plan->options.run.trace.path)
         sentence_append(&text, " That is %s batches.",

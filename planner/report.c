@@ -15,9 +15,9 @@ static void append_machines(struct sentence *sentence, const struct plan *plan)
     const struct point *best = &plan->best;
     uint64_t machines = best->steady[plan->outlook].machines;
     if (machines == 1)
-        sentence_append(sentence, "one machine with ");
+        sentence_append(sentence, "one machine with at least ");
     else
-        sentence_append(sentence, "%s machines, each with ", cli_count(machines).text);
+        sentence_append(sentence, "%s machines, each with at least ", cli_count(machines).text);
     if (best->gpu_bytes)
         sentence_append(sentence, "%s of GPU memory, ", cli_bytes(best->gpu_bytes).text);
     sentence_append(sentence, "%s of RAM",
@@ -144,6 +144,8 @@ struct sentence report_outcome(const struct plan *plan)
                     cli_bytes(best->dram_bytes).text, steady->machines > 1 ? "each replica" : "it",
                     plan->outlook == OUTLOOK_LOW && steady->hit_rate < 1 ? "at least " : "",
                     percent_text(steady->hit_rate).text, rate_text(steady->ids_per_s).text);
+    if (best->ram_bytes < best->dram_bytes)
+        sentence_append(&sentence, " Part of that budget is never used, and needs no RAM.");
     if (!best->sizing.batch_fits)
         sentence_append(&sentence,
                         " A whole batch does not fit its first tier, so declare no max_batch.");
