@@ -7,6 +7,8 @@
 
 /* A build's log has an entry in a footer for each record. */
 #define FOOTER_BYTES_PER_ROW 12
+/* A build also holds reserved disk space: under a quarter of its log, and about this at most. */
+#define MAX_RESERVE_BYTES (70 * MIB)
 /* The memory of `embtier publish`, beside its indexes: the program, and the least for a sort. */
 #define PUBLISHER_BYTES (8 * MIB)
 #define SORT_BYTES (28 * MIB)
@@ -47,17 +49,17 @@ static uint64_t machines_for(const struct plan *plan, double ids_per_s)
  * the old and the new index, and the publisher has the build's, the new one and a sort. */
 static void add_publish_room(const struct plan *plan, struct point *point)
 {
-    uint64_t sort_bytes = SORT_BYTES;
-    point->publish_disk_bytes = 2 * point->disk_bytes;
+    uint64_t sort_bytes = SORT_BYTES, build_bytes = 0;
     point->publish_ram_bytes = PUBLISHER_BYTES + 2 * point->index_bytes;
     for (size_t t = 0; t < plan->options.run.table_count; t++) {
         const embtier_sizing *sizing = &point->tables[t].sizing;
-        point->publish_disk_bytes +=
-            plan->tables[t].rows * (sizing->record_bytes + FOOTER_BYTES_PER_ROW);
+        build_bytes += plan->tables[t].rows * (sizing->record_bytes + FOOTER_BYTES_PER_ROW);
         point->publish_ram_bytes += sizing->ssd_index_bytes;
         sort_bytes = MAX(sort_bytes, sizing->packing_ram_bytes);
     }
     point->publish_ram_bytes += sort_bytes;
+    point->publish_disk_bytes =
+        2 * point->disk_bytes + build_bytes + MIN(build_bytes / 4, MAX_RESERVE_BYTES);
     point->drive_bytes += point->publish_disk_bytes;
     point->cost += ((double)point->publish_ram_bytes * plan->profile.values[PRICE_DRAM] +
                     (double)point->publish_disk_bytes * plan->profile.values[PRICE_SSD]) /

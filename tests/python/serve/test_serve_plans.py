@@ -52,4 +52,4 @@ def test_a_publish_fits_the_disk_that_the_plan_leaves(plan, tmp_path):
     peak = sum((before | file_sizes(build, live)).values())
     best = plan(dim=dim, table_rows=rows, serve=True)["recommendation"]
     assert best["drive_bytes"] == best["disk_bytes"] + best["publish_disk_bytes"]
-    assert best["drive_bytes"] == pytest.approx(peak, rel=0.05)
+    assert peak <= best["drive_bytes"] <= 1.1 * peak
