@@ -42,6 +42,7 @@ function(tierbench_peer name)
 endfunction()
 
 tierbench_peer(gather)
+tierbench_peer(mmap)
 
 find_path(LIBCUCKOO_INCLUDE_DIR libcuckoo/cuckoohash_map.hh)
 if(LIBCUCKOO_INCLUDE_DIR)

@@ -30,8 +30,8 @@ SHAPES = {
     "Batches of 64": ("--batch 64", 2048),
 }
 CASES = (
-    "hot-lookup hot-limit hot-train cold-lookup cold-limit cold-train load"
-    " serve serve-text serve-packed"
+    "hot-lookup hot-limit hot-train train-limit cold-lookup cold-limit cold-mmap cold-mmap-256"
+    " cold-train load serve serve-text serve-packed"
 )
 
 # Each part's commands, keyed by the label under which their results are kept.

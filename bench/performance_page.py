@@ -33,8 +33,11 @@ BAR_LABELS = {
     "hot-lookup": "Lookup in DRAM, vs libcuckoo",
     "hot-limit": "Lookup in DRAM, vs a plain array",
     "hot-train": "Training in DRAM, vs libcuckoo",
+    "train-limit": "Training in DRAM, vs a plain array",
     "cold-lookup": "Lookup, a tenth cached, vs RocksDB",
     "cold-limit": "SSD reads, vs fio",
+    "cold-mmap": "Lookup from the SSD, vs mmap",
+    "cold-mmap-256": "Lookup of 256 ids from the SSD, vs mmap",
     "cold-train": "Training, a tenth cached, vs RocksDB",
     "load": "Bulk load, vs RocksDB",
     "serve": "MGET, vs Redis",
@@ -247,7 +250,7 @@ def save_chart(figure: Any, file: Path | str) -> None:
 def chart(ratios: dict[str, float], file: Path) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
     values = list(ratios.values())
     colors = ["#2a6fb0" if ratio >= 1 else "#d9822b" for ratio in values]
     bars = axes.barh([BAR_LABELS[name] for name in ratios], values, 0.7, color=colors)

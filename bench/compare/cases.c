@@ -189,6 +189,23 @@ void case_cold_limit(struct harness *harness, struct schedule *schedule)
     }
 }
 
+/* Ids are uniform, embtier caches one batch, and the peer's pages are dropped before each turn. So
+ * nearly every id is a miss on both sides. */
+void case_cold_mmap(struct harness *harness, struct schedule *schedule)
+{
+    harness->work.shape.dense = true;
+    harness->work.shape.zipf = 0;
+    harness->options.cache_rows = harness->options.batch;
+    load_cold(harness, &harness->ours, schedule->runs[0].threads);
+    for (struct run *run = schedule->runs; run < schedule->runs + schedule->run_count; run++) {
+        harness_reopen(harness, &harness->ours, run->threads);
+        load_cold(harness, &harness->peer, run->threads);
+        tune(harness, schedule, run);
+        run_rounds(harness, schedule, run);
+        harness_close(&harness->peer);
+    }
+}
+
 static void load_turn(struct harness *harness, struct side *side, uint32_t threads,
                       struct side_result *result, size_t round)
 {

@@ -37,6 +37,7 @@ void case_hot(struct harness *harness, struct schedule *schedule);
 void case_serve(struct harness *harness, struct schedule *schedule);
 void case_cold(struct harness *harness, struct schedule *schedule);
 void case_cold_limit(struct harness *harness, struct schedule *schedule);
+void case_cold_mmap(struct harness *harness, struct schedule *schedule);
 void case_load(struct harness *harness, struct schedule *schedule);
 
 #endif

@@ -13,12 +13,16 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum peer { LIBCUCKOO, GATHER, ROCKSDB, FIO, REDIS, PEER_COUNT };
+enum peer { LIBCUCKOO, GATHER, ROCKSDB, FIO, REDIS, MMAP, PEER_COUNT };
 
-static const char *const PEER_NAMES[] = {"libcuckoo", "gather", "rocksdb", "fio", "redis", NULL};
-static const char *const PEER_REMEDIES[] = {
-    "install libcuckoo-dev and g++, then build again", "install g++, then build again",
-    "install librocksdb-dev and g++, then build again", "install fio", "install redis-server"};
+static const char *const PEER_NAMES[] = {"libcuckoo", "gather", "rocksdb", "fio",
+                                         "redis",     "mmap",   NULL};
+static const char *const PEER_REMEDIES[] = {"install libcuckoo-dev and g++, then build again",
+                                            "install g++, then build again",
+                                            "install librocksdb-dev and g++, then build again",
+                                            "install fio",
+                                            "install redis-server",
+                                            "install g++, then build again"};
 
 static const struct bench_case {
     const char *name;
@@ -27,17 +31,21 @@ static const struct bench_case {
     enum side_work work;
     double target;
     size_t turn_ids;
+    uint64_t max_batch; /* Unless 0, it caps --batch. */
 } CASES[] = {
-    {"hot-lookup", case_hot, LIBCUCKOO, SIDE_LOOKUP, 4, 4 << 20},
-    {"hot-limit", case_hot, GATHER, SIDE_LOOKUP, 0.7, 4 << 20},
-    {"hot-train", case_hot, LIBCUCKOO, SIDE_TRAIN, 8, 2 << 20},
-    {"cold-lookup", case_cold, ROCKSDB, SIDE_LOOKUP, 2.5, 1 << 20},
-    {"cold-limit", case_cold_limit, FIO, SIDE_LOOKUP, 0.95, 1 << 17},
-    {"cold-train", case_cold, ROCKSDB, SIDE_TRAIN, 6, 2 << 20},
-    {"load", case_load, ROCKSDB, SIDE_LOAD, 10, 0},
-    {"serve", case_serve, REDIS, SIDE_LOOKUP, 2, 2 << 20},
-    {"serve-text", case_serve, REDIS, SIDE_TEXT_LOOKUP, 4, 2 << 20},
-    {"serve-packed", case_serve, REDIS, SIDE_PACKED_LOOKUP, 6, 2 << 20},
+    {"hot-lookup", case_hot, LIBCUCKOO, SIDE_LOOKUP, 4, 4 << 20, 0},
+    {"hot-limit", case_hot, GATHER, SIDE_LOOKUP, 0.7, 4 << 20, 0},
+    {"hot-train", case_hot, LIBCUCKOO, SIDE_TRAIN, 8, 2 << 20, 0},
+    {"train-limit", case_hot, GATHER, SIDE_TRAIN, 0.75, 2 << 20, 0},
+    {"cold-lookup", case_cold, ROCKSDB, SIDE_LOOKUP, 2.5, 1 << 20, 0},
+    {"cold-limit", case_cold_limit, FIO, SIDE_LOOKUP, 0.95, 1 << 17, 0},
+    {"cold-mmap", case_cold_mmap, MMAP, SIDE_LOOKUP, 1.5, 1 << 16, 0},
+    {"cold-mmap-256", case_cold_mmap, MMAP, SIDE_LOOKUP, 1.5, 1 << 16, 256},
+    {"cold-train", case_cold, ROCKSDB, SIDE_TRAIN, 6, 2 << 20, 0},
+    {"load", case_load, ROCKSDB, SIDE_LOAD, 10, 0, 0},
+    {"serve", case_serve, REDIS, SIDE_LOOKUP, 2, 2 << 20, 0},
+    {"serve-text", case_serve, REDIS, SIDE_TEXT_LOOKUP, 4, 2 << 20, 0},
+    {"serve-packed", case_serve, REDIS, SIDE_PACKED_LOOKUP, 6, 2 << 20, 0},
 };
 enum { CASE_COUNT = COUNT_OF(CASES) };
 
@@ -84,7 +92,7 @@ static void parse(struct request *request, int argc, char **argv)
     const char *cases = NULL, *peers = NULL, *threads = "1,2";
     struct work_shape *shape = &request->shape;
     const struct cli_flag flags[] = {
-        {"peers", "A,B", "only the cases against libcuckoo, gather, rocksdb, fio or redis",
+        {"peers", "A,B", "only the cases against libcuckoo, gather, rocksdb, fio, mmap or redis",
          .text = &peers},
         {"cases", "A,B", "only these cases", .text = &cases},
         {"keys", "N", "rows in the table (10M)", .count = &shape->keys, .min = 1000, .max = 0x1p40},
@@ -108,9 +116,9 @@ static void parse(struct request *request, int argc, char **argv)
         .synopsis = "[--peers A,B] [--cases A,B] [options]",
         .about =
             "Times embtier against a peer, in turns, and checks that both give the same rows.\n"
-            "The cases are hot-lookup, hot-limit, hot-train, cold-lookup, cold-limit,\n"
-            "cold-train, load, serve, serve-text and serve-packed. The defaults need 16 GiB\n"
-            "of RAM and 30 GB of disk.",
+            "The cases are hot-lookup, hot-limit, hot-train, train-limit, cold-lookup,\n"
+            "cold-limit, cold-mmap, cold-mmap-256, cold-train, load, serve, serve-text and\n"
+            "serve-packed. The defaults need 16 GiB of RAM and 30 GB of disk.",
         .examples = "  tierbench compare --dir /mnt/ssd\n"
                     "  tierbench compare --peers libcuckoo --keys 1M --dim 16\n"
                     "  perf record -g tierbench compare --cases hot-train --alone --threads 1 "
@@ -166,19 +174,20 @@ static int run_case(const struct request *request, const struct bench_case *benc
         scratch = cli_scratch(request->dir);
         if (!scratch) return CLI_FAILED;
     }
+    struct work_shape shape = request->shape;
+    if (bench->max_batch && shape.batch > bench->max_batch) shape.batch = bench->max_batch;
     /* With a store on disk, a turn has no more ids than the table has rows. */
     uint64_t turn_ids = bench->turn_ids;
-    if (scratch && turn_ids > request->shape.keys) turn_ids = request->shape.keys;
+    if (scratch && turn_ids > shape.keys) turn_ids = shape.keys;
     struct schedule schedule = {.rounds = request->rounds,
-                                .batches =
-                                    (turn_ids + request->shape.batch - 1) / request->shape.batch,
+                                .batches = (turn_ids + shape.batch - 1) / shape.batch,
                                 .alone = request->alone,
                                 .run_count = request->run_count};
     if (request->batches) schedule.batches = request->batches;
     for (size_t i = 0; i < schedule.run_count; i++) schedule.runs[i].threads = request->threads[i];
 
     struct harness harness;
-    harness_init(&harness, bench->name, request->shape, bench->work, scratch);
+    harness_init(&harness, bench->name, shape, bench->work, scratch);
     harness.options.clients = (uint32_t)request->clients;
     harness.peer.name = peer;
     harness.peer.ops = request->ops[bench->peer];

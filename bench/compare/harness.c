@@ -152,6 +152,8 @@ __attribute__((noinline)) double harness_run(struct harness *harness, struct sid
                                              const float *gradients)
 {
     harness->trained |= gradients == harness->work.gradients;
+    if (active(harness, side) && side->ops->drop_cache)
+        harness_ok(harness, side, side->ops->drop_cache(side->self));
     double start_s = cli_seconds();
     for (size_t i = 0; i < work_batch_count(&harness->work); i++) step(harness, side, i, gradients);
     return cli_seconds() - start_s;

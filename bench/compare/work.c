@@ -72,6 +72,11 @@ uint64_t work_scatter(uint64_t rank, uint64_t count)
     return rank;
 }
 
+static int64_t key_of(const struct work *work, uint64_t number)
+{
+    return work->shape.dense ? (int64_t)number : zipf_key(number);
+}
+
 bool work_draw(struct work *work, size_t id_count, double exponent)
 {
     if (!resize(work, id_count)) return false;
@@ -79,7 +84,7 @@ bool work_draw(struct work *work, size_t id_count, double exponent)
     zipf_init(&zipf, work->shape.keys, exponent, (uint64_t)zipf_key(++work->draws));
     for (size_t i = 0; i < id_count; i++) {
         work->numbers[i] = work_scatter(zipf_next_rank(&zipf), work->shape.keys);
-        work->keys[i] = zipf_key(work->numbers[i]);
+        work->keys[i] = key_of(work, work->numbers[i]);
     }
     return true;
 }
@@ -89,7 +94,7 @@ bool work_list(struct work *work)
     if (!resize(work, work->shape.keys)) return false;
     for (size_t i = 0; i < work->id_count; i++) {
         work->numbers[i] = i;
-        work->keys[i] = zipf_key(i);
+        work->keys[i] = key_of(work, i);
     }
     return true;
 }

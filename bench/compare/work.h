@@ -8,6 +8,7 @@
 struct work_shape {
     uint64_t keys, dim, batch;
     double zipf;
+    bool dense; /* A row's key is its number. */
 };
 
 struct work {

@@ -32,7 +32,7 @@ struct side_options {
 
 struct side_batch {
     const int64_t *keys;
-    const uint64_t *numbers; /* Each key's row number, which only the gather may use. */
+    const uint64_t *numbers; /* Each key's row number, which only the gather and mmap may use. */
     size_t count;
 };
 
@@ -61,6 +61,8 @@ struct side_ops {
                          float *rows_out);
     /* Waits for background work to end. idle_s_out receives how long ago it ended. */
     const char *(*wait_idle)(void *self, double *idle_s_out);
+    /* Empties a cache that has no budget. It is called before each turn, and is not timed. */
+    const char *(*drop_cache)(void *self);
     /* Switches to a numbered setting and returns its description, or NULL past the last setting. */
     const char *(*choose)(void *self, unsigned setting);
     void (*count)(void *self, struct side_counters *counters_out);

@@ -58,6 +58,13 @@ Test(compare, libcuckoo_agrees_on_lookups_and_training)
 Test(compare, the_gather_agrees)
 {
     expect_case("hot-limit", "gather");
+    expect_case("train-limit", "gather");
+}
+
+Test(compare, a_mapped_file_agrees_while_embtier_reads_the_disk)
+{
+    cr_expect_gt(real_of(item(expect_case("cold-mmap", "mmap"), "runs", 0), "ssd_rows_per_s"), 0);
+    expect_case("cold-mmap-256", "mmap");
 }
 
 Test(compare, rocksdb_agrees_and_has_as_much_ram)
