@@ -113,6 +113,10 @@ embtier_status engine_scan_open(embtier_table *table, embtier_scan **scan_out);
 embtier_status engine_scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
                                 void *rows_out, size_t *count_out,
                                 const embtier_call_options *options);
+embtier_status engine_scan_next_texts(embtier_scan *scan, size_t capacity, int64_t *keys_out,
+                                      void *rows_out, const char **texts_out,
+                                      const int64_t **offsets_out, size_t *count_out,
+                                      const embtier_call_options *options);
 void engine_scan_close(embtier_scan *scan);
 
 /* ---- Stores that are named by their paths (calls.c, offline/) ---- */

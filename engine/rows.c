@@ -1,9 +1,6 @@
 /* The engine's entries for rows. Each takes its call's locks, and chooses between the GPU stage and
  * the host's tiers. A call that runs only on the host first makes the GPU's cache agree with it. */
 
-#include <string.h>
-
-#include "base/text_key.h"
 #include "engine/access/access.h"
 #include "engine/access/prefetch.h"
 #include "engine/access/texts.h"
@@ -265,20 +262,9 @@ embtier_status engine_get_texts(embtier_table *table, const int64_t *keys, size_
     struct scratch *scratch = scratch_borrow(&table->store->scratch);
     struct text *texts;
     embtier_status status = texts_read(table, keys, count, scratch, &texts);
-    size_t bytes = *unnamed_out = 0;
-    *offsets_out = 0;
-    for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
-        char stand_in[8];
-        struct text text = texts[i];
-        if (!text.bytes) {
-            text_of_key(keys[i], stand_in);
-            text = (struct text){.bytes = stand_in, .length = sizeof stand_in};
-            ++*unnamed_out;
-        }
-        if (text.length && bytes + text.length <= capacity)
-            memcpy(texts_out + bytes, text.bytes, text.length);
-        offsets_out[i + 1] = (int64_t)(bytes += text.length);
-    }
+    *unnamed_out = 0;
+    if (status == EMBTIER_OK)
+        *unnamed_out = texts_lay_out(texts, keys, count, texts_out, capacity, offsets_out);
     scratch_return(&table->store->scratch, scratch);
     return status;
 }
@@ -383,6 +369,19 @@ embtier_status engine_scan_next(embtier_scan *scan, size_t capacity, int64_t *ke
                                 const embtier_call_options *options)
 {
     return scan_next(scan, capacity, keys_out, rows_out, count_out, options);
+}
+
+embtier_status engine_scan_next_texts(embtier_scan *scan, size_t capacity, int64_t *keys_out,
+                                      void *rows_out, const char **texts_out,
+                                      const int64_t **offsets_out, size_t *count_out,
+                                      const embtier_call_options *options)
+{
+    struct scanned_texts texts = {0};
+    embtier_status status =
+        scan_next_texts(scan, capacity, keys_out, rows_out, &texts, count_out, options);
+    *texts_out = texts.bytes;
+    *offsets_out = texts.offsets;
+    return status;
 }
 
 void engine_scan_close(embtier_scan *scan)

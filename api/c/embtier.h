@@ -598,18 +598,29 @@ void embtier_scan_close(embtier_scan *scan);
  * another text that is in the call or has a row. Every other call compares only hashes: an absent
  * id reads as one of a table's n rows with probability n / 2^64. */
 
-/* Copy the texts of a text table's keys, such as those that a scan returned. offsets_out gets
+/* Copy the texts of a text table's keys. offsets_out gets
  * key_count + 1 entries, as for embtier_hash_texts. If the last is above capacity, texts_out is
  * unspecified: call again with that much room.
  *
  * A key that was only ever written without its text gets the one string of 8 bytes that hashes to
- * it, and so may an absent key, such as one that another thread removed since a scan returned it.
+ * it, and so may an absent key.
  * unnamed_out, if not NULL, gets how many of those there are.
  *
  * Returns: EMBTIER_INVALID for an int64 table; EMBTIER_CORRUPT if a text is damaged. */
 embtier_status embtier_get_texts(embtier_table *table, const int64_t *keys, size_t key_count,
                                  char *texts_out, size_t capacity, int64_t *offsets_out,
                                  size_t *unnamed_out);
+
+/* Do as embtier_scan_next does on a text table, and point texts_out and offsets_out at the keys'
+ * texts, laid out as embtier_get_texts gives them. The scan owns that memory until its next call.
+ *
+ * A key that has been removed since the scan began is left out, since its text is gone. With the
+ * option damaged_rows, so is a key whose text is damaged, and it is counted there. The option found
+ * is set to 1 where the key has a stored text, else 0. */
+embtier_status embtier_scan_next_texts(embtier_scan *scan, size_t capacity, int64_t *keys_out,
+                                       void *rows_out, const char **texts_out,
+                                       const int64_t **offsets_out, size_t *count_out,
+                                       const embtier_call_options *options);
 
 /* ---- Attached tables ----
  *

@@ -183,11 +183,10 @@ embtier_status embtier_scan_open(embtier_table *table, embtier_scan **scan_out)
     return status;
 }
 
-embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
-                                 void *rows_out, size_t *count_out,
-                                 const embtier_call_options *options)
+static embtier_status check_scan(const embtier_scan *scan, size_t capacity, const int64_t *keys_out,
+                                 size_t *count_out, const embtier_call_options *options,
+                                 embtier_call_options *checked)
 {
-    embtier_call_options checked;
     embtier_status status = given(count_out);
     if (status != EMBTIER_OK) return status;
     *count_out = 0;
@@ -196,13 +195,37 @@ embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *k
                     "capacity is 0, which could not be told from the end; make it at least 1");
     status = given(scan);
     if (status == EMBTIER_OK) status = given(keys_out);
-    if (status == EMBTIER_OK) status = read_whole_row_options(options, &checked);
+    if (status == EMBTIER_OK) status = read_whole_row_options(options, checked);
     if (status != EMBTIER_OK) return status;
-    if (checked.out_type != EMBTIER_FLOAT32)
+    if (checked->out_type != EMBTIER_FLOAT32)
         return fail(EMBTIER_INVALID, "only a lookup can return bfloat16; leave out_type out");
-    if (checked.memory != EMBTIER_MEMORY_HOST)
+    if (checked->memory != EMBTIER_MEMORY_HOST)
         return fail(EMBTIER_UNSUPPORTED, "a scan reads the host's tiers; give it host arrays");
+    return EMBTIER_OK;
+}
+
+embtier_status embtier_scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out,
+                                 void *rows_out, size_t *count_out,
+                                 const embtier_call_options *options)
+{
+    embtier_call_options checked;
+    embtier_status status = check_scan(scan, capacity, keys_out, count_out, options, &checked);
+    if (status != EMBTIER_OK) return status;
     return engine_scan_next(scan, capacity, keys_out, rows_out, count_out, &checked);
+}
+
+embtier_status embtier_scan_next_texts(embtier_scan *scan, size_t capacity, int64_t *keys_out,
+                                       void *rows_out, const char **texts_out,
+                                       const int64_t **offsets_out, size_t *count_out,
+                                       const embtier_call_options *options)
+{
+    embtier_call_options checked;
+    embtier_status status = check_scan(scan, capacity, keys_out, count_out, options, &checked);
+    if (status == EMBTIER_OK) status = given(texts_out);
+    if (status == EMBTIER_OK) status = given(offsets_out);
+    if (status != EMBTIER_OK) return status;
+    return engine_scan_next_texts(scan, capacity, keys_out, rows_out, texts_out, offsets_out,
+                                  count_out, &checked);
 }
 
 void embtier_scan_close(embtier_scan *scan)

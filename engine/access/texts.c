@@ -257,6 +257,66 @@ embtier_status texts_read(embtier_table *table, const int64_t *keys, size_t coun
     return status;
 }
 
+static embtier_status read_scanned(embtier_table *table, const int64_t *keys, size_t count,
+                                   struct scratch *scratch, struct text *texts_out,
+                                   uint8_t *kept_out, uint64_t *damaged)
+{
+    int64_t *unnamed = scratch_alloc(scratch, count * sizeof *unnamed);
+    uint8_t *found = scratch_alloc(scratch, count);
+    embtier_status status =
+        found ? read_texts(table, keys, count, scratch, texts_out) : fail_memory();
+    size_t unnamed_count = 0;
+    for (size_t i = 0; i < count && status == EMBTIER_OK; i++)
+        if (!texts_out[i].bytes) unnamed[unnamed_count++] = keys[i];
+    if (unnamed_count) status = table_contains(table, unnamed, unnamed_count, found);
+    for (size_t i = 0; i < count && status == EMBTIER_OK; i++)
+        kept_out[i] = texts_out[i].bytes ? 1 : *found++;
+    if (!damaged || (status != EMBTIER_CORRUPT && status != EMBTIER_IO)) return status;
+    if (count == 1) {
+        *kept_out = 0;
+        ++*damaged;
+        return EMBTIER_OK;
+    }
+    /* A read does not say which page failed, so halving the keys finds those that need it. */
+    size_t half = count / 2;
+    status = read_scanned(table, keys, half, scratch, texts_out, kept_out, damaged);
+    if (status != EMBTIER_OK) return status;
+    return read_scanned(table, keys + half, count - half, scratch, texts_out + half,
+                        kept_out + half, damaged);
+}
+
+embtier_status texts_read_scanned(embtier_table *table, const int64_t *keys, size_t count,
+                                  struct scratch *scratch, struct text **texts_out,
+                                  uint8_t *kept_out, uint64_t *damaged)
+{
+    *texts_out = scratch_alloc(scratch, count * sizeof **texts_out);
+    embtier_status status = *texts_out ? table_lock_moving(table) : fail_memory();
+    if (status != EMBTIER_OK) return status;
+    status = read_scanned(table, keys, count, scratch, *texts_out, kept_out, damaged);
+    table_unlock_moving(table);
+    return status;
+}
+
+size_t texts_lay_out(const struct text *texts, const int64_t *keys, size_t count, char *bytes_out,
+                     size_t capacity, int64_t *offsets_out)
+{
+    size_t bytes = 0, unnamed = 0;
+    *offsets_out = 0;
+    for (size_t i = 0; i < count; i++) {
+        char stand_in[sizeof *keys];
+        struct text text = texts[i];
+        if (!text.bytes) {
+            text_of_key(keys[i], stand_in);
+            text = (struct text){.bytes = stand_in, .length = sizeof stand_in};
+            unnamed++;
+        }
+        if (text.length && bytes + text.length <= capacity)
+            memcpy(bytes_out + bytes, text.bytes, text.length);
+        offsets_out[i + 1] = (int64_t)(bytes += text.length);
+    }
+    return unnamed;
+}
+
 /* ---- Changing buckets ---- */
 
 /* Returns whether the bucket has all that its requests ask for, as it does in most steps. It needs

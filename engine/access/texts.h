@@ -33,5 +33,15 @@ void texts_remove_unused(embtier_table *table);
  * table's TABLE_WRITE_LOCK and CATALOG_LOCK. */
 embtier_status texts_read(embtier_table *table, const int64_t *keys, size_t count,
                           struct scratch *scratch, struct text **texts_out);
+/* Does so for keys that a scan has read, and sets kept_out to 0 for each that must be left out: one
+ * that has since been removed, and so has lost its text. If damaged is not NULL, so is a key whose
+ * text is damaged, and it is counted there. */
+embtier_status texts_read_scanned(embtier_table *table, const int64_t *keys, size_t count,
+                                  struct scratch *scratch, struct text **texts_out,
+                                  uint8_t *kept_out, uint64_t *damaged);
+
+/* Lays out the keys' texts as embtier_get_texts does, and returns how many of them have none. */
+size_t texts_lay_out(const struct text *texts, const int64_t *keys, size_t count, char *bytes_out,
+                     size_t capacity, int64_t *offsets_out);
 
 #endif

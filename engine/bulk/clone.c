@@ -30,21 +30,16 @@ embtier_status clone_check(const struct table_definition *definition, const embt
 }
 
 /* Upserts one piece of the source's rows, with their texts. */
-static embtier_status copy_piece(embtier_table *table, embtier_table *source, const int64_t *keys,
-                                 size_t count, const void *rows,
+static embtier_status copy_piece(embtier_table *table, const struct text *texts,
+                                 const int64_t *keys, size_t count, const void *rows,
                                  const embtier_call_options *options)
 {
-    struct scratch *scratch = scratch_borrow(&table->store->scratch);
-    struct text *texts = NULL;
-    embtier_status status =
-        table->texts ? texts_read(source, keys, count, scratch, &texts) : EMBTIER_OK;
-    if (status == EMBTIER_OK) status = table_lock_writing(table);
+    embtier_status status = table_lock_writing(table);
     if (status == EMBTIER_OK) {
         status = texts_store(table, texts, count);
         if (status == EMBTIER_OK) status = table_upsert(table, keys, count, rows, options);
         table_unlock_writing(table);
     }
-    scratch_return(&table->store->scratch, scratch);
     return background_catch_up(table, status);
 }
 
@@ -69,8 +64,12 @@ static embtier_status copy_rows(embtier_table *table, embtier_table *source, emb
     embtier_status status = scratch_failed(scratch) ? fail_memory() : EMBTIER_OK;
     for (size_t count = 1; count > 0 && status == EMBTIER_OK;) {
         status = interrupt_poll();
-        if (status == EMBTIER_OK) status = scan_next(scan, capacity, keys, rows, &count, &options);
-        if (status == EMBTIER_OK) status = copy_piece(table, source, keys, count, rows, &options);
+        struct scanned_texts texts = {0};
+        if (status == EMBTIER_OK)
+            status = scan_next_texts(scan, capacity, keys, rows, table->texts ? &texts : NULL,
+                                     &count, &options);
+        if (status == EMBTIER_OK)
+            status = copy_piece(table, texts.each, keys, count, rows, &options);
     }
     scratch_return(&table->store->scratch, scratch);
     return status;

@@ -20,6 +20,7 @@ struct embtier_scan {
     size_t dirty_count, dirty_done;
     struct record_set set;
     struct file_lock file_lock; /* Keeps a reader's commit on disk, even after a refresh. */
+    void *texts;                /* The memory of the last call's scanned_texts. */
 };
 
 /* The caller's arrays in one scan_next, and the number of rows written to them so far. */
@@ -123,15 +124,20 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out)
     return status;
 }
 
-/* Appends a row to the caller's arrays. A narrow row is decoded to float32, unless the caller asked
- * for stored_rows. */
+/* A narrow row is decoded to float32, unless the caller asked for stored_rows. */
+static bool decodes_rows(const struct output *output)
+{
+    return row_type_is_narrow(output->table->format.type) && !output->options->stored_rows;
+}
+
+/* Appends a row to the caller's arrays. */
 static void emit(struct output *output, const struct ssd_record *record)
 {
     const embtier_table *table = output->table;
     const embtier_call_options *options = output->options;
     size_t i = output->count++;
     output->keys[i] = record->head.key;
-    if (output->rows && row_type_is_narrow(table->format.type) && !options->stored_rows)
+    if (output->rows && decodes_rows(output))
         table->store->kernels->gather(&(struct reading){table->format,
                                                         &(const void *){record->weights}, 1,
                                                         INFINITY, table->format.dim},
@@ -211,38 +217,6 @@ done:
     return status;
 }
 
-static bool is_current(const embtier_scan *scan, const struct ssd_record *record)
-{
-    embtier_table *table = scan->table;
-    if (scan->set.table != table->ssd) return false;
-    uint32_t s = stripe_of_key(table, record->head.key);
-    stripe_lock_shared(table->store, s);
-    bool current = ssd_is_current(table->ssd, record);
-    stripe_unlock(table->store, s);
-    return current;
-}
-
-/* Leaves out the records whose keys have been removed since the scan began. A text table needs
- * that, because their texts are gone. */
-static embtier_status skip_removed(const embtier_scan *scan, struct scratch *scratch,
-                                   struct ssd_record *records, size_t *count)
-{
-    int64_t *doubted = scratch_alloc(scratch, (*count + 1) * sizeof *doubted);
-    uint8_t *found = scratch_alloc(scratch, *count + 1);
-    if (!found) return fail_memory();
-    size_t doubted_count = 0, kept = 0;
-    for (size_t i = 0; i < *count; i++)
-        if (!records[i].lost && !is_current(scan, &records[i]))
-            doubted[doubted_count++] = records[i].head.key;
-    embtier_status status = table_contains(scan->table, doubted, doubted_count, found);
-    for (size_t i = 0, d = 0; i < *count && status == EMBTIER_OK; i++)
-        if (d == doubted_count || records[i].lost || records[i].head.key != doubted[d] ||
-            found[d++])
-            records[kept++] = records[i];
-    *count = kept;
-    return status;
-}
-
 /* Emits up to limit of the set's next records. If the caller counts damaged_rows, a lost record is
  * skipped, and does not fail the call. */
 static embtier_status read_records(embtier_scan *scan, size_t limit, struct output *output)
@@ -256,8 +230,6 @@ static embtier_status read_records(embtier_scan *scan, size_t limit, struct outp
         status =
             record_set_read_lost_again(&scan->set, scratch, records, count, &(struct failure){0});
     output->records_read += count;
-    if (status == EMBTIER_OK && scan->table->texts)
-        status = skip_removed(scan, scratch, records, &count);
     for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
         if (records[i].lost)
             output->damaged_rows++;
@@ -268,37 +240,121 @@ static embtier_status read_records(embtier_scan *scan, size_t limit, struct outp
     return status;
 }
 
-embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out, void *rows_out,
-                         size_t *count_out, const embtier_call_options *options)
+static embtier_status read_rows(embtier_scan *scan, size_t capacity, struct output *output)
 {
     enum { KEYS_AT_ONCE = 1024 };
     embtier_status status = table_lock_reading(scan->table);
     if (status != EMBTIER_OK) return status;
+    while (status == EMBTIER_OK && output->count < capacity &&
+           scan->dirty_done < scan->dirty_count) {
+        size_t count = min_u64(
+            min_u64(capacity - output->count, scan->dirty_count - scan->dirty_done), KEYS_AT_ONCE);
+        status = read_keys(scan->table, scan->dirty_keys + scan->dirty_done, count, output);
+        scan->dirty_done += count;
+    }
+    for (size_t before = SIZE_MAX;
+         status == EMBTIER_OK && output->count < capacity && output->records_read != before;) {
+        before = output->records_read;
+        status = read_records(scan, capacity - output->count, output);
+    }
+    table_unlock_reading(scan->table);
+    return status;
+}
+
+/* Removes the entries that are not kept from an array, if there is one. Returns how many remain. */
+static size_t keep(void *array, size_t entry_bytes, const uint8_t *kept, size_t count)
+{
+    uint8_t *entries = array;
+    size_t done = 0;
+    for (size_t i = 0; entries && i < count; done += kept[i++])
+        if (kept[i] && done < i)
+            memcpy(entries + done * entry_bytes, entries + i * entry_bytes, entry_bytes);
+    return done;
+}
+
+/* Copies the emitted rows' texts into memory of the scan's own. */
+static embtier_status hold_texts(embtier_scan *scan, const struct output *output,
+                                 const struct text *read, struct scanned_texts *texts)
+{
+    size_t count = output->count, bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += read[i].bytes ? read[i].length : sizeof *output->keys;
+    free(scan->texts);
+    scan->texts = malloc(count * sizeof *read + (count + 1) * sizeof(int64_t) + bytes);
+    if (!(texts->each = scan->texts)) return fail_memory();
+    texts->offsets = (int64_t *)(texts->each + count);
+    texts->bytes = (char *)(texts->offsets + count + 1);
+    texts_lay_out(read, output->keys, count, texts->bytes, bytes, texts->offsets);
+    for (size_t i = 0; i < count; i++) {
+        texts->each[i] = read[i];
+        if (read[i].bytes) texts->each[i].bytes = texts->bytes + texts->offsets[i];
+        if (output->options->found) output->options->found[i] = read[i].bytes != NULL;
+    }
+    return EMBTIER_OK;
+}
+
+/* Reads the texts of the emitted rows, and takes back the rows whose texts are gone. */
+static embtier_status read_texts(embtier_scan *scan, struct output *output,
+                                 struct scanned_texts *texts)
+{
+    embtier_table *table = scan->table;
+    const embtier_call_options *options = output->options;
+    struct scratch *scratch = scratch_borrow(&table->store->scratch);
+    size_t count = output->count;
+    struct text *read = NULL;
+    uint8_t *kept = scratch_alloc(scratch, count);
+    embtier_status status =
+        kept ? texts_read_scanned(table, output->keys, count, scratch, &read, kept,
+                                  options->damaged_rows ? &output->damaged_rows : NULL)
+             : fail_memory();
+    if (status != EMBTIER_OK) goto done;
+
+    output->count = keep(output->keys, sizeof *output->keys, kept, count);
+    keep(read, sizeof *read, kept, count);
+    keep(output->rows,
+         decodes_rows(output) ? table->format.dim * sizeof(float) : table->layout.weight_bytes,
+         kept, count);
+    keep(options->slots, table->layout.state_bytes, kept, count);
+    keep(options->counts, sizeof *options->counts, kept, count);
+    keep(options->timestamps, sizeof *options->timestamps, kept, count);
+    status = hold_texts(scan, output, read, texts);
+done:
+    scratch_return(&table->store->scratch, scratch);
+    return status;
+}
+
+embtier_status scan_next_texts(embtier_scan *scan, size_t capacity, int64_t *keys_out,
+                               void *rows_out, struct scanned_texts *texts_out, size_t *count_out,
+                               const embtier_call_options *options)
+{
+    if (texts_out && scan->table->definition.key_type != EMBTIER_KEY_TEXT)
+        return fail(EMBTIER_INVALID, "table '%s' has integer keys, and so no texts",
+                    scan->table->definition.name);
     struct output output = {.table = scan->table, .rows = rows_out, .options = options};
     output.keys = keys_out;
     scan->set.attached = options->only_changed ? ATTACHED_SKIPPED : ATTACHED_READ;
     size_t dirty_done = scan->dirty_done;
     uint64_t position = scan->set.position;
-    while (status == EMBTIER_OK && output.count < capacity && dirty_done < scan->dirty_count) {
-        size_t count =
-            min_u64(min_u64(capacity - output.count, scan->dirty_count - dirty_done), KEYS_AT_ONCE);
-        status = read_keys(scan->table, scan->dirty_keys + dirty_done, count, &output);
-        dirty_done += count;
-    }
-    for (size_t before = SIZE_MAX;
-         status == EMBTIER_OK && output.count < capacity && output.records_read != before;) {
-        before = output.records_read;
-        status = read_records(scan, capacity - output.count, &output);
-    }
-    table_unlock_reading(scan->table);
+    embtier_status status;
+    do {
+        status = read_rows(scan, capacity, &output);
+        if (status != EMBTIER_OK || !texts_out || output.count == 0) break;
+        status = read_texts(scan, &output, texts_out);
+    } while (status == EMBTIER_OK && output.count == 0);
     if (status == EMBTIER_OK) {
-        scan->dirty_done = dirty_done;
         *count_out = output.count;
         if (options->damaged_rows) *options->damaged_rows += output.damaged_rows;
     } else {
+        scan->dirty_done = dirty_done;
         scan->set.position = position;
     }
     return status;
+}
+
+embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out, void *rows_out,
+                         size_t *count_out, const embtier_call_options *options)
+{
+    return scan_next_texts(scan, capacity, keys_out, rows_out, NULL, count_out, options);
 }
 
 void scan_close(embtier_scan *scan)
@@ -312,6 +368,7 @@ void scan_close(embtier_scan *scan)
     mutex_unlock(&store->state_lock);
     record_set_free(&scan->set);
     file_lock_release(&scan->file_lock);
+    free(scan->texts);
     free(scan->dirty_keys);
     table_release(scan->table);
     free(scan);

@@ -395,6 +395,24 @@ Test(texts, that_are_damaged_cost_no_row_and_can_be_stored_again)
     REFUSED(embtier_get_texts(table, batch.keys, IDS, NULL, 0, offsets, NULL), EMBTIER_CORRUPT,
             "embtier repair");
     REFUSED(upsert_batch(table), EMBTIER_CORRUPT, "texts");
+
+    /* The scan that fails stays where it was, so the one that skips damage accounts for all rows.
+     */
+    embtier_scan *scan;
+    const char *texts;
+    const int64_t *ends;
+    size_t count;
+    uint64_t skipped = 0;
+    embtier_call_options skipping;
+    embtier_call_options_init(&skipping, sizeof skipping);
+    skipping.damaged_rows = &skipped;
+    OK(embtier_scan_open(table, &scan));
+    REFUSED(embtier_scan_next_texts(scan, IDS, offsets, NULL, &texts, &ends, &count, NULL),
+            EMBTIER_CORRUPT, "texts");
+    OK(embtier_scan_next_texts(scan, IDS, offsets, NULL, &texts, &ends, &count, &skipping));
+    embtier_table_info info;
+    OK(embtier_get_table_info(table, &info, sizeof info));
+    COMPARE(count + skipped, ==, info.rows);
     embtier_abandon(store);
 
     uint64_t lost_rows = 0;
@@ -409,6 +427,7 @@ Test(texts, that_are_damaged_cost_no_row_and_can_be_stored_again)
     for (size_t i = 0; i < IDS; i++) REQUIRE(rows[i] == batch.rows[i] && lost_rows == 0);
     OK(embtier_get_texts(table, batch.keys, IDS, NULL, 0, offsets, &unnamed));
     REQUIRE(unnamed > 0 && unnamed < IDS / 20);
+    REQUIRE(skipped > 0 && skipped <= unnamed); /* The batch repeats some ids. */
     OK(upsert_batch(table));
     require_holds(table, present);
     embtier_abandon(store);

@@ -1,5 +1,8 @@
 """Strings as ids. The oracles are a dict by id, and the xxhash package."""
 
+import json
+import subprocess
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -210,23 +213,61 @@ def test_an_int64_table_reads_digits_as_numbers_and_keeps_the_bits_of_a_uint64(s
     assert 2**64 - 1 in table and "7" in table
 
 
+def check_pairs(ids, texts, rows):
+    assert rows.tolist() == [[ids.index(text)] * 2 for text in texts]
+
+
+def numbered(path, ids, packed, **options):
+    store = embtier.open(path)
+    table = store.create_table("t", 2, key_type="text", **options)
+    table.upsert(ids, np.arange(len(ids)).repeat(2).reshape(-1, 2))
+    store.pack() if packed else store.commit()
+    return store
+
+
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_scan_leaves_out_the_ids_that_were_removed_under_it(tmp_path, packed):
-    ids = [f"id {i}" for i in range(3000)]
-    with embtier.open(tmp_path / "store") as store:
-        table = store.create_table("t", 2, key_type="text")
-        table.upsert(ids, rows_for(3000))
+    ids = [f"id {i}" for i in range(2000)]
+    with numbered(tmp_path, ids, packed, dtype="float16", optimizer=embtier.Adagrad()) as store:
+        table = store["t"]
+        records = table.export(state=True)[1]
+        for field in "slots", "count", "timestamp":
+            records[field].T[:] = records["weights"][:, 0]
+        table.upsert(sorted(ids), records, state=True)
         store.pack() if packed else store.commit()
-        scan = table.scan(10)
+        scan = table.scan(10, state=True)
         first = next(scan)[0].tolist()
-        table.remove(ids[100:])
-        table.upsert(ids[:50], rows_for(50))
+        table.remove(ids[1::10] + ids[300:])
         store.commit()
-        batches = [texts.tolist() for texts, _ in scan]
-    assert all(batches)
-    assert sorted(first + [text for batch in batches for text in batch]) == sorted(
-        {*first, *ids[:100]}
-    )
+        batches = list(scan)
+    assert all(len(texts) for texts, _ in batches)
+    texts, records = map(np.concatenate, zip(*batches, strict=True))
+    assert sorted([*first, *texts]) == sorted({*first, *set(ids[:300]).difference(ids[1::10])})
+    check_pairs(ids, texts, records["weights"])
+    check_pairs(ids, texts, records["slots"])
+    check_pairs(ids, texts, np.stack([records["count"], records["timestamp"]], 1))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_skipping_damage_leaves_out_the_rows_whose_texts_are_damaged(tmp_path, packed):
+    ids, path = [f"the id numbered {i:04}" for i in range(2000)], tmp_path / "store"
+    numbered(path, ids, packed).close()
+    for file in path.iterdir():
+        if ids[7].encode() in (data := file.read_bytes()):
+            file.write_bytes(data.replace(ids[7].encode(), ids[7].upper().encode()))
+    with embtier.open(path, readonly=True) as store:
+        with pytest.raises(embtier.CorruptError):
+            store["t"].export()
+        texts, rows = store["t"].export(skip_damaged=True)
+    assert ids[7] not in texts and 1500 < len(texts) < 2000
+    check_pairs(ids, texts, rows)
+
+    program = embtier._c.installed_file("bin/embtier")
+    export = [program, "export", path, "t", tmp_path / "t.csv", "--json"]
+    assert "--skip-damaged" in subprocess.run(export, capture_output=True, text=True).stderr
+    report = json.loads(subprocess.check_output([*export, "--skip-damaged"]))
+    assert report["damaged_rows"] == len(ids) - len(texts)
+    assert sorted(pd.read_csv(export[4]).iloc[:, 0]) == texts.tolist()
 
 
 def test_long_numbers_make_no_rows_in_a_text_table(store, table):

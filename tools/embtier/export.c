@@ -28,7 +28,8 @@ struct export
     struct batch other;
     /* The files get rows in their stored type, rather than as calls return them. */
     bool writes_stored;
-    char *rows; /* The batch's converted rows, if other_store converts them. */
+    uint8_t *named; /* Whether each key of the batch has a stored text. */
+    char *rows;     /* The batch's converted rows, if other_store converts them. */
 };
 
 /* Decides the exported row type, and whether the format can hold the optimizer's state. */
@@ -107,6 +108,21 @@ static bool count_dense_rows(struct export *export)
     return true;
 }
 
+/* Reads the next batch of a scan, and its ids if the format holds them. */
+static bool scan_batch(struct export *export, embtier_scan *scan, void *rows,
+                       embtier_call_options options)
+{
+    struct batch *batch = &export->batch;
+    struct ids *ids = export->output.has_ids ? &export->output.ids : NULL;
+    options.found = export->named;
+    embtier_status status =
+        ids_scan(ids, scan, batch->capacity, batch->keys, rows, &batch->count, &options);
+    for (size_t i = 0; ids && rows && i < batch->count; i++)
+        export->unnamed_keys += !export->named[i];
+    if (status != EMBTIER_CORRUPT) return cli_engine_ok(status);
+    return REFUSE("%s; --skip-damaged exports the other rows", embtier_last_error());
+}
+
 /* Counts the rows in advance if some are left out, because a file's header states their number. */
 static bool count_rows(struct export *export)
 {
@@ -117,19 +133,18 @@ static bool count_rows(struct export *export)
     options.only_changed = export->only_changed;
     uint64_t done = 0;
     embtier_scan *scan = NULL;
-    embtier_status status = embtier_scan_open(batch->table, &scan);
-    for (bool more = true; more && status == EMBTIER_OK; done += batch->count) {
+    bool ok = cli_engine_ok(embtier_scan_open(batch->table, &scan));
+    for (bool more = true; more && ok; done += batch->count) {
         cli_progress("Checking", done, batch->info.rows);
-        status =
-            embtier_scan_next(scan, batch->capacity, batch->keys, NULL, &batch->count, &options);
+        ok = scan_batch(export, scan, NULL, options);
         more = batch->count > 0;
     }
     embtier_scan_close(scan);
     export->output.row_count = done;
-    if (status == EMBTIER_OK && export->damaged_rows)
+    if (ok && export->damaged_rows)
         cli_note("damaged rows left out: %s; 'embtier verify' says more",
                  cli_count(export->damaged_rows).text);
-    return cli_engine_ok(status);
+    return ok;
 }
 
 static bool open_other(struct export *export, const char *path)
@@ -236,12 +251,8 @@ static bool convert(struct export *export)
 static bool read_batch(struct export *export, uint64_t done, const embtier_call_options *options)
 {
     struct batch *batch = &export->batch;
-    if (!export->output.is_dense) {
-        embtier_status status = embtier_scan_next(export->scan, batch->capacity, batch->keys,
-                                                  batch->rows.values, &batch->count, options);
-        if (status != EMBTIER_CORRUPT) return cli_engine_ok(status);
-        return REFUSE("%s; --skip-damaged exports the other rows", embtier_last_error());
-    }
+    if (!export->output.is_dense)
+        return scan_batch(export, export->scan, batch->rows.values, *options);
     for (batch->count = 0; batch->count < batch->capacity && done < export->output.row_count;)
         batch->keys[batch->count++] = (int64_t)done++;
     return cli_engine_ok(
@@ -260,12 +271,8 @@ static bool write_rows(struct export *export, bool converts, embtier_loader *loa
     if (export->skips_damaged) options.damaged_rows = &damaged_rows;
     bool ok;
     while ((ok = read_batch(export, done, &options)) && batch->count > 0) {
-        struct ids *ids = &export->output.ids;
-        if (export->output.has_ids &&
-            !ids_fetch(ids, batch->table, batch->keys, batch->count, &export->unnamed_keys))
-            return false;
         embtier_call_options writing = options;
-        ids_pass(ids, &writing);
+        ids_pass(&export->output.ids, &writing);
         ok = loader ? cli_engine_ok(embtier_loader_add(loader, batch->keys, batch->count,
                                                        batch->rows.values, &writing))
                     : (!converts || convert(export)) && output_write(&export->output, batch->count);
@@ -346,6 +353,7 @@ static bool run(struct export *export)
         !cli_engine_ok(embtier_scan_open(table, &export->scan)))
         return false;
     output->row_count = export->batch.info.rows;
+    export->named = cli_allocate(export->batch.capacity, 1);
     return (!(export->skips_damaged || export->only_changed) || count_rows(export)) &&
            (!output->is_dense || count_dense_rows(export)) &&
            (output->staged = cli_stage(output->target)) && write_all(export) &&
@@ -485,6 +493,7 @@ int export_main(int argc, char **argv)
     int status = run(&export) ? report(&export) : CLI_FAILED;
     batch_free(&export.batch);
     batch_free(&export.other);
+    free(export.named);
     free(export.rows);
     free(output->id_ends);
     ids_free(&output->ids);

@@ -56,20 +56,17 @@ void ids_spell(struct ids *ids, const int64_t *integers, size_t count, bool are_
     }
 }
 
-bool ids_fetch(struct ids *ids, embtier_table *table, const int64_t *keys, size_t count,
-               uint64_t *unnamed)
+embtier_status ids_scan(struct ids *ids, embtier_scan *scan, size_t capacity, int64_t *keys_out,
+                        void *rows_out, size_t *count_out, const embtier_call_options *options)
 {
-    size_t needed = 32 * count, unnamed_here = 0;
-    do {
-        reserve(ids, count, needed);
-        if (!cli_engine_ok(embtier_get_texts(table, keys, count, ids->bytes, ids->byte_capacity,
-                                             ids->offsets, &unnamed_here)))
-            return false;
-        needed = (size_t)ids->offsets[count];
-    } while (needed > ids->byte_capacity);
-    ids->count = count;
-    *unnamed += unnamed_here;
-    return true;
+    if (!ids) return embtier_scan_next(scan, capacity, keys_out, rows_out, count_out, options);
+    const char *texts;
+    const int64_t *at;
+    embtier_status status = embtier_scan_next_texts(scan, capacity, keys_out, rows_out, &texts, &at,
+                                                    count_out, options);
+    for (ids->count = 0; ids->count < *count_out; at++)
+        ids_add(ids, texts + at[0], (size_t)(at[1] - at[0]));
+    return status;
 }
 
 void ids_free(struct ids *ids)

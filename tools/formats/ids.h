@@ -15,10 +15,9 @@ struct ids {
 void ids_add(struct ids *ids, const char *id, size_t id_bytes);
 /* Replaces the ids with the decimal digits of these integers. */
 void ids_spell(struct ids *ids, const int64_t *integers, size_t count, bool are_unsigned);
-/* Replaces the ids with the texts of a text table's keys. Adds to unnamed the number of keys that
- * were stored without a text. Returns false after printing the reason. */
-bool ids_fetch(struct ids *ids, embtier_table *table, const int64_t *keys, size_t count,
-               uint64_t *unnamed);
+/* Does as embtier_scan_next does. Unless ids is NULL, it replaces them with the keys' texts. */
+embtier_status ids_scan(struct ids *ids, embtier_scan *scan, size_t capacity, int64_t *keys_out,
+                        void *rows_out, size_t *count_out, const embtier_call_options *options);
 void ids_free(struct ids *ids);
 
 static inline const char *ids_at(const struct ids *ids, size_t index, size_t *bytes_out)

@@ -353,19 +353,17 @@ bool input_merge(struct input *input, embtier_store *store, embtier_table *table
              cli_engine_ok(embtier_scan_open(fresh, &scan));
     }
     batch.state.stored_rows = true;
-    uint64_t unnamed = 0;
+    struct ids *ids =
+        batch.info.key_type == EMBTIER_KEY_TEXT && loaded_out->has_ids ? &input->ids : NULL;
     for (*keys_out = 0; ok; *keys_out += batch.count) {
         cli_progress("Merging", *keys_out, loaded_out->rows_read);
-        ok = cli_engine_ok(embtier_scan_next(scan, batch.capacity, batch.keys, batch.rows.values,
-                                             &batch.count, &batch.state));
+        ok = cli_engine_ok(ids_scan(ids, scan, batch.capacity, batch.keys, batch.rows.values,
+                                    &batch.count, &batch.state));
         if (!ok || batch.count == 0) break;
         embtier_call_options options = batch.state;
-        if (batch.info.key_type == EMBTIER_KEY_TEXT && loaded_out->has_ids) {
-            ok = ids_fetch(&input->ids, fresh, batch.keys, batch.count, &unnamed);
-            ids_pass(&input->ids, &options);
-        }
-        ok = ok && cli_engine_ok(
-                       embtier_upsert(table, batch.keys, batch.count, batch.rows.values, &options));
+        if (ids) ids_pass(ids, &options);
+        ok = cli_engine_ok(
+            embtier_upsert(table, batch.keys, batch.count, batch.rows.values, &options));
     }
     embtier_scan_close(scan);
     batch_free(&batch);

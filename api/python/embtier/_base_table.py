@@ -60,6 +60,11 @@ class BaseTable(ABC):
         """Whether the ids are "int64" numbers, or "text" that the table stores."""
         return self._key_type
 
+    @property
+    def _id_dtype(self) -> Dtype:
+        """The type of the ids that the table gives back."""
+        return np.dtype(object if self._key_type == "text" else self._key_type)
+
     @abstractmethod
     def _apply(self, b: Batch) -> None: ...
 

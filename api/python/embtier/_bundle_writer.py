@@ -24,7 +24,6 @@ from ._bundle import Bundle
 from ._bundle_inputs import leaves, read
 from ._errors import ExistsError, MismatchError
 from ._files import sync
-from ._ids import Ids
 from ._remote_table import RemoteTable
 from ._store import open as open_store
 from ._table import Table
@@ -171,8 +170,7 @@ def _copy_tables(path: str, names: Mapping[AnyTable, str]) -> dict[str, Any]:
 def _batches(table: AnyTable, is_stored: bool) -> Iterator[tuple[Any, Array]]:
     if isinstance(table, RemoteTable):
         return table.scan()
-    batches = table._scan_keys(stored=is_stored)
-    return ((Ids(keys, table._texts_to_copy(keys)), rows) for keys, rows in batches)
+    return table._scan_parts(stored=is_stored)
 
 
 def finish(

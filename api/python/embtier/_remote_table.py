@@ -272,7 +272,7 @@ class RemoteTable(BaseTable):
                     yield ids.copy(), array.copy()
 
     def export(self) -> tuple[Array, Array]:
-        no_keys = np.empty(0, np.int64 if self._key_type == "int64" else object)
+        no_keys = np.empty(0, self._id_dtype)
         parts = [(no_keys, np.empty((0, self.dim), self._row_dtype)), *self.scan()]
         keys, rows = (np.concatenate(column) for column in zip(*parts, strict=True))
         order = np.argsort(keys)

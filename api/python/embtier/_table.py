@@ -9,7 +9,7 @@ from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint64, c_void_p, sizeof
 from dataclasses import dataclass
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from ._store import Store
 
 Out = TypeVar("Out")
+# A key with no stored text reads as 8 bytes that hash to it. A copy that stored those would refuse
+# the key's real text later, so it scans only the "stored" texts.
+WhichTexts: TypeAlias = Literal["none", "stored", "all"]
 
 # Maps each state field of state_dtype() to the field of embtier_call_options that points to it.
 _STATE_OPTIONS = {"slots": "slots", "count": "counts", "timestamp": "timestamps"}
@@ -398,27 +401,24 @@ class Table(BaseTable):
 
         Each key that is present throughout the scan appears once. The options are as for `export`.
         """
-        batches = self._scan_keys(batch_size, state, stored, skip_damaged, only_changed)
-        if self._key_type == "int64":
-            return batches
-        return (self._named(keys, rows) for keys, rows in batches)
+        parts = self._scan_parts(batch_size, state, stored, skip_damaged, only_changed, "all")
+        return (
+            (ids.keys if ids.texts is None else ids.texts.strings(), rows) for ids, rows in parts
+        )
 
-    def _named(self, keys: Array, rows: Array) -> tuple[Array, Array]:
-        """Return scanned rows with their texts, without any that another thread has removed."""
-        unnamed = c_size_t()
-        texts = self._texts(keys, byref(unnamed)).strings()
-        present = self.contains(Ids(keys)) if unnamed.value else slice(None)
-        return texts[present], rows[present]
+    def _scan_keys(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]:
+        return ((ids.keys, rows) for ids, rows in self._scan_parts(batch_size, texts="none"))
 
-    def _scan_keys(
+    def _scan_parts(
         self,
         batch_size: int | None = None,
         state: bool = False,
         stored: bool = False,
         skip_damaged: bool = False,
         only_changed: bool = False,
-    ) -> Iterator[tuple[Array, Array]]:
-        """Scan as `scan` does, but yield a text table's hashes, and read none of its texts."""
+        texts: WhichTexts = "stored",
+    ) -> Iterator[tuple[Ids, Array]]:
+        """Scan as `scan` does, but yield the keys with their texts, as a write takes them."""
         record = self.state_dtype(stored=stored)
         if batch_size is None:
             batch_size = max(1, SCAN_BATCH_BYTES // record.itemsize)
@@ -426,32 +426,22 @@ class Table(BaseTable):
         self._store._handle.check_open()
         skips = _values.flag("skip_damaged", skip_damaged)
         changed = _values.flag("only_changed", only_changed)
-        return self._scan(capacity, record, _values.flag("state", state), stored, skips, changed)
+        texts = texts if self._key_type == "text" else "none"
+        return self._scan(
+            capacity, record, _values.flag("state", state), stored, skips, changed, texts
+        )
 
     def _scan_ids(self, stored: bool) -> Iterator[tuple[Ids, Array]]:
         """Yield the rows with their state, and with their keys and texts, for an exact copy."""
-        for keys, records in self._scan_keys(state=True, stored=stored):
-            yield Ids(keys, self._texts_to_copy(keys)), records
+        return self._scan_parts(state=True, stored=stored)
 
-    def _texts_to_copy(self, keys: Array) -> Texts | None:
-        """Return the texts that a copy of these rows must store, if this is a text table.
-
-        A key with no text reads as 8 bytes that hash to it. A copy that stored those would refuse
-        the key's real text later. So such texts are left out, and the copy reads them alike.
-        """
-        if self._key_type == "int64":
-            return None
-        unnamed = c_size_t()
-        texts = self._texts(keys, byref(unnamed))
-        return texts.take(np.flatnonzero(texts.sizes() != 8)) if unnamed.value else texts
-
-    def _texts(self, keys: Array, unnamed_out: object = None) -> Texts:
+    def _texts(self, keys: Array) -> Texts:
         """Return the stored texts of a contiguous array of a text table's keys."""
         offsets = np.empty(keys.size + 1, np.int64)
         data = np.empty(32 * keys.size, np.uint8)
         while True:
             out = address(data), len(data), address(offsets)
-            self._call(_c.get_texts, self._pointer, address(keys), keys.size, *out, unnamed_out)
+            self._call(_c.get_texts, self._pointer, address(keys), keys.size, *out, None)
             if offsets[-1] <= len(data):
                 return Texts(data[: offsets[-1]], offsets)
             data = np.empty(offsets[-1], np.uint8)
@@ -470,21 +460,27 @@ class Table(BaseTable):
 
         state: the rows are records of `state_dtype()`, which `upsert(..., state=True)` takes.
         stored: the weights are the table's stored bytes, as uint8, with no conversion.
-        skip_damaged: omit damaged rows, which would otherwise raise. `verify` names their keys.
+        skip_damaged: omit the rows that are damaged, or whose texts are, and do not raise.
         only_changed: omit the rows that an attached table still reads from its files.
         """
-        keys, rows = self._export_keys(state, stored, skip_damaged, only_changed)
-        if self._key_type == "int64":
-            return keys, rows
-        texts, rows = self._named(keys, rows)
-        order = np.argsort(texts)
-        return texts[order], rows[order]
+        return self._sorted(
+            self.scan(
+                None,
+                state=state,
+                stored=stored,
+                skip_damaged=skip_damaged,
+                only_changed=only_changed,
+            ),
+            state,
+            stored,
+        )
 
-    def _export_keys(
-        self, state: bool, stored: bool, skip_damaged: bool, only_changed: bool = False
+    def _sorted(
+        self, batches: Iterable[tuple[Array, Array]], state: bool, stored: bool
     ) -> tuple[Array, Array]:
-        parts = list(self._scan_keys(None, state, stored, skip_damaged, only_changed))
-        keys = np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)])
+        """Join the batches of a scan, in the order of their keys."""
+        parts = list(batches)
+        keys = np.concatenate([part[0] for part in parts] or [np.empty(0, self._id_dtype)])
         order = np.argsort(keys)
         places = np.empty_like(order)
         places[order] = np.arange(len(keys))
@@ -542,15 +538,12 @@ class Table(BaseTable):
             b.options.stored_rows = True
         return b
 
-    def _scan(
-        self, capacity: int, record: Dtype, state: bool, stored: bool, skips: bool, changed: bool
-    ) -> Iterator[tuple[Array, Array]]:
+    def _scan(self, capacity: int, *options: Any) -> Iterator[tuple[Ids, Array]]:
         scan = c_void_p()
         try:
             self._call(_c.scan_open, self._pointer, byref(scan))
             capacity = min(capacity, len(self) + 1)
-            options = record, state, stored, skips, changed
-            while len((part := self._scan_next(scan, capacity, *options))[0]):
+            while len((part := self._scan_next(scan, capacity, *options))[1]):
                 yield part
         finally:
             if not self._store._handle.inherited:
@@ -566,7 +559,8 @@ class Table(BaseTable):
         stored: bool,
         skips: bool,
         changed: bool,
-    ) -> tuple[Array, Array]:
+        which: WhichTexts,
+    ) -> tuple[Ids, Array]:
         keys, count = np.empty(capacity, np.int64), c_size_t()
         b = Batch(Ids(keys))
         b.options.stored_rows, b.options.only_changed = stored, changed
@@ -577,10 +571,27 @@ class Table(BaseTable):
             columns[field] = np.empty((capacity, *record[field].shape), record[field].base)
             setattr(b.options, option, address(columns[field]))
         weights = address(columns["weights"])
-        self._call(_c.scan_next, scan, capacity, b.keys, weights, byref(count), b.options_address)
+        given = scan, capacity, b.keys, weights
+        if which == "none":
+            self._call(_c.scan_next, *given, byref(count), b.options_address)
+            ids = Ids(keys[: count.value])
+        else:
+            data, offsets, named = c_void_p(), c_void_p(), np.empty(capacity, np.bool_)
+            b.options.found = address(named)
+
+            def read() -> Texts:
+                outputs = byref(data), byref(offsets), byref(count)
+                self._call(_c.scan_next_texts, *given, *outputs, b.options_address)
+                return Texts.copy_of(data, offsets, count.value)
+
+            # Closing the store would free the texts before they are copied.
+            texts, named = self._store._handle.pinned(read), named[: count.value]
+            if which == "stored" and not named.all():
+                texts = texts.take(np.flatnonzero(named))
+            ids = Ids(keys[: count.value], texts)
         if not state:
-            return keys[: count.value], columns["weights"][: count.value]
+            return ids, columns["weights"][: count.value]
         records = np.empty(count.value, record)
         for field, column in columns.items():
             records[field] = column[: count.value]
-        return keys[: count.value], records
+        return ids, records

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from ctypes import c_char_p
+from ctypes import POINTER, c_char_p, c_uint8, c_void_p, cast, string_at
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -37,6 +37,14 @@ class Texts:
             data = b"".join(items)
         sizes = np.fromiter(map(len, items), np.int64, len(items))
         return Texts(np.frombuffer(data, np.uint8), offsets_of(sizes))
+
+    @staticmethod
+    def copy_of(data: c_void_p, offsets: c_void_p, count: int) -> Texts:
+        """Copy that many texts from C's memory."""
+        if not count:
+            return Texts.of([])
+        ends = np.frombuffer(string_at(offsets, 8 * (count + 1)), np.int64)
+        return Texts(np.ctypeslib.as_array(cast(data, POINTER(c_uint8)), (ends[-1],)).copy(), ends)
 
     @staticmethod
     def join(parts: Sequence[Texts | None]) -> Texts | None:

@@ -159,13 +159,23 @@ static void next_table(struct cursor *cursor)
     cursor->next++;
 }
 
+/* The texts of the keys that a cursor has just read. Its scan owns them. */
+struct scanned {
+    const char *bytes;
+    const int64_t *offsets;
+};
+
+/* Reads no texts if texts_out is NULL. */
 static embtier_status read_some(struct cursor *cursor, size_t capacity, int64_t *keys_out,
-                                void *rows_out, size_t *count_out)
+                                void *rows_out, struct scanned *texts_out, size_t *count_out)
 {
     *count_out = 0;
     embtier_status status =
         cursor->scan ? EMBTIER_OK : embtier_scan_open(cursor->tables[cursor->next], &cursor->scan);
-    if (status == EMBTIER_OK)
+    if (status == EMBTIER_OK && texts_out)
+        status = embtier_scan_next_texts(cursor->scan, capacity, keys_out, rows_out,
+                                         &texts_out->bytes, &texts_out->offsets, count_out, NULL);
+    else if (status == EMBTIER_OK)
         status = embtier_scan_next(cursor->scan, capacity, keys_out, rows_out, count_out, NULL);
     if (status == EMBTIER_OK && *count_out == 0) next_table(cursor);
     return status;
@@ -173,15 +183,15 @@ static embtier_status read_some(struct cursor *cursor, size_t capacity, int64_t 
 
 /* Appends the texts of count keys. offsets gets count + 1 positions in that buffer. */
 static bool add_texts(struct context *context, embtier_table *table, const int64_t *keys,
-                      size_t count, struct buffer *texts, int64_t *offsets, size_t *unnamed_out)
+                      size_t count, struct buffer *texts, int64_t *offsets)
 {
     enum { USUAL_BYTES = 64 };
     size_t capacity = 0, needed = (count + 1) * USUAL_BYTES, before = buffer_size(texts);
     while (needed > capacity) {
         char *space = buffer_reserve(texts, capacity = needed);
         if (!space) return context_fail(context, "OOM there is no memory for the reply");
-        if (!context_ok(context, embtier_get_texts(table, keys, count, space, capacity, offsets,
-                                                   unnamed_out)))
+        if (!context_ok(context,
+                        embtier_get_texts(table, keys, count, space, capacity, offsets, NULL)))
             return false;
         needed = (size_t)offsets[count];
     }
@@ -264,23 +274,11 @@ static void list_numbers(const struct context *context, struct listing *listing,
     }
 }
 
-static bool list_texts(struct context *context, struct listing *listing, embtier_table *table,
-                       const int64_t *keys, size_t count)
+static void list_texts(const struct context *context, struct listing *listing, struct scanned texts,
+                       size_t count)
 {
-    struct buffer texts = {0};
-    int64_t offsets[TEXTS_AT_ONCE + 1];
-    uint8_t present[TEXTS_AT_ONCE];
-    size_t unnamed = 0;
-    /* A key that was removed since the scan read it has lost its text, and is left out. */
-    bool ok =
-        add_texts(context, table, keys, count, &texts, offsets, &unnamed) &&
-        (!unnamed || context_ok(context, embtier_contains(table, keys, count, present, NULL)));
-    for (size_t i = 0; ok && i < count; i++)
-        if (!unnamed || present[i])
-            list_id(context, listing,
-                    (struct word){texts.data + offsets[i], (size_t)(offsets[i + 1] - offsets[i])});
-    buffer_free(&texts);
-    return ok;
+    for (const int64_t *at = texts.offsets; count-- > 0; at++)
+        list_id(context, listing, (struct word){texts.bytes + at[0], (size_t)(at[1] - at[0])});
 }
 
 /* Call when the table being scanned is gone. If another has taken its name, as after a publish, the
@@ -310,15 +308,16 @@ static bool list_keys(struct context *context, struct cursor *cursor, struct lis
         }
         bool is_text = info->key_type == EMBTIER_KEY_TEXT;
         size_t count = is_text && wanted > TEXTS_AT_ONCE ? TEXTS_AT_ONCE : wanted;
-        embtier_status status = read_some(cursor, count, keys, NULL, &count);
+        struct scanned texts = {0};
+        embtier_status status =
+            read_some(cursor, count, keys, NULL, is_text ? &texts : NULL, &count);
         if (!context_ok(context, status) &&
             embtier_get_table_info(table, info, sizeof *info) == EMBTIER_OK)
-            return false;
-        if (!is_text)
-            list_numbers(context, listing, keys, count);
-        else if (count > 0 && !list_texts(context, listing, table, keys, count) &&
-                 embtier_get_table_info(table, info, sizeof *info) == EMBTIER_OK)
             return false; /* A table that was dropped meanwhile is no failure. */
+        if (is_text)
+            list_texts(context, listing, texts, count);
+        else
+            list_numbers(context, listing, keys, count);
         wanted -= count;
     }
     return true;
@@ -367,19 +366,24 @@ static bool read_page(struct context *context, struct cursor *cursor, const stru
                       struct page *page)
 {
     if (!page->offsets)
-        return context_ok(context,
-                          read_some(cursor, page->capacity, page->keys, page->rows, &page->count));
+        return context_ok(
+            context, read_some(cursor, page->capacity, page->keys, page->rows, NULL, &page->count));
+    page->offsets[0] = 0;
     size_t count = 1;
     for (; count > 0 && page->count < page->capacity && buffer_size(&page->texts) < JOB_BYTES;
          page->count += count) {
         int64_t *keys = page->keys + page->count;
         count = page->capacity - page->count;
+        struct scanned texts = {0};
         if (!context_ok(context,
                         read_some(cursor, count < TEXTS_AT_ONCE ? count : TEXTS_AT_ONCE, keys,
-                                  page->rows + page->count * table->row_bytes, &count)) ||
-            !add_texts(context, table->handle, keys, count, &page->texts,
-                       page->offsets + page->count, NULL))
+                                  page->rows + page->count * table->row_bytes, &texts, &count)))
             return false;
+        int64_t *offsets = page->offsets + page->count;
+        for (size_t i = 1; i <= count; i++) offsets[i] = offsets[0] + texts.offsets[i];
+        if (count > 0) buffer_add(&page->texts, texts.bytes, (size_t)texts.offsets[count]);
+        if (page->texts.failed)
+            return context_fail(context, "OOM there is no memory for the reply");
     }
     return true;
 }
@@ -428,7 +432,7 @@ bool run_texts(struct context *context, const struct request *request)
     for (; ok && done <= count; done += TEXTS_AT_ONCE)
         ok = add_texts(context, packed.feature.table, packed.feature.keys + done,
                        count - done < TEXTS_AT_ONCE ? count - done : TEXTS_AT_ONCE, &texts,
-                       offsets + done, NULL) &&
+                       offsets + done) &&
              context_may_reply(context, request, buffer_size(&texts));
     if (ok) {
         resp_number(&request->job->reply, '*', 2);

@@ -83,10 +83,12 @@ def describe(table: AnyTable, rank_and_size: tuple[int, int], version: str | Non
     data = bytearray(MAGIC + json.dumps(metadata).encode() + b"\n" + keys.astype("<i8").tobytes())
     data = (data + checksums(rows).tobytes()).ljust(SIZE, b"\0")
     if isinstance(table, Table) and table.store.path is None:
-        keys, records = table._export_keys(state=True, stored=True, skip_damaged=False)
+        parts = list(table._scan_ids(stored=True))
+        keys, records = table._sorted(((ids.keys, rows) for ids, rows in parts), True, True)
         data += keys.tobytes() + records.tobytes()
-        if (texts := table._texts_to_copy(keys)) is not None:
-            data += texts.pack().tobytes()
+        if table.key_type == "text":
+            texts = Texts.join([ids.texts for ids, _ in parts]) or Texts.of([])
+            data += texts.take(np.argsort(texts.keys())).pack().tobytes()
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
