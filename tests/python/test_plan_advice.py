@@ -147,7 +147,9 @@ def test_the_advice_follows_from_the_plan_s_own_table(plan, seed):
     base = result["profile"]["price_machine"]["value"]
     assert best["price"] == pytest.approx(best["machines"] * (base + best["cost"]))
     assert best["saving"] == pytest.approx(result["redis"]["price"] - best["price"])
-    assert ("saves nothing" in result["summary"]) == (best["saving"] <= 0.01 * result["redis"]["price"])
+    assert ("saves nothing" in result["summary"]) == (
+        best["saving"] <= 0.01 * result["redis"]["price"]
+    )
     if options["serve"] and best["sure"]:
         assert best["machines"] == max(math.ceil(rate / best["steady_ids_per_s"]["low"]), 1)
     if hit_rate or rate:
@@ -212,6 +214,8 @@ def test_the_page_opens_with_the_summary_and_one_table(plan, tmp_path):
     )
     page, best = Page(tmp_path / "plan.html"), result["recommendation"]
     assert (page.tags[0], page.texts[0]) == ("h1", result["summary"])
-    assert f"about {best['price']:,.0f} <i>€: that saves {best['saving']:,.0f} <i>€" in page.texts[0]
+    assert (
+        f"about {best['price']:,.0f} <i>€: that saves {best['saving']:,.0f} <i>€" in page.texts[0]
+    )
     assert page.tags.count("table") == 1 and "i" not in page.tags
     assert not re.search(r"[a-z]_[a-z]", " ".join(page.texts))
