@@ -216,11 +216,10 @@ embtier_status engine_dram_for_rows(const embtier_store_options *options,
     return sizing_dram_for_rows(options, definition, rows, dram_bytes_out);
 }
 
-embtier_status engine_sizing(const embtier_store_options *options,
-                             const struct table_definition *definition, uint64_t rows,
-                             embtier_sizing *sizing_out)
+embtier_status engine_sizing(const struct planned_store *store, embtier_sizing *sizing_out)
 {
-    return sizing_describe(options, definition, rows, sizing_out);
+    return sizing_describe(&store->options, store->definitions, store->rows, store->table_count,
+                           sizing_out);
 }
 
 /* ---- What the argument checks need to know ---- */

@@ -67,6 +67,7 @@ embtier_status engine_list_tables(embtier_store *store, embtier_table **tables_o
                                   size_t *count_out);
 embtier_status engine_drop_table(embtier_store *store, const char *name);
 embtier_status engine_table_info(embtier_table *table, embtier_table_info *info_out);
+embtier_status engine_table_stats(embtier_table *table, embtier_table_stats *stats_out);
 
 /* ---- Rows (rows.c) ---- */
 
@@ -132,17 +133,24 @@ void engine_shard_keys(const int64_t *keys, size_t count, uint32_t shard_count,
 
 /* ---- Stores that do not exist (calls.c, simulation/) ---- */
 
+struct planned_store {
+    embtier_store_options options;
+    struct table_definition *definitions;
+    const uint64_t *rows;
+    size_t table_count;
+};
+
 embtier_status engine_dram_for_rows(const embtier_store_options *options,
                                     const struct table_definition *definition, uint64_t rows,
                                     uint64_t *dram_bytes_out);
-embtier_status engine_sizing(const embtier_store_options *options,
-                             const struct table_definition *definition, uint64_t rows,
-                             embtier_sizing *sizing_out);
-embtier_status engine_simulation_open(const embtier_store_options *options,
-                                      const struct table_definition *definition, uint64_t rows,
-                                      uint64_t one_in, embtier_simulation **simulation_out);
-embtier_status engine_simulate(embtier_simulation *simulation, const int64_t *keys, size_t count,
-                               size_t call_keys, bool applies, embtier_simulated *counts_out);
+embtier_status engine_sizing(const struct planned_store *store, embtier_sizing *sizing_out);
+embtier_status engine_simulation_open(const struct planned_store *store, uint64_t one_in,
+                                      embtier_simulation **simulation_out);
+size_t engine_simulation_tables(const embtier_simulation *simulation);
+/* Gives each table's counts in counts_out, an array that belongs to the simulation. */
+embtier_status engine_simulate(embtier_simulation *simulation, bool applies, const int64_t *keys,
+                               const size_t *key_counts, const size_t *call_keys,
+                               const embtier_simulated **counts_out);
 void engine_simulation_close(embtier_simulation *simulation);
 
 /* ---- What the argument checks need to know (calls.c) ---- */

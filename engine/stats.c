@@ -173,3 +173,15 @@ embtier_status engine_table_info(embtier_table *table, embtier_table_info *info_
     handle_intern_info(table, info_out);
     return status;
 }
+
+embtier_status engine_table_stats(embtier_table *table, embtier_table_stats *stats_out)
+{
+    embtier_status status = table_lock_reading(table);
+    if (status != EMBTIER_OK) return status;
+    *stats_out =
+        (embtier_table_stats){.misses = table->misses,
+                              .ssd_index_bytes = ssd_index_bytes(table->ssd),
+                              .disk_bytes = log_table_bytes(table->store->log, table->ssd)};
+    table_unlock_reading(table);
+    return EMBTIER_OK;
+}

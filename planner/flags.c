@@ -127,6 +127,11 @@ void plan_parse_flags(struct plan_options *options, int argc, char **argv)
                         options->target_hit_rate);
     if (options->table_rows && !options->run.trace.path)
         cli_usage_error("--table-rows needs --trace; with generated ids the table has --keys rows");
+    if (options->table_rows && options->run.table_count > 1)
+        cli_usage_error(
+            "--table-rows is for one table; give each of the %zu its \"rows\" in --tables",
+            options->run.table_count);
+    if (options->table_rows) options->run.tables->rows = options->table_rows;
     options->first_policy = (embtier_policy)policy;
     options->policy_count =
         has_policy ? 1 : (size_t)name_index(embtier_names(EMBTIER_LIST_POLICIES), NULL);

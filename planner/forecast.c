@@ -3,6 +3,7 @@
 #include "plan.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <sys/param.h>
 
 #define DAY_S 86400.0
@@ -49,86 +50,136 @@ static struct reads reads_among(double rows, double stored_rows, double record_b
     return reads;
 }
 
-/* The state that earlier intervals have left in the caches and the log. */
-struct history {
-    double cached_rows, appended_rows;
+struct sums {
+    double batches, ids, uses, first_uses, seconds, ssd_seconds, requests;
+    struct traffic traffic;
 };
 
-static bool compacts(const struct plan *plan, double appended_rows)
+/* One table in a forecast. */
+struct table {
+    const embtier_sizing *sizing;
+    double rows;
+    bool trains;
+    /* Its part of the current interval. */
+    const struct interval *interval;
+    struct traffic traffic;
+    double appended_rows; /* The rows that earlier intervals have added to its log. */
+    struct sums halves[2];
+};
+
+struct forecast {
+    const struct plan *plan;
+    const struct point *point;
+    struct table *tables, *end;
+    struct traffic replayed[2]; /* The sums of the tables' halves in the point. */
+    /* What earlier intervals have put in the host's cache: a share of it, and the bytes that calls
+     * touch. */
+    double filled, used_bytes;
+    struct sums halves[2];
+};
+
+static double host_rows(const struct table *table)
 {
-    return appended_rows > 0.6 * (double)plan->table_rows;
+    return fmax((double)(table->sizing->dram_rows + table->sizing->pmem_rows), 1);
+}
+
+static bool compacts(const struct table *table, double appended_rows)
+{
+    return appended_rows > 0.6 * table->rows;
 }
 
 /* Returns the expected reads for one batch. A row that was trained and evicted lies among the
  * appended rows, not where it was first stored. */
-static struct reads batch_reads(const struct plan *plan, const struct point *point, double rows,
-                                double first_rows, double appended_rows)
+static struct reads batch_reads(const struct plan *plan, const struct table *table, double rows,
+                                double first_rows)
 {
-    double record_bytes = point->sizing.record_bytes, table_rows = (double)plan->table_rows;
+    const embtier_sizing *sizing = table->sizing;
+    double record_bytes = sizing->record_bytes;
+    double appended_rows = table->appended_rows + table->traffic.rows_written / 2;
     if (!plan->options.run.trains)
         record_bytes =
-            (double)(point->sizing.packed_disk_bytes - point->sizing.packed_index_bytes) /
-            table_rows;
-    if (appended_rows == 0 || appended_rows > table_rows)
-        return reads_among(rows, table_rows * (appended_rows ? 1.5 : 1), record_bytes);
+            (double)(sizing->packed_disk_bytes - sizing->packed_index_bytes) / table->rows;
+    if (appended_rows == 0 || appended_rows > table->rows)
+        return reads_among(rows, table->rows * (appended_rows ? 1.5 : 1), record_bytes);
     first_rows = fmin(first_rows, rows);
-    return reads_sum(reads_among(first_rows, table_rows, record_bytes),
+    return reads_sum(reads_among(first_rows, table->rows, record_bytes),
                      reads_among(rows - first_rows, appended_rows, record_bytes));
 }
 
-/* Returns the group reuses in an interval's mean batch that miss, because the caches have turned
- * over since the group's last use. */
-static struct group_reuses missed_group_reuses(const struct plan *plan, const struct point *point,
-                                               size_t index)
+static double repeat_misses(const struct table *table)
 {
-    const struct interval *interval = &plan->sample.intervals[index];
-    double batches = (double)interval->batches, misses = point->traffic[index].misses;
-    double cached_rows = (double)(point->sizing.dram_rows + point->sizing.pmem_rows);
-    struct group_reuses sum = {0};
-    for (int gap = 0; plan->options.run.trains && gap < GAP_CLASSES; gap++) {
-        if (ldexp(1.5, gap) * misses / batches < cached_rows) continue;
-        sum.count += plan->sample.group_reuses[index][gap].count / batches;
-        sum.uses += plan->sample.group_reuses[index][gap].uses / batches;
+    return fmax(table->traffic.misses - table->interval->first_uses, 0);
+}
+
+/* Returns the group reuses in an interval's mean batch that miss, because the caches have turned
+ * over since the group's last use. Its uses are a share of the misses that are no first uses. */
+static struct group_reuses missed_group_reuses(const struct forecast *forecast, size_t index)
+{
+    const struct sample *sample = &forecast->plan->sample;
+    double batches = (double)sample->intervals[index].batches, turnover = 0, misses = 0;
+    for (const struct table *table = forecast->tables; table < forecast->end; table++) {
+        turnover += table->traffic.misses / batches / host_rows(table);
+        misses += repeat_misses(table);
     }
-    sum.uses = fmin(sum.uses, fmax(misses - interval->first_uses, 0) / batches);
+    struct group_reuses sum = {0};
+    for (int gap = 0; forecast->plan->options.run.trains && gap < GAP_CLASSES; gap++) {
+        if (ldexp(1.5, gap) * turnover < 1) continue;
+        sum.count += sample->group_reuses[index][gap].count / batches;
+        sum.uses += sample->group_reuses[index][gap].uses;
+    }
+    sum.uses = misses > 0 ? fmin(sum.uses / misses, 1) : 0;
     return sum;
 }
 
-/* Returns the host CPU time of an interval on one thread. */
-static double host_ns(const struct plan *plan, const struct point *point,
-                      const struct interval *interval, const struct traffic *traffic,
-                      double cached_rows)
+/* Returns the expected reads for a table's part of a lookup. */
+static struct reads lookup_reads(const struct plan *plan, const struct table *table,
+                                 struct group_reuses groups, double batches)
 {
-    const struct profile *profile = &plan->profile;
-    double weight_bytes = point->sizing.stored_bytes, row_bytes = point->sizing.row_bytes;
-    bool trains = plan->options.run.trains;
-    double ids = point->gpu_bytes ? traffic->past_gpu : (double)interval->ids;
-    double used_bytes = trains ? row_bytes : weight_bytes;
+    double rows = table->traffic.misses / batches;
+    double grouped = table->trains ? groups.uses * repeat_misses(table) / batches : 0;
+    double span = fmax(GROUP_EVICTION_BATCHES * rows * groups.count, grouped);
+    return reads_sum(
+        batch_reads(plan, table, rows - grouped, table->interval->first_uses / batches),
+        reads_among(grouped, span, table->sizing->record_bytes));
+}
+
+static double used_row_bytes(const struct table *table)
+{
+    return table->trains ? table->sizing->row_bytes : table->sizing->stored_bytes;
+}
+
+/* Returns the host CPU time of a table's interval on one thread. */
+static double host_ns(const struct forecast *forecast, const struct table *table)
+{
+    const struct profile *profile = &forecast->plan->profile;
+    const struct traffic *traffic = &table->traffic;
+    double weight_bytes = table->sizing->stored_bytes, row_bytes = table->sizing->row_bytes;
+    double ids = forecast->point->gpu_bytes ? traffic->past_gpu : (double)table->interval->ids;
     double far_share =
-        1 - fmin(profile->values[CPU_CACHE_MIB] * MIB / ((cached_rows + 1) * (used_bytes + 32)), 1);
+        1 - fmin(profile->values[CPU_CACHE_MIB] * MIB / (forecast->used_bytes + 1), 1);
     double pmem_hits = traffic->past_dram - traffic->misses;
     double far_rows = far_share * (traffic->past_gpu - traffic->past_dram) +
                       profile->values[PMEM_SLOWDOWN] * (pmem_hits + 2 * traffic->promotions);
     double ns =
         ids * profile_row_ns(profile, LOOKUP_NS, weight_bytes) +
-        far_rows * profile_row_ns(profile, DRAM_NS, used_bytes) +
+        far_rows * profile_row_ns(profile, DRAM_NS, used_row_bytes(table)) +
         (traffic->misses + traffic->second_reads) * profile_row_ns(profile, MISS_NS, row_bytes) +
         traffic->rows_written * profile_row_ns(profile, WRITE_NS, row_bytes);
-    if (!trains) return ns;
+    if (!table->trains) return ns;
     return ns + ids * profile_row_ns(profile, SUM_NS, weight_bytes) +
            traffic->past_gpu * profile_row_ns(profile, UPDATE_NS, row_bytes);
 }
 
-/* Returns the GPU time of an interval, assuming that keys, rows and gradients are on the device. */
-static double gpu_seconds(const struct plan *plan, const struct point *point,
-                          const struct interval *interval, const struct traffic *traffic)
+/* Returns the GPU time of a table's interval without the launches, assuming that keys, rows and
+ * gradients are on the device. */
+static double gpu_seconds(const struct plan *plan, const struct table *table)
 {
     const double *values = plan->profile.values;
-    double ids = (double)interval->ids, calls = plan->options.run.trains ? 2 : 1;
+    double ids = (double)table->interval->ids, calls = table->trains ? 2 : 1;
     return calls *
-           ((double)interval->batches * values[GPU_CALL_US] * 1e-6 + ids / values[GPU_IDS_PER_S] +
-            2 * ids * point->sizing.stored_bytes / (values[GPU_MB_PER_S] * 1e6) +
-            traffic->past_gpu * point->sizing.row_bytes / (values[GPU_LINK_MB_PER_S] * 1e6));
+           (ids / values[GPU_IDS_PER_S] +
+            2 * ids * table->sizing->stored_bytes / (values[GPU_MB_PER_S] * 1e6) +
+            table->traffic.past_gpu * table->sizing->row_bytes / (values[GPU_LINK_MB_PER_S] * 1e6));
 }
 
 static double speedup(const struct plan *plan)
@@ -138,79 +189,124 @@ static double speedup(const struct plan *plan)
     return 1 + plan->profile.values[THREAD_GAIN] * (threads - 1);
 }
 
-struct sums {
-    double batches, ids, uses, first_uses, seconds, ssd_seconds, requests;
-    struct traffic traffic;
-};
-
-static void add_interval(const struct plan *plan, const struct point *point, size_t index,
-                         struct history *history, struct sums *sums)
+static void add_counts(struct sums *sums, const struct interval *interval,
+                       const struct traffic *traffic)
 {
-    const struct profile *profile = &plan->profile;
-    const struct interval *interval = &plan->sample.intervals[index];
-    const struct traffic *traffic = &point->traffic[index];
-    const embtier_sizing *sizing = &point->sizing;
-    double batches = (double)interval->batches;
-    double appended_rows = history->appended_rows + traffic->rows_written / 2;
-    struct group_reuses group_reuses = missed_group_reuses(plan, point, index);
-    double group_span = GROUP_EVICTION_BATCHES * traffic->misses / batches * group_reuses.count;
-    struct reads lookup = reads_sum(
-        batch_reads(plan, point, traffic->misses / batches - group_reuses.uses,
-                    interval->first_uses / batches, appended_rows),
-        reads_among(group_reuses.uses, fmax(group_span, group_reuses.uses), sizing->record_bytes));
-    struct reads apply =
-        batch_reads(plan, point, traffic->second_reads / batches, 0, appended_rows);
-    double ssd_seconds = batches * (wait_seconds(profile, lookup) + wait_seconds(profile, apply));
-    double new_rows = fmin(traffic->misses,
-                           (double)(sizing->dram_rows + sizing->pmem_rows) - history->cached_rows);
-    double ns = host_ns(plan, point, interval, traffic, history->cached_rows + new_rows / 2) +
-                new_rows * sizing->row_bytes / 1024 * profile->values[FIRST_TOUCH_NS_PER_KIB];
-    double seconds = ns * 1e-9 / speedup(plan) + ssd_seconds;
-    if (point->gpu_bytes) seconds += gpu_seconds(plan, point, interval, traffic);
-    /* Writes run in the background, so they add time only once the SSD is saturated. */
-    double amplification = compacts(plan, appended_rows) ? WRITE_AMPLIFICATION : 1;
-    ssd_seconds += amplification * traffic->rows_written * sizing->record_bytes /
-                   (profile->values[SSD_WRITE_MB_PER_S] * 1e6);
-
-    history->cached_rows += new_rows;
-    history->appended_rows += traffic->rows_written;
-    sums->batches += batches;
+    sums->batches += (double)interval->batches;
     sums->ids += (double)interval->ids;
     sums->uses += (double)interval->uses;
     sums->first_uses += interval->first_uses;
+    traffic_add(&sums->traffic, traffic);
+}
+
+/* Gives each table its part of an interval's traffic. A point keeps only how each half of the
+ * workload was split, so that its size does not grow with both the tables and the intervals. */
+static void split_traffic(struct forecast *forecast, size_t index, size_t half)
+{
+    const struct sample *sample = &forecast->plan->sample;
+    const struct traffic *whole = &forecast->point->traffic[index],
+                         *all = &forecast->replayed[half];
+    for (size_t t = 0; t < sample->table_count; t++) {
+        struct table *table = &forecast->tables[t];
+        const struct traffic *own = &forecast->point->tables[t].halves[half];
+        table->interval = &sample->tables[t].intervals[index];
+        double by_uses = (double)table->interval->uses / (double)sample->intervals[index].uses;
+#define SPLIT(field) whole->field *(all->field > 0 ? own->field / all->field : by_uses)
+        table->traffic =
+            (struct traffic){SPLIT(past_gpu),     SPLIT(past_dram),    SPLIT(misses),
+                             SPLIT(second_reads), SPLIT(rows_written), SPLIT(promotions)};
+#undef SPLIT
+        add_counts(&table->halves[half], table->interval, &table->traffic);
+    }
+}
+
+/* Adds an interval's misses to the cache, as far as it has room. Returns the bytes of those rows.
+ */
+static double fill_cache(struct forecast *forecast)
+{
+    double wanted = 0, bytes = 0;
+    for (const struct table *table = forecast->tables; table < forecast->end; table++)
+        wanted += table->traffic.misses / host_rows(table);
+    double share = wanted > 0 ? fmin((1 - forecast->filled) / wanted, 1) : 0;
+    forecast->filled += share * wanted;
+    for (const struct table *table = forecast->tables; table < forecast->end; table++) {
+        bytes += share * table->traffic.misses * table->sizing->row_bytes;
+        forecast->used_bytes += share * table->traffic.misses * (used_row_bytes(table) + 32);
+    }
+    return bytes;
+}
+
+static void add_interval(struct forecast *forecast, size_t index)
+{
+    const struct plan *plan = forecast->plan;
+    const struct profile *profile = &plan->profile;
+    const struct interval *interval = &plan->sample.intervals[index];
+    size_t half = index >= plan->sample.interval_count / 2;
+    split_traffic(forecast, index, half);
+    struct group_reuses groups = missed_group_reuses(forecast, index);
+    struct reads lookup = {0}, apply = {0};
+    double batches = (double)interval->batches, written_bytes = 0, seconds = 0;
+    double ns = fill_cache(forecast) / 1024 * profile->values[FIRST_TOUCH_NS_PER_KIB];
+    for (struct table *table = forecast->tables; table < forecast->end; table++) {
+        const struct traffic *traffic = &table->traffic;
+        lookup = reads_sum(lookup, lookup_reads(plan, table, groups, batches));
+        apply = reads_sum(apply, batch_reads(plan, table, traffic->second_reads / batches, 0));
+        ns += host_ns(forecast, table);
+        if (forecast->point->gpu_bytes) seconds += gpu_seconds(plan, table);
+        table->appended_rows += traffic->rows_written;
+        written_bytes += (compacts(table, table->appended_rows) ? WRITE_AMPLIFICATION : 1) *
+                         traffic->rows_written * table->sizing->record_bytes;
+    }
+    if (forecast->point->gpu_bytes)
+        seconds +=
+            (plan->options.run.trains ? 2 : 1) * batches * profile->values[GPU_CALL_US] * 1e-6;
+    /* All tables' reads are in flight together, so a call waits for the SSD once. */
+    double ssd_seconds = batches * (wait_seconds(profile, lookup) + wait_seconds(profile, apply));
+    seconds += ns * 1e-9 / speedup(plan) + ssd_seconds;
+    /* Writes run in the background, so they add time only once the SSD is saturated. */
+    ssd_seconds += written_bytes / (profile->values[SSD_WRITE_MB_PER_S] * 1e6);
+
+    struct sums *sums = &forecast->halves[half];
+    add_counts(sums, interval, &forecast->point->traffic[index]);
     sums->seconds += fmax(seconds, ssd_seconds);
     sums->ssd_seconds += ssd_seconds;
     sums->requests += batches * (lookup.requests + apply.requests);
-    sums->traffic.past_gpu += traffic->past_gpu;
-    sums->traffic.past_dram += traffic->past_dram;
-    sums->traffic.misses += traffic->misses;
-    sums->traffic.second_reads += traffic->second_reads;
-    sums->traffic.rows_written += traffic->rows_written;
 }
 
-static struct sums sum_from(const struct plan *plan, const struct point *point, size_t first,
-                            struct history *history)
+static struct sums whole_of(const struct sums *halves)
 {
-    struct sums before = {0}, sums = {0};
-    *history = (struct history){0};
-    for (size_t i = 0; i < plan->sample.interval_count; i++)
-        add_interval(plan, point, i, history, i < first ? &before : &sums);
+    struct sums sums = halves[0];
+    sums.batches += halves[1].batches;
+    sums.ids += halves[1].ids;
+    sums.uses += halves[1].uses;
+    sums.first_uses += halves[1].first_uses;
+    sums.seconds += halves[1].seconds;
+    sums.ssd_seconds += halves[1].ssd_seconds;
+    sums.requests += halves[1].requests;
+    traffic_add(&sums.traffic, &halves[1].traffic);
     return sums;
 }
 
 /* Returns the resident size of a process that holds the store and one batch of rows and
  * gradients. */
-static double ram_bytes(const struct plan *plan, const struct point *point, double appended_rows)
+static double ram_bytes(const struct forecast *forecast)
 {
-    const embtier_sizing *sizing = &point->sizing;
-    double ids = (double)MIN(plan->options.run.batch_ids, plan->sample.total.ids);
-    double arrays = plan->options.run.trains ? 2 : 1;
-    double batch_bytes = ids * (SCRATCH_BYTES_PER_ID + arrays * sizing->stored_bytes) +
-                         (double)plan->sample.largest_batch_uses * sizing->row_bytes;
-    double fixed_bytes = PROCESS_BYTES + (plan->options.run.trains ? WRITING_BYTES : 0) +
-                         (compacts(plan, appended_rows) ? COMPACTING_BYTES : 0);
-    if (plan->options.run.trains) fixed_bytes += (double)sizing->packing_ram_bytes;
-    return fixed_bytes + (double)(sizing->dram_touched_bytes + point->index_bytes) + batch_bytes;
+    const struct plan *plan = forecast->plan;
+    const struct point *point = forecast->point;
+    const struct run_options *run = &plan->options.run;
+    double bytes = PROCESS_BYTES + (double)(point->sizing.dram_touched_bytes + point->index_bytes) +
+                   SCRATCH_BYTES_PER_ID * (double)MIN(run->batch_ids, plan->sample.total.ids);
+    bool any_compacts = false;
+    for (size_t t = 0; t < run->table_count; t++) {
+        const struct table *table = &forecast->tables[t];
+        double ids = (double)MIN(run->tables[t].description.max_batch, plan->tables[t].ids);
+        double share = whole_of(table->halves).uses / (double)plan->sample.total.uses;
+        bytes += ids * (run->trains ? 2 : 1) * (double)run_table_call_bytes(&run->tables[t]) +
+                 share * (double)plan->sample.largest_batch_uses * table->sizing->row_bytes;
+        any_compacts |= compacts(table, table->appended_rows);
+    }
+    if (run->trains) bytes += WRITING_BYTES + (double)point->sizing.packing_ram_bytes;
+    return bytes + (any_compacts ? COMPACTING_BYTES : 0);
 }
 
 double point_wear_ids_per_s(const struct plan *plan, const struct point *point)
@@ -219,53 +315,106 @@ double point_wear_ids_per_s(const struct plan *plan, const struct point *point)
     return target ? (double)target : point->warm_ids_per_s;
 }
 
-/* Estimates the share of the rows written whose keys are not yet in the log. A key stays there
- * until twice the log's limit of others have entered. A workload with fewer keys gives too high a
- * share. */
-static double entering_share(const struct plan *plan, const struct point *point)
+/* Estimates the share of a table's written rows whose keys are not yet in the log. A key stays
+ * there until twice the log's limit of others have entered. A workload with fewer keys gives too
+ * high a share. */
+static double entering_share(const struct forecast *forecast, size_t t)
 {
-    double keys = 0, misses = 0;
-    for (size_t i = 0;
-         i < plan->sample.interval_count && keys < 2 * (double)point->sizing.logged_rows; i++) {
-        keys += plan->sample.intervals[i].first_uses;
-        misses += point->traffic[i].misses;
+    const struct sample *sample = &forecast->plan->sample;
+    const struct point *point = forecast->point;
+    double keys = 0, misses = 0, limit = 2 * (double)point->tables[t].sizing.logged_rows;
+    for (size_t i = 0; i < sample->interval_count && keys < limit; i++) {
+        size_t half = i >= sample->interval_count / 2;
+        keys += sample->tables[t].intervals[i].first_uses;
+        misses += point->traffic[i].misses * point->tables[t].halves[half].misses /
+                  fmax(forecast->replayed[half].misses, 1);
     }
     return misses > keys ? keys / misses : 1;
 }
 
-/* Estimates the steady-state writes. Once the caches are full, each row that training reads evicts
- * a dirty one. Capacity that the first half of the workload left free is credited with some of the
- * rows that first appear in the second half. Each commit writes the dirty rows that remain
- * cached. */
-static double written_bytes_per_day(const struct plan *plan, const struct point *point,
-                                    const struct sums *warm)
+/* Estimates a table's steady-state writes. Once the caches are full, each row that training reads
+ * evicts a dirty one. Capacity that the first half of the workload left free is credited with some
+ * of the rows that first appear in the second half. Each commit writes the dirty rows that remain
+ * cached. The tables are taken to have equal shares of their rows cached. */
+static double written_bytes_per_day(const struct forecast *forecast, size_t t)
 {
-    const struct plan_options *options = &plan->options;
-    if (!options->run.trains) return 0;
-    double ids_per_s = point_wear_ids_per_s(plan, point);
-    uint64_t cached_rows =
-        MAX(point->sizing.gpu_rows, point->sizing.dram_rows + point->sizing.pmem_rows);
+    const struct plan *plan = forecast->plan;
+    const struct table *table = &forecast->tables[t];
+    const struct sums *warm = &table->halves[1];
+    const embtier_sizing *all = &forecast->point->sizing;
+    if (!table->trains) return 0;
+    double interval_s = plan->options.commit_interval_s;
+    double halves_per_s = point_wear_ids_per_s(plan, forecast->point) / forecast->halves[1].ids;
+    double cached_rows = (double)MAX(all->gpu_rows, all->dram_rows + all->pmem_rows) * table->rows /
+                         (double)plan->table_rows;
     double evicted = warm->traffic.rows_written;
-    if (cached_rows < plan->table_rows) {
-        double seen_rows = plan->sample.total.first_uses - warm->first_uses;
-        double held_share = fmax((double)cached_rows - seen_rows, 0) /
-                            fmax((double)plan->table_rows - seen_rows, 1);
+    if (cached_rows < table->rows) {
+        double seen_rows = table->halves[0].first_uses;
+        double held_share = fmax(cached_rows - seen_rows, 0) / fmax(table->rows - seen_rows, 1);
         evicted = fmax(evicted, warm->traffic.misses - held_share * warm->first_uses);
     }
-    double committed = fmin((double)MIN(cached_rows, plan->table_rows),
-                            options->commit_interval_s * ids_per_s * warm->uses / warm->ids);
-    double rows_per_s = ids_per_s * evicted / warm->ids + committed / options->commit_interval_s;
+    double committed = fmin(fmin(cached_rows, table->rows), interval_s * halves_per_s * warm->uses);
+    double rows_per_s = halves_per_s * evicted + committed / interval_s;
     return rows_per_s * DAY_S *
-           (WRITE_AMPLIFICATION * point->sizing.record_bytes +
-            entering_share(plan, point) * (double)point->sizing.packing_write_bytes);
+           (WRITE_AMPLIFICATION * table->sizing->record_bytes +
+            entering_share(forecast, t) * (double)table->sizing->packing_write_bytes);
+}
+
+/* A table with no ids has no misses. */
+static double miss_rate(double misses, double uses)
+{
+    return fmin(misses / fmax(uses, 1), 1);
+}
+
+/* Fills in each table's predictions, and the point's that are sums over them. */
+static void forecast_tables(const struct forecast *forecast, struct point *point)
+{
+    const struct plan *plan = forecast->plan;
+    double worst_reads = 0;
+    point->index_bytes = point->disk_bytes = 0;
+    point->written_bytes_per_day = 0;
+    for (size_t t = 0; t < plan->options.run.table_count; t++) {
+        const struct table *table = &forecast->tables[t];
+        const embtier_sizing *sizing = table->sizing;
+        struct point_table *own = &point->tables[t];
+        struct sums all = whole_of(table->halves);
+        own->hit_rate = 1 - miss_rate(all.traffic.misses, all.uses);
+        own->warm_hit_rate = 1 - miss_rate(table->halves[1].traffic.misses, table->halves[1].uses);
+        own->first_miss_rate = miss_rate(fmin(all.first_uses, all.traffic.misses), all.uses);
+        /* A table that is only looked up is packed. It may still hold its optimizer's state. */
+        bool trains = plan->options.run.trains;
+        own->index_bytes = trains ? sizing->ssd_index_bytes : sizing->packed_index_bytes;
+        own->disk_bytes =
+            trains ? sizing->disk_bytes
+                   : sizing->packed_disk_bytes +
+                         plan->tables[t].rows * (sizing->row_bytes - sizing->stored_bytes);
+        point->index_bytes += own->index_bytes;
+        point->disk_bytes += own->disk_bytes;
+        point->written_bytes_per_day += written_bytes_per_day(forecast, t);
+        double worst_rows = point->worst_batch_rows * table->halves[1].traffic.misses /
+                            fmax(forecast->halves[1].traffic.misses, 1);
+        worst_reads += batch_reads(plan, table, worst_rows, worst_rows).requests;
+    }
+    point->worst_batch_reads = fmax(point->mean_batch_reads, worst_reads);
 }
 
 void point_forecast(const struct plan *plan, struct point *point)
 {
+    const struct run_options *run = &plan->options.run;
     const double *values = plan->profile.values;
-    struct history history;
-    struct sums all = sum_from(plan, point, 0, &history);
-    struct sums warm = sum_from(plan, point, plan->sample.interval_count / 2, &history);
+    struct forecast forecast = {plan, point,
+                                .tables = cli_allocate(run->table_count, sizeof *forecast.tables)};
+    forecast.end = forecast.tables + run->table_count;
+    for (size_t t = 0; t < run->table_count; t++) {
+        forecast.tables[t] =
+            (struct table){&point->tables[t].sizing, fmax((double)plan->tables[t].rows, 1),
+                           .trains = run->trains && run_table_is_trainable(&run->tables[t])};
+        for (size_t half = 0; half < 2; half++)
+            traffic_add(&forecast.replayed[half], &point->tables[t].halves[half]);
+    }
+    for (size_t i = 0; i < plan->sample.interval_count; i++) add_interval(&forecast, i);
+
+    struct sums all = whole_of(forecast.halves), warm = forecast.halves[1];
     point->hit_rate = 1 - all.traffic.misses / all.uses;
     point->warm_hit_rate = 1 - warm.traffic.misses / warm.uses;
     point->gpu_hit_rate = point->gpu_bytes ? 1 - all.traffic.past_gpu / all.uses : 0;
@@ -280,26 +429,10 @@ void point_forecast(const struct plan *plan, struct point *point)
     point->mean_batch_rows = (warm.traffic.misses + warm.traffic.second_reads) / warm.batches;
     point->mean_batch_reads = warm.requests / warm.batches;
     point->worst_batch_rows = fmax(point->worst_batch_rows, point->mean_batch_rows);
-    point->worst_batch_reads =
-        fmax(point->mean_batch_reads, batch_reads(plan, point, point->worst_batch_rows,
-                                                  point->worst_batch_rows, history.appended_rows)
-                                          .requests);
 
-    /* A table that is only looked up is packed. It may still hold its optimizer's state. */
-    const embtier_sizing *sizing = &point->sizing;
-    bool trains = plan->options.run.trains;
-    point->index_bytes = trains ? sizing->ssd_index_bytes : sizing->packed_index_bytes;
-    point->disk_bytes = trains ? sizing->disk_bytes
-                               : sizing->packed_disk_bytes +
-                                     plan->table_rows * (sizing->row_bytes - sizing->stored_bytes);
-    *point->tables = (struct point_table){*sizing,
-                                          point->hit_rate,
-                                          point->warm_hit_rate,
-                                          point->first_miss_rate,
-                                          point->index_bytes,
-                                          point->disk_bytes};
-    point->ram_bytes = (uint64_t)ram_bytes(plan, point, history.appended_rows);
-    point->written_bytes_per_day = written_bytes_per_day(plan, point, &warm);
+    forecast_tables(&forecast, point);
+    point->ram_bytes = (uint64_t)ram_bytes(&forecast);
+    free(forecast.tables);
     point->drive_bytes =
         (uint64_t)fmin(fmax((double)point->disk_bytes,
                             point->written_bytes_per_day / values[SSD_DRIVE_WRITES_PER_DAY]),

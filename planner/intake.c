@@ -10,16 +10,15 @@
 struct intake {
     struct sample *sample;
     struct sortedness *columns; /* One per picked column. */
-    FILE *spool;
+    struct workload *workload;
 };
 
 static bool consume(void *context, const struct trace_id *id)
 {
     struct intake *intake = context;
-    sample_add(intake->sample, id->key);
+    sample_add(intake->sample, id->table, id->key);
     sortedness_add(&intake->columns[id->column], id->value);
-    return !intake->spool || fwrite_unlocked(&id->key, sizeof id->key, 1, intake->spool) == 1 ||
-           workload_fail_spool();
+    return workload_add(intake->workload, (struct workload_id){id->key, (uint16_t)id->table});
 }
 
 static void warn_sorted(struct plan *plan, size_t position)
@@ -37,11 +36,11 @@ static void warn_sorted(struct plan *plan, size_t position)
               name);
 }
 
-static int read_trace(struct plan *plan, FILE *spool)
+static int read_trace(struct plan *plan, struct workload *workload)
 {
     size_t column_count = MAX(plan->options.run.columns.count, 1), sorted = 0;
     struct intake intake = {&plan->sample, cli_allocate(column_count, sizeof *intake.columns),
-                            spool};
+                            workload};
     bool ok = trace_read(&plan->options.run.trace, consume, &intake);
     while (sorted < column_count && !sortedness_holds(&intake.columns[sorted])) sorted++;
     if (ok && sorted < column_count) warn_sorted(plan, sorted);
@@ -49,44 +48,52 @@ static int read_trace(struct plan *plan, FILE *spool)
     return ok ? CLI_OK : CLI_FAILED;
 }
 
-static void draw_ids(struct plan *plan)
+static void draw_ids(struct plan *plan, struct workload *workload)
 {
-    enum { CHUNK_KEYS = 1024 };
-    const struct run_options *run = &plan->options.run;
-    struct zipf zipf;
-    int64_t keys[CHUNK_KEYS];
-    zipf_init(&zipf, run->key_count, run->exponent, run->seed);
-    for (uint64_t done = 0, total = run->batch_count * run->batch_ids; done < total;
-         done += CHUNK_KEYS) {
-        size_t count = MIN(CHUNK_KEYS, total - done);
-        zipf_fill(&zipf, keys, count);
-        for (size_t i = 0; i < count; i++) sample_add(&plan->sample, keys[i]);
-        cli_progress("Drawing ids", done, total);
+    for (uint64_t done = 0; done < workload->id_count; done++) {
+        struct workload_id id = workload_draw(workload);
+        sample_add(&plan->sample, id.table, id.key);
+        if (done % 65536 == 0) cli_progress("Drawing ids", done, workload->id_count);
     }
 }
 
-int plan_sample_workload(struct plan *plan, FILE *spool)
+/* Gives each table its size, and warns of the first that has more ids than its given rows. */
+static void size_tables(struct plan *plan)
+{
+    const struct run_options *run = &plan->options.run;
+    bool has_warned = false;
+    plan->tables = cli_allocate(run->table_count, sizeof *plan->tables);
+    for (size_t t = 0; t < run->table_count; t++) {
+        const struct interval *total = &plan->sample.tables[t].total;
+        uint64_t given = run->tables[t].rows;
+        uint64_t distinct_ids = MAX((uint64_t)total->first_uses, total->ids > 0);
+        if (!run->trace.path) distinct_ids = MIN(distinct_ids, given);
+        plan->tables[t] = (struct plan_table){total->ids, distinct_ids, MAX(given, distinct_ids)};
+        plan->distinct_ids += distinct_ids;
+        plan->table_rows += plan->tables[t].rows;
+        if (has_warned || !given || (double)given >= 0.99 * (double)distinct_ids) continue;
+        has_warned = true;
+        char where[128] = "";
+        if (run->table_paths.count)
+            snprintf(where, sizeof where, " of table '%.100s'", run->tables[t].name);
+        plan_warn(
+            plan, "rows",
+            "The trace names %s distinct ids%s, so the plan is for that many rows, not the %s "
+            "given.",
+            cli_count(distinct_ids).text, where, cli_count(given).text);
+    }
+}
+
+int plan_sample_workload(struct plan *plan, struct workload *workload)
 {
     const struct plan_options *options = &plan->options;
-    if (!sample_init(&plan->sample, options->run.batch_ids))
+    if (!sample_init(&plan->sample, options->run.batch_ids, options->run.table_count))
         return cli_fail("out of memory for the sample");
     if (!options->run.trace.path)
-        draw_ids(plan);
-    else if (read_trace(plan, spool) != CLI_OK)
+        draw_ids(plan, workload);
+    else if (read_trace(plan, workload) != CLI_OK)
         return CLI_FAILED;
     if (!sample_finish(&plan->sample)) return cli_fail("out of memory for the sample");
-
-    plan->distinct_ids = (uint64_t)plan->sample.total.first_uses;
-    if (options->run.key_count)
-        plan->distinct_ids = MIN(plan->distinct_ids, options->run.key_count);
-    plan->table_rows = MAX(MAX(options->run.key_count, options->table_rows), plan->distinct_ids);
-    plan->tables = cli_allocate(1, sizeof *plan->tables);
-    *plan->tables =
-        (struct plan_table){plan->sample.total.ids, plan->distinct_ids, plan->table_rows};
-    if (options->table_rows && (double)options->table_rows < 0.99 * (double)plan->distinct_ids)
-        plan_warn(plan, "rows",
-                  "The trace names %s distinct ids, so the plan is for that many rows, not the %s "
-                  "given.",
-                  cli_count(plan->distinct_ids).text, cli_count(options->table_rows).text);
+    size_tables(plan);
     return CLI_OK;
 }

@@ -27,7 +27,7 @@ static int probe_here(struct plan *plan)
     return probe_machine(&options, &plan->profile);
 }
 
-static int make_plan(struct plan *plan, FILE **spool_out)
+static int make_plan(struct plan *plan, struct workload *workload)
 {
     const struct plan_options *options = &plan->options;
     profile_init(&plan->profile);
@@ -39,10 +39,12 @@ static int make_plan(struct plan *plan, FILE **spool_out)
     if (options->html_path && report_check_page(plan) != CLI_OK) return CLI_FAILED;
     if ((!options->profile_path || options->verifies) && !cli_scratch(options->run.directory))
         return CLI_FAILED;
-    if (options->verifies && options->run.trace.path && !(*spool_out = verify_open_spool(plan)))
+    bool spools = options->verifies && options->run.trace.path;
+    if (!workload_open(workload, &options->run,
+                       spools ? cli_scratch(options->run.directory) : NULL))
         return CLI_FAILED;
 
-    int status = plan_sample_workload(plan, *spool_out);
+    int status = plan_sample_workload(plan, workload);
     if (status == CLI_OK && !options->profile_path) status = probe_here(plan);
     if (status != CLI_OK) return status;
     plan_list_points(plan);
@@ -52,13 +54,13 @@ static int make_plan(struct plan *plan, FILE **spool_out)
 int plan_main(int argc, char **argv)
 {
     static struct plan plan;
-    FILE *spool = NULL;
+    struct workload workload = {0};
     plan_parse_flags(&plan.options, argc, argv);
-    int status = make_plan(&plan, &spool);
+    int status = make_plan(&plan, &workload);
     sample_free(&plan.sample);
     if (status == CLI_OK) {
         /* Print the plan even if its verification or its HTML page fails. */
-        if (plan.options.verifies) status = plan_verify(&plan, spool);
+        if (plan.options.verifies) status = plan_verify(&plan, &workload);
         cli_progress_end();
         if (plan.options.html_path && report_write_page(&plan) != CLI_OK) status = CLI_FAILED;
         if (!cli_json)
@@ -66,11 +68,12 @@ int plan_main(int argc, char **argv)
         else if (cli_print_json(report_json(&plan)) != CLI_OK)
             status = CLI_FAILED;
     }
-    if (spool) fclose(spool);
+    workload_close(&workload);
     json_decref(plan.measured);
     free(plan.points);
     while (plan.point_table_count > 0) free(plan.point_tables[--plan.point_table_count]);
     free(plan.point_tables);
     free(plan.tables);
+    free(plan.sample.tables);
     return status;
 }

@@ -13,7 +13,7 @@
 #include "profile.h"
 #include "sample.h"
 #include "sentence.h"
-#include "tools/workload/run_options.h"
+#include "tools/workload/workload.h"
 
 enum { MAX_LIST_SIZES = 64, MAX_SIZES = 256, MAX_WARNINGS = 8 };
 enum { MAX_DEFAULT_SIZES = 10 };
@@ -37,7 +37,7 @@ struct plan_options {
     size_t policy_count;
     double target_hit_rate;    /* 0 if not given. */
     uint64_t target_ids_per_s; /* 0 if not given. */
-    uint64_t table_rows;       /* 0 means the workload's distinct ids. */
+    uint64_t table_rows;       /* The value of --table-rows, or 0. */
     double commit_interval_s;
     const char *profile_path, *prices, *currency, *html_path;
     bool serves, verifies;
@@ -53,9 +53,20 @@ struct traffic {
     double rows_written, promotions;
 };
 
+static inline void traffic_add(struct traffic *sum, const struct traffic *part)
+{
+    sum->past_gpu += part->past_gpu;
+    sum->past_dram += part->past_dram;
+    sum->misses += part->misses;
+    sum->second_reads += part->second_reads;
+    sum->rows_written += part->rows_written;
+    sum->promotions += part->promotions;
+}
+
 /* The predictions for one table at one point. */
 struct point_table {
-    embtier_sizing sizing; /* As if the table had the store to itself. */
+    embtier_sizing sizing;    /* As if the table had the store to itself. */
+    struct traffic halves[2]; /* Its traffic in each half of the intervals. */
     double hit_rate, warm_hit_rate, first_miss_rate;
     uint64_t index_bytes, disk_bytes;
 };
@@ -153,9 +164,8 @@ void plan_parse_flags(struct plan_options *options, int argc, char **argv);
  * currency. */
 void plan_check_currency(const struct plan *plan);
 
-/* Samples the workload, and warns if it is misleading. Unless spool is NULL, a trace's keys are
- * also written to it as int64. */
-int plan_sample_workload(struct plan *plan, FILE *spool);
+/* Samples the workload, and warns if it is misleading. A trace's ids are also added to workload. */
+int plan_sample_workload(struct plan *plan, struct workload *workload);
 
 /* Simulates and forecasts points whose sizes and policies are set, on several threads. */
 int plan_evaluate(struct plan *plan, struct point *points, size_t count);
@@ -197,9 +207,7 @@ struct steady plan_utmost(const struct plan *plan, enum outlook outlook);
 /* Writes the advice, and the warnings that depend on the points. */
 void plan_explain(struct plan *plan);
 
-/* --verify: verify_open_spool creates the file for a trace's keys, and plan_verify runs tierbench
- * run on them at the best point. */
-FILE *verify_open_spool(const struct plan *plan);
-int plan_verify(struct plan *plan, FILE *spool);
+/* Runs tierbench run at the best point. A trace's ids must be in the workload's spool. */
+int plan_verify(struct plan *plan, struct workload *workload);
 
 #endif

@@ -24,7 +24,6 @@ bool rig_open(struct rig *rig)
     embtier_optimizer optimizer;
     embtier_table_options table;
     embtier_stats stats;
-    struct workload workload = {.zipf.key_count = rig->rows};
     embtier_optimizer_init(&optimizer, sizeof optimizer, rig->optimizer);
     embtier_table_options_init(&table, sizeof table);
     table.dim = rig->dim;
@@ -34,7 +33,7 @@ bool rig_open(struct rig *rig)
         !cli_engine_ok(embtier_table_create(rig->store, "probe", &table, &rig->table)))
         return false;
     double start_s = cli_seconds(), start_cpu_s = cpu_seconds(true);
-    if (!workload_store_rows(&workload, rig->table, rig->dim)) return false;
+    if (!workload_store_ranks(rig->table, rig->rows)) return false;
     if (!rig->options.path) return true;
     if (!cli_engine_ok(embtier_commit(rig->store, NULL, 0, NULL)) ||
         !cli_engine_ok(embtier_get_stats(rig->store, &stats, sizeof stats)))

@@ -3,13 +3,10 @@
 
 #include "tools/common/cli.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-
-enum { MAX_PROFILE_BYTES = 1 << 16 };
 
 #define PER_KIB "More for each KiB of the row (ns)"
 
@@ -118,22 +115,9 @@ static int read_figure(struct profile *profile, const char *path, const char *na
 
 int profile_read(struct profile *profile, const char *path)
 {
-    static char text[MAX_PROFILE_BYTES + 1];
-    FILE *file = fopen(path, "re");
-    size_t bytes = file ? fread(text, 1, sizeof text, file) : 0;
-    int error = !file || ferror(file) ? errno : 0;
-    if (file) fclose(file);
-    if (error) return cli_fail("cannot read the profile '%s': %s", path, strerror(error));
-    if (bytes > MAX_PROFILE_BYTES)
-        return cli_fail("%s: it is over 64 KiB, so no profile; 'tierbench probe' writes one", path);
-
-    size_t mark = bytes >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-    json_error_t fault;
-    json_t *object = json_loadb(text + mark, bytes - mark, JSON_REJECT_DUPLICATES, &fault), *entry;
+    json_t *object = cli_read_json(path, "profile"), *entry;
     int status = CLI_OK;
-    if (!object)
-        return cli_fail("%s, line %d: %s; a profile is JSON in UTF-8", path, fault.line,
-                        fault.text);
+    if (!object) return CLI_FAILED;
     if (!json_is_object(object))
         status = cli_fail("%s: a profile is one object, as in {\"ssd_reads_per_s\": 1e6}", path);
     const char *name;

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 enum {
@@ -13,6 +14,8 @@ enum {
     WANTED_USES = 1 << 21,
     ENOUGH_ROWS = 4096,
     MAX_SIMULATED_ROWS = 1 << 19,
+    /* Each table asks for those uses and rows, but the uses of this many tables will do. */
+    MAX_USE_SHARES = 4,
     /* A thinned batch is noisy, so the worst batch is estimated over windows of this many uses. */
     WINDOW_USES = 1024,
     MAX_WORKERS = 8
@@ -33,15 +36,29 @@ embtier_store_options point_store_options(const struct plan *plan, const struct 
 
 uint64_t plan_dram_for_all(const struct plan *plan, bool whole)
 {
-    embtier_optimizer optimizer;
-    embtier_table_options table = run_table_options(&plan->options.run, &optimizer);
-    embtier_store_options store = point_store_options(plan, &(struct point){.dram_bytes = MIB});
-    double rows = (double)(whole ? plan->table_rows : plan->distinct_ids);
-    uint64_t bytes;
+    enum { PAGE_BYTES = 4096 };
+    const struct run_options *run = &plan->options.run;
+    struct planned_tables planned = run_plan_tables(run);
+    for (size_t t = 0; t < run->table_count; t++)
+        planned.rows[t] = whole ? plan->tables[t].rows : plan->tables[t].distinct_ids;
     /* Add headroom, because keys hash unevenly over the cache's stripes. */
+    double rows = (double)(whole ? plan->table_rows : plan->distinct_ids);
     rows += 16 * sqrt(rows);
-    return embtier_dram_for_rows(&store, &table, (uint64_t)rows, &bytes) == EMBTIER_OK ? bytes
-                                                                                       : UINT64_MAX;
+    uint64_t low = MIB / PAGE_BYTES, limit = MAX_HOST_BYTES / PAGE_BYTES + 1, high = limit;
+    while (low < high) {
+        uint64_t middle = (low + high) / 2;
+        embtier_store_options store =
+            point_store_options(plan, &(struct point){.dram_bytes = middle * PAGE_BYTES});
+        embtier_sizing sizing;
+        if (embtier_get_sizing_many(&store, planned.options, planned.rows, run->table_count,
+                                    &sizing, sizeof sizing) == EMBTIER_OK &&
+            sizing.batch_fits && (double)sizing.dram_rows >= rows)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    run_free_planned(&planned);
+    return low < limit ? low * PAGE_BYTES : UINT64_MAX;
 }
 
 uint64_t point_fewest_rows(const struct point *point)
@@ -54,23 +71,39 @@ uint64_t point_fewest_rows(const struct point *point)
 static uint64_t choose_one_in(const struct plan *plan, const struct point *point)
 {
     const struct sample *sample = &plan->sample;
-    const embtier_sizing *sizing = &point->sizing;
-    uint64_t host_rows = sizing->dram_rows + sizing->pmem_rows;
+    uint64_t most_rows = 0, cached_rows = 0;
+    for (size_t t = 0; t < sample->table_count; t++) {
+        const embtier_sizing *sizing = &point->tables[t].sizing;
+        uint64_t rows = MAX(sizing->dram_rows + sizing->pmem_rows, sizing->gpu_rows);
+        most_rows = MAX(most_rows, rows);
+        cached_rows += MIN(rows, 3 * plan->tables[t].distinct_ids);
+    }
     uint64_t for_time =
-        MIN(sample->total.uses / WANTED_USES, point_fewest_rows(point) / ENOUGH_ROWS);
-    uint64_t for_memory =
-        MIN(MAX(host_rows, sizing->gpu_rows), 3 * plan->distinct_ids) / MAX_SIMULATED_ROWS;
+        MIN(sample->total.uses / WANTED_USES / MIN(sample->table_count, MAX_USE_SHARES),
+            point_fewest_rows(point) / ENOUGH_ROWS / sample->table_count);
+    uint64_t for_memory = MIN(most_rows, cached_rows) / MAX_SIMULATED_ROWS;
     return MAX(sample->one_in, MAX(for_time, for_memory + 1));
 }
+
+/* What the sampled keys of one table did in one interval, scaled up to all keys. */
+struct tally {
+    struct traffic traffic;
+    double uses, first_uses;
+};
 
 struct replay {
     const struct plan *plan;
     struct point *point;
     embtier_simulation *simulation;
-    int64_t *keys; /* The sampled keys of the current batch. */
+    int64_t *keys; /* The sampled keys of the current batch, each table's in turn. */
     size_t key_count;
+    /* These have an entry for each table. */
+    size_t *key_counts, *call_keys, *places;
+    embtier_simulated *lookups, *applies;
+    struct tally *tallies; /* Of the current interval. */
+    double *due_keys;      /* The ids of earlier batches that no call has accounted for. */
+
     uint64_t next_batch;
-    double sampled_uses[MAX_INTERVALS];
     uint64_t window_start, window_uses, window_rows;
 };
 
@@ -88,81 +121,180 @@ static void note_batch(struct replay *replay, uint64_t batch, uint64_t rows_read
     replay->window_uses = replay->window_rows = 0;
 }
 
+/* Puts the sampled keys of a batch's uses in the order of their tables. */
+static void gather_keys(struct replay *replay, const struct use *first, const struct use *end)
+{
+    size_t table_count = replay->plan->sample.table_count;
+    uint64_t limit = sample_limit(replay->point->one_in);
+    memset(replay->key_counts, 0, table_count * sizeof *replay->key_counts);
+    for (const struct use *use = first; use < end; use++)
+        replay->key_counts[use->table] += use->hash <= limit;
+    replay->key_count = 0;
+    for (size_t t = 0; t < table_count; replay->key_count += replay->key_counts[t++])
+        replay->places[t] = replay->key_count;
+    for (const struct use *use = first; use < end; use++) {
+        if (use->hash > limit) continue;
+        replay->keys[replay->places[use->table]++] = (int64_t)use->hash;
+        replay->tallies[use->table].first_uses += (double)(use->is_first * replay->point->one_in);
+    }
+}
+
+/* Drops the keys of the tables that cannot be trained. */
+static void keep_trained_keys(struct replay *replay)
+{
+    const struct run_options *run = &replay->plan->options.run;
+    for (size_t t = 0, from = 0, to = 0; t < run->table_count; to += replay->key_counts[t++]) {
+        size_t count = replay->key_counts[t];
+        if (!run_table_is_trainable(&run->tables[t]))
+            replay->key_counts[t] = replay->call_keys[t] = 0;
+        if (to < from)
+            memmove(replay->keys + to, replay->keys + from,
+                    replay->key_counts[t] * sizeof *replay->keys);
+        from += count;
+    }
+}
+
 /* Simulates one batch. The call also accounts for earlier batches that had no key in the sample. */
 static embtier_status play_batch(struct replay *replay, uint64_t batch)
 {
     const struct sample *sample = &replay->plan->sample;
-    uint64_t call_keys = MIN((batch + 1) * sample->batch_ids, sample->total.ids) -
-                         replay->next_batch * sample->batch_ids;
-    call_keys = MIN(call_keys, EMBTIER_MAX_CALL_KEYS);
-    embtier_simulated lookup = {0}, apply = {0};
-    embtier_status status = embtier_simulate_lookup(
-        replay->simulation, replay->keys, replay->key_count, call_keys, &lookup, sizeof lookup);
-    if (status == EMBTIER_OK && replay->plan->options.run.trains)
-        status = embtier_simulate_apply(replay->simulation, replay->keys, replay->key_count,
-                                        call_keys, &apply, sizeof apply);
-    size_t interval = batch / sample->interval_batches;
-    struct traffic *traffic = &replay->point->traffic[interval];
+    size_t table_count = sample->table_count, index = batch / sample->interval_batches;
     double scale = (double)replay->point->one_in;
-    replay->sampled_uses[interval] += scale * (double)replay->key_count;
-    traffic->past_gpu += scale * (double)(lookup.dram_hits + lookup.pmem_hits + lookup.misses);
-    traffic->past_dram += scale * (double)(lookup.pmem_hits + lookup.misses);
-    traffic->misses += scale * (double)lookup.misses;
-    traffic->second_reads += scale * (double)apply.misses;
-    traffic->rows_written += scale * (double)(lookup.rows_written + apply.rows_written);
-    traffic->promotions += scale * (double)(lookup.promotions + apply.promotions);
-    note_batch(replay, batch, lookup.misses + apply.misses);
+    double ids = (double)(MIN((batch + 1) * sample->batch_ids, sample->total.ids) -
+                          replay->next_batch * sample->batch_ids);
+    for (size_t t = 0; t < table_count; t++) {
+        /* The sample does not record how a batch's ids are split, so the interval's split is used.
+         */
+        double *due = &replay->due_keys[t];
+        *due += ids * (double)sample->tables[t].intervals[index].ids /
+                (double)sample->intervals[index].ids;
+        replay->call_keys[t] =
+            (size_t)fmin(fmax(round(*due), (double)replay->key_counts[t]), EMBTIER_MAX_CALL_KEYS);
+        *due -= (double)replay->call_keys[t];
+        replay->tallies[t].uses += scale * (double)replay->key_counts[t];
+    }
+    embtier_status status = embtier_simulate_many(
+        replay->simulation, false, replay->keys, replay->key_counts, replay->call_keys, table_count,
+        replay->lookups, sizeof *replay->lookups);
+    if (status == EMBTIER_OK && replay->plan->options.run.trains) {
+        keep_trained_keys(replay);
+        status = embtier_simulate_many(replay->simulation, true, replay->keys, replay->key_counts,
+                                       replay->call_keys, table_count, replay->applies,
+                                       sizeof *replay->applies);
+    }
+    uint64_t rows_read = 0;
+    for (size_t t = 0; t < table_count; t++) {
+        const embtier_simulated *lookup = &replay->lookups[t], *apply = &replay->applies[t];
+        struct traffic *traffic = &replay->tallies[t].traffic;
+        traffic->past_gpu +=
+            scale * (double)(lookup->dram_hits + lookup->pmem_hits + lookup->misses);
+        traffic->past_dram += scale * (double)(lookup->pmem_hits + lookup->misses);
+        traffic->misses += scale * (double)lookup->misses;
+        traffic->second_reads += scale * (double)apply->misses;
+        traffic->rows_written += scale * (double)(lookup->rows_written + apply->rows_written);
+        traffic->promotions += scale * (double)(lookup->promotions + apply->promotions);
+        rows_read += lookup->misses + apply->misses;
+    }
+    note_batch(replay, batch, rows_read);
     replay->next_batch = batch + 1;
-    replay->key_count = 0;
     return status;
 }
 
-/* Corrects a sampled miss count for the difference between sampled and true uses. That difference
- * comes mostly from whether the few hottest keys were sampled. They hit unless nearly everything
- * misses, so little of it is attributed to misses. */
-static double corrected(double passed, double sampled_uses, double uses)
+/* Returns how many of a table's uses passed a tier. First uses pass every tier, and the whole
+ * sample has counted them better than a replay does. So the replay counts only for the other uses.
+ */
+static double corrected(double passed, const struct tally *tally, const struct interval *interval)
 {
-    if (sampled_uses == 0) return 0;
-    double share = passed / sampled_uses;
-    return fmin(fmax(passed + share * share * (uses - sampled_uses), 0), uses);
+    return interval->first_uses + sample_correct(passed - tally->first_uses,
+                                                 tally->uses - tally->first_uses,
+                                                 (double)interval->uses - interval->first_uses);
 }
 
-static void correct(struct replay *replay)
+/* Adds each table's tally to the point, and resets it. */
+static void end_interval(struct replay *replay, size_t index)
 {
     const struct sample *sample = &replay->plan->sample;
-    for (size_t i = 0; i < sample->interval_count; i++) {
-        struct traffic *traffic = &replay->point->traffic[i];
-        double sampled = replay->sampled_uses[i], uses = (double)sample->intervals[i].uses;
-        traffic->past_gpu = corrected(traffic->past_gpu, sampled, uses);
-        traffic->past_dram = fmin(corrected(traffic->past_dram, sampled, uses), traffic->past_gpu);
-        traffic->misses = fmin(corrected(traffic->misses, sampled, uses), traffic->past_dram);
+    for (size_t t = 0; t < sample->table_count; t++) {
+        const struct interval *interval = &sample->tables[t].intervals[index];
+        struct tally *tally = &replay->tallies[t];
+        struct traffic traffic = tally->traffic;
+        traffic.past_gpu = replay->point->gpu_bytes ? corrected(traffic.past_gpu, tally, interval)
+                                                    : (double)interval->uses;
+        traffic.past_dram = fmin(corrected(traffic.past_dram, tally, interval), traffic.past_gpu);
+        traffic.misses = fmin(corrected(traffic.misses, tally, interval), traffic.past_dram);
+        traffic_add(&replay->point->traffic[index], &traffic);
+        traffic_add(&replay->point->tables[t].halves[index >= sample->interval_count / 2],
+                    &traffic);
+        *tally = (struct tally){0};
     }
+}
+
+static embtier_status play_sample(struct replay *replay)
+{
+    const struct sample *sample = &replay->plan->sample;
+    const struct use *use = sample->uses, *end = use + sample->use_count;
+    embtier_status status = EMBTIER_OK;
+    for (size_t i = 0; i < sample->interval_count; i++) {
+        while (use < end && use->batch < (i + 1) * sample->interval_batches &&
+               status == EMBTIER_OK) {
+            const struct use *first = use;
+            while (use < end && use->batch == first->batch) use++;
+            gather_keys(replay, first, use);
+            if (replay->key_count) status = play_batch(replay, first->batch);
+        }
+        end_interval(replay, i);
+    }
+    return status;
+}
+
+/* Sizes the point, and opens its simulation. */
+static embtier_status open_simulation(const struct plan *plan, struct point *point,
+                                      embtier_simulation **simulation_out)
+{
+    size_t table_count = plan->options.run.table_count;
+    embtier_store_options store = point_store_options(plan, point);
+    struct planned_tables planned = run_plan_tables(&plan->options.run);
+    embtier_status status = EMBTIER_OK;
+    for (size_t t = 0; t < table_count && status == EMBTIER_OK; t++) {
+        planned.rows[t] = plan->tables[t].rows;
+        status = embtier_get_sizing(&store, planned.options[t], planned.rows[t],
+                                    &point->tables[t].sizing, sizeof point->sizing);
+    }
+    if (status == EMBTIER_OK)
+        status = embtier_get_sizing_many(&store, planned.options, planned.rows, table_count,
+                                         &point->sizing, sizeof point->sizing);
+    for (size_t t = 0; t < table_count; t++) planned.rows[t] = plan->tables[t].distinct_ids;
+    point->one_in = choose_one_in(plan, point);
+    if (status == EMBTIER_OK)
+        status = embtier_simulation_open_many(&store, planned.options, planned.rows, table_count,
+                                              point->one_in, simulation_out);
+    run_free_planned(&planned);
+    return status;
 }
 
 static embtier_status replay_point(const struct plan *plan, struct point *point, int64_t *keys)
 {
-    const struct sample *sample = &plan->sample;
-    struct replay replay = {.plan = plan, .point = point};
-    embtier_optimizer optimizer;
-    embtier_table_options table = run_table_options(&plan->options.run, &optimizer);
-    embtier_store_options store = point_store_options(plan, point);
-    embtier_status status =
-        embtier_get_sizing(&store, &table, plan->table_rows, &point->sizing, sizeof point->sizing);
-    if (status != EMBTIER_OK) return status;
-    point->one_in = choose_one_in(plan, point);
-    status = embtier_simulation_open(&store, &table, plan->distinct_ids, point->one_in,
-                                     &replay.simulation);
-    uint64_t limit = sample_limit(point->one_in);
+    size_t count = plan->options.run.table_count;
+    struct replay replay = {.plan = plan,
+                            .point = point,
+                            .key_counts = cli_allocate(count, sizeof *replay.key_counts),
+                            .call_keys = cli_allocate(count, sizeof *replay.call_keys),
+                            .places = cli_allocate(count, sizeof *replay.places),
+                            .lookups = cli_allocate(count, sizeof *replay.lookups),
+                            .applies = cli_allocate(count, sizeof *replay.applies),
+                            .tallies = cli_allocate(count, sizeof *replay.tallies),
+                            .due_keys = cli_allocate(count, sizeof *replay.due_keys)};
     replay.keys = keys;
-    for (const struct use *use = sample->uses, *end = use + sample->use_count;
-         use < end && status == EMBTIER_OK; use++) {
-        keys[replay.key_count] = (int64_t)use->hash;
-        replay.key_count += use->hash <= limit;
-        if (replay.key_count && (use + 1 == end || use[1].batch != use->batch))
-            status = play_batch(&replay, use->batch);
-    }
+    embtier_status status = open_simulation(plan, point, &replay.simulation);
+    if (status == EMBTIER_OK) status = play_sample(&replay);
     embtier_simulation_close(replay.simulation);
-    correct(&replay);
+    free(replay.key_counts);
+    free(replay.call_keys);
+    free(replay.places);
+    free(replay.lookups);
+    free(replay.applies);
+    free(replay.tallies);
+    free(replay.due_keys);
     return status;
 }
 

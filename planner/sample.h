@@ -1,5 +1,6 @@
 /* A bounded-memory sample of a workload. It holds exact totals, and each batch's distinct ids for
- * one in every one_in keys, chosen by hash. */
+ * one in every one_in keys, chosen by hash. All tables are sampled at that rate, because they
+ * share one cache. */
 #ifndef EMBTIER_PLANNER_SAMPLE_H
 #define EMBTIER_PLANNER_SAMPLE_H
 
@@ -9,8 +10,8 @@ enum { MAX_SAMPLE_USES = 1 << 24, MAX_INTERVALS = 256, GAP_CLASSES = 64 };
 
 /* A use is one key in one batch, however often the key repeats there. */
 struct use {
-    uint64_t hash; /* A bijection of the key. */
-    uint64_t batch;
+    uint64_t hash; /* Within a table, a bijection of the key. */
+    uint64_t batch : 47, table : 16, is_first : 1;
 };
 
 /* A range of consecutive batches. All intervals except the last have the same length. */
@@ -26,7 +27,19 @@ struct group_reuses {
     double count, uses;
 };
 
+/* One table's part of the intervals. */
+struct table_sample {
+    struct interval intervals[MAX_INTERVALS], total; /* These count the batches that name it. */
+    uint64_t last_batch_end;                         /* The last such batch, plus one. */
+    /* A sample says little about a few keys. So a table keeps all its keys here while they fit,
+     * and counts its first uses exactly. */
+    struct key_set seen;
+    bool is_exact;
+};
+
 struct sample {
+    struct table_sample *tables;
+    size_t table_count, exact_keys;
     uint64_t batch_ids, one_in;
     struct use *uses; /* In the order of the workload. */
     size_t use_count;
@@ -43,11 +56,15 @@ struct sample {
 };
 
 /* sample_init and sample_finish return false if memory runs out. Free the sample either way. */
-bool sample_init(struct sample *sample, uint64_t batch_ids);
-void sample_add(struct sample *sample, int64_t key);
+bool sample_init(struct sample *sample, uint64_t batch_ids, size_t table_count);
+void sample_add(struct sample *sample, size_t table, int64_t key);
 bool sample_finish(struct sample *sample);
-/* Frees the uses. The totals and intervals remain valid. */
+/* Frees the uses. The totals and intervals remain valid, and the caller frees tables. */
 void sample_free(struct sample *sample);
+
+/* Corrects a count of misses, scaled up from a sample, for the difference between the sampled and
+ * the true uses. */
+double sample_correct(double misses, double sampled_uses, double uses);
 
 /* Returns the largest hash that a sample of one in one_in keys includes. */
 static inline uint64_t sample_limit(uint64_t one_in)

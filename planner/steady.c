@@ -57,8 +57,7 @@ static double first_rate_of(struct stretch stretch)
 
 uint64_t plan_given_rows(const struct plan *plan, size_t table)
 {
-    const struct run_options *run = &plan->options.run;
-    return MAX(MAX(run->key_count, plan->options.table_rows), run->tables[table].rows);
+    return plan->options.run.tables[table].rows;
 }
 
 /* The rows that the workload named, and all rows, each as a multiple of what the caches hold. */

@@ -1,9 +1,7 @@
 /* Implements --verify, which executes tierbench run at the recommended point. The run is a child
- * process, so that its peak memory excludes the planner's. A trace is passed as a spooled .npy
- * file, because a pipe cannot be read twice. */
+ * process, so that its peak memory excludes the planner's. A trace is passed as its spool,
+ * because a pipe cannot be read twice. */
 #include "plan.h"
-#include "tools/formats/npy.h"
-#include "tools/workload/workload.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -17,24 +15,10 @@
 
 enum { MAX_WORDS = 40 };
 
-/* The header's length does not depend on the count, so it can be rewritten in place at the end. */
-static void write_header(FILE *spool, uint64_t id_count)
-{
-    char header[NPY_MAX_HEADER_BYTES];
-    fwrite(header, 1, npy_make_header(header, "'<i8'", (struct shape){1, id_count, 1}), spool);
-}
-
-FILE *verify_open_spool(const struct plan *plan)
-{
-    FILE *spool = workload_open_spool(cli_scratch(plan->options.run.directory));
-    if (spool) write_header(spool, 0);
-    return spool;
-}
-
 struct command {
     char *words[MAX_WORDS + 1];
     size_t count, used_bytes;
-    char text[3 * PATH_MAX];
+    char text[4 * PATH_MAX];
 };
 
 static void add_word(struct command *command, const char *format, ...) CLI_PRINTF(2);
@@ -48,7 +32,7 @@ static void add_word(struct command *command, const char *format, ...)
     va_end(arguments);
 }
 
-static void describe_run(const struct plan *plan, struct command *command)
+static void describe_run(const struct plan *plan, const char *tables_path, struct command *command)
 {
     const struct run_options *run = &plan->options.run;
     const struct point *point = &plan->best;
@@ -57,16 +41,15 @@ static void describe_run(const struct plan *plan, struct command *command)
     add_word(command, "--json");
     if (run->trace.path) {
         add_word(command, "--trace=-");
+        add_word(command, "--spool");
     } else {
-        add_word(command, "--keys=%" PRIu64, run->key_count);
         add_word(command, "--zipf=%.17g", run->exponent);
         add_word(command, "--batches=%" PRIu64, run->batch_count);
         add_word(command, "--seed=%" PRIu64, run->seed);
     }
-    add_word(command, "--dim=%u", run->dim);
+    add_word(command, "--tables=%s", tables_path);
     add_word(command, "--batch=%" PRIu64, run->batch_ids);
     add_word(command, "--mode=%s", run->trains ? "train" : "lookup");
-    add_word(command, "--optimizer=%s", run->optimizer_name);
     add_word(command, "--pack-above-rows=%" PRIu64, run->store.pack_above_rows);
     add_word(command, "--threads=%u", run->store.threads);
     add_word(command, "--io-path=%s", embtier_names(EMBTIER_LIST_IO_PATHS)[run->store.io_path]);
@@ -108,23 +91,25 @@ static json_t *run_command(const struct command *command, FILE *input)
     return NULL;
 }
 
-int plan_verify(struct plan *plan, FILE *spool)
+int plan_verify(struct plan *plan, struct workload *workload)
 {
     cli_progress_end();
     if (!plan->has_best) {
         cli_note("nothing is recommended, so there is nothing to verify");
         return CLI_OK;
     }
-    if (spool) {
-        bool ok = fseek(spool, 0, SEEK_SET) == 0;
-        if (ok) write_header(spool, plan->sample.total.ids);
-        ok = ok && fflush(spool) == 0 && lseek(fileno(spool), 0, SEEK_SET) == 0;
-        if (!ok && !workload_fail_spool()) return CLI_FAILED;
-    }
-    if (plan->table_rows > plan->distinct_ids && plan->options.run.trace.path)
+    const struct run_options *run = &plan->options.run;
+    char tables_path[PATH_MAX];
+    snprintf(tables_path, sizeof tables_path, "%s/tables.json", cli_scratch(run->directory));
+    if (!tables_write(run->tables, run->table_count, !run->trace.path, tables_path) ||
+        (workload->spool && !workload_rewind(workload)))
+        return CLI_FAILED;
+    /* The child reads from the descriptor, which the stream's buffer may have moved on. */
+    if (workload->spool) lseek(fileno(workload->spool), 0, SEEK_SET);
+    if (plan->table_rows > plan->distinct_ids && run->trace.path)
         cli_note("--verify stores only the trace's rows, so it will use less RAM than planned");
     struct command command = {0};
-    describe_run(plan, &command);
-    plan->measured = run_command(&command, spool);
+    describe_run(plan, tables_path, &command);
+    plan->measured = run_command(&command, workload->spool);
     return plan->measured ? CLI_OK : CLI_FAILED;
 }

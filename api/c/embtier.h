@@ -1244,10 +1244,23 @@ typedef struct {
 embtier_status embtier_get_tier_stats(embtier_store *store, embtier_tier tier,
                                       embtier_tier_stats *stats_out, size_t size);
 
+/* One table's part of the store's figures, without its texts and its counts for admission. */
+typedef struct {
+    size_t size;
+    uint64_t misses;          /* As in embtier_stats. */
+    uint64_t ssd_index_bytes; /* As in embtier_stats. */
+    uint64_t disk_bytes;      /* Its part of the SSD tier's bytes. */
+} embtier_table_stats;
+
+embtier_status embtier_get_table_stats(embtier_table *table, embtier_table_stats *stats_out,
+                                       size_t size);
+
 /* ---- Planning ----
  *
  * These calls describe a store that has a directory and one table of `rows` rows. They open no file
- * and no device, so they work for hardware that this machine lacks. */
+ * and no device, so they work for hardware that this machine lacks. Those that end in _many do the
+ * same for several tables, which share the budgets as in a store. Their arrays have an entry for
+ * each table. */
 
 typedef struct {
     size_t size;
@@ -1277,15 +1290,26 @@ embtier_status embtier_get_sizing(const embtier_store_options *store_options,
                                   const embtier_table_options *table_options, uint64_t rows,
                                   embtier_sizing *sizing_out, size_t size);
 
+/* The sizes are the sums over the tables. A row's bytes are the mean over all rows, and the tiers'
+ * rows are estimates for rows in that mix. */
+embtier_status embtier_get_sizing_many(const embtier_store_options *store_options,
+                                       const embtier_table_options *const *table_options,
+                                       const uint64_t *rows, size_t table_count,
+                                       embtier_sizing *sizing_out, size_t size);
+
 /* Start a simulation of the caches. It begins empty, runs the engine's own policies, and holds keys
  * but no rows. With one_in above 1 it is that many times smaller, and you pass it a sample: the
- * keys in 1 / one_in of a hash's range. It takes about 60 B for each key that it caches, and the
- * same calls produce the same counts. One thread at a time may use it.
+ * keys in 1 / one_in of a hash's range. It takes up to 32 MiB and 60 B for each key that it caches,
+ * and the same calls produce the same counts. One thread at a time may use it.
  *
  * Returns: as embtier_get_sizing; EMBTIER_INVALID if a tier would cache over 4,194,304 keys. */
 embtier_status embtier_simulation_open(const embtier_store_options *store_options,
                                        const embtier_table_options *table_options, uint64_t rows,
                                        uint64_t one_in, embtier_simulation **simulation_out);
+embtier_status embtier_simulation_open_many(const embtier_store_options *store_options,
+                                            const embtier_table_options *const *table_options,
+                                            const uint64_t *rows, size_t table_count,
+                                            uint64_t one_in, embtier_simulation **simulation_out);
 
 /* The outcome of one simulated call, counted in sampled keys. */
 typedef struct {
@@ -1304,6 +1328,14 @@ embtier_status embtier_simulate_lookup(embtier_simulation *simulation, const int
 embtier_status embtier_simulate_apply(embtier_simulation *simulation, const int64_t *keys,
                                       size_t key_count, size_t call_keys,
                                       embtier_simulated *counts_out, size_t size);
+
+/* Simulate embtier_lookup_many, or with applies set embtier_apply_many. keys has the sampled keys
+ * of each table in turn. A table whose call_keys is 0 takes no part. size is that of one entry of
+ * counts_out. The two calls above are for a simulation of one table. */
+embtier_status embtier_simulate_many(embtier_simulation *simulation, bool applies,
+                                     const int64_t *keys, const size_t *key_counts,
+                                     const size_t *call_keys, size_t table_count,
+                                     embtier_simulated *counts_out, size_t size);
 
 /* Free a simulation. NULL is allowed. */
 void embtier_simulation_close(embtier_simulation *simulation);

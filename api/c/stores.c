@@ -97,6 +97,20 @@ embtier_status embtier_get_table_info(embtier_table *table, embtier_table_info *
     return status;
 }
 
+embtier_status embtier_get_table_stats(embtier_table *table, embtier_table_stats *stats_out,
+                                       size_t size)
+{
+    embtier_table_stats stats;
+    embtier_status status = given(table);
+    if (status == EMBTIER_OK) status = check_output(stats_out, size);
+    if (status == EMBTIER_OK) status = engine_hold_table(table, &table);
+    if (status != EMBTIER_OK) return status;
+    status = engine_table_stats(table, &stats);
+    if (status == EMBTIER_OK) write_struct(stats_out, size, &stats, sizeof stats);
+    engine_release_table(table);
+    return status;
+}
+
 embtier_status embtier_commit(embtier_store *store, const void *meta, size_t meta_bytes,
                               uint64_t *number_out)
 {

@@ -2,6 +2,7 @@
 #include "run.h"
 #include "tools/common/cli.h"
 
+#include <sys/param.h>
 #include <sys/resource.h>
 
 /* getrusage is only the fallback, because it includes the peak of the process that forked this
@@ -41,12 +42,46 @@ static json_t *tiers_json(const struct run_result *result)
     return tiers;
 }
 
+static uint64_t rows_of(const struct run_options *options, const struct run_result *result,
+                        size_t t)
+{
+    return MAX(options->tables[t].rows, result->distinct_ids[t]);
+}
+
+/* A table with no ids has no misses. */
+static double table_hit_rate(const struct table_result *table)
+{
+    return 1 - (double)table->stats.misses / (double)MAX(table->batch_distinct_ids, 1);
+}
+
+static json_t *tables_json(const struct run_options *options, const struct run_result *result)
+{
+    json_t *tables = json_object();
+    for (size_t t = 0; t < options->table_count; t++) {
+        const struct table_result *table = &result->tables[t];
+        const struct cli_field fields[] = {
+            {"hit_rate", json_real(table_hit_rate(table))},
+            {"batch_distinct_ids", cli_json_count(table->batch_distinct_ids)},
+            {"misses", cli_json_count(table->stats.misses)},
+            {"ssd_index_bytes", cli_json_count(table->stats.ssd_index_bytes)},
+            {"disk_bytes", cli_json_count(table->stats.disk_bytes)},
+            {0}};
+        json_t *json = run_table_json(&options->tables[t], table->ids, result->distinct_ids[t],
+                                      rows_of(options, result, t));
+        json_object_update_new(json, cli_json_object(fields));
+        json_object_set_new(tables, options->tables[t].name, json);
+    }
+    return tables;
+}
+
 static int print_json(const struct run_options *options, const struct run_result *result)
 {
     const embtier_stats *stats = &result->stats;
+    uint64_t distinct_ids = 0;
+    for (size_t t = 0; t < options->table_count; t++) distinct_ids += result->distinct_ids[t];
     const struct cli_field fields[] = {
         {"ids", cli_json_count(result->ids)},
-        {"distinct_ids", cli_json_count(stats->rows)},
+        {"distinct_ids", cli_json_count(distinct_ids)},
         {"ids_per_s", json_real(ids_per_s(result))},
         {"hit_rate", json_real(hit_rate(result))},
         {"p50_ms", json_real(latency_percentile_ms(&result->batches, 50))},
@@ -68,8 +103,9 @@ static int print_json(const struct run_options *options, const struct run_result
         {"open_s", json_real(result->open_s)},
         {"commit_s", json_real(result->commit_s)},
         {"mode", json_string(options->trains ? "train" : "lookup")},
-        {"optimizer", json_string(options->optimizer_name)},
-        {"dim", cli_json_count(options->dim)},
+        {"optimizer", cli_json_text(options->optimizer_name)},
+        {"dim", options->dim ? cli_json_count(options->dim) : json_null()},
+        {"tables", tables_json(options, result)},
         {"batch", cli_json_count(options->batch_ids)},
         {"batch_fits", json_boolean(result->batch_fits)},
         {"gpu_bytes", cli_json_count(options->store.gpu_bytes)},
@@ -86,13 +122,33 @@ static int print_json(const struct run_options *options, const struct run_result
     return cli_print_json(cli_json_object(fields));
 }
 
+static void print_tables(const struct run_options *options, const struct run_result *result)
+{
+    printf("\n%6s%10s%15s%15s%10s%11s  %s\n", "Dim", "Type", "Rows", "Ids", "Hit rate", "Disk",
+           "Table");
+    for (size_t t = 0; t < options->table_count; t++) {
+        const struct description *description = &options->tables[t].description;
+        const struct table_result *table = &result->tables[t];
+        char hits[16] = "-";
+        if (table->ids) snprintf(hits, sizeof hits, "%.1f%%", 100 * table_hit_rate(table));
+        printf("%6u%10s%15s%15s%10s%11s  ", description->dim,
+               cli_row_type_name(description->row_type),
+               cli_count(rows_of(options, result, t)).text, cli_count(table->ids).text, hits,
+               cli_bytes(table->stats.disk_bytes).text);
+        cli_print_text(stdout, options->tables[t].name);
+        putchar('\n');
+    }
+}
+
 static void print_text(const struct run_options *options, const struct run_result *result)
 {
     const embtier_stats *stats = &result->stats;
-    printf("Workload  %s ids in %s batches, on %s rows of dim %u; %s, %s\n",
-           cli_count(result->ids).text, cli_count(result->batches.count).text,
-           cli_count(stats->rows).text, options->dim, options->trains ? "train" : "lookup",
-           options->optimizer_name);
+    printf("Workload  %s ids in %s batches, on %s rows", cli_count(result->ids).text,
+           cli_count(result->batches.count).text, cli_count(stats->rows).text);
+    if (options->dim) printf(" of dim %u", options->dim);
+    if (options->table_count > 1) printf(" in %zu tables", options->table_count);
+    printf("; %s, %s\n", options->trains ? "train" : "lookup",
+           options->optimizer_name ? options->optimizer_name : "several optimizers");
     printf("Engine    ");
     if (options->store.gpu_bytes) printf("%s of GPU, ", cli_bytes(options->store.gpu_bytes).text);
     printf("%s of DRAM, ", cli_bytes(options->store.dram_bytes).text);
@@ -120,6 +176,7 @@ static void print_text(const struct run_options *options, const struct run_resul
                cli_count(tier->promotions).text, cli_count(tier->demotions).text, tier->seconds);
         emulated |= tier->emulated;
     }
+    if (options->table_paths.count) print_tables(options, result);
     if (emulated) printf("\nPMEM is emulated by an ordinary file, so it has DRAM's speed.\n");
     if (result->store_is_kept) {
         printf("\nThe store is kept in ");

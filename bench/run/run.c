@@ -2,8 +2,6 @@
 #include "run.h"
 
 #include "tools/common/cli.h"
-#include "tools/workload/key_set.h"
-#include "tools/workload/workload.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -12,8 +10,6 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
-
-#define TABLE_NAME "tierbench"
 
 static int choose_directory(struct run_options *options, struct run_result *result)
 {
@@ -31,45 +27,66 @@ static int choose_directory(struct run_options *options, struct run_result *resu
 static int check_disk_space(const struct run_options *options)
 {
     struct statvfs disk;
-    embtier_optimizer optimizer;
-    embtier_table_options table = run_table_options(options, &optimizer);
+    struct planned_tables planned = run_plan_tables(options);
+    uint64_t rows = 0;
     embtier_sizing sizing;
-    if (embtier_get_sizing(NULL, &table, 0, &sizing, sizeof sizing) != EMBTIER_OK)
-        return cli_fail_engine();
-    uint64_t min_bytes = options->key_count * sizing.record_bytes;
+    embtier_status status = embtier_get_sizing_many(NULL, planned.options, planned.rows,
+                                                    options->table_count, &sizing, sizeof sizing);
+    run_free_planned(&planned);
+    if (status != EMBTIER_OK) return cli_fail_engine();
+    for (size_t t = 0; t < options->table_count; t++) rows += options->tables[t].rows;
+    uint64_t min_bytes = rows * sizing.record_bytes;
     if (statvfs(options->store.path, &disk) != 0 || min_bytes <= disk.f_bavail * disk.f_frsize)
         return CLI_OK;
-    return cli_fail("%s rows need over %s, but the disk of '%s' has %s free; lower --keys or "
-                    "--dim, or name another disk with --dir",
-                    cli_count(options->key_count).text, cli_bytes(min_bytes).text,
+    return cli_fail("%s rows need over %s, but the disk of '%s' has %s free; lower %s, or name "
+                    "another disk with --dir",
+                    cli_count(rows).text, cli_bytes(min_bytes).text,
                     options->directory ? options->directory : ".",
-                    cli_bytes(disk.f_bavail * disk.f_frsize).text);
+                    cli_bytes(disk.f_bavail * disk.f_frsize).text,
+                    options->table_paths.count ? "the tables' rows" : "--keys or --dim");
 }
 
 static int prepare_workload(const struct run_options *options, struct workload *workload)
 {
-    if (options->trace.path)
-        return workload_read_trace(workload, &options->trace, options->store.path) ? CLI_OK
-                                                                                   : CLI_FAILED;
-    zipf_init(&workload->zipf, options->key_count, options->exponent, options->seed);
-    workload->id_count = options->batch_count * options->batch_ids;
-    return check_disk_space(options);
+    bool has_trace = options->trace.path != NULL;
+    bool ok = check_disk_space(options) == CLI_OK &&
+              workload_open(workload, options, has_trace ? options->store.path : NULL) &&
+              (!has_trace || (workload_read_trace(workload) && workload_rewind(workload)));
+    return ok ? CLI_OK : CLI_FAILED;
 }
 
-static embtier_status create_table(embtier_store *store, const struct run_options *options,
-                                   struct run_result *result, embtier_table **table_out)
+/* Creates all tables, or none. */
+static embtier_status create_tables(embtier_store *store, const struct run_options *options,
+                                    struct run_result *result)
 {
-    embtier_optimizer optimizer;
-    embtier_table_options table = run_table_options(options, &optimizer);
-    embtier_status status = embtier_table_create(store, TABLE_NAME, &table, table_out);
-    result->batch_fits = status != EMBTIER_FULL;
-    if (result->batch_fits) return status;
+    embtier_status status = EMBTIER_OK;
+    size_t made = 0;
+    for (; made < options->table_count && status == EMBTIER_OK; made += status == EMBTIER_OK) {
+        embtier_table_options table = description_options(&options->tables[made].description);
+        if (!result->batch_fits) table.max_batch = 0;
+        status =
+            embtier_table_create(store, options->tables[made].name, &table, &result->handles[made]);
+    }
+    while (status != EMBTIER_OK && made > 0)
+        embtier_table_drop(store, options->tables[--made].name);
+    return status;
+}
+
+/* If the tables' batches do not fit the first tier together, none of them declares a max_batch. */
+static embtier_status create_tables_to_fit(embtier_store *store, const struct run_options *options,
+                                           struct run_result *result)
+{
+    result->batch_fits = true;
+    embtier_status status = create_tables(store, options, result);
+    if (status != EMBTIER_FULL) return status;
+    result->batch_fits = false;
 
     const char *effect = options->trains ? ", and a step may read a row twice" : "";
     uint64_t needed_bytes;
-    if (options->store.gpu_bytes) {
+    if (options->store.gpu_bytes || options->table_count > 1) {
         cli_note("the run declares no max_batch%s: %s", effect, embtier_last_error());
     } else {
+        embtier_table_options table = description_options(&options->tables->description);
         status = embtier_dram_for_rows(&options->store, &table, options->batch_ids, &needed_bytes);
         if (status != EMBTIER_OK) return status;
         cli_note("a batch of %s rows does not fit --dram %s (it needs %s), so the run declares no "
@@ -77,8 +94,7 @@ static embtier_status create_table(embtier_store *store, const struct run_option
                  cli_count(options->batch_ids).text, cli_bytes(options->store.dram_bytes).text,
                  cli_bytes(needed_bytes).text, effect);
     }
-    table.max_batch = 0;
-    return embtier_table_create(store, TABLE_NAME, &table, table_out);
+    return create_tables(store, options, result);
 }
 
 /* Unlinks libpmem's file right after the open, so that every open is cold and no file is left
@@ -106,11 +122,11 @@ static int load(const struct run_options *options, struct workload *workload,
                 struct run_result *result)
 {
     embtier_store *store = NULL;
-    embtier_table *table = NULL;
     double start_s = cli_seconds();
     if (open_store(options, &store) != CLI_OK) return CLI_FAILED;
-    if (!cli_engine_ok(create_table(store, options, result, &table)) ||
-        !workload_store_rows(workload, table, options->dim) || (!options->trains && !pack(store))) {
+    if (!cli_engine_ok(create_tables_to_fit(store, options, result)) ||
+        !workload_store_rows(workload, result->handles, result->distinct_ids) ||
+        (!options->trains && !pack(store))) {
         embtier_abandon(store);
         return CLI_FAILED;
     }
@@ -120,53 +136,12 @@ static int load(const struct run_options *options, struct workload *workload,
     return CLI_OK;
 }
 
-static int time_batches(const struct run_options *options, struct workload *workload,
-                        embtier_table *table, struct run_result *result)
-{
-    int status = CLI_FAILED;
-    size_t capacity = MIN(options->batch_ids, workload->id_count), floats = capacity * options->dim;
-    struct key_set distinct;
-    int64_t *keys = malloc(capacity * sizeof *keys);
-    float *rows = malloc(floats * sizeof *rows);
-    float *gradients = options->trains ? malloc(floats * sizeof *gradients) : NULL;
-    if (!key_set_init(&distinct, capacity) || !keys || !rows || (options->trains && !gradients)) {
-        cli_fail("out of memory for a batch; lower --batch");
-        goto done;
-    }
-    /* Filling rows too keeps its page faults out of the first batch's time. */
-    workload_fill_floats(rows, floats);
-    if (gradients) workload_fill_floats(gradients, floats);
-
-    while (result->ids < workload->id_count) {
-        size_t count = MIN(capacity, workload->id_count - result->ids);
-        if (!workload_next(workload, keys, count)) goto done;
-        key_set_clear(&distinct);
-        for (size_t i = 0; i < count; i++) key_set_add(&distinct, keys[i]);
-
-        double start_s = cli_seconds();
-        if (embtier_lookup(table, keys, count, rows, NULL) != EMBTIER_OK ||
-            (gradients && embtier_apply(table, keys, count, gradients, NULL) != EMBTIER_OK)) {
-            cli_fail_engine();
-            goto done;
-        }
-        latency_add(&result->batches, cli_seconds() - start_s);
-
-        result->ids += count;
-        result->batch_distinct_ids += distinct.count;
-        cli_progress("Running", result->ids, workload->id_count);
-    }
-    status = CLI_OK;
-done:
-    key_set_free(&distinct);
-    free(gradients);
-    free(rows);
-    free(keys);
-    return status;
-}
-
-static int collect_stats(embtier_store *store, struct run_result *result)
+static int collect_stats(embtier_store *store, size_t table_count, struct run_result *result)
 {
     embtier_status status = embtier_get_stats(store, &result->stats, sizeof result->stats);
+    for (size_t t = 0; t < table_count && status == EMBTIER_OK; t++)
+        status = embtier_get_table_stats(result->handles[t], &result->tables[t].stats,
+                                         sizeof result->tables[t].stats);
     static const embtier_tier order[] = {EMBTIER_TIER_GPU, EMBTIER_TIER_DRAM, EMBTIER_TIER_PMEM,
                                          EMBTIER_TIER_SSD};
     for (size_t i = 0; i < COUNT_OF(order); i++)
@@ -180,7 +155,6 @@ static int measure(const struct run_options *options, struct workload *workload,
                    struct run_result *result)
 {
     embtier_store *store = NULL;
-    embtier_table *table = NULL;
     cli_reset_peak();
     cli_progress_wait("Reopening");
     double start_s = cli_seconds();
@@ -189,9 +163,11 @@ static int measure(const struct run_options *options, struct workload *workload,
     cli_progress_end();
 
     start_s = cli_seconds();
-    int status = embtier_table_open(store, TABLE_NAME, &table) == EMBTIER_OK
-                     ? time_batches(options, workload, table, result)
-                     : cli_fail_engine();
+    int status = CLI_OK;
+    for (size_t t = 0; t < options->table_count && status == CLI_OK; t++)
+        if (embtier_table_open(store, options->tables[t].name, &result->handles[t]) != EMBTIER_OK)
+            status = cli_fail_engine();
+    if (status == CLI_OK) status = run_time_batches(workload, store, result);
     result->wall_s = cli_seconds() - start_s;
 
     /* Commit, so that the bytes written include the rows that are still dirty. */
@@ -201,7 +177,7 @@ static int measure(const struct run_options *options, struct workload *workload,
         if (embtier_commit(store, NULL, 0, NULL) != EMBTIER_OK) status = cli_fail_engine();
         result->commit_s = cli_seconds() - start_s;
     }
-    if (status == CLI_OK) status = collect_stats(store, result);
+    if (status == CLI_OK) status = collect_stats(store, options->table_count, result);
     if (status == CLI_OK) status = run_report(options, result);
     embtier_abandon(store);
     return status;
@@ -224,19 +200,23 @@ static void parse_flags(struct run_options *options, int argc, char **argv)
          "a new or empty DIR gets the store, and keeps it; in any other, or by\n"
          "default in the current one, a scratch directory is made and removed",
          .text = &options->directory},
+        {"spool", NULL, "with --trace -: read the ids as 'plan --verify' sends them",
+         .on = &options->reads_spool},
         {0}};
     const struct cli_usage usage = {
         .synopsis = "(--trace FILE [--columns A,B] | --keys N --zipf S)\n"
                     "                     --dim D --batch B --dram SIZE [FLAGS]",
         .about = "Stores a row for every id of the workload, reopens the store with cold caches,\n"
                  "and times the engine's calls on those ids.",
-        .examples = "  tierbench run --keys 10M --zipf 1.05 --dim 64 --batch 16384 --dram 256MiB\n"
-                    "  tierbench run --trace clicks.csv --columns user,item --dim 32 --batch 4096 "
-                    "--dram 64MiB\n"
-                    "  tierbench run --trace day_0.gz --columns 15-40 --dim 16 --batch 4096 --dram "
-                    "1GiB --mode train\n"
-                    "  cut -f3 log.tsv | tierbench run --trace - --dim 64 --batch 1024 --dram "
-                    "16MiB --json\n",
+        .examples =
+            "  tierbench run --keys 10M --zipf 1.05 --dim 64 --batch 16384 --dram 256MiB\n"
+            "  tierbench run --trace clicks.csv --columns user,item --dim 32 --batch 4096 "
+            "--dram 64MiB\n"
+            "  tierbench run --trace day_0.gz --columns 15-40 --dim 16 --batch 4096 --dram "
+            "1GiB --mode train\n"
+            "  tierbench run --trace clicks.csv --tables model.json --batch 4096 --dram 1GiB\n"
+            "  cut -f3 log.tsv | tierbench run --trace - --dim 64 --batch 1024 --dram "
+            "16MiB --json\n",
         .flags = flags};
     run_parse_flags(options, &usage, &has_dram, argc, argv);
     run_check_tiers(store->gpu_bytes, store->dram_bytes, store->pmem_bytes);
@@ -246,15 +226,21 @@ static void parse_flags(struct run_options *options, int argc, char **argv)
 
 int run_main(int argc, char **argv)
 {
-    struct run_options options = {0};
+    static struct run_options options;
     struct run_result result = {0};
     struct workload workload = {0};
     parse_flags(&options, argc, argv);
+    result.handles = cli_allocate(options.table_count, sizeof(embtier_table *));
+    result.distinct_ids = cli_allocate(options.table_count, sizeof *result.distinct_ids);
+    result.tables = cli_allocate(options.table_count, sizeof *result.tables);
 
     int status = choose_directory(&options, &result);
     if (status == CLI_OK) status = prepare_workload(&options, &workload);
     if (status == CLI_OK) status = load(&options, &workload, &result);
     if (status == CLI_OK) status = measure(&options, &workload, &result);
     workload_close(&workload);
+    free(result.handles);
+    free(result.distinct_ids);
+    free(result.tables);
     return status;
 }

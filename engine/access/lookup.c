@@ -309,8 +309,11 @@ static embtier_status serve_misses(struct stripe_batch *stripe)
         tally->absent += served[true];
     }
     if (served[false]) tally->ssd_hits += served[false];
-    if (stripe->miss_count && lookup->kind != CALL_RELOAD)
-        tally->misses += lookup->kind == CALL_LOOKUP ? stripe->miss_count : rows_read;
+    if (stripe->miss_count && lookup->kind != CALL_RELOAD) {
+        uint64_t misses = lookup->kind == CALL_LOOKUP ? stripe->miss_count : rows_read;
+        tally->misses += misses;
+        stripe->table->misses += misses;
+    }
     if (rows_read) stripe_batch_admit(stripe, rows_read, lookup->kind == CALL_RELOAD);
     return EMBTIER_OK;
 }

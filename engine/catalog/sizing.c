@@ -198,21 +198,12 @@ embtier_status sizing_dram_for_rows(const embtier_store_options *options,
     return EMBTIER_OK;
 }
 
-static bool batch_fits(const embtier_store_options *options, struct cache_geometry geometry,
-                       uint32_t row_bytes, uint64_t max_batch)
-{
-    if (options->gpu_bytes)
-        return gpu_stage_bytes_for_batch(row_bytes, max_batch) <= options->gpu_bytes;
-    return max_batch == 0 || pages_for_batch(geometry, row_bytes, max_batch) <=
-                                 pages_in(geometry, starts_in_pmem(options));
-}
-
-/* Estimates the resident DRAM of a partly filled cache. Each stripe fills from its own start. With
- * huge pages, it also touches about half of one at each end of what it fills. */
+/* Estimates the resident DRAM of a cache that fills that many pages of each stripe. Each stripe
+ * fills from its own start. With huge pages, it also touches about half of one at each end. */
 static uint64_t dram_touched(const embtier_store_options *options, struct cache_geometry geometry,
-                             struct filling filling)
+                             uint64_t pages)
 {
-    uint64_t stripe_bytes = (uint64_t)filling.pages << geometry.page_shift;
+    uint64_t stripe_bytes = pages << geometry.page_shift;
     if (pages_can_be_huge()) stripe_bytes += HUGE_PAGE_BYTES;
     uint64_t cache_bytes =
         options->dram_bytes - min_u64(geometry.buffer_bytes, options->dram_bytes);
@@ -227,9 +218,10 @@ uint64_t sizing_log_key_limit(const embtier_store_options *options, uint64_t row
                    threshold - min_u64(threshold, 2 * (rows - threshold)));
 }
 
-/* Fills in what the table takes on the SSD while it trains, and once it is packed for serving. */
+/* Adds what the table takes on the SSD while it trains, and once it is packed for serving. It has
+ * that share of all rows. */
 static void describe_ssd(const embtier_store_options *options, struct row_layout row, uint64_t rows,
-                         embtier_sizing *sizing)
+                         double share, embtier_sizing *sizing)
 {
     enum { FOOTER_BYTES_PER_RECORD = 12, SLACK_SEGMENTS = 3, TRAINED_SPREAD = (1 << 24) - 1 };
     const struct packed served = {.kind = SEGMENT_HASHED}, dense = {.kind = SEGMENT_DENSE};
@@ -244,45 +236,72 @@ static void describe_ssd(const embtier_store_options *options, struct row_layout
     uint64_t live_bytes = log_bytes + packed_usual_bytes(&trained, row, rows - logged);
     uint64_t segment_bytes =
         options->segment_bytes ? options->segment_bytes : segment_bytes_for(live_bytes);
-    sizing->logged_rows = logged;
-    sizing->ssd_index_bytes =
+    sizing->logged_rows += logged;
+    sizing->ssd_index_bytes +=
         ssd_usual_index_bytes(logged) + packed_usual_ram_bytes(&trained, in_base);
-    sizing->disk_bytes = live_bytes / 100 * COMMIT_PERCENT + SLACK_SEGMENTS * segment_bytes;
+    sizing->disk_bytes += live_bytes / 100 * COMMIT_PERCENT + SLACK_SEGMENTS * segment_bytes;
     if (in_base) {
-        sizing->packing_ram_bytes = packer_usual_bytes(row, logged, segment_bytes);
+        /* Tables pack one at a time. */
+        uint64_t ram_bytes = packer_usual_bytes(row, logged, segment_bytes);
+        sizing->packing_ram_bytes = max_u64(sizing->packing_ram_bytes, ram_bytes);
         /* The whole base is rewritten once for every twice the log's limit of keys. */
-        sizing->packing_write_bytes = base_bytes / max_u64(2 * logged, 1);
+        uint64_t write_bytes = base_bytes / max_u64(2 * logged, 1);
         /* The rows of a large range also go through the sort's temporary files. */
-        if (2 * logged / SSD_PARTITIONS * row.record_bytes > sizing->packing_ram_bytes)
-            sizing->packing_write_bytes += row.record_bytes;
+        if (2 * logged / SSD_PARTITIONS * row.record_bytes > ram_bytes)
+            write_bytes += row.record_bytes;
+        sizing->packing_write_bytes += (uint64_t)(share * (double)write_bytes);
     }
-    sizing->packed_index_bytes = packed_usual_ram_bytes(&served, rows);
-    sizing->packed_disk_bytes = packed_usual_bytes(&served, row, rows);
-    sizing->dense_index_bytes = packed_usual_ram_bytes(&dense, rows);
-    sizing->dense_disk_bytes = packed_usual_bytes(&dense, row, rows);
+    sizing->packed_index_bytes += packed_usual_ram_bytes(&served, rows);
+    sizing->packed_disk_bytes += packed_usual_bytes(&served, row, rows);
+    sizing->dense_index_bytes += packed_usual_ram_bytes(&dense, rows);
+    sizing->dense_disk_bytes += packed_usual_bytes(&dense, row, rows);
 }
 
 embtier_status sizing_describe(const embtier_store_options *options,
-                               const struct table_definition *definition, uint64_t rows,
-                               embtier_sizing *sizing_out)
+                               const struct table_definition *definitions, const uint64_t *rows,
+                               size_t table_count, embtier_sizing *sizing_out)
 {
     struct cache_geometry geometry = geometry_make(options);
-    uint32_t row_bytes = definition_row_layout(definition).row_bytes,
-             record_bytes = row_bytes + RECORD_EXTRA_BYTES;
-    struct filling full = cache_filling(&geometry, row_bytes, UINT64_MAX);
-    uint64_t gpu_bytes = gpu_bytes_for_caches(
-        options->gpu_bytes, gpu_stage_bytes_for_batch(row_bytes, definition->max_batch));
-    *sizing_out = (embtier_sizing){
-        .stored_bytes = row_format(definition->row_type, definition->dim).stored_bytes,
-        .row_bytes = row_bytes,
-        .record_bytes = record_bytes,
-        .batch_fits = batch_fits(options, geometry, row_bytes, definition->max_batch),
-        .gpu_rows = min_u64(gpu_bytes / gpu_set_bytes(row_bytes), GPU_MAX_SETS) * GPU_WAYS,
-        .dram_rows = full.dram_rows << geometry.stripe_bits,
-        .pmem_rows = (full.rows - full.dram_rows) << geometry.stripe_bits,
-        .dram_touched_bytes = dram_touched(
-            options, geometry,
-            cache_filling(&geometry, row_bytes, divide_up(rows, 1 << geometry.stripe_bits)))};
-    describe_ssd(options, definition_row_layout(definition), rows, sizing_out);
-    return check_tiers(options, definition);
+    uint64_t all_rows = 0, batch_pages = 0, batch_gpu_bytes = 0, filled_pages = 0;
+    for (size_t t = 0; t < table_count; t++) all_rows += max_u64(rows[t], 1);
+    /* These are means over all rows. A row's room is the share of the host's cache that it takes.
+     */
+    double stored_bytes = 0, row_bytes = 0, set_bytes = 0, room = 0, dram_share = 0;
+    *sizing_out = (embtier_sizing){0};
+    for (size_t t = 0; t < table_count; t++) {
+        const struct table_definition *definition = &definitions[t];
+        struct row_layout layout = definition_row_layout(definition);
+        embtier_status status = check_tiers(options, definition);
+        if (status != EMBTIER_OK) return status;
+        double share = (double)max_u64(rows[t], 1) / (double)all_rows;
+        struct filling full = cache_filling(&geometry, layout.row_bytes, UINT64_MAX);
+        stored_bytes += share * row_format(definition->row_type, definition->dim).stored_bytes;
+        row_bytes += share * layout.row_bytes;
+        set_bytes += share * (double)gpu_set_bytes(layout.row_bytes);
+        room += share / fmax((double)full.rows, 0.1);
+        dram_share += share * (double)full.dram_rows / fmax((double)full.rows, 1);
+        filled_pages += cache_filling(&geometry, layout.row_bytes,
+                                      divide_up(rows[t], 1 << geometry.stripe_bits))
+                            .pages;
+        batch_pages += pages_for_batch(geometry, layout.row_bytes, definition->max_batch);
+        batch_gpu_bytes += gpu_stage_bytes_for_batch(layout.row_bytes, definition->max_batch);
+        describe_ssd(options, layout, rows[t], share, sizing_out);
+    }
+    /* Each further table leaves about a page unused, in its last slab and in its index. */
+    double pages = geometry.dram_pages + geometry.pmem_pages;
+    uint64_t host_rows = (uint64_t)round(fmax(1 - (double)(table_count - 1) / pages, 0.1) / room);
+    uint64_t dram_rows = (uint64_t)round(dram_share * (double)host_rows);
+    uint64_t gpu_sets =
+        gpu_bytes_for_caches(options->gpu_bytes, batch_gpu_bytes) / (uint64_t)round(set_bytes);
+    sizing_out->stored_bytes = (uint32_t)round(stored_bytes);
+    sizing_out->row_bytes = (uint32_t)round(row_bytes);
+    sizing_out->record_bytes = sizing_out->row_bytes + RECORD_EXTRA_BYTES;
+    sizing_out->batch_fits = options->gpu_bytes
+                                 ? batch_gpu_bytes <= options->gpu_bytes
+                                 : batch_pages <= pages_in(geometry, starts_in_pmem(options));
+    sizing_out->gpu_rows = min_u64(gpu_sets, GPU_MAX_SETS) * GPU_WAYS;
+    sizing_out->dram_rows = dram_rows << geometry.stripe_bits;
+    sizing_out->pmem_rows = (host_rows - dram_rows) << geometry.stripe_bits;
+    sizing_out->dram_touched_bytes = dram_touched(options, geometry, filled_pages);
+    return EMBTIER_OK;
 }

@@ -24,7 +24,7 @@ embtier_status sizing_dram_for_rows(const embtier_store_options *options,
                                     const struct table_definition *definition, uint64_t rows,
                                     uint64_t *dram_bytes_out);
 embtier_status sizing_describe(const embtier_store_options *options,
-                               const struct table_definition *definition, uint64_t rows,
-                               embtier_sizing *sizing_out);
+                               const struct table_definition *definitions, const uint64_t *rows,
+                               size_t table_count, embtier_sizing *sizing_out);
 
 #endif

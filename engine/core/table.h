@@ -54,9 +54,10 @@ struct embtier_table {
 
     struct mutex write_lock;
     _Atomic uint64_t step, rows;
-    uint64_t loaded_keys;   /* The keys of the latest writes that only sent new keys to the log. */
-    _Atomic bool tentative; /* It is being made, and leaves no trace if that fails. */
-    _Atomic bool pruning;   /* Its dirty rows stay in the cache, where the pruning judges them. */
+    _Atomic uint64_t misses; /* Its part of the store's counter of that name. */
+    uint64_t loaded_keys;    /* The keys of the latest writes that only sent new keys to the log. */
+    _Atomic bool tentative;  /* It is being made, and leaves no trace if that fails. */
+    _Atomic bool pruning;    /* Its dirty rows stay in the cache, where the pruning judges them. */
     _Atomic bool leaving; /* A rollback is replacing or dropping it, so its dirty rows stay too. */
     /* The next write must first repeat a pruning that failed, and whether that one followed an
      * apply. Under write_lock. */

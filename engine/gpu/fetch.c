@@ -78,7 +78,9 @@ static embtier_status copy_misses(struct stripe_batch *stripe)
     }
     fetch->counts->absent += served[false];
     fetch->counts->ssd_hits += served[true];
-    fetch->counts->misses += fetch->counts_hits ? stripe->miss_count : rows_read;
+    uint64_t misses = fetch->counts_hits ? stripe->miss_count : rows_read;
+    fetch->counts->misses += misses;
+    stripe->table->misses += misses;
     if (rows_read) stripe_batch_admit(stripe, rows_read, false);
     return EMBTIER_OK;
 }

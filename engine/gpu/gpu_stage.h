@@ -58,4 +58,28 @@ uint64_t gpu_stage_min_bytes(const embtier_table *table);
 /* Returns the largest batch of the table's rows that fits a budget. */
 uint64_t gpu_stage_batch_that_fits(const embtier_table *table, uint64_t bytes);
 
+/* One table's claim on the budget. */
+struct gpu_share {
+    /* The caller of gpu_plan_shares sets these. */
+    uint64_t set_bytes, min_bytes, rows;
+    bool under_review;
+    /* It also sets these two, and the call updates them. traffic counts keys that were looked up.
+     */
+    uint64_t traffic;
+    uint32_t sets;
+
+    double weight;                /* Its traffic in bytes, or 0 once its share is fixed. */
+    uint64_t wanted_bytes, bytes; /* What all its rows need, and what it gets. */
+    uint64_t next_bytes;          /* What it is to have after this review. */
+};
+
+/* A review is due each time that a table's misses reach a quarter of its cache. */
+static inline bool gpu_review_is_due(uint64_t missed, uint32_t sets)
+{
+    return missed >= (uint64_t)sets * GPU_WAYS / 4;
+}
+
+/* Divides the budget anew. Returns whether the caches are to be resized. */
+bool gpu_plan_shares(struct gpu_share *shares, size_t count, uint64_t budget_bytes);
+
 #endif

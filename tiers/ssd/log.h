@@ -86,6 +86,8 @@ struct log_totals {
 
 /* All zeros for a NULL log. */
 struct log_totals log_totals(struct log *log);
+/* Returns one table's part of disk_bytes. log may be NULL. */
+uint64_t log_table_bytes(struct log *log, const struct ssd_table *table);
 
 /* ---- Writing blocks (append.c) ---- */
 

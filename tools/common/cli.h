@@ -87,6 +87,12 @@ struct cli_usage {
 /* Parses the flags and returns the operands. Exits after --help, and on a usage error. */
 char **cli_parse(const struct cli_usage *usage, int argc, char **argv);
 
+/* Parses a whole number as a count flag does, or returns false. */
+bool cli_parse_count(const char *text, double *count_out);
+
+/* Reads a small JSON file, which messages call what. Returns NULL after printing the reason. */
+json_t *cli_read_json(const char *path, const char *what);
+
 /* Prints what is wrong with the command line, and exits with CLI_USAGE. */
 __attribute__((noreturn)) void cli_usage_error(const char *format, ...) CLI_PRINTF(1);
 

@@ -284,6 +284,19 @@ void description_set_optimizer(struct description *description, const char *text
     parse_parameters("optimizer", text, EMBTIER_LIST_OPTIMIZERS, kind, optimizer);
 }
 
+bool description_set_optimizer_parameter(struct description *description, const char *name,
+                                         const json_t *value)
+{
+    embtier_parameter parameter;
+    for (size_t i = 0; parameter_at(EMBTIER_LIST_OPTIMIZERS, i, &parameter); i++) {
+        if (strcasecmp(name, parameter.name) != 0) continue;
+        set_parameter(&description->optimizer, &parameter,
+                      json_is_true(value) ? 1 : json_number_value(value));
+        return json_is_number(value) || json_is_boolean(value);
+    }
+    return false;
+}
+
 void description_set_initializer(struct description *description, const char *text)
 {
     embtier_initializer *initializer = &description->initializer;

@@ -47,6 +47,9 @@ bool description_read(const json_t *json, const char *path, struct description *
  * the flag omits keep their values, unless the kind changes to an incompatible one. */
 void description_set_optimizer(struct description *description, const char *text);
 void description_set_initializer(struct description *description, const char *text);
+/* Returns false if there is no such parameter, or the value is neither a number nor a boolean. */
+bool description_set_optimizer_parameter(struct description *description, const char *name,
+                                         const json_t *value);
 
 /* An optimizer's slots (its per-row state) in stored order, under their Keras names. */
 enum { MAX_SLOTS = 6 };

@@ -20,7 +20,7 @@ static bool is_group(const char *text)
     return (*text == ',' || *text == '_') && strspn(text + 1, "0123456789") == 3;
 }
 
-static bool parse_count(const char *text, double *count_out)
+bool cli_parse_count(const char *text, double *count_out)
 {
     char digits[64] = "";
     size_t length = 0;
@@ -44,7 +44,7 @@ static bool parse_count(const char *text, double *count_out)
 static void set_count(const struct cli_flag *flag, const char *text)
 {
     double count, max = flag->max > 0 ? flag->max : MAX_COUNT;
-    if (!parse_count(text, &count) || count < flag->min || count > max)
+    if (!cli_parse_count(text, &count) || count < flag->min || count > max)
         cli_usage_error("--%s takes a whole number from %s to %s, not '%s'", flag->name,
                         cli_count((uint64_t)flag->min).text, cli_count((uint64_t)max).text, text);
     *flag->count = (uint64_t)count;

@@ -3,11 +3,13 @@
 #include "tools/common/cli.h"
 #include "tools/workload/trace/number.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
 
-enum { MAX_BATCH_IDS = 1 << 24, MAX_BATCH_FLOATS = 1 << 29, MIN_DEFAULT_BATCHES = 100 };
+enum { MAX_BATCH_IDS = 1 << 24, MIN_DEFAULT_BATCHES = 100 };
+#define MAX_BATCH_BYTES (2 * GIB)
 
 /* Each list is in the order of its enum. */
 static const char *const id_kinds[] = {"auto", "decimal", "hex", "text", NULL};
@@ -34,6 +36,10 @@ static void read_flags(struct run_options *options, struct given *given,
          "the id columns: names, numbers from 1, or ranges such as 15-40;\n"
          "A+B are two columns of the same ids",
          .text = &options->column_list, .given = &given->has_trace_flag},
+        {"tables", "PATH",
+         "a JSON file or a store that describes several tables; a second one\n"
+         "overrides the first, and --dim, --optimizer and --keys fill in the rest",
+         .texts = &options->table_paths},
         {"separator", "S", "one character, ::, tab or space (default: as the first rows show)",
          .text = &given->separator, .given = &given->has_trace_flag},
         {"list-separator", "S",
@@ -56,8 +62,8 @@ static void read_flags(struct run_options *options, struct given *given,
         {"seed", "N", "for the draws (default 1)", .count = &options->seed,
          .given = &given->has_generator_flag},
         {"dim", "D", "weights in a row", .count = &given->dim, .min = 1, .max = EMBTIER_MAX_DIM},
-        {"batch", "B", "ids in a call", .count = &options->batch_ids, .min = 1,
-         .max = MAX_BATCH_IDS},
+        {"batch", "B", "ids in a call, for all tables together", .count = &options->batch_ids,
+         .min = 1, .max = MAX_BATCH_IDS},
         {"mode", "M", "lookup (default), or train: a lookup, then an apply", .choices = modes,
          .choice = &given->mode},
         {"optimizer", "O", "{list}", .listed_default = "sgd",
@@ -96,7 +102,8 @@ static void finish_trace(struct run_options *options, const struct given *given)
     if (given->has_generator_flag || given->has_exponent)
         cli_usage_error("--keys, --zipf, --batches and --seed generate ids; with --trace, leave "
                         "them out");
-    if (given->separator && !options->column_list) cli_usage_error("--separator needs --columns");
+    if (given->separator && !options->column_list && !options->table_paths.count)
+        cli_usage_error("--separator needs --columns");
     if (strcmp(options->trace.path, "-") == 0 && isatty(STDIN_FILENO))
         cli_usage_error("--trace - reads a pipe, but standard input is a terminal");
     if (options->column_list) columns_parse(&options->columns, options->column_list);
@@ -111,14 +118,62 @@ static void finish_trace(struct run_options *options, const struct given *given)
 
 static void finish_generator(struct run_options *options, const struct given *given)
 {
-    if (options->key_count == 0 || !given->has_exponent)
-        cli_usage_error("give a workload: --trace FILE, or both --keys N and --zipf S");
+    if (!given->has_exponent || (options->key_count == 0 && !options->table_paths.count))
+        cli_usage_error("give a workload: --trace FILE, or %s",
+                        options->table_paths.count ? "--zipf S" : "both --keys N and --zipf S");
+    options->key_count = 0;
+    for (struct run_table *table = options->tables; table < options->tables + options->table_count;
+         table++) {
+        if (table->rows == 0)
+            cli_usage_error("table '%s' has no rows to draw ids from; give it rows, or give "
+                            "--keys for all such tables",
+                            table->name);
+        options->key_count += table->rows;
+        table->description.max_batch = (options->batch_ids - 1) / options->table_count + 1;
+    }
     if (given->has_trace_flag || options->trace.has_skip)
         cli_usage_error(
             "--columns, --separator, --list-separator, --skip, --ids and --padding need --trace");
     if (options->batch_count > 0) return;
     options->batch_count = (options->key_count - 1) / options->batch_ids + 1;
     if (options->batch_count < MIN_DEFAULT_BATCHES) options->batch_count = MIN_DEFAULT_BATCHES;
+}
+
+/* The flags describe the only table, or else are the defaults of those in --tables. */
+static void finish_tables(struct run_options *options, const struct given *given)
+{
+    static struct run_table flagged = {.name = "tierbench"};
+    struct description *description = &flagged.description;
+    *description = description_default();
+    description->dim = (uint32_t)given->dim;
+    embtier_optimizer_init(&description->optimizer, sizeof description->optimizer,
+                           given->optimizer);
+    flagged.rows = options->key_count;
+    options->tables = &flagged;
+    options->table_count = 1;
+    if (options->table_paths.count && options->column_list)
+        cli_usage_error("with --tables, each table names its own \"columns\"; leave out --columns");
+    if (options->table_paths.count)
+        options->tables =
+            tables_read(&options->table_paths, &flagged,
+                        options->trace.path && !options->reads_spool ? &options->columns : NULL,
+                        &options->table_count);
+    if (options->table_count == 1) options->tables->description.max_batch = options->batch_ids;
+
+    uint64_t row_bytes = 0;
+    options->dim = options->tables->description.dim;
+    options->optimizer_name = cli_optimizer_name(options->tables->description.optimizer.kind);
+    for (const struct run_table *table = options->tables;
+         table < options->tables + options->table_count; table++) {
+        if (table->description.dim != options->dim) options->dim = 0;
+        if (table->description.optimizer.kind != options->tables->description.optimizer.kind)
+            options->optimizer_name = NULL;
+        row_bytes += run_table_call_bytes(table);
+    }
+    uint64_t batch_bytes = options->batch_ids * row_bytes / options->table_count;
+    if (batch_bytes > MAX_BATCH_BYTES)
+        cli_usage_error("a batch's rows would take %s, and the limit is %s; lower --batch or --dim",
+                        cli_bytes(batch_bytes).text, cli_bytes(MAX_BATCH_BYTES).text);
 }
 
 void run_check_tiers(uint64_t gpu_bytes, uint64_t dram_bytes, uint64_t pmem_bytes)
@@ -150,44 +205,41 @@ void run_parse_flags(struct run_options *options, const struct cli_usage *usage,
     embtier_store_options_init(&options->store, sizeof options->store);
     read_flags(options, &given, usage, argc, argv);
 
-    if (!given.dim || !options->batch_ids || !*has_dram)
-        cli_usage_error("missing:%s%s%s", given.dim ? "" : " --dim D",
+    bool has_dim = given.dim || options->table_paths.count;
+    if (!has_dim || !options->batch_ids || !*has_dram)
+        cli_usage_error("missing:%s%s%s", has_dim ? "" : " --dim D",
                         options->batch_ids ? "" : " --batch B", *has_dram ? "" : " --dram SIZE");
-    if (options->batch_ids * given.dim > MAX_BATCH_FLOATS)
-        cli_usage_error("a batch's rows would take %s, and the limit is %s; lower --batch or --dim",
-                        cli_bytes(options->batch_ids * given.dim * sizeof(float)).text,
-                        cli_bytes(MAX_BATCH_FLOATS * sizeof(float)).text);
     if (options->trace.paths.count > 0) options->trace.path = options->trace.paths.items[0];
+    finish_tables(options, &given);
     if (options->trace.path)
         finish_trace(options, &given);
     else
         finish_generator(options, &given);
 
-    options->dim = (uint32_t)given.dim;
     options->trains = given.mode == 1;
-    options->optimizer = (embtier_optimizer_kind)given.optimizer;
-    options->optimizer_name = cli_optimizer_name(given.optimizer);
-    static struct run_table only = {.name = "tierbench"};
-    only.description = description_default();
-    only.description.dim = options->dim;
-    only.rows = options->key_count;
-    embtier_optimizer_init(&only.description.optimizer, sizeof(embtier_optimizer), given.optimizer);
-    options->tables = &only;
-    options->table_count = 1;
     if (options->pmem_kind != RUN_KMEM)
         options->store.pmem_kind = (embtier_pmem_kind)options->pmem_kind;
     options->store.io_path = (embtier_io_path)given.io_path;
     if (given.threads) options->store.threads = (uint32_t)given.threads;
 }
 
-embtier_table_options run_table_options(const struct run_options *options,
-                                        embtier_optimizer *optimizer_out)
+struct planned_tables run_plan_tables(const struct run_options *options)
 {
-    embtier_table_options table;
-    embtier_optimizer_init(optimizer_out, sizeof *optimizer_out, options->optimizer);
-    embtier_table_options_init(&table, sizeof table);
-    table.dim = options->dim;
-    table.optimizer = optimizer_out;
-    table.max_batch = options->batch_ids;
-    return table;
+    size_t count = options->table_count;
+    struct planned_tables planned = {cli_allocate(count, sizeof *planned.each),
+                                     cli_allocate(count, sizeof(embtier_table_options *)),
+                                     cli_allocate(count, sizeof *planned.rows)};
+    for (size_t t = 0; t < count; t++) {
+        planned.each[t] = description_options(&options->tables[t].description);
+        planned.options[t] = &planned.each[t];
+        planned.rows[t] = options->tables[t].rows;
+    }
+    return planned;
+}
+
+void run_free_planned(struct planned_tables *planned)
+{
+    free(planned->each);
+    free(planned->options);
+    free(planned->rows);
 }

@@ -442,6 +442,20 @@ static void count_damage(const struct segment *segment, struct log_totals *total
     totals->files_to_rewrite += segment->damaged && !segment->unnamed_count;
 }
 
+uint64_t log_table_bytes(struct log *log, const struct ssd_table *table)
+{
+    uint64_t bytes = 0;
+    if (!log) return 0;
+    mutex_lock(&log->lock);
+    for (size_t index = 0; index < log->segment_count; index++) {
+        const struct segment *segment = log->segments[index];
+        if (segment && segment->table == table && !segment->attached)
+            bytes += footer_block_end(segment->last_footer);
+    }
+    mutex_unlock(&log->lock);
+    return bytes;
+}
+
 struct log_totals log_totals(struct log *log)
 {
     struct log_totals totals = {0};
