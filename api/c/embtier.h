@@ -127,7 +127,10 @@ typedef enum {
        whose bits are kept. Any other id is hashed, and its text is not stored. */
     EMBTIER_KEY_INT64 = 0,
     /* Every id is hashed, so "007" and "7" differ, and the table stores its text. */
-    EMBTIER_KEY_TEXT = 1
+    EMBTIER_KEY_TEXT = 1,
+    /* Ids are read as in an int64 table, and calls pass the same keys. But exports, the server and
+       the bindings give them back as unsigned numbers. */
+    EMBTIER_KEY_UINT64 = 2
 } embtier_key_type;
 
 /* Return the key of an id in a table of that type. This is the one rule by which files, the server

@@ -29,7 +29,7 @@ static const char *const ROW_TYPES[] = {
 static const char *const IO_PATHS[] = {"auto", "io_uring", "pread", NULL};
 static const char *const SIMD_PATHS[] = {"auto", "scalar", "avx2", "avx512", "neon", NULL};
 static const char *const PMEM_KINDS[] = {"memkind", "libpmem", NULL};
-static const char *const KEY_TYPES[] = {"int64", "text", NULL};
+static const char *const KEY_TYPES[] = {"int64", "text", "uint64", NULL};
 static const char *const ENCODINGS[] = {
     "none", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "q8_0", "q4_0", NULL};
 

@@ -163,7 +163,7 @@ embtier_status embtier_get_texts(embtier_table *table, const int64_t *keys, size
     if (status == EMBTIER_OK) status = given(offsets_out);
     if (status == EMBTIER_OK && capacity) status = given(texts_out);
     if (status == EMBTIER_OK && engine_definition(call.table)->key_type != EMBTIER_KEY_TEXT)
-        status = fail(EMBTIER_INVALID, "table '%s' has int64 keys, and so no texts",
+        status = fail(EMBTIER_INVALID, "table '%s' has integer keys, and so no texts",
                       engine_definition(call.table)->name);
     if (status == EMBTIER_OK)
         status = engine_get_texts(call.table, keys, key_count, texts_out, capacity, offsets_out,

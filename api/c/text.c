@@ -39,7 +39,7 @@ static bool parse_integer(const char *at, const char *end, int64_t *value_out)
 int64_t embtier_key_of_id(embtier_key_type key_type, const char *id, size_t id_bytes)
 {
     int64_t key;
-    if (key_type == EMBTIER_KEY_INT64 && id_bytes && parse_integer(id, id + id_bytes, &key))
+    if (key_type != EMBTIER_KEY_TEXT && id_bytes && parse_integer(id, id + id_bytes, &key))
         return key;
     return key_of_text(id, id_bytes);
 }

@@ -67,7 +67,7 @@ static bool is_filled(const embtier_table_info *info)
 {
     return info->size >= offsetof(embtier_table_info, key_type) + sizeof info->key_type &&
            info->name && row_type_name(info->row_type) &&
-           (unsigned)info->key_type <= EMBTIER_KEY_TEXT;
+           (unsigned)info->key_type <= EMBTIER_KEY_UINT64;
 }
 
 embtier_status embtier_check_replacement(const embtier_table_info *present,

@@ -14,11 +14,11 @@
 embtier_status clone_check(const struct table_definition *definition, const embtier_table *source)
 {
     const struct table_definition *from = &source->definition;
-    if (definition->key_type != from->key_type)
+    if (!key_types_read_alike(definition->key_type, from->key_type))
         return fail(EMBTIER_INVALID,
-                    "table '%s' cannot have text keys, since '%s' has no texts to start it from; "
-                    "leave key_type out",
-                    definition->name, from->name);
+                    "table '%s' cannot have %s keys, since '%s' has %s ones; leave key_type out",
+                    definition->name, key_type_name(definition->key_type), from->name,
+                    key_type_name(from->key_type));
     bool plain = row_type_is_plain(definition->row_type) || row_type_is_plain(from->row_type);
     if (definition->dim == from->dim && (!plain || definition->row_type == from->row_type))
         return EMBTIER_OK;

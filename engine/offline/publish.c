@@ -48,7 +48,6 @@ embtier_status engine_check_replacement(const embtier_table_info *present,
                                         const embtier_table_info *next, uint64_t nonfinite_rows,
                                         int64_t nonfinite_key)
 {
-    static const char *const key_types[] = {"int64", "text"};
     const char *name = next->name;
     if (next->rows == 0) return fail(EMBTIER_MISMATCH, "the new table '%s' is empty" REMEDY, name);
     if (present && present->dim != next->dim)
@@ -60,10 +59,10 @@ embtier_status engine_check_replacement(const embtier_table_info *present,
         return fail(EMBTIER_MISMATCH,
                     "the new table '%s' has %s rows, but the one that it replaces has %s" REMEDY,
                     name, row_type_name(next->row_type), row_type_name(present->row_type));
-    if (present && present->key_type != next->key_type)
+    if (present && !key_types_read_alike(present->key_type, next->key_type))
         return fail(EMBTIER_MISMATCH,
                     "the new table '%s' has %s keys, but the one that it replaces has %s" REMEDY,
-                    name, key_types[next->key_type], key_types[present->key_type]);
+                    name, key_type_name(next->key_type), key_type_name(present->key_type));
     if (nonfinite_rows == 0) return EMBTIER_OK;
     return fail(EMBTIER_MISMATCH,
                 "the new table '%s' has NaN or infinity in %" PRIu64

@@ -76,7 +76,7 @@ def test_what_pandas_writes():
 
 def test_what_polars_and_duckdb_write():
     pl.DataFrame({"id": KEYS.view(np.uint64), "vector": ROWS}).write_parquet("polars.parquet")
-    assert "2^63" in imports_as(KEYS, ROWS, "polars.parquet")["notes"]
+    imports_as(KEYS.view(np.uint64), ROWS, "polars.parquet")
     digits = [str(key) for key in KEYS.view(np.uint64)]
     imports_as(keys_of(digits), ROWS, "polars.parquet", "--key-type", "text")
 

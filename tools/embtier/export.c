@@ -185,7 +185,10 @@ static void list_fields(struct export *export)
             : batch->rows.type;
     if (export->other_store) export->rows = cli_allocate(batch->capacity, row_bytes);
     const char *rows = export->rows ? export->rows : batch->rows.values;
-    output->keys = (struct output_field){"keys", VALUE_INT64, 0, (char *)batch->keys, 8, 0};
+    output->keys = (struct output_field){
+        "keys", batch->info.key_type == EMBTIER_KEY_UINT64 ? VALUE_UINT64 : VALUE_INT64,
+        0,      (char *)batch->keys,
+        8,      0};
     output->rows = (struct output_field){"rows", type, dim, rows, row_bytes, 0};
     output->slots = (struct output_field){
         "slots", VALUE_FLOAT32, slot_floats, (char *)batch->state.slots, 4 * slot_floats, 0};

@@ -69,7 +69,9 @@ static bool check_existing(const struct import *import, const embtier_table_info
     if (has_table_flags(import))
         return REFUSE("table '%s' exists, and keeps its options; leave them out, or give --replace",
                       info->name);
-    if (import->has_key_type && import->key_type != info->key_type && !import->request.has_hashes)
+    if (import->has_key_type &&
+        import->request.wants_text != (info->key_type == EMBTIER_KEY_TEXT) &&
+        !import->request.has_hashes)
         return REFUSE("table '%s' exists, and has %s keys; give --replace for one with %s keys",
                       info->name, cli_key_type_name(info->key_type),
                       cli_key_type_name(import->key_type));
@@ -92,12 +94,12 @@ static bool fill(struct import *import, embtier_store *store)
     *guesses &= !import->uses_existing && !import->has_key_type;
     if (import->uses_existing) {
         bool has_integers = import->input.parts.count && !import->input.read_ids &&
-                            import->description.key_type == EMBTIER_KEY_INT64;
+                            import->description.key_type != EMBTIER_KEY_TEXT;
         if (has_integers && info.key_type == EMBTIER_KEY_TEXT && !import->has_key_type)
             cli_note("the table has text keys, so each integer is read as its digits; if they are "
                      "from hash_strings, give --key-type int64");
         import->request.has_hashes =
-            has_integers && import->has_key_type && import->key_type == EMBTIER_KEY_INT64;
+            has_integers && import->has_key_type && import->key_type != EMBTIER_KEY_TEXT;
         if (!check_existing(import, &info)) return false;
     } else {
         /* A text table's replacement stays one, even on a night when all its ids are digits. */
@@ -207,8 +209,8 @@ static void explain(const struct import *import)
                  "--replace --force --key-type text makes a table that keeps them",
                  input->first_text_id);
     if (input->has_large_key && table->key_type == EMBTIER_KEY_INT64 && !import->has_key_type)
-        cli_note("ids from 2^63 up are found as they are, but scans and exports give the negative "
-                 "int64 with the same bits; --key-type text keeps their digits");
+        cli_note("the table has int64 keys, so ids from 2^63 up come back as the negative numbers "
+                 "with the same bits; --replace makes a uint64 table");
     if (input->has_words && !input->has_real_word && loaded->rows_read > 0 &&
         !import->has_key_type && !import->uses_existing)
         cli_note("every word is an integer, and is kept as text; --integer-words would make each "
@@ -284,6 +286,7 @@ static void take_key_type(struct import *import, const char *name)
     for (int type = 0; value_names[type]; type++)
         if (value_is_integer(type) && strcasecmp(name, value_names[type]) == 0)
             request->key_type = type;
+    if (request->key_type == VALUE_UINT64) import->key_type = EMBTIER_KEY_UINT64;
     if (import->key_type != EMBTIER_KEY_TEXT && request->key_type == VALUE_OTHER)
         cli_usage_error("--key-type is text or an integer type, such as int32 or int64");
     if (import->key_type == EMBTIER_KEY_TEXT && request->has_integer_words)
@@ -328,7 +331,8 @@ int import_main(int argc, char **argv)
         {"integer-words", NULL, "each word is an integer, and is itself the key",
          .on = &request->has_integer_words},
         {"key-type", "T",
-         "the table's: text or int64 (default: as the ids are);\nof raw files also int32 or uint32",
+         "the table's: text, int64 or uint64 (default: as the ids\nare); of raw files also int32 "
+         "or uint32",
          .text = &key_type},
         {"value-type", "T",
          "of raw files: float32 (default), float16, bfloat16,\nfloat64, int32, int64",

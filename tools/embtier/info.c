@@ -84,7 +84,8 @@ static int print_text(const struct summary *summary)
                cli_count(table->step).text, cli_row_type_name(table->row_type),
                cli_optimizer_name(table->optimizer->kind));
         cli_print_text(stdout, table->name);
-        if (table->key_type == EMBTIER_KEY_TEXT) printf("  (text keys)");
+        if (table->key_type != EMBTIER_KEY_INT64)
+            printf("  (%s keys)", cli_key_type_name(table->key_type));
         if (table->max_rows) printf("  (at most %s rows)", cli_count(table->max_rows).text);
         if (table->expire_after)
             printf("  (rows expire after %s steps)", cli_count(table->expire_after).text);

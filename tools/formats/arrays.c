@@ -117,6 +117,8 @@ static bool pick_keys(struct input *input, struct arrays arrays, struct part *pa
                       "give --words, a file with one id a line",
                       keys->path, keys->name);
     part->keys = *keys;
+    if (keys->type == VALUE_UINT64 && input->description.key_type != EMBTIER_KEY_TEXT)
+        input->description.key_type = EMBTIER_KEY_UINT64;
     if (keys->characters > 0) {
         input->read_ids = npy_read_strings;
         input->description.key_type = EMBTIER_KEY_TEXT;

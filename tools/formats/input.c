@@ -140,8 +140,9 @@ static bool check_flags(const struct input *input)
         {"--words", request->words, traits & FORMAT_ARRAYS || is_text_table},
         {"--header", request->header, request->words || is_text_table},
         {"--dense", request->is_dense, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
-        {"a --key-type other than int64 or text",
-         request->key_type != VALUE_OTHER && request->key_type != VALUE_INT64,
+        {"a --key-type other than int64, uint64 or text",
+         request->key_type != VALUE_OTHER && request->key_type != VALUE_INT64 &&
+             request->key_type != VALUE_UINT64,
          traits & FORMAT_FOLDER},
         {"--value-type", request->value_type != VALUE_OTHER, traits & FORMAT_FOLDER},
         {"--integer-words", request->has_integer_words, request->words || traits & FORMAT_TEXT}};

@@ -7,7 +7,8 @@ bool keys_resolve(struct input *input, struct batch *batch, bool *needs_text_out
 {
     struct ids *ids = &input->ids;
     bool is_text = batch->info.key_type == EMBTIER_KEY_TEXT;
-    bool is_unsigned = input->parts.count && input->parts.items->keys.type == VALUE_UINT64;
+    bool is_unsigned = input->description.key_type == EMBTIER_KEY_UINT64 ||
+                       (input->parts.count && input->parts.items->keys.type == VALUE_UINT64);
     /* The integers of a text table's export are hashes already. */
     if (ids->count == 0 && is_text && input->description.key_type != EMBTIER_KEY_TEXT &&
         !input->request->has_hashes)

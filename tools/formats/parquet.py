@@ -159,6 +159,7 @@ class Part:
         if len(self.columns) < len(columns):
             fail("two of its columns have the same name; rename one")
         self.uuids = {leaf.path for leaf in file.schema if leaf.logical_type.type == "UUID"}
+        self.decimals = {leaf.path for leaf in file.schema if leaf.logical_type.type == "DECIMAL"}
 
         # pandas stores an index of evenly spaced integers only as its start, stop and step.
         self.indexes: list[str] = []
@@ -405,7 +406,18 @@ def plan_ids(parts: list[Part], source: str) -> Field:
     columns = columns_named(parts, source, {"integer", "float", "text"}, "integers or text")
     if any(column.kind == "text" for column in columns):
         return Field("id_ends", [source], "int64")
-    return Field("keys", [source], "uint64" if common_type(columns) == "uint64" else "int64")
+    types = {column.numbers for column in columns}
+    if types == {"uint64"}:
+        return Field("keys", [source], "uint64")
+    low = high = 0
+    # Spark writes a uint64 as a decimal, and pandas may choose a type for each part.
+    if "uint64" in types or any(source in part.decimals for part in parts):
+        for batch in batches(parts, [source], MAX_WINDOW_ROWS):
+            ends = pc.min_max(batch.integer_ids(source)).as_py()
+            low, high = min(low, ends["min"]), max(high, ends["max"])
+    if low < 0 and high >= 2**63:
+        fail(f"the ids in '{source}' do not fit 64 bits; write them as strings")
+    return Field("keys", [source], "uint64" if high >= 2**63 else "int64")
 
 
 def plan(parts: list[Part], choice: dict[str, Any]) -> list[Field]:

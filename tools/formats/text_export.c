@@ -96,7 +96,11 @@ static bool put_rows(struct output *output, FILE *file, size_t row_count)
                               SHOWN(id), text_is_utf8(id) && !is_json ? "jsonl or " : "");
             if (format == &csv_format || format == &tsv_format) note_spreadsheets(output, id);
         } else {
-            fprintf(file, "%" PRId64, ((const int64_t *)output->keys.data)[row]);
+            int64_t key = ((const int64_t *)output->keys.data)[row];
+            if (output->keys.type == VALUE_UINT64)
+                fprintf(file, "%" PRIu64, (uint64_t)key);
+            else
+                fprintf(file, "%" PRId64, key);
         }
         if (is_json) fputs(",\"vector\":[", file);
         if (!is_json) putc(separator_of(format), file);

@@ -43,12 +43,14 @@ def _offsets_and_grads(
 
 
 class BaseTable(ABC):
-    __slots__ = ("_dim", "_key_type", "_row_dtype")
+    __slots__ = ("_dim", "_id_dtype", "_key_type", "_row_dtype")
     _pointer: int  # What stands for the table in an embtier_feature.
 
     def __init__(self, dim: int, dtype: str, key_type: KeyType = "int64") -> None:
         self._dim = dim
-        self._key_type = key_type
+        # A uint64 table reads ids as an int64 one does, and differs only in those it gives back.
+        self._key_type: KeyType = "text" if key_type == "text" else "int64"
+        self._id_dtype: Dtype = np.dtype(object if key_type == "text" else key_type)
         self._row_dtype: Dtype = np.dtype(dtype if dtype in _PLAIN_TYPES else "float32")
 
     @property
@@ -57,13 +59,8 @@ class BaseTable(ABC):
 
     @property
     def key_type(self) -> KeyType:
-        """Whether the ids are "int64" numbers, or "text" that the table stores."""
-        return self._key_type
-
-    @property
-    def _id_dtype(self) -> Dtype:
-        """The type of the ids that the table gives back."""
-        return np.dtype(object if self._key_type == "text" else self._key_type)
+        """Whether the ids are "int64" or "uint64" numbers, or "text" that the table stores."""
+        return "uint64" if self._id_dtype == np.uint64 else self._key_type
 
     @abstractmethod
     def _apply(self, b: Batch) -> None: ...
@@ -183,7 +180,7 @@ class BaseTable(ABC):
         batches = self._scan_keys(_topk.batch_rows(self._dim))
         keys, scores = _topk.search(batches, queries, k, self._dim, self._row_dtype)
         if self._key_type == "int64":
-            return keys, scores
+            return keys.view(self._id_dtype) if isinstance(keys, np.ndarray) else keys, scores
         # Only the winners' texts are read.
         keys = keys if isinstance(keys, np.ndarray) else keys.cpu().numpy()
         return self._texts(keys).strings().reshape(keys.shape), scores

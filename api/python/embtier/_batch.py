@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Key: TypeAlias = int | str | bytes
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
-KeyType: TypeAlias = Literal["int64", "text"]
+KeyType: TypeAlias = Literal["int64", "text", "uint64"]
 Missing: TypeAlias = Literal["initial", "zeros"]
 
 

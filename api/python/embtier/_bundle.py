@@ -138,7 +138,7 @@ class Bundle:
                     f"only {list(found)}; name the model's store, and have its writer commit"
                 )
             table = found[name]
-            has = table.dim, table.key_type, table._row_dtype.name
+            has = table.dim, table._key_type, table._row_dtype.name
             if has != (needs := (facts["dim"], facts["key_type"], "float32")):
                 raise MismatchError(
                     f"table '{name}' has the dim, key type and values {has}, but the model needs "

@@ -155,7 +155,7 @@ def _copy_tables(path: str, names: Mapping[AnyTable, str]) -> dict[str, Any]:
     described: dict[str, Any] = {}
     with open_store(path, DRAM, mode="new") as store:
         for table, name in names.items():
-            described[name] = {"dim": table.dim, "key_type": table.key_type}
+            described[name] = {"dim": table.dim, "key_type": table._key_type}
             options: dict[str, Any] = {"dtype": table.dtype, "initializer": table.initializer}
             if attached := isinstance(table, Table) and table.attached:
                 options, described[name]["key_limit"] = {}, attached["rows"]

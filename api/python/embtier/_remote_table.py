@@ -246,12 +246,15 @@ class RemoteTable(BaseTable):
         return texts.take(np.argsort(np.concatenate(shares)))
 
     def scan(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]:
-        return self._scan(batch_size, self._key_type == "text")
+        return self._scan(batch_size, self._id_dtype)
 
     def _scan_keys(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]:
-        return self._scan(batch_size, False)
+        return self._scan(batch_size, np.dtype(np.int64))
 
-    def _scan(self, batch_size: int | None, with_texts: bool) -> Iterator[tuple[Array, Array]]:
+    def _scan(
+        self, batch_size: int | None, id_dtype: np.dtype[Any]
+    ) -> Iterator[tuple[Array, Array]]:
+        with_texts = id_dtype.hasobject
         if batch_size is None:
             batch_size = max(1, SCAN_BATCH_BYTES // (self.dim * self._row_dtype.itemsize))
         count = _values.integer("batch_size", batch_size, 1, 2**63 - 1)
@@ -266,7 +269,7 @@ class RemoteTable(BaseTable):
                 requests[shard] = [["EMB.CONTAINS", *self._words(np.empty(0, np.int64))]]
                 self._servers.read(requests)
                 if keys:
-                    ids = _unpacked(*texts).strings() if texts else np.frombuffer(keys, np.int64)
+                    ids = _unpacked(*texts).strings() if texts else np.frombuffer(keys, id_dtype)
                     self._check_rows(rows, len(ids))
                     array = np.frombuffer(rows, self._row_dtype).reshape(-1, self.dim)
                     yield ids.copy(), array.copy()

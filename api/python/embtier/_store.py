@@ -235,7 +235,7 @@ class Store(BaseStore):
         seed: by default the hash of the name.
         dtype: "float32" (the default), "float16", "bfloat16" or "int8", which all read as float32;
             or "int32", "int64" or "float64" for plain values, which cannot be trained.
-        key_type: "int64" (the default), or "text" for ids that are strings. A text table stores
+        key_type: "int64" (the default), "uint64", or "text" for strings. A text table stores
             its ids, and tells "007" from "7".
         max_batch: the most keys in one step. The store checks that they fit its fastest tier.
         admit_after: an absent key gets a row only once this many applies have included it.
@@ -251,9 +251,10 @@ class Store(BaseStore):
             if not isinstance(source, Table):
                 raise TypeError(f"source must be a Table, not {type(source).__name__}")
             dtype = source.dtype if dtype is None else dtype
-            if key_type == "int64" and source.key_type == "text":  # C takes 0 as "not given".
+            if key_type == "int64" != source.key_type:  # C takes 0 as "not given".
                 raise ValueError(
-                    f"table {source.name!r} has text keys, and so has its copy; leave key_type out"
+                    f"table {source.name!r} has {source.key_type} keys, and so has its copy; "
+                    "leave key_type out"
                 )
             key_type = source.key_type if key_type is None else key_type
             max_batch = source.max_batch if max_batch is None else max_batch

@@ -403,7 +403,8 @@ class Table(BaseTable):
         """
         parts = self._scan_parts(batch_size, state, stored, skip_damaged, only_changed, "all")
         return (
-            (ids.keys if ids.texts is None else ids.texts.strings(), rows) for ids, rows in parts
+            (ids.keys.view(self._id_dtype) if ids.texts is None else ids.texts.strings(), rows)
+            for ids, rows in parts
         )
 
     def _scan_keys(self, batch_size: int | None = None) -> Iterator[tuple[Array, Array]]:

@@ -50,6 +50,10 @@ def integer_ids(seed):
     return list(dict.fromkeys(map(str, [-(2**63), 2**63 - 1, *numbers])))
 
 
+def unsigned_ids(seed):
+    return [str(int(id) % 2**64) for id in integer_ids(seed)][::-1]
+
+
 # A writer saves the ids and rows at a path, and returns any further arguments of the import.
 def pandas_columns(path, ids, rows):
     pd.DataFrame(rows, index=ids).to_csv(path, sep="\t" if ".tsv" in path.name else ",")
@@ -96,6 +100,20 @@ def pandas_parquet(path, ids, rows):
 
 def polars_parquet(path, ids, rows):
     pl.DataFrame({"id": list(map(int, ids)), "vector": rows}).write_parquet(path)
+
+
+def unsigned_parquet(path, ids, rows):
+    pl.DataFrame({"id": np.uint64(ids), "vector": rows}).write_parquet(path)
+
+
+def decimal_parquet(path, ids, rows):
+    """Spark has no uint64, and writes such ids as decimals."""
+    ids = pl.Series(ids).cast(pl.Decimal(20, 0))
+    pl.DataFrame({"id": ids, "vector": rows}).write_parquet(path)
+
+
+def unsigned_npz(path, ids, rows):
+    np.savez(path, ids=np.uint64(ids), vectors=rows)
 
 
 def compressed_npz(path, ids, rows):
@@ -168,6 +186,11 @@ CASES = [
     ("v.parquet", polars_parquet, integer_ids, "out.parquet", read_parquet),
     ("v.npz", compressed_npz, any_ids, "out.npy", read_arrays),
     ("v", safetensors_parts, integer_ids, "out.safetensors", read_arrays),
+    ("v.parquet", unsigned_parquet, unsigned_ids, "out.parquet", read_parquet),
+    ("v.parquet", decimal_parquet, unsigned_ids, "out.csv", read_csv),
+    ("v.npz", unsigned_npz, unsigned_ids, "out.safetensors", read_arrays),
+    ("v.npz", unsigned_npz, unsigned_ids, "out.npy", read_arrays),
+    ("v.npz", unsigned_npz, unsigned_ids, "out --format embtier", read_store),
 ]
 
 
@@ -204,6 +227,22 @@ def test_ids_are_found_come_back_and_stay_distinct(seed, tmp_path, serve):
     if read is not read_store:
         command("import", tmp_path / "again", "t", tmp_path / out)
         assert pairs(*read_store(tmp_path / "again")) == pairs(ids, rows)
+
+
+def test_a_uint64_table_replaces_an_int64_one_and_gives_unsigned_ids(tmp_path, serve):
+    ids, rows, store = np.uint64([7, 2**64 - 1]), np.eye(2, dtype=np.float32), tmp_path / "store"
+    unsigned_npz(tmp_path / "v.npz", ids, rows)
+    command("import", store, "t", tmp_path / "v.npz", "--key-type", "int64")
+    assert read_store(store)[0].tolist() == [-1, 7]
+    command("import", store, "t", tmp_path / "v.npz", "--replace")
+    command("export", store, "t", tmp_path / "folder", "--format", "tfra")
+    command("import", tmp_path / "again", "t", tmp_path / "folder")
+    with embtier.connect(port=serve(store).port) as remote, embtier.open(tmp_path / "again") as own:
+        for table in remote["t"], own["t"], own.create_table("copy", source=own["t"]):
+            assert table.key_type == "uint64"
+            assert table.export()[0].tolist() == ids.tolist()
+            assert table.topk([0, 1], 1)[0].tolist() == [2**64 - 1]
+            assert table.lookup(ids).tolist() == rows.tolist()
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC])

@@ -100,7 +100,7 @@ static embtier_status check_options(const struct table_definition *definition)
                     definition->max_rows > INT64_MAX ? "max_rows" : "expire_after");
     if (!row_type_name(definition->row_type))
         return fail(EMBTIER_INVALID, "row_type %d is unknown", (int)definition->row_type);
-    if ((unsigned)definition->key_type > EMBTIER_KEY_TEXT)
+    if ((unsigned)definition->key_type > EMBTIER_KEY_UINT64)
         return fail(EMBTIER_INVALID, "key_type %d is unknown", (int)definition->key_type);
 
     if (definition->tensor_id &&
@@ -172,8 +172,8 @@ embtier_status definition_check_same(const struct table_definition *stored,
         return fail_other(a, "row type", "%s", row_type_name(a->row_type),
                           row_type_name(b->row_type));
     if (a->key_type != b->key_type)
-        return fail_other(a, "key_type", "%s", a->key_type ? "text" : "int64",
-                          b->key_type ? "text" : "int64");
+        return fail_other(a, "key_type", "%s", key_type_name(a->key_type),
+                          key_type_name(b->key_type));
     if (a->optimizer.kind != b->optimizer.kind)
         return fail_other(a, "optimizer", "%s", optimizer_name(a->optimizer.kind),
                           optimizer_name(b->optimizer.kind));

@@ -26,6 +26,17 @@ enum { MAX_HIDDEN_TABLES = 2 };
 size_t definition_hidden_tables(const struct table_definition *table,
                                 struct table_definition hidden_out[MAX_HIDDEN_TABLES]);
 
+static inline const char *key_type_name(embtier_key_type type)
+{
+    return type == EMBTIER_KEY_TEXT ? "text" : type == EMBTIER_KEY_UINT64 ? "uint64" : "int64";
+}
+
+/* Returns whether each id has the same key in tables of these two types. */
+static inline bool key_types_read_alike(embtier_key_type a, embtier_key_type b)
+{
+    return (a == EMBTIER_KEY_TEXT) == (b == EMBTIER_KEY_TEXT);
+}
+
 static inline bool definition_is_hidden(const struct table_definition *definition)
 {
     return definition->admit_after == 0;

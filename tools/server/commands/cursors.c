@@ -269,8 +269,10 @@ static void list_numbers(const struct context *context, struct listing *listing,
 {
     for (size_t i = 0; i < count; i++) {
         char digits[24];
-        list_id(context, listing,
-                (struct word){digits, (size_t)sprintf(digits, "%" PRId64, keys[i])});
+        int bytes = listing->table.key_type == EMBTIER_KEY_UINT64
+                        ? sprintf(digits, "%" PRIu64, (uint64_t)keys[i])
+                        : sprintf(digits, "%" PRId64, keys[i]);
+        list_id(context, listing, (struct word){digits, (size_t)bytes});
     }
 }
 

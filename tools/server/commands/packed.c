@@ -47,7 +47,8 @@ static double *real_option(struct word name, unsigned traits, embtier_call_optio
 static bool check_layout(struct context *context, const embtier_table_info *info, struct word known)
 {
     char layout[64];
-    snprintf(layout, sizeof layout, "%s,%s,%zu", cli_key_type_name(info->key_type),
+    snprintf(layout, sizeof layout, "%s,%s,%zu",
+             info->key_type == EMBTIER_KEY_TEXT ? "text" : "int64",
              row_type_is_plain(info->row_type) ? cli_row_type_name(info->row_type) : "float32",
              (size_t)info->dim);
     return word_is(known, layout) ||

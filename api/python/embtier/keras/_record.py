@@ -217,7 +217,7 @@ def _options(table: AnyTable) -> dict[str, Any]:
     return {
         "dim": table.dim,
         "dtype": table.dtype,
-        "key_type": table.key_type,
+        "key_type": table._key_type,
         "initializer": repr(table.initializer),
         "seed": table.seed,
         "optimizer": type(table.optimizer).__name__,

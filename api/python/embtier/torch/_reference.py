@@ -72,7 +72,7 @@ def describe(table: AnyTable, rank_and_size: tuple[int, int], version: str | Non
         "version": version,
         **_origin(table),
         "name": table.name,
-        "key_type": table.key_type,
+        "key_type": table._key_type,
         "options": options_digest(table),
         "optimizer": type(table.optimizer).__name__,
         "waiting_keys": table.info()["waiting_keys"],

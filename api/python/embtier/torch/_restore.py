@@ -167,7 +167,7 @@ def _check_absent_keys(table: Table, reference: Reference, key_count: int | None
 
 def _copy(table: Table, rows: Rows, reference: Reference, stored: bool) -> None:
     saved = reference.metadata
-    if reference.key_type != table.key_type:
+    if reference.key_type != table._key_type:
         raise MismatchError(
             f"the saved rows have {reference.key_type} keys, but table '{table.name}' has "
             f"{table.key_type} keys; create it with key_type={reference.key_type!r}"
