@@ -87,6 +87,11 @@ target_include_directories(embtier INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_
 add_library(embtier::embtier ALIAS embtier)
 # The Python package makes its bindings from the header that it finds beside the library.
 configure_file(api/c/embtier.h include/embtier.h COPYONLY)
+# Its extension is beside the library too. Building that needs no Python.
+add_library(embtier_python MODULE api/python/extension/lookups.c)
+set_target_properties(embtier_python PROPERTIES PREFIX "" C_VISIBILITY_PRESET hidden)
+target_include_directories(embtier_python PRIVATE api/c)
+add_dependencies(embtier embtier_python)
 
 if(EMBTIER_TESTS)
   install(CODE [[message(FATAL_ERROR "A build with EMBTIER_TESTS has assertions, which can abort a \

@@ -46,6 +46,7 @@ PARTS = {
         "fbgemm-train": "{python} bench/torch/fbgemm_train.py --json",
     },
     "keras": {"tfra-train": "{tfra_python} bench/keras/tfra_train.py --json"},
+    "small-calls": {"": "{python} bench/torch/small_calls.py --json --dir {dir}"},
     "big-table": {"": "{python} bench/torch/big_table.py --json --dir {dir}"},
     "one-client": {"": f"{COMPARE} --peers redis --clients 1 --threads 1"},
     "serving": {

@@ -112,6 +112,15 @@ def steps(results: Results) -> Rows:
             yield f"`{case['name']}`", f"{bags:,} × {length}", *figures
 
 
+def small_calls(results: Results) -> Rows:
+    yield "Call", "Ids", "Peer", "embtier (µs)", "Peer (µs)", "Ratio"
+    for case in cases(results, "small-calls"):
+        runs, ids = case["runs"], " × ".join(map(str, case["shape"]))
+        times = (joined(1000 * run[key] for run in runs) for key in ("embtier_ms", "peer_ms"))
+        ratios = joined(run["ratio"] for run in runs)
+        yield f"`{case['name']}`", ids, f"`{case['peer']}`", *times, ratios
+
+
 def big_table(results: Results) -> Rows:
     run = results["big-table"][""]
     yield "Table", "Training throughput", "Peak resident size"
@@ -176,6 +185,7 @@ TABLES: dict[str, tuple[set[str], Callable[[Results], Rows]]] = {
     "one-client": ({"one-client"}, lambda r: rates(r, "one-client")),
     "shapes": ({"hot-shapes", "cold-shapes"}, shapes),
     "steps": ({"torch", "keras"}, steps),
+    "small-calls": ({"small-calls"}, small_calls),
     "big-table": ({"big-table"}, big_table),
     "serving": ({"serving"}, serving),
     "server-writes": ({"server-writes"}, server_writes),

@@ -1,7 +1,7 @@
 # What a Python wheel holds beside the package. The programs find the library by their RPATH.
 set_target_properties(embtier PROPERTIES INSTALL_RPATH "$ORIGIN")
 set_target_properties(embtier_program tierbench PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
-install(TARGETS embtier LIBRARY DESTINATION lib)
+install(TARGETS embtier embtier_python LIBRARY DESTINATION lib)
 install(FILES api/c/embtier.h DESTINATION include)
 install(TARGETS embtier_program tierbench RUNTIME DESTINATION bin)
 

@@ -24,6 +24,9 @@ target_link_libraries(embtier_simulated PRIVATE embtier_objects embtier_shim)
 set_target_properties(embtier_simulated PROPERTIES OUTPUT_NAME embtier SOVERSION 0
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated/lib)
 configure_file(../../api/c/embtier.h ${PROJECT_BINARY_DIR}/simulated/include/embtier.h COPYONLY)
+add_dependencies(embtier_simulated embtier_python)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/simulated/lib)
+file(CREATE_LINK ../../lib/embtier_python.so ${PROJECT_BINARY_DIR}/simulated/lib/embtier_python.so SYMBOLIC)
 
 # The benchmark, at a size that only shows it to work.
 add_executable(gpu_targets_simulated shim/targets.cc ../../tools/workload/zipf.c)

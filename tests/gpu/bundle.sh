@@ -40,6 +40,7 @@ ldd "$bundle"/bin/* "$bundle"/lib/* | awk '$2 == "=>" { print $3 }' | sort -u |
     cp "$library" "$bundle/lib"
 done
 ln -s libembtier.so.0 "$bundle/lib/libembtier.so"
+cp "$build/lib/embtier_python.so" "$bundle/lib"
 # In a folder of their own, so that they never stand in for PyTorch's.
 mkdir "$bundle/lib/c++"
 mv "$bundle"/lib/libstdc++* "$bundle"/lib/libgcc_s* "$bundle/lib/c++"

@@ -2,7 +2,9 @@
 
 import ast
 import ctypes
+import re
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -94,6 +96,23 @@ def test_enums_have_the_compilers_values(compiles):
         cases = " ".join(f"case EMBTIER_{name}:" for name in constants)
         lines.append(f"void all_{enum}(embtier_{enum} value) {{ switch (value) {{ {cases}; }} }}")
     compiles(lines, "-Wswitch")
+
+
+def test_the_extension_declares_pythons_names_as_python_does(compiles):
+    include = Path(sysconfig.get_path("include"))
+    if not (include / "Python.h").exists():
+        pytest.skip("this Python has no headers")
+    ours = ROOT / "api/python/extension/stable_abi.h"
+    # The types and constants get other names. A function declared in two ways is an error.
+    source = ours.read_text().partition("#ifndef Py_PYTHON_H")[2].partition("#endif")[0]
+    lines = ["#include <stddef.h>", "#include <Python.h>", f'#include "{ours}"']
+    lines.append(re.sub(r"METH_|PyBUF_|PyMethodDef|Py_buffer", r"our_\g<0>", source))
+    lines += [asserted(f"{name} == our_{name}") for name in re.findall(r"#define (\w+)", source)]
+    for body, name in re.findall(r"\{(.*?)\} (\w+);", source, re.DOTALL):
+        lines.append(asserted(f"sizeof({name}) == sizeof(our_{name})"))
+        for field in re.findall(r"(\w+)(?:[,;]|\)\()", body):
+            lines.append(asserted(f"offsetof({name}, {field}) == offsetof(our_{name}, {field})"))
+    compiles(lines, f"-I{include}")
 
 
 def test_every_exported_call_is_bound():

@@ -14,7 +14,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable
-from ctypes import c_void_p
+from ctypes import Structure, c_uint64, c_void_p
 from threading import get_ident
 from typing import TypeVar
 
@@ -26,8 +26,14 @@ Result = TypeVar("Result")
 DISCARDED = "all since its last commit is discarded"
 
 
+class Gate(Structure):
+    """What `closed` and `_calls` are to a Handle's calls, for the compiled ones of `_lookups`."""
+
+    _fields_ = (("closed", c_uint64), ("lookups", c_uint64))
+
+
 class Handle:
-    """The owner of an embtier_store pointer. Every C call on the store goes through it.
+    """The owner of an embtier_store pointer. Every C call on the store goes through it or its gate.
 
     A call first registers in `_calls`, then reads `closed`. `free` first sets `closed`, then waits
     for `_calls` to empty. Calls therefore take no lock, and no fork or signal can leave one held.
@@ -36,6 +42,7 @@ class Handle:
     def __init__(self, label: str, durable: bool, opened_at: tuple[str, int]) -> None:
         self.pointer = c_void_p()
         self.closed = False
+        self.gate = Gate()
         self._label = label
         self._durable = durable
         self._opened_at = opened_at
@@ -92,16 +99,16 @@ class Handle:
     def free(self, function: Callable[[c_void_p], int | None]) -> None:
         """Wait for other threads' calls, then free the store with _c.close or _c.abandon."""
         if self.inherited:
-            self.closed = True
+            self.closed = self.gate.closed = True
             return
         me = get_ident()
         if me in self._pins.copy().values():
             raise Error(f"{self._label} cannot be closed from inside one of its own calls")
-        self.closed = True
+        self.closed = self.gate.closed = True
         with self._freeing:
             # This thread's own calls are not awaited. One can be registered only if this is a
             # signal handler, which Python runs after the C function has returned.
-            while self._pins or set(self._calls.copy().values()) - {me}:
+            while self._pins or self.gate.lookups or set(self._calls.copy().values()) - {me}:
                 time.sleep(0.001)
             pointer, self.pointer = self.pointer, c_void_p()
             check(function(pointer))
@@ -132,7 +139,7 @@ class Handle:
             self.warn_if_open()
         finally:
             # At exit, a daemon thread may be inside a call from which it will never return.
-            if self.pointer and not (self._calls or self._pins):
+            if self.pointer and not (self._calls or self._pins or self.gate.lookups):
                 self.free(_c.abandon)
 
 

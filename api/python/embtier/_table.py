@@ -6,20 +6,21 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from ctypes import byref, c_size_t, c_uint64, c_void_p, sizeof
+from ctypes import addressof, byref, c_size_t, c_uint64, c_void_p, sizeof
 from dataclasses import dataclass
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
+from numpy import empty, ndarray  # Python finds these faster than attributes of np.
 
-from . import _arrays, _c, _optimizers, _values
-from ._arrays import Array, ArrayLike, Dtype, Shape, address
+from . import _arrays, _c, _lookups, _optimizers, _values
+from ._arrays import INT64, Array, ArrayLike, Dtype, Shape, address
 from ._base_table import SCAN_BATCH_BYTES, BaseTable
 from ._batch import Batch, Combiner, Key, KeyType, Missing
-from ._errors import ClosedError
+from ._errors import ClosedError, check
 from ._handle import interruptibly
-from ._ids import Ids
+from ._ids import Ids, are_hashes
 from ._optimizers import Initializer, Optimizer
 from ._texts import Texts
 
@@ -88,13 +89,15 @@ class Table(BaseTable):
     table hashes every string and stores it, and also takes the keys from `hash_strings`.
     """
 
-    __slots__ = ("__weakref__", "_call", "_definition", "_pointer", "_store")
+    __slots__ = ("__weakref__", "_call", "_definition", "_gate", "_pointer", "_row_shape", "_store")
 
     def __init__(self, store: Store, pointer: int, definition: Definition) -> None:
         super().__init__(definition.dim, definition.dtype, definition.key_type)
         self._store = store
         self._call = store._handle.call
+        self._gate = addressof(store._handle.gate)
         self._pointer = pointer
+        self._row_shape = (definition.dim,)
         self._definition = definition
 
     @property
@@ -220,11 +223,29 @@ class Table(BaseTable):
         padding_key: a key that always reads as zeros.
         max_norm: a row with a larger L2 norm is scaled down to it. The stored row does not change.
         """
-        b = Batch(keys, self, padding_key)
-        b.set_lookup_options(missing, max_norm)
-        b.set_found(found)
-        out = b.set_output(self, out)
-        self._call(_c.lookup, self._pointer, b.keys, b.key_count, b.rows, b.options_address)
+        status = _lookups.DECLINED
+        # The usual call has nothing to convert, and a Batch would take most of its time.
+        if (
+            type(keys) is ndarray
+            and keys.dtype is INT64
+            and out is found is padding_key is max_norm is None
+            and missing == "initial"
+            and self._key_type == "int64"
+            and (keys.base is None or not are_hashes(keys))
+        ):
+            rows = empty(keys.shape + self._row_shape, self._row_dtype)
+            if not (status := _lookups.lookup_arrays(self._gate, self._pointer, keys, rows)):
+                return rows
+        if status == _lookups.DECLINED:
+            b = Batch(keys, self, padding_key)
+            b.set_lookup_options(missing, max_norm)
+            b.set_found(found)
+            out = b.set_output(self, out)
+            arrays = b.keys or 0, b.key_count, b.rows or 0, b.options_address or 0
+            status = _lookups.lookup(self._gate, self._pointer, *arrays)
+        if status == _lookups.DECLINED:
+            self._store._handle.check_open()
+        check(status)
         return out
 
     @overload

@@ -7,6 +7,7 @@ import json
 import math
 import sys
 
+import performance_page
 import pytest
 import torch
 import twins  # noqa: F401
@@ -98,6 +99,23 @@ def test_a_comparison_runs_and_notices_a_wrong_result(run, monkeypatch, name):
     wrong = dataclasses.replace(case, optimizer=embtier.SGD(lr=0.01))
     with pytest.raises(SystemExit, match="differ by"):
         run(lambda: match.main(wrong, ""), *arguments)
+
+
+def test_the_small_calls_fill_their_table_and_notice_a_wrong_row(run, monkeypatch, tmp_path):
+    bench = importlib.import_module("small_calls")
+    monkeypatch.setattr(bench, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    flags = "--keys", 260, "--rounds", 1, "--calls", 2, "--threads", 1, "--dir", tmp_path, "--json"
+    result = json.loads(run(bench.main, *flags))
+    _, *rows = performance_page.small_calls({"small-calls": {"": result}})
+    assert len(rows) == 11 and not list(tmp_path.iterdir())
+    for *_, ours, theirs, ratio in rows:
+        ours, theirs, ratio = (float(cell.replace(",", "")) for cell in (ours, theirs, ratio))
+        assert ratio == pytest.approx(theirs / ours, rel=0.02)
+    load = bench.table_of
+    monkeypatch.setattr(bench, "table_of", lambda store, name, rows: load(store, name, rows + 1))
+    with pytest.raises(SystemExit, match="differ by"):
+        run(bench.main, *flags)
 
 
 def test_the_big_table_benchmark_runs_and_leaves_no_file(run, tmp_path):

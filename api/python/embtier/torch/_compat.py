@@ -29,6 +29,10 @@ def uncompiled(function: Function) -> Function:
     return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
 
 
+# Does what torch.jit.is_tracing does outside TorchScript, in less than half the time.
+is_tracing: Callable[[], bool] = torch._C._is_tracing
+
+
 # ---- Autograd ----
 
 # Returns a number that is unique to the running backward pass, or -1 outside one.

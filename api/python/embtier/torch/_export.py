@@ -150,7 +150,9 @@ def _reading(model: nn.Module, lookups: list[Lookup], reader: Reader) -> Iterato
         return rows_of(layer, [bags])
 
     layers = layers_of(model)
+    direct = {layer: vars(layer).get("_direct") for layer in layers}
     for layer in layers:
+        vars(layer)["_direct"] = None
         if isinstance(layer, EmbeddingBagCollection):
             vars(layer).update(_jagged=partial(_features, layer), _lookup=partial(rows_of, layer))
         else:
@@ -161,6 +163,7 @@ def _reading(model: nn.Module, lookups: list[Lookup], reader: Reader) -> Iterato
         for layer in layers:
             vars(layer).pop("_jagged", None)
             vars(layer).pop("_lookup", None)
+            vars(layer)["_direct"] = direct[layer]
 
 
 def _features(layer: EmbeddingBagCollection, given: Any) -> tuple[list[Bags]]:

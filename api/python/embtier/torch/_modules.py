@@ -14,6 +14,7 @@ from .._batch import Key
 from .._conversion import dropping_new_tables_on_failure
 from . import _by_name, _torchrec
 from ._batch import AnyTable, FeatureTexts, Layout
+from ._direct import Direct
 from ._inputs import (
     Bags,
     as_ids,
@@ -37,6 +38,7 @@ class _OneTable(Layer):
 
     __constants__: list[str] = []
     sparse = False  # An anchor's grad is dense.
+    _direct: Direct | None  # None if every lookup must go through `_lookup`.
 
     @property
     def table(self) -> AnyTable:
@@ -73,16 +75,21 @@ class Embedding(_OneTable, nn.Embedding):  # type: ignore[misc, override]
         sparse: bool = True,
     ) -> None:
         super().__init__([table], ["sum"], padding_idx, max_norm)
+        self._direct = Direct.of(self._lookup_layout)
 
     def _read_padding_row(self) -> None:
         """Make the padding id read as its stored row, as in torch.nn, where a model may fill it."""
         self._lookup_layout = Layout([self.table], ["sum"], None, self.max_norm)
         self._description = _by_name.describe(int(self._description[0]), self._lookup_layout)
+        self._direct = self._direct and Direct.of(self._lookup_layout)
 
     def forward(self, input: Any) -> Tensor:
         texts = None
         if not isinstance(input, Tensor):
             input, texts = read_ids("input", input, self._key_types[0])
+        direct = self._direct
+        if direct is not None and (rows := direct.rows(self, input, texts)) is not None:
+            return rows
         keys = as_ids("input", input, self._device()).reshape(-1)
         rows = self._lookup(keys, None, None, keys.numel(), texts=_if_any([texts]))
         return rows.view(*input.shape, self._width)
@@ -112,6 +119,7 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):  # type: ignore[misc, override]
         sparse: bool = True,
     ) -> None:
         super().__init__([table], [mode], padding_idx, max_norm)
+        self._direct = Direct.of(self._lookup_layout)
         self.include_last_offset = include_last_offset
 
     @property
@@ -128,6 +136,9 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):  # type: ignore[misc, override]
         per_sample_weights: Any = None,
     ) -> Tensor:
         given = input, offsets, per_sample_weights, self.include_last_offset
+        direct = self._direct
+        if direct is not None and (rows := direct.bags(self, *given)) is not None:
+            return rows
         bags, texts = read_bags("input", *given, self._device(), self._key_types[0])
         return self._lookup(*bags, texts=_if_any([texts]))
 

@@ -38,6 +38,7 @@ class Sharded(Layer):
         super().__init__(*arguments, **options)
         if partitioner is not None and not callable(partitioner):
             raise TypeError("partitioner must be a function such as lambda keys, n: keys % n")
+        self._direct = None  # The rows are on other ranks too.
         self._ranks, self._partitioner = ranks_of(group), partitioner
         self._shards = [
             shard_of(pending.table, self._ranks, partitioner, anchor, self.max_norm)
