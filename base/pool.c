@@ -170,6 +170,7 @@ static bool acquire(struct pool *pool)
 
 embtier_status pool_run(struct pool *pool, size_t count, pool_task *task, void *context)
 {
+    if (count == 1) return task(context, 0);
     struct job job = {.task = task, .context = context, .count = count};
     if (count > 1 && pool_threads(pool) > 1 && acquire(pool)) {
         _Atomic size_t claimed[MAX_RANGES] = {0};

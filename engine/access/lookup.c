@@ -218,18 +218,21 @@ static embtier_status lookup_fast_path(void *context, size_t index)
     }
 
     /* A small chunk locks only the stripes that it uses. A larger one tries them all. */
-    uint64_t needed = chunk->count < 2 * (size_t)store->stripe_count ? 0 : UINT64_MAX;
-    for (size_t i = 0; needed != UINT64_MAX && i < chunk->count; i++)
+    bool is_small = chunk->count < 2 * (size_t)store->stripe_count;
+    uint64_t needed = is_small ? 0 : UINT64_MAX >> (64 - store->stripe_count), locked = 0;
+    for (size_t i = 0; is_small && i < chunk->count; i++)
         bit_set(&needed,
                 stripe_of(table_hash(table, feature->keys[chunk->begin + i]), store->stripe_count));
     /* caches is indexed by the top MAX_STRIPE_BITS of a hash, so that the probe's shift is a
-     * constant. With fewer stripes, each fills several entries. */
+     * constant. With fewer stripes, each fills several entries. Those of unneeded stripes are
+     * never read. */
     const struct table_cache *caches[MAX_STRIPES];
     uint32_t spread = MAX_STRIPES / store->stripe_count;
-    for (uint32_t s = 0; s < store->stripe_count; s++) {
-        bool locked = bit_get(&needed, s) && stripe_try_lock_shared(store, s);
+    for (; needed; needed &= needed - 1) {
+        uint32_t s = (uint32_t)__builtin_ctzll(needed);
+        if (stripe_try_lock_shared(store, s)) bit_set(&locked, s);
         for (uint32_t i = 0; i < spread; i++)
-            caches[s * spread + i] = locked ? &table->caches[s] : &empty_cache;
+            caches[s * spread + i] = bit_get(&locked, s) ? &table->caches[s] : &empty_cache;
     }
     const void *rows[MAX_CHUNK_KEYS];
     chunk->deferred_count = probe_chunk(chunk, caches, rows, deferred);
@@ -241,9 +244,7 @@ static embtier_status lookup_fast_path(void *context, size_t index)
         /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): the probe set them all. */
         pmem_count += pmem_holds(&store->pmem, rows[i]);
     chunk->pmem_count = pmem_count;
-    for (uint32_t s = 0; s < store->stripe_count; s++)
-        /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): spread is not 0. */
-        if (caches[(size_t)s * spread] != &empty_cache) stripe_unlock(store, s);
+    for (; locked; locked &= locked - 1) stripe_unlock(store, (uint32_t)__builtin_ctzll(locked));
     return EMBTIER_OK;
 }
 
