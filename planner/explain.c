@@ -64,9 +64,10 @@ static void append_speed_failure(struct sentence *advice, const struct plan *pla
     const double *values = plan->profile.values;
     if (miss_share < 0.5)
         sentence_append(advice, " The rest is the CPU's: try more threads, or larger batches.");
-    else if (values[READ_REQUEST_NS] * values[SSD_READS_PER_S] > 1e9)
-        sentence_append(advice, " The limit is how fast one caller issues reads, so a faster SSD "
-                                "would not help. Call from several threads.");
+    else if (values[READ_REQUEST_NS] * values[SSD_READS_PER_S] >
+             1e9 * profile_speedup(&plan->profile, plan->options.run.store.threads))
+        sentence_append(advice, " The limit is how fast the threads issue reads, so a faster SSD "
+                                "would not help. Try more threads, or larger batches.");
     else
         sentence_append(advice, " Plan for a faster SSD, in the machine's profile.");
     if (!plan->options.run.trains && !plan->options.gpu.bytes[plan->options.gpu.count - 1])

@@ -8,16 +8,27 @@
 
 #define DAY_S 86400.0
 
-/* These two constants mirror the engine's largest read request and its share of keys per thread. */
+/* These constants mirror the engine: its largest read request, a thread's least share of a call's
+ * keys and of its requests, and the stripes of its cache. */
 #define MAX_REQUEST_BYTES 0x1p18
 #define KEYS_PER_THREAD 512.0
+#define REQUESTS_PER_THREAD 64.0
+#define MIN_STRIPE_BYTES (4.0 * MIB)
+#define MAX_STRIPES 16.0
+/* A call's fixed costs, in lookups of a short row: for each table, and for each stripe of a table
+ * in which it has a miss or writes. */
+#define TABLE_CALL_LOOKUPS 45.0
+#define STRIPE_VISIT_LOOKUPS 22.0
+#define SHORT_ROW_BYTES 64.0
 /* An upper bound on the write amplification that compaction causes. */
 #define WRITE_AMPLIFICATION 2.0
 /* Rows that were last used together are assumed to be evicted within this many batches. */
 #define GROUP_EVICTION_BATCHES 2.0
-/* Memory outside the DRAM budget. In order: code, stacks and an io_uring; the log's open and spare
- * blocks; compaction's io_uring and scratch; and a call's scratch per id. */
-#define PROCESS_BYTES (9.5 * MIB)
+/* Memory outside the DRAM budget. In order: code and stacks; the io_uring of each thread that
+ * reads; the log's open and spare blocks; compaction's io_uring and scratch; and a call's scratch
+ * per id. */
+#define PROCESS_BYTES (7.0 * MIB)
+#define RING_BYTES (2.0 * MIB)
 #define WRITING_BYTES (3.0 * MIB)
 #define COMPACTING_BYTES (6.5 * MIB)
 #define SCRATCH_BYTES_PER_ID 120.0
@@ -31,9 +42,16 @@ static struct reads reads_sum(struct reads a, struct reads b)
     return (struct reads){a.requests + b.requests, a.bytes + b.bytes};
 }
 
-static double wait_seconds(const struct profile *profile, struct reads reads)
+static double reading_threads(const struct plan *plan, double requests)
 {
-    return profile_read_seconds(profile, fmin(reads.requests, 1), reads.requests, reads.bytes);
+    return fmin(fmax(floor(requests / REQUESTS_PER_THREAD), 1), plan->options.run.store.threads);
+}
+
+static double wait_seconds(const struct plan *plan, struct reads reads)
+{
+    double issuers = profile_speedup(&plan->profile, reading_threads(plan, reads.requests));
+    return profile_read_seconds(&plan->profile, fmin(reads.requests, 1), reads.requests,
+                                reads.bytes, issuers);
 }
 
 /* Returns the expected reads for one call's rows, which lie at random among stored_rows others.
@@ -75,6 +93,7 @@ struct forecast {
     /* What earlier intervals have put in the host's cache: a share of it, and the bytes that calls
      * touch. */
     double filled, used_bytes;
+    double most_requests; /* In an interval's mean lookup. */
     struct sums halves[2];
 };
 
@@ -148,6 +167,18 @@ static double used_row_bytes(const struct table *table)
     return table->trains ? table->sizing->row_bytes : table->sizing->stored_bytes;
 }
 
+/* Returns the fixed costs of a table's calls in an interval, in lookups of a short row. */
+static double call_costs(const struct point *point, const struct table *table)
+{
+    double calls = (double)table->interval->batches;
+    if (calls == 0) return 0;
+    double bytes = fmax((double)MAX(point->dram_bytes, point->pmem_bytes), MIN_STRIPE_BYTES);
+    double stripes = fmin(exp2(floor(log2(bytes / MIN_STRIPE_BYTES))), MAX_STRIPES);
+    double visits = -stripes * expm1(-table->traffic.misses / calls / stripes);
+    if (table->trains) visits -= stripes * expm1(-table->traffic.past_gpu / calls / stripes);
+    return calls * (TABLE_CALL_LOOKUPS + STRIPE_VISIT_LOOKUPS * visits);
+}
+
 /* Returns the host CPU time of a table's interval on one thread. */
 static double host_ns(const struct forecast *forecast, const struct table *table)
 {
@@ -161,6 +192,7 @@ static double host_ns(const struct forecast *forecast, const struct table *table
     double far_rows = far_share * (traffic->past_gpu - traffic->past_dram) +
                       profile->values[PMEM_SLOWDOWN] * (pmem_hits + 2 * traffic->promotions);
     double ns =
+        call_costs(forecast->point, table) * profile_row_ns(profile, LOOKUP_NS, SHORT_ROW_BYTES) +
         ids * profile_row_ns(profile, LOOKUP_NS, weight_bytes) +
         far_rows * profile_row_ns(profile, DRAM_NS, used_row_bytes(table)) +
         (traffic->misses + traffic->second_reads) * profile_row_ns(profile, MISS_NS, row_bytes) +
@@ -186,7 +218,7 @@ static double speedup(const struct plan *plan)
 {
     const struct run_options *run = &plan->options.run;
     double threads = fmin(run->store.threads, ceil((double)run->batch_ids / KEYS_PER_THREAD));
-    return 1 + plan->profile.values[THREAD_GAIN] * (threads - 1);
+    return profile_speedup(&plan->profile, threads);
 }
 
 static void add_counts(struct sums *sums, const struct interval *interval,
@@ -260,8 +292,9 @@ static void add_interval(struct forecast *forecast, size_t index)
     if (forecast->point->gpu_bytes)
         seconds +=
             (plan->options.run.trains ? 2 : 1) * batches * profile->values[GPU_CALL_US] * 1e-6;
+    forecast->most_requests = fmax(forecast->most_requests, lookup.requests);
     /* All tables' reads are in flight together, so a call waits for the SSD once. */
-    double ssd_seconds = batches * (wait_seconds(profile, lookup) + wait_seconds(profile, apply));
+    double ssd_seconds = batches * (wait_seconds(plan, lookup) + wait_seconds(plan, apply));
     seconds += ns * 1e-9 / speedup(plan) + ssd_seconds;
     /* Writes run in the background, so they add time only once the SSD is saturated. */
     ssd_seconds += written_bytes / (profile->values[SSD_WRITE_MB_PER_S] * 1e6);
@@ -294,7 +327,8 @@ static double ram_bytes(const struct forecast *forecast)
     const struct plan *plan = forecast->plan;
     const struct point *point = forecast->point;
     const struct run_options *run = &plan->options.run;
-    double bytes = PROCESS_BYTES + (double)(point->sizing.dram_touched_bytes + point->index_bytes) +
+    double bytes = PROCESS_BYTES + RING_BYTES * reading_threads(plan, forecast->most_requests) +
+                   (double)(point->sizing.dram_touched_bytes + point->index_bytes) +
                    SCRATCH_BYTES_PER_ID * (double)MIN(run->batch_ids, plan->sample.total.ids);
     bool any_compacts = false;
     for (size_t t = 0; t < run->table_count; t++) {

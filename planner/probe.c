@@ -111,12 +111,16 @@ static bool probe_threads(const struct probe *probe)
 }
 
 /* Measures latency with single rows, bandwidth with batches so dense that whole files are read, and
- * IOPS with scattered rows. */
+ * IOPS with scattered rows. All threads issue the reads, so that the disk sets the limit if it can.
+ */
 static bool probe_ssd(const struct probe *probe)
 {
     struct profile *profile = probe->profile;
     struct rig rig = rig_of(probe, WIDE, 1 << 19, 8 * MIB);
+    embtier_store_options defaults;
+    embtier_store_options_init(&defaults, sizeof defaults);
     rig.options.path = probe->path;
+    rig.options.threads = defaults.threads;
     struct timing single, dense, apart;
     embtier_stats stats;
     bool ok = rig_open(&rig) && rig_time(&rig, rig.rows, 1, false, &single) &&
@@ -134,12 +138,14 @@ static bool probe_ssd(const struct probe *probe)
     double request_s =
         fmax(apart.ssd_seconds -
                  profile_read_seconds(profile, apart.waits, 0,
-                                      apart.bytes_read - apart.requests * SSD_PAGE_BYTES),
+                                      apart.bytes_read - apart.requests * SSD_PAGE_BYTES, 1),
              apart.ssd_seconds / 2) /
         apart.requests;
     profile_set_measured(profile, SSD_READS_PER_S, 1 / request_s);
     profile_set_measured(profile, READ_REQUEST_NS,
-                         fmin(apart.system_seconds / apart.requests, request_s) * 1e9);
+                         fmin(apart.system_seconds / apart.requests,
+                              request_s * profile_speedup(profile, defaults.threads)) *
+                             1e9);
     return true;
 }
 
@@ -159,7 +165,7 @@ static bool probe_misses(const struct probe *probe)
         if (!ok) return false;
         double cpu_s =
             fmax(timing.seconds - profile_read_seconds(profile, timing.waits, timing.requests,
-                                                       timing.bytes_read),
+                                                       timing.bytes_read, 1),
                  timing.seconds - timing.ssd_seconds);
         miss_ns[width] =
             (cpu_s * 1e9 - BATCH_IDS * profile_row_ns(profile, LOOKUP_NS, 4.0 * dims[width])) /

@@ -10,11 +10,11 @@
 
 enum { MIN_BATCHES = 2 };
 
-/* Returns this thread's system time, plus its user time if user is set. */
+/* Returns this thread's CPU time, or without user the system time of all threads. */
 static double cpu_seconds(bool user)
 {
     struct rusage usage;
-    getrusage(RUSAGE_THREAD, &usage);
+    getrusage(user ? RUSAGE_THREAD : RUSAGE_SELF, &usage);
     return (double)(usage.ru_stime.tv_sec + user * usage.ru_utime.tv_sec) +
            (double)(usage.ru_stime.tv_usec + user * usage.ru_utime.tv_usec) * 1e-6;
 }

@@ -76,11 +76,11 @@ const char *profile_source(const struct profile *profile, enum figure figure)
 }
 
 double profile_read_seconds(const struct profile *profile, double waits, double requests,
-                            double bytes)
+                            double bytes, double issuers)
 {
     const double *values = profile->values;
     return waits * values[SSD_LATENCY_US] * 1e-6 +
-           requests * fmax(1 / values[SSD_READS_PER_S], values[READ_REQUEST_NS] * 1e-9) +
+           requests * fmax(1 / values[SSD_READS_PER_S], values[READ_REQUEST_NS] * 1e-9 / issuers) +
            fmax(bytes - requests * SSD_PAGE_BYTES, 0) / (values[SSD_READ_MB_PER_S] * 1e6);
 }
 

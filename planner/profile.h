@@ -71,11 +71,18 @@ static inline double profile_row_ns(const struct profile *profile, enum figure f
     return profile->values[fixed] + profile->values[fixed + 1] * bytes / 1024;
 }
 
+/* Returns how many times faster that many threads are than one. */
+static inline double profile_speedup(const struct profile *profile, double threads)
+{
+    return 1 + profile->values[THREAD_GAIN] * (threads - 1);
+}
+
 #define SSD_PAGE_BYTES 4096.0
 
-/* Returns the time that calls wait for that many read requests, which total that many bytes. */
+/* Returns the time that calls wait for that many read requests, which total that many bytes.
+ * issuers is how many times faster the threads issue requests than one would. */
 double profile_read_seconds(const struct profile *profile, double waits, double requests,
-                            double bytes);
+                            double bytes, double issuers);
 
 /* Overrides the profile's figures with those in a file. Returns CLI_OK, or CLI_FAILED after
  * printing the reason. */

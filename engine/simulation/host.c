@@ -15,6 +15,9 @@ enum { ROW_BYTES = 8, MIN_PAGE_SHIFT = 12, MAX_SLAB_ROWS = 1 << 15, AHEAD = 16 }
  * a small part of it. */
 enum { MAX_PAGES = 4096, MIN_PAGES = 256, MIN_PAGES_PER_TABLE = 32 };
 
+/* A store makes room for its misses while it waits for their reads. It typically gets this far. */
+enum { EARLY_ROWS = 256 };
+
 /* How the simulated stripe compares with a real one. */
 struct scale {
     struct cache_geometry real;
@@ -188,22 +191,29 @@ static void find_hits(struct simulated_table *table, struct simulated_keys *keys
     keys->count = misses;
 }
 
-/* Caches as many of the misses as there is room for. A write sends the others to the log. */
-static embtier_status admit(struct simulated_table *table, const struct simulated_keys *misses,
-                            bool writes, embtier_simulated *counts)
+/* Needs the stripe exclusively. Frees slots for the misses, as cache_reserve does. */
+static embtier_status reserve(struct simulated_table *table, size_t misses, bool writes,
+                              size_t *slots_out)
 {
     struct table_placement *placement = &table->placement;
+    /* A real write pins its hits. Here, protecting them while slots are freed has that effect. */
+    if (writes && !placement->protected_keys) placement->protected_tick = table->touch.tick;
+    uint64_t protected_keys = atomic_fetch_add(&placement->protected_keys, 1);
+    embtier_status status = cache_reserve(&table->cache, misses, true, slots_out);
+    placement->protected_keys = protected_keys;
+    return status;
+}
+
+/* Needs the stripe exclusively. Caches as many of the misses as there is room for. A write sends
+ * the others to the log. */
+static embtier_status admit(struct simulated_table *table, const struct simulated_keys *misses,
+                            bool writes)
+{
     struct table_cache *cache = &table->cache;
-    struct rwlock *lock = &placement->placement->stripes->lock;
     struct touch touch = table->touch;
     const uint64_t *hashes = misses->hashes;
     size_t free_slots = 0;
-    /* A real write pins its hits. Here, protecting them while slots are freed has that effect. */
-    if (writes && !placement->protected_keys) placement->protected_tick = touch.tick;
-    uint64_t protected_keys = atomic_fetch_add(&placement->protected_keys, 1);
-    rwlock_lock_exclusive(lock);
-    embtier_status status = cache_reserve(cache, misses->count, true, &free_slots);
-    placement->protected_keys = protected_keys;
+    embtier_status status = reserve(table, misses->count, writes, &free_slots);
     if (writes) touch.uses = 1;
     for (size_t i = 0; i < free_slots; i++) {
         if (i + AHEAD < free_slots) ghost_prefetch(cache->arena, hashes[i + AHEAD]);
@@ -212,12 +222,12 @@ static embtier_status admit(struct simulated_table *table, const struct simulate
         cache_insert(cache, slot, hashes[i], touch);
         if (writes) cache_head(cache, slot)->timestamp = (table->step + 1) & MAX_TIMESTAMP;
     }
-    rwlock_unlock(lock);
-    if (writes) counts->rows_written += misses->count - free_slots;
+    if (writes) table->counts->rows_written += misses->count - free_slots;
     return status;
 }
 
-/* As in a store, all tables find their hits before any of them evicts a row. */
+/* As in a store, all tables find their hits, the first ones make room, and then each caches its
+ * misses. */
 static embtier_status simulate(embtier_simulation *simulation, enum call_kind kind, bool puts)
 {
     struct simulated_table *tables = simulation->tables, *end = tables + simulation->table_count;
@@ -229,10 +239,19 @@ static embtier_status simulate(embtier_simulation *simulation, enum call_kind ki
         find_hits(table, keys, kind, puts ? &(embtier_simulated){0} : table->counts);
         table->changed |= kind == CALL_WRITE;
     }
+    rwlock_lock_exclusive(&simulation->placement.stripes->lock);
+    uint64_t early_rows = puts ? EARLY_ROWS : 0;
+    for (struct simulated_table *table = tables;
+         table < end && early_rows < EARLY_ROWS && status == EMBTIER_OK; table++) {
+        if (table->keys.count)
+            status = reserve(table, table->keys.count, kind == CALL_WRITE, &(size_t){0});
+        early_rows += table->keys.count * simulation->one_in;
+    }
     for (struct simulated_table *table = tables; table < end && status == EMBTIER_OK; table++) {
         const struct simulated_keys *misses = puts ? &table->evicted : &table->keys;
-        if (misses->count) status = admit(table, misses, kind == CALL_WRITE, table->counts);
+        if (misses->count) status = admit(table, misses, kind == CALL_WRITE);
     }
+    rwlock_unlock(&simulation->placement.stripes->lock);
     for (struct simulated_table *table = tables; table < end; table++) {
         uint64_t promotions = arena->promotions;
         placement_promote(&table->placement);

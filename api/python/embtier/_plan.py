@@ -18,6 +18,8 @@ from ._errors import Error, InvalidError
 from ._values import Path, Size
 
 _USAGE_STATUS = 2
+# Describes tables: a dict of them by name, or the path of a JSON file or of a store.
+Tables = Mapping[str, Mapping[str, Any]] | Path
 
 
 def _sizes(name: str, sizes: Size | Iterable[Size] | None) -> str | None:
@@ -86,8 +88,9 @@ def _run_planner(flags: list[str], errors: IO[bytes]) -> Iterator["subprocess.Po
 def plan(
     ids: Any,
     *,
-    dim: int,
+    dim: int | None = None,
     batch: int,
+    tables: Tables | Sequence[Tables] | None = None,
     columns: str | int | Iterable[Any] | None = None,
     list_separator: str | Mapping[Any, str] | None = None,
     key_type: str = "int64",
