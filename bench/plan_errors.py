@@ -122,7 +122,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--profile", type=Path, help="plan with this, and do not probe")
     options = parser.parse_args()
-    print("| Workload | Mode | Ids | Hit rate, points | Worst large table | RAM | SSD reads | Speed |")
+    print(
+        "| Workload | Mode | Ids | Hit rate, points | Worst large table | RAM | SSD reads | Speed |"
+    )
     print("|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=options.dir) as scratch:
         for part in options.only:

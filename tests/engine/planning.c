@@ -56,6 +56,23 @@ Test(planning, sizing_and_simulation_agree_with_a_real_store)
     COMPARE(tree_of("store").bytes, >=, (uint64_t)KEYS * sizing.record_bytes);
 }
 
+Test(planning, the_gpu_caches_the_misses_of_an_apply)
+{
+    embtier_store_options options = rig_options();
+    embtier_table_options table = table_options();
+    embtier_simulation *simulation;
+    embtier_simulated counts;
+    int64_t keys[3] = {1, 2, 3};
+    options.gpu_bytes = MIB;
+    OK(embtier_simulation_open(&options, &table, KEYS, 1, &simulation));
+    OK(embtier_simulate_lookup(simulation, keys, 1, 1, &counts, sizeof counts));
+    OK(embtier_simulate_apply(simulation, keys, 3, 3, &counts, sizeof counts));
+    COMPARE(counts.gpu_hits, ==, 1);
+    OK(embtier_simulate_lookup(simulation, keys, 3, 3, &counts, sizeof counts));
+    COMPARE(counts.gpu_hits, ==, 3);
+    embtier_simulation_close(simulation);
+}
+
 Test(planning, bad_arguments_are_refused)
 {
     embtier_store_options options = rig_options();

@@ -207,7 +207,7 @@ Test(plans, a_target_out_of_reach_is_explained)
     run("echo '{\"ssd_reads_per_s\": 1e9}' > p.json");
     expect_words(
         text_of(json_of(run(PLAN ZIPF "--dram 1MiB --target-ids-per-s 1T --json")), "advice"),
-        "how fast one caller issues reads");
+        "how fast the threads issue reads");
 }
 
 /* Each id is new, and the table is so large that each row lies on its own page. */

@@ -158,3 +158,25 @@ def test_an_interrupt_leaves_no_files(plan, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         plan(parts(), verify=True)
     assert [path.name for path in tmp_path.iterdir()] == ["profile.json"]
+
+
+def test_tables_come_from_a_dict_or_a_store(plan, tmp_path):
+    ids = {"user": skewed(3000, 50), "item": skewed(3000, 900), "seen": skewed(3000, 900, 2)}
+    optimizer = embtier.SGD(momentum=0.9)
+    items = {"columns": ("item", "seen"), "dim": np.int64(16), "optimizer": optimizer}
+    tables = {"user": {"dim": 8, "dtype": "float16"}, "items": items}
+    result = plan(pd.DataFrame(ids | {"price": 0.5}), tables=tables, dim=None, verify=True)
+    for name, columns in ("user", ["user"]), ("items", ["item", "seen"]):
+        assert result["tables"][name]["rows"] == len(np.unique([ids[each] for each in columns]))
+        measured = result["measured"]["tables"][name]["hit_rate"]
+        assert result["points"][0]["tables"][name]["hit_rate"] == pytest.approx(measured)
+
+    by_index = {"user": tables["user"] | {"columns": 0}, "items": items | {"columns": [1, 2]}}
+    assert plan(np.stack(list(ids.values()), 1), tables=by_index)["points"] == result["points"]
+    with embtier.open(tmp_path / "store") as store:
+        store.create_table("user", dim=8, dtype="float16")
+        store.create_table("items", dim=16, optimizer=optimizer)
+    stored = plan(ids, tables=[tmp_path / "store", {"items": {"columns": ["item", "seen"]}}])
+    assert stored["points"] == result["points"]
+    with pytest.raises(embtier.InvalidError, match=r"^tables: table 'user' has the key 'dims'"):
+        plan(ids, tables={"user": {"dims": 8}})

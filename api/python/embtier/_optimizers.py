@@ -209,6 +209,14 @@ def optimizer_to_c(optimizer: Optimizer) -> ctypes.c_void_p:
     return _write(optimizer, _c.Optimizer(), _c.optimizer_init)
 
 
+def as_json(optimizer: Optimizer) -> dict[str, Any]:
+    """Return the optimizer as the programs write it in JSON."""
+    values = {_C_NAMES.get(f.name, f.name): getattr(optimizer, f.name) for f in fields(optimizer)}
+    if "betas" in values:
+        values["beta1"], values["beta2"] = values.pop("betas")
+    return {"kind": _c.OPTIMIZERS[optimizer._kind], **values}
+
+
 def initializer_to_c(initializer: Initializer) -> ctypes.c_void_p:
     if not isinstance(initializer, tuple(INITIALIZERS.values())):
         raise TypeError(

@@ -13,13 +13,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from . import _c, _frames, _values
+from . import _c, _frames, _plan_tables, _values
 from ._errors import Error, InvalidError
+from ._plan_tables import Tables
 from ._values import Path, Size
 
 _USAGE_STATUS = 2
-# Describes tables: a dict of them by name, or the path of a JSON file or of a store.
-Tables = Mapping[str, Mapping[str, Any]] | Path
 
 
 def _sizes(name: str, sizes: Size | Iterable[Size] | None) -> str | None:
@@ -50,12 +49,13 @@ def _groups(columns: str | int | Iterable[Any] | None) -> list[list[Any]]:
 
 
 def _column_flags(
-    names: list[Any], groups: list[list[Any]], separators: str | Mapping[Any, str] | None
+    names: list[Any], groups: list[list[Any]] | None, separators: str | Mapping[Any, str] | None
 ) -> list[str]:
     """Return the flags that describe the columns, by number because a name may hold a comma."""
     numbers = {str(name): str(number) for number, name in enumerate(names, 1)}
-    joined = ",".join("+".join(numbers[str(name)] for name in group) for group in groups)
-    flags = [f"--columns={joined or f'1-{len(names)}'}"] if names != ["ids"] else []
+    joined = ",".join("+".join(numbers[str(name)] for name in group) for group in groups or ())
+    picks = groups is not None and names != ["ids"]
+    flags = [f"--columns={joined or f'1-{len(names)}'}"] if picks else []
     if not isinstance(separators, Mapping):
         return flags + [f"--list-separator={separators}"] * (separators is not None)
     return flags + [f"--list-separator={numbers.get(str(n), n)}={s}" for n, s in separators.items()]
@@ -120,13 +120,19 @@ def plan(
     `ids` is an array, a data frame (pandas, Arrow, Polars or a dict of columns), or an iterable of
     those, in order of access. `columns` selects a frame's id columns by name, or a 2-D array's by
     index from 0, and a list within it holds columns of the same ids. A cell is an integer, text or
-    a list of those, and missing values are skipped. The other arguments are the flags of
-    `tierbench plan`: see docs/guide/planning.md.
+    a list of those, and missing values are skipped. `tables` describes several tables: it is a
+    dict of them by name, the path of a JSON file or of a store, or a list of those. The other
+    arguments are the flags of `tierbench plan`: see docs/guide/planning.md.
     """
     if key_type not in ("int64", "text"):
         raise ValueError(f"key_type is 'int64' or 'text', not {key_type!r}")
-    groups = _groups(columns)
-    parts = _frames.parts_of(ids, None if columns is None else list(itertools.chain(*groups)))
+    groups, sources = _groups(columns), _plan_tables.sources_of(tables)
+    if dim is None and not sources:
+        raise TypeError("plan() needs dim, or tables that have theirs")
+    if groups and sources:
+        raise ValueError("with tables, each table names its own 'columns'; leave out columns")
+    wanted = _plan_tables.columns_of(sources) if columns is None else [*itertools.chain(*groups)]
+    parts = _frames.parts_of(ids, wanted)
     first = next(parts, {"ids": np.empty(0)})
     names = list(first)
     if isinstance(prices, Mapping):
@@ -134,7 +140,7 @@ def plan(
     options = {
         "ids": "text" if key_type == "text" else None,
         "padding": None if padding is None else _values.key("padding", padding),
-        "dim": _values.integer("dim", dim),
+        "dim": None if dim is None else _values.integer("dim", dim),
         "batch": _values.integer("batch", batch),
         "mode": mode,
         "optimizer": optimizer,
@@ -156,9 +162,13 @@ def plan(
     }
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     flags += ["--serve"] * _values.flag("serve", serve)
-    flags += _column_flags(names, groups, list_separator)
+    flags += _column_flags(names, None if sources else groups, list_separator)
     flags += ["--verify"] * _values.flag("verify", verify)
-    with tempfile.TemporaryFile() as errors, _run_planner(flags, errors) as process:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        flags += _plan_tables.flags_of(sources, names, folder)
+        errors = stack.enter_context(tempfile.TemporaryFile())
+        process = stack.enter_context(_run_planner(flags, errors))
         assert process.stdin and process.stdout
         _feed(process.stdin, itertools.chain([first], parts), names)
         output, status = process.stdout.read(), process.wait()
@@ -167,6 +177,7 @@ def plan(
             r"^tierbench[ a-z]*: (.*)", errors.read().decode(errors="replace"), re.M
         )
 
+    messages = [re.sub(re.escape(folder) + r"/\d+\.json", "tables", line) for line in messages]
     notes = [_with_python_names(line.replace("standard input", "ids"), names) for line in messages]
     result: dict[str, Any] = json.loads(output) if output and status >= 0 else {}
     if "points" not in result:
