@@ -268,6 +268,11 @@ def test_lists_of_one_length_are_not_taken_for_columns():
     assert "could be one id" in plan(text="(1, 2)\n(3, 4)\n")["error"]
 
 
+def test_punctuation_among_words_is_no_list():
+    words = ["Version", "3,", "()", "(1)", "1", "2,000", *["of", "the"] * 20]
+    expect(plan("--columns=word", text=pd.DataFrame({"word": words}).to_csv()), words)
+
+
 def test_a_title_above_a_table_that_begins_with_words():
     expect(plan("--columns=2", text="Clicks,\ncity,item\nOslo,1\nRome,2\nOslo,1\n"), [1, 2, 1])
 

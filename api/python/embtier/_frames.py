@@ -133,6 +133,8 @@ def _encode(column: Any) -> _Column:
         return _Column(str(array.dtype), np.empty(0))
     listing = next(filter(None, (getattr(column, n, None) for n in ("to_pylist", "to_list"))), None)
     cells = listing() if listing else column.tolist()
+    if set(map(type, cells)) <= {int, str}:
+        return _of_scalars(cells)
     rows = list(map(_items, cells))
     encoded = _of_scalars(list(itertools.chain.from_iterable(rows)))
     encoded.ends = np.cumsum(list(map(len, rows)), dtype=np.int64)

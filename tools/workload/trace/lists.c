@@ -290,7 +290,10 @@ bool lists_add_cell(struct reader *reader, struct stream *stream, struct text ce
             "each piece of '%.*s' in %s has several values, such as an id and a weight; keep "
             "only the ids, or add %s if each piece is an id",
             SHOWN(trimmed), stream_label(stream).text, flag_for(stream, pieces.separator).text);
-    if (pieces.looks_like_list && !has_settled_as_text(lists, pieces.separator)) {
+    /* Among plain words, "3," and "2,000" are words too. */
+    bool is_word = stream->plain_words > 0 && lists->split.cells == 0 &&
+                   pieces.kind == PIECE_NUMBER && strchr(" ,;", pieces.separator);
+    if (pieces.looks_like_list && !is_word && !has_settled_as_text(lists, pieces.separator)) {
         lists->split_kind = MAX(lists->split_kind, pieces.kind);
         lists->has_ungrouped |= !pieces.is_grouped || pieces.count > 7;
         return count(reader, stream, &lists->split, trimmed, pieces) &&
