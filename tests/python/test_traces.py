@@ -185,6 +185,8 @@ def test_files_of_every_format_are_one_trace_in_the_order_given(tmp_path):
     LOG[:0].to_parquet("parts/day2.parquet")
     (tmp_path / "parts/day3.csv").touch()
     expect(plan("--trace", *paths[:2], "--columns=user,item+past", "--trace", *paths[2:]), WHOLE)
+    in_order = plan("--trace", *paths, "--columns=user,item+past")["points"]
+    assert plan("--trace=parts", "--columns=user,item+past")["points"] == in_order
     ran = tierbench("run", "--trace=parts", "--columns=user,item+past")
     assert (ran["ids"], ran["distinct_ids"]) == (len(WHOLE), len(set(WHOLE)))
     for path in paths[0], paths[2], paths[4]:
