@@ -9,6 +9,8 @@
 
 /* A difference in price below this share is within the plan's error. */
 #define LEAST_SAVING 0.01
+/* The summary mentions a range of prices that is wider than this share. */
+#define WIDE_RANGE 0.1
 
 static void append_machines(struct sentence *sentence, const struct plan *plan)
 {
@@ -49,8 +51,13 @@ struct sentence report_summary(const struct plan *plan)
                         amount_text(-saving).text, currency);
     else
         sentence_append(&sentence, ": that saves nothing, and costs about the same as");
-    sentence_append(&sentence, " holding everything in RAM, as Redis would%s.",
-                    plan->outlook == OUTLOOK_LOW ? "" : ", and it may fall short of the target");
+    sentence_append(&sentence, " holding everything in RAM, as Redis would");
+    if (plan->outlook != OUTLOOK_LOW)
+        sentence_append(&sentence, ", and it may fall short of the target");
+    else if (plan->least_price < (1 - WIDE_RANGE) * price)
+        sentence_append(&sentence, ", though a longer trace may bring the price down to %s %s",
+                        amount_text(plan->least_price).text, currency);
+    sentence_append(&sentence, ".");
     return sentence;
 }
 

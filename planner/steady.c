@@ -60,45 +60,70 @@ uint64_t plan_given_rows(const struct plan *plan, size_t table)
     return plan->options.run.tables[table].rows;
 }
 
-/* The rows that the workload named, and all rows, each as a multiple of what the caches hold. */
-struct load {
-    double seen, whole;
-    double bounded_share; /* The share of the misses that are of tables whose size is known. */
-};
-
-static struct load load_of(const struct plan *plan, const struct point *point)
+/* Returns the share of the caches that one row of a table takes. */
+static double row_load(const struct point *point, size_t table)
 {
-    struct load load = {0};
-    double misses = 0, bounded_misses = 0;
-    for (size_t t = 0; t < plan->options.run.table_count; t++) {
-        const struct plan_table *table = &plan->tables[t];
-        const embtier_sizing *sizing = &point->tables[t].sizing;
-        double rows = (double)MAX(sizing->gpu_rows, sizing->dram_rows + sizing->pmem_rows);
-        /* Keys hash unevenly, so some stripes of the cache fill before the others. */
-        rows = fmax(rows - 4 * sqrt(rows), 1);
-        load.seen += (double)table->distinct_ids / rows;
-        load.whole += (double)table->rows / rows;
-        double table_misses = (double)table->ids * (1 - point->tables[t].warm_hit_rate);
-        misses += table_misses;
-        if ((double)plan_given_rows(plan, t) >= 0.99 * (double)table->distinct_ids)
-            bounded_misses += table_misses;
-    }
-    load.bounded_share = misses > 0 ? bounded_misses / misses : 1;
+    const embtier_sizing *sizing = &point->tables[table].sizing;
+    double rows = (double)MAX(sizing->gpu_rows, sizing->dram_rows + sizing->pmem_rows);
+    /* Keys hash unevenly, so some stripes of the cache fill before the others. */
+    return 1 / fmax(rows - 4 * sqrt(rows), 1);
+}
+
+/* Returns the rows that the workload named, as a multiple of what the caches hold. */
+static double seen_load(const struct plan *plan, const struct point *point)
+{
+    double load = 0;
+    for (size_t t = 0; t < plan->options.run.table_count; t++)
+        load += (double)plan->tables[t].distinct_ids * row_load(point, t);
     return load;
 }
 
-/* Returns the share of the misses that the caches' unused room is sure to save. The worst case is
- * that the misses fall evenly on all the rows that the workload has not named. */
-static double saved_share(struct load load)
+/* The rows of a table that the workload has not named. */
+struct unseen {
+    double load, misses, row_misses;
+};
+
+static int busiest_first(const void *a, const void *b)
 {
-    if (load.seen >= 1) return 0;
-    return load.bounded_share * (load.whole <= 1 ? 1 : (1 - load.seen) / (load.whole - load.seen));
+    double first = ((const struct unseen *)a)->row_misses,
+           second = ((const struct unseen *)b)->row_misses;
+    return (first < second) - (first > second);
+}
+
+/* Returns the share of the misses that the caches' unused room is sure to save. The worst case is
+ * that a table's misses fall evenly on its unseen rows. A policy may then cache an equal share of
+ * each table, or the busiest rows first, which saves less if those are the widest. */
+static double saved_share(const struct plan *plan, const struct point *point, double room)
+{
+    if (room <= 0) return 0;
+    struct unseen *tables = cli_allocate(plan->options.run.table_count, sizeof *tables);
+    size_t count = 0;
+    double all_misses = 0, misses = 0, load = 0, saved = 0;
+    for (size_t t = 0; t < plan->options.run.table_count; t++) {
+        const struct plan_table *table = &plan->tables[t];
+        /* The small addition keeps the share defined when nothing missed. */
+        double own = point->tables[t].halves[1].misses + 1e-9;
+        double rows = (double)(table->rows - table->distinct_ids) + 1;
+        all_misses += own;
+        /* There is no end to the new ids of a table whose size is not known. */
+        if ((double)plan_given_rows(plan, t) < 0.99 * (double)table->distinct_ids) continue;
+        tables[count] = (struct unseen){rows * row_load(point, t), own, own / rows};
+        misses += own;
+        load += tables[count++].load;
+    }
+    bool fits = load <= room;
+    double evenly = fits ? misses : misses * room / load;
+    qsort(tables, count, sizeof *tables, busiest_first);
+    for (size_t t = 0; t < count && room > 0; room -= tables[t++].load)
+        saved += tables[t].misses * fmin(room / tables[t].load, 1);
+    free(tables);
+    return (fits ? misses : fmin(saved, evenly)) / all_misses;
 }
 
 /* Returns how often the workload would have to double for the policy to settle. */
-static double doublings_left(const struct plan *plan, const struct point *point, struct load load)
+static double doublings_left(const struct plan *plan, const struct point *point, double load)
 {
-    double cached_rows = (double)plan->distinct_ids / load.seen;
+    double cached_rows = (double)plan->distinct_ids / load;
     double lengthening =
         fmax(SETTLED_IDS * cached_rows / (double)plan->sample.total.ids,
              SETTLED_MISSES * cached_rows / fmax(stretch_of(plan, point, 0, 1).misses, 1));
@@ -116,7 +141,7 @@ static void bound_hit_rate(const struct plan *plan, struct point *point)
     }
     /* So few stretches are unlikely to include the worst that there will be. */
     low -= (warm - low) / 2;
-    struct load load = load_of(plan, point);
+    double load = seen_load(plan, point);
     double doublings = doublings_left(plan, point, load);
     /* Without writes, this policy cannot tell hot rows from cold. Once it evicts, it may have to
      * read each row again as often as it did from cold caches. */
@@ -126,11 +151,11 @@ static void bound_hit_rate(const struct plan *plan, struct point *point)
     double draws = stretch_of(plan, point, 0.5, 1).uses / (double)point->one_in;
     double chance = 2 * sqrt(warm * (1 - warm) / draws);
     double error = chance + SIMULATION_ERROR * warm * (1 - warm);
-    low = 1 - fmin(1 - low + error, 1) * (1 - saved_share(load));
+    low = 1 - fmin(1 - low + error, 1) * (1 - saved_share(plan, point, 1 - load));
     /* A cache with room left may gain in proportion to it, because the ids that come later are no
      * more popular than those that came last. A gain of a few hits may have gone unseen. */
     double gain = fabs(warm - hit_rate_of(stretch_of(plan, point, 0.25, 0.5))) + chance + 3 / draws;
-    high += error + gain * doublings * fmax(1 / load.seen, 1);
+    high += error + gain * doublings * fmax(1 / load, 1);
 
     point->steady[OUTLOOK_LOW].hit_rate = low;
     point->steady[OUTLOOK_SEEN].hit_rate = fmax(warm, low);

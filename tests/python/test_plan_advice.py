@@ -1,8 +1,10 @@
 """A plan's ranges against much longer runs, and its advice against its own table."""
 
+import json
 import math
 import random
 import re
+import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
@@ -10,6 +12,7 @@ import pandas as pd
 import pytest
 
 import embtier
+from embtier import _c
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 MIB = 2**20
@@ -52,6 +55,22 @@ def test_the_steady_state_of_a_long_run_is_within_a_short_trace_s_range(plan, ke
     long = plan(np.concatenate([np.arange(keys), ids]), **options)
     for count in 2000, 12_000:
         assert_within_ranges(plan(ids[:count], **options), long)
+
+
+def test_the_range_holds_when_the_busiest_table_has_the_widest_rows(tmp_path):
+    tables = {"wide": (1, 1024, 2000), "narrow": (2, 16, 20_000)}
+    described = {name: {"columns": [c], "dim": d, "rows": n} for name, (c, d, n) in tables.items()}
+    (tmp_path / "tables.json").write_text(json.dumps(described))
+    (tmp_path / "profile.json").write_text("{}")
+    ids = np.stack([zipf(100_000, rows, 0, rows) for _, _, rows in tables.values()], axis=1)
+
+    def plan(count):
+        np.save(tmp_path / "ids.npy", ids[:count])
+        flags = "--trace ids.npy --tables tables.json --profile profile.json --batch 256 --json"
+        command = [_c.installed_file("bin/tierbench"), "plan", "--dram=4MiB,8MiB", *flags.split()]
+        return json.loads(subprocess.check_output(command, cwd=tmp_path))
+
+    assert_within_ranges(plan(500), plan(len(ids)))
 
 
 def real_ids(data, name):
