@@ -180,6 +180,36 @@ def test_a_first_word_that_could_name_a_column_keeps_its_row():
     imports_as(["word", "cat"], [[1, 2], [3, 4]], write("v.txt", "word 1 2\ncat 3 4\n"))
 
 
+@pytest.mark.parametrize("bar", "|,;")
+def test_a_word_that_ends_in_a_separator_and_an_integer_stays_whole(bar):
+    ids = [f"1{bar}2", f"a{bar}4"]
+    imports_as(ids, TWO, write("v.txt", f"1{bar}2 0.5 1.5\na{bar}4 2.5 -3.5\n"))
+    imports_as([1, 3], TWO, write("v.txt", f"1{bar}0.5 1.5\n3{bar}2.5 -3.5\n"))
+    refused(
+        "title",
+        "import",
+        "s",
+        "t",
+        write("v.txt", f"Pairs\n1{bar}2 0.5 1\n3{bar}4 2 3.5\n5{bar}6 1 0.5\n"),
+    )
+    write("v.txt", f"1{bar}2 5 6\na{bar}4 7 8\n")
+    refused("give --format glove", "import", "s", "t", "v.txt")
+    for flags in ("--format", "glove"), ("--dim", 2):
+        imports_as(ids, [[5, 6], [7, 8]], "v.txt", *flags)
+    imports_as(["1", "a"], [[2, 5, 6], [4, 7, 8]], "v.txt", "--format", "csv")
+
+
+@pytest.mark.parametrize(
+    "name, gap, top",
+    [("v.txt", " ", 1), ("v.txt", "\t", 1), ("v.txt", " ", 0.25), ("v.csv", ",", 0.25)],
+)
+def test_a_first_line_that_may_be_a_header_or_a_row_is_refused(name, gap, top):
+    write(name, f"item {top} 2\n7 0.5 1.5\n8 2.5 -3.5\n".replace(" ", gap))
+    refused("give --header yes or --header no", "import", "s", "t", name)
+    imports_as([7, 8], TWO, name, "--header", "yes")
+    imports_as(["item", "7", "8"], [[top, 2], *TWO], name, "--header", "no")
+
+
 def test_a_word_after_many_integers_loses_and_merges_no_row():
     ids = [str(i) for i in range(-20000, 20000)] + ["007", "word", "7"]
     text = "".join(f"{id},{i}\n" for i, id in enumerate(ids))

@@ -66,12 +66,44 @@ static bool accept_no_rows(struct input *input, struct rows *rows)
     return !input->source->failed;
 }
 
+static bool flags_ask_for_table(const struct input_request *request)
+{
+    return request->format || request->keys || request->name;
+}
+
+enum reading { AS_TABLE, AS_WORDS, AS_EITHER };
+
+/* Judges a file with lines such as "1|2 0.5 1.5", which is the word 1|2 and two weights, or the id
+ * 1 and a list of three. It is the word if only the first number of each line is an integer. */
+static enum reading judge_split_words(const struct input *input, const struct table_layout *layout)
+{
+    if (input->format || flags_ask_for_table(input->request) || layout->header ||
+        !layout->selection.is_list || is_blank(*layout->separator))
+        return AS_TABLE;
+    struct source preview = source_preview(input->source);
+    struct text line;
+    size_t lines = 0, fractions = 0, dim = 0;
+    bool end_in_integers = true;
+    while (lines < SAMPLE_ROWS && words_take_line(&preview, &line)) {
+        if (preview.line < layout->first_line) continue;
+        lines++;
+        fractions += words_end_in_weight(line);
+        dim = words_count_numbers(line);
+        for (size_t i = 0; i < dim; i++) text_take_last(&line);
+        const char *split = memrchr(line.start, *layout->separator, text_bytes(line));
+        if (dim == 0 || dim + 1 != layout->selection.dim || !split) return AS_TABLE;
+        end_in_integers &= cell_kind((struct text){split + 1, line.end}, false) == CELL_INTEGER;
+    }
+    if (input->request->dim) return input->request->dim == dim ? AS_WORDS : AS_TABLE;
+    return !end_in_integers ? AS_TABLE : 2 * fractions > lines ? AS_WORDS : AS_EITHER;
+}
+
 /* Word vectors may hold commas and tabs too. They are told by a first line that ends in a space and
  * a number, and that is not just one of many such rows. */
 static bool is_word_vectors(const struct input *input, const struct table_layout *layout,
                             bool is_found)
 {
-    if (input->request->format || input->request->keys || input->request->name) return false;
+    if (flags_ask_for_table(input->request)) return false;
     struct source preview = source_preview(input->source);
     struct text line, first_cell;
     if (!words_take_line(&preview, &line)) return !input->format;
@@ -103,7 +135,10 @@ bool csv_begin(struct input *input)
     struct rows *rows = reader->rows = rows_new(MAX_CELLS);
     rows->is_strict_table = true;
     bool is_found = table_layout_find(input, rows, layout), is_named = input->format;
-    if (is_word_vectors(input, layout, is_found)) {
+    enum reading reading = is_word_vectors(input, layout, is_found) ? AS_WORDS
+                           : is_found ? judge_split_words(input, layout)
+                                      : AS_TABLE;
+    if (reading == AS_WORDS) {
         rows_free(rows);
         input->format = NULL;
         return words_begin(input);
@@ -112,6 +147,15 @@ bool csv_begin(struct input *input)
     if (layout->separator || !is_named)
         input->format = layout->separator && *layout->separator == '\t' ? &tsv_format : &csv_format;
     if (!is_found && layout->separator) return table_layout_explain(input, rows, layout);
+    if (reading == AS_EITHER)
+        return source_fail(input->source, layout->first_line,
+                           "the number after '%s' may be part of the id, or the first weight; give "
+                           "--format glove if it is part of the id, and otherwise --format csv",
+                           layout->separator);
+    if (layout->header_could_be_row)
+        return source_fail(input->source, layout->first_line,
+                           "it may be a header, or an id and its weights; give --header yes or "
+                           "--header no");
     if (layout->selection.survey.rows == 0) return accept_no_rows(input, rows);
 
     /* Tabs between a word and its numbers are one way to write GloVe's format. */

@@ -138,7 +138,9 @@ static bool check_flags(const struct input *input)
         {"--name", request->name, traits & (FORMAT_MANY_TABLES | FORMAT_COLUMNS)},
         {"--keys", request->keys, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
         {"--words", request->words, traits & FORMAT_ARRAYS || is_text_table},
-        {"--header", request->header, request->words || is_text_table},
+        {"--header", request->header,
+         request->words || is_text_table ||
+             (request->header == HEADER_NO && traits & FORMAT_WORDS)},
         {"--dense", request->is_dense, traits & (FORMAT_ARRAYS | FORMAT_COLUMNS)},
         {"a --key-type other than int64, uint64 or text",
          request->key_type != VALUE_OTHER && request->key_type != VALUE_INT64 &&

@@ -3,7 +3,8 @@
 
 #include <string.h>
 
-enum { MAX_TITLES = 20 };
+/* No row of weights counts from 1 to SURE_SERIES by chance. */
+enum { MAX_TITLES = 20, SURE_SERIES = 4 };
 
 /* What the sampled rows hold, if they are split by one separator. */
 struct sample {
@@ -12,6 +13,7 @@ struct sample {
         size_t kinds[CELL_KINDS]; /* Of the filled cells after the first. */
         bool has_number, has_id_name, is_padded;
         bool is_series; /* Its numbers are 0, 1, 2 and so on, or 1, 2, 3. */
+        bool counts_from_one;
         size_t series_length;
         enum cell_kind first_kind;
         uint64_t line;
@@ -52,7 +54,8 @@ static void look_at(const struct rows *rows, struct sample *sample)
         if (is_integer && row->series_length == 0) start = integer == 1;
         row->is_series &= is_integer && integer == start + (int64_t)row->series_length++;
     }
-    if (start == 1 && row->series_length < 4 && !row->has_id_name) row->is_series = false;
+    row->counts_from_one = start == 1;
+    if (start == 1 && row->series_length < SURE_SERIES && !row->has_id_name) row->is_series = false;
 }
 
 static void take_sample(const struct source *source, struct rows *rows, struct sample *sample)
@@ -119,6 +122,23 @@ static bool find_top(const struct input *input, const struct sample *sample, siz
         if (is_full) return false;
     }
     return false;
+}
+
+/* Returns whether a header may as well be an id and its weights. Numbered columns are taken for a
+ * header, except a few from 1 in a file that may hold word vectors, as in "item 1 2". So is
+ * a line that begins with "id" in a file that is named as a table. */
+static bool could_be_row(const struct input *input, const struct sample *sample,
+                         const struct table_layout *layout)
+{
+    const struct sampled_row *top = &sample->rows[layout->titles];
+    if (input->request->header != HEADER_UNKNOWN || !layout->header || !top->has_number ||
+        top->filled != sample->width || top->kinds[CELL_TEXT] + top->kinds[CELL_MISSING] > 0)
+        return false;
+    if (input->format && id_name(layout->selection.survey.columns->name) == NAME_OF_ID)
+        return false;
+    bool may_be_words = !input->format && !layout->is_quoted && is_blank(*layout->separator);
+    return !top->is_series ||
+           (may_be_words && top->counts_from_one && top->series_length < SURE_SERIES);
 }
 
 bool table_layout_is_header(const struct table_layout *layout, const struct rows *rows)
@@ -208,6 +228,7 @@ static bool try_separator(struct input *input, struct rows *rows, const char *se
                                "it has %zu cells, where the other rows have %zu; mend or remove it",
                                title->count, sample.width);
     survey_rows(input, rows, &sample, has_header, layout);
+    layout->header_could_be_row = could_be_row(input, &sample, layout);
     struct selection *selection = &layout->selection;
     if (selection->survey.rows == 0) return true;
     if (!selection_make(input, selection, report)) return false;

@@ -17,7 +17,8 @@ struct table_layout {
      * repeats them. */
     const char *header;
     size_t header_bytes;
-    bool header_is_unsure; /* The first row could be a header or data. */
+    bool header_is_unsure;    /* The first row is probably what it was taken for. */
+    bool header_could_be_row; /* It is as likely to be an id and its weights. */
     struct selection selection;
 };
 
