@@ -62,7 +62,7 @@ static int posix_stamp(int fd, struct file_stamp *stamp_out)
     struct stat status;
     if (fstat(fd, &status) < 0) return -errno;
     *stamp_out = (struct file_stamp){(uint64_t)status.st_size, ns_of(status.st_mtim),
-                                     ns_of(status.st_ctim), status.st_nlink};
+                                     ns_of(status.st_ctim), status.st_ino, status.st_nlink};
     return 0;
 }
 

@@ -11,7 +11,8 @@
 struct file_stamp {
     uint64_t bytes, modified_ns;
     uint64_t changed_ns; /* No program can set this back, but a chmod or rename moves it too. */
-    uint64_t links;      /* Its count of hard links. */
+    uint64_t inode;
+    uint64_t links; /* Its count of hard links. */
 };
 
 struct fs_ops {

@@ -172,7 +172,8 @@ static embtier_status start_log(embtier_store *store, const uint64_t *to_commit)
                               .kernels = store->kernels,
                               .segment_bytes = options->segment_bytes,
                               .buffer_bytes = store->geometry.buffer_bytes,
-                              .salvages_media = to_commit != NULL};
+                              .salvages_media = to_commit != NULL,
+                              .accepts_copies = options->moved};
     struct file_lock *lock = &store->durability->file_locks[0];
     status = options->version
                  ? versions_pin(options->path, options->version, lock, &store->version_id)

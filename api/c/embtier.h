@@ -221,6 +221,10 @@ typedef struct {
      * none. */
     uint64_t gpu_bytes;
     embtier_open_mode mode; /* Default resume. */
+    /* The files of attached tables may be copies, at the same paths. This open then compares only
+     * their sizes and samples, as the option moved of embtier_attach does, but records nothing.
+     * Default false. */
+    bool moved;
     /* The name of a version to open in place of the last commit. It implies readonly, and the store
      * then stays at that version, even if it is untagged. Default NULL. */
     const char *version;
@@ -637,12 +641,12 @@ embtier_status embtier_scan_next_texts(embtier_scan *scan, size_t capacity, int6
  * It has no initial values. So a lookup or apply of an absent key, such as one outside the tensor,
  * returns EMBTIER_INVALID. A lookup with found or EMBTIER_MISSING_ZEROS reads it as zeros instead.
  *
- * The store records each file's absolute path, size and time of modification, and a hash of samples
- * of the tensor. If a file is missing or differs, calls that need it return EMBTIER_CORRUPT, and
- * other tables work on. If it was only moved or copied, attach it again under the same name, with
- * the option moved. Attached rows have no checksums, so other damage to
- * them goes unnoticed. Snapshots, versions and deltas refer to the files, and do not hold their
- * rows. */
+ * The store records each file's absolute path and size, and a hash of samples of the tensor. Of a
+ * tensor of over 8 MiB, each file must also keep its inode and its times of modification and of
+ * status change, so it counts as moved after a rename, chmod or new hard link. If a file is missing
+ * or differs, calls that need it return EMBTIER_CORRUPT, and other tables work on. If it was only
+ * moved or copied, attach it again under the same name, with the option moved. Attached rows have
+ * no checksums. Snapshots, versions and deltas refer to the files, and do not hold their rows. */
 
 typedef struct {
     size_t size;
@@ -652,15 +656,15 @@ typedef struct {
      * matrix, or else the token embeddings if no matrix has more rows. */
     const char *tensor;
     /* The name of a float8 tensor's scales, with a * if each part has its own, or "none". The
-     * default, NULL, looks for X.weight_scale, X.weight_scale_inv and X.scale. It refuses the
-     * tensor if it finds none and cannot rule out that there are some. */
+     * default, NULL, looks for X.weight_scale, X.weight_scale_inv and X.scale. It refuses a
+     * float8 tensor that has none, and a tensor of another type that seems to have some. */
     const char *scales;
     /* The shape of the block of weights that shares a scale. The default, 0, takes it from the
      * scales' shape and from config.json, and refuses the tensor if they leave it open. */
     uint64_t block_rows, block_columns;
     /* With exist_ok, a table follows its files to a new path if they have its samples and, for a
-     * tensor of over 8 MiB, its times of modification. This implies exist_ok, and leaves out the
-     * times, which a copy changes. So it also accepts a checkpoint that differs in a few rows. */
+     * tensor of over 8 MiB, its inodes and times. This implies exist_ok, and leaves those out,
+     * since a copy changes them. So it also accepts a checkpoint that differs in a few rows. */
     bool moved;
     /* The optimizer, exist_ok and so on. A dim other than 0 must be the tensor's. Default NULL. */
     const embtier_table_options *table;

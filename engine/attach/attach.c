@@ -112,12 +112,8 @@ embtier_status find_table(const char *path, const embtier_attach_options *option
     if (mark) *mark = '\0';
     embtier_status status = find_among(path, stem, options, table);
 
-    /* All files are needed to list the choices, and to rule out scales under another name. */
-    embtier_encoding encoding = table->attachment.encoding;
-    bool is_bare_float8 =
-        status == EMBTIER_OK && table->attachment.scaling.type == SCALE_NONE &&
-        (encoding == EMBTIER_ENCODING_FLOAT8_E4M3FN || encoding == EMBTIER_ENCODING_FLOAT8_E5M2);
-    if (status != EMBTIER_NOT_FOUND && !is_bare_float8) return status;
+    /* All files are needed to list the choices. */
+    if (status != EMBTIER_NOT_FOUND) return status;
     found_table_free(table);
     return find_among(path, NULL, options, table);
 }

@@ -114,41 +114,17 @@ static embtier_status find_for_part(const struct found_table *table, const char 
     return EMBTIER_OK;
 }
 
-/* Returns whether a tensor has the shape of one scale, or of a few for each row of a part. */
-static bool is_shaped_as_scales(const struct tensor *tensor, const struct tensor *part)
+/* A float8 tensor nearly always has scales, and nothing in it shows that it was saved without. */
+static embtier_status fail_unscaled(const struct found_table *table)
 {
-    struct shape shape = tensor->shape;
-    return !name_ends_with(tensor->name, "bias") && tensor->type[0] != 'I' &&
-           (shape.rows * shape.width == 1 ||
-            (shape.rows == part->shape.rows && shape.width <= divide_up(part->shape.width, 16)));
-}
-
-/* Fails unless the checkpoint shows that the table has no scales under some other name. */
-static embtier_status check_unscaled(const struct found_table *table)
-{
-    const struct checkpoint *checkpoint = &table->checkpoint;
-    if (checkpoint->is_partial)
-        return fail(EMBTIER_INVALID,
-                    "%s: '%s' is float8, and its scales may be in the model's other files; give "
-                    "the model's folder or index, or set the scales to \"none\"",
-                    table->path, table->name);
-    for (size_t i = 0; i < checkpoint->count; i++) {
-        const struct tensor *tensor = &checkpoint->tensors[i];
-        bool is_neighbour = tensor != table->parts[0] && table->part_count == 1 &&
-                            strncmp(tensor->name, table->name, stem_bytes(table->name)) == 0 &&
-                            tensor->name[stem_bytes(table->name)] == '.';
-        if (tensor == table->parts[0] || strncmp(tensor->type, "F8_E4", 5) == 0 ||
-            strncmp(tensor->type, "F8_E5", 5) == 0)
-            continue;
-        bool is_likely =
-            strcasestr(tensor->name, "scal") || is_shaped_as_scales(tensor, table->parts[0]);
-        if (is_neighbour || (is_likely && !is_scales_of_another(checkpoint, tensor)))
-            return fail(EMBTIER_INVALID,
-                        "%s: '%s' is float8, and has no scales under a usual name, but '%s' may "
-                        "be them; name the scales, or set them to \"none\"",
-                        table->path, table->name, tensor->name);
-    }
-    return EMBTIER_OK;
+    return fail(
+        EMBTIER_INVALID,
+        "%s: '%s' is float8, but has no scales under a usual name; %s, or set the scales to "
+        "\"none\" if it was saved unscaled",
+        table->path, table->name,
+        table->checkpoint.is_partial
+            ? "give the model's folder or index, as they may be in its other files"
+            : "name the tensor that has them");
 }
 
 static uint64_t blocks_of(uint64_t size, uint64_t block)
@@ -245,13 +221,28 @@ static embtier_status place_scales(struct found_table *table, size_t part,
     return EMBTIER_OK;
 }
 
+/* Returns a tensor such as X.scale, X.scales or X.weight_scale beside X.weight, or NULL. */
+static const struct tensor *find_any_scales(const struct checkpoint *checkpoint,
+                                            const char *weights)
+{
+    size_t bytes = strlen(weights), stem = (size_t)stem_bytes(weights);
+    for (size_t i = 0; i < checkpoint->count; i++) {
+        const char *name = checkpoint->tensors[i].name;
+        if (strncmp(name, weights, stem) != 0) continue;
+        const char *rest = name + (strncmp(name, weights, bytes) == 0 ? bytes : stem);
+        bool is_beside = *rest == '.' || (*rest == '_' && rest == name + bytes);
+        if (is_beside && !strchr(rest + 1, '.') && strcasestr(rest, "scale"))
+            return &checkpoint->tensors[i];
+    }
+    return NULL;
+}
+
 /* Only float8 rows can be scaled, so other rows must not have scales. */
 static embtier_status check_no_scales(const struct found_table *table, const char *given)
 {
-    const struct tensor *first = table->parts[0], *scales = NULL;
-    for (size_t i = 0; i < NAMING_COUNT && !scales; i++)
-        if (namings[i].keeps_weight)
-            scales = find_named(&table->checkpoint, first->name, &namings[i]);
+    const struct tensor *first = table->parts[0];
+    const struct tensor *scales = find_any_scales(&table->checkpoint, first->name);
+    if (!scales) scales = find_any_scales(&table->checkpoint, table->name);
     if (!given && !scales) return EMBTIER_OK;
     return fail(EMBTIER_UNSUPPORTED,
                 "%s: '%s' is %s, and only float8 rows can have scales such as '%s'; to read it "
@@ -288,5 +279,5 @@ embtier_status find_scales(struct found_table *table, const embtier_attach_optio
                                : place_scales(table, i, scales, table->extents[i].rows, 0);
         first_row += table->extents[i].rows;
     }
-    return status == EMBTIER_OK && !model ? check_unscaled(table) : status;
+    return status == EMBTIER_OK && !model ? fail_unscaled(table) : status;
 }

@@ -35,12 +35,11 @@ static embtier_status follow_files(embtier_store *store, const struct table_defi
         /* A checkpoint that was fine-tuned may differ in too few rows for the samples to tell. */
         const char *doubted = has_moved ? NULL : tensor_files_in_doubt(old, map);
         if (doubted) {
-            status =
-                fail(EMBTIER_EXISTS,
-                     "table '%s' exists, and '%s' may be another checkpoint than its own: the "
-                     "time of modification differs; if it is a copy, attach it with the option "
-                     "'moved', and otherwise drop the table or choose another name",
-                     definition->name, doubted);
+            status = fail(EMBTIER_EXISTS,
+                          "table '%s' exists, and '%s' may be another checkpoint than its own: the "
+                          "inode or times differ; if it is a copy, attach it with the option "
+                          "'moved', and otherwise drop the table or choose another name",
+                          definition->name, doubted);
         } else if (!tensor_map_same_files(old, map)) {
             ssd_set_tensor(table->ssd, map);
             store->durability->compacted = true;

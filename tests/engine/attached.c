@@ -409,8 +409,9 @@ Test(attached, a_huge_tensor_takes_little_memory_and_its_time_is_checked)
 
     /* No sample has this byte. */
     flip_byte("huge", 10000);
+    set_time("huge", 1000);
     store = open_writer("store");
-    REFUSED(embtier_check_health(store), EMBTIER_CORRUPT, "time of modification");
+    REFUSED(embtier_check_health(store), EMBTIER_CORRUPT, "inode or times differ");
     REFUSED(tensor_attach(store, "t", &attachment, NULL), EMBTIER_EXISTS, "another checkpoint");
     attachment.has_moved = true;
     OK(tensor_attach(store, "t", &attachment, NULL));

@@ -43,6 +43,7 @@ struct log_options {
     uint64_t segment_bytes;        /* 0 to follow each table's size. */
     uint64_t buffer_bytes;         /* With more than this queued, writers are throttled. */
     bool salvages_media;           /* A footer that the disk fails to read counts as damaged. */
+    bool accepts_copies;           /* Attached files may be copies when they are first opened. */
 };
 
 /* *log_out needs log_free even if this fails. */

@@ -35,7 +35,8 @@ static embtier_status fail_changed(const struct mapped_file *file, const char *c
 {
     return fail(EMBTIER_CORRUPT,
                 "the attached file '%s' %s; put the original back or, if it was only moved or "
-                "copied, attach it again under the same name, with the option 'moved'",
+                "copied, attach it again under the same name with the option 'moved'. At the same "
+                "path, opening the store with that option will do",
                 file->path, change);
 }
 
@@ -248,13 +249,18 @@ static embtier_status hash_samples(const struct tensor_files *files, struct tens
     return status;
 }
 
+static uint64_t identity_of(const struct open_file *file)
+{
+    return mix(mix(mix(file->stamp.inode) + file->stamp.modified_ns) + file->stamp.changed_ns);
+}
+
 embtier_status tensor_files_record(struct tensor_map *map, struct tensor_io *io)
 {
     struct tensor_files *files = NULL;
     embtier_status status = open_all(map, &files);
     for (size_t f = 0; status == EMBTIER_OK && f < map->file_count; f++) {
         map->files[f].bytes = files->open[f].stamp.bytes;
-        map->files[f].modified_ns = files->open[f].stamp.modified_ns;
+        map->files[f].identity = identity_of(&files->open[f]);
     }
     for (size_t r = 0; status == EMBTIER_OK && r < map->extent_count * RANGES; r++) {
         const struct mapped_range *range = range_at(map, r);
@@ -278,14 +284,15 @@ const char *tensor_files_in_doubt(const struct tensor_map *old, const struct ten
     for (size_t r = 0; r < map->extent_count * RANGES; r++) {
         const struct mapped_file *file = &map->files[range_at(map, r)->file];
         if (sampling_of(map, range_at(map, r)).count > 1 &&
-            file->modified_ns != old->files[range_at(old, r)->file].modified_ns)
+            file->identity != old->files[range_at(old, r)->file].identity)
             return file->path;
     }
     return NULL;
 }
 
 /* F1. */
-static embtier_status check_recorded(const struct tensor_files *files, struct tensor_io *io)
+static embtier_status check_recorded(const struct tensor_files *files, bool may_be_copies,
+                                     struct tensor_io *io)
 {
     const struct tensor_map *map = files->map;
     for (size_t f = 0; f < map->file_count; f++) {
@@ -306,9 +313,9 @@ static embtier_status check_recorded(const struct tensor_files *files, struct te
         const struct mapped_file *file = &map->files[range->file];
         if (hashes[r] != range->hash)
             status = fail_changed(file, "was replaced: the tensor has other values");
-        else if (sampling_of(map, range).count > 1 &&
-                 files->open[range->file].stamp.modified_ns != file->modified_ns)
-            status = fail_changed(file, "may have been replaced: its time of modification differs");
+        else if (sampling_of(map, range).count > 1 && !may_be_copies &&
+                 identity_of(&files->open[range->file]) != file->identity)
+            status = fail_changed(file, "may have been replaced: its inode or times differ");
     }
     return status;
 }
@@ -333,12 +340,12 @@ static embtier_status keep_small_scales(struct tensor_files *files, struct tenso
     return read_pieces(files, io, pieces, map->extent_count);
 }
 
-embtier_status tensor_files_open(struct tensor_map *map, struct tensor_io *io,
+embtier_status tensor_files_open(struct tensor_map *map, bool may_be_copies, struct tensor_io *io,
                                  struct tensor_files **files_out)
 {
     struct tensor_files *files = NULL;
     embtier_status status = open_all(map, &files);
-    if (status == EMBTIER_OK) status = check_recorded(files, io);
+    if (status == EMBTIER_OK) status = check_recorded(files, may_be_copies, io);
     if (status == EMBTIER_OK) status = keep_small_scales(files, io);
     if (status == EMBTIER_OK)
         *files_out = files;

@@ -1,7 +1,8 @@
 /* The open files of an attached tensor: reading its rows, and noticing that a file has changed.
  *
  *   F1  Files are opened only if they have the sizes and samples that the map records. Unless the
- *       samples cover the whole tensor, they must have its times of modification too.
+ *       samples cover the whole tensor, they must have its identities too. A program can
+ *       set a time of modification back, but not the inode or the time of status change.
  *   F2  After every read, each file that it touched is compared with how it was at the open. A
  *       write to a file changes its time before its bytes, so no changed byte is returned.
  *
@@ -23,15 +24,16 @@ struct tensor_io {
     uint64_t requests, bytes;
 };
 
-/* Fills in a new map's sizes, times and hashes from its files. */
+/* Fills in a new map's sizes, identities and hashes from its files. */
 embtier_status tensor_files_record(struct tensor_map *map, struct tensor_io *io);
 
 /* Takes two maps with equal samples. Returns a file of the second that may still differ from the
  * first's by F1, or NULL. */
 const char *tensor_files_in_doubt(const struct tensor_map *old, const struct tensor_map *map);
 
-/* The files hold the map, and are closed by their last release, which accepts NULL. */
-embtier_status tensor_files_open(struct tensor_map *map, struct tensor_io *io,
+/* The files hold the map, and are closed by their last release, which accepts NULL. With
+ * may_be_copies, their identities are not compared. */
+embtier_status tensor_files_open(struct tensor_map *map, bool may_be_copies, struct tensor_io *io,
                                  struct tensor_files **files_out);
 struct tensor_files *tensor_files_hold(struct tensor_files *files);
 void tensor_files_release(struct tensor_files *files);

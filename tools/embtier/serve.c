@@ -63,6 +63,8 @@ static const char *parse(struct server_options *options, int argc, char **argv)
         {"follow", NULL, "move to each new commit of the store's writer", .on = &options->follow},
         {"deltas", "DIR", "follow by applying the deltas that appear there",
          .text = &options->deltas},
+        {"moved", NULL, "accept copies of the attached files, at the same paths",
+         .on = &store->moved},
         {"dram", "SIZE", "for cached rows (1GiB, or half the container's memory)",
          .bytes = &store->dram_bytes},
         {"policy", "P", "{list} (lfu)", .choices = embtier_names(EMBTIER_LIST_POLICIES),

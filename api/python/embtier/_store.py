@@ -52,6 +52,7 @@ def open(
     simd_path: Literal["auto", "scalar", "avx2", "avx512", "neon"] = "auto",
     segment_bytes: Size | None = None,
     pack_above_rows: int | None = None,
+    moved: bool = False,
     gpu: Size | None = None,
     gpu_device: int | None = None,
     pmem: Size | None = None,
@@ -73,6 +74,7 @@ def open(
         drops its tables and commits, but keeps its versions.
     version: the name of a version to open, read-only, in place of the last commit.
     max_batch: overrides every stored table's max_batch during this open; 0 skips the check.
+    moved: accept copies of the attached files, at the same paths, for this open.
     pmem: the size of a tier between DRAM and the SSD, in the directory pmem_path.
     pmem_kind: "memkind", the default, which uses a KMEM or CXL node if there is no pmem_path; or
         "libpmem", whose rows persist until the next open.
@@ -91,6 +93,7 @@ def open(
         options.version = version_name(version)
     if pack_above_rows is not None:
         options.pack_above_rows = _values.integer("pack_above_rows", pack_above_rows)
+    options.moved = _values.flag("moved", moved)
     options.create = _values.flag("create", create)
     options.background = _values.flag("background", background)
     options.io_path = _values.choice("io_path", io_path, _c.IO_PATHS)
@@ -303,7 +306,8 @@ class Store(BaseStore):
         tensor: its name, or an ending of that. X.weight also names the table that is split into
             X.shard_0.weight and so on. For other splits, put a * for the number of each part. By
             default it is the only matrix, or else the token embeddings if none has more rows.
-        scales: the name of a float8 tensor's scales, or "none". By default they are looked for.
+        scales: the name of a float8 tensor's scales, or "none". By default they are looked for,
+            and a float8 tensor that has none is refused.
         block: the rows and columns that share a scale, where the files leave that open.
         exist_ok: return the table of that name, if it has this tensor and these options. It then
             reads from `path`.

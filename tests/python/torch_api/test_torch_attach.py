@@ -80,7 +80,10 @@ def scaled(weights, scales, block_rows, block_columns):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, E4M3, E5M2])
 def test_every_value_decodes_as_in_pytorch(store, dtype):
     weights = every_value(dtype)
-    assert_reads(store, weights, saved({"odd": torch.ones(3, dtype=torch.uint8), "w": weights}))
+    path = saved({"odd": torch.ones(3, dtype=torch.uint8), "w": weights})
+    if dtype.itemsize == 1:
+        assert_refuses(store, 'set the scales to "none" if it was saved unscaled', path)
+    assert_reads(store, weights, path, scales="none" if dtype.itemsize == 1 else None)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +119,7 @@ def test_doubtful_scales_are_refused_until_the_user_settles_them(store):
     scales = torch.rand(30, 1)
     for name in "e.factor", "row_scales", "e.scale_weight", "s":
         path = saved({"e.weight": weights, name: scales})
-        assert_refuses(store, f"'{name}' may be them", path, "e")
+        assert_refuses(store, "no scales under a usual name", path, "e")
         assert_reads(store, weights.float() * scales, path, "e", scales=name)
         assert_reads(store, weights, path, "e", scales="none")
     tensors = {"e.weight": weights, "e.weight_scale": scales}
@@ -128,7 +131,20 @@ def test_doubtful_scales_are_refused_until_the_user_settles_them(store):
     assert_reads(store, weights.float() * scales, model, "e.weight")
     assert_refuses(store, "other files", f"{model}/model-00001-of-00002.safetensors")
     model = saved_model({"e.weight": weights, "table_scales": scales}, "far", files=2)
-    assert_refuses(store, "'table_scales' may be them", model, "e.weight")
+    assert_refuses(store, "no scales under a usual name", model, "e.weight")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_wider_rows_beside_scales_are_refused(store, dtype):
+    weights, scales = torch.randn(30, 8).to(dtype), torch.rand(30)
+    parts = {"e.shard_0.weight": weights[:20], "e.shard_1.weight": weights[20:]}
+    for name in "e.scale", "e.scales", "e.weight_scale", "e.scale_weight", "e.weight.scale":
+        for tensors in {"e.weight": weights}, parts:
+            path = saved(tensors | {name: scales})
+            assert_refuses(store, f"scales such as '{name}'", path, "e.weight")
+            assert_reads(store, weights, path, "e.weight", scales="none")
+    others = {"e.norm.scale": scales, "e2.scale": scales, "e.bias": scales}
+    assert_reads(store, weights, saved({"e.weight": weights} | others), "e.weight")
 
 
 @pytest.mark.parametrize("scales_for", [None, "the table", "each row", "each part's rows"])
@@ -310,11 +326,11 @@ def test_training_gives_the_bits_of_a_float32_copy(store, optimizer):
 
 def test_another_checkpoint_does_not_pass_for_a_moved_one(store):
     weights = np.zeros((40_000, 64), np.float32)
-    np.save("a.npy", weights)
-    os.utime("a.npy", (1000, 1000))
-    store.attach("t", "a.npy").upsert([5], weights[:1] + 1)
-    os.rename("a.npy", "b.npy")
-    assert store.attach("t", "b.npy", exist_ok=True).attached["file"].endswith("b.npy")
+    os.mkdir("a")
+    np.save("a/m.npy", weights)
+    store.attach("t", "a/m.npy").upsert([5], weights[:1] + 1)
+    os.rename("a", "b")
+    assert store.attach("t", "b/m.npy", exist_ok=True).attached["file"].endswith("b/m.npy")
 
     np.save("copy.npy", weights)
     weights[1234] = 2  # No sample has this row.
@@ -322,6 +338,35 @@ def test_another_checkpoint_does_not_pass_for_a_moved_one(store):
     with pytest.raises(embtier.ExistsError, match="may be another checkpoint"):
         store.attach("t", "b.npy", exist_ok=True)
     assert store.attach("t", "copy.npy", moved=True).lookup([5, 1234])[:, 0].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("way", ["in place", "rename"])
+def test_a_large_file_that_is_replaced_unseen_is_refused_until_it_is_called_moved(store, way):
+    def save(path, value):
+        weights[1234] = value  # No sample has this row.
+        time.sleep(0.02)  # A file's times advance only every few milliseconds.
+        np.save(path, weights)
+        os.utime(path, (1000, 1000))
+
+    weights = np.zeros((40_000, 64), np.float32)
+    save("m.npy", 1)
+    store.attach("t", "m.npy")
+    store.close()
+    save("m.npy" if way == "in place" else "new.npy", 2)
+    if way == "rename":
+        os.rename("new.npy", "m.npy")
+    for readonly in False, True:
+        reopened = embtier.open("store", "4MiB", readonly=readonly)
+        with reopened, pytest.raises(embtier.CorruptError, match="may have been replaced.*'moved'"):
+            reopened["t"].lookup(1234)
+    with embtier.open("store", "4MiB", readonly=True, moved=True) as reader:
+        assert reader["t"].lookup(1234)[0] == 2
+        save("m.npy", 3)
+        with pytest.raises(embtier.CorruptError, match="may have been replaced"):
+            reader["t"].lookup(1235)
+    run("attach", "store", "t", "m.npy", "--moved")
+    with embtier.open("store", "4MiB", readonly=True) as reader:
+        assert reader["t"].lookup(1234)[0] == 3
 
 
 def test_an_overwrite_that_keeps_the_time_is_noticed_and_a_chmod_is_harmless(store):

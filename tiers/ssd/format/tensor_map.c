@@ -133,7 +133,7 @@ bool tensor_map_same_files(const struct tensor_map *a, const struct tensor_map *
     for (size_t f = 0; same && f < a->file_count; f++)
         same = strcmp(a->files[f].path, b->files[f].path) == 0 &&
                a->files[f].bytes == b->files[f].bytes &&
-               a->files[f].modified_ns == b->files[f].modified_ns;
+               a->files[f].identity == b->files[f].identity;
     for (size_t e = 0; same && e < a->extent_count; e++)
         for (int r = 0; r < RANGES; r++)
             same &= a->extents[e].ranges[r].file == b->extents[e].ranges[r].file &&
@@ -160,7 +160,7 @@ void tensor_map_put(struct stream *stream, const struct tensor_map *map)
     for (const struct mapped_file *file = map->files; file < map->files + map->file_count; file++) {
         stream_put_array(stream, file->path, strlen(file->path), 1);
         stream_put64(stream, file->bytes);
-        stream_put64(stream, file->modified_ns);
+        stream_put64(stream, file->identity);
     }
     stream_put32(stream, (uint32_t)map->extent_count);
     for (size_t e = 0; e < map->extent_count; e++) {
@@ -185,7 +185,7 @@ static void get_file(struct stream *stream, struct tensor_map *map)
     stream_get(stream, file->path, bytes);
     stream_require(stream, file->path[0] == '/', "a path is not absolute");
     file->bytes = stream_get64(stream);
-    file->modified_ns = stream_get64(stream);
+    file->identity = stream_get64(stream);
 }
 
 static void get_extent(struct stream *stream, struct tensor_map *map)

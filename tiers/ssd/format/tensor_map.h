@@ -9,7 +9,8 @@
 
 struct mapped_file {
     char *path; /* It is absolute. */
-    uint64_t bytes, modified_ns;
+    uint64_t bytes;
+    uint64_t identity; /* A hash of its inode and times, which any write or copy changes. */
 };
 
 /* The bytes of one extent's weights, or of its scales. */
@@ -41,7 +42,7 @@ struct tensor_map {
     struct row_format format;            /* A row as it is cached. */
 };
 
-/* Checks an attachment, and makes a map whose files' sizes, times and hashes are still 0. */
+/* Checks an attachment, and makes a map whose files' sizes, identities and hashes are still 0. */
 embtier_status tensor_map_create(const struct attachment *attachment, struct tensor_map **map_out);
 
 /* Both accept NULL. The last release frees the map. */

@@ -85,7 +85,7 @@ void ssd_offer_tensor(struct ssd_table *table, struct tensor_map *map, struct sc
     struct tensor_files *files = NULL;
     if (own && map && !tensor_map_same_files(own, map)) {
         struct tensor_io io = {table->log->io, .scratch = scratch_borrow(pool)};
-        tensor_files_open(map, &io, &files);
+        tensor_files_open(map, false, &io, &files);
         scratch_return(pool, io.scratch);
     }
     if (!own || files) ssd_set_tensor(table, map);
@@ -111,7 +111,10 @@ static embtier_status hold_files(struct ssd_table *table, struct scratch *scratc
     if (!tensor->files) {
         struct tensor_io io = {table->log->io, .scratch = scratch};
         struct tensor_files *files = NULL;
-        status = tensor_files_open(tensor->map, &io, &files);
+        /* A file that changes once it has been open is no mere copy. */
+        bool may_be_copies = table->log->accepts_copies && !tensor->was_opened;
+        status = tensor_files_open(tensor->map, may_be_copies, &io, &files);
+        tensor->was_opened |= status == EMBTIER_OK;
         close_files(tensor, status);
         tensor->files = files;
         table->log->bytes_read += io.bytes;
@@ -171,7 +174,8 @@ embtier_status attached_read(struct ssd_table *table, struct tensor_io *io,
     struct row_format format;
     uint8_t *stored = NULL;
     embtier_status status = try_read(table, io, rows, count, &format, &stored);
-    /* The path may lead to the same tensor again, as after a new download or a chmod. */
+    /* The path may lead to the same tensor again, as after a new download or a chmod of a
+     * small one. */
     if (status == EMBTIER_CORRUPT && stored)
         status = try_read(table, io, rows, count, &format, &stored);
     for (size_t i = 0; i < count && status == EMBTIER_OK; i++, stored += format.stored_bytes) {

@@ -92,6 +92,7 @@ struct attached_tensor {
     struct tensor_map *map;
     struct tensor_files *files; /* NULL until they are opened, and after a change. */
     struct failure failure;     /* Why they are not open. */
+    bool was_opened;
 };
 
 struct ssd_table {
@@ -137,7 +138,7 @@ struct log {
     struct path directory;
     struct io *io;
     const struct kernels *kernels;
-    bool direct, salvages_media;
+    bool direct, salvages_media, accepts_copies;
     uint64_t segment_bytes, queue_limit_bytes;
     struct descriptors descriptors;
     const struct versions *versions; /* NULL until log_keep_versions. */

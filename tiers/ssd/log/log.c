@@ -34,6 +34,7 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
     log->io = options->io;
     log->kernels = options->kernels ? options->kernels : kernels_select(EMBTIER_SIMD_AUTO);
     log->salvages_media = options->salvages_media;
+    log->accepts_copies = options->accepts_copies;
     log->segment_bytes = options->segment_bytes;
     log->queue_limit_bytes = options->buffer_bytes;
     log->commit = (uint32_t)options->commit + 1;

@@ -45,6 +45,7 @@ def from_pretrained(
     prefix: str = "",
     exist_ok: bool = False,
     moved: bool = False,
+    scales: str | None = None,
     **options: Any,
 ) -> Any:
     """Load a transformers model whose named embedding layers read their rows from its files.
@@ -59,6 +60,7 @@ def from_pretrained(
     prefix: goes before each table's name, so that several models can share a store.
     exist_ok: a table that exists keeps its trained rows. Use it to resume.
     moved: as exist_ok, if the model's files were copied or fetched again. See Store.attach.
+    scales: as for Store.attach, such as "none" for a float8 weight that was saved unscaled.
     options: more arguments of model_class.from_pretrained, such as dtype.
     """
     endings = [attach] if isinstance(attach, str) else list(attach)
@@ -82,6 +84,7 @@ def from_pretrained(
                 optimizers[group.names[0]],
                 exist_ok=exist_ok,
                 moved=moved,
+                scales=scales,
             )
             _shrink(model, group, tensors)
 
