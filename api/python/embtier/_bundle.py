@@ -21,6 +21,7 @@ from ._arrays import Array
 from ._batch import Feature
 from ._errors import ClosedError, CorruptError, MismatchError, NotFoundError, UnsupportedError
 from ._ids import Ids, keys_for_keras
+from ._shares import check_is_whole
 from ._store import open as open_store
 from ._table import Table
 from ._values import Path, Size
@@ -30,7 +31,6 @@ FORMAT = 1
 FILES = os.path.join("model", "1")
 DESCRIPTION = "bundle.json"
 DENSE = "dense"
-SHARD_FILE = "shard"  # It is EMBTIER_SHARD_FILE.
 
 Graph: TypeAlias = Callable[[dict[str, Array]], dict[str, Array]]
 
@@ -71,7 +71,7 @@ class Bundle:
         self._store = open_store(place, dram, readonly=True, max_batch=0)
         self._tables: dict[str, Table] = {}
         try:
-            self._find_tables()
+            self._find_tables(reads_keys=True)
         except BaseException:
             self.close()
             raise
@@ -107,7 +107,7 @@ class Bundle:
         """Move the tables to their store's newest commit. The dense weights stay."""
         with self._lock:
             self._move()
-            self._find_tables()
+            self._find_tables(reads_keys=True)
 
     def close(self) -> None:
         """Free the cache, and close the store."""
@@ -128,8 +128,7 @@ class Bundle:
         else:
             self._store.reopen()
 
-    def _find_tables(self) -> dict[str, Table]:
-        check_is_whole(self._store.path)
+    def _find_tables(self, reads_keys: bool = False) -> dict[str, Table]:
         found = self._store.tables
         for name, facts in self.description["tables"].items():
             if name not in found:
@@ -144,6 +143,8 @@ class Bundle:
                     f"table '{name}' has the dim, key type and values {has}, but the model needs "
                     f"{needs}; roll the store back, or export the model that goes with it"
                 )
+            if not self._has_own_store:
+                check_is_whole(table, reads_keys)
         self._tables = found
         return found
 
@@ -166,15 +167,6 @@ class Bundle:
             weights=given.get(lookup.get("weights", "")),
             padding_key=padding_key,
             max_norm=lookup["max_norm"],
-        )
-
-
-def check_is_whole(store: Path | None) -> None:
-    """Raise for a parameter server's store, where other servers' keys would read as untrained."""
-    if store is not None and os.path.isfile(os.path.join(os.fsdecode(store), SHARD_FILE)):
-        raise MismatchError(
-            f"the store {store!r} is one of several servers', and has only its share of the rows; "
-            "join their stores with 'embtier reshard', or export from embtier.connect's tables"
         )
 
 

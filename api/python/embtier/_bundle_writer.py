@@ -25,6 +25,7 @@ from ._bundle_inputs import leaves, read
 from ._errors import ExistsError, MismatchError
 from ._files import sync
 from ._remote_table import RemoteTable
+from ._shares import check_is_whole
 from ._store import open as open_store
 from ._table import Table
 from ._values import Path
@@ -123,7 +124,8 @@ def complete(folder: str, lookups: Sequence[Lookup], **facts: Any) -> Bundle:
     """
     names: dict[AnyTable, str] = {}
     for table in dict.fromkeys(each.table for each in lookups):
-        _bundle.check_is_whole(table.store.path)
+        if isinstance(table, Table):
+            check_is_whole(table, reads_keys=True)
         name = table.name
         while name in names.values():  # Tables of different stores may share a name.
             name += "'"

@@ -453,6 +453,12 @@ class Table(BaseTable):
             capacity, record, _values.flag("state", state), stored, skips, changed, texts
         )
 
+    def _scan_only_keys(self) -> Iterator[Array]:
+        """Yield the keys that the store itself holds, without their rows."""
+        no_rows = np.dtype([("weights", np.uint8, (0,))])
+        parts = self._scan(4096, no_rows, False, False, True, True, "none")
+        return (np.asarray(ids) for ids, _ in parts)
+
     def _scan_ids(self, stored: bool) -> Iterator[tuple[Ids, Array]]:
         """Yield the rows with their state, and with their keys and texts, for an exact copy."""
         return self._scan_parts(state=True, stored=stored)
@@ -592,7 +598,7 @@ class Table(BaseTable):
         for field, option in _STATE_OPTIONS.items() if state else ():
             columns[field] = np.empty((capacity, *record[field].shape), record[field].base)
             setattr(b.options, option, address(columns[field]))
-        weights = address(columns["weights"])
+        weights = address(columns["weights"]) if record.itemsize else None
         given = scan, capacity, b.keys, weights
         if which == "none":
             self._call(_c.scan_next, *given, byref(count), b.options_address)

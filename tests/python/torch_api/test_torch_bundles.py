@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from ranks import on_ranks
 from torch import nn
 
 import embtier
@@ -253,6 +254,32 @@ def test_one_server_s_share_of_the_rows_is_refused(difference, store, tmp_path):
         embtier.load_bundle(difference, store=store.path)
     with pytest.raises(embtier.MismatchError, match="embtier reshard"):
         export(Embedding(store["a"]), IDS, tmp_path / "bundle")
+
+
+def train_shard(rank, size):
+    with embtier.open(f"rank{rank}", "1MiB") as store:
+        table = store.create_table("t", 4)
+        layer = embtier.torch.ShardedEmbedding(table, partitioner=lambda keys, n: keys % n)
+        layer(torch.arange(6)).sum().backward()
+        embtier.torch.Optimizer(layer).step()
+
+
+def test_one_rank_s_share_of_the_rows_is_refused(store, tmp_path):
+    table, keys = store.create_table("t", 4), np.arange(6000)
+    export(Embedding(table), IDS, bundle := tmp_path / "bundle")
+    on_ranks(2, tmp_path, train_shard)
+    with pytest.raises(embtier.MismatchError, match="sharded-tables.*embtier reshard"):
+        embtier.load_bundle(bundle, store=tmp_path / "rank1")
+
+    table.upsert(keys, rows := np.float32(keys[:, None] + [0, 1, 2, 3]))
+    store.commit()
+    embtier.reshard([store.path], shards := [tmp_path / name for name in "abc"])
+    for shard in shards:
+        with pytest.raises(embtier.MismatchError, match="hashes.*embtier reshard"):
+            embtier.load_bundle(bundle, store=shard)
+    embtier.reshard(shards, [tmp_path / "joined"])
+    with embtier.load_bundle(bundle, store=tmp_path / "joined") as loaded:
+        assert np.array_equal(loaded(IDS.numpy()), rows[IDS.numpy()])
 
 
 def test_a_bundle_follows_a_publish_only_when_asked(difference, tmp_path):

@@ -22,6 +22,7 @@ from .. import InvalidError, MismatchError, Table, _c
 from .._arrays import Array, offsets_of
 from .._functions import Partitioner, shard_keys
 from .._ids import Ids
+from .._shares import note_rank_share
 from .._texts import Texts
 from ._anchor import values_for_shards
 from ._batch import AnyTable, Batch, FeatureGradient, Gradients, Layout, call_all
@@ -213,6 +214,8 @@ def shard_of(
         ranks.shards[shard.id] = shard
         register(shard)
         enroll(table.store, ranks)
+        if ranks.size > 1:
+            note_rank_share(table)
     elif shard.partitioner != partitioner:
         raise ValueError(
             f"table '{table.name}' has a layer with another partitioner; give all its layers the "
