@@ -10,7 +10,7 @@ from torch.optim import SGD
 from twins import ones
 
 import embtier
-from embtier.torch import Embedding, EmbeddingBag, Optimizer, _compat
+from embtier.torch import Embedding, EmbeddingBag, EmbeddingBagCollection, Optimizer, _compat
 
 KEY = torch.tensor([0])
 
@@ -44,11 +44,21 @@ def test_a_write_raises_at_once(store, write):
     assert layer(KEY).item() == 1
 
 
-@pytest.mark.parametrize("use", [lambda layer: layer(KEY), nn.Module.double])
+@pytest.mark.parametrize(
+    "use", [lambda layer: layer(KEY), torch.no_grad()(lambda layer: layer(KEY)), nn.Module.double]
+)
 @pytest.mark.parametrize(
     "write",
     [
         lambda anchor, other: anchor.data.zero_(),
+        # These keep the anchor's value.
+        torch.no_grad()(lambda anchor, other: torch.clamp_(anchor, -1, 1)),
+        torch.no_grad()(lambda anchor, other: torch.clamp(anchor, -1, 1, out=anchor)),
+        torch.no_grad()(lambda anchor, other: torch._foreach_clamp_max_([anchor], 1)),
+        lambda anchor, other: torch.nan_to_num_(anchor.detach()),
+        lambda anchor, other: nn.functional.hardtanh_(anchor.data),
+        lambda anchor, other: anchor.data.masked_fill_(anchor.abs() > 1, 0),
+        lambda anchor, other: setattr(anchor, "data", torch.clamp(anchor.data, -1, 1)),
         lambda anchor, other: torch.clamp_(anchor.data, min=0),
         lambda anchor, other: anchor.data.copy_(other.data),
         lambda anchor, other: torch._foreach_mul_([anchor.detach()], 0.999),
@@ -90,6 +100,7 @@ def test_moving_a_layer_is_no_write(store):
     optimizer = Optimizer(layer)
     layer.half().bfloat16().double().share_memory().to_empty(device="cpu")(KEY).backward()
     layer.cpu()
+    layer.anchor0.data = layer.anchor0.data.contiguous()
     optimizer.step()
     with torch.inference_mode():
         assert layer.float()(KEY).item() == pytest.approx(0.9)
@@ -149,6 +160,21 @@ def test_the_data_of_other_parameters_is_as_it_was(store):
     dense.weight.data.clamp_(-2, 2)
     scale = torch.compile(lambda x: x * dense.weight.data, backend="eager", fullgraph=True)
     assert scale(torch.ones(1)).item() == 2
+
+
+def test_a_stock_model_refuses_a_state_dict_even_with_strict_false(store, tmp_path):
+    table = ones(store)
+    for layer in Embedding(table), EmbeddingBag(table), EmbeddingBagCollection({"f": table}):
+        model = nn.Sequential(layer, nn.Linear(1, 1))
+        torch.save(model.state_dict(), tmp_path / "state.pt")
+        state = torch.load(tmp_path / "state.pt", weights_only=True)
+        with pytest.raises(RuntimeError, match=r"size mismatch for 0\..*weight"):
+            embtier.torch.to_dense(model).load_state_dict(state, strict=False)
+        with pytest.raises(RuntimeError, match="size"):
+            torch.ones(3, 1)[:] = next(iter(state.values()))
+        model.load_state_dict(state)
+        del state["0.anchor0"]
+        assert model.load_state_dict(state, strict=False) == (["0.anchor0"], [])
 
 
 def test_reading_the_weight_says_what_to_use(store):

@@ -3,8 +3,10 @@
 `_gradient` makes its grad work. Nothing that is done to its value can reach the rows, so this file
 turns each such attempt into an error. An anchor stays a plain Parameter, because torch.compile does
 not handle subclasses well. So its in-place methods are replaced on the instance, and writes that
-avoid them, as through `data`, are noticed later by its changed value. A clamp through `data` would
-keep that tiny value, so it is refused when it is called.
+avoid them, as torch.clamp_ does, are noticed later by its changed version or value.
+
+Ranks broadcast and average their parameters through `data`, which is harmless. So with several
+ranks a write through `data` counts only if it changes the value, or is one of the clamp methods.
 """
 
 from __future__ import annotations
@@ -16,6 +18,8 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+from . import _compat
 
 _WRITES = [
     name
@@ -29,6 +33,7 @@ _CLAMPS = [
     for name in ("clamp", "clamp_max", "clamp_min", "clip", "renorm")
     for end in ("", "_")
 ]
+_PLAIN_DATA: Any = Tensor.data
 _HOOKS = ["register_hook", "register_post_accumulate_grad_hook"]
 
 
@@ -71,7 +76,8 @@ def is_anchor(parameter: Tensor) -> bool:
 def guard(anchor: Tensor, table_name: str, value: float) -> None:
     """Give an anchor its value, and make it refuse writes, hooks and penalties."""
     with torch.inference_mode(anchor.is_inference()):
-        anchor.data.fill_(value)
+        _PLAIN_DATA.__get__(anchor).fill_(value)
+    vars(anchor)["_embtier_version"] = _version(anchor)
     if is_anchor(anchor):
         return
     _guard_data()
@@ -83,25 +89,59 @@ def guard(anchor: Tensor, table_name: str, value: float) -> None:
     vars(anchor)["_embtier_table"] = table_name
 
 
+def _version(anchor: Tensor) -> int:
+    return 0 if anchor.is_inference() else _compat.version_of(anchor)
+
+
+def _has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 @cache
 def _guard_data() -> None:
-    """Make an anchor's `data` refuse clamps. An instance cannot override that attribute."""
-    plain: Any = Tensor.data
+    """Make writes through an anchor's `data` count. An instance cannot override that attribute."""
 
     def data_of(parameter: Tensor) -> Tensor:
-        data: Tensor = plain.__get__(parameter)
+        data: Tensor = _PLAIN_DATA.__get__(parameter)
         if (table_name := parameter.__dict__.get("_embtier_table")) is not None:
+            data = data if _has_other_ranks() else parameter.detach()  # That shares the version.
             vars(data).update(dict.fromkeys(_CLAMPS, partial(refuse_write, table_name)))
         return data
 
-    nn.Parameter.data = property(data_of, plain.__set__)  # type: ignore[assignment]
+    def set_data(parameter: Tensor, data: Tensor) -> None:
+        if is_anchor(parameter) and not _has_other_ranks() and not _is_move(parameter, data):
+            vars(parameter)["_embtier_version"] = None
+        _PLAIN_DATA.__set__(parameter, data)
+
+    nn.Parameter.data = property(data_of, set_data)  # type: ignore[assignment]
 
 
-def check(anchor: Tensor, table_name: str, values: Sequence[float]) -> None:
-    """Restore the anchor's own value, the first of `values`. Raise if it had none of them."""
-    if not anchor.is_meta and (found := anchor.numel() == 1 and anchor.item()) != values[0]:
-        anchor.data = anchor.new_full((1, 1), values[0])
-        if found not in values:
+def _is_move(anchor: Tensor, data: Tensor) -> bool:
+    """Return whether `data` may be the anchor itself, or the same in another type or memory."""
+    if (data.dtype, data.device) != (anchor.dtype, anchor.device):
+        return True
+    return data.data_ptr() == anchor.data_ptr() or data.is_pinned()
+
+
+def was_written(anchor: Tensor) -> bool:
+    """Return whether a write has reached the anchor. This does not wait for a GPU."""
+    version = _version(anchor)
+    return bool(anchor.__dict__.get("_embtier_version", version) != version)
+
+
+def check(anchor: Tensor, table_name: str, values: Sequence[float], reads_value: bool) -> None:
+    """Raise if the anchor was written to, or if it `reads_value` and that is none of `values`.
+
+    Afterwards it has its own value again, the first of `values`.
+    """
+    is_written = was_written(anchor)
+    found: float = values[0]
+    if reads_value and not anchor.is_meta:
+        found = anchor.numel() == 1 and anchor.item()
+    if is_written or found != values[0]:
+        _PLAIN_DATA.__set__(anchor, anchor.new_full((1, 1), values[0]))
+        vars(anchor)["_embtier_version"] = _version(anchor)
+        if is_written or found not in values:
             refuse_write(table_name)
 
 

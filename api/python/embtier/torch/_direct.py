@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 from .. import Table, _c, _lookups
 from .._errors import check
 from .._texts import Texts
+from ._anchor import was_written
 from ._batch import Batch, Layout
 from ._compat import is_tracing, parameter
 from ._inputs import as_ids, tensor_bags
@@ -33,7 +34,8 @@ def anchor_if_direct(layer: Layer, ids: Any) -> Tensor | None:
         return None
     anchor, value = parameter(layer, "anchor0"), layer._pending_gradients[0].anchor_values[0]
     is_plain = ids.is_cpu and anchor.is_cpu and layer._fsdp_copy is None and not layer._conflict
-    return anchor if is_plain and anchor.numel() == 1 and anchor.item() == value else None
+    is_usable = is_plain and anchor.numel() == 1 and anchor.item() == value
+    return anchor if is_usable and not was_written(anchor) else None
 
 
 class Direct:

@@ -112,8 +112,7 @@ class PendingGradient:
             if self in layer._pending_gradients
         }
         for anchor in anchors:
-            if anchor.is_cpu:
-                check(anchor, self.table.name, self.anchor_values)
+            check(anchor, self.table.name, self.anchor_values, reads_value=anchor.is_cpu)
         self.anchor_values = self._next_anchor_values()
         for anchor in anchors:
             guard(anchor, self.table.name, self.anchor_values[0])

@@ -137,11 +137,15 @@ class Layer(torch.nn.Module):
             rival._conflict = rival._conflict or taken_by_another_model(self._layout.tables[0])
 
     def _check_anchors(self, anchors: Sequence[Tensor]) -> None:
-        """Raise if an anchor was written to. A GPU's is read only once, since that waits for it."""
-        if anchors[0].is_cpu or not self._has_looked_up:
-            for anchor, pending in zip(anchors, self._pending_gradients, strict=True):
-                _anchor.check(anchor, pending.table.name, pending.anchor_values)
-            vars(self)["_has_looked_up"] = True
+        """Raise if an anchor was written to. A GPU's value is read only once, since that waits."""
+        reads_value = anchors[0].is_cpu or not self._has_looked_up
+        for anchor, pending in zip(anchors, self._pending_gradients, strict=True):
+            _anchor.check(anchor, pending.table.name, pending.anchor_values, reads_value)
+        vars(self)["_has_looked_up"] = True
+
+    def _stock_names(self) -> list[str]:
+        """Return a weight's name in each stock layer that could take this one's place."""
+        return ["weight"]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # Module.to() and to_empty() come through here, and may replace or erase the anchors.
