@@ -79,6 +79,9 @@ struct search {
 bool point_reaches(const struct plan *plan, const struct point *point, enum outlook outlook)
 {
     const struct steady *steady = &point->steady[outlook];
+    /* Ids that come in phases can pull every size's low end down to the same hit rate. */
+    if (outlook != OUTLOOK_HIGH && point->steady[OUTLOOK_SEEN].hit_rate < plan->goal_seen_hit_rate)
+        return false;
     return steady->hit_rate >= plan->goal_hit_rate &&
            (double)steady->machines * steady->ids_per_s >= (double)plan->options.target_ids_per_s;
 }
@@ -206,15 +209,16 @@ struct steady plan_utmost(const struct plan *plan, enum outlook outlook)
     return most;
 }
 
-static double goal_hit_rate(const struct plan *plan)
+static void set_goal(struct plan *plan)
 {
-    if (plan->options.target_hit_rate || plan->options.target_ids_per_s)
-        return plan->options.target_hit_rate;
+    plan->goal_hit_rate = plan->options.target_hit_rate;
+    if (plan->options.target_hit_rate || plan->options.target_ids_per_s) return;
+    plan->goal_seen_hit_rate = plan_utmost(plan, OUTLOOK_SEEN).hit_rate - TOLERATED_HIT_RATE;
     /* A short workload hits as often in a small cache as in a large one that it cannot fill. That
      * does not show that the small one is as good, so the tolerance counts from the high end. */
     double sure = plan_utmost(plan, OUTLOOK_LOW).hit_rate;
     double best = plan->wanted_ids ? plan_utmost(plan, OUTLOOK_HIGH).hit_rate : sure;
-    return fmax(fmin(sure, best - TOLERATED_HIT_RATE), 0);
+    plan->goal_hit_rate = fmax(fmin(sure, best - TOLERATED_HIT_RATE), 0);
 }
 
 int plan_advise(struct plan *plan)
@@ -222,7 +226,7 @@ int plan_advise(struct plan *plan)
     int status = predict(plan, plan->points, plan_point_count(plan));
     if (status != CLI_OK) return status;
     plan->wanted_ids = plan_wanted_ids(plan);
-    plan->goal_hit_rate = goal_hit_rate(plan);
+    set_goal(plan);
     plan->redis = plan_price_redis(plan);
 
     struct search search = {0};

@@ -127,7 +127,7 @@ struct plan {
     size_t point_table_count;
     struct point *points; /* size_count points for each policy in turn. */
     size_t size_count;
-    double goal_hit_rate;
+    double goal_hit_rate, goal_seen_hit_rate; /* The second is 0 if a target was given. */
     uint64_t wanted_ids; /* The length that would halve a short workload's ranges, or else 0. */
     bool has_best;
     enum outlook outlook; /* The lowest outlook under which best reaches the goal. */

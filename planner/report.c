@@ -52,7 +52,8 @@ struct sentence report_summary(const struct plan *plan)
     else
         sentence_append(&sentence, ": that saves nothing, and costs about the same as");
     sentence_append(&sentence, " holding everything in RAM, as Redis would");
-    if (plan->outlook != OUTLOOK_LOW)
+    if (plan->outlook != OUTLOOK_LOW &&
+        (plan->options.target_hit_rate || plan->options.target_ids_per_s))
         sentence_append(&sentence, ", and it may fall short of the target");
     else if (plan->least_price < (1 - WIDE_RANGE) * price)
         sentence_append(&sentence, ", though a longer trace may bring the price down to %s %s",

@@ -40,8 +40,8 @@ static const char head[] =
     "td { white-space: nowrap } .named tr > :first-child { text-align: left; white-space: normal "
     "}\n"
     ".choice { background: #2a9d5c30; font-weight: 600 }\n"
-    "@media (max-width: 36rem) { table { font-size: 12px } "
-    "th, td { padding: .2rem .3rem; white-space: normal } }\n"
+    "@media (max-width: 36rem) { table { font-size: 11px } "
+    "th, td { padding: .2rem; white-space: normal } }\n"
     "</style>\n";
 
 /* Writes an element with its text escaped, because some sentences name the user's files and

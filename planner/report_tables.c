@@ -41,6 +41,9 @@ static struct table_row sizes_row(const struct plan *plan, const struct point *p
 static struct table_row choice_row(const struct plan *plan, const struct point *point)
 {
     struct table_row row = sizes_row(plan, point);
+    const struct steady *bought = &point->steady[plan->outlook];
+    if (plan->options.serves) add_cell(&row, "Replicas", cli_count(bought->machines));
+    add_cell(&row, "Price", amount_text(bought->price));
     const struct steady *low = &point->steady[OUTLOOK_LOW], *high = &point->steady[OUTLOOK_HIGH];
     add_cell(&row, "Steady hits",
              range_text(percent_text(low->hit_rate), percent_text(high->hit_rate)));
@@ -48,9 +51,6 @@ static struct table_row choice_row(const struct plan *plan, const struct point *
              range_text(rate_text(low->ids_per_s), rate_text(high->ids_per_s)));
     add_cell(&row, "RAM", cli_bytes(point->ram_bytes + point->publish_ram_bytes));
     add_cell(&row, "SSD", cli_bytes(point->drive_bytes));
-    const struct steady *bought = &point->steady[plan->outlook];
-    if (plan->options.serves) add_cell(&row, "Replicas", cli_count(bought->machines));
-    add_cell(&row, "Price", amount_text(bought->price));
     return row;
 }
 
@@ -111,13 +111,13 @@ struct table report_tables(const struct plan *plan)
             &(plan->has_best ? &plan->best : plan->points)->tables[t];
         struct table_row *row = &table.rows[table.count++];
         row->label = run->tables[t].name;
+        if (plan->has_best)
+            add_cell(row, "Hits in second half", percent_text(predicted->warm_hit_rate));
         add_cell(row, "Dim", cli_count(run->tables[t].description.dim));
         add_cell(row, "Rows", cli_count(seen->rows));
         add_cell(row, "Rows used", cli_count(seen->distinct_ids));
         add_cell(row, "Share of ids",
                  percent_text((double)seen->ids / (double)plan->sample.total.ids));
-        if (plan->has_best)
-            add_cell(row, "Hits in second half", percent_text(predicted->warm_hit_rate));
         add_cell(row, "Index", cli_bytes(predicted->index_bytes));
         add_cell(row, "Disk", cli_bytes(predicted->disk_bytes));
     }

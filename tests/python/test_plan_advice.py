@@ -188,6 +188,13 @@ def test_a_short_trace_does_not_get_a_huge_table_a_tiny_cache(plan):
     assert listed["recommendation"]["dram_bytes"] == 1024 * MIB
 
 
+def test_with_no_target_a_trace_in_phases_still_gets_its_best_size(plan):
+    ids = np.concatenate([np.tile(np.arange(3000), 8), np.arange(10_000, 16_000)])
+    result = plan(ids, dram=["1MiB", "8MiB"], policy="lru")
+    assert [point["steady_hit_rate"]["low"] for point in result["points"]] == [0, 0]
+    assert result["recommendation"]["dram_bytes"] == 8 * MIB
+
+
 @pytest.mark.parametrize("machine", [0, 1, 2000])
 def test_no_other_cache_and_number_of_replicas_is_cheaper(plan, machine):
     ids = zipf(20_000, 50_000, 0.8)
