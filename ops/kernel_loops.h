@@ -85,10 +85,10 @@ static void kernel_initialize(const embtier_initializer *initializer, struct row
 }
 
 static bool kernel_update(const struct step *step, const int64_t *keys, void *const *rows,
-                          const float *const *gradients, size_t count)
+                          const float *const *gradients, const void *const *heads, size_t count)
 {
     float_mode mode = float_mode_enter();
-    bool moderate = update_body(step, keys, rows, gradients, count);
+    bool moderate = update_body(step, keys, rows, gradients, heads, count);
     float_mode_leave(mode);
     return moderate;
 }

@@ -182,10 +182,11 @@ struct kernels {
                        uint64_t seed, const int64_t *keys, void *const *rows, size_t count);
 
     /* Applies a step to each row. The rows must be distinct and of a trained type. keys is read
-     * only for the stochastic rounding of a narrow type. Returns whether all results are moderate.
-     */
+     * only for the stochastic rounding of a narrow type. Unless heads is NULL, the kernel also
+     * prefetches heads[i] with row i, for the caller to write afterwards. Returns whether all
+     * results are moderate. */
     bool (*update)(const struct step *step, const int64_t *keys, void *const *rows,
-                   const float *const *gradients, size_t count);
+                   const float *const *gradients, const void *const *heads, size_t count);
 
     /* The trial run: returns whether the step would turn a finite weight or state value of the row
      * into a float32 that is not finite. The row does not change. */

@@ -34,6 +34,12 @@ static uint32_t saturating_increment(uint32_t count)
     return count + (count < UINT32_MAX);
 }
 
+static inline void count_step(struct row_head *head, uint64_t step_number)
+{
+    head->count = saturating_increment(head->count);
+    head->timestamp = step_number & MAX_TIMESTAMP;
+}
+
 /* A queue of rows to step, so that the kernel takes many at once and can prefetch them. */
 struct updates {
     const struct stripe_batch *stripe;
@@ -44,13 +50,15 @@ struct updates {
     const float *gradients[PREFETCH_KEYS];
 };
 
-static void updates_run(struct updates *updates)
+/* heads, unless NULL, are prefetched along with the rows. */
+static void updates_run(struct updates *updates, struct row_head *const *heads)
 {
     const struct table_batch *table_batch = updates->stripe->table_batch;
     const struct apply *apply = table_batch->context;
     if (updates->count)
         updates->extreme |= !table_batch->table->store->kernels->update(
-            &apply->step, updates->keys, updates->rows, updates->gradients, updates->count);
+            &apply->step, updates->keys, updates->rows, updates->gradients,
+            (const void *const *)heads, updates->count);
     updates->count = 0;
 }
 
@@ -63,8 +71,7 @@ static inline void updates_add(struct updates *updates, const struct apply *appl
     if (apply->step.format.type != EMBTIER_FLOAT32)
         updates->keys[updates->count] = table_key(stripe->table, stripe->hashes[unique]);
     updates->rows[updates->count] = row;
-    updates->gradients[updates->count] = apply->gradients->sums[stripe->offset + unique];
-    if (++updates->count == PREFETCH_KEYS) updates_run(updates);
+    updates->gradients[updates->count++] = apply->gradients->sums[stripe->offset + unique];
 }
 
 /* Fails if the step would overflow a unique's row. The row's optimizer state must follow its
@@ -121,8 +128,9 @@ static embtier_status fill_misses(const struct stripe_batch *stripe)
         record->head.count = saturating_increment(record->head.count);
         record->head.timestamp = apply->step.number;
         updates_add(&updates, apply, stripe->miss_uniques[miss], record->weights);
+        if (updates.count == PREFETCH_KEYS) updates_run(&updates, NULL);
     }
-    updates_run(&updates);
+    updates_run(&updates, NULL);
     return EMBTIER_OK;
 }
 
@@ -135,14 +143,22 @@ static void change_hits(const struct stripe_batch *stripe)
     updates.stripe = stripe;
     updates.count = 0;
     updates.extreme = false;
-    for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
-        struct row_head *head = write_hit(stripe, cache, hit);
-        head->count = saturating_increment(head->count);
-        head->timestamp = apply->step.number & MAX_TIMESTAMP;
-        updates_add(&updates, apply, stripe->hit_uniques[hit],
-                    cache_row(cache, stripe->hit_slots[hit]));
+    uint64_t step_number = apply->step.number;
+    for (uint32_t first = 0; first < stripe->hit_count; first += PREFETCH_KEYS) {
+        const uint32_t *slots = stripe->hit_slots + first, *uniques = stripe->hit_uniques + first;
+        size_t count = min_u64(stripe->hit_count - first, PREFETCH_KEYS);
+        struct row_head *heads[PREFETCH_KEYS];
+        for (size_t i = 0; i < count; i++) {
+            heads[i] = cache_head(cache, slots[i]);
+            updates_add(&updates, apply, uniques[i], cache_row(cache, slots[i]));
+        }
+        /* Each head is next to its row, so loading them together takes one TLB miss for both. */
+        updates_run(&updates, heads);
+        for (size_t i = 0; i < count; i++) {
+            count_step(heads[i], step_number);
+            write_mark(cache, slots[i], heads[i]);
+        }
     }
-    updates_run(&updates);
     if (updates.extreme) stripe->table->had_extreme_row[stripe->index] = true;
 }
 
@@ -186,8 +202,7 @@ static void change_stepped_hits(const struct stripe_batch *stripe)
     const struct apply *apply = stripe->table_batch->context;
     for (uint32_t hit = 0; hit < stripe->hit_count; hit++) {
         struct row_head *head = write_hit(stripe, stripe->cache, hit);
-        head->count = saturating_increment(head->count);
-        head->timestamp = apply->step.number & MAX_TIMESTAMP;
+        count_step(head, apply->step.number);
         take_stepped(stripe, stripe->hit_uniques[hit], head->count,
                      cache_row(stripe->cache, stripe->hit_slots[hit]));
     }
@@ -228,6 +243,14 @@ static embtier_status locate_and_pin(struct stripe_batch *stripe)
 
 /* ---- admit_after ---- */
 
+/* Needs the stripe exclusively. */
+static void change_cached_counts(const struct stripe_batch *stripe)
+{
+    const struct apply *count_apply = stripe->table_batch->context;
+    for (uint32_t hit = 0; hit < stripe->hit_count; hit++)
+        count_step(write_hit(stripe, stripe->cache, hit), count_apply->step.number);
+}
+
 /* Adds to the batch a write to the table of counts, for each of the table's absent keys. */
 static embtier_status add_counts_table(struct batch *batch, const struct table_batch *table_batch)
 {
@@ -243,7 +266,7 @@ static embtier_status add_counts_table(struct batch *batch, const struct table_b
          stripe < table_batch->stripes + batch->store->stripe_count; stripe++)
         for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
             if (!stripe->records[miss].address) keys[absent++] = stripe->records[miss].head.key;
-    *apply->count_apply = (struct apply){.write = {fill_misses, change_hits, .used = true},
+    *apply->count_apply = (struct apply){.write = {fill_misses, change_cached_counts, .used = true},
                                          .step.number = apply->step.number,
                                          .keys = keys,
                                          .counts = counts};
@@ -321,7 +344,15 @@ static embtier_status add_apply(struct batch *batch, struct apply *apply,
                             .gradients = gradients,
                             .step = step_of(gradients->features)};
     apply->bounded = step_is_bounded(&apply->step);
-    return write_add(batch, &apply->write, table, gradients->keys, gradients->key_count);
+    size_t count = gradients->key_count;
+    embtier_status status = write_add(batch, &apply->write, table, gradients->keys, count);
+    if (status != EMBTIER_OK || count == 0) return status;
+    /* An apply that counts as a use of its rows must reach their scores, which are in the index. */
+    struct table_batch *table_batch = &batch->tables[batch->table_count - 1];
+    if (table_batch->touch.uses == 0)
+        table_batch->last_lookup = last_lookup_for(&table->last_lookup, count,
+                                                   table_hash(table, gradients->keys[count - 1]));
+    return EMBTIER_OK;
 }
 
 /* Pins every cached row of the call, and reads all others with one wait for the SSD. The batch
@@ -402,6 +433,8 @@ embtier_status store_apply(embtier_store *store, const struct feature *features,
     for (size_t t = 0; t < tables && status == EMBTIER_OK; t++)
         status = add_apply(&batch, &applies[t], &gradients[t]);
     if (status == EMBTIER_OK) status = take_steps(&batch, applies, tables);
+    for (size_t t = 0; t < tables && t < batch.table_count; t++)
+        last_lookup_invite(&batch.tables[t].table->last_lookup, batch.tables[t].count);
     batch_end(&batch);
     return status;
 }

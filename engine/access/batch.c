@@ -228,18 +228,42 @@ void stripe_batch_dedup(struct stripe_batch *stripe)
     stripe->unique_count = uniques;
 }
 
-/* Needs the stripe shared. Prefetches each hash's home bucket and, if that is full, the next three,
- * to which a probe may go on. */
-static void prefetch_buckets(const struct table_cache *cache, const uint64_t *hashes, size_t count)
+/* Needs the stripe shared. Prefetches each unique's home bucket and, if that is full, the next
+ * three, to which a probe may go on. */
+static void prefetch_buckets(const struct table_cache *cache, const uint64_t *hashes,
+                             const uint32_t *uniques, size_t count)
 {
     const void *homes[PREFETCH_KEYS];
-    for (size_t i = 0; i < count; i++) homes[i] = cache_home_bucket(cache, hashes[i]);
+    for (size_t i = 0; i < count; i++) homes[i] = cache_home_bucket(cache, hashes[uniques[i]]);
     prefetch_each(homes, count);
     for (size_t i = 0; i < count; i++) {
         const struct bucket *home = homes[i];
         size_t full = home->slots[LANES - 1] != NO_SLOT;
         for (size_t step = 1; step <= 3; step++) prefetch(home + step * full);
     }
+}
+
+/* Needs the stripe shared. Lists as hits the uniques that are still where the last lookup found
+ * them, and all others as misses. That lookup has updated the scores of those hits. */
+static void take_noted_hits(struct stripe_batch *stripe)
+{
+    const struct last_lookup *last = stripe->table_batch->last_lookup;
+    uint32_t uniques = stripe->unique_count, hits = 0, misses = 0;
+    bool valid = last && last->departures[stripe->index] == stripe->cache->arena->departures;
+    for (; !valid && misses < uniques; misses++) stripe->miss_uniques[misses] = misses;
+    for (uint32_t unique = 0; valid && unique < uniques; unique++) {
+        uint32_t position = stripe->positions[stripe->starts[unique]];
+        uint32_t slot = last->notes.slots[position];
+        if (slot == NO_SLOT || last->notes.hashes[position] != stripe->hashes[unique]) {
+            stripe->miss_uniques[misses++] = unique;
+            continue;
+        }
+        assert(cache_find(stripe->cache, stripe->hashes[unique]).slot == slot);
+        stripe->hit_uniques[hits] = unique;
+        stripe->hit_slots[hits++] = slot;
+    }
+    stripe->hit_count = hits;
+    stripe->miss_count = misses;
 }
 
 void stripe_batch_locate(struct stripe_batch *stripe)
@@ -249,21 +273,25 @@ void stripe_batch_locate(struct stripe_batch *stripe)
     const struct table_cache *cache = stripe->cache;
     struct touch touch = stripe->table_batch->touch;
     const uint64_t *hashes = stripe->hashes;
-    uint32_t uniques = stripe->unique_count, hits = 0, pmem_hits = 0, misses = 0;
+    take_noted_hits(stripe);
+    uint32_t sought = stripe->miss_count, hits = stripe->hit_count, pmem_hits = 0, misses = 0;
     _Atomic uint32_t sink;
-    for (uint32_t unique = 0; unique < uniques; unique++) {
-        if (unique % PREFETCH_KEYS == 0)
-            prefetch_buckets(cache, hashes + unique, min_u64(uniques - unique, PREFETCH_KEYS));
+    for (uint32_t i = 0; i < sought; i++) {
+        if (i % PREFETCH_KEYS == 0)
+            prefetch_buckets(cache, hashes, stripe->miss_uniques + i,
+                             min_u64(sought - i, PREFETCH_KEYS));
+        uint32_t unique = stripe->miss_uniques[i];
         struct entry entry = cache_find(cache, hashes[unique]);
         if (entry.slot == NO_SLOT) {
             stripe->miss_uniques[misses++] = unique;
             continue;
         }
         if (touch.tick != NO_TICK) score_touch(&entry.bucket->scores[entry.lane], touch, &sink);
-        pmem_hits += slot_in_pmem(cache, entry.slot);
         stripe->hit_uniques[hits] = unique;
         stripe->hit_slots[hits++] = entry.slot;
     }
+    for (uint32_t hit = 0; table->store->pmem.memory && hit < hits; hit++)
+        pmem_hits += slot_in_pmem(cache, stripe->hit_slots[hit]);
     if (pmem_hits && touch.tick != NO_TICK) table->placement.pmem_hits += pmem_hits;
     stripe->insertions = cache->insertions;
     stripe->hit_count = hits;

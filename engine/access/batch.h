@@ -52,7 +52,8 @@ struct table_batch {
     const int64_t *keys; /* Key i is keys[positions[i]], or with NULL positions keys[i]. */
     const uint32_t *positions;
     size_t count;
-    struct touch touch; /* What locating does to the scores of the hits. */
+    struct touch touch;                    /* What locating does to the scores of the hits. */
+    const struct last_lookup *last_lookup; /* Where the keys may still be, or NULL. */
     struct stripe_batch *stripes;
 };
 

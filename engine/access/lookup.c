@@ -26,6 +26,7 @@ struct chunk {
     const struct feature *feature;
     size_t begin, count, first_bag, bag_count;
     struct touch touch; /* How a hit updates its row's score, by which eviction ranks rows. */
+    struct notes notes; /* If the apply wants them, from the feature's first key on. */
     uint32_t position;  /* The index of its first key among the keys of the pass. */
     uint32_t deferred_count, padding_count, pmem_count;
 };
@@ -140,7 +141,9 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache 
 {
     enum { AHEAD = 48 };
     const int64_t *keys = chunk->feature->keys + chunk->begin;
-    uint64_t hashes[MAX_CHUNK_KEYS], seed = chunk->feature->table->hash_seed;
+    uint64_t own_hashes[MAX_CHUNK_KEYS], seed = chunk->feature->table->hash_seed;
+    uint32_t *restrict slots = chunk->notes.slots ? chunk->notes.slots + chunk->begin : NULL;
+    uint64_t *restrict hashes = slots ? chunk->notes.hashes + chunk->begin : own_hashes;
     struct touch touch = chunk->touch;
     const void *homes[MAX_CHUNK_KEYS];
     uint32_t retry_count = 0, deferred_count = 0, count = (uint32_t)chunk->count;
@@ -157,6 +160,7 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache 
         if (__builtin_expect(lane < LANES && home->slots[lane] != NO_SLOT, 1)) {
             struct entry entry = {.bucket = home, .lane = lane, .slot = home->slots[lane]};
             rows[i] = touch_hit(caches[hashes[i] >> (64 - MAX_STRIPE_BITS)], entry, touch, &sink);
+            if (slots) slots[i] = entry.slot;
         } else {
             /* The key may have overflowed to the next bucket. It is retried below, so that the
              * other keys do not wait for that bucket to load. */
@@ -169,6 +173,7 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache 
         const struct table_cache *cache = caches[hashes[i] >> (64 - MAX_STRIPE_BITS)];
         struct entry entry = cache_find(cache, hashes[i]);
         rows[i] = entry.slot == NO_SLOT ? NULL : touch_hit(cache, entry, touch, &sink);
+        if (slots) slots[i] = entry.slot;
         if (!rows[i]) deferred[deferred_count++] = chunk->position + i;
     }
     return deferred_count;
@@ -213,6 +218,10 @@ static embtier_status lookup_fast_path(void *context, size_t index)
     if (feature->options.found) memset(feature->options.found + chunk->begin, 1, chunk->count);
     /* A single bag can be too large for the arrays below. */
     if (chunk->count > MAX_CHUNK_KEYS) {
+        for (size_t i = chunk->begin; chunk->notes.slots && i < chunk->begin + chunk->count; i++) {
+            chunk->notes.hashes[i] = table_hash(table, feature->keys[i]);
+            chunk->notes.slots[i] = NO_SLOT;
+        }
         defer_bags(chunk, NULL, deferred);
         return EMBTIER_OK;
     }
@@ -501,6 +510,7 @@ static bool cursor_advance(struct cursor *cursor)
     while (!cursor->chunk.feature || !next_chunk(&cursor->chunk, cursor->chunk_keys)) {
         if (cursor->next == cursor->end) return false;
         embtier_table *table = cursor->next->table;
+        struct notes notes = cursor->chunk.notes;
         if (!cursor->chunk.feature || cursor->chunk.feature->table != table) {
             size_t keys = 0;
             features_of_table(cursor->next, cursor->end, &keys);
@@ -508,8 +518,15 @@ static bool cursor_advance(struct cursor *cursor)
             cursor->chunk.touch.uses += cursor->next->uses;
             if (cursor->kind == CALL_LOOKUP && table->max_batch && keys > table->max_batch)
                 cursor->tally->oversized_calls++;
+            if (cursor->kind == CALL_LOOKUP)
+                notes =
+                    last_lookup_begin(&table->last_lookup, &table->store->placement, keys, cursor);
+        } else if (notes.slots) {
+            notes.hashes += cursor->chunk.feature->count;
+            notes.slots += cursor->chunk.feature->count;
         }
-        cursor->chunk = (struct chunk){.feature = cursor->next++, .touch = cursor->chunk.touch};
+        cursor->chunk =
+            (struct chunk){.feature = cursor->next++, .touch = cursor->chunk.touch, .notes = notes};
     }
     return true;
 }
@@ -560,6 +577,8 @@ static embtier_status run_passes(embtier_store *store, const struct feature *fea
         }
         status = lookup_pass(&lookup, scratch);
     }
+    for (size_t f = 0; f < count; f++)
+        last_lookup_end(&features[f].table->last_lookup, &cursor, status == EMBTIER_OK);
     /* Reading a hidden table is no lookup of the user's. */
     if (status == EMBTIER_OK && count && !features->table->owner)
         counters_add(&store->counters, &tally);

@@ -20,8 +20,8 @@ struct miss_plan {
 struct write {
     /* Called with no stripe held. Fills the misses' records with their new rows and heads. */
     embtier_status (*fill_misses)(const struct stripe_batch *stripe);
-    /* Called with the stripe held exclusively. Changes the hits in place, and calls write_hit for
-     * each. */
+    /* Called with the stripe held exclusively. Changes the hits in place, and calls write_hit or
+     * write_mark for each. */
     void (*change_hits)(const struct stripe_batch *stripe);
     bool used; /* The rows count as used, so they may displace others under any policy. */
     /* The keys were not located. All are treated as misses and spill to the log, and publishing
@@ -46,8 +46,15 @@ static inline void write_pin(const struct stripe_batch *stripe)
     cache_pin(stripe->cache, stripe->hit_slots, stripe->hit_count);
 }
 
-/* Needs the stripe exclusively. Marks a hit dirty, unpins it, and returns its head. Call it for
- * each hit in order, since it prefetches the heads that follow. */
+/* Needs the stripe exclusively. Marks a hit dirty, and unpins it. */
+static inline void write_mark(struct table_cache *cache, uint32_t slot, struct row_head *head)
+{
+    if (!head->dirty) cache_set_dirty(cache, slot, true);
+    head->pinned = false;
+}
+
+/* Does write_mark, and returns the head. Call it for each hit in order, since it prefetches the
+ * heads that follow. */
 static inline struct row_head *write_hit(const struct stripe_batch *stripe,
                                          struct table_cache *cache, uint32_t hit)
 {
@@ -58,8 +65,7 @@ static inline struct row_head *write_hit(const struct stripe_batch *stripe,
         prefetch_each(heads, count);
     }
     struct row_head *head = cache_head(cache, stripe->hit_slots[hit]);
-    cache_set_dirty(cache, stripe->hit_slots[hit], true);
-    head->pinned = false;
+    write_mark(cache, stripe->hit_slots[hit], head);
     return head;
 }
 

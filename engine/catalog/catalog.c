@@ -125,6 +125,7 @@ static void table_free(embtier_table *table)
     if (table->owner) table->owner->owned_tables--;
     free_old_ssds(table);
     gpu_stage_free(table);
+    last_lookup_free(&table->last_lookup);
     table_placement_free(&table->placement);
     ssd_table_free(table->ssd);
     free(table->zero_row);

@@ -3,6 +3,7 @@
 #define ENGINE_CORE_TABLE_H
 
 #include "engine/core/feature.h"
+#include "engine/core/last_lookup.h"
 #include "engine/core/store.h"
 
 /* One table's cache on the GPU. G4 in engine/gpu/gpu_stage.h says what guards it. */
@@ -70,6 +71,7 @@ struct embtier_table {
     /* Whether each stripe has ever cached an extreme row (O3). Under that stripe's lock. */
     bool had_extreme_row[MAX_STRIPES];
 
+    struct last_lookup last_lookup;
     struct gpu_stage_table gpu_stage;
     struct table_placement placement;
     struct table_cache caches[]; /* The host's cache: one for each stripe. */

@@ -10,12 +10,14 @@ struct update {
     const int64_t *keys;
     struct row_stream rows;
     const float *const *gradients;
+    const void *const *heads;
 };
 
 /* Returns row i for the "bare" loop: float32 weights, and no scaling or clipping. */
 LANES_INLINE struct row_update bare_row(struct update update, uint32_t dim, size_t i)
 {
     float *row = (float *)stream_row(update.rows, i);
+    if (update.heads) prefetch_line(update.heads[i]);
     if (i + update.rows.ahead < update.rows.count)
         prefetch_floats(update.gradients[i + update.rows.ahead],
                         dim < PREFETCH_FLOATS ? dim : PREFETCH_FLOATS);
@@ -93,12 +95,14 @@ LANES_INLINE struct row_update shaped_row(struct update update, size_t i)
 #include "ops/optimizers.def"
 
 KERNEL_BODY bool update_body(const struct step *step, const int64_t *keys, void *const *rows,
-                             const float *const *gradients, size_t count)
+                             const float *const *gradients, const void *const *heads, size_t count)
 {
     struct row_format format = step->format;
     size_t floats = format.stored_bytes / 4 + optimizer_state_floats(step->optimizer, format.dim);
     struct update update = {step, keys, stream_start((const void *const *)rows, count, floats),
-                            gradients};
+                            gradients, heads};
+    for (size_t i = 0; i < count && i < update.rows.ahead; i++)
+        prefetch_floats(gradients[i], format.dim < PREFETCH_FLOATS ? format.dim : PREFETCH_FLOATS);
     bool bare = format.type == EMBTIER_FLOAT32 && step->scale == 1 &&
                 step->clip_value == INFINITY && step->clip_norm == INFINITY &&
                 step->max_norm == INFINITY;

@@ -67,6 +67,38 @@ Test(training, a_lookup_of_over_a_million_keys_pools_across_its_passes)
     }
 }
 
+/* An apply reuses the slots that its lookup found. Each of these makes some of them wrong. */
+enum upset { NOTHING, REMOVAL, EVICTION, OTHER_KEYS, ROLLBACK, PROMOTION, UPSET_COUNT };
+
+Test(training, an_apply_steps_its_own_keys_whatever_happened_since_their_lookup)
+{
+    enum { STEP_KEYS = 300, ALL_KEYS = 12000 };
+    for (enum upset upset = NOTHING; upset < UPSET_COUNT; upset++) {
+        rig_case("upset %d", upset);
+        embtier_store_options options = rig_options();
+        if (upset == PROMOTION) options = rig_pmem_options(EMBTIER_PMEM_LIBPMEM, MIB, 4 * MIB);
+        options.policy = EMBTIER_POLICY_LRU;
+        rig_start(&options);
+        rig_create("t", 32, EMBTIER_SGD);
+        struct keys keys = keys_run(0, STEP_KEYS), others = keys_run(STEP_KEYS, ALL_KEYS);
+        if (upset == PROMOTION) rig_upsert("t", others);
+        rig_apply("t", keys);
+        if (upset == ROLLBACK) OK(mirror_tag(&rig, "before", NULL));
+        rig_apply("t", keys);
+        rig_lookup("t", keys);
+        if (upset == REMOVAL) rig_remove("t", keys_run(0, STEP_KEYS / 2));
+        for (size_t at = 0; upset == EVICTION && at < ALL_KEYS; at += STEP_KEYS) {
+            rig_lookup("t", (struct keys){others.at + at, STEP_KEYS});
+            rig_upsert("t", (struct keys){others.at + at, STEP_KEYS});
+        }
+        if (upset == OTHER_KEYS) keys.at[0] = keys.at[1], keys.at[1] = others.at[0];
+        if (upset == ROLLBACK) OK(mirror_rollback(&rig, "before", NULL, 0));
+        for (int i = 0; upset == PROMOTION && i < 10; i++) rig_lookup("t", keys);
+        rig_apply("t", keys);
+        rig_check();
+    }
+}
+
 enum { TABLES = 6, FEATURES = TABLES + 2, TABLE_KEYS = 2000, FEATURE_KEYS = 200 };
 
 /* Starts a store with every row on the SSD. The last features use the first tables again, and

@@ -233,7 +233,7 @@ static void run_steps(struct run *run, struct row_format format, const embtier_o
                                   rows[ROWS - 1],
                                   (float *)rows[ROWS - 1] + format.stored_bytes / 4),
             false};
-        verdicts[2] = run->set->update(&steps[s], KEYS, rows, gradients, ROWS);
+        verdicts[2] = run->set->update(&steps[s], KEYS, rows, gradients, NULL, ROWS);
         note(run, UPDATE, verdicts, sizeof verdicts);
     }
     note(run, UPDATE, table, ROWS * row_bytes);

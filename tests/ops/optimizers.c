@@ -122,7 +122,7 @@ static size_t count_wrong(const struct kernels *set, struct step step)
             for (size_t j = 0; j < dim; j++) g[r][j] = random_float(&random) / (float)(1 + s % 4);
             reference_step(&step, g[r], expected[r]);
         }
-        set->update(&step, keys, rows, gradients, ROWS);
+        set->update(&step, keys, rows, gradients, NULL, ROWS);
         for (size_t r = 0; r < ROWS; r++) {
             const float *slots = table[r] + format.stored_bytes / 4;
             for (size_t j = 0; j < dim; j++) {
@@ -186,7 +186,7 @@ Test(optimizers, train_narrow_weights_with_float32_slots)
 static void step_one(const struct kernels *set, const struct step *step, float *row,
                      const float *gradient)
 {
-    set->update(step, NULL, &(void *){row}, &gradient, 1);
+    set->update(step, NULL, &(void *){row}, &gradient, NULL, 1);
 }
 
 Test(optimizers, a_multiply_and_an_add_round_separately)

@@ -27,7 +27,7 @@ Test(kernels, with_nothing_to_do_read_nothing)
         (*set)->weight_gradients(&reading, &bags, NULL, NULL);
         (*set)->bag_factors(NULL, &bags, NULL);
         (*set)->initialize(&(embtier_initializer){0}, format, 0, NULL, NULL, 0);
-        (*set)->update(&step, NULL, NULL, NULL, 0);
+        (*set)->update(&step, NULL, NULL, NULL, NULL, 0);
     }
 }
 

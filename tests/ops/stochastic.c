@@ -17,7 +17,7 @@ static void add(const struct kernels *set, embtier_row_type type, struct draw dr
     for (size_t j = 0; j < dim; j++) gradient[j] = -amount;
     struct step step = step_of(&OPTIMIZERS[0], row_format(type, dim), draw.step, 1);
     step.seed = draw.seed;
-    set->update(&step, &draw.key, &(void *){row}, &(const float *){gradient}, 1);
+    set->update(&step, &draw.key, &(void *){row}, &(const float *){gradient}, NULL, 1);
 }
 
 static uint16_t *rounded(const struct kernels *set, embtier_row_type type, struct draw draw,

@@ -52,9 +52,16 @@ void cache_init(struct table_cache *cache, struct arena *arena, uint32_t row_byt
         .open_slab = NO_PAGE};
 }
 
+/* The exclusive lock makes an atomic addition needless. */
+static void count_departure(struct arena *arena)
+{
+    atomic_store_explicit(&arena->departures, arena->departures + 1, memory_order_relaxed);
+}
+
 void cache_clear(struct table_cache *cache)
 {
     struct arena *arena = cache->arena;
+    count_departure(arena);
     for (uint32_t page = 0; page < arena->page_count && cache->slab_count > 0; page++)
         if (arena->pages[page].owner == cache) arena_release_page(arena, page);
     arena->dirty_rows -= cache->dirty_rows;
@@ -205,6 +212,7 @@ void cache_erase(struct table_cache *cache, uint32_t slot)
     struct entry entry = cache_find(cache, cache_head(cache, slot)->hash);
     assert(entry.slot == slot && "K3");
     index_erase(cache, entry);
+    count_departure(cache->arena);
     cache->rows--;
     cache->arena->rows--;
     cache_free_slot(cache, slot);
@@ -252,6 +260,7 @@ static bool detach_row(struct table_cache *cache, uint32_t slot)
     assert(cache->pinned_count == 0 && !cache_head(cache, slot)->pinned && "K2");
     bool dirty = cache_head(cache, slot)->dirty;
     cache_set_dirty(cache, slot, false);
+    count_departure(cache->arena);
     return dirty;
 }
 

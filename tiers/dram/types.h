@@ -58,6 +58,9 @@ struct arena {
     uint32_t ghost_buckets; /* 0 until the first eviction. */
     struct page *pages;
     uint64_t rows, dirty_rows;
+    /* It rises whenever a row leaves its slot, so slots that were found while it had some value
+     * stay valid as long as it has. It may be read without the lock. */
+    _Atomic uint64_t departures;
     uint64_t aged_at; /* When uses were last halved, by the engine's clock. */
     /* Counts of rows moved: from PMEM to DRAM, from DRAM to PMEM, from the log into the cache, and
      * out of each tier. */
