@@ -82,6 +82,7 @@ def keeps(old: str, new: str) -> bool:
     ordered = [
         name if (name := each.partition("=")[0]) in old_ordered else each for each in ordered
     ]
+    named = {name if (name := each.partition("=")[0]) in old_named else each for each in named}
     old_all, new_all = {*old_ordered, *old_named}, {*ordered, *named}
     return (
         ordered[: len(old_ordered)] == old_ordered
