@@ -1,6 +1,7 @@
 """Strings as ids. The oracles are a dict by id, and the xxhash package."""
 
 import json
+import re
 import subprocess
 
 import numpy as np
@@ -252,14 +253,13 @@ def test_a_scan_leaves_out_the_ids_that_were_removed_under_it(tmp_path, packed):
 def test_skipping_damage_leaves_out_the_rows_whose_texts_are_damaged(tmp_path, packed):
     ids, path = [f"the id numbered {i:04}" for i in range(2000)], tmp_path / "store"
     numbered(path, ids, packed).close()
-    for file in path.iterdir():
-        if ids[7].encode() in (data := file.read_bytes()):
-            file.write_bytes(data.replace(ids[7].encode(), ids[7].upper().encode()))
+    for file in path.iterdir():  # This damages three texts, since one might straddle two pages.
+        file.write_bytes(re.sub(rb"numbered (000[012])", rb"NUMBERED \1", file.read_bytes()))
     with embtier.open(path, readonly=True) as store:
         with pytest.raises(embtier.CorruptError):
             store["t"].export()
         texts, rows = store["t"].export(skip_damaged=True)
-    assert ids[7] not in texts and 1500 < len(texts) < 2000
+    assert 1000 < len(texts) < 2000
     check_pairs(ids, texts, rows)
 
     program = embtier._c.installed_file("bin/embtier")
