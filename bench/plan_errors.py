@@ -20,8 +20,8 @@ import plan_traces
 
 # A table is large if it has this share of the distinct ids, or this many.
 LARGE_SHARE, LARGE_IDS = 0.05, 10_000
-# A run is repeated, for its median speed, until it has taken this long or has run that often.
-ENOUGH_S, MOST_RUNS = 4, 5
+# A run is repeated, for its medians, until it has taken this long or has run that often.
+ENOUGH_S, MOST_RUNS = 5, 9
 
 
 @dataclasses.dataclass
@@ -68,31 +68,39 @@ def rows(part: str, options: argparse.Namespace, scratch: Path) -> Iterator[Row]
 
 def tierbench(options: argparse.Namespace, *flags: str) -> dict[str, Any]:
     command = [options.tierbench, *flags, f"--dir={options.dir}", "--json"]
-    report: dict[str, Any] = json.loads(subprocess.check_output(command))
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    report: dict[str, Any] = json.loads(done.stdout)
     return report
 
 
-def repeated_run(options: argparse.Namespace, *flags: str) -> dict[str, Any]:
-    runs, start = [], time.monotonic()
+def repeated_runs(options: argparse.Namespace, *flags: str) -> list[dict[str, Any]]:
+    runs: list[dict[str, Any]] = []
+    start = time.monotonic()
     while len(runs) < MOST_RUNS and time.monotonic() < start + ENOUGH_S:
         runs.append(tierbench(options, "run", *flags))
-    return runs[0] | {"ids_per_s": statistics.median(run["ids_per_s"] for run in runs)}
+    return runs
 
 
-def errors(point: dict[str, Any], run: dict[str, Any]) -> list[float]:
+def errors(point: dict[str, Any], runs: list[dict[str, Any]]) -> list[float]:
     """Of the hit rate and the worst large table's, in points; and of the rest, in percent."""
-    large = min(LARGE_SHARE * run["distinct_ids"], LARGE_IDS)
+
+    def median(field: str, table: str = "") -> float:
+        return statistics.median(float((r["tables"][table] if table else r)[field]) for r in runs)
+
+    large = min(LARGE_SHARE * median("distinct_ids"), LARGE_IDS)
     tables = [
-        point["tables"][name]["hit_rate"] - table["hit_rate"]
-        for name, table in run["tables"].items()
-        if table["distinct_ids"] >= large
+        table["hit_rate"] - median("hit_rate", name)
+        for name, table in point["tables"].items()
+        if median("distinct_ids", name) >= large
     ]
     return [
-        100 * (point["hit_rate"] - run["hit_rate"]),
+        100 * (point["hit_rate"] - median("hit_rate")),
         100 * max(tables, key=abs),
-        100 * (point["ram_bytes"] / run["peak_rss_bytes"] - 1),
-        100 * (point["ssd_reads"] / run["ssd_reads"] - 1),
-        100 * (point["ids_per_s"] / run["ids_per_s"] - 1),
+        100 * (point["ram_bytes"] / median("peak_rss_bytes") - 1),
+        100 * (point["ssd_reads"] / median("ssd_reads") - 1),
+        100 * (point["ids_per_s"] / median("ids_per_s") - 1),
     ]
 
 
@@ -101,10 +109,10 @@ def measure(options: argparse.Namespace, row: Row) -> str:
     profile = [f"--profile={options.profile}"] if options.profile else []
     plan, found = tierbench(options, "plan", *flags, *profile, f"--dram={row.sizes}"), []
     for point in plan["points"]:
-        run = repeated_run(options, *flags, f"--dram={point['dram_bytes']}")
-        found.append(errors(point, run))
+        runs = repeated_runs(options, *flags, f"--dram={point['dram_bytes']}")
+        found.append(errors(point, runs))
         figures = (f"{error:+.2f}" for error in found[-1])
-        print(" ", point["dram_bytes"], *figures, f"{run['ids_per_s']:,.0f} ids/s", file=sys.stderr)
+        print(" ", point["dram_bytes"], *figures, f"in {len(runs)} runs", file=sys.stderr)
     hits, table, memory, reads, speed = (max(each, key=abs) for each in zip(*found, strict=True))
     return (
         f"| {row.name} | {row.mode} | {plan['ids']:,} | {hits:+.2f} | {table:+.2f} | "

@@ -78,6 +78,7 @@ struct table {
     const embtier_sizing *sizing;
     double rows;
     bool trains;
+    double packing_bytes; /* What packing reads and rewrites for each row written to the log. */
     /* Its part of the current interval. */
     const struct interval *interval;
     struct traffic traffic;
@@ -268,6 +269,23 @@ static double fill_cache(struct forecast *forecast)
     return bytes;
 }
 
+/* Estimates the share of a table's written rows whose keys are not yet in the log. A key stays
+ * there until twice the log's limit of others have entered. A workload with fewer keys gives too
+ * high a share. */
+static double entering_share(const struct forecast *forecast, size_t t)
+{
+    const struct sample *sample = &forecast->plan->sample;
+    const struct point *point = forecast->point;
+    double keys = 0, misses = 0, limit = 2 * (double)point->tables[t].sizing.logged_rows;
+    for (size_t i = 0; i < sample->interval_count && keys < limit; i++) {
+        size_t half = i >= sample->interval_count / 2;
+        keys += sample->tables[t].intervals[i].first_uses;
+        misses += point->traffic[i].misses * point->tables[t].halves[half].misses /
+                  fmax(forecast->replayed[half].misses, 1);
+    }
+    return misses > keys ? keys / misses : 1;
+}
+
 static void add_interval(struct forecast *forecast, size_t index)
 {
     const struct plan *plan = forecast->plan;
@@ -277,7 +295,7 @@ static void add_interval(struct forecast *forecast, size_t index)
     split_traffic(forecast, index, half);
     struct group_reuses groups = missed_group_reuses(forecast, index);
     struct reads lookup = {0}, apply = {0};
-    double batches = (double)interval->batches, written_bytes = 0, seconds = 0;
+    double batches = (double)interval->batches, written_bytes = 0, packed_bytes = 0, seconds = 0;
     double ns = fill_cache(forecast) / 1024 * profile->values[FIRST_TOUCH_NS_PER_KIB];
     for (struct table *table = forecast->tables; table < forecast->end; table++) {
         const struct traffic *traffic = &table->traffic;
@@ -286,6 +304,7 @@ static void add_interval(struct forecast *forecast, size_t index)
         ns += host_ns(forecast, table);
         if (forecast->point->gpu_bytes) seconds += gpu_seconds(plan, table);
         table->appended_rows += traffic->rows_written;
+        packed_bytes += traffic->rows_written * table->packing_bytes;
         written_bytes += (compacts(table, table->appended_rows) ? WRITE_AMPLIFICATION : 1) *
                          traffic->rows_written * table->sizing->record_bytes;
     }
@@ -296,8 +315,9 @@ static void add_interval(struct forecast *forecast, size_t index)
     /* All tables' reads are in flight together, so a call waits for the SSD once. */
     double ssd_seconds = batches * (wait_seconds(plan, lookup) + wait_seconds(plan, apply));
     seconds += ns * 1e-9 / speedup(plan) + ssd_seconds;
-    /* Writes run in the background, so they add time only once the SSD is saturated. */
-    ssd_seconds += written_bytes / (profile->values[SSD_WRITE_MB_PER_S] * 1e6);
+    /* Writes and packing run in the background, so they add time only once the SSD is saturated. */
+    ssd_seconds += (written_bytes + packed_bytes) / (profile->values[SSD_WRITE_MB_PER_S] * 1e6) +
+                   packed_bytes / (profile->values[SSD_READ_MB_PER_S] * 1e6);
 
     struct sums *sums = &forecast->halves[half];
     add_counts(sums, interval, &forecast->point->traffic[index]);
@@ -349,23 +369,6 @@ double point_wear_ids_per_s(const struct plan *plan, const struct point *point)
     return target ? (double)target : point->warm_ids_per_s;
 }
 
-/* Estimates the share of a table's written rows whose keys are not yet in the log. A key stays
- * there until twice the log's limit of others have entered. A workload with fewer keys gives too
- * high a share. */
-static double entering_share(const struct forecast *forecast, size_t t)
-{
-    const struct sample *sample = &forecast->plan->sample;
-    const struct point *point = forecast->point;
-    double keys = 0, misses = 0, limit = 2 * (double)point->tables[t].sizing.logged_rows;
-    for (size_t i = 0; i < sample->interval_count && keys < limit; i++) {
-        size_t half = i >= sample->interval_count / 2;
-        keys += sample->tables[t].intervals[i].first_uses;
-        misses += point->traffic[i].misses * point->tables[t].halves[half].misses /
-                  fmax(forecast->replayed[half].misses, 1);
-    }
-    return misses > keys ? keys / misses : 1;
-}
-
 /* Estimates a table's steady-state writes. Once the caches are full, each row that training reads
  * evicts a dirty one. Capacity that the first half of the workload left free is credited with some
  * of the rows that first appear in the second half. Each commit writes the dirty rows that remain
@@ -390,8 +393,7 @@ static double written_bytes_per_day(const struct forecast *forecast, size_t t)
     double committed = fmin(fmin(cached_rows, table->rows), interval_s * halves_per_s * warm->uses);
     double rows_per_s = halves_per_s * evicted + committed / interval_s;
     return rows_per_s * DAY_S *
-           (WRITE_AMPLIFICATION * table->sizing->record_bytes +
-            entering_share(forecast, t) * (double)table->sizing->packing_write_bytes);
+           (WRITE_AMPLIFICATION * table->sizing->record_bytes + table->packing_bytes);
 }
 
 /* A table with no ids has no misses. */
@@ -446,6 +448,9 @@ void point_forecast(const struct plan *plan, struct point *point)
         for (size_t half = 0; half < 2; half++)
             traffic_add(&forecast.replayed[half], &point->tables[t].halves[half]);
     }
+    for (size_t t = 0; t < run->table_count; t++)
+        forecast.tables[t].packing_bytes =
+            entering_share(&forecast, t) * (double)point->tables[t].sizing.packing_write_bytes;
     for (size_t i = 0; i < plan->sample.interval_count; i++) add_interval(&forecast, i);
 
     struct sums all = whole_of(forecast.halves), warm = forecast.halves[1];
