@@ -31,6 +31,7 @@ class Row:
     flags: list[str]
     sizes: str
     policy: str = "lfu"
+    optimizer: str = "adagrad"
 
 
 def with_tables(trace: Path, tables: plan_traces.Tables, scratch: Path) -> list[str]:
@@ -60,10 +61,12 @@ def rows(part: str, options: argparse.Namespace, scratch: Path) -> Iterator[Row]
         yield Row("Zipf 1.0", "lookup", flags, "8MiB,128MiB")
         yield Row("Zipf 1.0", "train", flags, "64MiB")
         yield Row("Zipf 1.0, packing itself", "train", [*flags, "--pack-above-rows=200K"], "64MiB")
-    if part == "ngrams":
+    if part.startswith("ngrams"):
         trace = options.dir / "ngrams.npy"
         flags = with_tables(trace, plan_traces.ngrams(options.text, trace), scratch)
-        yield Row("N-grams, 3 tables", "lookup", [*flags, "--batch=12288"], "128MiB")
+        flags += ["--batch=12288", "--pack-above-rows=3M"]
+        mode, size = ("train", "512MiB") if part == "ngrams-train" else ("lookup", "128MiB")
+        yield Row("N-grams, 3 tables", mode, flags, size, optimizer="rowwise_adagrad")
 
 
 def tierbench(options: argparse.Namespace, *flags: str) -> dict[str, Any]:
@@ -105,7 +108,8 @@ def errors(point: dict[str, Any], runs: list[dict[str, Any]]) -> list[float]:
 
 
 def measure(options: argparse.Namespace, row: Row) -> str:
-    flags = [*row.flags, f"--mode={row.mode}", "--optimizer=adagrad", f"--policy={row.policy}"]
+    flags = [*row.flags, f"--mode={row.mode}", f"--policy={row.policy}"]
+    flags.append(f"--optimizer={row.optimizer}")
     profile = [f"--profile={options.profile}"] if options.profile else []
     plan, found = tierbench(options, "plan", *flags, *profile, f"--dram={row.sizes}"), []
     for point in plan["points"]:
@@ -121,7 +125,7 @@ def measure(options: argparse.Namespace, row: Row) -> str:
 
 
 def main() -> None:
-    parts = ["criteo", "movies", "ngrams", "blocks", "zipf"]
+    parts = ["criteo", "movies", "ngrams", "blocks", "zipf", "ngrams-train"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tierbench", type=Path, default=Path("build/bin/tierbench"))
     parser.add_argument("--data", type=Path, required=True)

@@ -232,7 +232,10 @@ struct sentence report_python(const struct plan *plan)
                         kind == RUN_KMEM ? "" : "pmem_path=pmem_path, ",
                         kind == EMBTIER_PMEM_LIBPMEM ? "pmem_kind=\"libpmem\", " : "");
     sentence_append(&sentence, "policy=\"%s\"", cli_policy_name(best->policy));
-    sentence_append(&sentence, ", max_batch=%" PRIu64 ")",
-                    best->sizing.batch_fits ? plan->options.run.batch_ids : 0);
+    /* A store's max_batch applies to each of its tables, so several tables keep their own. */
+    if (plan->options.run.table_count == 1 || !best->sizing.batch_fits)
+        sentence_append(&sentence, ", max_batch=%" PRIu64,
+                        best->sizing.batch_fits ? plan->options.run.batch_ids : 0);
+    sentence_append(&sentence, ")");
     return sentence;
 }

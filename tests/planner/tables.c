@@ -59,6 +59,7 @@ Test(tables, each_table_has_the_counts_worked_out_by_hand)
     describe("{\"items\": {\"columns\": \"2-3\"}, \"idle\": {\"columns\": []}}");
     const json_t *plan = json_of(run(PLAN CLICKS "--tables s --tables m.json --json"));
     cr_expect_eq(count_of(plan, "table_rows"), 2014);
+    cr_expect_null(strstr(text_of(json_object_get(plan, "recommendation"), "python"), "max_batch"));
     cr_expect_eq(count_of(table_of(plan, "items"), "dim"), 8);
     cr_expect_str_eq(text_of(table_of(plan, "items"), "optimizer"), "adam");
     cr_expect_str_eq(text_of(table_of(plan, "user"), "dtype"), "int8");
