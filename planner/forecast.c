@@ -244,7 +244,7 @@ static void split_traffic(struct forecast *forecast, size_t index, size_t half)
         const struct traffic *own = &forecast->point->tables[t].halves[half];
         table->interval = &sample->tables[t].intervals[index];
         double by_uses = (double)table->interval->uses / (double)sample->intervals[index].uses;
-#define SPLIT(field) whole->field *(all->field > 0 ? own->field / all->field : by_uses)
+#define SPLIT(field) (whole->field * (all->field > 0 ? own->field / all->field : by_uses))
         table->traffic =
             (struct traffic){SPLIT(past_gpu),     SPLIT(past_dram),    SPLIT(misses),
                              SPLIT(second_reads), SPLIT(rows_written), SPLIT(promotions)};
@@ -444,6 +444,7 @@ void point_forecast(const struct plan *plan, struct point *point)
     for (size_t t = 0; t < run->table_count; t++) {
         forecast.tables[t] =
             (struct table){&point->tables[t].sizing, fmax((double)plan->tables[t].rows, 1),
+                           .interval = plan->sample.tables[t].intervals,
                            .trains = run->trains && run_table_is_trainable(&run->tables[t])};
         for (size_t half = 0; half < 2; half++)
             traffic_add(&forecast.replayed[half], &point->tables[t].halves[half]);

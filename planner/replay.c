@@ -1,6 +1,7 @@
 /* Replays the sample through each point's simulated caches, on several threads. */
 #include "plan.h"
 
+#include <assert.h>
 #include <math.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -72,6 +73,7 @@ static uint64_t choose_one_in(const struct plan *plan, const struct point *point
 {
     const struct sample *sample = &plan->sample;
     uint64_t most_rows = 0, cached_rows = 0;
+    assert(sample->table_count > 0);
     for (size_t t = 0; t < sample->table_count; t++) {
         const embtier_sizing *sizing = &point->tables[t].sizing;
         uint64_t rows = MAX(sizing->dram_rows + sizing->pmem_rows, sizing->gpu_rows);

@@ -5,6 +5,7 @@
 #include "key_set.h"
 #include "workload.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -97,6 +98,7 @@ static bool store_spooled(struct loader *loader, struct workload *workload,
                           embtier_table *const *tables, uint64_t *stored_rows)
 {
     size_t table_count = workload->options->table_count;
+    assert(table_count > 0);
     size_t capacity = MAX(MIN(SHUFFLE_KEYS, ALL_SHUFFLE_KEYS / table_count), CHUNK_KEYS);
     size_t *counts = cli_allocate(table_count, sizeof *counts);
     struct key_set *fresh = cli_allocate(table_count, sizeof *fresh);
