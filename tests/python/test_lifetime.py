@@ -14,6 +14,7 @@ TABLE_CALLS = [
     lambda t: t.step,
     lambda t: t.info(),
     lambda t: t.lookup([1]),
+    lambda t: t.lookup(np.array([1])),
     lambda t: t.lookup_pooled([1], [0, 1]),
     lambda t: t.apply([1], [[1]]),
     lambda t: t.upsert([1], [[1]]),
@@ -128,6 +129,28 @@ def test_close_waits_for_other_threads_and_keeps_what_they_did(run_script):
                 with embtier.open(str(round)) as store:
                     assert (store["t"].lookup(keys) == -steps).all()
     """)
+
+
+def test_close_waits_for_the_compiled_lookups_that_are_under_way(store, table):
+    gate, keys, stop = store._handle.gate, np.ones(100_000, np.int64), threading.Event()
+
+    def look_up():
+        for _ in range(10_000):
+            stop.is_set() or table.lookup(keys)
+
+    (reader := threading.Thread(target=look_up)).start()
+    while not gate.lookups:
+        assert reader.is_alive(), "no lookup was counted"
+    stop.set()
+    reader.join()
+    assert gate.lookups == 0
+
+    gate.lookups = 1  # This stands for a lookup that has passed the gate, but holds no lock yet.
+    (closer := threading.Thread(target=store.close)).start()
+    closer.join(0.2)
+    was_kept, gate.lookups = bool(store._handle.pointer), 0
+    closer.join()
+    assert was_kept and not store._handle.pointer
 
 
 def test_calls_release_the_gil(run_script):

@@ -69,6 +69,8 @@ def test_bags_take_every_form(table, weight, no_batches, options, mode, has_last
         (IDS[:0], STARTS[:2]),
     ]
     for ids, offsets in inputs:
+        # PyTorch 2.5 would drop the last row of 2-D ids.
+        theirs.include_last_offset = has_last and offsets is not None
         assert_same(ours, theirs, ids, offsets)
         if mode == "sum":
             assert_same(ours, theirs, ids, offsets, torch.randn(*ids.shape, 2)[..., 0])

@@ -138,7 +138,7 @@ def _are_plain_weights(weights: Any, keys: Tensor) -> bool:
         and weights.shape == keys.shape
         and not weights.is_neg()
         and not (weights.requires_grad and is_grad_enabled())
-        and torch.autograd.forward_ad.unpack_dual(weights).tangent is None
+        and torch.autograd.forward_ad.unpack_dual(weights).tangent is None  # type: ignore[no-untyped-call]
     )
 
 
@@ -160,8 +160,8 @@ class _Made(_Lookup):
 
     @staticmethod
     def forward(ctx: Any, layer: Layer, made: Any, *_: Any) -> Tensor:
-        rows: Tensor
-        ctx.layer, (rows, ctx.make_batch, ctx.texts) = layer, made
+        rows: Tensor = made[0]
+        ctx.layer, ctx.make_batch, ctx.texts = layer, made[1], made[2]
         return rows
 
     @staticmethod
