@@ -1,5 +1,6 @@
 """The trace reader, on files that pandas, NumPy, pyarrow and Polars write, and on their frames."""
 
+import base64
 import gzip
 import json
 import subprocess
@@ -89,6 +90,7 @@ LISTS = {
     "numpy floats": lambda ids: np.array2string(ids.astype(float), suppress_small=True),
     "numpy strings": lambda ids: str(ids.astype(str)),
     "repr": lambda ids: repr(ids.astype(np.int32)),
+    "r": lambda ids: f"c({', '.join(map(str, ids))})" if len(ids) else "integer(0)",
     "postgres": lambda ids: "{" + ",".join(map(str, ids)) + "}",
 }
 
@@ -110,6 +112,7 @@ def test_a_list_in_a_cell_is_its_ids(form):
         "Smith{}, John".format,
         "({0}) Days of Summer ({0})".format,
         "urn:li:{}".format,
+        lambda id: base64.b64encode(np.random.default_rng(id).bytes(90)).decode(),
         "https://a.example/b,c;d?e={}".format,
         lambda id: str(pd.Timestamp(id, unit="s")),
     ],
@@ -126,6 +129,7 @@ def test_an_id_that_holds_a_separator_stays_whole(spell):
         (lambda row: f"auth0|{row.item}", "|"),
         (lambda row: f"SW{row.user} {row.item}AA", "space"),
         (lambda row: ":".join(map(str, row.past)), ":"),
+        (lambda row: "#".join(f"item_{id % 90}" for id in row.past), "#"),
         (lambda row: " ".join("w" + chr(97 + id % 26) * (id % 3) for id in row.past), "space"),
     ],
 )
@@ -283,6 +287,46 @@ def test_numbers_and_gaps_as_r_and_numpy_write_them():
     expect(plan("--columns=a", text="a,b\nNA,1\n1e+05,1\n100000,1\n\\N,1\n2,1\n"), [1, 1, 2])
     np.savetxt("saved", PAST)
     expect(plan("--trace=saved"), PAST)
+    np.savetxt("saved", LOG[["user", "item"]], "%d", header="user item")
+    for columns in "user,item", "1,2":
+        expect(plan("--trace=saved", "--columns", columns), USERS_AND_ITEMS)
+
+
+def test_a_table_as_hive_writes_it():
+    frame = LOG.assign(past=LOG.past.map(LISTS["\x02"]), price="2024-01-01 10:30")
+    text = frame.to_csv(sep="\x01", header=False, index=False)
+    expect(plan("--columns=1,2+3", text=text), WHOLE)
+    assert "has several fields" in plan(text=text)["error"]
+
+
+def test_a_member_of_a_list_of_objects_is_a_column():
+    events = [[{"at": 0.5, "Item": {"id": int(id)}} for id in ids] + [None] for ids in HISTORIES]
+    frame = LOG.assign(past=events)
+    frame.to_json("t.jsonl", orient="records", lines=True)
+    frame.to_parquet("t.parquet")
+    for path in "t.jsonl", "t.parquet":
+        expect(plan("--trace", path, "--columns=user,item+past.item.id"), WHOLE)
+        assert "no column is named" in plan("--trace", path, "--columns=past.id")["error"]
+    text = '{"past": [{"id": 1}, 2]}'
+    assert "needs a list of objects" in plan("--columns=past.id", text=text)["error"]
+
+
+def test_a_column_without_ids_is_named():
+    result = plan("--columns=user,item", text=LOG.assign(item=None).to_csv())
+    assert "column 'item' holds no ids" in result["notes"]
+
+
+def test_a_feather_file_is_refused_by_name():
+    LOG.to_feather("t.arrow")
+    assert "save it as Parquet" in plan("--trace=t.arrow")["error"]
+
+
+@pytest.mark.parametrize("line", ['"{0}" {1}', "time={0} level=info item={1}", "10:00:{0} get {1}"])
+def test_a_line_of_several_fields_is_not_taken_for_one_id(line):
+    lines = [line.format(row.Index, row.item) for row in ROWS]
+    assert "pick the ids with --columns" in plan(text="\n".join(lines))["error"]
+    expect(plan("--ids=text", text="\n".join(lines)), lines)
+    expect(plan(text="".join(f"Toy Story {item}\n" for item in LOG.item)), list(LOG.item))
 
 
 def test_a_text_table_keeps_007_and_7_apart_in_every_format():
@@ -307,6 +351,11 @@ def test_a_log_of_redis_monitor_is_the_keys_that_were_read():
     expect(result := plan(text=text), WHOLE)
     assert "400 of the 1,200 commands" in result["notes"]
     expect(plan("--columns=users", text=text), list(LOG.user))
+    expect(plan("--columns=users:,items:", text=text), WHOLE)
+    assert "has the prefix 'item'" in plan("--columns=users,item", text=text)["error"]
+    stored = start + '"SET" "a" "' + "\\x00" * 2_000_000 + '"'
+    expect(plan(text="\n".join([*lines[:9], stored, *lines[9:]])), WHOLE)
+    assert "longer than 1 MiB" in plan(text=text + "\n" + stored.replace("SET", "MGET"))["error"]
     assert "line 1201: its command is cut short" in plan(text=text[:-1])["error"]
 
 

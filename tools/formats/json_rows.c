@@ -90,6 +90,24 @@ static bool add_members(struct json_rows *rows, struct text object, struct text 
     return true;
 }
 
+bool json_rows_enter(struct json_rows *rows, struct json_member *list)
+{
+    struct text *rest = &list->value;
+    while (rest->start < rest->end) {
+        if (rest->end - rest->start >= 4 && memcmp(rest->start, "null", 4) == 0)
+            rest->start += 4;
+        else if (is_json_space(*rest->start) || strchr("[],", *rest->start))
+            rest->start++;
+        else
+            break;
+    }
+    if (rest->start == rest->end || *rest->start != '{') return false;
+    struct text object = {rest->start, skip_value(rest->start, rest->end)};
+    if (!object.end || !add_members(rows, object, list->name, 1)) return false;
+    rest->start = object.end;
+    return true;
+}
+
 /* Consumes what stands between two objects. Returns whether another follows. */
 static bool skip_to_object(struct json_rows *rows, struct source *source)
 {

@@ -25,6 +25,10 @@ struct json_rows {
 bool json_rows_detect(const struct source *source);
 /* Reads the next object. Returns false at the end, or on an error, which sets source->failed. */
 bool json_rows_next(struct json_rows *rows, struct source *source);
+/* Removes the first object from a member's list of objects, and appends that object's members to
+ * the current ones, under the member's name. Returns false at the end of the list, which is then
+ * empty, or before anything but a valid object. */
+bool json_rows_enter(struct json_rows *rows, struct json_member *list);
 /* Replaces a JSON string with its contents. Other values stay as they are. Returns false for a bad
  * escape. */
 bool json_rows_decode(struct json_rows *rows, struct text *value);

@@ -105,6 +105,18 @@ class Column:
     kind: str  # "integer", "float", "text", "list" or "other".
     numbers: str = ""  # The type of its numbers.
     width: int = 0  # A list's length, if the schema states it.
+    members: tuple[tuple[str, ...], ...] = ()  # The paths within a list of structs.
+
+
+def listed_members(kind: pa.DataType, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Yield the paths to the members of the structs in a list."""
+    while hasattr(kind, "value_field"):
+        kind = kind.value_type
+    if pa.types.is_struct(kind):
+        for field in kind:
+            yield from listed_members(field.type, (*path, field.name))
+    elif path:
+        yield path
 
 
 def column_of(kind: pa.DataType) -> Column:
@@ -113,7 +125,8 @@ def column_of(kind: pa.DataType) -> Column:
         return Column("list", "float64")
     if hasattr(kind, "value_field"):
         numbers = number_type(unwrapped(kind.value_type))
-        return Column("list" if numbers else "other", numbers, getattr(kind, "list_size", 0))
+        width, inner = getattr(kind, "list_size", 0), tuple(listed_members(kind))
+        return Column("list" if numbers else "other", numbers, width, inner)
     if numbers := number_type(kind):
         return Column("integer" if "int" in numbers else "float", numbers)
     return Column("text" if "string" in str(kind) or "binary" in str(kind) else "other")
@@ -477,19 +490,25 @@ def int64_bytes(numbers: pa.Array) -> bytes:
     return bytes(bytes_of(numbers.cast(pa.int64()))) if len(numbers) else b""
 
 
-def trace_column(name: str, values: pa.Array, is_uuid: bool) -> tuple[dict[str, object], bytes]:
+def trace_column(
+    batch: Batch, name: str, inner: tuple[str, ...]
+) -> tuple[dict[str, object], bytes]:
     """Return a column of a block, as blocks.c describes it: its header and its bytes."""
+    values = batch.nullable(name)
     is_list = hasattr(values.type, "value_field")
     ends = pa.array([], pa.int64())
-    # Each step flattens one level of lists, or drops the nulls.
-    while (has_lists := hasattr(values.type, "value_field")) or values.null_count:
+    # Each step flattens one level of lists, takes a member of their structs, or drops the nulls.
+    while (has_lists := hasattr(values.type, "value_field")) or inner or values.null_count:
+        if inner and not has_lists:
+            values, inner = pc.struct_field(values, [inner[0]]), inner[1:]
+            continue
         counts = pc.list_value_length(values).fill_null(0) if has_lists else values.is_valid()
         sums = pc.cumulative_sum(pa.concat_arrays([pa.array([0]), counts.cast(pa.int64())]))
         ends = sums.take(ends) if len(ends) else sums[1:]
         values = values.flatten() if has_lists else values.drop_null()
     values = values.cast(unwrapped(values.type))
     column, text = column_of(values.type), b""
-    if is_uuid:
+    if name in batch.part.uuids:
         values = pa.array([str(uuid.UUID(bytes=id)) for id in values.to_pylist()], pa.string())
     elif pa.types.is_decimal(values.type) and column.kind == "integer":
         values, column = values.cast(pa.string()), Column("text")
@@ -522,10 +541,12 @@ def send_trace() -> NoReturn:
         # pandas's index is no column that a number counts, but it may be picked by its name.
         names = sorted(part.columns, key=lambda name: name in part.indexes)
         names = [name for name in names if not name.startswith("__index_level_")]
-        reply(names=names if part.rows else [])
-        picked = [names[position] for position in json.loads(receive())]
-        for batch in batches([part], picked, TRACE_ROWS):
-            columns = [trace_column(n, batch.nullable(n), n in part.uuids) for n in picked]
+        offered: list[tuple[str, tuple[str, ...]]] = [(name, ()) for name in names]
+        offered += [(name, inner) for name in names for inner in part.columns[name].members]
+        reply(names=[".".join((name, *inner)) for name, inner in offered] if part.rows else [])
+        picked = [offered[position] for position in json.loads(receive())]
+        for batch in batches([part], [name for name, _ in picked], TRACE_ROWS):
+            columns = [trace_column(batch, *pick) for pick in picked]
             content = b"".join(content for _, content in columns)
             reply(rows=len(batch.records), bytes=len(content), columns=[h for h, _ in columns])
             CHANNEL.write(content)

@@ -26,11 +26,19 @@ static const char *end_of_string(const char *at, const char *end)
     return last < end ? last : NULL;
 }
 
+/* R and Python print these in place of brackets with nothing in them. */
+static bool is_empty_list(struct text cell)
+{
+    return text_is(cell, "integer(0)") || text_is(cell, "numeric(0)") ||
+           text_is(cell, "character(0)") || text_is(cell, "set()");
+}
+
 bool brackets_enclose(struct text cell)
 {
     static const char *const makers[] = {"array", "tensor",       "c",
                                          "List",  "WrappedArray", "ArraySeq"};
     if (text_bytes(cell) < 2 || !strchr("])}", cell.end[-1])) return false;
+    if (is_empty_list(cell)) return true;
     const char *open = cell.start;
     while (isalpha((unsigned char)*open)) open++;
     bool is_list = open == cell.start &&
@@ -93,6 +101,7 @@ static bool add_bare(struct reader *reader, struct stream *stream, struct text b
 
 bool brackets_add(struct reader *reader, struct stream *stream, struct text list)
 {
+    if (is_empty_list(list)) return true;
     bool ok = true, has_objects = false;
     for (const char *at = list.start, *next; ok && at < list.end; at = next) {
         next = at + 1;
@@ -101,7 +110,8 @@ bool brackets_add(struct reader *reader, struct stream *stream, struct text list
         if (*at == ':' && has_objects)
             return place_fail(
                 reader->place,
-                "%s has '%.*s', which holds objects; give the ids a column of their own",
+                "%s has '%.*s', which holds objects; give the ids a column of their own, or in "
+                "JSON Lines pick their member, as in past.id",
                 stream_label(stream).text, SHOWN(list));
         if (end_of_string(at, list.end)) {
             next = end_of_string(at, list.end) + 1;

@@ -9,12 +9,13 @@
 /* In a column with this many numbers per word, the words are taken for damage, not for ids. */
 enum { NUMBERS_PER_STRAY = 100 };
 
-static bool emit(struct reader *reader, const struct stream *stream, int64_t value)
+static bool emit(struct reader *reader, struct stream *stream, int64_t value)
 {
     /* A random-looking mask keeps user 7 apart from item 7. */
     int64_t mask = stream->picked->space == 0 ? 0 : zipf_key(stream->picked->space);
     struct trace_id id = {value ^ mask, value, stream->picked->table,
                           (size_t)(stream - reader->streams)};
+    stream->ids++;
     if (++reader->id_count % 65536 == 0) cli_progress("Reading ids", reader->id_count, 0);
     return reader->consume(reader->context, &id);
 }
@@ -24,12 +25,12 @@ static bool is_padding(const struct reader *reader, uint64_t value)
     return reader->options->has_padding && value == reader->options->padding;
 }
 
-static bool emit_number(struct reader *reader, const struct stream *stream, uint64_t value)
+static bool emit_number(struct reader *reader, struct stream *stream, uint64_t value)
 {
     return is_padding(reader, value) || emit(reader, stream, (int64_t)value);
 }
 
-static bool emit_hash(struct reader *reader, const struct stream *stream, struct text id)
+static bool emit_hash(struct reader *reader, struct stream *stream, struct text id)
 {
     return emit(reader, stream, embtier_hash_text(id.start, text_bytes(id)));
 }

@@ -30,13 +30,13 @@ static bool name_streams(struct reader *reader, const struct json_rows *rows)
 }
 
 /* Most objects list their members in one order. Case is ignored unless there is an exact match. */
-static const struct json_member *member_of(const struct json_rows *rows,
+static const struct json_member *member_of(const struct json_rows *rows, size_t first,
                                            const struct stream *stream)
 {
     const struct json_member *found = NULL;
     size_t length = strlen(stream->name);
-    for (size_t i = 0; i < rows->count; i++) {
-        const struct json_member *member = &rows->members[(stream->index + i) % rows->count];
+    for (size_t i = 0, count = rows->count - first; i < count; i++) {
+        const struct json_member *member = &rows->members[first + (stream->index + i) % count];
         if (text_bytes(member->name) != length) continue;
         if (memcmp(member->name.start, stream->name, length) == 0) return member;
         if (strncasecmp(member->name.start, stream->name, length) == 0) found = member;
@@ -55,6 +55,37 @@ static bool add_value(struct reader *reader, struct stream *stream, struct json_
                             stream_label(stream).text);
 }
 
+/* Returns whether the stream's name goes on into this list, as past.id does into past. */
+static bool leads_into(const struct stream *stream, const struct json_member *member)
+{
+    size_t length = text_bytes(member->name);
+    return *member->value.start == '[' && length > 0 && strlen(stream->name) > length &&
+           stream->name[length] == '.' &&
+           strncasecmp(member->name.start, stream->name, length) == 0;
+}
+
+/* Adds the stream's ids from the members that begin at first. Each list that is entered has a
+ * longer name than the last, which bounds the depth. */
+static bool add_member(struct reader *reader, struct stream *stream, struct json_rows *rows,
+                       size_t first, bool *is_found)
+{
+    const struct json_member *member = member_of(rows, first, stream);
+    *is_found |= member != NULL;
+    if (member) return add_value(reader, stream, rows, member->value);
+    size_t count = rows->count, used_bytes = rows->used_bytes;
+    while (first < count && !leads_into(stream, &rows->members[first])) first++;
+    if (first == count) return true;
+    struct json_member list = rows->members[first];
+    while (json_rows_enter(rows, &list)) {
+        if (!add_member(reader, stream, rows, count, is_found)) return false;
+        rows->count = count;
+        rows->used_bytes = used_bytes;
+    }
+    return text_bytes(list.value) == 0 ||
+           place_fail(reader->place, "%s needs a list of objects, but '%.*s' has '%.*s'",
+                      stream_label(stream).text, SHOWN(list.name), SHOWN(list.value));
+}
+
 static bool read_objects(struct reader *reader, struct source *source, struct json_rows *rows,
                          bool *is_found)
 {
@@ -68,12 +99,8 @@ static bool read_objects(struct reader *reader, struct source *source, struct js
             first.place = reader->place;
             if (!name_streams(reader, rows)) return false;
         }
-        for (size_t i = 0; i < reader->stream_count; i++) {
-            const struct json_member *member = member_of(rows, &reader->streams[i]);
-            is_found[i] |= member != NULL;
-            if (member && !add_value(reader, &reader->streams[i], rows, member->value))
-                return false;
-        }
+        for (size_t i = 0; i < reader->stream_count; i++)
+            if (!add_member(reader, &reader->streams[i], rows, 0, &is_found[i])) return false;
     }
     for (size_t i = 0; !source->failed && first.place.number && i < reader->stream_count; i++)
         if (!is_found[i])

@@ -49,10 +49,14 @@ bool layout_is_heading(const struct layout *layout, const struct rows *rows)
 bool layout_take_header(struct reader *reader, struct rows *rows, struct layout *layout)
 {
     reader->place.number = rows->line;
-    if (!names_match(reader, (struct names){rows->fields, rows->count})) return false;
+    /* Between spaces, the "# " that NumPy puts before a header is a field, but names no column. */
+    size_t marks = *rows->separator == ' ' && rows->count > 1 && text_is(rows_cell(rows, 0), "#") &&
+                   layout->max_fields < rows->count;
+    if (!names_match(reader, (struct names){rows->fields + marks, rows->count - marks}))
+        return false;
     for (size_t i = 0; i < reader->stream_count; i++) reader->streams[i].index += layout->unnamed;
-    layout->min_fields = rows->filled + layout->unnamed;
-    layout->max_fields = rows->count + layout->unnamed;
+    layout->min_fields = rows->filled - marks + layout->unnamed;
+    layout->max_fields = rows->count - marks + layout->unnamed;
     return true;
 }
 

@@ -15,6 +15,7 @@ enum {
     UNKNOWN = 0,
     NONE = -1,            /* Beside the characters, the values of a given separator. */
     SETTLING_WORDS = 100, /* After this many ids that are words, a rare separator is text. */
+    SAMPLED_CELLS = 2000,
     SAMPLED_PIECES = 20000,
     CELLS_TO_WEIGH = 100000, /* A long trace is weighed early too, to fail soon. */
 };
@@ -27,10 +28,18 @@ struct tally {
     struct example example;
 };
 
+/* The first cells of some kind, and their pieces. */
+struct sample {
+    struct key_set distinct_cells, distinct_pieces;
+    size_t cells, pieces;
+};
+
 struct lists {
     int given;
-    bool keeps_lines; /* With --ids text and no columns, each line is one id. */
+    bool has_lines;   /* No column was picked, so each cell is a line of text. */
+    bool keeps_lines; /* With --ids text, each line is one id. */
     uint64_t cells, words, bracketed;
+    uint64_t records; /* The lines with several pieces that have digits, as those of a log do. */
 
     struct tally split;
     enum piece_kind split_kind;
@@ -39,10 +48,8 @@ struct lists {
     struct tally prose;  /* They look like names. */
     struct tally tuples; /* They are in round brackets, as a compound key may be. */
     struct tally runs;   /* They are numbers that an unusual character joins. */
-
-    /* The first cells of prose, and their pieces. */
-    struct key_set distinct_cells, distinct_pieces;
-    size_t sampled_cells, sampled_pieces;
+    struct tally codes;  /* They are codes that such a character joins. */
+    struct sample prose_sample, codes_sample;
 };
 
 struct lists *lists_new(void)
@@ -50,10 +57,16 @@ struct lists *lists_new(void)
     return cli_allocate(1, sizeof(struct lists));
 }
 
+static void sample_free(struct sample *sample)
+{
+    key_set_free(&sample->distinct_cells);
+    key_set_free(&sample->distinct_pieces);
+}
+
 void lists_free(struct lists *lists)
 {
-    key_set_free(&lists->distinct_cells);
-    key_set_free(&lists->distinct_pieces);
+    sample_free(&lists->prose_sample);
+    sample_free(&lists->codes_sample);
     free(lists);
 }
 
@@ -87,8 +100,9 @@ static bool is_named(const struct stream *stream, struct text name)
 bool lists_configure(struct reader *reader)
 {
     const struct trace_options *options = reader->options;
-    reader->streams->lists->keeps_lines =
-        reader->is_untyped && options->ids == TRACE_IDS_TEXT && options->columns->count == 0;
+    struct lists *first = reader->streams->lists;
+    first->has_lines = reader->is_untyped && options->columns->count == 0;
+    first->keeps_lines = first->has_lines && options->ids == TRACE_IDS_TEXT;
     for (size_t i = 0; i < options->list_separators.count; i++) {
         const char *value = options->list_separators.items[i];
         const char *equals = find_equals(value);
@@ -147,12 +161,12 @@ static bool split_is_unsure(const struct lists *lists)
 
 /* A name comes back as a whole. Lists of words, and lines of a log, are new each time though their
  * pieces are not. N-grams are so too, but they are short and of one length. */
-static bool prose_is_unsure(const struct lists *lists)
+static bool has_recurring_pieces(const struct tally *tally, const struct sample *sample)
 {
-    return lists->sampled_cells >= 20 && lists->sampled_pieces >= 3 * lists->sampled_cells &&
-           (lists->prose.most >= lists->prose.fewest + 3 || lists->prose.fewest >= 8) &&
-           5 * lists->distinct_cells.count >= 4 * lists->sampled_cells &&
-           3 * lists->distinct_pieces.count <= lists->sampled_pieces;
+    return sample->cells >= 20 && sample->pieces >= 3 * sample->cells &&
+           (tally->most >= tally->fewest + 3 || tally->fewest >= 8) &&
+           5 * sample->distinct_cells.count >= 4 * sample->cells &&
+           3 * sample->distinct_pieces.count <= sample->pieces;
 }
 
 static bool weigh(const struct stream *stream)
@@ -161,7 +175,15 @@ static bool weigh(const struct stream *stream)
     if (lists->keeps_lines) return true;
     if (lists->split.cells > 0 && split_is_unsure(lists)) return fail_unsure(stream, &lists->split);
     if (lists->kept.cells > lists->cells / 20) return fail_unsure(stream, &lists->kept);
-    if (prose_is_unsure(lists)) return fail_unsure(stream, &lists->prose);
+    if (has_recurring_pieces(&lists->prose, &lists->prose_sample))
+        return fail_unsure(stream, &lists->prose);
+    if (has_recurring_pieces(&lists->codes, &lists->codes_sample))
+        return fail_unsure(stream, &lists->codes);
+    if (lists->records >= 20 && lists->records >= lists->cells - lists->cells / 10)
+        return place_fail(lists->prose.example.place,
+                          "'%s' could be one id or a row of fields; pick the ids with --columns, "
+                          "or add --ids text if each line is one id",
+                          lists->prose.example.text);
     if (lists->tuples.cells > 1 && lists->tuples.most > 1 &&
         lists->tuples.fewest == lists->tuples.most && lists->tuples.most <= 4)
         return fail_unsure(stream, &lists->tuples);
@@ -202,18 +224,17 @@ static bool count(const struct reader *reader, const struct stream *stream, stru
     return tally->cells != CELLS_TO_WEIGH || weigh(stream);
 }
 
-static void sample_prose(struct lists *lists, struct text cell, struct pieces pieces)
+static void sample_add(struct sample *sample, struct text cell, struct pieces pieces)
 {
-    if (lists->sampled_pieces + pieces.count > SAMPLED_PIECES || lists->sampled_cells == 2000)
-        return;
-    if (!lists->distinct_cells.keys && !(key_set_init(&lists->distinct_cells, 2000) &&
-                                         key_set_init(&lists->distinct_pieces, SAMPLED_PIECES)))
+    if (sample->pieces + pieces.count > SAMPLED_PIECES || sample->cells == SAMPLED_CELLS) return;
+    if (!sample->distinct_cells.keys && !(key_set_init(&sample->distinct_cells, SAMPLED_CELLS) &&
+                                          key_set_init(&sample->distinct_pieces, SAMPLED_PIECES)))
         exit(cli_finish(cli_fail("out of memory")));
-    lists->sampled_cells++;
-    lists->sampled_pieces += pieces.count;
-    key_set_add(&lists->distinct_cells, embtier_hash_text(cell.start, text_bytes(cell)));
+    sample->cells++;
+    sample->pieces += pieces.count;
+    key_set_add(&sample->distinct_cells, embtier_hash_text(cell.start, text_bytes(cell)));
     for (struct text piece; pieces_next(&cell, pieces.separator, &piece);)
-        key_set_add(&lists->distinct_pieces, embtier_hash_text(piece.start, text_bytes(piece)));
+        key_set_add(&sample->distinct_pieces, embtier_hash_text(piece.start, text_bytes(piece)));
 }
 
 static bool add_pieces(struct reader *reader, struct stream *stream, struct text cell,
@@ -230,6 +251,11 @@ static bool add_single(struct reader *reader, struct stream *stream, struct text
     struct pieces runs = {0};
     runs.count = pieces_count_runs(cell, &runs.separator);
     lists->words += runs.count == 0;
+    if (runs.count == 0 && lists->cells <= CELLS_TO_WEIGH) {
+        struct pieces codes = pieces_of_codes(cell);
+        if (codes.count > 1) sample_add(&lists->codes_sample, cell, codes);
+        if (codes.count > 1 && !count(reader, stream, &lists->codes, cell, codes)) return false;
+    }
     return (runs.count < 2 || count(reader, stream, &lists->runs, cell, runs)) &&
            ids_add_text(reader, stream, cell);
 }
@@ -302,7 +328,9 @@ bool lists_add_cell(struct reader *reader, struct stream *stream, struct text ce
     if (pieces.count == 0 && lists->split.cells > 0) return true;
     lists->words++;
     if (pieces.count < 2) return ids_add_text(reader, stream, cell);
-    if (!pieces.looks_like_list) sample_prose(lists, trimmed, pieces);
+    if (!pieces.looks_like_list) sample_add(&lists->prose_sample, trimmed, pieces);
+    lists->records += lists->has_lines && !pieces.looks_like_list &&
+                      pieces_with_digits(trimmed, pieces.separator) > 1;
     return count(reader, stream, pieces.looks_like_list ? &lists->kept : &lists->prose, trimmed,
                  pieces) &&
            ids_add_text(reader, stream, cell);

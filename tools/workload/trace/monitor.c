@@ -71,9 +71,11 @@ static bool take_argument(struct text *line, char **end)
 /* Redis compares keys byte by byte, so without columns items:007 and items:7 differ. */
 static bool add_key(struct reader *reader, struct text key)
 {
+    if (!reader->first_key.place.number) reader->first_key = example_of(reader, key);
     if (reader->options->columns->count == 0) return ids_add_text(reader, reader->streams, key);
     for (struct stream *at = reader->streams; at < reader->streams + reader->stream_count; at++) {
         size_t length = strlen(at->name);
+        length -= length > 0 && at->name[length - 1] == ':';
         if (text_bytes(key) > length && key.start[length] == ':' &&
             memcmp(key.start, at->name, length) == 0 &&
             !ids_add_text(reader, at, (struct text){key.start + length + 1, key.end}))
@@ -106,12 +108,27 @@ bool monitor_recognise(const struct source *source)
     return false;
 }
 
+/* Takes the next line. A command that stores rows may be past the limit for a line, and is then
+ * taken as an empty one. */
+static const char *take_line(struct source *source, char *buffer, size_t *length_out)
+{
+    char *end = buffer;
+    if (!source_peek(source, MAX_LINE_BYTES + 1) || memchr(source->next, '\n', MAX_LINE_BYTES + 1))
+        return source_take_line(source, length_out);
+    struct text line = {source->next, source->next + MAX_LINE_BYTES};
+    if (memchr(line.start, '\r', MAX_LINE_BYTES) || !skip_to_command(&line) ||
+        !take_argument(&line, &end) || keys_of((struct text){buffer, end}) != KEYS_NONE)
+        return source_take_line(source, length_out);
+    while (source_peek(source, 1) && *source->next != '\n') source->next++;
+    return source_take_line(source, length_out);
+}
+
 static bool read_lines(struct reader *reader, struct source *source, char *buffer)
 {
     uint64_t others = 0, commands = 0;
     struct example first_other = {0};
     size_t length;
-    for (const char *start; (start = source_take_line(source, &length));) {
+    for (const char *start; (start = take_line(source, buffer, &length));) {
         struct text line = text_trim((struct text){start, start + length});
         char *end = buffer;
         reader->place.number = source->line;
@@ -153,4 +170,16 @@ bool monitor_read(struct reader *reader, struct source *source)
     bool ok = read_lines(reader, source, buffer);
     free(buffer);
     return ok;
+}
+
+bool monitor_finish(const struct reader *reader)
+{
+    const struct example *key = &reader->first_key;
+    for (size_t i = 0; key->place.number && i < reader->options->columns->count; i++)
+        if (reader->streams[i].ids == 0)
+            return place_fail(key->place,
+                              "no key that is looked up has the prefix '%s'; name what comes "
+                              "before the last colon in keys such as '%s'",
+                              reader->streams[i].name, key->text);
+    return true;
 }

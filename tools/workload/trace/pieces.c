@@ -86,6 +86,24 @@ struct pieces pieces_of(struct text cell)
     return pieces;
 }
 
+size_t pieces_with_digits(struct text cell, char separator)
+{
+    size_t count = 0;
+    for (struct text piece; pieces_next(&cell, separator, &piece);) count += text_has_digit(piece);
+    return count;
+}
+
+struct pieces pieces_of_codes(struct text cell)
+{
+    /* The later ones are likelier to be part of a code. */
+    const char *separator = "#~&+/:_-";
+    while (*separator && !memchr(cell.start, *separator, text_bytes(cell))) separator++;
+    struct pieces codes = {.separator = *separator};
+    for (struct text piece; *separator && pieces_next(&cell, *separator, &piece); codes.count++)
+        if (!text_has_digit(piece)) return (struct pieces){0};
+    return codes;
+}
+
 size_t pieces_count_runs(struct text cell, char *separator_out)
 {
     size_t runs = 1;

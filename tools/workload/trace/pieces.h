@@ -22,6 +22,13 @@ enum piece_kind pieces_kind(struct text piece);
 /* Removes the next piece that is not empty from rest. Returns false if there is none. */
 bool pieces_next(struct text *rest, char separator, struct text *piece_out);
 
+/* Returns how many of the cell's pieces have a digit. */
+size_t pieces_with_digits(struct text cell, char separator);
+
+/* Counts the codes that an unusual character joins, as in N1#N20#N3. The count is 0 if a piece has
+ * no digit. */
+struct pieces pieces_of_codes(struct text cell);
+
 /* Returns how many runs of digits one other character joins, as in 1-20-3, or else 0. */
 size_t pieces_count_runs(struct text cell, char *separator_out);
 

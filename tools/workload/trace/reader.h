@@ -30,7 +30,7 @@ struct stream {
     char name[256]; /* As the files have it, or empty. */
 
     /* What ids.c has seen. A plain word has no digit. */
-    uint64_t numbers, words, plain_words, missing;
+    uint64_t ids, numbers, words, plain_words, missing;
     bool has_hashes;
     size_t fewest_digits, most_padded_digits;
     struct example first_word, first_missing, first_padded;
@@ -48,6 +48,7 @@ struct reader {
     size_t files_read;
     bool is_untyped; /* The file does not tell strings from numbers and missing values. */
     uint64_t id_count;
+    struct example first_key; /* In a log of MONITOR. */
 };
 
 /* ---- trace.c ---- */
@@ -113,6 +114,8 @@ bool json_recognise(const struct source *source);
 bool json_read(struct reader *reader, struct source *source);
 bool monitor_recognise(const struct source *source);
 bool monitor_read(struct reader *reader, struct source *source);
+/* Fails if no key of the whole trace began with a picked prefix. */
+bool monitor_finish(const struct reader *reader);
 bool blocks_recognise(struct source *source);
 bool blocks_read(struct reader *reader, struct source *source);
 bool parquet_recognise(const char *path);

@@ -3,8 +3,8 @@
 
 #include <stdlib.h>
 
-/* A tab or "::" comes first and wins a tie, because it is rare within a value. */
-static const char *const separators[] = {"\t", "::", ",", ";", "|", " "};
+/* Hive's \001, a tab and "::" come first and win a tie, because they are rare within a value. */
+static const char *const separators[] = {"\001", "\t", "::", ",", ";", "|", " "};
 enum { SPACE = COUNT_OF(separators) - 1 };
 
 static struct vote count_fields(const struct source *source, struct rows *rows,

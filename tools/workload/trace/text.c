@@ -20,7 +20,7 @@ static bool check_is_one_cell(const struct text_file *file)
     const char *line = file->rows->fields[0], *space = strchr(line, ' ');
     uint64_t value;
     bool numbers_apart = space && number_parse((struct text){line, space}, &value);
-    if ((!strpbrk(line, ",;|\t") && !strstr(line, "::") && !numbers_apart) ||
+    if ((!strpbrk(line, ",;|\t\001") && !strstr(line, "::") && !numbers_apart) ||
         options->ids == TRACE_IDS_TEXT || options->list_separators.count > 0 ||
         brackets_enclose(text_of(line)) || (file->rows->begins_with_quote && *line != '"') ||
         (file->layout.has_ragged_lines && pieces_of(text_of(line)).looks_like_list))

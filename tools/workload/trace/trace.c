@@ -82,7 +82,11 @@ static bool read_files(struct reader *reader, const char *const *paths, size_t c
     }
     for (size_t i = 0; i < reader->stream_count; i++)
         if (!lists_finish(&reader->streams[i]) || !ids_finish(&reader->streams[i])) return false;
+    if (!monitor_finish(reader)) return false;
     reader->place.number = 0;
+    for (size_t i = 0; reader->id_count > 0 && i < reader->stream_count; i++)
+        if (reader->streams[i].ids == 0)
+            cli_note("%s holds no ids", stream_label(&reader->streams[i]).text);
     return reader->id_count > 0 ||
            place_fail(reader->place, "it holds no ids%s",
                       reader->options->columns->count ? " in those columns" : "");
