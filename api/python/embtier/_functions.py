@@ -33,7 +33,7 @@ def hash_strings(texts: str | bytes | Iterable[Any]) -> Array:
     if (found := _ids.texts_of("texts", texts)) is None:  # They are empty, or of a wrong type.
         array = np.asarray(texts, dtype=object)
         found = Texts.of(array.ravel().tolist(), "texts"), array.shape
-    return _ids.hashes_of(*found)
+    return _ids.as_hashes(found[0].keys().reshape(found[1]))
 
 
 def dram_for_rows(

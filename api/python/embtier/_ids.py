@@ -40,25 +40,17 @@ class _Hashes(np.ndarray[Any, Any]):
     The result itself is a plain array, since other libraries treat a subclass differently.
     """
 
-    numbers: Array | None = None  # The texts' keys in an int64 table, if some of them are digits.
 
-
-def hashes_of(texts: Texts, shape: Shape) -> Array:
-    owner, numbers = _Hashes(shape, np.int64), texts.keys("int64").reshape(shape)
-    owner[...] = texts.keys().reshape(shape)
-    if not np.array_equal(owner, numbers):
-        owner.numbers = numbers
+def as_hashes(keys: Array) -> Array:
+    owner = _Hashes(keys.shape, np.int64)
+    owner[...] = keys
     return owner.view(np.ndarray)
 
 
-def _owner(value: object) -> _Hashes | None:
+def are_hashes(value: object) -> bool:
     while type(value) is np.ndarray:
         value = value.base
-    return value if type(value) is _Hashes else None
-
-
-def are_hashes(value: object) -> bool:
-    return _owner(value) is not None
+    return type(value) is _Hashes
 
 
 def read(
@@ -73,12 +65,8 @@ def read(
             texts, shape = found
             return texts.keys(key_type).reshape(shape), texts if key_type == "text" else None
     keys = _arrays.keys(value)
-    if table is not None and (key_type == "text" or keys.base is not None) and use != "hint":
-        owner = _owner(value)
-        if key_type == "text" and owner is None:
-            check_hashes(table, keys, padding_key, use)
-        elif key_type != "text" and owner is not None and owner.size == keys.size:
-            _check_digits(table, owner)
+    if key_type == "text" and table is not None and use != "hint" and not are_hashes(value):
+        check_hashes(table, keys, padding_key, use)
     return keys, None
 
 
@@ -142,46 +130,6 @@ def _refuse_number(table: BaseTable, number: int) -> NoReturn:
         f"'{number}'; pass the ids as strings, as with ids.astype(str). Integers count as hashes "
         "only if one of them has a row, or in the array that embtier.hash_strings returns"
     )
-
-
-def _check_digits(table: BaseTable, hashes: _Hashes) -> None:
-    """Raise if hashed digits would miss the rows that a Keras layer keeps under their numbers."""
-    if hashes.numbers is None:
-        return
-    keys, numbers = np.ravel(hashes).view(np.ndarray), hashes.numbers.ravel()
-    digits = np.flatnonzero(keys != numbers)
-    digits = digits[table.contains(Ids(numbers[digits]))]
-    if len(missed := digits[~table.contains(Ids(keys[digits]))]):
-        raise ValueError(
-            f"table '{table.name}' has a row for the number {numbers[missed[0]]}, which the hash "
-            "of its digits would miss; pass the strings themselves, and not their hash_strings"
-        )
-
-
-def keys_for_keras(table: BaseTable, strings: Array, padding_key: int | None) -> Array:
-    """Return the keys that a Keras layer gives strings.
-
-    They follow the table's rule. But release 0.1 hashed digits too, so digits keep their hash if it
-    has a row. The padding id also does, as the masks of saved models know it by that.
-    """
-    if (found := texts_of("ids", strings)) is None:  # There is no id.
-        return np.empty(strings.shape, np.int64)
-    texts, shape = found
-    keys = texts.keys()
-    if table._key_type == "text":
-        return keys.reshape(shape)
-    numbers = texts.keys("int64")
-    digits = np.flatnonzero((keys != numbers) & (keys != padding_key) & (numbers != padding_key))
-    if len(digits):
-        digits = digits[~table.contains(Ids(keys[digits]))]
-        distinct = np.sort(numbers[digits[np.unique(keys[digits], return_index=True)[1]]])
-        if len(shared := distinct[1:][distinct[1:] == distinct[:-1]]):
-            raise ValueError(
-                f"two ids spell the number {shared[0]}, as '7' and '007' do, and would share a row "
-                f"of table '{table.name}'; create it with key_type=\"text\""
-            )
-        keys[digits] = numbers[digits]
-    return keys.reshape(shape)
 
 
 def key_of(name: str, value: Any, key_type: str) -> int:

@@ -126,12 +126,3 @@ def test_a_model_that_a_graph_cannot_hold_is_refused(store, tmp_path, on_ids, me
     with pytest.raises(embtier.Error, match=message):
         export(Subclassed(filled(store), on_ids), tmp_path / "bundle", IDS)
     assert os.listdir(tmp_path) == ["store"]
-
-
-def test_a_bundle_reads_digits_on_an_int64_table_as_its_layer_does(store, tmp_path):
-    table = store.create_table("t", 1)
-    table.upsert([7, *embtier.hash_strings(["8", "cat"])], [[1], [2], [3]])
-    ids = keras.Input((3,), dtype="string", name="ids")
-    embtier.keras.export(keras.Model(ids, Embedding(table)(ids)), tmp_path / "bundle")
-    with embtier.load_bundle(tmp_path / "bundle") as bundle:
-        assert bundle([["7", "8", "cat"]]).tolist() == [[[1], [2], [3]]]

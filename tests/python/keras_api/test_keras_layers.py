@@ -106,12 +106,12 @@ def test_other_integer_types(store):
 
 def test_strings_have_the_keys_of_hash_strings(store):
     layer = Embedding(store.create_table("t", 2), padding_idx="")
-    texts = np.resize(np.array(["", "007x", "7x", "Zoë", "a\0"], object), IDS.shape)
+    texts = np.resize(np.array(["", "007", "7", "Zoë", "a\0"], object), IDS.shape)
     model = with_input([layer, keras.layers.GlobalAveragePooling1D(), head()], "string")
     train(model, ids=tf.constant(texts))
-    keys = embtier.hash_strings(["007x", "7x", "Zoë", "a\0"])
+    keys = embtier.hash_strings(["007", "7", "Zoë", "a\0"])
     assert layer.table.export()[0].tolist() == sorted(keys)
-    rows = layer(tf.constant(["", "7x"]))
+    rows = layer(tf.constant(["", "7"]))
     assert np.array_equal(rows, [[0, 0], layer.table.lookup(keys[1])])
     assert rows._keras_mask.numpy().tolist() == [False, True]
 

@@ -107,32 +107,14 @@ def test_ids_that_would_miss_their_rows_raise(store):
     with pytest.raises((ValueError, tf.errors.OpError), match="plain numbers"):
         Embedding(text_table(store))(tf.constant([7]))
     layer = Embedding(store.create_table("numbers", 1))
-    with pytest.raises((ValueError, tf.errors.OpError), match='number 7.*key_type="text"'):
-        layer(tf.constant(["7", "7", "8", "007"]))
+    with pytest.warns(UserWarning, match='key_type="text"'):
+        layer(tf.constant(["7"]))
     layer.table.upsert([7], [[1]])
-    with pytest.raises(ValueError, match="row for the number 7.*pass the strings"):
-        layer.table.lookup(embtier.hash_strings(["cat", "7"]))
-
-
-@pytest.mark.filterwarnings("ignore:Layer .flatten")
-@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
-def test_digits_train_the_rows_that_every_other_call_finds(store, kind):
-    table = store.create_table("t", DIM, embtier.SGD(lr=0.1))
-    model = model_of(layer := kind(table, padding_idx="0"))
-    ids = np.array([["1001", "cat", "0"], ["-5", "1001", "042"]])
-    batches = tf.data.Dataset.from_tensors((ids, np.ones((2, 1))))
-    model.compile("sgd", "mse")
-    model.fit(batches.map(lambda x, y: (layer.prefetch(x), (x, y))[1]), shuffle=False, verbose=0)
-    assert table.export()[0].tolist() == sorted([1001, -5, 42, embtier.hash_strings("cat")])
-    rows = table.lookup(ids, padding_key="0")
-    expected = rows if kind is Embedding else rows.sum(1) / [[2], [3]]
-    np.testing.assert_allclose(layer(tf.constant(ids)), expected, atol=1e-7)
+    with pytest.raises((ValueError, tf.errors.OpError), match="row for the number 7"):
+        layer(tf.constant(["cat", "7"]))
 
 
 def test_an_int64_table_that_was_trained_on_hashed_digits_is_still_read_so(store):
-    table = store.create_table("old", 1, embtier.SGD(lr=1), embtier.Constant(0))
-    table.upsert(hashes := embtier.hash_strings(["7", "007", "cat"]), [[1], [2], [3]])
-    layer, ids = Embedding(table), tf.constant(["7", "007", "cat", "8"])
-    assert layer(ids).numpy().tolist() == [[1], [2], [3], [0]]
-    keras.optimizers.SGD().apply(step(layer, ids), layer.trainable_weights)
-    assert table.lookup([*hashes, 8]).tolist() == [[0], [1], [2], [-1]] and len(table) == 4
+    table = store.create_table("old", 1)
+    table.upsert(embtier.hash_strings(["7", "007", "cat"]), [[1], [2], [3]])
+    assert Embedding(table)(tf.constant(["7", "007", "cat"])).numpy().tolist() == [[1], [2], [3]]

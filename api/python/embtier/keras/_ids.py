@@ -6,6 +6,7 @@ float64 to float32. A layer cannot see either, so this module checks the casts w
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -27,16 +28,15 @@ _PRECISION_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _REMEDY = 'pass them as integers, through keras.Input(..., dtype="int64")'
 
 
-def keys_of(ids: Tensor, table: AnyTable | None = None, padding_key: int | None = None) -> Tensor:
-    """Return the int64 key of each id of a dense tensor. With no table, every string is hashed."""
+def keys_of(ids: Tensor, table: AnyTable | None = None) -> Tensor:
+    """Return the int64 key of each id of a dense tensor. With a table, check that they suit it."""
     if ids.dtype == tf.string and current_cut.get():
         return ids
     if ids.dtype == tf.string:
-        hashing = _Hashing(table, padding_key)
         if isinstance(table, Table):
-            keys = run_on_copies(hashing, [ids], tf.int64)
+            keys = run_on_copies(_Hashing(table), [ids], tf.int64)
         else:  # With no state, it can run before the lookups of earlier layers.
-            keys = run_anywhere(hashing, [ids], tf.int64, stateful=False)
+            keys = run_anywhere(_Hashing(table), [ids], tf.int64, stateful=False)
         return tf.ensure_shape(keys, ids.shape)
     if ids.dtype == tf.uint64:
         return tf.bitcast(ids, tf.int64)
@@ -52,12 +52,39 @@ def keys_of(ids: Tensor, table: AnyTable | None = None, padding_key: int | None 
 @dataclass
 class _Hashing:
     table: AnyTable | None
-    padding_key: int | None
 
     def __call__(self, strings: Array) -> Array:
-        if self.table is None:
-            return hash_strings(strings)
-        return _ids.keys_for_keras(self.table, strings, self.padding_key)
+        if self.table is not None and self.table.key_type == "int64":
+            return _hashes_for_int64_table(self.table, strings)
+        return np.asarray(hash_strings(strings))
+
+
+def _hashes_for_int64_table(table: Any, strings: Array) -> Array:
+    """Hash every string, digits too, since the tables that release 0.1 trained are keyed so.
+
+    All other calls read digits as a number in such a table, so this reports where the two differ.
+    """
+    found = _ids.texts_of("ids", strings)
+    if found is None:  # There is no id.
+        return np.empty(strings.shape, np.int64)
+    texts, shape = found
+    hashes, numbers = texts.keys(), texts.keys("int64")
+    if len(digits := np.flatnonzero(hashes != numbers)):
+        by_number = digits[table.contains(numbers[digits])]
+        if len(missed := by_number[~table.contains(hashes[by_number])]):
+            raise ValueError(
+                f"table '{table.name}' has a row for the number {numbers[missed[0]]}, but a Keras "
+                "layer hashes every string, and would miss it; pass the ids as integers, as with "
+                'tf.strings.to_number(ids, tf.int64), or create the table with key_type="text"'
+            )
+        if not len(table):
+            warnings.warn(
+                f"table '{table.name}' has int64 keys, so it keeps only the hashes of these ids, "
+                "and those that are digits cannot be found by name outside Keras; create it with "
+                'key_type="text"',
+                stacklevel=1,
+            )
+    return hashes.reshape(shape)
 
 
 def flat_values(tensor: Tensor) -> Tensor:

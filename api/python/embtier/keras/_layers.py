@@ -130,7 +130,7 @@ class _Layer(keras.layers.Layer):  # type: ignore[misc]
         if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
             ids = flat_values(ids)
         run = run_anywhere if isinstance(self.table, RemoteTable) else run_on_views
-        run(_Prefetch(self.table), [keys_of(tf.convert_to_tensor(ids), self.table)])
+        run(_Prefetch(self.table), [keys_of(tf.convert_to_tensor(ids))])
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -261,7 +261,7 @@ class Embedding(_Layer):
         if isinstance(inputs, tf.RaggedTensor):
             return inputs.with_flat_values(self.call(inputs.flat_values))
         ids = flat_values(inputs)
-        rows = self._lookup(keys_of(ids, self.table, self._padding_key), ids)
+        rows = self._lookup(keys_of(ids, self.table), ids)
         return self._output(rows, tf.shape(inputs), inputs.shape)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
@@ -302,7 +302,7 @@ class EmbeddingBag(_Layer):
         bags, shape = _bags(inputs)
         count = tf.reduce_prod(shape)
         ids = flat_values(inputs)
-        keys = keys_of(ids, self.table, self._padding_key)
+        keys = keys_of(ids, self.table)
         if weights is not None:
             with tf.control_dependencies(_check_layout(weights, inputs)):
                 weights = tf.cast(tf.identity(flat_values(weights)), tf.float32)
