@@ -32,6 +32,8 @@
 #define WRITING_BYTES (3.0 * MIB)
 #define COMPACTING_BYTES (6.5 * MIB)
 #define SCRATCH_BYTES_PER_ID 120.0
+/* Each table that is trained has an open block of its own, partly filled. */
+#define OPEN_BLOCK_BYTES (48 * 1024.0)
 
 struct reads {
     double requests, bytes;
@@ -357,6 +359,7 @@ static double ram_bytes(const struct forecast *forecast)
         double share = whole_of(table->halves).uses / (double)plan->sample.total.uses;
         bytes += ids * (run->trains ? 2 : 1) * (double)run_table_call_bytes(&run->tables[t]) +
                  share * (double)plan->sample.largest_batch_uses * table->sizing->row_bytes;
+        if (table->trains) bytes += OPEN_BLOCK_BYTES;
         any_compacts |= compacts(table, table->appended_rows);
     }
     if (run->trains) bytes += WRITING_BYTES + (double)point->sizing.packing_ram_bytes;
