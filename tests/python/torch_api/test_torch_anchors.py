@@ -162,19 +162,11 @@ def test_the_data_of_other_parameters_is_as_it_was(store):
     assert scale(torch.ones(1)).item() == 2
 
 
-def test_a_stock_model_refuses_a_state_dict_even_with_strict_false(store, tmp_path):
+def test_a_state_dict_has_just_the_names_of_the_parameters(store):
     table = ones(store)
     for layer in Embedding(table), EmbeddingBag(table), EmbeddingBagCollection({"f": table}):
         model = nn.Sequential(layer, nn.Linear(1, 1))
-        torch.save(model.state_dict(), tmp_path / "state.pt")
-        state = torch.load(tmp_path / "state.pt", weights_only=True)
-        with pytest.raises(RuntimeError, match=r"size mismatch for 0\..*weight"):
-            embtier.torch.to_dense(model).load_state_dict(state, strict=False)
-        with pytest.raises(RuntimeError, match="size"):
-            torch.ones(3, 1)[:] = next(iter(state.values()))
-        model.load_state_dict(state)
-        del state["0.anchor0"]
-        assert model.load_state_dict(state, strict=False) == (["0.anchor0"], [])
+        assert list(model.state_dict()) == [name for name, _ in model.named_parameters()]
 
 
 def test_reading_the_weight_says_what_to_use(store):

@@ -312,7 +312,7 @@ def test_the_space_of_a_deleted_checkpoint_returns(store):
 def test_what_cannot_be_loaded_is_refused_with_a_remedy(store):
     plain, ours = twins(store)
     state = ours.state_dict()
-    tables = [f"{x}.{y}" for x in ("item", "history", "tags") for y in ("weight", "anchor0")]
+    tables = ["item.anchor0", "history.anchor0", "tags.anchor0"]
     assert list(state) == ["attention", *tables, "head.weight", "head.bias"]
     model = learn(build(store))
     for bad, words in [

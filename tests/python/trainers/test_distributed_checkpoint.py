@@ -101,3 +101,20 @@ def test_each_of_six_saves_resumes_as_with_stock_layers():
 
 def test_so_it_does_on_two_ranks_under_fsdp2(tmp_path):
     on_ranks(2, tmp_path, save_six_and_resume_each)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("to_save", [get_model_state_dict, nn.Module.state_dict])
+@pytest.mark.parametrize("to_load", [get_model_state_dict, nn.Module.state_dict])
+def test_either_kind_of_state_dict_loads_what_the_other_saved(to_save, to_load):
+    with open_store("store", ROWS) as store:
+        stock, ours = build(), embtier.torch.convert(build(), store, ADAGRAD)
+        optimizer = embtier.torch.Optimizer(ours, dense=adagrad(ours.parameters()))
+        learn(stock, adagrad(stock.parameters()), 0)
+        learn(ours, optimizer, 0)
+        dcp.save(to_save(ours), checkpoint_id="saved")
+        learn(ours, optimizer, 1)
+        state = to_load(ours)
+        dcp.load(state, checkpoint_id="saved")
+        ours.load_state_dict(state)
+        assert_same_outputs(ours, stock)

@@ -143,10 +143,6 @@ class Layer(torch.nn.Module):
             _anchor.check(anchor, pending.table.name, pending.anchor_values, reads_value)
         vars(self)["_has_looked_up"] = True
 
-    def _stock_names(self) -> list[str]:
-        """Return a weight's name in each stock layer that could take this one's place."""
-        return ["weight"]
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # Module.to() and to_empty() come through here, and may replace or erase the anchors.
         self._check_anchors(self._anchors())

@@ -42,8 +42,8 @@ def save_merged(model: Any, folder: str | os.PathLike[str], **options: Any) -> N
                 f"the stock model needs layer '{name}' in a type that embtier cannot write; keep "
                 "the store, or write the table with 'embtier export --dense'"
             )
-    entries = {f"{name}.{leaf}" for name in layers for leaf in ("anchor0", "weight")}
-    dense = {key: each for key, each in model.state_dict().items() if key not in entries}
+    anchors = {f"{name}.anchor0" for name in layers}
+    dense = {key: each for key, each in model.state_dict().items() if key not in anchors}
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:

@@ -213,11 +213,6 @@ class EmbeddingBagCollection(Layer):
         new._configs = list(configs)
         return new
 
-    def _stock_names(self) -> list[str]:
-        # These are to_dense's, and TorchRec's.
-        table = self._configs[0] if self._configs else self._layout.tables[0]
-        return ["bags.0.weight", f"embedding_bags.{table.name}.weight"]
-
     def embedding_bag_configs(self) -> list[Any]:
         """Describe the tables as TorchRec's collection does, for models such as its DLRM."""
         return self._configs or _torchrec.configs_of(self.tables)

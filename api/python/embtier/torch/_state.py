@@ -2,9 +2,6 @@
 
 Each table's entry is a reference to a version of its store. It has the name of the table's anchor,
 because tools expect a state dict to have the names of the parameters.
-
-A stock layer that is loaded with strict=False would skip that entry, and keep its random weight. So
-there is also a *decoy* under the stock weight's name, whose shape makes that load raise.
 """
 
 from __future__ import annotations
@@ -34,7 +31,6 @@ if TYPE_CHECKING:
 
 # The largest table, as float32, that save_pretrained writes out for a stock layer to load.
 PRETRAINED_BYTES = 1 << 30
-DECOY_SHAPE = 2, 1, 1  # No copy or assignment can broadcast this to a matrix.
 
 _checkpoint: ContextVar[tuple[Store | RemoteStore, str] | None] = ContextVar(
     "checkpoint", default=None
@@ -121,14 +117,12 @@ def save(layer: Layer, destination: dict[str, Any], prefix: str, keep_vars: bool
     elif version is None and not store.readonly:
         hold = _hold_for(layer, destination)
         version = hold.name
-    callers = _callers()
-    # torch.distributed.checkpoint's get_state_dict() looks up each name as an attribute.
-    if "_get_model_state_dict" not in callers:
-        for name in layer._stock_names():
-            destination[prefix + name] = torch.zeros(DECOY_SHAPE, device="cpu")
-    weight = _stock_weight(layer) if "save_pretrained" in callers else None
-    if has_stock_weight := weight is not None:
-        destination[prefix + "weight"] = weight
+    has_stock_weight = False
+    if "save_pretrained" in _callers():
+        weight = _stock_weight(layer)
+        has_stock_weight = weight is not None
+        # A weight of the wrong shape makes from_pretrained raise, where none would leave it random.
+        destination[prefix + "weight"] = torch.zeros(1) if weight is None else weight
     for number, pending in enumerate(layer._pending_gradients):
         reference = _reference.describe(pending.table, pending.rank_and_size, version)
         on_save = _OnSave(pending.table.name, hold, weakref.ref(layer), has_stock_weight, conflict)
@@ -200,13 +194,12 @@ def load(
         except MismatchError as error:
             errors.append(f"{key}: {error}")
     # This is an error even with strict=False, which would silently drop the weights.
-    weight = state_dict.get(prefix + "weight")
-    if weight is not None and weight.shape != DECOY_SHAPE and stem + "0" not in state_dict:
+    if prefix + "weight" in state_dict and stem + "0" not in state_dict:
         errors.append(
             f"{prefix}weight: an embtier layer cannot load dense weights; load them into the "
             "torch.nn model, and then call embtier.torch.convert"
         )
-    known = {*tables, prefix + "weight", *(prefix + name for name in layer._stock_names())}
+    known = {*tables, prefix + "weight"}
     unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in known]
 
 
