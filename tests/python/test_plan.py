@@ -172,11 +172,23 @@ def test_tables_come_from_a_dict_or_a_store(plan, tmp_path):
         assert result["points"][0]["tables"][name]["hit_rate"] == pytest.approx(measured)
 
     by_index = {"user": tables["user"] | {"columns": 0}, "items": items | {"columns": [1, 2]}}
-    assert plan(np.stack(list(ids.values()), 1), tables=by_index)["points"] == result["points"]
+    assert (
+        plan(np.stack(list(ids.values()), 1), tables=by_index, dim=None)["points"]
+        == result["points"]
+    )
     with embtier.open(tmp_path / "store") as store:
         store.create_table("user", dim=8, dtype="float16")
         store.create_table("items", dim=16, optimizer=optimizer)
-    stored = plan(ids, tables=[tmp_path / "store", {"items": {"columns": ["item", "seen"]}}])
+    stored = plan(
+        ids, tables=[tmp_path / "store", {"items": {"columns": ["item", "seen"]}}], dim=None
+    )
     assert stored["points"] == result["points"]
+    with pytest.raises(embtier.InvalidError, match=r"'items'.*give the table of that name its"):
+        plan(ids, tables=tmp_path / "store", dim=None)
+    with pytest.warns(UserWarning) as notes:
+        own = {"user": {"dim": 8, "dtype": np.float16, "optimizer": "sgd"}, "items": items}
+        assert plan(ids, tables=own, dim=99, optimizer="adam")["points"] == result["points"]
+    unused = [str(note.message).partition(" is not used")[0] for note in notes]
+    assert unused[:2] == ["dim 99", "optimizer adam"]
     with pytest.raises(embtier.InvalidError, match=r"^tables: table 'user' has the key 'dims'"):
         plan(ids, tables={"user": {"dims": 8}})

@@ -200,6 +200,19 @@ def test_files_of_every_format_are_one_trace_in_the_order_given(tmp_path):
     expect(plan("--trace", *paths[:2], "--columns=3"), list(LOG.item[:140]))
 
 
+@pytest.mark.parametrize("copy", ["day1.csv.gz", "day1.parquet", "latest.csv"])
+def test_a_folder_that_has_a_log_twice_is_refused(copy, tmp_path):
+    (tmp_path / "logs").mkdir()
+    LOG[:200].to_csv("logs/day1.csv")
+    LOG[200:].to_csv("logs/day1.late.csv")
+    expect(plan("--trace=logs", "--columns=user,item"), USERS_AND_ITEMS)
+    if copy == "latest.csv":
+        (tmp_path / "logs" / copy).symlink_to("day1.csv")
+    else:
+        WRITERS["parquet" if "parquet" in copy else "csv"](LOG[:200], f"logs/{copy}")
+    assert f"{copy}' seem to be the same log" in plan("--trace=logs", "--columns=user")["error"]
+
+
 def test_parquet_of_every_type_of_id():
     ids = [2**62, None, 2**62 + 1, 2**62]
     columns = {
@@ -312,6 +325,7 @@ def test_a_member_of_a_list_of_objects_is_a_column():
 
 
 def test_a_column_without_ids_is_named():
+    assert "'price' holds fractions" in plan("--columns=price", text=LOG.to_csv())["notes"]
     result = plan("--columns=user,item", text=LOG.assign(item=None).to_csv())
     assert "column 'item' holds no ids" in result["notes"]
 

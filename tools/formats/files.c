@@ -230,6 +230,32 @@ static int rank_as_log(const char *path)
     return format && format->traits & FORMAT_COLUMNS && !is_note ? 2 : 1;
 }
 
+/* Refuses a log that is there twice: converted, compressed, or under a link such as latest.csv.
+ * Each of its ids would come again, which looks like a high hit rate. */
+static bool check_copies(struct input *input, char *const *logs, size_t count)
+{
+    json_t *seen = json_object();
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++) {
+        struct stat status;
+        if (stat(logs[i], &status) != 0 || status.st_size == 0) continue;
+        char *stem = input_text(input, "%s", logs[i]), *ending = strrchr(name_of(stem), '.');
+        if (ending && strcasecmp(ending, ".gz") == 0) *ending = '\0';
+        if (format_of_extension(stem) && (ending = strrchr(name_of(stem), '.'))) *ending = '\0';
+        const char *keys[] = {
+            stem, input_text(input, "%ju:%ju", (uintmax_t)status.st_dev, (uintmax_t)status.st_ino)};
+        for (size_t k = 0; ok && k < COUNT_OF(keys); k++) {
+            const json_t *earlier = json_object_get(seen, keys[k]);
+            ok = !earlier || REFUSE("'%s' and '%s' seem to be the same log; remove one, or name "
+                                    "the files to read",
+                                    logs[json_integer_value(earlier)], logs[i]);
+            json_object_set_new_nocheck(seen, keys[k], cli_json_count(i));
+        }
+    }
+    json_decref(seen);
+    return ok;
+}
+
 bool files_add_logs(struct files *files, const char *path)
 {
     if (strcmp(path, "-") == 0 || !is_folder(path)) {
@@ -253,6 +279,7 @@ bool files_add_logs(struct files *files, const char *path)
     size_t added = files->count - count_before;
     ok = ok && (added > 0 ? check_parts(&input, path, files->paths + count_before, added)
                           : REFUSE("%s: the folder has no files to read", path));
+    ok = ok && check_copies(&input, files->paths + count_before, added);
     if (ok && others.count > 0) cli_note("%s: these files are not read: %s", path, others.text);
     input_close(&input);
     return ok;

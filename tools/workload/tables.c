@@ -183,7 +183,10 @@ static void read_columns(struct columns *columns, const struct run_table *table,
                          const json_t *value)
 {
     embtier_key_type key_type = table->description.key_type;
-    if (!value) columns_add(columns, table->name, index, key_type);
+    if (!value) {
+        columns_add(columns, table->name, index, key_type);
+        columns->picked[columns->count - 1].is_implied = true;
+    }
     for (size_t i = 0; value && i < (json_is_array(value) ? json_array_size(value) : 1); i++) {
         const json_t *item = json_is_array(value) ? json_array_get(value, i) : value;
         char number[32];
@@ -194,6 +197,22 @@ static void read_columns(struct columns *columns, const struct run_table *table,
         columns_add(columns, json_is_string(item) ? json_string_value(item) : number, index,
                     key_type);
     }
+}
+
+/* A table's own values win over the flags, which may surprise someone who tries another size. */
+static void note_unused_flags(const struct run_table *tables, size_t count,
+                              const struct description *flagged)
+{
+    bool has_dim = flagged->dim == 0;
+    bool has_optimizer = flagged->optimizer.kind == description_default().optimizer.kind;
+    for (const struct run_table *table = tables; table < tables + count; table++) {
+        has_dim |= table->description.dim == flagged->dim;
+        has_optimizer |= table->description.optimizer.kind == flagged->optimizer.kind;
+    }
+    const char *cause = "is not used, since each table has its own; change that in its description";
+    if (!has_dim) cli_note("--dim %u %s", flagged->dim, cause);
+    if (!has_optimizer)
+        cli_note("--optimizer %s %s", cli_optimizer_name(flagged->optimizer.kind), cause);
 }
 
 struct run_table *tables_read(const struct cli_texts *paths, const struct run_table *defaults,
@@ -229,6 +248,7 @@ struct run_table *tables_read(const struct cli_texts *paths, const struct run_ta
     }
     if (columns && columns->count == 0)
         cli_usage_error("no table has a column; name those of the trace, as in " EXAMPLE);
+    note_unused_flags(tables, count, &defaults->description);
     *count_out = count;
     return tables;
 }

@@ -50,6 +50,8 @@ def columns_of(sources: list[_Source]) -> list[Any] | None:
 def _plain(value: object) -> object:
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
     if isinstance(value, _optimizers.Optimizer):
         return _optimizers.as_json(value)
     raise TypeError(f"tables holds a {type(value).__name__}; its values are names and numbers")

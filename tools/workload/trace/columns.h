@@ -19,6 +19,7 @@ struct columns {
         size_t table;
         size_t space; /* Equal ids are one key if their columns have the same table and space. */
         embtier_key_type key_type;
+        bool is_implied; /* Its table names no columns, and so reads the one of its own name. */
     } picked[MAX_COLUMNS];
     size_t name_bytes;
     char names[MAX_COLUMN_LIST_BYTES];

@@ -140,6 +140,11 @@ bool ids_finish(const struct stream *stream)
                    "'%s' is read as a text id, though most of %s is numbers; if that is right, add "
                    "--ids text",
                    stream->first_word.text, stream_label(stream).text);
+    else if (stream->plain_words == 0 && number_is_fraction(text_of(stream->first_word.text)))
+        place_note(stream->first_word.place,
+                   "%s holds fractions such as %s, which are read as text ids; check --columns, "
+                   "whose numbers start at 1, or add --ids text if they are ids",
+                   stream_label(stream).text, stream->first_word.text);
     if (stream->missing > 0)
         place_note(stream->first_missing.place,
                    "'%s' is left out as a missing value (%s in %s); if it is an id, add --ids text",

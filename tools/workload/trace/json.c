@@ -104,9 +104,9 @@ static bool read_objects(struct reader *reader, struct source *source, struct js
     }
     for (size_t i = 0; !source->failed && first.place.number && i < reader->stream_count; i++)
         if (!is_found[i])
-            return source_fail(
-                source, 0, "no column is named '%s' (its first object has: %s); pick other names",
-                reader->streams[i].name, first.text);
+            return source_fail(source, 0, "no column is named '%s' (its first object has: %s); %s",
+                               reader->streams[i].name, first.text,
+                               names_remedy(&reader->streams[i]));
     return !source->failed;
 }
 

@@ -38,6 +38,13 @@ static struct cli_list listed(struct names names)
     return list;
 }
 
+const char *names_remedy(const struct stream *stream)
+{
+    return stream->picked->is_implied
+               ? "give the table of that name its \"columns\" in --tables, or [] if it has none"
+               : "pick other names, or numbers from 1";
+}
+
 static bool match(const struct reader *reader, struct stream *stream, struct names names)
 {
     const char *wanted = stream->picked->name;
@@ -47,10 +54,8 @@ static bool match(const struct reader *reader, struct stream *stream, struct nam
         wanted || *stream->name ? find(names, wanted ? wanted : stream->name, &found) : 0;
     if (matches == 1) index = found;
     if (wanted && matches == 0)
-        return place_fail(
-            reader->place,
-            "no column is named '%s' (it has: %s); pick other names, or numbers from 1", wanted,
-            listed(names).text);
+        return place_fail(reader->place, "no column is named '%s' (it has: %s); %s", wanted,
+                          listed(names).text, names_remedy(stream));
     if (wanted && matches > 1)
         return place_fail(reader->place, "several columns are named '%s'; pick one by its number",
                           wanted);

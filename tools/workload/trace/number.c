@@ -72,6 +72,12 @@ bool number_is_rounded(struct text text)
            fabs(number) >= (memchr(text.start, '+', text_bytes(text)) ? 1e6 : 0x1p53);
 }
 
+bool number_is_fraction(struct text text)
+{
+    double number;
+    return parse_float(text, &number) && number != floor(number);
+}
+
 bool text_has_digit(struct text text)
 {
     while (text.start < text.end && !isdigit((unsigned char)*text.start)) text.start++;

@@ -23,4 +23,7 @@ bool number_is_rounded(struct text text);
 
 bool text_has_digit(struct text text);
 
+/* Returns whether the text is a number such as 0.25. */
+bool number_is_fraction(struct text text);
+
 #endif

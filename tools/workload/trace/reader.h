@@ -77,6 +77,8 @@ struct names {
 };
 /* Returns the first name in --columns that is not among the names, or NULL. */
 const char *names_lack(const struct columns *columns, struct names names);
+/* Returns what to do about a picked name that the trace lacks. */
+const char *names_remedy(const struct stream *stream);
 /* Sets each stream's index and name. With no column picked, there must be only one. */
 bool names_match(struct reader *reader, struct names names);
 
