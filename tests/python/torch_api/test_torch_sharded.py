@@ -564,6 +564,7 @@ def texts_trained_under_ddp_load_on_another_number_of_ranks(rank, size, store):
         model([[f"{rank}:{i}" for i in range(5)], []]).sum().backward()
         Optimizer(model).step()
         checkpoints.save(model=model)
+    dist.barrier()  # Every rank has closed its store.
     if rank == 0:
         with embtier.torch.Checkpoints("texts").open_store() as joined:
             expected = [f"{each}:{i}" for each in range(size) for i in range(5)]
