@@ -23,7 +23,7 @@ from turns import TOLERANCE, Step, check, keep_freed_memory, positive, summarize
 
 LAYERS, LOAD_ROWS = 26, 1 << 16
 # A turn has this many calls, unless that would be more than this many ids.
-TURN_CALLS, TURN_IDS = 5000, 1 << 20
+TURN_CALLS, TURN_IDS = 5000, 300_000
 
 # A step, and the function that makes its input from a call's ids.
 Side = tuple[Step, Callable[[Tensor], Any]]
