@@ -11,6 +11,7 @@ enum {
     LINE_FLOATS = 16,
     BLOCK_FLOATS = LANES == 1 ? 16 : 64, /* The floats in one unrolled iteration. */
     BURST_ROWS = 16,
+    OUTPUTS_AHEAD = 8,
     LINES_AHEAD = 96,      /* About the cache misses that a core can have in flight. */
     PREFETCH_FLOATS = 512, /* In a longer row the hardware prefetcher takes over. */
 };
@@ -78,6 +79,15 @@ LANES_INLINE const void *stream_row(struct row_stream stream, size_t i)
     if (later < stream.count && stream.rows[later])
         prefetch_later_lines(stream.rows[later], stream.floats);
     return stream.rows[i];
+}
+
+/* Prefetches a later row of an output whose rows have gaps between them, as when it is shared by
+ * many tables. The hardware follows only a packed output. left counts the rows from out on. */
+LANES_INLINE void prefetch_output(const float *out, size_t dim, size_t stride, size_t left)
+{
+    if (stride != dim && left > OUTPUTS_AHEAD)
+        prefetch_floats(out + OUTPUTS_AHEAD * stride,
+                        dim < PREFETCH_FLOATS ? dim : PREFETCH_FLOATS);
 }
 
 /* Called with a constant for the common dims, which then get loops with no inner branch. */

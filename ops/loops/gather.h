@@ -32,6 +32,7 @@ LANES_INLINE void gather_rows(const struct reading *reading, struct row_format f
     size_t stride = reading->stride * (reading->format.value_bytes / 4);
     for (size_t i = 0; i < stream.count; i++, rows_out += stride) {
         const void *row = stream_row(stream, i);
+        prefetch_output(rows_out, format.dim, stride, stream.count - i);
         if (row) widen_row(format, row, rows_out);
     }
 }

@@ -46,6 +46,7 @@ LANES_INLINE void pool_bags(const struct reading *reading, struct row_format for
     size_t dim = format.dim, stride = reading->stride, block = (size_t)POOL_VECTORS * LANES;
     for (size_t b = 0; b < bags.count; b++, out += stride) {
         struct bag bag = bag_at(&bags, b);
+        prefetch_output(out, dim, stride, bags.count - b);
         /* Most bags have one id, and every combiner then returns its row. */
         if (__builtin_expect(bag.end - bag.begin == 1 && !bag.weights && stream.rows[bag.begin],
                              1)) {
