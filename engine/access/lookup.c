@@ -136,14 +136,15 @@ static inline const void *touch_hit(const struct table_cache *cache, struct entr
  *
  * Each stage is a tight loop over the whole chunk: prefetching rows from the probe's loop costs a
  * third more. */
-static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache *const *caches,
-                            const void **rows, uint32_t *deferred)
+__attribute__((always_inline)) static inline uint32_t
+probe_chunk(const struct chunk *chunk, bool takes_notes, const struct table_cache *const *caches,
+            const void **rows, uint32_t *deferred)
 {
     enum { AHEAD = 48 };
     const int64_t *keys = chunk->feature->keys + chunk->begin;
     uint64_t own_hashes[MAX_CHUNK_KEYS], seed = chunk->feature->table->hash_seed;
-    uint32_t *restrict slots = chunk->notes.slots ? chunk->notes.slots + chunk->begin : NULL;
-    uint64_t *restrict hashes = slots ? chunk->notes.hashes + chunk->begin : own_hashes;
+    uint32_t *restrict slots = takes_notes ? chunk->notes.slots + chunk->begin : NULL;
+    uint64_t *restrict hashes = takes_notes ? chunk->notes.hashes + chunk->begin : own_hashes;
     struct touch touch = chunk->touch;
     const void *homes[MAX_CHUNK_KEYS];
     uint32_t retry_count = 0, deferred_count = 0, count = (uint32_t)chunk->count;
@@ -160,7 +161,7 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache 
         if (__builtin_expect(lane < LANES && home->slots[lane] != NO_SLOT, 1)) {
             struct entry entry = {.bucket = home, .lane = lane, .slot = home->slots[lane]};
             rows[i] = touch_hit(caches[hashes[i] >> (64 - MAX_STRIPE_BITS)], entry, touch, &sink);
-            if (slots) slots[i] = entry.slot;
+            if (takes_notes) slots[i] = entry.slot;
         } else {
             /* The key may have overflowed to the next bucket. It is retried below, so that the
              * other keys do not wait for that bucket to load. */
@@ -173,7 +174,7 @@ static uint32_t probe_chunk(const struct chunk *chunk, const struct table_cache 
         const struct table_cache *cache = caches[hashes[i] >> (64 - MAX_STRIPE_BITS)];
         struct entry entry = cache_find(cache, hashes[i]);
         rows[i] = entry.slot == NO_SLOT ? NULL : touch_hit(cache, entry, touch, &sink);
-        if (slots) slots[i] = entry.slot;
+        if (takes_notes) slots[i] = entry.slot;
         if (!rows[i]) deferred[deferred_count++] = chunk->position + i;
     }
     return deferred_count;
@@ -244,7 +245,9 @@ static embtier_status lookup_fast_path(void *context, size_t index)
             caches[s * spread + i] = bit_get(&locked, s) ? &table->caches[s] : &empty_cache;
     }
     const void *rows[MAX_CHUNK_KEYS];
-    chunk->deferred_count = probe_chunk(chunk, caches, rows, deferred);
+    /* The probe is compiled twice, so that a table that is only read tests nothing for each key. */
+    chunk->deferred_count = chunk->notes.slots ? probe_chunk(chunk, true, caches, rows, deferred)
+                                               : probe_chunk(chunk, false, caches, rows, deferred);
     if (feature->options.has_padding_key || (feature->offsets && chunk->deferred_count))
         defer_bags(chunk, rows, deferred);
     emit(chunk, rows);
@@ -519,8 +522,8 @@ static bool cursor_advance(struct cursor *cursor)
             if (cursor->kind == CALL_LOOKUP && table->max_batch && keys > table->max_batch)
                 cursor->tally->oversized_calls++;
             if (cursor->kind == CALL_LOOKUP)
-                notes =
-                    last_lookup_begin(&table->last_lookup, &table->store->placement, keys, cursor);
+                notes = last_lookup_begin(&table->last_lookup, &table->store->placement, keys,
+                                          cursor->tally);
         } else if (notes.slots) {
             notes.hashes += cursor->chunk.feature->count;
             notes.slots += cursor->chunk.feature->count;
@@ -578,7 +581,7 @@ static embtier_status run_passes(embtier_store *store, const struct feature *fea
         status = lookup_pass(&lookup, scratch);
     }
     for (size_t f = 0; f < count; f++)
-        last_lookup_end(&features[f].table->last_lookup, &cursor, status == EMBTIER_OK);
+        last_lookup_end(&features[f].table->last_lookup, &tally, status == EMBTIER_OK);
     /* Reading a hidden table is no lookup of the user's. */
     if (status == EMBTIER_OK && count && !features->table->owner)
         counters_add(&store->counters, &tally);

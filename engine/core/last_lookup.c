@@ -7,6 +7,7 @@
 enum { UNUSED, INVITED, WRITTEN };
 
 enum {
+    MIN_KEYS = 16,      /* Fewer keys save less than the notes cost. */
     MAX_KEYS = 1 << 18, /* Bounds the memory that a table keeps between calls. */
     PAUSE_APPLIES = 4   /* Spares most of the cost where the applies do not repeat the lookups. */
 };
@@ -58,7 +59,8 @@ void last_lookup_invite(struct last_lookup *last, size_t count)
         last->capacity = last->notes.hashes ? capacity : 0;
     }
     last->pause -= last->pause > 0;
-    last->state = last->pause == 0 && last->capacity > 0 ? INVITED : UNUSED;
+    last->state =
+        last->pause == 0 && count >= MIN_KEYS && count <= last->capacity ? INVITED : UNUSED;
 }
 
 void last_lookup_free(struct last_lookup *last)

@@ -93,9 +93,9 @@ static void train_group(size_t group, bool in_halves)
     float *gradients = filled(setting->group_keys * setting->dim, 1);
     for (size_t i = 0; i < setting->group_keys; i++)
         keys[i] = (int64_t)(group + i * setting->groups);
-    /* As in training, a lookup comes first. Other threads then move the rows that it found. */
+    /* As in training, a lookup may come first. Other threads then move the rows that it found. */
     float *rows = filled(setting->group_keys * setting->dim, 0);
-    OK(embtier_lookup(trained, keys, setting->group_keys, rows, NULL));
+    if (in_halves) OK(embtier_lookup(trained, keys, setting->group_keys, rows, NULL));
     free(rows);
     bump(&applies_begun[group]);
     size_t half = setting->group_keys / 2;
