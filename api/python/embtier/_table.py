@@ -20,7 +20,7 @@ from ._base_table import SCAN_BATCH_BYTES, BaseTable
 from ._batch import Batch, Combiner, Key, KeyType, Missing
 from ._errors import ClosedError, check
 from ._handle import interruptibly
-from ._ids import Ids, are_hashes
+from ._ids import Ids
 from ._optimizers import Initializer, Optimizer
 from ._texts import Texts
 
@@ -231,7 +231,6 @@ class Table(BaseTable):
             and out is found is padding_key is max_norm is None
             and missing == "initial"
             and self._key_type == "int64"
-            and (keys.base is None or not are_hashes(keys))
         ):
             rows = empty(keys.shape + self._row_shape, self._row_dtype)
             if not (status := _lookups.lookup_arrays(self._gate, self._pointer, keys, rows)):
