@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import SGD
 from twins import ones
@@ -93,6 +94,18 @@ def test_reset_parameters_raises_once_there_are_rows(store):
     Optimizer(layer).step()
     with pytest.raises(RuntimeError, match="overwrite"):
         layer.reset_parameters()
+
+
+def test_a_program_that_averages_its_ranks_also_runs_on_one(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    layer = Embedding(ones(store))
+    dist.init_process_group("gloo", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
+    try:
+        dist.all_reduce(layer.anchor0.data.div_(dist.get_world_size()))
+        layer.anchor0.data = layer.anchor0.data / dist.get_world_size()
+        assert layer(KEY).item() == 1
+    finally:
+        dist.destroy_process_group()
 
 
 def test_moving_a_layer_is_no_write(store):

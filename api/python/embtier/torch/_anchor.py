@@ -5,8 +5,8 @@ turns each such attempt into an error. An anchor stays a plain Parameter, becaus
 not handle subclasses well. So its in-place methods are replaced on the instance, and writes that
 avoid them, as torch.clamp_ does, are noticed later by its changed version or value.
 
-Ranks broadcast and average their parameters through `data`, which is harmless. So with several
-ranks a write through `data` counts only if it changes the value, or is one of the clamp methods.
+Ranks broadcast and average their parameters through `data`, which is harmless. So in a process
+group, even of one rank, a write through `data` counts only if it changes the value or is a clamp.
 """
 
 from __future__ import annotations
@@ -93,8 +93,8 @@ def _version(anchor: Tensor) -> int:
     return 0 if anchor.is_inference() else _compat.version_of(anchor)
 
 
-def _has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 @cache
@@ -104,12 +104,12 @@ def _guard_data() -> None:
     def data_of(parameter: Tensor) -> Tensor:
         data: Tensor = _PLAIN_DATA.__get__(parameter)
         if (table_name := parameter.__dict__.get("_embtier_table")) is not None:
-            data = data if _has_other_ranks() else parameter.detach()  # That shares the version.
+            data = data if _is_distributed() else parameter.detach()  # That shares the version.
             vars(data).update(dict.fromkeys(_CLAMPS, partial(refuse_write, table_name)))
         return data
 
     def set_data(parameter: Tensor, data: Tensor) -> None:
-        if is_anchor(parameter) and not _has_other_ranks() and not _is_move(parameter, data):
+        if is_anchor(parameter) and not _is_distributed() and not _is_move(parameter, data):
             vars(parameter)["_embtier_version"] = None
         _PLAIN_DATA.__set__(parameter, data)
 
