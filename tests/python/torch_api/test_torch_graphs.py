@@ -7,6 +7,7 @@ import pytest
 import torch
 from ranks import on_ranks
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from twins import DIM, ROWS, close, draw, filled, twins
 
 import embtier
@@ -34,6 +35,27 @@ def test_a_trace_takes_batches_of_other_shapes(store):
     traced = torch.jit.trace(model, (draw(2)[:, :1], torch.arange(3), torch.tensor([0, 1])))
     other = draw(4), torch.arange(9), torch.tensor([0, 2, 2, 7])
     assert torch.equal(traced(*other), model(*other))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_make_fx_records_the_lookups(store, mode):
+    table, other = filled(store, weight := torch.randn(ROWS, DIM)), draw()
+    for layer, rows in (
+        (Embedding(table), weight[other]),
+        (EmbeddingBag(table), weight[other].mean(1)),
+    ):
+        with mode():
+            close(make_fx(layer)(draw())(other), rows)
+
+
+@torch.no_grad()
+def test_torch_func_gives_the_stock_result(store):
+    stock = nn.EmbeddingBag(ROWS, DIM, mode="sum")
+    ours = EmbeddingBag(filled(store, stock.weight), "sum")
+    input = torch.arange(6), torch.tensor([0, 1]), torch.rand(6)
+    close(torch.func.functionalize(ours)(*input), stock(*input))
+    scales = torch.rand(3, 1, 1)
+    close(torch.vmap(lambda scale: scale * ours(*input))(scales), scales * stock(*input))
 
 
 def serve(rank, size, ids, expected):

@@ -32,6 +32,17 @@ def uncompiled(function: Function) -> Function:
 # Does what torch.jit.is_tracing does outside TorchScript, in less than half the time.
 is_tracing: Callable[[], bool] = torch._C._is_tracing
 
+_is_in_torch_func = torch._C._are_functorch_transforms_active
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_transformed() -> bool:
+    """Return whether make_fx or torch.func is running. They see operators, but not raw memory."""
+    return _is_in_torch_func() or (
+        _count_dispatch_modes() > 0
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
 
 # ---- Autograd ----
 

@@ -19,7 +19,7 @@ from .._errors import check
 from .._texts import Texts
 from ._anchor import was_written
 from ._batch import Batch, Layout
-from ._compat import is_tracing, parameter
+from ._compat import is_tracing, is_transformed, parameter
 from ._inputs import as_ids, tensor_bags
 from ._layer import Layer, _Lookup
 
@@ -30,7 +30,7 @@ _new_floats = torch.zeros(0, dtype=float32, device=_CPU).new_empty
 
 def anchor_if_direct(layer: Layer, ids: Any) -> Tensor | None:
     """Return the layer's anchor, unless `Layer._lookup` has more to do, or a reason to raise."""
-    if is_compiling() or type(ids) is not Tensor or is_tracing():
+    if is_compiling() or type(ids) is not Tensor or is_tracing() or is_transformed():
         return None
     anchor, value = parameter(layer, "anchor0"), layer._pending_gradients[0].anchor_values[0]
     is_plain = ids.is_cpu and anchor.is_cpu and layer._fsdp_copy is None and not layer._conflict

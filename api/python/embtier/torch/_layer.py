@@ -208,7 +208,7 @@ class Layer(torch.nn.Module):
         if texts is not None and torch.compiler.is_compiling():  # A graph cannot hold strings.
             return self._lookup_outside_graph(keys, offsets, weights, bags, None, None, texts)
         anchors = self._anchors()
-        if torch.compiler.is_compiling() or is_tracing():
+        if torch.compiler.is_compiling() or is_tracing() or _compat.is_transformed():
             given = keys, offsets, weights, feature_count or len(self._table_numbers), feature_order
             rows: Tensor = _lookup_op(self._description, anchors, *given, self._width)
             return rows.to(self._like())

@@ -13,7 +13,7 @@ from .._functions import Partitioner
 from .._texts import Texts
 from . import _compat
 from ._batch import FeatureTexts, check_edges
-from ._compat import uncompiled
+from ._compat import is_transformed, uncompiled
 from ._inputs import is_tracing
 from ._layer import Layer
 from ._modules import Embedding, EmbeddingBag, EmbeddingBagCollection
@@ -81,7 +81,7 @@ class Sharded(Layer):
         feature_count: int | None = None,
         texts: FeatureTexts = None,
     ) -> Tensor:
-        if is_tracing():
+        if is_tracing() or (not torch.compiler.is_compiling() and is_transformed()):
             raise RuntimeError(
                 "a sharded layer cannot be traced, since its exchanges depend on the ids; use "
                 "torch.compile, or trace embtier.torch.to_dense(model)"
