@@ -189,7 +189,13 @@ def test_keys_come_with_the_rows_in_each_usual_way():
     np.save("rows.npy", ROWS)
     for keys in KEYS, KEYS.astype(">i4"), KEYS.astype(np.uint32), KEYS.view(np.uint64):
         np.save("keys.npy", keys)
-        imports_as(keys if keys.itemsize == 8 else keys.astype(np.int64), ROWS, "rows.npy", "--keys", "keys.npy")
+        imports_as(
+            keys if keys.itemsize == 8 else keys.astype(np.int64),
+            ROWS,
+            "rows.npy",
+            "--keys",
+            "keys.npy",
+        )
 
     records = np.zeros(300, np.dtype([("tag", "U3"), ("id", "i8"), ("v", "f4", 6)], align=True))
     records["id"], records["v"] = KEYS, ROWS
