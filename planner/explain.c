@@ -4,8 +4,11 @@
 #include "plan.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { THIN_ROWS = 256 };
+/* A cache is crowded if it has less than this for each table. */
+enum { CROWDED_BYTES = 384 * 1024, CROWDED_ROWS = 256 };
 
 /* Returns the words that ask for the tables' sizes, or NULL if they were all given. */
 static const char *rows_remedy(const struct plan *plan)
@@ -116,6 +119,19 @@ static void explain_choice(struct sentence *advice, const struct plan *plan)
                                   "that up, since the low end of its range is below the target.");
 }
 
+static void append_ranges(struct sentence *text, const struct plan *plan)
+{
+    double price = plan->best.steady[plan->outlook].price;
+    sentence_append(text, "So the cache that you need is between %s and %s",
+                    cli_bytes(plan->least.dram_bytes).text, cli_bytes(plan->best.dram_bytes).text);
+    if (strcmp(amount_text(plan->least_price).text, amount_text(price).text) == 0)
+        sentence_append(text, ", at about the same price. ");
+    else
+        sentence_append(text, ", and the price between %s and %s %s. ",
+                        amount_text(plan->least_price).text, amount_text(price).text,
+                        plan->options.currency);
+}
+
 static void warn_if_short(struct plan *plan)
 {
     if (!plan->wanted_ids) return;
@@ -127,13 +143,7 @@ static void warn_if_short(struct plan *plan)
                     "end, %.0f%% of a batch's ids are still new. ",
                     100 * plan_last_first_rate(plan));
     if (plan->has_best && plan->least.dram_bytes < plan->best.dram_bytes)
-        sentence_append(&text,
-                        "So the cache that you need is between %s and %s, and the price between %s "
-                        "and %s %s. ",
-                        cli_bytes(plan->least.dram_bytes).text,
-                        cli_bytes(plan->best.dram_bytes).text, amount_text(plan->least_price).text,
-                        amount_text(plan->best.steady[plan->outlook].price).text,
-                        plan->options.currency);
+        append_ranges(&text, plan);
     sentence_append(&text, "About %s times as many ids (%s) should halve the range of hit rates.",
                     cli_count(times).text, rate_text((double)plan->wanted_ids).text);
     if (!plan->options.run.trace.path)
@@ -164,12 +174,33 @@ static void warn_if_thin(struct plan *plan)
                   cli_count(largest->one_in).text, cli_count(point_fewest_rows(largest)).text);
 }
 
+/* A store moves memory between tables by whole pages, and the simulation has finer ones. */
+static void warn_if_crowded(struct plan *plan)
+{
+    size_t tables = 0;
+    double widest_rows = INFINITY; /* What the whole cache holds of the widest table. */
+    for (size_t t = 0; plan->has_best && t < plan->options.run.table_count; t++) {
+        const embtier_sizing *sizing = &plan->best.tables[t].sizing;
+        if (plan->tables[t].ids == 0) continue;
+        tables++;
+        widest_rows = fmin(widest_rows, (double)(sizing->dram_rows + sizing->pmem_rows));
+    }
+    uint64_t bytes = plan->best.dram_bytes + plan->best.pmem_bytes;
+    if (tables > 1 &&
+        (bytes < tables * CROWDED_BYTES || widest_rows < (double)tables * CROWDED_ROWS))
+        plan_warn(plan, "crowded",
+                  "A cache of %s leaves each of the %zu tables only a few pages, so one table's "
+                  "hit rate may be off by several points. Check it with --verify.",
+                  cli_bytes(bytes).text, tables);
+}
+
 void plan_explain(struct plan *plan)
 {
     if (plan->has_best)
         explain_choice(&plan->advice, plan);
     else
         explain_failure(&plan->advice, plan);
+    warn_if_crowded(plan);
     warn_if_short(plan);
     warn_if_thin(plan);
 }

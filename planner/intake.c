@@ -84,6 +84,26 @@ static void size_tables(struct plan *plan)
     }
 }
 
+/* Warns of the first table whose ids hardly ever come again, unless the trace is sorted. */
+static void warn_if_unrepeated(struct plan *plan)
+{
+    enum { MIN_IDS = 10000 };
+    const struct run_options *run = &plan->options.run;
+    for (size_t t = 0; t < run->table_count && !plan_has_warning(plan, "sorted"); t++) {
+        const struct interval *total = &plan->sample.tables[t].total;
+        if (total->ids < MIN_IDS || total->first_uses < 0.99 * (double)total->ids) continue;
+        char where[128] = "";
+        if (run->table_paths.count)
+            snprintf(where, sizeof where, " of table '%.100s'", run->tables[t].name);
+        plan_warn(plan, "unrepeated",
+                  "Hardly any id%s comes twice, which hides what a cache would do. Check that the "
+                  "column does not hold ids of requests or unsplit lists, and that the log was not "
+                  "sampled or deduplicated.",
+                  where);
+        return;
+    }
+}
+
 int plan_sample_workload(struct plan *plan, struct workload *workload)
 {
     const struct plan_options *options = &plan->options;
@@ -95,5 +115,6 @@ int plan_sample_workload(struct plan *plan, struct workload *workload)
         return CLI_FAILED;
     if (!sample_finish(&plan->sample)) return cli_fail("out of memory for the sample");
     size_tables(plan);
+    if (options->run.trace.path) warn_if_unrepeated(plan);
     return CLI_OK;
 }

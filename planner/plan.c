@@ -7,6 +7,7 @@
 #include <assert.h>
 #include <stdarg.h>
 #include <stdlib.h>
+#include <string.h>
 
 void plan_warn(struct plan *plan, const char *kind, const char *format, ...)
 {
@@ -17,6 +18,13 @@ void plan_warn(struct plan *plan, const char *kind, const char *format, ...)
     warning->kind = kind;
     vsnprintf(warning->message, sizeof warning->message, format, arguments);
     va_end(arguments);
+}
+
+bool plan_has_warning(const struct plan *plan, const char *kind)
+{
+    for (size_t i = 0; i < plan->warning_count; i++)
+        if (strcmp(plan->warnings[i].kind, kind) == 0) return true;
+    return false;
 }
 
 static int probe_here(struct plan *plan)

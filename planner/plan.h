@@ -157,6 +157,7 @@ static inline size_t plan_dram_count(const struct plan *plan)
 
 int plan_main(int argc, char **argv);
 void plan_warn(struct plan *plan, const char *kind, const char *format, ...) CLI_PRINTF(3);
+bool plan_has_warning(const struct plan *plan, const char *kind);
 
 /* Fills zeroed options from the command line. Exits after --help, and on a usage error. */
 void plan_parse_flags(struct plan_options *options, int argc, char **argv);

@@ -29,6 +29,24 @@ static void append_machines(struct sentence *sentence, const struct plan *plan)
     sentence_append(sentence, " and %s of SSD", cli_bytes(best->drive_bytes).text);
 }
 
+/* A manager may read only the summary, so it names what would make the whole plan wrong. */
+static void append_doubt(struct sentence *sentence, const struct plan *plan)
+{
+    bool lacks_size = false;
+    for (size_t t = 0; t < plan->options.run.table_count; t++)
+        lacks_size |= !plan_given_rows(plan, t);
+    if (plan_has_warning(plan, "sorted"))
+        sentence_append(sentence, "; but do not rely on this, for the trace seems to be sorted");
+    else if (plan_has_warning(plan, "unrepeated"))
+        sentence_append(sentence, "; but do not rely on this, for ids hardly ever come twice");
+    else if (plan->wanted_ids && lacks_size)
+        sentence_append(sentence,
+                        "; but %s was not given, so this counts only the rows that the trace "
+                        "names",
+                        plan->options.run.table_count > 1 ? "the size of some tables"
+                                                          : "the table's size");
+}
+
 struct sentence report_summary(const struct plan *plan)
 {
     const char *currency = plan->options.currency;
@@ -58,6 +76,7 @@ struct sentence report_summary(const struct plan *plan)
     else if (plan->least_price < (1 - WIDE_RANGE) * price)
         sentence_append(&sentence, ", though a longer trace may bring the price down to %s %s",
                         amount_text(plan->least_price).text, currency);
+    append_doubt(&sentence, plan);
     sentence_append(&sentence, ".");
     return sentence;
 }

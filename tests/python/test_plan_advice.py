@@ -245,3 +245,26 @@ def test_the_page_opens_with_the_summary_and_one_table(plan, tmp_path):
     )
     assert page.tags.count("table") == 1 and "i" not in page.tags
     assert not re.search(r"[a-z]_[a-z]", " ".join(page.texts))
+
+
+@pytest.mark.parametrize(
+    ("ids", "rows", "doubt"),
+    [
+        (zipf(12_000, 20_000, 1), 20_000, None),
+        (zipf(12_000, 100, 1), None, None),
+        (zipf(12_000, 20_000, 1), None, "size was not given"),
+        (np.sort(zipf(12_000, 20_000, 1)), 20_000, "seems to be sorted"),
+        (np.random.default_rng(1).permutation(12_000), 20_000, "hardly ever come twice"),
+    ],
+)
+def test_the_summary_names_what_would_make_the_plan_wrong(plan, ids, rows, doubt):
+    result = plan(ids, dim=64, table_rows=rows, policy="lfu")
+    assert doubt in result["summary"] if doubt else "; but" not in result["summary"]
+    assert not re.search(r"between ([\d,]+) and \1 USD", str(result["warnings"]))
+
+
+def test_a_cache_of_a_few_pages_for_each_table_gets_a_warning(plan):
+    ids = {name: zipf(2000, 100, 1) for name in "abcd"}
+    for dram, dim, kinds in (1, 16, ["crowded"]), (2, 16, []), (2, 1024, ["crowded"]):
+        result = plan(ids, tables={name: {} for name in ids}, dram=dram * MIB, dim=dim)
+        assert [warning["kind"] for warning in result["warnings"]] == kinds

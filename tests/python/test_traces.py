@@ -333,6 +333,7 @@ def test_a_column_without_ids_is_named():
 def test_a_feather_file_is_refused_by_name():
     LOG.to_feather("t.arrow")
     assert "save it as Parquet" in plan("--trace=t.arrow")["error"]
+    expect(plan(text="ARROW1\nARROW12\nARROW1\n"), [1, 2, 1])
 
 
 @pytest.mark.parametrize("line", ['"{0}" {1}', "time={0} level=info item={1}", "10:00:{0} get {1}"])

@@ -104,11 +104,13 @@ static bool refuse_other_formats(struct source *source)
         {"PK\3\4", "a zip archive (.zip, .npz or .xlsx); unpack it, or save it as text or .npy"},
         {"PAR1\x15", "Parquet, which is read only from a plain file, and not from a pipe or gzip; "
                      "name the file itself"},
-        {"ARROW1", "an Arrow or Feather file; save it as Parquet"},
         {"Obj\1", "an Avro file; save it as Parquet"},
         {"\x28\xb5\x2f\xfd", "zstd data; pipe it in: zstdcat FILE | COMMAND, with - for the file"},
         {"\3757zXZ", "xz data; pipe it in: xzcat FILE | COMMAND, with - for the file"},
         {"BZh91AY", "bzip2 data; pipe it in: bzcat FILE | COMMAND, with - for the file"}};
+    /* Only its NUL tells this mark from an id such as ARROW12. */
+    if (source->end - source->next > 6 && memcmp(source->next, "ARROW1", 7) == 0)
+        return source_fail(source, 0, "it is an Arrow or Feather file; save it as Parquet");
     return source_refuse_magics(source, magics, COUNT_OF(magics));
 }
 
