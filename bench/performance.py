@@ -56,6 +56,7 @@ PARTS = {
     "server-writes": {"": "{python} bench/serve_writes.py {embtier} --json --dir {dir}"},
     "costs": {
         "2M": f"{COSTS} --cases overwrite-zipf,overwrite-uniform,scale,latency,pooled,prefetch",
+        "8M": f"{COSTS} --cases warm --keys 8M",
         "50M": f"{COSTS} --cases memory --keys 50M --dim 16",
     },
     "hit-rates": {

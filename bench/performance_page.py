@@ -65,6 +65,8 @@ COSTS = (
     ("Memory that opening adds: 10× the keys / 1×", "scale", "resident_ratio", 1),
     ("Time to commit 10,000 rows: 10× the keys / 1×", "scale", "commit_ratio", 1),
     ("Lookup p99 latency: during a commit and compaction / idle", "latency", "p99_ratio", 1),
+    ("The worst lookup during a commit and compaction / the idle p99", "latency", "worst_ratio", 1),
+    ("Time to reload a hot set / to read as much into the page cache", "warm", "time_ratio", 1),
     ("Time per id: pooled lookup in bags of 1 / plain lookup", "pooled", "bags_of_1_ratio", 1),
     ("Time per id: pooled lookup in bags of 20 / plain lookup", "pooled", "bags_of_20_ratio", 1),
     ("Step time with `prefetch` / the longer of reads and compute", "prefetch", "step_ratio", 1),

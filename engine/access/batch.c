@@ -417,6 +417,7 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
     embtier_status status = ssd_read(store->log, batch->scratch, wanted, rows, caller, &reads);
     if (rows_read_out) *rows_read_out = rows;
     if (rows_read_out && rows) {
+        if (reads) log_note_waited_read(store->log);
         store->counters.ssd_rows_read += rows;
         store->counters.ssd_reads += reads;
         store->counters.ssd_waits += reads > 0;

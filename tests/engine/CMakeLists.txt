@@ -39,12 +39,12 @@ endforeach()
 # Steps that overflow, and a machine that runs short of rings, PMEM or memory.
 add_library(mock_memkind MODULE mock_memkind.c)
 set_target_properties(mock_memkind PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-embtier_test(engine_limits capacity.c failed_calls.c overflow.c rings.c)
+embtier_test(engine_limits capacity.c failed_calls.c overflow.c pacing.c rings.c)
 add_dependencies(test_engine_limits embtier mock_memkind)
 target_link_libraries(test_engine_limits PRIVATE embtier_rig)
 target_compile_definitions(test_engine_limits PRIVATE MOCK_MEMKIND="$<TARGET_FILE:mock_memkind>"
   SHARED_LIBRARY="$<TARGET_FILE:embtier>")
-foreach(call dlopen file_read fopen fstatfs io_uring_queue_init io_uring_submit
+foreach(call clock_gettime dlopen file_read fopen fstatfs io_uring_queue_init io_uring_submit
     io_uring_submit_and_wait sched_getaffinity sysinfo)
   target_link_options(test_engine_limits PRIVATE LINKER:--wrap=${call})
 endforeach()

@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
-#include "base/fs.h"
-
 RIG_SUITE(budget);
 
 /* Returns the size that follows "at least" in the latest error message. */
@@ -190,24 +188,6 @@ Test(budget, memory_that_one_table_gives_up_serves_another)
     rig_check();
 }
 
-/* It is atomic because the background thread draws random numbers too. */
-static _Atomic uint64_t draws;
-
-static uint64_t next_draw(void)
-{
-    return rng_next(&(struct rng){++draws});
-}
-
-/* Fixes the seeds of the tables' hashes, which decide where rows and slabs fall. */
-static void seed_hashes(uint64_t seed)
-{
-    static struct fs_ops seeded;
-    seeded = fs_posix;
-    seeded.random = next_draw;
-    fs = &seeded;
-    draws = rig_seed(seed) << 32;
-}
-
 /* Each step makes all lookups and then all applies, on the smallest budget that the tables'
  * max_batch allows. */
 static void train_reading_once(embtier_policy policy, uint32_t table_count, uint32_t widest,
@@ -250,14 +230,14 @@ static void train_reading_once(embtier_policy policy, uint32_t table_count, uint
 
 Test(budget, a_training_step_reads_each_missing_row_once)
 {
-    seed_hashes(1);
+    rig_seed_hashes(1);
     for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++)
         train_reading_once((embtier_policy)policy, 1, 48, 4000);
 }
 
 Test(budget, a_training_step_over_26_tables_reads_each_missing_row_once)
 {
-    seed_hashes(61);
+    rig_seed_hashes(61);
     for (uint32_t policy = 0; policy < list_length(EMBTIER_LIST_POLICIES); policy++)
         train_reading_once((embtier_policy)policy, 26, 48, 400);
 }
@@ -266,7 +246,7 @@ Test(budget, a_training_step_over_26_tables_reads_each_missing_row_once)
  * cached. */
 Test(budget, a_training_step_over_wide_rows_reads_each_missing_row_once)
 {
-    seed_hashes(1);
+    rig_seed_hashes(1);
     train_reading_once(EMBTIER_POLICY_LFU, 8, 140, 200);
 }
 

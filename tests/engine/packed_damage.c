@@ -100,6 +100,7 @@ enum remedy { UPSERT_AND_REMOVE, REPAIR, COMPACT_THEN_WRITE, REMEDIES };
 Test(packed_damage, a_flipped_bit_costs_one_group_whose_keys_can_be_written_or_repaired)
 {
     enum { IN_WEIGHTS, IN_KEY, IN_DENSE, PLACES };
+    rig_seed_hashes(1); /* Under one seed in thousands, a damaged key still leads to its record. */
     for (int turn = 0; turn < PLACES * REMEDIES; turn++) {
         rig_case("turn %d", turn);
         int place = turn % PLACES, remedy = turn / PLACES;

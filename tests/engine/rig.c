@@ -1,6 +1,8 @@
 /* What the engine's tests share. */
 #include "rig.h"
 
+#include "base/fs.h"
+
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -363,4 +365,21 @@ void rig_join(pid_t child)
     int child_status;
     REQUIRE(waitpid(child, &child_status, 0) == child);
     COMPARE(child_status, ==, 0);
+}
+
+/* It is atomic because the background thread draws random numbers too. */
+static _Atomic uint64_t draws;
+
+static uint64_t next_draw(void)
+{
+    return rng_next(&(struct rng){++draws});
+}
+
+void rig_seed_hashes(uint64_t seed)
+{
+    static struct fs_ops seeded;
+    seeded = fs_posix;
+    seeded.random = next_draw;
+    fs = &seeded;
+    draws = rig_seed(seed) << 32;
 }

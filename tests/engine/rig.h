@@ -43,6 +43,8 @@ __attribute__((format(printf, 1, 2))) void rig_case(const char *format, ...);
 
 /* EMBTIER_SEED picks other random sequences, and EMBTIER_LONGER multiplies their lengths. */
 uint64_t rig_seed(uint64_t seed);
+/* Fixes the seeds of the tables' hashes, which decide where rows and slabs fall. */
+void rig_seed_hashes(uint64_t seed);
 int rig_length(int calls);
 
 /* Returns zeroed memory that lasts until the test ends. */

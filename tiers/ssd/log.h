@@ -105,6 +105,8 @@ embtier_status log_flush(struct log *log);
 bool log_is_behind(const struct log *log);
 /* If status is a failure, the log refuses writes from now on (L4). Returns status. */
 embtier_status log_refuse_writes(struct log *log, embtier_status status);
+/* Tells the log that a caller has waited for the disk, so that it paces its syncs and deletions. */
+void log_note_waited_read(struct log *log);
 /* The size of the segments of a table with that many live bytes. */
 uint64_t segment_bytes_for(uint64_t live_bytes);
 

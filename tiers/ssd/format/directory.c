@@ -417,9 +417,13 @@ embtier_status directory_delete_obsolete(const char *directory, const struct lis
             remove_file(directory, FILE_HISTORY, commit_at(listing, i), &failure);
     for (size_t i = 0; i < listing->counts[FILE_UNTAGGED]; i++)
         known &= release_untagged(directory, listing->numbers[FILE_UNTAGGED][i], &needs, &failure);
-    for (size_t i = 0; i < segments && known && !keep.all_segments; i++)
-        if (!needs.segments[i])
-            remove_file(directory, FILE_SEGMENT, listing->numbers[FILE_SEGMENT][i], &failure);
+    for (size_t i = 0; i < segments && known && !keep.all_segments; i++) {
+        if (needs.segments[i]) continue;
+        struct path path = stored_path(directory, FILE_SEGMENT, listing->numbers[FILE_SEGMENT][i]);
+        int result = keep.remove_segment(keep.context, path.text);
+        if (result < 0 && result != -ENOENT)
+            failure_keep(&failure, fail_io(result, "remove", path.text));
+    }
     free(needs.segments);
     return failure_raise(&failure);
 }

@@ -91,6 +91,8 @@ struct keep {
     size_t segment_count;
     bool all_segments;      /* A version cannot be read, so it is unknown which ones it needs. */
     uint64_t first_history; /* Histories from this number on are kept, for a repair and for D3. */
+    int (*remove_segment)(void *context, const char *path); /* It acts as fs->remove does. */
+    void *context;
 };
 
 /* Renames superseded manifests to histories, and removes the listed histories, untagged versions

@@ -380,7 +380,13 @@ static embtier_status write_front(struct log *log)
     /* EMBTIER_FULL means that the descriptors ran out, so write the blocks that have one. */
     if (status == EMBTIER_OK || status == EMBTIER_FULL)
         status = io_write(log->io, requests, count, block_written, &batch);
-    for (size_t i = 0; i < count; i++) segment_release_fd(blocks[i]->segment);
+    /* Going backwards, one sync covers all of a segment's blocks. */
+    embtier_status synced = EMBTIER_OK;
+    for (size_t i = count; i-- > 0;) {
+        if (status == EMBTIER_OK && synced == EMBTIER_OK)
+            synced = segment_pace_sync(blocks[i]->segment, blocks[i]->offset + blocks[i]->bytes);
+        segment_release_fd(blocks[i]->segment);
+    }
 
     mutex_lock(&log->lock);
     /* Stop at the first failed block, so that each segment's written bytes have no gap. */
@@ -394,7 +400,7 @@ static embtier_status write_front(struct log *log)
     /* Wake the background thread at a new pause, so that it starts to retry. */
     if (!atomic_exchange(&log->paused, failed) && failed) log_signal_work(log);
     mutex_unlock(&log->lock);
-    return status;
+    return status == EMBTIER_OK ? synced : status;
 }
 
 /* Returns whether the block of that serial, or an earlier one, is still queued. */

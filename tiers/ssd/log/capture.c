@@ -129,6 +129,10 @@ embtier_status log_sync(struct log *log, const struct manifest *manifest)
     for (size_t t = 0; t < manifest->table_count; t++)
         for (size_t s = 0; s < manifest->tables[t].segment_count && status == EMBTIER_OK; s++)
             status = sync_segment(&manifest->tables[t].segments[s]);
+    /* The kernel reports a failure to one sync only, and a paced one may have been running. */
+    mutex_lock(&log->write_lock);
+    if (status == EMBTIER_OK) status = log_check_writable(log);
+    mutex_unlock(&log->write_lock);
     /* A new segment's name is durable only once the directory is synced. */
     if (status != EMBTIER_OK || !log->directory_unsynced) return status;
     int fd;

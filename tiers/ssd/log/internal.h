@@ -36,6 +36,7 @@ struct segment {
     /* How much of the file has been written, and how much synced. A commit advances synced_bytes
      * without LOG_LOCK, while it holds COMMIT_LOCK and a pin. */
     uint32_t written_bytes, synced_bytes;
+    uint32_t paced_bytes; /* How much its writer has synced ahead of any commit. */
     uint32_t record_count, live_count;
     uint32_t payload_bytes;    /* Its records and footers, without padding. */
     uint32_t pins;             /* Held by reads, record sets, manifests and compaction. */
@@ -148,6 +149,7 @@ struct log {
     struct mutex write_lock;
     _Atomic bool directory_unsynced; /* A segment's file was created since the last sync. */
     _Atomic uint64_t bytes_read, bytes_written, fresh_bytes;
+    _Atomic int64_t waited_read_ns; /* When a caller last waited for a read, or 0. */
 
     /* LOG_LOCK guards the fields below, the segments, and each table except for its index. */
     struct mutex lock;
@@ -327,5 +329,14 @@ embtier_status segment_acquire_fd(struct segment *segment, bool wait);
 embtier_status segment_acquire_fd_to_write(struct segment *segment, bool wait);
 void segment_release_fd(struct segment *segment);
 void segment_close(struct segment *segment);
+
+/* ---- pace.c ---- */
+
+/* Call after a write, with the segment's file acquired. While callers wait for reads, it syncs what
+ * has gathered, so that the commit's own sync is short. A failure ends all writing (L4). */
+embtier_status segment_pace_sync(struct segment *segment, uint32_t written_bytes);
+/* Removes a segment's file. While callers wait for reads, it then leaves the disk to them a while.
+ */
+int log_remove_paced(void *log, const char *path);
 
 #endif

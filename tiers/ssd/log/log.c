@@ -71,7 +71,7 @@ static void segment_free(struct segment *segment)
     assert_not_held(LOG_LOCK); /* L3 */
     segment_close(segment);
     if (segment->writable && segment->on_disk && !segment->in_manifest)
-        fs->remove(segment_path(segment).text);
+        log_remove_paced(segment->table->log, segment_path(segment).text);
     mapping_close(&segment->index_view);
     bitmap_free(segment->live, segment->record_limit, segment->attached);
     free(segment->changed);
@@ -359,6 +359,8 @@ embtier_status log_delete_obsolete(struct log *log, const struct listing *listin
             ids[keep.segment_count++] = versions->items[v].segments[s].id;
     }
     keep.segments = ids;
+    keep.remove_segment = log_remove_paced;
+    keep.context = log;
     embtier_status status =
         ids ? directory_delete_obsolete(log->directory.text, listing, keep) : fail_memory();
     free(ids);

@@ -57,8 +57,10 @@ static embtier_status write_pages(struct packed_writer *writer)
     embtier_status status = segment_acquire_fd(segment, true);
     if (status != EMBTIER_OK) return status;
     int64_t result = file_write(segment->fd, writer->buffer, bytes, writer->written_bytes);
+    status = result < 0 ? fail_io(result, "write", segment_path(segment).text)
+                        : segment_pace_sync(segment, (uint32_t)(writer->written_bytes + bytes));
     segment_release_fd(segment);
-    if (result < 0) return fail_io(result, "write", segment_path(segment).text);
+    if (status != EMBTIER_OK) return status;
     writer->table->log->bytes_written += bytes;
     writer->written_bytes += bytes;
     writer->buffered_bytes -= bytes;
