@@ -379,12 +379,12 @@ static bool evict_while_waiting(void *context)
             return false;
         const struct stripe_batch *stripe = &batch->tables[eviction->next_stripe / stripe_count]
                                                  .stripes[eviction->next_stripe % stripe_count];
-        size_t wanted = 0, free_slots = 0;
+        size_t wanted = 0;
         for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
             wanted += stripe->records[miss].address != 0;
         if (wanted == 0) continue;
         stripe_batch_lock_exclusive(stripe);
-        cache_reserve(stripe->cache, wanted, true, &free_slots);
+        cache_reserve_ahead(stripe->cache, wanted);
         stripe_batch_unlock(stripe);
         rows += wanted;
     }

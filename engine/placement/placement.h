@@ -63,6 +63,7 @@ struct placement {
 /* The work that one table has done, or may do, in one stripe. The stripe's lock guards it. */
 struct stripe_work {
     uint32_t evictions; /* Since the table last asked other tables for pages. */
+    uint32_t awaited;   /* The free slots that rows on their way from the SSD will fill. */
     uint32_t swept;     /* The rows that promotion swept since the table last failed to win DRAM. */
     int64_t credit;     /* The rows that promotion may still sweep or move. */
     /* When, by the clock, the table last looked for a moved hot set, and what it saw. */
@@ -122,6 +123,9 @@ struct touch placement_begin_call(struct table_placement *table, size_t key_coun
  * slots_out. Without may_evict it uses only memory that holds no row. */
 embtier_status cache_reserve(struct table_cache *cache, size_t wanted, bool may_evict,
                              size_t *slots_out);
+/* Does that for rows that are still being read. Until the next cache_reserve, other tables do not
+ * take the slots for unused memory. */
+void cache_reserve_ahead(struct table_cache *cache, size_t wanted);
 
 /* ---- Promotion (promote.c) ---- */
 

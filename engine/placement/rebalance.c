@@ -22,12 +22,13 @@ static bool free_pages(struct eviction *eviction, struct table_cache *taker, boo
         struct table_cache *cache =
             &placement->tables[placement->stripes[s].next_donor++ % tables]->caches[s];
         if (cache == taker || cache->slab_count == 0) continue;
-        if (index_trim(cache) ||
-            (cache->free_slots >= cache->shape.rows && release_slab(eviction, cache)))
+        uint64_t awaited = force ? 0 : min_u64(cache_work(cache)->awaited, cache->free_slots);
+        uint64_t spare = cache->free_slots - awaited;
+        if (index_trim(cache) || (spare >= cache->shape.rows && release_slab(eviction, cache)))
             return true;
-        if (!eviction->allowed || cache->free_slots >= cache->shape.rows) continue;
+        if (!eviction->allowed || spare >= cache->shape.rows) continue;
         struct victim_rules rules = victim_rules_for(cache);
-        uint64_t rank = cache_rank_of_coldest(cache, &rules, cache->shape.rows - cache->free_slots);
+        uint64_t rank = cache_rank_of_coldest(cache, &rules, cache->shape.rows - (uint32_t)spare);
         if (rank < donor_rank) {
             donor = cache;
             donor_rank = rank;
@@ -89,8 +90,16 @@ embtier_status cache_reserve(struct table_cache *cache, size_t wanted, bool may_
             continue;
         if (!rebalance(&eviction, cache, true)) break;
     }
+    cache_work(cache)->awaited = 0;
     *slots_out = min_u64(cache->free_slots, wanted);
     return eviction.status;
+}
+
+void cache_reserve_ahead(struct table_cache *cache, size_t wanted)
+{
+    size_t slots;
+    cache_reserve(cache, wanted, true, &slots);
+    cache_work(cache)->awaited = (uint32_t)slots;
 }
 
 bool placement_clear_dram(struct table_cache *donor, uint32_t slab, uint32_t pages)

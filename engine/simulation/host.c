@@ -15,9 +15,6 @@ enum { ROW_BYTES = 8, MIN_PAGE_SHIFT = 12, MAX_SLAB_ROWS = 1 << 15, AHEAD = 16 }
  * a small part of it. */
 enum { MAX_PAGES = 4096, MIN_PAGES = 256, MIN_PAGES_PER_TABLE = 32 };
 
-/* A store makes room for its misses while it waits for their reads. It typically gets this far. */
-enum { EARLY_ROWS = 256 };
-
 /* How the simulated stripe compares with a real one. */
 struct scale {
     struct cache_geometry real;
@@ -226,8 +223,7 @@ static embtier_status admit(struct simulated_table *table, const struct simulate
     return status;
 }
 
-/* As in a store, all tables find their hits, the first ones make room, and then each caches its
- * misses. */
+/* As in a store, all tables find their hits, and then each caches its misses. */
 static embtier_status simulate(embtier_simulation *simulation, enum call_kind kind, bool puts)
 {
     struct simulated_table *tables = simulation->tables, *end = tables + simulation->table_count;
@@ -240,13 +236,6 @@ static embtier_status simulate(embtier_simulation *simulation, enum call_kind ki
         table->changed |= kind == CALL_WRITE;
     }
     rwlock_lock_exclusive(&simulation->placement.stripes->lock);
-    uint64_t early_rows = puts ? EARLY_ROWS : 0;
-    for (struct simulated_table *table = tables;
-         table < end && early_rows < EARLY_ROWS && status == EMBTIER_OK; table++) {
-        if (table->keys.count)
-            status = reserve(table, table->keys.count, kind == CALL_WRITE, &(size_t){0});
-        early_rows += table->keys.count * simulation->one_in;
-    }
     for (struct simulated_table *table = tables; table < end && status == EMBTIER_OK; table++) {
         const struct simulated_keys *misses = puts ? &table->evicted : &table->keys;
         if (misses->count) status = admit(table, misses, kind == CALL_WRITE);
