@@ -18,8 +18,9 @@ FNR == 1 && !list {
     print "#line 1 \"" FILENAME "\""
 }
 
-# A call is indented; a definition is not.
-/^ / && match($0, /(file_sync|log_sync|directory_sync|fs->sync)\(/) {
+# A call is indented; a definition is not. No commit relies on the sync in pace.c, so no crash can
+# show its absence: tests/engine/pacing.c counts it instead.
+/^ / && name != "tiers/ssd/log/pace.c" && match($0, /(file_sync|log_sync|directory_sync|fs->sync)\(/) {
     $0 = substr($0, 1, RSTART - 1) "SYNC_UNLESS(" switch_for("sync") ", " \
         substr($0, RSTART, RLENGTH - 1) ", " substr($0, RSTART + RLENGTH)
 }
