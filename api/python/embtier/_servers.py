@@ -96,6 +96,7 @@ class Servers:
         self.all = [Server(address) for address in addresses]
         self._password, self._tls, self._timeout = password, tls, timeout
         self._checks_keys = checks_keys
+        self.waits = True  # Whether it gives a server that is down a moment to come back.
         self._idle: list[list[_Link]] = []
         self._process = os.getpid()
         self._group = ""
@@ -341,7 +342,7 @@ class Servers:
 
     def _persist(self, call: _Call, attempt: Any) -> Any:
         """Return the result of `attempt`, which is tried again if the connection fails."""
-        delays = iter(RETRY_DELAYS)
+        delays = iter(RETRY_DELAYS if self.waits else (0, 0))
         while True:
             try:
                 return attempt()

@@ -10,6 +10,7 @@ import os
 import runpy
 import socket
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -137,6 +138,7 @@ def main(cleanup):
 
     servers[1].kill()
     report["lost server"] = [servers[1].port, error_of(lambda: [schedule(), coordinator.join()])]
+    time.sleep(2)  # On a busy machine, a step that TensorFlow has cancelled may be slow to fail.
     serve("b", "--port", servers[1].port)
     job.checkpoint.restore(saved)
     report["auc restored"] = job.auc()

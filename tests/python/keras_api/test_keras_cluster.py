@@ -44,8 +44,7 @@ def test_three_workers_train_on_two_servers_through_failures(data, tmp_path):
 
     port, message = report["lost server"]
     assert f"the server at 127.0.0.1:{port}" in message
-    # A step that failed with the server may still reach TensorFlow's own variables afterwards.
-    assert report["auc restored"] == pytest.approx(report["auc"], abs=5e-4)
+    assert report["auc restored"] == report["auc"]
     assert (report["steps resumed"], report["surplus resumed"]) == (2 * STEPS, [0, 0])
 
     assert "embtier.connect" in report["local table"]

@@ -1,5 +1,7 @@
 """The layers on tables that are spread over two servers, beside the same on local tables."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ from keras_twins import DIM, IDS, LABELS, filled, head, model_on, needs_saving, 
 from served import Server
 
 import embtier
-from embtier.keras import Embedding, EmbeddingBag
+from embtier import _servers
+from embtier.keras import Embedding, EmbeddingBag, _portable
 
 
 @pytest.fixture(scope="module")
@@ -148,3 +151,19 @@ def test_backups_keep_one_version(remote, tmp_path):
     model.compile("sgd", "mse", run_eagerly=True)
     model.fit(IDS, LABELS.repeat(DIM, 1), epochs=3, callbacks=[count, backup], verbose=0)
     assert counts == [0, 1, 1] and not remote.versions
+
+
+def test_a_worker_does_not_wait_for_a_server_that_is_down(tmp_path, monkeypatch):
+    embtier.open(tmp_path / "store").close()
+    server = Server(tmp_path / "store", ["--writable"], tmp_path / "log", {})
+    try:
+        own = embtier.connect([f"127.0.0.1:{server.port}"])
+        tables = [own.create_table("t", DIM), _portable._connect(own._arguments)["t"]]
+    finally:
+        server.kill()
+    for table, waits in zip(tables, (True, False), strict=True):
+        delays = []
+        monkeypatch.setattr(_servers, "time", SimpleNamespace(sleep=delays.append))
+        with pytest.raises(ConnectionError, match=str(server.port)):
+            table.lookup([1])
+        assert any(delays) == waits

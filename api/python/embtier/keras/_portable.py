@@ -118,11 +118,15 @@ def _decode(entry: dict[str, Any]) -> Any:
 
 def _connect(arguments: dict[str, Any]) -> RemoteStore:
     try:
-        return connect(**arguments)
+        store = connect(**arguments)
     except PermissionError as error:
         raise PermissionError(
             f"{error}; a graph holds no password, so set EMBTIER_PASSWORD on each worker"
         ) from None
+    # TensorFlow does not wait for the steps that it cancels after a failure. One that waited for
+    # the server's restart would then train on top of the checkpoint that the job has just restored.
+    store._servers.waits = False
+    return store
 
 
 def _run(description: Array, *arrays: Array) -> Any:
