@@ -14,12 +14,12 @@ target_include_directories(embtier_cli PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(embtier_cli PUBLIC embtier embtier_tensors Threads::Threads m)
 
 # The program embeds the script that reads Parquet, as a list of bytes, so that it needs no file.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/parquet.py)
-file(READ formats/parquet.py script HEX)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/parquet/parquet.py)
+file(READ formats/parquet/parquet.py script HEX)
 string(REGEX REPLACE "(..)" "0x\\1,\n" script "${script}")
 file(GENERATE OUTPUT embedded/parquet_script.inc CONTENT "${script}")
 
-file(GLOB FORMAT_SOURCES CONFIGURE_DEPENDS formats/*.c)
+file(GLOB_RECURSE FORMAT_SOURCES CONFIGURE_DEPENDS formats/*.c)
 add_library(embtier_formats STATIC ${FORMAT_SOURCES})
 target_include_directories(embtier_formats PUBLIC ${ZLIB_INCLUDE_DIRS}
   PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)

@@ -1,6 +1,6 @@
 /* Lists the files of an import or a trace. A folder of parts, as Spark, Dask and Hive write one,
  * stands for the parts in it. */
-#include "folder.h"
+#include "tools/formats/folders/folder.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <strings.h>
 
-/* To add a format, define its struct format in a new file of this folder, and name it here. Help
- * and messages list the formats in this order. */
+/* To add a format, define its struct format in a new file, and name it here. Help and messages
+ * list the formats in this order. */
 #define EACH_FORMAT(X)                                                                             \
     X(tfra_format)                                                                                 \
     X(hugectr_format)                                                                              \

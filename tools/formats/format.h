@@ -2,7 +2,7 @@
  *
  * This module owns all knowledge of other systems' files. Each format is a struct format in its own
  * source file, and has one line in format.c. Other code asks a format for its traits and calls its
- * functions; it never tests which format it has. hugectr.c is the shortest example.
+ * functions; it never tests which format it has. folders/hugectr.c is the shortest example.
  *
  * A function that returns false has already printed the reason. */
 #ifndef EMBTIER_FORMATS_FORMAT_H

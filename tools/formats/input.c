@@ -1,5 +1,5 @@
 /* Opens an input: detects its format, and provides the helpers that the formats' readers share. */
-#include "folder.h"
+#include "tools/formats/folders/folder.h"
 
 #include <stdarg.h>
 #include <stdlib.h>

@@ -7,8 +7,8 @@
 #include "format.h"
 #include "ids.h"
 #include "source.h"
-#include "text.h"
 #include "tools/common/description.h"
+#include "tools/formats/text/text.h"
 
 enum header_flag { HEADER_UNKNOWN, HEADER_YES, HEADER_NO };
 

@@ -1,7 +1,7 @@
 /* Writes an export's files. */
 #include "output.h"
 
-#include "folder.h"
+#include "tools/formats/folders/folder.h"
 
 #include <errno.h>
 #include <fcntl.h>

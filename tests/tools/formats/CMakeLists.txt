@@ -8,7 +8,7 @@ if(NOT EMBTIER_FUZZ)
 endif()
 
 # The readers are built again, so that no other program needs the fuzzer's runtime.
-file(GLOB readers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tools/formats/*.c
+file(GLOB_RECURSE readers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tools/formats/*.c
   ${PROJECT_SOURCE_DIR}/tools/common/description.c ${PROJECT_SOURCE_DIR}/tensors/*.c)
 add_executable(fuzz_import importers.c ${readers})
 set_target_properties(fuzz_import PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

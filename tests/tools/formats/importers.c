@@ -4,8 +4,8 @@
  * between them. The first is imported into a store in memory. The seeds are written to the corpus
  * directory, which is the last argument. */
 
+#include "tools/formats/arrays/npy.h"
 #include "tools/formats/input.h"
-#include "tools/formats/npy.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -8,7 +8,7 @@
  *   - the text, padded to a multiple of 8 bytes.
  * On standard input, a header is a line that begins with MAGIC. */
 #include "reader.h"
-#include "tools/formats/python.h"
+#include "tools/formats/parquet/python.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Parses the lists of columns that a user gives. */
 #include "columns.h"
 
-#include "tools/formats/text.h"
+#include "tools/formats/text/text.h"
 
 #include <stdlib.h>
 #include <string.h>

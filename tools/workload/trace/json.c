@@ -1,6 +1,6 @@
 /* Reads a trace in JSON Lines. A column is a member of the objects, and may be absent or null. */
 #include "reader.h"
-#include "tools/formats/json_rows.h"
+#include "tools/formats/text/json_rows.h"
 
 #include <stdlib.h>
 #include <strings.h>

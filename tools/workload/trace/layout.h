@@ -3,7 +3,7 @@
 #define EMBTIER_WORKLOAD_TRACE_LAYOUT_H
 
 #include "reader.h"
-#include "tools/formats/rows.h"
+#include "tools/formats/text/rows.h"
 
 enum { MAX_HEADINGS = 8 };
 

@@ -1,6 +1,6 @@
 /* Reads the ids of a NumPy .npy file: arrays of integers with one or two dimensions, one after
  * another. */
-#include "tools/formats/npy.h"
+#include "tools/formats/arrays/npy.h"
 #include "reader.h"
 
 struct array {

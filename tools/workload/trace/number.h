@@ -2,7 +2,7 @@
 #ifndef EMBTIER_WORKLOAD_TRACE_NUMBER_H
 #define EMBTIER_WORKLOAD_TRACE_NUMBER_H
 
-#include "tools/formats/text.h"
+#include "tools/formats/text/text.h"
 
 /* Parses an integer from -2^63 to 2^64 - 1. It may be written as a float that has lost no digits:
  * 7.0 as pandas writes it beside missing values, 1e+05 as R does, or as numpy.savetxt does. */

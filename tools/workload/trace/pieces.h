@@ -2,7 +2,7 @@
 #ifndef EMBTIER_WORKLOAD_TRACE_PIECES_H
 #define EMBTIER_WORKLOAD_TRACE_PIECES_H
 
-#include "tools/formats/text.h"
+#include "tools/formats/text/text.h"
 
 /* Each kind includes those before it. A code is one word with a digit, such as N123 or sku-7. */
 enum piece_kind { PIECE_NUMBER, PIECE_CODE, PIECE_WORDS };

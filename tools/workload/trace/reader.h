@@ -5,7 +5,7 @@
 #define EMBTIER_WORKLOAD_TRACE_READER_H
 
 #include "tools/formats/source.h"
-#include "tools/formats/text.h"
+#include "tools/formats/text/text.h"
 #include "trace.h"
 
 #include <string.h>

@@ -3,7 +3,7 @@
 #define EMBTIER_WORKLOAD_TRACE_SEPARATOR_H
 
 #include "reader.h"
-#include "tools/formats/rows.h"
+#include "tools/formats/text/rows.h"
 
 enum { SAMPLE_ROWS = 100 };
 

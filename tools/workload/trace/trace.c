@@ -1,7 +1,7 @@
 /* Goes through the files of a trace, and picks the reader for each by its content. */
 #include "reader.h"
+#include "tools/formats/arrays/npy.h"
 #include "tools/formats/input.h"
-#include "tools/formats/npy.h"
 
 #include <inttypes.h>
 #include <stdarg.h>

@@ -1,7 +1,7 @@
 /* HugeCTR's two layouts. A sparse model is a folder with key (int64) and emb_vector (float32). An
  * embedding collection is a folder with meta_data, and keyN and weightN for each table number N. */
 #include "folder.h"
-#include "output.h"
+#include "tools/formats/output.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef EMBTIER_FORMATS_TEXT_H
 #define EMBTIER_FORMATS_TEXT_H
 
-#include "column.h"
+#include "tools/formats/column.h"
 
 #include <string.h>
 

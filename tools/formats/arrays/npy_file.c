@@ -1,10 +1,10 @@
 /* A table as NumPy saves it: .npy arrays one after another, or in an .npz.
  * An export is an array of records, or a matrix, and then a string with the table's description.
  * A text table's ids follow that. */
-#include "input.h"
 #include "npy.h"
 #include "npz.h"
-#include "output.h"
+#include "tools/formats/input.h"
+#include "tools/formats/output.h"
 
 #include <stdlib.h>
 #include <string.h>

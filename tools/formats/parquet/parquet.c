@@ -10,7 +10,7 @@
 #include "parquet.h"
 
 #include "python.h"
-#include "selection.h"
+#include "tools/formats/text/selection.h"
 
 #include <errno.h>
 #include <string.h>

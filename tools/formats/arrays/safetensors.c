@@ -1,9 +1,9 @@
 /* The safetensors format: a length, a JSON header with each tensor's type, shape and offsets, and
  * then the tensors without gaps. An export puts the table's description in the header's
  * metadata. */
-#include "input.h"
-#include "output.h"
 #include "tensors/checkpoint.h"
+#include "tools/formats/input.h"
+#include "tools/formats/output.h"
 
 #include <stdlib.h>
 #include <string.h>

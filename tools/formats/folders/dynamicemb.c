@@ -1,7 +1,7 @@
 /* DynamicEmb's dump format. Each rank has a file TABLE_emb_keys.rank_0.world_size_2, and like-named
  * files for values, scores and opt_values. TABLE_opt_args.json describes the optimizer. */
 #include "folder.h"
-#include "output.h"
+#include "tools/formats/output.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #ifndef EMBTIER_FORMATS_NPZ_H
 #define EMBTIER_FORMATS_NPZ_H
 
-#include "input.h"
+#include "tools/formats/input.h"
 
 /* A place in a file. */
 struct place {

@@ -4,9 +4,9 @@
 #ifndef EMBTIER_FORMATS_TEXT_FILE_H
 #define EMBTIER_FORMATS_TEXT_FILE_H
 
-#include "input.h"
-#include "source.h"
 #include "text.h"
+#include "tools/formats/input.h"
+#include "tools/formats/source.h"
 
 extern const struct format csv_format, tsv_format, jsonl_format, word2vec_format,
     word2vec_text_format, word2vec_binary_format, glove_format;

@@ -2,8 +2,8 @@
 #ifndef EMBTIER_FORMATS_ROWS_H
 #define EMBTIER_FORMATS_ROWS_H
 
-#include "source.h"
 #include "text.h"
+#include "tools/formats/source.h"
 
 #include <csv.h>
 

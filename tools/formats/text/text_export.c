@@ -1,7 +1,7 @@
 /* Writes a table as CSV, TSV, JSON Lines or word vectors. */
-#include "output.h"
 #include "survey.h"
 #include "text_file.h"
+#include "tools/formats/output.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -2,7 +2,7 @@
 #ifndef EMBTIER_FORMATS_PARQUET_H
 #define EMBTIER_FORMATS_PARQUET_H
 
-#include "output.h"
+#include "tools/formats/output.h"
 
 bool parquet_begin(struct output *output);
 bool parquet_write_rows(struct output *output, size_t row_count);

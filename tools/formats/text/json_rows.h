@@ -3,8 +3,8 @@
 #ifndef EMBTIER_FORMATS_JSON_ROWS_H
 #define EMBTIER_FORMATS_JSON_ROWS_H
 
-#include "source.h"
 #include "text.h"
+#include "tools/formats/source.h"
 
 enum { JSON_MAX_MEMBERS = EMBTIER_MAX_DIM + 1024 };
 

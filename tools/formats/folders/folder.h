@@ -4,7 +4,7 @@
 #ifndef EMBTIER_FORMATS_FOLDER_H
 #define EMBTIER_FORMATS_FOLDER_H
 
-#include "input.h"
+#include "tools/formats/input.h"
 
 #include <limits.h>
 

@@ -1,5 +1,5 @@
 /* Reads ids from a NumPy array of strings. */
-#include "input.h"
+#include "tools/formats/input.h"
 
 #include <iconv.h>
 #include <stdlib.h>

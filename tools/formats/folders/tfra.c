@@ -2,7 +2,7 @@
  * files NAME_mht_1of2_rank0_size1-keys and -values. An optimizer's slot is a separate variable,
  * named TABLE_SLOT or TABLE_SCOPE_SLOT. */
 #include "folder.h"
-#include "output.h"
+#include "tools/formats/output.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* Picks a table's rows, keys and state from the arrays of an .npy, .npz or safetensors file. */
-#include "input.h"
 #include "tensors/checkpoint.h"
+#include "tools/formats/input.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,9 +2,9 @@
 #ifndef EMBTIER_FORMATS_SELECTION_H
 #define EMBTIER_FORMATS_SELECTION_H
 
-#include "input.h"
-#include "source.h"
 #include "survey.h"
+#include "tools/formats/input.h"
+#include "tools/formats/source.h"
 
 #define NO_COLUMN SIZE_MAX
 
