@@ -967,7 +967,7 @@ typedef struct {
     uint64_t time_ns; /* When that was, since 1970 UTC. */
     /* The disk that it takes beyond the last commit's files. A file that several versions share
      * counts for each of them, and returns only with the last. */
-    uint64_t held_bytes;
+    uint64_t bytes_held;
 } embtier_version_info;
 
 /* Call on_version for each version, oldest first. A reader lists those that the directory has now.
@@ -999,10 +999,10 @@ embtier_status embtier_rollback(embtier_store *store, const char *name, const ch
 typedef struct {
     size_t size;
     bool force; /* Publish even what embtier_check_replacement refuses. Default false. */
-    /* If the build's log has more keys than this, and more than 1 in 64 of them, a packed copy of
+    /* If the build's log has more rows than this, and more than 1 in 64 of them, a packed copy of
      * it is published. That rewrites the rows, but readers then move over at once, and with little
      * more memory. UINT64_MAX turns that off. Default 65,536. */
-    uint64_t pack_above_keys;
+    uint64_t pack_above_rows;
 } embtier_publish_options;
 
 void embtier_publish_options_init(embtier_publish_options *options, size_t size);

@@ -97,7 +97,7 @@ void embtier_attach_options_init(embtier_attach_options *options, size_t size)
 
 void embtier_publish_options_init(embtier_publish_options *options, size_t size)
 {
-    write_struct(options, size, &(embtier_publish_options){.pack_above_keys = 65536},
+    write_struct(options, size, &(embtier_publish_options){.pack_above_rows = 65536},
                  sizeof *options);
 }
 

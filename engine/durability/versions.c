@@ -339,7 +339,7 @@ static embtier_status copy_list(const struct versions *versions, const struct ma
                                               .temporary = version->temporary,
                                               .commit = version->commit,
                                               .time_ns = version->time_ns,
-                                              .held_bytes = held_bytes(version, newest)};
+                                              .bytes_held = held_bytes(version, newest)};
     }
     return EMBTIER_OK;
 }

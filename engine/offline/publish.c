@@ -273,7 +273,7 @@ embtier_status engine_publish(embtier_store *store, const char *build_path,
     status = commit_reader_open_newest(&publish.build, directory.text, store->io);
     publish.build_state_id = publish.build.manifest.state_id;
     if (status == EMBTIER_OK) status = check_build(&publish);
-    if (status == EMBTIER_OK && is_worth_packing(&publish.build.manifest, options->pack_above_keys))
+    if (status == EMBTIER_OK && is_worth_packing(&publish.build.manifest, options->pack_above_rows))
         status = pack_copy(&publish);
     failure_keep(&failure, status);
     if (status == EMBTIER_OK) {

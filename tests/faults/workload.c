@@ -337,7 +337,7 @@ static embtier_status publish(struct workload *workload)
     embtier_publish_options options;
     embtier_publish_options_init(&options, sizeof options);
     options.force = true;
-    if (workload->store.options.pack_above_rows < KEY_RANGE) options.pack_above_keys = 0;
+    if (workload->store.options.pack_above_rows < KEY_RANGE) options.pack_above_rows = 0;
     return mirror_publish(&workload->store, SNAPSHOT_PATH, workload->snapshot.state, &options);
 }
 

@@ -17,7 +17,7 @@ from typing import Any
 BASELINES = Path(__file__).parent / "baselines"
 PROTOCOLS = {f"__{name}__" for name in ["contains", "enter", "exit", "getitem", "iter", "len"]}
 # Users get these from a call, so their constructors are not public.
-HANDLES = {"Store", "Table", "RemoteStore", "RemoteTable", "PooledRows"}
+HANDLES = {"Bundle", "Store", "Table", "RemoteStore", "RemoteTable", "PooledRows"}
 
 
 def signature_of(function: Any, *passed_on_to: Any) -> str:

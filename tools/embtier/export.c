@@ -424,7 +424,7 @@ static void check_usage(struct export *export)
     if (export->output.is_dense && export->skips_damaged)
         cli_usage_error("a dense matrix has no way to leave a row out; run 'embtier repair' first");
     if (export->output.is_dense && export->only_changed)
-        cli_usage_error("a dense matrix has every row; give --dense or --changed, not both");
+        cli_usage_error("a dense matrix has every row; give --dense or --only-changed, not both");
     if (export->tensor && !(export->output.is_dense && format == format_named("safetensors")))
         cli_usage_error("--tensor is for a dense matrix in safetensors");
     if (export->output.slot_prefix && !(format->traits & FORMAT_NAMES_SLOTS))
@@ -462,7 +462,7 @@ int export_main(int argc, char **argv)
          .count = &export.dense_rows, .max = 1e12, .given = &export.has_dense_rows},
         {"tensor", "NAME", "that matrix's name in safetensors (default: rows)",
          .text = &export.tensor},
-        {"changed", NULL, "of an attached table, only the rows that were written",
+        {"only-changed", NULL, "of an attached table, only the rows that were written",
          .on = &export.only_changed},
         {"skip-damaged", NULL, "leave out the rows that are damaged, and say how many",
          .on = &export.skips_damaged},

@@ -51,7 +51,7 @@ int publish_main(int argc, char **argv)
         .operand_count = 2};
     char **operands = cli_parse(&usage, argc, argv);
     const char *build = operands[0], *path = operands[1];
-    if (never_packs) options.pack_above_keys = UINT64_MAX;
+    if (never_packs) options.pack_above_rows = UINT64_MAX;
     signal(SIGXFSZ, SIG_IGN); /* A file size limit then fails the write, as a full disk does. */
 
     const char *staged = NULL;

@@ -24,7 +24,7 @@ static void on_version(void *context, const embtier_version_info *version)
         const struct cli_field fields[] = {{"name", cli_json_text(version->name)},
                                            {"commit", cli_json_count(version->commit)},
                                            {"time", json_string(utc)},
-                                           {"bytes_held", cli_json_count(version->held_bytes)},
+                                           {"bytes_held", cli_json_count(version->bytes_held)},
                                            {"temporary", json_boolean(version->temporary)},
                                            {0}};
         listing->is_incomplete |=
@@ -35,7 +35,7 @@ static void on_version(void *context, const embtier_version_info *version)
     if (listing->count++ == 0)
         printf("%10s  %-20s%12s  %-11s%s\n", "Commit", "Time", "Holds", "Kind", "Version");
     printf("%10s  %-20s%12s  %-11s", cli_count(version->commit).text, utc,
-           cli_bytes(version->held_bytes).text, version->temporary ? "temporary" : "permanent");
+           cli_bytes(version->bytes_held).text, version->temporary ? "temporary" : "permanent");
     cli_print_text(stdout, version->name);
     putchar('\n');
 }

@@ -455,7 +455,7 @@ class Store(BaseStore):
             info = _c.VersionInfo.from_address(pointer)
             time = datetime.fromtimestamp(info.time_ns / 1e9, timezone.utc)
             versions[_c.text(info.name)] = Version(
-                info.commit, time, info.held_bytes, info.temporary
+                info.commit, time, info.bytes_held, info.temporary
             )
 
         self._handle.call(_c.list_versions, self._pointer, _c.OnVersion(add), None)
@@ -485,7 +485,7 @@ class Store(BaseStore):
         _c.publish_options_init(byref(options), sizeof(options))
         options.force = _values.flag("force", force)
         if not _values.flag("pack", pack):
-            options.pack_above_keys = 2**64 - 1
+            options.pack_above_rows = 2**64 - 1
         path = _values.path("build", build)
         self._handle.call_long(_c.publish, self._pointer, path, byref(options))
 

@@ -283,15 +283,15 @@ def test_the_metrics_give_the_version_and_its_age(serve, path, tmp_path):
     with embtier.open(tmp_path / "build") as build:
         build.create_table("t", dim=2).upsert([1], [[1, 2]])
     server = serve(path, "--follow")
-    until(lambda: server.metric("version_age_seconds") >= 2)
+    until(lambda: server.metric("origin_age_seconds") >= 2)
     with embtier.open(path) as store:
         store.publish(tmp_path / "build")
-        until(lambda: server.metric("version") == 2)
-        young = server.metric("version_age_seconds")
+        until(lambda: server.metric("origin_commit") == 2)
+        young = server.metric("origin_age_seconds")
         store.rollback()
     until(lambda: server.metric("commit") == 3)
-    assert server.metric("version_age_seconds") > young
-    assert b"\r\nversion:1\r\nversion_age_seconds:" in server.line()("INFO")
+    assert server.metric("origin_age_seconds") > young
+    assert b"\r\norigin_commit:1\r\norigin_age_seconds:" in server.line()("INFO")
 
 
 def test_publishing_under_load_gives_only_right_replies(tmp_path):

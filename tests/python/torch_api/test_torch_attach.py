@@ -408,7 +408,7 @@ def test_the_commands_attach_describe_export_and_follow_a_move(tmp_path, monkeyp
         refused("would lose them", "export", "s", "t", target, "--dense")
     run("export", "s", "t", "out.safetensors", "--dense", "--dtype=bfloat16", "--tensor=a.weight")
     assert torch.equal(load_file("out.safetensors")["a.weight"], expected.bfloat16())
-    assert run("export", "s", "t", "changed.safetensors", "--changed")["rows"] == 2
+    assert run("export", "s", "t", "changed.safetensors", "--only-changed")["rows"] == 2
     changed = load_file("changed.safetensors")
     assert torch.equal(changed["rows"], expected[changed["keys"]])
     refused("come with keys", "attach", "s", "u", "changed.safetensors", "--tensor=rows")

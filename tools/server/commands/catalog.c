@@ -116,7 +116,7 @@ struct listing {
 static void list_version(void *argument, const embtier_version_info *version)
 {
     struct listing *listing = argument;
-    const uint64_t numbers[] = {version->commit, version->time_ns, version->held_bytes,
+    const uint64_t numbers[] = {version->commit, version->time_ns, version->bytes_held,
                                 version->temporary};
     listing->count++;
     resp_number(&listing->replies, '*', 1 + COUNT_OF(numbers));
