@@ -185,7 +185,9 @@ static embtier_status check_combinations(const embtier_store_options *options)
 
 embtier_status read_store_options(const embtier_store_options *given, embtier_store_options *out)
 {
-    embtier_store_options_init(out, sizeof *out);
+    /* The defaults read the cgroup's files, so they are found only for a struct that needs them. */
+    *out = (embtier_store_options){0};
+    if (!given || given->size < sizeof *out) embtier_store_options_init(out, sizeof *out);
     embtier_status status = read_struct(given, out, sizeof *out, "embtier_store_options");
     if (status == EMBTIER_OK && out->version && !out->path)
         return fail(EMBTIER_INVALID, "a version needs the path of a store");
