@@ -21,7 +21,8 @@ struct io_request {
  * result is the bytes moved, which is short only at the end of a file, or -errno. */
 typedef embtier_status io_done(void *context, size_t index, const void *data, int64_t result);
 
-/* What a caller lends to its reads. A zeroed struct lends nothing. */
+/* The idle work and the thread pool that a caller offers to its reads. A zeroed struct has neither.
+ */
 struct io_caller {
     /* Optional work for one thread to do while it waits for the disk. Each step must be short and
      * do no I/O, and returns whether more work remains. The caller cannot rely on any step being

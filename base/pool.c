@@ -170,9 +170,9 @@ static bool acquire(struct pool *pool)
 
 embtier_status pool_run(struct pool *pool, size_t count, pool_task *task, void *context)
 {
-    if (count == 1) return task(context, 0);
+    if (count <= 1) return count ? task(context, 0) : EMBTIER_OK;
     struct job job = {.task = task, .context = context, .count = count};
-    if (count > 1 && pool_threads(pool) > 1 && acquire(pool)) {
+    if (pool_threads(pool) > 1 && acquire(pool)) {
         _Atomic size_t claimed[MAX_RANGES] = {0};
         job.claimed = claimed;
         job.ranges = min_u64(min_u64(pool_threads(pool), count), MAX_RANGES);

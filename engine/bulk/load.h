@@ -4,10 +4,11 @@
 
 #include "engine/core/store.h"
 
-/* It takes its own locks. The table must be held, and its store a writer with a directory. */
+/* table_load takes its own locks. The table must be held, and its store a writer with a directory.
+ */
 embtier_status table_load(embtier_table *table, const embtier_load_options *options);
 
-/* These are for its options' produce, and need no lock. */
+/* The load's produce callback makes these calls, which need no lock. */
 embtier_table *loader_handle(const embtier_loader *loader);
 embtier_status loader_add(embtier_loader *loader, const int64_t *keys, size_t count,
                           const void *rows, const embtier_call_options *options);

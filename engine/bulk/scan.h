@@ -7,8 +7,8 @@
 
 /* The texts of the keys that a scan returned. The scan owns them until its next call. */
 struct scanned_texts {
-    struct text *each; /* As texts_read gives them. */
-    char *bytes;       /* These two are as texts_lay_out gives them. */
+    struct text *each; /* As texts_read returns them. */
+    char *bytes;       /* With offsets, as texts_lay_out writes them. */
     int64_t *offsets;
 };
 
@@ -16,7 +16,7 @@ embtier_status scan_open(embtier_table *table, embtier_scan **scan_out);
 /* After a failure, the scan stands where it stood, and the call can be repeated. */
 embtier_status scan_next(embtier_scan *scan, size_t capacity, int64_t *keys_out, void *rows_out,
                          size_t *count_out, const embtier_call_options *options);
-/* Does the same, and gives the keys' texts unless texts_out is NULL. */
+/* Works as scan_next does, and also returns the keys' texts unless texts_out is NULL. */
 embtier_status scan_next_texts(embtier_scan *scan, size_t capacity, int64_t *keys_out,
                                void *rows_out, struct scanned_texts *texts_out, size_t *count_out,
                                const embtier_call_options *options);

@@ -31,14 +31,6 @@ static bool is_chosen(const struct rollback *rollback, const char *name)
     return !rollback->names;
 }
 
-/* A table comes before its hidden tables, which have the same name. */
-static struct manifest_table *stored_table(const struct manifest *version, const char *name)
-{
-    for (size_t t = 0; t < version->table_count; t++)
-        if (strcmp(version->tables[t].definition.name, name) == 0) return &version->tables[t];
-    return NULL;
-}
-
 /* Tables are matched by name and options, and not by id. So a table that was dropped and made again
  * is rolled back in place, and its handles stay valid. */
 static bool is_same_table(const embtier_table *table, const struct manifest_table *stored)
@@ -100,7 +92,7 @@ static embtier_status stage_tables(struct rollback *rollback)
     embtier_status status = EMBTIER_OK;
     for (size_t t = 0; t < store->table_count && status == EMBTIER_OK; t++) {
         const embtier_table *table = store->tables[t];
-        struct manifest_table *stored = stored_table(version, table->definition.name);
+        struct manifest_table *stored = manifest_table_named(version, table->definition.name);
         if (definition_is_hidden(&table->definition)) continue;
         if (!is_chosen(rollback, table->definition.name))
             status = add_with_hidden(rollback, table, NULL);
@@ -222,7 +214,7 @@ embtier_status store_rollback(embtier_store *store, const char *name, const char
         version ? manifest_load_version(directory, version->id, &manifest)
                 : versions_fail_unknown(&store->durability->versions, directory, name);
     for (size_t n = 0; n < table_count && status == EMBTIER_OK; n++)
-        if (!stored_table(&manifest, tables[n]))
+        if (!manifest_table_named(&manifest, tables[n]))
             status =
                 fail(EMBTIER_NOT_FOUND, "version '%s' has no table '%s'; leave it out, or drop it",
                      name, tables[n]);

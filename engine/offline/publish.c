@@ -196,13 +196,6 @@ static embtier_status pack_copy(struct publish *publish)
 
 /* ---- Steps 3 and 4. These need COMMIT_LOCK. ---- */
 
-static bool has_table(const struct manifest *manifest, const char *name)
-{
-    for (size_t t = 0; t < manifest->table_count; t++)
-        if (strcmp(manifest->tables[t].definition.name, name) == 0) return true;
-    return false;
-}
-
 /* The state id of a publish is as unique as its time, and shows which build it came from. */
 static uint64_t published_state_id(const struct publish *publish, struct origin origin)
 {
@@ -227,7 +220,7 @@ static embtier_status commit_build(embtier_store *store, void *context)
     struct origin origin = {store->manifest.number + 1, file_clock_ns()};
     bool whole = true;
     for (size_t t = 0; t < store->table_count; t++)
-        whole &= has_table(build, store->tables[t]->definition.name);
+        whole &= manifest_table_named(build, store->tables[t]->definition.name) != NULL;
     embtier_status status = rollback_to(store, build, whole ? NULL : names, build->table_count,
                                         published_state_id(publish, origin), origin);
     free(names);

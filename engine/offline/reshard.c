@@ -62,19 +62,12 @@ void engine_shard_keys(const int64_t *keys, size_t count, uint32_t shard_count,
 
 /* ---- Checks ---- */
 
-static struct manifest_table *find_table(const struct manifest *manifest, const char *name)
-{
-    for (size_t t = 0; t < manifest->table_count; t++)
-        if (strcmp(manifest->tables[t].definition.name, name) == 0) return &manifest->tables[t];
-    return NULL;
-}
-
 /* Checks that manifest has every table that other has. */
 static embtier_status check_has_tables(const struct manifest *manifest, const char *path,
                                        const struct manifest *other, const char *other_path)
 {
     for (size_t t = 0; t < other->table_count; t++)
-        if (!find_table(manifest, other->tables[t].definition.name))
+        if (!manifest_table_named(manifest, other->tables[t].definition.name))
             return fail(EMBTIER_MISMATCH,
                         "'%s' has table '%s' and '%s' does not, so they are not shards of the same "
                         "tables; name the stores of one run",
@@ -96,7 +89,7 @@ static embtier_status check_table(const struct reshard *job, const struct manife
                     "table '%s' of '%s' is attached to a file, which cannot be split by hash; copy "
                     "it to an ordinary table and drop it, or attach the file in each new store",
                     table->definition.name, path);
-    struct manifest_table *first = find_table(&job->first, table->definition.name);
+    struct manifest_table *first = manifest_table_named(&job->first, table->definition.name);
     if (definition_check_same(&table->definition, &first->definition) != EMBTIER_OK) {
         const char *cause = embtier_last_error();
         return fail(EMBTIER_MISMATCH,
@@ -312,7 +305,8 @@ static embtier_status write_shard(const struct reshard *job, const embtier_table
 
 static uint64_t *shard_rows_of(const struct reshard *job, const struct table_definition *definition)
 {
-    size_t index = (size_t)(find_table(&job->first, definition->name) - job->first.tables);
+    size_t index =
+        (size_t)(manifest_table_named(&job->first, definition->name) - job->first.tables);
     return job->shard_rows + (index + definition_is_counts(definition)) * job->target_count;
 }
 

@@ -76,13 +76,7 @@ static void undo(const struct target *target)
 {
     const char *path = target->path.text, *partial = target->partial.text;
     if (target->state == TARGET_PUBLISHED && fs->rename(path, partial) == 0) fs->mkdir(path);
-    struct listing listing = {0};
-    directory_list(partial, &listing);
-    for (enum file_kind kind = 0; kind < FILE_KINDS; kind++)
-        directory_remove_all(partial, &listing, kind);
-    listing_free(&listing);
-    fs->remove(path_format("%s/" LOCK_FILE_NAME, partial).text);
-    fs->remove(partial);
+    directory_remove(partial);
     if (!target->existed) fs->remove(path);
 }
 

@@ -549,6 +549,13 @@ struct manifest_table *manifest_find_table(const struct manifest *manifest, uint
     return NULL;
 }
 
+struct manifest_table *manifest_table_named(const struct manifest *manifest, const char *name)
+{
+    for (size_t t = 0; t < manifest->table_count; t++)
+        if (strcmp(manifest->tables[t].definition.name, name) == 0) return &manifest->tables[t];
+    return NULL;
+}
+
 struct manifest_segment *manifest_find_segment(const struct manifest_table *table, uint64_t id)
 {
     if (!table || !table->segments) return NULL;

@@ -169,4 +169,8 @@ void manifest_sort_segments(struct manifest_table *table);
 struct manifest_table *manifest_find_table(const struct manifest *manifest, uint64_t id);
 struct manifest_segment *manifest_find_segment(const struct manifest_table *table, uint64_t id);
 
+/* Returns the visible table of that name, or NULL. Its hidden tables share the name, but follow it.
+ */
+struct manifest_table *manifest_table_named(const struct manifest *manifest, const char *name);
+
 #endif
