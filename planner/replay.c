@@ -330,10 +330,8 @@ static void *evaluate_some(void *context)
 int plan_evaluate(struct plan *plan, struct point *points, size_t count)
 {
     size_t table_count = plan->options.run.table_count;
-    struct point_table **owned =
-        reallocarray(plan->point_tables, plan->point_table_count + count + 1, sizeof(void *));
-    if (!owned) return cli_fail("out of memory for the points");
-    plan->point_tables = owned;
+    struct point_table **owned = plan->point_tables =
+        cli_reallocate(plan->point_tables, plan->point_table_count + count + 1, sizeof(void *));
     for (size_t i = 0; i < count; i++)
         points[i].tables = owned[plan->point_table_count++] =
             cli_allocate(table_count, sizeof *points[i].tables);

@@ -33,6 +33,11 @@ def store(tmp_path):
 
 
 @pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def data():
     if not os.environ.get("EMBTIER_DATA"):
         pytest.skip("EMBTIER_DATA is not set")

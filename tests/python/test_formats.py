@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from gensim.models import KeyedVectors
-from test_formats_tools import PROGRAM, assert_same, files_in, read, refused, rows_of, run
+from test_formats_tools import PROGRAM, assert_same, files_in, read, refused, rows_of, run, write
 
 import embtier
 
@@ -22,17 +22,7 @@ RANDOM = np.random.default_rng(1)
 KEYS = RANDOM.integers(-(2**63), 2**63, 300)
 ROWS = RANDOM.normal(size=(300, 6)).astype(np.float32)
 
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def write(path, content):
-    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    with open(path, "wb") as file:
-        file.write(content if isinstance(content, bytes) else content.tobytes())
-    return path
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def keys_of(words):

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from huggingface_hub import split_state_dict_into_shards_factory
-from test_formats import KEYS, RANDOM, ROWS, imports_as, in_tmp_path, keys_of, write  # noqa: F401
-from test_formats_tools import refused
+from test_formats import KEYS, RANDOM, ROWS, imports_as, keys_of
+from test_formats_tools import refused, write
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 TOKENS = "model.embed_tokens.weight"
 

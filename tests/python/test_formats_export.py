@@ -16,10 +16,7 @@ import embtier
 RANDOM = np.random.default_rng(2)
 KEYS = RANDOM.integers(-(2**63), 2**63, 20000)
 
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def train(keys=KEYS[:500], dtype="float32", **options):

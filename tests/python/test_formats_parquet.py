@@ -15,11 +15,13 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_formats import KEYS, RANDOM, ROWS, imports_as, in_tmp_path, keys_of, write  # noqa: F401
+from test_formats import KEYS, RANDOM, ROWS, imports_as, keys_of
 from test_formats_export import train
-from test_formats_tools import PROGRAM, assert_same, read, refused, rows_of, run
+from test_formats_tools import PROGRAM, assert_same, read, refused, rows_of, run, write
 
 import embtier
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 IDS = [f"{i:03}" for i in range(300)]
 TEXT_KEYS = keys_of(IDS)

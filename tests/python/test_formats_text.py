@@ -8,7 +8,7 @@ import os
 import numpy as np
 import pandas as pd
 import pytest
-from test_formats_tools import assert_same, refused, rows_of, run
+from test_formats_tools import assert_same, refused, rows_of, run, write
 
 import embtier
 
@@ -16,17 +16,7 @@ IDS = ["007", "7", "a b", 'x,"y"', "é:1"]
 ROWS = np.float32(np.random.default_rng(1).normal(size=(5, 3)))
 TWO = np.float32([[0.5, 1.5], [2.5, -3.5]])
 
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def write(path, content):
-    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    with open(path, "wb") as file:
-        file.write(content if isinstance(content, bytes) else content.encode())
-    return path
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def imports_as(ids, rows, *arguments, **options):
@@ -37,6 +27,11 @@ def imports_as(ids, rows, *arguments, **options):
     assert report["key_type"] == ("text" if keys.dtype == object else "int64")
     assert_same(rows_of(table), keys, np.float32(rows))
     return report
+
+
+def test_an_id_may_begin_as_an_arrow_file_does():
+    imports_as(["ARROW12", "b"], TWO, write("ids.csv", "ARROW12,0.5,1.5\nb,2.5,-3.5\n"))
+    refused("Arrow or Feather", "import", "s", "t", write("table", b"ARROW1\0\0\xff\xff"))
 
 
 def test_data_frames_in_each_usual_shape():

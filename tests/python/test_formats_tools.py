@@ -25,6 +25,15 @@ def run(*arguments, **options):
     return json.loads(result.stdout) | {"notes": result.stderr.decode()}
 
 
+def write(path, content):
+    """Write text, bytes or an array's bytes, and return the path."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, np.ndarray):
+        content = content.tobytes()
+    Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
 def files_in(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 

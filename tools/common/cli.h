@@ -135,6 +135,8 @@ void cli_note(const char *format, ...) CLI_PRINTF(1);
 
 /* Returns zeroed memory, or exits with a failure if there is none. */
 __attribute__((returns_nonnull)) void *cli_allocate(size_t count, size_t item_bytes);
+/* Resizes an array as reallocarray does, or exits with a failure. count must not be 0. */
+__attribute__((returns_nonnull)) void *cli_reallocate(void *items, size_t count, size_t item_bytes);
 
 /* Flushes standard output and returns the exit status. With --json, it prints {"error": message} if
  * the command failed before printing its object. */

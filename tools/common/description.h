@@ -40,7 +40,7 @@ json_t *description_json(const struct description *description);
 json_t *table_info_json(const embtier_table_info *table);
 /* Parses the output of description_json, or returns false. */
 bool description_parse(const json_t *json, struct description *description);
-/* Does so too, and prints an error that names the file if it fails. */
+/* Parses as description_parse does, and prints an error that names the file if it fails. */
 bool description_read(const json_t *json, const char *path, struct description *description);
 
 /* Each function parses a flag such as "adam,lr=0.01", or exits with a usage error. Parameters that

@@ -90,11 +90,8 @@ static void set_choice(const struct cli_flag *flag, const char *text)
 
 static void add_text(struct cli_texts *texts, const char *text)
 {
-    const char **items = cli_allocate(texts->count + 1, sizeof *items);
-    if (texts->count) memcpy(items, texts->items, texts->count * sizeof *items);
-    free(texts->items);
-    texts->items = items;
-    items[texts->count++] = text;
+    texts->items = cli_reallocate(texts->items, texts->count + 1, sizeof *texts->items);
+    texts->items[texts->count++] = text;
 }
 
 static void set_flag(const struct cli_flag *flag, const char *text)

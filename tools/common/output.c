@@ -155,6 +155,13 @@ void *cli_allocate(size_t count, size_t item_bytes)
     return memory;
 }
 
+void *cli_reallocate(void *items, size_t count, size_t item_bytes)
+{
+    void *memory = reallocarray(items, count, item_bytes);
+    if (!memory) exit(cli_finish(cli_fail("out of memory")));
+    return memory;
+}
+
 int cli_finish(int status)
 {
     cli_progress_end();

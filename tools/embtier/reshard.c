@@ -46,8 +46,8 @@ static void on_progress(void *context, uint64_t rows_done, uint64_t rows_total)
     if (rows_done == rows_total) cli_progress_wait("Committing");
 }
 
-/* Moves the two lists of stores out of argv, because cli_parse takes no lists. Only switches
- * remain. Returns the new argc. */
+/* Moves the two lists of stores out of argv, so that a switch may stand inside either list. Only
+ * switches remain. Returns the new argc. */
 static int take_lists(int argc, char **argv, struct stores *sources, struct stores *targets)
 {
     struct stores *list = sources;

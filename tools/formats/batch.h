@@ -18,9 +18,8 @@ struct batch {
 bool batch_init(struct batch *batch, embtier_table *table);
 void batch_free(struct batch *batch);
 
-/* Replaces a table's rows with those that produce adds to the loader, and shows the progress of
- * their sorting. If produce
- * returns false, it has printed the reason. */
+/* load_packed replaces a table's rows with those that produce adds to the loader, and shows the
+ * progress of their sorting. If produce returns false, it has printed the reason. */
 struct producer {
     bool (*produce)(void *context, embtier_loader *loader);
     void *context;

@@ -17,10 +17,7 @@ static void add_file(struct files *files, const char *path)
 {
     if (files->count == files->capacity) {
         files->capacity = 2 * files->capacity + 16;
-        char **paths = cli_allocate(files->capacity, sizeof *paths);
-        if (files->count) memcpy(paths, files->paths, files->count * sizeof *paths);
-        free(files->paths);
-        files->paths = paths;
+        files->paths = cli_reallocate(files->paths, files->capacity, sizeof *files->paths);
     }
     char *copy = cli_allocate(strlen(path) + 1, 1);
     files->paths[files->count++] = memcpy(copy, path, strlen(path) + 1);

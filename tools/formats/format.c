@@ -32,6 +32,12 @@ const struct format *const formats[] = {EACH_FORMAT(ADDRESS) NULL};
 const struct format store_format = {.name = "embtier",
                                     .traits = FORMAT_STORE | FORMAT_NAMES_TABLE | FORMAT_HOLDS_IDS};
 
+bool format_holds_no_state(const embtier_optimizer *optimizer)
+{
+    (void)optimizer;
+    return false;
+}
+
 const char *const *format_names(void)
 {
     static const char *names[COUNT_OF(formats)];

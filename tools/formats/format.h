@@ -106,6 +106,9 @@ struct format {
     bool (*end_export)(struct output *output);
 };
 
+/* The holds_state of a format that has only weights. */
+bool format_holds_no_state(const embtier_optimizer *optimizer);
+
 /* Every format, followed by NULL. */
 extern const struct format *const formats[];
 

@@ -6,24 +6,16 @@
 
 enum { MAX_DIGITS = 20 };
 
-static void *enlarge(void *items, size_t old_bytes, size_t new_bytes)
-{
-    void *larger = cli_allocate(new_bytes, 1);
-    if (items) memcpy(larger, items, old_bytes);
-    free(items);
-    return larger;
-}
-
 static void reserve(struct ids *ids, size_t count, size_t byte_count)
 {
     if (count >= ids->capacity) {
-        ids->offsets = enlarge(ids->offsets, ids->capacity * sizeof *ids->offsets,
-                               2 * (count + 1) * sizeof *ids->offsets);
         ids->capacity = 2 * (count + 1);
+        ids->offsets = cli_reallocate(ids->offsets, ids->capacity, sizeof *ids->offsets);
+        ids->offsets[0] = 0;
     }
     if (byte_count >= ids->byte_capacity) {
-        ids->bytes = enlarge(ids->bytes, ids->byte_capacity, 2 * (byte_count + 1));
         ids->byte_capacity = 2 * (byte_count + 1);
+        ids->bytes = cli_reallocate(ids->bytes, ids->byte_capacity, 1);
     }
 }
 

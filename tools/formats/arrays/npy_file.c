@@ -135,7 +135,7 @@ bool npy_list(struct input *input, const char *path, struct arrays *arrays_out)
 
 static bool npy_detect(const char start[FORMAT_MAGIC_BYTES])
 {
-    return memcmp(start, "\x93NUMPY", 6) == 0 || memcmp(start, "PK\3\4", 4) == 0;
+    return memcmp(start, NPY_MAGIC, 6) == 0 || memcmp(start, "PK\3\4", 4) == 0;
 }
 
 static bool npy_open(struct input *input)

@@ -100,12 +100,6 @@ static bool hugectr_open(struct input *input, const struct folder *folder)
                            input_text(input, "%s/emb_vector", folder->path), type);
 }
 
-static bool hugectr_holds_state(const embtier_optimizer *optimizer)
-{
-    (void)optimizer;
-    return false;
-}
-
 static bool hugectr_begin(struct output *output)
 {
     char slot_ids[PATH_MAX];
@@ -124,6 +118,6 @@ const struct format hugectr_format = {
     .parse_name = hugectr_parse_name,
     .open_folder = hugectr_open,
     .refused_row_types = ~(1U << EMBTIER_FLOAT32),
-    .holds_state = hugectr_holds_state,
+    .holds_state = format_holds_no_state,
     .begin_export = hugectr_begin,
 };

@@ -8,12 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool text_export_holds_state(const embtier_optimizer *optimizer)
-{
-    (void)optimizer;
-    return false;
-}
-
 static char separator_of(const struct format *format)
 {
     if (format->traits & FORMAT_WORDS) return ' ';

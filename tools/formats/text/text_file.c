@@ -13,7 +13,6 @@ static bool refuse_other_formats(struct source *source)
         {"\xba\x16\x4f\x2f", "a fastText model; import the .vec file that goes with it"},
         {"\x80",
          "a Python pickle; from gensim use save_word2vec_format, and from PyTorch safetensors"},
-        {"ARROW1", "Arrow or Feather; save it as Parquet"},
         {"\x89HDF", "HDF5; save the matrix as .npy"},
         {"version https://git-lfs", "a Git LFS pointer; fetch the file itself"}};
     return source_refuse_magics(source, magics, COUNT_OF(magics));

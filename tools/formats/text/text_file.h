@@ -26,13 +26,12 @@ size_t words_count_numbers(struct text line);
 /* Returns whether the line ends in a space and a number that is not written as an integer. */
 bool words_end_in_weight(struct text line);
 
-bool text_export_holds_state(const embtier_optimizer *optimizer);
 bool text_export_begin(struct output *output);
 bool text_export_rows(struct output *output, size_t row_count);
 
 #define TEXT_TRAITS (FORMAT_TEXT | FORMAT_HOLDS_IDS | FORMAT_NO_PLAIN_ROWS)
 #define TEXT_EXPORT                                                                                \
-    .refused_row_types = ~(1U << EMBTIER_FLOAT32), .holds_state = text_export_holds_state,         \
+    .refused_row_types = ~(1U << EMBTIER_FLOAT32), .holds_state = format_holds_no_state,           \
     .begin_export = text_export_begin, .write_rows = text_export_rows
 
 #endif
