@@ -4,7 +4,9 @@ Each figure is CPU time. It should be about ten times as much for ten times the 
 """
 
 import argparse
+import ctypes
 import resource
+import struct
 import subprocess
 import tempfile
 import time
@@ -46,14 +48,16 @@ def hashes_of(keys: Keys, folder: Path) -> Hashes:
     with embtier.open(folder / "packed") as store:
         store.pack()
         scanned = np.concatenate([part for part, _ in store["t"].scan()]).view(np.uint64)
-    manifests = b"".join(path.read_bytes() for path in (folder / "base").glob("*.manifest"))
-    for offset in range(len(manifests) - 7):
-        # Compression often folds the seed's last byte into a match, so every value of it is tried.
-        tries = b"".join(manifests[offset : offset + 7] + bytes([last]) for last in range(256))
-        seeds = np.frombuffer(tries, np.uint64)
-        hashes = mix(scanned[:64, None] ^ seeds)
-        for seed in seeds[np.all(hashes[:-1] < hashes[1:], axis=0)]:
-            return mix(keys.view(np.uint64) ^ seed)
+    manifest = next((folder / "base").glob("*.manifest")).read_bytes()
+    # The first frame is an LZ4 block, or else raw: see docs/internals/format.md.
+    raw_bytes, packed_bytes = struct.unpack_from("<II", manifest, 24)
+    raw = ctypes.create_string_buffer(manifest[32 : 32 + packed_bytes], raw_bytes)
+    if packed_bytes < raw_bytes:
+        ctypes.CDLL("liblz4.so.1").LZ4_decompress_safe(manifest[32:], raw, packed_bytes, raw_bytes)
+    seeds = np.ndarray(raw_bytes - 7, np.uint64, raw.raw, strides=(1,))
+    hashes = mix(scanned[:64, None] ^ seeds)
+    for seed in seeds[np.all(hashes[:-1] < hashes[1:], axis=0)]:
+        return mix(keys.view(np.uint64) ^ seed)
     raise SystemExit("no seed in the manifest gives the order of a scan; update hashes_of")
 
 
