@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from ctypes import addressof, byref, c_size_t, c_uint64, c_void_p, sizeof
+from ctypes import addressof, byref, c_size_t, c_uint64, sizeof
 from dataclasses import dataclass
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast, overload
 
 import numpy as np
 from numpy import empty, ndarray  # Python finds these faster than attributes of np.
@@ -18,22 +17,17 @@ from . import _arrays, _c, _lookups, _optimizers, _values
 from ._arrays import INT64, Array, ArrayLike, Dtype, Shape, address
 from ._base_table import SCAN_BATCH_BYTES, BaseTable
 from ._batch import Batch, Combiner, Key, KeyType, Missing
-from ._errors import ClosedError, check
+from ._errors import check
 from ._handle import interruptibly
 from ._ids import Ids
 from ._optimizers import Initializer, Optimizer
+from ._scan import STATE_OPTIONS, Scan, WhichTexts, join_sorted
 from ._texts import Texts
 
 if TYPE_CHECKING:
     from ._store import Store
 
 Out = TypeVar("Out")
-# A key with no stored text reads as 8 bytes that hash to it. A copy that stored those would refuse
-# the key's real text later, so it scans only the "stored" texts.
-WhichTexts: TypeAlias = Literal["none", "stored", "all"]
-
-# Maps each state field of state_dtype() to the field of embtier_call_options that points to it.
-_STATE_OPTIONS = {"slots": "slots", "count": "counts", "timestamp": "timestamps"}
 
 
 @dataclass(frozen=True)
@@ -448,14 +442,13 @@ class Table(BaseTable):
         skips = _values.flag("skip_damaged", skip_damaged)
         changed = _values.flag("only_changed", only_changed)
         texts = texts if self._key_type == "text" else "none"
-        return self._scan(
-            capacity, record, _values.flag("state", state), stored, skips, changed, texts
-        )
+        scan = Scan(self, record, _values.flag("state", state), stored, skips, changed, texts)
+        return scan.batches(capacity)
 
     def _scan_only_keys(self) -> Iterator[Array]:
         """Yield the keys that the store itself holds, without their rows."""
         no_rows = np.dtype([("weights", np.uint8, (0,))])
-        parts = self._scan(4096, no_rows, False, False, True, True, "none")
+        parts = Scan(self, no_rows, skip_damaged=True, only_changed=True).batches(4096)
         return (np.asarray(ids) for ids, _ in parts)
 
     def _scan_ids(self, stored: bool) -> Iterator[tuple[Ids, Array]]:
@@ -490,35 +483,10 @@ class Table(BaseTable):
         skip_damaged: omit the rows that are damaged, or whose texts are, and do not raise.
         only_changed: omit the rows that an attached table still reads from its files.
         """
-        return self._sorted(
-            self.scan(
-                None,
-                state=state,
-                stored=stored,
-                skip_damaged=skip_damaged,
-                only_changed=only_changed,
-            ),
-            state,
-            stored,
+        batches = self.scan(
+            state=state, stored=stored, skip_damaged=skip_damaged, only_changed=only_changed
         )
-
-    def _sorted(
-        self, batches: Iterable[tuple[Array, Array]], state: bool, stored: bool
-    ) -> tuple[Array, Array]:
-        """Join the batches of a scan, in the order of their keys."""
-        parts = list(batches)
-        keys = np.concatenate([part[0] for part in parts] or [np.empty(0, self._id_dtype)])
-        order = np.argsort(keys)
-        places = np.empty_like(order)
-        places[order] = np.arange(len(keys))
-        record = self.state_dtype(stored=stored)
-        rows = np.empty(len(keys), record if state else record["weights"])
-        end = len(keys)
-        while parts:
-            part = parts.pop()[1]
-            rows[places[end - len(part) : end]] = part
-            end -= len(part)
-        return keys[order], rows
+        return join_sorted(self, batches, state=state, stored=stored)
 
     def state_dtype(self, *, stored: bool = False) -> Dtype:
         """Return the record type of a row with its state.
@@ -552,7 +520,7 @@ class Table(BaseTable):
                     "with state=True, rows must be records as export(state=True) gives them, of "
                     f"dtype {record}"
                 )
-            for field, option in _STATE_OPTIONS.items():
+            for field, option in STATE_OPTIONS.items():
                 shape: Shape = b.key_shape + record[field].shape
                 column = _arrays.values(f"rows[{field!r}]", rows[field], shape, record[field].base)
                 setattr(b.options, option, b.hold(field, column))
@@ -564,61 +532,3 @@ class Table(BaseTable):
         if stored:
             b.options.stored_rows = True
         return b
-
-    def _scan(self, capacity: int, *options: Any) -> Iterator[tuple[Ids, Array]]:
-        scan = c_void_p()
-        try:
-            self._call(_c.scan_open, self._pointer, byref(scan))
-            capacity = min(capacity, len(self) + 1)
-            while len((part := self._scan_next(scan, capacity, *options))[1]):
-                yield part
-        finally:
-            if not self._store._handle.inherited:
-                with suppress(ClosedError):  # Closing the store has already closed its scans.
-                    self._call(_c.scan_close, scan)
-
-    def _scan_next(
-        self,
-        scan: c_void_p,
-        capacity: int,
-        record: Dtype,
-        state: bool,
-        stored: bool,
-        skips: bool,
-        changed: bool,
-        which: WhichTexts,
-    ) -> tuple[Ids, Array]:
-        keys, count = np.empty(capacity, np.int64), c_size_t()
-        b = Batch(Ids(keys))
-        b.options.stored_rows, b.options.only_changed = stored, changed
-        damaged_rows = np.zeros(1, np.uint64)
-        b.options.damaged_rows = address(damaged_rows) if skips else None
-        columns = {"weights": np.empty(capacity, record["weights"])}
-        for field, option in _STATE_OPTIONS.items() if state else ():
-            columns[field] = np.empty((capacity, *record[field].shape), record[field].base)
-            setattr(b.options, option, address(columns[field]))
-        weights = address(columns["weights"]) if record.itemsize else None
-        given = scan, capacity, b.keys, weights
-        if which == "none":
-            self._call(_c.scan_next, *given, byref(count), b.options_address)
-            ids = Ids(keys[: count.value])
-        else:
-            data, offsets, named = c_void_p(), c_void_p(), np.empty(capacity, np.bool_)
-            b.options.found = address(named)
-
-            def read() -> Texts:
-                outputs = byref(data), byref(offsets), byref(count)
-                self._call(_c.scan_next_texts, *given, *outputs, b.options_address)
-                return Texts.copy_of(data, offsets, count.value)
-
-            # Closing the store would free the texts before they are copied.
-            texts, named = self._store._handle.pinned(read), named[: count.value]
-            if which == "stored" and not named.all():
-                texts = texts.take(np.flatnonzero(named))
-            ids = Ids(keys[: count.value], texts)
-        if not state:
-            return ids, columns["weights"][: count.value]
-        records = np.empty(count.value, record)
-        for field, column in columns.items():
-            records[field] = column[: count.value]
-        return ids, records

@@ -24,6 +24,7 @@ import torch
 from .. import RemoteTable, Table
 from .._arrays import Array
 from .._ids import Ids
+from .._scan import join_sorted
 from .._texts import Texts
 from .._versions import options_digest
 from ._batch import AnyTable
@@ -84,7 +85,8 @@ def describe(table: AnyTable, rank_and_size: tuple[int, int], version: str | Non
     data = (data + checksums(rows).tobytes()).ljust(SIZE, b"\0")
     if isinstance(table, Table) and table.store.path is None:
         parts = list(table._scan_ids(stored=True))
-        keys, records = table._sorted(((ids.keys, rows) for ids, rows in parts), True, True)
+        batches = ((ids.keys, rows) for ids, rows in parts)
+        keys, records = join_sorted(table, batches, state=True, stored=True)
         data += keys.tobytes() + records.tobytes()
         if table.key_type == "text":
             texts = Texts.join([ids.texts for ids, _ in parts]) or Texts.of([])
