@@ -366,8 +366,7 @@ Test(attached, a_moved_file_is_attached_again_and_readers_and_versions_follow)
     store = open_writer("store");
     OK(embtier_rollback(store, "before", NULL, 0));
     require_tensor(table_of(store, "t"), tensor);
-    embtier_table_info info;
-    OK(embtier_get_table_info(table_of(store, "t"), &info, sizeof info));
+    embtier_table_info info = info_of(table_of(store, "t"));
     REQUIRE(strstr(info.attached_path, "/moved") && info.attached_rows == 200 &&
             info.encoding == EMBTIER_ENCODING_BFLOAT16);
     OK(embtier_close(store));

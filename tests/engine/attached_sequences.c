@@ -67,8 +67,7 @@ static void require_same(embtier_store *store, embtier_store *reference)
     scan_all(table_of(reference, NAMES[1]), false, &expected);
     scan_all(table, false, &actual);
     REQUIRE(memcmp((void *)&actual, (void *)&expected, sizeof actual) == 0);
-    embtier_table_info info;
-    OK(embtier_get_table_info(table, &info, sizeof info));
+    embtier_table_info info = info_of(table);
     COMPARE(info.rows, ==, expected.count);
 
     for (int64_t key = 0; key < KEY_RANGE; key++) keys[key] = key;
@@ -103,8 +102,7 @@ static void call_table(embtier_table *table, unsigned call, const int64_t *given
     }
     embtier_call_options options = call_options();
     options.counts = ones;
-    embtier_table_info info;
-    OK(embtier_get_table_info(table, &info, sizeof info));
+    embtier_table_info info = info_of(table);
     if (call < UPSERT) OK(embtier_apply(table, keys, present, rows, NULL));
     if (call == UPSERT) OK(embtier_upsert(table, given, count, rows, &options));
     if (call == INSERT) OK(embtier_insert(table, given, count, rows, NULL, &options));

@@ -15,9 +15,7 @@ static void create(uint64_t max_rows, uint64_t expire_after, uint32_t admit_afte
 
 static embtier_table_info info(void)
 {
-    embtier_table_info info;
-    OK(embtier_get_table_info(rig_table("t"), &info, sizeof info));
-    return info;
+    return info_of(rig_table("t"));
 }
 
 Test(bounds, a_write_past_max_rows_keeps_the_newest_nine_tenths)

@@ -78,13 +78,6 @@ static embtier_table *create(embtier_store *store, const char *name)
     return table;
 }
 
-static embtier_table_info info_of(embtier_table *table)
-{
-    embtier_table_info info;
-    OK(embtier_get_table_info(table, &info, sizeof info));
-    return info;
-}
-
 struct name {
     char text[16];
 };

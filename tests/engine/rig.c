@@ -316,6 +316,13 @@ void require_store_holds(const char *path, const struct model *model)
     OK(embtier_close(store));
 }
 
+embtier_table_info info_of(embtier_table *table)
+{
+    embtier_table_info info;
+    OK(embtier_get_table_info(table, &info, sizeof info));
+    return info;
+}
+
 embtier_stats stats_of(embtier_store *store)
 {
     embtier_stats stats;

@@ -110,6 +110,7 @@ embtier_status try_open(const embtier_store_options *options); /* Opens a store,
 /* Verifies the store at path, and compares it with the model. */
 void require_store_holds(const char *path, const struct model *model);
 
+embtier_table_info info_of(embtier_table *table);
 embtier_stats stats_of(embtier_store *store);
 embtier_tier_stats tier_of(embtier_store *store, embtier_tier tier);
 

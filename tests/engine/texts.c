@@ -410,8 +410,7 @@ Test(texts, that_are_damaged_cost_no_row_and_can_be_stored_again)
     REFUSED(embtier_scan_next_texts(scan, IDS, offsets, NULL, &texts, &ends, &count, NULL),
             EMBTIER_CORRUPT, "texts");
     OK(embtier_scan_next_texts(scan, IDS, offsets, NULL, &texts, &ends, &count, &skipping));
-    embtier_table_info info;
-    OK(embtier_get_table_info(table, &info, sizeof info));
+    embtier_table_info info = info_of(table);
     COMPARE(count + skipped, ==, info.rows);
     embtier_abandon(store);
 

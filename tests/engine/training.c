@@ -242,8 +242,7 @@ Test(training, every_optimizer_and_row_type_gives_the_bits_of_memory_alone_throu
 /* int8 rows are copied in their stored form, since quantizing them again would change them. */
 static void export_and_import(embtier_table *from, embtier_table *to)
 {
-    embtier_table_info info;
-    OK(embtier_get_table_info(from, &info, sizeof info));
+    embtier_table_info info = info_of(from);
     int64_t *keys = rig_memory(KIND_KEYS, sizeof *keys);
     void *rows = rig_memory(KIND_KEYS, 8 * (size_t)info.dim);
     embtier_call_options options = call_options();

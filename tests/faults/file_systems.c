@@ -16,7 +16,7 @@ static void show_direct_io(uint32_t alignment)
     workload.disk->alignment = alignment;
     workload_run(&workload, workload_script);
     workload_run(&workload, (enum step[]){STEP_ABANDON, STEP_OPEN, STEP_END});
-    check(mirror_check(&workload.store) == EMBTIER_OK, "%s", workload.store.wrong);
+    check_agrees(&workload.store);
     embtier_stats stats;
     check_ok(embtier_get_stats(workload.store.store, &stats, sizeof stats));
     check(stats.direct_io == (alignment != 0) &&
@@ -99,7 +99,7 @@ static void repair_around_a_bad_sector(void)
     check_ok(embtier_repair(STORE_PATH, &options));
     check(model->tables[0]->row_count < rows && !disk_exists(path.text), "the file stayed");
     check_ok(workload_step(&workload, STEP_OPEN));
-    check(mirror_check(&workload.store) == EMBTIER_OK, "%s", workload.store.wrong);
+    check_agrees(&workload.store);
     workload_free(&workload);
 }
 

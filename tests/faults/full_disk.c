@@ -13,16 +13,11 @@
 
 enum { DIM = 64, CALL_KEYS = 256 };
 
-static void check_right(struct mirror *store)
-{
-    check(mirror_check(store) == EMBTIER_OK, "%s", store->wrong);
-}
-
 static void check_reopens_right(struct mirror *store)
 {
     mirror_abandon(store);
     check_ok(mirror_open(store));
-    check_right(store);
+    check_agrees(store);
 }
 
 static void check_is_full(embtier_status status)
@@ -47,7 +42,7 @@ static void resume_after_filling_during(enum step step)
     for (int i = 0; i < 2 && step == STEP_FILL && status == EMBTIER_OK; i++)
         status = workload_step(&workload, step);
     check_is_full(status);
-    check_right(&workload.store);
+    check_agrees(&workload.store);
     embtier_stats stats;
     check_ok(embtier_get_stats(workload.store.store, &stats, sizeof stats));
     check(stats.writes_paused && !stats.refusing_writes, "the stats show no pause");
@@ -104,7 +99,7 @@ static void train_until_full(struct training *training, uint64_t commit_every)
     check_is_full(status);
     model_free(training->store.attempted);
     training->store.attempted = NULL;
-    check_right(&training->store);
+    check_agrees(&training->store);
 }
 
 /* A store that never committed its growth has no reserve for the other table's changes. The
@@ -114,7 +109,7 @@ static void roll_back_one(struct mirror *store, bool has_commits)
     const char *const tables[] = {"large"};
     if (mirror_rollback(store, "early", tables, 1) == EMBTIER_OK) return;
     check(!has_commits && strstr(embtier_last_error(), "first drop"), "%s", embtier_last_error());
-    check_right(store);
+    check_agrees(store);
     check_ok(mirror_drop(store, "large"));
     check_ok(mirror_rollback(store, "early", tables, 1));
 }
@@ -224,11 +219,11 @@ static void pack_once_there_is_room(void)
     workload.disk->capacity_bytes = disk_used_bytes(workload.disk) + 8192;
     check_is_full(workload_step(&workload, STEP_PACK));
     check_is_full(workload_step(&workload, STEP_LOAD_PACKED));
-    check_right(&workload.store);
+    check_agrees(&workload.store);
     workload.disk->capacity_bytes = UINT64_MAX;
     workload_run(&workload, (enum step[]){STEP_PACK, STEP_CLOSE, STEP_OPEN, STEP_END});
     check(workload.packed_rows, "no row was packed");
-    check_right(&workload.store);
+    check_agrees(&workload.store);
     workload_free(&workload);
 }
 

@@ -17,6 +17,8 @@ __attribute__((format(printf, 3, 4))) _Noreturn void check_failed(const char *fi
 #define check(condition, ...)                                                                      \
     ((condition) ? (void)0 : check_failed(__FILE__, __LINE__, __VA_ARGS__))
 #define check_ok(call) check((call) == EMBTIER_OK, "%s: %s", #call, embtier_last_error())
+/* Checks that a mirror's store agrees with its model. */
+#define check_agrees(mirror) check(mirror_check(mirror) == EMBTIER_OK, "%s", (mirror)->wrong)
 
 /* Exits if an argument's name is not in names, where each name is followed by a space. */
 void require_known_arguments(char **argv, const char *names);

@@ -9,11 +9,6 @@
 
 enum { KEYS = 240000, CALL_KEYS = 20000 };
 
-static void check_holds(struct mirror *mirror)
-{
-    check(mirror_check(mirror) == EMBTIER_OK, "%s", mirror->wrong);
-}
-
 int main(void)
 {
     struct disk *disk = disk_create(1);
@@ -35,7 +30,7 @@ int main(void)
         memory.refuses_remaps = false;
         if (status == EMBTIER_OK) continue;
         check(status == EMBTIER_NO_MEMORY, "status %d: %s", status, embtier_last_error());
-        if (failures++ == 0) check_holds(&mirror);
+        if (failures++ == 0) check_agrees(&mirror);
         check_ok(mirror_upsert(&mirror, "t", keys + at, CALL_KEYS, rows + at, NULL));
     }
     check(failures > 0, "the index never asked for an mremap");
@@ -45,7 +40,7 @@ int main(void)
     memory.refuses_remaps = true;
     check_ok(mirror_remove(&mirror, "t", keys, KEYS / 3, NULL));
     check(memory.refused, "the index never tried to shrink");
-    check_holds(&mirror);
+    check_agrees(&mirror);
     mirror_free(&mirror);
     disk_free(disk);
     free(keys);

@@ -6,8 +6,8 @@ target_include_directories(embtier_shim PRIVATE shim ../.. ../../api/c)
 target_compile_options(embtier_shim PRIVATE -O1 -fno-strict-aliasing -Wno-missing-field-initializers
   -Wno-unknown-pragmas -Wno-shadow)
 
-add_library(embtier_gpu_tests OBJECT device_arrays.c model.c ../engine/failed_calls.c
-  ../engine/overflow.c ../engine/attached_sequences.c ../engine/tensors.c)
+add_library(embtier_gpu_tests OBJECT budget.c device_arrays.c model.c sequences.c
+  ../engine/failed_calls.c ../engine/overflow.c ../engine/attached_sequences.c ../engine/tensors.c)
 target_compile_definitions(embtier_gpu_tests PRIVATE WITH_GPU_TIER)
 target_link_libraries(embtier_gpu_tests PUBLIC embtier_rig)
 foreach(call lookup apply prefetch lookup_pooled apply_pooled weight_gradients upsert insert remove

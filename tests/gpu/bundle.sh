@@ -46,11 +46,11 @@ mkdir "$bundle/lib/c++"
 mv "$bundle"/lib/libstdc++* "$bundle"/lib/libgcc_s* "$bundle/lib/c++"
 strip --strip-debug "$bundle"/bin/* "$bundle/lib/libembtier.so.0"
 
-written=$(grep -c '^Test(' tests/gpu/model.c)
+written=$(cat tests/gpu/*.c | grep -c '^Test(gpu,')
 listed=$(LD_LIBRARY_PATH=$bundle/lib:$bundle/lib/c++ "$bundle/bin/test_gpu_card" --list |
     sed -n 's/^gpu: \([0-9]*\) tests$/\1/p')
 if [ "${listed:-0}" != "$written" ]; then
-    echo "test_gpu_card lists ${listed:-0} tests in the suite gpu, but tests/gpu/model.c has $written." >&2
+    echo "test_gpu_card lists ${listed:-0} tests in the suite gpu, but tests/gpu has $written." >&2
     exit 1
 fi
 tar -C "$build" -czf "$archive" embtier-gpu-check

@@ -76,13 +76,6 @@ static bool moves(const embtier_call_options *options)
     return device_arrays && !(options && options->memory == EMBTIER_MEMORY_DEVICE);
 }
 
-static embtier_table_info info_of(embtier_table *table)
-{
-    embtier_table_info info;
-    OK(embtier_get_table_info(table, &info, sizeof info));
-    return info;
-}
-
 /* Returns the size in bytes of count rows that are stride values apart. */
 static size_t rows_bytes(embtier_table *table, size_t count, size_t stride)
 {
