@@ -162,14 +162,18 @@ json_t *description_json(const struct description *description)
     return cli_json_object(fields);
 }
 
-static void read_parameters(const json_t *json, embtier_list list, int kind, void *object)
+/* Returns false if the object has a member that is neither its kind nor a parameter. */
+static bool read_parameters(const json_t *json, embtier_list list, int kind, void *object)
 {
     embtier_parameter parameter;
+    size_t known = 1;
     for (size_t i = 0; parameter_at(list, i, &parameter); i++) {
         const json_t *value = json_object_get(json, parameter.name);
+        known += value != NULL;
         if (accepts(list, kind, &parameter))
             set_parameter(object, &parameter, json_is_true(value) ? 1 : json_number_value(value));
     }
+    return known == json_object_size(json);
 }
 
 /* Returns the enum value that has this name, or -1. name may be NULL. */
@@ -217,18 +221,18 @@ bool description_parse(const json_t *json, struct description *description)
                                         .expire_after = (uint64_t)expire_after,
                                         .step = (uint64_t)step};
     embtier_optimizer_init(&description->optimizer, sizeof description->optimizer, kind);
-    read_parameters(optimizer, EMBTIER_LIST_OPTIMIZERS, kind, &description->optimizer);
     embtier_initializer_init(&description->initializer, sizeof description->initializer,
                              has_initializer ? initializer_kind : EMBTIER_NORMAL);
-    if (has_initializer)
-        read_parameters(initializer, EMBTIER_LIST_INITIALIZERS, initializer_kind,
-                        &description->initializer);
-    return true;
+    return read_parameters(optimizer, EMBTIER_LIST_OPTIMIZERS, kind, &description->optimizer) &&
+           (!has_initializer || read_parameters(initializer, EMBTIER_LIST_INITIALIZERS,
+                                                initializer_kind, &description->initializer));
 }
 
 bool description_read(const json_t *json, const char *path, struct description *description)
 {
-    return description_parse(json, description) ||
+    /* Format 1 does not state its number. */
+    const json_t *format = json_object_get(json, "format");
+    return ((!format || json_integer_value(format) == 1) && description_parse(json, description)) ||
            REFUSE("%s: its description of the table is damaged, or is from a newer embtier", path);
 }
 

@@ -64,7 +64,7 @@ class Bundle:
         self.description: dict[str, Any] = _read_description(path, folder)
         """The contents of bundle.json."""
         names = [*(stage["graph"] for stage in self.description["stages"]), DENSE]
-        load = _onnx_graphs if self.description["runtime"] == "onnx" else _saved_model_graphs
+        load = _RUNTIMES[self.description["runtime"]]
         *self._stage_graphs, self._dense_graph = load(folder, names)
         self._lock = threading.Lock()
         self._has_own_store = store is None
@@ -188,6 +188,8 @@ def _read_description(path: str, folder: str) -> dict[str, Any]:
         raise UnsupportedError(
             f"{path!r} has bundle format {number}, but this embtier reads {FORMAT}; upgrade embtier"
         )
+    if (runtime := description.get("runtime")) not in _RUNTIMES:
+        raise UnsupportedError(f"{path!r} has graphs for the runtime {runtime!r}; upgrade embtier")
     return description
 
 
@@ -236,3 +238,6 @@ def _saved_model_graphs(folder: str, names: list[str]) -> list[Graph]:
         return run
 
     return [load(name) for name in names]
+
+
+_RUNTIMES = {"onnx": _onnx_graphs, "saved_model": _saved_model_graphs}

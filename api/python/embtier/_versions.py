@@ -10,6 +10,7 @@ from __future__ import annotations
 import bz2
 import gzip
 import hashlib
+import json
 import lzma
 import os
 import re
@@ -20,6 +21,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,8 +57,19 @@ def id_of(name: str) -> str | None:
 
 
 def options_digest(table: Table | RemoteTable) -> str:
-    """Return a digest of the table's name and of the options that it was created with."""
-    return hashlib.sha256(repr(table._definition).encode()).hexdigest()[:16]
+    """Return a digest of the table's name and of the options that it was created with.
+
+    Saved models hold it, so it must never change. Options that are 0 are left out, so that a new
+    one can be added. A table on servers differs from the local table that is one of its shards.
+    """
+    plain = "name", "dim", "dtype", "key_type", "seed", "admit_after", "max_rows", "expire_after"
+    options = {name: getattr(table, name) for name in plain}
+    options["is_remote"] = isinstance(table, RemoteTable)
+    for name in "optimizer", "initializer":
+        options[name] = type(settings := getattr(table, name)).__name__
+        options |= {f"{name}.{key}": value for key, value in asdict(settings).items()}
+    text = json.dumps({name: value for name, value in options.items() if value}, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class Hold:

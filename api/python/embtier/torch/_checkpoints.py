@@ -42,6 +42,7 @@ from .. import (
     NotFoundError,
     RemoteStore,
     Store,
+    UnsupportedError,
     connect,
     hash_strings,
 )
@@ -67,7 +68,7 @@ from ._ranks import Group, Ranks, ranks_of
 from ._sharded import Sharded
 from ._state import as_checkpoint
 
-MARKER = "embtier-checkpoints"
+MARKER = "embtier-checkpoints"  # It is empty. A later layout will write its number there.
 SERVERS_FILE = "servers.id"
 
 
@@ -88,6 +89,8 @@ class Checkpoints:
         if keep is not None and (not isinstance(keep, int) or keep < 1):
             raise ValueError(f"keep is {keep!r}, but must be at least 1, or None to keep all")
         self.directory = Path(directory).absolute()
+        if os.path.isfile(marker := self.directory / MARKER) and marker.stat().st_size:
+            raise UnsupportedError(f"{self.directory} has a newer layout; upgrade embtier")
         self.keep = keep
         self._ranks, self._rank_dir = Ranks(), self.directory
         self._partitioner: Partitioner | None = None

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import RemoteTable, Table
+from .. import RemoteTable, Table, UnsupportedError
 from .._arrays import Array
 from .._ids import Ids
 from .._scan import join_sorted
@@ -110,8 +111,12 @@ def parse(entry: object) -> Reference | None:
     whole = entry.to("cpu", torch.uint8)
     data = whole.numpy().tobytes()
     is_average = entry.is_floating_point() and not torch.equal(whole.to(entry), entry)
-    if is_average or not data.startswith(MAGIC):
+    if is_average or not (magic := re.match(rb"embtier rows (\d+)\n", data)):
         return None
+    if magic[0] != MAGIC:
+        raise UnsupportedError(
+            f"the state dict has format {int(magic[1])}, but this embtier reads 1; upgrade embtier"
+        )
     try:
         end = data.index(b"\n", len(MAGIC))
         metadata = json.loads(data[len(MAGIC) : end])
