@@ -133,8 +133,9 @@ typedef enum {
     EMBTIER_KEY_UINT64 = 2
 } embtier_key_type;
 
-/* Return the key of an id in a table of that type. This is the one rule by which files, the server
- * and the bindings read ids. */
+/* Return the key of an id in a table of that type. Files, the server and the bindings all read ids
+ * by this rule. The server and Python's tables add one step: digits whose number has no row mean
+ * their embtier_hash_text if that has one, as it does after training on strings in Keras. */
 int64_t embtier_key_of_id(embtier_key_type key_type, const char *id, size_t id_bytes);
 
 /* Do so for many ids, laid out as for embtier_hash_texts. */

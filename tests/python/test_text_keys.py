@@ -214,6 +214,15 @@ def test_an_int64_table_reads_digits_as_numbers_and_keeps_the_bits_of_a_uint64(s
     assert 2**64 - 1 in table and "7" in table
 
 
+def test_digits_name_their_hash_if_only_that_has_a_row(store):
+    table = store.create_table("numbers", 1, initializer=embtier.Constant(0))
+    table.upsert([hashed("7"), hashed("8"), 8, hashed("0")], [[1], [2], [3], [4]])
+    assert table.lookup(["7", "007", "8", "0"], padding_key="0").tolist() == [[1], [0], [3], [0]]
+    table.upsert(["7", "9"], [[5], [6]])
+    assert table.lookup([hashed("7"), 7, hashed("9"), 9]).tolist() == [[5], [0], [0], [6]]
+    assert table.remove(["7"]) == 1 and hashed("7") not in table
+
+
 def check_pairs(ids, texts, rows):
     assert rows.tolist() == [[ids.index(text)] * 2 for text in texts]
 

@@ -183,6 +183,14 @@ size_t key_name_bytes(const struct context *context, struct word key);
 /* Parses the "table:id" keys of all requests that are not PACKED, and groups them by table in the
  * context. Allocates each table's found array. Returns the keys in request order, or NULL. */
 struct key *keys_gather(struct context *context, const struct request *requests, size_t count);
+/* In an int64 table, digits mean their number, unless only their hash has a row, as after training
+ * in Keras. Call this once the tables' found arrays are filled, and fill them again if it changed a
+ * key. So keys that are found cost nothing more. */
+bool keys_try_hashes(struct context *context, const struct request *requests, size_t count,
+                     const struct key *keys, bool *changed_out);
+/* Does keys_gather, and then keys_try_hashes. */
+struct key *keys_gather_to_write(struct context *context, const struct request *requests,
+                                 size_t count);
 size_t keys_of(const struct request *request);
 /* Allocates the rows of each of the context's tables. */
 bool keys_alloc_rows(struct context *context);

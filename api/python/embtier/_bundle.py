@@ -20,8 +20,7 @@ from . import _bundle_inputs, _values
 from ._arrays import Array
 from ._batch import Feature
 from ._errors import ClosedError, CorruptError, MismatchError, NotFoundError, UnsupportedError
-from ._functions import hash_strings
-from ._ids import Ids
+from ._ids import Ids, keras_keys
 from ._shares import check_is_whole
 from ._store import open as open_store
 from ._table import Table
@@ -151,7 +150,7 @@ class Bundle:
 
     def _feature(self, lookup: dict[str, Any], table: Table, given: dict[str, Array]) -> Feature:
         keys, padding_key = given[lookup["ids"]], lookup["padding_key"]
-        ids: Any = Ids(hash_strings(keys)) if keys.dtype == object else keys
+        ids: Any = Ids(keras_keys(table, keys)) if keys.dtype == object else keys
         # An attached table refuses a key outside its tensor, and so must the bundle's copy of it.
         limit = self.description["tables"][table.name].get("key_limit")
         if limit is not None and self._has_own_store:

@@ -9,6 +9,7 @@ import numpy as np
 
 from . import _arrays, _columns, _values
 from ._arrays import Array, Shape
+from ._errors import CorruptError, MismatchError
 from ._texts import Texts
 
 if TYPE_CHECKING:
@@ -63,11 +64,62 @@ def read(
             return value.keys, value.texts
         if (found := texts_of("keys", value)) is not None:
             texts, shape = found
-            return texts.keys(key_type).reshape(shape), texts if key_type == "text" else None
+            keys = texts.keys(key_type)
+            if key_type != "text" and table is not None and use != "hint":
+                missed = missed_digits(table, keys, hashes := texts.keys())
+                missed = missed[keys[missed] != padding_key]
+                keys[missed] = hashes[missed]
+            return keys.reshape(shape), texts if key_type == "text" else None
     keys = _arrays.keys(value)
     if key_type == "text" and table is not None and use != "hint" and not are_hashes(value):
         check_hashes(table, keys, padding_key, use)
     return keys, None
+
+
+def missed_digits(table: BaseTable, keys: Array, others: Array) -> Array:
+    """Return the positions at which the key has no row in the table, but the other key has.
+
+    A string of digits has two keys in an int64 table: its number, and the hash that Keras layers
+    and `hash_strings` give it.
+    """
+    digits = np.flatnonzero(keys != others)
+    try:
+        absent = digits[~table.contains(Ids(keys[digits]))] if len(digits) else digits
+    except (CorruptError, MismatchError):  # The call itself reports those, or writes over damage.
+        return digits[:0]
+    return absent[table.contains(Ids(others[absent]))] if len(absent) else absent
+
+
+def keras_keys(table: BaseTable, strings: Array) -> Array:
+    """Return the keys of a Keras layer's array of strings: their hashes, also for digits."""
+    if (found := texts_of("ids", strings)) is None:  # There is no id.
+        return np.empty(strings.shape, np.int64)
+    return layer_keys(table, found[0], hashes_digits=True).reshape(found[1])
+
+
+def layer_keys(table: BaseTable, texts: Texts, hashes_digits: bool) -> Array:
+    """Return the keys that a layer gives strings, and raise if one would miss its id's row.
+
+    A layer's keys cannot depend on the rows, since its masks and its exported graph use them too.
+    """
+    hashes = texts.keys()
+    if table._key_type == "text":
+        return hashes
+    numbers = texts.keys("int64")
+    keys, others = (hashes, numbers) if hashes_digits else (numbers, hashes)
+    if not len(missed := missed_digits(table, keys, others)):
+        return keys
+    number = numbers[missed[0]]
+    if hashes_digits:
+        raise ValueError(
+            f"table '{table.name}' has a row for the number {number}, but a Keras layer hashes "
+            "every string, and would miss it; pass the ids as integers, as with "
+            'tf.strings.to_number(ids, tf.int64), or create the table with key_type="text"'
+        )
+    raise ValueError(
+        f"table '{table.name}' has a row for the hash of the digits {number}, but this layer reads "
+        "them as a number, and would miss it; pass embtier.hash_strings(ids)"
+    )
 
 
 def texts_of(name: str, value: Any) -> tuple[Texts, Shape] | None:

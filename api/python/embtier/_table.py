@@ -79,8 +79,9 @@ class Table(BaseTable):
     integers or strings, of any shape, or an Arrow, pandas or Polars column, and may repeat. Rows
     and gradients have the keys' shape + (dim,).
 
-    An int64 table reads a string of digits as that number, and hashes any other string. A text
-    table hashes every string and stores it, and also takes the keys from `hash_strings`.
+    An int64 table reads a string of digits as that number, unless only its hash has a row, and
+    hashes any other string. A text table hashes every string and stores it, and also takes the keys
+    from `hash_strings`.
     """
 
     __slots__ = ("__weakref__", "_call", "_definition", "_gate", "_pointer", "_row_shape", "_store")

@@ -106,12 +106,23 @@ def test_integers_train_a_text_table_only_once_they_have_proved_to_be_hashes(sto
 def test_ids_that_would_miss_their_rows_raise(store):
     with pytest.raises((ValueError, tf.errors.OpError), match="plain numbers"):
         Embedding(text_table(store))(tf.constant([7]))
-    layer = Embedding(store.create_table("numbers", 1))
-    with pytest.warns(UserWarning, match='key_type="text"'):
-        layer(tf.constant(["7"]))
-    layer.table.upsert([7], [[1]])
-    with pytest.raises((ValueError, tf.errors.OpError), match="row for the number 7"):
-        layer(tf.constant(["cat", "7"]))
+    for key_type in "int64", "uint64":
+        layer = Embedding(store.create_table(key_type, 1, key_type=key_type))
+        layer.table.upsert([7], [[1]])
+        with pytest.raises((ValueError, tf.errors.OpError), match="row for the number 7"):
+            layer(tf.constant(["cat", "7"]))
+
+
+def test_digits_that_were_trained_on_an_int64_table_are_found_by_name(store):
+    table = store.create_table("t", 1, embtier.SGD(1), embtier.Constant(0))
+    layer, ids = Embedding(table), ["7", "007", "007", "cat"]
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(layer(tf.constant(ids)))
+    keras.optimizers.SGD().apply(
+        tape.gradient(loss, layer.trainable_weights), layer.trainable_weights
+    )
+    assert table.lookup(ids).tolist() == [[-1], [-2], [-2], [-1]]
+    assert table.lookup(embtier.hash_strings(ids)).tolist() == [[-1], [-2], [-2], [-1]]
 
 
 def test_an_int64_table_that_was_trained_on_hashed_digits_is_still_read_so(store):

@@ -155,3 +155,20 @@ def test_deltas_bring_texts_and_tables_whose_names_change_how_a_key_splits(serve
     until(lambda: server.metric("deltas_total") == 1)
     expected = {b"a\tb:1": row(2, 2), b"a:urn:li:1": row(3, 3), b"a:b:1": row(4, 4)}
     assert {key: client.get(key) for key in client.scan_iter()} == expected
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_digits_name_their_hash_if_only_that_has_a_row(serve, tmp_path, packed):
+    ids = [str(number) for number in range(40)]  # Enough for an MGET that fills its reply in place.
+    rows = np.arange(41 * 32, dtype=np.float32).reshape(41, 32)
+    with embtier.open(tmp_path / "keras") as store:
+        store.create_table("t", 32).upsert([*embtier.hash_strings(ids), 8], rows)
+        store.pack() if packed else store.commit()
+    client = redis.Redis("127.0.0.1", serve(tmp_path / "keras", "--writable").port)
+    expected = [rows[40 if id == "8" else int(id)].tobytes() for id in ids]
+    assert client.mget([f"t:{id}" for id in [*ids, "40"]]) == [*expected, None]
+    assert client.mget("t:007", "none:7", "t:7") == [None, None, expected[7]]
+    assert client.exists("t:7", "t:8", "t:40") == 2
+    client.mset({"t:7": expected[0], "t:40": expected[1]})
+    assert client.get(f"t:{embtier.hash_strings('7')}") == expected[0]
+    assert client.delete("t:7") == 1 and client.get("t:7") is None and client.dbsize() == 41

@@ -159,6 +159,14 @@ def test_a_tensor_trains_a_text_table_only_once_it_has_proved_to_hold_hashes(sto
     assert len(layer.table) == 2 and layer.table.contains(["a", "b"]).all()
 
 
+def test_digits_whose_row_is_under_their_hash_raise(store):
+    layer = Embedding(store.create_table("numbers", 1))
+    layer.table.upsert([*embtier.hash_strings(["7"]), 8], [[1], [2]])
+    assert layer(["8"]).tolist() == [[2]]
+    with pytest.raises(ValueError, match="hash of the digits 7"):
+        layer(["8", "7"])
+
+
 def trained(store, **options):
     layer = Embedding(text_table(store, **options))
     layer(WORDS).sin().sum().backward()

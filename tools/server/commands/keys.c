@@ -117,6 +117,62 @@ struct key *keys_gather(struct context *context, const struct request *requests,
     return keys;
 }
 
+/* Gives each key that the table lacks the hash of its id in its place, if that has a row. */
+static bool try_hashes(struct context *context, const struct request *requests, size_t count,
+                       const struct key *key, struct table *table, bool *changed_out)
+{
+    int64_t *hashes = context_alloc(context, table->key_count * (2 * sizeof(int64_t) + 1));
+    if (!hashes) return false;
+    size_t *positions = (size_t *)(hashes + table->key_count), hash_count = 0;
+    uint8_t *found = (uint8_t *)(positions + table->key_count);
+    for (const struct request *request = requests; request < requests + count; request++) {
+        size_t stride = request->command->traits & PAIRS ? 2 : 1, key_count = keys_of(request);
+        for (size_t i = 0; i < key_count; i++, key++) {
+            if (key->table != table || table->found[key->position]) continue;
+            struct word id = key_id(table, request_word(request, 1 + i * stride));
+            hashes[hash_count] = embtier_hash_text(id.text, id.bytes);
+            positions[hash_count] = key->position;
+            hash_count += hashes[hash_count] != table->keys[key->position];
+        }
+    }
+    if (hash_count == 0) return true;
+    if (!context_ok(context, embtier_contains(table->handle, hashes, hash_count, found, NULL)))
+        return false;
+    for (size_t i = 0; i < hash_count; i++) {
+        if (found[i]) table->keys[positions[i]] = hashes[i];
+        *changed_out |= found[i];
+    }
+    return true;
+}
+
+bool keys_try_hashes(struct context *context, const struct request *requests, size_t count,
+                     const struct key *keys, bool *changed_out)
+{
+    *changed_out = false;
+    for (struct table *table = context->tables; table < context->tables + context->table_count;
+         table++)
+        if (table->info.key_type != EMBTIER_KEY_TEXT && table->key_count &&
+            memchr(table->found, 0, table->key_count) &&
+            !try_hashes(context, requests, count, keys, table, changed_out))
+            return false;
+    return true;
+}
+
+struct key *keys_gather_to_write(struct context *context, const struct request *requests,
+                                 size_t count)
+{
+    struct key *keys = keys_gather(context, requests, count);
+    if (!keys) return NULL;
+    /* A write must reach a damaged row, so a key that cannot be tested stays as it is. */
+    for (struct table *table = context->tables; table < context->tables + context->table_count;
+         table++)
+        if (table->info.key_type != EMBTIER_KEY_TEXT &&
+            embtier_contains(table->handle, table->keys, table->key_count, table->found, NULL) !=
+                EMBTIER_OK)
+            memset(table->found, 1, table->key_count);
+    return keys_try_hashes(context, requests, count, keys, &(bool){false}) ? keys : NULL;
+}
+
 bool keys_alloc_rows(struct context *context)
 {
     for (struct table *table = context->tables; table < context->tables + context->table_count;

@@ -82,7 +82,7 @@ static void reply_packed(const struct request *request, const struct packed *pac
 
 /* Makes one engine call. parts has an entry for each packed request, and then one for each table's
  * share of the other requests' keys. */
-static bool look_up(struct context *context, const struct packed *parts, size_t count)
+static bool call_engine(struct context *context, const struct packed *parts, size_t count)
 {
     embtier_feature *features = context_alloc(context, count * sizeof *features);
     if (!features) return false;
@@ -96,6 +96,15 @@ static bool look_up(struct context *context, const struct packed *parts, size_t 
     context->server->counters.batches += done;
     context->would_wait = !done;
     return done;
+}
+
+static bool look_up(struct context *context, const struct request *requests, size_t count,
+                    const struct key *keys, const struct packed *parts, size_t part_count)
+{
+    bool changed;
+    return call_engine(context, parts, part_count) &&
+           keys_try_hashes(context, requests, count, keys, &changed) &&
+           (!changed || call_engine(context, parts, part_count));
 }
 
 static void make_table_feature(struct table *table, struct packed *part)
@@ -166,7 +175,7 @@ static void reply_in_place(const struct request *request, const struct packed *p
 }
 
 static bool look_up_in_place(struct context *context, const struct request *requests, size_t count,
-                             struct packed *parts)
+                             const struct key *keys, struct packed *parts)
 {
     struct table share = *context->tables;
     const struct row_frame frame = frame_of(&share);
@@ -180,7 +189,7 @@ static bool look_up_in_place(struct context *context, const struct request *requ
         share.keys += share.key_count;
         share.found += share.key_count;
     }
-    if (!look_up(context, parts, count)) return false;
+    if (!look_up(context, requests, count, keys, parts, count)) return false;
     for (size_t r = 0; r < count; r++) reply_in_place(&requests[r], &parts[r], &frame);
     return true;
 }
@@ -190,7 +199,7 @@ bool run_lookups(struct context *context, const struct request *requests, size_t
     const struct key *key = keys_gather(context, requests, count);
     if (key && may_look_up_in_place(context, requests, count)) {
         struct packed *parts = context_alloc(context, count * sizeof *parts);
-        return parts && look_up_in_place(context, requests, count, parts);
+        return parts && look_up_in_place(context, requests, count, key, parts);
     }
     size_t table_count = context->table_count, part_count = 0, bytes = 0;
     for (size_t r = 0; r < count; r++) part_count += (requests[r].command->traits & PACKED) != 0;
@@ -210,7 +219,7 @@ bool run_lookups(struct context *context, const struct request *requests, size_t
         bytes += context->tables[t].key_count * context->tables[t].row_bytes;
     if (!context_may_reply(context, requests, bytes) || !keys_alloc_rows(context)) return false;
     for (size_t t = 0; t < table_count; t++) make_table_feature(&context->tables[t], part++);
-    if (!look_up(context, parts, part_count + table_count)) return false;
+    if (!look_up(context, requests, count, key, parts, part_count + table_count)) return false;
 
     for (const struct request *request = requests; request < requests + count; request++) {
         if (request->command->traits & PACKED)
@@ -223,18 +232,26 @@ bool run_lookups(struct context *context, const struct request *requests, size_t
 
 /* ---- Other reads ---- */
 
+static bool fill_found(struct context *context)
+{
+    for (struct table *table = context->tables; table < context->tables + context->table_count;
+         table++)
+        if (!context_ok(context, embtier_contains(table->handle, table->keys, table->key_count,
+                                                  table->found, NULL)))
+            return false;
+    return true;
+}
+
 /* Finds which of the requests' keys have rows. Returns the keys in request order, or NULL. */
 static const struct key *find_keys(struct context *context, const struct request *requests,
                                    size_t count)
 {
     const struct key *keys = keys_gather(context, requests, count);
-    if (!keys) return NULL;
-    for (struct table *table = context->tables; table < context->tables + context->table_count;
-         table++)
-        if (!context_ok(context, embtier_contains(table->handle, table->keys, table->key_count,
-                                                  table->found, NULL)))
-            return NULL;
-    return keys;
+    bool changed;
+    bool ok = keys && fill_found(context) &&
+              keys_try_hashes(context, requests, count, keys, &changed) &&
+              (!changed || fill_found(context));
+    return ok ? keys : NULL;
 }
 
 bool run_exists(struct context *context, const struct request *requests, size_t count)

@@ -92,7 +92,7 @@ static bool gather_texts(struct context *context, const struct request *requests
 static const struct key *gather_rows(struct context *context, const struct request *requests,
                                      size_t count)
 {
-    const struct key *first = keys_gather(context, requests, count), *key = first;
+    const struct key *first = keys_gather_to_write(context, requests, count), *key = first;
     if (!first) return NULL;
     for (const struct request *request = requests; request < requests + count; request++) {
         for (size_t i = 0; i < keys_of(request); i++, key++) {
@@ -185,7 +185,7 @@ bool run_del(struct context *context, const struct request *request)
 {
     size_t removed = 0;
     const embtier_feature *features =
-        keys_gather(context, request, 1) ? gathered_features(context) : NULL;
+        keys_gather_to_write(context, request, 1) ? gathered_features(context) : NULL;
     if (!features || !context_ok(context, embtier_remove_many(context->server->store, features,
                                                               context->table_count, &removed)))
         return false;

@@ -6,7 +6,6 @@ float64 to float32. A layer cannot see either, so this module checks the casts w
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -54,37 +53,9 @@ class _Hashing:
     table: AnyTable | None
 
     def __call__(self, strings: Array) -> Array:
-        if self.table is not None and self.table.key_type == "int64":
-            return _hashes_for_int64_table(self.table, strings)
-        return np.asarray(hash_strings(strings))
-
-
-def _hashes_for_int64_table(table: Any, strings: Array) -> Array:
-    """Hash every string, digits too, since the tables that release 0.1 trained are keyed so.
-
-    All other calls read digits as a number in such a table, so this reports where the two differ.
-    """
-    found = _ids.texts_of("ids", strings)
-    if found is None:  # There is no id.
-        return np.empty(strings.shape, np.int64)
-    texts, shape = found
-    hashes, numbers = texts.keys(), texts.keys("int64")
-    if len(digits := np.flatnonzero(hashes != numbers)):
-        by_number = digits[table.contains(numbers[digits])]
-        if len(missed := by_number[~table.contains(hashes[by_number])]):
-            raise ValueError(
-                f"table '{table.name}' has a row for the number {numbers[missed[0]]}, but a Keras "
-                "layer hashes every string, and would miss it; pass the ids as integers, as with "
-                'tf.strings.to_number(ids, tf.int64), or create the table with key_type="text"'
-            )
-        if not len(table):
-            warnings.warn(
-                f"table '{table.name}' has int64 keys, so it keeps only the hashes of these ids, "
-                "and those that are digits cannot be found by name outside Keras; create it with "
-                'key_type="text"',
-                stacklevel=1,
-            )
-    return hashes.reshape(shape)
+        if self.table is None:
+            return np.asarray(hash_strings(strings))
+        return _ids.keras_keys(self.table, strings)
 
 
 def flat_values(tensor: Tensor) -> Tensor:

@@ -166,7 +166,7 @@ class DenseCollection(nn.Module):
             if not isinstance(features, Mapping):
                 weights = jagged_weights(entry, self.is_weighted)
                 entry, has_last_offset = (entry.values(), entry.offsets(), weights), True
-            bags, _ = feature_bags(name, entry, has_last_offset, bag.weight.device, "int64")
+            bags, _ = feature_bags(name, entry, has_last_offset, bag.weight.device, None)
             ids, offsets, weights, _ = bags
             if offsets is None:
                 offsets = torch.arange(len(ids) + 1, device=ids.device)

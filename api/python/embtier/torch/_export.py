@@ -171,8 +171,8 @@ def _features(layer: EmbeddingBagCollection, given: Any) -> tuple[list[Bags]]:
     device = layer._device()
     if isinstance(given, Mapping):
         options = layer.include_last_offset, device
-        pairs = zip(layer._features, layer._key_types, strict=True)
-        return ([feature_bags(name, given[name], *options, kind)[0] for name, kind in pairs],)
+        pairs = zip(layer._features, layer._layout.tables, strict=True)
+        return ([feature_bags(name, given[name], *options, table)[0] for name, table in pairs],)
     names, offsets = given.keys(), given.offsets()
     weights = jagged_weights(given, layer._is_weighted)
     ends = offsets[1:].reshape(len(names), -1)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import UnsupportedError, _arrays, _columns, _ids
+from .._base_table import BaseTable
 from .._texts import Texts
 from ._compat import uncompiled
 
@@ -69,18 +70,21 @@ def as_ids(name: str, ids: Any, device: torch.device) -> Tensor:
 
 
 @uncompiled
-def read_ids(name: str, ids: Any, key_type: str) -> tuple[Tensor, Texts | None]:
+def read_ids(name: str, ids: Any, table: BaseTable | None) -> tuple[Tensor, Texts | None]:
     """Return the keys of ids that are not a tensor, and the texts that the table stores."""
     if isinstance(ids, StandIn):
         return ids._array(), None
     _check_readable(name, ids)
+    is_text = table is not None and table.key_type == "text"
     if (found := _ids.texts_of(name, ids)) is None:
         keys = torch.tensor(_arrays.keys(ids), dtype=torch.int64, device="cpu")
         # An empty list of texts says that the keys need no check.
-        return keys, Texts.of([]) if key_type == "text" and _ids.are_hashes(ids) else None
+        return keys, Texts.of([]) if is_text and _ids.are_hashes(ids) else None
     texts, shape = found
-    keys = torch.from_numpy(texts.keys(key_type).reshape(shape))
-    return keys, texts if key_type == "text" else None
+    flat = (
+        texts.keys("int64") if table is None else _ids.layer_keys(table, texts, hashes_digits=False)
+    )
+    return torch.from_numpy(flat.reshape(shape)), texts if is_text else None
 
 
 def _check_readable(name: str, ids: Any) -> None:
@@ -109,7 +113,7 @@ def has_lists(ids: Any) -> bool:
 
 
 @uncompiled
-def _read_lists(name: str, lists: Any, weights: Any, key_type: str) -> tuple[Any, ...]:
+def _read_lists(name: str, lists: Any, weights: Any, table: BaseTable | None) -> tuple[Any, ...]:
     """Return the keys, offsets, weights and texts of a list for each bag."""
     if isinstance(lists, StandIn):
         weights = weights._values if isinstance(weights, StandIn) else weights
@@ -119,7 +123,7 @@ def _read_lists(name: str, lists: Any, weights: Any, key_type: str) -> tuple[Any
     _check_readable(name, lists)
     is_tensor = isinstance(weights, Tensor)  # It may need a gradient, so it stays a tensor.
     ids, offsets, listed = _columns.bags(name, lists, None if is_tensor else weights)
-    keys, texts = read_ids(name, ids, key_type)
+    keys, texts = read_ids(name, ids, table)
     if listed is not None:
         weights = torch.tensor(_arrays.values("weights", listed, (len(keys),), _arrays.FLOAT32))
     elif (
@@ -136,20 +140,20 @@ def read_bags(
     weights: Any,
     has_last_offset: bool,
     device: torch.device,
-    key_type: str,
+    table: BaseTable | None,
 ) -> tuple[Bags, Texts | None]:
     """Return the arguments of EmbeddingBag.forward in jagged form, and the texts of the ids."""
     texts = None
     if not isinstance(ids, Tensor) and offsets is None:
-        ids, offsets, weights, texts = _read_lists(name, ids, weights, key_type)
+        ids, offsets, weights, texts = _read_lists(name, ids, weights, table)
         has_last_offset = True
     elif not isinstance(ids, Tensor):
-        ids, texts = read_ids(name, ids, key_type)
+        ids, texts = read_ids(name, ids, table)
     return tensor_bags(name, ids, offsets, weights, has_last_offset, device), texts
 
 
 def feature_bags(
-    name: str, entry: Any, has_last_offset: bool, device: torch.device, key_type: str
+    name: str, entry: Any, has_last_offset: bool, device: torch.device, table: BaseTable | None
 ) -> tuple[Bags, Texts | None]:
     """Do what `read_bags` does for one entry of a collection's dict."""
     given = list(entry) if _is_arguments(entry) else [entry]
@@ -157,9 +161,9 @@ def feature_bags(
         raise TypeError(f"{name} must be ids, (ids, offsets) or (ids, offsets, weights)")
     ids, offsets, weights = given + [None] * (3 - len(given))
     if ids is entry and (ids.dim() == 1 if isinstance(ids, Tensor) else not has_lists(ids)):
-        keys, texts = (ids, None) if isinstance(ids, Tensor) else read_ids(name, ids, key_type)
+        keys, texts = (ids, None) if isinstance(ids, Tensor) else read_ids(name, ids, table)
         return (as_ids(name, keys, device).reshape(-1), None, None, keys.numel()), texts
-    return read_bags(name, ids, offsets, weights, has_last_offset, device, key_type)
+    return read_bags(name, ids, offsets, weights, has_last_offset, device, table)
 
 
 def _is_arguments(entry: Any) -> bool:

@@ -76,7 +76,7 @@ class Layer(torch.nn.Module):
         """Start reading the rows of a later input into memory, and return at once."""
         if not isinstance(input, Tensor):
             flat = _columns.bags("input", input, None)[0] if has_lists(input) else input
-            input, _ = read_ids("input", flat, self._key_types[0])
+            input, _ = read_ids("input", flat, self._layout.tables[0])
         keys = as_ids("input", input, self._device()).reshape(-1)
         self._prefetch(keys, None, keys.numel(), None)
 

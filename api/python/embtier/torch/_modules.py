@@ -86,7 +86,7 @@ class Embedding(_OneTable, nn.Embedding):  # type: ignore[misc, override]
     def forward(self, input: Any) -> Tensor:
         texts = None
         if not isinstance(input, Tensor):
-            input, texts = read_ids("input", input, self._key_types[0])
+            input, texts = read_ids("input", input, self._layout.tables[0])
         direct = self._direct
         if direct is not None and (rows := direct.rows(self, input, texts)) is not None:
             return rows
@@ -139,7 +139,7 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):  # type: ignore[misc, override]
         direct = self._direct
         if direct is not None and (rows := direct.bags(self, *given)) is not None:
             return rows
-        bags, texts = read_bags("input", *given, self._device(), self._key_types[0])
+        bags, texts = read_bags("input", *given, self._device(), self._layout.tables[0])
         return self._lookup(*bags, texts=_if_any([texts]))
 
 
@@ -246,8 +246,8 @@ class EmbeddingBagCollection(Layer):
             self._check_names(list(features))
             options = self.include_last_offset, self._device()
             read = [
-                feature_bags(name, features[name], *options, key_type)
-                for name, key_type in zip(self._features, self._key_types)  # noqa: B905
+                feature_bags(name, features[name], *options, table)
+                for name, table in zip(self._features, self._layout.tables)  # noqa: B905
             ]
             joined = self._join([bags for bags, _ in read])
             return *joined, None, None, _if_any([texts for _, texts in read])
