@@ -177,7 +177,8 @@ baselines: packages all ## Record the C ABI, Python names, flags and JSON fields
 
 performance: peers ## Run the benchmarks in DIR=dir, and rewrite the docs' figures; PARTS=names picks
 	@$(call venv,torch bench)
-	@$(if $(filter keras tfra-train,$(or $(PARTS),keras)),$(call venv,tfra,-tfra))
+	@$(if $(filter attached%,$(or $(PARTS),attached)),$(call packages,install,text))
+	@$(if $(filter keras tfra-train remote,$(or $(PARTS),keras)),$(call venv,tfra,-tfra))
 	@$(call python,$(VENV),$(BUILD)) bench/performance.py --build "$(BUILD)" --dir $(call path,DIR) \
 		--data $(data) --tfra-python "$(VENV)-tfra/bin/python" $(PARTS)
 

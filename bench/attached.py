@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from markdown_table import text_of
 
 import embtier
 from embtier._c import installed_file
@@ -55,7 +56,7 @@ def tokenize(folder: Path, count: int) -> np.ndarray:
         tokens += tokenizer.encode(" ".join(data.decode(errors="replace").split())).ids
         if len(tokens) >= count:
             return np.array(tokens[:count], np.uint64)
-    sys.exit(f"{folder} has {len(tokens):,} tokens in .rst files; install linux-doc-6.1")
+    sys.exit(f"{folder} has {len(tokens):,} tokens in .rst files; install linux-doc")
 
 
 def ngram_rows(tokens: np.ndarray, rows: int) -> np.ndarray:
@@ -78,7 +79,7 @@ def train(table_path: Path, keys_path: Path, options: argparse.Namespace) -> Non
     ):
         start = time.perf_counter()
         table = store.attach("ngrams", table_path, optimizer=embtier.RowWiseAdagrad())
-        print(f"Attached {len(table):,} rows in {time.perf_counter() - start:.3f} s")
+        attach_ms = 1000 * (time.perf_counter() - start)
         start = time.perf_counter()
         for step in range(options.steps):
             batch = np.array(keys[step % len(keys)])
@@ -87,8 +88,13 @@ def train(table_path: Path, keys_path: Path, options: argparse.Namespace) -> Non
         seconds = time.perf_counter() - start
         changed = sum(len(keys) for keys, _ in table.scan(only_changed=True))
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-    print(f"{options.steps:,} steps of {options.batch:,} tokens took {seconds:.1f} s")
-    print(f"They changed {changed:,} rows. The peak resident size was {peak:,.0f} MiB")
+    figures = {
+        "Attaching": f"{attach_ms:.0f} ms",
+        f"{options.steps:,} steps of {options.batch:,} tokens": f"{seconds:.0f} s",
+        "Rows changed": f"{changed / 1e6:.1f}M",
+        "Peak resident size": f"{peak:,.0f} MiB",
+    }
+    print(text_of([list(figures), list(figures.values())]))
 
 
 def main() -> None:
@@ -98,7 +104,7 @@ def main() -> None:
     parser.add_argument("what", choices=["generate", "read", "train"])
     parser.add_argument("--dir", type=Path, default=Path())
     parser.add_argument("--rows", type=int, default=88_000_000, help="of 320 bytes each")
-    parser.add_argument("--text", type=Path, default="/usr/share/doc/linux-doc-6.1/Documentation")
+    parser.add_argument("--text", type=Path, default="/usr/share/doc/linux-doc/Documentation")
     parser.add_argument("--dram", default="256MiB", help="each side's cache")
     parser.add_argument("--warm", type=int, default=200_000, help="read: tokens that warm a cache")
     parser.add_argument("--rounds", type=int, default=9, help="read: prompts for each figure")

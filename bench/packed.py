@@ -7,7 +7,6 @@ serve   imports --rows keys, and serves them to a Redis client
 """
 
 import argparse
-import os
 import shutil
 import socket
 import statistics
@@ -15,14 +14,19 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+from markdown_table import Rows, text_of
 from numpy.typing import NDArray
 
 import embtier
 
+T = TypeVar("T")
 Keys = NDArray[np.int64]
 BATCH, MIB = 65536, 2**20
 NEVER = 2**64 - 1
@@ -63,7 +67,7 @@ def cold_lookups(folder: Path, keys: Keys, dim: int | None) -> tuple[float, floa
         return len(keys) / seconds, stats["ssd_rows_read"] / stats["misses"]
 
 
-def costs(folder: Path, rows: int, dim: int) -> None:
+def costs(folder: Path, rows: int, dim: int) -> Rows:
     log, packed, dense = folder / "log", folder / "packed", folder / "dense"
     for path, make_keys in (log, keys_of), (dense, np.asarray):
         with embtier.open(path, dram="64MiB", pack_above_rows=NEVER) as store:
@@ -72,14 +76,16 @@ def costs(folder: Path, rows: int, dim: int) -> None:
                 table.upsert(keys, rows_of(keys, dim))
             if path == log:
                 store.snapshot(packed)
-    for name, path in ("log", log), ("packed", packed), ("dense", dense):
+    rams, disks = [], []
+    for path in log, packed, dense:
         if path != log:
             with embtier.open(path, dram="64MiB") as store:
                 store.pack()
         with embtier.open(path, readonly=True, dram="1MiB") as store:
             index_bytes = store.stats()["ssd_index_bytes"]
         payload = rows * (4 * dim + (0 if path == dense else 8))
-        print(f"{name}: {index_bytes / rows:.2f} B of RAM a key, disk {disk(path) / payload:.3f}x")
+        rams.append(f"{index_bytes / rows:.2f}")
+        disks.append(f"{disk(path) / payload:.2f}")
 
     random = np.random.default_rng(0)
     ratios = []
@@ -88,15 +94,19 @@ def costs(folder: Path, rows: int, dim: int) -> None:
         (rate, reads), (log_rate, _) = cold_lookups(packed, keys, dim), cold_lookups(log, keys, dim)
         ratios.append(rate / log_rate)
     _, absent = cold_lookups(packed, keys_of(random.integers(rows, 2**62, 2**18)), None)
-    print(f"reads for a row {reads:.3f}, for an absent key {absent:.4f}")
-    print(f"cold lookups, packed / log: {statistics.median(ratios):.2f}")
+    yield "Cost", f"Dim {dim}, {rows / 1e6:g}M rows"
+    yield "RAM per key: log, packed, packed with consecutive keys", ", ".join(rams) + " B"
+    yield "Disk, in the same order", ", ".join(disks) + "×"
+    yield "Reads per packed row, and per absent key", f"{reads:.3f}, {absent:.3f}"
+    yield "Lookup throughput, packed / log", f"{statistics.median(ratios):.2f}"
 
 
-def train(folder: Path, rows: int, dim: int) -> None:
+def train(folder: Path, rows: int, dim: int) -> Rows:
     """Each step has new keys, and an eighth as many old ones."""
     dram, random = 256 * MIB, np.random.default_rng(0)
     gradients = np.ones((BATCH + BATCH // 8, dim), np.float32)
-    before, start, worst, report_at = resident("VmRSS"), time.perf_counter(), 0.0, 16_000_000
+    before, report_at = resident("VmRSS"), 16_000_000
+    yield "Keys", "Peak resident MiB", "Of that, beside `dram`, per key", "Disk per key"
     with embtier.open(folder, dram=dram) as store:
         table = store.create_table("t", dim, embtier.SGD(lr=1), embtier.Constant(0))
         for step, new in enumerate(batches(rows), 1):
@@ -104,79 +114,62 @@ def train(folder: Path, rows: int, dim: int) -> None:
             table.apply(keys_of(np.concatenate([new, old])), gradients[: len(new) + len(old)])
             if step % 128 == 0:
                 store.commit()
-            if len(table) >= 16_000_000:
-                per_key = (resident("VmRSS") - before - dram - 128 * MIB) / len(table)
-                worst = max(worst, per_key)
             if len(table) >= min(report_at, rows):
                 report_at *= 2
                 peak = resident("VmHWM") - before
-                print(
-                    f"{len(table):,} keys in {time.perf_counter() - start:.0f} s: "
-                    f"peak {peak / MIB:,.0f} MiB, or {(peak - dram) / len(table):.1f} B a key "
-                    f"beside dram; disk {disk(folder) / len(table):.0f} B a key",
-                    flush=True,
-                )
+                sizes = (f"{size / len(table):.1f} B" for size in (peak - dram, disk(folder)))
+                yield f"{len(table) / 1e6:.0f}M", f"{peak / MIB:,.0f}", *sizes
         present = table.lookup(keys_of(random.integers(0, rows, 100_000)))
         if len(table) != rows or (present > -1).any():
             raise SystemExit("an update was lost")
-        reads = store.stats()["ssd_rows_read"]
-        table.lookup(keys_of(np.arange(rows, rows + 100_000)))
-        reads = store.stats()["ssd_rows_read"] - reads
-        print(f"reads for an absent key {reads / 100_000:.4f}")
-    print(f"at any step from 16M keys, at most {worst:.1f} B a key beside dram and 128 MiB")
 
 
-def peak_of(folder: Path, readonly: bool, call: Callable[[embtier.Store], object]) -> None:
-    """Prints the peak RAM, in a new process, of an open, some lookups and a call."""
-    if child := os.fork():
-        if os.waitpid(child, 0)[1]:
-            raise SystemExit("the call failed")
-        return
+def peak_of(folder: Path, readonly: bool, call: Callable[[embtier.Store], object]) -> str:
+    """Returns the peak RAM, beside dram, of an open, some lookups and a call."""
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = resident("VmRSS")
     with embtier.open(folder, readonly=readonly, dram="16MiB") as store:
-        rows = len(store["t"])
         store["t"].lookup(keys_of(np.arange(-300_000, 0)))  # These touch the whole mapped index.
         call(store)
-        peak = resident("VmHWM") - before - 16 * MIB
-    print(f"{peak / MIB:.0f} MiB, or {peak / rows:.1f} B a key, beside dram", flush=True)
-    os._exit(0)
+        return f"{(resident('VmHWM') - before) / MIB - 16:.0f} MiB"
 
 
-def follow(folder: Path, rows: int, dim: int) -> None:
+def in_new_process(call: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1) as process:
+        return process.submit(call, *arguments).result()
+
+
+def change(live: Path, count: int, dim: int) -> None:
+    with embtier.open(live, dram="64MiB") as writer:
+        for keys in map(keys_of, batches(count)):
+            writer["t"].upsert(keys, rows_of(keys, dim) + count)
+        writer["t"].remove(keys_of(np.arange(count // 100)))
+
+
+def refresh(live: Path, count: int, dim: int, reader: embtier.Store) -> None:
+    in_new_process(change, live, count, dim)
+    reader.refresh()
+    last = keys_of(np.array([count - 1]))
+    if (reader["t"].lookup(last) != rows_of(last, dim) + count).any():
+        raise SystemExit("the reader has an old row")
+
+
+def follow(folder: Path, rows: int, dim: int) -> Rows:
     live, base, replica, delta = (folder / name for name in ("live", "base", "replica", "delta"))
     with embtier.open(live) as store:
         pieces = ((keys, rows_of(keys, dim)) for keys in map(keys_of, batches(rows)))
         store.create_table("t", dim).load(pieces)
         store.snapshot(replica)
-
-    def change(writer: embtier.Store, count: int) -> None:
-        for keys in map(keys_of, batches(count)):
-            writer["t"].upsert(keys, rows_of(keys, dim) + count)
-        writer["t"].remove(keys_of(np.arange(count // 100)))
-
-    def refresh(count: int, reader: embtier.Store) -> None:
-        if child := os.fork():
-            os.waitpid(child, 0)
-        else:
-            with embtier.open(live, dram="64MiB") as writer:
-                change(writer, count)
-            os._exit(0)
-        reader.refresh()
-        last = keys_of(np.array([count - 1]))
-        if (reader["t"].lookup(last) != rows_of(last, dim) + count).any():
-            raise SystemExit("the reader has an old row")
-
+    yield "Rows changed", "A reader's refresh", "Exporting a delta", "Applying it"
     for count in rows // 12, rows // 2:
         shutil.rmtree(base, ignore_errors=True)
         embtier.restore(live, base)
-        for what, path, call in (
-            ("refresh", live, partial(refresh, count)),
-            ("export", live, lambda store: store.export_delta(delta, since=base)),
-            ("apply", replica, lambda store: store.apply_delta(delta)),
-        ):
-            print(f"{what}, with {count:,} rows changed: ", end="", flush=True)
-            peak_of(path, path == live, call)
+        calls = (
+            (live, True, partial(refresh, live, count, dim)),
+            (live, True, methodcaller("export_delta", delta, since=base)),
+            (replica, False, methodcaller("apply_delta", delta)),
+        )
+        yield f"{count / 1e6:g}M", *(in_new_process(peak_of, *each) for each in calls)
 
 
 def write_input(folder: Path, rows: int, dim: int) -> None:
@@ -188,7 +181,7 @@ def write_input(folder: Path, rows: int, dim: int) -> None:
                 file.write((keys if name == "keys" else rows_of(keys, dim)).tobytes())
 
 
-def serve(folder: Path, rows: int, dim: int, program: str, seconds: float) -> None:
+def serve(folder: Path, rows: int, dim: int, program: str, seconds: float) -> Rows:
     import redis
 
     write_input(folder, rows, dim)
@@ -204,11 +197,9 @@ def serve(folder: Path, rows: int, dim: int, program: str, seconds: float) -> No
             time.sleep(0.1)
     if process.returncode:
         raise SystemExit("the import failed")
-    print(
-        f"import: {time.perf_counter() - start:.0f} s, peak {peak / MIB:.0f} MiB, "
-        f"disk {disk(store) / (rows * (8 + 4 * dim)):.3f}x",
-        flush=True,
-    )
+    yield f"{rows:,} keys of dim {dim}", "Measured"
+    yield "`embtier import`", f"{time.perf_counter() - start:.0f} s, in {peak / MIB:.0f} MiB of RAM"
+    yield "Disk, over the bytes of the keys and rows", f"{disk(store) / rows / (8 + 4 * dim):.2f}×"
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -233,10 +224,14 @@ def serve(folder: Path, rows: int, dim: int, program: str, seconds: float) -> No
                 if replies != [row.tobytes() if n < rows else None for n, row in pairs]:
                     raise SystemExit("the server returned a wrong row")
                 if not checked:
-                    print(f"first reply {time.perf_counter() - start:.2f} s after the start")
+                    yield (
+                        "The server's start, to its first reply",
+                        f"{time.perf_counter() - start:.2f} s",
+                    )
                 checked += len(keys)
             peak = resident("VmHWM", process.pid)
-            print(f"{checked:,} keys checked; the server's peak is {peak / MIB:,.0f} MiB")
+            yield "The server's peak resident size", f"{peak / MIB:,.0f} MiB"
+            yield "Keys checked", f"{checked / 1e6:.1f}M"
         finally:
             process.terminate()
 
@@ -252,12 +247,10 @@ def main() -> None:
     parser.add_argument("--program", default="embtier")
     parser.add_argument("--seconds", type=float, default=60, help="how long to serve")
     options = parser.parse_args()
+    served = partial(serve, program=options.program, seconds=options.seconds)
+    case = {"costs": costs, "train": train, "follow": follow, "serve": served}[options.case]
     with tempfile.TemporaryDirectory(dir=options.dir) as folder:
-        if options.case == "serve":
-            serve(Path(folder), options.rows, options.dim, options.program, options.seconds)
-        else:
-            cases = {"costs": costs, "train": train, "follow": follow}
-            cases[options.case](Path(folder), options.rows, options.dim)
+        print(text_of(case(Path(folder), options.rows, options.dim)))
 
 
 if __name__ == "__main__":

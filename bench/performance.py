@@ -12,6 +12,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import performance_page
@@ -33,6 +34,14 @@ CASES = (
     "hot-lookup hot-limit hot-train train-limit cold-lookup cold-limit cold-mmap cold-mmap-256"
     " cold-train load serve serve-text serve-packed"
 )
+RUN = "{tierbench} run --json --dim 64"
+READS = f"{RUN} --keys 2M --zipf 0 --batch 4096 --batches 400 --dram 8MiB --dir /dev/shm"
+PACKING = (
+    f"{RUN} --keys 50M --zipf 1.05 --batch 16384 --batches 10000 --mode train --optimizer adagrad"
+    " --dram 2700MiB --dir {dir}"
+)
+PACKED = "{python} bench/packed.py --dir {dir} --program {embtier}"
+REMOTE = "{tfra_python} bench/keras/remote_step.py {embtier} --json --dir {dir}"
 
 # Each part's commands, keyed by the label under which their results are kept.
 PARTS = {
@@ -64,6 +73,21 @@ PARTS = {
         " --plot docs/reference/hit-rates.svg"
     },
     "locality": {"": "{python} bench/page_locality.py --data {data} --dir {dir}"},
+    "reads": {n: f"{READS} --threads {n}" for n in "12"},
+    "versions": {"": "{python} bench/versions.py --rounds 9 --dir {dir}"},
+    "packed-costs": {
+        dim: f"{PACKED} costs --dim {dim} --rows {rows}"
+        for dim, rows in (("4", 20e6), ("64", 4e6), ("512", 1e6))
+    },
+    "packed-serve": {"": f"{PACKED} serve --dim 1 --rows 1e9"},
+    "packed-train": {"": f"{PACKED} train --dim 4 --rows 300e6"},
+    "packed-follow": {"": f"{PACKED} follow --dim 4 --rows 24e6"},
+    "packing": {"Packs itself": PACKING, "Stays in the log": f"{PACKING} --pack-above-rows 100M"},
+    "attached": {"": "{python} bench/attached.py read --dir {dir}"},
+    "attached-train": {"": "{python} bench/attached.py train --dir {dir}"},
+    "text-keys": {"": "{python} bench/text_keys.py --dir {dir} --cases load look_up scan"},
+    "remote": {n: f"{REMOTE} --io-threads {n}" for n in "12"},
+    "scaling": {"": "{python} bench/scaling.py {embtier} --rounds 1 --dir {dir}"},
 }
 # These cases can be run alone. Each maps to the part that it belongs to.
 PART_OF = {case: part for part in ("peers", "torch", "keras") for case in PARTS[part]}
@@ -80,13 +104,19 @@ def machine(directory: Path) -> str:
     return f"{os.cpu_count()} × {cpu}, {ram:.0f} GiB of RAM, Linux {kernel}, {disk.split()[-1]}"
 
 
-def run(command: str, values: dict[str, object]) -> object:
-    words = [word.format(**values) for word in command.split()]
-    print(shlex.join(words), flush=True)
-    done = subprocess.run(words, cwd=ROOT, stdout=subprocess.PIPE, check=False)
+def run(command: str, values: dict[str, object], parent: Path) -> str:
+    """Run a command with an empty directory of its own, and return its output."""
+    with tempfile.TemporaryDirectory(dir=parent.absolute()) as folder:
+        words = [word.format(**values, dir=folder) for word in command.split()]
+        print(shlex.join(words), flush=True)
+        done = subprocess.run(words, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode:
         sys.exit("That command failed. The parts before it are kept: name the rest to go on.")
-    result = json.loads(done.stdout)
+    return done.stdout
+
+
+def result_of(output: str) -> object:
+    result = json.loads(output)
     if result.get("skipped"):
         sys.exit(
             "The page needs every case. Add the missing peer, and name the parts that are left."
@@ -116,7 +146,6 @@ def main() -> None:
         "embtier": options.build.absolute() / "bin/embtier",
         "python": sys.executable,
         "tfra_python": options.tfra_python.absolute(),
-        "dir": options.dir.absolute(),
         "data": Path(options.data).absolute(),
     }
     kept = options.build / "performance"
@@ -129,7 +158,8 @@ def main() -> None:
         if not options.data and any("{data}" in command for command in commands.values()):
             print(f"Skipping {part}, which needs the real traces: set EMBTIER_DATA.")
             continue
-        fresh = {label: run(command, values) for label, command in commands.items()}
+        read = str if part in performance_page.PRINTED else result_of
+        fresh = {label: read(run(each, values, options.dir)) for label, each in commands.items()}
         (kept / f"{name}.json").write_text(json.dumps(fresh, indent=2))
         results.setdefault(part, {}).update(fresh)
         measured = [f"`{each}`" for each in (commands if name in PART_OF.values() else [name])]

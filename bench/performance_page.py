@@ -6,16 +6,21 @@ the tables.
 """
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-Results = dict[str, Any]  # By part, then by the label of each of its commands.
-Rows = Iterator[Sequence[object]]  # The first row is the header.
-# Keyed by a row's first cell and the number of earlier rows that share it, then by column.
-Cells = dict[tuple[str, int], dict[str, str]]
+from markdown_table import Rows, cells_of, joined_rows, parse, text_of
 
+Results = dict[str, Any]  # By part, then by the label of each of its commands.
+
+PAGES = (
+    "README.md",
+    "docs/guide/serving.md",
+    "docs/internals/benchmarks.md",
+    "docs/reference/performance.md",
+)
 TABLE = re.compile(r"<!-- figures: (\S+) -->(.*?)<!-- end -->", re.DOTALL)
 
 HEADLINES = {
@@ -25,9 +30,13 @@ HEADLINES = {
     "cold-train": ("Lookup and Adagrad, a tenth of the rows cached", "RocksDB"),
     "load": ("Loading a table", "RocksDB's bulk load"),
     "torch-train": ("A PyTorch training step, in DRAM", "`nn.EmbeddingBag(sparse=True)`"),
-    "fbgemm-train": ("A PyTorch training step over 26 tables, in DRAM", "FBGEMM's CPU kernel"),
     "tfra-train": ("A Keras training step, in DRAM", "TFRA"),
     "serve": ("Serving `MGET` to 16 clients, from DRAM", "Redis"),
+    "cold-mmap-256": ("Looking up 256 ids, none of them cached", "`mmap` with batched readahead"),
+    "fbgemm-train": ("A PyTorch training step over 26 tables, in DRAM", "FBGEMM's CPU kernel"),
+    "small-calls": ("A small PyTorch forward pass, in DRAM, at worst", "`torch.nn`'s layers"),
+    "warm": ("Warming the cache after a restart", "The page cache"),
+    "server-writes": ("Durable `SET`s, from one client", "Redis"),
 }
 BAR_LABELS = {
     "hot-lookup": "Lookup in DRAM, vs libcuckoo",
@@ -170,19 +179,64 @@ def locality(results: Results) -> Rows:
 
 def headlines(results: Results) -> Rows:
     ratios = {case["name"]: case["ratio"] for case in cases(results, "peers", "torch", "keras")}
+    if layers := [case for case in cases(results, "small-calls") if case["peer"].startswith("nn.")]:
+        ratios["small-calls"] = min(case["ratio"] for case in layers)
+    for case in cases(results, "costs"):
+        if case["name"] == "warm":
+            ratios["warm"] = 1 / case["figures"]["time_ratio"]["value"]
+    for result in results.get("server-writes", {}).values():
+        ratios["server-writes"] = result["runs"][0]["ratio"]
     yield "Workload", "Peer", "Throughput, embtier / peer"
     for name, words in HEADLINES.items():
         if name in ratios:
             yield *words, f"{ratios[name]:.1f}×"
 
 
+def reads(results: Results) -> Rows:
+    yield "Threads", "Rows read per second"
+    for label, run in results["reads"].items():
+        yield label, f"{round(run['ssd_rows_read'] / run['engine_s'], -3):,.0f}"
+
+
+def packing(results: Results) -> Rows:
+    yield "The table", "Ids per second", "A batch's p99", "Written in training", "Index", "The fill"
+    for label, run in results["packing"].items():
+        rate, p99 = f"{round(run['ids_per_s'], -3):,.0f}", f"{run['p99_ms']:.0f} ms"
+        written, index = run["ssd_bytes_written"] / 2**30, run["ssd_index_bytes"] / MIB
+        yield label, rate, p99, f"{written:.1f} GiB", f"{index:.0f} MiB", f"{run['load_s']:.0f} s"
+
+
+def remote(results: Results) -> Rows:
+    yield "A step is durable", "Ids in a bag", "embtier (ms)", "TFRA on Redis (ms)", "Ratio"
+    for runs in zip(*(case["runs"] for case in cases(results, "remote")), strict=True):
+        run = min(runs, key=lambda each: each["ratio"])
+        figures = (short(run[key]) for key in ("embtier_ms", "peer_ms", "ratio"))
+        yield run["durable"], run["bag_length"], *figures
+
+
+def printed(part: str, results: Results) -> Rows:
+    return joined_rows(*map(parse, results[part].values()))
+
+
 def after_move(cachefuls: str) -> str:
     return f"After {cachefuls} cachefuls" if int(cachefuls) else "Steady"
 
 
+# The parts whose commands print their own table, or some of its rows or columns.
+PRINTED = (
+    "versions",
+    "packed-costs",
+    "packed-serve",
+    "packed-train",
+    "packed-follow",
+    "attached",
+    "attached-train",
+    "text-keys",
+    "scaling",
+)
 # For each table, the benchmark parts that it needs and the function that yields its rows.
 TABLES: dict[str, tuple[set[str], Callable[[Results], Rows]]] = {
-    "machine": ({"machine"}, lambda r: iter([["Figures", "Machine"], *r["machine"].items()])),
+    "machine": ({"machine"}, lambda r: [["Figures", "Machine"], *r["machine"].items()]),
     "peers": ({"peers"}, lambda r: rates(r, "peers")),
     "one-client": ({"one-client"}, lambda r: rates(r, "one-client")),
     "shapes": ({"hot-shapes", "cold-shapes"}, shapes),
@@ -198,23 +252,13 @@ TABLES: dict[str, tuple[set[str], Callable[[Results], Rows]]] = {
     ),
     "moves": ({"hit-rates"}, lambda r: by_trace(r["hit-rates"][""]["moves"], after_move, ".1f")),
     "locality": ({"locality"}, locality),
-    "headlines": ({"peers", "torch", "keras"}, headlines),
-}
+    "reads": ({"reads"}, reads),
+    "packing": ({"packing"}, packing),
+    "remote": ({"remote"}, remote),
+    "headlines": ({"peers", "torch", "keras", "small-calls", "costs", "server-writes"}, headlines),
+} | {part: ({part}, partial(printed, part)) for part in PRINTED}
 # The tables of which a run may measure only some rows or columns.
 PIECEWISE = {"machine", "peers", "shapes", "steps", "headlines"}
-
-
-def cells_of(rows: Iterable[Sequence[object]]) -> Cells:
-    texts = [[str(cell) for cell in row] for row in rows]
-    cells, seen = {}, Counter[str]()
-    for row in texts[1:]:
-        cells[row[0], seen[row[0]]] = dict(zip(texts[0], row, strict=True))
-        seen[row[0]] += 1
-    return cells
-
-
-def parse(table: str) -> Cells:
-    return cells_of(line.split(" | ") for line in re.findall(r"^\| (.*) \|$", table, re.MULTILINE))
 
 
 def fill(page: str, results: Results, keep: bool = True) -> str:
@@ -225,19 +269,11 @@ def fill(page: str, results: Results, keep: bool = True) -> str:
         fresh = cells_of(rows_of(results)) if parts & results.keys() else {}
         if not fresh:
             return match[0]
-        cells = parse(match[2]) if keep and match[1] in PIECEWISE else {}
-        for key, row in fresh.items():
-            cells.setdefault(key, {}).update(row)
+        old = parse(match[2]) if keep and match[1] in PIECEWISE else {}
+        header, first, *rest = joined_rows(old, fresh)
         if match[1] == "machine":  # Figures need a row of their own only on another machine.
-            first, usual = next(iter(cells.items()))
-            cells = {
-                k: r for k, r in cells.items() if k == first or r["Machine"] != usual["Machine"]
-            }
-        header = list(dict.fromkeys(column for row in cells.values() for column in row))
-        rows = [header, *([row.get(column, "") for column in header] for row in cells.values())]
-        lines = [f"| {' | '.join(row)} |" for row in rows]
-        lines.insert(1, "|---" * len(header) + "|")
-        return "\n".join([f"<!-- figures: {match[1]} -->", *lines, "<!-- end -->"])
+            rest = [row for row in rest if row[1] != first[1]]
+        return f"<!-- figures: {match[1]} -->\n{text_of([header, first, *rest])}\n<!-- end -->"
 
     return TABLE.sub(replace, page)
 
@@ -277,8 +313,8 @@ def chart(ratios: dict[str, float], file: Path) -> None:
 
 
 def write(results: Results, root: Path, keep: bool = True) -> None:
-    readme, page = root / "README.md", root / "docs/reference/performance.md"
-    for file in readme, page, root / "docs/guide/serving.md":
+    page = root / "docs/reference/performance.md"
+    for file in (root / name for name in PAGES):
         file.write_text(fill(file.read_text(), results, keep))
     if {"peers", "torch", "keras"} & results.keys():
         chart(lowest_ratios(page.read_text()), root / "docs/reference/ratios.svg")

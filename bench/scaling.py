@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from markdown_table import text_of
 from numpy.typing import NDArray
 
 import embtier
@@ -24,7 +25,7 @@ Keys = NDArray[np.int64]
 Hashes = NDArray[np.uint64]
 
 DIM, BATCH, CACHE_BYTES_PER_ROW = 4, 65536, 128
-DRAM, RANDOM, LOG_ORDER, CACHE_ORDER = CASES = "DRAM", "libpmem", "log's order", "cache's order"
+DRAM, RANDOM, LOG_ORDER, CACHE_ORDER = CASES = "DRAM", "libpmem", "Log's order", "Cache's order"
 
 
 def cpu_seconds() -> float:
@@ -179,10 +180,7 @@ def main() -> None:
         for step, seconds in large.items():
             cells.setdefault(step, []).append(f"{seconds:.2f} s, {seconds / small[step]:.1f}×")
     print(f"CPU time for {10 * arguments.rows:,} rows, and over that for {arguments.rows:,}\n")
-    print("| Call |", " | ".join(CASES), "|")
-    print("|---" * (1 + len(CASES)) + "|")
-    for step, row in cells.items():
-        print(f"| {step} |", " | ".join(row), "|")
+    print(text_of([("Call", *CASES), *((step, *row) for step, row in cells.items())]))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Each figure comes from a process of its own, and each row that is read is checke
 """
 
 import argparse
-import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -12,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from markdown_table import text_of
 from numpy.typing import NDArray
-from packed import MIB, batches, disk, resident
+from packed import MIB, batches, disk, in_new_process, resident
 
 import embtier
 
@@ -67,12 +67,12 @@ def upsert(folder: Path, rows: int, key_type: Any) -> None:
             table.upsert(ids, values)
 
 
-def measure(case: Callable[[Path, int, str], None], *arguments: Any) -> None:
+def measure(case: Callable[[Path, int, str], None], *arguments: Any) -> str:
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before, start = resident("VmRSS"), time.perf_counter()
     case(*arguments)
     peak = (resident("VmHWM") - before) / MIB
-    print(f"{case.__name__}, {arguments[-1]}: {time.perf_counter() - start:.1f} s, {peak:.0f} MiB")
+    return f"{time.perf_counter() - start:.1f} s, {peak:.0f} MiB"
 
 
 def main() -> None:
@@ -82,17 +82,16 @@ def main() -> None:
     parser.add_argument("--dir", default=".")
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     options = parser.parse_args()
+    columns = [["Work", *(f"`{case}`" for case in options.cases), "Disk"]]
     for key_type in "int64", "text":
+        column = [key_type]
         with tempfile.TemporaryDirectory(dir=options.dir) as name:
             for case in options.cases:
                 arguments = cases[case], Path(name), options.rows, key_type
-                process = multiprocessing.Process(target=measure, args=arguments)
-                process.start()
-                process.join()
-                if process.exitcode:
-                    raise SystemExit(f"{case} failed")
-            for store in Path(name).iterdir():
-                print(f"{store.name}, {key_type}: {disk(store) / MIB:,.0f} MiB of disk", flush=True)
+                column.append(in_new_process(measure, *arguments))
+            sizes = (f"{disk(store) / MIB:,.0f} MiB" for store in sorted(Path(name).iterdir()))
+            columns.append([*column, ", ".join(sizes)])
+    print(text_of(zip(*columns, strict=True)))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
+from markdown_table import text_of
 
 import embtier
 
@@ -60,12 +61,9 @@ def main() -> None:
                     store.rollback("v")
                 if (table.lookup(keys[:1_000_000]) != tagged).any():
                     raise SystemExit("the rollback left other rows than were tagged")
-    median = {call: statistics.median(times) for call, times in seconds.items()}
-    for call, peer in ("tag", "commit"), ("rollback", "open"):
-        print(
-            f"{call} {median[call]:.3f} s, {peer} {median[peer]:.3f} s: "
-            f"{median[call] / median[peer]:.2f} times as long"
-        )
+    calls = "commit", "tag", "open", "rollback"
+    medians = [f"{statistics.median(seconds[call]):.3f} s" for call in calls]
+    print(text_of([[call.capitalize() for call in calls], medians]))
 
 
 if __name__ == "__main__":

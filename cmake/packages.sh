@@ -77,6 +77,7 @@ for group; do
         header_in stdio.h libc6-dev-arm64-cross aarch64-linux-gnu-gcc
         command_in qemu-aarch64 qemu-user
         ;;
+    text) test -d /usr/share/doc/linux-doc/Documentation || missing="$missing linux-doc" ;;
     guest) command_in qemu-system-x86_64 qemu-system-x86 ;;
     *)
         echo "packages.sh: there is no group '$group'" >&2

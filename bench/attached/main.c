@@ -5,6 +5,7 @@
  * side's rows are compared with embtier's. */
 #include "page_cache.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,7 +27,7 @@ enum { SIDE_COUNT = COUNT_OF(sides) };
 
 /* Cold: nothing is cached. Warm: the text before has filled the caches. Again: the same text. */
 enum state { COLD, WARM, AGAIN, STATE_COUNT };
-static const char *const state_names[] = {"cold", "warm", "again"};
+static const char *const state_names[] = {"Cold", "Warm", "Again"};
 
 struct bench {
     const char *table_path;
@@ -146,23 +147,28 @@ static double median(double *values, size_t count)
     return values[count / 2];
 }
 
+/* Returns the median time of the fastest side that looks up in that way. */
+static double best_seconds(struct bench *bench, bool is_prompt, enum state state,
+                           __typeof__(sides->lookup) lookup)
+{
+    double best = INFINITY;
+    for (size_t side = 0; side < SIDE_COUNT; side++)
+        if (sides[side].lookup == lookup)
+            best = fmin(best, median(bench->seconds[is_prompt][state][side], bench->rounds));
+    return best;
+}
+
 static void report(struct bench *bench, bool is_prompt)
 {
-    double ours[STATE_COUNT], best[STATE_COUNT];
-    printf("\n%-26s", is_prompt ? "A prompt, in ms" : "A token, in us");
-    for (int state = 0; state < STATE_COUNT; state++) printf("%10s", state_names[state]);
-    for (size_t side = 0; side < SIDE_COUNT; side++) {
-        printf("\n%-26s", sides[side].name);
-        for (int state = 0; state < STATE_COUNT; state++) {
-            double seconds = median(bench->seconds[is_prompt][state][side], bench->rounds);
-            printf("%10.1f", seconds * (is_prompt ? 1e3 : 1e6));
-            if (side == 0) ours[state] = seconds;
-            if (side <= 1 || seconds < best[state]) best[state] = seconds;
-        }
+    double units = is_prompt ? 1e3 : 1e6;
+    for (enum state state = COLD; state < STATE_COUNT; state++) {
+        double ours = best_seconds(bench, is_prompt, state, NULL);
+        double mapped = best_seconds(bench, is_prompt, state, mmap_lookup);
+        double read = best_seconds(bench, is_prompt, state, pread_lookup);
+        printf("| %s | %s | %.1f | %.1f | %.1f | %.2f |\n",
+               is_prompt ? "A prompt (ms)" : "A token (µs)", state_names[state], ours * units,
+               mapped * units, read * units, fmin(mapped, read) / ours);
     }
-    printf("\n%-26s", "The best peer / embtier");
-    for (int state = 0; state < STATE_COUNT; state++) printf("%9.2fx", best[state] / ours[state]);
-    putchar('\n');
 }
 
 static bool read_keys(struct bench *bench, const char *path)
@@ -221,6 +227,8 @@ int main(int argc, char **argv)
            cli_bytes(bench.file.bytes).text, cli_bytes(bench.options.dram_bytes).text,
            cli_bytes(page_cache_resident_bytes(&bench.pages)).text);
     printf("Medians of %s rounds. All sides read the same rows.\n", cli_count(bench.rounds).text);
+    puts("\n| Call | State | embtier | Best mmap | Best `pread` | Ratio "
+         "|\n|---|---|---|---|---|---|");
     report(&bench, false);
     report(&bench, true);
     page_cache_clear(&bench.pages);

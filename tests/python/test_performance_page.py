@@ -12,8 +12,7 @@ PAGE = "Before.\n<!-- figures: {} -->\nOld.\n<!-- end -->\nAfter.\n"
 
 
 def test_each_table_of_the_docs_has_one_place():
-    pages = "README.md", "docs/reference/performance.md", "docs/guide/serving.md"
-    text = "".join((ROOT / page).read_text() for page in pages)
+    text = "".join((ROOT / page).read_text() for page in performance_page.PAGES)
     assert sorted(re.findall(r"<!-- figures: (\S+) -->", text)) == sorted(performance_page.TABLES)
 
 
@@ -75,5 +74,26 @@ def test_the_chart_and_the_readme_show_the_ratios_of_the_tables():
     labels = re.findall(r">([\d.]+)×<", (ROOT / "docs/reference/ratios.svg").read_text())
     assert ratios and list(map(float, labels)) == list(ratios.values())
     headlines = re.findall(r"\| ([\d.]+)× \|", (ROOT / "README.md").read_text())
-    for name, shown in zip(performance_page.HEADLINES, headlines, strict=True):
-        assert abs(float(shown) - ratios[name]) < 0.056, name
+    shown = dict(zip(performance_page.HEADLINES, map(float, headlines), strict=True))
+    assert shown.keys() - ratios.keys() == {"small-calls", "warm", "server-writes"}
+    for name in shown.keys() & ratios.keys():
+        assert abs(shown[name] - ratios[name]) < 0.056, name
+
+
+def test_the_headlines_show_the_worst_layer_and_a_time_as_a_throughput():
+    peers = ("nn.Embedding", 0.8), ("nn.EmbeddingBag", 0.42), ("np.memmap", 0.1)
+    results = {
+        "small-calls": {"": {"cases": [{"peer": peer, "ratio": ratio} for peer, ratio in peers]}},
+        "costs": {"": {"cases": [{"name": "warm", "figures": {"time_ratio": {"value": 4 / 3}}}]}},
+    }
+    assert [row[2] for row in performance_page.headlines(results)][1:] == ["0.4×", "0.8×"]
+
+
+def test_tables_that_commands_print_are_joined_side_by_side(tmp_path):
+    command = [sys.executable, ROOT / "bench/packed.py", "costs", "--rows", "2000", "--dim", "8"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    results = {"packed-costs": {"8": printed, "9": "A note.\n" + printed.replace("Dim 8", "Dim 9")}}
+    lines = performance_page.fill(PAGE.format("packed-costs"), results).splitlines()
+    assert lines[2:4] == ["| Cost | Dim 8, 0.002M rows | Dim 9, 0.002M rows |", "|---|---|---|"]
+    rows = [line.strip("| ").split(" | ") for line in lines[4:-2]]
+    assert len(rows) == 4 and all(first == second for _, first, second in rows)
