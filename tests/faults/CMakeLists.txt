@@ -23,7 +23,7 @@ endforeach()
 enable_language(CXX) # The simulated GPU is C++.
 target_link_libraries(test_sweep PRIVATE embtier_shim)
 target_link_libraries(test_kills PRIVATE embtier_scratch)
-fault_program(test_fixture fixture.c text_fixture.c decoder.c)
+fault_program(test_fixture fixture.c kinds_fixture.c text_fixture.c decoder.c)
 fault_program(test_attached attached.c decoder.c)
 
 # Registers a test that tries one fault in ${every}. A sanitizer build is several times slower, so

@@ -1,4 +1,4 @@
-/* Every build must open the stored files of format 1, and find these very rows in them.
+/* Every build must open the stored files of formats 1 and 2, and find these very rows in them.
  *
  *   test_fixture from=DIRECTORY    check the fixture there
  *   test_fixture to=DIRECTORY      write this build's sample there, as a new fixture */
@@ -12,6 +12,7 @@
 #include "base/file.h"
 #include "decoder.h"
 #include "harness.h"
+#include "kinds_fixture.h"
 #include "model/compare.h"
 #include "sample.h"
 #include "text_fixture.h"
@@ -214,6 +215,9 @@ static void save(const char *root)
     save_file(root, SAMPLE_DELTA);
     text_fixture_make();
     save_directory(root, TEXT_STORE);
+    kinds_fixture_make();
+    save_directory(root, KINDS_STORE);
+    save_file(root, KINDS_TENSOR);
     sample_free(&sample);
 }
 
@@ -268,19 +272,6 @@ static embtier_stats stats_of(embtier_store *store)
     return stats;
 }
 
-/* Packs enough keys for an index of several chunks, with repeats. */
-static void add_large_index(embtier_store *store)
-{
-    enum { KEYS = 2000 };
-    static int64_t keys[KEYS];
-    static const float rows[KEYS];
-    embtier_table *table;
-    for (int64_t i = 0; i < KEYS; i++) keys[i] = i * i;
-    check_ok(embtier_table_open(store, "bulk", &table));
-    check_ok(embtier_upsert(table, keys, KEYS, rows, NULL));
-    check_ok(embtier_pack(store));
-}
-
 static void check_fixture(const char *root)
 {
     struct disk *disk = disk_create(2);
@@ -292,7 +283,12 @@ static void check_fixture(const char *root)
     if (!strstr(root, "format-1")) {
         load_directory(root, TEXT_STORE);
         text_fixture_check();
+        load_directory(root, KINDS_STORE);
+        load_file(root, KINDS_TENSOR);
+    } else { /* Format 1 has none of these, so this checks how this build writes them. */
+        kinds_fixture_make();
     }
+    kinds_fixture_check();
 
     check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL), "the store, decoded by the format page");
     check_store(SAMPLE_STORE, decode(SAMPLE_BASE, SAMPLE_DELTA),
@@ -329,18 +325,6 @@ static void check_fixture(const char *root)
     check_ok(embtier_close(store));
     check_store(SAMPLE_STORE, expected_end(), "the store, packed by this build");
     check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL), "that, decoded by the format page");
-
-    /* Format 1 has no bounds, so the sample that both formats share cannot have any. */
-    struct model_spec bounded = model_spec("bounded", 1, EMBTIER_SGD);
-    bounded.max_rows = 5;
-    bounded.expire_after = 6;
-    embtier_table_options options = model_table_options(&bounded);
-    check_ok(sample_open(SAMPLE_STORE, false, &store));
-    check_ok(embtier_table_create(store, bounded.name, &options, &(embtier_table *){0}));
-    add_large_index(store);
-    check_ok(embtier_close(store));
-    check_store(SAMPLE_STORE, decode(SAMPLE_STORE, NULL),
-                "a table with bounds and a large index, decoded");
     disk_free(disk);
 }
 
