@@ -427,7 +427,7 @@ embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out)
     return status == EMBTIER_CORRUPT ? fail_lost_key(batch) : status;
 }
 
-embtier_status batch_confirm_misses(struct batch *batch, bool for_write)
+embtier_status batch_confirm_misses(struct batch *batch, enum read_purpose purpose)
 {
     if (!batch->reads) return EMBTIER_OK;
     struct ssd_record **wanted =
@@ -439,8 +439,7 @@ embtier_status batch_confirm_misses(struct batch *batch, bool for_write)
              stripe < batch->tables[b].stripes + batch->store->stripe_count; stripe++)
             for (uint32_t miss = 0; miss < stripe->miss_count; miss++)
                 if (stripe->records[miss].unconfirmed) wanted[count++] = &stripe->records[miss];
-    embtier_status status =
-        ssd_confirm(batch->store->log, batch->scratch, wanted, count, for_write);
+    embtier_status status = ssd_confirm(batch->store->log, batch->scratch, wanted, count, purpose);
     batch_unpin(batch);
     return status == EMBTIER_CORRUPT ? fail_lost_key(batch) : status;
 }
@@ -455,7 +454,7 @@ static embtier_status dedup_and_locate(struct stripe_batch *stripe)
 }
 
 embtier_status batch_find(struct batch *batch, embtier_table *table, const int64_t *keys,
-                          size_t count, bool for_write)
+                          size_t count, enum read_purpose purpose)
 {
     embtier_store *store = table->store;
     embtier_status status =
@@ -467,7 +466,7 @@ embtier_status batch_find(struct batch *batch, embtier_table *table, const int64
     if (status != EMBTIER_OK) return status;
     batch_sort(batch, 0);
     batch_run(batch, 0, dedup_and_locate);
-    return batch_confirm_misses(batch, for_write);
+    return batch_confirm_misses(batch, purpose);
 }
 
 /* Needs the stripe exclusively. The row was read with no stripe held. It is a valid result for this

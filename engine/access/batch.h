@@ -101,13 +101,12 @@ size_t batch_misses(const struct batch *batch);
 embtier_status batch_read_misses(struct batch *batch, uint64_t *rows_read_out);
 
 /* For a batch that needs no old rows, but reads: finds out whether each unconfirmed record is its
- * key's (B1), and then unpins the batch. With for_write, a record that fails its checksum counts as
- * its key's, so that it can be replaced. No stripe may be held. */
-embtier_status batch_confirm_misses(struct batch *batch, bool for_write);
+ * key's (B1), and then unpins the batch. No stripe may be held. */
+embtier_status batch_confirm_misses(struct batch *batch, enum read_purpose purpose);
 /* Begins a batch of one table's keys, and finds out which are present: the hits, and the misses
  * with an address. It changes no score. The batch needs batch_end even if this fails. */
 embtier_status batch_find(struct batch *batch, embtier_table *table, const int64_t *keys,
-                          size_t count, bool for_write);
+                          size_t count, enum read_purpose purpose);
 /* Fills the row of each absent miss with its initial value. It needs no lock. */
 void stripe_batch_initialize(const struct stripe_batch *stripe);
 /* Caches the misses that were read, of which there are count; this has nothing to do with a table's

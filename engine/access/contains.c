@@ -27,7 +27,7 @@ embtier_status table_contains(embtier_table *table, const int64_t *keys, size_t 
     for (size_t done = 0; done < count && status == EMBTIER_OK; done += PASS_KEYS) {
         size_t pass_count = min_u64(count - done, PASS_KEYS);
         struct batch batch;
-        status = batch_find(&batch, table, keys + done, pass_count, false);
+        status = batch_find(&batch, table, keys + done, pass_count, FOR_READING);
         if (status == EMBTIER_OK) {
             batch.tables->context = memset(found_out + done, 1, pass_count);
             batch_run(&batch, 0, find_absent);

@@ -89,7 +89,7 @@ embtier_status store_remove(const struct feature *features, size_t count, size_t
     int64_t *present = NULL;
     embtier_status status = EMBTIER_OK;
     if (searches) {
-        status = batch_find(&batch, table, features->keys, features->count, true);
+        status = batch_find(&batch, table, features->keys, features->count, FOR_REMOVAL);
         present = scratch_alloc(batch.scratch, features->count * sizeof *present);
         if (status == EMBTIER_OK && !present) status = fail_memory();
     }

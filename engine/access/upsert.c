@@ -168,7 +168,7 @@ static embtier_status run_stages(struct batch *batch, struct upsert *upserts, si
 
     batch_sort(batch, 0);
     status = batch_run(batch, 0, upserts->write.bulk_load ? assume_all_miss : locate_and_pin);
-    if (status == EMBTIER_OK) status = batch_confirm_misses(batch, true);
+    if (status == EMBTIER_OK) status = batch_confirm_misses(batch, FOR_UPSERT);
     batch_unpin(batch);
     if (status == EMBTIER_OK && upserts->only_absent) batch_run(batch, 0, keep_absent);
     return write_finish(batch, status);

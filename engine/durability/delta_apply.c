@@ -71,7 +71,8 @@ static embtier_status doom_records(struct table_update *update, const int64_t *k
 {
     embtier_table *table = update->table;
     struct batch batch;
-    embtier_status status = batch_find(&batch, table, keys, count, true);
+    embtier_status status =
+        batch_find(&batch, table, keys, count, removes ? FOR_REMOVAL : FOR_UPSERT);
     for (uint32_t s = 0; s < table->store->stripe_count && status == EMBTIER_OK; s++) {
         const struct stripe_batch *stripe = &batch.tables->stripes[s];
         for (uint32_t hit = 0; hit < stripe->hit_count && status == EMBTIER_OK; hit++) {

@@ -147,6 +147,24 @@ Test(packed_damage, a_damaged_key_never_makes_its_row_seem_absent)
     }
 }
 
+Test(packed_damage, upserts_leave_a_record_that_may_be_another_keys_as_lost)
+{
+    rig_seed_hashes(1);
+    struct keys keys = write_packed(4, false), others = keys_run(4, 200);
+    for (size_t byte = 0; byte < 2 * sizeof(int64_t); byte++) flip(GROUP_BYTES + byte, 0);
+    OK(mirror_open(&rig));
+    struct keys lost = lost_among(keys);
+    rig_upsert("t", others);
+    rig_reopen();
+    COMPARE(lost_among(keys).count, ==, 2);
+    COMPARE(verify_damaged().unnamed, ==, 1);
+
+    rig_upsert("t", lost);
+    rig_reopen();
+    COMPARE(lost_among(keys).count, ==, 0);
+    repair_without((struct keys){lost.at, 0});
+}
+
 Test(packed_damage, a_damaged_index_loses_nothing_and_is_mended)
 {
     for (int repairs = 0; repairs < 2; repairs++) {

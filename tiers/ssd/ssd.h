@@ -145,11 +145,18 @@ bool ssd_alloc_rows(const struct ssd_table *table, struct scratch *scratch,
 embtier_status ssd_read(struct log *log, struct scratch *scratch, struct ssd_record *const *records,
                         size_t count, struct io_caller caller, uint64_t *reads_out);
 
+/* What becomes of an unconfirmed record whose own key is damaged. */
+enum read_purpose {
+    FOR_READING, /* The read fails. */
+    FOR_UPSERT,  /* It is the key's if its checksum proves that. Otherwise it stays, as lost. */
+    FOR_REMOVAL  /* It is the key's, since nothing else could make that key read as absent. */
+};
+
 /* Reads unconfirmed records only to learn whether they are their keys', and fails unless it does.
- * With for_write, a record that fails its checksum is taken to be its key's unless it shows
- * another. */
+ */
 embtier_status ssd_confirm(struct log *log, struct scratch *scratch,
-                           struct ssd_record *const *records, size_t count, bool for_write);
+                           struct ssd_record *const *records, size_t count,
+                           enum read_purpose purpose);
 
 /* ---- Writing ---- */
 

@@ -31,7 +31,7 @@ struct fetch {
     struct ssd_record **attached;
     struct ssd_table **attached_tables;
     size_t attached_count;
-    bool for_write;
+    enum read_purpose purpose;
     struct failure failure;
 };
 
@@ -74,13 +74,26 @@ static struct extent extent_of(const struct segment *segment, uint32_t record)
     return (struct extent){(uint64_t)record * bytes, bytes, 0};
 }
 
+/* Returns whether a damaged group passes its checksum once its record has this key. */
+static bool is_sound_with_key(const struct segment *segment, struct extent extent,
+                              const uint8_t *group, int64_t key)
+{
+    size_t after = extent.record_offset + sizeof key, end = extent.bytes - sizeof(uint32_t);
+    uint32_t checksum = crc32c(crc32c(0, group, extent.record_offset), &key, sizeof key);
+    checksum = crc32c(checksum, group + after, end - after) ^
+               salted_crc(segment->id, extent.offset, group, 0);
+    return memcmp(group + end, &checksum, sizeof checksum) == 0;
+}
+
 /* Copies out a packed record, unless it was unconfirmed and is another key's. That one stays
  * unconfirmed. If the group is damaged, the key in it is still believed if the index leads from
  * that key to this very record. That can be chance, so only a write takes it as proof of absence.
  */
 static void copy_packed_out(const struct segment *segment, struct ssd_record *record,
-                            const uint8_t *data, bool sound, bool for_write)
+                            struct extent extent, const uint8_t *group, bool sound,
+                            enum read_purpose purpose)
 {
+    const uint8_t *data = group + extent.record_offset;
     const struct packed_layout *layout = &segment->layout;
     const struct ssd_table *table = segment->table;
     uint32_t number = address_record(record->address);
@@ -89,9 +102,13 @@ static void copy_packed_out(const struct segment *segment, struct ssd_record *re
         sound || !layout->key_bytes || segment_find(segment, hash_of(table, head.key)) == number;
     record->lost = LOST_NOT;
     if (named && record->unconfirmed && head.key != record->head.key) {
-        if (sound || for_write) return;
+        if (sound || purpose != FOR_READING) return;
         named = false;
     }
+    /* Replacing another key's record would hide its loss. */
+    if (!named && purpose == FOR_UPSERT &&
+        !is_sound_with_key(segment, extent, group, record->head.key))
+        return;
     record->unconfirmed = false;
     if (named) record->head = head;
     if (!sound) {
@@ -150,7 +167,7 @@ static embtier_status read_completed(void *context, size_t index, const void *da
                                   record_is_sound(segment->id, extent.offset, bytes, extent.bytes));
         if (sound) verified = extent.offset;
         if (complete && segment->packed.kind)
-            copy_packed_out(segment, record, bytes + extent.record_offset, sound, fetch->for_write);
+            copy_packed_out(segment, record, extent, bytes, sound, fetch->purpose);
         else if (sound)
             copy_record_out(segment, record, bytes);
         else
@@ -293,7 +310,8 @@ static size_t perform_reads(struct fetch *fetch, size_t count, uint8_t *buffer)
 /* Reads at most 2^INDEX_BITS records. */
 static embtier_status read_records(struct log *log, struct scratch *scratch,
                                    struct ssd_record *const *records, size_t count,
-                                   struct io_caller caller, bool for_write, uint64_t *reads_out)
+                                   struct io_caller caller, enum read_purpose purpose,
+                                   uint64_t *reads_out)
 {
     uint64_t *order = scratch_alloc(scratch, 2 * count * sizeof *order);
     struct fetch fetch = {.log = log,
@@ -303,7 +321,7 @@ static embtier_status read_records(struct log *log, struct scratch *scratch,
                           .caller = caller,
                           .attached = scratch_alloc(scratch, count * sizeof(void *)),
                           .attached_tables = scratch_alloc(scratch, count * sizeof(void *)),
-                          .for_write = for_write};
+                          .purpose = purpose};
     if (scratch_failed(scratch)) return fail_memory();
     for (size_t i = 0; i < count; i++) {
         records[i]->lost = LOST_UNREAD;
@@ -337,31 +355,34 @@ static embtier_status read_records(struct log *log, struct scratch *scratch,
 
 static embtier_status read_all(struct log *log, struct scratch *scratch,
                                struct ssd_record *const *records, size_t count,
-                               struct io_caller caller, bool for_write, uint64_t *reads_out)
+                               struct io_caller caller, enum read_purpose purpose,
+                               uint64_t *reads_out)
 {
     assert_not_held(STRIPE_LOCK);
     embtier_status status = EMBTIER_OK;
     for (size_t done = 0; done < count && status == EMBTIER_OK; done += 1 << INDEX_BITS)
         status = read_records(log, scratch, records + done, min_u64(count - done, 1 << INDEX_BITS),
-                              caller, for_write, reads_out);
+                              caller, purpose, reads_out);
     return status;
 }
 
 embtier_status ssd_read(struct log *log, struct scratch *scratch, struct ssd_record *const *records,
                         size_t count, struct io_caller caller, uint64_t *reads_out)
 {
-    return read_all(log, scratch, records, count, caller, false, reads_out);
+    return read_all(log, scratch, records, count, caller, FOR_READING, reads_out);
 }
 
 embtier_status ssd_confirm(struct log *log, struct scratch *scratch,
-                           struct ssd_record *const *records, size_t count, bool for_write)
+                           struct ssd_record *const *records, size_t count,
+                           enum read_purpose purpose)
 {
     embtier_status status =
-        read_all(log, scratch, records, count, (struct io_caller){0}, for_write, NULL);
+        read_all(log, scratch, records, count, (struct io_caller){0}, purpose, NULL);
     if (status != EMBTIER_CORRUPT) return status;
     status = EMBTIER_OK;
     for (size_t i = 0; i < count; i++) {
-        if (records[i]->lost == LOST_NAMED || (records[i]->lost == LOST_DAMAGED && for_write))
+        if (records[i]->lost == LOST_NAMED ||
+            (records[i]->lost == LOST_DAMAGED && purpose != FOR_READING))
             records[i]->lost = LOST_NOT;
         if (records[i]->lost) status = EMBTIER_CORRUPT;
     }
