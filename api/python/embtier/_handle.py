@@ -128,6 +128,7 @@ class Handle:
         if not self._durable or self._warned:
             return
         message = f"{cause} left the 'with' block of {self._label}, so {DISCARDED}"
+        message += "; its versions stay, and so saved checkpoints still load"
         try:
             warnings.warn_explicit(message, AbandonedWarning, *self._opened_at)
         # A warnings filter has turned the warning into an error.

@@ -212,7 +212,8 @@ class Store(BaseStore):
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a store cannot be pickled or copied; pass its path and open it there, with "
-            "readonly=True beside a writer"
+            "readonly=True beside a writer, or leave it out, as with Lightning's "
+            "save_hyperparameters(ignore='store')"
         )
 
     def create_table(

@@ -185,7 +185,10 @@ def prune_versions(
     versions that you tagged, and those of state dicts in memory. It returns the removed names.
     """
     in_memory = [hold.name for hold in list(holds)]
-    kept = {None, *map(id_of, saved_versions(store, path, *more) + in_memory)}
+    kept = {None, *map(id_of, in_memory)}
+    # Before a trainer's first save there is nothing to remove, and its folder may not exist.
+    if not kept.issuperset(map(id_of, store.versions)):
+        kept.update(map(id_of, saved_versions(store, path, *more)))
     removed = [name for name in store.versions if id_of(name) not in kept]
     for name in removed:
         store.untag(name)
@@ -220,6 +223,11 @@ def _search(stream: IO[bytes]) -> Iterator[str]:
 
 def _files(path: Path, store: Store | RemoteStore) -> Iterator[Path]:
     """Yield the files under a path, without the store's own. An absent or closed folder raises."""
+    if not path.exists():
+        raise FileNotFoundError(
+            f"'{path}' does not exist, so it names no version; correct the path, or make the "
+            "folder if there is no checkpoint to keep"
+        )
     if not path.is_dir():
         yield path
     elif not (store.path and path.samefile(store.path)):

@@ -290,6 +290,7 @@ def test_a_checkpoint_moves_to_another_machine():
 
 def test_the_space_of_a_deleted_checkpoint_returns(store):
     model = build(store)
+    assert prune_versions(store, "run") == []  # A trainer makes the folder at its first save.
     Path("run").mkdir()
     for epoch in range(4):
         torch.save(learn(model).state_dict(), f"run/{epoch}")
@@ -297,7 +298,7 @@ def test_the_space_of_a_deleted_checkpoint_returns(store):
     store.tag("mine")
     for epoch in range(3):
         Path(f"run/{epoch}").unlink()
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(FileNotFoundError, match="correct the path"):
         prune_versions(store, "rnu")
     store.compact()
     before = disk_bytes(store)

@@ -130,6 +130,19 @@ def test_a_model_trains_as_stock_and_saves_for_stock(store, checkpoint):
         assert (again[name].lookup(keys) == trained).all()
 
 
+def test_a_trained_table_is_served_without_naming_its_optimizer(store, gemma):
+    checkpoint = gemma, "embed_tokens_per_layer"
+    model = attached(store, checkpoint, embtier.Adam(lr=0.1))
+    train(model, embtier.torch.Optimizer(model, dense=torch.optim.SGD(model.parameters())))
+    torch.save(model.state_dict(), "tuned.pt")
+    expected = logits(model)
+    store.close()
+    with embtier.open("store", readonly=True) as again:
+        model = attached(again, checkpoint, exist_ok=True)
+        model.load_state_dict(torch.load("tuned.pt"))
+        assert torch.equal(logits(model), expected)
+
+
 def test_the_trainer_resumes(gemma):
     data = [{"input_ids": ids, "labels": ids} for ids in IDS.repeat(4, 1)]
     arguments = transformers.TrainingArguments(
@@ -180,6 +193,29 @@ def test_tied_layers_share_a_table(store):
     save_file(tensors, "untied/model.safetensors")
     with pytest.raises(ValueError, match="their saved weights differ"):
         embtier.torch.from_pretrained(AutoModel, "untied", store, "shared", prefix="untied.")
+
+
+def test_a_head_is_tied_unless_its_saved_weight_differs(store):
+    """As in FLAN-T5, whose config claims the tie."""
+    config = transformers.T5Config(vocab_size=64, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    config.decoder_start_token_id = 0
+    kind = transformers.T5ForConditionalGeneration
+    kind(config).save_pretrained("t5")
+    tensors = load_file("t5/model.safetensors")
+    save_file(tensors | {"lm_head.weight": tensors["shared.weight"] + 0}, "t5/model.safetensors")
+    with pytest.raises(ValueError, match="tied to 'lm_head'"):
+        embtier.torch.from_pretrained(kind, "t5", store, "shared")
+
+    config.save_pretrained("flan")
+    save_file(tensors | {"lm_head.weight": tensors["shared.weight"] / 9}, "flan/model.safetensors")
+    stock = kind.from_pretrained("flan")
+    model = embtier.torch.from_pretrained(kind, "flan", store, "shared", embtier.SGD(lr=0.1))
+    train(stock, torch.optim.SGD(stock.parameters(), lr=0.1))
+    train(model, embtier.torch.Optimizer(model, dense=torch.optim.SGD(model.parameters(), lr=0.1)))
+    model.tie_weights()
+    embtier.torch.save_merged(model, "merged")
+    for each in model, kind.from_pretrained("merged"):
+        torch.testing.assert_close(each(IDS, labels=IDS).logits, stock(IDS, labels=IDS).logits)
 
 
 def test_what_a_table_cannot_do_is_refused(store, gemma):

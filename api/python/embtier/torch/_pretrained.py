@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +57,10 @@ def from_pretrained(
     model_class: such as transformers.AutoModelForCausalLM.
     name_or_path: a model on the Hugging Face Hub or in a folder, saved as safetensors.
     attach: the layers' names. An ending, such as "ngram_embedding", names every layer that has it.
-    optimizer: the tables' optimizer, as for `convert`. By default embtier.SGD().
+    optimizer: the tables' optimizer, as for `convert`. By default a table that exists keeps its
+        own, and a new one gets embtier.SGD().
     prefix: goes before each table's name, so that several models can share a store.
-    exist_ok: a table that exists keeps its trained rows. Use it to resume.
+    exist_ok: a table that exists keeps its trained rows. To resume, load a state dict as well.
     moved: as exist_ok, if the model's files were copied or fetched again. See Store.attach.
     scales: as for Store.attach, such as "none" for a float8 weight that was saved unscaled.
     options: more arguments of model_class.from_pretrained, such as dtype.
@@ -71,9 +73,11 @@ def from_pretrained(
     taken = taken_names(store)
 
     def prepare(model: Any, files: list[str], tensors: dict[str, Any], config: Any) -> None:
-        groups.extend(_find_groups(model, endings))
+        groups.extend(_find_groups(model, endings, tensors))
         layers = {name: group for group in groups for name in group.names}
-        optimizers = optimizers_by_layer(optimizer or SGD(), layers)
+        stored = {name: table.optimizer for name, table in store.tables.items()}
+        defaults = {each.names[0]: stored.get(prefix + each.names[0], SGD()) for each in groups}
+        optimizers = optimizers_by_layer(optimizer or defaults, layers)
         _find_tensors(model, groups, tensors, config)
         for group in groups:
             new_names.append(name := prefix + group.names[0])
@@ -153,7 +157,7 @@ def _not_attachable(name: str, obstacle: str) -> ValueError:
     return ValueError(f"layer '{name}' cannot be attached, since {obstacle}")
 
 
-def _find_groups(model: Any, endings: list[str]) -> Iterator[_Group]:
+def _find_groups(model: Any, endings: list[str], tensors: dict[str, Any]) -> Iterator[_Group]:
     modules = model.named_modules(remove_duplicate=False)
     layers = {name: module for name, module in modules if isinstance(module, nn.Embedding)}
     chosen = []
@@ -174,16 +178,26 @@ def _find_groups(model: Any, endings: list[str]) -> Iterator[_Group]:
         ties.setdefault(name, ties.get(first, first))
     for source in dict.fromkeys(ties[name] for name in chosen):
         names = list(dict.fromkeys([source, *(name for name in ties if ties[name] == source)]))
-        if dense := [name for name in names if name not in layers]:
-            raise _not_attachable(
-                next(name for name in chosen if name in names),
-                f"its weight is tied to '{dense[0]}', which reads every row for each token; attach "
-                "only the other layers, or load the model without its head, as AutoModel does",
-            )
+        for head in [name for name in names if name not in layers]:
+            if not _differ([tensors.get(f"{name}.weight") for name in (source, head)]):
+                raise _not_attachable(
+                    next(name for name in chosen if name in names),
+                    f"its weight is tied to '{head}', which reads every row for each token and so "
+                    "needs them all in memory; leave this layer unattached, or load the model "
+                    "without its head, as AutoModel does",
+                )
+            names.remove(head)
+            _untie(model, f"{head}.weight")
         group = _Group(names, layers[source].weight.shape)
         for name in names:
             group.is_quantized |= _check_layer(model, name)
         yield group
+
+
+def _differ(saved: list[Any]) -> bool:
+    """Return whether the saved copies of a tied weight start differently, which unties them."""
+    pairs = pairwise(each for each in saved if each is not None)
+    return not all(torch.equal(one[:16], other[:16]) for one, other in pairs)
 
 
 def _check_layer(model: Any, name: str) -> bool:
@@ -227,9 +241,7 @@ def _find_tensors(model: Any, groups: list[_Group], tensors: dict[str, Any], con
         copies = [found[name] for name in group.names if name in found]
         if not copies:
             raise _not_attachable(group.names[0], "the checkpoint lacks its weight as it is")
-        # transformers unties layers whose saved weights differ.
-        starts = [next(iter(each.values()))[:16] for each in copies if len(copies) > 1]
-        if not all(torch.equal(start, starts[0]) for start in starts):
+        if _differ([next(iter(each.values())) for each in copies]):
             raise _not_attachable(
                 group.names[0],
                 f"it is tied to {group.names[1:]}, but their saved weights differ; load the model "
