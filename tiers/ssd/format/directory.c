@@ -354,19 +354,20 @@ static bool release_untagged(const char *directory, uint64_t id, const struct ne
 }
 
 static void remove_file(const char *directory, enum file_kind kind, uint64_t number,
-                        struct failure *failure)
+                        const struct keep *keep, struct failure *failure)
 {
     struct path path = stored_path(directory, kind, number);
-    int result = fs->remove(path.text);
+    int result = keep->remove(keep->context, path.text);
     if (result < 0 && result != -ENOENT)
         failure_keep(failure, fail_io(result, "remove", path.text));
 }
 
 /* Keeps the .newest file of D1 up to date. The new one is created before the old ones are
  * removed. */
-static void mark_newest(const char *directory, const struct listing *listing, uint64_t number,
-                        bool is_needed, struct failure *failure)
+static void mark_newest(const char *directory, const struct listing *listing,
+                        const struct keep *keep, bool is_needed, struct failure *failure)
 {
+    uint64_t number = keep->newest->number;
     struct path path = stored_path(directory, FILE_NEWEST, number);
     int fd = is_needed ? fs->open(path.text, O_RDWR | O_CREAT | O_EXCL) : -EEXIST;
     if (fd >= 0) fs->close(fd);
@@ -376,7 +377,7 @@ static void mark_newest(const char *directory, const struct listing *listing, ui
     }
     for (size_t i = 0; i < listing->counts[FILE_NEWEST]; i++)
         if (listing->numbers[FILE_NEWEST][i] != number)
-            remove_file(directory, FILE_NEWEST, listing->numbers[FILE_NEWEST][i], failure);
+            remove_file(directory, FILE_NEWEST, listing->numbers[FILE_NEWEST][i], keep, failure);
 }
 
 embtier_status directory_delete_obsolete(const char *directory, const struct listing *listing,
@@ -411,19 +412,16 @@ embtier_status directory_delete_obsolete(const char *directory, const struct lis
         if (known) need_commit(&needs, &pinned);
         manifest_free(&pinned);
     }
-    mark_newest(directory, listing, keep.newest->number, any_stays, &failure);
+    mark_newest(directory, listing, &keep, any_stays, &failure);
     for (size_t i = 0; i < commits && known; i++)
         if (!needs.commits[i])
-            remove_file(directory, FILE_HISTORY, commit_at(listing, i), &failure);
+            remove_file(directory, FILE_HISTORY, commit_at(listing, i), &keep, &failure);
     for (size_t i = 0; i < listing->counts[FILE_UNTAGGED]; i++)
         known &= release_untagged(directory, listing->numbers[FILE_UNTAGGED][i], &needs, &failure);
-    for (size_t i = 0; i < segments && known && !keep.all_segments; i++) {
-        if (needs.segments[i]) continue;
-        struct path path = stored_path(directory, FILE_SEGMENT, listing->numbers[FILE_SEGMENT][i]);
-        int result = keep.remove_segment(keep.context, path.text);
-        if (result < 0 && result != -ENOENT)
-            failure_keep(&failure, fail_io(result, "remove", path.text));
-    }
+    for (size_t i = 0; i < segments && known && !keep.all_segments; i++)
+        if (!needs.segments[i])
+            remove_file(directory, FILE_SEGMENT, listing->numbers[FILE_SEGMENT][i], &keep,
+                        &failure);
     free(needs.segments);
     return failure_raise(&failure);
 }

@@ -91,7 +91,7 @@ struct keep {
     size_t segment_count;
     bool all_segments;      /* A version cannot be read, so it is unknown which ones it needs. */
     uint64_t first_history; /* Histories from this number on are kept, for a repair and for D3. */
-    int (*remove_segment)(void *context, const char *path); /* It acts as fs->remove does. */
+    int (*remove)(void *context, const char *path); /* It acts as fs->remove does. */
     void *context;
 };
 

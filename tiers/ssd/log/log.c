@@ -359,7 +359,7 @@ embtier_status log_delete_obsolete(struct log *log, const struct listing *listin
             ids[keep.segment_count++] = versions->items[v].segments[s].id;
     }
     keep.segments = ids;
-    keep.remove_segment = log_remove_paced;
+    keep.remove = log_remove_paced;
     keep.context = log;
     embtier_status status =
         ids ? directory_delete_obsolete(log->directory.text, listing, keep) : fail_memory();
