@@ -3,24 +3,12 @@
 #include "rig.h"
 
 #include <errno.h>
-#include <time.h>
 
 RIG_SUITE(pacing);
 
 enum { KEYS = 4000, DIM = 1024, BATCH = 200 };
 
 static int syncs, sync_result;
-
-/* Time stands still, so that a read stays recent on the slowest machine. */
-int __real_clock_gettime(clockid_t clock, struct timespec *now);
-static bool is_frozen;
-
-int __wrap_clock_gettime(clockid_t clock, struct timespec *now)
-{
-    if (!is_frozen || clock != CLOCK_MONOTONIC) return __real_clock_gettime(clock, now);
-    *now = (struct timespec){.tv_sec = 1};
-    return 0;
-}
 
 static int count_sync(int fd)
 {
@@ -33,8 +21,8 @@ static void start(void)
     static struct fs_ops counting;
     counting = fs_posix;
     counting.sync = count_sync;
+    counting.native = false; /* So a read stays recent, on the slowest machine too. */
     fs = &counting;
-    is_frozen = true;
     embtier_store_options options = rig_options();
     options.background = false;
     options.threads = 1;

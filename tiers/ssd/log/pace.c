@@ -18,9 +18,11 @@ void log_note_waited_read(struct log *log)
     log->waited_read_ns = now_ns();
 }
 
+/* On a simulated disk no time passes, so that a run makes the same calls whenever it is replayed.
+ */
 static bool has_readers(const struct log *log)
 {
-    return log->waited_read_ns && now_ns() - log->waited_read_ns < READING_NS;
+    return log->waited_read_ns && (!fs->native || now_ns() - log->waited_read_ns < READING_NS);
 }
 
 embtier_status segment_pace_sync(struct segment *segment, uint32_t written_bytes)
