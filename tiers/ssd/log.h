@@ -112,7 +112,8 @@ uint64_t segment_bytes_for(uint64_t live_bytes);
 
 /* The rest of this section also takes a NULL log, for a store with no directory. */
 
-/* Writes blocks on the caller's thread if too many are queued. No stripe may be held. */
+/* If too many blocks are queued, waits for the thread that is writing some, or else writes them. No
+ * stripe may be held. */
 embtier_status log_throttle(struct log *log);
 /* Flushes if the log is paused. Each write call does this first, because more dirty rows during a
  * pause would only make the next commit harder. */

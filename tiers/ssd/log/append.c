@@ -353,19 +353,30 @@ void log_release_tables(struct log *log)
     mutex_unlock(&log->write_lock);
 }
 
-/* Writes a batch of blocks from the front of the queue. An I/O failure pauses the log (L4). Needs
- * LOG_WRITE_LOCK, so no other thread dequeues the blocks while LOG_LOCK is released. */
+static uint64_t queue_limit(const struct log *log)
+{
+    return max_u64(log->queue_limit_bytes, 2 * MIB);
+}
+
+/* Writes a batch of blocks from the front of the queue. It takes up to half of the queue's limit,
+ * so that callers refill one half while the disk is busy with the other. An I/O failure pauses the
+ * log (L4). Needs LOG_WRITE_LOCK, so no other thread dequeues the blocks while LOG_LOCK is
+ * released. */
 static embtier_status write_front(struct log *log)
 {
     assert_held(LOG_WRITE_LOCK);
     struct write_batch batch = {0};
     struct block **blocks = batch.blocks;
     struct io_request requests[MAX_WRITES_IN_FLIGHT];
-    size_t waiting = 0, count = 0;
+    size_t waiting = 0, count = 0, bytes = 0;
     mutex_lock(&log->lock);
     for (struct block *block = log->queue; block && waiting < MAX_WRITES_IN_FLIGHT;
-         block = block->next_in_queue)
+         block = block->next_in_queue) {
+        bytes += block->buffer_bytes;
+        if (waiting && bytes > queue_limit(log) / 2) break;
         blocks[waiting++] = block;
+    }
+    log->writing = true;
     mutex_unlock(&log->lock);
 
     embtier_status status = EMBTIER_OK;
@@ -395,6 +406,8 @@ static embtier_status write_front(struct log *log)
         log->bytes_written += blocks[i]->bytes;
         dequeue(log, &log->queue);
     }
+    log->writing = false;
+    pthread_cond_broadcast(&log->written);
     bool failed = status == EMBTIER_IO;
     if (failed) snprintf(log->pause_cause, sizeof log->pause_cause, "%s", embtier_last_error());
     /* Wake the background thread at a new pause, so that it starts to retry. */
@@ -438,11 +451,6 @@ embtier_status log_resume(struct log *log)
     return log_is_paused(log) ? log_flush(log) : EMBTIER_OK;
 }
 
-static uint64_t queue_limit(const struct log *log)
-{
-    return max_u64(log->queue_limit_bytes, 2 * MIB);
-}
-
 bool log_is_behind(const struct log *log)
 {
     return log->queued_bytes > queue_limit(log);
@@ -454,8 +462,16 @@ embtier_status log_throttle(struct log *log)
     if (!log) return EMBTIER_OK;
     if (log->open_bytes > OPEN_LIMIT_BYTES) log_seal(log, false);
     if (!log_is_behind(log)) return EMBTIER_OK;
+    /* A caller that waited for LOG_WRITE_LOCK might get it only once the queue is empty, and the
+     * disk would then idle until the next block is full. */
+    mutex_lock(&log->lock);
+    uint64_t serial = log->blocks_queued;
+    while (log->writing && log_is_behind(log) && log->queue->serial <= serial)
+        pthread_cond_wait(&log->written, &log->lock.raw);
+    mutex_unlock(&log->lock);
+    if (!log_is_behind(log)) return EMBTIER_OK;
     embtier_status status = log_check_running(log);
-    return status == EMBTIER_OK ? write_until(log, log->blocks_queued, queue_limit(log)) : status;
+    return status == EMBTIER_OK ? write_until(log, serial, queue_limit(log)) : status;
 }
 
 bool log_is_paused(const struct log *log)

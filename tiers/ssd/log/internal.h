@@ -155,6 +155,8 @@ struct log {
     struct mutex lock;
     pthread_cond_t wanted; /* Signals has_work or stopping. */
     bool has_work, stopping;
+    bool writing;              /* Some queued blocks are on their way to the disk. */
+    pthread_cond_t written;    /* Signals the end of that. */
     struct segment **segments; /* By index, with NULL for a free one. */
     size_t segment_count, first_free_index;
     struct segment *dead; /* The segments that wait for log_sweep. */
@@ -274,6 +276,11 @@ uint64_t overlay_address(const struct index_overlay *overlay, uint64_t hash,
  * read, which saves a search of that segment's index. */
 uint64_t base_address(const struct ssd_table *table, int64_t key, uint64_t known,
                       const struct record_set *except, bool *unconfirmed_out);
+/* Needs the stripe shared. Starts loading what base_address will read for up to that many keys. One
+ * search takes three or four misses of the CPU's cache in a row, and this lets those of many
+ * overlap. */
+enum { BASE_PREFETCH_KEYS = 32 };
+void base_prefetch(const struct ssd_table *table, const struct ssd_record *records, size_t count);
 /* As packed_index_find, for either kind of packed segment. The record may be dead. */
 uint32_t segment_find(const struct segment *segment, uint64_t sort_key);
 /* Returns the hashed entry whose range has the hash, or else the next. */
@@ -335,7 +342,7 @@ void segment_close(struct segment *segment);
 /* Call after a write, with the segment's file acquired. While callers wait for reads, it syncs what
  * has gathered, so that the commit's own sync is short. A failure ends all writing (L4). */
 embtier_status segment_pace_sync(struct segment *segment, uint32_t written_bytes);
-/* Removes a segment's file. While callers wait for reads, it then leaves the disk to them a while.
+/* Removes a file. While callers wait for reads, it then leaves the disk to them a while.
  */
 int log_remove_paced(void *log, const char *path);
 

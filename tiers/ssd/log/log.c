@@ -43,6 +43,7 @@ embtier_status log_create(const struct log_options *options, struct log **log_ou
     mutex_init(&log->lock, LOG_LOCK);
     mutex_init(&log->write_lock, LOG_WRITE_LOCK);
     pthread_cond_init(&log->wanted, NULL);
+    pthread_cond_init(&log->written, NULL);
     log->columns = malloc(MAX_FOOTER_COLUMN_BYTES); /* NOLINT(clang-analyzer-unix.MallocSizeof) */
     /* Index 0 stays empty, so that no address is 0. */
     if (!log->columns || !ARRAY_ADD(log->segments, log->segment_count)) return fail_memory();
