@@ -8,9 +8,9 @@
 
 #include "engine/core/table.h"
 
-/* ---- Reads (lookup.c, contains.c, gradients.c) ---- */
+/* ---- Reads (lookup.c, contains.c, gradients.c, reload.c) ---- */
 
-/* With a kind other than CALL_LOOKUP, it only brings the rows into the cache. */
+/* With CALL_PREFETCH, it only brings the rows into the cache. */
 embtier_status store_lookup(embtier_store *store, const struct feature *features, size_t count,
                             enum call_kind kind);
 /* Returns WOULD_WAIT if a row would have to be read from the SSD. */
@@ -19,6 +19,11 @@ embtier_status table_contains(embtier_table *table, const int64_t *keys, size_t 
                               uint8_t *found_out);
 embtier_status store_gradient_norm(embtier_store *store, const struct feature *features,
                                    size_t count, double *norm_out);
+/* Caches the keys' rows with that use count, in memory that holds no row. If it fails, they are
+ * just not cached. */
+void table_reload(embtier_table *table, const int64_t *keys, size_t count, uint32_t uses);
+/* Says that about that many rows will be reloaded, so that the cache's index grows only once. */
+void table_expect_cached(embtier_table *table, uint64_t rows);
 
 /* A lookup counts into a tally of its own, and adds that to the store's only once it has succeeded.
  */

@@ -296,13 +296,27 @@ void stripe_batch_locate(struct stripe_batch *stripe)
     stripe->insertions = cache->insertions;
     stripe->hit_count = hits;
     stripe->miss_count = misses;
-    if (misses == 0) return;
+    if (misses) stripe_batch_locate_misses(stripe);
+}
+
+static uint64_t index_changes(const struct stripe_batch *stripe)
+{
+    uint32_t partitions = SSD_PARTITIONS >> stripe->table->store->geometry.stripe_bits;
+    return ssd_index_changes(stripe->table->ssd, stripe->index * partitions, partitions);
+}
+
+void stripe_batch_locate_misses(struct stripe_batch *stripe)
+{
+    const embtier_table *table = stripe->table;
+    uint32_t misses = stripe->miss_count;
     for (uint32_t miss = 0; miss < misses; miss++)
-        stripe->records[miss] =
-            (struct ssd_record){.head.key = table_key(table, hashes[stripe->miss_uniques[miss]]),
-                                .as_stored = table->caches_as_stored};
+        stripe->records[miss] = (struct ssd_record){
+            .head.key = table_key(table, stripe->hashes[stripe->miss_uniques[miss]]),
+            .as_stored = table->caches_as_stored};
     ssd_locate(table->ssd, stripe->records, misses);
-    if (stripe->table_batch->batch->reads) ssd_pin(table->ssd, stripe->records, misses);
+    if (!stripe->table_batch->batch->reads) return;
+    ssd_pin(table->ssd, stripe->records, misses);
+    stripe->index_changes = index_changes(stripe);
 }
 
 size_t batch_misses(const struct batch *batch)
@@ -473,11 +487,12 @@ embtier_status batch_find(struct batch *batch, embtier_table *table, const int64
  * call, but may enter the cache only if nobody has written, removed or cached its key since. See S1
  * in engine/core/store.h, L1 in tiers/ssd/log.h, and A1 in tiers/ssd/index_overlay.h. */
 static bool still_current(const embtier_table *table, const struct table_cache *cache,
-                          uint64_t hash, const struct ssd_record *record)
+                          uint64_t hash, const struct ssd_record *record, bool same_index)
 {
     if (cache_find(cache, hash).slot != NO_SLOT) return false;
     if (ssd_is_about_to_change(table->ssd, record->head.key)) return false;
-    return ssd_is_current(table->ssd, record);
+    assert(!same_index || ssd_address(table->ssd, record->head.key) == record->address);
+    return same_index || ssd_is_current(table->ssd, record);
 }
 
 void stripe_batch_admit(const struct stripe_batch *stripe, size_t count, bool reloads)
@@ -488,13 +503,14 @@ void stripe_batch_admit(const struct stripe_batch *stripe, size_t count, bool re
     size_t free_slots = 0, admitted = 0;
     stripe_batch_lock_exclusive(stripe);
     cache_reserve(cache, count, !reloads, &free_slots);
+    bool same_index = stripe->index_changes && stripe->index_changes == index_changes(stripe);
     for (uint32_t miss = 0; miss < stripe->miss_count && admitted < free_slots; miss++) {
         const struct ssd_record *record = &stripe->records[miss];
         uint64_t hash = stripe->hashes[stripe->miss_uniques[miss]];
         stripe_batch_prefetch_misses(stripe, miss);
-        if (miss % PREFETCH_KEYS == 0)
+        if (miss % PREFETCH_KEYS == 0 && !same_index)
             ssd_prefetch(table->ssd, record, min_u64(stripe->miss_count - miss, PREFETCH_KEYS));
-        if (!record->address || !still_current(table, cache, hash, record)) continue;
+        if (!record->address || !still_current(table, cache, hash, record, same_index)) continue;
         uint32_t slot = slots[admitted++ % CHECKSUM_ROWS] = cache_alloc_slot(cache);
         cache_insert(cache, slot, hash, stripe->table_batch->touch);
         cache_write(cache, slot, record);

@@ -43,6 +43,7 @@ struct stripe_batch {
     /* The cache's count of insertions when the keys were located. While that is unchanged, no other
      * call has cached a miss. */
     uint64_t insertions;
+    uint64_t index_changes; /* What ssd_index_changes said then, if the misses are to be read. */
 };
 
 struct table_batch {
@@ -93,6 +94,8 @@ void stripe_batch_dedup(struct stripe_batch *stripe);
 /* Needs the stripe shared. Splits the uniques into hits and misses, and finds the records of the
  * misses. */
 void stripe_batch_locate(struct stripe_batch *stripe);
+/* Needs the stripe shared. Does only the second part, for the misses that are listed. */
+void stripe_batch_locate_misses(struct stripe_batch *stripe);
 
 size_t batch_misses(const struct batch *batch);
 /* For the tables that were added since the last call: gives every miss a row of scratch, and reads

@@ -322,12 +322,12 @@ static embtier_status serve_misses(struct stripe_batch *stripe)
         tally->absent += served[true];
     }
     if (served[false]) tally->ssd_hits += served[false];
-    if (stripe->miss_count && lookup->kind != CALL_RELOAD) {
+    if (stripe->miss_count) {
         uint64_t misses = lookup->kind == CALL_LOOKUP ? stripe->miss_count : rows_read;
         tally->misses += misses;
         stripe->table->misses += misses;
     }
-    if (rows_read) stripe_batch_admit(stripe, rows_read, lookup->kind == CALL_RELOAD);
+    if (rows_read) stripe_batch_admit(stripe, rows_read, false);
     return EMBTIER_OK;
 }
 
@@ -411,7 +411,7 @@ static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *sc
     embtier_status status =
         batch_begin(&batch, lookup->store, scratch,
                     min_u64(lookup->chunk_count, lookup->store->table_count), deferred_count, true);
-    /* A prefetch or reload runs in the background, and leaves the pool to the foreground calls. */
+    /* A prefetch runs in the background, and leaves the pool to the foreground calls. */
     if (lookup->kind != CALL_LOOKUP) batch.pool = batch.read_pool = NULL;
     if (status != EMBTIER_OK) goto done;
     status = add_tables(lookup, &batch);
@@ -424,7 +424,7 @@ static embtier_status lookup_slow_path(struct lookup *lookup, struct scratch *sc
     if (status != EMBTIER_OK) goto done;
 
     uint64_t rows_read = 0;
-    status = batch_read_misses(&batch, lookup->kind == CALL_RELOAD ? NULL : &rows_read);
+    status = batch_read_misses(&batch, &rows_read);
     if (lookup->kind != CALL_LOOKUP) lookup->tally->prefetched_rows += rows_read;
     if (status != EMBTIER_OK) goto done;
 
@@ -518,7 +518,6 @@ static bool cursor_advance(struct cursor *cursor)
             size_t keys = 0;
             features_of_table(cursor->next, cursor->end, &keys);
             cursor->chunk.touch = placement_begin_call(&table->placement, keys, cursor->kind);
-            cursor->chunk.touch.uses += cursor->next->uses;
             if (cursor->kind == CALL_LOOKUP && table->max_batch && keys > table->max_batch)
                 cursor->tally->oversized_calls++;
             if (cursor->kind == CALL_LOOKUP)

@@ -19,7 +19,6 @@ struct feature {
     const float *gradients;
     const void *rows;             /* What an upsert writes. */
     embtier_call_options options; /* In a lookup or an apply, its row_stride is never 0. */
-    uint32_t uses;                /* The use count that a hot set's reload gives its rows. */
 };
 
 /* The status of a lookup that gave up because it would have had to wait. It has no message. */

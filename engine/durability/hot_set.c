@@ -28,7 +28,8 @@ struct hot_set {
 /* ---- Saving ---- */
 
 /* The file is a series of blocks: an array of keys, their table's id, and their use count. An empty
- * array ends it. */
+ * array ends it. A block with no uses has, in place of keys, the number of its table's keys that
+ * are to come. */
 static void put_block(struct stream *stream, const embtier_table *table, uint32_t uses,
                       const int64_t *keys, size_t count)
 {
@@ -101,6 +102,11 @@ embtier_status hot_set_save(embtier_store *store)
     if (!store->hot_set || store->hot_set->reloading) return EMBTIER_OK;
     struct stream stream;
     stream_create(&stream, store->options.hot_set_path, HOT_SET_MAGIC);
+    for (size_t t = 0; t < store->table_count; t++) {
+        int64_t rows = 0;
+        for (uint32_t s = 0; s < store->stripe_count; s++) rows += store->tables[t]->caches[s].rows;
+        put_block(&stream, store->tables[t], 0, &rows, 1);
+    }
     /* The GPU's rows go first: they are the hottest, though they look cold in DRAM. */
     for (size_t t = 0; t < store->table_count; t++)
         stream_keep(&stream, gpu_stage_list(store->tables[t], put_gpu_keys, &stream));
@@ -121,23 +127,29 @@ struct reload {
     _Atomic bool ended;
 };
 
-/* Takes the file's next block, and returns its table's id. At the end, the feature has no keys. */
-static uint64_t take_block(struct reload *reload, int64_t *keys_out, struct feature *feature_out)
+struct key_block {
+    int64_t keys[BLOCK_KEYS];
+    size_t count;
+    uint64_t table_id;
+    uint32_t uses;
+};
+
+/* Takes the file's next block, or returns false at the end. */
+static bool take_block(struct reload *reload, struct key_block *block)
 {
     struct stream *stream = &reload->stream;
     pthread_mutex_lock(&reload->lock);
-    size_t count = reload->ended ? 0 : stream_get32(stream);
-    uint64_t id = 0;
-    *feature_out = (struct feature){.keys = keys_out};
-    if (count > 0 && count <= BLOCK_KEYS) {
-        stream_get(stream, keys_out, count * sizeof *keys_out);
-        id = stream_get64(stream);
-        feature_out->uses = (uint32_t)min_u64(stream_get32(stream), MAX_USES);
-        if (stream->status == EMBTIER_OK) feature_out->count = count;
+    block->count = reload->ended ? 0 : stream_get32(stream);
+    bool taken = block->count > 0 && block->count <= BLOCK_KEYS;
+    if (taken) {
+        stream_get(stream, block->keys, block->count * sizeof *block->keys);
+        block->table_id = stream_get64(stream);
+        block->uses = (uint32_t)min_u64(stream_get32(stream), MAX_USES);
+        taken = stream->status == EMBTIER_OK;
     }
-    if (feature_out->count == 0) reload->ended = true;
+    if (!taken) reload->ended = true;
     pthread_mutex_unlock(&reload->lock);
-    return id;
+    return taken;
 }
 
 /* A reload evicts nothing, and ends once the cache refuses too many rows. It takes CATALOG_LOCK
@@ -147,13 +159,12 @@ static embtier_status reload_blocks(void *context, size_t thread)
     (void)thread;
     struct reload *reload = context;
     embtier_store *store = reload->store;
-    while (!reload->ended && !store->hot_set->stopping) {
-        int64_t keys[BLOCK_KEYS];
-        struct feature feature;
-        uint64_t id = take_block(reload, keys, &feature);
+    struct key_block block;
+    while (!store->hot_set->stopping && take_block(reload, &block)) {
         rwlock_lock_shared(&store->catalog_lock);
-        feature.table = feature.count ? table_with_id(store, id) : NULL;
-        if (feature.table) store_lookup(store, &feature, 1, CALL_RELOAD);
+        embtier_table *table = table_with_id(store, block.table_id);
+        if (table && block.uses) table_reload(table, block.keys, block.count, block.uses);
+        if (table && !block.uses) table_expect_cached(table, (uint64_t)block.keys[0]);
         rwlock_unlock(&store->catalog_lock);
         if (store->counters.reload_refused_rows > BLOCK_KEYS + store->counters.reloaded_rows / 16)
             reload->ended = true;

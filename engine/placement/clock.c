@@ -37,7 +37,6 @@ struct touch placement_begin_call(struct table_placement *table, size_t key_coun
 {
     struct placement *placement = table->placement;
     if (!placement->spills && !placement->promotes) return (struct touch){NO_TICK, 0};
-    if (kind == CALL_RELOAD) return (struct touch){placement->clock >> placement->clock_shift, 0};
     uint64_t tick =
         (atomic_fetch_add(&placement->clock, key_count) + key_count) >> placement->clock_shift;
     if (kind == CALL_PREFETCH) protect_prefetched(table, key_count, tick);

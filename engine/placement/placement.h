@@ -108,8 +108,7 @@ void placement_remove_table(struct table_placement *table);
 
 /* ---- The clock (clock.c) ---- */
 
-/* A reload is the reading of a saved hot set, after an open. */
-enum call_kind { CALL_WRITE, CALL_LOOKUP, CALL_PREFETCH, CALL_RELOAD };
+enum call_kind { CALL_WRITE, CALL_LOOKUP, CALL_PREFETCH };
 
 /* Advances the clock for a call on one table, and returns what the call does to the scores of its
  * rows. Where no row can ever move, no scores are kept, and the tick is NO_TICK. It needs no lock.

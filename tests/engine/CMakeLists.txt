@@ -28,7 +28,7 @@ embtier_test(engine_scale lifetimes.c orders.c)
 target_link_libraries(test_engine_scale PRIVATE embtier_rig)
 
 # Plain programs, since Criterion does not run under ThreadSanitizer.
-foreach(name race race_load race_maintenance race_texts race_versions)
+foreach(name race race_load race_maintenance race_reload race_texts race_versions)
   add_executable(test_engine_${name} ${name}.c race_rig.c)
   set_target_properties(test_engine_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_link_libraries(test_engine_${name} PRIVATE embtier_model embtier_scratch)
@@ -44,7 +44,7 @@ add_dependencies(test_engine_limits embtier mock_memkind)
 target_link_libraries(test_engine_limits PRIVATE embtier_rig)
 target_compile_definitions(test_engine_limits PRIVATE MOCK_MEMKIND="$<TARGET_FILE:mock_memkind>"
   SHARED_LIBRARY="$<TARGET_FILE:embtier>")
-foreach(call clock_gettime dlopen file_read fopen fstatfs io_uring_queue_init io_uring_submit
+foreach(call dlopen file_read fopen fstatfs io_uring_queue_init io_uring_submit
     io_uring_submit_and_wait sched_getaffinity sysinfo)
   target_link_options(test_engine_limits PRIVATE LINKER:--wrap=${call})
 endforeach()

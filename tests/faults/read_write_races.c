@@ -13,7 +13,16 @@
 /* The even keys below 2 * RACED_KEYS are overtaken. The other keys take up twice the cache. */
 enum { DIM = 1000, RACED_KEYS = 40, OTHER_KEYS = 512, FIRST_OTHER_KEY = 1000 };
 
-enum rival { OVERWRITE, OVERWRITE_AND_EVICT, REMOVE, REMOVE_AND_EVICT, LOOK_UP, LOAD, RIVALS };
+enum rival {
+    OVERWRITE,
+    OVERWRITE_AND_EVICT,
+    REMOVE,
+    REMOVE_AND_EVICT,
+    PRUNE,
+    LOOK_UP,
+    LOAD,
+    RIVALS
+};
 
 enum victim { LOOKUP, COMPACTION, PACKING, COMMIT, VICTIMS };
 
@@ -63,8 +72,13 @@ static void *run_rival(void *context)
         upsert(race, keys_from(0, 2), RACED_KEYS);
     if (race->rival == REMOVE || race->rival == REMOVE_AND_EVICT)
         check_ok(mirror_remove(mirror, "t", keys_from(0, 2), RACED_KEYS, NULL));
-    if (race->rival == OVERWRITE_AND_EVICT || race->rival == REMOVE_AND_EVICT)
+    if (race->rival == OVERWRITE_AND_EVICT || race->rival == REMOVE_AND_EVICT) {
+        /* An apply ends the protection of the rows that the lookup is about to cache. */
+        static const float zeros[DIM];
+        check_ok(mirror_apply(mirror, "t", keys_from(FIRST_OTHER_KEY, 1), 1, zeros, NULL));
         upsert(race, keys_from(FIRST_OTHER_KEY, 1), OTHER_KEYS);
+    }
+    if (race->rival == PRUNE) check_ok(mirror_remove_small(mirror, "t", 1e9));
     if (race->rival == LOAD) load(race);
     if (race->rival == LOOK_UP)
         check_ok(mirror_lookup(mirror, "t", keys_from(0, 2), RACED_KEYS, EMBTIER_MISSING_INITIAL));
@@ -202,6 +216,8 @@ int main(void)
 {
     list_beside_tags();
     for (enum victim victim = 0; victim < VICTIMS; victim++)
-        for (enum rival rival = 0; rival < RIVALS; rival++) run(victim, rival);
+        for (enum rival rival = 0; rival < RIVALS; rival++)
+            if (rival != PRUNE || victim == LOOKUP)
+                run(victim, rival); /* It waits for the others. */
     return 0;
 }

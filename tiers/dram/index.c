@@ -57,7 +57,8 @@ uint32_t index_wanted_pages(const struct table_cache *cache)
         cache->arena->free_pages + index_pages + cache->slab_count * cache->shape.pages;
     uint32_t ceiling =
         index_pages_for(pages_hold(cache->shape, shift, pages, LOAD_FULL), shift, LOAD_FULL);
-    uint32_t roomy = (uint32_t)min_u64(2 * (uint64_t)index_pages, ceiling);
+    uint32_t expected = index_pages_for(cache->expected_rows, shift, LOAD_ROOMY - 2);
+    uint32_t roomy = (uint32_t)min_u64(max_u64(2 * (uint64_t)index_pages, expected), ceiling);
     if (index_pages_for(slots, shift, LOAD_LIMIT) > index_pages)
         return (uint32_t)max_u64(roomy,
                                  index_pages_for(slots, shift, (LOAD_FULL + LOAD_LIMIT) / 2));

@@ -160,18 +160,30 @@ struct filling cache_filling(const struct cache_geometry *geometry, uint32_t row
                             pages - arena.free_pages};
 }
 
+/* Returns the slot that is allocated next. Some slab must be open. */
+static uint32_t next_slot(const struct table_cache *cache)
+{
+    const struct page *slab = &cache->arena->pages[cache->open_slab];
+    return (uint32_t)cache->open_slab << 16 |
+           (slab->free_list != NO_POSITION ? slab->free_list : slab->fresh);
+}
+
 uint32_t cache_alloc_slot(struct table_cache *cache)
 {
     assert(cache->free_slots > 0 && cache->open_slab != NO_PAGE);
-    uint32_t page = cache->open_slab;
+    uint32_t slot = next_slot(cache), page = slot >> 16;
     struct page *slab = &cache->arena->pages[page];
-    bool reused = slab->free_list != NO_POSITION;
-    uint32_t slot = page << 16 | (reused ? slab->free_list : slab->fresh++);
     struct row_head *head = cache_head(cache, slot);
-    if (reused) slab->free_list = (uint16_t)head->next_free;
+    if (slab->free_list != NO_POSITION)
+        slab->free_list = (uint16_t)head->next_free;
+    else
+        slab->fresh++;
     *head = (struct row_head){.pinned = true};
     cache->free_slots--;
     if (++slab->used == cache->shape.rows) close_slab(cache, page);
+    /* Slots are taken in runs, so the next one can arrive while the caller fills this one. */
+    if (cache->open_slab != NO_PAGE)
+        prefetch_bytes(cache_slot(cache, next_slot(cache)), cache->shape.slot_bytes);
     return slot;
 }
 

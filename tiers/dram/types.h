@@ -97,6 +97,7 @@ struct table_cache {
     uint32_t row_bytes;
     uint32_t slab_count, dram_slabs;
     uint32_t rows, dirty_rows, free_slots;
+    uint32_t expected_rows; /* If it is not 0, the index grows to hold that many in one step. */
     /* Rows inserted so far. A caller compares it to see whether any came while it held no lock. */
     uint64_t insertions;
     uint32_t hand; /* The bucket at which the search for victims resumes. */

@@ -9,6 +9,8 @@ enum { WINDOW_ROWS = 32, SAMPLE_ROWS = 64 };
 static const struct bucket *advance_hand(struct table_cache *cache)
 {
     const struct bucket *bucket = cache_bucket(cache, cache->hand);
+    enum { AHEAD = 16 };
+    prefetch(bucket + AHEAD);
     cache->hand = cache_next(cache, cache->hand);
     return bucket;
 }

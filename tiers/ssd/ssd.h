@@ -118,6 +118,10 @@ uint64_t ssd_address(const struct ssd_table *table, int64_t key);
 uint64_t ssd_logged_address(const struct ssd_table *table, int64_t key);
 /* Stripe shared. Returns whether a pinned record, already read, is still its key's live one. */
 bool ssd_is_current(const struct ssd_table *table, const struct ssd_record *record);
+/* Stripe shared. Returns a number that stays the same only while the keys of that many partitions
+ * keep their addresses, if CATALOG_LOCK is held meanwhile. It is 0 if that cannot be told, because
+ * the table has a base. */
+uint64_t ssd_index_changes(const struct ssd_table *table, uint32_t first_partition, uint32_t count);
 /* Stripe shared. Sets each record's address from its key, and whether it is unconfirmed. */
 void ssd_locate(const struct ssd_table *table, struct ssd_record *records, size_t count);
 /* Stripe shared. Starts loading the keys' index entries into the CPU's cache. */

@@ -87,6 +87,12 @@ uint32_t chunk_encode(const uint64_t *hashes, uint32_t count, uint32_t first, ui
  * is its record. Returns UNKNOWN_RECORD if the index is damaged there. */
 uint32_t packed_index_find(const struct packed *packed, const struct packed_layout *layout,
                            uint64_t segment_id, const uint8_t *index, uint64_t hash);
+/* These start to load what that call will read into the CPU's cache, for a hash within the range of
+ * an index that is not NULL. The second waits for the first, and returns a record near the hash's.
+ */
+void packed_index_prefetch_search(const struct packed *packed, const uint8_t *index, uint64_t hash);
+uint32_t packed_index_prefetch_chunk(const struct packed *packed, const uint8_t *index,
+                                     uint64_t hash);
 bool packed_index_is_sound(const struct packed *packed, const struct packed_layout *layout,
                            uint64_t segment_id, const uint8_t *index);
 

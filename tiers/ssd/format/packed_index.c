@@ -112,13 +112,18 @@ static bool copy_chunk(const struct packed_layout *layout, uint64_t segment_id,
            chunk->distinct + chunk->repeats * sizeof(uint64_t) <= SHARED_BYTES;
 }
 
+static double chunks_per_hash(const struct packed *packed)
+{
+    return packed->chunks / ((double)(packed->last - packed->origin) + 1);
+}
+
 /* An interpolation search, which hashes let end in two or three steps. It turns to bisection in
  * case they are uneven. What it reads is not verified, so the caller checks the chunk that it
  * picks. */
 static uint64_t search_chunks(const struct packed *packed, const uint8_t *index, uint64_t hash)
 {
     enum { GUESSES = 6 };
-    double per_hash = packed->chunks / ((double)(packed->last - packed->origin) + 1);
+    double per_hash = chunks_per_hash(packed);
     uint64_t low = 0, high = packed->chunks - 1;
     uint64_t guess = (uint64_t)((double)(hash - packed->origin) * per_hash);
     for (int step = 0; low < high; step++) {
@@ -139,6 +144,24 @@ static uint64_t search_chunks(const struct packed *packed, const uint8_t *index,
         }
     }
     return low;
+}
+
+void packed_index_prefetch_search(const struct packed *packed, const uint8_t *index, uint64_t hash)
+{
+    uint64_t guess = (uint64_t)((double)(hash - packed->origin) * chunks_per_hash(packed));
+    for (uint64_t number = guess - (guess > 0); number <= guess + 1 && number < packed->chunks;
+         number++)
+        prefetch(index + number * CHUNK_BYTES);
+}
+
+uint32_t packed_index_prefetch_chunk(const struct packed *packed, const uint8_t *index,
+                                     uint64_t hash)
+{
+    const uint8_t *chunk = index + search_chunks(packed, index, hash) * CHUNK_BYTES;
+    uint32_t first_record;
+    prefetch_bytes(chunk, CHUNK_BYTES);
+    memcpy(&first_record, chunk + offsetof(struct chunk, first_record), sizeof first_record);
+    return (uint32_t)min_u64((uint64_t)first_record + MAX_DISTINCT / 2, packed->records - 1);
 }
 
 uint32_t packed_index_find(const struct packed *packed, const struct packed_layout *layout,

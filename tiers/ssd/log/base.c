@@ -113,6 +113,27 @@ uint64_t base_address(const struct ssd_table *table, int64_t key, uint64_t known
     return address;
 }
 
+void base_prefetch(const struct ssd_table *table, const struct ssd_record *records, size_t count)
+{
+    const struct base *base = table->base;
+    const struct segment *segments[BASE_PREFETCH_KEYS];
+    uint64_t hashes[BASE_PREFETCH_KEYS];
+    size_t sought = 0;
+    for (size_t i = 0; base && base->hashed_count && i < count; i++) {
+        uint64_t hash = hashes[sought] = hash_of(table, records[i].head.key);
+        if (records[i].is_new || key_index_get(&table->index, hash)) continue;
+        const struct segment *segment = segment_for(base, SEGMENT_HASHED, hash);
+        if (!segment || !segment->index_view.data) continue;
+        packed_index_prefetch_search(&segment->packed, segment->index_view.data, hash);
+        segments[sought++] = segment;
+    }
+    for (size_t i = 0; i < sought; i++) {
+        uint32_t record = packed_index_prefetch_chunk(&segments[i]->packed,
+                                                      segments[i]->index_view.data, hashes[i]);
+        prefetch(&segments[i]->live[record / 64]);
+    }
+}
+
 bool record_set_may_have_packed(const struct record_set *set, int64_t key)
 {
     for (enum segment_kind kind = SEGMENT_HASHED; kind < SEGMENT_KINDS; kind++) {

@@ -23,6 +23,7 @@ struct fetch {
     struct log *log;
     struct ssd_record *const *records;
     uint64_t *order;
+    size_t count;
     struct io_request *requests;
     struct span *spans;
     struct io_caller caller;
@@ -42,9 +43,9 @@ static uint64_t *sort_by_address(uint64_t *order, uint64_t *other, size_t count)
         qsort(order, count, sizeof *order, compare_u64);
         return order;
     }
-    uint64_t used = 0;
-    for (size_t i = 0; i < count; i++) used |= order[i];
-    for (unsigned shift = INDEX_BITS; shift < 64 && used >> shift; shift += DIGIT_BITS) {
+    uint64_t varied = 0;
+    for (size_t i = 0; i < count; i++) varied |= order[i] ^ order[0];
+    for (unsigned shift = INDEX_BITS; shift < 64 && varied >> shift; shift += DIGIT_BITS) {
         uint32_t starts[(1 << DIGIT_BITS) + 1] = {0};
         for (size_t i = 0; i < count; i++) starts[(order[i] >> shift) % (1 << DIGIT_BITS) + 1]++;
         for (size_t digit = 0; digit < 1 << DIGIT_BITS; digit++) starts[digit + 1] += starts[digit];
@@ -146,6 +147,17 @@ static void mark_span(const struct fetch *fetch, const struct span *span, enum l
         record_at(fetch, position)->lost = cause;
 }
 
+/* Requests end roughly in order. So this loads a later record's struct into the CPU's cache, and
+ * the row that a nearer one points at. */
+static void prefetch_after(const struct fetch *fetch, size_t position)
+{
+    enum { AHEAD = 4 };
+    if (position + 2 * AHEAD >= fetch->count) return;
+    prefetch(record_at(fetch, position + 2 * AHEAD));
+    const void *row = record_at(fetch, position + AHEAD)->weights;
+    if (row) prefetch_bytes(row, 4 * LINE_BYTES);
+}
+
 /* Verifies and copies out the records of one completed request. result is the bytes read, or
  * -errno. */
 static embtier_status read_completed(void *context, size_t index, const void *data, int64_t result)
@@ -159,9 +171,12 @@ static embtier_status read_completed(void *context, size_t index, const void *da
     uint64_t verified = UINT64_MAX; /* Packed neighbours may share a checksum. */
     for (size_t position = span->first; position < span->end; position++) {
         struct ssd_record *record = record_at(fetch, position);
+        prefetch_after(fetch, position);
         struct extent extent = extent_of(segment, number_at(fetch, position));
         uint64_t start = extent.offset - fetch->requests[index].offset;
         const uint8_t *bytes = (const uint8_t *)data + start;
+        if (position + 4 < span->end)
+            prefetch_bytes(bytes + 4 * (size_t)extent.bytes, extent.bytes);
         bool complete = start + extent.bytes <= (uint64_t)result;
         bool sound = complete && (extent.offset == verified ||
                                   record_is_sound(segment->id, extent.offset, bytes, extent.bytes));
@@ -316,6 +331,7 @@ static embtier_status read_records(struct log *log, struct scratch *scratch,
     uint64_t *order = scratch_alloc(scratch, 2 * count * sizeof *order);
     struct fetch fetch = {.log = log,
                           .records = records,
+                          .count = count,
                           .requests = scratch_alloc(scratch, count * sizeof *fetch.requests),
                           .spans = scratch_alloc(scratch, count * sizeof *fetch.spans),
                           .caller = caller,

@@ -236,6 +236,7 @@ uint64_t key_index_put(struct key_index *index, uint64_t hash, uint64_t address)
     struct key_table *table = table_of(index, hash);
     uint64_t word = key_word(table, hash), position;
     struct key_entry entry = {word | ((address >> 32) + 1), (uint32_t)address};
+    table->changes++;
     if (seek(table, word, &position)) {
         uint64_t before = address_of(table->entries[position]);
         table->entries[position] = entry;
@@ -272,6 +273,7 @@ uint64_t key_index_erase(struct key_index *index, uint64_t hash)
     if (table->count == 0 || !seek(table, key_word(table, hash), &position)) return 0;
     uint64_t before = address_of(table->entries[position]);
     erase_at(table, position);
+    table->changes++;
     table->count--;
     shrink_if_sparse(index, table);
     return before;
@@ -302,6 +304,7 @@ void key_index_filter(struct key_index *index, uint32_t number, key_filter *drop
             continue;
         table->entries[position] = (struct key_entry){0};
         table->count--;
+        table->changes++;
     }
     gather_at_front(*table);
     spread_from_front(*table);

@@ -30,7 +30,8 @@ struct __attribute__((packed, aligned(4))) key_entry {
 struct key_table {
     struct key_entry *entries; /* Positions 0 to capacity + 1. */
     uint64_t capacity, count;
-    uint32_t reserved;   /* Room set aside for puts to come. */
+    uint64_t changes;  /* It rises whenever a hash may have gained, changed or lost its address. */
+    uint32_t reserved; /* Room set aside for puts to come. */
     uint32_t multiplier; /* An odd number that sets the order of the entries. */
 };
 
@@ -52,14 +53,15 @@ static inline uint64_t key_home(const struct key_table *table, uint64_t word)
     return 1 + (uint64_t)((__uint128_t)(word & -(uint64_t)KEY_TABLES) * table->capacity >> 64);
 }
 
-/* Prefetches the hash's home, and the entries that an insertion usually shifts. Needs the lock
- * shared. */
-static inline void key_index_prefetch(const struct key_index *index, uint64_t hash)
+/* Prefetches the hash's home and, with to_change, the entries that an insertion usually shifts.
+ * Needs the lock shared. */
+static inline void key_index_prefetch(const struct key_index *index, uint64_t hash, bool to_change)
 {
     const struct key_table *table = &index->tables[hash >> (64 - KEY_TABLE_BITS)];
     if (!table->entries) return;
     const struct key_entry *home = &table->entries[key_home(table, key_word(table, hash))];
-    for (size_t line = 0; line < 4; line++) prefetch((const char *)(home - 1) + line * LINE_BYTES);
+    for (size_t line = 0; line < (to_change ? 4 : 2); line++)
+        prefetch((const char *)(home - (to_change ? 1 : 2)) + line * LINE_BYTES);
 }
 
 /* Returns the hash's address, or 0 if it is absent. Needs the lock shared. */

@@ -120,6 +120,15 @@ bool ssd_is_current(const struct ssd_table *table, const struct ssd_record *reco
     return find_key(table, record->head.key, record->address, NULL) == record->address;
 }
 
+uint64_t ssd_index_changes(const struct ssd_table *table, uint32_t first_partition, uint32_t count)
+{
+    if (table->base || table->incoming) return 0;
+    uint64_t changes = 1;
+    for (uint32_t i = 0; i < count; i++)
+        changes += table->index.tables[first_partition + i].changes;
+    return changes;
+}
+
 /* Returns the address of a key's previous record, given the one that the key index had. If damage
  * hides a packed one, that stays live, under the key index's entry. */
 static uint64_t previous_address(const struct ssd_table *table, const struct ssd_record *record,
@@ -130,25 +139,40 @@ static uint64_t previous_address(const struct ssd_table *table, const struct ssd
     return address_record(address) == UNKNOWN_RECORD ? 0 : address;
 }
 
-void ssd_prefetch(const struct ssd_table *table, const struct ssd_record *records, size_t count)
+static inline void prefetch_entries(const struct ssd_table *table, const struct ssd_record *records,
+                                    size_t count, bool to_change)
 {
     for (size_t i = 0; table->log && i < count; i++)
-        key_index_prefetch(&table->index, hash_of(table, records[i].head.key));
+        key_index_prefetch(&table->index, hash_of(table, records[i].head.key), to_change);
 }
 
-/* Prefetches the next PREFETCH_RUN entries when due. A loop over the records calls it with each
- * i. */
-static inline void prefetch_run(const struct ssd_table *table, const struct ssd_record *records,
-                                size_t i, size_t count)
+void ssd_prefetch(const struct ssd_table *table, const struct ssd_record *records, size_t count)
 {
-    if (i % PREFETCH_RUN == 0) ssd_prefetch(table, records + i, min_u64(count - i, PREFETCH_RUN));
+    prefetch_entries(table, records, count, false);
+}
+
+/* A loop over the records calls these with each i. They prefetch for the next few when that is due:
+ * the first in the base, and the second in the key index too. */
+static inline void prefetch_base(const struct ssd_table *table, const struct ssd_record *records,
+                                 size_t i, size_t count)
+{
+    if (i % BASE_PREFETCH_KEYS == 0 && count > 1)
+        base_prefetch(table, records + i, min_u64(count - i, BASE_PREFETCH_KEYS));
+}
+
+static inline void prefetch_run(const struct ssd_table *table, const struct ssd_record *records,
+                                size_t i, size_t count, bool to_change)
+{
+    if (i % PREFETCH_RUN == 0)
+        prefetch_entries(table, records + i, min_u64(count - i, PREFETCH_RUN), to_change);
+    prefetch_base(table, records, i, count);
 }
 
 void ssd_locate(const struct ssd_table *table, struct ssd_record *records, size_t count)
 {
     assert_held(STRIPE_LOCK);
     for (size_t i = 0; i < count; i++) {
-        prefetch_run(table, records, i, count);
+        prefetch_run(table, records, i, count, false);
         records[i].unconfirmed = false;
         records[i].address = find_key(table, records[i].head.key, 0, &records[i].unconfirmed);
     }
@@ -170,7 +194,7 @@ void ssd_link(struct ssd_table *table, struct ssd_record *records, size_t count)
 {
     assert_held_exclusively(STRIPE_LOCK);
     for (size_t i = 0; i < count; i++) {
-        if (count > 1) prefetch_run(table, records, i, count);
+        if (count > 1) prefetch_run(table, records, i, count, true);
         records[i].address = previous_address(
             table, &records[i],
             key_index_put(&table->index, hash_of(table, records[i].head.key), records[i].address));
@@ -181,7 +205,7 @@ void ssd_unlink(struct ssd_table *table, struct ssd_record *records, size_t coun
 {
     assert_held_exclusively(STRIPE_LOCK);
     for (size_t i = 0; i < count; i++) {
-        prefetch_run(table, records, i, count);
+        prefetch_run(table, records, i, count, true);
         records[i].address =
             previous_address(table, &records[i],
                              key_index_erase(&table->index, hash_of(table, records[i].head.key)));
@@ -198,11 +222,12 @@ embtier_status ssd_put(struct ssd_table *table, struct ssd_record *records, size
         uint64_t hash = hash_of(table, records[reserved].head.key);
         status = key_index_reserve(&table->index, hash);
         if (status != EMBTIER_OK) break;
-        key_index_prefetch(&table->index, hash); /* It arrives while the rows are copied. */
+        key_index_prefetch(&table->index, hash, true); /* It arrives while the rows are copied. */
     }
     if (status == EMBTIER_OK) status = ssd_append(table, STREAM_FRESH, records, count);
     for (size_t i = 0; i < reserved; i++) {
         uint64_t hash = hash_of(table, records[i].head.key);
+        prefetch_base(table, records, i, reserved);
         if (status == EMBTIER_OK)
             records[i].address = previous_address(
                 table, &records[i], key_index_put(&table->index, hash, records[i].address));
@@ -217,9 +242,9 @@ embtier_status ssd_link_unseen(struct ssd_table *table, struct ssd_record *recor
 {
     enum { AHEAD = 16 };
     embtier_status status = EMBTIER_OK;
-    ssd_prefetch(table, records, min_u64(count, AHEAD));
+    prefetch_entries(table, records, min_u64(count, AHEAD), true);
     for (size_t i = 0; i < count && status == EMBTIER_OK; i++) {
-        if (i + AHEAD < count) ssd_prefetch(table, &records[i + AHEAD], 1);
+        if (i + AHEAD < count) prefetch_entries(table, &records[i + AHEAD], 1, true);
         status =
             key_index_add(&table->index, hash_of(table, records[i].head.key), &records[i].address);
     }
