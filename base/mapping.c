@@ -3,15 +3,16 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/bits.h"
 #include "base/file.h"
 #include "base/fs.h"
-#include "base/memory.h"
 
 /* A process can have only so many mappings, so parts up to this size are copied. */
 #define COPIED_BYTES (16 * KIB)

@@ -39,7 +39,7 @@ embtier_status engine_list_versions(embtier_store *store,
                                     void *context);
 embtier_status engine_rollback(embtier_store *store, const char *name, const char *const *tables,
                                size_t table_count);
-/* These two are in offline/publish.c. */
+/* Publishing and its check are in offline/publish.c. */
 embtier_status engine_publish(embtier_store *store, const char *build_path,
                               const embtier_publish_options *options);
 embtier_status engine_check_replacement(const embtier_table_info *present,
@@ -90,7 +90,7 @@ embtier_status engine_contains(embtier_table *table, const int64_t *keys, size_t
 embtier_status engine_insert(embtier_table *table, const int64_t *keys, size_t count,
                              const void *rows, const embtier_call_options *options,
                              size_t *inserted_out);
-/* These two take at most one feature for each table. */
+/* An upsert and a removal take at most one feature for each table. */
 engine_feature_call engine_upsert;
 embtier_status engine_remove(embtier_store *store, const struct feature *features, size_t count,
                              size_t *removed_out);

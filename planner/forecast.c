@@ -71,7 +71,7 @@ static struct reads reads_among(double rows, double stored_rows, double record_b
 }
 
 struct sums {
-    double batches, ids, uses, first_uses, seconds, ssd_seconds, requests;
+    double batches, ids, uses, first_uses, seconds, requests;
     struct traffic traffic;
 };
 
@@ -324,7 +324,6 @@ static void add_interval(struct forecast *forecast, size_t index)
     struct sums *sums = &forecast->halves[half];
     add_counts(sums, interval, &forecast->point->traffic[index]);
     sums->seconds += fmax(seconds, ssd_seconds);
-    sums->ssd_seconds += ssd_seconds;
     sums->requests += batches * (lookup.requests + apply.requests);
 }
 
@@ -336,7 +335,6 @@ static struct sums whole_of(const struct sums *halves)
     sums.uses += halves[1].uses;
     sums.first_uses += halves[1].first_uses;
     sums.seconds += halves[1].seconds;
-    sums.ssd_seconds += halves[1].ssd_seconds;
     sums.requests += halves[1].requests;
     traffic_add(&sums.traffic, &halves[1].traffic);
     return sums;
@@ -466,7 +464,6 @@ void point_forecast(const struct plan *plan, struct point *point)
     point->first_miss_rate = fmin(all.first_uses, all.traffic.misses) / all.uses;
     point->ids_per_s = all.ids / all.seconds;
     point->warm_ids_per_s = warm.ids / warm.seconds;
-    point->ssd_time_share = all.ssd_seconds / all.seconds;
     point->ssd_reads = all.requests;
 
     point->mean_batch_rows = (warm.traffic.misses + warm.traffic.second_reads) / warm.batches;

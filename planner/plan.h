@@ -95,7 +95,7 @@ struct point {
     /* forecast.c fills in the remaining fields. Hit rates are shares of each batch's distinct ids,
      * and "warm" means the second half of the workload. */
     double hit_rate, warm_hit_rate, gpu_hit_rate, dram_hit_rate, pmem_hit_rate, first_miss_rate;
-    double ids_per_s, warm_ids_per_s, ssd_time_share;
+    double ids_per_s, warm_ids_per_s;
     double ssd_reads, mean_batch_rows, mean_batch_reads, worst_batch_reads;
     uint64_t ram_bytes, index_bytes, disk_bytes, drive_bytes;
     double written_bytes_per_day, cost;
@@ -170,7 +170,6 @@ int plan_sample_workload(struct plan *plan, struct workload *workload);
 
 /* Simulates and forecasts points whose sizes and policies are set, on several threads. */
 int plan_evaluate(struct plan *plan, struct point *points, size_t count);
-embtier_store_options point_store_options(const struct plan *plan, const struct point *point);
 /* Returns the DRAM needed to cache the workload's distinct ids, or with whole set, all rows of
  * the tables. Returns UINT64_MAX if no store could. */
 uint64_t plan_dram_for_all(const struct plan *plan, bool whole);

@@ -8,7 +8,6 @@
 
 #include <limits.h>
 #include <math.h>
-#include <string.h>
 #include <sys/mman.h>
 
 enum { NARROW, WIDE, WIDTHS };

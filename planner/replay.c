@@ -22,7 +22,7 @@ enum {
     MAX_WORKERS = 8
 };
 
-embtier_store_options point_store_options(const struct plan *plan, const struct point *point)
+static embtier_store_options point_store_options(const struct plan *plan, const struct point *point)
 {
     embtier_store_options store = plan->options.run.store;
     store.path = ".";

@@ -1,6 +1,5 @@
 /* The public calls with which a client routes a table's keys to shards, pools their rows and sums
  * their gradients. They run the kernels that a table does, so they give the same bits. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -4,10 +4,6 @@
 #include "cases.h"
 #include "tools/common/cli.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
 /* Returns the resident size, without freed memory that a store could reuse unmeasured. */
 static double resident_baseline(void)
 {

@@ -1,8 +1,6 @@
 /* Filling a new table with the rows of another. */
 #include "engine/bulk/clone.h"
 
-#include <stdlib.h>
-
 #include "base/interrupt.h"
 #include "engine/access/access.h"
 #include "engine/access/texts.h"

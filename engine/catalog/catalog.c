@@ -2,7 +2,6 @@
 #include "engine/catalog/catalog.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "engine/catalog/sizing.h"
 #include "engine/core/locks.h"

@@ -2,9 +2,6 @@
  * distinct misses. All of this file needs the locks of G4. */
 #include "engine/gpu/call.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 #include "base/interrupt.h"
 #include "engine/access/gradients.h"
 

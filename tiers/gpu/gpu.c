@@ -3,8 +3,6 @@
 
 #include <stdlib.h>
 
-#include "base/memory.h"
-
 static embtier_status find_device(const struct gpu *gpu)
 {
     if (!&gpu_driver)

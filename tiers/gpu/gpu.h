@@ -11,7 +11,7 @@
  *   Q1  A call's work follows the last call's on the device, whatever their streams.
  *   Q2  Every call waits at least once. So only the last call can still be running.
  *   Q3  The only host memory that it may still read is its jobs, and calls take turns with two
- * pools for those. */
+ *       pools for those. */
 #ifndef TIERS_GPU_GPU_H
 #define TIERS_GPU_GPU_H
 

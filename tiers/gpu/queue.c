@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
 #include "tiers/gpu/gpu.h"
 
 static const struct {

@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/memory.h"
+#include "base/bits.h"
 #include "tiers/pmem/pmem.h"
 
 int memkind_check_available(void *kind);

@@ -10,7 +10,7 @@
  *       size.
  *   P2  A forked child inherits neither the mapping nor the file lock.
  *   P3  What an earlier process left is only a hint, and each row is checked before it is used: see
- *       engine/placement/pmem_restore.c. */
+ *       engine/writeback/pmem_restore.c. */
 #ifndef TIERS_PMEM_PMEM_H
 #define TIERS_PMEM_PMEM_H
 

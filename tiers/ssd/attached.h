@@ -26,7 +26,7 @@ uint64_t ssd_attached_records(const struct ssd_table *table);
 struct tensor_map *ssd_hold_tensor(struct ssd_table *table);
 /* Gives the table a map of its tensor. Reads that are under way finish in the previous files. */
 void ssd_set_tensor(struct ssd_table *table, struct tensor_map *map);
-/* Does so with a stored map, which may be NULL. But a table that has a map keeps it, unless the
+/* Offers the table a stored map, which may be NULL. A table that has a map keeps it, unless the
  * offered one's files are as recorded. So an old version does not undo a move. */
 void ssd_offer_tensor(struct ssd_table *table, struct tensor_map *map, struct scratch_pool *pool);
 

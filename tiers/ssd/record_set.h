@@ -23,7 +23,7 @@ struct record_set {
 
 /* Adds the records that are live now in one segment or, with NULL, in all of the table's. */
 embtier_status record_set_add_live(struct record_set *set, struct segment *segment);
-/* Likewise adds the records that are known to be lost, live or not. */
+/* Adds the records that are known to be lost, live or not. The segment may again be NULL. */
 embtier_status record_set_add_lost(struct record_set *set, struct segment *segment);
 /* Adds one record, which must be live or pinned. */
 embtier_status record_set_add(struct record_set *set, uint64_t address);

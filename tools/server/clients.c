@@ -9,7 +9,6 @@
 #include "workers.h"
 
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 enum {

@@ -1,8 +1,6 @@
 /* Turns a client's bytes into jobs, and refuses the requests that may not run. */
 #include "session.h"
 
-#include <string.h>
-
 void session_init(struct session *session, struct server *server, int socket)
 {
     *session = (struct session){.id = ++server->counters.connections,
