@@ -277,6 +277,56 @@ def test_joined_files_and_unnamed_indexes_are_read_as_one_clean_file():
     expect(plan("--columns=word", text="word\na\nword\na\n"), [1, 2, 1])
 
 
+@pytest.mark.parametrize("spell", [lambda id: id + 2, "sku{}".format])
+def test_the_header_that_pandas_numbers_is_no_row(spell):
+    frame = pd.DataFrame(LOG[["user", "item"]].to_numpy()).map(spell)
+    parts = frame[:30], frame[30:]
+    for columns, text in (
+        ("1,2", frame.to_csv(index=False)),
+        ("1,2", "Clicks\n" + frame.to_csv(index=False, sep="\t")),
+        ("1,2", "Clicks,\n" + frame.to_csv(index=False, lineterminator=",\n")),
+        ("1,2", frame.to_csv(index_label=False)),
+        ("1,2", frame.assign(rating=0.5).to_csv(index=False)),
+        ("2,3", frame.to_csv()),
+        ("2,3", frame.to_csv(index_label="row")),
+        ("2,3", "".join(part.to_csv() for part in parts)),
+    ):
+        expect(result := plan("--columns", columns, text=text), USERS_AND_ITEMS)
+        assert "is read as a header" in result["notes"]
+    expect(plan("--columns=2", text=frame[0].to_csv()), list(LOG.user))
+    for i, part in enumerate(parts):
+        part.to_csv(f"{i}.csv", index=False)
+    expect(plan("--trace", "0.csv", "1.csv", "--columns=1,2"), USERS_AND_ITEMS)
+
+
+def test_ids_that_look_like_a_numbered_header_are_kept():
+    expect(pairs := plan("--columns=1+2", text="0 1\n0 5\n1 0\n0 1\n"), [0, 1, 0, 5, 1, 0, 0, 1])
+    expect(lone := plan(text="0\n70\n0\n"), [0, 70, 0])
+    for result in pairs, lone:
+        assert "is read as a row of ids; if it is not, add --skip 1" in result["notes"]
+    expect(plan("--columns=1+2", text="0,1\n7,5\n1,0\n0,1\n"), [7, 5, 1, 0, 0, 1])
+    expect(plan("--columns=1+2", text="a,b\n0,1\n7,5\n"), [0, 1, 7, 5])
+    expect(plan("--columns=1+2", "--skip=0", text="0,1\n7,5\n"), [0, 1, 7, 5])
+
+
+@pytest.mark.parametrize("units", ["id,id,ms", "[-],[id],[ms]", ",,(ms)", "who,what,1/s"])
+@pytest.mark.parametrize("spell", [str, "sku{}".format])
+def test_a_row_of_units_is_no_row_of_ids(units, spell):
+    frame = LOG[["user", "item"]].map(spell).assign(dwell=0.25)
+    top = f"user,item,dwell\n{units}\n"
+    parts = [top + part.to_csv(index=False, header=False) for part in (frame[:30], frame[30:])]
+    for columns in "user,item", "1,2":
+        expect(plan("--columns", columns, text="".join(parts)), USERS_AND_ITEMS)
+    assert "line 2: left out as a row of units" in plan("--columns=user", text=parts[0])["notes"]
+
+
+def test_a_first_row_of_words_is_kept_beside_a_number_or_with_skip():
+    rows = "u1,4\nu2,5\nu1,6\n"
+    expect(plan("--columns=1", text="user,dwell\nu0,#DIV/0!\n" + rows), [0, 1, 2, 1])
+    expect(plan("--columns=user", text="user,item\nguest,3\n" + rows), [0, 1, 2, 1])
+    expect(plan("--columns=user", "--skip=0", text="user,item\nguest,\n" + rows), [0, 1, 2, 1])
+
+
 def test_lists_of_one_length_are_not_taken_for_columns():
     rows = "1 1|2|3\n2 4|5|1\n3 1|2|3\n4 1|2|3\n"
     ids = [1, 2, 3, 4, 5, 1, 1, 2, 3, 1, 2, 3]

@@ -44,11 +44,93 @@ bool layout_is_heading(const struct layout *layout, const struct rows *rows)
     return false;
 }
 
+/* Returns how many fields number the columns from 0, as pandas does for columns that have no names.
+ * It is 0 if the row has any other number. */
+static size_t count_numbered(const struct rows *rows)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < rows->count; i++) {
+        uint64_t value;
+        struct text field = rows_cell(rows, i);
+        if (number_is_fraction(field)) return 0;
+        if (number_parse(field, &value) && value != count++) return 0;
+    }
+    return count;
+}
+
+bool layout_is_filler(const struct layout *layout, const struct rows *rows)
+{
+    return (layout->has_units && rows->line == layout->header_line + 1 &&
+            signature_of(text_of_row(rows)) == layout->units) ||
+           (layout->numbered && !strcmp(rows->fields[0], layout->first_name) &&
+            count_numbered(rows) == layout->numbered);
+}
+
+/* ---- A row of units ---- */
+
+enum field_kind { FIELD_EMPTY, FIELD_WORD, FIELD_CODE, FIELD_NUMBER };
+
+static enum field_kind kind_of(struct text field)
+{
+    uint64_t value;
+    if (text_bytes(field) == 0 || ids_is_missing(field) || text_is(field, "[]")) return FIELD_EMPTY;
+    if (number_parse(field, &value) || number_is_fraction(field)) return FIELD_NUMBER;
+    return text_has_digit(field) ? FIELD_CODE : FIELD_WORD;
+}
+
+/* Returns whether the next row has no number, and only words above the columns that have digits in
+ * every later row, as "id,id,ms" has. */
+static bool is_above_digits(const struct source *source, struct rows *rows,
+                            const struct layout *layout)
+{
+    enum { FEWEST_FIELDS = 3 }; /* Fewer fields with digits say nothing about their columns. */
+    struct source preview = source_preview(source);
+    struct {
+        uint8_t top, lowest, filled;
+    } columns[MAX_COLUMNS] = {{0}};
+    if (!rows_next(rows, &preview)) return false;
+    size_t count = rows->count, below_words = 0;
+    for (size_t i = 0; i < count; i++) columns[i].top = kind_of(rows_cell(rows, i));
+    for (size_t row = 0; row < SAMPLE_ROWS && rows_next(rows, &preview); row++) {
+        /* Files that were joined repeat the header and this row. */
+        if (layout_is_heading(layout, rows)) {
+            if (rows_next(rows, &preview)) continue;
+            break;
+        }
+        for (size_t i = 0; i < count && i < rows->count; i++) {
+            enum field_kind kind = kind_of(rows_cell(rows, i));
+            if (kind != FIELD_EMPTY && (columns[i].filled++ == 0 || kind < columns[i].lowest))
+                columns[i].lowest = kind;
+        }
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (columns[i].top >= FIELD_CODE && columns[i].top >= columns[i].lowest) return false;
+        if (columns[i].top == FIELD_WORD && columns[i].lowest > FIELD_WORD)
+            below_words += columns[i].filled;
+    }
+    return below_words >= FEWEST_FIELDS;
+}
+
+/* Consumes a row of units or descriptions, if the header has one below it. */
+static void skip_units(const struct reader *reader, struct source *source, struct rows *rows,
+                       struct layout *layout)
+{
+    if (reader->options->has_skip || !is_above_digits(source, rows, layout) ||
+        !rows_next(rows, source))
+        return;
+    layout->has_units = true;
+    layout->units = signature_of(text_of_row(rows));
+    cli_note("%s, line %" PRIu64 ": left out as a row of units, for it has words where the rows "
+             "below have digits; if it holds ids, add --skip %s",
+             source->name, rows->line,
+             reader->options->columns->has_names ? "0" : cli_count(rows->line - 1).text);
+}
+
 /* ---- The header ---- */
 
 bool layout_take_header(struct reader *reader, struct rows *rows, struct layout *layout)
 {
-    reader->place.number = rows->line;
+    reader->place.number = layout->header_line = rows->line;
     /* Between spaces, the "# " that NumPy puts before a header is a field, but names no column. */
     size_t marks = *rows->separator == ' ' && rows->count > 1 && text_is(rows_cell(rows, 0), "#") &&
                    layout->max_fields < rows->count;
@@ -82,7 +164,9 @@ static bool take_headings(struct reader *reader, struct source *source, struct r
                           size_t count, bool has_header, struct layout *layout)
 {
     struct source below = source_preview(source);
-    for (size_t i = 0; i < count && rows_next(rows, &below); i++) add_heading(layout, rows);
+    /* A row of ids may have the same words as a header of numbers, so that is no heading. */
+    for (size_t i = 0; i < count && rows_next(rows, &below); i++)
+        if (!count_numbered(rows) || reader->options->columns->has_names) add_heading(layout, rows);
     if (has_header) layout->unnamed = has_unnamed_index(&below, rows, layout, rows->count);
     for (size_t i = 0; i < count; i++)
         if (!rows_next(rows, source)) return false;
@@ -90,7 +174,10 @@ static bool take_headings(struct reader *reader, struct source *source, struct r
         cli_note("%s, line %" PRIu64 ": the header is one name short, so each row's first field is "
                  "its index, and is not counted as a column",
                  source->name, rows->line);
-    return has_header ? layout_take_header(reader, rows, layout) : lists_configure(reader);
+    if (!has_header) return lists_configure(reader);
+    if (!layout_take_header(reader, rows, layout)) return false;
+    skip_units(reader, source, rows, layout);
+    return true;
 }
 
 static bool take_named_header(struct reader *reader, struct source *source, struct rows *rows,
@@ -119,8 +206,8 @@ static bool is_numeric(const char *field, bool takes_codes)
     uint64_t value;
     struct text text = text_of(field);
     struct pieces pieces = pieces_of(text);
-    return number_parse(text, &value) || number_is_hash(text) || brackets_enclose(text) ||
-           (pieces.looks_like_list && pieces.kind < PIECE_WORDS) ||
+    return number_parse(text, &value) || number_is_fraction(text) || number_is_hash(text) ||
+           brackets_enclose(text) || (pieces.looks_like_list && pieces.kind < PIECE_WORDS) ||
            (takes_codes && pieces_kind(text) == PIECE_CODE);
 }
 
@@ -177,6 +264,43 @@ static bool is_heading(const struct rows *rows, size_t fields, bool takes_codes,
     return has_word || (rows->count == 1 && fields > 1);
 }
 
+/* Judges a first row such as "0,1", which pandas writes above columns that have no names. The
+ * source is just past it. A short row of that kind may hold ids too, so it gets a note either way.
+ */
+static bool is_numbered_header(struct reader *reader, struct source below, struct rows *rows,
+                               size_t fields, const bool *is_numeric_column, struct layout *layout)
+{
+    enum { SURE_COUNT = 4 }; /* No row of ids counts so far by chance. */
+    size_t numbered = count_numbered(rows), count = rows->count;
+    uint64_t line = rows->line, first;
+    /* The index may have an empty name, or none. */
+    bool is_sure = numbered >= SURE_COUNT || !*rows->fields[0] || count + 1 == fields;
+    for (size_t i = 0; i < count && i < fields; i++)
+        is_sure |= is_numeric_column[i] && kind_of(rows_cell(rows, i)) == FIELD_WORD;
+    if (is_sure) {
+        layout->numbered = numbered;
+        snprintf(layout->first_name, sizeof layout->first_name, "%s", rows->fields[0]);
+    } else if (numbered == 1 && count > 1) {
+        return false;
+    }
+
+    bool is_header = is_sure || reader->has_numbered_header;
+    if (!is_header && reader->files_read == 0 && numbered == rows->filled &&
+        rows_next(rows, &below)) {
+        /* A sorted list of pairs goes on with 0 or 1, and a lone column may go on with any id. */
+        is_header = count == 1 ? !is_numeric(rows->fields[0], false)
+                               : !number_parse(rows_cell(rows, 0), &first) || first > 1;
+        for (size_t i = 1; i < rows->count; i++)
+            is_header |= *rows->fields[i] && !number_parse(rows_cell(rows, i), &first);
+    }
+    if (reader->files_read == 0 || is_header != reader->has_numbered_header)
+        cli_note("%s, line %" PRIu64 ": it counts from 0, as pandas's header of columns without "
+                 "names does, and is read as %s; if it is not, add --skip %" PRIu64,
+                 below.name, line, is_header ? "a header" : "a row of ids", line - is_header);
+    if (reader->files_read == 0) reader->has_numbered_header = is_header;
+    return is_header;
+}
+
 static bool take_guessed_header(struct reader *reader, struct source *source, struct rows *rows,
                                 size_t fields, struct layout *layout)
 {
@@ -187,12 +311,22 @@ static bool take_guessed_header(struct reader *reader, struct source *source, st
                                                                          is_numeric_column));
     struct source preview = source_preview(source);
     uint64_t last = 0;
-    size_t count = 0, names = 0;
+    size_t count = 0, names = 0, filled = 0;
     for (size_t row = 1; rows_next(rows, &preview); row++) {
-        if (is_heading(rows, fields, takes_codes, is_numeric_column)) {
+        if (filled <= 1 && count_numbered(rows) > 0) {
+            if (is_numbered_header(reader, preview, rows, fields, is_numeric_column, layout))
+                return take_headings(reader, source, rows, row, fields > 1, layout);
+            break;
+        }
+        /* Below a whole header, a word in place of one number does not make a heading. */
+        bool has_code = false;
+        for (size_t i = 0; filled == fields && i < rows->count && i < fields; i++)
+            has_code |= !is_numeric_column[i] && text_has_digit(rows_cell(rows, i));
+        if (!has_code && is_heading(rows, fields, takes_codes, is_numeric_column)) {
             count = row;
             last = preview.line;
             names = rows->count;
+            filled = rows->filled;
         } else if (names > 1 || rows->filled > 1 || has_number(rows, takes_codes) ||
                    row == MAX_HEADINGS) {
             /* A lone word with empty fields after it is a title only if a header follows. */
@@ -215,7 +349,7 @@ static bool take_guessed_header(struct reader *reader, struct source *source, st
 
     if (reader->files_read == 0 && !can_tell && fields > 1)
         cli_note("%s, line %" PRIu64 ": read as ids; if it is a header, add --skip %" PRIu64,
-                 source->name, rows->line, rows->line);
+                 source->name, preview.line, preview.line);
     else if (reader->files_read == 0 && last > 0)
         cli_note("%s: the header ends at line %" PRIu64 "; if there is none, add --skip 0",
                  source->name, last);

@@ -16,6 +16,12 @@ struct layout {
     uint64_t headings[MAX_HEADINGS];
     size_t heading_count;
     bool begins_heading[256]; /* Whether a heading's field begins with this byte. */
+    uint64_t header_line;
+    bool has_units;
+    uint64_t units; /* The words of the row of units. */
+    /* A header that surely numbers the columns: how many it numbers, or 0, and its first field. */
+    size_t numbered;
+    char first_name[32];
 };
 
 /* Sets the rows' separator and the streams' indexes, and advances the source past any title and
@@ -25,6 +31,8 @@ bool layout_find(struct reader *reader, struct source *source, struct rows *rows
 
 /* Returns whether the row repeats the title or the header, whose names may be in another order. */
 bool layout_is_heading(const struct layout *layout, const struct rows *rows);
+/* Returns whether the row repeats the row of units, or a header that numbers the columns. */
+bool layout_is_filler(const struct layout *layout, const struct rows *rows);
 /* Makes the row the header of the rows below it. */
 bool layout_take_header(struct reader *reader, struct rows *rows, struct layout *layout);
 

@@ -46,7 +46,8 @@ struct reader {
     size_t stream_count;
     struct place place;
     size_t files_read;
-    bool is_untyped; /* The file does not tell strings from numbers and missing values. */
+    bool is_untyped;          /* The file does not tell strings from numbers and missing values. */
+    bool has_numbered_header; /* The first file begins as pandas's "0,1" does. */
     uint64_t id_count;
     struct example first_key; /* In a log of MONITOR. */
 };

@@ -39,11 +39,13 @@ static bool read_row(struct text_file *file)
     struct layout *layout = &file->layout;
     const struct columns *columns = reader->options->columns;
     reader->place.number = rows->line;
+    if (layout_is_filler(layout, rows)) return true;
     /* In a lone column of words, the header's word may well be an id. */
     if (layout_is_heading(layout, rows) &&
         (layout->max_fields > 1 || reader->streams->plain_words == 0)) {
         bool is_header = *reader->streams->name &&
                          rows->filled + layout->unnamed == layout->min_fields && rows->filled > 1;
+        layout->header_line = rows->line;
         return !is_header || layout_take_header(reader, rows, layout);
     }
     bool fits = rows->count >= layout->min_fields && rows->filled <= layout->max_fields;
