@@ -194,6 +194,18 @@ def test_a_word_that_ends_in_a_separator_and_an_integer_stays_whole(bar):
     imports_as(["1", "a"], [[2, 5, 6], [4, 7, 8]], "v.txt", "--format", "csv")
 
 
+@pytest.mark.parametrize("bar", "|,;")
+def test_a_word_that_ends_in_a_separator_keeps_it(bar):
+    text = f"1{bar} 0.5 1.5\n3{bar} 2.5 -3.5\n"
+    refused(f"the '{bar}' may be part of the id", "import", "s", "t", write("v.txt", text))
+    imports_as([f"1{bar}", f"3{bar}"], TWO, "v.txt", "--format", "glove")
+    imports_as([1, 3], TWO, "v.txt", "--format", "csv")
+    imports_as([1, 3], TWO, write("v.csv", text))
+    imports_as([1, 3], TWO, write("v.txt", text.replace(bar, f" {bar}")))
+    for word in "3", f"3{bar}4", f"a{bar}b":
+        imports_as([f"1{bar}", word], TWO, write("v.txt", text.replace(f"3{bar}", word)))
+
+
 @pytest.mark.parametrize(
     "name, gap, top",
     [("v.txt", " ", 1), ("v.txt", "\t", 1), ("v.txt", " ", 0.25), ("v.csv", ",", 0.25)],

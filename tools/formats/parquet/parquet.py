@@ -298,7 +298,8 @@ class Batch:
             self.refuse(is_ragged, f"has {length} values in '{name}', and the first has {width}")
         values = lists.flatten()
         if values.null_count:
-            self.refuse(values.is_null(), f"has a null among the values of '{name}'", width)
+            cause = f"has a null among the values of '{name}', which is how pandas writes NaN"
+            self.refuse(values.is_null(), cause, width)
         return values
 
     def integer_ids(self, name: str) -> pa.Array:

@@ -74,7 +74,8 @@ static bool flags_ask_for_table(const struct input_request *request)
 enum reading { AS_TABLE, AS_WORDS, AS_EITHER };
 
 /* Judges a file with lines such as "1|2 0.5 1.5", which is the word 1|2 and two weights, or the id
- * 1 and a list of three. It is the word if only the first number of each line is an integer. */
+ * 1 and a list of three. It is the word if only the first number of each line is an integer. If
+ * every line is like "1| 0.5 1.5", nothing tells whether the bar is part of the id. */
 static enum reading judge_split_words(const struct input *input, const struct table_layout *layout)
 {
     if (input->format || flags_ask_for_table(input->request) || layout->header ||
@@ -82,18 +83,22 @@ static enum reading judge_split_words(const struct input *input, const struct ta
         return AS_TABLE;
     struct source preview = source_preview(input->source);
     struct text line;
-    size_t lines = 0, fractions = 0, dim = 0;
+    size_t lines = 0, fractions = 0, ends_in_split = 0, dim = 0;
     bool end_in_integers = true;
     while (lines < SAMPLE_ROWS && words_take_line(&preview, &line)) {
         if (preview.line < layout->first_line) continue;
         lines++;
         fractions += words_end_in_weight(line);
-        dim = words_count_numbers(line);
+        if (lines == 1) dim = words_count_numbers(line);
+        if (dim == 0 || dim != words_count_numbers(line)) return AS_TABLE;
         for (size_t i = 0; i < dim; i++) text_take_last(&line);
         const char *split = memrchr(line.start, *layout->separator, text_bytes(line));
-        if (dim == 0 || dim + 1 != layout->selection.dim || !split) return AS_TABLE;
+        if (!split || (split > line.start && is_blank(split[-1]))) return AS_TABLE;
+        ends_in_split += split + 1 == line.end;
         end_in_integers &= cell_kind((struct text){split + 1, line.end}, false) == CELL_INTEGER;
     }
+    if (ends_in_split > 0) return ends_in_split == lines ? AS_EITHER : AS_WORDS;
+    if (dim + 1 != layout->selection.dim) return AS_TABLE;
     if (input->request->dim) return input->request->dim == dim ? AS_WORDS : AS_TABLE;
     return !end_in_integers ? AS_TABLE : 2 * fractions > lines ? AS_WORDS : AS_EITHER;
 }
@@ -148,10 +153,11 @@ bool csv_begin(struct input *input)
         input->format = layout->separator && *layout->separator == '\t' ? &tsv_format : &csv_format;
     if (!is_found && layout->separator) return table_layout_explain(input, rows, layout);
     if (reading == AS_EITHER)
-        return source_fail(input->source, layout->first_line,
-                           "the number after '%s' may be part of the id, or the first weight; give "
-                           "--format glove if it is part of the id, and otherwise --format csv",
-                           layout->separator);
+        return source_fail(
+            input->source, layout->first_line,
+            "the '%s' may be part of the id, or come between the id and its weights; give "
+            "--format glove if it is part of the id, and otherwise --format csv",
+            layout->separator);
     if (layout->header_could_be_row)
         return source_fail(input->source, layout->first_line,
                            "it may be a header, or an id and its weights; give --header yes or "
