@@ -69,6 +69,19 @@ def test_publishing_and_rolling_back_from_the_shell(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a"]
 
 
+def test_a_publish_names_the_tables_whose_rows_it_changed_in_number(tmp_path):
+    live, source = tmp_path / "live", tmp_path / "b"
+    for name in "same", "shrunk":
+        build(live, 1, name=name)
+    for name, keys in ("same", KEYS), ("shrunk", KEYS[:1]), ("misspelt", KEYS):
+        build(source, 2, keys, name=name)
+    lines = subprocess.check_output([PROGRAM, "publish", source, live], text=True).splitlines()
+    assert {line for line in lines if "Table" in line} == {
+        "  Table 'shrunk' has 1 row, and had 3,000.",
+        "  Table 'misspelt' has 3,000 rows, and is new.",
+    }
+
+
 @pytest.mark.parametrize("change", [None, "build", "store"])
 @pytest.mark.parametrize("keys", [KEYS, np.arange(70_000) * 3], ids=["linked", "packed"])
 def test_only_a_publish_that_repeats_the_last_leaves_the_way_back(tmp_path, keys, change):

@@ -3,8 +3,44 @@
 #include "commands.h"
 
 #include <signal.h>
+#include <stdlib.h>
 
-static int report(const char *build, const char *path, const embtier_stats *stats, bool has_kept)
+/* Returns a JSON object with each table's rows by its name. */
+static json_t *rows_by_table(embtier_store *store)
+{
+    embtier_table **tables = cli_allocate(EMBTIER_MAX_TABLES, sizeof(embtier_table *));
+    embtier_table_info info;
+    json_t *rows = json_object();
+    size_t count = 0;
+    embtier_table_list(store, tables, EMBTIER_MAX_TABLES, &count);
+    for (size_t i = 0; i < count; i++)
+        if (embtier_get_table_info(tables[i], &info, sizeof info) == EMBTIER_OK)
+            json_object_set_new_nocheck(rows, info.name, cli_json_count(info.rows));
+    free(tables);
+    return rows;
+}
+
+/* A build that lacks most of its rows, or that has a misspelt table, shows in these lines. */
+static void print_changes(json_t *before, json_t *after)
+{
+    const char *name;
+    json_t *rows;
+    json_object_foreach (after, name, rows) {
+        json_t *old = json_object_get(before, name);
+        if (json_equal(old, rows)) continue;
+        printf("  Table '");
+        cli_print_text(stdout, name);
+        uint64_t count = (uint64_t)json_integer_value(rows);
+        printf("' has %s row%s, and ", cli_count(count).text, count == 1 ? "" : "s");
+        if (old)
+            printf("had %s.\n", cli_count((uint64_t)json_integer_value(old)).text);
+        else
+            printf("is new.\n");
+    }
+}
+
+static int report(const char *build, const char *path, const embtier_stats *stats, bool has_kept,
+                  json_t *rows_before, json_t *rows_after)
 {
     cli_progress_end();
     if (cli_json) {
@@ -19,6 +55,7 @@ static int report(const char *build, const char *path, const embtier_stats *stat
     }
     printf("Published. The store is at commit %s, with %s row%s.\n", cli_count(stats->commit).text,
            cli_count(stats->rows).text, stats->rows == 1 ? "" : "s");
+    print_changes(rows_before, rows_after);
     if (has_kept)
         printf("What this build replaced is kept in the version '" PREVIOUS_VERSION "'.\n"
                "  To bring it back:   embtier rollback STORE\n"
@@ -59,11 +96,20 @@ int publish_main(int argc, char **argv)
     embtier_store *store = staged ? open_new(staged) : open_writer(path);
     if (!store) return CLI_FAILED;
     embtier_stats before, after;
+    json_t *rows_before = rows_by_table(store);
     cli_progress_wait("Publishing");
-    bool ok = cli_engine_ok(embtier_get_stats(store, &before, sizeof before)) &&
-              cli_engine_ok(embtier_publish(store, build, &options)) &&
-              cli_engine_ok(embtier_get_stats(store, &after, sizeof after));
+    embtier_status published = embtier_get_stats(store, &before, sizeof before);
+    if (published == EMBTIER_OK) published = embtier_publish(store, build, &options);
+    bool ok =
+        cli_engine_ok(published) && cli_engine_ok(embtier_get_stats(store, &after, sizeof after));
+    if (published == EMBTIER_EXISTS)
+        cli_note("BUILD must be a store: make one from files with 'embtier import'");
+    json_t *rows_after = rows_by_table(store);
     embtier_abandon(store); /* A publish commits. */
-    if (!ok || (staged && !cli_publish(/*replaces=*/false, NULL))) return CLI_FAILED;
-    return report(build, path, &after, before.commit > 0);
+    int status = ok && (!staged || cli_publish(/*replaces=*/false, NULL))
+                     ? report(build, path, &after, before.commit > 0, rows_before, rows_after)
+                     : CLI_FAILED;
+    json_decref(rows_before);
+    json_decref(rows_after);
+    return status;
 }
